@@ -1,0 +1,1 @@
+//! Joins logs, replication and sockets into a node.

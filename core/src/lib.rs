@@ -1,0 +1,11 @@
+//! Penstock's vocabulary. Nothing here does I/O, reads a clock or knows the runtime.
+
+mod error;
+mod ids;
+mod time;
+
+pub use error::{ApiError, ErrorCode};
+pub use ids::{
+    BadUuid, BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId, Uuid,
+};
+pub use time::{Millis, Now};

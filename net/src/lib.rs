@@ -1,0 +1,1 @@
+//! Shard threads, mailboxes and sockets. Nothing here knows what a frame means.

@@ -1,0 +1,98 @@
+//! The one interface that all file access passes, so that tests can tear writes, fail them, and
+//! drop what was not synced.
+//!
+//! Every call may block except [`DiskFile::read_cached`], so shards leave the rest to helpers.
+
+mod memory;
+mod real;
+
+use std::fmt::Debug;
+use std::io;
+use std::os::fd::RawFd;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use memory::MemoryDisk;
+pub use real::RealDisk;
+
+use crate::{AtPath, Result};
+
+pub type SharedDisk = Arc<dyn Disk>;
+
+/// An open file. It stays readable after it is unlinked.
+pub type File = Arc<dyn DiskFile>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Read and write a file that exists.
+    Write,
+    /// Read and write, making an empty file if there is none.
+    Create,
+}
+
+pub trait Disk: Debug + Send + Sync {
+    fn open(&self, path: &Path, access: Access) -> Result<File>;
+    /// The names in a directory, sorted.
+    fn list(&self, dir: &Path) -> Result<Vec<String>>;
+    /// Makes a directory and any parents that it lacks.
+    fn create_dir(&self, dir: &Path) -> Result<()>;
+    /// Removes a file, or a directory with all it holds. A missing one is no error.
+    fn remove(&self, path: &Path) -> Result<()>;
+    /// Renames within one directory, replacing a file of that name.
+    fn rename(&self, from: &Path, to: &Path) -> Result<()>;
+    /// Makes the directory's entries durable.
+    fn sync_dir(&self, dir: &Path) -> Result<()>;
+    /// Makes everything durable on the filesystem that holds `dir`.
+    fn sync_filesystem(&self, dir: &Path) -> Result<()>;
+
+    /// A whole file, or `None` if there is none.
+    fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let file = match self.open(path, Access::Read) {
+            Err(error) if error.is_not_found() => return Ok(None),
+            other => other?,
+        };
+        let mut contents = vec![0; file.size().at("read", path)? as usize];
+        file.read_at(&mut contents, 0).at("read", path)?;
+        Ok(Some(contents))
+    }
+
+    /// Sets a file's contents without making them durable.
+    fn write(&self, path: &Path, contents: &[u8]) -> Result<File> {
+        let file = self.open(path, Access::Create)?;
+        file.write_at(contents, 0).at("write", path)?;
+        if file.size().at("write", path)? > contents.len() as u64 {
+            file.set_size(contents.len() as u64).at("write", path)?;
+        }
+        Ok(file)
+    }
+
+    /// Sets a file's contents durably. A crash leaves the old contents or the new.
+    fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        let draft = path.with_added_extension("tmp");
+        self.write(&draft, contents)?.sync().synced(&draft)?;
+        self.rename(&draft, path)?;
+        self.sync_dir(parent(path))
+    }
+}
+
+pub trait DiskFile: Debug + Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `buffer`, or fails with `UnexpectedEof`.
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// As [`read_at`](Self::read_at), but fails with `WouldBlock` rather than wait for the device.
+    fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// Returns once the range is in the page cache.
+    fn warm(&self, position: u64, size: usize) -> io::Result<()>;
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
+    fn set_size(&self, size: u64) -> io::Result<()>;
+    /// Makes the contents durable, but not the file's name.
+    fn sync(&self) -> io::Result<()>;
+    /// For the ring and `sendfile`. Only files on a real disk have one.
+    fn descriptor(&self) -> Option<RawFd>;
+}
+
+/// The directory that holds `path`.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

@@ -1,0 +1,112 @@
+//! The disk of a running node.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Access, Disk, DiskFile, File};
+use crate::{AtPath, Result};
+
+#[derive(Debug)]
+pub struct RealDisk;
+
+impl Disk for RealDisk {
+    fn open(&self, path: &Path, access: Access) -> Result<File> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(access != Access::Read).create(access == Access::Create);
+        Ok(Arc::new(options.open(path).at("open", path)?))
+    }
+
+    fn list(&self, dir: &Path) -> Result<Vec<String>> {
+        let names = fs::read_dir(dir).at("list", dir)?;
+        let names = names.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let mut names = names.collect::<io::Result<Vec<_>>>().at("list", dir)?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    fn create_dir(&self, dir: &Path) -> Result<()> {
+        fs::create_dir_all(dir).at("create", dir)
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        match fs::remove_file(path) {
+            Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+        .at("remove", path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::rename(from, to).at("rename", from)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> Result<()> {
+        fs::File::open(dir).at("open", dir)?.sync_all().synced(dir)
+    }
+
+    fn sync_filesystem(&self, dir: &Path) -> Result<()> {
+        let handle = fs::File::open(dir).at("open", dir)?;
+        nix::unistd::syncfs(&handle).map_err(io::Error::from).synced(dir)
+    }
+}
+
+impl DiskFile for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        self.read_exact_at(buffer, position)
+    }
+
+    fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        let target = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: the descriptor is open, and `target` describes `buffer`, which outlives the call.
+        let read =
+            unsafe { libc::preadv2(self.as_raw_fd(), &target, 1, position as _, libc::RWF_NOWAIT) };
+        match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
+            Ok(read) if read == buffer.len() => Ok(()),
+            // Only the first pages were cached, or the file is short: a blocking read tells which.
+            Ok(_) => Err(ErrorKind::WouldBlock.into()),
+            // Some filesystems, tmpfs among them, cannot say whether a read would wait.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                self.read_exact_at(buffer, position)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Sending to `/dev/null` waits for the pages without copying them.
+    fn warm(&self, position: u64, size: usize) -> io::Result<()> {
+        let sink = OpenOptions::new().write(true).open("/dev/null")?;
+        let (mut at, end) = (position as i64, position as i64 + size as i64);
+        while at < end {
+            let left = (end - at) as usize;
+            if nix::sys::sendfile::sendfile(&sink, self, Some(&mut at), left)? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.write_all_at(bytes, position)
+    }
+
+    fn set_size(&self, size: u64) -> io::Result<()> {
+        self.set_len(size)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.as_raw_fd())
+    }
+}
