@@ -1,9 +1,12 @@
 //! Penstock's vocabulary. Nothing here does I/O, reads a clock or knows the runtime.
 
+mod codec;
 mod error;
 mod ids;
+pub mod settings;
 mod time;
 
+pub use codec::Codec;
 pub use error::{ApiError, ErrorCode};
 pub use ids::{
     BadUuid, BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId, Uuid,

@@ -1,0 +1,65 @@
+//! A host and port, and the lists of them that settings hold.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use super::setting::items;
+use crate::NodeId;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// A name or an address; IPv6 has no brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    /// Reads `HOST:PORT` or `[IPV6]:PORT`. The host may be empty.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        let host = match host.strip_prefix('[') {
+            Some(rest) => {
+                let host = rest.strip_suffix(']')?;
+                let without_zone = host.split('%').next()?;
+                without_zone.parse::<Ipv6Addr>().ok().map(|_| host)?
+            }
+            None if host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b)) => host,
+            None => return None,
+        };
+        Some(Self { host: host.into(), port: port.parse().ok()? })
+    }
+
+    /// Whether the host means "every interface", and so cannot be connected to.
+    pub fn is_wildcard(&self) -> bool {
+        self.host.is_empty() || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+fn parse_remote(text: &str) -> Option<Endpoint> {
+    Endpoint::parse(text).filter(|endpoint| !endpoint.host.is_empty())
+}
+
+pub(super) fn parse_endpoints(text: &str) -> Option<Vec<Endpoint>> {
+    // A listener's name in front is a common habit, and harmless.
+    items(text).map(|item| parse_remote(item.rsplit("://").next()?)).collect()
+}
+
+/// Reads `ID@HOST:PORT,...`, in order of id.
+pub(super) fn parse_voters(text: &str) -> Option<Vec<(NodeId, Endpoint)>> {
+    let voter = |item: &str| {
+        let (id, endpoint) = item.split_once('@')?;
+        Some((NodeId(id.parse().ok().filter(|&id| id >= 0)?), parse_remote(endpoint)?))
+    };
+    let mut voters = items(text).map(voter).collect::<Option<Vec<_>>>()?;
+    voters.sort();
+    voters.windows(2).all(|pair| pair[0].0 != pair[1].0).then_some(voters)
+}

@@ -1,0 +1,221 @@
+//! Finds the value in force: a topic's own, then this broker's live one, then the cluster's, then
+//! the file's, then the default.
+
+use super::setting::{Change, Setting, ValueType, Values};
+use super::{NodeConfig, Overrides, TopicConfig, broker_table, topic_table};
+
+/// Everything that stands behind a topic's own settings on one broker.
+#[derive(Clone, Copy, Debug)]
+pub struct Layers<'a> {
+    /// Set live for this broker.
+    pub node: &'a Overrides,
+    /// Set live for all brokers.
+    pub cluster: &'a Overrides,
+    pub file: &'a NodeConfig,
+}
+
+/// The broker settings that may change while it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LiveConfig {
+    /// Bytes a second, or `None` for no limit.
+    pub leader_throttled_rate: Option<u64>,
+    /// Bytes a second, or `None` for no limit.
+    pub follower_throttled_rate: Option<u64>,
+    pub max_connections: usize,
+}
+
+/// Where a value comes from, numbered as in DescribeConfigs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum Source {
+    Topic = 1,
+    LiveBroker = 2,
+    LiveCluster = 3,
+    File = 4,
+    Default = 5,
+}
+
+/// One setting as DescribeConfigs shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Described {
+    pub name: &'static str,
+    /// `None` when it is unset or sensitive.
+    pub value: Option<String>,
+    pub source: Source,
+    pub value_type: ValueType,
+    pub doc: &'static str,
+    pub read_only: bool,
+    pub sensitive: bool,
+    /// Every value that bears on this one, the winner first.
+    pub synonyms: Vec<Synonym>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Synonym {
+    pub name: &'static str,
+    pub value: Option<String>,
+    pub source: Source,
+}
+
+impl<'a> Layers<'a> {
+    pub fn topic(&self, overrides: &Overrides) -> TopicConfig {
+        resolve_topic(&self.stack(overrides))
+    }
+
+    pub fn live(&self) -> LiveConfig {
+        let values = BrokerValues(&self.broker_stack());
+        let rate = |name| values.optional(name).filter(|&rate| rate != i64::MAX as u64);
+        LiveConfig {
+            leader_throttled_rate: rate("leader.replication.throttled.rate"),
+            follower_throttled_rate: rate("follower.replication.throttled.rate"),
+            max_connections: values.get("max.connections"),
+        }
+    }
+
+    pub fn describe_topic(&self, overrides: &Overrides) -> Vec<Described> {
+        let stack = self.stack(overrides);
+        let describe_one = |setting: &'static Setting| {
+            let found: Vec<_> = topic_candidates(setting, &stack).collect();
+            let value = topic_value(setting, found.first());
+            describe(setting, Some(value), &found, false)
+        };
+        topic_table::SETTINGS.iter().map(describe_one).collect()
+    }
+
+    pub fn describe_broker(&self) -> Vec<Described> {
+        describe_brokers(&self.broker_stack())
+    }
+
+    /// What DescribeConfigs shows for the broker with an empty name: only what is set for all.
+    pub fn describe_cluster(&self) -> Vec<Described> {
+        let mut described = describe_brokers(&[(Source::LiveCluster, self.cluster)]);
+        described.retain(|setting| setting.source == Source::LiveCluster);
+        described
+    }
+
+    fn broker_stack(&self) -> [Layer<'a>; 3] {
+        let file = &self.file.values;
+        [(Source::LiveBroker, self.node), (Source::LiveCluster, self.cluster), (Source::File, file)]
+    }
+
+    fn stack(&self, topic: &'a Overrides) -> [Layer<'a>; 4] {
+        let [node, cluster, file] = self.broker_stack();
+        [(Source::Topic, topic), node, cluster, file]
+    }
+}
+
+type Layer<'a> = (Source, &'a Overrides);
+
+/// A value that one layer offers.
+struct Candidate<'a> {
+    name: &'static str,
+    value: &'a str,
+    /// Turns the value into the unit of the topic setting.
+    factor: i64,
+    source: Source,
+}
+
+/// A stored value that fails its check, as one from a later release might, is passed over.
+fn offered<'a>(setting: &Setting, factor: i64, layer: Layer<'a>) -> Option<Candidate<'a>> {
+    let (source, values) = layer;
+    let value = values.get(setting.name).filter(|value| setting.check(value).is_ok())?.trim();
+    Some(Candidate { name: setting.name, value, factor, source })
+}
+
+fn by_default(setting: &Setting, factor: i64) -> Option<Candidate<'static>> {
+    let value = setting.default?;
+    Some(Candidate { name: setting.name, value, factor, source: Source::Default })
+}
+
+/// What the broker's layers offer under any of `names`, strongest first.
+fn broker_candidates<'a>(
+    names: &'a [(&'static str, i64)],
+    stack: &'a [Layer<'a>],
+) -> impl Iterator<Item = Candidate<'a>> {
+    let settings = || names.iter().map(|&(name, factor)| (&broker_table::ALL[name], factor));
+    let layers = stack.iter().filter(|(source, _)| *source != Source::Topic);
+    let set = layers.flat_map(move |&layer| {
+        settings().filter_map(move |(setting, factor)| offered(setting, factor, layer))
+    });
+    set.chain(settings().filter_map(|(setting, factor)| by_default(setting, factor)))
+}
+
+fn topic_candidates<'a>(
+    setting: &'static Setting,
+    stack: &'a [Layer<'a>],
+) -> impl Iterator<Item = Candidate<'a>> {
+    let own = stack.iter().filter(|(source, _)| *source == Source::Topic);
+    let own = own.filter_map(|&layer| offered(setting, 1, layer));
+    own.chain(broker_candidates(setting.synonyms, stack))
+}
+
+fn topic_value(setting: &Setting, winner: Option<&Candidate>) -> String {
+    let Some(winner) = winner else { return setting.default.unwrap_or_default().into() };
+    match winner.value.parse::<i64>() {
+        // A negative number means "no limit" in any unit.
+        Ok(number @ 0..) => number.saturating_mul(winner.factor).to_string(),
+        _ => winner.value.into(),
+    }
+}
+
+fn describe_brokers(stack: &[Layer]) -> Vec<Described> {
+    let describe_one = |setting: &Setting| {
+        let alone = [(setting.name, 1)];
+        let mut families = topic_table::SETTINGS.iter().map(|topic| topic.synonyms);
+        let family = families.find(|names| names.iter().any(|(name, _)| *name == setting.name));
+        let found: Vec<_> = broker_candidates(family.unwrap_or(&alone), stack).collect();
+        let own = found.iter().find(|candidate| candidate.name == setting.name);
+        let value = own.map(|candidate| candidate.value.into());
+        let source = own.map_or(Source::Default, |candidate| candidate.source);
+        Described { source, ..describe(setting, value, &found, setting.change == Change::AtStart) }
+    };
+    broker_table::ALL.values().map(describe_one).collect()
+}
+
+fn describe(
+    setting: &Setting,
+    value: Option<String>,
+    found: &[Candidate],
+    read_only: bool,
+) -> Described {
+    let value_type = setting.kind.value_type();
+    let sensitive = value_type == ValueType::Password;
+    let synonym = |candidate: &Candidate| Synonym {
+        name: candidate.name,
+        value: (!sensitive).then(|| candidate.value.into()),
+        source: candidate.source,
+    };
+    Described {
+        name: setting.name,
+        value: value.filter(|_| !sensitive),
+        source: found.first().map_or(Source::Default, |winner| winner.source),
+        value_type,
+        doc: setting.doc,
+        read_only,
+        sensitive,
+        synonyms: found.iter().map(synonym).collect(),
+    }
+}
+
+pub(super) fn resolve_topic(stack: &[Layer]) -> TopicConfig {
+    TopicConfig::read(&TopicValues(stack))
+}
+
+struct TopicValues<'a>(&'a [Layer<'a>]);
+
+impl Values for TopicValues<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        let setting = topic_table::find(name).expect("only declared settings are read");
+        Some(topic_value(setting, topic_candidates(setting, self.0).next().as_ref()))
+    }
+}
+
+pub(super) struct BrokerValues<'a>(pub &'a [Layer<'a>]);
+
+impl Values for BrokerValues<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        let names = [(broker_table::ALL[name].name, 1)];
+        let winner = broker_candidates(&names, self.0).next()?;
+        (!winner.value.is_empty()).then(|| winner.value.into())
+    }
+}

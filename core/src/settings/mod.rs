@@ -1,0 +1,36 @@
+//! Kafka's settings. Each is declared once, in one of the tables; parsing, validation,
+//! DescribeConfigs and the reference page all derive from that declaration.
+//!
+//! No setting is accepted silently that does not work: it is refused, or named as having no effect.
+
+mod alter;
+mod broker_table;
+mod endpoint;
+mod environment;
+mod inert_table;
+mod layers;
+mod listeners;
+mod load;
+mod node;
+mod properties;
+mod setting;
+mod topic;
+mod topic_table;
+
+use std::collections::BTreeMap;
+
+pub use alter::{
+    AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
+    validate_topic_overrides,
+};
+pub use endpoint::Endpoint;
+pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
+pub use listeners::Listener;
+pub use load::{Inputs, Loaded, Notice, SettingsError, load};
+pub use node::NodeConfig;
+pub use properties::{Property, PropertyError, parse_properties};
+pub use setting::ValueType;
+pub use topic::{ThrottledReplicas, TopicConfig};
+
+/// Settings that someone has set, by name, as they wrote them.
+pub type Overrides = BTreeMap<String, String>;

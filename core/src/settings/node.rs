@@ -1,0 +1,230 @@
+//! The settings that a node starts with, typed and checked against each other.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::endpoint::{parse_endpoints, parse_voters};
+use super::layers::BrokerValues;
+use super::setting::{Values, items};
+use super::{Endpoint, Inputs, Listener, Overrides, SettingsError, Source, listeners, load};
+use crate::NodeId;
+
+/// Settings that do not fit together: the key to point at, and the message.
+pub(super) type Conflict = (&'static str, String);
+
+/// The size of the kernel's default CPU set.
+const MAX_CPUS: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct NodeConfig {
+    pub node_id: NodeId,
+    pub is_broker: bool,
+    pub is_controller: bool,
+    /// From `controller.quorum.voters`, in order of id. Empty when that is not set.
+    pub voters: Vec<(NodeId, Endpoint)>,
+    pub bootstrap_controllers: Vec<Endpoint>,
+    pub listeners: Vec<Listener>,
+    pub inter_broker_listener: String,
+    pub rack: Option<String>,
+    /// Never empty.
+    pub log_dirs: Vec<PathBuf>,
+    pub metadata_log_dir: PathBuf,
+    pub num_shards: Option<usize>,
+    pub shard_cpus: Option<Vec<usize>>,
+    pub socket_request_max_bytes: usize,
+    pub queued_max_request_bytes: usize,
+    pub max_connections: usize,
+    pub connections_max_idle_ms: Option<u64>,
+    /// `None` leaves it to the kernel.
+    pub socket_send_buffer_bytes: Option<usize>,
+    /// `None` leaves it to the kernel.
+    pub socket_receive_buffer_bytes: Option<usize>,
+    pub socket_listen_backlog: i32,
+    pub auto_create_topics: bool,
+    pub delete_topic_enable: bool,
+    pub num_partitions: i32,
+    pub default_replication_factor: i16,
+    pub fetch_max_bytes: usize,
+    pub fetch_session_slots: usize,
+    pub producer_id_expiration_ms: i64,
+    pub checkpoint_interval_ms: u64,
+    pub replica_lag_time_max_ms: u64,
+    pub replica_fetch_wait_max_ms: u64,
+    pub replica_fetch_min_bytes: usize,
+    pub replica_fetch_max_bytes: usize,
+    pub replica_fetch_response_max_bytes: usize,
+    pub replica_fetch_backoff_ms: u64,
+    pub broker_session_timeout_ms: u64,
+    pub broker_heartbeat_interval_ms: u64,
+    pub controller_election_timeout_ms: u64,
+    pub auto_leader_rebalance: bool,
+    pub leader_imbalance_check_interval_ms: u64,
+    pub controlled_shutdown: bool,
+    pub metadata_snapshot_bytes: u64,
+    /// Whether there was a settings file, rather than the built-in one.
+    pub has_file: bool,
+    /// What was set, as text.
+    pub(super) values: Overrides,
+}
+
+impl NodeConfig {
+    /// The settings of a node started with no file and these overrides, on a host `localhost`.
+    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
+        let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let inputs = Inputs { file: None, env: &[], overrides: &overrides, host_name: "localhost" };
+        Ok(load(inputs)?.config)
+    }
+
+    /// Whether this is a combined node with no file and no word of a quorum: a cluster by itself.
+    pub fn is_alone_by_default(&self) -> bool {
+        let no_quorum = self.voters.is_empty() && self.bootstrap_controllers.is_empty();
+        !self.has_file && no_quorum && self.is_broker && self.is_controller
+    }
+
+    pub(super) fn read(set: &Overrides, has_file: bool, host_name: &str) -> Result<Self, Conflict> {
+        let values = &BrokerValues(&[(Source::File, set)]);
+        let text = |name| values.get::<String>(name);
+        let positive = |name| values.optional(name).filter(|&bytes: &usize| bytes > 0);
+        let roles = values.list("process.roles");
+        let log_dirs = log_dirs(values)?;
+        let config = Self {
+            is_broker: roles.iter().any(|role| role == "broker"),
+            is_controller: roles.iter().any(|role| role == "controller"),
+            node_id: node_id(values)?,
+            voters: parse_voters(&text("controller.quorum.voters")).unwrap_or_default(),
+            bootstrap_controllers: parse_endpoints(&text("controller.quorum.bootstrap.servers"))
+                .unwrap_or_default(),
+            listeners: listeners::read(values, host_name)?,
+            inter_broker_listener: (values.text("inter.broker.listener.name"))
+                .unwrap_or_else(|| text("security.inter.broker.protocol"))
+                .to_uppercase(),
+            rack: values.text("broker.rack"),
+            metadata_log_dir: values.optional("metadata.log.dir").unwrap_or(log_dirs[0].clone()),
+            log_dirs,
+            num_shards: values.optional("num.shards"),
+            shard_cpus: parse_cpus(&text("shard.cpus")).filter(|cpus| !cpus.is_empty()),
+            socket_request_max_bytes: values.get("socket.request.max.bytes"),
+            queued_max_request_bytes: positive("queued.max.request.bytes")
+                .unwrap_or_else(|| BrokerValues(&[]).get("queued.max.request.bytes")),
+            max_connections: values.get("max.connections"),
+            connections_max_idle_ms: positive("connections.max.idle.ms").map(|ms| ms as u64),
+            socket_send_buffer_bytes: positive("socket.send.buffer.bytes"),
+            socket_receive_buffer_bytes: positive("socket.receive.buffer.bytes"),
+            socket_listen_backlog: values.get("socket.listen.backlog.size"),
+            auto_create_topics: values.flag("auto.create.topics.enable"),
+            delete_topic_enable: values.flag("delete.topic.enable"),
+            num_partitions: values.get("num.partitions"),
+            default_replication_factor: values.get("default.replication.factor"),
+            fetch_max_bytes: values.get("fetch.max.bytes"),
+            fetch_session_slots: values.get("max.incremental.fetch.session.cache.slots"),
+            producer_id_expiration_ms: values.get("producer.id.expiration.ms"),
+            checkpoint_interval_ms: values.get("log.flush.offset.checkpoint.interval.ms"),
+            replica_lag_time_max_ms: values.get("replica.lag.time.max.ms"),
+            replica_fetch_wait_max_ms: values.get("replica.fetch.wait.max.ms"),
+            replica_fetch_min_bytes: values.get("replica.fetch.min.bytes"),
+            replica_fetch_max_bytes: values.get("replica.fetch.max.bytes"),
+            replica_fetch_response_max_bytes: values.get("replica.fetch.response.max.bytes"),
+            replica_fetch_backoff_ms: values.get("replica.fetch.backoff.ms"),
+            broker_session_timeout_ms: values.get("broker.session.timeout.ms"),
+            broker_heartbeat_interval_ms: values.get("broker.heartbeat.interval.ms"),
+            controller_election_timeout_ms: values.get("controller.quorum.election.timeout.ms"),
+            auto_leader_rebalance: values.flag("auto.leader.rebalance.enable"),
+            leader_imbalance_check_interval_ms: values
+                .get::<i64>("leader.imbalance.check.interval.seconds")
+                .saturating_mul(1000) as u64,
+            controlled_shutdown: values.flag("controlled.shutdown.enable"),
+            metadata_snapshot_bytes: values.get("metadata.log.max.record.bytes.between.snapshots"),
+            has_file,
+            values: set.clone(),
+        };
+        config.check_quorum()?;
+        listeners::check(&config, values)?;
+        config.check_limits()?;
+        Ok(config)
+    }
+
+    fn check_quorum(&self) -> Result<(), Conflict> {
+        const KEY: &str = "controller.quorum.voters";
+        if !self.is_broker && !self.is_controller {
+            let problem = "process.roles is not set: it must be broker, controller or both, \
+                           as in process.roles=broker,controller";
+            return Err(("process.roles", problem.into()));
+        }
+        let id = self.node_id;
+        let votes = self.voters.iter().any(|(voter, _)| *voter == id);
+        let problem = if self.voters.is_empty() {
+            if self.is_controller || !self.bootstrap_controllers.is_empty() {
+                return Ok(());
+            }
+            format!("a broker needs {KEY} or controller.quorum.bootstrap.servers")
+        } else if self.is_controller && !votes {
+            format!("{KEY} must include node.id {id}, since process.roles has controller")
+        } else if votes && !self.is_controller {
+            format!("{KEY} includes node.id {id}, but process.roles lacks controller")
+        } else {
+            return Ok(());
+        };
+        Err((KEY, problem))
+    }
+
+    fn check_limits(&self) -> Result<(), Conflict> {
+        let conflict = |key, value: u64, rule: String| {
+            Err((key, format!("{key} cannot be {value}: it must be {rule}")))
+        };
+        let (heartbeat, session) =
+            (self.broker_heartbeat_interval_ms, self.broker_session_timeout_ms);
+        if heartbeat >= session {
+            let rule = format!("less than broker.session.timeout.ms, {session}");
+            return conflict("broker.heartbeat.interval.ms", heartbeat, rule);
+        }
+        let (wait, lag) = (self.replica_fetch_wait_max_ms, self.replica_lag_time_max_ms);
+        if wait > lag {
+            let rule = format!("at least replica.fetch.wait.max.ms, {wait}");
+            return conflict("replica.lag.time.max.ms", lag, rule);
+        }
+        match (self.num_shards, &self.shard_cpus) {
+            (Some(shards), Some(cpus)) if shards != cpus.len() => {
+                let rule = format!("the number of CPUs in shard.cpus, {}", cpus.len());
+                conflict("num.shards", shards as u64, rule)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn node_id(values: &impl Values) -> Result<NodeId, Conflict> {
+    let older = values.optional("broker.id").filter(|&id: &i32| id >= 0);
+    match (values.optional("node.id"), older) {
+        (Some(id), Some(older)) if id != older => {
+            Err(("broker.id", format!("broker.id is {older} but node.id is {id}: remove one")))
+        }
+        (Some(id), _) | (None, Some(id)) => Ok(NodeId(id)),
+        (None, None) => {
+            Err(("node.id", "node.id is not set: give each node a number of its own".into()))
+        }
+    }
+}
+
+fn log_dirs(values: &impl Values) -> Result<Vec<PathBuf>, Conflict> {
+    let key = if values.text("log.dirs").is_some() { "log.dirs" } else { "log.dir" };
+    let dirs: Vec<_> = values.list(key).into_iter().map(PathBuf::from).collect();
+    if dirs.is_empty() || dirs.iter().collect::<BTreeSet<_>>().len() < dirs.len() {
+        return Err((key, format!("{key} must name at least one directory, and none twice")));
+    }
+    Ok(dirs)
+}
+
+/// Reads a list such as `0,2-3`.
+pub(super) fn parse_cpus(text: &str) -> Option<Vec<usize>> {
+    let cpu = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < MAX_CPUS);
+    let mut cpus = Vec::new();
+    for item in items(text) {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let range = cpu(first)?..=cpu(last)?;
+        if range.is_empty() || cpus.iter().any(|earlier| range.contains(earlier)) {
+            return None;
+        }
+        cpus.extend(range);
+    }
+    Some(cpus)
+}

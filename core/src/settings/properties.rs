@@ -1,0 +1,97 @@
+//! Reads Java's properties format, as editors on any system save it.
+//!
+//! Comments are skipped undecoded and unescaped, so nothing in one can fail.
+
+use encoding_rs::{Encoding, UTF_8};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Property {
+    /// Where it starts, counted from 1.
+    pub line: usize,
+    pub key: String,
+    /// Without blanks around it.
+    pub value: String,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("\\u must be followed by four hex digits; write a plain backslash as \\\\")]
+pub struct PropertyError {
+    pub line: usize,
+}
+
+pub fn parse_properties(bytes: &[u8]) -> Result<Vec<Property>, PropertyError> {
+    let text = decode(bytes).replace("\r\n", "\n");
+    let mut lines = text.split(['\n', '\r']).map(trim_start).zip(1..);
+    let mut properties = Vec::new();
+    while let Some((mut part, line)) = lines.next() {
+        if part.is_empty() || part.starts_with(['#', '!']) {
+            continue;
+        }
+        let mut joined = String::new();
+        while let Some(start) = continued(part) {
+            joined.push_str(start);
+            part = lines.next().map_or("", |(next, _)| next);
+        }
+        joined.push_str(part);
+        let (key, value) = split(&joined);
+        let (key, value) = unescape(key).zip(unescape(value)).ok_or(PropertyError { line })?;
+        properties.push(Property { line, key, value: value.trim().into() });
+    }
+    Ok(properties)
+}
+
+/// Follows a byte order mark. Otherwise a line is UTF-8 if it can be, and else Java's Latin-1.
+fn decode(bytes: &[u8]) -> String {
+    if let Some((encoding, _)) = Encoding::for_bom(bytes).filter(|(found, _)| *found != UTF_8) {
+        return encoding.decode_with_bom_removal(bytes).0.into_owned();
+    }
+    let line = |line| UTF_8.decode_without_bom_handling_and_without_replacement(line);
+    let lines = bytes.split_inclusive(|&byte| byte == b'\n');
+    lines.map(|raw| line(raw).unwrap_or_else(|| encoding_rs::mem::decode_latin1(raw))).collect()
+}
+
+/// A byte order mark counts as a blank, since joining files leaves them in the middle.
+fn trim_start(line: &str) -> &str {
+    line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+/// The line without its last backslash, if that joins it to the next. Blanks after it are forgiven.
+fn continued(line: &str) -> Option<&str> {
+    let line = line.trim_end();
+    let backslashes = line.len() - line.trim_end_matches('\\').len();
+    (backslashes % 2 == 1).then(|| &line[..line.len() - 1])
+}
+
+fn split(line: &str) -> (&str, &str) {
+    let mut escaped = false;
+    let ends_key = |c: char| {
+        let ends = !escaped && (c == '=' || c == ':' || c.is_whitespace());
+        escaped = !escaped && c == '\\';
+        ends
+    };
+    let (key, rest) = line.split_at(line.find(ends_key).unwrap_or(line.len()));
+    let rest = rest.trim_start();
+    (key, rest.strip_prefix(['=', ':']).unwrap_or(rest))
+}
+
+fn unescape(text: &str) -> Option<String> {
+    // In UTF-16, because two escapes may be the halves of one character.
+    let mut units = Vec::new();
+    let mut chars = text.chars();
+    while let Some(c) = chars.next() {
+        let c = match (c, if c == '\\' { chars.next() } else { None }) {
+            (_, Some('u')) => {
+                let digit = |unit, _| Some(unit << 4 | chars.next()?.to_digit(16)? as u16);
+                units.push((0..4).try_fold(0, digit)?);
+                continue;
+            }
+            (_, Some('t')) => '\t',
+            (_, Some('n')) => '\n',
+            (_, Some('r')) => '\r',
+            (_, Some('f')) => '\x0c',
+            (_, Some(c)) | (c, None) => c,
+        };
+        units.extend_from_slice(c.encode_utf16(&mut [0; 2]));
+    }
+    Some(String::from_utf16_lossy(&units))
+}

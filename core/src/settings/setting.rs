@@ -1,0 +1,205 @@
+//! The declaration of one setting, and the check of a value against it.
+
+use std::str::FromStr;
+
+pub(super) const INT: i64 = i32::MAX as i64;
+pub(super) const LONG: i64 = i64::MAX;
+pub(super) const NEVER: &str = "9223372036854775807";
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setting {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    pub doc: &'static str,
+    pub effect: Effect,
+    pub change: Change,
+    /// For a topic setting, the broker settings that give its default, strongest first, each with
+    /// the factor that turns it into the topic setting's unit.
+    pub synonyms: &'static [(&'static str, i64)],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    Bool,
+    /// Whole numbers carry their least and greatest value.
+    Short(i64, i64),
+    Int(i64, i64),
+    Long(i64, i64),
+    Double(f64, f64),
+    Text,
+    /// Never shown.
+    Secret,
+    OneOf(&'static [&'static str]),
+    AnyOf(&'static [&'static str]),
+    List,
+    /// A list with a grammar of its own: what is allowed in words, and the test for it.
+    Shaped(&'static str, fn(&str) -> bool),
+}
+
+/// What setting a value does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Works,
+    /// Its feature is still to come.
+    NotYet,
+    /// It tunes something that Penstock does not have and does not need.
+    Never,
+    /// Ignoring it would mislead, so only the default is accepted. Holds the reason.
+    Refused(&'static str),
+}
+
+/// When a broker setting may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    AtStart,
+    Live,
+    /// Live, but not for one broker alone, since all nodes must agree on it.
+    LiveForCluster,
+}
+
+/// A value's type, numbered as in DescribeConfigs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum ValueType {
+    Boolean = 1,
+    String = 2,
+    Int = 3,
+    Short = 4,
+    Long = 5,
+    Double = 6,
+    List = 7,
+    Password = 9,
+}
+
+/// A row of a table. An empty default means that there is none.
+pub(super) const fn row(
+    effect: Effect,
+    name: &'static str,
+    kind: Kind,
+    default: &'static str,
+    doc: &'static str,
+) -> Setting {
+    let default = if default.is_empty() { None } else { Some(default) };
+    Setting { name, kind, default, doc, effect, change: Change::AtStart, synonyms: &[] }
+}
+
+impl Setting {
+    pub const fn live(self) -> Self {
+        Self { change: Change::Live, ..self }
+    }
+
+    pub const fn live_for_cluster(self) -> Self {
+        Self { change: Change::LiveForCluster, ..self }
+    }
+
+    /// Names the broker settings behind a topic setting. The first of them may change live.
+    pub const fn broker(self, synonyms: &'static [(&'static str, i64)]) -> Self {
+        Self { synonyms, change: Change::Live, ..self }
+    }
+
+    /// An error names the key, the value and what is allowed.
+    pub fn check(&self, value: &str) -> Result<(), String> {
+        let (name, value) = (self.name, value.trim());
+        if !self.kind.accepts(value) {
+            return Err(format!("{name} cannot be {value:?}: it must be {}", self.kind.allowed()));
+        }
+        match self.effect {
+            Effect::Refused(why) if !value.eq_ignore_ascii_case(self.default.unwrap_or("")) => {
+                Err(format!("{name} cannot be {value:?}: {why}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Kind {
+    fn accepts(self, value: &str) -> bool {
+        match self {
+            Self::Bool => ["true", "false"].iter().any(|word| value.eq_ignore_ascii_case(word)),
+            Self::Short(min, max) | Self::Int(min, max) | Self::Long(min, max) => {
+                value.parse().is_ok_and(|number| (min..=max).contains(&number))
+            }
+            Self::Double(min, max) => value.parse().is_ok_and(|n| (min..=max).contains(&n)),
+            Self::Text | Self::Secret | Self::List => true,
+            Self::OneOf(words) => words.contains(&value),
+            Self::AnyOf(words) => items(value).all(|item| words.contains(&item)),
+            Self::Shaped(_, accepts) => accepts(value),
+        }
+    }
+
+    /// Completes "it must be ...".
+    pub fn allowed(self) -> String {
+        match self {
+            Self::Bool => "true or false".into(),
+            Self::Long(i64::MIN, LONG) => "a whole number".into(),
+            Self::Long(min, LONG) => format!("a whole number, at least {min}"),
+            Self::Short(min, max) | Self::Int(min, max) | Self::Long(min, max) => {
+                format!("a whole number from {min} to {max}")
+            }
+            Self::Double(min, f64::MAX) => format!("a number, at least {min}"),
+            Self::Double(min, max) => format!("a number from {min} to {max}"),
+            Self::Text | Self::Secret => "text".into(),
+            Self::OneOf(words) => format!("one of {}", words.join(", ")),
+            Self::AnyOf(words) => format!("a list of any of {}", words.join(", ")),
+            Self::List => "a list".into(),
+            Self::Shaped(allowed, _) => allowed.into(),
+        }
+    }
+
+    pub fn value_type(self) -> ValueType {
+        match self {
+            Self::Bool => ValueType::Boolean,
+            Self::Short(..) => ValueType::Short,
+            Self::Int(..) => ValueType::Int,
+            Self::Long(..) => ValueType::Long,
+            Self::Double(..) => ValueType::Double,
+            Self::Text | Self::OneOf(_) => ValueType::String,
+            Self::Secret => ValueType::Password,
+            Self::AnyOf(_) | Self::List | Self::Shaped(..) => ValueType::List,
+        }
+    }
+}
+
+/// The members of a comma-separated list.
+pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// A question to append to a message about an unknown `key`, if one of `known` is close to it.
+pub(super) fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> String {
+    // The distance is quadratic to compute, and the key may come from the network.
+    if key.len() > 100 {
+        return String::new();
+    }
+    let key = key.to_lowercase();
+    let nearest = known.map(|name| (strsim::osa_distance(&key, name), name)).min();
+    match nearest {
+        Some((distance, name)) if distance <= (key.len() / 3).max(2) => {
+            format!("; did you mean {name}?")
+        }
+        _ => String::new(),
+    }
+}
+
+/// Typed access to values that have passed their checks.
+pub(super) trait Values {
+    fn text(&self, name: &str) -> Option<String>;
+
+    /// `None` for no value, and for a negative one where `T` is unsigned.
+    fn optional<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.text(name)?.parse().ok()
+    }
+
+    fn get<T: FromStr + Default>(&self, name: &str) -> T {
+        self.optional(name).unwrap_or_default()
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
+    fn list(&self, name: &str) -> Vec<String> {
+        items(&self.text(name).unwrap_or_default()).map(String::from).collect()
+    }
+}
