@@ -3,6 +3,7 @@
 mod codec;
 mod error;
 mod ids;
+pub mod metadata;
 pub mod settings;
 mod time;
 

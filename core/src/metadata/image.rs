@@ -1,0 +1,168 @@
+//! The metadata as of one position in the log. Clones share all that they have in common.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use imbl::ordmap::DiffItem;
+use imbl::{OrdMap, Vector};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::RaftId;
+use crate::settings::{Endpoint, Overrides};
+use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
+
+/// The name of the one setting that the image interprets.
+pub const MIN_ISR: &str = "min.insync.replicas";
+
+pub type Nodes = SmallVec<[NodeId; 4]>;
+
+/// A topic in an older image and in a newer one.
+pub type TopicChange<'a> = (Option<&'a Arc<Topic>>, Option<&'a Arc<Topic>>);
+
+/// A broker, topic or partition that did not change keeps its `Arc` from one image to the next,
+/// unless a snapshot came between them. So `Arc::ptr_eq` proves "same", and only suggests "changed".
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// The last entry applied.
+    pub index: u64,
+    /// Drawn by the first controller, to tell this log from one begun anew under the same cluster id.
+    pub history: Uuid,
+    pub quorum: Vec<Member>,
+    pub brokers: OrdMap<NodeId, Arc<Broker>>,
+    pub topics: OrdMap<TopicId, Arc<Topic>>,
+    pub names: OrdMap<Arc<str>, TopicId>,
+    /// Live settings for every broker.
+    pub cluster_overrides: Arc<Overrides>,
+    /// Live settings for single brokers, which need not be registered.
+    pub broker_overrides: OrdMap<NodeId, Arc<Overrides>>,
+    /// `min.insync.replicas` from the active controller's file.
+    pub default_min_isr: u32,
+    pub last_broker_epoch: BrokerEpoch,
+    pub next_producer_id: i64,
+    /// What is assigned to each broker that has anything.
+    pub load: OrdMap<NodeId, Load>,
+}
+
+/// A controller's seat in the Raft quorum.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub raft_id: RaftId,
+    pub endpoint: Endpoint,
+    /// False while it is catching up.
+    pub votes: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Broker {
+    pub id: NodeId,
+    pub epoch: BrokerEpoch,
+    /// Drawn by the process as it starts.
+    pub incarnation: Uuid,
+    /// Advertised addresses by listener name.
+    pub endpoints: BTreeMap<String, Endpoint>,
+    pub inter_broker_listener: String,
+    pub rack: Option<String>,
+    /// The newest format that it reads. A newer one may be written once every node reads it.
+    pub newest_format: u8,
+    pub fenced: bool,
+    /// It asked to leave, and stays fenced for the rest of this epoch.
+    pub shutting_down: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    pub overrides: Arc<Overrides>,
+    pub partitions: Vector<Arc<Partition>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    /// The preferred leader first. During a reassignment this includes `adding` and `removing`.
+    pub replicas: Nodes,
+    /// Holds the leader, and is empty when there is none.
+    pub isr: Nodes,
+    pub adding: Nodes,
+    pub removing: Nodes,
+    /// Outside the ISR, yet known to hold everything committed.
+    pub eligible: Nodes,
+    /// Reported their log damaged in their present broker epoch.
+    pub damaged: Nodes,
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    /// Rises with every change.
+    pub partition_epoch: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub replicas: u32,
+    /// Partitions whose preferred leader it is.
+    pub preferred: u32,
+}
+
+impl Image {
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.names.get(name)?)
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<(&Arc<Topic>, &Arc<Partition>)> {
+        let topic = self.topics.get(&id.topic)?;
+        Some((topic, topic.partition(id.index)?))
+    }
+
+    /// Whether the broker is registered and not fenced.
+    pub fn is_active(&self, broker: NodeId) -> bool {
+        self.brokers.get(&broker).is_some_and(|broker| !broker.fenced)
+    }
+
+    /// The ISR size below which the high watermark stands still. It comes from the log alone, so
+    /// that the controller and the leader agree on it.
+    pub fn min_isr(&self, topic: &Topic, partition: &Partition) -> usize {
+        self.uncapped_min_isr(topic).min(partition.replicas.len())
+    }
+
+    pub fn uncapped_min_isr(&self, topic: &Topic) -> usize {
+        let set = topic.overrides.get(MIN_ISR).or_else(|| self.cluster_overrides.get(MIN_ISR));
+        set.and_then(|text| text.trim().parse().ok()).unwrap_or(self.default_min_isr).max(1)
+            as usize
+    }
+
+    /// The topics created, changed or deleted since `older`, skipping what the images share.
+    pub fn topics_changed_since<'a>(
+        &'a self,
+        older: &'a Self,
+    ) -> impl Iterator<Item = TopicChange<'a>> {
+        older.topics.diff(&self.topics).map(|item| match item {
+            DiffItem::Add(_, new) => (None, Some(new)),
+            DiffItem::Update { old, new } => (Some(old.1), Some(new.1)),
+            DiffItem::Remove(_, old) => (Some(old), None),
+        })
+    }
+}
+
+impl Broker {
+    /// Where other brokers fetch from it.
+    pub fn inter_broker_endpoint(&self) -> Option<&Endpoint> {
+        self.endpoints.get(&self.inter_broker_listener)
+    }
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+
+    /// Each partition with its id.
+    pub fn iter(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+        (0..).map(|index| PartitionId { topic: self.id, index }).zip(&self.partitions)
+    }
+}
+
+impl Partition {
+    pub fn is_reassigning(&self) -> bool {
+        !self.adding.is_empty() || !self.removing.is_empty()
+    }
+}

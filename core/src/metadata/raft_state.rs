@@ -1,0 +1,89 @@
+//! What a controller keeps on disk, as it passes between Raft and the file that holds it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Image;
+use crate::NodeId;
+
+/// Names one life of a node's metadata log. A node that loses the log comes back under another id,
+/// so that promises it has forgotten are never made twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RaftId(pub u64);
+
+impl RaftId {
+    const FOUNDING: u32 = 1;
+
+    /// The id under which a node founds a cluster.
+    pub fn founding(node: NodeId) -> Self {
+        Self::new(node, Self::FOUNDING)
+    }
+
+    /// An id for joining a cluster that is already running.
+    pub fn fresh(node: NodeId, rng: &mut fastrand::Rng) -> Self {
+        Self::new(node, rng.u32(Self::FOUNDING + 1..))
+    }
+
+    fn new(node: NodeId, life: u32) -> Self {
+        Self(u64::from(life) << 32 | u64::from(node.0 as u32))
+    }
+
+    pub fn node(self) -> NodeId {
+        NodeId(self.0 as i32)
+    }
+}
+
+impl fmt::Display for RaftId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{:x}", self.node(), self.0 >> 32)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub index: u64,
+    pub term: u64,
+    pub changes_quorum: bool,
+    /// An encoded `Vec<Record>`, or nothing.
+    pub records: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// The term of the entry at the image's index.
+    pub term: u64,
+    pub image: Arc<Image>,
+}
+
+/// All that a log holds, or one atomic write to it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RaftState {
+    /// `None` only in an empty log.
+    pub id: Option<RaftId>,
+    pub term: u64,
+    pub vote: Option<RaftId>,
+    pub commit: u64,
+    /// In a write, this replaces the earlier snapshot and every earlier entry.
+    pub snapshot: Option<Snapshot>,
+    /// Consecutive. In a write, they replace all entries from the first one's index on.
+    pub entries: Vec<Entry>,
+}
+
+impl RaftState {
+    /// Applies a later write.
+    pub fn absorb(&mut self, write: Self) {
+        (self.id, self.term, self.vote) = (write.id, write.term, write.vote);
+        self.commit = write.commit;
+        if write.snapshot.is_some() {
+            self.snapshot = write.snapshot;
+            self.entries.clear();
+        }
+        if let Some(first) = write.entries.first() {
+            self.entries.truncate(self.entries.partition_point(|entry| entry.index < first.index));
+        }
+        self.entries.extend(write.entries);
+    }
+}

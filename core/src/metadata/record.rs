@@ -1,0 +1,209 @@
+//! The changes that the metadata log holds, their encoding, and the one place that applies them.
+//!
+//! Postcard knows variants and fields by position: add variants last, and give any other change a
+//! new [`FORMAT_VERSION`].
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Broker, Image, Load, Member, Partition, Topic};
+use crate::settings::Overrides;
+use crate::{NodeId, TopicId, Uuid};
+
+pub const FORMAT_VERSION: u8 = 1;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FormatError {
+    #[error("it has format version {0}, which only a newer Penstock can read")]
+    FromTheFuture(u8),
+    #[error("it is malformed")]
+    Malformed,
+}
+
+/// The format version, then the value.
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    postcard::to_extend(value, vec![FORMAT_VERSION]).expect("every collection knows its length")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
+    match bytes {
+        [FORMAT_VERSION, body @ ..] => match postcard::take_from_bytes(body) {
+            Ok((value, [])) => Ok(value),
+            _ => Err(FormatError::Malformed),
+        },
+        [version, ..] if *version > FORMAT_VERSION => Err(FormatError::FromTheFuture(*version)),
+        _ => Err(FormatError::Malformed),
+    }
+}
+
+/// Each record holds a thing's whole new state, so replay decides nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Record {
+    History(Uuid),
+    Quorum(Vec<Member>),
+    Broker(Arc<Broker>),
+    RemoveBroker(NodeId),
+    CreateTopic(Arc<Topic>),
+    DeleteTopic(TopicId),
+    Partitions { topic: TopicId, changed: Vec<(i32, Arc<Partition>)> },
+    TopicOverrides(TopicId, Arc<Overrides>),
+    BrokerOverrides(NodeId, Arc<Overrides>),
+    ClusterOverrides(Arc<Overrides>),
+    DefaultMinIsr(u32),
+    NextProducerId(i64),
+}
+
+impl Image {
+    /// Applies a record, ignoring any part about something that does not exist. The caller sets
+    /// [`index`](Self::index), since an entry holds many records.
+    pub fn replay(&mut self, record: &Record) {
+        match record {
+            Record::History(id) => self.history = *id,
+            Record::Quorum(members) => self.quorum.clone_from(members),
+            Record::Broker(broker) => {
+                self.last_broker_epoch = self.last_broker_epoch.max(broker.epoch);
+                self.brokers.insert(broker.id, broker.clone());
+            }
+            Record::RemoveBroker(id) => drop(self.brokers.remove(id)),
+            Record::CreateTopic(topic) => {
+                topic.partitions.iter().for_each(|partition| self.count(partition, 1));
+                self.names.insert(topic.name.clone(), topic.id);
+                self.topics.insert(topic.id, topic.clone());
+            }
+            Record::DeleteTopic(id) => {
+                let Some(topic) = self.topics.remove(id) else { return };
+                topic.partitions.iter().for_each(|partition| self.count(partition, -1));
+                self.names.remove(&topic.name);
+            }
+            Record::Partitions { topic, changed } => self.replace_partitions(*topic, changed),
+            Record::TopicOverrides(id, overrides) => {
+                if let Some(topic) = self.topics.get_mut(id) {
+                    Arc::make_mut(topic).overrides = overrides.clone();
+                }
+            }
+            Record::BrokerOverrides(id, overrides) if overrides.is_empty() => {
+                self.broker_overrides.remove(id);
+            }
+            Record::BrokerOverrides(id, overrides) => {
+                self.broker_overrides.insert(*id, overrides.clone());
+            }
+            Record::ClusterOverrides(overrides) => self.cluster_overrides = overrides.clone(),
+            Record::DefaultMinIsr(count) => self.default_min_isr = *count,
+            Record::NextProducerId(next) => self.next_producer_id = *next,
+        }
+    }
+
+    fn replace_partitions(&mut self, topic: TopicId, changed: &[(i32, Arc<Partition>)]) {
+        let Some(topic) = self.topics.get_mut(&topic) else { return };
+        let partitions = &mut Arc::make_mut(topic).partitions;
+        let mut moved = Vec::new();
+        for (index, new) in changed {
+            let Some(slot) = partitions.get_mut(*index as usize) else { continue };
+            let old = std::mem::replace(slot, new.clone());
+            if old.replicas != new.replicas {
+                moved.push((old, new));
+            }
+        }
+        for (old, new) in moved {
+            self.count(&old, -1);
+            self.count(new, 1);
+        }
+    }
+
+    fn count(&mut self, partition: &Partition, step: i32) {
+        for (position, node) in partition.replicas.iter().enumerate() {
+            let load = self.load.entry(*node).or_default();
+            load.replicas = load.replicas.saturating_add_signed(step);
+            if position == 0 {
+                load.preferred = load.preferred.saturating_add_signed(step);
+            }
+            if *load == Load::default() {
+                self.load.remove(node);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn create(number: u16, replicas: &[i32]) -> Record {
+        let replicas = replicas.iter().copied().map(NodeId).collect();
+        Record::CreateTopic(Arc::new(Topic {
+            id: id(number),
+            name: format!("topic-{number}").into(),
+            overrides: Arc::default(),
+            partitions: imbl::vector![Arc::new(Partition { replicas, ..Partition::default() })],
+        }))
+    }
+
+    fn id(number: u16) -> TopicId {
+        TopicId(Uuid(u128::from(number).to_be_bytes()))
+    }
+
+    #[test]
+    fn a_deleted_topic_leaves_nothing_behind() {
+        let mut image = Image::default();
+        image.replay(&create(1, &[1, 2]));
+        assert_eq!(image.load[&NodeId(1)], Load { replicas: 1, preferred: 1 });
+        image.replay(&Record::DeleteTopic(id(1)));
+        assert_eq!(image, Image::default());
+    }
+
+    #[test]
+    fn the_minimum_isr_is_the_nearest_setting_capped_at_the_replica_count() {
+        let set = |count: &str| Arc::new([(super::super::MIN_ISR.into(), count.into())].into());
+        let mut image = Image::default();
+        for (record, expected) in [
+            (create(1, &[1, 2, 3]), 1),
+            (Record::DefaultMinIsr(2), 2),
+            (Record::ClusterOverrides(set("1")), 1),
+            (Record::TopicOverrides(id(1), set("9")), 3),
+        ] {
+            image.replay(&record);
+            let topic = &image.topics[&id(1)];
+            assert_eq!(image.min_isr(topic, &topic.partitions[0]), expected);
+        }
+    }
+
+    #[test]
+    fn an_image_reads_back_and_one_from_the_future_is_refused() {
+        let mut image = Image::default();
+        image.replay(&create(1, &[1, 2]));
+        let mut bytes = encode(&image);
+        assert_eq!(decode(&bytes), Ok(image));
+        assert_eq!(decode::<Image>(&bytes[..bytes.len() - 1]), Err(FormatError::Malformed));
+        bytes[0] += 1;
+        assert_eq!(decode::<Image>(&bytes), Err(FormatError::FromTheFuture(FORMAT_VERSION + 1)));
+    }
+
+    #[test]
+    fn the_changed_topics_are_exactly_those_that_differ() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut image = Image::default();
+        for round in 0..600 {
+            let older = image.clone();
+            let mut touched = BTreeSet::new();
+            for _ in 0..rng.usize(..if round % 20 == 0 { 800 } else { 8 }) {
+                let number = rng.u16(..9000);
+                touched.insert(id(number));
+                image.replay(&match (image.topics.contains_key(&id(number)), rng.bool()) {
+                    (false, _) => create(number, &[1]),
+                    (true, true) => Record::DeleteTopic(id(number)),
+                    (true, false) => {
+                        let overrides = [("round".into(), round.to_string())].into();
+                        Record::TopicOverrides(id(number), Arc::new(overrides))
+                    }
+                });
+            }
+            let expected = touched.iter().map(|id| (older.topics.get(id), image.topics.get(id)));
+            let expected: Vec<_> = expected.filter(|(old, new)| old != new).collect();
+            assert!(image.topics_changed_since(&older).eq(expected), "round {round}");
+        }
+    }
+}
