@@ -2,5 +2,6 @@
 
 pub mod disk;
 mod error;
+pub mod raft_log;
 
 pub use error::{AtPath, Result, StorageError};
