@@ -54,7 +54,7 @@ pub(super) fn parse_endpoints(text: &str) -> Option<Vec<Endpoint>> {
 }
 
 /// Reads `ID@HOST:PORT,...`, in order of id.
-pub(super) fn parse_voters(text: &str) -> Option<Vec<(NodeId, Endpoint)>> {
+pub fn parse_voters(text: &str) -> Option<Vec<(NodeId, Endpoint)>> {
     let voter = |item: &str| {
         let (id, endpoint) = item.split_once('@')?;
         Some((NodeId(id.parse().ok().filter(|&id| id >= 0)?), parse_remote(endpoint)?))

@@ -13,7 +13,11 @@ mod listeners;
 mod load;
 mod node;
 mod properties;
+#[cfg(test)]
+mod reference;
 mod setting;
+#[cfg(test)]
+mod tests;
 mod topic;
 mod topic_table;
 
@@ -23,7 +27,7 @@ pub use alter::{
     AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
     validate_topic_overrides,
 };
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, parse_voters};
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Inputs, Loaded, Notice, SettingsError, load};

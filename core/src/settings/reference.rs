@@ -1,0 +1,65 @@
+//! Writes the reference tables of `docs/configuration.md`, and holds the page to them.
+
+use super::setting::{Change, Effect, NEVER, Setting};
+use super::{broker_table, inert_table, topic_table};
+
+const MARKER: &str = "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-core -->\n";
+
+fn code_list<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+}
+
+fn table(title: &str, extra: &str, settings: &[Setting], cell: fn(&Setting) -> String) -> String {
+    let mut text = format!("\n## {title}\n\n| Name | Default | Allowed | {extra} | Meaning |\n");
+    text.push_str("|---|---|---|---|---|\n");
+    for setting in settings {
+        let default = match setting.default {
+            Some(NEVER) => "no limit".into(),
+            other => code_list(other.into_iter()),
+        };
+        let (allowed, status) = match setting.effect {
+            Effect::Works => (setting.kind.allowed(), ""),
+            Effect::NotYet => (setting.kind.allowed(), "**No effect yet.** "),
+            Effect::Never => (setting.kind.allowed(), "**No effect.** "),
+            Effect::Refused(_) => ("only the default".into(), "**Refused.** "),
+        };
+        let (name, doc, cell) = (setting.name, setting.doc, cell(setting));
+        text.push_str(&format!("| `{name}` | {default} | {allowed} | {cell} | {status}{doc} |\n"));
+    }
+    text
+}
+
+fn reference() -> String {
+    let live =
+        |setting: &Setting| if setting.change == Change::AtStart { "" } else { "yes" }.into();
+    let synonyms = |setting: &Setting| code_list(setting.synonyms.iter().map(|(name, _)| *name));
+    let families = |wanted| {
+        let families = inert_table::FAMILIES.iter().filter(|(_, effect)| *effect == wanted);
+        code_list(families.map(|(start, _)| *start))
+    };
+    let unchecked = format!(
+        "\nThe values of the rest are not checked.\n\n\
+         - No effect yet: other names that start with {}.\n\
+         - No effect: names that start with {}.\n\
+         - No effect, being particular to the JVM broker: {}.\n",
+        families(Effect::NotYet),
+        families(Effect::Never),
+        code_list(inert_table::JVM_ONLY.iter().copied()),
+    );
+    table("Node settings", "Live", broker_table::SETTINGS, live)
+        + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
+        + &table("Node settings without effect", "Live", inert_table::SETTINGS, live)
+        + &unchecked
+}
+
+#[test]
+fn the_reference_page_matches_the_declarations() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let (prose, tables) = page.split_once(MARKER).unwrap();
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(path, [prose, MARKER, &reference()].concat()).unwrap();
+    } else {
+        assert!(tables == reference(), "run UPDATE_DOCS=1 cargo test -p penstock-core");
+    }
+}
