@@ -1,0 +1,46 @@
+//! `penstock start`: runs a node.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use penstock_core::settings::{NodeConfig, Notice};
+use penstock_storage::data_dirs::{self, DataDirs};
+use penstock_storage::disk::RealDisk;
+
+use crate::{settings, system_rng};
+
+#[derive(clap::Args)]
+#[command(after_help = "KAFKA_* variables override the file: KAFKA_LOG_DIRS sets log.dirs.\n\
+                        With CLUSTER_ID set, empty data directories are formatted first.")]
+pub struct Args {
+    /// Kafka's server.properties. Without it: one node on localhost:9092, data in ./penstock-data
+    file: Option<PathBuf>,
+    /// Set one setting, over the file and the environment
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
+    overrides: Vec<(String, String)>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (config, dirs) = prepare(&args)?;
+    tracing::info!("node {} of cluster {}", config.node_id, dirs.cluster_id);
+    Ok(())
+}
+
+/// Loads the settings and locks the data directories.
+fn prepare(args: &Args) -> Result<(NodeConfig, DataDirs)> {
+    let loaded = settings::load(args.file.as_deref(), &args.overrides)?;
+    for notice in &loaded.notices {
+        match notice {
+            Notice::Warning(text) => tracing::warn!("{text}"),
+            Notice::Note(text) => tracing::info!("{text}"),
+        }
+    }
+    let cluster_id = std::env::var_os("CLUSTER_ID").unwrap_or_default();
+    let cluster_id = cluster_id.to_string_lossy();
+    let cluster_id = Some(cluster_id.trim()).filter(|id| !id.is_empty());
+    let dirs = data_dirs::open(&RealDisk, &loaded.config, cluster_id, &mut system_rng())?;
+    for path in &dirs.formatted {
+        tracing::info!("formatted {} for cluster {}", path.display(), dirs.cluster_id);
+    }
+    Ok((loaded.config, dirs))
+}

@@ -1,0 +1,77 @@
+//! `penstock storage format`: takes the flags of Kafka's `kafka-storage.sh format`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use penstock_core::settings::Notice;
+use penstock_storage::data_dirs::{self, FormatOptions, InitialVoters};
+use penstock_storage::disk::RealDisk;
+
+use crate::{settings, system_rng};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The node's server.properties
+    #[arg(short, long, value_name = "FILE")]
+    config: PathBuf,
+    /// The same for every node; `penstock storage random-uuid` makes one
+    #[arg(short = 't', long, value_name = "ID", allow_hyphen_values = true)]
+    cluster_id: String,
+    /// Pass over directories that are already formatted
+    #[arg(short = 'g', long)]
+    ignore_formatted: bool,
+    /// Make this node the only controller
+    #[arg(short, long, group = "quorum")]
+    standalone: bool,
+    /// Name every controller, with the same list on each
+    #[arg(short = 'I', long, group = "quorum", value_name = "ID@HOST:PORT:DIRECTORY_ID,...")]
+    initial_controllers: Option<String>,
+    /// Find the controllers through controller.quorum.bootstrap.servers
+    #[arg(short = 'N', long, group = "quorum")]
+    no_initial_controllers: bool,
+    /// Taken for the sake of scripts written for Kafka; Penstock has one metadata format
+    #[arg(short, long, value_name = "VERSION", value_parser = release)]
+    release_version: Option<String>,
+    /// Set one setting, over the file and the environment
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
+    overrides: Vec<(String, String)>,
+}
+
+fn release(text: &str) -> Result<String, &'static str> {
+    let numbers = text.replace("-IV", ".");
+    let numbers: Result<Vec<u16>, _> = numbers.split('.').map(str::parse).collect();
+    match numbers.as_deref() {
+        Ok([major, _] | [major, _, _]) if *major >= 3 => Ok(text.into()),
+        _ => Err("it must be a Kafka release from 3.0 on, such as 3.9 or 3.9-IV0"),
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let loaded = settings::load(Some(&args.config), &args.overrides)?;
+    // A misspelt log.dirs matters here; what has no effect can wait for the start.
+    for notice in &loaded.notices {
+        if let Notice::Warning(text) = notice {
+            tracing::warn!("{text}");
+        }
+    }
+    if let Some(release) = &args.release_version {
+        tracing::info!("--release-version {release} has no effect: there is one metadata format");
+    }
+    let initial_voters = match args.initial_controllers {
+        Some(list) => InitialVoters::Listed(list),
+        None if args.standalone => InitialVoters::Standalone,
+        None if args.no_initial_controllers => InitialVoters::None,
+        None => InitialVoters::FromSettings,
+    };
+    let (cluster_id, ignore_formatted) = (args.cluster_id, args.ignore_formatted);
+    let options = FormatOptions { cluster_id, ignore_formatted, initial_voters };
+    let formatted = data_dirs::format(&RealDisk, &loaded.config, &options, &mut system_rng())?;
+    let mut out = std::io::stdout();
+    if formatted.is_empty() {
+        writeln!(out, "Every directory is already formatted.")?;
+    }
+    for path in formatted {
+        writeln!(out, "Formatted {} for cluster {}.", path.display(), options.cluster_id)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! `penstock storage`: commands that work on files, with no node running.
+
+mod format;
+mod random_uuid;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print a new cluster id
+    RandomUuid,
+    /// Mark a node's empty directories as part of a cluster
+    Format(format::Args),
+}
+
+pub fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::RandomUuid => random_uuid::run(),
+        Command::Format(args) => format::run(args),
+    }
+}
