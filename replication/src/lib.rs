@@ -1,8 +1,14 @@
 //! Leader, controller and Raft quorum as plain state machines: no I/O and no clocks.
 
+mod contest;
+mod controller;
+mod plane;
 mod port;
+mod quorum;
 mod request;
 pub mod sabotage;
 
+pub use controller::{MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name};
+pub use plane::ControlPlane;
 pub use port::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
 pub use request::*;

@@ -1,0 +1,94 @@
+//! Changes to live settings. Eligibility rests on the minimum ISR, so a new minimum clears it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use penstock_core::ErrorCode;
+use penstock_core::metadata::{Image, Partition, Record, Topic};
+use penstock_core::settings::{self, Overrides, Resource};
+
+use super::draft::Draft;
+use super::topics;
+use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
+
+pub(super) fn alter(
+    draft: &mut Draft,
+    changes: &[ConfigChange],
+    validate_only: bool,
+) -> Vec<Outcome> {
+    let mentions = topics::occurrences(changes.iter().map(|change| &change.resource));
+    let before = draft.image().clone();
+    let alter_one = |change: &ConfigChange| {
+        if mentions[&change.resource] > 1 {
+            let message = "The request names this resource more than once.";
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        let record = plan(draft.image(), change)?;
+        if !validate_only {
+            let keys: Vec<_> = change.edits.iter().map(|edit| &edit.0).collect();
+            tracing::info!("changing the settings of {:?}: {keys:?}", change.resource);
+            draft.push(record);
+        }
+        Ok(())
+    };
+    let outcomes = changes.iter().map(alter_one).collect();
+    review_eligibility(draft, &before);
+    outcomes
+}
+
+fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
+    let none = Overrides::new();
+    let altered = |resource, current: &Overrides| {
+        let edits = change.edits.iter().map(|(key, op, value)| (&**key, *op, value.as_deref()));
+        let current = if change.replace { &none } else { current };
+        settings::alter_overrides(resource, current, edits).map(Arc::new)
+    };
+    match &change.resource {
+        ConfigResource::Topic(name) => {
+            let topic = topics::find(image, &TopicRef::Name(name.clone()))?;
+            let overrides = altered(Resource::Topic, &topic.overrides)?;
+            settings::validate_topic_overrides(&overrides)?;
+            Ok(Record::TopicOverrides(topic.id, overrides))
+        }
+        ConfigResource::Broker(node) => {
+            let current = image.broker_overrides.get(node);
+            if current.is_none() && !image.brokers.contains_key(node) {
+                let message = format!("Broker {node} is not registered.");
+                return Err(ErrorCode::BrokerIdNotRegistered.because(message));
+            }
+            let overrides = altered(Resource::Broker, current.map_or(&none, |current| current))?;
+            settings::validate_broker_overrides(&overrides, false)?;
+            Ok(Record::BrokerOverrides(*node, overrides))
+        }
+        ConfigResource::Cluster => {
+            let overrides = altered(Resource::Broker, &image.cluster_overrides)?;
+            settings::validate_broker_overrides(&overrides, true)?;
+            Ok(Record::ClusterOverrides(overrides))
+        }
+    }
+}
+
+pub(super) fn set_default_min_isr(draft: &mut Draft, count: u32) {
+    let before = draft.image().clone();
+    if before.default_min_isr != count {
+        draft.push(Record::DefaultMinIsr(count));
+        review_eligibility(draft, &before);
+    }
+}
+
+/// A partition with no leader keeps its eligible replicas: its high watermark cannot move.
+fn review_eligibility(draft: &mut Draft, before: &Image) {
+    let now = draft.image();
+    let min_isr_before = |id| before.topics.get(id).map(|topic| before.uncapped_min_isr(topic));
+    let changed = now
+        .topics
+        .iter()
+        .filter(|(id, topic)| min_isr_before(*id) != Some(now.uncapped_min_isr(topic)));
+    let changed: BTreeSet<_> = changed.map(|(id, _)| *id).collect();
+    if !changed.is_empty() {
+        let affected = |topic: &Topic, partition: &Partition| {
+            partition.leader.is_some() && changed.contains(&topic.id)
+        };
+        draft.edit_all(affected, |edit| edit.next.eligible.clear());
+    }
+}

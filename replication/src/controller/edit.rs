@@ -1,0 +1,150 @@
+//! One change to one partition. Whatever its cause, it ends in [`Edit::finish`], which keeps these:
+//! the ISR holds the leader and no fenced broker; an eligible replica holds everything committed;
+//! and every new leadership has a new epoch.
+
+use std::fmt;
+use std::sync::Arc;
+
+use penstock_core::metadata::{Image, Nodes, Partition, Topic};
+use penstock_core::{LeaderEpoch, NodeId};
+
+pub(super) struct Edit<'a> {
+    pub image: &'a Image,
+    pub topic: &'a Topic,
+    index: i32,
+    before: &'a Partition,
+    pub next: Partition,
+    new_leader_epoch: bool,
+    new_partition_epoch: bool,
+}
+
+pub(super) fn without(nodes: &[NodeId], unwanted: &[NodeId]) -> Nodes {
+    nodes.iter().copied().filter(|node| !unwanted.contains(node)).collect()
+}
+
+impl<'a> Edit<'a> {
+    pub fn new(image: &'a Image, topic: &'a Topic, index: i32, before: &'a Partition) -> Self {
+        let next = before.clone();
+        Self {
+            image,
+            topic,
+            index,
+            before,
+            next,
+            new_leader_epoch: false,
+            new_partition_epoch: false,
+        }
+    }
+
+    /// Raises the partition epoch even if nothing else changes, which voids proposals in flight.
+    pub fn void_proposals(&mut self) {
+        self.new_partition_epoch = true;
+    }
+
+    /// Those that leave become eligible. `finish` undoes that unless the high watermark now stands.
+    pub fn set_isr(&mut self, isr: Nodes) {
+        let next = &mut self.next;
+        next.eligible.extend_from_slice(&next.isr);
+        next.eligible = without(&next.eligible, &isr);
+        next.damaged = without(&next.damaged, &isr);
+        if next.leader.is_some_and(|leader| !isr.contains(&leader)) {
+            next.leader = None;
+            self.new_leader_epoch = true;
+        }
+        next.isr = isr;
+    }
+
+    pub fn leave_isr(&mut self, nodes: &[NodeId]) {
+        self.set_isr(without(&self.next.isr, nodes));
+    }
+
+    /// For replicas that may no longer hold what they held.
+    pub fn distrust(&mut self, nodes: &[NodeId]) {
+        self.leave_isr(nodes);
+        self.next.eligible = without(&self.next.eligible, nodes);
+    }
+
+    /// Takes replicas out of the assignment, which ends a reassignment.
+    pub fn end_reassignment(&mut self, leaving: &[NodeId]) {
+        self.distrust(leaving);
+        let next = &mut self.next;
+        next.replicas = without(&next.replicas, leaving);
+        next.damaged = without(&next.damaged, leaving);
+        next.adding.clear();
+        next.removing.clear();
+        // The new epoch fences fetches from the replicas that left.
+        self.new_leader_epoch |= !leaving.is_empty();
+    }
+
+    pub fn can_lead(&self, node: NodeId) -> bool {
+        self.image.is_active(node) && !self.next.damaged.contains(&node)
+    }
+
+    /// Makes `node`'s log the partition's history, whatever other replicas hold.
+    pub fn start_over_from(&mut self, node: NodeId) {
+        self.next.isr = Nodes::from_slice(&[node]);
+        self.next.eligible.clear();
+        self.next.leader = Some(node);
+    }
+
+    /// The partition's new state, if it has changed.
+    pub fn finish(mut self) -> Option<Arc<Partition>> {
+        self.elect();
+        if self.reassignment_is_complete() {
+            self.end_reassignment(&self.next.removing.clone());
+            self.elect();
+            tracing::info!("{self} has finished moving to brokers {:?}", self.next.replicas);
+        }
+        if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
+            self.next.eligible.clear();
+        }
+        if self.new_leader_epoch || self.next.leader != self.before.leader {
+            self.next.leader_epoch = LeaderEpoch(self.before.leader_epoch.0 + 1);
+        }
+        if self.next == *self.before && !self.new_partition_epoch {
+            return None;
+        }
+        self.next.partition_epoch += 1;
+        let Partition { leader, leader_epoch, isr, eligible, .. } = &self.next;
+        tracing::debug!(
+            "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, eligible {eligible:?}"
+        );
+        Some(Arc::new(self.next))
+    }
+
+    /// Fills a vacancy from the replicas known to hold everything committed.
+    fn elect(&mut self) {
+        if self.next.leader.is_some() {
+            return;
+        }
+        let Partition { replicas, isr, eligible, .. } = &self.next;
+        // A sole replica has the best log by default.
+        let sole = if replicas.len() == 1 { &replicas[..] } else { &[] };
+        let winner = [&isr[..], eligible, sole].into_iter().find_map(|pool| {
+            replicas.iter().copied().find(|node| pool.contains(node) && self.can_lead(*node))
+        });
+        let Some(winner) = winner else { return };
+        if !isr.contains(&winner) {
+            self.set_isr(Nodes::from_slice(&[winner]));
+        }
+        self.next.leader = Some(winner);
+    }
+
+    /// The old replicas stay until the new ones are in sync, and enough to take writes alone.
+    fn reassignment_is_complete(&self) -> bool {
+        let Partition { replicas, isr, adding, removing, .. } = &self.next;
+        if !self.next.is_reassigning() {
+            return false;
+        }
+        let target = without(replicas, removing);
+        let needed = self.image.uncapped_min_isr(self.topic).min(target.len());
+        without(adding, removing).iter().all(|node| isr.contains(node))
+            && without(isr, removing).len() >= needed
+    }
+}
+
+impl fmt::Display for Edit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.topic.name, self.index)
+    }
+}

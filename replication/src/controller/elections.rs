@@ -1,0 +1,71 @@
+//! Elections that nothing forces: those an operator asks for, and the return of preferred leaders.
+
+use penstock_core::metadata::Partition;
+use penstock_core::{ErrorCode, PartitionId};
+
+use super::draft::Draft;
+use super::edit::Edit;
+use super::survey::Surveys;
+use crate::{Election, NamedPartition, Outcome};
+
+pub(super) fn elect_leaders(
+    draft: &mut Draft,
+    surveys: &Surveys,
+    election: Election,
+    partitions: Option<Vec<NamedPartition>>,
+) -> Vec<(NamedPartition, Outcome)> {
+    let partitions = partitions.unwrap_or_else(|| in_need(draft, election));
+    let results = partitions.into_iter().map(|named| {
+        let outcome = draft.find(&named).and_then(|id| {
+            let outcome = draft.edit(id, |edit| elect(edit, id, surveys, election));
+            outcome.expect("the partition was just found")
+        });
+        (named, outcome)
+    });
+    results.collect()
+}
+
+fn is_needed(election: Election, partition: &Partition) -> bool {
+    match election {
+        Election::Preferred => partition.leader != partition.replicas.first().copied(),
+        Election::Unclean => partition.leader.is_none(),
+    }
+}
+
+fn in_need(draft: &Draft, election: Election) -> Vec<NamedPartition> {
+    let all = draft.image().topics.values().flat_map(|topic| {
+        let needy = topic.iter().filter(|(_, partition)| is_needed(election, partition));
+        needy.map(|(id, _)| NamedPartition { topic: topic.name.to_string(), index: id.index })
+    });
+    all.collect()
+}
+
+fn elect(edit: &mut Edit, id: PartitionId, surveys: &Surveys, election: Election) -> Outcome {
+    if !is_needed(election, &edit.next) {
+        return Err(ErrorCode::ElectionNotNeeded.because(format!("{edit} needs no election.")));
+    }
+    match election {
+        Election::Preferred if prefer(edit) => Ok(()),
+        Election::Preferred => Err(ErrorCode::PreferredLeaderNotAvailable
+            .because(format!("The preferred leader of {edit} is not in sync."))),
+        Election::Unclean if surveys.elect_unclean(id, edit) => Ok(()),
+        Election::Unclean => {
+            Err(ErrorCode::EligibleLeadersNotAvailable
+                .because(format!("No replica of {edit} is up.")))
+        }
+    }
+}
+
+fn prefer(edit: &mut Edit) -> bool {
+    let preferred = edit.next.replicas.first().filter(|node| edit.next.isr.contains(node));
+    edit.next.leader = preferred.copied().or(edit.next.leader);
+    preferred.is_some()
+}
+
+pub(super) fn restore_preferred_leaders(draft: &mut Draft) {
+    let displaced = |_: &_, partition: &_| is_needed(Election::Preferred, partition);
+    let moved = draft.edit_all(displaced, |edit| _ = prefer(edit));
+    if moved > 0 {
+        tracing::info!("{moved} partitions go back to their preferred leaders, now in sync");
+    }
+}

@@ -1,0 +1,86 @@
+//! ISR changes that brokers ask for. One is applied only against the very state that its leader
+//! saw, and admits only the run of a broker that did the fetching (KIP-841, KIP-903).
+
+use penstock_core::metadata::Nodes;
+use penstock_core::{BrokerEpoch, ErrorCode, NodeId, PartitionId};
+
+use super::draft::Draft;
+use super::edit::Edit;
+use crate::{IsrChange, IsrOutcome, Outcome};
+
+fn is_current(draft: &Draft, node: NodeId, epoch: BrokerEpoch) -> bool {
+    draft.image().brokers.get(&node).is_some_and(|broker| broker.epoch == epoch)
+}
+
+pub(super) fn alter(
+    draft: &mut Draft,
+    leader: NodeId,
+    epoch: BrokerEpoch,
+    changes: &[IsrChange],
+) -> Vec<IsrOutcome> {
+    if !is_current(draft, leader, epoch) {
+        return vec![IsrOutcome::Refused(ErrorCode::StaleBrokerEpoch); changes.len()];
+    }
+    let outcomes = changes.iter().map(|change| {
+        match draft.edit(change.partition, |edit| alter_one(edit, leader, change)) {
+            Some(Ok(())) => IsrOutcome::Applied,
+            Some(Err(code)) => IsrOutcome::Refused(code),
+            None => IsrOutcome::Refused(ErrorCode::UnknownTopicId),
+        }
+    });
+    outcomes.collect()
+}
+
+fn alter_one(edit: &mut Edit, leader: NodeId, change: &IsrChange) -> Result<(), ErrorCode> {
+    if change.leader_epoch != edit.next.leader_epoch {
+        return Err(ErrorCode::FencedLeaderEpoch);
+    }
+    if edit.next.leader != Some(leader) {
+        return Err(ErrorCode::InvalidRequest);
+    }
+    if change.partition_epoch != edit.next.partition_epoch {
+        return Err(ErrorCode::InvalidUpdateVersion);
+    }
+    edit.void_proposals();
+    let proposed = |node: &NodeId| change.isr.iter().any(|(member, _)| member == node);
+    let isr: Nodes = edit.next.replicas.iter().copied().filter(proposed).collect();
+    if isr.len() != change.isr.len() || !isr.contains(&leader) {
+        return Err(ErrorCode::InvalidRequest);
+    }
+    let may_join = |(node, epoch): &(NodeId, BrokerEpoch)| {
+        edit.next.isr.contains(node)
+            || edit.image.brokers.get(node).is_some_and(|it| !it.fenced && it.epoch == *epoch)
+    };
+    if !change.isr.iter().all(may_join) {
+        return Err(ErrorCode::IneligibleReplica);
+    }
+    edit.set_isr(isr);
+    Ok(())
+}
+
+pub(super) fn replica_failed(
+    draft: &mut Draft,
+    node: NodeId,
+    epoch: BrokerEpoch,
+    partitions: &[PartitionId],
+) -> Outcome {
+    if !is_current(draft, node, epoch) {
+        let message = format!("Epoch {epoch} is not the current one of broker {node}.");
+        return Err(ErrorCode::StaleBrokerEpoch.because(message));
+    }
+    for partition in partitions {
+        draft.edit(*partition, |edit| {
+            if !edit.next.replicas.contains(&node) {
+                return;
+            }
+            tracing::warn!("broker {node} gives up its part in {edit}: its log is damaged");
+            // A proposal to admit it may rest on fetches from before the damage.
+            edit.void_proposals();
+            edit.distrust(&[node]);
+            if !edit.next.damaged.contains(&node) {
+                edit.next.damaged.push(node);
+            }
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,268 @@
+//! The active controller. It turns requests and the passing of time into records, and lives for
+//! one Raft term: all that must outlast it is in the log.
+
+mod brokers;
+mod configs;
+mod draft;
+mod edit;
+mod elections;
+mod isr;
+mod placement;
+mod policy;
+mod reassignment;
+mod survey;
+mod topics;
+
+use std::collections::BTreeMap;
+
+use penstock_core::metadata::{Broker, Image, Record};
+use penstock_core::{BrokerEpoch, ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
+use serde::{Deserialize, Serialize};
+
+use self::draft::Draft;
+pub(crate) use self::policy::Policy;
+use self::survey::{Queries, Surveys};
+pub use self::topics::{MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name};
+use crate::contest::Contests;
+use crate::{LogEnd, Outcome, Request, Response};
+
+const PRODUCER_ID_BLOCK: u32 = 1000;
+/// The least time that a predecessor gets to find the new controller.
+const PREDECESSOR_GRACE_MS: Millis = 300;
+
+/// One run of one node's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Process {
+    pub node: NodeId,
+    pub incarnation: Uuid,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Registration {
+    /// Its epoch is the controller's to fill in.
+    pub broker: Broker,
+    /// The registration that the broker sees under its id. Naming it keeps a late message from a
+    /// dead run from displacing a live one.
+    pub replaces: Option<BrokerEpoch>,
+    /// The epoch of its last run, if that ended cleanly.
+    pub clean_epoch: Option<BrokerEpoch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    pub healthy: bool,
+    pub leaving: bool,
+    /// It has seen its fencing, and so knows what it has lost.
+    pub fenced: bool,
+}
+
+/// What the transport knows of the process that holds a registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Linked,
+    Unlinked,
+    Gone,
+}
+
+pub(crate) struct Controller {
+    policy: Policy,
+    draft: Draft,
+    rng: fastrand::Rng,
+    /// When each unfenced broker last vouched for itself.
+    heard_at: BTreeMap<NodeId, Millis>,
+    contests: Contests<Uuid>,
+    surveys: Surveys,
+    rebalance_at: Option<Millis>,
+}
+
+impl Controller {
+    /// `predecessor` is the last active controller, and when Raft last heard from it.
+    pub fn new(
+        policy: Policy,
+        image: &Image,
+        predecessor: Option<(NodeId, Millis)>,
+        mut rng: fastrand::Rng,
+        now: Millis,
+    ) -> Self {
+        let earliest = (now + PREDECESSOR_GRACE_MS).saturating_sub(policy.session_ms);
+        let active = image.brokers.keys().filter(|node| image.is_active(**node));
+        let heard_at = active.map(|node| match predecessor {
+            Some((last, at)) if last == *node => (*node, at.max(earliest)),
+            _ => (*node, now),
+        });
+        let mut draft = Draft::new(image.clone());
+        if image.history == Uuid::ZERO {
+            draft.push(Record::History(Uuid::random(&mut rng)));
+        }
+        configs::set_default_min_isr(&mut draft, policy.default_min_isr);
+        Self {
+            policy,
+            draft,
+            rng,
+            heard_at: heard_at.collect(),
+            contests: Contests::new(policy.session_ms),
+            surveys: Surveys::new(image, now),
+            rebalance_at: policy.rebalance_ms.map(|interval| now.saturating_add(interval)),
+        }
+    }
+
+    /// The metadata as it will be once everything decided has committed.
+    pub fn image(&self) -> &Image {
+        self.draft.image()
+    }
+
+    pub fn has_records(&self) -> bool {
+        self.draft.has_records()
+    }
+
+    /// What was decided since the last call, to be proposed as the entry at `index`.
+    pub fn take_records(&mut self, index: u64, now: Millis) -> Vec<Record> {
+        let records = self.draft.take_records();
+        self.surveys.observe(&records, index, now);
+        records
+    }
+
+    /// The answer holds only once the records so far have committed.
+    pub fn decide(&mut self, from: NodeId, request: Request) -> Outcome<Response> {
+        let Self { draft, policy, rng, surveys, .. } = self;
+        Ok(match request {
+            Request::CreateTopics { topics, validate_only } => {
+                Response::Created(topics::create(draft, policy, rng, &topics, validate_only))
+            }
+            Request::DeleteTopics(named) => {
+                Response::Deleted(topics::delete(draft, policy, &named))
+            }
+            Request::AllocateProducerIds => {
+                let first = draft.image().next_producer_id;
+                draft.push(Record::NextProducerId(first + i64::from(PRODUCER_ID_BLOCK)));
+                Response::ProducerIds { first: ProducerId(first), count: PRODUCER_ID_BLOCK }
+            }
+            Request::AlterIsr { broker_epoch, changes } => {
+                Response::Isr(isr::alter(draft, from, broker_epoch, &changes))
+            }
+            Request::ReplicaFailed { broker_epoch, partitions } => {
+                isr::replica_failed(draft, from, broker_epoch, &partitions)?;
+                Response::Done
+            }
+            Request::AlterConfigs { changes, validate_only } => {
+                Response::Each(configs::alter(draft, &changes, validate_only))
+            }
+            Request::AlterReassignments { moves, allow_replication_factor_change: allow } => {
+                let each = moves.iter().map(|it| reassignment::alter(draft, policy, it, allow));
+                Response::Each(each.collect())
+            }
+            Request::ElectLeaders { election, partitions } => {
+                Response::Elected(elections::elect_leaders(draft, surveys, election, partitions))
+            }
+            Request::UnregisterBroker(node) => {
+                brokers::unregister(draft, node)?;
+                self.heard_at.remove(&node);
+                Response::Done
+            }
+            Request::DescribeQuorum => {
+                return Err(ErrorCode::InvalidRequest.because("Raft answers this request."));
+            }
+        })
+    }
+
+    /// Registers a broker unless its id may still be in use, in which case it will ask again.
+    /// The error is the reason to turn it away.
+    pub fn register(
+        &mut self,
+        offer: Registration,
+        holder: Holder,
+        now: Millis,
+    ) -> Result<(), String> {
+        let Registration { broker, replaces, clean_epoch } = offer;
+        let node = broker.id;
+        let last = self.draft.image().brokers.get(&node);
+        if last.map(|last| last.epoch) != replaces
+            || last.is_some_and(|last| last.incarnation == broker.incarnation)
+        {
+            return Ok(());
+        }
+        if let (Some(last), Some(heard_at)) = (last, self.heard_at.get(&node)) {
+            // Two processes cannot listen at one address.
+            let same_port = holder == Holder::Unlinked && last.endpoints == broker.endpoints;
+            if !(holder == Holder::Gone || same_port || clean_epoch == replaces) {
+                if self.contests.is_duplicate(broker.incarnation, *heard_at, now) {
+                    let at = last.inter_broker_endpoint().map(|it| format!(", at {it}"));
+                    return Err(format!(
+                        "another broker with node.id {node} is running{}; give each node its own id",
+                        at.unwrap_or_default()
+                    ));
+                }
+                return Ok(());
+            }
+        }
+        let broker = Broker { fenced: false, shutting_down: false, ..broker };
+        brokers::register(&mut self.draft, broker, clean_epoch);
+        self.heard_at.insert(node, now);
+        Ok(())
+    }
+
+    fn registration(&self, process: Process) -> Option<&Broker> {
+        let broker = self.draft.image().brokers.get(&process.node)?;
+        (broker.incarnation == process.incarnation).then_some(broker)
+    }
+
+    /// Returns whether the process holds its node's registration.
+    pub fn heartbeat(&mut self, from: Process, pulse: Pulse, now: Millis) -> bool {
+        let Some(&Broker { fenced, shutting_down, .. }) = self.registration(from) else {
+            return false;
+        };
+        if pulse.leaving && !shutting_down {
+            brokers::let_leave(&mut self.draft, from.node);
+            self.heard_at.remove(&from.node);
+        } else if pulse.healthy && !shutting_down && (pulse.fenced || !fenced) {
+            if fenced {
+                brokers::unfence(&mut self.draft, from.node);
+            }
+            self.heard_at.insert(from.node, now);
+        }
+        true
+    }
+
+    pub fn port_refused(&mut self, process: Process) {
+        if self.registration(process).is_some() {
+            self.fence(process.node, "its connection is gone and its port refuses");
+        }
+    }
+
+    fn fence(&mut self, node: NodeId, reason: &str) {
+        self.heard_at.remove(&node);
+        brokers::fence(&mut self.draft, node, reason);
+    }
+
+    /// Takes a broker's log ends, as of the entry at `index`.
+    pub fn log_ends(
+        &mut self,
+        from: Process,
+        index: u64,
+        ends: &[(PartitionId, LogEnd)],
+        now: Millis,
+    ) {
+        if let Some(epoch) = self.registration(from).map(|broker| broker.epoch) {
+            self.surveys.hear(&mut self.draft, &self.policy, (from.node, epoch, index), ends, now);
+        }
+    }
+
+    /// Does what is due, and returns the logs to ask each broker about.
+    pub fn tick(&mut self, now: Millis) -> Queries {
+        let session_ms = self.policy.session_ms;
+        while let Some((&node, at)) = self.heard_at.iter().find(|it| now >= it.1 + session_ms) {
+            let reason = format!("it has not reported itself healthy for {} ms", now - at);
+            self.fence(node, &reason);
+        }
+        if self.rebalance_at.is_some_and(|at| now >= at) {
+            elections::restore_preferred_leaders(&mut self.draft);
+            self.rebalance_at = self.policy.rebalance_ms.map(|every| now.saturating_add(every));
+        }
+        self.surveys.tick(&mut self.draft, &self.policy, now)
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        let expiry = self.heard_at.values().min().map(|at| at + self.policy.session_ms);
+        [expiry, self.rebalance_at, self.surveys.deadline()].into_iter().flatten().min()
+    }
+}

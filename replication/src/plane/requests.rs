@@ -1,0 +1,79 @@
+//! This node's requests to the active controller. Each is sent again whenever the controller or the
+//! link changes, and gets one reply, once this node's image includes its effect.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use penstock_core::{ErrorCode, Millis};
+
+use super::links::{Links, Peer};
+use super::wire::ToController;
+use crate::{IsrOutcome, Outcome, Output, Request, Response};
+
+#[derive(Default)]
+pub(super) struct Requests {
+    /// By a number of their own, which unlike the caller's id is never used twice.
+    pending: BTreeMap<u64, Pending>,
+    issued: u64,
+    /// Those up to this number have gone to the present controller.
+    sent: u64,
+}
+
+struct Pending {
+    id: u64,
+    request: Request,
+    /// On the steady clock.
+    deadline: Millis,
+    copies: u32,
+    answer: Option<(u64, Outcome<Response>)>,
+}
+
+impl Requests {
+    pub fn add(&mut self, id: u64, request: Request, deadline: Millis) {
+        self.issued += 1;
+        self.pending
+            .insert(self.issued, Pending { id, request, deadline, copies: 0, answer: None });
+    }
+
+    pub fn reroute(&mut self) {
+        self.sent = 0;
+    }
+
+    pub fn send(&mut self, links: &mut Links, controller: Peer) {
+        let unsent = self.pending.range_mut(self.sent + 1..);
+        for (id, pending) in unsent.filter(|(_, pending)| pending.answer.is_none()) {
+            pending.copies += 1;
+            let request = pending.request.clone();
+            links.tell_controller(controller, ToController::Request { id: *id, request });
+        }
+        self.sent = self.issued;
+    }
+
+    pub fn answered(&mut self, number: u64, index: u64, mut response: Outcome<Response>) {
+        let Some(pending) = self.pending.get_mut(&number) else { return };
+        if let (Ok(Response::Isr(outcomes)), 2..) = (&mut response, pending.copies) {
+            let refused = outcomes.iter_mut().filter(|outcome| **outcome != IsrOutcome::Applied);
+            refused.for_each(|outcome| *outcome = IsrOutcome::Unknown);
+        }
+        pending.answer.get_or_insert((index, response));
+    }
+
+    /// Replies to those that the image at `applied` covers, and to those whose time is up.
+    pub fn deliver(&mut self, applied: u64, steady_ms: Millis, outputs: &mut VecDeque<Output>) {
+        self.pending.retain(|_, pending| {
+            let response = match pending.answer.take_if(|(index, _)| *index <= applied) {
+                Some((_, response)) => response,
+                None if steady_ms < pending.deadline => return true,
+                None => Err(ErrorCode::RequestTimedOut.because(match pending.copies {
+                    0 => "There is no active controller.",
+                    _ => "The active controller did not answer in time.",
+                })),
+            };
+            outputs.push_back(Output::Reply { id: pending.id, response });
+            false
+        });
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        self.pending.values().map(|pending| pending.deadline).filter(|at| *at < Millis::MAX).min()
+    }
+}
