@@ -94,6 +94,9 @@ fn check_security(config: &NodeConfig, values: &impl Values) -> Result<(), Confl
         let problem = match map.get(name).map(String::as_str) {
             Some("PLAINTEXT") => continue,
             None if controller_names.contains(name) && !PROTOCOLS.contains(&&**name) => continue,
+            None if name == "CONTROLLER" => {
+                format!("{key} names {name}, which has no protocol: add it to {CONTROLLER_NAMES}")
+            }
             None => format!("{key} names {name}, which has no protocol: add it to {MAP}"),
             Some(protocol) => format!(
                 "{key} names {name}, which uses {protocol}, and Penstock has no TLS or SASL yet: \

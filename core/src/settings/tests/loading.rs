@@ -130,6 +130,7 @@ fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
         ("listeners=PLAINTEXT://:9093,CONTROLLER://:9093", "cannot share port 9093"),
         ("listeners=SSL://:9092,CONTROLLER://:9093", "uses SSL, and Penstock has no TLS"),
         ("listeners=A://:9092,CONTROLLER://:9093", "A, which has no protocol"),
+        ("controller.listener.names=", "add it to controller.listener.names"),
         ("listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_SSL", "uses SASL_SSL"),
         ("advertised.listeners=PLAINTEXT://0.0.0.0:9092", "nobody can connect to"),
         ("advertised.listeners=B://b:1", "B, which is not in listeners"),
