@@ -1,0 +1,194 @@
+"""A connection that speaks every version of every API, and never retries or hides an answer."""
+
+import uuid
+from collections import namedtuple
+
+import wire
+from batches import parse
+from cluster import eventually
+from messages import NO_ID, Codec
+
+MIB = 1 << 20
+LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -3, -4, -5
+TOPIC_RESOURCE, BROKER_RESOURCE = 2, 4
+# Longer than the socket's time-out, so that a fetch which is not woken fails its test.
+FOREVER_MS = 120_000
+
+VERSIONS = {
+    "Produce": range(3, 14),
+    "Fetch": range(4, 19),
+    "ListOffsets": range(1, 11),
+    "Metadata": range(14),
+    "FindCoordinator": range(7),
+    "ApiVersions": range(5),
+    "CreateTopics": range(2, 8),
+    "DeleteTopics": range(1, 7),
+    "InitProducerId": range(6),
+    "OffsetForLeaderEpoch": range(2, 5),
+    "DescribeConfigs": range(1, 5),
+}
+
+Topic = namedtuple("Topic", "name id")
+
+
+def fresh_name():
+    return f"topic-{uuid.uuid4().hex[:8]}"
+
+
+def unknown_topic():
+    return Topic(fresh_name(), uuid.uuid4().bytes)
+
+
+def new_topic(name, partitions=1, replicas=1, config=None, on=()):
+    """One entry of CreateTopics. `on` gives each partition's brokers."""
+    return {
+        "name": name,
+        "num_partitions": partitions,
+        "replication_factor": replicas,
+        "assignments": [{"partition_index": i, "broker_ids": ids} for i, ids in enumerate(on)],
+        "configs": [{"name": key, "value": str(value)} for key, value in (config or {}).items()],
+    }
+
+
+def produce_request(topic, batches, acks=-1):
+    """`batches` maps partitions to what each is sent."""
+    partitions = [{"index": index, "records": records} for index, records in batches.items()]
+    data = {"name": topic.name, "topic_id": topic.id, "partition_data": partitions}
+    return {"acks": acks, "timeout_ms": 30_000, "topic_data": [data]}
+
+
+def fetch_request(topic, offsets, each_bytes=MIB, epoch=-1, forget=(), **fields):
+    """`offsets` maps partitions to where each is read from."""
+    named = {"topic": topic.name, "topic_id": topic.id}
+    common = {"partition_max_bytes": each_bytes, "current_leader_epoch": epoch}
+    partitions = [{"partition": i, "fetch_offset": at, **common} for i, at in offsets.items()]
+    return {
+        "min_bytes": 1,
+        "topics": [{**named, "partitions": partitions}] if offsets else [],
+        "forgotten_topics_data": [{**named, "partitions": forget}] if forget else [],
+        **fields,
+    }
+
+
+def by_partition(fetched):
+    return {p.partition_index: p for topic in fetched.responses for p in topic.partitions}
+
+
+class Peer(wire.Connection):
+    def post(self, api, version=None, /, **fields):
+        """Sends a request, by default the newest, and returns what `answer` needs."""
+        codec = Codec(api, VERSIONS[api][-1] if version is None else version)
+        return codec, self.send(codec.key, codec.version, codec.encode(fields))
+
+    def answer(self, posted):
+        codec, correlation_id = posted
+        return codec.decode(self.receive(correlation_id))
+
+    def ask(self, api, version=None, /, **fields):
+        return self.answer(self.post(api, version, **fields))
+
+    def try_create(self, entry, version=None, **fields):
+        [result] = self.ask("CreateTopics", version, topics=[entry], **fields).topics
+        return result
+
+    def create(self, partitions=1, config=None, name=None):
+        result = self.try_create(new_topic(name or fresh_name(), partitions, config=config))
+        assert result.error_code == wire.NONE, result
+        return Topic(result.name, result.topic_id)
+
+    def delete(self, name, version=None, topic_id=NO_ID):
+        entry = {"name": name, "topic_id": topic_id}
+        request = {"topics": [entry], "topic_names": [name], "timeout_ms": 30_000}
+        [result] = self.ask("DeleteTopics", version, **request).responses
+        return result
+
+    def describe(self, name, version=None, create=False):
+        request = {"topics": [{"name": name}], "allow_auto_topic_creation": create}
+        [topic] = self.ask("Metadata", version, **request).topics
+        return topic
+
+    def configs(self, name, kind=TOPIC_RESOURCE, keys=None, version=None, **fields):
+        resource = {"resource_type": kind, "resource_name": name, "configuration_keys": keys}
+        [result] = self.ask("DescribeConfigs", version, resources=[resource], **fields).results
+        assert (result.error_code, result.error_message or "") == (wire.NONE, "")
+        return {config.name: config for config in result.configs}
+
+    def try_append(self, topic, records, partition=0, version=None, acks=-1):
+        request = produce_request(topic, {partition: records}, acks)
+        [[result]] = (
+            t.partition_responses for t in self.ask("Produce", version, **request).responses
+        )
+        return result
+
+    def append(self, *args, **options):
+        """Returns the offset of a batch that must be accepted."""
+        result = self.try_append(*args, **options)
+        assert result.error_code == wire.NONE, result
+        return result.base_offset
+
+    def refusal(self, *args, **options):
+        """Returns the error code of a batch that must be refused."""
+        result = self.try_append(*args, **options)
+        assert result.error_code != wire.NONE and result.base_offset == -1, result
+        return result.error_code
+
+    def append_each(self, topic, batches):
+        [response] = self.ask("Produce", **produce_request(topic, batches)).responses
+        errors = {result.index: result.error_code for result in response.partition_responses}
+        assert errors == dict.fromkeys(batches, wire.NONE)
+
+    def read(self, topic, offset=0, partition=0, version=None, **options):
+        response = self.ask(
+            "Fetch", version, **fetch_request(topic, {partition: offset}, **options)
+        )
+        assert response.error_code == wire.NONE
+        return by_partition(response)[partition]
+
+    def values(self, topic, partition=0):
+        """Every value in the partition, whose offsets must run from 0 without a gap."""
+        records = []
+        while True:
+            result = self.read(topic, len(records), partition)
+            assert result.error_code == wire.NONE, result
+            if len(records) == result.high_watermark:
+                assert [record.offset for record in records] == list(range(len(records)))
+                return [record.value for record in records]
+            batches = parse(result.records)
+            assert batches, f"nothing at {len(records)}, below {result.high_watermark}"
+            records += [record for batch in batches for record in batch.records]
+
+    def offset_at(self, topic, timestamp, partition=0, version=None, epoch=-1):
+        asked = {"partition_index": partition, "timestamp": timestamp}
+        topics = [{"name": topic.name, "partitions": [{**asked, "current_leader_epoch": epoch}]}]
+        response = self.ask("ListOffsets", version, replica_id=-1, topics=topics, timeout_ms=30_000)
+        return response.topics[0].partitions[0]
+
+    def end_of_epoch(self, topic, asked, version=None, epoch=-1):
+        partitions = [{"partition": 0, "leader_epoch": asked, "current_leader_epoch": epoch}]
+        topics = [{"topic": topic.name, "partitions": partitions}]
+        response = self.ask("OffsetForLeaderEpoch", version, replica_id=-1, topics=topics)
+        return response.topics[0].partitions[0]
+
+    def leader_epoch(self, topic):
+        return self.describe(topic.name).partitions[0].leader_epoch
+
+    def check_round_trip(self):
+        """A new topic, with a partition on every shard, takes records and gives them back."""
+        topic = self.create(partitions=4)
+        for partition in range(4):
+            assert self.append(topic, wire.batch([b"x" * 100_000]), partition) == 0
+            assert self.values(topic, partition) == [b"x" * 100_000]
+
+
+def restart(node, *topics, partitions=(0,)):
+    """Starts a stopped node, and returns a connection once it serves the given partitions."""
+    node.start()
+
+    def serving():
+        assert node.running, node.output.read_text()
+        peer = Peer(node)
+        ends = (peer.offset_at(topic, LATEST, index) for topic in topics for index in partitions)
+        is_up = peer.ask("Metadata").brokers and not any(end.error_code for end in ends)
+        return is_up and peer
+
+    return eventually(serving, "the node serves again")

@@ -1,0 +1,348 @@
+"""Greedy, slow and malformed clients meet limits, and everyone else goes on."""
+
+import contextlib
+import random
+import re
+import select
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import wire
+from batches import CODECS, XERIAL_HEADER, build, record, seal, values_in, xerial_block
+from messages import Codec
+from peer import (
+    FOREVER_MS,
+    LATEST,
+    MIB,
+    VERSIONS,
+    Peer,
+    by_partition,
+    fetch_request,
+    fresh_name,
+    new_topic,
+    produce_request,
+)
+from wire import batch, pack, string, uvarint, varint
+
+TIGHT = {"socket.request.max.bytes": 8 * MIB, "queued.max.request.bytes": 16 * MIB}
+# Far above what TIGHT allows, and far below what each test offers.
+MEMORY_BOUND = 200 * MIB
+
+
+@pytest.fixture(params=[[], ["prlimit", f"--as={2 << 30}"]], ids=["unlimited", "2GiB"])
+def launch(launch, request):
+    """Every test here also runs with little address space, where reserving is as bad as using."""
+    return lambda settings=None: launch(settings, request.param)
+
+
+def peak_memory(node):
+    status = Path(f"/proc/{node.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) << 10
+
+
+def check_others_go_on(node):
+    assert node.running, node.output.read_text()
+    for _ in range(2):
+        Peer(node).check_round_trip()
+
+
+def push(peers, data):
+    """Offers `data` on each connection, until the broker takes no more of it."""
+    left = {peer.socket: memoryview(data) for peer in peers}
+    for sock in left:
+        sock.setblocking(False)
+    while left and (ready := select.select([], list(left), [], 0.3)[1]):
+        for sock in ready:
+            try:
+                left[sock] = left[sock][sock.send(left[sock]) :]
+            except ConnectionError:
+                left[sock] = b""
+            if not left[sock]:
+                del left[sock]
+
+
+def test_the_request_size_limit_is_exact(launch):
+    node = launch({"socket.request.max.bytes": 200_000})
+    peer, codec = Peer(node), Codec("Produce", 7)
+    topic = peer.create()
+
+    def frame(value_bytes):
+        request = produce_request(topic, {0: batch([b"x" * value_bytes])})
+        return peer.frame(codec.key, codec.version, codec.encode(request))
+
+    overhead = len(frame(100_000)) - 4 - 100_000
+    peer.socket.sendall(frame(200_000 - overhead))
+    assert peer.produced(peer.sent) == (wire.NONE, 0)
+    peer.socket.sendall(frame(200_001 - overhead)[:100])
+    assert peer.is_dropped()
+    check_others_go_on(node)
+
+
+def test_a_request_larger_than_the_whole_budget_still_gets_through(launch):
+    peer = Peer(launch({"queued.max.request.bytes": MIB, "message.max.bytes": 8 * MIB}))
+    topic, value = peer.create(), b"x" * 5 * MIB
+    peer.append(topic, batch([value]))
+    assert peer.values(topic) == [value]
+
+
+def test_fast_writers_are_slowed_and_lose_nothing(launch):
+    node = launch({"queued.max.request.bytes": 4 * MIB, "log.segment.delete.delay.ms": 0})
+    peer, records = Peer(node), batch([b"x" * 1_000_000])
+    topic = peer.create(partitions=4)
+
+    def write(index):
+        writer = Peer(node)
+        posted = [writer.send_produce(topic.name, records, index % 4) for _ in range(32)]
+        return {writer.produced(request).error for request in posted}
+
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = pool.map(write, range(8))
+        check_others_go_on(node)
+        assert list(outcomes) == [{wire.NONE}] * 8
+    assert [peer.offset_at(topic, LATEST, index).offset for index in range(4)] == [64] * 4
+    assert peak_memory(node) < MEMORY_BOUND
+    peer.delete(topic.name)
+
+
+def test_announcing_a_large_frame_reserves_nothing(launch):
+    node = launch()
+    boasters = [Peer(node) for _ in range(40)]
+    push(boasters, pack("ihhi", 100 * MIB, 0, 7, 1))
+    check_others_go_on(node)
+    assert peak_memory(node) < MEMORY_BOUND
+
+
+def test_stalled_partial_frames_neither_fill_memory_nor_hold_up_others(launch):
+    node = launch(TIGHT)
+    stalled = [Peer(node) for _ in range(40)]
+    push(stalled, pack("ihhi", 8 * MIB, 0, 7, 1) + bytes(7 * MIB))
+    check_others_go_on(node)
+    assert peak_memory(node) < MEMORY_BOUND
+
+
+def test_the_default_limits_withstand_partial_frames_of_the_largest_size(launch):
+    node = launch()
+    stalled = [Peer(node) for _ in range(30)]
+    push(stalled, pack("ihhi", 100 * MIB, 0, 7, 1) + bytes(99 * MIB))
+    check_others_go_on(node)
+    assert peak_memory(node) < 1 << 30
+
+
+@pytest.mark.parametrize("api", ["Fetch", "Metadata"])
+def test_clients_that_never_read_neither_fill_memory_nor_hold_up_others(launch, api):
+    node = launch(TIGHT)
+    peer, codec = Peer(node), Codec(api, 12)
+    topic = peer.create(partitions=200)
+    for _ in range(8):
+        peer.append(topic, batch([b"x" * 1_000_000]))
+    request = fetch_request(topic, {0: 0}, 8 * MIB) if api == "Fetch" else {"topics": None}
+    deaf = [Peer(node) for _ in range(10)]
+    push(deaf, peer.frame(codec.key, codec.version, codec.encode(request)) * 20_000)
+    check_others_go_on(node)
+    assert peak_memory(node) < MEMORY_BOUND
+    for client in deaf:
+        client.close()
+    check_others_go_on(node)
+
+
+def test_a_slow_reader_gets_all_its_records_even_if_the_topic_is_deleted_meanwhile(launch):
+    node = launch({"log.segment.delete.delay.ms": 0})
+    peer, reader = Peer(node), Peer(node)
+    topic, sent = peer.create(), [bytes([n]) * 1_000_000 for n in range(30)]
+    for value in sent:
+        peer.append(topic, batch([value]))
+    posted = reader.post("Fetch", **fetch_request(topic, {0: 0}, 40 * MIB))
+    assert reader.stream.peek(1)
+    peer.delete(topic.name)
+    check_others_go_on(node)
+    received = values_in(by_partition(reader.answer(posted))[0].records)
+    assert received and received == sent[: len(received)]
+
+
+def test_a_connection_over_the_limit_waits_until_another_closes(launch):
+    node = launch({"max.connections": 3})
+    admitted = []
+    for _ in range(3):
+        admitted.append(Peer(node))
+        admitted[-1].ask("Metadata")
+    extra = Peer(node)
+    posted = extra.post("Metadata")
+    for peer in admitted:
+        peer.check_round_trip()
+    assert select.select([extra.socket], [], [], 0)[0] == []
+    admitted[0].close()
+    assert extra.answer(posted).brokers
+
+
+def test_silent_connections_are_closed_but_not_one_that_awaits_a_fetch(launch):
+    node = launch({"connections.max.idle.ms": 1500})
+    waiting = Peer(node)
+    topic = waiting.create()
+    posted = waiting.post("Fetch", **fetch_request(topic, {0: 0}, max_wait_ms=FOREVER_MS))
+    mute, finished, halfway = Peer(node), Peer(node), Peer(node)
+    finished.ask("Metadata")
+    halfway.socket.sendall(pack("i", 1000) + b"part")
+    assert mute.is_dropped() and finished.is_dropped() and halfway.is_dropped()
+    Peer(node).append(topic, batch([b"wake up"]))
+    assert values_in(by_partition(waiting.answer(posted))[0].records) == [b"wake up"]
+
+
+HUGE, COMPACT_HUGE = pack("i", 2**31 - 1), uvarint(2**31 - 1)
+HUGE_LENGTHS = {
+    "metadata topics": (3, 1, HUGE),
+    "compact metadata topics": (3, 12, b"\0" + COMPACT_HUGE),
+    "header tags": (3, 12, COMPACT_HUGE),
+    "header tag size": (3, 12, b"\1\0" + COMPACT_HUGE),
+    "produce topics": (0, 7, pack("hhi", -1, 1, 0) + HUGE),
+    "produce partitions": (0, 7, pack("hhii", -1, 1, 0, 1) + string("t") + HUGE),
+    "produce records": (0, 7, pack("hhii", -1, 1, 0, 1) + string("t") + pack("ii", 1, 0) + HUGE),
+    "fetch topics": (1, 4, pack("iiiib", -1, 0, 0, 0, 0) + HUGE),
+    "fetch forgotten": (1, 7, pack("iiiibiii", -1, 0, 0, 0, 0, 0, -1, 0) + HUGE),
+    "list offsets topics": (2, 1, pack("i", -1) + HUGE),
+    "coordinator keys": (10, 4, b"\0\0" + COMPACT_HUGE),
+    "software name": (18, 3, b"\0" + COMPACT_HUGE),
+    "created topics": (19, 2, HUGE),
+    "assigned brokers": (19, 2, pack("i", 1) + string("t") + pack("ihii", -1, -1, 1, 0) + HUGE),
+    "deleted topics": (20, 1, HUGE),
+    "epoch topics": (23, 2, HUGE),
+    "config keys": (32, 1, pack("ib", 1, 2) + string("t") + HUGE),
+}
+
+
+def test_a_huge_length_in_a_tiny_request_only_closes_its_connection(launch):
+    node = launch()
+    for name, request in HUGE_LENGTHS.items():
+        peer = Peer(node)
+        peer.send(*request)
+        assert peer.is_dropped(), name
+    check_others_go_on(node)
+    assert peak_memory(node) < MEMORY_BOUND
+
+
+@pytest.mark.parametrize(
+    ("api", "version", "before", "element", "after"),
+    [
+        (3, 9, b"\0", b"\1\0", b"\0\0\0\0"),
+        (10, 4, b"\0\0", b"\1", b"\0"),
+        (32, 4, b"\0", b"\4\x021\0\0", b"\1\1\0"),
+    ],
+    ids=["metadata", "find-coordinator", "describe-configs"],
+)
+def test_millions_of_tiny_elements_cannot_exhaust_memory(
+    launch, api, version, before, element, after
+):
+    node = launch()
+    peer, count = Peer(node), 40 * MIB // len(element)
+    with contextlib.suppress(ConnectionError):
+        peer.send(api, version, before + uvarint(count + 1) + element * count + after)
+        peer.is_dropped()
+    check_others_go_on(node)
+    assert peak_memory(node) < 1 << 30
+
+
+def test_a_topic_with_billions_of_partitions_is_refused(launch):
+    node = launch()
+    result = Peer(node).try_create(new_topic(fresh_name(), 2**31 - 1))
+    assert result.error_code != wire.NONE and result.error_message
+    check_others_go_on(node)
+
+
+def bomb(codec):
+    """A batch of one well-formed record, of as many zeros as 7 MiB can hold, up to 1.5 GiB."""
+    code, compress = CODECS[codec]
+    start, compress = (XERIAL_HEADER, xerial_block) if codec == "xerial" else (b"", compress)
+    zeros = bytes(compress(bytes(4 * MIB)))
+    repeats = min(7 * MIB // len(zeros), 384)
+    fields = b"\0\0\0" + varint(-1) + varint(repeats * 4 * MIB)
+    head = varint(len(fields) + repeats * 4 * MIB + 1) + fields
+    return seal(start + bytes(compress(head)) + zeros * repeats + bytes(compress(b"\0")), 1, code)
+
+
+def test_decompression_bombs_are_refused(launch):
+    node = launch({"message.max.bytes": 8 * MIB})
+    peer = Peer(node)
+    topic = peer.create()
+    bombs = {codec: bomb(codec) for codec in ("gzip", "xerial", "lz4", "zstd")} | {
+        "snappy that claims 4 GiB": seal(uvarint(2**32 - 1) + b"\0a", 1, 2),
+        "xerial that claims 2 GiB": seal(XERIAL_HEADER + HUGE, 1, 2),
+        "zstd with a 2 GiB window": seal(b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", 1, 4),
+        "billions of records": seal(record(b"a"), 2**31 - 1),
+    }
+    for name, records in bombs.items():
+        error = peer.refusal(topic, records)
+        assert error in (wire.MESSAGE_TOO_LARGE, wire.INVALID_RECORD, wire.CORRUPT_MESSAGE), name
+    assert peer.values(topic) == []
+    check_others_go_on(node)
+    assert peak_memory(node) < 512 * MIB
+
+
+EDGES = [b"\0", b"\xff", b"\x7f\xff", b"\xff" * 4, b"\xff" * 8, HUGE, COMPACT_HUGE]
+EDGES += [pack("i", -(2**31)), pack("q", 2**63 - 1), pack("q", -(2**63))]
+
+
+def mutate(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        at, edge = rng.randrange(len(data) + 1), rng.choice(EDGES)
+        end, new = rng.choices(
+            [(at + 1, rng.randbytes(1)), (at + len(edge), edge), (at, edge), (len(data), b"")],
+            weights=[4, 4, 1, 1],
+        )[0]
+        data[at:end] = new
+    return bytes(data)
+
+
+def sound_requests(topic):
+    resource = {"resource_type": 2, "resource_name": topic.name, "configuration_keys": ["flush.ms"]}
+    created = new_topic("made", -1, -1, {"segment.ms": 1000}, [[1]])
+    return {
+        "Produce": produce_request(topic, {0: batch([b"a"]), 1: batch([b"b"], 1, 0, 0)}),
+        "Fetch": fetch_request(topic, {0: 0, 1: 0}, forget=[2], session_epoch=0),
+        "ListOffsets": {"topics": [{"name": topic.name, "partitions": [{"timestamp": 5}]}]},
+        "Metadata": {"topics": [{"name": topic.name}], "allow_auto_topic_creation": False},
+        "FindCoordinator": {"key": "group", "coordinator_keys": ["group"]},
+        "ApiVersions": {"client_software_name": "compat", "client_software_version": "1"},
+        "CreateTopics": {"topics": [created]},
+        "DeleteTopics": {"topics": [{"name": "made"}], "topic_names": ["made"]},
+        "InitProducerId": {"transactional_id": None},
+        "OffsetForLeaderEpoch": {"topics": [{"topic": topic.name, "partitions": [{}]}]},
+        "DescribeConfigs": {"resources": [resource]},
+    }
+
+
+def test_mutated_requests_never_kill_the_process(launch):
+    node, rng = launch(), random.Random(1)
+    peer = Peer(node)
+    topic = peer.create(partitions=2, name="target")
+    peer.append(topic, batch([b"something to fetch"]))
+    requests = sound_requests(topic)
+    kinds = [(api, version) for api in requests for version in VERSIONS[api]]
+    for n in range(3000):
+        api, version = rng.choice(kinds)
+        codec = Codec(api, version)
+        body = mutate(rng, codec.encode(requests[api]))
+        # A mutant may ask for a long wait, which is not worth sitting through.
+        with contextlib.suppress(ConnectionError, socket.timeout):
+            with contextlib.closing(Peer(node)) as mutant:
+                mutant.socket.settimeout(0.1)
+                mutant.call(codec.key, version, body)
+        assert node.running, f"{n}: {api} v{version} {body.hex()}\n{node.output.read_text()}"
+    check_others_go_on(node)
+
+
+def test_mutated_batches_with_true_checksums_are_answered_and_never_spoil_the_log(launch):
+    node, rng = launch(), random.Random(1)
+    peer = Peer(node)
+    topics = [peer.create(), peer.create(config={"compression.type": "lz4"})]
+    sound = [build([b"value" * 9] * 3, codec, [1000, 3000, 2000]) for codec in CODECS]
+    accepted = dict.fromkeys(topics, 0)
+    for _ in range(3000):
+        topic, records = rng.choice(topics), rng.choice(sound)
+        mutant = seal(mutate(rng, records[61:]), 3, records[22], times=(1000, 3000))
+        accepted[topic] += 3 * (peer.try_append(topic, mutant).error_code == wire.NONE)
+    assert {topic: peer.offset_at(topic, LATEST).offset for topic in topics} == accepted
+    assert [peer.offset_at(topic, 2500).error_code for topic in topics] == [wire.NONE] * 2
+    check_others_go_on(node)

@@ -1,0 +1,306 @@
+"""What is on disk, how it gets there, and what a restart makes of it."""
+
+import base64
+import ctypes
+import os
+import re
+import struct
+
+import pytest
+
+import wire
+from batches import build, now_ms, parse
+from clients import numbered
+from cluster import eventually, penstock
+from peer import LATEST, MIB, Peer, restart
+from wire import batch
+
+DAY_MS = 86_400_000
+VALUES = numbered(300, width=10_000)
+
+
+def fill(peer, **config):
+    """A new topic that holds VALUES in three segments, each record 1 ms after the one before."""
+    topic = peer.create(config={"segment.bytes": MIB, **config})
+    for at in range(0, len(VALUES), 2):
+        peer.append(topic, build(VALUES[at : at + 2], stamps=[1000 + at, 1001 + at]))
+    return topic
+
+
+def overwrite(path, at, data):
+    with path.open("r+b") as file:
+        file.seek(at)
+        file.write(data)
+
+
+def test_the_files_beside_a_segment_are_in_kafkas_formats(launch):
+    node = launch()
+    peer = Peer(node)
+    topic = fill(peer, **{"index.interval.bytes": 50_000})
+    epoch = peer.leader_epoch(topic)
+    node.stop()
+    for segment in node.segments(topic.name):
+        positions, times, at = set(), set(), 0
+        for found in parse(segment.read_bytes()):
+            last = found.records[-1].offset - int(segment.stem)
+            positions.add((last, at))
+            times.add((found.max_timestamp, last))
+            at += len(found.raw)
+        for suffix, layout, possible in (".index", ">ii", positions), (".timeindex", ">qi", times):
+            entries = list(struct.iter_unpack(layout, segment.with_suffix(suffix).read_bytes()))
+            assert entries == sorted(set(entries) & possible)
+            assert len(possible) / 4 < len(entries) < len(possible) / 2
+    directory = node.data / f"{topic.name}-0"
+    assert (directory / "leader-epoch-checkpoint").read_text() == f"0\n1\n{epoch} 0\n"
+    topic_id = base64.urlsafe_b64encode(topic.id).decode().rstrip("=")
+    assert (directory / "partition.metadata").read_text().splitlines() == [
+        "version: 0",
+        f"topic_id: {topic_id}",
+    ]
+
+
+def test_a_segment_rolls_when_its_records_span_segment_ms(sharded, peer):
+    topic, start = peer.create(config={"segment.ms": DAY_MS}), now_ms() - 10 * DAY_MS
+    for age in 0, DAY_MS // 2, DAY_MS + 1, DAY_MS + 2:
+        peer.append(topic, build([b"a"], stamps=[start + age]))
+    assert [int(segment.stem) for segment in sharded.segments(topic.name)] == [0, 2]
+
+
+def test_a_record_dated_far_ahead_does_not_hold_its_segment_open(sharded, peer):
+    topic = peer.create(config={"segment.ms": 200})
+    peer.append(topic, build([b"from the future"], stamps=[now_ms() + 1000 * DAY_MS]))
+
+    def rolls():
+        peer.append(topic, batch([b"a"]))
+        return len(sharded.segments(topic.name)) > 1
+
+    eventually(rolls, "the segment rolls", 30)
+
+
+def unsynced_pages(path):
+    """How many of a file's pages the disk does not have yet, or None if Linux will not say."""
+    cachestat, whole_file, counts = 451, (ctypes.c_uint64 * 2)(), (ctypes.c_uint64 * 5)()
+    with path.open("rb") as file:
+        failed = ctypes.CDLL(None).syscall(cachestat, file.fileno(), whole_file, counts, 0)
+    _, dirty, being_written, _, _ = counts
+    return None if failed else dirty + being_written
+
+
+@pytest.fixture
+def is_synced(sharded, tmp_path):
+    probe = tmp_path / "probe"
+    probe.write_bytes(b"dirty")
+    if not unsynced_pages(probe):
+        pytest.skip("dirty pages show only through cachestat (Linux 6.5), on a disk's filesystem")
+    return lambda topic: not any(map(unsynced_pages, sharded.segments(topic.name)))
+
+
+@pytest.mark.parametrize("acks", [1, -1])
+def test_with_flush_messages_at_one_a_write_is_on_disk_before_its_answer(peer, is_synced, acks):
+    topic = peer.create(config={"flush.messages": 1, "segment.bytes": MIB})
+    for _ in range(12):
+        peer.append(topic, batch([b"x" * 200_000]), acks=acks)
+        assert is_synced(topic)
+
+
+# Linux writes a page back by itself after 30 s, so waiting that long would prove nothing.
+SOONER_THAN_LINUX_S = 25
+
+
+def test_flush_messages_syncs_after_that_many_records(peer, is_synced):
+    topic = peer.create(config={"flush.messages": 6})
+    for _ in range(3):
+        peer.append(topic, batch([b"a", b"b"]))
+    eventually(lambda: is_synced(topic), "the log is synced", SOONER_THAN_LINUX_S)
+
+
+def test_flush_ms_syncs_a_log_that_has_gone_quiet(peer, is_synced):
+    topic = peer.create(config={"flush.ms": 100})
+    for _ in range(2):
+        peer.append(topic, batch([b"a"]))
+        eventually(lambda: is_synced(topic), "the log is synced", SOONER_THAN_LINUX_S)
+
+
+def test_large_appends_go_through_the_ring_and_large_fetches_through_sendfile(launch, tmp_path):
+    trace = tmp_path / "trace"
+    calls = "trace=io_uring_enter,sendfile,write,writev,pwrite64,pwritev,pwritev2"
+    node = launch(launcher=["strace", "-D", "-f", "-y", "-s0", "-e", calls, "-o", trace])
+    peer = Peer(node)
+    topic = peer.create()
+    peer.append(topic, batch([b"x" * 500_000]))
+    assert peer.values(topic) == [b"x" * 500_000]
+    on_segment = rf"(\w+)\(.*{topic.name}-0/0+\.log>"
+    used = eventually(lambda: re.findall(on_segment, trace.read_text()), "a call is traced", 30)
+    assert set(used) == {"sendfile"}
+    assert "io_uring_enter(" in trace.read_text()
+
+
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_every_acknowledged_record_outlives_an_end_in_mid_stream(launch, ending):
+    node = launch()
+    peer = Peer(node)
+    topic, acknowledged = peer.create(partitions=4, config={"segment.bytes": MIB}), {}
+    for round_ in range(3):
+        sent = list(enumerate(numbered(400, 400 * round_, width=10_000)))
+        posted = [peer.send_produce(topic.name, batch([v]), n % 4, acks=1) for n, v in sent]
+        for (n, value), request in zip(sent[:300], posted, strict=False):
+            error, offset = peer.produced(request)
+            assert error == wire.NONE
+            acknowledged[n % 4, offset] = value
+        getattr(node, ending)()
+        peer = restart(node, topic, partitions=range(4))
+        stored = [peer.values(topic, index) for index in range(4)]
+        assert all(values == sorted(set(values)) for values in stored)
+        assert all(stored[index][at] == value for (index, at), value in acknowledged.items())
+    node.stop()
+    assert penstock("storage", "dump", node.data).returncode == 0
+
+
+def test_the_shard_count_may_change_between_starts(launch):
+    node = launch()
+    peer = Peer(node)
+    topic, producer = peer.create(partitions=12), peer.new_producer_id()
+    for n, (shards, end) in enumerate([(1, node.kill), (3, node.stop), (2, node.kill)]):
+        batches = {index: batch([bytes([index, n])], producer, 0, n) for index in range(12)}
+        peer.append_each(topic, batches)
+        end()
+        node.configure({"num.shards": shards})
+        peer = restart(node, topic, partitions=range(12))
+        peer.append_each(topic, batches)
+        for index in range(12):
+            assert peer.values(topic, index) == [bytes([index, m]) for m in range(n + 1)]
+
+
+def test_partitions_spread_over_several_directories_and_are_found_again(launch, tmp_path):
+    disks = [tmp_path / name for name in ("a", "b", "c")]
+    node = launch({"log.dirs": ",".join(map(str, disks))})
+    peer = Peer(node)
+    topic = peer.create(partitions=12)
+    peer.append_each(topic, {index: batch([bytes([index])]) for index in range(12)})
+    assert [len(list(disk.glob(f"{topic.name}-*"))) for disk in disks] == [4, 4, 4]
+    node.stop()
+    moved = next(disks[1].glob(f"{topic.name}-*"))
+    moved.rename(disks[2] / moved.name)
+    peer = restart(node, topic, partitions=range(12))
+    assert [peer.values(topic, index) for index in range(12)] == [[bytes([n])] for n in range(12)]
+
+
+def test_more_partitions_than_file_descriptors_can_be_written_and_read(launch):
+    peer = Peer(launch(launcher=["prlimit", "--nofile=256"]))
+    topic = peer.create(partitions=400)
+    for value in b"a", b"b":
+        for index in range(400):
+            peer.append(topic, batch([value]), index)
+    assert all(peer.values(topic, index) == [b"a", b"b"] for index in range(400))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [b"\0\0\0", bytes(4096), batch([b"x" * 100])[:-1], batch([b"torn"])[:-2] + b"X\0"],
+    ids=["part-of-a-header", "zeros", "part-of-a-batch", "bad-checksum"],
+)
+def test_a_torn_tail_is_cut_and_reported(launch, tail):
+    node = launch()
+    peer = Peer(node)
+    topic = peer.create()
+    peer.append(topic, batch([b"whole"]))
+    node.kill()
+    [segment], logged = node.segments(topic.name), len(node.output.read_text())
+    whole = segment.read_bytes()
+    segment.write_bytes(whole + tail)
+    peer = restart(node, topic)
+    assert segment.read_bytes() == whole
+    assert f"{topic.name}-0" in node.output.read_text()[logged:]
+    assert peer.append(topic, batch([b"next"])) == 1
+
+
+def test_wrong_indexes_are_rebuilt(launch):
+    node = launch()
+    topic = fill(Peer(node))
+    node.stop()
+    first, second, third = node.segments(topic.name)
+    for suffix in ".index", ".timeindex":
+        first.with_suffix(suffix).unlink()
+        overwrite(second.with_suffix(suffix), 24, b"\0\0\0\1" * 6)
+        os.truncate(third.with_suffix(suffix), 13)
+    peer = restart(node, topic)
+    for offset in range(0, len(VALUES), 2):
+        assert parse(peer.read(topic, offset, each_bytes=1).records)[0].offset == offset
+        assert peer.offset_at(topic, 1001 + offset).offset == offset + 1
+
+
+DAMAGE = {
+    "closed-segment-cut": lambda segments: os.truncate(segments[0], 500_000),
+    "last-segment-cut": lambda segments: os.truncate(segments[-1], 500_000),
+    "segment-missing": lambda segments: segments[1].unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_synced_records_takes_only_that_partition_offline(launch, damage):
+    node = launch()
+    peer = Peer(node)
+    damaged, sound = fill(peer), fill(peer)
+    node.stop()
+    segments = {path: path.read_bytes() for path in node.segments(damaged.name)}
+    DAMAGE[damage](list(segments))
+    left, logged = node.log_bytes(damaged.name), len(node.output.read_text())
+    peer = restart(node, sound)
+    offline = wire.KAFKA_STORAGE_ERROR, wire.NOT_LEADER_OR_FOLLOWER
+    assert peer.read(damaged).error_code in offline
+    assert peer.offset_at(damaged, LATEST).error_code in offline
+    assert peer.refusal(damaged, batch([b"more"])) in offline
+    assert peer.values(sound) == VALUES
+    peer.check_round_trip()
+    node.stop()
+    assert f"{damaged.name}-0" in node.output.read_text()[logged:]
+    assert node.log_bytes(damaged.name) == left
+    for path, content in segments.items():
+        path.write_bytes(content)
+    assert restart(node, damaged).values(damaged) == VALUES
+
+
+def test_dump_shows_files_batches_or_records(launch):
+    node = launch()
+    peer = Peer(node)
+    topic = peer.create()
+    peer.append(topic, batch([b"first", b"second"]))
+    peer.append(topic, build([b"third"], "zstd"))
+    node.stop()
+    [segment] = node.segments(topic.name)
+    for path in node.data, segment.parent, segment:
+        dumps = [penstock("storage", "dump", path, *f) for f in ([], ["--batches"], ["--records"])]
+        assert [dump.returncode for dump in dumps] == [0, 0, 0]
+        files, batches, records = (dump.stdout for dump in dumps)
+        assert segment.name in files and "3 records" in files and "zstd" not in files
+        assert "offsets=0..1" in batches and "zstd" in batches and "third" not in batches
+        assert re.findall(r'value="(\w+)"', records) == ["first", "second", "third"]
+        assert "PROBLEM" not in files + batches + records
+
+
+def test_dump_reports_each_kind_of_damage_and_changes_nothing(launch):
+    node = launch()
+    peer = Peer(node)
+    faults = DAMAGE | {
+        "flipped-byte": lambda segments: overwrite(segments[1], 300_000, b"X"),
+        "wrong-offset": lambda segments: overwrite(segments[1], 7, b"\1"),
+        "index": lambda segments: overwrite(segments[0].with_suffix(".index"), 7, b"\1"),
+        "time-index": lambda segments: overwrite(segments[0].with_suffix(".timeindex"), 0, b"\1"),
+    }
+    topics = {name: fill(peer) for name in faults}
+    node.stop()
+    for name, topic in topics.items():
+        faults[name](node.segments(topic.name))
+        directory = node.data / f"{topic.name}-0"
+        before = {path: path.read_bytes() for path in directory.iterdir()}
+        dump = penstock("storage", "dump", directory)
+        assert (dump.returncode, "PROBLEM: " in dump.stdout) == (1, True), name
+        assert {path: path.read_bytes() for path in directory.iterdir()} == before
+    assert penstock("storage", "dump", node.data).returncode == 1
+
+
+@pytest.mark.parametrize("name", ["missing", "."])
+def test_dump_names_a_path_that_holds_no_log(tmp_path, name):
+    dump = penstock("storage", "dump", tmp_path / name)
+    assert dump.returncode == 1
+    assert str(tmp_path / name) in dump.stderr

@@ -1,0 +1,160 @@
+"""Each advertised API, at each advertised version."""
+
+import pytest
+
+import wire
+from batches import build, now_ms, values_in
+from messages import NO_ID, schema
+from peer import EARLIEST, LATEST, VERSIONS, fresh_name, new_topic, unknown_topic
+from wire import batch
+
+
+def every_version(api):
+    return pytest.mark.parametrize("version", VERSIONS[api])
+
+
+@every_version("ApiVersions")
+def test_the_advertised_versions_are_those_tested_and_produce_from_zero(peer, version):
+    client = {"client_software_name": "compat", "client_software_version": "1.0"}
+    response = peer.ask("ApiVersions", version, **client)
+    assert response.error_code == wire.NONE
+    assert {api.api_key: (api.min_version, api.max_version) for api in response.api_keys} == {
+        schema(f"{api}Request")["apiKey"]: (0 if api == "Produce" else versions[0], versions[-1])
+        for api, versions in VERSIONS.items()
+    }
+
+
+@every_version("Metadata")
+def test_metadata_names_the_broker_the_controller_and_each_leader(sharded, peer, version):
+    topic = peer.create(partitions=3)
+    response = peer.ask("Metadata", version, topics=[{"name": topic.name}])
+    assert [(b.node_id, b.host, b.port) for b in response.brokers] == [
+        (1, "127.0.0.1", sharded.port)
+    ]
+    assert version < 1 or response.controller_id == 1
+    identity = (sharded.data / "meta.properties").read_text()
+    assert version < 2 or f"cluster.id={response.cluster_id}\n" in identity
+    [found] = response.topics
+    assert (found.error_code, found.name, found.is_internal) == (wire.NONE, topic.name, False)
+    assert found.topic_id == (topic.id if version >= 10 else NO_ID)
+    assert sorted(partition.partition_index for partition in found.partitions) == [0, 1, 2]
+    for p in found.partitions:
+        assert (p.error_code, p.leader_id, p.replica_nodes, p.isr_nodes) == (wire.NONE, 1, [1], [1])
+        assert p.offline_replicas == []
+        assert version < 7 or p.leader_epoch >= 0
+
+
+@every_version("Metadata")
+def test_metadata_lists_all_topics_or_none(peer, version):
+    topic = peer.create()
+    everything = peer.ask("Metadata", version, topics=None if version else [])
+    assert topic.name in [found.name for found in everything.topics]
+    assert version == 0 or peer.ask("Metadata", version, topics=[]).topics == []
+
+
+@every_version("CreateTopics")
+def test_create_topics_makes_a_topic_once(peer, version):
+    entry = new_topic(fresh_name(), 2, config={"segment.ms": 123_456})
+    result = peer.try_create(entry, version)
+    assert (result.name, result.error_code) == (entry["name"], wire.NONE)
+    assert not result.error_message
+    found = peer.describe(result.name)
+    assert len(found.partitions) == 2
+    if version >= 5:
+        assert (result.num_partitions, result.replication_factor) == (2, 1)
+        assert {config.name: config.value for config in result.configs}["segment.ms"] == "123456"
+    assert version < 7 or result.topic_id == found.topic_id != NO_ID
+    assert peer.try_create(entry, version).error_code == wire.TOPIC_ALREADY_EXISTS
+
+
+@every_version("DeleteTopics")
+def test_delete_topics_removes_a_topic_once(peer, version):
+    topic = peer.create()
+    result = peer.delete(topic.name, version)
+    assert (result.name, result.error_code) == (topic.name, wire.NONE)
+    assert peer.describe(topic.name).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert peer.delete(topic.name, version).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+
+
+@every_version("Produce")
+def test_produce_answers_with_the_first_offset_or_an_error(peer, version):
+    topic = peer.create()
+    assert peer.append(topic, batch([b"a", b"b"]), version=version) == 0
+    result = peer.try_append(topic, batch([b"c"]), version=version, acks=1)
+    assert (result.error_code, result.base_offset, result.log_append_time_ms) == (wire.NONE, 2, -1)
+    assert version < 5 or result.log_start_offset == 0
+    assert peer.values(topic) == [b"a", b"b", b"c"]
+    unknown = wire.UNKNOWN_TOPIC_ID if version >= 13 else wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert peer.refusal(unknown_topic(), batch([b"d"]), version=version) == unknown
+
+
+@every_version("Fetch")
+def test_fetch_answers_with_records_none_or_an_error(peer, version):
+    topic = peer.create()
+    sent = [b"x" * 200_000, b"small"]
+    for value in sent:
+        peer.append(topic, batch([value]))
+    for offset in (0, 1):
+        result = peer.read(topic, offset, version=version)
+        assert (result.error_code, result.high_watermark) == (wire.NONE, 2)
+        assert (result.last_stable_offset, result.preferred_read_replica) == (2, -1)
+        assert version < 5 or result.log_start_offset == 0
+        assert values_in(result.records) == sent[offset:]
+    assert peer.read(topic, 2, version=version).records == b""
+    refused = peer.read(unknown_topic(), version=version)
+    unknown = wire.UNKNOWN_TOPIC_ID if version >= 13 else wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert (refused.error_code, refused.high_watermark, refused.records) == (unknown, -1, b"")
+
+
+@every_version("ListOffsets")
+def test_list_offsets_finds_both_ends_and_a_time(peer, version):
+    topic, start = peer.create(), now_ms()
+    peer.append(topic, build([b"a", b"b", b"c"], stamps=[start, start + 10, start + 20]))
+    found = [peer.offset_at(topic, at, version=version) for at in (EARLIEST, LATEST, start + 5)]
+    assert [(f.error_code, f.offset, f.timestamp) for f in found] == [
+        (wire.NONE, 0, -1),
+        (wire.NONE, 3, -1),
+        (wire.NONE, 1, start + 10),
+    ]
+    assert version < 4 or {f.leader_epoch for f in found} == {peer.leader_epoch(topic)}
+    refused = peer.offset_at(unknown_topic(), LATEST, version=version)
+    assert (refused.error_code, refused.offset) == (wire.UNKNOWN_TOPIC_OR_PARTITION, -1)
+
+
+@every_version("InitProducerId")
+def test_init_producer_id_gives_a_new_id_each_time(peer, version):
+    request = {"transactional_id": None, "transaction_timeout_ms": 60_000}
+    first, second = (peer.ask("InitProducerId", version, **request) for _ in range(2))
+    for response in first, second:
+        assert (response.error_code, response.producer_epoch) == (wire.NONE, 0)
+        assert response.producer_id >= 0
+    assert first.producer_id != second.producer_id
+
+
+@every_version("FindCoordinator")
+def test_find_coordinator_says_that_none_is_available(peer, version):
+    response = peer.ask("FindCoordinator", version, key="a", coordinator_keys=["a", "b"])
+    assert version < 4 or [found.key for found in response.coordinators] == ["a", "b"]
+    for found in response.coordinators if version >= 4 else [response]:
+        assert (found.error_code, found.node_id) == (wire.COORDINATOR_NOT_AVAILABLE, -1)
+
+
+@every_version("OffsetForLeaderEpoch")
+def test_the_current_epoch_ends_with_the_log_and_a_future_one_nowhere(peer, version):
+    topic = peer.create()
+    peer.append(topic, batch([b"a", b"b"]))
+    epoch = peer.leader_epoch(topic)
+    ends = [peer.end_of_epoch(topic, asked, version) for asked in (epoch, epoch + 1)]
+    assert [(end.error_code, end.leader_epoch, end.end_offset) for end in ends] == [
+        (wire.NONE, epoch, 2),
+        (wire.NONE, -1, -1),
+    ]
+    refused = peer.end_of_epoch(unknown_topic(), 0, version)
+    assert refused.error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+
+
+@every_version("DescribeConfigs")
+def test_describe_configs_gives_just_the_keys_asked_for(peer, version):
+    topic = peer.create(config={"segment.ms": 123_456})
+    configs = peer.configs(topic.name, keys=["segment.ms", "no.such.key"], version=version)
+    assert {name: config.value for name, config in configs.items()} == {"segment.ms": "123456"}
