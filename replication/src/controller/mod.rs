@@ -11,6 +11,8 @@ mod placement;
 mod policy;
 mod reassignment;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod topics;
 
 use std::collections::BTreeMap;
