@@ -173,7 +173,7 @@ impl Active {
             let Some(Answer { to, id, index, response }) = self.answers.pop_front() else { break };
             links.tell_node(to, ToNode::Reply { id, index, response });
         }
-        self.probe_unlinked(links, now);
+        self.probe_unlinked(quorum.id().node(), links, now);
         let proposed = self.propose(quorum, now);
         for (node, partitions) in self.controller.tick(now) {
             let broker = self.controller.image().brokers.get(&node);
@@ -213,13 +213,14 @@ impl Active {
     }
 
     /// A live broker keeps a link to every controller, so one without is probed until it is fenced.
-    fn probe_unlinked(&mut self, links: &mut Links, now: Millis) {
+    fn probe_unlinked(&mut self, own: NodeId, links: &mut Links, now: Millis) {
         if self.probe_at.is_some_and(|at| now < at) {
             return;
         }
         self.probe_at = None;
         for broker in self.controller.image().brokers.values().filter(|broker| !broker.fenced) {
-            if links.to_process(process_of(broker)).is_none()
+            if broker.id != own
+                && links.to_process(process_of(broker)).is_none()
                 && let Some(endpoint) = broker.inter_broker_endpoint()
             {
                 links.probe(process_of(broker), endpoint, now);

@@ -240,10 +240,10 @@ impl ControlPlane {
 
     fn publish_image(&mut self) -> Result<(), String> {
         let quorum = self.seat.as_ref().and_then(|seat| seat.quorum.as_ref());
-        let latest = quorum.map_or(&self.followed, |quorum| quorum.image());
-        if latest.index == self.image.index {
+        let latest = quorum.map_or(Some(&self.followed), |quorum| quorum.image_to_publish());
+        let Some(latest) = latest.filter(|latest| latest.index != self.image.index) else {
             return Ok(());
-        }
+        };
         self.image = latest.clone();
         // Shards must never act on an image in which their node is another process.
         self.broker.as_mut().map_or(Ok(()), |broker| broker.observe(&self.image))?;

@@ -19,7 +19,7 @@ use raft::{RawNode, Ready, StateRole};
 pub(crate) use self::message::RaftMessage;
 use self::store::Store;
 pub(crate) use self::store::replay;
-use self::writer::Writer;
+use self::writer::{Batch, Writer};
 use crate::contest::Contests;
 use crate::{QuorumReplica, QuorumReport};
 
@@ -89,7 +89,7 @@ impl Quorum {
         let id = state.id.expect("a seat has an id");
         let mut writer = Writer::default();
         if !durable {
-            writer.queue(state.clone(), false);
+            writer.queue(state.clone());
         }
         let store = Store::new(state);
         let config = raft::Config {
@@ -132,6 +132,12 @@ impl Quorum {
 
     pub fn image(&self) -> &Arc<Image> {
         &self.raw.store().image
+    }
+
+    /// The image, unless it shows a quorum that this node would forget in a crash. An operator who
+    /// sees a voter restored may go on to replace the next disk.
+    pub fn image_to_publish(&self) -> Option<&Arc<Image>> {
+        (!self.writer.is_writing_roster()).then(|| self.image())
     }
 
     pub fn is_durable(&self) -> bool {
@@ -281,7 +287,7 @@ impl Quorum {
             }
         }
         if let Some((snapshot, entries)) = self.raw.mut_store().compact(self.snapshot_bytes) {
-            self.queue(Some(snapshot), entries, false);
+            self.queue(Some(snapshot), entries);
         }
         Ok(())
     }
@@ -303,16 +309,19 @@ impl Quorum {
         self.raw.mut_store().append(&entries);
         if ready.must_sync() {
             let has_vote = self.raw.mut_store().note_vote(ready.hs());
-            self.queue(snapshot, entries, has_vote);
+            let has_roster = snapshot.is_some();
+            let batch = self.queue(snapshot, entries);
+            batch.has_vote |= has_vote;
+            batch.has_roster |= has_roster;
         }
         Ok(())
     }
 
-    fn queue(&mut self, snapshot: Option<Snapshot>, entries: Vec<Entry>, has_vote: bool) {
+    fn queue(&mut self, snapshot: Option<Snapshot>, entries: Vec<Entry>) -> &mut Batch {
         let raft = &self.raw.raft;
         let vote = (raft.vote != raft::INVALID_ID).then_some(RaftId(raft.vote));
         let (id, term, commit) = (Some(self.id), raft.term, raft.raft_log.committed);
-        self.writer.queue(RaftState { id, term, vote, commit, snapshot, entries }, has_vote);
+        self.writer.queue(RaftState { id, term, vote, commit, snapshot, entries })
     }
 
     /// Sends a ready's messages, or holds them behind the writes that they depend on.

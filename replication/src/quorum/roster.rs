@@ -98,6 +98,8 @@ impl Quorum {
             let applied = self.raw.apply_conf_change(&change);
             applied.map_err(|why| format!("cannot change the quorum: {why}"))?;
         }
+        // Unless the commit index is saved, a restart goes back to a quorum that may be gone.
+        self.queue(None, Vec::new()).has_roster = true;
         self.heard.retain(|id, _| stays(*id));
         Ok(())
     }

@@ -19,14 +19,16 @@ pub(super) struct Batch {
     pub held: Vec<Message>,
     /// Whether it changes the term or the vote.
     pub has_vote: bool,
+    /// Whether a change to the quorum would be forgotten without it.
+    pub has_roster: bool,
     pub started_at: Millis,
 }
 
 impl Writer {
-    pub fn queue(&mut self, write: RaftState, has_vote: bool) {
+    pub fn queue(&mut self, write: RaftState) -> &mut Batch {
         let (merged, batch) = self.next.get_or_insert_default();
         merged.absorb(write);
-        batch.has_vote |= has_vote;
+        batch
     }
 
     /// The batch that completes after all that is queued, or `None` if everything is durable.
@@ -34,8 +36,16 @@ impl Writer {
         self.next.as_mut().map(|next| &mut next.1).or(self.out.as_mut())
     }
 
+    fn unfinished(&self) -> impl Iterator<Item = &Batch> {
+        self.out.iter().chain(self.next.iter().map(|next| &next.1))
+    }
+
     pub fn is_writing_vote(&self) -> bool {
-        self.out.iter().chain(self.next.iter().map(|next| &next.1)).any(|batch| batch.has_vote)
+        self.unfinished().any(|batch| batch.has_vote)
+    }
+
+    pub fn is_writing_roster(&self) -> bool {
+        self.unfinished().any(|batch| batch.has_roster)
     }
 
     pub fn start(&mut self, now: Millis) -> Option<(u64, RaftState)> {

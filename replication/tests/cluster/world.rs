@@ -294,7 +294,7 @@ impl World {
         if self.cuts.contains(&(run.0, at)) || self.cuts.contains(&(at, run.0)) {
             return;
         }
-        if !self.nodes[at].is_running() {
+        if !self.nodes.get(at).is_some_and(Node::is_running) {
             return self.deliver(run, Event::Input(Input::Closed { link, refused: true }));
         }
         if port >= 2000 {
