@@ -108,7 +108,8 @@ impl ControlPlane {
     }
 
     fn obey(&mut self, peer: Peer, message: ToNode, time: Time) -> Result<(), String> {
-        let following = self.seat.is_none() && self.route.is_some_and(|route| route.peer == peer);
+        let current = self.route.is_some_and(|route| route.peer == peer);
+        let following = current && self.seat.is_none();
         match message {
             ToNode::TurnedAway(why) => {
                 return Err(format!("the controller turned this node away: {why}"));
@@ -128,6 +129,8 @@ impl ControlPlane {
             }
             ToNode::Committed(_) | ToNode::Snapshot(_) => {}
             ToNode::Reply { id, index, response } => self.requests.answered(id, index, response),
+            // A deposed controller may name an index that the log never reaches.
+            ToNode::QueryLogEnds { .. } if !current => {}
             // Keeping the older question stops a lagging node from chasing an index for ever.
             ToNode::QueryLogEnds { index, partitions } => {
                 _ = self.query.get_or_insert((index, partitions))

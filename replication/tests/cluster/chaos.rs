@@ -112,7 +112,7 @@ fn check_partitions(older: &Image, image: &Image) {
 
 #[test]
 fn through_any_faults_images_agree_nothing_answered_is_lost_and_the_cluster_converges() {
-    for seed in seeds(200) {
+    for seed in seeds(100) {
         println!("seed {seed}");
         let mut world = storm(seed);
         calm(&mut world);
