@@ -1,0 +1,194 @@
+//! The checks that a producer's batch passes before any log sees it.
+
+use bytes::{Buf, Bytes};
+
+use super::compression::compress;
+use super::header::ATTRIBUTES;
+use super::{Batch, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress};
+use crate::settings::TopicConfig;
+use crate::{ApiError, Codec, ErrorCode};
+
+/// Compressing a byte costs about this many times as much as decompressing it.
+const COMPRESSION_COST: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BatchError {
+    Refused {
+        error: ApiError,
+        /// The record at fault, where it is one record.
+        record: Option<i32>,
+    },
+    /// No verdict: reaching one takes more work than is left.
+    TooMuchWork,
+}
+
+/// What the batches of one request are held against.
+#[derive(Debug)]
+pub struct Admission<'a> {
+    pub wall_ms: i64,
+    /// Produce before v7 cannot carry zstd.
+    pub allows_zstd: bool,
+    /// The most that one batch may decompress to.
+    pub max_decompressed_bytes: usize,
+    /// How much more decompression, in bytes, the caller can spare the time for.
+    pub work_left: usize,
+    pub scratch: &'a mut Vec<u8>,
+}
+
+fn refused(code: ErrorCode, message: impl Into<String>) -> BatchError {
+    BatchError::Refused { error: code.because(message), record: None }
+}
+
+fn invalid(message: impl Into<String>) -> BatchError {
+    refused(ErrorCode::InvalidRecord, message)
+}
+
+impl From<Malformed> for BatchError {
+    fn from(fault: Malformed) -> Self {
+        match fault {
+            Malformed::Magic(0 | 1) => invalid(fault.to_string()),
+            _ => refused(ErrorCode::CorruptMessage, fault.to_string()),
+        }
+    }
+}
+
+impl Admission<'_> {
+    /// Checks one partition's bytes, and returns the batch in the form that the topic stores.
+    pub fn admit(&mut self, mut bytes: Bytes, config: &TopicConfig) -> Result<Batch, BatchError> {
+        let mut header = Header::read(&bytes)?
+            .filter(|header| header.size() <= bytes.len())
+            .ok_or_else(|| invalid("the request holds no whole batch for this partition"))?;
+        if header.size() < bytes.len() {
+            return Err(invalid("a request may hold only one batch for each partition"));
+        }
+        check_size(bytes.len(), config)?;
+        header.expect_checksum(crc32c(&bytes[ATTRIBUTES..]))?;
+        let codec = self.check_header(&header)?;
+        bytes.advance(HEADER_BYTES);
+
+        let limit = self.max_decompressed_bytes.min(self.work_left);
+        let plain = decompress(codec, &bytes, limit, self.scratch).map_err(|fault| match fault {
+            Undecodable::OverLimit(_) if limit < self.max_decompressed_bytes => {
+                BatchError::TooMuchWork
+            }
+            Undecodable::OverLimit(_) => {
+                refused(ErrorCode::MessageTooLarge, format!("the batch is too large: {fault}"))
+            }
+            Undecodable::Corrupt(_) => invalid(format!("the batch is invalid: {fault}")),
+        });
+        let plain = match plain {
+            Ok(plain) => plain,
+            Err(error) => {
+                // Work that ends in a refusal is work too, and how much it was is unknown.
+                self.work_left = self.work_left.saturating_sub(limit);
+                return Err(error);
+            }
+        };
+        if codec != Codec::None {
+            self.work_left -= plain.len();
+        }
+        let max_timestamp = check_records(&header, plain, config, self.wall_ms)?;
+
+        let stored_codec = config.compression.unwrap_or(codec);
+        if stored_codec != codec {
+            let work = self.work_left.checked_sub(plain.len() * COMPRESSION_COST);
+            self.work_left = work.ok_or(BatchError::TooMuchWork)?;
+            let recoded = compress(stored_codec, plain, config).map_err(|cause| {
+                refused(ErrorCode::MessageTooLarge, format!("cannot recompress the batch: {cause}"))
+            })?;
+            check_size(HEADER_BYTES + recoded.len(), config)?;
+            bytes = recoded.into();
+            header.set_codec(stored_codec);
+        }
+        if stored_codec != codec || max_timestamp != header.max_timestamp() {
+            header.set_max_timestamp(max_timestamp, false);
+            header.seal(&bytes);
+        }
+        Ok(Batch { header, records: bytes })
+    }
+
+    fn check_header(&self, header: &Header) -> Result<Codec, BatchError> {
+        let (count, delta) = (header.record_count(), header.last_offset_delta());
+        if count <= 0 || delta != count - 1 {
+            return Err(invalid(format!(
+                "the batch states {count} records and a last offset delta of {delta}"
+            )));
+        }
+        if header.is_control() || header.has_delete_horizon() {
+            return Err(invalid("only a broker may write control batches and delete horizons"));
+        }
+        if header.is_transactional() {
+            let cause = "the batch is transactional, and Penstock has no transactions";
+            return Err(refused(ErrorCode::InvalidTxnState, cause));
+        }
+        if header.has_log_append_time() {
+            let cause = "a producer may not set the timestamp type to LogAppendTime";
+            return Err(refused(ErrorCode::InvalidTimestamp, cause));
+        }
+        if header.sequenced().is_some_and(|batch| batch.first < 0 || batch.epoch < 0) {
+            return Err(invalid("a batch with a producer id needs an epoch and a sequence"));
+        }
+        match header.codec() {
+            Some(Codec::Zstd) if !self.allows_zstd => Err(refused(
+                ErrorCode::UnsupportedCompressionType,
+                "zstd needs Produce v7 or later",
+            )),
+            Some(codec) => Ok(codec),
+            None => Err(invalid("the batch names an unknown compression codec")),
+        }
+    }
+}
+
+fn check_size(size: usize, config: &TopicConfig) -> Result<(), BatchError> {
+    let (code, setting, limit) = if size > config.max_message_bytes as usize {
+        (ErrorCode::MessageTooLarge, "max.message.bytes", config.max_message_bytes)
+    } else if size > config.segment_bytes as usize {
+        (ErrorCode::RecordListTooLarge, "segment.bytes", config.segment_bytes)
+    } else {
+        return Ok(());
+    };
+    Err(refused(code, format!("the batch has {size} bytes, and the topic's {setting} is {limit}")))
+}
+
+/// Returns the greatest timestamp, which some clients leave out of the header.
+fn check_records(
+    header: &Header,
+    plain: &[u8],
+    config: &TopicConfig,
+    wall_ms: i64,
+) -> Result<i64, BatchError> {
+    let allowed = if config.log_append_time {
+        i64::MIN..=i64::MAX
+    } else {
+        wall_ms.saturating_sub(config.timestamp_before_max_ms)
+            ..=wall_ms.saturating_add(config.timestamp_after_max_ms)
+    };
+    let base_timestamp = header.base_timestamp();
+    let (mut count, mut max_timestamp) = (0, -1);
+    for record in Records::new(plain) {
+        let at_fault = |code: ErrorCode, cause: &str| BatchError::Refused {
+            error: code.because(format!("record {count} of the batch is invalid: {cause}")),
+            record: Some(count).filter(|index| *index < header.record_count()),
+        };
+        let record = record.map_err(|fault| at_fault(ErrorCode::InvalidRecord, fault))?;
+        if record.offset_delta != count {
+            let cause = format!("its offset delta is {}", record.offset_delta);
+            return Err(at_fault(ErrorCode::InvalidRecord, &cause));
+        }
+        if config.compact && record.key.is_none() {
+            return Err(at_fault(ErrorCode::InvalidRecord, "a compacted topic needs a key"));
+        }
+        let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
+        if !allowed.contains(&timestamp) && timestamp != -1 {
+            let cause = format!("its timestamp {timestamp} is outside the topic's {allowed:?}");
+            return Err(at_fault(ErrorCode::InvalidTimestamp, &cause));
+        }
+        max_timestamp = max_timestamp.max(timestamp);
+        count += 1;
+    }
+    if count != header.record_count() {
+        let stated = header.record_count();
+        return Err(invalid(format!("the batch states {stated} records and holds {count}")));
+    }
+    Ok(max_timestamp)
+}

@@ -1,0 +1,217 @@
+//! A batch's first 61 bytes. Base offset and leader epoch lie outside the checksum.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+use crate::{Codec, LeaderEpoch, Offset, ProducerId};
+
+pub const HEADER_BYTES: usize = 61;
+
+const BASE_OFFSET: usize = 0;
+const LENGTH: usize = 8;
+const LEADER_EPOCH: usize = 12;
+const MAGIC: usize = 16;
+const CRC: usize = 17;
+pub(super) const ATTRIBUTES: usize = 21;
+const LAST_OFFSET_DELTA: usize = 23;
+const BASE_TIMESTAMP: usize = 27;
+const MAX_TIMESTAMP: usize = 35;
+const PRODUCER_ID: usize = 43;
+const PRODUCER_EPOCH: usize = 51;
+const BASE_SEQUENCE: usize = 53;
+const RECORD_COUNT: usize = 57;
+
+/// The low byte of the attributes, which holds every flag.
+const FLAGS: usize = ATTRIBUTES + 1;
+const CODEC_BITS: u8 = 0x07;
+const LOG_APPEND_TIME: u8 = 0x08;
+const TRANSACTIONAL: u8 = 0x10;
+const CONTROL: u8 = 0x20;
+const DELETE_HORIZON: u8 = 0x40;
+
+/// Its magic is 2, and its length covers at least itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header([u8; HEADER_BYTES]);
+
+/// Where a batch stands among its idempotent producer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequenced {
+    pub producer: ProducerId,
+    pub epoch: i16,
+    pub first: i32,
+    pub last: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("the batch has message format {0}, and only format 2 (Kafka 0.11 on) is supported")]
+    Magic(i8),
+    #[error("the batch states a length of {0} bytes, less than its own header")]
+    Length(i32),
+    #[error("the batch states checksum {stated:#010x}, but its bytes give {computed:#010x}")]
+    Checksum { stated: u32, computed: u32 },
+}
+
+impl Header {
+    /// Reads the header that `bytes` starts with, or `None` if they end too soon.
+    pub fn read(bytes: &[u8]) -> Result<Option<Self>, Malformed> {
+        if let Some(&magic) = bytes.get(MAGIC).filter(|&&magic| magic != 2) {
+            return Err(Malformed::Magic(magic as i8));
+        }
+        let Some(header) = bytes.first_chunk().copied().map(Self) else { return Ok(None) };
+        match i32::from_be_bytes(header.field(LENGTH)) {
+            length if length < (HEADER_BYTES - LEADER_EPOCH) as i32 => {
+                Err(Malformed::Length(length))
+            }
+            _ => Ok(Some(header)),
+        }
+    }
+
+    /// A header for `count` records, still to be sealed.
+    pub(super) fn new(count: i32, timestamps: (i64, i64), producer: (i64, i16, i32)) -> Self {
+        let mut header = Self([0; HEADER_BYTES]);
+        header.0[MAGIC] = 2;
+        header.set(LEADER_EPOCH, LeaderEpoch::NONE.0.to_be_bytes());
+        header.set(LAST_OFFSET_DELTA, (count - 1).to_be_bytes());
+        header.set(BASE_TIMESTAMP, timestamps.0.to_be_bytes());
+        header.set(MAX_TIMESTAMP, timestamps.1.to_be_bytes());
+        header.set(PRODUCER_ID, producer.0.to_be_bytes());
+        header.set(PRODUCER_EPOCH, producer.1.to_be_bytes());
+        header.set(BASE_SEQUENCE, producer.2.to_be_bytes());
+        header.set(RECORD_COUNT, count.to_be_bytes());
+        header
+    }
+
+    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        *self.0[at..].first_chunk().expect("fields lie within the header")
+    }
+
+    fn set<const N: usize>(&mut self, at: usize, value: [u8; N]) {
+        self.0[at..at + N].copy_from_slice(&value);
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Of the whole batch, this header included.
+    pub fn size(&self) -> usize {
+        LEADER_EPOCH + i32::from_be_bytes(self.field(LENGTH)) as usize
+    }
+
+    pub fn base_offset(&self) -> Offset {
+        Offset(i64::from_be_bytes(self.field(BASE_OFFSET)))
+    }
+
+    pub fn last_offset_delta(&self) -> i32 {
+        i32::from_be_bytes(self.field(LAST_OFFSET_DELTA))
+    }
+
+    pub fn last_offset(&self) -> Offset {
+        self.base_offset() + i64::from(self.last_offset_delta())
+    }
+
+    pub fn next_offset(&self) -> Offset {
+        self.last_offset() + 1
+    }
+
+    pub fn leader_epoch(&self) -> LeaderEpoch {
+        LeaderEpoch(i32::from_be_bytes(self.field(LEADER_EPOCH)))
+    }
+
+    pub fn crc(&self) -> u32 {
+        u32::from_be_bytes(self.field(CRC))
+    }
+
+    /// `None` for a codec number that Kafka has not assigned.
+    pub fn codec(&self) -> Option<Codec> {
+        let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
+        codecs.get(usize::from(self.0[FLAGS] & CODEC_BITS)).copied()
+    }
+
+    pub fn has_log_append_time(&self) -> bool {
+        self.0[FLAGS] & LOG_APPEND_TIME != 0
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.0[FLAGS] & TRANSACTIONAL != 0
+    }
+
+    pub fn is_control(&self) -> bool {
+        self.0[FLAGS] & CONTROL != 0
+    }
+
+    pub fn has_delete_horizon(&self) -> bool {
+        self.0[FLAGS] & DELETE_HORIZON != 0
+    }
+
+    pub fn base_timestamp(&self) -> i64 {
+        i64::from_be_bytes(self.field(BASE_TIMESTAMP))
+    }
+
+    pub fn max_timestamp(&self) -> i64 {
+        i64::from_be_bytes(self.field(MAX_TIMESTAMP))
+    }
+
+    /// The timestamp that a consumer sees on a record with this delta.
+    pub fn timestamp_at(&self, delta: i64) -> i64 {
+        if self.has_log_append_time() {
+            self.max_timestamp()
+        } else {
+            self.base_timestamp().wrapping_add(delta)
+        }
+    }
+
+    pub fn record_count(&self) -> i32 {
+        i32::from_be_bytes(self.field(RECORD_COUNT))
+    }
+
+    /// `None` unless an idempotent producer wrote the batch.
+    pub fn sequenced(&self) -> Option<Sequenced> {
+        let producer = ProducerId(i64::from_be_bytes(self.field(PRODUCER_ID)));
+        let first = i32::from_be_bytes(self.field(BASE_SEQUENCE));
+        (producer.0 >= 0).then(|| Sequenced {
+            producer,
+            epoch: i16::from_be_bytes(self.field(PRODUCER_EPOCH)),
+            first,
+            last: first.wrapping_add(self.last_offset_delta()) & i32::MAX,
+        })
+    }
+
+    /// Gives the batch its place in a log. The checksum stays valid.
+    pub fn assign(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
+        self.set(BASE_OFFSET, base_offset.0.to_be_bytes());
+        self.set(LEADER_EPOCH, leader_epoch.0.to_be_bytes());
+    }
+
+    pub(super) fn set_codec(&mut self, codec: Codec) {
+        self.0[FLAGS] = self.0[FLAGS] & !CODEC_BITS | codec as u8;
+    }
+
+    pub(super) fn set_max_timestamp(&mut self, timestamp: i64, log_append_time: bool) {
+        self.set(MAX_TIMESTAMP, timestamp.to_be_bytes());
+        self.0[FLAGS] &= !LOG_APPEND_TIME;
+        self.0[FLAGS] |= if log_append_time { LOG_APPEND_TIME } else { 0 };
+    }
+
+    /// Sets the length and the checksum to match `records`.
+    pub(super) fn seal(&mut self, records: &[u8]) {
+        self.set(LENGTH, ((HEADER_BYTES - LEADER_EPOCH + records.len()) as i32).to_be_bytes());
+        self.set(CRC, self.checksum(records).to_be_bytes());
+    }
+
+    pub fn verify(&self, records: &[u8]) -> Result<(), Malformed> {
+        self.expect_checksum(self.checksum(records))
+    }
+
+    pub(super) fn expect_checksum(&self, computed: u32) -> Result<(), Malformed> {
+        let stated = self.crc();
+        if stated == computed { Ok(()) } else { Err(Malformed::Checksum { stated, computed }) }
+    }
+
+    fn checksum(&self, records: &[u8]) -> u32 {
+        let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+        digest.update(&self.0[ATTRIBUTES..]);
+        digest.update(records);
+        digest.finalize() as u32
+    }
+}

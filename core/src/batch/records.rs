@@ -1,0 +1,86 @@
+//! Walks the uncompressed records of a batch, checking every length against the bytes that exist.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    pub offset_delta: i32,
+    pub timestamp_delta: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub header_count: i32,
+}
+
+/// Yields each record, or once the fault that ends the walk.
+pub struct Records<'a>(&'a [u8]);
+
+type Fault = &'static str;
+
+impl<'a> Records<'a> {
+    pub fn new(records: &'a [u8]) -> Self {
+        Self(records)
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<Record<'a>, Fault>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let record = sized(&mut self.0).flatten().ok_or("its length runs past the batch");
+        let record = record.and_then(|mut body| match fields(&mut body) {
+            Some(record) if body.is_empty() => Ok(record),
+            Some(_) => Err("its fields end before its stated length"),
+            None => Err("its fields do not fit its stated length"),
+        });
+        if record.is_err() {
+            self.0 = &[];
+        }
+        Some(record)
+    }
+}
+
+#[inline(always)]
+fn fields<'a>(body: &mut &'a [u8]) -> Option<Record<'a>> {
+    let _attributes = body.split_off_first()?;
+    let record = Record {
+        timestamp_delta: varlong(body, 10)?,
+        offset_delta: varint(body)?,
+        key: sized(body)?,
+        value: sized(body)?,
+        header_count: varint(body).filter(|count| *count >= 0)?,
+    };
+    for _ in 0..record.header_count {
+        let _name = sized(body)??;
+        let _value = sized(body)?;
+    }
+    Some(record)
+}
+
+/// Bytes behind a length, where a negative length stands for null.
+#[inline(always)]
+fn sized<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match usize::try_from(varint(input)?) {
+        Ok(length) => input.split_off(..length).map(Some),
+        Err(_) => Some(None),
+    }
+}
+
+#[inline(always)]
+fn varint(input: &mut &[u8]) -> Option<i32> {
+    varlong(input, 5)?.try_into().ok()
+}
+
+#[inline(always)]
+fn varlong(input: &mut &[u8], max_bytes: u32) -> Option<i64> {
+    let mut zigzag = 0u64;
+    for index in 0..max_bytes {
+        let byte = *input.split_off_first()?;
+        zigzag |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+        }
+    }
+    None
+}

@@ -1,0 +1,205 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::settings::TopicConfig;
+use crate::{Codec, ErrorCode, ProducerId};
+
+const NOW: i64 = 1_700_000_000_000;
+const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
+
+type Fields = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
+
+fn admit_within(bytes: &[u8], config: &TopicConfig, work: usize) -> Result<Batch, BatchError> {
+    let mut admission = Admission {
+        wall_ms: NOW,
+        allows_zstd: true,
+        max_decompressed_bytes: 1 << 20,
+        work_left: work,
+        scratch: &mut Vec::new(),
+    };
+    admission.admit(Bytes::copy_from_slice(bytes), config)
+}
+
+fn admit(bytes: &[u8], config: &TopicConfig) -> Result<Batch, BatchError> {
+    admit_within(bytes, config, usize::MAX)
+}
+
+fn code(bytes: &[u8], config: &TopicConfig) -> Option<ErrorCode> {
+    match admit(bytes, config) {
+        Err(BatchError::Refused { error, .. }) => Some(error.code),
+        _ => None,
+    }
+}
+
+fn build(records: &[Fields], codec: Codec) -> Vec<u8> {
+    let add = |builder: BatchBuilder, (timestamp, key, value): &Fields| {
+        builder.record(*timestamp, key.as_deref(), value.as_deref())
+    };
+    records.iter().fold(BatchBuilder::default(), add).build(codec).to_vec()
+}
+
+fn one(value: &[u8], codec: Codec) -> Vec<u8> {
+    build(&[(NOW, None, Some(value.to_vec()))], codec)
+}
+
+fn read(batch: &Batch) -> Vec<Fields> {
+    let mut scratch = Vec::new();
+    let codec = batch.header.codec().unwrap();
+    let plain = decompress(codec, &batch.records, 1 << 20, &mut scratch).unwrap();
+    let fields = |record: Record| {
+        let timestamp = batch.header.timestamp_at(record.timestamp_delta);
+        (timestamp, record.key.map(Vec::from), record.value.map(Vec::from))
+    };
+    Records::new(plain).map(|record| fields(record.unwrap())).collect()
+}
+
+/// Edits a batch, then mends its length and its checksum with the reference implementation.
+fn edited(mut bytes: Vec<u8>, edit: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    edit(&mut bytes);
+    let (length, crc) = (bytes.len() as u32 - 12, crc32c::crc32c(&bytes[21..]));
+    bytes[8..12].copy_from_slice(&length.to_be_bytes());
+    bytes[17..21].copy_from_slice(&crc.to_be_bytes());
+    bytes
+}
+
+fn any_records() -> impl Strategy<Value = Vec<Fields>> {
+    let field = || prop::option::of(prop::collection::vec(any::<u8>(), 0..200));
+    prop::collection::vec((0..NOW, field(), field()), 1..20)
+}
+
+fn any_codec() -> impl Strategy<Value = Codec> {
+    prop::sample::select(&CODECS[..])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_good_batch_is_stored_as_it_came(records in any_records(), codec in any_codec()) {
+        let bytes = build(&records, codec);
+        prop_assert_eq!(&edited(bytes.clone(), |_| ()), &bytes, "the reference checksum agrees");
+        let batch = admit(&bytes, &TopicConfig::default()).unwrap();
+        prop_assert_eq!(batch.to_vec(), bytes);
+        prop_assert_eq!(read(&batch), records);
+    }
+
+    #[test]
+    fn a_topic_with_its_own_codec_stores_the_same_records(
+        records in any_records(), from in any_codec(), to in any_codec()
+    ) {
+        let config = TopicConfig { compression: Some(to), ..TopicConfig::default() };
+        let stored = admit(&build(&records, from), &config).unwrap().to_vec();
+        let batch = Batch::split_from(&mut stored.into()).unwrap().unwrap();
+        prop_assert_eq!(batch.header.codec(), Some(to));
+        prop_assert_eq!(read(&batch), records);
+    }
+
+    #[test]
+    fn a_batch_cut_or_flipped_anywhere_is_refused(
+        records in any_records(), codec in any_codec(), at: prop::sample::Index, bit in 0..8
+    ) {
+        let mut bytes = build(&records, codec);
+        let at = at.index(bytes.len());
+        prop_assert!(code(&bytes[..at], &TopicConfig::default()).is_some());
+        bytes[at] ^= 1u8 << bit;
+        let assigned_by_the_broker = at < 8 || (12..16).contains(&at);
+        prop_assert_eq!(code(&bytes, &TopicConfig::default()).is_none(), assigned_by_the_broker);
+    }
+
+    #[test]
+    fn whatever_passes_under_a_valid_checksum_can_be_read_back(
+        records in any_records(), codec in any_codec(), edits: Vec<(prop::sample::Index, u8)>
+    ) {
+        let bytes = edited(build(&records, codec), |bytes| {
+            for (at, byte) in edits.iter().take(2) {
+                let at = 21 + at.index(bytes.len() - 21);
+                bytes[at] = *byte;
+            }
+        });
+        if let Ok(batch) = admit(&bytes, &TopicConfig::default()) {
+            let records = read(&batch);
+            prop_assert_eq!(records.len() as i32, batch.header.last_offset_delta() + 1);
+            let newest = records.iter().map(|record| record.0).max().unwrap().max(-1);
+            prop_assert_eq!(batch.header.max_timestamp(), newest);
+        }
+    }
+}
+
+#[test]
+fn each_fault_gets_the_code_that_clients_expect() {
+    use ErrorCode::*;
+    let good = one(b"value", Codec::None);
+    let check = |edit: fn(&mut Vec<u8>), expected| {
+        assert_eq!(code(&edited(good.clone(), edit), &TopicConfig::default()), Some(expected));
+    };
+    check(|bytes| bytes[16] = 1, InvalidRecord);
+    check(|bytes| bytes[16] = 9, CorruptMessage);
+    check(|bytes| bytes[22] = 5, InvalidRecord);
+    check(|bytes| bytes[22] = 0x08, InvalidTimestamp);
+    check(|bytes| bytes[22] = 0x10, InvalidTxnState);
+    check(|bytes| bytes[22] = 0x20, InvalidRecord);
+    check(|bytes| bytes[43..51].fill(0), InvalidRecord);
+    check(|bytes| bytes[60] = 2, InvalidRecord);
+    check(|bytes| (bytes[26], bytes[60]) = (1, 2), InvalidRecord);
+    check(|bytes| bytes[64] = 2, InvalidRecord);
+    check(|bytes| bytes.push(0), InvalidRecord);
+    assert_eq!(code(&good.repeat(2), &TopicConfig::default()), Some(InvalidRecord));
+}
+
+#[test]
+fn the_topics_settings_bound_size_keys_and_timestamps() {
+    let good = one(&[7; 100], Codec::None);
+    let check = |change: fn(&mut TopicConfig), bytes: &[u8], expected| {
+        let mut config = TopicConfig::default();
+        change(&mut config);
+        assert_eq!(code(bytes, &config), expected);
+    };
+    check(|topic| topic.max_message_bytes = 100, &good, Some(ErrorCode::MessageTooLarge));
+    check(|topic| topic.segment_bytes = 100, &good, Some(ErrorCode::RecordListTooLarge));
+    check(|topic| topic.compact = true, &good, Some(ErrorCode::InvalidRecord));
+    let late = build(&[(NOW + 11, None, None)], Codec::Lz4);
+    check(|topic| topic.timestamp_after_max_ms = 10, &late, Some(ErrorCode::InvalidTimestamp));
+    check(|topic| topic.timestamp_after_max_ms = 11, &late, None);
+}
+
+#[test]
+fn decompression_stops_at_its_bound_and_long_work_is_handed_back() {
+    for codec in &CODECS[1..] {
+        let config = TopicConfig::default();
+        let bomb = one(&vec![0; 2 << 20], *codec);
+        assert_eq!(code(&bomb, &config), Some(ErrorCode::MessageTooLarge));
+        let large = one(&vec![0; 100_000], *codec);
+        assert_eq!(admit_within(&large, &config, 50_000), Err(BatchError::TooMuchWork));
+        assert!(admit_within(&large, &config, 200_000).is_ok());
+    }
+}
+
+#[test]
+fn snappy_may_come_without_javas_framing() {
+    let plain = one(b"raw snappy", Codec::None);
+    let raw = edited(plain.clone(), |bytes| {
+        bytes[22] = Codec::Snappy as u8;
+        bytes.truncate(HEADER_BYTES);
+        bytes.extend(snap::raw::Encoder::new().compress_vec(&plain[HEADER_BYTES..]).unwrap());
+    });
+    let batch = admit(&raw, &TopicConfig::default()).unwrap();
+    assert_eq!(read(&batch), [(NOW, None, Some(b"raw snappy".to_vec()))]);
+}
+
+#[test]
+fn a_missing_max_timestamp_is_taken_from_the_records() {
+    let good = build(&[(5, None, None), (9, None, None), (7, None, None)], Codec::Gzip);
+    let lazy = edited(good.clone(), |bytes| bytes[35..43].fill(0xff));
+    assert_eq!(admit(&lazy, &TopicConfig::default()).unwrap().to_vec(), good);
+}
+
+#[test]
+fn sequences_wrap_to_zero() {
+    let builder = BatchBuilder::idempotent(ProducerId(1), 0, i32::MAX);
+    let batch = builder.record(NOW, None, None).record(NOW, None, None).build(Codec::None);
+    assert_eq!(
+        batch.header.sequenced().map(|batch| (batch.first, batch.last)),
+        Some((i32::MAX, 0))
+    );
+}
