@@ -1,0 +1,84 @@
+//! Where each leader epoch starts in a log. Only epochs that wrote something are listed.
+
+use std::fmt::Write;
+
+use penstock_core::{LeaderEpoch, Offset};
+use serde::{Deserialize, Serialize};
+
+pub const FILE_NAME: &str = "leader-epoch-checkpoint";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epochs(Vec<(LeaderEpoch, Offset)>);
+
+impl Epochs {
+    pub fn latest(&self) -> LeaderEpoch {
+        self.0.last().map_or(LeaderEpoch::NONE, |entry| entry.0)
+    }
+
+    /// Notes a batch, and tells whether it starts an epoch.
+    pub(crate) fn add(&mut self, epoch: LeaderEpoch, base_offset: Offset) -> bool {
+        let starts = epoch > self.latest();
+        if starts {
+            self.0.push((epoch, base_offset));
+        }
+        starts
+    }
+
+    pub(crate) fn truncate(&mut self, end: Offset) {
+        self.0.retain(|entry| entry.1 < end);
+    }
+
+    /// The epoch in which `offset` was written.
+    pub fn at(&self, offset: Offset) -> LeaderEpoch {
+        let after = self.0.partition_point(|entry| entry.1 <= offset);
+        self.0[..after].last().map_or(LeaderEpoch::NONE, |entry| entry.0)
+    }
+
+    /// The greatest epoch up to `epoch` and the offset after its last record. If the log has only
+    /// later epochs, that is `epoch` itself and the start of the first.
+    pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> (LeaderEpoch, Offset) {
+        let after = self.0.partition_point(|entry| entry.0 <= epoch);
+        let found = self.0[..after].last().map_or(epoch, |entry| entry.0);
+        (found, self.0.get(after).map_or(log_end, |entry| entry.1))
+    }
+
+    /// Kafka's file: a version, a count, and a line for each epoch.
+    pub(crate) fn to_text(&self) -> String {
+        let mut text = format!("0\n{}\n", self.0.len());
+        for (epoch, offset) in &self.0 {
+            writeln!(text, "{epoch} {offset}").expect("a string takes any text");
+        }
+        text
+    }
+
+    pub(crate) fn from_text(text: &str) -> Option<Self> {
+        let mut lines = text.strip_prefix("0\n")?.lines();
+        let count: usize = lines.next()?.parse().ok()?;
+        let entry = |line: &str| {
+            let (epoch, offset) = line.split_once(' ')?;
+            Some((LeaderEpoch(epoch.parse().ok()?), Offset(offset.parse().ok()?)))
+        };
+        let entries: Vec<_> = lines.map(entry).collect::<Option<_>>()?;
+        let rising = entries.is_sorted_by(|a, b| a.0 < b.0 && a.1 <= b.1);
+        (rising && entries.len() == count).then_some(Self(entries))
+    }
+
+    pub(crate) fn entries(&self) -> &[(LeaderEpoch, Offset)] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_epoch_ends_where_the_next_one_that_wrote_starts() {
+        let epochs = Epochs::from_text("0\n2\n2 10\n5 30\n").unwrap();
+        let end_of = |epoch| epochs.end_of(LeaderEpoch(epoch), Offset(50));
+        let ends = [1, 2, 4, 5, 6].map(end_of).map(|(epoch, end)| (epoch.0, end.0));
+        assert_eq!(ends, [(1, 10), (2, 30), (2, 30), (5, 50), (5, 50)]);
+        assert_eq!([9, 10, 29, 30].map(|offset| epochs.at(Offset(offset)).0), [-1, 2, 2, 5]);
+        assert_eq!(Epochs::from_text(&epochs.to_text()), Some(epochs));
+    }
+}

@@ -1,0 +1,175 @@
+//! A segment's sparse offset and time indexes, held in the bytes of Kafka's files.
+//!
+//! They are derived data. The log's checkpoint holds their sizes and checksums, so the files need
+//! no sync: one that is missing or wrong is rebuilt from the segment.
+
+use std::path::Path;
+
+use penstock_core::Offset;
+use penstock_core::batch::{Header, crc32c};
+use serde::{Deserialize, Serialize};
+
+use crate::disk::{Access, Disk, DiskFile};
+use crate::segment::{self, Cursor, OFFSET_INDEX, SCAN_BYTES, Summary, TIME_INDEX, Wait};
+use crate::{AtPath, Result};
+
+/// A batch's last offset less the segment's base, then the batch's position.
+pub type OffsetEntry = [u8; 8];
+/// The greatest timestamp so far, then the last offset of its batch less the segment's base.
+pub type TimeEntry = [u8; 12];
+
+pub fn offset_entry(entry: &OffsetEntry) -> (i64, u32) {
+    let both = u64::from_be_bytes(*entry);
+    ((both >> 32) as i64, both as u32)
+}
+
+pub fn time_entry(entry: &TimeEntry) -> (i64, i64) {
+    let [timestamp @ .., a, b, c, d] = *entry;
+    (i64::from_be_bytes(timestamp), u32::from_be_bytes([a, b, c, d]).into())
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Indexes {
+    offsets: Vec<OffsetEntry>,
+    times: Vec<TimeEntry>,
+}
+
+/// The size and checksum of each of the two files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint([(u32, u32); 2]);
+
+/// What the two files lack: for each, a position and the bytes from there to its end.
+#[derive(Debug)]
+pub struct Tails([(u32, Vec<u8>); 2]);
+
+const EXTENSIONS: [&str; 2] = [OFFSET_INDEX, TIME_INDEX];
+
+impl Indexes {
+    /// Adds a batch to the end of a segment.
+    pub fn add(&mut self, summary: &mut Summary, header: &Header, interval_bytes: u32) {
+        let position = summary.size;
+        summary.add(header);
+        if position - self.offsets.last().map_or(0, |last| offset_entry(last).1) > interval_bytes {
+            let relative = (header.last_offset() - summary.base) as u64;
+            self.offsets.push((relative << 32 | u64::from(position)).to_be_bytes());
+            self.note_newest(summary);
+        }
+    }
+
+    /// Kafka's tools take a closed segment's greatest timestamp from its last time entry.
+    pub fn note_newest(&mut self, summary: &Summary) {
+        let (timestamp, offset) = summary.newest;
+        if timestamp > self.times.last().map_or(-1, |last| time_entry(last).0) {
+            let mut entry = [0; 12];
+            entry[..8].copy_from_slice(&timestamp.to_be_bytes());
+            entry[8..].copy_from_slice(&((offset - summary.base) as u32).to_be_bytes());
+            self.times.push(entry);
+        }
+    }
+
+    /// A position at or before the batch that holds `offset`.
+    pub fn position_before(&self, base: Offset, offset: Offset) -> u32 {
+        let after = self.offsets.partition_point(|entry| offset_entry(entry).0 <= offset - base);
+        self.offsets[..after].last().map_or(0, |entry| offset_entry(entry).1)
+    }
+
+    /// A position at or before the first batch with a timestamp of `timestamp` or later.
+    pub fn position_before_time(&self, base: Offset, timestamp: i64) -> u32 {
+        let after = self.times.partition_point(|entry| time_entry(entry).0 < timestamp);
+        let last = self.times[..after].last();
+        last.map_or(0, |entry| self.position_before(base, base + time_entry(entry).1))
+    }
+
+    /// Drops the entries from `offset` on. Returns a position at or before every remaining batch
+    /// that the time index has not seen, and the newest timestamp that it has.
+    pub fn truncate(&mut self, base: Offset, offset: Offset) -> (u32, (i64, Offset)) {
+        self.offsets.retain(|entry| offset_entry(entry).0 < offset - base);
+        self.times.retain(|entry| time_entry(entry).1 < offset - base);
+        let (timestamp, relative) = self.times.last().map_or((-1, 0), time_entry);
+        (self.position_before(base, offset), (timestamp, base + relative))
+    }
+
+    /// Whether either file has reached `segment.index.bytes`, leaving room for a closing entry.
+    pub fn is_full(&self, max_bytes: u32) -> bool {
+        let max_bytes = max_bytes as usize;
+        self.offsets.len() >= max_bytes / 8 || self.times.len() + 1 >= max_bytes / 12
+    }
+
+    fn files(&self) -> [&[u8]; 2] {
+        [self.offsets.as_flattened(), self.times.as_flattened()]
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint(self.files().map(|bytes| (bytes.len() as u32, crc32c(bytes))))
+    }
+
+    /// Whether entries were added since the files had this fingerprint.
+    pub fn has_grown_since(&self, stored: Fingerprint) -> bool {
+        self.files().map(<[u8]>::len) != stored.0.map(|(size, _)| size as usize)
+    }
+
+    pub fn tails(&self, stored: Fingerprint) -> Tails {
+        let files = self.files();
+        Tails([0, 1].map(|i| (stored.0[i].0, files[i][stored.0[i].0 as usize..].to_vec())))
+    }
+
+    /// Reads the files, or rebuilds them if they are not what `stored` says.
+    pub fn load(
+        disk: &dyn Disk,
+        dir: &Path,
+        log: &dyn DiskFile,
+        (summary, stored): (&Summary, Fingerprint),
+        closed: bool,
+        interval_bytes: u32,
+    ) -> Result<Self> {
+        let read = |i: usize| -> Result<Option<Vec<u8>>> {
+            let (size, crc) = stored.0[i];
+            let contents = disk.read(&segment::path(dir, summary.base, EXTENSIONS[i]))?;
+            Ok(contents.and_then(|mut contents| {
+                contents.truncate(size as usize);
+                (contents.len() == size as usize && crc32c(&contents) == crc).then_some(contents)
+            }))
+        };
+        if let (Some(offsets), Some(times)) = (read(0)?, read(1)?) {
+            return Ok(Self {
+                offsets: offsets.as_chunks().0.to_vec(),
+                times: times.as_chunks().0.to_vec(),
+            });
+        }
+        let path = segment::path(dir, summary.base, segment::LOG);
+        let (mut indexes, mut rebuilt) = (Self::default(), Summary::empty(summary.base, 0));
+        let mut cursor = Cursor::new(log, summary.size, SCAN_BYTES, Wait::Allowed);
+        while rebuilt.size < summary.size {
+            let header = cursor.header(rebuilt.size).at("read", &path)?;
+            indexes.add(&mut rebuilt, &header, interval_bytes);
+        }
+        if closed {
+            indexes.note_newest(&rebuilt);
+        }
+        tracing::info!("rebuilt the missing or wrong indexes of {}", path.display());
+        indexes.store(disk, dir, summary.base);
+        Ok(indexes)
+    }
+
+    /// Writes both files whole. A failure costs only a later rebuild, so a full disk can be read.
+    pub fn store(&self, disk: &dyn Disk, dir: &Path, base: Offset) {
+        if let Err(error) = self.tails(Fingerprint::default()).write(disk, dir, base) {
+            tracing::warn!("{error}; the index will be rebuilt when it is next needed");
+        }
+    }
+}
+
+impl Tails {
+    pub fn write(&self, disk: &dyn Disk, dir: &Path, base: Offset) -> Result<()> {
+        for ((position, bytes), extension) in self.0.iter().zip(EXTENSIONS) {
+            let path = segment::path(dir, base, extension);
+            let file = disk.open(&path, Access::Create)?;
+            let end = u64::from(*position) + bytes.len() as u64;
+            file.write_at(bytes, (*position).into()).at("write", &path)?;
+            if file.size().at("write", &path)? != end {
+                file.set_size(end).at("write", &path)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,146 @@
+//! Appending: batches are staged into one [`Write`], which counts only once it has completed.
+
+use std::io;
+use std::ops::Range;
+
+use penstock_core::Offset;
+use penstock_core::batch::{Batch, Header};
+use penstock_core::settings::TopicConfig;
+
+use super::Log;
+use crate::disk::File;
+use crate::producers::Undo;
+use crate::segment::{self, Summary};
+use crate::{AtPath, Result};
+
+/// Each batch takes two of the 1024 iovecs that one write may have.
+const MAX_BATCHES: usize = 512;
+/// Writeback is started this often, which bounds what a later fdatasync has left to do.
+const WRITEBACK_BYTES: u32 = 64 << 20;
+const RECENT_BATCHES: usize = 32;
+
+/// One vectored write to the end of a segment.
+#[derive(Debug)]
+pub struct Write {
+    pub(crate) file: File,
+    pub(crate) position: u64,
+    pub(crate) batches: Vec<Batch>,
+    /// The write is complete only after an fdatasync.
+    pub(crate) sync: bool,
+    /// Earlier bytes whose writeback is to be started, without waiting for it.
+    pub(crate) writeback: Option<Range<u64>>,
+}
+
+#[derive(Debug)]
+pub enum WriteError {
+    Write(io::Error),
+    Sync(io::Error),
+}
+
+impl Write {
+    /// Does on the calling thread what the ring does for a shard.
+    pub fn run(&self) -> std::result::Result<(), WriteError> {
+        let bytes: Vec<u8> = self.batches.iter().flat_map(Batch::to_vec).collect();
+        self.file.write_at(&bytes, self.position).map_err(WriteError::Write)?;
+        if self.sync { self.file.sync().map_err(WriteError::Sync) } else { Ok(()) }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct InFlight {
+    /// The active segment as it will be.
+    summary: Summary,
+    undo: Vec<Undo>,
+    batches: Vec<Batch>,
+    interval_bytes: u32,
+}
+
+impl Log {
+    pub fn is_writing(&self) -> bool {
+        self.in_flight.is_some()
+    }
+
+    /// The offset that the next staged batch must start at.
+    pub fn assigned_end(&self) -> Offset {
+        self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
+    }
+
+    /// Whether a batch may join those staged so far. The first always may, once
+    /// [`prepare`](Self::prepare) asks for nothing.
+    pub fn has_room(&self, header: &Header, config: &TopicConfig, wall_ms: i64) -> bool {
+        self.in_flight.as_ref().is_none_or(|write| {
+            write.batches.len() < MAX_BATCHES
+                && !self.must_roll(&write.summary, header, config, wall_ms)
+        })
+    }
+
+    /// Adds a batch, which has its offset and epoch, to the next write.
+    pub fn stage(&mut self, batch: Batch, config: &TopicConfig, wall_ms: i64) {
+        assert_eq!(batch.header.base_offset(), self.assigned_end(), "offsets are dense");
+        let undo = self.producers.add(&batch.header, wall_ms);
+        let write = self.staging(config);
+        write.undo.extend(undo);
+        write.summary.add(&batch.header);
+        write.batches.push(batch);
+    }
+
+    fn staging(&mut self, config: &TopicConfig) -> &mut InFlight {
+        let summary = self.active().summary;
+        self.in_flight.get_or_insert_with(|| InFlight {
+            summary,
+            undo: Vec::new(),
+            batches: Vec::new(),
+            interval_bytes: config.index_interval_bytes,
+        })
+    }
+
+    /// Closes the staged batches into a write, which syncs if `flush` or `flush.messages` says so.
+    /// `None` means that there is nothing to write or to sync.
+    pub fn begin_write(&mut self, config: &TopicConfig, flush: bool) -> Option<Write> {
+        let unsynced = self.assigned_end() - self.synced_end;
+        let sync = unsynced > 0 && (flush || unsynced >= config.flush_messages);
+        if self.in_flight.is_none() && !sync {
+            return None;
+        }
+        let batches = std::mem::take(&mut self.staging(config).batches);
+        let position = self.active().summary.size;
+        let writeback = (position - self.written_back >= WRITEBACK_BYTES)
+            .then(|| std::mem::replace(&mut self.written_back, position).into()..position.into());
+        let file = self.active().file.clone().expect("the log was prepared");
+        Some(Write { file, position: position.into(), batches, sync, writeback })
+    }
+
+    /// Makes a completed write visible, or takes back a failed one's offsets and producer state.
+    pub fn end_write(
+        &mut self,
+        write: Write,
+        outcome: std::result::Result<(), WriteError>,
+    ) -> Result<()> {
+        let staged = self.in_flight.take().expect("a write was begun");
+        if let Err(error) = outcome {
+            staged.undo.into_iter().rev().for_each(|undo| self.producers.restore(undo));
+            self.needs_trim = true;
+            let path = segment::path(&self.dir, staged.summary.base, segment::LOG);
+            return match error {
+                WriteError::Write(cause) => Err(cause).at("write", &path),
+                WriteError::Sync(cause) => Err(cause).synced(&path),
+            };
+        }
+        let active = self.segments.last_mut().expect("a log has a segment");
+        let indexes = active.indexes.as_mut().expect("the log was prepared");
+        for Batch { header, .. } in &write.batches {
+            if self.recent.len() == RECENT_BATCHES {
+                self.recent.pop_front();
+            }
+            self.recent.push_back((header.base_offset(), active.summary.size));
+            indexes.add(&mut active.summary, header, staged.interval_bytes);
+            self.epoch_file_is_stale |=
+                self.epochs.add(header.leader_epoch(), header.base_offset());
+        }
+        active.used = true;
+        if write.sync {
+            self.synced_end = self.end();
+        }
+        Ok(())
+    }
+}

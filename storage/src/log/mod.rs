@@ -1,0 +1,250 @@
+//! One partition's log.
+//!
+//! A shard calls only methods that never wait for the device. Whatever might comes back as a plain
+//! value with a `run` method, for a helper or the ring, and its outcome is handed back to the log.
+//! Readers see only the written end: one write is in flight at a time, and a failed one is undone.
+
+mod append;
+mod checkpoint;
+mod prepare;
+mod read;
+mod recovery;
+#[cfg(test)]
+mod tests;
+mod time_lookup;
+mod truncate;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+
+use penstock_core::Offset;
+
+pub use append::{Write, WriteError};
+pub use checkpoint::{Checkpoint, Checkpointed};
+pub(crate) use checkpoint::{FILE_NAME as CHECKPOINT_FILE, Stored};
+pub use prepare::{Prepare, Prepared};
+pub use read::{ColdRead, Read, Records, Slice, Wanted};
+pub use time_lookup::{TimeLookup, Timed};
+
+use crate::Result;
+use crate::disk::{Access, File, SharedDisk};
+use crate::epochs::Epochs;
+use crate::index::{Fingerprint, Indexes};
+use crate::producers::Producers;
+use crate::segment::{self, Summary};
+
+/// How many closed segments of one log stay open for their readers.
+const OPEN_CLOSED_SEGMENTS: usize = 4;
+
+#[derive(Debug)]
+pub struct Log {
+    disk: SharedDisk,
+    dir: Arc<Path>,
+    /// Never empty. The last is the active one.
+    segments: Vec<Segment>,
+    /// The bases of those that hold a file or indexes, the longest held first.
+    held: Vec<Offset>,
+    epochs: Epochs,
+    epoch_file_is_stale: bool,
+    producers: Producers,
+    /// Where the active segment's last batches start, so that tail readers need no look-up.
+    recent: VecDeque<(Offset, u32)>,
+    in_flight: Option<append::InFlight>,
+    /// A failed write may have left bytes past the active segment's end.
+    needs_trim: bool,
+    /// Writeback of the active segment has been started up to here.
+    written_back: u32,
+    synced_end: Offset,
+    /// The newest segment whose name is durable.
+    named: Option<Offset>,
+    /// The stored recovery point and high watermark.
+    checkpointed: (Offset, Offset),
+}
+
+#[derive(Debug)]
+struct Segment {
+    summary: Summary,
+    /// What the index files hold.
+    stored: Fingerprint,
+    file: Option<File>,
+    /// Loaded on first use, and kept at least until the files have every entry.
+    indexes: Option<Box<Indexes>>,
+    used: bool,
+}
+
+impl Segment {
+    fn new(summary: Summary, stored: Fingerprint) -> Self {
+        Self { summary, stored, file: None, indexes: None, used: false }
+    }
+
+    fn has_unstored_entries(&self) -> bool {
+        self.indexes.as_ref().is_some_and(|indexes| indexes.has_grown_since(self.stored))
+    }
+
+    /// Lets go of what can be had again, and tells whether anything is still held.
+    fn release(&mut self) -> bool {
+        self.file = None;
+        if !self.has_unstored_entries() {
+            self.indexes = None;
+        }
+        self.indexes.is_some()
+    }
+}
+
+/// What a helper needs to open a segment and load its indexes.
+#[derive(Debug)]
+struct Opener {
+    disk: SharedDisk,
+    dir: Arc<Path>,
+    summary: Summary,
+    stored: Fingerprint,
+    is_closed: bool,
+    interval_bytes: u32,
+    file: Option<File>,
+    needs_indexes: bool,
+}
+
+/// A segment's file, and its indexes if they had to be loaded, for [`Log::adopt`].
+#[derive(Debug)]
+pub struct Opened {
+    summary: Summary,
+    file: File,
+    indexes: Option<Box<Indexes>>,
+}
+
+impl Opener {
+    fn path(&self) -> std::path::PathBuf {
+        segment::path(&self.dir, self.summary.base, segment::LOG)
+    }
+
+    fn run(&self) -> Result<Opened> {
+        let file = match &self.file {
+            Some(file) => file.clone(),
+            None => self.disk.open(&self.path(), Access::Write)?,
+        };
+        let load = || {
+            let (disk, known) = (&*self.disk, (&self.summary, self.stored));
+            Indexes::load(disk, &self.dir, &*file, known, self.is_closed, self.interval_bytes)
+        };
+        let indexes = self.needs_indexes.then(load).transpose()?.map(Box::new);
+        Ok(Opened { summary: self.summary, file, indexes })
+    }
+}
+
+impl Log {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn start(&self) -> Offset {
+        self.segments[0].summary.base
+    }
+
+    /// The offset after the last batch whose write has completed.
+    pub fn end(&self) -> Offset {
+        self.active().summary.end
+    }
+
+    /// Everything below this survives a power cut.
+    pub fn synced_end(&self) -> Offset {
+        self.synced_end
+    }
+
+    /// The high watermark at the last checkpoint.
+    pub fn stored_high_watermark(&self) -> Offset {
+        self.checkpointed.1
+    }
+
+    pub fn epochs(&self) -> &Epochs {
+        &self.epochs
+    }
+
+    /// This includes the batches of a write in flight.
+    pub fn producers(&self) -> &Producers {
+        &self.producers
+    }
+
+    pub fn expire_producers(&mut self, idle_since_ms: i64) {
+        self.producers.expire(idle_since_ms);
+    }
+
+    fn active(&self) -> &Segment {
+        self.segments.last().expect("a log has a segment")
+    }
+
+    fn active_mut(&mut self) -> &mut Segment {
+        self.segments.last_mut().expect("a log has a segment")
+    }
+
+    fn segment_at(&self, base: Offset) -> usize {
+        let found = self.segments.binary_search_by_key(&base, |segment| segment.summary.base);
+        found.expect("segments go only while no work on them is out")
+    }
+
+    fn opener(&self, at: usize, interval_bytes: u32) -> Opener {
+        let segment = &self.segments[at];
+        Opener {
+            disk: self.disk.clone(),
+            dir: self.dir.clone(),
+            summary: segment.summary,
+            stored: segment.stored,
+            is_closed: at + 1 < self.segments.len(),
+            interval_bytes,
+            file: segment.file.clone(),
+            needs_indexes: segment.indexes.is_none(),
+        }
+    }
+
+    /// Keeps what a helper opened, for the next reader or writer.
+    pub fn adopt(&mut self, opened: Opened) {
+        let base = opened.summary.base;
+        let at = self.segment_at(base);
+        let segment = &mut self.segments[at];
+        segment.used = true;
+        segment.file.get_or_insert(opened.file);
+        let is_current = segment.indexes.is_none() && segment.summary == opened.summary;
+        if let Some(indexes) = opened.indexes.filter(|_| is_current) {
+            segment.stored = indexes.fingerprint();
+            segment.indexes = Some(indexes);
+        }
+        self.held.retain(|held| *held != base);
+        self.held.push(base);
+        let active = self.active().summary.base;
+        let mut excess = self.held.len().saturating_sub(OPEN_CLOSED_SEGMENTS + 1);
+        self.release_where(|segment| {
+            let goes = excess > 0 && segment.summary.base != active;
+            excess -= usize::from(goes);
+            goes
+        });
+    }
+
+    fn release_where(&mut self, mut goes: impl FnMut(&mut Segment) -> bool) {
+        let mut held = std::mem::take(&mut self.held);
+        held.retain(|base| {
+            let at = self.segment_at(*base);
+            !goes(&mut self.segments[at]) || self.segments[at].release()
+        });
+        self.held = held;
+        if self.active().file.is_none() {
+            self.recent = VecDeque::new();
+        }
+    }
+
+    /// How many segments hold a descriptor or indexes.
+    pub fn held_segments(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn open_files(&self) -> usize {
+        let is_open = |base: &&Offset| self.segments[self.segment_at(**base)].file.is_some();
+        self.held.iter().filter(is_open).count()
+    }
+
+    /// Closes the segments that nobody has used since the last call, or with `all`, every one.
+    /// No write or [`Prepare`] may be out.
+    pub fn release(&mut self, all: bool) {
+        assert!(self.in_flight.is_none(), "a write needs its segment's indexes");
+        self.release_where(|segment| !std::mem::take(&mut segment.used) || all);
+    }
+}

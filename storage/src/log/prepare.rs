@@ -1,0 +1,190 @@
+//! The slow steps that a write may need first: opening the active segment, trimming what a failed
+//! write left, rolling, and making names durable where a sync must count.
+
+use std::path::Path;
+
+use penstock_core::Offset;
+use penstock_core::batch::{Header, crc32c};
+use penstock_core::settings::TopicConfig;
+
+use super::{Log, Opened, Opener, Segment};
+use crate::disk::{Access, Disk};
+use crate::index::{Fingerprint, Indexes};
+use crate::segment::{self, Summary};
+use crate::{AtPath, Result, epochs, partition_dir};
+
+#[derive(Debug)]
+pub struct Prepare {
+    active: Opener,
+    trim: bool,
+    roll: Option<Summary>,
+    epoch_file: Option<String>,
+    barrier: Option<Barrier>,
+}
+
+/// After it, an fdatasync of the active segment makes the whole log durable.
+#[derive(Debug)]
+struct Barrier {
+    unsynced_segments: Vec<Offset>,
+    is_first: bool,
+}
+
+#[derive(Debug)]
+pub struct Prepared {
+    active: Opened,
+    rolled: Option<Opened>,
+    passed_barrier: bool,
+}
+
+impl Prepared {
+    pub fn rolled(&self) -> bool {
+        self.rolled.is_some()
+    }
+}
+
+impl Log {
+    /// What must happen before `next` can be staged or, with `None`, before a bare sync. `flush`
+    /// says that the write will be asked to sync.
+    pub fn prepare(
+        &self,
+        next: Option<&Header>,
+        config: &TopicConfig,
+        flush: bool,
+        wall_ms: i64,
+    ) -> Option<Prepare> {
+        let active = self.active();
+        let summary = &active.summary;
+        let roll = next.is_some_and(|next| self.must_roll(summary, next, config, wall_ms));
+        let may_sync = flush || config.flush_messages < i64::MAX;
+        let barrier = may_sync
+            && (roll || self.named != Some(summary.base) || self.synced_end < summary.base);
+        let is_open = active.file.is_some() && active.indexes.is_some();
+        if is_open && !(roll || barrier || self.needs_trim || self.epoch_file_is_stale) {
+            return None;
+        }
+        let closed_end = if roll { summary.end } else { summary.base };
+        Some(Prepare {
+            active: self.opener(self.segments.len() - 1, config.index_interval_bytes),
+            trim: self.needs_trim,
+            roll: roll.then(|| Summary::empty(summary.end, wall_ms)),
+            epoch_file: self.epoch_file_is_stale.then(|| self.epochs.to_text()),
+            barrier: barrier.then(|| Barrier {
+                unsynced_segments: self.unsynced_segments(closed_end),
+                is_first: self.named.is_none(),
+            }),
+        })
+    }
+
+    /// Whether a [`Prepare`] has something to tidy even if no write follows.
+    pub fn is_untidy(&self) -> bool {
+        self.epoch_file_is_stale
+    }
+
+    /// After a failed [`Prepare`], so that an idle log does not try again and again.
+    pub fn give_up_tidying(&mut self) {
+        self.epoch_file_is_stale = false;
+    }
+
+    /// The segments below `end` that hold unsynced batches.
+    pub(super) fn unsynced_segments(&self, end: Offset) -> Vec<Offset> {
+        let summaries = self.segments.iter().rev().map(|segment| &segment.summary);
+        let unsynced = summaries.take_while(|summary| summary.end > self.synced_end);
+        unsynced.map(|summary| summary.base).filter(|base| *base < end).collect()
+    }
+
+    pub(super) fn must_roll(
+        &self,
+        active: &Summary,
+        next: &Header,
+        config: &TopicConfig,
+        wall_ms: i64,
+    ) -> bool {
+        if active.size == 0 {
+            return false;
+        }
+        // Kafka goes by the records' time. The broker's own counts too, so that one record dated
+        // far ahead cannot hold a segment open.
+        let mut age = wall_ms.saturating_sub(active.created_ms);
+        if active.first_timestamp >= 0 {
+            age = age.max(next.max_timestamp().saturating_sub(active.first_timestamp));
+        }
+        let records = active.end - active.base + i64::from(next.last_offset_delta());
+        let indexes = self.active().indexes.as_ref();
+        active.size as usize + next.size() > config.segment_bytes as usize
+            || age > config.segment_ms - self.jitter_ms(active, config)
+            || records > i32::MAX.into()
+            || indexes.is_some_and(|indexes| indexes.is_full(config.segment_index_bytes))
+    }
+
+    /// The same for a segment at every call, and different between partitions.
+    fn jitter_ms(&self, active: &Summary, config: &TopicConfig) -> i64 {
+        let most = config.segment_jitter_ms.min(config.segment_ms);
+        if most <= 0 {
+            return 0;
+        }
+        let seed = u64::from(crc32c(self.dir.as_os_str().as_encoded_bytes())) << 32;
+        fastrand::Rng::with_seed(seed ^ active.base.0 as u64).i64(0..most)
+    }
+
+    pub fn prepared(&mut self, prepared: Prepared) {
+        (self.needs_trim, self.epoch_file_is_stale) = (false, false);
+        self.adopt(prepared.active);
+        if let Some(rolled) = prepared.rolled {
+            self.roll(rolled);
+        }
+        if prepared.passed_barrier {
+            let base = self.active().summary.base;
+            (self.named, self.synced_end) = (Some(base), self.synced_end.max(base));
+        }
+    }
+
+    pub(super) fn roll(&mut self, next: Opened) {
+        let closed = self.active_mut();
+        if let Some(indexes) = &mut closed.indexes {
+            indexes.note_newest(&closed.summary);
+        }
+        self.segments.push(Segment::new(next.summary, Fingerprint::default()));
+        self.recent.clear();
+        self.written_back = 0;
+        self.adopt(next);
+    }
+}
+
+impl Prepare {
+    pub fn run(self) -> Result<Prepared> {
+        let (disk, dir) = (&*self.active.disk, &*self.active.dir);
+        let active = self.active.run()?;
+        if self.trim {
+            let path = self.active.path();
+            active.file.set_size(active.summary.size.into()).at("trim", &path)?;
+            active.file.sync().synced(&path)?;
+        }
+        // Kafka's tools read this file; Penstock goes by its checkpoint and the batches.
+        if let Some(text) = self.epoch_file
+            && let Err(error) = disk.write(&dir.join(epochs::FILE_NAME), text.as_bytes())
+        {
+            tracing::warn!("{error}; it will be written again at the next start");
+        }
+        let rolled = self.roll.map(|summary| create_segment(disk, dir, summary)).transpose()?;
+        if let Some(barrier) = &self.barrier {
+            sync_segments(disk, dir, &barrier.unsynced_segments)?;
+            partition_dir::sync_names(disk, dir, barrier.is_first)?;
+        }
+        Ok(Prepared { active, rolled, passed_barrier: self.barrier.is_some() })
+    }
+}
+
+/// The `.log` comes last, so that a failure leaves no segment that the log does not know of.
+pub(super) fn create_segment(disk: &dyn Disk, dir: &Path, summary: Summary) -> Result<Opened> {
+    let indexes = Box::<Indexes>::default();
+    indexes.tails(Fingerprint::default()).write(disk, dir, summary.base)?;
+    let file = disk.open(&segment::path(dir, summary.base, segment::LOG), Access::Create)?;
+    Ok(Opened { summary, file, indexes: Some(indexes) })
+}
+
+pub(super) fn sync_segments(disk: &dyn Disk, dir: &Path, bases: &[Offset]) -> Result<()> {
+    bases.iter().try_for_each(|base| {
+        let path = segment::path(dir, *base, segment::LOG);
+        disk.open(&path, Access::Read)?.sync().synced(&path)
+    })
+}

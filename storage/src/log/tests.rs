@@ -1,0 +1,347 @@
+//! A log against a plain list of batches, through rolls, failures, truncation and power cuts.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use penstock_core::batch::{Batch, BatchBuilder};
+use penstock_core::settings::TopicConfig;
+use penstock_core::{Codec, LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::disk::{Disk, MemoryDisk};
+use crate::producers::Verdict;
+use crate::{StorageError, partition_dir};
+
+const DIR: &str = "data/events-0";
+const TOPIC: TopicId = TopicId(Uuid([7; 16]));
+
+struct Rig {
+    disk: MemoryDisk,
+    config: TopicConfig,
+    log: Log,
+    /// What the log should hold.
+    batches: Vec<Batch>,
+    epoch: i32,
+    wall_ms: i64,
+}
+
+fn open(disk: &MemoryDisk, config: &TopicConfig) -> Result<Log> {
+    Log::open(Arc::new(disk.clone()), DIR.as_ref(), TOPIC, config, 0)
+}
+
+fn batch(rng: &mut fastrand::Rng, sequence: i32) -> Batch {
+    let mut builder = BatchBuilder::idempotent(ProducerId(1), 0, sequence);
+    for _ in 0..rng.usize(1..4) {
+        let size = if rng.u8(..8) == 0 { rng.usize(..1500) } else { rng.usize(..60) };
+        builder = builder.record(rng.i64(0..1000), None, Some(&vec![rng.u8(1..); size]));
+    }
+    builder.build(if rng.u8(..4) == 0 { Codec::Snappy } else { Codec::None })
+}
+
+impl Rig {
+    fn new(segment_bytes: u32) -> Self {
+        let config = TopicConfig { segment_bytes, index_interval_bytes: 200, ..Default::default() };
+        let disk = MemoryDisk::default();
+        disk.create_dir("data".as_ref()).unwrap();
+        disk.sync_filesystem("data".as_ref()).unwrap();
+        let log = open(&disk, &config).unwrap();
+        Self { disk, config, log, batches: Vec::new(), epoch: 0, wall_ms: 0 }
+    }
+
+    fn write(&mut self, mut batch: Batch) -> Result<()> {
+        let (log, config) = (&mut self.log, &self.config);
+        batch.header.assign(log.end(), LeaderEpoch(self.epoch));
+        while let Some(work) = log.prepare(Some(&batch.header), config, false, self.wall_ms) {
+            log.prepared(work.run()?);
+        }
+        log.stage(batch.clone(), config, self.wall_ms);
+        let write = log.begin_write(config, false).unwrap();
+        let outcome = write.run();
+        log.end_write(write, outcome)?;
+        self.batches.push(batch);
+        Ok(())
+    }
+
+    /// One producer writes it all, so a batch's sequence is its offset.
+    fn append(&mut self, rng: &mut fastrand::Rng, count: usize) -> Result<()> {
+        (0..count).try_for_each(|_| {
+            self.epoch += i32::from(rng.u8(..10) == 0);
+            self.write(batch(rng, self.log.end().0 as i32))
+        })
+    }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        self.log.checkpointed(self.log.checkpoint(Offset(0)).run()?);
+        Ok(())
+    }
+
+    /// Opens the log again, and requires a prefix of the batches that reaches `durable`.
+    fn reopen(&mut self, durable: Offset) {
+        if partition_dir::topic_id(&self.disk, DIR.as_ref()).unwrap().is_none() {
+            partition_dir::set_aside(&self.disk, DIR.as_ref(), Uuid([self.epoch as u8; 16]))
+                .unwrap();
+            self.epoch += 1;
+        }
+        self.log = open(&self.disk, &self.config).unwrap();
+        assert!(self.log.end() >= durable, "{} was synced, not {}", durable, self.log.end());
+        self.batches.retain(|batch| batch.header.base_offset() < self.log.end());
+        self.check();
+    }
+
+    fn read(&mut self, wanted: Wanted) -> Slice {
+        match self.log.read(wanted, 200).unwrap() {
+            Read::Ready(slice) => slice,
+            Read::Cold(work) => {
+                let (slice, opened) = work.run().unwrap();
+                self.log.adopt(opened);
+                slice
+            }
+        }
+    }
+
+    fn check(&mut self) {
+        let end = self.batches.last().map_or(Offset(0), |last| last.header.next_offset());
+        assert_eq!(self.log.end(), end);
+        for batch in self.batches.clone() {
+            let (offset, epoch) = (batch.header.last_offset(), batch.header.leader_epoch());
+            let slice = self.read(Wanted { offset, below: end, max_bytes: 1, at_least_one: true });
+            assert_eq!(slice.records.load().unwrap(), batch.to_vec());
+            assert_eq!(self.log.epochs().at(offset), epoch);
+        }
+        let next = batch(&mut fastrand::Rng::with_seed(0), end.0 as i32).header;
+        let verdict = self.log.producers().check(&next.sequenced().unwrap(), 0);
+        assert!(!matches!(verdict, Verdict::Duplicate(_) | Verdict::Resumes), "{verdict:?}");
+        let newest = self.batches.iter().map(|batch| batch.header.max_timestamp()).max();
+        assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
+    }
+
+    fn file(&self, base: i64, extension: &str) -> File {
+        let path = segment::path(DIR.as_ref(), Offset(base), extension);
+        self.disk.open(&path, Access::Write).unwrap()
+    }
+}
+
+fn first_at_or_after(batches: &[Batch], timestamp: i64) -> Option<(i64, i64)> {
+    let records = batches.iter().flat_map(|Batch { header, records }| {
+        let (codec, mut scratch) = (header.codec().unwrap(), Vec::new());
+        let plain =
+            penstock_core::batch::decompress(codec, records, 1 << 20, &mut scratch).unwrap();
+        let stamps = penstock_core::batch::Records::new(plain).map(|r| r.unwrap().timestamp_delta);
+        let stamps: Vec<_> = stamps.map(|delta| header.timestamp_at(delta)).collect();
+        (header.base_offset().0..).zip(stamps)
+    });
+    records.into_iter().find(|record| record.1 >= timestamp)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_read_returns_what_a_walk_over_the_batches_would(seed: u64, cold: bool, reopened: bool) {
+        let (rng, mut rig) = (&mut fastrand::Rng::with_seed(seed), Rig::new(20_000));
+        rig.append(rng, 120).unwrap();
+        if reopened {
+            rig.checkpoint().unwrap();
+            rig.reopen(rig.log.end());
+        }
+        rig.disk.set_cold(cold);
+        for _ in 0..50 {
+            let first = rng.usize(..rig.batches.len());
+            let allowed = rig.batches[first..rng.usize(first + 1..=rig.batches.len())].to_vec();
+            let head = allowed[0].header;
+            let wanted = Wanted {
+                offset: Offset(rng.i64(head.base_offset().0..head.next_offset().0)),
+                below: allowed.last().unwrap().header.next_offset(),
+                max_bytes: rng.usize(..6000),
+                at_least_one: rng.bool(),
+            };
+            let slice = rig.read(wanted);
+            let read = slice.records.load().unwrap();
+            let all: Vec<u8> = allowed.iter().flat_map(Batch::to_vec).collect();
+            prop_assert!(all.starts_with(&read));
+            prop_assert_eq!(slice.has_more, read.len() < all.len());
+            prop_assert!(read.len() <= wanted.max_bytes.max(head.size()));
+            let fits = wanted.at_least_one || head.size() <= wanted.max_bytes;
+            prop_assert_eq!(read.len() >= head.size(), fits);
+        }
+    }
+
+    #[test]
+    fn a_time_finds_what_a_walk_over_the_records_would(seed: u64) {
+        let (rng, mut rig) = (&mut fastrand::Rng::with_seed(seed), Rig::new(5000));
+        rig.append(rng, 60).unwrap();
+        rig.log = rig.log.truncate(Offset(rng.i64(..100).max(40)), &rig.config, 0).unwrap();
+        rig.batches.retain(|batch| batch.header.base_offset() < rig.log.end());
+        for timestamp in (0..20).map(|_| rng.i64(900..1010)).chain([0]) {
+            let found = rig.log.find_time(timestamp, 200).map(|work| work.run().unwrap().0);
+            let found = found.map(|found| (found.offset.0, found.timestamp));
+            prop_assert_eq!(found, first_at_or_after(&rig.batches, timestamp));
+        }
+    }
+
+    #[test]
+    fn no_failure_or_power_cut_loses_a_synced_batch_or_mixes_histories(seed: u64, flush: bool) {
+        let (rng, mut rig) = (&mut fastrand::Rng::with_seed(seed), Rig::new(5000));
+        rig.config.flush_messages = if flush { 1 } else { i64::MAX };
+        for _ in 0..25 {
+            rig.disk.fail_after((rng.u8(..3) == 0).then(|| rng.u64(..20)));
+            let mut durable = rig.log.synced_end();
+            let mut must_restart = rng.u8(..5) == 0;
+            let mut outcome = Ok(());
+            match rng.u8(..6) {
+                0 => outcome = rig.checkpoint(),
+                1 => rig.log.release(true),
+                2 => {
+                    let offset = Offset(rng.i64(0..=rig.log.end().0));
+                    let kept = |batch: &&Batch| batch.header.last_offset() < offset;
+                    let end = rig.batches.iter().rfind(kept).map(|last| last.header.next_offset());
+                    durable = durable.min(end.unwrap_or_default());
+                    let placeholder = Rig::new(1).log;
+                    let log = std::mem::replace(&mut rig.log, placeholder);
+                    match log.truncate(offset, &rig.config, 0) {
+                        Ok(log) => {
+                            rig.log = log;
+                            rig.batches.retain(|batch| kept(&batch));
+                        }
+                        Err(_) => must_restart = true,
+                    }
+                }
+                _ => {
+                    outcome = rig.append(rng, 8);
+                    durable = if flush { rig.log.end() } else { rig.log.synced_end() };
+                }
+            }
+            rig.disk.fail_after(None);
+            if let Err(StorageError::Sync { .. }) = outcome {
+                // The batch whose sync failed may yet be found whole, so the story ends here.
+                rig.disk.lose_power(rng);
+                if durable > Offset(0) {
+                    prop_assert!(open(&rig.disk, &rig.config).unwrap().end() >= durable);
+                }
+                break;
+            }
+            if must_restart {
+                rig.disk.lose_power(rng);
+                rig.reopen(durable);
+            }
+            rig.check();
+        }
+    }
+}
+
+#[test]
+fn a_log_cut_or_torn_at_any_byte_keeps_exactly_the_batches_before_it() {
+    let (rng, mut rig) = (&mut fastrand::Rng::with_seed(3), Rig::new(1 << 20));
+    rig.append(rng, 4).unwrap();
+    rig.checkpoint().unwrap();
+    rig.append(rng, 8).unwrap();
+    let (disk, batches) = (rig.disk.clone(), rig.batches.clone());
+    let ends: Vec<u64> =
+        (1..=12).map(|n| batches[..n].iter().map(|batch| batch.size() as u64).sum()).collect();
+    for (at, torn) in (ends[3]..ends[11]).flat_map(|at| [(at, false), (at, true)]) {
+        (rig.disk, rig.batches) = (disk.fork(), batches.clone());
+        let file = rig.file(0, segment::LOG);
+        file.set_size(at).unwrap();
+        if torn {
+            file.write_at(&vec![0xa5; (ends[11] - at) as usize], at).unwrap();
+        }
+        rig.reopen(Offset(0));
+        let whole = ends.iter().filter(|end| **end <= at).count();
+        assert_eq!((rig.batches.len(), file.size().unwrap()), (whole, ends[whole - 1]));
+        rig.append(rng, 1).unwrap();
+        rig.check();
+    }
+}
+
+#[test]
+fn damage_below_the_recovery_point_is_an_error_and_nothing_is_cut() {
+    let (rng, mut rig) = (&mut fastrand::Rng::with_seed(4), Rig::new(1 << 20));
+    rig.append(rng, 10).unwrap();
+    rig.checkpoint().unwrap();
+    let file = rig.file(0, segment::LOG);
+    let size = file.size().unwrap() - 1;
+    file.set_size(size).unwrap();
+    assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::Damaged { .. })));
+    rig.disk.write(&Path::new(DIR).join(CHECKPOINT_FILE), b"not a checkpoint").unwrap();
+    assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::Damaged { .. })));
+    assert_eq!(file.size().unwrap(), size);
+}
+
+#[test]
+fn a_checkpoint_from_a_later_release_is_refused() {
+    let rig = Rig::new(1 << 20);
+    let contents = crate::sealed::encode(2, &"more than this release knows");
+    rig.disk.write(&Path::new(DIR).join(CHECKPOINT_FILE), &contents).unwrap();
+    assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::FromTheFuture { .. })));
+}
+
+#[test]
+fn a_wrong_index_is_rebuilt_as_it_was() {
+    let (rng, mut rig) = (&mut fastrand::Rng::with_seed(5), Rig::new(5000));
+    rig.append(rng, 60).unwrap();
+    rig.checkpoint().unwrap();
+    let path = segment::path(DIR.as_ref(), Offset(0), segment::OFFSET_INDEX);
+    let good = rig.disk.read(&path).unwrap();
+    rig.file(0, segment::OFFSET_INDEX).write_at(&[1], 7).unwrap();
+    assert_ne!(rig.disk.read(&path).unwrap(), good);
+    rig.reopen(rig.log.end());
+    assert_eq!(rig.disk.read(&path).unwrap(), good);
+}
+
+#[test]
+fn all_five_batches_of_a_producer_outlive_a_restart_from_the_checkpoint() {
+    let (rng, mut rig) = (&mut fastrand::Rng::with_seed(6), Rig::new(1 << 20));
+    rig.append(rng, 9).unwrap();
+    rig.checkpoint().unwrap();
+    rig.reopen(rig.log.end());
+    for Batch { header, .. } in &rig.batches[4..] {
+        let verdict = rig.log.producers().check(&header.sequenced().unwrap(), 0);
+        assert!(matches!(verdict, Verdict::Duplicate(k) if k.base_offset == header.base_offset()));
+    }
+}
+
+#[test]
+fn a_range_taken_before_a_truncation_is_never_refilled() {
+    for offset in [0, 1] {
+        let mut rig = Rig::new(1 << 20);
+        let large = |byte| BatchBuilder::default().record(0, None, Some(&[byte; 5000]));
+        (0..2).for_each(|_| rig.write(large(1).build(Codec::None)).unwrap());
+        let (offset, below) = (Offset(offset), Offset(2));
+        let pending = rig.read(Wanted { offset, below, max_bytes: 1, at_least_one: true });
+        rig.log = rig.log.truncate(offset, &rig.config, 0).unwrap();
+        (0..2).for_each(|_| rig.write(large(2).build(Codec::None)).unwrap());
+        assert!(pending.records.load().is_err());
+    }
+}
+
+#[test]
+fn a_segment_rolls_by_the_records_time_or_the_brokers() {
+    let dated =
+        |timestamp| BatchBuilder::default().record(timestamp, None, None).build(Codec::None);
+    let mut rig = Rig::new(1 << 20);
+    rig.config.segment_ms = 1000;
+    let mut segments_after = |timestamp, wall_ms| {
+        rig.wall_ms = wall_ms;
+        rig.write(dated(timestamp)).unwrap();
+        rig.log.segments.len()
+    };
+    assert_eq!([(5, 0), (1005, 0), (1006, 0)].map(|(t, now)| segments_after(t, now)), [1, 1, 2]);
+    assert_eq!(
+        [(i64::MAX, 0), (7, 1000), (7, 1001)].map(|(t, now)| segments_after(t, now)),
+        [3, 3, 4]
+    );
+}
+
+#[test]
+fn an_idle_log_holds_no_file_and_no_index() {
+    let (rng, mut rig) = (&mut fastrand::Rng::with_seed(7), Rig::new(5000));
+    rig.append(rng, 200).unwrap();
+    assert!(rig.log.open_files() <= OPEN_CLOSED_SEGMENTS + 1);
+    rig.checkpoint().unwrap();
+    rig.log.release(false);
+    rig.log.release(false);
+    assert_eq!((rig.log.held_segments(), rig.log.recent.capacity()), (0, 0));
+    rig.check();
+}

@@ -1,0 +1,210 @@
+//! What a log remembers of each idempotent producer: its epoch and its last five batches.
+
+use std::collections::BTreeMap;
+
+use penstock_core::batch::{Header, Sequenced};
+use penstock_core::{Offset, ProducerId};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+/// As many as a producer may have in flight.
+const KEPT_BATCHES: usize = 5;
+/// Anyone can make up producer ids. Past this many, the quarter longest idle expires early.
+const MAX_PRODUCERS: usize = 100_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Producers(BTreeMap<ProducerId, Box<Producer>>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Producer {
+    pub epoch: i16,
+    pub next_sequence: i32,
+    /// By the broker's clock, so that replaying old events does not expire a live producer.
+    pub last_write_ms: i64,
+    pub batches: SmallVec<[Kept; KEPT_BATCHES]>,
+}
+
+/// A batch that is in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kept {
+    pub first_sequence: i32,
+    pub records: i32,
+    pub base_offset: Offset,
+    pub max_timestamp: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The batch is the producer's next.
+    Next,
+    /// The producer is new or has expired, and starts above sequence 0.
+    Resumes,
+    Duplicate(Kept),
+    OutOfOrder {
+        expected: i32,
+    },
+    Fenced {
+        epoch: i16,
+    },
+}
+
+/// What a producer's entry was before a write, in case the write fails.
+pub(crate) type Undo = (ProducerId, Option<Producer>);
+
+impl Producers {
+    /// Producers that have not written since `expired_before_ms` count as unknown.
+    pub fn check(&self, batch: &Sequenced, expired_before_ms: i64) -> Verdict {
+        let known = self.0.get(&batch.producer);
+        let Some(known) = known.filter(|known| known.last_write_ms >= expired_before_ms) else {
+            return if batch.first == 0 { Verdict::Next } else { Verdict::Resumes };
+        };
+        if batch.epoch < known.epoch {
+            return Verdict::Fenced { epoch: known.epoch };
+        }
+        let same_epoch = batch.epoch == known.epoch;
+        let expected = if same_epoch { known.next_sequence } else { 0 };
+        let repeats = |kept: &&Kept| {
+            let last = kept.first_sequence.wrapping_add(kept.records - 1) & i32::MAX;
+            same_epoch && (kept.first_sequence, last) == (batch.first, batch.last)
+        };
+        match known.batches.iter().find(repeats) {
+            Some(kept) => Verdict::Duplicate(*kept),
+            None if batch.first == expected => Verdict::Next,
+            None => Verdict::OutOfOrder { expected },
+        }
+    }
+
+    /// Notes a batch that has its offsets. Leaders, followers and recovery all come through here.
+    pub(crate) fn add(&mut self, header: &Header, wall_ms: i64) -> Option<Undo> {
+        let batch = header.sequenced()?;
+        if self.0.len() >= MAX_PRODUCERS && !self.0.contains_key(&batch.producer) {
+            self.expire_longest_idle();
+        }
+        let before = self.0.get(&batch.producer).map(|known| Producer::clone(known));
+        let continued =
+            |known: &&Producer| known.epoch == batch.epoch && known.next_sequence == batch.first;
+        let earlier = before.as_ref().filter(continued).map_or(&[][..], |known| &known.batches);
+        let mut batches =
+            SmallVec::from_slice(&earlier[earlier.len().saturating_sub(KEPT_BATCHES - 1)..]);
+        batches.push(Kept {
+            first_sequence: batch.first,
+            records: header.last_offset_delta() + 1,
+            base_offset: header.base_offset(),
+            max_timestamp: header.max_timestamp(),
+        });
+        let next_sequence = batch.last.wrapping_add(1) & i32::MAX;
+        let after = Producer { epoch: batch.epoch, next_sequence, last_write_ms: wall_ms, batches };
+        self.restore((batch.producer, Some(after)));
+        Some((batch.producer, before))
+    }
+
+    pub(crate) fn restore(&mut self, (id, state): Undo) {
+        match (self.0.get_mut(&id), state) {
+            (Some(known), Some(state)) => **known = state,
+            (None, Some(state)) => drop(self.0.insert(id, Box::new(state))),
+            (_, None) => drop(self.0.remove(&id)),
+        }
+    }
+
+    /// Forgets the batches from `end` on. None older need be found again: a producer that sent
+    /// five batches had its answer to every one before them.
+    pub(crate) fn truncate(&mut self, end: Offset) {
+        for producer in self.0.values_mut() {
+            if let Some(cut) = producer.batches.iter().position(|kept| kept.base_offset >= end) {
+                producer.next_sequence = producer.batches[cut].first_sequence;
+                producer.batches.truncate(cut);
+            }
+        }
+    }
+
+    pub(crate) fn expire(&mut self, before_ms: i64) {
+        self.0.retain(|_, producer| producer.last_write_ms >= before_ms);
+    }
+
+    fn expire_longest_idle(&mut self) {
+        let mut by_age: Vec<_> =
+            self.0.iter().map(|(id, producer)| (producer.last_write_ms, *id)).collect();
+        let (idle, ..) = by_age.select_nth_unstable(MAX_PRODUCERS / 4);
+        idle.iter().for_each(|(_, id)| drop(self.0.remove(id)));
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ProducerId, &Producer)> {
+        self.0.iter().map(|(id, producer)| (*id, &**producer))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_core::batch::BatchBuilder;
+    use penstock_core::{Codec, LeaderEpoch};
+
+    use super::*;
+
+    fn header(producer: i64, epoch: i16, sequence: i32, offset: i64) -> Header {
+        let builder = BatchBuilder::idempotent(ProducerId(producer), epoch, sequence);
+        let mut header = builder.record(0, None, None).build(Codec::None).header;
+        header.assign(Offset(offset), LeaderEpoch(0));
+        header
+    }
+
+    fn check(producers: &Producers, epoch: i16, sequence: i32) -> Verdict {
+        producers.check(&header(1, epoch, sequence, 0).sequenced().unwrap(), 0)
+    }
+
+    fn wrote(sequences: impl IntoIterator<Item = i32>) -> Producers {
+        let mut producers = Producers::default();
+        for (offset, sequence) in (0..).zip(sequences) {
+            producers.add(&header(1, 3, sequence, offset), 100);
+        }
+        producers
+    }
+
+    #[test]
+    fn the_last_five_batches_are_known_again() {
+        let producers = wrote(0..7);
+        for sequence in 2..7 {
+            let Verdict::Duplicate(kept) = check(&producers, 3, sequence) else { panic!() };
+            assert_eq!(kept.base_offset, Offset(sequence.into()));
+        }
+        assert_eq!(check(&producers, 3, 1), Verdict::OutOfOrder { expected: 7 });
+        assert_eq!(check(&producers, 3, 7), Verdict::Next);
+        assert_eq!(check(&producers, 3, 8), Verdict::OutOfOrder { expected: 7 });
+    }
+
+    #[test]
+    fn a_new_epoch_starts_at_zero_and_an_old_one_is_fenced() {
+        let producers = wrote(0..2);
+        assert_eq!(check(&producers, 4, 0), Verdict::Next);
+        assert_eq!(check(&producers, 4, 2), Verdict::OutOfOrder { expected: 0 });
+        assert_eq!(check(&producers, 2, 2), Verdict::Fenced { epoch: 3 });
+    }
+
+    #[test]
+    fn zero_follows_the_greatest_sequence() {
+        assert_eq!(check(&wrote([i32::MAX]), 3, 0), Verdict::Next);
+    }
+
+    #[test]
+    fn an_expired_producer_resumes_anywhere() {
+        let batch = header(1, 3, 50, 0).sequenced().unwrap();
+        assert_eq!(wrote(0..2).check(&batch, 101), Verdict::Resumes);
+    }
+
+    #[test]
+    fn a_truncated_batch_is_expected_again() {
+        let mut producers = wrote(0..7);
+        producers.truncate(Offset(2));
+        assert_eq!(check(&producers, 3, 2), Verdict::Next);
+        assert_eq!(check(&producers, 3, 3), Verdict::OutOfOrder { expected: 2 });
+    }
+
+    #[test]
+    fn made_up_producers_cannot_fill_memory() {
+        let mut producers = Producers::default();
+        for id in 0..=MAX_PRODUCERS as i64 {
+            producers.add(&header(id, 0, 0, id), id);
+        }
+        assert_eq!(producers.iter().count(), MAX_PRODUCERS / 4 * 3 + 1);
+        assert_eq!(producers.iter().next().unwrap().0, ProducerId(MAX_PRODUCERS as i64 / 4));
+    }
+}

@@ -1,0 +1,140 @@
+//! One `.log` file: its name, a summary of what it holds, and a cursor over its batches.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use penstock_core::Offset;
+use penstock_core::batch::{HEADER_BYTES, Header};
+use serde::{Deserialize, Serialize};
+
+use crate::disk::DiskFile;
+
+pub const LOG: &str = "log";
+pub const OFFSET_INDEX: &str = "index";
+pub const TIME_INDEX: &str = "timeindex";
+
+/// How much a cursor reads at a time when it will go through a whole file.
+pub const SCAN_BYTES: usize = 256 << 10;
+
+pub fn path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
+    dir.join(format!("{base:020}.{extension}"))
+}
+
+/// The base offset and the extension in the name of one of a segment's files.
+pub fn parse_name(name: &str) -> Option<(Offset, &str)> {
+    let (digits, extension) = name.split_once('.')?;
+    let well_formed = digits.len() == 20 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    Some((Offset(digits.parse().ok().filter(|_| well_formed)?), extension))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub base: Offset,
+    /// The offset after the last batch.
+    pub end: Offset,
+    pub size: u32,
+    pub created_ms: i64,
+    /// The first batch's max timestamp, from which rolling by time counts.
+    pub first_timestamp: i64,
+    /// The greatest timestamp, and the last offset of the first batch to have it.
+    pub newest: (i64, Offset),
+}
+
+impl Summary {
+    pub fn empty(base: Offset, created_ms: i64) -> Self {
+        Self { base, end: base, size: 0, created_ms, first_timestamp: -1, newest: (-1, base) }
+    }
+
+    pub fn add(&mut self, header: &Header) {
+        if self.size == 0 {
+            self.first_timestamp = header.max_timestamp();
+        }
+        if header.max_timestamp() > self.newest.0 {
+            self.newest = (header.max_timestamp(), header.last_offset());
+        }
+        self.end = header.next_offset();
+        self.size += header.size() as u32;
+    }
+}
+
+/// Whether a read may wait for the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Never,
+    Allowed,
+}
+
+/// Reads a file through a window. Damage is reported as [`io::ErrorKind::InvalidData`].
+pub struct Cursor<'a> {
+    file: &'a dyn DiskFile,
+    size: u32,
+    wait: Wait,
+    read_ahead: usize,
+    window: Vec<u8>,
+    window_at: u32,
+}
+
+pub fn damage(position: u32, what: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("at byte {position}, {what}"))
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(file: &'a dyn DiskFile, size: u32, read_ahead: usize, wait: Wait) -> Self {
+        Self { file, size, wait, read_ahead, window: Vec::new(), window_at: 0 }
+    }
+
+    /// The bytes, if the last read happened to bring them.
+    pub fn held(&self, position: u32, size: usize) -> Option<&[u8]> {
+        let start = position.checked_sub(self.window_at)? as usize;
+        self.window.get(start..start + size)
+    }
+
+    pub fn bytes(&mut self, position: u32, size: usize) -> io::Result<&[u8]> {
+        let left = self.size.saturating_sub(position) as usize;
+        if size > left {
+            return Err(damage(position, "the file ends in the middle of a batch"));
+        }
+        if self.held(position, size).is_none() {
+            let mut window = std::mem::take(&mut self.window);
+            window.resize(size.max(self.read_ahead).min(left), 0);
+            match self.wait {
+                Wait::Never => self.file.read_cached(&mut window, position.into())?,
+                Wait::Allowed => self.file.read_at(&mut window, position.into())?,
+            }
+            (self.window, self.window_at) = (window, position);
+        }
+        Ok(self.held(position, size).expect("the window was just filled"))
+    }
+
+    /// The header of a batch that lies wholly within the file.
+    pub fn header(&mut self, position: u32) -> io::Result<Header> {
+        let header = Header::read(self.bytes(position, HEADER_BYTES)?);
+        let header = header.map_err(|fault| damage(position, fault))?;
+        header
+            .filter(|header| header.size() <= (self.size - position) as usize)
+            .ok_or_else(|| damage(position, "the file ends in the middle of a batch"))
+    }
+
+    /// The records under a header, with their checksum verified.
+    pub fn records(&mut self, position: u32, header: &Header) -> io::Result<&[u8]> {
+        let records = self.bytes(position + HEADER_BYTES as u32, header.size() - HEADER_BYTES)?;
+        header.verify(records).map_err(|fault| damage(position, fault))?;
+        Ok(records)
+    }
+
+    /// The first batch from `position` on that `wanted` accepts, and where it lies.
+    pub fn find(
+        &mut self,
+        mut position: u32,
+        mut wanted: impl FnMut(&Header) -> bool,
+    ) -> io::Result<Option<(u32, Header)>> {
+        while position < self.size {
+            let header = self.header(position)?;
+            if wanted(&header) {
+                return Ok(Some((position, header)));
+            }
+            position += header.size() as u32;
+        }
+        Ok(None)
+    }
+}
