@@ -1,1 +1,23 @@
 //! Shard threads, mailboxes and sockets. Nothing here knows what a frame means.
+
+mod buffers;
+mod cpus;
+mod dial;
+mod executor;
+mod helpers;
+mod inbound;
+mod listener;
+mod mailbox;
+mod outbound;
+mod reactor;
+mod ring;
+
+pub use buffers::spare_address_space;
+pub use cpus::shard_cpus;
+pub use executor::{Parking, spawn_shard};
+pub use helpers::Helpers;
+pub use listener::{ListenError, SocketOptions, listen};
+pub use mailbox::{Doorbell, Mailbox};
+pub use outbound::Chunk;
+pub use reactor::{Appetite, CloseCause, ConnectionId, Event, Limits, Reactor};
+pub use ring::{RingRefused, check_io_uring};

@@ -1,0 +1,36 @@
+//! Connecting to another node. Resolving a name blocks, so each attempt has a thread of its own.
+
+use std::io;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+const STACK_BYTES: usize = 256 << 10;
+
+/// The error is `ConnectionRefused` only if every address of the host refused.
+pub(crate) fn dial(
+    host: String,
+    port: u16,
+    done: impl FnOnce(io::Result<TcpStream>) + Send + 'static,
+) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name("dial".into()).stack_size(STACK_BYTES);
+    thread.spawn(move || done(connect(&host, port))).map(drop)
+}
+
+fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut failure: Option<io::Error> = None;
+    for address in (host, port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, TIMEOUT) {
+            // Dialling a free local port can be given that very port, and so reach itself.
+            Ok(socket) if socket.local_addr()? == address => {
+                socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+            }
+            Ok(socket) => return socket.set_nodelay(true).map(|()| socket),
+            Err(error) => {
+                let refused = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+                failure = failure.filter(|earlier| !refused(earlier)).or(Some(error));
+            }
+        }
+    }
+    Err(failure.unwrap_or_else(|| io::Error::other("no address answers")))
+}

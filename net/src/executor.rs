@@ -1,0 +1,55 @@
+//! A shard's thread: a pinned glommio executor. This is the only module that knows glommio.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use glommio::io::PollableFd;
+use glommio::{LocalExecutorBuilder, Placement};
+
+use crate::Reactor;
+
+/// A shard with traffic waits in its own ring, at one system call a turn. After this long without
+/// any it hands the core to the executor, which takes several.
+const LINGER: Duration = Duration::from_millis(20);
+/// Glommio's least. Sockets and appends use the shard's own ring and buffers.
+const EXECUTOR_IO_MEMORY: usize = 64 << 10;
+const EXECUTOR_RING_DEPTH: usize = 32;
+
+/// Runs `main` on a new thread pinned to `cpu`, or tells `failed` why no executor could start.
+pub fn spawn_shard(
+    name: String,
+    cpu: usize,
+    main: impl AsyncFnOnce() + Send + 'static,
+    failed: impl FnOnce(String) + Send + 'static,
+) -> io::Result<std::thread::JoinHandle<()>> {
+    std::thread::Builder::new().name(name).spawn(move || {
+        let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu));
+        match builder.io_memory(EXECUTOR_IO_MEMORY).ring_depth(EXECUTOR_RING_DEPTH).make() {
+            Ok(executor) => executor.run(main()),
+            Err(error) => failed(format!("cannot start an executor on CPU {cpu}: {error}")),
+        }
+    })
+}
+
+/// Lets a reactor wait from inside a shard's executor.
+pub struct Parking(PollableFd<RawFd>);
+
+impl Parking {
+    /// `reactor` must outlive this value.
+    pub fn new<F>(reactor: &Reactor<F>) -> Self {
+        Self(PollableFd::new(reactor.ring_descriptor()).expect("this runs on a shard"))
+    }
+
+    /// As [`Reactor::wait`], while giving the executor's other tasks their turns.
+    pub async fn wait<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
+        glommio::yield_if_needed().await;
+        let timeout = reactor.begin_wait(timeout);
+        if !reactor.poll(timeout.min(LINGER)) && timeout > LINGER {
+            // Whether the ring or the timer ended the wait, the next poll tells.
+            let _ = glommio::future::timeout(timeout - LINGER, self.0.readable()).await;
+            reactor.poll(Duration::ZERO);
+        }
+        reactor.end_wait();
+    }
+}

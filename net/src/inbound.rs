@@ -1,0 +1,157 @@
+//! Cuts a socket's bytes into length-prefixed frames.
+//!
+//! A length alone reserves nothing: a frame's buffer grows with the bytes that have come, or
+//! starts at the size of the connection's last frame. An idle connection holds no buffer.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::TcpStream;
+
+use bytes::{Buf, Bytes};
+
+use crate::CloseCause;
+use crate::buffers::{Buffer, Pool, SMALLEST, capacity_for};
+
+const PREFIX: usize = 4;
+/// Small frames are read this many bytes at a time.
+const READ_BYTES: usize = 128 << 10;
+/// A frame above this is read on its own, so that the next one need not be moved.
+const LARGE_FRAME: usize = 32 << 10;
+const GROWTH: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Inbound {
+    pub frames: VecDeque<Bytes>,
+    /// The start of the next frame.
+    partial: Option<Buffer>,
+    /// With its prefix.
+    last_frame: usize,
+}
+
+pub(crate) struct Received {
+    pub bytes: usize,
+    /// The socket had no more.
+    pub drained: bool,
+}
+
+fn stated_size(bytes: &[u8]) -> Option<usize> {
+    bytes.first_chunk().map(|prefix| PREFIX + u32::from_be_bytes(*prefix) as usize)
+}
+
+impl Inbound {
+    fn started(&self) -> &[u8] {
+        self.partial.as_ref().map_or(&[], |partial| &partial.bytes)
+    }
+
+    /// The memory held by a frame that has not all come.
+    pub fn partial_bytes(&self) -> usize {
+        self.partial.as_ref().map_or(0, Buffer::capacity)
+    }
+
+    /// The size of the frame now arriving, once its prefix has.
+    pub fn frame_size(&self) -> Option<usize> {
+        stated_size(self.started())
+    }
+
+    /// How many bytes the buffer should hold after the next read.
+    pub fn target(&self) -> usize {
+        self.target_after(self.started())
+    }
+
+    fn target_after(&self, started: &[u8]) -> usize {
+        match stated_size(started) {
+            Some(size) if size > LARGE_FRAME => {
+                let backed = capacity_for(self.last_frame + PREFIX).max(READ_BYTES);
+                let backed = match self.partial_bytes() {
+                    capacity if capacity > started.len() => backed.max(capacity),
+                    _ => backed.max(started.len() * GROWTH),
+                };
+                backed.min(size + PREFIX)
+            }
+            None if self.last_frame > LARGE_FRAME => (self.last_frame + PREFIX).min(2 << 20),
+            _ => READ_BYTES,
+        }
+    }
+
+    /// A target that needs no more memory than a connection is always allowed.
+    pub fn frugal_target(&self) -> Option<usize> {
+        let room = self.partial_bytes().max(SMALLEST);
+        (self.started().len() < room).then(|| room.min(self.target()))
+    }
+
+    /// Reads once, until the buffer holds at most `target` bytes.
+    pub fn receive(
+        &mut self,
+        socket: &TcpStream,
+        pool: &mut Pool,
+        target: usize,
+        max_frame_bytes: usize,
+    ) -> Result<Received, CloseCause> {
+        let mut buffer = match self.partial.take() {
+            Some(partial) if partial.capacity() >= target => partial,
+            other => lend(pool, target, other.as_ref().map_or(&[], |partial| &partial.bytes))?,
+        };
+        let room = target - buffer.bytes.len();
+        let spare = &mut buffer.bytes.spare_capacity_mut()[..room];
+        let bytes = match socket2::SockRef::from(socket).recv(spare) {
+            Ok(0) => return Err(CloseCause::Hangup),
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(error) => return Err(CloseCause::Io(error)),
+        };
+        // SAFETY: the kernel has just written that many bytes at the start of the spare capacity.
+        unsafe { buffer.bytes.set_len(buffer.bytes.len() + bytes) };
+        let drained = bytes < room;
+        self.split(buffer, pool, drained, max_frame_bytes)?;
+        Ok(Received { bytes, drained })
+    }
+
+    fn split(
+        &mut self,
+        mut buffer: Buffer,
+        pool: &mut Pool,
+        drained: bool,
+        max_frame_bytes: usize,
+    ) -> Result<(), CloseCause> {
+        let (mut whole, mut oversized) = (0, None);
+        while let Some(size) = stated_size(&buffer.bytes[whole..]) {
+            if size - PREFIX > max_frame_bytes {
+                oversized = Some(size - PREFIX);
+            }
+            if oversized.is_some() || whole + size > buffer.bytes.len() {
+                break;
+            }
+            (whole, self.last_frame) = (whole + size, size);
+        }
+        let rest = &buffer.bytes[whole..];
+        if whole == 0 {
+            let backed = (rest.len() * GROWTH).max(self.last_frame + PREFIX);
+            self.partial = match rest.len() {
+                0 => None,
+                _ if capacity_for(backed) >= buffer.capacity() => Some(buffer),
+                size => Some(lend(pool, size, rest)?),
+            };
+        } else {
+            if !rest.is_empty() {
+                let size = if drained { rest.len() } else { self.target_after(rest) };
+                self.partial = Some(lend(pool, size.min(2 << 20).max(rest.len()), rest)?);
+            }
+            // A few bytes must not hold a large buffer for as long as their request takes.
+            if whole <= SMALLEST && buffer.capacity() > SMALLEST {
+                buffer = lend(pool, whole, &buffer.bytes[..whole])?;
+            }
+            buffer.bytes.truncate(whole);
+            let mut frames = buffer.freeze();
+            while let Some(size) = stated_size(&frames) {
+                frames.advance(PREFIX);
+                self.frames.push_back(frames.split_to(size - PREFIX));
+            }
+        }
+        let limit = max_frame_bytes;
+        oversized.map_or(Ok(()), |size| Err(CloseCause::Oversized { size, limit }))
+    }
+}
+
+fn lend(pool: &mut Pool, size: usize, contents: &[u8]) -> Result<Buffer, CloseCause> {
+    pool.lend(size, contents).ok_or(CloseCause::Io(io::ErrorKind::OutOfMemory.into()))
+}

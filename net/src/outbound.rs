@@ -1,0 +1,130 @@
+//! A connection's unsent bytes: some in memory, some in files, which go out by `sendfile`.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, RawFd};
+
+use bytes::{Buf, Bytes};
+
+const MAX_IOVECS: usize = 64;
+/// Then other connections get their turn.
+const BYTES_PER_TURN: usize = 4 << 20;
+
+pub enum Chunk<F> {
+    Memory(Bytes),
+    /// `file` keeps `descriptor` open.
+    File {
+        file: F,
+        descriptor: RawFd,
+        position: u64,
+        size: usize,
+    },
+}
+
+impl<F> Chunk<F> {
+    fn size(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File { size, .. } => *size,
+        }
+    }
+}
+
+pub(crate) struct Outbound<F> {
+    chunks: VecDeque<Chunk<F>>,
+    pub unsent_bytes: usize,
+    /// The part of those that is held in memory.
+    pub memory_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flushed {
+    All,
+    UntilSocketFull,
+    ForThisTurn,
+}
+
+impl<F> Outbound<F> {
+    pub fn new() -> Self {
+        Self { chunks: VecDeque::new(), unsent_bytes: 0, memory_bytes: 0 }
+    }
+
+    pub fn push(&mut self, chunk: Chunk<F>) {
+        if chunk.size() > 0 {
+            self.unsent_bytes += chunk.size();
+            self.memory_bytes += if let Chunk::Memory(bytes) = &chunk { bytes.len() } else { 0 };
+            self.chunks.push_back(chunk);
+        }
+    }
+
+    pub fn flush(&mut self, socket: &TcpStream) -> io::Result<Flushed> {
+        let stop_at = self.unsent_bytes.saturating_sub(BYTES_PER_TURN);
+        while let Some(first) = self.chunks.front() {
+            if self.unsent_bytes <= stop_at {
+                return Ok(Flushed::ForThisTurn);
+            }
+            let sent = match *first {
+                Chunk::Memory(_) => self.send_memory(socket),
+                Chunk::File { descriptor, position, size, .. } => {
+                    send_file(socket, descriptor, position, size.min(BYTES_PER_TURN))
+                }
+            };
+            match sent {
+                Ok(sent) => self.advance(sent),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Ok(Flushed::UntilSocketFull);
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Flushed::All)
+    }
+
+    fn send_memory(&self, socket: &TcpStream) -> io::Result<usize> {
+        let (mut slices, mut count) = ([IoSlice::new(&[]); MAX_IOVECS], 0);
+        for (slice, chunk) in slices.iter_mut().zip(&self.chunks) {
+            let Chunk::Memory(bytes) = chunk else { break };
+            (*slice, count) = (IoSlice::new(bytes), count + 1);
+        }
+        let more = if count < self.chunks.len() { libc::MSG_MORE } else { 0 };
+        let (socket, flags) = (socket2::SockRef::from(socket), libc::MSG_NOSIGNAL | more);
+        match &slices[..count] {
+            [only] => socket.send_with_flags(only, flags),
+            several => socket.send_vectored_with_flags(several, flags),
+        }
+    }
+
+    fn advance(&mut self, mut sent: usize) {
+        self.unsent_bytes -= sent;
+        while sent > 0 {
+            let first = self.chunks.front_mut().expect("no more was sent than was queued");
+            let taken = sent.min(first.size());
+            match first {
+                Chunk::Memory(bytes) => {
+                    bytes.advance(taken);
+                    self.memory_bytes -= taken;
+                }
+                Chunk::File { position, size, .. } => {
+                    (*position, *size) = (*position + taken as u64, *size - taken);
+                }
+            }
+            sent -= taken;
+            if first.size() == 0 {
+                self.chunks.pop_front();
+            }
+        }
+    }
+}
+
+fn send_file(socket: &TcpStream, file: RawFd, position: u64, size: usize) -> io::Result<usize> {
+    let mut position = position as libc::off_t;
+    // SAFETY: the only pointer is to `position`, which outlives the call.
+    match unsafe { libc::sendfile(socket.as_raw_fd(), file, &mut position, size) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // The frame's length has gone out, so there is no way to go on.
+        0 => Err(io::Error::other("the log was truncated while it was being sent")),
+        sent => Ok(sent as usize),
+    }
+}

@@ -1,0 +1,181 @@
+//! What keeps one connection from starving the others: the memory budget and the idle limit.
+//!
+//! When the budget is spent, writers wait. Small requests are still read, one partial frame may
+//! always finish, and a connection that sits on memory without moving bytes is closed.
+
+use std::time::{Duration, Instant};
+
+use super::{Appetite, CloseCause, Connection, ConnectionId, Reactor};
+use crate::buffers::capacity_for;
+
+const SWEEP: Duration = Duration::from_secs(1);
+const SWEEP_WHEN_SHORT: Duration = Duration::from_millis(100);
+/// A connection that takes longer than `STALL` to move `STRIDE_BYTES` has stalled.
+const STALL: Duration = Duration::from_secs(1);
+const STRIDE_BYTES: usize = 16 << 10;
+/// Frames above this may take only half the budget, which leaves the rest to ordinary ones.
+const HUGE_FRAME: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_frame_bytes: usize,
+    /// For requests from when they are read until they are dropped, and again for unsent responses.
+    pub memory_bytes: usize,
+    pub max_idle: Option<Duration>,
+}
+
+pub(super) struct Activity {
+    last: Instant,
+    stride_started: Instant,
+    stride_bytes: usize,
+}
+
+impl Activity {
+    pub fn new(now: Instant) -> Self {
+        Self { last: now, stride_started: now, stride_bytes: 0 }
+    }
+
+    pub fn moved(&mut self, bytes: usize, now: Instant) {
+        if bytes > 0 {
+            (self.last, self.stride_bytes) = (now, self.stride_bytes + bytes);
+        }
+        if self.stride_bytes >= STRIDE_BYTES {
+            self.restart_stride(now);
+        }
+    }
+
+    fn restart_stride(&mut self, now: Instant) {
+        (self.stride_started, self.stride_bytes) = (now, 0);
+    }
+}
+
+pub(super) struct Memory {
+    /// Of the pool's lent bytes, those in frames that have not all come.
+    partial_bytes: usize,
+    pub unsent_bytes: usize,
+    starved: Vec<ConnectionId>,
+    /// The connection whose frame may finish whatever the budget.
+    overdraft: Option<ConnectionId>,
+    swept: Instant,
+}
+
+impl Memory {
+    pub fn new(now: Instant) -> Self {
+        Self { partial_bytes: 0, unsent_bytes: 0, starved: Vec::new(), overdraft: None, swept: now }
+    }
+
+    pub fn is_short(&self) -> bool {
+        !self.starved.is_empty()
+    }
+
+    pub fn until_sweep(&self, now: Instant) -> Duration {
+        let interval = if self.is_short() { SWEEP_WHEN_SHORT } else { SWEEP };
+        (self.swept + interval).saturating_duration_since(now)
+    }
+
+    pub fn was_read<F>(&mut self, id: ConnectionId, before: usize, connection: &Connection<F>) {
+        self.partial_bytes = self.partial_bytes - before + connection.budgeted_bytes();
+        if !connection.inbound.frames.is_empty() {
+            self.overdraft.take_if(|holder| *holder == id);
+        }
+    }
+
+    pub fn forget<F>(&mut self, id: ConnectionId, connection: &Connection<F>) {
+        self.partial_bytes -= connection.budgeted_bytes();
+        self.unsent_bytes -= connection.outbound.memory_bytes;
+        self.overdraft.take_if(|holder| *holder == id);
+    }
+}
+
+impl<F> Connection<F> {
+    pub(super) fn budgeted_bytes(&self) -> usize {
+        if self.is_ours { 0 } else { self.inbound.partial_bytes() }
+    }
+}
+
+impl<F> Reactor<F> {
+    /// How far a connection may fill its buffer now. With `None` it has joined the starved.
+    pub(super) fn allowance(&mut self, id: ConnectionId, appetite: Appetite) -> Option<usize> {
+        let connection = self.connections.get_mut(&id)?;
+        let inbound = &connection.inbound;
+        let (target, held) = (inbound.target(), inbound.partial_bytes());
+        if held == 0 {
+            // The time before a frame starts does not count against it.
+            connection.activity.restart_stride(self.now);
+        }
+        let (lent, budget) = (self.pool.lent_bytes(), self.limits.memory_bytes);
+        let is_huge = inbound.frame_size().is_some_and(|size| size > HUGE_FRAME);
+        let fits = lent + capacity_for(target) <= if is_huge { budget / 2 } else { budget };
+        if fits || target <= held || connection.is_ours || self.memory.overdraft == Some(id) {
+            return Some(target);
+        }
+        if let Some(target) = inbound.frugal_target()
+            && (held > 0 || appetite == Appetite::Idle)
+        {
+            return Some(target);
+        }
+        // Whole frames free their memory by themselves. Partial ones could wait for each other.
+        let whole_bytes = lent.saturating_sub(self.memory.partial_bytes);
+        if held > 0 && self.memory.overdraft.is_none() && whole_bytes <= budget / 2 {
+            self.memory.overdraft = Some(id);
+            return Some(target);
+        }
+        connection.activity.restart_stride(self.now);
+        self.memory.starved.push(id);
+        None
+    }
+
+    /// Lets the starved try again, the smallest frames first.
+    pub(super) fn feed_starved(&mut self) {
+        let mut starved = std::mem::take(&mut self.memory.starved);
+        let size = |id: &ConnectionId| self.connections.get(id)?.inbound.frame_size();
+        starved.sort_by_cached_key(|id| (size(id), *id));
+        starved.into_iter().for_each(|id| self.resume(id));
+    }
+
+    /// Closes what has been idle for too long or, while others starve, has stalled. Call it every
+    /// turn, after taking frames. A connection that `is_waiting` for an answer is not idle.
+    pub fn sweep(&mut self, is_waiting: impl Fn(ConnectionId) -> bool) {
+        if !self.memory.until_sweep(self.now).is_zero() {
+            return;
+        }
+        self.memory.swept = self.now;
+        self.pool.shrink_if_idle();
+        self.own_pool.shrink_if_idle();
+        let verdict = |(id, connection): (&ConnectionId, &Connection<F>)| {
+            let (Connection { inbound, activity, .. }, now) = (connection, self.now);
+            let owes_bytes = inbound.partial_bytes() > 0 && !connection.readable;
+            let holds_input = inbound.partial_bytes() > 0 || !inbound.frames.is_empty();
+            let is_in_the_way = owes_bytes || (holds_input && !connection.writable);
+            let is_idle = self.limits.max_idle.is_some_and(|limit| now - activity.last > limit)
+                && (connection.hung_up || !connection.writable || !is_waiting(*id));
+            if connection.is_ours {
+                None
+            } else if self.memory.is_short()
+                && is_in_the_way
+                && now - activity.stride_started > STALL
+            {
+                Some((*id, CloseCause::Stalled))
+            } else {
+                is_idle.then_some((*id, CloseCause::Idle))
+            }
+        };
+        let doomed: Vec<_> = self.connections.iter().filter_map(verdict).collect();
+        doomed.into_iter().for_each(|(id, cause)| self.remove(id, cause));
+    }
+
+    /// Keeps unsent responses within the budget, by closing whoever has read least lately. The
+    /// last one stays, so that a response of any size can be sent.
+    pub(super) fn shed_slow_readers(&mut self) {
+        while self.memory.unsent_bytes > self.limits.memory_bytes {
+            let holders = self.connections.iter().filter(|(_, connection)| {
+                (1..self.memory.unsent_bytes).contains(&connection.outbound.memory_bytes)
+                    && !connection.writable
+                    && !connection.is_ours
+            });
+            let slowest = holders.min_by_key(|(_, connection)| connection.activity.last);
+            let Some((&id, _)) = slowest else { return };
+            self.remove(id, CloseCause::Stalled);
+        }
+    }
+}

@@ -1,0 +1,387 @@
+//! One thread's sockets, watched through its own ring.
+//!
+//! The ring reports readiness, and the thread then calls `recv` and `sendfile` itself, so the
+//! kernel holds no buffer of an idle connection. A turn is: [`wait`](Reactor::wait), take events
+//! and frames, queue output, [`flush`](Reactor::flush).
+
+mod limits;
+mod receive;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use io_uring::{cqueue, squeue};
+
+pub use limits::Limits;
+pub use receive::Appetite;
+
+use crate::buffers::Pool;
+use crate::inbound::Inbound;
+use crate::outbound::{Flushed, Outbound};
+use crate::ring::Ring;
+use crate::{Chunk, Doorbell, Mailbox, RingRefused};
+
+/// The top two bits of a ring entry's tag say whose it is.
+const KIND: u64 = 3 << 62;
+const FOREIGN: u64 = 0;
+const CONNECTION: u64 = 1 << 62;
+const LISTENER: u64 = 2 << 62;
+const DOORBELL: u64 = 3 << 62;
+const UNWATCHED: u64 = DOORBELL | 1;
+
+const SOCKET_EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
+/// How soon to look again at what waits for memory, or for room to accept.
+const RETRY: Duration = Duration::from_millis(2);
+
+/// Chosen by the caller, below 2^62, and never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub u64);
+
+#[derive(Debug)]
+pub enum Event {
+    Connected(ConnectionId),
+    /// Not reported for a connection that the caller closed.
+    Closed(ConnectionId, CloseCause),
+    /// An entry given to [`Reactor::submit`] has completed.
+    Completed {
+        tag: u64,
+        result: i32,
+    },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CloseCause {
+    #[error("the peer closed it")]
+    Hangup,
+    #[error("{0}")]
+    Io(io::Error),
+    #[error("it announced a frame of {size} bytes, and the limit is {limit}")]
+    Oversized { size: usize, limit: usize },
+    #[error("it was idle for too long")]
+    Idle,
+    #[error("it stalled while holding memory that other connections needed")]
+    Stalled,
+}
+
+struct Connection<F> {
+    socket: TcpStream,
+    inbound: Inbound,
+    outbound: Outbound<F>,
+    /// We dialled it, so it carries the answers to our own requests, outside the budget.
+    is_ours: bool,
+    readable: bool,
+    writable: bool,
+    /// The peer is gone, so a short read does not mean that the end has been seen.
+    hung_up: bool,
+    /// Why it must close, once the frames before the fault have been taken.
+    fault: Option<CloseCause>,
+    /// The caller closed it, and it stays only to send what is queued.
+    closing: bool,
+    in_reading: bool,
+    in_flushing: bool,
+    activity: limits::Activity,
+}
+
+/// `F` is whatever keeps a file open while a range of it is queued.
+pub struct Reactor<F> {
+    ring: Ring,
+    reaped: Vec<cqueue::Entry>,
+    doorbell: Arc<Doorbell>,
+    limits: Limits,
+    pool: Pool,
+    /// For the connections that we dialled.
+    own_pool: Pool,
+    connections: HashMap<ConnectionId, Connection<F>>,
+    /// Each with whether it may have a connection waiting.
+    listeners: Vec<(TcpListener, bool)>,
+    dialling: Vec<ConnectionId>,
+    dialled: Arc<Mailbox<(ConnectionId, io::Result<TcpStream>)>>,
+    events: VecDeque<Event>,
+    reading: VecDeque<ConnectionId>,
+    /// How many of those have yet to be read this turn.
+    reads_left: usize,
+    /// The first of them has had its read.
+    has_read: bool,
+    paused: bool,
+    flushing: Vec<ConnectionId>,
+    memory: limits::Memory,
+    now: Instant,
+}
+
+impl<F> Reactor<F> {
+    /// `cpu` is the core that the calling thread is pinned to, if any.
+    pub fn new(
+        doorbell: Arc<Doorbell>,
+        limits: Limits,
+        cpu: Option<usize>,
+    ) -> Result<Self, RingRefused> {
+        let mut ring = Ring::new(cpu)?;
+        ring.watch(doorbell.descriptor(), libc::POLLIN, DOORBELL);
+        let now = Instant::now();
+        Ok(Self {
+            ring,
+            reaped: Vec::new(),
+            dialled: Arc::new(Mailbox::new(64, doorbell.clone())),
+            doorbell,
+            limits,
+            pool: Pool::default(),
+            own_pool: Pool::default(),
+            connections: HashMap::default(),
+            listeners: Vec::new(),
+            dialling: Vec::new(),
+            events: VecDeque::new(),
+            reading: VecDeque::new(),
+            reads_left: 0,
+            has_read: false,
+            paused: false,
+            flushing: Vec::new(),
+            memory: limits::Memory::new(now),
+            now,
+        })
+    }
+
+    pub(crate) fn ring_descriptor(&self) -> RawFd {
+        self.ring.descriptor()
+    }
+
+    /// When the last wait ended.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Queues an entry for the next turn's one submission. `tag` is below 2^62.
+    ///
+    /// # Safety
+    /// Whatever `entry` points to must stay valid until its [`Event::Completed`].
+    pub unsafe fn submit(&mut self, entry: squeue::Entry, tag: u64) {
+        assert_eq!(tag & KIND, FOREIGN);
+        // SAFETY: the caller has promised the same.
+        unsafe { self.ring.push(entry.user_data(tag)) };
+    }
+
+    /// Listeners are numbered from 0 in the order given.
+    pub fn listen(&mut self, listener: TcpListener) {
+        self.ring.watch(listener.as_raw_fd(), libc::POLLIN, LISTENER | self.listeners.len() as u64);
+        self.listeners.push((listener, false));
+    }
+
+    /// Closes the listeners, so that their ports refuse at once.
+    pub fn stop_listening(&mut self) {
+        for (index, (listener, _)) in self.listeners.drain(..).enumerate() {
+            self.ring.unwatch(LISTENER | index as u64, UNWATCHED);
+            // The ring holds the socket open until it sees the cancellation.
+            let _ = socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
+        }
+    }
+
+    /// A new connection from one of the listeners that `has_room`. Others wait in their backlog.
+    pub fn accept(
+        &mut self,
+        has_room: impl Fn(usize) -> bool,
+    ) -> Option<(usize, TcpStream, SocketAddr)> {
+        for (index, (listener, waiting)) in self.listeners.iter_mut().enumerate() {
+            if *waiting && has_room(index) {
+                match listener.accept() {
+                    Ok((socket, peer)) => return Some((index, socket, peer)),
+                    // Other failures, such as a lack of descriptors, are tried again shortly.
+                    Err(error) => *waiting = error.kind() != io::ErrorKind::WouldBlock,
+                }
+            }
+        }
+        None
+    }
+
+    /// Takes on an accepted socket, which may come from another thread's reactor.
+    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream) {
+        self.add(id, socket, false);
+    }
+
+    /// Ends in [`Event::Connected`] or [`Event::Closed`]. Nothing may be sent before then.
+    pub fn connect(&mut self, id: ConnectionId, host: String, port: u16) {
+        let dialled = self.dialled.clone();
+        match crate::dial::dial(host, port, move |outcome| dialled.post((id, outcome))) {
+            Ok(()) => self.dialling.push(id),
+            Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
+        }
+    }
+
+    fn add(&mut self, id: ConnectionId, socket: TcpStream, is_ours: bool) {
+        if let Err(error) = socket.set_nonblocking(true) {
+            return self.events.push_back(Event::Closed(id, CloseCause::Io(error)));
+        }
+        self.ring.watch(socket.as_raw_fd(), SOCKET_EVENTS, CONNECTION | id.0);
+        let connection = Connection {
+            socket,
+            inbound: Inbound::default(),
+            outbound: Outbound::new(),
+            is_ours,
+            readable: false,
+            writable: true,
+            hung_up: false,
+            fault: None,
+            closing: false,
+            in_reading: false,
+            in_flushing: false,
+            activity: limits::Activity::new(self.now),
+        };
+        self.connections.insert(id, connection);
+        if is_ours {
+            self.events.push_back(Event::Connected(id));
+        }
+    }
+
+    /// Output for a connection that has gone is dropped.
+    pub fn send(&mut self, id: ConnectionId, chunk: Chunk<F>) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let before = connection.outbound.memory_bytes;
+        connection.outbound.push(chunk);
+        self.memory.unsent_bytes += connection.outbound.memory_bytes - before;
+        if !std::mem::replace(&mut connection.in_flushing, true) {
+            self.flushing.push(id);
+        }
+    }
+
+    /// Closes a connection at the next flush, after sending what its socket will take.
+    pub fn close(&mut self, id: ConnectionId) {
+        self.dialling.retain(|dialling| *dialling != id);
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.closing = true;
+            self.send(id, Chunk::Memory(bytes::Bytes::new()));
+        }
+    }
+
+    fn remove(&mut self, id: ConnectionId, cause: CloseCause) {
+        let Some(connection) = self.connections.remove(&id) else { return };
+        self.memory.forget(id, &connection);
+        self.ring.unwatch(CONNECTION | id.0, UNWATCHED);
+        // Its watch may still be queued, by a descriptor number that must not be reused before.
+        self.ring.submit();
+        if !connection.closing {
+            self.events.push_back(Event::Closed(id, cause));
+        }
+    }
+
+    pub fn flush(&mut self) {
+        let mut flushing = std::mem::take(&mut self.flushing);
+        flushing.retain(|&id| {
+            let goes_on = self.flush_one(id).unwrap_or_else(|cause| {
+                self.remove(id, cause);
+                false
+            });
+            self.resume(id);
+            goes_on
+        });
+        self.flushing = flushing;
+        self.shed_slow_readers();
+    }
+
+    /// Tells whether there is more to send next turn.
+    fn flush_one(&mut self, id: ConnectionId) -> Result<bool, CloseCause> {
+        let Some(connection) = self.connections.get_mut(&id) else { return Ok(false) };
+        let outbound = &mut connection.outbound;
+        let (unsent, in_memory) = (outbound.unsent_bytes, outbound.memory_bytes);
+        let flushed = match connection.writable {
+            true => outbound.flush(&connection.socket),
+            false => Ok(Flushed::UntilSocketFull),
+        };
+        self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;
+        connection.activity.moved(unsent - outbound.unsent_bytes, self.now);
+        let flushed = flushed.map_err(CloseCause::Io)?;
+        if connection.closing {
+            return Err(CloseCause::Hangup);
+        }
+        connection.writable = flushed != Flushed::UntilSocketFull;
+        connection.in_flushing = flushed == Flushed::ForThisTurn;
+        Ok(connection.in_flushing)
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Submits what was queued, and sleeps until there is work, the doorbell rings or time is up.
+    pub fn wait(&mut self, timeout: Duration) {
+        let timeout = self.begin_wait(timeout);
+        self.poll(timeout);
+        self.end_wait();
+    }
+
+    pub(crate) fn begin_wait(&mut self, timeout: Duration) -> Duration {
+        let has_work = !self.events.is_empty()
+            || !self.flushing.is_empty()
+            || (!self.reading.is_empty() && !self.paused);
+        if has_work || timeout.is_zero() || !self.doorbell.fall_asleep() {
+            Duration::ZERO
+        } else if self.memory.is_short() || self.listeners.iter().any(|listener| listener.1) {
+            timeout.min(RETRY)
+        } else {
+            timeout.min(self.memory.until_sweep(self.now))
+        }
+    }
+
+    /// Tells whether anything completed.
+    pub(crate) fn poll(&mut self, timeout: Duration) -> bool {
+        let mut reaped = std::mem::take(&mut self.reaped);
+        self.ring.turn(timeout, &mut reaped);
+        let any = !reaped.is_empty();
+        reaped.drain(..).for_each(|entry| self.completed(&entry));
+        self.reaped = reaped;
+        any
+    }
+
+    pub(crate) fn end_wait(&mut self) {
+        self.doorbell.wake();
+        self.now = Instant::now();
+        if !self.dialled.is_empty() {
+            for (id, outcome) in self.dialled.clone().drain() {
+                let Some(at) = self.dialling.iter().position(|one| *one == id) else { continue };
+                self.dialling.swap_remove(at);
+                match outcome {
+                    Ok(socket) => self.add(id, socket, true),
+                    Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
+                }
+            }
+        }
+        self.feed_starved();
+        self.reads_left = self.reading.len();
+    }
+
+    fn completed(&mut self, entry: &cqueue::Entry) {
+        let (tag, result) = (entry.user_data(), entry.result());
+        let still_watched = match (tag & KIND, tag & !KIND) {
+            (FOREIGN, _) => return self.events.push_back(Event::Completed { tag, result }),
+            (CONNECTION, id) => self.became_ready(ConnectionId(id), result),
+            (LISTENER, index) => self.listeners.get_mut(index as usize).map(|listener| {
+                listener.1 = true;
+                (listener.0.as_raw_fd(), libc::POLLIN)
+            }),
+            _ => (tag == DOORBELL).then(|| (self.doorbell.descriptor(), libc::POLLIN)),
+        };
+        // The kernel ends a watch when the completion queue overflows.
+        if let Some((descriptor, events)) = still_watched.filter(|_| !cqueue::more(entry.flags())) {
+            self.ring.watch(descriptor, events, tag);
+        }
+    }
+
+    fn became_ready(&mut self, id: ConnectionId, result: i32) -> Option<(RawFd, i16)> {
+        let connection = self.connections.get_mut(&id)?;
+        let events = if result < 0 { libc::POLLIN | libc::POLLOUT } else { result as i16 };
+        connection.hung_up |= events & (libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR) != 0;
+        connection.readable |= events & libc::POLLIN != 0 || connection.hung_up;
+        let unblocked = !connection.writable && (events & libc::POLLOUT != 0 || connection.hung_up);
+        let descriptor = connection.socket.as_raw_fd();
+        if unblocked {
+            connection.writable = true;
+            self.send(id, Chunk::Memory(bytes::Bytes::new()));
+        }
+        self.resume(id);
+        Some((descriptor, SOCKET_EVENTS))
+    }
+}

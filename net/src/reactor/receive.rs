@@ -1,0 +1,116 @@
+//! Hands frames to the caller as fast as it wants them, one read per connection per turn.
+
+use bytes::Bytes;
+
+use super::{CloseCause, ConnectionId, Reactor};
+
+/// A connection is not read while this much of its output is unsent.
+const BACKLOG_BYTES: usize = 64 << 10;
+
+/// Whether the caller will take a connection's next frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
+    /// It has no request in progress, so a small one is read even when memory is short.
+    Idle,
+    Busy,
+    /// Not until [`Reactor::resume`], or the next send.
+    Full,
+}
+
+enum Step {
+    Frame(Bytes),
+    /// A read was made, which may have completed frames.
+    Read,
+    /// More may be read next turn.
+    Later,
+    /// Something else must happen first.
+    Done,
+}
+
+impl<F> Reactor<F> {
+    /// Looks at a connection again after the caller was [`Appetite::Full`].
+    pub fn resume(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let has_input = connection.readable
+            || connection.fault.is_some()
+            || !connection.inbound.frames.is_empty();
+        if has_input && !std::mem::replace(&mut connection.in_reading, true) {
+            self.reading.push_back(id);
+        }
+    }
+
+    /// While paused no socket is read, which pushes back on every peer.
+    pub fn pause_reading(&mut self, paused: bool) {
+        self.paused = paused;
+    }
+
+    /// This turn's next frame, without its length prefix. Call until it returns `None`.
+    pub fn next_frame(
+        &mut self,
+        mut appetite: impl FnMut(ConnectionId) -> Appetite,
+    ) -> Option<(ConnectionId, Bytes)> {
+        while self.reads_left > 0 && !self.paused {
+            let id = self.reading[0];
+            let again = match self.step(id, appetite(id)) {
+                Step::Frame(frame) => return Some((id, frame)),
+                Step::Read => continue,
+                Step::Later => true,
+                Step::Done => false,
+            };
+            (self.reads_left, self.has_read) = (self.reads_left - 1, false);
+            self.reading.pop_front();
+            if again {
+                self.reading.push_back(id);
+            } else if let Some(connection) = self.connections.get_mut(&id) {
+                connection.in_reading = false;
+            }
+        }
+        None
+    }
+
+    fn step(&mut self, id: ConnectionId, appetite: Appetite) -> Step {
+        let Some(connection) = self.connections.get_mut(&id) else { return Step::Done };
+        let backed_up = connection.outbound.unsent_bytes > BACKLOG_BYTES && !connection.is_ours;
+        if appetite == Appetite::Full || backed_up || connection.closing {
+            return Step::Done;
+        }
+        if let Some(frame) = connection.inbound.frames.pop_front() {
+            return Step::Frame(frame);
+        }
+        // A frame over the limit still lets the requests before it have their answers.
+        let owes_answers = appetite == Appetite::Busy || connection.in_flushing;
+        match connection.fault.take() {
+            Some(cause @ CloseCause::Oversized { .. }) if owes_answers => {
+                connection.fault = Some(cause);
+                return Step::Done;
+            }
+            Some(cause) => {
+                self.remove(id, cause);
+                return Step::Done;
+            }
+            None if !connection.readable => return Step::Done,
+            None if self.has_read => return Step::Later,
+            None => {}
+        }
+        let Some(target) = self.allowance(id, appetite) else { return Step::Done };
+        self.read(id, target);
+        Step::Read
+    }
+
+    fn read(&mut self, id: ConnectionId, target: usize) {
+        let connection = self.connections.get_mut(&id).expect("it was just looked at");
+        let limit =
+            if connection.is_ours { i32::MAX as usize } else { self.limits.max_frame_bytes };
+        let pool = if connection.is_ours { &mut self.own_pool } else { &mut self.pool };
+        let before = connection.budgeted_bytes();
+        match connection.inbound.receive(&connection.socket, pool, target, limit) {
+            Ok(received) => {
+                connection.readable = !received.drained || connection.hung_up;
+                connection.activity.moved(received.bytes, self.now);
+            }
+            Err(cause) => connection.fault = Some(cause),
+        }
+        self.has_read = true;
+        self.memory.was_read(id, before, connection);
+    }
+}
