@@ -2,6 +2,7 @@
 
 mod contest;
 mod controller;
+mod leader;
 mod plane;
 mod port;
 mod quorum;
@@ -9,6 +10,7 @@ mod request;
 pub mod sabotage;
 
 pub use controller::{MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name};
+pub use leader::{Leader, Situation};
 pub use plane::ControlPlane;
 pub use port::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
 pub use request::*;
