@@ -1,1 +1,23 @@
 //! Joins logs, replication and sockets into a node.
+//!
+//! [`Shard`] and [`Control`] are plain values that do no I/O and read no clock. Only [`runtime`]
+//! gives them threads, rings and sockets, so the simulator runs the code that ships.
+
+mod api;
+mod control;
+mod fetch;
+mod fetcher;
+mod message;
+mod node;
+mod replica;
+pub mod runtime;
+mod shard;
+mod throttle;
+mod view;
+mod wire;
+
+pub use control::{Control, ControlOutput};
+pub use message::{Job, Message, Network, Outbox, ToControl};
+pub use node::{Capacity, Node};
+pub use replica::Slot;
+pub use shard::Shard;

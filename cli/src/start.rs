@@ -1,5 +1,6 @@
 //! `penstock start`: runs a node.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -22,8 +23,32 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (config, dirs) = prepare(&args)?;
-    tracing::info!("node {} of cluster {}", config.node_id, dirs.cluster_id);
-    Ok(())
+    let announce = |cpus: &[usize]| {
+        // Nobody may be reading.
+        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus).as_bytes());
+    };
+    penstock_broker::runtime::run(config.clone(), &dirs, system_rng().u64(..), announce)
+}
+
+fn banner(config: &NodeConfig, dirs: &DataDirs, cpus: &[usize]) -> String {
+    let (version, node) = (env!("CARGO_PKG_VERSION"), config.node_id);
+    let mut text =
+        format!("Penstock {version} is ready: node {node} of cluster {}\n", dirs.cluster_id);
+    let mut row = |label: &str, value: String| text += &format!("  {label:<9}{value}\n");
+    for listener in &config.listeners {
+        row("Address", format!("{} ({})", listener.advertised, listener.name));
+    }
+    if let Some(listener) = config.listeners.iter().find(|listener| !listener.is_controller) {
+        let list = |items: Vec<String>| items.join(", ");
+        row(
+            "Shards",
+            format!("{} (CPU {})", cpus.len(), list(cpus.iter().map(usize::to_string).collect())),
+        );
+        row("Data", list(config.log_dirs.iter().map(|dir| dir.display().to_string()).collect()));
+        let kcat = format!("kcat -b {} -t greetings", listener.advertised);
+        row("Try", format!("echo hello | {kcat} -P && {kcat} -C -e"));
+    }
+    text
 }
 
 /// Loads the settings and locks the data directories.

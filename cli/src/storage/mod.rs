@@ -1,5 +1,6 @@
 //! `penstock storage`: commands that work on files, with no node running.
 
+mod dump;
 mod format;
 mod random_uuid;
 
@@ -9,11 +10,14 @@ pub enum Command {
     RandomUuid,
     /// Mark a node's empty directories as part of a cluster
     Format(format::Args),
+    /// Show and verify segments, indexes and checkpoints
+    Dump(dump::Args),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::RandomUuid => random_uuid::run(),
         Command::Format(args) => format::run(args),
+        Command::Dump(args) => dump::run(args),
     }
 }

@@ -1,0 +1,53 @@
+//! AlterPartitionReassignments: starts, changes or cancels moves of replicas.
+
+use kafka_protocol::messages::alter_partition_reassignments_response::{
+    ReassignablePartitionResponse, ReassignableTopicResponse,
+};
+use kafka_protocol::messages::{
+    AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
+};
+use penstock_core::NodeId;
+use penstock_replication::{Reassignment, Request};
+
+use super::elect_leaders::named_partition;
+use super::{Call, Handler, Step, ask_controller, each_verdict};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
+use crate::wire::{text, verdict};
+
+impl Handler for AlterPartitionReassignmentsRequest {
+    const SHAPE: &'static [Field] =
+        &[INT32, since(1, &INT8), Each(&Struct(&[TEXT, Each(&Struct(&[INT32, Each(&INT32)]))]))];
+
+    fn handle(self, _: &mut Call) -> Step {
+        let allow_replication_factor_change = self.allow_replication_factor_change;
+        let mut response = AlterPartitionReassignmentsResponse::default()
+            .with_allow_replication_factor_change(allow_replication_factor_change);
+        let mut moves = Vec::new();
+        for topic in self.topics {
+            let mut result =
+                ReassignableTopicResponse::default().with_name(text(&topic.name).into());
+            for asked in topic.partitions {
+                let target = asked.replicas.map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
+                moves.push(Reassignment {
+                    partition: named_partition(&topic.name, asked.partition_index),
+                    target,
+                });
+                result.partitions.push(
+                    ReassignablePartitionResponse::default()
+                        .with_partition_index(asked.partition_index),
+                );
+            }
+            response.responses.push(result);
+        }
+        let request = Request::AlterReassignments { moves, allow_replication_factor_change };
+        ask_controller(request, self.timeout_ms, move |call, reply| {
+            (response.error_code, response.error_message) = verdict(&reply);
+            let mut next = each_verdict(reply);
+            for result in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
+                (result.error_code, result.error_message) = verdict(&next());
+            }
+            call.reply(&response)
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! CreateTopics. The controller makes every check; the answer comes once this node serves the topic.
+
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{
+    CreatableTopicConfigs, CreatableTopicResult,
+};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use penstock_core::settings::Overrides;
+use penstock_core::{ErrorCode, NodeId};
+use penstock_replication::{CreatedTopic, NewTopic, Outcome, Request, Response};
+
+use super::describe_configs::max_described;
+use super::{Call, Handler, Step, ask_controller, each};
+use crate::view::layers;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT16, INT32, TEXT};
+use crate::wire::{text, verdict};
+
+const TOPIC: &[Field] =
+    &[TEXT, INT32, INT16, Each(&Struct(&[INT32, Each(&INT32)])), Each(&Struct(&[TEXT, TEXT]))];
+
+impl Handler for CreateTopicsRequest {
+    const SHAPE: &'static [Field] = &[Each(&Struct(TOPIC)), INT32, INT8];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let limit = max_described(call);
+        let too_many = ErrorCode::PolicyViolation
+            .because(format!("a request may create at most {limit} topics"));
+        let (mut topics, mut asked) = (Vec::new(), Vec::new());
+        for topic in &self.topics {
+            let checked =
+                if self.topics.len() > limit { Err(too_many.clone()) } else { new_topic(topic) };
+            asked.push((text(&topic.name), checked.clone().map(|topic| topic.overrides)));
+            topics.extend(checked);
+        }
+        let request = Request::CreateTopics { topics, validate_only: self.validate_only };
+        ask_controller(request, self.timeout_ms, move |call, reply| {
+            let mut next =
+                each(
+                    reply,
+                    |response| if let Response::Created(all) = response { Some(all) } else { None },
+                );
+            let results = asked.into_iter().map(|(name, overrides)| {
+                result(overrides.and_then(|overrides| Ok((next()?, overrides))), call)
+                    .with_name(name.into())
+            });
+            let mut results: Vec<_> = results.collect();
+            // A name that was asked twice has failed twice, and is answered once.
+            let mut seen = std::collections::BTreeSet::new();
+            results.retain(|result| seen.insert(result.name.clone()));
+            call.reply(&CreateTopicsResponse::default().with_topics(results))
+        })
+    }
+}
+
+fn new_topic(topic: &CreatableTopic) -> Outcome<NewTopic> {
+    let assignments = topic.assignments.iter().map(|assignment| {
+        (assignment.partition_index, assignment.broker_ids.iter().map(|id| NodeId(id.0)).collect())
+    });
+    let overrides = topic.configs.iter().map(|config| match &config.value {
+        Some(value) => Ok((config.name.to_string(), value.to_string())),
+        None => Err(ErrorCode::InvalidConfig.because(format!("{} is given no value", config.name))),
+    });
+    Ok(NewTopic {
+        name: topic.name.to_string(),
+        partitions: topic.num_partitions,
+        replication_factor: topic.replication_factor,
+        assignments: assignments.collect(),
+        overrides: overrides.collect::<Outcome<_>>()?,
+    })
+}
+
+fn result(outcome: Outcome<(CreatedTopic, Overrides)>, call: &Call) -> CreatableTopicResult {
+    let (code, cause) = verdict(&outcome);
+    let result = CreatableTopicResult::default().with_error_code(code).with_error_message(cause);
+    let Ok((created, overrides)) = outcome else { return result };
+    let settings = layers(&call.env.view.image, &call.env.node.config).describe_topic(&overrides);
+    let settings = settings.into_iter().map(|setting| {
+        CreatableTopicConfigs::default()
+            .with_name(setting.name.into())
+            .with_value(setting.value.map(Into::into))
+            .with_read_only(setting.read_only)
+            .with_config_source(setting.source as i8)
+            .with_is_sensitive(setting.sensitive)
+    });
+    result
+        .with_topic_id(created.id.0.into())
+        .with_num_partitions(created.partitions)
+        .with_replication_factor(created.replication_factor)
+        .with_configs(Some(settings.collect()))
+}

@@ -1,0 +1,65 @@
+//! DeleteTopics, by name or by id.
+
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
+use penstock_core::{ErrorCode, TopicId};
+use penstock_replication::{Outcome, Request, Response, TopicRef};
+
+use super::{Call, Handler, Step, ask_controller, each};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT, UUID, since, until};
+use crate::wire::{text, verdict};
+
+impl Handler for DeleteTopicsRequest {
+    const SHAPE: &'static [Field] =
+        &[since(6, &Each(&Struct(&[TEXT, UUID]))), until(5, &Each(&TEXT)), INT32];
+
+    fn handle(self, _: &mut Call) -> Step {
+        let named = self
+            .topic_names
+            .into_iter()
+            .map(|name| DeleteTopicState::default().with_name(Some(name)));
+        let asked = named.chain(self.topics).map(|topic| {
+            let name = topic.name.as_ref().map(|name| text(name).into());
+            (
+                DeletableTopicResult::default().with_name(name).with_topic_id(topic.topic_id),
+                reference(&topic),
+            )
+        });
+        let asked: Vec<_> = asked.collect();
+        let topics = asked.iter().filter_map(|(_, reference)| reference.clone().ok()).collect();
+        ask_controller(Request::DeleteTopics(topics), self.timeout_ms, |call, reply| {
+            let mut next =
+                each(
+                    reply,
+                    |response| if let Response::Deleted(all) = response { Some(all) } else { None },
+                );
+            let results = asked.into_iter().map(|(mut result, reference)| {
+                let outcome = reference.and_then(|_| next());
+                (result.error_code, result.error_message) = verdict(&outcome);
+                if result.error_code == ErrorCode::TopicDeletionDisabled.into()
+                    && call.header.version < 3
+                {
+                    result.error_code = ErrorCode::InvalidRequest.into();
+                }
+                if let Ok((id, name)) = outcome {
+                    (result.topic_id, result.name) = (id.0.into(), Some(text(&name).into()));
+                }
+                result
+            });
+            let mut seen = std::collections::BTreeSet::new();
+            let results =
+                results.filter(|result| seen.insert((result.name.clone(), result.topic_id)));
+            call.reply(&DeleteTopicsResponse::default().with_responses(results.collect()))
+        })
+    }
+}
+
+fn reference(topic: &DeleteTopicState) -> Outcome<TopicRef> {
+    match (&topic.name, topic.topic_id.is_nil()) {
+        (Some(name), true) => Ok(TopicRef::Name(name.to_string())),
+        (None, false) => Ok(TopicRef::Id(TopicId(topic.topic_id.into()))),
+        _ => Err(ErrorCode::InvalidRequest.because("give either a topic's name or its id")),
+    }
+}

@@ -1,0 +1,95 @@
+//! DescribeConfigs, for topics and for this broker.
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use penstock_core::ErrorCode;
+use penstock_core::settings::Described;
+use penstock_replication::{ConfigResource, Outcome, check_topic_name};
+
+use super::alter_configs::resource;
+use super::{Call, Handler, Step};
+use crate::view::layers;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, TEXT, since};
+use crate::wire::verdict;
+
+/// How many resources one response may list the settings of. Each is some dozens of elements.
+pub(super) fn max_described(call: &Call) -> usize {
+    call.env.node.capacity.request_elements / 25
+}
+
+impl Handler for DescribeConfigsRequest {
+    const SHAPE: &'static [Field] =
+        &[Each(&Struct(&[INT8, TEXT, Each(&TEXT)])), INT8, since(3, &INT8)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let mut room = max_described(call);
+        let results = self.resources.iter().map(|asked| {
+            let outcome = describe(asked, &mut room, call);
+            let (code, cause) = verdict(&outcome);
+            let keys = asked.configuration_keys.as_deref().unwrap_or_default();
+            let is_asked =
+                |setting: &Described| keys.is_empty() || keys.iter().any(|key| key == setting.name);
+            let settings = outcome.unwrap_or_default().into_iter().filter(is_asked);
+            DescribeConfigsResult::default()
+                .with_error_code(code)
+                .with_error_message(cause)
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name.clone())
+                .with_configs(settings.map(|setting| entry(setting, &self)).collect())
+        });
+        call.reply(&DescribeConfigsResponse::default().with_results(results.collect()))
+    }
+}
+
+fn describe(
+    asked: &DescribeConfigsResource,
+    room: &mut usize,
+    call: &Call,
+) -> Outcome<Vec<Described>> {
+    /// A broker has about this many times a topic's settings.
+    const BROKER_WEIGHT: usize = 8;
+    let (env, resource) = (&call.env, resource(asked.resource_type, &asked.resource_name)?);
+    let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
+    *room = room.checked_sub(weight).ok_or_else(|| {
+        ErrorCode::InvalidRequest
+            .because(format!("a request may describe at most {} topics", max_described(call)))
+    })?;
+    let layers = layers(&env.view.image, &env.node.config);
+    match resource {
+        ConfigResource::Topic(name) => {
+            check_topic_name(&name)?;
+            let topic = env
+                .view
+                .named(&name)
+                .map_err(|code| code.because(format!("there is no topic {name}")))?;
+            Ok(layers.describe_topic(&topic.topic.overrides))
+        }
+        ConfigResource::Cluster => Ok(layers.describe_cluster()),
+        ConfigResource::Broker(node) if node == env.me() => Ok(layers.describe_broker()),
+        ConfigResource::Broker(node) => Err(ErrorCode::InvalidRequest
+            .because(format!("this is node {}; ask node {node} for its own settings", env.me()))),
+    }
+}
+
+fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfigsResourceResult {
+    let synonyms =
+        setting.synonyms.into_iter().filter(|_| request.include_synonyms).map(|synonym| {
+            DescribeConfigsSynonym::default()
+                .with_name(synonym.name.into())
+                .with_value(synonym.value.map(Into::into))
+                .with_source(synonym.source as i8)
+        });
+    DescribeConfigsResourceResult::default()
+        .with_name(setting.name.into())
+        .with_value(setting.value.map(Into::into))
+        .with_read_only(setting.read_only)
+        .with_config_source(setting.source as i8)
+        .with_is_sensitive(setting.sensitive)
+        .with_synonyms(synonyms.collect())
+        .with_config_type(setting.value_type as i8)
+        .with_documentation(request.include_documentation.then(|| setting.doc.into()))
+}

@@ -1,0 +1,69 @@
+//! ElectLeaders: preferred or unclean elections, on demand.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
+use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
+use penstock_core::ErrorCode;
+use penstock_replication::{Election, NamedPartition, Outcome, Request, Response};
+
+use super::{Call, Handler, Step, ask_controller, unexpected_reply};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
+use crate::wire::{text, verdict};
+
+/// The name is repeated for each partition, so one too long to be a topic's is cut, still too long.
+pub(super) fn named_partition(topic: &str, index: i32) -> NamedPartition {
+    NamedPartition { topic: topic[..topic.ceil_char_boundary(250)].into(), index }
+}
+
+impl Handler for ElectLeadersRequest {
+    const SHAPE: &'static [Field] = &[since(1, &INT8), Each(&Struct(&[TEXT, Each(&INT32)])), INT32];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let partitions: Option<Vec<_>> = self.topic_partitions.map(|topics| {
+            let named = topics
+                .iter()
+                .flat_map(|t| t.partitions.iter().map(|index| named_partition(&t.topic, *index)));
+            named.collect()
+        });
+        let asked = partitions.clone().unwrap_or_default();
+        let election = match self.election_type {
+            0 => Election::Preferred,
+            1 => Election::Unclean,
+            other => {
+                let error =
+                    ErrorCode::InvalidRequest.because(format!("there is no election type {other}"));
+                return respond(call, asked, Err(error));
+            }
+        };
+        let request = Request::ElectLeaders { election, partitions };
+        ask_controller(request, self.timeout_ms, |call, reply| respond(call, asked, reply))
+    }
+}
+
+fn respond(call: &Call, asked: Vec<NamedPartition>, reply: Outcome<Response>) -> Step {
+    let (code, outcomes) = match reply {
+        Ok(Response::Elected(outcomes)) => (0, outcomes),
+        other => {
+            let error = other.err().unwrap_or_else(unexpected_reply);
+            (error.code.into(), asked.into_iter().map(|one| (one, Err(error.clone()))).collect())
+        }
+    };
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    for (NamedPartition { topic, index }, outcome) in outcomes {
+        let (code, cause) = verdict(&outcome);
+        let result = PartitionResult::default().with_partition_id(index);
+        topics
+            .entry(topic)
+            .or_default()
+            .push(result.with_error_code(code).with_error_message(cause));
+    }
+    let topics = topics.into_iter().map(|(name, results)| {
+        ReplicaElectionResult::default()
+            .with_topic(text(&name).into())
+            .with_partition_result(results)
+    });
+    let response = ElectLeadersResponse::default().with_replica_election_results(topics.collect());
+    call.reply(&response.with_error_code(if call.header.version > 0 { code } else { 0 }))
+}

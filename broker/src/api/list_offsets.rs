@@ -1,0 +1,93 @@
+//! ListOffsets: a partition's ends, or the first record at or after a time.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+use penstock_core::{ErrorCode, LeaderEpoch};
+
+use super::{Call, Handler, Step};
+use crate::message::{Find, Found, Target};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT32, INT64, TEXT, since};
+use crate::wire::text;
+
+const CONSUMER: i32 = -1;
+
+impl Handler for ListOffsetsRequest {
+    const SHAPE: &'static [Field] = &[
+        INT32,
+        since(2, &INT8),
+        Each(&Struct(&[TEXT, Each(&Struct(&[INT32, since(4, &INT32), INT64]))])),
+        since(10, &INT32),
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let version = call.header.version;
+        let asked = self.topics.iter().flat_map(|t| t.partitions.iter().map(move |p| (&t.name, p)));
+        let mut counts = BTreeMap::<_, usize>::new();
+        asked
+            .clone()
+            .for_each(|(name, p)| *counts.entry((name, p.partition_index)).or_default() += 1);
+        let finds = asked.map(|(name, partition)| {
+            if counts[&(name, partition.partition_index)] > 1 {
+                return Err(ErrorCode::InvalidRequest);
+            }
+            let target = target(partition, self.replica_id.0, version)?;
+            let route = call.env.view.named(name)?.route(partition.partition_index)?;
+            Ok((route, Find { leader_epoch: LeaderEpoch(partition.current_leader_epoch), target }))
+        });
+        let layout: Vec<(_, Vec<_>)> = (self.topics.iter())
+            .map(|topic| {
+                (text(&topic.name), topic.partitions.iter().map(|p| p.partition_index).collect())
+            })
+            .collect();
+        let respond = move |call: &mut Call, found: Vec<Found>| {
+            let mut found = found.into_iter();
+            let topics = layout.into_iter().map(|(name, indexes)| {
+                let partitions =
+                    indexes.into_iter().zip(&mut found).map(|one| partition(one, version));
+                ListOffsetsTopicResponse::default()
+                    .with_name(name.into())
+                    .with_partitions(partitions.collect())
+            });
+            call.reply(&ListOffsetsResponse::default().with_topics(topics.collect()))
+        };
+        Step::Find(finds.collect(), Box::new(respond))
+    }
+}
+
+fn target(
+    partition: &ListOffsetsPartition,
+    replica: i32,
+    version: i16,
+) -> Result<Target, ErrorCode> {
+    Ok(match (partition.timestamp, version) {
+        (time @ 0.., _) => Target::Time(time),
+        (-1, _) if replica == CONSUMER => Target::HighWatermark,
+        (-1, _) => Target::LogEnd,
+        // The whole log is local, and none of it is in a remote tier.
+        (-2, _) | (-4, 8..) => Target::Start,
+        (-3, 7..) => Target::MaxTime,
+        (-5, 9..) => Target::Nothing,
+        _ => return Err(ErrorCode::UnsupportedVersion),
+    })
+}
+
+fn partition((index, found): (i32, Found), version: i16) -> ListOffsetsPartitionResponse {
+    let response = ListOffsetsPartitionResponse::default().with_partition_index(index);
+    match found {
+        Ok(Some(found)) => response
+            .with_offset(found.offset.0)
+            .with_timestamp(found.timestamp)
+            .with_leader_epoch(if version >= 4 { found.leader_epoch.0 } else { -1 }),
+        Ok(None) => response,
+        Err(ErrorCode::OffsetNotAvailable) if version < 5 => {
+            response.with_error_code(ErrorCode::LeaderNotAvailable.into())
+        }
+        Err(code) => response.with_error_code(code.into()),
+    }
+}

@@ -1,0 +1,66 @@
+//! ListPartitionReassignments: the moves still under way, as this node's metadata has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::messages::list_partition_reassignments_response::{
+    OngoingPartitionReassignment, OngoingTopicReassignment,
+};
+use kafka_protocol::messages::{
+    ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
+};
+use penstock_core::metadata::Topic;
+
+use super::{Call, Handler, Step, broker_ids};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT};
+use crate::wire::text;
+
+impl Handler for ListPartitionReassignmentsRequest {
+    const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, Each(&INT32)]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let image = &call.env.view.image;
+        let topics = match &self.topics {
+            None => (image.topics.values())
+                .filter_map(|topic| ongoing(topic, 0..topic.partitions.len() as i32))
+                .collect(),
+            Some(topics) => {
+                let mut asked = BTreeMap::<&str, BTreeSet<i32>>::new();
+                topics
+                    .iter()
+                    .for_each(|t| asked.entry(&t.name).or_default().extend(&t.partition_indexes));
+                asked
+                    .into_iter()
+                    .filter_map(|(name, indexes)| ongoing(image.topic_named(name)?, indexes))
+                    .collect()
+            }
+        };
+        call.reply(
+            &ListPartitionReassignmentsResponse::default()
+                .with_error_message(None)
+                .with_topics(topics),
+        )
+    }
+}
+
+fn ongoing(
+    topic: &Topic,
+    indexes: impl IntoIterator<Item = i32>,
+) -> Option<OngoingTopicReassignment> {
+    let partitions = indexes.into_iter().filter_map(|index| {
+        let state = topic.partition(index).filter(|state| state.is_reassigning())?;
+        Some(
+            OngoingPartitionReassignment::default()
+                .with_partition_index(index)
+                .with_replicas(broker_ids(&state.replicas))
+                .with_adding_replicas(broker_ids(&state.adding))
+                .with_removing_replicas(broker_ids(&state.removing)),
+        )
+    });
+    let partitions = Some(partitions.collect::<Vec<_>>()).filter(|all| !all.is_empty())?;
+    Some(
+        OngoingTopicReassignment::default()
+            .with_name(text(&topic.name).into())
+            .with_partitions(partitions),
+    )
+}

@@ -1,0 +1,206 @@
+//! Metadata: brokers and topics, creating the missing topics where that is allowed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
+use penstock_core::metadata::{Partition, Topic};
+use penstock_core::{ErrorCode, NodeId};
+use penstock_replication::{NewTopic, Request, Response, check_topic_name};
+
+use super::describe_cluster::CLUSTER_OPERATIONS;
+use super::{Call, Handler, Step, ask_controller, broker_ids, each};
+use crate::view::TopicKey;
+use crate::wire::shape::Field::{During, Each, Struct};
+use crate::wire::shape::{Field, INT8, TEXT, UUID, since};
+use crate::wire::text;
+
+/// The client asks again if it takes longer, and its other requests are waiting.
+const CREATION_TIMEOUT_MS: i32 = 2000;
+/// Read, write, create, delete, alter, describe, and describe and alter settings: no ACL forbids any.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+/// Their coordinators create these, with settings of their own.
+const INTERNAL_TOPICS: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
+
+struct Question {
+    /// `None` for all.
+    topics: Option<Vec<TopicKey>>,
+    cluster_operations: bool,
+    topic_operations: bool,
+}
+
+impl Handler for MetadataRequest {
+    const SHAPE: &'static [Field] = &[
+        Each(&Struct(&[since(10, &UUID), TEXT])),
+        since(4, &INT8),
+        During(8, 10, &INT8),
+        since(8, &INT8),
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let topics = self.topics.filter(|topics| call.header.version > 0 || !topics.is_empty());
+        let mut seen = BTreeSet::new();
+        let topics = topics.map(|topics| {
+            let keys = topics.into_iter().map(|topic| {
+                let by_id = !topic.topic_id.is_nil()
+                    && topic.name.as_ref().is_none_or(|name| name.is_empty());
+                TopicKey::new(&topic.name.unwrap_or_default(), topic.topic_id, by_id)
+            });
+            keys.filter(|key| seen.insert(key.clone())).collect::<Vec<_>>()
+        });
+        let may_create = self.allow_auto_topic_creation && call.env.node.config.auto_create_topics;
+        let missing = topics.iter().flatten().filter(|_| may_create).filter_map(|key| match key {
+            TopicKey::Name(name) if call.env.view.named(name).is_err() => Some(name.to_string()),
+            _ => None,
+        });
+        let missing: Vec<_> = missing.filter(|name| !INTERNAL_TOPICS.contains(&&**name)).collect();
+        let question = Question {
+            topics,
+            cluster_operations: self.include_cluster_authorized_operations,
+            topic_operations: self.include_topic_authorized_operations,
+        };
+        if missing.is_empty() {
+            question.answer(call, &BTreeMap::new())
+        } else {
+            create(missing, question, call)
+        }
+    }
+}
+
+fn create(names: Vec<String>, question: Question, call: &Call) -> Step {
+    let config = &call.env.node.config;
+    let topics = names.iter().map(|name| NewTopic {
+        name: name.clone(),
+        partitions: config.num_partitions,
+        replication_factor: config.default_replication_factor,
+        assignments: Vec::new(),
+        overrides: Default::default(),
+    });
+    let request = Request::CreateTopics { topics: topics.collect(), validate_only: false };
+    ask_controller(request, CREATION_TIMEOUT_MS, move |call, reply| {
+        let mut next =
+            each(
+                reply,
+                |response| if let Response::Created(all) = response { Some(all) } else { None },
+            );
+        let failures = names.into_iter().filter_map(|name| match next().err()?.code {
+            code @ (ErrorCode::InvalidTopic | ErrorCode::InvalidReplicationFactor) => {
+                Some((name, code))
+            }
+            _ => None,
+        });
+        question.answer(call, &failures.collect())
+    })
+}
+
+impl Question {
+    fn answer(self, call: &Call, failures: &BTreeMap<String, ErrorCode>) -> Step {
+        let (view, node) = (&call.env.view, &call.env.node);
+        let brokers = view.brokers(call.listener_name()).filter(|(broker, _)| !broker.fenced);
+        let brokers = brokers.map(|(broker, endpoint)| {
+            MetadataResponseBroker::default()
+                .with_node_id(broker.id.0.into())
+                .with_host(text(&endpoint.host))
+                .with_port(endpoint.port.into())
+                .with_rack(broker.rack.as_deref().map(text))
+        });
+        let brokers: Vec<_> = brokers.collect();
+        let is_reachable =
+            |node: NodeId| brokers.binary_search_by_key(&node.0, |one| one.node_id.0).is_ok();
+        let describe = |topic: &Topic| self.describe(topic, call.header.version, &is_reachable);
+        let topics = match &self.topics {
+            None => view.image.topics.values().map(|topic| describe(topic)).collect(),
+            Some(keys) => (keys.iter())
+                .map(|key| match view.topic(key) {
+                    Ok(found) => describe(&found.topic),
+                    Err(code) => absent(key, code, failures, call.header.version),
+                })
+                .collect(),
+        };
+        call.reply(
+            &MetadataResponse::default()
+                .with_cluster_id(Some(text(&node.cluster_id)))
+                .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
+                .with_topics(topics)
+                .with_brokers(brokers)
+                .with_cluster_authorized_operations(if self.cluster_operations {
+                    CLUSTER_OPERATIONS
+                } else {
+                    i32::MIN
+                }),
+        )
+    }
+
+    fn describe(
+        &self,
+        topic: &Topic,
+        version: i16,
+        is_reachable: &dyn Fn(NodeId) -> bool,
+    ) -> MetadataResponseTopic {
+        let partitions =
+            topic.iter().map(|(id, state)| partition(id.index, state, version, is_reachable));
+        MetadataResponseTopic::default()
+            .with_name(Some(text(&topic.name).into()))
+            .with_topic_id(topic.id.0.into())
+            .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
+            .with_partitions(partitions.collect())
+            .with_topic_authorized_operations(if self.topic_operations {
+                TOPIC_OPERATIONS
+            } else {
+                i32::MIN
+            })
+    }
+}
+
+fn partition(
+    index: i32,
+    state: &Partition,
+    version: i16,
+    is_reachable: &dyn Fn(NodeId) -> bool,
+) -> MetadataResponsePartition {
+    let leader = state.leader.filter(|leader| is_reachable(*leader));
+    let is_offline = |node: &NodeId| !is_reachable(*node) || state.damaged.contains(node);
+    let offline: Vec<_> = state.replicas.iter().copied().filter(is_offline).collect();
+    // v0 has no way to list a broker that is down.
+    let listed = |nodes: &[NodeId]| {
+        let mut ids = broker_ids(nodes);
+        ids.retain(|id| version > 0 || is_reachable(NodeId(id.0)));
+        ids
+    };
+    let replicas = listed(&state.replicas);
+    let error = match leader {
+        None => ErrorCode::LeaderNotAvailable.into(),
+        Some(_) if replicas.len() < state.replicas.len() => ErrorCode::ReplicaNotAvailable.into(),
+        Some(_) => 0,
+    };
+    MetadataResponsePartition::default()
+        .with_error_code(error)
+        .with_partition_index(index)
+        .with_leader_id(leader.map_or(-1, |leader| leader.0).into())
+        .with_leader_epoch(state.leader_epoch.0)
+        .with_replica_nodes(replicas)
+        .with_isr_nodes(listed(&state.isr))
+        .with_offline_replicas(broker_ids(&offline))
+}
+
+fn absent(
+    key: &TopicKey,
+    code: ErrorCode,
+    failures: &BTreeMap<String, ErrorCode>,
+    version: i16,
+) -> MetadataResponseTopic {
+    let topic = MetadataResponseTopic::default();
+    match key {
+        TopicKey::Name(name) => {
+            let illegal = check_topic_name(name).err().map(|error| error.code);
+            let code = illegal.or(failures.get(&**name).copied()).unwrap_or(code);
+            topic.with_name(Some(name.clone().into())).with_error_code(code.into())
+        }
+        TopicKey::Id(id) => {
+            let name = (version < 12).then(Default::default);
+            topic.with_name(name).with_topic_id(id.0.into()).with_error_code(code.into())
+        }
+    }
+}

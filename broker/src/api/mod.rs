@@ -1,0 +1,205 @@
+//! The Kafka APIs, one file each. The table here is the only list of them: dispatch and
+//! ApiVersions both come from it.
+
+mod alter_configs;
+mod alter_partition_reassignments;
+mod api_versions;
+mod create_topics;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
+mod describe_quorum;
+mod elect_leaders;
+mod fetch;
+mod find_coordinator;
+mod init_producer_id;
+mod list_offsets;
+mod list_partition_reassignments;
+mod metadata;
+mod offset_for_leader_epoch;
+pub(crate) mod produce;
+#[cfg(test)]
+mod tests;
+mod unregister_broker;
+
+use bytes::{Buf, Bytes};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
+use penstock_core::{ErrorCode, Millis};
+use penstock_replication::{Outcome, Request, Response};
+
+use crate::message::{Find, Found, Ticket};
+use crate::shard::Env;
+use crate::view::Route;
+use crate::wire;
+use crate::wire::shape::{Field, Walker};
+
+const APIS: &[Api] = &[
+    api::<ProduceRequest>(),
+    api::<FetchRequest>(),
+    api::<ListOffsetsRequest>(),
+    api::<MetadataRequest>(),
+    api::<FindCoordinatorRequest>(),
+    api::<ApiVersionsRequest>(),
+    api::<CreateTopicsRequest>(),
+    api::<DeleteTopicsRequest>(),
+    api::<InitProducerIdRequest>(),
+    api::<OffsetForLeaderEpochRequest>(),
+    api::<DescribeConfigsRequest>(),
+    api::<AlterConfigsRequest>(),
+    api::<ElectLeadersRequest>(),
+    api::<IncrementalAlterConfigsRequest>(),
+    api::<AlterPartitionReassignmentsRequest>(),
+    api::<ListPartitionReassignmentsRequest>(),
+    api::<DescribeQuorumRequest>(),
+    api::<DescribeClusterRequest>(),
+    api::<UnregisterBrokerRequest>(),
+];
+
+/// For requests that carry no timeout of their own, or zero.
+const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
+
+/// An API is served at every version that the codec knows.
+trait Handler: kafka_protocol::protocol::Request {
+    const SHAPE: &'static [Field];
+    /// The lowest version to advertise.
+    const ADVERTISED_FROM: i16 = Self::VERSIONS.min;
+
+    fn handle(self, call: &mut Call) -> Step;
+}
+
+struct Api {
+    key: i16,
+    versions: VersionRange,
+    advertised_from: i16,
+    shape: &'static [Field],
+    header_version: fn(i16) -> i16,
+    serve: fn(&mut Call, Bytes) -> anyhow::Result<Step>,
+    #[cfg(test)]
+    recode: fn(Bytes, i16) -> anyhow::Result<Vec<u8>>,
+}
+
+const fn api<R: Handler>() -> Api {
+    Api {
+        key: R::KEY,
+        versions: R::VERSIONS,
+        advertised_from: R::ADVERTISED_FROM,
+        shape: R::SHAPE,
+        header_version: R::header_version,
+        serve: |call, mut body| Ok(R::decode(&mut body, call.header.version)?.handle(call)),
+        #[cfg(test)]
+        recode: tests::recode::<R>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Header {
+    pub version: i16,
+    pub correlation_id: i32,
+}
+
+/// One request, as its handler sees it.
+pub(crate) struct Call<'a> {
+    pub env: &'a mut Env,
+    pub header: Header,
+    pub listener: usize,
+    pub ticket: Ticket,
+}
+
+pub(crate) type AfterFinding = Box<dyn FnOnce(&mut Call, Vec<Found>) -> Step>;
+pub(crate) type AfterController = Box<dyn FnOnce(&mut Call, Outcome<Response>) -> Step>;
+
+/// What a handler wants done next.
+pub(crate) enum Step {
+    Reply(Bytes),
+    /// Close the connection, for this reason.
+    Close(String),
+    Produce(produce::Producing),
+    Fetch(Box<FetchRequest>),
+    /// Ask the partitions' owners. An error stands as that partition's answer.
+    Find(Vec<Result<(Route, Find), ErrorCode>>, AfterFinding),
+    AskController {
+        request: Request,
+        timeout_ms: Millis,
+        then: AfterController,
+    },
+}
+
+impl Call<'_> {
+    pub fn listener_name(&self) -> &str {
+        &self.env.node.config.listeners[self.listener].name
+    }
+
+    fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
+        let Header { version, correlation_id } = self.header;
+        wire::encode_response(response, version, correlation_id).map_or_else(
+            |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
+            Step::Reply,
+        )
+    }
+}
+
+/// `timeout_ms` is the request's own.
+fn ask_controller(
+    request: Request,
+    timeout_ms: i32,
+    then: impl FnOnce(&mut Call, Outcome<Response>) -> Step + 'static,
+) -> Step {
+    let timeout_ms =
+        u64::try_from(timeout_ms).ok().filter(|ms| *ms > 0).unwrap_or(CONTROLLER_TIMEOUT_MS);
+    Step::AskController { request, timeout_ms, then: Box::new(then) }
+}
+
+/// The controller's result for each item asked, where a failure of the whole is a failure of each.
+fn each<T>(
+    reply: Outcome<Response>,
+    results: impl FnOnce(Response) -> Option<Vec<Outcome<T>>>,
+) -> impl FnMut() -> Outcome<T> {
+    let mut results = reply.map(|response| results(response).unwrap_or_default().into_iter());
+    move || match &mut results {
+        Ok(results) => results.next().unwrap_or_else(|| Err(unexpected_reply())),
+        Err(error) => Err(error.clone()),
+    }
+}
+
+fn each_verdict(reply: Outcome<Response>) -> impl FnMut() -> Outcome {
+    each(reply, |response| if let Response::Each(all) = response { Some(all) } else { None })
+}
+
+fn unexpected_reply() -> penstock_core::ApiError {
+    ErrorCode::UnknownServerError.because("the controller's answer does not fit the request")
+}
+
+fn broker_ids(nodes: &[penstock_core::NodeId]) -> Vec<BrokerId> {
+    nodes.iter().map(|node| BrokerId(node.0)).collect()
+}
+
+/// Decodes a request and starts on it. An error is why its connection must close.
+pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String> {
+    if frame.len() < 8 {
+        return Err(format!("a request of {} bytes is too short to have a header", frame.len()));
+    }
+    let (key, version, correlation_id) = (frame.get_i16(), frame.get_i16(), frame.get_i32());
+    call.header = Header { version, correlation_id };
+    let name = || ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"));
+    let api = APIS.iter().find(|api| api.key == key);
+    let api = api.ok_or_else(|| format!("{} is not supported", name()))?;
+    if !(api.versions.min..=api.versions.max).contains(&version) {
+        if key == ApiKey::ApiVersions as i16 {
+            return Ok(api_versions::unsupported(call));
+        }
+        let VersionRange { min, max } = api.versions;
+        return Err(format!("{} v{version} is not supported, only v{min} to v{max}", name()));
+    }
+    let undecodable = |cause: &dyn std::fmt::Display| {
+        format!("its {} v{version} request is refused: {cause}", name())
+    };
+    let (is_flexible, limit) =
+        ((api.header_version)(version) > 1, call.env.node.capacity.request_elements);
+    let mut walker = Walker::new(&frame, version, is_flexible, limit);
+    walker.skip_header().map_err(|fault| undecodable(&fault))?;
+    let header_bytes = frame.len() - walker.rest().len();
+    walker.walk(api.shape).map_err(|fault| undecodable(&fault))?;
+    frame.advance(header_bytes);
+    (api.serve)(call, frame).map_err(|fault| undecodable(&fault))
+}

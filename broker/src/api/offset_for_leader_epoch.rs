@@ -1,0 +1,53 @@
+//! OffsetForLeaderEpoch: where an epoch ends, by which a consumer notices a truncation.
+
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
+use penstock_core::LeaderEpoch;
+
+use super::{Call, Handler, Step};
+use crate::message::{Find, Found, Target};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT, since};
+use crate::wire::text;
+
+impl Handler for OffsetForLeaderEpochRequest {
+    const SHAPE: &'static [Field] =
+        &[since(3, &INT32), Each(&Struct(&[TEXT, Each(&Struct(&[INT32, INT32, INT32]))]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (mut finds, mut response) = (Vec::new(), OffsetForLeaderEpochResponse::default());
+        for topic in self.topics {
+            let mut result =
+                OffsetForLeaderTopicResult::default().with_topic(text(&topic.topic).into());
+            for asked in topic.partitions {
+                let route = call
+                    .env
+                    .view
+                    .named(&topic.topic)
+                    .and_then(|topic| topic.route(asked.partition));
+                let target = Target::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
+                let find = Find { leader_epoch: LeaderEpoch(asked.current_leader_epoch), target };
+                finds.push(route.map(|route| (route, find)));
+                result.partitions.push(EpochEndOffset::default().with_partition(asked.partition));
+            }
+            response.topics.push(result);
+        }
+        let respond = move |call: &mut Call, found: Vec<Found>| {
+            let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+            for (result, found) in results.zip(found) {
+                match found {
+                    Ok(Some(end)) => {
+                        (result.leader_epoch, result.end_offset) =
+                            (end.leader_epoch.0, end.offset.0)
+                    }
+                    Ok(None) => {}
+                    Err(code) => result.error_code = code.into(),
+                }
+            }
+            call.reply(&response)
+        };
+        Step::Find(finds, Box::new(respond))
+    }
+}

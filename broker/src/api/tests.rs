@@ -1,0 +1,73 @@
+use super::*;
+use crate::wire::shape::{Fault, invent};
+
+pub(super) fn recode<R: Handler>(mut bytes: Bytes, version: i16) -> anyhow::Result<Vec<u8>> {
+    let mut encoded = Vec::new();
+    R::decode(&mut bytes, version)?.encode(&mut encoded, version)?;
+    Ok(encoded)
+}
+
+fn samples() -> impl Iterator<Item = (&'static Api, i16, bool, Vec<u8>)> {
+    let versions =
+        APIS.iter().flat_map(|api| (api.versions.min..=api.versions.max).map(move |v| (api, v)));
+    versions.flat_map(|(api, version)| {
+        let is_flexible = (api.header_version)(version) > 1;
+        (0..10).map(move |seed| {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            (
+                api,
+                version,
+                is_flexible,
+                invent(&Field::Struct(api.shape), version, is_flexible, rng),
+            )
+        })
+    })
+}
+
+#[test]
+fn every_shape_is_the_one_that_the_codec_reads_and_writes() {
+    for (api, version, is_flexible, bytes) in samples() {
+        let recoded = (api.recode)(bytes.clone().into(), version);
+        assert_eq!(recoded.unwrap(), bytes, "API {} v{version}", api.key);
+        let mut walker = Walker::new(&bytes, version, is_flexible, 1000);
+        assert_eq!((walker.walk(api.shape), walker.rest()), (Ok(()), &[][..]));
+    }
+}
+
+/// Where the two disagreed, the codec would reserve gigabytes or fail to, and abort this test.
+#[test]
+fn whatever_the_walk_passes_is_safe_to_decode() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut passed = 0;
+    for (api, version, is_flexible, sample) in samples().filter(|sample| !sample.3.is_empty()) {
+        for _ in 0..50 {
+            let mut bytes = sample.clone();
+            for _ in 0..rng.usize(1..4) {
+                let at = rng.usize(..bytes.len());
+                bytes[at] = [0, 1, 2, 0x7f, 0xff][rng.usize(..5)];
+            }
+            let mut walker = Walker::new(&bytes, version, is_flexible, 1000);
+            if walker.walk(api.shape).is_ok() {
+                let walked = bytes.len() - walker.rest().len();
+                if let Err(error) = (api.recode)(Bytes::copy_from_slice(&bytes[..walked]), version)
+                {
+                    let error = format!("{error:#}");
+                    assert!(
+                        !error.contains("Not enough bytes"),
+                        "API {} v{version}: {error}",
+                        api.key
+                    );
+                }
+                passed += 1;
+            }
+        }
+    }
+    assert!(passed > 10_000);
+}
+
+#[test]
+fn a_length_that_no_bytes_back_or_too_many_items_end_the_walk() {
+    let walk = |bytes: &[u8]| Walker::new(bytes, 1, false, 2).walk(MetadataRequest::SHAPE);
+    assert_eq!(walk(&[0x7f, 0xff, 0xff, 0xff, 0, 0]), Err(Fault::Length));
+    assert_eq!(walk(&[0, 0, 0, 3, 0, 0, 0, 0, 0, 0]), Err(Fault::TooMany(2)));
+}

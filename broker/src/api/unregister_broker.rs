@@ -1,0 +1,24 @@
+//! UnregisterBroker: forgets a broker that has left for good.
+
+use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+use penstock_core::NodeId;
+use penstock_replication::Request;
+
+use super::{Call, Handler, Step, ask_controller};
+use crate::wire::shape::{Field, INT32};
+use crate::wire::verdict;
+
+impl Handler for UnregisterBrokerRequest {
+    const SHAPE: &'static [Field] = &[INT32];
+
+    fn handle(self, _: &mut Call) -> Step {
+        ask_controller(Request::UnregisterBroker(NodeId(self.broker_id.0)), 0, |call, reply| {
+            let (code, cause) = verdict(&reply);
+            call.reply(
+                &UnregisterBrokerResponse::default()
+                    .with_error_code(code)
+                    .with_error_message(cause),
+            )
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Which shard owns each of this node's replicas, and which data directory holds it. The table is
+//! never stored, so the number of shards may change between starts.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use penstock_core::PartitionId;
+use penstock_storage::partition_dir::Found;
+
+use crate::view::ShardId;
+
+pub(super) struct Placement {
+    homes: BTreeMap<PartitionId, Home>,
+    /// For each shard, how many replicas it has that prefer to follow, and to lead.
+    shard_loads: Vec<[usize; 2]>,
+    log_dirs: Vec<(PathBuf, usize)>,
+    /// Directories found at start that no replica has claimed yet.
+    found: BTreeMap<PartitionId, PathBuf>,
+    /// Names that a shard is still moving out of the way, and how many times. A new partition of
+    /// such a name goes to the same shard, which opens it only afterwards.
+    releasing: BTreeMap<PathBuf, (ShardId, usize)>,
+}
+
+struct Home {
+    shard: ShardId,
+    leads: bool,
+    dir: Arc<Path>,
+}
+
+fn name(dir: &Path) -> PathBuf {
+    dir.file_name().unwrap_or_default().into()
+}
+
+impl Placement {
+    pub fn new(shards: usize, log_dirs: &[PathBuf]) -> Self {
+        Self {
+            homes: BTreeMap::new(),
+            shard_loads: vec![[0; 2]; shards],
+            log_dirs: log_dirs.iter().map(|dir| (dir.clone(), 0)).collect(),
+            found: BTreeMap::new(),
+            releasing: BTreeMap::new(),
+        }
+    }
+
+    /// Has a directory from an earlier run used for its partition. False if one already is.
+    pub fn reuse(&mut self, id: PartitionId, found: &Found) -> bool {
+        let is_first = !self.found.contains_key(&id);
+        if is_first {
+            self.found.insert(id, found.path.clone());
+            self.count_in_log_dir(&found.path, 1);
+        }
+        is_first
+    }
+
+    fn count_in_log_dir(&mut self, dir: &Path, change: isize) {
+        if let Some((_, count)) = self.log_dirs.iter_mut().find(|one| Some(&*one.0) == dir.parent())
+        {
+            *count = count.saturating_add_signed(change);
+        }
+    }
+
+    pub fn owner(&self, id: PartitionId) -> Option<ShardId> {
+        self.homes.get(&id).map(|home| home.shard)
+    }
+
+    pub fn add(&mut self, id: PartitionId, topic: &str, leads: bool) -> (ShardId, Arc<Path>) {
+        let name = PathBuf::from(format!("{topic}-{}", id.index));
+        let lightest = || {
+            let load = |shard: &usize| {
+                let load = self.shard_loads[*shard];
+                (load[usize::from(leads)], load[0] + load[1])
+            };
+            (0..self.shard_loads.len()).min_by_key(load).expect("a broker has a shard") as ShardId
+        };
+        let shard = self.releasing.get(&name).map_or_else(lightest, |releasing| releasing.0);
+        self.shard_loads[usize::from(shard)][usize::from(leads)] += 1;
+        let dir = self.found.remove(&id).unwrap_or_else(|| {
+            let emptiest = self.log_dirs.iter_mut().min_by_key(|(_, count)| *count);
+            let (log_dir, count) = emptiest.expect("a broker has a data directory");
+            *count += 1;
+            log_dir.join(name)
+        });
+        let dir = Arc::<Path>::from(dir);
+        self.homes.insert(id, Home { shard, leads, dir: dir.clone() });
+        (shard, dir)
+    }
+
+    pub fn remove(&mut self, id: PartitionId) -> Option<ShardId> {
+        let Home { shard, leads, dir } = self.homes.remove(&id)?;
+        self.shard_loads[usize::from(shard)][usize::from(leads)] -= 1;
+        self.count_in_log_dir(&dir, -1);
+        self.releasing.entry(name(&dir)).or_insert((shard, 0)).1 += 1;
+        Some(shard)
+    }
+
+    /// Picks the shard that is to move a stray directory out of the way.
+    pub fn add_stray(&mut self, dir: &Path) -> ShardId {
+        let spread = (self.releasing.len() % self.shard_loads.len()) as ShardId;
+        let (shard, count) = self.releasing.entry(name(dir)).or_insert((spread, 0));
+        *count += 1;
+        *shard
+    }
+
+    pub fn released(&mut self, dir: &Path) {
+        let name = name(dir);
+        let (_, count) = self.releasing.get_mut(&name).expect("it was counted");
+        *count -= 1;
+        if *count == 0 {
+            self.releasing.remove(&name);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_core::{TopicId, Uuid};
+
+    use super::*;
+
+    fn id(topic: u8, index: i32) -> PartitionId {
+        PartitionId { topic: TopicId(Uuid([topic; 16])), index }
+    }
+
+    #[test]
+    fn leaders_spread_over_the_shards_even_when_every_other_partition_is_led_here() {
+        let mut placement = Placement::new(2, &["a".into(), "b".into()]);
+        (0..8).for_each(|index| drop(placement.add(id(1, index), "events", index % 2 == 0)));
+        assert_eq!(placement.shard_loads, [[2, 2], [2, 2]]);
+        assert_eq!(placement.log_dirs, [("a".into(), 4), ("b".into(), 4)]);
+    }
+
+    #[test]
+    fn a_name_stays_with_its_shard_until_the_old_directory_is_out_of_the_way() {
+        let mut placement = Placement::new(2, &["data".into()]);
+        let (shard, dir) = placement.add(id(1, 0), "events", true);
+        placement.remove(id(1, 0));
+        assert_eq!(placement.add(id(2, 0), "other", true).0, shard);
+        assert_eq!(placement.add(id(3, 0), "events", true), (shard, dir.clone()));
+        placement.released(&dir);
+        assert!(placement.releasing.is_empty());
+    }
+}

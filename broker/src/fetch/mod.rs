@@ -1,0 +1,290 @@
+//! A connection's fetches: asking the partitions' owners, waiting for enough, and sharing out the
+//! byte limit. A fetch without a session gets one that lasts only until it is answered.
+
+mod session;
+
+use bytes::Bytes;
+use kafka_protocol::messages::FetchRequest;
+use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
+use penstock_storage::log::Records;
+
+pub(crate) use session::SessionBudget;
+
+use crate::api::Call;
+use crate::message::{Ask, Caller, Content, Fetched, Network, Read, Ticket};
+use crate::shard::Env;
+use crate::view::TopicKey;
+use crate::wire::fetch_response::{self, Part};
+use session::Session;
+
+/// This many reads may be out even if together they could exceed the limit.
+const MIN_READS_OUT: usize = 16;
+/// Each range in a response holds a file open until it is sent.
+const MAX_RANGES: usize = 512;
+/// How often other shards are told that a follower is alive.
+const FOLLOWER_NEWS_MS: Millis = 250;
+
+#[derive(Default)]
+pub(crate) struct Fetching {
+    session: Session,
+    round: Option<Round>,
+    /// Numbers the reads, so that the answer to an outdated one is known.
+    last_read: u64,
+    /// The first partition of the last fetch without a session, and the first that it had no room
+    /// for. A client that does not rotate its list is served from there next time.
+    ran_out: Option<((TopicKey, i32), u32)>,
+    follower_news_at: Millis,
+}
+
+/// The fetch in progress.
+struct Round {
+    caller: Caller,
+    version: i16,
+    follower: Option<(NodeId, BrokerEpoch)>,
+    /// Every partition is listed in the response, news or not.
+    is_full: bool,
+    min_bytes: usize,
+    max_bytes: usize,
+    watch_below: usize,
+    /// `None` once it has passed.
+    deadline: Option<Millis>,
+    /// The entries that have been asked or have answered, in the order that they are served.
+    served: Vec<u32>,
+    reads_out: usize,
+    promised_bytes: usize,
+    found_bytes: usize,
+    ranges: usize,
+    /// Waiting would not help, or would hide an error.
+    is_urgent: bool,
+}
+
+impl Fetching {
+    /// Returns the response if the whole request is refused.
+    pub fn start(
+        &mut self,
+        request: FetchRequest,
+        sessions: &mut SessionBudget,
+        call: &mut Call,
+    ) -> Option<Bytes> {
+        let (version, caller) = (call.header.version, call.ticket.caller);
+        let state = &request.replica_state;
+        let replica = if version >= 15 { state.replica_id.0 } else { request.replica_id.0 };
+        let follower =
+            (replica >= 0).then_some((NodeId(replica), BrokerEpoch(state.replica_epoch)));
+        let is_foreign =
+            request.cluster_id.as_ref().is_some_and(|id| **id != *call.env.node.cluster_id);
+        let opened = match is_foreign {
+            true => Err(ErrorCode::InconsistentClusterId),
+            false => self.session.open(&request, follower.is_some(), sessions, call),
+        };
+        let is_full = match opened {
+            Ok(is_full) => is_full,
+            Err(code) => return Some(fetch_response::refusal(call.header, code)),
+        };
+        let env = &mut *call.env;
+        if let Some((first, place)) = self.ran_out.take()
+            && !self.session.is_kept()
+            && self.session.starts_with(&first)
+        {
+            self.session.serve_from(place);
+        }
+        if let Some((node, _)) = follower {
+            self.spread_follower_news(node, env);
+        }
+        let wait_ms = u64::try_from(request.max_wait_ms).unwrap_or(0);
+        let max_bytes = request.max_bytes.max(0) as usize;
+        let max_bytes = max_bytes.min(env.node.config.fetch_max_bytes);
+        let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
+        let may_wait =
+            wait_ms > 0 && min_bytes > 0 && (self.session.is_kept() || !self.session.is_empty());
+        self.round = Some(Round {
+            caller,
+            version,
+            follower,
+            is_full,
+            min_bytes,
+            max_bytes,
+            watch_below: if may_wait { min_bytes } else { self.session.is_kept().into() },
+            deadline: may_wait.then_some(env.now.steady_ms + wait_ms),
+            served: Vec::new(),
+            reads_out: 0,
+            promised_bytes: 0,
+            found_bytes: 0,
+            ranges: 0,
+            is_urgent: false,
+        });
+        self.ask_owners(env);
+        None
+    }
+
+    fn spread_follower_news(&mut self, node: NodeId, env: &mut Env) {
+        if self.follower_news_at <= env.now.steady_ms && env.view.image.brokers.contains_key(&node)
+        {
+            self.follower_news_at = env.now.steady_ms + FOLLOWER_NEWS_MS;
+            let shards = 0..env.node.capacity.shards as u16;
+            shards.for_each(|shard| env.out.post(shard, Content::FollowerSeen(node)));
+        }
+    }
+
+    /// Reads go out no faster than the byte limit could use them. Once it is reached, the rest ask
+    /// for offsets alone.
+    fn ask_owners(&mut self, env: &mut Env) {
+        let Some(round) = &mut self.round else { return };
+        loop {
+            let room = if round.ranges < MAX_RANGES {
+                round.max_bytes.saturating_sub(round.found_bytes)
+            } else {
+                0
+            };
+            let wants_records = room > 0 || round.found_bytes == 0;
+            let is_promised =
+                round.promised_bytes >= room || round.ranges + round.reads_out >= MAX_RANGES;
+            if wants_records && is_promised && round.reads_out >= MIN_READS_OUT {
+                return;
+            }
+            let Some((place, entry)) = self.session.next_due() else { return };
+            if !std::mem::replace(&mut entry.is_served, true) {
+                round.served.push(place);
+            }
+            self.last_read += 1;
+            entry.read = self.last_read;
+            let route = env.view.topic(&entry.topic).and_then(|topic| {
+                if round.version < 10 && topic.config.compression == Some(Codec::Zstd) {
+                    return Err(ErrorCode::UnsupportedCompressionType);
+                }
+                topic.route(entry.index)
+            });
+            let route = match route {
+                Ok(route) => route,
+                Err(code) => {
+                    entry.unwatch(round.caller, env);
+                    (entry.fetched, round.is_urgent) = (Some(Fetched::error(code)), true);
+                    continue;
+                }
+            };
+            let read = Read {
+                position: entry.position,
+                follower: round.follower,
+                max_bytes: entry.max_bytes.min(room),
+                at_least_one: round.found_bytes == 0,
+                watch_below: round.watch_below,
+            };
+            (entry.promised_bytes, entry.watched) = (Some(read.max_bytes), Some(route));
+            round.reads_out += 1;
+            round.promised_bytes += read.max_bytes;
+            let ticket = Ticket { caller: round.caller, request: entry.read, part: place };
+            env.out.ask(route, ticket, Ask::Read(read));
+        }
+    }
+
+    /// Takes an owner's answer, or its news of a partition that it watches.
+    pub fn answer(&mut self, ticket: Ticket, fetched: Fetched, env: &mut Env) {
+        let Some(entry) =
+            self.session.entry(ticket.part).filter(|entry| entry.read == ticket.request)
+        else {
+            return;
+        };
+        entry.watched.take_if(|_| !fetched.is_watched);
+        let Some(round) = &mut self.round else { return self.session.make_due(ticket.part) };
+        if let Some(promised) = entry.promised_bytes.take() {
+            round.reads_out -= 1;
+            round.promised_bytes -= promised;
+        }
+        if !std::mem::replace(&mut entry.is_served, true) {
+            round.served.push(ticket.part);
+        }
+        let size = fetched.slice.records.size();
+        let is_refused = fetched.error.is_some() && !fetched.is_watched;
+        round.is_urgent |=
+            is_refused || fetched.diverging.is_some() || (fetched.slice.has_more && size > 0);
+        round.ranges += usize::from(matches!(fetched.slice.records, Records::Range { .. }));
+        let replaced = entry.fetched.replace(fetched).map_or(0, |old| old.slice.records.size());
+        round.found_bytes = round.found_bytes + size - replaced;
+        self.ask_owners(env);
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        self.round.as_ref()?.deadline
+    }
+
+    /// A follower ends its own wait by sending another request.
+    pub fn is_ready(&mut self, has_next_request: bool, now_ms: Millis) -> bool {
+        let round = self.round.as_mut().expect("a fetch is in progress");
+        round
+            .deadline
+            .take_if(|due| *due <= now_ms || (has_next_request && round.follower.is_some()));
+        round.reads_out == 0
+            && (round.deadline.is_none() || round.is_urgent || round.found_bytes >= round.min_bytes)
+    }
+
+    pub fn respond(&mut self, sessions: &mut SessionBudget, call: &mut Call) {
+        let mut round = self.round.take().expect("a fetch is in progress");
+        let left_out = self.share_out(&round);
+        if let Some(place) = left_out.filter(|_| !self.session.is_kept()) {
+            self.ran_out =
+                self.session.entry(0).map(|first| ((first.topic.clone(), first.index), place));
+        }
+        round.served.sort_unstable();
+        let (env, listener) = (&*call.env, call.listener_name());
+        let (session_id, mut parts) = (self.session.id, Vec::with_capacity(round.served.len()));
+        for entry in self.session.entries_at(&round.served) {
+            let mut fetched = entry.fetched.take().expect("every read has been answered");
+            fetched.error = fetched.error.map(|code| understood(code, round.version));
+            if entry.note_sent(&fetched) || round.is_full {
+                let (topic, index) = (&entry.topic, entry.index);
+                let successor = (fetched.error)
+                    .and_then(|code| env.view.successor((topic, index), code, listener, env.me()));
+                parts.push(Part { topic, index, fetched, successor });
+            }
+        }
+        let pieces = fetch_response::encode(call.header, session_id, parts);
+        let send = |(bytes, records)| Network::Send(round.caller.connection, bytes, records);
+        call.env.out.network.extend(pieces.into_iter().map(send));
+        if !self.session.is_kept() {
+            self.end_session(round.caller, sessions, call.env);
+        }
+    }
+
+    /// Cuts the records down to the byte limit, and queues what the next fetch must read again,
+    /// those that got nothing first. Returns the first of those.
+    fn share_out(&mut self, round: &Round) -> Option<u32> {
+        let (mut room, mut is_first) = (round.max_bytes, true);
+        let (mut left_out, mut again) = (Vec::new(), Vec::new());
+        let is_kept = self.session.is_kept();
+        for &place in &round.served {
+            let entry = self.session.entry(place).expect("entries go only between fetches");
+            let slice = &mut entry.fetched.as_mut().expect("every read has been answered").slice;
+            let (found, limit) = (slice.records.size(), entry.max_bytes.min(room));
+            if slice.first_batch_bytes <= limit {
+                slice.records.truncate(limit);
+            } else if is_first {
+                slice.records.truncate(slice.first_batch_bytes);
+            } else {
+                slice.records = Records::default();
+            }
+            let size = slice.records.size();
+            (room, is_first) = (room.saturating_sub(size), is_first && size == 0);
+            if size == 0 && (found > 0 || slice.has_more) {
+                left_out.push(place);
+            } else if is_kept && (size > 0 || entry.watched.is_none()) {
+                again.push(place);
+            }
+            entry.is_served = false;
+        }
+        left_out.iter().chain(&again).for_each(|place| self.session.make_due(*place));
+        left_out.first().copied()
+    }
+
+    pub fn end_session(&mut self, caller: Caller, sessions: &mut SessionBudget, env: &mut Env) {
+        self.session.close(caller, sessions, env);
+    }
+}
+
+/// The nearest code that a client of this version knows what to do with.
+fn understood(code: ErrorCode, version: i16) -> ErrorCode {
+    match code {
+        ErrorCode::KafkaStorageError if version < 6 => ErrorCode::NotLeaderOrFollower,
+        ErrorCode::OffsetNotAvailable if version < 11 => ErrorCode::NotLeaderOrFollower,
+        _ => code,
+    }
+}

@@ -1,0 +1,258 @@
+//! All that crosses between a node's threads, and all that a shard asks of the world.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use penstock_core::batch::Batch;
+use penstock_core::settings::Endpoint;
+use penstock_core::{
+    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId,
+};
+use penstock_net::ConnectionId;
+use penstock_replication::{LogEnd, Outcome, Request, Response};
+use penstock_storage::log::{Records, Slice, Timed, Write};
+
+use crate::api::produce::Admitted;
+use crate::replica::{Finished, Slot};
+use crate::view::{Route, ShardId, View};
+
+/// What a shard finds in its mailbox.
+pub struct Message(pub(crate) Content);
+
+pub(crate) enum Content {
+    /// To a partition's owner, from the shard of the client that wants it.
+    Ask(Ticket, PartitionId, Ask),
+    Answer(Ticket, Answer),
+    /// A follower has fetched through some shard of this node.
+    FollowerSeen(NodeId),
+    Done(Box<Work>),
+    View(Arc<View>, Vec<Change>),
+    Reply(Asker, Box<Outcome<Response>>),
+    QueryLogEnds(u64, Vec<PartitionId>),
+    /// Answered once everything before it has been taken in.
+    Ping(u64),
+    Stop,
+}
+
+/// Says where an answer goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    pub caller: Caller,
+    /// Never the same twice on one connection.
+    pub request: u64,
+    pub part: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Caller {
+    pub shard: ShardId,
+    pub connection: ConnectionId,
+}
+
+pub(crate) enum Ask {
+    Append(Append),
+    /// Replaces any watch that the caller has on the partition.
+    Read(Read),
+    /// Not answered.
+    Unwatch,
+    Find(Find),
+}
+
+pub(crate) struct Append {
+    pub batch: Batch,
+    pub waits_for_isr: bool,
+    pub deadline_ms: Millis,
+    /// The connection's shard refused an earlier batch of this producer, with this code.
+    pub behind_refusal: Option<ErrorCode>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Read {
+    pub position: Position,
+    pub follower: Option<(NodeId, BrokerEpoch)>,
+    pub max_bytes: usize,
+    pub at_least_one: bool,
+    /// With fewer bytes than this to give, the owner answers anew whenever there is news.
+    pub watch_below: usize,
+}
+
+/// Where a reader stands in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Position {
+    pub offset: Offset,
+    /// Of the batch before `offset`.
+    pub last_epoch: LeaderEpoch,
+    pub leader_epoch: LeaderEpoch,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Find {
+    pub leader_epoch: LeaderEpoch,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Target {
+    Start,
+    HighWatermark,
+    LogEnd,
+    Time(i64),
+    MaxTime,
+    EndOfEpoch(LeaderEpoch),
+    /// Only the leadership is checked.
+    Nothing,
+}
+
+pub(crate) enum Answer {
+    Appended(Result<Appended, ApiError>),
+    Read(Fetched),
+    Found(Found),
+}
+
+pub(crate) type Found = Result<Option<Timed>, ErrorCode>;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Appended {
+    pub base_offset: Offset,
+    pub log_append_time: i64,
+    pub log_start: Offset,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fetched {
+    pub error: Option<ErrorCode>,
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    /// The reader's log parts from ours at or before the end of this epoch.
+    pub diverging: Option<(LeaderEpoch, Offset)>,
+    pub slice: Slice,
+    pub is_watched: bool,
+}
+
+impl Fetched {
+    pub fn error(code: ErrorCode) -> Self {
+        Self { error: Some(code), ..Self::nothing(Offset::NONE, Offset::NONE) }
+    }
+
+    pub fn nothing(high_watermark: Offset, log_start: Offset) -> Self {
+        let slice = Slice::default();
+        Self { error: None, high_watermark, log_start, diverging: None, slice, is_watched: false }
+    }
+}
+
+/// What a new view changes for one shard.
+pub(crate) enum Change {
+    Add(PartitionId, Arc<Path>),
+    Update(PartitionId),
+    Remove(PartitionId),
+    /// A directory found at start that no replica takes. Unless it is known to be unwanted, its
+    /// records are kept.
+    Stray {
+        dir: Arc<Path>,
+        is_unwanted: bool,
+    },
+    /// What an earlier run meant to remove.
+    Trash(PathBuf),
+}
+
+/// Who is waiting for the controller's reply.
+pub(crate) enum Asker {
+    Client(Ticket),
+    /// Each with the partition epoch that its change was proposed against.
+    Leaders(Vec<(PartitionId, i32)>),
+    Nobody,
+}
+
+/// What the control thread finds in its mailbox.
+pub struct ToControl(pub(crate) ShardId, pub(crate) Report);
+
+pub(crate) enum Report {
+    Request {
+        asker: Asker,
+        request: Request,
+        timeout_ms: Millis,
+    },
+    LogEnds(u64, Vec<(PartitionId, Option<LogEnd>)>),
+    Pong(u64),
+    /// The name of this directory may now be given to another shard.
+    Released(Arc<Path>),
+    Stopped {
+        is_clean: bool,
+    },
+    Fatal(String),
+}
+
+/// Blocking work for a helper. What it returns goes to [`Shard::receive`](crate::Shard::receive).
+pub struct Job {
+    /// A client is waiting, and the work is short.
+    pub is_urgent: bool,
+    pub run: Box<dyn FnOnce() -> Message + Send>,
+}
+
+pub(crate) enum Work {
+    Replica(Slot, Finished),
+    /// The directory's name is free. What it held is at the path, to be removed after the delay.
+    Retired(Arc<Path>, Option<(PathBuf, Millis)>),
+    Admitted(Ticket, Vec<Admitted>),
+    Stopped {
+        is_clean: bool,
+    },
+    Nothing,
+}
+
+pub enum Network {
+    /// Bytes for the connection, then records, which go by `sendfile` if they are a range.
+    Send(ConnectionId, Bytes, Option<Records>),
+    /// The connection's appetite may have come back without anything being sent.
+    Resume(ConnectionId),
+    Close(ConnectionId),
+    /// Answer with [`Shard::connected`](crate::Shard::connected) or `closed`.
+    Connect(ConnectionId, Endpoint),
+}
+
+/// A shard's driver empties these after every call.
+pub struct Outbox {
+    pub network: Vec<Network>,
+    /// By destination, to be delivered in order.
+    pub shards: Vec<Vec<Message>>,
+    pub control: Vec<ToControl>,
+    pub writes: Vec<(Slot, Write)>,
+    pub jobs: Vec<Job>,
+    /// Messages to itself, which the shard takes in before its turn ends.
+    pub(crate) local: VecDeque<Content>,
+    pub(crate) shard: ShardId,
+}
+
+impl Outbox {
+    pub(crate) fn new(shard: ShardId, shards: usize) -> Self {
+        let (network, control, writes, jobs, local) = Default::default();
+        let shards = (0..shards).map(|_| Vec::new()).collect();
+        Self { network, shards, control, writes, jobs, local, shard }
+    }
+
+    pub(crate) fn post(&mut self, to: ShardId, content: Content) {
+        if to == self.shard {
+            self.local.push_back(content);
+        } else {
+            self.shards[usize::from(to)].push(Message(content));
+        }
+    }
+
+    pub(crate) fn ask(&mut self, route: Route, ticket: Ticket, ask: Ask) {
+        self.post(route.shard, Content::Ask(ticket, route.partition, ask));
+    }
+
+    pub(crate) fn answer(&mut self, ticket: Ticket, answer: Answer) {
+        self.post(ticket.caller.shard, Content::Answer(ticket, answer));
+    }
+
+    pub(crate) fn report(&mut self, report: Report) {
+        self.control.push(ToControl(self.shard, report));
+    }
+
+    pub(crate) fn send(&mut self, connection: ConnectionId, bytes: Bytes) {
+        self.network.push(Network::Send(connection, bytes, None));
+    }
+}

@@ -1,0 +1,61 @@
+//! What a node's threads share: things fixed at start, and the two replication throttles.
+
+use penstock_core::settings::NodeConfig;
+use penstock_storage::disk::SharedDisk;
+
+use crate::throttle::Throttle;
+
+#[derive(Debug)]
+pub struct Node {
+    pub config: NodeConfig,
+    pub cluster_id: String,
+    pub disk: SharedDisk,
+    pub capacity: Capacity,
+    pub(crate) leader_throttle: Throttle,
+    pub(crate) follower_throttle: Throttle,
+}
+
+/// The settings' limits, cut down to what this process is allowed.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Zero on a node that is only a controller.
+    pub shards: usize,
+    pub open_files_per_shard: usize,
+    pub connections: usize,
+    /// Also the most that a batch may decompress to.
+    pub request_bytes: usize,
+    pub request_memory_per_shard: usize,
+    /// How many array elements one request may have in all.
+    pub request_elements: usize,
+}
+
+impl Node {
+    pub fn new(
+        config: NodeConfig,
+        cluster_id: String,
+        disk: SharedDisk,
+        capacity: Capacity,
+    ) -> Self {
+        let (leader_throttle, follower_throttle) = Default::default();
+        Self { config, cluster_id, disk, capacity, leader_throttle, follower_throttle }
+    }
+}
+
+impl Capacity {
+    pub fn new(config: &NodeConfig, shards: usize, descriptors: u64, address_space: u64) -> Self {
+        const ELEMENTS: usize = 250_000;
+        /// A decoded element and its part of the answer, generously.
+        const ELEMENT_BYTES: usize = 1 << 10;
+        let (sharers, descriptors) = (shards.max(1), descriptors as usize);
+        // Requests, responses, decompression and the allocator's own reserves all need their part.
+        let affordable = address_space as usize / 32 / sharers;
+        Self {
+            shards,
+            open_files_per_shard: (descriptors / 4 / sharers).max(1),
+            connections: descriptors / 8 * 5 - (8 * sharers).min(descriptors / 8),
+            request_bytes: config.socket_request_max_bytes.min(affordable),
+            request_memory_per_shard: (config.queued_max_request_bytes / sharers).min(affordable),
+            request_elements: ELEMENTS.min(affordable / ELEMENT_BYTES),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! From the queue into the log: sequences are checked and offsets assigned as a write is put
+//! together, so a failed write has only its own batches to take back.
+
+use penstock_core::batch::{Batch, Header, Sequenced};
+use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
+use penstock_storage::StorageError;
+use penstock_storage::log::{Write, WriteError};
+use penstock_storage::producers::Verdict;
+
+use super::{Finished, Replica, Role};
+use crate::message::{Answer, Append, Appended, Ticket};
+use crate::shard::Env;
+use crate::view::TopicKey;
+
+pub(super) enum Queued {
+    Produced(Ticket, Append),
+    /// From the leader, with its offset and epoch.
+    Copied(Batch),
+}
+
+pub(super) struct Waiter {
+    pub ticket: Ticket,
+    pub end: Offset,
+    pub deadline_ms: Millis,
+    pub appended: Appended,
+    pub sequenced: Option<Sequenced>,
+    waits_for_isr: bool,
+}
+
+impl Queued {
+    fn header(&self) -> &Header {
+        match self {
+            Self::Produced(_, Append { batch, .. }) | Self::Copied(batch) => &batch.header,
+        }
+    }
+}
+
+impl Replica {
+    pub(super) fn append(&mut self, ticket: Ticket, append: Append, env: &mut Env) {
+        match self.check_leader(LeaderEpoch::NONE, env.me()) {
+            Ok(()) => self.queue.push_back(Queued::Produced(ticket, append)),
+            Err(code) => self.refuse(ticket, append.batch.header.sequenced(), code, env),
+        }
+    }
+
+    /// Refuses a batch that its producer will send again.
+    pub(super) fn refuse(
+        &self,
+        ticket: Ticket,
+        sequenced: Option<Sequenced>,
+        code: ErrorCode,
+        env: &mut Env,
+    ) {
+        if let Some(batch) = sequenced {
+            let topic = TopicKey::Id(self.id.topic);
+            env.owner_refusals.note(&topic, self.id.index, &batch, code, env.now.steady_ms);
+        }
+        let (name, isr, min_isr) = (self.name(), self.state.isr.len(), self.min_isr);
+        let cause = match code {
+            ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend => {
+                format!("{name} has {isr} in-sync replicas, and min.insync.replicas asks {min_isr}")
+            }
+            ErrorCode::RequestTimedOut => format!("the replicas of {name} did not copy it in time"),
+            ErrorCode::KafkaStorageError => format!("{name} cannot be written; see the node's log"),
+            ErrorCode::UnknownTopicOrPartition => format!("{name} has been deleted"),
+            _ => format!("node {} does not lead {name}", env.me()),
+        };
+        env.out.answer(ticket, Answer::Appended(Err(code.because(cause))));
+    }
+
+    /// Refuses everything that waits, the oldest first.
+    pub(super) fn refuse_appends(&mut self, code: ErrorCode, env: &mut Env) {
+        let waiters = std::mem::take(&mut self.replicating).into_iter();
+        for waiter in waiters.chain(std::mem::take(&mut self.writing)) {
+            self.refuse(waiter.ticket, waiter.sequenced, code, env);
+        }
+        self.refuse_queue(code, env);
+    }
+
+    fn refuse_queue(&mut self, code: ErrorCode, env: &mut Env) {
+        for queued in std::mem::take(&mut self.queue) {
+            if let Queued::Produced(ticket, append) = queued {
+                self.refuse(ticket, append.batch.header.sequenced(), code, env);
+            }
+        }
+    }
+
+    pub(super) fn start_write(&mut self, env: &mut Env) {
+        let Some(log) = self.storage.log().filter(|log| !log.is_writing()) else { return };
+        let flush = self.flush_at.is_some_and(|due| due <= env.now.steady_ms);
+        let next = self.queue.front().filter(|_| !matches!(self.role, Role::None));
+        if self.is_preparing || (next.is_none() && !flush && !log.is_untidy()) {
+            return;
+        }
+        let wall_ms = env.now.wall_ms;
+        if let Some(work) = log.prepare(next.map(Queued::header), &self.config, flush, wall_ms) {
+            self.is_preparing = true;
+            return self.run(true, env, move || Finished::Prepared(work.run()));
+        }
+        let mut is_first = true;
+        while let Some(next) = self.queue.front().filter(|_| !matches!(self.role, Role::None)) {
+            let log = self.storage.log_mut().expect("it was open a moment ago");
+            if !std::mem::take(&mut is_first) && !log.has_room(next.header(), &self.config, wall_ms)
+            {
+                break;
+            }
+            match self.queue.pop_front().expect("it has a front") {
+                Queued::Produced(ticket, append) => self.stage(ticket, append, env),
+                Queued::Copied(batch) => log.stage(batch, &self.config, wall_ms),
+            }
+        }
+        let log = self.storage.log_mut().expect("it was open a moment ago");
+        self.flush_at.take_if(|_| flush);
+        match log.begin_write(&self.config, flush) {
+            Some(write) => env.out.writes.push((self.slot, write)),
+            // All were refused or repeats, and what is left needs a new segment.
+            None if !is_first && !self.queue.is_empty() => self.start_write(env),
+            None => {}
+        }
+    }
+
+    fn stage(&mut self, ticket: Ticket, append: Append, env: &mut Env) {
+        let Append { mut batch, waits_for_isr, deadline_ms, behind_refusal } = append;
+        let sequenced = batch.header.sequenced();
+        let earlier = sequenced.and_then(|batch| {
+            let topic = TopicKey::Id(self.id.topic);
+            env.owner_refusals.overtaken(&topic, self.id.index, &batch).or(behind_refusal)
+        });
+        if let Err(code) = self.check_writable(waits_for_isr, env) {
+            return self.refuse(ticket, sequenced, code, env);
+        }
+        let log = self.storage.log_mut().expect("a leader's log is open");
+        let expired_before = env.now.wall_ms - env.node.config.producer_id_expiration_ms;
+        let verdict = sequenced.map(|batch| (log.producers().check(&batch, expired_before), batch));
+        let (base_offset, records, timestamp) = match verdict {
+            Some((Verdict::Duplicate(kept), _)) => {
+                (kept.base_offset, kept.records, kept.max_timestamp)
+            }
+            Some((verdict, batch)) if let Some(error) = refusal(verdict, &batch, earlier) => {
+                return env.out.answer(ticket, Answer::Appended(Err(error)));
+            }
+            _ => {
+                if self.config.log_append_time {
+                    batch.set_log_append_time(env.now.wall_ms);
+                }
+                batch.header.assign(log.assigned_end(), self.state.leader_epoch);
+                let header = batch.header;
+                log.stage(batch, &self.config, env.now.wall_ms);
+                (header.base_offset(), header.record_count(), header.max_timestamp())
+            }
+        };
+        let log_append_time = if self.config.log_append_time { timestamp } else { -1 };
+        let appended = Appended { base_offset, log_append_time, log_start: log.start() };
+        let end = base_offset + records.into();
+        let waiter = Waiter { ticket, end, deadline_ms, appended, sequenced, waits_for_isr };
+        if end > log.end() { self.writing.push(waiter) } else { self.pass_on(waiter, env) }
+    }
+
+    /// Answers a produce whose batch is written, or has it wait for the high watermark.
+    fn pass_on(&mut self, waiter: Waiter, env: &mut Env) {
+        if waiter.waits_for_isr {
+            let after = self.replicating.partition_point(|other| other.end <= waiter.end);
+            self.replicating.insert(after, waiter);
+        } else {
+            env.out.answer(waiter.ticket, Answer::Appended(Ok(waiter.appended)));
+        }
+    }
+
+    pub(super) fn written(&mut self, write: Write, outcome: Result<(), WriteError>, env: &mut Env) {
+        let log = self.storage.log_mut().expect("a log stays open while it is written");
+        let old_end = log.end();
+        if let Err(error) = log.end_write(write, outcome) {
+            return self.write_failed(&error, env);
+        }
+        let now_ms = env.now.steady_ms;
+        if log.synced_end() == log.end() {
+            self.flush_at = None;
+        } else if self.flush_at.is_none() && self.config.flush_ms < i64::MAX {
+            self.flush_at = Some(now_ms.saturating_add(self.config.flush_ms as u64));
+        }
+        if let Role::Leader(leader) = &mut self.role {
+            leader.appended(old_end, now_ms);
+        }
+        let mut writing = std::mem::take(&mut self.writing);
+        writing.drain(..).for_each(|waiter| self.pass_on(waiter, env));
+        self.writing = writing;
+    }
+
+    /// Refuses the batches behind the failed ones too, so that none overtakes them.
+    pub(super) fn write_failed(&mut self, error: &StorageError, env: &mut Env) {
+        const RETRY_MS: Millis = 1000;
+        env.storage_failed(error);
+        for waiter in std::mem::take(&mut self.writing) {
+            self.refuse(waiter.ticket, waiter.sequenced, ErrorCode::KafkaStorageError, env);
+        }
+        self.refuse_queue(ErrorCode::KafkaStorageError, env);
+        let retry_at = env.now.steady_ms + RETRY_MS;
+        self.flush_at = self.flush_at.map(|due| due.max(retry_at));
+        if let Role::Follower(follower) = &mut self.role {
+            follower.back_off(env);
+        }
+    }
+}
+
+/// `earlier` is the code that a batch before this one was refused with, if that has not come again.
+fn refusal(verdict: Verdict, batch: &Sequenced, earlier: Option<ErrorCode>) -> Option<ApiError> {
+    let Sequenced { producer, first, .. } = batch;
+    match (verdict, earlier) {
+        (Verdict::Resumes | Verdict::OutOfOrder { .. }, Some(code)) => Some(code.because(format!(
+            "an earlier batch of producer {producer} was refused, and must be sent again first"
+        ))),
+        (Verdict::OutOfOrder { expected }, None) => {
+            Some(ErrorCode::OutOfOrderSequenceNumber.because(format!(
+                "producer {producer} sent sequence {first}, and {expected} is next"
+            )))
+        }
+        (Verdict::Fenced { epoch }, _) => Some(ErrorCode::InvalidProducerEpoch.because(format!(
+            "producer {producer} sent epoch {}, and has since written in {epoch}",
+            batch.epoch
+        ))),
+        (Verdict::Next | Verdict::Resumes | Verdict::Duplicate(_), _) => None,
+    }
+}

@@ -1,0 +1,219 @@
+//! One partition on the shard that owns it: its log, its role, and those who wait on it.
+//!
+//! Events only change state. [`Replica::advance`] then starts whatever has become possible, once a
+//! turn, so that a turn's appends make one write.
+
+mod append;
+mod follow;
+mod lead;
+mod read;
+mod storage;
+mod table;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+
+use penstock_core::metadata::Partition;
+use penstock_core::settings::TopicConfig;
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
+use penstock_replication::Leader;
+use penstock_storage::log::Log;
+
+pub(crate) use follow::{Copied, Following};
+pub(crate) use storage::Finished;
+pub(crate) use table::Replicas;
+
+use crate::message::{Answer, Ask, Caller, Fetched, Find, Ticket};
+use crate::shard::Env;
+use crate::view::View;
+
+/// How often a leader looks at followers that are behind, and at produces that may have timed out.
+const REVIEW_MS: Millis = 100;
+
+slotmap::new_key_type! {
+    /// A replica's place in its shard's table.
+    pub struct Slot;
+}
+
+pub(crate) struct Replica {
+    slot: Slot,
+    id: PartitionId,
+    dir: Arc<Path>,
+    config: Arc<TopicConfig>,
+    state: Arc<Partition>,
+    min_isr: usize,
+    storage: storage::Storage,
+    role: Role,
+    high_watermark: Offset,
+    /// Batches that have no place in the log yet.
+    queue: VecDeque<append::Queued>,
+    /// Produces that wait for the write in flight.
+    writing: Vec<append::Waiter>,
+    /// Produces that wait for the high watermark, in the order of their ends.
+    replicating: VecDeque<append::Waiter>,
+    watches: BTreeMap<Caller, read::Watch>,
+    /// The log end and high watermark that the watchers have been told of.
+    announced: Option<(Offset, Offset)>,
+    /// Look-ups that came before the log was ready.
+    early_finds: Vec<(Ticket, Find)>,
+    /// When `flush.ms` runs out for the oldest unsynced write.
+    flush_at: Option<Millis>,
+    /// Jobs out with helpers. The directory is neither cut nor given up before they are back.
+    jobs: u32,
+    is_preparing: bool,
+    checkpoint: storage::CheckpointState,
+    /// It is no longer this node's, or the node is stopping.
+    is_leaving: bool,
+}
+
+enum Role {
+    /// There is no leader, or the log is not ready for the role that the metadata gives it.
+    None,
+    Leader(Box<Leader>),
+    Follower(follow::Follower),
+}
+
+impl Replica {
+    fn new(slot: Slot, id: PartitionId, dir: Arc<Path>, view: &View) -> Self {
+        let (config, state, min_isr) = Self::assignment(id, view);
+        Self {
+            slot,
+            id,
+            dir,
+            config,
+            state,
+            min_isr,
+            storage: storage::Storage::Closed { retry_at: None },
+            role: Role::None,
+            high_watermark: Offset(0),
+            queue: VecDeque::new(),
+            writing: Vec::new(),
+            replicating: VecDeque::new(),
+            watches: BTreeMap::new(),
+            announced: None,
+            early_finds: Vec::new(),
+            flush_at: None,
+            jobs: 0,
+            is_preparing: false,
+            checkpoint: storage::CheckpointState::Idle,
+            is_leaving: false,
+        }
+    }
+
+    fn assignment(id: PartitionId, view: &View) -> (Arc<TopicConfig>, Arc<Partition>, usize) {
+        let topic = &view.by_id[&id.topic];
+        let state = topic.topic.partition(id.index).expect("changes match their view");
+        (topic.config.clone(), state.clone(), view.image.min_isr(&topic.topic, state))
+    }
+
+    /// `<topic>-<index>`, for the log.
+    fn name(&self) -> impl std::fmt::Display + '_ {
+        self.dir.file_name().unwrap_or_default().display()
+    }
+
+    fn log(&self) -> Option<&Log> {
+        self.storage.log()
+    }
+
+    /// A role ends at once. The next begins in [`advance`](Self::advance), when the log is quiet.
+    fn update(&mut self, env: &mut Env) {
+        (self.config, self.state, self.min_isr) = Self::assignment(self.id, &env.view);
+        match (&mut self.role, self.storage.log()) {
+            (Role::Leader(leader), Some(log)) if leader.continues_in(&self.state) => {
+                leader.update(&self.state, self.min_isr, log.end(), env.now.steady_ms);
+                self.announced = None;
+            }
+            (Role::Follower(follower), _) if follower.continues_in(&self.state) => {}
+            (Role::None, _) if self.state.leader == Some(env.me()) => {}
+            _ => self.step_down(ErrorCode::NotLeaderOrFollower, env),
+        }
+    }
+
+    fn step_down(&mut self, code: ErrorCode, env: &mut Env) {
+        self.role = Role::None;
+        self.refuse_appends(code, env);
+        for watch in std::mem::take(&mut self.watches).into_values() {
+            env.out.answer(watch.ticket, Answer::Read(Fetched::error(code)));
+        }
+        for (ticket, _) in std::mem::take(&mut self.early_finds) {
+            env.out.answer(ticket, Answer::Found(Err(code)));
+        }
+    }
+
+    fn take_role(&mut self, env: &mut Env) {
+        let Some(log) = self.storage.log().filter(|log| !log.is_writing()) else { return };
+        match self.state.leader {
+            Some(node) if node == env.me() => {
+                let now_ms = env.now.steady_ms;
+                let leader = Leader::new(node, &self.state, self.min_isr, log.end(), now_ms);
+                (self.role, self.announced) = (Role::Leader(Box::new(leader)), None);
+            }
+            Some(node) => {
+                self.role = Role::Follower(follow::Follower::new(node, self.state.leader_epoch));
+            }
+            None => {}
+        }
+    }
+
+    /// Whether this node is, or is about to be, the leader that a request means.
+    fn check_leader(&self, epoch: LeaderEpoch, me: NodeId) -> Result<(), ErrorCode> {
+        match epoch {
+            _ if self.storage.has_failed() => Err(ErrorCode::KafkaStorageError),
+            LeaderEpoch(0..) if epoch < self.state.leader_epoch => {
+                Err(ErrorCode::FencedLeaderEpoch)
+            }
+            _ if epoch > self.state.leader_epoch => Err(ErrorCode::UnknownLeaderEpoch),
+            _ if self.state.leader != Some(me) || self.is_leaving => {
+                Err(ErrorCode::NotLeaderOrFollower)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells whether the replica needs to [`advance`](Self::advance).
+    fn ask(&mut self, ticket: Ticket, ask: Ask, env: &mut Env) -> bool {
+        match ask {
+            Ask::Append(append) => self.append(ticket, append, env),
+            Ask::Read(read) => return self.read(ticket, read, env),
+            Ask::Unwatch => {
+                self.watches.remove(&ticket.caller);
+                return false;
+            }
+            Ask::Find(find) => self.find(ticket, find, env),
+        }
+        true
+    }
+
+    fn advance(&mut self, env: &mut Env) {
+        self.start_checkpoint(env);
+        if self.is_leaving || self.storage.has_failed() {
+            return;
+        }
+        if matches!(self.role, Role::None) {
+            self.take_role(env);
+        }
+        self.follow(env);
+        self.start_write(env);
+        self.lead(env);
+    }
+
+    /// When time alone will next give it something to do.
+    fn wake_at(&self, env: &Env) -> Option<Millis> {
+        let now_ms = env.now.steady_ms;
+        let role = match (&self.role, self.log()) {
+            (Role::Leader(leader), Some(log)) => {
+                let rests = self.replicating.is_empty() && leader.is_at_rest(env.situation(log));
+                (!rests).then_some(now_ms + REVIEW_MS)
+            }
+            (Role::Follower(follower), _) => Some(follower.paused_until),
+            _ => None,
+        };
+        let times = [role, self.flush_at, self.storage.retry_at()].into_iter().flatten();
+        times.filter(|time| *time > now_ms).min()
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.jobs == 0 && !self.log().is_some_and(Log::is_writing)
+    }
+}

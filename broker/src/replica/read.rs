@@ -1,0 +1,279 @@
+//! Serving fetches and offset look-ups. A read that finds too little stays as a watch, and is
+//! answered again when there is news, so a fetch session's idle partitions cost nothing.
+
+use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_replication::sabotage::{Rule, is_removed};
+use penstock_storage::Result as StorageResult;
+use penstock_storage::log::{self, Log, Opened, Slice, Timed, Wanted};
+
+use super::{Finished, Replica, Role};
+use crate::message::{Answer, Fetched, Find, Found, Position, Read, Target, Ticket};
+use crate::shard::Env;
+
+pub(super) struct Watch {
+    pub ticket: Ticket,
+    read: Read,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// It came before the log was ready.
+    Early,
+    Answered,
+    /// A helper is reading it up to this offset.
+    Cold(Offset),
+}
+
+impl Replica {
+    /// Tells whether it was a follower's, which may have moved the high watermark.
+    pub(super) fn read(&mut self, ticket: Ticket, read: Read, env: &mut Env) -> bool {
+        self.watches.remove(&ticket.caller);
+        self.serve(Watch { ticket, read, state: State::Early }, env);
+        read.follower.is_some()
+    }
+
+    pub(super) fn wake_readers(&mut self, env: &mut Env) {
+        let Some(log) = self.log() else { return };
+        let news = (log.end(), self.high_watermark);
+        let before = self.announced.replace(news);
+        if before == Some(news) {
+            return;
+        }
+        let concerns_consumers = before.is_none_or(|before| before.1 != news.1);
+        let wakes = |_: &_, watch: &mut Watch| {
+            !matches!(watch.state, State::Cold(_))
+                && (concerns_consumers || watch.read.follower.is_some())
+        };
+        for (_, watch) in self.watches.extract_if(.., wakes).collect::<Vec<_>>() {
+            self.serve(watch, env);
+        }
+        for (ticket, find) in std::mem::take(&mut self.early_finds) {
+            self.find(ticket, find, env);
+        }
+    }
+
+    fn serve(&mut self, mut watch: Watch, env: &mut Env) {
+        let fetched = match self.check_reader(&watch, env) {
+            Ok(None) => {
+                self.watches.insert(watch.ticket.caller, watch);
+                return;
+            }
+            Ok(Some(wanted))
+                if wanted.offset < wanted.below && self.is_throttled(&watch.read, env) =>
+            {
+                return env.out.answer(watch.ticket, Answer::Read(self.fetched(&watch.read, None)));
+            }
+            Ok(Some(wanted)) if wanted.offset >= wanted.below => Ok(Slice::default()),
+            Ok(Some(Wanted { max_bytes: 0, at_least_one: false, .. })) => {
+                Ok(Slice { has_more: true, ..Slice::default() })
+            }
+            Ok(Some(wanted)) => {
+                let log = self.storage.log_mut().expect("a leader's log is open");
+                match log.read(wanted, self.config.index_interval_bytes) {
+                    Ok(log::Read::Cold(work)) => {
+                        let ticket = watch.ticket;
+                        watch.state = State::Cold(wanted.below);
+                        self.watches.insert(ticket.caller, watch);
+                        return self.run(true, env, move || Finished::Read(ticket, work.run()));
+                    }
+                    Ok(log::Read::Ready(slice)) => Ok(slice),
+                    Err(error) => Err(error),
+                }
+            }
+            Err(refusal) => return env.out.answer(watch.ticket, Answer::Read(refusal)),
+        };
+        self.answer_read(watch, fetched, env);
+    }
+
+    /// What may be read, or `None` if the log is not ready.
+    fn check_reader(&mut self, watch: &Watch, env: &Env) -> Result<Option<Wanted>, Fetched> {
+        let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
+        self.check_leader(position.leader_epoch, env.me()).map_err(Fetched::error)?;
+        let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
+            return Ok(None);
+        };
+        if follower.is_some_and(|follower| !leader.has_follower(follower.0)) {
+            return Err(Fetched::error(ErrorCode::UnknownLeaderEpoch));
+        }
+        if let diverging @ Some(_) = divergence(log, position, leader.epoch()) {
+            return Err(Fetched { diverging, ..self.fetched(&watch.read, None) });
+        }
+        if !(log.start()..=log.end()).contains(&position.offset) {
+            return Err(Fetched::error(ErrorCode::OffsetOutOfRange));
+        }
+        if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
+            leader.fetched(node, epoch, position.offset, env.situation(log));
+            self.raise_high_watermark(env);
+        }
+        let below = self.readable_end(&watch.read);
+        Ok(Some(Wanted { offset: position.offset, below, max_bytes, at_least_one }))
+    }
+
+    fn readable_end(&self, read: &Read) -> Offset {
+        match (&self.role, self.log()) {
+            (_, Some(log)) if read.follower.is_some() => log.end(),
+            // It will soon know its high watermark. Below the minimum ISR it may not for a long
+            // time, so consumers get what is known to be committed.
+            (Role::Leader(leader), _)
+                if !self.may_show_high_watermark() && leader.has_min_isr() =>
+            {
+                Offset(0)
+            }
+            _ => self.high_watermark,
+        }
+    }
+
+    fn may_show_high_watermark(&self) -> bool {
+        matches!(&self.role, Role::Leader(leader) if leader.may_show(self.high_watermark))
+    }
+
+    fn fetched(&self, read: &Read, slice: Option<Slice>) -> Fetched {
+        let log_start = self.log().map_or(Offset::NONE, Log::start);
+        let may_show = read.follower.is_some() || self.may_show_high_watermark();
+        let high_watermark = if may_show { self.high_watermark } else { Offset::NONE };
+        match slice {
+            Some(slice) if !may_show && slice.records.size() == 0 && !slice.has_more => {
+                Fetched::error(ErrorCode::OffsetNotAvailable)
+            }
+            _ => Fetched {
+                slice: slice.unwrap_or_default(),
+                ..Fetched::nothing(high_watermark, log_start)
+            },
+        }
+    }
+
+    /// The rate that reads by this follower count against.
+    fn throttled_rate(&self, read: &Read, env: &Env) -> Option<u64> {
+        let rate = read.follower.and(env.view.live.leader_throttled_rate)?;
+        self.config.leader_throttled_replicas.contains(self.id.index, env.me()).then_some(rate)
+    }
+
+    /// An in-sync follower counts against the rate, but is never held back.
+    fn is_throttled(&self, read: &Read, env: &Env) -> bool {
+        self.throttled_rate(read, env).is_some()
+            && read.follower.is_some_and(|follower| !self.state.isr.contains(&follower.0))
+            && env.node.leader_throttle.closed_until(env.now.steady_ms).is_some()
+    }
+
+    fn answer_read(&mut self, watch: Watch, slice: StorageResult<Slice>, env: &mut Env) {
+        let Watch { ticket, read, .. } = watch;
+        let slice = match slice {
+            Ok(slice) => slice,
+            Err(error) => {
+                env.out.answer(ticket, Answer::Read(Fetched::error(ErrorCode::KafkaStorageError)));
+                return self.read_failed(&error, env);
+            }
+        };
+        let size = slice.records.size();
+        if let Some(rate) = self.throttled_rate(&read, env) {
+            env.node.leader_throttle.spend(size, rate, env.now.steady_ms);
+        }
+        let is_watched = size < read.watch_below && !slice.has_more;
+        if is_watched {
+            self.watches.insert(ticket.caller, Watch { state: State::Answered, ..watch });
+        }
+        let fetched = Fetched { is_watched, ..self.fetched(&read, Some(slice)) };
+        env.out.answer(ticket, Answer::Read(fetched));
+    }
+
+    pub(super) fn read_finished(
+        &mut self,
+        ticket: Ticket,
+        outcome: StorageResult<(Slice, Opened)>,
+        env: &mut Env,
+    ) {
+        let mut slice = self.adopt(outcome);
+        let Some(State::Cold(below)) =
+            self.watches.get(&ticket.caller).filter(|w| w.ticket == ticket).map(|w| w.state)
+        else {
+            return;
+        };
+        let watch = self.watches.remove(&ticket.caller).expect("it was just found");
+        if let Ok(slice) = &mut slice {
+            slice.has_more |= below < self.readable_end(&watch.read);
+        }
+        self.answer_read(watch, slice, env);
+    }
+
+    fn adopt<T>(&mut self, outcome: StorageResult<(T, Opened)>) -> StorageResult<T> {
+        let (value, opened) = outcome?;
+        if let Some(log) = self.storage.log_mut() {
+            log.adopt(opened);
+        }
+        Ok(value)
+    }
+
+    pub(super) fn find(&mut self, ticket: Ticket, find: Find, env: &mut Env) {
+        if let Err(code) = self.check_leader(find.leader_epoch, env.me()) {
+            return env.out.answer(ticket, Answer::Found(Err(code)));
+        }
+        let (Role::Leader(leader), Some(log)) = (&self.role, self.log()) else {
+            return self.early_finds.push((ticket, find));
+        };
+        let at = |offset, leader_epoch| Ok(Some(Timed { offset, timestamp: -1, leader_epoch }));
+        let found = match find.target {
+            Target::Start if log.start() == log.end() => at(log.start(), leader.epoch()),
+            Target::Start => at(log.start(), log.epochs().at(log.start())),
+            Target::LogEnd => at(log.end(), leader.epoch()),
+            Target::HighWatermark => self.no_match().and(at(self.high_watermark, leader.epoch())),
+            Target::EndOfEpoch(epoch) if (LeaderEpoch(0)..=leader.epoch()).contains(&epoch) => {
+                let (epoch, end) = end_of_epoch(log, epoch, leader.epoch());
+                at(end, epoch)
+            }
+            Target::EndOfEpoch(_) | Target::Nothing => Ok(None),
+            Target::Time(_) | Target::MaxTime => {
+                let time =
+                    if let Target::Time(time) = find.target { time } else { log.max_timestamp() };
+                match log.find_time(time, self.config.index_interval_bytes) {
+                    Some(work) => {
+                        return self.run(true, env, move || Finished::Found(ticket, work.run()));
+                    }
+                    None => self.no_match(),
+                }
+            }
+        };
+        env.out.answer(ticket, Answer::Found(found));
+    }
+
+    /// That nothing committed matches can be said only once the high watermark is known.
+    fn no_match(&self) -> Found {
+        if self.may_show_high_watermark() { Ok(None) } else { Err(ErrorCode::OffsetNotAvailable) }
+    }
+
+    pub(super) fn find_finished(
+        &mut self,
+        ticket: Ticket,
+        outcome: StorageResult<(Timed, Opened)>,
+        env: &mut Env,
+    ) {
+        let found = match self.adopt(outcome) {
+            Ok(_) if !matches!(self.role, Role::Leader(_)) => Err(ErrorCode::NotLeaderOrFollower),
+            Ok(timed) if timed.offset < self.high_watermark => Ok(Some(timed)),
+            Ok(_) => self.no_match(),
+            Err(error) => {
+                self.read_failed(&error, env);
+                Err(ErrorCode::KafkaStorageError)
+            }
+        };
+        env.out.answer(ticket, Answer::Found(found));
+    }
+}
+
+fn end_of_epoch(log: &Log, epoch: LeaderEpoch, current: LeaderEpoch) -> (LeaderEpoch, Offset) {
+    // The current epoch may have written nothing yet.
+    if epoch == current { (epoch, log.end()) } else { log.epochs().end_of(epoch, log.end()) }
+}
+
+/// Where a reader must cut back to, if its last batch is not in this log.
+fn divergence(
+    log: &Log,
+    position: Position,
+    current: LeaderEpoch,
+) -> Option<(LeaderEpoch, Offset)> {
+    if position.last_epoch < LeaderEpoch(0) || is_removed(Rule::EpochTruncation) {
+        return None;
+    }
+    let (epoch, end) = end_of_epoch(log, position.last_epoch, current);
+    (epoch < position.last_epoch || end < position.offset).then_some((epoch, end))
+}

@@ -1,0 +1,238 @@
+//! The life of a replica's log: opening, checkpoints, failure, and being refilled from a leader.
+
+use penstock_core::{ErrorCode, Millis, Offset, Uuid};
+use penstock_storage::log::{Checkpointed, Log, Opened, Prepared, Slice, Timed};
+use penstock_storage::{Result, StorageError, partition_dir};
+
+use super::{Replica, Role};
+use crate::message::{Ticket, Work};
+use crate::shard::Env;
+
+const REOPEN_MS: Millis = 1000;
+
+pub(super) enum Storage {
+    /// With a time, the last try at opening it failed.
+    Closed {
+        retry_at: Option<Millis>,
+    },
+    /// A helper is opening or cutting it.
+    Away,
+    Open(Box<Log>),
+    /// Its files are left as they are until another replica can refill it. A log found damaged
+    /// while open is kept until its write has come back.
+    Damaged {
+        is_refillable: bool,
+        draining: Option<Box<Log>>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CheckpointState {
+    Idle,
+    /// It should join the shard's line, where one runs at a time.
+    Wanted,
+    InLine,
+    /// Its turn has come, and it starts as soon as no write is in flight.
+    Due,
+    Running,
+}
+
+/// The outcome of a replica's job.
+pub(crate) enum Finished {
+    Opened(Result<Box<Log>>),
+    Prepared(Result<Prepared>),
+    Checkpointed(Result<Checkpointed>),
+    Read(Ticket, Result<(Slice, Opened)>),
+    Found(Ticket, Result<(Timed, Opened)>),
+}
+
+impl Storage {
+    pub fn log(&self) -> Option<&Log> {
+        match self {
+            Self::Open(log) | Self::Damaged { draining: Some(log), .. } => Some(log),
+            _ => None,
+        }
+    }
+
+    pub fn log_mut(&mut self) -> Option<&mut Log> {
+        match self {
+            Self::Open(log) | Self::Damaged { draining: Some(log), .. } => Some(log),
+            _ => None,
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self, Self::Closed { retry_at: Some(_) } | Self::Damaged { .. })
+    }
+
+    pub fn retry_at(&self) -> Option<Millis> {
+        if let Self::Closed { retry_at } = self { *retry_at } else { None }
+    }
+}
+
+impl Replica {
+    pub(super) fn run(
+        &mut self,
+        is_urgent: bool,
+        env: &mut Env,
+        work: impl FnOnce() -> Finished + Send + 'static,
+    ) {
+        let slot = self.slot;
+        self.jobs += 1;
+        env.run(is_urgent, move || Work::Replica(slot, work()));
+    }
+
+    /// Opens the log if it is time to. The directory's name must be free.
+    pub(super) fn start_opening(&mut self, env: &mut Env) {
+        let me = env.me();
+        let set_aside = match self.storage {
+            _ if self.is_leaving => return,
+            Storage::Closed { retry_at } if retry_at <= Some(env.now.steady_ms) => None,
+            Storage::Damaged { is_refillable: true, .. }
+                if self.is_quiet()
+                    && self.state.leader.is_some()
+                    && !self
+                        .state
+                        .isr
+                        .iter()
+                        .chain(&self.state.eligible)
+                        .any(|node| *node == me) =>
+            {
+                Some(Uuid::random(&mut env.rng))
+            }
+            _ => return,
+        };
+        self.storage = Storage::Away;
+        let (disk, dir, config) = (env.node.disk.clone(), self.dir.clone(), self.config.clone());
+        let (topic, wall_ms) = (self.id.topic, env.now.wall_ms);
+        let open = move || {
+            if let Some(tag) = set_aside
+                && let Some(kept) = partition_dir::set_aside(&*disk, &dir, tag)?
+            {
+                tracing::warn!(
+                    "refilling {} from its leader; the damaged files are in {}",
+                    dir.display(),
+                    kept.display()
+                );
+            }
+            Log::open(disk, &dir, topic, &config, wall_ms).map(Box::new)
+        };
+        self.run(false, env, move || Finished::Opened(open()));
+    }
+
+    pub(super) fn finished(&mut self, finished: Finished, env: &mut Env) {
+        self.jobs -= 1;
+        match finished {
+            Finished::Opened(Ok(log)) => self.opened(log, env),
+            Finished::Opened(Err(error)) => self.cannot_open(&error, env),
+            Finished::Prepared(outcome) => {
+                self.is_preparing = false;
+                let log = self.storage.log_mut().expect("a log stays while it has jobs out");
+                match outcome {
+                    Ok(prepared) => {
+                        let rolled = prepared.rolled();
+                        log.prepared(prepared);
+                        if rolled {
+                            self.want_checkpoint();
+                        }
+                    }
+                    Err(error) => {
+                        log.give_up_tidying();
+                        self.write_failed(&error, env);
+                    }
+                }
+            }
+            Finished::Checkpointed(outcome) => {
+                self.checkpoint = CheckpointState::Idle;
+                let log = self.storage.log_mut().expect("a log stays while it has jobs out");
+                outcome
+                    .map_or_else(|error| env.storage_failed(&error), |done| log.checkpointed(done));
+            }
+            Finished::Read(ticket, outcome) => self.read_finished(ticket, outcome, env),
+            Finished::Found(ticket, outcome) => self.find_finished(ticket, outcome, env),
+        }
+    }
+
+    fn opened(&mut self, log: Box<Log>, env: &Env) {
+        let known = self.high_watermark.max(log.stored_high_watermark());
+        self.high_watermark = known.min(log.end());
+        if log.synced_end() < log.end() && self.config.flush_ms < i64::MAX {
+            self.flush_at = Some(env.now.steady_ms);
+        }
+        self.storage = Storage::Open(log);
+    }
+
+    fn cannot_open(&mut self, error: &StorageError, env: &mut Env) {
+        if is_damage(error) || matches!(error, StorageError::FromTheFuture { .. }) {
+            return self.go_offline(error, env);
+        }
+        env.storage_failed(error);
+        self.storage = Storage::Closed { retry_at: Some(env.now.steady_ms + REOPEN_MS) };
+        self.step_down(ErrorCode::KafkaStorageError, env);
+        if self.is_one_of_several_in_sync(env) {
+            env.failed_replicas.push(self.id);
+        }
+    }
+
+    fn is_one_of_several_in_sync(&self, env: &Env) -> bool {
+        self.state.isr.len() > 1 && self.state.isr.contains(&env.me())
+    }
+
+    /// The only copy goes on serving what it can.
+    pub(super) fn read_failed(&mut self, error: &StorageError, env: &mut Env) {
+        let is_leader = matches!(self.role, Role::Leader(_));
+        if is_damage(error) && is_leader && self.is_one_of_several_in_sync(env) {
+            self.go_offline(error, env);
+        } else {
+            env.storage_failed(error);
+        }
+    }
+
+    fn go_offline(&mut self, error: &StorageError, env: &mut Env) {
+        tracing::error!(
+            "{} is offline on this node: {error}. Nothing was cut. Another replica will refill it \
+             if there is one; otherwise restore its files, or remove its directory to start it \
+             empty, and restart the node",
+            self.name()
+        );
+        let draining = match std::mem::replace(&mut self.storage, Storage::Away) {
+            Storage::Open(log) => Some(log),
+            _ => None,
+        };
+        self.storage = Storage::Damaged { is_refillable: is_damage(error), draining };
+        (self.high_watermark, self.flush_at) = (Offset(0), None);
+        self.step_down(ErrorCode::KafkaStorageError, env);
+        env.failed_replicas.push(self.id);
+    }
+
+    pub(super) fn needs_checkpoint(&self) -> bool {
+        matches!(&self.storage, Storage::Open(log) if log.needs_checkpoint(self.high_watermark))
+    }
+
+    pub(super) fn want_checkpoint(&mut self) {
+        if self.checkpoint == CheckpointState::Idle && self.needs_checkpoint() {
+            self.checkpoint = CheckpointState::Wanted;
+        }
+    }
+
+    pub(super) fn start_checkpoint(&mut self, env: &mut Env) {
+        match &self.storage {
+            _ if self.checkpoint != CheckpointState::Due => {}
+            Storage::Open(log) if log.is_writing() && !self.is_leaving => {}
+            Storage::Open(log) if !self.is_leaving => {
+                let work = log.checkpoint(self.high_watermark);
+                self.checkpoint = CheckpointState::Running;
+                self.run(false, env, move || Finished::Checkpointed(work.run()));
+            }
+            _ => self.checkpoint = CheckpointState::Idle,
+        }
+    }
+}
+
+fn is_damage(error: &StorageError) -> bool {
+    use std::io::ErrorKind::{InvalidData, UnexpectedEof};
+    match error {
+        StorageError::Io { cause, .. } => matches!(cause.kind(), InvalidData | UnexpectedEof),
+        other => matches!(other, StorageError::Damaged { .. }),
+    }
+}

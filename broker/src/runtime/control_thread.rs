@@ -1,0 +1,227 @@
+//! Drives [`Control`] apart from the shards, so that their load causes no election. The Raft log is
+//! written by a thread of its own, so that a slow disk causes none either.
+
+use std::collections::BTreeSet;
+use std::net::TcpListener;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use nix::sys::signal::Signal;
+use penstock_core::Now;
+use penstock_core::metadata::RaftState;
+use penstock_net::{Appetite, Chunk, CloseCause, ConnectionId, Event, Helpers, Limits, Reactor};
+use penstock_replication::{Input, LinkId, MAX_FRAME_BYTES, Output};
+use penstock_storage::clean_stop;
+use penstock_storage::raft_log::RaftLog;
+
+use super::Shared;
+use super::postbox::{Postbox, RETRY};
+use super::shard_thread::ShardLetter;
+use crate::{Control, ControlOutput, ToControl};
+
+const MEMORY_BYTES: usize = 64 << 20;
+/// How often to say that the node is still waiting for its cluster.
+const REMINDER_MS: u64 = 10_000;
+
+pub(super) enum ControlLetter {
+    FromShard(Vec<ToControl>),
+    Persisted(u64),
+    Signal(Signal),
+    Fatal(String),
+}
+
+struct ControlThread<R> {
+    shared: Arc<Shared>,
+    control: Control,
+    reactor: Reactor<()>,
+    /// Only the writer's one thread takes the lock.
+    raft_log: Option<(Arc<Mutex<RaftLog>>, Helpers)>,
+    to_shards: Vec<Postbox<ShardLetter>>,
+    accepted: BTreeSet<u64>,
+    last_accepted: u64,
+    ready: Option<R>,
+    remind_at: u64,
+}
+
+fn connection(link: LinkId) -> ConnectionId {
+    match link {
+        LinkId::Dialled(number) => ConnectionId(number * 2),
+        LinkId::Accepted(number) => ConnectionId(number * 2 + 1),
+    }
+}
+
+fn link(ConnectionId(id): ConnectionId) -> LinkId {
+    if id % 2 == 0 { LinkId::Dialled(id / 2) } else { LinkId::Accepted(id / 2) }
+}
+
+pub(super) fn run(
+    shared: Arc<Shared>,
+    control: Control,
+    raft_log: Option<RaftLog>,
+    listeners: Vec<TcpListener>,
+    ready: impl FnOnce(),
+) -> Result<()> {
+    let limits =
+        Limits { max_frame_bytes: MAX_FRAME_BYTES, memory_bytes: MEMORY_BYTES, max_idle: None };
+    let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
+    listeners.into_iter().for_each(|listener| reactor.listen(listener));
+    let writer =
+        |log| Helpers::start("raft-log", 1).map(|thread| (Arc::new(Mutex::new(log)), thread));
+    let mut thread = ControlThread {
+        control,
+        raft_log: raft_log.map(writer).transpose().context("cannot start a thread")?,
+        to_shards: shared.shards.iter().map(|_| Postbox::default()).collect(),
+        accepted: BTreeSet::new(),
+        last_accepted: 0,
+        ready: Some(ready),
+        remind_at: shared.now(reactor.now()).steady_ms + REMINDER_MS,
+        reactor,
+        shared,
+    };
+    loop {
+        let now = thread.shared.now(thread.reactor.now());
+        thread.take_input(now)?;
+        let flow = thread.give_output(now);
+        thread.reactor.flush();
+        if flow?.is_break() {
+            return Ok(());
+        }
+        let mut timeout =
+            Duration::from_millis(thread.control.next_deadline().saturating_sub(now.steady_ms));
+        for (postbox, mailbox) in thread.to_shards.iter_mut().zip(&thread.shared.shards) {
+            timeout = if postbox.deliver(mailbox) { timeout } else { timeout.min(RETRY) };
+        }
+        thread.reactor.wait(timeout);
+    }
+}
+
+impl<R: FnOnce()> ControlThread<R> {
+    fn take_input(&mut self, now: Now) -> Result<()> {
+        let max_links = self.shared.node.capacity.connections / 10;
+        while let Some((_, socket, _)) = self.reactor.accept(|_| self.accepted.len() < max_links) {
+            self.last_accepted += 1;
+            self.accepted.insert(self.last_accepted);
+            let link = LinkId::Accepted(self.last_accepted);
+            self.reactor.adopt(connection(link), socket);
+            self.control.handle(Input::Accepted { link }, now);
+        }
+        self.take_events(now);
+        while let Some((id, bytes)) = self.reactor.next_frame(|_| Appetite::Idle) {
+            // What it keeps must not hold a read buffer.
+            let bytes = Bytes::copy_from_slice(&bytes);
+            self.control.handle(Input::Received { link: link(id), bytes }, now);
+        }
+        self.reactor.sweep(|_| false);
+        for letter in self.shared.control.drain() {
+            match letter {
+                ControlLetter::FromShard(reports) => {
+                    reports.into_iter().for_each(|report| self.control.receive(report, now));
+                }
+                ControlLetter::Persisted(seq) => self.control.handle(Input::Persisted { seq }, now),
+                ControlLetter::Signal(signal) => {
+                    tracing::info!("stopping on {signal}");
+                    self.control.handle(Input::Shutdown, now);
+                }
+                ControlLetter::Fatal(reason) => return Err(anyhow!(reason)),
+            }
+        }
+        if self.ready.is_some() && self.remind_at <= now.steady_ms {
+            self.remind_at = now.steady_ms + REMINDER_MS;
+            tracing::warn!(
+                "waiting for an active controller. A new cluster needs all its voters up, and an \
+                 existing one a majority, at the addresses in the settings"
+            );
+        }
+        Ok(())
+    }
+
+    fn take_events(&mut self, now: Now) {
+        while let Some(event) = self.reactor.next_event() {
+            let input = match event {
+                Event::Connected(id) => Input::Connected { link: link(id) },
+                Event::Closed(id, cause) => {
+                    self.forget(link(id));
+                    let refused = matches!(cause, CloseCause::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused);
+                    Input::Closed { link: link(id), refused }
+                }
+                Event::Completed { .. } => unreachable!("this thread submits nothing"),
+            };
+            self.control.handle(input, now);
+        }
+    }
+
+    fn forget(&mut self, link: LinkId) {
+        if let LinkId::Accepted(number) = link {
+            self.accepted.remove(&number);
+        }
+    }
+
+    fn give_output(&mut self, now: Now) -> Result<ControlFlow<()>> {
+        while let Some(output) = self.control.poll(now) {
+            match output {
+                ControlOutput::Plane(output) => self.for_plane(output),
+                ControlOutput::Shard(shard, message) => {
+                    self.to_shards[usize::from(shard)].push(ShardLetter::One(message));
+                }
+                ControlOutput::Ready => {
+                    self.to_shards.iter_mut().for_each(|shard| shard.push(ShardLetter::Listen));
+                    self.ready.take().into_iter().for_each(|ready| ready());
+                }
+                ControlOutput::Leaving => {
+                    self.to_shards
+                        .iter_mut()
+                        .for_each(|shard| shard.push(ShardLetter::StopListening));
+                    self.reactor.stop_listening();
+                }
+                ControlOutput::Stopped(epoch) => {
+                    let node = &self.shared.node;
+                    if let Some(epoch) = epoch {
+                        clean_stop::mark(&*node.disk, &node.config.log_dirs, epoch)?;
+                    }
+                    tracing::info!("node {} has stopped", node.config.node_id);
+                    return Ok(ControlFlow::Break(()));
+                }
+                ControlOutput::Fatal(reason) => return Err(anyhow!(reason)),
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn for_plane(&mut self, output: Output) {
+        match output {
+            Output::Connect { link, endpoint } => {
+                self.reactor.connect(connection(link), endpoint.host, endpoint.port)
+            }
+            Output::Send { link, bytes } => {
+                let prefix = Bytes::copy_from_slice(&(bytes.len() as u32).to_be_bytes());
+                [prefix, bytes]
+                    .into_iter()
+                    .for_each(|part| self.reactor.send(connection(link), Chunk::Memory(part)));
+            }
+            Output::Close { link } => {
+                self.forget(link);
+                self.reactor.close(connection(link));
+            }
+            Output::Persist { seq, write } => self.persist(seq, write),
+            _ => unreachable!("the rest is not passed on"),
+        }
+    }
+
+    fn persist(&self, seq: u64, write: RaftState) {
+        let (log, writer) = self.raft_log.as_ref().expect("only a controller persists");
+        let (log, shared) = (log.clone(), self.shared.clone());
+        writer.run(move || {
+            shared.control.post(
+                match log.lock().expect("a panic ends the process").write(&write) {
+                    Ok(()) => ControlLetter::Persisted(seq),
+                    Err(error) => ControlLetter::Fatal(format!(
+                        "{error}. A controller cannot go on without its log"
+                    )),
+                },
+            );
+        });
+    }
+}

@@ -1,0 +1,136 @@
+//! Gives a node its threads, rings and sockets.
+
+mod acceptor;
+mod control_thread;
+mod postbox;
+mod shard_thread;
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use penstock_core::Now;
+use penstock_core::settings::NodeConfig;
+use penstock_net::{Doorbell, Helpers, Mailbox, SocketOptions};
+use penstock_storage::data_dirs::DataDirs;
+use penstock_storage::disk::RealDisk;
+
+use crate::{Capacity, Control, Node};
+use acceptor::Acceptor;
+use control_thread::ControlLetter;
+use shard_thread::ShardLetter;
+
+/// In letters. A shard sends another at most one a turn.
+const MAILBOX_CAPACITY: usize = 256;
+const URGENT_HELPERS: usize = 4;
+
+/// What all of a running node's threads can reach.
+struct Shared {
+    node: Arc<Node>,
+    started: Instant,
+    shards: Vec<Mailbox<ShardLetter>>,
+    control: Mailbox<ControlLetter>,
+    connections: acceptor::Counts,
+    urgent_helpers: Helpers,
+    helpers: Helpers,
+}
+
+impl Shared {
+    fn now(&self, instant: Instant) -> Now {
+        /// So that no deadline of zero is mistaken for a time to come, or a recent one.
+        const HEAD_START_MS: u64 = 3_600_000;
+        let wall_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+        Now { steady_ms: HEAD_START_MS + (instant - self.started).as_millis() as u64, wall_ms }
+    }
+}
+
+/// Runs a node on the calling thread until SIGTERM, SIGINT or a fatal error. `ready` is given each
+/// shard's CPU once clients can connect. No other thread may have been started yet.
+pub fn run(
+    config: NodeConfig,
+    dirs: &DataDirs,
+    seed: u64,
+    ready: impl FnOnce(&[usize]),
+) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block().context("cannot block signals")?;
+    // Past `ulimit -f` a write then fails, as on a full disk.
+    SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
+    penstock_net::check_io_uring()?;
+    let cpus = match config.is_broker {
+        true => penstock_net::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
+            .map_err(|e| anyhow!(e))?,
+        false => Vec::new(),
+    };
+    let capacity = capacity(&config, cpus.len())?;
+    let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
+    for (place, listener) in config.listeners.iter().enumerate() {
+        let options = SocketOptions {
+            send_buffer_bytes: config.socket_send_buffer_bytes,
+            receive_buffer_bytes: config.socket_receive_buffer_bytes,
+            backlog: config.socket_listen_backlog,
+        };
+        let sockets = penstock_net::listen(&listener.bind.host, listener.bind.port, options)?;
+        match listener.is_controller {
+            true => for_controllers.extend(sockets),
+            false => for_clients.extend(sockets.into_iter().map(|socket| (place, socket))),
+        }
+    }
+
+    let mailbox = || Doorbell::new().context("cannot make an eventfd");
+    let shared = Arc::new(Shared {
+        node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
+        started: Instant::now(),
+        shards: cpus
+            .iter()
+            .map(|_| Ok(Mailbox::new(MAILBOX_CAPACITY, mailbox()?)))
+            .collect::<Result<_>>()?,
+        control: Mailbox::new(MAILBOX_CAPACITY, mailbox()?),
+        connections: acceptor::Counts::new(cpus.len()),
+        urgent_helpers: Helpers::start("helper", URGENT_HELPERS)
+            .context("cannot start a thread")?,
+        helpers: Helpers::start("background", cpus.len() + 2).context("cannot start a thread")?,
+    });
+    let now = shared.now(Instant::now());
+    let (control, raft_log) =
+        Control::open(shared.node.clone(), dirs.voters.clone(), rng.u64(..), now)?;
+    let mut acceptor = Some(Acceptor::new(for_clients));
+    for (index, &cpu) in (0..).zip(&cpus) {
+        shard_thread::spawn(shared.clone(), index, cpu, rng.u64(..), acceptor.take())
+            .context("cannot start a thread")?;
+    }
+    forward(signals, shared.clone())?;
+    control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus))
+}
+
+fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read ulimit -n")?;
+    let descriptors = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let (address_space, _) = getrlimit(Resource::RLIMIT_AS).context("cannot read ulimit -v")?;
+    let capacity = Capacity::new(config, shards, descriptors, address_space);
+    if address_space != nix::sys::resource::RLIM_INFINITY {
+        penstock_net::spare_address_space();
+    }
+    if capacity.request_bytes < config.socket_request_max_bytes {
+        tracing::warn!(
+            "to fit this process's limit on address space (ulimit -v), requests may have {} bytes, \
+             not the {} of socket.request.max.bytes",
+            capacity.request_bytes,
+            config.socket_request_max_bytes
+        );
+    }
+    Ok(capacity)
+}
+
+fn forward(signals: SigSet, shared: Arc<Shared>) -> Result<()> {
+    let thread = std::thread::Builder::new().name("signals".into()).stack_size(128 << 10);
+    let wait = move || {
+        while let Ok(signal) = signals.wait() {
+            shared.control.post(ControlLetter::Signal(signal));
+        }
+    };
+    thread.spawn(wait).map(drop).context("cannot start a thread")
+}

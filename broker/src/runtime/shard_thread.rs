@@ -1,0 +1,215 @@
+//! Drives a [`Shard`] on its core. Each turn waits once in the shard's ring, which is also when the
+//! last turn's writes are submitted.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use penstock_net::{Appetite, Chunk, CloseCause, Event, Limits, Parking, Reactor};
+use penstock_storage::disk::File;
+use penstock_storage::log::Records;
+use penstock_storage::ring::RingWrites;
+
+use super::Shared;
+use super::acceptor::{Accepted, Acceptor};
+use super::control_thread::ControlLetter;
+use super::postbox::{Postbox, RETRY};
+use crate::{Message, Network, Shard, Slot};
+
+const ACCEPTS_PER_TURN: usize = 64;
+
+pub(super) enum ShardLetter {
+    One(Message),
+    Several(Vec<Message>),
+    Connection(Accepted),
+    Listen,
+    StopListening,
+}
+
+struct ShardThread {
+    shared: Arc<Shared>,
+    index: usize,
+    shard: Shard,
+    reactor: Reactor<File>,
+    writes: RingWrites<Slot>,
+    acceptor: Option<Acceptor>,
+    /// As last added to the node's count.
+    clients: usize,
+    to_shards: Vec<Postbox<ShardLetter>>,
+    to_control: Postbox<ControlLetter>,
+}
+
+pub(super) fn spawn(
+    shared: Arc<Shared>,
+    index: u16,
+    cpu: usize,
+    seed: u64,
+    acceptor: Option<Acceptor>,
+) -> io::Result<()> {
+    let for_failure = shared.clone();
+    let failed = move |reason| for_failure.control.post(ControlLetter::Fatal(reason));
+    let main = async move || {
+        let (node, doorbell) = (&shared.node, shared.shards[usize::from(index)].doorbell());
+        let limits = Limits {
+            max_frame_bytes: node.capacity.request_bytes,
+            memory_bytes: node.capacity.request_memory_per_shard,
+            max_idle: node.config.connections_max_idle_ms.map(Duration::from_millis),
+        };
+        let reactor = match Reactor::new(doorbell.clone(), limits, Some(cpu)) {
+            Ok(reactor) => reactor,
+            Err(refusal) => return shared.control.post(ControlLetter::Fatal(refusal.to_string())),
+        };
+        let mut thread = ShardThread {
+            index: index.into(),
+            shard: Shard::new(node.clone(), index, seed, shared.now(reactor.now())),
+            reactor,
+            writes: RingWrites::default(),
+            acceptor,
+            clients: 0,
+            to_shards: shared.shards.iter().map(|_| Postbox::default()).collect(),
+            to_control: Postbox::default(),
+            shared,
+        };
+        let parking = Parking::new(&thread.reactor);
+        loop {
+            let timeout = thread.turn();
+            parking.wait(&mut thread.reactor, timeout).await;
+        }
+    };
+    penstock_net::spawn_shard(format!("shard-{index}"), cpu, main, failed).map(drop)
+}
+
+impl ShardThread {
+    /// Returns how long the next wait may last.
+    fn turn(&mut self) -> Duration {
+        let now = self.shared.now(self.reactor.now());
+        self.shard.set_time(now);
+        self.take_events();
+        self.take_letters();
+        self.accept();
+        while let Some((id, frame)) = self.reactor.next_frame(|id| self.shard.appetite(id)) {
+            self.shard.frame(id, frame);
+        }
+        self.reactor.sweep(|id| self.shard.appetite(id) != Appetite::Idle);
+        self.shard.end_turn();
+        self.carry_out();
+        let is_delivered = self.post();
+        self.reactor.pause_reading(!is_delivered);
+        self.reactor.flush();
+        let closed = self.clients - self.shard.client_count();
+        if closed > 0 {
+            self.clients -= closed;
+            self.shared.connections.closed(self.index, closed);
+        }
+        let timeout =
+            Duration::from_millis(self.shard.next_deadline().saturating_sub(now.steady_ms));
+        if is_delivered { timeout } else { timeout.min(RETRY) }
+    }
+
+    fn take_events(&mut self) {
+        while let Some(event) = self.reactor.next_event() {
+            match event {
+                Event::Connected(id) => self.shard.connected(id),
+                Event::Closed(id, cause @ CloseCause::Oversized { .. }) => {
+                    let hint = "socket.request.max.bytes; TLS or HTTP on this port looks the same";
+                    self.shard.closed(id, &format_args!("{cause} ({hint})"), true);
+                }
+                Event::Closed(id, cause) => {
+                    self.shard.closed(id, &cause, matches!(cause, CloseCause::Stalled))
+                }
+                Event::Completed { tag, result } => {
+                    let done = self.writes.complete(tag, result, submitter(&mut self.reactor));
+                    if let Some((slot, write, outcome)) = done {
+                        self.shard.written(slot, write, outcome);
+                    }
+                }
+            }
+        }
+    }
+
+    fn take_letters(&mut self) {
+        for letter in self.shared.shards[self.index].drain() {
+            match (letter, &mut self.acceptor) {
+                (ShardLetter::One(message), _) => self.shard.receive(message),
+                (ShardLetter::Several(all), _) => {
+                    all.into_iter().for_each(|one| self.shard.receive(one))
+                }
+                (ShardLetter::Connection(Accepted { listener, socket, peer }), _) => {
+                    self.clients += 1;
+                    self.reactor.adopt(self.shard.accept(listener, peer), socket);
+                }
+                (ShardLetter::Listen, Some(acceptor)) => acceptor.open(&mut self.reactor),
+                (ShardLetter::StopListening, Some(acceptor)) => acceptor.close(&mut self.reactor),
+                (ShardLetter::Listen | ShardLetter::StopListening, None) => {}
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        let Some(acceptor) = &mut self.acceptor else { return };
+        let accept =
+            || acceptor.accept(&mut self.reactor, self.shard.max_connections(), &self.shared);
+        for (shard, accepted) in std::iter::from_fn(accept).take(ACCEPTS_PER_TURN) {
+            self.to_shards[shard].push(ShardLetter::Connection(accepted));
+        }
+    }
+
+    fn carry_out(&mut self) {
+        let (outbox, reactor) = (self.shard.outbox(), &mut self.reactor);
+        for action in outbox.network.drain(..) {
+            match action {
+                Network::Send(id, bytes, records) => {
+                    reactor.send(id, Chunk::Memory(bytes));
+                    records.into_iter().for_each(|records| reactor.send(id, chunk(records)));
+                }
+                Network::Resume(id) => reactor.resume(id),
+                Network::Close(id) => reactor.close(id),
+                Network::Connect(id, endpoint) => reactor.connect(id, endpoint.host, endpoint.port),
+            }
+        }
+        for (slot, write) in outbox.writes.drain(..) {
+            self.writes.start(slot, write, submitter(reactor));
+        }
+        for job in outbox.jobs.drain(..) {
+            let (shared, index) = (self.shared.clone(), self.index);
+            let pool =
+                if job.is_urgent { &self.shared.urgent_helpers } else { &self.shared.helpers };
+            pool.run(move || shared.shards[index].post(ShardLetter::One((job.run)())));
+        }
+    }
+
+    /// Sends one letter to each thread that has messages waiting, and tells whether all fitted.
+    fn post(&mut self) -> bool {
+        let outbox = self.shard.outbox();
+        let mut is_delivered = true;
+        let destinations = self.to_shards.iter_mut().zip(&self.shared.shards);
+        for (messages, (postbox, mailbox)) in outbox.shards.iter_mut().zip(destinations) {
+            match messages.len() {
+                0 => {}
+                1 => postbox.push(ShardLetter::One(messages.swap_remove(0))),
+                _ => postbox.push(ShardLetter::Several(messages.split_off(0))),
+            }
+            is_delivered &= postbox.deliver(mailbox);
+        }
+        if !outbox.control.is_empty() {
+            self.to_control.push(ControlLetter::FromShard(std::mem::take(&mut outbox.control)));
+        }
+        is_delivered & self.to_control.deliver(&self.shared.control)
+    }
+}
+
+fn submitter(reactor: &mut Reactor<File>) -> impl FnMut(io_uring::squeue::Entry, u64) {
+    // SAFETY: the entries come from `RingWrites`, which keeps their memory until `take_events`
+    // hands it the completion with the same tag, and leaks it rather than free it sooner.
+    |entry, tag| unsafe { reactor.submit(entry, tag) }
+}
+
+fn chunk(records: Records) -> Chunk<File> {
+    match records {
+        Records::Copied(bytes) => Chunk::Memory(bytes),
+        Records::Range { file, position, size } => {
+            let descriptor = file.descriptor().expect("a running node's files are real");
+            Chunk::File { file, descriptor, position, size }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! One client connection's requests. Responses leave in request order. Consecutive produces
+//! overlap, and any other request waits for those before it.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
+use penstock_core::Millis;
+use penstock_net::Appetite;
+use penstock_replication::{Outcome, Response};
+
+use super::Env;
+use crate::api::produce::{Admitted, Producing};
+use crate::api::{self, Call, Step};
+use crate::fetch::{Fetching, SessionBudget};
+use crate::message::{Answer, Ask, Asker, Caller, Found, Network, Report, Ticket};
+
+const MAX_REQUESTS: usize = 128;
+/// Of all the produces in flight together.
+const MAX_PARTITIONS: usize = 10_000;
+/// A waiting frame this small is copied, so that it does not hold a whole read buffer.
+const COPIED_FRAME_BYTES: usize = 16 << 10;
+
+pub(super) struct Client {
+    caller: Caller,
+    listener: usize,
+    requests: VecDeque<Pending>,
+    /// The number of the first of them.
+    first: u64,
+    partitions_in_flight: usize,
+    /// The next request, which has to wait for those.
+    held: Option<Bytes>,
+    fetching: Fetching,
+    was_full: bool,
+}
+
+struct Pending {
+    header: api::Header,
+    state: State,
+}
+
+enum State {
+    Ready(Bytes),
+    Produce(Producing),
+    Fetch,
+    Finding {
+        found: Vec<Found>,
+        missing: usize,
+        then: api::AfterFinding,
+    },
+    AtController(api::AfterController),
+    /// The connection closes when this comes to the front.
+    Fault(String),
+}
+
+impl Client {
+    pub fn new(caller: Caller, listener: usize) -> Self {
+        Self {
+            caller,
+            listener,
+            requests: VecDeque::new(),
+            first: 0,
+            partitions_in_flight: 0,
+            held: None,
+            fetching: Fetching::default(),
+            was_full: false,
+        }
+    }
+
+    pub fn end(mut self, sessions: &mut SessionBudget, env: &mut Env) {
+        self.fetching.end_session(self.caller, sessions, env);
+    }
+
+    pub fn appetite(&self) -> Appetite {
+        let is_blocked = |last: &Pending| match &last.state {
+            State::Produce(producing) => producing.is_with_helper(),
+            state => matches!(state, State::Fault(_)),
+        };
+        match self.requests.back() {
+            None => Appetite::Idle,
+            Some(last)
+                if is_blocked(last)
+                    || self.held.is_some()
+                    || self.requests.len() >= MAX_REQUESTS
+                    || self.partitions_in_flight >= MAX_PARTITIONS =>
+            {
+                Appetite::Full
+            }
+            Some(_) => Appetite::Busy,
+        }
+    }
+
+    pub fn frame(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
+        let is_produce = frame.starts_with(&(ApiKey::Produce as i16).to_be_bytes());
+        let may_start = match self.requests.back() {
+            Some(last) => is_produce && matches!(last.state, State::Produce(_)),
+            None => true,
+        };
+        if may_start {
+            self.start(frame, sessions, env);
+        } else {
+            let is_small = frame.len() <= COPIED_FRAME_BYTES;
+            self.held = Some(if is_small { Bytes::copy_from_slice(&frame) } else { frame });
+        }
+        self.was_full |= self.appetite() == Appetite::Full;
+    }
+
+    fn start(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
+        let number = self.first + self.requests.len() as u64;
+        let ticket = Ticket { caller: self.caller, request: number, part: 0 };
+        let mut call =
+            Call { env, header: api::Header::default(), listener: self.listener, ticket };
+        let step = api::dispatch(&mut call, frame).unwrap_or_else(Step::Close);
+        let header = call.header;
+        let state = self.begin(step, call, sessions);
+        self.requests.push_back(Pending { header, state });
+    }
+
+    fn call<'a>(&self, header: api::Header, request: u64, env: &'a mut Env) -> Call<'a> {
+        Call {
+            env,
+            header,
+            listener: self.listener,
+            ticket: Ticket { caller: self.caller, request, part: 0 },
+        }
+    }
+
+    fn begin(&mut self, step: Step, mut call: Call, sessions: &mut SessionBudget) -> State {
+        let ticket = call.ticket;
+        match step {
+            Step::Reply(bytes) => State::Ready(bytes),
+            Step::Close(fault) => State::Fault(fault),
+            Step::Produce(producing) => {
+                self.partitions_in_flight += producing.partitions();
+                State::Produce(producing)
+            }
+            Step::Fetch(request) => match self.fetching.start(*request, sessions, &mut call) {
+                Some(refusal) => State::Ready(refusal),
+                None => State::Fetch,
+            },
+            Step::Find(finds, then) => {
+                let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
+                for (part, find) in (0..).zip(finds) {
+                    found.push(find.map(|(route, find)| {
+                        call.env.out.ask(route, Ticket { part, ..ticket }, Ask::Find(find));
+                        missing += 1;
+                        None
+                    }));
+                }
+                State::Finding { found, missing, then }
+            }
+            Step::AskController { request, timeout_ms, then } => {
+                let asker = Asker::Client(ticket);
+                call.env.out.report(Report::Request { asker, request, timeout_ms });
+                State::AtController(then)
+            }
+        }
+    }
+
+    fn pending(&mut self, ticket: Ticket) -> &mut Pending {
+        let place = (ticket.request - self.first) as usize;
+        self.requests.get_mut(place).expect("a request stays until all its answers are in")
+    }
+
+    pub fn answer(&mut self, ticket: Ticket, answer: Answer, env: &mut Env) {
+        if let Answer::Read(fetched) = answer {
+            return self.fetching.answer(ticket, fetched, env);
+        }
+        match (&mut self.pending(ticket).state, answer) {
+            (State::Produce(producing), Answer::Appended(outcome)) => {
+                producing.answer(ticket.part, outcome);
+            }
+            (State::Finding { found, missing, .. }, Answer::Found(one)) => {
+                found[ticket.part as usize] = one;
+                *missing -= 1;
+            }
+            _ => unreachable!("an answer is of its question's kind"),
+        }
+    }
+
+    pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
+        let State::Produce(producing) = &mut self.pending(ticket).state else {
+            unreachable!("only a produce has batches");
+        };
+        producing.dispatch(batches, ticket, env);
+    }
+
+    pub fn reply(
+        &mut self,
+        ticket: Ticket,
+        reply: Outcome<Response>,
+        sessions: &mut SessionBudget,
+        env: &mut Env,
+    ) {
+        let Some(Pending { header, state: State::AtController(then) }) = self.requests.pop_front()
+        else {
+            unreachable!("a request at the controller is its connection's only one");
+        };
+        let mut call = self.call(header, ticket.request, env);
+        let step = then(&mut call, reply);
+        let state = self.begin(step, call, sessions);
+        self.requests.push_front(Pending { header, state });
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        self.fetching.deadline()
+    }
+
+    /// Sends what is ready. An error closes the connection, and its text is for the log.
+    pub fn advance(
+        &mut self,
+        sessions: &mut SessionBudget,
+        env: &mut Env,
+    ) -> Result<(), Option<String>> {
+        loop {
+            while self.is_first_ready(env) {
+                let Pending { header, state } = self.requests.pop_front().expect("it has a front");
+                let mut call = self.call(header, self.first, env);
+                self.first += 1;
+                let step = match state {
+                    State::Ready(bytes) => Step::Reply(bytes),
+                    State::Fault(fault) => Step::Close(fault),
+                    State::Produce(producing) => {
+                        self.partitions_in_flight -= producing.partitions();
+                        let Some(step) = producing.respond(&mut call).map_err(|_| None)? else {
+                            continue;
+                        };
+                        step
+                    }
+                    State::Fetch => {
+                        self.fetching.respond(sessions, &mut call);
+                        continue;
+                    }
+                    State::Finding { found, then, .. } => then(&mut call, found),
+                    State::AtController(_) => unreachable!("it is not ready"),
+                };
+                match step {
+                    Step::Reply(bytes) => env.out.send(self.caller.connection, bytes),
+                    Step::Close(fault) => return Err(Some(fault)),
+                    _ => unreachable!("a last step replies or closes"),
+                }
+            }
+            let Some(frame) = self.held.take_if(|_| self.requests.is_empty()) else { break };
+            self.start(frame, sessions, env);
+        }
+        let is_full = self.appetite() == Appetite::Full;
+        if std::mem::replace(&mut self.was_full, is_full) && !is_full {
+            env.out.network.push(Network::Resume(self.caller.connection));
+        }
+        Ok(())
+    }
+
+    fn is_first_ready(&mut self, env: &Env) -> bool {
+        self.requests.front().is_some_and(|first| match &first.state {
+            State::Ready(_) | State::Fault(_) => true,
+            State::Produce(producing) => producing.is_complete(),
+            State::Fetch => self.fetching.is_ready(self.held.is_some(), env.now.steady_ms),
+            State::Finding { missing, .. } => *missing == 0,
+            State::AtController(_) => false,
+        })
+    }
+}

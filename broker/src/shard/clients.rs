@@ -1,0 +1,131 @@
+//! A shard's client connections, and their deadlines.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use penstock_core::Millis;
+use penstock_net::{Appetite, ConnectionId};
+use penstock_replication::{Outcome, Response};
+
+use super::Env;
+use super::client::Client;
+use crate::api::produce::Admitted;
+use crate::fetch::SessionBudget;
+use crate::message::{Answer, Caller, Network, Ticket};
+
+#[derive(Default)]
+pub(crate) struct Clients {
+    /// Never iterated, so its order does not matter.
+    entries: HashMap<ConnectionId, Entry>,
+    /// Those to advance before the turn ends.
+    stirred: Vec<ConnectionId>,
+    timers: BTreeSet<(Millis, ConnectionId)>,
+    sessions: SessionBudget,
+}
+
+struct Entry {
+    client: Client,
+    peer: SocketAddr,
+    is_stirred: bool,
+    timer: Option<Millis>,
+}
+
+impl Clients {
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn add(&mut self, connection: ConnectionId, listener: usize, peer: SocketAddr, env: &Env) {
+        let client = Client::new(Caller { shard: env.out.shard, connection }, listener);
+        self.entries.insert(connection, Entry { client, peer, is_stirred: false, timer: None });
+    }
+
+    pub fn remove(&mut self, id: ConnectionId, fault: Option<&dyn Display>, env: &mut Env) {
+        let Some(Entry { client, peer, timer, .. }) = self.entries.remove(&id) else { return };
+        timer.map(|due| self.timers.remove(&(due, id)));
+        client.end(&mut self.sessions, env);
+        if let Some(fault) = fault {
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            env.complain(
+                |log| &mut log.connections,
+                format_args!("closed the connection from {peer}: {fault}"),
+            );
+        }
+    }
+
+    pub fn appetite(&self, id: ConnectionId) -> Option<Appetite> {
+        Some(self.entries.get(&id)?.client.appetite())
+    }
+
+    fn stir(&mut self, id: ConnectionId) -> Option<(&mut Client, &mut SessionBudget)> {
+        let entry = self.entries.get_mut(&id)?;
+        if !std::mem::replace(&mut entry.is_stirred, true) {
+            self.stirred.push(id);
+        }
+        Some((&mut entry.client, &mut self.sessions))
+    }
+
+    /// Gives the frame back if the connection is not a client's.
+    pub fn frame(&mut self, id: ConnectionId, frame: Bytes, env: &mut Env) -> Result<(), Bytes> {
+        let Some((client, sessions)) = self.stir(id) else { return Err(frame) };
+        client.frame(frame, sessions, env);
+        Ok(())
+    }
+
+    pub fn answer(&mut self, ticket: Ticket, answer: Answer, env: &mut Env) {
+        if let Some((client, _)) = self.stir(ticket.caller.connection) {
+            client.answer(ticket, answer, env);
+        }
+    }
+
+    pub fn reply(&mut self, ticket: Ticket, reply: Outcome<Response>, env: &mut Env) {
+        if let Some((client, sessions)) = self.stir(ticket.caller.connection) {
+            client.reply(ticket, reply, sessions, env);
+        }
+    }
+
+    pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
+        if let Some((client, _)) = self.stir(ticket.caller.connection) {
+            client.admitted(ticket, batches, env);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Millis> {
+        self.timers.first().map(|timer| timer.0)
+    }
+
+    pub fn tick(&mut self, env: &Env) {
+        while let Some(&(_, id)) = self.timers.first().filter(|timer| timer.0 <= env.now.steady_ms)
+        {
+            self.timers.pop_first();
+            self.stir(id);
+        }
+    }
+
+    /// Sends the responses that are ready, and tells whether any client had news.
+    pub fn advance(&mut self, env: &mut Env) -> bool {
+        if self.stirred.is_empty() {
+            return false;
+        }
+        let mut stirred = std::mem::take(&mut self.stirred);
+        for id in stirred.drain(..) {
+            let Some(entry) = self.entries.get_mut(&id) else { continue };
+            entry.is_stirred = false;
+            if let Err(fault) = entry.client.advance(&mut self.sessions, env) {
+                env.out.network.push(Network::Close(id));
+                self.remove(id, fault.as_ref().map(|fault| fault as _), env);
+                continue;
+            }
+            let due = entry.client.deadline();
+            if due != entry.timer {
+                std::mem::replace(&mut entry.timer, due).map(|old| self.timers.remove(&(old, id)));
+                self.timers.extend(due.map(|due| (due, id)));
+            }
+        }
+        self.stirred = stirred;
+        true
+    }
+}

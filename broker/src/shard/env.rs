@@ -1,0 +1,161 @@
+//! What every part of a shard shares: the time, the view, and the way out.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Arguments;
+use std::ops::Range;
+use std::sync::Arc;
+
+use penstock_core::settings::NodeConfig;
+use penstock_core::{Millis, NodeId, Now, PartitionId};
+use penstock_net::ConnectionId;
+use penstock_replication::{IsrChange, Situation};
+use penstock_storage::StorageError;
+use penstock_storage::log::Log;
+
+use super::refusals::Refusals;
+use crate::message::{Content, Job, Message, Report, Work};
+use crate::view::{ShardId, View};
+use crate::{Node, Outbox};
+
+/// A job may hold a descriptor from when it starts until it is taken back in.
+const MAX_JOBS_OUT: usize = 64;
+/// Long jobs leave room for those that a client waits for.
+const MAX_LONG_JOBS_OUT: usize = 16;
+const COMPLAINT_INTERVAL_MS: Millis = 1000;
+
+pub(crate) struct Env {
+    pub node: Arc<Node>,
+    pub view: Arc<View>,
+    pub now: Now,
+    pub rng: fastrand::Rng,
+    pub out: Outbox,
+    /// Batches refused before they reached a partition, and by the partitions owned here.
+    pub early_refusals: Refusals,
+    pub owner_refusals: Refusals,
+    /// For the controller, at the end of the turn.
+    pub isr_changes: Vec<IsrChange>,
+    pub failed_replicas: Vec<PartitionId>,
+    /// What is left of the block that the controller gave this shard.
+    pub producer_ids: Range<i64>,
+    followers_seen: BTreeMap<NodeId, Millis>,
+    complaints: Complaints,
+    last_connection: u64,
+    jobs_out: usize,
+    /// The long ones, then the urgent ones.
+    jobs_waiting: [VecDeque<Job>; 2],
+}
+
+/// The kinds of log line that outsiders can cause at any rate.
+#[derive(Default)]
+pub(crate) struct Complaints {
+    pub connections: Complaint,
+    pub lost_produces: Complaint,
+    pub replication: Complaint,
+    pub storage: Complaint,
+}
+
+#[derive(Default)]
+pub(crate) struct Complaint {
+    quiet_until: Millis,
+    count: u64,
+}
+
+impl Env {
+    pub fn new(node: Arc<Node>, index: ShardId, seed: u64, now: Now) -> Self {
+        Self {
+            view: Arc::new(View::empty(&node.config)),
+            now,
+            rng: fastrand::Rng::with_seed(seed),
+            out: Outbox::new(index, node.capacity.shards),
+            early_refusals: Refusals::default(),
+            owner_refusals: Refusals::default(),
+            isr_changes: Vec::new(),
+            failed_replicas: Vec::new(),
+            producer_ids: 0..0,
+            followers_seen: BTreeMap::new(),
+            complaints: Complaints::default(),
+            last_connection: 0,
+            jobs_out: 0,
+            jobs_waiting: Default::default(),
+            node,
+        }
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.node.config.node_id
+    }
+
+    pub fn new_connection(&mut self) -> ConnectionId {
+        self.last_connection += 1;
+        ConnectionId(self.last_connection)
+    }
+
+    pub fn situation(&self, log: &Log) -> Situation<'_> {
+        Situation {
+            image: &self.view.image,
+            log_end: log.end(),
+            now_ms: self.now.steady_ms,
+            max_lag_ms: self.node.config.replica_lag_time_max_ms,
+        }
+    }
+
+    pub fn saw_follower(&mut self, node: NodeId) {
+        self.followers_seen.insert(node, self.now.steady_ms);
+    }
+
+    pub fn is_follower_silent(&self, node: NodeId) -> bool {
+        let session_ms = self.node.config.broker_session_timeout_ms;
+        self.followers_seen.get(&node).is_none_or(|seen| seen + session_ms < self.now.steady_ms)
+    }
+
+    /// Has a helper do `work`, now or when fewer jobs are out.
+    pub fn run(&mut self, is_urgent: bool, work: impl FnOnce() -> Work + Send + 'static) {
+        let run = Box::new(|| Message(Content::Done(Box::new(work()))));
+        self.jobs_waiting[usize::from(is_urgent)].push_back(Job { is_urgent, run });
+        self.send_jobs();
+    }
+
+    pub fn job_returned(&mut self) {
+        self.jobs_out -= 1;
+        self.send_jobs();
+    }
+
+    fn send_jobs(&mut self) {
+        for (waiting, limit) in
+            self.jobs_waiting.iter_mut().zip([MAX_LONG_JOBS_OUT, MAX_JOBS_OUT]).rev()
+        {
+            while let Some(job) = waiting.pop_front_if(|_| self.jobs_out < limit) {
+                self.jobs_out += 1;
+                self.out.jobs.push(job);
+            }
+        }
+    }
+
+    /// Logs a warning, unless one of its kind was logged within the last second. All are counted.
+    pub fn complain(&mut self, kind: fn(&mut Complaints) -> &mut Complaint, what: Arguments) {
+        let complaint = kind(&mut self.complaints);
+        complaint.count += 1;
+        if complaint.quiet_until <= self.now.steady_ms {
+            complaint.quiet_until = self.now.steady_ms + COMPLAINT_INTERVAL_MS;
+            tracing::warn!("{what} ({} like it on this shard so far)", complaint.count);
+        }
+    }
+
+    /// A failed sync stops the node. Anything else is logged, and may be tried again.
+    pub fn storage_failed(&mut self, error: &StorageError) {
+        if let StorageError::Sync { .. } = error {
+            return self.out.report(Report::Fatal(format!(
+                "{error}. The kernel may have dropped the data, so this node stops and leaves its \
+                 partitions to their other replicas. Check the device before starting it again"
+            )));
+        }
+        self.complain(|log| &mut log.storage, format_args!("{error}"));
+    }
+}
+
+/// Counts a failure and says how long to wait. The first waits are short, because in a failover
+/// most failures only mean that the other node hears the news a moment later.
+pub(crate) fn backoff_ms(failures: &mut u32, config: &NodeConfig) -> Millis {
+    *failures = failures.saturating_add(1);
+    (2u64 << (*failures).min(20)).min(config.replica_fetch_backoff_ms).max(1)
+}

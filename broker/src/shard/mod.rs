@@ -1,0 +1,223 @@
+//! One core's part of a node: the partitions that it owns and the connections that it serves.
+//!
+//! Its driver sets the time, hands it frames, messages and completed writes, calls
+//! [`end_turn`](Shard::end_turn), and carries out what it finds in the [`Outbox`].
+
+mod client;
+mod clients;
+mod env;
+mod refusals;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use penstock_core::{Millis, Now};
+use penstock_net::{Appetite, ConnectionId};
+use penstock_replication::Request;
+use penstock_storage::log::{Checkpoint, Write, WriteError};
+
+pub(crate) use env::{Env, backoff_ms};
+
+use crate::fetcher::Fetchers;
+use crate::message::{Asker, Content, Report, Work};
+use crate::replica::Replicas;
+use crate::{Message, Node, Outbox, Slot};
+use clients::Clients;
+
+/// The controller takes this many ISR changes in one request.
+const ISR_CHANGES_PER_REQUEST: usize = 2000;
+
+pub struct Shard {
+    env: Env,
+    clients: Clients,
+    replicas: Replicas,
+    fetchers: Fetchers,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// No new request is taken, and the batches already here are being written.
+    Draining,
+    /// Every role has ended, and jobs are coming back.
+    Settling,
+    Syncing,
+}
+
+impl Shard {
+    pub fn new(node: Arc<Node>, index: u16, seed: u64, now: Now) -> Self {
+        let (clients, replicas, fetchers) = Default::default();
+        Self {
+            env: Env::new(node, index, seed, now),
+            clients,
+            replicas,
+            fetchers,
+            phase: Phase::Serving,
+        }
+    }
+
+    pub fn set_time(&mut self, now: Now) {
+        self.env.now = now;
+    }
+
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.env.out
+    }
+
+    /// The live value of `max.connections`.
+    pub fn max_connections(&self) -> usize {
+        self.env.view.live.max_connections
+    }
+
+    /// `listener` is a place in the settings' list.
+    pub fn accept(&mut self, listener: usize, peer: SocketAddr) -> ConnectionId {
+        let id = self.env.new_connection();
+        self.clients.add(id, listener, peer, &self.env);
+        id
+    }
+
+    pub fn connected(&mut self, id: ConnectionId) {
+        self.fetchers.connected(id);
+    }
+
+    /// The connection has gone, for a cause that is worth a log line if `is_fault`.
+    pub fn closed(&mut self, id: ConnectionId, cause: &dyn std::fmt::Display, is_fault: bool) {
+        self.fetchers.closed(id, cause, &mut self.env);
+        self.clients.remove(id, is_fault.then_some(cause), &mut self.env);
+    }
+
+    pub fn client_count(&self) -> usize {
+        self.clients.count()
+    }
+
+    pub fn appetite(&self, id: ConnectionId) -> Appetite {
+        match self.phase {
+            Phase::Serving => self.clients.appetite(id).unwrap_or(Appetite::Idle),
+            _ => Appetite::Full,
+        }
+    }
+
+    /// Takes one frame from a connection whose [`appetite`](Self::appetite) is not full.
+    pub fn frame(&mut self, id: ConnectionId, frame: Bytes) {
+        if let Err(frame) = self.clients.frame(id, frame, &mut self.env) {
+            let replicas = &mut self.replicas;
+            let copied =
+                |id, leader, copied, env: &mut Env| replicas.copied(id, leader, copied, env);
+            self.fetchers.frame(id, frame, &mut self.env, copied);
+        }
+    }
+
+    pub fn written(&mut self, slot: Slot, write: Write, outcome: Result<(), WriteError>) {
+        self.replicas.written(slot, write, outcome, &mut self.env);
+    }
+
+    pub fn receive(&mut self, message: Message) {
+        self.take(message.0);
+    }
+
+    fn take(&mut self, content: Content) {
+        let env = &mut self.env;
+        match content {
+            Content::Ask(ticket, id, ask) => self.replicas.ask(ticket, id, ask, env),
+            Content::Answer(ticket, answer) => self.clients.answer(ticket, answer, env),
+            Content::FollowerSeen(node) => env.saw_follower(node),
+            Content::Done(work) => self.work_done(*work),
+            Content::View(view, changes) => {
+                env.view = view;
+                changes.into_iter().for_each(|change| self.replicas.change(change, env));
+            }
+            Content::Reply(Asker::Client(ticket), reply) => self.clients.reply(ticket, *reply, env),
+            Content::Reply(Asker::Leaders(asked), _) => {
+                for (id, partition_epoch) in asked {
+                    self.replicas.isr_answered(id, partition_epoch, env);
+                }
+            }
+            Content::Reply(Asker::Nobody, _) => {}
+            Content::QueryLogEnds(query, ids) => {
+                let ends = ids.into_iter().map(|id| (id, self.replicas.log_end(id))).collect();
+                env.out.report(Report::LogEnds(query, ends));
+            }
+            Content::Ping(number) => env.out.report(Report::Pong(number)),
+            Content::Stop => self.phase = Phase::Draining,
+        }
+    }
+
+    fn work_done(&mut self, work: Work) {
+        let env = &mut self.env;
+        env.job_returned();
+        match work {
+            Work::Replica(slot, finished) => self.replicas.finished(slot, finished, env),
+            Work::Retired(dir, trash) => self.replicas.retired(dir, trash, env),
+            Work::Admitted(ticket, batches) => self.clients.admitted(ticket, batches, env),
+            Work::Stopped { is_clean } => env.out.report(Report::Stopped { is_clean }),
+            Work::Nothing => {}
+        }
+    }
+
+    /// The latest time at which [`end_turn`](Self::end_turn) must be called again.
+    pub fn next_deadline(&self) -> Millis {
+        let others = self.clients.next_deadline().into_iter().chain(self.fetchers.next_deadline());
+        others.fold(self.replicas.next_deadline(), Millis::min)
+    }
+
+    /// Runs the timers that are due, and all that follows from them and from this turn's input.
+    pub fn end_turn(&mut self) {
+        self.replicas.tick(&mut self.env);
+        self.clients.tick(&self.env);
+        loop {
+            while let Some(content) = self.env.out.local.pop_front() {
+                self.take(content);
+            }
+            // Clients come last, so that one response holds all the news of this turn.
+            if !(self.replicas.advance(&mut self.fetchers, &mut self.env)
+                || self.clients.advance(&mut self.env)
+                || self.wind_down())
+            {
+                break;
+            }
+        }
+        self.fetchers.advance(&mut self.env);
+        self.tell_controller();
+    }
+
+    fn tell_controller(&mut self) {
+        let env = &mut self.env;
+        let Some(broker_epoch) = env.view.status.broker_epoch else { return };
+        let mut ask = |asker, request| {
+            env.out.report(Report::Request { asker, request, timeout_ms: Millis::MAX });
+        };
+        for changes in std::mem::take(&mut env.isr_changes).chunks(ISR_CHANGES_PER_REQUEST) {
+            let asked = changes.iter().map(|change| (change.partition, change.partition_epoch));
+            ask(
+                Asker::Leaders(asked.collect()),
+                Request::AlterIsr { broker_epoch, changes: changes.into() },
+            );
+        }
+        if !env.failed_replicas.is_empty() {
+            let partitions = std::mem::take(&mut env.failed_replicas);
+            ask(Asker::Nobody, Request::ReplicaFailed { broker_epoch, partitions });
+        }
+    }
+
+    /// Takes the next step of stopping, and tells whether there was one.
+    fn wind_down(&mut self) -> bool {
+        match self.phase {
+            Phase::Draining if !self.replicas.is_writing() => {
+                self.replicas.stand_down(&mut self.env);
+                self.phase = Phase::Settling;
+            }
+            Phase::Settling if let Some(checkpoints) = self.replicas.last_checkpoints() => {
+                self.env.run(false, move || {
+                    let synced = Checkpoint::run_all(checkpoints);
+                    let synced = synced.inspect_err(|error| tracing::error!("{error}"));
+                    Work::Stopped { is_clean: synced.is_ok() }
+                });
+                self.phase = Phase::Syncing;
+            }
+            _ => return false,
+        }
+        true
+    }
+}

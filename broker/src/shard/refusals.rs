@@ -1,0 +1,74 @@
+//! Batches that were refused and will come again.
+//!
+//! A log takes a producer that it does not know at any sequence. If that producer's second batch
+//! landed after its first was refused, the first could never succeed. So a refusal is remembered,
+//! and the batches pipelined behind it get the same answer.
+
+use std::collections::BTreeMap;
+
+use penstock_core::batch::Sequenced;
+use penstock_core::{ErrorCode, Millis, ProducerId};
+
+use crate::view::TopicKey;
+
+const MAX_ENTRIES: usize = 20_000;
+
+#[derive(Default)]
+pub(crate) struct Refusals(BTreeMap<(ProducerId, i32, TopicKey), Refusal>);
+
+#[derive(Clone, Copy)]
+struct Refusal {
+    epoch: i16,
+    sequence: i32,
+    code: ErrorCode,
+    at_ms: Millis,
+}
+
+impl Refusal {
+    fn is_before(&self, batch: &Sequenced) -> bool {
+        let ahead = batch.first.wrapping_sub(self.sequence) & i32::MAX;
+        batch.epoch == self.epoch && (1..i32::MAX / 2).contains(&ahead)
+    }
+}
+
+impl Refusals {
+    /// `code` is what the batches behind this one are to be answered with.
+    pub fn note(
+        &mut self,
+        topic: &TopicKey,
+        index: i32,
+        batch: &Sequenced,
+        code: ErrorCode,
+        at_ms: Millis,
+    ) {
+        if self.0.len() >= MAX_ENTRIES {
+            let mut times: Vec<_> = self.0.values().map(|refusal| refusal.at_ms).collect();
+            let median = *times.select_nth_unstable(MAX_ENTRIES / 2).1;
+            self.0.retain(|_, refusal| refusal.at_ms > median);
+        }
+        let refusal = Refusal { epoch: batch.epoch, sequence: batch.first, code, at_ms };
+        let earliest = self.0.entry((batch.producer, index, topic.clone())).or_insert(refusal);
+        if !earliest.is_before(batch) {
+            *earliest = refusal;
+        }
+    }
+
+    /// The code of a refusal that `batch` would overtake. The refused batch itself clears it.
+    pub fn overtaken(
+        &mut self,
+        topic: &TopicKey,
+        index: i32,
+        batch: &Sequenced,
+    ) -> Option<ErrorCode> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let key = (batch.producer, index, topic.clone());
+        let code =
+            Some(self.0.get(&key)?).filter(|refusal| refusal.is_before(batch)).map(|r| r.code);
+        if code.is_none() {
+            self.0.remove(&key);
+        }
+        code
+    }
+}

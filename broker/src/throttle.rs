@@ -1,0 +1,46 @@
+//! A byte rate that all of a node's shards share. Only throttled replicas touch it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use penstock_core::Millis;
+
+/// How much unused allowance may be saved up.
+const BURST_MS: Millis = 1000;
+
+/// Holds the time, in microseconds, until which the bytes sent so far are paid for.
+#[derive(Debug, Default)]
+pub struct Throttle(AtomicU64);
+
+impl Throttle {
+    /// When the next bytes may go, unless they may now.
+    pub fn closed_until(&self, now_ms: Millis) -> Option<Millis> {
+        Some(self.0.load(Relaxed) / 1000).filter(|until| *until > now_ms)
+    }
+
+    pub fn spend(&self, bytes: usize, bytes_per_second: u64, now_ms: Millis) {
+        /// So that raising a tiny rate takes effect without a long wait.
+        const MAX_DEBT_MS: Millis = 30_000;
+        let cost = bytes as u64 * 1_000_000 / bytes_per_second.max(1);
+        let (earliest, latest) = (now_ms.saturating_sub(BURST_MS), now_ms + MAX_DEBT_MS);
+        let pay = |until: u64| Some((until.max(earliest * 1000) + cost).min(latest * 1000));
+        self.0.fetch_update(Relaxed, Relaxed, pay).expect("the closure always gives a value");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greedy_sender_gets_the_rate_and_one_burst() {
+        let throttle = Throttle::default();
+        let mut sent = 0;
+        for now_ms in 5000..15_000 {
+            while throttle.closed_until(now_ms).is_none() {
+                throttle.spend(100, 1000, now_ms);
+                sent += 100;
+            }
+        }
+        assert_eq!(sent, 11_000);
+    }
+}

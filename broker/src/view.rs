@@ -1,0 +1,136 @@
+//! What a shard knows of the cluster and of its own node. The control thread makes each view, and
+//! none ever changes.
+
+use std::sync::Arc;
+
+use kafka_protocol::messages::TopicName;
+use kafka_protocol::protocol::StrBytes;
+use penstock_core::metadata::{Broker, Image, Partition, Topic};
+use penstock_core::settings::{Endpoint, Layers, LiveConfig, NodeConfig, Overrides, TopicConfig};
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
+use penstock_replication::Status;
+
+pub type ShardId = u16;
+
+#[derive(Clone, Debug)]
+pub struct View {
+    pub image: Arc<Image>,
+    pub status: Status,
+    pub live: LiveConfig,
+    /// Empty until this run of the node is registered. These two are never iterated.
+    pub by_id: imbl::HashMap<TopicId, Arc<TopicView>>,
+    pub by_name: imbl::HashMap<Arc<str>, Arc<TopicView>>,
+}
+
+#[derive(Debug)]
+pub struct TopicView {
+    pub topic: Arc<Topic>,
+    pub config: Arc<TopicConfig>,
+    /// The shard that owns each partition that has a replica on this node.
+    pub owners: Vec<Option<ShardId>>,
+}
+
+/// A topic as a request names it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum TopicKey {
+    Name(StrBytes),
+    Id(TopicId),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub shard: ShardId,
+    pub partition: PartitionId,
+}
+
+/// Where a client that came to the wrong node should go instead.
+pub struct Successor<'a> {
+    pub epoch: LeaderEpoch,
+    pub broker: &'a Broker,
+    pub endpoint: &'a Endpoint,
+}
+
+impl TopicKey {
+    /// The name is copied, since the request's own would hold its whole frame in memory.
+    pub fn new(name: &TopicName, id: uuid::Uuid, by_id: bool) -> Self {
+        if by_id { Self::Id(TopicId(id.into())) } else { Self::Name(crate::wire::text(name)) }
+    }
+}
+
+impl std::fmt::Display for TopicKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Name(name) => write!(f, "{:.250}", name.escape_debug().to_string()),
+            Self::Id(id) => id.fmt(f),
+        }
+    }
+}
+
+impl TopicView {
+    pub fn route(&self, index: i32) -> Result<Route, ErrorCode> {
+        let owner = usize::try_from(index).ok().and_then(|index| self.owners.get(index));
+        let owner = owner.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        let shard = owner.ok_or(ErrorCode::NotLeaderOrFollower)?;
+        Ok(Route { shard, partition: PartitionId { topic: self.topic.id, index } })
+    }
+}
+
+pub fn layers<'a>(image: &'a Image, file: &'a NodeConfig) -> Layers<'a> {
+    static NONE: Overrides = Overrides::new();
+    let node = image.broker_overrides.get(&file.node_id).map_or(&NONE, |overrides| overrides);
+    Layers { node, cluster: &image.cluster_overrides, file }
+}
+
+impl View {
+    pub fn empty(config: &NodeConfig) -> Self {
+        let image = Arc::<Image>::default();
+        let live = layers(&image, config).live();
+        let (status, by_id, by_name) = Default::default();
+        Self { image, status, live, by_id, by_name }
+    }
+
+    pub fn topic(&self, key: &TopicKey) -> Result<&TopicView, ErrorCode> {
+        match key {
+            TopicKey::Name(name) => self.named(name),
+            TopicKey::Id(id) => self.by_id.get(id).map(|t| &**t).ok_or(ErrorCode::UnknownTopicId),
+        }
+    }
+
+    pub fn named(&self, name: &str) -> Result<&TopicView, ErrorCode> {
+        self.by_name.get(name).map(|topic| &**topic).ok_or(ErrorCode::UnknownTopicOrPartition)
+    }
+
+    /// The leader of a partition that was refused with `code`, if that is news to the client.
+    pub fn successor(
+        &self,
+        (key, index): (&TopicKey, i32),
+        code: ErrorCode,
+        listener: &str,
+        me: NodeId,
+    ) -> Option<Successor<'_>> {
+        let state: &Partition = self.topic(key).ok()?.topic.partition(index)?;
+        let is_news = match code {
+            ErrorCode::NotLeaderOrFollower => state.leader != Some(me),
+            code => code == ErrorCode::FencedLeaderEpoch,
+        };
+        let broker = self.image.brokers.get(&state.leader.filter(|_| is_news)?)?;
+        Some(Successor {
+            epoch: state.leader_epoch,
+            broker,
+            endpoint: broker.endpoints.get(listener)?,
+        })
+    }
+
+    /// The brokers that a client of `listener` can reach, the fenced ones too.
+    pub fn brokers(&self, listener: &str) -> impl Iterator<Item = (&Broker, &Endpoint)> {
+        let brokers = self.image.brokers.values();
+        brokers.filter_map(move |broker| Some((&**broker, broker.endpoints.get(listener)?)))
+    }
+
+    /// A live broker to name as the controller. Any of them takes admin requests.
+    pub fn controller_for_clients(&self, me: NodeId) -> NodeId {
+        let candidates = self.status.active_controller.into_iter().chain([me]);
+        let mut candidates = candidates.chain(self.image.brokers.keys().copied());
+        candidates.find(|node| self.image.is_active(*node)).unwrap_or(NodeId(-1))
+    }
+}
