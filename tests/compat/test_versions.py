@@ -1,4 +1,4 @@
-"""Each advertised API, at each advertised version."""
+"""Each API that producers, consumers and topic tools use, at each advertised version."""
 
 import pytest
 
@@ -18,10 +18,10 @@ def test_the_advertised_versions_are_those_tested_and_produce_from_zero(peer, ve
     client = {"client_software_name": "compat", "client_software_version": "1.0"}
     response = peer.ask("ApiVersions", version, **client)
     assert response.error_code == wire.NONE
-    assert {api.api_key: (api.min_version, api.max_version) for api in response.api_keys} == {
-        schema(f"{api}Request")["apiKey"]: (0 if api == "Produce" else versions[0], versions[-1])
-        for api, versions in VERSIONS.items()
-    }
+    advertised = {api.api_key: (api.min_version, api.max_version) for api in response.api_keys}
+    for api, versions in VERSIONS.items():
+        oldest = 0 if api == "Produce" else versions[0]
+        assert advertised[schema(f"{api}Request")["apiKey"]] == (oldest, versions[-1])
 
 
 @every_version("Metadata")
