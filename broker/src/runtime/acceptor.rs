@@ -41,8 +41,8 @@ impl Acceptor {
         Self { sockets, listeners, next_shard: 0 }
     }
 
-    pub fn open<F>(&mut self, reactor: &mut Reactor<F>) {
-        self.sockets.drain(..).for_each(|socket| reactor.listen(socket));
+    pub fn open<F>(&mut self, reactor: &mut Reactor<F>) -> std::io::Result<()> {
+        self.sockets.drain(..).try_for_each(|socket| reactor.listen(socket))
     }
 
     pub fn close<F>(&mut self, reactor: &mut Reactor<F>) {

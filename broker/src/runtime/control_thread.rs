@@ -67,7 +67,10 @@ pub(super) fn run(
     let limits =
         Limits { max_frame_bytes: MAX_FRAME_BYTES, memory_bytes: MEMORY_BYTES, max_idle: None };
     let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
-    listeners.into_iter().for_each(|listener| reactor.listen(listener));
+    listeners
+        .into_iter()
+        .try_for_each(|listener| reactor.listen(listener))
+        .context("cannot listen")?;
     let writer =
         |log| Helpers::start("raft-log", 1).map(|thread| (Arc::new(Mutex::new(log)), thread));
     let mut thread = ControlThread {

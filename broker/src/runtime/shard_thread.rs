@@ -138,7 +138,12 @@ impl ShardThread {
                     self.clients += 1;
                     self.reactor.adopt(self.shard.accept(listener, peer), socket);
                 }
-                (ShardLetter::Listen, Some(acceptor)) => acceptor.open(&mut self.reactor),
+                (ShardLetter::Listen, Some(acceptor)) => {
+                    if let Err(error) = acceptor.open(&mut self.reactor) {
+                        self.to_control
+                            .push(ControlLetter::Fatal(format!("cannot listen: {error}")));
+                    }
+                }
                 (ShardLetter::StopListening, Some(acceptor)) => acceptor.close(&mut self.reactor),
                 (ShardLetter::Listen | ShardLetter::StopListening, None) => {}
             }

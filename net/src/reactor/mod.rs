@@ -4,6 +4,7 @@
 //! kernel holds no buffer of an idle connection. A turn is: [`wait`](Reactor::wait), take events
 //! and frames, queue output, [`flush`](Reactor::flush).
 
+mod accept;
 mod limits;
 mod receive;
 #[cfg(test)]
@@ -11,7 +12,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,7 +33,7 @@ use crate::{Chunk, Doorbell, Mailbox, RingRefused};
 const KIND: u64 = 3 << 62;
 const FOREIGN: u64 = 0;
 const CONNECTION: u64 = 1 << 62;
-const LISTENER: u64 = 2 << 62;
+const LISTENERS: u64 = 2 << 62;
 const DOORBELL: u64 = 3 << 62;
 const UNWATCHED: u64 = DOORBELL | 1;
 
@@ -99,8 +100,7 @@ pub struct Reactor<F> {
     /// For the connections that we dialled.
     own_pool: Pool,
     connections: HashMap<ConnectionId, Connection<F>>,
-    /// Each with whether it may have a connection waiting.
-    listeners: Vec<(TcpListener, bool)>,
+    listeners: accept::Listeners,
     dialling: Vec<ConnectionId>,
     dialled: Arc<Mailbox<(ConnectionId, io::Result<TcpStream>)>>,
     events: VecDeque<Event>,
@@ -134,7 +134,7 @@ impl<F> Reactor<F> {
             pool: Pool::default(),
             own_pool: Pool::default(),
             connections: HashMap::default(),
-            listeners: Vec::new(),
+            listeners: accept::Listeners::default(),
             dialling: Vec::new(),
             events: VecDeque::new(),
             reading: VecDeque::new(),
@@ -164,38 +164,6 @@ impl<F> Reactor<F> {
         assert_eq!(tag & KIND, FOREIGN);
         // SAFETY: the caller has promised the same.
         unsafe { self.ring.push(entry.user_data(tag)) };
-    }
-
-    /// Listeners are numbered from 0 in the order given.
-    pub fn listen(&mut self, listener: TcpListener) {
-        self.ring.watch(listener.as_raw_fd(), libc::POLLIN, LISTENER | self.listeners.len() as u64);
-        self.listeners.push((listener, false));
-    }
-
-    /// Closes the listeners, so that their ports refuse at once.
-    pub fn stop_listening(&mut self) {
-        for (index, (listener, _)) in self.listeners.drain(..).enumerate() {
-            self.ring.unwatch(LISTENER | index as u64, UNWATCHED);
-            // The ring holds the socket open until it sees the cancellation.
-            let _ = socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
-        }
-    }
-
-    /// A new connection from one of the listeners that `has_room`. Others wait in their backlog.
-    pub fn accept(
-        &mut self,
-        has_room: impl Fn(usize) -> bool,
-    ) -> Option<(usize, TcpStream, SocketAddr)> {
-        for (index, (listener, waiting)) in self.listeners.iter_mut().enumerate() {
-            if *waiting && has_room(index) {
-                match listener.accept() {
-                    Ok((socket, peer)) => return Some((index, socket, peer)),
-                    // Other failures, such as a lack of descriptors, are tried again shortly.
-                    Err(error) => *waiting = error.kind() != io::ErrorKind::WouldBlock,
-                }
-            }
-        }
-        None
     }
 
     /// Takes on an accepted socket, which may come from another thread's reactor.
@@ -319,7 +287,7 @@ impl<F> Reactor<F> {
             || (!self.reading.is_empty() && !self.paused);
         if has_work || timeout.is_zero() || !self.doorbell.fall_asleep() {
             Duration::ZERO
-        } else if self.memory.is_short() || self.listeners.iter().any(|listener| listener.1) {
+        } else if self.memory.is_short() || self.listeners.are_waiting() {
             timeout.min(RETRY)
         } else {
             timeout.min(self.memory.until_sweep(self.now))
@@ -358,10 +326,7 @@ impl<F> Reactor<F> {
         let still_watched = match (tag & KIND, tag & !KIND) {
             (FOREIGN, _) => return self.events.push_back(Event::Completed { tag, result }),
             (CONNECTION, id) => self.became_ready(ConnectionId(id), result),
-            (LISTENER, index) => self.listeners.get_mut(index as usize).map(|listener| {
-                listener.1 = true;
-                (listener.0.as_raw_fd(), libc::POLLIN)
-            }),
+            (LISTENERS, _) => self.listeners.became_ready(),
             _ => (tag == DOORBELL).then(|| (self.doorbell.descriptor(), libc::POLLIN)),
         };
         // The kernel ends a watch when the completion queue overflows.
