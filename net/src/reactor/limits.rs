@@ -96,6 +96,9 @@ impl<F> Connection<F> {
 impl<F> Reactor<F> {
     /// How far a connection may fill its buffer now. With `None` it has joined the starved.
     pub(super) fn allowance(&mut self, id: ConnectionId, appetite: Appetite) -> Option<usize> {
+        // The overdraft is on top of the budget, or one huge frame would shut out every other.
+        let overdrawn = self.memory.overdraft.and_then(|holder| self.connections.get(&holder));
+        let overdrawn = overdrawn.map_or(0, Connection::budgeted_bytes);
         let connection = self.connections.get_mut(&id)?;
         let inbound = &connection.inbound;
         let (target, held) = (inbound.target(), inbound.partial_bytes());
@@ -105,7 +108,8 @@ impl<F> Reactor<F> {
         }
         let (lent, budget) = (self.pool.lent_bytes(), self.limits.memory_bytes);
         let is_huge = inbound.frame_size().is_some_and(|size| size > HUGE_FRAME);
-        let fits = lent + capacity_for(target) <= if is_huge { budget / 2 } else { budget };
+        let fits =
+            lent - overdrawn + capacity_for(target) <= if is_huge { budget / 2 } else { budget };
         if fits || target <= held || connection.is_ours || self.memory.overdraft == Some(id) {
             return Some(target);
         }
