@@ -13,9 +13,8 @@ pub(crate) use session::SessionBudget;
 use crate::api::Call;
 use crate::message::{Ask, Caller, Content, Fetched, Network, Read, Ticket};
 use crate::shard::Env;
-use crate::view::TopicKey;
 use crate::wire::fetch_response::{self, Part};
-use session::Session;
+use session::{Fingerprint, Session};
 
 /// This many reads may be out even if together they could exceed the limit.
 const MIN_READS_OUT: usize = 16;
@@ -30,9 +29,9 @@ pub(crate) struct Fetching {
     round: Option<Round>,
     /// Numbers the reads, so that the answer to an outdated one is known.
     last_read: u64,
-    /// The first partition of the last fetch without a session, and the first that it had no room
-    /// for. A client that does not rotate its list is served from there next time.
-    ran_out: Option<((TopicKey, i32), u32)>,
+    /// The last fetch without a session, and the first partition that it had no room for. A client
+    /// that reads on without rotating its list is served from there next time.
+    ran_out: Option<(Fingerprint, u32)>,
     follower_news_at: Millis,
 }
 
@@ -82,9 +81,9 @@ impl Fetching {
             Err(code) => return Some(fetch_response::refusal(call.header, code)),
         };
         let env = &mut *call.env;
-        if let Some((first, place)) = self.ran_out.take()
+        if let Some((last, place)) = self.ran_out.take()
             && !self.session.is_kept()
-            && self.session.starts_with(&first)
+            && self.session.fingerprint().reads_on_from(last)
         {
             self.session.serve_from(place);
         }
@@ -221,8 +220,7 @@ impl Fetching {
         let mut round = self.round.take().expect("a fetch is in progress");
         let left_out = self.share_out(&round);
         if let Some(place) = left_out.filter(|_| !self.session.is_kept()) {
-            self.ran_out =
-                self.session.entry(0).map(|first| ((first.topic.clone(), first.index), place));
+            self.ran_out = Some((self.session.fingerprint(), place));
         }
         round.served.sort_unstable();
         let (env, listener) = (&*call.env, call.listener_name());

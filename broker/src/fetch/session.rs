@@ -3,6 +3,7 @@
 //! Between fetches each entry is due, or watched by its owner, who will say when it is.
 
 use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use foldhash::HashMap;
 use kafka_protocol::messages::FetchRequest;
@@ -57,6 +58,19 @@ pub(super) struct Entry {
     is_due: bool,
     /// The high watermark and log start offset that the client last got.
     sent: Option<(Offset, Offset)>,
+}
+
+/// What a fetch asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Fingerprint {
+    list: u64,
+    offsets: u64,
+}
+
+impl Fingerprint {
+    pub fn reads_on_from(self, last: Self) -> bool {
+        self.list == last.list && self.offsets != last.offsets
+    }
 }
 
 impl Entry {
@@ -214,8 +228,13 @@ impl Session {
         Some((place, entry))
     }
 
-    pub fn starts_with(&self, first: &(TopicKey, i32)) -> bool {
-        self.places.get(first) == Some(&0)
+    pub fn fingerprint(&self) -> Fingerprint {
+        let (mut list, mut offsets) = (DefaultHasher::new(), DefaultHasher::new());
+        for entry in self.entries.iter().flatten() {
+            (&entry.topic, entry.index).hash(&mut list);
+            entry.position.offset.hash(&mut offsets);
+        }
+        Fingerprint { list: list.finish(), offsets: offsets.finish() }
     }
 
     /// Rotates a new session's line.
