@@ -5,8 +5,11 @@ use penstock_core::metadata::Nodes;
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId, PartitionId};
 
 use super::draft::Draft;
-use super::edit::Edit;
+use super::edit::{Edit, without};
 use crate::{IsrChange, IsrOutcome, Outcome};
+
+/// Of one request's changes, this many get a line of their own.
+const LOGGED_CHANGES: usize = 10;
 
 fn is_current(draft: &Draft, node: NodeId, epoch: BrokerEpoch) -> bool {
     draft.image().brokers.get(&node).is_some_and(|broker| broker.epoch == epoch)
@@ -21,14 +24,42 @@ pub(super) fn alter(
     if !is_current(draft, leader, epoch) {
         return vec![IsrOutcome::Refused(ErrorCode::StaleBrokerEpoch); changes.len()];
     }
+    let mut applied = 0;
     let outcomes = changes.iter().map(|change| {
-        match draft.edit(change.partition, |edit| alter_one(edit, leader, change)) {
+        let alter = |edit: &mut Edit| {
+            let before = edit.next.isr.clone();
+            alter_one(edit, leader, change)?;
+            applied += 1;
+            if applied <= LOGGED_CHANGES {
+                explain(edit, leader, &before);
+            }
+            Ok(())
+        };
+        match draft.edit(change.partition, alter) {
             Some(Ok(())) => IsrOutcome::Applied,
             Some(Err(code)) => IsrOutcome::Refused(code),
             None => IsrOutcome::Refused(ErrorCode::UnknownTopicId),
         }
     });
-    outcomes.collect()
+    let outcomes = outcomes.collect();
+    if applied > LOGGED_CHANGES {
+        tracing::info!(
+            "leader {leader} changes the ISR of {} more partitions",
+            applied - LOGGED_CHANGES
+        );
+    }
+    outcomes
+}
+
+fn explain(edit: &Edit, leader: NodeId, before: &[NodeId]) {
+    let isr = &edit.next.isr;
+    match &without(before, isr)[..] {
+        [] => tracing::info!("the ISR of {edit} grows from {before:?} to {isr:?}"),
+        left => tracing::warn!(
+            "the ISR of {edit} shrinks to {isr:?}: {left:?} did not catch up with leader {leader} \
+             within replica.lag.time.max.ms"
+        ),
+    }
 }
 
 fn alter_one(edit: &mut Edit, leader: NodeId, change: &IsrChange) -> Result<(), ErrorCode> {
