@@ -18,7 +18,8 @@ use session::{Fingerprint, Session};
 
 /// This many reads may be out even if together they could exceed the limit.
 const MIN_READS_OUT: usize = 16;
-/// Each range in a response holds a file open until it is sent.
+/// Each range in a response holds a file open until it is sent. Fewer are allowed where
+/// descriptors are scarce.
 const MAX_RANGES: usize = 512;
 /// How often other shards are told that a follower is alive.
 const FOLLOWER_NEWS_MS: Millis = 250;
@@ -129,15 +130,16 @@ impl Fetching {
     /// for offsets alone.
     fn ask_owners(&mut self, env: &mut Env) {
         let Some(round) = &mut self.round else { return };
+        let max_ranges = MAX_RANGES.min(env.node.capacity.open_files_per_shard / 2).max(1);
         loop {
-            let room = if round.ranges < MAX_RANGES {
+            let room = if round.ranges < max_ranges {
                 round.max_bytes.saturating_sub(round.found_bytes)
             } else {
                 0
             };
             let wants_records = room > 0 || round.found_bytes == 0;
             let is_promised =
-                round.promised_bytes >= room || round.ranges + round.reads_out >= MAX_RANGES;
+                round.promised_bytes >= room || round.ranges + round.reads_out >= max_ranges;
             if wants_records && is_promised && round.reads_out >= MIN_READS_OUT {
                 return;
             }

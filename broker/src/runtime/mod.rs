@@ -55,6 +55,12 @@ pub fn run(
     ready: impl FnOnce(&[usize]),
 ) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(seed);
+    // In any build profile: a node with a dead thread must not look alive.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block().context("cannot block signals")?;
     // Past `ulimit -f` a write then fails, as on a full disk.
