@@ -4,6 +4,7 @@ import base64
 import ctypes
 import os
 import re
+import resource
 import struct
 
 import pytest
@@ -154,6 +155,36 @@ def test_every_acknowledged_record_outlives_an_end_in_mid_stream(launch, ending)
         assert all(stored[index][at] == value for (index, at), value in acknowledged.items())
     node.stop()
     assert penstock("storage", "dump", node.data).returncode == 0
+
+
+def test_a_failed_write_is_taken_back_and_writing_resumes_without_a_gap(launch):
+    node = launch()
+    peer = Peer(node)
+    topic, producer = peer.create(), peer.new_producer_id()
+    first, second, third = (batch([value], producer, 0, n) for n, value in enumerate(VALUES[:3]))
+    peer.append(topic, first)
+    # The second write comes up short, and its rest then fails, as on a full disk.
+    unlimited = resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (15_000, unlimited[1]))
+    assert peer.refusal(topic, second) == wire.KAFKA_STORAGE_ERROR
+    assert peer.values(topic) == VALUES[:1]
+    resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, unlimited)
+    assert peer.refusal(topic, third) == wire.KAFKA_STORAGE_ERROR, "it may not overtake"
+    for records in second, third:
+        peer.append(topic, records)
+    assert peer.values(topic) == VALUES[:3]
+    assert len(node.log_bytes(topic.name)) == 3 * len(first)
+    assert "cannot write" in node.output.read_text()
+
+
+def test_records_that_have_left_the_page_cache_are_served(launch):
+    node = launch()
+    peer = Peer(node)
+    topic = fill(peer, **{"flush.messages": 1})
+    for segment in node.segments(topic.name):
+        with segment.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert peer.values(topic) == VALUES
 
 
 def test_the_shard_count_may_change_between_starts(launch):
