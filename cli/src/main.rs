@@ -1,5 +1,6 @@
 //! The `penstock` binary: arguments and output, one file per command.
 
+mod local;
 mod settings;
 mod start;
 mod storage;
@@ -13,7 +14,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "penstock", version)]
 enum Command {
-    /// Run a node
+    /// Run a node, or a local cluster
     Start(start::Args),
     /// Prepare and inspect data directories
     #[command(subcommand)]

@@ -24,6 +24,12 @@ pub fn load(file: Option<&Path>, overrides: &[(String, String)]) -> Result<Loade
     })?)
 }
 
+/// The id to format empty directories with, as in Kafka's container image.
+pub fn cluster_id() -> Option<String> {
+    let id = std::env::var_os("CLUSTER_ID")?;
+    Some(id.to_string_lossy().trim().to_string()).filter(|id| !id.is_empty())
+}
+
 /// Reads the value of `--override`.
 pub fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("it must be KEY=VALUE")?;

@@ -1,14 +1,15 @@
-//! `penstock start`: runs a node.
+//! `penstock start`: runs a node, or with `--nodes` a local cluster.
 
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use clap::value_parser;
 use penstock_core::settings::{NodeConfig, Notice};
-use penstock_storage::data_dirs::{self, DataDirs};
+use penstock_storage::data_dirs::{self, DataDirError, DataDirs};
 use penstock_storage::disk::RealDisk;
 
-use crate::{settings, system_rng};
+use crate::{local, settings, system_rng};
 
 #[derive(clap::Args)]
 #[command(after_help = "KAFKA_* variables override the file: KAFKA_LOG_DIRS sets log.dirs.\n\
@@ -19,9 +20,20 @@ pub struct Args {
     /// Set one setting, over the file and the environment
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
     overrides: Vec<(String, String)>,
+    /// Run a cluster of N nodes on this machine, with data in ./penstock-data/node-1 and so on
+    #[arg(long, value_name = "N", conflicts_with = "file")]
+    #[arg(value_parser = value_parser!(u16).range(1..=100))]
+    nodes: Option<u16>,
+    /// With --nodes: the first port, in place of 9092. Nodes, then controllers, count up from it
+    #[arg(long, requires = "nodes", conflicts_with = "file")]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    port: Option<u16>,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(nodes) = args.nodes {
+        return local::run(nodes, args.port.unwrap_or(local::DEFAULT_PORT), &args.overrides);
+    }
     let (config, dirs) = prepare(&args)?;
     let announce = |cpus: &[usize]| {
         // Nobody may be reading.
@@ -60,10 +72,18 @@ fn prepare(args: &Args) -> Result<(NodeConfig, DataDirs)> {
             Notice::Note(text) => tracing::info!("{text}"),
         }
     }
-    let cluster_id = std::env::var_os("CLUSTER_ID").unwrap_or_default();
-    let cluster_id = cluster_id.to_string_lossy();
-    let cluster_id = Some(cluster_id.trim()).filter(|id| !id.is_empty());
-    let dirs = data_dirs::open(&RealDisk, &loaded.config, cluster_id, &mut system_rng())?;
+    let cluster_id = settings::cluster_id();
+    let dirs = data_dirs::open(&RealDisk, &loaded.config, cluster_id.as_deref(), &mut system_rng());
+    if let Err(DataDirError::NotEmpty { path, .. }) = &dirs
+        && let Some(nodes) = local::nodes_in(path)
+    {
+        bail!(
+            "{} holds a local cluster's data. Run `penstock start --nodes {nodes}` to use it. For \
+             a single node, remove it or set log.dirs to another directory",
+            path.display()
+        );
+    }
+    let dirs = dirs?;
     for path in &dirs.formatted {
         tracing::info!("formatted {} for cluster {}", path.display(), dirs.cluster_id);
     }
