@@ -81,7 +81,10 @@ impl Supervisor {
                 Event::Ended(id, error) => {
                     let status = self.reap(id)?;
                     if !starting.is_empty() {
-                        bail!("node {id} did not start: {}", error.unwrap_or(status.to_string()));
+                        let cause = error.unwrap_or(status.to_string());
+                        // The node's own advice names a setting that --nodes reserves.
+                        let cause = cause.replace("in `listeners`", "with --port");
+                        bail!("node {id} did not start: {cause}");
                     }
                     if !self.children.is_empty() {
                         tracing::warn!(
