@@ -14,8 +14,28 @@ from wire import Reply, pack, uvarint
 
 NO_ID = bytes(16)
 FIXED = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
+FIXED["uint16"] = "H"
 
-schema = functools.cache(load_json)
+
+def lone_version(key, *fields):
+    fields = [{"name": name, "type": kind, "versions": "0+", **more} for name, kind, more in fields]
+    return {"apiKey": key, "flexibleVersions": "0+", "fields": fields}
+
+
+NOT_SHIPPED = {
+    "UnregisterBrokerRequest": lone_version(64, ("BrokerId", "int32", {})),
+    "UnregisterBrokerResponse": lone_version(
+        64,
+        ("ThrottleTimeMs", "int32", {}),
+        ("ErrorCode", "int16", {}),
+        ("ErrorMessage", "string", {"nullableVersions": "0+"}),
+    ),
+}
+
+
+@functools.cache
+def schema(name):
+    return {"name": name, **NOT_SHIPPED[name]} if name in NOT_SHIPPED else load_json(name)
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 import uuid
 from collections import namedtuple
 
+import pytest
+
 import wire
 from batches import parse
 from cluster import eventually
@@ -26,9 +28,21 @@ VERSIONS = {
     "InitProducerId": range(6),
     "OffsetForLeaderEpoch": range(2, 5),
     "DescribeConfigs": range(1, 5),
+    "AlterConfigs": range(3),
+    "IncrementalAlterConfigs": range(2),
+    "ElectLeaders": range(3),
+    "AlterPartitionReassignments": range(2),
+    "ListPartitionReassignments": range(1),
+    "DescribeQuorum": range(3),
+    "DescribeCluster": range(3),
+    "UnregisterBroker": range(1),
 }
 
 Topic = namedtuple("Topic", "name id")
+
+
+def every_version(api):
+    return pytest.mark.parametrize("version", VERSIONS[api])
 
 
 def fresh_name():

@@ -1,16 +1,10 @@
 """Each API that producers, consumers and topic tools use, at each advertised version."""
 
-import pytest
-
 import wire
 from batches import build, now_ms, values_in
 from messages import NO_ID, schema
-from peer import EARLIEST, LATEST, VERSIONS, fresh_name, new_topic, unknown_topic
+from peer import EARLIEST, LATEST, VERSIONS, every_version, fresh_name, new_topic, unknown_topic
 from wire import batch
-
-
-def every_version(api):
-    return pytest.mark.parametrize("version", VERSIONS[api])
 
 
 @every_version("ApiVersions")
@@ -19,9 +13,10 @@ def test_the_advertised_versions_are_those_tested_and_produce_from_zero(peer, ve
     response = peer.ask("ApiVersions", version, **client)
     assert response.error_code == wire.NONE
     advertised = {api.api_key: (api.min_version, api.max_version) for api in response.api_keys}
-    for api, versions in VERSIONS.items():
-        oldest = 0 if api == "Produce" else versions[0]
-        assert advertised[schema(f"{api}Request")["apiKey"]] == (oldest, versions[-1])
+    assert advertised == {
+        schema(f"{api}Request")["apiKey"]: (0 if api == "Produce" else versions[0], versions[-1])
+        for api, versions in VERSIONS.items()
+    }
 
 
 @every_version("Metadata")
