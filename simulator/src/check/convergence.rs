@@ -1,0 +1,74 @@
+//! Once faults stop: every node is up with the same image, every voter votes, every move has ended,
+//! every ISR is full, the replicas' logs are identical, and clients have written and read it all.
+
+use penstock_core::batch::Header;
+use penstock_core::metadata::Partition;
+
+use super::logs;
+use crate::client::Client;
+use crate::node::Machine;
+use crate::stage::Stage;
+
+/// Each partition's log, or what still stands in the way.
+pub fn settled_logs(
+    machines: &[Machine],
+    clients: &[Client],
+    stage: &Stage,
+) -> Result<Vec<Vec<Header>>, String> {
+    check_nodes(machines, stage)?;
+    let state = |index| &**stage.checks.partition(index).expect("the topic exists");
+    let states: Vec<_> = (0..stage.plan.partitions).map(state).collect();
+    let is_whole = |it: &Partition| it.isr.len() == it.replicas.len() && !it.is_reassigning();
+    if let Some(index) = states.iter().position(|state| !is_whole(state)) {
+        return Err(format!("partition {index} is {:?}", states[index]));
+    }
+    let check_clients =
+        |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);
+    check_clients(None)?;
+    let logs = states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines));
+    let logs: Vec<_> = logs.collect::<Result<_, _>>()?;
+    let end = |log: &Vec<Header>| log.last().map(Header::next_offset).unwrap_or_default();
+    let ends: Vec<_> = logs.iter().map(end).collect();
+    check_clients(Some(&ends))?;
+    Ok(logs)
+}
+
+fn check_nodes(machines: &[Machine], stage: &Stage) -> Result<(), String> {
+    let newest = &stage.checks.newest;
+    for (node, machine) in machines.iter().enumerate() {
+        let control = machine.control().filter(|_| !machine.is_stopping());
+        let control = control.ok_or_else(|| format!("node {node} is not up"))?;
+        if control.image().index != newest.index {
+            return Err(format!(
+                "node {node} has image {} of {}",
+                control.image().index,
+                newest.index
+            ));
+        }
+        let serves = control.status().broker_epoch.is_some()
+            && newest.is_active(penstock_core::NodeId(node as i32));
+        if stage.plan.brokers.contains(&node) && !serves {
+            return Err(format!("broker {node} is fenced or not registered"));
+        }
+    }
+    if newest.quorum.len() != stage.plan.voters || newest.quorum.iter().any(|it| !it.votes) {
+        return Err(format!("the quorum is {:?}", newest.quorum));
+    }
+    Ok(())
+}
+
+fn agreed_log(
+    index: usize,
+    state: &Partition,
+    machines: &[Machine],
+) -> Result<Vec<Header>, String> {
+    let read = |place: usize| logs::read(&machines[state.replicas[place].0 as usize].disk, index);
+    let first = read(0);
+    match (1..state.replicas.len()).find(|place| read(*place) != first) {
+        Some(place) => Err(format!(
+            "nodes {} and {} have different logs of partition {index}",
+            state.replicas[0], state.replicas[place]
+        )),
+        None => Ok(first),
+    }
+}

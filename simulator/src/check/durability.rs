@@ -1,0 +1,42 @@
+//! Nothing committed is lost: a batch that was acknowledged under `acks=all`, or shown to a
+//! consumer, stays at its offset for good. A batch is known by its checksum.
+
+use std::collections::BTreeMap;
+
+use penstock_core::Offset;
+use penstock_core::batch::Header;
+
+use super::{Checker, Verdict};
+
+/// By partition and offset, each with how a client came to know of it.
+#[derive(Default)]
+pub struct Ledger(BTreeMap<(usize, Offset), (u32, &'static str)>);
+
+impl Ledger {
+    pub fn add(&mut self, index: usize, at: Offset, batch: &Header, how: &'static str) -> Verdict {
+        let (crc, first) = *self.0.entry((index, at)).or_insert((batch.crc(), how));
+        if crc != batch.crc() {
+            return Checker::Durability.fails(format!(
+                "one batch was {first} at offset {at} of partition {index}, and another {how} there"
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn is_within(&self, logs: &[Vec<Header>]) -> Verdict {
+        for (&(index, offset), &(crc, how)) in &self.0 {
+            let found = logs[index].binary_search_by_key(&offset, Header::base_offset);
+            if !found.is_ok_and(|place| logs[index][place].crc() == crc) {
+                return Checker::Durability.fails(format!(
+                    "the batch {how} at offset {offset} of partition {index} is gone"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn read_is_gone(index: usize, offset: Offset) -> Verdict {
+    Checker::Durability
+        .fails(format!("partition {index} no longer has what was consumed up to offset {offset}"))
+}

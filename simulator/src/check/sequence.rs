@@ -1,0 +1,32 @@
+//! An idempotent producer's records are in the log once each and in order, and it is never told
+//! that its oldest batch is out of order, which real clients take as fatal.
+
+use std::collections::BTreeMap;
+
+use penstock_core::batch::{Header, Sequenced};
+
+use super::{Checker, Verdict};
+
+pub fn is_dense(index: usize, log: &[Header]) -> Verdict {
+    let mut next = BTreeMap::new();
+    for batch in log {
+        let Some(Sequenced { producer, first, last, .. }) = batch.sequenced() else { continue };
+        let expected = next.insert(producer, last + 1).unwrap_or(0);
+        if first != expected {
+            return Checker::Sequence.fails(format!(
+                "offset {} of partition {index} has sequence {first} of producer {producer}, \
+                 where {expected} was next",
+                batch.base_offset()
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub fn out_of_order(index: usize, batch: &Header) -> Verdict {
+    let Sequenced { producer, first, .. } = batch.sequenced().expect("it is idempotent");
+    Checker::Sequence.fails(format!(
+        "partition {index} refused sequence {first} of producer {producer} as out of order, \
+         though all before it were acknowledged"
+    ))
+}

@@ -1,0 +1,111 @@
+//! A client's connection: requests out, and their responses back in order or not at all.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use penstock_core::Millis;
+
+use crate::agenda::{Actor, Run};
+use crate::network::{Packet, Socket};
+use crate::plan::{BROKER_PORTS, pick};
+use crate::stage::Stage;
+
+pub struct Line {
+    pub owner: Actor,
+    timeout_ms: Millis,
+    open: Option<(usize, Socket)>,
+    in_flight: VecDeque<Sent>,
+    last_id: i32,
+}
+
+struct Sent {
+    key: i16,
+    version: i16,
+    id: i32,
+    deadline: Millis,
+}
+
+pub enum Heard {
+    Reply(Reply),
+    Lost,
+}
+
+pub struct Reply {
+    pub from: Run,
+    sent: Sent,
+    frame: Bytes,
+}
+
+impl Reply {
+    pub fn is<R: Request>(&self) -> bool {
+        self.sent.key == R::KEY
+    }
+
+    pub fn decode<R: Request>(mut self) -> R::Response {
+        let Sent { version, id, .. } = self.sent;
+        let header = ResponseHeader::decode(&mut self.frame, R::Response::header_version(version));
+        assert_eq!(header.expect("a header decodes").correlation_id, id, "responses keep order");
+        let response = R::Response::decode(&mut self.frame, version).expect("a response decodes");
+        assert!(self.frame.is_empty(), "a response fills its frame");
+        response
+    }
+}
+
+impl Line {
+    pub fn new(owner: Actor, stage: &mut Stage) -> Self {
+        let timeout_ms = pick(&mut stage.rng, &[350, 600, 1200]);
+        Self { owner, timeout_ms, open: None, in_flight: VecDeque::new(), last_id: 0 }
+    }
+
+    pub fn node(&self) -> Option<usize> {
+        self.open.map(|open| open.0)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    pub fn deadline(&self) -> Millis {
+        self.in_flight.front().map_or(Millis::MAX, |sent| sent.deadline)
+    }
+
+    pub fn send<R: Request>(&mut self, node: usize, request: &R, version: i16, stage: &mut Stage) {
+        if let Some((_, socket)) = self.open.take_if(|open| open.0 != node) {
+            assert!(self.is_idle(), "a client drains before it changes node");
+            stage.close(socket);
+        }
+        let dial = || (node, stage.dial(self.owner, BROKER_PORTS + node as u16));
+        let socket = self.open.get_or_insert_with(dial).1;
+        self.last_id += 1;
+        let header = RequestHeader::default()
+            .with_request_api_key(R::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.last_id);
+        let mut frame = Vec::with_capacity(256);
+        let encoded = header.encode(&mut frame, R::header_version(version));
+        encoded.and_then(|()| request.encode(&mut frame, version)).expect("a request encodes");
+        stage.send(socket, Packet::Frame(frame.into()));
+        let deadline = stage.agenda.now + self.timeout_ms;
+        self.in_flight.push_back(Sent { key: R::KEY, version, id: self.last_id, deadline });
+    }
+
+    pub fn poll(&mut self, stage: &mut Stage) -> Option<Heard> {
+        let (_, socket) = self.open?;
+        match stage.network.read(socket) {
+            Some(Packet::Connected) => self.poll(stage),
+            Some(Packet::Frame(frame)) => {
+                let sent = self.in_flight.pop_front().expect("a response has a request");
+                Some(Heard::Reply(Reply { from: stage.network.server(socket), sent, frame }))
+            }
+            None if stage.agenda.now < self.deadline() => None,
+            _ => {
+                stage.close(socket);
+                self.open = None;
+                self.in_flight.clear();
+                Some(Heard::Lost)
+            }
+        }
+    }
+}

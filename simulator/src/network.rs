@@ -1,0 +1,153 @@
+//! TCP between the hosts. A connection keeps its order and skips nothing: what meets a cut link
+//! arrives once the link is back. Between connections there is no order.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use penstock_core::Millis;
+use penstock_core::batch::crc32c;
+
+use crate::agenda::{Actor, Event, Run};
+use crate::plan::{BROKER_PORTS, MAX_NODES};
+use crate::stage::Stage;
+
+/// The nodes', and two for clients.
+pub const HOSTS: usize = MAX_NODES + 2;
+
+/// One end of a connection. The dialling end is even, and its peer is the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Socket(usize);
+
+pub enum Packet {
+    Connected,
+    Refused,
+    /// Without its length.
+    Frame(Bytes),
+    Closed,
+    /// Unlike `Closed`, it overtakes frames that have not been read.
+    Reset,
+}
+
+#[derive(Default)]
+struct End {
+    host: usize,
+    /// `None` until it is accepted, and once it is closed.
+    owner: Option<Actor>,
+    accepted_by: Run,
+    unread: VecDeque<Packet>,
+    last_arrival: Millis,
+}
+
+#[derive(Default)]
+pub struct Network {
+    ends: Vec<End>,
+    /// By sender, then by receiver.
+    cut_until: [[Millis; HOSTS]; HOSTS],
+    pub trace_hash: u64,
+}
+
+impl Socket {
+    fn peer(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+
+    pub fn number(self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl Network {
+    pub fn cut(&mut self, from: usize, to: usize, until: Millis) {
+        self.cut_until[from][to] = self.cut_until[from][to].max(until);
+    }
+
+    pub fn peek(&self, socket: Socket) -> Option<&Packet> {
+        self.ends[socket.0].unread.front()
+    }
+
+    pub fn read(&mut self, socket: Socket) -> Option<Packet> {
+        self.ends[socket.0].unread.pop_front()
+    }
+
+    /// The process at the far end of a dialled socket.
+    pub fn server(&self, socket: Socket) -> Run {
+        self.ends[socket.peer().0].accepted_by
+    }
+
+    pub fn open_sockets(&self, host: usize) -> Vec<Socket> {
+        let ends = self.ends.iter().enumerate();
+        let open = ends.filter(|(_, end)| end.host == host && end.owner.is_some());
+        open.map(|(place, _)| Socket(place)).collect()
+    }
+
+    /// Closes without a word. The peer finds out when it next sends.
+    pub fn abandon(&mut self, socket: Socket) {
+        let end = &mut self.ends[socket.0];
+        (end.owner, end.unread) = (None, VecDeque::new());
+    }
+}
+
+impl Stage {
+    /// Frames may be sent at once, and follow the handshake.
+    pub fn dial(&mut self, owner: Actor, port: u16) -> Socket {
+        let socket = Socket(self.network.ends.len());
+        let near = End { host: owner.host(), owner: Some(owner), ..End::default() };
+        let far = End { host: usize::from(port % BROKER_PORTS), ..End::default() };
+        self.network.ends.extend([near, far]);
+        let at = self.arrival(socket);
+        self.agenda.schedule(at, Event::Dial(socket.peer(), port));
+        socket
+    }
+
+    pub fn accept(&mut self, socket: Socket, owner: Actor, run: Run) {
+        let end = &mut self.network.ends[socket.0];
+        (end.owner, end.accepted_by) = (Some(owner), run);
+        self.send(socket, Packet::Connected);
+    }
+
+    pub fn send(&mut self, from: Socket, packet: Packet) {
+        let at = self.arrival(from);
+        self.agenda.schedule(at, Event::Packet(from.peer(), packet));
+    }
+
+    pub fn close(&mut self, socket: Socket) {
+        self.network.abandon(socket);
+        self.send(socket, Packet::Closed);
+    }
+
+    /// Both ends are told, each in its own time.
+    pub fn reset(&mut self, socket: Socket) {
+        self.send(socket, Packet::Reset);
+        self.send(socket.peer(), Packet::Reset);
+    }
+
+    fn arrival(&mut self, from: Socket) -> Millis {
+        let delay = self.delay(self.plan.network_ms);
+        let sender = self.network.ends[from.0].host;
+        let end = &mut self.network.ends[from.peer().0];
+        let leaves = self.agenda.now.max(self.network.cut_until[sender][end.host]);
+        end.last_arrival = end.last_arrival.max(leaves + delay);
+        end.last_arrival
+    }
+
+    pub fn arrive(&mut self, socket: Socket, packet: Packet) {
+        let (now, network) = (self.agenda.now, &mut self.network);
+        let end = &mut network.ends[socket.0];
+        let Some(owner) = end.owner else {
+            if matches!(packet, Packet::Frame(_) | Packet::Connected) {
+                self.send(socket, Packet::Reset);
+            }
+            return;
+        };
+        match &packet {
+            Packet::Frame(frame) => {
+                let mark = (now << 44) ^ (socket.number() << 32) ^ u64::from(crc32c(frame));
+                network.trace_hash = (network.trace_hash ^ mark).wrapping_mul(0x100_0000_01b3);
+            }
+            Packet::Reset => end.unread.retain(|unread| matches!(unread, Packet::Refused)),
+            _ => {}
+        }
+        end.unread.push_back(packet);
+        self.agenda.wake(owner, now);
+    }
+}

@@ -1,0 +1,111 @@
+//! What a seed fixes before anything runs: the cluster, its settings and the pace of things.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use penstock_core::Millis;
+use penstock_core::settings::NodeConfig;
+
+pub const TOPIC: &str = "events";
+pub const MAX_NODES: usize = 7;
+/// A node's ports are these plus its id.
+pub const BROKER_PORTS: u16 = 1000;
+pub const CONTROLLER_PORTS: u16 = 2000;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub nodes: usize,
+    /// The first this many nodes vote.
+    pub voters: usize,
+    pub brokers: Range<usize>,
+    pub partitions: usize,
+    pub copies: usize,
+    /// The setting may rise by one and come back, and never goes below this.
+    pub min_isr: usize,
+    pub flushes_every_write: bool,
+    /// The setting may double and come back.
+    pub segment_bytes: usize,
+    /// Any number of disks may lose data, and elections may be unclean. Records may then be lost,
+    /// but an epoch must still have one leader, and the cluster must still converge.
+    pub is_reckless: bool,
+    pub storm_ms: Millis,
+    pub network_ms: Millis,
+    pub disk_ms: Millis,
+    pub mailbox_ms: Millis,
+    /// One delay in this many is a long one.
+    pub spike_odds: u32,
+    pub session_ms: Millis,
+    lag_ms: Millis,
+    checkpoint_ms: Millis,
+    fetch_bytes: usize,
+    restores_leaders: bool,
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Plan {
+    pub fn new(rng: &mut Rng) -> Self {
+        // Nodes, voters, and the first broker.
+        let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
+        let (nodes, voters, first_broker) = pick(rng, &shapes);
+        let replication = [(3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (3, 3), (3, 1), (2, 1)];
+        let (copies, min_isr) = pick(rng, &replication);
+        Self {
+            nodes,
+            voters,
+            brokers: first_broker..nodes,
+            partitions: pick(rng, &[1, 1, 2, 2, 3]),
+            copies,
+            min_isr,
+            flushes_every_write: rng.u8(..4) == 0,
+            segment_bytes: pick(rng, &[400, 5000, 1 << 20]),
+            is_reckless: rng.u8(..10) == 0,
+            storm_ms: rng.u64(2000..6000),
+            network_ms: pick(rng, &[1, 3, 10]),
+            disk_ms: pick(rng, &[1, 3, 10]),
+            mailbox_ms: pick(rng, &[0, 1, 3]),
+            spike_odds: pick(rng, &[30, 200, 5000]),
+            session_ms: pick(rng, &[400, 600, 900]),
+            lag_ms: pick(rng, &[150, 300, 1000]),
+            checkpoint_ms: pick(rng, &[300, 1500, 60_000]),
+            fetch_bytes: pick(rng, &[200, 2000, 1 << 20]),
+            restores_leaders: rng.bool(),
+        }
+    }
+
+    pub fn config(&self, node: usize) -> NodeConfig {
+        let address = |ports: u16, node| format!("localhost:{}", usize::from(ports) + node);
+        let (mut roles, mut listeners) = (Vec::new(), Vec::new());
+        if self.brokers.contains(&node) {
+            roles.push("broker");
+            listeners.push(format!("PLAINTEXT://{}", address(BROKER_PORTS, node)));
+        }
+        if node < self.voters {
+            roles.push("controller");
+            listeners.push(format!("CONTROLLER://{}", address(CONTROLLER_PORTS, node)));
+        }
+        let voters = (0..self.voters).map(|id| format!("{id}@{}", address(CONTROLLER_PORTS, id)));
+        let config = NodeConfig::from_pairs(&[
+            ("node.id", &node.to_string()),
+            ("process.roles", &roles.join(",")),
+            ("listeners", &listeners.join(",")),
+            ("controller.listener.names", "CONTROLLER"),
+            ("controller.quorum.voters", &voters.collect::<Vec<_>>().join(",")),
+            ("controller.quorum.election.timeout.ms", &(self.session_ms * 2 / 3).to_string()),
+            ("broker.session.timeout.ms", &self.session_ms.to_string()),
+            ("broker.heartbeat.interval.ms", &(self.session_ms / 3).to_string()),
+            ("replica.lag.time.max.ms", &self.lag_ms.to_string()),
+            ("replica.fetch.wait.max.ms", "150"),
+            ("replica.fetch.backoff.ms", "200"),
+            ("replica.fetch.max.bytes", &self.fetch_bytes.to_string()),
+            ("auto.leader.rebalance.enable", &self.restores_leaders.to_string()),
+            ("leader.imbalance.check.interval.seconds", "1"),
+            ("log.dirs", "/data"),
+            ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
+            ("metadata.log.max.record.bytes.between.snapshots", "1500"),
+        ]);
+        config.expect("the settings are valid")
+    }
+}
