@@ -17,12 +17,15 @@ impl Throttle {
         Some(self.0.load(Relaxed) / 1000).filter(|until| *until > now_ms)
     }
 
+    /// Forgets what is owed, so that a new rate takes effect at once.
+    pub fn reset(&self) {
+        self.0.store(0, Relaxed);
+    }
+
     pub fn spend(&self, bytes: usize, bytes_per_second: u64, now_ms: Millis) {
-        /// So that raising a tiny rate takes effect without a long wait.
-        const MAX_DEBT_MS: Millis = 30_000;
         let cost = bytes as u64 * 1_000_000 / bytes_per_second.max(1);
-        let (earliest, latest) = (now_ms.saturating_sub(BURST_MS), now_ms + MAX_DEBT_MS);
-        let pay = |until: u64| Some((until.max(earliest * 1000) + cost).min(latest * 1000));
+        let earliest = now_ms.saturating_sub(BURST_MS) * 1000;
+        let pay = |until: u64| Some(until.max(earliest).saturating_add(cost));
         self.0.fetch_update(Relaxed, Relaxed, pay).expect("the closure always gives a value");
     }
 }

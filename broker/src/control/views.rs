@@ -50,6 +50,12 @@ impl Views {
         let layers = layers(image, &node.config);
         let mut view =
             View { image: image.clone(), status, live: layers.live(), ..View::clone(&last) };
+        if view.live.leader_throttled_rate != last.live.leader_throttled_rate {
+            node.leader_throttle.reset();
+        }
+        if view.live.follower_throttled_rate != last.live.follower_throttled_rate {
+            node.follower_throttle.reset();
+        }
         let mut changes: Changes = (0..node.capacity.shards).map(|_| Vec::new()).collect();
         if let Some(survey) = self.survey.take() {
             self.sort_out(survey, image, &mut changes);

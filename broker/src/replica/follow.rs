@@ -84,7 +84,8 @@ impl Replica {
 
     /// An answer to anything but the present position, in the present epoch, is dropped.
     pub(super) fn copied(&mut self, from: NodeId, copied: Copied, env: &mut Env) {
-        if self.following(env.now.steady_ms) != Some((from, Following::At(copied.position))) {
+        // A pause holds back the next fetch, not the answer to this one.
+        if self.following(Millis::MAX) != Some((from, Following::At(copied.position))) {
             return;
         }
         let size = copied.records.len();
@@ -111,12 +112,14 @@ impl Replica {
                 format_args!("cannot copy {name} from node {from}: {cause}"),
             );
         }
-        let held_until = self.count_against_throttle(size, env);
+        if let Some(rate) = self.follower_rate(env) {
+            env.node.follower_throttle.spend(size, rate, env.now.steady_ms);
+        }
         let Role::Follower(follower) = &mut self.role else { unreachable!("it has a position") };
         if outcome.is_err() {
             return follower.back_off(env);
         }
-        (follower.failures, follower.paused_until) = (0, held_until.unwrap_or(0));
+        follower.failures = 0;
         if copied.diverging.is_none() {
             follower.leader_high_watermark = copied.high_watermark;
         }
@@ -157,21 +160,27 @@ impl Replica {
         Ok(())
     }
 
-    /// Returns the time before which it may not fetch again. An in-sync replica is never held back.
-    fn count_against_throttle(&self, size: usize, env: &Env) -> Option<Millis> {
-        let (throttle, now_ms) = (&env.node.follower_throttle, env.now.steady_ms);
-        let is_listed =
-            || self.config.follower_throttled_replicas.contains(self.id.index, env.me());
-        let rate = env.view.live.follower_throttled_rate.filter(|_| size > 0 && is_listed())?;
-        throttle.spend(size, rate, now_ms);
-        throttle.closed_until(now_ms).filter(|_| !self.state.isr.contains(&env.me()))
+    /// The rate that this follower's fetches count against.
+    fn follower_rate(&self, env: &Env) -> Option<u64> {
+        let rate = env.view.live.follower_throttled_rate?;
+        self.config.follower_throttled_replicas.contains(self.id.index, env.me()).then_some(rate)
+    }
+
+    /// When to look again, if the throttle holds it back. An in-sync replica never is.
+    fn throttled_until(&self, env: &Env) -> Option<Millis> {
+        /// The settings may change meanwhile.
+        const LOOK_AGAIN_MS: Millis = 250;
+        self.follower_rate(env).filter(|_| !self.state.isr.contains(&env.me()))?;
+        let until = env.node.follower_throttle.closed_until(env.now.steady_ms)?;
+        Some(until.min(env.now.steady_ms + LOOK_AGAIN_MS))
     }
 
     pub(super) fn follow(&mut self, env: &mut Env) {
-        let is_quiet = self.is_quiet();
+        let (is_quiet, throttled_until) = (self.is_quiet(), self.throttled_until(env));
         let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log()) else {
             return;
         };
+        follower.paused_until = follower.paused_until.max(throttled_until.unwrap_or(0));
         self.high_watermark =
             self.high_watermark.max(follower.leader_high_watermark.min(log.end()));
         let Some(offset) = follower.truncate_to.take_if(|_| is_quiet) else { return };
