@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
-use penstock_core::Millis;
+use penstock_core::{ErrorCode, Millis};
 use penstock_net::Appetite;
 use penstock_replication::{Outcome, Response};
 
@@ -32,6 +32,8 @@ pub(super) struct Client {
     held: Option<Bytes>,
     fetching: Fetching,
     was_full: bool,
+    /// It was told to find another leader while this node could not know of one.
+    was_turned_away: bool,
 }
 
 struct Pending {
@@ -53,6 +55,10 @@ enum State {
     Fault(String),
 }
 
+fn is_for(frame: &[u8], api: ApiKey) -> bool {
+    frame.starts_with(&(api as i16).to_be_bytes())
+}
+
 impl Client {
     pub fn new(caller: Caller, listener: usize) -> Self {
         Self {
@@ -64,6 +70,7 @@ impl Client {
             held: None,
             fetching: Fetching::default(),
             was_full: false,
+            was_turned_away: false,
         }
     }
 
@@ -91,7 +98,7 @@ impl Client {
     }
 
     pub fn frame(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
-        let is_produce = frame.starts_with(&(ApiKey::Produce as i16).to_be_bytes());
+        let is_produce = is_for(&frame, ApiKey::Produce);
         let may_start = match self.requests.back() {
             Some(last) => is_produce && matches!(last.state, State::Produce(_)),
             None => true,
@@ -106,11 +113,21 @@ impl Client {
     }
 
     fn start(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
+        // Our metadata would only send it back here, for as long as the node is cut off.
+        let is_misled = self.was_turned_away
+            && env.view.status.controller_silent
+            && is_for(&frame, ApiKey::Metadata);
         let number = self.first + self.requests.len() as u64;
         let ticket = Ticket { caller: self.caller, request: number, part: 0 };
         let mut call =
             Call { env, header: api::Header::default(), listener: self.listener, ticket };
-        let step = api::dispatch(&mut call, frame).unwrap_or_else(Step::Close);
+        let step = if is_misled {
+            Step::Close(
+                "this node is cut off from its cluster, so the client should ask another".into(),
+            )
+        } else {
+            api::dispatch(&mut call, frame).unwrap_or_else(Step::Close)
+        };
         let header = call.header;
         let state = self.begin(step, call, sessions);
         self.requests.push_back(Pending { header, state });
@@ -165,6 +182,10 @@ impl Client {
     pub fn answer(&mut self, ticket: Ticket, answer: Answer, env: &mut Env) {
         if let Answer::Read(fetched) = answer {
             return self.fetching.answer(ticket, fetched, env);
+        }
+        if let Answer::Appended(Err(error)) = &answer {
+            self.was_turned_away |=
+                error.code == ErrorCode::NotLeaderOrFollower && env.view.status.controller_silent;
         }
         match (&mut self.pending(ticket).state, answer) {
             (State::Produce(producing), Answer::Appended(outcome)) => {
