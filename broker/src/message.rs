@@ -29,6 +29,8 @@ pub(crate) enum Content {
     FollowerSeen(NodeId),
     Done(Box<Work>),
     View(Arc<View>, Vec<Change>),
+    /// From a shard that has acted on a view which this one may not have had yet.
+    Preview(Arc<View>),
     Reply(Asker, Box<Outcome<Response>>),
     QueryLogEnds(u64, Vec<PartitionId>),
     /// Answered once everything before it has been taken in.

@@ -266,7 +266,7 @@ impl Producing {
             while let Some(part) = parts.next_if(|part| part.topic == place) {
                 let mut answer = part.response(version);
                 if let Some(Err(error)) = &part.outcome
-                    && let Some(next) = env.view.successor(
+                    && let Some(next) = env.newest_view.successor(
                         (key, part.index),
                         error.code,
                         call.listener_name(),

@@ -232,8 +232,9 @@ impl Fetching {
             fetched.error = fetched.error.map(|code| understood(code, round.version));
             if entry.note_sent(&fetched) || round.is_full {
                 let (topic, index) = (&entry.topic, entry.index);
-                let successor = (fetched.error)
-                    .and_then(|code| env.view.successor((topic, index), code, listener, env.me()));
+                let successor = (fetched.error).and_then(|code| {
+                    env.newest_view.successor((topic, index), code, listener, env.me())
+                });
                 parts.push(Part { topic, index, fetched, successor });
             }
         }

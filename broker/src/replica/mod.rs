@@ -131,6 +131,7 @@ impl Replica {
     }
 
     fn step_down(&mut self, code: ErrorCode, env: &mut Env) {
+        env.share_view();
         self.role = Role::None;
         self.refuse_appends(code, env);
         for watch in std::mem::take(&mut self.watches).into_values() {

@@ -26,6 +26,10 @@ const COMPLAINT_INTERVAL_MS: Millis = 1000;
 pub(crate) struct Env {
     pub node: Arc<Node>,
     pub view: Arc<View>,
+    /// The newest that any shard has told of, from which refused clients learn the next leader.
+    pub newest_view: Arc<View>,
+    /// The image index of the last view that the other shards were told of.
+    previewed: u64,
     pub now: Now,
     pub rng: fastrand::Rng,
     pub out: Outbox,
@@ -62,8 +66,11 @@ pub(crate) struct Complaint {
 
 impl Env {
     pub fn new(node: Arc<Node>, index: ShardId, seed: u64, now: Now) -> Self {
+        let view = Arc::new(View::empty(&node.config));
         Self {
-            view: Arc::new(View::empty(&node.config)),
+            newest_view: view.clone(),
+            previewed: 0,
+            view,
             now,
             rng: fastrand::Rng::with_seed(seed),
             out: Outbox::new(index, node.capacity.shards),
@@ -83,6 +90,21 @@ impl Env {
 
     pub fn me(&self) -> NodeId {
         self.node.config.node_id
+    }
+
+    pub fn preview(&mut self, view: Arc<View>) {
+        if view.image.index >= self.newest_view.image.index {
+            self.newest_view = view;
+        }
+    }
+
+    /// Call before refusing requests because of the present view.
+    pub fn share_view(&mut self) {
+        if std::mem::replace(&mut self.previewed, self.view.image.index) != self.view.image.index {
+            for shard in 0..self.node.capacity.shards as ShardId {
+                self.out.post(shard, Content::Preview(self.view.clone()));
+            }
+        }
     }
 
     pub fn new_connection(&mut self) -> ConnectionId {

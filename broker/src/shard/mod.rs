@@ -125,9 +125,11 @@ impl Shard {
             Content::FollowerSeen(node) => env.saw_follower(node),
             Content::Done(work) => self.work_done(*work),
             Content::View(view, changes) => {
+                env.preview(view.clone());
                 env.view = view;
                 changes.into_iter().for_each(|change| self.replicas.change(change, env));
             }
+            Content::Preview(view) => env.preview(view),
             Content::Reply(Asker::Client(ticket), reply) => self.clients.reply(ticket, *reply, env),
             Content::Reply(Asker::Leaders(asked), _) => {
                 for (id, partition_epoch) in asked {
