@@ -64,11 +64,18 @@ fn agreed_log(
 ) -> Result<Vec<Header>, String> {
     let read = |place: usize| logs::read(&machines[state.replicas[place].0 as usize].disk, index);
     let first = read(0);
-    match (1..state.replicas.len()).find(|place| read(*place) != first) {
-        Some(place) => Err(format!(
-            "nodes {} and {} have different logs of partition {index}",
-            state.replicas[0], state.replicas[place]
-        )),
-        None => Ok(first),
+    for place in 1..state.replicas.len() {
+        let other = read(place);
+        let length = first.len().max(other.len());
+        if let Some(at) = (0..length).find(|at| first.get(*at) != other.get(*at)) {
+            let brief = |it: &Header| (it.base_offset(), it.leader_epoch(), it.crc());
+            let (ours, theirs) = (first.get(at).map(brief), other.get(at).map(brief));
+            return Err(format!(
+                "the offset, epoch and checksum of batch {at} of partition {index} are {ours:?} on \
+                 node {} and {theirs:?} on node {}",
+                state.replicas[0], state.replicas[place]
+            ));
+        }
     }
+    Ok(first)
 }
