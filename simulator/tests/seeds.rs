@@ -50,6 +50,12 @@ fn a_seed_replays_exactly() {
     assert_ne!(run(0, false).trace_hash, run(1, false).trace_hash);
 }
 
+// A change to the simulator or to what nodes send makes a seed tell another story.
+#[test]
+fn a_fetch_delayed_on_an_abandoned_connection_does_not_strand_an_idle_follower() {
+    passes(2412);
+}
+
 #[test]
 fn without_epoch_truncation_a_safety_checker_fails() {
     is_missed(Rule::EpochTruncation);

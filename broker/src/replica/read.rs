@@ -1,7 +1,7 @@
 //! Serving fetches and offset look-ups. A read that finds too little stays as a watch, and is
 //! answered again when there is news, so a fetch session's idle partitions cost nothing.
 
-use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
 use penstock_replication::sabotage::{Rule, is_removed};
 use penstock_storage::Result as StorageResult;
 use penstock_storage::log::{self, Log, Opened, Slice, Timed, Wanted};
@@ -29,8 +29,20 @@ impl Replica {
     /// Tells whether it was a follower's, which may have moved the high watermark.
     pub(super) fn read(&mut self, ticket: Ticket, read: Read, env: &mut Env) -> bool {
         self.watches.remove(&ticket.caller);
+        if let Some((node, _)) = read.follower {
+            self.end_watches_of(node, env);
+        }
         self.serve(Watch { ticket, read, state: State::Early }, env);
         read.follower.is_some()
+    }
+
+    /// A fetch delayed on a connection that the follower has given up may come after a newer one,
+    /// and set its position back. Without a watch, its live session says again where it stands.
+    fn end_watches_of(&mut self, node: NodeId, env: &mut Env) {
+        let is_its = |_: &_, watch: &mut Watch| watch.read.follower.is_some_and(|it| it.0 == node);
+        for (_, watch) in self.watches.extract_if(.., is_its).collect::<Vec<_>>() {
+            env.out.answer(watch.ticket, Answer::Read(self.fetched(&watch.read, None)));
+        }
     }
 
     pub(super) fn wake_readers(&mut self, env: &mut Env) {
