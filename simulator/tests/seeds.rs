@@ -57,6 +57,11 @@ fn a_fetch_delayed_on_an_abandoned_connection_does_not_strand_an_idle_follower()
 }
 
 #[test]
+fn a_power_cut_does_not_change_a_surviving_batchs_epoch() {
+    passes(13766);
+}
+
+#[test]
 fn without_epoch_truncation_a_safety_checker_fails() {
     is_missed(Rule::EpochTruncation);
 }

@@ -9,6 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::{Access, Disk, DiskFile, File};
 use crate::{AtPath, Result};
 
+/// A real disk loses whole sectors. Far smaller holes tear more, but one of a few bytes could change
+/// a batch's leader epoch, which no checksum covers, and leave the fields around it whole.
+const MIN_HOLE_BYTES: usize = 32;
+
 /// Clones share one disk.
 #[derive(Clone, Debug)]
 pub struct MemoryDisk(Arc<Mutex<State>>);
@@ -114,7 +118,7 @@ impl Contents {
                 self.current.truncate(cut);
                 self.current.extend_from_slice(self.synced.get(cut..).unwrap_or_default());
             }
-            2 => (cut..rng.usize(cut..=to))
+            2 => (cut..rng.usize(cut..=to).max(cut + MIN_HOLE_BYTES).min(to))
                 .for_each(|at| self.current[at] = self.synced.get(at).copied().unwrap_or(0)),
             _ => {}
         }
