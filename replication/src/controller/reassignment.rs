@@ -67,11 +67,22 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
         let message = format!("{edit} is not being reassigned.");
         return Err(ErrorCode::NoReassignmentInProgress.because(message));
     }
-    let Partition { isr, eligible, adding, .. } = &edit.next;
+    let Partition { replicas, isr, eligible, adding, .. } = &edit.next;
+    let allows_unclean = policy.allows_unclean(edit.image, edit.topic);
     let complete = if isr.is_empty() { eligible } else { isr };
-    if without(complete, adding).is_empty() && !policy.allows_unclean(edit.image, edit.topic) {
+    if without(complete, adding).is_empty() && !allows_unclean {
         return Err(ErrorCode::InvalidReplicaAssignment.because(format!(
             "None of the original replicas of {edit} is in sync, so cancelling could lose records."
+        )));
+    }
+    // Records were acknowledged on the strength of the added copies.
+    let holders = [&isr[..], eligible].concat();
+    let needed = edit.image.uncapped_min_isr(edit.topic).min(without(replicas, adding).len());
+    let kept = without(&holders, adding).len();
+    if kept < needed.min(holders.len()) && !allows_unclean {
+        return Err(ErrorCode::InvalidReplicaAssignment.because(format!(
+            "Cancelling would leave {edit} with {kept} complete copies, and min.insync.replicas \
+             asks {needed}. Wait for its original replicas to catch up, or move it elsewhere."
         )));
     }
     edit.end_reassignment(&adding.clone());

@@ -187,6 +187,14 @@ fn cancelling_a_move_restores_the_old_replicas_unless_that_loses_records() {
 }
 
 #[test]
+fn cancelling_a_move_never_drops_a_copy_that_the_minimum_isr_counted_on() {
+    let start = Move(&[3, 4]);
+    check(&[1, 2], &[start, Isr(&[1, 3]), Cancel], "InvalidReplicaAssignment");
+    check(&[1, 2], &[start, Isr(&[1, 3]), Fence(3), Cancel], "InvalidReplicaAssignment");
+    check(&[1, 2], &[start, Isr(&[1]), Cancel], "1 leads, isr [1], eligible [2]");
+}
+
+#[test]
 fn an_isr_change_is_refused_unless_it_matches_all_that_the_controller_knows() {
     type Spoil = fn(&mut IsrChange);
     let cases: [(i32, Spoil, ErrorCode); 8] = [
