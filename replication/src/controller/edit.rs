@@ -82,6 +82,7 @@ impl<'a> Edit<'a> {
 
     /// Makes `node`'s log the partition's history, whatever other replicas hold.
     pub fn start_over_from(&mut self, node: NodeId) {
+        self.next.damaged = without(&self.next.damaged, &[node]);
         self.next.isr = Nodes::from_slice(&[node]);
         self.next.eligible.clear();
         self.next.leader = Some(node);

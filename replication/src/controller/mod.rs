@@ -144,6 +144,10 @@ impl Controller {
             }
             Request::ReplicaFailed { broker_epoch, partitions } => {
                 isr::replica_failed(draft, from, broker_epoch, &partitions)?;
+                let is_replica = |id: &&PartitionId| {
+                    draft.image().partition(**id).is_some_and(|it| it.1.replicas.contains(&from))
+                };
+                partitions.iter().filter(is_replica).for_each(|id| surveys.start_over(*id));
                 Response::Done
             }
             Request::AlterConfigs { changes, validate_only } => {

@@ -36,6 +36,12 @@ struct Survey {
 }
 
 impl Survey {
+    /// Only an open log answers, so one reported as damaged that does has recovered since.
+    fn can_lead(&self, edit: &Edit, node: NodeId) -> bool {
+        let has_answered = self.answer(edit.image, node).is_some();
+        edit.can_lead(node) || (has_answered && edit.image.is_active(node))
+    }
+
     /// A restart may shorten a log, so an answer holds for one broker epoch.
     fn answer(&self, image: &Image, node: NodeId) -> Option<LogEnd> {
         let epoch = image.brokers.get(&node)?.epoch;
@@ -44,7 +50,7 @@ impl Survey {
 
     /// The best log that can lead. Ties and unknowns go to the earlier replica.
     fn best(&self, edit: &Edit) -> Option<(NodeId, Option<LogEnd>)> {
-        let able = edit.next.replicas.iter().filter(|node| edit.can_lead(**node));
+        let able = edit.next.replicas.iter().filter(|node| self.can_lead(edit, **node));
         able.map(|node| (*node, self.answer(edit.image, *node))).min_by_key(|it| Reverse(it.1))
     }
 
@@ -118,6 +124,11 @@ impl Surveys {
         } else if self.open.get(&id).is_none_or(|survey| survey.leader_epoch != leader_epoch) {
             self.open.insert(id, Survey { leader_epoch, since_index: index, ..Survey::default() });
         }
+    }
+
+    /// Drops the answers so far. The partition's next record opens its survey anew.
+    pub fn start_over(&mut self, id: PartitionId) {
+        self.open.remove(&id);
     }
 
     pub fn deadline(&self) -> Option<Millis> {

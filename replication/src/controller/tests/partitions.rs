@@ -151,11 +151,18 @@ fn an_unclean_election_takes_the_best_log_that_is_up() {
 }
 
 #[test]
-fn a_damaged_replica_leads_again_only_after_rejoining_or_restarting() {
+fn a_damaged_replica_is_trusted_again_only_after_rejoining_or_restarting() {
     check(&[1], &[Damage(1), Fence(1), Unfence(1)], "none");
     check(&[1], &[Damage(1), CleanStart(1)], "1 leads, isr [1]");
     check(&[1, 2], &[Damage(1), Fence(2)], "none, eligible [2]");
     check(&[1, 2], &[Damage(1), Isr(&[1, 2]), Fence(2)], "1 leads, isr [1], eligible [2]");
+}
+
+#[test]
+fn a_replica_that_failed_can_win_on_a_log_end_given_since() {
+    let (best, other) = (End(1, 0, 9), End(2, 0, 5));
+    check(&[1, 2], &[Damage(1), CrashStart(2), best, other], "1 leads, isr [1]");
+    check(&[1, 2], &[CrashStart(1), CrashStart(2), best, Damage(1), other], "none");
 }
 
 #[test]
