@@ -139,6 +139,7 @@ impl Fetchers {
                     position,
                     error: (part.error_code != 0).then(|| part.error_code.into()),
                     high_watermark: Offset(part.high_watermark),
+                    log_start: Offset(part.log_start_offset),
                     diverging: (end >= 0).then_some((LeaderEpoch(epoch), Offset(end))),
                     records: part.records.unwrap_or_default(),
                 };
@@ -267,6 +268,7 @@ impl Fetcher {
                     .with_partition(id.index)
                     .with_current_leader_epoch(position.leader_epoch.0)
                     .with_fetch_offset(position.offset.0)
+                    .with_log_start_offset(position.log_start.0)
                     .with_last_fetched_epoch(position.last_epoch.0)
                     .with_partition_max_bytes(config.replica_fetch_max_bytes as i32);
                 if request.topics.last().is_none_or(|topic| topic.topic_id != topic_id) {

@@ -74,6 +74,9 @@ pub(crate) struct Append {
 pub(crate) struct Read {
     pub position: Position,
     pub follower: Option<(NodeId, BrokerEpoch)>,
+    /// A consumer that a follower may serve, and the follower to send it to if this is the leader.
+    pub takes_follower: bool,
+    pub nearest: Option<NodeId>,
     pub max_bytes: usize,
     pub at_least_one: bool,
     /// With fewer bytes than this to give, the owner answers anew whenever there is news.
@@ -87,6 +90,8 @@ pub(crate) struct Position {
     /// Of the batch before `offset`.
     pub last_epoch: LeaderEpoch,
     pub leader_epoch: LeaderEpoch,
+    /// A follower's own.
+    pub log_start: Offset,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,9 +105,14 @@ pub(crate) enum Target {
     Start,
     HighWatermark,
     LogEnd,
-    Time(i64),
+    /// The first record that late, from an offset on.
+    Time(i64, Offset),
     MaxTime,
     EndOfEpoch(LeaderEpoch),
+    /// Deletes the records below the offset, or below the high watermark, by the deadline.
+    NewStart(Option<Offset>, Millis),
+    /// Of any replica, leader or not.
+    Size,
     /// Only the leadership is checked.
     Nothing,
 }
@@ -113,7 +123,19 @@ pub(crate) enum Answer {
     Found(Found),
 }
 
-pub(crate) type Found = Result<Option<Timed>, ErrorCode>;
+pub(crate) type Found = Result<Fact, ErrorCode>;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fact {
+    NoMatch,
+    At(Timed),
+    /// `log_dir` is a place in the settings' list.
+    Stored {
+        log_dir: usize,
+        bytes: u64,
+        lag: i64,
+    },
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Appended {
@@ -129,6 +151,7 @@ pub(crate) struct Fetched {
     pub log_start: Offset,
     /// The reader's log parts from ours at or before the end of this epoch.
     pub diverging: Option<(LeaderEpoch, Offset)>,
+    pub preferred_replica: Option<NodeId>,
     pub slice: Slice,
     pub is_watched: bool,
 }
@@ -140,7 +163,15 @@ impl Fetched {
 
     pub fn nothing(high_watermark: Offset, log_start: Offset) -> Self {
         let slice = Slice::default();
-        Self { error: None, high_watermark, log_start, diverging: None, slice, is_watched: false }
+        Self {
+            error: None,
+            high_watermark,
+            log_start,
+            diverging: None,
+            preferred_replica: None,
+            slice,
+            is_watched: false,
+        }
     }
 }
 

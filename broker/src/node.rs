@@ -25,6 +25,7 @@ pub struct Capacity {
     /// Also the most that a batch may decompress to.
     pub request_bytes: usize,
     pub request_memory_per_shard: usize,
+    pub compaction_memory_per_shard: usize,
     /// How many array elements one request may have in all.
     pub request_elements: usize,
 }
@@ -55,6 +56,7 @@ impl Capacity {
             connections: descriptors / 8 * 5 - (8 * sharers).min(descriptors / 8),
             request_bytes: config.socket_request_max_bytes.min(affordable),
             request_memory_per_shard: (config.queued_max_request_bytes / sharers).min(affordable),
+            compaction_memory_per_shard: (config.compaction_memory_bytes / sharers).min(affordable),
             request_elements: ELEMENTS.min(affordable / ELEMENT_BYTES),
         }
     }

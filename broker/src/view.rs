@@ -100,6 +100,24 @@ impl View {
         self.by_name.get(name).map(|topic| &**topic).ok_or(ErrorCode::UnknownTopicOrPartition)
     }
 
+    pub fn route(&self, topic: &str, index: i32) -> Result<Route, ErrorCode> {
+        self.named(topic)?.route(index)
+    }
+
+    /// An in-sync follower in the consumer's rack, unless the leader is there too.
+    pub fn nearest_follower(&self, partition: PartitionId, rack: &str) -> Option<NodeId> {
+        let (_, state) = self.image.partition(partition)?;
+        let is_near = |node: &NodeId| {
+            self.image.brokers.get(node).is_some_and(|broker| broker.rack.as_deref() == Some(rack))
+        };
+        state
+            .isr
+            .iter()
+            .copied()
+            .find(is_near)
+            .filter(|_| !state.leader.as_ref().is_some_and(is_near))
+    }
+
     /// The leader of a partition that was refused with `code`, if that is news to the client.
     pub fn successor(
         &self,

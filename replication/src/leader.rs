@@ -1,6 +1,8 @@
 //! A partition leader's view of its followers: how far the high watermark may go, and which ISR to
 //! ask the controller for. It never changes the ISR itself.
 
+use std::ops::Range;
+
 use penstock_core::metadata::{Image, Nodes, Partition};
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
 use smallvec::SmallVec;
@@ -45,6 +47,7 @@ struct Follower {
 #[derive(Clone, Copy, Debug)]
 struct Fetch {
     broker_epoch: BrokerEpoch,
+    log_start: Offset,
     offset: Offset,
     at_ms: Millis,
     leader_end: Offset,
@@ -124,22 +127,39 @@ impl Leader {
         high_watermark >= self.inherited_end
     }
 
-    /// Notes a fetch whose log agrees with the leader's up to `offset`.
+    /// Notes a fetch from a follower that holds this range, in agreement with the leader.
     pub fn fetched(
         &mut self,
         id: NodeId,
         broker_epoch: BrokerEpoch,
-        offset: Offset,
+        Range { start: log_start, end: offset }: Range<Offset>,
         at: Situation,
     ) {
         let Some(follower) = self.followers.iter_mut().find(|one| one.id == id) else { return };
         if follower.fetch.is_some_and(|last| last.broker_epoch > broker_epoch) {
             return;
         }
-        let fetch = Fetch { broker_epoch, offset, at_ms: at.now_ms, leader_end: at.log_end };
+        let fetch =
+            Fetch { broker_epoch, log_start, offset, at_ms: at.now_ms, leader_end: at.log_end };
         let last = follower.fetch.replace(fetch).filter(|last| last.broker_epoch == broker_epoch);
         let reached = [Some(fetch), last].into_iter().flatten().find(|f| offset >= f.leader_end);
         follower.caught_up_ms = follower.caught_up_ms.max(reached.map(|fetch| fetch.at_ms));
+    }
+
+    /// The lowest log start in the ISR, given the leader's own.
+    pub fn lowest_start(&self, own: Offset) -> Offset {
+        let members = self.followers.iter().filter(|follower| self.isr.contains(&follower.id));
+        members
+            .map(|follower| follower.fetch.map_or(Offset(0), |fetch| fetch.log_start))
+            .fold(own, Offset::min)
+    }
+
+    /// Whether an in-sync follower can serve a consumer from `offset`.
+    pub fn can_delegate(&self, id: NodeId, offset: Offset) -> bool {
+        let fetch =
+            self.followers.iter().find(|one| one.id == id).and_then(|follower| follower.fetch);
+        self.isr.contains(&id)
+            && fetch.is_some_and(|fetch| (fetch.log_start..=fetch.offset).contains(&offset))
     }
 
     /// Call as the log grows past `old_end`. An idle follower does not fetch again until there is
@@ -304,7 +324,7 @@ mod tests {
 
         fn fetch(&mut self, id: i32, offset: i64) {
             let at = situation(&self.image, self.log_end, self.now_ms);
-            self.leader.fetched(NodeId(id), EPOCH, Offset(offset), at);
+            self.leader.fetched(NodeId(id), EPOCH, Offset(0)..Offset(offset), at);
         }
 
         fn replicated(&self) -> Option<i64> {

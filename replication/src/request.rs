@@ -38,6 +38,8 @@ pub enum Request {
     UnregisterBroker(NodeId),
     /// Answered by [`Response::Quorum`].
     DescribeQuorum,
+    /// Answered by [`Response::Each`].
+    CreatePartitions { topics: Vec<MorePartitions>, validate_only: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +64,15 @@ pub struct NewTopic {
     /// Each partition's index and replicas. Empty to have them placed.
     pub assignments: Vec<(i32, Vec<NodeId>)>,
     pub overrides: Overrides,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MorePartitions {
+    pub topic: String,
+    /// How many the topic is to have.
+    pub total: i32,
+    /// The replicas of each new one. `None` to have them placed.
+    pub assignments: Option<Vec<Vec<NodeId>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -168,10 +168,10 @@ impl Dump<'_> {
             )?;
         }
         let before = self.end.replace((header.next_offset(), epoch));
-        if let Some((end, latest)) = before.filter(|before| first != before.0 || epoch < before.1) {
+        if let Some((end, latest)) = before.filter(|before| first < before.0 || epoch < before.1) {
             self.problem(format!(
-                "at byte {position}, offset {first} of epoch {epoch} stands where offset {end} of \
-                 epoch {latest} or later should"
+                "at byte {position}, offset {first} of epoch {epoch} stands where offset {end} and \
+                 epoch {latest}, or later ones, should"
             ))?;
         }
         let mut scratch = Vec::new();

@@ -7,7 +7,7 @@ use penstock_core::Offset;
 use penstock_core::batch::{HEADER_BYTES, Header};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::DiskFile;
+use crate::disk::{Disk, DiskFile};
 
 pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";
@@ -18,6 +18,12 @@ pub const SCAN_BYTES: usize = 256 << 10;
 
 pub fn path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
     dir.join(format!("{base:020}.{extension}"))
+}
+
+pub fn remove(disk: &dyn Disk, dir: &Path, base: Offset) -> crate::Result<()> {
+    [LOG, OFFSET_INDEX, TIME_INDEX]
+        .iter()
+        .try_for_each(|extension| disk.remove(&path(dir, base, extension)))
 }
 
 /// The base offset and the extension in the name of one of a segment's files.

@@ -7,10 +7,10 @@ use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
-use penstock_core::{ErrorCode, LeaderEpoch};
+use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
-use crate::message::{Find, Found, Target};
+use crate::message::{Fact, Find, Found, Target};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, INT64, TEXT, since};
 use crate::wire::text;
@@ -37,7 +37,7 @@ impl Handler for ListOffsetsRequest {
                 return Err(ErrorCode::InvalidRequest);
             }
             let target = target(partition, self.replica_id.0, version)?;
-            let route = call.env.view.named(name)?.route(partition.partition_index)?;
+            let route = call.env.view.route(name, partition.partition_index)?;
             Ok((route, Find { leader_epoch: LeaderEpoch(partition.current_leader_epoch), target }))
         });
         let layout: Vec<(_, Vec<_>)> = (self.topics.iter())
@@ -66,7 +66,7 @@ fn target(
     version: i16,
 ) -> Result<Target, ErrorCode> {
     Ok(match (partition.timestamp, version) {
-        (time @ 0.., _) => Target::Time(time),
+        (time @ 0.., _) => Target::Time(time, Offset(0)),
         (-1, _) if replica == CONSUMER => Target::HighWatermark,
         (-1, _) => Target::LogEnd,
         // The whole log is local, and none of it is in a remote tier.
@@ -80,11 +80,11 @@ fn target(
 fn partition((index, found): (i32, Found), version: i16) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(index);
     match found {
-        Ok(Some(found)) => response
+        Ok(Fact::At(found)) => response
             .with_offset(found.offset.0)
             .with_timestamp(found.timestamp)
             .with_leader_epoch(if version >= 4 { found.leader_epoch.0 } else { -1 }),
-        Ok(None) => response,
+        Ok(_) => response,
         Err(ErrorCode::OffsetNotAvailable) if version < 5 => {
             response.with_error_code(ErrorCode::LeaderNotAvailable.into())
         }

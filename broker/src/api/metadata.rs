@@ -20,9 +20,9 @@ use crate::wire::text;
 /// The client asks again if it takes longer, and its other requests are waiting.
 const CREATION_TIMEOUT_MS: i32 = 2000;
 /// Read, write, create, delete, alter, describe, and describe and alter settings: no ACL forbids any.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 /// Their coordinators create these, with settings of their own.
-const INTERNAL_TOPICS: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
+pub(super) const INTERNAL_TOPICS: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
 
 struct Question {
     /// `None` for all.

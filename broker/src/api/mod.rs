@@ -4,11 +4,15 @@
 mod alter_configs;
 mod alter_partition_reassignments;
 mod api_versions;
+mod create_partitions;
 mod create_topics;
+mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
+mod describe_log_dirs;
 mod describe_quorum;
+mod describe_topic_partitions;
 mod elect_leaders;
 mod fetch;
 mod find_coordinator;
@@ -43,10 +47,13 @@ const APIS: &[Api] = &[
     api::<ApiVersionsRequest>(),
     api::<CreateTopicsRequest>(),
     api::<DeleteTopicsRequest>(),
+    api::<DeleteRecordsRequest>(),
     api::<InitProducerIdRequest>(),
     api::<OffsetForLeaderEpochRequest>(),
     api::<DescribeConfigsRequest>(),
     api::<AlterConfigsRequest>(),
+    api::<DescribeLogDirsRequest>(),
+    api::<CreatePartitionsRequest>(),
     api::<ElectLeadersRequest>(),
     api::<IncrementalAlterConfigsRequest>(),
     api::<AlterPartitionReassignmentsRequest>(),
@@ -54,6 +61,7 @@ const APIS: &[Api] = &[
     api::<DescribeQuorumRequest>(),
     api::<DescribeClusterRequest>(),
     api::<UnregisterBrokerRequest>(),
+    api::<DescribeTopicPartitionsRequest>(),
 ];
 
 /// For requests that carry no timeout of their own, or zero.

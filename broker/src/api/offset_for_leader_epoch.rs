@@ -7,7 +7,7 @@ use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpoch
 use penstock_core::LeaderEpoch;
 
 use super::{Call, Handler, Step};
-use crate::message::{Find, Found, Target};
+use crate::message::{Fact, Find, Found, Target};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT, since};
 use crate::wire::text;
@@ -22,11 +22,7 @@ impl Handler for OffsetForLeaderEpochRequest {
             let mut result =
                 OffsetForLeaderTopicResult::default().with_topic(text(&topic.topic).into());
             for asked in topic.partitions {
-                let route = call
-                    .env
-                    .view
-                    .named(&topic.topic)
-                    .and_then(|topic| topic.route(asked.partition));
+                let route = call.env.view.route(&topic.topic, asked.partition);
                 let target = Target::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
                 let find = Find { leader_epoch: LeaderEpoch(asked.current_leader_epoch), target };
                 finds.push(route.map(|route| (route, find)));
@@ -38,11 +34,11 @@ impl Handler for OffsetForLeaderEpochRequest {
             let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
             for (result, found) in results.zip(found) {
                 match found {
-                    Ok(Some(end)) => {
+                    Ok(Fact::At(end)) => {
                         (result.leader_epoch, result.end_offset) =
                             (end.leader_epoch.0, end.offset.0)
                     }
-                    Ok(None) => {}
+                    Ok(_) => {}
                     Err(code) => result.error_code = code.into(),
                 }
             }

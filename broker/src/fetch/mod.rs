@@ -5,6 +5,7 @@ mod session;
 
 use bytes::Bytes;
 use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::protocol::StrBytes;
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_storage::log::Records;
 
@@ -41,6 +42,8 @@ struct Round {
     caller: Caller,
     version: i16,
     follower: Option<(NodeId, BrokerEpoch)>,
+    /// A consumer's rack, which may be empty, if followers may serve it.
+    rack: Option<StrBytes>,
     /// Every partition is listed in the response, news or not.
     is_full: bool,
     min_bytes: usize,
@@ -97,10 +100,13 @@ impl Fetching {
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let may_wait =
             wait_ms > 0 && min_bytes > 0 && (self.session.is_kept() || !self.session.is_empty());
+        let takes_follower =
+            env.node.config.serves_nearest_replica && follower.is_none() && version >= 11;
         self.round = Some(Round {
             caller,
             version,
             follower,
+            rack: takes_follower.then(|| crate::wire::text(&request.rack_id)),
             is_full,
             min_bytes,
             max_bytes,
@@ -166,6 +172,11 @@ impl Fetching {
             let read = Read {
                 position: entry.position,
                 follower: round.follower,
+                takes_follower: round.rack.is_some(),
+                nearest: round
+                    .rack
+                    .as_ref()
+                    .and_then(|rack| env.view.nearest_follower(route.partition, rack)),
                 max_bytes: entry.max_bytes.min(room),
                 at_least_one: round.found_bytes == 0,
                 watch_below: round.watch_below,
@@ -198,6 +209,11 @@ impl Fetching {
         let is_refused = fetched.error.is_some() && !fetched.is_watched;
         round.is_urgent |=
             is_refused || fetched.diverging.is_some() || (fetched.slice.has_more && size > 0);
+        // A follower's consumers wait for its high watermark, and DeleteRecords for its start.
+        let (watermark_moved, start_moved) = entry.has_moved(&fetched);
+        let is_awaited = start_moved || (watermark_moved && env.node.config.serves_nearest_replica);
+        round.is_urgent |=
+            fetched.preferred_replica.is_some() || (is_awaited && round.follower.is_some());
         round.ranges += usize::from(matches!(fetched.slice.records, Records::Range { .. }));
         let replaced = entry.fetched.replace(fetched).map_or(0, |old| old.slice.records.size());
         round.found_bytes = round.found_bytes + size - replaced;

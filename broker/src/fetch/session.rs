@@ -80,6 +80,13 @@ impl Entry {
         }
     }
 
+    /// Whether the high watermark, and whether the log start offset, differ from those last sent.
+    pub fn has_moved(&self, fetched: &Fetched) -> (bool, bool) {
+        self.sent.map_or((false, false), |sent| {
+            (sent.0 != fetched.high_watermark, sent.1 != fetched.log_start)
+        })
+    }
+
     /// Tells whether an incremental response must list the partition.
     pub fn note_sent(&mut self, fetched: &Fetched) -> bool {
         let offsets =
@@ -88,6 +95,7 @@ impl Entry {
             || offsets.is_none()
             || fetched.slice.records.size() > 0
             || fetched.diverging.is_some()
+            || fetched.preferred_replica.is_some()
     }
 }
 
@@ -156,6 +164,7 @@ impl Session {
             offset: Offset(partition.fetch_offset),
             last_epoch: LeaderEpoch(partition.last_fetched_epoch),
             leader_epoch: LeaderEpoch(partition.current_leader_epoch),
+            log_start: Offset(partition.log_start_offset),
         };
         let (index, max_bytes) =
             (partition.partition, partition.partition_max_bytes.max(0) as usize);

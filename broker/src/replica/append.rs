@@ -104,6 +104,13 @@ impl Replica {
             {
                 break;
             }
+            if let Err(error) = env.take_space(self.log_dir, next.header().size()) {
+                // What is staged goes ahead, and the rest is refused once it has been written.
+                if log.is_writing() {
+                    break;
+                }
+                return self.write_failed(&error, env);
+            }
             match self.queue.pop_front().expect("it has a front") {
                 Queued::Produced(ticket, append) => self.stage(ticket, append, env),
                 Queued::Copied(batch) => log.stage(batch, &self.config, wall_ms),

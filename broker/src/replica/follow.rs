@@ -4,6 +4,7 @@ use bytes::Bytes;
 use penstock_core::batch::Batch;
 use penstock_core::metadata::Partition;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
+use penstock_storage::log::Log;
 
 use super::append::Queued;
 use super::storage::Storage;
@@ -14,11 +15,21 @@ use crate::shard::{Env, backoff_ms};
 pub(super) struct Follower {
     leader: NodeId,
     epoch: LeaderEpoch,
-    truncate_to: Option<Offset>,
+    /// What must be done to the log before it can fetch again.
+    pub cut: Option<Cut>,
     /// The leader's, which becomes ours as the log reaches it.
     leader_high_watermark: Offset,
+    leader_start: Offset,
     failures: u32,
     pub paused_until: Millis,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Cut {
+    /// Back to where it agrees with the leader.
+    To(Offset),
+    /// The leader has nothing that leads on from it, so it starts afresh from here.
+    All(Offset),
 }
 
 /// What a replica wants of the fetcher for its leader.
@@ -36,6 +47,8 @@ pub(crate) struct Copied {
     pub position: Position,
     pub error: Option<ErrorCode>,
     pub high_watermark: Offset,
+    /// Under `OffsetOutOfRange`, where to start afresh.
+    pub log_start: Offset,
     pub diverging: Option<(LeaderEpoch, Offset)>,
     pub records: Bytes,
 }
@@ -46,8 +59,9 @@ impl Follower {
         Self {
             leader,
             epoch,
-            truncate_to: None,
+            cut: None,
             leader_high_watermark,
+            leader_start: Offset(0),
             failures: 0,
             paused_until: 0,
         }
@@ -67,10 +81,15 @@ impl Replica {
     pub(super) fn following(&self, now_ms: Millis) -> Option<(NodeId, Following)> {
         let Role::Follower(follower) = &self.role else { return None };
         let following = match self.log() {
-            Some(log) if follower.truncate_to.is_none() && follower.paused_until <= now_ms => {
+            Some(log) if follower.cut.is_none() && follower.paused_until <= now_ms => {
                 if self.queue.is_empty() && log.assigned_end() == log.end() {
                     let (offset, last_epoch) = (log.end(), log.epochs().latest());
-                    Following::At(Position { offset, last_epoch, leader_epoch: follower.epoch })
+                    Following::At(Position {
+                        offset,
+                        last_epoch,
+                        leader_epoch: follower.epoch,
+                        log_start: log.stored_start(),
+                    })
                 } else if self.is_preparing {
                     Following::Paused
                 } else {
@@ -101,6 +120,9 @@ impl Replica {
                 ),
                 _,
             ) => Err(None),
+            (Some(ErrorCode::OffsetOutOfRange), _) => {
+                self.start_afresh(copied.log_start).map_err(Some)
+            }
             (Some(code), _) => Err(Some(format!("it answered {code:?}"))),
             (None, Some(diverging)) => self.diverged(diverging).map_err(Some),
             (None, None) => self.queue_copies(copied.position, copied.records).map_err(Some),
@@ -120,8 +142,9 @@ impl Replica {
             return follower.back_off(env);
         }
         follower.failures = 0;
-        if copied.diverging.is_none() {
-            follower.leader_high_watermark = copied.high_watermark;
+        if follower.cut.is_none() {
+            (follower.leader_high_watermark, follower.leader_start) =
+                (copied.high_watermark, copied.log_start);
         }
     }
 
@@ -130,11 +153,24 @@ impl Replica {
             unreachable!("it has a position");
         };
         let offset = end.min(log.epochs().end_of(epoch, log.end()).1);
-        if !(log.start()..log.end()).contains(&offset) {
+        if !(Offset(0)..log.end()).contains(&offset) {
             return Err(format!("it says that epoch {epoch} ends at {end}, which changes nothing"));
         }
-        follower.truncate_to = Some(offset);
+        follower.cut = Some(Cut::To(offset));
         Ok(())
+    }
+
+    /// Only a log that is empty, or wholly below the leader's, may be given up.
+    fn start_afresh(&mut self, offset: Offset) -> Result<(), String> {
+        let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log()) else {
+            unreachable!("it has a position");
+        };
+        let is_empty = log.first_offset() == log.end();
+        if offset > log.end() || (is_empty && (Offset(0)..log.end()).contains(&offset)) {
+            follower.cut = Some(Cut::All(offset));
+            return Ok(());
+        }
+        Err(format!("its log goes on from offset {offset}, and ours ends at {}", log.end()))
     }
 
     /// Takes the batches up to the first bad one.
@@ -147,9 +183,13 @@ impl Replica {
             if header.leader_epoch() > position.leader_epoch {
                 break;
             }
-            if header.base_offset() != next
+            if header.base_offset() < next && self.queue.is_empty() {
+                return self.start_afresh(header.base_offset());
+            }
+            // Compaction leaves gaps.
+            if !(0..=i32::MAX.into()).contains(&(header.base_offset() - next))
                 || header.leader_epoch() < epoch
-                || header.last_offset() < next
+                || header.last_offset_delta() < 0
             {
                 let (offset, found) = (header.base_offset(), header.leader_epoch());
                 return Err(format!("offset {offset} of epoch {found} came for {next} of {epoch}"));
@@ -175,35 +215,67 @@ impl Replica {
         Some(until.min(env.now.steady_ms + LOOK_AGAIN_MS))
     }
 
+    /// How many committed records it has yet to copy.
+    pub(super) fn lag(&self, log: &Log) -> i64 {
+        let Role::Follower(follower) = &self.role else { return 0 };
+        (follower.leader_high_watermark - log.end()).max(0)
+    }
+
+    /// Whether a consumer at `position` can be served here (KIP-392).
+    pub(super) fn check_following_reader(&self, position: Position) -> Result<(), ErrorCode> {
+        self.check_epoch(position.leader_epoch)?;
+        let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower)?;
+        match position.offset {
+            offset if (log.start()..=log.end()).contains(&offset) => Ok(()),
+            offset if (1..=self.lag(log)).contains(&(offset - log.end())) => {
+                Err(ErrorCode::OffsetNotAvailable)
+            }
+            _ => Err(ErrorCode::OffsetOutOfRange),
+        }
+    }
+
     pub(super) fn follow(&mut self, env: &mut Env) {
         let (is_quiet, throttled_until) = (self.is_quiet(), self.throttled_until(env));
-        let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log()) else {
+        let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log_mut()) else {
             return;
         };
         follower.paused_until = follower.paused_until.max(throttled_until.unwrap_or(0));
         self.high_watermark =
             self.high_watermark.max(follower.leader_high_watermark.min(log.end()));
-        let Some(offset) = follower.truncate_to.take_if(|_| is_quiet) else { return };
-        let (leader, end, name) = (follower.leader, log.end(), self.name());
-        if offset < self.high_watermark {
-            tracing::warn!(
-                "{name} gives up offsets {offset} to {}, of which those below {} were committed: its \
-                 new leader, node {leader}, does not have them",
-                end + -1,
-                self.high_watermark
-            );
-        } else {
-            tracing::info!(
-                "{name} cuts its log from {end} back to {offset}, to agree with node {leader}"
-            );
+        log.advance_start(follower.leader_start.min(self.high_watermark));
+        match follower.cut.take_if(|_| is_quiet) {
+            Some(cut) => self.start_cut(cut, env),
+            None => self.wake_readers(env),
         }
-        drop(name);
+    }
+
+    fn start_cut(&mut self, cut: Cut, env: &mut Env) {
         let Storage::Open(log) = std::mem::replace(&mut self.storage, Storage::Away) else {
-            unreachable!("it was open a moment ago");
+            unreachable!("a follower's log is open or away");
         };
+        let (name, end, committed) = (self.name().to_string(), log.end(), self.high_watermark);
+        let leader = self.state.leader.expect("a follower has a leader");
+        match cut {
+            Cut::To(offset) if offset < committed => tracing::warn!(
+                "{name} gives up offsets {offset} to {}, of which those below {committed} were \
+                 committed: its new leader, node {leader}, does not have them",
+                end + -1
+            ),
+            Cut::To(offset) => tracing::info!(
+                "{name} cuts its log from {end} back to {offset}, to agree with node {leader}"
+            ),
+            Cut::All(offset) => tracing::info!(
+                "{name} starts afresh at offset {offset}: node {leader} has nothing to follow {end}"
+            ),
+        }
+        self.compacting = None;
         let (config, wall_ms) = (self.config.clone(), env.now.wall_ms);
         self.run(true, env, move || {
-            Finished::Opened(log.truncate(offset, &config, wall_ms).map(Box::new))
+            let log = match cut {
+                Cut::To(offset) => log.truncate(offset, &config, wall_ms),
+                Cut::All(offset) => log.restart_at(offset, wall_ms),
+            };
+            Finished::Opened(log.map(Box::new))
         });
     }
 }

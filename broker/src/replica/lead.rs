@@ -50,6 +50,7 @@ impl Replica {
             self.give_up(Millis::MAX, ErrorCode::NotEnoughReplicasAfterAppend, env);
         }
         self.wake_readers(env);
+        self.answer_deletions(env);
     }
 
     /// Refuses the produces whose deadline is at or before `due_ms`. Their batches stay in the log.

@@ -4,11 +4,13 @@
 //! turn, so that a turn's appends make one write.
 
 mod append;
+mod find;
 mod follow;
 mod lead;
 mod read;
 mod storage;
 mod table;
+mod upkeep;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
@@ -40,6 +42,8 @@ pub(crate) struct Replica {
     slot: Slot,
     id: PartitionId,
     dir: Arc<Path>,
+    /// Its place among the settings' data directories.
+    log_dir: usize,
     config: Arc<TopicConfig>,
     state: Arc<Partition>,
     min_isr: usize,
@@ -53,8 +57,10 @@ pub(crate) struct Replica {
     /// Produces that wait for the high watermark, in the order of their ends.
     replicating: VecDeque<append::Waiter>,
     watches: BTreeMap<Caller, read::Watch>,
-    /// The log end and high watermark that the watchers have been told of.
-    announced: Option<(Offset, Offset)>,
+    /// The log end, high watermark and log start that the watchers have been told of.
+    announced: Option<(Offset, Offset, Offset)>,
+    deletions: Vec<upkeep::Deletion>,
+    compacting: Option<upkeep::Compacting>,
     /// Look-ups that came before the log was ready.
     early_finds: Vec<(Ticket, Find)>,
     /// When `flush.ms` runs out for the oldest unsynced write.
@@ -63,6 +69,7 @@ pub(crate) struct Replica {
     jobs: u32,
     is_preparing: bool,
     checkpoint: storage::CheckpointState,
+    checkpoint_retry_at: Millis,
     /// It is no longer this node's, or the node is stopping.
     is_leaving: bool,
 }
@@ -75,11 +82,13 @@ enum Role {
 }
 
 impl Replica {
-    fn new(slot: Slot, id: PartitionId, dir: Arc<Path>, view: &View) -> Self {
-        let (config, state, min_isr) = Self::assignment(id, view);
+    fn new(slot: Slot, id: PartitionId, dir: Arc<Path>, env: &Env) -> Self {
+        let (config, state, min_isr) = Self::assignment(id, &env.view);
+        let log_dir = env.node.config.log_dirs.iter().position(|one| Some(&**one) == dir.parent());
         Self {
             slot,
             id,
+            log_dir: log_dir.expect("a replica is placed in a data directory"),
             dir,
             config,
             state,
@@ -92,6 +101,9 @@ impl Replica {
             replicating: VecDeque::new(),
             watches: BTreeMap::new(),
             announced: None,
+            deletions: Vec::new(),
+            compacting: None,
+            checkpoint_retry_at: 0,
             early_finds: Vec::new(),
             flush_at: None,
             jobs: 0,
@@ -137,7 +149,8 @@ impl Replica {
         for watch in std::mem::take(&mut self.watches).into_values() {
             env.out.answer(watch.ticket, Answer::Read(Fetched::error(code)));
         }
-        for (ticket, _) in std::mem::take(&mut self.early_finds) {
+        let deletions = self.deletions.drain(..).map(|deletion| deletion.ticket);
+        for ticket in deletions.chain(self.early_finds.drain(..).map(|find| find.0)) {
             env.out.answer(ticket, Answer::Found(Err(code)));
         }
     }
@@ -159,15 +172,18 @@ impl Replica {
 
     /// Whether this node is, or is about to be, the leader that a request means.
     fn check_leader(&self, epoch: LeaderEpoch, me: NodeId) -> Result<(), ErrorCode> {
+        self.check_epoch(epoch)?;
+        let leads = self.state.leader == Some(me) && !self.is_leaving;
+        if leads { Ok(()) } else { Err(ErrorCode::NotLeaderOrFollower) }
+    }
+
+    fn check_epoch(&self, epoch: LeaderEpoch) -> Result<(), ErrorCode> {
         match epoch {
             _ if self.storage.has_failed() => Err(ErrorCode::KafkaStorageError),
             LeaderEpoch(0..) if epoch < self.state.leader_epoch => {
                 Err(ErrorCode::FencedLeaderEpoch)
             }
             _ if epoch > self.state.leader_epoch => Err(ErrorCode::UnknownLeaderEpoch),
-            _ if self.state.leader != Some(me) || self.is_leaving => {
-                Err(ErrorCode::NotLeaderOrFollower)
-            }
             _ => Ok(()),
         }
     }
@@ -189,12 +205,13 @@ impl Replica {
     fn advance(&mut self, env: &mut Env) {
         self.start_checkpoint(env);
         if self.is_leaving || self.storage.has_failed() {
-            return;
+            return self.tend(env);
         }
         if matches!(self.role, Role::None) {
             self.take_role(env);
         }
         self.follow(env);
+        self.tend(env);
         self.start_write(env);
         self.lead(env);
     }
@@ -204,13 +221,17 @@ impl Replica {
         let now_ms = env.now.steady_ms;
         let role = match (&self.role, self.log()) {
             (Role::Leader(leader), Some(log)) => {
-                let rests = self.replicating.is_empty() && leader.is_at_rest(env.situation(log));
+                let rests = self.replicating.is_empty()
+                    && self.deletions.is_empty()
+                    && leader.is_at_rest(env.situation(log));
                 (!rests).then_some(now_ms + REVIEW_MS)
             }
             (Role::Follower(follower), _) => Some(follower.paused_until),
             _ => None,
         };
-        let times = [role, self.flush_at, self.storage.retry_at()].into_iter().flatten();
+        let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()]
+            .into_iter()
+            .flatten();
         times.filter(|time| *time > now_ms).min()
     }
 

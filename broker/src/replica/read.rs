@@ -1,13 +1,14 @@
-//! Serving fetches and offset look-ups. A read that finds too little stays as a watch, and is
+//! Serving fetches. A read that finds too little stays as a watch, and is
 //! answered again when there is news, so a fetch session's idle partitions cost nothing.
 
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
 use penstock_replication::sabotage::{Rule, is_removed};
 use penstock_storage::Result as StorageResult;
-use penstock_storage::log::{self, Log, Opened, Slice, Timed, Wanted};
+use penstock_storage::log::{self, Log, Slice, Wanted};
 
+use super::find::end_of_epoch;
 use super::{Finished, Replica, Role};
-use crate::message::{Answer, Fetched, Find, Found, Position, Read, Target, Ticket};
+use crate::message::{Answer, Fetched, Position, Read, Ticket};
 use crate::shard::Env;
 
 pub(super) struct Watch {
@@ -47,12 +48,13 @@ impl Replica {
 
     pub(super) fn wake_readers(&mut self, env: &mut Env) {
         let Some(log) = self.log() else { return };
-        let news = (log.end(), self.high_watermark);
+        let news = (log.end(), self.high_watermark, log.start());
         let before = self.announced.replace(news);
         if before == Some(news) {
             return;
         }
-        let concerns_consumers = before.is_none_or(|before| before.1 != news.1);
+        let concerns_consumers =
+            before.is_none_or(|before| (before.1, before.2) != (news.1, news.2));
         let wakes = |_: &_, watch: &mut Watch| {
             !matches!(watch.state, State::Cold(_))
                 && (concerns_consumers || watch.read.follower.is_some())
@@ -81,13 +83,14 @@ impl Replica {
                 Ok(Slice { has_more: true, ..Slice::default() })
             }
             Ok(Some(wanted)) => {
-                let log = self.storage.log_mut().expect("a leader's log is open");
+                let log = self.storage.log_mut().expect("a log that is read is open");
                 match log.read(wanted, self.config.index_interval_bytes) {
                     Ok(log::Read::Cold(work)) => {
-                        let ticket = watch.ticket;
+                        let (ticket, layout) = (watch.ticket, log.layout());
                         watch.state = State::Cold(wanted.below);
                         self.watches.insert(ticket.caller, watch);
-                        return self.run(true, env, move || Finished::Read(ticket, work.run()));
+                        return self
+                            .run(true, env, move || Finished::Read(ticket, layout, work.run()));
                     }
                     Ok(log::Read::Ready(slice)) => Ok(slice),
                     Err(error) => Err(error),
@@ -101,6 +104,11 @@ impl Replica {
     /// What may be read, or `None` if the log is not ready.
     fn check_reader(&mut self, watch: &Watch, env: &Env) -> Result<Option<Wanted>, Fetched> {
         let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
+        if watch.read.takes_follower && matches!(self.role, Role::Follower(_)) {
+            self.check_following_reader(position).map_err(Fetched::error)?;
+            let below = self.high_watermark;
+            return Ok(Some(Wanted { offset: position.offset, below, max_bytes, at_least_one }));
+        }
         self.check_leader(position.leader_epoch, env.me()).map_err(Fetched::error)?;
         let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
             return Ok(None);
@@ -111,11 +119,18 @@ impl Replica {
         if let diverging @ Some(_) = divergence(log, position, leader.epoch()) {
             return Err(Fetched { diverging, ..self.fetched(&watch.read, None) });
         }
-        if !(log.start()..=log.end()).contains(&position.offset) {
-            return Err(Fetched::error(ErrorCode::OffsetOutOfRange));
+        let first = if follower.is_some() { log.first_offset() } else { log.start() };
+        if !(first..=log.end()).contains(&position.offset) {
+            let log_start = follower.map_or(Offset::NONE, |_| first);
+            return Err(Fetched { log_start, ..Fetched::error(ErrorCode::OffsetOutOfRange) });
+        }
+        if let preferred_replica @ Some(_) =
+            watch.read.nearest.filter(|node| leader.can_delegate(*node, position.offset))
+        {
+            return Err(Fetched { preferred_replica, ..self.fetched(&watch.read, None) });
         }
         if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
-            leader.fetched(node, epoch, position.offset, env.situation(log));
+            leader.fetched(node, epoch, position.log_start..position.offset, env.situation(log));
             self.raise_high_watermark(env);
         }
         let below = self.readable_end(&watch.read);
@@ -136,8 +151,9 @@ impl Replica {
         }
     }
 
-    fn may_show_high_watermark(&self) -> bool {
-        matches!(&self.role, Role::Leader(leader) if leader.may_show(self.high_watermark))
+    /// A follower's own trails its leader's, which those who read from it expect.
+    pub(super) fn may_show_high_watermark(&self) -> bool {
+        !matches!(&self.role, Role::Leader(leader) if !leader.may_show(self.high_watermark))
     }
 
     fn fetched(&self, read: &Read, slice: Option<Slice>) -> Fetched {
@@ -192,89 +208,23 @@ impl Replica {
     pub(super) fn read_finished(
         &mut self,
         ticket: Ticket,
-        outcome: StorageResult<(Slice, Opened)>,
+        outcome: Option<StorageResult<Slice>>,
         env: &mut Env,
     ) {
-        let mut slice = self.adopt(outcome);
         let Some(State::Cold(below)) =
             self.watches.get(&ticket.caller).filter(|w| w.ticket == ticket).map(|w| w.state)
         else {
             return;
         };
         let watch = self.watches.remove(&ticket.caller).expect("it was just found");
+        let Some(mut slice) = outcome else {
+            return self.serve(Watch { state: State::Answered, ..watch }, env);
+        };
         if let Ok(slice) = &mut slice {
             slice.has_more |= below < self.readable_end(&watch.read);
         }
         self.answer_read(watch, slice, env);
     }
-
-    fn adopt<T>(&mut self, outcome: StorageResult<(T, Opened)>) -> StorageResult<T> {
-        let (value, opened) = outcome?;
-        if let Some(log) = self.storage.log_mut() {
-            log.adopt(opened);
-        }
-        Ok(value)
-    }
-
-    pub(super) fn find(&mut self, ticket: Ticket, find: Find, env: &mut Env) {
-        if let Err(code) = self.check_leader(find.leader_epoch, env.me()) {
-            return env.out.answer(ticket, Answer::Found(Err(code)));
-        }
-        let (Role::Leader(leader), Some(log)) = (&self.role, self.log()) else {
-            return self.early_finds.push((ticket, find));
-        };
-        let at = |offset, leader_epoch| Ok(Some(Timed { offset, timestamp: -1, leader_epoch }));
-        let found = match find.target {
-            Target::Start if log.start() == log.end() => at(log.start(), leader.epoch()),
-            Target::Start => at(log.start(), log.epochs().at(log.start())),
-            Target::LogEnd => at(log.end(), leader.epoch()),
-            Target::HighWatermark => self.no_match().and(at(self.high_watermark, leader.epoch())),
-            Target::EndOfEpoch(epoch) if (LeaderEpoch(0)..=leader.epoch()).contains(&epoch) => {
-                let (epoch, end) = end_of_epoch(log, epoch, leader.epoch());
-                at(end, epoch)
-            }
-            Target::EndOfEpoch(_) | Target::Nothing => Ok(None),
-            Target::Time(_) | Target::MaxTime => {
-                let time =
-                    if let Target::Time(time) = find.target { time } else { log.max_timestamp() };
-                match log.find_time(time, self.config.index_interval_bytes) {
-                    Some(work) => {
-                        return self.run(true, env, move || Finished::Found(ticket, work.run()));
-                    }
-                    None => self.no_match(),
-                }
-            }
-        };
-        env.out.answer(ticket, Answer::Found(found));
-    }
-
-    /// That nothing committed matches can be said only once the high watermark is known.
-    fn no_match(&self) -> Found {
-        if self.may_show_high_watermark() { Ok(None) } else { Err(ErrorCode::OffsetNotAvailable) }
-    }
-
-    pub(super) fn find_finished(
-        &mut self,
-        ticket: Ticket,
-        outcome: StorageResult<(Timed, Opened)>,
-        env: &mut Env,
-    ) {
-        let found = match self.adopt(outcome) {
-            Ok(_) if !matches!(self.role, Role::Leader(_)) => Err(ErrorCode::NotLeaderOrFollower),
-            Ok(timed) if timed.offset < self.high_watermark => Ok(Some(timed)),
-            Ok(_) => self.no_match(),
-            Err(error) => {
-                self.read_failed(&error, env);
-                Err(ErrorCode::KafkaStorageError)
-            }
-        };
-        env.out.answer(ticket, Answer::Found(found));
-    }
-}
-
-fn end_of_epoch(log: &Log, epoch: LeaderEpoch, current: LeaderEpoch) -> (LeaderEpoch, Offset) {
-    // The current epoch may have written nothing yet.
-    if epoch == current { (epoch, log.end()) } else { log.epochs().end_of(epoch, log.end()) }
 }
 
 /// Where a reader must cut back to, if its last batch is not in this log.

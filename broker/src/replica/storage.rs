@@ -1,14 +1,14 @@
 //! The life of a replica's log: opening, checkpoints, failure, and being refilled from a leader.
 
 use penstock_core::{ErrorCode, Millis, Offset, Uuid};
-use penstock_storage::log::{Checkpointed, Log, Opened, Prepared, Slice, Timed};
+use penstock_storage::log::{Checkpointed, Compacted, Log, Opened, Prepared, Slice, Sought};
 use penstock_storage::{Result, StorageError, partition_dir};
 
 use super::{Replica, Role};
-use crate::message::{Ticket, Work};
+use crate::message::{Find, Ticket, Work};
 use crate::shard::Env;
 
-const REOPEN_MS: Millis = 1000;
+const RETRY_MS: Millis = 1000;
 
 pub(super) enum Storage {
     /// With a time, the last try at opening it failed.
@@ -42,8 +42,10 @@ pub(crate) enum Finished {
     Opened(Result<Box<Log>>),
     Prepared(Result<Prepared>),
     Checkpointed(Result<Checkpointed>),
-    Read(Ticket, Result<(Slice, Opened)>),
-    Found(Ticket, Result<(Timed, Opened)>),
+    Compacted(Result<Box<Compacted>>),
+    /// These two with the log's layout when they started.
+    Read(Ticket, u64, Result<(Slice, Opened)>),
+    Found(Ticket, Find, u64, Result<(Sought, Opened)>),
 }
 
 impl Storage {
@@ -145,12 +147,33 @@ impl Replica {
             Finished::Checkpointed(outcome) => {
                 self.checkpoint = CheckpointState::Idle;
                 let log = self.storage.log_mut().expect("a log stays while it has jobs out");
-                outcome
-                    .map_or_else(|error| env.storage_failed(&error), |done| log.checkpointed(done));
+                match outcome {
+                    Ok(done) => log.checkpointed(done),
+                    Err(error) => {
+                        env.storage_failed(&error);
+                        self.checkpoint_retry_at = env.now.steady_ms + RETRY_MS;
+                    }
+                }
             }
-            Finished::Read(ticket, outcome) => self.read_finished(ticket, outcome, env),
-            Finished::Found(ticket, outcome) => self.find_finished(ticket, outcome, env),
+            Finished::Compacted(outcome) => self.compacted(outcome.map(|step| *step), env),
+            Finished::Read(ticket, layout, outcome) => {
+                let outcome = self.adopt(layout, outcome);
+                self.read_finished(ticket, outcome, env);
+            }
+            Finished::Found(ticket, find, layout, outcome) => {
+                let outcome = self.adopt(layout, outcome);
+                self.find_finished(ticket, find, outcome, env);
+            }
         }
+    }
+
+    /// `None` if segments were dropped or replaced meanwhile, so that the work must be done anew.
+    fn adopt<T>(&mut self, layout: u64, outcome: Result<(T, Opened)>) -> Option<Result<T>> {
+        let log = self.storage.log_mut().filter(|log| log.layout() == layout)?;
+        Some(outcome.map(|(value, opened)| {
+            log.adopt(opened);
+            value
+        }))
     }
 
     fn opened(&mut self, log: Box<Log>, env: &Env) {
@@ -167,7 +190,7 @@ impl Replica {
             return self.go_offline(error, env);
         }
         env.storage_failed(error);
-        self.storage = Storage::Closed { retry_at: Some(env.now.steady_ms + REOPEN_MS) };
+        self.storage = Storage::Closed { retry_at: Some(env.now.steady_ms + RETRY_MS) };
         self.step_down(ErrorCode::KafkaStorageError, env);
         if self.is_one_of_several_in_sync(env) {
             env.failed_replicas.push(self.id);

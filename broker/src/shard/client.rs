@@ -13,7 +13,7 @@ use super::Env;
 use crate::api::produce::{Admitted, Producing};
 use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget};
-use crate::message::{Answer, Ask, Asker, Caller, Found, Network, Report, Ticket};
+use crate::message::{Answer, Ask, Asker, Caller, Fact, Found, Network, Report, Ticket};
 
 const MAX_REQUESTS: usize = 128;
 /// Of all the produces in flight together.
@@ -161,7 +161,7 @@ impl Client {
                     found.push(find.map(|(route, find)| {
                         call.env.out.ask(route, Ticket { part, ..ticket }, Ask::Find(find));
                         missing += 1;
-                        None
+                        Fact::NoMatch
                     }));
                 }
                 State::Finding { found, missing, then }

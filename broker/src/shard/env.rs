@@ -13,6 +13,7 @@ use penstock_storage::StorageError;
 use penstock_storage::log::Log;
 
 use super::refusals::Refusals;
+use super::space::Allowance;
 use crate::message::{Content, Job, Message, Report, Work};
 use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
@@ -41,6 +42,8 @@ pub(crate) struct Env {
     pub failed_replicas: Vec<PartitionId>,
     /// What is left of the block that the controller gave this shard.
     pub producer_ids: Range<i64>,
+    /// By data directory.
+    allowances: Vec<Allowance>,
     followers_seen: BTreeMap<NodeId, Millis>,
     complaints: Complaints,
     last_connection: u64,
@@ -79,6 +82,7 @@ impl Env {
             isr_changes: Vec::new(),
             failed_replicas: Vec::new(),
             producer_ids: 0..0,
+            allowances: vec![Allowance::default(); node.config.log_dirs.len()],
             followers_seen: BTreeMap::new(),
             complaints: Complaints::default(),
             last_connection: 0,
@@ -119,6 +123,12 @@ impl Env {
             now_ms: self.now.steady_ms,
             max_lag_ms: self.node.config.replica_lag_time_max_ms,
         }
+    }
+
+    /// Fails if the data directory has no room for that many bytes.
+    pub fn take_space(&mut self, log_dir: usize, bytes: usize) -> Result<(), StorageError> {
+        let path = &self.node.config.log_dirs[log_dir];
+        self.allowances[log_dir].take(bytes, path, &self.node, self.now.steady_ms)
     }
 
     pub fn saw_follower(&mut self, node: NodeId) {

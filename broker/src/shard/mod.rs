@@ -7,6 +7,7 @@ mod client;
 mod clients;
 mod env;
 mod refusals;
+mod space;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -132,7 +132,7 @@ impl Writer {
         }
         self.length(0);
         if self.version >= 11 {
-            self.bytes.put_i32(-1);
+            self.bytes.put_i32(fetched.preferred_replica.map_or(-1, |node| node.0));
         }
         self.length(fetched.slice.records.size());
         match std::mem::take(&mut fetched.slice.records) {

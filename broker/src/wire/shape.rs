@@ -12,6 +12,8 @@ pub(crate) enum Field {
     Each(&'static Field),
     /// A structure, which in flexible versions ends with tagged fields.
     Struct(&'static [Field]),
+    /// A byte that is 1 if the field follows.
+    Maybe(&'static Field),
     /// Present only from the first version to the second.
     During(i16, i16, &'static Field),
     /// A tagged field that the codec knows. It ignores the stated size of those, so it must be true.
@@ -117,6 +119,9 @@ impl<'a> Walker<'a> {
                 return (0..self.count(length)?).try_for_each(|_| self.field(element));
             }
             Some(Field::Struct(fields)) => return self.walk(fields),
+            Some(Field::Maybe(field)) => {
+                return if self.array()? == [1] { self.field(field) } else { Ok(()) };
+            }
             Some(Field::Tag(..) | Field::During(..)) | None => 0,
         };
         self.take(size).map(drop)
@@ -178,6 +183,7 @@ pub(crate) fn invent(
         // Ones are a valid value of every type, and the default of none.
         Some(Field::Fixed(size)) => vec![1; *size],
         Some(Field::Text) => [prefix(2), vec![b'a'; length]].concat(),
+        Some(Field::Maybe(field)) => [vec![1], inner(field)].concat(),
         Some(Field::Blob) => [prefix(4), vec![7; length]].concat(),
         Some(Field::Each(element)) => {
             prefix(4).into_iter().chain((0..length).flat_map(|_| inner(element))).collect()

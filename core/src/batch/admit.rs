@@ -6,7 +6,7 @@ use super::compression::compress;
 use super::header::ATTRIBUTES;
 use super::{Batch, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress};
 use crate::settings::TopicConfig;
-use crate::{ApiError, Codec, ErrorCode};
+use crate::{ApiError, Codec, ErrorCode, Offset};
 
 /// Compressing a byte costs about this many times as much as decompressing it.
 const COMPRESSION_COST: usize = 16;
@@ -104,6 +104,7 @@ impl Admission<'_> {
             header.set_max_timestamp(max_timestamp, false);
             header.seal(&bytes);
         }
+        header.assign(Offset(0), header.leader_epoch());
         Ok(Batch { header, records: bytes })
     }
 

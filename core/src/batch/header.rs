@@ -193,6 +193,15 @@ impl Header {
         self.0[FLAGS] |= if log_append_time { LOG_APPEND_TIME } else { 0 };
     }
 
+    pub(super) fn set_record_count(&mut self, count: i32) {
+        self.set(RECORD_COUNT, count.to_be_bytes());
+    }
+
+    pub(super) fn set_delete_horizon(&mut self, wall_ms: i64) {
+        self.set(BASE_TIMESTAMP, wall_ms.to_be_bytes());
+        self.0[FLAGS] |= DELETE_HORIZON;
+    }
+
     /// Sets the length and the checksum to match `records`.
     pub(super) fn seal(&mut self, records: &[u8]) {
         self.set(LENGTH, ((HEADER_BYTES - LEADER_EPOCH + records.len()) as i32).to_be_bytes());

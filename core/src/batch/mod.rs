@@ -3,6 +3,7 @@
 mod admit;
 mod builder;
 mod compression;
+mod filter;
 mod header;
 mod records;
 #[cfg(test)]

@@ -7,6 +7,8 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub header_count: i32,
+    /// Its bytes from the offset delta on.
+    pub(super) rest: &'a [u8],
 }
 
 /// Yields each record, or once the fault that ends the walk.
@@ -46,6 +48,7 @@ fn fields<'a>(body: &mut &'a [u8]) -> Option<Record<'a>> {
     let _attributes = body.split_off_first()?;
     let record = Record {
         timestamp_delta: varlong(body, 10)?,
+        rest: body,
         offset_delta: varint(body)?,
         key: sized(body)?,
         value: sized(body)?,

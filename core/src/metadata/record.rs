@@ -47,7 +47,11 @@ pub enum Record {
     RemoveBroker(NodeId),
     CreateTopic(Arc<Topic>),
     DeleteTopic(TopicId),
-    Partitions { topic: TopicId, changed: Vec<(i32, Arc<Partition>)> },
+    /// An index one past the topic's last adds a partition.
+    Partitions {
+        topic: TopicId,
+        changed: Vec<(i32, Arc<Partition>)>,
+    },
     TopicOverrides(TopicId, Arc<Overrides>),
     BrokerOverrides(NodeId, Arc<Overrides>),
     ClusterOverrides(Arc<Overrides>),
@@ -98,14 +102,19 @@ impl Image {
     fn replace_partitions(&mut self, topic: TopicId, changed: &[(i32, Arc<Partition>)]) {
         let Some(topic) = self.topics.get_mut(&topic) else { return };
         let partitions = &mut Arc::make_mut(topic).partitions;
-        let mut moved = Vec::new();
+        let (mut moved, mut added) = (Vec::new(), Vec::new());
         for (index, new) in changed {
+            if *index as usize == partitions.len() {
+                partitions.push_back(new.clone());
+                added.push(new);
+            }
             let Some(slot) = partitions.get_mut(*index as usize) else { continue };
             let old = std::mem::replace(slot, new.clone());
             if old.replicas != new.replicas {
                 moved.push((old, new));
             }
         }
+        added.into_iter().for_each(|new| self.count(new, 1));
         for (old, new) in moved {
             self.count(&old, -1);
             self.count(new, 1);

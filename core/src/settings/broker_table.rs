@@ -17,6 +17,11 @@ pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
 const LISTENERS: Kind = Shaped("a list of NAME://HOST:PORT, with IPv6 hosts in brackets", |text| {
     parse_listeners(text).is_some()
 });
+pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
+const SELECTORS: Kind =
+    Shaped("org.apache.kafka.common.replica.RackAwareReplicaSelector", |text| {
+        text.is_empty() || text == RACK_SELECTOR
+    });
 const PROTOCOL_MAP: Kind = Shaped(
     "a list of NAME:PROTOCOL, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL as the protocol",
     |text| parse_protocol_map(text).is_some(),
@@ -157,6 +162,20 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Whether a stopping broker first hands over its leaderships."),
     row(Works, "metadata.log.max.record.bytes.between.snapshots", Long(1, LONG), "20971520",
         "How much metadata log is written between two snapshots."),
+
+    row(Works, "log.retention.check.interval.ms", Long(1, LONG), "300000",
+        "How often retention runs."),
+    row(Works, "log.initial.task.delay.ms", Long(0, LONG), "30000",
+        "How long after start retention first runs."),
+    row(Works, "log.cleaner.enable", Bool, "true", "Whether compaction runs."),
+    row(Works, "log.cleaner.backoff.ms", Long(0, LONG), "15000",
+        "How long compaction rests when it has nothing to do."),
+    row(Works, "log.cleaner.dedupe.buffer.size", Long(1, LONG), "134217728",
+        "Memory for compaction's table of keys."),
+    row(Works, "max.request.partition.size.limit", Int(1, INT), "2000",
+        "The most partitions in one page of a topic description."),
+    row(Works, "replica.selector.class", SELECTORS, "",
+        "With RackAwareReplicaSelector, consumers that set client.rack read from a replica there."),
 
     row(Refused("Penstock has no authorization yet, so every client could do everything; \
                  remove the setting if that is acceptable"),

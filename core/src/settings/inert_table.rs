@@ -12,15 +12,6 @@ const SHORT: i64 = i16::MAX as i64;
 pub(super) static SETTINGS: &[Setting] = &[
     row(Never, PROTOCOL_VERSION, Text, "3.9-IV0", "The Kafka release that Penstock answers as."),
 
-    row(NotYet, "log.retention.check.interval.ms", Long(1, LONG), "300000",
-        "How often retention runs."),
-    row(NotYet, "log.initial.task.delay.ms", Long(0, LONG), "30000",
-        "How long after start retention first runs."),
-    row(NotYet, "log.cleaner.enable", Bool, "true", "Whether compaction runs."),
-    row(NotYet, "log.cleaner.backoff.ms", Long(0, LONG), "15000",
-        "How long compaction rests when it has nothing to do."),
-    row(NotYet, "log.cleaner.dedupe.buffer.size", Long(1, LONG), "134217728",
-        "Memory for compaction's table of keys."),
     row(NotYet, "log.cleaner.io.max.bytes.per.second", Double(0.0, f64::MAX), "",
         "The disk bandwidth that compaction may use."),
 
@@ -81,9 +72,6 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(NotYet, "quota.window.size.seconds", Int(1, INT), "1", "The length of a quota's sample."),
     row(NotYet, "replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), NEVER,
         "Bytes a second moved between one broker's directories.").live(),
-    row(NotYet, "replica.selector.class", Text, "", "How a consumer's replica is chosen."),
-    row(NotYet, "max.request.partition.size.limit", Int(1, INT), "2000",
-        "The most partitions in one page of a topic description."),
 
     row(NotYet, "ssl.client.auth", OneOf(&["none", "requested", "required"]), "none",
         "Whether clients must show a certificate."),

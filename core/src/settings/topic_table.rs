@@ -1,6 +1,6 @@
 //! Every topic setting, with the broker settings that give its default.
 
-use super::setting::Effect::{Never, NotYet, Refused, Works};
+use super::setting::Effect::{Never, Refused, Works};
 use super::setting::Kind::{self, AnyOf, Bool, Double, Int, Long, OneOf, Shaped, Text};
 use super::setting::{INT, LONG, NEVER, Setting, row};
 use super::topic::ThrottledReplicas;
@@ -18,7 +18,7 @@ pub(super) fn find(name: &str) -> Option<&'static Setting> {
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(NotYet, "cleanup.policy", AnyOf(&["delete", "compact"]), "delete",
+    row(Works, "cleanup.policy", AnyOf(&["delete", "compact"]), "delete",
         "Whether old records go by age and size, by key, or both.")
         .broker(&[("log.cleanup.policy", 1)]),
     row(Works, "compression.gzip.level", Int(-1, 9), "-1",
@@ -33,7 +33,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "compression.zstd.level", Int(-131_072, 22), "3",
         "The level used when the broker compresses with zstd.")
         .broker(&[("compression.zstd.level", 1)]),
-    row(NotYet, "delete.retention.ms", Long(0, LONG), "86400000",
+    row(Works, "delete.retention.ms", Long(0, LONG), "86400000",
         "How long compaction keeps a tombstone.")
         .broker(&[("log.cleaner.delete.retention.ms", 1)]),
     row(Works, "file.delete.delay.ms", Long(0, LONG), "60000",
@@ -58,7 +58,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Never, "local.retention.ms", Long(-2, LONG), "-2",
         "Applies only to tiered storage.")
         .broker(&[("log.local.retention.ms", 1)]),
-    row(NotYet, "max.compaction.lag.ms", Long(1, LONG), NEVER,
+    row(Works, "max.compaction.lag.ms", Long(1, LONG), NEVER,
         "The longest that a record waits for compaction.")
         .broker(&[("log.cleaner.max.compaction.lag.ms", 1)]),
     row(Works, "max.message.bytes", Int(0, INT), "1048588",
@@ -82,10 +82,10 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]), "CreateTime",
         "Whether the producer or the broker dates a record.")
         .broker(&[("log.message.timestamp.type", 1)]),
-    row(NotYet, "min.cleanable.dirty.ratio", Double(0.0, 1.0), "0.5",
+    row(Works, "min.cleanable.dirty.ratio", Double(0.0, 1.0), "0.5",
         "The uncompacted share of a log at which compaction starts.")
         .broker(&[("log.cleaner.min.cleanable.ratio", 1)]),
-    row(NotYet, "min.compaction.lag.ms", Long(0, LONG), "0",
+    row(Works, "min.compaction.lag.ms", Long(0, LONG), "0",
         "How long a record is safe from compaction.")
         .broker(&[("log.cleaner.min.compaction.lag.ms", 1)]),
     row(Works, "min.insync.replicas", Int(1, i16::MAX as i64), "1",
@@ -101,10 +101,10 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Refused("Penstock has no tiered storage, so every record would stay on local disks"),
         "remote.storage.enable", Bool, "false",
         "Turns on tiered storage."),
-    row(NotYet, "retention.bytes", Long(i64::MIN, LONG), "-1",
+    row(Works, "retention.bytes", Long(i64::MIN, LONG), "-1",
         "The size at which a partition drops its oldest segments; -1 is no limit.")
         .broker(&[("log.retention.bytes", 1)]),
-    row(NotYet, "retention.ms", Long(-1, LONG), "604800000",
+    row(Works, "retention.ms", Long(-1, LONG), "604800000",
         "The age at which a segment is dropped; -1 is no limit.")
         .broker(&[
             ("log.retention.ms", 1),

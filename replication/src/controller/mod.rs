@@ -6,6 +6,7 @@ mod configs;
 mod draft;
 mod edit;
 mod elections;
+mod growth;
 mod isr;
 mod placement;
 mod policy;
@@ -133,6 +134,9 @@ impl Controller {
             }
             Request::DeleteTopics(named) => {
                 Response::Deleted(topics::delete(draft, policy, &named))
+            }
+            Request::CreatePartitions { topics, validate_only } => {
+                Response::Each(growth::grow(draft, rng, &topics, validate_only))
             }
             Request::AllocateProducerIds => {
                 let first = draft.image().next_producer_id;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
 use penstock_core::settings::validate_topic_overrides;
-use penstock_core::{ErrorCode, TopicId, Uuid};
+use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 
 use super::draft::Draft;
@@ -67,7 +67,7 @@ fn partition_count(policy: &Policy, new: &NewTopic) -> usize {
     }
 }
 
-fn check_room(image: &Image, wanted: usize) -> Outcome {
+pub(super) fn check_room(image: &Image, wanted: usize) -> Outcome {
     let held: usize = image.load.values().map(|load| load.preferred as usize).sum();
     let message = if wanted > MAX_PARTITIONS_PER_REQUEST {
         format!("One request may create {MAX_PARTITIONS_PER_REQUEST} partitions, not {wanted}.")
@@ -86,10 +86,7 @@ fn plan(image: &Image, policy: &Policy, rng: &mut fastrand::Rng, new: &NewTopic)
         true => placed(image, policy, rng, new)?,
         false => assigned(image, new)?,
     };
-    let partitions = assignments.into_iter().map(|replicas| {
-        let isr: Nodes = replicas.iter().copied().filter(|node| image.is_active(*node)).collect();
-        Arc::new(Partition { leader: isr.first().copied(), isr, replicas, ..Partition::default() })
-    });
+    let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
     let mut ids = std::iter::repeat_with(|| TopicId(Uuid::random(rng)));
     Ok(Topic {
         id: ids.find(|id| !image.topics.contains_key(id)).expect("the supply is endless"),
@@ -97,6 +94,11 @@ fn plan(image: &Image, policy: &Policy, rng: &mut fastrand::Rng, new: &NewTopic)
         overrides: Arc::new(new.overrides.clone()),
         partitions: partitions.collect(),
     })
+}
+
+pub(super) fn new_partition(image: &Image, replicas: Nodes) -> Arc<Partition> {
+    let isr: Nodes = replicas.iter().copied().filter(|node| image.is_active(*node)).collect();
+    Arc::new(Partition { leader: isr.first().copied(), isr, replicas, ..Partition::default() })
 }
 
 fn announce(image: &Image, topic: &Topic) {
@@ -180,6 +182,16 @@ fn placed(
         let message = "The number of partitions must be positive, or -1 for the default.";
         return Err(ErrorCode::InvalidPartitions.because(message));
     }
+    place(image, partitions, copies, rng)
+}
+
+pub(super) fn place(
+    image: &Image,
+    partitions: usize,
+    copies: usize,
+    rng: &mut fastrand::Rng,
+) -> Outcome<Vec<Nodes>> {
+    let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
     let brokers = image.brokers.len();
     if copies > brokers {
         return refuse(format!(
@@ -197,22 +209,34 @@ fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
         let message = "With an assignment, the partition count and replication factor must be -1.";
         return Err(ErrorCode::InvalidRequest.because(message));
     }
-    let refuse = |why: String| Err(ErrorCode::InvalidReplicaAssignment.because(why));
     let mut sorted: Vec<_> = new.assignments.iter().collect();
     sorted.sort_by_key(|(index, _)| *index);
-    for (expected, (index, replicas)) in (0..).zip(&sorted) {
-        reassignment::check_replicas(image, replicas)?;
-        if *index != expected {
-            return refuse("Partitions must be numbered from 0, with no gap or repeat.".into());
-        }
-        if replicas.len() != sorted[0].1.len() {
-            return refuse("Every partition must have the same number of replicas.".into());
-        }
-        if !replicas.iter().any(|node| image.is_active(*node)) {
-            return refuse(format!("Every broker assigned to partition {index} is fenced."));
-        }
+    if !sorted.iter().map(|(index, _)| *index).eq(0..sorted.len() as i32) {
+        let message = "Partitions must be numbered from 0, with no gap or repeat.";
+        return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
-    Ok(sorted.iter().map(|(_, replicas)| Nodes::from_slice(replicas)).collect())
+    let copies = sorted[0].1.len();
+    sorted
+        .iter()
+        .map(|(index, replicas)| check_new_partition(image, *index, replicas, copies))
+        .collect()
+}
+
+pub(super) fn check_new_partition(
+    image: &Image,
+    index: i32,
+    replicas: &[NodeId],
+    copies: usize,
+) -> Outcome<Nodes> {
+    let refuse = |why: String| Err(ErrorCode::InvalidReplicaAssignment.because(why));
+    reassignment::check_replicas(image, replicas)?;
+    if replicas.len() != copies {
+        return refuse("Every partition must have the same number of replicas.".into());
+    }
+    if !replicas.iter().any(|node| image.is_active(*node)) {
+        return refuse(format!("Every broker assigned to partition {index} is fenced."));
+    }
+    Ok(Nodes::from_slice(replicas))
 }
 
 pub(super) fn delete(

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::path::{Component, Path};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Access, Disk, DiskFile, File};
+use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
 
 /// A real disk loses whole sectors. Far smaller holes tear more, but one of a few bytes could change
@@ -242,6 +242,10 @@ impl Disk for MemoryDisk {
         state.spend_change().synced(path)?;
         state.dirs[dir].earlier.clear();
         Ok(())
+    }
+
+    fn space(&self, _: &Path) -> Result<Space> {
+        Ok(Space { total_bytes: i64::MAX as u64, free_bytes: i64::MAX as u64 })
     }
 
     fn sync_filesystem(&self, path: &Path) -> Result<()> {

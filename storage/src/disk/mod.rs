@@ -1,7 +1,8 @@
 //! The one interface that all file access passes, so that tests can tear writes, fail them, and
 //! drop what was not synced.
 //!
-//! Every call may block except [`DiskFile::read_cached`], so shards leave the rest to helpers.
+//! Every call may block except [`DiskFile::read_cached`] and [`Disk::space`], so shards leave
+//! the rest to helpers.
 
 mod memory;
 mod real;
@@ -31,6 +32,20 @@ pub enum Access {
     Create,
 }
 
+/// A filesystem's size, and what is left of it for this user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl Space {
+    /// What is kept from producers, so that checkpoints, the Raft log and a restart still work.
+    pub fn reserve_bytes(&self) -> u64 {
+        (self.total_bytes / 10).min(128 << 20)
+    }
+}
+
 pub trait Disk: Debug + Send + Sync {
     fn open(&self, path: &Path, access: Access) -> Result<File>;
     /// The names in a directory, sorted.
@@ -45,6 +60,9 @@ pub trait Disk: Debug + Send + Sync {
     fn sync_dir(&self, dir: &Path) -> Result<()>;
     /// Makes everything durable on the filesystem that holds `dir`.
     fn sync_filesystem(&self, dir: &Path) -> Result<()>;
+
+    /// Of the filesystem that holds `dir`.
+    fn space(&self, dir: &Path) -> Result<Space>;
 
     /// A whole file, or `None` if there is none.
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {

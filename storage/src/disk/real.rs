@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Access, Disk, DiskFile, File};
+use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
 
 #[derive(Debug)]
@@ -52,6 +52,19 @@ impl Disk for RealDisk {
     fn sync_filesystem(&self, dir: &Path) -> Result<()> {
         let handle = fs::File::open(dir).at("open", dir)?;
         nix::unistd::syncfs(&handle).map_err(io::Error::from).synced(dir)
+    }
+
+    fn space(&self, dir: &Path) -> Result<Space> {
+        let stats = nix::sys::statvfs::statvfs(dir).map_err(io::Error::from).at("measure", dir)?;
+        // Some filesystems have no size to tell.
+        let bytes = |blocks: u64| match stats.blocks() {
+            0 => i64::MAX as u64,
+            _ => blocks.saturating_mul(stats.fragment_size()),
+        };
+        Ok(Space {
+            total_bytes: bytes(stats.blocks()),
+            free_bytes: bytes(stats.blocks_available()),
+        })
     }
 }
 

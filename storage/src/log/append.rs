@@ -60,7 +60,7 @@ impl Log {
         self.in_flight.is_some()
     }
 
-    /// The offset that the next staged batch must start at.
+    /// Where the next staged batch starts, or later if it is a copy from a compacted log.
     pub fn assigned_end(&self) -> Offset {
         self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
     }
@@ -76,7 +76,7 @@ impl Log {
 
     /// Adds a batch, which has its offset and epoch, to the next write.
     pub fn stage(&mut self, batch: Batch, config: &TopicConfig, wall_ms: i64) {
-        assert_eq!(batch.header.base_offset(), self.assigned_end(), "offsets are dense");
+        assert!(batch.header.base_offset() >= self.assigned_end(), "offsets rise");
         let undo = self.producers.add(&batch.header, wall_ms);
         let write = self.staging(config);
         write.undo.extend(undo);
@@ -132,7 +132,7 @@ impl Log {
             if self.recent.len() == RECENT_BATCHES {
                 self.recent.pop_front();
             }
-            self.recent.push_back((header.base_offset(), active.summary.size));
+            self.recent.push_back((active.summary.end, active.summary.size));
             indexes.add(&mut active.summary, header, staged.interval_bytes);
             self.epoch_file_is_stale |=
                 self.epochs.add(header.leader_epoch(), header.base_offset());

@@ -9,12 +9,13 @@ use penstock_core::Offset;
 use serde::{Deserialize, Serialize};
 
 use super::Log;
+use super::compaction::{Progress, draft_path};
 use super::prepare::sync_segments;
 use crate::disk::{Disk, SharedDisk, parent};
 use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Tails};
 use crate::producers::Producers;
-use crate::segment::Summary;
+use crate::segment::{self, Summary};
 use crate::{Result, partition_dir, sealed};
 
 pub const FILE_NAME: &str = "penstock.checkpoint";
@@ -32,6 +33,7 @@ pub struct Stored {
     pub segments: Vec<(Summary, Fingerprint)>,
     pub epochs: Epochs,
     pub producers: Producers,
+    pub compaction: Progress,
 }
 
 impl Stored {
@@ -49,13 +51,26 @@ pub struct Checkpoint {
     tails: Vec<(Offset, Tails)>,
     unsynced_segments: Vec<Offset>,
     is_first: bool,
+    /// What is to be done once it is in place: a draft to rename, and segments to remove.
+    swap: Option<Offset>,
+    obsolete: Vec<Offset>,
     outcome: Checkpointed,
+}
+
+/// How far a checkpoint has the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Marks {
+    pub start: Offset,
+    pub recovery_point: Offset,
+    pub high_watermark: Offset,
+    pub compaction: Progress,
 }
 
 #[derive(Debug)]
 pub struct Checkpointed {
-    recovery_point: Offset,
-    high_watermark: Offset,
+    marks: Marks,
+    layout: u64,
+    removed: usize,
     named: Offset,
     fingerprints: Vec<(Offset, Fingerprint)>,
 }
@@ -63,9 +78,26 @@ pub struct Checkpointed {
 impl Log {
     pub fn needs_checkpoint(&self, high_watermark: Offset) -> bool {
         let unstored = |base: &Offset| self.segments[self.segment_at(*base)].has_unstored_entries();
-        self.checkpointed.0 != self.end()
-            || self.checkpointed.1 < high_watermark
+        self.checkpointed != self.marks(high_watermark)
+            || !self.obsolete.is_empty()
             || self.held.iter().any(unstored)
+    }
+
+    /// Whether records or files wait for a checkpoint to be gone for good.
+    pub fn needs_checkpoint_soon(&self) -> bool {
+        self.checkpointed.start != self.start
+            || self.swapping.is_some()
+            || !self.obsolete.is_empty()
+    }
+
+    fn marks(&self, high_watermark: Offset) -> Marks {
+        let high_watermark = high_watermark.max(self.checkpointed.high_watermark).max(self.start);
+        Marks {
+            start: self.start,
+            recovery_point: self.end(),
+            high_watermark: high_watermark.min(self.end()),
+            compaction: self.compaction,
+        }
     }
 
     /// A checkpoint at the written end. Appends may go on while it runs, but none may be in
@@ -84,10 +116,11 @@ impl Log {
             }
             segments.push((segment.summary, stored));
         }
-        let recovery_point = self.end();
-        let high_watermark = high_watermark.max(self.checkpointed.1).min(recovery_point);
+        let marks = self.marks(high_watermark);
+        let Marks { start, recovery_point, high_watermark, compaction } = marks;
         let stored = Stored {
-            log_start: self.start(),
+            log_start: start,
+            compaction,
             recovery_point,
             high_watermark,
             segments,
@@ -102,15 +135,27 @@ impl Log {
             tails,
             unsynced_segments: self.unsynced_segments(recovery_point),
             is_first: self.named.is_none(),
-            outcome: Checkpointed { recovery_point, high_watermark, named, fingerprints },
+            swap: self.swapping,
+            obsolete: self.obsolete.clone(),
+            outcome: Checkpointed {
+                marks,
+                layout: self.layout,
+                removed: self.obsolete.len(),
+                named,
+                fingerprints,
+            },
         }
     }
 
     pub fn checkpointed(&mut self, done: Checkpointed) {
-        self.checkpointed = (done.recovery_point, done.high_watermark);
-        self.synced_end = self.synced_end.max(done.recovery_point);
+        self.checkpointed = done.marks;
+        self.synced_end = self.synced_end.max(done.marks.recovery_point);
+        self.obsolete.drain(..done.removed);
+        self.swapping.take_if(|_| done.marks.compaction.serial == self.compaction.serial);
         self.named = self.named.max(Some(done.named));
-        for (base, fingerprint) in done.fingerprints {
+        // Otherwise the next checkpoint writes the same entries again.
+        let is_current = done.layout == self.layout;
+        for (base, fingerprint) in done.fingerprints.into_iter().filter(|_| is_current) {
             let at = self.segment_at(base);
             self.segments[at].stored = fingerprint;
         }
@@ -124,6 +169,20 @@ impl Checkpoint {
         sync_segments(disk, &self.dir, &self.unsynced_segments)?;
         partition_dir::sync_names(disk, &self.dir, self.is_first)?;
         disk.replace(&self.dir.join(FILE_NAME), &self.contents)?;
+        self.finish()
+    }
+
+    /// Recovery does the same, if a crash comes first.
+    fn finish(self) -> Result<Checkpointed> {
+        if let Some(base) = self.swap {
+            let draft = draft_path(&self.dir, base, self.outcome.marks.compaction.serial);
+            match self.disk.rename(&draft, &segment::path(&self.dir, base, segment::LOG)) {
+                // An earlier try got this far.
+                Err(error) if error.is_not_found() => {}
+                other => other?,
+            }
+        }
+        self.obsolete.iter().try_for_each(|base| segment::remove(&*self.disk, &self.dir, *base))?;
         Ok(self.outcome)
     }
 
@@ -144,7 +203,7 @@ impl Checkpoint {
             disk.rename(&one.dir.join(DRAFT_NAME), &one.dir.join(FILE_NAME))?;
         }
         sync()?;
-        Ok(all.into_iter().map(|one| one.outcome).collect())
+        all.into_iter().map(Self::finish).collect()
     }
 
     fn write_indexes(&self) -> Result<()> {

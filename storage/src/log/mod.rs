@@ -6,9 +6,11 @@
 
 mod append;
 mod checkpoint;
+mod compaction;
 mod prepare;
 mod read;
 mod recovery;
+mod retention;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
@@ -23,9 +25,10 @@ use penstock_core::Offset;
 pub use append::{Write, WriteError};
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint::{FILE_NAME as CHECKPOINT_FILE, Stored};
+pub use compaction::{Compacted, Compaction, CompactionLimits};
 pub use prepare::{Prepare, Prepared};
 pub use read::{ColdRead, Read, Records, Slice, Wanted};
-pub use time_lookup::{TimeLookup, Timed};
+pub use time_lookup::{Sought, TimeLookup, Timed};
 
 use crate::Result;
 use crate::disk::{Access, File, SharedDisk};
@@ -41,14 +44,17 @@ const OPEN_CLOSED_SEGMENTS: usize = 4;
 pub struct Log {
     disk: SharedDisk,
     dir: Arc<Path>,
-    /// Never empty. The last is the active one.
+    /// No record below it is served. It may lie inside the first segment.
+    start: Offset,
+    /// Never empty. Each starts where the one before ends. The last is the active one.
     segments: Vec<Segment>,
     /// The bases of those that hold a file or indexes, the longest held first.
     held: Vec<Offset>,
     epochs: Epochs,
     epoch_file_is_stale: bool,
     producers: Producers,
-    /// Where the active segment's last batches start, so that tail readers need no look-up.
+    /// For the active segment's last batches, the log's end before each and its position, so that
+    /// tail readers need no look-up.
     recent: VecDeque<(Offset, u32)>,
     in_flight: Option<append::InFlight>,
     /// A failed write may have left bytes past the active segment's end.
@@ -58,8 +64,15 @@ pub struct Log {
     synced_end: Offset,
     /// The newest segment whose name is durable.
     named: Option<Offset>,
-    /// The stored recovery point and high watermark.
-    checkpointed: (Offset, Offset),
+    checkpointed: checkpoint::Marks,
+    /// The active segment is to be closed, so that retention or compaction can get at it.
+    wants_roll: bool,
+    compaction: compaction::Progress,
+    /// A rewritten segment that is still under its draft name, and so must stay open.
+    swapping: Option<Offset>,
+    /// Segments whose files the next checkpoint removes.
+    obsolete: Vec<Offset>,
+    layout: u64,
 }
 
 #[derive(Debug)]
@@ -138,7 +151,13 @@ impl Log {
     }
 
     pub fn start(&self) -> Offset {
-        self.segments[0].summary.base
+        self.start
+    }
+
+    /// Changes when segments are dropped or replaced. What a helper read under an earlier layout,
+    /// an error included, means nothing.
+    pub fn layout(&self) -> u64 {
+        self.layout
     }
 
     /// The offset after the last batch whose write has completed.
@@ -153,7 +172,7 @@ impl Log {
 
     /// The high watermark at the last checkpoint.
     pub fn stored_high_watermark(&self) -> Offset {
-        self.checkpointed.1
+        self.checkpointed.high_watermark
     }
 
     pub fn epochs(&self) -> &Epochs {
@@ -179,7 +198,7 @@ impl Log {
 
     fn segment_at(&self, base: Offset) -> usize {
         let found = self.segments.binary_search_by_key(&base, |segment| segment.summary.base);
-        found.expect("segments go only while no work on them is out")
+        found.expect("work done under an earlier layout is discarded")
     }
 
     fn opener(&self, at: usize, interval_bytes: u32) -> Opener {
@@ -223,7 +242,9 @@ impl Log {
         let mut held = std::mem::take(&mut self.held);
         held.retain(|base| {
             let at = self.segment_at(*base);
-            !goes(&mut self.segments[at]) || self.segments[at].release()
+            self.swapping == Some(*base)
+                || !goes(&mut self.segments[at])
+                || self.segments[at].release()
         });
         self.held = held;
         if self.active().file.is_none() {

@@ -54,7 +54,8 @@ impl Log {
     ) -> Option<Prepare> {
         let active = self.active();
         let summary = &active.summary;
-        let roll = next.is_some_and(|next| self.must_roll(summary, next, config, wall_ms));
+        let roll = (self.wants_roll && summary.size > 0)
+            || next.is_some_and(|next| self.must_roll(summary, next, config, wall_ms));
         let may_sync = flush || config.flush_messages < i64::MAX;
         let barrier = may_sync
             && (roll || self.named != Some(summary.base) || self.synced_end < summary.base);
@@ -77,12 +78,12 @@ impl Log {
 
     /// Whether a [`Prepare`] has something to tidy even if no write follows.
     pub fn is_untidy(&self) -> bool {
-        self.epoch_file_is_stale
+        self.epoch_file_is_stale || (self.wants_roll && self.active().summary.size > 0)
     }
 
     /// After a failed [`Prepare`], so that an idle log does not try again and again.
     pub fn give_up_tidying(&mut self) {
-        self.epoch_file_is_stale = false;
+        (self.epoch_file_is_stale, self.wants_roll) = (false, false);
     }
 
     /// The segments below `end` that hold unsynced batches.
@@ -108,7 +109,8 @@ impl Log {
         if active.first_timestamp >= 0 {
             age = age.max(next.max_timestamp().saturating_sub(active.first_timestamp));
         }
-        let records = active.end - active.base + i64::from(next.last_offset_delta());
+        let records =
+            (active.end + next.last_offset_delta().into()).max(next.last_offset()) - active.base;
         let indexes = self.active().indexes.as_ref();
         active.size as usize + next.size() > config.segment_bytes as usize
             || age > config.segment_ms - self.jitter_ms(active, config)
@@ -145,7 +147,7 @@ impl Log {
         }
         self.segments.push(Segment::new(next.summary, Fingerprint::default()));
         self.recent.clear();
-        self.written_back = 0;
+        (self.written_back, self.wants_roll) = (0, false);
         self.adopt(next);
     }
 }
@@ -185,6 +187,10 @@ pub(super) fn create_segment(disk: &dyn Disk, dir: &Path, summary: Summary) -> R
 pub(super) fn sync_segments(disk: &dyn Disk, dir: &Path, bases: &[Offset]) -> Result<()> {
     bases.iter().try_for_each(|base| {
         let path = segment::path(dir, *base, segment::LOG);
-        disk.open(&path, Access::Read)?.sync().synced(&path)
+        match disk.open(&path, Access::Read) {
+            // Retention got there first.
+            Err(error) if error.is_not_found() => Ok(()),
+            file => file?.sync().synced(&path),
+        }
     })
 }

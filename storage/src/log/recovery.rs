@@ -10,6 +10,8 @@ use std::path::Path;
 use penstock_core::settings::TopicConfig;
 use penstock_core::{Offset, TopicId};
 
+use super::checkpoint::Marks;
+use super::compaction::{DRAFT, draft_path};
 use super::prepare::create_segment;
 use super::{Log, Segment, Stored};
 use crate::disk::{Access, DiskFile, SharedDisk};
@@ -21,6 +23,8 @@ struct Recovery<'a> {
     log: Log,
     names: Vec<String>,
     interval_bytes: u32,
+    /// A follower of a compacted topic copies batches with gaps between them.
+    allows_gaps: bool,
     wall_ms: i64,
     /// Set if the checkpoint is unreadable: then nobody knows what may be cut.
     lost_checkpoint: Option<&'a StorageError>,
@@ -36,7 +40,6 @@ impl Log {
         wall_ms: i64,
     ) -> Result<Self> {
         partition_dir::claim(&*disk, dir, topic)?;
-        let names = disk.list(dir)?;
         let (stored, lost_checkpoint) = match Stored::read(&*disk, dir) {
             Err(error @ StorageError::Damaged { .. }) => {
                 tracing::warn!("{error}; reading the whole log instead");
@@ -44,10 +47,19 @@ impl Log {
             }
             other => (other?, None),
         };
-        let log = Self::at_checkpoint(disk, dir, stored);
+        let has_checkpoint = stored.is_some();
+        let mut log = Self::at_checkpoint(disk, dir, stored);
+        let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
         let interval_bytes = config.index_interval_bytes;
         let lost_checkpoint = lost_checkpoint.as_ref();
-        let mut recovery = Recovery { log, names, interval_bytes, wall_ms, lost_checkpoint };
+        let mut recovery = Recovery {
+            log,
+            names,
+            allows_gaps: config.compact,
+            interval_bytes,
+            wall_ms,
+            lost_checkpoint,
+        };
         recovery.check_stored_segments()?;
         recovery.read_tail()?;
         let mut log = recovery.log;
@@ -72,6 +84,7 @@ impl Log {
         let mut log = Self {
             disk,
             dir: dir.into(),
+            start: Offset(0),
             segments: Vec::new(),
             held: Vec::new(),
             epochs: Default::default(),
@@ -83,7 +96,12 @@ impl Log {
             written_back: 0,
             synced_end: Offset(0),
             named: None,
-            checkpointed: (Offset(0), Offset(0)),
+            checkpointed: Marks::default(),
+            wants_roll: false,
+            compaction: Default::default(),
+            swapping: None,
+            obsolete: Vec::new(),
+            layout: 0,
         };
         if let Some(stored) = stored {
             let segments = stored.segments.into_iter();
@@ -91,9 +109,42 @@ impl Log {
             (log.epochs, log.producers) = (stored.epochs, stored.producers);
             log.synced_end = stored.recovery_point;
             log.named = log.segments.last().map(|last| last.summary.base);
-            log.checkpointed = (stored.recovery_point, stored.high_watermark);
+            let Stored { log_start: start, recovery_point, high_watermark, compaction, .. } =
+                stored;
+            (log.start, log.compaction) = (start, compaction);
+            log.checkpointed = Marks { start, recovery_point, high_watermark, compaction };
         }
         log
+    }
+
+    /// Renames the draft that the checkpoint made current, and removes the files that it left
+    /// behind. Returns the directory's names after that.
+    fn finish_checkpoint(&self) -> Result<Vec<String>> {
+        let (names, mut has_changed) = (self.disk.list(&self.dir)?, false);
+        for name in &names {
+            let Some((base, extension)) = segment::parse_name(name) else { continue };
+            let path = self.dir.join(name);
+            let is_listed =
+                self.segments.binary_search_by_key(&base, |one| one.summary.base).is_ok();
+            if is_listed && path == draft_path(&self.dir, base, self.compaction.serial) {
+                self.disk.rename(&path, &segment::path(&self.dir, base, segment::LOG))?;
+            } else if extension.ends_with(DRAFT) || (!is_listed && base < self.synced_end) {
+                self.disk.remove(&path)?;
+            } else {
+                continue;
+            }
+            has_changed = true;
+        }
+        if has_changed { self.disk.list(&self.dir) } else { Ok(names) }
+    }
+
+    /// With no checkpoint, the log starts where its first segment does.
+    fn start_from_files(&mut self) -> Result<Vec<String>> {
+        let names = self.disk.list(&self.dir)?;
+        let mut files = names.iter().filter_map(|name| segment::parse_name(name));
+        self.start = files.find(|file| file.1 == segment::LOG).map_or(Offset(0), |file| file.0);
+        self.synced_end = self.start;
+        Ok(names)
     }
 }
 
@@ -195,7 +246,8 @@ impl Recovery<'_> {
         while u64::from(summary.size) < size {
             let header = cursor.header(summary.size)?;
             // The checksum does not cover these two.
-            if header.base_offset() != summary.end
+            let gap = header.base_offset() - summary.end;
+            if !(0..=if self.allows_gaps { i32::MAX.into() } else { 0 }).contains(&gap)
                 || header.leader_epoch() < self.log.epochs.latest()
             {
                 let (offset, epoch) = (header.base_offset(), header.leader_epoch());
@@ -215,7 +267,7 @@ impl Recovery<'_> {
         let cause = format!("the log before it ends at offset {end}");
         self.refuse_to_cut_blind(&path, &cause)?;
         tracing::warn!("removed {}, which was never synced: {cause}", path.display());
-        self.log.remove_segment_files(base)
+        segment::remove(&*self.log.disk, &self.log.dir, base)
     }
 
     fn refuse_to_cut_blind(&self, path: &Path, fault: &dyn std::fmt::Display) -> Result<()> {

@@ -14,20 +14,20 @@ use crate::disk::{Disk, MemoryDisk};
 use crate::producers::Verdict;
 use crate::{StorageError, partition_dir};
 
-const DIR: &str = "data/events-0";
+pub(super) const DIR: &str = "data/events-0";
 const TOPIC: TopicId = TopicId(Uuid([7; 16]));
 
-struct Rig {
-    disk: MemoryDisk,
-    config: TopicConfig,
-    log: Log,
+pub(super) struct Rig {
+    pub disk: MemoryDisk,
+    pub config: TopicConfig,
+    pub log: Log,
     /// What the log should hold.
     batches: Vec<Batch>,
     epoch: i32,
-    wall_ms: i64,
+    pub wall_ms: i64,
 }
 
-fn open(disk: &MemoryDisk, config: &TopicConfig) -> Result<Log> {
+pub(super) fn open(disk: &MemoryDisk, config: &TopicConfig) -> Result<Log> {
     Log::open(Arc::new(disk.clone()), DIR.as_ref(), TOPIC, config, 0)
 }
 
@@ -41,7 +41,7 @@ fn batch(rng: &mut fastrand::Rng, sequence: i32) -> Batch {
 }
 
 impl Rig {
-    fn new(segment_bytes: u32) -> Self {
+    pub fn new(segment_bytes: u32) -> Self {
         let config = TopicConfig { segment_bytes, index_interval_bytes: 200, ..Default::default() };
         let disk = MemoryDisk::default();
         disk.create_dir("data".as_ref()).unwrap();
@@ -50,7 +50,7 @@ impl Rig {
         Self { disk, config, log, batches: Vec::new(), epoch: 0, wall_ms: 0 }
     }
 
-    fn write(&mut self, mut batch: Batch) -> Result<()> {
+    pub fn write(&mut self, mut batch: Batch) -> Result<()> {
         let (log, config) = (&mut self.log, &self.config);
         batch.header.assign(log.end(), LeaderEpoch(self.epoch));
         while let Some(work) = log.prepare(Some(&batch.header), config, false, self.wall_ms) {
@@ -72,7 +72,7 @@ impl Rig {
         })
     }
 
-    fn checkpoint(&mut self) -> Result<()> {
+    pub fn checkpoint(&mut self) -> Result<()> {
         self.log.checkpointed(self.log.checkpoint(Offset(0)).run()?);
         Ok(())
     }
@@ -90,7 +90,7 @@ impl Rig {
         self.check();
     }
 
-    fn read(&mut self, wanted: Wanted) -> Slice {
+    pub fn read(&mut self, wanted: Wanted) -> Slice {
         match self.log.read(wanted, 200).unwrap() {
             Read::Ready(slice) => slice,
             Read::Cold(work) => {
@@ -117,13 +117,23 @@ impl Rig {
         assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
     }
 
+    fn find_time(&self, timestamp: i64) -> Option<Timed> {
+        let mut from = Offset(0);
+        loop {
+            match self.log.find_time(timestamp, from, 200)?.run().unwrap().0 {
+                Sought::Found(found) => return Some(found),
+                Sought::TryFrom(offset) => from = offset,
+            }
+        }
+    }
+
     fn file(&self, base: i64, extension: &str) -> File {
         let path = segment::path(DIR.as_ref(), Offset(base), extension);
         self.disk.open(&path, Access::Write).unwrap()
     }
 }
 
-fn first_at_or_after(batches: &[Batch], timestamp: i64) -> Option<(i64, i64)> {
+fn first_at_or_after(batches: &[Batch], start: Offset, timestamp: i64) -> Option<(i64, i64)> {
     let records = batches.iter().flat_map(|Batch { header, records }| {
         let (codec, mut scratch) = (header.codec().unwrap(), Vec::new());
         let plain =
@@ -132,7 +142,7 @@ fn first_at_or_after(batches: &[Batch], timestamp: i64) -> Option<(i64, i64)> {
         let stamps: Vec<_> = stamps.map(|delta| header.timestamp_at(delta)).collect();
         (header.base_offset().0..).zip(stamps)
     });
-    records.into_iter().find(|record| record.1 >= timestamp)
+    records.into_iter().find(|record| record.0 >= start.0 && record.1 >= timestamp)
 }
 
 proptest! {
@@ -174,10 +184,10 @@ proptest! {
         rig.append(rng, 60).unwrap();
         rig.log = rig.log.truncate(Offset(rng.i64(..100).max(40)), &rig.config, 0).unwrap();
         rig.batches.retain(|batch| batch.header.base_offset() < rig.log.end());
+        rig.log.advance_start(Offset(rng.i64(0..40)));
         for timestamp in (0..20).map(|_| rng.i64(900..1010)).chain([0]) {
-            let found = rig.log.find_time(timestamp, 200).map(|work| work.run().unwrap().0);
-            let found = found.map(|found| (found.offset.0, found.timestamp));
-            prop_assert_eq!(found, first_at_or_after(&rig.batches, timestamp));
+            let found = rig.find_time(timestamp).map(|found| (found.offset.0, found.timestamp));
+            prop_assert_eq!(found, first_at_or_after(&rig.batches, rig.log.start(), timestamp));
         }
     }
 
@@ -344,4 +354,50 @@ fn an_idle_log_holds_no_file_and_no_index() {
     rig.log.release(false);
     assert_eq!((rig.log.held_segments(), rig.log.recent.capacity()), (0, 0));
     rig.check();
+}
+
+#[test]
+fn retention_goes_by_size_or_age_and_never_past_the_high_watermark() {
+    let mut rig = Rig::new(1000);
+    for timestamp in [10, 20, i64::MAX, 40] {
+        rig.wall_ms += 100;
+        let builder = BatchBuilder::default().record(timestamp, None, Some(&[0; 700]));
+        rig.write(builder.build(Codec::None)).unwrap();
+    }
+    let size = rig.log.size() / 4;
+    let expired = |retention_bytes, retention_ms, high_watermark, wall_ms| {
+        let config = TopicConfig { retention_bytes, retention_ms, ..rig.config.clone() };
+        rig.log.expired_below(&config, Offset(high_watermark), wall_ms).0
+    };
+    assert_eq!(expired(None, None, 4, i64::MAX), 0);
+    assert_eq!([2 * size, 2 * size + 1].map(|bytes| expired(Some(bytes), None, 4, 0)), [2, 1]);
+    assert_eq!(expired(Some(0), None, 3, 0), 3);
+    // The third is dated far ahead, and counts from when the fourth was begun.
+    let by_age = [1010, 1011, 1400, 1401].map(|now| expired(None, Some(1000), 4, now));
+    assert_eq!(by_age, [0, 1, 2, 4]);
+}
+
+#[test]
+fn a_crash_at_any_step_of_dropping_or_restarting_leaves_the_old_log_or_the_new() {
+    for (steps, restarts) in (0..60).flat_map(|steps| [(steps, false), (steps, true)]) {
+        let (rng, mut rig) = (&mut fastrand::Rng::with_seed(steps), Rig::new(2000));
+        rig.append(rng, 30).unwrap();
+        rig.checkpoint().unwrap();
+        let (end, start) = (rig.log.end(), rig.batches[20].header.base_offset());
+        let new = if restarts { (end + 5, end + 5) } else { (start, end) };
+        rig.disk.fail_after(Some(steps));
+        let is_done = if restarts {
+            rig.log.restart_at(end + 5, 0).is_ok()
+        } else {
+            assert!(rig.log.advance_start(start) && rig.log.drop_hidden_segments());
+            rig.checkpoint().is_ok()
+        };
+        rig.disk.lose_power(rng);
+        let log = open(&rig.disk, &rig.config).unwrap();
+        let found = (log.start(), log.end());
+        assert!(found == new || (!is_done && found == (Offset(0), end)), "{found:?}");
+        let is_log = |name: &&String| name.ends_with(".log");
+        let files = rig.disk.list(DIR.as_ref()).unwrap();
+        assert_eq!(files.iter().filter(is_log).count(), log.segments.len());
+    }
 }

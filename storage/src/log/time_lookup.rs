@@ -6,7 +6,8 @@ use penstock_core::batch::{Header, Records, decompress};
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Opened, Opener};
-use crate::segment::{self, Cursor, Wait};
+use crate::index::Indexes;
+use crate::segment::{Cursor, Summary, Wait};
 use crate::{AtPath, Result};
 
 const READ_AHEAD_BYTES: usize = 16 << 10;
@@ -15,6 +16,7 @@ const READ_AHEAD_BYTES: usize = 16 << 10;
 pub struct TimeLookup {
     opener: Opener,
     timestamp: i64,
+    from: Offset,
     start: Option<u32>,
 }
 
@@ -25,53 +27,78 @@ pub struct Timed {
     pub leader_epoch: LeaderEpoch,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sought {
+    Found(Timed),
+    /// The segment's late records all lie below the log's start, so the search goes on from here.
+    TryFrom(Offset),
+}
+
 impl Log {
     /// The greatest timestamp in the log, or -1.
     pub fn max_timestamp(&self) -> i64 {
         self.segments.iter().map(|segment| segment.summary.newest.0).max().unwrap_or(-1)
     }
 
-    /// `None` if no record is that late.
-    pub fn find_time(&self, timestamp: i64, interval_bytes: u32) -> Option<TimeLookup> {
-        let timestamp = timestamp.max(0);
-        let at = self.segments.iter().position(|segment| segment.summary.newest.0 >= timestamp)?;
-        let (base, indexes) = (self.segments[at].summary.base, &self.segments[at].indexes);
-        let start = indexes.as_ref().map(|indexes| indexes.position_before_time(base, timestamp));
-        Some(TimeLookup { opener: self.opener(at, interval_bytes), timestamp, start })
+    /// Looks in the first segment that may have such a record at or after `from`, if one may.
+    pub fn find_time(
+        &self,
+        timestamp: i64,
+        from: Offset,
+        interval_bytes: u32,
+    ) -> Option<TimeLookup> {
+        let (timestamp, from) = (timestamp.max(0), from.max(self.start));
+        let may_have = |summary: &Summary| summary.newest.0 >= timestamp && summary.end > from;
+        let at = self.segments.iter().position(|segment| may_have(&segment.summary))?;
+        let mut lookup =
+            TimeLookup { opener: self.opener(at, interval_bytes), timestamp, from, start: None };
+        lookup.start = self.segments[at].indexes.as_ref().map(|indexes| lookup.start_in(indexes));
+        Some(lookup)
     }
 }
 
 impl TimeLookup {
-    pub fn run(self) -> Result<(Timed, Opened)> {
+    fn start_in(&self, indexes: &Indexes) -> u32 {
+        let base = self.opener.summary.base;
+        indexes
+            .position_before_time(base, self.timestamp)
+            .max(indexes.position_before(base, self.from))
+    }
+
+    pub fn run(self) -> Result<(Sought, Opened)> {
         let opened = self.opener.run()?;
-        let loaded = (opened.indexes.as_ref())
-            .map(|indexes| indexes.position_before_time(opened.summary.base, self.timestamp));
+        let loaded = opened.indexes.as_ref().map(|indexes| self.start_in(indexes));
         let start = self.start.or(loaded).expect("the log or the opener has the indexes");
         let found = self.scan(&opened, start).at("read", &self.opener.path())?;
-        Ok((found, opened))
+        Ok((found.map_or(Sought::TryFrom(opened.summary.end), Sought::Found), opened))
     }
 
-    fn scan(&self, opened: &Opened, start: u32) -> io::Result<Timed> {
+    fn scan(&self, opened: &Opened, mut start: u32) -> io::Result<Option<Timed>> {
         let size = opened.summary.size;
         let mut cursor = Cursor::new(&*opened.file, size, READ_AHEAD_BYTES, Wait::Allowed);
-        let (position, header) = cursor
-            .find(start, |header| header.max_timestamp() >= self.timestamp)?
-            .ok_or_else(|| segment::damage(start, "no batch leads to the time"))?;
-        let records = cursor.records(position, &header)?;
-        self.within(&header, records)
-            .ok_or_else(|| segment::damage(position, "no record has its batch's max timestamp"))
+        let may_have = |header: &Header| {
+            header.max_timestamp() >= self.timestamp && header.last_offset() >= self.from
+        };
+        while let Some((position, header)) = cursor.find(start, may_have)? {
+            if let found @ Some(_) = self.within(&header, cursor.records(position, &header)?)? {
+                return Ok(found);
+            }
+            start = position + header.size() as u32;
+        }
+        Ok(None)
     }
 
-    fn within(&self, header: &Header, records: &[u8]) -> Option<Timed> {
-        let mut scratch = Vec::new();
+    fn within(&self, header: &Header, records: &[u8]) -> io::Result<Option<Timed>> {
+        let (codec, mut scratch) = (header.codec().ok_or(io::ErrorKind::Unsupported)?, Vec::new());
         // What the batch may decompress to was bounded when it was admitted.
-        let plain = decompress(header.codec()?, records, i32::MAX as usize, &mut scratch).ok()?;
+        let plain = decompress(codec, records, i32::MAX as usize, &mut scratch)
+            .map_err(io::Error::other)?;
         let mut timed =
             Records::new(plain).map_while(std::result::Result::ok).map(|record| Timed {
                 offset: header.base_offset() + record.offset_delta.into(),
                 timestamp: header.timestamp_at(record.timestamp_delta),
                 leader_epoch: header.leader_epoch(),
             });
-        timed.find(|record| record.timestamp >= self.timestamp)
+        Ok(timed.find(|record| record.timestamp >= self.timestamp && record.offset >= self.from))
     }
 }

@@ -19,6 +19,12 @@ impl Log {
         if offset >= self.end() {
             return Ok(self);
         }
+        if offset < self.first_offset() {
+            return self.restart_at(offset, wall_ms);
+        }
+        if self.needs_checkpoint_soon() {
+            self.checkpointed(self.checkpoint(self.start).run()?);
+        }
         let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
         self.adopt(self.opener(at, config.index_interval_bytes).run()?);
         let base = self.segments[at].summary.base;
@@ -30,15 +36,20 @@ impl Log {
         self.epochs.truncate(end);
         self.producers.truncate(end);
         self.synced_end = self.synced_end.min(end);
+        self.start = self.start.min(end);
+        self.compaction.compacted_to = self.compaction.compacted_to.min(end);
         self.named = self.named.min(Some(base));
         self.checkpointed(self.checkpoint(self.start()).run()?);
 
-        later.into_iter().rev().try_for_each(|base| self.remove_segment_files(base))?;
+        later
+            .into_iter()
+            .rev()
+            .try_for_each(|base| segment::remove(&*self.disk, &self.dir, base))?;
         let file = self.active().file.clone().expect("the segment was opened");
         file.set_size(size.into()).at("cut", &path)?;
         file.sync().synced(&path)?;
         if size == 0 {
-            self.remove_segment_files(base)?;
+            segment::remove(&*self.disk, &self.dir, base)?;
         }
         // The old segments must be gone for good before a new one can lead up to them.
         self.disk.sync_dir(&self.dir)?;
@@ -57,10 +68,24 @@ impl Log {
         Ok(self)
     }
 
-    pub(super) fn remove_segment_files(&self, base: Offset) -> Result<()> {
-        [segment::LOG, segment::OFFSET_INDEX, segment::TIME_INDEX]
-            .iter()
-            .try_for_each(|extension| self.disk.remove(&segment::path(&self.dir, base, extension)))
+    /// Empties the log and has it go on from `offset`, which lies outside it. This blocks, as
+    /// [`truncate`](Self::truncate) does.
+    pub fn restart_at(mut self, offset: Offset, wall_ms: i64) -> Result<Self> {
+        assert!(!(self.first_offset()..=self.end()).contains(&offset), "no file has that name");
+        let empty = Segment::new(Summary::empty(offset, wall_ms), Fingerprint::default());
+        let old = std::mem::replace(&mut self.segments, vec![empty]);
+        // A segment still under its draft name is removed by the next start.
+        self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
+        (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
+        (self.start, self.synced_end, self.written_back, self.needs_trim) =
+            (offset, offset, 0, false);
+        (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);
+        self.checkpointed(self.checkpoint(offset).run()?);
+        self.disk.sync_dir(&self.dir)?;
+        self.adopt(create_segment(&*self.disk, &self.dir, self.active().summary)?);
+        self.disk.sync_dir(&self.dir)?;
+        (self.named, self.epoch_file_is_stale) = (Some(offset), true);
+        Ok(self)
     }
 }
 

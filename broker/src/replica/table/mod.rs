@@ -1,6 +1,8 @@
 //! A shard's replicas, and what they share: timers, the descriptor budget, the checkpoint line and
 //! the names of directories on their way out. An idle replica is in none of the lists.
 
+mod chores;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -19,10 +21,6 @@ use crate::fetcher::Fetchers;
 use crate::message::{Answer, Ask, Change, Fetched, Report, Ticket, Work};
 use crate::shard::Env;
 
-/// A segment that nobody uses from one sweep to the next is closed.
-const SWEEP_MS: Millis = 15_000;
-const EXPIRE_PRODUCERS_MS: Millis = 600_000;
-
 #[derive(Default)]
 pub(crate) struct Replicas {
     entries: SlotMap<Slot, Entry>,
@@ -38,9 +36,10 @@ pub(crate) struct Replicas {
     /// How many directories of each name are still to be moved out of the way, and who waits.
     retiring: BTreeMap<OsString, (usize, Vec<Slot>)>,
     trash: BTreeSet<(Millis, PathBuf)>,
-    next_sweep: Millis,
-    next_checkpoints: Millis,
-    next_expiry: Millis,
+    /// Those due for compaction, the most pressing last. One is compacted at a time.
+    compaction_line: Vec<Slot>,
+    compacting: Option<Slot>,
+    chores: chores::Due,
 }
 
 struct Entry {
@@ -75,7 +74,7 @@ impl Replicas {
         match change {
             Change::Add(id, dir) => {
                 let slot = self.entries.insert_with_key(|slot| Entry {
-                    replica: Replica::new(slot, id, dir, &env.view),
+                    replica: Replica::new(slot, id, dir, env),
                     is_stirred: false,
                     is_active: false,
                     is_removed: false,
@@ -188,6 +187,12 @@ impl Replicas {
                 self.checkpointing = Some(slot);
             }
         }
+        while self.compacting.is_none()
+            && let Some(slot) = self.compaction_line.pop()
+        {
+            self.compacting =
+                self.stir(slot).map(|replica| replica.start_compaction(env)).and(Some(slot));
+        }
         if self.stirred.is_empty() {
             return false;
         }
@@ -228,6 +233,9 @@ impl Replicas {
         }
         if !matches!(replica.checkpoint, CheckpointState::Due | CheckpointState::Running) {
             self.checkpointing.take_if(|current| *current == slot);
+        }
+        if replica.compacting.is_none() {
+            self.compacting.take_if(|current| *current == slot);
         }
         if replica.checkpoint == CheckpointState::Wanted {
             replica.checkpoint = CheckpointState::InLine;
@@ -280,48 +288,6 @@ impl Replicas {
                 break;
             }
             self.release_first(true);
-        }
-    }
-
-    pub fn next_deadline(&self) -> Millis {
-        let timers = self.timers.first().map(|timer| timer.0);
-        let others = timers.into_iter().chain(self.trash.first().map(|trash| trash.0));
-        others.fold(self.next_sweep.min(self.next_checkpoints), Millis::min)
-    }
-
-    pub fn tick(&mut self, env: &mut Env) {
-        let (now_ms, config) = (env.now.steady_ms, &env.node.config);
-        if self.next_checkpoints <= now_ms {
-            self.next_checkpoints = now_ms.saturating_add(config.checkpoint_interval_ms.max(1));
-            for slot in self.active.clone() {
-                self.stir(slot).map(Replica::want_checkpoint);
-            }
-        }
-        if self.next_sweep <= now_ms {
-            self.next_sweep = now_ms + SWEEP_MS;
-            (0..self.active.len()).for_each(|_| self.release_first(false));
-        }
-        if self.next_expiry <= now_ms {
-            self.next_expiry = now_ms + EXPIRE_PRODUCERS_MS;
-            let idle_since_ms = env.now.wall_ms - config.producer_id_expiration_ms;
-            let logs =
-                self.entries.values_mut().filter_map(|entry| entry.replica.storage.log_mut());
-            logs.for_each(|log| log.expire_producers(idle_since_ms));
-        }
-        while let Some(&(_, slot)) = self.timers.first().filter(|timer| timer.0 <= now_ms) {
-            self.timers.pop_first();
-            if let Some(replica) = self.stir(slot) {
-                replica.give_up(now_ms, ErrorCode::RequestTimedOut, env);
-                self.entries[slot].timer = None;
-            }
-        }
-        while self.trash.first().is_some_and(|trash| trash.0 <= now_ms) {
-            let ((_, path), disk) =
-                (self.trash.pop_first().expect("it has one"), env.node.disk.clone());
-            env.run(false, move || {
-                disk.remove(&path).unwrap_or_else(|error| tracing::warn!("{error}"));
-                Work::Nothing
-            });
         }
     }
 

@@ -1,0 +1,70 @@
+//! DescribeLogDirs: this node's data directories, and the size of each replica in them.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+use penstock_core::{ErrorCode, LeaderEpoch};
+
+use super::{Call, Handler, Step};
+use crate::message::{Fact, Find, Found, Target};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT};
+use crate::wire::text;
+
+impl Handler for DescribeLogDirsRequest {
+    const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let view = &call.env.view;
+        let asked: BTreeSet<(&str, i32)> = match &self.topics {
+            Some(topics) => topics
+                .iter()
+                .flat_map(|t| t.partitions.iter().map(|index| (&**t.topic, *index)))
+                .collect(),
+            None => view
+                .image
+                .topics
+                .values()
+                .flat_map(|t| t.iter().map(|(id, _)| (&*t.name, id.index)))
+                .collect(),
+        };
+        let find = Find { leader_epoch: LeaderEpoch::NONE, target: Target::Size };
+        let here = asked.into_iter().filter_map(|(name, index)| {
+            Some(((text(name), index), Ok((view.route(name, index).ok()?, find))))
+        });
+        let (names, finds): (Vec<_>, _) = here.unzip();
+        let respond = move |call: &mut Call, found: Vec<Found>| {
+            let mut dirs = directories(call);
+            for ((name, index), found) in names.into_iter().zip(found) {
+                let Ok(Fact::Stored { log_dir, bytes, lag }) = found else { continue };
+                let topics = &mut dirs[log_dir].topics;
+                if topics.last().is_none_or(|last| last.name.0 != name) {
+                    topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
+                }
+                let partition = DescribeLogDirsPartition::default().with_partition_index(index);
+                let partition = partition.with_partition_size(bytes as i64).with_offset_lag(lag);
+                topics.last_mut().expect("it has one").partitions.push(partition);
+            }
+            call.reply(&DescribeLogDirsResponse::default().with_results(dirs))
+        };
+        Step::Find(finds, Box::new(respond))
+    }
+}
+
+fn directories(call: &Call) -> Vec<DescribeLogDirsResult> {
+    let node = &call.env.node;
+    let dirs = node.config.log_dirs.iter().map(|dir| {
+        let shown = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
+        let result = DescribeLogDirsResult::default().with_log_dir(text(&shown.to_string_lossy()));
+        match node.disk.space(dir) {
+            Ok(space) => result
+                .with_total_bytes(space.total_bytes as i64)
+                .with_usable_bytes(space.free_bytes as i64),
+            Err(_) => result.with_error_code(ErrorCode::KafkaStorageError.into()),
+        }
+    });
+    dirs.collect()
+}

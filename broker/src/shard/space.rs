@@ -1,0 +1,51 @@
+//! Keeps appends from filling a disk, without asking the filesystem before each one.
+
+use std::io;
+use std::path::Path;
+
+use penstock_core::Millis;
+use penstock_storage::{AtPath, Result};
+
+use crate::Node;
+
+/// Others may be filling or freeing the same disk.
+const TRUSTED_MS: Millis = 200;
+
+/// What one shard may still write to one data directory before it looks again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Allowance {
+    bytes: u64,
+    until_ms: Millis,
+}
+
+impl Allowance {
+    pub fn take(
+        &mut self,
+        bytes: usize,
+        log_dir: &Path,
+        node: &Node,
+        now_ms: Millis,
+    ) -> Result<()> {
+        let bytes = bytes as u64;
+        if self.bytes < bytes || self.until_ms <= now_ms {
+            let space = node.disk.space(log_dir)?;
+            let usable = space.free_bytes.saturating_sub(space.reserve_bytes());
+            if usable < bytes {
+                self.bytes = 0;
+                let cause = format!(
+                    "its disk has {} bytes free, and keeps {} in reserve. Writes resume when \
+                     retention or a deletion frees space",
+                    space.free_bytes,
+                    space.reserve_bytes()
+                );
+                return Err(io::Error::new(io::ErrorKind::StorageFull, cause))
+                    .at("write to", log_dir);
+            }
+            // A small share, since every shard takes one and writes in flight are not yet counted.
+            let share = usable / 4 / node.capacity.shards as u64;
+            *self = Self { bytes: share.max(bytes), until_ms: now_ms + TRUSTED_MS };
+        }
+        self.bytes -= bytes;
+        Ok(())
+    }
+}

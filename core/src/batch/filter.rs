@@ -1,0 +1,43 @@
+//! Rewrites a batch without some of its records. Those that stay keep their offsets and times.
+
+use std::io;
+
+use super::builder::put_varlong;
+use super::compression::compress;
+use super::{Batch, Header, Record};
+use crate::Codec;
+use crate::settings::TopicConfig;
+
+impl Batch {
+    /// The batch that `header` heads, with only `kept`. It still spans the same offsets and
+    /// sequences, even if that is none. A delete horizon takes the base timestamp's place.
+    pub fn filtered(
+        mut header: Header,
+        kept: &[Record],
+        delete_horizon: Option<i64>,
+        config: &TopicConfig,
+    ) -> io::Result<Self> {
+        let shift =
+            delete_horizon.map_or(0, |horizon| header.base_timestamp().wrapping_sub(horizon));
+        let (mut plain, mut head) = (Vec::new(), Vec::new());
+        for record in kept {
+            head.clear();
+            head.push(0);
+            put_varlong(&mut head, record.timestamp_delta.wrapping_add(shift));
+            put_varlong(&mut plain, (head.len() + record.rest.len()) as i64);
+            plain.extend_from_slice(&head);
+            plain.extend_from_slice(record.rest);
+        }
+        let newest = kept.iter().map(|record| header.timestamp_at(record.timestamp_delta)).max();
+        header.set_max_timestamp(newest.unwrap_or(-1).max(-1), header.has_log_append_time());
+        header.set_record_count(kept.len() as i32);
+        if let Some(horizon) = delete_horizon {
+            header.set_delete_horizon(horizon);
+        }
+        let codec = header.codec().filter(|_| !kept.is_empty()).unwrap_or(Codec::None);
+        let records = if codec == Codec::None { plain } else { compress(codec, &plain, config)? };
+        header.set_codec(codec);
+        header.seal(&records);
+        Ok(Self { header, records: records.into() })
+    }
+}

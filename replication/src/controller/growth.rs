@@ -1,0 +1,67 @@
+//! Adding partitions to a topic.
+
+use penstock_core::ErrorCode;
+use penstock_core::metadata::{Image, Nodes, Record, Topic};
+
+use super::draft::Draft;
+use super::topics::{check_new_partition, check_room, new_partition, occurrences, place};
+use crate::{MorePartitions, Outcome};
+
+pub(super) fn grow(
+    draft: &mut Draft,
+    rng: &mut fastrand::Rng,
+    asked: &[MorePartitions],
+    validate_only: bool,
+) -> Vec<Outcome> {
+    let names = occurrences(asked.iter().map(|more| &more.topic));
+    let mut added = 0;
+    let grow_one = |more: &MorePartitions| {
+        let (image, name) = (draft.image(), &more.topic);
+        if names[name] > 1 {
+            return Err(ErrorCode::InvalidRequest
+                .because(format!("The request names topic {name} more than once.")));
+        }
+        let topic = image.topic_named(name).ok_or_else(|| {
+            ErrorCode::UnknownTopicOrPartition.because(format!("There is no topic {name}."))
+        })?;
+        let held = topic.partitions.len() as i32;
+        if more.total <= held {
+            return Err(ErrorCode::InvalidPartitions.because(format!(
+                "Topic {name} has {held} partitions, and their number can only grow."
+            )));
+        }
+        let count = (more.total - held) as usize;
+        check_room(image, added + count)?;
+        let assignments = assignments(image, topic, more, count, rng)?;
+        added += count;
+        if !validate_only {
+            tracing::info!("topic {name} grows from {held} partitions to {}", more.total);
+            let changed = (held..)
+                .zip(assignments.into_iter().map(|replicas| new_partition(image, replicas)));
+            draft.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
+        }
+        Ok(())
+    };
+    asked.iter().map(grow_one).collect()
+}
+
+fn assignments(
+    image: &Image,
+    topic: &Topic,
+    more: &MorePartitions,
+    count: usize,
+    rng: &mut fastrand::Rng,
+) -> Outcome<Vec<Nodes>> {
+    let copies = topic.partitions[0].replicas.len() - topic.partitions[0].adding.len();
+    let Some(given) = &more.assignments else { return place(image, count, copies, rng) };
+    if given.len() != count {
+        let message =
+            format!("{count} partitions are to be added, and {} are assigned.", given.len());
+        return Err(ErrorCode::InvalidReplicaAssignment.because(message));
+    }
+    let indexes = topic.partitions.len() as i32..;
+    indexes
+        .zip(given)
+        .map(|(index, replicas)| check_new_partition(image, index, replicas, copies))
+        .collect()
+}

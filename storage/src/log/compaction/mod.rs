@@ -1,0 +1,179 @@
+//! Compaction: when a log is due for it, and how a rewritten segment takes its place.
+//!
+//! A round maps the keys of the uncompacted part, as many as fit, and rewrites the log up to there,
+//! a few neighbouring segments at a time. Each rewrite is synced under a draft name, made current
+//! by a checkpoint that carries its serial number, and only then renamed. Recovery finishes or
+//! discards a draft by that number, so a crash at any step leaves the old segments or the new one.
+
+mod key_map;
+mod rewrite;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use penstock_core::Offset;
+use penstock_core::settings::TopicConfig;
+use serde::{Deserialize, Serialize};
+
+use super::{Log, Opened, Segment};
+use crate::disk::SharedDisk;
+use crate::index::Fingerprint;
+use crate::segment::{self, Summary};
+use key_map::KeyMap;
+
+pub(super) const DRAFT: &str = "cleaned";
+
+/// What a log's checkpoint keeps of its compaction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Below this, no key has two records.
+    pub compacted_to: Offset,
+    /// When the first of the remaining tombstones may go.
+    pub tombstones_due_ms: Option<i64>,
+    /// Of the latest rewrite that has been made current.
+    pub serial: u64,
+}
+
+/// The rest of one round.
+#[derive(Debug)]
+pub struct Compaction {
+    disk: SharedDisk,
+    dir: Arc<Path>,
+    config: TopicConfig,
+    wall_ms: i64,
+    limits: CompactionLimits,
+    /// Those that have yet to be rewritten.
+    segments: VecDeque<Summary>,
+    /// The last offset of each producer's last batch, whose header must stay.
+    last_batches: BTreeSet<Offset>,
+    /// `None` until the first step has mapped the keys up to `progress.compacted_to`.
+    keys: Option<KeyMap>,
+    progress: Progress,
+}
+
+#[derive(Clone, Debug)]
+pub struct CompactionLimits {
+    pub memory_bytes: usize,
+    /// Keys the hash.
+    pub seed: u128,
+    /// Once set, a step that is running gives up at its next batch.
+    pub cancelled: Arc<AtomicBool>,
+}
+
+/// The outcome of one step, for [`Log::compacted`].
+#[derive(Debug)]
+pub struct Compacted {
+    /// `None` if nothing changed.
+    rewritten: Option<Opened>,
+    round: Box<Compaction>,
+}
+
+pub(super) fn draft_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
+    segment::path(dir, base, &format!("{serial}.{DRAFT}"))
+}
+
+impl Log {
+    /// How many leading segments may be compacted: those that are closed, committed and old enough.
+    fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
+        let may_go = |at: &usize| {
+            let age = wall_ms.saturating_sub(self.newest_time(*at, config));
+            self.segments[*at].summary.end <= high_watermark
+                && (config.min_compaction_lag_ms == 0 || age >= config.min_compaction_lag_ms)
+        };
+        (0..self.segments.len() - 1).take_while(may_go).count()
+    }
+
+    /// How pressing a round is, from 0 to 1, if one is due. It also has the active segment rolled
+    /// if `max.compaction.lag.ms` has run out for it.
+    pub fn compaction_need(
+        &mut self,
+        config: &TopicConfig,
+        high_watermark: Offset,
+        wall_ms: i64,
+    ) -> Option<f64> {
+        if !config.compact || self.swapping.is_some() {
+            return None;
+        }
+        let is_overdue = |summary: &Summary| {
+            let first = Some(summary.first_timestamp).filter(|first| *first >= 0);
+            let since = first.unwrap_or(i64::MAX).min(summary.created_ms);
+            summary.size > 0 && wall_ms.saturating_sub(since) > config.max_compaction_lag_ms
+        };
+        self.wants_roll |= is_overdue(&self.active().summary);
+        let segments = &self.segments[..self.compactable(config, high_watermark, wall_ms)];
+        let summaries = || segments.iter().map(|segment| &segment.summary);
+        let dirty = || summaries().filter(|summary| summary.end > self.compaction.compacted_to);
+        let size = |summary: &Summary| f64::from(summary.size);
+        let ratio = dirty().map(size).sum::<f64>() / summaries().map(size).sum::<f64>().max(1.0);
+        let has_old_tombstones =
+            self.compaction.tombstones_due_ms.is_some_and(|due| due <= wall_ms);
+        let is_due = (ratio > 0.0 && ratio >= config.min_cleanable_dirty_ratio)
+            || dirty().any(is_overdue)
+            || (has_old_tombstones && !segments.is_empty());
+        is_due.then_some(ratio)
+    }
+
+    /// Starts a round. Until it ends or is dropped, no segment may be dropped or cut.
+    pub fn compaction(
+        &self,
+        config: &TopicConfig,
+        high_watermark: Offset,
+        wall_ms: i64,
+        limits: CompactionLimits,
+    ) -> Box<Compaction> {
+        let segments = &self.segments[..self.compactable(config, high_watermark, wall_ms)];
+        let last_batches =
+            self.producers.iter().filter_map(|(_, producer)| producer.batches.last());
+        Box::new(Compaction {
+            disk: self.disk.clone(),
+            dir: self.dir.clone(),
+            config: config.clone(),
+            wall_ms,
+            limits,
+            segments: segments.iter().map(|segment| segment.summary).collect(),
+            last_batches: last_batches
+                .map(|last| last.base_offset + i64::from(last.records - 1))
+                .collect(),
+            keys: None,
+            progress: Progress { tombstones_due_ms: None, ..self.compaction },
+        })
+    }
+
+    /// Whether a rewritten segment still waits for the checkpoint that renames it.
+    pub fn is_swapping(&self) -> bool {
+        self.swapping.is_some()
+    }
+
+    /// Takes in a step. If the round goes on, its next step may run once no swap is pending.
+    pub fn compacted(
+        &mut self,
+        Compacted { rewritten, round }: Compacted,
+    ) -> Option<Box<Compaction>> {
+        if let Some(new) = rewritten {
+            let Summary { base, end, .. } = new.summary;
+            let first = self.segment_at(base);
+            let count = self.segments[first..].partition_point(|old| old.summary.base < end);
+            let segment = Segment {
+                file: Some(new.file),
+                indexes: new.indexes,
+                ..Segment::new(new.summary, Fingerprint::default())
+            };
+            let replaced = self.segments.splice(first..first + count, [segment]);
+            self.obsolete.extend(replaced.skip(1).map(|old| old.summary.base));
+            self.held.retain(|held| !(base..end).contains(held));
+            self.held.push(base);
+            self.compaction.serial = round.progress.serial;
+            self.swapping = Some(base);
+            self.layout += 1;
+        }
+        if round.segments.is_empty() {
+            self.compaction = round.progress;
+            return None;
+        }
+        Some(round)
+    }
+}

@@ -1,0 +1,232 @@
+//! The blocking steps of a round: mapping keys, and rewriting one group of segments.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::Relaxed;
+
+use penstock_core::Offset;
+use penstock_core::batch::{Batch, Header, Record, Records, decompress};
+
+use super::key_map::KeyMap;
+use super::{Compacted, Compaction, draft_path};
+use crate::disk::{Access, File};
+use crate::index::Indexes;
+use crate::log::Opened;
+use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+use crate::{AtPath, Result};
+
+/// A batch, as stored and as records.
+struct Seen<'a> {
+    header: Header,
+    stored: &'a [u8],
+    records: Vec<Record<'a>>,
+}
+
+/// The new segment.
+struct Draft {
+    file: File,
+    summary: Summary,
+    indexes: Box<Indexes>,
+    unwritten: Vec<u8>,
+    has_changed: bool,
+    tombstones_due_ms: Option<i64>,
+}
+
+impl Seen<'_> {
+    fn offset(&self, record: &Record) -> Offset {
+        self.header.base_offset() + record.offset_delta.into()
+    }
+}
+
+impl Compaction {
+    /// Does one step. This blocks, for as long as it takes to rewrite a segment.
+    pub fn run(mut self: Box<Self>) -> Result<Compacted> {
+        let keys = match self.keys.take() {
+            Some(keys) => keys,
+            None => self.map_keys()?,
+        };
+        let group = self.next_group();
+        let rewritten = match group.first() {
+            Some(first) => {
+                let path = draft_path(&self.dir, first.base, self.progress.serial + 1);
+                let rewritten = self.rewrite(&group, &keys, &path);
+                if !matches!(rewritten, Ok(Some(_))) {
+                    self.disk.remove(&path)?;
+                }
+                rewritten?
+            }
+            None => None,
+        };
+        self.progress.serial += u64::from(rewritten.is_some());
+        self.keys = Some(keys);
+        Ok(Compacted { rewritten, round: self })
+    }
+
+    /// Maps as many of the uncompacted records as fit, and ends the round where they do.
+    fn map_keys(&mut self) -> Result<KeyMap> {
+        let from = self.progress.compacted_to;
+        let dirty: Vec<_> = self.segments.iter().filter(|summary| summary.end > from).collect();
+        let mut end = dirty.last().map_or(from, |last| last.end);
+        let records = dirty.first().map_or(0, |first| end - first.base) as usize;
+        let keys = KeyMap::new(records, self.limits.memory_bytes, self.limits.seed);
+        let mut keys = keys.at("compact", &self.dir)?;
+        for summary in dirty {
+            let flow = self.each_batch(summary, |batch| {
+                let keyed = batch.records.iter().filter_map(|r| Some((r.key?, batch.offset(r))));
+                let left_out = keyed.filter(|r| r.1 >= from).find(|r| !keys.put(r.0, r.1));
+                Ok(left_out.map_or(ControlFlow::Continue(()), |r| ControlFlow::Break(r.1)))
+            })?;
+            if let ControlFlow::Break(offset) = flow {
+                end = offset;
+                break;
+            }
+        }
+        self.segments.retain(|summary| summary.base < end);
+        self.progress.compacted_to = end;
+        Ok(keys)
+    }
+
+    /// As many neighbours as would fit in one segment even if nothing went.
+    fn next_group(&mut self) -> Vec<Summary> {
+        let mut group: Vec<_> = self.segments.pop_front().into_iter().collect();
+        let mut size = group.first().map_or(0, |first| u64::from(first.size));
+        while let Some(next) = self.segments.pop_front_if(|next| {
+            size += u64::from(next.size);
+            size <= self.config.segment_bytes.into() && next.end - group[0].base <= i32::MAX.into()
+        }) {
+            group.push(next);
+        }
+        group
+    }
+
+    fn each_batch<B>(
+        &self,
+        summary: &Summary,
+        mut each: impl FnMut(Seen) -> Result<ControlFlow<B>>,
+    ) -> Result<ControlFlow<B>> {
+        let path = segment::path(&self.dir, summary.base, segment::LOG);
+        let file = self.disk.open(&path, Access::Read)?;
+        let mut cursor = Cursor::new(&*file, summary.size, SCAN_BYTES, Wait::Allowed);
+        let (mut position, mut scratch) = (0, Vec::new());
+        while position < summary.size {
+            if self.limits.cancelled.load(Relaxed) {
+                return Err(io::ErrorKind::Interrupted.into()).at("compact", &path);
+            }
+            let header = cursor.header(position).at("read", &path)?;
+            let stored = cursor.records(position, &header).at("read", &path)?;
+            // What the batch may decompress to was bounded when it was admitted.
+            let plain = header
+                .codec()
+                .map(|codec| decompress(codec, stored, i32::MAX as usize, &mut scratch));
+            let records =
+                plain.and_then(|plain| Records::new(plain.ok()?).map(|r| r.ok()).collect());
+            let unreadable =
+                || io::Error::other(format!("the records at byte {position} cannot be read"));
+            let records = records.ok_or_else(unreadable).at("compact", &path)?;
+            if let flow @ ControlFlow::Break(_) = each(Seen { header, stored, records })? {
+                return Ok(flow);
+            }
+            position += header.size() as u32;
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn rewrite(
+        &mut self,
+        group: &[Summary],
+        keys: &KeyMap,
+        path: &std::path::Path,
+    ) -> Result<Option<Opened>> {
+        self.disk.remove(path)?;
+        let mut draft = Draft {
+            file: self.disk.open(path, Access::Create)?,
+            summary: Summary::empty(group[0].base, group[0].created_ms),
+            indexes: Box::default(),
+            unwritten: Vec::new(),
+            has_changed: group.len() > 1,
+            tombstones_due_ms: self.progress.tombstones_due_ms,
+        };
+        let end = group[group.len() - 1].end;
+        for summary in group {
+            let _: ControlFlow<()> = self.each_batch(summary, |batch| {
+                self.sift(&batch, keys, end, &mut draft).at("write", path)?;
+                if draft.unwritten.len() >= SCAN_BYTES {
+                    self.write_out(&mut draft, path)?;
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+        }
+        self.progress.tombstones_due_ms = draft.tombstones_due_ms;
+        if !draft.has_changed {
+            return Ok(None);
+        }
+        self.write_out(&mut draft, path)?;
+        // Nothing depends on the draft yet, so this failure, unlike a log's, can be lived with.
+        draft.file.sync().at("sync", path)?;
+        draft.indexes.note_newest(&draft.summary);
+        Ok(Some(Opened { summary: draft.summary, file: draft.file, indexes: Some(draft.indexes) }))
+    }
+
+    /// Adds what is to stay of a batch. The group's last always stays, if only as a header, so that
+    /// a reader in a gap finds a batch to move on by.
+    fn sift(
+        &self,
+        batch: &Seen,
+        keys: &KeyMap,
+        group_end: Offset,
+        draft: &mut Draft,
+    ) -> io::Result<()> {
+        let header = batch.header;
+        let is_mapped = |record: &Record| batch.offset(record) < self.progress.compacted_to;
+        let horizon = header.has_delete_horizon().then(|| header.base_timestamp());
+        let stays = |record: &&Record| match record.key {
+            _ if !is_mapped(record) => true,
+            Some(key) if keys.supersedes(key, batch.offset(record)) => false,
+            Some(_) => record.value.is_some() || horizon.is_none_or(|due| due > self.wall_ms),
+            None => false,
+        };
+        let kept: Vec<_> = batch.records.iter().filter(stays).copied().collect();
+        let has_tombstones = kept.iter().any(|record| record.value.is_none());
+        let new_horizon = (has_tombstones && horizon.is_none() && kept.iter().all(is_mapped))
+            .then(|| self.wall_ms.saturating_add(self.config.delete_retention_ms));
+        let due = horizon.or(new_horizon).filter(|_| has_tombstones);
+        draft.tombstones_due_ms = draft.tombstones_due_ms.into_iter().chain(due).min();
+
+        let must_stay =
+            header.next_offset() == group_end || self.last_batches.contains(&header.last_offset());
+        if kept.is_empty() && !must_stay {
+            draft.has_changed = true;
+        } else if kept.len() == batch.records.len() && new_horizon.is_none() {
+            draft.add(&header, batch.stored, self.config.index_interval_bytes)?;
+        } else {
+            let filtered = Batch::filtered(header, &kept, new_horizon, &self.config)?;
+            draft.add(&filtered.header, &filtered.records, self.config.index_interval_bytes)?;
+            draft.has_changed = true;
+        }
+        Ok(())
+    }
+
+    /// It may use half of the space that is kept from producers, since it is what frees more.
+    fn write_out(&self, draft: &mut Draft, path: &std::path::Path) -> Result<()> {
+        let space = self.disk.space(&self.dir)?;
+        if space.free_bytes < space.reserve_bytes() / 2 + draft.unwritten.len() as u64 {
+            return Err(io::ErrorKind::StorageFull.into()).at("write", path);
+        }
+        let position = draft.summary.size as usize - draft.unwritten.len();
+        draft.file.write_at(&draft.unwritten, position as u64).at("write", path)?;
+        draft.unwritten.clear();
+        Ok(())
+    }
+}
+
+impl Draft {
+    fn add(&mut self, header: &Header, records: &[u8], interval_bytes: u32) -> io::Result<()> {
+        if self.summary.size as usize + header.size() > i32::MAX as usize {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.indexes.add(&mut self.summary, header, interval_bytes);
+        self.unwritten.extend_from_slice(header.as_bytes());
+        self.unwritten.extend_from_slice(records);
+        Ok(())
+    }
+}
