@@ -17,7 +17,7 @@ mod view;
 mod wire;
 
 pub use control::{Control, ControlOutput};
-pub use message::{Job, Message, Network, Outbox, ToControl};
+pub use message::{Job, Lane, Message, Network, Outbox, ToControl};
 pub use node::{Capacity, Node};
 pub use replica::Slot;
-pub use shard::Shard;
+pub use shard::{Pressure, Shard};

@@ -27,7 +27,7 @@ pub(crate) enum Content {
     Answer(Ticket, Answer),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),
-    Done(Box<Work>),
+    Done(Lane, Box<Work>),
     View(Arc<View>, Vec<Change>),
     /// From a shard that has acted on a view which this one may not have had yet.
     Preview(Arc<View>),
@@ -219,9 +219,18 @@ pub(crate) enum Report {
 
 /// Blocking work for a helper. What it returns goes to [`Shard::receive`](crate::Shard::receive).
 pub struct Job {
-    /// A client is waiting, and the work is short.
-    pub is_urgent: bool,
+    pub lane: Lane,
     pub run: Box<dyn FnOnce() -> Message + Send>,
+}
+
+/// Each has helpers of its own, so that one kind of work cannot hold up another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// A client is waiting, and the work is short.
+    Urgent,
+    Background,
+    /// Checking a request that would take a shard too long.
+    Checking,
 }
 
 pub(crate) enum Work {

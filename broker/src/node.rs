@@ -53,7 +53,7 @@ impl Capacity {
         Self {
             shards,
             open_files_per_shard: (descriptors / 4 / sharers).max(1),
-            connections: descriptors / 8 * 5 - (8 * sharers).min(descriptors / 8),
+            connections: descriptors / 16 * 9 - (8 * sharers).min(descriptors / 8),
             request_bytes: config.socket_request_max_bytes.min(affordable),
             request_memory_per_shard: (config.queued_max_request_bytes / sharers).min(affordable),
             compaction_memory_per_shard: (config.compaction_memory_bytes / sharers).min(affordable),

@@ -3,12 +3,11 @@
 
 use std::sync::Arc;
 
-use kafka_protocol::messages::TopicName;
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::metadata::{Broker, Image, Partition, Topic};
 use penstock_core::settings::{Endpoint, Layers, LiveConfig, NodeConfig, Overrides, TopicConfig};
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
-use penstock_replication::Status;
+use penstock_replication::{MAX_NAME_BYTES, Status};
 
 pub type ShardId = u16;
 
@@ -50,10 +49,19 @@ pub struct Successor<'a> {
     pub endpoint: &'a Endpoint,
 }
 
+/// A name to keep or repeat. One too long to be a topic's is cut short, and is still too long.
+pub fn bounded_name(name: &str) -> &str {
+    &name[..name.ceil_char_boundary(MAX_NAME_BYTES + 1)]
+}
+
 impl TopicKey {
     /// The name is copied, since the request's own would hold its whole frame in memory.
-    pub fn new(name: &TopicName, id: uuid::Uuid, by_id: bool) -> Self {
+    pub fn new(name: &str, id: uuid::Uuid, by_id: bool) -> Self {
         if by_id { Self::Id(TopicId(id.into())) } else { Self::Name(crate::wire::text(name)) }
+    }
+
+    pub fn could_exist(&self) -> bool {
+        !matches!(self, Self::Name(name) if name.len() > MAX_NAME_BYTES)
     }
 }
 
@@ -97,7 +105,10 @@ impl View {
     }
 
     pub fn named(&self, name: &str) -> Result<&TopicView, ErrorCode> {
-        self.by_name.get(name).map(|topic| &**topic).ok_or(ErrorCode::UnknownTopicOrPartition)
+        let name = Some(name).filter(|name| name.len() <= MAX_NAME_BYTES);
+        name.and_then(|name| self.by_name.get(name))
+            .map(|topic| &**topic)
+            .ok_or(ErrorCode::UnknownTopicOrPartition)
     }
 
     pub fn route(&self, topic: &str, index: i32) -> Result<Route, ErrorCode> {

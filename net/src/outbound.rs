@@ -31,6 +31,27 @@ impl<F> Chunk<F> {
     }
 }
 
+/// For each file that queued ranges hold open, how many do.
+#[derive(Default)]
+pub(crate) struct Pinned(foldhash::HashMap<RawFd, usize>);
+
+impl Pinned {
+    pub fn files(&self) -> usize {
+        self.0.len()
+    }
+
+    fn release<F>(&mut self, chunk: &Chunk<F>) {
+        if let Chunk::File { descriptor, .. } = chunk
+            && let Some(ranges) = self.0.get_mut(descriptor)
+        {
+            *ranges -= 1;
+            if *ranges == 0 {
+                self.0.remove(descriptor);
+            }
+        }
+    }
+}
+
 pub(crate) struct Outbound<F> {
     chunks: VecDeque<Chunk<F>>,
     pub unsent_bytes: usize,
@@ -50,15 +71,27 @@ impl<F> Outbound<F> {
         Self { chunks: VecDeque::new(), unsent_bytes: 0, memory_bytes: 0 }
     }
 
-    pub fn push(&mut self, chunk: Chunk<F>) {
+    pub fn holds_files(&self) -> bool {
+        self.unsent_bytes > self.memory_bytes
+    }
+
+    /// Call before dropping it unsent.
+    pub fn abandon(&self, pinned: &mut Pinned) {
+        self.chunks.iter().for_each(|chunk| pinned.release(chunk));
+    }
+
+    pub fn push(&mut self, chunk: Chunk<F>, pinned: &mut Pinned) {
         if chunk.size() > 0 {
             self.unsent_bytes += chunk.size();
-            self.memory_bytes += if let Chunk::Memory(bytes) = &chunk { bytes.len() } else { 0 };
+            match &chunk {
+                Chunk::Memory(bytes) => self.memory_bytes += bytes.len(),
+                Chunk::File { descriptor, .. } => *pinned.0.entry(*descriptor).or_default() += 1,
+            }
             self.chunks.push_back(chunk);
         }
     }
 
-    pub fn flush(&mut self, socket: &TcpStream) -> io::Result<Flushed> {
+    pub fn flush(&mut self, socket: &TcpStream, pinned: &mut Pinned) -> io::Result<Flushed> {
         let stop_at = self.unsent_bytes.saturating_sub(BYTES_PER_TURN);
         while let Some(first) = self.chunks.front() {
             if self.unsent_bytes <= stop_at {
@@ -71,7 +104,7 @@ impl<F> Outbound<F> {
                 }
             };
             match sent {
-                Ok(sent) => self.advance(sent),
+                Ok(sent) => self.advance(sent, pinned),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     return Ok(Flushed::UntilSocketFull);
                 }
@@ -96,7 +129,7 @@ impl<F> Outbound<F> {
         }
     }
 
-    fn advance(&mut self, mut sent: usize) {
+    fn advance(&mut self, mut sent: usize, pinned: &mut Pinned) {
         self.unsent_bytes -= sent;
         while sent > 0 {
             let first = self.chunks.front_mut().expect("no more was sent than was queued");
@@ -112,6 +145,7 @@ impl<F> Outbound<F> {
             }
             sent -= taken;
             if first.size() == 0 {
+                pinned.release(first);
                 self.chunks.pop_front();
             }
         }

@@ -9,7 +9,9 @@ mod quorum;
 mod request;
 pub mod sabotage;
 
-pub use controller::{MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name};
+pub use controller::{
+    MAX_NAME_BYTES, MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name,
+};
 pub use leader::{Leader, Situation};
 pub use plane::ControlPlane;
 pub use port::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};

@@ -96,6 +96,8 @@ class Codec:
     def _write(self, field, kind, value):
         if kind in FIXED:
             return pack(FIXED[kind], value)
+        if kind == field["type"] and kind[0].isupper() and "nullableVersions" in field:
+            return b"\xff" if value is None else b"\1" + self._write_struct(field["fields"], value)
         if isinstance(value, dict):
             return self._write_struct(field["fields"], value)
         value = value.encode() if isinstance(value, str) else value
@@ -121,6 +123,8 @@ class Codec:
         if kind in FIXED:
             return reply.take(FIXED[kind])[0]
         if kind[0].isupper():
+            if kind == field["type"] and "nullableVersions" in field and reply.take("b") != (1,):
+                return None
             return self._read_struct(field["fields"], reply)
         size = read_uvarint(reply) - 1 if self.flexible else reply.take(length_layout(kind))[0]
         if size < 0:

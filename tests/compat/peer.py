@@ -36,6 +36,10 @@ VERSIONS = {
     "DescribeQuorum": range(3),
     "DescribeCluster": range(3),
     "UnregisterBroker": range(1),
+    "DeleteRecords": range(3),
+    "CreatePartitions": range(4),
+    "DescribeLogDirs": range(1, 5),
+    "DescribeTopicPartitions": range(1),
 }
 
 Topic = namedtuple("Topic", "name id")

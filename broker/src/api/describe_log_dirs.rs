@@ -10,6 +10,7 @@ use penstock_core::{ErrorCode, LeaderEpoch};
 
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
+use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
 use crate::wire::text;
@@ -22,7 +23,7 @@ impl Handler for DescribeLogDirsRequest {
         let asked: BTreeSet<(&str, i32)> = match &self.topics {
             Some(topics) => topics
                 .iter()
-                .flat_map(|t| t.partitions.iter().map(|index| (&**t.topic, *index)))
+                .flat_map(|t| t.partitions.iter().map(|index| (bounded_name(&t.topic), *index)))
                 .collect(),
             None => view
                 .image

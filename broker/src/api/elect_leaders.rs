@@ -12,9 +12,8 @@ use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
 use crate::wire::{text, verdict};
 
-/// The name is repeated for each partition, so one too long to be a topic's is cut, still too long.
 pub(super) fn named_partition(topic: &str, index: i32) -> NamedPartition {
-    NamedPartition { topic: topic[..topic.ceil_char_boundary(250)].into(), index }
+    NamedPartition { topic: crate::view::bounded_name(topic).into(), index }
 }
 
 impl Handler for ElectLeadersRequest {

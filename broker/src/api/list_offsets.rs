@@ -11,6 +11,7 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
+use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, INT64, TEXT, since};
 use crate::wire::text;
@@ -27,7 +28,10 @@ impl Handler for ListOffsetsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
-        let asked = self.topics.iter().flat_map(|t| t.partitions.iter().map(move |p| (&t.name, p)));
+        let asked = self
+            .topics
+            .iter()
+            .flat_map(|t| t.partitions.iter().map(move |p| (bounded_name(&t.name), p)));
         let mut counts = BTreeMap::<_, usize>::new();
         asked
             .clone()

@@ -16,6 +16,7 @@ use penstock_core::{ApiError, ErrorCode, Millis};
 use smallvec::SmallVec;
 
 use super::{Call, Handler, Step};
+use crate::Lane;
 use crate::message::{Append, Appended, Ask, Ticket, Work};
 use crate::shard::Env;
 use crate::view::{Route, Successor, TopicKey};
@@ -27,6 +28,9 @@ use crate::wire::shape::{Field, INT16, INT32, TEXT, UUID, since, until};
 const INLINE_WORK_BYTES: usize = 4 << 20;
 /// So is one whose checksums alone would take milliseconds.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
+
+/// The most work that one request gets, as a multiple of what one batch may decompress to.
+const MOST_WORK: usize = 8;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -147,9 +151,12 @@ impl Handler for ProduceRequest {
             let (unchecked, ticket): (Vec<_>, _) =
                 (unchecked.into_iter().map(own).collect(), call.ticket);
             producing.is_with_helper = true;
-            env.run(false, move || {
+            env.run(Lane::Checking, move || {
                 let batches = admit(&unchecked, rules, None, &mut Vec::new());
-                Work::Admitted(ticket, batches.expect("there is no limit on work").into_vec())
+                Work::Admitted(
+                    ticket,
+                    batches.expect("a helper gives every batch a verdict").into_vec(),
+                )
             });
         }
         Step::Produce(producing)
@@ -160,6 +167,10 @@ fn sequenced(records: &[u8]) -> Option<Sequenced> {
     Header::read(records).ok()??.sequenced()
 }
 
+fn too_large(cause: &str) -> BatchError {
+    BatchError::Refused { error: ErrorCode::MessageTooLarge.because(cause), record: None }
+}
+
 fn unrouted(code: ErrorCode) -> ApiError {
     code.because(match code {
         ErrorCode::InvalidRequiredAcks => "acks must be 0, 1 or -1 (all)",
@@ -168,29 +179,34 @@ fn unrouted(code: ErrorCode) -> ApiError {
     })
 }
 
-/// `None` if it takes more than `work_limit`.
+/// `None` if it takes more than `work_limit`. Without one, a generous limit refuses what is past it.
 fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     unchecked: &[Unchecked<C>],
     (wall_ms, allows_zstd, max_decompressed_bytes): (i64, bool, usize),
     work_limit: Option<usize>,
     scratch: &mut Vec<u8>,
 ) -> Option<SmallVec<[Admitted; 1]>> {
-    let work_left = work_limit.unwrap_or(usize::MAX);
+    let work_left = work_limit
+        .unwrap_or(max_decompressed_bytes.saturating_mul(MOST_WORK).max(INLINE_WORK_BYTES << 6));
     let mut admission =
         Admission { wall_ms, allows_zstd, max_decompressed_bytes, work_left, scratch };
     // A request may grow by recompression, but not past what it could have been sent as.
     let mut room = max_decompressed_bytes;
     let admit = |Unchecked { part, route, records, config }: &Unchecked<C>| {
         let batch = admission.admit(records.clone(), config.borrow()).and_then(|batch| {
-            room = room.checked_sub(batch.size()).ok_or_else(|| BatchError::Refused {
-                error: ErrorCode::MessageTooLarge.because("recompressed, the request is too large"),
-                record: None,
-            })?;
+            room = room
+                .checked_sub(batch.size())
+                .ok_or_else(|| too_large("recompressed, the request is too large"))?;
             Ok(batch)
         });
-        let admitted =
-            Admitted { part: *part, route: *route, sequenced: sequenced(records), batch };
-        (!matches!(admitted.batch, Err(BatchError::TooMuchWork))).then_some(admitted)
+        let batch = match batch {
+            Err(BatchError::TooMuchWork) if work_limit.is_some() => return None,
+            Err(BatchError::TooMuchWork) => {
+                Err(too_large("the request's batches together decompress to too much"))
+            }
+            other => other,
+        };
+        Some(Admitted { part: *part, route: *route, sequenced: sequenced(records), batch })
     };
     unchecked.iter().map(admit).collect()
 }
@@ -221,8 +237,9 @@ impl Producing {
             let (topic, index, refusals) = (&self.topics[*topic], *index, &mut env.early_refusals);
             match batch {
                 Ok(batch) => {
-                    let behind_refusal =
-                        sequenced.and_then(|batch| refusals.overtaken(topic, index, &batch));
+                    let behind_refusal = sequenced.and_then(|batch| {
+                        refusals.overtaken(topic, index, &batch, env.now.steady_ms)
+                    });
                     let (waits_for_isr, deadline_ms) = (self.acks == -1, self.deadline_ms);
                     let append = Append { batch, waits_for_isr, deadline_ms, behind_refusal };
                     env.out.ask(route, Ticket { part, ..ticket }, Ask::Append(append));

@@ -136,7 +136,7 @@ impl Fetching {
     /// for offsets alone.
     fn ask_owners(&mut self, env: &mut Env) {
         let Some(round) = &mut self.round else { return };
-        let max_ranges = MAX_RANGES.min(env.node.capacity.open_files_per_shard / 2).max(1);
+        let max_ranges = env.pressure.files_to_spare.clamp(1, MAX_RANGES);
         loop {
             let room = if round.ranges < max_ranges {
                 round.max_bytes.saturating_sub(round.found_bytes)
@@ -198,6 +198,14 @@ impl Fetching {
         };
         entry.watched.take_if(|_| !fetched.is_watched);
         let Some(round) = &mut self.round else { return self.session.make_due(ticket.part) };
+        if entry.promised_bytes.is_none()
+            && fetched.slice.has_more
+            && fetched.slice.records.size() == 0
+        {
+            // The watch is from a read that had no room left, and now there may be.
+            self.session.make_due(ticket.part);
+            return self.ask_owners(env);
+        }
         if let Some(promised) = entry.promised_bytes.take() {
             round.reads_out -= 1;
             round.promised_bytes -= promised;
@@ -224,12 +232,15 @@ impl Fetching {
         self.round.as_ref()?.deadline
     }
 
-    /// A follower ends its own wait by sending another request.
-    pub fn is_ready(&mut self, has_next_request: bool, now_ms: Millis) -> bool {
+    /// A follower ends its own wait by sending another request. So does a consumer, if the memory
+    /// of that request is needed.
+    pub fn is_ready(&mut self, has_next_request: bool, env: &Env) -> bool {
         let round = self.round.as_mut().expect("a fetch is in progress");
-        round
-            .deadline
-            .take_if(|due| *due <= now_ms || (has_next_request && round.follower.is_some()));
+        round.deadline.take_if(|due| {
+            *due <= env.now.steady_ms
+                || (has_next_request
+                    && (round.follower.is_some() || env.pressure.is_short_of_memory))
+        });
         round.reads_out == 0
             && (round.deadline.is_none() || round.is_urgent || round.found_bytes >= round.min_bytes)
     }

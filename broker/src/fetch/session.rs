@@ -13,7 +13,7 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 use crate::api::Call;
 use crate::message::{Ask, Caller, Fetched, Position, Ticket};
 use crate::shard::Env;
-use crate::view::{Route, TopicKey};
+use crate::view::{Route, TopicKey, bounded_name};
 
 /// In all of a shard's kept sessions, as a multiple of what one request may list.
 const ENTRIES_PER_ELEMENT: usize = 2;
@@ -130,11 +130,11 @@ impl Session {
         }
         self.next_epoch = self.next_epoch % i32::MAX + 1;
         for topic in &request.topics {
-            let key = TopicKey::new(&topic.topic, topic.topic_id, by_id);
+            let key = TopicKey::new(bounded_name(&topic.topic), topic.topic_id, by_id);
             topic.partitions.iter().for_each(|partition| self.put(&key, partition));
         }
         for topic in request.forgotten_topics_data.iter().filter(|_| !is_full) {
-            let key = TopicKey::new(&topic.topic, topic.topic_id, by_id);
+            let key = TopicKey::new(bounded_name(&topic.topic), topic.topic_id, by_id);
             topic
                 .partitions
                 .iter()

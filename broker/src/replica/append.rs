@@ -8,6 +8,7 @@ use penstock_storage::log::{Write, WriteError};
 use penstock_storage::producers::Verdict;
 
 use super::{Finished, Replica, Role};
+use crate::Lane;
 use crate::message::{Answer, Append, Appended, Ticket};
 use crate::shard::Env;
 use crate::view::TopicKey;
@@ -95,7 +96,7 @@ impl Replica {
         let wall_ms = env.now.wall_ms;
         if let Some(work) = log.prepare(next.map(Queued::header), &self.config, flush, wall_ms) {
             self.is_preparing = true;
-            return self.run(true, env, move || Finished::Prepared(work.run()));
+            return self.run(Lane::Urgent, env, move || Finished::Prepared(work.run()));
         }
         let mut is_first = true;
         while let Some(next) = self.queue.front().filter(|_| !matches!(self.role, Role::None)) {
@@ -131,7 +132,9 @@ impl Replica {
         let sequenced = batch.header.sequenced();
         let earlier = sequenced.and_then(|batch| {
             let topic = TopicKey::Id(self.id.topic);
-            env.owner_refusals.overtaken(&topic, self.id.index, &batch).or(behind_refusal)
+            env.owner_refusals
+                .overtaken(&topic, self.id.index, &batch, env.now.steady_ms)
+                .or(behind_refusal)
         });
         if let Err(code) = self.check_writable(waits_for_isr, env) {
             return self.refuse(ticket, sequenced, code, env);

@@ -5,6 +5,7 @@ use penstock_storage::Result;
 use penstock_storage::log::{Log, Sought, Timed};
 
 use super::{Finished, Replica, Role};
+use crate::Lane;
 use crate::message::{Answer, Fact, Find, Found, Target, Ticket};
 use crate::shard::Env;
 
@@ -72,7 +73,7 @@ impl Replica {
             return self.no_match().map(Some);
         };
         let (find, layout) = (Find { target: Target::Time(time, from), ..find }, log.layout());
-        self.run(true, env, move || Finished::Found(ticket, find, layout, work.run()));
+        self.run(Lane::Urgent, env, move || Finished::Found(ticket, find, layout, work.run()));
         Ok(None)
     }
 

@@ -9,6 +9,7 @@ use penstock_storage::log::Log;
 use super::append::Queued;
 use super::storage::Storage;
 use super::{Finished, Replica, Role};
+use crate::Lane;
 use crate::message::Position;
 use crate::shard::{Env, backoff_ms};
 
@@ -270,7 +271,7 @@ impl Replica {
         }
         self.compacting = None;
         let (config, wall_ms) = (self.config.clone(), env.now.wall_ms);
-        self.run(true, env, move || {
+        self.run(Lane::Urgent, env, move || {
             let log = match cut {
                 Cut::To(offset) => log.truncate(offset, &config, wall_ms),
                 Cut::All(offset) => log.restart_at(offset, wall_ms),

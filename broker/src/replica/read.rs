@@ -8,6 +8,7 @@ use penstock_storage::log::{self, Log, Slice, Wanted};
 
 use super::find::end_of_epoch;
 use super::{Finished, Replica, Role};
+use crate::Lane;
 use crate::message::{Answer, Fetched, Position, Read, Ticket};
 use crate::shard::Env;
 
@@ -89,8 +90,9 @@ impl Replica {
                         let (ticket, layout) = (watch.ticket, log.layout());
                         watch.state = State::Cold(wanted.below);
                         self.watches.insert(ticket.caller, watch);
-                        return self
-                            .run(true, env, move || Finished::Read(ticket, layout, work.run()));
+                        return self.run(Lane::Urgent, env, move || {
+                            Finished::Read(ticket, layout, work.run())
+                        });
                     }
                     Ok(log::Read::Ready(slice)) => Ok(slice),
                     Err(error) => Err(error),

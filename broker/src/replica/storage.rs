@@ -5,6 +5,7 @@ use penstock_storage::log::{Checkpointed, Compacted, Log, Opened, Prepared, Slic
 use penstock_storage::{Result, StorageError, partition_dir};
 
 use super::{Replica, Role};
+use crate::Lane;
 use crate::message::{Find, Ticket, Work};
 use crate::shard::Env;
 
@@ -75,13 +76,13 @@ impl Storage {
 impl Replica {
     pub(super) fn run(
         &mut self,
-        is_urgent: bool,
+        lane: Lane,
         env: &mut Env,
         work: impl FnOnce() -> Finished + Send + 'static,
     ) {
         let slot = self.slot;
         self.jobs += 1;
-        env.run(is_urgent, move || Work::Replica(slot, work()));
+        env.run(lane, move || Work::Replica(slot, work()));
     }
 
     /// Opens the log if it is time to. The directory's name must be free.
@@ -119,7 +120,7 @@ impl Replica {
             }
             Log::open(disk, &dir, topic, &config, wall_ms).map(Box::new)
         };
-        self.run(false, env, move || Finished::Opened(open()));
+        self.run(Lane::Background, env, move || Finished::Opened(open()));
     }
 
     pub(super) fn finished(&mut self, finished: Finished, env: &mut Env) {
@@ -245,7 +246,7 @@ impl Replica {
             Storage::Open(log) if !self.is_leaving => {
                 let work = log.checkpoint(self.high_watermark);
                 self.checkpoint = CheckpointState::Running;
-                self.run(false, env, move || Finished::Checkpointed(work.run()));
+                self.run(Lane::Background, env, move || Finished::Checkpointed(work.run()));
             }
             _ => self.checkpoint = CheckpointState::Idle,
         }

@@ -10,6 +10,7 @@ use penstock_storage::log::{Compacted, Compaction, CompactionLimits, Timed};
 
 use super::storage::Storage;
 use super::{Finished, Replica, Role};
+use crate::Lane;
 use crate::message::{Answer, Fact, Ticket};
 use crate::shard::Env;
 
@@ -130,7 +131,7 @@ impl Replica {
             self.want_checkpoint();
         }
         if let Some(step) = step {
-            self.run(false, env, move || Finished::Compacted(step.run().map(Box::new)));
+            self.run(Lane::Background, env, move || Finished::Compacted(step.run().map(Box::new)));
         }
     }
 }

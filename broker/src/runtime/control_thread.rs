@@ -64,8 +64,12 @@ pub(super) fn run(
     listeners: Vec<TcpListener>,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let limits =
-        Limits { max_frame_bytes: MAX_FRAME_BYTES, memory_bytes: MEMORY_BYTES, max_idle: None };
+    let limits = Limits {
+        max_frame_bytes: MAX_FRAME_BYTES,
+        memory_bytes: MEMORY_BYTES,
+        pinned_files: usize::MAX,
+        max_idle: None,
+    };
     let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
     listeners
         .into_iter()

@@ -33,8 +33,8 @@ struct Shared {
     shards: Vec<Mailbox<ShardLetter>>,
     control: Mailbox<ControlLetter>,
     connections: acceptor::Counts,
-    urgent_helpers: Helpers,
-    helpers: Helpers,
+    /// By lane.
+    helpers: [Helpers; 3],
 }
 
 impl Shared {
@@ -87,6 +87,7 @@ pub fn run(
     }
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");
+    let pool = |name, threads| Helpers::start(name, threads).context("cannot start a thread");
     let shared = Arc::new(Shared {
         node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
         started: Instant::now(),
@@ -96,9 +97,12 @@ pub fn run(
             .collect::<Result<_>>()?,
         control: Mailbox::new(MAILBOX_CAPACITY, mailbox()?),
         connections: acceptor::Counts::new(cpus.len()),
-        urgent_helpers: Helpers::start("helper", URGENT_HELPERS)
-            .context("cannot start a thread")?,
-        helpers: Helpers::start("background", cpus.len() + 2).context("cannot start a thread")?,
+        // A shard may have a compaction and a checkpoint out for long.
+        helpers: [
+            pool("helper", URGENT_HELPERS)?,
+            pool("background", 2 * cpus.len() + 1)?,
+            pool("checker", cpus.len())?,
+        ],
     });
     let now = shared.now(Instant::now());
     let (control, raft_log) =

@@ -14,7 +14,7 @@ use super::Shared;
 use super::acceptor::{Accepted, Acceptor};
 use super::control_thread::ControlLetter;
 use super::postbox::{Postbox, RETRY};
-use crate::{Message, Network, Shard, Slot};
+use crate::{Message, Network, Pressure, Shard, Slot};
 
 const ACCEPTS_PER_TURN: usize = 64;
 
@@ -53,6 +53,7 @@ pub(super) fn spawn(
         let limits = Limits {
             max_frame_bytes: node.capacity.request_bytes,
             memory_bytes: node.capacity.request_memory_per_shard,
+            pinned_files: node.capacity.open_files_per_shard.div_ceil(2),
             max_idle: node.config.connections_max_idle_ms.map(Duration::from_millis),
         };
         let reactor = match Reactor::new(doorbell.clone(), limits, Some(cpu)) {
@@ -96,6 +97,10 @@ impl ShardThread {
         let is_delivered = self.post();
         self.reactor.pause_reading(!is_delivered);
         self.reactor.flush();
+        self.shard.set_pressure(Pressure {
+            is_short_of_memory: self.reactor.is_short_of_memory(),
+            files_to_spare: self.reactor.files_to_spare(),
+        });
         let closed = self.clients - self.shard.client_count();
         if closed > 0 {
             self.clients -= closed;
@@ -177,8 +182,7 @@ impl ShardThread {
         }
         for job in outbox.jobs.drain(..) {
             let (shared, index) = (self.shared.clone(), self.index);
-            let pool =
-                if job.is_urgent { &self.shared.urgent_helpers } else { &self.shared.helpers };
+            let pool = &self.shared.helpers[job.lane as usize];
             pool.run(move || shared.shards[index].post(ShardLetter::One((job.run)())));
         }
     }

@@ -93,6 +93,9 @@ impl Client {
             {
                 Appetite::Full
             }
+            Some(Pending { state: State::Fetch, .. }) if self.deadline().is_some() => {
+                Appetite::Polling
+            }
             Some(_) => Appetite::Busy,
         }
     }
@@ -223,6 +226,10 @@ impl Client {
         self.requests.push_front(Pending { header, state });
     }
 
+    pub fn holds_a_request(&self) -> bool {
+        self.held.is_some()
+    }
+
     pub fn deadline(&self) -> Option<Millis> {
         self.fetching.deadline()
     }
@@ -244,6 +251,8 @@ impl Client {
                     State::Produce(producing) => {
                         self.partitions_in_flight -= producing.partitions();
                         let Some(step) = producing.respond(&mut call).map_err(|_| None)? else {
+                            // With nothing sent, the connection must be told that it need wait no longer.
+                            self.was_full |= self.requests.is_empty();
                             continue;
                         };
                         step
@@ -275,7 +284,7 @@ impl Client {
         self.requests.front().is_some_and(|first| match &first.state {
             State::Ready(_) | State::Fault(_) => true,
             State::Produce(producing) => producing.is_complete(),
-            State::Fetch => self.fetching.is_ready(self.held.is_some(), env.now.steady_ms),
+            State::Fetch => self.fetching.is_ready(self.held.is_some(), env),
             State::Finding { missing, .. } => *missing == 0,
             State::AtController(_) => false,
         })

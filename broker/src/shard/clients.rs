@@ -18,12 +18,12 @@ use crate::message::{Answer, Caller, Network, Ticket};
 
 #[derive(Default)]
 pub(crate) struct Clients {
-    /// Never iterated, so its order does not matter.
     entries: HashMap<ConnectionId, Entry>,
     /// Those to advance before the turn ends.
     stirred: Vec<ConnectionId>,
     timers: BTreeSet<(Millis, ConnectionId)>,
     sessions: SessionBudget,
+    next_relief_ms: Millis,
 }
 
 struct Entry {
@@ -98,6 +98,14 @@ impl Clients {
     }
 
     pub fn tick(&mut self, env: &Env) {
+        const RELIEF_MS: Millis = 100;
+        if env.pressure.is_short_of_memory && self.next_relief_ms <= env.now.steady_ms {
+            self.next_relief_ms = env.now.steady_ms + RELIEF_MS;
+            let holders = self.entries.iter().filter(|(_, entry)| entry.client.holds_a_request());
+            for id in holders.map(|(id, _)| *id).collect::<BTreeSet<_>>() {
+                self.stir(id);
+            }
+        }
         while let Some(&(_, id)) = self.timers.first().filter(|timer| timer.0 <= env.now.steady_ms)
         {
             self.timers.pop_first();

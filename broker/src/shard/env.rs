@@ -14,14 +14,12 @@ use penstock_storage::log::Log;
 
 use super::refusals::Refusals;
 use super::space::Allowance;
-use crate::message::{Content, Job, Message, Report, Work};
+use crate::message::{Content, Job, Lane, Message, Report, Work};
 use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
 
-/// A job may hold a descriptor from when it starts until it is taken back in.
-const MAX_JOBS_OUT: usize = 64;
-/// Long jobs leave room for those that a client waits for.
-const MAX_LONG_JOBS_OUT: usize = 16;
+/// By lane. A job may hold a descriptor from when it starts until it is taken back in.
+const MAX_JOBS_OUT: [usize; 3] = [32, 16, 1];
 const COMPLAINT_INTERVAL_MS: Millis = 1000;
 
 pub(crate) struct Env {
@@ -47,9 +45,17 @@ pub(crate) struct Env {
     followers_seen: BTreeMap<NodeId, Millis>,
     complaints: Complaints,
     last_connection: u64,
-    jobs_out: usize,
-    /// The long ones, then the urgent ones.
-    jobs_waiting: [VecDeque<Job>; 2],
+    /// By lane: how many are out, and those that wait their turn.
+    jobs: [(usize, VecDeque<Job>); 3],
+    pub pressure: Pressure,
+}
+
+/// How a shard's sockets are faring.
+#[derive(Clone, Copy, Debug)]
+pub struct Pressure {
+    pub is_short_of_memory: bool,
+    /// How many more files its responses may hold open.
+    pub files_to_spare: usize,
 }
 
 /// The kinds of log line that outsiders can cause at any rate.
@@ -77,8 +83,8 @@ impl Env {
             now,
             rng: fastrand::Rng::with_seed(seed),
             out: Outbox::new(index, node.capacity.shards),
-            early_refusals: Refusals::default(),
-            owner_refusals: Refusals::default(),
+            early_refusals: Refusals::new(node.config.producer_id_expiration_ms),
+            owner_refusals: Refusals::new(node.config.producer_id_expiration_ms),
             isr_changes: Vec::new(),
             failed_replicas: Vec::new(),
             producer_ids: 0..0,
@@ -86,8 +92,8 @@ impl Env {
             followers_seen: BTreeMap::new(),
             complaints: Complaints::default(),
             last_connection: 0,
-            jobs_out: 0,
-            jobs_waiting: Default::default(),
+            jobs: Default::default(),
+            pressure: Pressure { is_short_of_memory: false, files_to_spare: usize::MAX },
             node,
         }
     }
@@ -141,25 +147,23 @@ impl Env {
     }
 
     /// Has a helper do `work`, now or when fewer jobs are out.
-    pub fn run(&mut self, is_urgent: bool, work: impl FnOnce() -> Work + Send + 'static) {
-        let run = Box::new(|| Message(Content::Done(Box::new(work()))));
-        self.jobs_waiting[usize::from(is_urgent)].push_back(Job { is_urgent, run });
-        self.send_jobs();
+    pub fn run(&mut self, lane: Lane, work: impl FnOnce() -> Work + Send + 'static) {
+        let job =
+            Job { lane, run: Box::new(move || Message(Content::Done(lane, Box::new(work())))) };
+        let (out, waiting) = &mut self.jobs[lane as usize];
+        if *out < MAX_JOBS_OUT[lane as usize] {
+            *out += 1;
+            self.out.jobs.push(job);
+        } else {
+            waiting.push_back(job);
+        }
     }
 
-    pub fn job_returned(&mut self) {
-        self.jobs_out -= 1;
-        self.send_jobs();
-    }
-
-    fn send_jobs(&mut self) {
-        for (waiting, limit) in
-            self.jobs_waiting.iter_mut().zip([MAX_LONG_JOBS_OUT, MAX_JOBS_OUT]).rev()
-        {
-            while let Some(job) = waiting.pop_front_if(|_| self.jobs_out < limit) {
-                self.jobs_out += 1;
-                self.out.jobs.push(job);
-            }
+    pub fn job_returned(&mut self, lane: Lane) {
+        let (out, waiting) = &mut self.jobs[lane as usize];
+        match waiting.pop_front() {
+            Some(next) => self.out.jobs.push(next),
+            None => *out -= 1,
         }
     }
 

@@ -18,8 +18,10 @@ use penstock_net::{Appetite, ConnectionId};
 use penstock_replication::Request;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
 
+pub use env::Pressure;
 pub(crate) use env::{Env, backoff_ms};
 
+use crate::Lane;
 use crate::fetcher::Fetchers;
 use crate::message::{Asker, Content, Report, Work};
 use crate::replica::Replicas;
@@ -61,6 +63,10 @@ impl Shard {
 
     pub fn set_time(&mut self, now: Now) {
         self.env.now = now;
+    }
+
+    pub fn set_pressure(&mut self, pressure: Pressure) {
+        self.env.pressure = pressure;
     }
 
     pub fn outbox(&mut self) -> &mut Outbox {
@@ -124,7 +130,10 @@ impl Shard {
             Content::Ask(ticket, id, ask) => self.replicas.ask(ticket, id, ask, env),
             Content::Answer(ticket, answer) => self.clients.answer(ticket, answer, env),
             Content::FollowerSeen(node) => env.saw_follower(node),
-            Content::Done(work) => self.work_done(*work),
+            Content::Done(lane, work) => {
+                env.job_returned(lane);
+                self.work_done(*work);
+            }
             Content::View(view, changes) => {
                 env.preview(view.clone());
                 env.view = view;
@@ -149,7 +158,6 @@ impl Shard {
 
     fn work_done(&mut self, work: Work) {
         let env = &mut self.env;
-        env.job_returned();
         match work {
             Work::Replica(slot, finished) => self.replicas.finished(slot, finished, env),
             Work::Retired(dir, trash) => self.replicas.retired(dir, trash, env),
@@ -212,7 +220,7 @@ impl Shard {
                 self.phase = Phase::Settling;
             }
             Phase::Settling if let Some(checkpoints) = self.replicas.last_checkpoints() => {
-                self.env.run(false, move || {
+                self.env.run(Lane::Background, move || {
                     let synced = Checkpoint::run_all(checkpoints);
                     let synced = synced.inspect_err(|error| tracing::error!("{error}"));
                     Work::Stopped { is_clean: synced.is_ok() }

@@ -12,9 +12,13 @@ use penstock_core::{ErrorCode, Millis, ProducerId};
 use crate::view::TopicKey;
 
 const MAX_ENTRIES: usize = 20_000;
+/// The retry may go through another shard or node, and so never clear the entry.
+const MAX_AGE_MS: Millis = 60_000;
 
-#[derive(Default)]
-pub(crate) struct Refusals(BTreeMap<(ProducerId, i32, TopicKey), Refusal>);
+pub(crate) struct Refusals {
+    entries: BTreeMap<(ProducerId, i32, TopicKey), Refusal>,
+    max_age_ms: Millis,
+}
 
 #[derive(Clone, Copy)]
 struct Refusal {
@@ -32,6 +36,11 @@ impl Refusal {
 }
 
 impl Refusals {
+    /// An entry does not outlast its producer, which may then resume at any sequence.
+    pub fn new(producer_expiration_ms: i64) -> Self {
+        Self { entries: BTreeMap::new(), max_age_ms: MAX_AGE_MS.min(producer_expiration_ms as u64) }
+    }
+
     /// `code` is what the batches behind this one are to be answered with.
     pub fn note(
         &mut self,
@@ -41,14 +50,18 @@ impl Refusals {
         code: ErrorCode,
         at_ms: Millis,
     ) {
-        if self.0.len() >= MAX_ENTRIES {
-            let mut times: Vec<_> = self.0.values().map(|refusal| refusal.at_ms).collect();
+        if !topic.could_exist() {
+            return;
+        }
+        if self.entries.len() >= MAX_ENTRIES {
+            let mut times: Vec<_> = self.entries.values().map(|refusal| refusal.at_ms).collect();
             let median = *times.select_nth_unstable(MAX_ENTRIES / 2).1;
-            self.0.retain(|_, refusal| refusal.at_ms > median);
+            self.entries.retain(|_, refusal| refusal.at_ms > median);
         }
         let refusal = Refusal { epoch: batch.epoch, sequence: batch.first, code, at_ms };
-        let earliest = self.0.entry((batch.producer, index, topic.clone())).or_insert(refusal);
-        if !earliest.is_before(batch) {
+        let earliest =
+            self.entries.entry((batch.producer, index, topic.clone())).or_insert(refusal);
+        if !earliest.is_before(batch) || earliest.at_ms + self.max_age_ms < at_ms {
             *earliest = refusal;
         }
     }
@@ -59,15 +72,17 @@ impl Refusals {
         topic: &TopicKey,
         index: i32,
         batch: &Sequenced,
+        now_ms: Millis,
     ) -> Option<ErrorCode> {
-        if self.0.is_empty() {
+        if self.entries.is_empty() || !topic.could_exist() {
             return None;
         }
         let key = (batch.producer, index, topic.clone());
-        let code =
-            Some(self.0.get(&key)?).filter(|refusal| refusal.is_before(batch)).map(|r| r.code);
+        let code = Some(self.entries.get(&key)?)
+            .filter(|refusal| refusal.is_before(batch) && now_ms <= refusal.at_ms + self.max_age_ms)
+            .map(|r| r.code);
         if code.is_none() {
-            self.0.remove(&key);
+            self.entries.remove(&key);
         }
         code
     }

@@ -10,6 +10,11 @@ use crate::{ApiError, Codec, ErrorCode, Offset};
 
 /// Compressing a byte costs about this many times as much as decompressing it.
 const COMPRESSION_COST: usize = 16;
+/// The same, for zstd above `FAST_ZSTD_LEVEL`.
+const SLOW_COMPRESSION_COST: usize = 128;
+const FAST_ZSTD_LEVEL: i32 = 9;
+/// Setting up a codec costs as much as this many bytes.
+const SETUP_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BatchError {
@@ -66,6 +71,10 @@ impl Admission<'_> {
         let codec = self.check_header(&header)?;
         bytes.advance(HEADER_BYTES);
 
+        if codec != Codec::None {
+            self.work_left =
+                self.work_left.checked_sub(SETUP_BYTES).ok_or(BatchError::TooMuchWork)?;
+        }
         let limit = self.max_decompressed_bytes.min(self.work_left);
         let plain = decompress(codec, &bytes, limit, self.scratch).map_err(|fault| match fault {
             Undecodable::OverLimit(_) if limit < self.max_decompressed_bytes => {
@@ -79,8 +88,8 @@ impl Admission<'_> {
         let plain = match plain {
             Ok(plain) => plain,
             Err(error) => {
-                // Work that ends in a refusal is work too, and how much it was is unknown.
-                self.work_left = self.work_left.saturating_sub(limit);
+                // Work that ends in a refusal is work too.
+                self.work_left = self.work_left.saturating_sub(self.scratch.len());
                 return Err(error);
             }
         };
@@ -91,7 +100,9 @@ impl Admission<'_> {
 
         let stored_codec = config.compression.unwrap_or(codec);
         if stored_codec != codec {
-            let work = self.work_left.checked_sub(plain.len() * COMPRESSION_COST);
+            let is_slow = stored_codec == Codec::Zstd && config.zstd_level > FAST_ZSTD_LEVEL;
+            let cost = if is_slow { SLOW_COMPRESSION_COST } else { COMPRESSION_COST };
+            let work = self.work_left.checked_sub((plain.len() + SETUP_BYTES) * cost);
             self.work_left = work.ok_or(BatchError::TooMuchWork)?;
             let recoded = compress(stored_codec, plain, config).map_err(|cause| {
                 refused(ErrorCode::MessageTooLarge, format!("cannot recompress the batch: {cause}"))

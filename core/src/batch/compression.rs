@@ -38,7 +38,7 @@ pub fn decompress<'a>(
         Codec::None => return Ok(input),
         Codec::Gzip => drain(flate2::bufread::MultiGzDecoder::new(input), limit, scratch)?,
         Codec::Snappy => unsnap(input, limit, scratch)?,
-        Codec::Lz4 => drain(lz4_flex::frame::FrameDecoder::new(input), limit, scratch)?,
+        Codec::Lz4 => super::lz4_frame::decompress(input, limit, scratch)?,
         Codec::Zstd => unzstd(input, limit, scratch)?,
     }
     Ok(scratch)
@@ -119,7 +119,10 @@ pub(super) fn compress(codec: Codec, input: &[u8], config: &TopicConfig) -> io::
             encoder.write_all(input)?;
             encoder.finish()?;
         }
-        Codec::Zstd => zstd::stream::copy_encode(input, &mut out, config.zstd_level)?,
+        // Told the size, zstd sets up tables to suit it, where a stream would take the largest.
+        Codec::Zstd => {
+            zstd::bulk::Compressor::new(config.zstd_level)?.compress_to_buffer(input, &mut out)?;
+        }
     }
     out.shrink_to_fit();
     Ok(out)

@@ -5,6 +5,7 @@ mod builder;
 mod compression;
 mod filter;
 mod header;
+mod lz4_frame;
 mod records;
 #[cfg(test)]
 mod tests;

@@ -203,3 +203,35 @@ fn sequences_wrap_to_zero() {
         Some((i32::MAX, 0))
     );
 }
+
+#[test]
+fn lz4_is_taken_only_in_a_frame_that_every_consumer_reads() {
+    use std::io::Write;
+
+    use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
+    let plain = one(&b"squeeze me ".repeat(20_000), Codec::None);
+    let verdict = |frame: FrameInfo, edit: fn(&mut Vec<u8>)| {
+        let mut encoder = FrameEncoder::with_frame_info(frame, plain[..HEADER_BYTES].to_vec());
+        encoder.write_all(&plain[HEADER_BYTES..]).unwrap();
+        let mut bytes = encoder.finish().unwrap();
+        bytes[22] = Codec::Lz4 as u8;
+        code(&edited(bytes, edit), &TopicConfig::default())
+    };
+    let (usual, refused) = (FrameInfo::new, Some(ErrorCode::InvalidRecord));
+    let size = Some((plain.len() - HEADER_BYTES) as u64);
+    let checked = usual().block_checksums(true).content_checksum(true).content_size(size);
+    assert_eq!(verdict(checked.clone(), |_| ()), None);
+    assert_eq!(verdict(usual().block_size(BlockSize::Max4MB), |_| ()), None);
+    assert_eq!(verdict(checked, |bytes| *bytes.last_mut().unwrap() ^= 1), refused);
+    assert_eq!(verdict(usual().block_mode(BlockMode::Linked), |_| ()), refused);
+    assert_eq!(verdict(usual(), |bytes| bytes.truncate(bytes.len() - 4)), refused);
+    assert_eq!(verdict(usual(), |bytes| bytes.push(0)), refused);
+}
+
+#[test]
+fn even_tiny_batches_count_as_work() {
+    let (tiny, config) = (one(b"x", Codec::Gzip), TopicConfig::default());
+    assert_eq!(admit_within(&tiny, &config, 1000), Err(BatchError::TooMuchWork));
+    let slow = TopicConfig { compression: Some(Codec::Zstd), zstd_level: 22, ..config };
+    assert_eq!(admit_within(&one(b"x", Codec::None), &slow, 100_000), Err(BatchError::TooMuchWork));
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{Appetite, CloseCause, Connection, ConnectionId, Reactor};
 use crate::buffers::capacity_for;
+use crate::outbound::Pinned;
 
 const SWEEP: Duration = Duration::from_secs(1);
 const SWEEP_WHEN_SHORT: Duration = Duration::from_millis(100);
@@ -21,6 +22,8 @@ pub struct Limits {
     pub max_frame_bytes: usize,
     /// For requests from when they are read until they are dropped, and again for unsent responses.
     pub memory_bytes: usize,
+    /// How many files unsent ranges may hold open before readers that have stalled are closed.
+    pub pinned_files: usize,
     pub max_idle: Option<Duration>,
 }
 
@@ -44,7 +47,7 @@ impl Activity {
         }
     }
 
-    fn restart_stride(&mut self, now: Instant) {
+    pub fn restart_stride(&mut self, now: Instant) {
         (self.stride_started, self.stride_bytes) = (now, 0);
     }
 }
@@ -53,6 +56,7 @@ pub(super) struct Memory {
     /// Of the pool's lent bytes, those in frames that have not all come.
     partial_bytes: usize,
     pub unsent_bytes: usize,
+    pub pinned: Pinned,
     starved: Vec<ConnectionId>,
     /// The connection whose frame may finish whatever the budget.
     overdraft: Option<ConnectionId>,
@@ -61,7 +65,14 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(now: Instant) -> Self {
-        Self { partial_bytes: 0, unsent_bytes: 0, starved: Vec::new(), overdraft: None, swept: now }
+        Self {
+            partial_bytes: 0,
+            unsent_bytes: 0,
+            pinned: Pinned::default(),
+            starved: Vec::new(),
+            overdraft: None,
+            swept: now,
+        }
     }
 
     pub fn is_short(&self) -> bool {
@@ -83,6 +94,7 @@ impl Memory {
     pub fn forget<F>(&mut self, id: ConnectionId, connection: &Connection<F>) {
         self.partial_bytes -= connection.budgeted_bytes();
         self.unsent_bytes -= connection.outbound.memory_bytes;
+        connection.outbound.abandon(&mut self.pinned);
         self.overdraft.take_if(|holder| *holder == id);
     }
 }
@@ -94,6 +106,16 @@ impl<F> Connection<F> {
 }
 
 impl<F> Reactor<F> {
+    /// Whether a connection is waiting for request memory.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.memory.is_short()
+    }
+
+    /// How many more files unsent ranges may hold open.
+    pub fn files_to_spare(&self) -> usize {
+        self.limits.pinned_files.saturating_sub(self.memory.pinned.files())
+    }
+
     /// How far a connection may fill its buffer now. With `None` it has joined the starved.
     pub(super) fn allowance(&mut self, id: ConnectionId, appetite: Appetite) -> Option<usize> {
         // The overdraft is on top of the budget, or one huge frame would shut out every other.
@@ -150,15 +172,14 @@ impl<F> Reactor<F> {
             let (Connection { inbound, activity, .. }, now) = (connection, self.now);
             let owes_bytes = inbound.partial_bytes() > 0 && !connection.readable;
             let holds_input = inbound.partial_bytes() > 0 || !inbound.frames.is_empty();
-            let is_in_the_way = owes_bytes || (holds_input && !connection.writable);
+            let wastes_memory = owes_bytes || (holds_input && !connection.writable);
+            let is_in_the_way = (wastes_memory && self.memory.is_short())
+                || (connection.outbound.holds_files() && self.files_to_spare() == 0);
             let is_idle = self.limits.max_idle.is_some_and(|limit| now - activity.last > limit)
                 && (connection.hung_up || !connection.writable || !is_waiting(*id));
             if connection.is_ours {
                 None
-            } else if self.memory.is_short()
-                && is_in_the_way
-                && now - activity.stride_started > STALL
-            {
+            } else if is_in_the_way && now - activity.stride_started > STALL {
                 Some((*id, CloseCause::Stalled))
             } else {
                 is_idle.then_some((*id, CloseCause::Idle))

@@ -67,7 +67,7 @@ pub enum CloseCause {
     Oversized { size: usize, limit: usize },
     #[error("it was idle for too long")]
     Idle,
-    #[error("it stalled while holding memory that other connections needed")]
+    #[error("it stalled while holding memory or files that other connections needed")]
     Stalled,
 }
 
@@ -208,8 +208,11 @@ impl<F> Reactor<F> {
     /// Output for a connection that has gone is dropped.
     pub fn send(&mut self, id: ConnectionId, chunk: Chunk<F>) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
+        if connection.outbound.unsent_bytes == 0 && connection.inbound.partial_bytes() == 0 {
+            connection.activity.restart_stride(self.now);
+        }
         let before = connection.outbound.memory_bytes;
-        connection.outbound.push(chunk);
+        connection.outbound.push(chunk, &mut self.memory.pinned);
         self.memory.unsent_bytes += connection.outbound.memory_bytes - before;
         if !std::mem::replace(&mut connection.in_flushing, true) {
             self.flushing.push(id);
@@ -256,7 +259,7 @@ impl<F> Reactor<F> {
         let outbound = &mut connection.outbound;
         let (unsent, in_memory) = (outbound.unsent_bytes, outbound.memory_bytes);
         let flushed = match connection.writable {
-            true => outbound.flush(&connection.socket),
+            true => outbound.flush(&connection.socket, &mut self.memory.pinned),
             false => Ok(Flushed::UntilSocketFull),
         };
         self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;

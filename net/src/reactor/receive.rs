@@ -13,6 +13,8 @@ pub enum Appetite {
     /// It has no request in progress, so a small one is read even when memory is short.
     Idle,
     Busy,
+    /// Busy with a long poll, whose answer is not worth keeping a connection for.
+    Polling,
     /// Not until [`Reactor::resume`], or the next send.
     Full,
 }
@@ -77,10 +79,10 @@ impl<F> Reactor<F> {
         if let Some(frame) = connection.inbound.frames.pop_front() {
             return Step::Frame(frame);
         }
-        // A frame over the limit still lets the requests before it have their answers.
-        let owes_answers = appetite == Appetite::Busy || connection.in_flushing;
+        // The requests before the end of input, or before a frame over the limit, get their answers.
+        let owes_answers = appetite == Appetite::Busy || connection.outbound.unsent_bytes > 0;
         match connection.fault.take() {
-            Some(cause @ CloseCause::Oversized { .. }) if owes_answers => {
+            Some(cause @ (CloseCause::Oversized { .. } | CloseCause::Hangup)) if owes_answers => {
                 connection.fault = Some(cause);
                 return Step::Done;
             }

@@ -14,7 +14,8 @@ struct Rig {
 
 impl Rig {
     fn new(memory_bytes: usize) -> Self {
-        let limits = Limits { max_frame_bytes: 100 << 20, memory_bytes, max_idle: None };
+        let limits =
+            Limits { max_frame_bytes: 100 << 20, memory_bytes, pinned_files: 8, max_idle: None };
         let reactor = Reactor::new(Doorbell::new().unwrap(), limits, None).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         Self { reactor, listener, frames: Vec::new(), closed: Vec::new() }

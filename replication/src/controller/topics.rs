@@ -15,7 +15,7 @@ use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
 
 pub const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
 pub const MAX_PARTITIONS: usize = 2_000_000;
-const MAX_NAME_BYTES: usize = 249;
+pub const MAX_NAME_BYTES: usize = 249;
 /// Clients and tools take this name for the metadata log itself.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 

@@ -65,13 +65,12 @@ impl Log {
         self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
     }
 
-    /// Whether a batch may join those staged so far. The first always may, once
-    /// [`prepare`](Self::prepare) asks for nothing.
+    /// Whether a batch may join those staged so far, in the active segment.
     pub fn has_room(&self, header: &Header, config: &TopicConfig, wall_ms: i64) -> bool {
-        self.in_flight.as_ref().is_none_or(|write| {
-            write.batches.len() < MAX_BATCHES
-                && !self.must_roll(&write.summary, header, config, wall_ms)
-        })
+        let staged = self.in_flight.as_ref();
+        let summary = staged.map_or(&self.active().summary, |write| &write.summary);
+        staged.is_none_or(|write| write.batches.len() < MAX_BATCHES)
+            && !self.must_roll(summary, header, config, wall_ms)
     }
 
     /// Adds a batch, which has its offset and epoch, to the next write.

@@ -56,6 +56,7 @@ impl Rig {
         while let Some(work) = log.prepare(Some(&batch.header), config, false, self.wall_ms) {
             log.prepared(work.run()?);
         }
+        assert!(log.has_room(&batch.header, config, self.wall_ms));
         log.stage(batch.clone(), config, self.wall_ms);
         let write = log.begin_write(config, false).unwrap();
         let outcome = write.run();
@@ -400,4 +401,12 @@ fn a_crash_at_any_step_of_dropping_or_restarting_leaves_the_old_log_or_the_new()
         let files = rig.disk.list(DIR.as_ref()).unwrap();
         assert_eq!(files.iter().filter(is_log).count(), log.segments.len());
     }
+}
+
+#[test]
+fn a_full_segment_has_no_room_even_when_nothing_is_staged() {
+    let mut rig = Rig::new(1000);
+    let large = BatchBuilder::default().record(0, None, Some(&[0; 700])).build(Codec::None);
+    rig.write(large.clone()).unwrap();
+    assert!(!rig.log.has_room(&large.header, &rig.config, 0));
 }

@@ -4,6 +4,7 @@ use penstock_core::{ErrorCode, Millis};
 use penstock_storage::log::Log;
 
 use super::{Replica, Replicas, Slot};
+use crate::Lane;
 use crate::message::Work;
 use crate::shard::Env;
 
@@ -111,7 +112,7 @@ impl Replicas {
         while self.trash.first().is_some_and(|trash| trash.0 <= env.now.steady_ms) {
             let ((_, path), disk) =
                 (self.trash.pop_first().expect("it has one"), env.node.disk.clone());
-            env.run(false, move || {
+            env.run(Lane::Background, move || {
                 disk.remove(&path).unwrap_or_else(|error| tracing::warn!("{error}"));
                 Work::Nothing
             });

@@ -17,6 +17,7 @@ use slotmap::SlotMap;
 
 use super::storage::{CheckpointState, Storage};
 use super::{Copied, Finished, Replica, Slot};
+use crate::Lane;
 use crate::fetcher::Fetchers;
 use crate::message::{Answer, Ask, Change, Fetched, Report, Ticket, Work};
 use crate::shard::Env;
@@ -332,7 +333,7 @@ fn absence(id: PartitionId, env: &Env) -> ErrorCode {
 /// Frees a directory's name. Without `delete_after`, any records in it are kept.
 fn retire(dir: Arc<Path>, storage: Option<Storage>, delete_after: Option<Millis>, env: &mut Env) {
     let (disk, tag) = (env.node.disk.clone(), Uuid::random(&mut env.rng));
-    env.run(false, move || {
+    env.run(Lane::Background, move || {
         drop(storage);
         let moved = match delete_after {
             Some(_) => partition_dir::retire(&*disk, &dir, tag),

@@ -1,0 +1,178 @@
+"""Retention, compaction and their calls: at each version, across replicas, and on a full disk."""
+
+import os
+import subprocess
+
+import pytest
+from confluent_kafka import Consumer, TopicPartition
+from conftest import PROMPT_CLEANUP
+
+import wire
+from clients import numbered, read, values, write
+from cluster import Cluster, eventually, penstock
+from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, restart
+from wire import batch
+
+SELECTOR = "org.apache.kafka.common.replica.RackAwareReplicaSelector"
+
+
+def delete_records(peer, topic, offset, version=None):
+    topics = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": offset}]}]
+    response = peer.ask("DeleteRecords", version, topics=topics, timeout_ms=30_000)
+    result = response.topics[0].partitions[0]
+    return result.error_code, result.low_watermark
+
+
+def handle(peer, name):
+    return Topic(name, peer.describe(name).topic_id)
+
+
+@every_version("DeleteRecords")
+def test_delete_records_moves_the_start_within_what_is_committed(peer, version):
+    topic = peer.create()
+    peer.append(topic, batch(numbered(10)))
+    assert delete_records(peer, topic, 4, version) == (wire.NONE, 4)
+    assert delete_records(peer, topic, 2, version) == (wire.NONE, 4)
+    assert delete_records(peer, topic, 11, version) == (wire.OFFSET_OUT_OF_RANGE, -1)
+    assert peer.read(topic, 3).error_code == wire.OFFSET_OUT_OF_RANGE
+    assert [peer.offset_at(topic, time).offset for time in (EARLIEST, 0)] == [4, 4]
+    assert delete_records(peer, topic, -1, version) == (wire.NONE, 10)
+    compacted = peer.create(config={"cleanup.policy": "compact"})
+    assert delete_records(peer, compacted, 0, version) == (wire.POLICY_VIOLATION, -1)
+
+
+@every_version("CreatePartitions")
+def test_create_partitions_checks_the_count_and_the_assignment(peer, version):
+    topic = peer.create(partitions=2)
+
+    def grow(count, on=None, name=topic.name, validate_only=False):
+        assignments = on and [{"broker_ids": ids} for ids in on]
+        asked = {"topics": [{"name": name, "count": count, "assignments": assignments}]}
+        response = peer.ask("CreatePartitions", version, **asked, validate_only=validate_only)
+        return response.results[0].error_code
+
+    assert grow(9, validate_only=True) == wire.NONE
+    assert grow(2) == wire.INVALID_PARTITIONS
+    assert grow(2**31 - 1) == wire.POLICY_VIOLATION
+    assert grow(3, name=fresh_name()) == wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert grow(4, [[1]]) == grow(3, [[7]]) == wire.INVALID_REPLICA_ASSIGNMENT
+    assert grow(3, [[1]]) == grow(5) == wire.NONE
+    assert len(peer.describe(topic.name).partitions) == 5
+    assert peer.append(topic, batch([b"new"]), 4) == 0
+
+
+@every_version("DescribeLogDirs")
+def test_describe_log_dirs_gives_each_replicas_size(sharded, peer, version):
+    topic, records = peer.create(partitions=2), batch([b"sized"])
+    peer.append(topic, records, 1)
+    for asked in None, [{"topic": topic.name, "partitions": [0, 1, 2]}]:
+        [directory] = peer.ask("DescribeLogDirs", version, topics=asked).results
+        [found] = (one for one in directory.topics if one.name == topic.name)
+        sizes = {p.partition_index: p.partition_size for p in found.partitions if p.partition_size}
+        assert (directory.log_dir, sizes) == (str(sharded.data), {1: len(records)})
+        assert version < 4 or 0 < directory.usable_bytes <= directory.total_bytes
+
+
+def test_describe_topic_partitions_pages_through_topics_in_order(peer):
+    names = sorted(peer.create(partitions=3).name for _ in range(2))
+    asked, cursor, pages = [{"name": name} for name in reversed(names)], None, []
+    while cursor or not pages:
+        request = {"topics": asked, "response_partition_limit": 2, "cursor": cursor}
+        page = peer.ask("DescribeTopicPartitions", **request)
+        pages.append([(t.name, p.partition_index) for t in page.topics for p in t.partitions])
+        cursor = page.next_cursor and vars(page.next_cursor)
+    everything = [(name, index) for name in names for index in range(3)]
+    assert pages == [everything[:2], everything[2:4], everything[4:]]
+
+
+def test_every_replica_follows_a_deletion_and_a_new_leader_keeps_it(form):
+    cluster = form()
+    name = cluster.create(on=[1, 2, 3], config={"segment.bytes": MIB})
+    write(cluster, name, numbered(3000, width=1000), batch_size=50_000)
+    peer = Peer(cluster.brokers[1])
+    assert delete_records(peer, handle(peer, name), 2500) == (wire.NONE, 2500)
+    assert [len(node.segments(name)) for node in cluster.brokers.values()] == [1, 1, 1]
+    cluster.brokers[1].kill()
+    cluster.leader(name)
+    assert values(cluster, name) == numbered(500, start=2500, width=1000)
+
+
+def test_a_follower_that_retention_has_left_behind_starts_afresh(form):
+    cluster = form(settings=PROMPT_CLEANUP)
+    name = cluster.create(on=[1, 2], config={"segment.bytes": MIB, "retention.bytes": MIB})
+    leader, follower = cluster.brokers[1], cluster.brokers[2]
+    write(cluster, name, [b"early"])
+    follower.stop()
+    write(cluster, name, numbered(5000, width=1000), batch_size=50_000)
+    eventually(lambda: len(leader.segments(name)) <= 2, "old segments are deleted")
+    cluster.start(follower)
+    cluster.await_isr(name, [1, 2])
+    assert follower.log_bytes(name) == leader.log_bytes(name)
+    assert "starts afresh" in follower.output.read_text()
+
+
+def test_a_new_replica_copies_a_compacted_log_and_recovers_it(form):
+    cluster = form(settings=PROMPT_CLEANUP)
+    config = {"cleanup.policy": "compact", "max.compaction.lag.ms": 100}
+    name = cluster.create(on=[1], config=config)
+    sent = [{"key": b"%d" % (n if n < 10 else n % 5), "value": b"%d" % n} for n in range(1000)]
+    write(cluster, name, sent, batch_num_messages=3, compression_type="zstd")
+    latest = [5, 6, 7, 8, 9, 995, 996, 997, 998, 999]
+    eventually(lambda: [r.offset() for r in read(cluster, name)] == latest, "it is compacted")
+    assert Peer(cluster.brokers[1]).reassign(name, [2]) == wire.NONE
+    cluster.await_isr(name, [2])
+    cluster.brokers[2].kill()
+    cluster.start(cluster.brokers[2])
+    assert [(r.offset(), int(r.value())) for r in read(cluster, name)] == [(n, n) for n in latest]
+    assert penstock("storage", "dump", cluster.brokers[2].data / f"{name}-0").returncode == 0
+
+
+def test_a_consumer_reads_from_the_follower_in_its_rack(form):
+    def assign_racks(cluster):
+        for node in cluster.brokers.values():
+            node.configure({"broker.rack": f"rack-{node.id}"})
+
+    cluster = form(settings={"replica.selector.class": SELECTOR}, prepare=assign_racks)
+    name = cluster.create(on=[1, 2, 3])
+    write(cluster, name, [b"first"])
+    leader = Peer(cluster.brokers[1])
+    topic = handle(leader, name)
+    near, far = (leader.read(topic, rack_id=rack) for rack in ("rack-3", "rack-1"))
+    assert (near.preferred_read_replica, near.records) == (3, b"")
+    assert far.preferred_read_replica == -1 and b"first" in far.records
+    consumer = Consumer(cluster.client(group_id="unused", client_rack="rack-3"))
+    consumer.assign([TopicPartition(name, 0, 0)])
+    write(cluster, name, [b"second"])
+    assert [consumer.poll(30).value() for _ in range(2)] == [b"first", b"second"]
+    assert Peer(cluster.brokers[3]).values(topic) == [b"first", b"second"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=32m", "penstock-test", tmp_path]
+    if os.geteuid() or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a small filesystem needs root")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.parametrize("relief", ["records", "topic"])
+def test_a_full_disk_refuses_writes_serves_reads_restarts_and_resumes(small_disk, relief):
+    with Cluster(small_disk, settings={"num.shards": 2}) as cluster:
+        node, value = cluster.brokers[1], bytes(100_000)
+        peer = Peer(node)
+        big, other = (peer.create(config={"file.delete.delay.ms": 0}) for _ in range(2))
+        count = 0
+        while not (error := peer.try_append(big, batch([value])).error_code):
+            count += 1
+        assert error == wire.KAFKA_STORAGE_ERROR and count > 250
+        assert "in reserve" in node.output.read_text()
+        node.kill()
+        peer = restart(node, big, other)
+        assert peer.values(big) == [value] * count
+        assert peer.refusal(other, batch([value])) == wire.KAFKA_STORAGE_ERROR
+        if relief == "records":
+            assert delete_records(peer, big, -1) == (wire.NONE, count)
+        else:
+            assert peer.delete(big.name).error_code == wire.NONE
+        eventually(lambda: not peer.try_append(other, batch([value])).error_code, "writes resume")
