@@ -21,6 +21,7 @@ pub struct Leader {
     epoch_start: Offset,
     /// The most that an earlier leader can have shown as its high watermark.
     inherited_end: Offset,
+    since_ms: Millis,
     partition_epoch: i32,
     isr: Nodes,
     min_isr: usize,
@@ -69,6 +70,7 @@ impl Leader {
             epoch: state.leader_epoch,
             epoch_start: end,
             inherited_end: end,
+            since_ms: now_ms,
             partition_epoch: state.partition_epoch,
             isr: Nodes::new(),
             min_isr,
@@ -112,6 +114,13 @@ impl Leader {
 
     pub fn epoch(&self) -> LeaderEpoch {
         self.epoch
+    }
+
+    /// Whether another node may have led within the last `span_ms`.
+    pub fn took_over_within(&self, span_ms: Millis, now_ms: Millis) -> bool {
+        self.epoch > LeaderEpoch(0)
+            && !self.followers.is_empty()
+            && now_ms < self.since_ms + span_ms
     }
 
     pub fn has_follower(&self, id: NodeId) -> bool {

@@ -40,6 +40,8 @@ pub enum Request {
     DescribeQuorum,
     /// Answered by [`Response::Each`].
     CreatePartitions { topics: Vec<MorePartitions>, validate_only: bool },
+    /// These logs on the asking broker are whole but take no writes. Answered by [`Response::Done`].
+    ReplicaUnwritable { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

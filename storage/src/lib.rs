@@ -6,6 +6,7 @@ pub mod disk;
 pub mod dump;
 pub mod epochs;
 mod error;
+pub mod history;
 mod index;
 pub mod log;
 pub mod partition_dir;

@@ -13,7 +13,11 @@ const KEPT_BATCHES: usize = 5;
 const MAX_PRODUCERS: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Producers(BTreeMap<ProducerId, Box<Producer>>);
+pub struct Producers {
+    known: BTreeMap<ProducerId, Box<Producer>>,
+    /// Ids are handed out in rising blocks, so one above this has never expired here.
+    greatest_expired: Option<ProducerId>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Producer {
@@ -37,8 +41,10 @@ pub struct Kept {
 pub enum Verdict {
     /// The batch is the producer's next.
     Next,
-    /// The producer is new or has expired, and starts above sequence 0.
+    /// The producer may have expired, and starts above sequence 0.
     Resumes,
+    /// The same, but it has never written here. Its earlier batches are elsewhere, or lost.
+    Arrives,
     Duplicate(Kept),
     OutOfOrder {
         expected: i32,
@@ -54,9 +60,14 @@ pub(crate) type Undo = (ProducerId, Option<Producer>);
 impl Producers {
     /// Producers that have not written since `expired_before_ms` count as unknown.
     pub fn check(&self, batch: &Sequenced, expired_before_ms: i64) -> Verdict {
-        let known = self.0.get(&batch.producer);
+        let known = self.known.get(&batch.producer);
+        let may_have_expired = known.is_some() || Some(batch.producer) <= self.greatest_expired;
         let Some(known) = known.filter(|known| known.last_write_ms >= expired_before_ms) else {
-            return if batch.first == 0 { Verdict::Next } else { Verdict::Resumes };
+            return match batch.first {
+                0 => Verdict::Next,
+                _ if may_have_expired => Verdict::Resumes,
+                _ => Verdict::Arrives,
+            };
         };
         if batch.epoch < known.epoch {
             return Verdict::Fenced { epoch: known.epoch };
@@ -77,10 +88,10 @@ impl Producers {
     /// Notes a batch that has its offsets. Leaders, followers and recovery all come through here.
     pub(crate) fn add(&mut self, header: &Header, wall_ms: i64) -> Option<Undo> {
         let batch = header.sequenced()?;
-        if self.0.len() >= MAX_PRODUCERS && !self.0.contains_key(&batch.producer) {
+        if self.known.len() >= MAX_PRODUCERS && !self.known.contains_key(&batch.producer) {
             self.expire_longest_idle();
         }
-        let before = self.0.get(&batch.producer).map(|known| Producer::clone(known));
+        let before = self.known.get(&batch.producer).map(|known| Producer::clone(known));
         let continued =
             |known: &&Producer| known.epoch == batch.epoch && known.next_sequence == batch.first;
         let earlier = before.as_ref().filter(continued).map_or(&[][..], |known| &known.batches);
@@ -99,17 +110,17 @@ impl Producers {
     }
 
     pub(crate) fn restore(&mut self, (id, state): Undo) {
-        match (self.0.get_mut(&id), state) {
+        match (self.known.get_mut(&id), state) {
             (Some(known), Some(state)) => **known = state,
-            (None, Some(state)) => drop(self.0.insert(id, Box::new(state))),
-            (_, None) => drop(self.0.remove(&id)),
+            (None, Some(state)) => drop(self.known.insert(id, Box::new(state))),
+            (_, None) => drop(self.known.remove(&id)),
         }
     }
 
     /// Forgets the batches from `end` on. None older need be found again: a producer that sent
     /// five batches had its answer to every one before them.
     pub(crate) fn truncate(&mut self, end: Offset) {
-        for producer in self.0.values_mut() {
+        for producer in self.known.values_mut() {
             if let Some(cut) = producer.batches.iter().position(|kept| kept.base_offset >= end) {
                 producer.next_sequence = producer.batches[cut].first_sequence;
                 producer.batches.truncate(cut);
@@ -118,18 +129,20 @@ impl Producers {
     }
 
     pub(crate) fn expire(&mut self, before_ms: i64) {
-        self.0.retain(|_, producer| producer.last_write_ms >= before_ms);
+        let expired = self.known.extract_if(.., |_, producer| producer.last_write_ms < before_ms);
+        self.greatest_expired = self.greatest_expired.max(expired.map(|(id, _)| id).max());
     }
 
     fn expire_longest_idle(&mut self) {
         let mut by_age: Vec<_> =
-            self.0.iter().map(|(id, producer)| (producer.last_write_ms, *id)).collect();
+            self.known.iter().map(|(id, producer)| (producer.last_write_ms, *id)).collect();
         let (idle, ..) = by_age.select_nth_unstable(MAX_PRODUCERS / 4);
-        idle.iter().for_each(|(_, id)| drop(self.0.remove(id)));
+        self.greatest_expired = self.greatest_expired.max(idle.iter().map(|(_, id)| *id).max());
+        idle.iter().for_each(|(_, id)| drop(self.known.remove(id)));
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ProducerId, &Producer)> {
-        self.0.iter().map(|(id, producer)| (*id, &**producer))
+        self.known.iter().map(|(id, producer)| (*id, &**producer))
     }
 }
 
@@ -187,7 +200,11 @@ mod tests {
     #[test]
     fn an_expired_producer_resumes_anywhere() {
         let batch = header(1, 3, 50, 0).sequenced().unwrap();
-        assert_eq!(wrote(0..2).check(&batch, 101), Verdict::Resumes);
+        let mut producers = wrote(0..2);
+        assert_eq!(producers.check(&batch, 101), Verdict::Resumes);
+        producers.expire(101);
+        assert_eq!(producers.check(&batch, 101), Verdict::Resumes);
+        assert_eq!(Producers::default().check(&batch, 101), Verdict::Arrives);
     }
 
     #[test]

@@ -120,6 +120,7 @@ def test_a_broker_that_has_left_is_listed_as_fenced_until_it_is_unregistered(for
     def listed(**fields):
         return {b.broker_id: b.is_fenced for b in admin.ask("DescribeCluster", **fields).brokers}
 
+    assert admin.ask("UnregisterBroker", broker_id=2).error_code == wire.INVALID_REQUEST
     cluster.brokers[2].kill()
     eventually(lambda: listed(include_fenced_brokers=True) == {1: False, 2: True}, "2 is fenced")
     assert listed() == {1: False}

@@ -12,7 +12,7 @@ use penstock_core::settings::Endpoint;
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Now, Offset, PartitionId};
 use penstock_replication::{ControlPlane, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
-use penstock_storage::{StorageError, clean_stop, partition_dir};
+use penstock_storage::{StorageError, clean_stop, history, partition_dir};
 
 use crate::message::{Asker, Content, Report};
 use crate::view::ShardId;
@@ -46,6 +46,8 @@ pub struct Control {
     held: VecDeque<(u64, ControlOutput)>,
     pings: Pings,
     queries: BTreeMap<u64, Query>,
+    /// Whether the data directories are known to belong to this metadata log.
+    has_claimed_dirs: bool,
     is_ready: bool,
     /// How many shards have yet to stop, and whether the others did so cleanly.
     stopping: Option<(usize, bool)>,
@@ -85,18 +87,8 @@ impl Control {
         };
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
         let survey = partition_dir::survey(&**disk, log_dirs)?;
-        let is_only_voter = matches!(voters[..], [(voter, _)] if voter == config.node_id);
-        if let Some(found) =
-            survey.partitions.first().filter(|_| is_only_voter && stored.id.is_none())
-        {
-            return Err(StorageError::damaged(
-                &config.metadata_log_dir,
-                format!(
-                    "its metadata log is gone, so partitions such as {} would be taken for deleted ones. \
-                 Restore it, or move the partitions away to start empty",
-                    found.path.display()
-                ),
-            ));
+        if voters.len() == 2 {
+            tracing::warn!("two voters survive no failure of either; use one or three");
         }
         let clean_epoch = clean_stop::read(&**disk, log_dirs, &survey)?;
         let shards = node.capacity.shards;
@@ -125,6 +117,7 @@ impl Control {
                 are_shards_healthy: true,
             },
             queries: BTreeMap::new(),
+            has_claimed_dirs: false,
             is_ready: false,
             stopping: None,
             node,
@@ -231,6 +224,13 @@ impl Control {
         if self.stopping.is_some() {
             return;
         }
+        if self.status.broker_epoch.is_some()
+            && !std::mem::replace(&mut self.has_claimed_dirs, true)
+            && let Err(reason) = self.claim_dirs()
+        {
+            self.stopping = Some((self.node.capacity.shards, false));
+            return self.outputs.push_back(ControlOutput::Fatal(reason));
+        }
         if let Some((view, changes)) = self.views.next(&self.image, self.status) {
             let mut changes = changes.into_iter();
             self.tell_shards(|| Content::View(view.clone(), changes.next().unwrap_or_default()));
@@ -240,6 +240,20 @@ impl Control {
         let serves = self.status.broker_epoch.is_some() && self.image.is_active(config.node_id);
         if (serves || !config.is_broker) && !std::mem::replace(&mut self.is_ready, true) {
             self.held.push_back((self.pings.last, ControlOutput::Ready));
+        }
+    }
+
+    /// This blocks, once, before any shard has a replica.
+    fn claim_dirs(&self) -> Result<(), String> {
+        match history::claim(&*self.node.disk, &self.node.config.log_dirs, self.image.history) {
+            Ok(None) => Ok(()),
+            Ok(Some(dir)) => Err(format!(
+                "{} holds partitions of an earlier metadata log: the controllers have lost theirs and \
+                 begun anew. Nothing was removed. Restore their metadata directories, or move the \
+                 partitions away to start empty",
+                dir.display()
+            )),
+            Err(error) => Err(error.to_string()),
         }
     }
 

@@ -158,7 +158,7 @@ fn note_idle_settings(topic: &Topic) {
     let idle = overrides_without_effect(Resource::Topic, &topic.overrides);
     if !idle.is_empty() {
         tracing::warn!(
-            "topic {} sets {}, which Penstock does not act on yet",
+            "topic {} sets {}, which Penstock does not act on",
             topic.name,
             idle.join(", ")
         );

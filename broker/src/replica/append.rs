@@ -139,12 +139,27 @@ impl Replica {
         if let Err(code) = self.check_writable(waits_for_isr, env) {
             return self.refuse(ticket, sequenced, code, env);
         }
+        // Java sends a producer's next batch to a new leader while its first is still on its way to
+        // the old one. If the next landed, the first never could. The span outlasts its timeout.
+        let (span_ms, now_ms) = (2 * env.node.config.replica_lag_time_max_ms, env.now.steady_ms);
+        let is_new =
+            matches!(&self.role, Role::Leader(leader) if leader.took_over_within(span_ms, now_ms));
         let log = self.storage.log_mut().expect("a leader's log is open");
         let expired_before = env.now.wall_ms - env.node.config.producer_id_expiration_ms;
         let verdict = sequenced.map(|batch| (log.producers().check(&batch, expired_before), batch));
         let (base_offset, records, timestamp) = match verdict {
             Some((Verdict::Duplicate(kept), _)) => {
                 (kept.base_offset, kept.records, kept.max_timestamp)
+            }
+            Some((Verdict::Arrives, batch)) if is_new => {
+                let cause = format!(
+                    "the first batch of producer {} has yet to reach this new leader",
+                    batch.producer
+                );
+                return env.out.answer(
+                    ticket,
+                    Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.because(cause))),
+                );
             }
             Some((verdict, batch)) if let Some(error) = refusal(verdict, &batch, earlier) => {
                 return env.out.answer(ticket, Answer::Appended(Err(error)));
@@ -205,6 +220,13 @@ impl Replica {
         }
         self.refuse_queue(ErrorCode::KafkaStorageError, env);
         let retry_at = env.now.steady_ms + RETRY_MS;
+        // Once for each state of the partition, so that one it has rejoined is left again.
+        let state = Some(self.state.partition_epoch);
+        if self.is_one_of_several_in_sync(env)
+            && std::mem::replace(&mut self.reported_unwritable, state) != state
+        {
+            env.unwritable_replicas.push(self.id);
+        }
         self.flush_at = self.flush_at.map(|due| due.max(retry_at));
         if let Role::Follower(follower) = &mut self.role {
             follower.back_off(env);
@@ -216,9 +238,11 @@ impl Replica {
 fn refusal(verdict: Verdict, batch: &Sequenced, earlier: Option<ErrorCode>) -> Option<ApiError> {
     let Sequenced { producer, first, .. } = batch;
     match (verdict, earlier) {
-        (Verdict::Resumes | Verdict::OutOfOrder { .. }, Some(code)) => Some(code.because(format!(
-            "an earlier batch of producer {producer} was refused, and must be sent again first"
-        ))),
+        (Verdict::Resumes | Verdict::Arrives | Verdict::OutOfOrder { .. }, Some(code)) => {
+            Some(code.because(format!(
+                "an earlier batch of producer {producer} was refused, and must be sent again first"
+            )))
+        }
         (Verdict::OutOfOrder { expected }, None) => {
             Some(ErrorCode::OutOfOrderSequenceNumber.because(format!(
                 "producer {producer} sent sequence {first}, and {expected} is next"
@@ -228,6 +252,6 @@ fn refusal(verdict: Verdict, batch: &Sequenced, earlier: Option<ErrorCode>) -> O
             "producer {producer} sent epoch {}, and has since written in {epoch}",
             batch.epoch
         ))),
-        (Verdict::Next | Verdict::Resumes | Verdict::Duplicate(_), _) => None,
+        (Verdict::Next | Verdict::Resumes | Verdict::Arrives | Verdict::Duplicate(_), _) => None,
     }
 }

@@ -65,6 +65,8 @@ pub(crate) struct Replica {
     early_finds: Vec<(Ticket, Find)>,
     /// When `flush.ms` runs out for the oldest unsynced write.
     flush_at: Option<Millis>,
+    /// The partition epoch in which the controller was last told that a write failed.
+    reported_unwritable: Option<i32>,
     /// Jobs out with helpers. The directory is neither cut nor given up before they are back.
     jobs: u32,
     is_preparing: bool,
@@ -106,6 +108,7 @@ impl Replica {
             checkpoint_retry_at: 0,
             early_finds: Vec::new(),
             flush_at: None,
+            reported_unwritable: None,
             jobs: 0,
             is_preparing: false,
             checkpoint: storage::CheckpointState::Idle,

@@ -1,6 +1,10 @@
 //! The life of a replica's log: opening, checkpoints, failure, and being refilled from a leader.
 
+use std::path::Path;
+
 use penstock_core::{ErrorCode, Millis, Offset, Uuid};
+use penstock_replication::LogEnd;
+use penstock_storage::disk::SharedDisk;
 use penstock_storage::log::{Checkpointed, Compacted, Log, Opened, Prepared, Slice, Sought};
 use penstock_storage::{Result, StorageError, partition_dir};
 
@@ -23,6 +27,7 @@ pub(super) enum Storage {
     /// while open is kept until its write has come back.
     Damaged {
         is_refillable: bool,
+        end: Option<LogEnd>,
         draining: Option<Box<Log>>,
     },
 }
@@ -41,6 +46,8 @@ pub(super) enum CheckpointState {
 /// The outcome of a replica's job.
 pub(crate) enum Finished {
     Opened(Result<Box<Log>>),
+    /// With where its checkpoint says that it ended.
+    Unopened(StorageError, Option<LogEnd>),
     Prepared(Result<Prepared>),
     Checkpointed(Result<Checkpointed>),
     Compacted(Result<Box<Compacted>>),
@@ -108,9 +115,9 @@ impl Replica {
         self.storage = Storage::Away;
         let (disk, dir, config) = (env.node.disk.clone(), self.dir.clone(), self.config.clone());
         let (topic, wall_ms) = (self.id.topic, env.now.wall_ms);
-        let open = move || {
+        let open = move |disk: SharedDisk, dir: &Path| {
             if let Some(tag) = set_aside
-                && let Some(kept) = partition_dir::set_aside(&*disk, &dir, tag)?
+                && let Some(kept) = partition_dir::set_aside(&*disk, dir, tag)?
             {
                 tracing::warn!(
                     "refilling {} from its leader; the damaged files are in {}",
@@ -118,16 +125,20 @@ impl Replica {
                     kept.display()
                 );
             }
-            Log::open(disk, &dir, topic, &config, wall_ms).map(Box::new)
+            Log::open(disk, dir, topic, &config, wall_ms).map(Box::new)
         };
-        self.run(Lane::Background, env, move || Finished::Opened(open()));
+        self.run(Lane::Background, env, move || match open(disk.clone(), &dir) {
+            Err(error) => Finished::Unopened(error, Log::stored_end(&*disk, &dir)),
+            opened => Finished::Opened(opened),
+        });
     }
 
     pub(super) fn finished(&mut self, finished: Finished, env: &mut Env) {
         self.jobs -= 1;
         match finished {
             Finished::Opened(Ok(log)) => self.opened(log, env),
-            Finished::Opened(Err(error)) => self.cannot_open(&error, env),
+            Finished::Opened(Err(error)) => self.cannot_open(&error, None, env),
+            Finished::Unopened(error, end) => self.cannot_open(&error, end, env),
             Finished::Prepared(outcome) => {
                 self.is_preparing = false;
                 let log = self.storage.log_mut().expect("a log stays while it has jobs out");
@@ -186,9 +197,9 @@ impl Replica {
         self.storage = Storage::Open(log);
     }
 
-    fn cannot_open(&mut self, error: &StorageError, env: &mut Env) {
+    fn cannot_open(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {
         if is_damage(error) || matches!(error, StorageError::FromTheFuture { .. }) {
-            return self.go_offline(error, env);
+            return self.go_offline(error, end, env);
         }
         env.storage_failed(error);
         self.storage = Storage::Closed { retry_at: Some(env.now.steady_ms + RETRY_MS) };
@@ -198,7 +209,7 @@ impl Replica {
         }
     }
 
-    fn is_one_of_several_in_sync(&self, env: &Env) -> bool {
+    pub(super) fn is_one_of_several_in_sync(&self, env: &Env) -> bool {
         self.state.isr.len() > 1 && self.state.isr.contains(&env.me())
     }
 
@@ -206,13 +217,13 @@ impl Replica {
     pub(super) fn read_failed(&mut self, error: &StorageError, env: &mut Env) {
         let is_leader = matches!(self.role, Role::Leader(_));
         if is_damage(error) && is_leader && self.is_one_of_several_in_sync(env) {
-            self.go_offline(error, env);
+            self.go_offline(error, self.log().map(|log| (log.epochs().latest(), log.end())), env);
         } else {
             env.storage_failed(error);
         }
     }
 
-    fn go_offline(&mut self, error: &StorageError, env: &mut Env) {
+    fn go_offline(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {
         tracing::error!(
             "{} is offline on this node: {error}. Nothing was cut. Another replica will refill it \
              if there is one; otherwise restore its files, or remove its directory to start it \
@@ -223,7 +234,7 @@ impl Replica {
             Storage::Open(log) => Some(log),
             _ => None,
         };
-        self.storage = Storage::Damaged { is_refillable: is_damage(error), draining };
+        self.storage = Storage::Damaged { is_refillable: is_damage(error), end, draining };
         (self.high_watermark, self.flush_at) = (Offset(0), None);
         self.step_down(ErrorCode::KafkaStorageError, env);
         env.failed_replicas.push(self.id);

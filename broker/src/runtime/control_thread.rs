@@ -139,7 +139,7 @@ impl<R: FnOnce()> ControlThread<R> {
             self.remind_at = now.steady_ms + REMINDER_MS;
             tracing::warn!(
                 "waiting for an active controller. A new cluster needs all its voters up, and an \
-                 existing one a majority, at the addresses in the settings"
+                 existing one a majority that have kept their logs, at the addresses in the settings"
             );
         }
         Ok(())

@@ -38,6 +38,7 @@ pub(crate) struct Env {
     /// For the controller, at the end of the turn.
     pub isr_changes: Vec<IsrChange>,
     pub failed_replicas: Vec<PartitionId>,
+    pub unwritable_replicas: Vec<PartitionId>,
     /// What is left of the block that the controller gave this shard.
     pub producer_ids: Range<i64>,
     /// By data directory.
@@ -87,6 +88,7 @@ impl Env {
             owner_refusals: Refusals::new(node.config.producer_id_expiration_ms),
             isr_changes: Vec::new(),
             failed_replicas: Vec::new(),
+            unwritable_replicas: Vec::new(),
             producer_ids: 0..0,
             allowances: vec![Allowance::default(); node.config.log_dirs.len()],
             followers_seen: BTreeMap::new(),

@@ -206,6 +206,10 @@ impl Shard {
                 Request::AlterIsr { broker_epoch, changes: changes.into() },
             );
         }
+        if !env.unwritable_replicas.is_empty() {
+            let partitions = std::mem::take(&mut env.unwritable_replicas);
+            ask(Asker::Nobody, Request::ReplicaUnwritable { broker_epoch, partitions });
+        }
         if !env.failed_replicas.is_empty() {
             let partitions = std::mem::take(&mut env.failed_replicas);
             ask(Asker::Nobody, Request::ReplicaFailed { broker_epoch, partitions });

@@ -64,6 +64,10 @@ pub(super) fn unregister(draft: &mut Draft, node: NodeId) -> Outcome {
         let message = format!("Broker {node} is not registered.");
         return Err(ErrorCode::BrokerIdNotRegistered.because(message));
     }
+    if draft.image().is_active(node) {
+        let message = format!("Broker {node} is running. Stop it before unregistering it.");
+        return Err(ErrorCode::InvalidRequest.because(message));
+    }
     draft.push(Record::RemoveBroker(node));
     let changed = draft.edit_all(on(node), |edit| edit.distrust(&[node]));
     info!("broker {node} is unregistered on request, which changes {changed} partitions");

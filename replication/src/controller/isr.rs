@@ -115,3 +115,26 @@ pub(super) fn replica_failed(
     }
     Ok(())
 }
+
+/// The replica leaves the ISR, and the lead, where that lets the others go on taking writes.
+pub(super) fn replica_unwritable(
+    draft: &mut Draft,
+    node: NodeId,
+    epoch: BrokerEpoch,
+    partitions: &[PartitionId],
+) {
+    if !is_current(draft, node, epoch) {
+        return;
+    }
+    for partition in partitions {
+        draft.edit(*partition, |edit| {
+            let isr = &edit.next.isr;
+            if isr.contains(&node) && isr.len() > edit.image.min_isr(edit.topic, &edit.next) {
+                tracing::warn!(
+                    "broker {node} leaves the ISR of {edit}: it cannot write to its log"
+                );
+                edit.leave_isr(&[node]);
+            }
+        });
+    }
+}

@@ -156,6 +156,10 @@ impl Controller {
                 partitions.iter().filter(is_replica).for_each(|id| surveys.start_over(*id));
                 Response::Done
             }
+            Request::ReplicaUnwritable { broker_epoch, partitions } => {
+                isr::replica_unwritable(draft, from, broker_epoch, &partitions);
+                Response::Done
+            }
             Request::AlterConfigs { changes, validate_only } => {
                 Response::Each(configs::alter(draft, &changes, validate_only))
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use penstock_core::Offset;
+use penstock_core::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
 use super::Log;
@@ -76,6 +76,11 @@ pub struct Checkpointed {
 }
 
 impl Log {
+    /// The last epoch and the end of what a log had synced, which is known even if it will not open.
+    pub fn stored_end(disk: &dyn Disk, dir: &Path) -> Option<(LeaderEpoch, Offset)> {
+        Stored::read(disk, dir).ok()?.map(|stored| (stored.epochs.latest(), stored.recovery_point))
+    }
+
     pub fn needs_checkpoint(&self, high_watermark: Offset) -> bool {
         let unstored = |base: &Offset| self.segments[self.segment_at(*base)].has_unstored_entries();
         self.checkpointed != self.marks(high_watermark)

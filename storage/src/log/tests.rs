@@ -113,7 +113,10 @@ impl Rig {
         }
         let next = batch(&mut fastrand::Rng::with_seed(0), end.0 as i32).header;
         let verdict = self.log.producers().check(&next.sequenced().unwrap(), 0);
-        assert!(!matches!(verdict, Verdict::Duplicate(_) | Verdict::Resumes), "{verdict:?}");
+        assert!(
+            !matches!(verdict, Verdict::Duplicate(_) | Verdict::Resumes | Verdict::Arrives),
+            "{verdict:?}"
+        );
         let newest = self.batches.iter().map(|batch| batch.header.max_timestamp()).max();
         assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
     }

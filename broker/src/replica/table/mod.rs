@@ -160,6 +160,8 @@ impl Replicas {
     pub fn log_end(&self, id: PartitionId) -> Option<LogEnd> {
         match &self.entries[*self.slots.get(&id)?].replica.storage {
             Storage::Open(log) if !log.is_writing() => Some((log.epochs().latest(), log.end())),
+            // It cannot lead, so this only holds the election up if no other log is as good.
+            Storage::Damaged { end, .. } => *end,
             _ => None,
         }
     }

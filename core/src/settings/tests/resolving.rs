@@ -29,7 +29,9 @@ fn a_topics_values_are_typed() {
         ("follower.replication.throttled.replicas", "*"),
     ]);
     assert_eq!(validate_topic_overrides(&set), Ok(()));
-    assert_eq!(overrides_without_effect(Resource::Topic, &set), ["cleanup.policy"]);
+    assert!(overrides_without_effect(Resource::Topic, &set).is_empty());
+    let idle = Overrides::from([("compression.lz4.level".into(), "3".into())]);
+    assert_eq!(overrides_without_effect(Resource::Topic, &idle), ["compression.lz4.level"]);
     let file = &NodeConfig::from_pairs(&[("log.retention.hours", "-1")]).unwrap();
     let config = Layers { node: &Overrides::new(), cluster: &Overrides::new(), file }.topic(&set);
     assert_eq!((config.compression, config.retention_ms), (Some(Codec::None), None));

@@ -86,9 +86,10 @@ fn check(on: &[i32], steps: &[Step], expected: &str) {
 
 #[test]
 fn a_leader_that_goes_is_followed_by_the_next_in_the_isr() {
-    for step in [Fence(1), Leave(1), CleanStart(1), CrashStart(1), Unregister(1), Damage(1)] {
+    for step in [Fence(1), Leave(1), CleanStart(1), CrashStart(1), Damage(1)] {
         check(&[1, 2, 3], &[step], "2 leads, isr [2, 3]");
     }
+    check(&[1, 2, 3], &[Unregister(1)], "1 leads, isr [1, 2, 3]");
     check(&[1, 2, 3], &[Isr(&[1, 3]), Fence(1)], "3 leads, isr [3], eligible [1]");
 }
 

@@ -1,0 +1,38 @@
+//! Ties a data directory to one metadata log.
+//!
+//! A controller that has lost its log starts a new one under the same cluster id, in which no topic
+//! exists. Going by that, a broker would take all of its partitions for deleted ones.
+
+use std::path::PathBuf;
+
+use penstock_core::Uuid;
+
+use crate::disk::Disk;
+use crate::partition_dir::{Survey, survey};
+use crate::{Result, StorageError, sealed};
+
+const FILE_NAME: &str = "penstock.history";
+const VERSION: u32 = 1;
+
+/// Marks each directory as part of `history`, unless it holds partitions of another. Returns the
+/// first that does.
+pub fn claim(disk: &dyn Disk, log_dirs: &[PathBuf], history: Uuid) -> Result<Option<PathBuf>> {
+    for dir in log_dirs {
+        let path = dir.join(FILE_NAME);
+        let found = disk.read(&path)?.map(|bytes| sealed::decode::<Uuid>(VERSION, &bytes, &path));
+        let holds_partitions = |found: Survey| !found.partitions.is_empty();
+        match found.transpose()? {
+            Some(found) if found == history => {}
+            Some(_) if holds_partitions(survey(disk, std::slice::from_ref(dir))?) => {
+                return Ok(Some(dir.clone()));
+            }
+            _ => match disk.replace(&path, &sealed::encode(VERSION, &history)) {
+                Err(error @ StorageError::Io { .. }) => {
+                    tracing::warn!("{error}; the next start tries again")
+                }
+                other => other?,
+            },
+        }
+    }
+    Ok(None)
+}
