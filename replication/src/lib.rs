@@ -3,6 +3,7 @@
 mod contest;
 mod controller;
 mod leader;
+mod log_end;
 mod plane;
 mod port;
 mod quorum;
@@ -13,6 +14,7 @@ pub use controller::{
     MAX_NAME_BYTES, MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name,
 };
 pub use leader::{Leader, Situation};
+pub use log_end::LogEnd;
 pub use plane::ControlPlane;
 pub use port::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
 pub use request::*;

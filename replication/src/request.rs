@@ -6,15 +6,11 @@
 use penstock_core::metadata::{Nodes, RaftId};
 use penstock_core::settings::{AlterOp, Endpoint, Overrides};
 use penstock_core::{
-    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId,
-    TopicId,
+    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, PartitionId, ProducerId, TopicId,
 };
 use serde::{Deserialize, Serialize};
 
 pub type Outcome<T = ()> = Result<T, ApiError>;
-
-/// A log's last leader epoch and its end offset. An empty log has [`LeaderEpoch::NONE`].
-pub type LogEnd = (LeaderEpoch, Offset);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {

@@ -42,6 +42,13 @@ impl Epochs {
         (found, self.0.get(after).map_or(log_end, |entry| entry.1))
     }
 
+    /// Each epoch and the offset after its last record, the newest first.
+    pub fn ends(&self, log_end: Offset) -> impl Iterator<Item = (LeaderEpoch, Offset)> {
+        let with_end =
+            |end: &mut Offset, &(epoch, start)| Some((epoch, std::mem::replace(end, start)));
+        self.0.iter().rev().scan(log_end, with_end)
+    }
+
     /// Kafka's file: a version, a count, and a line for each epoch.
     pub(crate) fn to_text(&self) -> String {
         let mut text = format!("0\n{}\n", self.0.len());
@@ -79,6 +86,7 @@ mod tests {
         let ends = [1, 2, 4, 5, 6].map(end_of).map(|(epoch, end)| (epoch.0, end.0));
         assert_eq!(ends, [(1, 10), (2, 30), (2, 30), (5, 50), (5, 50)]);
         assert_eq!([9, 10, 29, 30].map(|offset| epochs.at(Offset(offset)).0), [-1, 2, 2, 5]);
+        assert!(epochs.ends(Offset(50)).eq([end_of(5), end_of(2)]));
         assert_eq!(Epochs::from_text(&epochs.to_text()), Some(epochs));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use penstock_core::metadata::{Image, RaftState};
 use penstock_core::settings::Endpoint;
-use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Now, Offset, PartitionId};
+use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_replication::{ControlPlane, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, history, partition_dir};
@@ -298,7 +298,7 @@ impl Control {
                 Some(shard) => by_shard.entry(shard).or_default().push(partition),
                 None => {
                     let is_known = self.status.broker_epoch.is_some();
-                    ends.push((partition, is_known.then_some((LeaderEpoch::NONE, Offset(0)))));
+                    ends.push((partition, is_known.then(LogEnd::default)));
                 }
             }
         }

@@ -128,7 +128,9 @@ impl Replica {
             Log::open(disk, dir, topic, &config, wall_ms).map(Box::new)
         };
         self.run(Lane::Background, env, move || match open(disk.clone(), &dir) {
-            Err(error) => Finished::Unopened(error, Log::stored_end(&*disk, &dir)),
+            Err(error) => {
+                Finished::Unopened(error, Log::stored_ends(&*disk, &dir).map(LogEnd::new))
+            }
             opened => Finished::Opened(opened),
         });
     }
@@ -217,7 +219,7 @@ impl Replica {
     pub(super) fn read_failed(&mut self, error: &StorageError, env: &mut Env) {
         let is_leader = matches!(self.role, Role::Leader(_));
         if is_damage(error) && is_leader && self.is_one_of_several_in_sync(env) {
-            self.go_offline(error, self.log().map(|log| (log.epochs().latest(), log.end())), env);
+            self.go_offline(error, self.log().map(end_of), env);
         } else {
             env.storage_failed(error);
         }
@@ -262,6 +264,10 @@ impl Replica {
             _ => self.checkpoint = CheckpointState::Idle,
         }
     }
+}
+
+pub(super) fn end_of(log: &Log) -> LogEnd {
+    LogEnd::new(log.epochs().ends(log.end()))
 }
 
 fn is_damage(error: &StorageError) -> bool {

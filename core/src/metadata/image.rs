@@ -88,6 +88,9 @@ pub struct Partition {
     pub removing: Nodes,
     /// Outside the ISR, yet known to hold everything committed.
     pub eligible: Nodes,
+    /// Would be eligible, had they not been at risk of losing data. Any that lost none holds
+    /// everything committed.
+    pub last_known: Nodes,
     /// Reported their log damaged in their present broker epoch.
     pub damaged: Nodes,
     pub leader: Option<NodeId>,

@@ -89,6 +89,6 @@ fn review_eligibility(draft: &mut Draft, before: &Image) {
         let affected = |topic: &Topic, partition: &Partition| {
             partition.leader.is_some() && changed.contains(&topic.id)
         };
-        draft.edit_all(affected, |edit| edit.next.eligible.clear());
+        draft.edit_all(affected, |edit| edit.distrust(&edit.next.eligible.clone()));
     }
 }

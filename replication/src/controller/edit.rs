@@ -46,6 +46,7 @@ impl<'a> Edit<'a> {
         let next = &mut self.next;
         next.eligible.extend_from_slice(&next.isr);
         next.eligible = without(&next.eligible, &isr);
+        next.last_known = without(&next.last_known, &isr);
         next.damaged = without(&next.damaged, &isr);
         if next.leader.is_some_and(|leader| !isr.contains(&leader)) {
             next.leader = None;
@@ -61,7 +62,9 @@ impl<'a> Edit<'a> {
     /// For replicas that may no longer hold what they held.
     pub fn distrust(&mut self, nodes: &[NodeId]) {
         self.leave_isr(nodes);
-        self.next.eligible = without(&self.next.eligible, nodes);
+        let Partition { eligible, last_known, .. } = &mut self.next;
+        last_known.extend(eligible.iter().copied().filter(|node| nodes.contains(node)));
+        *eligible = without(eligible, nodes);
     }
 
     /// Takes replicas out of the assignment, which ends a reassignment.
@@ -69,6 +72,7 @@ impl<'a> Edit<'a> {
         self.distrust(leaving);
         let next = &mut self.next;
         next.replicas = without(&next.replicas, leaving);
+        next.last_known = without(&next.last_known, leaving);
         next.damaged = without(&next.damaged, leaving);
         next.adding.clear();
         next.removing.clear();
@@ -85,6 +89,7 @@ impl<'a> Edit<'a> {
         self.next.damaged = without(&self.next.damaged, &[node]);
         self.next.isr = Nodes::from_slice(&[node]);
         self.next.eligible.clear();
+        self.next.last_known = without(&self.next.last_known, &[node]);
         self.next.leader = Some(node);
     }
 
@@ -98,6 +103,7 @@ impl<'a> Edit<'a> {
         }
         if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
             self.next.eligible.clear();
+            self.next.last_known.clear();
         }
         if self.new_leader_epoch || self.next.leader != self.before.leader {
             self.next.leader_epoch = LeaderEpoch(self.before.leader_epoch.0 + 1);

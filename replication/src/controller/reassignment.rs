@@ -67,7 +67,7 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
         let message = format!("{edit} is not being reassigned.");
         return Err(ErrorCode::NoReassignmentInProgress.because(message));
     }
-    let Partition { replicas, isr, eligible, adding, .. } = &edit.next;
+    let Partition { replicas, isr, eligible, last_known, adding, .. } = &edit.next;
     let allows_unclean = policy.allows_unclean(edit.image, edit.topic);
     let complete = if isr.is_empty() { eligible } else { isr };
     if without(complete, adding).is_empty() && !allows_unclean {
@@ -76,7 +76,7 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
         )));
     }
     // Records were acknowledged on the strength of the added copies.
-    let holders = [&isr[..], eligible].concat();
+    let holders = [&isr[..], eligible, last_known].concat();
     let needed = edit.image.uncapped_min_isr(edit.topic).min(without(replicas, adding).len());
     let kept = without(&holders, adding).len();
     if kept < needed.min(holders.len()) && !allows_unclean {

@@ -43,22 +43,32 @@ impl Survey {
     }
 
     /// A restart may shorten a log, so an answer holds for one broker epoch.
-    fn answer(&self, image: &Image, node: NodeId) -> Option<LogEnd> {
+    fn answer(&self, image: &Image, node: NodeId) -> Option<&LogEnd> {
         let epoch = image.brokers.get(&node)?.epoch;
-        self.answers.iter().find(|it| (it.0, it.1) == (node, epoch)).map(|it| it.2)
+        self.answers.iter().find(|it| (it.0, it.1) == (node, epoch)).map(|it| &it.2)
+    }
+
+    /// Orders the logs that have answered. A later epoch alone proves nothing: a leader that died
+    /// with its writes uncopied has one, and lacks what its successor then committed from the epoch
+    /// before. So first come the logs that hold all of the best one last known to be complete.
+    fn rank(&self, edit: &Edit, node: NodeId) -> Option<(bool, &LogEnd)> {
+        let known = edit.next.last_known.iter().filter_map(|it| self.answer(edit.image, *it)).max();
+        self.answer(edit.image, node).map(|end| (known.is_none_or(|it| end.contains(it)), end))
     }
 
     /// The best log that can lead. Ties and unknowns go to the earlier replica.
-    fn best(&self, edit: &Edit) -> Option<(NodeId, Option<LogEnd>)> {
+    fn best(&self, edit: &Edit) -> Option<(NodeId, Option<(bool, &LogEnd)>)> {
         let able = edit.next.replicas.iter().filter(|node| self.can_lead(edit, **node));
-        able.map(|node| (*node, self.answer(edit.image, *node))).min_by_key(|it| Reverse(it.1))
+        able.map(|node| (*node, self.rank(edit, *node))).min_by_key(|it| Reverse(it.1))
     }
 
     fn conclude(&self, edit: &mut Edit, policy: &Policy, now: Millis) {
-        let Some((winner, Some(end))) = self.best(edit) else { return };
+        let Some((winner, Some(best))) = self.best(edit) else { return };
         let Partition { replicas, eligible, leader: None, .. } = &edit.next else { return };
         let answer = |node: &NodeId| self.answer(edit.image, *node);
-        if eligible.is_empty() && replicas.iter().all(|it| answer(it).is_some_and(|it| it <= end)) {
+        let is_no_better = |node: &NodeId| self.rank(edit, *node).is_some_and(|it| it <= best);
+        if eligible.is_empty() && replicas.iter().all(is_no_better) {
+            let end = best.1.last();
             info!(
                 "broker {winner} leads {edit}: no replica stopped cleanly, and its log is the best, \
                  ending at offset {} in epoch {}",
@@ -77,16 +87,18 @@ impl Survey {
         let Some((winner, end)) = self.best(edit) else { return false };
         let others = edit.next.replicas.iter().filter(|node| **node != winner);
         let others = others.map(|node| match self.answer(edit.image, *node) {
-            Some((_, offset)) => format!("broker {node} ends at {offset}"),
+            Some(end) => format!("broker {node} ends at {}", end.last().1),
             None => format!("broker {node} has not said where it ends"),
         });
-        let from = end.map_or("the end of its log".into(), |end| format!("offset {}", end.1));
+        let from =
+            end.map_or("the end of its log".into(), |end| format!("offset {}", end.1.last().1));
         warn!(
             "unclean election: broker {winner} leads {edit}, giving up any records from {from} on \
              ({})",
             others.collect::<Vec<_>>().join(", ")
         );
         edit.start_over_from(winner);
+        edit.next.last_known.clear();
         true
     }
 }
@@ -169,7 +181,7 @@ impl Surveys {
             let Some(survey) = self.open.get_mut(id) else { continue };
             if index >= survey.since_index {
                 survey.answers.retain(|it| it.0 != node);
-                survey.answers.push((node, epoch, *end));
+                survey.answers.push((node, epoch, end.clone()));
                 survey.first_answer_at.get_or_insert(now);
                 Self::conclude(draft, policy, *id, survey, now);
             }

@@ -9,7 +9,7 @@ use penstock_core::metadata::{Image, Partition, RaftState};
 use penstock_core::settings::NodeConfig;
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Now, Offset};
 use penstock_replication::{
-    ControlPlane, Input, LinkId, NewTopic, Outcome, Output, Request, Response, Status,
+    ControlPlane, Input, LinkId, LogEnd, NewTopic, Outcome, Output, Request, Response, Status,
 };
 use penstock_storage::disk::MemoryDisk;
 use penstock_storage::raft_log::RaftLog;
@@ -371,8 +371,9 @@ impl World {
                 assert!(self.replies.insert(id, response).is_none(), "a second reply");
             }
             Output::QueryLogEnds { id, partitions } => {
-                let end = Some((LeaderEpoch(0), Offset(node.log_end)));
-                let ends = partitions.into_iter().map(|partition| (partition, end)).collect();
+                let end = Some(LogEnd::new([(LeaderEpoch(0), Offset(node.log_end))]));
+                let ends =
+                    partitions.into_iter().map(|partition| (partition, end.clone())).collect();
                 self.schedule(self.now + 1, run, Event::Input(Input::LogEnds { id, ends }));
             }
             Output::Fatal(reason) => {

@@ -76,9 +76,11 @@ pub struct Checkpointed {
 }
 
 impl Log {
-    /// The last epoch and the end of what a log had synced, which is known even if it will not open.
-    pub fn stored_end(disk: &dyn Disk, dir: &Path) -> Option<(LeaderEpoch, Offset)> {
-        Stored::read(disk, dir).ok()?.map(|stored| (stored.epochs.latest(), stored.recovery_point))
+    /// Where the epochs end in what a log had synced, which is known even if it will not open.
+    pub fn stored_ends(disk: &dyn Disk, dir: &Path) -> Option<Vec<(LeaderEpoch, Offset)>> {
+        Stored::read(disk, dir)
+            .ok()?
+            .map(|stored| stored.epochs.ends(stored.recovery_point).collect())
     }
 
     pub fn needs_checkpoint(&self, high_watermark: Offset) -> bool {

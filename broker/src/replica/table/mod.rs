@@ -15,7 +15,7 @@ use penstock_storage::log::{Checkpoint, Log, Write, WriteError};
 use penstock_storage::partition_dir;
 use slotmap::SlotMap;
 
-use super::storage::{CheckpointState, Storage};
+use super::storage::{CheckpointState, Storage, end_of};
 use super::{Copied, Finished, Replica, Slot};
 use crate::Lane;
 use crate::fetcher::Fetchers;
@@ -159,9 +159,9 @@ impl Replicas {
     /// `None` while the log could still change under the answer.
     pub fn log_end(&self, id: PartitionId) -> Option<LogEnd> {
         match &self.entries[*self.slots.get(&id)?].replica.storage {
-            Storage::Open(log) if !log.is_writing() => Some((log.epochs().latest(), log.end())),
+            Storage::Open(log) if !log.is_writing() => Some(end_of(log)),
             // It cannot lead, so this only holds the election up if no other log is as good.
-            Storage::Damaged { end, .. } => *end,
+            Storage::Damaged { end, .. } => end.clone(),
             _ => None,
         }
     }

@@ -141,7 +141,12 @@ impl Bench {
     }
 
     fn report_end(&mut self, id: i32, index: u64, epoch: i32, offset: i64) {
-        let ends = [(self.partition().0, (LeaderEpoch(epoch), Offset(offset)))];
+        self.report_epochs(id, index, &[(epoch, offset)]);
+    }
+
+    fn report_epochs(&mut self, id: i32, index: u64, newest_first: &[(i32, i64)]) {
+        let epochs = newest_first.iter().map(|(epoch, end)| (LeaderEpoch(*epoch), Offset(*end)));
+        let ends = [(self.partition().0, LogEnd::new(epochs))];
         self.controller.log_ends(self.process(id), index, &ends, self.now);
     }
 }

@@ -15,6 +15,8 @@ enum Step {
     Isr(&'static [i32]),
     /// A broker's last epoch and end offset.
     End(i32, i32, i64),
+    /// Where each of a broker's epochs ends, the newest first.
+    Ends(i32, &'static [(i32, i64)]),
     Set(&'static str, &'static str),
     Move(&'static [i32]),
     Cancel,
@@ -50,6 +52,7 @@ fn take(bench: &mut Bench, step: Step) -> Outcome {
             assert_eq!(bench.alter_isr(leader, bench.proposal(isr)), IsrOutcome::Applied);
         }
         End(id, epoch, offset) => bench.report_end(id, bench.index, epoch, offset),
+        Ends(id, epochs) => bench.report_epochs(id, bench.index, epochs),
         Set(key, value) => bench.set(ConfigResource::Topic("t".into()), key, value)?,
         Move(target) => bench.ask_one(reassign(Some(nodes(target))))?,
         Cancel => bench.ask_one(reassign(None))?,
@@ -122,6 +125,15 @@ fn with_no_clean_replica_the_best_log_wins_once_all_have_answered() {
     check(&[1, 2, 3], &then(&[End(2, 0, 9), CrashStart(2), End(1, 0, 5), End(3, 0, 7)]), "none");
     check(&[1, 2, 3], &then(&[End(2, 0, 9), Fence(2), End(1, 0, 5), End(3, 0, 7)]), "none");
     check(&[1], &[CrashStart(1)], "1 leads, isr [1]");
+}
+
+#[test]
+fn a_later_epoch_wins_only_if_it_goes_on_from_the_best_log_last_known_to_be_complete() {
+    let crashes = [CrashStart(1), CrashStart(2), CrashStart(3)];
+    let then = |last| [&crashes[..], &[End(2, 0, 9), End(3, 0, 7), last]].concat();
+    check(&[1, 2, 3], &then(Ends(1, &[(1, 20), (0, 8)])), "2 leads, isr [2]");
+    check(&[1, 2, 3], &then(Ends(1, &[(1, 20), (0, 9)])), "1 leads, isr [1]");
+    check(&[1, 2, 3], &then(End(1, 0, 10)), "1 leads, isr [1]");
 }
 
 #[test]
