@@ -1,0 +1,184 @@
+//! One connection to one broker, with one request in flight. All sockets are opened here.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request};
+use penstock_core::settings::Endpoint;
+
+use super::decode;
+use crate::error::check;
+use crate::{Error, Result, text};
+
+const MAX_GREETING_BYTES: usize = 64 << 10;
+const MAX_REPLY_BYTES: usize = 1 << 30;
+
+/// After an error of the network or of decoding, it is out of step and must be dropped.
+pub struct Connection {
+    address: Endpoint,
+    stream: TcpStream,
+    versions: HashMap<i16, RangeInclusive<i16>>,
+    correlation_id: i32,
+    patience: Duration,
+}
+
+/// The versions whose fields this crate fills in. Later ones name topics by id, or batch their keys.
+fn spoken<R: Request>() -> RangeInclusive<i16> {
+    match ApiKey::try_from(R::KEY) {
+        Ok(ApiKey::Produce | ApiKey::Fetch) => R::VERSIONS.min..=12,
+        Ok(ApiKey::Metadata) => 4..=12,
+        Ok(ApiKey::DeleteTopics) => 1..=5,
+        Ok(ApiKey::FindCoordinator) => 0..=3,
+        Ok(ApiKey::OffsetFetch) => 2..=7,
+        _ => R::VERSIONS.min..=R::VERSIONS.max,
+    }
+}
+
+fn api_name<R: Request>() -> String {
+    ApiKey::try_from(R::KEY).map_or(format!("API {}", R::KEY), |key| format!("{key:?}"))
+}
+
+impl Connection {
+    /// Connects and learns the broker's versions. No answer is awaited for longer than `patience`.
+    pub fn open(address: &Endpoint, patience: Duration) -> Result<Self> {
+        let stream = dial(address, patience / 2).map_err(|cause| lost(address, &cause))?;
+        let mut connection = Self {
+            address: address.clone(),
+            stream,
+            versions: HashMap::new(),
+            correlation_id: 0,
+            patience: patience / 2,
+        };
+        // Every broker answers version 0.
+        let greeting =
+            connection.exchange(&ApiVersionsRequest::default(), 0, MAX_GREETING_BYTES)?;
+        check(greeting.error_code, None, address)?;
+        let apis = greeting.api_keys.iter();
+        connection.versions = apis.map(|a| (a.api_key, a.min_version..=a.max_version)).collect();
+        connection.patience = patience;
+        Ok(connection)
+    }
+
+    /// The newest version of a request that both sides speak.
+    pub fn version<R: Request>(&self) -> Result<i16> {
+        let theirs = self.versions.get(&R::KEY);
+        let version = theirs.and_then(|theirs| spoken::<R>().rfind(|v| theirs.contains(v)));
+        version.ok_or_else(|| Error::Unsupported {
+            address: self.address.clone(),
+            api: api_name::<R>(),
+        })
+    }
+
+    pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        self.exchange(request, self.version::<R>()?, MAX_REPLY_BYTES)
+    }
+
+    fn exchange<R: Request>(
+        &mut self,
+        request: &R,
+        version: i16,
+        max_bytes: usize,
+    ) -> Result<R::Response> {
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        let frame = encode(request, version, self.correlation_id)?;
+        let mut stream = Timed { stream: &self.stream, deadline: Instant::now() + self.patience };
+        let lost = |cause: io::Error| lost(&self.address, &cause);
+        let alien = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
+
+        let mut size = [0; 4];
+        stream.write_all(&frame).and_then(|()| stream.read_exact(&mut size)).map_err(lost)?;
+        let stated = u32::from_be_bytes(size) as usize;
+        if stated > max_bytes {
+            return Err(alien(format!("its answer begins \"{}\"", size.escape_ascii())));
+        }
+        // Memory grows with the bytes that arrive, and not with the stated size.
+        let mut reply = Vec::new();
+        if stream.take(stated as u64).read_to_end(&mut reply).map_err(lost)? < stated {
+            return Err(lost(ErrorKind::UnexpectedEof.into()));
+        }
+
+        let mut reply = Bytes::from(reply);
+        let garbled = |cause| alien(format!("its {} answer is garbled: {cause}", api_name::<R>()));
+        let header: ResponseHeader =
+            decode(&mut reply, R::Response::header_version(version)).map_err(garbled)?;
+        if header.correlation_id != self.correlation_id {
+            return Err(alien("its answer is not to the request that was sent".into()));
+        }
+        decode(&mut reply, version).map_err(garbled)
+    }
+}
+
+fn encode<R: Request>(request: &R, version: i16, correlation_id: i32) -> Result<Vec<u8>> {
+    let header = RequestHeader::default()
+        .with_request_api_key(R::KEY)
+        .with_request_api_version(version)
+        .with_correlation_id(correlation_id)
+        .with_client_id(Some(text("penstock-admin")));
+    let mut frame = vec![0; 4];
+    let size = (header.encode(&mut frame, R::header_version(version)))
+        .and_then(|()| request.encode(&mut frame, version))
+        .and_then(|()| Ok(i32::try_from(frame.len() - 4)?));
+    let size = size.map_err(|cause| {
+        Error::Invalid(format!("{} v{version} cannot carry this: {cause}", api_name::<R>()))
+    })?;
+    frame[..4].copy_from_slice(&size.to_be_bytes());
+    Ok(frame)
+}
+
+/// Tries each address of the host. Of their errors, the last is given.
+fn dial(address: &Endpoint, patience: Duration) -> io::Result<TcpStream> {
+    let mut failure = io::Error::other("the host has no address");
+    for candidate in (address.host.as_str(), address.port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&candidate, patience) {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+fn lost(address: &Endpoint, cause: &io::Error) -> Error {
+    let cause = match cause.kind() {
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => "timed out".into(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "it closed the connection".into(),
+        ErrorKind::ConnectionRefused => "connection refused".into(),
+        _ => cause.to_string(),
+    };
+    Error::Network { address: address.clone(), cause }
+}
+
+/// Holds a whole exchange to one deadline, however slowly its bytes trickle.
+struct Timed<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl Timed<'_> {
+    fn time_left(&self) -> io::Result<Duration> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.set_read_timeout(Some(self.time_left()?))?;
+        self.stream.read(buffer)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(Some(self.time_left()?))?;
+        self.stream.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
+    }
+}

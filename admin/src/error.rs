@@ -1,0 +1,72 @@
+//! Why a request failed, and whether asking again may help.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+use penstock_core::settings::Endpoint;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request may or may not have been carried out.
+    #[error("no answer from {address}: {cause}")]
+    Network { address: Endpoint, cause: String },
+    #[error("{address} does not answer as a plaintext Kafka broker does: {cause}")]
+    NotKafka { address: Endpoint, cause: String },
+    #[error("the broker at {address} has no version of {api} that this client speaks")]
+    Unsupported { address: Endpoint, api: String },
+    /// A broker's error code, with what it is about.
+    #[error("{message}")]
+    Refused { code: ResponseError, message: String },
+    /// Something is missing that the cluster may yet restore, such as a leader.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("topic {0} does not exist")]
+    NoSuchTopic(String),
+    /// What was asked for cannot be done.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("gave up after {after:?}: {last}")]
+    TimedOut { after: Duration, last: Box<Error> },
+}
+
+impl Error {
+    pub fn code(&self) -> Option<ResponseError> {
+        if let Self::Refused { code, .. } = self { Some(*code) } else { None }
+    }
+
+    pub fn is_retriable(&self) -> bool {
+        match self {
+            Self::Network { .. } | Self::Unavailable(_) => true,
+            Self::Refused { code, .. } => code.is_retriable(),
+            _ => false,
+        }
+    }
+
+    /// Whether the request may have taken effect for all that.
+    pub(crate) fn leaves_doubt(&self) -> bool {
+        matches!(self, Self::Network { .. }) || self.code() == Some(ResponseError::RequestTimedOut)
+    }
+
+    pub(crate) fn omitted(subject: impl Display) -> Self {
+        Self::Unavailable(format!("the broker's answer leaves out {subject}"))
+    }
+}
+
+/// Turns a reply's error code, and its text if it has any, into a result.
+pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -> Result<()> {
+    let Some(code) = ResponseError::try_from_code(code) else { return Ok(()) };
+    let message = match text.filter(|text| !text.is_empty()) {
+        Some(text) => format!("{subject}: {text} ({code})"),
+        None => format!("{subject}: the broker answers {code}"),
+    };
+    Err(Error::Refused { code, message })
+}
+
+/// Counts one refusal as a success.
+pub(crate) fn excuse(outcome: Result<()>, code: ResponseError) -> Result<()> {
+    outcome.or_else(|error| if error.code() == Some(code) { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,24 @@
+//! What operators ask of a cluster. It speaks only Kafka's protocol, so any broker will do.
+
+mod client;
+mod configs;
+mod elections;
+mod error;
+mod metadata;
+mod offsets;
+mod topics;
+pub mod units;
+
+pub use client::{Client, Connection, parse_address};
+pub use configs::{Config, Resource};
+pub use error::{Error, Result};
+pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
+pub use offsets::Position;
+pub use topics::NewTopic;
+
+use kafka_protocol::protocol::StrBytes;
+
+/// A string for a request.
+fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.into()).into()
+}

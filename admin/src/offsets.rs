@@ -1,0 +1,69 @@
+//! Where partitions start and end, and which offset a time falls on.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
+use penstock_core::Offset;
+
+use crate::client::by_topic;
+use crate::error::check;
+use crate::{Client, Result, TopicPartition};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    /// The log start offset.
+    Earliest,
+    /// The high watermark.
+    Latest,
+    /// The first record at or after these milliseconds since 1970, or else the high watermark.
+    Time(i64),
+}
+
+impl Client {
+    pub fn list_offsets(
+        &mut self,
+        partitions: &[TopicPartition],
+        position: Position,
+    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+        match position {
+            Position::Earliest => self.look_up(partitions, -2),
+            Position::Latest => self.look_up(partitions, -1),
+            Position::Time(time) => {
+                // Ends first, so that a record which arrives in between is not passed over.
+                let mut offsets = self.look_up(partitions, -1)?;
+                let found = self.look_up(partitions, time.max(0))?;
+                offsets.extend(found.into_iter().filter(|(_, offset)| *offset != Offset::NONE));
+                Ok(offsets)
+            }
+        }
+    }
+
+    fn look_up(
+        &mut self,
+        partitions: &[TopicPartition],
+        timestamp: i64,
+    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+        let wanted = ListOffsetsPartition::default().with_timestamp(timestamp);
+        self.ask_leaders(partitions, |client, leader, led| {
+            let topics = by_topic(
+                led.iter().copied(),
+                |id| wanted.clone().with_partition_index(id.index),
+                |name, all| ListOffsetsTopic::default().with_name(name).with_partitions(all),
+            );
+            let request = ListOffsetsRequest::default()
+                .with_replica_id(BrokerId(-1))
+                .with_timeout_ms(client.broker_timeout_ms())
+                .with_topics(topics);
+            let mut offsets = BTreeMap::new();
+            for topic in client.call(leader, &request)?.topics {
+                for found in topic.partitions {
+                    let id = TopicPartition::new(&topic.name, found.partition_index);
+                    let outcome = check(found.error_code, None, &id);
+                    offsets.insert(id, outcome.map(|()| Offset(found.offset)));
+                }
+            }
+            Ok(offsets)
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! Creating, growing and deleting topics.
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
+
+use crate::error::{check, excuse};
+use crate::{Client, Error, Result, Topic, text};
+
+/// What is left unset takes the broker's default.
+#[derive(Clone, Debug, Default)]
+pub struct NewTopic {
+    pub name: String,
+    pub partitions: Option<i32>,
+    pub replicas: Option<i16>,
+    pub configs: Vec<(String, String)>,
+}
+
+impl Client {
+    /// Returns once the brokers show the topic with its leaders.
+    pub fn create_topic(&mut self, new: &NewTopic) -> Result<Topic> {
+        let configs = new.configs.iter().map(|(key, value)| {
+            CreatableTopicConfig::default().with_name(text(key)).with_value(Some(text(value)))
+        });
+        let topic = CreatableTopic::default()
+            .with_name(text(&new.name))
+            .with_num_partitions(new.partitions.unwrap_or(-1))
+            .with_replication_factor(new.replicas.unwrap_or(-1))
+            .with_configs(configs.collect());
+        let request = CreateTopicsRequest::default()
+            .with_topics(vec![topic])
+            .with_timeout_ms(self.broker_timeout_ms());
+        let subject = format!("cannot create topic {}", new.name);
+        let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
+        self.change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
+            let result = client.call_controller(&request)?.topics.pop();
+            let result = result.ok_or_else(|| Error::omitted(&new.name))?;
+            check(result.error_code, result.error_message.as_ref(), &subject)
+        })?;
+        self.await_partitions(&new.name, 0)
+    }
+
+    /// Adds partitions until there are `count`.
+    pub fn grow_topic(&mut self, name: &str, count: i32) -> Result<Topic> {
+        let before = self.topic(name)?.partitions.len();
+        let topic = CreatePartitionsTopic::default().with_name(text(name)).with_count(count);
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![topic.with_assignments(None)])
+            .with_timeout_ms(self.broker_timeout_ms());
+        self.change(Some(ResponseError::InvalidPartitions), |client| {
+            let result = client.call_controller(&request)?.results.pop();
+            let result = result.ok_or_else(|| Error::omitted(name))?;
+            let subject = format_args!("cannot add partitions to topic {name}");
+            check(result.error_code, result.error_message.as_ref(), subject)
+        })?;
+        self.await_partitions(name, before)
+    }
+
+    pub fn delete_topic(&mut self, name: &str) -> Result<()> {
+        let request = DeleteTopicsRequest::default()
+            .with_topic_names(vec![text(name)])
+            .with_timeout_ms(self.broker_timeout_ms());
+        self.topic(name)?;
+        self.retry(|client| {
+            let result = client.call_controller(&request)?.responses.pop();
+            let result = result.ok_or_else(|| Error::omitted(name))?;
+            let subject = format_args!("cannot delete topic {name}");
+            let outcome = check(result.error_code, result.error_message.as_ref(), subject);
+            // It was there a moment ago, so an attempt whose answer was lost may have deleted it.
+            excuse(outcome, ResponseError::UnknownTopicOrPartition)
+        })?;
+        self.settle_metadata(&[name], |seen| seen.topics.is_empty());
+        Ok(())
+    }
+
+    /// Retries a change. After an attempt whose answer was lost, `repeated` means that it worked.
+    pub(crate) fn change(
+        &mut self,
+        repeated: Option<ResponseError>,
+        mut attempt: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let mut is_in_doubt = false;
+        self.retry(|client| {
+            let outcome = attempt(client);
+            let harmless = repeated.filter(|_| is_in_doubt);
+            is_in_doubt |= outcome.as_ref().is_err_and(Error::leaves_doubt);
+            match harmless {
+                Some(code) => excuse(outcome, code),
+                None => outcome,
+            }
+        })
+    }
+
+    /// Waits for the partitions from `first` on to appear, and briefly for their leaders.
+    pub(crate) fn await_partitions(&mut self, name: &str, first: usize) -> Result<Topic> {
+        self.settle_metadata(&[name], |seen| {
+            let mut added = seen.partitions().skip(first).peekable();
+            added.peek().is_some() && added.all(|partition| partition.leader.is_some())
+        });
+        self.retry(|client| {
+            let topic = client.refresh(Some(&[name]))?.topics.pop();
+            let topic = topic.filter(|topic| topic.partitions.len() > first);
+            topic.ok_or_else(|| Error::omitted(format_args!("the new partitions of {name}")))
+        })
+    }
+}
