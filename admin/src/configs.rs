@@ -32,6 +32,23 @@ pub struct Config {
     pub is_override: bool,
 }
 
+impl Config {
+    /// Whether a topic may keep less under this new value, or with `None` under the default.
+    pub fn may_delete_records(&self, new: Option<&str>) -> bool {
+        let old = self.value.as_deref().unwrap_or_default();
+        // A negative limit is none.
+        let limit = |value: &str| value.parse().unwrap_or(u64::MAX);
+        match (self.name.as_str(), new) {
+            ("retention.ms" | "retention.bytes" | "cleanup.policy", None) => self.is_override,
+            ("retention.ms" | "retention.bytes", Some(new)) => limit(new) < limit(old),
+            ("cleanup.policy", Some(new)) => {
+                new.split(',').any(|policy| !old.contains(policy.trim()))
+            }
+            _ => false,
+        }
+    }
+}
+
 impl fmt::Display for Resource<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -87,6 +104,33 @@ impl Client {
         resource: Resource,
         changes: &[(String, Option<String>)],
     ) -> Result<()> {
+        self.submit_configs(resource, changes, false)?;
+        self.settle(|client, broker| {
+            if matches!(resource, Resource::Broker(id) if id != broker) {
+                return Ok(true);
+            }
+            let seen =
+                resource.read(client.call(broker, &resource.description())?.results.pop())?;
+            Ok(seen.iter().all(|config| shows(config, changes)))
+        });
+        Ok(())
+    }
+
+    /// Has the broker validate changes without making them.
+    pub fn check_configs(
+        &mut self,
+        resource: Resource,
+        changes: &[(String, Option<String>)],
+    ) -> Result<()> {
+        self.submit_configs(resource, changes, true)
+    }
+
+    fn submit_configs(
+        &mut self,
+        resource: Resource,
+        changes: &[(String, Option<String>)],
+        validate_only: bool,
+    ) -> Result<()> {
         let configs = changes.iter().map(|(key, value)| {
             AlterableConfig::default()
                 .with_name(text(key))
@@ -98,22 +142,15 @@ impl Client {
             .with_resource_type(kind)
             .with_resource_name(text(&name))
             .with_configs(configs.collect());
-        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![altered]);
+        let request = IncrementalAlterConfigsRequest::default()
+            .with_resources(vec![altered])
+            .with_validate_only(validate_only);
         self.retry(|client| {
             let result = client.call_about(resource, &request)?.responses.pop();
             let result = result.ok_or_else(|| Error::omitted(resource))?;
             let subject = format_args!("cannot configure {resource}");
             check(result.error_code, result.error_message.as_ref(), subject)
-        })?;
-        self.settle(|client, broker| {
-            if matches!(resource, Resource::Broker(id) if id != broker) {
-                return Ok(true);
-            }
-            let seen =
-                resource.read(client.call(broker, &resource.description())?.results.pop())?;
-            Ok(seen.iter().all(|config| shows(config, changes)))
-        });
-        Ok(())
+        })
     }
 
     /// A broker alone knows its own settings.

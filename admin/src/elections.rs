@@ -6,6 +6,7 @@ use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
 use crate::client::by_topic;
 use crate::error::{check, excuse};
+use crate::metadata::topics_of;
 use crate::{Client, Result, TopicPartition};
 
 impl Client {
@@ -35,8 +36,7 @@ impl Client {
             }
             Ok(())
         })?;
-        let topics: Vec<_> =
-            request.topic_partitions.iter().flatten().map(|t| &**t.topic).collect();
+        let topics = topics_of(partitions.iter());
         self.settle_metadata(&topics, |seen| {
             let mut elected = partitions.iter().filter_map(|id| seen.partition(id));
             elected.all(|partition| partition.leader.as_ref() == partition.replicas.first())

@@ -26,6 +26,12 @@ pub enum Error {
     Unavailable(String),
     #[error("topic {0} does not exist")]
     NoSuchTopic(String),
+    #[error("topic {0} already exists")]
+    TopicExists(String),
+    #[error("group {0} does not exist")]
+    NoSuchGroup(String),
+    #[error("group {0} has members. Stop its consumers first")]
+    GroupIsLive(String),
     /// What was asked for cannot be done.
     #[error("{0}")]
     Invalid(String),

@@ -4,16 +4,25 @@ mod client;
 mod configs;
 mod elections;
 mod error;
+pub mod groups;
+mod log_dirs;
 mod metadata;
 mod offsets;
+pub mod plan;
+mod reassignment;
+pub mod records;
+mod status;
 mod topics;
 pub mod units;
 
 pub use client::{Client, Connection, parse_address};
 pub use configs::{Config, Resource};
 pub use error::{Error, Result};
+pub use log_dirs::Sizes;
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
-pub use offsets::Position;
+pub use offsets::{Bounds, Position};
+pub use reassignment::{Plan, Progress};
+pub use status::{BrokerState, BrokerStatus, Controller, Status};
 pub use topics::NewTopic;
 
 use kafka_protocol::protocol::StrBytes;

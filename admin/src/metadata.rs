@@ -1,5 +1,6 @@
 //! The cluster's brokers, topics and partitions, as one broker sees them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use kafka_protocol::ResponseError;
@@ -118,12 +119,19 @@ impl Topic {
         self.partitions.iter().map(|partition| partition.replicas.len()).min().unwrap_or(0)
     }
 
-    /// Fails, naming those there are, unless the topic has this partition.
+    /// Fails, naming the last there is, unless the topic has this partition.
     pub fn partition(&self, index: i32) -> Result<&Partition> {
-        self.partitions.iter().find(|partition| partition.id.index == index).ok_or_else(|| {
+        usize::try_from(index).ok().and_then(|at| self.partitions.get(at)).ok_or_else(|| {
             let (name, last) = (&self.name, self.partitions.len().saturating_sub(1));
-            Error::Invalid(format!("topic {name} has no partition {index}, only 0 to {last}"))
+            Error::Invalid(format!("topic {name} has no partition {index}: its last is {last}"))
         })
+    }
+
+    /// These partitions, or all if none is named.
+    pub fn select(&self, indexes: &[i32]) -> Result<Vec<TopicPartition>> {
+        indexes.iter().try_for_each(|index| self.partition(*index).map(drop))?;
+        let ids = self.partitions.iter().map(|partition| partition.id.clone());
+        Ok(ids.filter(|id| indexes.is_empty() || indexes.contains(&id.index)).collect())
     }
 
     /// `None` if the broker does not know it.
@@ -167,6 +175,11 @@ pub(crate) fn node_ids(ids: &[BrokerId]) -> Vec<NodeId> {
     ids.iter().map(|id| NodeId(id.0)).collect()
 }
 
+pub(crate) fn topics_of<'a>(partitions: impl Iterator<Item = &'a TopicPartition>) -> Vec<&'a str> {
+    let names: BTreeSet<_> = partitions.map(|id| id.topic.as_str()).collect();
+    names.into_iter().collect()
+}
+
 /// For these topics, or for all. It creates none.
 pub(crate) fn request(topics: Option<&[&str]>) -> MetadataRequest {
     let named = |name: &&str| MetadataRequestTopic::default().with_name(Some(text(name)));
@@ -179,6 +192,14 @@ impl Client {
     /// With those of the named topics that exist, or with all.
     pub fn metadata(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
         self.retry(|client| client.refresh(topics))
+    }
+
+    /// With the topics of these partitions.
+    pub(crate) fn metadata_of<'a>(
+        &mut self,
+        partitions: impl Iterator<Item = &'a TopicPartition>,
+    ) -> Result<Metadata> {
+        self.metadata(Some(&topics_of(partitions)))
     }
 
     pub fn topic(&mut self, name: &str) -> Result<Topic> {

@@ -8,7 +8,7 @@ use penstock_core::Offset;
 
 use crate::client::by_topic;
 use crate::error::check;
-use crate::{Client, Result, TopicPartition};
+use crate::{Client, Partition, Result, TopicPartition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
@@ -20,7 +20,42 @@ pub enum Position {
     Time(i64),
 }
 
+/// A partition's log start offset and high watermark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub start: Offset,
+    pub end: Offset,
+}
+
+impl Bounds {
+    pub fn nearest(self, offset: Offset) -> Offset {
+        offset.max(self.start).min(self.end)
+    }
+}
+
 impl Client {
+    pub fn bounds(
+        &mut self,
+        partitions: &[TopicPartition],
+    ) -> Result<BTreeMap<TopicPartition, Bounds>> {
+        let starts = self.list_offsets(partitions, Position::Earliest)?;
+        let ends = self.list_offsets(partitions, Position::Latest)?;
+        Ok(ends
+            .into_iter()
+            .zip(starts.into_values())
+            .map(|((id, end), start)| (id, Bounds { start, end }))
+            .collect())
+    }
+
+    /// Leaves out the partitions that have no leader, and so does not wait for one.
+    pub fn online_bounds<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a Partition>,
+    ) -> Result<BTreeMap<TopicPartition, Bounds>> {
+        let online = partitions.into_iter().filter(|partition| partition.leader.is_some());
+        self.bounds(&online.map(|partition| partition.id.clone()).collect::<Vec<_>>())
+    }
+
     pub fn list_offsets(
         &mut self,
         partitions: &[TopicPartition],

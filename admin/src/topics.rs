@@ -33,12 +33,18 @@ impl Client {
             .with_timeout_ms(self.broker_timeout_ms());
         let subject = format!("cannot create topic {}", new.name);
         let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
-        self.change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
-            let result = client.call_controller(&request)?.topics.pop();
-            let result = result.ok_or_else(|| Error::omitted(&new.name))?;
-            check(result.error_code, result.error_message.as_ref(), &subject)
-        })?;
-        self.await_partitions(&new.name, 0)
+        let created =
+            self.change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
+                let result = client.call_controller(&request)?.topics.pop();
+                let result = result.ok_or_else(|| Error::omitted(&new.name))?;
+                check(result.error_code, result.error_message.as_ref(), &subject)
+            });
+        match created {
+            Err(error) if error.code() == Some(ResponseError::TopicAlreadyExists) => {
+                Err(Error::TopicExists(new.name.clone()))
+            }
+            created => created.and_then(|()| self.await_partitions(&new.name, 0)),
+        }
     }
 
     /// Adds partitions until there are `count`.

@@ -1,9 +1,20 @@
 //! The `penstock` binary: arguments and output, one file per command.
 
+mod cluster;
+mod completions;
+mod consent;
+mod consume;
+mod group;
 mod local;
+mod moves;
+mod output;
+mod produce;
+mod record_json;
+mod remote;
 mod settings;
 mod start;
 mod storage;
+mod topic;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -16,6 +27,18 @@ use clap::Parser;
 enum Command {
     /// Run a node, or a local cluster
     Start(start::Args),
+    /// Create, list, describe, alter and delete topics
+    Topic(topic::Args),
+    /// Write each line of standard input to a topic
+    Produce(produce::Args),
+    /// Print a topic's records, one to a line
+    Consume(consume::Args),
+    /// List, describe, reset and delete consumer groups
+    Group(group::Args),
+    /// Check a cluster's health, rebalance it, or drain a broker
+    Cluster(cluster::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
     /// Prepare and inspect data directories
     #[command(subcommand)]
     Storage(storage::Command),
@@ -32,6 +55,12 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let outcome = match command {
         Command::Start(args) => start::run(args),
+        Command::Topic(args) => topic::run(args),
+        Command::Produce(args) => produce::run(args),
+        Command::Consume(args) => consume::run(args),
+        Command::Group(args) => group::run(args),
+        Command::Cluster(args) => cluster::run(args),
+        Command::Completions(args) => completions::run(args),
         Command::Storage(command) => storage::run(command),
     };
     match outcome {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::TopicName;
 use penstock_core::NodeId;
 
+use crate::metadata::topics_of;
 use crate::{Client, Error, Result, TopicPartition, text};
 
 impl Client {
@@ -44,8 +45,7 @@ impl Client {
         partitions: &[&'a TopicPartition],
     ) -> Result<BTreeMap<Option<NodeId>, Vec<&'a TopicPartition>>> {
         let unknown = partitions.iter().filter(|id| !self.leaders.contains_key(id));
-        let mut topics: Vec<_> = unknown.map(|id| id.topic.as_str()).collect();
-        topics.dedup();
+        let topics = topics_of(unknown.copied());
         if !topics.is_empty() {
             self.refresh(Some(&topics))?.require(&topics)?;
         }

@@ -124,6 +124,14 @@ impl Client {
         Err(failure)
     }
 
+    /// Asks whoever last answered, once.
+    pub(crate) fn call_guide<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        match self.guide.clone() {
+            Some(guide) => self.call_at(&guide, request),
+            None => self.call_any(request),
+        }
+    }
+
     /// Asks the broker that metadata names as the controller, once.
     pub(crate) fn call_controller<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         if self.controller.is_none() {

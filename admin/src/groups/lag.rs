@@ -1,0 +1,78 @@
+//! How far a group is behind, in records and in time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use penstock_core::Offset;
+
+use super::Group;
+use crate::{Bounds, Client, Result, TopicPartition};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lag {
+    /// From the committed offset to the high watermark.
+    pub records: u64,
+    /// The age of the first unread record, by its timestamp. `None` if it has none.
+    pub age: Option<Duration>,
+}
+
+/// A partition that the group has committed an offset for, or has assigned.
+#[derive(Clone, Debug)]
+pub struct PartitionLag {
+    pub id: TopicPartition,
+    /// The position of its owner among the group's members.
+    pub owner: Option<usize>,
+    pub committed: Option<Offset>,
+    /// `None` while the partition is offline.
+    pub end: Option<Offset>,
+    /// Known if both offsets are.
+    pub lag: Option<Lag>,
+}
+
+impl Lag {
+    /// The sum of records and the greatest age, over the partitions with a committed offset.
+    /// `None` if there are none, or if one is offline, since a part would understate the whole.
+    pub fn total(partitions: &[PartitionLag]) -> Option<Self> {
+        let committed = partitions.iter().filter(|one| one.committed.is_some());
+        committed.map(|one| one.lag).reduce(|left, right| {
+            let (left, right) = left.zip(right)?;
+            let age = left.age.zip(right.age).map(|(left, right)| left.max(right));
+            Some(Self { records: left.records.saturating_add(right.records), age })
+        })?
+    }
+}
+
+impl Client {
+    pub fn lag(&mut self, group: &Group) -> Result<Vec<PartitionLag>> {
+        // Offsets are read before ends, so that none is past its end.
+        let committed = self.committed(&group.id)?;
+        let mut owners: BTreeMap<_, _> = committed.keys().map(|id| (id, None)).collect();
+        for (at, member) in group.members.iter().enumerate() {
+            owners.extend(member.assignment.iter().map(|id| (id, Some(at))));
+        }
+        let cluster = self.metadata_of(owners.keys().copied())?;
+        owners.retain(|id, _| cluster.partition(id).is_some());
+        let bounds = self.online_bounds(owners.keys().filter_map(|id| cluster.partition(id)))?;
+        let lags = owners.into_iter().map(|(id, owner)| {
+            let (committed, log) = (committed.get(id).copied(), bounds.get(id).copied());
+            let lag = committed.zip(log).map(|(from, log)| self.lag_from(id, from, log));
+            let end = log.map(|log| log.end);
+            Ok(PartitionLag { id: id.clone(), owner, committed, end, lag: lag.transpose()? })
+        });
+        lags.collect()
+    }
+
+    fn lag_from(&mut self, id: &TopicPartition, committed: Offset, log: Bounds) -> Result<Lag> {
+        let next = log.nearest(committed);
+        let timestamp = if next < log.end { self.timestamp_from(id, next)? } else { None };
+        let age = match timestamp {
+            None => Some(Duration::ZERO),
+            Some(..0) => None,
+            Some(ms) => {
+                Some(Duration::from_millis((Timestamp::now().as_millisecond() - ms).max(0) as u64))
+            }
+        };
+        Ok(Lag { records: (log.end - committed).max(0) as u64, age })
+    }
+}

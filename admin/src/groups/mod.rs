@@ -1,0 +1,61 @@
+//! Consumer groups of either protocol: finding their coordinators, listing and deleting them.
+
+mod describe;
+mod lag;
+mod offsets;
+mod reset;
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
+use penstock_core::NodeId;
+
+pub use describe::{Group, Member, Protocol};
+pub use lag::{Lag, PartitionLag};
+pub use reset::{Reset, Target};
+
+use crate::error::check;
+use crate::{Broker, Client, Error, Result, text};
+
+impl Client {
+    /// Every broker is asked, since each knows only the groups that it coordinates.
+    pub fn group_ids(&mut self) -> Result<BTreeSet<String>> {
+        self.retry(|client| {
+            let mut ids = BTreeSet::new();
+            for broker in client.refresh(Some(&[]))?.brokers {
+                let reply = client.call(broker.id, &ListGroupsRequest::default())?;
+                let subject = format_args!("cannot list the groups of broker {}", broker.id);
+                check(reply.error_code, None, subject)?;
+                ids.extend(reply.groups.iter().map(|group| group.group_id.to_string()));
+            }
+            Ok(ids)
+        })
+    }
+
+    /// Deletes a group that has no members, with its offsets.
+    pub fn delete_group(&mut self, group: &str) -> Result<()> {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
+        let deleted = self.change(Some(ResponseError::GroupIdNotFound), |client| {
+            let coordinator = client.coordinator(group)?;
+            let result = client.call(coordinator, &request)?.results.pop();
+            let result = result.ok_or_else(|| Error::omitted(group))?;
+            check(result.error_code, None, format_args!("cannot delete group {group}"))
+        });
+        deleted.map_err(|error| match error.code() {
+            Some(ResponseError::GroupIdNotFound) => Error::NoSuchGroup(group.into()),
+            Some(ResponseError::NonEmptyGroup) => Error::GroupIsLive(group.into()),
+            _ => error,
+        })
+    }
+
+    /// Asks once.
+    fn coordinator(&mut self, group: &str) -> Result<NodeId> {
+        let found = self.call_any(&FindCoordinatorRequest::default().with_key(text(group)))?;
+        let subject = format_args!("cannot find the coordinator of group {group}");
+        check(found.error_code, found.error_message.as_ref(), subject)?;
+        let Broker { id, address, .. } = Broker::new(found.node_id, &found.host, found.port, None);
+        self.brokers.insert(id, address);
+        Ok(id)
+    }
+}

@@ -1,0 +1,74 @@
+//! A group's committed offsets.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
+use penstock_core::Offset;
+
+use crate::client::by_topic;
+use crate::error::check;
+use crate::{Client, Error, Result, TopicPartition, text};
+
+impl Client {
+    pub(super) fn committed(&mut self, group: &str) -> Result<BTreeMap<TopicPartition, Offset>> {
+        let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
+        let subject = format!("cannot read the offsets of group {group}");
+        self.retry(|client| {
+            let coordinator = client.coordinator(group)?;
+            let reply = client.call(coordinator, &request)?;
+            check(reply.error_code, None, &subject)?;
+            let mut offsets = BTreeMap::new();
+            for topic in &reply.topics {
+                for one in &topic.partitions {
+                    check(one.error_code, None, &subject)?;
+                    let id = TopicPartition::new(&topic.name, one.partition_index);
+                    offsets.insert(id, Offset(one.committed_offset));
+                }
+            }
+            offsets.retain(|_, offset| offset.0 >= 0);
+            Ok(offsets)
+        })
+    }
+
+    /// Commits from outside the group, which its coordinator allows only while it has no members.
+    pub(super) fn commit(
+        &mut self,
+        group: &str,
+        offsets: &BTreeMap<&TopicPartition, Offset>,
+    ) -> Result<()> {
+        let topics = by_topic(
+            offsets.keys().copied(),
+            |id| {
+                OffsetCommitRequestPartition::default()
+                    .with_partition_index(id.index)
+                    .with_committed_offset(offsets[id].0)
+            },
+            |name, all| OffsetCommitRequestTopic::default().with_name(name).with_partitions(all),
+        );
+        let request = OffsetCommitRequest::default().with_group_id(text(group)).with_topics(topics);
+        let committed = self.retry(|client| {
+            let coordinator = client.coordinator(group)?;
+            for topic in client.call(coordinator, &request)?.topics {
+                for one in topic.partitions {
+                    let id = TopicPartition::new(&topic.name, one.partition_index);
+                    check(
+                        one.error_code,
+                        None,
+                        format_args!("cannot commit {id} for group {group}"),
+                    )?;
+                }
+            }
+            Ok(())
+        });
+        committed.map_err(|error| match error.code() {
+            Some(UnknownMemberId | IllegalGeneration | RebalanceInProgress) => {
+                Error::GroupIsLive(group.into())
+            }
+            _ => error,
+        })
+    }
+}

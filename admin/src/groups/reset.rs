@@ -1,0 +1,75 @@
+//! Moving the offsets of a group that has no members.
+
+use penstock_core::Offset;
+
+use crate::{Client, Error, Position, Result, TopicPartition};
+
+/// An offset outside a log stands for the nearer end.
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    At(Position),
+    Offset(Offset),
+    /// From the committed offset, backwards if negative.
+    Shift(i64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Reset {
+    pub id: TopicPartition,
+    pub from: Option<Offset>,
+    pub to: Offset,
+    /// The records left to read afterwards.
+    pub lag: u64,
+}
+
+impl Client {
+    /// Changes nothing. No `topics` means those that the group has offsets for, and no `partitions`
+    /// means all. With topics named, the group need not exist yet.
+    pub fn plan_reset(
+        &mut self,
+        group: &str,
+        topics: &[String],
+        partitions: &[i32],
+        target: Target,
+    ) -> Result<Vec<Reset>> {
+        match self.group(group) {
+            Err(Error::NoSuchGroup(_)) if !topics.is_empty() => {}
+            found => found?.require_idle()?,
+        }
+        let committed = self.committed(group)?;
+        let mut ids = Vec::new();
+        for topic in topics {
+            ids.extend(self.topic(topic)?.select(partitions)?);
+        }
+        if topics.is_empty() {
+            let cluster = self.metadata_of(committed.keys())?;
+            ids.extend(committed.keys().filter(|id| cluster.partition(id).is_some()).cloned());
+        }
+        if ids.is_empty() {
+            return Err(Error::Invalid(format!("group {group} has no offsets, so name a topic")));
+        }
+        ids.sort();
+        ids.dedup();
+        let found = match target {
+            Target::At(position) => self.list_offsets(&ids, position)?,
+            _ => committed.clone(),
+        };
+        let resets = self.bounds(&ids)?.into_iter().map(|(id, log)| {
+            let to = log.nearest(match (target, found.get(&id)) {
+                (Target::Offset(offset), _) | (Target::At(_), Some(&offset)) => offset,
+                (Target::Shift(by), Some(from)) => Offset(from.0.saturating_add(by)),
+                (_, None) => {
+                    return Err(Error::Invalid(format!(
+                        "group {group} has no offset for {id} to shift"
+                    )));
+                }
+            });
+            Ok(Reset { from: committed.get(&id).copied(), to, lag: (log.end - to) as u64, id })
+        });
+        resets.collect()
+    }
+
+    pub fn reset(&mut self, group: &str, plan: &[Reset]) -> Result<()> {
+        self.commit(group, &plan.iter().map(|one| (&one.id, one.to)).collect())
+    }
+}

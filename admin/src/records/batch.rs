@@ -1,0 +1,152 @@
+//! Records with their headers, to and from batches. The codec crate's own records keep headers in
+//! a map, which would drop those that repeat a name.
+
+use bytes::{Buf, BufMut, Bytes};
+use integer_encoding::VarInt;
+use penstock_core::batch::{Batch, HEADER_BYTES, crc32c, decompress};
+use penstock_core::{Codec, Offset};
+
+use super::Record;
+
+const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
+/// The bytes before those that a batch's length counts, and before those that its checksum covers.
+const BEFORE_LENGTH: usize = 12;
+const BEFORE_CHECKSUMMED: usize = 21;
+
+/// Who wrote a batch, so that the broker can drop a repeat of it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stamp {
+    pub producer_id: i64,
+    pub epoch: i16,
+    pub sequence: i32,
+}
+
+/// Makes a batch of as many leading records as fit in `max_bytes`, but at least one. Gives how many.
+pub(super) fn encode(records: &[Record], stamp: Stamp, max_bytes: usize) -> (Bytes, usize) {
+    let base_ms = records.first().map_or(-1, |first| first.timestamp_ms);
+    let (mut batch, mut body) = (vec![0; HEADER_BYTES], Vec::new());
+    let (mut count, mut max_ms) = (0, base_ms);
+    for record in records {
+        body.clear();
+        body.put_u8(0);
+        put_number(&mut body, record.timestamp_ms.wrapping_sub(base_ms));
+        put_number(&mut body, count.into());
+        put_field(&mut body, record.key.as_deref());
+        put_field(&mut body, record.value.as_deref());
+        put_number(&mut body, record.headers.len() as i64);
+        for (name, value) in &record.headers {
+            put_field(&mut body, Some(name));
+            put_field(&mut body, value.as_deref());
+        }
+        if count > 0 && batch.len() + body.len() > max_bytes {
+            break;
+        }
+        put_field(&mut batch, Some(&body));
+        (count, max_ms) = (count + 1, max_ms.max(record.timestamp_ms));
+    }
+
+    let mut covered = &mut batch[BEFORE_CHECKSUMMED..];
+    covered.put_i16(Codec::None as i16);
+    covered.put_i32(count - 1);
+    covered.put_i64(base_ms);
+    covered.put_i64(max_ms);
+    covered.put_i64(stamp.producer_id);
+    covered.put_i16(stamp.epoch);
+    covered.put_i32(stamp.sequence);
+    covered.put_i32(count);
+    let (length, checksum) = (batch.len() - BEFORE_LENGTH, crc32c(&batch[BEFORE_CHECKSUMMED..]));
+    let (offset, leader_epoch, magic) = (0, -1, 2);
+    let mut front = &mut batch[..];
+    front.put_i64(offset);
+    front.put_u32(length as u32);
+    front.put_i32(leader_epoch);
+    front.put_u8(magic);
+    front.put_u32(checksum);
+    (batch.into(), count as usize)
+}
+
+fn put_number(out: &mut Vec<u8>, number: i64) {
+    let mut bytes = [0; 10];
+    let size = number.encode_var(&mut bytes);
+    out.put_slice(&bytes[..size]);
+}
+
+fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    put_number(out, field.map_or(-1, |bytes| bytes.len() as i64));
+    out.put_slice(field.unwrap_or_default());
+}
+
+/// The records that a consumer sees, which leaves out transaction markers.
+pub(super) fn decode(batch: &Batch) -> Result<Vec<(Offset, Record)>, String> {
+    let mut rest = match batch.header.codec().ok_or("its codec is unknown")? {
+        _ if batch.header.is_control() => Bytes::new(),
+        Codec::None => batch.records.clone(),
+        codec => {
+            let mut clear = Vec::new();
+            decompress(codec, &batch.records, MAX_DECOMPRESSED_BYTES, &mut clear)
+                .map_err(|fault| fault.to_string())?;
+            clear.into()
+        }
+    };
+    let mut records = Vec::new();
+    while !rest.is_empty() {
+        records.push(take_record(&mut rest, batch).ok_or("a length in it runs past its end")?);
+    }
+    Ok(records)
+}
+
+fn take_record(rest: &mut Bytes, batch: &Batch) -> Option<(Offset, Record)> {
+    let body = &mut take_field(rest)??;
+    let _attributes = body.try_get_u8().ok()?;
+    let timestamp_ms = batch.header.timestamp_at(take_number(body)?);
+    let offset = batch.header.base_offset() + take_number(body)?;
+    let (key, value) = (take_field(body)?, take_field(body)?);
+    let headers = (0..take_number(body)?).map(|_| Some((take_field(body)??, take_field(body)?)));
+    Some((offset, Record { timestamp_ms, key, value, headers: headers.collect::<Option<_>>()? }))
+}
+
+fn take_number(rest: &mut Bytes) -> Option<i64> {
+    let (number, size) = i64::decode_var(rest)?;
+    rest.advance(size);
+    Some(number)
+}
+
+fn take_field(rest: &mut Bytes) -> Option<Option<Bytes>> {
+    match usize::try_from(take_number(rest)?) {
+        Ok(size) => (size <= rest.len()).then(|| Some(rest.split_to(size))),
+        Err(_) => Some(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::option;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn records() -> impl Strategy<Value = Vec<Record>> {
+        let bytes = || vec(any::<u8>(), 0..100).prop_map(Bytes::from);
+        let headers = vec((bytes(), option::of(bytes())), 0..3);
+        let fields = (0..i64::MAX, option::of(bytes()), option::of(bytes()), headers);
+        let record =
+            |(timestamp_ms, key, value, headers)| Record { timestamp_ms, key, value, headers };
+        vec(fields.prop_map(record), 1..10)
+    }
+
+    proptest! {
+        #[test]
+        fn a_batch_gives_back_the_records_that_fit(records in records(), max_bytes in 0..2000usize) {
+            let stamp = Stamp { producer_id: 7, epoch: 1, sequence: 40 };
+            let (mut bytes, count) = encode(&records, stamp, max_bytes);
+            prop_assert!(count == 1 || bytes.len() <= max_bytes + 2);
+            let mut batch = Batch::split_from(&mut bytes).unwrap().unwrap();
+            prop_assert_eq!(batch.header.sequenced().unwrap().last, 39 + count as i32);
+            let expected: Vec<_> = (0..).map(Offset).zip(records).take(count).collect();
+            prop_assert_eq!(decode(&batch), Ok(expected));
+            batch.records.truncate(batch.records.len() - 1);
+            prop_assert!(decode(&batch).is_err());
+        }
+    }
+}

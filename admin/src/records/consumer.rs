@@ -1,0 +1,159 @@
+//! Reads one topic, in order within each partition. It joins no group and commits nothing.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use penstock_core::Offset;
+
+use super::Record;
+use super::fetch::next_batch;
+use crate::{Client, Error, Position, Result, TopicPartition};
+
+const PARTITION_BYTES: i32 = 1 << 20;
+const IDLE_WAIT: Duration = Duration::from_millis(250);
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Where to begin in each partition. An offset outside a log stands for the nearer end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    At(Position),
+    Offset(Offset),
+    /// This many offsets before the end.
+    Last(i64),
+}
+
+pub struct Consumer {
+    client: Client,
+    /// The next offset of each partition that has more to give.
+    positions: BTreeMap<TopicPartition, Offset>,
+    /// Where to stop, unless following.
+    ends: Option<BTreeMap<TopicPartition, Offset>>,
+    /// When following a whole topic: its name, and when it was last checked for new partitions.
+    watched: Option<(String, Instant)>,
+    fetched: VecDeque<(TopicPartition, Bytes)>,
+    /// Since when fetches have brought nothing.
+    idle_since: Option<Instant>,
+}
+
+/// What a poll brings.
+pub enum Polled {
+    Records(TopicPartition, Vec<(Offset, Record)>),
+    /// These offsets were deleted before they could be read.
+    Missed(TopicPartition, std::ops::Range<Offset>),
+    /// A fetch has been made, or is next.
+    Nothing,
+    End,
+}
+
+impl Consumer {
+    /// Reads these partitions, or all if none is named. Unless it is to `follow` them, it stops at
+    /// the ends that they have now.
+    pub fn new(
+        mut client: Client,
+        topic: &str,
+        partitions: &[i32],
+        start: Start,
+        follow: bool,
+    ) -> Result<Self> {
+        let ids = client.topic(topic)?.select(partitions)?;
+        let bounds = client.bounds(&ids)?;
+        let positions = match start {
+            Start::At(time @ Position::Time(_)) => client.list_offsets(&ids, time)?,
+            _ => bounds
+                .iter()
+                .map(|(id, log)| {
+                    (
+                        id.clone(),
+                        log.nearest(match start {
+                            Start::At(Position::Earliest) => log.start,
+                            Start::Offset(offset) => offset,
+                            Start::Last(count) => Offset(log.end.0.saturating_sub(count)),
+                            Start::At(_) => log.end,
+                        }),
+                    )
+                })
+                .collect(),
+        };
+        Ok(Self {
+            client,
+            positions,
+            ends: (!follow).then(|| bounds.into_iter().map(|(id, log)| (id, log.end)).collect()),
+            watched: (follow && partitions.is_empty()).then(|| (topic.into(), Instant::now())),
+            fetched: VecDeque::new(),
+            idle_since: None,
+        })
+    }
+
+    /// Whether the next poll goes to the brokers, and so may wait.
+    pub fn is_drained(&self) -> bool {
+        self.fetched.is_empty()
+    }
+
+    /// Gives at most one batch.
+    pub fn poll(&mut self) -> Result<Polled> {
+        let Some((id, batches)) = self.fetched.front_mut() else { return self.fetch() };
+        let position = self.positions.get_mut(id).expect("only open partitions are fetched");
+        let Some(mut records) = next_batch(id, batches, position)? else {
+            self.fetched.pop_front();
+            return Ok(Polled::Nothing);
+        };
+        self.idle_since = None;
+        records.retain(|(offset, _)| self.ends.as_ref().is_none_or(|ends| *offset < ends[id]));
+        Ok(Polled::Records(id.clone(), records))
+    }
+
+    fn fetch(&mut self) -> Result<Polled> {
+        if let Some(ends) = &self.ends {
+            self.positions.retain(|id, position| *position < ends[id]);
+            let Some((id, position)) = self.positions.first_key_value() else {
+                return Ok(Polled::End);
+            };
+            if self.idle_since.is_some_and(|since| since.elapsed() > self.client.timeout()) {
+                let cause = format!("{id} gives nothing from offset {position} to {}", ends[id]);
+                return Err(Error::Unavailable(cause));
+            }
+        }
+        self.discover()?;
+        // While any leader has records, waiting on an idle one would hold it up.
+        let wait = if self.idle_since.is_some() { IDLE_WAIT } else { Duration::ZERO };
+        self.idle_since.get_or_insert_with(Instant::now);
+        for (id, batches) in self.client.fetch(&self.positions, PARTITION_BYTES, wait)? {
+            match batches {
+                Some(batches) => self.fetched.push_back((id, batches)),
+                None => return self.skip_deleted(id),
+            }
+        }
+        Ok(Polled::Nothing)
+    }
+
+    fn discover(&mut self) -> Result<()> {
+        if let Some((topic, checked_at)) = &mut self.watched
+            && checked_at.elapsed() > DISCOVERY_INTERVAL
+        {
+            *checked_at = Instant::now();
+            for partition in self.client.topic(topic)?.partitions {
+                self.positions.entry(partition.id).or_insert(Offset(0));
+            }
+        }
+        Ok(())
+    }
+
+    fn skip_deleted(&mut self, id: TopicPartition) -> Result<Polled> {
+        let (log, position) =
+            (self.client.bounds(std::slice::from_ref(&id))?[&id], self.positions[&id]);
+        if position > log.end {
+            return Err(Error::Invalid(format!(
+                "{id} now ends at offset {}, before the {position} that was reached. It has been \
+                 truncated or created anew",
+                log.end
+            )));
+        }
+        self.positions.insert(id.clone(), log.nearest(position));
+        Ok(if position < log.start {
+            Polled::Missed(id, position..log.start)
+        } else {
+            Polled::Nothing
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! One round of fetches, and the records in what it brings.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use penstock_core::Offset;
+use penstock_core::batch::Batch;
+
+use super::{Record, batch};
+use crate::client::by_topic;
+use crate::error::check;
+use crate::{Client, Error, Result, TopicPartition};
+
+const RESPONSE_BYTES: i32 = 16 << 20;
+
+impl Client {
+    /// Each partition's batches from its offset on, or `None` if the log lacks that offset.
+    /// Leaders are asked in turn, and share the `wait` for records to arrive.
+    pub(super) fn fetch(
+        &mut self,
+        offsets: &BTreeMap<TopicPartition, Offset>,
+        partition_bytes: i32,
+        wait: Duration,
+    ) -> Result<BTreeMap<TopicPartition, Option<Bytes>>> {
+        self.ask_leaders(offsets.keys(), |client, leader, led| {
+            let wanted = FetchPartition::default().with_partition_max_bytes(partition_bytes);
+            // Only the first partition with records is sure to get a batch, so none stays last.
+            let mut led = led.to_vec();
+            fastrand::shuffle(&mut led);
+            let topics = by_topic(
+                led.iter().copied(),
+                |id| wanted.clone().with_partition(id.index).with_fetch_offset(offsets[id].0),
+                |name, all| FetchTopic::default().with_topic(name).with_partitions(all),
+            );
+            let wait_ms = (wait.as_millis() as usize * led.len() / offsets.len()) as i32;
+            let request = FetchRequest::default()
+                .with_max_wait_ms(wait_ms.min(client.broker_timeout_ms()))
+                .with_min_bytes(1)
+                .with_max_bytes(RESPONSE_BYTES)
+                .with_topics(topics);
+            let reply = client.call(leader, &request)?;
+            check(reply.error_code, None, format_args!("cannot fetch from broker {leader}"))?;
+            let mut fetched = BTreeMap::new();
+            for topic in reply.responses {
+                for data in topic.partitions {
+                    let id = TopicPartition::new(&topic.topic, data.partition_index);
+                    let outcome =
+                        match check(data.error_code, None, format_args!("cannot read {id}")) {
+                            Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => {
+                                Ok(None)
+                            }
+                            outcome => outcome.map(|()| Some(data.records.unwrap_or_default())),
+                        };
+                    fetched.insert(id, outcome);
+                }
+            }
+            Ok(fetched)
+        })
+    }
+
+    /// The timestamp of the first record from `offset` on, if there is such a record.
+    pub(crate) fn timestamp_from(
+        &mut self,
+        id: &TopicPartition,
+        mut offset: Offset,
+    ) -> Result<Option<i64>> {
+        loop {
+            let (before, wanted) = (offset, BTreeMap::from([(id.clone(), offset)]));
+            let fetched = self.fetch(&wanted, 1, Duration::ZERO)?.remove(id);
+            let mut batches = fetched.flatten().unwrap_or_default();
+            while let Some(records) = next_batch(id, &mut batches, &mut offset)? {
+                if let Some((_, first)) = records.first() {
+                    return Ok(Some(first.timestamp_ms));
+                }
+            }
+            if offset == before {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+/// Takes a whole batch off `batches`, gives its records from `position` on, and moves that past it.
+pub(super) fn next_batch(
+    id: &TopicPartition,
+    batches: &mut Bytes,
+    position: &mut Offset,
+) -> Result<Option<Vec<(Offset, Record)>>> {
+    let from = *position;
+    let damaged = |cause| Error::Invalid(format!("cannot read {id} at offset {from}: {cause}"));
+    let batch = Batch::split_from(batches).map_err(|fault| damaged(fault.to_string()))?;
+    let Some(batch) = batch else { return Ok(None) };
+    let mut records = batch::decode(&batch).map_err(damaged)?;
+    records.retain(|(offset, _)| *offset >= from);
+    *position = from.max(batch.header.next_offset());
+    Ok(Some(records))
+}

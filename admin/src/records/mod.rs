@@ -1,0 +1,22 @@
+//! Writing records to a topic and reading them back.
+
+mod batch;
+mod consumer;
+mod fetch;
+mod producer;
+
+use bytes::Bytes;
+
+pub use consumer::{Consumer, Polled, Start};
+pub use producer::Producer;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// Milliseconds since 1970, or negative for none.
+    pub timestamp_ms: i64,
+    pub key: Option<Bytes>,
+    /// `None` is a tombstone.
+    pub value: Option<Bytes>,
+    /// In order. A name may repeat.
+    pub headers: Vec<(Bytes, Option<Bytes>)>,
+}

@@ -1,0 +1,127 @@
+//! `penstock cluster status`.
+
+use anyhow::{Result, ensure};
+use penstock_admin::units::show_size;
+use penstock_admin::{BrokerState, BrokerStatus, Client, Controller, Partition, Status};
+use serde_json::{Value, json};
+
+use crate::moves::{ROWS_SHOWN, move_json, move_table};
+use crate::output::{Output, commas, facts, or_dash, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Exit with status 1 unless the cluster is healthy
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let status = client.status()?;
+    output.show(&text(&status), &json(&status))?;
+    ensure!(!args.check || status.is_healthy(), "the cluster is not healthy");
+    Ok(())
+}
+
+fn state(broker: &BrokerStatus) -> &'static str {
+    match broker.state {
+        BrokerState::Up => "up",
+        BrokerState::Unreachable => "unreachable",
+        BrokerState::Down => "down",
+    }
+}
+
+fn address_and_rack(broker: &BrokerStatus) -> (Option<String>, Option<&str>) {
+    let known = broker.registration.as_ref();
+    (known.map(|known| known.address.to_string()), known.and_then(|known| known.rack.as_deref()))
+}
+
+fn text(status: &Status) -> String {
+    let (offline, short) = (status.offline().count(), status.under_replicated().count());
+    let (all, moving) = (status.metadata.partitions().count(), status.moves.len());
+    let up = status.brokers.iter().filter(|broker| broker.state == BrokerState::Up).count();
+    let controller = match status.controller {
+        Controller::Active(id) => Some(id.to_string()),
+        Controller::Missing => Some("none, so the rest may be out of date".into()),
+        Controller::Undisclosed => None,
+    };
+    let mut sections = vec![facts([
+        ("Cluster", status.metadata.cluster_id.clone()),
+        ("Health", Some(if status.is_healthy() { "ok" } else { "DEGRADED" }.into())),
+        ("Controller", controller),
+        ("Brokers", Some(format!("{up} of {} up", status.brokers.len()))),
+        ("Topics", Some(status.metadata.topics.len().to_string())),
+        (
+            "Partitions",
+            Some(format!("{all}: {offline} offline, {short} under-replicated, {moving} moving")),
+        ),
+    ])];
+
+    let rows = status.brokers.iter().map(|broker| {
+        let (address, rack) = address_and_rack(broker);
+        [
+            broker.id.to_string(),
+            or_dash(address),
+            or_dash(rack),
+            state(broker).into(),
+            broker.leaders.to_string(),
+            broker.replicas.to_string(),
+            or_dash(broker.size_bytes.map(show_size)),
+        ]
+    });
+    sections.push(table(
+        [">BROKER", "ADDRESS", "RACK", "STATE", ">LEADERS", ">REPLICAS", ">SIZE"],
+        rows,
+    ));
+
+    let rows = status.offline().chain(status.under_replicated()).take(ROWS_SHOWN).map(|one| {
+        let problem = if one.leader.is_none() { "offline" } else { "under-replicated" };
+        let (topic, index) = (one.id.topic.clone(), one.id.index.to_string());
+        [topic, index, problem.into(), or_dash(one.leader), commas(&one.replicas), commas(&one.isr)]
+    });
+    let problems = table(["TOPIC", ">PARTITION", "PROBLEM", ">LEADER", "REPLICAS", "ISR"], rows);
+    let moves = move_table(status.moves.iter().take(ROWS_SHOWN));
+    for (table, count) in [(problems, offline + short), (moves, moving)] {
+        match count {
+            0 => {}
+            1..=ROWS_SHOWN => sections.push(table),
+            _ => sections
+                .push(format!("{table}\nand {} more, which --json lists", count - ROWS_SHOWN)),
+        }
+    }
+    sections.join("\n\n")
+}
+
+fn json(status: &Status) -> Value {
+    let partition = |one: &Partition| {
+        json!({
+            "topic": one.id.topic,
+            "partition": one.id.index,
+            "leader": one.leader,
+            "replicas": one.replicas,
+            "isr": one.isr,
+        })
+    };
+    let brokers = status.brokers.iter().map(|broker| {
+        let (address, rack) = address_and_rack(broker);
+        json!({
+            "id": broker.id,
+            "address": address,
+            "rack": rack,
+            "state": state(broker),
+            "leader_count": broker.leaders,
+            "replica_count": broker.replicas,
+            "size_bytes": broker.size_bytes,
+        })
+    });
+    json!({
+        "cluster_id": status.metadata.cluster_id,
+        "healthy": status.is_healthy(),
+        "controller": if let Controller::Active(id) = status.controller { Some(id) } else { None },
+        "topic_count": status.metadata.topics.len(),
+        "partition_count": status.metadata.partitions().count(),
+        "brokers": Value::from_iter(brokers),
+        "offline": Value::from_iter(status.offline().map(partition)),
+        "under_replicated": Value::from_iter(status.under_replicated().map(partition)),
+        "moves": Value::from_iter(status.moves.iter().map(move_json)),
+    })
+}

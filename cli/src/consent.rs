@@ -1,0 +1,65 @@
+//! Asking before anything destructive.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::output::{Output, print, remark};
+
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Go ahead without asking
+    #[arg(short, long)]
+    yes: bool,
+}
+
+/// For commands that show a plan first.
+#[derive(clap::Args)]
+pub struct Review {
+    /// Show the plan and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+impl Consent {
+    /// Fails unless the answer is yes.
+    pub fn ask(&self, question: &str) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        if !io::stdin().is_terminal() {
+            bail!(
+                "{question} There is no terminal to ask on, so nothing changed. Add --yes to go ahead"
+            );
+        }
+        write!(io::stderr(), "{question} [y/N] ")?;
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        ensure!(
+            matches!(&*answer.trim().to_lowercase(), "y" | "yes"),
+            "declined, so nothing changed"
+        );
+        Ok(())
+    }
+}
+
+impl Review {
+    /// Shows the plan, asks the question if there is one, and tells whether to go ahead.
+    pub fn approve(&self, output: Output, plan: &str, question: Option<&str>) -> Result<bool> {
+        let question = question.filter(|_| !self.dry_run && !self.consent.yes);
+        if !output.json && !plan.is_empty() {
+            print(plan)?;
+        } else if question.is_some() {
+            remark(plan);
+        }
+        question.map_or(Ok(()), |question| self.consent.ask(question))?;
+        Ok(!self.dry_run)
+    }
+
+    /// The last line for people.
+    pub fn closing<'a>(&self, done: &'a str) -> &'a str {
+        if self.dry_run { "Dry run: nothing changed." } else { done }
+    }
+}

@@ -1,0 +1,119 @@
+//! `penstock consume`: each record becomes a line of standard output.
+
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use penstock_admin::records::{Consumer, Polled, Record, Start};
+use penstock_admin::units::parse_time;
+use penstock_admin::{Position, TopicPartition};
+use penstock_core::Offset;
+
+use crate::output::{remark, unless_closed};
+use crate::record_json::Line;
+use crate::remote::Remote;
+
+#[derive(clap::Args)]
+pub struct Args {
+    topic: String,
+    /// Where to start in each partition: earliest, latest, an offset, or -N for the last N
+    #[arg(short, long, default_value = "earliest", allow_negative_numbers = true)]
+    #[arg(value_parser = parse_start)]
+    offset: Start,
+    /// Start at a time: 2h (ago), 2025-01-31T08:00 (local), 2025-01-31T08:00Z, or epoch milliseconds
+    #[arg(long, value_name = "TIME", conflicts_with = "offset", value_parser = parse_moment)]
+    since: Option<Position>,
+    /// Wait for new records, and do not stop at the end. Implied by --offset latest
+    #[arg(short, long)]
+    follow: bool,
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N")]
+    count: Option<usize>,
+    /// Read only these partitions, separated by commas
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    partition: Vec<i32>,
+    /// Print each record's key, and then this, before its value. \t is a tab
+    #[arg(short = 'K', long, value_name = "TEXT", conflicts_with = "json")]
+    #[arg(value_parser = crate::produce::separator())]
+    key_separator: Option<String>,
+    /// Print each record as a line of JSON, with its key, headers, time, partition and offset
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn parse_start(text: &str) -> Result<Start> {
+    Ok(match text {
+        "earliest" => Start::At(Position::Earliest),
+        "latest" => Start::At(Position::Latest),
+        _ => match text.parse().ok().context("expected earliest, latest or a whole number")? {
+            offset @ 0.. => Start::Offset(Offset(offset)),
+            back => Start::Last(i64::saturating_neg(back)),
+        },
+    })
+}
+
+pub fn parse_moment(text: &str) -> Result<Position> {
+    Ok(Position::Time(parse_time(text, &jiff::ZonedDateTime::now())?))
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let start = args.since.map_or(args.offset, Start::At);
+    let follow = args.follow || start == Start::At(Position::Latest);
+    let mut consumer =
+        Consumer::new(args.remote.connect()?, &args.topic, &args.partition, start, follow)?;
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut wanted = args.count.unwrap_or(usize::MAX);
+    while wanted > 0 {
+        let written = match consumer.poll()? {
+            Polled::Records(id, mut records) => {
+                records.truncate(wanted);
+                wanted -= records.len();
+                records.into_iter().try_for_each(|(at, one)| write(&args, &mut out, &id, at, one))
+            }
+            Polled::Missed(id, offsets) => {
+                let (first, last) = (offsets.start, offsets.end + -1);
+                remark(&format!("warning: offsets {first} to {last} of {id} were deleted unread"));
+                Ok(())
+            }
+            Polled::Nothing if consumer.is_drained() => out.flush().and_then(|()| check_reader()),
+            Polled::Nothing => Ok(()),
+            Polled::End => break,
+        };
+        if written.is_err() {
+            return unless_closed(written);
+        }
+    }
+    unless_closed(out.flush())
+}
+
+fn write(
+    args: &Args,
+    out: &mut impl Write,
+    id: &TopicPartition,
+    offset: Offset,
+    record: Record,
+) -> io::Result<()> {
+    if args.json {
+        serde_json::to_writer(&mut *out, &Line::new(id, offset, record))?;
+    } else {
+        if let Some(separator) = &args.key_separator {
+            out.write_all(&record.key.unwrap_or_default())?;
+            out.write_all(separator.as_bytes())?;
+        }
+        out.write_all(&record.value.unwrap_or_default())?;
+    }
+    out.write_all(b"\n")
+}
+
+/// Notices a closed pipe without writing to it, so that `| head` ends on a quiet topic too.
+fn check_reader() -> io::Result<()> {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    match poll(&mut watched, PollTimeout::ZERO) {
+        Ok(1) => Err(io::ErrorKind::BrokenPipe.into()),
+        _ => Ok(()),
+    }
+}

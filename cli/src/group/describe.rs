@@ -1,0 +1,103 @@
+//! `penstock group describe`.
+
+use anyhow::Result;
+use penstock_admin::Client;
+use penstock_admin::groups::{Group, Lag, PartitionLag};
+use penstock_admin::units::show_duration;
+use serde_json::{Value, json};
+
+use super::list::{lag_cells, protocol, seconds, summary_json};
+use crate::output::{Output, counted, facts, or_dash, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    name: String,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let group = client.group(&args.name)?;
+    let partitions = client.lag(&group)?;
+    output.show(&text(&group, &partitions), &json(&group, &partitions))
+}
+
+fn owner<'a>(group: &'a Group, partition: &PartitionLag) -> Option<&'a str> {
+    Some(&group.members[partition.owner?].id)
+}
+
+fn text(group: &Group, partitions: &[PartitionLag]) -> String {
+    let lag = Lag::total(partitions).map(|Lag { records, age }| {
+        let age = age
+            .filter(|_| records > 0)
+            .map(|age| format!(", the oldest {} old", show_duration(age)));
+        counted(records as usize, "record") + &age.unwrap_or_default()
+    });
+    let mut sections = vec![facts([
+        ("Group", Some(group.id.clone())),
+        ("Type", Some(protocol(group).into())),
+        ("Protocol type", group.protocol_type.clone().filter(|kind| kind != "consumer")),
+        ("State", Some(group.state.clone())),
+        ("Assignor", group.assignor.clone()),
+        ("Coordinator", Some(group.coordinator.to_string())),
+        ("Lag", lag),
+        ("Last rebalance", group.last_rebalance.clone()),
+    ])];
+    if !group.members.is_empty() {
+        let rows = group.members.iter().map(|member| {
+            let (instance, owned) = (or_dash(member.instance_id.as_ref()), member.assignment.len());
+            [
+                member.id.clone(),
+                instance,
+                member.client_id.clone(),
+                member.host.clone(),
+                owned.to_string(),
+            ]
+        });
+        sections.push(table(["MEMBER", "INSTANCE", "CLIENT", "HOST", ">PARTITIONS"], rows));
+    }
+    if !partitions.is_empty() {
+        let rows = partitions.iter().map(|one| {
+            let [records, seconds] = lag_cells(one.lag);
+            let (topic, index) = (one.id.topic.clone(), one.id.index.to_string());
+            [
+                topic,
+                index,
+                or_dash(one.committed),
+                or_dash(one.end),
+                records,
+                seconds,
+                or_dash(owner(group, one)),
+            ]
+        });
+        sections.push(table(
+            ["TOPIC", ">PARTITION", ">COMMITTED", ">END", ">LAG", ">LAG-SECONDS", "MEMBER"],
+            rows,
+        ));
+    }
+    sections.join("\n\n")
+}
+
+fn json(group: &Group, partitions: &[PartitionLag]) -> Value {
+    let mut json = summary_json(group, Lag::total(partitions));
+    json["assignor"] = json!(group.assignor);
+    json["last_rebalance"] = json!(group.last_rebalance);
+    json["members"] = Value::from_iter(group.members.iter().map(|member| {
+        json!({
+            "member_id": member.id,
+            "instance_id": member.instance_id,
+            "client_id": member.client_id,
+            "host": member.host,
+        })
+    }));
+    json["partitions"] = Value::from_iter(partitions.iter().map(|one| {
+        json!({
+            "topic": one.id.topic,
+            "partition": one.id.index,
+            "committed_offset": one.committed,
+            "end_offset": one.end,
+            "lag_records": one.lag.map(|lag| lag.records),
+            "lag_seconds": seconds(one.lag),
+            "member_id": owner(group, one),
+        })
+    }));
+    json
+}

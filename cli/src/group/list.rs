@@ -1,0 +1,59 @@
+//! `penstock group list`.
+
+use anyhow::Result;
+use penstock_admin::groups::{Group, Lag, Protocol};
+use penstock_admin::{Client, Error};
+use serde_json::{Value, json};
+
+use crate::output::{Output, or_dash, table};
+
+pub fn protocol(group: &Group) -> &'static str {
+    match group.protocol {
+        Protocol::Classic => "classic",
+        Protocol::Consumer => "consumer",
+    }
+}
+
+/// To the millisecond.
+pub fn seconds(lag: Option<Lag>) -> Option<f64> {
+    Some(lag?.age?.as_millis() as f64 / 1000.0)
+}
+
+/// In records, and in seconds.
+pub fn lag_cells(lag: Option<Lag>) -> [String; 2] {
+    [or_dash(lag.map(|lag| lag.records)), or_dash(seconds(lag).map(|age| format!("{age:.1}")))]
+}
+
+pub fn summary_json(group: &Group, lag: Option<Lag>) -> Value {
+    json!({
+        "name": group.id,
+        "type": protocol(group),
+        "protocol_type": group.protocol_type,
+        "state": group.state,
+        "coordinator": group.coordinator,
+        "member_count": group.members.len(),
+        "lag_records": lag.map(|lag| lag.records),
+        "lag_seconds": seconds(lag),
+    })
+}
+
+pub fn run(client: &mut Client, output: Output) -> Result<()> {
+    let mut groups = Vec::new();
+    for id in client.group_ids()? {
+        let group = match client.group(&id) {
+            // It has gone since it was listed, or it is of a kind that has no offsets.
+            Err(Error::NoSuchGroup(_)) => continue,
+            group => group?,
+        };
+        groups.push((Lag::total(&client.lag(&group)?), group));
+    }
+    let rows = groups.iter().map(|(lag, group)| {
+        let ([records, seconds], members) = (lag_cells(*lag), group.members.len().to_string());
+        [group.id.clone(), protocol(group).into(), group.state.clone(), members, records, seconds]
+    });
+    let summaries = groups.iter().map(|(lag, group)| summary_json(group, *lag));
+    output.show(
+        &table(["GROUP", "TYPE", "STATE", ">MEMBERS", ">LAG", ">LAG-SECONDS"], rows),
+        &json!({ "groups": Value::from_iter(summaries) }),
+    )
+}

@@ -1,0 +1,43 @@
+//! `penstock group`: consumer groups, their lag and their offsets.
+
+mod delete;
+mod describe;
+mod list;
+mod reset;
+
+use anyhow::Result;
+
+use crate::output::Output;
+use crate::remote::Remote;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    remote: Remote,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List groups, with their lag
+    List,
+    /// Show a group's members, offsets, lag and last rebalance
+    Describe(describe::Args),
+    /// Move the offsets of a group that has no members
+    Reset(reset::Args),
+    /// Delete groups that have no members, with their offsets
+    Delete(delete::Args),
+}
+
+pub fn run(Args { command, remote, output }: Args) -> Result<()> {
+    let client = &mut remote.connect()?;
+    match command {
+        Command::List => list::run(client, output),
+        Command::Describe(args) => describe::run(args, client, output),
+        Command::Reset(args) => reset::run(args, client, output),
+        Command::Delete(args) => delete::run(args, client, output),
+    }
+}

@@ -1,0 +1,105 @@
+//! What the operating commands print: text for people, or one JSON document for scripts.
+//!
+//! A closed pipe silences a command but does not stop it, so its exit status still tells what it did.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use comfy_table::{CellAlignment, Table};
+use serde_json::{Value, json};
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct Output {
+    /// Print one JSON document, for scripts
+    #[arg(long, global = true, display_order = 102)]
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints whichever was asked for.
+    pub fn show(self, text: &str, json: &Value) -> Result<()> {
+        if self.json { print(&format!("{json:#}")) } else { print(text) }
+    }
+
+    /// Stops at the first failure, and tells what was deleted even then.
+    pub fn delete_each(
+        self,
+        noun: &str,
+        names: &[&str],
+        mut delete: impl FnMut(&str) -> Result<()>,
+    ) -> Result<()> {
+        let mut deleted = Vec::new();
+        let outcome = names.iter().try_for_each(|name| delete(name).map(|()| deleted.push(name)));
+        let lines: String =
+            deleted.iter().map(|name| format!("Deleted {noun} {name}.\n")).collect();
+        let text = if deleted.is_empty() { format!("Deleted no {noun}.") } else { lines };
+        outcome.and(self.show(&text, &json!({ "deleted": deleted })))
+    }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    unless_closed(writeln!(io::stdout(), "{}", text.trim_end()))
+}
+
+/// For remarks beside the output. Nobody may be reading.
+pub fn remark(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", text.trim_end());
+}
+
+pub fn unless_closed(outcome: io::Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write the output"),
+    }
+}
+
+/// Other clients choose the names of groups and members, so control characters are escaped.
+fn printable(text: &str) -> String {
+    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(shown).collect()
+}
+
+fn grid<const N: usize>(rows: impl Iterator<Item = [String; N]>, right: [bool; N]) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING);
+    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    for (column, is_right) in table.column_iter_mut().zip(right) {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if is_right {
+            CellAlignment::Right
+        } else {
+            CellAlignment::Left
+        });
+    }
+    table.trim_fmt()
+}
+
+/// A heading that starts with `>` has its column set to the right.
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let top = headings.map(|heading| heading.trim_start_matches('>').to_string());
+    grid([top].into_iter().chain(rows), headings.map(|heading| heading.starts_with('>')))
+}
+
+/// Labels, each with its value. Those without one are left out.
+pub fn facts<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
+    let rows = facts.into_iter().filter_map(|(label, value)| Some([label.into(), value?]));
+    grid(rows, [false; 2])
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn commas(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    or_dash((!items.is_empty()).then(|| items.join(",")))
+}
+
+/// As in "1 replica" and "3 replicas".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,86 @@
+//! A record as one line of JSON: what `consume --json` writes and `produce --json` reads.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use penstock_admin::TopicPartition;
+use penstock_admin::records::Record;
+use penstock_core::Offset;
+use serde::{Deserialize, Serialize};
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an object with a key, a value or headers")]
+pub struct Line {
+    topic: Option<String>,
+    partition: Option<i32>,
+    offset: Option<Offset>,
+    timestamp_ms: Option<i64>,
+    key: Option<Data>,
+    value: Option<Data>,
+    headers: Vec<Header>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Header {
+    name: String,
+    value: Option<Data>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(expecting = r#"a key or value must be a string, null or {"base64": "..."}"#)]
+enum Data {
+    Text(String),
+    Binary { base64: String },
+}
+
+impl Data {
+    fn new(bytes: Bytes) -> Self {
+        match str::from_utf8(&bytes) {
+            Ok(text) => Self::Text(text.into()),
+            Err(_) => Self::Binary { base64: STANDARD.encode(&bytes) },
+        }
+    }
+}
+
+fn bytes(data: Option<Data>) -> anyhow::Result<Option<Bytes>> {
+    Ok(match data {
+        None => None,
+        Some(Data::Text(text)) => Some(text.into()),
+        Some(Data::Binary { base64 }) => Some(
+            STANDARD.decode(base64).map_err(|fault| anyhow::anyhow!("bad base64: {fault}"))?.into(),
+        ),
+    })
+}
+
+impl Line {
+    pub fn new(id: &TopicPartition, offset: Offset, record: Record) -> Self {
+        let headers = record.headers.into_iter().map(|(name, value)| Header {
+            name: String::from_utf8_lossy(&name).into(),
+            value: value.map(Data::new),
+        });
+        Self {
+            topic: Some(id.topic.clone()),
+            partition: Some(id.index),
+            offset: Some(offset),
+            timestamp_ms: Some(record.timestamp_ms).filter(|ms| *ms >= 0),
+            key: record.key.map(Data::new),
+            value: record.value.map(Data::new),
+            headers: headers.collect(),
+        }
+    }
+
+    /// Where the record was read from has no say in where it goes.
+    pub fn into_record(self, now_ms: i64) -> anyhow::Result<Record> {
+        let timestamp_ms = self.timestamp_ms.unwrap_or(now_ms);
+        anyhow::ensure!(timestamp_ms >= 0, "timestamp_ms is negative");
+        let headers = self.headers.into_iter().map(|one| Ok((one.name.into(), bytes(one.value)?)));
+        Ok(Record {
+            timestamp_ms,
+            key: bytes(self.key)?,
+            value: bytes(self.value)?,
+            headers: headers.collect::<anyhow::Result<_>>()?,
+        })
+    }
+}

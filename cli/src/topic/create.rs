@@ -1,0 +1,42 @@
+//! `penstock topic create`.
+
+use anyhow::Result;
+use clap::value_parser;
+use penstock_admin::{Client, Error, NewTopic};
+use serde_json::json;
+
+use crate::output::{Output, counted};
+
+#[derive(clap::Args)]
+pub struct Args {
+    name: String,
+    /// How many partitions [default: the broker's num.partitions]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// How many copies of each [default: the broker's default.replication.factor]
+    #[arg(short, long, alias = "replication-factor", value_name = "N")]
+    #[arg(value_parser = value_parser!(i16).range(1..))]
+    replicas: Option<i16>,
+    /// A setting, such as retention.ms=7d or retention.bytes=1GiB. May be repeated
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = super::parse_setting)]
+    config: Vec<(String, String)>,
+    /// Succeed if the topic exists, and leave it as it is
+    #[arg(long)]
+    if_not_exists: bool,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let Args { name, partitions, replicas, config, if_not_exists } = args;
+    let new = NewTopic { name: name.clone(), partitions, replicas, configs: config };
+    let (topic, created) = match client.create_topic(&new) {
+        Err(Error::TopicExists(_)) if if_not_exists => (client.topic(&name)?, false),
+        created => (created?, true),
+    };
+    let (partitions, replicas) = (topic.partitions.len(), topic.replication_factor());
+    let opening =
+        if created { format!("Created topic {name}") } else { format!("Topic {name} exists") };
+    output.show(
+        &format!("{opening}, with {} and {}.", counted(partitions, "partition"), counted(replicas, "replica")),
+        &json!({ "name": name, "created": created, "partition_count": partitions, "replication_factor": replicas }),
+    )
+}

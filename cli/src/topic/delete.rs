@@ -1,0 +1,44 @@
+//! `penstock topic delete`.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use penstock_admin::Client;
+use penstock_admin::units::show_size;
+
+use crate::consent::Consent;
+use crate::output::{Output, counted};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
+    /// Pass over topics that do not exist
+    #[arg(long)]
+    if_exists: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let names = Vec::from_iter(BTreeSet::from_iter(args.names.iter().map(String::as_str)));
+    let found = client.metadata(Some(&names))?;
+    if !args.if_exists {
+        found.require(&names)?;
+    }
+    for topic in &found.topics {
+        ensure!(!topic.is_internal, "{} is an internal topic, which the brokers need", topic.name);
+    }
+    let names: Vec<_> = found.topics.iter().map(|topic| topic.name.as_str()).collect();
+    if !names.is_empty() {
+        let sizes = client.sizes(found.partitions().map(|partition| &partition.id));
+        let size: Option<u64> = found.partitions().map(|partition| sizes.of(partition)).sum();
+        args.consent.ask(&format!(
+            "Delete {}, with {} in {}?",
+            names.join(", "),
+            size.map_or("all records".into(), show_size),
+            counted(found.partitions().count(), "partition")
+        ))?;
+    }
+    output.delete_each("topic", &names, |name| Ok(client.delete_topic(name)?))
+}

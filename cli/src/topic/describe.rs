@@ -1,0 +1,79 @@
+//! `penstock topic describe`.
+
+use anyhow::Result;
+use penstock_admin::units::{show_setting, show_size};
+use penstock_admin::{Client, Resource};
+use serde_json::{Value, json};
+
+use super::list::Summary;
+use crate::output::{Output, commas, facts, or_dash, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    name: String,
+    /// Show inherited settings too, and not only the topic's own
+    #[arg(short, long)]
+    all: bool,
+}
+
+/// With its unit beside it, as in `604800000 (7d)`.
+pub fn setting_text(key: &str, value: &str) -> String {
+    show_setting(key, value).map_or(value.into(), |readable| format!("{value} ({readable})"))
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let topic = client.topic(&args.name)?;
+    let mut configs = client.configs(Resource::Topic(&topic.name))?;
+    configs.retain(|config| args.all || config.is_override);
+    let sizes = client.sizes(topic.partitions.iter().map(|partition| &partition.id));
+    let bounds = client.online_bounds(&topic.partitions)?;
+    let summary = Summary::new(&topic, &sizes);
+    let partitions =
+        || topic.partitions.iter().map(|one| (one, bounds.get(&one.id), sizes.of(one)));
+
+    let mut sections = vec![facts([
+        ("Topic", Some(topic.name.clone())),
+        ("Id", topic.id.map(|id| id.to_string())),
+        ("Partitions", Some(topic.partitions.len().to_string())),
+        ("Replicas", Some(topic.replication_factor().to_string())),
+        ("Size", summary.size_bytes.map(show_size)),
+        ("Health", Some(summary.health())),
+    ])];
+    let rows = partitions().map(|(one, log, size)| {
+        [
+            one.id.index.to_string(),
+            or_dash(one.leader),
+            commas(&one.replicas),
+            commas(&one.isr),
+            or_dash(log.map(|log| log.start)),
+            or_dash(log.map(|log| log.end)),
+            or_dash(size.map(show_size)),
+        ]
+    });
+    sections
+        .push(table([">PARTITION", ">LEADER", "REPLICAS", "ISR", ">START", ">END", ">SIZE"], rows));
+    if !configs.is_empty() {
+        let rows = configs.iter().map(|config| {
+            let value = config.value.as_deref().map(|value| setting_text(&config.name, value));
+            let source = if config.is_override { "topic" } else { "inherited" };
+            [config.name.clone(), or_dash(value), source.into()]
+        });
+        sections.push(table(["SETTING", "VALUE", "SOURCE"], rows));
+    }
+
+    let mut json = summary.json();
+    json["partitions"] = Value::from_iter(partitions().map(|(one, log, size)| {
+        json!({
+            "partition": one.id.index,
+            "leader": one.leader,
+            "replicas": one.replicas,
+            "isr": one.isr,
+            "start_offset": log.map(|log| log.start),
+            "end_offset": log.map(|log| log.end),
+            "size_bytes": size,
+        })
+    }));
+    json["configs"] =
+        Value::from_iter(configs.into_iter().map(|config| (config.name, config.value)));
+    output.show(&sections.join("\n\n"), &json)
+}

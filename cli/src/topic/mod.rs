@@ -1,0 +1,54 @@
+//! `penstock topic`: creating, inspecting, changing and deleting topics.
+
+mod alter;
+mod create;
+mod delete;
+mod describe;
+mod list;
+
+use anyhow::{Result, anyhow};
+use penstock_admin::units::setting_value;
+
+use crate::output::Output;
+use crate::remote::Remote;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    remote: Remote,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Create a topic
+    Create(create::Args),
+    /// List topics, with their sizes and health
+    List(list::Args),
+    /// Show a topic's partitions and settings
+    Describe(describe::Args),
+    /// Change a topic's settings, partitions or replicas
+    Alter(alter::Args),
+    /// Delete topics, with all their records
+    Delete(delete::Args),
+}
+
+pub fn run(Args { command, remote, output }: Args) -> Result<()> {
+    let client = &mut remote.connect()?;
+    match command {
+        Command::Create(args) => create::run(args, client, output),
+        Command::List(args) => list::run(args, client, output),
+        Command::Describe(args) => describe::run(args, client, output),
+        Command::Alter(args) => alter::run(args, client, output),
+        Command::Delete(args) => delete::run(args, client, output),
+    }
+}
+
+fn parse_setting(text: &str) -> Result<(String, String)> {
+    let (key, value) = crate::settings::key_and_value(text).map_err(|cause| anyhow!(cause))?;
+    let value = setting_value(&key, &value)?;
+    Ok((key, value))
+}
