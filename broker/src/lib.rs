@@ -7,6 +7,7 @@ mod api;
 mod control;
 mod fetch;
 mod fetcher;
+mod groups;
 mod message;
 mod node;
 mod replica;

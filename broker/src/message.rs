@@ -15,6 +15,7 @@ use penstock_replication::{LogEnd, Outcome, Request, Response};
 use penstock_storage::log::{Records, Slice, Timed, Write};
 
 use crate::api::produce::Admitted;
+use crate::groups::{Question, Replayed};
 use crate::replica::{Finished, Slot};
 use crate::view::{Route, ShardId, View};
 
@@ -24,6 +25,8 @@ pub struct Message(pub(crate) Content);
 pub(crate) enum Content {
     /// To a partition's owner, from the shard of the client that wants it.
     Ask(Ticket, PartitionId, Ask),
+    /// To the owner of a group's partition of the offsets topic.
+    Coordinate(Ticket, PartitionId, Box<Question>),
     Answer(Ticket, Answer),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),
@@ -121,6 +124,7 @@ pub(crate) enum Answer {
     Appended(Result<Appended, ApiError>),
     Read(Fetched),
     Found(Found),
+    Coordinated(Box<penstock_coordinator::Reply>),
 }
 
 pub(crate) type Found = Result<Fact, ErrorCode>;
@@ -238,6 +242,7 @@ pub(crate) enum Work {
     /// The directory's name is free. What it held is at the path, to be removed after the delay.
     Retired(Arc<Path>, Option<(PathBuf, Millis)>),
     Admitted(Ticket, Vec<Admitted>),
+    Replayed(Ticket, Replayed),
     Stopped {
         is_clean: bool,
     },

@@ -10,27 +10,13 @@ from types import SimpleNamespace
 
 from kafka.protocol.schemas import load_json
 
+from missing_schemas import NOT_SHIPPED
 from wire import Reply, pack, uvarint
 
 NO_ID = bytes(16)
+LAST_REBALANCE_TAG = 10_000
 FIXED = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
 FIXED["uint16"] = "H"
-
-
-def lone_version(key, *fields):
-    fields = [{"name": name, "type": kind, "versions": "0+", **more} for name, kind, more in fields]
-    return {"apiKey": key, "flexibleVersions": "0+", "fields": fields}
-
-
-NOT_SHIPPED = {
-    "UnregisterBrokerRequest": lone_version(64, ("BrokerId", "int32", {})),
-    "UnregisterBrokerResponse": lone_version(
-        64,
-        ("ThrottleTimeMs", "int32", {}),
-        ("ErrorCode", "int16", {}),
-        ("ErrorMessage", "string", {"nullableVersions": "0+"}),
-    ),
-}
 
 
 @functools.cache
@@ -59,7 +45,7 @@ def default(field):
         return None
     if kind.startswith("int"):
         return int(text or "0", 0)
-    plain = {"bool": text == "true", "string": text, "uuid": NO_ID, "records": b""}
+    plain = {"bool": text == "true", "string": text, "uuid": NO_ID, "records": b"", "bytes": b""}
     return [] if kind.startswith("[]") else plain.get(kind)
 
 
@@ -72,7 +58,10 @@ class Codec:
 
     def encode(self, values):
         """All that follows the client id. Values that this version lacks are left out."""
-        return self.no_tags + self._write_struct(self.request["fields"], values)
+        values = dict(values)
+        tag = values.pop("empty_tag", None)
+        body = self.no_tags + self._write_struct(self.request["fields"], values)
+        return body if tag is None else body[:-1] + b"\1" + uvarint(tag) + b"\0"
 
     def decode(self, reply):
         """All that follows the correlation id. Fields that this version lacks get defaults."""
@@ -114,6 +103,9 @@ class Codec:
         for _ in range(read_uvarint(reply) if self.flexible else 0):
             tag = read_uvarint(reply)
             content = Reply(read_bytes(reply, read_uvarint(reply)))
+            if tag == LAST_REBALANCE_TAG:
+                values["last_rebalance"] = content.data.decode()
+                continue
             [field] = [f for f in fields if "tag" in f and int(f["tag"]) == tag]
             assert covers(field["versions"], self.version), f"{field['name']} is too new"
             values[snake_case(field["name"])] = self._read(field, field["type"], content)

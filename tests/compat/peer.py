@@ -40,6 +40,21 @@ VERSIONS = {
     "CreatePartitions": range(4),
     "DescribeLogDirs": range(1, 5),
     "DescribeTopicPartitions": range(1),
+    "JoinGroup": range(10),
+    "SyncGroup": range(6),
+    "Heartbeat": range(5),
+    "LeaveGroup": range(6),
+    "OffsetCommit": range(1, 10),
+    "OffsetFetch": range(1, 10),
+    "OffsetDelete": range(1),
+    "ListGroups": range(6),
+    "DescribeGroups": range(7),
+    "DeleteGroups": range(3),
+    "ConsumerGroupHeartbeat": range(2),
+    "ConsumerGroupDescribe": range(2),
+    "DescribeAcls": range(1, 4),
+    "CreateAcls": range(1, 4),
+    "DeleteAcls": range(1, 4),
 }
 
 Topic = namedtuple("Topic", "name id")

@@ -298,7 +298,20 @@ def mutate(rng, data):
 def sound_requests(topic):
     resource = {"resource_type": 2, "resource_name": topic.name, "configuration_keys": ["flush.ms"]}
     created = new_topic("made", -1, -1, {"segment.ms": 1000}, [[1]])
+    committed = [{"name": topic.name, "partitions": [{"committed_metadata": "note"}]}]
+    fetched = [{"name": topic.name, "partition_indexes": [0]}]
+    joining = {"protocol_type": "consumer", "protocols": [{"name": "range", "metadata": b"\0" * 6}]}
+    beating = {"subscribed_topic_names": [topic.name], "subscribed_topic_regex": "t.*"}
     return {
+        "JoinGroup": {"group_id": "a", "session_timeout_ms": 6000, **joining},
+        "SyncGroup": {"group_id": "a", "assignments": [{"member_id": "m"}]},
+        "LeaveGroup": {"group_id": "a", "members": [{"member_id": "m"}]},
+        "OffsetCommit": {"group_id": "b", "topics": committed},
+        "OffsetFetch": {"group_id": "b", "topics": fetched, "groups": [{"topics": fetched}]},
+        "OffsetDelete": {"group_id": "a", "topics": [{"name": topic.name, "partitions": [{}]}]},
+        "DescribeGroups": {"groups": ["a", "c"]},
+        "ConsumerGroupHeartbeat": {"group_id": "c", "member_id": "m", "rebalance_timeout_ms": 1}
+        | beating,
         "Produce": produce_request(topic, {0: batch([b"a"]), 1: batch([b"b"], 1, 0, 0)}),
         "Fetch": fetch_request(topic, {0: 0, 1: 0}, forget=[2], session_epoch=0),
         "ListOffsets": {"topics": [{"name": topic.name, "partitions": [{"timestamp": 5}]}]},
@@ -318,6 +331,7 @@ def test_mutated_requests_never_kill_the_process(launch):
     peer = Peer(node)
     topic = peer.create(partitions=2, name="target")
     peer.append(topic, batch([b"something to fetch"]))
+    peer.ask("FindCoordinator", coordinator_keys=["a"])
     requests = sound_requests(topic)
     kinds = [(api, version) for api in requests for version in VERSIONS[api]]
     for n in range(3000):

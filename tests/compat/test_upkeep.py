@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 from confluent_kafka import Consumer, TopicPartition
-from conftest import PROMPT_CLEANUP
 
 import wire
 from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
+from conftest import PROMPT_CLEANUP
 from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, restart
 from wire import batch
 

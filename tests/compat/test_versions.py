@@ -127,11 +127,26 @@ def test_init_producer_id_gives_a_new_id_each_time(peer, version):
 
 
 @every_version("FindCoordinator")
-def test_find_coordinator_says_that_none_is_available(peer, version):
-    response = peer.ask("FindCoordinator", version, key="a", coordinator_keys=["a", "b"])
-    assert version < 4 or [found.key for found in response.coordinators] == ["a", "b"]
-    for found in response.coordinators if version >= 4 else [response]:
-        assert (found.error_code, found.node_id) == (wire.COORDINATOR_NOT_AVAILABLE, -1)
+def test_find_coordinator_names_a_groups_and_has_none_for_a_transaction(sharded, peer, version):
+    def find(key_type):
+        keys = {"key": "a", "coordinator_keys": ["a", "b"], "key_type": key_type}
+        response = peer.ask("FindCoordinator", version, **keys)
+        assert version < 4 or [found.key for found in response.coordinators] == ["a", "b"]
+        all_found = response.coordinators if version >= 4 else [response]
+        return {(found.error_code, found.node_id, found.port) for found in all_found}
+
+    assert find(0) == {(wire.NONE, 1, sharded.port)}
+    assert version < 1 or find(1) == {(wire.COORDINATOR_NOT_AVAILABLE, -1, -1)}
+
+
+@every_version("DescribeAcls")
+def test_the_acl_apis_say_that_security_is_disabled(peer, version):
+    results = [
+        peer.ask("DescribeAcls", version),
+        *peer.ask("CreateAcls", version, creations=[{}, {}]).results,
+        *peer.ask("DeleteAcls", version, filters=[{}]).filter_results,
+    ]
+    assert [result.error_code for result in results] == [wire.SECURITY_DISABLED] * 4
 
 
 @every_version("OffsetForLeaderEpoch")

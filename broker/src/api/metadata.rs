@@ -22,7 +22,7 @@ const CREATION_TIMEOUT_MS: i32 = 2000;
 /// Read, write, create, delete, alter, describe, and describe and alter settings: no ACL forbids any.
 pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 /// Their coordinators create these, with settings of their own.
-pub(super) const INTERNAL_TOPICS: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
+pub(super) const INTERNAL_TOPICS: [&str; 2] = [crate::groups::OFFSETS_TOPIC, "__transaction_state"];
 
 struct Question {
     /// `None` for all.

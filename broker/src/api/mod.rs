@@ -1,6 +1,7 @@
 //! The Kafka APIs, one file each. The table here is the only list of them: dispatch and
 //! ApiVersions both come from it.
 
+mod acls;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod api_versions;
@@ -16,6 +17,7 @@ mod describe_topic_partitions;
 mod elect_leaders;
 mod fetch;
 mod find_coordinator;
+mod groups;
 mod init_producer_id;
 mod list_offsets;
 mod list_partition_reassignments;
@@ -26,60 +28,84 @@ pub(crate) mod produce;
 mod tests;
 mod unregister_broker;
 
+use std::rc::Rc;
+
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
-use penstock_core::{ErrorCode, Millis};
+use penstock_coordinator::Reply;
+use penstock_core::{ApiError, ErrorCode, Millis};
 use penstock_replication::{Outcome, Request, Response};
 
+use crate::groups::Question;
 use crate::message::{Find, Found, Ticket};
-use crate::shard::Env;
+use crate::shard::{Env, Origin};
 use crate::view::Route;
 use crate::wire;
-use crate::wire::shape::{Field, Walker};
+use crate::wire::shape::{Fault, Field, Walker};
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),
     api::<FetchRequest>(),
     api::<ListOffsetsRequest>(),
     api::<MetadataRequest>(),
+    api::<OffsetCommitRequest>(),
+    api::<OffsetFetchRequest>(),
     api::<FindCoordinatorRequest>(),
+    api::<JoinGroupRequest>(),
+    api::<HeartbeatRequest>(),
+    api::<LeaveGroupRequest>(),
+    api::<SyncGroupRequest>(),
+    api::<DescribeGroupsRequest>(),
+    api::<ListGroupsRequest>(),
     api::<ApiVersionsRequest>(),
     api::<CreateTopicsRequest>(),
     api::<DeleteTopicsRequest>(),
     api::<DeleteRecordsRequest>(),
     api::<InitProducerIdRequest>(),
     api::<OffsetForLeaderEpochRequest>(),
+    api::<DescribeAclsRequest>(),
+    api::<CreateAclsRequest>(),
+    api::<DeleteAclsRequest>(),
     api::<DescribeConfigsRequest>(),
     api::<AlterConfigsRequest>(),
     api::<DescribeLogDirsRequest>(),
     api::<CreatePartitionsRequest>(),
+    api::<DeleteGroupsRequest>(),
     api::<ElectLeadersRequest>(),
     api::<IncrementalAlterConfigsRequest>(),
     api::<AlterPartitionReassignmentsRequest>(),
     api::<ListPartitionReassignmentsRequest>(),
+    api::<OffsetDeleteRequest>(),
     api::<DescribeQuorumRequest>(),
     api::<DescribeClusterRequest>(),
     api::<UnregisterBrokerRequest>(),
+    api::<ConsumerGroupHeartbeatRequest>(),
+    api::<ConsumerGroupDescribeRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
 ];
 
 /// For requests that carry no timeout of their own, or zero.
 const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
 
-/// An API is served at every version that the codec knows.
+/// An API is served at every version that the codec knows, and at the one before if it has an upgrade.
 trait Handler: kafka_protocol::protocol::Request {
     const SHAPE: &'static [Field];
     /// The lowest version to advertise.
-    const ADVERTISED_FROM: i16 = Self::VERSIONS.min;
+    const ADVERTISED_FROM: i16 = Self::VERSIONS.min - Self::UPGRADE.is_some() as i16;
+    const UPGRADE: Option<Upgrade> = None;
 
     fn handle(self, call: &mut Call) -> Step;
 }
+
+/// Rewrites a request's body as the next version lays it out. Both have the same response.
+type Upgrade = fn(&[u8]) -> Option<Vec<u8>>;
 
 struct Api {
     key: i16,
     versions: VersionRange,
     advertised_from: i16,
+    upgrade: Option<Upgrade>,
     shape: &'static [Field],
     header_version: fn(i16) -> i16,
     serve: fn(&mut Call, Bytes) -> anyhow::Result<Step>,
@@ -92,11 +118,18 @@ const fn api<R: Handler>() -> Api {
         key: R::KEY,
         versions: R::VERSIONS,
         advertised_from: R::ADVERTISED_FROM,
+        upgrade: R::UPGRADE,
         shape: R::SHAPE,
         header_version: R::header_version,
         serve: |call, mut body| Ok(R::decode(&mut body, call.header.version)?.handle(call)),
         #[cfg(test)]
         recode: tests::recode::<R>,
+    }
+}
+
+impl Api {
+    fn served(&self) -> VersionRange {
+        VersionRange { min: self.versions.min - i16::from(self.upgrade.is_some()), ..self.versions }
     }
 }
 
@@ -111,10 +144,12 @@ pub(crate) struct Call<'a> {
     pub env: &'a mut Env,
     pub header: Header,
     pub listener: usize,
+    pub origin: Rc<Origin>,
     pub ticket: Ticket,
 }
 
 pub(crate) type AfterFinding = Box<dyn FnOnce(&mut Call, Vec<Found>) -> Step>;
+pub(crate) type AfterGroups = Box<dyn FnOnce(&mut Call, Vec<Reply>) -> Step>;
 pub(crate) type AfterController = Box<dyn FnOnce(&mut Call, Outcome<Response>) -> Step>;
 
 /// What a handler wants done next.
@@ -126,6 +161,8 @@ pub(crate) enum Step {
     Fetch(Box<FetchRequest>),
     /// Ask the partitions' owners. An error stands as that partition's answer.
     Find(Vec<Result<(Route, Find), ErrorCode>>, AfterFinding),
+    /// Ask the groups' coordinators, likewise.
+    AskGroups(Vec<Result<(Route, Question), ApiError>>, AfterGroups),
     AskController {
         request: Request,
         timeout_ms: Millis,
@@ -174,7 +211,7 @@ fn each_verdict(reply: Outcome<Response>) -> impl FnMut() -> Outcome {
     each(reply, |response| if let Response::Each(all) = response { Some(all) } else { None })
 }
 
-fn unexpected_reply() -> penstock_core::ApiError {
+fn unexpected_reply() -> ApiError {
     ErrorCode::UnknownServerError.because("the controller's answer does not fit the request")
 }
 
@@ -192,11 +229,11 @@ pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String
     let name = || ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"));
     let api = APIS.iter().find(|api| api.key == key);
     let api = api.ok_or_else(|| format!("{} is not supported", name()))?;
-    if !(api.versions.min..=api.versions.max).contains(&version) {
+    let VersionRange { min, max } = api.served();
+    if !(min..=max).contains(&version) {
         if key == ApiKey::ApiVersions as i16 {
             return Ok(api_versions::unsupported(call));
         }
-        let VersionRange { min, max } = api.versions;
         return Err(format!("{} v{version} is not supported, only v{min} to v{max}", name()));
     }
     let undecodable = |cause: &dyn std::fmt::Display| {
@@ -206,8 +243,12 @@ pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String
         ((api.header_version)(version) > 1, call.env.node.capacity.request_elements);
     let mut walker = Walker::new(&frame, version, is_flexible, limit);
     walker.skip_header().map_err(|fault| undecodable(&fault))?;
-    let header_bytes = frame.len() - walker.rest().len();
+    frame.advance(frame.len() - walker.rest().len());
+    if let Some(upgrade) = api.upgrade.filter(|_| version < api.versions.min) {
+        frame = upgrade(&frame).ok_or_else(|| undecodable(&Fault::Length))?.into();
+        call.header.version += 1;
+    }
+    let mut walker = Walker::new(&frame, call.header.version, is_flexible, limit);
     walker.walk(api.shape).map_err(|fault| undecodable(&fault))?;
-    frame.advance(header_bytes);
     (api.serve)(call, frame).map_err(|fault| undecodable(&fault))
 }

@@ -15,6 +15,7 @@ use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use smallvec::SmallVec;
 
+use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step};
 use crate::Lane;
 use crate::message::{Append, Appended, Ask, Ticket, Work};
@@ -94,7 +95,12 @@ impl Handler for ProduceRequest {
         let mut unchecked = SmallVec::<[_; 1]>::new();
         for topic in self.topic_data {
             let key = TopicKey::new(&topic.name, topic.topic_id, version >= 13);
-            let found = env.view.topic(&key);
+            let found = env.view.topic(&key).and_then(|found| {
+                match INTERNAL_TOPICS.contains(&&*found.topic.name) {
+                    true => Err(ErrorCode::InvalidTopic),
+                    false => Ok(found),
+                }
+            });
             for data in topic.partition_data {
                 let (part, records) =
                     (producing.parts.len() as u32, data.records.unwrap_or_default());
@@ -174,6 +180,7 @@ fn too_large(cause: &str) -> BatchError {
 fn unrouted(code: ErrorCode) -> ApiError {
     code.because(match code {
         ErrorCode::InvalidRequiredAcks => "acks must be 0, 1 or -1 (all)",
+        ErrorCode::InvalidTopic => "only the broker writes to its internal topics",
         ErrorCode::NotLeaderOrFollower => "this node has no replica of the partition",
         _ => "there is no such topic or partition",
     })

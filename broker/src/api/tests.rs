@@ -1,5 +1,5 @@
 use super::*;
-use crate::wire::shape::{Fault, invent};
+use crate::wire::shape::invent;
 
 pub(super) fn recode<R: Handler>(mut bytes: Bytes, version: i16) -> anyhow::Result<Vec<u8>> {
     let mut encoded = Vec::new();
@@ -70,4 +70,24 @@ fn a_length_that_no_bytes_back_or_too_many_items_end_the_walk() {
     let walk = |bytes: &[u8]| Walker::new(bytes, 1, false, 2).walk(MetadataRequest::SHAPE);
     assert_eq!(walk(&[0x7f, 0xff, 0xff, 0xff, 0, 0]), Err(Fault::Length));
     assert_eq!(walk(&[0, 0, 0, 3, 0, 0, 0, 0, 0, 0]), Err(Fault::TooMany(2)));
+}
+
+#[test]
+fn the_manual_lists_the_apis_that_are_served() {
+    const MARKER: &str =
+        "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-broker -->\n";
+    let rows = APIS.iter().map(|api| {
+        let (name, VersionRange { min, max }) = (ApiKey::try_from(api.key).unwrap(), api.served());
+        let versions = if min == max { min.to_string() } else { format!("{min} to {max}") };
+        format!("| {} | {name:?} | {versions} |\n", api.key)
+    });
+    let table = format!("\n| Key | API | Versions |\n|---|---|---|\n{}", rows.collect::<String>());
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let (prose, listed) = page.split_once(MARKER).unwrap();
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(path, [prose, MARKER, &table].concat()).unwrap();
+    } else {
+        assert!(listed == table, "run UPDATE_DOCS=1 cargo test -p penstock-broker");
+    }
 }

@@ -2,18 +2,21 @@
 //! overlap, and any other request waits for those before it.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
+use penstock_coordinator::Reply;
 use penstock_core::{ErrorCode, Millis};
 use penstock_net::Appetite;
 use penstock_replication::{Outcome, Response};
 
-use super::Env;
+use super::{Env, Origin};
 use crate::api::produce::{Admitted, Producing};
 use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget};
-use crate::message::{Answer, Ask, Asker, Caller, Fact, Found, Network, Report, Ticket};
+use crate::message::{Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Ticket};
 
 const MAX_REQUESTS: usize = 128;
 /// Of all the produces in flight together.
@@ -24,6 +27,7 @@ const COPIED_FRAME_BYTES: usize = 16 << 10;
 pub(super) struct Client {
     caller: Caller,
     listener: usize,
+    origin: Rc<Origin>,
     requests: VecDeque<Pending>,
     /// The number of the first of them.
     first: u64,
@@ -50,6 +54,11 @@ enum State {
         missing: usize,
         then: api::AfterFinding,
     },
+    AtGroups {
+        replies: Vec<Reply>,
+        missing: usize,
+        then: api::AfterGroups,
+    },
     AtController(api::AfterController),
     /// The connection closes when this comes to the front.
     Fault(String),
@@ -60,10 +69,11 @@ fn is_for(frame: &[u8], api: ApiKey) -> bool {
 }
 
 impl Client {
-    pub fn new(caller: Caller, listener: usize) -> Self {
+    pub fn new(caller: Caller, listener: usize, address: IpAddr) -> Self {
         Self {
             caller,
             listener,
+            origin: Origin::new(address),
             requests: VecDeque::new(),
             first: 0,
             partitions_in_flight: 0,
@@ -96,6 +106,7 @@ impl Client {
             Some(Pending { state: State::Fetch, .. }) if self.deadline().is_some() => {
                 Appetite::Polling
             }
+            Some(Pending { state: State::AtGroups { .. }, .. }) => Appetite::Polling,
             Some(_) => Appetite::Busy,
         }
     }
@@ -119,11 +130,10 @@ impl Client {
         // Our metadata would only send it back here, for as long as the node is cut off.
         let is_misled = self.was_turned_away
             && env.view.status.controller_silent
-            && is_for(&frame, ApiKey::Metadata);
+            && (is_for(&frame, ApiKey::Metadata) || is_for(&frame, ApiKey::FindCoordinator));
         let number = self.first + self.requests.len() as u64;
-        let ticket = Ticket { caller: self.caller, request: number, part: 0 };
-        let mut call =
-            Call { env, header: api::Header::default(), listener: self.listener, ticket };
+        self.origin.note(&frame);
+        let mut call = self.call(api::Header::default(), number, env);
         let step = if is_misled {
             Step::Close(
                 "this node is cut off from its cluster, so the client should ask another".into(),
@@ -141,6 +151,7 @@ impl Client {
             env,
             header,
             listener: self.listener,
+            origin: self.origin.clone(),
             ticket: Ticket { caller: self.caller, request, part: 0 },
         }
     }
@@ -169,6 +180,22 @@ impl Client {
                 }
                 State::Finding { found, missing, then }
             }
+            Step::AskGroups(questions, then) => {
+                let (mut replies, mut missing) = (Vec::with_capacity(questions.len()), 0);
+                for (part, question) in (0..).zip(questions) {
+                    replies.push(question.map(|(route, question)| {
+                        let content = Content::Coordinate(
+                            Ticket { part, ..ticket },
+                            route.partition,
+                            Box::new(question),
+                        );
+                        call.env.out.post(route.shard, content);
+                        missing += 1;
+                        penstock_coordinator::Response::Done
+                    }));
+                }
+                State::AtGroups { replies, missing, then }
+            }
             Step::AskController { request, timeout_ms, then } => {
                 let asker = Asker::Client(ticket);
                 call.env.out.report(Report::Request { asker, request, timeout_ms });
@@ -186,9 +213,13 @@ impl Client {
         if let Answer::Read(fetched) = answer {
             return self.fetching.answer(ticket, fetched, env);
         }
-        if let Answer::Appended(Err(error)) = &answer {
-            self.was_turned_away |=
-                error.code == ErrorCode::NotLeaderOrFollower && env.view.status.controller_silent;
+        let refusal = match &answer {
+            Answer::Appended(Err(error)) => Some(error.code),
+            Answer::Coordinated(reply) => reply.as_ref().as_ref().err().map(|error| error.code),
+            _ => None,
+        };
+        if let Some(ErrorCode::NotLeaderOrFollower | ErrorCode::NotCoordinator) = refusal {
+            self.was_turned_away |= env.view.status.controller_silent;
         }
         match (&mut self.pending(ticket).state, answer) {
             (State::Produce(producing), Answer::Appended(outcome)) => {
@@ -196,6 +227,10 @@ impl Client {
             }
             (State::Finding { found, missing, .. }, Answer::Found(one)) => {
                 found[ticket.part as usize] = one;
+                *missing -= 1;
+            }
+            (State::AtGroups { replies, missing, .. }, Answer::Coordinated(reply)) => {
+                replies[ticket.part as usize] = *reply;
                 *missing -= 1;
             }
             _ => unreachable!("an answer is of its question's kind"),
@@ -262,6 +297,7 @@ impl Client {
                         continue;
                     }
                     State::Finding { found, then, .. } => then(&mut call, found),
+                    State::AtGroups { replies, then, .. } => then(&mut call, replies),
                     State::AtController(_) => unreachable!("it is not ready"),
                 };
                 match step {
@@ -272,6 +308,15 @@ impl Client {
             }
             let Some(frame) = self.held.take_if(|_| self.requests.is_empty()) else { break };
             self.start(frame, sessions, env);
+        }
+        // A join may wait for minutes, and others need the memory.
+        if env.pressure.is_short_of_memory
+            && self.held.as_ref().is_some_and(|frame| frame.len() > COPIED_FRAME_BYTES)
+            && matches!(self.requests.front(), Some(Pending { state: State::AtGroups { .. }, .. }))
+        {
+            return Err(Some(
+                "memory is short, and its large request waits behind a group's".into(),
+            ));
         }
         let is_full = self.appetite() == Appetite::Full;
         if std::mem::replace(&mut self.was_full, is_full) && !is_full {
@@ -285,7 +330,7 @@ impl Client {
             State::Ready(_) | State::Fault(_) => true,
             State::Produce(producing) => producing.is_complete(),
             State::Fetch => self.fetching.is_ready(self.held.is_some(), env),
-            State::Finding { missing, .. } => *missing == 0,
+            State::Finding { missing, .. } | State::AtGroups { missing, .. } => *missing == 0,
             State::AtController(_) => false,
         })
     }

@@ -39,7 +39,7 @@ impl Clients {
     }
 
     pub fn add(&mut self, connection: ConnectionId, listener: usize, peer: SocketAddr, env: &Env) {
-        let client = Client::new(Caller { shard: env.out.shard, connection }, listener);
+        let client = Client::new(Caller { shard: env.out.shard, connection }, listener, peer.ip());
         self.entries.insert(connection, Entry { client, peer, is_stirred: false, timer: None });
     }
 

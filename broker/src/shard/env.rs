@@ -30,6 +30,7 @@ pub(crate) struct Env {
     /// The image index of the last view that the other shards were told of.
     previewed: u64,
     pub now: Now,
+    pub started_ms: Millis,
     pub rng: fastrand::Rng,
     pub out: Outbox,
     /// Batches refused before they reached a partition, and by the partitions owned here.
@@ -63,6 +64,7 @@ pub struct Pressure {
 #[derive(Default)]
 pub(crate) struct Complaints {
     pub connections: Complaint,
+    pub groups: Complaint,
     pub lost_produces: Complaint,
     pub replication: Complaint,
     pub storage: Complaint,
@@ -82,6 +84,7 @@ impl Env {
             previewed: 0,
             view,
             now,
+            started_ms: now.steady_ms,
             rng: fastrand::Rng::with_seed(seed),
             out: Outbox::new(index, node.capacity.shards),
             early_refusals: Refusals::new(node.config.producer_id_expiration_ms),

@@ -6,6 +6,7 @@
 mod client;
 mod clients;
 mod env;
+mod origin;
 mod refusals;
 mod space;
 
@@ -20,9 +21,11 @@ use penstock_storage::log::{Checkpoint, Write, WriteError};
 
 pub use env::Pressure;
 pub(crate) use env::{Env, backoff_ms};
+pub(crate) use origin::Origin;
 
 use crate::Lane;
 use crate::fetcher::Fetchers;
+use crate::groups::{self, Groups};
 use crate::message::{Asker, Content, Report, Work};
 use crate::replica::Replicas;
 use crate::{Message, Node, Outbox, Slot};
@@ -36,6 +39,7 @@ pub struct Shard {
     clients: Clients,
     replicas: Replicas,
     fetchers: Fetchers,
+    groups: Groups,
     phase: Phase,
 }
 
@@ -51,12 +55,13 @@ enum Phase {
 
 impl Shard {
     pub fn new(node: Arc<Node>, index: u16, seed: u64, now: Now) -> Self {
-        let (clients, replicas, fetchers) = Default::default();
+        let (clients, replicas, fetchers, groups) = Default::default();
         Self {
             env: Env::new(node, index, seed, now),
             clients,
             replicas,
             fetchers,
+            groups,
             phase: Phase::Serving,
         }
     }
@@ -128,6 +133,15 @@ impl Shard {
         let env = &mut self.env;
         match content {
             Content::Ask(ticket, id, ask) => self.replicas.ask(ticket, id, ask, env),
+            Content::Coordinate(ticket, id, question) => {
+                let is_commit =
+                    matches!(question.request, penstock_coordinator::Request::Commit { .. });
+                let standing = self.replicas.check_writable(id, is_commit, env);
+                self.groups.ask(ticket, id, *question, standing, env);
+            }
+            Content::Answer(ticket, answer) if ticket.caller.connection == groups::CONNECTION => {
+                self.groups.answer(ticket, answer, env)
+            }
             Content::Answer(ticket, answer) => self.clients.answer(ticket, answer, env),
             Content::FollowerSeen(node) => env.saw_follower(node),
             Content::Done(lane, work) => {
@@ -138,6 +152,7 @@ impl Shard {
                 env.preview(view.clone());
                 env.view = view;
                 changes.into_iter().for_each(|change| self.replicas.change(change, env));
+                self.groups.follow_view(env);
             }
             Content::Preview(view) => env.preview(view),
             Content::Reply(Asker::Client(ticket), reply) => self.clients.reply(ticket, *reply, env),
@@ -162,6 +177,7 @@ impl Shard {
             Work::Replica(slot, finished) => self.replicas.finished(slot, finished, env),
             Work::Retired(dir, trash) => self.replicas.retired(dir, trash, env),
             Work::Admitted(ticket, batches) => self.clients.admitted(ticket, batches, env),
+            Work::Replayed(ticket, replayed) => self.groups.replayed(ticket, replayed, env),
             Work::Stopped { is_clean } => env.out.report(Report::Stopped { is_clean }),
             Work::Nothing => {}
         }
@@ -169,8 +185,12 @@ impl Shard {
 
     /// The latest time at which [`end_turn`](Self::end_turn) must be called again.
     pub fn next_deadline(&self) -> Millis {
-        let others = self.clients.next_deadline().into_iter().chain(self.fetchers.next_deadline());
-        others.fold(self.replicas.next_deadline(), Millis::min)
+        let others = [
+            self.clients.next_deadline(),
+            self.fetchers.next_deadline(),
+            self.groups.next_deadline(),
+        ];
+        others.into_iter().flatten().fold(self.replicas.next_deadline(), Millis::min)
     }
 
     /// Runs the timers that are due, and all that follows from them and from this turn's input.
@@ -183,6 +203,7 @@ impl Shard {
             }
             // Clients come last, so that one response holds all the news of this turn.
             if !(self.replicas.advance(&mut self.fetchers, &mut self.env)
+                || self.groups.advance(&mut self.env)
                 || self.clients.advance(&mut self.env)
                 || self.wind_down())
             {

@@ -7,6 +7,7 @@ mod alter;
 mod broker_table;
 mod endpoint;
 mod environment;
+mod groups;
 mod inert_table;
 mod layers;
 mod listeners;
@@ -28,6 +29,7 @@ pub use alter::{
     validate_topic_overrides,
 };
 pub use endpoint::{Endpoint, parse_voters};
+pub use groups::GroupConfig;
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Inputs, Loaded, Notice, SettingsError, load};

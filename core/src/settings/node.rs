@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use super::endpoint::{parse_endpoints, parse_voters};
 use super::layers::BrokerValues;
 use super::setting::{Values, items};
-use super::{Endpoint, Inputs, Listener, Overrides, SettingsError, Source, listeners, load};
+use super::{
+    Endpoint, GroupConfig, Inputs, Listener, Overrides, SettingsError, Source, listeners, load,
+};
 use crate::NodeId;
 
 /// Settings that do not fit together: the key to point at, and the message.
@@ -69,6 +71,7 @@ pub struct NodeConfig {
     pub leader_imbalance_check_interval_ms: u64,
     pub controlled_shutdown: bool,
     pub metadata_snapshot_bytes: u64,
+    pub groups: GroupConfig,
     /// Whether there was a settings file, rather than the built-in one.
     pub has_file: bool,
     /// What was set, as text.
@@ -150,6 +153,7 @@ impl NodeConfig {
                 .saturating_mul(1000) as u64,
             controlled_shutdown: values.flag("controlled.shutdown.enable"),
             metadata_snapshot_bytes: values.get("metadata.log.max.record.bytes.between.snapshots"),
+            groups: GroupConfig::read(values, set)?,
             has_file,
             values: set.clone(),
         };

@@ -47,6 +47,7 @@ fn reference() -> String {
         code_list(inert_table::JVM_ONLY.iter().copied()),
     );
     table("Node settings", "Live", broker_table::SETTINGS, live)
+        + &table("Group settings", "Live", super::groups::SETTINGS, live)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
         + &table("Node settings without effect", "Live", inert_table::SETTINGS, live)
         + &unchecked

@@ -156,6 +156,17 @@ impl Replicas {
         }
     }
 
+    /// What an append would meet with, were it made now.
+    pub fn check_writable(
+        &self,
+        id: PartitionId,
+        waits_for_isr: bool,
+        env: &Env,
+    ) -> Result<(), ErrorCode> {
+        let slot = self.slots.get(&id).ok_or(ErrorCode::NotLeaderOrFollower)?;
+        self.entries[*slot].replica.check_writable(waits_for_isr, env)
+    }
+
     /// `None` while the log could still change under the answer.
     pub fn log_end(&self, id: PartitionId) -> Option<LogEnd> {
         match &self.entries[*self.slots.get(&id)?].replica.storage {

@@ -42,7 +42,9 @@ fn take(bench: &mut Bench, step: Step) -> Outcome {
             let offer = bench.offer(id, matches!(step, CleanStart(_)));
             bench.controller.register(offer, Holder::Unlinked, now).unwrap();
         }
-        Unregister(id) => _ = bench.ask(1, Request::UnregisterBroker(NodeId(id))),
+        Unregister(id) => {
+            _ = bench.controller.decide(NodeId(1), Request::UnregisterBroker(NodeId(id)))?
+        }
         Damage(id) => {
             let (broker_epoch, partitions) = (bench.epoch(NodeId(id)), vec![bench.partition().0]);
             bench.ask(id, Request::ReplicaFailed { broker_epoch, partitions });
@@ -92,7 +94,7 @@ fn a_leader_that_goes_is_followed_by_the_next_in_the_isr() {
     for step in [Fence(1), Leave(1), CleanStart(1), CrashStart(1), Damage(1)] {
         check(&[1, 2, 3], &[step], "2 leads, isr [2, 3]");
     }
-    check(&[1, 2, 3], &[Unregister(1)], "1 leads, isr [1, 2, 3]");
+    check(&[1, 2, 3], &[Unregister(1)], "InvalidRequest");
     check(&[1, 2, 3], &[Isr(&[1, 3]), Fence(1)], "3 leads, isr [3], eligible [1]");
 }
 

@@ -1,0 +1,85 @@
+//! ConsumerGroupDescribe, for groups on the consumer protocol.
+
+use kafka_protocol::messages::consumer_group_describe_response::{
+    Assignment, DescribedGroup, Member, TopicPartitions,
+};
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, TopicName,
+};
+use penstock_coordinator::{DescribedMember, Partitions, Request};
+use penstock_core::metadata::Image;
+
+use super::{LAST_REBALANCE_TAG, ask_groups, by_topic, described, last_rebalance, operations};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::Field::Each;
+use crate::wire::shape::{Field, INT8, TEXT};
+use crate::wire::{text, verdict};
+
+/// As against a classic member, which such a group never has.
+const CONSUMER_MEMBER: i8 = 1;
+
+impl Handler for ConsumerGroupDescribeRequest {
+    const SHAPE: &'static [Field] = &[Each(&TEXT), INT8];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let wants_cause = self.unknown_tagged_fields.contains_key(&LAST_REBALANCE_TAG);
+        let blank = DescribedGroup::default()
+            .with_authorized_operations(operations(self.include_authorized_operations));
+        ask_groups(
+            self.group_ids.iter().map(|id| (id, Request::Describe)),
+            call,
+            move |call, replies| {
+                let groups = replies.into_iter().map(|(id, reply)| {
+                    let group = described(reply, "consumer");
+                    let (code, cause) = verdict(&group);
+                    let result = blank
+                        .clone()
+                        .with_group_id(id)
+                        .with_error_code(code)
+                        .with_error_message(cause);
+                    let Ok(group) = group else { return result };
+                    result
+                        .with_unknown_tagged_fields(last_rebalance(&group, wants_cause))
+                        .with_group_state(group.listing.state.into())
+                        .with_group_epoch(group.epoch)
+                        .with_assignment_epoch(group.epoch)
+                        .with_assignor_name(group.protocol.into())
+                        .with_members(
+                            group
+                                .members
+                                .into_iter()
+                                .map(|one| member(one, &call.env.view.image))
+                                .collect(),
+                        )
+                });
+                call.reply(&ConsumerGroupDescribeResponse::default().with_groups(groups.collect()))
+            },
+        )
+    }
+}
+
+fn member(member: DescribedMember, image: &Image) -> Member {
+    Member::default()
+        .with_member_id(member.id.into())
+        .with_instance_id(member.instance.map(Into::into))
+        .with_rack_id(member.rack.map(Into::into))
+        .with_member_epoch(member.epoch)
+        .with_client_id(member.client.id.into())
+        .with_client_host(member.client.host.into())
+        .with_subscribed_topic_names(
+            member.topics.into_iter().map(|name| TopicName(name.into())).collect(),
+        )
+        .with_subscribed_topic_regex(member.regex.map(Into::into))
+        .with_assignment(assignment(&member.assigned, image))
+        .with_target_assignment(assignment(&member.target, image))
+        .with_member_type(CONSUMER_MEMBER)
+}
+
+/// Without the topics that have been deleted.
+fn assignment(partitions: &Partitions, image: &Image) -> Assignment {
+    let topics = by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
+        let topic = TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes);
+        Some(topic.with_topic_name(text(&image.topics.get(&id)?.name).into()))
+    });
+    Assignment::default().with_topic_partitions(topics.collect())
+}

@@ -1,0 +1,78 @@
+//! ConsumerGroupHeartbeat: the one request of the consumer protocol (KIP-848).
+
+use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
+use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
+use penstock_coordinator::{Beat, Partitions, Request, Response};
+use penstock_core::{ErrorCode, PartitionId, TopicId};
+
+use super::{ask_group, by_topic, client, identity, owned};
+use crate::api::{Call, Handler, Step};
+use crate::view::bounded_name;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT, UUID, since};
+use crate::wire::verdict;
+
+impl Handler for ConsumerGroupHeartbeatRequest {
+    const SHAPE: &'static [Field] = &[
+        TEXT,
+        TEXT,
+        INT32,
+        TEXT,
+        TEXT,
+        INT32,
+        Each(&TEXT),
+        since(1, &TEXT),
+        TEXT,
+        Each(&Struct(&[UUID, Each(&INT32)])),
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let held = self.topic_partitions.map(|topics| {
+            let ids = topics.iter().flat_map(|one| {
+                one.partitions
+                    .iter()
+                    .map(|&index| PartitionId { topic: TopicId(one.topic_id.into()), index })
+            });
+            ids.collect()
+        });
+        let beat = Beat {
+            who: identity(&self.member_id, &self.instance_id, self.member_epoch),
+            client: client(call),
+            rack: owned(&self.rack_id),
+            rebalance_timeout_ms: self.rebalance_timeout_ms.try_into().ok(),
+            topics: self
+                .subscribed_topic_names
+                .map(|names| names.iter().map(|name| bounded_name(name).into()).collect()),
+            regex: owned(&self.subscribed_topic_regex),
+            assignor: owned(&self.server_assignor),
+            owned: held,
+        };
+        let request = match self.member_id.is_empty() && call.header.version >= 1 {
+            true => Err(ErrorCode::InvalidRequest.because("from v1, a member makes up its own id")),
+            false => Ok(Request::ConsumerHeartbeat(Box::new(beat))),
+        };
+        ask_group(&self.group_id, request, call, |call, reply| {
+            let (code, cause) = verdict(&reply);
+            let response = ConsumerGroupHeartbeatResponse::default()
+                .with_error_code(code)
+                .with_error_message(cause);
+            let Ok(Response::Beat { member, epoch, interval_ms, assignment }) = reply else {
+                return call.reply(&response);
+            };
+            call.reply(
+                &response
+                    .with_member_id(Some(member.into()))
+                    .with_member_epoch(epoch)
+                    .with_heartbeat_interval_ms(interval_ms as i32)
+                    .with_assignment(assignment.as_ref().map(listed)),
+            )
+        })
+    }
+}
+
+fn listed(partitions: &Partitions) -> Assignment {
+    let topics = by_topic(partitions).into_iter().map(|(id, indexes)| {
+        TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes)
+    });
+    Assignment::default().with_topic_partitions(topics.collect())
+}

@@ -1,0 +1,27 @@
+//! DeleteGroups: forgets empty groups and their offsets.
+
+use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse};
+use penstock_coordinator::Request;
+
+use super::{ask_groups, code};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::Field::Each;
+use crate::wire::shape::{Field, TEXT};
+
+impl Handler for DeleteGroupsRequest {
+    const SHAPE: &'static [Field] = &[Each(&TEXT)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        ask_groups(
+            self.groups_names.iter().map(|id| (id, Request::Delete)),
+            call,
+            |call, replies| {
+                let results = replies.into_iter().map(|(id, reply)| {
+                    DeletableGroupResult::default().with_group_id(id).with_error_code(code(&reply))
+                });
+                call.reply(&DeleteGroupsResponse::default().with_results(results.collect()))
+            },
+        )
+    }
+}

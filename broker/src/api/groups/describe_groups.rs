@@ -1,0 +1,65 @@
+//! DescribeGroups, for classic groups.
+
+use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
+use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
+use penstock_coordinator::{Description, Request};
+use penstock_core::ErrorCode;
+
+use super::{LAST_REBALANCE_TAG, ask_groups, described, last_rebalance, operations};
+use crate::api::{Call, Handler, Step};
+use crate::wire::cause;
+use crate::wire::shape::Field::Each;
+use crate::wire::shape::{Field, INT8, TEXT, since};
+
+impl Handler for DescribeGroupsRequest {
+    const SHAPE: &'static [Field] = &[Each(&TEXT), since(3, &INT8)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let operations = operations(self.include_authorized_operations);
+        let wants_cause = self.unknown_tagged_fields.contains_key(&LAST_REBALANCE_TAG);
+        ask_groups(
+            self.groups.iter().map(|id| (id, Request::Describe)),
+            call,
+            move |call, replies| {
+                let groups = replies.into_iter().map(|(id, reply)| {
+                    let result = DescribedGroup::default()
+                        .with_group_id(id)
+                        .with_authorized_operations(operations);
+                    match described(reply, "classic") {
+                        Ok(group) => fill(
+                            result.with_unknown_tagged_fields(last_rebalance(&group, wants_cause)),
+                            group,
+                        ),
+                        Err(error)
+                            if error.code == ErrorCode::GroupIdNotFound
+                                && call.header.version < 6 =>
+                        {
+                            result.with_group_state("Dead".into())
+                        }
+                        Err(error) => result
+                            .with_error_code(error.code.into())
+                            .with_error_message(cause(&error)),
+                    }
+                });
+                call.reply(&DescribeGroupsResponse::default().with_groups(groups.collect()))
+            },
+        )
+    }
+}
+
+fn fill(result: DescribedGroup, group: Description) -> DescribedGroup {
+    let members = group.members.into_iter().map(|member| {
+        DescribedGroupMember::default()
+            .with_member_id(member.id.into())
+            .with_group_instance_id(member.instance.map(Into::into))
+            .with_client_id(member.client.id.into())
+            .with_client_host(member.client.host.into())
+            .with_member_metadata(member.metadata)
+            .with_member_assignment(member.assignment)
+    });
+    result
+        .with_group_state(group.listing.state.into())
+        .with_protocol_type(group.listing.protocol_type.into())
+        .with_protocol_data(group.protocol.into())
+        .with_members(members.collect())
+}

@@ -1,0 +1,25 @@
+//! Heartbeat, of a classic group's member.
+
+use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
+use penstock_coordinator::Request;
+use penstock_core::ErrorCode;
+
+use super::{ask_group, identity};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::{Field, INT32, TEXT, since};
+
+impl Handler for HeartbeatRequest {
+    const SHAPE: &'static [Field] = &[TEXT, INT32, TEXT, since(3, &TEXT)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
+        ask_group(&self.group_id, Ok(Request::Heartbeat(who)), call, |call, reply| {
+            // Nobody's session runs during a load, so the member need do nothing.
+            let code = reply
+                .err()
+                .map(|error| error.code)
+                .filter(|code| *code != ErrorCode::CoordinatorLoadInProgress);
+            call.reply(&HeartbeatResponse::default().with_error_code(code.map_or(0, i16::from)))
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! JoinGroup, which is answered when the classic group's next generation begins.
+
+use bytes::Bytes;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+use penstock_coordinator::{Join, Joined, Request, Response};
+use penstock_core::{ErrorCode, Millis};
+
+use super::{ask_group, client, code, identity, owned};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::Field::{Blob, Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT, since};
+use crate::wire::text;
+
+impl Handler for JoinGroupRequest {
+    const SHAPE: &'static [Field] = &[
+        TEXT,
+        INT32,
+        since(1, &INT32),
+        TEXT,
+        since(5, &TEXT),
+        TEXT,
+        Each(&Struct(&[TEXT, Blob])),
+        since(8, &TEXT),
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let version = call.header.version;
+        let session_timeout_ms = self.session_timeout_ms.max(0) as Millis;
+        let protocols = self
+            .protocols
+            .iter()
+            .map(|one| (one.name.to_string(), Bytes::copy_from_slice(&one.metadata)));
+        let join = Join {
+            who: identity(&self.member_id, &self.group_instance_id, -1),
+            client: client(call),
+            session_timeout_ms,
+            rebalance_timeout_ms: self
+                .rebalance_timeout_ms
+                .try_into()
+                .unwrap_or(session_timeout_ms),
+            protocol_type: self.protocol_type.to_string(),
+            protocols: protocols.collect(),
+            reason: owned(&self.reason),
+            takes_member_id_first: version >= 4,
+            can_skip_assignment: version >= 9,
+        };
+        let refusal = JoinGroupResponse::default()
+            .with_member_id(text(&self.member_id))
+            .with_protocol_name((version < 7).then(Default::default));
+        ask_group(&self.group_id, Ok(Request::Join(Box::new(join))), call, |call, reply| {
+            call.reply(&match reply {
+                Ok(Response::Joined(joined)) => response(joined),
+                Ok(Response::MemberIdRequired(id)) => refusal
+                    .with_error_code(ErrorCode::MemberIdRequired.into())
+                    .with_member_id(id.into()),
+                refused => refusal.with_error_code(code(&refused)),
+            })
+        })
+    }
+}
+
+fn response(joined: Joined) -> JoinGroupResponse {
+    let members = joined.members.into_iter().map(|(id, instance, metadata)| {
+        JoinGroupResponseMember::default()
+            .with_member_id(id.into())
+            .with_group_instance_id(instance.map(Into::into))
+            .with_metadata(metadata)
+    });
+    JoinGroupResponse::default()
+        .with_generation_id(joined.generation)
+        .with_protocol_type(Some(joined.protocol_type.into()))
+        .with_protocol_name(Some(joined.protocol.into()))
+        .with_leader(joined.leader.into())
+        .with_skip_assignment(joined.skip_assignment)
+        .with_member_id(joined.member.into())
+        .with_members(members.collect())
+}

@@ -1,0 +1,59 @@
+//! ListGroups: those that this node coordinates, from all its shards.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{GroupId, ListGroupsRequest, ListGroupsResponse};
+use kafka_protocol::protocol::StrBytes;
+use penstock_coordinator::{Reply, Request, Response};
+use penstock_core::ErrorCode;
+
+use crate::api::{Call, Handler, Step};
+use crate::groups::{OFFSETS_TOPIC, Question};
+use crate::wire::shape::Field::Each;
+use crate::wire::shape::{Field, TEXT, since};
+
+/// An empty one passes everything, and case does not matter.
+fn filter(words: &[StrBytes]) -> impl Fn(&str) -> bool + use<> {
+    let words: BTreeSet<_> = words.iter().map(|word| word.trim().to_lowercase()).collect();
+    move |word| words.is_empty() || words.contains(&word.to_lowercase())
+}
+
+impl Handler for ListGroupsRequest {
+    const SHAPE: &'static [Field] = &[since(4, &Each(&TEXT)), since(5, &Each(&TEXT))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (is_state, is_kind) = (filter(&self.states_filter), filter(&self.types_filter));
+        let routes = call.env.view.named(OFFSETS_TOPIC).into_iter().flat_map(|topic| {
+            let led = topic.topic.iter().filter(|(_, state)| state.leader == Some(call.env.me()));
+            led.filter_map(|(id, _)| topic.route(id.index).ok())
+        });
+        let questions = routes
+            .map(|route| Ok((route, Question { group: String::new(), request: Request::List })));
+        let respond = move |call: &mut Call, replies: Vec<Reply>| {
+            let mut response = ListGroupsResponse::default();
+            for reply in replies {
+                match reply {
+                    Ok(Response::Listed(groups)) => {
+                        let wanted = groups
+                            .into_iter()
+                            .filter(|group| is_state(group.state) && is_kind(group.kind));
+                        response.groups.extend(wanted.map(|group| {
+                            ListedGroup::default()
+                                .with_group_id(GroupId(group.id.into()))
+                                .with_protocol_type(group.protocol_type.into())
+                                .with_group_state(group.state.into())
+                                .with_group_type(group.kind.into())
+                        }));
+                    }
+                    Err(error) if error.code != ErrorCode::NotCoordinator => {
+                        response.error_code = error.code.into()
+                    }
+                    _ => {}
+                }
+            }
+            call.reply(&response)
+        };
+        Step::AskGroups(questions.collect(), Box::new(respond))
+    }
+}

@@ -1,0 +1,128 @@
+//! The APIs of consumer groups. Each turns its request into the coordinator's terms, copying what
+//! it keeps out of the frame, and the coordinator's answer into its response.
+
+mod consumer_group_describe;
+mod consumer_group_heartbeat;
+mod delete_groups;
+mod describe_groups;
+mod heartbeat;
+mod join_group;
+mod leave_group;
+mod list_groups;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
+mod sync_group;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use kafka_protocol::messages::GroupId;
+use kafka_protocol::protocol::StrBytes;
+use penstock_coordinator::{
+    Client, Description, Identity, NamedPartition, Partitions, Reply, Request, Response,
+};
+use penstock_core::{ApiError, ErrorCode, TopicId};
+
+use super::{Call, Step};
+use crate::groups::{self, Question};
+use crate::view::bounded_name;
+use crate::wire::text;
+
+/// Read, delete and describe: no ACL forbids any.
+const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
+/// Penstock's own tagged field. In a request to describe groups it asks for the cause of each one's
+/// last rebalance, which comes back under the same number as UTF-8.
+const LAST_REBALANCE_TAG: i32 = 10_000;
+
+fn ask_group(
+    group: &str,
+    request: Result<Request, ApiError>,
+    call: &Call,
+    then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
+) -> Step {
+    let question = request.and_then(|request| addressed(group, request, call));
+    let then = |call: &mut Call, mut replies: Vec<Reply>| {
+        then(call, replies.pop().expect("one was asked"))
+    };
+    Step::AskGroups(vec![question], Box::new(then))
+}
+
+/// Asks each group once, however often it is named.
+fn ask_groups<'a>(
+    asked: impl Iterator<Item = (&'a GroupId, Request)>,
+    call: &Call,
+    then: impl FnOnce(&mut Call, Vec<(GroupId, Reply)>) -> Step + 'static,
+) -> Step {
+    let mut seen = BTreeSet::new();
+    let (names, questions): (Vec<_>, _) = asked
+        .filter(|(group, _)| seen.insert(*group))
+        .map(|(group, request)| (GroupId(text(group)), addressed(group, request, call)))
+        .unzip();
+    Step::AskGroups(
+        questions,
+        Box::new(|call, replies| then(call, names.into_iter().zip(replies).collect())),
+    )
+}
+
+fn addressed(
+    group: &str,
+    request: Request,
+    call: &Call,
+) -> Result<(crate::view::Route, Question), ApiError> {
+    Ok((groups::route(group, &call.env.view)?, Question { group: group.into(), request }))
+}
+
+fn owned(text: &Option<StrBytes>) -> Option<String> {
+    text.as_deref().map(String::from)
+}
+
+fn identity(member: &str, instance: &Option<StrBytes>, generation: i32) -> Identity {
+    Identity { member: member.into(), instance: owned(instance), generation }
+}
+
+fn client(call: &Call) -> Client {
+    let id = String::from_utf8_lossy(&call.origin.client_id).into();
+    Client { id, host: format!("/{}", call.origin.address) }
+}
+
+fn named(topic: &str, index: i32) -> NamedPartition {
+    (bounded_name(topic).into(), index)
+}
+
+fn code<T>(reply: &Result<T, ApiError>) -> i16 {
+    reply.as_ref().err().map_or(0, |error| error.code.into())
+}
+
+/// The code of each item asked, where a failure of the whole is a failure of each.
+fn codes(reply: Reply) -> impl Iterator<Item = i16> {
+    let whole = code(&reply);
+    let each = if let Ok(Response::Each(each)) = reply { each } else { Vec::new() };
+    each.into_iter().map(|code| code.map_or(0, i16::from)).chain(std::iter::repeat(whole))
+}
+
+/// A group on the other protocol counts as not found, which makes tools try the other API.
+fn described(reply: Reply, kind: &str) -> Result<Description, ApiError> {
+    match reply? {
+        Response::Described(group) if group.listing.kind == kind => Ok(group),
+        _ => {
+            Err(ErrorCode::GroupIdNotFound
+                .because(format!("the group is not on the {kind} protocol")))
+        }
+    }
+}
+
+fn operations(is_asked: bool) -> i32 {
+    if is_asked { GROUP_OPERATIONS } else { i32::MIN }
+}
+
+fn last_rebalance(group: &Description, is_asked: bool) -> BTreeMap<i32, Bytes> {
+    let cause = Some(&group.last_rebalance).filter(|cause| is_asked && !cause.is_empty());
+    cause.map(|cause| (LAST_REBALANCE_TAG, cause.clone().into())).into_iter().collect()
+}
+
+fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
+    topics
+}

@@ -1,0 +1,109 @@
+//! OffsetFetch, of one group or, from v8, of several. A partition with no commit has offset -1.
+
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
+    OffsetFetchResponseTopic, OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
+use penstock_coordinator::{Identity, NamedPartition, Position, Reply, Request, Response};
+
+use super::{ask_group, ask_groups, code, identity, named};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT32, TEXT, since, until};
+use crate::wire::text;
+
+const TOPICS: Field = Each(&Struct(&[TEXT, Each(&INT32)]));
+
+impl Handler for OffsetFetchRequest {
+    const SHAPE: &'static [Field] = &[
+        until(7, &TEXT),
+        until(7, &TOPICS),
+        since(8, &Each(&Struct(&[TEXT, since(9, &TEXT), since(9, &INT32), TOPICS]))),
+        since(7, &INT8),
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        if call.header.version >= 8 {
+            let asked = self.groups.iter().map(|group| {
+                let who =
+                    identity(group.member_id.as_deref().unwrap_or(""), &None, group.member_epoch);
+                let topics = group
+                    .topics
+                    .as_ref()
+                    .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
+                (&group.group_id, Request::FetchOffsets(who, topics))
+            });
+            return ask_groups(asked, call, |call, replies| {
+                let groups = replies.into_iter().map(|(id, reply)| {
+                    OffsetFetchResponseGroup::default()
+                        .with_group_id(id)
+                        .with_error_code(code(&reply))
+                        .with_topics(topics(reply))
+                });
+                call.reply(&OffsetFetchResponse::default().with_groups(groups.collect()))
+            });
+        }
+        let asked = self
+            .topics
+            .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
+        // v1 has no place for an error but the partitions.
+        let bearers = asked.clone().filter(|_| call.header.version < 2).unwrap_or_default();
+        ask_group(
+            &self.group_id,
+            Ok(Request::FetchOffsets(Identity::default(), asked)),
+            call,
+            |call, reply| {
+                let code = code(&reply);
+                let none = || {
+                    Response::Offsets(
+                        bearers.into_iter().map(|partition| (partition, None)).collect(),
+                    )
+                };
+                let topics = topics(reply.or_else(|_| Ok(none())))
+                    .into_iter()
+                    .map(|topic| older(topic, code));
+                call.reply(
+                    &OffsetFetchResponse::default()
+                        .with_error_code(code)
+                        .with_topics(topics.collect()),
+                )
+            },
+        )
+    }
+}
+
+fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<NamedPartition> {
+    topics.flat_map(|(name, indexes)| indexes.iter().map(|index| named(name, *index))).collect()
+}
+
+fn topics(reply: Reply) -> Vec<OffsetFetchResponseTopics> {
+    let Ok(Response::Offsets(offsets)) = reply else { return Vec::new() };
+    let partition = |((_, index), position): &(NamedPartition, Option<Position>)| {
+        let result = OffsetFetchResponsePartitions::default().with_partition_index(*index);
+        let Some(position) = position else { return result.with_committed_offset(-1) };
+        result
+            .with_committed_offset(position.offset.0)
+            .with_committed_leader_epoch(position.leader_epoch.0)
+            .with_metadata(Some(text(&position.metadata)))
+    };
+    let topics = offsets.chunk_by(|one, next| one.0.0 == next.0.0).map(|all| {
+        OffsetFetchResponseTopics::default()
+            .with_name(text(&all[0].0.0).into())
+            .with_partitions(all.iter().map(partition).collect())
+    });
+    topics.collect()
+}
+
+/// The same, as versions before 8 lay it out.
+fn older(topic: OffsetFetchResponseTopics, code: i16) -> OffsetFetchResponseTopic {
+    let partitions = topic.partitions.into_iter().map(|one| {
+        OffsetFetchResponsePartition::default()
+            .with_partition_index(one.partition_index)
+            .with_committed_offset(one.committed_offset)
+            .with_committed_leader_epoch(one.committed_leader_epoch)
+            .with_metadata(one.metadata)
+            .with_error_code(code)
+    });
+    OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
+}

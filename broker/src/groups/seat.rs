@@ -1,0 +1,164 @@
+//! One led partition of the offsets topic, for one leader epoch: it is loaded, then served. When a
+//! write fails, memory may be ahead of the log, so it is thrown away and loaded again.
+
+use std::collections::VecDeque;
+
+use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, PartitionId};
+
+use super::load::{Load, Progress, Replayed};
+use super::serving::Serving;
+use super::{CONNECTION, OFFSETS_TOPIC, Question, answer, elsewhere};
+use crate::message::{Answer, Ask, Caller, Content, Ticket};
+use crate::shard::{Env, backoff_ms};
+
+/// How long a request waits for the load. Most loads take far less than a client's back-off.
+const LOAD_PATIENCE_MS: Millis = 2000;
+
+pub(super) struct Seat {
+    pub partition: PartitionId,
+    pub epoch: LeaderEpoch,
+    pub attempt: u64,
+    state: State,
+    /// Since the last write that committed.
+    failures: u32,
+    /// Requests that came before it was loaded, each with when it gives up.
+    early: VecDeque<(Millis, Ticket, Question)>,
+}
+
+enum State {
+    Resting { until_ms: Millis },
+    Loading(Load),
+    Serving(Box<Serving>),
+}
+
+/// The way to a seat's partition.
+#[derive(Clone, Copy)]
+pub(super) struct Line {
+    pub ticket: Ticket,
+    partition: PartitionId,
+    pub epoch: LeaderEpoch,
+}
+
+impl Line {
+    pub fn ask(self, ask: Ask, env: &mut Env) {
+        env.out.post(self.ticket.caller.shard, Content::Ask(self.ticket, self.partition, ask));
+    }
+}
+
+/// What a client is told when the partition refuses a write with `code`.
+fn unwritable(code: ErrorCode) -> ApiError {
+    match code {
+        ErrorCode::NotLeaderOrFollower => elsewhere(),
+        code => ErrorCode::CoordinatorNotAvailable
+            .because(format!("the group's partition of {OFFSETS_TOPIC} takes no writes: {code:?}")),
+    }
+}
+
+impl Seat {
+    pub fn new(partition: PartitionId, epoch: LeaderEpoch) -> Self {
+        let state = State::Resting { until_ms: 0 };
+        Self { partition, epoch, attempt: 0, state, failures: 0, early: VecDeque::new() }
+    }
+
+    fn line(&self, env: &Env) -> Line {
+        let caller = Caller { shard: env.out.shard, connection: CONNECTION };
+        let ticket = Ticket { caller, request: self.attempt, part: self.partition.index as u32 };
+        Line { ticket, partition: self.partition, epoch: self.epoch }
+    }
+
+    pub fn ask(
+        &mut self,
+        ticket: Ticket,
+        question: Question,
+        standing: Result<(), ErrorCode>,
+        env: &mut Env,
+    ) {
+        match (&mut self.state, standing) {
+            (State::Serving(serving), Ok(())) => serving.ask(ticket, question, env),
+            (State::Serving(_), Err(code)) => answer(ticket, Err(unwritable(code)), env),
+            _ => self.early.push_back((env.now.steady_ms + LOAD_PATIENCE_MS, ticket, question)),
+        }
+    }
+
+    pub fn answer(&mut self, answer: Answer, env: &mut Env) {
+        let line = self.line(env);
+        match (&mut self.state, answer) {
+            (State::Serving(serving), Answer::Appended(Ok(_))) => {
+                serving.committed();
+                self.failures = 0;
+            }
+            (State::Serving(_), Answer::Appended(Err(error))) => self.fail(&error, env),
+            (State::Loading(load), answer) => {
+                let progress = load.answer(answer, line, env);
+                self.progressed(progress, env);
+            }
+            _ => unreachable!("a seat waits for the answer to all that it asks"),
+        }
+    }
+
+    pub fn replayed(&mut self, replayed: Replayed, env: &mut Env) {
+        let line = self.line(env);
+        let State::Loading(load) = &mut self.state else { unreachable!("only a load replays") };
+        let progress = load.replayed(replayed, line, env);
+        self.progressed(progress, env);
+    }
+
+    fn progressed(&mut self, progress: Progress, env: &mut Env) {
+        match progress {
+            Ok(None) => {}
+            Ok(Some(coordinator)) => {
+                let mut serving = Box::new(Serving::new(*coordinator, env));
+                self.early
+                    .drain(..)
+                    .for_each(|(_, ticket, question)| serving.ask(ticket, question, env));
+                self.state = State::Serving(serving);
+            }
+            Err(error) => self.fail(&error, env),
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError, env: &mut Env) {
+        if error.code != ErrorCode::NotLeaderOrFollower {
+            let index = self.partition.index;
+            env.complain(
+                |log| &mut log.groups,
+                format_args!("the groups in {OFFSETS_TOPIC}-{index} must be loaded again: {error}"),
+            );
+        }
+        self.give_up(&unwritable(error.code), env);
+        self.state = State::Resting {
+            until_ms: env.now.steady_ms + backoff_ms(&mut self.failures, &env.node.config),
+        };
+    }
+
+    /// Refuses every request that it holds.
+    pub fn give_up(&mut self, error: &ApiError, env: &mut Env) {
+        if let State::Serving(serving) = &mut self.state {
+            serving.refuse_all(error, env);
+        }
+        self.early.drain(..).for_each(|(_, ticket, _)| answer(ticket, Err(error.clone()), env));
+    }
+
+    /// Says when time alone will next give it something to do.
+    pub fn advance(&mut self, attempts: &mut u64, env: &mut Env) -> Option<Millis> {
+        while let Some((_, ticket, _)) =
+            self.early.pop_front_if(|early| early.0 <= env.now.steady_ms)
+        {
+            let error = ErrorCode::CoordinatorLoadInProgress
+                .because("the coordinator is loading its groups");
+            answer(ticket, Err(error), env);
+        }
+        if matches!(self.state, State::Resting { until_ms } if until_ms <= env.now.steady_ms) {
+            *attempts += 1;
+            self.attempt = *attempts;
+            self.state = State::Loading(Load::start(self.line(env), env));
+        }
+        let line = self.line(env);
+        let due = match &mut self.state {
+            State::Resting { until_ms } => Some(*until_ms),
+            State::Loading(load) => load.advance(line, env),
+            State::Serving(serving) => Some(serving.advance(line, env)),
+        };
+        due.into_iter().chain(self.early.front().map(|early| early.0)).min()
+    }
+}

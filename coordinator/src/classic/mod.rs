@@ -1,0 +1,290 @@
+//! The classic protocol: members join, one of them assigns, and all sync. What they exchange is
+//! opaque, so any protocol type works. The group is stored when it is stable or empty.
+
+mod join;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::{Buf, Bytes};
+use penstock_core::{ApiError, ErrorCode, Millis};
+use serde::{Deserialize, Serialize};
+
+use crate::group::History;
+use crate::{
+    Client, DescribedMember, Identity, MAX_STORED_BYTES, Response, Token, Turn, record, refusal,
+};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Classic {
+    pub protocol_type: String,
+    pub history: History,
+    generation: i32,
+    protocol: String,
+    leader: String,
+    members: BTreeMap<String, Member>,
+    #[serde(skip)]
+    phase: Phase,
+    /// Ids that have been handed out and have yet to join, with when they lapse.
+    #[serde(skip)]
+    promised: BTreeMap<String, Millis>,
+    /// By when each member must have synced in this generation.
+    #[serde(skip)]
+    sync_by: Option<Millis>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    /// Stable, or empty.
+    #[default]
+    Settled,
+    /// Waiting for members to join. A new group gives others until `not_before` to turn up.
+    Joining { not_before: Option<Millis>, deadline: Millis },
+    /// Waiting for the leader's assignment.
+    Assigning,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Member {
+    instance: Option<String>,
+    client: Client,
+    session_timeout_ms: Millis,
+    rebalance_timeout_ms: Millis,
+    protocols: Vec<(String, Bytes)>,
+    assignment: Bytes,
+    #[serde(skip)]
+    expires_ms: Millis,
+    /// The request that waits for the phase to end. It keeps the session alive.
+    #[serde(skip)]
+    waiting: Option<Token>,
+    #[serde(skip)]
+    owes_sync: bool,
+}
+
+impl Member {
+    fn metadata(&self, protocol: &str) -> Option<&Bytes> {
+        self.protocols.iter().find(|one| one.0 == protocol).map(|one| &one.1)
+    }
+
+    fn keep_alive(&mut self, turn: &Turn) {
+        self.expires_ms = turn.now.steady_ms + self.session_timeout_ms;
+    }
+}
+
+impl Classic {
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.generation == 0
+            && self.is_empty()
+            && self.promised.is_empty()
+            && self.phase == Phase::Settled
+    }
+
+    pub fn resume(&mut self, turn: &Turn) {
+        self.members.values_mut().for_each(|member| member.keep_alive(turn));
+    }
+
+    fn with_instance(&self, instance: Option<&str>) -> Option<&String> {
+        let instance = Some(instance?);
+        self.members
+            .iter()
+            .find(|(_, member)| member.instance.as_deref() == instance)
+            .map(|found| found.0)
+    }
+
+    fn member(&mut self, who: &Identity) -> Result<&mut Member, ErrorCode> {
+        let is_known = self
+            .members
+            .get(&who.member)
+            .is_some_and(|member| who.instance.is_none() || member.instance == who.instance);
+        match is_known {
+            true => Ok(self.members.get_mut(&who.member).expect("it was just found")),
+            false if self.with_instance(who.instance.as_deref()).is_some() => {
+                Err(ErrorCode::FencedInstanceId)
+            }
+            false => Err(ErrorCode::UnknownMemberId),
+        }
+    }
+
+    /// A member of this generation, whose session is renewed.
+    fn current(&mut self, who: &Identity, turn: &Turn) -> Result<&mut Member, ApiError> {
+        let is_current = who.generation == self.generation;
+        let member = self.member(who).map_err(refusal)?;
+        let member =
+            is_current.then_some(member).ok_or_else(|| refusal(ErrorCode::IllegalGeneration))?;
+        member.keep_alive(turn);
+        Ok(member)
+    }
+
+    pub fn heartbeat(&mut self, who: &Identity, turn: &Turn) -> Result<(), ApiError> {
+        self.current(who, turn)?;
+        if let Phase::Joining { .. } = self.phase {
+            Err(refusal(ErrorCode::RebalanceInProgress))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn check_committer(&mut self, who: &Identity, turn: &Turn) -> Result<(), ApiError> {
+        self.current(who, turn)?;
+        if self.phase == Phase::Assigning {
+            Err(refusal(ErrorCode::RebalanceInProgress))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn sync(
+        &mut self,
+        token: Token,
+        who: &Identity,
+        (protocol_type, protocol): (Option<String>, Option<String>),
+        assignments: Vec<(String, Bytes)>,
+        turn: &mut Turn,
+    ) -> Result<Option<Response>, ApiError> {
+        self.heartbeat(who, turn)?;
+        if protocol_type.is_some_and(|it| it != self.protocol_type)
+            || protocol.is_some_and(|it| it != self.protocol)
+        {
+            return Err(refusal(ErrorCode::InconsistentGroupProtocol));
+        }
+        if assignments.iter().map(|one| one.1.len()).sum::<usize>() > MAX_STORED_BYTES {
+            return Err(ErrorCode::InvalidRequest.because("the assignment is too large to store"));
+        }
+        let member = self.current(who, turn)?;
+        member.owes_sync = false;
+        turn.refuse(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
+        if self.phase == Phase::Assigning && who.member == self.leader {
+            let mut assignments: BTreeMap<_, _> = assignments.into_iter().collect();
+            for (id, member) in &mut self.members {
+                member.assignment = assignments.remove(id).unwrap_or_default();
+            }
+            (self.phase, self.history.must_store) = (Phase::Settled, true);
+        }
+        for member in self.members.values_mut().filter(|_| self.phase == Phase::Settled) {
+            if let Some(token) = member.waiting.take() {
+                member.keep_alive(turn);
+                let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
+                turn.reply(
+                    token,
+                    Ok(Response::Synced {
+                        protocol_type,
+                        protocol,
+                        assignment: member.assignment.clone(),
+                    }),
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    /// An operator may name a static member by its instance id alone.
+    pub fn leave(
+        &mut self,
+        who: &Identity,
+        reason: Option<String>,
+        turn: &mut Turn,
+    ) -> Result<(), ErrorCode> {
+        if self.promised.remove(&who.member).is_none() {
+            let id = match self.with_instance(who.instance.as_deref()) {
+                Some(id) if who.member.is_empty() => id.clone(),
+                _ => self.member(who).map(|_| who.member.clone())?,
+            };
+            self.remove(&id, &explained("left", reason), turn);
+        }
+        self.finish_joining(turn);
+        Ok(())
+    }
+
+    fn remove(&mut self, id: &str, why: &str, turn: &mut Turn) {
+        if let Some(member) = self.members.remove(id) {
+            turn.refuse(member.waiting, ErrorCode::UnknownMemberId);
+            self.rebalance(id, why, turn);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        let idle = self.members.values().filter(|member| member.waiting.is_none());
+        let phase = match self.phase {
+            Phase::Joining { not_before, deadline } => {
+                Some(not_before.unwrap_or(deadline).min(deadline))
+            }
+            _ => self.sync_by,
+        };
+        idle.map(|member| member.expires_ms)
+            .chain(self.promised.values().copied())
+            .chain(phase)
+            .min()
+    }
+
+    pub fn tick(&mut self, turn: &mut Turn) {
+        let now_ms = turn.now.steady_ms;
+        self.promised.retain(|_, lapses_ms| *lapses_ms > now_ms);
+        let is_sync_over = self.sync_by.take_if(|due| *due <= now_ms).is_some();
+        let gone = self.members.iter().filter_map(|(id, member)| match member.waiting {
+            None if member.expires_ms <= now_ms => {
+                Some((id.clone(), "sent no heartbeat within its session timeout"))
+            }
+            None if is_sync_over && member.owes_sync => {
+                Some((id.clone(), "joined and never synced"))
+            }
+            _ => None,
+        });
+        for (id, why) in gone.collect::<Vec<_>>() {
+            self.remove(&id, why, turn);
+        }
+        self.finish_joining(turn);
+    }
+
+    pub fn subscribed(&self) -> Option<BTreeSet<String>> {
+        let mut topics = BTreeSet::new();
+        for member in self.members.values() {
+            let first = member.protocols.first().filter(|_| self.protocol_type == "consumer")?;
+            // A version, then the topics.
+            let mut subscription = member.metadata(&self.protocol).unwrap_or(&first.1).get(2..)?;
+            for _ in 0..subscription.try_get_i32().ok()? {
+                topics.insert(record::name(&mut subscription)?);
+            }
+        }
+        Some(topics)
+    }
+
+    pub fn state_name(&self) -> &'static str {
+        match self.phase {
+            Phase::Settled if self.is_empty() => "Empty",
+            Phase::Settled => "Stable",
+            Phase::Joining { .. } => "PreparingRebalance",
+            Phase::Assigning => "CompletingRebalance",
+        }
+    }
+
+    /// The protocol and the assignments are shown only while they hold.
+    pub fn describe(&self) -> (i32, String, Vec<DescribedMember>) {
+        let is_stable = self.phase == Phase::Settled;
+        let shown =
+            |bytes: Option<&Bytes>| bytes.filter(|_| is_stable).cloned().unwrap_or_default();
+        let members = self.members.iter().map(|(id, member)| DescribedMember {
+            id: id.clone(),
+            instance: member.instance.clone(),
+            client: member.client.clone(),
+            metadata: shown(member.metadata(&self.protocol)),
+            assignment: shown(Some(&member.assignment)),
+            ..DescribedMember::default()
+        });
+        (
+            self.generation,
+            if is_stable { self.protocol.clone() } else { String::new() },
+            members.collect(),
+        )
+    }
+}
+
+/// What a member did, with the reason that it gave.
+fn explained(what: &str, reason: Option<String>) -> String {
+    match reason.filter(|reason| !reason.is_empty()) {
+        Some(reason) => format!("{what} ({reason:.255})"),
+        None => what.into(),
+    }
+}

@@ -1,0 +1,81 @@
+//! A group's committed offsets. Each names its topic's id, so none reaches a new topic of that name.
+
+use std::collections::BTreeMap;
+
+use penstock_core::metadata::Image;
+use penstock_core::{ErrorCode, TopicId};
+
+use crate::{NamedPartition, Position, Record, Turn};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Committed {
+    pub position: Position,
+    pub topic: TopicId,
+    pub wall_ms: i64,
+    /// The committer's own, in place of the broker's.
+    pub retention_ms: Option<i64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Offsets(pub BTreeMap<NamedPartition, Committed>);
+
+fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
+    image.topic_named(name).filter(|topic| topic.partition(*index).is_some()).map(|topic| topic.id)
+}
+
+impl Offsets {
+    pub fn commit(
+        &mut self,
+        partition: NamedPartition,
+        position: Position,
+        retention_ms: Option<i64>,
+        turn: &mut Turn,
+    ) -> Option<ErrorCode> {
+        let Some(topic) = topic_id(turn.image, &partition) else {
+            return Some(ErrorCode::UnknownTopicOrPartition);
+        };
+        if position.metadata.len() > turn.config.max_metadata_bytes {
+            return Some(ErrorCode::OffsetMetadataTooLarge);
+        }
+        let committed = Committed { position, topic, wall_ms: turn.now.wall_ms, retention_ms };
+        turn.effects.records.push(Record::offset(turn.group, &partition, Some(&committed)));
+        self.0.insert(partition, committed);
+        None
+    }
+
+    pub fn fetch(
+        &self,
+        asked: Option<Vec<NamedPartition>>,
+        image: &Image,
+    ) -> Vec<(NamedPartition, Option<Position>)> {
+        let lists_all = asked.is_none();
+        let mut asked = asked.unwrap_or_else(|| self.0.keys().cloned().collect());
+        asked.sort();
+        asked.dedup();
+        let found = asked.into_iter().map(|partition| {
+            let committed =
+                self.0.get(&partition).filter(|one| Some(one.topic) == topic_id(image, &partition));
+            (partition, committed.map(|committed| committed.position.clone()))
+        });
+        found.filter(|(_, position)| position.is_some() || !lists_all).collect()
+    }
+
+    pub fn delete(&mut self, partition: &NamedPartition, turn: &mut Turn) -> Option<ErrorCode> {
+        if self.0.remove(partition).is_some() {
+            turn.effects.records.push(Record::offset(turn.group, partition, None));
+        }
+        topic_id(turn.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
+    }
+
+    /// Deletes those that `goes` picks, and those of deleted topics.
+    pub fn delete_where(&mut self, turn: &mut Turn, goes: impl Fn(&str, &Committed) -> bool) {
+        self.0.retain(|partition, committed| {
+            let stays =
+                turn.image.topics.contains_key(&committed.topic) && !goes(&partition.0, committed);
+            turn.effects
+                .records
+                .extend((!stays).then(|| Record::offset(turn.group, partition, None)));
+            stays
+        });
+    }
+}

@@ -1,0 +1,140 @@
+//! A consumer on the classic protocol. An eager one gives up everything before it joins. A
+//! cooperative one keeps what it has, and its leader withholds what has yet to be given up.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use penstock_core::ErrorCode;
+
+use super::seeded::Client;
+use super::*;
+use crate::{Identity, Join, Joined, Reply, Request, Response};
+
+/// The partitions that a member could read, and those that it owns.
+type Metadata = (Partitions, Partitions);
+
+pub(super) struct ClassicClient<const COOPERATES: bool> {
+    who: Identity,
+    next: Next,
+    readable: Partitions,
+    owned: Partitions,
+    /// What it owned when it last joined.
+    claimed: Partitions,
+    /// A static member that returns to a stable group is not reassigned, so it joins once more.
+    is_fresh: bool,
+}
+
+enum Next {
+    Join,
+    Sync(Vec<(String, Bytes)>),
+    Heartbeat,
+}
+
+fn encode(value: &impl serde::Serialize) -> Bytes {
+    postcard::to_stdvec(value).unwrap().into()
+}
+
+fn assign(joined: &Joined) -> Vec<(String, Bytes)> {
+    let members: Vec<Metadata> =
+        joined.members.iter().map(|one| postcard::from_bytes(&one.2).unwrap()).collect();
+    let mut shares = vec![Partitions::new(); members.len()];
+    for id in members.iter().flat_map(|one| &one.0).collect::<BTreeSet<_>>() {
+        let readers = (0..members.len()).filter(|at| members[*at].0.contains(id));
+        let taker = readers.clone().nth(id.index as usize % readers.count()).unwrap();
+        if (0..members.len()).all(|at| at == taker || !members[at].1.contains(id)) {
+            shares[taker].insert(*id);
+        }
+    }
+    joined
+        .members
+        .iter()
+        .zip(&shares)
+        .map(|(member, share)| (member.0.clone(), encode(share)))
+        .collect()
+}
+
+impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
+    fn start(instance: Option<String>, _: &mut fastrand::Rng) -> Self {
+        let (readable, owned, is_fresh) =
+            (Partitions::new(), Partitions::new(), instance.is_some());
+        Self {
+            who: Identity { instance, ..Identity::default() },
+            next: Next::Join,
+            readable,
+            claimed: Partitions::new(),
+            owned,
+            is_fresh,
+        }
+    }
+
+    fn request(&mut self, topics: &BTreeSet<String>, image: &Image) -> Request {
+        let (who, readable) =
+            (self.who.clone(), partitions_of(image, |name| topics.contains(name)));
+        match std::mem::replace(&mut self.next, Next::Join) {
+            Next::Sync(assignments) => {
+                Request::Sync { who, protocol_type: None, protocol: None, assignments }
+            }
+            Next::Heartbeat if readable == self.readable && !std::mem::take(&mut self.is_fresh) => {
+                self.next = Next::Heartbeat;
+                Request::Heartbeat(who)
+            }
+            _ => {
+                self.readable = readable;
+                self.owned.retain(|_| COOPERATES);
+                self.claimed.clone_from(&self.owned);
+                // As Java's sticky assignors do, it says which generation its partitions are from.
+                let metadata = encode(&(&self.readable, &self.owned, who.generation));
+                Request::Join(Box::new(Join {
+                    who,
+                    session_timeout_ms: SESSION_MS,
+                    rebalance_timeout_ms: REBALANCE_MS,
+                    protocol_type: "test".into(),
+                    protocols: vec![("by-index".into(), metadata)],
+                    takes_member_id_first: true,
+                    can_skip_assignment: COOPERATES,
+                    ..Join::default()
+                }))
+            }
+        }
+    }
+
+    fn hear(&mut self, reply: Reply, _: &mut fastrand::Rng) -> bool {
+        match reply.map_err(|error| error.code) {
+            Ok(Response::Done) => return true,
+            Ok(Response::MemberIdRequired(id)) => self.who.member = id,
+            Ok(Response::Joined(joined)) => {
+                self.next =
+                    Next::Sync(if joined.skip_assignment { Vec::new() } else { assign(&joined) });
+                (self.who.member, self.who.generation) = (joined.member, joined.generation);
+            }
+            Ok(Response::Synced { assignment, .. }) => {
+                self.owned = postcard::from_bytes(&assignment).unwrap();
+                self.next =
+                    if self.claimed.is_subset(&self.owned) { Next::Heartbeat } else { Next::Join };
+                return true;
+            }
+            Err(ErrorCode::RebalanceInProgress) => self.next = Next::Join,
+            Err(ErrorCode::IllegalGeneration) => self.lose_all(),
+            // A fenced process would exit, and be started again.
+            Err(ErrorCode::UnknownMemberId | ErrorCode::FencedInstanceId) => {
+                self.lose_all();
+                (self.who.member, self.is_fresh) = (String::new(), self.who.instance.is_some());
+            }
+            Err(ErrorCode::NotCoordinator | ErrorCode::RequestTimedOut) => {}
+            other => panic!("a client does not expect {other:?}"),
+        }
+        false
+    }
+
+    fn farewell(&self) -> Request {
+        Request::Leave(vec![(self.who.clone(), None)])
+    }
+
+    fn owned(&self) -> &Partitions {
+        &self.owned
+    }
+
+    fn lose_all(&mut self) {
+        (self.owned, self.next) = (Partitions::new(), Next::Join);
+    }
+}

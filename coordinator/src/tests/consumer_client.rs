@@ -1,0 +1,103 @@
+//! A consumer on the consumer protocol, which may take several heartbeats to give up a partition.
+
+use std::collections::BTreeSet;
+
+use penstock_core::ErrorCode;
+
+use super::seeded::Client;
+use super::*;
+use crate::{Beat, Identity, Reply, Request, Response};
+
+pub(super) struct ConsumerClient {
+    who: Identity,
+    assignor: Option<String>,
+    uses_regex: bool,
+    owned: Partitions,
+    assigned: Partitions,
+    /// What the coordinator is known to have heard, which is not said again.
+    told: Option<(BTreeSet<String>, Partitions)>,
+    telling: Option<(BTreeSet<String>, Partitions)>,
+    /// It lost its partitions while a request was out, so the answer is of no use.
+    has_started_over: bool,
+}
+
+impl Client for ConsumerClient {
+    fn start(instance: Option<String>, rng: &mut fastrand::Rng) -> Self {
+        let who = Identity { member: rng.u64(..).to_string(), instance, generation: 0 };
+        let (owned, assigned, told, telling) = Default::default();
+        Self {
+            who,
+            assignor: rng.bool().then(|| "range".into()),
+            uses_regex: rng.bool(),
+            owned,
+            assigned,
+            told,
+            telling,
+            has_started_over: false,
+        }
+    }
+
+    fn request(&mut self, topics: &BTreeSet<String>, _: &Image) -> Request {
+        let told = self.told.take();
+        (self.telling, self.has_started_over) = (Some((topics.clone(), self.owned.clone())), false);
+        let news = Some(topics.clone())
+            .filter(|topics| told.as_ref().is_none_or(|told| told.0 != *topics));
+        Request::ConsumerHeartbeat(Box::new(Beat {
+            who: self.who.clone(),
+            rebalance_timeout_ms: told.is_none().then_some(REBALANCE_MS),
+            regex: news
+                .clone()
+                .filter(|_| self.uses_regex)
+                .map(|topics| Vec::from_iter(topics).join("|")),
+            topics: news.filter(|_| !self.uses_regex),
+            assignor: self.assignor.clone(),
+            owned: Some(self.owned.clone())
+                .filter(|owned| told.is_none_or(|told| told.1 != *owned)),
+            ..Beat::default()
+        }))
+    }
+
+    fn hear(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool {
+        match reply.map_err(|error| error.code) {
+            _ if self.has_started_over => {}
+            Ok(Response::Beat { epoch, assignment, .. }) => {
+                (self.who.generation, self.told) = (epoch, self.telling.take());
+                self.assigned = assignment.unwrap_or_else(|| self.assigned.clone());
+                let was_clear = self.owned.is_subset(&self.assigned);
+                if was_clear || rng.bool() {
+                    self.owned = self.assigned.clone();
+                }
+                return was_clear;
+            }
+            Err(
+                ErrorCode::UnknownMemberId
+                | ErrorCode::FencedMemberEpoch
+                | ErrorCode::FencedInstanceId,
+            ) => self.lose_all(),
+            Err(
+                ErrorCode::NotCoordinator
+                | ErrorCode::RequestTimedOut
+                | ErrorCode::UnreleasedInstanceId,
+            ) => {}
+            other => panic!("a client does not expect {other:?}"),
+        }
+        false
+    }
+
+    fn farewell(&self) -> Request {
+        let who = Identity {
+            generation: if self.who.instance.is_some() { -2 } else { -1 },
+            ..self.who.clone()
+        };
+        Request::ConsumerHeartbeat(Box::new(Beat { who, ..Beat::default() }))
+    }
+
+    fn owned(&self) -> &Partitions {
+        &self.owned
+    }
+
+    fn lose_all(&mut self) {
+        (self.owned, self.assigned, self.told, self.who.generation) = Default::default();
+        self.has_started_over = true;
+    }
+}

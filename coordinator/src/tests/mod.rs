@@ -1,0 +1,56 @@
+mod assignors;
+mod classic_client;
+mod consumer_client;
+mod records;
+mod seeded;
+
+use std::sync::Arc;
+
+use penstock_core::metadata::{Image, Topic};
+use penstock_core::settings::{GroupConfig, NodeConfig};
+use penstock_core::{Millis, Now, TopicId, Uuid};
+
+use crate::{Coordinator, Partitions, Record};
+
+const SESSION_MS: Millis = 6000;
+const REBALANCE_MS: Millis = 4000;
+const HEARTBEAT_MS: Millis = 500;
+
+fn config() -> GroupConfig {
+    let defaults = NodeConfig::from_pairs(&[]).unwrap().groups;
+    GroupConfig {
+        initial_rebalance_delay_ms: 300,
+        consumer_session_timeout_ms: SESSION_MS,
+        consumer_heartbeat_interval_ms: HEARTBEAT_MS,
+        ..defaults
+    }
+}
+
+fn at(ms: Millis) -> Now {
+    Now { steady_ms: ms, wall_ms: ms as i64 }
+}
+
+fn topic_id(number: u8) -> TopicId {
+    TopicId(Uuid([number; 16]))
+}
+
+/// Makes or resizes the topic `t<number>`.
+fn set_topic(image: &mut Image, number: u8, partitions: usize) {
+    let (id, name): (_, Arc<str>) = (topic_id(number), format!("t{number}").into());
+    let partitions = (0..partitions).map(|_| Arc::default()).collect();
+    image.names.insert(name.clone(), id);
+    image.topics.insert(id, Arc::new(Topic { id, name, overrides: Arc::default(), partitions }));
+    image.index += 1;
+}
+
+fn partitions_of(image: &Image, is_wanted: impl Fn(&str) -> bool) -> Partitions {
+    let topics = image.topics.values().filter(|topic| is_wanted(&topic.name));
+    topics.flat_map(|topic| topic.iter().map(|(id, _)| id)).collect()
+}
+
+fn loaded(log: &[Record], config: GroupConfig, now_ms: Millis, image: &Image) -> Coordinator {
+    let mut coordinator = Coordinator::new(config, now_ms);
+    log.iter().for_each(|record| coordinator.replay(&record.key, record.value.as_deref()).unwrap());
+    coordinator.start(at(now_ms), image);
+    coordinator
+}

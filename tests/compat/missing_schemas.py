@@ -1,0 +1,82 @@
+"""The layouts of the messages that kafka-python ships no schema for. All are flexible."""
+
+
+def field(name, kind, fields=None, since=0, nullable=False, default=None):
+    described = {"name": name, "type": kind, "versions": f"{since}+", "fields": fields}
+    if nullable:
+        described |= {"nullableVersions": "0+", "default": "null"}
+    return described | ({} if default is None else {"default": default})
+
+
+def message(key, *fields):
+    return {"apiKey": key, "flexibleVersions": "0+", "fields": fields}
+
+
+def text(name, **more):
+    return field(name, "string", **more)
+
+
+def number(name, **more):
+    return field(name, "int32", **more)
+
+
+def partitions(*naming, **more):
+    topic = [field("TopicId", "uuid"), *naming, field("Partitions", "[]int32")]
+    return field("TopicPartitions", "[]Topic", topic, **more)
+
+
+THROTTLE = number("ThrottleTimeMs")
+ERROR = [field("ErrorCode", "int16"), text("ErrorMessage", nullable=True)]
+PLACE = [text("InstanceId", nullable=True), text("RackId", nullable=True)]
+MEMBER = [
+    text("MemberId"),
+    *PLACE,
+    number("MemberEpoch"),
+    text("ClientId"),
+    text("ClientHost"),
+    field("SubscribedTopicNames", "[]string"),
+    text("SubscribedTopicRegex", nullable=True),
+    field("Assignment", "Assignment", [partitions(text("TopicName"))]),
+    field("TargetAssignment", "Assignment", [partitions(text("TopicName"))]),
+    field("MemberType", "int8", since=1),
+]
+GROUP = [
+    *ERROR,
+    text("GroupId"),
+    text("GroupState"),
+    number("GroupEpoch"),
+    number("AssignmentEpoch"),
+    text("AssignorName"),
+    field("Members", "[]Member", MEMBER),
+    number("AuthorizedOperations"),
+]
+
+NOT_SHIPPED = {
+    "UnregisterBrokerRequest": message(64, number("BrokerId")),
+    "UnregisterBrokerResponse": message(64, THROTTLE, *ERROR),
+    "ConsumerGroupHeartbeatRequest": message(
+        68,
+        text("GroupId"),
+        text("MemberId"),
+        number("MemberEpoch"),
+        *PLACE,
+        number("RebalanceTimeoutMs", default=-1),
+        field("SubscribedTopicNames", "[]string", nullable=True),
+        text("SubscribedTopicRegex", since=1, nullable=True),
+        text("ServerAssignor", nullable=True),
+        partitions(nullable=True),
+    ),
+    "ConsumerGroupHeartbeatResponse": message(
+        68,
+        THROTTLE,
+        *ERROR,
+        text("MemberId", nullable=True),
+        number("MemberEpoch"),
+        number("HeartbeatIntervalMs"),
+        field("Assignment", "Assignment", [partitions()], nullable=True),
+    ),
+    "ConsumerGroupDescribeRequest": message(
+        69, field("GroupIds", "[]string"), field("IncludeAuthorizedOperations", "bool")
+    ),
+    "ConsumerGroupDescribeResponse": message(69, THROTTLE, field("Groups", "[]Group", GROUP)),
+}
