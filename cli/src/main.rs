@@ -1,9 +1,11 @@
 //! The `penstock` binary: arguments and output, one file per command.
 
+mod bench;
 mod cluster;
 mod completions;
 mod consent;
 mod consume;
+mod drill;
 mod group;
 mod local;
 mod moves;
@@ -39,6 +41,10 @@ enum Command {
     Cluster(cluster::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Measure throughput, latency and cost, of a broker started for it or of any Kafka cluster
+    Bench(Box<bench::Args>),
+    /// Write through a fault on a local cluster, and count the damage
+    Drill(drill::Args),
     /// Prepare and inspect data directories
     #[command(subcommand)]
     Storage(storage::Command),
@@ -61,6 +67,8 @@ fn main() -> ExitCode {
         Command::Group(args) => group::run(args),
         Command::Cluster(args) => cluster::run(args),
         Command::Completions(args) => completions::run(args),
+        Command::Bench(args) => bench::run(*args),
+        Command::Drill(args) => drill::run(args),
         Command::Storage(command) => storage::run(command),
     };
     match outcome {

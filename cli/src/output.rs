@@ -60,10 +60,15 @@ fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
-fn grid<const N: usize>(rows: impl Iterator<Item = [String; N]>, right: [bool; N]) -> String {
+fn grid<Row: AsRef<[String]>>(
+    rows: impl IntoIterator<Item = Row>,
+    right: impl IntoIterator<Item = bool>,
+) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING);
-    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    for row in rows {
+        table.add_row(row.as_ref().iter().map(|cell| printable(cell)));
+    }
     for (column, is_right) in table.column_iter_mut().zip(right) {
         column.set_padding((0, 2));
         column.set_cell_alignment(if is_right {
@@ -84,10 +89,18 @@ pub fn table<const N: usize>(
     grid([top].into_iter().chain(rows), headings.map(|heading| heading.starts_with('>')))
 }
 
+/// Rows that have their headings already, with a label on the left and figures after it.
+pub fn columns(rows: &[Vec<String>]) -> String {
+    grid(rows, (0..).map(|column| column > 0))
+}
+
+pub fn labelled<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    grid(rows.into_iter().map(|(label, value)| [label.into(), value]), [false; 2])
+}
+
 /// Labels, each with its value. Those without one are left out.
 pub fn facts<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
-    let rows = facts.into_iter().filter_map(|(label, value)| Some([label.into(), value?]));
-    grid(rows, [false; 2])
+    labelled(facts.into_iter().filter_map(|(label, value)| Some((label, value?))))
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -9,7 +9,7 @@ pub const ROOT: &str = "penstock-data";
 const MAX_VOTERS: u16 = 5;
 
 /// The settings that tell the nodes apart or join them, which no common value can replace.
-const RESERVED: [&str; 12] = [
+pub const RESERVED: [&str; 12] = [
     "advertised.listeners",
     "broker.id",
     "controller.listener.names",

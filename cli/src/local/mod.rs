@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow};
 
 pub use directory::nodes_in;
 use layout::Layout;
+pub use layout::RESERVED;
 
 pub const DEFAULT_PORT: u16 = 9092;
 

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::unistd::{Pid, getpid, getppid};
+use nix::unistd::Pid;
 
 use super::layout::{Layout, settings_file, start_command};
 
@@ -43,14 +42,11 @@ pub fn run(layout: &Layout, banner: impl Fn(&[u32]) -> String) -> Result<()> {
 
 impl Supervisor {
     fn spawn(&mut self, layout: &Layout, id: u16, events: &Sender<Event>) -> Result<()> {
-        let mut command = Command::new(std::env::current_exe().context("cannot find penstock")?);
-        command.arg("start").arg(settings_file(id));
+        let mut command = penstock_bench::node_command()?;
+        command.arg(settings_file(id));
         // They are in the file too, but there a KAFKA_* variable would outrank them.
         command.args(layout.overrides.iter().map(|(k, v)| format!("--override={k}={v}")));
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // Ctrl-C then reaches only this process, which never mistakes the stop for a fault.
-        command.process_group(0);
-        die_with_parent(&mut command);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().with_context(|| format!("cannot start node {id}"))?;
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
@@ -140,18 +136,6 @@ impl Supervisor {
         let mut child = self.children.remove(&id).expect("a node ends once");
         child.wait().with_context(|| format!("cannot wait for node {id}"))
     }
-}
-
-fn die_with_parent(command: &mut Command) {
-    let parent = getpid();
-    let arrange = move || {
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-        // The parent may have died before that took effect.
-        if getppid() == parent { Ok(()) } else { Err(nix::Error::ESRCH.into()) }
-    };
-    // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor
-    // takes a lock.
-    unsafe { command.pre_exec(arrange) };
 }
 
 /// Children inherit the mask, so one that is told to stop while it starts still stops in order.

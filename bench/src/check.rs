@@ -1,0 +1,156 @@
+//! Holds what was read against what was written. A producer numbers its records from 0 in each
+//! partition, so the check takes memory only for what went wrong.
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, Range};
+
+use serde::{Deserialize, Serialize};
+
+/// What one producer wrote to one partition.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Written {
+    pub count: u64,
+    /// Given up on. They may be in the log or not, and neither is a fault.
+    pub failed: Vec<Range<u64>>,
+}
+
+/// What a consumer has seen of those.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seen {
+    next: u64,
+    /// The ranges below `next` that have not come, from start to end.
+    holes: BTreeMap<u64, u64>,
+    duplicated: u64,
+    reordered: u64,
+}
+
+/// Counts of records, from the first of the warm-up to the last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    /// Under `acks=0`, those that the socket took.
+    pub acknowledged: u64,
+    /// Given up on, after `--retries`.
+    pub failed: u64,
+    /// Acknowledged, and not in the log.
+    pub lost: u64,
+    /// Each appearance after a record's first.
+    pub duplicated: u64,
+    /// Found behind a later record of the same producer.
+    pub reordered: u64,
+    /// Found with a wrong checksum, or not as any producer wrote them.
+    pub corrupt: u64,
+}
+
+impl Seen {
+    #[inline]
+    pub fn see(&mut self, number: u64) {
+        if number == self.next {
+            self.next += 1;
+        } else {
+            self.see_out_of_turn(number);
+        }
+    }
+
+    fn see_out_of_turn(&mut self, number: u64) {
+        if number > self.next {
+            self.holes.insert(self.next, number);
+            self.next = number + 1;
+            return;
+        }
+        let hole = self.holes.range(..=number).next_back().filter(|(_, end)| number < **end);
+        let Some((&start, &end)) = hole else {
+            self.duplicated += 1;
+            return;
+        };
+        self.reordered += 1;
+        self.holes.remove(&start);
+        let rest = [(start, number), (number + 1, end)];
+        self.holes.extend(rest.into_iter().filter(|(start, end)| start < end));
+    }
+
+    /// The damage alone: several subscriptions may read what was acknowledged once.
+    pub fn damage(&self, written: &Written) -> Tally {
+        let overlap =
+            |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
+        let holes = self.holes.iter().map(|(start, end)| *start..*end);
+        let lost = holes.chain(std::iter::once(self.next..written.count)).map(|missing| {
+            let excused: u64 = written.failed.iter().map(|failed| overlap(&missing, failed)).sum();
+            overlap(&missing, &(0..written.count)) - excused
+        });
+        let (duplicated, reordered) = (self.duplicated, self.reordered);
+        Tally { lost: lost.sum(), duplicated, reordered, ..Tally::default() }
+    }
+}
+
+impl Written {
+    pub fn tally(&self) -> Tally {
+        let failed = self.failed.iter().map(|range| range.end - range.start).sum();
+        Tally { acknowledged: self.count - failed, failed, ..Tally::default() }
+    }
+}
+
+impl Tally {
+    pub fn is_damaged(&self) -> bool {
+        [self.lost, self.duplicated, self.reordered, self.corrupt] != [0; 4]
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        for (sum, more) in [
+            (&mut self.acknowledged, other.acknowledged),
+            (&mut self.failed, other.failed),
+            (&mut self.lost, other.lost),
+            (&mut self.duplicated, other.duplicated),
+            (&mut self.reordered, other.reordered),
+            (&mut self.corrupt, other.corrupt),
+        ] {
+            *sum = sum.saturating_add(more);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lost, duplicated and reordered, when six records were written.
+    fn check(read: &[u64], failed: Option<Range<u64>>) -> [u64; 3] {
+        let mut seen = Seen::default();
+        read.iter().for_each(|number| seen.see(*number));
+        let damage = seen.damage(&Written { count: 6, failed: failed.into_iter().collect() });
+        [damage.lost, damage.duplicated, damage.reordered]
+    }
+
+    #[test]
+    fn a_whole_log_is_undamaged() {
+        assert_eq!(check(&[0, 1, 2, 3, 4, 5], None), [0, 0, 0]);
+    }
+
+    #[test]
+    fn a_dropped_record_is_lost_wherever_it_was() {
+        assert_eq!(check(&[1, 2, 3, 4, 5], None), [1, 0, 0]);
+        assert_eq!(check(&[0, 1, 3, 4, 5], None), [1, 0, 0]);
+        assert_eq!(check(&[0, 1, 2, 3, 4], None), [1, 0, 0]);
+        assert_eq!(check(&[], None), [6, 0, 0]);
+    }
+
+    #[test]
+    fn a_repeated_record_is_duplicated_and_makes_up_for_no_loss() {
+        assert_eq!(check(&[0, 1, 2, 1, 2, 3, 4, 5], None), [0, 2, 0]);
+        assert_eq!(check(&[0, 1, 1, 3, 4, 5], None), [1, 1, 0]);
+    }
+
+    #[test]
+    fn a_swapped_record_is_reordered_and_not_lost() {
+        assert_eq!(check(&[0, 2, 1, 3, 4, 5], None), [0, 0, 1]);
+        assert_eq!(check(&[0, 5, 3, 3], None), [3, 1, 1]);
+    }
+
+    #[test]
+    fn a_record_that_was_never_acknowledged_may_be_missing_or_not() {
+        assert_eq!(check(&[0, 1, 4, 5], Some(2..4)), [0, 0, 0]);
+        assert_eq!(check(&[0, 1, 2, 3, 4, 5], Some(2..4)), [0, 0, 0]);
+        assert_eq!(check(&[0, 5], Some(2..4)), [2, 0, 0]);
+    }
+}

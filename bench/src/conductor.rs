@@ -1,0 +1,265 @@
+//! Takes a load through its phases, and samples what its processes use meanwhile.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use penstock_admin::units::show_size;
+
+use crate::Settings;
+use crate::check::Tally;
+use crate::cluster::Cluster;
+use crate::load::{Counts, HEAD_START, Load, MS, Meter, Nanos, nanos, seconds};
+use crate::results::{Backlog, ErrorSeen, Note};
+use crate::usage::Usage;
+
+const TICK: Nanos = 20 * MS;
+const MAX_INTERVALS: Nanos = 120;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// For `--start-at`.
+    Waiting,
+    WarmingUp,
+    BuildingBacklog,
+    Measuring,
+    ReadingBack,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub phase: Phase,
+    /// Of the whole run, from 0 to 1.
+    pub share: f64,
+    /// Over the last interval of the timeline.
+    pub records_per_second: f64,
+}
+
+/// All that a run has measured, before any sums.
+pub(crate) struct Observed {
+    pub started_at_unix_ms: i64,
+    pub window: std::ops::Range<Nanos>,
+    pub interval: Nanos,
+    pub meters: Vec<Meter>,
+    pub tally: Tally,
+    pub errors: Vec<ErrorSeen>,
+    pub generator_cpu_seconds: f64,
+    pub broker_cpu_seconds: f64,
+    /// The brokers' CPU time so far, at the start of each interval and at the end.
+    pub broker_cpu_marks: Vec<f64>,
+    pub broker_memory_bytes: u64,
+    pub backlog: Option<Backlog>,
+    pub notes: Vec<Note>,
+}
+
+pub(crate) struct Conductor<'a> {
+    load: Load,
+    settings: &'a Settings,
+    own: Option<(&'a mut Cluster, u64)>,
+    brokers: Usage,
+    generator: Usage,
+    interval: Nanos,
+    marks: Vec<f64>,
+    /// At the last mark.
+    acknowledged: u64,
+    progress: Progress,
+    drain: Option<Drain>,
+    notes: Vec<Note>,
+}
+
+/// A backlog that is being read.
+struct Drain {
+    since: Nanos,
+    consumed_before: u64,
+    unread: u64,
+    result: Option<Backlog>,
+}
+
+/// The shortest round length that leaves the timeline few enough points.
+pub(crate) fn timeline_interval(settings: &Settings) -> Nanos {
+    // Where the rate is not set, a guess will do.
+    let bytes_per_second =
+        settings.rate.map_or(5e8, |rate| rate as f64 * settings.record_bytes as f64);
+    let building = settings.backlog_bytes as f64 / bytes_per_second;
+    let length = nanos(settings.warmup_seconds + building + settings.duration_seconds);
+    let least = length / MAX_INTERVALS;
+    let mut round = [100, 250, 500, 1000, 2000, 5000, 10_000, 30_000].map(|ms| ms * MS).into_iter();
+    round.find(|interval| *interval >= least).unwrap_or(least.next_multiple_of(60_000 * MS))
+}
+
+fn free_bytes(cluster: &Cluster) -> Result<u64> {
+    let space = nix::sys::statvfs::statvfs(cluster.dir()).context("cannot read the free space")?;
+    Ok(space.blocks_available() * space.fragment_size())
+}
+
+impl<'a> Conductor<'a> {
+    pub fn new(
+        load: Load,
+        settings: &'a Settings,
+        pids: &[i32],
+        own: Option<&'a mut Cluster>,
+    ) -> Result<Self> {
+        let reserve = own.as_deref().map(free_bytes).transpose()?.map(|free| free / 4);
+        Ok(Self {
+            load,
+            settings,
+            own: own.zip(reserve),
+            brokers: Usage::of(pids),
+            generator: Usage::of(&[std::process::id().cast_signed()]),
+            interval: timeline_interval(settings),
+            marks: Vec::new(),
+            acknowledged: 0,
+            progress: Progress { phase: Phase::Waiting, share: 0.0, records_per_second: 0.0 },
+            drain: None,
+            notes: Vec::new(),
+        })
+    }
+
+    pub fn conduct(mut self, show: &mut dyn FnMut(Progress)) -> Result<Observed> {
+        let settings = self.settings;
+        let (start, duration) = (nanos(settings.warmup_seconds), nanos(settings.duration_seconds));
+        if settings.backlog_bytes == 0 {
+            self.load.board().end_by(start + duration);
+        }
+        self.load.board().set_reading(settings.consumers > 0);
+        while self.load.board().until_origin() > HEAD_START {
+            self.tick(Nanos::MAX, show)?;
+        }
+        std::thread::sleep(self.load.board().until_origin());
+        self.progress.phase = Phase::WarmingUp;
+        while self.load.board().now() < start {
+            self.tick(start, show)?;
+        }
+        let before = [self.generator.cpu_seconds(), self.brokers.cpu_seconds()];
+        if settings.backlog_bytes > 0 {
+            self.build_backlog(show)?;
+            self.load.board().end_by(self.load.board().now() + duration);
+        }
+        self.progress.phase = Phase::Measuring;
+        while self.load.board().now() < self.load.board().end() {
+            self.tick(self.load.board().end(), show)?;
+        }
+        let after = [self.generator.cpu_seconds(), self.brokers.cpu_seconds()];
+        self.marks.push(after[1]);
+
+        self.progress.phase = Phase::ReadingBack;
+        while let counts = self.tick(Nanos::MAX, show)?
+            && !self.load.has_read_all(counts)
+        {
+            self.load
+                .board()
+                .set_reading(settings.consumers > 0 || self.load.has_written_all(counts));
+        }
+        if self.brokers.has_lost_one && self.own.is_none() {
+            let text = "A process named by --broker-pid has ended, and counts only until then.";
+            self.notes.push(Note::new("node_ended", text.into()));
+        }
+        let backlog =
+            self.drain.take().map(|drain| drain.result.unwrap_or_else(|| self.drained(&drain)));
+        let board = self.load.board();
+        let (started_at_unix_ms, end, errors) =
+            (board.origin_unix_ms(), board.end(), board.errors());
+        let (meters, tally) = self.load.finish()?;
+        Ok(Observed {
+            started_at_unix_ms,
+            window: start..end,
+            interval: self.interval,
+            meters,
+            tally,
+            errors,
+            generator_cpu_seconds: after[0] - before[0],
+            broker_cpu_seconds: after[1] - before[1],
+            broker_cpu_marks: self.marks,
+            broker_memory_bytes: self.brokers.peak_memory_bytes,
+            backlog,
+            notes: self.notes,
+        })
+    }
+
+    /// Records that the average subscription has yet to read.
+    fn unread(&self, counts: Counts) -> u64 {
+        counts.acknowledged.saturating_sub(counts.consumed / u64::from(self.settings.subscriptions))
+    }
+
+    fn build_backlog(&mut self, show: &mut dyn FnMut(Progress)) -> Result<()> {
+        self.progress.phase = Phase::BuildingBacklog;
+        self.load.board().set_reading(false);
+        let wanted = self.settings.backlog_bytes.div_ceil(self.settings.record_bytes as u64);
+        loop {
+            let counts = self.tick(Nanos::MAX, show)?;
+            let (unread, board) = (self.unread(counts), self.load.board());
+            self.progress.share = unread as f64 / wanted as f64;
+            if unread >= wanted {
+                board.set_reading(true);
+                let (since, consumed_before) = (board.now(), counts.consumed);
+                self.drain = Some(Drain { since, consumed_before, unread, result: None });
+                return Ok(());
+            }
+        }
+    }
+
+    fn drained(&self, drain: &Drain) -> Backlog {
+        let (board, size) = (self.load.board(), self.settings.record_bytes as u64);
+        let drain_seconds = seconds(board.now() - drain.since);
+        let read = (board.counts().consumed - drain.consumed_before) * size;
+        Backlog {
+            bytes: drain.unread * size,
+            drain_seconds,
+            mib_per_second: read as f64 / f64::from(1 << 20) / drain_seconds,
+            drained_under_load: board.now() < board.end(),
+        }
+    }
+
+    /// Does what is due, and then sleeps a little, but not past `until`.
+    fn tick(&mut self, until: Nanos, show: &mut dyn FnMut(Progress)) -> Result<Counts> {
+        let counts = self.load.poll()?;
+        self.watch_own_cluster()?;
+        let (now, end) = (self.load.board().now(), self.load.board().end());
+        let is_marking = !matches!(self.progress.phase, Phase::Waiting | Phase::ReadingBack);
+        while is_marking && self.marks.len() as u64 * self.interval <= now.min(end - 1) {
+            self.marks.push(self.brokers.cpu_seconds());
+            self.brokers.sample_memory();
+            let added = counts.acknowledged
+                - std::mem::replace(&mut self.acknowledged, counts.acknowledged);
+            self.progress.records_per_second = added as f64 / seconds(self.interval);
+        }
+        // Within a hundredth, since the newest records are always on their way.
+        if let Some(drain) = self.drain.as_ref().filter(|drain| drain.result.is_none())
+            && self.unread(counts) <= drain.unread / 100
+        {
+            self.drain = Some(Drain { result: Some(self.drained(drain)), ..*drain });
+        }
+        if end < Nanos::MAX {
+            self.progress.share = now as f64 / end as f64;
+        }
+        show(Progress { share: self.progress.share.min(1.0), ..self.progress });
+        let next_mark = if is_marking { self.marks.len() as u64 * self.interval } else { until };
+        let pause = until.min(next_mark).saturating_sub(self.load.board().now()).min(TICK);
+        std::thread::sleep(Duration::from_nanos(pause));
+        Ok(counts)
+    }
+
+    fn watch_own_cluster(&mut self) -> Result<()> {
+        let Some((cluster, reserve)) = &mut self.own else { return Ok(()) };
+        while let Some((id, cause)) = cluster.next_ending() {
+            ensure!(!cluster.pids().is_empty(), "node {id} has ended: {cause}");
+            self.notes
+                .push(Note::new("node_ended", format!("Node {id} ended during the run: {cause}.")));
+        }
+        let (board, free) = (self.load.board(), free_bytes(cluster)?);
+        if free >= *reserve || board.now() >= board.end() {
+            return Ok(());
+        }
+        let full = format!(
+            "has used three quarters of the free space in {}, which leaves {}",
+            cluster.dir().parent().unwrap_or(cluster.dir()).display(),
+            show_size(free)
+        );
+        if self.progress.phase != Phase::Measuring {
+            bail!("the run {full}. Choose a larger disk with --data-dir, or set a lower --rate");
+        }
+        board.end_by(board.now());
+        let text = format!("The run was cut short: it {full}. --data-dir chooses another disk.");
+        self.notes.push(Note::new("cut_short", text));
+        Ok(())
+    }
+}

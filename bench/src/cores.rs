@@ -1,0 +1,96 @@
+//! Shares this process's cores between the generator and the brokers.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cores {
+    pub generator: Vec<usize>,
+    /// Empty where the brokers are not known to be on this host.
+    pub brokers: Vec<usize>,
+}
+
+impl Cores {
+    /// For brokers that are yet to start. The generator gets `threads` cores, or half.
+    pub fn split(threads: Option<usize>) -> Result<Self> {
+        let all = usable(threads)?;
+        Ok(Self::split_at(&all, threads.unwrap_or(all.len() / 2).max(1)))
+    }
+
+    fn split_at(all: &[usize], threads: usize) -> Self {
+        let (brokers, generator) = all.split_at(all.len() - threads);
+        let brokers = if brokers.is_empty() { all } else { brokers };
+        Self { generator: generator.into(), brokers: brokers.into() }
+    }
+
+    /// For brokers that run already. The generator keeps off the cores of these, if it can.
+    pub fn beside(pids: &[i32], threads: Option<usize>) -> Result<Self> {
+        let mut brokers = Vec::new();
+        for &pid in pids {
+            let mask = sched_getaffinity(Pid::from_raw(pid))
+                .map_err(|_| anyhow!("--broker-pid {pid}: this host has no such process"))?;
+            brokers.extend((0..CpuSet::count()).filter(|cpu| mask.is_set(*cpu) == Ok(true)));
+        }
+        brokers.sort_unstable();
+        brokers.dedup();
+        let mut generator = usable(threads)?;
+        generator.sort_by_key(|cpu| brokers.contains(cpu));
+        let free = generator.iter().filter(|cpu| !brokers.contains(cpu)).count();
+        generator.truncate(threads.unwrap_or(if free > 0 { free } else { generator.len() }));
+        Ok(Self { generator, brokers })
+    }
+}
+
+/// The hardware threads of a core come together, so that a split seldom falls within one.
+fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
+    let mut cpus = penstock_net::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
+    ensure!(
+        threads.is_none_or(|threads| (1..=cpus.len()).contains(&threads)),
+        "--threads must be from 1 to {}, the cores that this process may use",
+        cpus.len()
+    );
+    cpus.sort_by_cached_key(|cpu| {
+        let read = |name| {
+            let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}");
+            std::fs::read_to_string(path).ok()?.trim().parse::<i64>().ok()
+        };
+        (read("physical_package_id"), read("core_id"))
+    });
+    Ok(cpus)
+}
+
+/// A node's share: whole runs of the cores, or one that it shares when there are fewer than nodes.
+pub(crate) fn share(cpus: &[usize], index: usize, nodes: usize) -> &[usize] {
+    let start = index * cpus.len() / nodes;
+    &cpus[start..((index + 1) * cpus.len() / nodes).max(start + 1)]
+}
+
+pub(crate) fn mask(cpus: &[usize]) -> Result<CpuSet> {
+    let mut mask = CpuSet::new();
+    cpus.iter().try_for_each(|cpu| mask.set(*cpu))?;
+    Ok(mask)
+}
+
+/// Keeps the calling thread, and those that it starts, on these cores.
+pub(crate) fn confine(cpus: &[usize]) -> Result<()> {
+    sched_setaffinity(Pid::from_raw(0), &mask(cpus)?)
+        .with_context(|| format!("cannot run on CPUs {cpus:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_shared_only_when_there_are_too_few() {
+        let split = |all, threads| {
+            let Cores { brokers, generator } = Cores::split_at(all, threads);
+            [brokers, generator]
+        };
+        assert_eq!(split(&[0, 4, 1, 5], 2), [[0, 4], [1, 5]]);
+        assert_eq!(split(&[3], 1), [[3], [3]]);
+        assert_eq!([0, 1].map(|node| share(&[0, 4, 1, 5], node, 2)), [[0, 4], [1, 5]]);
+        assert_eq!([0, 1, 2].map(|node| share(&[6, 7], node, 3)), [[6], [6], [7]]);
+    }
+}

@@ -1,0 +1,157 @@
+//! The drills: their settings, their faults and their lessons.
+
+use super::faults::{self, Script};
+use crate::{Acks, Settings};
+
+pub struct Drill {
+    pub name: &'static str,
+    pub about: &'static str,
+    pub(super) acts: &'static [Setup],
+    /// The settings that prevent the damage, and why.
+    pub(super) remedy: (&'static [(&'static str, &'static str)], &'static str),
+}
+
+pub(super) struct Setup {
+    copies: u16,
+    min_isr: u16,
+    acks: Acks,
+    idempotence: bool,
+    allows_unclean: bool,
+    pub faults: &'static [Script],
+}
+
+const SAFE: Setup = Setup {
+    copies: 3,
+    min_isr: 2,
+    acks: Acks::All,
+    idempotence: true,
+    allows_unclean: false,
+    faults: &[],
+};
+
+const ACKS: (&str, &str) = ("acks", "all");
+const IDEMPOTENCE: (&str, &str) = ("enable.idempotence", "true");
+const COPIES: (&str, &str) = ("replication.factor", "3");
+const MIN_ISR: (&str, &str) = ("min.insync.replicas", "2");
+const CLEAN: (&str, &str) = ("unclean.leader.election.enable", "false");
+
+pub static DRILLS: [Drill; 6] = [
+    Drill {
+        name: "acks-0",
+        about: "With acks=0, the leader hangs and restarts",
+        acts: &[Setup {
+            acks: Acks::None,
+            idempotence: false,
+            faults: &[faults::leader_restarts],
+            ..SAFE
+        }],
+        remedy: (
+            &[ACKS, IDEMPOTENCE],
+            "Under acks=0 a record counts as sent once the socket has it, so nobody is told which \
+             never arrived. A producer that awaits answers sends those again.",
+        ),
+    },
+    Drill {
+        name: "acks-1",
+        about: "With acks=1, the leader dies ahead of its followers",
+        acts: &[Setup {
+            acks: Acks::Leader,
+            idempotence: false,
+            faults: &[faults::leader_dies_ahead],
+            ..SAFE
+        }],
+        remedy: (
+            &[ACKS, MIN_ISR],
+            "Under acks=1 the leader answers before any follower has the record, and its successor \
+             never knows of it. Under acks=all the answer waits for every in-sync copy.",
+        ),
+    },
+    Drill {
+        name: "retries",
+        about: "With retries and no idempotence, a reply is lost",
+        acts: &[Setup { idempotence: false, faults: &[faults::reply_is_lost], ..SAFE }],
+        remedy: (
+            &[IDEMPOTENCE],
+            "The producer cannot tell a lost reply from a lost request, and sends the batch again. \
+             An idempotent one numbers its batches, so that the broker writes each once.",
+        ),
+    },
+    Drill {
+        name: "unclean-election",
+        about: "With unclean elections, a stale replica becomes the leader",
+        acts: &[Setup {
+            copies: 2,
+            min_isr: 1,
+            allows_unclean: true,
+            faults: &[faults::only_a_stale_replica_is_left],
+            ..SAFE
+        }],
+        remedy: (
+            &[CLEAN, COPIES, MIN_ISR],
+            "The stale replica's log became the truth, and the old leader gave up the rest. Without \
+             unclean elections the partition waits for a complete copy, and with a minimum of two \
+             there is always more than one.",
+        ),
+    },
+    Drill {
+        name: "min-isr",
+        about: "With a minimum ISR of two, the follower drops out and then the leader",
+        acts: &[
+            Setup { copies: 2, faults: &[faults::both_copies_drop_out], ..SAFE },
+            Setup { faults: &[faults::follower_then_leader_drop_out], ..SAFE },
+        ],
+        remedy: (
+            &[COPIES, MIN_ISR],
+            "With as many copies as the minimum, the first fault stops writes until that node is \
+             back. One copy more lets any one node be down at a time.",
+        ),
+    },
+    Drill {
+        name: "safe",
+        about: "With the safe settings, all of those faults",
+        acts: &[Setup {
+            faults: &[
+                faults::leader_restarts,
+                faults::leader_dies_ahead,
+                faults::reply_is_lost,
+                faults::only_a_stale_replica_is_left,
+                faults::follower_then_leader_drop_out,
+            ],
+            ..SAFE
+        }],
+        remedy: (
+            &[COPIES, MIN_ISR, ACKS, IDEMPOTENCE, CLEAN],
+            "Together these turn a fault into a pause: the producer keeps each record until two \
+             copies have it, and the broker writes it once.",
+        ),
+    },
+];
+
+impl Setup {
+    pub fn settings(&self) -> Settings {
+        let config =
+            [(MIN_ISR.0, self.min_isr.to_string()), (CLEAN.0, self.allows_unclean.to_string())];
+        Settings {
+            rate: Some(1000),
+            warmup_seconds: 0.0,
+            partitions: 1,
+            copies: Some(self.copies),
+            topic_config: config.map(|(key, value)| (key.into(), value)).into(),
+            consumers: 0,
+            acks: self.acks,
+            idempotence: self.idempotence,
+            record_bytes: 100,
+            linger_ms: 5.0,
+            ..Settings::default()
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { copies, min_isr, acks, idempotence, allows_unclean, .. } = self;
+        let unclean = if *allows_unclean { format!(", {}=true", CLEAN.0) } else { String::new() };
+        format!(
+            "{copies} copies, {}={min_isr}, acks={acks}, {}={idempotence}{unclean}",
+            MIN_ISR.0, IDEMPOTENCE.0
+        )
+    }
+}

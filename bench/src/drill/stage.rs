@@ -1,0 +1,75 @@
+//! The drills' cluster: three brokers behind proxies, and a controller that no fault touches.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use penstock_admin::{Client, Error, Partition, TopicPartition};
+use penstock_core::settings::Endpoint;
+
+use super::proxy::Proxy;
+use crate::cluster::{Cluster, free_addresses, properties};
+
+pub(super) const BROKERS: usize = 3;
+/// A broker is then fenced only when it dies, so a slow machine cannot change a drill's course.
+const NEVER_MS: &str = "600000";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Stage {
+    pub cluster: Cluster,
+    /// One for each broker.
+    pub proxies: Vec<Proxy>,
+}
+
+impl Stage {
+    pub fn start(dir: &Path) -> Result<Self> {
+        let mut addresses = free_addresses(2 * BROKERS + 1)?;
+        let controller = addresses.remove(0);
+        let common = properties([
+            ("controller.quorum.voters", &format!("{}@{controller}", BROKERS + 1)),
+            (
+                "listener.security.protocol.map",
+                "CLIENT:PLAINTEXT,PEER:PLAINTEXT,CONTROLLER:PLAINTEXT",
+            ),
+            ("inter.broker.listener.name", "PEER"),
+            ("num.shards", "1"),
+            ("broker.session.timeout.ms", NEVER_MS),
+            ("replica.lag.time.max.ms", NEVER_MS),
+            ("replica.fetch.backoff.ms", "100"),
+            ("auto.leader.rebalance.enable", "false"),
+        ]);
+        let mut stage = Self { cluster: Cluster::empty(dir)?, proxies: Vec::new() };
+        for [clients, peers] in addresses.as_chunks().0 {
+            let proxy = Proxy::to(clients.clone())?;
+            let own = properties([
+                ("process.roles", "broker"),
+                ("listeners", &format!("CLIENT://{clients},PEER://{peers}")),
+                ("advertised.listeners", &format!("CLIENT://{},PEER://{peers}", proxy.address)),
+            ]);
+            stage.cluster.add([common.clone(), own].concat(), None);
+            stage.proxies.push(proxy);
+        }
+        let listener = format!("CONTROLLER://{controller}");
+        let own = properties([("process.roles", "controller"), ("listeners", &listener)]);
+        stage.cluster.add([common, own].concat(), None);
+        stage.cluster.start(&[BROKERS + 1])?;
+        stage.cluster.start(&Vec::from_iter(1..=BROKERS))?;
+        Ok(stage)
+    }
+
+    /// Once every broker has joined.
+    pub fn client(&self) -> Result<Client> {
+        let bootstrap: Vec<Endpoint> = self.proxies.iter().map(|it| it.address.clone()).collect();
+        let mut client = Client::connect(&bootstrap, TIMEOUT)?;
+        crate::topics::await_brokers(&mut client, BROKERS)?;
+        Ok(client)
+    }
+
+    /// A partition as one broker sees it.
+    pub fn view(&self, broker: usize, partition: &TopicPartition) -> Result<Partition> {
+        let address = std::slice::from_ref(&self.proxies[broker - 1].address);
+        let metadata = Client::connect(address, TIMEOUT)?.metadata(Some(&[&partition.topic]))?;
+        let found = metadata.partition(partition).cloned();
+        Ok(found.ok_or_else(|| Error::NoSuchTopic(partition.topic.clone()))?)
+    }
+}

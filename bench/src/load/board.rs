@@ -1,0 +1,110 @@
+//! What the generator's threads share with the one that conducts them. Only errors take a lock.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use super::{Nanos, seconds};
+use crate::results::ErrorSeen;
+
+pub(crate) struct Board {
+    origin: Instant,
+    origin_wall: Duration,
+    /// Nothing that is due from then on is written.
+    end: AtomicU64,
+    is_reading: AtomicBool,
+    is_cancelled: AtomicBool,
+    errors: Mutex<Vec<ErrorSeen>>,
+    threads: Vec<Counters>,
+}
+
+/// One thread's, on cache lines of their own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counters([AtomicU64; 4]);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts {
+    pub made: u64,
+    pub acknowledged: u64,
+    pub consumed: u64,
+    /// Producers and consumers that have nothing left to do.
+    pub finished: u64,
+}
+
+impl Board {
+    /// Time counts from `delay` ahead.
+    pub(super) fn new(delay: Duration, threads: usize) -> Self {
+        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self {
+            origin: Instant::now() + delay,
+            origin_wall: wall + delay,
+            end: Nanos::MAX.into(),
+            is_reading: false.into(),
+            is_cancelled: false.into(),
+            errors: Mutex::default(),
+            threads: (0..threads).map(|_| Counters::default()).collect(),
+        }
+    }
+
+    /// Zero until the origin.
+    pub fn now(&self) -> Nanos {
+        self.origin.elapsed().as_nanos() as Nanos
+    }
+
+    pub fn until_origin(&self) -> Duration {
+        self.origin.saturating_duration_since(Instant::now())
+    }
+
+    pub fn origin_unix_ms(&self) -> i64 {
+        self.origin_wall.as_millis() as i64
+    }
+
+    pub fn end(&self) -> Nanos {
+        self.end.load(Relaxed)
+    }
+
+    /// The end only ever comes nearer.
+    pub fn end_by(&self, end: Nanos) {
+        self.end.fetch_min(end, Relaxed);
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.is_reading.load(Relaxed)
+    }
+
+    pub fn set_reading(&self, is_reading: bool) {
+        self.is_reading.store(is_reading, Relaxed);
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
+    }
+
+    pub(super) fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
+    }
+
+    pub(super) fn note_error(&self, name: &str) {
+        let now = seconds(self.now());
+        let error =
+            ErrorSeen { name: name.into(), count: 1, first_seconds: now, last_seconds: now };
+        error.add_to(&mut self.errors.lock().expect("no holder panics"));
+    }
+
+    /// In the order first seen.
+    pub fn errors(&self) -> Vec<ErrorSeen> {
+        self.errors.lock().expect("no holder panics").clone()
+    }
+
+    pub(super) fn publish(&self, thread: usize, counts: Counts) {
+        let values = [counts.made, counts.acknowledged, counts.consumed, counts.finished];
+        self.threads[thread].0.iter().zip(values).for_each(|(to, value)| to.store(value, Relaxed));
+    }
+
+    pub fn counts(&self) -> Counts {
+        let sum = |index: usize| self.threads.iter().map(|one| one.0[index].load(Relaxed)).sum();
+        Counts { made: sum(0), acknowledged: sum(1), consumed: sum(2), finished: sum(3) }
+    }
+}

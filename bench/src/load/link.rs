@@ -1,0 +1,195 @@
+//! A client's requests to one broker, over a socket that is opened again whenever it fails. Each
+//! request comes back once, in order, as an answer or a failure.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+
+use anyhow::{Context, Result};
+use bytes::{Buf, BufMut, Bytes};
+use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+
+use super::routes::Routes;
+use super::socket::Socket;
+use super::worker::Turn;
+use super::{BACKOFF, MS, Nanos};
+
+pub(super) struct Link<T> {
+    node: i32,
+    state: State,
+    pending: VecDeque<Pending<T>>,
+    last_id: i32,
+}
+
+enum State {
+    Closed { until: Nanos },
+    Opening(Receiver<Result<Socket>>),
+    Open(Socket),
+}
+
+struct Pending<T> {
+    token: T,
+    id: i32,
+    version: i16,
+    deadline: Nanos,
+    /// For a request that gets no answer: where it ends in the socket's output.
+    done_at_byte: Option<u64>,
+}
+
+pub(super) enum Outcome<R> {
+    Answered(R),
+    /// The socket has taken a request that gets no answer.
+    Written,
+    Failed,
+}
+
+impl<T> Link<T> {
+    pub fn closed(node: i32) -> Self {
+        Self { node, state: State::Closed { until: 0 }, pending: VecDeque::new(), last_id: 0 }
+    }
+
+    /// Blocks, so that a run starts with its connections made.
+    pub fn open(node: i32, routes: &Routes) -> Result<Self> {
+        let address = routes.address(node).with_context(|| format!("broker {node} is down"))?;
+        let socket = Socket::open(address)
+            .with_context(|| format!("cannot reach broker {node} where it advertises itself"))?;
+        Ok(Self { state: State::Open(socket), ..Self::closed(node) })
+    }
+
+    pub fn node(&self) -> i32 {
+        self.node
+    }
+
+    pub fn socket(&self) -> Option<&Socket> {
+        if let State::Open(socket) = &self.state { Some(socket) } else { None }
+    }
+
+    pub fn socket_mut(&mut self) -> Option<&mut Socket> {
+        if let State::Open(socket) = &mut self.state { Some(socket) } else { None }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// Takes the next step towards an open socket. Opening blocks, so it has a thread of its own.
+    pub fn reopen(&mut self, turn: &mut Turn) {
+        match &self.state {
+            State::Open(_) => {}
+            State::Closed { until } if turn.now < *until => turn.wake_by(*until),
+            State::Closed { .. } => {
+                let Some(address) = turn.routes.address(self.node).cloned() else {
+                    return self.close(None, turn);
+                };
+                let (opened, opening) = mpsc::channel();
+                // A thread that cannot start drops its sender, which counts as a failure below.
+                let _ =
+                    std::thread::Builder::new().spawn(move || opened.send(Socket::open(&address)));
+                self.state = State::Opening(opening);
+                turn.wake_by(turn.now + MS);
+            }
+            State::Opening(opening) => match opening.try_recv() {
+                Ok(Ok(socket)) => self.state = State::Open(socket),
+                Err(TryRecvError::Empty) => turn.wake_by(turn.now + MS),
+                _ => self.close(Some("BrokerUnreachable"), turn),
+            },
+        }
+    }
+
+    fn close(&mut self, error: Option<&str>, turn: &mut Turn) {
+        self.state = State::Closed { until: turn.now + BACKOFF };
+        error.into_iter().for_each(|name| turn.shared.board.note_error(name));
+        turn.shared.router.doubt();
+        // Its requests are yet to be handed back.
+        turn.wake_by(turn.now);
+    }
+
+    /// The socket must be open.
+    pub fn send<R: Request>(
+        &mut self,
+        version: i16,
+        body: Vec<Bytes>,
+        is_answered: bool,
+        token: T,
+        turn: &mut Turn,
+    ) {
+        self.last_id = self.last_id.wrapping_add(1);
+        let header = RequestHeader::default()
+            .with_request_api_key(R::KEY)
+            .with_request_api_version(version)
+            .with_correlation_id(self.last_id)
+            .with_client_id(Some(StrBytes::from_static_str("penstock-bench")));
+        let mut front = Vec::with_capacity(32);
+        front.put_i32(0);
+        header.encode(&mut front, R::header_version(version)).expect("a header encodes");
+        let size = front.len() - 4 + body.iter().map(Bytes::len).sum::<usize>();
+        (&mut front[..]).put_i32(size as i32);
+
+        let socket = self.socket_mut().expect("the caller has seen it open");
+        [front.into()].into_iter().chain(body).for_each(|piece| socket.queue(piece));
+        let done_at_byte = (!is_answered).then_some(socket.queued_bytes);
+        let deadline = turn.now + turn.shared.request_timeout;
+        self.pending.push_back(Pending {
+            token,
+            id: self.last_id,
+            version,
+            deadline,
+            done_at_byte,
+        });
+    }
+
+    pub fn flush(&mut self, turn: &mut Turn) {
+        let Some(socket) = self.socket_mut() else { return };
+        if socket.flush().is_err() {
+            self.close(Some("Disconnected"), turn);
+        } else if self.oldest_is_written() {
+            turn.wake_by(turn.now);
+        }
+    }
+
+    fn oldest_is_written(&self) -> bool {
+        let end = self.pending.front().and_then(|oldest| oldest.done_at_byte);
+        end.zip(self.socket()).is_some_and(|(end, socket)| socket.written_bytes >= end)
+    }
+
+    /// The oldest request, if its outcome is known. It brings the turn's time up to date.
+    pub fn next<R: Request>(&mut self, turn: &mut Turn) -> Option<(T, Outcome<R::Response>)> {
+        let outcome = if self.oldest_is_written() {
+            Outcome::Written
+        } else {
+            match self.answer::<R>(turn.now) {
+                Ok(Some(response)) => Outcome::Answered(response),
+                Ok(None) if self.socket().is_some() => return None,
+                Ok(None) => Outcome::Failed,
+                Err(name) => {
+                    self.close(Some(name), turn);
+                    Outcome::Failed
+                }
+            }
+        };
+        turn.now = turn.shared.board.now();
+        Some((self.pending.pop_front()?.token, outcome))
+    }
+
+    fn answer<R: Request>(&mut self, now: Nanos) -> Result<Option<R::Response>, &'static str> {
+        const GARBLED: &str = "GarbledResponse";
+        let Some(socket) = self.socket_mut() else { return Ok(None) };
+        let frame = socket.next_frame().map_err(|error| match error.kind() {
+            ErrorKind::InvalidData => GARBLED,
+            _ => "Disconnected",
+        })?;
+        let (mut frame, oldest) = match (frame, self.pending.front()) {
+            (Some(frame), Some(oldest)) => (frame, oldest),
+            (Some(_), None) => return Err(GARBLED),
+            (None, Some(oldest)) if oldest.deadline <= now => return Err("RequestTimedOut"),
+            (None, _) => return Ok(None),
+        };
+        if frame.clone().try_get_i32() != Ok(oldest.id) {
+            return Err(GARBLED);
+        }
+        ResponseHeader::decode(&mut frame, R::Response::header_version(oldest.version))
+            .and_then(|_| R::Response::decode(&mut frame, oldest.version).map(Some))
+            .map_err(|_| GARBLED)
+    }
+}

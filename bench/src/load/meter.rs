@@ -1,0 +1,184 @@
+//! One thread's measurements. A latency belongs to the time when its record was due, and a count
+//! to the time when the record arrived.
+
+use std::ops::Range;
+
+use hdrhistogram::Histogram;
+
+use super::Nanos;
+
+const DIGITS: u8 = 3;
+/// There are hundreds of these, and a digit less makes each an eighth of the size.
+const INTERVAL_DIGITS: u8 = 2;
+
+pub(crate) struct Meter {
+    /// The measured time: after the warm-up, and before the end.
+    pub window: Range<Nanos>,
+    pub produced: Series,
+    pub consumed: Series,
+    /// Of acknowledged batches, after compression.
+    pub stored_bytes: u64,
+    /// Due, and given up on before they were made.
+    pub unsent: u64,
+    /// How much of the window the thread spent waiting.
+    pub idle: Nanos,
+    /// How late the thread came to its producers, each delay counted once for every microsecond.
+    pub lateness: Histogram<u64>,
+    /// The longest time without an acknowledgement.
+    pub longest_pause: Nanos,
+    last_acknowledged: Option<Nanos>,
+}
+
+pub(crate) struct Series {
+    interval: Nanos,
+    pub total: u64,
+    pub in_window: u64,
+    /// In microseconds.
+    pub latency: Histogram<u64>,
+    pub intervals: Vec<Interval>,
+}
+
+pub(crate) struct Interval {
+    pub records: u64,
+    pub latency: Histogram<u64>,
+}
+
+/// Adds a record to a list of times and of how many records were due at each.
+#[inline]
+pub(super) fn add_due(dues: &mut Vec<(Nanos, u32)>, due: Nanos) {
+    match dues.last_mut() {
+        Some((last, count)) if *last == due => *count += 1,
+        _ => dues.push((due, 1)),
+    }
+}
+
+fn histogram(digits: u8) -> Histogram<u64> {
+    Histogram::new(digits).expect("up to five digits are allowed")
+}
+
+impl Meter {
+    pub fn new(warmup: Nanos, interval: Nanos) -> Self {
+        let series = || Series {
+            interval,
+            total: 0,
+            in_window: 0,
+            latency: histogram(DIGITS),
+            intervals: Vec::new(),
+        };
+        Self {
+            window: warmup..Nanos::MAX,
+            produced: series(),
+            consumed: series(),
+            stored_bytes: 0,
+            unsent: 0,
+            idle: 0,
+            lateness: histogram(INTERVAL_DIGITS),
+            longest_pause: 0,
+            last_acknowledged: None,
+        }
+    }
+
+    pub(super) fn acknowledged(&mut self, now: Nanos, dues: &[(Nanos, u32)], bytes: usize) {
+        self.produced.arrived(&self.window, now, dues);
+        self.stored_bytes += bytes as u64;
+        let pause = now - self.last_acknowledged.replace(now).unwrap_or(now);
+        self.longest_pause = self.longest_pause.max(pause);
+    }
+
+    pub(super) fn read(&mut self, now: Nanos, dues: &[(Nanos, u32)]) {
+        self.consumed.arrived(&self.window, now, dues);
+    }
+
+    /// Records that were never sent have waited at least this long, and must not go uncounted.
+    pub(super) fn gave_up(&mut self, now: Nanos, due: Nanos, count: u64, subscriptions: u64) {
+        self.unsent += count;
+        self.produced.waited(&self.window, now, due, count);
+        self.consumed.waited(&self.window, now, due, count * subscriptions);
+    }
+
+    fn within_window(&self, span: Range<Nanos>) -> Nanos {
+        span.end.min(self.window.end).saturating_sub(span.start.max(self.window.start))
+    }
+
+    pub(super) fn idled(&mut self, span: Range<Nanos>) {
+        self.idle += self.within_window(span);
+    }
+
+    pub(super) fn was_late(&mut self, span: Range<Nanos>) {
+        let late_us = self.within_window(span) / 1000;
+        self.lateness.record_n(late_us, late_us).expect("the histogram grows");
+    }
+}
+
+impl Series {
+    fn interval_at(&mut self, time: Nanos) -> &mut Interval {
+        self.interval_number((time / self.interval) as usize)
+    }
+
+    fn interval_number(&mut self, index: usize) -> &mut Interval {
+        while self.intervals.len() <= index {
+            self.intervals.push(Interval { records: 0, latency: histogram(INTERVAL_DIGITS) });
+        }
+        &mut self.intervals[index]
+    }
+
+    fn arrived(&mut self, window: &Range<Nanos>, now: Nanos, dues: &[(Nanos, u32)]) {
+        let mut records = 0;
+        for &(due, count) in dues {
+            self.waited(window, now, due, count.into());
+            records += u64::from(count);
+        }
+        self.total += records;
+        if now < window.end {
+            self.interval_at(now).records += records;
+            self.in_window += if now >= window.start { records } else { 0 };
+        }
+    }
+
+    #[inline]
+    fn waited(&mut self, window: &Range<Nanos>, now: Nanos, due: Nanos, count: u64) {
+        if due >= window.end || due > now {
+            return;
+        }
+        let latency_us = (now - due) / 1000;
+        self.interval_at(due).latency.record_n(latency_us, count).expect("the histogram grows");
+        if due >= window.start {
+            self.latency.record_n(latency_us, count).expect("the histogram grows");
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.total += other.total;
+        self.in_window += other.in_window;
+        self.latency.add(&other.latency).expect("the histogram grows");
+        for (index, more) in other.intervals.iter().enumerate() {
+            let sum = self.interval_number(index);
+            sum.records += more.records;
+            sum.latency.add(&more.latency).expect("the histogram grows");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Nanos = 1_000_000;
+
+    #[test]
+    fn a_stall_counts_against_every_record_that_came_due_in_it() {
+        let mut meter = Meter::new(1000 * MS, 500 * MS);
+        meter.window.end = 11_000 * MS;
+        for due in (0..12_000).map(|ms| ms * MS) {
+            let is_stalled = (5000 * MS..6000 * MS).contains(&due);
+            meter.acknowledged(if is_stalled { 6000 * MS } else { due }, &[(due, 1)], 0);
+        }
+        let latency = &meter.produced.latency;
+        assert_eq!((latency.len(), meter.produced.in_window), (10_000, 10_000));
+        let at = |quantile| latency.value_at_quantile(quantile) / 10_000 * 10;
+        assert_eq!([at(0.5), at(0.95), at(0.99), at(1.0)], [0, 500, 900, 1000]);
+        assert_eq!(meter.longest_pause, 1001 * MS);
+        let counts = meter.produced.intervals[9..14].iter().map(|interval| interval.records);
+        assert_eq!(counts.collect::<Vec<_>>(), [500, 0, 0, 1500, 500]);
+    }
+}

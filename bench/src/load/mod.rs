@@ -1,0 +1,247 @@
+//! The load generator: a pinned thread for each core, which shares no client and takes no lock.
+
+mod batch;
+mod board;
+mod consumer;
+mod link;
+mod meter;
+mod produce_request;
+mod producer;
+mod record;
+mod routes;
+mod socket;
+mod source;
+mod stream;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::InitProducerIdRequest;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use penstock_admin::{Client, Error};
+
+use crate::Settings;
+use crate::check::Tally;
+use batch::Identity;
+pub(crate) use board::{Board, Counts};
+use consumer::Consumer;
+pub(crate) use meter::{Meter, Series};
+use producer::Producer;
+use record::Payloads;
+pub(crate) use record::STAMP_BYTES;
+use routes::Router;
+use worker::Worker;
+
+/// Since the start of the run, where it is not a length of time.
+pub(crate) type Nanos = u64;
+
+pub(crate) const MS: Nanos = 1_000_000;
+/// Before a failed request or connection is tried again.
+const BACKOFF: Nanos = 50 * MS;
+/// Of Produce and Fetch. Later ones name topics by id.
+const NEWEST_VERSION: i16 = 12;
+/// Long enough for the threads to start.
+pub(crate) const HEAD_START: Duration = Duration::from_millis(20);
+/// The least that a cluster may take to show any progress, once the writing should have ended.
+const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) fn nanos(seconds: f64) -> Nanos {
+    (seconds * 1e9).round() as Nanos
+}
+
+pub(crate) fn seconds(nanos: Nanos) -> f64 {
+    nanos as f64 / 1e9
+}
+
+struct Shared {
+    settings: Settings,
+    topics: Vec<String>,
+    payloads: Payloads,
+    router: Router,
+    board: Board,
+    origin_unix_ms: i64,
+    request_timeout: Nanos,
+}
+
+/// A generator at work. It writes until its board's end, and reads while its board says so.
+pub(crate) struct Load {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<Result<Worker>>>,
+    producers: u64,
+    clients: u64,
+    /// The counts when they last changed, and when that was.
+    progress: (Counts, Nanos),
+}
+
+pub(crate) struct Launch<'a> {
+    pub settings: &'a Settings,
+    pub topics: &'a [String],
+    pub cpus: &'a [usize],
+    /// Of the timeline.
+    pub interval: Nanos,
+    pub start_at: Option<SystemTime>,
+}
+
+impl Load {
+    pub fn start(client: &mut Client, launch: Launch) -> Result<Self> {
+        let Launch { settings, topics, cpus, interval, start_at } = launch;
+        let producers = topics.len() * usize::from(settings.producers);
+        let readers = usize::from(settings.subscriptions) * settings.readers() as usize;
+        let clients = producers + topics.len() * readers;
+        let cpus = &cpus[..cpus.len().min(clients)];
+        // Where the limit stays too low, the connection that meets it says so.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        let mut shared = Shared {
+            settings: settings.clone(),
+            topics: topics.into(),
+            payloads: Payloads::new(settings)?,
+            router: Router::start(client, topics, settings.partitions)?,
+            board: Board::new(Duration::ZERO, 0),
+            origin_unix_ms: 0,
+            request_timeout: nanos(settings.request_timeout_ms / 1e3),
+        };
+        let meter = || Meter::new(nanos(settings.warmup_seconds), interval);
+        let workers = cpus.iter().map(|_| Worker::new(meter(), shared.router.routes()));
+        let mut workers: Vec<_> = workers.collect();
+        deal_clients(&mut workers, client, &shared)?;
+        workers.iter_mut().try_for_each(Worker::connect)?;
+
+        let delay = start_at.map_or(Ok(HEAD_START), |time| time.duration_since(SystemTime::now()));
+        let delay = delay.map_err(|late| {
+            anyhow!("--start-at was {:.1?} ago when the topics were ready", late.duration())
+        })?;
+        shared.board = Board::new(delay, workers.len());
+        shared.origin_unix_ms = shared.board.origin_unix_ms();
+        let (shared, progress) = (Arc::new(shared), Default::default());
+        let (producers, clients) = (producers as u64, clients as u64);
+        let mut load = Self { shared, threads: Vec::new(), producers, clients, progress };
+        for (index, (worker, &cpu)) in workers.into_iter().zip(cpus).enumerate() {
+            let shared = load.shared.clone();
+            let thread = std::thread::Builder::new().name(format!("load-{index}"));
+            let thread = thread.spawn(move || worker.run(index, cpu, &shared));
+            load.threads.push(thread.context("cannot start a thread")?);
+        }
+        Ok(load)
+    }
+
+    pub fn board(&self) -> &Board {
+        &self.shared.board
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads.len()
+    }
+
+    /// Fails if the run is interrupted, a thread has failed, or the cluster leaves it unfinished.
+    pub fn poll(&mut self) -> Result<Counts> {
+        crate::interrupt::check()?;
+        if let Some(ended) = self.threads.iter().position(JoinHandle::is_finished) {
+            join(self.threads.remove(ended))?;
+        }
+        let board = &self.shared.board;
+        let (counts, now) = (board.counts(), board.now());
+        if counts != self.progress.0 {
+            self.progress = (counts, now);
+        }
+        let settings = &self.shared.settings;
+        let patience = LEAST_PATIENCE.max(settings.request_timeout() * 2)
+            + Duration::from_secs_f64(settings.linger_ms / 1e3);
+        // A backlog has no end until it is built.
+        let since = match board.end() {
+            Nanos::MAX if counts.made > counts.acknowledged => self.progress.1,
+            end => end.max(self.progress.1),
+        };
+        if Duration::from_nanos(now.saturating_sub(since)) > patience {
+            let errors: Vec<_> = board.errors().into_iter().map(|error| error.name).collect();
+            bail!(
+                "the cluster has taken and given nothing for {patience:.0?}, so the run cannot be \
+                 checked. Errors seen: {}",
+                if errors.is_empty() { "none".into() } else { errors.join(", ") }
+            );
+        }
+        Ok(counts)
+    }
+
+    /// No consumer can finish before its topic's producers have.
+    pub fn has_written_all(&self, counts: Counts) -> bool {
+        counts.finished >= self.producers
+    }
+
+    pub fn has_read_all(&self, counts: Counts) -> bool {
+        counts.finished == self.clients
+    }
+
+    /// Each thread's measurements, and the verdict of the check.
+    pub fn finish(mut self) -> Result<(Vec<Meter>, Tally)> {
+        self.shared.board.cancel();
+        let mut workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
+        let producers = workers.iter_mut().flat_map(|worker| worker.producers.drain(..));
+        let written: BTreeMap<_, _> =
+            producers.map(|it| ((it.topic, it.id), it.into_written())).collect();
+        let mut tally = Tally::default();
+        written.values().flatten().for_each(|written| tally += written.tally());
+        for consumer in workers.iter().flat_map(|worker| &worker.consumers) {
+            tally.corrupt += consumer.corrupt;
+            for cursor in &consumer.cursors {
+                for ((seen, _), id) in cursor.seen.iter().zip(0..=u16::MAX) {
+                    tally += seen.damage(&written[&(consumer.topic, id)][cursor.partition]);
+                }
+            }
+        }
+        Ok((workers.into_iter().map(|worker| worker.meter).collect(), tally))
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.shared.board.cancel();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+fn join(thread: JoinHandle<Result<Worker>>) -> Result<Worker> {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Producers first, so that they share a thread with consumers only when threads are few.
+fn deal_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) -> Result<()> {
+    let settings = &shared.settings;
+    let mut turns = (0..workers.len()).cycle();
+    for topic in 0..shared.topics.len() {
+        for (id, at) in (0..settings.producers).zip(&mut turns) {
+            crate::interrupt::check()?;
+            let identity = settings.idempotence.then(|| identity(client)).transpose()?;
+            workers[at].producers.push(Producer::new(topic, id, identity, shared));
+        }
+    }
+    for topic in 0..shared.topics.len() {
+        let places = (0..settings.subscriptions).flat_map(|_| 0..settings.readers() as usize);
+        for (place, at) in places.zip(&mut turns) {
+            workers[at].consumers.push(Consumer::new(topic, place, shared));
+        }
+    }
+    Ok(())
+}
+
+fn identity(client: &mut Client) -> Result<Identity> {
+    let request = InitProducerIdRequest::default().with_transactional_id(None);
+    let brokers = client.metadata(Some(&[]))?.brokers;
+    ensure!(!brokers.is_empty(), "the cluster has no live broker");
+    let mut attempts = 0;
+    let identity = client.retry(|client| {
+        attempts += 1;
+        let response = client.call(brokers[attempts % brokers.len()].id, &request)?;
+        if let Some(code) = ResponseError::try_from_code(response.error_code) {
+            return Err(Error::Refused { code, message: format!("the broker answers {code}") });
+        }
+        let (producer_id, epoch) = (response.producer_id.0, response.producer_epoch);
+        Ok(Identity { producer_id, epoch, first_number: 0 })
+    });
+    identity.context("cannot get a producer id; --idempotence false needs none")
+}

@@ -1,0 +1,106 @@
+//! Adds up the threads' measurements into a run's results.
+
+use super::latency::{Encoded, ms_at};
+use super::{
+    BrokerCost, ClusterFacts, FORMAT_VERSION, GeneratorCost, Histograms, MIB, Point, PointLatency,
+    Run, notes, rounded,
+};
+use crate::conductor::Observed;
+use crate::load::{Meter, Series, seconds};
+use crate::{Host, Settings};
+
+pub(crate) fn assemble(
+    settings: Settings,
+    cluster: ClusterFacts,
+    generator_cpus: Vec<usize>,
+    observed: Observed,
+) -> Run {
+    let mut sum = Meter::new(observed.window.start, observed.interval);
+    for meter in &observed.meters {
+        sum.produced.add(&meter.produced);
+        sum.consumed.add(&meter.consumed);
+        sum.stored_bytes += meter.stored_bytes;
+        sum.unsent += meter.unsent;
+    }
+    let (is_consuming, has_pids) = (settings.consumers > 0, !cluster.pids.is_empty());
+    let measured_seconds = seconds(observed.window.end - observed.window.start);
+    let rate = |series: &Series| rounded(series.in_window as f64 / measured_seconds);
+    let histograms = Histograms {
+        produce_us: Encoded(sum.produced.latency.clone()),
+        end_to_end_us: is_consuming.then(|| Encoded(sum.consumed.latency.clone())),
+    };
+    let mut run = Run {
+        format_version: FORMAT_VERSION,
+        started_at_unix_ms: observed.started_at_unix_ms,
+        settings,
+        host: Host::this(),
+        cluster,
+        measured_seconds,
+        records_per_second: rate(&sum.produced),
+        mib_per_second: 0.0,
+        consumed_records_per_second: rate(&sum.consumed),
+        consumed_mib_per_second: 0.0,
+        produce_latency_ms: histograms.produce_us.latency(),
+        end_to_end_latency_ms: histograms.end_to_end_us.as_ref().map(Encoded::latency),
+        tally: observed.tally,
+        unsent: sum.unsent,
+        broker: has_pids.then(|| BrokerCost {
+            cpu_seconds: rounded(observed.broker_cpu_seconds),
+            cpu_seconds_per_gib: None,
+            peak_memory_mib: rounded(observed.broker_memory_bytes as f64 / MIB),
+        }),
+        generator: generator_cost(generator_cpus, &observed),
+        backlog: observed.backlog,
+        search: None,
+        timeline: timeline(&sum, &observed, is_consuming, has_pids),
+        histograms,
+        errors: observed.errors,
+        notes: observed.notes,
+    };
+    run.derive();
+    notes::add(&mut run, sum.stored_bytes);
+    run
+}
+
+fn generator_cost(cpus: Vec<usize>, observed: &Observed) -> GeneratorCost {
+    let length = observed.window.end - observed.window.start;
+    let least_idle = observed.meters.iter().map(|meter| meter.idle).min().unwrap_or(0);
+    let lateness = observed.meters.iter().map(|meter| {
+        // The histogram holds only the time spent late, and the rest of the window counts as none.
+        let late_share = meter.lateness.len() as f64 * 1e3 / length as f64;
+        if late_share > 0.01 { ms_at(&meter.lateness, 1.0 - 0.01 / late_share) } else { 0.0 }
+    });
+    GeneratorCost {
+        processes: 1,
+        cpus,
+        cpu_seconds: rounded(observed.generator_cpu_seconds),
+        cpu_seconds_per_gib: None,
+        busy_share: rounded(1.0 - least_idle as f64 / length as f64),
+        lateness_p99_ms: lateness.fold(0.0, f64::max),
+        was_limit: false,
+    }
+}
+
+fn timeline(sum: &Meter, observed: &Observed, is_consuming: bool, has_pids: bool) -> Vec<Point> {
+    let starts = (0..observed.window.end).step_by(observed.interval as usize).enumerate();
+    let points = starts.filter_map(|(index, start)| {
+        let length = observed.interval.min(observed.window.end - start);
+        let rate = |series: &Series| {
+            let records = series.intervals.get(index).map_or(0, |interval| interval.records);
+            rounded(records as f64 / seconds(length))
+        };
+        let latency = |series: &Series| PointLatency::of(&series.intervals.get(index)?.latency);
+        let marks = observed.broker_cpu_marks.get(index..index + 2).filter(|_| has_pids);
+        // A sliver at the end would show mostly chance.
+        (index == 0 || length >= observed.interval / 2).then(|| Point {
+            start_seconds: seconds(start),
+            seconds: seconds(length),
+            records_per_second: rate(&sum.produced),
+            consumed_records_per_second: rate(&sum.consumed),
+            produce_latency_ms: latency(&sum.produced),
+            end_to_end_latency_ms: latency(&sum.consumed).filter(|_| is_consuming),
+            broker_cpu_seconds: marks.map(|marks| rounded(marks[1] - marks[0])),
+        })
+    });
+    points.collect()
+}

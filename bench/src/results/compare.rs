@@ -1,0 +1,208 @@
+//! Sets results side by side, and tells a difference from noise by Welch's t-test at 95%.
+//!
+//! The samples are a file's runs. One run alone is cut into slices, which show how it varied
+//! within itself, but not how the next run would differ.
+
+use anyhow::{Result, ensure};
+
+use super::summary::{Table, amount, differences};
+use super::{Point, Run};
+
+const SLICES: usize = 5;
+/// A difference below this is within what the histograms and clocks resolve.
+const LEAST_CHANGE: f64 = 0.02;
+/// Student's t at 97.5%, by degrees of freedom from one. More than these count as the last.
+const T: [f64; 12] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18];
+
+struct Metric {
+    name: &'static str,
+    more_is_better: bool,
+    of_run: fn(&Run) -> Option<f64>,
+    of_slice: fn(&Run, &[Point]) -> Option<f64>,
+}
+
+const METRICS: [Metric; 7] = [
+    Metric {
+        name: "Records/s",
+        more_is_better: true,
+        of_run: |run| Some(run.records_per_second),
+        of_slice: |_, points| mean(points.iter().map(|it| it.records_per_second)),
+    },
+    Metric {
+        name: "MiB/s",
+        more_is_better: true,
+        of_run: |run| Some(run.mib_per_second),
+        of_slice: |run, points| mean(points.iter().map(|it| run.mib(it.records_per_second))),
+    },
+    Metric {
+        name: "Produce p50, ms",
+        more_is_better: false,
+        of_run: |run| Some(run.produce_latency_ms.p50),
+        of_slice: |_, points| mean(points.iter().filter_map(|it| Some(it.produce_latency_ms?.p50))),
+    },
+    // A run's tail comes from its worst moments, so a slice stands for its worst.
+    Metric {
+        name: "Produce p99, ms",
+        more_is_better: false,
+        of_run: |run| Some(run.produce_latency_ms.p99),
+        of_slice: |_, points| {
+            points.iter().filter_map(|it| Some(it.produce_latency_ms?.p99)).reduce(f64::max)
+        },
+    },
+    Metric {
+        name: "End to end p50, ms",
+        more_is_better: false,
+        of_run: |run| Some(run.end_to_end_latency_ms?.p50),
+        of_slice: |_, points| {
+            mean(points.iter().filter_map(|it| Some(it.end_to_end_latency_ms?.p50)))
+        },
+    },
+    Metric {
+        name: "End to end p99, ms",
+        more_is_better: false,
+        of_run: |run| Some(run.end_to_end_latency_ms?.p99),
+        of_slice: |_, points| {
+            points.iter().filter_map(|it| Some(it.end_to_end_latency_ms?.p99)).reduce(f64::max)
+        },
+    },
+    Metric {
+        name: "Broker CPU, s/GiB",
+        more_is_better: false,
+        of_run: |run| run.broker.as_ref()?.cpu_seconds_per_gib,
+        of_slice: |run, points| {
+            let cpu: Option<f64> = points.iter().map(|it| it.broker_cpu_seconds).sum();
+            let mib = run.mib(points.iter().map(|it| it.records_per_second * it.seconds).sum());
+            Some(cpu? * 1024.0 / mib).filter(|cost| cost.is_finite())
+        },
+    },
+];
+
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (count, sum) = values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value));
+    (count > 0.0).then(|| sum / count)
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Estimate {
+    value: f64,
+    /// The variance of that value, and its degrees of freedom. One sample has neither.
+    spread: Option<(f64, f64)>,
+}
+
+fn t(freedom: f64) -> f64 {
+    T[(freedom as usize).clamp(1, T.len()) - 1]
+}
+
+impl Estimate {
+    fn new(value: f64, samples: &[f64]) -> Self {
+        let (count, centre) = (samples.len() as f64, mean(samples.iter().copied()).unwrap_or(0.0));
+        let squares: f64 = samples.iter().map(|sample| (sample - centre).powi(2)).sum();
+        Self {
+            value,
+            spread: (count > 1.0).then(|| (squares / (count - 1.0) / count, count - 1.0)),
+        }
+    }
+
+    fn of(metric: &Metric, runs: &[Run]) -> Option<Self> {
+        let mut samples = runs.iter().map(metric.of_run).collect::<Option<Vec<_>>>()?;
+        let value = mean(samples.iter().copied())?;
+        if let [run] = runs {
+            let warmup =
+                run.timeline.partition_point(|it| it.start_seconds < run.settings.warmup_seconds);
+            let points = &run.timeline[warmup..];
+            let slices = points.chunks(points.len().div_ceil(SLICES).max(1));
+            samples = slices.filter_map(|slice| (metric.of_slice)(run, slice)).collect();
+        }
+        Some(Self::new(value, &samples))
+    }
+
+    fn show(self) -> String {
+        let margin = self.spread.map(|(variance, freedom)| t(freedom) * variance.sqrt());
+        format!("{} ± {}", amount(self.value), margin.map_or("?".into(), amount))
+    }
+
+    fn is_noise_beside(self, other: Self) -> Option<bool> {
+        let ((a, a_freedom), (b, b_freedom)) = self.spread.zip(other.spread)?;
+        let freedom = (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom);
+        let margin = (t(freedom) * (a + b).sqrt()).max(LEAST_CHANGE * other.value);
+        Some((self.value - other.value).abs() <= margin)
+    }
+
+    fn verdict(self, base: Self, more_is_better: bool) -> String {
+        let word = match self.is_noise_beside(base) {
+            None => "too short to tell",
+            Some(true) => "noise",
+            Some(false) if (self.value > base.value) == more_is_better => "better",
+            Some(false) => "worse",
+        };
+        let change = (self.value / base.value - 1.0) * 100.0;
+        if change.is_finite() { format!("{change:+.1}%, {word}") } else { word.into() }
+    }
+}
+
+/// Holds each named set of runs against the first. Returns the table, and remarks on it.
+pub fn compare(sets: &[(String, Vec<Run>)]) -> Result<(Table, Vec<String>)> {
+    let mut head = vec![String::new()];
+    for (index, (name, runs)) in sets.iter().enumerate() {
+        ensure!(
+            runs.iter().all(|run| run.search.is_some())
+                || differences(runs).iter().all(String::is_empty),
+            "{name} holds runs with different settings, as from --sweep. Give each its own file"
+        );
+        head.push(name.clone());
+        head.extend((index > 0).then(|| "Change".into()));
+    }
+    let mut table = vec![head];
+    for metric in &METRICS {
+        let estimates: Vec<_> = sets.iter().map(|(_, runs)| Estimate::of(metric, runs)).collect();
+        let mut row = vec![metric.name.to_string()];
+        for (index, estimate) in estimates.iter().enumerate() {
+            row.push(estimate.map_or("-".into(), Estimate::show));
+            let verdict = estimate
+                .zip(estimates[0])
+                .map(|(it, base)| it.verdict(base, metric.more_is_better));
+            row.extend((index > 0).then(|| verdict.unwrap_or("-".into())));
+        }
+        table.extend(estimates.iter().any(Option::is_some).then_some(row));
+    }
+    Ok((table, remarks(sets)))
+}
+
+fn remarks(sets: &[(String, Vec<Run>)]) -> Vec<String> {
+    let mut remarks = vec!["± is the 95% confidence interval.".to_string()];
+    if sets.iter().any(|(_, runs)| runs.len() == 1) {
+        let text = "A single run's comes from its own timeline, and understates how runs differ. \
+                    --runs 5 measures that.";
+        remarks.push(text.into());
+    }
+    let firsts = || sets.iter().filter_map(|(_, runs)| runs.first());
+    for ((name, runs), own) in sets.iter().zip(differences(firsts())) {
+        let mut remark =
+            |holds: bool, text: &str| remarks.extend(holds.then(|| format!("{name} {text}.")));
+        remark(!own.is_empty(), &format!("has {own}"));
+        let is_elsewhere =
+            |run: &Run| firsts().next().is_some_and(|base| base.host.name != run.host.name);
+        remark(runs.iter().any(is_elsewhere), "comes from another host");
+        remark(runs.iter().any(|run| run.generator.was_limit), "was limited by the generator");
+        remark(runs.iter().any(|run| !run.kept_its_rate()), "did not hold its rate");
+        remark(runs.iter().any(|run| run.tally.is_damaged()), "has lost or damaged records");
+    }
+    remarks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_difference_counts_only_beyond_the_spread() {
+        let of = |samples: &[f64]| Estimate::new(mean(samples.iter().copied()).unwrap(), samples);
+        let verdict = |base: &[f64], other: &[f64]| of(other).verdict(of(base), true);
+        assert_eq!(verdict(&[99.0, 100.0, 101.0], &[109.0, 110.0, 111.0]), "+10.0%, better");
+        assert_eq!(verdict(&[99.0, 100.0, 101.0], &[89.0, 90.0, 91.0]), "-10.0%, worse");
+        assert_eq!(verdict(&[80.0, 100.0, 120.0], &[90.0, 110.0, 130.0]), "+10.0%, noise");
+        assert_eq!(verdict(&[100.0, 100.0], &[101.0, 101.0]), "+1.0%, noise");
+        assert_eq!(verdict(&[100.0], &[200.0, 201.0]), "+100.5%, too short to tell");
+        assert_eq!(of(&[99.0, 100.0, 101.0]).show(), "100 ± 2.48");
+    }
+}

@@ -1,0 +1,49 @@
+//! The JSON document: one run by itself, or several under `runs`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Run};
+use crate::text_file;
+
+#[derive(Serialize)]
+struct Several<'a> {
+    format_version: u32,
+    runs: &'a [Run],
+}
+
+#[derive(Deserialize)]
+struct Outline {
+    format_version: u32,
+    runs: Option<Vec<serde_json::Value>>,
+}
+
+pub fn to_json(runs: &[Run]) -> Result<String> {
+    Ok(match runs {
+        [run] => serde_json::to_string_pretty(run),
+        _ => serde_json::to_string_pretty(&Several { format_version: FORMAT_VERSION, runs }),
+    }?)
+}
+
+/// At least one.
+pub fn read_runs(path: &Path) -> Result<Vec<Run>> {
+    let text = text_file::read(path)?;
+    let parse = || {
+        let Outline { format_version, runs } = serde_json::from_str(&text)?;
+        ensure!(
+            format_version == FORMAT_VERSION,
+            "it has format_version {format_version}, and this release reads {FORMAT_VERSION}"
+        );
+        let runs: Vec<Run> = match runs {
+            Some(runs) => runs.into_iter().map(serde_json::from_value).collect::<Result<_, _>>()?,
+            None => vec![serde_json::from_str(&text)?],
+        };
+        ensure!(!runs.is_empty(), "it holds no run");
+        runs.iter().try_for_each(|run| run.settings.check())?;
+        Ok(runs)
+    };
+    parse()
+        .with_context(|| format!("{} is not the output of `penstock bench --json`", path.display()))
+}

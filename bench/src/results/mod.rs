@@ -1,0 +1,246 @@
+//! What a run found. These names and units are `--json`, and only ever gain fields.
+
+mod assemble;
+mod chart;
+pub mod compare;
+mod file;
+mod latency;
+mod merge;
+mod notes;
+mod report;
+pub mod summary;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Cluster;
+use crate::{Host, Plan, Settings, Tally};
+pub(crate) use assemble::assemble;
+pub use file::{read_runs, to_json};
+pub use latency::{Histograms, Latency};
+pub use merge::merge;
+pub use report::report;
+
+pub(crate) const FORMAT_VERSION: u32 = 1;
+const MIB: f64 = (1 << 20) as f64;
+
+/// Rates and latencies cover the time after the warm-up. Bytes are those of the records' values,
+/// before compression.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub format_version: u32,
+    /// When the warm-up began, from which all other times count.
+    pub started_at_unix_ms: i64,
+    pub settings: Settings,
+    pub host: Host,
+    pub cluster: ClusterFacts,
+    pub measured_seconds: f64,
+    pub records_per_second: f64,
+    pub mib_per_second: f64,
+    pub consumed_records_per_second: f64,
+    pub consumed_mib_per_second: f64,
+    pub produce_latency_ms: Latency,
+    pub end_to_end_latency_ms: Option<Latency>,
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// Due before the end, but never made because the producer was so far behind.
+    pub unsent: u64,
+    pub errors: Vec<ErrorSeen>,
+    /// Known only for brokers on this host.
+    pub broker: Option<BrokerCost>,
+    pub generator: GeneratorCost,
+    pub backlog: Option<Backlog>,
+    pub search: Option<Search>,
+    pub notes: Vec<Note>,
+    pub timeline: Vec<Point>,
+    pub histograms: Histograms,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterFacts {
+    pub bootstrap: Vec<String>,
+    pub brokers: usize,
+    /// Whether the run started the brokers itself.
+    pub is_own: bool,
+    pub overrides: std::collections::BTreeMap<String, String>,
+    pub pids: Vec<i32>,
+    pub cpus: Vec<usize>,
+    /// Whether its own brokers' directory is on a file system in memory.
+    pub is_on_tmpfs: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BrokerCost {
+    pub cpu_seconds: f64,
+    /// For each GiB produced, which includes copying it and serving it. `None` if none was.
+    pub cpu_seconds_per_gib: Option<f64>,
+    pub peak_memory_mib: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GeneratorCost {
+    /// Above one after a merge, whose other figures are the sum or the worst.
+    pub processes: usize,
+    pub cpus: Vec<usize>,
+    pub cpu_seconds: f64,
+    pub cpu_seconds_per_gib: Option<f64>,
+    /// How much of the time its busiest thread had work.
+    pub busy_share: f64,
+    /// For 1% of the time, a thread was later than this in coming to its producers.
+    pub lateness_p99_ms: f64,
+    pub was_limit: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Backlog {
+    pub bytes: u64,
+    /// Until the consumers were within a hundredth of it.
+    pub drain_seconds: f64,
+    /// What they read meanwhile, new records included.
+    pub mib_per_second: f64,
+    /// False if the producers had stopped by then.
+    pub drained_under_load: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Search {
+    pub p99_bound_ms: f64,
+    pub unlimited_records_per_second: f64,
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub rate: u64,
+    pub records_per_second: f64,
+    /// The greater of produce and end to end.
+    pub p99_ms: f64,
+    pub held: bool,
+    pub generator_limited: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ErrorSeen {
+    /// Kafka's name for it, or for a failure of the connection one of our own.
+    pub name: String,
+    pub count: u64,
+    pub first_seconds: f64,
+    pub last_seconds: f64,
+}
+
+/// Something to know before trusting the figures.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub code: String,
+    pub text: String,
+}
+
+/// One interval. Its rates count what arrived in it, and its latencies what was due in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Point {
+    pub start_seconds: f64,
+    pub seconds: f64,
+    pub records_per_second: f64,
+    pub consumed_records_per_second: f64,
+    pub produce_latency_ms: Option<PointLatency>,
+    pub end_to_end_latency_ms: Option<PointLatency>,
+    pub broker_cpu_seconds: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PointLatency {
+    pub p50: f64,
+    pub p99: f64,
+    pub max: f64,
+}
+
+impl Run {
+    /// Whether the check found what these settings rule out.
+    pub fn broke_a_promise(&self) -> bool {
+        self.tally.corrupt > 0 || (self.settings.is_safe() && self.tally.is_damaged())
+    }
+
+    /// A shortfall no greater than what is always on its way is none.
+    pub(crate) fn kept_its_rate(&self) -> bool {
+        let on_the_way = self.produce_latency_ms.p50.min(self.settings.linger_ms + 10.0) / 1e3;
+        let expected = |rate| rate as f64 * (0.97 * self.measured_seconds - on_the_way) - 1.0;
+        let acknowledged = self.records_per_second * self.measured_seconds;
+        self.unsent == 0 && self.settings.rate.is_none_or(|rate| acknowledged >= expected(rate))
+    }
+
+    fn mib(&self, records: f64) -> f64 {
+        records * self.settings.record_bytes as f64 / MIB
+    }
+
+    fn per_gib(&self, cpu_seconds: f64) -> Option<f64> {
+        let gib = self.mib(self.records_per_second * self.measured_seconds) / 1024.0;
+        (gib > 0.0).then(|| rounded(cpu_seconds / gib))
+    }
+
+    /// Works out the figures that follow from the others.
+    fn derive(&mut self) {
+        self.mib_per_second = rounded(self.mib(self.records_per_second));
+        self.consumed_mib_per_second = rounded(self.mib(self.consumed_records_per_second));
+        self.generator.cpu_seconds_per_gib = self.per_gib(self.generator.cpu_seconds);
+        self.broker = self.broker.take().map(|broker| BrokerCost {
+            cpu_seconds_per_gib: self.per_gib(broker.cpu_seconds),
+            ..broker
+        });
+    }
+}
+
+impl ErrorSeen {
+    /// The list has each name once, in the order first added.
+    pub(crate) fn add_to(&self, list: &mut Vec<Self>) {
+        let Some(seen) = list.iter_mut().find(|seen| seen.name == self.name) else {
+            return list.push(self.clone());
+        };
+        seen.count = seen.count.saturating_add(self.count);
+        seen.first_seconds = seen.first_seconds.min(self.first_seconds);
+        seen.last_seconds = seen.last_seconds.max(self.last_seconds);
+    }
+}
+
+impl Note {
+    pub fn new(code: &str, text: String) -> Self {
+        Self { code: code.into(), text }
+    }
+}
+
+impl ClusterFacts {
+    pub(crate) fn running(
+        plan: &Plan,
+        bootstrap: &[impl ToString],
+        brokers: usize,
+        pids: &[i32],
+    ) -> Self {
+        Self {
+            bootstrap: bootstrap.iter().map(ToString::to_string).collect(),
+            brokers,
+            is_own: false,
+            overrides: Default::default(),
+            pids: pids.into(),
+            cpus: plan.cores.brokers.clone(),
+            is_on_tmpfs: false,
+        }
+    }
+
+    pub(crate) fn own(
+        plan: &Plan,
+        cluster: &Cluster,
+        bootstrap: &[impl ToString],
+        overrides: &[(String, String)],
+    ) -> Self {
+        use nix::sys::statfs::{TMPFS_MAGIC, statfs};
+        Self {
+            is_own: true,
+            overrides: overrides.iter().cloned().collect(),
+            is_on_tmpfs: statfs(cluster.dir()).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC),
+            ..Self::running(plan, bootstrap, bootstrap.len(), &cluster.pids())
+        }
+    }
+}
+
+/// To millionths, which is finer than anything measured and spares the reader a tail of noise.
+pub(crate) fn rounded(value: f64) -> f64 {
+    (value * 1e6).round() / 1e6
+}

@@ -1,0 +1,251 @@
+//! Runs in words and rounded numbers, the same for the terminal and the report.
+
+use penstock_admin::units::show_size;
+use serde_json::Value;
+
+use super::{ErrorSeen, Latency, Run};
+
+pub type Table = Vec<Vec<String>>;
+
+/// With commas.
+pub fn count(number: u64) -> String {
+    let digits = number.to_string();
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+/// To three figures, or to a whole number if that has more.
+pub fn amount(value: f64) -> String {
+    match value {
+        99.95.. => count(value.round() as u64),
+        9.995.. => format!("{value:.1}"),
+        0.9995.. => format!("{value:.2}"),
+        0.0 => "0".into(),
+        _ => format!("{value:.3}"),
+    }
+}
+
+pub fn counted(number: u64, noun: &str) -> String {
+    match (number, noun.strip_suffix('y')) {
+        (1, _) => format!("1 {noun}"),
+        (_, Some(stem)) => format!("{} {stem}ies", count(number)),
+        _ => format!("{} {noun}s", count(number)),
+    }
+}
+
+pub fn errors(errors: &[ErrorSeen]) -> String {
+    let each = errors.iter().map(|error| format!("{} ({})", error.name, count(error.count)));
+    each.reduce(|left, right| format!("{left}, {right}")).unwrap_or("none".into())
+}
+
+fn cpus(cpus: &[usize]) -> String {
+    let mut cpus = cpus.to_vec();
+    cpus.sort_unstable();
+    let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    format!("CPU {}", runs.collect::<Vec<_>>().join(","))
+}
+
+/// What was run, as labels and their lines.
+pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
+    let (settings, cluster, host) = (&run.settings, &run.cluster, &run.host);
+    let brokers = counted(cluster.brokers as u64, "broker");
+    let place = match cluster.is_own {
+        true => {
+            format!("{brokers} of Penstock {} on {}", host.penstock_version, cpus(&cluster.cpus))
+        }
+        false => format!("{brokers} at {}", cluster.bootstrap.join(",")),
+    };
+    let topics = format!(
+        "{} of {} in {}",
+        counted(settings.topics.into(), "topic"),
+        counted(settings.partitions.into(), "partition"),
+        counted(settings.copies.unwrap_or(1).into(), "copy")
+    );
+    let load = format!(
+        "{} of {} for {} s, {}, {}",
+        settings
+            .rate
+            .map_or("unlimited records".into(), |rate| format!("{} records/s", count(rate))),
+        show_size(settings.record_bytes as u64),
+        amount(run.measured_seconds),
+        counted(u64::from(settings.topics) * u64::from(settings.producers), "producer"),
+        counted(
+            u64::from(settings.topics)
+                * u64::from(settings.subscriptions)
+                * u64::from(settings.consumers),
+            "consumer"
+        ),
+    );
+    let producer = format!(
+        "acks={}, {}, batches of {}, linger {} ms, codec {}",
+        settings.acks,
+        if settings.idempotence { "idempotent" } else { "not idempotent" },
+        show_size(settings.batch_bytes as u64),
+        settings.linger_ms,
+        format!("{:?}", settings.codec).to_lowercase()
+    );
+    let model = host.cpu_model.as_deref().unwrap_or("an unnamed CPU");
+    let memory =
+        host.memory_bytes.map(|bytes| format!(", {}", show_size(bytes))).unwrap_or_default();
+    let host =
+        format!("{} of {model}{memory}, Linux {}", counted(host.cpus as u64, "core"), host.kernel);
+    vec![
+        ("Cluster", format!("{place}; {topics}")),
+        ("Load", load),
+        ("Producers", producer),
+        ("Host", host),
+    ]
+}
+
+/// What was found, but for latency.
+pub fn findings(run: &Run) -> Vec<(&'static str, String)> {
+    let rate = |records, mib| format!("{} records/s, {} MiB/s", amount(records), amount(mib));
+    let cost = |per_gib: Option<f64>| {
+        format!("{} CPU seconds per GiB", per_gib.map_or("no".into(), amount))
+    };
+    let mut rows = vec![("Produced", rate(run.records_per_second, run.mib_per_second))];
+    if run.settings.consumers > 0 {
+        rows.push(("Consumed", rate(run.consumed_records_per_second, run.consumed_mib_per_second)));
+    }
+    rows.extend(run.backlog.map(|backlog| {
+        let (seconds, speed) = (amount(backlog.drain_seconds), amount(backlog.mib_per_second));
+        (
+            "Backlog",
+            format!("{} drained in {seconds} s, at {speed} MiB/s", show_size(backlog.bytes)),
+        )
+    }));
+    rows.extend(run.broker.as_ref().map(|broker| {
+        let cores = amount(broker.cpu_seconds / run.measured_seconds);
+        let (cost, memory) = (cost(broker.cpu_seconds_per_gib), amount(broker.peak_memory_mib));
+        ("Broker", format!("{cost}, {cores} cores, {memory} MiB of memory"))
+    }));
+    let generator = &run.generator;
+    let place = match generator.processes {
+        1 => cpus(&generator.cpus),
+        many => format!("the busiest of {many}"),
+    };
+    let (cost, busy) = (cost(generator.cpu_seconds_per_gib), generator.busy_share * 100.0);
+    rows.push(("Generator", format!("{cost}, {busy:.0}% busy on {place}")));
+    let tally = &run.tally;
+    let counts = [
+        (tally.acknowledged, "acknowledged", true),
+        (tally.failed, "failed", false),
+        (tally.lost, "lost", true),
+        (tally.duplicated, "duplicated", true),
+        (tally.reordered, "reordered", true),
+        (tally.corrupt, "corrupt", false),
+    ];
+    let counts = counts.iter().filter(|(number, _, always)| *always || *number > 0);
+    let counts: Vec<_> =
+        counts.map(|(number, what, _)| format!("{} {what}", count(*number))).collect();
+    rows.push(("Check", counts.join(", ")));
+    rows.extend((!run.errors.is_empty()).then(|| ("Errors", errors(&run.errors))));
+    rows
+}
+
+fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(String::from).into()
+}
+
+pub fn latencies(run: &Run) -> Table {
+    let line = |name: &str, it: Latency| {
+        let values = [it.p50, it.p90, it.p99, it.p99_9, it.p99_99, it.max].map(amount);
+        [name.into()].into_iter().chain(values).collect()
+    };
+    let mut table = vec![row(["Latency, ms", "p50", "p90", "p99", "p99.9", "p99.99", "max"])];
+    table.push(line("Produce", run.produce_latency_ms));
+    table.extend(run.end_to_end_latency_ms.map(|latency| line("End to end", latency)));
+    table
+}
+
+pub fn trials(run: &Run) -> Option<Table> {
+    let search = run.search.as_ref()?;
+    let verdict = format!("Within {} ms", search.p99_bound_ms);
+    let mut table = vec![row(["Rate tried", "Records/s", "p99, ms", &verdict])];
+    table.extend(search.trials.iter().map(|trial| {
+        let verdict = match (trial.held, trial.generator_limited) {
+            (true, _) => "yes",
+            (false, false) => "no",
+            (false, true) => "no, for the generator",
+        };
+        row([&count(trial.rate), &amount(trial.records_per_second), &amount(trial.p99_ms), verdict])
+    }));
+    Some(table)
+}
+
+/// What tells a run from others, by name.
+fn traits(run: &Run) -> Vec<(String, String)> {
+    let settings = serde_json::to_value(&run.settings).ok();
+    let settings = settings.as_ref().and_then(Value::as_object).into_iter().flatten();
+    let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+    let mut traits: Vec<_> = settings.map(|(name, value)| (name.clone(), text(value))).collect();
+    traits.push(("brokers".into(), run.cluster.brokers.to_string()));
+    traits.push(("overrides".into(), format!("{:?}", run.cluster.overrides)));
+    traits.push(("threads".into(), run.generator.cpus.len().to_string()));
+    traits
+}
+
+/// For each run, its settings that not all the runs share, as `name=value`.
+pub fn differences<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
+    let all: Vec<_> = runs.into_iter().map(traits).collect();
+    let describe = |traits: &Vec<(String, String)>| {
+        let own = traits.iter().filter(|it| !all.iter().all(|others| others.contains(it)));
+        let own = own.map(|(name, value)| match (name.as_str(), value.as_str()) {
+            ("rate", "null") => "rate=max".into(),
+            _ => format!("{name}={value}"),
+        });
+        own.collect::<Vec<_>>().join(" ")
+    };
+    all.iter().map(describe).collect()
+}
+
+pub fn labels(runs: &[Run]) -> Vec<String> {
+    let label =
+        |(number, own): (usize, String)| if own.is_empty() { format!("Run {number}") } else { own };
+    (1..).zip(differences(runs)).map(label).collect()
+}
+
+/// A line for each run.
+pub fn overview(runs: &[Run]) -> Table {
+    let head = [
+        "",
+        "Records/s",
+        "MiB/s",
+        "Produce p50",
+        "p99",
+        "End to end p50",
+        "p99",
+        "Broker s/GiB",
+        "Lost",
+        "Duplicated",
+    ];
+    let lines = runs.iter().zip(labels(runs)).map(|(run, label)| {
+        let (produce, end_to_end) = (run.produce_latency_ms, run.end_to_end_latency_ms);
+        let values =
+            [run.records_per_second, run.mib_per_second, produce.p50, produce.p99].map(Some);
+        let cost = run.broker.as_ref().and_then(|broker| broker.cpu_seconds_per_gib);
+        let more = [end_to_end.map(|it| it.p50), end_to_end.map(|it| it.p99), cost];
+        let values = values.into_iter().chain(more).map(|value| value.map_or("-".into(), amount));
+        [label]
+            .into_iter()
+            .chain(values)
+            .chain([run.tally.lost, run.tally.duplicated].map(count))
+            .collect()
+    });
+    [row(head)].into_iter().chain(lines).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_three_figures_and_lists_of_cores_collapse() {
+        let shown = [0.0, 0.0123, 0.9996, 9.996, 99.96, 1234567.8].map(amount);
+        assert_eq!(shown, ["0", "0.012", "1.00", "10.0", "100", "1,234,568"]);
+        assert_eq!(cpus(&[4, 0, 1, 2, 7, 8]), "CPU 0-2,4,7-8");
+    }
+}

@@ -1,0 +1,101 @@
+//! One run from start to end: the brokers, the topics, the load, and the clearing up.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail, ensure};
+use penstock_admin::Client;
+use penstock_core::settings::Endpoint;
+
+use crate::cluster::Cluster;
+use crate::conductor::{Conductor, Progress, timeline_interval};
+use crate::load::{Launch, Load};
+use crate::results::{self, ClusterFacts, Note, Run};
+use crate::topics::{self, ADMIN_TIMEOUT};
+use crate::{Cores, Settings, cores};
+
+const DEFAULT_COPIES: usize = 3;
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// Started for each run, in a new directory under `dir`.
+    Own { nodes: u16, dir: PathBuf, overrides: Vec<(String, String)> },
+    /// `pids` are those of its brokers that run on this host.
+    Running { bootstrap: Vec<Endpoint>, pids: Vec<i32> },
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub settings: Settings,
+    pub target: Target,
+    pub cores: Cores,
+    pub start_at: Option<SystemTime>,
+}
+
+/// Only the main thread may call this: brokers die with the thread that started them.
+pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
+    plan.settings.check()?;
+    cores::confine(&plan.cores.generator)?;
+    match &plan.target {
+        Target::Own { nodes, dir, overrides } => {
+            let settings = with_copies(&plan.settings, usize::from(*nodes))?;
+            let mut cluster = Cluster::empty(dir)?;
+            let bootstrap =
+                cluster.start_combined((*nodes).into(), &plan.cores.brokers, overrides)?;
+            let keys: Vec<_> = overrides.iter().map(|(key, _)| key.trim()).collect();
+            let remarks = cluster.remarks_on(&keys);
+            let mut client = Client::connect(&bootstrap, ADMIN_TIMEOUT)?;
+            topics::await_brokers(&mut client, bootstrap.len())?;
+            let facts = ClusterFacts::own(plan, &cluster, &bootstrap, overrides);
+            let names = topics::names(settings.topics);
+            let mut run =
+                measure(&mut client, plan, settings, &names, facts, Some(&mut cluster), progress)?;
+            run.notes.extend(remarks.into_iter().map(|text| Note::new("broker_setting", text)));
+            Ok(run)
+        }
+        Target::Running { bootstrap, pids } => {
+            let mut client = Client::connect(bootstrap, ADMIN_TIMEOUT)?;
+            let brokers = client.metadata(Some(&[]))?.brokers.len();
+            let settings = with_copies(&plan.settings, brokers)?;
+            let facts = ClusterFacts::running(plan, bootstrap, brokers, pids);
+            let names = topics::names(settings.topics);
+            let run = measure(&mut client, plan, settings, &names, facts, None, progress);
+            match (run, topics::remove(&mut client, &names)) {
+                (Ok(mut run), Err(left)) => {
+                    run.notes.push(Note::new("topics_left", format!("Not all is removed: {left}")));
+                    Ok(run)
+                }
+                (Err(error), Err(left)) => bail!("{error:#}. Also, {left}"),
+                (run, Ok(())) => run,
+            }
+        }
+    }
+}
+
+fn with_copies(settings: &Settings, brokers: usize) -> Result<Settings> {
+    let copies = settings.copies.unwrap_or(brokers.clamp(1, DEFAULT_COPIES) as u16);
+    ensure!(
+        usize::from(copies) <= brokers,
+        "{copies} copies need as many brokers, and the cluster has {brokers}. Lower --copies, or \
+         use more nodes"
+    );
+    Ok(Settings { copies: Some(copies), ..settings.clone() })
+}
+
+fn measure(
+    client: &mut Client,
+    plan: &Plan,
+    settings: Settings,
+    topics: &[String],
+    facts: ClusterFacts,
+    own: Option<&mut Cluster>,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Run> {
+    topics::create(client, topics, &settings)?;
+    let (cpus, interval) = (&plan.cores.generator, timeline_interval(&settings));
+    let launch = Launch { settings: &settings, topics, cpus, interval, start_at: plan.start_at };
+    let load = Load::start(client, launch)?;
+    let cpus = cpus[..load.threads()].to_vec();
+    let observed = Conductor::new(load, &settings, &facts.pids, own)?.conduct(progress)?;
+    Ok(results::assemble(settings, facts, cpus, observed))
+}

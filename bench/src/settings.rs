@@ -1,0 +1,210 @@
+//! What a run does. These names are part of `--json`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::load::STAMP_BYTES;
+
+/// Each has a connection to every broker, and a turn in its thread's loop.
+const MAX_CLIENTS: u64 = 10_000;
+/// The check keeps a place in each producer's records, for every partition and subscription.
+const MAX_STREAMS: u64 = 2_000_000;
+const MAX_BATCH_BYTES: usize = 64 << 20;
+const MAX_POOL_BYTES: usize = 1 << 30;
+const MAX_SECONDS: f64 = 30.0 * 86_400.0;
+/// As many batches as a broker remembers of an idempotent producer.
+const IDEMPOTENT_IN_FLIGHT: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Acks {
+    #[serde(rename = "0")]
+    None = 0,
+    #[serde(rename = "1")]
+    Leader = 1,
+    #[serde(rename = "all")]
+    All = -1,
+}
+
+impl fmt::Display for Acks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::All { f.write_str("all") } else { write!(f, "{}", *self as i16) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "penstock_core::Codec", rename_all = "lowercase")]
+enum CodecName {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// Records a second over all producers, or as many as the cluster takes.
+    pub rate: Option<u64>,
+    pub duration_seconds: f64,
+    pub warmup_seconds: f64,
+    pub topics: u32,
+    /// Of each topic, as are producers and subscriptions.
+    pub partitions: u32,
+    /// Left out, it is three or as many as there are brokers. Results always state it.
+    pub copies: Option<u16>,
+    pub topic_config: BTreeMap<String, String>,
+    pub producers: u16,
+    /// Of each subscription. With none, the log is read back after the run.
+    pub consumers: u16,
+    pub subscriptions: u16,
+    pub backlog_bytes: u64,
+    pub acks: Acks,
+    pub idempotence: bool,
+    /// Without a limit, a batch is sent until it is acknowledged.
+    pub retries: Option<u32>,
+    pub in_flight: usize,
+    pub request_timeout_ms: f64,
+    pub record_bytes: usize,
+    pub keys: u64,
+    pub compressible: f64,
+    pub payload_file: Option<PathBuf>,
+    pub payload_pool: Option<usize>,
+    pub batch_bytes: usize,
+    pub request_bytes: usize,
+    pub linger_ms: f64,
+    #[serde(with = "CodecName")]
+    pub codec: penstock_core::Codec,
+    pub fetch_bytes: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            rate: None,
+            duration_seconds: 15.0,
+            warmup_seconds: 3.0,
+            topics: 1,
+            partitions: 8,
+            copies: None,
+            topic_config: BTreeMap::new(),
+            producers: 1,
+            consumers: 1,
+            subscriptions: 1,
+            backlog_bytes: 0,
+            acks: Acks::All,
+            idempotence: true,
+            retries: None,
+            in_flight: IDEMPOTENT_IN_FLIGHT,
+            request_timeout_ms: 30_000.0,
+            record_bytes: 1024,
+            keys: 0,
+            compressible: 0.5,
+            payload_file: None,
+            payload_pool: None,
+            batch_bytes: 128 << 10,
+            request_bytes: 1 << 20,
+            linger_ms: 1.0,
+            codec: penstock_core::Codec::None,
+            fetch_bytes: 1 << 20,
+        }
+    }
+}
+
+impl Settings {
+    /// Refuses what cannot be run, by the names of the flags.
+    pub fn check(&self) -> Result<()> {
+        self.check_amounts()?;
+        if self.idempotence {
+            ensure!(self.acks == Acks::All, "--idempotence needs --acks all");
+            ensure!(
+                self.in_flight <= IDEMPOTENT_IN_FLIGHT,
+                "--idempotence allows at most --in-flight {IDEMPOTENT_IN_FLIGHT}"
+            );
+        }
+        ensure!(self.backlog_bytes == 0 || self.consumers > 0, "--backlog needs --consumers");
+        ensure!(
+            !self.topic_config.get("cleanup.policy").is_some_and(|it| it.contains("compact")),
+            "cleanup.policy=compact removes records, which the check would count as lost"
+        );
+        let [topics, partitions] = [self.topics, self.partitions].map(u128::from);
+        let [producers, subscriptions] = [self.producers, self.subscriptions].map(u128::from);
+        let clients = topics * (producers + subscriptions * u128::from(self.readers()));
+        ensure!(
+            clients <= MAX_CLIENTS.into(),
+            "that makes {clients} producers and consumers, and one generator runs at most \
+             {MAX_CLIENTS}. Lower --topics, or spread them over several with --start-at"
+        );
+        let streams = topics * partitions * producers * subscriptions;
+        ensure!(
+            streams <= MAX_STREAMS.into(),
+            "--topics, --partitions, --producers and --subscriptions multiply to {streams}, and \
+             one generator checks at most {MAX_STREAMS}"
+        );
+        Ok(())
+    }
+
+    fn check_amounts(&self) -> Result<()> {
+        for (flag, is_zero) in [
+            ("rate", self.rate == Some(0)),
+            ("duration", self.duration_seconds <= 0.0),
+            ("topics", self.topics == 0),
+            ("partitions", self.partitions == 0),
+            ("copies", self.copies == Some(0)),
+            ("producers", self.producers == 0),
+            ("subscriptions", self.subscriptions == 0),
+            ("in-flight", self.in_flight == 0),
+            ("request-timeout", self.request_timeout_ms <= 0.0),
+            ("payload-pool", self.payload_pool == Some(0)),
+            ("fetch-size", self.fetch_bytes == 0),
+        ] {
+            ensure!(!is_zero, "--{flag} must be above zero");
+        }
+        for (flag, bytes) in [
+            ("record-size", self.record_bytes),
+            ("batch-size", self.batch_bytes),
+            ("request-size", self.request_bytes),
+            ("fetch-size", self.fetch_bytes),
+        ] {
+            ensure!(bytes <= MAX_BATCH_BYTES, "--{flag} may be at most 64 MiB");
+        }
+        for (flag, seconds, most, limit) in [
+            ("duration", self.duration_seconds, MAX_SECONDS, "30 days"),
+            ("warmup", self.warmup_seconds, MAX_SECONDS, "30 days"),
+            ("request-timeout", self.request_timeout_ms / 1e3, 3600.0, "an hour"),
+            ("linger", self.linger_ms / 1e3, 60.0, "a minute"),
+        ] {
+            ensure!(seconds <= most, "--{flag} may be at most {limit}");
+        }
+        ensure!(self.rate <= Some(1_000_000_000), "--rate may be at most 1000M");
+        ensure!(
+            self.record_bytes >= STAMP_BYTES,
+            "--record-size must be at least {STAMP_BYTES} bytes, which number and date a record"
+        );
+        ensure!((0.0..=1.0).contains(&self.compressible), "--compressible must be from 0 to 1");
+        ensure!(
+            self.payload_pool.unwrap_or(1).saturating_mul(self.record_bytes) <= MAX_POOL_BYTES,
+            "--payload-pool times --record-size may be at most 1 GiB"
+        );
+        Ok(())
+    }
+
+    /// How many consumers share a topic's partitions, during the run or after it.
+    pub(crate) fn readers(&self) -> u32 {
+        let wanted = if self.consumers == 0 { self.producers } else { self.consumers };
+        u32::from(wanted).min(self.partitions)
+    }
+
+    pub(crate) fn request_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.request_timeout_ms / 1e3)
+    }
+
+    /// Whether Kafka promises that nothing is lost, repeated or reordered.
+    pub fn is_safe(&self) -> bool {
+        self.acks == Acks::All && self.idempotence
+    }
+}

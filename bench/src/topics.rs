@@ -1,0 +1,54 @@
+//! A run's own topics, under names that no other run has.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use penstock_admin::{Client, Error, NewTopic, Position, TopicPartition};
+
+use crate::Settings;
+
+pub(crate) const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) fn names(count: u32) -> Vec<String> {
+    let run = fastrand::u32(..);
+    (0..count).map(|index| format!("penstock-bench-{run:08x}-{index}")).collect()
+}
+
+/// In a cluster that has just started, one node may not yet have heard of another.
+pub(crate) fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
+    Ok(client.retry(|client| match client.metadata(Some(&[]))?.brokers.len() {
+        live if live == count => Ok(()),
+        live => Err(Error::Unavailable(format!("only {live} of {count} brokers have joined"))),
+    })?)
+}
+
+/// Returns once every partition has a leader that answers for it.
+pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings) -> Result<()> {
+    for name in names {
+        crate::interrupt::check()?;
+        let topic = client.create_topic(&NewTopic {
+            name: name.clone(),
+            partitions: Some(settings.partitions.cast_signed()),
+            replicas: settings.copies.map(u16::cast_signed),
+            configs: settings.topic_config.clone().into_iter().collect(),
+        })?;
+        let partitions = topic.partitions.into_iter().map(|partition| partition.id);
+        client.list_offsets(&partitions.collect::<Vec<TopicPartition>>(), Position::Latest)?;
+    }
+    Ok(())
+}
+
+/// Those that were never created are passed over.
+pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
+    for (index, name) in names.iter().enumerate() {
+        let failure = client.delete_topic(name).err();
+        let failure = failure.filter(|error| !matches!(error, Error::NoSuchTopic(_)));
+        ensure!(
+            failure.is_none(),
+            "these topics are left on the cluster: {}. {}",
+            names[index..].join(", "),
+            failure.map(|error| error.to_string()).unwrap_or_default()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! `penstock bench`: measures a broker, and compares or merges the results.
+
+mod flags;
+mod outlets;
+mod progress;
+mod values;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use penstock_bench::results::summary::count;
+use penstock_bench::results::{self, Run, compare::compare};
+use penstock_bench::{Plan, omb};
+
+use crate::output::{columns, print, remark};
+use flags::{Flags, Layers};
+use outlets::Outlets;
+use progress::Bar;
+use values::Sweep;
+
+const SERIES: &str = "Series";
+/// A search makes up to eleven runs, so each is shorter unless it is told otherwise.
+const SEARCH_DEFAULTS: [(&str, &str); 2] = [("duration", "5s"), ("warmup", "1s")];
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    flags: Flags,
+    /// OpenMessaging Benchmark's workload file, under the flags given here
+    #[arg(help_heading = "Load", long, value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// Its Kafka driver file, likewise. The brokers that it names are used, unless --nodes is given
+    #[arg(help_heading = "Load", long, value_name = "FILE")]
+    driver: Option<PathBuf>,
+    /// Search for the highest rate that holds --p99
+    #[arg(help_heading = SERIES, long, requires = "p99", conflicts_with_all = ["rate", "backlog"])]
+    find_max: bool,
+    /// The bound on produce and end-to-end latency, as 10ms
+    #[arg(help_heading = SERIES, long, value_name = "TIME", requires = "find_max")]
+    #[arg(value_parser = values::millis)]
+    p99: Option<Duration>,
+    /// Run once for each value of a flag, as batch-size=16KiB,128KiB
+    #[arg(help_heading = SERIES, long, value_name = "FLAG=A,B,C", value_parser = values::sweep)]
+    sweep: Option<Sweep>,
+    /// Repeat everything, so that `compare` knows how runs vary
+    #[arg(help_heading = SERIES, long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u16).range(1..=1000))]
+    runs: u16,
+    /// Begin the warm-up at this time, together with other generators
+    #[arg(help_heading = SERIES, long, value_name = "TIME", value_parser = values::future_time)]
+    #[arg(conflicts_with_all = ["find_max", "sweep", "runs"])]
+    start_at: Option<SystemTime>,
+    #[command(flatten)]
+    outlets: Outlets,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Set results side by side with their spread, and tell differences from noise
+    Compare {
+        /// From --json. The others are held against the first
+        #[arg(required = true, num_args = 2.., value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Add up generators that ran together
+    Merge {
+        /// From --json
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        outlets: Outlets,
+    },
+}
+
+pub fn run(args: Args) -> Result<()> {
+    match &args.command {
+        None => measure(&args),
+        Some(Command::Compare { files }) => {
+            let (table, remarks) = compare(&read(files)?)?;
+            print(&format!("{}\n\n{}", columns(&table), remarks.join("\n")))
+        }
+        Some(Command::Merge { files, outlets }) => {
+            let single = |(name, mut runs): (String, Vec<Run>)| {
+                ensure!(
+                    runs.len() == 1,
+                    "{name} holds {} runs, and not one generator's",
+                    runs.len()
+                );
+                Ok((name, runs.remove(0)))
+            };
+            let runs = read(files)?.into_iter().map(single).collect::<Result<_>>()?;
+            outlets.deliver(&[results::merge(runs)?])
+        }
+    }
+}
+
+fn read(files: &[PathBuf]) -> Result<Vec<(String, Vec<Run>)>> {
+    files.iter().map(|file| Ok((file.display().to_string(), results::read_runs(file)?))).collect()
+}
+
+fn measure(args: &Args) -> Result<()> {
+    args.outlets.check()?;
+    let plans = plans(args)?;
+    penstock_bench::catch_interrupts()?;
+    let total = plans.len() * usize::from(args.runs);
+    let mut runs = Vec::new();
+    // A sweep's values take turns, so that a drift of the machine favours none.
+    for (plan, number) in plans.iter().cycle().zip(1..=total) {
+        let title = if total == 1 { "Run".into() } else { format!("Run {number} of {total}") };
+        let outcome = match args.p99 {
+            None => run_one(plan, title),
+            Some(bound) => penstock_bench::find_max(bound, |rate| {
+                let mut plan = plan.clone();
+                plan.settings.rate = rate;
+                let pace =
+                    rate.map_or("without a limit".into(), |it| format!("at {}/s", count(it)));
+                run_one(&plan, format!("{title} {pace}"))
+            }),
+        };
+        match outcome {
+            Ok(run) => runs.push(run),
+            Err(error) if runs.is_empty() => return Err(error),
+            // What has been measured is not thrown away.
+            Err(error) => return args.outlets.deliver(&runs).and(Err(error)),
+        }
+    }
+    args.outlets.deliver(&runs)
+}
+
+fn run_one(plan: &Plan, title: String) -> Result<Run> {
+    let mut bar = Bar::new(title);
+    penstock_bench::run(plan, &mut |progress| bar.show(progress))
+}
+
+/// One, or one for each value of the sweep. All are checked before the first runs.
+fn plans(args: &Args) -> Result<Vec<Plan>> {
+    let mut layers = Vec::new();
+    if let Some(path) = &args.driver {
+        layers.extend(layers_of(path, omb::read_driver(path)?)?);
+    }
+    if let Some(path) = &args.workload {
+        layers.extend(layers_of(path, omb::read_workload(path)?)?);
+    }
+    for (name, value) in SEARCH_DEFAULTS.into_iter().filter(|_| args.find_max) {
+        layers.insert(0, Flags::one(name, value)?);
+    }
+    layers.push(args.flags.clone());
+    let Some(sweep) = &args.sweep else {
+        return Ok(vec![Plan { start_at: args.start_at, ..Layers(layers).plan()? }]);
+    };
+    let plan = |value: &String| {
+        let last = Flags::one(&sweep.flag, value)?;
+        ensure!(!args.find_max || last.rate.is_none(), "--find-max chooses the rate");
+        Layers([&layers[..], &[last]].concat()).plan()
+    };
+    sweep.values.iter().map(plan).collect::<Result<_>>().context("--sweep")
+}
+
+fn layers_of(path: &Path, file: omb::Translation) -> Result<Vec<Flags>> {
+    file.warnings.iter().for_each(|text| remark(&format!("warning: {}: {text}", path.display())));
+    let layer = |flag: &omb::Flag| {
+        Flags::one(flag.name, &flag.value)
+            .with_context(|| format!("{}: {}", path.display(), flag.key))
+    };
+    file.flags.iter().map(layer).collect()
+}

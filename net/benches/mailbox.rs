@@ -1,0 +1,71 @@
+//! A letter to another core and the answer back, as between a connection's shard and an owner.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use penstock_net::{Doorbell, Limits, Mailbox, Reactor, shard_cpus};
+
+/// `false` tells the other side to stop.
+type Inbox = Arc<Mailbox<bool>>;
+
+struct Core {
+    reactor: Reactor<std::fs::File>,
+    inbox: Inbox,
+    sleeps: bool,
+}
+
+impl Core {
+    fn new(cpu: usize, inbox: Inbox, sleeps: bool) -> Self {
+        let mut mask = CpuSet::new();
+        mask.set(cpu).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &mask).unwrap();
+        let limits =
+            Limits { max_frame_bytes: 0, memory_bytes: 0, pinned_files: 0, max_idle: None };
+        let reactor = Reactor::new(inbox.doorbell().clone(), limits, Some(cpu)).unwrap();
+        Self { reactor, inbox, sleeps }
+    }
+
+    fn receive(&mut self) -> bool {
+        loop {
+            if let Some(letter) = self.inbox.drain().next() {
+                return letter;
+            }
+            match self.sleeps {
+                true => self.reactor.wait(Duration::from_secs(1)),
+                false => std::hint::spin_loop(),
+            }
+        }
+    }
+}
+
+fn round_trip(criterion: &mut Criterion) {
+    let cpus = shard_cpus(Some(2), None).unwrap();
+    let (here, there) = (cpus[0], cpus[1]);
+    assert_ne!(here, there, "a cross-core round trip needs two cores");
+    let mut group = criterion.benchmark_group("round-trip");
+    for (name, sleeps) in [("sleeping", true), ("busy", false)] {
+        let [ours, theirs] = [(); 2].map(|()| Arc::new(Mailbox::new(64, Doorbell::new().unwrap())));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut core = Core::new(there, theirs.clone(), sleeps);
+                while core.receive() {
+                    ours.post(true);
+                }
+            });
+            let mut core = Core::new(here, ours.clone(), sleeps);
+            group.bench_function(name, |b| {
+                b.iter(|| {
+                    theirs.post(true);
+                    core.receive()
+                });
+            });
+            theirs.post(false);
+        });
+    }
+}
+
+criterion_group!(benches, round_trip);
+criterion_main!(benches);
