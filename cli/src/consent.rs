@@ -31,7 +31,7 @@ impl Consent {
         }
         if !io::stdin().is_terminal() {
             bail!(
-                "{question} There is no terminal to ask on, so nothing changed. Add --yes to go ahead"
+                "nothing changed, as there is no terminal to ask on. Add --yes to answer: {question}"
             );
         }
         write!(io::stderr(), "{question} [y/N] ")?;

@@ -2,10 +2,23 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use penstock_admin::units::parse_duration;
 use penstock_admin::{Client, parse_address};
 use penstock_core::settings::Endpoint;
+
+use crate::output::Output;
+
+/// Subcommands that share their flags, which may come before or after the subcommand's name.
+#[derive(clap::Args)]
+pub struct Family<C: clap::Subcommand> {
+    #[command(subcommand)]
+    pub command: C,
+    #[command(flatten)]
+    pub remote: Remote,
+    #[command(flatten)]
+    pub output: Output,
+}
 
 #[derive(clap::Args)]
 pub struct Remote {
@@ -16,14 +29,8 @@ pub struct Remote {
     bootstrap_server: Vec<Endpoint>,
     /// How long to keep trying each request
     #[arg(long, global = true, display_order = 101, value_name = "TIME")]
-    #[arg(default_value = "30s", value_parser = parse_timeout)]
+    #[arg(default_value = "30s", value_parser = parse_duration)]
     timeout: Duration,
-}
-
-fn parse_timeout(text: &str) -> Result<Duration> {
-    let timeout = parse_duration(text)?;
-    ensure!(timeout >= Duration::from_millis(100), "it must be 100ms or more");
-    Ok(timeout)
 }
 
 impl Remote {

@@ -11,6 +11,17 @@ from commands import Commands, placement
 from peer import BROKER_RESOURCE
 
 BY_HAND = {"num.shards": 1, "auto.leader.rebalance.enable": "false"}
+RATE = "leader.replication.throttled.rate"
+
+
+def throttled_topic(cluster):
+    """A topic on broker 1 whose copying stalls part of the way."""
+    name = cluster.create(on=[1], config={"leader.replication.throttled.replicas": "*"})
+    write(cluster, name, numbered(12, width=500_000))
+    admin = Admin(cluster.brokers[1])
+    admin.change("1", {RATE: 1}, BROKER_RESOURCE)
+    admin.await_setting("1", RATE, 1, BROKER_RESOURCE)
+    return name
 
 
 def test_replicas_are_added_and_with_consent_removed(steady):
@@ -36,12 +47,7 @@ def test_replicas_are_added_and_with_consent_removed(steady):
 
 
 def test_a_slow_move_shows_progress_and_is_resumed_after_an_interruption(steady):
-    cli, rate = Commands(steady), "leader.replication.throttled.rate"
-    name = steady.create(on=[1], config={"leader.replication.throttled.replicas": "*"})
-    write(steady, name, numbered(12, width=500_000))
-    admin = Admin(steady.brokers[1])
-    admin.change("1", {rate: 1}, BROKER_RESOURCE)
-    admin.await_setting("1", rate, 1, BROKER_RESOURCE)
+    cli, name = Commands(steady), throttled_topic(steady)
     with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
         while not re.search(r"\[=+> +\] +\d+% +0/1 partitions, .+ of 5.7 MiB", terminal.shown):
             assert terminal.read(), terminal.shown
@@ -51,9 +57,20 @@ def test_a_slow_move_shows_progress_and_is_resumed_after_an_interruption(steady)
     assert (move["topic"], move["from"], len(move["to"])) == (name, [1], 2)
     with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
         assert "Already under way: 1 move" in terminal.until("0/1 partitions")
-        admin.change("1", {rate: None}, BROKER_RESOURCE)
+        Admin(steady.brokers[1]).change("1", {RATE: None}, BROKER_RESOURCE)
         assert terminal.finish() == 0
     assert sorted(placement(steady, name)[0].isrs) == sorted(move["to"])
+
+
+def test_a_move_to_a_broker_that_dies_fails_and_can_be_called_off(form):
+    cluster = form(2, lone_controller=True, settings=BY_HAND)
+    cli, name = Commands(cluster), throttled_topic(cluster)
+    with cli.on_terminal("topic", "alter", name, "--replicas", 2, "--timeout", "1s") as terminal:
+        terminal.until("0/1 partitions")
+        cluster.brokers[2].kill()
+        assert terminal.finish() == 1 and "as broker 2 is down" in terminal.shown
+    cli.raw("topic", "alter", name, "--replicas", 1)
+    assert placement(cluster, name)[0].replicas == [1]
 
 
 def test_a_new_broker_gets_its_share_and_a_drained_one_can_go(tmp_path):

@@ -5,12 +5,14 @@ import json
 import random
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Producer, TopicPartition
 from kafka.partitioner.default import murmur2
 
 from clients import numbered, read, values, write
+from cluster import QUIET
 from commands import Commands
 from peer import fresh_name
 
@@ -100,6 +102,17 @@ def test_batches_shrink_to_the_topics_limit_until_one_record_is_too_large(single
 def test_produce_creates_no_topic_where_the_broker_would_not(form):
     cli = Commands(form(1, settings={"auto.create.topics.enable": "false"}))
     assert "topic absent does not exist" in cli.refusal("produce", "absent", feed=b"x\n")
+
+
+def test_another_broker_with_other_versions_works_as_well():
+    host = Producer({"test.mock.num.brokers": 3, **QUIET})
+    brokers = host.list_topics("mocked", timeout=10).brokers.values()
+    mock = SimpleNamespace(bootstrap=",".join(f"{b.host}:{b.port}" for b in brokers))
+    cli, sent = Commands(mock), numbered(100)
+    cli.raw("produce", "mocked", feed=lines(sent))
+    assert sorted(cli.raw("consume", "mocked").split()) == sent
+    [topic] = cli.json("topic", "list")["topics"]
+    assert (topic["name"], topic["size_bytes"]) == ("mocked", None)
 
 
 def test_consume_reads_every_codec(single, cli):

@@ -23,6 +23,7 @@ use crate::{Error, Result, TopicPartition};
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const LEAST_PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// Reads `HOST[:PORT]`, with or without a listener's name in front.
@@ -67,7 +68,7 @@ impl Client {
 
     /// How long one answer may take, so that a silent broker leaves time to try another.
     fn patience(&self) -> Duration {
-        self.timeout / 3
+        (self.timeout / 3).max(LEAST_PATIENCE)
     }
 
     /// For a request's own time-out, so that the broker gives up before this client does.

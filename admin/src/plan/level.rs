@@ -6,6 +6,9 @@ use std::collections::VecDeque;
 
 use super::layout::{Layout, Role, Slot};
 
+/// Comparing all of a broker's partitions for each pass would take minutes on a large cluster.
+const OFFERS_COMPARED: usize = 500;
+
 /// What it costs to pass a slot from one broker to another, or `None` if that is not allowed.
 pub(super) trait Price: Fn(&Slot, usize, usize) -> Option<i32> {}
 
@@ -86,7 +89,10 @@ impl Layout<'_> {
         price: &impl Price,
     ) -> Option<usize> {
         let tally = self.tally(role);
-        let offers = tally.slots[from].iter().filter_map(|&index| {
+        let held = &tally.slots[from];
+        // A large prime scatters the starts, so that every topic gets its turn.
+        let start = held.len() * 1_000_003 % self.slots.len();
+        let offers = held.range(start..).chain(held.range(..start)).filter_map(|&index| {
             let slot = &self.slots[index];
             let fits = match role {
                 Role::Leader => slot.now.contains(&to),
@@ -102,6 +108,6 @@ impl Layout<'_> {
             let counts = &tally.of_topic[slot.topic];
             Some((price(slot, from, to)?, counts[to] - counts[from], slot.now[0] == from, index))
         });
-        offers.min().map(|(.., index)| index)
+        offers.take(OFFERS_COMPARED).min().map(|(.., index)| index)
     }
 }

@@ -157,6 +157,16 @@ fn a_new_broker_gets_its_share_of_each_topic() {
 }
 
 #[test]
+fn a_large_cluster_is_evened_out_with_a_share_of_every_topic() {
+    let topic: Vec<_> = (0..300).map(|n| vec![n % 3, (n + 1) % 3]).collect();
+    let moves = moves(&cluster("----", &vec![topic; 20]), Goal::Rebalance).unwrap();
+    assert_eq!(copies(&moves), 3000);
+    for topic in moves.chunk_by(|left, right| left.id.topic == right.id.topic) {
+        assert!((135..=165).contains(&copies(topic)), "{} of 600 moved", copies(topic));
+    }
+}
+
+#[test]
 fn a_drain_fills_the_emptiest_brokers() {
     let before = cluster("----", &[vec![vec![0]; 6], vec![vec![1]; 3]]);
     let next = after(&before, &moves(&before, Goal::Drain(&[NodeId(0)])).unwrap());

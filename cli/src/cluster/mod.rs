@@ -11,20 +11,12 @@ use penstock_core::NodeId;
 use crate::consent::Review;
 use crate::moves::{carry_out, plan_json, plan_text};
 use crate::output::{Output, commas};
-use crate::remote::Remote;
+use crate::remote::Family;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    remote: Remote,
-    #[command(flatten)]
-    output: Output,
-}
+pub type Args = Family<Command>;
 
 #[derive(clap::Subcommand)]
-enum Command {
+pub enum Command {
     /// Show the brokers, and the partitions that are under-replicated, offline or moving
     Status(status::Args),
     /// Spread replicas and leaders evenly, as after adding a broker

@@ -7,21 +7,12 @@ mod reset;
 
 use anyhow::Result;
 
-use crate::output::Output;
-use crate::remote::Remote;
+use crate::remote::Family;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    remote: Remote,
-    #[command(flatten)]
-    output: Output,
-}
+pub type Args = Family<Command>;
 
 #[derive(clap::Subcommand)]
-enum Command {
+pub enum Command {
     /// List groups, with their lag
     List,
     /// Show a group's members, offsets, lag and last rebalance

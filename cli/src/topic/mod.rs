@@ -9,21 +9,12 @@ mod list;
 use anyhow::{Result, anyhow};
 use penstock_admin::units::setting_value;
 
-use crate::output::Output;
-use crate::remote::Remote;
+use crate::remote::Family;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    remote: Remote,
-    #[command(flatten)]
-    output: Output,
-}
+pub type Args = Family<Command>;
 
 #[derive(clap::Subcommand)]
-enum Command {
+pub enum Command {
     /// Create a topic
     Create(create::Args),
     /// List topics, with their sizes and health
