@@ -7,6 +7,7 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 import wire
+from batches import build, now_ms
 from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from conftest import PROMPT_CLEANUP
@@ -83,6 +84,13 @@ def test_describe_topic_partitions_pages_through_topics_in_order(peer):
         cursor = page.next_cursor and vars(page.next_cursor)
     everything = [(name, index) for name in names for index in range(3)]
     assert pages == [everything[:2], everything[2:4], everything[4:]]
+
+
+def test_a_record_dated_far_ahead_expires_from_a_quiet_topic(node):
+    peer = Peer(node)
+    topic = peer.create(config={"segment.ms": 200, "retention.ms": 200})
+    peer.append(topic, build([b"from the future"], stamps=[2 * now_ms()]))
+    eventually(lambda: peer.offset_at(topic, EARLIEST).offset == 1, "it expires")
 
 
 def test_every_replica_follows_a_deletion_and_a_new_leader_keeps_it(form):

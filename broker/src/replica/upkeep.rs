@@ -29,15 +29,16 @@ pub(super) struct Deletion {
 }
 
 impl Replica {
-    /// Tells whether anything expired.
+    /// Tells whether it has left the replica something to do.
     pub(super) fn apply_retention(&mut self, wall_ms: i64) -> bool {
         let Storage::Open(log) = &mut self.storage else { return false };
         let below = log.expired_below(&self.config, self.high_watermark, wall_ms);
         let has_expired = !self.is_leaving && log.advance_start(below);
+        let must_roll = log.close_if_ageless(&self.config, wall_ms);
         if has_expired {
             tracing::info!("{} now starts at offset {below}, by its retention", self.name());
         }
-        has_expired
+        has_expired || must_roll
     }
 
     /// `None` means the high watermark.

@@ -32,7 +32,7 @@ impl Log {
         for (at, segment) in self.segments.iter().enumerate().filter(|_| config.delete) {
             let summary = &segment.summary;
             size -= u64::from(summary.size);
-            let age = wall_ms.saturating_sub(self.newest_time(at, config));
+            let age = wall_ms.saturating_sub(self.newest_time(at));
             let is_expired = summary.end <= self.start
                 || config.retention_bytes.is_some_and(|limit| size >= limit)
                 || config.retention_ms.is_some_and(|limit| age > limit as i64);
@@ -44,15 +44,25 @@ impl Log {
         below
     }
 
-    /// A segment's greatest timestamp, but no later than it can have been written to, so that a
-    /// record dated far ahead does not keep it for ever.
-    pub(super) fn newest_time(&self, at: usize, config: &TopicConfig) -> i64 {
-        let summary = &self.segments[at].summary;
-        let closed_ms = match self.segments.get(at + 1) {
-            Some(next) => next.summary.created_ms,
-            None => summary.created_ms.saturating_add(config.segment_ms),
-        };
-        if summary.newest.0 < 0 { closed_ms } else { summary.newest.0.min(closed_ms) }
+    /// A segment's greatest timestamp, but no later than it was closed, so that a record dated far
+    /// ahead does not keep it for ever. Nothing says when the active one was last written to.
+    pub(super) fn newest_time(&self, at: usize) -> i64 {
+        let newest = self.segments[at].summary.newest.0;
+        let closed_ms = self.segments.get(at + 1).map_or(i64::MAX, |next| next.summary.created_ms);
+        if newest < 0 { closed_ms } else { newest.min(closed_ms) }
+    }
+
+    /// Has the active segment rolled after `segment.ms` if it would not age otherwise, because its
+    /// records are undated or dated ahead. Tells whether it is to be.
+    pub fn close_if_ageless(&mut self, config: &TopicConfig, wall_ms: i64) -> bool {
+        let summary = &self.active().summary;
+        let must_close = config.delete
+            && config.retention_ms.is_some()
+            && summary.size > 0
+            && !(0..=wall_ms).contains(&summary.newest.0)
+            && wall_ms.saturating_sub(summary.created_ms) > config.segment_ms;
+        self.wants_roll |= must_close;
+        must_close
     }
 
     /// Hides the records below `offset`, and tells whether there were any.

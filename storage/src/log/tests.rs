@@ -382,6 +382,33 @@ fn retention_goes_by_size_or_age_and_never_past_the_high_watermark() {
 }
 
 #[test]
+fn a_record_in_a_segment_that_stood_empty_for_long_gets_its_whole_retention() {
+    let mut rig = Rig::new(1000);
+    (rig.config.segment_ms, rig.config.retention_ms, rig.wall_ms) = (1000, Some(1000), 50_000);
+    rig.write(BatchBuilder::default().record(50_000, None, None).build(Codec::None)).unwrap();
+    let expired = |now| rig.log.expired_below(&rig.config, Offset(1), now).0;
+    assert_eq!([50_001, 51_000, 51_001].map(expired), [0, 0, 1]);
+}
+
+#[test]
+fn an_active_segment_that_is_undated_or_dated_ahead_is_closed_and_then_ages() {
+    for timestamp in [-1, i64::MAX] {
+        let mut rig = Rig::new(1000);
+        (rig.config.segment_ms, rig.config.retention_ms) = (1000, Some(500));
+        let builder = BatchBuilder::default().record(timestamp, None, None);
+        rig.write(builder.build(Codec::None)).unwrap();
+        assert_eq!(
+            [1000, 1001].map(|now| rig.log.close_if_ageless(&rig.config, now)),
+            [false, true]
+        );
+        let roll = rig.log.prepare(None, &rig.config, false, 1001).unwrap();
+        rig.log.prepared(roll.run().unwrap());
+        let expired = |now| rig.log.expired_below(&rig.config, Offset(1), now).0;
+        assert_eq!([1501, 1502].map(expired), [0, 1]);
+    }
+}
+
+#[test]
 fn a_crash_at_any_step_of_dropping_or_restarting_leaves_the_old_log_or_the_new() {
     for (steps, restarts) in (0..60).flat_map(|steps| [(steps, false), (steps, true)]) {
         let (rng, mut rig) = (&mut fastrand::Rng::with_seed(steps), Rig::new(2000));

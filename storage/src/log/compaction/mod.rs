@@ -80,7 +80,7 @@ impl Log {
     /// How many leading segments may be compacted: those that are closed, committed and old enough.
     fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
         let may_go = |at: &usize| {
-            let age = wall_ms.saturating_sub(self.newest_time(*at, config));
+            let age = wall_ms.saturating_sub(self.newest_time(*at));
             self.segments[*at].summary.end <= high_watermark
                 && (config.min_compaction_lag_ms == 0 || age >= config.min_compaction_lag_ms)
         };
