@@ -159,7 +159,11 @@ impl Group {
                 return group.join(token, *join, turn);
             }
             (Request::Join(join), _) if is_empty => {
-                self.change_protocol(Membership::default(), turn);
+                // The join may come to nothing, and the offsets age from when the group emptied.
+                // So that time is kept, and so is the stored group until this one replaces it.
+                let mut fresh = Classic::default();
+                fresh.history = std::mem::take(self.history());
+                self.membership = Membership::Classic(fresh);
                 return self.decide(token, Request::Join(join), turn);
             }
             (Request::Join(_), _) => return Err(refusal(ErrorCode::InconsistentGroupProtocol)),
@@ -178,7 +182,7 @@ impl Group {
                     .collect(),
             ),
             (Request::Leave(all), Membership::Consumer(group)) => {
-                Response::Each(all.iter().map(|(who, _)| group.expel(who, turn).err()).collect())
+                Response::Each(group.expel(all.iter().map(|(who, _)| who), turn))
             }
             (Request::Sync { .. } | Request::Heartbeat(_), _) => {
                 return Err(refusal(ErrorCode::UnknownMemberId));

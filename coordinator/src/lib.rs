@@ -4,6 +4,7 @@
 //! its state at once and leaves records and replies. Its owner sends a reply only when every record
 //! before it has committed, and if one fails, throws the coordinator away and replays the log.
 
+mod catalogue;
 mod classic;
 mod consumer;
 mod group;
@@ -23,6 +24,7 @@ use penstock_core::{ApiError, ErrorCode, Millis, Now};
 pub use record::{Record, Unreadable};
 pub use request::*;
 
+use catalogue::Catalogue;
 use group::Group;
 
 /// The most that one commit, one classic group's members, or its assignment may take up in the log.
@@ -42,6 +44,7 @@ pub struct Effects {
 pub struct Coordinator {
     config: GroupConfig,
     rng: fastrand::Rng,
+    catalogue: Catalogue,
     groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(Millis, Arc<str>)>,
     next_expiry_ms: Millis,
@@ -53,6 +56,8 @@ struct Turn<'a> {
     group: &'a str,
     now: Now,
     image: &'a Image,
+    /// Of the image's topics, by the [`Catalogue`].
+    edition: u64,
     config: &'a GroupConfig,
     rng: &'a mut fastrand::Rng,
     effects: &'a mut Effects,
@@ -80,10 +85,11 @@ fn refusal(code: ErrorCode) -> ApiError {
 
 impl Coordinator {
     pub fn new(config: GroupConfig, seed: u64) -> Self {
-        let (groups, timers, effects) = Default::default();
+        let (catalogue, groups, timers, effects) = Default::default();
         Self {
             config,
             rng: fastrand::Rng::with_seed(seed),
+            catalogue,
             groups,
             timers,
             next_expiry_ms: 0,
@@ -132,8 +138,9 @@ impl Coordinator {
     ) {
         let (id, mut group) =
             self.groups.remove_entry(id).unwrap_or_else(|| (id.into(), Group::default()));
-        let Self { config, rng, effects, .. } = self;
-        act(&mut group, &mut Turn { group: &id, now, image, config, rng, effects });
+        let Self { config, rng, effects, catalogue, .. } = self;
+        let edition = catalogue.edition(image);
+        act(&mut group, &mut Turn { group: &id, now, image, edition, config, rng, effects });
         let due = group.deadline();
         if due != group.timer {
             std::mem::replace(&mut group.timer, due)

@@ -77,6 +77,7 @@ impl Classic {
 
     pub fn is_unused(&self) -> bool {
         self.generation == 0
+            && self.history.last_rebalance.is_empty()
             && self.is_empty()
             && self.promised.is_empty()
             && self.phase == Phase::Settled

@@ -32,9 +32,9 @@ pub(crate) struct Consumers {
     /// Each has a record of its own.
     #[serde(skip)]
     members: BTreeMap<String, Member>,
-    /// The image that `topics` was last held against.
+    /// The [`Catalogue`](crate::catalogue::Catalogue)'s edition that `topics` was last held against.
     #[serde(skip)]
-    image_index: Option<u64>,
+    edition: Option<u64>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,7 +134,7 @@ impl Consumers {
                 (member.epoch, member.revoking, member.revoke_by) = (AWAY, Partitions::new(), None);
                 self.store_member(&id, turn);
             } else {
-                self.remove(&id, "left", turn);
+                self.remove([(id.clone(), "left")], turn);
             }
             return Ok(Response::Beat { member: id, epoch, interval_ms, assignment: None });
         }
@@ -233,34 +233,57 @@ impl Consumers {
             .because(format!("the member's epoch is {}, not {}", member.epoch, who.generation)))
     }
 
-    /// An operator names a member by its id, or by its instance id alone.
-    pub fn expel(&mut self, who: &Identity, turn: &mut Turn) -> Result<(), ErrorCode> {
-        let is_meant = |(id, member): &(&String, &Member)| match &who.instance {
-            Some(_) => member.instance == who.instance,
-            None => **id == who.member,
+    /// An operator names each member by its id, or by its instance id alone.
+    pub fn expel<'a>(
+        &mut self,
+        all: impl Iterator<Item = &'a Identity>,
+        turn: &mut Turn,
+    ) -> Vec<Option<ErrorCode>> {
+        let statics =
+            self.members.iter().filter_map(|(id, one)| Some((one.instance.as_ref()?, id)));
+        let (statics, mut gone) = (statics.collect::<BTreeMap<_, _>>(), BTreeMap::new());
+        let judge = |who: &Identity| {
+            let id = match &who.instance {
+                Some(instance) => statics.get(instance).copied(),
+                None => self.members.get_key_value(&who.member).map(|found| found.0),
+            };
+            match id.filter(|id| !gone.contains_key(*id)) {
+                None => Some(ErrorCode::UnknownMemberId),
+                Some(id) if !who.member.is_empty() && who.member != *id => {
+                    Some(ErrorCode::FencedInstanceId)
+                }
+                Some(id) => {
+                    gone.insert(id.clone(), "was removed by an operator");
+                    None
+                }
+            }
         };
-        let id = self.members.iter().find(is_meant).ok_or(ErrorCode::UnknownMemberId)?.0.clone();
-        if !who.member.is_empty() && who.member != id {
-            return Err(ErrorCode::FencedInstanceId);
-        }
-        self.remove(&id, "was removed by an operator", turn);
-        Ok(())
+        let codes = all.map(judge).collect();
+        self.remove(gone, turn);
+        codes
     }
 
     fn store_member(&self, id: &str, turn: &mut Turn) {
         turn.effects.records.push(Record::member(turn.group, id, self.members.get(id)));
     }
 
-    fn remove(&mut self, id: &str, why: &str, turn: &mut Turn) {
-        self.members.remove(id);
-        self.store_member(id, turn);
-        self.retarget(Some(format!("member {id} {why}")), turn);
+    /// However many go, the rest get new targets once. The first is named as the cause.
+    fn remove(&mut self, gone: impl IntoIterator<Item = (String, &'static str)>, turn: &mut Turn) {
+        let mut cause = None;
+        for (id, why) in gone {
+            self.members.remove(&id);
+            self.store_member(&id, turn);
+            cause.get_or_insert_with(|| format!("member {id} {why}"));
+        }
+        if cause.is_some() {
+            self.retarget(cause, turn);
+        }
     }
 
     /// Works out new targets, if there is a cause or the subscribed topics have changed.
     fn retarget(&mut self, cause: Option<String>, turn: &mut Turn) {
-        let last_index = self.image_index.replace(turn.image.index);
-        if last_index == Some(turn.image.index) && cause.is_none() {
+        let last_edition = self.edition.replace(turn.edition);
+        if last_edition == Some(turn.edition) && cause.is_none() {
             return;
         }
         let resolved = subscription::resolve(
@@ -274,7 +297,7 @@ impl Consumers {
             (topics != self.topics).then(|| "its topics or their partitions changed".into())
         });
         // After a load the targets are checked, since the log may hold only part of a rebalance.
-        if cause.is_none() && last_index.is_some() {
+        if cause.is_none() && last_edition.is_some() {
             return;
         }
         let votes = |name: &&str| {
@@ -316,7 +339,8 @@ impl Consumers {
         let surplus = &member.assigned - &member.target;
         if member.revoking.is_empty() && !surplus.is_empty() {
             member.assigned = &member.assigned - &surplus;
-            if member.epoch != 0 {
+            // If it says that it never took them, it will see no change to acknowledge.
+            if owned.is_none_or(|owned| !owned.is_disjoint(&surplus)) {
                 (member.revoking, member.revoke_by) =
                     (surplus, Some(turn.now.steady_ms + member.rebalance_timeout_ms));
             }
@@ -355,9 +379,7 @@ impl Consumers {
             }
             _ => None,
         });
-        for (id, why) in gone.collect::<Vec<_>>() {
-            self.remove(&id, why, turn);
-        }
+        self.remove(gone.collect::<Vec<_>>(), turn);
     }
 
     pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {

@@ -1,6 +1,8 @@
 mod assignors;
+mod bench;
 mod classic_client;
 mod consumer_client;
+mod consumers;
 mod records;
 mod seeded;
 

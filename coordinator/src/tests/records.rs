@@ -1,61 +1,8 @@
-use penstock_core::{LeaderEpoch, Offset};
-
+use super::bench::Bench;
 use super::*;
-use crate::{Beat, Identity, Join, Position, Request, Response, Unreadable};
+use crate::{Identity, Join, Request, Response, Unreadable};
 
 const WEEK_MS: Millis = 7 * 24 * 3_600_000;
-
-struct Bench {
-    image: Image,
-    coordinator: Coordinator,
-    log: Vec<Record>,
-    now_ms: Millis,
-}
-
-impl Bench {
-    fn new() -> Self {
-        let mut image = Image::default();
-        set_topic(&mut image, 7, 2);
-        let config = GroupConfig { initial_rebalance_delay_ms: 0, ..config() };
-        Self { coordinator: loaded(&[], config, 0, &image), image, log: Vec::new(), now_ms: 1 }
-    }
-
-    fn ask(&mut self, request: Request) -> Response {
-        self.coordinator.handle(0, "g", request, at(self.now_ms), &self.image);
-        let mut effects = self.coordinator.take_effects();
-        self.log.append(&mut effects.records);
-        effects.replies.pop().unwrap().1.unwrap()
-    }
-
-    fn commit(&mut self, retention_ms: Option<i64>) {
-        let position =
-            Position { offset: Offset(258), leader_epoch: LeaderEpoch(3), metadata: "m".into() };
-        let who = Identity { generation: -1, ..Identity::default() };
-        self.ask(Request::Commit {
-            who,
-            positions: vec![(("t7".into(), 1), position)],
-            retention_ms,
-        });
-    }
-
-    fn beat(&mut self, generation: i32) {
-        let who = Identity { member: "m".into(), instance: None, generation };
-        let beat = Beat {
-            who,
-            topics: Some(["t7".into()].into()),
-            rebalance_timeout_ms: Some(1),
-            ..Beat::default()
-        };
-        self.ask(Request::ConsumerHeartbeat(Box::new(beat)));
-    }
-
-    /// Whether a coordinator that takes over now still has the group after its first expiry check.
-    fn is_kept_until(&self, now_ms: Millis) -> bool {
-        let mut next = loaded(&self.log, config(), 0, &self.image);
-        next.tick(at(now_ms), &self.image);
-        !next.groups.is_empty()
-    }
-}
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -77,6 +24,7 @@ fn groups_and_members_are_stored_in_their_first_format() {
     let mut bench = Bench::new();
     bench.beat(0);
     bench.beat(-1);
+    bench.ask(Request::Delete);
     let who = Identity { instance: Some("i".into()), ..Identity::default() };
     let protocols = vec![("p".into(), "data".into())];
     let join = Join {
@@ -128,4 +76,18 @@ fn offsets_age_from_the_commit_or_from_when_the_group_emptied() {
     assert!(bench.is_kept_until(WEEK_MS + 999) && !bench.is_kept_until(WEEK_MS + 1000));
     bench.commit(Some(2 * WEEK_MS as i64));
     assert!(bench.is_kept_until(2 * WEEK_MS + 999) && !bench.is_kept_until(2 * WEEK_MS + 1000));
+}
+
+#[test]
+fn a_refused_join_on_the_other_protocol_does_not_age_the_offsets() {
+    let mut bench = Bench::new();
+    bench.commit(None);
+    bench.now_ms = 2 * WEEK_MS;
+    bench.beat(0);
+    bench.beat(-1);
+    assert!(bench.try_ask(Request::Join(Box::default())).is_err());
+    bench.tick(3 * WEEK_MS - 1);
+    assert!(!bench.coordinator.groups.is_empty() && bench.is_kept_until(3 * WEEK_MS - 1));
+    bench.tick(4 * WEEK_MS);
+    assert!(bench.coordinator.groups.is_empty() && !bench.is_kept_until(0));
 }

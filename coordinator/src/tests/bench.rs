@@ -1,0 +1,81 @@
+//! One coordinator, with the group `g` and the topic `t7`, driven request by request.
+
+use penstock_core::{LeaderEpoch, Offset};
+
+use super::*;
+use crate::{Beat, Identity, Position, Reply, Request, Response};
+
+pub(super) struct Bench {
+    pub image: Image,
+    pub coordinator: Coordinator,
+    pub log: Vec<Record>,
+    pub now_ms: Millis,
+}
+
+impl Bench {
+    pub fn new() -> Self {
+        let mut image = Image::default();
+        set_topic(&mut image, 7, 2);
+        let config = GroupConfig { initial_rebalance_delay_ms: 0, ..config() };
+        Self { coordinator: loaded(&[], config, 0, &image), image, log: Vec::new(), now_ms: 1 }
+    }
+
+    pub fn try_ask(&mut self, request: Request) -> Reply {
+        self.coordinator.handle(0, "g", request, at(self.now_ms), &self.image);
+        let mut effects = self.coordinator.take_effects();
+        self.log.append(&mut effects.records);
+        effects.replies.pop().unwrap().1
+    }
+
+    pub fn ask(&mut self, request: Request) -> Response {
+        self.try_ask(request).unwrap()
+    }
+
+    pub fn tick(&mut self, now_ms: Millis) {
+        self.now_ms = now_ms;
+        self.coordinator.tick(at(now_ms), &self.image);
+        self.log.append(&mut self.coordinator.take_effects().records);
+    }
+
+    pub fn commit(&mut self, retention_ms: Option<i64>) {
+        let position =
+            Position { offset: Offset(258), leader_epoch: LeaderEpoch(3), metadata: "m".into() };
+        let who = Identity { generation: -1, ..Identity::default() };
+        self.ask(Request::Commit {
+            who,
+            positions: vec![(("t7".into(), 1), position)],
+            retention_ms,
+        });
+    }
+
+    pub fn beat(&mut self, generation: i32) {
+        self.beat_as("m", generation, None);
+    }
+
+    /// Gives the member's epoch and assignment.
+    pub fn beat_as(
+        &mut self,
+        member: &str,
+        generation: i32,
+        owned: Option<&Partitions>,
+    ) -> (i32, Partitions) {
+        let beat = Beat {
+            who: Identity { member: member.into(), instance: None, generation },
+            topics: Some(["t7".into()].into()),
+            rebalance_timeout_ms: Some(1),
+            owned: owned.cloned(),
+            ..Beat::default()
+        };
+        match self.ask(Request::ConsumerHeartbeat(Box::new(beat))) {
+            Response::Beat { epoch, assignment, .. } => (epoch, assignment.unwrap_or_default()),
+            other => panic!("a heartbeat got {other:?}"),
+        }
+    }
+
+    /// Whether a coordinator that takes over now still has the group after its first expiry check.
+    pub fn is_kept_until(&self, now_ms: Millis) -> bool {
+        let mut next = loaded(&self.log, config(), 0, &self.image);
+        next.tick(at(now_ms), &self.image);
+        !next.groups.is_empty()
+    }
+}
