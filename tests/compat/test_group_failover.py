@@ -1,13 +1,14 @@
 """Coordinators in a cluster: where they are, and what outlives them."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import wire
-from cluster import Node, eventually
+from cluster import Node, eventually, penstock
 from members import OFFSETS, RETRIABLE, Classic, Consumer, Group, at_coordinator, settled_pair
-from peer import Peer
+from peer import Peer, every_version
 
 
 def moved(member, group):
@@ -36,6 +37,35 @@ def test_a_coordinator_fails_over_with_every_commit_and_no_rebalance(form, fault
     assert (moved(consumer, modern).beat(), consumer.epoch) == (held, epoch)
 
 
+def test_commits_and_members_outlast_the_offsets_topic_growing_and_moving(form):
+    settings = {"offsets.topic.num.partitions": 1, "offsets.topic.replication.factor": 1}
+    cluster = form(settings=settings)
+    topic, group = cluster.create(replicas=2), at_coordinator(cluster, "moving")
+    for peer in map(Peer, cluster.brokers.values()):
+        eventually(lambda peer=peer: not peer.describe(topic).error_code, "all know the topic")
+    member, first, offsets = Classic(group).settle_alone(), group.node, itertools.count()
+
+    def operate():
+        for command in ("topic", "alter", OFFSETS, "-r", "2"), ("cluster", "drain", str(first.id)):
+            done = penstock(*command, "--yes", "-b", cluster.bootstrap)
+            assert done.returncode == 0, done.stderr
+
+    def commit():
+        while (code := member.commit(topic, offset := next(offsets))) != wire.NONE:
+            assert code in RETRIABLE
+            moved(member, at_coordinator(cluster, "moving"))
+        return offset
+
+    with ThreadPoolExecutor() as pool:
+        operation, last = pool.submit(operate), commit()
+        while not operation.done():
+            last = commit()
+        operation.result()
+    first.kill()
+    group = at_coordinator(cluster, "moving")
+    assert (group.offsets(), moved(member, group).heartbeat()) == ({(topic, 0): last}, wire.NONE)
+
+
 def test_groups_are_spread_over_the_nodes_and_served_only_by_their_own(steady):
     groups = [at_coordinator(steady, f"spread-{n}") for n in range(4)]
     assert {group.node.id for group in groups} == {1, 2, 3}
@@ -44,6 +74,13 @@ def test_groups_are_spread_over_the_nodes_and_served_only_by_their_own(steady):
         assert there.coordinator() == group.node.id
         code = wire.MEMBER_ID_REQUIRED if node is group.node else wire.NOT_COORDINATOR
         assert Classic(there).try_join().error_code == code
+
+
+@every_version("DescribeGroups")
+def test_another_node_does_not_describe_a_group_and_says_so(steady, version):
+    group = at_coordinator(steady, "described")
+    other = next(node for node in steady.brokers.values() if node is not group.node)
+    assert Group(other, group.name).described(version).error_code == wire.NOT_COORDINATOR
 
 
 @pytest.mark.parametrize(("brokers", "copies"), [(1, 1), (2, 2), (4, 3)])
@@ -91,3 +128,16 @@ def test_a_commit_is_not_acknowledged_or_shown_before_it_is_replicated(form):
     follower.thaw()
     eventually(lambda: group.commit(topic, 3) == wire.NONE, "commits are taken again")
     assert group.offsets() == {(topic, 0): 3}
+
+
+def test_an_offset_fetch_behind_a_failed_commit_gets_a_code_that_older_java_clients_retry(form):
+    settings = {"offsets.commit.timeout.ms": 3000, "broker.session.timeout.ms": 600_000}
+    cluster = form(2, lone_controller=True, settings=settings)
+    group = at_coordinator(cluster, "careful")
+    topic, reader = group.create().name, Group(group.node, group.name)
+    [follower] = (node for node in cluster.brokers.values() if node is not group.node)
+    follower.freeze()
+    topics = [{"name": topic, "partitions": [{"committed_offset": 1}]}]
+    group.post("OffsetCommit", group_id=group.name, topics=topics)
+    refusal = eventually(lambda: reader.fetch().error_code, "the commit fails")
+    assert refusal in {wire.NOT_COORDINATOR, wire.COORDINATOR_LOAD_IN_PROGRESS}

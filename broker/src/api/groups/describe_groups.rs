@@ -38,7 +38,7 @@ impl Handler for DescribeGroupsRequest {
                         }
                         Err(error) => result
                             .with_error_code(error.code.into())
-                            .with_error_message(cause(&error)),
+                            .with_error_message(cause(&error).filter(|_| call.header.version >= 6)),
                     }
                 });
                 call.reply(&DescribeGroupsResponse::default().with_groups(groups.collect()))

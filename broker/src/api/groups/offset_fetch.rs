@@ -6,8 +6,9 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 use penstock_coordinator::{Identity, NamedPartition, Position, Reply, Request, Response};
+use penstock_core::ErrorCode;
 
-use super::{ask_group, ask_groups, code, identity, named};
+use super::{ask_group, ask_groups, identity, named};
 use crate::api::{Call, Handler, Step};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, TEXT, since, until};
@@ -70,6 +71,16 @@ impl Handler for OffsetFetchRequest {
                 )
             },
         )
+    }
+}
+
+/// Java's consumer before 3.9 throws on `COORDINATOR_NOT_AVAILABLE` here, and retries the other.
+fn code(reply: &Reply) -> i16 {
+    match reply {
+        Err(error) if error.code == ErrorCode::CoordinatorNotAvailable => {
+            ErrorCode::NotCoordinator.into()
+        }
+        reply => super::code(reply),
     }
 }
 
