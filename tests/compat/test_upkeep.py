@@ -86,6 +86,25 @@ def test_describe_topic_partitions_pages_through_topics_in_order(peer):
     assert pages == [everything[:2], everything[2:4], everything[4:]]
 
 
+@pytest.mark.parametrize(
+    ("spellings", "retention_ms"),
+    [
+        ({"hours": 2}, 7_200_000),
+        ({"hours": 2, "minutes": 3}, 180_000),
+        ({"hours": 2, "minutes": 3, "ms": 4}, 4),
+        ({"hours": 2, "minutes": -1}, -1),
+    ],
+)
+def test_the_finest_spelling_of_the_brokers_retention_wins(launch, spellings, retention_ms):
+    settings = {f"log.retention.{unit}": n for unit, n in (spellings | {"bytes": 5}).items()}
+    peer = Peer(launch(settings))
+    configs = peer.configs(peer.create().name)
+    assert [configs[f"retention.{unit}"].value for unit in ("ms", "bytes")] == [
+        f"{retention_ms}",
+        "5",
+    ]
+
+
 def test_a_record_dated_far_ahead_expires_from_a_quiet_topic(node):
     peer = Peer(node)
     topic = peer.create(config={"segment.ms": 200, "retention.ms": 200})
