@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpid, getppid};
 use penstock_core::Uuid;
@@ -58,6 +59,17 @@ pub fn node_command() -> Result<Command> {
     Ok(command)
 }
 
+pub(crate) fn is_on_tmpfs(dir: &Path) -> bool {
+    statfs(dir).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+}
+
+/// `$TMPDIR`, or else a temporary directory that is on a disk: many systems keep `/tmp` in memory.
+pub fn default_data_dir() -> PathBuf {
+    let (usual, lasting) = (std::env::temp_dir(), Path::new("/var/tmp"));
+    let is_chosen = std::env::var_os("TMPDIR").is_some();
+    if !is_chosen && is_on_tmpfs(&usual) && lasting.is_dir() { lasting.into() } else { usual }
+}
+
 pub(crate) fn free_addresses(count: usize) -> Result<Vec<Endpoint>> {
     let candidates = std::iter::repeat_with(|| fastrand::u16(PORTS)).take(1000 + count);
     let held = candidates.filter_map(|port| Some((TcpListener::bind((HOST, port)).ok()?, port)));
@@ -73,8 +85,9 @@ pub(crate) fn properties<const N: usize>(pairs: [(&str, &str); N]) -> Properties
 impl Cluster {
     pub fn empty(parent: &Path) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("penstock-").tempdir_in(parent);
-        let dir =
-            dir.with_context(|| format!("cannot make a directory in {}", parent.display()))?;
+        let dir = dir.map_err(|error| {
+            anyhow!("cannot make a directory in {}: {}", parent.display(), error.kind())
+        })?;
         Ok(Self { nodes: Vec::new(), id: Uuid::random(&mut fastrand::Rng::new()), dir })
     }
 

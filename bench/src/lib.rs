@@ -18,7 +18,7 @@ mod topics;
 mod usage;
 
 pub use check::Tally;
-pub use cluster::node_command;
+pub use cluster::{default_data_dir, node_command};
 pub use conductor::{Phase, Progress};
 pub use cores::Cores;
 pub use host::Host;

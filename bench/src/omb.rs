@@ -112,7 +112,9 @@ pub fn read_driver(path: &Path) -> Result<Translation> {
 
 /// The document's keys, each one of `known`, with their plain values. An empty value is left out.
 fn fields(text: &str, known: &[&str]) -> Result<BTreeMap<String, String>> {
-    let mut documents = YamlLoader::load_from_str(text).context("it is not YAML")?;
+    // Text copied from a web page has no-break spaces.
+    let text = text.replace('\u{a0}', " ");
+    let mut documents = YamlLoader::load_from_str(&text).context("it is not YAML")?;
     documents.retain(|document| !matches!(document, Yaml::Null | Yaml::BadValue));
     let [Yaml::Hash(pairs)] = &documents[..] else {
         bail!("it must be one YAML document of `key: value` lines");

@@ -1,25 +1,27 @@
 //! `penstock drill`: shows what a fault costs, on a local cluster.
 
 use anyhow::{Context, Result};
-use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::builder::PossibleValuesParser;
 use penstock_bench::drill::{ActResult, DRILLS, Event, EventKind, News, Outcome};
 use penstock_bench::results::summary::{amount, count, errors};
 
 use crate::output::{labelled, print};
 
 #[derive(clap::Args)]
-#[command(arg_required_else_help = true)]
+#[command(arg_required_else_help = true, after_help = catalogue())]
 pub struct Args {
     /// Which fault, under which settings
-    #[arg(value_parser = names())]
+    #[arg(hide_possible_values = true)]
+    #[arg(value_parser = PossibleValuesParser::new(DRILLS.iter().map(|drill| drill.name)))]
     name: String,
     /// Print one JSON document, for scripts
     #[arg(long)]
     json: bool,
 }
 
-fn names() -> PossibleValuesParser {
-    DRILLS.iter().map(|drill| PossibleValue::new(drill.name).help(drill.about)).into()
+fn catalogue() -> String {
+    let lines = DRILLS.iter().map(|drill| format!("\n  {:<18}{}", drill.name, drill.about));
+    format!("Drills:{}", lines.collect::<String>())
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -44,7 +44,9 @@ impl Core {
 fn round_trip(criterion: &mut Criterion) {
     let cpus = shard_cpus(Some(2), None).unwrap();
     let (here, there) = (cpus[0], cpus[1]);
-    assert_ne!(here, there, "a cross-core round trip needs two cores");
+    if here == there {
+        return eprintln!("skipped: a cross-core round trip needs two cores");
+    }
     let mut group = criterion.benchmark_group("round-trip");
     for (name, sleeps) in [("sleeping", true), ("busy", false)] {
         let [ours, theirs] = [(); 2].map(|()| Arc::new(Mailbox::new(64, Doorbell::new().unwrap())));

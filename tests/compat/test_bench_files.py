@@ -83,12 +83,15 @@ def test_the_report_is_one_page_with_its_three_charts(bench, single):
     parser.feed(page)
     assert [a.get("href") or a["src"] for _, a in tags if {"href", "src"} & set(a)] == ["data:,"]
     charts = re.findall(r"<figure><figcaption><b>(.*?)</b>(.*?)</figure>", page, re.DOTALL)
-    assert [(title.split(",")[0], svg.count('stroke-width="2"')) for title, svg in charts] == [
+    assert [(title.split(",")[0], len(re.findall('stroke-width="[25]"', svg))) for title, svg in charts] == [
         ("Latency by percentile", 2),
         ("Throughput over time", 2),
         ("Latency by when records were due", 4),
     ]
     assert f"{result['acknowledged']} acknowledged, 0 lost" in page
+    (bench.root / "saved.json").write_text(json.dumps(result))
+    assert "500 acknowledged" in bench.text("merge saved.json --report again.html")
+    assert (bench.root / "again.html").read_text().count("<svg") == 3
 
 
 def test_compare_tells_a_difference_from_noise(bench, single):

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use integer_encoding::VarInt;
 use penstock_core::Codec;
 use penstock_core::batch::{BatchBuilder, HEADER_BYTES, Records, crc32c};
 
@@ -159,26 +160,16 @@ impl Front {
 
     #[inline]
     fn put_varint(&mut self, value: i64) {
-        let mut rest = &mut self.bytes[self.end..];
-        put_unsigned(&mut rest, ((value << 1) ^ (value >> 63)) as u64);
-        let left = rest.len();
-        self.end = self.bytes.len() - left;
+        self.end += value.encode_var(&mut self.bytes[self.end..]);
     }
 
     #[inline]
     fn behind_length(&mut self, following: usize) -> &[u8] {
-        let zigzag = (self.end - Self::BODY + following) as u64 * 2;
-        let start = Self::BODY - (zigzag.ilog2() as usize / 7 + 1);
-        put_unsigned(&mut &mut self.bytes[start..], zigzag);
+        let length = (self.end - Self::BODY + following) as i64;
+        let start = Self::BODY - length.required_space();
+        length.encode_var(&mut self.bytes[start..]);
         &self.bytes[start..self.end]
     }
-}
-
-#[inline]
-pub(super) fn put_unsigned(out: &mut impl BufMut, value: u64) {
-    let groups = (value | 1).ilog2() / 7;
-    (0..groups).for_each(|group| out.put_u8((value >> (7 * group)) as u8 | 0x80));
-    out.put_u8((value >> (7 * groups)) as u8);
 }
 
 #[cfg(test)]

@@ -1,8 +1,7 @@
 //! Encodes a Produce request around its batches, which the library's encoder would copy.
 
 use bytes::{BufMut, Bytes, BytesMut};
-
-use super::batch::put_unsigned;
+use integer_encoding::VarInt;
 
 const FLEXIBLE_FROM: i16 = 9;
 
@@ -21,7 +20,11 @@ impl Produce<'_> {
     ) -> Vec<Bytes> {
         let is_flexible = self.version >= FLEXIBLE_FROM;
         let length = |out: &mut BytesMut, length: i64, width: usize| match is_flexible {
-            true => put_unsigned(out, (length + 1) as u64),
+            true => {
+                let mut varint = [0; 10];
+                let size = ((length + 1) as u64).encode_var(&mut varint);
+                out.put_slice(&varint[..size]);
+            }
             false => out.put_int(length, width),
         };
         let no_tags = usize::from(is_flexible);

@@ -20,6 +20,9 @@ const BUFFER_BYTES: u64 = 32 << 20;
 const TURN_BYTES: usize = 512 << 10;
 /// How long after the end a producer that is behind may still catch up.
 const GRACE: Nanos = 1000 * MS;
+/// Records come due on multiples of this. At high rates several then share a time, and one entry
+/// in each histogram serves them all.
+const TICK: Nanos = 10_000;
 
 pub(super) struct Source {
     /// Among its topic's producers.
@@ -50,11 +53,11 @@ struct Pace {
 
 impl Pace {
     fn due(self, index: u64) -> Nanos {
-        (self.phase + index as f64 * self.period + 0.5) as Nanos
+        (self.phase + index as f64 * self.period + 0.5) as Nanos / TICK * TICK
     }
 
     fn count_before(self, time: Nanos) -> u64 {
-        ((time as f64 - 0.5 - self.phase) / self.period).ceil() as u64
+        ((time.next_multiple_of(TICK) as f64 - 0.5 - self.phase) / self.period).ceil() as u64
     }
 }
 

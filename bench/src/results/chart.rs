@@ -22,6 +22,8 @@ pub(super) struct Chart {
     /// From the left edge to here is shaded.
     pub shaded: f64,
     pub is_logarithmic: bool,
+    /// Each second line mostly lies on the one before, which is drawn wider so that both show.
+    pub is_paired: bool,
     pub lines: Vec<Line>,
 }
 
@@ -117,9 +119,10 @@ impl Chart {
                 .axis_style(GRID)
                 .label_style(font)
                 .draw()?;
-            for line in &self.lines {
+            for (index, line) in self.lines.iter().enumerate() {
+                let width = if self.is_paired && index % 2 == 0 { 5 } else { 2 };
                 let points = line.points.iter().map(|(x, value)| (*x, height(*value)));
-                chart.draw_series(LineSeries::new(points, line.colour.stroke_width(2)))?;
+                chart.draw_series(LineSeries::new(points, line.colour.stroke_width(width)))?;
             }
             area.present()?;
         }

@@ -10,6 +10,9 @@ const MOST_SKEW: f64 = 0.05;
 
 /// Each run comes with a name for it. The settings and host are the first's.
 pub fn merge(runs: Vec<(String, Run)>) -> Result<Run> {
+    if let [(_, only)] = &runs[..] {
+        return Ok(only.clone());
+    }
     let identity = |run: &Run| (run.started_at_unix_ms, run.histograms.produce_us.0.clone());
     for (index, (name, run)) in runs.iter().enumerate() {
         let twin = runs[..index].iter().find(|(_, other)| identity(other) == identity(run));

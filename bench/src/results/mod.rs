@@ -12,7 +12,7 @@ pub mod summary;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, is_on_tmpfs};
 use crate::{Host, Plan, Settings, Tally};
 pub(crate) use assemble::assemble;
 pub use file::{read_runs, to_json};
@@ -159,9 +159,10 @@ impl Run {
         self.tally.corrupt > 0 || (self.settings.is_safe() && self.tally.is_damaged())
     }
 
-    /// A shortfall no greater than what is always on its way is none.
+    /// Some records are always on their way. Only a warm-up makes up for those at the end.
     pub(crate) fn kept_its_rate(&self) -> bool {
-        let on_the_way = self.produce_latency_ms.p50.min(self.settings.linger_ms + 10.0) / 1e3;
+        let on_the_way = self.produce_latency_ms.p99.min(self.settings.linger_ms + 100.0) / 1e3;
+        let on_the_way = (on_the_way - self.settings.warmup_seconds).max(0.0);
         let expected = |rate| rate as f64 * (0.97 * self.measured_seconds - on_the_way) - 1.0;
         let acknowledged = self.records_per_second * self.measured_seconds;
         self.unsent == 0 && self.settings.rate.is_none_or(|rate| acknowledged >= expected(rate))
@@ -230,11 +231,10 @@ impl ClusterFacts {
         bootstrap: &[impl ToString],
         overrides: &[(String, String)],
     ) -> Self {
-        use nix::sys::statfs::{TMPFS_MAGIC, statfs};
         Self {
             is_own: true,
             overrides: overrides.iter().cloned().collect(),
-            is_on_tmpfs: statfs(cluster.dir()).is_ok_and(|fs| fs.filesystem_type() == TMPFS_MAGIC),
+            is_on_tmpfs: is_on_tmpfs(cluster.dir()),
             ..Self::running(plan, bootstrap, bootstrap.len(), &cluster.pids())
         }
     }

@@ -47,8 +47,8 @@ fn generator_limit(run: &Run) -> Option<String> {
 fn rate_not_held(run: &Run) -> Option<String> {
     let rate = run.settings.rate.filter(|_| !run.kept_its_rate())?;
     let mut text = format!(
-        "The rate was not held: {} of {} records a second were acknowledged, so latency is mostly \
-         time in a queue.",
+        "The rate was not held: {} of {} records a second were acknowledged, so latency includes \
+         a growing queue.",
         amount(run.records_per_second),
         count(rate)
     );

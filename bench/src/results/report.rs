@@ -71,9 +71,10 @@ fn section(run: &Run) -> Result<String> {
     html += &table(&summary::latencies(run));
     let mut curves = vec![("Produce", BLUE, &run.histograms.produce_us)];
     curves.extend(run.histograms.end_to_end_us.as_ref().map(|it| ("End to end", ORANGE, it)));
-    html += &figure("Latency by percentile, ms", &percentiles(&curves))?;
-
     let is_consuming = run.settings.consumers > 0;
+    let curves = Chart { is_paired: is_consuming, ..percentiles(&curves) };
+    html += &figure("Latency by percentile, ms", &curves)?;
+
     let mut rates = vec![line(run, "Produced", BLUE, |it| Some(run.mib(it.records_per_second)))];
     rates.push(line(run, "Consumed", ORANGE, |it| {
         is_consuming.then(|| run.mib(it.consumed_records_per_second))
@@ -124,6 +125,7 @@ fn percentiles(curves: &[(&str, RGBColor, &Encoded)]) -> Chart {
         x: Axis { ticks, end: nines as f64 },
         shaded: 0.0,
         is_logarithmic: true,
+        is_paired: false,
         lines: lines.collect(),
     }
 }
@@ -143,6 +145,7 @@ fn over_time(run: &Run, is_logarithmic: bool, mut lines: Vec<Line>) -> Chart {
         x: Axis::linear(shaded + run.measured_seconds, 12.0, " s"),
         shaded,
         is_logarithmic,
+        is_paired: run.settings.consumers > 0,
         lines,
     }
 }

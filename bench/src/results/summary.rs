@@ -65,12 +65,12 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         counted(settings.copies.unwrap_or(1).into(), "copy")
     );
     let load = format!(
-        "{} of {} for {} s, {}, {}",
+        "{} for {} s, {} each; {}, {}",
         settings
             .rate
-            .map_or("unlimited records".into(), |rate| format!("{} records/s", count(rate))),
-        show_size(settings.record_bytes as u64),
+            .map_or("Records at full speed".into(), |rate| format!("{} records/s", count(rate))),
         amount(run.measured_seconds),
+        show_size(settings.record_bytes as u64),
         counted(u64::from(settings.topics) * u64::from(settings.producers), "producer"),
         counted(
             u64::from(settings.topics)

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Parser, value_parser};
 use penstock_admin::parse_address;
-use penstock_bench::{Acks, Cores, Plan, Settings, Target};
+use penstock_bench::{Acks, Cores, Plan, Settings, Target, default_data_dir};
 use penstock_core::Codec;
 use penstock_core::settings::Endpoint;
 
@@ -35,7 +35,7 @@ pub struct Flags {
     #[arg(help_heading = CLUSTER, long, value_name = "N")]
     #[arg(value_parser = value_parser!(u16).range(1..=100))]
     nodes: Option<u16>,
-    /// Where they make their temporary directory [default: $TMPDIR, or /tmp]
+    /// Where they make their temporary directory [default: $TMPDIR, /tmp, or /var/tmp if /tmp is tmpfs]
     #[arg(help_heading = CLUSTER, long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// A setting for them
@@ -188,7 +188,7 @@ impl Layers {
             );
         }
         let nodes = choice.and_then(|it| it.nodes).unwrap_or(1);
-        Ok(Target::Own { nodes, dir: dir.unwrap_or_else(std::env::temp_dir), overrides })
+        Ok(Target::Own { nodes, dir: dir.unwrap_or_else(default_data_dir), overrides })
     }
 
     fn settings(&self, threads: usize) -> Result<Settings> {

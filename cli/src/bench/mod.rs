@@ -67,7 +67,7 @@ enum Command {
         #[arg(required = true, num_args = 2.., value_name = "FILE")]
         files: Vec<PathBuf>,
     },
-    /// Add up generators that ran together
+    /// Add up generators that ran together, or show one saved run again
     Merge {
         /// From --json
         #[arg(required = true, value_name = "FILE")]
