@@ -206,6 +206,15 @@ def test_it_follows_leaders_that_die(bench, form):
     assert damage(result) == [0, 0, 0] and "topics_left" not in notes(result)
 
 
+def test_it_leaves_a_leader_that_stays_frozen(bench):
+    flags = "--nodes 3 --request-timeout 1s --override broker.session.timeout.ms=1500"
+    process = bench.measuring(f"{flags} --rate 500 --warmup 0 --duration 3 --json")
+    os.kill(bench.brokers()[0], signal.SIGSTOP)
+    result = json.loads(bench.finish(process))
+    assert "RequestTimedOut" in errors(result) and result["produce_latency_ms"]["max"] >= 1000
+    assert result["acknowledged"] == 1500 and damage(result) == [0, 0, 0]
+
+
 def test_ctrl_c_removes_its_brokers_and_its_topics(bench, single):
     for target in "--nodes 2", f"-b {single.bootstrap} --topics 2":
         process = bench.measuring(f"{target} --rate 100 --warmup 0 --duration 1h")

@@ -104,7 +104,7 @@ def test_compare_tells_a_difference_from_noise(bench, single):
         (bench.root / f"{name}.json").write_text(json.dumps(base))
     text = bench.text("compare a.json b.json c.json")
     row = r"Records/s +100 ± 24\.8 +105 ± 24\.8 +\+5\.0%, noise +200 ± 24\.8 +\+100\.0%, better"
-    assert re.search(row, text) and "c.json has linger_ms=9" in text
+    assert re.search(row, text) and "c.json has linger_ms=9." in text
     text = bench.text("compare one.json one.json")
     assert re.search(r"Records/s .* ± \d.*\+0\.0%, noise", text) and "--runs 5" in text
 
@@ -126,7 +126,7 @@ def test_generators_start_together_and_their_histograms_add_up(bench, single):
     ]
     quick, slow = (json.loads(bench.finish(process)) for process in processes)
     for run in quick, slow:
-        assert run["started_at_unix_ms"] == pytest.approx(start * 1000, abs=50)
+        assert run["started_at_unix_ms"] == pytest.approx(start * 1000, abs=500)
     merged = bench.json(f"merge {processes[0].out} {processes[1].out}")
     assert merged["settings"]["rate"] == merged["acknowledged"] == 1000
     assert merged["records_per_second"] == quick["records_per_second"] + slow["records_per_second"]

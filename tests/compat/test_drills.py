@@ -50,7 +50,7 @@ def test_two_copies_with_a_minimum_of_two_stop_writes_where_three_go_on(bench):
     outcome = drill(bench, "min-isr")
     two, three = outcome["acts"]
     assert errors(two) >= {"NotEnoughReplicas", "NotLeaderOrFollower"}
-    assert acknowledged_at(outcome, "refuses writes") == acknowledged_at(outcome, "may not lead")
+    assert acknowledged_at(outcome, "has restarted") == acknowledged_at(outcome, "may not lead")
     timeline = [e for e in three["timeline"] if e["kind"] in ("fault", "repair")]
     assert [e["kind"] for e in timeline] == ["fault", "repair"] * 2
     for down, back in timeline[:2], timeline[2:]:

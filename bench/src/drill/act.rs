@@ -128,15 +128,21 @@ impl<'a> Act<'a> {
         }
     }
 
+    /// The count on the board may be behind, but its next value covers all that was made until now.
+    fn end_of_next_stretch(&mut self) -> Result<u64> {
+        let known = self.load.board().counts().made;
+        self.until("a record", |_, counts| (counts.made > known).then_some(counts.made + STRETCH))
+    }
+
     /// Until a stretch of records that are yet to be made has been acknowledged.
     pub fn await_writes(&mut self) -> Result<()> {
-        let goal = self.load.board().counts().made + STRETCH;
+        let goal = self.end_of_next_stretch()?;
         self.until("acknowledgements", |_, counts| (counts.acknowledged >= goal).then_some(()))
     }
 
     /// Until the producer has been handed another stretch, whatever becomes of it.
     pub fn await_attempts(&mut self) -> Result<()> {
-        let goal = self.load.board().counts().made + STRETCH;
+        let goal = self.end_of_next_stretch()?;
         self.until("more records", |_, counts| (counts.made >= goal).then_some(()))
     }
 

@@ -91,7 +91,11 @@ impl<T> Link<T> {
             }
             State::Opening(opening) => match opening.try_recv() {
                 Ok(Ok(socket)) => self.state = State::Open(socket),
-                Err(TryRecvError::Empty) => turn.wake_by(turn.now + MS),
+                Err(TryRecvError::Empty) => {
+                    // A frozen broker accepts and never answers, while its partitions move away.
+                    turn.shared.router.doubt();
+                    turn.wake_by(turn.now + MS);
+                }
                 _ => self.close(Some("BrokerUnreachable"), turn),
             },
         }

@@ -180,10 +180,15 @@ pub fn trials(run: &Run) -> Option<Table> {
 fn traits(run: &Run) -> Vec<(String, String)> {
     let settings = serde_json::to_value(&run.settings).ok();
     let settings = settings.as_ref().and_then(Value::as_object).into_iter().flatten();
-    let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
-    let mut traits: Vec<_> = settings.map(|(name, value)| (name.clone(), text(value))).collect();
+    let text = |value: &Value| match value {
+        Value::String(text) => text.clone(),
+        _ => value.to_string().trim_end_matches(".0").into(),
+    };
+    let plain = settings.filter(|(_, value)| !value.is_object());
+    let mut traits: Vec<_> = plain.map(|(name, value)| (name.clone(), text(value))).collect();
+    traits.extend(run.settings.topic_config.clone());
+    traits.extend(run.cluster.overrides.clone());
     traits.push(("brokers".into(), run.cluster.brokers.to_string()));
-    traits.push(("overrides".into(), format!("{:?}", run.cluster.overrides)));
     traits.push(("threads".into(), run.generator.cpus.len().to_string()));
     traits
 }
