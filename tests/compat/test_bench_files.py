@@ -83,7 +83,9 @@ def test_the_report_is_one_page_with_its_three_charts(bench, single):
     parser.feed(page)
     assert [a.get("href") or a["src"] for _, a in tags if {"href", "src"} & set(a)] == ["data:,"]
     charts = re.findall(r"<figure><figcaption><b>(.*?)</b>(.*?)</figure>", page, re.DOTALL)
-    assert [(title.split(",")[0], len(re.findall('stroke-width="[25]"', svg))) for title, svg in charts] == [
+    assert [
+        (title.split(",")[0], len(re.findall('stroke-width="[25]"', svg))) for title, svg in charts
+    ] == [
         ("Latency by percentile", 2),
         ("Throughput over time", 2),
         ("Latency by when records were due", 4),
