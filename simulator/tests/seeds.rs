@@ -75,3 +75,8 @@ fn without_the_isr_union_a_safety_checker_fails() {
 fn without_the_unclean_restart_rule_a_safety_checker_fails() {
     is_missed(Rule::UncleanRestart);
 }
+
+#[test]
+fn a_stale_refusal_does_not_hold_a_producer_back_after_its_records_were_lost() {
+    [7758, 10532, 15413].into_iter().for_each(|seed| drop(passes(seed)));
+}
