@@ -73,6 +73,12 @@ impl Indexes {
         self.offsets[..after].last().map_or(0, |entry| offset_entry(entry).1)
     }
 
+    /// The position of the first indexed batch that ends at or after `offset`.
+    pub fn position_after(&self, base: Offset, offset: Offset) -> Option<u32> {
+        let at = self.offsets.partition_point(|entry| offset_entry(entry).0 < offset - base);
+        self.offsets.get(at).map(|entry| offset_entry(entry).1)
+    }
+
     /// A position at or before the first batch with a timestamp of `timestamp` or later.
     pub fn position_before_time(&self, base: Offset, timestamp: i64) -> u32 {
         let after = self.times.partition_point(|entry| time_entry(entry).0 < timestamp);

@@ -8,6 +8,7 @@ pub mod epochs;
 mod error;
 pub mod history;
 mod index;
+pub mod inline;
 pub mod log;
 pub mod partition_dir;
 pub mod producers;

@@ -5,6 +5,7 @@ use std::io;
 use io_uring::{opcode, squeue, types};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
+use crate::disk::Syncing;
 use crate::log::{Write, WriteError};
 
 /// The tag of an entry whose result nobody waits for. No key has this value.
@@ -23,6 +24,7 @@ struct InFlight<T> {
     /// What is left to write. These point into the heap memory of `write.batches`.
     iovecs: Vec<libc::iovec>,
     position: u64,
+    _syncing: Option<Syncing>,
 }
 
 pub type Completed<T> = (T, Write, Result<(), WriteError>);
@@ -43,11 +45,16 @@ impl<T> RingWrites<T> {
     /// Tags fit in 62 bits, which leaves the ring's owner two for its own entries.
     pub fn start(&mut self, token: T, write: Write, mut submit: impl FnMut(squeue::Entry, u64)) {
         let mut iovecs = Vec::with_capacity(write.batches.len() * 2);
-        for part in write.batches.iter().flat_map(|batch| [batch.header.as_bytes(), &batch.records])
-        {
+        for part in write.parts() {
             iovecs.push(libc::iovec { iov_base: part.as_ptr() as _, iov_len: part.len() });
         }
-        let flight = InFlight { token, position: write.position, write, iovecs };
+        let flight = InFlight {
+            token,
+            position: write.position,
+            _syncing: write.sync.then(Syncing::begin),
+            write,
+            iovecs,
+        };
         if let Some(range) = &flight.write.writeback {
             let size = (range.end - range.start) as u32;
             let entry = opcode::SyncFileRange::new(flight.descriptor(), size).offset(range.start);
@@ -101,7 +108,7 @@ fn key(tag: u64) -> DefaultKey {
 
 impl<T> InFlight<T> {
     fn descriptor(&self) -> types::Fd {
-        types::Fd(self.write.file.descriptor().expect("only real files meet the ring"))
+        types::Fd(self.write.descriptor())
     }
 
     fn next_entry(&self) -> squeue::Entry {

@@ -1,5 +1,6 @@
 //! One `.log` file: its name, a summary of what it holds, and a cursor over its batches.
 
+use std::cell::Cell;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -76,8 +77,23 @@ pub struct Cursor<'a> {
     size: u32,
     wait: Wait,
     read_ahead: usize,
+    /// Only its first `filled` bytes are the file's.
     window: Vec<u8>,
+    filled: usize,
     window_at: u32,
+}
+
+thread_local! {
+    /// A small window that a cursor has left, so that a fetch need not allocate and clear one.
+    static SPARE_WINDOW: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+impl Drop for Cursor<'_> {
+    fn drop(&mut self) {
+        if (1..=16 << 10).contains(&self.window.capacity()) {
+            SPARE_WINDOW.set(std::mem::take(&mut self.window));
+        }
+    }
 }
 
 pub fn damage(position: u32, what: impl std::fmt::Display) -> io::Error {
@@ -86,13 +102,13 @@ pub fn damage(position: u32, what: impl std::fmt::Display) -> io::Error {
 
 impl<'a> Cursor<'a> {
     pub fn new(file: &'a dyn DiskFile, size: u32, read_ahead: usize, wait: Wait) -> Self {
-        Self { file, size, wait, read_ahead, window: Vec::new(), window_at: 0 }
+        Self { file, size, wait, read_ahead, window: SPARE_WINDOW.take(), filled: 0, window_at: 0 }
     }
 
     /// The bytes, if the last read happened to bring them.
     pub fn held(&self, position: u32, size: usize) -> Option<&[u8]> {
         let start = position.checked_sub(self.window_at)? as usize;
-        self.window.get(start..start + size)
+        self.window[..self.filled].get(start..start + size)
     }
 
     pub fn bytes(&mut self, position: u32, size: usize) -> io::Result<&[u8]> {
@@ -101,13 +117,15 @@ impl<'a> Cursor<'a> {
             return Err(damage(position, "the file ends in the middle of a batch"));
         }
         if self.held(position, size).is_none() {
-            let mut window = std::mem::take(&mut self.window);
-            window.resize(size.max(self.read_ahead).min(left), 0);
+            let wanted = size.max(self.read_ahead).min(left);
+            self.window.resize(wanted.max(self.window.len()), 0);
+            self.filled = 0;
+            let window = &mut self.window[..wanted];
             match self.wait {
-                Wait::Never => self.file.read_cached(&mut window, position.into())?,
-                Wait::Allowed => self.file.read_at(&mut window, position.into())?,
+                Wait::Never => self.file.read_cached(window, position.into())?,
+                Wait::Allowed => self.file.read_at(window, position.into())?,
             }
-            (self.window, self.window_at) = (window, position);
+            (self.filled, self.window_at) = (wanted, position);
         }
         Ok(self.held(position, size).expect("the window was just filled"))
     }

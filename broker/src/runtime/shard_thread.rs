@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use penstock_net::{Appetite, Chunk, CloseCause, Event, Limits, Parking, Reactor};
 use penstock_storage::disk::File;
-use penstock_storage::log::Records;
+use penstock_storage::inline::InlineWrites;
+use penstock_storage::log::{Records, Write};
 use penstock_storage::ring::RingWrites;
 
 use super::Shared;
@@ -32,6 +33,9 @@ struct ShardThread {
     shard: Shard,
     reactor: Reactor<File>,
     writes: RingWrites<Slot>,
+    inline: InlineWrites,
+    /// Emptied within each turn, and kept for its memory.
+    to_write: Vec<(Slot, Write)>,
     acceptor: Option<Acceptor>,
     /// As last added to the node's count.
     clients: usize,
@@ -63,6 +67,8 @@ pub(super) fn spawn(
         let mut thread = ShardThread {
             index: index.into(),
             shard: Shard::new(node.clone(), index, seed, shared.now(reactor.now())),
+            inline: InlineWrites::new(reactor.now()),
+            to_write: Vec::new(),
             reactor,
             writes: RingWrites::default(),
             acceptor,
@@ -93,6 +99,9 @@ impl ShardThread {
         }
         self.reactor.sweep(|id| self.shard.appetite(id) != Appetite::Idle);
         self.shard.end_turn();
+        while self.write() {
+            self.shard.end_turn();
+        }
         self.carry_out();
         let is_delivered = self.post();
         self.reactor.pause_reading(!is_delivered);
@@ -164,6 +173,21 @@ impl ShardThread {
         }
     }
 
+    /// Starts the shard's writes, and tells whether any is done already.
+    fn write(&mut self) -> bool {
+        let mut is_any_done = false;
+        std::mem::swap(&mut self.to_write, &mut self.shard.outbox().writes);
+        for (slot, write) in self.to_write.drain(..) {
+            if self.inline.try_write(&write) {
+                self.shard.written(slot, write, Ok(()));
+                is_any_done = true;
+            } else {
+                self.writes.start(slot, write, submitter(&mut self.reactor));
+            }
+        }
+        is_any_done
+    }
+
     fn carry_out(&mut self) {
         let (outbox, reactor) = (self.shard.outbox(), &mut self.reactor);
         for action in outbox.network.drain(..) {
@@ -176,9 +200,6 @@ impl ShardThread {
                 Network::Close(id) => reactor.close(id),
                 Network::Connect(id, endpoint) => reactor.connect(id, endpoint.host, endpoint.port),
             }
-        }
-        for (slot, write) in outbox.writes.drain(..) {
-            self.writes.start(slot, write, submitter(reactor));
         }
         for job in outbox.jobs.drain(..) {
             let (shared, index) = (self.shared.clone(), self.index);

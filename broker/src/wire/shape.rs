@@ -52,13 +52,13 @@ pub(crate) struct Walker<'a> {
 }
 
 impl Field {
+    #[inline]
     fn at(&self, version: i16) -> Option<&Self> {
-        match self {
-            Self::During(from, to, field) => {
-                field.at(version).filter(|_| (*from..=*to).contains(&version))
-            }
-            field => Some(field),
+        let mut field = self;
+        while let Self::During(from, to, inner) = field {
+            field = (*from..=*to).contains(&version).then_some(inner)?;
         }
+        Some(field)
     }
 }
 
@@ -80,7 +80,13 @@ impl<'a> Walker<'a> {
 
     /// Steps over one structure.
     pub fn walk(&mut self, fields: &[Field]) -> Result<(), Fault> {
-        fields.iter().try_for_each(|field| self.field(field))?;
+        for field in fields {
+            match field.at(self.version) {
+                Some(Field::Fixed(size)) => _ = self.take(*size)?,
+                Some(field) => self.field(field)?,
+                None => {}
+            }
+        }
         if !self.is_flexible {
             return Ok(());
         }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 pub use memory::MemoryDisk;
 pub use real::RealDisk;
+pub(crate) use real::{Syncing, is_syncing};
 
 use crate::{AtPath, Result};
 

@@ -6,12 +6,36 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
 
 #[derive(Debug)]
 pub struct RealDisk;
+
+static SYNCS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts as a sync in progress until it is dropped.
+pub(crate) struct Syncing(());
+
+impl Syncing {
+    pub fn begin() -> Self {
+        SYNCS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Syncing {
+    fn drop(&mut self) {
+        SYNCS.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Whether this process waits for a sync, behind which a write could have to wait too.
+pub(crate) fn is_syncing() -> bool {
+    SYNCS.load(Relaxed) > 0
+}
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path, access: Access) -> Result<File> {
@@ -46,10 +70,12 @@ impl Disk for RealDisk {
     }
 
     fn sync_dir(&self, dir: &Path) -> Result<()> {
+        let _syncing = Syncing::begin();
         fs::File::open(dir).at("open", dir)?.sync_all().synced(dir)
     }
 
     fn sync_filesystem(&self, dir: &Path) -> Result<()> {
+        let _syncing = Syncing::begin();
         let handle = fs::File::open(dir).at("open", dir)?;
         nix::unistd::syncfs(&handle).map_err(io::Error::from).synced(dir)
     }
@@ -116,6 +142,7 @@ impl DiskFile for fs::File {
     }
 
     fn sync(&self) -> io::Result<()> {
+        let _syncing = Syncing::begin();
         self.sync_data()
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::RawFd;
 
 use penstock_core::Offset;
 use penstock_core::batch::{Batch, Header};
@@ -38,6 +39,15 @@ pub enum WriteError {
 }
 
 impl Write {
+    /// Its bytes, in order.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.batches.iter().flat_map(|batch| [batch.header.as_bytes(), &batch.records])
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.file.descriptor().expect("only real files meet the kernel")
+    }
+
     /// Does on the calling thread what the ring does for a shard.
     pub fn run(&self) -> std::result::Result<(), WriteError> {
         let bytes: Vec<u8> = self.batches.iter().flat_map(Batch::to_vec).collect();

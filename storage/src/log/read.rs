@@ -66,6 +66,8 @@ pub struct ColdRead {
 struct Start {
     offset: u32,
     below: u32,
+    /// An indexed batch at or after the first.
+    ahead: Option<u32>,
 }
 
 impl Default for Records {
@@ -160,7 +162,32 @@ impl Start {
     fn of(indexes: &Indexes, summary: &Summary, wanted: &Wanted) -> Self {
         let before = |offset| indexes.position_before(summary.base, offset);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
-        Self { offset: before(wanted.offset), below }
+        Self {
+            offset: before(wanted.offset),
+            below,
+            ahead: indexes.position_after(summary.base, wanted.offset),
+        }
+    }
+
+    /// A cursor, and where to start looking with it. Index entries that lie far apart most likely
+    /// have no batch between them, and then one header is all that need be read.
+    fn approach<'a>(
+        self,
+        file: &'a File,
+        segment: &Summary,
+        offset: Offset,
+        wait: Wait,
+    ) -> io::Result<(Cursor<'a>, u32)> {
+        let cursor = |read_ahead| Cursor::new(&**file, segment.size, read_ahead, wait);
+        if let Some(ahead) =
+            self.ahead.filter(|ahead| ahead.saturating_sub(self.offset) as usize > LOOKUP_BYTES)
+        {
+            let mut cursor = cursor(0);
+            if cursor.header(ahead)?.base_offset() <= offset {
+                return Ok((cursor, ahead));
+            }
+        }
+        Ok((cursor(LOOKUP_BYTES), self.offset))
     }
 
     fn read(
@@ -170,9 +197,9 @@ impl Start {
         wanted: &Wanted,
         wait: Wait,
     ) -> io::Result<Slice> {
-        let mut cursor = Cursor::new(&**file, segment.size, LOOKUP_BYTES, wait);
+        let (mut cursor, from) = self.approach(file, segment, wanted.offset, wait)?;
         let (position, first) = cursor
-            .find(self.offset, |header| header.last_offset() >= wanted.offset)?
+            .find(from, |header| header.last_offset() >= wanted.offset)?
             .filter(|(_, header)| header.last_offset() < segment.end)
             .ok_or_else(|| segment::damage(self.offset, "no batch leads to the offset"))?;
         let is_far = self.below as usize > position as usize + wanted.max_bytes.max(first.size());

@@ -1,0 +1,107 @@
+//! Small appends on the shard's own thread, while the device keeps up.
+//!
+//! On ext4 the ring hands every buffered write to a kernel worker, which costs several times as
+//! much as copying a small batch into the page cache. But a write may wait for the journal or for
+//! writeback, and a shard must not. So none is made here while this process syncs, and a write
+//! that did wait sends the rest to the ring for long enough to bound the time that is lost.
+
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{UsageWho, getrusage};
+use smallvec::SmallVec;
+
+use crate::disk::is_syncing;
+use crate::log::Write;
+
+const MAX_BYTES: usize = 256 << 10;
+/// Some twenty times what the largest takes.
+const STALL: Duration = Duration::from_millis(1);
+/// A shorter stall is put down to another thread, if one had the core.
+const CERTAIN_STALL: Duration = Duration::from_millis(10);
+/// The ring is used for this many times as long as a stall lasted.
+const REST_FACTOR: u32 = 1000;
+const LONGEST_REST: Duration = Duration::from_secs(60);
+
+pub struct InlineWrites {
+    resting_until: Instant,
+    /// How often this thread had been preempted, and when that was.
+    preemptions: (i64, Instant),
+}
+
+fn preemptions() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
+}
+
+impl InlineWrites {
+    pub fn new(now: Instant) -> Self {
+        Self { resting_until: now, preemptions: (preemptions(), now) }
+    }
+
+    /// Tells whether the write is done. If not, the ring starts it afresh and meets any error.
+    pub fn try_write(&mut self, write: &Write) -> bool {
+        let size: usize = write.batches.iter().map(|batch| batch.size()).sum();
+        if size > MAX_BYTES || write.sync || write.writeback.is_some() || is_syncing() {
+            return false;
+        }
+        let started = Instant::now();
+        if started < self.resting_until {
+            return false;
+        }
+        if started - self.preemptions.1 > STALL {
+            self.preemptions = (preemptions(), started);
+        }
+        let parts: SmallVec<[_; 16]> = write.parts().map(IoSlice::new).collect();
+        // SAFETY: `write` holds the file open.
+        let file = unsafe { BorrowedFd::borrow_raw(write.descriptor()) };
+        let written = nix::sys::uio::pwritev(file, &parts, write.position as i64);
+        let (now, before) = (Instant::now(), self.preemptions.0);
+        self.judge(now - started, now, || preemptions() != before);
+        written == Ok(size)
+    }
+
+    fn judge(&mut self, took: Duration, now: Instant, was_preempted: impl FnOnce() -> bool) {
+        if took > CERTAIN_STALL || (took > STALL && !was_preempted()) {
+            self.resting_until = now + (took * REST_FACTOR).min(LONGEST_REST);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_core::Codec;
+    use penstock_core::batch::BatchBuilder;
+
+    use super::*;
+    use crate::disk::{Access, Disk, RealDisk};
+
+    #[test]
+    fn a_stall_that_was_the_devices_doing_sends_writes_to_the_ring() {
+        let rest = |took_ms, was_preempted| {
+            let now = Instant::now();
+            let mut inline = InlineWrites::new(now);
+            inline.judge(Duration::from_millis(took_ms), now, || was_preempted);
+            (inline.resting_until - now).as_secs()
+        };
+        assert_eq!([rest(0, false), rest(3, true), rest(3, false)], [0, 0, 3]);
+        assert_eq!([rest(20, true), rest(5000, false)], [20, 60]);
+    }
+
+    #[test]
+    fn a_write_that_is_large_syncs_or_fails_is_left_to_the_ring() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("log");
+        let is_taken = |access, size, sync| {
+            let batch = BatchBuilder::default().record(1, None, Some(&vec![7; size]));
+            let (file, batches) =
+                (RealDisk.open(&path, access).unwrap(), vec![batch.build(Codec::None)]);
+            let write = Write { file, position: 0, batches, sync, writeback: None };
+            InlineWrites::new(Instant::now()).try_write(&write)
+        };
+        assert!(!is_taken(Access::Create, MAX_BYTES, false));
+        assert!(!is_taken(Access::Write, 1, true));
+        assert!(!is_taken(Access::Read, 1, false));
+        assert_eq!(std::fs::read(&path).unwrap(), b"");
+    }
+}
