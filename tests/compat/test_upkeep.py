@@ -11,6 +11,7 @@ from batches import build, now_ms
 from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from conftest import PROMPT_CLEANUP
+from members import Classic, Group
 from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, restart
 from wire import batch
 
@@ -198,6 +199,8 @@ def test_a_full_disk_refuses_writes_serves_reads_restarts_and_resumes(small_disk
         peer = restart(node, big, other)
         assert peer.values(big) == [value] * count
         assert peer.refusal(other, batch([value])) == wire.KAFKA_STORAGE_ERROR
+        member = Classic(Group(node)).settle_alone()
+        assert member.commit(big.name, count) == wire.NONE
         if relief == "records":
             assert delete_records(peer, big, -1) == (wire.NONE, count)
         else:

@@ -105,7 +105,9 @@ impl Replica {
             {
                 break;
             }
-            if let Err(error) = env.take_space(self.log_dir, next.header().size()) {
+            if let Err(error) =
+                env.take_space(self.log_dir, next.header().size(), self.stores_groups)
+            {
                 // What is staged goes ahead, and the rest is refused once it has been written.
                 if log.is_writing() {
                     break;

@@ -72,6 +72,7 @@ pub(crate) struct Replica {
     is_preparing: bool,
     checkpoint: storage::CheckpointState,
     checkpoint_retry_at: Millis,
+    stores_groups: bool,
     /// It is no longer this node's, or the node is stopping.
     is_leaving: bool,
 }
@@ -92,6 +93,7 @@ impl Replica {
             id,
             log_dir: log_dir.expect("a replica is placed in a data directory"),
             dir,
+            stores_groups: *env.view.by_id[&id.topic].topic.name == *crate::groups::OFFSETS_TOPIC,
             config,
             state,
             min_isr,

@@ -42,8 +42,8 @@ pub(crate) struct Env {
     pub unwritable_replicas: Vec<PartitionId>,
     /// What is left of the block that the controller gave this shard.
     pub producer_ids: Range<i64>,
-    /// By data directory.
-    allowances: Vec<Allowance>,
+    /// By data directory: for clients, and for groups.
+    allowances: Vec<[Allowance; 2]>,
     followers_seen: BTreeMap<NodeId, Millis>,
     complaints: Complaints,
     last_connection: u64,
@@ -93,7 +93,7 @@ impl Env {
             failed_replicas: Vec::new(),
             unwritable_replicas: Vec::new(),
             producer_ids: 0..0,
-            allowances: vec![Allowance::default(); node.config.log_dirs.len()],
+            allowances: vec![Default::default(); node.config.log_dirs.len()],
             followers_seen: BTreeMap::new(),
             complaints: Complaints::default(),
             last_connection: 0,
@@ -137,9 +137,20 @@ impl Env {
     }
 
     /// Fails if the data directory has no room for that many bytes.
-    pub fn take_space(&mut self, log_dir: usize, bytes: usize) -> Result<(), StorageError> {
+    pub fn take_space(
+        &mut self,
+        log_dir: usize,
+        bytes: usize,
+        is_for_groups: bool,
+    ) -> Result<(), StorageError> {
         let path = &self.node.config.log_dirs[log_dir];
-        self.allowances[log_dir].take(bytes, path, &self.node, self.now.steady_ms)
+        self.allowances[log_dir][usize::from(is_for_groups)].take(
+            bytes,
+            is_for_groups,
+            path,
+            &self.node,
+            self.now.steady_ms,
+        )
     }
 
     pub fn saw_follower(&mut self, node: NodeId) {

@@ -19,9 +19,11 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
+    /// Groups may use a quarter of the reserve, so that consumers can join and drain a full disk.
     pub fn take(
         &mut self,
         bytes: usize,
+        is_for_groups: bool,
         log_dir: &Path,
         node: &Node,
         now_ms: Millis,
@@ -29,14 +31,14 @@ impl Allowance {
         let bytes = bytes as u64;
         if self.bytes < bytes || self.until_ms <= now_ms {
             let space = node.disk.space(log_dir)?;
-            let usable = space.free_bytes.saturating_sub(space.reserve_bytes());
+            let kept = space.reserve_bytes() / 4 * if is_for_groups { 3 } else { 4 };
+            let usable = space.free_bytes.saturating_sub(kept);
             if usable < bytes {
                 self.bytes = 0;
                 let cause = format!(
                     "its disk has {} bytes free, and keeps {} in reserve. Writes resume when \
                      retention or a deletion frees space",
-                    space.free_bytes,
-                    space.reserve_bytes()
+                    space.free_bytes, kept
                 );
                 return Err(io::Error::new(io::ErrorKind::StorageFull, cause))
                     .at("write to", log_dir);
