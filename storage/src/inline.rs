@@ -18,25 +18,27 @@ use crate::log::Write;
 const MAX_BYTES: usize = 256 << 10;
 /// Some twenty times what the largest takes.
 const STALL: Duration = Duration::from_millis(1);
-/// A shorter stall is put down to another thread, if one had the core.
-const CERTAIN_STALL: Duration = Duration::from_millis(10);
+/// A shorter one may only mean that another thread, or the hypervisor, had the core. For a while
+/// after one, each write is checked for whether it slept.
+const CERTAIN_STALL: Duration = Duration::from_millis(20);
+const WATCH: Duration = Duration::from_millis(50);
 /// The ring is used for this many times as long as a stall lasted.
 const REST_FACTOR: u32 = 1000;
 const LONGEST_REST: Duration = Duration::from_secs(60);
 
 pub struct InlineWrites {
     resting_until: Instant,
-    /// How often this thread had been preempted, and when that was.
-    preemptions: (i64, Instant),
+    watching_until: Instant,
 }
 
-fn preemptions() -> i64 {
-    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
+/// How often this thread has slept.
+fn sleeps() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches())
 }
 
 impl InlineWrites {
     pub fn new(now: Instant) -> Self {
-        Self { resting_until: now, preemptions: (preemptions(), now) }
+        Self { resting_until: now, watching_until: now }
     }
 
     /// Tells whether the write is done. If not, the ring starts it afresh and meets any error.
@@ -49,21 +51,21 @@ impl InlineWrites {
         if started < self.resting_until {
             return false;
         }
-        if started - self.preemptions.1 > STALL {
-            self.preemptions = (preemptions(), started);
-        }
+        let before = (started < self.watching_until).then(sleeps);
         let parts: SmallVec<[_; 16]> = write.parts().map(IoSlice::new).collect();
         // SAFETY: `write` holds the file open.
         let file = unsafe { BorrowedFd::borrow_raw(write.descriptor()) };
         let written = nix::sys::uio::pwritev(file, &parts, write.position as i64);
-        let (now, before) = (Instant::now(), self.preemptions.0);
-        self.judge(now - started, now, || preemptions() != before);
+        let now = Instant::now();
+        self.judge(now - started, now, || before.is_some_and(|before| sleeps() != before));
         written == Ok(size)
     }
 
-    fn judge(&mut self, took: Duration, now: Instant, was_preempted: impl FnOnce() -> bool) {
-        if took > CERTAIN_STALL || (took > STALL && !was_preempted()) {
+    fn judge(&mut self, took: Duration, now: Instant, has_slept: impl FnOnce() -> bool) {
+        if took > CERTAIN_STALL || (took > STALL && has_slept()) {
             self.resting_until = now + (took * REST_FACTOR).min(LONGEST_REST);
+        } else if took > STALL {
+            self.watching_until = now + WATCH;
         }
     }
 }
@@ -78,14 +80,14 @@ mod tests {
 
     #[test]
     fn a_stall_that_was_the_devices_doing_sends_writes_to_the_ring() {
-        let rest = |took_ms, was_preempted| {
+        let rest = |took_ms, has_slept| {
             let now = Instant::now();
             let mut inline = InlineWrites::new(now);
-            inline.judge(Duration::from_millis(took_ms), now, || was_preempted);
+            inline.judge(Duration::from_millis(took_ms), now, || has_slept);
             (inline.resting_until - now).as_secs()
         };
-        assert_eq!([rest(0, false), rest(3, true), rest(3, false)], [0, 0, 3]);
-        assert_eq!([rest(20, true), rest(5000, false)], [20, 60]);
+        assert_eq!([rest(0, true), rest(3, false), rest(3, true)], [0, 0, 3]);
+        assert_eq!([rest(30, false), rest(5000, true)], [30, 60]);
     }
 
     #[test]

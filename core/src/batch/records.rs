@@ -75,15 +75,26 @@ fn varint(input: &mut &[u8]) -> Option<i32> {
     varlong(input, 5)?.try_into().ok()
 }
 
+/// Nearly all have one or two bytes.
 #[inline(always)]
 fn varlong(input: &mut &[u8], max_bytes: u32) -> Option<i64> {
-    let mut zigzag = 0u64;
-    for index in 0..max_bytes {
-        let byte = *input.split_off_first()?;
-        zigzag |= u64::from(byte & 0x7f) << (7 * index);
-        if byte < 0x80 {
-            return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+    let zigzag;
+    (zigzag, *input) = match **input {
+        [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
+        [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
+        _ => {
+            let (zigzag, size) = long_varlong(input, max_bytes)?;
+            (zigzag, input.get(size..)?)
         }
-    }
-    None
+    };
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+#[cold]
+fn long_varlong(input: &[u8], max_bytes: u32) -> Option<(u64, usize)> {
+    let size = 1 + input.iter().take(max_bytes as usize).position(|byte| *byte < 0x80)?;
+    Some((
+        input[..size].iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)),
+        size,
+    ))
 }
