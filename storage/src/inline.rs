@@ -44,7 +44,7 @@ impl InlineWrites {
     /// Tells whether the write is done. If not, the ring starts it afresh and meets any error.
     pub fn try_write(&mut self, write: &Write) -> bool {
         let size: usize = write.batches.iter().map(|batch| batch.size()).sum();
-        if size > MAX_BYTES || write.sync || write.writeback.is_some() || is_syncing() {
+        if size > MAX_BYTES || write.sync || is_syncing() {
             return false;
         }
         let started = Instant::now();

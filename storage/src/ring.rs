@@ -8,9 +8,6 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use crate::disk::Syncing;
 use crate::log::{Write, WriteError};
 
-/// The tag of an entry whose result nobody waits for. No key has this value.
-const UNWATCHED: u64 = 0;
-
 /// The writes in flight on one ring, each with its owner's token.
 ///
 /// The kernel reads memory that this value owns, so each entry handed to `submit` must reach the
@@ -55,11 +52,7 @@ impl<T> RingWrites<T> {
             write,
             iovecs,
         };
-        if let Some(range) = &flight.write.writeback {
-            let size = (range.end - range.start) as u32;
-            let entry = opcode::SyncFileRange::new(flight.descriptor(), size).offset(range.start);
-            submit(entry.flags(libc::SYNC_FILE_RANGE_WRITE).build(), UNWATCHED);
-        }
+
         let entry = flight.next_entry();
         submit(entry, tag(self.0.insert(flight)));
     }
@@ -71,9 +64,6 @@ impl<T> RingWrites<T> {
         result: i32,
         mut submit: impl FnMut(squeue::Entry, u64),
     ) -> Option<Completed<T>> {
-        if tag == UNWATCHED {
-            return None;
-        }
         let key = key(tag);
         let flight = &mut self.0[key];
         let was_syncing = flight.iovecs.is_empty();

@@ -35,6 +35,7 @@ struct Shared {
     connections: acceptor::Counts,
     /// By lane.
     helpers: [Helpers; 3],
+    writeback: Helpers,
 }
 
 impl Shared {
@@ -103,6 +104,7 @@ pub fn run(
             pool("background", 2 * cpus.len() + 1)?,
             pool("checker", cpus.len())?,
         ],
+        writeback: pool("writeback", cpus.len().div_ceil(4))?,
     });
     let now = shared.now(Instant::now());
     let (control, raft_log) =

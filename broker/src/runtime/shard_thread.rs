@@ -177,7 +177,10 @@ impl ShardThread {
     fn write(&mut self) -> bool {
         let mut is_any_done = false;
         std::mem::swap(&mut self.to_write, &mut self.shard.outbox().writes);
-        for (slot, write) in self.to_write.drain(..) {
+        for (slot, mut write) in self.to_write.drain(..) {
+            if let Some(writeback) = write.take_writeback() {
+                self.shared.writeback.run(writeback);
+            }
             if self.inline.try_write(&write) {
                 self.shard.written(slot, write, Ok(()));
                 is_any_done = true;

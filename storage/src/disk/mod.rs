@@ -107,6 +107,8 @@ pub trait DiskFile: Debug + Send + Sync {
     fn set_size(&self, size: u64) -> io::Result<()>;
     /// Makes the contents durable, but not the file's name.
     fn sync(&self) -> io::Result<()>;
+    /// Starts writing a range to the device. Any error is left for the next sync to report.
+    fn start_writeback(&self, _: std::ops::Range<u64>) {}
     /// For the ring and `sendfile`. Only files on a real disk have one.
     fn descriptor(&self) -> Option<RawFd>;
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -144,6 +145,14 @@ impl DiskFile for fs::File {
     fn sync(&self) -> io::Result<()> {
         let _syncing = Syncing::begin();
         self.sync_data()
+    }
+
+    fn start_writeback(&self, range: Range<u64>) {
+        let (start, size) = (range.start as i64, (range.end - range.start) as i64);
+        // SAFETY: the descriptor is open, and the call takes no pointer.
+        unsafe {
+            libc::sync_file_range(self.as_raw_fd(), start, size, libc::SYNC_FILE_RANGE_WRITE)
+        };
     }
 
     fn descriptor(&self) -> Option<RawFd> {

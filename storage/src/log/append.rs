@@ -39,6 +39,13 @@ pub enum WriteError {
 }
 
 impl Write {
+    /// Work for a helper, since a busy device makes it wait. On the ring it would take up the
+    /// kernel workers that appends need.
+    pub fn take_writeback(&mut self) -> Option<impl FnOnce() + Send + use<>> {
+        let (range, file) = (self.writeback.take()?, self.file.clone());
+        Some(move || file.start_writeback(range))
+    }
+
     /// Its bytes, in order.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
         self.batches.iter().flat_map(|batch| [batch.header.as_bytes(), &batch.records])
