@@ -15,7 +15,7 @@ mod status;
 mod topics;
 pub mod units;
 
-pub use client::{Client, Connection, parse_address};
+pub use client::{Client, Connection, decode, parse_address};
 pub use configs::{Config, Resource};
 pub use error::{Error, Result};
 pub use log_dirs::Sizes;

@@ -73,12 +73,15 @@ impl Seen {
         let overlap =
             |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
         let holes = self.holes.iter().map(|(start, end)| *start..*end);
+        let unwritten = written.count..self.next.max(written.count);
+        let skipped: u64 = holes.clone().map(|hole| overlap(&hole, &unwritten)).sum();
+        let corrupt = unwritten.end - unwritten.start - skipped;
         let lost = holes.chain(std::iter::once(self.next..written.count)).map(|missing| {
             let excused: u64 = written.failed.iter().map(|failed| overlap(&missing, failed)).sum();
             overlap(&missing, &(0..written.count)) - excused
         });
         let (duplicated, reordered) = (self.duplicated, self.reordered);
-        Tally { lost: lost.sum(), duplicated, reordered, ..Tally::default() }
+        Tally { lost: lost.sum(), duplicated, reordered, corrupt, ..Tally::default() }
     }
 }
 
@@ -145,6 +148,14 @@ mod tests {
     fn a_swapped_record_is_reordered_and_not_lost() {
         assert_eq!(check(&[0, 2, 1, 3, 4, 5], None), [0, 0, 1]);
         assert_eq!(check(&[0, 5, 3, 3], None), [3, 1, 1]);
+    }
+
+    #[test]
+    fn a_number_that_was_never_written_is_corrupt() {
+        let mut seen = Seen::default();
+        [0, 1, 2, 9].into_iter().for_each(|number| seen.see(number));
+        let damage = seen.damage(&Written { count: 2, failed: Vec::new() });
+        assert_eq!(damage, Tally { corrupt: 2, ..Tally::default() });
     }
 
     #[test]

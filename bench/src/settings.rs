@@ -160,6 +160,7 @@ impl Settings {
             ("in-flight", self.in_flight == 0),
             ("request-timeout", self.request_timeout_ms <= 0.0),
             ("payload-pool", self.payload_pool == Some(0)),
+            ("request-size", self.request_bytes == 0),
             ("fetch-size", self.fetch_bytes == 0),
         ] {
             ensure!(!is_zero, "--{flag} must be above zero");

@@ -44,6 +44,7 @@ class Tap:
         self.newest = {PRODUCE: 8, FETCH: 11}
         self.versions, self.batches = set(), []
         self.tamper = None  # Once, turns the values of a batch of three or more into others.
+        self.garble = None  # Once, this API's reply states an array of two billion.
 
     def stand_before(self, node):
         node.configure({"advertised.listeners": f"PLAINTEXT://{self.address}"})
@@ -61,34 +62,37 @@ class Tap:
                 except OSError:
                     client.close()
                     continue
-                greetings = set()
+                awaited = {}
                 for ends in (client, broker, self._request), (broker, client, self._response):
-                    threading.Thread(
-                        target=self._copy, args=[*ends, greetings], daemon=True
-                    ).start()
+                    threading.Thread(target=self._copy, args=[*ends, awaited], daemon=True).start()
 
-    def _copy(self, source, sink, edit, greetings):
+    def _copy(self, source, sink, edit, awaited):
         with contextlib.suppress(OSError, struct.error), source.makefile("rb") as stream:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
-                frame = edit(stream.read(*struct.unpack(">i", stream.read(4))), greetings)
+                frame = edit(stream.read(*struct.unpack(">i", stream.read(4))), awaited)
                 sink.sendall(pack("i", len(frame)) + frame)
         with contextlib.suppress(OSError), sink:
             sink.shutdown(socket.SHUT_RDWR)
 
-    def _response(self, frame, greetings):
-        if frame[:4] not in greetings:
+    def _response(self, frame, awaited):
+        api = awaited.pop(frame[:4], None)
+        if api in (PRODUCE, FETCH):
+            return frame[:4] + bytes(10 if api == FETCH else 0) + pack("i", 2**31 - 1)
+        if api != API_VERSIONS:
             return frame
         apis = struct.iter_unpack(">hhh", frame[10:])
         capped = (pack("hhh", api, low, self.newest.get(api, high)) for api, low, high in apis)
         return frame[:10] + b"".join(capped)
 
-    def _request(self, frame, greetings):
+    def _request(self, frame, awaited):
         request = Reply(frame)
         api, version, _ = request.take("hhi")
         self.versions.add((api, version))
         if (api, version) == (API_VERSIONS, 0):
-            greetings.add(frame[4:8])
+            awaited[frame[4:8]] = api
+        if api == self.garble:
+            awaited[frame[4:8]], self.garble = api, None
         if api != PRODUCE:
             return frame
         request.sized("h"), request.sized("h")

@@ -144,6 +144,14 @@ def test_a_changed_record_is_corrupt_and_fails_the_run(bench, tap):
     assert (result["corrupt"], result["lost"]) == (1, 1)
 
 
+@pytest.mark.parametrize("api", [PRODUCE, FETCH])
+def test_a_garbled_array_length_in_a_reply_is_an_error_and_the_run_goes_on(bench, tap, api):
+    tap.garble = api
+    result = bench.json(f"-b {tap.address} {BRIEF}")
+    assert "GarbledResponse" in errors(result)
+    assert result["acknowledged"] == 500 and damage(result) == [0, 0, 0]
+
+
 def test_it_speaks_the_oldest_versions_to_a_broker_that_has_no_others(bench, tap):
     tap.newest = {PRODUCE: 3, FETCH: 4}
     result = bench.json(f"-b {tap.address} {BRIEF}")
@@ -253,6 +261,7 @@ def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
     for flags, words in [
         ("--rate fast", "--rate"),
         ("--duration 0", "--duration must be above zero"),
+        ("--request-size 0", "--request-size must be above zero"),
         ("--record-size 8", "at least 16 bytes"),
         ("--acks 1 --idempotence", "--idempotence needs --acks all"),
         ("--copies 3", "3 copies need as many brokers, and the cluster has 1"),

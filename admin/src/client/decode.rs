@@ -14,7 +14,8 @@ use kafka_protocol::protocol::buf::ByteBuf;
 /// Tags are the only varints that are not lengths.
 const MAX_TAG: usize = 1 << 16;
 
-pub(crate) fn decode<M: Decodable>(bytes: &mut Bytes, version: i16) -> Result<M, String> {
+/// Takes a message off the front of `bytes`. A garbled one is an error, and never an abort.
+pub fn decode<M: Decodable>(bytes: &mut Bytes, version: i16) -> Result<M, String> {
     M::decode(&mut Rehearsal(bytes.clone()), version)
         .and_then(|_| M::decode(bytes, version))
         .map_err(|cause| cause.to_string().trim_end().into())

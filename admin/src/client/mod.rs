@@ -15,7 +15,7 @@ use penstock_core::NodeId;
 use penstock_core::settings::Endpoint;
 
 pub use connection::Connection;
-pub(crate) use decode::decode;
+pub use decode::decode;
 pub(crate) use leaders::by_topic;
 
 use crate::{Error, Result, TopicPartition};

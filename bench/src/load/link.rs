@@ -8,7 +8,8 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use anyhow::{Context, Result};
 use bytes::{Buf, BufMut, Bytes};
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
+use penstock_admin::decode;
 
 use super::routes::Routes;
 use super::socket::Socket;
@@ -192,8 +193,8 @@ impl<T> Link<T> {
         if frame.clone().try_get_i32() != Ok(oldest.id) {
             return Err(GARBLED);
         }
-        ResponseHeader::decode(&mut frame, R::Response::header_version(oldest.version))
-            .and_then(|_| R::Response::decode(&mut frame, oldest.version).map(Some))
+        decode::<ResponseHeader>(&mut frame, R::Response::header_version(oldest.version))
+            .and_then(|_| decode(&mut frame, oldest.version).map(Some))
             .map_err(|_| GARBLED)
     }
 }
