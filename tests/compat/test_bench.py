@@ -197,6 +197,15 @@ def test_a_sweep_runs_each_codec(bench, tap):
     assert (bench.root / "sweep.html").read_text().count("<h2>codec=") == 5
 
 
+@pytest.mark.parametrize("codec", ["snappy", "lz4", "zstd"])
+def test_batches_that_share_compressed_payloads_keep_their_own_records(bench, tap, codec):
+    flags = f"--codec {codec} --keys 1 --batch-size 11KiB --linger 2s"
+    result = bench.json(f"-b {tap.address} {BRIEF} {flags}")
+    assert result["end_to_end_latency_ms"]["samples"] == 500 and damage(result) == [0, 0, 0]
+    first, second = (batch.data[61:] for batch in payload_batches(tap)[-2:])
+    assert 0 < sum(a != b for a, b in zip(first, second, strict=True)) <= 10 * 16
+
+
 def test_a_backlog_is_built_and_then_drained(bench, single):
     result = bench.json(f"-b {single.bootstrap} {BRIEF} --backlog 1MB")
     assert result["backlog"]["bytes"] >= 10**6 and result["backlog"]["mib_per_second"] > 0

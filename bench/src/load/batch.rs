@@ -5,10 +5,11 @@ use std::ops::Range;
 use bytes::{BufMut, Bytes, BytesMut};
 use integer_encoding::VarInt;
 use penstock_core::Codec;
-use penstock_core::batch::{BatchBuilder, HEADER_BYTES, Records, crc32c};
+use penstock_core::batch::{HEADER_BYTES, crc32c};
 
 use super::Nanos;
 use super::meter::add_due;
+use super::packer::Packer;
 use super::record::{STAMP_BYTES, Stamp};
 
 const KEY_BYTES: usize = 8;
@@ -86,13 +87,13 @@ impl Open {
         add_due(&mut self.dues, stamp.due);
     }
 
-    pub fn seal(mut self, codec: Codec, identity: Option<Identity>) -> Sealed {
+    pub fn seal(mut self, packer: &mut Packer, identity: Option<Identity>) -> Sealed {
+        let (codec, count) = (packer.codec, self.count());
+        packer.pack(&mut self.bytes, count);
         if codec != Codec::None {
-            let compressed = compress(&self.bytes[HEADER_BYTES..], codec);
-            self.bytes.truncate(HEADER_BYTES);
-            self.bytes.extend_from_slice(&compressed);
+            self.timestamps.1 = self.timestamps.0;
         }
-        let (count, size) = (self.count() as i32, self.bytes.len() as i32);
+        let (count, size) = (count as i32, self.bytes.len() as i32);
         let mut header = &mut self.bytes[..];
         header.put_i64(0);
         header.put_i32(size - 12);
@@ -132,16 +133,6 @@ fn sign(batch: &mut [u8], number: u64, identity: Option<Identity>) {
     batch[CRC].copy_from_slice(&crc.to_be_bytes());
 }
 
-/// Goes through the common builder, which knows each codec's framing. Beside the codec's own work,
-/// its copies are small.
-fn compress(records: &[u8], codec: Codec) -> Bytes {
-    let records = Records::new(records).map(|record| record.expect("we wrote it"));
-    let builder = records.fold(BatchBuilder::default(), |builder, record| {
-        builder.record(record.timestamp_delta, record.key, record.value)
-    });
-    builder.build(codec).records
-}
-
 /// A record up to its payload, put together on the stack.
 struct Front {
     bytes: [u8; 64],
@@ -175,6 +166,7 @@ impl Front {
 #[cfg(test)]
 mod tests {
     use penstock_core::ProducerId;
+    use penstock_core::batch::BatchBuilder;
 
     use super::*;
 
@@ -192,10 +184,11 @@ mod tests {
                 let value = [&stamp.to_bytes()[..], &payload].concat();
                 assert_eq!(Stamp::read(&value), Some(stamp));
                 let key = key.map(u64::to_be_bytes);
+                let timestamp = if codec == Codec::None { timestamp } else { 1000 };
                 expected = expected.record(timestamp, key.as_ref().map(|k| &k[..]), Some(&value));
             }
             assert!(open.bytes.len() <= 20_000);
-            let mut sealed = open.seal(codec, None);
+            let mut sealed = open.seal(&mut Packer::new(codec, true), None);
             sealed.sign_anew(Identity { producer_id: 9, epoch: 3, first_number: 400 });
             assert_eq!(sealed.bytes, expected.build(codec).to_vec(), "{codec:?}, {size}");
         }

@@ -5,6 +5,7 @@ mod board;
 mod consumer;
 mod link;
 mod meter;
+mod packer;
 mod produce_request;
 mod producer;
 mod record;

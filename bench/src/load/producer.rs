@@ -110,22 +110,22 @@ impl Producer {
     }
 
     /// One batch from each of the node's partitions. When one has lingered, all that are open go.
-    fn gather(&mut self, node: i32, turn: &Turn) -> Parcel {
+    fn gather(&mut self, node: i32, turn: &mut Turn) -> Parcel {
         let (source, settings) = (&mut self.source, &turn.shared.settings);
-        let leaders = &turn.routes.leaders[self.topic];
+        let (leaders, now) = (&turn.routes.leaders[self.topic], turn.now);
         let may_send = |source: &Source, at: usize| {
-            leaders[at] == node && source.streams[at].may_send_to(node, turn.now)
+            leaders[at] == node && source.streams[at].may_send_to(node, now)
         };
         let takes_open = source.listed.iter().filter(|at| may_send(source, **at)).any(|at| {
             let open = source.streams[*at].open.as_ref();
-            open.is_some_and(|open| open.first_due() + source.linger <= turn.now)
+            open.is_some_and(|open| open.first_due() + source.linger <= now)
         });
         let (mut parcel, mut bytes) = (Parcel::new(), 0);
         for _ in 0..source.listed.len() {
             let at = source.listed.pop_front().expect("that many are listed");
             let is_wanted = bytes < settings.request_bytes && may_send(source, at);
             if is_wanted && takes_open && source.streams[at].sealed.is_empty() {
-                source.seal(at, settings.codec);
+                source.seal(at, turn.packer);
             }
             match is_wanted.then(|| source.streams[at].take_for(node)).flatten() {
                 Some(batch) => {

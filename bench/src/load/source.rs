@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use penstock_core::Codec;
 
 use super::batch::{self, Identity, Open, Sealed};
+use super::packer::Packer;
 use super::record::Stamp;
 use super::stream::Stream;
 use super::worker::Turn;
@@ -115,7 +116,7 @@ impl Source {
             if due > now || due >= end {
                 break;
             }
-            self.append(due, shared);
+            self.append(due, shared, turn.packer);
         }
         self.is_exhausted = now >= end && self.pace.is_none_or(|pace| pace.due(self.made) >= end);
         if let Some(pace) =
@@ -126,7 +127,7 @@ impl Source {
     }
 
     #[inline]
-    fn append(&mut self, due: Nanos, shared: &Shared) {
+    fn append(&mut self, due: Nanos, shared: &Shared, packer: &mut Packer) {
         let key = (shared.settings.keys > 0).then(|| self.rng.u64(..shared.settings.keys));
         let partition = key.map_or(self.sticky, |key| (key % self.streams.len() as u64) as usize);
         let timestamp = shared.origin_unix_ms + (due / MS) as i64;
@@ -142,12 +143,12 @@ impl Source {
         stream.written.count += 1;
         (self.made, self.buffered) = (self.made + 1, self.buffered + 1);
         if open.count() == self.batch_records {
-            self.seal(partition, shared.settings.codec);
+            self.seal(partition, packer);
         }
     }
 
-    pub fn seal(&mut self, partition: usize, codec: Codec) {
-        self.streams[partition].seal(codec);
+    pub fn seal(&mut self, partition: usize, packer: &mut Packer) {
+        self.streams[partition].seal(packer);
         if partition == self.sticky {
             self.sticky = (partition + 1) % self.streams.len();
         }
@@ -192,7 +193,7 @@ impl Source {
             let stamp = Stamp { producer: self.id, number: 0, due: Stamp::CLOSING };
             open.push(stamp, timestamp, None, &[]);
             (stream.open, stream.identity, stream.is_listed) = (Some(open), None, true);
-            stream.seal(Codec::None);
+            stream.seal(&mut Packer::new(Codec::None, false));
         }
         self.listed = (0..self.streams.len()).collect();
         self.buffered = self.streams.len() as u64;

@@ -3,10 +3,9 @@
 
 use std::collections::VecDeque;
 
-use penstock_core::Codec;
-
 use super::Nanos;
 use super::batch::{Identity, Open, Sealed};
+use super::packer::Packer;
 use crate::check::Written;
 
 #[derive(Default)]
@@ -33,8 +32,8 @@ impl Stream {
         self.open.is_some() || !self.sealed.is_empty()
     }
 
-    pub fn seal(&mut self, codec: Codec) {
-        self.sealed.extend(self.open.take().map(|open| open.seal(codec, self.identity)));
+    pub fn seal(&mut self, packer: &mut Packer) {
+        self.sealed.extend(self.open.take().map(|open| open.seal(packer, self.identity)));
     }
 
     pub fn may_send_to(&self, node: i32, now: Nanos) -> bool {
@@ -83,6 +82,7 @@ impl Stream {
 #[cfg(test)]
 mod tests {
     use bytes::BytesMut;
+    use penstock_core::Codec;
     use penstock_core::batch::Header;
 
     use super::super::record::Stamp;
@@ -95,7 +95,7 @@ mod tests {
         let batches = [10, 11].map(|number| {
             let open = stream.open.insert(Open::new(BytesMut::new(), number, 0));
             open.push(Stamp { producer: 0, number, due: 0 }, 0, None, &[]);
-            stream.seal(Codec::None);
+            stream.seal(&mut Packer::new(Codec::None, false));
             stream.take_for(1).unwrap()
         });
         (stream, batches)

@@ -11,6 +11,7 @@ use super::board::Counts;
 use super::consumer::Consumer;
 use super::link::Link;
 use super::meter::Meter;
+use super::packer::Packer;
 use super::producer::Producer;
 use super::routes::Routes;
 use super::socket::Socket;
@@ -33,6 +34,7 @@ pub(super) struct Turn<'a> {
     pub shared: &'a Shared,
     pub routes: &'a Routes,
     pub meter: &'a mut Meter,
+    pub packer: &'a mut Packer,
     wake: Nanos,
 }
 
@@ -75,6 +77,8 @@ impl Worker {
         while !board.until_origin().is_zero() && !board.is_cancelled() {
             std::thread::sleep(board.until_origin().min(Duration::from_nanos(LONGEST_WAIT)));
         }
+        // A pool of a set size is cycled through as asked.
+        let mut packer = Packer::new(shared.settings.codec, shared.settings.payload_pool.is_none());
         let mut producers_due = 0;
         while !board.is_cancelled() {
             if shared.router.version() != self.routes.version {
@@ -83,8 +87,8 @@ impl Worker {
             self.meter.window.end = board.end();
             let now = board.now();
             self.meter.was_late(producers_due..now);
-            let (routes, meter) = (&*self.routes, &mut self.meter);
-            let mut turn = Turn { now, shared, routes, meter, wake: now + LONGEST_WAIT };
+            let (routes, meter, packer) = (&*self.routes, &mut self.meter, &mut packer);
+            let mut turn = Turn { now, shared, routes, meter, packer, wake: now + LONGEST_WAIT };
             self.producers.iter_mut().try_for_each(|producer| producer.step(&mut turn))?;
             producers_due = if self.producers.is_empty() { Nanos::MAX } else { turn.wake.max(now) };
             self.consumers.iter_mut().try_for_each(|consumer| consumer.step(&mut turn))?;
