@@ -279,6 +279,7 @@ def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
         ("--threads 9999", "--threads must be from 1 to"),
         ("--find-max", "--p99"),
         ("--sweep colour=red,blue", "--colour is not a flag"),
+        (f"{running} --sweep nodes=1,3", "-b starts no nodes"),
         ("--sweep acks=1,2", "it must be 0, 1 or all"),
         ("--start-at 2001-01-01T00:00Z", "that time has passed"),
         ("--report nowhere/report.html", "cannot write the report"),

@@ -26,7 +26,7 @@ pub struct Flags {
     /// Measure a running cluster of any Kafka-protocol brokers, and start none
     #[arg(help_heading = CLUSTER, short, long, value_name = "HOST:PORT", conflicts_with = "nodes")]
     #[arg(value_delimiter = ',', value_parser = parse_address)]
-    bootstrap_server: Option<Vec<Endpoint>>,
+    pub bootstrap_server: Option<Vec<Endpoint>>,
     /// With -b: its brokers on this host, whose CPU and memory are then measured
     #[arg(help_heading = CLUSTER, long, value_name = "PID", value_delimiter = ',')]
     #[arg(value_parser = value_parser!(i32).range(1..))]
@@ -34,7 +34,7 @@ pub struct Flags {
     /// How many brokers to start [default: 1]
     #[arg(help_heading = CLUSTER, long, value_name = "N")]
     #[arg(value_parser = value_parser!(u16).range(1..=100))]
-    nodes: Option<u16>,
+    pub nodes: Option<u16>,
     /// Where they make their temporary directory [default: $TMPDIR, /tmp, or /var/tmp if /tmp is tmpfs]
     #[arg(help_heading = CLUSTER, long, value_name = "DIR")]
     data_dir: Option<PathBuf>,

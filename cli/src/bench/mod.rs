@@ -156,6 +156,10 @@ fn plans(args: &Args) -> Result<Vec<Plan>> {
     let plan = |value: &String| {
         let last = Flags::one(&sweep.flag, value)?;
         ensure!(!args.find_max || last.rate.is_none(), "--find-max chooses the rate");
+        ensure!(
+            args.flags.bootstrap_server.is_none() || last.nodes.is_none(),
+            "-b starts no nodes"
+        );
         Layers([&layers[..], &[last]].concat()).plan()
     };
     sweep.values.iter().map(plan).collect::<Result<_>>().context("--sweep")
