@@ -96,7 +96,7 @@ fn index_lookup(criterion: &mut Criterion) {
         b.iter(|| {
             let offset = Offset(rng.i64(0..below.0));
             let wanted = Wanted { offset, below, max_bytes: 16 << 10, at_least_one: true };
-            match rig.log.read(wanted, interval).unwrap() {
+            match rig.log.read(wanted, interval, 0).unwrap() {
                 Read::Ready(slice) => slice,
                 Read::Cold(work) => work.run().unwrap().0,
             }

@@ -32,6 +32,8 @@ pub fn time_entry(entry: &TimeEntry) -> (i64, i64) {
 pub struct Indexes {
     offsets: Vec<OffsetEntry>,
     times: Vec<TimeEntry>,
+    /// The sizes of the batches of the last offset entries: those added since the files were read.
+    sizes: Vec<u32>,
 }
 
 /// The size and checksum of each of the two files.
@@ -52,6 +54,7 @@ impl Indexes {
         if position - self.offsets.last().map_or(0, |last| offset_entry(last).1) > interval_bytes {
             let relative = (header.last_offset() - summary.base) as u64;
             self.offsets.push((relative << 32 | u64::from(position)).to_be_bytes());
+            self.sizes.push(header.size() as u32);
             self.note_newest(summary);
         }
     }
@@ -79,6 +82,15 @@ impl Indexes {
         self.offsets.get(at).map(|entry| offset_entry(entry).1)
     }
 
+    /// The position and size of the batch that holds `offset`, if the entries alone can tell.
+    pub fn batch_holding(&self, base: Offset, offset: Offset) -> Option<(u32, u32)> {
+        let at = self.offsets.partition_point(|entry| offset_entry(entry).0 < offset - base);
+        let sized = at.checked_sub(self.offsets.len() - self.sizes.len() + 1)?;
+        let &[size_before, size] = self.sizes[sized..].first_chunk()?;
+        let [before, position] = [at - 1, at].map(|at| offset_entry(&self.offsets[at]).1);
+        (before + size_before == position).then_some((position, size))
+    }
+
     /// A position at or before the first batch with a timestamp of `timestamp` or later.
     pub fn position_before_time(&self, base: Offset, timestamp: i64) -> u32 {
         let after = self.times.partition_point(|entry| time_entry(entry).0 < timestamp);
@@ -90,6 +102,7 @@ impl Indexes {
     /// that the time index has not seen, and the newest timestamp that it has.
     pub fn truncate(&mut self, base: Offset, offset: Offset) -> (u32, (i64, Offset)) {
         self.offsets.retain(|entry| offset_entry(entry).0 < offset - base);
+        self.sizes.clear();
         self.times.retain(|entry| time_entry(entry).1 < offset - base);
         let (timestamp, relative) = self.times.last().map_or((-1, 0), time_entry);
         (self.position_before(base, offset), (timestamp, base + relative))
@@ -140,6 +153,7 @@ impl Indexes {
             return Ok(Self {
                 offsets: offsets.as_chunks().0.to_vec(),
                 times: times.as_chunks().0.to_vec(),
+                sizes: Vec::new(),
             });
         }
         let path = segment::path(dir, summary.base, segment::LOG);

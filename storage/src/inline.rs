@@ -10,12 +10,15 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::uio::{pwrite, pwritev};
 use smallvec::SmallVec;
 
 use crate::disk::is_syncing;
 use crate::log::Write;
 
 const MAX_BYTES: usize = 256 << 10;
+/// Up to this size, joining the parts costs less than the kernel's walk over them.
+const JOINED_BYTES: usize = 4 << 10;
 /// Some twenty times what the largest takes.
 const STALL: Duration = Duration::from_millis(1);
 /// A shorter one may only mean that another thread, or the hypervisor, had the core. For a while
@@ -29,6 +32,7 @@ const LONGEST_REST: Duration = Duration::from_secs(60);
 pub struct InlineWrites {
     resting_until: Instant,
     watching_until: Instant,
+    joined: Vec<u8>,
 }
 
 /// How often this thread has slept.
@@ -38,7 +42,7 @@ fn sleeps() -> i64 {
 
 impl InlineWrites {
     pub fn new(now: Instant) -> Self {
-        Self { resting_until: now, watching_until: now }
+        Self { resting_until: now, watching_until: now, joined: Vec::new() }
     }
 
     /// Tells whether the write is done. If not, the ring starts it afresh and meets any error.
@@ -52,10 +56,16 @@ impl InlineWrites {
             return false;
         }
         let before = (started < self.watching_until).then(sleeps);
-        let parts: SmallVec<[_; 16]> = write.parts().map(IoSlice::new).collect();
         // SAFETY: `write` holds the file open.
         let file = unsafe { BorrowedFd::borrow_raw(write.descriptor()) };
-        let written = nix::sys::uio::pwritev(file, &parts, write.position as i64);
+        let written = if size <= JOINED_BYTES {
+            self.joined.clear();
+            write.parts().for_each(|part| self.joined.extend_from_slice(part));
+            pwrite(file, &self.joined, write.position as i64)
+        } else {
+            let parts: SmallVec<[_; 16]> = write.parts().map(IoSlice::new).collect();
+            pwritev(file, &parts, write.position as i64)
+        };
         let now = Instant::now();
         self.judge(now - started, now, || before.is_some_and(|before| sleeps() != before));
         written == Ok(size)
@@ -98,7 +108,8 @@ mod tests {
             let batch = BatchBuilder::default().record(1, None, Some(&vec![7; size]));
             let (file, batches) =
                 (RealDisk.open(&path, access).unwrap(), vec![batch.build(Codec::None)]);
-            let write = Write { file, position: 0, batches, sync, writeback: None };
+            let write =
+                Write { file, position: 0, batches, sync, writeback: None, allocation: None };
             InlineWrites::new(Instant::now()).try_write(&write)
         };
         assert!(!is_taken(Access::Create, MAX_BYTES, false));

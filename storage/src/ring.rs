@@ -137,7 +137,14 @@ mod tests {
         let file = RealDisk.open(&dir.path().join("log"), Access::Create).unwrap();
         let batch = BatchBuilder::default().record(1, None, Some(b"value")).build(Codec::None);
         let size = batch.size() as i32;
-        let write = Write { file, position: 7, batches: vec![batch], sync: true, writeback: None };
+        let write = Write {
+            file,
+            position: 7,
+            batches: vec![batch],
+            sync: true,
+            writeback: None,
+            allocation: None,
+        };
         let (mut writes, mut entries) = (RingWrites::default(), Vec::new());
         writes.start("token", write, |entry, tag| entries.push((entry.get_opcode(), tag)));
         let tag = entries[0].1;

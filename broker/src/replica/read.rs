@@ -85,7 +85,7 @@ impl Replica {
             }
             Ok(Some(wanted)) => {
                 let log = self.storage.log_mut().expect("a log that is read is open");
-                match log.read(wanted, self.config.index_interval_bytes) {
+                match log.read(wanted, self.config.index_interval_bytes, env.now.wall_ms) {
                     Ok(log::Read::Cold(work)) => {
                         let (ticket, layout) = (watch.ticket, log.layout());
                         watch.state = State::Cold(wanted.below);

@@ -36,6 +36,7 @@ struct Shared {
     /// By lane.
     helpers: [Helpers; 3],
     writeback: Helpers,
+    allocation: Helpers,
 }
 
 impl Shared {
@@ -105,6 +106,7 @@ pub fn run(
             pool("checker", cpus.len())?,
         ],
         writeback: pool("writeback", cpus.len().div_ceil(4))?,
+        allocation: pool("allocation", cpus.len().div_ceil(4))?,
     });
     let now = shared.now(Instant::now());
     let (control, raft_log) =

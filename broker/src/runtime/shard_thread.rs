@@ -181,6 +181,9 @@ impl ShardThread {
             if let Some(writeback) = write.take_writeback() {
                 self.shared.writeback.run(writeback);
             }
+            if let Some(allocation) = write.take_allocation() {
+                self.shared.allocation.run(allocation);
+            }
             if self.inline.try_write(&write) {
                 self.shard.written(slot, write, Ok(()));
                 is_any_done = true;

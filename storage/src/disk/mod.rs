@@ -109,6 +109,8 @@ pub trait DiskFile: Debug + Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Starts writing a range to the device. Any error is left for the next sync to report.
     fn start_writeback(&self, _: std::ops::Range<u64>) {}
+    /// Sets blocks aside past the file's end, where that makes appends cheaper and space is ample.
+    fn allocate(&self, _: std::ops::Range<u64>) {}
     /// For the ring and `sendfile`. Only files on a real disk have one.
     fn descriptor(&self) -> Option<RawFd>;
 }

@@ -9,6 +9,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::statfs;
+
 use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
 
@@ -153,6 +156,20 @@ impl DiskFile for fs::File {
         unsafe {
             libc::sync_file_range(self.as_raw_fd(), start, size, libc::SYNC_FILE_RANGE_WRITE)
         };
+    }
+
+    /// Left to itself, ext4 reserves each block as it is written, and finds it a place during
+    /// writeback, under a lock that appends need.
+    fn allocate(&self, range: Range<u64>) {
+        const AMPLE_BYTES: u64 = 2 << 30;
+        let Ok(stats) = statfs::fstatfs(self) else { return };
+        let (free, block) = (stats.blocks_available(), stats.block_size() as u64);
+        let is_ample = free > stats.blocks() / 10 && free.saturating_mul(block) > AMPLE_BYTES;
+        if stats.filesystem_type() == statfs::EXT4_SUPER_MAGIC && is_ample {
+            let (start, size) = (range.start as i64, (range.end - range.start) as i64);
+            // Without it the appends find their own blocks, and report any lack of them.
+            let _ = fallocate(self, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, size);
+        }
     }
 
     fn descriptor(&self) -> Option<RawFd> {

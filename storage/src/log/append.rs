@@ -16,8 +16,7 @@ use crate::{AtPath, Result};
 
 /// Each batch takes two of the 1024 iovecs that one write may have.
 const MAX_BATCHES: usize = 512;
-/// Writeback is started this often, which bounds what a later fdatasync has left to do.
-const WRITEBACK_BYTES: u32 = 64 << 20;
+
 const RECENT_BATCHES: usize = 32;
 
 /// One vectored write to the end of a segment.
@@ -30,6 +29,8 @@ pub struct Write {
     pub(crate) sync: bool,
     /// Earlier bytes whose writeback is to be started, without waiting for it.
     pub(crate) writeback: Option<Range<u64>>,
+    /// Later bytes whose blocks are to be allocated, likewise.
+    pub(crate) allocation: Option<Range<u64>>,
 }
 
 #[derive(Debug)]
@@ -44,6 +45,12 @@ impl Write {
     pub fn take_writeback(&mut self) -> Option<impl FnOnce() + Send + use<>> {
         let (range, file) = (self.writeback.take()?, self.file.clone());
         Some(move || file.start_writeback(range))
+    }
+
+    /// Work for another helper, which must not queue behind writeback.
+    pub fn take_allocation(&mut self) -> Option<impl FnOnce() + Send + use<>> {
+        let (range, file) = (self.allocation.take()?, self.file.clone());
+        Some(move || file.allocate(range))
     }
 
     /// Its bytes, in order.
@@ -70,6 +77,8 @@ pub(super) struct InFlight {
     undo: Vec<Undo>,
     batches: Vec<Batch>,
     interval_bytes: u32,
+    /// When its last batch was staged.
+    wall_ms: i64,
 }
 
 impl Log {
@@ -98,6 +107,7 @@ impl Log {
         write.undo.extend(undo);
         write.summary.add(&batch.header);
         write.batches.push(batch);
+        write.wall_ms = wall_ms;
     }
 
     fn staging(&mut self, config: &TopicConfig) -> &mut InFlight {
@@ -107,6 +117,7 @@ impl Log {
             undo: Vec::new(),
             batches: Vec::new(),
             interval_bytes: config.index_interval_bytes,
+            wall_ms: 0,
         })
     }
 
@@ -118,12 +129,16 @@ impl Log {
         if self.in_flight.is_none() && !sync {
             return None;
         }
-        let batches = std::mem::take(&mut self.staging(config).batches);
+        let staged = self.staging(config);
+        let (batches, end, wall_ms) =
+            (std::mem::take(&mut staged.batches), staged.summary.size, staged.wall_ms);
         let position = self.active().summary.size;
-        let writeback = (position - self.written_back >= WRITEBACK_BYTES)
-            .then(|| std::mem::replace(&mut self.written_back, position).into()..position.into());
+        let writeback = self.pace.writeback(position);
+        let allocation = (end > position)
+            .then(|| self.pace.allocation(end, config.segment_bytes, wall_ms))
+            .flatten();
         let file = self.active().file.clone().expect("the log was prepared");
-        Some(Write { file, position: position.into(), batches, sync, writeback })
+        Some(Write { file, position: position.into(), batches, sync, writeback, allocation })
     }
 
     /// Makes a completed write visible, or takes back a failed one's offsets and producer state.
@@ -154,6 +169,7 @@ impl Log {
                 self.epochs.add(header.leader_epoch(), header.base_offset());
         }
         active.used = true;
+        active.warmth.wrote(write.position as u32..active.summary.size, staged.wall_ms);
         if write.sync {
             self.synced_end = self.end();
         }

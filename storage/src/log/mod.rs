@@ -7,6 +7,7 @@
 mod append;
 mod checkpoint;
 mod compaction;
+mod pace;
 mod prepare;
 mod read;
 mod recovery;
@@ -15,6 +16,7 @@ mod retention;
 mod tests;
 mod time_lookup;
 mod truncate;
+mod warmth;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -36,6 +38,8 @@ use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Indexes};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
+use pace::Pace;
+use warmth::Warmth;
 
 /// How many closed segments of one log stay open for their readers.
 const OPEN_CLOSED_SEGMENTS: usize = 4;
@@ -59,8 +63,7 @@ pub struct Log {
     in_flight: Option<append::InFlight>,
     /// A failed write may have left bytes past the active segment's end.
     needs_trim: bool,
-    /// Writeback of the active segment has been started up to here.
-    written_back: u32,
+    pace: Pace,
     synced_end: Offset,
     /// The newest segment whose name is durable.
     named: Option<Offset>,
@@ -84,11 +87,12 @@ struct Segment {
     /// Loaded on first use, and kept at least until the files have every entry.
     indexes: Option<Box<Indexes>>,
     used: bool,
+    warmth: Warmth,
 }
 
 impl Segment {
     fn new(summary: Summary, stored: Fingerprint) -> Self {
-        Self { summary, stored, file: None, indexes: None, used: false }
+        Self { summary, stored, file: None, indexes: None, used: false, warmth: Warmth::default() }
     }
 
     fn has_unstored_entries(&self) -> bool {

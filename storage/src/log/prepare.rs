@@ -7,6 +7,7 @@ use penstock_core::Offset;
 use penstock_core::batch::{Header, crc32c};
 use penstock_core::settings::TopicConfig;
 
+use super::pace::{Pace, SMALLEST_STEP};
 use super::{Log, Opened, Opener, Segment};
 use crate::disk::{Access, Disk};
 use crate::index::{Fingerprint, Indexes};
@@ -147,7 +148,7 @@ impl Log {
         }
         self.segments.push(Segment::new(next.summary, Fingerprint::default()));
         self.recent.clear();
-        (self.written_back, self.wants_roll) = (0, false);
+        (self.pace, self.wants_roll) = (Pace::default(), false);
         self.adopt(next);
     }
 }
@@ -160,6 +161,9 @@ impl Prepare {
             let path = self.active.path();
             active.file.set_size(active.summary.size.into()).at("trim", &path)?;
             active.file.sync().synced(&path)?;
+        } else if self.roll.is_some() && active.summary.size >= SMALLEST_STEP / 2 {
+            // This frees the blocks that were allocated past its end.
+            active.file.set_size(active.summary.size.into()).at("trim", &self.active.path())?;
         }
         // Kafka's tools read this file; Penstock goes by its checkpoint and the batches.
         if let Some(text) = self.epoch_file

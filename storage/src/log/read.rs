@@ -5,7 +5,8 @@ use std::io;
 use bytes::Bytes;
 use penstock_core::Offset;
 
-use super::{Log, Opened, Opener};
+use super::warmth::Warmth;
+use super::{Log, Opened, Opener, Segment};
 use crate::disk::File;
 use crate::index::Indexes;
 use crate::segment::{self, Cursor, Summary, Wait};
@@ -15,8 +16,6 @@ use crate::{AtPath, Result};
 const COPIED_BYTES: usize = 2 << 10;
 /// Covers the default index interval and a copied range, so that one read serves a small fetch.
 const LOOKUP_BYTES: usize = 6 << 10;
-/// How closely a range is probed for pages that are not cached.
-const PROBE_STRIDE: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
@@ -66,8 +65,29 @@ pub struct ColdRead {
 struct Start {
     offset: u32,
     below: u32,
-    /// An indexed batch at or after the first.
-    ahead: Option<u32>,
+    first: First,
+}
+
+/// What the index tells of a read's first batch.
+#[derive(Clone, Copy, Debug)]
+enum First {
+    /// Its position and size.
+    Known(u32, u32),
+    /// An indexed batch at or after it.
+    Before(Option<u32>),
+}
+
+/// How a read makes sure of the page cache.
+enum Cache<'a> {
+    /// It fails with `WouldBlock` rather than wait. The time is the wall clock's.
+    Check(&'a mut Warmth, i64),
+    Fill,
+}
+
+impl Cache<'_> {
+    fn wait(&self) -> Wait {
+        if let Self::Fill = self { Wait::Allowed } else { Wait::Never }
+    }
 }
 
 impl Default for Records {
@@ -106,24 +126,26 @@ impl Records {
 
 impl Log {
     /// Reads from the first batch that ends at or after the offset, within that batch's segment.
-    pub fn read(&mut self, wanted: Wanted, interval_bytes: u32) -> Result<Read> {
+    pub fn read(&mut self, wanted: Wanted, interval_bytes: u32, wall_ms: i64) -> Result<Read> {
         assert!(wanted.offset < wanted.below && wanted.below <= self.end());
         let at = self.segments.partition_point(|segment| segment.summary.end <= wanted.offset);
-        self.segments[at].used = true;
-        let segment = &self.segments[at];
-        let summary = &segment.summary;
+
         let recent = (at + 1 == self.segments.len()).then(|| self.among_recent(&wanted)).flatten();
-        let start = segment.indexes.as_ref().map(|indexes| Start::of(indexes, summary, &wanted));
-        let cached = match (&segment.file, recent, start) {
-            (Some(file), Some(span), _) => {
-                span.read(file, &Cursor::new(&**file, 0, 0, Wait::Never), &wanted, Wait::Never)
+        let Segment { summary, file, indexes, used, warmth, .. } = &mut self.segments[at];
+        *used = true;
+        let start = || indexes.as_ref().map(|indexes| Start::of(indexes, summary, &wanted));
+        let cache = Cache::Check(warmth, wall_ms);
+        let cached = match (file, recent) {
+            (Some(file), Some(span)) => span.read(file, None, &wanted, cache),
+            (Some(file), None) if let Some(start) = start() => {
+                start.read(file, summary, &wanted, cache)
             }
-            (Some(file), _, Some(start)) => start.read(file, summary, &wanted, Wait::Never),
             _ => Err(io::ErrorKind::WouldBlock.into()),
         };
         match cached {
             Ok(slice) => Ok(Read::Ready(slice)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let start = start();
                 let opener = self.opener(at, interval_bytes);
                 Ok(Read::Cold(Box::new(ColdRead { opener, wanted, start })))
             }
@@ -153,7 +175,7 @@ impl ColdRead {
         let (summary, wanted) = (&opened.summary, &self.wanted);
         let loaded = opened.indexes.as_ref().map(|indexes| Start::of(indexes, summary, wanted));
         let start = self.start.or(loaded).expect("the log or the opener has the indexes");
-        let slice = start.read(&opened.file, summary, wanted, Wait::Allowed);
+        let slice = start.read(&opened.file, summary, wanted, Cache::Fill);
         Ok((slice.at("read", &self.opener.path())?, opened))
     }
 }
@@ -162,32 +184,45 @@ impl Start {
     fn of(indexes: &Indexes, summary: &Summary, wanted: &Wanted) -> Self {
         let before = |offset| indexes.position_before(summary.base, offset);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
-        Self {
-            offset: before(wanted.offset),
-            below,
-            ahead: indexes.position_after(summary.base, wanted.offset),
+        match indexes.batch_holding(summary.base, wanted.offset) {
+            Some((position, size)) => {
+                Self { offset: position, below, first: First::Known(position, size) }
+            }
+            None => {
+                let ahead = indexes.position_after(summary.base, wanted.offset);
+                Self { offset: before(wanted.offset), below, first: First::Before(ahead) }
+            }
         }
     }
 
-    /// A cursor, and where to start looking with it. Index entries that lie far apart most likely
-    /// have no batch between them, and then one header is all that need be read.
-    fn approach<'a>(
+    /// The first batch's position and size, and the cursor that found them. Index entries that lie
+    /// far apart most likely have no batch between them, and then one header is all that is read.
+    fn find_first<'a>(
         self,
         file: &'a File,
         segment: &Summary,
         offset: Offset,
         wait: Wait,
-    ) -> io::Result<(Cursor<'a>, u32)> {
+    ) -> io::Result<(Cursor<'a>, u32, usize)> {
         let cursor = |read_ahead| Cursor::new(&**file, segment.size, read_ahead, wait);
-        if let Some(ahead) =
-            self.ahead.filter(|ahead| ahead.saturating_sub(self.offset) as usize > LOOKUP_BYTES)
-        {
-            let mut cursor = cursor(0);
-            if cursor.header(ahead)?.base_offset() <= offset {
-                return Ok((cursor, ahead));
+        let (mut cursor, from) = match self.first {
+            First::Known(position, size) => return Ok((cursor(0), position, size as usize)),
+            First::Before(Some(ahead))
+                if ahead.saturating_sub(self.offset) as usize > LOOKUP_BYTES =>
+            {
+                let mut close = cursor(0);
+                match close.header(ahead)?.base_offset() <= offset {
+                    true => (close, ahead),
+                    false => (cursor(LOOKUP_BYTES), self.offset),
+                }
             }
-        }
-        Ok((cursor(LOOKUP_BYTES), self.offset))
+            First::Before(_) => (cursor(LOOKUP_BYTES), self.offset),
+        };
+        let (position, first) = cursor
+            .find(from, |header| header.last_offset() >= offset)?
+            .filter(|(_, header)| header.last_offset() < segment.end)
+            .ok_or_else(|| segment::damage(self.offset, "no batch leads to the offset"))?;
+        Ok((cursor, position, first.size()))
     }
 
     fn read(
@@ -195,14 +230,12 @@ impl Start {
         file: &File,
         segment: &Summary,
         wanted: &Wanted,
-        wait: Wait,
+        cache: Cache,
     ) -> io::Result<Slice> {
-        let (mut cursor, from) = self.approach(file, segment, wanted.offset, wait)?;
-        let (position, first) = cursor
-            .find(from, |header| header.last_offset() >= wanted.offset)?
-            .filter(|(_, header)| header.last_offset() < segment.end)
-            .ok_or_else(|| segment::damage(self.offset, "no batch leads to the offset"))?;
-        let is_far = self.below as usize > position as usize + wanted.max_bytes.max(first.size());
+        let (mut cursor, position, first_batch_bytes) =
+            self.find_first(file, segment, wanted.offset, cache.wait())?;
+        let is_far =
+            self.below as usize > position as usize + wanted.max_bytes.max(first_batch_bytes);
         let end = if is_far {
             self.below
         } else {
@@ -210,8 +243,8 @@ impl Start {
             limit.map_or(segment.size, |(position, _)| position)
         };
         let goes_on = wanted.below > segment.end;
-        let span = Span { position, first_batch_bytes: first.size(), end, goes_on };
-        span.read(file, &cursor, wanted, wait)
+        let span = Span { position, first_batch_bytes, end, goes_on };
+        span.read(file, Some(&cursor), wanted, cache)
     }
 }
 
@@ -225,7 +258,13 @@ struct Span {
 }
 
 impl Span {
-    fn read(self, file: &File, seen: &Cursor, wanted: &Wanted, wait: Wait) -> io::Result<Slice> {
+    fn read(
+        self,
+        file: &File,
+        seen: Option<&Cursor>,
+        wanted: &Wanted,
+        cache: Cache,
+    ) -> io::Result<Slice> {
         let available = self.end.saturating_sub(self.position) as usize;
         let size = match wanted.max_bytes {
             max_bytes if max_bytes >= self.first_batch_bytes => available.min(max_bytes),
@@ -234,16 +273,21 @@ impl Span {
         };
         let position = u64::from(self.position);
         let records = if size > COPIED_BYTES {
-            match wait {
-                Wait::Never => probe(file, position, size, seen.held(self.position, 1).is_some())?,
-                Wait::Allowed => file.warm(position, size)?,
+            match cache {
+                Cache::Check(warmth, wall_ms) => warmth.check(
+                    &**file,
+                    self.position..self.position + size as u32,
+                    self.end,
+                    wall_ms,
+                )?,
+                Cache::Fill => file.warm(position, size)?,
             }
             Records::Range { file: file.clone(), position, size }
-        } else if let Some(held) = seen.held(self.position, size) {
+        } else if let Some(held) = seen.and_then(|seen| seen.held(self.position, size)) {
             Records::Copied(Bytes::copy_from_slice(held))
         } else {
             let mut bytes = vec![0; size];
-            match wait {
+            match cache.wait() {
                 _ if size == 0 => {}
                 Wait::Never => file.read_cached(&mut bytes, position)?,
                 Wait::Allowed => file.read_at(&mut bytes, position)?,
@@ -253,11 +297,4 @@ impl Span {
         let has_more = self.goes_on || size < available;
         Ok(Slice { records, first_batch_bytes: self.first_batch_bytes, has_more })
     }
-}
-
-/// Samples the range's ends and middle. The kernel reads and evicts in runs, so a cold page rarely
-/// hides between warm ones.
-fn probe(file: &File, position: u64, size: usize, start_is_warm: bool) -> io::Result<()> {
-    let inner = (0..size - 1).step_by(PROBE_STRIDE).skip(start_is_warm.into());
-    inner.chain([size - 1]).try_for_each(|at| file.read_cached(&mut [0], position + at as u64))
 }

@@ -12,6 +12,7 @@ use penstock_core::{Offset, TopicId};
 
 use super::checkpoint::Marks;
 use super::compaction::{DRAFT, draft_path};
+use super::pace::Pace;
 use super::prepare::create_segment;
 use super::{Log, Segment, Stored};
 use crate::disk::{Access, DiskFile, SharedDisk};
@@ -68,7 +69,7 @@ impl Log {
             log.segments.push(Segment::new(first.summary, Fingerprint::default()));
         }
         log.segments.shrink_to_fit();
-        log.written_back = log.active().summary.size;
+        log.pace = Pace::from(log.active().summary.size);
         let (epoch_file, text) = (dir.join(epochs::FILE_NAME), log.epochs.to_text());
         if log.disk.read(&epoch_file)?.as_deref() != Some(text.as_bytes()) {
             log.epoch_file_is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
@@ -93,7 +94,7 @@ impl Log {
             recent: VecDeque::new(),
             in_flight: None,
             needs_trim: false,
-            written_back: 0,
+            pace: Pace::default(),
             synced_end: Offset(0),
             named: None,
             checkpointed: Marks::default(),

@@ -92,7 +92,7 @@ impl Rig {
     }
 
     pub fn read(&mut self, wanted: Wanted) -> Slice {
-        match self.log.read(wanted, 200).unwrap() {
+        match self.log.read(wanted, 200, 0).unwrap() {
             Read::Ready(slice) => slice,
             Read::Cold(work) => {
                 let (slice, opened) = work.run().unwrap();

@@ -57,7 +57,7 @@ impl Log {
         if size == 0 {
             *self.active_mut() = Segment::new(next.summary, Fingerprint::default());
             self.recent.clear();
-            self.written_back = 0;
+            self.pace = Default::default();
             self.adopt(next);
         } else {
             self.roll(next);
@@ -77,8 +77,8 @@ impl Log {
         // A segment still under its draft name is removed by the next start.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
-        (self.start, self.synced_end, self.written_back, self.needs_trim) =
-            (offset, offset, 0, false);
+        (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
+        self.pace = Default::default();
         (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);
         self.checkpointed(self.checkpoint(offset).run()?);
         self.disk.sync_dir(&self.dir)?;
