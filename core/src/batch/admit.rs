@@ -4,6 +4,7 @@ use bytes::{Buf, Bytes};
 
 use super::compression::compress;
 use super::header::ATTRIBUTES;
+use super::skim::skim;
 use super::{Batch, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress};
 use crate::settings::TopicConfig;
 use crate::{ApiError, Codec, ErrorCode, Offset};
@@ -176,8 +177,15 @@ fn check_records(
             ..=wall_ms.saturating_add(config.timestamp_after_max_ms)
     };
     let base_timestamp = header.base_timestamp();
-    let (mut count, mut max_timestamp) = (0, -1);
-    for record in Records::new(plain) {
+    let skimmed = skim(plain, config.compact);
+    let newest = base_timestamp.checked_add(skimmed.max_timestamp_delta).filter(|newest| {
+        skimmed.count > 0 && allowed.contains(&base_timestamp) && allowed.contains(newest)
+    });
+    let (mut count, mut max_timestamp, rest) = match newest {
+        Some(newest) => (skimmed.count, newest.max(-1), skimmed.rest),
+        None => (0, -1, plain),
+    };
+    for record in Records::new(rest) {
         let at_fault = |code: ErrorCode, cause: &str| BatchError::Refused {
             error: code.because(format!("record {count} of the batch is invalid: {cause}")),
             record: Some(count).filter(|index| *index < header.record_count()),

@@ -7,6 +7,7 @@ mod filter;
 mod header;
 mod lz4_frame;
 mod records;
+mod skim;
 #[cfg(test)]
 mod tests;
 
