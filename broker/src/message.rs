@@ -263,7 +263,9 @@ pub enum Network {
 pub struct Outbox {
     pub network: Vec<Network>,
     /// By destination, to be delivered in order.
-    pub shards: Vec<Vec<Message>>,
+    shards: Vec<Vec<Message>>,
+    /// Those that have any, so that a turn's cost does not grow with the number of shards.
+    addressed: Vec<usize>,
     pub control: Vec<ToControl>,
     pub writes: Vec<(Slot, Write)>,
     pub jobs: Vec<Job>,
@@ -274,16 +276,24 @@ pub struct Outbox {
 
 impl Outbox {
     pub(crate) fn new(shard: ShardId, shards: usize) -> Self {
-        let (network, control, writes, jobs, local) = Default::default();
+        let (network, addressed, control, writes, jobs, local) = Default::default();
         let shards = (0..shards).map(|_| Vec::new()).collect();
-        Self { network, shards, control, writes, jobs, local, shard }
+        Self { network, shards, addressed, control, writes, jobs, local, shard }
+    }
+
+    /// Hands over the messages for each shard that has any. `take` must take them all.
+    pub fn take_messages(&mut self, mut take: impl FnMut(usize, &mut Vec<Message>)) {
+        self.addressed.sort_unstable();
+        self.addressed.drain(..).for_each(|to| take(to, &mut self.shards[to]));
     }
 
     pub(crate) fn post(&mut self, to: ShardId, content: Content) {
         if to == self.shard {
             self.local.push_back(content);
         } else {
-            self.shards[usize::from(to)].push(Message(content));
+            let messages = &mut self.shards[usize::from(to)];
+            self.addressed.extend(messages.is_empty().then_some(usize::from(to)));
+            messages.push(Message(content));
         }
     }
 

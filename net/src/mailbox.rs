@@ -15,6 +15,8 @@ const ASLEEP: u8 = 2;
 
 /// Wakes a reactor, at the price of a system call only if it sleeps.
 #[derive(Debug)]
+// Its owner writes it twice a turn, so it must share no cache line with another's.
+#[repr(align(128))]
 pub struct Doorbell {
     state: AtomicU8,
     event: EventFd,

@@ -14,7 +14,7 @@ use penstock_storage::ring::RingWrites;
 use super::Shared;
 use super::acceptor::{Accepted, Acceptor};
 use super::control_thread::ControlLetter;
-use super::postbox::{Postbox, RETRY};
+use super::postbox::{Postbox, Postboxes, RETRY};
 use crate::{Message, Network, Pressure, Shard, Slot};
 
 const ACCEPTS_PER_TURN: usize = 64;
@@ -39,7 +39,7 @@ struct ShardThread {
     acceptor: Option<Acceptor>,
     /// As last added to the node's count.
     clients: usize,
-    to_shards: Vec<Postbox<ShardLetter>>,
+    to_shards: Postboxes<ShardLetter>,
     to_control: Postbox<ControlLetter>,
 }
 
@@ -73,7 +73,7 @@ pub(super) fn spawn(
             writes: RingWrites::default(),
             acceptor,
             clients: 0,
-            to_shards: shared.shards.iter().map(|_| Postbox::default()).collect(),
+            to_shards: Postboxes::new(shared.shards.len()),
             to_control: Postbox::default(),
             shared,
         };
@@ -169,7 +169,7 @@ impl ShardThread {
         let accept =
             || acceptor.accept(&mut self.reactor, self.shard.max_connections(), &self.shared);
         for (shard, accepted) in std::iter::from_fn(accept).take(ACCEPTS_PER_TURN) {
-            self.to_shards[shard].push(ShardLetter::Connection(accepted));
+            self.to_shards.push(shard, ShardLetter::Connection(accepted));
         }
     }
 
@@ -217,20 +217,17 @@ impl ShardThread {
     /// Sends one letter to each thread that has messages waiting, and tells whether all fitted.
     fn post(&mut self) -> bool {
         let outbox = self.shard.outbox();
-        let mut is_delivered = true;
-        let destinations = self.to_shards.iter_mut().zip(&self.shared.shards);
-        for (messages, (postbox, mailbox)) in outbox.shards.iter_mut().zip(destinations) {
-            match messages.len() {
-                0 => {}
-                1 => postbox.push(ShardLetter::One(messages.swap_remove(0))),
-                _ => postbox.push(ShardLetter::Several(messages.split_off(0))),
-            }
-            is_delivered &= postbox.deliver(mailbox);
-        }
+        outbox.take_messages(|to, messages| {
+            let letter = match messages.len() {
+                1 => ShardLetter::One(messages.swap_remove(0)),
+                _ => ShardLetter::Several(messages.split_off(0)),
+            };
+            self.to_shards.push(to, letter);
+        });
         if !outbox.control.is_empty() {
             self.to_control.push(ControlLetter::FromShard(std::mem::take(&mut outbox.control)));
         }
-        is_delivered & self.to_control.deliver(&self.shared.control)
+        self.to_shards.deliver(&self.shared.shards) & self.to_control.deliver(&self.shared.control)
     }
 }
 

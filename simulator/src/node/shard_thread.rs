@@ -87,10 +87,10 @@ impl ShardThread {
         for work in writes.chain(outbox.jobs.drain(..).map(DiskWork::Job)) {
             shared.submit(me, work, stage);
         }
-        for (to, messages) in outbox.shards.iter_mut().enumerate().filter(|it| !it.1.is_empty()) {
+        outbox.take_messages(|to, messages| {
             let letter = Letter::Messages(std::mem::take(messages));
             shared.post(me, Actor::Shard(node, to), letter, stage);
-        }
+        });
         if !outbox.control.is_empty() {
             let letter = Letter::Reports(std::mem::take(&mut outbox.control));
             shared.post(me, Actor::Control(node), letter, stage);
