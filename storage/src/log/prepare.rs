@@ -157,13 +157,14 @@ impl Prepare {
     pub fn run(self) -> Result<Prepared> {
         let (disk, dir) = (&*self.active.disk, &*self.active.dir);
         let active = self.active.run()?;
-        if self.trim {
+        let may_have_spare_blocks = active.summary.size >= SMALLEST_STEP / 2;
+        if self.trim || (self.roll.is_some() && may_have_spare_blocks) {
             let path = self.active.path();
             active.file.set_size(active.summary.size.into()).at("trim", &path)?;
-            active.file.sync().synced(&path)?;
-        } else if self.roll.is_some() && active.summary.size >= SMALLEST_STEP / 2 {
-            // This frees the blocks that were allocated past its end.
-            active.file.set_size(active.summary.size.into()).at("trim", &self.active.path())?;
+            // Even at the same size, ext4 dirties the last page of a segment that may be synced.
+            if self.trim || self.barrier.is_some() {
+                active.file.sync().synced(&path)?;
+            }
         }
         // Kafka's tools read this file; Penstock goes by its checkpoint and the batches.
         if let Some(text) = self.epoch_file
