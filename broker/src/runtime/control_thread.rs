@@ -18,7 +18,7 @@ use penstock_storage::clean_stop;
 use penstock_storage::raft_log::RaftLog;
 
 use super::Shared;
-use super::postbox::{Postbox, RETRY};
+use super::postbox::{Postboxes, RETRY};
 use super::shard_thread::ShardLetter;
 use crate::{Control, ControlOutput, ToControl};
 
@@ -39,7 +39,7 @@ struct ControlThread<R> {
     reactor: Reactor<()>,
     /// Only the writer's one thread takes the lock.
     raft_log: Option<(Arc<Mutex<RaftLog>>, Helpers)>,
-    to_shards: Vec<Postbox<ShardLetter>>,
+    to_shards: Postboxes<ShardLetter>,
     accepted: BTreeSet<u64>,
     last_accepted: u64,
     ready: Option<R>,
@@ -80,7 +80,7 @@ pub(super) fn run(
     let mut thread = ControlThread {
         control,
         raft_log: raft_log.map(writer).transpose().context("cannot start a thread")?,
-        to_shards: shared.shards.iter().map(|_| Postbox::default()).collect(),
+        to_shards: Postboxes::new(shared.shards.len()),
         accepted: BTreeSet::new(),
         last_accepted: 0,
         ready: Some(ready),
@@ -98,8 +98,8 @@ pub(super) fn run(
         }
         let mut timeout =
             Duration::from_millis(thread.control.next_deadline().saturating_sub(now.steady_ms));
-        for (postbox, mailbox) in thread.to_shards.iter_mut().zip(&thread.shared.shards) {
-            timeout = if postbox.deliver(mailbox) { timeout } else { timeout.min(RETRY) };
+        if !thread.to_shards.deliver(&thread.shared.shards) {
+            timeout = timeout.min(RETRY);
         }
         thread.reactor.wait(timeout);
     }
@@ -171,16 +171,14 @@ impl<R: FnOnce()> ControlThread<R> {
             match output {
                 ControlOutput::Plane(output) => self.for_plane(output),
                 ControlOutput::Shard(shard, message) => {
-                    self.to_shards[usize::from(shard)].push(ShardLetter::One(message));
+                    self.to_shards.push(shard.into(), ShardLetter::One(message));
                 }
                 ControlOutput::Ready => {
-                    self.to_shards.iter_mut().for_each(|shard| shard.push(ShardLetter::Listen));
+                    self.to_shards.push_to_all(|| ShardLetter::Listen);
                     self.ready.take().into_iter().for_each(|ready| ready());
                 }
                 ControlOutput::Leaving => {
-                    self.to_shards
-                        .iter_mut()
-                        .for_each(|shard| shard.push(ShardLetter::StopListening));
+                    self.to_shards.push_to_all(|| ShardLetter::StopListening);
                     self.reactor.stop_listening();
                 }
                 ControlOutput::Stopped(epoch) => {

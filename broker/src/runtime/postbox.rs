@@ -49,6 +49,10 @@ impl<T> Postboxes<T> {
         self.all[to].push(letter);
     }
 
+    pub fn push_to_all(&mut self, letter: impl Fn() -> T) {
+        (0..self.all.len()).for_each(|to| self.push(to, letter()));
+    }
+
     /// Tells whether all went.
     pub fn deliver(&mut self, mailboxes: &[Mailbox<T>]) -> bool {
         self.filled.retain(|&to| !self.all[to].deliver(&mailboxes[to]));
