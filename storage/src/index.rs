@@ -76,19 +76,19 @@ impl Indexes {
         self.offsets[..after].last().map_or(0, |entry| offset_entry(entry).1)
     }
 
-    /// The position of the first indexed batch that ends at or after `offset`.
-    pub fn position_after(&self, base: Offset, offset: Offset) -> Option<u32> {
+    /// The position of the first indexed batch that ends at or after `offset`, and its size if the
+    /// entries alone show that no earlier batch does.
+    pub fn batch_after(&self, base: Offset, offset: Offset) -> Option<(u32, Option<u32>)> {
         let at = self.offsets.partition_point(|entry| offset_entry(entry).0 < offset - base);
-        self.offsets.get(at).map(|entry| offset_entry(entry).1)
+        Some((offset_entry(self.offsets.get(at)?).1, self.size_if_adjacent(at)))
     }
 
-    /// The position and size of the batch that holds `offset`, if the entries alone can tell.
-    pub fn batch_holding(&self, base: Offset, offset: Offset) -> Option<(u32, u32)> {
-        let at = self.offsets.partition_point(|entry| offset_entry(entry).0 < offset - base);
+    /// The size of an entry's batch, if it is known to follow the previous one's directly.
+    fn size_if_adjacent(&self, at: usize) -> Option<u32> {
         let sized = at.checked_sub(self.offsets.len() - self.sizes.len() + 1)?;
         let &[size_before, size] = self.sizes[sized..].first_chunk()?;
         let [before, position] = [at - 1, at].map(|at| offset_entry(&self.offsets[at]).1);
-        (before + size_before == position).then_some((position, size))
+        (before + size_before == position).then_some(size)
     }
 
     /// A position at or before the first batch with a timestamp of `timestamp` or later.

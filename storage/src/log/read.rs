@@ -71,8 +71,8 @@ struct Start {
 /// What the index tells of a read's first batch.
 #[derive(Clone, Copy, Debug)]
 enum First {
-    /// Its position and size.
-    Known(u32, u32),
+    /// Its size. It lies exactly at the start.
+    Known(u32),
     /// An indexed batch at or after it.
     Before(Option<u32>),
 }
@@ -184,15 +184,11 @@ impl Start {
     fn of(indexes: &Indexes, summary: &Summary, wanted: &Wanted) -> Self {
         let before = |offset| indexes.position_before(summary.base, offset);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
-        match indexes.batch_holding(summary.base, wanted.offset) {
-            Some((position, size)) => {
-                Self { offset: position, below, first: First::Known(position, size) }
-            }
-            None => {
-                let ahead = indexes.position_after(summary.base, wanted.offset);
-                Self { offset: before(wanted.offset), below, first: First::Before(ahead) }
-            }
-        }
+        let (offset, first) = match indexes.batch_after(summary.base, wanted.offset) {
+            Some((position, Some(size))) => (position, First::Known(size)),
+            ahead => (before(wanted.offset), First::Before(ahead.map(|ahead| ahead.0))),
+        };
+        Self { offset, below, first }
     }
 
     /// The first batch's position and size, and the cursor that found them. Index entries that lie
@@ -206,7 +202,7 @@ impl Start {
     ) -> io::Result<(Cursor<'a>, u32, usize)> {
         let cursor = |read_ahead| Cursor::new(&**file, segment.size, read_ahead, wait);
         let (mut cursor, from) = match self.first {
-            First::Known(position, size) => return Ok((cursor(0), position, size as usize)),
+            First::Known(size) => return Ok((cursor(0), self.offset, size as usize)),
             First::Before(Some(ahead))
                 if ahead.saturating_sub(self.offset) as usize > LOOKUP_BYTES =>
             {
