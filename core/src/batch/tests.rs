@@ -158,6 +158,9 @@ fn the_topics_settings_bound_size_keys_and_timestamps() {
     check(|topic| topic.max_message_bytes = 100, &good, Some(ErrorCode::MessageTooLarge));
     check(|topic| topic.segment_bytes = 100, &good, Some(ErrorCode::RecordListTooLarge));
     check(|topic| topic.compact = true, &good, Some(ErrorCode::InvalidRecord));
+    let late = build(&[(NOW + 11, None, None)], Codec::Lz4);
+    check(|topic| topic.timestamp_after_max_ms = 10, &late, Some(ErrorCode::InvalidTimestamp));
+    check(|topic| topic.timestamp_after_max_ms = 11, &late, None);
     // Records with a value are skimmed, and those without are not.
     for value in [None, Some(vec![7; 10])] {
         let spread = [NOW - 11, NOW + 11, NOW].map(|timestamp| (timestamp, None, value.clone()));
