@@ -1,0 +1,1 @@
+//! What the host does to a broker: checks, tuning, and profiles of disk against page cache.
