@@ -212,6 +212,7 @@ impl Client {
         let response = self.call_any(&request(topics))?;
         let metadata = Metadata::read(&response)?;
         self.brokers = metadata.brokers.iter().map(|b| (b.id, b.address.clone())).collect();
+        self.brokers.extend(self.host.clone());
         self.controller = known(response.controller_id);
         for partition in metadata.partitions() {
             match partition.leader {

@@ -29,7 +29,7 @@ const MAX_VOTERS: usize = 5;
 pub(crate) type Properties = Vec<(String, String)>;
 
 /// Nodes are numbered from 1, in the order added.
-pub(crate) struct Cluster {
+pub struct Cluster {
     nodes: Vec<Node>,
     id: Uuid,
     dir: TempDir,
@@ -70,7 +70,7 @@ pub fn default_data_dir() -> PathBuf {
     if !is_chosen && is_on_tmpfs(&usual) && lasting.is_dir() { lasting.into() } else { usual }
 }
 
-pub(crate) fn free_addresses(count: usize) -> Result<Vec<Endpoint>> {
+pub fn free_addresses(count: usize) -> Result<Vec<Endpoint>> {
     let candidates = std::iter::repeat_with(|| fastrand::u16(PORTS)).take(1000 + count);
     let held = candidates.filter_map(|port| Some((TcpListener::bind((HOST, port)).ok()?, port)));
     let held: Vec<_> = held.take(count).collect();
@@ -233,8 +233,22 @@ impl Cluster {
         self.signal(id, Signal::SIGCONT);
     }
 
+    /// Changes a setting for the node's next start.
+    pub fn set(&mut self, id: usize, key: &str, value: &str) {
+        self.nodes[id - 1].properties.push((key.into(), value.into()));
+    }
+
+    /// Returns once the node has stopped cleanly.
+    pub fn stop(&mut self, id: usize) {
+        self.end(id, Signal::SIGTERM);
+    }
+
     pub fn kill(&mut self, id: usize) {
-        self.signal(id, Signal::SIGKILL);
+        self.end(id, Signal::SIGKILL);
+    }
+
+    fn end(&mut self, id: usize, signal: Signal) {
+        self.signal(id, signal);
         let _ = self.nodes[id - 1].child.take().map(|mut child| child.wait());
     }
 }

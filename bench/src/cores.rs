@@ -73,7 +73,7 @@ pub(crate) fn mask(cpus: &[usize]) -> Result<CpuSet> {
 }
 
 /// Keeps the calling thread, and those that it starts, on these cores.
-pub(crate) fn confine(cpus: &[usize]) -> Result<()> {
+pub fn confine(cpus: &[usize]) -> Result<()> {
     sched_setaffinity(Pid::from_raw(0), &mask(cpus)?)
         .with_context(|| format!("cannot run on CPUs {cpus:?}"))
 }

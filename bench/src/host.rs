@@ -36,7 +36,7 @@ fn cgroup_memory_bytes() -> Option<u64> {
 }
 
 impl Host {
-    pub(crate) fn this() -> Self {
+    pub fn this() -> Self {
         let system = nix::sys::utsname::uname().ok();
         let text = |text: Option<&std::ffi::OsStr>| text.unwrap_or_default().display().to_string();
         let cpus = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN);

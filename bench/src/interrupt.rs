@@ -21,7 +21,8 @@ pub fn catch_interrupts() -> Result<()> {
     std::thread::Builder::new().spawn(watch).map(drop).context("cannot start a thread")
 }
 
-pub(crate) fn check() -> Result<()> {
+/// Fails once a signal has come.
+pub fn check() -> Result<()> {
     ensure!(!IS_INTERRUPTED.load(Ordering::Relaxed), "interrupted");
     Ok(())
 }

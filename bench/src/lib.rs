@@ -18,11 +18,12 @@ mod topics;
 mod usage;
 
 pub use check::Tally;
-pub use cluster::{default_data_dir, node_command};
+pub use cluster::{Cluster, default_data_dir, free_addresses, node_command};
 pub use conductor::{Phase, Progress};
-pub use cores::Cores;
+pub use cores::{Cores, confine};
 pub use host::Host;
-pub use interrupt::catch_interrupts;
+pub use interrupt::{catch_interrupts, check as check_interrupt};
 pub use run::{Plan, Target, run};
 pub use search::find_max;
 pub use settings::{Acks, Settings};
+pub use usage::Usage;

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use crate::host::bytes_field;
 
-pub(crate) struct Usage {
+pub struct Usage {
     /// Each with the CPU time last read, which stands once the process has gone.
     processes: Vec<(i32, Duration)>,
     pub peak_memory_bytes: u64,

@@ -9,6 +9,7 @@ mod fetch;
 mod fetcher;
 mod groups;
 mod message;
+pub mod metrics;
 mod node;
 mod replica;
 pub mod runtime;
@@ -17,8 +18,8 @@ mod throttle;
 mod view;
 mod wire;
 
-pub use control::{Control, ControlOutput};
+pub use control::{Control, ControlOutput, Standing};
 pub use message::{Job, Lane, Message, Network, Outbox, ToControl};
 pub use node::{Capacity, Node};
-pub use replica::Slot;
+pub use replica::{Outline, Slot};
 pub use shard::{Pressure, Shard};

@@ -12,10 +12,11 @@ use penstock_core::{
 };
 use penstock_net::ConnectionId;
 use penstock_replication::{LogEnd, Outcome, Request, Response};
-use penstock_storage::log::{Records, Slice, Timed, Write};
+use penstock_storage::log::{Slice, Timed, Write};
 
 use crate::api::produce::Admitted;
 use crate::groups::{Question, Replayed};
+use crate::metrics::Passage;
 use crate::replica::{Finished, Slot};
 use crate::view::{Route, ShardId, View};
 
@@ -38,6 +39,8 @@ pub(crate) enum Content {
     QueryLogEnds(u64, Vec<PartitionId>),
     /// Answered once everything before it has been taken in.
     Ping(u64),
+    /// From a thread that wants to look at the shard.
+    Visit(Box<dyn FnOnce(&crate::Shard) + Send>),
     Stop,
 }
 
@@ -146,6 +149,7 @@ pub(crate) struct Appended {
     pub base_offset: Offset,
     pub log_append_time: i64,
     pub log_start: Offset,
+    pub passage: Passage,
 }
 
 #[derive(Clone, Debug)]
@@ -158,6 +162,8 @@ pub(crate) struct Fetched {
     pub preferred_replica: Option<NodeId>,
     pub slice: Slice,
     pub is_watched: bool,
+    /// How long a helper took to bring the slice into the cache.
+    pub cold_us: u32,
 }
 
 impl Fetched {
@@ -175,6 +181,7 @@ impl Fetched {
             preferred_replica: None,
             slice,
             is_watched: false,
+            cold_us: 0,
         }
     }
 }
@@ -235,6 +242,8 @@ pub enum Lane {
     Background,
     /// Checking a request that would take a shard too long.
     Checking,
+    /// Reading from the disk for those who have fallen out of the page cache.
+    Cold,
 }
 
 pub(crate) enum Work {
@@ -250,8 +259,8 @@ pub(crate) enum Work {
 }
 
 pub enum Network {
-    /// Bytes for the connection, then records, which go by `sendfile` if they are a range.
-    Send(ConnectionId, Bytes, Option<Records>),
+    /// Bytes for the connection, then a slice's records.
+    Send(ConnectionId, Bytes, Option<Slice>),
     /// The connection's appetite may have come back without anything being sent.
     Resume(ConnectionId),
     Close(ConnectionId),

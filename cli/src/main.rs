@@ -11,8 +11,10 @@ mod local;
 mod moves;
 mod output;
 mod produce;
+mod profile;
 mod record_json;
 mod remote;
+mod report_file;
 mod settings;
 mod start;
 mod storage;
@@ -45,6 +47,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Write through a fault on a local cluster, and count the damage
     Drill(drill::Args),
+    /// See and measure disk against page cache
+    Profile(profile::Args),
     /// Prepare and inspect data directories
     #[command(subcommand)]
     Storage(storage::Command),
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
         Command::Completions(args) => completions::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),
+        Command::Profile(args) => profile::run(args),
         Command::Storage(command) => storage::run(command),
     };
     match outcome {

@@ -34,6 +34,14 @@ pub struct Remote {
 }
 
 impl Remote {
+    pub fn first_address(&self) -> &Endpoint {
+        &self.bootstrap_server[0]
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub fn connect(&self) -> Result<Client> {
         Client::connect(&self.bootstrap_server, self.timeout)
             .context("cannot reach a broker (-b names one)")

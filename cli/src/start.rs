@@ -1,6 +1,8 @@
 //! `penstock start`: runs a node, or with `--nodes` a local cluster.
 
+use std::cell::Cell;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -35,20 +37,33 @@ pub fn run(args: Args) -> Result<()> {
         return local::run(nodes, args.port.unwrap_or(local::DEFAULT_PORT), &args.overrides);
     }
     let (config, dirs) = prepare(&args)?;
+    let console = Cell::new(None);
+    let watch = |inspector| penstock_monitor::start(inspector).map(|address| console.set(address));
     let announce = |cpus: &[usize]| {
         // Nobody may be reading.
-        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus).as_bytes());
+        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus, console.get()).as_bytes());
     };
-    penstock_broker::runtime::run(config.clone(), &dirs, system_rng().u64(..), announce)
+    penstock_broker::runtime::run(config.clone(), &dirs, system_rng().u64(..), watch, announce)
 }
 
-fn banner(config: &NodeConfig, dirs: &DataDirs, cpus: &[usize]) -> String {
+fn banner(
+    config: &NodeConfig,
+    dirs: &DataDirs,
+    cpus: &[usize],
+    console: Option<SocketAddr>,
+) -> String {
     let (version, node) = (env!("CARGO_PKG_VERSION"), config.node_id);
     let mut text =
         format!("Penstock {version} is ready: node {node} of cluster {}\n", dirs.cluster_id);
     let mut row = |label: &str, value: String| text += &format!("  {label:<9}{value}\n");
     for listener in &config.listeners {
         row("Address", format!("{} ({})", listener.advertised, listener.name));
+    }
+    if let Some(address) = console {
+        let is_anywhere = address.ip().is_unspecified();
+        let address =
+            if is_anywhere { format!("localhost:{}", address.port()) } else { address.to_string() };
+        row("Console", format!("http://{address}"));
     }
     if let Some(listener) = config.listeners.iter().find(|listener| !listener.is_controller) {
         let list = |items: Vec<String>| items.join(", ");

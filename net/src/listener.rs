@@ -17,7 +17,7 @@ pub struct SocketOptions {
 #[error("cannot listen on {address}: {cause}. {}", self.fix())]
 pub struct ListenError {
     address: String,
-    cause: io::Error,
+    pub cause: io::Error,
 }
 
 impl ListenError {

@@ -1,15 +1,18 @@
-//! A connection's unsent bytes: some in memory, some in files, which go out by `sendfile`.
+//! A connection's unsent bytes: some in memory, some in files.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 
 use bytes::{Buf, Bytes};
+
+use crate::FileSender;
 
 const MAX_IOVECS: usize = 64;
 /// Then other connections get their turn.
 const BYTES_PER_TURN: usize = 4 << 20;
+const BULK_BYTES_PER_TURN: usize = 256 << 10;
 
 pub enum Chunk<F> {
     Memory(Bytes),
@@ -19,6 +22,8 @@ pub enum Chunk<F> {
         descriptor: RawFd,
         position: u64,
         size: usize,
+        /// Its reader is far behind, so it goes in small steps that delay nobody else.
+        is_bulk: bool,
     },
 }
 
@@ -91,16 +96,23 @@ impl<F> Outbound<F> {
         }
     }
 
-    pub fn flush(&mut self, socket: &TcpStream, pinned: &mut Pinned) -> io::Result<Flushed> {
-        let stop_at = self.unsent_bytes.saturating_sub(BYTES_PER_TURN);
+    pub fn flush(
+        &mut self,
+        socket: &TcpStream,
+        files: &mut FileSender,
+        pinned: &mut Pinned,
+    ) -> io::Result<Flushed> {
+        let before = self.unsent_bytes;
         while let Some(first) = self.chunks.front() {
-            if self.unsent_bytes <= stop_at {
+            let is_bulk = matches!(first, Chunk::File { is_bulk: true, .. });
+            let limit = if is_bulk { BULK_BYTES_PER_TURN } else { BYTES_PER_TURN };
+            if before - self.unsent_bytes >= limit {
                 return Ok(Flushed::ForThisTurn);
             }
             let sent = match *first {
                 Chunk::Memory(_) => self.send_memory(socket),
                 Chunk::File { descriptor, position, size, .. } => {
-                    send_file(socket, descriptor, position, size.min(BYTES_PER_TURN))
+                    files.send(socket, descriptor, position, size.min(limit))
                 }
             };
             match sent {
@@ -149,16 +161,5 @@ impl<F> Outbound<F> {
                 self.chunks.pop_front();
             }
         }
-    }
-}
-
-fn send_file(socket: &TcpStream, file: RawFd, position: u64, size: usize) -> io::Result<usize> {
-    let mut position = position as libc::off_t;
-    // SAFETY: the only pointer is to `position`, which outlives the call.
-    match unsafe { libc::sendfile(socket.as_raw_fd(), file, &mut position, size) } {
-        ..0 => Err(io::Error::last_os_error()),
-        // The frame's length has gone out, so there is no way to go on.
-        0 => Err(io::Error::other("the log was truncated while it was being sent")),
-        sent => Ok(sent as usize),
     }
 }

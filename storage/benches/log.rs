@@ -98,7 +98,7 @@ fn index_lookup(criterion: &mut Criterion) {
             let wanted = Wanted { offset, below, max_bytes: 16 << 10, at_least_one: true };
             match rig.log.read(wanted, interval, 0).unwrap() {
                 Read::Ready(slice) => slice,
-                Read::Cold(work) => work.run().unwrap().0,
+                Read::Cold(work) => work.run().unwrap().0.0,
             }
         });
     });

@@ -45,15 +45,15 @@ impl InlineWrites {
         Self { resting_until: now, watching_until: now, joined: Vec::new() }
     }
 
-    /// Tells whether the write is done. If not, the ring starts it afresh and meets any error.
-    pub fn try_write(&mut self, write: &Write) -> bool {
-        let size: usize = write.batches.iter().map(|batch| batch.size()).sum();
+    /// Tells when the write was done. If it was not, the ring starts it afresh and meets any error.
+    pub fn try_write(&mut self, write: &Write) -> Option<Instant> {
+        let size = write.size();
         if size > MAX_BYTES || write.sync || is_syncing() {
-            return false;
+            return None;
         }
         let started = Instant::now();
         if started < self.resting_until {
-            return false;
+            return None;
         }
         let before = (started < self.watching_until).then(sleeps);
         // SAFETY: `write` holds the file open.
@@ -68,7 +68,7 @@ impl InlineWrites {
         };
         let now = Instant::now();
         self.judge(now - started, now, || before.is_some_and(|before| sleeps() != before));
-        written == Ok(size)
+        (written == Ok(size)).then_some(now)
     }
 
     fn judge(&mut self, took: Duration, now: Instant, has_slept: impl FnOnce() -> bool) {
@@ -110,7 +110,7 @@ mod tests {
                 (RealDisk.open(&path, access).unwrap(), vec![batch.build(Codec::None)]);
             let write =
                 Write { file, position: 0, batches, sync, writeback: None, allocation: None };
-            InlineWrites::new(Instant::now()).try_write(&write)
+            InlineWrites::new(Instant::now()).try_write(&write).is_some()
         };
         assert!(!is_taken(Access::Create, MAX_BYTES, false));
         assert!(!is_taken(Access::Write, 1, true));

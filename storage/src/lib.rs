@@ -13,6 +13,7 @@ pub mod log;
 pub mod partition_dir;
 pub mod producers;
 pub mod raft_log;
+pub mod residency;
 pub mod ring;
 mod sealed;
 mod segment;

@@ -57,6 +57,11 @@ impl<T> RingWrites<T> {
         submit(entry, tag(self.0.insert(flight)));
     }
 
+    /// The token of the write in flight with this tag, if it has come to its fdatasync.
+    pub fn syncing(&self, tag: u64) -> Option<&T> {
+        self.0.get(key(tag)).filter(|flight| flight.iovecs.is_empty()).map(|flight| &flight.token)
+    }
+
     /// Takes an entry's result, and returns the write if that was its last step.
     pub fn complete(
         &mut self,

@@ -38,6 +38,8 @@ pub struct Client {
     bootstrap: Vec<Endpoint>,
     timeout: Duration,
     connections: HashMap<Endpoint, Connection>,
+    /// A broker that is reached at the bootstrap address, whatever it advertises.
+    pub(crate) host: Option<(NodeId, Endpoint)>,
     /// Who last gave metadata.
     guide: Option<Endpoint>,
     /// What the latest metadata said. Leaders and the controller are forgotten on any retry.
@@ -49,7 +51,21 @@ pub struct Client {
 impl Client {
     /// Fails at once if no address answers. Later, each operation is retried for `timeout`.
     pub fn connect(bootstrap: &[Endpoint], timeout: Duration) -> Result<Self> {
+        Self::open(bootstrap, None, timeout)
+    }
+
+    /// For a client inside the broker `id`, which listens at `address`.
+    pub fn connect_inside(id: NodeId, address: Endpoint, timeout: Duration) -> Result<Self> {
+        Self::open(std::slice::from_ref(&address), Some((id, address.clone())), timeout)
+    }
+
+    fn open(
+        bootstrap: &[Endpoint],
+        host: Option<(NodeId, Endpoint)>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let mut client = Self {
+            host,
             bootstrap: bootstrap.into(),
             timeout: timeout.min(LONGEST_TIMEOUT),
             connections: HashMap::new(),

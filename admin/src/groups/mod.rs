@@ -1,5 +1,6 @@
 //! Consumer groups of either protocol: finding their coordinators, listing and deleting them.
 
+mod census;
 mod describe;
 mod lag;
 mod offsets;
@@ -11,6 +12,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
 use penstock_core::NodeId;
 
+pub use census::{Census, Counted};
 pub use describe::{Group, Member, Protocol};
 pub use lag::{Lag, PartitionLag};
 pub use reset::{Reset, Target};

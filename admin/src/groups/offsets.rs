@@ -7,7 +7,7 @@ use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
-use penstock_core::Offset;
+use penstock_core::{NodeId, Offset};
 
 use crate::client::by_topic;
 use crate::error::check;
@@ -15,23 +15,32 @@ use crate::{Client, Error, Result, TopicPartition, text};
 
 impl Client {
     pub(super) fn committed(&mut self, group: &str) -> Result<BTreeMap<TopicPartition, Offset>> {
-        let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
-        let subject = format!("cannot read the offsets of group {group}");
         self.retry(|client| {
             let coordinator = client.coordinator(group)?;
-            let reply = client.call(coordinator, &request)?;
-            check(reply.error_code, None, &subject)?;
-            let mut offsets = BTreeMap::new();
-            for topic in &reply.topics {
-                for one in &topic.partitions {
-                    check(one.error_code, None, &subject)?;
-                    let id = TopicPartition::new(&topic.name, one.partition_index);
-                    offsets.insert(id, Offset(one.committed_offset));
-                }
-            }
-            offsets.retain(|_, offset| offset.0 >= 0);
-            Ok(offsets)
+            client.committed_at(coordinator, group)
         })
+    }
+
+    /// Asks once.
+    pub(super) fn committed_at(
+        &mut self,
+        coordinator: NodeId,
+        group: &str,
+    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+        let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
+        let subject = format!("cannot read the offsets of group {group}");
+        let reply = self.call(coordinator, &request)?;
+        check(reply.error_code, None, &subject)?;
+        let mut offsets = BTreeMap::new();
+        for topic in &reply.topics {
+            for one in &topic.partitions {
+                check(one.error_code, None, &subject)?;
+                let id = TopicPartition::new(&topic.name, one.partition_index);
+                offsets.insert(id, Offset(one.committed_offset));
+            }
+        }
+        offsets.retain(|_, offset| offset.0 >= 0);
+        Ok(offsets)
     }
 
     /// Commits from outside the group, which its coordinator allows only while it has no members.

@@ -17,14 +17,14 @@ pub(super) struct Line {
     pub points: Vec<(f64, f64)>,
 }
 
-pub(super) struct Chart {
-    pub x: Axis,
+pub struct Chart {
+    pub(super) x: Axis,
     /// From the left edge to here is shaded.
     pub shaded: f64,
     pub is_logarithmic: bool,
     /// Each second line mostly lies on the one before, which is drawn wider so that both show.
     pub is_paired: bool,
-    pub lines: Vec<Line>,
+    pub(super) lines: Vec<Line>,
 }
 
 /// Linear from its first tick to `end`.

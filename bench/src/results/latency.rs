@@ -36,7 +36,15 @@ pub(super) fn ms_at(histogram: &Histogram<u64>, quantile: f64) -> f64 {
 }
 
 impl Encoded {
-    pub(super) fn latency(&self) -> Latency {
+    pub fn empty() -> Self {
+        Self(Histogram::new(3).expect("three figures are allowed"))
+    }
+
+    pub fn record(&mut self, time: std::time::Duration) {
+        self.0.record(time.as_micros() as u64).expect("the histogram grows as needed");
+    }
+
+    pub fn latency(&self) -> Latency {
         let at = |quantile| ms_at(&self.0, quantile);
         Latency {
             samples: self.0.len(),

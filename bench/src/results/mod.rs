@@ -4,6 +4,7 @@ mod assemble;
 mod chart;
 pub mod compare;
 mod file;
+pub mod html;
 mod latency;
 mod merge;
 mod notes;
@@ -16,7 +17,7 @@ use crate::cluster::{Cluster, is_on_tmpfs};
 use crate::{Host, Plan, Settings, Tally};
 pub(crate) use assemble::assemble;
 pub use file::{read_runs, to_json};
-pub use latency::{Histograms, Latency};
+pub use latency::{Encoded, Histograms, Latency};
 pub use merge::merge;
 pub use report::report;
 

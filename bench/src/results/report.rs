@@ -1,16 +1,13 @@
-//! One HTML page that needs nothing else: no script, font or image is fetched.
+//! The page of `bench --report`.
 
 use anyhow::Result;
 use plotters::style::RGBColor;
 
 use super::chart::{Axis, Chart, Line};
-use super::latency::{Encoded, ms_at};
-use super::summary::{self, Table, amount};
+use super::html::{self, BLUE, ORANGE, escape, figure, list, percentiles, table};
+use super::summary::{self, amount};
 use super::{Point, Run};
 
-const STYLE: &str = include_str!("report.css");
-const BLUE: RGBColor = RGBColor(0x00, 0x62, 0xb1);
-const ORANGE: RGBColor = RGBColor(0xd5, 0x5e, 0x00);
 const PALE_BLUE: RGBColor = RGBColor(0x8c, 0xc0, 0xe8);
 const PALE_ORANGE: RGBColor = RGBColor(0xf2, 0xbb, 0x8a);
 /// Okabe and Ito's, which most colour-blind readers can tell apart.
@@ -23,8 +20,6 @@ const PALETTE: [RGBColor; 7] = [
     RGBColor(0x56, 0xb4, 0xe9),
     RGBColor(0x00, 0x00, 0x00),
 ];
-const PERCENTILES: [&str; 7] = ["min", "p90", "p99", "p99.9", "p99.99", "p99.999", "p99.9999"];
-
 pub fn report(runs: &[Run]) -> Result<String> {
     let (labels, mut body) = (summary::labels(runs), String::new());
     if runs.len() > 1 {
@@ -44,17 +39,7 @@ pub fn report(runs: &[Run]) -> Result<String> {
         }
         body += &section(run)?;
     }
-    let started =
-        runs.first().and_then(|run| jiff::Timestamp::from_millisecond(run.started_at_unix_ms).ok());
-    let started =
-        started.map(|time| time.strftime("%Y-%m-%d %H:%M UTC").to_string()).unwrap_or_default();
-    Ok(format!(
-        "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
-         <link rel=\"icon\" href=\"data:,\"><title>Penstock benchmark, {started}</title>\
-         <style>\n{STYLE}</style></head>\n\
-         <body><h1>Penstock benchmark <small>{started}</small></h1>\n{body}</body></html>\n"
-    ))
+    Ok(html::page("Penstock benchmark", runs.first().map(|run| run.started_at_unix_ms), &body))
 }
 
 fn section(run: &Run) -> Result<String> {
@@ -65,7 +50,7 @@ fn section(run: &Run) -> Result<String> {
         list(&summary::findings(run))
     );
     for note in &run.notes {
-        html += &format!("<p class=\"note\">{}</p>\n", escape(&note.text));
+        html += &html::note(&note.text);
     }
     html += &summary::trials(run).map(|trials| table(&trials)).unwrap_or_default();
     html += &table(&summary::latencies(run));
@@ -110,26 +95,6 @@ fn tiles(run: &Run) -> String {
     )
 }
 
-/// Each step to the right is one more nine, as far as there are samples for.
-fn percentiles(curves: &[(&str, RGBColor, &Encoded)]) -> Chart {
-    let samples = curves.iter().map(|curve| curve.2.0.len()).max().unwrap_or(0);
-    let nines = (samples.max(10).ilog10() as usize).min(PERCENTILES.len() - 1);
-    let mut ticks: Vec<_> = (0..=nines).map(|it| (it as f64, PERCENTILES[it].into())).collect();
-    ticks.insert(1, (2f64.log10(), "p50".into()));
-    let lines = curves.iter().map(|&(name, colour, histogram)| {
-        let steps = (0..=nines * 50).map(|step| step as f64 / 50.0);
-        let points = steps.map(|nines| (nines, ms_at(&histogram.0, 1.0 - 10f64.powf(-nines))));
-        Line { name: name.into(), colour, points: points.collect() }
-    });
-    Chart {
-        x: Axis { ticks, end: nines as f64 },
-        shaded: 0.0,
-        is_logarithmic: true,
-        is_paired: false,
-        lines: lines.collect(),
-    }
-}
-
 fn line(run: &Run, name: &str, colour: RGBColor, value: impl Fn(&Point) -> Option<f64>) -> Line {
     let points = run
         .timeline
@@ -148,37 +113,4 @@ fn over_time(run: &Run, is_logarithmic: bool, mut lines: Vec<Line>) -> Chart {
         is_paired: run.settings.consumers > 0,
         lines,
     }
-}
-
-fn figure(title: &str, chart: &Chart) -> Result<String> {
-    let key = |Line { name, colour: RGBColor(r, g, b), .. }: &Line| {
-        format!("<span><i style=\"background:rgb({r},{g},{b})\"></i>{}</span>", escape(name))
-    };
-    let mut legend: String = chart.lines.iter().map(key).collect();
-    if chart.shaded > 0.0 {
-        legend += "<span><i class=\"shade\"></i>Warm-up</span>";
-    }
-    Ok(format!(
-        "<figure><figcaption><b>{title}</b>{legend}</figcaption>{}</figure>\n",
-        chart.svg()?
-    ))
-}
-
-fn list(rows: &[(&str, String)]) -> String {
-    let rows =
-        rows.iter().map(|(label, text)| format!("<dt>{label}</dt><dd>{}</dd>", escape(text)));
-    format!("<dl>{}</dl>", rows.collect::<String>())
-}
-
-fn table(table: &Table) -> String {
-    let rows = table.iter().enumerate().map(|(index, row)| {
-        let tag = if index == 0 { "th" } else { "td" };
-        let cells = row.iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell)));
-        format!("<tr>{}</tr>", cells.collect::<String>())
-    });
-    format!("<table>{}</table>\n", rows.collect::<String>())
-}
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

@@ -9,7 +9,7 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
     TopicProduceResponse,
 };
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
 use penstock_core::batch::{Admission, Batch, BatchError, Header, Sequenced};
 use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
@@ -19,6 +19,7 @@ use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step};
 use crate::Lane;
 use crate::message::{Append, Appended, Ask, Ticket, Work};
+use crate::metrics::{Micros, Stage, Stopwatch};
 use crate::shard::Env;
 use crate::view::{Route, Successor, TopicKey};
 use crate::wire;
@@ -268,6 +269,19 @@ impl Producing {
         }
     }
 
+    /// A request's stages are those of the last of its batches to be answered.
+    pub fn time(&self, outcome: &Result<Appended, ApiError>, watch: &mut Stopwatch, now: Micros) {
+        use ErrorCode::{NotEnoughReplicasAfterAppend, RequestTimedOut};
+        match outcome {
+            _ if self.missing > 1 => {}
+            Ok(appended) => watch.follow(&appended.passage, now),
+            Err(ApiError { code: RequestTimedOut | NotEnoughReplicasAfterAppend, .. }) => {
+                watch.lap(Stage::Replication, now)
+            }
+            Err(_) => watch.lap(Stage::Append, now),
+        }
+    }
+
     pub fn answer(&mut self, part: u32, outcome: Result<Appended, ApiError>) {
         self.parts[part as usize].outcome = Some(outcome);
         self.missing -= 1;
@@ -275,6 +289,11 @@ impl Producing {
 
     /// `None` under `acks=0`.
     pub fn respond(self, call: &mut Call) -> Result<Option<Step>, Unheard> {
+        for part in &self.parts {
+            if let Some(Err(error)) = &part.outcome {
+                call.env.counts.error(ApiKey::Produce as i16, error.code);
+            }
+        }
         if self.acks == 0 {
             return self.log_losses(call.env).map(|()| None);
         }

@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use penstock_core::metadata::{Image, RaftState};
-use penstock_core::settings::Endpoint;
+use penstock_core::settings::{Endpoint, NodeConfig};
 use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_replication::{ControlPlane, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, history, partition_dir};
 
 use crate::message::{Asker, Content, Report};
-use crate::view::ShardId;
+use crate::view::{ShardId, View};
 use crate::{Message, Node, ToControl};
 use views::Views;
 
@@ -33,12 +33,36 @@ pub enum ControlOutput {
     Fatal(String),
 }
 
+/// How a node stands, for those who monitor it.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    pub image: Arc<Image>,
+    pub status: Status,
+    /// Clients are accepted, and the node has not begun to stop.
+    pub is_open: bool,
+    pub are_shards_healthy: bool,
+    /// How often this node has learnt of another active controller.
+    pub controller_changes: u64,
+    pub(crate) view: Arc<View>,
+}
+
+impl Standing {
+    /// Of a node that is starting.
+    pub(crate) fn new(config: &NodeConfig) -> Self {
+        let (image, status, is_open, controller_changes) = Default::default();
+        let view = Arc::new(View::empty(config));
+        Self { image, status, is_open, are_shards_healthy: true, controller_changes, view }
+    }
+}
+
 pub struct Control {
     node: Arc<Node>,
     plane: ControlPlane,
     views: Views,
     image: Arc<Image>,
     status: Status,
+    /// The last one known, and how often that has changed.
+    controller: (Option<NodeId>, u64),
     outputs: VecDeque<ControlOutput>,
     askers: BTreeMap<u64, (ShardId, Asker)>,
     last_request: u64,
@@ -105,6 +129,7 @@ impl Control {
             views: Views::new(node.clone(), survey),
             image: Arc::default(),
             status: Status::default(),
+            controller: (None, 0),
             outputs: VecDeque::new(),
             askers: BTreeMap::new(),
             last_request: 0,
@@ -131,6 +156,18 @@ impl Control {
 
     pub fn status(&self) -> Status {
         self.status
+    }
+
+    /// `is_open` is the driver's to say.
+    pub(crate) fn standing(&self, is_open: bool) -> Standing {
+        Standing {
+            image: self.image.clone(),
+            status: self.status,
+            is_open,
+            are_shards_healthy: self.pings.are_shards_healthy,
+            controller_changes: self.controller.1,
+            view: self.views.last().clone(),
+        }
     }
 
     /// For news of links, `Persisted` and `Shutdown`.
@@ -185,7 +222,13 @@ impl Control {
     fn carry_out(&mut self, output: Output, now: Now) {
         match output {
             Output::Image(image) => self.image = image,
-            Output::Status(status) => self.status = status,
+            Output::Status(status) => {
+                self.status = status;
+                if let Some(active) = status.active_controller {
+                    let before = self.controller.0.replace(active);
+                    self.controller.1 += u64::from(before.is_some_and(|before| before != active));
+                }
+            }
             Output::Reply { id, response } => {
                 let (shard, asker) = self.askers.remove(&id).expect("a request is answered once");
                 let reply = Message(Content::Reply(asker, Box::new(response)));

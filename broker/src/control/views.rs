@@ -31,6 +31,10 @@ impl Views {
         Self { last: Arc::new(View::empty(&node.config)), placement, survey: Some(survey), node }
     }
 
+    pub fn last(&self) -> &Arc<View> {
+        &self.last
+    }
+
     pub fn owner(&self, id: PartitionId) -> Option<ShardId> {
         self.placement.owner(id)
     }

@@ -4,7 +4,7 @@
 mod session;
 
 use bytes::Bytes;
-use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::{ApiKey, FetchRequest};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_storage::log::Records;
@@ -13,6 +13,7 @@ pub(crate) use session::SessionBudget;
 
 use crate::api::Call;
 use crate::message::{Ask, Caller, Content, Fetched, Network, Read, Ticket};
+use crate::metrics::{FetchedBytes, Kind, Micros, Stage, Stopwatch};
 use crate::shard::Env;
 use crate::wire::fetch_response::{self, Part};
 use session::{Fingerprint, Session};
@@ -59,6 +60,21 @@ struct Round {
     ranges: usize,
     /// Waiting would not help, or would hide an error.
     is_urgent: bool,
+    /// Whether another shard was asked, when all had first answered, and the longest cold read.
+    is_remote: bool,
+    answered_us: Option<Micros>,
+    cold_us: u32,
+}
+
+impl Round {
+    fn time(&self, watch: &mut Stopwatch, now: Micros) {
+        watch.kind = if self.follower.is_some() { Kind::FollowerFetch } else { Kind::Fetch };
+        let answered = self.answered_us.unwrap_or(now);
+        let asking = if self.is_remote { Stage::CrossCore } else { Stage::Queue };
+        watch.lap(asking, answered.saturating_sub(self.cold_us.into()));
+        watch.lap(Stage::ColdRead, answered);
+        watch.lap(Stage::Wait, now);
+    }
 }
 
 impl Fetching {
@@ -82,7 +98,10 @@ impl Fetching {
         };
         let is_full = match opened {
             Ok(is_full) => is_full,
-            Err(code) => return Some(fetch_response::refusal(call.header, code)),
+            Err(code) => {
+                call.env.counts.error(ApiKey::Fetch as i16, code);
+                return Some(fetch_response::refusal(call.header, code));
+            }
         };
         let env = &mut *call.env;
         if let Some((last, place)) = self.ran_out.take()
@@ -118,9 +137,19 @@ impl Fetching {
             found_bytes: 0,
             ranges: 0,
             is_urgent: false,
+            is_remote: false,
+            answered_us: None,
+            cold_us: 0,
         });
         self.ask_owners(env);
+        self.note_answered(env);
         None
+    }
+
+    fn note_answered(&mut self, env: &Env) {
+        if let Some(round) = self.round.as_mut().filter(|round| round.reads_out == 0) {
+            round.answered_us.get_or_insert(env.now_us);
+        }
     }
 
     fn spread_follower_news(&mut self, node: NodeId, env: &mut Env) {
@@ -182,6 +211,8 @@ impl Fetching {
                 watch_below: round.watch_below,
             };
             (entry.promised_bytes, entry.watched) = (Some(read.max_bytes), Some(route));
+            entry.topic_id = Some(route.partition.topic);
+            round.is_remote |= route.shard != round.caller.shard;
             round.reads_out += 1;
             round.promised_bytes += read.max_bytes;
             let ticket = Ticket { caller: round.caller, request: entry.read, part: place };
@@ -213,6 +244,7 @@ impl Fetching {
         if !std::mem::replace(&mut entry.is_served, true) {
             round.served.push(ticket.part);
         }
+        round.cold_us = round.cold_us.max(fetched.cold_us);
         let size = fetched.slice.records.size();
         let is_refused = fetched.error.is_some() && !fetched.is_watched;
         round.is_urgent |=
@@ -226,6 +258,7 @@ impl Fetching {
         let replaced = entry.fetched.replace(fetched).map_or(0, |old| old.slice.records.size());
         round.found_bytes = round.found_bytes + size - replaced;
         self.ask_owners(env);
+        self.note_answered(env);
     }
 
     pub fn deadline(&self) -> Option<Millis> {
@@ -245,9 +278,16 @@ impl Fetching {
             && (round.deadline.is_none() || round.is_urgent || round.found_bytes >= round.min_bytes)
     }
 
-    pub fn respond(&mut self, sessions: &mut SessionBudget, call: &mut Call) {
+    pub fn respond(
+        &mut self,
+        sessions: &mut SessionBudget,
+        watch: &mut Stopwatch,
+        call: &mut Call,
+    ) {
         let mut round = self.round.take().expect("a fetch is in progress");
+        round.time(watch, call.env.now_us);
         let left_out = self.share_out(&round);
+        self.count(&round, call);
         if let Some(place) = left_out.filter(|_| !self.session.is_kept()) {
             self.ran_out = Some((self.session.fingerprint(), place));
         }
@@ -266,10 +306,33 @@ impl Fetching {
             }
         }
         let pieces = fetch_response::encode(call.header, session_id, parts);
-        let send = |(bytes, records)| Network::Send(round.caller.connection, bytes, records);
+        let send = |(bytes, slice)| Network::Send(round.caller.connection, bytes, slice);
         call.env.out.network.extend(pieces.into_iter().map(send));
         if !self.session.is_kept() {
             self.end_session(round.caller, sessions, call.env);
+        }
+    }
+
+    /// Counts what is about to be sent.
+    fn count(&mut self, round: &Round, call: &mut Call) {
+        let (counts, mut total) = (&mut call.env.counts, FetchedBytes::default());
+        for &place in &round.served {
+            let entry = self.session.entry(place).expect("entries go only between fetches");
+            let Fetched { slice, error, .. } = entry.fetched.as_ref().expect("it was answered");
+            error.iter().for_each(|code| counts.error(ApiKey::Fetch as i16, *code));
+            let size = slice.records.size() as u64;
+            if let Some(id) = entry.topic_id.filter(|_| size > 0) {
+                let (disk, topic) = (size.min(slice.disk_bytes.into()), counts.topic(id));
+                let bytes = FetchedBytes { cache: size - disk, disk };
+                match round.follower {
+                    Some(_) => topic.by_followers += bytes,
+                    None => topic.by_consumers += bytes,
+                }
+                total += bytes;
+            }
+        }
+        if total.cache + total.disk > 0 {
+            counts.fetched_by(&call.origin.client_id, total, call.env.now.steady_ms);
         }
     }
 

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use foldhash::HashMap;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::FetchPartition;
-use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_core::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
 use crate::api::Call;
 use crate::message::{Ask, Caller, Fetched, Position, Ticket};
@@ -44,6 +44,8 @@ pub(super) struct Session {
 pub(super) struct Entry {
     pub topic: TopicKey,
     pub index: i32,
+    /// Known once it has been read.
+    pub topic_id: Option<TopicId>,
     pub position: Position,
     pub max_bytes: usize,
     /// The number of its latest read.
@@ -177,6 +179,7 @@ impl Session {
         let entry = self.entries[place as usize].get_or_insert_with(|| Entry {
             topic: topic.clone(),
             index,
+            topic_id: None,
             position,
             max_bytes,
             read: 0,

@@ -10,11 +10,13 @@ use penstock_storage::producers::Verdict;
 use super::{Finished, Replica, Role};
 use crate::Lane;
 use crate::message::{Answer, Append, Appended, Ticket};
+use crate::metrics::{Micros, Passage};
 use crate::shard::Env;
 use crate::view::TopicKey;
 
 pub(super) enum Queued {
-    Produced(Ticket, Append),
+    /// With when it was taken, and what the log's [`SyncClock`] read then.
+    Produced(Ticket, Append, [Micros; 2]),
     /// From the leader, with its offset and epoch.
     Copied(Batch),
 }
@@ -23,15 +25,43 @@ pub(super) struct Waiter {
     pub ticket: Ticket,
     pub end: Offset,
     pub deadline_ms: Millis,
-    pub appended: Appended,
+    appended: Appended,
     pub sequenced: Option<Sequenced>,
     waits_for_isr: bool,
+}
+
+/// Runs only while a log syncs.
+#[derive(Default)]
+pub(super) struct SyncClock {
+    total: Micros,
+    since: Option<Micros>,
+}
+
+impl SyncClock {
+    pub fn start(&mut self, now: Micros) {
+        self.since.get_or_insert(now);
+    }
+
+    fn stop(&mut self, now: Micros) {
+        (self.total, self.since) = (self.read(now), None);
+    }
+
+    fn read(&self, now: Micros) -> Micros {
+        self.total + self.since.map_or(0, |since| now.saturating_sub(since))
+    }
+}
+
+impl Waiter {
+    pub fn acknowledge(mut self, env: &mut Env) {
+        self.appended.passage.answered = env.now_us;
+        env.out.answer(self.ticket, Answer::Appended(Ok(self.appended)));
+    }
 }
 
 impl Queued {
     fn header(&self) -> &Header {
         match self {
-            Self::Produced(_, Append { batch, .. }) | Self::Copied(batch) => &batch.header,
+            Self::Produced(_, Append { batch, .. }, _) | Self::Copied(batch) => &batch.header,
         }
     }
 }
@@ -39,7 +69,10 @@ impl Queued {
 impl Replica {
     pub(super) fn append(&mut self, ticket: Ticket, append: Append, env: &mut Env) {
         match self.check_leader(LeaderEpoch::NONE, env.me()) {
-            Ok(()) => self.queue.push_back(Queued::Produced(ticket, append)),
+            Ok(()) => {
+                let clocks = [env.now_us, self.sync_clock.read(env.now_us)];
+                self.queue.push_back(Queued::Produced(ticket, append, clocks));
+            }
             Err(code) => self.refuse(ticket, append.batch.header.sequenced(), code, env),
         }
     }
@@ -80,7 +113,7 @@ impl Replica {
 
     fn refuse_queue(&mut self, code: ErrorCode, env: &mut Env) {
         for queued in std::mem::take(&mut self.queue) {
-            if let Queued::Produced(ticket, append) = queued {
+            if let Queued::Produced(ticket, append, _) = queued {
                 self.refuse(ticket, append.batch.header.sequenced(), code, env);
             }
         }
@@ -115,21 +148,32 @@ impl Replica {
                 return self.write_failed(&error, env);
             }
             match self.queue.pop_front().expect("it has a front") {
-                Queued::Produced(ticket, append) => self.stage(ticket, append, env),
+                Queued::Produced(ticket, append, clocks) => self.stage(ticket, append, clocks, env),
                 Queued::Copied(batch) => log.stage(batch, &self.config, wall_ms),
             }
         }
         let log = self.storage.log_mut().expect("it was open a moment ago");
         self.flush_at.take_if(|_| flush);
         match log.begin_write(&self.config, flush) {
-            Some(write) => env.out.writes.push((self.slot, write)),
+            Some(write) => {
+                if flush && write.size() == 0 {
+                    self.sync_clock.start(env.now_us);
+                }
+                env.out.writes.push((self.slot, write));
+            }
             // All were refused or repeats, and what is left needs a new segment.
             None if !is_first && !self.queue.is_empty() => self.start_write(env),
             None => {}
         }
     }
 
-    fn stage(&mut self, ticket: Ticket, append: Append, env: &mut Env) {
+    fn stage(
+        &mut self,
+        ticket: Ticket,
+        append: Append,
+        [taken, syncing]: [Micros; 2],
+        env: &mut Env,
+    ) {
         let Append { mut batch, waits_for_isr, deadline_ms, behind_refusal } = append;
         let sequenced = batch.header.sequenced();
         let earlier = sequenced.and_then(|batch| {
@@ -173,29 +217,38 @@ impl Replica {
                 batch.header.assign(log.assigned_end(), self.state.leader_epoch);
                 let header = batch.header;
                 log.stage(batch, &self.config, env.now.wall_ms);
+                let counts = env.counts.topic(self.id.topic);
+                counts.produced_bytes += header.size() as u64;
+                counts.produced_records += header.record_count() as u64;
                 (header.base_offset(), header.record_count(), header.max_timestamp())
             }
         };
         let log_append_time = if self.config.log_append_time { timestamp } else { -1 };
-        let appended = Appended { base_offset, log_append_time, log_start: log.start() };
+        let is_remote = ticket.caller.shard != env.out.shard;
+        let passage = Passage { is_remote, taken, syncing, ..Passage::default() };
+        let appended = Appended { base_offset, log_append_time, log_start: log.start(), passage };
         let end = base_offset + records.into();
         let waiter = Waiter { ticket, end, deadline_ms, appended, sequenced, waits_for_isr };
         if end > log.end() { self.writing.push(waiter) } else { self.pass_on(waiter, env) }
     }
 
     /// Answers a produce whose batch is written, or has it wait for the high watermark.
-    fn pass_on(&mut self, waiter: Waiter, env: &mut Env) {
+    fn pass_on(&mut self, mut waiter: Waiter, env: &mut Env) {
+        let passage = &mut waiter.appended.passage;
+        passage.written = env.now_us;
+        passage.syncing = self.sync_clock.read(env.now_us).saturating_sub(passage.syncing);
         if waiter.waits_for_isr {
             let after = self.replicating.partition_point(|other| other.end <= waiter.end);
             self.replicating.insert(after, waiter);
         } else {
-            env.out.answer(waiter.ticket, Answer::Appended(Ok(waiter.appended)));
+            waiter.acknowledge(env);
         }
     }
 
     pub(super) fn written(&mut self, write: Write, outcome: Result<(), WriteError>, env: &mut Env) {
         let log = self.storage.log_mut().expect("a log stays open while it is written");
         let old_end = log.end();
+        self.sync_clock.stop(env.now_us);
         if let Err(error) = log.end_write(write, outcome) {
             return self.write_failed(&error, env);
         }

@@ -3,7 +3,7 @@
 use penstock_core::{ErrorCode, Millis};
 
 use super::{Replica, Role};
-use crate::message::Answer;
+
 use crate::shard::Env;
 
 /// How long to wait before proposing again an ISR change that came to nothing.
@@ -44,7 +44,7 @@ impl Replica {
         let high_watermark = self.high_watermark;
         while let Some(waiter) = self.replicating.pop_front_if(|first| first.end <= high_watermark)
         {
-            env.out.answer(waiter.ticket, Answer::Appended(Ok(waiter.appended)));
+            waiter.acknowledge(env);
         }
         if !has_min_isr {
             self.give_up(Millis::MAX, ErrorCode::NotEnoughReplicasAfterAppend, env);

@@ -20,7 +20,7 @@ use penstock_core::metadata::Partition;
 use penstock_core::settings::TopicConfig;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
 use penstock_replication::Leader;
-use penstock_storage::log::Log;
+use penstock_storage::log::{Log, SegmentOutline};
 
 pub(crate) use follow::{Copied, Following};
 pub(crate) use storage::Finished;
@@ -36,6 +36,15 @@ const REVIEW_MS: Millis = 100;
 slotmap::new_key_type! {
     /// A replica's place in its shard's table.
     pub struct Slot;
+}
+
+/// A replica's log at one moment.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    pub id: PartitionId,
+    pub dir: Arc<Path>,
+    pub is_leader: bool,
+    pub segments: Vec<SegmentOutline>,
 }
 
 pub(crate) struct Replica {
@@ -65,6 +74,7 @@ pub(crate) struct Replica {
     early_finds: Vec<(Ticket, Find)>,
     /// When `flush.ms` runs out for the oldest unsynced write.
     flush_at: Option<Millis>,
+    sync_clock: append::SyncClock,
     /// The partition epoch in which the controller was last told that a write failed.
     reported_unwritable: Option<i32>,
     /// Jobs out with helpers. The directory is neither cut nor given up before they are back.
@@ -110,6 +120,7 @@ impl Replica {
             checkpoint_retry_at: 0,
             early_finds: Vec::new(),
             flush_at: None,
+            sync_clock: Default::default(),
             reported_unwritable: None,
             jobs: 0,
             is_preparing: false,
@@ -135,7 +146,9 @@ impl Replica {
 
     /// A role ends at once. The next begins in [`advance`](Self::advance), when the log is quiet.
     fn update(&mut self, env: &mut Env) {
+        let before = self.state.clone();
         (self.config, self.state, self.min_isr) = Self::assignment(self.id, &env.view);
+        self.count_change(&before, env);
         match (&mut self.role, self.storage.log()) {
             (Role::Leader(leader), Some(log)) if leader.continues_in(&self.state) => {
                 leader.update(&self.state, self.min_isr, log.end(), env.now.steady_ms);
@@ -145,6 +158,25 @@ impl Replica {
             (Role::None, _) if self.state.leader == Some(env.me()) => {}
             _ => self.step_down(ErrorCode::NotLeaderOrFollower, env),
         }
+    }
+
+    /// Each change is counted by the leader alone, so that the nodes' counts add up.
+    fn count_change(&self, before: &Partition, env: &mut Env) {
+        let (me, after, events) = (env.me(), &*self.state, &mut env.counts.events);
+        if after.leader != Some(me) {
+            return;
+        }
+        if before.leader != Some(me) {
+            let was_safe = before.isr.contains(&me)
+                || before.eligible.contains(&me)
+                || before.last_known.contains(&me);
+            events.elections += 1;
+            events.unclean_elections +=
+                u64::from(!was_safe && before.partition_epoch + 1 == after.partition_epoch);
+        }
+        events.isr_shrinks += u64::from(before.isr.iter().any(|node| !after.isr.contains(node)));
+        let has_joined = |node: &NodeId| *node != me && !before.isr.contains(node);
+        events.isr_expansions += u64::from(after.isr.iter().any(has_joined));
     }
 
     fn step_down(&mut self, code: ErrorCode, env: &mut Env) {

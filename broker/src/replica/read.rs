@@ -10,6 +10,7 @@ use super::find::end_of_epoch;
 use super::{Finished, Replica, Role};
 use crate::Lane;
 use crate::message::{Answer, Fetched, Position, Read, Ticket};
+use crate::metrics::Micros;
 use crate::shard::Env;
 
 pub(super) struct Watch {
@@ -23,8 +24,8 @@ enum State {
     /// It came before the log was ready.
     Early,
     Answered,
-    /// A helper is reading it up to this offset.
-    Cold(Offset),
+    /// A helper is reading it up to this offset, since this time.
+    Cold(Offset, Micros),
 }
 
 impl Replica {
@@ -57,7 +58,7 @@ impl Replica {
         let concerns_consumers =
             before.is_none_or(|before| (before.1, before.2) != (news.1, news.2));
         let wakes = |_: &_, watch: &mut Watch| {
-            !matches!(watch.state, State::Cold(_))
+            !matches!(watch.state, State::Cold(..))
                 && (concerns_consumers || watch.read.follower.is_some())
         };
         for (_, watch) in self.watches.extract_if(.., wakes).collect::<Vec<_>>() {
@@ -80,19 +81,17 @@ impl Replica {
                 return env.out.answer(watch.ticket, Answer::Read(self.fetched(&watch.read, None)));
             }
             Ok(Some(wanted)) if wanted.offset >= wanted.below => Ok(Slice::default()),
-            Ok(Some(Wanted { max_bytes: 0, at_least_one: false, .. })) => {
-                Ok(Slice { has_more: true, ..Slice::default() })
-            }
+            Ok(Some(Wanted { max_bytes: 0, at_least_one: false, .. })) => Ok(Slice::left_out()),
             Ok(Some(wanted)) => {
                 let log = self.storage.log_mut().expect("a log that is read is open");
                 match log.read(wanted, self.config.index_interval_bytes, env.now.wall_ms) {
                     Ok(log::Read::Cold(work)) => {
                         let (ticket, layout) = (watch.ticket, log.layout());
-                        watch.state = State::Cold(wanted.below);
+                        watch.state = State::Cold(wanted.below, env.now_us);
                         self.watches.insert(ticket.caller, watch);
-                        return self.run(Lane::Urgent, env, move || {
-                            Finished::Read(ticket, layout, work.run())
-                        });
+                        let lane = if work.is_opening() { Lane::Urgent } else { Lane::Cold };
+                        return self
+                            .run(lane, env, move || Finished::Read(ticket, layout, work.run()));
                     }
                     Ok(log::Read::Ready(slice)) => Ok(slice),
                     Err(error) => Err(error),
@@ -188,12 +187,23 @@ impl Replica {
 
     fn answer_read(&mut self, watch: Watch, slice: StorageResult<Slice>, env: &mut Env) {
         let Watch { ticket, read, .. } = watch;
-        let slice = match slice {
+        let mut slice = match slice {
             Ok(slice) => slice,
             Err(error) => {
                 env.out.answer(ticket, Answer::Read(Fetched::error(ErrorCode::KafkaStorageError)));
                 return self.read_failed(&error, env);
             }
+        };
+        let reader = ticket.caller.connection.0 << 16 | u64::from(ticket.caller.shard);
+        if let Some(log) = self.storage.log_mut()
+            && let Some(tending) = log.served(reader, &mut slice, env.now.wall_ms)
+        {
+            let layout = log.layout();
+            self.run(Lane::Cold, env, move || Finished::Tended(layout, tending.run()));
+        }
+        let cold_us = match watch.state {
+            State::Cold(_, since) => env.now_us.saturating_sub(since) as u32,
+            _ => 0,
         };
         let size = slice.records.size();
         if let Some(rate) = self.throttled_rate(&read, env) {
@@ -203,7 +213,7 @@ impl Replica {
         if is_watched {
             self.watches.insert(ticket.caller, Watch { state: State::Answered, ..watch });
         }
-        let fetched = Fetched { is_watched, ..self.fetched(&read, Some(slice)) };
+        let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
         env.out.answer(ticket, Answer::Read(fetched));
     }
 
@@ -213,7 +223,7 @@ impl Replica {
         outcome: Option<StorageResult<Slice>>,
         env: &mut Env,
     ) {
-        let Some(State::Cold(below)) =
+        let Some(State::Cold(below, _)) =
             self.watches.get(&ticket.caller).filter(|w| w.ticket == ticket).map(|w| w.state)
         else {
             return;

@@ -5,7 +5,9 @@ use std::path::Path;
 use penstock_core::{ErrorCode, Millis, Offset, Uuid};
 use penstock_replication::LogEnd;
 use penstock_storage::disk::SharedDisk;
-use penstock_storage::log::{Checkpointed, Compacted, Log, Opened, Prepared, Slice, Sought};
+use penstock_storage::log::{
+    Checkpointed, Compacted, Loaded, Log, Opened, Prepared, Slice, Sought,
+};
 use penstock_storage::{Result, StorageError, partition_dir};
 
 use super::{Replica, Role};
@@ -51,8 +53,9 @@ pub(crate) enum Finished {
     Prepared(Result<Prepared>),
     Checkpointed(Result<Checkpointed>),
     Compacted(Result<Box<Compacted>>),
-    /// These two with the log's layout when they started.
-    Read(Ticket, u64, Result<(Slice, Opened)>),
+    /// These three with the log's layout when they started.
+    Tended(u64, Loaded),
+    Read(Ticket, u64, Result<((Slice, Loaded), Opened)>),
     Found(Ticket, Find, u64, Result<(Sought, Opened)>),
 }
 
@@ -170,8 +173,13 @@ impl Replica {
                 }
             }
             Finished::Compacted(outcome) => self.compacted(outcome.map(|step| *step), env),
+            Finished::Tended(layout, loaded) => self.loaded(layout, loaded, env),
             Finished::Read(ticket, layout, outcome) => {
-                let outcome = self.adopt(layout, outcome);
+                let outcome = self.adopt(layout, outcome).map(|outcome| {
+                    let (slice, loaded) = outcome?;
+                    self.loaded(layout, loaded, env);
+                    Ok(slice)
+                });
                 self.read_finished(ticket, outcome, env);
             }
             Finished::Found(ticket, find, layout, outcome) => {
@@ -188,6 +196,12 @@ impl Replica {
             log.adopt(opened);
             value
         }))
+    }
+
+    fn loaded(&mut self, layout: u64, loaded: Loaded, env: &Env) {
+        if let Some(log) = self.storage.log_mut().filter(|log| log.layout() == layout) {
+            log.loaded(loaded, env.now.wall_ms);
+        }
     }
 
     fn opened(&mut self, log: Box<Log>, env: &Env) {

@@ -44,6 +44,7 @@ struct ControlThread<R> {
     last_accepted: u64,
     ready: Option<R>,
     remind_at: u64,
+    is_stopping: bool,
 }
 
 fn connection(link: LinkId) -> ConnectionId {
@@ -84,6 +85,7 @@ pub(super) fn run(
         accepted: BTreeSet::new(),
         last_accepted: 0,
         ready: Some(ready),
+        is_stopping: false,
         remind_at: shared.now(reactor.now()).steady_ms + REMINDER_MS,
         reactor,
         shared,
@@ -96,6 +98,7 @@ pub(super) fn run(
         if flow?.is_break() {
             return Ok(());
         }
+        thread.publish();
         let mut timeout =
             Duration::from_millis(thread.control.next_deadline().saturating_sub(now.steady_ms));
         if !thread.to_shards.deliver(&thread.shared.shards) {
@@ -106,6 +109,12 @@ pub(super) fn run(
 }
 
 impl<R: FnOnce()> ControlThread<R> {
+    fn publish(&self) {
+        let standing = self.control.standing(self.ready.is_none() && !self.is_stopping);
+        let mut published = self.shared.standing.lock().expect("a panic ends the process");
+        *published = (standing, self.reactor.now());
+    }
+
     fn take_input(&mut self, now: Now) -> Result<()> {
         let max_links = self.shared.node.capacity.connections / 10;
         while let Some((_, socket, _)) = self.reactor.accept(|_| self.accepted.len() < max_links) {
@@ -130,6 +139,7 @@ impl<R: FnOnce()> ControlThread<R> {
                 ControlLetter::Persisted(seq) => self.control.handle(Input::Persisted { seq }, now),
                 ControlLetter::Signal(signal) => {
                     tracing::info!("stopping on {signal}");
+                    self.is_stopping = true;
                     self.control.handle(Input::Shutdown, now);
                 }
                 ControlLetter::Fatal(reason) => return Err(anyhow!(reason)),
@@ -175,7 +185,9 @@ impl<R: FnOnce()> ControlThread<R> {
                 }
                 ControlOutput::Ready => {
                     self.to_shards.push_to_all(|| ShardLetter::Listen);
-                    self.ready.take().into_iter().for_each(|ready| ready());
+                    let ready = self.ready.take();
+                    self.publish();
+                    ready.into_iter().for_each(|ready| ready());
                 }
                 ControlOutput::Leaving => {
                     self.to_shards.push_to_all(|| ShardLetter::StopListening);

@@ -2,10 +2,11 @@
 
 mod acceptor;
 mod control_thread;
+mod inspector;
 mod postbox;
 mod shard_thread;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
@@ -17,7 +18,9 @@ use penstock_net::{Doorbell, Helpers, Mailbox, SocketOptions};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
 
-use crate::{Capacity, Control, Node};
+pub use inspector::{Inspector, ShardSample};
+
+use crate::{Capacity, Control, Node, Standing};
 use acceptor::Acceptor;
 use control_thread::ControlLetter;
 use shard_thread::ShardLetter;
@@ -34,26 +37,35 @@ struct Shared {
     control: Mailbox<ControlLetter>,
     connections: acceptor::Counts,
     /// By lane.
-    helpers: [Helpers; 3],
+    helpers: [Helpers; 4],
     writeback: Helpers,
     allocation: Helpers,
+    /// With when it was set. No shard takes the lock.
+    standing: Mutex<(Standing, Instant)>,
 }
 
 impl Shared {
-    fn now(&self, instant: Instant) -> Now {
+    fn micros(&self, instant: Instant) -> u64 {
         /// So that no deadline of zero is mistaken for a time to come, or a recent one.
-        const HEAD_START_MS: u64 = 3_600_000;
+        const HEAD_START_SECONDS: u64 = 3600;
+        let since = instant - self.started;
+        (HEAD_START_SECONDS + since.as_secs()) * 1_000_000 + u64::from(since.subsec_micros())
+    }
+
+    fn now(&self, instant: Instant) -> Now {
         let wall_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
-        Now { steady_ms: HEAD_START_MS + (instant - self.started).as_millis() as u64, wall_ms }
+        Now { steady_ms: self.micros(instant) / 1000, wall_ms }
     }
 }
 
-/// Runs a node on the calling thread until SIGTERM, SIGINT or a fatal error. `ready` is given each
-/// shard's CPU once clients can connect. No other thread may have been started yet.
+/// Runs a node on the calling thread until SIGTERM, SIGINT or a fatal error. `started` may start
+/// threads that watch it, and `ready` is given each shard's CPU once clients can connect. No other
+/// thread may have been started yet.
 pub fn run(
     config: NodeConfig,
     dirs: &DataDirs,
     seed: u64,
+    started: impl FnOnce(Inspector) -> Result<()>,
     ready: impl FnOnce(&[usize]),
 ) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -90,7 +102,10 @@ pub fn run(
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");
     let pool = |name, threads| Helpers::start(name, threads).context("cannot start a thread");
+    let cold =
+        Helpers::start_humble("cold", config.cold_readers).context("cannot start a thread")?;
     let shared = Arc::new(Shared {
+        standing: Mutex::new((Standing::new(&config), Instant::now())),
         node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
         started: Instant::now(),
         shards: cpus
@@ -104,10 +119,12 @@ pub fn run(
             pool("helper", URGENT_HELPERS)?,
             pool("background", 2 * cpus.len() + 1)?,
             pool("checker", cpus.len())?,
+            cold,
         ],
         writeback: pool("writeback", cpus.len().div_ceil(4))?,
         allocation: pool("allocation", cpus.len().div_ceil(4))?,
     });
+    started(Inspector::new(shared.clone(), &cpus))?;
     let now = shared.now(Instant::now());
     let (control, raft_log) =
         Control::open(shared.node.clone(), dirs.voters.clone(), rng.u64(..), now)?;

@@ -3,12 +3,13 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use penstock_net::{Appetite, Chunk, CloseCause, Event, Limits, Parking, Reactor};
+use penstock_core::settings::SendPath;
+use penstock_net::{Appetite, Chunk, CloseCause, Event, FileSender, Limits, Parking, Reactor};
 use penstock_storage::disk::File;
 use penstock_storage::inline::InlineWrites;
-use penstock_storage::log::{Records, Write};
+use penstock_storage::log::{Records, Slice, Write};
 use penstock_storage::ring::RingWrites;
 
 use super::Shared;
@@ -60,10 +61,21 @@ pub(super) fn spawn(
             pinned_files: node.capacity.open_files_per_shard.div_ceil(2),
             max_idle: node.config.connections_max_idle_ms.map(Duration::from_millis),
         };
-        let reactor = match Reactor::new(doorbell.clone(), limits, Some(cpu)) {
+        let mut reactor = match Reactor::new(doorbell.clone(), limits, Some(cpu)) {
             Ok(reactor) => reactor,
             Err(refusal) => return shared.control.post(ControlLetter::Fatal(refusal.to_string())),
         };
+        match node.config.send_path {
+            SendPath::Sendfile => {}
+            SendPath::Copy => reactor.send_files_by(FileSender::copying()),
+            SendPath::Splice => match FileSender::splicing() {
+                Ok(sender) => reactor.send_files_by(sender),
+                Err(error) => {
+                    let reason = format!("cannot make a pipe for fetch.send.path=splice: {error}");
+                    return shared.control.post(ControlLetter::Fatal(reason));
+                }
+            },
+        }
         let mut thread = ShardThread {
             index: index.into(),
             shard: Shard::new(node.clone(), index, seed, shared.now(reactor.now())),
@@ -90,14 +102,18 @@ impl ShardThread {
     /// Returns how long the next wait may last.
     fn turn(&mut self) -> Duration {
         let now = self.shared.now(self.reactor.now());
+        let started_us = self.shared.micros(self.reactor.now());
         self.shard.set_time(now);
+        self.shard.set_fine_time(started_us);
         self.take_events();
         self.take_letters();
         self.accept();
         while let Some((id, frame)) = self.reactor.next_frame(|id| self.shard.appetite(id)) {
-            self.shard.frame(id, frame);
+            let read_at = Some(self.reactor.frame_read_at()).filter(|at| *at != self.reactor.now());
+            self.shard.frame(id, frame, read_at.map(|at| self.shared.micros(at)));
         }
         self.reactor.sweep(|id| self.shard.appetite(id) != Appetite::Idle);
+        self.shard.set_fine_time(self.shared.micros(Instant::now()));
         self.shard.end_turn();
         while self.write() {
             self.shard.end_turn();
@@ -106,6 +122,7 @@ impl ShardThread {
         let is_delivered = self.post();
         self.reactor.pause_reading(!is_delivered);
         self.reactor.flush();
+        self.shard.flushed(self.reactor.drained(), started_us..self.shared.micros(Instant::now()));
         self.shard.set_pressure(Pressure {
             is_short_of_memory: self.reactor.is_short_of_memory(),
             files_to_spare: self.reactor.files_to_spare(),
@@ -135,6 +152,8 @@ impl ShardThread {
                     let done = self.writes.complete(tag, result, submitter(&mut self.reactor));
                     if let Some((slot, write, outcome)) = done {
                         self.shard.written(slot, write, outcome);
+                    } else if let Some(slot) = self.writes.syncing(tag) {
+                        self.shard.syncing(*slot);
                     }
                 }
             }
@@ -184,7 +203,8 @@ impl ShardThread {
             if let Some(allocation) = write.take_allocation() {
                 self.shared.allocation.run(allocation);
             }
-            if self.inline.try_write(&write) {
+            if let Some(done) = self.inline.try_write(&write) {
+                self.shard.set_fine_time(self.shared.micros(done));
                 self.shard.written(slot, write, Ok(()));
                 is_any_done = true;
             } else {
@@ -198,9 +218,9 @@ impl ShardThread {
         let (outbox, reactor) = (self.shard.outbox(), &mut self.reactor);
         for action in outbox.network.drain(..) {
             match action {
-                Network::Send(id, bytes, records) => {
+                Network::Send(id, bytes, slice) => {
                     reactor.send(id, Chunk::Memory(bytes));
-                    records.into_iter().for_each(|records| reactor.send(id, chunk(records)));
+                    slice.into_iter().for_each(|slice| reactor.send(id, chunk(slice)));
                 }
                 Network::Resume(id) => reactor.resume(id),
                 Network::Close(id) => reactor.close(id),
@@ -237,12 +257,12 @@ fn submitter(reactor: &mut Reactor<File>) -> impl FnMut(io_uring::squeue::Entry,
     |entry, tag| unsafe { reactor.submit(entry, tag) }
 }
 
-fn chunk(records: Records) -> Chunk<File> {
-    match records {
+fn chunk(slice: Slice) -> Chunk<File> {
+    match slice.records {
         Records::Copied(bytes) => Chunk::Memory(bytes),
         Records::Range { file, position, size } => {
             let descriptor = file.descriptor().expect("a running node's files are real");
-            Chunk::File { file, descriptor, position, size }
+            Chunk::File { file, descriptor, position, size, is_bulk: slice.disk_bytes > 0 }
         }
     }
 }

@@ -12,11 +12,15 @@ use penstock_core::{ErrorCode, Millis};
 use penstock_net::Appetite;
 use penstock_replication::{Outcome, Response};
 
+use super::timing::{self, Unsent};
 use super::{Env, Origin};
 use crate::api::produce::{Admitted, Producing};
 use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget};
-use crate::message::{Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Ticket};
+use crate::message::{
+    Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Target, Ticket,
+};
+use crate::metrics::{Kind, Micros, Stage, Stopwatch};
 
 const MAX_REQUESTS: usize = 128;
 /// Of all the produces in flight together.
@@ -32,8 +36,9 @@ pub(super) struct Client {
     /// The number of the first of them.
     first: u64,
     partitions_in_flight: usize,
-    /// The next request, which has to wait for those.
-    held: Option<Bytes>,
+    /// The next request, which has to wait for those, and when it was read.
+    held: Option<(Bytes, Micros)>,
+    unsent: Unsent,
     fetching: Fetching,
     was_full: bool,
     /// It was told to find another leader while this node could not know of one.
@@ -43,6 +48,7 @@ pub(super) struct Client {
 struct Pending {
     header: api::Header,
     state: State,
+    watch: Stopwatch,
 }
 
 enum State {
@@ -52,6 +58,8 @@ enum State {
     Finding {
         found: Vec<Found>,
         missing: usize,
+        /// What the wait for the owners counts as.
+        stage: Stage,
         then: api::AfterFinding,
     },
     AtGroups {
@@ -68,6 +76,20 @@ fn is_for(frame: &[u8], api: ApiKey) -> bool {
     frame.starts_with(&(api as i16).to_be_bytes())
 }
 
+/// The errors in a controller's reply.
+fn refusals(reply: &Outcome<Response>) -> Vec<ErrorCode> {
+    fn codes<'a, T: 'a>(all: impl IntoIterator<Item = &'a Outcome<T>>) -> Vec<ErrorCode> {
+        all.into_iter().filter_map(|one| Some(one.as_ref().err()?.code)).collect()
+    }
+    match reply {
+        Ok(Response::Each(all)) => codes(all),
+        Ok(Response::Created(all)) => codes(all),
+        Ok(Response::Deleted(all)) => codes(all),
+        Ok(Response::Elected(all)) => codes(all.iter().map(|one| &one.1)),
+        whole => codes([whole]),
+    }
+}
+
 impl Client {
     pub fn new(caller: Caller, listener: usize, address: IpAddr) -> Self {
         Self {
@@ -78,6 +100,7 @@ impl Client {
             first: 0,
             partitions_in_flight: 0,
             held: None,
+            unsent: Unsent::default(),
             fetching: Fetching::default(),
             was_full: false,
             was_turned_away: false,
@@ -86,6 +109,12 @@ impl Client {
 
     pub fn end(mut self, sessions: &mut SessionBudget, env: &mut Env) {
         self.fetching.end_session(self.caller, sessions, env);
+        self.sent(env);
+    }
+
+    /// Its socket has taken all its responses.
+    pub fn sent(&mut self, env: &mut Env) {
+        self.unsent.sent(&self.origin, env);
     }
 
     pub fn appetite(&self) -> Appetite {
@@ -111,22 +140,38 @@ impl Client {
         }
     }
 
-    pub fn frame(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
+    pub fn frame(
+        &mut self,
+        frame: Bytes,
+        read_at: Micros,
+        sessions: &mut SessionBudget,
+        env: &mut Env,
+    ) {
         let is_produce = is_for(&frame, ApiKey::Produce);
         let may_start = match self.requests.back() {
             Some(last) => is_produce && matches!(last.state, State::Produce(_)),
             None => true,
         };
         if may_start {
-            self.start(frame, sessions, env);
+            self.start(frame, read_at, sessions, env);
         } else {
             let is_small = frame.len() <= COPIED_FRAME_BYTES;
-            self.held = Some(if is_small { Bytes::copy_from_slice(&frame) } else { frame });
+            self.held =
+                Some((if is_small { Bytes::copy_from_slice(&frame) } else { frame }, read_at));
         }
         self.was_full |= self.appetite() == Appetite::Full;
     }
 
-    fn start(&mut self, frame: Bytes, sessions: &mut SessionBudget, env: &mut Env) {
+    fn start(
+        &mut self,
+        frame: Bytes,
+        read_at: Micros,
+        sessions: &mut SessionBudget,
+        env: &mut Env,
+    ) {
+        let mut watch =
+            Stopwatch::new(frame.first_chunk().map_or(0, |key| i16::from_be_bytes(*key)), read_at);
+        watch.lap(Stage::Queue, env.now_us);
         // Our metadata would only send it back here, for as long as the node is cut off.
         let is_misled = self.was_turned_away
             && env.view.status.controller_silent
@@ -143,7 +188,7 @@ impl Client {
         };
         let header = call.header;
         let state = self.begin(step, call, sessions);
-        self.requests.push_back(Pending { header, state });
+        self.requests.push_back(Pending { header, state, watch });
     }
 
     fn call<'a>(&self, header: api::Header, request: u64, env: &'a mut Env) -> Call<'a> {
@@ -171,6 +216,11 @@ impl Client {
             },
             Step::Find(finds, then) => {
                 let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
+                let stage = finds.iter().flatten().find_map(|(_, find)| match find.target {
+                    Target::Time(..) | Target::MaxTime => Some(Stage::ColdRead),
+                    Target::NewStart(..) => Some(Stage::Replication),
+                    _ => None,
+                });
                 for (part, find) in (0..).zip(finds) {
                     found.push(find.map(|(route, find)| {
                         call.env.out.ask(route, Ticket { part, ..ticket }, Ask::Find(find));
@@ -178,7 +228,7 @@ impl Client {
                         Fact::NoMatch
                     }));
                 }
-                State::Finding { found, missing, then }
+                State::Finding { found, missing, stage: stage.unwrap_or(Stage::CrossCore), then }
             }
             Step::AskGroups(questions, then) => {
                 let (mut replies, mut missing) = (Vec::with_capacity(questions.len()), 0);
@@ -215,14 +265,17 @@ impl Client {
         }
         let refusal = match &answer {
             Answer::Appended(Err(error)) => Some(error.code),
+
             Answer::Coordinated(reply) => reply.as_ref().as_ref().err().map(|error| error.code),
             _ => None,
         };
         if let Some(ErrorCode::NotLeaderOrFollower | ErrorCode::NotCoordinator) = refusal {
             self.was_turned_away |= env.view.status.controller_silent;
         }
-        match (&mut self.pending(ticket).state, answer) {
+        let Pending { state, watch, .. } = self.pending(ticket);
+        match (state, answer) {
             (State::Produce(producing), Answer::Appended(outcome)) => {
+                producing.time(&outcome, watch, env.now_us);
                 producing.answer(ticket.part, outcome);
             }
             (State::Finding { found, missing, .. }, Answer::Found(one)) => {
@@ -238,9 +291,10 @@ impl Client {
     }
 
     pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
-        let State::Produce(producing) = &mut self.pending(ticket).state else {
+        let Pending { state: State::Produce(producing), watch, .. } = self.pending(ticket) else {
             unreachable!("only a produce has batches");
         };
+        watch.lap(Stage::Queue, env.now_us);
         producing.dispatch(batches, ticket, env);
     }
 
@@ -251,14 +305,17 @@ impl Client {
         sessions: &mut SessionBudget,
         env: &mut Env,
     ) {
-        let Some(Pending { header, state: State::AtController(then) }) = self.requests.pop_front()
+        let Some(Pending { header, state: State::AtController(then), mut watch }) =
+            self.requests.pop_front()
         else {
             unreachable!("a request at the controller is its connection's only one");
         };
+        watch.lap(Stage::Replication, env.now_us);
+        refusals(&reply).into_iter().for_each(|code| env.counts.error(watch.api, code));
         let mut call = self.call(header, ticket.request, env);
         let step = then(&mut call, reply);
         let state = self.begin(step, call, sessions);
-        self.requests.push_front(Pending { header, state });
+        self.requests.push_front(Pending { header, state, watch });
     }
 
     pub fn holds_a_request(&self) -> bool {
@@ -277,7 +334,8 @@ impl Client {
     ) -> Result<(), Option<String>> {
         loop {
             while self.is_first_ready(env) {
-                let Pending { header, state } = self.requests.pop_front().expect("it has a front");
+                let Pending { header, state, mut watch } =
+                    self.requests.pop_front().expect("it has a front");
                 let mut call = self.call(header, self.first, env);
                 self.first += 1;
                 let step = match state {
@@ -285,19 +343,39 @@ impl Client {
                     State::Fault(fault) => Step::Close(fault),
                     State::Produce(producing) => {
                         self.partitions_in_flight -= producing.partitions();
+                        watch.kind = Kind::Produce;
+                        watch.lap(Stage::Queue, call.env.now_us);
                         let Some(step) = producing.respond(&mut call).map_err(|_| None)? else {
                             // With nothing sent, the connection must be told that it need wait no longer.
                             self.was_full |= self.requests.is_empty();
+                            timing::finish(watch, &self.origin, env);
                             continue;
                         };
                         step
                     }
                     State::Fetch => {
-                        self.fetching.respond(sessions, &mut call);
+                        self.fetching.respond(sessions, &mut watch, &mut call);
+                        self.unsent.push(watch, &self.origin, env);
                         continue;
                     }
-                    State::Finding { found, then, .. } => then(&mut call, found),
-                    State::AtGroups { replies, then, .. } => then(&mut call, replies),
+                    State::Finding { found, stage, then, .. } => {
+                        watch.lap(stage, call.env.now_us);
+                        let codes = found.iter().filter_map(|found| found.err());
+                        codes.for_each(|code| call.env.counts.error(watch.api, code));
+                        then(&mut call, found)
+                    }
+                    State::AtGroups { replies, then, .. } => {
+                        let is_round = [ApiKey::JoinGroup, ApiKey::SyncGroup]
+                            .map(|api| api as i16)
+                            .contains(&watch.api);
+                        watch.lap(
+                            if is_round { Stage::Wait } else { Stage::Replication },
+                            call.env.now_us,
+                        );
+                        let errors = replies.iter().filter_map(|reply| reply.as_ref().err());
+                        errors.for_each(|error| call.env.counts.error(watch.api, error.code));
+                        then(&mut call, replies)
+                    }
                     State::AtController(_) => unreachable!("it is not ready"),
                 };
                 match step {
@@ -305,13 +383,16 @@ impl Client {
                     Step::Close(fault) => return Err(Some(fault)),
                     _ => unreachable!("a last step replies or closes"),
                 }
+                self.unsent.push(watch, &self.origin, env);
             }
-            let Some(frame) = self.held.take_if(|_| self.requests.is_empty()) else { break };
-            self.start(frame, sessions, env);
+            let Some((frame, read_at)) = self.held.take_if(|_| self.requests.is_empty()) else {
+                break;
+            };
+            self.start(frame, read_at, sessions, env);
         }
         // A join may wait for minutes, and others need the memory.
         if env.pressure.is_short_of_memory
-            && self.held.as_ref().is_some_and(|frame| frame.len() > COPIED_FRAME_BYTES)
+            && self.held.as_ref().is_some_and(|held| held.0.len() > COPIED_FRAME_BYTES)
             && matches!(self.requests.front(), Some(Pending { state: State::AtGroups { .. }, .. }))
         {
             return Err(Some(

@@ -15,6 +15,7 @@ use super::client::Client;
 use crate::api::produce::Admitted;
 use crate::fetch::SessionBudget;
 use crate::message::{Answer, Caller, Network, Ticket};
+use crate::metrics::Micros;
 
 #[derive(Default)]
 pub(crate) struct Clients {
@@ -48,6 +49,7 @@ impl Clients {
         timer.map(|due| self.timers.remove(&(due, id)));
         client.end(&mut self.sessions, env);
         if let Some(fault) = fault {
+            env.counts.events.connection_faults += 1;
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
             env.complain(
                 |log| &mut log.connections,
@@ -69,9 +71,15 @@ impl Clients {
     }
 
     /// Gives the frame back if the connection is not a client's.
-    pub fn frame(&mut self, id: ConnectionId, frame: Bytes, env: &mut Env) -> Result<(), Bytes> {
+    pub fn frame(
+        &mut self,
+        id: ConnectionId,
+        frame: Bytes,
+        read_at: Micros,
+        env: &mut Env,
+    ) -> Result<(), Bytes> {
         let Some((client, sessions)) = self.stir(id) else { return Err(frame) };
-        client.frame(frame, sessions, env);
+        client.frame(frame, read_at, sessions, env);
         Ok(())
     }
 
@@ -90,6 +98,12 @@ impl Clients {
     pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
         if let Some((client, _)) = self.stir(ticket.caller.connection) {
             client.admitted(ticket, batches, env);
+        }
+    }
+
+    pub fn sent(&mut self, id: ConnectionId, env: &mut Env) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.client.sent(env);
         }
     }
 

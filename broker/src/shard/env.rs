@@ -15,11 +15,12 @@ use penstock_storage::log::Log;
 use super::refusals::Refusals;
 use super::space::Allowance;
 use crate::message::{Content, Job, Lane, Message, Report, Work};
+use crate::metrics::{Counts, Micros};
 use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
 
 /// By lane. A job may hold a descriptor from when it starts until it is taken back in.
-const MAX_JOBS_OUT: [usize; 3] = [32, 16, 1];
+const MAX_JOBS_OUT: [usize; 4] = [32, 16, 1, 16];
 const COMPLAINT_INTERVAL_MS: Millis = 1000;
 
 pub(crate) struct Env {
@@ -30,6 +31,8 @@ pub(crate) struct Env {
     /// The image index of the last view that the other shards were told of.
     previewed: u64,
     pub now: Now,
+    pub now_us: Micros,
+    pub counts: Counts,
     pub started_ms: Millis,
     pub rng: fastrand::Rng,
     pub out: Outbox,
@@ -48,7 +51,7 @@ pub(crate) struct Env {
     complaints: Complaints,
     last_connection: u64,
     /// By lane: how many are out, and those that wait their turn.
-    jobs: [(usize, VecDeque<Job>); 3],
+    jobs: [(usize, VecDeque<Job>); 4],
     pub pressure: Pressure,
 }
 
@@ -67,6 +70,7 @@ pub(crate) struct Complaints {
     pub groups: Complaint,
     pub lost_produces: Complaint,
     pub replication: Complaint,
+    pub slow_requests: Complaint,
     pub storage: Complaint,
 }
 
@@ -84,6 +88,8 @@ impl Env {
             previewed: 0,
             view,
             now,
+            now_us: now.steady_ms * 1000,
+            counts: Counts::default(),
             started_ms: now.steady_ms,
             rng: fastrand::Rng::with_seed(seed),
             out: Outbox::new(index, node.capacity.shards),
@@ -195,6 +201,7 @@ impl Env {
 
     /// A failed sync stops the node. Anything else is logged, and may be tried again.
     pub fn storage_failed(&mut self, error: &StorageError) {
+        self.counts.events.storage_errors += 1;
         if let StorageError::Sync { .. } = error {
             return self.out.report(Report::Fatal(format!(
                 "{error}. The kernel may have dropped the data, so this node stops and leaves its \

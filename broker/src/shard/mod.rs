@@ -9,12 +9,13 @@ mod env;
 mod origin;
 mod refusals;
 mod space;
+mod timing;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use penstock_core::{Millis, Now};
+use penstock_core::{Millis, Now, PartitionId};
 use penstock_net::{Appetite, ConnectionId};
 use penstock_replication::Request;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
@@ -27,12 +28,16 @@ use crate::Lane;
 use crate::fetcher::Fetchers;
 use crate::groups::{self, Groups};
 use crate::message::{Asker, Content, Report, Work};
+use crate::metrics::{Counts, Micros};
 use crate::replica::Replicas;
-use crate::{Message, Node, Outbox, Slot};
+use crate::{Message, Node, Outbox, Outline, Slot};
 use clients::Clients;
 
 /// The controller takes this many ISR changes in one request.
 const ISR_CHANGES_PER_REQUEST: usize = 2000;
+
+/// A turn that takes this long counts as a stall.
+const STALL_US: Micros = 50_000;
 
 pub struct Shard {
     env: Env,
@@ -67,7 +72,34 @@ impl Shard {
     }
 
     pub fn set_time(&mut self, now: Now) {
-        self.env.now = now;
+        (self.env.now, self.env.now_us) = (now, now.steady_ms * 1000);
+    }
+
+    /// The steady clock in microseconds, which only times requests. It may move within a turn.
+    pub fn set_fine_time(&mut self, now_us: Micros) {
+        self.env.now_us = now_us;
+    }
+
+    /// Ends the timing of a turn, and of the requests of the connections that it has `drained`.
+    pub fn flushed(&mut self, drained: &[ConnectionId], turn: std::ops::Range<Micros>) {
+        self.env.now_us = turn.end;
+        drained.iter().for_each(|id| self.clients.sent(*id, &mut self.env));
+        if let took @ STALL_US.. = turn.end - turn.start {
+            self.env.counts.events.stalls += 1;
+            self.env.counts.events.stalled_us += took;
+        }
+    }
+
+    pub(crate) fn counts(&self) -> &Counts {
+        &self.env.counts
+    }
+
+    pub(crate) fn replica_count(&self) -> usize {
+        self.replicas.count()
+    }
+
+    pub(crate) fn outlines(&self, ids: &[PartitionId]) -> Vec<Outline> {
+        ids.iter().filter_map(|id| self.replicas.outline(*id)).collect()
     }
 
     pub fn set_pressure(&mut self, pressure: Pressure) {
@@ -111,14 +143,21 @@ impl Shard {
         }
     }
 
-    /// Takes one frame from a connection whose [`appetite`](Self::appetite) is not full.
-    pub fn frame(&mut self, id: ConnectionId, frame: Bytes) {
-        if let Err(frame) = self.clients.frame(id, frame, &mut self.env) {
+    /// Takes one frame from a connection whose [`appetite`](Self::appetite) is not full. It was
+    /// read at the fine time given, or else just now.
+    pub fn frame(&mut self, id: ConnectionId, frame: Bytes, read_at: Option<Micros>) {
+        let read_at = read_at.unwrap_or(self.env.now_us);
+        if let Err(frame) = self.clients.frame(id, frame, read_at, &mut self.env) {
             let replicas = &mut self.replicas;
             let copied =
                 |id, leader, copied, env: &mut Env| replicas.copied(id, leader, copied, env);
             self.fetchers.frame(id, frame, &mut self.env, copied);
         }
+    }
+
+    /// The write in flight has come to its fdatasync.
+    pub fn syncing(&mut self, slot: Slot) {
+        self.replicas.syncing(slot, &self.env);
     }
 
     pub fn written(&mut self, slot: Slot, write: Write, outcome: Result<(), WriteError>) {
@@ -153,6 +192,9 @@ impl Shard {
                 env.view = view;
                 changes.into_iter().for_each(|change| self.replicas.change(change, env));
                 self.groups.follow_view(env);
+                if env.counts.topics.len() > 2 * env.view.by_id.len() {
+                    env.counts.topics.retain(|id, _| env.view.by_id.contains_key(id));
+                }
             }
             Content::Preview(view) => env.preview(view),
             Content::Reply(Asker::Client(ticket), reply) => self.clients.reply(ticket, *reply, env),
@@ -167,6 +209,7 @@ impl Shard {
                 env.out.report(Report::LogEnds(query, ends));
             }
             Content::Ping(number) => env.out.report(Report::Pong(number)),
+            Content::Visit(visit) => visit(self),
             Content::Stop => self.phase = Phase::Draining,
         }
     }

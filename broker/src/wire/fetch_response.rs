@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes};
 use penstock_core::ErrorCode;
-use penstock_storage::log::Records;
+use penstock_storage::log::{Records, Slice};
 use smallvec::SmallVec;
 
 use super::shape::Field::{Blob, Each, Struct, Tag};
@@ -41,13 +41,13 @@ pub(crate) struct Part<'a> {
 }
 
 /// Bytes, each followed by a range of a file, if any.
-pub(crate) type Pieces = SmallVec<[(Bytes, Option<Records>); 2]>;
+pub(crate) type Pieces = SmallVec<[(Bytes, Option<Slice>); 2]>;
 
 struct Writer {
     version: i16,
     bytes: Vec<u8>,
     /// Each with how many of the bytes go before it.
-    ranges: SmallVec<[(usize, Records); 2]>,
+    ranges: SmallVec<[(usize, Slice); 2]>,
 }
 
 pub(crate) fn refusal(header: Header, code: ErrorCode) -> Bytes {
@@ -135,9 +135,9 @@ impl Writer {
             self.bytes.put_i32(fetched.preferred_replica.map_or(-1, |node| node.0));
         }
         self.length(fetched.slice.records.size());
-        match std::mem::take(&mut fetched.slice.records) {
-            Records::Copied(bytes) => self.bytes.put_slice(&bytes),
-            range => self.ranges.push((self.bytes.len(), range)),
+        match &fetched.slice.records {
+            Records::Copied(bytes) => self.bytes.put_slice(bytes),
+            _ => self.ranges.push((self.bytes.len(), std::mem::take(&mut fetched.slice))),
         }
         if !self.is_flexible() {
             return;
@@ -180,8 +180,8 @@ impl Writer {
     }
 
     fn finish(mut self) -> Pieces {
-        let size =
-            self.bytes.len() - 4 + self.ranges.iter().map(|range| range.1.size()).sum::<usize>();
+        let size = self.bytes.len() - 4
+            + self.ranges.iter().map(|range| range.1.records.size()).sum::<usize>();
         self.bytes[..4].copy_from_slice(&(size as u32).to_be_bytes());
         let (mut rest, mut taken, mut pieces) = (Bytes::from(self.bytes), 0, Pieces::new());
         for (before, range) in self.ranges {
@@ -242,8 +242,8 @@ mod tests {
                 Some(Successor { epoch: LeaderEpoch(6), broker: &broker, endpoint: &endpoint });
             let session_id = if version >= 7 { 77 } else { 0 };
             let pieces = encode(Header { version, correlation_id: 5 }, session_id, parts);
-            let load = |(bytes, range): (Bytes, Option<Records>)| {
-                [bytes, range.unwrap_or_default().load().unwrap()]
+            let load = |(bytes, range): (Bytes, Option<Slice>)| {
+                [bytes, range.unwrap_or_default().records.load().unwrap()]
             };
             let ours: Bytes = pieces.into_iter().flat_map(load).flatten().collect();
 

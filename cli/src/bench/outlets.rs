@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use nix::unistd::{AccessFlags, access};
+use anyhow::{Result, ensure};
 use penstock_bench::results::{self, Run, summary};
 
 use crate::output::{columns, labelled, print};
+use crate::report_file;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -20,24 +20,15 @@ pub struct Outlets {
 }
 
 impl Outlets {
-    /// So that a long run does not end with nowhere to go.
     pub fn check(&self) -> Result<()> {
-        let Some(path) = &self.report else { return Ok(()) };
-        let unwritable = || format!("cannot write the report to {}", path.display());
-        ensure!(!path.is_dir(), "{}: it is a directory", unwritable());
-        let mut place = std::path::absolute(path).with_context(unwritable)?;
-        if !place.exists() {
-            place.pop();
-        }
-        access(&place, AccessFlags::W_OK).map_err(std::io::Error::from).with_context(unwritable)
+        self.report.as_deref().map_or(Ok(()), report_file::check)
     }
 
     /// Fails afterwards if a run found damage that its settings rule out.
     pub fn deliver(&self, runs: &[Run]) -> Result<()> {
         print(&if self.json { results::to_json(runs)? } else { text(runs) })?;
         if let Some(path) = &self.report {
-            std::fs::write(path, results::report(runs)?)
-                .with_context(|| format!("cannot write the report to {}", path.display()))?;
+            report_file::write(path, &results::report(runs)?)?;
         }
         ensure!(
             !runs.iter().any(Run::broke_a_promise),

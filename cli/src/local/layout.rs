@@ -1,8 +1,10 @@
 //! Each local node's ports, cores, paths and settings.
 
+use std::net::TcpListener;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
+use penstock_core::settings::{DEFAULT_HTTP_LISTENER, Endpoint};
 
 pub const ROOT: &str = "penstock-data";
 /// More would slow every commit, for faults that one machine does not have.
@@ -24,11 +26,15 @@ pub const RESERVED: [&str; 12] = [
     "process.roles",
 ];
 
+const HTTP_LISTENER: &str = "http.listener";
+
 pub struct Layout<'a> {
     pub nodes: u16,
     pub overrides: &'a [(String, String)],
     first_port: u16,
     cpus: Vec<usize>,
+    /// The first node's HTTP listener. The others count up from its port.
+    console: Option<Endpoint>,
 }
 
 pub fn data_dir(id: u16) -> String {
@@ -43,6 +49,35 @@ pub fn settings_file(id: u16) -> String {
 pub fn start_command(id: u16) -> String {
     let program = std::env::args_os().next().unwrap_or_else(|| "penstock".into());
     format!("{} start {}", program.display(), settings_file(id))
+}
+
+/// The one that is set, or else the default if the usual ports are in use and all of its are free.
+fn first_console(
+    nodes: u16,
+    first_port: u16,
+    overrides: &[(String, String)],
+) -> Result<Option<Endpoint>> {
+    ensure!(
+        std::env::var_os("KAFKA_HTTP_LISTENER").is_none_or(|value| value.is_empty()),
+        "variable KAFKA_HTTP_LISTENER would give every node the same port. With --nodes, use \
+         --override {HTTP_LISTENER}=HOST:PORT, from which they count up"
+    );
+    let Some((_, given)) = overrides.iter().rfind(|(key, _)| key.trim() == HTTP_LISTENER) else {
+        let usual =
+            Endpoint::parse(DEFAULT_HTTP_LISTENER).filter(|_| first_port == super::DEFAULT_PORT);
+        let are_free = |first: &Endpoint| {
+            (0..nodes).all(|step| TcpListener::bind((&*first.host, first.port + step)).is_ok())
+        };
+        return Ok(usual.filter(are_free));
+    };
+    let first = Endpoint::parse(given.trim());
+    ensure!(
+        first
+            .as_ref()
+            .is_none_or(|first| first.port > 0 && first.port.checked_add(nodes - 1).is_some()),
+        "--override: {HTTP_LISTENER} needs {nodes} ports, one for each node, between 1 and 65535"
+    );
+    Ok(first)
 }
 
 impl<'a> Layout<'a> {
@@ -72,7 +107,12 @@ impl<'a> Layout<'a> {
                  --port moves the ports, and the data goes under the working directory"
             );
         }
-        Ok(Self { nodes, overrides, first_port, cpus })
+        let console = first_console(nodes, first_port, overrides)?;
+        Ok(Self { nodes, overrides, first_port, cpus, console })
+    }
+
+    pub fn console(&self, id: u16) -> Option<Endpoint> {
+        self.console.clone().map(|first| Endpoint { port: first.port + (id - 1), ..first })
     }
 
     pub fn ids(&self) -> RangeInclusive<u16> {
@@ -118,6 +158,10 @@ impl<'a> Layout<'a> {
         for (key, value) in self.overrides {
             settings.retain(|(earlier, _)| earlier != key.trim());
             settings.push((key.trim().into(), value.trim().into()));
+        }
+        if let Some(address) = self.console(id) {
+            settings.retain(|(key, _)| key != HTTP_LISTENER);
+            settings.push((HTTP_LISTENER.into(), address.to_string()));
         }
         settings
     }

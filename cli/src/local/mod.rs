@@ -30,6 +30,11 @@ fn banner(layout: &Layout, cluster_id: &str, pids: &[u32]) -> String {
         let (address, data) = (layout.address(id), layout::data_dir(id));
         row(&format!("Node {id}"), format!("pid {pid}, {address}, data in {data}"));
     }
+    if layout.console(1).is_some() {
+        let consoles =
+            layout.ids().filter_map(|id| Some(format!("http://{}", layout.console(id)?)));
+        row("Console", consoles.collect::<Vec<_>>().join(" "));
+    }
     let kcat = format!("kcat -b {bootstrap} -t greetings");
     row("Try", format!("echo hello | {kcat} -P && {kcat} -C -e"));
     if let [_, .., pid] = pids {

@@ -29,6 +29,8 @@ const PROTOCOL_MAP: Kind = Shaped(
 const VOTERS: Kind =
     Shaped("a list of ID@HOST:PORT with distinct ids", |text| parse_voters(text).is_some());
 const ENDPOINTS: Kind = Shaped("a list of HOST:PORT", |text| parse_endpoints(text).is_some());
+const HTTP_ADDRESS: Kind =
+    Shaped("HOST:PORT, or empty", |text| text.is_empty() || super::Endpoint::parse(text).is_some());
 const CPUS: Kind =
     Shaped("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
 const NO_PLUGINS: Effect = Refused("Penstock cannot run Java classes, so it would not be enforced");
@@ -120,6 +122,16 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The copies of a topic created without a count."),
     row(Works, "fetch.max.bytes", Int(1024, INT), "57671680",
         "The most that one fetch returns, unless its first batch is larger."),
+    row(Works, "fetch.send.path", OneOf(&["sendfile", "splice", "copy"]), "sendfile",
+        "How records go from the page cache to a socket. Penstock only."),
+    row(Works, "num.cold.readers", Int(1, 256), "4",
+        "How many reads from the disk may run at once for lagging readers. Penstock only."),
+    row(Works, "slow.request.threshold.ms", Long(0, LONG), "500",
+        "A request that takes this long, besides the wait that it asked for, is logged. Penstock only."),
+    row(Works, "http.listener", HTTP_ADDRESS, "",
+        "Where metrics and the console are served; 127.0.0.1:9644 without a properties file. Penstock only."),
+    row(Works, "http.allowed.hosts", List, "",
+        "Names besides this node's own that the console may be reached by. Penstock only."),
     row(Works, "max.incremental.fetch.session.cache.slots", Int(0, INT), "1000",
         "The most fetch sessions kept at once."),
     row(Works, "producer.id.expiration.ms", Int(1, INT), "86400000",

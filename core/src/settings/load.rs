@@ -189,6 +189,7 @@ fn add_built_in(values: &mut Overrides, notices: &mut Vec<Notice>) {
     unless_set(&["process.roles"], "broker,controller");
     unless_set(&["node.id", "broker.id"], "1");
     unless_set(&["listeners"], "PLAINTEXT://localhost:9092");
+    unless_set(&["http.listener"], super::DEFAULT_HTTP_LISTENER);
     unless_set(&["log.dirs", "log.dir"], "./penstock-data");
     if has_controller {
         unless_set(&["controller.listener.names"], "CONTROLLER");

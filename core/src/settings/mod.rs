@@ -33,7 +33,7 @@ pub use groups::GroupConfig;
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Inputs, Loaded, Notice, SettingsError, load};
-pub use node::NodeConfig;
+pub use node::{DEFAULT_HTTP_LISTENER, NodeConfig, SendPath};
 pub use properties::{Property, PropertyError, parse_properties};
 pub use setting::ValueType;
 pub use topic::{ThrottledReplicas, TopicConfig};

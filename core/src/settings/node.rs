@@ -17,6 +17,16 @@ pub(super) type Conflict = (&'static str, String);
 /// The size of the kernel's default CPU set.
 const MAX_CPUS: usize = 1024;
 
+/// Where a node without a properties file serves HTTP.
+pub const DEFAULT_HTTP_LISTENER: &str = "127.0.0.1:9644";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendPath {
+    Sendfile,
+    Splice,
+    Copy,
+}
+
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub node_id: NodeId,
@@ -48,6 +58,11 @@ pub struct NodeConfig {
     pub default_replication_factor: i16,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
+    pub send_path: SendPath,
+    pub cold_readers: usize,
+    pub slow_request_ms: u64,
+    pub http_listener: Option<Endpoint>,
+    pub http_allowed_hosts: Vec<String>,
     pub producer_id_expiration_ms: i64,
     pub checkpoint_interval_ms: u64,
     pub retention_check_interval_ms: u64,
@@ -128,6 +143,15 @@ impl NodeConfig {
             default_replication_factor: values.get("default.replication.factor"),
             fetch_max_bytes: values.get("fetch.max.bytes"),
             fetch_session_slots: values.get("max.incremental.fetch.session.cache.slots"),
+            send_path: match &*text("fetch.send.path") {
+                "splice" => SendPath::Splice,
+                "copy" => SendPath::Copy,
+                _ => SendPath::Sendfile,
+            },
+            cold_readers: values.get("num.cold.readers"),
+            slow_request_ms: values.get("slow.request.threshold.ms"),
+            http_listener: Endpoint::parse(&text("http.listener")),
+            http_allowed_hosts: values.list("http.allowed.hosts"),
             producer_id_expiration_ms: values.get("producer.id.expiration.ms"),
             checkpoint_interval_ms: values.get("log.flush.offset.checkpoint.interval.ms"),
             retention_check_interval_ms: values.get("log.retention.check.interval.ms"),

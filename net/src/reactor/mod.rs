@@ -27,7 +27,7 @@ use crate::buffers::Pool;
 use crate::inbound::Inbound;
 use crate::outbound::{Flushed, Outbound};
 use crate::ring::Ring;
-use crate::{Chunk, Doorbell, Mailbox, RingRefused};
+use crate::{Chunk, Doorbell, FileSender, Mailbox, RingRefused};
 
 /// The top two bits of a ring entry's tag say whose it is.
 const KIND: u64 = 3 << 62;
@@ -87,6 +87,8 @@ struct Connection<F> {
     closing: bool,
     in_reading: bool,
     in_flushing: bool,
+    /// When the frames that it holds were read.
+    read_at: Instant,
     activity: limits::Activity,
 }
 
@@ -111,6 +113,10 @@ pub struct Reactor<F> {
     has_read: bool,
     paused: bool,
     flushing: Vec<ConnectionId>,
+    /// Those whose output the last flush emptied.
+    drained: Vec<ConnectionId>,
+    files: FileSender,
+    frame_read_at: Instant,
     memory: limits::Memory,
     now: Instant,
 }
@@ -142,6 +148,9 @@ impl<F> Reactor<F> {
             has_read: false,
             paused: false,
             flushing: Vec::new(),
+            drained: Vec::new(),
+            files: FileSender::default(),
+            frame_read_at: now,
             memory: limits::Memory::new(now),
             now,
         })
@@ -149,6 +158,11 @@ impl<F> Reactor<F> {
 
     pub(crate) fn ring_descriptor(&self) -> RawFd {
         self.ring.descriptor()
+    }
+
+    /// In place of `sendfile`.
+    pub fn send_files_by(&mut self, sender: FileSender) {
+        self.files = sender;
     }
 
     /// When the last wait ended.
@@ -197,6 +211,7 @@ impl<F> Reactor<F> {
             closing: false,
             in_reading: false,
             in_flushing: false,
+            read_at: self.now,
             activity: limits::Activity::new(self.now),
         };
         self.connections.insert(id, connection);
@@ -239,7 +254,13 @@ impl<F> Reactor<F> {
         }
     }
 
+    /// The connections whose sockets took the last of their output in the last flush.
+    pub fn drained(&self) -> &[ConnectionId] {
+        &self.drained
+    }
+
     pub fn flush(&mut self) {
+        self.drained.clear();
         let mut flushing = std::mem::take(&mut self.flushing);
         flushing.retain(|&id| {
             let goes_on = self.flush_one(id).unwrap_or_else(|cause| {
@@ -259,7 +280,7 @@ impl<F> Reactor<F> {
         let outbound = &mut connection.outbound;
         let (unsent, in_memory) = (outbound.unsent_bytes, outbound.memory_bytes);
         let flushed = match connection.writable {
-            true => outbound.flush(&connection.socket, &mut self.memory.pinned),
+            true => outbound.flush(&connection.socket, &mut self.files, &mut self.memory.pinned),
             false => Ok(Flushed::UntilSocketFull),
         };
         self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;
@@ -268,6 +289,7 @@ impl<F> Reactor<F> {
         if connection.closing {
             return Err(CloseCause::Hangup);
         }
+        self.drained.extend((flushed == Flushed::All).then_some(id));
         connection.writable = flushed != Flushed::UntilSocketFull;
         connection.in_flushing = flushed == Flushed::ForThisTurn;
         Ok(connection.in_flushing)

@@ -70,6 +70,11 @@ impl<F> Reactor<F> {
         None
     }
 
+    /// The start of the turn in which the last frame given out was read.
+    pub fn frame_read_at(&self) -> std::time::Instant {
+        self.frame_read_at
+    }
+
     fn step(&mut self, id: ConnectionId, appetite: Appetite) -> Step {
         let Some(connection) = self.connections.get_mut(&id) else { return Step::Done };
         let backed_up = connection.outbound.unsent_bytes > BACKLOG_BYTES && !connection.is_ours;
@@ -77,6 +82,7 @@ impl<F> Reactor<F> {
             return Step::Done;
         }
         if let Some(frame) = connection.inbound.frames.pop_front() {
+            self.frame_read_at = connection.read_at;
             return Step::Frame(frame);
         }
         // The requests before the end of input, or before a frame over the limit, get their answers.
@@ -112,7 +118,7 @@ impl<F> Reactor<F> {
             }
             Err(cause) => connection.fault = Some(cause),
         }
-        self.has_read = true;
+        (self.has_read, connection.read_at) = (true, self.now);
         self.memory.was_read(id, before, connection);
     }
 }

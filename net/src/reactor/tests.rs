@@ -115,7 +115,8 @@ fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection(
     file.write_all(&contents).unwrap();
     let (descriptor, size) = (file.as_raw_fd(), contents.len());
     rig.reactor.send(ConnectionId(1), Chunk::Memory("head".into()));
-    rig.reactor.send(ConnectionId(1), Chunk::File { file, descriptor, position: 5, size });
+    rig.reactor
+        .send(ConnectionId(1), Chunk::File { file, descriptor, position: 5, size, is_bulk: false });
     rig.reactor.send(ConnectionId(1), Chunk::Memory("never sent".into()));
     let reader = std::thread::spawn(move || {
         let mut received = Vec::new();

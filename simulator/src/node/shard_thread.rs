@@ -56,7 +56,7 @@ impl Connection {
             }
             match stage.network.read(self.socket).expect("it was just seen") {
                 Packet::Connected => shard.connected(self.id),
-                Packet::Frame(frame) => shard.frame(self.id, frame),
+                Packet::Frame(frame) => shard.frame(self.id, frame, None),
                 Packet::Refused | Packet::Closed | Packet::Reset => {
                     shard.closed(self.id, &"the connection is gone", false);
                     stage.network.abandon(self.socket);
@@ -123,7 +123,8 @@ impl ShardThread {
                 self.connections.push(Connection::new(id, stage.dial(self.me, endpoint.port)));
             }
             (_, None) => {}
-            (Network::Send(_, bytes, records), Some(place)) => {
+            (Network::Send(_, bytes, slice), Some(place)) => {
+                let records = slice.map(|slice| slice.records);
                 self.connections[place].send(bytes, stage);
                 match records.map(|records| records.load()) {
                     Some(Ok(records)) => self.connections[place].send(records, stage),

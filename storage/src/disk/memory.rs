@@ -277,8 +277,11 @@ impl DiskFile for MemoryFile {
         self.read_at(buffer, position)
     }
 
-    fn warm(&self, position: u64, size: usize) -> io::Result<()> {
-        self.read_at(&mut [], position + size as u64)
+    fn warm(&self, position: u64, size: usize) -> io::Result<super::Warmed> {
+        self.read_at(&mut [], position + size as u64)?;
+        let surveyed = position..position + size as u64;
+        let brought = (self.disk.state().cold && size > 0).then(|| surveyed.clone());
+        Ok(super::Warmed { surveyed, missing: Vec::new(), brought: Vec::from_iter(brought) })
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {

@@ -6,9 +6,11 @@
 
 mod memory;
 mod real;
+mod warm;
 
 use std::fmt::Debug;
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -45,6 +47,17 @@ impl Space {
     pub fn reserve_bytes(&self) -> u64 {
         (self.total_bytes / 10).min(128 << 20)
     }
+}
+
+/// What [`DiskFile::warm`] found and did. No range is empty.
+#[derive(Debug, Default)]
+pub struct Warmed {
+    /// The range that was asked for, and some way past it.
+    pub surveyed: Range<u64>,
+    /// The parts of that which are not in the cache yet.
+    pub missing: Vec<Range<u64>>,
+    /// The parts that it read from the device, or that the kernel is reading ahead for it.
+    pub brought: Vec<Range<u64>>,
 }
 
 pub trait Disk: Debug + Send + Sync {
@@ -102,15 +115,21 @@ pub trait DiskFile: Debug + Send + Sync {
     /// As [`read_at`](Self::read_at), but fails with `WouldBlock` rather than wait for the device.
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Returns once the range is in the page cache.
-    fn warm(&self, position: u64, size: usize) -> io::Result<()>;
+    fn warm(&self, position: u64, size: usize) -> io::Result<Warmed>;
+
+    /// Drops a range's clean pages from the cache.
+    fn evict(&self, _: Range<u64>) {}
+
+    /// Keeps the kernel from reading ahead of any call but [`warm`](Self::warm). This never blocks.
+    fn stop_read_ahead(&self) {}
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
     fn set_size(&self, size: u64) -> io::Result<()>;
     /// Makes the contents durable, but not the file's name.
     fn sync(&self) -> io::Result<()>;
     /// Starts writing a range to the device. Any error is left for the next sync to report.
-    fn start_writeback(&self, _: std::ops::Range<u64>) {}
+    fn start_writeback(&self, _: Range<u64>) {}
     /// Sets blocks aside past the file's end, where that makes appends cheaper and space is ample.
-    fn allocate(&self, _: std::ops::Range<u64>) {}
+    fn allocate(&self, _: Range<u64>) {}
     /// For the ring and `sendfile`. Only files on a real disk have one.
     fn descriptor(&self) -> Option<RawFd>;
 }

@@ -9,10 +9,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use nix::fcntl::{FallocateFlags, fallocate};
+use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
 use nix::sys::statfs;
 
-use super::{Access, Disk, DiskFile, File, Space};
+use super::{Access, Disk, DiskFile, File, Space, Warmed};
 use crate::{AtPath, Result};
 
 #[derive(Debug)]
@@ -124,17 +124,18 @@ impl DiskFile for fs::File {
         }
     }
 
-    /// Sending to `/dev/null` waits for the pages without copying them.
-    fn warm(&self, position: u64, size: usize) -> io::Result<()> {
-        let sink = OpenOptions::new().write(true).open("/dev/null")?;
-        let (mut at, end) = (position as i64, position as i64 + size as i64);
-        while at < end {
-            let left = (end - at) as usize;
-            if nix::sys::sendfile::sendfile(&sink, self, Some(&mut at), left)? == 0 {
-                return Err(ErrorKind::UnexpectedEof.into());
-            }
-        }
-        Ok(())
+    fn warm(&self, position: u64, size: usize) -> io::Result<Warmed> {
+        super::warm::warm(self, position..position + size as u64)
+    }
+
+    fn evict(&self, range: Range<u64>) {
+        let (start, size) = (range.start as i64, (range.end - range.start) as i64);
+        // Like the next, it is only advice.
+        let _ = posix_fadvise(self, start, size, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+
+    fn stop_read_ahead(&self) {
+        let _ = posix_fadvise(self, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {

@@ -8,7 +8,7 @@ use penstock_core::Offset;
 use penstock_core::batch::{Batch, Header};
 use penstock_core::settings::TopicConfig;
 
-use super::Log;
+use super::{Log, Milestone};
 use crate::disk::File;
 use crate::producers::Undo;
 use crate::segment::{self, Summary};
@@ -51,6 +51,10 @@ impl Write {
     pub fn take_allocation(&mut self) -> Option<impl FnOnce() + Send + use<>> {
         let (range, file) = (self.allocation.take()?, self.file.clone());
         Some(move || file.allocate(range))
+    }
+
+    pub fn size(&self) -> usize {
+        self.batches.iter().map(Batch::size).sum()
     }
 
     /// Its bytes, in order.
@@ -170,6 +174,10 @@ impl Log {
         }
         active.used = true;
         active.warmth.wrote(write.position as u32..active.summary.size, staged.wall_ms);
+        let (offset, position) = (active.summary.end, active.summary.size);
+        if !write.batches.is_empty() {
+            active.milestones.pass(Milestone { offset, position, wall_ms: staged.wall_ms });
+        }
         if write.sync {
             self.synced_end = self.end();
         }

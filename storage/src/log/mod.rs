@@ -5,8 +5,10 @@
 //! Readers see only the written end: one write is in flight at a time, and a failed one is undone.
 
 mod append;
+mod backfill;
 mod checkpoint;
 mod compaction;
+mod outline;
 mod pace;
 mod prepare;
 mod read;
@@ -25,9 +27,11 @@ use std::sync::Arc;
 use penstock_core::Offset;
 
 pub use append::{Write, WriteError};
+pub use backfill::{Loaded, Tending};
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint::{FILE_NAME as CHECKPOINT_FILE, Stored};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
+pub use outline::{Milestone, SegmentOutline};
 pub use prepare::{Prepare, Prepared};
 pub use read::{ColdRead, Read, Records, Slice, Wanted};
 pub use time_lookup::{Sought, TimeLookup, Timed};
@@ -75,6 +79,7 @@ pub struct Log {
     swapping: Option<Offset>,
     /// Segments whose files the next checkpoint removes.
     obsolete: Vec<Offset>,
+    backfill: Option<Box<backfill::Backfill>>,
     layout: u64,
 }
 
@@ -88,11 +93,14 @@ struct Segment {
     indexes: Option<Box<Indexes>>,
     used: bool,
     warmth: Warmth,
+    pages: Option<Box<backfill::Pages>>,
+    milestones: outline::Milestones,
 }
 
 impl Segment {
     fn new(summary: Summary, stored: Fingerprint) -> Self {
-        Self { summary, stored, file: None, indexes: None, used: false, warmth: Warmth::default() }
+        let (file, indexes, used, warmth, pages, milestones) = Default::default();
+        Self { summary, stored, file, indexes, used, warmth, pages, milestones }
     }
 
     fn has_unstored_entries(&self) -> bool {
@@ -101,7 +109,7 @@ impl Segment {
 
     /// Lets go of what can be had again, and tells whether anything is still held.
     fn release(&mut self) -> bool {
-        self.file = None;
+        (self.file, self.warmth, self.pages) = Default::default();
         if !self.has_unstored_entries() {
             self.indexes = None;
         }

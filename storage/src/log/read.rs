@@ -1,13 +1,15 @@
 //! Turning an offset into a range of a file that is in the page cache.
 
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 use penstock_core::Offset;
 
+use super::backfill::{Loaded, Pages};
 use super::warmth::Warmth;
 use super::{Log, Opened, Opener, Segment};
-use crate::disk::File;
+use crate::disk::{File, Warmed};
 use crate::index::Indexes;
 use crate::segment::{self, Cursor, Summary, Wait};
 use crate::{AtPath, Result};
@@ -45,6 +47,17 @@ pub struct Slice {
     pub first_batch_bytes: usize,
     /// Whether more could be read at once, past `max_bytes` or in a later segment.
     pub has_more: bool,
+    /// How much of it was read from the disk for this reader. [`Log::served`] sets it.
+    pub disk_bytes: u32,
+    /// Its segment's base, and its position there.
+    pub(super) place: (Offset, u32),
+}
+
+impl Slice {
+    /// Nothing, for want of room.
+    pub fn left_out() -> Self {
+        Self { has_more: true, ..Self::default() }
+    }
 }
 
 pub enum Read {
@@ -58,6 +71,8 @@ pub struct ColdRead {
     opener: Opener,
     wanted: Wanted,
     start: Option<Start>,
+    /// A probe found a page missing that no earlier cold read knew of.
+    has_missed: bool,
 }
 
 /// Positions at or before the batches at the two ends of a read.
@@ -80,13 +95,14 @@ enum First {
 /// How a read makes sure of the page cache.
 enum Cache<'a> {
     /// It fails with `WouldBlock` rather than wait. The time is the wall clock's.
-    Check(&'a mut Warmth, i64),
-    Fill,
+    Check(&'a mut Warmth, Option<&'a Pages>, i64),
+    /// With what has been warmed so far, and the range of that.
+    Fill(&'a mut Vec<Warmed>, Range<u64>),
 }
 
 impl Cache<'_> {
     fn wait(&self) -> Wait {
-        if let Self::Fill = self { Wait::Allowed } else { Wait::Never }
+        if let Self::Fill(..) = self { Wait::Allowed } else { Wait::Never }
     }
 }
 
@@ -131,11 +147,12 @@ impl Log {
         let at = self.segments.partition_point(|segment| segment.summary.end <= wanted.offset);
 
         let recent = (at + 1 == self.segments.len()).then(|| self.among_recent(&wanted)).flatten();
-        let Segment { summary, file, indexes, used, warmth, .. } = &mut self.segments[at];
+        let Segment { summary, file, indexes, used, warmth, pages, .. } = &mut self.segments[at];
         *used = true;
+        file.iter().for_each(|file| warmth.prepare(&**file));
         let start = || indexes.as_ref().map(|indexes| Start::of(indexes, summary, &wanted));
-        let cache = Cache::Check(warmth, wall_ms);
-        let cached = match (file, recent) {
+        let cache = Cache::Check(warmth, pages.as_deref(), wall_ms);
+        let cached = match (&*file, recent) {
             (Some(file), Some(span)) => span.read(file, None, &wanted, cache),
             (Some(file), None) if let Some(start) = start() => {
                 start.read(file, summary, &wanted, cache)
@@ -146,8 +163,9 @@ impl Log {
             Ok(slice) => Ok(Read::Ready(slice)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 let start = start();
+                let has_missed = file.is_some() && start.is_some() && pages.is_none();
                 let opener = self.opener(at, interval_bytes);
-                Ok(Read::Cold(Box::new(ColdRead { opener, wanted, start })))
+                Ok(Read::Cold(Box::new(ColdRead { opener, wanted, start, has_missed })))
             }
             Err(error) => {
                 Err(error).at("read", &segment::path(&self.dir, summary.base, segment::LOG))
@@ -160,6 +178,7 @@ impl Log {
         let position = |at: usize| self.recent.get(at).map_or(size, |batch| batch.1);
         let first = self.recent.partition_point(|batch| batch.0 <= wanted.offset).checked_sub(1)?;
         Some(Span {
+            segment: self.active().summary.base,
             position: position(first),
             first_batch_bytes: (position(first + 1) - position(first)) as usize,
             end: position(self.recent.partition_point(|batch| batch.0 < wanted.below)),
@@ -169,14 +188,34 @@ impl Log {
 }
 
 impl ColdRead {
+    /// Whether its segment is merely closed, and so may well be in the cache.
+    pub fn is_opening(&self) -> bool {
+        self.opener.file.is_none() || self.start.is_none()
+    }
+
     /// Returns once the range is in the page cache.
-    pub fn run(self) -> Result<(Slice, Opened)> {
+    pub fn run(self) -> Result<((Slice, Loaded), Opened)> {
         let opened = self.opener.run()?;
         let (summary, wanted) = (&opened.summary, &self.wanted);
         let loaded = opened.indexes.as_ref().map(|indexes| Start::of(indexes, summary, wanted));
         let start = self.start.or(loaded).expect("the log or the opener has the indexes");
-        let slice = start.read(&opened.file, summary, wanted, Cache::Fill);
-        Ok((slice.at("read", &self.opener.path())?, opened))
+        let (file, path) = (&opened.file, self.opener.path());
+        // Before any header is read, so that the pages which that takes are counted too.
+        let position = match start.first {
+            First::Before(Some(ahead)) => {
+                start.offset.max(ahead.saturating_sub(LOOKUP_BYTES as u32))
+            }
+            _ => start.offset,
+        };
+        let size = (summary.size.saturating_sub(position) as usize)
+            .min(wanted.max_bytes + 2 * LOOKUP_BYTES);
+        let mut warmed = vec![file.warm(position.into(), size).at("read", &path)?];
+        let cache =
+            Cache::Fill(&mut warmed, u64::from(position)..u64::from(position) + size as u64);
+        let slice = start.read(file, summary, wanted, cache).at("read", &path)?;
+        let (segment, from) = slice.place;
+        let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
+        Ok(((slice, Loaded { segment, warmed, awaited }), opened))
     }
 }
 
@@ -239,7 +278,7 @@ impl Start {
             limit.map_or(segment.size, |(position, _)| position)
         };
         let goes_on = wanted.below > segment.end;
-        let span = Span { position, first_batch_bytes, end, goes_on };
+        let span = Span { segment: segment.base, position, first_batch_bytes, end, goes_on };
         span.read(file, Some(&cursor), wanted, cache)
     }
 }
@@ -247,6 +286,7 @@ impl Start {
 /// The batches that a read may take from one file.
 #[derive(Clone, Copy)]
 struct Span {
+    segment: Offset,
     position: u32,
     first_batch_bytes: usize,
     end: u32,
@@ -270,13 +310,18 @@ impl Span {
         let position = u64::from(self.position);
         let records = if size > COPIED_BYTES {
             match cache {
-                Cache::Check(warmth, wall_ms) => warmth.check(
-                    &**file,
-                    self.position..self.position + size as u32,
-                    self.end,
-                    wall_ms,
-                )?,
-                Cache::Fill => file.warm(position, size)?,
+                Cache::Check(warmth, pages, wall_ms) => {
+                    let (bytes, rest) =
+                        (self.position..self.position + size as u32, self.position..self.end);
+                    let missing = pages.and_then(|pages| pages.missing.overlapping(&rest).next());
+                    match missing.map_or(self.end, |missing| missing.start) {
+                        limit if limit < bytes.end => return Err(io::ErrorKind::WouldBlock.into()),
+                        limit => warmth.check(&**file, bytes, limit, wall_ms)?,
+                    }
+                }
+                Cache::Fill(_, warm)
+                    if warm.start <= position && position + size as u64 <= warm.end => {}
+                Cache::Fill(warmed, _) => warmed.push(file.warm(position, size)?),
             }
             Records::Range { file: file.clone(), position, size }
         } else if let Some(held) = seen.and_then(|seen| seen.held(self.position, size)) {
@@ -291,6 +336,7 @@ impl Span {
             Records::Copied(bytes.into())
         };
         let has_more = self.goes_on || size < available;
-        Ok(Slice { records, first_batch_bytes: self.first_batch_bytes, has_more })
+        let (first_batch_bytes, place) = (self.first_batch_bytes, (self.segment, self.position));
+        Ok(Slice { records, first_batch_bytes, has_more, disk_bytes: 0, place })
     }
 }

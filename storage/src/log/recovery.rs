@@ -102,6 +102,7 @@ impl Log {
             compaction: Default::default(),
             swapping: None,
             obsolete: Vec::new(),
+            backfill: None,
             layout: 0,
         };
         if let Some(stored) = stored {

@@ -92,14 +92,19 @@ impl Rig {
     }
 
     pub fn read(&mut self, wanted: Wanted) -> Slice {
-        match self.log.read(wanted, 200, 0).unwrap() {
+        let mut slice = match self.log.read(wanted, 200, 0).unwrap() {
             Read::Ready(slice) => slice,
             Read::Cold(work) => {
-                let (slice, opened) = work.run().unwrap();
+                let ((slice, loaded), opened) = work.run().unwrap();
                 self.log.adopt(opened);
+                self.log.loaded(loaded, 0);
                 slice
             }
+        };
+        if let Some(tending) = self.log.served(0, &mut slice, 0) {
+            self.log.loaded(tending.run(), 0);
         }
+        slice
     }
 
     fn check(&mut self) {

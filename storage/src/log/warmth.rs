@@ -17,6 +17,7 @@ const TRUSTED_MS: u64 = 50;
 pub(super) struct Warmth {
     probed: Sighting,
     written: Sighting,
+    is_advised: bool,
 }
 
 #[derive(Debug, Default)]
@@ -39,6 +40,21 @@ impl Warmth {
         match self.written.reach(bytes.start, wall_ms) {
             Some(_) => self.written.bytes.end = bytes.end,
             None => self.written = Sighting { bytes, wall_ms },
+        }
+    }
+
+    pub fn forget(&mut self, bytes: &Range<u32>) {
+        for seen in [&mut self.probed.bytes, &mut self.written.bytes] {
+            if seen.start < bytes.end && bytes.start < seen.end {
+                seen.start = bytes.end.min(seen.end);
+            }
+        }
+    }
+
+    /// Call before any read. A probe that misses must not have the shard read ahead.
+    pub fn prepare(&mut self, file: &dyn DiskFile) {
+        if !std::mem::replace(&mut self.is_advised, true) {
+            file.stop_read_ahead();
         }
     }
 

@@ -16,7 +16,7 @@ use penstock_storage::partition_dir;
 use slotmap::SlotMap;
 
 use super::storage::{CheckpointState, Storage, end_of};
-use super::{Copied, Finished, Replica, Slot};
+use super::{Copied, Finished, Outline, Replica, Role, Slot};
 use crate::Lane;
 use crate::fetcher::Fetchers;
 use crate::message::{Answer, Ask, Change, Fetched, Report, Ticket, Work};
@@ -137,6 +137,21 @@ impl Replicas {
         env: &mut Env,
     ) {
         self.stir(slot).expect("a replica outlasts its write").written(write, outcome, env);
+    }
+
+    pub fn syncing(&mut self, slot: Slot, env: &Env) {
+        self.entries[slot].replica.sync_clock.start(env.now_us);
+    }
+
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn outline(&self, id: PartitionId) -> Option<Outline> {
+        let replica = &self.entries[*self.slots.get(&id)?].replica;
+        let (log, is_leader) = (replica.log()?, matches!(replica.role, Role::Leader(_)));
+        let dir = replica.dir.clone();
+        Some(Outline { id, dir, is_leader, segments: log.outline() })
     }
 
     pub fn finished(&mut self, slot: Slot, finished: Finished, env: &mut Env) {

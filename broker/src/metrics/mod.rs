@@ -1,0 +1,187 @@
+//! What a shard counts. These are plain numbers that only their shard touches. Whoever wants them
+//! posts it a letter, and gets a copy.
+
+mod histogram;
+mod stopwatch;
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use kafka_protocol::messages::ApiKey;
+use penstock_core::{ErrorCode, Millis, TopicId};
+
+pub use histogram::Histogram;
+pub use stopwatch::Stage;
+pub(crate) use stopwatch::{Micros, Passage, Stopwatch};
+
+/// Of one shard. Clients choose their ids, so any more are counted together.
+const MAX_CLIENTS: usize = 256;
+const MAX_CLIENT_ID_BYTES: usize = 128;
+/// An id that has fetched nothing for this long may give up its place.
+const CLIENT_MEMORY_MS: Millis = 600_000;
+const OTHER_CLIENTS: &[u8] = b"(other)";
+
+/// Requests whose stages are counted together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Produce,
+    Fetch,
+    FollowerFetch,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FetchedBytes {
+    pub cache: u64,
+    pub disk: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TopicCounts {
+    pub produced_bytes: u64,
+    pub produced_records: u64,
+    pub by_consumers: FetchedBytes,
+    pub by_followers: FetchedBytes,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ClientCounts {
+    pub fetched: FetchedBytes,
+    seen_ms: Millis,
+}
+
+/// Things that happen seldom.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Events {
+    pub stalls: u64,
+    pub stalled_us: u64,
+    pub elections: u64,
+    pub unclean_elections: u64,
+    pub isr_shrinks: u64,
+    pub isr_expansions: u64,
+    pub connection_faults: u64,
+    pub storage_errors: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Counts {
+    /// By API key. The time that a request asked to wait is left out.
+    pub requests: Vec<Histogram>,
+    /// By [`Kind`] and [`Stage`], of the requests that spent any time there.
+    pub stages: [[Histogram; Stage::ALL.len()]; Kind::ALL.len()],
+    /// By the stage that took longest.
+    pub slow_requests: [u64; Stage::ALL.len()],
+    /// By API key and error code.
+    pub errors: BTreeMap<(i16, i16), u64>,
+    pub topics: HashMap<TopicId, TopicCounts>,
+    pub clients: HashMap<Box<[u8]>, ClientCounts>,
+    pub events: Events,
+    next_client_sweep_ms: Millis,
+}
+
+/// The name of an API that this broker serves.
+pub fn api_name(key: i16) -> String {
+    ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"))
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Produce, Self::Fetch, Self::FollowerFetch, Self::Other];
+
+    pub fn name(self) -> &'static str {
+        ["produce", "fetch", "follower_fetch", "other"][self as usize]
+    }
+}
+
+impl std::ops::AddAssign for FetchedBytes {
+    fn add_assign(&mut self, other: Self) {
+        (self.cache, self.disk) = (self.cache + other.cache, self.disk + other.disk);
+    }
+}
+
+impl Counts {
+    pub(crate) fn request(&mut self, watch: &Stopwatch) {
+        let key = watch.api as usize;
+        if self.requests.len() <= key {
+            self.requests.resize(key + 1, Histogram::default());
+        }
+        self.requests[key].observe(watch.worked_us());
+        for (histogram, &spent) in self.stages[watch.kind as usize].iter_mut().zip(&watch.spent) {
+            if spent > 0 {
+                histogram.observe(spent.into());
+            }
+        }
+    }
+
+    pub(crate) fn error(&mut self, api: i16, code: ErrorCode) {
+        *self.errors.entry((api, code.into())).or_default() += 1;
+    }
+
+    pub(crate) fn topic(&mut self, id: TopicId) -> &mut TopicCounts {
+        self.topics.entry(id).or_default()
+    }
+
+    pub(crate) fn fetched_by(&mut self, client_id: &[u8], bytes: FetchedBytes, now_ms: Millis) {
+        let id = &client_id[..client_id.len().min(MAX_CLIENT_ID_BYTES)];
+        let client = match self.clients.get_mut(id) {
+            Some(client) => client,
+            None => self.admit(id, now_ms),
+        };
+        client.fetched += bytes;
+        client.seen_ms = now_ms;
+    }
+
+    fn admit(&mut self, id: &[u8], now_ms: Millis) -> &mut ClientCounts {
+        if self.clients.len() >= MAX_CLIENTS && self.next_client_sweep_ms <= now_ms {
+            self.next_client_sweep_ms = now_ms + CLIENT_MEMORY_MS / 10;
+            self.clients.retain(|_, client| client.seen_ms + CLIENT_MEMORY_MS > now_ms);
+        }
+        let id = if self.clients.len() < MAX_CLIENTS { id } else { OTHER_CLIENTS };
+        self.clients.entry(id.into()).or_default()
+    }
+
+    /// Adds another shard's.
+    pub fn merge(&mut self, other: &Self) {
+        self.requests.resize(self.requests.len().max(other.requests.len()), Histogram::default());
+        let mine = self.stages.iter_mut().flatten().chain(&mut self.requests);
+        let theirs = other.stages.iter().flatten().chain(&other.requests);
+        mine.zip(theirs).for_each(|(mine, theirs)| mine.merge(theirs));
+        self.slow_requests.iter_mut().zip(other.slow_requests).for_each(|(sum, one)| *sum += one);
+        for (key, count) in &other.errors {
+            *self.errors.entry(*key).or_default() += count;
+        }
+        for (id, theirs) in &other.topics {
+            let mine = self.topic(*id);
+            mine.produced_bytes += theirs.produced_bytes;
+            mine.produced_records += theirs.produced_records;
+            mine.by_consumers += theirs.by_consumers;
+            mine.by_followers += theirs.by_followers;
+        }
+        for (id, theirs) in &other.clients {
+            self.clients.entry(id.clone()).or_default().fetched += theirs.fetched;
+        }
+        let (mine, theirs) = (&mut self.events, other.events);
+        mine.stalls += theirs.stalls;
+        mine.stalled_us += theirs.stalled_us;
+        mine.elections += theirs.elections;
+        mine.unclean_elections += theirs.unclean_elections;
+        mine.isr_shrinks += theirs.isr_shrinks;
+        mine.isr_expansions += theirs.isr_expansions;
+        mine.connection_faults += theirs.connection_faults;
+        mine.storage_errors += theirs.storage_errors;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn client_ids_past_the_limit_are_counted_together_until_others_have_gone_quiet() {
+        let (mut counts, one) = (Counts::default(), FetchedBytes { cache: 1, disk: 0 });
+        (0..1000).for_each(|id| counts.fetched_by(id.to_string().as_bytes(), one, 1));
+        assert_eq!(counts.clients.len(), MAX_CLIENTS + 1);
+        assert_eq!(counts.clients[OTHER_CLIENTS].fetched.cache, 1000 - MAX_CLIENTS as u64);
+        counts.fetched_by(b"late", one, 1 + CLIENT_MEMORY_MS);
+        assert_eq!(Vec::from_iter(counts.clients.keys().map(|id| &**id)), [b"late"]);
+    }
+}

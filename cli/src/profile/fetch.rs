@@ -1,0 +1,46 @@
+//! `penstock profile fetch`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use penstock_admin::units::{parse_duration, parse_size, show_size};
+use penstock_tuning::fetch::{self, Plan};
+
+use crate::output::{Output, columns, remark};
+use crate::report_file;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the broker makes its temporary directory [default: $TMPDIR, /tmp, or /var/tmp if /tmp is tmpfs]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// How large a backlog to write
+    #[arg(long, default_value = "1GiB", value_parser = parse_size)]
+    size: u64,
+    /// How long to measure the tail, twice. Each of the six reads takes a quarter of this
+    #[arg(long, value_name = "TIME", default_value = "8s", value_parser = parse_duration)]
+    duration: Duration,
+    /// Records of 1 KiB a second at the tail
+    #[arg(long, value_name = "N", default_value_t = 20_000)]
+    rate: u64,
+    /// Also write one self-contained page of charts
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+}
+
+pub fn run(args: Args, output: Output) -> Result<()> {
+    args.report.as_deref().map(report_file::check).transpose()?;
+    penstock_bench::catch_interrupts()?;
+    let dir = args.data_dir.unwrap_or_else(penstock_bench::default_data_dir);
+    let plan = Plan { dir, size_bytes: args.size, duration: args.duration, rate: args.rate };
+    let profile = fetch::profile(&plan, &mut |step| remark(&format!("{step}...")))?;
+    let mut parts = vec![
+        format!("A backlog of {}, read 1 MiB at a time.", show_size(profile.size_bytes)),
+        columns(&fetch::read_table(&profile)),
+        columns(&fetch::tail_table(&profile)),
+    ];
+    parts.extend(profile.notes.iter().map(|note| format!("Note: {note}")));
+    output.show(&parts.join("\n\n"), &serde_json::to_value(&profile)?)?;
+    args.report.map_or(Ok(()), |path| report_file::write(&path, &fetch::page(&profile)?))
+}

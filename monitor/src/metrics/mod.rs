@@ -1,0 +1,113 @@
+//! `/metrics`. Each metric is declared once, where it is written, and the manual's table is made
+//! from those declarations.
+
+mod exposition;
+mod families;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use nix::time::ClockId;
+
+use crate::cluster::{self, DataDir, Tally};
+use crate::counters::Reading;
+use crate::survey::Survey;
+use crate::{Monitor, health};
+
+/// Surveys for scrapes take at most a hundredth of a core.
+const THRIFT: u32 = 100;
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// All that one scrape tells.
+#[derive(Default)]
+struct Facts {
+    node_id: i32,
+    cluster_id: String,
+    is_ready: bool,
+    reading: Reading,
+    led: Tally,
+    offline: usize,
+    /// Those that are up, and the rest.
+    brokers: [usize; 2],
+    controller: Option<i32>,
+    controller_changes: u64,
+    data_dirs: Vec<DataDir>,
+    survey: Option<Arc<Survey>>,
+    process: Process,
+}
+
+#[derive(Default)]
+struct Process {
+    started_unix_seconds: Option<u64>,
+    cpu_seconds: Option<f64>,
+    resident_bytes: Option<u64>,
+    descriptors: Option<u64>,
+    max_descriptors: Option<u64>,
+}
+
+pub(crate) fn render(monitor: &Monitor) -> String {
+    let (inspector, survey) = (&monitor.inspector, monitor.surveys.get(THRIFT, PATIENCE));
+    let (node, standing) = (inspector.node(), inspector.standing().0);
+    let (image, tallies) = (&standing.image, Tally::by_leader(&standing.image));
+    let up = image.brokers.keys().filter(|id| image.is_active(**id)).count();
+    let facts = Facts {
+        node_id: node.config.node_id.0,
+        cluster_id: node.cluster_id.clone(),
+        is_ready: health::readiness(inspector).is_ok(),
+        reading: monitor.counters.read(),
+        led: tallies.get(&Some(node.config.node_id)).copied().unwrap_or_default(),
+        offline: tallies.get(&None).map_or(0, |tally| tally.offline),
+        brokers: [up, image.brokers.len() - up],
+        controller: standing.status.active_controller.map(|id| id.0),
+        controller_changes: standing.controller_changes,
+        data_dirs: cluster::data_dirs(node),
+        survey,
+        process: Process::read(inspector.uptime()),
+    };
+    families::expose(&facts).text
+}
+
+impl Process {
+    fn read(uptime: Duration) -> Self {
+        use nix::sys::resource::{Resource, getrlimit};
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let resident =
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        // From Linux 6.2 the directory's size is its count, which spares listing it.
+        let counted = std::fs::metadata("/proc/self/fd").ok().map(|dir| dir.len());
+        let listed = || Some(std::fs::read_dir("/proc/self/fd").ok()?.count() as u64);
+        let now = SystemTime::UNIX_EPOCH.elapsed().ok();
+        let cpu_time = ClockId::CLOCK_PROCESS_CPUTIME_ID.now().ok().map(Duration::from);
+        Self {
+            started_unix_seconds: now.map(|now| now.saturating_sub(uptime).as_secs()),
+            cpu_seconds: cpu_time.map(|time| time.as_secs_f64()),
+            resident_bytes: resident.and_then(|kib| Some(kib.trim().parse::<u64>().ok()? << 10)),
+            descriptors: counted.filter(|count| *count > 0).or_else(listed),
+            max_descriptors: getrlimit(Resource::RLIMIT_NOFILE).ok().map(|limits| limits.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MARKER: &str = "<!-- The rest of this page is generated from monitor/src/metrics/. -->\n";
+
+    #[test]
+    fn the_manual_lists_every_metric_as_it_is_declared() {
+        let mut table = "\n| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n".to_string();
+        for family in families::expose(&Facts::default()).families {
+            let (name, labels) = (family.name, family.labels.join(", "));
+            table += &format!("| `{name}` | {} | {labels} | {} |\n", family.kind, family.help);
+        }
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/monitoring.md");
+        let page = std::fs::read_to_string(path).unwrap();
+        let (prose, listed) = page.split_once(MARKER).unwrap();
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(path, [prose, MARKER, &table].concat()).unwrap();
+        } else {
+            assert!(listed == table, "run UPDATE_DOCS=1 cargo test -p penstock-monitor");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Which offsets and times lie where in a log's files, roughly, for those who draw it.
+
+use std::path::{Path, PathBuf};
+
+use penstock_core::Offset;
+
+use super::Log;
+use crate::segment;
+
+const MAX_MILESTONES: usize = 64;
+
+/// When a segment reached a size, by this node's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Milestone {
+    pub offset: Offset,
+    pub position: u32,
+    pub wall_ms: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct SegmentOutline {
+    pub base: Offset,
+    pub end: Offset,
+    pub size: u32,
+    pub created_ms: i64,
+    /// In order, and closest together at the end. They cover only what this process has written.
+    pub milestones: Vec<Milestone>,
+}
+
+impl SegmentOutline {
+    /// Its `.log` file, in its partition's directory.
+    pub fn path(&self, dir: &Path) -> PathBuf {
+        segment::path(dir, self.base, segment::LOG)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Milestones(Vec<Milestone>);
+
+impl Milestones {
+    /// A log that has next to nothing in it keeps none.
+    pub fn pass(&mut self, next: Milestone) {
+        let (position, wall_ms) =
+            self.0.last().map_or((0, 0), |last| (last.position, last.wall_ms));
+        let grown = next.position.saturating_sub(position);
+        if grown < (64 << 10) + position / 64 && (grown < 4 << 10 || next.wall_ms < wall_ms + 1000)
+        {
+            return;
+        }
+        if self.0.len() == MAX_MILESTONES {
+            // The one whose neighbours are nearest each other, for their distance from the end.
+            let loss = |at: &usize| {
+                let (before, after) = (self.0[at - 1].position, self.0[at + 1].position);
+                (u64::from(after - before) << 32) / u64::from(next.position - before)
+            };
+            let least = (1..MAX_MILESTONES - 1).min_by_key(loss).expect("there are many");
+            self.0.remove(least);
+        }
+        self.0.push(next);
+    }
+}
+
+impl Log {
+    pub fn outline(&self) -> Vec<SegmentOutline> {
+        let outlines = self.segments.iter().map(|segment| SegmentOutline {
+            base: segment.summary.base,
+            end: segment.summary.end,
+            size: segment.summary.size,
+            created_ms: segment.summary.created_ms,
+            milestones: segment.milestones.0.clone(),
+        });
+        outlines.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn milestones_stay_few_and_no_gap_is_wide_for_its_distance_from_the_end() {
+        let mut milestones = Milestones::default();
+        for second in 1..=100_000 {
+            let position = second as u32 * 10_000;
+            milestones.pass(Milestone { offset: Offset(second), position, wall_ms: second * 1000 });
+        }
+        assert_eq!(milestones.0.len(), MAX_MILESTONES);
+        for pair in milestones.0.windows(2) {
+            let (gap, behind) = (pair[1].offset - pair[0].offset, 100_000 - pair[0].offset.0);
+            assert!(gap == 1 || gap * 2 <= behind, "{pair:?}");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A bare log directory, Penstock's or Kafka's, known by its files' names, sizes and times alone.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use penstock_admin::TopicPartition;
+
+use super::{Anchor, Log, Report, Segment};
+
+/// Takes a directory of partitions, or one partition's own.
+pub fn survey_directory(dir: &Path) -> Result<Report> {
+    let unreadable = |dir: &Path| format!("cannot read {}", dir.display());
+    let dir = &dir.canonicalize().with_context(|| unreadable(dir))?;
+    let (mut logs, mut is_formatted) = (Vec::new(), false);
+    for entry in fs::read_dir(dir).with_context(|| unreadable(dir))? {
+        let path = entry.with_context(|| unreadable(dir))?.path();
+        is_formatted |= path.ends_with("meta.properties");
+        logs.extend(log(&path).with_context(|| unreadable(&path))?);
+    }
+    if logs.is_empty() {
+        logs.extend(log(dir).with_context(|| unreadable(dir))?);
+    }
+    ensure!(
+        is_formatted || !logs.is_empty(),
+        "{} holds no partitions. Name one of a broker's log.dirs, or a TOPIC-N directory in it",
+        dir.display()
+    );
+    let logs = logs.into_iter().map(Log::survey).collect::<Result<Vec<_>>>()?;
+    Ok(Report::new(&logs, None, unix_ms(SystemTime::now())))
+}
+
+fn unix_ms(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+/// `None` unless it is a directory named TOPIC-N with a segment in it.
+fn log(dir: &Path) -> std::io::Result<Option<Log>> {
+    let name = dir.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
+    let id = name.and_then(|(topic, index)| Some(TopicPartition::new(topic, index.parse().ok()?)));
+    let Some(id) = id.filter(|_| dir.is_dir()) else { return Ok(None) };
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        entries => entries?,
+    };
+    let mut files = Vec::new();
+    for entry in entries {
+        let path = entry?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".log"));
+        let Some(base) = name.and_then(|base| base.parse::<i64>().ok()) else { continue };
+        match fs::metadata(&path) {
+            Ok(facts) if facts.is_file() => files.push((base, path, facts)),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    files.sort_by_key(|file| file.0);
+    let mut last_written = None;
+    let segments = files.into_iter().map(|(base, path, facts)| {
+        let written = facts.modified().map_or(0, unix_ms);
+        // A file that was copied or compacted is younger than its contents.
+        let created = facts.created().ok().map(unix_ms).filter(|created| *created <= written);
+        let wall_ms = created.or(last_written).unwrap_or(written);
+        last_written = Some(written);
+        let anchors = vec![Anchor { position: 0, offset: Some(base), wall_ms }];
+        Segment { path, size: facts.len(), anchors, end_offset: None }
+    });
+    let segments: Vec<_> = segments.collect();
+    Ok((!segments.is_empty()).then_some(Log { id, is_leader: None, segments }))
+}

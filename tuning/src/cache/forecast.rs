@@ -1,0 +1,135 @@
+//! When a group will fall out of the cache, if it and the producers keep their paces.
+//!
+//! The cached tail grows until free memory is used up. From then on its old edge moves as fast as
+//! the partition is written, and overtakes any group that reads more slowly.
+
+use std::collections::HashMap;
+
+use penstock_admin::TopicPartition;
+use penstock_admin::groups::Census;
+
+use super::{Outlook, Reader, Surveyed};
+
+/// Where everything stood some time ago.
+#[derive(Clone, Debug, Default)]
+pub struct Pace {
+    ends: HashMap<TopicPartition, i64>,
+    /// By partition and group.
+    committed: HashMap<TopicPartition, HashMap<String, i64>>,
+}
+
+/// The groups on a node's partitions, now and before.
+pub struct Groups<'a> {
+    now: &'a Pace,
+    /// With how many seconds before.
+    before: Option<(&'a Pace, f64)>,
+    /// Until the free memory is full.
+    grace_seconds: f64,
+}
+
+impl Pace {
+    pub fn of(logs: &[Surveyed], census: &Census) -> Self {
+        let ends = logs.iter().filter_map(|log| Some((log.id.clone(), log.offsets().1?)));
+        let mut pace = Self { ends: ends.collect(), committed: HashMap::new() };
+        for group in &census.groups {
+            for (id, offset) in group.committed.iter().filter(|(id, _)| pace.ends.contains_key(id))
+            {
+                pace.committed.entry(id.clone()).or_default().insert(group.id.clone(), offset.0);
+            }
+        }
+        pace
+    }
+}
+
+/// Offsets a second, as bytes. The log's records are taken to be of one size.
+fn bytes_per_second(log: &Surveyed, offsets: i64, seconds: f64) -> Option<f64> {
+    let (start, end) = log.offsets();
+    Some(offsets.max(0) as f64 * log.size as f64 / (end? - start?).max(1) as f64 / seconds)
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(
+        now: &'a Pace,
+        before: Option<(&'a Pace, f64)>,
+        logs: &[Surveyed],
+        headroom: u64,
+    ) -> Self {
+        let groups = Self { now, before, grace_seconds: 0.0 };
+        let filling: f64 = logs.iter().filter_map(|log| groups.write_rate(log)).sum();
+        Self { grace_seconds: headroom as f64 / filling.max(1.0), ..groups }
+    }
+
+    pub(super) fn measured_seconds(&self) -> Option<f64> {
+        Some(self.before?.1)
+    }
+
+    pub(super) fn write_rate(&self, log: &Surveyed) -> Option<f64> {
+        let ((before, seconds), (start, end)) = (self.before?, log.offsets());
+        let earlier = before.ends.get(&log.id).copied().or(start)?;
+        bytes_per_second(log, end? - earlier, seconds)
+    }
+
+    /// In order of name.
+    pub(super) fn on(&self, log: &Surveyed) -> Vec<Reader> {
+        let groups = self.now.committed.get(&log.id).into_iter().flatten();
+        let mut readers: Vec<_> = groups.map(|(group, at)| self.reader(log, group, *at)).collect();
+        readers.sort_by(|a, b| a.group.cmp(&b.group));
+        readers
+    }
+
+    fn reader(&self, log: &Surveyed, group: &str, offset: i64) -> Reader {
+        let (position, edge) = (log.position_of(offset), log.edge());
+        let earlier = self.before.and_then(|(before, seconds)| {
+            Some((*before.committed.get(&log.id)?.get(group)?, before.ends[&log.id], seconds))
+        });
+        let pace = earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
+        // Commits come in steps, so one that has read all that there was counts as keeping up.
+        let keeps_up = earlier.is_some_and(|(at, end, _)| offset > at && offset >= end);
+        let (outlook, falls_out_in_seconds) = match pace.zip(self.write_rate(log)) {
+            _ if position < edge => (Outlook::Out, Some(0.0)),
+            None => (Outlook::Unknown, None),
+            Some((reads, writes)) if keeps_up || reads >= writes => (Outlook::Safe, None),
+            Some((reads, writes)) => {
+                let margin = (position - edge) as f64 + writes * self.grace_seconds;
+                (Outlook::Falling, Some((margin / (writes - reads)).round()))
+            }
+        };
+        Reader {
+            group: group.into(),
+            offset,
+            position_bytes: position,
+            lag_records: log.offsets().1.map_or(0, |end| end.saturating_sub(offset).max(0) as u64),
+            read_bytes_per_second: pace.map(f64::round),
+            outlook,
+            falls_out_in_seconds,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tail from 4,000 on is cached, and 100 bytes a second are written.
+    fn outlook(offsets: [i64; 2], headroom: u64) -> (Outlook, Option<f64>) {
+        let logs = [Surveyed::example(10_000, &[0..10, 4000..10_000])];
+        let pace = |end, offset| Pace {
+            ends: [(logs[0].id.clone(), end)].into(),
+            committed: [(logs[0].id.clone(), [("group".into(), offset)].into())].into(),
+        };
+        let (before, now) = (pace(9000, offsets[0]), pace(10_000, offsets[1]));
+        let reader =
+            Groups::new(&now, Some((&before, 10.0)), &logs, headroom).on(&logs[0]).remove(0);
+        (reader.outlook, reader.falls_out_in_seconds)
+    }
+
+    #[test]
+    fn the_edge_overtakes_a_slower_group_once_free_memory_is_used() {
+        assert_eq!(outlook([6000, 6000], 0), (Outlook::Falling, Some(20.0)));
+        assert_eq!(outlook([5500, 6000], 0), (Outlook::Falling, Some(40.0)));
+        assert_eq!(outlook([6000, 6000], 3000), (Outlook::Falling, Some(50.0)));
+        assert_eq!(outlook([5000, 6000], 0), (Outlook::Safe, None));
+        assert_eq!(outlook([8900, 9100], 0), (Outlook::Safe, None));
+        assert_eq!(outlook([1000, 3999], 0), (Outlook::Out, Some(0.0)));
+    }
+}

@@ -1,0 +1,185 @@
+//! One partition's segments as a single run of bytes, and what of it is cached.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat, geteuid};
+use penstock_admin::TopicPartition;
+use penstock_storage::residency::resident;
+
+/// The kernel leaves small holes as it reclaims. A tail may have this share of them.
+const HOLE_SHARE: u64 = 100;
+
+/// A place in a segment with the offset there, and when the segment reached it.
+#[derive(Clone, Copy, Debug)]
+pub struct Anchor {
+    pub position: u64,
+    pub offset: Option<i64>,
+    pub wall_ms: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub path: PathBuf,
+    pub size: u64,
+    /// In order, from one at its start. Its end gets one from the file's time, if it has none.
+    pub anchors: Vec<Anchor>,
+    pub end_offset: Option<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub id: TopicPartition,
+    /// Known only to a running node.
+    pub is_leader: Option<bool>,
+    pub segments: Vec<Segment>,
+}
+
+/// Positions count from the start of the first segment. Between anchors they are estimates.
+#[derive(Clone, Debug)]
+pub struct Surveyed {
+    pub id: TopicPartition,
+    pub is_leader: Option<bool>,
+    pub size: u64,
+    pub(super) resident: Vec<Range<u64>>,
+    pub(super) anchors: Vec<Anchor>,
+}
+
+impl Log {
+    /// Segments that have been deleted meanwhile are left out.
+    pub fn survey(self) -> Result<Surveyed> {
+        let Self { id, is_leader, segments } = self;
+        let mut log =
+            Surveyed { id, is_leader, size: 0, resident: Vec::new(), anchors: Vec::new() };
+        for segment in segments.into_iter().filter(|segment| segment.size > 0) {
+            let name = || format!("cannot look at {}", segment.path.display());
+            match File::open(&segment.path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                file => log.add(&segment, &file.with_context(name)?).with_context(name)?,
+            }
+        }
+        Ok(log)
+    }
+}
+
+impl Surveyed {
+    fn add(&mut self, segment: &Segment, file: &File) -> Result<()> {
+        let (facts, user, start) = (file.metadata()?, geteuid(), self.size);
+        ensure!(
+            user.is_root()
+                || facts.uid() == user.as_raw()
+                || faccessat(AT_FDCWD, &segment.path, AccessFlags::W_OK, AtFlags::AT_EACCESS)
+                    .is_ok(),
+            "the kernel tells what is cached only to those who own a file or may write it. Run this \
+             as the broker's user, or as root"
+        );
+        for run in resident(file, 0..segment.size)? {
+            match self.resident.last_mut() {
+                Some(last) if last.end == start + run.start => last.end = start + run.end,
+                _ => self.resident.push(start + run.start..start + run.end),
+            }
+        }
+        let wall_ms =
+            facts.mtime().saturating_mul(1000).saturating_add(facts.mtime_nsec() / 1_000_000);
+        let end = Anchor { position: segment.size, offset: segment.end_offset, wall_ms };
+        for anchor in segment.anchors.iter().chain([&end]) {
+            let earliest = self.anchors.last().map_or(i64::MIN, |last| last.wall_ms);
+            let (position, wall_ms) = (start + anchor.position, anchor.wall_ms.max(earliest));
+            self.anchors.push(Anchor { position, wall_ms, ..*anchor });
+        }
+        self.size += segment.size;
+        Ok(())
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.resident.iter().map(|run| run.end - run.start).sum()
+    }
+
+    /// The offsets that its files hold, as far as they are known.
+    pub fn offsets(&self) -> (Option<i64>, Option<i64>) {
+        let offset = |anchor: Option<&Anchor>| anchor?.offset;
+        (offset(self.anchors.first()), offset(self.anchors.last()))
+    }
+
+    /// Where the cached tail begins: a reader from there on meets no disk to speak of.
+    pub(super) fn edge(&self) -> u64 {
+        let (mut edge, mut holes) = (self.size, 0);
+        for run in self.resident.iter().rev() {
+            holes += edge - run.end;
+            if holes * HOLE_SHARE > self.size - run.end {
+                break;
+            }
+            edge = run.start;
+        }
+        edge
+    }
+
+    /// The cached share of each of `cells` equal parts.
+    pub(super) fn strip(&self, cells: u64) -> Vec<f64> {
+        let cell = |index: u64| {
+            let (start, end) = (self.size * index / cells, self.size * (index + 1) / cells);
+            let end = end.max(start + 1);
+            let runs = &self.resident[self.resident.partition_point(|run| run.end <= start)..];
+            let runs = runs.iter().take_while(|run| run.start < end);
+            let cached: u64 = runs.map(|run| run.end.min(end) - run.start.max(start)).sum();
+            // A cell that is nearly full or nearly empty does not pass for one that is.
+            match (cached * 100 + (end - start) / 2) / (end - start) {
+                _ if cached == 0 || cached == end - start => cached.min(1) as f64,
+                percent => percent.clamp(1, 99) as f64 / 100.0,
+            }
+        };
+        (0..cells).filter(|_| self.size > 0).map(cell).collect()
+    }
+
+    pub(super) fn written_ms(&self, position: u64) -> Option<i64> {
+        let points = self.anchors.iter().map(|it| (it.position as f64, it.wall_ms as f64));
+        Some(interpolate(points, position as f64)? as i64)
+    }
+
+    pub(super) fn position_of(&self, offset: i64) -> u64 {
+        let points =
+            self.anchors.iter().filter_map(|it| Some((it.offset? as f64, it.position as f64)));
+        interpolate(points, offset as f64).map_or(self.size, |position| position as u64)
+    }
+}
+
+/// The points rise. Outside them the nearest holds, and of several at one place the last.
+fn interpolate(points: impl Iterator<Item = (f64, f64)>, x: f64) -> Option<f64> {
+    let mut before = None;
+    for (next_x, next_y) in points {
+        if next_x > x {
+            let (last_x, last_y) = before.unwrap_or((x, next_y));
+            return Some(last_y + (next_y - last_y) * (x - last_x) / (next_x - last_x));
+        }
+        before = Some((next_x, next_y));
+    }
+    before.map(|(_, y)| y)
+}
+
+#[cfg(test)]
+impl Surveyed {
+    /// One byte for each offset, and one written each millisecond.
+    pub(super) fn example(size: u64, resident: &[Range<u64>]) -> Self {
+        let anchor = |at: u64| Anchor { position: at, offset: Some(at as i64), wall_ms: at as i64 };
+        let (id, anchors) = (TopicPartition::new("logs", 0), vec![anchor(0), anchor(size)]);
+        Self { id, is_leader: Some(true), size, resident: resident.into(), anchors }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tail_spans_small_holes_and_ends_at_a_large_one() {
+        let log = Surveyed::example(10_000, &[0..1000, 4000..6000, 6020..10_000]);
+        assert_eq!(log.edge(), 4000);
+        assert_eq!(log.strip(5), [0.5, 0.0, 1.0, 0.99, 1.0]);
+        assert_eq!(Surveyed::example(10_000, &[0..10, 20..9000]).edge(), 10_000);
+    }
+}

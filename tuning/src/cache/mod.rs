@@ -1,0 +1,19 @@
+//! Which parts of each partition are in the page cache, how much history that is, and when each
+//! group will fall out of it. Nothing here reads a byte of a log.
+
+mod directory;
+mod forecast;
+mod log;
+mod remote;
+mod report;
+mod room;
+
+pub use directory::survey_directory;
+pub use forecast::{Groups, Pace};
+pub use log::{Anchor, Log, Segment, Surveyed};
+pub use remote::{fetch_report, http_listener_of};
+pub use report::{
+    ClientHits, FORMAT_VERSION, GroupOutlook, Hits, Outlook, PartitionReport, Reader, Report,
+    TopicHits,
+};
+pub use room::headroom_bytes;
