@@ -18,6 +18,7 @@ import wire
 from admin import Admin, leading
 from cluster import PENSTOCK, eventually
 from peer import BROKER_RESOURCE, Topic, new_topic
+from watching import request
 from wire import batch
 
 
@@ -223,3 +224,13 @@ def test_arguments_that_do_not_fit_are_refused_before_anything_is_written(desk):
         assert words in desk.refusal(*arguments)
     assert "KAFKA_LOG_DIRS" in desk.refusal(*three, env={"KAFKA_LOG_DIRS": "elsewhere"})
     assert not desk.data.exists()
+
+
+def test_each_node_serves_http_on_a_port_of_its_own(desk):
+    desk.start(3, "--override", f"http.listener=127.0.0.1:{desk.port + 8}")
+    for node in (1, 2, 3):
+        port = desk.port + 7 + node
+        assert f"http://127.0.0.1:{port}" in desk.output
+        assert f'node_id="{node}"' in request(port, "/metrics").text
+    desk.stop()
+    assert "needs 3 ports" in desk.refusal(*desk.flags(3), "--override", "http.listener=:65535")

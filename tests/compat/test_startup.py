@@ -1,5 +1,6 @@
 """Starting a node in each way that people do, and being told why it cannot start."""
 
+import contextlib
 import errno
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 
 from cluster import PENSTOCK, eventually, free_ports, penstock
 from peer import BROKER_RESOURCE, FOREVER_MS, Peer, fetch_request
+from watching import request
 from wire import batch, pack
 
 CLUSTER_ID = "q1Sh-9_ISia_zwGINzRvyQ"
@@ -149,6 +151,18 @@ def test_a_signal_stops_it_cleanly_among_busy_clients_and_it_resumes(site, how):
     assert peer.ask("Metadata").cluster_id == cluster_id
     eventually(lambda: not peer.read(topic).error_code, "the topic is served")
     assert peer.values(topic) == [b"kept"]
+
+
+def test_with_no_file_it_takes_the_consoles_port_or_says_that_it_goes_without(site):
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            held.enter_context(socket.create_server(("127.0.0.1", 9644)))
+        site.start(*site.without_file()).check_round_trip()
+        assert re.search("127.0.0.1:9644.* without metrics and the console", site.output)
+    site.stop()
+    site.start(*site.without_file(), "--override", f"http.listener=127.0.0.1:{site.spare_port}")
+    eventually(lambda: f"http://127.0.0.1:{site.spare_port}" in site.output, "it is announced")
+    assert request(site.spare_port, "/ready").status == 200
 
 
 def test_it_runs_as_an_ordinary_user(site):

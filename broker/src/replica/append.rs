@@ -25,7 +25,7 @@ pub(super) struct Waiter {
     pub ticket: Ticket,
     pub end: Offset,
     pub deadline_ms: Millis,
-    appended: Appended,
+    pub appended: Appended,
     pub sequenced: Option<Sequenced>,
     waits_for_isr: bool,
 }

@@ -42,8 +42,13 @@ impl Replica {
         let has_min_isr = leader.has_min_isr();
 
         let high_watermark = self.high_watermark;
-        while let Some(waiter) = self.replicating.pop_front_if(|first| first.end <= high_watermark)
+        while let Some(mut waiter) =
+            self.replicating.pop_front_if(|first| first.end <= high_watermark)
         {
+            if self.state.replicas.len() == 1 {
+                // It has waited for no copy, but at most for this turn's other writes.
+                waiter.appended.passage.written = env.now_us;
+            }
             waiter.acknowledge(env);
         }
         if !has_min_isr {

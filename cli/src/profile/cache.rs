@@ -49,7 +49,7 @@ fn parse_http(text: &str) -> Result<Endpoint, &'static str> {
 
 pub fn run(args: Args, output: Output) -> Result<()> {
     let limit = if args.all || output.json { usize::MAX } else { ROWS_SHOWN };
-    let report = match &args.dir {
+    let mut report = match &args.dir {
         Some(dir) => {
             let mut report = cache::survey_directory(dir)?;
             report.narrow(args.topic.as_deref(), limit);
@@ -60,6 +60,7 @@ pub fn run(args: Args, output: Output) -> Result<()> {
     if let Some(topic) = &args.topic {
         ensure!(report.partition_count > 0, "there is no partition of topic {topic} here");
     }
+    report.partitions.retain(|partition| partition.size_bytes > 0 || limit == usize::MAX);
     output.show(&text(&report), &serde_json::to_value(&report)?)
 }
 
@@ -125,7 +126,7 @@ fn text(report: &Report) -> String {
         let rows = report.partitions.iter().flat_map(|one| partition_rows(report, one));
         let mut listing = table(["PARTITION", ">SIZE", ">CACHED", ">HISTORY", "STRIP"], rows);
         if let more @ 1.. = report.partition_count - report.partitions.len() {
-            listing += &format!("\nand {more} smaller ones, which --all lists");
+            listing += &format!("\nand {more} empty or smaller ones, which --all lists");
         }
         sections.push(format!("{listing}\n{LEGEND}"));
     }

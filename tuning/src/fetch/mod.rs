@@ -89,9 +89,8 @@ pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
     for send_path in SEND_PATHS.into_iter().rev() {
         step(&format!("Reading by {send_path}"));
         rig.restart(send_path)?;
-        for is_hot in [false, true] {
-            reads.insert(0, rig.read(send_path, is_hot, plan.duration / 4)?);
-        }
+        let read = |is_hot| rig.read(send_path, is_hot, plan.duration / 4);
+        reads.splice(..0, [read(true)?, read(false)?]);
     }
     let mut tail = |with_backfill, title| {
         step(title);
