@@ -1,7 +1,9 @@
 //! Reading and changing the settings of topics and brokers.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::incremental_alter_configs_request::{
@@ -16,6 +18,7 @@ use crate::{Client, Error, Result, text};
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
+const TOPICS_PER_REQUEST: usize = 500;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Resource<'a> {
@@ -96,6 +99,32 @@ impl Client {
     pub fn configs(&mut self, resource: Resource) -> Result<Vec<Config>> {
         let request = resource.description();
         self.retry(|client| resource.read(client.call_about(resource, &request)?.results.pop()))
+    }
+
+    /// Some settings of many topics, by topic. One that has been deleted is left out.
+    pub fn topic_configs(
+        &mut self,
+        topics: &[&str],
+        keys: &[&str],
+    ) -> Result<BTreeMap<String, Vec<Config>>> {
+        let keys = Some(keys.iter().map(|key| text(key)).collect::<Vec<_>>());
+        let mut found = BTreeMap::new();
+        for topics in topics.chunks(TOPICS_PER_REQUEST) {
+            let all = topics.iter().flat_map(|name| Resource::Topic(name).description().resources);
+            let resources = all.map(|all| all.with_configuration_keys(keys.clone()));
+            let request = DescribeConfigsRequest::default().with_resources(resources.collect());
+            self.retry(|client| {
+                for result in client.call_any(&request)?.results {
+                    if result.error_code != ResponseError::UnknownTopicOrPartition.code() {
+                        let name = result.resource_name.to_string();
+                        let configs = Resource::Topic(&name).read(Some(result))?;
+                        found.insert(name, configs);
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(found)
     }
 
     /// Sets each key, or where it has no value returns it to its default. All change or none does.

@@ -18,7 +18,7 @@ pub mod units;
 pub use client::{Client, Connection, decode, parse_address};
 pub use configs::{Config, Resource};
 pub use error::{Error, Result};
-pub use log_dirs::Sizes;
+pub use log_dirs::{LogDir, Sizes, Space};
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
 pub use offsets::{Bounds, Position};
 pub use reassignment::{Plan, Progress};

@@ -1,9 +1,10 @@
-//! How much each replica holds on disk.
+//! How much each replica holds on disk, and how much room is left.
 
 use std::collections::{BTreeMap, HashMap};
 
 use kafka_protocol::messages::DescribeLogDirsRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
+use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
 
 use crate::client::by_topic;
@@ -24,6 +25,35 @@ impl Sizes {
     }
 }
 
+pub struct LogDir {
+    pub path: String,
+    /// Older brokers do not say, and none does of a directory that has failed.
+    pub space: Option<Space>,
+    pub replicas: HashMap<TopicPartition, u64>,
+}
+
+/// Of the filesystem that holds a directory.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl LogDir {
+    fn read(dir: &DescribeLogDirsResult) -> Self {
+        let mut replicas = HashMap::new();
+        for topic in &dir.topics {
+            for replica in topic.partitions.iter().filter(|replica| !replica.is_future_key) {
+                let id = TopicPartition::new(&topic.name, replica.partition_index);
+                replicas.insert(id, replica.partition_size.max(0) as u64);
+            }
+        }
+        let space = dir.total_bytes.try_into().ok().zip(dir.usable_bytes.try_into().ok());
+        let space = space.map(|(total_bytes, free_bytes)| Space { total_bytes, free_bytes });
+        Self { path: dir.log_dir.to_string(), space, replicas }
+    }
+}
+
 impl Client {
     /// Asks each broker once. Sizes only inform, so no failure is an error.
     pub fn sizes<'a>(&mut self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Sizes {
@@ -35,17 +65,24 @@ impl Client {
         let request = DescribeLogDirsRequest::default().with_topics(Some(topics));
         let brokers: Vec<_> = self.brokers.keys().copied().collect();
         let mut ask = |broker| {
-            let reply = self.call(broker, &request)?;
-            check(reply.error_code, None, format_args!("broker {broker}"))?;
-            let mut sizes = HashMap::new();
-            for topic in reply.results.iter().flat_map(|dir| &dir.topics) {
-                for replica in topic.partitions.iter().filter(|replica| !replica.is_future_key) {
-                    let id = TopicPartition::new(&topic.name, replica.partition_index);
-                    sizes.insert(id, replica.partition_size.max(0) as u64);
-                }
-            }
-            Ok(sizes)
+            let dirs = self.describe_log_dirs(broker, &request)?;
+            Ok(dirs.into_iter().flat_map(|dir| dir.replicas).collect())
         };
         Sizes(brokers.into_iter().map(|broker| (broker, ask(broker))).collect())
+    }
+
+    /// A broker's data directories, with all their replicas. Asks once.
+    pub fn log_dirs(&mut self, broker: NodeId) -> Result<Vec<LogDir>> {
+        self.describe_log_dirs(broker, &DescribeLogDirsRequest::default().with_topics(None))
+    }
+
+    fn describe_log_dirs(
+        &mut self,
+        broker: NodeId,
+        request: &DescribeLogDirsRequest,
+    ) -> Result<Vec<LogDir>> {
+        let reply = self.call(broker, request)?;
+        check(reply.error_code, None, format_args!("broker {broker}"))?;
+        Ok(reply.results.iter().map(LogDir::read).collect())
     }
 }

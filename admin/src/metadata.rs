@@ -207,6 +207,11 @@ impl Client {
         topic.ok_or_else(|| Error::NoSuchTopic(name.into()))
     }
 
+    /// The cluster of whoever answers at a broker's advertised address. Asks once.
+    pub fn cluster_id_at(&mut self, broker: NodeId) -> Result<Option<String>> {
+        Ok(self.call(broker, &request(Some(&[])))?.cluster_id.as_deref().map(String::from))
+    }
+
     /// Asks once, and notes where to send later requests.
     pub(crate) fn refresh(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
         let response = self.call_any(&request(topics))?;
