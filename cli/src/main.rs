@@ -5,18 +5,22 @@ mod cluster;
 mod completions;
 mod consent;
 mod consume;
+mod doctor;
 mod drill;
 mod group;
+mod host;
 mod local;
 mod moves;
 mod output;
 mod produce;
+mod profile;
 mod record_json;
 mod remote;
 mod settings;
 mod start;
 mod storage;
 mod topic;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -45,6 +49,13 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Write through a fault on a local cluster, and count the damage
     Drill(drill::Args),
+    /// Check this host, and with -b a cluster, for settings that cost speed or safety
+    Doctor(doctor::Args),
+    /// Show, make or undo the changes to kernel settings that doctor asks for
+    Tune(tune::Args),
+    /// Measure the disk and the page cache
+    #[command(subcommand)]
+    Profile(profile::Command),
     /// Prepare and inspect data directories
     #[command(subcommand)]
     Storage(storage::Command),
@@ -69,6 +80,9 @@ fn main() -> ExitCode {
         Command::Completions(args) => completions::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Tune(args) => tune::run(args),
+        Command::Profile(command) => profile::run(command),
         Command::Storage(command) => storage::run(command),
     };
     match outcome {

@@ -55,7 +55,7 @@ pub fn unless_closed(outcome: io::Result<()>) -> Result<()> {
 }
 
 /// Other clients choose the names of groups and members, so control characters are escaped.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(shown).collect()
 }

@@ -1,1 +1,12 @@
 //! What the host does to a broker: checks, tuning, and profiles of disk against page cache.
+
+pub mod cluster;
+pub mod disk;
+pub mod host;
+pub mod report;
+mod root;
+pub mod tune;
+mod words;
+
+pub use root::Root;
+pub use words::quoted;

@@ -1,0 +1,86 @@
+//! The checks of a cluster. They only read, and speak only Kafka's protocol.
+
+mod brokers;
+mod copies;
+mod retention;
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow};
+use penstock_admin::{Client, Config, Metadata, Topic};
+use penstock_core::NodeId;
+use penstock_core::settings::Endpoint;
+
+use crate::quoted;
+use crate::report::{Report, Verdicts};
+
+struct Check {
+    /// Scripts depend on it, so it never changes.
+    id: &'static str,
+    why: &'static str,
+    run: fn(&Cluster, &mut Client, &mut Verdicts) -> Result<()>,
+}
+
+const CHECKS: &[Check] = &[
+    brokers::ADVERTISED_ADDRESS,
+    copies::SINGLE_COPY,
+    copies::MIN_ISR,
+    copies::UNCLEAN_ELECTION,
+    brokers::LEADER_SKEW,
+    retention::OVERFILL,
+];
+
+const SETTINGS: [&str; 7] = [
+    "cleanup.policy",
+    "min.insync.replicas",
+    "retention.bytes",
+    "retention.ms",
+    "segment.bytes",
+    "segment.ms",
+    "unclean.leader.election.enable",
+];
+
+/// What several checks need, asked for once.
+struct Cluster {
+    /// The value of `-b`, for the commands that fix things.
+    bootstrap: String,
+    metadata: Metadata,
+    configs: penstock_admin::Result<BTreeMap<String, Vec<Config>>>,
+    /// What happened at the advertised address of each live broker that was not found there.
+    unreachable: BTreeMap<NodeId, String>,
+}
+
+/// Adds the cluster's checks to a report.
+pub fn examine(client: &mut Client, bootstrap: &[Endpoint], report: &mut Report) -> Result<()> {
+    let mut metadata = client.metadata(None)?;
+    let names: Vec<_> = metadata.topics.iter().map(|topic| topic.name.as_str()).collect();
+    let configs = client.topic_configs(&names, &SETTINGS);
+    if let Ok(configs) = &configs {
+        metadata.topics.retain(|topic| configs.contains_key(&topic.name));
+    }
+    let bootstrap: Vec<_> = bootstrap.iter().map(Endpoint::to_string).collect();
+    let unreachable = brokers::unreachable(&metadata, client);
+    let cluster = Cluster { bootstrap: bootstrap.join(","), metadata, configs, unreachable };
+    for check in CHECKS {
+        report.check(check.id, check.why, |verdicts| (check.run)(&cluster, client, verdicts));
+    }
+    Ok(())
+}
+
+impl Cluster {
+    fn setting<T: FromStr>(&self, topic: &Topic, key: &str) -> Result<T> {
+        let configs = self.configs.as_ref().map_err(|cause| anyhow!("{cause}"))?;
+        let config = configs.get(&topic.name).into_iter().flatten().find(|one| one.name == key);
+        let value = config.and_then(|config| config.value.as_ref()?.to_lowercase().parse().ok());
+        value.with_context(|| format!("the cluster does not give {key} for {}", topic.name))
+    }
+
+    fn command(&self, arguments: &str) -> String {
+        format!("penstock {arguments} -b {}", quoted(&self.bootstrap))
+    }
+
+    fn alter(&self, topic: &str, flags: &str) -> String {
+        self.command(&format!("topic alter {} {flags}", quoted(topic)))
+    }
+}

@@ -1,0 +1,90 @@
+//! The file that is measured. It has no name, so the kernel frees it however the process ends.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::sys::statfs::fstatfs;
+
+use super::job::Pattern;
+
+const TMPFS: u32 = 0x0102_1994;
+const RAMFS: u32 = 0x8584_58f6;
+const ZFS: u32 = 0x2fc1_2fc1;
+/// How much of the file is mapped at once, to ask what is cached.
+const WINDOW_BYTES: u64 = 256 << 20;
+
+pub struct Scratch {
+    pub file: File,
+}
+
+impl Scratch {
+    /// With `O_TMPFILE`, or where that is lacking, by unlinking it at once.
+    pub fn create(dir: &Path) -> io::Result<Self> {
+        Ok(Self { file: tempfile::tempfile_in(dir)? })
+    }
+
+    /// Why reads would come from memory even past the page cache, if they would. Such a filesystem
+    /// may accept `O_DIRECT` all the same.
+    pub fn own_cache(&self) -> io::Result<Option<&'static str>> {
+        Ok(match fstatfs(&self.file)?.filesystem_type().0 as u32 {
+            TMPFS | RAMFS => Some("the filesystem is in memory"),
+            ZFS => Some("ZFS has a cache of its own, from which one file cannot be evicted"),
+            _ => None,
+        })
+    }
+
+    /// False if the filesystem refuses.
+    pub fn set_direct(&self, is_direct: bool) -> io::Result<bool> {
+        let flags = if is_direct { OFlag::O_DIRECT } else { OFlag::empty() };
+        match fcntl(&self.file, FcntlArg::F_SETFL(flags)) {
+            Err(Errno::EINVAL) => Ok(false),
+            set => Ok(set.map(|_| true)?),
+        }
+    }
+
+    /// Leaves read-ahead as the device has it, or turns it off for random access.
+    pub fn expect(&self, pattern: Pattern) -> io::Result<()> {
+        let advice = match pattern {
+            Pattern::Sequential => PosixFadviseAdvice::POSIX_FADV_NORMAL,
+            Pattern::Random => PosixFadviseAdvice::POSIX_FADV_RANDOM,
+        };
+        Ok(posix_fadvise(&self.file, 0, 0, advice)?)
+    }
+
+    /// Drops this file's pages from the page cache, and no other's.
+    pub fn evict(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        Ok(posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+    }
+
+    /// The share of the file's first `bytes` that is in the page cache. Looking brings none in.
+    pub fn cached_share(&self, bytes: u64) -> io::Result<f64> {
+        // SAFETY: `sysconf` takes no pointer, and every Linux has a page size.
+        let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let (mut cached, mut all) = (0, 0);
+        for start in (0..bytes).step_by(WINDOW_BYTES as usize) {
+            let length = WINDOW_BYTES.min(bytes - start) as usize;
+            let mut pages = vec![0u8; length.div_ceil(page_bytes)];
+            let (fd, anywhere) = (self.file.as_raw_fd(), std::ptr::null_mut());
+            // SAFETY: the kernel chooses where to map, so nothing is replaced. The mapping is never
+            // read and ends here, and `pages` has a byte for each of its pages.
+            unsafe {
+                let map =
+                    libc::mmap(anywhere, length, libc::PROT_READ, libc::MAP_SHARED, fd, start as _);
+                if map == libc::MAP_FAILED {
+                    return Err(io::Error::last_os_error());
+                }
+                let asked = Errno::result(libc::mincore(map, length, pages.as_mut_ptr()));
+                libc::munmap(map, length);
+                asked?;
+            }
+            cached += pages.iter().filter(|page| *page & 1 == 1).count();
+            all += pages.len();
+        }
+        Ok(cached as f64 / all as f64)
+    }
+}

@@ -1,0 +1,126 @@
+//! The block devices under the data: their schedulers and read-ahead.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+
+use super::mounts::Mount;
+use super::{Check, Host};
+use crate::Root;
+use crate::report::Severity::{Advice, Warning};
+use crate::report::{Change, Verdicts};
+
+/// What a consumer asks of one partition by default.
+const READ_AHEAD_KIB: u64 = 1024;
+
+/// The name of the device at a path in `/sys`, or of the disk that it is a partition of.
+fn whole_device(root: &Root, link: &str) -> Option<String> {
+    let mut dir = root.resolve(link).ok()?;
+    if root.exists(dir.join("partition")) {
+        dir.pop();
+    }
+    Some(dir.file_name()?.to_str()?.into())
+}
+
+fn device_of(root: &Root, mount: &Mount) -> Option<String> {
+    // Btrfs gives its mounts numbers that no device has.
+    whole_device(root, &format!("/sys/dev/block/{}", mount.device)).or_else(|| {
+        let node = root.resolve(format!("/dev/{}", mount.source.strip_prefix("/dev/")?)).ok()?;
+        whole_device(root, &format!("/sys/class/block/{}", node.file_name()?.to_str()?))
+    })
+}
+
+/// Those that the data's filesystems are mounted from.
+fn data_devices(host: &Host, verdicts: &mut Verdicts) -> Result<BTreeSet<String>> {
+    let mut devices = BTreeSet::new();
+    for mount in host.data_mounts()? {
+        verdicts.part(|_| {
+            let lack = || format!("no block device is seen under {} ({})", mount.point, mount.kind);
+            devices.insert(device_of(&host.root, &mount).with_context(lack)?);
+            Ok(())
+        });
+    }
+    Ok(devices)
+}
+
+/// The disks at the bottom of any stacks of LVM, RAID or encryption.
+fn disks_under(root: &Root, devices: BTreeSet<String>) -> BTreeSet<String> {
+    let (mut open, mut seen, mut disks) =
+        (Vec::from_iter(devices), BTreeSet::new(), BTreeSet::new());
+    while let Some(device) = open.pop() {
+        let dir = format!("/sys/block/{device}/slaves");
+        let below = root.list(&dir);
+        if below.is_empty() {
+            disks.insert(device);
+        } else if seen.insert(device) {
+            open.extend(
+                below.iter().filter_map(|name| whole_device(root, &format!("{dir}/{name}"))),
+            );
+        }
+    }
+    disks
+}
+
+pub const SCHEDULER: Check = Check {
+    id: "io-scheduler",
+    why: "Sorting requests helps a spinning disk and only delays a solid-state one. Sharing a \
+          disk fairly among processes holds back the one that it is there for.",
+    tunes: &["/sys/block/*/queue/scheduler"],
+    run: scheduler,
+};
+
+fn scheduler(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+    let root = &host.root;
+    for disk in disks_under(root, data_devices(host, verdicts)?) {
+        verdicts.part(|verdicts| {
+            let path = format!("/sys/block/{disk}/queue/scheduler");
+            let current = root.value(&path)?;
+            let spins = root.number::<u8>(&format!("/sys/block/{disk}/queue/rotational"))? == 1;
+            // A virtual disk claims to spin whatever is behind it.
+            let is_virtual = ["vd", "xvd", "loop"].iter().any(|kind| disk.starts_with(kind));
+            let (kind, suited): (_, &[_]) = match (is_virtual, spins) {
+                (true, _) => ("virtual", &["none", "mq-deadline"]),
+                (false, true) => ("spinning", &["mq-deadline"]),
+                (false, false) => ("solid-state", &["none"]),
+            };
+            let found = format!("{disk}, a {kind} disk, uses {current}");
+            let severity = if current == "bfq" { Warning } else { Advice };
+            let best = suited[0];
+            if suited.contains(&&*current) {
+                verdicts.pass(found);
+            } else if root.offers(&path, best)? {
+                verdicts.tune(severity, found, [Change::new(&path, current, best)]);
+            } else {
+                verdicts.unchecked(format!("{found}, and is not offered {best}"));
+            }
+            Ok(())
+        });
+    }
+    Ok(())
+}
+
+pub const READ_AHEAD: Check = Check {
+    id: "read-ahead",
+    why: "A lagging consumer reads in order, 1 MiB of a partition at a time. With less \
+          read-ahead, that takes several trips to the disk.",
+    tunes: &["/sys/block/*/queue/read_ahead_kb"],
+    run: read_ahead,
+};
+
+/// Only the top of a stack reads ahead.
+fn read_ahead(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+    for device in data_devices(host, verdicts)? {
+        verdicts.part(|verdicts| {
+            let path = format!("/sys/block/{device}/queue/read_ahead_kb");
+            let kib: u64 = host.root.number(&path)?;
+            let found = format!("{device} reads {kib} KiB ahead");
+            if kib < READ_AHEAD_KIB {
+                verdicts.tune(Advice, found, [Change::new(&path, kib, READ_AHEAD_KIB)]);
+            } else {
+                verdicts.pass(found);
+            }
+            Ok(())
+        });
+    }
+    Ok(())
+}

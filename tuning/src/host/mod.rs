@@ -1,0 +1,138 @@
+//! The checks of a host. Each is declared once, for `doctor` to report and `tune` to act on.
+
+mod block;
+mod cgroup;
+mod cpu;
+mod cpu_list;
+mod filesystem;
+mod kernel;
+mod limits;
+mod memory;
+mod mounts;
+mod nic;
+mod sockets;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use penstock_core::settings::NodeConfig;
+
+use crate::Root;
+use crate::report::{Report, Verdicts};
+
+struct Check {
+    /// Scripts depend on it, so it never changes.
+    id: &'static str,
+    why: &'static str,
+    /// The files that `tune` may write for it. A `*` stands for one name.
+    tunes: &'static [&'static str],
+    run: fn(&Host, &mut Verdicts) -> Result<()>,
+}
+
+const CHECKS: &[Check] = &[
+    kernel::VERSION,
+    kernel::IO_URING,
+    limits::OPEN_FILES,
+    limits::LOCKED_MEMORY,
+    cpu::GOVERNOR,
+    cgroup::CPU_QUOTA,
+    cgroup::MEMORY_LIMIT,
+    memory::NUMA,
+    memory::HUGE_PAGES,
+    memory::SWAP,
+    memory::DIRTY_PAGES,
+    filesystem::KIND,
+    filesystem::MOUNT_OPTIONS,
+    block::SCHEDULER,
+    block::READ_AHEAD,
+    nic::QUEUES,
+    nic::IRQ_AFFINITY,
+    sockets::BUFFERS,
+    sockets::BACKLOG,
+    kernel::CLOCK_SOURCE,
+];
+
+/// A machine, and the node that is to run on it.
+pub struct Host {
+    pub root: Root,
+    config: NodeConfig,
+    /// With links followed. Empty if nobody has said where the data goes.
+    data_dirs: Vec<PathBuf>,
+}
+
+impl Host {
+    /// Examines `data_dirs`, which must exist. With none, it examines those of the node's settings
+    /// file, or where they have yet to be made, their nearest parents.
+    pub fn new(root: Root, config: NodeConfig, data_dirs: &[PathBuf]) -> Result<Self> {
+        let resolve = |dir: &Path| {
+            root.resolve(dir.join(".")).with_context(|| format!("cannot examine {}", dir.display()))
+        };
+        let mut dirs = data_dirs.iter().map(|dir| resolve(dir)).collect::<Result<Vec<_>>>()?;
+        if dirs.is_empty() && config.has_file {
+            for dir in config.log_dirs.iter().chain([&config.metadata_log_dir]) {
+                let nearest = dir.ancestors().find(|dir| root.exists(dir));
+                dirs.push(resolve(nearest.unwrap_or(Path::new(".")))?);
+            }
+        }
+        Ok(Self { root, config, data_dirs: dirs })
+    }
+
+    pub fn examine(&self) -> Report {
+        let mut report = Report::default();
+        for check in CHECKS {
+            report.check(check.id, check.why, |verdicts| (check.run)(self, verdicts));
+        }
+        report
+    }
+
+    /// The mounts that hold data, each once.
+    fn data_mounts(&self) -> Result<Vec<mounts::Mount>> {
+        ensure!(
+            !self.data_dirs.is_empty(),
+            "no properties file or --data-dir says where data goes"
+        );
+        let (all, mut found) = (mounts::read(&self.root)?, Vec::new());
+        for dir in &self.data_dirs {
+            let mount = mounts::holding(&all, dir);
+            let mount = mount.with_context(|| format!("no mount holds {}", dir.display()))?;
+            if !found.contains(mount) {
+                found.push(mount.clone());
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// The id of the check that may write this file, if any may.
+pub(crate) fn tuner_of(path: &str) -> Option<&'static str> {
+    let fits = |pattern: &&str| {
+        let mut names = path.split('/');
+        let fits = |wanted| match names.next() {
+            None => false,
+            Some(name) if wanted == "*" => !matches!(name, "" | "." | ".."),
+            Some(name) => name == wanted,
+        };
+        pattern.split('/').all(fits) && names.next().is_none()
+    };
+    CHECKS.iter().find(|check| check.tunes.iter().any(fits)).map(|check| check.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_declared_files_may_be_written() {
+        for (path, id) in [
+            ("/proc/sys/vm/swappiness", Some("swap")),
+            ("/sys/block/sda/queue/scheduler", Some("io-scheduler")),
+            ("/sys/block/../queue/scheduler", None),
+            ("/sys/block/a/b/queue/scheduler", None),
+            ("/proc/sys/vm/swappiness/more", None),
+            ("/proc/sys/vm", None),
+            ("proc/sys/vm/swappiness", None),
+        ] {
+            assert_eq!(tuner_of(path), id, "{path}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The kernel's caps on socket buffers and the listen backlog, against what the node asks for.
+
+use anyhow::{Context, Result};
+use penstock_admin::units::show_size;
+
+use super::{Check, Host};
+use crate::Root;
+use crate::report::Severity::{Advice, Warning};
+use crate::report::{Change, Verdicts};
+
+const RECEIVE_CAP: &str = "/proc/sys/net/core/rmem_max";
+const SEND_CAP: &str = "/proc/sys/net/core/wmem_max";
+const RECEIVE_RANGE: &str = "/proc/sys/net/ipv4/tcp_rmem";
+const SEND_RANGE: &str = "/proc/sys/net/ipv4/tcp_wmem";
+const BACKLOG_CAP: &str = "/proc/sys/net/core/somaxconn";
+const LEAST_BUFFER_BYTES: u64 = 4 << 20;
+const AMPLE_BUFFER_BYTES: u64 = 16 << 20;
+
+pub const BUFFERS: Check = Check {
+    id: "socket-buffers",
+    why: "A connection moves at most one buffer in each round trip, and the kernel caps buffers \
+          without a word.",
+    tunes: &[RECEIVE_CAP, SEND_CAP, RECEIVE_RANGE, SEND_RANGE],
+    run: buffers,
+};
+
+fn buffers(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+    for (way, asked, cap, range) in [
+        ("receive", host.config.socket_receive_buffer_bytes, RECEIVE_CAP, RECEIVE_RANGE),
+        ("send", host.config.socket_send_buffer_bytes, SEND_CAP, SEND_RANGE),
+    ] {
+        verdicts.part(|verdicts| match asked {
+            Some(bytes) => {
+                let setting = format!("socket.{way}.buffer.bytes");
+                within_cap(&host.root, verdicts, &setting, bytes as u64, cap)
+            }
+            None => room_to_grow(&host.root, verdicts, way, range),
+        });
+    }
+    Ok(())
+}
+
+/// A buffer of no set size grows to the last of three numbers.
+fn room_to_grow(root: &Root, verdicts: &mut Verdicts, way: &str, path: &str) -> Result<()> {
+    let range = root.value(path)?;
+    let split = range.rsplit_once(' ').and_then(|(rest, most)| Some((rest, most.parse().ok()?)));
+    let (rest, most) = split.with_context(|| format!("{path} does not hold three sizes"))?;
+    let found = format!("{way} buffers grow to {}", show_size(most));
+    if most < LEAST_BUFFER_BYTES {
+        let change = Change::new(path, &range, format!("{rest} {AMPLE_BUFFER_BYTES}"));
+        verdicts.tune(Advice, found, [change]);
+    } else {
+        verdicts.pass(found);
+    }
+    Ok(())
+}
+
+pub const BACKLOG: Check = Check {
+    id: "listen-backlog",
+    why: "Clients reconnect all at once after a failover. Those that overflow the backlog try \
+          again only after a second or more.",
+    tunes: &[BACKLOG_CAP],
+    run: backlog,
+};
+
+fn backlog(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+    let asked = host.config.socket_listen_backlog.unsigned_abs().into();
+    within_cap(&host.root, verdicts, "socket.listen.backlog.size", asked, BACKLOG_CAP)
+}
+
+fn within_cap(
+    root: &Root,
+    verdicts: &mut Verdicts,
+    setting: &str,
+    asked: u64,
+    path: &str,
+) -> Result<()> {
+    let cap: u64 = root.number(path)?;
+    let found = format!("{setting} is {asked}, and the kernel allows {cap}");
+    if asked > cap {
+        verdicts.tune(Warning, found, [Change::new(path, cap, asked)]);
+    } else {
+        verdicts.pass(found);
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! The file of values from before the first change. It is replaced whole and durably, under a lock.
+
+use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat, renameat};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+use serde::{Deserialize, Serialize};
+
+use super::{explain, state_path};
+use crate::Root;
+use crate::host::tuner_of;
+
+/// Not `/var/lib/penstock`, which is a likely data directory and must hold nothing else.
+const DIR: &str = "/var/lib/penstock-tune";
+const NAME: &str = "state.json";
+const DRAFT: &str = "state.json.new";
+const VERSION: u64 = 1;
+
+/// By path.
+pub type Originals = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    version: u64,
+    boot_id: Option<String>,
+    originals: Originals,
+}
+
+pub fn path() -> String {
+    format!("{DIR}/{NAME}")
+}
+
+pub struct StateFile<'a> {
+    root: &'a Root,
+    dir: File,
+    boot_id: Option<String>,
+}
+
+impl<'a> StateFile<'a> {
+    pub fn lock(root: &'a Root) -> Result<Self> {
+        let dir = root.create_dir(Path::new(DIR)).map_err(|cause| unwritable(root, &cause))?;
+        match dir.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => bail!("another `penstock tune` is running"),
+            Err(TryLockError::Error(cause)) => return Err(unwritable(root, &cause)),
+        }
+        Ok(Self { root, dir, boot_id: root.read_if_any("/proc/sys/kernel/random/boot_id")? })
+    }
+
+    /// Values from an earlier boot are left out: the reboot undid the changes, and may have given
+    /// the names of disks and interrupts to others.
+    pub fn load(&self) -> Result<Originals> {
+        let Some(text) = self.root.read_if_any(&path())? else { return Ok(Originals::new()) };
+        let state = parse(&text);
+        let state =
+            state.with_context(|| format!("cannot use {}", state_path(self.root).display()))?;
+        let has_rebooted = state.boot_id.zip(self.boot_id.as_ref()).is_some_and(|(a, b)| a != *b);
+        Ok(if has_rebooted { Originals::new() } else { state.originals })
+    }
+
+    /// With no values, it removes the file.
+    pub fn save(&self, originals: &Originals) -> Result<()> {
+        let saved = if originals.is_empty() { self.remove(NAME) } else { self.replace(originals) };
+        saved.and_then(|()| self.dir.sync_all()).map_err(|cause| unwritable(self.root, &cause))
+    }
+
+    fn replace(&self, originals: &Originals) -> io::Result<()> {
+        let (boot_id, originals) = (self.boot_id.clone(), originals.clone());
+        let text = serde_json::to_string_pretty(&State { version: VERSION, boot_id, originals })?;
+        // A draft that is made afresh cannot be a link to somewhere else.
+        self.remove(DRAFT)?;
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let mut draft =
+            File::from(openat(&self.dir, DRAFT, flags, Mode::from_bits_truncate(0o644))?);
+        writeln!(draft, "{text}")?;
+        draft.sync_all()?;
+        Ok(renameat(&self.dir, DRAFT, &self.dir, NAME)?)
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        match unlinkat(&self.dir, name, UnlinkatFlags::NoRemoveDir) {
+            Err(Errno::ENOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+}
+
+fn parse(text: &str) -> Result<State> {
+    let document: serde_json::Value = serde_json::from_str(text).context("it is damaged")?;
+    let version = document["version"].as_u64().context("it has no version")?;
+    ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}");
+    let state: State = serde_json::from_value(document).context("it is damaged")?;
+    if let Some(path) = state.originals.keys().find(|path| tuner_of(path).is_none()) {
+        bail!("it names {path:?}, which tune never changes");
+    }
+    Ok(state)
+}
+
+fn unwritable(root: &Root, cause: &io::Error) -> anyhow::Error {
+    anyhow!("cannot write {}: {}", state_path(root).display(), explain(cause))
+}
