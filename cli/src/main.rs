@@ -5,8 +5,10 @@ mod cluster;
 mod completions;
 mod consent;
 mod consume;
+mod doctor;
 mod drill;
 mod group;
+mod host;
 mod local;
 mod moves;
 mod output;
@@ -19,6 +21,7 @@ mod settings;
 mod start;
 mod storage;
 mod topic;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -47,8 +50,13 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Write through a fault on a local cluster, and count the damage
     Drill(drill::Args),
-    /// See and measure disk against page cache
-    Profile(profile::Args),
+    /// Check this host, and with -b a cluster, for settings that cost speed or safety
+    Doctor(doctor::Args),
+    /// Show, make or undo the changes to kernel settings that doctor asks for
+    Tune(tune::Args),
+    /// Measure the disk and the page cache
+    #[command(subcommand)]
+    Profile(profile::Command),
     /// Prepare and inspect data directories
     #[command(subcommand)]
     Storage(storage::Command),
@@ -73,7 +81,9 @@ fn main() -> ExitCode {
         Command::Completions(args) => completions::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),
-        Command::Profile(args) => profile::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Tune(args) => tune::run(args),
+        Command::Profile(command) => profile::run(command),
         Command::Storage(command) => storage::run(command),
     };
     match outcome {

@@ -1,4 +1,14 @@
 //! What the host does to a broker: checks, tuning, and profiles of disk against page cache.
 
 pub mod cache;
+pub mod cluster;
+pub mod disk;
 pub mod fetch;
+pub mod host;
+pub mod report;
+mod root;
+pub mod tune;
+mod words;
+
+pub use root::Root;
+pub use words::quoted;

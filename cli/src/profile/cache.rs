@@ -40,6 +40,8 @@ pub struct Args {
     watch: Duration,
     #[command(flatten)]
     remote: Remote,
+    #[command(flatten)]
+    output: Output,
 }
 
 fn parse_http(text: &str) -> Result<Endpoint, &'static str> {
@@ -47,7 +49,8 @@ fn parse_http(text: &str) -> Result<Endpoint, &'static str> {
     address.filter(|address| !address.host.is_empty()).ok_or("it must be HOST:PORT")
 }
 
-pub fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args) -> Result<()> {
+    let output = args.output;
     let limit = if args.all || output.json { usize::MAX } else { ROWS_SHOWN };
     let mut report = match &args.dir {
         Some(dir) => {

@@ -27,9 +27,11 @@ pub struct Args {
     /// Also write one self-contained page of charts
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
 }
 
-pub fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args) -> Result<()> {
     args.report.as_deref().map(report_file::check).transpose()?;
     penstock_bench::catch_interrupts()?;
     let dir = args.data_dir.unwrap_or_else(penstock_bench::default_data_dir);
@@ -41,6 +43,6 @@ pub fn run(args: Args, output: Output) -> Result<()> {
         columns(&fetch::tail_table(&profile)),
     ];
     parts.extend(profile.notes.iter().map(|note| format!("Note: {note}")));
-    output.show(&parts.join("\n\n"), &serde_json::to_value(&profile)?)?;
+    args.output.show(&parts.join("\n\n"), &serde_json::to_value(&profile)?)?;
     args.report.map_or(Ok(()), |path| report_file::write(&path, &fetch::page(&profile)?))
 }

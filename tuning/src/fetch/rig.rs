@@ -104,6 +104,7 @@ impl Rig {
 
     /// Brings the start of the backlog into the cache, and gives the offset that is hot below.
     fn warm(&self) -> Result<i64> {
+        self.evict()?;
         let (file, size) = self.segments()?.swap_remove(0);
         file.warm(0, size.min(HOT_BYTES + 2 * reader::FETCH_BYTES as u64) as usize)?;
         Ok(self.records.min((HOT_BYTES / (RECORD_BYTES as u64 + 16)) as i64))
