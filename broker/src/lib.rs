@@ -5,12 +5,14 @@
 
 mod api;
 mod control;
+mod coordinators;
 mod fetch;
 mod fetcher;
-mod groups;
+
 mod message;
 pub mod metrics;
 mod node;
+mod relay;
 mod replica;
 pub mod runtime;
 mod shard;

@@ -5,18 +5,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use penstock_coordinator::transactions::Holder;
 use penstock_core::batch::Batch;
 use penstock_core::settings::Endpoint;
 use penstock_core::{
-    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId,
+    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId,
 };
 use penstock_net::ConnectionId;
 use penstock_replication::{LogEnd, Outcome, Request, Response};
 use penstock_storage::log::{Slice, Timed, Write};
+use penstock_storage::transactions::Open;
 
 use crate::api::produce::Admitted;
-use crate::groups::{Question, Replayed};
+use crate::coordinators::{Question, Replayed};
 use crate::metrics::Passage;
+use crate::relay::Sender;
 use crate::replica::{Finished, Slot};
 use crate::view::{Route, ShardId, View};
 
@@ -26,9 +29,11 @@ pub struct Message(pub(crate) Content);
 pub(crate) enum Content {
     /// To a partition's owner, from the shard of the client that wants it.
     Ask(Ticket, PartitionId, Ask),
-    /// To the owner of a group's partition of the offsets topic.
+    /// To the owner of the partition that a group or a transactional id is kept in.
     Coordinate(Ticket, PartitionId, Box<Question>),
     Answer(Ticket, Answer),
+    /// From the shard's own relay, with the errand's number.
+    Relayed(Sender, u64, Result<u64, ErrorCode>),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),
     Done(Lane, Box<Work>),
@@ -74,6 +79,22 @@ pub(crate) struct Append {
     pub deadline_ms: Millis,
     /// The connection's shard refused an earlier batch of this producer, with this code.
     pub behind_refusal: Option<ErrorCode>,
+    /// A transactional batch has one.
+    pub claim: Option<Box<Claim>>,
+}
+
+/// The transaction that a batch is said to be part of.
+pub(crate) struct Claim {
+    pub id: Arc<str>,
+    /// Once the coordinator has confirmed it.
+    pub serial: Option<u64>,
+}
+
+impl Append {
+    /// Of a batch that the broker has made itself.
+    pub fn replicated(batch: Batch, deadline_ms: Millis) -> Self {
+        Self { batch, waits_for_isr: true, deadline_ms, behind_refusal: None, claim: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +104,8 @@ pub(crate) struct Read {
     /// A consumer that a follower may serve, and the follower to send it to if this is the leader.
     pub takes_follower: bool,
     pub nearest: Option<NodeId>,
+    /// It stops at the last stable offset, and is told which transactions were aborted.
+    pub is_stable: bool,
     pub max_bytes: usize,
     pub at_least_one: bool,
     /// With fewer bytes than this to give, the owner answers anew whenever there is news.
@@ -104,6 +127,8 @@ pub(crate) struct Position {
 pub(crate) struct Find {
     pub leader_epoch: LeaderEpoch,
     pub target: Target,
+    /// The last stable offset stands in for the high watermark.
+    pub is_stable: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -119,6 +144,8 @@ pub(crate) enum Target {
     NewStart(Option<Offset>, Millis),
     /// Of any replica, leader or not.
     Size,
+    /// Likewise.
+    Producers,
     /// Only the leadership is checked.
     Nothing,
 }
@@ -133,8 +160,18 @@ pub(crate) enum Answer {
 pub(crate) type Found = Result<Fact, ErrorCode>;
 
 #[derive(Clone, Copy, Debug)]
+pub(crate) struct ProducerState {
+    pub holder: Holder,
+    pub last_sequence: i32,
+    pub last_ms: i64,
+    pub coordinator_epoch: i32,
+    pub open: Option<Open>,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) enum Fact {
     NoMatch,
+    Producers(Vec<ProducerState>),
     At(Timed),
     /// `log_dir` is a place in the settings' list.
     Stored {
@@ -156,6 +193,9 @@ pub(crate) struct Appended {
 pub(crate) struct Fetched {
     pub error: Option<ErrorCode>,
     pub high_watermark: Offset,
+    pub last_stable: Offset,
+    /// The producer and first offset of each aborted transaction that the slice may have part of.
+    pub aborted: Vec<(ProducerId, Offset)>,
     pub log_start: Offset,
     /// The reader's log parts from ours at or before the end of this epoch.
     pub diverging: Option<(LeaderEpoch, Offset)>,
@@ -176,6 +216,8 @@ impl Fetched {
         Self {
             error: None,
             high_watermark,
+            last_stable: high_watermark,
+            aborted: Vec::new(),
             log_start,
             diverging: None,
             preferred_replica: None,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::classic::Classic;
 use crate::consumer::Consumers;
-use crate::offsets::Offsets;
+use crate::offsets::{Committed, Offsets};
 use crate::record::Change;
 use crate::{
     Description, Identity, Listing, MAX_STORED_BYTES, Record, Request, Response, Token, Turn,
@@ -211,18 +211,33 @@ impl Group {
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
                     return Err(refusal(ErrorCode::InvalidCommitOffsetSize));
                 }
-                Response::Each(
-                    positions
-                        .into_iter()
-                        .map(|(at, position)| self.offsets.commit(at, position, retention_ms, turn))
-                        .collect(),
-                )
+                Response::Each(self.offsets.commit(positions, retention_ms, turn))
+            }
+            (Request::CommitLater { who, positions, holder, serial }, _) => {
+                self.check_transactional_committer(&who, turn)?;
+                let (mut refusals, mut taken) = (Vec::new(), Vec::new());
+                for (at, position) in positions {
+                    let committed = Committed::new(&at, position, None, turn);
+                    refusals.push(committed.as_ref().err().copied());
+                    taken.extend(committed.map(|committed| (at, committed)));
+                }
+                turn.pending.add(
+                    id,
+                    (holder, serial),
+                    taken,
+                    turn.now.wall_ms,
+                    &mut turn.effects.records,
+                )?;
+                Response::Each(refusals)
             }
             (Request::FetchOffsets(who, asked), membership) => {
                 if let (Membership::Consumer(group), false) = (membership, who.member.is_empty()) {
                     group.check_epoch(&who)?;
                 }
-                Response::Offsets(self.offsets.fetch(asked, turn.image))
+                Response::Offsets(
+                    self.offsets.fetch(asked, turn.image),
+                    turn.pending.unstable(id).cloned().collect(),
+                )
             }
             (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_void => {
                 return Err(ErrorCode::GroupIdNotFound.because(format!("there is no group {id}")));
@@ -237,12 +252,13 @@ impl Group {
             }
             (Request::Describe, _) => Response::Described(self.describe(id)),
             (Request::Delete, _) if is_empty => {
+                turn.pending.drop_where(id, |_, _| true, &mut turn.effects.records);
                 self.offsets.delete_where(turn, |_, _| true);
                 self.change_protocol(Membership::default(), turn);
                 Response::Done
             }
             (Request::Delete, _) => return Err(refusal(ErrorCode::NonEmptyGroup)),
-            (Request::List, _) => unreachable!("the coordinator lists its groups"),
+            (Request::List | Request::Mark(_), _) => unreachable!("those are for no one group"),
         };
         Ok(Some(response))
     }
@@ -262,6 +278,24 @@ impl Group {
             Membership::Classic(group) => group.check_committer(who, turn),
             Membership::Consumer(group) => group.check_epoch(who),
         }
+    }
+
+    /// Older producers cannot say whose offsets they commit, and a rebalance does not stop any.
+    fn check_transactional_committer(
+        &mut self,
+        who: &Identity,
+        turn: &Turn,
+    ) -> Result<(), ApiError> {
+        if who.generation < 0 && who.member.is_empty() && who.instance.is_none() {
+            return Ok(());
+        }
+        self.check_committer(who, turn).or_else(|error| match error.code {
+            ErrorCode::RebalanceInProgress => Ok(()),
+            ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
+                Err(refusal(ErrorCode::IllegalGeneration))
+            }
+            _ => Err(error),
+        })
     }
 
     /// The topics that its members read. `None` if they speak a protocol that does not say.

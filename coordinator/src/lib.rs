@@ -1,4 +1,4 @@
-//! Consumer groups as plain state machines: no I/O and no clocks.
+//! Consumer groups and [`transactions`] as plain state machines: no I/O and no clocks.
 //!
 //! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. A request changes
 //! its state at once and leaves records and replies. Its owner sends a reply only when every record
@@ -9,10 +9,12 @@ mod classic;
 mod consumer;
 mod group;
 mod offsets;
+mod pending;
 mod record;
 mod request;
 #[cfg(test)]
 mod tests;
+pub mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,6 +28,8 @@ pub use request::*;
 
 use catalogue::Catalogue;
 use group::Group;
+use pending::Pending;
+use record::Stored;
 
 /// The most that one commit, one classic group's members, or its assignment may take up in the log.
 const MAX_STORED_BYTES: usize = 16 << 20;
@@ -39,6 +43,7 @@ pub struct Effects {
     /// To be appended in order.
     pub records: Vec<Record>,
     pub replies: Vec<(Token, Reply)>,
+    pub markers: Vec<transactions::Delivery>,
 }
 
 pub struct Coordinator {
@@ -47,6 +52,7 @@ pub struct Coordinator {
     catalogue: Catalogue,
     groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(Millis, Arc<str>)>,
+    pending: Pending,
     next_expiry_ms: Millis,
     effects: Effects,
 }
@@ -60,6 +66,7 @@ struct Turn<'a> {
     edition: u64,
     config: &'a GroupConfig,
     rng: &'a mut fastrand::Rng,
+    pending: &'a mut Pending,
     effects: &'a mut Effects,
 }
 
@@ -92,6 +99,7 @@ impl Coordinator {
             catalogue,
             groups,
             timers,
+            pending: Pending::default(),
             next_expiry_ms: 0,
             effects,
         }
@@ -99,7 +107,13 @@ impl Coordinator {
 
     /// Takes in a record of the log. All come before [`start`](Self::start).
     pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Unreadable> {
-        let (id, change) = record::decode(key, value)?;
+        let (id, change) = match record::decode(key, value)? {
+            Stored::Group(id, change) => (id, *change),
+            Stored::Stake(producer, stake) => {
+                self.pending.replay(producer, stake);
+                return Ok(());
+            }
+        };
         let group = self.groups.entry(id.clone()).or_default();
         group.replay(change);
         if group.is_void() {
@@ -122,6 +136,16 @@ impl Coordinator {
             let listed = self.groups.iter().map(|(id, group)| group.listing(id)).collect();
             return self.effects.replies.push((token, Ok(Response::Listed(listed))));
         }
+        if let Request::Mark(marker) = &request {
+            let apply = |group: &str, at, committed| {
+                self.groups
+                    .entry(group.into())
+                    .or_default()
+                    .replay(record::Change::Offset(at, Some(committed)));
+            };
+            self.pending.end(marker, now.wall_ms, &mut self.effects.records, apply);
+            return self.effects.replies.push((token, Ok(Response::Done)));
+        }
         self.with_group(group, now, image, |group, turn| {
             if let Some(reply) = group.handle(token, request, turn).transpose() {
                 turn.reply(token, reply);
@@ -138,9 +162,12 @@ impl Coordinator {
     ) {
         let (id, mut group) =
             self.groups.remove_entry(id).unwrap_or_else(|| (id.into(), Group::default()));
-        let Self { config, rng, effects, catalogue, .. } = self;
+        let Self { config, rng, effects, catalogue, pending, .. } = self;
         let edition = catalogue.edition(image);
-        act(&mut group, &mut Turn { group: &id, now, image, edition, config, rng, effects });
+        act(
+            &mut group,
+            &mut Turn { group: &id, now, image, edition, config, rng, pending, effects },
+        );
         let due = group.deadline();
         if due != group.timer {
             std::mem::replace(&mut group.timer, due)
@@ -166,6 +193,11 @@ impl Coordinator {
             for id in self.groups.keys().cloned().collect::<Vec<_>>() {
                 self.with_group(&id, now, image, Group::expire);
             }
+            self.pending.expire(
+                now.wall_ms,
+                self.config.offsets_retention_ms,
+                &mut self.effects.records,
+            );
         }
     }
 

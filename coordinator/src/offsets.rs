@@ -1,13 +1,15 @@
 //! A group's committed offsets. Each names its topic's id, so none reaches a new topic of that name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::metadata::Image;
 use penstock_core::{ErrorCode, TopicId};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{NamedPartition, Position, Record, Turn};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Committed {
     pub position: Position,
     pub topic: TopicId,
@@ -23,24 +25,48 @@ fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
     image.topic_named(name).filter(|topic| topic.partition(*index).is_some()).map(|topic| topic.id)
 }
 
-impl Offsets {
-    pub fn commit(
-        &mut self,
-        partition: NamedPartition,
+impl Committed {
+    pub fn new(
+        partition: &NamedPartition,
         position: Position,
         retention_ms: Option<i64>,
-        turn: &mut Turn,
-    ) -> Option<ErrorCode> {
-        let Some(topic) = topic_id(turn.image, &partition) else {
-            return Some(ErrorCode::UnknownTopicOrPartition);
-        };
+        turn: &Turn,
+    ) -> Result<Self, ErrorCode> {
+        let topic = topic_id(turn.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
         if position.metadata.len() > turn.config.max_metadata_bytes {
-            return Some(ErrorCode::OffsetMetadataTooLarge);
+            return Err(ErrorCode::OffsetMetadataTooLarge);
         }
-        let committed = Committed { position, topic, wall_ms: turn.now.wall_ms, retention_ms };
-        turn.effects.records.push(Record::offset(turn.group, &partition, Some(&committed)));
-        self.0.insert(partition, committed);
-        None
+        Ok(Self { position, topic, wall_ms: turn.now.wall_ms, retention_ms })
+    }
+}
+
+impl Offsets {
+    /// Gives each one's refusal, if any. They replace those pending in transactions too.
+    pub fn commit(
+        &mut self,
+        positions: Vec<(NamedPartition, Position)>,
+        retention_ms: Option<i64>,
+        turn: &mut Turn,
+    ) -> Vec<Option<ErrorCode>> {
+        let (mut refusals, mut taken) = (Vec::new(), Vec::new());
+        for (partition, position) in positions {
+            let committed = Committed::new(&partition, position, retention_ms, turn);
+            refusals.push(committed.as_ref().err().copied());
+            taken.extend(committed.map(|committed| (partition, committed)));
+        }
+        if turn.pending.unstable(turn.group).next().is_some() {
+            let replaced: BTreeSet<_> = taken.iter().map(|one| &one.0).collect();
+            turn.pending.drop_where(
+                turn.group,
+                |at, _| replaced.contains(at),
+                &mut turn.effects.records,
+            );
+        }
+        for (partition, committed) in taken {
+            turn.effects.records.push(Record::offset(turn.group, &partition, Some(&committed)));
+            self.0.insert(partition, committed);
+        }
+        refusals
     }
 
     pub fn fetch(
@@ -61,6 +87,7 @@ impl Offsets {
     }
 
     pub fn delete(&mut self, partition: &NamedPartition, turn: &mut Turn) -> Option<ErrorCode> {
+        turn.pending.drop_where(turn.group, |at, _| at == partition, &mut turn.effects.records);
         if self.0.remove(partition).is_some() {
             turn.effects.records.push(Record::offset(turn.group, partition, None));
         }

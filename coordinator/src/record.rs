@@ -1,17 +1,19 @@
-//! The records of `__consumer_offsets`. Each holds a thing's whole state, so compaction is safe.
+//! The records of `__consumer_offsets` and `__transaction_state`. Each holds a thing's whole state,
+//! so compaction is safe.
 //!
-//! Committed offsets are in Kafka's format, which lag monitors read. Groups and members are in our
+//! Committed offsets are in Kafka's format, which lag monitors read. All the rest are in our
 //! own, under key types that Kafka does not use: a version, then a postcard value.
 
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
-use penstock_core::{LeaderEpoch, Offset, TopicId, Uuid};
+use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::group::Membership;
 use crate::offsets::Committed;
+use crate::pending::Stake;
 use crate::{NamedPartition, Position, consumer};
 
 const OFFSET_KEY: i16 = 1;
@@ -22,6 +24,8 @@ const TOPIC_ID_TAG: [u8; 2] = [0, 16];
 const RETENTION_TAG: [u8; 3] = [0x90, 0x4e, 8];
 const GROUP_KEY: i16 = 10_000;
 const MEMBER_KEY: i16 = 10_001;
+const STAKE_KEY: i16 = 10_002;
+const TRANSACTION_KEY: i16 = 10_003;
 const VERSION: i16 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +38,11 @@ pub struct Record {
 /// The record is damaged, or from a later release.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Unreadable;
+
+pub(crate) enum Stored {
+    Group(Arc<str>, Box<Change>),
+    Stake(ProducerId, Option<Stake>),
+}
 
 pub(crate) enum Change {
     Offset(NamedPartition, Option<Committed>),
@@ -61,6 +70,16 @@ impl Record {
 
     pub(crate) fn member(group: &str, id: &str, state: Option<&consumer::Member>) -> Self {
         Self { key: key(MEMBER_KEY, &[group, id]), value: state.map(own) }
+    }
+
+    pub(crate) fn stake(producer: ProducerId, state: Option<&Stake>) -> Self {
+        let mut key = key(STAKE_KEY, &[]);
+        key.put_i64(producer.0);
+        Self { key, value: state.map(own) }
+    }
+
+    pub(crate) fn transaction<T: Serialize>(id: &str, state: Option<&T>) -> Self {
+        Self { key: key(TRANSACTION_KEY, &[id]), value: state.map(own) }
     }
 
     pub(crate) fn offset(
@@ -92,15 +111,28 @@ impl Record {
     }
 }
 
-pub(crate) fn decode(
-    mut key: &[u8],
+fn or_tombstone<T>(value: Option<&[u8]>, read: fn(&[u8]) -> Option<T>) -> Option<Option<T>> {
+    value.map_or(Some(None), |value| read(value).map(Some))
+}
+
+pub(crate) fn decode_transaction<T: DeserializeOwned>(
+    key: &[u8],
     value: Option<&[u8]>,
-) -> Result<(Arc<str>, Change), Unreadable> {
-    fn or_tombstone<T>(value: Option<&[u8]>, read: fn(&[u8]) -> Option<T>) -> Option<Option<T>> {
-        value.map_or(Some(None), |value| read(value).map(Some))
-    }
+) -> Result<(Arc<str>, Option<T>), Unreadable> {
+    let id = key.strip_prefix(&TRANSACTION_KEY.to_be_bytes()).and_then(|mut key| name(&mut key));
+    id.map(Arc::from).zip(or_tombstone(value, read_own)).ok_or(Unreadable)
+}
+
+pub(crate) fn decode(mut key: &[u8], value: Option<&[u8]>) -> Result<Stored, Unreadable> {
     let mut read = || {
-        let (kind, group) = (key.try_get_i16().ok()?, name(&mut key)?);
+        let kind = key.try_get_i16().ok()?;
+        if kind == STAKE_KEY {
+            return Some(Stored::Stake(
+                ProducerId(key.try_get_i64().ok()?),
+                or_tombstone(value, read_own)?,
+            ));
+        }
+        let group = name(&mut key)?;
         let change = match kind {
             OFFSET_KEY => Change::Offset(
                 (name(&mut key)?, key.try_get_i32().ok()?),
@@ -110,7 +142,7 @@ pub(crate) fn decode(
             MEMBER_KEY => Change::Member(name(&mut key)?, or_tombstone(value, read_own)?),
             _ => return None,
         };
-        Some((group.into(), change))
+        Some(Stored::Group(group.into(), Box::new(change)))
     };
     read().ok_or(Unreadable)
 }

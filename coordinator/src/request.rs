@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use penstock_core::batch::Marker;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
+
+use crate::transactions;
 
 pub type Partitions = BTreeSet<PartitionId>;
 /// A topic's name and an index.
@@ -34,6 +37,16 @@ pub enum Request {
         /// Old clients may say how long to keep them.
         retention_ms: Option<i64>,
     },
+    /// The same, to take effect when a transaction commits.
+    CommitLater {
+        who: Identity,
+        positions: Vec<(NamedPartition, Position)>,
+        holder: transactions::Holder,
+        /// Of the transaction, if its coordinator was asked.
+        serial: Option<u64>,
+    },
+    /// Ends a transaction for every group. Answered by [`Response::Done`].
+    Mark(Marker),
     /// `None` asks for all. Answered by [`Response::Offsets`].
     FetchOffsets(Identity, Option<Vec<NamedPartition>>),
     /// Answered by [`Response::Each`].
@@ -64,9 +77,11 @@ pub enum Response {
         interval_ms: Millis,
         assignment: Option<Partitions>,
     },
-    Offsets(Vec<(NamedPartition, Option<Position>)>),
+    /// With the partitions that have an offset pending in a transaction.
+    Offsets(Vec<(NamedPartition, Option<Position>)>, BTreeSet<NamedPartition>),
     Described(Description),
     Listed(Vec<Listing>),
+    Transaction(transactions::Response),
 }
 
 /// Who is asking. Someone outside the group has no member id and a negative generation.
@@ -124,7 +139,7 @@ pub struct Beat {
     pub owned: Option<Partitions>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     pub offset: Offset,
     pub leader_epoch: LeaderEpoch,

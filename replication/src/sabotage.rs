@@ -9,6 +9,10 @@ pub enum Rule {
     IsrUnion,
     /// A broker that did not stop cleanly is not trusted to hold what it held.
     UncleanRestart,
+    /// A partition asks the coordinator before it takes a transaction's first batch.
+    Verification,
+    /// A marker that is late or repeated is known by its serial, and ends nothing.
+    MarkerSerial,
 }
 
 #[cfg(feature = "sabotage")]

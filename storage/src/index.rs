@@ -83,6 +83,12 @@ impl Indexes {
         Some((offset_entry(self.offsets.get(at)?).1, self.size_if_adjacent(at)))
     }
 
+    /// An offset above those of every batch that starts before `position`, if the index has one.
+    pub fn offset_past(&self, base: Offset, position: u32) -> Option<Offset> {
+        let at = self.offsets.partition_point(|entry| offset_entry(entry).1 < position);
+        Some(base + offset_entry(self.offsets.get(at)?).0)
+    }
+
     /// The size of an entry's batch, if it is known to follow the previous one's directly.
     fn size_if_adjacent(&self, at: usize) -> Option<u32> {
         let sized = at.checked_sub(self.offsets.len() - self.sizes.len() + 1)?;

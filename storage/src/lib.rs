@@ -17,5 +17,6 @@ pub mod residency;
 pub mod ring;
 mod sealed;
 mod segment;
+pub mod transactions;
 
 pub use error::{AtPath, Result, StorageError};

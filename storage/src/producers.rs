@@ -20,7 +20,7 @@ pub struct Producers {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Producer {
+pub struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
     /// By the broker's clock, so that replaying old events does not expire a live producer.
@@ -141,7 +141,11 @@ impl Producers {
         idle.iter().for_each(|(_, id)| drop(self.known.remove(id)));
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (ProducerId, &Producer)> {
+    pub fn get(&self, id: ProducerId) -> Option<&Producer> {
+        self.known.get(&id).map(|known| &**known)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ProducerId, &Producer)> {
         self.known.iter().map(|(id, producer)| (*id, &**producer))
     }
 }

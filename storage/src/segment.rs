@@ -14,6 +14,8 @@ pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
 
+pub const TRANSACTION_INDEX: &str = "txnindex";
+
 /// How much a cursor reads at a time when it will go through a whole file.
 pub const SCAN_BYTES: usize = 256 << 10;
 
@@ -22,7 +24,7 @@ pub fn path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
 }
 
 pub fn remove(disk: &dyn Disk, dir: &Path, base: Offset) -> crate::Result<()> {
-    [LOG, OFFSET_INDEX, TIME_INDEX]
+    [LOG, OFFSET_INDEX, TIME_INDEX, TRANSACTION_INDEX]
         .iter()
         .try_for_each(|extension| disk.remove(&path(dir, base, extension)))
 }

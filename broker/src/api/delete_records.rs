@@ -25,6 +25,7 @@ impl Handler for DeleteRecordsRequest {
             for asked in topic.partitions {
                 let offset = (asked.offset != -1).then_some(Offset(asked.offset));
                 let find = Find {
+                    is_stable: false,
                     leader_epoch: LeaderEpoch::NONE,
                     target: Target::NewStart(offset, deadline_ms),
                 };

@@ -32,7 +32,7 @@ impl Handler for DescribeLogDirsRequest {
                 .flat_map(|t| t.iter().map(|(id, _)| (&*t.name, id.index)))
                 .collect(),
         };
-        let find = Find { leader_epoch: LeaderEpoch::NONE, target: Target::Size };
+        let find = Find { leader_epoch: LeaderEpoch::NONE, target: Target::Size, is_stable: false };
         let here = asked.into_iter().filter_map(|(name, index)| {
             Some(((text(name), index), Ok((view.route(name, index).ok()?, find))))
         });

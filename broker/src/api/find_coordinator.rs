@@ -1,25 +1,16 @@
-//! FindCoordinator: the leader of a group's partition of the offsets topic, which the first such
-//! request creates.
+//! FindCoordinator: the leader of the partition that a group or a transactional id is kept in.
 
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::{ApiError, ErrorCode, Millis};
-use penstock_replication::{NewTopic, Request, Response};
+use penstock_core::{ApiError, ErrorCode};
 
-use super::{Call, Handler, Step, ask_controller, each};
-use crate::groups::{OFFSETS_TOPIC, partition_of};
-use crate::shard::Env;
+use super::internal_topics::with_topic;
+use super::{Call, Handler, Step};
+use crate::coordinators::Kind;
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, INT8, TEXT, since, until};
 use crate::wire::{text, verdict};
-
-const GROUP_KEY: i8 = 0;
-/// The client asks again if it takes longer.
-const CREATION_TIMEOUT_MS: i32 = 2000;
-const USUAL_COPIES: usize = 3;
-/// How long a node that has just started expects its fellow voters to register as brokers.
-const GATHERING_MS: Millis = 10_000;
 
 impl Handler for FindCoordinatorRequest {
     const SHAPE: &'static [Field] = &[until(3, &TEXT), since(1, &INT8), since(4, &Each(&TEXT))];
@@ -27,39 +18,12 @@ impl Handler for FindCoordinatorRequest {
     fn handle(self, call: &mut Call) -> Step {
         let alone = (call.header.version < 4).then_some(&self.key);
         let keys: Vec<_> = self.coordinator_keys.iter().chain(alone).map(|key| text(key)).collect();
-        if self.key_type != GROUP_KEY {
-            return respond(
-                keys,
-                Err(unavailable("Penstock has no transactions or share groups")),
-                call,
-            );
-        }
-        if call.env.view.named(OFFSETS_TOPIC).is_ok() {
-            return respond(keys, Ok(()), call);
-        }
-        let topics = match offsets_topic(call.env) {
-            Ok(topic) => vec![topic],
-            Err(error) => return respond(keys, Err(error), call),
+        let kind = match self.key_type {
+            0 => Kind::Groups,
+            1 => Kind::Transactions,
+            _ => return respond(keys, Err(unavailable("Penstock has no share groups")), call),
         };
-        ask_controller(
-            Request::CreateTopics { topics, validate_only: false },
-            CREATION_TIMEOUT_MS,
-            |call, reply| {
-                let created = each(reply, |response| {
-                    if let Response::Created(all) = response { Some(all) } else { None }
-                })();
-                let Some(error) =
-                    created.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists)
-                else {
-                    return respond(keys, Ok(()), call);
-                };
-                let cause = format!(
-                    "{OFFSETS_TOPIC} cannot be created from the offsets.topic settings: {error}"
-                );
-                call.env.complain(|log| &mut log.groups, format_args!("{cause}"));
-                respond(keys, Err(unavailable(&cause)), call)
-            },
-        )
+        with_topic(kind, call, move |call, readiness| respond(keys, readiness.map(|()| kind), call))
     }
 }
 
@@ -67,36 +31,9 @@ fn unavailable(cause: &str) -> ApiError {
     ErrorCode::CoordinatorNotAvailable.because(cause)
 }
 
-fn offsets_topic(env: &Env) -> Result<NewTopic, ApiError> {
-    let (config, brokers) = (&env.node.config, env.view.image.brokers.len());
-    let expected = if config.is_controller { config.voters.len().min(USUAL_COPIES) } else { 1 };
-    let is_gathering = brokers < expected && env.now.steady_ms < env.started_ms + GATHERING_MS;
-    let replication_factor = match config.groups.replication_factor {
-        Some(copies) => copies,
-        None if is_gathering => {
-            return Err(unavailable("the cluster's brokers are still starting"));
-        }
-        None => brokers.clamp(1, USUAL_COPIES) as i16,
-    };
-    let segment_bytes = config.groups.segment_bytes.to_string();
-    let overrides = [
-        ("cleanup.policy", "compact"),
-        ("compression.type", "producer"),
-        ("segment.bytes", &segment_bytes),
-    ];
-    Ok(NewTopic {
-        name: OFFSETS_TOPIC.into(),
-        partitions: config.groups.partitions,
-        replication_factor,
-        assignments: Vec::new(),
-        overrides: overrides.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-    })
-}
-
-fn locate(group: &str, call: &Call) -> Option<Coordinator> {
+fn locate(kind: Kind, name: &str, call: &Call) -> Option<Coordinator> {
     let view = &call.env.view;
-    let topic = &view.named(OFFSETS_TOPIC).ok()?.topic;
-    let leader = topic.partition(partition_of(group, topic.partitions.len()))?.leader?;
+    let leader = view.image.partition(kind.partition(name, view)?)?.1.leader?;
     let endpoint = view.image.brokers.get(&leader)?.endpoints.get(call.listener_name())?;
     Some(
         Coordinator::default()
@@ -106,11 +43,11 @@ fn locate(group: &str, call: &Call) -> Option<Coordinator> {
     )
 }
 
-fn respond(keys: Vec<StrBytes>, readiness: Result<(), ApiError>, call: &Call) -> Step {
+fn respond(keys: Vec<StrBytes>, readiness: Result<Kind, ApiError>, call: &Call) -> Step {
     let mut coordinators = keys.into_iter().map(|key| {
-        let found = readiness.clone().and_then(|()| {
-            locate(&key, call).ok_or_else(|| {
-                unavailable("the group's partition of the offsets topic has no leader")
+        let found = readiness.clone().and_then(|kind| {
+            locate(kind, &key, call).ok_or_else(|| {
+                unavailable(&format!("its partition of {} has no leader", kind.topic()))
             })
         });
         let (code, cause) = verdict(&found);

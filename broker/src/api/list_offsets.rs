@@ -10,6 +10,7 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
+use crate::fetch::READ_COMMITTED;
 use crate::message::{Fact, Find, Found, Target};
 use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};
@@ -28,6 +29,7 @@ impl Handler for ListOffsetsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
+        let is_stable = self.isolation_level == READ_COMMITTED && self.replica_id.0 == CONSUMER;
         let asked = self
             .topics
             .iter()
@@ -42,7 +44,14 @@ impl Handler for ListOffsetsRequest {
             }
             let target = target(partition, self.replica_id.0, version)?;
             let route = call.env.view.route(name, partition.partition_index)?;
-            Ok((route, Find { leader_epoch: LeaderEpoch(partition.current_leader_epoch), target }))
+            Ok((
+                route,
+                Find {
+                    leader_epoch: LeaderEpoch(partition.current_leader_epoch),
+                    target,
+                    is_stable,
+                },
+            ))
         });
         let layout: Vec<(_, Vec<_>)> = (self.topics.iter())
             .map(|topic| {

@@ -12,6 +12,7 @@ use penstock_replication::{NewTopic, Request, Response, check_topic_name};
 
 use super::describe_cluster::CLUSTER_OPERATIONS;
 use super::{Call, Handler, Step, ask_controller, broker_ids, each};
+use crate::coordinators::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::view::TopicKey;
 use crate::wire::shape::Field::{During, Each, Struct};
 use crate::wire::shape::{Field, INT8, TEXT, UUID, since};
@@ -22,7 +23,7 @@ const CREATION_TIMEOUT_MS: i32 = 2000;
 /// Read, write, create, delete, alter, describe, and describe and alter settings: no ACL forbids any.
 pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 /// Their coordinators create these, with settings of their own.
-pub(super) const INTERNAL_TOPICS: [&str; 2] = [crate::groups::OFFSETS_TOPIC, "__transaction_state"];
+pub(super) const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
 struct Question {
     /// `None` for all.

@@ -18,7 +18,7 @@ mod elect_leaders;
 mod fetch;
 mod find_coordinator;
 mod groups;
-mod init_producer_id;
+mod internal_topics;
 mod list_offsets;
 mod list_partition_reassignments;
 mod metadata;
@@ -26,6 +26,7 @@ mod offset_for_leader_epoch;
 pub(crate) mod produce;
 #[cfg(test)]
 mod tests;
+mod transactions;
 mod unregister_broker;
 
 use std::rc::Rc;
@@ -34,11 +35,12 @@ use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
 use penstock_coordinator::Reply;
-use penstock_core::{ApiError, ErrorCode, Millis};
+use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 use penstock_replication::{Outcome, Request, Response};
 
-use crate::groups::Question;
+use crate::coordinators::Question;
 use crate::message::{Find, Found, Ticket};
+use crate::relay::Errand;
 use crate::shard::{Env, Origin};
 use crate::view::Route;
 use crate::wire;
@@ -64,6 +66,11 @@ const APIS: &[Api] = &[
     api::<DeleteRecordsRequest>(),
     api::<InitProducerIdRequest>(),
     api::<OffsetForLeaderEpochRequest>(),
+    api::<AddPartitionsToTxnRequest>(),
+    api::<AddOffsetsToTxnRequest>(),
+    api::<EndTxnRequest>(),
+    api::<WriteTxnMarkersRequest>(),
+    api::<TxnOffsetCommitRequest>(),
     api::<DescribeAclsRequest>(),
     api::<CreateAclsRequest>(),
     api::<DeleteAclsRequest>(),
@@ -79,7 +86,10 @@ const APIS: &[Api] = &[
     api::<OffsetDeleteRequest>(),
     api::<DescribeQuorumRequest>(),
     api::<DescribeClusterRequest>(),
+    api::<DescribeProducersRequest>(),
     api::<UnregisterBrokerRequest>(),
+    api::<DescribeTransactionsRequest>(),
+    api::<ListTransactionsRequest>(),
     api::<ConsumerGroupHeartbeatRequest>(),
     api::<ConsumerGroupDescribeRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
@@ -88,11 +98,12 @@ const APIS: &[Api] = &[
 /// For requests that carry no timeout of their own, or zero.
 const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
 
-/// An API is served at every version that the codec knows, and at the one before if it has an upgrade.
+/// An API is served from the oldest version that the codec knows, or the one before if it has an upgrade.
 trait Handler: kafka_protocol::protocol::Request {
     const SHAPE: &'static [Field];
     /// The lowest version to advertise.
     const ADVERTISED_FROM: i16 = Self::VERSIONS.min - Self::UPGRADE.is_some() as i16;
+    const NEWEST: i16 = Self::VERSIONS.max;
     const UPGRADE: Option<Upgrade> = None;
 
     fn handle(self, call: &mut Call) -> Step;
@@ -116,7 +127,7 @@ struct Api {
 const fn api<R: Handler>() -> Api {
     Api {
         key: R::KEY,
-        versions: R::VERSIONS,
+        versions: VersionRange { max: R::NEWEST, ..R::VERSIONS },
         advertised_from: R::ADVERTISED_FROM,
         upgrade: R::UPGRADE,
         shape: R::SHAPE,
@@ -149,7 +160,8 @@ pub(crate) struct Call<'a> {
 }
 
 pub(crate) type AfterFinding = Box<dyn FnOnce(&mut Call, Vec<Found>) -> Step>;
-pub(crate) type AfterGroups = Box<dyn FnOnce(&mut Call, Vec<Reply>) -> Step>;
+pub(crate) type AfterCoordinators = Box<dyn FnOnce(&mut Call, Vec<Reply>) -> Step>;
+pub(crate) type AfterRelay = Box<dyn FnOnce(&mut Call, Vec<Result<u64, ErrorCode>>) -> Step>;
 pub(crate) type AfterController = Box<dyn FnOnce(&mut Call, Outcome<Response>) -> Step>;
 
 /// What a handler wants done next.
@@ -161,8 +173,10 @@ pub(crate) enum Step {
     Fetch(Box<FetchRequest>),
     /// Ask the partitions' owners. An error stands as that partition's answer.
     Find(Vec<Result<(Route, Find), ErrorCode>>, AfterFinding),
-    /// Ask the groups' coordinators, likewise.
-    AskGroups(Vec<Result<(Route, Question), ApiError>>, AfterGroups),
+    /// Ask this node's coordinators, likewise.
+    AskCoordinators(Vec<Result<(Route, Question), ApiError>>, AfterCoordinators),
+    /// Send errands to partitions' leaders on any node, likewise.
+    Relay(Vec<Result<(PartitionId, Errand), ErrorCode>>, AfterRelay),
     AskController {
         request: Request,
         timeout_ms: Millis,

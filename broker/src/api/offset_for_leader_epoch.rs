@@ -24,7 +24,11 @@ impl Handler for OffsetForLeaderEpochRequest {
             for asked in topic.partitions {
                 let route = call.env.view.route(&topic.topic, asked.partition);
                 let target = Target::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
-                let find = Find { leader_epoch: LeaderEpoch(asked.current_leader_epoch), target };
+                let find = Find {
+                    leader_epoch: LeaderEpoch(asked.current_leader_epoch),
+                    target,
+                    is_stable: false,
+                };
                 finds.push(route.map(|route| (route, find)));
                 result.partitions.push(EpochEndOffset::default().with_partition(asked.partition));
             }

@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step};
 use crate::Lane;
-use crate::message::{Append, Appended, Ask, Ticket, Work};
+use crate::message::{Append, Appended, Ask, Claim, Ticket, Work};
 use crate::metrics::{Micros, Stage, Stopwatch};
 use crate::shard::Env;
 use crate::view::{Route, Successor, TopicKey};
@@ -57,6 +57,7 @@ struct Unchecked<C> {
 pub(crate) struct Producing {
     acks: i16,
     deadline_ms: Millis,
+    transactional_id: Option<Arc<str>>,
     topics: SmallVec<[TopicKey; 1]>,
     parts: SmallVec<[Part; 1]>,
     missing: usize,
@@ -88,6 +89,10 @@ impl Handler for ProduceRequest {
         let mut producing = Producing {
             acks: self.acks,
             deadline_ms: env.now.steady_ms + self.timeout_ms.max(0) as u64,
+            transactional_id: self
+                .transactional_id
+                .filter(|id| !id.is_empty())
+                .map(|id| Arc::from(&**id)),
             topics: SmallVec::new(),
             parts: SmallVec::new(),
             missing: 0,
@@ -244,12 +249,24 @@ impl Producing {
             let Part { topic, index, record_at_fault, .. } = &mut self.parts[part as usize];
             let (topic, index, refusals) = (&self.topics[*topic], *index, &mut env.early_refusals);
             match batch {
+                Ok(batch) if batch.header.is_transactional() && self.transactional_id.is_none() => {
+                    let cause =
+                        "the batch is transactional, and its request names no transactional id";
+                    self.answer(
+                        part,
+                        Err(ErrorCode::TransactionalIdAuthorizationFailed.because(cause)),
+                    );
+                }
                 Ok(batch) => {
                     let behind_refusal = sequenced.and_then(|batch| {
                         refusals.overtaken(topic, index, &batch, env.now.steady_ms)
                     });
                     let (waits_for_isr, deadline_ms) = (self.acks == -1, self.deadline_ms);
-                    let append = Append { batch, waits_for_isr, deadline_ms, behind_refusal };
+                    let id =
+                        self.transactional_id.as_ref().filter(|_| batch.header.is_transactional());
+                    let claim = id.map(|id| Box::new(Claim { id: id.clone(), serial: None }));
+                    let append =
+                        Append { batch, waits_for_isr, deadline_ms, behind_refusal, claim };
                     env.out.ask(route, Ticket { part, ..ticket }, Ask::Append(append));
                 }
                 Err(BatchError::Refused { error, record }) => {

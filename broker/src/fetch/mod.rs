@@ -26,6 +26,8 @@ const MAX_RANGES: usize = 512;
 /// How often other shards are told that a follower is alive.
 const FOLLOWER_NEWS_MS: Millis = 250;
 
+pub(crate) const READ_COMMITTED: i8 = 1;
+
 #[derive(Default)]
 pub(crate) struct Fetching {
     session: Session,
@@ -47,6 +49,7 @@ struct Round {
     rack: Option<StrBytes>,
     /// Every partition is listed in the response, news or not.
     is_full: bool,
+    is_stable: bool,
     min_bytes: usize,
     max_bytes: usize,
     watch_below: usize,
@@ -127,6 +130,7 @@ impl Fetching {
             follower,
             rack: takes_follower.then(|| crate::wire::text(&request.rack_id)),
             is_full,
+            is_stable: request.isolation_level == READ_COMMITTED && follower.is_none(),
             min_bytes,
             max_bytes,
             watch_below: if may_wait { min_bytes } else { self.session.is_kept().into() },
@@ -206,6 +210,7 @@ impl Fetching {
                     .rack
                     .as_ref()
                     .and_then(|rack| env.view.nearest_follower(route.partition, rack)),
+                is_stable: round.is_stable,
                 max_bytes: entry.max_bytes.min(room),
                 at_least_one: round.found_bytes == 0,
                 watch_below: round.watch_below,

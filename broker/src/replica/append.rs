@@ -1,12 +1,13 @@
 //! From the queue into the log: sequences are checked and offsets assigned as a write is put
 //! together, so a failed write has only its own batches to take back.
 
-use penstock_core::batch::{Batch, Header, Sequenced};
+use penstock_core::batch::{Batch, Header, Marker, Sequenced};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_storage::StorageError;
 use penstock_storage::log::{Write, WriteError};
 use penstock_storage::producers::Verdict;
 
+use super::transactional::{Clearance, Marking, clearance, marking, transactional_epoch};
 use super::{Finished, Replica, Role};
 use crate::Lane;
 use crate::message::{Answer, Append, Appended, Ticket};
@@ -85,10 +86,7 @@ impl Replica {
         code: ErrorCode,
         env: &mut Env,
     ) {
-        if let Some(batch) = sequenced {
-            let topic = TopicKey::Id(self.id.topic);
-            env.owner_refusals.note(&topic, self.id.index, &batch, code, env.now.steady_ms);
-        }
+        self.note_refusal(sequenced, code, env);
         let (name, isr, min_isr) = (self.name(), self.state.isr.len(), self.min_isr);
         let cause = match code {
             ErrorCode::NotEnoughReplicas | ErrorCode::NotEnoughReplicasAfterAppend => {
@@ -102,6 +100,26 @@ impl Replica {
         env.out.answer(ticket, Answer::Appended(Err(code.because(cause))));
     }
 
+    fn note_refusal(&self, sequenced: Option<Sequenced>, code: ErrorCode, env: &mut Env) {
+        if let Some(batch) = sequenced {
+            let topic = TopicKey::Id(self.id.topic);
+            env.owner_refusals.note(&topic, self.id.index, &batch, code, env.now.steady_ms);
+        }
+    }
+
+    /// With the one code that every client takes as a reason to send the same again, as Kafka does.
+    pub(super) fn refuse_unverified(
+        &self,
+        ticket: Ticket,
+        sequenced: Option<Sequenced>,
+        env: &mut Env,
+    ) {
+        let error = ErrorCode::NotEnoughReplicas
+            .because("the transaction's coordinator cannot confirm it now");
+        self.note_refusal(sequenced, error.code, env);
+        env.out.answer(ticket, Answer::Appended(Err(error)));
+    }
+
     /// Refuses everything that waits, the oldest first.
     pub(super) fn refuse_appends(&mut self, code: ErrorCode, env: &mut Env) {
         let waiters = std::mem::take(&mut self.replicating).into_iter();
@@ -112,7 +130,8 @@ impl Replica {
     }
 
     fn refuse_queue(&mut self, code: ErrorCode, env: &mut Env) {
-        for queued in std::mem::take(&mut self.queue) {
+        let held = std::mem::take(&mut self.verifying).into_values().flat_map(|it| it.held);
+        for queued in held.chain(std::mem::take(&mut self.queue)) {
             if let Queued::Produced(ticket, append, _) = queued {
                 self.refuse(ticket, append.batch.header.sequenced(), code, env);
             }
@@ -138,9 +157,11 @@ impl Replica {
             {
                 break;
             }
-            if let Err(error) =
-                env.take_space(self.log_dir, next.header().size(), self.stores_groups)
-            {
+            if let Err(error) = env.take_space(
+                self.log_dir,
+                next.header().size(),
+                self.stores_coordinators || next.header().is_control(),
+            ) {
                 // What is staged goes ahead, and the rest is refused once it has been written.
                 if log.is_writing() {
                     break;
@@ -167,15 +188,13 @@ impl Replica {
         }
     }
 
-    fn stage(
-        &mut self,
-        ticket: Ticket,
-        append: Append,
-        [taken, syncing]: [Micros; 2],
-        env: &mut Env,
-    ) {
-        let Append { mut batch, waits_for_isr, deadline_ms, behind_refusal } = append;
-        let sequenced = batch.header.sequenced();
+    fn stage(&mut self, ticket: Ticket, append: Append, clocks: [Micros; 2], env: &mut Env) {
+        let Append { waits_for_isr, deadline_ms, behind_refusal, .. } = append;
+        let (header, sequenced) = (append.batch.header, append.batch.header.sequenced());
+        if let Some(verifying) = sequenced.and_then(|batch| self.verifying.get_mut(&batch.producer))
+        {
+            return verifying.held.push(Queued::Produced(ticket, append, clocks));
+        }
         let earlier = sequenced.and_then(|batch| {
             let topic = TopicKey::Id(self.id.topic);
             env.owner_refusals
@@ -192,7 +211,12 @@ impl Replica {
             matches!(&self.role, Role::Leader(leader) if leader.took_over_within(span_ms, now_ms));
         let log = self.storage.log_mut().expect("a leader's log is open");
         let expired_before = env.now.wall_ms - env.node.config.producer_id_expiration_ms;
-        let verdict = sequenced.map(|batch| (log.producers().check(&batch, expired_before), batch));
+        let verdict = sequenced.map(|batch| match transactional_epoch(log, batch.producer) {
+            Some(epoch) if batch.epoch < epoch => (Verdict::Fenced { epoch }, batch),
+            _ => (log.producers().check(&batch, expired_before), batch),
+        });
+        let marker = Marker::read(&header, &append.batch.records);
+        let refuse = |error, env: &mut Env| env.out.answer(ticket, Answer::Appended(Err(error)));
         let (base_offset, records, timestamp) = match verdict {
             Some((Verdict::Duplicate(kept), _)) => {
                 (kept.base_offset, kept.records, kept.max_timestamp)
@@ -202,15 +226,29 @@ impl Replica {
                     "the first batch of producer {} has yet to reach this new leader",
                     batch.producer
                 );
-                return env.out.answer(
-                    ticket,
-                    Answer::Appended(Err(ErrorCode::NotLeaderOrFollower.because(cause))),
-                );
+                return refuse(ErrorCode::NotLeaderOrFollower.because(cause), env);
             }
             Some((verdict, batch)) if let Some(error) = refusal(verdict, &batch, earlier) => {
-                return env.out.answer(ticket, Answer::Appended(Err(error)));
+                return refuse(error, env);
+            }
+            None if let Some(Marking::Refuse(error)) = marker.map(|it| marking(log, &it)) => {
+                return refuse(error, env);
+            }
+            None if let Some(Marking::Await(end)) = marker.map(|it| marking(log, &it)) => {
+                (end, 0, -1)
             }
             _ => {
+                match sequenced.map(|_| clearance(log, &header, append.claim.as_deref(), env)) {
+                    None | Some(Clearance::Write) => {}
+                    Some(Clearance::Verify) => {
+                        return self.verify(Queued::Produced(ticket, append, clocks), env);
+                    }
+                    Some(Clearance::Refuse(error)) => return refuse(error, env),
+                    Some(Clearance::Retry) => {
+                        return self.refuse_unverified(ticket, sequenced, env);
+                    }
+                }
+                let mut batch = append.batch;
                 if self.config.log_append_time {
                     batch.set_log_append_time(env.now.wall_ms);
                 }
@@ -224,6 +262,7 @@ impl Replica {
             }
         };
         let log_append_time = if self.config.log_append_time { timestamp } else { -1 };
+        let [taken, syncing] = clocks;
         let is_remote = ticket.caller.shard != env.out.shard;
         let passage = Passage { is_remote, taken, syncing, ..Passage::default() };
         let appended = Appended { base_offset, log_append_time, log_start: log.start(), passage };

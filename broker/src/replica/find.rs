@@ -37,6 +37,10 @@ impl Replica {
             let lag = self.lag(log);
             return Ok(Some(Fact::Stored { log_dir: self.log_dir, bytes: log.size(), lag }));
         }
+        if let Target::Producers = find.target {
+            let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower)?;
+            return Ok(Some(Fact::Producers(super::transactional::producers(log))));
+        }
         self.check_leader(find.leader_epoch, env.me())?;
         let (Role::Leader(leader), Some(log)) = (&self.role, self.log()) else {
             self.early_finds.push((ticket, find));
@@ -56,9 +60,9 @@ impl Replica {
                     Target::Start if log.start() == log.end() => at(log.start(), leader.epoch()),
                     Target::Start => at(log.start(), log.epochs().at(log.start())),
                     Target::LogEnd => at(log.end(), leader.epoch()),
-                    Target::HighWatermark => {
-                        self.no_match().map(|_| at(self.high_watermark, leader.epoch()))?
-                    }
+                    Target::HighWatermark => self
+                        .no_match()
+                        .map(|_| at(self.visible_end(find.is_stable), leader.epoch()))?,
                     Target::EndOfEpoch(epoch)
                         if (LeaderEpoch(0)..=leader.epoch()).contains(&epoch) =>
                     {
@@ -99,7 +103,7 @@ impl Replica {
                 Err(ErrorCode::KafkaStorageError)
             }
             (Some(Ok(Sought::Found(timed))), _) if matches!(self.role, Role::Leader(_)) => {
-                if timed.offset < self.high_watermark {
+                if timed.offset < self.visible_end(find.is_stable) {
                     Ok(Fact::At(timed))
                 } else {
                     self.no_match()

@@ -10,6 +10,7 @@ mod lead;
 mod read;
 mod storage;
 mod table;
+mod transactional;
 mod upkeep;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,14 +19,16 @@ use std::sync::Arc;
 
 use penstock_core::metadata::Partition;
 use penstock_core::settings::TopicConfig;
-use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
 use penstock_replication::Leader;
 use penstock_storage::log::{Log, SegmentOutline};
+use penstock_storage::transactions::Open;
 
 pub(crate) use follow::{Copied, Following};
 pub(crate) use storage::Finished;
 pub(crate) use table::Replicas;
 
+use crate::coordinators::Kind;
 use crate::message::{Answer, Ask, Caller, Fetched, Find, Ticket};
 use crate::shard::Env;
 use crate::view::View;
@@ -45,6 +48,9 @@ pub struct Outline {
     pub dir: Arc<Path>,
     pub is_leader: bool,
     pub segments: Vec<SegmentOutline>,
+    /// The open transactions, and the records that they keep from readers of committed ones.
+    pub open: Vec<(ProducerId, Open)>,
+    pub unstable_records: i64,
 }
 
 pub(crate) struct Replica {
@@ -61,6 +67,8 @@ pub(crate) struct Replica {
     high_watermark: Offset,
     /// Batches that have no place in the log yet.
     queue: VecDeque<append::Queued>,
+    /// By producer, batches that wait for its coordinator.
+    verifying: BTreeMap<ProducerId, transactional::Verifying>,
     /// Produces that wait for the write in flight.
     writing: Vec<append::Waiter>,
     /// Produces that wait for the high watermark, in the order of their ends.
@@ -82,7 +90,7 @@ pub(crate) struct Replica {
     is_preparing: bool,
     checkpoint: storage::CheckpointState,
     checkpoint_retry_at: Millis,
-    stores_groups: bool,
+    stores_coordinators: bool,
     /// It is no longer this node's, or the node is stopping.
     is_leaving: bool,
 }
@@ -103,7 +111,7 @@ impl Replica {
             id,
             log_dir: log_dir.expect("a replica is placed in a data directory"),
             dir,
-            stores_groups: *env.view.by_id[&id.topic].topic.name == *crate::groups::OFFSETS_TOPIC,
+            stores_coordinators: Kind::stored_in(&env.view.by_id[&id.topic].topic.name).is_some(),
             config,
             state,
             min_isr,
@@ -111,6 +119,7 @@ impl Replica {
             role: Role::None,
             high_watermark: Offset(0),
             queue: VecDeque::new(),
+            verifying: BTreeMap::new(),
             writing: Vec::new(),
             replicating: VecDeque::new(),
             watches: BTreeMap::new(),
@@ -251,6 +260,7 @@ impl Replica {
         self.tend(env);
         self.start_write(env);
         self.lead(env);
+        self.storage.log_mut().into_iter().for_each(|log| log.settle(self.high_watermark));
     }
 
     /// When time alone will next give it something to do.

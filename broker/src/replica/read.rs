@@ -97,17 +97,17 @@ impl Replica {
                     Err(error) => Err(error),
                 }
             }
-            Err(refusal) => return env.out.answer(watch.ticket, Answer::Read(refusal)),
+            Err(refusal) => return env.out.answer(watch.ticket, Answer::Read(*refusal)),
         };
         self.answer_read(watch, fetched, env);
     }
 
     /// What may be read, or `None` if the log is not ready.
-    fn check_reader(&mut self, watch: &Watch, env: &Env) -> Result<Option<Wanted>, Fetched> {
+    fn check_reader(&mut self, watch: &Watch, env: &Env) -> Result<Option<Wanted>, Box<Fetched>> {
         let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
         if watch.read.takes_follower && matches!(self.role, Role::Follower(_)) {
             self.check_following_reader(position).map_err(Fetched::error)?;
-            let below = self.high_watermark;
+            let below = self.visible_end(watch.read.is_stable);
             return Ok(Some(Wanted { offset: position.offset, below, max_bytes, at_least_one }));
         }
         self.check_leader(position.leader_epoch, env.me()).map_err(Fetched::error)?;
@@ -115,20 +115,20 @@ impl Replica {
             return Ok(None);
         };
         if follower.is_some_and(|follower| !leader.has_follower(follower.0)) {
-            return Err(Fetched::error(ErrorCode::UnknownLeaderEpoch));
+            return Err(Fetched::error(ErrorCode::UnknownLeaderEpoch).into());
         }
         if let diverging @ Some(_) = divergence(log, position, leader.epoch()) {
-            return Err(Fetched { diverging, ..self.fetched(&watch.read, None) });
+            return Err(Fetched { diverging, ..self.fetched(&watch.read, None) }.into());
         }
         let first = if follower.is_some() { log.first_offset() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
-            return Err(Fetched { log_start, ..Fetched::error(ErrorCode::OffsetOutOfRange) });
+            return Err(Fetched { log_start, ..Fetched::error(ErrorCode::OffsetOutOfRange) }.into());
         }
         if let preferred_replica @ Some(_) =
             watch.read.nearest.filter(|node| leader.can_delegate(*node, position.offset))
         {
-            return Err(Fetched { preferred_replica, ..self.fetched(&watch.read, None) });
+            return Err(Fetched { preferred_replica, ..self.fetched(&watch.read, None) }.into());
         }
         if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
             leader.fetched(node, epoch, position.log_start..position.offset, env.situation(log));
@@ -148,8 +148,15 @@ impl Replica {
             {
                 Offset(0)
             }
-            _ => self.high_watermark,
+            _ => self.visible_end(read.is_stable),
         }
+    }
+
+    /// Where consumers stop.
+    pub(super) fn visible_end(&self, is_stable: bool) -> Offset {
+        let stable =
+            self.log().filter(|_| is_stable).map(|log| log.last_stable(self.high_watermark));
+        stable.unwrap_or(self.high_watermark)
     }
 
     /// A follower's own trails its leader's, which those who read from it expect.
@@ -166,6 +173,13 @@ impl Replica {
                 Fetched::error(ErrorCode::OffsetNotAvailable)
             }
             _ => Fetched {
+                last_stable: self.visible_end(true).min(high_watermark),
+                aborted: match (self.log(), &slice) {
+                    (Some(log), Some(slice)) if read.is_stable => {
+                        log.aborted_in_slice(slice, read.position.offset, self.visible_end(true))
+                    }
+                    _ => Vec::new(),
+                },
                 slice: slice.unwrap_or_default(),
                 ..Fetched::nothing(high_watermark, log_start)
             },

@@ -21,6 +21,7 @@ use crate::message::{
     Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Target, Ticket,
 };
 use crate::metrics::{Kind, Micros, Stage, Stopwatch};
+use crate::relay::Sender;
 
 const MAX_REQUESTS: usize = 128;
 /// Of all the produces in flight together.
@@ -30,7 +31,7 @@ const COPIED_FRAME_BYTES: usize = 16 << 10;
 
 pub(super) struct Client {
     caller: Caller,
-    listener: usize,
+    pub listener: usize,
     origin: Rc<Origin>,
     requests: VecDeque<Pending>,
     /// The number of the first of them.
@@ -62,10 +63,15 @@ enum State {
         stage: Stage,
         then: api::AfterFinding,
     },
-    AtGroups {
+    AtCoordinators {
         replies: Vec<Reply>,
         missing: usize,
-        then: api::AfterGroups,
+        then: api::AfterCoordinators,
+    },
+    Relayed {
+        outcomes: Vec<Result<u64, ErrorCode>>,
+        missing: usize,
+        then: api::AfterRelay,
     },
     AtController(api::AfterController),
     /// The connection closes when this comes to the front.
@@ -135,7 +141,7 @@ impl Client {
             Some(Pending { state: State::Fetch, .. }) if self.deadline().is_some() => {
                 Appetite::Polling
             }
-            Some(Pending { state: State::AtGroups { .. }, .. }) => Appetite::Polling,
+            Some(Pending { state: State::AtCoordinators { .. }, .. }) => Appetite::Polling,
             Some(_) => Appetite::Busy,
         }
     }
@@ -230,7 +236,7 @@ impl Client {
                 }
                 State::Finding { found, missing, stage: stage.unwrap_or(Stage::CrossCore), then }
             }
-            Step::AskGroups(questions, then) => {
+            Step::AskCoordinators(questions, then) => {
                 let (mut replies, mut missing) = (Vec::with_capacity(questions.len()), 0);
                 for (part, question) in (0..).zip(questions) {
                     replies.push(question.map(|(route, question)| {
@@ -244,7 +250,21 @@ impl Client {
                         penstock_coordinator::Response::Done
                     }));
                 }
-                State::AtGroups { replies, missing, then }
+                State::AtCoordinators { replies, missing, then }
+            }
+            Step::Relay(errands, then) => {
+                let (mut outcomes, mut missing) = (Vec::with_capacity(errands.len()), 0);
+                for (part, errand) in (0..).zip(errands) {
+                    outcomes.push(errand.map(|(partition, errand)| {
+                        missing += 1;
+                        call.env.send_errand(
+                            Sender::Client(Ticket { part, ..ticket }),
+                            partition,
+                            errand,
+                        )
+                    }));
+                }
+                State::Relayed { outcomes, missing, then }
             }
             Step::AskController { request, timeout_ms, then } => {
                 let asker = Asker::Client(ticket);
@@ -282,12 +302,20 @@ impl Client {
                 found[ticket.part as usize] = one;
                 *missing -= 1;
             }
-            (State::AtGroups { replies, missing, .. }, Answer::Coordinated(reply)) => {
+            (State::AtCoordinators { replies, missing, .. }, Answer::Coordinated(reply)) => {
                 replies[ticket.part as usize] = *reply;
                 *missing -= 1;
             }
             _ => unreachable!("an answer is of its question's kind"),
         }
+    }
+
+    pub fn relayed(&mut self, ticket: Ticket, outcome: Result<u64, ErrorCode>) {
+        let State::Relayed { outcomes, missing, .. } = &mut self.pending(ticket).state else {
+            unreachable!("an answer is of its question's kind");
+        };
+        outcomes[ticket.part as usize] = outcome;
+        *missing -= 1;
     }
 
     pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
@@ -360,11 +388,11 @@ impl Client {
                     }
                     State::Finding { found, stage, then, .. } => {
                         watch.lap(stage, call.env.now_us);
-                        let codes = found.iter().filter_map(|found| found.err());
+                        let codes = found.iter().filter_map(|found| found.as_ref().err().copied());
                         codes.for_each(|code| call.env.counts.error(watch.api, code));
                         then(&mut call, found)
                     }
-                    State::AtGroups { replies, then, .. } => {
+                    State::AtCoordinators { replies, then, .. } => {
                         let is_round = [ApiKey::JoinGroup, ApiKey::SyncGroup]
                             .map(|api| api as i16)
                             .contains(&watch.api);
@@ -376,12 +404,21 @@ impl Client {
                         errors.for_each(|error| call.env.counts.error(watch.api, error.code));
                         then(&mut call, replies)
                     }
+                    State::Relayed { outcomes, then, .. } => {
+                        watch.lap(Stage::Replication, call.env.now_us);
+                        then(&mut call, outcomes)
+                    }
                     State::AtController(_) => unreachable!("it is not ready"),
                 };
                 match step {
                     Step::Reply(bytes) => env.out.send(self.caller.connection, bytes),
                     Step::Close(fault) => return Err(Some(fault)),
-                    _ => unreachable!("a last step replies or closes"),
+                    next => {
+                        self.first -= 1;
+                        let state = self.begin(next, call, sessions);
+                        self.requests.push_front(Pending { header, state, watch });
+                        continue;
+                    }
                 }
                 self.unsent.push(watch, &self.origin, env);
             }
@@ -393,7 +430,10 @@ impl Client {
         // A join may wait for minutes, and others need the memory.
         if env.pressure.is_short_of_memory
             && self.held.as_ref().is_some_and(|held| held.0.len() > COPIED_FRAME_BYTES)
-            && matches!(self.requests.front(), Some(Pending { state: State::AtGroups { .. }, .. }))
+            && matches!(
+                self.requests.front(),
+                Some(Pending { state: State::AtCoordinators { .. }, .. })
+            )
         {
             return Err(Some(
                 "memory is short, and its large request waits behind a group's".into(),
@@ -411,7 +451,9 @@ impl Client {
             State::Ready(_) | State::Fault(_) => true,
             State::Produce(producing) => producing.is_complete(),
             State::Fetch => self.fetching.is_ready(self.held.is_some(), env),
-            State::Finding { missing, .. } | State::AtGroups { missing, .. } => *missing == 0,
+            State::Finding { missing, .. }
+            | State::AtCoordinators { missing, .. }
+            | State::Relayed { missing, .. } => *missing == 0,
             State::AtController(_) => false,
         })
     }

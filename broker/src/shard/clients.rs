@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use penstock_core::Millis;
+use penstock_core::{ErrorCode, Millis};
 use penstock_net::{Appetite, ConnectionId};
 use penstock_replication::{Outcome, Response};
 
@@ -62,6 +62,13 @@ impl Clients {
         Some(self.entries.get(&id)?.client.appetite())
     }
 
+    pub fn is_on_brokers_listener(&self, id: ConnectionId, env: &Env) -> bool {
+        let config = &env.node.config;
+        self.entries.get(&id).is_some_and(|entry| {
+            config.listeners[entry.client.listener].name == config.inter_broker_listener
+        })
+    }
+
     fn stir(&mut self, id: ConnectionId) -> Option<(&mut Client, &mut SessionBudget)> {
         let entry = self.entries.get_mut(&id)?;
         if !std::mem::replace(&mut entry.is_stirred, true) {
@@ -86,6 +93,12 @@ impl Clients {
     pub fn answer(&mut self, ticket: Ticket, answer: Answer, env: &mut Env) {
         if let Some((client, _)) = self.stir(ticket.caller.connection) {
             client.answer(ticket, answer, env);
+        }
+    }
+
+    pub fn relayed(&mut self, ticket: Ticket, outcome: Result<u64, ErrorCode>) {
+        if let Some((client, _)) = self.stir(ticket.caller.connection) {
+            client.relayed(ticket, outcome);
         }
     }
 

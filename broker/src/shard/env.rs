@@ -16,6 +16,7 @@ use super::refusals::Refusals;
 use super::space::Allowance;
 use crate::message::{Content, Job, Lane, Message, Report, Work};
 use crate::metrics::{Counts, Micros};
+use crate::relay::{Errand, Order, Sender};
 use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
 
@@ -43,9 +44,12 @@ pub(crate) struct Env {
     pub isr_changes: Vec<IsrChange>,
     pub failed_replicas: Vec<PartitionId>,
     pub unwritable_replicas: Vec<PartitionId>,
+    /// For the relay, likewise.
+    pub errands: Vec<Order>,
+    last_errand: u64,
     /// What is left of the block that the controller gave this shard.
     pub producer_ids: Range<i64>,
-    /// By data directory: for clients, and for groups.
+    /// By data directory: for clients, and for coordinators and markers.
     allowances: Vec<[Allowance; 2]>,
     followers_seen: BTreeMap<NodeId, Millis>,
     complaints: Complaints,
@@ -67,7 +71,7 @@ pub struct Pressure {
 #[derive(Default)]
 pub(crate) struct Complaints {
     pub connections: Complaint,
-    pub groups: Complaint,
+    pub coordinators: Complaint,
     pub lost_produces: Complaint,
     pub replication: Complaint,
     pub slow_requests: Complaint,
@@ -98,6 +102,8 @@ impl Env {
             isr_changes: Vec::new(),
             failed_replicas: Vec::new(),
             unwritable_replicas: Vec::new(),
+            errands: Vec::new(),
+            last_errand: 0,
             producer_ids: 0..0,
             allowances: vec![Default::default(); node.config.log_dirs.len()],
             followers_seen: BTreeMap::new(),
@@ -133,6 +139,13 @@ impl Env {
         ConnectionId(self.last_connection)
     }
 
+    /// Gives the number that its outcome will come back with.
+    pub fn send_errand(&mut self, sender: Sender, partition: PartitionId, errand: Errand) -> u64 {
+        self.last_errand += 1;
+        self.errands.push(Order { number: self.last_errand, sender, partition, errand });
+        self.last_errand
+    }
+
     pub fn situation(&self, log: &Log) -> Situation<'_> {
         Situation {
             image: &self.view.image,
@@ -147,12 +160,12 @@ impl Env {
         &mut self,
         log_dir: usize,
         bytes: usize,
-        is_for_groups: bool,
+        is_privileged: bool,
     ) -> Result<(), StorageError> {
         let path = &self.node.config.log_dirs[log_dir];
-        self.allowances[log_dir][usize::from(is_for_groups)].take(
+        self.allowances[log_dir][usize::from(is_privileged)].take(
             bytes,
-            is_for_groups,
+            is_privileged,
             path,
             &self.node,
             self.now.steady_ms,

@@ -25,10 +25,11 @@ pub(crate) use env::{Env, backoff_ms};
 pub(crate) use origin::Origin;
 
 use crate::Lane;
+use crate::coordinators::{self, Coordinators};
 use crate::fetcher::Fetchers;
-use crate::groups::{self, Groups};
-use crate::message::{Asker, Content, Report, Work};
+use crate::message::{Asker, Content, Network, Report, Work};
 use crate::metrics::{Counts, Micros};
+use crate::relay::{self, Relay, Sender};
 use crate::replica::Replicas;
 use crate::{Message, Node, Outbox, Outline, Slot};
 use clients::Clients;
@@ -44,7 +45,8 @@ pub struct Shard {
     clients: Clients,
     replicas: Replicas,
     fetchers: Fetchers,
-    groups: Groups,
+    coordinators: Coordinators,
+    relay: Relay,
     phase: Phase,
 }
 
@@ -60,13 +62,14 @@ enum Phase {
 
 impl Shard {
     pub fn new(node: Arc<Node>, index: u16, seed: u64, now: Now) -> Self {
-        let (clients, replicas, fetchers, groups) = Default::default();
+        let (clients, replicas, fetchers, coordinators, relay) = Default::default();
         Self {
             env: Env::new(node, index, seed, now),
             clients,
             replicas,
             fetchers,
-            groups,
+            coordinators,
+            relay,
             phase: Phase::Serving,
         }
     }
@@ -124,11 +127,13 @@ impl Shard {
 
     pub fn connected(&mut self, id: ConnectionId) {
         self.fetchers.connected(id);
+        self.relay.connected(id, &mut self.env);
     }
 
     /// The connection has gone, for a cause that is worth a log line if `is_fault`.
     pub fn closed(&mut self, id: ConnectionId, cause: &dyn std::fmt::Display, is_fault: bool) {
         self.fetchers.closed(id, cause, &mut self.env);
+        self.relay.closed(id, &mut self.env);
         self.clients.remove(id, is_fault.then_some(cause), &mut self.env);
     }
 
@@ -147,7 +152,14 @@ impl Shard {
     /// read at the fine time given, or else just now.
     pub fn frame(&mut self, id: ConnectionId, frame: Bytes, read_at: Option<Micros>) {
         let read_at = read_at.unwrap_or(self.env.now_us);
-        if let Err(frame) = self.clients.frame(id, frame, read_at, &mut self.env) {
+        if relay::is_errand(&frame) && self.clients.is_on_brokers_listener(id, &self.env) {
+            if let Err(fault) = self.relay.serve(id, &frame, &mut self.env) {
+                self.env.out.network.push(Network::Close(id));
+                self.clients.remove(id, Some(&fault), &mut self.env);
+            }
+        } else if let Err(frame) = self.clients.frame(id, frame, read_at, &mut self.env)
+            && let Err(frame) = self.relay.frame(id, frame, &mut self.env)
+        {
             let replicas = &mut self.replicas;
             let copied =
                 |id, leader, copied, env: &mut Env| replicas.copied(id, leader, copied, env);
@@ -173,15 +185,25 @@ impl Shard {
         match content {
             Content::Ask(ticket, id, ask) => self.replicas.ask(ticket, id, ask, env),
             Content::Coordinate(ticket, id, question) => {
-                let is_commit =
-                    matches!(question.request, penstock_coordinator::Request::Commit { .. });
-                let standing = self.replicas.check_writable(id, is_commit, env);
-                self.groups.ask(ticket, id, *question, standing, env);
+                let standing = self.replicas.check_writable(id, question.needs_min_isr(), env);
+                self.coordinators.ask(ticket, id, *question, standing, env);
             }
-            Content::Answer(ticket, answer) if ticket.caller.connection == groups::CONNECTION => {
-                self.groups.answer(ticket, answer, env)
+            Content::Answer(ticket, answer)
+                if ticket.caller.connection == coordinators::CONNECTION =>
+            {
+                self.coordinators.answer(ticket, answer, env)
+            }
+            Content::Answer(ticket, answer) if relay::awaits(ticket) => {
+                self.relay.answer(ticket, answer, env)
             }
             Content::Answer(ticket, answer) => self.clients.answer(ticket, answer, env),
+            Content::Relayed(sender, errand, outcome) => match sender {
+                Sender::Client(ticket) => self.clients.relayed(ticket, outcome),
+                Sender::Seat(ticket) => self.coordinators.relayed(ticket, errand, outcome, env),
+                Sender::Replica(slot, producer) => {
+                    self.replicas.verified(slot, producer, errand, outcome, env)
+                }
+            },
             Content::FollowerSeen(node) => env.saw_follower(node),
             Content::Done(lane, work) => {
                 env.job_returned(lane);
@@ -191,7 +213,8 @@ impl Shard {
                 env.preview(view.clone());
                 env.view = view;
                 changes.into_iter().for_each(|change| self.replicas.change(change, env));
-                self.groups.follow_view(env);
+                self.coordinators.follow_view(env);
+                self.relay.follow_view(env);
                 if env.counts.topics.len() > 2 * env.view.by_id.len() {
                     env.counts.topics.retain(|id, _| env.view.by_id.contains_key(id));
                 }
@@ -220,7 +243,7 @@ impl Shard {
             Work::Replica(slot, finished) => self.replicas.finished(slot, finished, env),
             Work::Retired(dir, trash) => self.replicas.retired(dir, trash, env),
             Work::Admitted(ticket, batches) => self.clients.admitted(ticket, batches, env),
-            Work::Replayed(ticket, replayed) => self.groups.replayed(ticket, replayed, env),
+            Work::Replayed(ticket, replayed) => self.coordinators.replayed(ticket, replayed, env),
             Work::Stopped { is_clean } => env.out.report(Report::Stopped { is_clean }),
             Work::Nothing => {}
         }
@@ -231,7 +254,8 @@ impl Shard {
         let others = [
             self.clients.next_deadline(),
             self.fetchers.next_deadline(),
-            self.groups.next_deadline(),
+            self.coordinators.next_deadline(),
+            self.relay.next_deadline(),
         ];
         others.into_iter().flatten().fold(self.replicas.next_deadline(), Millis::min)
     }
@@ -246,7 +270,8 @@ impl Shard {
             }
             // Clients come last, so that one response holds all the news of this turn.
             if !(self.replicas.advance(&mut self.fetchers, &mut self.env)
-                || self.groups.advance(&mut self.env)
+                || self.coordinators.advance(&mut self.env)
+                || self.relay.advance(&mut self.env)
                 || self.clients.advance(&mut self.env)
                 || self.wind_down())
             {

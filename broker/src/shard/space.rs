@@ -19,11 +19,12 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
-    /// Groups may use a quarter of the reserve, so that consumers can join and drain a full disk.
+    /// Coordinators and markers may use a quarter of the reserve, so that consumers can join and
+    /// drain a full disk.
     pub fn take(
         &mut self,
         bytes: usize,
-        is_for_groups: bool,
+        is_privileged: bool,
         log_dir: &Path,
         node: &Node,
         now_ms: Millis,
@@ -31,7 +32,7 @@ impl Allowance {
         let bytes = bytes as u64;
         if self.bytes < bytes || self.until_ms <= now_ms {
             let space = node.disk.space(log_dir)?;
-            let kept = space.reserve_bytes() / 4 * if is_for_groups { 3 } else { 4 };
+            let kept = space.reserve_bytes() / 4 * if is_privileged { 3 } else { 4 };
             let usable = space.free_bytes.saturating_sub(kept);
             if usable < bytes {
                 self.bytes = 0;

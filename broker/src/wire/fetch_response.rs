@@ -125,12 +125,16 @@ impl Writer {
         self.bytes.put_i32(*index);
         self.bytes.put_i16(fetched.error.map_or(0, i16::from));
         self.bytes.put_i64(fetched.high_watermark.0);
-        // Without transactions, the last stable offset is the high watermark and none is aborted.
-        self.bytes.put_i64(fetched.high_watermark.0);
+        self.bytes.put_i64(fetched.last_stable.0);
         if self.version >= 5 {
             self.bytes.put_i64(fetched.log_start.0);
         }
-        self.length(0);
+        self.length(fetched.aborted.len());
+        for (producer, first) in &fetched.aborted {
+            self.bytes.put_i64(producer.0);
+            self.bytes.put_i64(first.0);
+            self.no_tags();
+        }
         if self.version >= 11 {
             self.bytes.put_i32(fetched.preferred_replica.map_or(-1, |node| node.0));
         }

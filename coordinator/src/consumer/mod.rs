@@ -4,6 +4,8 @@
 pub(crate) mod assign;
 mod subscription;
 
+pub(crate) use subscription::compile;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::metadata::Image;

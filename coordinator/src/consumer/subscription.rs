@@ -18,7 +18,7 @@ pub(super) struct Subscription {
 }
 
 /// It must match a topic's whole name.
-pub(super) fn compile(regex: &str) -> Result<Regex, ApiError> {
+pub(crate) fn compile(regex: &str) -> Result<Regex, ApiError> {
     let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build();
     build(regex).and_then(|_| build(&format!("^(?:{regex})$"))).map_err(|cause| {
         ErrorCode::InvalidRegularExpression

@@ -130,9 +130,8 @@ impl Admission<'_> {
         if header.is_control() || header.has_delete_horizon() {
             return Err(invalid("only a broker may write control batches and delete horizons"));
         }
-        if header.is_transactional() {
-            let cause = "the batch is transactional, and Penstock has no transactions";
-            return Err(refused(ErrorCode::InvalidTxnState, cause));
+        if header.is_transactional() && header.producer().is_none() {
+            return Err(invalid("a transactional batch needs a producer id"));
         }
         if header.has_log_append_time() {
             let cause = "a producer may not set the timestamp type to LogAppendTime";

@@ -1,6 +1,7 @@
 //! Makes batches, as a producer would.
 
 use super::compression::compress;
+use super::header::{CONTROL, TRANSACTIONAL};
 use super::{Batch, Header};
 use crate::settings::TopicConfig;
 use crate::{Codec, ProducerId};
@@ -12,17 +13,32 @@ pub struct BatchBuilder {
     /// The first record's, and the greatest.
     timestamps: (i64, i64),
     producer: (i64, i16, i32),
+    flags: u8,
 }
 
 impl Default for BatchBuilder {
     fn default() -> Self {
-        Self { records: Vec::new(), count: 0, timestamps: (-1, -1), producer: (-1, -1, -1) }
+        Self {
+            records: Vec::new(),
+            count: 0,
+            timestamps: (-1, -1),
+            producer: (-1, -1, -1),
+            flags: 0,
+        }
     }
 }
 
 impl BatchBuilder {
     pub fn idempotent(producer: ProducerId, epoch: i16, sequence: i32) -> Self {
         Self { producer: (producer.0, epoch, sequence), ..Self::default() }
+    }
+
+    pub fn transactional(producer: ProducerId, epoch: i16, sequence: i32) -> Self {
+        Self { flags: TRANSACTIONAL, ..Self::idempotent(producer, epoch, sequence) }
+    }
+
+    pub(super) fn control(producer: ProducerId, epoch: i16) -> Self {
+        Self { flags: TRANSACTIONAL | CONTROL, ..Self::idempotent(producer, epoch, -1) }
     }
 
     #[must_use]
@@ -52,6 +68,7 @@ impl BatchBuilder {
         };
         let mut header = Header::new(self.count, self.timestamps, self.producer);
         header.set_codec(codec);
+        header.add_flags(self.flags);
         header.seal(&records);
         Batch { header, records: records.into() }
     }

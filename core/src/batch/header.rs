@@ -24,8 +24,8 @@ const RECORD_COUNT: usize = 57;
 const FLAGS: usize = ATTRIBUTES + 1;
 const CODEC_BITS: u8 = 0x07;
 const LOG_APPEND_TIME: u8 = 0x08;
-const TRANSACTIONAL: u8 = 0x10;
-const CONTROL: u8 = 0x20;
+pub(super) const TRANSACTIONAL: u8 = 0x10;
+pub(super) const CONTROL: u8 = 0x20;
 const DELETE_HORIZON: u8 = 0x40;
 
 /// Its magic is 2, and its length covers at least itself.
@@ -165,13 +165,19 @@ impl Header {
         i32::from_be_bytes(self.field(RECORD_COUNT))
     }
 
-    /// `None` unless an idempotent producer wrote the batch.
-    pub fn sequenced(&self) -> Option<Sequenced> {
+    /// With its epoch, if the batch names one.
+    pub fn producer(&self) -> Option<(ProducerId, i16)> {
         let producer = ProducerId(i64::from_be_bytes(self.field(PRODUCER_ID)));
+        (producer.0 >= 0).then(|| (producer, i16::from_be_bytes(self.field(PRODUCER_EPOCH))))
+    }
+
+    /// `None` unless an idempotent producer wrote the batch. A marker has no sequence.
+    pub fn sequenced(&self) -> Option<Sequenced> {
+        let (producer, epoch) = self.producer().filter(|_| !self.is_control())?;
         let first = i32::from_be_bytes(self.field(BASE_SEQUENCE));
-        (producer.0 >= 0).then(|| Sequenced {
+        Some(Sequenced {
             producer,
-            epoch: i16::from_be_bytes(self.field(PRODUCER_EPOCH)),
+            epoch,
             first,
             last: first.wrapping_add(self.last_offset_delta()) & i32::MAX,
         })
@@ -181,6 +187,10 @@ impl Header {
     pub fn assign(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
         self.set(BASE_OFFSET, base_offset.0.to_be_bytes());
         self.set(LEADER_EPOCH, leader_epoch.0.to_be_bytes());
+    }
+
+    pub(super) fn add_flags(&mut self, flags: u8) {
+        self.0[FLAGS] |= flags;
     }
 
     pub(super) fn set_codec(&mut self, codec: Codec) {

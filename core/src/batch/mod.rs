@@ -6,6 +6,7 @@ mod compression;
 mod filter;
 mod header;
 mod lz4_frame;
+mod marker;
 mod records;
 mod skim;
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub use admit::{Admission, BatchError};
 pub use builder::BatchBuilder;
 pub use compression::{Undecodable, decompress};
 pub use header::{HEADER_BYTES, Header, Malformed, Sequenced};
+pub use marker::Marker;
 pub use records::{Record, Records};
 
 /// A batch whose header is held apart, so that it can change while the records are never copied.

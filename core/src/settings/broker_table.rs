@@ -9,7 +9,7 @@ use super::node::parse_cpus;
 use super::setting::Effect::{Refused, Works};
 use super::setting::Kind::{self, AnyOf, Bool, Int, List, Long, OneOf, Shaped, Text};
 use super::setting::{Change, Effect, INT, LONG, NEVER, Setting, row};
-use super::{groups, inert_table, topic_table};
+use super::{groups, inert_table, topic_table, transactions};
 
 pub(super) const PROTOCOLS: &[&str] = &["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
@@ -37,7 +37,8 @@ const NO_PLUGINS: Effect = Refused("Penstock cannot run Java classes, so it woul
 
 /// Every broker setting by name.
 pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
-    let declared = SETTINGS.iter().chain(groups::SETTINGS).chain(inert_table::SETTINGS).copied();
+    let declared = [SETTINGS, groups::SETTINGS, transactions::SETTINGS, inert_table::SETTINGS];
+    let declared = declared.into_iter().flatten().copied();
     let derived = topic_table::SETTINGS.iter().flat_map(topic_defaults);
     declared.chain(derived).map(|setting| (setting.name, setting)).collect()
 });

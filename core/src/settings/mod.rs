@@ -21,6 +21,7 @@ mod setting;
 mod tests;
 mod topic;
 mod topic_table;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -37,6 +38,7 @@ pub use node::{DEFAULT_HTTP_LISTENER, NodeConfig, SendPath};
 pub use properties::{Property, PropertyError, parse_properties};
 pub use setting::ValueType;
 pub use topic::{ThrottledReplicas, TopicConfig};
+pub use transactions::TransactionConfig;
 
 /// Settings that someone has set, by name, as they wrote them.
 pub type Overrides = BTreeMap<String, String>;

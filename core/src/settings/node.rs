@@ -7,7 +7,8 @@ use super::endpoint::{parse_endpoints, parse_voters};
 use super::layers::BrokerValues;
 use super::setting::{Values, items};
 use super::{
-    Endpoint, GroupConfig, Inputs, Listener, Overrides, SettingsError, Source, listeners, load,
+    Endpoint, GroupConfig, Inputs, Listener, Overrides, SettingsError, Source, TransactionConfig,
+    listeners, load,
 };
 use crate::NodeId;
 
@@ -87,6 +88,7 @@ pub struct NodeConfig {
     pub controlled_shutdown: bool,
     pub metadata_snapshot_bytes: u64,
     pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
     /// Whether there was a settings file, rather than the built-in one.
     pub has_file: bool,
     /// What was set, as text.
@@ -178,6 +180,7 @@ impl NodeConfig {
             controlled_shutdown: values.flag("controlled.shutdown.enable"),
             metadata_snapshot_bytes: values.get("metadata.log.max.record.bytes.between.snapshots"),
             groups: GroupConfig::read(values, set)?,
+            transactions: TransactionConfig::read(values, set),
             has_file,
             values: set.clone(),
         };

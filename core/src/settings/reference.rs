@@ -48,6 +48,7 @@ fn reference() -> String {
     );
     table("Node settings", "Live", broker_table::SETTINGS, live)
         + &table("Group settings", "Live", super::groups::SETTINGS, live)
+        + &table("Transaction settings", "Live", super::transactions::SETTINGS, live)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
         + &table("Node settings without effect", "Live", inert_table::SETTINGS, live)
         + &unchecked

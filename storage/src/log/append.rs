@@ -107,6 +107,7 @@ impl Log {
     pub fn stage(&mut self, batch: Batch, config: &TopicConfig, wall_ms: i64) {
         assert!(batch.header.base_offset() >= self.assigned_end(), "offsets rise");
         let undo = self.producers.add(&batch.header, wall_ms);
+        self.transactions.add(&batch.header, &batch.records, wall_ms);
         let write = self.staging(config);
         write.undo.extend(undo);
         write.summary.add(&batch.header);
@@ -154,6 +155,7 @@ impl Log {
         let staged = self.in_flight.take().expect("a write was begun");
         if let Err(error) = outcome {
             staged.undo.into_iter().rev().for_each(|undo| self.producers.restore(undo));
+            self.transactions.truncate(self.end());
             self.needs_trim = true;
             let path = segment::path(&self.dir, staged.summary.base, segment::LOG);
             return match error {

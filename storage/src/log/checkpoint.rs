@@ -11,16 +11,18 @@ use serde::{Deserialize, Serialize};
 use super::Log;
 use super::compaction::{Progress, draft_path};
 use super::prepare::sync_segments;
+use super::txn_index::TxnIndex;
 use crate::disk::{Disk, SharedDisk, parent};
 use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Tails};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
+use crate::transactions::Transactions;
 use crate::{Result, partition_dir, sealed};
 
 pub const FILE_NAME: &str = "penstock.checkpoint";
 const DRAFT_NAME: &str = "penstock.checkpoint.tmp";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// From this many logs on, syncing their whole filesystem twice is quicker than syncing each.
 const SYNC_TOGETHER: usize = 32;
 
@@ -34,12 +36,30 @@ pub struct Stored {
     pub epochs: Epochs,
     pub producers: Producers,
     pub compaction: Progress,
+    pub transactions: Transactions,
 }
 
 impl Stored {
     pub fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Self>> {
         let path = dir.join(FILE_NAME);
-        disk.read(&path)?.map(|bytes| sealed::decode(VERSION, &bytes, &path)).transpose()
+        let Some(bytes) = disk.read(&path)? else { return Ok(None) };
+        if !bytes.starts_with(&1u32.to_be_bytes()) {
+            return sealed::decode(VERSION, &bytes, &path).map(Some);
+        }
+        // Version 1 ends before the transactions.
+        let (log_start, recovery_point, high_watermark, segments, epochs, producers, compaction) =
+            sealed::decode(1, &bytes, &path)?;
+        let transactions = Transactions::default();
+        Ok(Some(Self {
+            log_start,
+            recovery_point,
+            high_watermark,
+            segments,
+            epochs,
+            producers,
+            compaction,
+            transactions,
+        }))
     }
 }
 
@@ -73,6 +93,7 @@ pub struct Checkpointed {
     removed: usize,
     named: Offset,
     fingerprints: Vec<(Offset, Fingerprint)>,
+    txn_indexes: Vec<TxnIndex>,
 }
 
 impl Log {
@@ -133,6 +154,7 @@ impl Log {
             segments,
             epochs: self.epochs.clone(),
             producers: self.producers.clone(),
+            transactions: self.transactions.clone(),
         };
         let named = self.active().summary.base;
         Checkpoint {
@@ -150,6 +172,7 @@ impl Log {
                 removed: self.obsolete.len(),
                 named,
                 fingerprints,
+                txn_indexes: self.stale_txn_indexes(),
             },
         }
     }
@@ -165,6 +188,11 @@ impl Log {
         for (base, fingerprint) in done.fingerprints.into_iter().filter(|_| is_current) {
             let at = self.segment_at(base);
             self.segments[at].stored = fingerprint;
+        }
+        for TxnIndex { base, entries } in done.txn_indexes {
+            if let Ok(at) = self.segments.binary_search_by_key(&base, |one| one.summary.base) {
+                self.segments[at].txn_indexed = is_current.then_some(entries.len());
+            }
         }
     }
 }
@@ -214,6 +242,10 @@ impl Checkpoint {
     }
 
     fn write_indexes(&self) -> Result<()> {
+        self.outcome
+            .txn_indexes
+            .iter()
+            .try_for_each(|index| index.write(&*self.disk, &self.dir))?;
         self.tails.iter().try_for_each(|(base, tails)| tails.write(&*self.disk, &self.dir, *base))
     }
 }

@@ -18,6 +18,7 @@ mod retention;
 mod tests;
 mod time_lookup;
 mod truncate;
+mod txn_index;
 mod warmth;
 
 use std::collections::VecDeque;
@@ -42,6 +43,7 @@ use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Indexes};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
+use crate::transactions::Transactions;
 use pace::Pace;
 use warmth::Warmth;
 
@@ -61,6 +63,7 @@ pub struct Log {
     epochs: Epochs,
     epoch_file_is_stale: bool,
     producers: Producers,
+    transactions: Transactions,
     /// For the active segment's last batches, the log's end before each and its position, so that
     /// tail readers need no look-up.
     recent: VecDeque<(Offset, u32)>,
@@ -95,12 +98,24 @@ struct Segment {
     warmth: Warmth,
     pages: Option<Box<backfill::Pages>>,
     milestones: outline::Milestones,
+    /// How many entries its `.txnindex` has, if that is known.
+    txn_indexed: Option<usize>,
 }
 
 impl Segment {
     fn new(summary: Summary, stored: Fingerprint) -> Self {
         let (file, indexes, used, warmth, pages, milestones) = Default::default();
-        Self { summary, stored, file, indexes, used, warmth, pages, milestones }
+        Self {
+            summary,
+            stored,
+            file,
+            indexes,
+            used,
+            warmth,
+            pages,
+            milestones,
+            txn_indexed: Some(0),
+        }
     }
 
     fn has_unstored_entries(&self) -> bool {
@@ -198,6 +213,23 @@ impl Log {
 
     pub fn expire_producers(&mut self, idle_since_ms: i64) {
         self.producers.expire(idle_since_ms);
+        self.transactions.expire(idle_since_ms);
+    }
+
+    /// This includes the batches of a write in flight.
+    pub fn transactions(&self) -> &Transactions {
+        &self.transactions
+    }
+
+    /// Readers of committed records stop here. A transaction whose start has been deleted holds
+    /// them at the log's.
+    pub fn last_stable(&self, high_watermark: Offset) -> Offset {
+        self.transactions.last_stable(high_watermark).max(self.start.min(high_watermark))
+    }
+
+    /// Lets go of what only a truncation below the high watermark would need.
+    pub fn settle(&mut self, high_watermark: Offset) {
+        self.transactions.settle(high_watermark);
     }
 
     fn active(&self) -> &Segment {

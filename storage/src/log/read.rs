@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use penstock_core::Offset;
+use penstock_core::{Offset, ProducerId};
 
 use super::backfill::{Loaded, Pages};
 use super::warmth::Warmth;
@@ -171,6 +171,26 @@ impl Log {
                 Err(error).at("read", &segment::path(&self.dir, summary.base, segment::LOG))
             }
         }
+    }
+
+    /// The producer and the first offset of each aborted transaction that may have a record in a
+    /// slice just read from `offset`.
+    pub fn aborted_in_slice(
+        &self,
+        slice: &Slice,
+        offset: Offset,
+        below: Offset,
+    ) -> Vec<(ProducerId, Offset)> {
+        let size = slice.records.size() as u32;
+        if size == 0 {
+            return Vec::new();
+        }
+        let (base, position) = slice.place;
+        let Segment { summary, indexes, .. } = &self.segments[self.segment_at(base)];
+        let past = indexes.as_ref().and_then(|indexes| indexes.offset_past(base, position + size));
+        let aborted =
+            self.transactions.aborted_between(offset, past.unwrap_or(summary.end).min(below));
+        aborted.map(|one| (one.producer, one.first)).collect()
     }
 
     fn among_recent(&self, wanted: &Wanted) -> Option<Span> {

@@ -64,6 +64,7 @@ impl Log {
         recovery.check_stored_segments()?;
         recovery.read_tail()?;
         let mut log = recovery.log;
+        log.mend_txn_indexes(&recovery.names)?;
         if log.segments.is_empty() {
             let first = create_segment(&*log.disk, dir, Summary::empty(log.synced_end, wall_ms))?;
             log.segments.push(Segment::new(first.summary, Fingerprint::default()));
@@ -91,6 +92,7 @@ impl Log {
             epochs: Default::default(),
             epoch_file_is_stale: false,
             producers: Default::default(),
+            transactions: Default::default(),
             recent: VecDeque::new(),
             in_flight: None,
             needs_trim: false,
@@ -109,6 +111,7 @@ impl Log {
             let segments = stored.segments.into_iter();
             log.segments = segments.map(|(summary, files)| Segment::new(summary, files)).collect();
             (log.epochs, log.producers) = (stored.epochs, stored.producers);
+            log.transactions = stored.transactions;
             log.synced_end = stored.recovery_point;
             log.named = log.segments.last().map(|last| last.summary.base);
             let Stored { log_start: start, recovery_point, high_watermark, compaction, .. } =
@@ -256,7 +259,8 @@ impl Recovery<'_> {
                 let what = format!("a batch at offset {offset}, epoch {epoch} is out of place");
                 return Err(segment::damage(summary.size, what));
             }
-            cursor.records(summary.size, &header)?;
+            let records = cursor.records(summary.size, &header)?;
+            self.log.transactions.add(&header, records, self.wall_ms);
             indexes.add(summary, &header, self.interval_bytes);
             self.log.epochs.add(header.leader_epoch(), header.base_offset());
             self.log.producers.add(&header, self.wall_ms);

@@ -87,6 +87,7 @@ impl Log {
         self.obsolete.extend(self.segments.drain(..hidden).map(|segment| segment.summary.base));
         let first = self.first_offset();
         self.held.retain(|base| *base >= first);
+        self.transactions.forget_aborted(|marker| marker < first);
         self.layout += 1;
         true
     }

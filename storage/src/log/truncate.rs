@@ -35,6 +35,10 @@ impl Log {
         let Summary { end, size, .. } = self.active().summary;
         self.epochs.truncate(end);
         self.producers.truncate(end);
+        match self.transactions.remembers(end) {
+            true => self.transactions.truncate(end),
+            false => self.transactions = self.read_transactions(wall_ms)?,
+        }
         self.synced_end = self.synced_end.min(end);
         self.start = self.start.min(end);
         self.compaction.compacted_to = self.compaction.compacted_to.min(end);
@@ -77,6 +81,7 @@ impl Log {
         // A segment still under its draft name is removed by the next start.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
+        self.transactions = Default::default();
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
         self.pace = Default::default();
         (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);

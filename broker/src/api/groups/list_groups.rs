@@ -9,7 +9,7 @@ use penstock_coordinator::{Reply, Request, Response};
 use penstock_core::ErrorCode;
 
 use crate::api::{Call, Handler, Step};
-use crate::groups::{OFFSETS_TOPIC, Question};
+use crate::coordinators::{Kind, Question};
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, TEXT, since};
 
@@ -24,12 +24,9 @@ impl Handler for ListGroupsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (is_state, is_kind) = (filter(&self.states_filter), filter(&self.types_filter));
-        let routes = call.env.view.named(OFFSETS_TOPIC).into_iter().flat_map(|topic| {
-            let led = topic.topic.iter().filter(|(_, state)| state.leader == Some(call.env.me()));
-            led.filter_map(|(id, _)| topic.route(id.index).ok())
-        });
-        let questions = routes
-            .map(|route| Ok((route, Question { group: String::new(), request: Request::List })));
+        let routes = Kind::Groups.routes_here(call.env);
+        let questions =
+            routes.map(|route| Ok((route, Question::Group(String::new(), Request::List))));
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
             let mut response = ListGroupsResponse::default();
             for reply in replies {
@@ -54,6 +51,6 @@ impl Handler for ListGroupsRequest {
             }
             call.reply(&response)
         };
-        Step::AskGroups(questions.collect(), Box::new(respond))
+        Step::AskCoordinators(questions.collect(), Box::new(respond))
     }
 }

@@ -13,6 +13,7 @@ mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod sync_group;
+mod txn_offset_commit;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +26,7 @@ use penstock_coordinator::{
 use penstock_core::{ApiError, ErrorCode, TopicId};
 
 use super::{Call, Step};
-use crate::groups::{self, Question};
+use crate::coordinators::{Kind, Question};
 use crate::view::bounded_name;
 use crate::wire::text;
 
@@ -45,7 +46,7 @@ fn ask_group(
     let then = |call: &mut Call, mut replies: Vec<Reply>| {
         then(call, replies.pop().expect("one was asked"))
     };
-    Step::AskGroups(vec![question], Box::new(then))
+    Step::AskCoordinators(vec![question], Box::new(then))
 }
 
 /// Asks each group once, however often it is named.
@@ -59,7 +60,7 @@ fn ask_groups<'a>(
         .filter(|(group, _)| seen.insert(*group))
         .map(|(group, request)| (GroupId(text(group)), addressed(group, request, call)))
         .unzip();
-    Step::AskGroups(
+    Step::AskCoordinators(
         questions,
         Box::new(|call, replies| then(call, names.into_iter().zip(replies).collect())),
     )
@@ -70,7 +71,7 @@ fn addressed(
     request: Request,
     call: &Call,
 ) -> Result<(crate::view::Route, Question), ApiError> {
-    Ok((groups::route(group, &call.env.view)?, Question { group: group.into(), request }))
+    Ok((Kind::Groups.route(group, &call.env.view)?, Question::Group(group.into(), request)))
 }
 
 fn owned(text: &Option<StrBytes>) -> Option<String> {
@@ -121,7 +122,7 @@ fn last_rebalance(group: &Description, is_asked: bool) -> BTreeMap<i32, Bytes> {
     cause.map(|cause| (LAST_REBALANCE_TAG, cause.clone().into())).into_iter().collect()
 }
 
-fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
+pub(super) fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
     topics

@@ -25,6 +25,7 @@ impl Handler for OffsetFetchRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
+        let is_stable = self.require_stable;
         if call.header.version >= 8 {
             let asked = self.groups.iter().map(|group| {
                 let who =
@@ -35,12 +36,12 @@ impl Handler for OffsetFetchRequest {
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
                 (&group.group_id, Request::FetchOffsets(who, topics))
             });
-            return ask_groups(asked, call, |call, replies| {
+            return ask_groups(asked, call, move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     OffsetFetchResponseGroup::default()
                         .with_group_id(id)
                         .with_error_code(code(&reply))
-                        .with_topics(topics(reply))
+                        .with_topics(topics(reply, is_stable))
                 });
                 call.reply(&OffsetFetchResponse::default().with_groups(groups.collect()))
             });
@@ -54,14 +55,15 @@ impl Handler for OffsetFetchRequest {
             &self.group_id,
             Ok(Request::FetchOffsets(Identity::default(), asked)),
             call,
-            |call, reply| {
+            move |call, reply| {
                 let code = code(&reply);
                 let none = || {
                     Response::Offsets(
                         bearers.into_iter().map(|partition| (partition, None)).collect(),
+                        Default::default(),
                     )
                 };
-                let topics = topics(reply.or_else(|_| Ok(none())))
+                let topics = topics(reply.or_else(|_| Ok(none())), is_stable)
                     .into_iter()
                     .map(|topic| older(topic, code));
                 call.reply(
@@ -88,10 +90,16 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
     topics.flat_map(|(name, indexes)| indexes.iter().map(|index| named(name, *index))).collect()
 }
 
-fn topics(reply: Reply) -> Vec<OffsetFetchResponseTopics> {
-    let Ok(Response::Offsets(offsets)) = reply else { return Vec::new() };
-    let partition = |((_, index), position): &(NamedPartition, Option<Position>)| {
-        let result = OffsetFetchResponsePartitions::default().with_partition_index(*index);
+/// If the client wants only stable offsets, it is to ask again for those that a transaction may change.
+fn topics(reply: Reply, is_stable: bool) -> Vec<OffsetFetchResponseTopics> {
+    let Ok(Response::Offsets(offsets, unstable)) = reply else { return Vec::new() };
+    let partition = |(at, position): &(NamedPartition, Option<Position>)| {
+        let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
+        if is_stable && unstable.contains(at) {
+            return result
+                .with_committed_offset(-1)
+                .with_error_code(ErrorCode::UnstableOffsetCommit.into());
+        }
         let Some(position) = position else { return result.with_committed_offset(-1) };
         result
             .with_committed_offset(position.offset.0)
@@ -114,7 +122,7 @@ fn older(topic: OffsetFetchResponseTopics, code: i16) -> OffsetFetchResponseTopi
             .with_committed_offset(one.committed_offset)
             .with_committed_leader_epoch(one.committed_leader_epoch)
             .with_metadata(one.metadata)
-            .with_error_code(code)
+            .with_error_code(if code == 0 { one.error_code } else { code })
     });
     OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())
 }

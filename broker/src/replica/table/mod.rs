@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, Uuid};
+use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
 use penstock_replication::LogEnd;
 use penstock_storage::log::{Checkpoint, Log, Write, WriteError};
 use penstock_storage::partition_dir;
@@ -151,7 +151,9 @@ impl Replicas {
         let replica = &self.entries[*self.slots.get(&id)?].replica;
         let (log, is_leader) = (replica.log()?, matches!(replica.role, Role::Leader(_)));
         let dir = replica.dir.clone();
-        Some(Outline { id, dir, is_leader, segments: log.outline() })
+        let open = log.transactions().open().map(|(producer, open)| (producer, *open)).collect();
+        let unstable_records = replica.high_watermark - replica.visible_end(true);
+        Some(Outline { id, dir, is_leader, segments: log.outline(), open, unstable_records })
     }
 
     pub fn finished(&mut self, slot: Slot, finished: Finished, env: &mut Env) {
@@ -162,6 +164,19 @@ impl Replicas {
     pub fn copied(&mut self, id: PartitionId, from: NodeId, copied: Copied, env: &mut Env) {
         if let Some(replica) = self.stir_id(id) {
             replica.copied(from, copied, env);
+        }
+    }
+
+    pub fn verified(
+        &mut self,
+        slot: Slot,
+        producer: ProducerId,
+        errand: u64,
+        outcome: Result<u64, ErrorCode>,
+        env: &mut Env,
+    ) {
+        if let Some(replica) = self.stir(slot) {
+            replica.verified(producer, errand, outcome, env);
         }
     }
 

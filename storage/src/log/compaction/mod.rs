@@ -6,6 +6,7 @@
 //! discards a draft by that number, so a crash at any step leaves the old segments or the new one.
 
 mod key_map;
+mod outcomes;
 mod rewrite;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ use crate::disk::SharedDisk;
 use crate::index::Fingerprint;
 use crate::segment::{self, Summary};
 use key_map::KeyMap;
+use outcomes::{Outcomes, Survivors};
 
 pub(super) const DRAFT: &str = "cleaned";
 
@@ -52,6 +54,10 @@ pub struct Compaction {
     last_batches: BTreeSet<Offset>,
     /// `None` until the first step has mapped the keys up to `progress.compacted_to`.
     keys: Option<KeyMap>,
+    outcomes: Outcomes,
+    survivors: Survivors,
+    /// The offsets of those that the last step removed, in order.
+    removed_markers: Vec<Offset>,
     progress: Progress,
 }
 
@@ -77,11 +83,12 @@ pub(super) fn draft_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
 }
 
 impl Log {
-    /// How many leading segments may be compacted: those that are closed, committed and old enough.
+    /// How many leading segments may be compacted: those that are closed, stable and old enough.
     fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
+        let last_stable = self.last_stable(high_watermark);
         let may_go = |at: &usize| {
             let age = wall_ms.saturating_sub(self.newest_time(*at));
-            self.segments[*at].summary.end <= high_watermark
+            self.segments[*at].summary.end <= last_stable
                 && (config.min_compaction_lag_ms == 0 || age >= config.min_compaction_lag_ms)
         };
         (0..self.segments.len() - 1).take_while(may_go).count()
@@ -126,6 +133,7 @@ impl Log {
         limits: CompactionLimits,
     ) -> Box<Compaction> {
         let segments = &self.segments[..self.compactable(config, high_watermark, wall_ms)];
+        let end = segments.last().map_or(Offset(0), |last| last.summary.end);
         let last_batches =
             self.producers.iter().filter_map(|(_, producer)| producer.batches.last());
         Box::new(Compaction {
@@ -139,6 +147,9 @@ impl Log {
                 .map(|last| last.base_offset + i64::from(last.records - 1))
                 .collect(),
             keys: None,
+            outcomes: Outcomes::new(self.transactions.aborted_between(Offset(0), end)),
+            survivors: Survivors::default(),
+            removed_markers: Vec::new(),
             progress: Progress { tombstones_due_ms: None, ..self.compaction },
         })
     }
@@ -160,12 +171,15 @@ impl Log {
             let segment = Segment {
                 file: Some(new.file),
                 indexes: new.indexes,
+                txn_indexed: self.segments[first].txn_indexed.filter(|entries| *entries == 0),
                 ..Segment::new(new.summary, Fingerprint::default())
             };
             let replaced = self.segments.splice(first..first + count, [segment]);
             self.obsolete.extend(replaced.skip(1).map(|old| old.summary.base));
             self.held.retain(|held| !(base..end).contains(held));
             self.held.push(base);
+            self.transactions
+                .forget_aborted(|marker| round.removed_markers.binary_search(&marker).is_ok());
             self.compaction.serial = round.progress.serial;
             self.swapping = Some(base);
             self.layout += 1;

@@ -8,6 +8,7 @@ use penstock_core::Offset;
 use penstock_core::batch::{Batch, Header, Record, Records, decompress};
 
 use super::key_map::KeyMap;
+use super::outcomes::Survivors;
 use super::{Compacted, Compaction, draft_path};
 use crate::disk::{Access, File};
 use crate::index::Indexes;
@@ -30,6 +31,8 @@ struct Draft {
     unwritten: Vec<u8>,
     has_changed: bool,
     tombstones_due_ms: Option<i64>,
+    survivors: Survivors,
+    removed_markers: Vec<Offset>,
 }
 
 impl Seen<'_> {
@@ -72,7 +75,9 @@ impl Compaction {
         let mut keys = keys.at("compact", &self.dir)?;
         for summary in dirty {
             let flow = self.each_batch(summary, |batch| {
-                let keyed = batch.records.iter().filter_map(|r| Some((r.key?, batch.offset(r))));
+                let counts = self.outcomes.counts(&batch.header);
+                let records = batch.records.iter().filter(|_| counts);
+                let keyed = records.filter_map(|r| Some((r.key?, batch.offset(r))));
                 let left_out = keyed.filter(|r| r.1 >= from).find(|r| !keys.put(r.0, r.1));
                 Ok(left_out.map_or(ControlFlow::Continue(()), |r| ControlFlow::Break(r.1)))
             })?;
@@ -145,6 +150,8 @@ impl Compaction {
             unwritten: Vec::new(),
             has_changed: group.len() > 1,
             tombstones_due_ms: self.progress.tombstones_due_ms,
+            survivors: std::mem::take(&mut self.survivors),
+            removed_markers: Vec::new(),
         };
         let end = group[group.len() - 1].end;
         for summary in group {
@@ -157,6 +164,8 @@ impl Compaction {
             })?;
         }
         self.progress.tombstones_due_ms = draft.tombstones_due_ms;
+        self.survivors = std::mem::take(&mut draft.survivors);
+        self.removed_markers = std::mem::take(&mut draft.removed_markers);
         if !draft.has_changed {
             return Ok(None);
         }
@@ -177,15 +186,23 @@ impl Compaction {
         draft: &mut Draft,
     ) -> io::Result<()> {
         let header = batch.header;
+        if header.is_control() {
+            return self.sift_marker(batch, group_end, draft);
+        }
+        let counts = self.outcomes.counts(&header);
         let is_mapped = |record: &Record| batch.offset(record) < self.progress.compacted_to;
         let horizon = header.has_delete_horizon().then(|| header.base_timestamp());
         let stays = |record: &&Record| match record.key {
+            _ if !counts => false,
             _ if !is_mapped(record) => true,
             Some(key) if keys.supersedes(key, batch.offset(record)) => false,
             Some(_) => record.value.is_some() || horizon.is_none_or(|due| due > self.wall_ms),
             None => false,
         };
         let kept: Vec<_> = batch.records.iter().filter(stays).copied().collect();
+        if !kept.is_empty() {
+            draft.survivors.note(&header);
+        }
         let has_tombstones = kept.iter().any(|record| record.value.is_none());
         let new_horizon = (has_tombstones && horizon.is_none() && kept.iter().all(is_mapped))
             .then(|| self.wall_ms.saturating_add(self.config.delete_retention_ms));
@@ -204,6 +221,25 @@ impl Compaction {
             draft.has_changed = true;
         }
         Ok(())
+    }
+
+    /// The group's last stays whole, since some clients cannot read an empty control batch.
+    fn sift_marker(&self, batch: &Seen, group_end: Offset, draft: &mut Draft) -> io::Result<()> {
+        let (header, interval_bytes) = (batch.header, self.config.index_interval_bytes);
+        if draft.survivors.need(&header) || header.next_offset() == group_end {
+            return draft.add(&header, batch.stored, interval_bytes);
+        }
+        let horizon = header.has_delete_horizon().then(|| header.base_timestamp());
+        if horizon.is_some_and(|due| due <= self.wall_ms) {
+            draft.removed_markers.push(header.base_offset());
+            draft.has_changed = true;
+            return Ok(());
+        }
+        let due = horizon.unwrap_or(self.wall_ms.saturating_add(self.config.delete_retention_ms));
+        draft.tombstones_due_ms = Some(draft.tombstones_due_ms.map_or(due, |other| other.min(due)));
+        draft.has_changed |= horizon.is_none();
+        let dated = Batch::filtered(header, &batch.records, Some(due), &self.config)?;
+        draft.add(&dated.header, &dated.records, interval_bytes)
     }
 
     /// It may use half of the space that is kept from producers, since it is what frees more.

@@ -1,11 +1,11 @@
-//! Reads a partition of the offsets topic into a coordinator, up to where the log ended when the
+//! Reads a partition of an internal topic into a coordinator, up to where the log ended when the
 //! load began. It waits for all of that to commit. A helper does the decoding.
 
-use penstock_coordinator::Coordinator;
 use penstock_core::batch::{Batch, Records, decompress};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_storage::log::Slice;
 
+use super::machine::Machine;
 use super::seat::Line;
 use crate::Lane;
 use crate::message::{Answer, Ask, Fact, Fetched, Find, Position, Read, Target, Work};
@@ -18,13 +18,13 @@ const MAX_BATCH_BYTES: usize = 256 << 20;
 const LONGEST_PAUSE_MS: Millis = 100;
 
 /// The coordinator, once it is whole.
-pub(super) type Progress = Result<Option<Box<Coordinator>>, ApiError>;
+pub(super) type Progress = Result<Option<Machine>, ApiError>;
 /// The coordinator, back from a helper, and the offset that it has reached.
-pub(crate) struct Replayed(Result<(Box<Coordinator>, Offset), String>);
+pub(crate) struct Replayed(Result<(Machine, Offset), String>);
 
 pub(super) struct Load {
     /// `None` while a helper has it.
-    coordinator: Option<Box<Coordinator>>,
+    coordinator: Option<Machine>,
     end: Option<Offset>,
     next: Offset,
     pause_ms: Millis,
@@ -32,15 +32,15 @@ pub(super) struct Load {
 }
 
 fn find(target: Target, line: Line, env: &mut Env) {
-    line.ask(Ask::Find(Find { leader_epoch: line.epoch, target }), env);
+    line.ask(Ask::Find(Find { leader_epoch: line.epoch, target, is_stable: false }), env);
 }
 
 impl Load {
     pub fn start(line: Line, env: &mut Env) -> Self {
         find(Target::LogEnd, line, env);
-        let coordinator = Coordinator::new(env.node.config.groups.clone(), env.rng.u64(..));
+        let coordinator = Machine::new(line.kind, line.epoch, env);
         Self {
-            coordinator: Some(Box::new(coordinator)),
+            coordinator: Some(coordinator),
             end: None,
             next: Offset(0),
             pause_ms: 1,
@@ -109,6 +109,7 @@ impl Load {
             follower: None,
             takes_follower: false,
             nearest: None,
+            is_stable: false,
             max_bytes: READ_BYTES,
             at_least_one: true,
             watch_below: 0,
@@ -125,11 +126,7 @@ impl Load {
 }
 
 /// Takes in the whole batches of a slice, and gives the offset after them. This blocks.
-fn replay(
-    coordinator: &mut Coordinator,
-    slice: &Slice,
-    mut next: Offset,
-) -> Result<Offset, String> {
+fn replay(coordinator: &mut Machine, slice: &Slice, mut next: Offset) -> Result<Offset, String> {
     let (mut bytes, mut scratch) =
         (slice.records.load().map_err(|error| error.to_string())?, Vec::new());
     let damaged = |at: Offset, cause: &dyn std::fmt::Display| {

@@ -1,4 +1,4 @@
-//! One led partition of the offsets topic, for one leader epoch: it is loaded, then served. When a
+//! One led partition of an internal topic, for one leader epoch: it is loaded, then served. When a
 //! write fails, memory may be ahead of the log, so it is thrown away and loaded again.
 
 use std::collections::VecDeque;
@@ -7,7 +7,7 @@ use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, PartitionId};
 
 use super::load::{Load, Progress, Replayed};
 use super::serving::Serving;
-use super::{CONNECTION, OFFSETS_TOPIC, Question, answer, elsewhere};
+use super::{CONNECTION, Kind, Question, answer, elsewhere, seat_number};
 use crate::message::{Answer, Ask, Caller, Content, Ticket};
 use crate::shard::{Env, backoff_ms};
 
@@ -15,6 +15,7 @@ use crate::shard::{Env, backoff_ms};
 const LOAD_PATIENCE_MS: Millis = 2000;
 
 pub(super) struct Seat {
+    pub kind: Kind,
     pub partition: PartitionId,
     pub epoch: LeaderEpoch,
     pub attempt: u64,
@@ -35,6 +36,7 @@ enum State {
 #[derive(Clone, Copy)]
 pub(super) struct Line {
     pub ticket: Ticket,
+    pub kind: Kind,
     partition: PartitionId,
     pub epoch: LeaderEpoch,
 }
@@ -50,20 +52,24 @@ fn unwritable(code: ErrorCode) -> ApiError {
     match code {
         ErrorCode::NotLeaderOrFollower => elsewhere(),
         code => ErrorCode::CoordinatorNotAvailable
-            .because(format!("the group's partition of {OFFSETS_TOPIC} takes no writes: {code:?}")),
+            .because(format!("the coordinator's partition takes no writes: {code:?}")),
     }
 }
 
 impl Seat {
-    pub fn new(partition: PartitionId, epoch: LeaderEpoch) -> Self {
+    pub fn new(kind: Kind, partition: PartitionId, epoch: LeaderEpoch) -> Self {
         let state = State::Resting { until_ms: 0 };
-        Self { partition, epoch, attempt: 0, state, failures: 0, early: VecDeque::new() }
+        Self { kind, partition, epoch, attempt: 0, state, failures: 0, early: VecDeque::new() }
     }
 
     fn line(&self, env: &Env) -> Line {
         let caller = Caller { shard: env.out.shard, connection: CONNECTION };
-        let ticket = Ticket { caller, request: self.attempt, part: self.partition.index as u32 };
-        Line { ticket, partition: self.partition, epoch: self.epoch }
+        let ticket = Ticket {
+            caller,
+            request: self.attempt,
+            part: seat_number(self.kind, self.partition.index),
+        };
+        Line { ticket, kind: self.kind, partition: self.partition, epoch: self.epoch }
     }
 
     pub fn ask(
@@ -103,11 +109,18 @@ impl Seat {
         self.progressed(progress, env);
     }
 
+    pub fn relayed(&mut self, errand: u64, outcome: Result<u64, ErrorCode>, env: &mut Env) {
+        // After a failed write, the next load sends its markers anew.
+        if let State::Serving(serving) = &mut self.state {
+            serving.relayed(errand, outcome, env);
+        }
+    }
+
     fn progressed(&mut self, progress: Progress, env: &mut Env) {
         match progress {
             Ok(None) => {}
             Ok(Some(coordinator)) => {
-                let mut serving = Box::new(Serving::new(*coordinator, env));
+                let mut serving = Box::new(Serving::new(coordinator, env));
                 self.early
                     .drain(..)
                     .for_each(|(_, ticket, question)| serving.ask(ticket, question, env));
@@ -119,10 +132,10 @@ impl Seat {
 
     fn fail(&mut self, error: &ApiError, env: &mut Env) {
         if error.code != ErrorCode::NotLeaderOrFollower {
-            let index = self.partition.index;
+            let (topic, index) = (self.kind.topic(), self.partition.index);
             env.complain(
-                |log| &mut log.groups,
-                format_args!("the groups in {OFFSETS_TOPIC}-{index} must be loaded again: {error}"),
+                |log| &mut log.coordinators,
+                format_args!("the coordinator of {topic}-{index} must be loaded again: {error}"),
             );
         }
         self.give_up(&unwritable(error.code), env);
@@ -145,7 +158,7 @@ impl Seat {
             self.early.pop_front_if(|early| early.0 <= env.now.steady_ms)
         {
             let error = ErrorCode::CoordinatorLoadInProgress
-                .because("the coordinator is loading its groups");
+                .because("the coordinator is loading its partition");
             answer(ticket, Err(error), env);
         }
         if matches!(self.state, State::Resting { until_ms } if until_ms <= env.now.steady_ms) {

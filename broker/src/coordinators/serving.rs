@@ -1,12 +1,15 @@
 //! A loaded coordinator at work. Its records go to the log one batch at a time, under `acks=all`,
-//! and no reply leaves before every record made ahead of it has committed.
+//! and no reply or marker leaves before every record made ahead of it has committed.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use penstock_coordinator::{Coordinator, Record, Reply, Token};
+use penstock_coordinator::transactions::Delivery;
+use penstock_coordinator::{Record, Reply, Token};
 use penstock_core::batch::BatchBuilder;
-use penstock_core::{ApiError, Millis};
+use penstock_core::{ApiError, ErrorCode, Millis};
 
+use super::machine::Machine;
+use super::markers::Markers;
 use super::seat::Line;
 use super::{Question, answer};
 use crate::message::{Append, Ask, Ticket};
@@ -16,7 +19,7 @@ use crate::shard::Env;
 const BATCH_BYTES: usize = 4 << 20;
 
 pub(super) struct Serving {
-    coordinator: Coordinator,
+    coordinator: Machine,
     /// Every request that has not been answered.
     tickets: BTreeMap<Token, Ticket>,
     last_token: Token,
@@ -26,26 +29,42 @@ pub(super) struct Serving {
     committed: usize,
     /// Each with the count that must have committed first.
     replies: VecDeque<(usize, Token, Reply)>,
+    decided: VecDeque<(usize, Delivery)>,
+    markers: Markers,
 }
 
 impl Serving {
-    pub fn new(mut coordinator: Coordinator, env: &Env) -> Self {
-        coordinator.start(env.now, &env.view.image);
-        let (tickets, unsent, replies) = Default::default();
-        Self { coordinator, tickets, last_token: 0, unsent, sent: 0, committed: 0, replies }
+    pub fn new(mut coordinator: Machine, env: &Env) -> Self {
+        coordinator.start(env);
+        let (tickets, last_token, unsent, sent, committed, replies, decided, markers) =
+            Default::default();
+        let mut serving = Self {
+            coordinator,
+            tickets,
+            last_token,
+            unsent,
+            sent,
+            committed,
+            replies,
+            decided,
+            markers,
+        };
+        serving.collect();
+        serving
     }
 
     pub fn ask(&mut self, ticket: Ticket, question: Question, env: &Env) {
         self.last_token += 1;
         self.tickets.insert(self.last_token, ticket);
-        self.coordinator.handle(
-            self.last_token,
-            &question.group,
-            question.request,
-            env.now,
-            &env.view.image,
-        );
+        self.coordinator.handle(self.last_token, question, env);
         self.collect();
+    }
+
+    pub fn relayed(&mut self, errand: u64, outcome: Result<u64, ErrorCode>, env: &mut Env) {
+        if let Some(delivery) = self.markers.relayed(errand, outcome, env) {
+            self.coordinator.delivered(&delivery, env);
+            self.collect();
+        }
     }
 
     fn collect(&mut self) {
@@ -53,6 +72,7 @@ impl Serving {
         self.unsent.extend(effects.records);
         let made = self.sent + self.unsent.len();
         self.replies.extend(effects.replies.into_iter().map(|(token, reply)| (made, token, reply)));
+        self.decided.extend(effects.markers.into_iter().map(|delivery| (made, delivery)));
     }
 
     pub fn committed(&mut self) {
@@ -67,7 +87,7 @@ impl Serving {
 
     pub fn advance(&mut self, line: Line, env: &mut Env) -> Millis {
         if self.coordinator.next_deadline() <= env.now.steady_ms {
-            self.coordinator.tick(env.now, &env.view.image);
+            self.coordinator.tick(env);
             self.collect();
         }
         while let Some((_, token, reply)) =
@@ -75,10 +95,14 @@ impl Serving {
         {
             answer(self.tickets.remove(&token).expect("a request is answered once"), reply, env);
         }
+        while let Some((_, delivery)) = self.decided.pop_front_if(|first| first.0 <= self.committed)
+        {
+            self.markers.send(delivery, 0, line, env);
+        }
         if self.sent == self.committed && !self.unsent.is_empty() {
             self.append(line, env);
         }
-        self.coordinator.next_deadline()
+        self.markers.advance(line, env).unwrap_or(Millis::MAX).min(self.coordinator.next_deadline())
     }
 
     fn append(&mut self, line: Line, env: &mut Env) {
@@ -88,12 +112,8 @@ impl Serving {
             builder = builder.record(env.now.wall_ms, Some(&key), value.as_deref());
             self.sent += 1;
         }
-        let config = &env.node.config.groups;
-        let (batch, deadline_ms) =
-            (builder.build(config.codec), env.now.steady_ms + config.commit_timeout_ms);
-        line.ask(
-            Ask::Append(Append { batch, waits_for_isr: true, deadline_ms, behind_refusal: None }),
-            env,
-        );
+        let deadline_ms = env.now.steady_ms + env.node.config.groups.commit_timeout_ms;
+        let batch = builder.build(self.coordinator.codec(env));
+        line.ask(Ask::Append(Append::replicated(batch, deadline_ms)), env);
     }
 }

@@ -1,0 +1,98 @@
+//! TxnOffsetCommit. The transaction's coordinator is asked first, so that no offset is left waiting
+//! for a marker that will never come.
+
+use kafka_protocol::messages::txn_offset_commit_response::{
+    TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
+};
+use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+use penstock_coordinator::{Position, Request};
+use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+
+use super::{ask_group, codes, identity, named, owned};
+use crate::api::transactions::holder;
+use crate::api::{Call, Handler, Step};
+use crate::coordinators::Kind;
+use crate::relay::Errand;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};
+use crate::wire::text;
+
+const PARTITION: &[Field] = &[INT32, INT64, since(2, &INT32), TEXT];
+
+impl Handler for TxnOffsetCommitRequest {
+    const SHAPE: &'static [Field] = &[
+        TEXT,
+        TEXT,
+        INT64,
+        INT16,
+        since(3, &INT32),
+        since(3, &TEXT),
+        since(3, &TEXT),
+        Each(&Struct(&[TEXT, Each(&Struct(PARTITION))])),
+    ];
+    const NEWEST: i16 = 4;
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (mut positions, mut response) = (Vec::new(), TxnOffsetCommitResponse::default());
+        for topic in &self.topics {
+            let mut result =
+                TxnOffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
+            for asked in &topic.partitions {
+                let (offset, leader_epoch) =
+                    (Offset(asked.committed_offset), LeaderEpoch(asked.committed_leader_epoch));
+                let metadata = owned(&asked.committed_metadata).unwrap_or_default();
+                positions.push((
+                    named(&topic.name, asked.partition_index),
+                    Position { offset, leader_epoch, metadata },
+                ));
+                result.partitions.push(
+                    TxnOffsetCommitResponsePartition::default()
+                        .with_partition_index(asked.partition_index),
+                );
+            }
+            response.topics.push(result);
+        }
+        let (id, group, view) =
+            (self.transactional_id.to_string(), self.group_id.to_string(), &call.env.view);
+        let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
+        let holder = holder(self.producer_id, self.producer_epoch);
+        let check =
+            Kind::Groups.route(&group, view).map_err(|error| error.code).and_then(|route| {
+                let coordinator = Kind::Transactions
+                    .partition(&id, view)
+                    .ok_or(ErrorCode::CoordinatorNotAvailable)?;
+                Ok((coordinator, Errand::Verify(id, holder, route.partition)))
+            });
+        let commit = move |call: &mut Call, mut verdicts: Vec<Result<u64, ErrorCode>>| {
+            let request = verdicts.pop().transpose().map(|serial| Request::CommitLater {
+                who,
+                positions,
+                holder,
+                serial,
+            });
+            let request = request.map_err(|code| {
+                unverified(code).because("its transaction is not known to be open")
+            });
+            ask_group(&group, request, call, move |call, reply| {
+                let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+                results.zip(codes(reply)).for_each(|(result, code)| result.error_code = code);
+                call.reply(&response)
+            })
+        };
+        Step::Relay(
+            Vec::from_iter(call.env.node.config.transactions.verifies.then_some(check)),
+            Box::new(commit),
+        )
+    }
+}
+
+/// Anything but a verdict has the client find the group's coordinator and try again.
+fn unverified(code: ErrorCode) -> ErrorCode {
+    match code {
+        ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch,
+        ErrorCode::InvalidTxnState
+        | ErrorCode::InvalidProducerIdMapping
+        | ErrorCode::NotCoordinator => code,
+        _ => ErrorCode::CoordinatorNotAvailable,
+    }
+}

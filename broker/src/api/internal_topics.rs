@@ -1,0 +1,84 @@
+//! The topics that coordinators are stored in. Each is created by the first request that needs it.
+
+use penstock_core::{ApiError, ErrorCode, Millis};
+use penstock_replication::{NewTopic, Request, Response};
+
+use super::{Call, Step, ask_controller, each};
+use crate::coordinators::Kind;
+use crate::shard::Env;
+
+/// The client asks again if it takes longer.
+const CREATION_TIMEOUT_MS: i32 = 2000;
+const USUAL_COPIES: usize = 3;
+/// How long a node that has just started expects its fellow voters to register as brokers.
+const GATHERING_MS: Millis = 10_000;
+
+/// Goes on once the topic exists, or with why it does not.
+pub(super) fn with_topic(
+    kind: Kind,
+    call: &mut Call,
+    then: impl FnOnce(&mut Call, Result<(), ApiError>) -> Step + 'static,
+) -> Step {
+    if call.env.view.named(kind.topic()).is_ok() {
+        return then(call, Ok(()));
+    }
+    let topics = match new_topic(kind, call.env) {
+        Ok(topic) => vec![topic],
+        Err(error) => return then(call, Err(error)),
+    };
+    ask_controller(
+        Request::CreateTopics { topics, validate_only: false },
+        CREATION_TIMEOUT_MS,
+        move |call, reply| {
+            let created =
+                each(
+                    reply,
+                    |response| if let Response::Created(all) = response { Some(all) } else { None },
+                )();
+            let Some(error) =
+                created.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists)
+            else {
+                return then(call, Ok(()));
+            };
+            let settings = ["offsets.topic", "transaction.state.log"][kind as usize];
+            let cause =
+                format!("{} cannot be created from the {settings} settings: {error}", kind.topic());
+            call.env.complain(|log| &mut log.coordinators, format_args!("{cause}"));
+            then(call, Err(ErrorCode::CoordinatorNotAvailable.because(cause)))
+        },
+    )
+}
+
+fn new_topic(kind: Kind, env: &Env) -> Result<NewTopic, ApiError> {
+    let (config, brokers) = (&env.node.config, env.view.image.brokers.len());
+    let (groups, transactions) = (&config.groups, &config.transactions);
+    let mut overrides =
+        vec![("cleanup.policy", "compact".to_string()), ("compression.type", "producer".into())];
+    let (partitions, copies, segment_bytes) = match kind {
+        Kind::Groups => (groups.partitions, groups.replication_factor, groups.segment_bytes),
+        Kind::Transactions => {
+            overrides.push(("min.insync.replicas", transactions.min_isr.to_string()));
+            overrides.push(("unclean.leader.election.enable", "false".into()));
+            (transactions.partitions, transactions.replication_factor, transactions.segment_bytes)
+        }
+    };
+    overrides.push(("segment.bytes", segment_bytes.to_string()));
+    let expected = if config.is_controller { config.voters.len().min(USUAL_COPIES) } else { 1 };
+    let is_gathering = brokers < expected && env.now.steady_ms < env.started_ms + GATHERING_MS;
+    let replication_factor = match copies {
+        Some(copies) => copies,
+        None if is_gathering => {
+            return Err(ErrorCode::CoordinatorNotAvailable
+                .because("the cluster's brokers are still starting"));
+        }
+        None => brokers.clamp(1, USUAL_COPIES) as i16,
+    };
+    let overrides = overrides.into_iter().map(|(name, value)| (name.into(), value)).collect();
+    Ok(NewTopic {
+        name: kind.topic().into(),
+        partitions,
+        replication_factor,
+        assignments: Vec::new(),
+        overrides,
+    })
+}

@@ -1,0 +1,33 @@
+//! AddOffsetsToTxn: adds the group's partition of the offsets topic, which it creates if need be.
+
+use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
+use penstock_coordinator::transactions::Request;
+use penstock_core::ErrorCode;
+
+use super::{ask, code, holder};
+use crate::api::internal_topics::with_topic;
+use crate::api::{Call, Handler, Step};
+use crate::coordinators::Kind;
+use crate::wire::shape::{Field, INT16, INT64, TEXT};
+
+impl Handler for AddOffsetsToTxnRequest {
+    const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, TEXT];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (id, group) = (self.transactional_id.to_string(), self.group_id.to_string());
+        let holder = holder(self.producer_id, self.producer_epoch);
+        let respond = |call: &Call, code| {
+            call.reply(&AddOffsetsToTxnResponse::default().with_error_code(code))
+        };
+        with_topic(Kind::Groups, call, move |call, _| {
+            match Kind::Groups.partition(&group, &call.env.view) {
+                Some(partition) => {
+                    ask(&id, Request::Add(holder, [partition].into()), call, move |call, reply| {
+                        respond(call, code(&reply, 2, call))
+                    })
+                }
+                None => respond(call, ErrorCode::CoordinatorNotAvailable.into()),
+            }
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! DescribeProducers: what a partition's replica here knows of each producer.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use kafka_protocol::messages::describe_producers_response::{
+    self, PartitionResponse, TopicResponse,
+};
+use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
+use penstock_core::LeaderEpoch;
+
+use crate::api::{Call, Handler, Step};
+use crate::message::{Fact, Find, Found, ProducerState, Target};
+use crate::view::bounded_name;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT32, TEXT};
+use crate::wire::text;
+
+/// Penstock's own tagged field. In a request it asks when each open transaction's first batch
+/// came, which comes back under the same number, as 8 bytes of milliseconds since 1970.
+const OPEN_SINCE_TAG: i32 = 10_000;
+
+impl Handler for DescribeProducersRequest {
+    const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let wants_since = self.unknown_tagged_fields.contains_key(&OPEN_SINCE_TAG);
+        let asked = self.topics.iter().flat_map(|topic| {
+            topic.partition_indexes.iter().map(|index| (bounded_name(&topic.name), *index))
+        });
+        let find =
+            Find { leader_epoch: LeaderEpoch::NONE, target: Target::Producers, is_stable: false };
+        // Each once, since an answer may be long.
+        let (names, finds): (Vec<_>, _) = (asked.collect::<BTreeSet<_>>().into_iter())
+            .map(|(name, index)| {
+                ((text(name), index), call.env.view.route(name, index).map(|route| (route, find)))
+            })
+            .unzip();
+        let respond = move |call: &mut Call, found: Vec<Found>| {
+            let mut topics = Vec::<TopicResponse>::new();
+            for ((name, index), found) in names.into_iter().zip(found) {
+                if topics.last().is_none_or(|last| last.name.0 != name) {
+                    topics.push(TopicResponse::default().with_name(name.into()));
+                }
+                let partition = PartitionResponse::default().with_partition_index(index);
+                topics.last_mut().expect("it has one").partitions.push(match found {
+                    Ok(Fact::Producers(all)) => partition.with_active_producers(
+                        all.iter().map(|one| producer(one, wants_since)).collect(),
+                    ),
+                    other => partition.with_error_code(other.err().map_or(0, i16::from)),
+                });
+            }
+            call.reply(&DescribeProducersResponse::default().with_topics(topics))
+        };
+        Step::Find(finds, Box::new(respond))
+    }
+}
+
+fn producer(
+    state: &ProducerState,
+    wants_since: bool,
+) -> describe_producers_response::ProducerState {
+    let since = state
+        .open
+        .filter(|_| wants_since)
+        .map(|open| Bytes::copy_from_slice(&open.since_ms.to_be_bytes()));
+    describe_producers_response::ProducerState::default()
+        .with_producer_id(state.holder.producer.0.into())
+        .with_producer_epoch(state.holder.epoch.into())
+        .with_last_sequence(state.last_sequence)
+        .with_last_timestamp(state.last_ms)
+        .with_coordinator_epoch(state.coordinator_epoch)
+        .with_current_txn_start_offset(state.open.map_or(-1, |open| open.first.0))
+        .with_unknown_tagged_fields(
+            since.map(|since| (OPEN_SINCE_TAG, since)).into_iter().collect(),
+        )
+}

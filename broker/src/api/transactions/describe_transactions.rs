@@ -1,0 +1,55 @@
+//! DescribeTransactions, of ids that this node coordinates.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::describe_transactions_response::{TopicData, TransactionState};
+use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactionsResponse};
+use penstock_coordinator::transactions::{self, Description, Request};
+use penstock_coordinator::{Reply, Response};
+
+use super::{addressed, code};
+use crate::api::groups::by_topic;
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::Field::Each;
+use crate::wire::shape::{Field, TEXT};
+use crate::wire::text;
+
+impl Handler for DescribeTransactionsRequest {
+    const SHAPE: &'static [Field] = &[Each(&TEXT)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let mut seen = BTreeSet::new();
+        let ids = self.transactional_ids.iter().filter(|id| seen.insert(*id));
+        let (ids, questions): (Vec<_>, _) =
+            ids.map(|id| (text(id), addressed(id, Request::Describe, call))).unzip();
+        let respond = move |call: &mut Call, replies: Vec<Reply>| {
+            let states = ids.into_iter().zip(replies).map(|(id, reply)| {
+                let state = match &reply {
+                    Ok(Response::Transaction(transactions::Response::Described(found))) => {
+                        described(found, call)
+                    }
+                    _ => TransactionState::default().with_error_code(code(&reply, 0, call)),
+                };
+                state.with_transactional_id(id.into())
+            });
+            call.reply(
+                &DescribeTransactionsResponse::default().with_transaction_states(states.collect()),
+            )
+        };
+        Step::AskCoordinators(questions, Box::new(respond))
+    }
+}
+
+fn described(found: &Description, call: &Call) -> TransactionState {
+    let topics = by_topic(&found.partitions).into_iter().filter_map(|(id, indexes)| {
+        let name = text(&call.env.view.image.topics.get(&id)?.name);
+        Some(TopicData::default().with_topic(name.into()).with_partitions(indexes))
+    });
+    TransactionState::default()
+        .with_transaction_state(found.state.into())
+        .with_transaction_timeout_ms(found.timeout_ms)
+        .with_transaction_start_time_ms(found.started_ms.unwrap_or(-1))
+        .with_producer_id(found.holder.producer.0.into())
+        .with_producer_epoch(found.holder.epoch)
+        .with_topics(topics.collect())
+}

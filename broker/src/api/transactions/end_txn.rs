@@ -1,0 +1,20 @@
+//! EndTxn, which is answered once the decision is replicated. The markers follow.
+
+use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
+use penstock_coordinator::transactions::Request;
+
+use super::{ask, code, holder};
+use crate::api::{Call, Handler, Step};
+use crate::wire::shape::{Field, INT8, INT16, INT64, TEXT};
+
+impl Handler for EndTxnRequest {
+    const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, INT8];
+    const NEWEST: i16 = 4;
+
+    fn handle(self, call: &mut Call) -> Step {
+        let request = Request::End(holder(self.producer_id, self.producer_epoch), self.committed);
+        ask(&self.transactional_id, request, call, |call, reply| {
+            call.reply(&EndTxnResponse::default().with_error_code(code(&reply, 2, call)))
+        })
+    }
+}

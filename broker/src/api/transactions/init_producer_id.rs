@@ -1,0 +1,67 @@
+//! InitProducerId. Each shard hands out ids from a block of its own, and offers one to the
+//! coordinator of a transactional id, which takes it if the id is new.
+
+use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
+use penstock_coordinator::transactions::{self, Holder};
+use penstock_core::{ErrorCode, ProducerId};
+use penstock_replication::{Request, Response};
+
+use super::{ask, code, holder};
+use crate::api::{Call, Handler, Step, ask_controller};
+use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};
+
+/// The client is told to try again if the controller takes longer.
+const ALLOCATION_TIMEOUT_MS: i32 = 2000;
+
+struct Asked {
+    id: Option<String>,
+    timeout_ms: i32,
+    holder: Option<Holder>,
+}
+
+impl Handler for InitProducerIdRequest {
+    const SHAPE: &'static [Field] = &[TEXT, INT32, since(3, &INT64), since(3, &INT16)];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (id, is_new) =
+            (self.transactional_id.map(|id| id.to_string()), self.producer_id.0 == -1);
+        if id.as_deref() == Some("") || is_new != (self.producer_epoch == -1) {
+            return refuse(call, ErrorCode::InvalidRequest.into());
+        }
+        let holder = (!is_new).then(|| holder(self.producer_id, self.producer_epoch));
+        let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, holder };
+        if !call.env.producer_ids.is_empty() {
+            return hand_out(asked, call);
+        }
+        ask_controller(Request::AllocateProducerIds, ALLOCATION_TIMEOUT_MS, |call, reply| {
+            if let Ok(Response::ProducerIds { first, count }) = reply {
+                call.env.producer_ids = first.0..first.0 + i64::from(count);
+            }
+            hand_out(asked, call)
+        })
+    }
+}
+
+fn hand_out(Asked { id, timeout_ms, holder }: Asked, call: &mut Call) -> Step {
+    let Some(fresh) = call.env.producer_ids.next().map(ProducerId) else {
+        return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
+    };
+    let Some(id) = id else { return grant(call, Holder { producer: fresh, epoch: 0 }) };
+    ask(&id, transactions::Request::Init { timeout_ms, holder, fresh }, call, |call, reply| {
+        match reply {
+            Ok(penstock_coordinator::Response::Transaction(
+                transactions::Response::Initialised(holder),
+            )) => grant(call, holder),
+            refusal => refuse(call, code(&refusal, 4, call)),
+        }
+    })
+}
+
+fn grant(call: &Call, holder: Holder) -> Step {
+    let response = InitProducerIdResponse::default().with_producer_id(holder.producer.0.into());
+    call.reply(&response.with_producer_epoch(holder.epoch))
+}
+
+fn refuse(call: &Call, code: i16) -> Step {
+    call.reply(&InitProducerIdResponse::default().with_error_code(code).with_producer_epoch(-1))
+}

@@ -1,0 +1,50 @@
+//! The APIs of transactions, up to the versions from before Kafka's second transaction protocol.
+
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
+mod describe_producers;
+mod describe_transactions;
+mod end_txn;
+mod init_producer_id;
+mod list_transactions;
+mod write_txn_markers;
+
+use kafka_protocol::messages::ProducerId;
+use penstock_coordinator::Reply;
+use penstock_coordinator::transactions::{Holder, Request};
+use penstock_core::{ApiError, ErrorCode};
+
+use super::{Call, Step};
+use crate::coordinators::{Kind, Question};
+use crate::view::Route;
+
+pub(super) fn holder(producer: ProducerId, epoch: i16) -> Holder {
+    Holder { producer: penstock_core::ProducerId(producer.0), epoch }
+}
+
+fn addressed(id: &str, request: Request, call: &Call) -> Result<(Route, Question), ApiError> {
+    Ok((Kind::Transactions.route(id, &call.env.view)?, Question::Transaction(id.into(), request)))
+}
+
+fn ask(
+    id: &str,
+    request: Request,
+    call: &Call,
+    then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
+) -> Step {
+    let then = |call: &mut Call, mut replies: Vec<Reply>| {
+        then(call, replies.pop().expect("one was asked"))
+    };
+    Step::AskCoordinators(vec![addressed(id, request, call)], Box::new(then))
+}
+
+/// Before version `knows_fencing`, a fenced producer is told that its epoch is invalid.
+fn code(reply: &Reply, knows_fencing: i16, call: &Call) -> i16 {
+    match reply.as_ref().map_err(|error| error.code) {
+        Ok(_) => 0,
+        Err(ErrorCode::ProducerFenced) if call.header.version < knows_fencing => {
+            ErrorCode::InvalidProducerEpoch.into()
+        }
+        Err(code) => code.into(),
+    }
+}

@@ -1,0 +1,58 @@
+//! WriteTxnMarkers, by which an operator aborts a transaction that its coordinator has lost.
+//! Coordinators send their own markers through the relay.
+
+use kafka_protocol::messages::write_txn_markers_response::{
+    WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
+};
+use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
+use penstock_core::batch::Marker;
+use penstock_core::{ErrorCode, ProducerId};
+
+use crate::api::{Call, Handler, Step};
+use crate::relay::Errand;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
+use crate::wire::text;
+
+impl Handler for WriteTxnMarkersRequest {
+    const SHAPE: &'static [Field] =
+        &[Each(&Struct(&[INT64, INT16, INT8, Each(&Struct(&[TEXT, Each(&INT32)])), INT32]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (mut errands, mut response) = (Vec::new(), WriteTxnMarkersResponse::default());
+        for asked in &self.markers {
+            let marker = Marker {
+                producer: ProducerId(asked.producer_id.0),
+                epoch: asked.producer_epoch,
+                commits: asked.transaction_result,
+                coordinator_epoch: asked.coordinator_epoch,
+                serial: None,
+            };
+            let mut result = WritableTxnMarkerResult::default().with_producer_id(asked.producer_id);
+            for topic in &asked.topics {
+                errands.extend(topic.partition_indexes.iter().map(|index| match marker.commits {
+                    true => Err(ErrorCode::InvalidRequest),
+                    false => Ok((
+                        call.env.view.route(&topic.name, *index)?.partition,
+                        Errand::Mark(marker),
+                    )),
+                }));
+                let each = topic.partition_indexes.iter().map(|index| {
+                    WritableTxnMarkerPartitionResult::default().with_partition_index(*index)
+                });
+                let named =
+                    WritableTxnMarkerTopicResult::default().with_name(text(&topic.name).into());
+                result.topics.push(named.with_partitions(each.collect()));
+            }
+            response.markers.push(result);
+        }
+        let respond = move |call: &mut Call, outcomes: Vec<Result<u64, ErrorCode>>| {
+            let topics = response.markers.iter_mut().flat_map(|marker| &mut marker.topics);
+            for (result, outcome) in topics.flat_map(|topic| &mut topic.partitions).zip(outcomes) {
+                result.error_code = outcome.err().map_or(0, i16::from);
+            }
+            call.reply(&response)
+        };
+        Step::Relay(errands, Box::new(respond))
+    }
+}

@@ -1,0 +1,220 @@
+//! Errands for a partition's leader, on whichever node that is: a transaction's markers, and the
+//! check with its coordinator. Each shard keeps one connection to each node that it has errands
+//! for, and answers come in any order. An errand that fails is its sender's to repeat.
+
+mod frames;
+mod serve;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use penstock_coordinator::transactions::Holder;
+use penstock_core::batch::Marker;
+use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId};
+use penstock_net::ConnectionId;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use frames::is_errand;
+
+use crate::Slot;
+use crate::message::{Answer, Content, Network, Ticket};
+use crate::shard::Env;
+
+/// An errand fails if it has no answer by then.
+const PATIENCE_MS: Millis = 5000;
+/// Set in the caller of a ticket that the relay has given out, and in no socket's id. The other
+/// bits are the connection that the errand came by, or zero for this shard's own.
+const CALLER: u64 = 1 << 61;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Errand {
+    /// Whether the partition is in this id's open transaction. Gives that transaction's serial.
+    Verify(String, Holder, PartitionId),
+    /// Answered once the marker has committed.
+    Mark(Marker),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sender {
+    Client(Ticket),
+    Seat(Ticket),
+    Replica(Slot, ProducerId),
+}
+
+/// An errand with its number, which is never the same twice on one shard.
+pub(crate) struct Order {
+    pub number: u64,
+    pub sender: Sender,
+    pub partition: PartitionId,
+    pub errand: Errand,
+}
+
+#[derive(Default)]
+pub(crate) struct Relay {
+    /// By number, and so by deadline.
+    out: BTreeMap<u64, Out>,
+    links: BTreeMap<NodeId, Link>,
+    /// How many errands of other nodes are being run.
+    serving: usize,
+}
+
+struct Out {
+    sender: Sender,
+    partition: PartitionId,
+    leader: NodeId,
+    deadline_ms: Millis,
+}
+
+struct Link {
+    connection: ConnectionId,
+    /// `None` once it is connected.
+    unsent: Option<Vec<Bytes>>,
+    heard_ms: Millis,
+}
+
+/// Whether an answer with this ticket is for [`Relay::answer`].
+pub(crate) fn awaits(ticket: Ticket) -> bool {
+    ticket.caller.connection.0 & CALLER != 0
+}
+
+impl Relay {
+    /// Starts new errands and fails overdue ones, and tells whether there were any.
+    pub fn advance(&mut self, env: &mut Env) -> bool {
+        let is_overdue = |relay: &Self, env: &Env| {
+            relay.next_deadline().is_some_and(|due| due <= env.now.steady_ms)
+        };
+        if env.errands.is_empty() && !is_overdue(self, env) {
+            return false;
+        }
+        std::mem::take(&mut env.errands).into_iter().for_each(|order| self.start(order, env));
+        while is_overdue(self, env) {
+            let (&number, &Out { leader, .. }) =
+                self.out.first_key_value().expect("one is overdue");
+            self.finish(number, Err(ErrorCode::RequestTimedOut), env);
+            if self
+                .links
+                .get(&leader)
+                .is_some_and(|link| link.heard_ms + PATIENCE_MS <= env.now.steady_ms)
+            {
+                self.hang_up(leader, env);
+            }
+        }
+        true
+    }
+
+    pub fn next_deadline(&self) -> Option<Millis> {
+        self.out.first_key_value().map(|(_, first)| first.deadline_ms)
+    }
+
+    fn start(&mut self, Order { number, sender, partition, errand }: Order, env: &mut Env) {
+        let Some(leader) = leader_of(partition, env) else {
+            return env.out.local.push_back(Content::Relayed(
+                sender,
+                number,
+                Err(ErrorCode::LeaderNotAvailable),
+            ));
+        };
+        self.out.insert(
+            number,
+            Out { sender, partition, leader, deadline_ms: env.now.steady_ms + PATIENCE_MS },
+        );
+        if leader == env.me() {
+            return serve::run(ConnectionId(0), number, partition, errand, env);
+        }
+        let frame = frames::request(number, partition, &errand);
+        match self.link(leader, env) {
+            Some(Link { unsent: Some(unsent), .. }) => unsent.push(frame),
+            Some(link) => env.out.send(link.connection, frame),
+            None => self.finish(number, Err(ErrorCode::BrokerNotAvailable), env),
+        }
+    }
+
+    fn link(&mut self, node: NodeId, env: &mut Env) -> Option<&mut Link> {
+        if let Entry::Vacant(place) = self.links.entry(node) {
+            let endpoint = env.view.image.brokers.get(&node)?.inter_broker_endpoint()?.clone();
+            let (connection, heard_ms) = (env.new_connection(), env.now.steady_ms);
+            env.out.network.push(Network::Connect(connection, endpoint));
+            place.insert(Link { connection, unsent: Some(Vec::new()), heard_ms });
+        }
+        self.links.get_mut(&node)
+    }
+
+    fn finish(&mut self, number: u64, outcome: Result<u64, ErrorCode>, env: &mut Env) {
+        let relayed = |out: Out| Content::Relayed(out.sender, number, outcome);
+        env.out.local.extend(self.out.remove(&number).map(relayed));
+    }
+
+    fn fail_where(&mut self, fails: impl Fn(&Out, &Env) -> bool, code: ErrorCode, env: &mut Env) {
+        let failed = self.out.iter().filter(|(_, out)| fails(out, env)).map(|(number, _)| *number);
+        failed
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|number| self.finish(number, Err(code), env));
+    }
+
+    fn hang_up(&mut self, node: NodeId, env: &mut Env) {
+        env.out
+            .network
+            .extend(self.links.remove(&node).map(|link| Network::Close(link.connection)));
+        self.fail_where(|out, _| out.leader == node, ErrorCode::BrokerNotAvailable, env);
+    }
+
+    /// Does not wait for a leader that has been replaced, or a broker that has been fenced.
+    pub fn follow_view(&mut self, env: &mut Env) {
+        let has_moved = |out: &Out, env: &Env| leader_of(out.partition, env) != Some(out.leader);
+        self.fail_where(has_moved, ErrorCode::NotLeaderOrFollower, env);
+        let is_gone =
+            |node: &NodeId| env.view.image.brokers.get(node).is_none_or(|broker| broker.fenced);
+        let gone: BTreeSet<_> = self.links.keys().copied().filter(is_gone).collect();
+        gone.into_iter().for_each(|node| self.hang_up(node, env));
+    }
+
+    fn on(&mut self, connection: ConnectionId) -> Option<(NodeId, &mut Link)> {
+        let found = self.links.iter_mut().find(|(_, link)| link.connection == connection);
+        found.map(|(node, link)| (*node, link))
+    }
+
+    pub fn connected(&mut self, connection: ConnectionId, env: &mut Env) {
+        let unsent = self.on(connection).and_then(|(_, link)| link.unsent.take());
+        unsent.into_iter().flatten().for_each(|frame| env.out.send(connection, frame));
+    }
+
+    pub fn closed(&mut self, connection: ConnectionId, env: &mut Env) {
+        if let Some((node, _)) = self.on(connection) {
+            self.hang_up(node, env);
+        }
+    }
+
+    /// Gives the frame back if the connection is not the relay's.
+    pub fn frame(
+        &mut self,
+        connection: ConnectionId,
+        frame: Bytes,
+        env: &mut Env,
+    ) -> Result<(), Bytes> {
+        let Some((node, link)) = self.on(connection) else { return Err(frame) };
+        link.heard_ms = env.now.steady_ms;
+        match frames::read_reply(&frame) {
+            Some((number, outcome)) => self.finish(number, outcome, env),
+            None => self.hang_up(node, env),
+        }
+        Ok(())
+    }
+
+    /// From the shard that has run an errand, for this one or for another node.
+    pub fn answer(&mut self, ticket: Ticket, answer: Answer, env: &mut Env) {
+        let (number, outcome) = (ticket.request, serve::outcome(answer));
+        match ticket.caller.connection.0 & !CALLER {
+            0 => self.finish(number, outcome, env),
+            connection => {
+                self.serving -= 1;
+                env.out.send(ConnectionId(connection), frames::reply(number, outcome));
+            }
+        }
+    }
+}
+
+fn leader_of(partition: PartitionId, env: &Env) -> Option<NodeId> {
+    env.view.image.partition(partition)?.1.leader
+}

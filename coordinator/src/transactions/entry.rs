@@ -1,0 +1,185 @@
+//! One transactional id: who holds it, and where its transaction stands. All of this is stored.
+
+use penstock_core::{ApiError, ErrorCode, Now, PartitionId, ProducerId};
+use serde::{Deserialize, Serialize};
+
+use super::{Description, Holder};
+use crate::Partitions;
+
+/// Every state that Kafka's tools know of, ours first.
+pub const STATES: [&str; 8] = [
+    "Empty",
+    "Ongoing",
+    "PrepareAbort",
+    "PrepareCommit",
+    "CompleteAbort",
+    "CompleteCommit",
+    "Dead",
+    "PrepareEpochFence",
+];
+/// The one above it is kept for fencing its holder.
+const LAST_EPOCH: i16 = i16::MAX - 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub holder: Holder,
+    /// Who asked for the present epoch, and so may ask again and get the same.
+    raised_by: Option<Holder>,
+    pub timeout_ms: i32,
+    pub state: State,
+    /// Of the latest transaction.
+    pub serial: u64,
+    pub started_ms: Option<i64>,
+    pub partitions: Partitions,
+    pub metadata_index: u64,
+    pub updated_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum State {
+    Empty,
+    Ongoing,
+    /// Whether it commits. Its markers are being written.
+    Decided(bool),
+    Complete(bool),
+}
+
+fn fenced(holder: Holder) -> ApiError {
+    let Holder { producer, epoch } = holder;
+    ErrorCode::ProducerFenced.because(format!("epoch {epoch} of producer {producer} is over"))
+}
+
+pub(super) fn unknown(holder: Holder) -> ApiError {
+    let cause = format!("producer {} does not have this transactional id", holder.producer);
+    ErrorCode::InvalidProducerIdMapping.because(cause)
+}
+
+pub(super) fn busy() -> ApiError {
+    ErrorCode::ConcurrentTransactions
+        .because("the last transaction's markers are still being written")
+}
+
+impl Entry {
+    pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
+        Self {
+            holder: Holder { producer, epoch: 0 },
+            raised_by: None,
+            timeout_ms,
+            state: State::Empty,
+            serial: 0,
+            started_ms: None,
+            partitions: Partitions::new(),
+            metadata_index: 0,
+            updated_ms: 0,
+        }
+    }
+
+    pub fn state_name(&self) -> &'static str {
+        STATES[match self.state {
+            State::Empty => 0,
+            State::Ongoing => 1,
+            State::Decided(commits) => 2 + usize::from(commits),
+            State::Complete(commits) => 4 + usize::from(commits),
+        }]
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Empty | State::Complete(_))
+    }
+
+    fn check(&self, holder: Holder) -> Result<(), ApiError> {
+        match holder {
+            _ if holder == self.holder && holder.epoch <= LAST_EPOCH => Ok(()),
+            _ if holder.producer == self.holder.producer => Err(fenced(holder)),
+            _ => Err(unknown(holder)),
+        }
+    }
+
+    /// An open transaction is aborted first, and then this is to be asked again.
+    pub fn init(
+        &mut self,
+        timeout_ms: i32,
+        asker: Option<Holder>,
+        fresh: ProducerId,
+    ) -> Result<Holder, ApiError> {
+        let is_repeat = asker.is_some() && asker == self.raised_by;
+        if let Some(asker) = asker.filter(|_| !is_repeat) {
+            self.check(asker).map_err(|_| fenced(asker))?;
+        }
+        match self.state {
+            State::Decided(_) => Err(busy()),
+            _ if is_repeat && self.holder.epoch <= LAST_EPOCH => Ok(self.holder),
+            State::Ongoing => {
+                self.fence(asker);
+                Err(busy())
+            }
+            State::Empty | State::Complete(_) => {
+                self.holder = match self.holder.epoch {
+                    LAST_EPOCH.. => Holder { producer: fresh, epoch: 0 },
+                    epoch => Holder { epoch: epoch + 1, ..self.holder },
+                };
+                (self.raised_by, self.timeout_ms) = (asker, timeout_ms);
+                (self.state, self.started_ms) = (State::Empty, None);
+                Ok(self.holder)
+            }
+        }
+    }
+
+    /// Aborts the open transaction in a new epoch, whose markers shut the old one out.
+    pub fn fence(&mut self, raised_by: Option<Holder>) {
+        self.holder.epoch += 1;
+        (self.state, self.raised_by) = (State::Decided(false), raised_by);
+    }
+
+    pub fn add(
+        &mut self,
+        holder: Holder,
+        partitions: &Partitions,
+        now: Now,
+        metadata_index: u64,
+    ) -> Result<(), ApiError> {
+        self.check(holder)?;
+        match self.state {
+            State::Decided(_) => return Err(busy()),
+            State::Ongoing if partitions.is_subset(&self.partitions) => return Ok(()),
+            State::Ongoing => {}
+            State::Empty | State::Complete(_) => {
+                // By the clock too, so that it rises even if an unclean election lost the last one.
+                self.serial = (self.serial + 1).max(now.wall_ms.max(0) as u64 * 1000);
+                (self.state, self.started_ms) = (State::Ongoing, Some(now.wall_ms));
+            }
+        }
+        self.partitions.extend(partitions);
+        self.metadata_index = self.metadata_index.max(metadata_index);
+        Ok(())
+    }
+
+    pub fn end(&mut self, holder: Holder, commits: bool) -> Result<(), ApiError> {
+        self.check(holder)?;
+        match self.state {
+            State::Ongoing => self.state = State::Decided(commits),
+            State::Decided(decision) | State::Complete(decision) if decision == commits => {}
+            _ => {
+                let cause =
+                    format!("the transaction cannot be ended so in state {}", self.state_name());
+                return Err(ErrorCode::InvalidTxnState.because(cause));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn verify(&self, holder: Holder, partition: PartitionId) -> Result<u64, ApiError> {
+        self.check(holder)?;
+        match self.state {
+            State::Ongoing if self.partitions.contains(&partition) => Ok(self.serial),
+            State::Decided(_) => Err(busy()),
+            _ => Err(ErrorCode::InvalidTxnState.because("the partition is in no open transaction")),
+        }
+    }
+
+    pub fn describe(&self) -> Description {
+        let Self { holder, timeout_ms, started_ms, .. } = *self;
+        let (state, partitions) = (self.state_name(), self.partitions.clone());
+        Description { holder, state, timeout_ms, started_ms, partitions }
+    }
+}

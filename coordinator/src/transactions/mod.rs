@@ -1,0 +1,266 @@
+//! The transactions of one partition of `__transaction_state`, on the same terms as groups: state
+//! changes at once, and neither a reply nor a marker leaves before the records ahead of it have
+//! committed. A decided transaction is therefore completed by whichever coordinator loads it.
+
+mod entry;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use penstock_core::batch::Marker;
+use penstock_core::metadata::Image;
+use penstock_core::settings::TransactionConfig;
+use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
+
+pub use entry::STATES;
+pub use request::*;
+
+use crate::consumer::compile;
+use crate::{Effects, Record, Reply, Token, Unreadable, record};
+use entry::{Entry, State};
+
+/// How long a request waits for the last transaction's markers. Kafka refuses it at once, which
+/// costs a busy producer its back-off in every transaction.
+const PATIENCE_MS: Millis = 1000;
+
+pub struct Coordinator {
+    config: TransactionConfig,
+    epoch: LeaderEpoch,
+    entries: BTreeMap<Arc<str>, Entry>,
+    /// When each open transaction times out.
+    timeouts: BTreeSet<(Millis, Arc<str>)>,
+    due: BTreeMap<Arc<str>, Millis>,
+    /// Requests that wait for markers, by id and in order, and when each gives up.
+    waiting: BTreeMap<(Arc<str>, Token), (Millis, Request)>,
+    next_expiry_ms: Millis,
+    effects: Effects,
+}
+
+impl Coordinator {
+    /// `epoch` is that of its partition's leader.
+    pub fn new(config: TransactionConfig, epoch: LeaderEpoch) -> Self {
+        let (entries, timeouts, due, waiting, effects) = Default::default();
+        Self { config, epoch, entries, timeouts, due, waiting, next_expiry_ms: 0, effects }
+    }
+
+    /// Takes in a record of the log. All come before [`start`](Self::start).
+    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Unreadable> {
+        match record::decode_transaction(key, value)? {
+            (id, Some(entry)) => self.entries.insert(id, entry),
+            (id, None) => self.entries.remove(&id),
+        };
+        Ok(())
+    }
+
+    pub fn start(&mut self, now: Now) {
+        self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
+        let busy = self.entries.iter().filter(|(_, entry)| !entry.is_idle());
+        for id in busy.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.enter_state(&id, now);
+        }
+    }
+
+    /// The reply comes through [`take_effects`](Self::take_effects), now or later, and only once.
+    pub fn handle(&mut self, token: Token, id: &str, request: Request, now: Now, image: &Image) {
+        self.try_request(token, id, (now.steady_ms + PATIENCE_MS, request), now, image);
+    }
+
+    fn try_request(
+        &mut self,
+        token: Token,
+        id: &str,
+        (until_ms, request): (Millis, Request),
+        now: Now,
+        image: &Image,
+    ) {
+        let mut reply = self.decide(id, &request, now, image);
+        let is_busy = |reply: &Reply| {
+            let may_wait = matches!(request, Request::Init { .. } | Request::Add(..));
+            may_wait
+                && reply
+                    .as_ref()
+                    .is_err_and(|error| error.code == ErrorCode::ConcurrentTransactions)
+        };
+        // It aborted a transaction that had no partitions.
+        if is_busy(&reply) && self.entries[id].is_idle() {
+            reply = self.decide(id, &request, now, image);
+        }
+        if is_busy(&reply) {
+            self.waiting.insert((id.into(), token), (until_ms, request));
+        } else {
+            self.effects.replies.push((token, reply));
+        }
+    }
+
+    fn decide(&mut self, id: &str, request: &Request, now: Now, image: &Image) -> Reply {
+        let done = |()| crate::Response::Done;
+        let response = match (request, self.entries.get(id)) {
+            (Request::List(filter), _) => self.list(filter, now)?,
+            _ if id.is_empty() => {
+                return Err(ErrorCode::InvalidRequest.because("the transactional id is empty"));
+            }
+            (&Request::Init { timeout_ms, .. }, _)
+                if !(1..=self.config.max_timeout_ms).contains(&timeout_ms) =>
+            {
+                let most = self.config.max_timeout_ms;
+                let cause = format!(
+                    "the time-out is {timeout_ms} ms, and transaction.max.timeout.ms is {most}"
+                );
+                return Err(ErrorCode::InvalidTransactionTimeout.because(cause));
+            }
+            (&Request::Init { timeout_ms, fresh, .. }, None) => {
+                let entry = Entry::new(fresh, timeout_ms);
+                let holder = entry.holder;
+                self.store(id, entry, now);
+                Response::Initialised(holder)
+            }
+            (&Request::Init { timeout_ms, holder, fresh }, _) => Response::Initialised(
+                self.change(id, now, |entry| entry.init(timeout_ms, holder, fresh))?,
+            ),
+            (Request::Describe, None) => {
+                return Err(
+                    ErrorCode::TransactionalIdNotFound.because("there is no such transactional id")
+                );
+            }
+            (
+                Request::Add(holder, _) | Request::End(holder, _) | Request::Verify(holder, _),
+                None,
+            ) => {
+                return Err(entry::unknown(*holder));
+            }
+            (Request::Add(holder, partitions), _) => {
+                return self
+                    .change(id, now, |entry| entry.add(*holder, partitions, now, image.index))
+                    .map(done);
+            }
+            (&Request::End(holder, commits), _) => {
+                return self.change(id, now, |entry| entry.end(holder, commits)).map(done);
+            }
+            (&Request::Verify(holder, partition), Some(entry)) => {
+                Response::Verified(entry.verify(holder, partition)?)
+            }
+            (Request::Describe, Some(entry)) => Response::Described(entry.describe()),
+        };
+        Ok(crate::Response::Transaction(response))
+    }
+
+    /// Stores whatever `act` changes, and does what a new state calls for.
+    fn change<T>(&mut self, id: &str, now: Now, act: impl FnOnce(&mut Entry) -> T) -> T {
+        let before = &self.entries[id];
+        let mut entry = before.clone();
+        let outcome = act(&mut entry);
+        if entry != *before {
+            let is_new_state = entry.state != before.state;
+            self.store(id, entry, now);
+            if is_new_state {
+                self.enter_state(id, now);
+            }
+        }
+        outcome
+    }
+
+    fn store(&mut self, id: &str, mut entry: Entry, now: Now) {
+        entry.updated_ms = now.wall_ms;
+        self.effects.records.push(Record::transaction(id, Some(&entry)));
+        self.entries.insert(id.into(), entry);
+    }
+
+    fn enter_state(&mut self, id: &str, now: Now) {
+        let (id, entry) = self.entries.get_key_value(id).expect("it has been stored");
+        if let Some(due) = self.due.remove(id) {
+            self.timeouts.remove(&(due, id.clone()));
+        }
+        match entry.state {
+            State::Ongoing => {
+                // Another coordinator's clock may have been ahead.
+                let age = now.wall_ms.saturating_sub(entry.started_ms.unwrap_or(0)).max(0);
+                let due = now.steady_ms + (i64::from(entry.timeout_ms) - age).max(0) as u64;
+                self.due.insert(id.clone(), due);
+                self.timeouts.insert((due, id.clone()));
+            }
+            State::Decided(commits) if entry.partitions.is_empty() => {
+                self.change(&id.clone(), now, |entry| entry.state = State::Complete(commits));
+            }
+            State::Decided(commits) => {
+                let Entry { holder: Holder { producer, epoch }, serial, metadata_index, .. } =
+                    *entry;
+                let (coordinator_epoch, serial) = (self.epoch.0, Some(serial));
+                let marker = Marker { producer, epoch, commits, coordinator_epoch, serial };
+                let delivery =
+                    |&partition| Delivery { id: id.to_string(), partition, marker, metadata_index };
+                self.effects.markers.extend(entry.partitions.iter().map(delivery));
+            }
+            State::Empty | State::Complete(_) => {}
+        }
+    }
+
+    /// Call once for each delivery, when its marker has committed or its partition is gone.
+    pub fn delivered(&mut self, delivery: &Delivery, now: Now, image: &Image) {
+        let id = &*delivery.id;
+        let entry =
+            self.entries.get_mut(id).expect("an id stays until its transaction is complete");
+        entry.partitions.remove(&delivery.partition);
+        if entry.partitions.is_empty() {
+            self.enter_state(id, now);
+            let its = (id.into(), Token::MIN)..=(id.into(), Token::MAX);
+            for ((_, token), request) in
+                self.waiting.extract_if(its, |_, _| true).collect::<Vec<_>>()
+            {
+                self.try_request(token, id, request, now, image);
+            }
+        }
+    }
+
+    fn list(&self, filter: &Filter, now: Now) -> Result<Response, ApiError> {
+        let pattern = filter.pattern.as_deref().map(compile).transpose()?;
+        let wanted = self.entries.iter().filter(|(id, entry)| {
+            let is_older = |ms| entry.started_ms.is_none_or(|started| now.wall_ms - started > ms);
+            filter.states.as_ref().is_none_or(|states| states.contains(entry.state_name()))
+                && (filter.producers.is_empty()
+                    || filter.producers.contains(&entry.holder.producer))
+                && filter.older_than_ms.is_none_or(is_older)
+                && pattern.as_ref().is_none_or(|pattern| pattern.is_match(id))
+        });
+        let listed =
+            wanted.map(|(id, entry)| (id.to_string(), entry.holder.producer, entry.state_name()));
+        Ok(Response::Listed(listed.collect()))
+    }
+
+    pub fn next_deadline(&self) -> Millis {
+        let others = self.waiting.values().map(|waiting| waiting.0);
+        others
+            .chain(self.timeouts.first().map(|first| first.0))
+            .fold(self.next_expiry_ms, Millis::min)
+    }
+
+    pub fn tick(&mut self, now: Now) {
+        while let Some((_, id)) =
+            self.timeouts.first().filter(|first| first.0 <= now.steady_ms).cloned()
+        {
+            let (shown, timeout_ms) = (id.escape_debug().to_string(), self.entries[&id].timeout_ms);
+            tracing::info!(
+                "the transaction of {shown:.255} is aborted, as its {timeout_ms} ms are up"
+            );
+            self.change(&id, now, |entry| entry.fence(None));
+        }
+        let overdue = self.waiting.extract_if(.., |_, waiting| waiting.0 <= now.steady_ms);
+        self.effects.replies.extend(overdue.map(|((_, token), _)| (token, Err(entry::busy()))));
+        if self.next_expiry_ms <= now.steady_ms {
+            self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
+            let oldest_ms = now.wall_ms - self.config.id_expiration_ms;
+            let expired = self
+                .entries
+                .extract_if(.., |_, entry| entry.is_idle() && entry.updated_ms <= oldest_ms);
+            self.effects
+                .records
+                .extend(expired.map(|(id, _)| Record::transaction::<Entry>(&id, None)));
+        }
+    }
+
+    pub fn take_effects(&mut self) -> Effects {
+        std::mem::take(&mut self.effects)
+    }
+}

@@ -1,0 +1,80 @@
+//! What can be asked about a transactional id, and the answers.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use penstock_core::batch::Marker;
+use penstock_core::{PartitionId, ProducerId};
+use serde::{Deserialize, Serialize};
+
+use crate::Partitions;
+
+/// Whoever holds a transactional id's latest epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub producer: ProducerId,
+    pub epoch: i16,
+}
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// Answered by [`Response::Initialised`].
+    Init {
+        timeout_ms: i32,
+        /// A producer that wants its own epoch raised says who it is. A new one fences the old.
+        holder: Option<Holder>,
+        /// An id that nobody has, should one be needed.
+        fresh: ProducerId,
+    },
+    /// Begins a transaction if none is open. Answered as done.
+    Add(Holder, Partitions),
+    /// Commits or aborts. Answered as done, once the decision is stored.
+    End(Holder, bool),
+    /// Whether the partition is in the open transaction. Answered by [`Response::Verified`].
+    Verify(Holder, PartitionId),
+    /// Answered by [`Response::Described`].
+    Describe,
+    /// Of every id. Answered by [`Response::Listed`].
+    List(Arc<Filter>),
+}
+
+/// An empty set passes everything.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub states: Option<BTreeSet<String>>,
+    pub producers: BTreeSet<ProducerId>,
+    /// Only those whose last transaction began longer ago.
+    pub older_than_ms: Option<i64>,
+    /// Matched against the whole id.
+    pub pattern: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Response {
+    Initialised(Holder),
+    /// With the transaction's serial.
+    Verified(u64),
+    Described(Description),
+    /// Each id with its producer and its state.
+    Listed(Vec<(String, ProducerId, &'static str)>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    pub holder: Holder,
+    pub state: &'static str,
+    pub timeout_ms: i32,
+    pub started_ms: Option<i64>,
+    /// Once it is decided, those that still lack their marker.
+    pub partitions: Partitions,
+}
+
+/// A marker that is to be tried until its partition has it, or is gone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Delivery {
+    pub id: String,
+    pub partition: PartitionId,
+    pub marker: Marker,
+    /// The partition was in the metadata at this index. Older metadata cannot say that it is gone.
+    pub metadata_index: u64,
+}

@@ -1,0 +1,94 @@
+//! `.txnindex` files, for Kafka's tools: each lists the transactions that were aborted in its
+//! segment. A log goes by its checkpoint and its batches, and writes these from what it knows.
+
+use std::path::Path;
+
+use penstock_core::Offset;
+
+use super::{Log, Segment};
+use crate::disk::{Access, Disk};
+use crate::segment::{self, Cursor, TRANSACTION_INDEX, Wait};
+use crate::transactions::{Aborted, Transactions};
+use crate::{AtPath, Result};
+
+const ENTRY_VERSION: [u8; 2] = [0, 0];
+/// Most batches are stepped over, so little is read beyond each header.
+const HEADER_SCAN_BYTES: usize = 4 << 10;
+
+/// What one segment's file is to hold. With no entries it is to have none.
+#[derive(Debug)]
+pub(super) struct TxnIndex {
+    pub base: Offset,
+    pub entries: Vec<Aborted>,
+}
+
+impl TxnIndex {
+    fn contents(&self) -> Option<Vec<u8>> {
+        let entry = |one: &Aborted| {
+            let fields = [one.producer.0, one.first.0, one.last.0, one.last_stable.0];
+            ENTRY_VERSION.into_iter().chain(fields.into_iter().flat_map(i64::to_be_bytes))
+        };
+        (!self.entries.is_empty()).then(|| self.entries.iter().flat_map(entry).collect())
+    }
+
+    pub fn write(&self, disk: &dyn Disk, dir: &Path) -> Result<()> {
+        let path = segment::path(dir, self.base, TRANSACTION_INDEX);
+        match self.contents() {
+            Some(contents) => disk.write(&path, &contents).map(drop),
+            None => disk.remove(&path),
+        }
+    }
+}
+
+impl Log {
+    fn aborted_in(&self, segment: &Segment) -> &[Aborted] {
+        self.transactions.ending_between(segment.summary.base, segment.summary.end)
+    }
+
+    /// Those whose files are out of date.
+    pub(super) fn stale_txn_indexes(&self) -> Vec<TxnIndex> {
+        let stale = self.segments.iter().filter_map(|segment| {
+            let (base, entries) = (segment.summary.base, self.aborted_in(segment));
+            (segment.txn_indexed != Some(entries.len()))
+                .then(|| TxnIndex { base, entries: entries.into() })
+        });
+        stale.collect()
+    }
+
+    /// Writes those that are missing or wrong. `names` are the directory's, sorted. This blocks.
+    pub(super) fn mend_txn_indexes(&mut self, names: &[String]) -> Result<()> {
+        for at in 0..self.segments.len() {
+            let base = self.segments[at].summary.base;
+            let index = TxnIndex { base, entries: self.aborted_in(&self.segments[at]).into() };
+            let found = match names.binary_search(&format!("{base:020}.{TRANSACTION_INDEX}")) {
+                Ok(_) => self.disk.read(&segment::path(&self.dir, base, TRANSACTION_INDEX))?,
+                Err(_) => None,
+            };
+            // On a full disk it is left to the next checkpoint.
+            let is_right = found == index.contents() || index.write(&*self.disk, &self.dir).is_ok();
+            self.segments[at].txn_indexed = is_right.then_some(index.entries.len());
+        }
+        Ok(())
+    }
+
+    /// Learns the transactions from every batch of the log. This blocks.
+    pub(super) fn read_transactions(&self, wall_ms: i64) -> Result<Transactions> {
+        let mut transactions = Transactions::default();
+        for summary in self.segments.iter().map(|segment| &segment.summary) {
+            let path = segment::path(&self.dir, summary.base, segment::LOG);
+            let file = self.disk.open(&path, Access::Read)?;
+            let mut cursor = Cursor::new(&*file, summary.size, HEADER_SCAN_BYTES, Wait::Allowed);
+            let mut position = 0;
+            while position < summary.size {
+                let header = cursor.header(position).at("read", &path)?;
+                let records = match header.is_control() {
+                    true => cursor.records(position, &header).at("read", &path)?,
+                    false => &[],
+                };
+                transactions.add(&header, records, wall_ms);
+                position += header.size() as u32;
+            }
+        }
+        Ok(transactions)
+    }
+}
