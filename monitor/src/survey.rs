@@ -12,6 +12,7 @@ use penstock_admin::groups::Census;
 use penstock_broker::Outline;
 use penstock_broker::metrics::FetchedBytes;
 use penstock_broker::runtime::Inspector;
+use penstock_core::ProducerId;
 use penstock_tuning::cache::{
     self, Anchor, ClientHits, Groups, Hits, Log, Pace, Report, Segment, Surveyed, TopicHits,
 };
@@ -29,10 +30,20 @@ const LEAST_WINDOW: Duration = Duration::from_millis(500);
 pub(crate) struct Survey {
     pub report: Report,
     pub census: Census,
-    /// Whether nothing is missing from the two.
+    /// The partitions led here that have an open transaction.
+    pub held: Vec<Held>,
+    /// Whether nothing is missing from those.
     pub is_complete: bool,
     pub began: Instant,
     cpu_time: Duration,
+}
+
+/// A partition, and the transaction that its readers of committed records wait for.
+pub(crate) struct Held {
+    pub id: TopicPartition,
+    pub producer: ProducerId,
+    pub since_ms: i64,
+    pub unstable_records: i64,
 }
 
 pub(crate) struct Surveys {
@@ -92,17 +103,18 @@ impl Surveys {
         });
         notes.extend(census.problems.iter().map(|why| format!("Some groups are missing: {why}")));
         let (at, reading) = (Instant::now(), self.counters.read());
-        let logs = self.logs(&mut notes);
+        let mut held = Vec::new();
+        let logs = self.logs(&mut held, &mut notes);
         let topics = reading.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
         let now = Past { at, pace: Pace::of(&logs, &census), topics, clients: reading.clients };
         let is_complete = notes.is_empty();
         let report =
             Report { node_id: Some(node.config.node_id.0), notes, ..self.compare(now, &logs) };
         let cpu_time = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
-        Survey { report, census, is_complete, began, cpu_time: cpu_time.unwrap_or_default() }
+        Survey { report, census, held, is_complete, began, cpu_time: cpu_time.unwrap_or_default() }
     }
 
-    fn logs(&self, notes: &mut Vec<String>) -> Vec<Surveyed> {
+    fn logs(&self, held: &mut Vec<Held>, notes: &mut Vec<String>) -> Vec<Surveyed> {
         let outlines = self.inspector.outlines().unwrap_or_else(|shard| {
             notes.push(format!("The partitions are missing, as shard {shard} does not answer"));
             Vec::new()
@@ -111,6 +123,17 @@ impl Surveys {
         let survey = |outline: Outline| {
             let id =
                 TopicPartition::new(&image.topics.get(&outline.id.topic)?.name, outline.id.index);
+            let first = outline
+                .open
+                .iter()
+                .min_by_key(|(_, open)| open.first)
+                .filter(|_| outline.is_leader);
+            held.extend(first.map(|&(producer, open)| Held {
+                id: id.clone(),
+                producer,
+                since_ms: open.since_ms,
+                unstable_records: outline.unstable_records,
+            }));
             survey(id, &outline).map_err(|error| failure = Some(error)).ok()
         };
         let logs = outlines.into_iter().filter_map(survey).collect();

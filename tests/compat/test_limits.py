@@ -320,7 +320,18 @@ def sound_requests(topic):
         "ApiVersions": {"client_software_name": "compat", "client_software_version": "1"},
         "CreateTopics": {"topics": [created]},
         "DeleteTopics": {"topics": [{"name": "made"}], "topic_names": ["made"]},
-        "InitProducerId": {"transactional_id": None},
+        "InitProducerId": {"transactional_id": "t", "transaction_timeout_ms": 100},
+        "AddPartitionsToTxn": {
+            "v3_and_below_transactional_id": "t",
+            "v3_and_below_topics": [{"name": topic.name, "partitions": [0, 1]}],
+        },
+        "AddOffsetsToTxn": {"transactional_id": "t", "group_id": "b"},
+        "TxnOffsetCommit": {"transactional_id": "t", "group_id": "b", "topics": committed},
+        "EndTxn": {"transactional_id": "t"},
+        "WriteTxnMarkers": {"markers": [{"topics": fetched}]},
+        "DescribeProducers": {"topics": fetched},
+        "DescribeTransactions": {"transactional_ids": ["t", ""]},
+        "ListTransactions": {"state_filters": ["Empty"], "transactional_id_pattern": "(t+)*"},
         "OffsetForLeaderEpoch": {"topics": [{"topic": topic.name, "partitions": [{}]}]},
         "DescribeConfigs": {"resources": [resource]},
     }
@@ -332,6 +343,7 @@ def test_mutated_requests_never_kill_the_process(launch):
     topic = peer.create(partitions=2, name="target")
     peer.append(topic, batch([b"something to fetch"]))
     peer.ask("FindCoordinator", coordinator_keys=["a"])
+    peer.ask("FindCoordinator", coordinator_keys=["t"], key_type=1)
     requests = sound_requests(topic)
     kinds = [(api, version) for api in requests for version in VERSIONS[api]]
     for n in range(3000):

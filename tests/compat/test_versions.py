@@ -127,7 +127,7 @@ def test_init_producer_id_gives_a_new_id_each_time(peer, version):
 
 
 @every_version("FindCoordinator")
-def test_find_coordinator_names_a_groups_and_has_none_for_a_transaction(sharded, peer, version):
+def test_find_coordinator_has_groups_and_transactions_but_no_share_groups(sharded, peer, version):
     def find(key_type):
         keys = {"key": "a", "coordinator_keys": ["a", "b"], "key_type": key_type}
         response = peer.ask("FindCoordinator", version, **keys)
@@ -135,8 +135,8 @@ def test_find_coordinator_names_a_groups_and_has_none_for_a_transaction(sharded,
         all_found = response.coordinators if version >= 4 else [response]
         return {(found.error_code, found.node_id, found.port) for found in all_found}
 
-    assert find(0) == {(wire.NONE, 1, sharded.port)}
-    assert version < 1 or find(1) == {(wire.COORDINATOR_NOT_AVAILABLE, -1, -1)}
+    assert find(0) == find(1) == {(wire.NONE, 1, sharded.port)}
+    assert version < 1 or find(2) == {(wire.COORDINATOR_NOT_AVAILABLE, -1, -1)}
 
 
 @every_version("DescribeAcls")

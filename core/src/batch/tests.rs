@@ -137,7 +137,7 @@ fn each_fault_gets_the_code_that_clients_expect() {
     check(|bytes| bytes[16] = 9, CorruptMessage);
     check(|bytes| bytes[22] = 5, InvalidRecord);
     check(|bytes| bytes[22] = 0x08, InvalidTimestamp);
-    check(|bytes| bytes[22] = 0x10, InvalidTxnState);
+    check(|bytes| bytes[22] = 0x10, InvalidRecord);
     check(|bytes| bytes[22] = 0x20, InvalidRecord);
     check(|bytes| bytes[43..51].fill(0), InvalidRecord);
     check(|bytes| bytes[60] = 2, InvalidRecord);

@@ -12,7 +12,9 @@ use crate::counters::ShardLoad;
 
 pub(super) fn expose(facts: &Facts) -> Exposition {
     let mut out = Exposition::default();
-    for part in [node, traffic, requests, shards, replication, storage, groups, process] {
+    for part in
+        [node, traffic, requests, shards, replication, storage, groups, transactions, process]
+    {
         part(facts, &mut out);
     }
     out
@@ -170,6 +172,21 @@ fn groups(facts: &Facts, out: &mut Exposition) {
             None => {}
         }
     }
+}
+
+#[rustfmt::skip]
+fn transactions(facts: &Facts, out: &mut Exposition) {
+    let held = || facts.survey.iter().flat_map(|survey| &survey.held);
+    let now_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+    out.family("penstock_oldest_transaction_seconds", &["topic", "partition", "producer_id"],
+        "How long the first open transaction of a partition led here has held it back.");
+    for one in held() {
+        let (index, producer) = (one.id.index.to_string(), one.producer.to_string());
+        out.sample(&[&one.id.topic, &index, &producer], (now_ms - one.since_ms).max(0) as f64 / 1e3);
+    }
+    out.family("penstock_unstable_records", &["topic", "partition"],
+        "The records that it keeps from read_committed consumers.");
+    held().for_each(|one| out.sample(&[&one.id.topic, &one.id.index.to_string()], one.unstable_records));
 }
 
 fn process(facts: &Facts, out: &mut Exposition) {

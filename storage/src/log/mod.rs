@@ -17,6 +17,8 @@ mod retention;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
+#[cfg(test)]
+mod transaction_tests;
 mod truncate;
 mod txn_index;
 mod warmth;

@@ -67,10 +67,7 @@ fn the_stock_files_of_kafka_3_and_4_load_with_two_notes_and_no_warning() {
             let [Notice::Note(not_yet), Notice::Note(never)] = &notices[..] else {
                 panic!("{notices:?}");
             };
-            assert_says(
-                not_yet,
-                "transaction.state.log.min.isr, transaction.state.log.replication",
-            );
+            assert_says(not_yet, "share.coordinator.state.topic.min.isr");
             assert_says(never, "num.io.threads, num.network.threads");
         }
     }
