@@ -174,7 +174,8 @@ mod tests {
     #[test]
     fn nodes_share_a_core_only_when_there_are_too_few() {
         let deal = |nodes, cpus: &[usize]| -> Vec<Vec<usize>> {
-            let layout = Layout { nodes, overrides: &[], first_port: 1, cpus: cpus.into() };
+            let layout =
+                Layout { console: None, nodes, overrides: &[], first_port: 1, cpus: cpus.into() };
             layout.ids().map(|id| layout.cpus_of(id).copied().collect()).collect()
         };
         assert_eq!(deal(3, &[4, 6]), [[4], [6], [4]]);
