@@ -1,0 +1,73 @@
+// Builds elements, and brings those on the page up to date. A string only ever becomes a text node.
+
+/** @typedef {Node | string | number | false | null | undefined | Child[]} Child */
+
+const SVG_TAGS = new Set(["svg", "path", "rect"]);
+const HANDLERS = [
+  "onblur", "onchange", "onclick", "oninput", "onkeydown", "onpointerleave", "onpointermove",
+  "onsubmit",
+];
+
+/**
+ * @param {string} spec A tag and its classes, as in `span.badge.good`.
+ * @param {?Record<string, any>} [props] Attributes, handlers, and `style` as an object.
+ * @param {...Child} children One that is absent keeps its place, so that `update` matches the rest.
+ * @returns {HTMLElement}
+ */
+export function h(spec, props, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const name of [...classes, props?.class]) if (name) element.classList.add(name);
+  for (const [name, value] of Object.entries(props ?? {})) {
+    if (name === "class" || value === false || value == null) continue;
+    if (name === "style") Object.assign(element.style, value);
+    else if (HANDLERS.includes(name)) element[name] = value;
+    else element.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of children.flat(Infinity)) {
+    element.append(child === false || child == null ? new Comment() : child);
+  }
+  return element;
+}
+
+/**
+ * Changes only what differs, so that focus, selection and scrolling outlast a refresh.
+ * @param {Element} parent
+ * @param {...Child} children
+ */
+export function update(parent, ...children) {
+  matchChildren(parent, h("div", null, children));
+}
+
+/** @param {Node} old @param {Node} fresh */
+function matchChildren(old, fresh) {
+  const [had, wanted] = [[...old.childNodes], [...fresh.childNodes]];
+  wanted.forEach((child, index) => (had[index] ? match(had[index], child) : old.append(child)));
+  had.slice(wanted.length).forEach((child) => child.remove());
+}
+
+/** @param {any} old @param {any} fresh */
+function match(old, fresh) {
+  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
+  if (!(old instanceof Element)) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  // What has been typed stays until the page itself asks for another value.
+  const isSet = old.nodeName === "SELECT" || old.defaultValue !== fresh.defaultValue;
+  const value = fresh.value;
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    // The content security policy allows styles through the CSSOM alone.
+    if (name === "style") old.style.cssText = fresh.style.cssText;
+    else old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];
+  matchChildren(old, fresh);
+  if (isSet && old.value !== value) old.value = value;
+}

@@ -1,0 +1,97 @@
+// The small pieces that pages are made of.
+
+import { href } from "../address.js";
+import { h } from "../dom.js";
+import { duration, length } from "../format.js";
+import { name, text } from "../text.js";
+
+/**
+ * @typedef {import("../dom.js").Child} Child
+ * @typedef {"good" | "warn" | "bad" | "quiet"} Tone
+ */
+
+/** @param {Child} title @param {Child} [about] @param {Child} [actions] */
+export function heading(title, about, actions) {
+  return h("header.heading", null,
+    h("div", null, h("h1", null, title), about && h("p.muted", null, about)),
+    h("div.actions", null, actions));
+}
+
+/** @param {string} title @param {Child} aside @param {...Child} body */
+export function card(title, aside, ...body) {
+  return h("section.card", { "aria-label": title },
+    h("header", null, h("h2", null, title), h("div.aside", null, aside)), body);
+}
+
+/** @param {string} label @param {Child} value @param {Child} [detail] */
+export function tile(label, value, detail) {
+  return h("div.tile", { role: "group", "aria-label": label },
+    h("div.muted", null, label), h("div.figure", null, value), h("div.detail", null, detail));
+}
+
+/** @param {Tone} tone @param {Child} label @param {string} [title] */
+export function badge(tone, label, title) {
+  return h("span.badge", { class: tone, title }, label);
+}
+
+/** @param {?number} share @param {Tone | false} [tone] */
+export function meter(share, tone) {
+  const bar = h("span", { style: { width: length(share ?? 0) } });
+  return h("span.meter", { class: tone, "aria-hidden": "true" }, bar);
+}
+
+/** @param {string} what @param {Child} [advice] @param {string} [command] A next step. */
+export function empty(what, advice, command) {
+  return h("div.empty", null,
+    h("strong", null, what), h("p.muted", null, advice), command && h("code", null, command));
+}
+
+/** Warnings from the node. @param {string[]} lines */
+export function notes(lines) {
+  return lines.length > 0 && h("ul.notes", null, lines.map((line) => h("li", null, text(line))));
+}
+
+/** @param {string} topic */
+export function topicLink(topic) {
+  return h("a", { href: href("topic", { name: topic }) }, name(topic));
+}
+
+/** @param {string} group */
+export function groupLink(group) {
+  return h("a", { href: href("group", { name: group }) }, name(group));
+}
+
+/** What to add to a command so that it reaches this cluster. @param {import("../api.js").NodeStatus} node */
+export function bootstrap({ brokers, node_id }) {
+  const up = brokers.filter((broker) => broker.state === "up" && broker.address);
+  const broker = up.find(({ id }) => id === node_id) ?? up[0];
+  return broker ? ` -b ${broker.address}` : "";
+}
+
+/**
+ * How a group stands with this node's cache. A higher rank is worse.
+ * @param {import("../api.js").Forecast} forecast
+ * @returns {{tone: Tone, words: string, rank: number}}
+ */
+export function outlook({ outlook, falls_out_in_seconds: seconds }) {
+  switch (outlook) {
+    case "out":
+      return { tone: "bad", words: "Out of the cache", rank: 4 };
+    case "falling": {
+      const tone = seconds < 3600 ? "warn" : "quiet";
+      return { tone, words: `Falls out in ${duration(seconds)}`, rank: 2 + 1 / (1 + seconds) };
+    }
+    case "unknown":
+      return { tone: "quiet", words: "Measuring its pace", rank: 1 };
+    case "safe":
+      return { tone: "good", words: "Stays in the cache", rank: 0 };
+    default:
+      return { tone: "quiet", words: "Not read from this node", rank: -1 };
+  }
+}
+
+/** @param {import("../api.js").Forecast} forecast */
+export function outlookBadge(forecast) {
+  const { tone, words } = outlook(forecast);
+  return badge(tone, words);
+}

@@ -1,0 +1,37 @@
+// Where the time of produce and fetch requests goes.
+
+import { h } from "../dom.js";
+import { count, percent } from "../format.js";
+import { card, meter } from "./blocks.js";
+
+/** The stage `wait` is left out: a long poll is no part of a request's duration. */
+const STAGES = [
+  ["queue", "Queue", "Read but not begun, being checked, or done but behind an earlier request"],
+  ["cross_core", "Cross-core", "On its way to or from the shard that owns its partition"],
+  ["append", "Append", "Waiting for its write, or for a segment to roll"],
+  ["sync", "Sync", "Waiting for an fdatasync"],
+  ["replication_wait", "Replication", "Waiting for followers"],
+  ["cold_read", "Cold read", "Waiting for a read from the disk"],
+  ["send", "Send", "Waiting for its socket to take the response"],
+];
+
+/** @param {import("../rates.js").Timeline} timeline */
+export function stages({ node, recent }) {
+  const share = (kind, stage) => {
+    const spent = (name) => recent?.[kind].stages.get(name) ?? 0;
+    const total = STAGES.reduce((sum, [name]) => sum + spent(name), 0);
+    return total > 0 ? spent(stage) / total : null;
+  };
+  const cell = (value, index) => h("td", null,
+    h("div.gauge", { class: !value && "muted" }, meter(value, `series-${index}`), percent(value)));
+  const row = ([stage, label, title]) => h("tr", null,
+    h("th", { scope: "row", title }, label),
+    ["produce", "fetch"].map((kind, index) => cell(share(kind, stage), index)));
+  const head = ["Stage", "Produce", "Consumer fetch"].map((it) => h("th", { scope: "col" }, it));
+  const { slow_requests, errors } = node.totals;
+  return card("Where request time goes", "last 10 s",
+    h("table.stages", null,
+      h("thead", null, h("tr", null, head)), h("tbody", null, STAGES.map(row))),
+    h("footer.detail", null,
+      `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`));
+}

@@ -1,0 +1,81 @@
+// A partition's log as a strip: what of it is cached, and where each group stands on it.
+
+import { href } from "../address.js";
+import { h } from "../dom.js";
+import { bytes, count, duration, length, percent, plural } from "../format.js";
+import { plain, text } from "../text.js";
+import { outlook } from "./blocks.js";
+
+/** @typedef {import("../api.js").Log} Log @typedef {import("../api.js").Reader} Reader */
+
+/** Groups that are closer than this share of the strip have one label between them. */
+const LABEL_SPACING = 0.25;
+
+/** @param {Reader} reader */
+function describe(reader) {
+  const behind = `${plural(reader.lag_records, "record")} behind`;
+  return `${plain(reader.group)}: offset ${reader.offset}, ${behind}. ${outlook(reader).words}.`;
+}
+
+/** @param {Log} log */
+function groupsOn(log) {
+  const place = (reader) => Math.min(1, reader.position_bytes / (log.size_bytes || 1));
+  const worstFirst = log.groups.toSorted((a, b) => outlook(b).rank - outlook(a).rank);
+  /** @type {Reader[][]} */
+  const crowds = [];
+  for (const reader of worstFirst) {
+    const near = crowds.find(([first]) => Math.abs(place(first) - place(reader)) < LABEL_SPACING);
+    if (near) near.push(reader);
+    else crowds.push([reader]);
+  }
+  // The worst is drawn last, and so on top.
+  const pins = worstFirst.toReversed().map((reader) => h("span.pin", {
+    class: outlook(reader).tone,
+    title: describe(reader),
+    style: { left: length(place(reader)) },
+  }));
+  const labels = crowds.map(([first, ...rest]) => h("a.pin-label", {
+    class: outlook(first).tone,
+    href: href("group", { name: first.group }),
+    title: [first, ...rest].slice(0, 12).map(describe).join("\n"),
+    style: { left: length(place(first)), translate: `-${length(place(first))}` },
+  }, text(first.group), rest.length > 0 && h("span.more", null, `+${count(rest.length)}`)));
+  return [pins, labels];
+}
+
+/** @param {Log} log */
+function row(log) {
+  const share = log.size_bytes > 0 ? Math.min(1, log.resident_bytes / log.size_bytes) : null;
+  const cells = log.strip.map((cached) =>
+    h("span", null, cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })));
+  const id = `${log.topic}-${log.partition}`;
+  const history = log.history_seconds === null ? "no history" : duration(log.history_seconds);
+  return h("li.log", { "aria-label": id },
+    h("div.log-name", null,
+      h("a", { href: href("topic", { name: log.topic }), title: id },
+        text(log.topic), h("span.muted", null, `-${log.partition}`)),
+      h("div.detail", null, `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`)),
+    h("div.track", null,
+      h("div.strip", { role: "img", "aria-label": `${percent(share)} cached` }, cells),
+      groupsOn(log)),
+    h("div.number", null, percent(share),
+      h("div.detail", { title: "How far back the cached tail goes" }, share !== null && history)));
+}
+
+/** @param {Log[]} logs */
+export function strips(logs) {
+  return h("ul.logs", null, logs.map(row));
+}
+
+export function stripLegend() {
+  const key = (kind, words) => h("span", null, h("span.swatch", { class: kind }), words);
+  return h("div.legend", null,
+    key("cached", "Cached"), key("on-disk", "Only on disk"), key("reader", "Group"),
+    h("span", null, "Oldest → newest"));
+}
+
+/** Those with a group in trouble, and then the largest. @param {Log[]} logs */
+export function byConcern(logs) {
+  const rank = (log) => Math.max(0, ...log.groups.map((it) => Math.floor(outlook(it).rank / 2)));
+  return logs.toSorted((a, b) => rank(b) - rank(a) || b.size_bytes - a.size_bytes);
+}
