@@ -61,8 +61,11 @@ function pageAt(path, query) {
   if (!route) return notice("Not found", "There is no such page", "Go to the");
   const page = route.open(query, timeline);
   if (!route.needsBroker || timeline.node.is_broker) return page;
-  return notice(page.title, "This node is only a controller",
-    "It holds no partitions and serves no clients. Open the console of one of the brokers in the");
+  return notice(
+    page.title,
+    "This node is only a controller",
+    "It holds no partitions and serves no clients. Open the console of one of the brokers in the",
+  );
 }
 
 function open() {
@@ -81,18 +84,22 @@ function open() {
     scrollTo(0, 0);
   }
   draw();
-  poll(PAGE_EVERY_MS, async () => {
-    try {
-      [mine.data, mine.refusal] = [await page.load(), null];
-    } catch (error) {
-      if (error instanceof Silence) return true;
-      if (!(error instanceof Refusal)) throw error;
-      mine.refusal = error;
-      if (error.status === 404) mine.data = null;
-    }
-    if (mine === visit) draw();
-    return !page.isStill || mine.refusal !== null;
-  }, mine.stop.signal);
+  poll(
+    PAGE_EVERY_MS,
+    async () => {
+      try {
+        [mine.data, mine.refusal] = [await page.load(), null];
+      } catch (error) {
+        if (error instanceof Silence) return true;
+        if (!(error instanceof Refusal)) throw error;
+        mine.refusal = error;
+        if (error.status === 404) mine.data = null;
+      }
+      if (mine === visit) draw();
+      return !page.isStill || mine.refusal !== null;
+    },
+    mine.stop.signal,
+  );
 }
 
 function draw() {

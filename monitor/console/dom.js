@@ -4,7 +4,13 @@
 
 const SVG_TAGS = new Set(["svg", "path", "rect"]);
 const HANDLERS = [
-  "onblur", "onchange", "onclick", "oninput", "onkeydown", "onpointerleave", "onpointermove",
+  "onblur",
+  "onchange",
+  "onclick",
+  "oninput",
+  "onkeydown",
+  "onpointerleave",
+  "onpointermove",
   "onsubmit",
 ];
 

@@ -28,7 +28,12 @@ export const micros = known((us) => {
 });
 
 export const duration = known((seconds) => {
-  const units = [[86_400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+  const units = [
+    [86_400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ];
   const total = Math.round(seconds);
   const at = units.findIndex(([size]) => total >= size);
   if (at < 0) return seconds > 0 ? "under 1 s" : "0 s";

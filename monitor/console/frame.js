@@ -37,10 +37,17 @@ export function showNode({ node, at }, failure) {
 
 /** @param {Error} failure @param {?number} lastHeard */
 function outage(failure, lastHeard) {
-  return h("p", null,
-    h("strong", null, failure instanceof Refusal
-      ? ["The node refuses the console: ", text(failure.message), ". "]
-      : "The node does not answer. "),
+  return h(
+    "p",
+    null,
+    h(
+      "strong",
+      null,
+      failure instanceof Refusal
+        ? ["The node refuses the console: ", text(failure.message), ". "]
+        : "The node does not answer. ",
+    ),
     lastHeard && `These figures are from ${clock(lastHeard)}. `,
-    "The console keeps trying.");
+    "The console keeps trying.",
+  );
 }

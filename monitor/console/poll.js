@@ -4,7 +4,9 @@ const LONGEST_REST_MS = 10_000;
 
 async function visible() {
   while (document.hidden) {
-    await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+    await new Promise((wake) =>
+      document.addEventListener("visibilitychange", wake, { once: true }),
+    );
   }
 }
 

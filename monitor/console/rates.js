@@ -61,7 +61,9 @@ function between(before, now) {
     hitRate: cache !== null && disk !== null && cache + disk > 0 ? cache / (cache + disk) : null,
     produce: latency("produce"),
     fetch: latency("fetch"),
-    loads: now.shards.map((it, at) => rate(before.shards[at]?.cpu_seconds, it.cpu_seconds, seconds)),
+    loads: now.shards.map((it, at) =>
+      rate(before.shards[at]?.cpu_seconds, it.cpu_seconds, seconds),
+    ),
   };
 }
 

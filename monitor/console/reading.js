@@ -6,7 +6,12 @@ import { ask } from "./api.js";
 
 const PAGE = 25;
 
-/** @param {string} topic @param {string} partition @param {string} offset @returns {Promise<RecordPage>} */
+/**
+ * @param {string} topic
+ * @param {string} partition
+ * @param {string} offset
+ * @returns {Promise<RecordPage>}
+ */
 export function readFrom(topic, partition, offset) {
   return ask("records", { topic, partition, offset, count: PAGE });
 }
@@ -23,7 +28,11 @@ export async function readBefore(topic, partition, before) {
   const end = Math.min(before ?? Infinity, page.end_offset);
   const within = ({ records }) => records.filter(({ offset }) => offset < end);
   // From `near` there is at most a page, which is `records`. From `far` there is more.
-  let [near, far, records] = [before > end ? end : end - PAGE, null, before > end ? [] : within(page)];
+  let [near, far, records] = [
+    before > end ? end : end - PAGE,
+    null,
+    before > end ? [] : within(page),
+  ];
   while (records.length < PAGE && near > page.start_offset && (far === null || near - far > 1)) {
     const further = Math.max(page.start_offset, near - Math.max(PAGE, 3 * (end - near)));
     const from = far === null ? further : Math.floor((far + near) / 2);

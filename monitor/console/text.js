@@ -4,7 +4,11 @@ import { h } from "./dom.js";
 
 const UNSEEN = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}]+)/u;
 const UNSEEN_IN_BLOCK = /((?:(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])+)/u;
-const NAMED = new Map([["\n", "\\n"], ["\r", "\\r"], ["\t", "\\t"]]);
+const NAMED = new Map([
+  ["\n", "\\n"],
+  ["\r", "\\r"],
+  ["\t", "\\t"],
+]);
 
 /** @param {string} run */
 function spell(run) {
@@ -19,7 +23,10 @@ function marked(raw, unseen) {
 
 /** For a title or a label, where there can be no elements. @param {string} raw */
 export function plain(raw) {
-  return raw.split(UNSEEN).map((run, at) => (at % 2 ? spell(run) : run)).join("");
+  return raw
+    .split(UNSEEN)
+    .map((run, at) => (at % 2 ? spell(run) : run))
+    .join("");
 }
 
 /** On one line. @param {string} raw */

@@ -5,7 +5,16 @@ import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, percent } from "../format.js";
 import {
-  bootstrap, card, empty, groupLink, heading, notes, outlook, outlookBadge, tile, topicLink,
+  bootstrap,
+  card,
+  empty,
+  groupLink,
+  heading,
+  notes,
+  outlook,
+  outlookBadge,
+  tile,
+  topicLink,
 } from "../parts/blocks.js";
 import { stripLegend, strips } from "../parts/strip.js";
 import { figures, found, paged, searchBox, table } from "../parts/table.js";
@@ -23,14 +32,24 @@ export function cache(query) {
     title: "Cache",
     load: () => ask("cache", { topic, limit: MOST_LOGS }),
     draw: (report, { node }) => [
-      heading("Page cache", `Node ${node.node_id} only: which parts of its replicas are in memory.`),
+      heading(
+        "Page cache",
+        `Node ${node.node_id} only: which parts of its replicas are in memory.`,
+      ),
       notes(report.notes),
       summary(report),
-      h("div.grid.thirds.ragged", null,
-        h("div.wide", null, logs(report, topic, node)), forecasts(report)),
-      h("div.grid.halves", null,
+      h(
+        "div.grid.thirds.ragged",
+        null,
+        h("div.wide", null, logs(report, topic, node)),
+        forecasts(report),
+      ),
+      h(
+        "div.grid.halves",
+        null,
         hits("Hits by topic", "Topic", report.topics, (it) => it.topic, topicLink),
-        hits("Hits by client", "Client", report.clients, (it) => it.client_id, name)),
+        hits("Hits by client", "Client", report.clients, (it) => it.client_id, name),
+      ),
     ],
   };
 }
@@ -38,51 +57,107 @@ export function cache(query) {
 /** @param {CacheReport} report */
 function summary({ hits, ...report }) {
   const span = report.measured_seconds ? `, last ${duration(report.measured_seconds)}` : "";
-  return h("div.tiles", null,
-    tile(`Hit rate${span}`, percent(hits.recent_hit_rate), hits.hit_rate === null
-      ? "nothing fetched yet"
-      : `${percent(hits.hit_rate)} since the start`),
-    tile("History in memory", duration(report.history_seconds),
-      report.holds_everything ? "the cache holds everything" : "in the partition with the least"),
+  return h(
+    "div.tiles",
+    null,
+    tile(
+      `Hit rate${span}`,
+      percent(hits.recent_hit_rate),
+      hits.hit_rate === null ? "nothing fetched yet" : `${percent(hits.hit_rate)} since the start`,
+    ),
+    tile(
+      "History in memory",
+      duration(report.history_seconds),
+      report.holds_everything ? "the cache holds everything" : "in the partition with the least",
+    ),
     tile("Cached", bytes(report.resident_bytes), `of ${bytes(report.size_bytes)} on this node`),
-    tile("Room to grow", bytes(report.headroom_bytes), "before old pages must go"));
+    tile("Room to grow", bytes(report.headroom_bytes), "before old pages must go"),
+  );
 }
 
-/** @param {CacheReport} report @param {?string} topic @param {import("../api.js").NodeStatus} node */
+/**
+ * @param {CacheReport} report
+ * @param {?string} topic
+ * @param {import("../api.js").NodeStatus} node
+ */
 function logs({ partitions, partition_count }, topic, node) {
-  const filter = topic !== null &&
+  const filter =
+    topic !== null &&
     h("a.button", { href: href("cache"), title: "Show every topic" }, text(topic), " ✕");
   if (partitions.length === 0) {
-    return card("Partitions", filter, topic === null
-      ? empty("This node holds no partitions yet", "Write a record, and its partition appears here.",
-        `echo hello | penstock produce greetings${bootstrap(node)}`)
-      : empty("This node holds no replica of that topic", "Open the console of a broker that does."));
+    return card(
+      "Partitions",
+      filter,
+      topic === null
+        ? empty(
+            "This node holds no partitions yet",
+            "Write a record, and its partition appears here.",
+            `echo hello | penstock produce greetings${bootstrap(node)}`,
+          )
+        : empty(
+            "This node holds no replica of that topic",
+            "Open the console of a broker that does.",
+          ),
+    );
   }
   const describe = (log) =>
     [`${log.topic}-${log.partition}`, ...log.groups.map((it) => it.group)].join(" ");
-  const rows = found("logs", partitions, describe)
-    .toSorted((a, b) => isInternal(a.topic) - isInternal(b.topic));
-  return card("Partitions", [filter, searchBox("logs", "Search topics and groups")],
+  const rows = found("logs", partitions, describe).toSorted(
+    (a, b) => isInternal(a.topic) - isInternal(b.topic),
+  );
+  return card(
+    "Partitions",
+    [filter, searchBox("logs", "Search topics and groups")],
     h("div.padded", null, stripLegend()),
     paged("logs", rows, 12, strips),
-    partitions.length < partition_count && h("footer.detail", null, h("span", null,
-      `These are ${count(partitions.length)} of ${count(partition_count)}: those with a group in `,
-      "trouble, then the largest. ",
-      topic === null && ["Open a ", h("a", { href: href("topics") }, "topic"), " to see its own."])));
+    partitions.length < partition_count &&
+      h(
+        "footer.detail",
+        null,
+        h(
+          "span",
+          null,
+          `These are ${count(partitions.length)} of ${count(partition_count)}: `,
+          "those with a group in trouble, then the largest. ",
+          topic === null && [
+            "Open a ",
+            h("a", { href: href("topics") }, "topic"),
+            " to see its own.",
+          ],
+        ),
+      ),
+  );
 }
 
 /** @param {CacheReport} report */
 function forecasts({ groups }) {
-  return card("Groups", "on partitions led here", groups.length === 0
-    ? empty("No group reads from this node", "A group appears once it commits an offset.")
-    : table("forecasts", groups, [
-      {
-        title: "Group",
-        by: (it) => it.group,
-        cell: (it) => [groupLink(it.group), h("div.detail", null, `${count(it.lag_records)} behind`)],
-      },
-      { title: "At its present pace", cell: outlookBadge, by: (it) => outlook(it).rank, isNumber: true },
-    ], { size: 10, order: "At its present pace" }));
+  return card(
+    "Groups",
+    "on partitions led here",
+    groups.length === 0
+      ? empty("No group reads from this node", "A group appears once it commits an offset.")
+      : table(
+          "forecasts",
+          groups,
+          [
+            {
+              title: "Group",
+              by: (it) => it.group,
+              cell: (it) => [
+                groupLink(it.group),
+                h("div.detail", null, `${count(it.lag_records)} behind`),
+              ],
+            },
+            {
+              title: "At its present pace",
+              cell: outlookBadge,
+              by: (it) => outlook(it).rank,
+              isNumber: true,
+            },
+          ],
+          { size: 10, order: "At its present pace" },
+        ),
+  );
 }
 
 /**
@@ -91,13 +166,22 @@ function forecasts({ groups }) {
  * @param {(row: Row) => string} key @param {(key: string) => Node} show
  */
 function hits(title, kind, rows, key, show) {
-  return card(title, "bytes since the start", rows.length === 0
-    ? empty("Nothing has been fetched", "Consumers and followers are counted as they read.")
-    : table(`by${kind}`, rows, [
-      { title: kind, cell: (it) => show(key(it)), by: key },
-      figures("From cache", (it) => it.cache_bytes, bytes),
-      figures("From disk", (it) => it.disk_bytes, bytes),
-      figures("Hit rate", (it) => it.hit_rate, percent),
-      figures("Lately", (it) => it.recent_hit_rate, percent),
-    ], { size: 10, order: "From disk" }));
+  return card(
+    title,
+    "bytes since the start",
+    rows.length === 0
+      ? empty("Nothing has been fetched", "Consumers and followers are counted as they read.")
+      : table(
+          `by${kind}`,
+          rows,
+          [
+            { title: kind, cell: (it) => show(key(it)), by: key },
+            figures("From cache", (it) => it.cache_bytes, bytes),
+            figures("From disk", (it) => it.disk_bytes, bytes),
+            figures("Hit rate", (it) => it.hit_rate, percent),
+            figures("Lately", (it) => it.recent_hit_rate, percent),
+          ],
+          { size: 10, order: "From disk" },
+        ),
+  );
 }

@@ -16,40 +16,70 @@ export function group(query) {
     title: name,
     load: () => ask("groups", { name }),
     draw: ({ groups: [group], notes: lines }, { node }) => [
-      heading([h("a.crumb", { href: href("groups") }, "Groups"), text(name)],
-        "Committed offsets across the whole cluster."),
+      heading(
+        [h("a.crumb", { href: href("groups") }, "Groups"), text(name)],
+        "Committed offsets across the whole cluster.",
+      ),
       notes(lines),
-      group ? [summary(group, node), commits(group.partitions)] : h("section.card", null,
-        empty("There is no such group", "It may have been deleted, or its offsets may have expired.")),
+      group
+        ? [summary(group, node), commits(group.partitions)]
+        : h(
+            "section.card",
+            null,
+            empty(
+              "There is no such group",
+              "It may have been deleted, or its offsets may have expired.",
+            ),
+          ),
     ],
   };
 }
 
 /** @param {import("../api.js").Group} group @param {import("../api.js").NodeStatus} node */
 function summary(group, node) {
-  return h("div.tiles", null,
-    tile("Lag", count(group.lag_records),
-      group.lag_records === null ? "a partition is offline" : "records past its commits"),
-    tile("Reads", plural(group.partitions.length, "partition"), `of ${plural(group.topics.length, "topic")}`),
+  return h(
+    "div.tiles",
+    null,
+    tile(
+      "Lag",
+      count(group.lag_records),
+      group.lag_records === null ? "a partition is offline" : "records past its commits",
+    ),
+    tile(
+      "Reads",
+      plural(group.partitions.length, "partition"),
+      `of ${plural(group.topics.length, "topic")}`,
+    ),
     tile("State", stateBadge(group), `coordinated by broker ${group.coordinator}`),
-    tile("Cache here", outlookBadge(group), `on the partitions that node ${node.node_id} leads`));
+    tile("Cache here", outlookBadge(group), `on the partitions that node ${node.node_id} leads`),
+  );
 }
 
 /** @param {import("../api.js").Commit[]} all */
 function commits(all) {
   if (all.length === 0) {
-    return card("Partitions", null,
-      empty("It has committed nothing", "Its lag is known from its first commit."));
+    return card(
+      "Partitions",
+      null,
+      empty("It has committed nothing", "Its lag is known from its first commit."),
+    );
   }
   const next = ({ topic, partition, committed_offset: offset }) =>
     h("a", { href: href("records", { topic, partition, offset }) }, "Next to read");
-  return card("Partitions", searchBox("commits", "Search partitions"),
-    table("commits", found("commits", all, (it) => `${it.topic}-${it.partition}`), [
-      { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
-      { title: "Partition", cell: (it) => it.partition, by: (it) => it.partition },
-      figures("Committed", (it) => it.committed_offset),
-      figures("End", (it) => it.end_offset),
-      lagColumn(all),
-      { title: "Records", cell: next, isNumber: true },
-    ]));
+  return card(
+    "Partitions",
+    searchBox("commits", "Search partitions"),
+    table(
+      "commits",
+      found("commits", all, (it) => `${it.topic}-${it.partition}`),
+      [
+        { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
+        { title: "Partition", cell: (it) => it.partition, by: (it) => it.partition },
+        { ...figures("Committed", (it) => it.committed_offset), isMinor: true },
+        { ...figures("End", (it) => it.end_offset), isMinor: true },
+        lagColumn(all),
+        { title: "Records", cell: next, isNumber: true },
+      ],
+    ),
+  );
 }

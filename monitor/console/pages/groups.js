@@ -4,7 +4,16 @@ import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { UNKNOWN, count, plural } from "../format.js";
 import {
-  badge, card, empty, groupLink, heading, meter, notes, outlook, outlookBadge, topicLink,
+  badge,
+  card,
+  empty,
+  groupLink,
+  heading,
+  meter,
+  notes,
+  outlook,
+  outlookBadge,
+  topicLink,
 } from "../parts/blocks.js";
 import { found, searchBox, table } from "../parts/table.js";
 import { text } from "../text.js";
@@ -23,8 +32,13 @@ export function stateBadge({ state }) {
  */
 export function lagColumn(rows) {
   const longest = rows.reduce((most, row) => Math.max(most, row.lag_records), 1);
-  const cell = ({ lag_records: lag }) => h("div.gauge.long",
-    { title: lag === null && "A partition is offline" }, meter(lag / longest), count(lag));
+  const cell = ({ lag_records: lag }) =>
+    h(
+      "div.gauge.long",
+      { title: lag === null && "A partition is offline" },
+      meter(lag / longest),
+      count(lag),
+    );
   return { title: "Lag in records", isNumber: true, by: (row) => row.lag_records, cell };
 }
 
@@ -45,21 +59,38 @@ export function groups() {
     title: "Groups",
     load: () => ask("groups"),
     draw: (answer, { node }) => [
-      heading("Consumer groups",
-        `The whole cluster's, by their committed offsets. The cache is only node ${node.node_id}'s.`),
+      heading(
+        "Consumer groups",
+        `Lag across the cluster, by committed offsets. “Cache here” is node ${node.node_id}'s.`,
+      ),
       notes(answer.notes),
-      card(plural(answer.groups.length, "group"),
+      card(
+        plural(answer.groups.length, "group"),
         answer.groups.length > 0 && searchBox("groups", "Search groups and topics"),
         answer.groups.length === 0
-          ? empty("There are no groups yet", "One appears when a consumer with a group.id joins or commits.")
+          ? empty(
+              "There are no groups yet",
+              "One appears when a consumer with a group.id joins or commits.",
+            )
           : table("groups", found("groups", answer.groups, describe), [
-            { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
-            { title: "State", cell: stateBadge, by: (it) => it.state },
-            { title: "Topics", cell: topics },
-            { title: "Coordinator", cell: (it) => `Broker ${it.coordinator}`, by: (it) => it.coordinator },
-            { title: "Cache here", cell: outlookBadge, by: (it) => outlook(it).rank, isDescending: true },
-            lagColumn(answer.groups),
-          ])),
+              { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
+              { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
+              { title: "Topics", cell: topics, isMinor: true },
+              {
+                title: "Coordinator",
+                cell: (it) => `Broker ${it.coordinator}`,
+                by: (it) => it.coordinator,
+                isMinor: true,
+              },
+              {
+                title: "Cache here",
+                cell: outlookBadge,
+                by: (it) => outlook(it).rank,
+                isDescending: true,
+              },
+              lagColumn(answer.groups),
+            ]),
+      ),
     ],
   };
 }

@@ -28,7 +28,11 @@ const CHARTS = [
     top: (most) => roundUpBytes(Math.max(most, 1024)),
     idle: "No traffic",
     series: [
-      { label: "Produced", value: (it) => it.produced, detail: (it) => `${count(it?.records)} records/s` },
+      {
+        label: "Produced",
+        value: (it) => it.produced,
+        detail: (it) => `${count(it?.records)} records/s`,
+      },
       { label: "Consumed", value: (it) => it.consumed, detail: () => "without followers" },
     ],
   },
@@ -37,7 +41,10 @@ const CHARTS = [
     format: micros,
     top: (most) => roundUp(Math.max(most, 100)),
     idle: "No requests",
-    series: [["Produce p99", "produce"], ["Fetch p99", "fetch"]].map(([label, kind]) => ({
+    series: [
+      ["Produce p99", "produce"],
+      ["Fetch p99", "fetch"],
+    ].map(([label, kind]) => ({
       label,
       value: (it) => it[kind].p99,
       detail: (it) => `median ${micros(it?.[kind].p50)}`,
@@ -48,11 +55,13 @@ const CHARTS = [
     format: percent,
     top: () => 1,
     idle: "Nothing fetched",
-    series: [{
-      label: "Share of fetched bytes",
-      value: (it) => it.hitRate,
-      detail: (it) => `${byteRate(it?.fromDisk)} from the disk`,
-    }],
+    series: [
+      {
+        label: "Share of fetched bytes",
+        value: (it) => it.hitRate,
+        detail: (it) => `${byteRate(it?.fromDisk)} from the disk`,
+      },
+    ],
   },
 ];
 
@@ -66,16 +75,25 @@ export function overview(_, timeline) {
       const { node } = timeline;
       const chosen = Number(here().query.get("minutes"));
       const minutes = SPAN_MINUTES.includes(chosen) ? chosen : SPAN_MINUTES[0];
-      const role = node.is_broker ? "its own traffic, cache and load" : "only a controller";
+      const role = node.is_broker
+        ? `Traffic, cache and load of node ${node.node_id} alone`
+        : `Node ${node.node_id} is only a controller`;
       return [
         h("h1.unseen", null, "Overview"),
         h("div.grid.thirds", null, health(node), h("div.wide", null, brokers(node))),
-        h("header.divider", null,
+        h(
+          "header.divider",
+          null,
           h("h2", null, "This node"),
-          h("span.muted", null, `Node ${node.node_id}, ${role}`),
-          node.is_broker && spans(minutes)),
+          h("span.muted", null, role),
+          node.is_broker && spans(minutes),
+        ),
         node.is_broker && [
-          h("div.grid.thirds", null, CHARTS.map((it) => chart(it, timeline, minutes * 60_000))),
+          h(
+            "div.grid.thirds",
+            null,
+            CHARTS.map((it) => chart(it, timeline, minutes * 60_000)),
+          ),
           h("div.grid.thirds", null, h("div.wide", null, cached(report, node)), stages(timeline)),
         ],
         h("div.grid.thirds", null, h("div.wide", null, shards(timeline)), disks(node)),
@@ -86,11 +104,16 @@ export function overview(_, timeline) {
 
 /** @param {number} chosen */
 function spans(chosen) {
-  const button = (minutes) => h("button", {
-    type: "button",
-    "aria-pressed": String(minutes === chosen),
-    onclick: () => choose({ minutes }),
-  }, `${minutes} min`);
+  const button = (minutes) =>
+    h(
+      "button",
+      {
+        type: "button",
+        "aria-pressed": String(minutes === chosen),
+        onclick: () => choose({ minutes }),
+      },
+      `${minutes} min`,
+    );
   return h("div.segments", { role: "group", "aria-label": "Time span" }, SPAN_MINUTES.map(button));
 }
 
@@ -101,14 +124,32 @@ function health(node) {
   const verdict = { good: "Healthy", warn: "Degraded", bad: "Needs attention" }[tone];
   const up = node.brokers.filter(({ state }) => state === "up").length;
   const fact = (label, value) => h("div", null, h("dt", null, label), h("dd", null, value));
-  return card("Cluster", h("span.mono", { title: "Cluster id" }, text(node.cluster_id)),
+  return card(
+    "Cluster",
+    h("span.mono", { title: "Cluster id" }, text(node.cluster_id)),
     h("div.verdict", null, h("span.dot", { class: tone }), verdict),
-    all.length > 0 && h("ul.problems", null, all.map(({ words }) => h("li", null, words))),
-    h("dl.facts", null,
+    all.length > 0
+      ? h(
+          "ul.problems",
+          null,
+          all.map(({ words }) => h("li", null, words)),
+        )
+      : h(
+          "p.all-clear.muted",
+          null,
+          node.partition_count > 0
+            ? "Every partition has a leader and is in sync."
+            : "Ready for its first topic.",
+        ),
+    h(
+      "dl.facts",
+      null,
       fact("Brokers up", `${up} of ${node.brokers.length}`),
       fact("Controller", node.controller === null ? "none" : `Node ${node.controller}`),
       fact("Topics", count(node.topic_count)),
-      fact("Partitions", count(node.partition_count))));
+      fact("Partitions", count(node.partition_count)),
+    ),
+  );
 }
 
 /** @param {NodeStatus} node */
@@ -119,16 +160,28 @@ function brokers(node) {
     id === node.node_id && h("span.tag", null, "this node"),
     id === node.controller && h("span.tag", null, "controller"),
   ];
-  return card("Brokers", "whole cluster", node.brokers.length === 0
-    ? empty("No broker has registered", "Start a node with process.roles=broker.")
-    : table("brokers", node.brokers, [
-      { title: "Broker", cell: identity, by: (it) => it.id },
-      { title: "State", cell: (it) => badge(...states[it.state]), by: (it) => it.state },
-      { title: "Address", cell: (it) => name(it.address ?? "") },
-      node.brokers.some((it) => it.rack) && { title: "Rack", cell: (it) => it.rack && name(it.rack) },
-      figures("Leaders", (it) => it.leader_count),
-      figures("Replicas", (it) => it.replica_count),
-    ], { size: 6 }));
+  return card(
+    "Brokers",
+    "whole cluster",
+    node.brokers.length === 0
+      ? empty("No broker has registered", "Start a node with process.roles=broker.")
+      : table(
+          "brokers",
+          node.brokers,
+          [
+            { title: "Broker", cell: identity, by: (it) => it.id },
+            { title: "State", cell: (it) => badge(...states[it.state]), by: (it) => it.state },
+            { title: "Address", cell: (it) => name(it.address ?? ""), isMinor: true },
+            node.brokers.some((it) => it.rack) && {
+              title: "Rack",
+              cell: (it) => it.rack && name(it.rack),
+            },
+            figures("Leaders", (it) => it.leader_count),
+            figures("Replicas", (it) => it.replica_count),
+          ],
+          { size: 6 },
+        ),
+  );
 }
 
 /** @param {?import("../api.js").CacheReport} report @param {NodeStatus} node */
@@ -136,45 +189,77 @@ function cached(report, node) {
   if (!report) return card("Page cache", null, h("p.loading", null, "Looking at the cache…"));
   const logs = report.partitions.filter((log) => log.size_bytes > 0);
   if (logs.length === 0) {
-    return card("Page cache", null, notes(report.notes), empty("This node holds no records yet",
-      "Write some, and see here which of them are in memory.",
-      `echo hello | penstock produce greetings${bootstrap(node)}`));
+    return card(
+      "Page cache",
+      null,
+      notes(report.notes),
+      empty(
+        "This node holds no records yet",
+        "Write some, and see here which of them are in memory.",
+        `echo hello | penstock produce greetings${bootstrap(node)}`,
+      ),
+    );
   }
   const held = `${bytes(report.resident_bytes)} of ${bytes(report.size_bytes)} cached`;
   const history = report.holds_everything ? "all" : duration(report.history_seconds);
-  return card("Page cache", `${held} · ${history} of history`,
+  return card(
+    "Page cache",
+    `${held} · ${history} of history`,
     notes(report.notes),
     strips(byConcern(logs)),
-    h("footer", null, stripLegend(),
-      h("a", { href: href("cache") }, `See ${plural(report.partition_count, "partition")}`)));
+    h(
+      "footer",
+      null,
+      stripLegend(),
+      h("a", { href: href("cache") }, `See ${plural(report.partition_count, "partition")}`),
+    ),
+  );
 }
 
 /** @param {Timeline} timeline */
 function shards({ node, recent }) {
   const rows = node.shards.map((shard, index) => ({ ...shard, index, load: recent?.loads[index] }));
-  const load = (it) => it.is_responsive
-    ? h("div.gauge", null, meter(it.load, it.load > 0.85 && "warn"), percent(it.load))
-    : badge("bad", "Not answering");
-  return card("Shards", "load over the last 10 s, stalls since the start", table("shards", rows, [
-    {
-      title: "Shard",
-      by: (it) => it.index,
-      cell: (it) => [h("strong", null, it.index), h("span.tag", null, `CPU ${it.cpu}`)],
-    },
-    { title: "Load", cell: load, by: (it) => it.load, isDescending: true },
-    figures("Connections", (it) => it.connections),
-    figures("Replicas", (it) => it.replicas),
-    figures("Stalls", (it) => it.stalls),
-  ], { size: 16 }));
+  const load = (it) =>
+    it.is_responsive
+      ? h("div.gauge", null, meter(it.load, it.load > 0.85 && "warn"), percent(it.load))
+      : badge("bad", "Not answering");
+  return card(
+    "Shards",
+    "load over the last 10 s, stalls since the start",
+    table(
+      "shards",
+      rows,
+      [
+        {
+          title: "Shard",
+          by: (it) => it.index,
+          cell: (it) => [h("strong", null, it.index), h("span.tag", null, `CPU ${it.cpu}`)],
+        },
+        { title: "Load", cell: load, by: (it) => it.load, isDescending: true },
+        figures("Connections", (it) => it.connections),
+        figures("Replicas", (it) => it.replicas),
+        figures("Stalls", (it) => it.stalls),
+      ],
+      { size: 16 },
+    ),
+  );
 }
 
 /** @param {NodeStatus} node */
 function disks(node) {
-  const disk = (dir) => h("li", null,
-    name(dir.path),
-    meter(1 - dir.free_bytes / dir.total_bytes, diskTone(dir)),
-    h("div.detail", null, `${bytes(dir.free_bytes)} free of ${bytes(dir.total_bytes)}`));
-  return card("Disk space", null, node.data_dirs.length > 0
-    ? h("ul.disks", null, node.data_dirs.map(disk))
-    : empty("No data directory can be measured", "The node's log tells why."));
+  const disk = (dir) =>
+    h(
+      "li",
+      null,
+      name(dir.path),
+      meter(1 - dir.free_bytes / dir.total_bytes, diskTone(dir)),
+      h("div.detail", null, `${bytes(dir.free_bytes)} free of ${bytes(dir.total_bytes)}`),
+    );
+  return card(
+    "Disk space",
+    null,
+    node.data_dirs.length > 0
+      ? h("ul.disks", null, node.data_dirs.map(disk))
+      : empty("No data directory can be measured", "The node's log tells why."),
+  );
 }

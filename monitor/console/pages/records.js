@@ -46,7 +46,10 @@ export function records(query) {
       return { topics, topic, partition, offset, page };
     },
     draw: (view, { node }) => [
-      heading("Records", "Read from the partition's leader, wherever it is. No offset is committed."),
+      heading(
+        "Records",
+        "Read from the partition's leader, wherever it is. No offset is committed.",
+      ),
       view.topics.length === 0
         ? h("section.card", null, noTopics(node))
         : [picker(view), list(view, opened, node)],
@@ -67,22 +70,33 @@ function picker({ topics, topic, partition, offset }) {
     go(href("records", { topic, partition, offset: offset.trim() || null }));
   };
   const last = known && known.partition_count - 1;
-  return h("form.picker", { onsubmit },
-    field("Topic", topics.length > MOST_OPTIONS
-      ? h("input", { name: "topic", "aria-label": "Topic", value: topic, required: true })
-      : h("select", { name: "topic", "aria-label": "Topic", onchange }, names.map(option))),
-    field(last > 0 ? `Partition, 0 to ${last}` : "Partition",
-      h("input", { name: "partition", type: "number", min: 0, required: true, value: partition })),
-    field("From offset", h("input", {
-      name: "offset",
-      inputmode: "numeric",
-      pattern: "\\s*\\d*\\s*",
-      title: "A whole number, or nothing for the newest records",
-      placeholder: "newest",
-      autocomplete: "off",
-      value: offset ?? "",
-    })),
-    h("button.primary", { type: "submit" }, "Read"));
+  return h(
+    "form.picker",
+    { onsubmit },
+    field(
+      "Topic",
+      topics.length > MOST_OPTIONS
+        ? h("input", { name: "topic", "aria-label": "Topic", value: topic, required: true })
+        : h("select", { name: "topic", "aria-label": "Topic", onchange }, names.map(option)),
+    ),
+    field(
+      last > 0 ? `Partition, 0 to ${last}` : "Partition",
+      h("input", { name: "partition", type: "number", min: 0, required: true, value: partition }),
+    ),
+    field(
+      "From offset",
+      h("input", {
+        name: "offset",
+        inputmode: "numeric",
+        pattern: "\\s*\\d*\\s*",
+        title: "A whole number, or nothing for the newest records",
+        placeholder: "newest",
+        autocomplete: "off",
+        value: offset ?? "",
+      }),
+    ),
+    h("button.primary", { type: "submit" }, "Read"),
+  );
 }
 
 /** @param {View} view @param {Set<number>} opened @param {import("../api.js").NodeStatus} node */
@@ -95,22 +109,36 @@ function list({ topic, partition, page }, opened, node) {
   const move = (label, isPossible, where) =>
     step(label, isPossible, () => go(href("records", { topic, partition, ...where })));
   const hasOlder = first > start && !page.isFirst;
-  const moves = h("div.segments", null,
+  const moves = h(
+    "div.segments",
+    null,
     move("Oldest", hasOlder, { offset: start }),
     move("Older", hasOlder, { before: first }),
     move("Newer", last + 1 < end, { offset: last + 1 }),
-    move("Newest", true, {}));
-  const row = (record) => recordRow(record, opened.has(record.offset), () => {
-    if (!opened.delete(record.offset)) opened.add(record.offset);
-    redraw();
-  });
+    move("Newest", true, {}),
+  );
+  const row = (record) =>
+    recordRow(record, opened.has(record.offset), () => {
+      if (!opened.delete(record.offset)) opened.add(record.offset);
+      redraw();
+    });
   if (start === end) {
-    return card("No records", moves, empty("This partition is empty", "Try another, or write to it:",
-      `echo hello | penstock produce ${topic} -p ${partition}${bootstrap(node)}`));
+    return card(
+      "No records",
+      moves,
+      empty(
+        "This partition is empty",
+        "Try another, or write to it:",
+        `echo hello | penstock produce ${topic} -p ${partition}${bootstrap(node)}`,
+      ),
+    );
   }
   const range = h("span", null, `The log has offsets ${count(start)} to ${count(end - 1)}`);
   return records.length === 0
     ? card("No records", [range, moves], empty("There are no records here", "Go to the newest."))
-    : card(`Offsets ${count(first)} to ${count(last)}`, [range, moves],
-      h("div.scroll", null, recordHead(), h("ol.records", null, records.map(row))));
+    : card(
+        `Offsets ${count(first)} to ${count(last)}`,
+        [range, moves],
+        h("div.scroll", null, recordHead(), h("ol.records", null, records.map(row))),
+      );
 }

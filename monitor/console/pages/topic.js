@@ -12,7 +12,10 @@ import { text } from "../text.js";
 
 /** From best to worst. */
 const STATES = [
-  ["good", "In sync"], ["warn", "Under-replicated"], ["bad", "Below minimum ISR"], ["bad", "Offline"],
+  ["good", "In sync"],
+  ["warn", "Under-replicated"],
+  ["bad", "Below minimum ISR"],
+  ["bad", "Offline"],
 ];
 
 /** @param {Partition} partition @returns {number} An index of `STATES`. */
@@ -32,24 +35,39 @@ function replicas({ replicas, isr, leader }) {
 /** @param {Partition[]} partitions */
 function summary(partitions) {
   const led = new Map();
-  for (const { leader } of partitions) if (leader !== null) led.set(leader, (led.get(leader) ?? 0) + 1);
-  const spread = [...led].sort(([a], [b]) => a - b).map(([id, many]) => `${count(many)} on ${id}`);
+  for (const { leader } of partitions)
+    if (leader !== null) led.set(leader, (led.get(leader) ?? 0) + 1);
+  const [fewest, most] = [Math.min(...led.values()), Math.max(...led.values())];
+  const spread = `${fewest < most ? `${count(fewest)} to ` : ""}${plural(most, "partition")} each`;
   const ailing = partitions.filter(state).length;
   const least = (of) => partitions.reduce((low, it) => Math.min(low, of(it)), Infinity);
-  return h("div.tiles", null,
-    tile("Partitions", count(partitions.length), ailing ? `${count(ailing)} not in sync` : "all in sync"),
+  return h(
+    "div.tiles",
+    null,
+    tile(
+      "Partitions",
+      count(partitions.length),
+      ailing ? `${count(ailing)} not in sync` : "all in sync",
+    ),
     tile("Copies", count(least((it) => it.replicas.length)), "of each partition"),
     tile("Minimum ISR", count(least((it) => it.min_isr)), "for acks=all"),
-    tile("Led by", plural(led.size, "broker"), spread.join(", ")));
+    tile("Led by", plural(led.size, "broker"), led.size > 1 && spread),
+  );
 }
 
 /** @param {Record<string, string>} overrides */
 function settings(overrides) {
-  const rows = Object.entries(overrides).map(([key, value]) =>
-    [h("dt", null, text(key)), h("dd", null, text(String(value)))]);
-  return card("Settings", "set on this topic", rows.length > 0
-    ? h("dl.pairs.mono", null, rows)
-    : h("p.padded.muted", null, "None. It follows the brokers' defaults."));
+  const rows = Object.entries(overrides).map(([key, value]) => [
+    h("dt", null, text(key)),
+    h("dd", null, text(String(value))),
+  ]);
+  return card(
+    "Settings",
+    "set on this topic",
+    rows.length > 0
+      ? h("dl.pairs.mono", null, rows)
+      : h("p.padded.muted", null, "None. It follows the brokers' defaults."),
+  );
 }
 
 /** @type {import("../console.js").Opener} */
@@ -60,27 +78,45 @@ export function topic(query) {
     title: name,
     load: () => ask("topic", { name }),
     draw: ({ partitions, settings: overrides }, { node }) => [
-      heading([h("a.crumb", { href: href("topics") }, "Topics"), text(name)],
+      heading(
+        [h("a.crumb", { href: href("topics") }, "Topics"), text(name)],
         "Leaders and replicas across the whole cluster.",
         node.is_broker && [
           h("a.button", { href: href("cache", { topic: name }) }, "See its cache"),
           h("a.button", { href: browse(0) }, "Browse records"),
-        ]),
+        ],
+      ),
       summary(partitions),
-      card("Partitions", searchBox("partitions", "Search by number or state"),
-        table("partitions", found("partitions", partitions, (it) => `${it.partition} ${STATES[state(it)][1]}`), [
-          { title: "Partition", cell: (it) => h("strong", null, it.partition), by: (it) => it.partition },
-          { title: "State", cell: (it) => badge(...STATES[state(it)]), by: state, isDescending: true },
-          { title: "Leader", cell: (it) => it.leader ?? UNKNOWN, by: (it) => it.leader },
-          { title: "Replicas", cell: replicas },
-          { title: "ISR", cell: (it) => it.isr.join(", ") || UNKNOWN },
-          figures("Leader epoch", (it) => it.leader_epoch),
-          node.is_broker && {
-            title: "Records",
-            isNumber: true,
-            cell: (it) => h("a", { href: browse(it.partition) }, "Browse"),
-          },
-        ])),
+      card(
+        "Partitions",
+        searchBox("partitions", "Search by number or state"),
+        table(
+          "partitions",
+          found("partitions", partitions, (it) => `${it.partition} ${STATES[state(it)][1]}`),
+          [
+            {
+              title: "Partition",
+              cell: (it) => h("strong", null, it.partition),
+              by: (it) => it.partition,
+            },
+            {
+              title: "State",
+              cell: (it) => badge(...STATES[state(it)]),
+              by: state,
+              isDescending: true,
+            },
+            { title: "Leader", cell: (it) => it.leader ?? UNKNOWN, by: (it) => it.leader },
+            { title: "Replicas", cell: replicas },
+            { title: "ISR", cell: (it) => it.isr.join(", ") || UNKNOWN, isMinor: true },
+            { ...figures("Leader epoch", (it) => it.leader_epoch), isMinor: true },
+            node.is_broker && {
+              title: "Records",
+              isNumber: true,
+              cell: (it) => h("a", { href: browse(it.partition) }, "Browse"),
+            },
+          ],
+        ),
+      ),
       settings(overrides),
     ],
   };

@@ -13,8 +13,11 @@ export const isInternal = (topic) => topic.startsWith("__");
 
 /** @param {import("../api.js").NodeStatus} node */
 export function noTopics(node) {
-  return empty("There are no topics yet", "Create one with any Kafka client, or with:",
-    `penstock topic create orders --partitions 6${bootstrap(node)}`);
+  return empty(
+    "There are no topics yet",
+    "Create one with any Kafka client, or with:",
+    `penstock topic create orders --partitions 6${bootstrap(node)}`,
+  );
 }
 
 /** @type {import("../console.js").Opener} */
@@ -26,7 +29,8 @@ export function topics() {
     async load() {
       const { uptime_seconds: at, topics } = await ask("topics");
       const rows = topics.map((topic) => {
-        const since = (total) => rate(last.totals.get(topic.name)?.[total], topic[total], at - last.at);
+        const since = (total) =>
+          rate(last.totals.get(topic.name)?.[total], topic[total], at - last.at);
         return { ...topic, produced: since("produced_bytes"), consumed: since("consumed_bytes") };
       });
       last = { at, totals: new Map(topics.map((topic) => [topic.name, topic])) };
@@ -35,21 +39,32 @@ export function topics() {
     draw(rows, { node }) {
       const partitions = rows.reduce((sum, topic) => sum + topic.partition_count, 0);
       const about = node.is_broker
-        ? `The whole cluster's. Traffic is only what passes through node ${node.node_id}.`
-        : "The whole cluster's.";
-      const title = ({ name }) => [topicLink(name), isInternal(name) && h("span.tag", null, "internal")];
+        ? `Every topic of the cluster. Traffic is only what passes through node ${node.node_id}.`
+        : "Every topic of the cluster.";
+      const title = ({ name }) => [
+        topicLink(name),
+        isInternal(name) && h("span.tag", null, "internal"),
+      ];
       return [
         heading("Topics", about),
-        card(`${plural(rows.length, "topic")}, ${plural(partitions, "partition")}`,
+        card(
+          `${plural(rows.length, "topic")}, ${plural(partitions, "partition")}`,
           rows.length > 0 && searchBox("topics", "Search topics"),
-          rows.length === 0 ? noTopics(node) : table("topics", found("topics", rows, (it) => it.name), [
-            { title: "Topic", cell: title, by: (it) => it.name },
-            { title: "Health", cell: healthBadge, by: severity, isDescending: true },
-            figures("Partitions", (it) => it.partition_count),
-            figures("Copies", (it) => it.replication_factor),
-            node.is_broker && figures("Produced here", (it) => it.produced, byteRate),
-            node.is_broker && figures("Consumed here", (it) => it.consumed, byteRate),
-          ])),
+          rows.length === 0
+            ? noTopics(node)
+            : table(
+                "topics",
+                found("topics", rows, (it) => it.name),
+                [
+                  { title: "Topic", cell: title, by: (it) => it.name },
+                  { title: "Health", cell: healthBadge, by: severity, isDescending: true },
+                  figures("Partitions", (it) => it.partition_count),
+                  figures("Copies", (it) => it.replication_factor),
+                  node.is_broker && figures("Produced here", (it) => it.produced, byteRate),
+                  node.is_broker && figures("Consumed here", (it) => it.consumed, byteRate),
+                ],
+              ),
+        ),
       ];
     },
   };

@@ -12,21 +12,33 @@ import { name, text } from "../text.js";
 
 /** @param {Child} title @param {Child} [about] @param {Child} [actions] */
 export function heading(title, about, actions) {
-  return h("header.heading", null,
+  return h(
+    "header.heading",
+    null,
     h("div", null, h("h1", null, title), about && h("p.muted", null, about)),
-    h("div.actions", null, actions));
+    h("div.actions", null, actions),
+  );
 }
 
 /** @param {string} title @param {Child} aside @param {...Child} body */
 export function card(title, aside, ...body) {
-  return h("section.card", { "aria-label": title },
-    h("header", null, h("h2", null, title), h("div.aside", null, aside)), body);
+  return h(
+    "section.card",
+    { "aria-label": title },
+    h("header", null, h("h2", null, title), h("div.aside", null, aside)),
+    body,
+  );
 }
 
 /** @param {string} label @param {Child} value @param {Child} [detail] */
 export function tile(label, value, detail) {
-  return h("div.tile", { role: "group", "aria-label": label },
-    h("div.muted", null, label), h("div.figure", null, value), h("div.detail", null, detail));
+  return h(
+    "div.tile",
+    { role: "group", "aria-label": label },
+    h("div.muted", null, label),
+    h("div.figure", null, value),
+    h("div.detail", null, detail),
+  );
 }
 
 /** @param {Tone} tone @param {Child} label @param {string} [title] */
@@ -42,13 +54,25 @@ export function meter(share, tone) {
 
 /** @param {string} what @param {Child} [advice] @param {string} [command] A next step. */
 export function empty(what, advice, command) {
-  return h("div.empty", null,
-    h("strong", null, what), h("p.muted", null, advice), command && h("code", null, command));
+  return h(
+    "div.empty",
+    null,
+    h("strong", null, what),
+    h("p.muted", null, advice),
+    command && h("code", null, command),
+  );
 }
 
 /** Warnings from the node. @param {string[]} lines */
 export function notes(lines) {
-  return lines.length > 0 && h("ul.notes", null, lines.map((line) => h("li", null, text(line))));
+  return (
+    lines.length > 0 &&
+    h(
+      "ul.notes",
+      null,
+      lines.map((line) => h("li", null, text(line))),
+    )
+  );
 }
 
 /** @param {string} topic */
@@ -61,7 +85,10 @@ export function groupLink(group) {
   return h("a", { href: href("group", { name: group }) }, name(group));
 }
 
-/** What to add to a command so that it reaches this cluster. @param {import("../api.js").NodeStatus} node */
+/**
+ * What to add to a command so that it reaches this cluster.
+ * @param {import("../api.js").NodeStatus} node
+ */
 export function bootstrap({ brokers, node_id }) {
   const up = brokers.filter((broker) => broker.state === "up" && broker.address);
   const broker = up.find(({ id }) => id === node_id) ?? up[0];

@@ -1,4 +1,4 @@
-// A line chart of the timeline. All charts share one cursor, moved by the pointer or the arrow keys.
+// A line chart of the timeline. All charts share a cursor, moved by the pointer or the arrow keys.
 
 import { redraw } from "../address.js";
 import { h } from "../dom.js";
@@ -65,10 +65,12 @@ export function chart({ title, series, format, top, idle }, timeline, spanMs) {
   const shown = picked ? picked.rates : timeline.recent;
 
   const lines = values.map((line, index) => {
-    const runs = stretches(line.map((value, at) => ({
-      x: (WIDTH * across(points[at].at)).toFixed(1),
-      y: value === null ? null : (HEIGHT * (1 - value / ceiling)).toFixed(2),
-    })));
+    const runs = stretches(
+      line.map((value, at) => ({
+        x: (WIDTH * across(points[at].at)).toFixed(1),
+        y: value === null ? null : (HEIGHT * (1 - value / ceiling)).toFixed(2),
+      })),
+    );
     const corners = (run) => run.map(({ x, y }) => `${x},${y}`).join("L");
     const area = (run) => `M${run[0].x},${HEIGHT}L${corners(run)}V${HEIGHT}Z`;
     const tone = { class: `series-${index}` };
@@ -79,40 +81,53 @@ export function chart({ title, series, format, top, idle }, timeline, spanMs) {
     ];
   });
   const readouts = series.map(({ label, value, detail }, index) =>
-    h("div.readout", { role: "group", "aria-label": label },
+    h(
+      "div.readout",
+      { role: "group", "aria-label": label },
       h("div.muted", null, h("span.swatch", { class: `series-${index}` }), label),
       h("div.figure", null, format(shown && value(shown))),
-      h("div.detail", null, detail?.(shown))));
-  const plot = h("div.plot", {
-    tabindex: 0,
-    role: "img",
-    "aria-label": `${title} over time. The arrow keys move through it.`,
-    onpointermove({ currentTarget, clientX }) {
-      const { right, width } = currentTarget.getBoundingClientRect();
-      moveCursor(Math.round(((right - clientX) / width) * (spanMs / 1000)) * 1000);
+      h("div.detail", null, detail?.(shown)),
+    ),
+  );
+  const plot = h(
+    "div.plot",
+    {
+      tabindex: 0,
+      role: "img",
+      "aria-label": `${title} over time. The arrow keys move through it.`,
+      onpointermove({ currentTarget, clientX }) {
+        const { right, width } = currentTarget.getBoundingClientRect();
+        moveCursor(Math.round(((right - clientX) / width) * (spanMs / 1000)) * 1000);
+      },
+      onkeydown(event) {
+        const way = { ArrowLeft: 1, ArrowRight: -1 }[event.key];
+        if (event.key === "Escape") moveCursor(null);
+        if (!way || event.altKey) return;
+        event.preventDefault();
+        const oldest = timeline.at - points[0].at;
+        moveCursor(Math.min(oldest, Math.max(0, (cursor ?? 0) + (way * spanMs) / 60)));
+      },
+      onpointerleave: () => moveCursor(null),
+      onblur: () => moveCursor(null),
     },
-    onkeydown(event) {
-      const way = { ArrowLeft: 1, ArrowRight: -1 }[event.key];
-      if (event.key === "Escape") moveCursor(null);
-      if (!way || event.altKey) return;
-      event.preventDefault();
-      const oldest = timeline.at - points[0].at;
-      moveCursor(Math.min(oldest, Math.max(0, (cursor ?? 0) + (way * spanMs) / 60)));
-    },
-    onpointerleave: () => moveCursor(null),
-    onblur: () => moveCursor(null),
-  },
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" }, lines),
     picked && h("span.cursor", { style: { left: length(across(picked.at)) } }),
     values.flat().every((value) => value === null) &&
-      h("span.idle", null, timeline.recent ? idle : "Measuring…"));
+      h("span.idle", null, timeline.recent ? idle : "Measuring…"),
+  );
 
-  return card(title, picked ? `at ${clock(picked.at)}` : "last 10 s",
+  return card(
+    title,
+    picked ? `at ${clock(picked.at)}` : "last 10 s",
     h("div.readouts", null, readouts),
-    h("div.chart", null,
+    h(
+      "div.chart",
+      null,
       h("div.scale", null, [format(ceiling), format(ceiling / 2), "0"].map(label)),
       plot,
-      h("div.times", null, [`${duration(spanMs / 1000)} ago`, "now"].map(label))));
+      h("div.times", null, [`${duration(spanMs / 1000)} ago`, "now"].map(label)),
+    ),
+  );
 }
 
 const label = (words) => h("span", null, words);

@@ -43,7 +43,9 @@ export function problems(node) {
 
 /** @param {import("../api.js").Tally} tally @returns {number} Higher is worse. */
 export function severity(tally) {
-  return (tally.offline_count * 1e5 + tally.under_min_isr_count) * 1e5 + tally.under_replicated_count;
+  return (
+    (tally.offline_count * 1e5 + tally.under_min_isr_count) * 1e5 + tally.under_replicated_count
+  );
 }
 
 /** @param {import("../api.js").Tally} tally */

@@ -19,11 +19,14 @@ function indented(source) {
   }
   let depth = 0;
   const line = (change) => `\n${"  ".repeat(Math.min(DEEPEST_INDENT, (depth += change)))}`;
-  return source.match(JSON_TOKEN).map((token) => {
-    if (token === "{" || token === "[") return token + line(1);
-    if (token === "}" || token === "]") return line(-1) + token;
-    return token === "," ? token + line(0) : token === ":" ? ": " : token;
-  }).join("");
+  return source
+    .match(JSON_TOKEN)
+    .map((token) => {
+      if (token === "{" || token === "[") return token + line(1);
+      if (token === "}" || token === "]") return line(-1) + token;
+      return token === "," ? token + line(0) : token === ":" ? ": " : token;
+    })
+    .join("");
 }
 
 /** @param {?Field} field @param {string} absence @param {number} [most] Characters. */
@@ -46,39 +49,65 @@ function whole(label, field, absence) {
     !field.is_utf8 && "not UTF-8, so spelt with escapes",
     field.is_cut && "only the start is shown; penstock consume prints it all",
   ];
-  return h("section", null,
+  return h(
+    "section",
+    null,
     h("h3", null, label, h("span.detail", null, remarks.filter(Boolean).join(" · "))),
-    field.text ? block(json ?? field.text) : text(""));
+    field.text ? block(json ?? field.text) : text(""),
+  );
 }
 
 /** @param {import("../api.js").KafkaRecord} record */
 function contents({ key, value, headers, header_count }) {
-  const pair = (header) =>
-    [h("dt", null, inline(header.name, "")), h("dd", null, inline(header.value, "null"))];
-  const cut = headers.length < header_count && `the first ${headers.length} of ${count(header_count)}`;
-  return h("div.contents", null,
+  const pair = (header) => [
+    h("dt", null, inline(header.name, "")),
+    h("dd", null, inline(header.value, "null")),
+  ];
+  const cut =
+    headers.length < header_count && `the first ${headers.length} of ${count(header_count)}`;
+  return h(
+    "div.contents",
+    null,
     whole("Key", key, "null"),
     whole("Value", value, "null: a tombstone, which deletes its key from a compacted topic"),
-    header_count > 0 && h("section", null,
-      h("h3", null, "Headers", h("span.detail", null, cut)),
-      h("dl.pairs.mono", null, headers.map(pair))));
+    header_count > 0 &&
+      h(
+        "section",
+        null,
+        h("h3", null, "Headers", h("span.detail", null, cut)),
+        h("dl.pairs.mono", null, headers.map(pair)),
+      ),
+  );
 }
 
 export function recordHead() {
-  return h("div.record-line.record-head", { "aria-hidden": "true" },
-    ["Offset", "Local time", "Key", "Value", "Headers", "Size"].map((it) => h("span", null, it)));
+  return h(
+    "div.record-line.record-head",
+    { "aria-hidden": "true" },
+    ["Offset", "Local time", "Key", "Value", "Headers", "Size"].map((it) => h("span", null, it)),
+  );
 }
 
-/** @param {import("../api.js").KafkaRecord} record @param {boolean} isOpen @param {() => void} toggle */
+/**
+ * @param {import("../api.js").KafkaRecord} record
+ * @param {boolean} isOpen
+ * @param {() => void} toggle
+ */
 export function recordRow(record, isOpen, toggle) {
   const { offset, key, value } = record;
-  return h("li.record", { "aria-label": `Offset ${offset}` },
-    h("button.record-line", { type: "button", "aria-expanded": String(isOpen), onclick: toggle },
+  return h(
+    "li.record",
+    { "aria-label": `Offset ${offset}` },
+    h(
+      "button.record-line",
+      { type: "button", "aria-expanded": String(isOpen), onclick: toggle },
       h("span.offset", null, offset),
       h("span.muted", null, timestamp(record.timestamp_ms)),
       h("span.key.mono", null, inline(key, "null", PREVIEW_CHARACTERS)),
       h("span.value.mono", null, inline(value, "tombstone", PREVIEW_CHARACTERS)),
       h("span.muted", null, record.header_count > 0 && count(record.header_count)),
-      h("span.muted", null, bytes((key?.size_bytes ?? 0) + (value?.size_bytes ?? 0)))),
-    isOpen && contents(record));
+      h("span.muted", null, bytes((key?.size_bytes ?? 0) + (value?.size_bytes ?? 0))),
+    ),
+    isOpen && contents(record),
+  );
 }

@@ -22,16 +22,34 @@ export function stages({ node, recent }) {
     const total = STAGES.reduce((sum, [name]) => sum + spent(name), 0);
     return total > 0 ? spent(stage) / total : null;
   };
-  const cell = (value, index) => h("td", null,
-    h("div.gauge", { class: !value && "muted" }, meter(value, `series-${index}`), percent(value)));
-  const row = ([stage, label, title]) => h("tr", null,
-    h("th", { scope: "row", title }, label),
-    ["produce", "fetch"].map((kind, index) => cell(share(kind, stage), index)));
+  const cell = (value, index) =>
+    h(
+      "td",
+      null,
+      h("div.gauge", { class: !value && "muted" }, meter(value, `series-${index}`), percent(value)),
+    );
+  const row = ([stage, label, title]) =>
+    h(
+      "tr",
+      null,
+      h("th", { scope: "row", title }, label),
+      ["produce", "fetch"].map((kind, index) => cell(share(kind, stage), index)),
+    );
   const head = ["Stage", "Produce", "Consumer fetch"].map((it) => h("th", { scope: "col" }, it));
   const { slow_requests, errors } = node.totals;
-  return card("Where request time goes", "last 10 s",
-    h("table.stages", null,
-      h("thead", null, h("tr", null, head)), h("tbody", null, STAGES.map(row))),
-    h("footer.detail", null,
-      `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`));
+  return card(
+    "Where request time goes",
+    "last 10 s",
+    h(
+      "table.stages",
+      null,
+      h("thead", null, h("tr", null, head)),
+      h("tbody", null, STAGES.map(row)),
+    ),
+    h(
+      "footer.detail",
+      null,
+      `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`,
+    ),
+  );
 }

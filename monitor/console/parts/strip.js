@@ -9,7 +9,9 @@ import { outlook } from "./blocks.js";
 /** @typedef {import("../api.js").Log} Log @typedef {import("../api.js").Reader} Reader */
 
 /** Groups that are closer than this share of the strip have one label between them. */
-const LABEL_SPACING = 0.25;
+const LABEL_SPACING = 0.3;
+/** A label that is this close to an end of the strip is set inwards. */
+const EDGE = 0.1;
 
 /** @param {Reader} reader */
 function describe(reader) {
@@ -29,17 +31,27 @@ function groupsOn(log) {
     else crowds.push([reader]);
   }
   // The worst is drawn last, and so on top.
-  const pins = worstFirst.toReversed().map((reader) => h("span.pin", {
-    class: outlook(reader).tone,
-    title: describe(reader),
-    style: { left: length(place(reader)) },
-  }));
-  const labels = crowds.map(([first, ...rest]) => h("a.pin-label", {
-    class: outlook(first).tone,
-    href: href("group", { name: first.group }),
-    title: [first, ...rest].slice(0, 12).map(describe).join("\n"),
-    style: { left: length(place(first)), translate: `-${length(place(first))}` },
-  }, text(first.group), rest.length > 0 && h("span.more", null, `+${count(rest.length)}`)));
+  const pins = worstFirst.toReversed().map((reader) =>
+    h("span.pin", {
+      class: outlook(reader).tone,
+      title: describe(reader),
+      style: { left: length(place(reader)) },
+    }),
+  );
+  const side = (at) => (at < EDGE ? "first" : at > 1 - EDGE ? "last" : "middle");
+  const labels = crowds.map(([first, ...rest]) =>
+    h(
+      `a.pin-label.${side(place(first))}`,
+      {
+        class: outlook(first).tone,
+        href: href("group", { name: first.group }),
+        title: [first, ...rest].slice(0, 12).map(describe).join("\n"),
+        style: { left: length(place(first)) },
+      },
+      text(first.group),
+      rest.length > 0 && h("span.more", null, `+${count(rest.length)}`),
+    ),
+  );
   return [pins, labels];
 }
 
@@ -47,19 +59,37 @@ function groupsOn(log) {
 function row(log) {
   const share = log.size_bytes > 0 ? Math.min(1, log.resident_bytes / log.size_bytes) : null;
   const cells = log.strip.map((cached) =>
-    h("span", null, cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })));
+    h("span", null, cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })),
+  );
   const id = `${log.topic}-${log.partition}`;
   const history = log.history_seconds === null ? "no history" : duration(log.history_seconds);
-  return h("li.log", { "aria-label": id },
-    h("div.log-name", null,
-      h("a", { href: href("topic", { name: log.topic }), title: id },
-        text(log.topic), h("span.muted", null, `-${log.partition}`)),
-      h("div.detail", null, `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`)),
-    h("div.track", null,
+  return h(
+    "li.log",
+    { "aria-label": id },
+    h(
+      "div.log-name",
+      null,
+      h(
+        "a",
+        { href: href("topic", { name: log.topic }), title: id },
+        text(log.topic),
+        h("span.muted", null, `-${log.partition}`),
+      ),
+      h("div.detail", null, `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`),
+    ),
+    h(
+      "div.track",
+      null,
       h("div.strip", { role: "img", "aria-label": `${percent(share)} cached` }, cells),
-      groupsOn(log)),
-    h("div.number", null, percent(share),
-      h("div.detail", { title: "How far back the cached tail goes" }, share !== null && history)));
+      groupsOn(log),
+    ),
+    h(
+      "div.number",
+      null,
+      percent(share),
+      h("div.detail", { title: "How far back the cached tail goes" }, share !== null && history),
+    ),
+  );
 }
 
 /** @param {Log[]} logs */
@@ -69,13 +99,18 @@ export function strips(logs) {
 
 export function stripLegend() {
   const key = (kind, words) => h("span", null, h("span.swatch", { class: kind }), words);
-  return h("div.legend", null,
-    key("cached", "Cached"), key("on-disk", "Only on disk"), key("reader", "Group"),
-    h("span", null, "Oldest → newest"));
+  return h(
+    "div.legend",
+    null,
+    key("cached", "Cached"),
+    key("on-disk", "Only on disk"),
+    key("reader", "Group"),
+    h("span", null, "Oldest → newest"),
+  );
 }
 
-/** Those with a group in trouble, and then the largest. @param {Log[]} logs */
+/** Those with a group in trouble first. @param {Log[]} logs */
 export function byConcern(logs) {
   const rank = (log) => Math.max(0, ...log.groups.map((it) => Math.floor(outlook(it).rank / 2)));
-  return logs.toSorted((a, b) => rank(b) - rank(a) || b.size_bytes - a.size_bytes);
+  return logs.toSorted((a, b) => rank(b) - rank(a));
 }

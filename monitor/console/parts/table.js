@@ -14,6 +14,7 @@ import { empty } from "./blocks.js";
  * @property {(row: Row) => Child} cell
  * @property {(row: Row) => string | number | null} [by] What it sorts by, if it does.
  * @property {boolean} [isNumber] Set to the right.
+ * @property {boolean} [isMinor] Left out on a narrow screen.
  * @property {boolean} [isDescending] Sorts the largest first, as numbers do unless told otherwise.
  */
 
@@ -44,7 +45,10 @@ export function found(id, rows, describe) {
   });
 }
 
-/** A button that keeps the focus when it has nothing more to do. */
+/**
+ * A button that keeps the focus when it has nothing more to do.
+ * @param {string} label @param {boolean} isPossible @param {() => void} onclick
+ */
 export function step(label, isPossible, onclick) {
   const state = isPossible ? { onclick } : { "aria-disabled": "true" };
   return h("button", { type: "button", ...state }, label);
@@ -62,12 +66,16 @@ export function paged(id, rows, size, draw) {
   const turn = (label, to) => step(label, to !== page, () => choose({ [`${id}.page`]: to }));
   return [
     draw(rows.slice(start, end)),
-    pages > 1 && h("footer.pager", null,
-      h("span.muted", null, `${count(start + 1)}–${count(end)} of ${count(rows.length)}`),
-      pages > 2 && turn("First", 1),
-      turn("Previous", Math.max(1, page - 1)),
-      turn("Next", Math.min(pages, page + 1)),
-      pages > 2 && turn("Last", pages)),
+    pages > 1 &&
+      h(
+        "footer.pager",
+        null,
+        h("span.muted", null, `${count(start + 1)}–${count(end)} of ${count(rows.length)}`),
+        pages > 2 && turn("First", 1),
+        turn("Previous", Math.max(1, page - 1)),
+        turn("Next", Math.min(pages, page + 1)),
+        pages > 2 && turn("Last", pages),
+      ),
   ];
 }
 
@@ -85,21 +93,42 @@ export function table(id, rows, wanted, { size = 50, order } = {}) {
   const isReversed = query.has(`${id}.reverse`);
   const isDescending = Boolean(sorted?.isDescending ?? sorted?.isNumber) !== isReversed;
   const head = (column) => {
-    const onclick = () => choose({
-      [`${id}.sort`]: column.title,
-      [`${id}.reverse`]: column === sorted && !isReversed ? 1 : null,
-      [`${id}.page`]: null,
-    });
+    const onclick = () =>
+      choose({
+        [`${id}.sort`]: column.title,
+        [`${id}.reverse`]: column === sorted && !isReversed ? 1 : null,
+        [`${id}.page`]: null,
+      });
     const sort = column === sorted && (isDescending ? "descending" : "ascending");
-    return h("th", { scope: "col", class: column.isNumber && "number", "aria-sort": sort },
-      column.by ? h("button", { type: "button", onclick }, column.title) : column.title);
+    return h(
+      spec("th", column),
+      { scope: "col", "aria-sort": sort },
+      column.by ? h("button", { type: "button", onclick }, column.title) : column.title,
+    );
   };
-  const line = (row) => h("tr", null,
-    columns.map((column) => h("td", { class: column.isNumber && "number" }, column.cell(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      null,
+      columns.map((column) => h(spec("td", column), null, column.cell(row))),
+    );
   return paged(id, sorted ? sort(rows, sorted.by, isDescending) : rows, size, (page) =>
-    h("div.scroll", null,
-      h("table", null, h("thead", null, h("tr", null, columns.map(head))),
-        h("tbody", null, page.map(line)))));
+    h(
+      "div.scroll",
+      null,
+      h(
+        "table",
+        null,
+        h("thead", null, h("tr", null, columns.map(head))),
+        h("tbody", null, page.map(line)),
+      ),
+    ),
+  );
+}
+
+/** @param {string} tag @param {Column<any>} column */
+function spec(tag, { isNumber, isMinor }) {
+  return [tag, isNumber && "number", isMinor && "minor"].filter(Boolean).join(".");
 }
 
 /** What is not known counts as the least. */
@@ -113,7 +142,8 @@ function sort(rows, by, isDescending) {
 /**
  * A column of figures.
  * @template Row
- * @param {string} title @param {(row: Row) => ?number} by @param {(value: ?number) => string} format
+ * @param {string} title @param {(row: Row) => ?number} by
+ * @param {(value: ?number) => string} format
  * @returns {Column<Row>}
  */
 export function figures(title, by, format = count) {
