@@ -17,6 +17,7 @@
  * @typedef {Tally & {name: string, replication_factor: ?number, produced_bytes: number,
  *   consumed_bytes: number}} Topic
  * @typedef {{partition: number, leader: ?number, leader_epoch: number, replicas: number[],
+ *   adding: number[],
  *   isr: number[], min_isr: number}} Partition
  *
  * @typedef {{outlook: ?("safe" | "unknown" | "falling" | "out"),

@@ -1,5 +1,6 @@
 """Reads a node's HTTP listener, and moves its files in and out of the page cache."""
 
+import contextlib
 import ctypes
 import http.client
 import json
@@ -14,6 +15,7 @@ from cluster import free_ports
 
 Answer = namedtuple("Answer", "status headers text")
 MIB = 1 << 20
+LIBC = ctypes.CDLL(None)
 
 
 def with_http(**settings):
@@ -80,6 +82,29 @@ def evict(path, start=0, size=0):
         os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
+@contextlib.contextmanager
+def pinned(path, start, size):
+    """Warms a range and keeps it so, since some hosts reclaim pages even with memory to spare."""
+    warm(path, start, size)
+    with open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=start)
+    with mapped:
+        mapped.madvise(mmap.MADV_RANDOM)
+        # Past the limit on locked memory, being mapped and just used has to do.
+        LIBC.mlock(ctypes.c_void_p(address_of(mapped)), ctypes.c_size_t(size))
+        mapped[:: mmap.PAGESIZE]
+        yield
+
+
+def address_of(mapped):
+    """ctypes gives the address only of what may be written, so the buffer protocol is asked."""
+    view = (ctypes.c_void_p * 12)()
+    assert ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(mapped), view, 0) == 0
+    address = view[0]
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
+
+
 def warm(path, start, size):
     """Exactly that range, with nothing read ahead."""
     with open(path, "rb", buffering=0) as file:
@@ -92,11 +117,8 @@ def resident_bytes(path, start=0, end=None):
     size = os.path.getsize(path)
     if size == 0:
         return 0
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapped:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
-        first = ctypes.c_char.from_buffer(mapped)
-        status = ctypes.CDLL(None).mincore(ctypes.byref(first), ctypes.c_size_t(size), pages)
-        del first
-    assert status == 0
+        assert LIBC.mincore(ctypes.c_void_p(address_of(mapped)), ctypes.c_size_t(size), pages) == 0
     flags = pages.raw[start // mmap.PAGESIZE : end and end // mmap.PAGESIZE]
     return sum(flag & 1 for flag in flags) * mmap.PAGESIZE

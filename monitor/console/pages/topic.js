@@ -19,9 +19,9 @@ const STATES = [
 ];
 
 /** @param {Partition} partition @returns {number} An index of `STATES`. */
-function state({ leader, replicas, isr, min_isr }) {
+function state({ leader, replicas, adding, isr, min_isr }) {
   if (leader === null) return 3;
-  return isr.length < min_isr ? 2 : Number(isr.length < replicas.length);
+  return isr.length < min_isr ? 2 : Number(isr.length < replicas.length - adding.length);
 }
 
 /** @param {Partition} partition */

@@ -34,13 +34,14 @@ pub(crate) fn topic(monitor: &Monitor, query: &Query) -> Answer {
     let topic = image.topic_named(name).ok_or_else(missing)?;
     let partitions = topic.iter().map(|(id, partition)| {
         json!({
-            "partition": id.index,
-            "leader": partition.leader,
-            "leader_epoch": partition.leader_epoch,
-            "replicas": partition.replicas,
-            "isr": partition.isr,
-            "min_isr": image.min_isr(topic, partition),
-        })
+                   "partition": id.index,
+                   "leader": partition.leader,
+                   "leader_epoch": partition.leader_epoch,
+                   "replicas": partition.replicas,
+                   "adding": partition.adding,
+        "isr": partition.isr,
+                   "min_isr": image.min_isr(topic, partition),
+               })
     });
     let partitions = Value::from_iter(partitions);
     Ok(json!({ "name": name, "settings": *topic.overrides, "partitions": partitions }).to_string())

@@ -108,13 +108,13 @@ impl Surveyed {
 
     /// Where the cached tail begins: a reader from there on meets no disk to speak of.
     pub(super) fn edge(&self) -> u64 {
-        let (mut edge, mut holes) = (self.size, 0);
+        let (mut edge, mut cached) = (self.size, 0);
         for run in self.resident.iter().rev() {
-            holes += edge - run.end;
-            if holes * HOLE_SHARE > self.size - run.end {
-                break;
+            let tail = self.size - run.start;
+            cached += run.end - run.start;
+            if (tail - cached) * HOLE_SHARE <= tail {
+                edge = run.start;
             }
-            edge = run.start;
         }
         edge
     }
@@ -179,6 +179,7 @@ mod tests {
     fn the_tail_spans_small_holes_and_ends_at_a_large_one() {
         let log = Surveyed::example(10_000, &[0..1000, 4000..6000, 6020..10_000]);
         assert_eq!(log.edge(), 4000);
+        assert_eq!(Surveyed::example(10_000, &[0..9900, 9950..10_000]).edge(), 0);
         assert_eq!(log.strip(5), [0.5, 0.0, 1.0, 0.99, 1.0]);
         assert_eq!(Surveyed::example(10_000, &[0..10, 20..9000]).edge(), 10_000);
     }
