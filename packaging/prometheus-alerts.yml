@@ -178,6 +178,13 @@ groups:
           summary: "Group {{ $labels.group }} is {{ $value | humanize }} records behind on {{ $labels.topic }}, and losing ground."
           action: Check its members with `penstock group describe`. If it is no longer used, delete it.
 
+      - alert: PenstockTransactionHoldsPartition
+        expr: penstock_oldest_transaction_seconds > 960
+        labels: {severity: warning}
+        annotations:
+          summary: "A transaction has held {{ $labels.topic }}-{{ $labels.partition }} back for {{ $value | humanizeDuration }}, past the usual longest time-out."
+          action: Find it with `penstock txn list`, and end it with `penstock txn abort`.
+
       - alert: PenstockSurveyIncomplete
         expr: penstock_survey_complete == 0
         for: 15m

@@ -206,6 +206,7 @@ CASES = {
         FETCHED % "cache": ("0+1000x60", "0+600000000x60"),
     },
     "GroupLagGrowing": {"penstock_group_lag_records": ("900000-5000x60", "20000+5000x60")},
+    "TransactionHoldsPartition": {"penstock_oldest_transaction_seconds": ("0+15x60", "0+60x60")},
     "SurveyIncomplete": {"penstock_survey_complete": ("1x55 0x4", FLAT)},
 }
 
