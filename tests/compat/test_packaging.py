@@ -18,6 +18,7 @@ from clients import numbered, values, write
 from cluster import Cluster, eventually
 from members import Group
 from peer import Peer, unknown_topic
+from transacting import Transactor
 from watching import Scrape, get, with_http
 
 PACKAGING = Path(__file__).resolve().parents[2] / "packaging"
@@ -91,6 +92,8 @@ def series(tmp_path_factory):
         peer, group = Peer(node), Group(node)
         assert peer.refusal(unknown_topic(), wire.batch([b"lost"])) != wire.NONE
         eventually(lambda: group.commit(topic, 5) == wire.NONE, "the group commits")
+        transactor = Transactor(node)
+        transactor.write(transactor.create(), b"open")
         # A long poll, for the stage `wait`.
         peer.fetch(topic, 10, wait_ms=20)
         # The console's route surveys ten times as often as a scrape does.
