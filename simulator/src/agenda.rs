@@ -5,6 +5,7 @@ use std::fmt;
 
 use penstock_core::Millis;
 
+use crate::echo::Echo;
 use crate::network::{Packet, Socket};
 use crate::node::{DiskWork, Letter};
 use crate::plan::MAX_NODES;
@@ -12,7 +13,8 @@ use crate::plan::MAX_NODES;
 /// The control thread and two shards.
 pub const THREADS: usize = 3;
 const FIRST_CLIENT: usize = MAX_NODES * THREADS;
-const ACTORS: usize = FIRST_CLIENT + 16;
+pub const CLIENTS: usize = 16;
+const ACTORS: usize = FIRST_CLIENT + CLIENTS;
 
 /// A thread of a node, or a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,9 @@ pub enum Event {
     /// The node's disk takes writes again, and its page cache is warm.
     Mend(usize),
     Fault,
+    Echo(Echo),
+    /// An echo's connection closes.
+    HangUp(Socket),
     /// Time to see whether the cluster has converged.
     Inspect,
 }

@@ -205,9 +205,9 @@ fn afflict_process(fault: Fault, machine: &mut Machine, end: Millis, stage: &mut
 
 /// Leaders are hit most, since that is where things go wrong.
 fn victim(machines: &[Machine], stage: &mut Stage) -> usize {
-    let partition = stage.rng.usize(..stage.plan.partitions);
+    let (topic, index) = stage.plan.any_partition(&mut stage.rng);
     let chosen = match stage.rng.u8(..8) {
-        0..4 => stage.checks.partition(partition).and_then(|state| state.leader),
+        0..4 => stage.checks.partition_of(topic, index).and_then(|state| state.leader),
         4 => machines.iter().find_map(|it| it.control()?.status().active_controller),
         _ => None,
     };
@@ -216,7 +216,7 @@ fn victim(machines: &[Machine], stage: &mut Stage) -> usize {
 
 fn has_healed(machine: &Machine, stage: &Stage) -> bool {
     let id = NodeId(machine.run.node as i32);
-    let mut states = (0..stage.plan.partitions).filter_map(|index| stage.checks.partition(index));
+    let mut states = stage.checks.newest.topics.values().flat_map(|topic| topic.iter());
     machine.control().is_some_and(|control| control.status().broker_epoch.is_some())
-        && states.all(|state| state.isr.contains(&id) || !state.replicas.contains(&id))
+        && states.all(|(_, state)| state.isr.contains(&id) || !state.replicas.contains(&id))
 }

@@ -9,6 +9,7 @@
 mod agenda;
 mod check;
 mod client;
+mod echo;
 mod faults;
 mod journal;
 mod network;
@@ -21,6 +22,7 @@ mod world;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use check::{Checker, Failure};
+pub use plan::Workload;
 pub use totals::Totals;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -32,9 +34,9 @@ pub struct Report {
 }
 
 /// Runs one seed on this thread. With `prints_trace`, the nodes' logs go to standard output.
-pub fn run(seed: u64, prints_trace: bool) -> Report {
+pub fn run(seed: u64, workload: Workload, prints_trace: bool) -> Report {
     journal::begin(prints_trace);
-    let mut world = world::World::new(seed);
+    let mut world = world::World::new(seed, workload);
     let outcome = catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Checker::Panic.fails(text.or(panic.downcast_ref().copied()).unwrap_or("no message"))

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use clap::Parser;
-use penstock_simulator::Totals;
+use penstock_simulator::{Totals, Workload};
 
 /// Runs Penstock clusters through seeded faults, and checks what they promise.
 #[derive(Parser)]
@@ -16,6 +16,9 @@ struct Arguments {
     seeds: Range<u64>,
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     threads: u16,
+    /// Run transactions too, with requests that come late or twice
+    #[arg(long)]
+    transactions: bool,
     /// Take out a safety rule, to see that it is missed (needs --features sabotage)
     #[arg(long, value_name = "RULE")]
     remove: Option<Removal>,
@@ -29,6 +32,8 @@ enum Removal {
     EpochTruncation,
     IsrUnion,
     UncleanRestart,
+    Verification,
+    MarkerSerial,
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
@@ -39,7 +44,8 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, remove, trace } = Arguments::parse();
+    let Arguments { seeds, threads, transactions, remove, trace } = Arguments::parse();
+    let workload = if transactions { Workload::Transactions } else { Workload::Plain };
     if remove.is_some() && !cfg!(feature = "sabotage") {
         eprintln!("error: --remove needs a build with --features sabotage");
         return ExitCode::from(2);
@@ -51,7 +57,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "sabotage")]
         penstock_replication::sabotage::remove(remove.map(rule));
         while let Some(seed) = next() {
-            let report = penstock_simulator::run(seed, trace);
+            let report = penstock_simulator::run(seed, workload, trace);
             let (totals, failures) = &mut *results.lock().expect("no holder panics");
             totals.merge(&report.totals);
             if let Some(failure) = report.failure {
@@ -81,5 +87,7 @@ fn rule(removal: Removal) -> penstock_replication::sabotage::Rule {
         Removal::EpochTruncation => Rule::EpochTruncation,
         Removal::IsrUnion => Rule::IsrUnion,
         Removal::UncleanRestart => Rule::UncleanRestart,
+        Removal::Verification => Rule::Verification,
+        Removal::MarkerSerial => Rule::MarkerSerial,
     }
 }

@@ -34,6 +34,8 @@ struct End {
     /// `None` until it is accepted, and once it is closed.
     owner: Option<Actor>,
     accepted_by: Run,
+    /// That it was dialled at.
+    port: u16,
     unread: VecDeque<Packet>,
     last_arrival: Millis,
 }
@@ -74,6 +76,11 @@ impl Network {
         self.ends[socket.peer().0].accepted_by
     }
 
+    /// The port that a socket dialled, or zero if it was accepted.
+    pub fn port(&self, socket: Socket) -> u16 {
+        self.ends[socket.peer().0].port
+    }
+
     pub fn open_sockets(&self, host: usize) -> Vec<Socket> {
         let ends = self.ends.iter().enumerate();
         let open = ends.filter(|(_, end)| end.host == host && end.owner.is_some());
@@ -92,7 +99,7 @@ impl Stage {
     pub fn dial(&mut self, owner: Actor, port: u16) -> Socket {
         let socket = Socket(self.network.ends.len());
         let near = End { host: owner.host(), owner: Some(owner), ..End::default() };
-        let far = End { host: usize::from(port % BROKER_PORTS), ..End::default() };
+        let far = End { host: usize::from(port % BROKER_PORTS), port, ..End::default() };
         self.network.ends.extend([near, far]);
         let at = self.arrival(socket);
         self.agenda.schedule(at, Event::Dial(socket.peer(), port));

@@ -7,13 +7,27 @@ use penstock_core::Millis;
 use penstock_core::settings::NodeConfig;
 
 pub const TOPIC: &str = "events";
+/// Each with its number of partitions.
+const OFFSETS: (&str, usize) = ("__consumer_offsets", 1);
+const TRANSACTIONS: (&str, usize) = ("__transaction_state", 2);
+const RACK_AWARE: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
+pub const TRANSACTIONAL_IDS: usize = 3;
 pub const MAX_NODES: usize = 7;
 /// A node's ports are these plus its id.
 pub const BROKER_PORTS: u16 = 1000;
 pub const CONTROLLER_PORTS: u16 = 2000;
 
+/// What the clients do. A seed tells another story with each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    Plain,
+    /// Transactions beside some plain traffic, with requests that come late or twice.
+    Transactions,
+}
+
 #[derive(Debug)]
 pub struct Plan {
+    pub workload: Workload,
     pub nodes: usize,
     /// The first this many nodes vote.
     pub voters: usize,
@@ -34,6 +48,8 @@ pub struct Plan {
     pub mailbox_ms: Millis,
     /// One delay in this many is a long one.
     pub spike_odds: u32,
+    /// One request in this many comes late or twice, of those that may.
+    pub echo_odds: u32,
     pub session_ms: Millis,
     lag_ms: Millis,
     checkpoint_ms: Millis,
@@ -46,17 +62,19 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 }
 
 impl Plan {
-    pub fn new(rng: &mut Rng) -> Self {
+    pub fn new(workload: Workload, rng: &mut Rng) -> Self {
         // Nodes, voters, and the first broker.
         let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
         let (nodes, voters, first_broker) = pick(rng, &shapes);
         let replication = [(3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (3, 3), (3, 1), (2, 1)];
         let (copies, min_isr) = pick(rng, &replication);
+        let is_plain = workload == Workload::Plain;
         Self {
+            workload,
             nodes,
             voters,
             brokers: first_broker..nodes,
-            partitions: pick(rng, &[1, 1, 2, 2, 3]),
+            partitions: pick(rng, if is_plain { &[1, 1, 2, 2, 3] } else { &[2, 2, 3] }),
             copies,
             min_isr,
             flushes_every_write: rng.u8(..4) == 0,
@@ -67,12 +85,25 @@ impl Plan {
             disk_ms: pick(rng, &[1, 3, 10]),
             mailbox_ms: pick(rng, &[0, 1, 3]),
             spike_odds: pick(rng, &[30, 200, 5000]),
+            echo_odds: if is_plain { u32::MAX } else { pick(rng, &[4, 10, 50]) },
             session_ms: pick(rng, &[400, 600, 900]),
             lag_ms: pick(rng, &[150, 300, 1000]),
             checkpoint_ms: pick(rng, &[300, 1500, 60_000]),
             fetch_bytes: pick(rng, &[200, 2000, 1 << 20]),
             restores_leaders: rng.bool(),
         }
+    }
+
+    /// A topic and an index. Those that store the coordinators count, if they are used.
+    pub fn any_partition(&self, rng: &mut Rng) -> (&'static str, usize) {
+        let events = (TOPIC, self.partitions);
+        let (topic, partitions) = match self.workload {
+            Workload::Plain => events,
+            Workload::Transactions => {
+                pick(rng, &[events, events, OFFSETS, TRANSACTIONS, TRANSACTIONS])
+            }
+        };
+        (topic, rng.usize(..partitions))
     }
 
     pub fn config(&self, node: usize) -> NodeConfig {
@@ -87,7 +118,7 @@ impl Plan {
             listeners.push(format!("CONTROLLER://{}", address(CONTROLLER_PORTS, node)));
         }
         let voters = (0..self.voters).map(|id| format!("{id}@{}", address(CONTROLLER_PORTS, id)));
-        let config = NodeConfig::from_pairs(&[
+        let pairs: &[(&str, &str)] = &[
             ("node.id", &node.to_string()),
             ("process.roles", &roles.join(",")),
             ("listeners", &listeners.join(",")),
@@ -105,7 +136,21 @@ impl Plan {
             ("log.dirs", "/data"),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
             ("metadata.log.max.record.bytes.between.snapshots", "1500"),
-        ]);
-        config.expect("the settings are valid")
+            ("offsets.topic.num.partitions", &OFFSETS.1.to_string()),
+            ("offsets.topic.replication.factor", &self.copies.to_string()),
+            ("transaction.state.log.num.partitions", &TRANSACTIONS.1.to_string()),
+            ("transaction.state.log.replication.factor", &self.copies.to_string()),
+            ("transaction.state.log.min.isr", &self.min_isr.to_string()),
+        ];
+        let min_isr = self.min_isr.to_string();
+        let mut pairs = pairs.to_vec();
+        if self.workload == Workload::Transactions {
+            // So that followers can be read.
+            pairs.push(("replica.selector.class", RACK_AWARE));
+            // The internal topics must be as safe as the other.
+            pairs.push(("min.insync.replicas", &min_isr));
+            pairs.extend(self.flushes_every_write.then_some(("log.flush.interval.messages", "1")));
+        }
+        NodeConfig::from_pairs(&pairs).expect("the settings are valid")
     }
 }

@@ -7,7 +7,7 @@ use crate::Totals;
 use crate::agenda::Agenda;
 use crate::check::Checks;
 use crate::network::Network;
-use crate::plan::Plan;
+use crate::plan::{Plan, Workload};
 
 const SPIKE_MS: Millis = 120;
 const FIRST_WALL_MS: i64 = 1_750_000_000_000;
@@ -21,16 +21,27 @@ pub struct Stage {
     pub totals: Totals,
     /// When the last fault will have ended. It is not known while more may come.
     pub calm_at: Millis,
+    /// The transactional producers that have more to do.
+    pub busy_transactors: usize,
 }
 
 impl Stage {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, workload: Workload) -> Self {
         // Neighbouring seeds would otherwise start from neighbouring states.
         let mut rng = Rng::with_seed(seed).fork();
-        let plan = Plan::new(&mut rng);
+        let plan = Plan::new(workload, &mut rng);
         let (agenda, checks) = (Agenda::new(), Checks::new(&plan));
         let (network, totals) = Default::default();
-        Self { plan, rng, agenda, network, checks, totals, calm_at: Millis::MAX }
+        Self {
+            plan,
+            rng,
+            agenda,
+            network,
+            checks,
+            totals,
+            calm_at: Millis::MAX,
+            busy_transactors: 0,
+        }
     }
 
     pub fn is_calm(&self) -> bool {

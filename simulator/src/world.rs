@@ -5,10 +5,11 @@ use penstock_core::Millis;
 use crate::agenda::{Actor, Event};
 use crate::check::{Checker, Verdict, convergence};
 use crate::client::{self, Client};
+use crate::echo::NOBODY;
 use crate::faults::Faults;
 use crate::journal;
 use crate::node::Machine;
-use crate::plan::BROKER_PORTS;
+use crate::plan::{BROKER_PORTS, Workload};
 use crate::stage::Stage;
 
 const INSPECT_MS: Millis = 50;
@@ -26,8 +27,8 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
-        let mut stage = Stage::new(seed);
+    pub fn new(seed: u64, workload: Workload) -> Self {
+        let mut stage = Stage::new(seed, workload);
         tracing::info!("seed {seed}: {:?}", stage.plan);
         let machines = (0..stage.plan.nodes).map(|node| Machine::new(node, &stage.plan)).collect();
         (0..stage.plan.nodes).for_each(|node| stage.agenda.schedule(0, Event::Start(node)));
@@ -57,6 +58,7 @@ impl World {
     fn happen(&mut self, event: Event) -> Verdict<bool> {
         let Self { stage, machines, clients, faults } = self;
         match event {
+            Event::Turn(NOBODY) => {}
             Event::Turn(Actor::Client(client)) => clients[client].turn(stage)?,
             Event::Turn(thread) => machines[thread.host()].turn(thread, stage)?,
             Event::Dial(socket, port) => {
@@ -68,6 +70,8 @@ impl World {
             Event::Start(node) => machines[node].start(stage)?,
             Event::Mend(node) => machines[node].mend(),
             Event::Fault => faults.as_mut().expect("the storm has begun").strike(machines, stage),
+            Event::Echo(echo) => stage.echo(echo),
+            Event::HangUp(socket) => stage.close(socket),
             Event::Inspect => return self.inspect(),
         }
         Ok(false)
@@ -78,7 +82,7 @@ impl World {
         let now = stage.agenda.now;
         stage.agenda.schedule(now + INSPECT_MS, Event::Inspect);
         if faults.is_none() {
-            if !stage.checks.newest.topics.is_empty() {
+            if stage.checks.partition(0).is_some() {
                 *faults = Some(Faults::begin(stage));
             } else if now > PATIENCE_MS {
                 return Checker::Convergence.fails("the topic was never created");
@@ -90,7 +94,9 @@ impl World {
         match convergence::settled_logs(machines, clients, stage) {
             Ok(logs) => stage.checks.finish(&logs).map(|()| true),
             Err(_) if now < stage.calm_at + PATIENCE_MS => Ok(false),
-            Err(obstacle) => Checker::Convergence.fails(obstacle),
+            Err(obstacle) => {
+                stage.checks.left_open.take().map_or(Checker::Convergence.fails(obstacle), Err)
+            }
         }
     }
 }

@@ -19,8 +19,10 @@ pub fn settled_logs(
     let state = |index| &**stage.checks.partition(index).expect("the topic exists");
     let states: Vec<_> = (0..stage.plan.partitions).map(state).collect();
     let is_whole = |it: &Partition| it.isr.len() == it.replicas.len() && !it.is_reassigning();
-    if let Some(index) = states.iter().position(|state| !is_whole(state)) {
-        return Err(format!("partition {index} is {:?}", states[index]));
+    for topic in stage.checks.newest.topics.values() {
+        if let Some((id, state)) = topic.iter().find(|(_, state)| !is_whole(state)) {
+            return Err(format!("{}-{} is {state:?}", topic.name, id.index));
+        }
     }
     let check_clients =
         |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);

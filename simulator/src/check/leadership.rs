@@ -10,11 +10,13 @@ use penstock_core::{BrokerEpoch, LeaderEpoch, NodeId};
 
 use super::{Checker, Verdict};
 use crate::agenda::Run;
+use crate::plan::TOPIC;
 
 #[derive(Default)]
 pub struct Leaders {
     images: BTreeMap<u64, Arc<Image>>,
-    named: BTreeMap<(usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
+    /// By topic too.
+    named: BTreeMap<(String, usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
     serving: BTreeMap<(usize, LeaderEpoch), Run>,
 }
 
@@ -26,12 +28,13 @@ impl Leaders {
             None => {}
         }
         for (id, state) in image.topics.values().flat_map(|topic| topic.iter()) {
+            let topic = &image.topics[&id.topic].name;
             let (index, epoch) = (id.index as usize, state.leader_epoch);
             let leader = state.leader.map(|node| (node, image.brokers[&node].epoch));
-            let first = *self.named.entry((index, epoch)).or_insert(leader);
+            let first = *self.named.entry((topic.to_string(), index, epoch)).or_insert(leader);
             if first != leader {
                 return Checker::Leadership.fails(format!(
-                    "epoch {epoch} of partition {index} was given to {first:?} and to {leader:?}"
+                    "epoch {epoch} of {topic}-{index} was given to {first:?} and to {leader:?}"
                 ));
             }
         }
@@ -41,7 +44,7 @@ impl Leaders {
     /// A read that named `epoch` was answered without an error.
     pub fn served(&mut self, index: usize, epoch: LeaderEpoch, run: Run) -> Verdict {
         let first = *self.serving.entry((index, epoch)).or_insert(run);
-        let named = self.named.get(&(index, epoch)).copied().flatten();
+        let named = self.named.get(&(TOPIC.into(), index, epoch)).copied().flatten();
         if first != run || named.is_none_or(|named| named.0 != NodeId(run.node as i32)) {
             return Checker::Leadership.fails(format!(
                 "{run:?} served epoch {epoch} of partition {index}, which was given to {named:?} \

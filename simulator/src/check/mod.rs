@@ -1,13 +1,18 @@
 //! The checkers. They see what clients see, the metadata images and the files on the disks, and
 //! nothing of a shard's insides.
 
+pub mod atomicity;
+pub mod completion;
 pub mod convergence;
 mod durability;
+pub mod fencing;
 mod leadership;
 mod logs;
+pub mod offsets;
 mod sequence;
 mod watermark;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -25,6 +30,9 @@ pub enum Checker {
     Durability,
     Sequence,
     HighWatermark,
+    Atomicity,
+    Fencing,
+    Completion,
     Convergence,
     /// A client got an answer that it has no way to handle.
     Protocol,
@@ -48,6 +56,9 @@ impl Checker {
             Self::Durability => "durability",
             Self::Sequence => "producer sequence",
             Self::HighWatermark => "high watermark",
+            Self::Atomicity => "atomicity",
+            Self::Fencing => "fencing",
+            Self::Completion => "completion",
             Self::Convergence => "convergence",
             Self::Protocol => "protocol",
             Self::Exit => "unexpected exit",
@@ -71,6 +82,12 @@ pub struct Checks {
     pub newest: Arc<Image>,
     pub leaders: leadership::Leaders,
     pub watermarks: watermark::Watermarks,
+    pub transactions: atomicity::Transactions,
+    pub fences: fencing::Fences,
+    /// The stable offset that was last fetched for each transactional id.
+    pub last_offsets: BTreeMap<usize, i64>,
+    /// What the last audit found, which is a failure if it lasts.
+    pub left_open: Option<Failure>,
     ledger: durability::Ledger,
     /// Each partition's log as a process left it, on any node.
     old_logs: Vec<(usize, Vec<Header>)>,
@@ -84,6 +101,10 @@ impl Checks {
             newest: Arc::default(),
             leaders: Default::default(),
             watermarks: watermark::Watermarks::new(plan.is_reckless),
+            transactions: Default::default(),
+            fences: Default::default(),
+            last_offsets: BTreeMap::new(),
+            left_open: None,
             ledger: Default::default(),
             old_logs: Vec::new(),
             partitions: plan.partitions,
@@ -92,7 +113,16 @@ impl Checks {
     }
 
     pub fn partition(&self, index: usize) -> Option<&Arc<Partition>> {
-        self.newest.topic_named(TOPIC)?.partition(index as i32)
+        self.partition_of(TOPIC, index)
+    }
+
+    pub fn partition_of(&self, topic: &str, index: usize) -> Option<&Arc<Partition>> {
+        self.newest.topic_named(topic)?.partition(index as i32)
+    }
+
+    /// Passes anything where records may be lost.
+    pub fn if_durable(&self, verdict: Verdict) -> Verdict {
+        if self.may_lose_records { Ok(()) } else { verdict }
     }
 
     pub fn image(&mut self, image: &Arc<Image>, totals: &mut Totals) -> Verdict {
@@ -130,12 +160,18 @@ impl Checks {
     }
 
     /// Takes the log that each partition's replicas have converged on.
-    pub fn finish(&self, logs: &[Vec<Header>]) -> Verdict {
+    pub fn finish(&mut self, logs: &[Vec<Header>]) -> Verdict {
         let old = self.old_logs.iter().map(|(index, log)| (*index, log));
         leadership::one_writer(old.chain(logs.iter().enumerate()))?;
         if !self.may_lose_records {
             self.ledger.is_within(logs)?;
             logs.iter().enumerate().try_for_each(|(index, log)| sequence::is_dense(index, log))?;
+            logs.iter().enumerate().try_for_each(|(index, log)| self.fences.hold_in(index, log))?;
+            self.transactions.are_whole()?;
+            for (&id, &offset) in &self.last_offsets {
+                let floor = offsets::floor(&self.transactions, id);
+                offsets::fetched(&mut self.transactions, id, &[offset], floor)?;
+            }
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::{Checker, Verdict};
 
 pub fn is_dense(index: usize, log: &[Header]) -> Verdict {
     let mut next = BTreeMap::new();
-    for batch in log {
+    for batch in log.iter().filter(|batch| !batch.is_transactional()) {
         let Some(Sequenced { producer, first, last, .. }) = batch.sequenced() else { continue };
         let expected = next.insert(producer, last + 1).unwrap_or(0);
         if first != expected {

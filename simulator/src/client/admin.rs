@@ -45,7 +45,7 @@ impl Role for Admin {
         }
         let (line, node) = (&mut link.line, stage.rng.usize(stage.plan.brokers.clone()));
         match stage.rng.u8(..8) {
-            _ if stage.checks.newest.topics.is_empty() => line.send(node, &create(stage), 5, stage),
+            _ if stage.checks.partition(0).is_none() => line.send(node, &create(stage), 5, stage),
             0..4 => line.send(node, &reassign(stage), 0, stage),
             4..6 => line.send(node, &elect(stage), 2, stage),
             _ => line.send(node, &change_setting(stage), 1, stage),
@@ -54,7 +54,7 @@ impl Role for Admin {
     }
 
     fn hear(&mut self, _: Reply, _: &mut Link, stage: &mut Stage) -> Verdict {
-        let gap_ms = if stage.checks.newest.topics.is_empty() { 50 } else { self.gap_ms };
+        let gap_ms = if stage.checks.partition(0).is_none() { 50 } else { self.gap_ms };
         self.next_at = stage.agenda.now + stage.rng.u64(..gap_ms);
         stage.totals.add("admin requests answered", 1);
         Ok(())
@@ -90,8 +90,8 @@ fn create(stage: &mut Stage) -> CreateTopicsRequest {
 
 /// Starts a move to at least as many copies as the minimum ISR, or cancels one.
 fn reassign(stage: &mut Stage) -> AlterPartitionReassignmentsRequest {
-    let index = stage.rng.usize(..stage.plan.partitions);
-    let is_moving = stage.checks.partition(index).is_some_and(|state| state.is_reassigning());
+    let (name, index) = stage.plan.any_partition(&mut stage.rng);
+    let is_moving = stage.checks.partition_of(name, index).is_some_and(|it| it.is_reassigning());
     let mut target: Vec<_> = stage.plan.brokers.clone().map(|id| BrokerId(id as i32)).collect();
     stage.rng.shuffle(&mut target);
     let any = stage.rng.usize(stage.plan.min_isr..=target.len());
@@ -99,7 +99,7 @@ fn reassign(stage: &mut Stage) -> AlterPartitionReassignmentsRequest {
     let target = (!is_moving || stage.rng.bool()).then_some(target);
     let partition = ReassignablePartition::default().with_partition_index(index as i32);
     let topic = ReassignableTopic::default()
-        .with_name(topic_name())
+        .with_name(StrBytes::from_static_str(name).into())
         .with_partitions(vec![partition.with_replicas(target)]);
     let request = AlterPartitionReassignmentsRequest::default();
     request.with_timeout_ms(TIMEOUT_MS).with_topics(vec![topic])

@@ -198,7 +198,7 @@ impl Role for Consumer {
         Ok(())
     }
 
-    fn start_over(&mut self) {
+    fn start_over(&mut self, _: &mut Stage) {
         self.session = None;
     }
 

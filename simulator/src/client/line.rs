@@ -8,6 +8,7 @@ use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use penstock_core::Millis;
 
 use crate::agenda::{Actor, Run};
+use crate::check::atomicity::Number;
 use crate::network::{Packet, Socket};
 use crate::plan::{BROKER_PORTS, pick};
 use crate::stage::Stage;
@@ -72,6 +73,30 @@ impl Line {
     }
 
     pub fn send<R: Request>(&mut self, node: usize, request: &R, version: i16, stage: &mut Stage) {
+        let (socket, frame) = self.prepare(node, request, version, stage);
+        stage.send(socket, Packet::Frame(frame));
+    }
+
+    /// The request may come late or twice, but not in the sequel to the transaction `tie`.
+    pub fn send_with_echo<R: Request>(
+        &mut self,
+        node: usize,
+        request: &R,
+        version: i16,
+        tie: Option<Number>,
+        stage: &mut Stage,
+    ) {
+        let (socket, frame) = self.prepare(node, request, version, stage);
+        stage.send_with_echo(socket, frame, tie);
+    }
+
+    fn prepare<R: Request>(
+        &mut self,
+        node: usize,
+        request: &R,
+        version: i16,
+        stage: &mut Stage,
+    ) -> (Socket, Bytes) {
         if let Some((_, socket)) = self.open.take_if(|open| open.0 != node) {
             assert!(self.is_idle(), "a client drains before it changes node");
             stage.close(socket);
@@ -86,9 +111,9 @@ impl Line {
         let mut frame = Vec::with_capacity(256);
         let encoded = header.encode(&mut frame, R::header_version(version));
         encoded.and_then(|()| request.encode(&mut frame, version)).expect("a request encodes");
-        stage.send(socket, Packet::Frame(frame.into()));
         let deadline = stage.agenda.now + self.timeout_ms;
         self.in_flight.push_back(Sent { key: R::KEY, version, id: self.last_id, deadline });
+        (socket, frame.into())
     }
 
     pub fn poll(&mut self, stage: &mut Stage) -> Option<Heard> {

@@ -2,9 +2,13 @@
 //! flight, backs off and asks for metadata before its role sends anything more.
 
 mod admin;
+mod auditor;
 mod consumer;
+mod directory;
 mod line;
 mod producer;
+mod reader;
+mod transactor;
 
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, TopicName};
@@ -13,9 +17,10 @@ use penstock_core::{LeaderEpoch, Millis, Offset};
 
 use crate::agenda::Actor;
 use crate::check::Verdict;
-use crate::plan::TOPIC;
+use crate::plan::{TOPIC, Workload};
 use crate::stage::Stage;
 use line::{Heard, Line, Reply};
+use transactor::{Character, Transactor};
 
 const METADATA_VERSION: i16 = 12;
 
@@ -26,7 +31,7 @@ trait Role {
     fn hear(&mut self, reply: Reply, link: &mut Link, stage: &mut Stage) -> Verdict;
 
     /// Nothing sent so far will be answered.
-    fn start_over(&mut self) {}
+    fn start_over(&mut self, _: &mut Stage) {}
 
     /// What it has yet to do, given where each partition's log ends if that is known.
     fn unfinished(&self, ends: Option<&[Offset]>) -> Option<String>;
@@ -51,10 +56,23 @@ fn topic_name() -> TopicName {
 }
 
 /// An admin, and for each partition some of: two idempotent producers, one with `acks=1`, and two
-/// consumers.
+/// consumers. With transactions only the first partition has those, and all have a reader.
 pub fn cast(stage: &mut Stage) -> Vec<Client> {
     let mut roles: Vec<Box<dyn Role>> = vec![Box::new(admin::Admin::new(stage))];
-    for partition in 0..stage.plan.partitions {
+    let has_transactions = stage.plan.workload == Workload::Transactions;
+    if has_transactions {
+        use Character::{Mortal, Rival, Rogue, Steady};
+        for (id, character) in [(0, Steady), (0, Rival), (1, Mortal), (2, Rogue)] {
+            roles.push(Box::new(Transactor::new(id, character, stage)));
+        }
+        for partition in 0..stage.plan.partitions {
+            roles.push(Box::new(reader::Reader::new(partition, stage)));
+        }
+        if !stage.plan.is_reckless {
+            roles.push(Box::new(auditor::Auditor::default()));
+        }
+    }
+    for partition in 0..if has_transactions { 1 } else { stage.plan.partitions } {
         let has_seconds = partition == 0 && stage.rng.bool();
         for _ in 0..=usize::from(has_seconds) {
             roles.push(Box::new(producer::Producer::new(partition, true, stage)));
@@ -121,7 +139,7 @@ impl Client {
             match heard {
                 Heard::Reply(reply) if reply.is::<MetadataRequest>() => {
                     link.take_metadata(reply);
-                    role.start_over();
+                    role.start_over(stage);
                 }
                 Heard::Reply(reply) => role.hear(reply, link, stage)?,
                 Heard::Lost => {

@@ -195,7 +195,7 @@ impl Role for Producer {
         Ok(())
     }
 
-    fn start_over(&mut self) {
+    fn start_over(&mut self, _: &mut Stage) {
         self.window.retain(|_| self.is_idempotent);
         let unanswered = self.window.iter_mut().filter(|pending| pending.state != State::Done);
         unanswered.for_each(|pending| pending.state = State::Unsent);

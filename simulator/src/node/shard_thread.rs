@@ -9,6 +9,7 @@ use penstock_net::{Appetite, ConnectionId};
 use super::process::Shared;
 use super::{DiskWork, Letter};
 use crate::agenda::Actor;
+use crate::echo;
 use crate::network::{Packet, Socket};
 use crate::stage::Stage;
 
@@ -36,7 +37,11 @@ impl Connection {
     fn send(&mut self, piece: Bytes, stage: &mut Stage) {
         let is_whole = |mut bytes: &[u8]| bytes.try_get_u32() == Ok(bytes.len() as u32);
         if self.partial.is_empty() && is_whole(&piece) {
-            return stage.send(self.socket, Packet::Frame(piece.slice(4..)));
+            let frame = piece.slice(4..);
+            return match echo::is_errand(&frame) && stage.network.port(self.socket) > 0 {
+                true => stage.send_with_echo(self.socket, frame, None),
+                false => stage.send(self.socket, Packet::Frame(frame)),
+            };
         }
         self.partial.extend_from_slice(&piece);
         if is_whole(&self.partial) {
