@@ -69,7 +69,8 @@ impl Faults {
         }
         let now = stage.agenda.now;
         stage.agenda.schedule(now + stage.rng.u64(..300), Event::Fault);
-        let (usual_gap_ms, until) = (pick(&mut stage.rng, &[300, 600]), now + stage.plan.storm_ms);
+        let usual_gap_ms = pick(&mut stage.rng, &[300, 600]) * stage.plan.fault_spacing;
+        let until = now + stage.plan.storm_ms;
         Self { bag, usual_gap_ms, until, last_end: until, wounded: Vec::new(), wiped_voter: None }
     }
 

@@ -43,6 +43,8 @@ pub struct Plan {
     /// but an epoch must still have one leader, and the cluster must still converge.
     pub is_reckless: bool,
     pub storm_ms: Millis,
+    /// The gaps between faults are this many times as long. A transaction needs many steps to succeed.
+    pub fault_spacing: Millis,
     pub network_ms: Millis,
     pub disk_ms: Millis,
     pub mailbox_ms: Millis,
@@ -80,7 +82,8 @@ impl Plan {
             flushes_every_write: rng.u8(..4) == 0,
             segment_bytes: pick(rng, &[400, 5000, 1 << 20]),
             is_reckless: rng.u8(..10) == 0,
-            storm_ms: rng.u64(2000..6000),
+            storm_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
+            fault_spacing: if is_plain { 1 } else { pick(rng, &[1, 2, 4]) },
             network_ms: pick(rng, &[1, 3, 10]),
             disk_ms: pick(rng, &[1, 3, 10]),
             mailbox_ms: pick(rng, &[0, 1, 3]),
@@ -92,6 +95,10 @@ impl Plan {
             fetch_bytes: pick(rng, &[200, 2000, 1 << 20]),
             restores_leaders: rng.bool(),
         }
+    }
+
+    pub fn topics(&self) -> usize {
+        if self.workload == Workload::Plain { 1 } else { 3 }
     }
 
     /// A topic and an index. Those that store the coordinators count, if they are used.

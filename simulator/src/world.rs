@@ -22,7 +22,7 @@ pub struct World {
     pub stage: Stage,
     machines: Vec<Machine>,
     clients: Vec<Client>,
-    /// From when the topic exists.
+    /// From when the topics exist.
     faults: Option<Faults>,
 }
 
@@ -82,10 +82,10 @@ impl World {
         let now = stage.agenda.now;
         stage.agenda.schedule(now + INSPECT_MS, Event::Inspect);
         if faults.is_none() {
-            if stage.checks.partition(0).is_some() {
+            if stage.checks.newest.topics.len() == stage.plan.topics() {
                 *faults = Some(Faults::begin(stage));
             } else if now > PATIENCE_MS {
-                return Checker::Convergence.fails("the topic was never created");
+                return Checker::Convergence.fails("a topic was never created");
             }
         }
         if !stage.is_calm() {

@@ -150,7 +150,7 @@ impl Transactor {
         };
         let (id, line) = (self.id, &mut link.line);
         if *step == Step::Init {
-            let timeouts: &[i32] = if stage.is_calm() { &[1500] } else { &[300, 1000, 3000] };
+            let timeouts: &[i32] = if stage.is_calm() { &[1500] } else { &[300, 1500, 3000, 5000] };
             let request = requests::init(id, self.holder, pick(&mut stage.rng, timeouts));
             line.send_with_echo(node, &request, 4, None, stage);
             return Some(());
