@@ -268,7 +268,6 @@ impl Transactor {
             _ if matches!(step, Step::Trespass(..)) => self.next_step(stage),
             ErrorCode::ProducerFenced | ErrorCode::InvalidProducerEpoch => {
                 stage.totals.add("requests fenced", 1);
-                stage.totals.add("requests fenced with no known successor", (!is_zombie).into());
                 match step {
                     // It has yet to notice, as when other threads of it go on sending.
                     _ if is_zombie && self.script.len() > 1 && stage.rng.u8(..4) > 0 => {
