@@ -120,3 +120,14 @@ fn without_verification_a_transaction_hangs_or_a_stray_write_commits() {
 fn without_serials_a_late_marker_ends_the_wrong_transaction() {
     is_missed(Rule::MarkerSerial, Transactions, &[Checker::Atomicity]);
 }
+
+#[test]
+fn a_replaced_coordinator_does_not_refuse_to_end_its_successors_transaction() {
+    passes(1180, Transactions);
+}
+
+#[test]
+#[ignore = "it fails: OffsetFetch is answered from memory until the old leader's session ends"]
+fn a_replaced_coordinator_does_not_show_stale_offsets_as_stable() {
+    passes(2509, Transactions);
+}

@@ -91,7 +91,23 @@ impl Coordinator {
         if is_busy(&reply) {
             self.waiting.insert((id.into(), token), (until_ms, request));
         } else {
+            if let (Request::Add(holder, _) | Request::End(holder, _), Err(_)) = (&request, &reply)
+            {
+                self.confirm_refusal(id, *holder);
+            }
             self.effects.replies.push((token, reply));
+        }
+    }
+
+    /// A coordinator that has been replaced, and does not know, would refuse a producer that has gone
+    /// on with its successor, which is fatal to the producer. It cannot commit a record, so one goes
+    /// ahead of the refusal. An epoch that is over here is over everywhere, and needs none.
+    fn confirm_refusal(&mut self, id: &str, holder: Holder) {
+        let entry = self.entries.get(id);
+        let is_over =
+            |it: &Entry| it.holder.producer == holder.producer && it.holder.epoch > holder.epoch;
+        if !id.is_empty() && !entry.is_some_and(is_over) {
+            self.effects.records.push(Record::transaction(id, entry));
         }
     }
 
