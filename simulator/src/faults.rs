@@ -69,7 +69,8 @@ impl Faults {
         }
         let now = stage.agenda.now;
         stage.agenda.schedule(now + stage.rng.u64(..300), Event::Fault);
-        let (usual_gap_ms, until) = (pick(&mut stage.rng, &[300, 600]), now + stage.plan.storm_ms);
+        let usual_gap_ms = pick(&mut stage.rng, &[300, 600]) * stage.plan.fault_spacing;
+        let until = now + stage.plan.storm_ms;
         Self { bag, usual_gap_ms, until, last_end: until, wounded: Vec::new(), wiped_voter: None }
     }
 
@@ -205,9 +206,9 @@ fn afflict_process(fault: Fault, machine: &mut Machine, end: Millis, stage: &mut
 
 /// Leaders are hit most, since that is where things go wrong.
 fn victim(machines: &[Machine], stage: &mut Stage) -> usize {
-    let partition = stage.rng.usize(..stage.plan.partitions);
+    let (topic, index) = stage.plan.any_partition(&mut stage.rng);
     let chosen = match stage.rng.u8(..8) {
-        0..4 => stage.checks.partition(partition).and_then(|state| state.leader),
+        0..4 => stage.checks.partition_of(topic, index).and_then(|state| state.leader),
         4 => machines.iter().find_map(|it| it.control()?.status().active_controller),
         _ => None,
     };
@@ -216,7 +217,7 @@ fn victim(machines: &[Machine], stage: &mut Stage) -> usize {
 
 fn has_healed(machine: &Machine, stage: &Stage) -> bool {
     let id = NodeId(machine.run.node as i32);
-    let mut states = (0..stage.plan.partitions).filter_map(|index| stage.checks.partition(index));
+    let mut states = stage.checks.newest.topics.values().flat_map(|topic| topic.iter());
     machine.control().is_some_and(|control| control.status().broker_epoch.is_some())
-        && states.all(|state| state.isr.contains(&id) || !state.replicas.contains(&id))
+        && states.all(|(_, state)| state.isr.contains(&id) || !state.replicas.contains(&id))
 }
