@@ -230,14 +230,16 @@ impl Group {
                 )?;
                 Response::Each(refusals)
             }
-            (Request::FetchOffsets(who, asked), membership) => {
+            (Request::FetchOffsets { who, partitions, is_stable }, membership) => {
                 if let (Membership::Consumer(group), false) = (membership, who.member.is_empty()) {
                     group.check_epoch(&who)?;
                 }
-                Response::Offsets(
-                    self.offsets.fetch(asked, turn.image),
-                    turn.pending.unstable(id).cloned().collect(),
-                )
+                // A coordinator that has been replaced, and does not know, cannot commit this.
+                if is_stable && turn.image.topic_named(crate::transactions::TOPIC).is_some() {
+                    turn.effects.records.push(Record::barrier());
+                }
+                let unstable = turn.pending.unstable(id).filter(|_| is_stable).cloned().collect();
+                Response::Offsets(self.offsets.fetch(partitions, turn.image), unstable)
             }
             (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_void => {
                 return Err(ErrorCode::GroupIdNotFound.because(format!("there is no group {id}")));

@@ -78,6 +78,11 @@ impl Record {
         Self { key, value: state.map(own) }
     }
 
+    /// Changes nothing, but a reply behind it leaves only if its partition is still led from here.
+    pub(crate) fn barrier() -> Self {
+        Self::stake(ProducerId(-1), None)
+    }
+
     pub(crate) fn transaction<T: Serialize>(id: &str, state: Option<&T>) -> Self {
         Self { key: key(TRANSACTION_KEY, &[id]), value: state.map(own) }
     }

@@ -47,8 +47,14 @@ pub enum Request {
     },
     /// Ends a transaction for every group. Answered by [`Response::Done`].
     Mark(Marker),
-    /// `None` asks for all. Answered by [`Response::Offsets`].
-    FetchOffsets(Identity, Option<Vec<NamedPartition>>),
+    /// Answered by [`Response::Offsets`].
+    FetchOffsets {
+        who: Identity,
+        /// `None` asks for all.
+        partitions: Option<Vec<NamedPartition>>,
+        /// Only offsets that no transaction has changed or may change will do.
+        is_stable: bool,
+    },
     /// Answered by [`Response::Each`].
     DeleteOffsets(Vec<NamedPartition>),
     /// Answered by [`Response::Described`].
@@ -77,7 +83,7 @@ pub enum Response {
         interval_ms: Millis,
         assignment: Option<Partitions>,
     },
-    /// With the partitions that have an offset pending in a transaction.
+    /// If stable ones were asked for, with the partitions that have one pending in a transaction.
     Offsets(Vec<(NamedPartition, Option<Position>)>, BTreeSet<NamedPartition>),
     Described(Description),
     Listed(Vec<Listing>),

@@ -127,7 +127,7 @@ fn a_replaced_coordinator_does_not_refuse_to_end_its_successors_transaction() {
 }
 
 #[test]
-#[ignore = "it fails: OffsetFetch is answered from memory until the old leader finds out"]
+
 fn a_replaced_coordinator_does_not_show_stale_offsets_as_stable() {
     passes(2509, Transactions);
     passes(5473, Transactions);

@@ -41,11 +41,12 @@ class Group(Peer):
         response = self.ask("OffsetCommit", version, group_id=self.name, topics=topics, **fields)
         return response.topics[0].partitions[0].error_code
 
-    def fetch(self, topics=None, version=9, **fields):
+    def fetch(self, topics=None, version=9, require_stable=False, **fields):
         """The group's part of the response. `topics` maps names to partitions."""
         topics = topics and [{"name": n, "partition_indexes": p} for n, p in topics.items()]
         asked = {"group_id": self.name, "topics": topics}
-        response = self.ask("OffsetFetch", version, groups=[asked | fields], **asked)
+        groups = {"groups": [asked | fields], "require_stable": require_stable}
+        response = self.ask("OffsetFetch", version, **groups, **asked)
         return response.groups[0] if version >= 8 else response
 
     def offsets(self, *args, **options):

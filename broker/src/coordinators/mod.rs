@@ -22,7 +22,7 @@ use machine::elsewhere;
 use seat::Seat;
 
 pub(crate) const OFFSETS_TOPIC: &str = "__consumer_offsets";
-pub(crate) const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+pub(crate) const TRANSACTIONS_TOPIC: &str = penstock_coordinator::transactions::TOPIC;
 /// The caller in the tickets of the seats' own reads and writes. No socket has this id.
 pub(crate) const CONNECTION: ConnectionId = ConnectionId(0);
 

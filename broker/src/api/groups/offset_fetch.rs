@@ -34,14 +34,14 @@ impl Handler for OffsetFetchRequest {
                     .topics
                     .as_ref()
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
-                (&group.group_id, Request::FetchOffsets(who, topics))
+                (&group.group_id, Request::FetchOffsets { who, partitions: topics, is_stable })
             });
             return ask_groups(asked, call, move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     OffsetFetchResponseGroup::default()
                         .with_group_id(id)
                         .with_error_code(code(&reply))
-                        .with_topics(topics(reply, is_stable))
+                        .with_topics(topics(reply))
                 });
                 call.reply(&OffsetFetchResponse::default().with_groups(groups.collect()))
             });
@@ -53,7 +53,7 @@ impl Handler for OffsetFetchRequest {
         let bearers = asked.clone().filter(|_| call.header.version < 2).unwrap_or_default();
         ask_group(
             &self.group_id,
-            Ok(Request::FetchOffsets(Identity::default(), asked)),
+            Ok(Request::FetchOffsets { who: Identity::default(), partitions: asked, is_stable }),
             call,
             move |call, reply| {
                 let code = code(&reply);
@@ -63,7 +63,7 @@ impl Handler for OffsetFetchRequest {
                         Default::default(),
                     )
                 };
-                let topics = topics(reply.or_else(|_| Ok(none())), is_stable)
+                let topics = topics(reply.or_else(|_| Ok(none())))
                     .into_iter()
                     .map(|topic| older(topic, code));
                 call.reply(
@@ -90,12 +90,12 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
     topics.flat_map(|(name, indexes)| indexes.iter().map(|index| named(name, *index))).collect()
 }
 
-/// If the client wants only stable offsets, it is to ask again for those that a transaction may change.
-fn topics(reply: Reply, is_stable: bool) -> Vec<OffsetFetchResponseTopics> {
+/// The client is to ask again for an offset that is unstable.
+fn topics(reply: Reply) -> Vec<OffsetFetchResponseTopics> {
     let Ok(Response::Offsets(offsets, unstable)) = reply else { return Vec::new() };
     let partition = |(at, position): &(NamedPartition, Option<Position>)| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
-        if is_stable && unstable.contains(at) {
+        if unstable.contains(at) {
             return result
                 .with_committed_offset(-1)
                 .with_error_code(ErrorCode::UnstableOffsetCommit.into());
