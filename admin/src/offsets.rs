@@ -8,6 +8,7 @@ use penstock_core::Offset;
 
 use crate::client::by_topic;
 use crate::error::check;
+use crate::records::Isolation::{self, Committed, Uncommitted};
 use crate::{Client, Partition, Result, TopicPartition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,22 +63,31 @@ impl Client {
         position: Position,
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
         match position {
-            Position::Earliest => self.look_up(partitions, -2),
-            Position::Latest => self.look_up(partitions, -1),
+            Position::Earliest => self.look_up(partitions, -2, Uncommitted),
+            Position::Latest => self.look_up(partitions, -1, Uncommitted),
             Position::Time(time) => {
                 // Ends first, so that a record which arrives in between is not passed over.
-                let mut offsets = self.look_up(partitions, -1)?;
-                let found = self.look_up(partitions, time.max(0))?;
+                let mut offsets = self.look_up(partitions, -1, Uncommitted)?;
+                let found = self.look_up(partitions, time.max(0), Uncommitted)?;
                 offsets.extend(found.into_iter().filter(|(_, offset)| *offset != Offset::NONE));
                 Ok(offsets)
             }
         }
     }
 
+    /// The last stable offsets, below which every transaction has ended.
+    pub fn stable_ends(
+        &mut self,
+        partitions: &[TopicPartition],
+    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+        self.look_up(partitions, -1, Committed)
+    }
+
     fn look_up(
         &mut self,
         partitions: &[TopicPartition],
         timestamp: i64,
+        isolation: Isolation,
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
         let wanted = ListOffsetsPartition::default().with_timestamp(timestamp);
         self.ask_leaders(partitions, |client, leader, led| {
@@ -88,6 +98,7 @@ impl Client {
             );
             let request = ListOffsetsRequest::default()
                 .with_replica_id(BrokerId(-1))
+                .with_isolation_level(isolation as i8)
                 .with_timeout_ms(client.broker_timeout_ms())
                 .with_topics(topics);
             let mut offsets = BTreeMap::new();

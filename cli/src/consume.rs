@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use penstock_admin::records::{Consumer, Polled, Record, Start};
+use penstock_admin::records::{Consumer, Isolation, Polled, Record, Start};
 use penstock_admin::units::parse_time;
 use penstock_admin::{Position, TopicPartition};
 use penstock_core::Offset;
@@ -27,6 +27,9 @@ pub struct Args {
     /// Wait for new records, and do not stop at the end. Implied by --offset latest
     #[arg(short, long)]
     follow: bool,
+    /// Read as read_committed does: no aborted records, and nothing past an open transaction
+    #[arg(long)]
+    committed: bool,
     /// Stop after this many records
     #[arg(short = 'n', long, value_name = "N")]
     count: Option<usize>,
@@ -62,8 +65,10 @@ pub fn parse_moment(text: &str) -> Result<Position> {
 pub fn run(args: Args) -> Result<()> {
     let start = args.since.map_or(args.offset, Start::At);
     let follow = args.follow || start == Start::At(Position::Latest);
+    let isolation = if args.committed { Isolation::Committed } else { Isolation::Uncommitted };
+    let client = args.remote.connect()?;
     let mut consumer =
-        Consumer::new(args.remote.connect()?, &args.topic, &args.partition, start, follow)?;
+        Consumer::new(client, &args.topic, &args.partition, start, follow, isolation)?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut wanted = args.count.unwrap_or(usize::MAX);
     while wanted > 0 {

@@ -13,7 +13,8 @@ use crate::{Bounds, Client, Result, TopicPartition};
 pub struct Lag {
     /// From the committed offset to the high watermark.
     pub records: u64,
-    /// The age of the first unread record, by its timestamp. `None` if it has none.
+    /// The age of the first unread record, by its timestamp. `None` if it has none. Markers and
+    /// aborted records are passed over.
     pub age: Option<Duration>,
 }
 

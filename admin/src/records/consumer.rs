@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use penstock_core::Offset;
 
-use super::Record;
-use super::fetch::next_batch;
+use super::fetched::Fetched;
+use super::{Isolation, Record};
 use crate::{Client, Error, Position, Result, TopicPartition};
 
 const PARTITION_BYTES: i32 = 1 << 20;
@@ -25,13 +24,14 @@ pub enum Start {
 
 pub struct Consumer {
     client: Client,
+    isolation: Isolation,
     /// The next offset of each partition that has more to give.
     positions: BTreeMap<TopicPartition, Offset>,
     /// Where to stop, unless following.
     ends: Option<BTreeMap<TopicPartition, Offset>>,
     /// When following a whole topic: its name, and when it was last checked for new partitions.
     watched: Option<(String, Instant)>,
-    fetched: VecDeque<(TopicPartition, Bytes)>,
+    fetched: VecDeque<(TopicPartition, Fetched)>,
     /// Since when fetches have brought nothing.
     idle_since: Option<Instant>,
 }
@@ -48,16 +48,23 @@ pub enum Polled {
 
 impl Consumer {
     /// Reads these partitions, or all if none is named. Unless it is to `follow` them, it stops at
-    /// the ends that they have now.
+    /// the ends that they have now: for committed records, their last stable offsets.
     pub fn new(
         mut client: Client,
         topic: &str,
         partitions: &[i32],
         start: Start,
         follow: bool,
+        isolation: Isolation,
     ) -> Result<Self> {
         let ids = client.topic(topic)?.select(partitions)?;
         let bounds = client.bounds(&ids)?;
+        let ends = match isolation {
+            Isolation::Committed => client.stable_ends(&ids)?,
+            Isolation::Uncommitted => {
+                bounds.iter().map(|(id, log)| (id.clone(), log.end)).collect()
+            }
+        };
         let positions = match start {
             Start::At(time @ Position::Time(_)) => client.list_offsets(&ids, time)?,
             _ => bounds
@@ -68,8 +75,8 @@ impl Consumer {
                         log.nearest(match start {
                             Start::At(Position::Earliest) => log.start,
                             Start::Offset(offset) => offset,
-                            Start::Last(count) => Offset(log.end.0.saturating_sub(count)),
-                            Start::At(_) => log.end,
+                            Start::Last(count) => Offset(ends[id].0.saturating_sub(count)),
+                            Start::At(_) => ends[id],
                         }),
                     )
                 })
@@ -77,8 +84,9 @@ impl Consumer {
         };
         Ok(Self {
             client,
+            isolation,
             positions,
-            ends: (!follow).then(|| bounds.into_iter().map(|(id, log)| (id, log.end)).collect()),
+            ends: (!follow).then_some(ends),
             watched: (follow && partitions.is_empty()).then(|| (topic.into(), Instant::now())),
             fetched: VecDeque::new(),
             idle_since: None,
@@ -94,7 +102,7 @@ impl Consumer {
     pub fn poll(&mut self) -> Result<Polled> {
         let Some((id, batches)) = self.fetched.front_mut() else { return self.fetch() };
         let position = self.positions.get_mut(id).expect("only open partitions are fetched");
-        let Some(mut records) = next_batch(id, batches, position)? else {
+        let Some(mut records) = batches.next_batch(id, position)? else {
             self.fetched.pop_front();
             return Ok(Polled::Nothing);
         };
@@ -118,7 +126,9 @@ impl Consumer {
         // While any leader has records, waiting on an idle one would hold it up.
         let wait = if self.idle_since.is_some() { IDLE_WAIT } else { Duration::ZERO };
         self.idle_since.get_or_insert_with(Instant::now);
-        for (id, batches) in self.client.fetch(&self.positions, PARTITION_BYTES, wait)? {
+        for (id, batches) in
+            self.client.fetch(&self.positions, self.isolation, PARTITION_BYTES, wait)?
+        {
             match batches {
                 Some(batches) => self.fetched.push_back((id, batches)),
                 None => return self.skip_deleted(id),

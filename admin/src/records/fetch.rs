@@ -1,19 +1,18 @@
-//! One round of fetches, and the records in what it brings.
+//! One round of fetches.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use penstock_core::Offset;
-use penstock_core::batch::Batch;
 
-use super::{Record, batch};
+use super::Isolation;
+use super::fetched::Fetched;
 use crate::client::by_topic;
 use crate::error::check;
-use crate::{Client, Error, Result, TopicPartition};
+use crate::{Client, Result, TopicPartition};
 
 const RESPONSE_BYTES: i32 = 16 << 20;
 
@@ -23,9 +22,10 @@ impl Client {
     pub(super) fn fetch(
         &mut self,
         offsets: &BTreeMap<TopicPartition, Offset>,
+        isolation: Isolation,
         partition_bytes: i32,
         wait: Duration,
-    ) -> Result<BTreeMap<TopicPartition, Option<Bytes>>> {
+    ) -> Result<BTreeMap<TopicPartition, Option<Fetched>>> {
         self.ask_leaders(offsets.keys(), |client, leader, led| {
             let wanted = FetchPartition::default().with_partition_max_bytes(partition_bytes);
             // Only the first partition with records is sure to get a batch, so none stays last.
@@ -39,6 +39,7 @@ impl Client {
             let wait_ms = (wait.as_millis() as usize * led.len() / offsets.len()) as i32;
             let request = FetchRequest::default()
                 .with_max_wait_ms(wait_ms.min(client.broker_timeout_ms()))
+                .with_isolation_level(isolation as i8)
                 .with_min_bytes(1)
                 .with_max_bytes(RESPONSE_BYTES)
                 .with_topics(topics);
@@ -53,7 +54,7 @@ impl Client {
                             Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => {
                                 Ok(None)
                             }
-                            outcome => outcome.map(|()| Some(data.records.unwrap_or_default())),
+                            outcome => outcome.map(|()| Some(Fetched::new(data))),
                         };
                     fetched.insert(id, outcome);
                 }
@@ -62,40 +63,30 @@ impl Client {
         })
     }
 
-    /// The timestamp of the first record from `offset` on, if there is such a record.
+    /// The timestamp of the first record from `offset` on that is not known to be aborted.
     pub(crate) fn timestamp_from(
         &mut self,
         id: &TopicPartition,
         mut offset: Offset,
     ) -> Result<Option<i64>> {
-        loop {
-            let (before, wanted) = (offset, BTreeMap::from([(id.clone(), offset)]));
-            let fetched = self.fetch(&wanted, 1, Duration::ZERO)?.remove(id);
-            let mut batches = fetched.flatten().unwrap_or_default();
-            while let Some(records) = next_batch(id, &mut batches, &mut offset)? {
-                if let Some((_, first)) = records.first() {
-                    return Ok(Some(first.timestamp_ms));
+        // The first batch usually has it. Records past the last stable offset wait to be read too.
+        let mut bytes = 1;
+        for isolation in [Isolation::Committed, Isolation::Uncommitted] {
+            loop {
+                let (before, wanted) = (offset, BTreeMap::from([(id.clone(), offset)]));
+                let fetched = self.fetch(&wanted, isolation, bytes, Duration::ZERO)?.remove(id);
+                let mut fetched = fetched.flatten().unwrap_or_default();
+                while let Some(records) = fetched.next_batch(id, &mut offset)? {
+                    if let Some((_, first)) = records.first() {
+                        return Ok(Some(first.timestamp_ms));
+                    }
                 }
-            }
-            if offset == before {
-                return Ok(None);
+                if offset == before {
+                    break;
+                }
+                bytes = (bytes * 4).clamp(4 << 10, RESPONSE_BYTES);
             }
         }
+        Ok(None)
     }
-}
-
-/// Takes a whole batch off `batches`, gives its records from `position` on, and moves that past it.
-pub(super) fn next_batch(
-    id: &TopicPartition,
-    batches: &mut Bytes,
-    position: &mut Offset,
-) -> Result<Option<Vec<(Offset, Record)>>> {
-    let from = *position;
-    let damaged = |cause| Error::Invalid(format!("cannot read {id} at offset {from}: {cause}"));
-    let batch = Batch::split_from(batches).map_err(|fault| damaged(fault.to_string()))?;
-    let Some(batch) = batch else { return Ok(None) };
-    let mut records = batch::decode(&batch).map_err(damaged)?;
-    records.retain(|(offset, _)| *offset >= from);
-    *position = from.max(batch.header.next_offset());
-    Ok(Some(records))
 }

@@ -27,7 +27,7 @@ fn owner<'a>(group: &'a Group, partition: &PartitionLag) -> Option<&'a str> {
 fn text(group: &Group, partitions: &[PartitionLag]) -> String {
     let lag = Lag::total(partitions).map(|Lag { records, age }| {
         let age = age
-            .filter(|_| records > 0)
+            .filter(|age| records > 0 && !age.is_zero())
             .map(|age| format!(", the oldest {} old", show_duration(age)));
         counted(records as usize, "record") + &age.unwrap_or_default()
     });

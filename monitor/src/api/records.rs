@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use penstock_admin::records::{Consumer, Polled, Record, Start};
+use penstock_admin::records::{Consumer, Isolation, Polled, Record, Start};
 use penstock_admin::{Error, TopicPartition};
 use penstock_core::Offset;
 use serde_json::{Value, json};
@@ -50,8 +50,10 @@ fn read(
     let mut client = cluster::client(monitor.inspector.node())?;
     client.topic(&id.topic)?.partition(id.index)?;
     let bounds = client.bounds(std::slice::from_ref(id))?[id];
-    let (mut consumer, mut page) =
-        (Consumer::new(client, &id.topic, &[id.index], start, false)?, Vec::new());
+    let (mut consumer, mut page) = (
+        Consumer::new(client, &id.topic, &[id.index], start, false, Isolation::Uncommitted)?,
+        Vec::new(),
+    );
     while page.len() < count {
         match consumer.poll()? {
             Polled::Records(_, records) => {
