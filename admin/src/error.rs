@@ -32,6 +32,8 @@ pub enum Error {
     NoSuchGroup(String),
     #[error("group {0} has members. Stop its consumers first")]
     GroupIsLive(String),
+    #[error("transactional id {} does not exist", .0.escape_debug())]
+    NoSuchTransaction(String),
     /// What was asked for cannot be done.
     #[error("{0}")]
     Invalid(String),

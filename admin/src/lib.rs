@@ -13,6 +13,7 @@ mod reassignment;
 pub mod records;
 mod status;
 mod topics;
+pub mod transactions;
 pub mod units;
 
 pub use client::{Client, Connection, decode, parse_address};

@@ -22,6 +22,7 @@ mod start;
 mod storage;
 mod topic;
 mod tune;
+mod txn;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -42,6 +43,8 @@ enum Command {
     Consume(consume::Args),
     /// List, describe, reset and delete consumer groups
     Group(group::Args),
+    /// List, describe and abort transactions
+    Txn(txn::Args),
     /// Check a cluster's health, rebalance it, or drain a broker
     Cluster(cluster::Args),
     /// Print a completion script for a shell
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Group(args) => group::run(args),
+        Command::Txn(args) => txn::run(args),
         Command::Cluster(args) => cluster::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Bench(args) => bench::run(*args),

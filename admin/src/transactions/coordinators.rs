@@ -1,0 +1,131 @@
+//! What coordinators say of transactional ids. Nothing here makes a broker create their topic.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError::TransactionalIdNotFound;
+use kafka_protocol::messages::describe_transactions_response::TransactionState;
+use kafka_protocol::messages::{
+    DescribeTransactionsRequest, FindCoordinatorRequest, ListTransactionsRequest, TransactionalId,
+};
+use penstock_core::{NodeId, ProducerId};
+
+use super::{OPEN_STATES, Transaction};
+use crate::error::check;
+use crate::{Broker, Client, Error, Result, TopicPartition, metadata, text};
+
+const STATE_TOPIC: &str = "__transaction_state";
+const TRANSACTION_KEY: i8 = 1;
+const IDS_PER_REQUEST: usize = 1000;
+
+pub(super) enum Filter {
+    All,
+    Open,
+    /// Not empty.
+    Producers(BTreeSet<ProducerId>),
+}
+
+impl Client {
+    /// Fails unless every coordinator has answered, so an id that is left out does not exist.
+    pub(super) fn transactions(&mut self, filter: Filter) -> Result<Vec<Transaction>> {
+        let mut request = ListTransactionsRequest::default();
+        match filter {
+            Filter::All => {}
+            Filter::Open => request.state_filters = OPEN_STATES.map(text).into(),
+            Filter::Producers(ids) => {
+                request.producer_id_filters = ids.iter().map(|id| id.0.into()).collect();
+            }
+        }
+        self.retry(|client| {
+            let cluster = client.refresh(Some(&[STATE_TOPIC]))?;
+            let mut leaders = BTreeSet::new();
+            for partition in cluster.partitions() {
+                leaders.insert(partition.leader.ok_or_else(|| unheard(&partition.id))?);
+            }
+            let (mut found, mut heard) = (Vec::new(), BTreeSet::new());
+            for broker in leaders {
+                // A broker lists what it coordinates, and does not say what that is.
+                let before = client.coordinated_by(broker)?;
+                let reply = client.call(broker, &request)?;
+                let subject = format_args!("cannot list the transactions of broker {broker}");
+                check(reply.error_code, None, subject)?;
+                heard.extend(&before & &client.coordinated_by(broker)?);
+                for listed in reply.transaction_states.chunks(IDS_PER_REQUEST) {
+                    let ids = listed.iter().map(|one| one.transactional_id.clone());
+                    found.extend(client.describe_at(broker, ids.collect())?);
+                }
+            }
+            let missing = cluster.partitions().find(|one| !heard.contains(&one.id.index));
+            missing.map_or(Ok(found), |partition| Err(unheard(&partition.id)))
+        })
+    }
+
+    /// The partitions of the state topic that a broker takes itself to lead.
+    fn coordinated_by(&mut self, broker: NodeId) -> Result<BTreeSet<i32>> {
+        let reply = self.call(broker, &metadata::request(Some(&[STATE_TOPIC])))?;
+        let partitions = reply.topics.iter().flat_map(|topic| &topic.partitions);
+        let led = partitions.filter(|partition| partition.leader_id.0 == broker.0);
+        Ok(led.map(|partition| partition.partition_index).collect())
+    }
+
+    /// What one id's coordinator says of it.
+    pub(super) fn coordinated(&mut self, id: &str) -> Result<Transaction> {
+        if id.is_empty() {
+            return Err(Error::Invalid("a transactional id cannot be empty".into()));
+        }
+        let unknown = || Error::NoSuchTransaction(id.into());
+        self.metadata(Some(&[STATE_TOPIC]))?.topic(STATE_TOPIC).ok_or_else(unknown)?;
+        self.retry(|client| {
+            let coordinator = client.transaction_coordinator(id)?;
+            client.describe_at(coordinator, vec![text(id)])?.pop().ok_or_else(unknown)
+        })
+    }
+
+    /// Asks once. This creates the state topic, so it is only for when that exists.
+    pub(super) fn transaction_coordinator(&mut self, id: &str) -> Result<NodeId> {
+        let request = FindCoordinatorRequest::default().with_key_type(TRANSACTION_KEY);
+        let found = self.call_any(&request.with_key(text(id)))?;
+        let subject = format_args!("cannot find the coordinator of {}", id.escape_debug());
+        check(found.error_code, found.error_message.as_ref(), subject)?;
+        let Broker { id, address, .. } = Broker::new(found.node_id, &found.host, found.port, None);
+        self.brokers.insert(id, address);
+        Ok(id)
+    }
+
+    /// Asks once, and leaves out the ids that do not exist.
+    fn describe_at(
+        &mut self,
+        coordinator: NodeId,
+        ids: Vec<TransactionalId>,
+    ) -> Result<Vec<Transaction>> {
+        let request = DescribeTransactionsRequest::default().with_transactional_ids(ids);
+        let states = self.call(coordinator, &request)?.transaction_states;
+        if states.len() < request.transactional_ids.len() {
+            return Err(Error::omitted("a transactional id"));
+        }
+        let known = states.iter().filter(|one| one.error_code != TransactionalIdNotFound.code());
+        known.map(|state| read(coordinator, state)).collect()
+    }
+}
+
+fn unheard(id: &TopicPartition) -> Error {
+    Error::Unavailable(format!("{id} has no leader, so some transactions have no coordinator"))
+}
+
+fn read(coordinator: NodeId, state: &TransactionState) -> Result<Transaction> {
+    let id = state.transactional_id.to_string();
+    check(state.error_code, None, format_args!("cannot describe {}", id.escape_debug()))?;
+    let partitions = state.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(|index| (TopicPartition::new(&topic.topic, *index), None))
+    });
+    Ok(Transaction {
+        id,
+        coordinator,
+        state: state.transaction_state.to_string(),
+        producer: ProducerId(state.producer_id.0),
+        epoch: state.producer_epoch,
+        timeout: Duration::from_millis(state.transaction_timeout_ms.max(0) as u64),
+        started_ms: Some(state.transaction_start_time_ms).filter(|ms| *ms >= 0),
+        partitions: partitions.collect(),
+    })
+}

@@ -1,0 +1,64 @@
+//! `penstock txn list`.
+
+use anyhow::Result;
+use penstock_admin::Client;
+use penstock_admin::transactions::{Survey, Transaction};
+use penstock_admin::units::show_duration;
+use serde_json::{Value, json};
+
+use super::show::{hanging_json, holds_table, offline_json, transaction_json, warn_of};
+use crate::output::{Output, or_dash, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list the transactional ids that have no open transaction
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let survey = client.survey_transactions(args.all)?;
+    warn_of(&survey.offline);
+    let json = json!({
+        "transactions": Value::from_iter(survey.transactions.iter().map(transaction_json)),
+        "hanging": Value::from_iter(survey.hanging.iter().map(hanging_json)),
+        "offline": offline_json(&survey.offline),
+    });
+    output.show(&text(&survey, args.all), &json)
+}
+
+fn text(Survey { transactions, hanging, .. }: &Survey, all: bool) -> String {
+    let mut sections = Vec::new();
+    if !transactions.is_empty() {
+        let rows = transactions.iter().map(|one| {
+            [
+                one.id.clone(),
+                one.state.clone(),
+                one.producer.to_string(),
+                or_dash(one.age().map(show_duration)),
+                show_duration(one.timeout),
+                one.partitions.len().to_string(),
+            ]
+        });
+        sections
+            .push(table(["ID", "STATE", ">PRODUCER", ">AGE", ">TIME-OUT", ">PARTITIONS"], rows));
+    }
+    let holding = transactions.iter().flat_map(Transaction::holds);
+    let holds: Vec<_> =
+        hanging.iter().chain(holding.filter(|hold| hold.held_back.is_some())).collect();
+    if !holds.is_empty() {
+        sections.push(holds_table(holds));
+    }
+    if let Some(first) = hanging.first() {
+        sections.push(format!(
+            "No coordinator will end a hanging transaction. To abort the first:\n  \
+             penstock txn abort --topic {} --partition {} --start-offset {}",
+            first.partition.topic, first.partition.index, first.start
+        ));
+    }
+    match (sections.is_empty(), all) {
+        (true, true) => "There is no transactional id.".into(),
+        (true, false) => "No transaction is open.".into(),
+        (false, _) => sections.join("\n\n"),
+    }
+}

@@ -1,0 +1,31 @@
+//! `penstock txn`: transactions, and the partitions that they hold back.
+
+mod abort;
+mod describe;
+mod list;
+mod show;
+
+use anyhow::Result;
+
+use crate::remote::Family;
+
+pub type Args = Family<Command>;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List open and hanging transactions, with the partitions that they hold back
+    List(list::Args),
+    /// Show a transactional id's state, producer, age and partitions
+    Describe(describe::Args),
+    /// Abort an id's open transaction and fence its producer, or abort one that hangs
+    Abort(abort::Args),
+}
+
+pub fn run(Args { command, remote, output }: Args) -> Result<()> {
+    let client = &mut remote.connect()?;
+    match command {
+        Command::List(args) => list::run(args, client, output),
+        Command::Describe(args) => describe::run(args, client, output),
+        Command::Abort(args) => abort::run(args, client, output),
+    }
+}

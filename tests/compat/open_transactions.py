@@ -1,0 +1,53 @@
+"""Leaves transactions open for the commands to find: a real producer's, or one that hangs."""
+
+import contextlib
+
+from confluent_kafka import Producer
+
+import wire
+from batches import record, seal
+from cluster import eventually
+from messages import NO_ID
+from peer import Peer, Topic, produce_request
+
+UNVERIFIED = {"transaction.partition.verification.enable": "false"}
+TRANSACTIONAL = 0x10
+
+
+def transactional(cluster, name, **settings):
+    producer = Producer(cluster.client(transactional_id=name, retry_backoff_ms=10, **settings))
+    producer.init_transactions(60)
+    return producer
+
+
+def begin(producer, topic, values, partitions=(0,), **fields):
+    # Otherwise librdkafka looks a new topic up only at its next scan, within a second.
+    producer.list_topics(topic, 30)
+    producer.begin_transaction()
+    for partition in partitions:
+        for value in values:
+            producer.produce(topic, value, partition=partition, **fields)
+    assert producer.flush(30) == 0
+
+
+def finish(cluster, producer, name, commits=True):
+    """Ends the transaction of the id `name`, and waits for its markers."""
+    (producer.commit_transaction if commits else producer.abort_transaction)(30)
+
+    def is_complete(node):
+        with contextlib.closing(Peer(node)) as peer:
+            reply = peer.ask("DescribeTransactions", 0, transactional_ids=[name])
+        return reply.transaction_states[0].transaction_state.startswith("Complete")
+
+    eventually(lambda: any(map(is_complete, cluster.brokers.values())), f"{name} is complete")
+
+
+def hang(cluster, topic, producer_id, epoch=0):
+    """Opens a transaction in partition 0 behind any coordinator's back, and gives its offset."""
+    batch = seal(record(b"hanging"), 1, TRANSACTIONAL, sender=(producer_id, epoch, 0))
+    request = produce_request(Topic(topic, NO_ID), {0: batch})
+    with contextlib.closing(Peer(cluster.leader(topic))) as peer:
+        [response] = peer.ask("Produce", 9, transactional_id="lost", **request).responses
+    [result] = response.partition_responses
+    assert result.error_code == wire.NONE, result
+    return result.base_offset
