@@ -26,6 +26,9 @@ pub struct Args {
     /// How long to keep trying each request to the cluster
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
+    /// Warn of a transaction that has held a partition back for this long
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    max_transaction_age: Duration,
     /// Exit with status 1 if there is a warning or a critical finding
     #[arg(long)]
     check: bool,
@@ -39,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     if !bootstrap.is_empty() {
         let mut client =
             Client::connect(bootstrap, args.timeout).context("cannot reach a broker")?;
-        cluster::examine(&mut client, bootstrap, &mut report)?;
+        cluster::examine(&mut client, bootstrap, args.max_transaction_age, &mut report)?;
     }
     args.output.show(&text(&report, &args.target), &json(&report))?;
     ensure!(!args.check || report.is_ok(), "there are findings more severe than advice");

@@ -31,6 +31,7 @@ from fake_host import (
     memory,
     mounts,
 )
+from open_transactions import UNVERIFIED, begin, hang, transactional
 
 HERE = Path(__file__).parent
 CGROUP_V1 = {
@@ -281,6 +282,28 @@ def test_a_disk_that_retention_will_overfill_is_found_and_its_fix_works(host, si
     assert findings() == []
 
 
+def test_hanging_and_old_transactions_are_found_and_their_fixes_work(host, form):
+    def entries(*flags, section="findings"):
+        report = host.json("doctor", "-b", cluster.bootstrap, *flags)
+        return about(report, "stuck-transaction", section)
+
+    cluster = form(1, settings=UNVERIFIED)
+    lost, slow = cluster.create(), cluster.create()
+    producer = transactional(cluster, "it's slow")
+    begin(producer, slow, [b"a", b"b"])
+    assert entries() == [] and "for 5m" in entries(section="passed")[0]["found"]
+
+    hang(cluster, lost, 4242)
+    [finding] = entries()
+    assert finding["severity"] == "warning" and f"{lost}-0 for " in finding["found"]
+    follow(finding)
+
+    [finding] = entries("--max-transaction-age", "0s")
+    assert re.search(rf"it's slow holds back {slow}-0 for .* \(2 records\)", finding["found"])
+    follow(finding)
+    assert entries("--max-transaction-age", "0s") == []
+
+
 def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form, single):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -313,4 +336,4 @@ def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form,
             [finding] = about(report, "advertised-address")
             assert finding["severity"] == "critical" and words in finding["found"]
             assert f"127.0.0.1:{advertised[name]}" in finding["found"]
-            assert ids(report, "unchecked") == {"retention-overfill"}
+            assert ids(report, "unchecked") == {"retention-overfill", "stuck-transaction"}

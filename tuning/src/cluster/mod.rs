@@ -3,9 +3,11 @@
 mod brokers;
 mod copies;
 mod retention;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use penstock_admin::{Client, Config, Metadata, Topic};
@@ -29,6 +31,7 @@ const CHECKS: &[Check] = &[
     copies::UNCLEAN_ELECTION,
     brokers::LEADER_SKEW,
     retention::OVERFILL,
+    transactions::STUCK,
 ];
 
 const SETTINGS: [&str; 7] = [
@@ -49,10 +52,17 @@ struct Cluster {
     configs: penstock_admin::Result<BTreeMap<String, Vec<Config>>>,
     /// What happened at the advertised address of each live broker that was not found there.
     unreachable: BTreeMap<NodeId, String>,
+    /// How long a transaction may hold a partition back.
+    max_transaction_age: Duration,
 }
 
 /// Adds the cluster's checks to a report.
-pub fn examine(client: &mut Client, bootstrap: &[Endpoint], report: &mut Report) -> Result<()> {
+pub fn examine(
+    client: &mut Client,
+    bootstrap: &[Endpoint],
+    max_transaction_age: Duration,
+    report: &mut Report,
+) -> Result<()> {
     let mut metadata = client.metadata(None)?;
     let names: Vec<_> = metadata.topics.iter().map(|topic| topic.name.as_str()).collect();
     let configs = client.topic_configs(&names, &SETTINGS);
@@ -61,7 +71,13 @@ pub fn examine(client: &mut Client, bootstrap: &[Endpoint], report: &mut Report)
     }
     let bootstrap: Vec<_> = bootstrap.iter().map(Endpoint::to_string).collect();
     let unreachable = brokers::unreachable(&metadata, client);
-    let cluster = Cluster { bootstrap: bootstrap.join(","), metadata, configs, unreachable };
+    let cluster = Cluster {
+        bootstrap: bootstrap.join(","),
+        metadata,
+        configs,
+        unreachable,
+        max_transaction_age,
+    };
     for check in CHECKS {
         report.check(check.id, check.why, |verdicts| (check.run)(&cluster, client, verdicts));
     }
