@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 
-use penstock_core::batch::{Header, Record, Records, decompress};
-use penstock_core::{LeaderEpoch, Offset};
+use penstock_core::batch::{Header, Marker, Record, Records, decompress};
+use penstock_core::{LeaderEpoch, Offset, ProducerId};
 
 use crate::disk::{Access, Disk, parent};
 use crate::epochs::{self, Epochs};
 use crate::index::{offset_entry, time_entry};
-use crate::log::{CHECKPOINT_FILE, Stored};
+use crate::log::{CHECKPOINT_FILE, Stored, txn_entry};
 use crate::partition_dir::{self, METADATA_FILE};
 use crate::segment::{self, Cursor, SCAN_BYTES, Wait};
+use crate::transactions::{Aborted, Open};
 use crate::{AtPath, StorageError};
 
 /// How much of the files to print. Everything is verified at every level.
@@ -56,8 +57,8 @@ pub fn dump(disk: &dyn Disk, path: &Path, detail: Detail, out: &mut dyn Write) -
     Ok(dump.problems)
 }
 
-/// By last offset: each batch's position and max timestamp.
-type Batches = BTreeMap<Offset, (u32, i64)>;
+/// By last offset: each batch's position, its max timestamp and, if it is an abort marker, whose.
+type Batches = BTreeMap<Offset, (u32, i64, Option<ProducerId>)>;
 
 struct Dump<'a> {
     disk: &'a dyn Disk,
@@ -69,6 +70,26 @@ struct Dump<'a> {
     end: Option<(Offset, LeaderEpoch)>,
     /// Of the segment that was last read.
     batches: Option<(Offset, Batches)>,
+}
+
+/// Who wrote a batch, and its part in a transaction.
+fn producer_fields(header: &Header, body: &[u8]) -> String {
+    let Some((id, epoch)) = header.producer() else { return String::new() };
+    let mut fields = format!(" producer={id}/{epoch}");
+    if let Some(batch) = header.sequenced() {
+        fields += &format!(" sequence={}..{}", batch.first, batch.last);
+    }
+    if header.is_transactional() {
+        fields += " transactional";
+    }
+    if let Some(Marker { commits, coordinator_epoch, serial, .. }) = Marker::read(header, body) {
+        let kind = if commits { "commit" } else { "abort" };
+        let serial = serial.map_or("none".into(), |serial| serial.to_string());
+        fields += &format!(" marker={kind} coordinator-epoch={coordinator_epoch} serial={serial}");
+    } else if header.is_control() {
+        fields += " control";
+    }
+    fields
 }
 
 impl Dump<'_> {
@@ -92,6 +113,7 @@ impl Dump<'_> {
             (true, segment::LOG) => Self::segment,
             (true, segment::OFFSET_INDEX) => Self::offset_index,
             (true, segment::TIME_INDEX) => Self::time_index,
+            (true, segment::TRANSACTION_INDEX) => Self::transaction_index,
             (false, epochs::FILE_NAME) => |dump, path, _| dump.epochs(path),
             (false, CHECKPOINT_FILE) => |dump, path, _| dump.checkpoint(parent(path)),
             (false, METADATA_FILE) => |dump, path, _| dump.topic_id(parent(path)),
@@ -122,7 +144,10 @@ impl Dump<'_> {
             match header.and_then(|header| Ok((header, cursor.records(position, &header)?))) {
                 Ok((header, records)) => {
                     each(self, position, &header, records)?;
-                    batches.insert(header.last_offset(), (position, header.max_timestamp()));
+                    let abort = Marker::read(&header, records).filter(|marker| !marker.commits);
+                    let aborts = abort.map(|marker| marker.producer);
+                    batches
+                        .insert(header.last_offset(), (position, header.max_timestamp(), aborts));
                     position += header.size() as u32;
                 }
                 Err(error) => fault = Some(error),
@@ -139,12 +164,19 @@ impl Dump<'_> {
         }
         self.end = Some((base, epoch));
         let (mut batches, mut records, mut bytes) = (0, 0, 0);
+        let (mut commits, mut aborts) = (0, 0);
         let fault = self.walk(path, base, |dump, position, header, body| {
             (batches, bytes) = (batches + 1, bytes + header.size());
             records += i64::from(header.record_count());
+            if let Some(marker) = Marker::read(header, body) {
+                *(if marker.commits { &mut commits } else { &mut aborts }) += 1;
+            }
             dump.batch(position, header, body)
         })?;
         writeln!(self.out, "  {batches} batches, {records} records, {bytes} bytes")?;
+        if commits + aborts > 0 {
+            writeln!(self.out, "  {commits} commit markers, {aborts} abort markers")?;
+        }
         fault.map_or(Ok(()), |fault| self.problem(fault))
     }
 
@@ -154,10 +186,7 @@ impl Dump<'_> {
         if self.detail >= Detail::Batches {
             let codec = header.codec().map_or("unknown".into(), |codec| format!("{codec:?}"));
             let clock = if header.has_log_append_time() { "LogAppendTime" } else { "CreateTime" };
-            let producer = header.sequenced().map_or(String::new(), |batch| {
-                let (id, epoch) = (batch.producer, batch.epoch);
-                format!(" producer={id}/{epoch} sequence={}..{}", batch.first, batch.last)
-            });
+            let producer = producer_fields(header, body);
             writeln!(
                 self.out,
                 "  offsets={first}..{last} position={position} size={} epoch={epoch} codec={} \
@@ -255,6 +284,18 @@ impl Dump<'_> {
         })
     }
 
+    fn transaction_index(&mut self, path: &Path, base: Offset) -> Result<()> {
+        self.index(path, base, |entry, batches| {
+            let (Aborted { producer, first, last, last_stable }, is_known) = txn_entry(entry);
+            let is_marked = batches.get(&last).is_some_and(|batch| batch.2 == Some(producer));
+            let version = if is_known { "" } else { " (of an unknown version)" };
+            let line = format!(
+                "aborted producer={producer} offsets={first}..{last} last-stable={last_stable}{version}"
+            );
+            (last, line, is_known && is_marked && first < last && last_stable <= last + 1)
+        })
+    }
+
     fn epochs(&mut self, path: &Path) -> Result<()> {
         let contents = self.disk.read(path)?.unwrap_or_default();
         let Some(epochs) = str::from_utf8(&contents).ok().and_then(Epochs::from_text) else {
@@ -283,6 +324,12 @@ impl Dump<'_> {
         for (id, producer) in stored.producers.iter().filter(|_| self.detail >= Detail::Batches) {
             let (epoch, next) = (producer.epoch, producer.next_sequence);
             writeln!(self.out, "  producer={id}/{epoch} next sequence={next}")?;
+        }
+        for (id, Open { epoch, first, since_ms }) in stored.transactions.open() {
+            writeln!(
+                self.out,
+                "  open transaction producer={id}/{epoch} first-offset={first} since={since_ms}"
+            )?;
         }
         for (summary, _) in &stored.segments {
             let path = segment::path(dir, summary.base, segment::LOG);

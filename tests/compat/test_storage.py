@@ -13,6 +13,8 @@ import wire
 from batches import build, now_ms, parse
 from clients import numbered
 from cluster import eventually, penstock
+from commands import Commands
+from open_transactions import UNVERIFIED, begin, finish, hang, transactional
 from peer import LATEST, MIB, Peer, restart
 from wire import batch
 
@@ -307,6 +309,48 @@ def test_dump_shows_files_batches_or_records(launch):
         assert "offsets=0..1" in batches and "zstd" in batches and "third" not in batches
         assert re.findall(r'value="(\w+)"', records) == ["first", "second", "third"]
         assert "PROBLEM" not in files + batches + records
+
+
+def test_dump_shows_markers_aborted_ranges_and_open_transactions(form):
+    cluster = form(1, settings=UNVERIFIED)
+    node, topic = cluster.brokers[1], cluster.create()
+    producer = transactional(cluster, topic)
+    for commits in False, True:
+        begin(producer, topic, [b"value"])
+        finish(cluster, producer, topic, commits)
+    hang(cluster, topic, 4242)
+    Commands(cluster).raw("txn", "abort", "--topic", topic, "--partition", 0, "--yes")
+    hang(cluster, topic, 4343)
+    node.stop()
+    [segment] = node.segments(topic)
+    dumps = [penstock("storage", "dump", segment.parent, *f) for f in ([], ["--batches"])]
+    assert [dump.returncode for dump in dumps] == [0, 0]
+    files, batches = (dump.stdout for dump in dumps)
+    assert "1 commit markers, 2 abort markers" in files and "marker=" not in files
+    assert re.findall(r"open transaction producer=(\S+) first-offset=(\d+)", files) == [
+        ("4343/0", "6")
+    ]
+    assert batches.count(" transactional") == 7
+    markers = re.findall(r"marker=(\w+) coordinator-epoch=\d+ serial=(\w+)", batches)
+    kinds, serials = zip(*markers, strict=True)
+    assert kinds == ("abort", "commit", "abort")
+    assert int(serials[0]) < int(serials[1]) and serials[2] == "none"
+
+    index = segment.with_suffix(".txnindex")
+    sound = index.read_bytes()
+    shown = re.findall(r"aborted producer=(\d+) offsets=(\d+)..(\d+) last-stable=(\d+)", batches)
+    entries = list(struct.iter_unpack(">hqqqq", sound))
+    assert [(0, *map(int, entry)) for entry in shown] == entries
+    assert len(entries) == 2 and entries[1] == (0, 4242, 4, 5, 6)
+    for damaged, words in [
+        (struct.pack(">hqqqq", 0, entries[0][1], 2, 3, 4), "does not match"),
+        (struct.pack(">hqqqq", 0, 4343, 4, 5, 6), "does not match"),
+        (b"\1" + sound[1:], "unknown version"),
+        (sound[:-1], "cut short"),
+    ]:
+        index.write_bytes(damaged)
+        dump = penstock("storage", "dump", index)
+        assert dump.returncode == 1 and words in dump.stdout
 
 
 def test_dump_reports_each_kind_of_damage_and_changes_nothing(launch):

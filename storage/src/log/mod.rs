@@ -38,6 +38,7 @@ pub use outline::{Milestone, SegmentOutline};
 pub use prepare::{Prepare, Prepared};
 pub use read::{ColdRead, Read, Records, Slice, Wanted};
 pub use time_lookup::{Sought, TimeLookup, Timed};
+pub(crate) use txn_index::txn_entry;
 
 use crate::Result;
 use crate::disk::{Access, File, SharedDisk};

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use penstock_core::Offset;
+use penstock_core::{Offset, ProducerId};
 
 use super::{Log, Segment};
 use crate::disk::{Access, Disk};
@@ -14,6 +14,14 @@ use crate::{AtPath, Result};
 const ENTRY_VERSION: [u8; 2] = [0, 0];
 /// Most batches are stepped over, so little is read beyond each header.
 const HEADER_SCAN_BYTES: usize = 4 << 10;
+
+/// An entry, and whether it is of the one version that there is.
+pub(crate) fn txn_entry(entry: &[u8; 34]) -> (Aborted, bool) {
+    let (version, fields) = entry.split_at(ENTRY_VERSION.len());
+    let field = |at: usize| i64::from_be_bytes(fields.as_chunks().0[at]);
+    let [first, last, last_stable] = [1, 2, 3].map(|at| Offset(field(at)));
+    (Aborted { producer: ProducerId(field(0)), first, last, last_stable }, version == ENTRY_VERSION)
+}
 
 /// What one segment's file is to hold. With no entries it is to have none.
 #[derive(Debug)]
