@@ -35,10 +35,12 @@ const CPUS: Kind =
     Shaped("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
 const NO_PLUGINS: Effect = Refused("Penstock cannot run Java classes, so it would not be enforced");
 
+pub(super) static TABLES: &[&[Setting]] =
+    &[SETTINGS, groups::SETTINGS, transactions::SETTINGS, inert_table::SETTINGS];
+
 /// Every broker setting by name.
 pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
-    let declared = [SETTINGS, groups::SETTINGS, transactions::SETTINGS, inert_table::SETTINGS];
-    let declared = declared.into_iter().flatten().copied();
+    let declared = TABLES.iter().copied().flatten().copied();
     let derived = topic_table::SETTINGS.iter().flat_map(topic_defaults);
     declared.chain(derived).map(|setting| (setting.name, setting)).collect()
 });

@@ -291,7 +291,7 @@ fn damage_below_the_recovery_point_is_an_error_and_nothing_is_cut() {
 #[test]
 fn a_checkpoint_from_a_later_release_is_refused() {
     let rig = Rig::new(1 << 20);
-    let contents = crate::sealed::encode(2, &"more than this release knows");
+    let contents = crate::sealed::encode(99, &"more than this release knows");
     rig.disk.write(&Path::new(DIR).join(CHECKPOINT_FILE), &contents).unwrap();
     assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::FromTheFuture { .. })));
 }

@@ -15,8 +15,7 @@ fn assert_says(message: &str, words: &str) {
 #[test]
 fn every_setting_is_declared_once_with_a_default_that_it_allows() {
     let derived: usize = topic_table::SETTINGS.iter().map(|topic| topic.synonyms.len()).sum();
-    let declared =
-        broker_table::SETTINGS.len() + super::groups::SETTINGS.len() + inert_table::SETTINGS.len();
+    let declared = broker_table::TABLES.concat().len();
     assert_eq!(broker_table::ALL.len(), derived + declared);
     for setting in broker_table::ALL.values().chain(topic_table::SETTINGS) {
         assert_eq!(setting.default.map_or(Ok(()), |default| setting.check(default)), Ok(()));
