@@ -12,6 +12,7 @@ mod fetcher;
 mod message;
 pub mod metrics;
 mod node;
+mod quota;
 mod relay;
 mod replica;
 pub mod runtime;

@@ -286,6 +286,8 @@ pub enum Lane {
     Checking,
     /// Reading from the disk for those who have fallen out of the page cache.
     Cold,
+    /// Hashing those that clients send.
+    Passwords,
 }
 
 pub(crate) enum Work {
@@ -294,6 +296,7 @@ pub(crate) enum Work {
     Retired(Arc<Path>, Option<(PathBuf, Millis)>),
     Admitted(Ticket, Vec<Admitted>),
     Replayed(Ticket, Replayed),
+    Resume(Ticket, crate::api::Resumption),
     Stopped {
         is_clean: bool,
     },
@@ -306,6 +309,8 @@ pub enum Network {
     /// The connection's appetite may have come back without anything being sent.
     Resume(ConnectionId),
     Close(ConnectionId),
+    /// It has shown who it is, so its deadline and its limit to small frames end.
+    Trust(ConnectionId),
     /// Answer with [`Shard::connected`](crate::Shard::connected) or `closed`.
     Connect(ConnectionId, Endpoint),
 }

@@ -1,8 +1,9 @@
-//! What a node's threads share: things fixed at start, and the two replication throttles.
+//! What a node's threads share: things fixed at start, and the throttles.
 
 use penstock_core::settings::NodeConfig;
 use penstock_storage::disk::SharedDisk;
 
+use crate::quota::Accounts;
 use crate::throttle::Throttle;
 
 #[derive(Debug)]
@@ -13,6 +14,7 @@ pub struct Node {
     pub capacity: Capacity,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
+    pub(crate) accounts: Accounts,
 }
 
 /// The settings' limits, cut down to what this process is allowed.
@@ -37,8 +39,8 @@ impl Node {
         disk: SharedDisk,
         capacity: Capacity,
     ) -> Self {
-        let (leader_throttle, follower_throttle) = Default::default();
-        Self { config, cluster_id, disk, capacity, leader_throttle, follower_throttle }
+        let (leader_throttle, follower_throttle, accounts) = Default::default();
+        Self { config, cluster_id, disk, capacity, leader_throttle, follower_throttle, accounts }
     }
 }
 

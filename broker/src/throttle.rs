@@ -1,4 +1,4 @@
-//! A byte rate that all of a node's shards share. Only throttled replicas touch it.
+//! A rate that all of a node's shards share. Only those who are held to it touch it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -7,14 +7,19 @@ use penstock_core::Millis;
 /// How much unused allowance may be saved up.
 const BURST_MS: Millis = 1000;
 
-/// Holds the time, in microseconds, until which the bytes sent so far are paid for.
+/// Holds the time, in nanoseconds, until which the bytes sent so far are paid for.
 #[derive(Debug, Default)]
 pub struct Throttle(AtomicU64);
 
 impl Throttle {
     /// When the next bytes may go, unless they may now.
     pub fn closed_until(&self, now_ms: Millis) -> Option<Millis> {
-        Some(self.0.load(Relaxed) / 1000).filter(|until| *until > now_ms)
+        Some(self.0.load(Relaxed) / 1_000_000).filter(|until| *until > now_ms)
+    }
+
+    /// Whether a new one would do the same.
+    pub fn is_rested(&self, now_ms: Millis) -> bool {
+        self.closed_until(now_ms.saturating_sub(BURST_MS)).is_none()
     }
 
     /// Forgets what is owed, so that a new rate takes effect at once.
@@ -23,8 +28,8 @@ impl Throttle {
     }
 
     pub fn spend(&self, bytes: usize, bytes_per_second: u64, now_ms: Millis) {
-        let cost = bytes as u64 * 1_000_000 / bytes_per_second.max(1);
-        let earliest = now_ms.saturating_sub(BURST_MS) * 1000;
+        let cost = bytes as u64 * 1_000_000_000 / bytes_per_second.max(1);
+        let earliest = now_ms.saturating_sub(BURST_MS) * 1_000_000;
         let pay = |until: u64| Some(until.max(earliest).saturating_add(cost));
         self.0.fetch_update(Relaxed, Relaxed, pay).expect("the closure always gives a value");
     }

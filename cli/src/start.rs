@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use penstock_core::settings::{NodeConfig, Notice};
+use penstock_core::settings::{Incoming, NodeConfig, Notice};
 use penstock_storage::data_dirs::{self, DataDirError, DataDirs};
 use penstock_storage::disk::RealDisk;
 
@@ -63,7 +63,10 @@ fn banner(
         let is_anywhere = address.ip().is_unspecified();
         let address =
             if is_anywhere { format!("localhost:{}", address.port()) } else { address.to_string() };
-        row("Console", format!("http://{address}"));
+        match config.security.has_console {
+            true => row("Console", format!("http://{address}")),
+            false => row("Metrics", format!("http://{address}/metrics")),
+        }
     }
     if let Some(listener) = config.listeners.iter().find(|listener| !listener.is_controller) {
         let list = |items: Vec<String>| items.join(", ");
@@ -73,7 +76,9 @@ fn banner(
         );
         row("Data", list(config.log_dirs.iter().map(|dir| dir.display().to_string()).collect()));
         let kcat = format!("kcat -b {} -t greetings", listener.advertised);
-        row("Try", format!("echo hello | {kcat} -P && {kcat} -C -e"));
+        if listener.security == Incoming::default() {
+            row("Try", format!("echo hello | {kcat} -P && {kcat} -C -e"));
+        }
     }
     text
 }

@@ -1,5 +1,6 @@
 //! Penstock's vocabulary. Nothing here does I/O, reads a clock or knows the runtime.
 
+pub mod access;
 pub mod batch;
 mod codec;
 mod error;

@@ -1,4 +1,4 @@
-//! Which `Host` headers are this node's. A page elsewhere can point a name of its own at this
+//! Who is served, and which `Host` headers are this node's. A page elsewhere can point a name of its own at this
 //! address, and the browser would then let it read whatever is served here.
 
 use std::collections::BTreeSet;
@@ -11,6 +11,8 @@ pub(crate) struct Guard {
     names: BTreeSet<String>,
     /// Then no scraper or probe comes by a name that this node cannot know.
     pub is_loopback: bool,
+    has_console: bool,
+    is_guarded: bool,
 }
 
 fn plain(host: &str) -> String {
@@ -23,7 +25,27 @@ impl Guard {
         let own = config.listeners.iter().map(|it| &it.advertised).chain(&config.http_listener);
         let names = own.map(|address| &address.host).chain(&config.http_allowed_hosts);
         let names = names.map(String::as_str).chain(machine.to_str()).chain(["localhost"]);
-        Self { names: names.map(plain).filter(|name| !name.is_empty()).collect(), is_loopback }
+        let (has_console, is_guarded) = (config.security.has_console, config.security.is_guarded);
+        Self {
+            has_console,
+            is_guarded,
+            names: names.map(plain).filter(|name| !name.is_empty()).collect(),
+            is_loopback,
+        }
+    }
+
+    /// The console shows any record to anyone who reaches it, whatever the ACLs say.
+    pub fn opens_console(&self, local: IpAddr, peer: IpAddr) -> Result<(), &'static str> {
+        let is_near = [local, peer].iter().all(|address| address.to_canonical().is_loopback());
+        match (self.has_console, self.is_guarded) {
+            (false, _) => Err(
+                "the console is off, as it is by default with authentication or ACLs. http.console.enable=true turns it on",
+            ),
+            (true, true) if !is_near => {
+                Err("with authentication or ACLs on, the console answers on loopback only")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// `local` is the address that the request came to. Any port will do, since tunnels change it.

@@ -68,12 +68,18 @@ pub(crate) async fn answer(
     monitor: Arc<Monitor>,
     request: Request<Incoming>,
     local: IpAddr,
+    peer: IpAddr,
 ) -> Response {
     let (path, guard) = (request.uri().path(), &monitor.guard);
     let host = request.headers().get(header::HOST).map(|host| host.to_str().unwrap_or_default());
     let is_open = OPEN_PATHS.contains(&path) && (!guard.is_loopback || host.is_none());
     if !is_open && !host.is_some_and(|host| guard.admits(host, local)) {
         let why = "the Host header does not name this node. To allow a name, add it to http.allowed.hosts";
+        return refuse(Refusal(StatusCode::FORBIDDEN, why.into()));
+    }
+    if let Err(why) = guard.opens_console(local, peer)
+        && !OPEN_PATHS.contains(&path)
+    {
         return refuse(Refusal(StatusCode::FORBIDDEN, why.into()));
     }
     if !matches!(*request.method(), Method::GET | Method::HEAD) {

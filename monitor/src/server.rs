@@ -57,10 +57,10 @@ async fn accept(listener: TcpListener, monitor: Arc<Monitor>) {
 }
 
 async fn serve(socket: TcpStream, monitor: Arc<Monitor>) {
-    let Ok(local) = socket.local_addr() else { return };
+    let (Ok(local), Ok(peer)) = (socket.local_addr(), socket.peer_addr()) else { return };
     let service = service_fn(|request| {
         let monitor = monitor.clone();
-        async move { Ok::<_, Infallible>(routes::answer(monitor, request, local.ip()).await) }
+        async move { Ok::<_, Infallible>(routes::answer(monitor, request, local.ip(), peer.ip()).await) }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE);

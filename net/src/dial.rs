@@ -1,20 +1,24 @@
-//! Connecting to another node. Resolving a name blocks, so each attempt has a thread of its own.
+//! Connecting to another node. Resolving a name and logging in block, so each attempt has a thread.
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use crate::reactor::{Dialled, Greeting};
+
 const TIMEOUT: Duration = Duration::from_secs(3);
-const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 512 << 10;
 
 /// The error is `ConnectionRefused` only if every address of the host refused.
 pub(crate) fn dial(
     host: String,
     port: u16,
-    done: impl FnOnce(io::Result<TcpStream>) + Send + 'static,
+    greeting: Option<Greeting>,
+    done: impl FnOnce(io::Result<Dialled>) + Send + 'static,
 ) -> io::Result<()> {
     let thread = std::thread::Builder::new().name("dial".into()).stack_size(STACK_BYTES);
-    thread.spawn(move || done(connect(&host, port))).map(drop)
+    let greeting = greeting.unwrap_or(Box::new(|socket| Ok((socket, None))));
+    thread.spawn(move || done(connect(&host, port).and_then(greeting))).map(drop)
 }
 
 fn connect(host: &str, port: u16) -> io::Result<TcpStream> {

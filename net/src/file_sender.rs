@@ -73,6 +73,12 @@ impl FileSender {
     }
 }
 
+/// Gives how many bytes it read. The caller holds `file` open.
+pub(crate) fn read_range(file: RawFd, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    // SAFETY: the chunk that this range belongs to keeps the descriptor open.
+    whole(nix::sys::uio::pread(unsafe { BorrowedFd::borrow_raw(file) }, buffer, position as i64)?)
+}
+
 /// The frame's length has gone out, so there is no way to go on from the end of the file.
 fn whole(read: usize) -> io::Result<usize> {
     match read {

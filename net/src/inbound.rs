@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 
 use crate::CloseCause;
 use crate::buffers::{Buffer, Pool, SMALLEST, capacity_for};
+use crate::tls::Tls;
 
 const PREFIX: usize = 4;
 /// Small frames are read this many bytes at a time.
@@ -79,10 +80,11 @@ impl Inbound {
         (self.started().len() < room).then(|| room.min(self.target()))
     }
 
-    /// Reads once, until the buffer holds at most `target` bytes.
+    /// Reads once, until the buffer holds at most `target` bytes. TLS comes with its scratch buffer.
     pub fn receive(
         &mut self,
         socket: &TcpStream,
+        tls: Option<(&mut Tls, &mut [u8])>,
         pool: &mut Pool,
         target: usize,
         max_frame_bytes: usize,
@@ -92,15 +94,10 @@ impl Inbound {
             other => lend(pool, target, other.as_ref().map_or(&[], |partial| &partial.bytes))?,
         };
         let room = target - buffer.bytes.len();
-        let spare = &mut buffer.bytes.spare_capacity_mut()[..room];
-        let bytes = match socket2::SockRef::from(socket).recv(spare) {
-            Ok(0) => return Err(CloseCause::Hangup),
-            Ok(bytes) => bytes,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(error) => return Err(CloseCause::Io(error)),
+        let bytes = match tls {
+            Some((tls, scratch)) => tls.read(socket, scratch, &mut buffer.bytes, room)?,
+            None => read(socket, &mut buffer.bytes, room)?,
         };
-        // SAFETY: the kernel has just written that many bytes at the start of the spare capacity.
-        unsafe { buffer.bytes.set_len(buffer.bytes.len() + bytes) };
         let drained = bytes < room;
         self.split(buffer, pool, drained, max_frame_bytes)?;
         Ok(Received { bytes, drained })
@@ -150,6 +147,20 @@ impl Inbound {
         let limit = max_frame_bytes;
         oversized.map_or(Ok(()), |size| Err(CloseCause::Oversized { size, limit }))
     }
+}
+
+/// Adds at most `room` bytes, which the buffer has to spare.
+fn read(socket: &TcpStream, buffer: &mut Vec<u8>, room: usize) -> Result<usize, CloseCause> {
+    let bytes = match socket2::SockRef::from(socket).recv(&mut buffer.spare_capacity_mut()[..room])
+    {
+        Ok(0) => return Err(CloseCause::Hangup),
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+        Err(error) => return Err(CloseCause::Io(error)),
+    };
+    // SAFETY: the kernel has just written that many bytes at the start of the spare capacity.
+    unsafe { buffer.set_len(buffer.len() + bytes) };
+    Ok(bytes)
 }
 
 fn lend(pool: &mut Pool, size: usize, contents: &[u8]) -> Result<Buffer, CloseCause> {

@@ -13,6 +13,7 @@ mod outbound;
 mod priority;
 mod reactor;
 mod ring;
+mod tls;
 
 pub use buffers::spare_address_space;
 pub use cpus::shard_cpus;
@@ -23,5 +24,7 @@ pub use listener::{ListenError, SocketOptions, listen};
 pub use mailbox::{Doorbell, Mailbox};
 pub use outbound::Chunk;
 pub use priority::give_way;
-pub use reactor::{Appetite, CloseCause, ConnectionId, Event, Limits, Reactor};
+pub use reactor::{
+    Appetite, CloseCause, ConnectionId, Event, Greeting, Limits, Probation, Reactor, Terms,
+};
 pub use ring::{RingRefused, check_io_uring};

@@ -8,10 +8,13 @@ use std::os::fd::RawFd;
 use bytes::{Buf, Bytes};
 
 use crate::FileSender;
+use crate::file_sender::read_range;
+use crate::tls::Tls;
 
 const MAX_IOVECS: usize = 64;
 /// Then other connections get their turn.
 const BYTES_PER_TURN: usize = 4 << 20;
+const SEALED_BYTES_PER_TURN: usize = 1 << 20;
 const BULK_BYTES_PER_TURN: usize = 256 << 10;
 
 pub enum Chunk<F> {
@@ -125,6 +128,42 @@ impl<F> Outbound<F> {
             }
         }
         Ok(Flushed::All)
+    }
+
+    /// As [`flush`](Self::flush), but copies a piece at a time into `scratch` to encrypt it.
+    pub fn flush_sealed(
+        &mut self,
+        socket: &TcpStream,
+        tls: &mut Tls,
+        scratch: &mut [u8],
+        pinned: &mut Pinned,
+    ) -> io::Result<Flushed> {
+        let before = self.unsent_bytes;
+        while tls.send(socket)? {
+            let limit = match self.chunks.front() {
+                None => return Ok(Flushed::All),
+                Some(Chunk::File { is_bulk: true, .. }) => BULK_BYTES_PER_TURN,
+                Some(_) => SEALED_BYTES_PER_TURN,
+            };
+            if before - self.unsent_bytes >= limit {
+                return Ok(Flushed::ForThisTurn);
+            }
+            let mut filled = 0;
+            while let Some(first) = self.chunks.front().filter(|_| filled < scratch.len()) {
+                let end = scratch.len().min(filled + first.size());
+                let room = &mut scratch[filled..end];
+                let taken = match first {
+                    Chunk::Memory(bytes) => io::Read::read(&mut &bytes[..], room)?,
+                    Chunk::File { descriptor, position, .. } => {
+                        read_range(*descriptor, *position, room)?
+                    }
+                };
+                self.advance(taken, pinned);
+                filled += taken;
+            }
+            tls.encrypt(&scratch[..filled])?;
+        }
+        Ok(Flushed::UntilSocketFull)
     }
 
     fn send_memory(&self, socket: &TcpStream) -> io::Result<usize> {

@@ -15,6 +15,6 @@ pub use controller::{
 };
 pub use leader::{Leader, Situation};
 pub use log_end::LogEnd;
-pub use plane::ControlPlane;
+pub use plane::{ControlPlane, FirstAccess};
 pub use port::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
 pub use request::*;

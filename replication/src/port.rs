@@ -66,6 +66,8 @@ pub enum Output {
     Connect {
         link: LinkId,
         endpoint: Endpoint,
+        /// It only tests whether a broker's port is open, and carries nothing.
+        is_probe: bool,
     },
     /// One frame, on a link that is connected.
     Send {

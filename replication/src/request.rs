@@ -3,6 +3,7 @@
 //! These cross the wire by position: add variants last. A list of results is in the order of the
 //! list that was asked.
 
+use penstock_core::access::{Acl, AclFilter, Change};
 use penstock_core::metadata::{Nodes, RaftId};
 use penstock_core::settings::{AlterOp, Endpoint, Overrides};
 use penstock_core::{
@@ -38,6 +39,10 @@ pub enum Request {
     CreatePartitions { topics: Vec<MorePartitions>, validate_only: bool },
     /// These logs on the asking broker are whole but take no writes. Answered by [`Response::Done`].
     ReplicaUnwritable { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
+    /// Each set is made whole or not at all. Answered by [`Response::Each`].
+    AlterAccess(Vec<Vec<Change>>),
+    /// Answered by [`Response::DeletedAcls`].
+    DeleteAcls(Vec<AclFilter>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +55,7 @@ pub enum Response {
     Isr(Vec<IsrOutcome>),
     Elected(Vec<(NamedPartition, Outcome)>),
     Quorum(QuorumReport),
+    DeletedAcls(Vec<Vec<Acl>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,16 +6,27 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::settings::AlterOp;
+use penstock_core::access::{Operation, ResourceType};
+use penstock_core::settings::{AlterOp, Listener, NodeConfig, Overrides};
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{ConfigChange, ConfigResource, Outcome, Request};
 
 use super::{Call, Handler, Step, ask_controller, each_verdict};
+use crate::Lane;
+use crate::shard::CLUSTER;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, TEXT};
 use crate::wire::{text, verdict};
 
-pub(super) fn resource(kind: i8, name: &str) -> Outcome<ConfigResource> {
+/// The resource that a request names, if the caller may do that to it.
+pub(super) fn resource(
+    kind: i8,
+    name: &str,
+    operation: Operation,
+    call: &Call,
+) -> Outcome<ConfigResource> {
+    call.guard()
+        .require(operation, if kind == 2 { (ResourceType::Topic, name) } else { CLUSTER })?;
     let invalid = |cause: String| ErrorCode::InvalidRequest.because(cause);
     match (kind, name) {
         (2, _) => Ok(ConfigResource::Topic(name.into())),
@@ -37,6 +48,7 @@ fn asked<'a>(
     (kind, name): (i8, &str),
     replace: bool,
     edits: impl Iterator<Item = (&'a StrBytes, i8, &'a Option<StrBytes>)>,
+    call: &Call,
 ) -> Asked {
     let edits = edits.map(|(key, number, value)| {
         let operations = [AlterOp::Set, AlterOp::Delete, AlterOp::Append, AlterOp::Subtract];
@@ -45,17 +57,55 @@ fn asked<'a>(
         let operation = *operations.get(number as usize).ok_or_else(unknown)?;
         Ok((key.to_string(), operation, value.as_ref().map(StrBytes::to_string)))
     });
-    let change = resource(kind, name).and_then(|resource| {
+    let change = resource(kind, name, Operation::AlterConfigs, call).and_then(|resource| {
         Ok(ConfigChange { resource, replace, edits: edits.collect::<Outcome<_>>()? })
     });
     (kind, text(name), change)
 }
 
-fn alter(
-    asked: Vec<Asked>,
-    validate_only: bool,
-    respond: fn(&Call, Vec<Answered>) -> Step,
-) -> Step {
+type Respond = fn(&Call, Vec<Answered>) -> Step;
+
+/// A helper first tries any key or trust store that is to be this broker's.
+fn alter(mut asked: Vec<Asked>, validate_only: bool, respond: Respond, call: &Call) -> Step {
+    let node = call.env.node.clone();
+    let is_own = move |change: &ConfigChange, me| change.resource == ConfigResource::Broker(me);
+    if !asked.iter().flat_map(|one| &one.2).any(|change| is_own(change, node.config.node_id)) {
+        return forward(asked, validate_only, respond);
+    }
+    let try_all = move || {
+        for (.., outcome) in &mut asked {
+            if let Ok(change) = outcome
+                && is_own(change, node.config.node_id)
+                && let Err(cause) = try_stores(change, &node.config)
+            {
+                *outcome = Err(ErrorCode::InvalidConfig.because(cause));
+            }
+        }
+        asked
+    };
+    Step::offload(Lane::Urgent, try_all, move |_, asked| forward(asked, validate_only, respond))
+}
+
+fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> {
+    let set = change.edits.iter().filter_map(|(key, _, value)| Some((key.clone(), value.clone()?)));
+    let set: Overrides = set.filter(|(key, _)| key.starts_with("listener.name.")).collect();
+    for key in set.keys() {
+        let is_its = |listener: &&Listener| {
+            key.starts_with(&format!("listener.name.{}.", listener.name.to_lowercase()))
+        };
+        let found = config
+            .listeners
+            .iter()
+            .find(is_its)
+            .and_then(|it| Some((&it.name, it.security.tls.clone()?)));
+        let (name, tls) =
+            found.ok_or_else(|| format!("{key:.200} is not for a TLS listener of this broker"))?;
+        penstock_security::tls::server(&tls.moved(name, &set))?;
+    }
+    Ok(())
+}
+
+fn forward(asked: Vec<Asked>, validate_only: bool, respond: Respond) -> Step {
     let changes = asked.iter().filter_map(|(.., change)| change.clone().ok()).collect();
     ask_controller(Request::AlterConfigs { changes, validate_only }, 0, move |call, reply| {
         let mut next = each_verdict(reply);
@@ -83,15 +133,16 @@ impl Handler for AlterConfigsRequest {
     const SHAPE: &'static [Field] =
         &[Each(&Struct(&[INT8, TEXT, Each(&Struct(&[TEXT, TEXT]))])), INT8];
 
-    fn handle(self, _: &mut Call) -> Step {
+    fn handle(self, call: &mut Call) -> Step {
         let asked = self.resources.iter().map(|one| {
             let edits = one.configs.iter().map(|config| (&config.name, 0, &config.value));
-            asked((one.resource_type, &one.resource_name), true, edits)
+            asked((one.resource_type, &one.resource_name), true, edits, call)
         });
         alter(
             asked.collect(),
             self.validate_only,
             respond!(AlterConfigsResponse, alter_configs_response),
+            call,
         )
     }
 }
@@ -100,14 +151,14 @@ impl Handler for IncrementalAlterConfigsRequest {
     const SHAPE: &'static [Field] =
         &[Each(&Struct(&[INT8, TEXT, Each(&Struct(&[TEXT, INT8, TEXT]))])), INT8];
 
-    fn handle(self, _: &mut Call) -> Step {
+    fn handle(self, call: &mut Call) -> Step {
         let asked = self.resources.iter().map(|one| {
             let edits =
                 one.configs.iter().map(|edit| (&edit.name, edit.config_operation, &edit.value));
-            asked((one.resource_type, &one.resource_name), false, edits)
+            asked((one.resource_type, &one.resource_name), false, edits, call)
         });
-        let respond: fn(&Call, Vec<Answered>) -> Step =
+        let respond: Respond =
             respond!(IncrementalAlterConfigsResponse, incremental_alter_configs_response);
-        alter(asked.collect(), self.validate_only, respond)
+        alter(asked.collect(), self.validate_only, respond, call)
     }
 }

@@ -7,10 +7,11 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
 };
 use penstock_core::NodeId;
+use penstock_core::access::Operation;
 use penstock_replication::{Reassignment, Request};
 
 use super::elect_leaders::named_partition;
-use super::{Call, Handler, Step, ask_controller, each_verdict};
+use super::{Call, Handler, Step, ask_controller_if, each_verdict};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
 use crate::wire::{text, verdict};
@@ -19,7 +20,7 @@ impl Handler for AlterPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] =
         &[INT32, since(1, &INT8), Each(&Struct(&[TEXT, Each(&Struct(&[INT32, Each(&INT32)]))]))];
 
-    fn handle(self, _: &mut Call) -> Step {
+    fn handle(self, call: &mut Call) -> Step {
         let allow_replication_factor_change = self.allow_replication_factor_change;
         let mut response = AlterPartitionReassignmentsResponse::default()
             .with_allow_replication_factor_change(allow_replication_factor_change);
@@ -41,7 +42,7 @@ impl Handler for AlterPartitionReassignmentsRequest {
             response.responses.push(result);
         }
         let request = Request::AlterReassignments { moves, allow_replication_factor_change };
-        ask_controller(request, self.timeout_ms, move |call, reply| {
+        ask_controller_if(Operation::Alter, request, self.timeout_ms, call, move |call, reply| {
             (response.error_code, response.error_message) = verdict(&reply);
             let mut next = each_verdict(reply);
             for result in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {

@@ -3,8 +3,9 @@
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsAssignment;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::{MorePartitions, Request};
+use penstock_replication::{MorePartitions, Outcome, Request};
 
 use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step, ask_controller, each_verdict};
@@ -16,31 +17,25 @@ impl Handler for CreatePartitionsRequest {
     const SHAPE: &'static [Field] =
         &[Each(&Struct(&[TEXT, INT32, Each(&Struct(&[Each(&INT32)]))])), INT32, INT8];
 
-    fn handle(self, _: &mut Call) -> Step {
+    fn handle(self, call: &mut Call) -> Step {
         let nodes = |one: &CreatePartitionsAssignment| {
             one.broker_ids.iter().map(|id| NodeId(id.0)).collect()
         };
-        let topics = self
-            .topics
-            .iter()
-            .filter(|topic| !INTERNAL_TOPICS.contains(&topic.name.as_str()))
-            .map(|topic| MorePartitions {
+        let (mut topics, mut asked) = (Vec::new(), Vec::new());
+        for topic in &self.topics {
+            let permitted = permit(&topic.name, call);
+            topics.extend(permitted.is_ok().then(|| MorePartitions {
                 topic: topic.name.to_string(),
                 total: topic.count,
                 assignments: topic.assignments.as_ref().map(|all| all.iter().map(nodes).collect()),
-            });
-        let names: Vec<_> = self.topics.iter().map(|topic| text(&topic.name)).collect();
-        let request = Request::CreatePartitions {
-            topics: topics.collect(),
-            validate_only: self.validate_only,
-        };
+            }));
+            asked.push((text(&topic.name), permitted));
+        }
+        let request = Request::CreatePartitions { topics, validate_only: self.validate_only };
         ask_controller(request, self.timeout_ms, |call, reply| {
             let mut next = each_verdict(reply);
-            let results = names.into_iter().map(|name| {
-                let (code, cause) = verdict(&match INTERNAL_TOPICS.contains(&&*name) {
-   true => Err(ErrorCode::InvalidPartitions.because("an internal topic keeps its partition count, which says where each group's offsets are")),
-   false => next(),
- });
+            let results = asked.into_iter().map(|(name, permitted)| {
+                let (code, cause) = verdict(&permitted.and_then(|()| next()));
                 CreatePartitionsTopicResult::default()
                     .with_name(name.into())
                     .with_error_code(code)
@@ -48,5 +43,16 @@ impl Handler for CreatePartitionsRequest {
             });
             call.reply(&CreatePartitionsResponse::default().with_results(results.collect()))
         })
+    }
+}
+
+fn permit(name: &str, call: &Call) -> Outcome {
+    call.guard().require(Operation::Alter, (ResourceType::Topic, name))?;
+    let cause =
+        "an internal topic keeps its partition count, which says where each group's offsets are";
+    if INTERNAL_TOPICS.contains(&name) {
+        Err(ErrorCode::InvalidPartitions.because(cause))
+    } else {
+        Ok(())
     }
 }

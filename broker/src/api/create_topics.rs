@@ -5,12 +5,14 @@ use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::settings::Overrides;
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{CreatedTopic, NewTopic, Outcome, Request, Response};
 
 use super::describe_configs::max_described;
 use super::{Call, Handler, Step, ask_controller, each};
+use crate::shard::CLUSTER;
 use crate::view::layers;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT16, INT32, TEXT};
@@ -28,8 +30,11 @@ impl Handler for CreateTopicsRequest {
             .because(format!("a request may create at most {limit} topics"));
         let (mut topics, mut asked) = (Vec::new(), Vec::new());
         for topic in &self.topics {
-            let checked =
-                if self.topics.len() > limit { Err(too_many.clone()) } else { new_topic(topic) };
+            let checked = if self.topics.len() > limit {
+                Err(too_many.clone())
+            } else {
+                permit_creation(&topic.name, call).and_then(|()| new_topic(topic))
+            };
             asked.push((text(&topic.name), checked.clone().map(|topic| topic.overrides)));
             topics.extend(checked);
         }
@@ -41,7 +46,7 @@ impl Handler for CreateTopicsRequest {
                     |response| if let Response::Created(all) = response { Some(all) } else { None },
                 );
             let results = asked.into_iter().map(|(name, overrides)| {
-                result(overrides.and_then(|overrides| Ok((next()?, overrides))), call)
+                result(&name, overrides.and_then(|overrides| Ok((next()?, overrides))), call)
                     .with_name(name.into())
             });
             let mut results: Vec<_> = results.collect();
@@ -50,6 +55,13 @@ impl Handler for CreateTopicsRequest {
             results.retain(|result| seen.insert(result.name.clone()));
             call.reply(&CreateTopicsResponse::default().with_topics(results))
         })
+    }
+}
+
+pub(super) fn permit_creation(name: &str, call: &Call) -> Outcome {
+    match call.guard().may(Operation::Create, CLUSTER) {
+        true => Ok(()),
+        false => call.guard().require(Operation::Create, (ResourceType::Topic, name)),
     }
 }
 
@@ -70,21 +82,28 @@ fn new_topic(topic: &CreatableTopic) -> Outcome<NewTopic> {
     })
 }
 
-fn result(outcome: Outcome<(CreatedTopic, Overrides)>, call: &Call) -> CreatableTopicResult {
+fn result(
+    name: &str,
+    outcome: Outcome<(CreatedTopic, Overrides)>,
+    call: &Call,
+) -> CreatableTopicResult {
     let (code, cause) = verdict(&outcome);
     let result = CreatableTopicResult::default().with_error_code(code).with_error_message(cause);
     let Ok((created, overrides)) = outcome else { return result };
+    let result = result.with_topic_id(created.id.0.into());
+    if !call.guard().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
+        return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.into());
+    }
     let settings = layers(&call.env.view.image, &call.env.node.config).describe_topic(&overrides);
     let settings = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
-            .with_name(setting.name.into())
+            .with_name(text(&setting.name))
             .with_value(setting.value.map(Into::into))
             .with_read_only(setting.read_only)
             .with_config_source(setting.source as i8)
             .with_is_sensitive(setting.sensitive)
     });
     result
-        .with_topic_id(created.id.0.into())
         .with_num_partitions(created.partitions)
         .with_replication_factor(created.replication_factor)
         .with_configs(Some(settings.collect()))

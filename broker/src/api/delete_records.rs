@@ -4,6 +4,7 @@ use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
+use penstock_core::access::Operation;
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
@@ -30,9 +31,8 @@ impl Handler for DeleteRecordsRequest {
                     target: Target::NewStart(offset, deadline_ms),
                 };
                 finds.push(
-                    call.env
-                        .view
-                        .route(&topic.name, asked.partition_index)
+                    call.guard()
+                        .route(Operation::Delete, &topic.name, asked.partition_index)
                         .map(|route| (route, find)),
                 );
                 result.partitions.push(

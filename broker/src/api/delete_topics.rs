@@ -3,10 +3,13 @@
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
+use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, TopicId};
 use penstock_replication::{Outcome, Request, Response, TopicRef};
 
 use super::{Call, Handler, Step, ask_controller, each};
+use crate::shard::CLUSTER;
+use crate::view::TopicKey;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT, UUID, since, until};
 use crate::wire::{text, verdict};
@@ -15,7 +18,7 @@ impl Handler for DeleteTopicsRequest {
     const SHAPE: &'static [Field] =
         &[since(6, &Each(&Struct(&[TEXT, UUID]))), until(5, &Each(&TEXT)), INT32];
 
-    fn handle(self, _: &mut Call) -> Step {
+    fn handle(self, call: &mut Call) -> Step {
         let named = self
             .topic_names
             .into_iter()
@@ -24,7 +27,7 @@ impl Handler for DeleteTopicsRequest {
             let name = topic.name.as_ref().map(|name| text(name).into());
             (
                 DeletableTopicResult::default().with_name(name).with_topic_id(topic.topic_id),
-                reference(&topic),
+                reference(&topic).and_then(|topic| permit(topic, call)),
             )
         });
         let asked: Vec<_> = asked.collect();
@@ -54,6 +57,21 @@ impl Handler for DeleteTopicsRequest {
             call.reply(&DeleteTopicsResponse::default().with_responses(results.collect()))
         })
     }
+}
+
+fn permit(topic: TopicRef, call: &Call) -> Outcome<TopicRef> {
+    let key = match &topic {
+        _ if call.guard().may(Operation::Delete, CLUSTER) => return Ok(topic),
+        TopicRef::Name(name) => TopicKey::Name(text(name)),
+        // The controller may know an id that this node cannot yet put a name to.
+        TopicRef::Id(id) if !call.env.view.image.topics.contains_key(id) => {
+            return Err(
+                ErrorCode::UnknownTopicId.because(format!("there is no topic with the id {id}"))
+            );
+        }
+        TopicRef::Id(id) => TopicKey::Id(*id),
+    };
+    call.guard().require_topic(Operation::Delete, &key).map(|()| topic)
 }
 
 fn reference(topic: &DeleteTopicState) -> Outcome<TopicRef> {

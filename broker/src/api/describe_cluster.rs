@@ -3,15 +3,20 @@
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 use penstock_core::ErrorCode;
+use penstock_core::access::Operation;
 
 use super::{Call, Handler, Step};
+use crate::shard::CLUSTER;
 use crate::wire::shape::{Field, INT8, since};
 use crate::wire::text;
 
-/// Every operation on the cluster, since no ACL forbids any.
-pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
 const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
+
+pub(super) fn cluster_operations(is_asked: bool, call: &Call) -> i32 {
+    let is_hidden = is_asked && !call.guard().may(Operation::Describe, CLUSTER);
+    if is_hidden { 0 } else { call.guard().operations(is_asked, CLUSTER) }
+}
 
 impl Handler for DescribeClusterRequest {
     const SHAPE: &'static [Field] = &[INT8, since(1, &INT8), since(2, &INT8)];
@@ -38,8 +43,7 @@ impl Handler for DescribeClusterRequest {
                 .with_rack(broker.rack.as_deref().map(text))
                 .with_is_fenced(broker.fenced)
         });
-        let operations =
-            if self.include_cluster_authorized_operations { CLUSTER_OPERATIONS } else { i32::MIN };
+        let operations = cluster_operations(self.include_cluster_authorized_operations, call);
         call.reply(
             &response
                 .with_cluster_id(text(&node.cluster_id))

@@ -6,6 +6,7 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use penstock_core::ErrorCode;
+use penstock_core::access::Operation;
 use penstock_core::settings::Described;
 use penstock_replication::{ConfigResource, Outcome, check_topic_name};
 
@@ -14,7 +15,7 @@ use super::{Call, Handler, Step};
 use crate::view::layers;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, TEXT, since};
-use crate::wire::verdict;
+use crate::wire::{text, verdict};
 
 /// How many resources one response may list the settings of. Each is some dozens of elements.
 pub(super) fn max_described(call: &Call) -> usize {
@@ -31,8 +32,9 @@ impl Handler for DescribeConfigsRequest {
             let outcome = describe(asked, &mut room, call);
             let (code, cause) = verdict(&outcome);
             let keys = asked.configuration_keys.as_deref().unwrap_or_default();
-            let is_asked =
-                |setting: &Described| keys.is_empty() || keys.iter().any(|key| key == setting.name);
+            let is_asked = |setting: &Described| {
+                keys.is_empty() || keys.iter().any(|key| **key == *setting.name)
+            };
             let settings = outcome.unwrap_or_default().into_iter().filter(is_asked);
             DescribeConfigsResult::default()
                 .with_error_code(code)
@@ -52,7 +54,10 @@ fn describe(
 ) -> Outcome<Vec<Described>> {
     /// A broker has about this many times a topic's settings.
     const BROKER_WEIGHT: usize = 8;
-    let (env, resource) = (&call.env, resource(asked.resource_type, &asked.resource_name)?);
+    let (env, resource) = (
+        &call.env,
+        resource(asked.resource_type, &asked.resource_name, Operation::DescribeConfigs, call)?,
+    );
     let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
     *room = room.checked_sub(weight).ok_or_else(|| {
         ErrorCode::InvalidRequest
@@ -84,7 +89,7 @@ fn entry(setting: Described, request: &DescribeConfigsRequest) -> DescribeConfig
                 .with_source(synonym.source as i8)
         });
     DescribeConfigsResourceResult::default()
-        .with_name(setting.name.into())
+        .with_name(text(&setting.name))
         .with_value(setting.value.map(Into::into))
         .with_read_only(setting.read_only)
         .with_config_source(setting.source as i8)

@@ -6,10 +6,12 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, LeaderEpoch};
 
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
+use crate::shard::CLUSTER;
 use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
@@ -19,6 +21,10 @@ impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {
+        if let Err(refusal) = call.guard().require(Operation::Describe, CLUSTER) {
+            return call
+                .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
+        }
         let view = &call.env.view;
         let asked: BTreeSet<(&str, i32)> = match &self.topics {
             Some(topics) => topics

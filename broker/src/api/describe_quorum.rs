@@ -5,9 +5,10 @@ use kafka_protocol::messages::describe_quorum_response::{
 };
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
 use penstock_core::ErrorCode;
+use penstock_core::access::Operation;
 use penstock_replication::{QuorumReplica, QuorumReport, Request, Response};
 
-use super::{Call, Handler, Step, ask_controller, unexpected_reply};
+use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
 use crate::wire::{cause, text};
@@ -34,12 +35,15 @@ impl Handler for DescribeQuorumRequest {
             });
             return call.reply(&DescribeQuorumResponse::default().with_topics(topics.collect()));
         }
-        ask_controller(Request::DescribeQuorum, 0, |call, reply| match reply {
-            Ok(Response::Quorum(report)) => call.reply(&describe(&report, call)),
-            other => {
-                let error = other.err().unwrap_or_else(unexpected_reply);
-                let response = DescribeQuorumResponse::default().with_error_code(error.code.into());
-                call.reply(&response.with_error_message(cause(&error)))
+        ask_controller_if(Operation::Describe, Request::DescribeQuorum, 0, call, |call, reply| {
+            match reply {
+                Ok(Response::Quorum(report)) => call.reply(&describe(&report, call)),
+                other => {
+                    let error = other.err().unwrap_or_else(unexpected_reply);
+                    let response =
+                        DescribeQuorumResponse::default().with_error_code(error.code.into());
+                    call.reply(&response.with_error_message(cause(&error)))
+                }
             }
         })
     }

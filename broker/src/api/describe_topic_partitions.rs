@@ -6,11 +6,12 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::check_topic_name;
 
-use super::metadata::{INTERNAL_TOPICS, TOPIC_OPERATIONS};
+use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step, broker_ids};
 use crate::wire::shape::Field::{Each, Maybe, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
@@ -27,7 +28,12 @@ impl Handler for DescribeTopicPartitionsRequest {
             .as_ref()
             .map_or(("", 0), |cursor| (&**cursor.topic_name, cursor.partition_index));
         let names: BTreeSet<&str> = match &self.topics[..] {
-            [] => image.names.keys().map(|name| &**name).collect(),
+            [] => image
+                .names
+                .keys()
+                .map(|name| &**name)
+                .filter(|name| call.guard().may_describe_topic(name))
+                .collect(),
             topics => topics.iter().map(|topic| &**topic.name).collect(),
         };
         let is_lost = from.1 < 0
@@ -38,6 +44,12 @@ impl Handler for DescribeTopicPartitionsRequest {
         for name in names.into_iter().filter(|name| is_lost || *name >= from.0) {
             let listed =
                 DescribeTopicPartitionsResponseTopic::default().with_name(Some(text(name).into()));
+            if let Err(refusal) =
+                call.guard().require(Operation::Describe, (ResourceType::Topic, name))
+            {
+                response.topics.push(listed.with_error_code(refusal.code.into()));
+                continue;
+            }
             let Some(topic) = image.topic_named(name).filter(|_| !is_lost) else {
                 let unknown = check_topic_name(name)
                     .map_or_else(|error| error.code, |()| ErrorCode::UnknownTopicOrPartition);
@@ -88,6 +100,8 @@ fn describe(
     listed
         .with_topic_id(topic.id.0.into())
         .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
-        .with_topic_authorized_operations(TOPIC_OPERATIONS)
+        .with_topic_authorized_operations(
+            call.guard().operations(true, (ResourceType::Topic, &topic.name)),
+        )
         .with_partitions(partitions.collect())
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
 use penstock_core::ErrorCode;
+use penstock_core::access::Operation;
 use penstock_replication::{Election, NamedPartition, Outcome, Request, Response};
 
-use super::{Call, Handler, Step, ask_controller, unexpected_reply};
+use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
 use crate::wire::{text, verdict};
@@ -37,7 +38,9 @@ impl Handler for ElectLeadersRequest {
             }
         };
         let request = Request::ElectLeaders { election, partitions };
-        ask_controller(request, self.timeout_ms, |call, reply| respond(call, asked, reply))
+        ask_controller_if(Operation::Alter, request, self.timeout_ms, call, |call, reply| {
+            respond(call, asked, reply)
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 
 use super::internal_topics::with_topic;
@@ -23,8 +24,16 @@ impl Handler for FindCoordinatorRequest {
             1 => Kind::Transactions,
             _ => return respond(keys, Err(unavailable("Penstock has no share groups")), call),
         };
+        // Only a caller with some business there has the topic created.
+        if !keys.iter().any(|key| call.guard().may(Operation::Describe, resource(kind, key))) {
+            return respond(keys, Ok(kind), call);
+        }
         with_topic(kind, call, move |call, readiness| respond(keys, readiness.map(|()| kind), call))
     }
+}
+
+fn resource(kind: Kind, key: &str) -> (ResourceType, &str) {
+    (if kind == Kind::Groups { ResourceType::Group } else { ResourceType::TransactionalId }, key)
 }
 
 fn unavailable(cause: &str) -> ApiError {
@@ -46,6 +55,7 @@ fn locate(kind: Kind, name: &str, call: &Call) -> Option<Coordinator> {
 fn respond(keys: Vec<StrBytes>, readiness: Result<Kind, ApiError>, call: &Call) -> Step {
     let mut coordinators = keys.into_iter().map(|key| {
         let found = readiness.clone().and_then(|kind| {
+            call.guard().require(Operation::Describe, resource(kind, &key))?;
             locate(kind, &key, call).ok_or_else(|| {
                 unavailable(&format!("its partition of {} has no leader", kind.topic()))
             })

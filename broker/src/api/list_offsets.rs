@@ -7,6 +7,7 @@ use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
@@ -43,7 +44,7 @@ impl Handler for ListOffsetsRequest {
                 return Err(ErrorCode::InvalidRequest);
             }
             let target = target(partition, self.replica_id.0, version)?;
-            let route = call.env.view.route(name, partition.partition_index)?;
+            let route = call.guard().route(Operation::Describe, name, partition.partition_index)?;
             Ok((
                 route,
                 Find {

@@ -8,17 +8,24 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 use kafka_protocol::messages::{
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
+use penstock_core::access::Operation;
 use penstock_core::metadata::Topic;
 
 use super::{Call, Handler, Step, broker_ids};
+use crate::shard::CLUSTER;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::text;
+use crate::wire::{cause, text};
 
 impl Handler for ListPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {
+        if let Err(refusal) = call.guard().require(Operation::Describe, CLUSTER) {
+            let response =
+                ListPartitionReassignmentsResponse::default().with_error_code(refusal.code.into());
+            return call.reply(&response.with_error_message(cause(&refusal)));
+        }
         let image = &call.env.view.image;
         let topics = match &self.topics {
             None => (image.topics.values())

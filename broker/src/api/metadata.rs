@@ -6,11 +6,13 @@ use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{NewTopic, Request, Response, check_topic_name};
 
-use super::describe_cluster::CLUSTER_OPERATIONS;
+use super::create_topics::permit_creation;
+use super::describe_cluster::cluster_operations;
 use super::{Call, Handler, Step, ask_controller, broker_ids, each};
 use crate::coordinators::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::view::TopicKey;
@@ -20,8 +22,6 @@ use crate::wire::text;
 
 /// The client asks again if it takes longer, and its other requests are waiting.
 const CREATION_TIMEOUT_MS: i32 = 2000;
-/// Read, write, create, delete, alter, describe, and describe and alter settings: no ACL forbids any.
-pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 /// Their coordinators create these, with settings of their own.
 pub(super) const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
@@ -56,21 +56,32 @@ impl Handler for MetadataRequest {
             TopicKey::Name(name) if call.env.view.named(name).is_err() => Some(name.to_string()),
             _ => None,
         });
-        let missing: Vec<_> = missing.filter(|name| !INTERNAL_TOPICS.contains(&&**name)).collect();
+        let is_open = |name: &String| {
+            !INTERNAL_TOPICS.contains(&&**name) && call.guard().may_describe_topic(name)
+        };
+        let (missing, refused): (Vec<_>, Vec<_>) =
+            missing.filter(is_open).partition(|name| permit_creation(name, call).is_ok());
+        let failures =
+            refused.into_iter().map(|name| (name, ErrorCode::TopicAuthorizationFailed)).collect();
         let question = Question {
             topics,
             cluster_operations: self.include_cluster_authorized_operations,
             topic_operations: self.include_topic_authorized_operations,
         };
         if missing.is_empty() {
-            question.answer(call, &BTreeMap::new())
+            question.answer(call, &failures)
         } else {
-            create(missing, question, call)
+            create(missing, failures, question, call)
         }
     }
 }
 
-fn create(names: Vec<String>, question: Question, call: &Call) -> Step {
+fn create(
+    names: Vec<String>,
+    mut failures: BTreeMap<String, ErrorCode>,
+    question: Question,
+    call: &Call,
+) -> Step {
     let config = &call.env.node.config;
     let topics = names.iter().map(|name| NewTopic {
         name: name.clone(),
@@ -86,13 +97,14 @@ fn create(names: Vec<String>, question: Question, call: &Call) -> Step {
                 reply,
                 |response| if let Response::Created(all) = response { Some(all) } else { None },
             );
-        let failures = names.into_iter().filter_map(|name| match next().err()?.code {
+        let failed = names.into_iter().filter_map(|name| match next().err()?.code {
             code @ (ErrorCode::InvalidTopic | ErrorCode::InvalidReplicationFactor) => {
                 Some((name, code))
             }
             _ => None,
         });
-        question.answer(call, &failures.collect())
+        failures.extend(failed);
+        question.answer(call, &failures)
     })
 }
 
@@ -110,13 +122,26 @@ impl Question {
         let brokers: Vec<_> = brokers.collect();
         let is_reachable =
             |node: NodeId| brokers.binary_search_by_key(&node.0, |one| one.node_id.0).is_ok();
-        let describe = |topic: &Topic| self.describe(topic, call.header.version, &is_reachable);
+        let describe = |topic: &Topic| self.describe(topic, call, &is_reachable);
+        let guard = call.guard();
         let topics = match &self.topics {
-            None => view.image.topics.values().map(|topic| describe(topic)).collect(),
+            None => view
+                .image
+                .topics
+                .values()
+                .filter(|topic| guard.may_describe_topic(&topic.name))
+                .map(|topic| describe(topic))
+                .collect(),
             Some(keys) => (keys.iter())
-                .map(|key| match view.topic(key) {
-                    Ok(found) => describe(&found.topic),
-                    Err(code) => absent(key, code, failures, call.header.version),
+                .map(|key| {
+                    match guard
+                        .require_topic(Operation::Describe, key)
+                        .map_err(|it| it.code)
+                        .and(view.topic(key))
+                    {
+                        Ok(found) => describe(&found.topic),
+                        Err(code) => absent(key, code, failures, call.header.version),
+                    }
                 })
                 .collect(),
         };
@@ -126,32 +151,30 @@ impl Question {
                 .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
                 .with_topics(topics)
                 .with_brokers(brokers)
-                .with_cluster_authorized_operations(if self.cluster_operations {
-                    CLUSTER_OPERATIONS
-                } else {
-                    i32::MIN
-                }),
+                .with_cluster_authorized_operations(cluster_operations(
+                    self.cluster_operations,
+                    call,
+                )),
         )
     }
 
     fn describe(
         &self,
         topic: &Topic,
-        version: i16,
+        call: &Call,
         is_reachable: &dyn Fn(NodeId) -> bool,
     ) -> MetadataResponseTopic {
-        let partitions =
-            topic.iter().map(|(id, state)| partition(id.index, state, version, is_reachable));
+        let partitions = topic
+            .iter()
+            .map(|(id, state)| partition(id.index, state, call.header.version, is_reachable));
         MetadataResponseTopic::default()
             .with_name(Some(text(&topic.name).into()))
             .with_topic_id(topic.id.0.into())
             .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
             .with_partitions(partitions.collect())
-            .with_topic_authorized_operations(if self.topic_operations {
-                TOPIC_OPERATIONS
-            } else {
-                i32::MIN
-            })
+            .with_topic_authorized_operations(
+                call.guard().operations(self.topic_operations, (ResourceType::Topic, &topic.name)),
+            )
     }
 }
 

@@ -1,7 +1,7 @@
 //! The Kafka APIs, one file each. The table here is the only list of them: dispatch and
 //! ApiVersions both come from it.
 
-mod acls;
+mod access;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod api_versions;
@@ -35,13 +35,16 @@ use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
 use penstock_coordinator::Reply;
+use penstock_core::access::Operation;
 use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 use penstock_replication::{Outcome, Request, Response};
 
+use crate::Lane;
 use crate::coordinators::Question;
 use crate::message::{Find, Found, Ticket};
 use crate::relay::Errand;
-use crate::shard::{Env, Origin};
+use crate::shard::CLUSTER;
+use crate::shard::{Dismissal, Env, Guard, Move, Origin};
 use crate::view::Route;
 use crate::wire;
 use crate::wire::shape::{Fault, Field, Walker};
@@ -60,6 +63,7 @@ const APIS: &[Api] = &[
     api::<SyncGroupRequest>(),
     api::<DescribeGroupsRequest>(),
     api::<ListGroupsRequest>(),
+    api::<SaslHandshakeRequest>(),
     api::<ApiVersionsRequest>(),
     api::<CreateTopicsRequest>(),
     api::<DeleteTopicsRequest>(),
@@ -77,6 +81,7 @@ const APIS: &[Api] = &[
     api::<DescribeConfigsRequest>(),
     api::<AlterConfigsRequest>(),
     api::<DescribeLogDirsRequest>(),
+    api::<SaslAuthenticateRequest>(),
     api::<CreatePartitionsRequest>(),
     api::<DeleteGroupsRequest>(),
     api::<ElectLeadersRequest>(),
@@ -84,6 +89,10 @@ const APIS: &[Api] = &[
     api::<AlterPartitionReassignmentsRequest>(),
     api::<ListPartitionReassignmentsRequest>(),
     api::<OffsetDeleteRequest>(),
+    api::<DescribeClientQuotasRequest>(),
+    api::<AlterClientQuotasRequest>(),
+    api::<DescribeUserScramCredentialsRequest>(),
+    api::<AlterUserScramCredentialsRequest>(),
     api::<DescribeQuorumRequest>(),
     api::<DescribeClusterRequest>(),
     api::<DescribeProducersRequest>(),
@@ -164,11 +173,17 @@ pub(crate) type AfterCoordinators = Box<dyn FnOnce(&mut Call, Vec<Reply>) -> Ste
 pub(crate) type AfterRelay = Box<dyn FnOnce(&mut Call, Vec<Result<u64, ErrorCode>>) -> Step>;
 pub(crate) type AfterController = Box<dyn FnOnce(&mut Call, Outcome<Response>) -> Step>;
 
+pub(crate) type Resumption = Box<dyn FnOnce(&mut Call) -> Step + Send>;
+
 /// What a handler wants done next.
 pub(crate) enum Step {
     Reply(Bytes),
     /// Close the connection, for this reason.
     Close(String),
+    Dismiss(Dismissal),
+    Sasl(Move),
+    /// Have a helper run this, and go on with what it gives.
+    Offload(Lane, Box<dyn FnOnce() -> Resumption + Send>),
     Produce(produce::Producing),
     Fetch(Box<FetchRequest>),
     /// Ask the partitions' owners. An error stands as that partition's answer.
@@ -184,12 +199,32 @@ pub(crate) enum Step {
     },
 }
 
+impl Step {
+    pub fn offload<T: Send + 'static>(
+        lane: Lane,
+        work: impl FnOnce() -> T + Send + 'static,
+        then: impl FnOnce(&mut Call, T) -> Self + Send + 'static,
+    ) -> Self {
+        Self::Offload(
+            lane,
+            Box::new(|| {
+                let done = work();
+                Box::new(|call| then(call, done))
+            }),
+        )
+    }
+}
+
 impl Call<'_> {
+    pub fn guard(&self) -> Guard<'_> {
+        Guard { env: self.env, origin: &self.origin }
+    }
+
     pub fn listener_name(&self) -> &str {
         &self.env.node.config.listeners[self.listener].name
     }
 
-    fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
+    pub fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
         let Header { version, correlation_id } = self.header;
         wire::encode_response(response, version, correlation_id).map_or_else(
             |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
@@ -207,6 +242,21 @@ fn ask_controller(
     let timeout_ms =
         u64::try_from(timeout_ms).ok().filter(|ms| *ms > 0).unwrap_or(CONTROLLER_TIMEOUT_MS);
     Step::AskController { request, timeout_ms, then: Box::new(then) }
+}
+
+/// As [`ask_controller`], for a caller that needs `operation` on the cluster. A refusal stands as
+/// the controller's reply.
+fn ask_controller_if(
+    operation: Operation,
+    request: Request,
+    timeout_ms: i32,
+    call: &mut Call,
+    then: impl FnOnce(&mut Call, Outcome<Response>) -> Step + 'static,
+) -> Step {
+    match call.guard().require(operation, CLUSTER) {
+        Ok(()) => ask_controller(request, timeout_ms, then),
+        Err(refusal) => then(call, Err(refusal)),
+    }
 }
 
 /// The controller's result for each item asked, where a failure of the whole is a failure of each.

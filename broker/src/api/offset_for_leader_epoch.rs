@@ -5,9 +5,11 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
 };
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 use penstock_core::LeaderEpoch;
+use penstock_core::access::Operation;
 
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
+use crate::shard::CLUSTER;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT, since};
 use crate::wire::text;
@@ -18,11 +20,15 @@ impl Handler for OffsetForLeaderEpochRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (mut finds, mut response) = (Vec::new(), OffsetForLeaderEpochResponse::default());
+        let is_node = call.guard().may(Operation::ClusterAction, CLUSTER);
         for topic in self.topics {
             let mut result =
                 OffsetForLeaderTopicResult::default().with_topic(text(&topic.topic).into());
             for asked in topic.partitions {
-                let route = call.env.view.route(&topic.topic, asked.partition);
+                let route = match is_node {
+                    true => call.env.view.route(&topic.topic, asked.partition),
+                    false => call.guard().route(Operation::Describe, &topic.topic, asked.partition),
+                };
                 let target = Target::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
                 let find = Find {
                     leader_epoch: LeaderEpoch(asked.current_leader_epoch),

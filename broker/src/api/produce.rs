@@ -10,6 +10,7 @@ use kafka_protocol::messages::produce_response::{
     TopicProduceResponse,
 };
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::batch::{Admission, Batch, BatchError, Header, Sequenced};
 use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
@@ -20,7 +21,7 @@ use super::{Call, Handler, Step};
 use crate::Lane;
 use crate::message::{Append, Appended, Ask, Claim, Ticket, Work};
 use crate::metrics::{Micros, Stage, Stopwatch};
-use crate::shard::Env;
+use crate::shard::{Env, Guard};
 use crate::view::{Route, Successor, TopicKey};
 use crate::wire;
 use crate::wire::shape::Field::{Blob, Each, Struct};
@@ -85,7 +86,7 @@ impl Handler for ProduceRequest {
     const ADVERTISED_FROM: i16 = 0;
 
     fn handle(self, call: &mut Call) -> Step {
-        let (env, version) = (&mut *call.env, call.header.version);
+        let (env, origin, version) = (&mut *call.env, &*call.origin, call.header.version);
         let mut producing = Producing {
             acks: self.acks,
             deadline_ms: env.now.steady_ms + self.timeout_ms.max(0) as u64,
@@ -99,8 +100,14 @@ impl Handler for ProduceRequest {
             is_with_helper: false,
         };
         let mut unchecked = SmallVec::<[_; 1]>::new();
+        let may_transact = producing.transactional_id.as_ref().map_or(Ok(()), |id| {
+            Guard { env, origin }.require(Operation::Write, (ResourceType::TransactionalId, id))
+        });
         for topic in self.topic_data {
             let key = TopicKey::new(&topic.name, topic.topic_id, version >= 13);
+            let permitted = may_transact
+                .clone()
+                .and_then(|()| Guard { env, origin }.require_topic(Operation::Write, &key));
             let found = env.view.topic(&key).and_then(|found| {
                 match INTERNAL_TOPICS.contains(&&*found.topic.name) {
                     true => Err(ErrorCode::InvalidTopic),
@@ -115,6 +122,7 @@ impl Handler for ProduceRequest {
                     _ => Err(ErrorCode::InvalidRequiredAcks),
                 };
                 let outcome = match routed {
+                    _ if let Err(refusal) = &permitted => Some(Err(refusal.clone())),
                     Ok((route, config)) => {
                         unchecked.push(Unchecked { part, route, records, config });
                         None
@@ -305,7 +313,7 @@ impl Producing {
     }
 
     /// `None` under `acks=0`.
-    pub fn respond(self, call: &mut Call) -> Result<Option<Step>, Unheard> {
+    pub fn respond(self, throttle_ms: i32, call: &mut Call) -> Result<Option<Step>, Unheard> {
         for part in &self.parts {
             if let Some(Err(error)) = &part.outcome {
                 call.env.counts.error(ApiKey::Produce as i16, error.code);
@@ -339,7 +347,7 @@ impl Producing {
             }
             response.responses.push(topic);
         }
-        Ok(Some(call.reply(&response)))
+        Ok(Some(call.reply(&response.with_throttle_time_ms(throttle_ms))))
     }
 
     fn log_losses(&self, env: &mut Env) -> Result<(), Unheard> {

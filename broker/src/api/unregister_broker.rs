@@ -2,23 +2,30 @@
 
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use penstock_core::NodeId;
+use penstock_core::access::Operation;
 use penstock_replication::Request;
 
-use super::{Call, Handler, Step, ask_controller};
+use super::{Call, Handler, Step, ask_controller_if};
 use crate::wire::shape::{Field, INT32};
 use crate::wire::verdict;
 
 impl Handler for UnregisterBrokerRequest {
     const SHAPE: &'static [Field] = &[INT32];
 
-    fn handle(self, _: &mut Call) -> Step {
-        ask_controller(Request::UnregisterBroker(NodeId(self.broker_id.0)), 0, |call, reply| {
-            let (code, cause) = verdict(&reply);
-            call.reply(
-                &UnregisterBrokerResponse::default()
-                    .with_error_code(code)
-                    .with_error_message(cause),
-            )
-        })
+    fn handle(self, call: &mut Call) -> Step {
+        ask_controller_if(
+            Operation::Alter,
+            Request::UnregisterBroker(NodeId(self.broker_id.0)),
+            0,
+            call,
+            |call, reply| {
+                let (code, cause) = verdict(&reply);
+                call.reply(
+                    &UnregisterBrokerResponse::default()
+                        .with_error_code(code)
+                        .with_error_message(cause),
+                )
+            },
+        )
     }
 }

@@ -7,10 +7,11 @@ mod views;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
 use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId};
-use penstock_replication::{ControlPlane, Input, LogEnd, Output, Status};
+use penstock_replication::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, history, partition_dir};
 
@@ -58,6 +59,7 @@ impl Standing {
 pub struct Control {
     node: Arc<Node>,
     plane: ControlPlane,
+    first_access: FirstAccess,
     views: Views,
     image: Arc<Image>,
     status: Status,
@@ -99,6 +101,7 @@ impl Control {
     pub fn open(
         node: Arc<Node>,
         voters: Vec<(NodeId, Endpoint)>,
+        credentials: Vec<Change>,
         seed: u64,
         now: Now,
     ) -> Result<(Self, Option<RaftLog>), StorageError> {
@@ -116,7 +119,10 @@ impl Control {
         }
         let clean_epoch = clean_stop::read(&**disk, log_dirs, &survey)?;
         let shards = node.capacity.shards;
-        let control = Self {
+        let first_access =
+            config.security.is_guarded.then(|| FirstAccess::new(&stored, &credentials));
+        let mut control = Self {
+            first_access: first_access.unwrap_or_default(),
             plane: ControlPlane::new(
                 config,
                 &node.cluster_id,
@@ -147,11 +153,17 @@ impl Control {
             stopping: None,
             node,
         };
+        control.plane.sow(credentials);
         Ok((control, raft_log))
     }
 
     pub fn image(&self) -> &Arc<Image> {
         &self.image
+    }
+
+    /// What callers of the controller's listener are checked against.
+    pub(crate) fn access(&self) -> &Access {
+        self.first_access.or_newer(&self.image)
     }
 
     pub fn status(&self) -> Status {

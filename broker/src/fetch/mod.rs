@@ -3,9 +3,12 @@
 
 mod session;
 
+use std::rc::Rc;
+
 use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
 use kafka_protocol::protocol::StrBytes;
+use penstock_core::access::{Operation, Rate};
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_storage::log::Records;
 
@@ -14,7 +17,9 @@ pub(crate) use session::SessionBudget;
 use crate::api::Call;
 use crate::message::{Ask, Caller, Content, Fetched, Network, Read, Ticket};
 use crate::metrics::{FetchedBytes, Kind, Micros, Stage, Stopwatch};
-use crate::shard::Env;
+use crate::quota::Meter;
+use crate::shard::{CLUSTER, Env, Guard, Origin};
+use crate::view::TopicKey;
 use crate::wire::fetch_response::{self, Part};
 use session::{Fingerprint, Session};
 
@@ -43,6 +48,9 @@ pub(crate) struct Fetching {
 /// The fetch in progress.
 struct Round {
     caller: Caller,
+    origin: Rc<Origin>,
+    /// It claims to be a follower, without leave to be one.
+    is_impostor: bool,
     version: i16,
     follower: Option<(NodeId, BrokerEpoch)>,
     /// A consumer's rack, which may be empty, if followers may serve it.
@@ -70,6 +78,16 @@ struct Round {
 }
 
 impl Round {
+    fn permit(&self, topic: &TopicKey, env: &Env) -> Result<(), ErrorCode> {
+        match self.follower {
+            _ if self.is_impostor => Err(ErrorCode::TopicAuthorizationFailed),
+            Some(_) => Ok(()),
+            None => Guard { env, origin: &self.origin }
+                .require_topic(Operation::Read, topic)
+                .map_err(|error| error.code),
+        }
+    }
+
     fn time(&self, watch: &mut Stopwatch, now: Micros) {
         watch.kind = if self.follower.is_some() { Kind::FollowerFetch } else { Kind::Fetch };
         let answered = self.answered_us.unwrap_or(now);
@@ -85,14 +103,17 @@ impl Fetching {
     pub fn start(
         &mut self,
         request: FetchRequest,
+        meter: &mut Meter,
         sessions: &mut SessionBudget,
         call: &mut Call,
     ) -> Option<Bytes> {
         let (version, caller) = (call.header.version, call.ticket.caller);
         let state = &request.replica_state;
         let replica = if version >= 15 { state.replica_id.0 } else { request.replica_id.0 };
-        let follower =
-            (replica >= 0).then_some((NodeId(replica), BrokerEpoch(state.replica_epoch)));
+        let is_impostor =
+            replica >= 0 && call.guard().require(Operation::ClusterAction, CLUSTER).is_err();
+        let follower = (replica >= 0 && !is_impostor)
+            .then_some((NodeId(replica), BrokerEpoch(state.replica_epoch)));
         let is_foreign =
             request.cluster_id.as_ref().is_some_and(|id| **id != *call.env.node.cluster_id);
         let opened = match is_foreign {
@@ -118,7 +139,11 @@ impl Fetching {
         }
         let wait_ms = u64::try_from(request.max_wait_ms).unwrap_or(0);
         let max_bytes = request.max_bytes.max(0) as usize;
-        let max_bytes = max_bytes.min(env.node.config.fetch_max_bytes);
+        // More than a second of a quota at once could pause a client past its time-out.
+        let quota =
+            meter.limit(Rate::FetchedBytes, &call.origin, env).filter(|_| follower.is_none());
+        let max_bytes =
+            max_bytes.min(env.node.config.fetch_max_bytes).min(quota.unwrap_or(u64::MAX) as usize);
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let may_wait =
             wait_ms > 0 && min_bytes > 0 && (self.session.is_kept() || !self.session.is_empty());
@@ -126,6 +151,8 @@ impl Fetching {
             env.node.config.serves_nearest_replica && follower.is_none() && version >= 11;
         self.round = Some(Round {
             caller,
+            origin: call.origin.clone(),
+            is_impostor,
             version,
             follower,
             rack: takes_follower.then(|| crate::wire::text(&request.rack_id)),
@@ -188,12 +215,15 @@ impl Fetching {
             }
             self.last_read += 1;
             entry.read = self.last_read;
-            let route = env.view.topic(&entry.topic).and_then(|topic| {
-                if round.version < 10 && topic.config.compression == Some(Codec::Zstd) {
-                    return Err(ErrorCode::UnsupportedCompressionType);
-                }
-                topic.route(entry.index)
-            });
+            let route = round
+                .permit(&entry.topic, env)
+                .and_then(|()| env.view.topic(&entry.topic))
+                .and_then(|topic| {
+                    if round.version < 10 && topic.config.compression == Some(Codec::Zstd) {
+                        return Err(ErrorCode::UnsupportedCompressionType);
+                    }
+                    topic.route(entry.index)
+                });
             let route = match route {
                 Ok(route) => route,
                 Err(code) => {
@@ -285,14 +315,21 @@ impl Fetching {
 
     pub fn respond(
         &mut self,
+        meter: &mut Meter,
         sessions: &mut SessionBudget,
         watch: &mut Stopwatch,
         call: &mut Call,
     ) {
         let mut round = self.round.take().expect("a fetch is in progress");
         round.time(watch, call.env.now_us);
+        if !round.origin.may_do_anything {
+            self.withhold(&round, call.env);
+        }
         let left_out = self.share_out(&round);
-        self.count(&round, call);
+        let bytes = self.count(&round, call);
+        if round.follower.is_none() {
+            meter.spend(Rate::FetchedBytes, bytes, &call.origin, call.env);
+        }
         if let Some(place) = left_out.filter(|_| !self.session.is_kept()) {
             self.ran_out = Some((self.session.fingerprint(), place));
         }
@@ -310,7 +347,12 @@ impl Fetching {
                 parts.push(Part { topic, index, fetched, successor });
             }
         }
-        let pieces = fetch_response::encode(call.header, session_id, parts);
+        let pieces = fetch_response::encode(
+            call.header,
+            session_id,
+            meter.throttle_ms(env.now.steady_ms),
+            parts,
+        );
         let send = |(bytes, slice)| Network::Send(round.caller.connection, bytes, slice);
         call.env.out.network.extend(pieces.into_iter().map(send));
         if !self.session.is_kept() {
@@ -318,8 +360,21 @@ impl Fetching {
         }
     }
 
-    /// Counts what is about to be sent.
-    fn count(&mut self, round: &Round, call: &mut Call) {
+    /// A watch may bring records after the ACL that allowed it has gone.
+    fn withhold(&mut self, round: &Round, env: &mut Env) {
+        for &place in &round.served {
+            let entry = self.session.entry(place).expect("entries go only between fetches");
+            let is_refused = entry.fetched.as_ref().and_then(|it| it.error)
+                == Some(ErrorCode::TopicAuthorizationFailed);
+            if !is_refused && let Err(code) = round.permit(&entry.topic, env) {
+                entry.unwatch(round.caller, env);
+                entry.fetched = Some(Fetched::error(code));
+            }
+        }
+    }
+
+    /// Counts what is about to be sent, and gives its size.
+    fn count(&mut self, round: &Round, call: &mut Call) -> usize {
         let (counts, mut total) = (&mut call.env.counts, FetchedBytes::default());
         for &place in &round.served {
             let entry = self.session.entry(place).expect("entries go only between fetches");
@@ -339,6 +394,7 @@ impl Fetching {
         if total.cache + total.disk > 0 {
             counts.fetched_by(&call.origin.client_id, total, call.env.now.steady_ms);
         }
+        (total.cache + total.disk) as usize
     }
 
     /// Cuts the records down to the byte limit, and queues what the next fetch must read again,

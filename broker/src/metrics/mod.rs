@@ -60,6 +60,9 @@ pub struct Events {
     pub isr_shrinks: u64,
     pub isr_expansions: u64,
     pub connection_faults: u64,
+    pub failed_logins: u64,
+    pub denials: u64,
+    pub throttled_ms: u64,
     pub storage_errors: u64,
 }
 
@@ -167,6 +170,9 @@ impl Counts {
         mine.isr_shrinks += theirs.isr_shrinks;
         mine.isr_expansions += theirs.isr_expansions;
         mine.connection_faults += theirs.connection_faults;
+        mine.failed_logins += theirs.failed_logins;
+        mine.denials += theirs.denials;
+        mine.throttled_ms += theirs.throttled_ms;
         mine.storage_errors += theirs.storage_errors;
     }
 }

@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::Errand;
 
-const KEY: [u8; 2] = 10_000i16.to_be_bytes();
+pub(crate) const API_KEY: i16 = 10_000;
+const KEY: [u8; 2] = API_KEY.to_be_bytes();
 const VERSION: [u8; 2] = 1i16.to_be_bytes();
 
 pub(crate) fn is_errand(frame: &[u8]) -> bool {

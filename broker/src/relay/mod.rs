@@ -15,7 +15,7 @@ use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId};
 use penstock_net::ConnectionId;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use frames::is_errand;
+pub(crate) use frames::{API_KEY, is_errand};
 
 use crate::Slot;
 use crate::message::{Answer, Content, Network, Ticket};

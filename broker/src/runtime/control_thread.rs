@@ -1,7 +1,6 @@
 //! Drives [`Control`] apart from the shards, so that their load causes no election. The Raft log is
 //! written by a thread of its own, so that a slow disk causes none either.
 
-use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
@@ -14,12 +13,14 @@ use penstock_core::Now;
 use penstock_core::metadata::RaftState;
 use penstock_net::{Appetite, Chunk, CloseCause, ConnectionId, Event, Helpers, Limits, Reactor};
 use penstock_replication::{Input, LinkId, MAX_FRAME_BYTES, Output};
+use penstock_security::sasl::{Dialect, Turn};
 use penstock_storage::clean_stop;
 use penstock_storage::raft_log::RaftLog;
 
-use super::Shared;
+use super::gate::{Gate, Scene, Verdict};
 use super::postbox::{Postboxes, RETRY};
 use super::shard_thread::ShardLetter;
+use super::{Shared, explain};
 use crate::{Control, ControlOutput, ToControl};
 
 const MEMORY_BYTES: usize = 64 << 20;
@@ -29,6 +30,8 @@ const REMINDER_MS: u64 = 10_000;
 pub(super) enum ControlLetter {
     FromShard(Vec<ToControl>),
     Persisted(u64),
+    /// The verdict on a password.
+    Checked(ConnectionId, Turn),
     Signal(Signal),
     Fatal(String),
 }
@@ -40,7 +43,9 @@ struct ControlThread<R> {
     /// Only the writer's one thread takes the lock.
     raft_log: Option<(Arc<Mutex<RaftLog>>, Helpers)>,
     to_shards: Postboxes<ShardLetter>,
-    accepted: BTreeSet<u64>,
+    gate: Gate,
+    /// Each listening socket's place in the settings' list.
+    listeners: Vec<usize>,
     last_accepted: u64,
     ready: Option<R>,
     remind_at: u64,
@@ -62,7 +67,7 @@ pub(super) fn run(
     shared: Arc<Shared>,
     control: Control,
     raft_log: Option<RaftLog>,
-    listeners: Vec<TcpListener>,
+    sockets: Vec<(usize, TcpListener)>,
     ready: impl FnOnce(),
 ) -> Result<()> {
     let limits = Limits {
@@ -72,17 +77,16 @@ pub(super) fn run(
         max_idle: None,
     };
     let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
-    listeners
-        .into_iter()
-        .try_for_each(|listener| reactor.listen(listener))
-        .context("cannot listen")?;
+    let (listeners, sockets): (_, Vec<_>) = sockets.into_iter().unzip();
+    sockets.into_iter().try_for_each(|socket| reactor.listen(socket)).context("cannot listen")?;
     let writer =
         |log| Helpers::start("raft-log", 1).map(|thread| (Arc::new(Mutex::new(log)), thread));
     let mut thread = ControlThread {
         control,
         raft_log: raft_log.map(writer).transpose().context("cannot start a thread")?,
         to_shards: Postboxes::new(shared.shards.len()),
-        accepted: BTreeSet::new(),
+        gate: Gate::new(shared.clone()),
+        listeners,
         last_accepted: 0,
         ready: Some(ready),
         is_stopping: false,
@@ -94,13 +98,15 @@ pub(super) fn run(
         let now = thread.shared.now(thread.reactor.now());
         thread.take_input(now)?;
         let flow = thread.give_output(now);
+        let dismissal = thread.gate.tick(&mut thread.reactor, now.steady_ms).unwrap_or(u64::MAX);
         thread.reactor.flush();
         if flow?.is_break() {
             return Ok(());
         }
         thread.publish();
-        let mut timeout =
-            Duration::from_millis(thread.control.next_deadline().saturating_sub(now.steady_ms));
+        let mut timeout = Duration::from_millis(
+            thread.control.next_deadline().min(dismissal).saturating_sub(now.steady_ms),
+        );
         if !thread.to_shards.deliver(&thread.shared.shards) {
             timeout = timeout.min(RETRY);
         }
@@ -117,26 +123,38 @@ impl<R: FnOnce()> ControlThread<R> {
 
     fn take_input(&mut self, now: Now) -> Result<()> {
         let max_links = self.shared.node.capacity.connections / 10;
-        while let Some((_, socket, _)) = self.reactor.accept(|_| self.accepted.len() < max_links) {
+        while let Some((place, socket, peer)) =
+            self.reactor.accept(|_| self.gate.count() < max_links)
+        {
             self.last_accepted += 1;
-            self.accepted.insert(self.last_accepted);
-            let link = LinkId::Accepted(self.last_accepted);
-            self.reactor.adopt(connection(link), socket);
-            self.control.handle(Input::Accepted { link }, now);
+            let (id, listener) =
+                (connection(LinkId::Accepted(self.last_accepted)), self.listeners[place]);
+            self.reactor.adopt(
+                id,
+                socket,
+                self.shared.keys.terms(listener, &self.shared.node.config),
+            );
+            self.at_gate(id, now, |gate, scene| gate.arrived(id, listener, peer.ip(), scene));
         }
         self.take_events(now);
         while let Some((id, bytes)) = self.reactor.next_frame(|_| Appetite::Idle) {
-            // What it keeps must not hold a read buffer.
-            let bytes = Bytes::copy_from_slice(&bytes);
-            self.control.handle(Input::Received { link: link(id), bytes }, now);
+            let is_dialled = matches!(link(id), LinkId::Dialled(_));
+            if is_dialled || self.at_gate(id, now, |gate, scene| gate.frame(id, &bytes, scene)) {
+                // What it keeps must not hold a read buffer.
+                let bytes = Bytes::copy_from_slice(&bytes);
+                self.control.handle(Input::Received { link: link(id), bytes }, now);
+            }
         }
         self.reactor.sweep(|_| false);
-        for letter in self.shared.control.drain() {
+        for letter in self.shared.clone().control.drain() {
             match letter {
                 ControlLetter::FromShard(reports) => {
                     reports.into_iter().for_each(|report| self.control.receive(report, now));
                 }
                 ControlLetter::Persisted(seq) => self.control.handle(Input::Persisted { seq }, now),
+                ControlLetter::Checked(id, turn) => {
+                    self.at_gate(id, now, |gate, scene| gate.checked(id, turn, scene));
+                }
                 ControlLetter::Signal(signal) => {
                     tracing::info!("stopping on {signal}");
                     self.is_stopping = true;
@@ -160,9 +178,24 @@ impl<R: FnOnce()> ControlThread<R> {
             let input = match event {
                 Event::Connected(id) => Input::Connected { link: link(id) },
                 Event::Closed(id, cause) => {
-                    self.forget(link(id));
+                    self.gate.forget(id);
+                    if let Some(fault) = explain(&cause, &self.shared.node.config) {
+                        let way = if let LinkId::Dialled(_) = link(id) {
+                            "to a controller"
+                        } else {
+                            "to this controller"
+                        };
+                        self.gate.complain(
+                            format_args!("a connection {way} has ended: {fault}"),
+                            now.steady_ms,
+                        );
+                    }
                     let refused = matches!(cause, CloseCause::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused);
                     Input::Closed { link: link(id), refused }
+                }
+                Event::Secured(id, certificate) => {
+                    self.at_gate(id, now, |gate, scene| gate.secured(id, certificate, scene));
+                    continue;
                 }
                 Event::Completed { .. } => unreachable!("this thread submits nothing"),
             };
@@ -170,10 +203,29 @@ impl<R: FnOnce()> ControlThread<R> {
         }
     }
 
-    fn forget(&mut self, link: LinkId) {
-        if let LinkId::Accepted(number) = link {
-            self.accepted.remove(&number);
+    /// Acts on the gate's verdict, and tells whether it passed a frame.
+    fn at_gate(
+        &mut self,
+        id: ConnectionId,
+        now: Now,
+        ask: impl FnOnce(&mut Gate, Scene) -> Verdict,
+    ) -> bool {
+        let scene = Scene {
+            reactor: &mut self.reactor,
+            access: self.control.access(),
+            now_ms: now.steady_ms,
+        };
+        match ask(&mut self.gate, scene) {
+            Verdict::Nothing => {}
+            Verdict::Passed => return true,
+            Verdict::Admitted => self.control.handle(Input::Accepted { link: link(id) }, now),
+            Verdict::Expelled => {
+                self.gate.forget(id);
+                self.reactor.close(id);
+                self.control.handle(Input::Closed { link: link(id), refused: false }, now);
+            }
         }
+        false
     }
 
     fn give_output(&mut self, now: Now) -> Result<ControlFlow<()>> {
@@ -209,8 +261,13 @@ impl<R: FnOnce()> ControlThread<R> {
 
     fn for_plane(&mut self, output: Output) {
         match output {
-            Output::Connect { link, endpoint } => {
-                self.reactor.connect(connection(link), endpoint.host, endpoint.port)
+            Output::Connect { link, endpoint, is_probe } => {
+                let greeting = self
+                    .shared
+                    .keys
+                    .greeting(Dialect::Controller, &endpoint.host)
+                    .filter(|_| !is_probe);
+                self.reactor.connect(connection(link), endpoint.host, endpoint.port, greeting)
             }
             Output::Send { link, bytes } => {
                 let prefix = Bytes::copy_from_slice(&(bytes.len() as u32).to_be_bytes());
@@ -219,7 +276,7 @@ impl<R: FnOnce()> ControlThread<R> {
                     .for_each(|part| self.reactor.send(connection(link), Chunk::Memory(part)));
             }
             Output::Close { link } => {
-                self.forget(link);
+                self.gate.forget(connection(link));
                 self.reactor.close(connection(link));
             }
             Output::Persist { seq, write } => self.persist(seq, write),

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 use nix::time::ClockId;
+use penstock_security::Dialer;
+use penstock_security::sasl::Dialect;
 
 use super::Shared;
 use super::shard_thread::ShardLetter;
@@ -57,6 +59,11 @@ impl Inspector {
 
     pub fn node(&self) -> &Node {
         &self.shared.node
+    }
+
+    /// As this node connects to brokers.
+    pub fn dialer(&self) -> Dialer {
+        self.shared.keys.dialer(Dialect::Broker)
     }
 
     /// Each shard's.

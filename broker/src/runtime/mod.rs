@@ -1,8 +1,11 @@
 //! Gives a node its threads, rings and sockets.
 
 mod acceptor;
+mod addresses;
 mod control_thread;
+mod gate;
 mod inspector;
+mod keys;
 mod postbox;
 mod shard_thread;
 
@@ -14,7 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use penstock_core::Now;
 use penstock_core::settings::NodeConfig;
-use penstock_net::{Doorbell, Helpers, Mailbox, SocketOptions};
+use penstock_net::{CloseCause, Doorbell, Helpers, Mailbox, SocketOptions};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
 
@@ -37,7 +40,8 @@ struct Shared {
     control: Mailbox<ControlLetter>,
     connections: acceptor::Counts,
     /// By lane.
-    helpers: [Helpers; 4],
+    helpers: [Helpers; 5],
+    keys: keys::Keys,
     writeback: Helpers,
     allocation: Helpers,
     /// With when it was set. No shard takes the lock.
@@ -86,6 +90,8 @@ pub fn run(
         false => Vec::new(),
     };
     let capacity = capacity(&config, cpus.len())?;
+    let keys = keys::Keys::load(&config)?;
+    let has_logins = config.listeners.iter().any(|listener| listener.security.sasl.is_some());
     let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
     for (place, listener) in config.listeners.iter().enumerate() {
         let options = SocketOptions {
@@ -94,10 +100,9 @@ pub fn run(
             backlog: config.socket_listen_backlog,
         };
         let sockets = penstock_net::listen(&listener.bind.host, listener.bind.port, options)?;
-        match listener.is_controller {
-            true => for_controllers.extend(sockets),
-            false => for_clients.extend(sockets.into_iter().map(|socket| (place, socket))),
-        }
+        let list: &mut Vec<_> =
+            if listener.is_controller { &mut for_controllers } else { &mut for_clients };
+        list.extend(sockets.into_iter().map(|socket| (place, socket)));
     }
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");
@@ -120,20 +125,28 @@ pub fn run(
             pool("background", 2 * cpus.len() + 1)?,
             pool("checker", cpus.len())?,
             cold,
+            pool("passwords", if has_logins { cpus.len().div_ceil(4).max(1) } else { 0 })?,
         ],
+        keys,
         writeback: pool("writeback", cpus.len().div_ceil(4))?,
         allocation: pool("allocation", cpus.len().div_ceil(4))?,
     });
     started(Inspector::new(shared.clone(), &cpus))?;
     let now = shared.now(Instant::now());
-    let (control, raft_log) =
-        Control::open(shared.node.clone(), dirs.voters.clone(), rng.u64(..), now)?;
+    let (control, raft_log) = Control::open(
+        shared.node.clone(),
+        dirs.voters.clone(),
+        dirs.seed.clone(),
+        rng.u64(..),
+        now,
+    )?;
     let mut acceptor = Some(Acceptor::new(for_clients));
     for (index, &cpu) in (0..).zip(&cpus) {
         shard_thread::spawn(shared.clone(), index, cpu, rng.u64(..), acceptor.take())
             .context("cannot start a thread")?;
     }
     forward(signals, shared.clone())?;
+    keys::watch(shared.clone()).context("cannot start a thread")?;
     control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus))
 }
 
@@ -154,6 +167,28 @@ fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
         );
     }
     Ok(capacity)
+}
+
+/// Why a connection ended, if that is worth a line in the log.
+fn explain(cause: &CloseCause, config: &NodeConfig) -> Option<String> {
+    let hint = match cause {
+        CloseCause::Tls(error) => {
+            return Some(format!("TLS failed: {}", penstock_security::tls::explain(error)));
+        }
+        CloseCause::Io(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+            return Some(error.to_string());
+        }
+        CloseCause::Stalled => return Some(cause.to_string()),
+        CloseCause::Oversized { limit, .. } if *limit == config.security.max_login_bytes => {
+            "sasl.server.max.receive.size, before a login; TLS on this port looks the same"
+        }
+        CloseCause::Oversized { .. } => {
+            "socket.request.max.bytes; TLS or HTTP on this port looks the same"
+        }
+        CloseCause::Unproven => "authentication.timeout.ms",
+        CloseCause::Hangup | CloseCause::Io(_) | CloseCause::Idle => return None,
+    };
+    Some(format!("{cause} ({hint})"))
 }
 
 fn forward(signals: SigSet, shared: Arc<Shared>) -> Result<()> {

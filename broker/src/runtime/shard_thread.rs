@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use penstock_core::settings::SendPath;
-use penstock_net::{Appetite, Chunk, CloseCause, Event, FileSender, Limits, Parking, Reactor};
+use penstock_net::{Appetite, Chunk, Event, FileSender, Limits, Parking, Reactor, Terms};
+use penstock_security::sasl::Dialect;
 use penstock_storage::disk::File;
 use penstock_storage::inline::InlineWrites;
 use penstock_storage::log::{Records, Slice, Write};
 use penstock_storage::ring::RingWrites;
 
-use super::Shared;
 use super::acceptor::{Accepted, Acceptor};
 use super::control_thread::ControlLetter;
 use super::postbox::{Postbox, Postboxes, RETRY};
+use super::{Shared, explain};
 use crate::{Message, Network, Pressure, Shard, Slot};
 
 const ACCEPTS_PER_TURN: usize = 64;
@@ -141,13 +142,18 @@ impl ShardThread {
         while let Some(event) = self.reactor.next_event() {
             match event {
                 Event::Connected(id) => self.shard.connected(id),
-                Event::Closed(id, cause @ CloseCause::Oversized { .. }) => {
-                    let hint = "socket.request.max.bytes; TLS or HTTP on this port looks the same";
-                    self.shard.closed(id, &format_args!("{cause} ({hint})"), true);
+                Event::Secured(id, certificate) => {
+                    let (keys, config) = (&self.shared.keys, &self.shared.node.config);
+                    let principal = self
+                        .shard
+                        .listener(id)
+                        .and_then(|it| keys.principal(it, certificate, config));
+                    principal.into_iter().for_each(|principal| self.shard.secured(id, principal));
                 }
-                Event::Closed(id, cause) => {
-                    self.shard.closed(id, &cause, matches!(cause, CloseCause::Stalled))
-                }
+                Event::Closed(id, cause) => match explain(&cause, &self.shared.node.config) {
+                    Some(fault) => self.shard.closed(id, &fault, true),
+                    None => self.shard.closed(id, &cause, false),
+                },
                 Event::Completed { tag, result } => {
                     let done = self.writes.complete(tag, result, submitter(&mut self.reactor));
                     if let Some((slot, write, outcome)) = done {
@@ -167,9 +173,14 @@ impl ShardThread {
                 (ShardLetter::Several(all), _) => {
                     all.into_iter().for_each(|one| self.shard.receive(one))
                 }
-                (ShardLetter::Connection(Accepted { listener, socket, peer }), _) => {
+                (ShardLetter::Connection(Accepted { listener, socket, peer, keepsake }), _) => {
+                    let terms = self.shared.keys.terms(listener, &self.shared.node.config);
                     self.clients += 1;
-                    self.reactor.adopt(self.shard.accept(listener, peer), socket);
+                    self.reactor.adopt(
+                        self.shard.accept(listener, peer),
+                        socket,
+                        Terms { keepsake: Some(keepsake), ..terms },
+                    );
                 }
                 (ShardLetter::Listen, Some(acceptor)) => {
                     if let Err(error) = acceptor.open(&mut self.reactor) {
@@ -185,10 +196,14 @@ impl ShardThread {
 
     fn accept(&mut self) {
         let Some(acceptor) = &mut self.acceptor else { return };
-        let accept =
-            || acceptor.accept(&mut self.reactor, self.shard.max_connections(), &self.shared);
-        for (shard, accepted) in std::iter::from_fn(accept).take(ACCEPTS_PER_TURN) {
-            self.to_shards.push(shard, ShardLetter::Connection(accepted));
+        for _ in 0..ACCEPTS_PER_TURN {
+            match acceptor.accept(&mut self.reactor, self.shard.view(), &self.shared) {
+                Some(Ok((shard, accepted))) => {
+                    self.to_shards.push(shard, ShardLetter::Connection(accepted))
+                }
+                Some(Err((peer, cause))) => self.shard.turned_away(peer, &cause),
+                None => break,
+            }
         }
     }
 
@@ -224,7 +239,11 @@ impl ShardThread {
                 }
                 Network::Resume(id) => reactor.resume(id),
                 Network::Close(id) => reactor.close(id),
-                Network::Connect(id, endpoint) => reactor.connect(id, endpoint.host, endpoint.port),
+                Network::Trust(id) => reactor.trust(id),
+                Network::Connect(id, endpoint) => {
+                    let greeting = self.shared.keys.greeting(Dialect::Broker, &endpoint.host);
+                    reactor.connect(id, endpoint.host, endpoint.port, greeting);
+                }
             }
         }
         for job in outbox.jobs.drain(..) {

@@ -8,19 +8,22 @@ use std::rc::Rc;
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
 use penstock_coordinator::Reply;
+use penstock_core::access::{Operation, Rate};
 use penstock_core::{ErrorCode, Millis};
 use penstock_net::Appetite;
 use penstock_replication::{Outcome, Response};
 
+use super::session::Session;
 use super::timing::{self, Unsent};
-use super::{Env, Origin};
+use super::{CLUSTER, Dismissal, Env, Guard, Move, Origin};
 use crate::api::produce::{Admitted, Producing};
 use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget};
 use crate::message::{
-    Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Target, Ticket,
+    Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Target, Ticket, Work,
 };
 use crate::metrics::{Kind, Micros, Stage, Stopwatch};
+use crate::quota::Meter;
 use crate::relay::Sender;
 
 const MAX_REQUESTS: usize = 128;
@@ -33,6 +36,8 @@ pub(super) struct Client {
     caller: Caller,
     pub listener: usize,
     origin: Rc<Origin>,
+    session: Session,
+    meter: Meter,
     requests: VecDeque<Pending>,
     /// The number of the first of them.
     first: u64,
@@ -76,6 +81,8 @@ enum State {
     AtController(api::AfterController),
     /// The connection closes when this comes to the front.
     Fault(String),
+    Dismissed(Dismissal),
+    AtHelper(Option<api::Resumption>),
 }
 
 fn is_for(frame: &[u8], api: ApiKey) -> bool {
@@ -97,11 +104,13 @@ fn refusals(reply: &Outcome<Response>) -> Vec<ErrorCode> {
 }
 
 impl Client {
-    pub fn new(caller: Caller, listener: usize, address: IpAddr) -> Self {
+    pub fn new(caller: Caller, listener: usize, address: IpAddr, env: &Env) -> Self {
         Self {
             caller,
             listener,
-            origin: Origin::new(address),
+            origin: Origin::new(address, &env.node),
+            session: Session::new(&env.node.config.listeners[listener]),
+            meter: Meter::default(),
             requests: VecDeque::new(),
             first: 0,
             partitions_in_flight: 0,
@@ -118,6 +127,18 @@ impl Client {
         self.sent(env);
     }
 
+    pub fn identify(&mut self, principal: &str, env: &Env) {
+        self.origin = self.origin.known_as(principal, &env.node);
+    }
+
+    /// The error is why the connection must close.
+    pub fn permit_errand(&self, env: &Env) -> Result<(), String> {
+        self.session.admit(crate::relay::API_KEY, env.now.steady_ms)?;
+        Guard { env, origin: &self.origin }
+            .require(Operation::ClusterAction, CLUSTER)
+            .map_err(|error| error.message)
+    }
+
     /// Its socket has taken all its responses.
     pub fn sent(&mut self, env: &mut Env) {
         self.unsent.sent(&self.origin, env);
@@ -126,9 +147,10 @@ impl Client {
     pub fn appetite(&self) -> Appetite {
         let is_blocked = |last: &Pending| match &last.state {
             State::Produce(producing) => producing.is_with_helper(),
-            state => matches!(state, State::Fault(_)),
+            state => matches!(state, State::Fault(_) | State::Dismissed(_)),
         };
         match self.requests.back() {
+            _ if self.meter.deadline().is_some() => Appetite::Full,
             None => Appetite::Idle,
             Some(last)
                 if is_blocked(last)
@@ -138,7 +160,7 @@ impl Client {
             {
                 Appetite::Full
             }
-            Some(Pending { state: State::Fetch, .. }) if self.deadline().is_some() => {
+            Some(Pending { state: State::Fetch, .. }) if self.fetching.deadline().is_some() => {
                 Appetite::Polling
             }
             Some(Pending { state: State::AtCoordinators { .. }, .. }) => Appetite::Polling,
@@ -175,17 +197,31 @@ impl Client {
         sessions: &mut SessionBudget,
         env: &mut Env,
     ) {
-        let mut watch =
-            Stopwatch::new(frame.first_chunk().map_or(0, |key| i16::from_be_bytes(*key)), read_at);
+        let is_token = self.session.expects_bare_token();
+        let key = match is_token {
+            true => ApiKey::SaslAuthenticate as i16,
+            false => frame.first_chunk().map_or(0, |key| i16::from_be_bytes(*key)),
+        };
+        let mut watch = Stopwatch::new(key, read_at);
         watch.lap(Stage::Queue, env.now_us);
         // Our metadata would only send it back here, for as long as the node is cut off.
         let is_misled = self.was_turned_away
             && env.view.status.controller_silent
             && (is_for(&frame, ApiKey::Metadata) || is_for(&frame, ApiKey::FindCoordinator));
         let number = self.first + self.requests.len() as u64;
-        self.origin.note(&frame);
+        if !is_token {
+            self.origin.note(&frame);
+        }
+        let admitted = self.session.admit(key, env.now.steady_ms);
+        if key == ApiKey::Produce as i16 && admitted.is_ok() {
+            self.meter.spend(Rate::ProducedBytes, frame.len(), &self.origin, env);
+        }
         let mut call = self.call(api::Header::default(), number, env);
-        let step = if is_misled {
+        let step = if let Err(fault) = admitted {
+            Step::Close(fault)
+        } else if is_token {
+            Step::Sasl(Move::Token(frame))
+        } else if is_misled {
             Step::Close(
                 "this node is cut off from its cluster, so the client should ask another".into(),
             )
@@ -216,10 +252,22 @@ impl Client {
                 self.partitions_in_flight += producing.partitions();
                 State::Produce(producing)
             }
-            Step::Fetch(request) => match self.fetching.start(*request, sessions, &mut call) {
-                Some(refusal) => State::Ready(refusal),
-                None => State::Fetch,
-            },
+            Step::Dismiss(dismissal) => State::Dismissed(dismissal),
+            Step::Sasl(asked) => {
+                let step = self.session.play(asked, &mut call);
+                self.origin = call.origin.clone();
+                self.begin(step, call, sessions)
+            }
+            Step::Offload(lane, job) => {
+                call.env.run(lane, move || Work::Resume(ticket, job()));
+                State::AtHelper(None)
+            }
+            Step::Fetch(request) => {
+                match self.fetching.start(*request, &mut self.meter, sessions, &mut call) {
+                    Some(refusal) => State::Ready(refusal),
+                    None => State::Fetch,
+                }
+            }
             Step::Find(finds, then) => {
                 let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
                 let stage = finds.iter().flatten().find_map(|(_, find)| match find.target {
@@ -318,6 +366,10 @@ impl Client {
         *missing -= 1;
     }
 
+    pub fn resume(&mut self, ticket: Ticket, resumption: api::Resumption) {
+        self.pending(ticket).state = State::AtHelper(Some(resumption));
+    }
+
     pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
         let Pending { state: State::Produce(producing), watch, .. } = self.pending(ticket) else {
             unreachable!("only a produce has batches");
@@ -351,7 +403,11 @@ impl Client {
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        self.fetching.deadline()
+        let request = match self.requests.front() {
+            Some(Pending { state: State::Dismissed(dismissal), .. }) => Some(dismissal.at_ms),
+            _ => self.fetching.deadline(),
+        };
+        request.into_iter().chain(self.meter.deadline()).min()
     }
 
     /// Sends what is ready. An error closes the connection, and its text is for the log.
@@ -360,6 +416,7 @@ impl Client {
         sessions: &mut SessionBudget,
         env: &mut Env,
     ) -> Result<(), Option<String>> {
+        self.meter.tick(&self.origin, env);
         loop {
             while self.is_first_ready(env) {
                 let Pending { header, state, mut watch } =
@@ -369,11 +426,22 @@ impl Client {
                 let step = match state {
                     State::Ready(bytes) => Step::Reply(bytes),
                     State::Fault(fault) => Step::Close(fault),
+                    State::Dismissed(Dismissal { last_words, cause, .. }) => {
+                        call.env.out.send(self.caller.connection, last_words);
+                        Step::Close(cause)
+                    }
+                    State::AtHelper(resumption) => {
+                        watch.lap(Stage::Queue, call.env.now_us);
+                        resumption.expect("it is ready")(&mut call)
+                    }
                     State::Produce(producing) => {
                         self.partitions_in_flight -= producing.partitions();
                         watch.kind = Kind::Produce;
                         watch.lap(Stage::Queue, call.env.now_us);
-                        let Some(step) = producing.respond(&mut call).map_err(|_| None)? else {
+                        let throttle_ms = self.meter.throttle_ms(call.env.now.steady_ms);
+                        let Some(step) =
+                            producing.respond(throttle_ms, &mut call).map_err(|_| None)?
+                        else {
                             // With nothing sent, the connection must be told that it need wait no longer.
                             self.was_full |= self.requests.is_empty();
                             timing::finish(watch, &self.origin, env);
@@ -382,7 +450,7 @@ impl Client {
                         step
                     }
                     State::Fetch => {
-                        self.fetching.respond(sessions, &mut watch, &mut call);
+                        self.fetching.respond(&mut self.meter, sessions, &mut watch, &mut call);
                         self.unsent.push(watch, &self.origin, env);
                         continue;
                     }
@@ -455,6 +523,8 @@ impl Client {
             | State::AtCoordinators { missing, .. }
             | State::Relayed { missing, .. } => *missing == 0,
             State::AtController(_) => false,
+            State::AtHelper(resumption) => resumption.is_some(),
+            State::Dismissed(dismissal) => dismissal.at_ms <= env.now.steady_ms,
         })
     }
 }

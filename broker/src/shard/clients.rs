@@ -34,13 +34,23 @@ struct Entry {
     timer: Option<Millis>,
 }
 
+pub(super) fn report_fault(peer: SocketAddr, fault: &dyn Display, env: &mut Env) {
+    env.counts.events.connection_faults += 1;
+    let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+    env.complain(
+        |log| &mut log.connections,
+        format_args!("closed the connection from {peer}: {fault}"),
+    );
+}
+
 impl Clients {
     pub fn count(&self) -> usize {
         self.entries.len()
     }
 
     pub fn add(&mut self, connection: ConnectionId, listener: usize, peer: SocketAddr, env: &Env) {
-        let client = Client::new(Caller { shard: env.out.shard, connection }, listener, peer.ip());
+        let client =
+            Client::new(Caller { shard: env.out.shard, connection }, listener, peer.ip(), env);
         self.entries.insert(connection, Entry { client, peer, is_stirred: false, timer: None });
     }
 
@@ -49,12 +59,7 @@ impl Clients {
         timer.map(|due| self.timers.remove(&(due, id)));
         client.end(&mut self.sessions, env);
         if let Some(fault) = fault {
-            env.counts.events.connection_faults += 1;
-            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-            env.complain(
-                |log| &mut log.connections,
-                format_args!("closed the connection from {peer}: {fault}"),
-            );
+            report_fault(peer, fault, env);
         }
     }
 
@@ -62,11 +67,19 @@ impl Clients {
         Some(self.entries.get(&id)?.client.appetite())
     }
 
-    pub fn is_on_brokers_listener(&self, id: ConnectionId, env: &Env) -> bool {
-        let config = &env.node.config;
-        self.entries.get(&id).is_some_and(|entry| {
-            config.listeners[entry.client.listener].name == config.inter_broker_listener
-        })
+    pub fn listener(&self, id: ConnectionId) -> Option<usize> {
+        Some(self.entries.get(&id)?.client.listener)
+    }
+
+    pub fn identify(&mut self, id: ConnectionId, principal: &str, env: &Env) {
+        self.entries.entry(id).and_modify(|entry| entry.client.identify(principal, env));
+    }
+
+    /// `None` unless it is a client of the listener that brokers use.
+    pub fn permit_errand(&self, id: ConnectionId, env: &Env) -> Option<Result<(), String>> {
+        let (client, config) = (&self.entries.get(&id)?.client, &env.node.config);
+        (config.listeners[client.listener].name == config.inter_broker_listener)
+            .then(|| client.permit_errand(env))
     }
 
     fn stir(&mut self, id: ConnectionId) -> Option<(&mut Client, &mut SessionBudget)> {
@@ -111,6 +124,12 @@ impl Clients {
     pub fn admitted(&mut self, ticket: Ticket, batches: Vec<Admitted>, env: &mut Env) {
         if let Some((client, _)) = self.stir(ticket.caller.connection) {
             client.admitted(ticket, batches, env);
+        }
+    }
+
+    pub fn resume(&mut self, ticket: Ticket, resumption: crate::api::Resumption) {
+        if let Some((client, _)) = self.stir(ticket.caller.connection) {
+            client.resume(ticket, resumption);
         }
     }
 

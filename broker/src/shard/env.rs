@@ -12,6 +12,7 @@ use penstock_replication::{IsrChange, Situation};
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
 
+use super::guard::Denials;
 use super::refusals::Refusals;
 use super::space::Allowance;
 use crate::message::{Content, Job, Lane, Message, Report, Work};
@@ -21,7 +22,7 @@ use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
 
 /// By lane. A job may hold a descriptor from when it starts until it is taken back in.
-const MAX_JOBS_OUT: [usize; 4] = [32, 16, 1, 16];
+const MAX_JOBS_OUT: [usize; 5] = [32, 16, 1, 16, 4];
 const COMPLAINT_INTERVAL_MS: Millis = 1000;
 
 pub(crate) struct Env {
@@ -55,8 +56,9 @@ pub(crate) struct Env {
     complaints: Complaints,
     last_connection: u64,
     /// By lane: how many are out, and those that wait their turn.
-    jobs: [(usize, VecDeque<Job>); 4],
+    jobs: [(usize, VecDeque<Job>); 5],
     pub pressure: Pressure,
+    pub denials: Denials,
 }
 
 /// How a shard's sockets are faring.
@@ -72,6 +74,7 @@ pub struct Pressure {
 pub(crate) struct Complaints {
     pub connections: Complaint,
     pub coordinators: Complaint,
+    pub denials: Complaint,
     pub lost_produces: Complaint,
     pub replication: Complaint,
     pub slow_requests: Complaint,
@@ -110,6 +113,7 @@ impl Env {
             complaints: Complaints::default(),
             last_connection: 0,
             jobs: Default::default(),
+            denials: Denials::default(),
             pressure: Pressure { is_short_of_memory: false, files_to_spare: usize::MAX },
             node,
         }
@@ -192,6 +196,10 @@ impl Env {
         } else {
             waiting.push_back(job);
         }
+    }
+
+    pub fn jobs_waiting(&self, lane: Lane) -> usize {
+        self.jobs[lane as usize].1.len()
     }
 
     pub fn job_returned(&mut self, lane: Lane) {

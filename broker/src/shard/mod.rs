@@ -6,8 +6,10 @@
 mod client;
 mod clients;
 mod env;
+mod guard;
 mod origin;
 mod refusals;
+mod session;
 mod space;
 mod timing;
 
@@ -22,7 +24,9 @@ use penstock_storage::log::{Checkpoint, Write, WriteError};
 
 pub use env::Pressure;
 pub(crate) use env::{Env, backoff_ms};
+pub(crate) use guard::{CLUSTER, Guard};
 pub(crate) use origin::Origin;
+pub(crate) use session::{Dismissal, Move};
 
 use crate::Lane;
 use crate::coordinators::{self, Coordinators};
@@ -113,9 +117,34 @@ impl Shard {
         &mut self.env.out
     }
 
-    /// The live value of `max.connections`.
-    pub fn max_connections(&self) -> usize {
-        self.env.view.live.max_connections
+    pub(crate) fn view(&self) -> &crate::view::View {
+        &self.env.view
+    }
+
+    /// Of a client, as a place in the settings' list.
+    pub(crate) fn listener(&self, id: ConnectionId) -> Option<usize> {
+        self.clients.listener(id)
+    }
+
+    /// A connection was closed as soon as it was accepted.
+    pub(crate) fn turned_away(&mut self, peer: SocketAddr, cause: &str) {
+        clients::report_fault(peer, &cause, &mut self.env);
+    }
+
+    /// A connection's certificate, or its lack of one, makes it this principal, unless it is refused.
+    pub(crate) fn secured(&mut self, id: ConnectionId, principal: Result<String, String>) {
+        match principal {
+            Ok(principal) => {
+                self.clients.identify(id, &principal, &self.env);
+                self.env.out.network.push(Network::Trust(id));
+            }
+            Err(cause) => self.expel(id, &cause),
+        }
+    }
+
+    fn expel(&mut self, id: ConnectionId, cause: &str) {
+        self.env.out.network.push(Network::Close(id));
+        self.clients.remove(id, Some(&cause), &mut self.env);
     }
 
     /// `listener` is a place in the settings' list.
@@ -152,10 +181,13 @@ impl Shard {
     /// read at the fine time given, or else just now.
     pub fn frame(&mut self, id: ConnectionId, frame: Bytes, read_at: Option<Micros>) {
         let read_at = read_at.unwrap_or(self.env.now_us);
-        if relay::is_errand(&frame) && self.clients.is_on_brokers_listener(id, &self.env) {
-            if let Err(fault) = self.relay.serve(id, &frame, &mut self.env) {
-                self.env.out.network.push(Network::Close(id));
-                self.clients.remove(id, Some(&fault), &mut self.env);
+        if relay::is_errand(&frame)
+            && let Some(permitted) = self.clients.permit_errand(id, &self.env)
+        {
+            let served =
+                permitted.and_then(|()| Ok(self.relay.serve(id, &frame, &mut self.env)?));
+            if let Err(fault) = served {
+                self.expel(id, &fault);
             }
         } else if let Err(frame) = self.clients.frame(id, frame, read_at, &mut self.env)
             && let Err(frame) = self.relay.frame(id, frame, &mut self.env)
@@ -243,6 +275,7 @@ impl Shard {
             Work::Replica(slot, finished) => self.replicas.finished(slot, finished, env),
             Work::Retired(dir, trash) => self.replicas.retired(dir, trash, env),
             Work::Admitted(ticket, batches) => self.clients.admitted(ticket, batches, env),
+            Work::Resume(ticket, resumption) => self.clients.resume(ticket, resumption),
             Work::Replayed(ticket, replayed) => self.coordinators.replayed(ticket, replayed, env),
             Work::Stopped { is_clean } => env.out.report(Report::Stopped { is_clean }),
             Work::Nothing => {}
@@ -279,6 +312,10 @@ impl Shard {
             }
         }
         self.fetchers.advance(&mut self.env);
+        if let Some((count, first)) = self.env.denials.take() {
+            self.env.counts.events.denials += count;
+            self.env.complain(|log| &mut log.denials, format_args!("refused a request: {first}"));
+        }
         self.tell_controller();
     }
 

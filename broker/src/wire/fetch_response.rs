@@ -51,15 +51,26 @@ struct Writer {
 }
 
 pub(crate) fn refusal(header: Header, code: ErrorCode) -> Bytes {
-    write(header, code.into(), 0, Vec::new()).swap_remove(0).0
+    write(header, code.into(), 0, 0, Vec::new()).swap_remove(0).0
 }
 
 /// The partitions of one topic are listed together where they follow each other.
-pub(crate) fn encode(header: Header, session_id: i32, parts: Vec<Part>) -> Pieces {
-    write(header, 0, session_id, parts)
+pub(crate) fn encode(
+    header: Header,
+    session_id: i32,
+    throttle_ms: i32,
+    parts: Vec<Part>,
+) -> Pieces {
+    write(header, 0, session_id, throttle_ms, parts)
 }
 
-fn write(header: Header, error: i16, session_id: i32, mut parts: Vec<Part>) -> Pieces {
+fn write(
+    header: Header,
+    error: i16,
+    session_id: i32,
+    throttle_ms: i32,
+    mut parts: Vec<Part>,
+) -> Pieces {
     let copied = |part: &Part| match &part.fetched.slice.records {
         Records::Copied(bytes) => bytes.len(),
         Records::Range { .. } => 0,
@@ -73,7 +84,7 @@ fn write(header: Header, error: i16, session_id: i32, mut parts: Vec<Part>) -> P
     out.bytes.put_i32(0);
     out.bytes.put_i32(header.correlation_id);
     out.no_tags();
-    out.bytes.put_i32(0);
+    out.bytes.put_i32(throttle_ms);
     if out.version >= 7 {
         out.bytes.put_i16(error);
         out.bytes.put_i32(session_id);
@@ -245,7 +256,7 @@ mod tests {
             parts[2].successor =
                 Some(Successor { epoch: LeaderEpoch(6), broker: &broker, endpoint: &endpoint });
             let session_id = if version >= 7 { 77 } else { 0 };
-            let pieces = encode(Header { version, correlation_id: 5 }, session_id, parts);
+            let pieces = encode(Header { version, correlation_id: 5 }, session_id, 30, parts);
             let load = |(bytes, range): (Bytes, Option<Slice>)| {
                 [bytes, range.unwrap_or_default().records.load().unwrap()]
             };
@@ -271,6 +282,7 @@ mod tests {
             let node = NodeEndpoint::default().with_node_id(2.into()).with_host(text("next"));
             let theirs = FetchResponse::default()
                 .with_session_id(session_id)
+                .with_throttle_time_ms(30)
                 .with_responses(vec![
                     topic(1, vec![data(0, &[9; 300]), data(1, b"copied")]),
                     topic(2, vec![moved]),

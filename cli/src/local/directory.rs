@@ -27,7 +27,8 @@ pub fn prepare(layout: &Layout) -> Result<String> {
         .or_else(|| layout.ids().find_map(stored_cluster_id))
         .unwrap_or_else(|| Uuid::random(&mut system_rng()).to_string());
     let initial_voters = InitialVoters::FromSettings;
-    let options = FormatOptions { cluster_id, ignore_formatted: true, initial_voters };
+    let options =
+        FormatOptions { cluster_id, ignore_formatted: true, initial_voters, seed: Vec::new() };
     // The last node first, so that an interrupted start leaves the cluster's size known.
     for config in configs.iter().rev() {
         match data_dirs::format(&RealDisk, config, &options, &mut system_rng()) {

@@ -29,6 +29,9 @@ pub struct Args {
     /// Find the controllers through controller.quorum.bootstrap.servers
     #[arg(short = 'N', long, group = "quorum")]
     no_initial_controllers: bool,
+    /// A user for a new cluster to start with. Give every controller the same ones
+    #[arg(short = 'S', long, value_name = "SCRAM-SHA-256=[name=NAME,password=SECRET]")]
+    add_scram: Vec<String>,
     /// Taken for the sake of scripts written for Kafka; Penstock has one metadata format
     #[arg(short, long, value_name = "VERSION", value_parser = release)]
     release_version: Option<String>,
@@ -64,8 +67,21 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         None => InitialVoters::FromSettings,
     };
     let (cluster_id, ignore_formatted) = (args.cluster_id, args.ignore_formatted);
-    let options = FormatOptions { cluster_id, ignore_formatted, initial_voters };
+    let seed = args
+        .add_scram
+        .iter()
+        .map(|text| super::seed::parse(text))
+        .collect::<Result<Vec<_>, _>>()?;
+    let has_seed = !seed.is_empty();
+    let options = FormatOptions { cluster_id, ignore_formatted, initial_voters, seed };
     let formatted = data_dirs::format(&RealDisk, &loaded.config, &options, &mut system_rng())?;
+    if has_seed
+        && !(loaded.config.is_controller && formatted.contains(&loaded.config.metadata_log_dir))
+    {
+        tracing::warn!(
+            "--add-scram has no effect here: it counts only when a controller's metadata directory is formatted"
+        );
+    }
     let mut out = std::io::stdout();
     if formatted.is_empty() {
         writeln!(out, "Every directory is already formatted.")?;

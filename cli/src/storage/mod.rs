@@ -3,6 +3,7 @@
 mod dump;
 mod format;
 mod random_uuid;
+mod seed;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

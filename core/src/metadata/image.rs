@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::RaftId;
+use crate::access::Access;
 use crate::settings::{Endpoint, Overrides};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
 
@@ -42,6 +43,7 @@ pub struct Image {
     pub next_producer_id: i64,
     /// What is assigned to each broker that has anything.
     pub load: OrdMap<NodeId, Load>,
+    pub access: Arc<Access>,
 }
 
 /// A controller's seat in the Raft quorum.

@@ -57,6 +57,7 @@ pub enum Record {
     ClusterOverrides(Arc<Overrides>),
     DefaultMinIsr(u32),
     NextProducerId(i64),
+    Access(crate::access::Change),
 }
 
 impl Image {
@@ -96,6 +97,7 @@ impl Image {
             Record::ClusterOverrides(overrides) => self.cluster_overrides = overrides.clone(),
             Record::DefaultMinIsr(count) => self.default_min_isr = *count,
             Record::NextProducerId(next) => self.next_producer_id = *next,
+            Record::Access(change) => Arc::make_mut(&mut self.access).apply(change),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::channel::LIVE_LOCATIONS;
 use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
 use super::{Overrides, broker_table, inert_table, topic_table};
 use crate::{ApiError, ErrorCode};
@@ -108,8 +109,17 @@ pub fn validate_broker_overrides(
     cluster_wide: bool,
 ) -> Result<(), ApiError> {
     for (key, value) in overrides {
-        let setting = Resource::Broker.setting(key)?;
-        let refusal = match setting.change {
+        let for_listener = broker_table::without_listener_prefix(key).is_some();
+        let setting = broker_table::find(key).map_or_else(|| Resource::Broker.setting(key), Ok)?;
+        let is_location = LIVE_LOCATIONS.contains(&setting.name) && *key == key.to_lowercase();
+        let refusal = match if for_listener { Change::AtStart } else { setting.change } {
+            _ if is_location && (cluster_wide || !for_listener) => {
+                "can change only for one broker and one listener, as listener.name.NAME.SETTING"
+            }
+            _ if is_location => {
+                check(setting, value)?;
+                continue;
+            }
             Change::AtStart => "cannot change while a broker runs: set it in the file and restart",
             Change::LiveForCluster if !cluster_wide => {
                 "must be the same on all brokers: set it as a cluster-wide default or on a topic"
@@ -119,7 +129,7 @@ pub fn validate_broker_overrides(
                 continue;
             }
         };
-        return Err(ErrorCode::InvalidRequest.because(format!("{key} {refusal}")));
+        return Err(ErrorCode::InvalidRequest.because(format!("{key:.200} {refusal}")));
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use super::node::parse_cpus;
 use super::setting::Effect::{Refused, Works};
 use super::setting::Kind::{self, AnyOf, Bool, Int, List, Long, OneOf, Shaped, Text};
 use super::setting::{Change, Effect, INT, LONG, NEVER, Setting, row};
-use super::{groups, inert_table, topic_table, transactions};
+use super::{groups, inert_table, security_table, topic_table, transactions};
 
 pub(super) const PROTOCOLS: &[&str] = &["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
@@ -33,10 +33,17 @@ const HTTP_ADDRESS: Kind =
     Shaped("HOST:PORT, or empty", |text| text.is_empty() || super::Endpoint::parse(text).is_some());
 const CPUS: Kind =
     Shaped("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
-const NO_PLUGINS: Effect = Refused("Penstock cannot run Java classes, so it would not be enforced");
+pub(super) const NO_PLUGINS: Effect =
+    Refused("Penstock cannot run Java classes, so it would not be enforced");
 
-pub(super) static TABLES: &[&[Setting]] =
-    &[SETTINGS, groups::SETTINGS, transactions::SETTINGS, inert_table::SETTINGS];
+pub(super) static TABLES: &[&[Setting]] = &[
+    SETTINGS,
+    security_table::BY_LISTENER,
+    security_table::SETTINGS,
+    groups::SETTINGS,
+    transactions::SETTINGS,
+    inert_table::SETTINGS,
+];
 
 /// Every broker setting by name.
 pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
@@ -44,6 +51,17 @@ pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
     let derived = topic_table::SETTINGS.iter().flat_map(topic_defaults);
     declared.chain(derived).map(|setting| (setting.name, setting)).collect()
 });
+
+/// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.sasl.SETTING`.
+pub(super) fn without_listener_prefix(key: &str) -> Option<&str> {
+    let (_, setting) = key.strip_prefix("listener.name.")?.split_once('.')?;
+    Some(setting.find(".sasl.").map_or(setting, |dot| &setting[dot + 1..]))
+}
+
+/// By a key that may have a listener's prefix.
+pub(super) fn find(key: &str) -> Option<&'static Setting> {
+    ALL.get(without_listener_prefix(key).unwrap_or(key))
+}
 
 /// The broker settings behind one topic setting. As in Kafka, only the strongest may change live
 /// and only the weakest has a default.
@@ -93,7 +111,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Where others are told to connect; by default the listener's host, or the host name."),
     row(Works, "listener.security.protocol.map", PROTOCOL_MAP,
         "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL",
-        "Each listener's protocol. Only PLAINTEXT may be used by a listener."),
+        "Each listener's protocol."),
     row(Works, "inter.broker.listener.name", Text, "",
         "The listener that followers fetch from."),
     row(Works, "security.inter.broker.protocol", OneOf(PROTOCOLS), "PLAINTEXT",
@@ -192,9 +210,6 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "replica.selector.class", SELECTORS, "",
         "With RackAwareReplicaSelector, consumers that set client.rack read from a replica there."),
 
-    row(Refused("Penstock has no authorization yet, so every client could do everything; \
-                 remove the setting if that is acceptable"),
-        "authorizer.class.name", Text, "", "Turns on access control."),
     row(Refused("Penstock has no tiered storage, so every record would stay on local disks"),
         "remote.log.storage.system.enable", Bool, "false", "Turns on tiered storage."),
     row(Refused("Penstock cannot join a ZooKeeper cluster; copy the topics over instead"),

@@ -3,7 +3,7 @@
 
 use super::broker_table::PROTOCOL_VERSION;
 use super::setting::Effect::{self, Never, NotYet};
-use super::setting::Kind::{Bool, Double, Int, List, Long, OneOf, Secret, Short, Text};
+use super::setting::Kind::{Double, Int, Long, Short, Text};
 use super::setting::{INT, LONG, NEVER, Setting, row};
 
 const SHORT: i64 = i16::MAX as i64;
@@ -20,31 +20,10 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(NotYet, "share.coordinator.state.topic.min.isr", Short(1, SHORT), "2",
         "The share-group topic's minimum ISR."),
 
-    row(NotYet, "max.connections.per.ip", Int(0, INT), "2147483647",
-        "The most connections from one address."),
-    row(NotYet, "max.connections.per.ip.overrides", Text, "", "That limit, for named addresses."),
     row(NotYet, "max.connection.creation.rate", Int(0, INT), "2147483647",
         "The most new connections a second."),
-    row(NotYet, "quota.window.num", Int(1, INT), "11", "The samples that a quota is judged on."),
-    row(NotYet, "quota.window.size.seconds", Int(1, INT), "1", "The length of a quota's sample."),
     row(NotYet, "replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), NEVER,
         "Bytes a second moved between one broker's directories.").live(),
-
-    row(NotYet, "ssl.client.auth", OneOf(&["none", "requested", "required"]), "none",
-        "Whether clients must show a certificate."),
-    row(NotYet, "ssl.keystore.location", Text, "", "The file with this node's key."),
-    row(NotYet, "ssl.keystore.password", Secret, "", "The key store's password."),
-    row(NotYet, "ssl.key.password", Secret, "", "The key's password."),
-    row(NotYet, "ssl.truststore.location", Text, "", "The file with trusted certificates."),
-    row(NotYet, "ssl.truststore.password", Secret, "", "The trust store's password."),
-    row(NotYet, "sasl.enabled.mechanisms", List, "GSSAPI", "The ways that clients may log in."),
-    row(NotYet, "sasl.jaas.config", Secret, "", "Login settings."),
-    row(NotYet, "connections.max.reauth.ms", Long(0, LONG), "0", "How long a login lasts."),
-    row(NotYet, "connection.failed.authentication.delay.ms", Int(0, INT), "100",
-        "The pause after a failed login."),
-    row(NotYet, "super.users", Text, "", "The users that access control never stops."),
-    row(NotYet, "allow.everyone.if.no.acl.found", Bool, "false",
-        "Whether a resource without rules is open."),
 ];
 
 /// Whole families, by the start of their names. Their values are not kept.
@@ -56,7 +35,6 @@ pub(super) static FAMILIES: &[(&str, Effect)] = &[
     ("group.streams.", NotYet),
     ("sasl.", NotYet),
     ("share.", NotYet),
-    ("ssl.", NotYet),
     ("alter.log.dirs.", Never),
     ("kafka.metrics.", Never),
     ("metrics.", Never),
@@ -64,6 +42,7 @@ pub(super) static FAMILIES: &[(&str, Effect)] = &[
     ("remote.", Never),
     ("rlmm.config.", Never),
     ("rsm.config.", Never),
+    ("ssl.", Never),
     ("unstable.", Never),
     ("zookeeper.", Never),
 ];
@@ -73,7 +52,6 @@ pub(super) static JVM_ONLY: &[&str] = &[
     "auto.include.jmx.reporter",
     "background.threads",
     "broker.id.generation.enable",
-    "client.quota.callback.class",
     "config.providers",
     "control.plane.listener.name",
     "controlled.shutdown.max.retries",
@@ -113,10 +91,11 @@ pub(super) static JVM_ONLY: &[&str] = &[
     "num.replica.fetchers",
     "offsets.commit.required.acks",
     "offsets.load.buffer.size",
-    "principal.builder.class",
     "producer.id.expiration.check.interval.ms",
     "producer.purgatory.purge.interval.requests",
     "queued.max.requests",
+    "quota.window.num",
+    "quota.window.size.seconds",
     "replica.high.watermark.checkpoint.interval.ms",
     "replica.socket.receive.buffer.bytes",
     "replica.socket.timeout.ms",

@@ -1,6 +1,12 @@
 //! Finds the value in force: a topic's own, then this broker's live one, then the cluster's, then
 //! the file's, then the default.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::channel::LIVE_LOCATIONS;
+use super::security::parse_address_limits;
 use super::setting::{Change, Setting, ValueType, Values};
 use super::{NodeConfig, Overrides, TopicConfig, broker_table, topic_table};
 
@@ -15,13 +21,16 @@ pub struct Layers<'a> {
 }
 
 /// The broker settings that may change while it runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LiveConfig {
     /// Bytes a second, or `None` for no limit.
     pub leader_throttled_rate: Option<u64>,
     /// Bytes a second, or `None` for no limit.
     pub follower_throttled_rate: Option<u64>,
     pub max_connections: usize,
+    pub max_connections_per_address: usize,
+    /// In place of that, for some.
+    pub address_limits: BTreeMap<IpAddr, usize>,
 }
 
 /// Where a value comes from, numbered as in DescribeConfigs.
@@ -38,7 +47,7 @@ pub enum Source {
 /// One setting as DescribeConfigs shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Described {
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     /// `None` when it is unset or sensitive.
     pub value: Option<String>,
     pub source: Source,
@@ -69,6 +78,11 @@ impl<'a> Layers<'a> {
             leader_throttled_rate: rate("leader.replication.throttled.rate"),
             follower_throttled_rate: rate("follower.replication.throttled.rate"),
             max_connections: values.get("max.connections"),
+            max_connections_per_address: values.get("max.connections.per.ip"),
+            address_limits: parse_address_limits(
+                &values.get::<String>("max.connections.per.ip.overrides"),
+            )
+            .unwrap_or_default(),
         }
     }
 
@@ -83,7 +97,17 @@ impl<'a> Layers<'a> {
     }
 
     pub fn describe_broker(&self) -> Vec<Described> {
-        describe_brokers(&self.broker_stack())
+        let (stack, mut by_listener) = (self.broker_stack(), BTreeMap::new());
+        for (source, values) in stack.into_iter().rev() {
+            for (key, value) in values.iter().filter(|(key, _)| key.starts_with("listener.name.")) {
+                let Some(setting) = broker_table::find(key) else { continue };
+                let read_only = !LIVE_LOCATIONS.contains(&setting.name);
+                let described = describe(setting, Some(value.clone()), &[], read_only);
+                by_listener
+                    .insert(key, Described { name: key.clone().into(), source, ..described });
+            }
+        }
+        describe_brokers(&stack).into_iter().chain(by_listener.into_values()).collect()
     }
 
     /// What DescribeConfigs shows for the broker with an empty name: only what is set for all.
@@ -186,7 +210,7 @@ fn describe(
         source: candidate.source,
     };
     Described {
-        name: setting.name,
+        name: setting.name.into(),
         value: value.filter(|_| !sensitive),
         source: found.first().map_or(Source::Default, |winner| winner.source),
         value_type,

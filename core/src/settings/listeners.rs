@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use super::broker_table::PROTOCOLS;
 use super::node::Conflict;
+use super::security::Scope;
 use super::setting::{Values, items};
-use super::{Endpoint, NodeConfig};
+use super::{Endpoint, Incoming, NodeConfig, Overrides};
 
-const MAP: &str = "listener.security.protocol.map";
-const CONTROLLER_NAMES: &str = "controller.listener.names";
+pub(super) const MAP: &str = "listener.security.protocol.map";
+pub(super) const CONTROLLER_NAMES: &str = "controller.listener.names";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listener {
@@ -19,6 +20,7 @@ pub struct Listener {
     /// Always has a host that others can connect to.
     pub advertised: Endpoint,
     pub is_controller: bool,
+    pub security: Incoming,
 }
 
 pub(super) fn parse_listeners(text: &str) -> Option<Vec<(String, Endpoint)>> {
@@ -40,7 +42,7 @@ pub(super) fn parse_protocol_map(text: &str) -> Option<BTreeMap<String, String>>
     items(text).map(entry).collect()
 }
 
-fn controller_names(values: &impl Values) -> Vec<String> {
+pub(super) fn controller_names(values: &impl Values) -> Vec<String> {
     values.list(CONTROLLER_NAMES).iter().map(|name| name.to_uppercase()).collect()
 }
 
@@ -54,7 +56,12 @@ fn named(values: &impl Values, key: &'static str) -> Result<Vec<(String, Endpoin
     Ok(list)
 }
 
-pub(super) fn read(values: &impl Values, host_name: &str) -> Result<Vec<Listener>, Conflict> {
+/// `set` has the secrets.
+pub(super) fn read(
+    values: &impl Values,
+    set: &Overrides,
+    host_name: &str,
+) -> Result<Vec<Listener>, Conflict> {
     const KEY: &str = "advertised.listeners";
     let (bound, advertised) = (named(values, "listeners")?, named(values, KEY)?);
     let controller_names = controller_names(values);
@@ -73,39 +80,21 @@ pub(super) fn read(values: &impl Values, host_name: &str) -> Result<Vec<Listener
         if advertised.is_wildcard() {
             advertised.host = host_name.into();
         }
-        Listener { is_controller: controller_names.contains(&name), name, bind, advertised }
+        let security = Scope::new("listeners", &name, values, set)?.incoming()?;
+        Ok(Listener {
+            is_controller: controller_names.contains(&name),
+            name,
+            bind,
+            advertised,
+            security,
+        })
     };
-    Ok(bound.into_iter().map(listener).collect())
+    bound.into_iter().map(listener).collect()
 }
 
-pub(super) fn check(config: &NodeConfig, values: &impl Values) -> Result<(), Conflict> {
-    check_security(config, values)?;
+pub(super) fn check(config: &NodeConfig) -> Result<(), Conflict> {
     check_ports(&config.listeners)?;
     check_roles(config)
-}
-
-fn check_security(config: &NodeConfig, values: &impl Values) -> Result<(), Conflict> {
-    let map = parse_protocol_map(&values.get::<String>(MAP)).unwrap_or_default();
-    let controller_names = controller_names(values);
-    // A broker that does not listen as a controller still connects to one, by the first name.
-    let outgoing = controller_names.first().map(|name| (CONTROLLER_NAMES, name));
-    let incoming = config.listeners.iter().map(|listener| ("listeners", &listener.name));
-    for (key, name) in incoming.chain(outgoing) {
-        let problem = match map.get(name).map(String::as_str) {
-            Some("PLAINTEXT") => continue,
-            None if controller_names.contains(name) && !PROTOCOLS.contains(&&**name) => continue,
-            None if name == "CONTROLLER" => {
-                format!("{key} names {name}, which has no protocol: add it to {CONTROLLER_NAMES}")
-            }
-            None => format!("{key} names {name}, which has no protocol: add it to {MAP}"),
-            Some(protocol) => format!(
-                "{key} names {name}, which uses {protocol}, and Penstock has no TLS or SASL yet: \
-                 remove that listener, or map it to PLAINTEXT if its network is trusted"
-            ),
-        };
-        return Err((key, problem));
-    }
-    Ok(())
 }
 
 fn check_ports(listeners: &[Listener]) -> Result<(), Conflict> {

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::alter::broker_suggestion;
-use super::broker_table::{self, PROTOCOL_VERSION};
+use super::broker_table::{self, PROTOCOL_VERSION, without_listener_prefix};
 use super::listeners::parse_listeners;
-use super::setting::{Effect, Kind};
-use super::{NodeConfig, Overrides, environment, inert_table, parse_properties};
+use super::setting::Effect;
+use super::{NodeConfig, Overrides, environment, inert_table, parse_properties, security_table};
 
 const KRAFT_SETTINGS: &str = "Penstock keeps its metadata itself, as Kafka does in KRaft mode. \
 For a single node, replace the setting with these and run `penstock storage format`:
@@ -126,6 +126,8 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Setting
         let per_listener = without_listener_prefix(key);
         let name = per_listener.unwrap_or(key);
         let setting = broker_table::ALL.get(name);
+        let is_in_place =
+            per_listener.is_none() || security_table::BY_LISTENER.iter().any(|it| it.name == name);
         if let Some(Err(problem)) = setting.map(|setting| setting.check(value)) {
             errors.push(format!("{origin}: {problem}"));
             continue;
@@ -140,19 +142,20 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Setting
             }
             Some(Effect::Never) => never.push(key),
             Some(Effect::NotYet) => not_yet.push(key.as_str()),
-            Some(_) if per_listener.is_some() => not_yet.push(key),
+            Some(_) if !is_in_place => not_yet.push(key),
             Some(_) => {}
             None => {
                 let hint = broker_suggestion(name);
-                let warning = format!("{origin}: {key} is not a setting and is ignored{hint}");
+                let warning =
+                    format!("{origin}: {} is not a setting and is ignored{hint}", shown_key(key));
                 notices.push(Notice::Warning(warning));
             }
         }
-        if let Some(setting) = setting.filter(|_| per_listener.is_none() && key != PROTOCOL_VERSION)
-        {
-            // Nothing reads a secret yet, and what is not kept cannot reach a log.
-            let is_secret = matches!(setting.kind, Kind::Secret);
-            values.insert(key.clone(), if is_secret { String::new() } else { value.clone() });
+        if setting.is_some() && is_in_place && key != PROTOCOL_VERSION {
+            values.insert(
+                if per_listener.is_some() { key.to_lowercase() } else { key.clone() },
+                value.clone(),
+            );
         }
     }
     for (keys, why) in [
@@ -166,10 +169,9 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Setting
     if errors.is_empty() { Ok(values) } else { Err(SettingsError(errors)) }
 }
 
-/// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.sasl.SETTING`.
-fn without_listener_prefix(key: &str) -> Option<&str> {
-    let (_, setting) = key.strip_prefix("listener.name.")?.split_once('.')?;
-    Some(setting.find(".sasl.").map_or(setting, |dot| &setting[dot + 1..]))
+/// A line of a PEM key that has lost its backslash reads as a setting's name, and must not be shown.
+pub fn shown_key(key: &str) -> &str {
+    if key.len() > 24 && !key.contains('.') { "a long word" } else { key }
 }
 
 /// Stands in for the file: one combined node that only this machine can reach.

@@ -5,6 +5,7 @@
 
 mod alter;
 mod broker_table;
+mod channel;
 mod endpoint;
 mod environment;
 mod groups;
@@ -16,6 +17,8 @@ mod node;
 mod properties;
 #[cfg(test)]
 mod reference;
+mod security;
+mod security_table;
 mod setting;
 #[cfg(test)]
 mod tests;
@@ -29,13 +32,15 @@ pub use alter::{
     AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
     validate_topic_overrides,
 };
+pub use channel::{ClientAuth, Login, Outgoing, Secret, Store, Tls};
 pub use endpoint::{Endpoint, parse_voters};
 pub use groups::GroupConfig;
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
 pub use listeners::Listener;
-pub use load::{Inputs, Loaded, Notice, SettingsError, load};
+pub use load::{Inputs, Loaded, Notice, SettingsError, load, shown_key};
 pub use node::{DEFAULT_HTTP_LISTENER, NodeConfig, SendPath};
 pub use properties::{Property, PropertyError, parse_properties};
+pub use security::{Incoming, Sasl, SecurityConfig};
 pub use setting::ValueType;
 pub use topic::{ThrottledReplicas, TopicConfig};
 pub use transactions::TransactionConfig;

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use super::endpoint::{parse_endpoints, parse_voters};
 use super::layers::BrokerValues;
-use super::setting::{Values, items};
+use super::setting::{Kind, Values, items};
 use super::{
-    Endpoint, GroupConfig, Inputs, Listener, Overrides, SettingsError, Source, TransactionConfig,
-    listeners, load,
+    Endpoint, GroupConfig, Inputs, Listener, Overrides, SecurityConfig, SettingsError, Source,
+    TransactionConfig, listeners, load,
 };
 use crate::NodeId;
 
@@ -89,9 +89,10 @@ pub struct NodeConfig {
     pub metadata_snapshot_bytes: u64,
     pub groups: GroupConfig,
     pub transactions: TransactionConfig,
+    pub security: SecurityConfig,
     /// Whether there was a settings file, rather than the built-in one.
     pub has_file: bool,
-    /// What was set, as text.
+    /// What was set, as text, with each secret left empty.
     pub(super) values: Overrides,
 }
 
@@ -115,17 +116,22 @@ impl NodeConfig {
         let positive = |name| values.optional(name).filter(|&bytes: &usize| bytes > 0);
         let roles = values.list("process.roles");
         let log_dirs = log_dirs(values)?;
+        let node_id = node_id(values)?;
+        let listeners = listeners::read(values, set, host_name)?;
+        let inter_broker_listener = values
+            .text("inter.broker.listener.name")
+            .unwrap_or_else(|| text("security.inter.broker.protocol"))
+            .to_uppercase();
         let config = Self {
             is_broker: roles.iter().any(|role| role == "broker"),
             is_controller: roles.iter().any(|role| role == "controller"),
-            node_id: node_id(values)?,
+            node_id,
             voters: parse_voters(&text("controller.quorum.voters")).unwrap_or_default(),
             bootstrap_controllers: parse_endpoints(&text("controller.quorum.bootstrap.servers"))
                 .unwrap_or_default(),
-            listeners: listeners::read(values, host_name)?,
-            inter_broker_listener: (values.text("inter.broker.listener.name"))
-                .unwrap_or_else(|| text("security.inter.broker.protocol"))
-                .to_uppercase(),
+            security: SecurityConfig::read(values, set, &listeners, &inter_broker_listener)?,
+            listeners,
+            inter_broker_listener,
             rack: values.text("broker.rack"),
             metadata_log_dir: values.optional("metadata.log.dir").unwrap_or(log_dirs[0].clone()),
             log_dirs,
@@ -182,10 +188,10 @@ impl NodeConfig {
             groups: GroupConfig::read(values, set)?,
             transactions: TransactionConfig::read(values, set),
             has_file,
-            values: set.clone(),
+            values: set.iter().map(without_secret).collect(),
         };
         config.check_quorum()?;
-        listeners::check(&config, values)?;
+        listeners::check(&config)?;
         config.check_limits()?;
         Ok(config)
     }
@@ -237,6 +243,13 @@ impl NodeConfig {
             _ => Ok(()),
         }
     }
+}
+
+/// What is not kept cannot reach a log.
+fn without_secret((key, value): (&String, &String)) -> (String, String) {
+    let is_secret =
+        super::broker_table::find(key).is_some_and(|it| matches!(it.kind, Kind::Secret));
+    (key.clone(), if is_secret { String::new() } else { value.clone() })
 }
 
 fn node_id(values: &impl Values) -> Result<NodeId, Conflict> {

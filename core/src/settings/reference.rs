@@ -47,6 +47,13 @@ fn reference() -> String {
         code_list(inert_table::JVM_ONLY.iter().copied()),
     );
     table("Node settings", "Live", broker_table::SETTINGS, live)
+        + &table("Security settings", "Live", super::security_table::SETTINGS, live)
+        + &table(
+            "Security settings that a listener may have its own of",
+            "Live",
+            super::security_table::BY_LISTENER,
+            live,
+        )
         + &table("Group settings", "Live", super::groups::SETTINGS, live)
         + &table("Transaction settings", "Live", super::transactions::SETTINGS, live)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)

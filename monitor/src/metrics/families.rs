@@ -80,7 +80,11 @@ fn requests(facts: &Facts, out: &mut Exposition) {
         out.sample(&[&api_name(*api), &format!("{:?}", ErrorCode::from(*code))], count);
     }
     out.single("penstock_connection_faults_total",
-        "Connections closed for a bad request, or for stalling.", Some(total.events.connection_faults));
+        "Connections closed for a bad request, a failed handshake or a limit, or for stalling.", Some(total.events.connection_faults));
+    out.single("penstock_failed_logins_total", "SASL logins that failed on client listeners.", Some(total.events.failed_logins));
+    out.single("penstock_acl_denials_total", "Operations that the ACLs refused.", Some(total.events.denials));
+    out.single("penstock_quota_pause_seconds_total",
+        "How long connections were paused for being over a quota.", Some(total.events.throttled_ms as f64 / 1000.0));
 }
 
 #[rustfmt::skip]

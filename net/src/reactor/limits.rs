@@ -100,6 +100,10 @@ impl Memory {
 }
 
 impl<F> Connection<F> {
+    pub(super) fn has_sealed_output(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
+    }
+
     pub(super) fn budgeted_bytes(&self) -> usize {
         if self.is_ours { 0 } else { self.inbound.partial_bytes() }
     }
@@ -179,6 +183,11 @@ impl<F> Reactor<F> {
                 && (connection.hung_up || !connection.writable || !is_waiting(*id));
             if connection.is_ours {
                 None
+            } else if connection
+                .probation
+                .is_some_and(|(terms, since)| now - since > terms.patience)
+            {
+                Some((*id, CloseCause::Unproven))
             } else if is_in_the_way && now - activity.stride_started > STALL {
                 Some((*id, CloseCause::Stalled))
             } else {

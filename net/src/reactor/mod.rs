@@ -7,6 +7,7 @@
 mod accept;
 mod limits;
 mod receive;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -22,11 +23,13 @@ use io_uring::{cqueue, squeue};
 
 pub use limits::Limits;
 pub use receive::Appetite;
+pub use terms::{Dialled, Greeting, Probation, Terms};
 
 use crate::buffers::Pool;
 use crate::inbound::Inbound;
 use crate::outbound::{Flushed, Outbound};
 use crate::ring::Ring;
+use crate::tls::{PIECE_BYTES, Tls};
 use crate::{Chunk, Doorbell, FileSender, Mailbox, RingRefused};
 
 /// The top two bits of a ring entry's tag say whose it is.
@@ -48,6 +51,8 @@ pub struct ConnectionId(pub u64);
 #[derive(Debug)]
 pub enum Event {
     Connected(ConnectionId),
+    /// An accepted connection has finished its TLS handshake, with this certificate.
+    Secured(ConnectionId, Option<Vec<u8>>),
     /// Not reported for a connection that the caller closed.
     Closed(ConnectionId, CloseCause),
     /// An entry given to [`Reactor::submit`] has completed.
@@ -69,10 +74,18 @@ pub enum CloseCause {
     Idle,
     #[error("it stalled while holding memory or files that other connections needed")]
     Stalled,
+    #[error("{0}")]
+    Tls(rustls::Error),
+    #[error("it did not finish its handshake or its login in time")]
+    Unproven,
 }
 
 struct Connection<F> {
     socket: TcpStream,
+    tls: Option<Box<Tls>>,
+    /// With when it began.
+    probation: Option<(Probation, Instant)>,
+    _keepsake: Option<Arc<()>>,
     inbound: Inbound,
     outbound: Outbound<F>,
     /// We dialled it, so it carries the answers to our own requests, outside the budget.
@@ -104,7 +117,7 @@ pub struct Reactor<F> {
     connections: HashMap<ConnectionId, Connection<F>>,
     listeners: accept::Listeners,
     dialling: Vec<ConnectionId>,
-    dialled: Arc<Mailbox<(ConnectionId, io::Result<TcpStream>)>>,
+    dialled: Arc<Mailbox<(ConnectionId, io::Result<Dialled>)>>,
     events: VecDeque<Event>,
     reading: VecDeque<ConnectionId>,
     /// How many of those have yet to be read this turn.
@@ -116,6 +129,8 @@ pub struct Reactor<F> {
     /// Those whose output the last flush emptied.
     drained: Vec<ConnectionId>,
     files: FileSender,
+    /// Empty until a connection has TLS.
+    scratch: Vec<u8>,
     frame_read_at: Instant,
     memory: limits::Memory,
     now: Instant,
@@ -150,6 +165,7 @@ impl<F> Reactor<F> {
             flushing: Vec::new(),
             drained: Vec::new(),
             files: FileSender::default(),
+            scratch: Vec::new(),
             frame_read_at: now,
             memory: limits::Memory::new(now),
             now,
@@ -181,30 +197,43 @@ impl<F> Reactor<F> {
     }
 
     /// Takes on an accepted socket, which may come from another thread's reactor.
-    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream) {
-        self.add(id, socket, false);
+    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream, terms: Terms) {
+        self.add(id, socket, terms, false);
     }
 
     /// Ends in [`Event::Connected`] or [`Event::Closed`]. Nothing may be sent before then.
-    pub fn connect(&mut self, id: ConnectionId, host: String, port: u16) {
+    pub fn connect(
+        &mut self,
+        id: ConnectionId,
+        host: String,
+        port: u16,
+        greeting: Option<Greeting>,
+    ) {
         let dialled = self.dialled.clone();
-        match crate::dial::dial(host, port, move |outcome| dialled.post((id, outcome))) {
+        match crate::dial::dial(host, port, greeting, move |outcome| dialled.post((id, outcome))) {
             Ok(()) => self.dialling.push(id),
             Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
         }
     }
 
-    fn add(&mut self, id: ConnectionId, socket: TcpStream, is_ours: bool) {
+    fn add(&mut self, id: ConnectionId, socket: TcpStream, terms: Terms, is_ours: bool) {
         if let Err(error) = socket.set_nonblocking(true) {
             return self.events.push_back(Event::Closed(id, CloseCause::Io(error)));
         }
         self.ring.watch(socket.as_raw_fd(), SOCKET_EVENTS, CONNECTION | id.0);
+        if terms.tls.is_some() {
+            self.scratch.resize(PIECE_BYTES, 0);
+        }
         let connection = Connection {
             socket,
+            // The greeting may have left bytes with TLS.
+            readable: terms.tls.is_some(),
+            tls: terms.tls.map(Tls::new),
+            probation: terms.probation.map(|probation| (probation, self.now)),
+            _keepsake: terms.keepsake,
             inbound: Inbound::default(),
             outbound: Outbound::new(),
             is_ours,
-            readable: false,
             writable: true,
             hung_up: false,
             fault: None,
@@ -279,14 +308,17 @@ impl<F> Reactor<F> {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(false) };
         let outbound = &mut connection.outbound;
         let (unsent, in_memory) = (outbound.unsent_bytes, outbound.memory_bytes);
-        let flushed = match connection.writable {
-            true => outbound.flush(&connection.socket, &mut self.files, &mut self.memory.pinned),
-            false => Ok(Flushed::UntilSocketFull),
+        let (socket, pinned) = (&connection.socket, &mut self.memory.pinned);
+        let flushed = match &mut connection.tls {
+            _ if !connection.writable => Ok(Flushed::UntilSocketFull),
+            None => outbound.flush(socket, &mut self.files, pinned),
+            Some(tls) => outbound.flush_sealed(socket, tls, &mut self.scratch, pinned),
         };
         self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;
         connection.activity.moved(unsent - outbound.unsent_bytes, self.now);
         let flushed = flushed.map_err(CloseCause::Io)?;
         if connection.closing {
+            connection.tls.iter_mut().for_each(|tls| tls.say_goodbye(socket));
             return Err(CloseCause::Hangup);
         }
         self.drained.extend((flushed == Flushed::All).then_some(id));
@@ -337,7 +369,9 @@ impl<F> Reactor<F> {
                 let Some(at) = self.dialling.iter().position(|one| *one == id) else { continue };
                 self.dialling.swap_remove(at);
                 match outcome {
-                    Ok(socket) => self.add(id, socket, true),
+                    Ok((socket, tls)) => {
+                        self.add(id, socket, Terms { tls, ..Terms::default() }, true)
+                    }
                     Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
                 }
             }

@@ -86,7 +86,9 @@ impl<F> Reactor<F> {
             return Step::Frame(frame);
         }
         // The requests before the end of input, or before a frame over the limit, get their answers.
-        let owes_answers = appetite == Appetite::Busy || connection.outbound.unsent_bytes > 0;
+        let owes_answers = appetite == Appetite::Busy
+            || connection.outbound.unsent_bytes > 0
+            || connection.has_sealed_output();
         match connection.fault.take() {
             Some(cause @ (CloseCause::Oversized { .. } | CloseCause::Hangup)) if owes_answers => {
                 connection.fault = Some(cause);
@@ -100,8 +102,17 @@ impl<F> Reactor<F> {
             None if self.has_read => return Step::Later,
             None => {}
         }
-        let Some(target) = self.allowance(id, appetite) else { return Step::Done };
-        self.read(id, target);
+        let has_tls = connection.tls.is_some();
+        if connection.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+            self.shake_hands(id);
+        } else {
+            let Some(target) = self.allowance(id, appetite) else { return Step::Done };
+            self.read(id, target);
+        }
+        self.has_read = true;
+        if has_tls && self.connections[&id].has_sealed_output() {
+            self.send(id, crate::Chunk::Memory(Bytes::new()));
+        }
         Step::Read
     }
 
@@ -109,16 +120,18 @@ impl<F> Reactor<F> {
         let connection = self.connections.get_mut(&id).expect("it was just looked at");
         let limit =
             if connection.is_ours { i32::MAX as usize } else { self.limits.max_frame_bytes };
+        let limit = connection.probation.map_or(limit, |it| it.0.max_frame_bytes.min(limit));
         let pool = if connection.is_ours { &mut self.own_pool } else { &mut self.pool };
         let before = connection.budgeted_bytes();
-        match connection.inbound.receive(&connection.socket, pool, target, limit) {
+        let tls = connection.tls.as_deref_mut().map(|tls| (tls, &mut self.scratch[..]));
+        match connection.inbound.receive(&connection.socket, tls, pool, target, limit) {
             Ok(received) => {
                 connection.readable = !received.drained || connection.hung_up;
                 connection.activity.moved(received.bytes, self.now);
             }
             Err(cause) => connection.fault = Some(cause),
         }
-        (self.has_read, connection.read_at) = (true, self.now);
+        connection.read_at = self.now;
         self.memory.was_read(id, before, connection);
     }
 }

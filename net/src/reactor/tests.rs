@@ -23,7 +23,7 @@ impl Rig {
 
     fn client(&mut self, id: u64) -> TcpStream {
         let client = TcpStream::connect(self.listener.local_addr().unwrap()).unwrap();
-        self.reactor.adopt(ConnectionId(id), self.listener.accept().unwrap().0);
+        self.reactor.adopt(ConnectionId(id), self.listener.accept().unwrap().0, Terms::default());
         client
     }
 

@@ -1,6 +1,7 @@
 //! The active controller. It turns requests and the passing of time into records, and lives for
 //! one Raft term: all that must outlast it is in the log.
 
+mod access;
 mod brokers;
 mod configs;
 mod draft;
@@ -18,6 +19,7 @@ mod topics;
 
 use std::collections::BTreeMap;
 
+use penstock_core::access::Change;
 use penstock_core::metadata::{Broker, Image, Record};
 use penstock_core::{BrokerEpoch, ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
 use serde::{Deserialize, Serialize};
@@ -111,6 +113,11 @@ impl Controller {
         }
     }
 
+    /// Puts what a new cluster starts with in its first entry.
+    pub fn sow(&mut self, seed: &[Change]) {
+        seed.iter().for_each(|change| access::push(&mut self.draft, change.clone()));
+    }
+
     /// The metadata as it will be once everything decided has committed.
     pub fn image(&self) -> &Image {
         self.draft.image()
@@ -174,6 +181,12 @@ impl Controller {
                 brokers::unregister(draft, node)?;
                 self.heard_at.remove(&node);
                 Response::Done
+            }
+            Request::AlterAccess(sets) => {
+                Response::Each(sets.into_iter().map(|set| access::alter(draft, set)).collect())
+            }
+            Request::DeleteAcls(filters) => {
+                Response::DeletedAcls(access::delete_acls(draft, &filters))
             }
             Request::DescribeQuorum => {
                 return Err(ErrorCode::InvalidRequest.because("Raft answers this request."));

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use penstock_core::access::Change;
 use penstock_core::metadata::{Broker, Member};
 use penstock_core::{Millis, NodeId, Uuid};
 
@@ -48,13 +49,16 @@ fn process_of(broker: &Broker) -> Process {
 impl Active {
     pub fn new(
         term: u64,
-        policy: Policy,
+        (policy, seed): (Policy, &[Change]),
         quorum: &mut Quorum,
         rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
         let predecessor = quorum.take_predecessor();
-        let controller = Controller::new(policy, quorum.image(), predecessor, rng, now);
+        let mut controller = Controller::new(policy, quorum.image(), predecessor, rng, now);
+        if quorum.image().history == Uuid::ZERO {
+            controller.sow(seed);
+        }
         Self {
             term,
             controller,

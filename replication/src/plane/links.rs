@@ -105,7 +105,7 @@ impl Links {
         self.dialled += 1;
         let link = LinkId::Dialled(self.dialled);
         self.add(link, probing, now);
-        self.outputs.push_back(Output::Connect { link, endpoint });
+        self.outputs.push_back(Output::Connect { link, endpoint, is_probe: probing.is_some() });
         link
     }
 

@@ -4,6 +4,7 @@
 mod active;
 mod broker;
 mod clock;
+mod first_access;
 mod inbox;
 mod links;
 mod requests;
@@ -14,10 +15,13 @@ mod wire;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use penstock_core::access::Change;
 use penstock_core::metadata::{Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
 use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
+
+pub use self::first_access::FirstAccess;
 
 use self::active::Active;
 use self::broker::BrokerRole;
@@ -35,6 +39,7 @@ use crate::{Output, Status};
 pub struct ControlPlane {
     process: Process,
     policy: Policy,
+    seed: Vec<Change>,
     controlled_shutdown: bool,
     /// The voters whose address the settings give. The log gives the others'.
     configured: Vec<NodeId>,
@@ -99,6 +104,7 @@ impl ControlPlane {
         let mut plane = Self {
             process,
             policy: Policy::new(config),
+            seed: Vec::new(),
             controlled_shutdown: config.controlled_shutdown,
             configured,
             seat: config.is_controller.then(seat),
@@ -124,6 +130,11 @@ impl ControlPlane {
                 .finish(Output::Fatal(format!("the metadata log is node {owner}'s, not {node}'s")));
         }
         plane
+    }
+
+    /// Gives the credentials to start with, should this node be a new cluster's first controller.
+    pub fn sow(&mut self, seed: Vec<Change>) {
+        self.seed = seed;
     }
 
     pub fn poll(&mut self, now: Now) -> Option<Output> {
@@ -221,7 +232,9 @@ impl ControlPlane {
         if let Some(quorum) = &mut seat.quorum {
             let term = quorum.leading_term();
             if term != self.active.as_ref().map(|active| active.term) {
-                let activate = |term| Active::new(term, self.policy, quorum, self.rng.fork(), now);
+                let activate = |term| {
+                    Active::new(term, (self.policy, &self.seed), quorum, self.rng.fork(), now)
+                };
                 self.active = term.map(activate);
             }
             if let Some(active) = &mut self.active {

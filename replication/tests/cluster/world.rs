@@ -335,7 +335,7 @@ impl World {
         let node = &mut self.nodes[at];
         let run = (at, node.run);
         match output {
-            Output::Connect { link, endpoint } => {
+            Output::Connect { link, endpoint, .. } => {
                 let time = self.now + self.rng.u64(1..=self.max_delay_ms);
                 self.schedule(time, run, Event::Dial(link, endpoint.port));
             }

@@ -84,7 +84,7 @@ impl ControlThread {
     fn for_plane(&mut self, output: Output, shared: &Shared, stage: &mut Stage) {
         let me = Actor::Control(shared.run.node);
         match output {
-            Output::Connect { link, endpoint } => {
+            Output::Connect { link, endpoint, .. } => {
                 self.links.push((link, stage.dial(me, endpoint.port)));
             }
             Output::Send { link, bytes } => {

@@ -120,6 +120,7 @@ impl ShardThread {
     fn carry_out(&mut self, action: Network, stage: &mut Stage) {
         let (Network::Send(id, ..)
         | Network::Resume(id)
+        | Network::Trust(id)
         | Network::Close(id)
         | Network::Connect(id, _)) = action;
         let place = self.connections.iter().position(|connection| connection.id == id);
@@ -127,7 +128,7 @@ impl ShardThread {
             (Network::Connect(_, endpoint), _) => {
                 self.connections.push(Connection::new(id, stage.dial(self.me, endpoint.port)));
             }
-            (_, None) => {}
+            (Network::Trust(_), _) | (_, None) => {}
             (Network::Send(_, bytes, slice), Some(place)) => {
                 let records = slice.map(|slice| slice.records);
                 self.connections[place].send(bytes, stage);

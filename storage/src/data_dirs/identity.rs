@@ -56,7 +56,7 @@ pub(super) fn inspect(
     let Some(file) = VersionedFile::read(disk, dir.join(FILE))? else {
         let is_expected = |name: &String| {
             let stem = name.strip_suffix(".tmp").unwrap_or(name);
-            ["lost+found", lock::FILE, voters::FILE, FILE].contains(&stem)
+            ["lost+found", lock::FILE, voters::FILE, super::seed::FILE, FILE].contains(&stem)
                 || all_dirs.iter().any(|other| other.starts_with(dir.join(name)))
         };
         return match names.into_iter().find(|name| !is_expected(name)) {

@@ -5,6 +5,7 @@
 mod error;
 mod identity;
 mod lock;
+mod seed;
 #[cfg(test)]
 mod tests;
 mod voters;
@@ -12,6 +13,7 @@ mod voters;
 use std::path::{Path, PathBuf};
 
 use penstock_core::Uuid;
+use penstock_core::access::Change;
 use penstock_core::settings::NodeConfig;
 
 pub use error::DataDirError;
@@ -32,6 +34,8 @@ pub struct DataDirs {
     pub metadata_dir: DataDir,
     /// In order of id. Empty when only `controller.quorum.bootstrap.servers` leads to them.
     pub voters: Voters,
+    /// The credentials that a new cluster starts with.
+    pub seed: Vec<Change>,
     /// The directories that this start formatted.
     pub formatted: Vec<PathBuf>,
     _locks: Vec<File>,
@@ -56,6 +60,7 @@ pub struct FormatOptions {
     /// Pass over directories that are already this node's, rather than fail.
     pub ignore_formatted: bool,
     pub initial_voters: InitialVoters,
+    pub seed: Vec<Change>,
 }
 
 /// Formats the node's directories, and returns those that it wrote to.
@@ -74,7 +79,7 @@ pub fn format(
             _ => Ok(()),
         }
     })?;
-    survey.format_empty(disk, config, &options.cluster_id, &quorum, rng)
+    survey.format_empty(disk, config, &options.cluster_id, (&quorum, &options.seed), rng)
 }
 
 /// Checks and locks the directories for a starting node.
@@ -101,12 +106,14 @@ pub fn open(
         }
     })?;
     let cluster_id = survey.cluster_id.clone().unwrap_or_else(|| Uuid::random(rng).to_string());
-    let formatted = survey.format_empty(disk, config, &cluster_id, &Default::default(), rng)?;
+    let formatted =
+        survey.format_empty(disk, config, &cluster_id, (&Default::default(), &[]), rng)?;
     Ok(DataDirs {
         cluster_id,
         log_dirs: config.log_dirs.iter().map(|path| survey.formatted(path)).collect(),
         metadata_dir: survey.formatted(&config.metadata_log_dir),
         voters: voters::in_force(disk, config)?,
+        seed: seed::read(disk, &config.metadata_log_dir)?,
         formatted,
         _locks: locks,
     })
@@ -186,7 +193,7 @@ impl Survey {
         disk: &dyn Disk,
         config: &NodeConfig,
         cluster_id: &str,
-        quorum: &voters::Quorum,
+        (quorum, seed): (&voters::Quorum, &[Change]),
         rng: &mut fastrand::Rng,
     ) -> Result<Vec<PathBuf>> {
         let mut formatted = Vec::new();
@@ -194,6 +201,7 @@ impl Survey {
             let mut directory_id = Uuid::random(rng);
             if *path == config.metadata_log_dir {
                 voters::store(disk, path, &quorum.voters)?;
+                seed::store(disk, path, seed)?;
                 directory_id = quorum.own_directory_id.unwrap_or(directory_id);
             }
             sync_ancestors(disk, path)?;

@@ -17,8 +17,12 @@ fn from_file(extra: &str) -> NodeConfig {
 }
 
 fn run_format(disk: &dyn Disk, config: &NodeConfig, voters: InitialVoters) -> Result<Vec<PathBuf>> {
-    let options =
-        FormatOptions { cluster_id: "c1".into(), ignore_formatted: false, initial_voters: voters };
+    let options = FormatOptions {
+        cluster_id: "c1".into(),
+        ignore_formatted: false,
+        initial_voters: voters,
+        seed: Vec::new(),
+    };
     format(disk, config, &options, &mut fastrand::Rng::new())
 }
 
@@ -59,7 +63,12 @@ fn formatting_again_is_refused_unless_asked_to_fill_in_the_empty_ones() {
     assert_refused(run_format(&disk, &config, InitialVoters::FromSettings), "already formatted");
     assert_refused(start(&disk, &config, None), "--cluster-id c1 --ignore-formatted");
     let initial_voters = InitialVoters::FromSettings;
-    let options = FormatOptions { cluster_id: "c1".into(), ignore_formatted: true, initial_voters };
+    let options = FormatOptions {
+        cluster_id: "c1".into(),
+        ignore_formatted: true,
+        initial_voters,
+        seed: Vec::new(),
+    };
     let formatted = format(&disk, &config, &options, &mut fastrand::Rng::new()).unwrap();
     assert_eq!(formatted, [Path::new("/d/two")]);
 }
@@ -148,7 +157,12 @@ fn a_foreign_directory_is_refused_and_nothing_is_written() {
 fn a_format_cut_short_by_power_loss_can_be_run_again() {
     let config = from_file(DYNAMIC);
     let initial_voters = InitialVoters::Standalone;
-    let options = FormatOptions { cluster_id: "c1".into(), ignore_formatted: true, initial_voters };
+    let options = FormatOptions {
+        cluster_id: "c1".into(),
+        ignore_formatted: true,
+        initial_voters,
+        seed: Vec::new(),
+    };
     for seed in 0..400 {
         let (disk, rng) = (MemoryDisk::default(), &mut fastrand::Rng::with_seed(seed));
         disk.fail_after(Some(seed % 40));

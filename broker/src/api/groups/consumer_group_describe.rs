@@ -6,8 +6,9 @@ use kafka_protocol::messages::consumer_group_describe_response::{
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, TopicName,
 };
-use penstock_coordinator::{DescribedMember, Partitions, Request};
+use penstock_coordinator::{DescribedMember, Description, Partitions, Request};
 use penstock_core::metadata::Image;
+use penstock_core::{ApiError, ErrorCode};
 
 use super::{LAST_REBALANCE_TAG, ask_groups, by_topic, described, last_rebalance, operations};
 use crate::api::{Call, Handler, Step};
@@ -23,17 +24,17 @@ impl Handler for ConsumerGroupDescribeRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let wants_cause = self.unknown_tagged_fields.contains_key(&LAST_REBALANCE_TAG);
-        let blank = DescribedGroup::default()
-            .with_authorized_operations(operations(self.include_authorized_operations));
+        let wants_operations = self.include_authorized_operations;
         ask_groups(
             self.group_ids.iter().map(|id| (id, Request::Describe)),
             call,
             move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
-                    let group = described(reply, "consumer");
+                    let group =
+                        described(reply, "consumer").and_then(|group| unless_hidden(group, call));
                     let (code, cause) = verdict(&group);
-                    let result = blank
-                        .clone()
+                    let result = DescribedGroup::default()
+                        .with_authorized_operations(operations(wants_operations, &id, call))
                         .with_group_id(id)
                         .with_error_code(code)
                         .with_error_message(cause);
@@ -55,6 +56,24 @@ impl Handler for ConsumerGroupDescribeRequest {
                 call.reply(&ConsumerGroupDescribeResponse::default().with_groups(groups.collect()))
             },
         )
+    }
+}
+
+/// A description names its members' topics.
+fn unless_hidden(group: Description, call: &Call) -> Result<Description, ApiError> {
+    let (guard, topics) = (call.guard(), &call.env.view.image.topics);
+    let is_visible = |member: &DescribedMember| {
+        let assigned =
+            member.assigned.iter().chain(&member.target).filter_map(|id| topics.get(&id.topic));
+        assigned
+            .map(|topic| &*topic.name)
+            .chain(member.topics.iter().map(|name| &**name))
+            .all(|name| guard.may_describe_topic(name))
+    };
+    match call.origin.may_do_anything || group.members.iter().all(is_visible) {
+        true => Ok(group),
+        false => Err(ErrorCode::TopicAuthorizationFailed
+            .because("the group reads a topic that the user may not describe")),
     }
 }
 

@@ -3,6 +3,7 @@
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use penstock_coordinator::{Beat, Partitions, Request, Response};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
 use super::{ask_group, by_topic, client, identity, owned};
@@ -27,6 +28,14 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
+        let require = |operation, resource| call.guard().require(operation, resource);
+        let permitted =
+            require(Operation::Read, (ResourceType::Group, &self.group_id)).and_then(|()| {
+                self.subscribed_topic_names
+                    .iter()
+                    .flatten()
+                    .try_for_each(|name| require(Operation::Describe, (ResourceType::Topic, name)))
+            });
         let held = self.topic_partitions.map(|topics| {
             let ids = topics.iter().flat_map(|one| {
                 one.partitions
@@ -51,7 +60,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             true => Err(ErrorCode::InvalidRequest.because("from v1, a member makes up its own id")),
             false => Ok(Request::ConsumerHeartbeat(Box::new(beat))),
         };
-        ask_group(&self.group_id, request, call, |call, reply| {
+        ask_group(&self.group_id, permitted.and(request), call, |call, reply| {
             let (code, cause) = verdict(&reply);
             let response = ConsumerGroupHeartbeatResponse::default()
                 .with_error_code(code)
@@ -64,15 +73,25 @@ impl Handler for ConsumerGroupHeartbeatRequest {
                     .with_member_id(Some(member.into()))
                     .with_member_epoch(epoch)
                     .with_heartbeat_interval_ms(interval_ms as i32)
-                    .with_assignment(assignment.as_ref().map(listed)),
+                    .with_assignment(assignment.as_ref().map(|it| listed(it, call))),
             )
         })
     }
 }
 
-fn listed(partitions: &Partitions) -> Assignment {
-    let topics = by_topic(partitions).into_iter().map(|(id, indexes)| {
-        TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes)
-    });
+/// A pattern may have matched topics that the member may not describe.
+fn listed(partitions: &Partitions, call: &Call) -> Assignment {
+    let is_visible = |id: &TopicId| {
+        call.env
+            .view
+            .image
+            .topics
+            .get(id)
+            .is_none_or(|it| call.guard().may_describe_topic(&it.name))
+    };
+    let topics =
+        by_topic(partitions).into_iter().filter(|(id, _)| is_visible(id)).map(|(id, indexes)| {
+            TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes)
+        });
     Assignment::default().with_topic_partitions(topics.collect())
 }

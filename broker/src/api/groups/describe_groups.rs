@@ -15,7 +15,7 @@ impl Handler for DescribeGroupsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT), since(3, &INT8)];
 
     fn handle(self, call: &mut Call) -> Step {
-        let operations = operations(self.include_authorized_operations);
+        let wants_operations = self.include_authorized_operations;
         let wants_cause = self.unknown_tagged_fields.contains_key(&LAST_REBALANCE_TAG);
         ask_groups(
             self.groups.iter().map(|id| (id, Request::Describe)),
@@ -23,8 +23,8 @@ impl Handler for DescribeGroupsRequest {
             move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     let result = DescribedGroup::default()
-                        .with_group_id(id)
-                        .with_authorized_operations(operations);
+                        .with_authorized_operations(operations(wants_operations, &id, call))
+                        .with_group_id(id);
                     match described(reply, "classic") {
                         Ok(group) => fill(
                             result.with_unknown_tagged_fields(last_rebalance(&group, wants_cause)),

@@ -7,9 +7,11 @@ use kafka_protocol::messages::{GroupId, ListGroupsRequest, ListGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{Reply, Request, Response};
 use penstock_core::ErrorCode;
+use penstock_core::access::{Operation, ResourceType};
 
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::{Kind, Question};
+use crate::shard::CLUSTER;
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, TEXT, since};
 
@@ -28,13 +30,16 @@ impl Handler for ListGroupsRequest {
         let questions =
             routes.map(|route| Ok((route, Question::Group(String::new(), Request::List))));
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
-            let mut response = ListGroupsResponse::default();
+            let (mut response, guard) = (ListGroupsResponse::default(), call.guard());
+            let sees_all = guard.may(Operation::Describe, CLUSTER);
+            let is_visible =
+                |id: &str| sees_all || guard.may(Operation::Describe, (ResourceType::Group, id));
             for reply in replies {
                 match reply {
                     Ok(Response::Listed(groups)) => {
-                        let wanted = groups
-                            .into_iter()
-                            .filter(|group| is_state(group.state) && is_kind(group.kind));
+                        let wanted = groups.into_iter().filter(|group| {
+                            is_state(group.state) && is_kind(group.kind) && is_visible(&group.id)
+                        });
                         response.groups.extend(wanted.map(|group| {
                             ListedGroup::default()
                                 .with_group_id(GroupId(group.id.into()))

@@ -23,6 +23,7 @@ use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{
     Client, Description, Identity, NamedPartition, Partitions, Reply, Request, Response,
 };
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode, TopicId};
 
 use super::{Call, Step};
@@ -30,8 +31,6 @@ use crate::coordinators::{Kind, Question};
 use crate::view::bounded_name;
 use crate::wire::text;
 
-/// Read, delete and describe: no ACL forbids any.
-const GROUP_OPERATIONS: i32 = 0b1_0100_1000;
 /// Penstock's own tagged field. In a request to describe groups it asks for the cause of each one's
 /// last rebalance, which comes back under the same number as UTF-8.
 const LAST_REBALANCE_TAG: i32 = 10_000;
@@ -71,6 +70,12 @@ fn addressed(
     request: Request,
     call: &Call,
 ) -> Result<(crate::view::Route, Question), ApiError> {
+    let operation = match request {
+        Request::FetchOffsets { .. } | Request::Describe => Operation::Describe,
+        Request::Delete | Request::DeleteOffsets(_) => Operation::Delete,
+        _ => Operation::Read,
+    };
+    call.guard().require(operation, (ResourceType::Group, group))?;
     Ok((Kind::Groups.route(group, &call.env.view)?, Question::Group(group.into(), request)))
 }
 
@@ -113,8 +118,26 @@ fn described(reply: Reply, kind: &str) -> Result<Description, ApiError> {
     }
 }
 
-fn operations(is_asked: bool) -> i32 {
-    if is_asked { GROUP_OPERATIONS } else { i32::MIN }
+fn operations(is_asked: bool, group: &str, call: &Call) -> i32 {
+    call.guard().operations(is_asked, (ResourceType::Group, group))
+}
+
+/// Zero if the caller may read the topic, and so store or delete offsets of it.
+fn topic_code(topic: &str, call: &Call) -> i16 {
+    code(&call.guard().require(Operation::Read, (ResourceType::Topic, topic)))
+}
+
+/// Gives each result that has no [`topic_code`] the coordinator's. A refusal of the caller goes to all.
+fn fill_in<'a>(results: impl Iterator<Item = &'a mut i16>, reply: Reply) {
+    use ErrorCode::{GroupAuthorizationFailed, TransactionalIdAuthorizationFailed};
+    let is_for_all = matches!(
+        reply,
+        Err(ApiError { code: GroupAuthorizationFailed | TransactionalIdAuthorizationFailed, .. })
+    );
+    results
+        .filter(|code| **code == 0 || is_for_all)
+        .zip(codes(reply))
+        .for_each(|(result, code)| *result = code);
 }
 
 fn last_rebalance(group: &Description, is_asked: bool) -> BTreeMap<i32, Bytes> {

@@ -7,7 +7,7 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use penstock_coordinator::{Position, Request};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
-use super::{ask_group, codes, identity, named, owned};
+use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::{Call, Handler, Step, Upgrade};
 use crate::wire::shape::Field::{During, Each, Struct};
 use crate::wire::shape::{Field, INT32, INT64, TEXT, since};
@@ -32,16 +32,20 @@ impl Handler for OffsetCommitRequest {
         for topic in &self.topics {
             let mut result =
                 OffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
+            let code = topic_code(&topic.name, call);
             for asked in &topic.partitions {
                 let position = Position {
                     offset: Offset(asked.committed_offset),
                     leader_epoch: LeaderEpoch(asked.committed_leader_epoch),
                     metadata: owned(&asked.committed_metadata).unwrap_or_default(),
                 };
-                positions.push((named(&topic.name, asked.partition_index), position));
+                positions.extend(
+                    (code == 0).then(|| (named(&topic.name, asked.partition_index), position)),
+                );
                 result.partitions.push(
                     OffsetCommitResponsePartition::default()
-                        .with_partition_index(asked.partition_index),
+                        .with_partition_index(asked.partition_index)
+                        .with_error_code(code),
                 );
             }
             response.topics.push(result);
@@ -63,7 +67,7 @@ impl Handler for OffsetCommitRequest {
                 error.code = ErrorCode::IllegalGeneration;
             }
             let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-            results.zip(codes(reply)).for_each(|(result, code)| result.error_code = code);
+            fill_in(results.map(|result| &mut result.error_code), reply);
             call.reply(&response)
         })
     }

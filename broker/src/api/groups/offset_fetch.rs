@@ -1,5 +1,7 @@
 //! OffsetFetch, of one group or, from v8, of several. A partition with no commit has offset -1.
 
+use std::collections::BTreeMap;
+
 use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
     OffsetFetchResponseTopic, OffsetFetchResponseTopics,
@@ -7,6 +9,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 use penstock_coordinator::{Identity, NamedPartition, Position, Reply, Request, Response};
 use penstock_core::ErrorCode;
+use penstock_core::access::{Operation, ResourceType};
 
 use super::{ask_group, ask_groups, identity, named};
 use crate::api::{Call, Handler, Step};
@@ -36,12 +39,19 @@ impl Handler for OffsetFetchRequest {
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
                 (&group.group_id, Request::FetchOffsets { who, partitions: topics, is_stable })
             });
+            // As there, the first mention of a group counts.
+            let lists_all: BTreeMap<_, _> = self
+                .groups
+                .iter()
+                .rev()
+                .map(|it| (text(&it.group_id), it.topics.is_none()))
+                .collect();
             return ask_groups(asked, call, move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     OffsetFetchResponseGroup::default()
-                        .with_group_id(id)
                         .with_error_code(code(&reply))
-                        .with_topics(topics(reply))
+                        .with_topics(topics(reply, lists_all[&id.0], call))
+                        .with_group_id(id)
                 });
                 call.reply(&OffsetFetchResponse::default().with_groups(groups.collect()))
             });
@@ -51,6 +61,7 @@ impl Handler for OffsetFetchRequest {
             .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
         // v1 has no place for an error but the partitions.
         let bearers = asked.clone().filter(|_| call.header.version < 2).unwrap_or_default();
+        let lists_all = asked.is_none();
         ask_group(
             &self.group_id,
             Ok(Request::FetchOffsets { who: Identity::default(), partitions: asked, is_stable }),
@@ -63,7 +74,7 @@ impl Handler for OffsetFetchRequest {
                         Default::default(),
                     )
                 };
-                let topics = topics(reply.or_else(|_| Ok(none())))
+                let topics = topics(reply.or_else(|_| Ok(none())), lists_all, call)
                     .into_iter()
                     .map(|topic| older(topic, code));
                 call.reply(
@@ -91,10 +102,16 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
 }
 
 /// The client is to ask again for an offset that is unstable.
-fn topics(reply: Reply) -> Vec<OffsetFetchResponseTopics> {
-    let Ok(Response::Offsets(offsets, unstable)) = reply else { return Vec::new() };
+fn topics(reply: Reply, lists_all: bool, call: &Call) -> Vec<OffsetFetchResponseTopics> {
+    let Ok(Response::Offsets(mut offsets, unstable)) = reply else { return Vec::new() };
+    offsets.retain(|((topic, _), _)| !lists_all || call.guard().may_describe_topic(topic));
     let partition = |(at, position): &(NamedPartition, Option<Position>)| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
+        if let Err(refusal) =
+            call.guard().require(Operation::Describe, (ResourceType::Topic, &at.0))
+        {
+            return result.with_committed_offset(-1).with_error_code(refusal.code.into());
+        }
         if unstable.contains(at) {
             return result
                 .with_committed_offset(-1)

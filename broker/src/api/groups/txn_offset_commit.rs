@@ -5,10 +5,11 @@ use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
-use penstock_coordinator::{Position, Request};
+use penstock_coordinator::{Position, Reply, Request};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
-use super::{ask_group, codes, identity, named, owned};
+use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::transactions::holder;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
@@ -37,17 +38,21 @@ impl Handler for TxnOffsetCommitRequest {
         for topic in &self.topics {
             let mut result =
                 TxnOffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
+            let code = topic_code(&topic.name, call);
             for asked in &topic.partitions {
                 let (offset, leader_epoch) =
                     (Offset(asked.committed_offset), LeaderEpoch(asked.committed_leader_epoch));
                 let metadata = owned(&asked.committed_metadata).unwrap_or_default();
-                positions.push((
-                    named(&topic.name, asked.partition_index),
-                    Position { offset, leader_epoch, metadata },
-                ));
+                positions.extend((code == 0).then(|| {
+                    (
+                        named(&topic.name, asked.partition_index),
+                        Position { offset, leader_epoch, metadata },
+                    )
+                }));
                 result.partitions.push(
                     TxnOffsetCommitResponsePartition::default()
-                        .with_partition_index(asked.partition_index),
+                        .with_partition_index(asked.partition_index)
+                        .with_error_code(code),
                 );
             }
             response.topics.push(result);
@@ -56,6 +61,12 @@ impl Handler for TxnOffsetCommitRequest {
             (self.transactional_id.to_string(), self.group_id.to_string(), &call.env.view);
         let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
         let holder = holder(self.producer_id, self.producer_epoch);
+        let require = |operation, resource| call.guard().require(operation, resource);
+        let permitted = require(Operation::Write, (ResourceType::TransactionalId, &id))
+            .and_then(|()| require(Operation::Read, (ResourceType::Group, &group)));
+        if let Err(refusal) = permitted {
+            return respond(response, Err(refusal), call);
+        }
         let check =
             Kind::Groups.route(&group, view).map_err(|error| error.code).and_then(|route| {
                 let coordinator = Kind::Transactions
@@ -73,17 +84,19 @@ impl Handler for TxnOffsetCommitRequest {
             let request = request.map_err(|code| {
                 unverified(code).because("its transaction is not known to be open")
             });
-            ask_group(&group, request, call, move |call, reply| {
-                let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
-                results.zip(codes(reply)).for_each(|(result, code)| result.error_code = code);
-                call.reply(&response)
-            })
+            ask_group(&group, request, call, |call, reply| respond(response, reply, call))
         };
         Step::Relay(
             Vec::from_iter(call.env.node.config.transactions.verifies.then_some(check)),
             Box::new(commit),
         )
     }
+}
+
+fn respond(mut response: TxnOffsetCommitResponse, reply: Reply, call: &Call) -> Step {
+    let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+    fill_in(results.map(|result| &mut result.error_code), reply);
+    call.reply(&response)
 }
 
 /// Anything but a verdict has the client find the group's coordinator and try again.

@@ -3,8 +3,9 @@
 use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 use penstock_coordinator::transactions::Request;
 use penstock_core::ErrorCode;
+use penstock_core::access::{Operation, ResourceType};
 
-use super::{ask, code, holder};
+use super::{ask, code, holder, permit};
 use crate::api::internal_topics::with_topic;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
@@ -19,6 +20,10 @@ impl Handler for AddOffsetsToTxnRequest {
         let respond = |call: &Call, code| {
             call.reply(&AddOffsetsToTxnResponse::default().with_error_code(code))
         };
+        let may_read = || call.guard().require(Operation::Read, (ResourceType::Group, &group));
+        if let Err(refusal) = permit(Operation::Write, &id, call).and_then(|()| may_read()) {
+            return respond(call, refusal.code.into());
+        }
         with_topic(Kind::Groups, call, move |call, _| {
             match Kind::Groups.partition(&group, &call.env.view) {
                 Some(partition) => {

@@ -5,9 +5,10 @@ use kafka_protocol::messages::add_partitions_to_txn_response::{
 };
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
 use penstock_coordinator::transactions::Request;
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId};
 
-use super::{ask, code, holder};
+use super::{ask, code, holder, permit};
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
 use crate::wire::shape::Field::{Each, Struct};
@@ -29,6 +30,9 @@ impl Handler for AddPartitionsToTxnRequest {
                 AddPartitionsToTxnTopicResult::default().with_name(text(&topic.name).into());
             results.push(result.with_results_by_partition(each.collect()));
         }
+        if let Err(refusal) = permit(Operation::Write, &self.v3_and_below_transactional_id, call) {
+            return respond(results, std::iter::repeat(refusal.code.into()), call);
+        }
         let Ok(partitions) = found.iter().copied().collect() else {
             let codes = found
                 .iter()
@@ -46,6 +50,9 @@ impl Handler for AddPartitionsToTxnRequest {
 }
 
 fn find(name: &str, index: i32, call: &Call) -> Result<PartitionId, ErrorCode> {
+    call.guard()
+        .require(Operation::Write, (ResourceType::Topic, name))
+        .map_err(|refusal| refusal.code)?;
     let topic = &call.env.view.named(name)?.topic;
     match topic.partition(index) {
         _ if Kind::stored_in(name) == Some(Kind::Transactions) => Err(ErrorCode::InvalidTopic),

@@ -8,6 +8,7 @@ use kafka_protocol::messages::describe_producers_response::{
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 use penstock_core::LeaderEpoch;
+use penstock_core::access::Operation;
 
 use crate::api::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, ProducerState, Target};
@@ -33,7 +34,10 @@ impl Handler for DescribeProducersRequest {
         // Each once, since an answer may be long.
         let (names, finds): (Vec<_>, _) = (asked.collect::<BTreeSet<_>>().into_iter())
             .map(|(name, index)| {
-                ((text(name), index), call.env.view.route(name, index).map(|route| (route, find)))
+                (
+                    (text(name), index),
+                    call.guard().route(Operation::Read, name, index).map(|route| (route, find)),
+                )
             })
             .unzip();
         let respond = move |call: &mut Call, found: Vec<Found>| {

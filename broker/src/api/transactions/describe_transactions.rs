@@ -43,7 +43,9 @@ impl Handler for DescribeTransactionsRequest {
 fn described(found: &Description, call: &Call) -> TransactionState {
     let topics = by_topic(&found.partitions).into_iter().filter_map(|(id, indexes)| {
         let name = text(&call.env.view.image.topics.get(&id)?.name);
-        Some(TopicData::default().with_topic(name.into()).with_partitions(indexes))
+        call.guard()
+            .may_describe_topic(&name)
+            .then(|| TopicData::default().with_topic(name.into()).with_partitions(indexes))
     });
     TransactionState::default()
         .with_transaction_state(found.state.into())

@@ -3,11 +3,13 @@
 
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 use penstock_coordinator::transactions::{self, Holder};
+use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, ProducerId};
 use penstock_replication::{Request, Response};
 
-use super::{ask, code, holder};
+use super::{ask, code, holder, permit};
 use crate::api::{Call, Handler, Step, ask_controller};
+use crate::shard::CLUSTER;
 use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};
 
 /// The client is told to try again if the controller takes longer.
@@ -27,6 +29,14 @@ impl Handler for InitProducerIdRequest {
             (self.transactional_id.map(|id| id.to_string()), self.producer_id.0 == -1);
         if id.as_deref() == Some("") || is_new != (self.producer_epoch == -1) {
             return refuse(call, ErrorCode::InvalidRequest.into());
+        }
+        let permitted = match &id {
+            Some(id) => permit(Operation::Write, id, call),
+            None if call.guard().may_write_some_topic() => Ok(()),
+            None => call.guard().require(Operation::IdempotentWrite, CLUSTER),
+        };
+        if let Err(refusal) = permitted {
+            return refuse(call, refusal.code.into());
         }
         let holder = (!is_new).then(|| holder(self.producer_id, self.producer_epoch));
         let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, holder };

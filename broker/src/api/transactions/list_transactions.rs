@@ -8,6 +8,7 @@ use kafka_protocol::messages::{
 };
 use penstock_coordinator::transactions::{self, Filter, Request, STATES};
 use penstock_coordinator::{Reply, Response};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, ProducerId};
 
 use crate::api::{Call, Handler, Step};
@@ -41,14 +42,20 @@ impl Handler for ListTransactionsRequest {
             for reply in replies {
                 match reply {
                     Ok(Response::Transaction(transactions::Response::Listed(all))) => {
-                        response.transaction_states.extend(all.into_iter().map(
-                            |(id, producer, state)| {
-                                TransactionState::default()
-                                    .with_transactional_id(TransactionalId(id.into()))
-                                    .with_producer_id(producer.0.into())
-                                    .with_transaction_state(state.into())
-                            },
-                        ));
+                        let is_visible = |id: &str| {
+                            call.guard()
+                                .may(Operation::Describe, (ResourceType::TransactionalId, id))
+                        };
+                        response.transaction_states.extend(
+                            all.into_iter().filter(|one| is_visible(&one.0)).map(
+                                |(id, producer, state)| {
+                                    TransactionState::default()
+                                        .with_transactional_id(TransactionalId(id.into()))
+                                        .with_producer_id(producer.0.into())
+                                        .with_transaction_state(state.into())
+                                },
+                            ),
+                        );
                     }
                     Err(error) if error.code != ErrorCode::NotCoordinator => {
                         response.error_code = error.code.into()

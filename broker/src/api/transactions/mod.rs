@@ -12,6 +12,7 @@ mod write_txn_markers;
 use kafka_protocol::messages::ProducerId;
 use penstock_coordinator::Reply;
 use penstock_coordinator::transactions::{Holder, Request};
+use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 
 use super::{Call, Step};
@@ -22,7 +23,14 @@ pub(super) fn holder(producer: ProducerId, epoch: i16) -> Holder {
     Holder { producer: penstock_core::ProducerId(producer.0), epoch }
 }
 
+fn permit(operation: Operation, id: &str, call: &Call) -> Result<(), ApiError> {
+    call.guard().require(operation, (ResourceType::TransactionalId, id))
+}
+
 fn addressed(id: &str, request: Request, call: &Call) -> Result<(Route, Question), ApiError> {
+    let operation =
+        if let Request::Describe = request { Operation::Describe } else { Operation::Write };
+    permit(operation, id, call)?;
     Ok((Kind::Transactions.route(id, &call.env.view)?, Question::Transaction(id.into(), request)))
 }
 

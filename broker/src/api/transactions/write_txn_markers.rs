@@ -5,11 +5,13 @@ use kafka_protocol::messages::write_txn_markers_response::{
     WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
+use penstock_core::access::Operation;
 use penstock_core::batch::Marker;
 use penstock_core::{ErrorCode, ProducerId};
 
 use crate::api::{Call, Handler, Step};
 use crate::relay::Errand;
+use crate::shard::CLUSTER;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
 use crate::wire::text;
@@ -20,6 +22,9 @@ impl Handler for WriteTxnMarkersRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (mut errands, mut response) = (Vec::new(), WriteTxnMarkersResponse::default());
+        let guard = call.guard();
+        let is_permitted = guard.may(Operation::ClusterAction, CLUSTER)
+            || guard.require(Operation::Alter, CLUSTER).is_ok();
         for asked in &self.markers {
             let marker = Marker {
                 producer: ProducerId(asked.producer_id.0),
@@ -31,6 +36,7 @@ impl Handler for WriteTxnMarkersRequest {
             let mut result = WritableTxnMarkerResult::default().with_producer_id(asked.producer_id);
             for topic in &asked.topics {
                 errands.extend(topic.partition_indexes.iter().map(|index| match marker.commits {
+                    _ if !is_permitted => Err(ErrorCode::ClusterAuthorizationFailed),
                     true => Err(ErrorCode::InvalidRequest),
                     false => Ok((
                         call.env.view.route(&topic.name, *index)?.partition,

@@ -1,0 +1,104 @@
+//! AlterClientQuotas. A quota that Penstock would not enforce is refused.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use kafka_protocol::messages::alter_client_quotas_request::{self as request, OpData};
+use kafka_protocol::messages::alter_client_quotas_response::{EntityData, EntryData};
+use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
+use penstock_core::access::{Change, Entity, Operation, Party, Rate};
+use penstock_replication::Outcome;
+
+use super::{alter, invalid};
+use crate::api::{Call, Handler, Step};
+use crate::shard::CLUSTER;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, INT64, TEXT};
+use crate::wire::{text, verdict};
+
+impl Handler for AlterClientQuotasRequest {
+    const SHAPE: &'static [Field] = &[
+        Each(&Struct(&[Each(&Struct(&[TEXT, TEXT])), Each(&Struct(&[TEXT, INT64, INT8]))])),
+        INT8,
+    ];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let permitted = call.guard().require(Operation::AlterConfigs, CLUSTER);
+        let asked = self.entries.iter().map(|entry| {
+            let changes = permitted.clone().and_then(|()| changes(entry))?;
+            Ok(if self.validate_only { Vec::new() } else { changes })
+        });
+        let echo = |part: &request::EntityData| {
+            EntityData::default()
+                .with_entity_type(text(&part.entity_type))
+                .with_entity_name(part.entity_name.as_deref().map(text))
+        };
+        let entities: Vec<Vec<_>> =
+            self.entries.iter().map(|it| it.entity.iter().map(echo).collect()).collect();
+        alter(asked.collect(), call, |call, outcomes| {
+            let entries = entities.into_iter().zip(outcomes.iter().map(verdict)).map(
+                |(entity, (code, cause))| {
+                    EntryData::default()
+                        .with_entity(entity)
+                        .with_error_code(code)
+                        .with_error_message(cause)
+                },
+            );
+            call.reply(&AlterClientQuotasResponse::default().with_entries(entries.collect()))
+        })
+    }
+}
+
+pub(super) fn party(name: &str) -> Outcome<Party> {
+    let found = Party::ALL.into_iter().find(|party| party.name() == name);
+    found.ok_or_else(|| {
+        invalid(format!("a quota is for a user, a client-id or an ip, not {name:.100}"))
+    })
+}
+
+/// An address has one spelling here.
+pub(super) fn name(party: Party, name: &str) -> Outcome<String> {
+    match party {
+        Party::Address => (name.parse().map(|address: IpAddr| address.to_canonical().to_string()))
+            .map_err(|_| invalid(format!("{name:.100} is not an IP address"))),
+        _ if name.len() > 1024 => Err(invalid("a name may have at most 1024 bytes")),
+        _ => Ok(name.into()),
+    }
+}
+
+fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
+    let part = |part: &request::EntityData| {
+        let party = party(&part.entity_type)?;
+        Ok((party, part.entity_name.as_deref().map(|text| name(party, text)).transpose()?))
+    };
+    let entity = Entity(entry.entity.iter().map(part).collect::<Outcome<_>>()?);
+    let is_address = entity.0.contains_key(&Party::Address);
+    if entity.0.is_empty()
+        || entity.0.len() < entry.entity.len()
+        || (is_address && entity.0.len() > 1)
+    {
+        return Err(invalid("a quota is for a user, a client-id, one of each, or an ip"));
+    }
+    let mut seen = BTreeSet::new();
+    let change = |op: &OpData| {
+        let fits = |rate: &Rate| (*rate == Rate::Connections) == is_address;
+        let Some(rate) = Rate::ALL.into_iter().filter(fits).find(|rate| *op.key == *rate.name())
+        else {
+            let known: Vec<_> = Rate::ALL.into_iter().filter(fits).map(Rate::name).collect();
+            return Err(invalid(format!(
+                "Penstock has no quota {:.100} for this; it has {}",
+                &*op.key,
+                known.join(" and ")
+            )));
+        };
+        if !seen.insert(rate) {
+            return Err(invalid(format!("{} is changed twice", rate.name())));
+        }
+        let is_sound = (1.0..=i64::MAX as f64).contains(&op.value) && op.value.fract() == 0.0;
+        if !op.remove && !is_sound {
+            return Err(invalid(format!("{} must be a whole number above 0", rate.name())));
+        }
+        Ok(Change::Quota(entity.clone(), rate, (!op.remove).then_some(op.value as u64)))
+    };
+    entry.ops.iter().map(change).collect()
+}

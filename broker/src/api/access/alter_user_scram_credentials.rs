@@ -1,0 +1,108 @@
+//! AlterUserScramCredentials. The client has salted the password, and only keys derived from that go
+//! on to the controller. One user's changes are made together or not at all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
+use kafka_protocol::messages::{
+    AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse,
+};
+use penstock_core::ErrorCode;
+use penstock_core::access::{Change, Credential, Operation, Scram};
+use penstock_replication::Outcome;
+use penstock_security::sasl::scram;
+
+use super::{MAX_CHANGES, alter, check_count};
+use crate::api::{Call, Handler, Step};
+use crate::shard::CLUSTER;
+use crate::wire::shape::Field::{Blob, Each, Struct};
+use crate::wire::shape::{Field, INT8, INT32, TEXT};
+use crate::wire::{text, verdict};
+
+/// Of a name or a salt, so that a login fits in small frames.
+const MAX_BYTES: usize = 1024;
+
+/// A mechanism, and its new credential if it is not to be removed.
+type Edit<'a> = (i8, Option<&'a ScramCredentialUpsertion>);
+
+impl Handler for AlterUserScramCredentialsRequest {
+    const SHAPE: &'static [Field] =
+        &[Each(&Struct(&[TEXT, INT8])), Each(&Struct(&[TEXT, INT8, INT32, Blob, Blob]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let permitted = call
+            .guard()
+            .require(Operation::Alter, CLUSTER)
+            .and(check_count(self.upsertions.len(), MAX_CHANGES));
+        let mut users = BTreeMap::<&str, Vec<Edit>>::new();
+        self.deletions
+            .iter()
+            .for_each(|one| users.entry(&one.name).or_default().push((one.mechanism, None)));
+        self.upsertions
+            .iter()
+            .for_each(|one| users.entry(&one.name).or_default().push((one.mechanism, Some(one))));
+        let names: Vec<_> = users.keys().map(|name| text(name)).collect();
+        let asked =
+            users.iter().map(|(user, edits)| permitted.clone().and_then(|()| changes(user, edits)));
+        alter(asked.collect(), call, |call, outcomes| {
+            let results =
+                names.into_iter().zip(outcomes.iter().map(verdict)).map(|(name, (code, cause))| {
+                    AlterUserScramCredentialsResult::default()
+                        .with_user(name)
+                        .with_error_code(code)
+                        .with_error_message(cause)
+                });
+            call.reply(
+                &AlterUserScramCredentialsResponse::default().with_results(results.collect()),
+            )
+        })
+    }
+}
+
+fn unacceptable<T>(cause: impl Into<String>) -> Outcome<T> {
+    Err(ErrorCode::UnacceptableCredential.because(cause))
+}
+
+fn changes(user: &str, edits: &[Edit]) -> Outcome<Vec<Change>> {
+    if !(1..=MAX_BYTES).contains(&user.len()) {
+        return unacceptable(format!("a user's name must have from 1 to {MAX_BYTES} bytes"));
+    }
+    let mut seen = Vec::new();
+    let change = |&(code, new): &Edit| {
+        let unknown = || {
+            ErrorCode::UnsupportedSaslMechanism
+                .because(format!("there is no SCRAM mechanism {code}"))
+        };
+        let scram = Scram::from_code(code).ok_or_else(unknown)?;
+        if seen.contains(&scram) {
+            return Err(ErrorCode::DuplicateResource
+                .because("a credential is changed twice in one request"));
+        }
+        seen.push(scram);
+        Ok(Change::Credential(
+            user.into(),
+            scram,
+            new.map(|new| credential(scram, new)).transpose()?,
+        ))
+    };
+    edits.iter().map(change).collect()
+}
+
+fn credential(scram: Scram, new: &ScramCredentialUpsertion) -> Outcome<Arc<Credential>> {
+    let (iterations, allowed) = (new.iterations.max(0) as u32, Scram::ITERATIONS);
+    if !allowed.contains(&iterations) {
+        unacceptable(format!("iterations must be from {} to {}", allowed.start(), allowed.end()))
+    } else if !(1..=MAX_BYTES).contains(&new.salt.len()) {
+        unacceptable(format!("a salt must have from 1 to {MAX_BYTES} bytes"))
+    } else if new.salted_password.len() != scram::key_bytes(scram) {
+        unacceptable(format!(
+            "a salted password of {} has {} bytes",
+            scram.name(),
+            scram::key_bytes(scram)
+        ))
+    } else {
+        Ok(Arc::new(scram::credential(scram, &new.salted_password, &new.salt, iterations)))
+    }
+}

@@ -1,0 +1,70 @@
+//! DescribeClientQuotas, from this node's metadata.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
+use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
+use penstock_core::access::{Entity, Operation, Party, Rate};
+use penstock_replication::Outcome;
+
+use super::alter_client_quotas::{name, party};
+use super::invalid;
+use crate::api::{Call, Handler, Step};
+use crate::shard::CLUSTER;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, INT8, TEXT};
+use crate::wire::{text, verdict};
+
+/// For each party, the name or the default that it must be, unless any will do.
+type Filter = BTreeMap<Party, Option<Option<String>>>;
+
+impl Handler for DescribeClientQuotasRequest {
+    const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, INT8, TEXT])), INT8];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let filter =
+            call.guard().require(Operation::DescribeConfigs, CLUSTER).and_then(|()| filter(&self));
+        let (code, cause) = verdict(&filter);
+        let entries = filter.ok().map(|filter| {
+            let passes = |Entity(parts): &Entity| {
+                let has = |(party, wanted): (&Party, &Option<_>)| {
+                    parts.get(party).is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
+                };
+                filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
+            };
+            let quotas = call.env.view.image.access.quotas.0.iter();
+            quotas.filter(|(entity, _)| passes(entity)).map(entry).collect()
+        });
+        let response = DescribeClientQuotasResponse::default().with_error_code(code);
+        call.reply(&response.with_error_message(cause).with_entries(entries))
+    }
+}
+
+fn filter(request: &DescribeClientQuotasRequest) -> Outcome<Filter> {
+    let mut filter = Filter::new();
+    for component in &request.components {
+        let party = party(&component.entity_type)?;
+        let wanted = match (component.match_type, &component._match) {
+            (0, Some(text)) => Some(Some(name(party, text)?)),
+            (1, None) => Some(None),
+            (2, None) => None,
+            _ => return Err(invalid("a filter has a name if it is exact, and otherwise none")),
+        };
+        if filter.insert(party, wanted).is_some() {
+            return Err(invalid(format!("{} is in the filter twice", party.name())));
+        }
+    }
+    Ok(filter)
+}
+
+fn entry((entity, limits): (&Entity, &BTreeMap<Rate, u64>)) -> EntryData {
+    let parts = entity.0.iter().map(|(party, name)| {
+        EntityData::default()
+            .with_entity_type(party.name().into())
+            .with_entity_name(name.as_deref().map(text))
+    });
+    let values = limits.iter().map(|(rate, limit)| {
+        ValueData::default().with_key(rate.name().into()).with_value(*limit as f64)
+    });
+    EntryData::default().with_entity(parts.collect()).with_values(values.collect())
+}

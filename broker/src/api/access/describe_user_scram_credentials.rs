@@ -1,0 +1,57 @@
+//! DescribeUserScramCredentials: each user's mechanisms and iterations, and nothing secret.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::describe_user_scram_credentials_response::{
+    CredentialInfo, DescribeUserScramCredentialsResult,
+};
+use kafka_protocol::messages::{
+    DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
+};
+use penstock_core::ErrorCode;
+use penstock_core::access::{Access, Operation, Scram};
+use penstock_replication::Outcome;
+
+use crate::api::{Call, Handler, Step};
+use crate::shard::CLUSTER;
+use crate::wire::shape::Field::{Each, Struct};
+use crate::wire::shape::{Field, TEXT};
+use crate::wire::{text, verdict};
+
+impl Handler for DescribeUserScramCredentialsRequest {
+    const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT]))];
+
+    fn handle(self, call: &mut Call) -> Step {
+        let (access, permitted) =
+            (&call.env.view.image.access, call.guard().require(Operation::Describe, CLUSTER));
+        let mut mentions = BTreeMap::<&str, usize>::new();
+        self.users.iter().flatten().for_each(|user| *mentions.entry(&user.name).or_default() += 1);
+        if mentions.is_empty() && permitted.is_ok() {
+            mentions.extend(access.credentials.keys().map(|(user, _)| (&**user, 1)));
+        }
+        let results = mentions.into_iter().map(|(user, mentions)| {
+            let outcome = permitted.clone().and_then(|()| describe(user, mentions, access));
+            let (code, cause) = verdict(&outcome);
+            DescribeUserScramCredentialsResult::default()
+                .with_user(text(user))
+                .with_error_code(code)
+                .with_error_message(cause)
+                .with_credential_infos(outcome.unwrap_or_default())
+        });
+        let (code, cause) = verdict(&permitted);
+        let response = DescribeUserScramCredentialsResponse::default().with_error_code(code);
+        call.reply(&response.with_error_message(cause).with_results(results.collect()))
+    }
+}
+
+fn describe(user: &str, mentions: usize, access: &Access) -> Outcome<Vec<CredentialInfo>> {
+    let found = Vec::from_iter(Scram::ALL.into_iter().filter_map(|scram| {
+        let iterations = access.credential(user, scram)?.iterations as i32;
+        Some(CredentialInfo::default().with_mechanism(scram as i8).with_iterations(iterations))
+    }));
+    match found[..] {
+        _ if mentions > 1 => Err(ErrorCode::DuplicateResource.because("the user is named twice")),
+        [] => Err(ErrorCode::ResourceNotFound.because("the user has no credential")),
+        _ => Ok(found),
+    }
+}

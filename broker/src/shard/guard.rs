@@ -1,0 +1,112 @@
+//! Holds one caller to the ACLs.
+
+use std::cell::{Cell, RefCell};
+
+use penstock_core::access::{CLUSTER_NAME, Operation, ResourceType};
+use penstock_core::{ApiError, ErrorCode};
+
+use super::{Env, Origin};
+use crate::view::{Route, TopicKey, bounded_name};
+
+pub(crate) type Resource<'a> = (ResourceType, &'a str);
+pub(crate) const CLUSTER: Resource = (ResourceType::Cluster, CLUSTER_NAME);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Guard<'a> {
+    pub env: &'a Env,
+    pub origin: &'a Origin,
+}
+
+/// Those of this turn: how many, and the first in words.
+#[derive(Default)]
+pub(crate) struct Denials(Cell<u64>, RefCell<String>);
+
+impl Denials {
+    pub fn take(&mut self) -> Option<(u64, String)> {
+        (self.0.get() > 0).then(|| (self.0.take(), self.1.take()))
+    }
+}
+
+impl Guard<'_> {
+    /// For leaving things out of an answer: a refusal is neither logged nor counted.
+    #[inline]
+    pub fn may(self, operation: Operation, resource: Resource) -> bool {
+        let allows = |authorizer: &penstock_core::access::Authorizer| {
+            authorizer.allows(
+                &self.env.view.image.access.acls,
+                self.origin.subject(),
+                operation,
+                resource,
+            )
+        };
+        self.origin.may_do_anything
+            || self.env.node.config.security.authorizer.as_ref().is_some_and(allows)
+    }
+
+    pub fn may_describe_topic(self, name: &str) -> bool {
+        self.may(Operation::Describe, (ResourceType::Topic, name))
+    }
+
+    pub fn may_write_some_topic(self) -> bool {
+        let (acls, subject) = (&self.env.view.image.access.acls, self.origin.subject());
+        let authorizer = self.env.node.config.security.authorizer.as_ref();
+        authorizer
+            .is_none_or(|it| it.allows_some(acls, subject, Operation::Write, ResourceType::Topic))
+    }
+
+    #[inline]
+    pub fn require(self, operation: Operation, resource: Resource) -> Result<(), ApiError> {
+        if self.may(operation, resource) { Ok(()) } else { Err(self.deny(operation, resource)) }
+    }
+
+    #[cold]
+    fn deny(self, operation: Operation, (kind, name): Resource) -> ApiError {
+        let cause = format!(
+            "{:?} lacks {operation:?} on {kind:?} {:?}",
+            bounded_name(&self.origin.principal),
+            bounded_name(name)
+        );
+        let Denials(count, first) = &self.env.denials;
+        if count.replace(count.get() + 1) == 0 {
+            first.replace(format!("{cause}, from {}", self.origin.address));
+        }
+        match kind {
+            ResourceType::Topic => ErrorCode::TopicAuthorizationFailed,
+            ResourceType::Group => ErrorCode::GroupAuthorizationFailed,
+            ResourceType::TransactionalId => ErrorCode::TransactionalIdAuthorizationFailed,
+            _ => ErrorCode::ClusterAuthorizationFailed,
+        }
+        .because(cause)
+    }
+
+    /// An unknown name is refused as a known one is. An unknown id is left to the look-up.
+    #[inline]
+    pub fn require_topic(self, operation: Operation, key: &TopicKey) -> Result<(), ApiError> {
+        let require = |name| self.require(operation, (ResourceType::Topic, name));
+        match key {
+            _ if self.origin.may_do_anything => Ok(()),
+            TopicKey::Name(name) => require(name),
+            TopicKey::Id(id) => {
+                match self.env.view.image.topics.get(id).map(|topic| require(&topic.name)) {
+                    // The cause would give the topic's name away.
+                    Some(Err(error)) => Err(error
+                        .code
+                        .because(format!("the user lacks {operation:?} on this topic"))),
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    pub fn route(self, operation: Operation, topic: &str, index: i32) -> Result<Route, ErrorCode> {
+        self.require(operation, (ResourceType::Topic, topic)).map_err(|error| error.code)?;
+        self.env.view.route(topic, index)
+    }
+
+    /// What the caller may do to a resource, as Kafka's bit set, or its value for "not asked".
+    pub fn operations(self, is_asked: bool, resource: Resource) -> i32 {
+        let allowed =
+            resource.0.operations().iter().filter(|operation| self.may(**operation, resource));
+        if is_asked { allowed.map(|operation| 1 << *operation as i32).sum() } else { i32::MIN }
+    }
+}

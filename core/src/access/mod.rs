@@ -1,0 +1,133 @@
+//! Who may log in, what they may do, and how fast. The metadata log holds all three.
+
+mod acl;
+mod authorizer;
+mod quota;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+pub use acl::{
+    Acl, AclFilter, Acls, CLUSTER_NAME, Operation, Pattern, PatternType, Permission, ResourceType,
+    Rule, WILDCARD,
+};
+pub use authorizer::{ANONYMOUS, Authorizer, Subject};
+pub use quota::{Entity, Party, Quotas, Rate};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    /// By user name.
+    pub credentials: OrdMap<(String, Scram), Arc<Credential>>,
+    pub acls: Acls,
+    pub quotas: Quotas,
+}
+
+/// Stored by position: add variants last.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// `None` removes it.
+    Credential(String, Scram, Option<Arc<Credential>>),
+    AddAcl(Acl),
+    RemoveAcl(Acl),
+    /// `None` removes it.
+    Quota(Entity, Rate, Option<u64>),
+}
+
+/// Numbered as in Kafka's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Scram {
+    Sha256 = 1,
+    Sha512 = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mechanism {
+    Plain,
+    Scram(Scram),
+}
+
+/// What RFC 5802 has a server keep. It checks a password and does not give it away.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub salt: Vec<u8>,
+    pub iterations: u32,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
+}
+
+impl Access {
+    pub fn apply(&mut self, change: &Change) {
+        match change.clone() {
+            Change::Credential(user, scram, Some(credential)) => {
+                self.credentials.insert((user, scram), credential);
+            }
+            Change::Credential(user, scram, None) => drop(self.credentials.remove(&(user, scram))),
+            Change::AddAcl(acl) => self.acls.add(acl),
+            Change::RemoveAcl(acl) => self.acls.remove(&acl),
+            Change::Quota(entity, rate, limit) => self.quotas.set(entity, rate, limit),
+        }
+    }
+
+    pub fn credential(&self, user: &str, scram: Scram) -> Option<&Arc<Credential>> {
+        self.credentials.get(&(user.into(), scram))
+    }
+}
+
+impl Scram {
+    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
+    pub const ITERATIONS: std::ops::RangeInclusive<u32> = 4096..=16_384;
+
+    pub fn from_code(code: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|scram| *scram as i8 == code)
+    }
+
+    pub fn name(self) -> &'static str {
+        Mechanism::Scram(self).name()
+    }
+}
+
+impl Mechanism {
+    pub const ALL: [Self; 3] =
+        [Self::Plain, Self::Scram(Scram::Sha256), Self::Scram(Scram::Sha512)];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|mechanism| mechanism.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(Scram::Sha256) => "SCRAM-SHA-256",
+            Self::Scram(Scram::Sha512) => "SCRAM-SHA-512",
+        }
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credential").field("iterations", &self.iterations).finish_non_exhaustive()
+    }
+}
+
+/// Logs may quote it: it holds no secret.
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Credential(user, scram, credential) => {
+                let verb = if credential.is_some() { "setting" } else { "removing" };
+                write!(f, "{verb} the {} credential of {user:?}", scram.name())
+            }
+            Self::AddAcl(acl) => write!(f, "adding the ACL: {acl}"),
+            Self::RemoveAcl(acl) => write!(f, "removing the ACL: {acl}"),
+            Self::Quota(entity, rate, Some(limit)) => {
+                write!(f, "setting {} of {entity} to {limit}", rate.name())
+            }
+            Self::Quota(entity, rate, None) => write!(f, "removing {} of {entity}", rate.name()),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Rate limits, by user, client id or address.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Party {
+    User,
+    ClientId,
+    Address,
+}
+
+/// Whom a limit is for. A party without a name is the default for all of its kind.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Entity(pub BTreeMap<Party, Option<String>>);
+
+/// Each is a number a second, on each broker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Rate {
+    ProducedBytes,
+    FetchedBytes,
+    Connections,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quotas(pub OrdMap<Entity, BTreeMap<Rate, u64>>);
+
+impl Party {
+    pub const ALL: [Self; 3] = [Self::User, Self::ClientId, Self::Address];
+
+    pub fn name(self) -> &'static str {
+        ["user", "client-id", "ip"][self as usize]
+    }
+}
+
+impl Rate {
+    pub const ALL: [Self; 3] = [Self::ProducedBytes, Self::FetchedBytes, Self::Connections];
+
+    pub fn name(self) -> &'static str {
+        ["producer_byte_rate", "consumer_byte_rate", "connection_creation_rate"][self as usize]
+    }
+}
+
+impl fmt::Display for Entity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.0.iter().map(|(party, name)| match name {
+            Some(name) => format!("{} {name:?}", party.name()),
+            None => format!("the default {}", party.name()),
+        });
+        f.write_str(&parts.collect::<Vec<_>>().join(" with "))
+    }
+}
+
+impl Quotas {
+    pub(super) fn set(&mut self, entity: Entity, rate: Rate, limit: Option<u64>) {
+        let mut limits = self.0.remove(&entity).unwrap_or_default();
+        limits.remove(&rate);
+        limits.extend(limit.map(|limit| (rate, limit)));
+        self.0.extend((!limits.is_empty()).then_some((entity, limits)));
+    }
+
+    /// A client's limit, and those that share it. The user counts for more than the client id, and
+    /// for each a name beats the default, which beats no mention.
+    pub fn of_client(&self, rate: Rate, user: &str, client_id: &str) -> Option<(Entity, u64)> {
+        let choices = |party, name| [Some((party, name, true)), Some((party, name, false)), None];
+        let mut levels = choices(Party::User, user)
+            .into_iter()
+            .flat_map(|user| choices(Party::ClientId, client_id).map(|client| [user, client]));
+        levels.find_map(|level| {
+            let entity = |always_named: bool| {
+                let part = |(party, name, is_named): (_, &str, bool)| {
+                    (party, (is_named || always_named).then(|| name.into()))
+                };
+                Entity(level.into_iter().flatten().map(part).collect())
+            };
+            let limit = *self.0.get(&entity(false))?.get(&rate)?;
+            Some((entity(true), limit))
+        })
+    }
+
+    /// How many connections a second an address may open.
+    pub fn of_address(&self, address: IpAddr) -> Option<u64> {
+        let limit =
+            |name| self.0.get(&Entity([(Party::Address, name)].into()))?.get(&Rate::Connections);
+        limit(Some(address.to_string())).or_else(|| limit(None)).copied()
+    }
+}

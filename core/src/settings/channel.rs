@@ -1,0 +1,195 @@
+//! How one side of a connection is secured, read from the settings that brokers and clients share.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use regex_lite::Regex;
+
+use super::Overrides;
+use super::setting::items;
+use crate::access::Mechanism;
+
+/// Gives a setting's value, which may be empty, by its name.
+pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// Text that no log may show.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Secret(String);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Store {
+    pub location: Option<PathBuf>,
+    pub password: Secret,
+    /// PEM text, used if there is no location.
+    pub inline: Secret,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientAuth {
+    None,
+    Requested,
+    Required,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    pub keystore: Store,
+    pub key_password: Secret,
+    pub truststore: Store,
+    /// Empty for all, as is `suites`.
+    pub protocols: Vec<String>,
+    pub suites: Vec<String>,
+    pub verifies_host: bool,
+    pub client_auth: ClientAuth,
+    pub mapping_rules: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    pub password: Secret,
+}
+
+/// How to connect. The default is plaintext, with no login.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outgoing {
+    pub tls: Option<Tls>,
+    pub login: Option<Login>,
+}
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[hidden]")
+    }
+}
+
+impl Store {
+    pub fn is_set(&self) -> bool {
+        self.location.is_some() || !self.inline.0.trim().is_empty()
+    }
+}
+
+/// The settings of a listener's files that may change while a node runs.
+pub(super) const LIVE_LOCATIONS: [&str; 2] = ["ssl.keystore.location", "ssl.truststore.location"];
+
+impl Tls {
+    pub(super) fn read(get: Lookup) -> Self {
+        let text = |name: &str| get(name).unwrap_or_default();
+        let list = |name| items(&text(name)).map(String::from).collect();
+        let store = |prefix: &str, inline: String| Store {
+            location: get(&format!("{prefix}.location"))
+                .filter(|it| !it.is_empty())
+                .map(PathBuf::from),
+            password: Secret(text(&format!("{prefix}.password"))),
+            inline: Secret(inline),
+        };
+        Self {
+            keystore: store(
+                "ssl.keystore",
+                text("ssl.keystore.key") + &text("ssl.keystore.certificate.chain"),
+            ),
+            key_password: Secret(text("ssl.key.password")),
+            truststore: store("ssl.truststore", text("ssl.truststore.certificates")),
+            protocols: list("ssl.enabled.protocols"),
+            suites: list("ssl.cipher.suites"),
+            verifies_host: get("ssl.endpoint.identification.algorithm")
+                .is_none_or(|it| !it.is_empty()),
+            client_auth: match &*text("ssl.client.auth") {
+                "required" => ClientAuth::Required,
+                "requested" => ClientAuth::Requested,
+                _ => ClientAuth::None,
+            },
+            mapping_rules: get("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into()),
+        }
+    }
+
+    /// With the files that a broker's live settings give for its listener.
+    pub fn moved(mut self, listener: &str, live: &Overrides) -> Self {
+        for (name, store) in
+            LIVE_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
+        {
+            if let Some(path) =
+                live.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
+            {
+                store.location = Some(path.trim().into());
+            }
+        }
+        self
+    }
+}
+
+/// The options in a JAAS entry, such as `Module required username="a" password="b";`.
+pub(super) fn jaas_options(entry: &str) -> BTreeMap<String, Secret> {
+    let option =
+        Regex::new(r#"([^\s=;"']+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s;"']+))"#);
+    let (option, escape) =
+        (option.expect("it is valid"), Regex::new(r"\\(.)").expect("it is valid"));
+    let read = |found: regex_lite::Captures| {
+        let value = found.iter().skip(2).flatten().next().map_or("", |it| it.as_str());
+        (found[1].into(), Secret(escape.replace_all(value, "$1").into()))
+    };
+    option.captures_iter(entry).map(read).collect()
+}
+
+/// The error completes "SETTING ...".
+pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
+    Mechanism::named(&name.to_uppercase()).ok_or_else(|| {
+        format!("cannot have {name:?}: Penstock has PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512")
+    })
+}
+
+impl Login {
+    /// `key` is the setting that the JAAS entry is, or should be, in.
+    pub(super) fn read(mechanism: Mechanism, entry: &str, key: &str) -> Result<Self, String> {
+        let mut options = jaas_options(entry);
+        let module = if mechanism == Mechanism::Plain { "plain.Plain" } else { "scram.Scram" };
+        match (options.remove("username"), options.remove("password")) {
+            (Some(Secret(user)), Some(password)) => Ok(Self { mechanism, user, password }),
+            _ => Err(format!(
+                "{key} must give a username and a password, as in: org.apache.kafka.common.security.\
+                 {module}LoginModule required username=\"NAME\" password=\"SECRET\";"
+            )),
+        }
+    }
+}
+
+impl Outgoing {
+    /// From a client's properties. Also gives the keys among them that are not about security.
+    pub fn for_client(properties: &Overrides) -> Result<(Self, Vec<&str>), String> {
+        let get = |name: &str| properties.get(name).map(|value| value.trim().to_string());
+        let protocol = get("security.protocol").unwrap_or("PLAINTEXT".into()).to_uppercase();
+        if !super::broker_table::PROTOCOLS.contains(&&*protocol) {
+            return Err(format!(
+                "security.protocol cannot be {protocol:?}: it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"
+            ));
+        }
+        let login = || {
+            let named = mechanism(&get("sasl.mechanism").ok_or("sasl.mechanism is not set")?);
+            let named = named.map_err(|why| format!("sasl.mechanism {why}"))?;
+            Login::read(named, &get("sasl.jaas.config").unwrap_or_default(), "sasl.jaas.config")
+        };
+        let outgoing = Self {
+            tls: protocol.ends_with("SSL").then(|| Tls::read(&get)),
+            login: protocol.starts_with("SASL").then(login).transpose()?,
+        };
+        let is_read = |key: &&str| {
+            ["security.protocol", "sasl.mechanism"].contains(key)
+                || super::security_table::BY_LISTENER.iter().any(|setting| setting.name == *key)
+        };
+        Ok((outgoing, properties.keys().map(String::as_str).filter(|key| !is_read(key)).collect()))
+    }
+}

@@ -1,0 +1,236 @@
+//! What a node asks of those who connect, and what it shows when it connects to another node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::broker_table::{self, PROTOCOLS};
+use super::channel::{ClientAuth, Login, Outgoing, Secret, Tls, jaas_options, mechanism};
+use super::listeners::{CONTROLLER_NAMES, MAP, controller_names, parse_protocol_map};
+use super::node::Conflict;
+use super::setting::{Values, items};
+use super::{Listener, Overrides};
+use crate::Millis;
+use crate::access::{Authorizer, Mechanism};
+
+const ENABLED: &str = "sasl.enabled.mechanisms";
+
+#[derive(Clone, Debug)]
+pub struct SecurityConfig {
+    pub authorizer: Option<Authorizer>,
+    pub to_brokers: Outgoing,
+    /// With the name of the listener whose settings it has.
+    pub to_controllers: (String, Outgoing),
+    pub login_timeout_ms: Millis,
+    pub max_login_bytes: usize,
+    pub failure_delay_ms: Millis,
+    /// Some listener asks who is calling, or ACLs are on.
+    pub is_guarded: bool,
+    pub has_console: bool,
+}
+
+/// What one listener asks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Incoming {
+    pub tls: Option<Tls>,
+    pub sasl: Option<Sasl>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sasl {
+    /// Never empty.
+    pub mechanisms: Vec<Mechanism>,
+    /// The passwords that the settings give for PLAIN, by user.
+    pub plain_users: BTreeMap<String, Secret>,
+    pub session_ms: Option<Millis>,
+}
+
+impl Incoming {
+    pub fn authenticates(&self) -> bool {
+        self.sasl.is_some()
+            || self.tls.as_ref().is_some_and(|tls| tls.client_auth != ClientAuth::None)
+    }
+
+    pub fn protocol(&self) -> &'static str {
+        PROTOCOLS[2 * usize::from(self.sasl.is_some()) + usize::from(self.tls.is_some())]
+    }
+}
+
+/// The settings as one listener sees them: its own, then the node's, then the defaults.
+pub(super) struct Scope<'a> {
+    listener: &'a str,
+    protocol: String,
+    /// With the secrets.
+    set: &'a Overrides,
+}
+
+impl<'a> Scope<'a> {
+    /// `key` is the setting that names the listener.
+    pub fn new(
+        key: &'static str,
+        listener: &'a str,
+        values: &impl Values,
+        set: &'a Overrides,
+    ) -> Result<Self, Conflict> {
+        let map = parse_protocol_map(&values.get::<String>(MAP)).unwrap_or_default();
+        let is_controller = controller_names(values).iter().any(|name| name == listener);
+        let protocol = match map.get(listener) {
+            Some(protocol) => protocol.clone(),
+            None if is_controller && !PROTOCOLS.contains(&listener) => "PLAINTEXT".into(),
+            None => {
+                let place = if listener == "CONTROLLER" { CONTROLLER_NAMES } else { MAP };
+                return Err((
+                    key,
+                    format!("{key} names {listener}, which has no protocol: add it to {place}"),
+                ));
+            }
+        };
+        Ok(Self { listener, protocol, set })
+    }
+
+    fn own_key(&self, name: &str) -> String {
+        format!("listener.name.{}.{name}", self.listener.to_lowercase())
+    }
+
+    fn get(&self, name: &str) -> Option<String> {
+        let set = self.set.get(&self.own_key(name)).or(self.set.get(name));
+        set.map(|value| value.trim()).or(broker_table::ALL[name].default).map(String::from)
+    }
+
+    /// Its key, and its value.
+    fn jaas(&self, mechanism: Mechanism) -> (String, String) {
+        let key = self.own_key(&format!("{}.sasl.jaas.config", mechanism.name().to_lowercase()));
+        let entry = self.set.get(&key).cloned().or_else(|| self.get("sasl.jaas.config"));
+        (key, entry.unwrap_or_default())
+    }
+
+    fn tls(&self) -> Option<Tls> {
+        let mut tls = self.protocol.ends_with("SSL").then(|| Tls::read(&|name| self.get(name)))?;
+        if self.protocol == "SASL_SSL" && !self.set.contains_key(&self.own_key("ssl.client.auth")) {
+            tls.client_auth = ClientAuth::None;
+        }
+        Some(tls)
+    }
+
+    fn sasl(&self) -> Result<Option<Sasl>, Conflict> {
+        if !self.protocol.starts_with("SASL") {
+            return Ok(None);
+        }
+        let refusal =
+            |why| (ENABLED, format!("for the listener {}, {ENABLED} {why}", self.listener));
+        let enabled = self.get(ENABLED).unwrap_or_default();
+        let mechanisms =
+            items(&enabled).map(mechanism).collect::<Result<Vec<_>, _>>().map_err(refusal)?;
+        if mechanisms.is_empty() {
+            return Err(refusal("cannot be empty".into()));
+        }
+        let options = jaas_options(&self.jaas(Mechanism::Plain).1).into_iter();
+        let users =
+            options.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret)));
+        let session_ms = self.get("connections.max.reauth.ms").and_then(|ms| ms.parse().ok());
+        Ok(Some(Sasl {
+            mechanisms,
+            plain_users: users.collect(),
+            session_ms: session_ms.filter(|ms| *ms > 0),
+        }))
+    }
+
+    pub fn incoming(&self) -> Result<Incoming, Conflict> {
+        let incoming = Incoming { tls: self.tls(), sasl: self.sasl()? };
+        let lacks = |key, what: &str| {
+            Err(("listeners", format!("the listener {} {what}: set {key}", self.listener)))
+        };
+        match &incoming.tls {
+            Some(tls) if !tls.keystore.is_set() => {
+                lacks("ssl.keystore.location", "uses TLS, and has no key")
+            }
+            // Any public authority could otherwise vouch for a user.
+            Some(tls) if tls.client_auth != ClientAuth::None && !tls.truststore.is_set() => {
+                lacks("ssl.truststore.location", "asks for certificates, and trusts none")
+            }
+            _ => Ok(incoming),
+        }
+    }
+
+    /// `key` is the setting that picks the mechanism.
+    fn outgoing(&self, key: &'static str, is_served_here: bool) -> Result<Outgoing, Conflict> {
+        let login = |sasl: Sasl| {
+            let named = self.get(key).filter(|name| !name.is_empty()).map(|name| mechanism(&name));
+            let chosen =
+                named.unwrap_or(Ok(sasl.mechanisms[0])).map_err(|why| format!("{key} {why}"))?;
+            if is_served_here && !sasl.mechanisms.contains(&chosen) {
+                let (name, listener) = (chosen.name(), self.listener);
+                return Err(format!(
+                    "{key} is {name}, which {ENABLED} lacks for the listener {listener}"
+                ));
+            }
+            let (key, entry) = self.jaas(chosen);
+            Login::read(chosen, &entry, &key)
+                .map_err(|why| format!("nodes log in to each other, so {why}"))
+        };
+        let login = self.sasl()?.map(login).transpose().map_err(|problem| (key, problem))?;
+        Ok(Outgoing { tls: self.tls(), login })
+    }
+}
+
+impl SecurityConfig {
+    pub(super) fn read(
+        values: &impl Values,
+        set: &Overrides,
+        listeners: &[Listener],
+        inter_broker_listener: &str,
+    ) -> Result<Self, Conflict> {
+        let is_here = |name: &str| listeners.iter().any(|listener| listener.name == name);
+        let outgoing = |named_by, name: &str, key| {
+            Scope::new(named_by, name, values, set)?.outgoing(key, is_here(name))
+        };
+        let to_brokers = is_here(inter_broker_listener).then(|| {
+            outgoing("listeners", inter_broker_listener, "sasl.mechanism.inter.broker.protocol")
+        });
+        // A broker that does not listen as a controller still connects to one, by the first name.
+        let to_controllers = controller_names(values).into_iter().next().map(|name| {
+            outgoing(CONTROLLER_NAMES, &name, "sasl.mechanism.controller.protocol")
+                .map(|how| (name.clone(), how))
+        });
+        let authorizer =
+            values.text("authorizer.class.name").map(|_| authorizer(values)).transpose()?;
+        let is_guarded =
+            authorizer.is_some() || listeners.iter().any(|it| it.security.authenticates());
+        Ok(Self {
+            authorizer,
+            to_brokers: to_brokers.transpose()?.unwrap_or_default(),
+            to_controllers: to_controllers.transpose()?.unwrap_or_default(),
+            login_timeout_ms: values.get("authentication.timeout.ms"),
+            max_login_bytes: values.get("sasl.server.max.receive.size"),
+            failure_delay_ms: values.get("connection.failed.authentication.delay.ms"),
+            is_guarded,
+            has_console: values
+                .text("http.console.enable")
+                .map_or(!is_guarded, |_| values.flag("http.console.enable")),
+        })
+    }
+}
+
+fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
+    const KEY: &str = "super.users";
+    let listed = values.get::<String>(KEY);
+    let users = listed.split(';').map(str::trim).filter(|user| !user.is_empty());
+    match users.clone().find(|user| !user.contains(':') || user.contains(",User:")) {
+        Some(user) => {
+            Err((KEY, format!("{KEY} cannot have {user:?}: write it as User:alice;User:bob")))
+        }
+        None => Ok(Authorizer {
+            super_users: users.map(String::from).collect(),
+            allows_uncovered: values.flag("allow.everyone.if.no.acl.found"),
+        }),
+    }
+}
+
+/// Reads a list such as `10.0.0.1:100,[::1]:5`.
+pub(super) fn parse_address_limits(text: &str) -> Option<BTreeMap<IpAddr, usize>> {
+    let limit = |item: &str| {
+        let (host, count) = item.rsplit_once(':')?;
+        let address: IpAddr = host.trim().trim_matches(['[', ']']).parse().ok()?;
+        Some((address.to_canonical(), count.trim().parse().ok()?))
+    };
+    items(text).map(limit).collect()
+}

@@ -1,0 +1,83 @@
+//! A client's socket, with or without TLS. It blocks if the socket does.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::TcpStream;
+
+use rustls::ClientConnection;
+
+pub struct Channel {
+    pub socket: TcpStream,
+    pub tls: Option<ClientConnection>,
+}
+
+/// A failure of TLS, which trying again will not mend, has the kind `PermissionDenied`.
+pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
+    io::Error::new(
+        ErrorKind::PermissionDenied,
+        format!("TLS failed: {}", crate::tls::explain(error)),
+    )
+}
+
+impl Channel {
+    /// Whether bytes that were written wait here for a [`flush`](Write::flush).
+    pub fn has_unsent(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.wants_write())
+    }
+
+    pub(crate) fn shake_hands(&mut self) -> io::Result<()> {
+        while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
+            self.flush()?;
+            if !self.receive()? {
+                let cause =
+                    "it closed the connection during the TLS handshake; is the listener plaintext?";
+                return Err(io::Error::other(cause));
+            }
+        }
+        self.flush()
+    }
+
+    /// Takes in records, and tells whether the socket is still open.
+    fn receive(&mut self) -> io::Result<bool> {
+        let tls = self.tls.as_mut().expect("only TLS has records");
+        let count = tls.read_tls(&mut self.socket)?;
+        if let Err(error) = tls.process_new_packets() {
+            // The alert tells the other side why.
+            let _ = self.flush();
+            return Err(refusal(&error));
+        }
+        Ok(count > 0)
+    }
+}
+
+impl Read for Channel {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let Some(tls) = &mut self.tls else { return self.socket.read(buffer) };
+            match tls.reader().read(buffer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.receive()?,
+                outcome => return outcome,
+            };
+        }
+    }
+}
+
+impl Write for Channel {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, pieces: &[IoSlice]) -> io::Result<usize> {
+        self.flush()?;
+        match &mut self.tls {
+            Some(tls) => tls.writer().write_vectored(pieces),
+            None => self.socket.write_vectored(pieces),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
+            tls.write_tls(&mut self.socket)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,14 @@
+//! Key stores, TLS settings and SASL mechanisms, for both ends of a connection.
+//!
+//! Errors are text for the operator. None holds a password or a key.
+
+mod channel;
+mod dialer;
+mod principal;
+pub mod sasl;
+mod store;
+pub mod tls;
+
+pub use channel::Channel;
+pub use dialer::{Dialer, Greeted};
+pub use principal::Mapper;

@@ -1,0 +1,132 @@
+//! Names a user after a certificate's subject, by `ssl.principal.mapping.rules`.
+
+use regex_lite::Regex;
+use x509_parser::asn1_rs::ToDer;
+use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
+
+/// The attributes that RFC 2253 has names for.
+const KEYWORDS: [(&str, &str); 9] = [
+    ("2.5.4.3", "CN"),
+    ("2.5.4.6", "C"),
+    ("2.5.4.7", "L"),
+    ("2.5.4.8", "ST"),
+    ("2.5.4.9", "STREET"),
+    ("2.5.4.10", "O"),
+    ("2.5.4.11", "OU"),
+    ("0.9.2342.19200300.100.1.25", "DC"),
+    ("0.9.2342.19200300.100.1.1", "UID"),
+];
+
+#[derive(Debug)]
+pub struct Mapper(Vec<Rule>);
+
+#[derive(Debug)]
+struct Rule {
+    pattern: Regex,
+    replacement: String,
+    recase: fn(&str) -> String,
+}
+
+impl Mapper {
+    /// Takes a list of `RULE:PATTERN/REPLACEMENT/[L|U]` and `DEFAULT`.
+    pub fn new(rules: &str) -> Result<Self, String> {
+        const PART: &str = r"((?:\\.|[^\\/])*)";
+        let grammar = Regex::new(&format!(r"^\s*(?:DEFAULT|RULE:{PART}/{PART}/([LU]?))\s*(?:,|$)"));
+        let (grammar, group) =
+            (grammar.expect("it is valid"), Regex::new(r"\$(\d)|\\(.)").expect("it is valid"));
+        let (mut rest, mut parsed) =
+            (if rules.trim().is_empty() { "DEFAULT" } else { rules.trim() }, Vec::new());
+        while !rest.is_empty() {
+            let refusal = |why: &dyn std::fmt::Display| {
+                format!("ssl.principal.mapping.rules cannot have {rest:?}: {why}")
+            };
+            let rule = grammar
+                .captures(rest)
+                .ok_or_else(|| refusal(&"each must be RULE:PATTERN/REPLACEMENT/ or DEFAULT"))?;
+            let part = |index, default| rule.get(index).map_or(default, |it| it.as_str());
+            // Java's `$1` and `\x`, as this library spells them.
+            let respell = |found: &regex_lite::Captures| match found.get(1) {
+                Some(number) => format!("${{{}}}", number.as_str()),
+                None => found[2].replace('$', "$$"),
+            };
+            parsed.push(Rule {
+                pattern: Regex::new(&format!("^(?:{})$", part(1, "(?s:.*)")))
+                    .map_err(|error| refusal(&error))?,
+                replacement: group.replace_all(part(2, "$0"), respell).into(),
+                recase: match part(3, "") {
+                    "L" => str::to_lowercase,
+                    "U" => str::to_uppercase,
+                    _ => str::to_owned,
+                },
+            });
+            rest = &rest[rule[0].len()..];
+        }
+        Ok(Self(parsed))
+    }
+
+    /// As in `User:alice`, for a certificate that has been verified.
+    pub fn principal(&self, certificate: &[u8]) -> Result<String, String> {
+        let (_, certificate) = X509Certificate::from_der(certificate)
+            .map_err(|_| "its certificate has no readable subject")?;
+        let parts = certificate
+            .subject()
+            .iter()
+            .map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+"));
+        let mut parts: Vec<_> = parts.collect();
+        parts.reverse();
+        self.map(&parts.join(",")).map(|user| format!("User:{user}"))
+    }
+
+    fn map(&self, subject: &str) -> Result<String, String> {
+        let rule = self.0.iter().find(|rule| rule.pattern.is_match(subject));
+        let rule = rule.ok_or_else(|| {
+            format!("no rule of ssl.principal.mapping.rules fits its certificate, {subject:?}")
+        })?;
+        Ok((rule.recase)(&rule.pattern.replace(subject, &rule.replacement)))
+    }
+}
+
+/// As Java writes it, so that ACLs made for Kafka still match.
+fn attribute(attribute: &AttributeTypeAndValue) -> String {
+    let id = attribute.attr_type().to_id_string();
+    let keyword = KEYWORDS.iter().find(|known| known.0 == id).map(|known| known.1);
+    match (keyword, attribute.as_str()) {
+        (Some(keyword), Ok(value)) => format!("{keyword}={}", escaped(value)),
+        _ => {
+            let bytes = attribute.attr_value().to_der_vec().unwrap_or_default();
+            let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            format!("{}=#{digits}", keyword.unwrap_or(&id))
+        }
+    }
+}
+
+fn escaped(value: &str) -> String {
+    let inner =
+        value.len() - value.trim_start_matches(' ').len()..value.trim_end_matches(' ').len();
+    let escape = |(at, c): (usize, char)| {
+        [(",=+<>#;\"\\".contains(c) || !inner.contains(&at)).then_some('\\'), Some(c)]
+    };
+    value.char_indices().flat_map(escape).flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_rule_that_fits_the_whole_subject_names_the_user() {
+        let rules =
+            r"RULE:^CN=(.*?),OU=Staff.*$/$1/L, RULE:CN=([a-z]{1,9}),OU=(.*?)/$1x@$2\/y/,DEFAULT";
+        let mapper = Mapper::new(rules).unwrap();
+        assert_eq!(mapper.map("CN=Ingest,OU=Staff,O=A").unwrap(), "ingest");
+        assert_eq!(mapper.map("CN=etl,OU=Jobs").unwrap(), "etlx@Jobs/y");
+        assert_eq!(mapper.map("O=A,CN=etl,OU=Jobs").unwrap(), "O=A,CN=etl,OU=Jobs");
+        assert!(Mapper::new("RULE:CN=a/b/").unwrap().map("CN=ab").unwrap_err().contains("no rule"));
+        assert!(Mapper::new("RULE:(/b/").is_err() && Mapper::new("CN=a").is_err());
+    }
+
+    #[test]
+    fn a_value_cannot_pass_for_further_attributes() {
+        assert_eq!(escaped(" a,OU=Staff b "), r"\ a\,OU\=Staff b\ ");
+    }
+}

@@ -1,0 +1,173 @@
+//! The server's side of one login. An unknown user is led on as a known one would be.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use penstock_core::access::{Access, Credential, Mechanism, Scram};
+use penstock_core::settings::{Sasl, Secret};
+
+use super::scram::{self, are_equal, attribute, binary_attribute};
+
+/// All that a login is checked against.
+#[derive(Clone, Copy)]
+pub struct Realm<'a> {
+    pub settings: &'a Sasl,
+    pub access: &'a Access,
+    /// Unknown to clients, and the same on every node. Unknown users' salts are drawn from it.
+    pub pepper: &'a [u8],
+}
+
+pub struct Exchange {
+    mechanism: Mechanism,
+    challenged: Option<Box<Challenged>>,
+}
+
+struct Challenged {
+    user: String,
+    credential: Arc<Credential>,
+    /// The start of the client's first message, which its last must repeat.
+    header: String,
+    nonce: String,
+    transcript: String,
+}
+
+pub enum Turn {
+    /// Send this, and wait for another token.
+    Challenge(Vec<u8>),
+    Accepted {
+        principal: String,
+        token: Vec<u8>,
+    },
+    /// Run this where it delays nobody, and go on with what it gives.
+    Check(PasswordCheck),
+    /// `cause` is for the client too, and `user` for the log alone.
+    Refused {
+        cause: String,
+        user: Option<String>,
+    },
+}
+
+pub struct PasswordCheck {
+    user: String,
+    password: Secret,
+    /// From the settings. It overrides the stored credential.
+    configured: Option<Secret>,
+    stored: (Scram, Arc<Credential>),
+}
+
+impl Turn {
+    pub fn refusal(cause: impl Into<String>) -> Self {
+        Self::Refused { cause: cause.into(), user: None }
+    }
+}
+
+fn verdict(user: String, token: Option<Vec<u8>>) -> Turn {
+    match token {
+        Some(token) => Turn::Accepted { principal: format!("User:{user}"), token },
+        None => Turn::Refused { cause: "invalid user name or password".into(), user: Some(user) },
+    }
+}
+
+impl Realm<'_> {
+    /// For an unknown user, one that no password fits.
+    fn credential(&self, user: &str, scram: Scram) -> Arc<Credential> {
+        let salt = scram::sign(scram, self.pepper, user.as_bytes());
+        let (salt, iterations) =
+            (BASE64_STANDARD.encode(&salt[..24]).into(), *Scram::ITERATIONS.start());
+        let decoy = Credential { salt, iterations, stored_key: Vec::new(), server_key: Vec::new() };
+        self.access.credential(user, scram).cloned().unwrap_or(Arc::new(decoy))
+    }
+}
+
+impl Exchange {
+    pub fn new(mechanism: Mechanism) -> Self {
+        Self { mechanism, challenged: None }
+    }
+
+    /// Hashes no password.
+    pub fn step(&mut self, token: &[u8], realm: Realm) -> Turn {
+        let read = |token| match (self.mechanism, self.challenged.take()) {
+            (Mechanism::Plain, _) => plain(token, realm),
+            (Mechanism::Scram(scram), None) => self.challenge(scram, token, realm),
+            (Mechanism::Scram(scram), Some(challenged)) => challenged.verify(scram, token),
+        };
+        let turn = std::str::from_utf8(token).ok().and_then(read);
+        turn.unwrap_or_else(|| {
+            Turn::refusal(format!("the {} message is malformed", self.mechanism.name()))
+        })
+    }
+
+    fn challenge(&mut self, scram: Scram, first: &str, realm: Realm) -> Option<Turn> {
+        let (acting_as, bare) =
+            first.strip_prefix("n,").or(first.strip_prefix("y,"))?.split_once(',')?;
+        let name = bare.strip_prefix("n=")?.split(',').next()?;
+        if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(name) {
+            return Some(Turn::refusal("a user cannot act as another"));
+        }
+        if attribute(bare, "tokenauth") == Some("true") {
+            return Some(Turn::refusal("Penstock has no delegation tokens"));
+        }
+        let user = name.replace("=2C", ",").replace("=3D", "=");
+        let credential = realm.credential(&user, scram);
+        let nonce = format!("{}{}", attribute(bare, "r")?, scram::random_text());
+        let challenge = format!(
+            "r={nonce},s={},i={}",
+            BASE64_STANDARD.encode(&credential.salt),
+            credential.iterations
+        );
+        let (header, transcript) =
+            (first[..first.len() - bare.len()].into(), format!("{bare},{challenge}"));
+        self.challenged =
+            Some(Box::new(Challenged { user, credential, header, nonce, transcript }));
+        Some(Turn::Challenge(challenge.into()))
+    }
+}
+
+impl Challenged {
+    fn verify(self, scram: Scram, last: &str) -> Option<Turn> {
+        let (bare, proof) = last.rsplit_once(",p=")?;
+        // Before 2.6.1, librdkafka puts its own nonce in front once more.
+        let is_fresh = attribute(bare, "r")?.ends_with(&self.nonce);
+        (is_fresh && binary_attribute(bare, "c")? == self.header.as_bytes()).then_some(())?;
+        let (transcript, keys) = (format!("{},{bare}", self.transcript), &self.credential);
+        let sign = |key| scram::sign(scram, key, transcript.as_bytes());
+        let client_key = scram::xor(&BASE64_STANDARD.decode(proof).ok()?, &sign(&keys.stored_key));
+        let is_right = are_equal(&scram::hash(scram, &client_key), &keys.stored_key);
+        let token = is_right
+            .then(|| format!("v={}", BASE64_STANDARD.encode(sign(&keys.server_key))).into());
+        Some(verdict(self.user, token))
+    }
+}
+
+fn plain(token: &str, realm: Realm) -> Option<Turn> {
+    let [acting_as, user, password] = token.split('\0').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    (!user.is_empty() && !password.is_empty()).then_some(())?;
+    if !acting_as.is_empty() && acting_as != user {
+        return Some(Turn::refusal("a user cannot act as another"));
+    }
+    let has = |scram: &Scram| realm.access.credential(user, *scram).is_some();
+    let scram = Scram::ALL.into_iter().rfind(has).unwrap_or(Scram::Sha512);
+    Some(Turn::Check(PasswordCheck {
+        user: user.into(),
+        password: password.to_string().into(),
+        configured: realm.settings.plain_users.get(user).cloned(),
+        stored: (scram, realm.credential(user, scram)),
+    }))
+}
+
+impl PasswordCheck {
+    /// Takes milliseconds, but for a right password from the settings.
+    pub fn run(self) -> Turn {
+        let (password, (scram, stored)) = (self.password.expose().as_bytes(), &self.stored);
+        let is_stored = || {
+            let salted = scram::salted_password(*scram, password, &stored.salt, stored.iterations);
+            are_equal(&scram::hash(*scram, &scram::client_key(*scram, &salted)), &stored.stored_key)
+        };
+        let is_configured =
+            self.configured.map(|known| are_equal(known.expose().as_bytes(), password));
+        let is_right = is_configured == Some(true) || (is_stored() && is_configured.is_none());
+        verdict(self.user, is_right.then(Vec::new))
+    }
+}

@@ -1,0 +1,26 @@
+//! The credentials that a new cluster starts with, so that its nodes can log in to each other.
+
+use std::path::Path;
+
+use penstock_core::access::Change;
+
+use super::Result;
+use crate::disk::Disk;
+use crate::sealed;
+
+pub(super) const FILE: &str = "initial-credentials";
+const VERSION: u32 = 1;
+
+pub(super) fn store(disk: &dyn Disk, dir: &Path, changes: &[Change]) -> Result<()> {
+    match changes {
+        // An interrupted format may have left one.
+        [] => Ok(disk.remove(&dir.join(FILE))?),
+        _ => Ok(disk.replace(&dir.join(FILE), &sealed::encode(VERSION, &changes))?),
+    }
+}
+
+pub(super) fn read(disk: &dyn Disk, dir: &Path) -> Result<Vec<Change>> {
+    let path = dir.join(FILE);
+    let Some(bytes) = disk.read(&path)? else { return Ok(Vec::new()) };
+    Ok(sealed::decode(VERSION, &bytes, &path)?)
+}
