@@ -52,6 +52,8 @@ struct Link {
     /// Of the connect or the fetch that is out.
     deadline: Option<Millis>,
     was_nudged: bool,
+    /// Set by its first fetch.
+    renewal_ms: Option<Millis>,
     session_id: i32,
     session_epoch: i32,
     session: BTreeMap<PartitionId, Position>,
@@ -221,6 +223,10 @@ impl Fetcher {
                 }
             }
             Some(_) if self.writing > 0 => {}
+            Some(link) if link.renewal_ms.is_some_and(|due| due <= now_ms) => {
+                self.hang_up(env);
+                self.dial(leader, deadline, env);
+            }
             Some(_) => self.fetch(deadline, env),
         }
     }
@@ -236,6 +242,7 @@ impl Fetcher {
             is_connected: false,
             deadline: Some(deadline),
             was_nudged: false,
+            renewal_ms: None,
             session_id: 0,
             session_epoch: 0,
             session: BTreeMap::new(),
@@ -244,6 +251,7 @@ impl Fetcher {
 
     fn fetch(&mut self, deadline: Millis, env: &mut Env) {
         let link = self.link.as_mut().expect("it is connected");
+        link.renewal_ms.get_or_insert_with(|| env.renewal_ms());
         let config = &env.node.config;
         if link.session_epoch == 0 {
             link.session.clear();

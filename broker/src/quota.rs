@@ -44,6 +44,8 @@ struct Limited {
     basis: (Arc<Access>, Rc<Origin>),
     /// For producing and for fetching, in bytes a second.
     limits: [Option<(u64, Arc<Throttle>)>; 2],
+    /// For each limit, whether the connection has been held to it yet.
+    has_joined: [bool; 2],
     /// Until when the connection is paused, and when to look again.
     pause: Option<(Millis, Millis)>,
 }
@@ -67,18 +69,23 @@ impl Meter {
         Some(self.refresh(origin, env)?.limits[rate as usize].as_ref()?.0)
     }
 
+    /// Tells whether the connection must first wait for what others under its quota owe. It does so
+    /// once, or a client could escape each pause by connecting again.
+    #[inline]
+    pub fn join(&mut self, rate: Rate, origin: &Rc<Origin>, env: &mut Env) -> bool {
+        let Some(limited) = self.refresh(origin, env) else { return false };
+        !std::mem::replace(&mut limited.has_joined[rate as usize], true)
+            && limited.pause_if_over(rate, env)
+    }
+
     #[inline]
     pub fn spend(&mut self, rate: Rate, bytes: usize, origin: &Rc<Origin>, env: &mut Env) {
-        let Some(Limited { limits, pause, .. }) = self.refresh(origin, env) else { return };
-        let Some((limit, throttle)) = limits[rate as usize].as_ref().filter(|_| bytes > 0) else {
-            return;
-        };
-        let now_ms = env.now.steady_ms;
-        throttle.spend(bytes, *limit, now_ms);
-        let before = pause.map_or(now_ms, |pause| pause.0.max(now_ms));
-        if let Some(until) = throttle.closed_until(before) {
-            env.counts.events.throttled_ms += until - before;
-            *pause = Some((until, until.min(now_ms + REVIEW_MS)));
+        let Some(limited) = self.refresh(origin, env) else { return };
+        if let Some((limit, throttle)) =
+            limited.limits[rate as usize].as_ref().filter(|_| bytes > 0)
+        {
+            throttle.spend(bytes, *limit, env.now.steady_ms);
+            limited.pause_if_over(rate, env);
         }
     }
 
@@ -117,8 +124,19 @@ impl Limited {
         });
         let rates =
             |limits: &[Option<(u64, _)>; 2]| limits.each_ref().map(|it| Some(it.as_ref()?.0));
-        let pause =
-            old.filter(|old| rates(&old.limits) == rates(&limits)).and_then(|old| old.pause);
-        Self { basis: (access.clone(), origin.clone()), limits, pause }
+        let old = old.filter(|old| rates(&old.limits) == rates(&limits));
+        let (has_joined, pause) = old.map(|old| (old.has_joined, old.pause)).unwrap_or_default();
+        Self { basis: (access.clone(), origin.clone()), limits, has_joined, pause }
+    }
+
+    /// Tells whether the pause has grown.
+    fn pause_if_over(&mut self, rate: Rate, env: &mut Env) -> bool {
+        let now_ms = env.now.steady_ms;
+        let before = self.pause.map_or(now_ms, |pause| pause.0.max(now_ms));
+        let limit = self.limits[rate as usize].as_ref();
+        let Some(until) = limit.and_then(|it| it.1.closed_until(before)) else { return false };
+        env.counts.events.throttled_ms += until - before;
+        self.pause = Some((until, until.min(now_ms + REVIEW_MS)));
+        true
     }
 }

@@ -17,8 +17,8 @@ use crate::store;
 
 fn provider(tls: &Tls) -> Arc<CryptoProvider> {
     // The other provider adds post-quantum key exchange, and minutes to every build.
-#[allow(deprecated)]
-let mut provider = rustls::crypto::ring::default_provider();
+    #[allow(deprecated)]
+    let mut provider = rustls::crypto::ring::default_provider();
     let is_listed = |suite: &SupportedCipherSuite| {
         tls.suites.contains(&format!("{:?}", suite.suite()).replace("TLS13_", "TLS_"))
     };

@@ -77,6 +77,11 @@ struct Round {
     cold_us: u32,
 }
 
+/// Negative for a consumer.
+pub(crate) fn replica_id(request: &FetchRequest, version: i16) -> i32 {
+    if version >= 15 { request.replica_state.replica_id.0 } else { request.replica_id.0 }
+}
+
 impl Round {
     fn permit(&self, topic: &TopicKey, env: &Env) -> Result<(), ErrorCode> {
         match self.follower {
@@ -109,7 +114,7 @@ impl Fetching {
     ) -> Option<Bytes> {
         let (version, caller) = (call.header.version, call.ticket.caller);
         let state = &request.replica_state;
-        let replica = if version >= 15 { state.replica_id.0 } else { request.replica_id.0 };
+        let replica = replica_id(&request, version);
         let is_impostor =
             replica >= 0 && call.guard().require(Operation::ClusterAction, CLUSTER).is_err();
         let follower = (replica >= 0 && !is_impostor)

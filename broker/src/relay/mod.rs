@@ -71,6 +71,7 @@ struct Link {
     /// `None` once it is connected.
     unsent: Option<Vec<Bytes>>,
     heard_ms: Millis,
+    renewal_ms: Millis,
 }
 
 /// Whether an answer with this ticket is for [`Relay::answer`].
@@ -115,6 +116,11 @@ impl Relay {
                 Err(ErrorCode::LeaderNotAvailable),
             ));
         };
+        if self.links.get(&leader).is_some_and(|link| link.renewal_ms <= env.now.steady_ms)
+            && self.out.values().all(|out| out.leader != leader)
+        {
+            self.hang_up(leader, env);
+        }
         self.out.insert(
             number,
             Out { sender, partition, leader, deadline_ms: env.now.steady_ms + PATIENCE_MS },
@@ -135,7 +141,12 @@ impl Relay {
             let endpoint = env.view.image.brokers.get(&node)?.inter_broker_endpoint()?.clone();
             let (connection, heard_ms) = (env.new_connection(), env.now.steady_ms);
             env.out.network.push(Network::Connect(connection, endpoint));
-            place.insert(Link { connection, unsent: Some(Vec::new()), heard_ms });
+            place.insert(Link {
+                connection,
+                unsent: Some(Vec::new()),
+                heard_ms,
+                renewal_ms: env.renewal_ms(),
+            });
         }
         self.links.get_mut(&node)
     }

@@ -7,24 +7,21 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
-use penstock_coordinator::Reply;
 use penstock_core::access::{Operation, Rate};
 use penstock_core::{ErrorCode, Millis};
 use penstock_net::Appetite;
 use penstock_replication::{Outcome, Response};
 
+use super::pending::{Pending, State, refusals};
 use super::session::Session;
 use super::timing::{self, Unsent};
 use super::{CLUSTER, Dismissal, Env, Guard, Move, Origin};
-use crate::api::produce::{Admitted, Producing};
+use crate::api::produce::Admitted;
 use crate::api::{self, Call, Step};
-use crate::fetch::{Fetching, SessionBudget};
-use crate::message::{
-    Answer, Ask, Asker, Caller, Content, Fact, Found, Network, Report, Target, Ticket, Work,
-};
+use crate::fetch::{Fetching, SessionBudget, replica_id};
+use crate::message::{Answer, Asker, Caller, Network, Report, Ticket, Work};
 use crate::metrics::{Kind, Micros, Stage, Stopwatch};
 use crate::quota::Meter;
-use crate::relay::Sender;
 
 const MAX_REQUESTS: usize = 128;
 /// Of all the produces in flight together.
@@ -51,56 +48,8 @@ pub(super) struct Client {
     was_turned_away: bool,
 }
 
-struct Pending {
-    header: api::Header,
-    state: State,
-    watch: Stopwatch,
-}
-
-enum State {
-    Ready(Bytes),
-    Produce(Producing),
-    Fetch,
-    Finding {
-        found: Vec<Found>,
-        missing: usize,
-        /// What the wait for the owners counts as.
-        stage: Stage,
-        then: api::AfterFinding,
-    },
-    AtCoordinators {
-        replies: Vec<Reply>,
-        missing: usize,
-        then: api::AfterCoordinators,
-    },
-    Relayed {
-        outcomes: Vec<Result<u64, ErrorCode>>,
-        missing: usize,
-        then: api::AfterRelay,
-    },
-    AtController(api::AfterController),
-    /// The connection closes when this comes to the front.
-    Fault(String),
-    Dismissed(Dismissal),
-    AtHelper(Option<api::Resumption>),
-}
-
 fn is_for(frame: &[u8], api: ApiKey) -> bool {
     frame.starts_with(&(api as i16).to_be_bytes())
-}
-
-/// The errors in a controller's reply.
-fn refusals(reply: &Outcome<Response>) -> Vec<ErrorCode> {
-    fn codes<'a, T: 'a>(all: impl IntoIterator<Item = &'a Outcome<T>>) -> Vec<ErrorCode> {
-        all.into_iter().filter_map(|one| Some(one.as_ref().err()?.code)).collect()
-    }
-    match reply {
-        Ok(Response::Each(all)) => codes(all),
-        Ok(Response::Created(all)) => codes(all),
-        Ok(Response::Deleted(all)) => codes(all),
-        Ok(Response::Elected(all)) => codes(all.iter().map(|one| &one.1)),
-        whole => codes([whole]),
-    }
 }
 
 impl Client {
@@ -214,6 +163,10 @@ impl Client {
         }
         let admitted = self.session.admit(key, env.now.steady_ms);
         if key == ApiKey::Produce as i16 && admitted.is_ok() {
+            if self.meter.join(Rate::ProducedBytes, &self.origin, env) {
+                self.held = Some((frame, read_at));
+                return;
+            }
             self.meter.spend(Rate::ProducedBytes, frame.len(), &self.origin, env);
         }
         let mut call = self.call(api::Header::default(), number, env);
@@ -262,58 +215,23 @@ impl Client {
                 call.env.run(lane, move || Work::Resume(ticket, job()));
                 State::AtHelper(None)
             }
+            Step::Fetch(request)
+                if replica_id(&request, call.header.version) < 0
+                    && self.meter.join(Rate::FetchedBytes, &call.origin, call.env) =>
+            {
+                State::Deferred(request)
+            }
             Step::Fetch(request) => {
                 match self.fetching.start(*request, &mut self.meter, sessions, &mut call) {
                     Some(refusal) => State::Ready(refusal),
                     None => State::Fetch,
                 }
             }
-            Step::Find(finds, then) => {
-                let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
-                let stage = finds.iter().flatten().find_map(|(_, find)| match find.target {
-                    Target::Time(..) | Target::MaxTime => Some(Stage::ColdRead),
-                    Target::NewStart(..) => Some(Stage::Replication),
-                    _ => None,
-                });
-                for (part, find) in (0..).zip(finds) {
-                    found.push(find.map(|(route, find)| {
-                        call.env.out.ask(route, Ticket { part, ..ticket }, Ask::Find(find));
-                        missing += 1;
-                        Fact::NoMatch
-                    }));
-                }
-                State::Finding { found, missing, stage: stage.unwrap_or(Stage::CrossCore), then }
-            }
+            Step::Find(finds, then) => State::finding(finds, then, ticket, call.env),
             Step::AskCoordinators(questions, then) => {
-                let (mut replies, mut missing) = (Vec::with_capacity(questions.len()), 0);
-                for (part, question) in (0..).zip(questions) {
-                    replies.push(question.map(|(route, question)| {
-                        let content = Content::Coordinate(
-                            Ticket { part, ..ticket },
-                            route.partition,
-                            Box::new(question),
-                        );
-                        call.env.out.post(route.shard, content);
-                        missing += 1;
-                        penstock_coordinator::Response::Done
-                    }));
-                }
-                State::AtCoordinators { replies, missing, then }
+                State::at_coordinators(questions, then, ticket, call.env)
             }
-            Step::Relay(errands, then) => {
-                let (mut outcomes, mut missing) = (Vec::with_capacity(errands.len()), 0);
-                for (part, errand) in (0..).zip(errands) {
-                    outcomes.push(errand.map(|(partition, errand)| {
-                        missing += 1;
-                        call.env.send_errand(
-                            Sender::Client(Ticket { part, ..ticket }),
-                            partition,
-                            errand,
-                        )
-                    }));
-                }
-                State::Relayed { outcomes, missing, then }
-            }
+            Step::Relay(errands, then) => State::relayed(errands, then, ticket, call.env),
             Step::AskController { request, timeout_ms, then } => {
                 let asker = Asker::Client(ticket);
                 call.env.out.report(Report::Request { asker, request, timeout_ms });
@@ -340,22 +258,7 @@ impl Client {
         if let Some(ErrorCode::NotLeaderOrFollower | ErrorCode::NotCoordinator) = refusal {
             self.was_turned_away |= env.view.status.controller_silent;
         }
-        let Pending { state, watch, .. } = self.pending(ticket);
-        match (state, answer) {
-            (State::Produce(producing), Answer::Appended(outcome)) => {
-                producing.time(&outcome, watch, env.now_us);
-                producing.answer(ticket.part, outcome);
-            }
-            (State::Finding { found, missing, .. }, Answer::Found(one)) => {
-                found[ticket.part as usize] = one;
-                *missing -= 1;
-            }
-            (State::AtCoordinators { replies, missing, .. }, Answer::Coordinated(reply)) => {
-                replies[ticket.part as usize] = *reply;
-                *missing -= 1;
-            }
-            _ => unreachable!("an answer is of its question's kind"),
-        }
+        self.pending(ticket).answer(ticket, answer, env);
     }
 
     pub fn relayed(&mut self, ticket: Ticket, outcome: Result<u64, ErrorCode>) {
@@ -449,6 +352,7 @@ impl Client {
                         };
                         step
                     }
+                    State::Deferred(request) => Step::Fetch(request),
                     State::Fetch => {
                         self.fetching.respond(&mut self.meter, sessions, &mut watch, &mut call);
                         self.unsent.push(watch, &self.origin, env);
@@ -490,7 +394,8 @@ impl Client {
                 }
                 self.unsent.push(watch, &self.origin, env);
             }
-            let Some((frame, read_at)) = self.held.take_if(|_| self.requests.is_empty()) else {
+            let is_free = self.requests.is_empty() && self.meter.deadline().is_none();
+            let Some((frame, read_at)) = self.held.take_if(|_| is_free) else {
                 break;
             };
             self.start(frame, read_at, sessions, env);
@@ -522,6 +427,7 @@ impl Client {
             State::Finding { missing, .. }
             | State::AtCoordinators { missing, .. }
             | State::Relayed { missing, .. } => *missing == 0,
+            State::Deferred(_) => self.meter.deadline().is_none(),
             State::AtController(_) => false,
             State::AtHelper(resumption) => resumption.is_some(),
             State::Dismissed(dismissal) => dismissal.at_ms <= env.now.steady_ms,

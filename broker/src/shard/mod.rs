@@ -8,6 +8,7 @@ mod clients;
 mod env;
 mod guard;
 mod origin;
+mod pending;
 mod refusals;
 mod session;
 mod space;

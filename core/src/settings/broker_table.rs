@@ -52,10 +52,11 @@ pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
     declared.chain(derived).map(|setting| (setting.name, setting)).collect()
 });
 
-/// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.sasl.SETTING`.
+/// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.SETTING`.
 pub(super) fn without_listener_prefix(key: &str) -> Option<&str> {
     let (_, setting) = key.strip_prefix("listener.name.")?.split_once('.')?;
-    Some(setting.find(".sasl.").map_or(setting, |dot| &setting[dot + 1..]))
+    let dot = setting.find(".sasl.").or(setting.find(".connections.max.reauth.ms"));
+    Some(dot.map_or(setting, |dot| &setting[dot + 1..]))
 }
 
 /// By a key that may have a listener's prefix.

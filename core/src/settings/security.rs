@@ -12,6 +12,7 @@ use super::{Listener, Overrides};
 use crate::Millis;
 use crate::access::{Authorizer, Mechanism};
 
+const JAAS: &str = "sasl.jaas.config";
 const ENABLED: &str = "sasl.enabled.mechanisms";
 
 #[derive(Clone, Debug)]
@@ -41,6 +42,7 @@ pub struct Sasl {
     pub mechanisms: Vec<Mechanism>,
     /// The passwords that the settings give for PLAIN, by user.
     pub plain_users: BTreeMap<String, Secret>,
+    /// The shortest that is set for any of the mechanisms.
     pub session_ms: Option<Millis>,
 }
 
@@ -97,9 +99,9 @@ impl<'a> Scope<'a> {
     }
 
     /// Its key, and its value.
-    fn jaas(&self, mechanism: Mechanism) -> (String, String) {
-        let key = self.own_key(&format!("{}.sasl.jaas.config", mechanism.name().to_lowercase()));
-        let entry = self.set.get(&key).cloned().or_else(|| self.get("sasl.jaas.config"));
+    fn for_mechanism(&self, mechanism: Mechanism, name: &str) -> (String, String) {
+        let key = self.own_key(&format!("{}.{name}", mechanism.name().to_lowercase()));
+        let entry = self.set.get(&key).map(|it| it.trim().into()).or_else(|| self.get(name));
         (key, entry.unwrap_or_default())
     }
 
@@ -123,15 +125,17 @@ impl<'a> Scope<'a> {
         if mechanisms.is_empty() {
             return Err(refusal("cannot be empty".into()));
         }
-        let options = jaas_options(&self.jaas(Mechanism::Plain).1).into_iter();
+        let options = jaas_options(&self.for_mechanism(Mechanism::Plain, JAAS).1).into_iter();
         let users =
             options.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret)));
-        let session_ms = self.get("connections.max.reauth.ms").and_then(|ms| ms.parse().ok());
-        Ok(Some(Sasl {
-            mechanisms,
-            plain_users: users.collect(),
-            session_ms: session_ms.filter(|ms| *ms > 0),
-        }))
+        let session_ms = mechanisms
+            .iter()
+            .filter_map(|mechanism| {
+                let ms = self.for_mechanism(*mechanism, "connections.max.reauth.ms").1.parse();
+                ms.ok().filter(|ms| *ms > 0)
+            })
+            .min();
+        Ok(Some(Sasl { mechanisms, plain_users: users.collect(), session_ms }))
     }
 
     pub fn incoming(&self) -> Result<Incoming, Conflict> {
@@ -163,7 +167,7 @@ impl<'a> Scope<'a> {
                     "{key} is {name}, which {ENABLED} lacks for the listener {listener}"
                 ));
             }
-            let (key, entry) = self.jaas(chosen);
+            let (key, entry) = self.for_mechanism(chosen, JAAS);
             Login::read(chosen, &entry, &key)
                 .map_err(|why| format!("nodes log in to each other, so {why}"))
         };

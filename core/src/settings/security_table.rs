@@ -47,7 +47,7 @@ pub(super) static BY_LISTENER: &[Setting] = &[
         "The ways to log in, from PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512."),
     row(Works, "sasl.jaas.config", Secret, "",
         "This node's own username and password, and for PLAIN further users as user_NAME."),
-    row(Works, "connections.max.reauth.ms", Long(0, LONG), "0", "How long a login lasts; 0 is no limit."),
+    row(Works, "connections.max.reauth.ms", Long(0, LONG), "0", "How long a login lasts; 0 is no limit. If mechanisms have their own, the shortest holds."),
 ];
 
 #[rustfmt::skip]

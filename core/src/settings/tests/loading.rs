@@ -128,18 +128,67 @@ fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
         ("listeners=PLAINTEXT://::1:9092", "IPv6 hosts in brackets"),
         ("listeners=PLAINTEXT://:9092", "none for the controller"),
         ("listeners=PLAINTEXT://:9093,CONTROLLER://:9093", "cannot share port 9093"),
-        ("listeners=SSL://:9092,CONTROLLER://:9093", "uses SSL, and Penstock has no TLS"),
+        ("listeners=SSL://:9092,CONTROLLER://:9093", "uses TLS, and has no key"),
         ("listeners=A://:9092,CONTROLLER://:9093", "A, which has no protocol"),
         ("controller.listener.names=", "add it to controller.listener.names"),
-        ("listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_SSL", "uses SASL_SSL"),
+        (
+            "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_SSL",
+            "CONTROLLER uses TLS",
+        ),
         ("advertised.listeners=PLAINTEXT://0.0.0.0:9092", "nobody can connect to"),
         ("advertised.listeners=B://b:1", "B, which is not in listeners"),
         ("inter.broker.listener.name=CONTROLLER", "it must be one of PLAINTEXT"),
-        ("authorizer.class.name=a.B", "no authorization yet"),
+        ("authorizer.class.name=a.B", "StandardAuthorizer"),
     ] {
         assert_says(&with(lines).unwrap_err().to_string(), words);
     }
     assert_eq!(with("num.partitions=0\nfetch.max.bytes=0").unwrap_err().0.len(), 2);
+}
+
+const SECURED: &str = r#"listener.security.protocol.map=PLAINTEXT:SASL_SSL,CONTROLLER:SSL
+    ssl.keystore.location=/all.pem
+    ssl.truststore.location=/trusted.pem
+    ssl.client.auth=required
+    sasl.jaas.config=a.Module required username="node" password="hush \\"x" user_bob='hush';
+"#;
+
+#[test]
+fn a_listener_has_its_own_security_settings_before_the_nodes() {
+    let own = "listener.name.CONTROLLER.ssl.keystore.location=/own.pem
+        listener.name.controller.ssl.key.password=hush
+        listener.name.plaintext.scram-sha-512.connections.max.reauth.ms=5000
+        connections.max.reauth.ms=9000";
+    let Loaded { config, notices, .. } = with(&format!("{SECURED}{own}")).unwrap();
+    assert!(notices.is_empty() && !format!("{config:?}").contains("hush"));
+    let [clients, controllers] = [0, 1].map(|place| config.listeners[place].security.clone());
+    let shown = |tls: Tls| (tls.keystore.location.unwrap(), tls.client_auth);
+    assert_eq!(shown(clients.tls.unwrap()), ("/all.pem".into(), ClientAuth::None));
+    assert_eq!(shown(controllers.tls.unwrap()), ("/own.pem".into(), ClientAuth::Required));
+    let (sasl, login) = (clients.sasl.unwrap(), config.security.to_brokers.login.unwrap());
+    assert_eq!((sasl.session_ms, sasl.plain_users["bob"].expose()), (Some(5000), "hush"));
+    assert_eq!((login.mechanism.name(), login.password.expose()), ("SCRAM-SHA-256", "hush \"x"));
+    assert!(config.security.is_guarded && !config.security.has_console);
+}
+
+#[test]
+fn security_settings_that_cannot_work_are_refused_without_their_secrets() {
+    for (lines, words) in [
+        ("sasl.enabled.mechanisms=GSSAPI", "Penstock has PLAIN"),
+        ("sasl.enabled.mechanisms=", "cannot be empty"),
+        ("sasl.mechanism.inter.broker.protocol=PLAIN", "which sasl.enabled.mechanisms lacks"),
+        ("sasl.jaas.config=a.Module required password=hush;", "must give a username"),
+        ("ssl.truststore.location=", "asks for certificates, and trusts none"),
+        ("principal.builder.class=a.B", "cannot run Java classes"),
+        ("max.connections.per.ip.overrides=10.0.0.1", "IP_ADDRESS:COUNT"),
+        (
+            "authorizer.class.name=kafka.security.authorizer.AclAuthorizer\nsuper.users=a",
+            "User:alice;",
+        ),
+    ] {
+        let error = with(&format!("{SECURED}{lines}")).unwrap_err().to_string();
+        assert_says(&error, words);
+        assert!(!error.contains("hush"));
+    }
 }
 
 #[test]
@@ -159,8 +208,8 @@ fn what_does_nothing_is_named() {
         ("retention.ms=1", "did you mean log.retention.ms?"),
         ("num.partitions=1\nnum.partitions=2", "replaces the value on line 6"),
         ("listener.name.plaintext.max.connections=5", "no effect yet"),
-        ("listener.name.a.plain.sasl.jaas.config=secret", "no effect yet"),
-        ("ssl.keystore.type=PEM", "no effect yet"),
+        ("listener.name.a.oauthbearer.sasl.login.class=a.B", "no effect yet"),
+        ("ssl.provider=BC", "no effect,"),
         ("inter.broker.protocol.version=2.8", "no effect,"),
     ] {
         let notices = with(lines).unwrap().notices;
