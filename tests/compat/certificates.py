@@ -25,7 +25,7 @@ class Identity(namedtuple("Identity", "key certificate root")):
         return self._write("pem", key + self.certificate.public_bytes(Encoding.PEM))
 
     def p12(self, password):
-        parts = (b"own", self.key, self.certificate, None, encryption(password))
+        parts = (b"own", self.key, self.certificate, None, p12_encryption(password))
         return self._write("p12", pkcs12.serialize_key_and_certificates(*parts))
 
 
@@ -35,6 +35,11 @@ def encryption(password):
     return serialization.BestAvailableEncryption(password.encode())
 
 
+def p12_encryption(password):
+    """With few rounds, which a debug build is slow at."""
+    return PrivateFormat.PKCS12.encryption_builder().kdf_rounds(100).build(password.encode())
+
+
 class Authority:
     def __init__(self, root, name="authority"):
         self.root, self.key = root, ec.generate_private_key(ec.SECP256R1())
@@ -42,6 +47,15 @@ class Authority:
         self.certificate = self._sign(self.name, self.key, x509.BasicConstraints(True, None), False)
         self.path = root / f"{name}.pem"
         self.path.write_bytes(self.certificate.public_bytes(Encoding.PEM))
+
+    def p12(self, password):
+        """A trust store, as Java's keytool writes one."""
+        path, entry = (
+            self.path.with_suffix(".p12"),
+            pkcs12.PKCS12Certificate(self.certificate, b"a"),
+        )
+        path.write_bytes(pkcs12.serialize_java_truststore([entry], p12_encryption(password)))
+        return path
 
     def _sign(self, subject, key, extension, expired):
         start = datetime.datetime.now(datetime.UTC) - (3 if expired else 1) * DAY

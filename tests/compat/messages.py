@@ -16,7 +16,7 @@ from wire import Reply, pack, uvarint
 NO_ID = bytes(16)
 LAST_REBALANCE_TAG = 10_000
 FIXED = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
-FIXED["uint16"] = "H"
+FIXED |= {"uint16": "H", "float64": "d"}
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def default(field):
     kind, text = field["type"], str(field.get("default", ""))
     if text == "null":
         return None
-    if kind.startswith("int"):
+    if kind.startswith(("int", "float")):
         return int(text or "0", 0)
     plain = {"bool": text == "true", "string": text, "uuid": NO_ID, "records": b"", "bytes": b""}
     return [] if kind.startswith("[]") else plain.get(kind)

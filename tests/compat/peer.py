@@ -63,6 +63,12 @@ VERSIONS = {
     "DescribeAcls": range(1, 4),
     "CreateAcls": range(1, 4),
     "DeleteAcls": range(1, 4),
+    "SaslHandshake": range(2),
+    "SaslAuthenticate": range(3),
+    "DescribeClientQuotas": range(2),
+    "AlterClientQuotas": range(2),
+    "DescribeUserScramCredentials": range(1),
+    "AlterUserScramCredentials": range(1),
 }
 
 Topic = namedtuple("Topic", "name id")

@@ -15,6 +15,11 @@ from wire import batch
 PATIENT = {"broker.session.timeout.ms": 200_000, "replica.lag.time.max.ms": 200_000}
 
 
+@pytest.fixture(scope="module", params=[None, "SASL_SSL"], ids=["open", "secured"])
+def protocol(request):
+    return request.param
+
+
 def hand_over(admin, topic, replicas):
     assert admin.move(topic, replicas) == wire.NONE
     assert admin.elect(topic) == wire.NONE

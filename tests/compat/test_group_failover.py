@@ -17,7 +17,10 @@ def moved(member, group):
     return member
 
 
-@pytest.mark.parametrize("fault", [Node.stop, Node.kill])
+@pytest.mark.parametrize(
+    ("fault", "protocol"),
+    [(Node.stop, None), (Node.kill, None), (Node.stop, "SASL_SSL"), (Node.kill, "SSL")],
+)
 def test_a_coordinator_fails_over_with_every_commit_and_no_rebalance(form, fault):
     cluster = form(settings={"offsets.topic.num.partitions": 1})
     topic = cluster.create(partitions=2, replicas=3)

@@ -312,7 +312,7 @@ def test_it_serves_on_ipv6(site):
     [
         ({"num_partitions": "many"}, ["line 7", "num.partitions", "whole number"]),
         ({"authorizer_class_name": "StandardAuthorizer"}, ["line 7", "authorizer.class.name"]),
-        ({"listener_security_protocol_map": "PLAINTEXT:SASL_SSL"}, ["listeners", "SASL_SSL"]),
+        ({"listener_security_protocol_map": "PLAINTEXT:SASL_SSL"}, ["PLAINTEXT", "has no key"]),
     ],
     ids=["bad-value", "authorizer", "secured-listener"],
 )
