@@ -12,3 +12,4 @@ pub mod tls;
 pub use channel::Channel;
 pub use dialer::{Dialer, Greeted};
 pub use principal::Mapper;
+pub use store::check_expiry;

@@ -7,6 +7,7 @@ use p12_keystore::{KeyStore, KeyStoreEntry, Pkcs12ImportPolicy};
 use penstock_core::settings::{Store, Tls};
 use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate};
 
 /// The first bytes of Java's JKS and JCEKS files.
 const JAVA_MAGIC: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce; 4]];
@@ -114,6 +115,17 @@ pub(crate) fn identity(tls: &Tls) -> Result<(Certificates, PrivateKeyDer<'static
         Ok((chain, PrivateKeyDer::try_from(key).map_err(|_| "its key is damaged")?))
     };
     read().map_err(|problem| about(&tls.keystore, "keystore", problem))
+}
+
+/// For a key store that is to replace one in use. One that cannot be read is left to its loading.
+pub fn check_expiry(tls: &Tls) -> Result<(), String> {
+    let Ok((chain, _)) = identity(tls) else { return Ok(()) };
+    match X509Certificate::from_der(&chain[0]).map(|(_, own)| own.validity().not_after) {
+        Ok(end) if end < ASN1Time::now() => {
+            Err(about(&tls.keystore, "keystore", format!("its certificate expired on {end}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn unusable_identity(tls: &Tls, error: &rustls::Error) -> String {

@@ -34,6 +34,7 @@ from cluster import eventually
 from members import Group
 from messages import schema
 from peer import (
+    BROKER_RESOURCE,
     FOREVER_MS,
     VERSIONS,
     Peer,
@@ -325,6 +326,24 @@ def test_metadata_does_not_tell_whether_a_hidden_topic_exists(guarded, warden, u
     eventually(lambda: not peer.describe(absent, create=True).error_code, "it is created")
     [listed] = peer.ask("Metadata", topics=None, include_topic_authorized_operations=True).topics
     assert listed.topic_authorized_operations == 1 << DESCRIBE | 1 << access.CREATE
+
+
+def test_a_groups_offsets_and_a_brokers_settings_need_their_own_acls(guarded, warden, user):
+    shown, hidden, group = warden.create().name, warden.create().name, Group(guarded.brokers[1])
+    for topic in shown, hidden:
+        eventually(lambda topic=topic: group.commit(topic, 1) == wire.NONE, "it is committed")
+    warden.grant(acl(user, READ, GROUP, group.name), acl(user, ALL, TOPIC, shown))
+    member = Group(seen_by(guarded, user), group.name)
+    assert member.offsets() == {(shown, 0): 1}
+    topics = [{"name": name, "partitions": [{"committed_offset": 2}]} for name in (hidden, shown)]
+    response = member.ask("OffsetCommit", group_id=group.name, topics=topics)
+    assert [codes(topic) for topic in response.topics] == [{NO_TOPIC}, set()]
+    assert group.offsets() == {(shown, 0): 2, (hidden, 0): 1}
+    beat = {"group_id": group.name, "subscribed_topic_names": [hidden]}
+    assert codes(member.ask("ConsumerGroupHeartbeat", **beat)) == {NO_TOPIC}
+    broker = [{"resource_type": BROKER_RESOURCE, "resource_name": "1"}]
+    for api in "DescribeConfigs", "AlterConfigs", "IncrementalAlterConfigs":
+        assert codes(member.ask(api, resources=broker)) == {NO_CLUSTER}
 
 
 def test_a_fetch_session_gets_nothing_once_its_acl_has_gone(guarded, warden, user):

@@ -103,6 +103,19 @@ def test_a_client_that_distrusts_the_node_or_speaks_plaintext_is_named_in_the_lo
     await_refusal(guarded, {"security.protocol": "PLAINTEXT"}, "down", "does not speak TLS")
 
 
+def test_a_node_whose_certificate_has_expired_is_told_so(tmp_path):
+    cluster = Cluster(tmp_path, security=Security(tmp_path, "SSL"))
+    node = cluster.brokers[1]
+    node.configure(
+        {"listener.name.plaintext.ssl.keystore.location": expired(cluster.security).pem()}
+    )
+    node.start()
+    try:
+        await_refusal(cluster, {}, "certificate verify failed", "our certificate has expired")
+    finally:
+        node.kill()
+
+
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
 def test_a_subject_is_mapped_by_the_first_rule_that_fits(guarded, version):
     for subject, user in ("CN=alice", "alice"), (r"CN=a\,b,OU=Staff", r"CN=a\\,b,OU=Staff"):
@@ -177,6 +190,8 @@ def test_a_changed_certificate_is_served_without_a_restart_unless_it_is_bad(form
     eventually(lambda: served_serial(cluster) == serial(second), "the new file is served")
     third._replace(key=second.key).pem().rename(path)
     eventually(lambda: cluster.logged("keeping", "not the first certificate's"), "it is refused")
+    expired(cluster.security).pem().rename(path)
+    eventually(lambda: cluster.logged("keeping", "expired on"), "so is an expired one")
     assert served_serial(cluster) == serial(second)
 
     key = "listener.name.plaintext.ssl.keystore.location"

@@ -100,7 +100,9 @@ fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> 
             .and_then(|it| Some((&it.name, it.security.tls.clone()?)));
         let (name, tls) =
             found.ok_or_else(|| format!("{key:.200} is not for a TLS listener of this broker"))?;
-        penstock_security::tls::server(&tls.moved(name, &set))?;
+        let tls = tls.moved(name, &set);
+        penstock_security::tls::server(&tls)?;
+        penstock_security::check_expiry(&tls)?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A node's TLS configurations. A thread of its own reads their files each second, so that new
-//! connections get a changed certificate. A change that does not load leaves the last one in use.
+//! connections get a changed certificate. One that does not load, or has expired, leaves the last
+//! one in use.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -64,7 +65,10 @@ impl<T: Clone> Slot<T> {
         if seen == self.current.read().expect("a panic ends the process").1 {
             return;
         }
-        let outcome = (self.load)(settings);
+        let outcome = settings
+            .iter()
+            .try_for_each(penstock_security::check_expiry)
+            .and_then(|()| (self.load)(settings));
         let kept = outcome.as_ref().cloned().unwrap_or_else(|_| self.get());
         *self.current.write().expect("a panic ends the process") = (kept, seen);
         match outcome {

@@ -24,7 +24,7 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    fn rules<'a>(self, rules: &'a Rules) -> impl Iterator<Item = &'a Rule> {
+    fn rules(self, rules: &Rules) -> impl Iterator<Item = &Rule> {
         let is_here = move |rule: &&Rule| {
             rule.host == WILDCARD
                 || rule.host.parse().is_ok_and(|host: IpAddr| host.to_canonical() == self.address)
