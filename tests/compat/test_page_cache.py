@@ -165,6 +165,17 @@ def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
     eventually(lambda: sum(map(resident_bytes, segments[:3])) < MIB, "the trail is dropped")
 
 
+def test_pages_that_were_kept_and_then_evicted_count_as_disk_again(cached):
+    log = Log(cached.brokers[1], 24)
+    log.evict()
+    log.read(0, 1, Peer(log.node))
+    log.read(0, 24)
+    log.evict()
+    before = log.fetched_mib()[1]
+    log.read(0, 24, Peer(log.node))
+    assert log.fetched_mib()[1] - before == most_of(24)
+
+
 def test_a_reader_far_behind_keeps_nothing_for_itself(cached):
     log = Log(cached.brokers[1], 96)
     log.evict()

@@ -1,6 +1,7 @@
 //! Readers that have fallen out of the page cache. Each is read ahead of, and the pages that were
 //! brought in for it are dropped behind it, so that it takes no memory from those at the tail.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use penstock_core::Offset;
@@ -15,6 +16,8 @@ const NEAR_BYTES: u64 = 64 << 20;
 const DROP_STEP: u32 = 2 << 20;
 /// A reader that has been away for this long is forgotten.
 const MEMORY_MS: u64 = 30_000;
+/// More than the runs that the helpers can bring into one segment at once.
+const REMEMBERED_ARRIVALS: usize = 64;
 const MAX_READERS: usize = 64;
 /// The read-ahead is four of the reader's fetches, within these bounds.
 const LEAST_AHEAD: u32 = 512 << 10;
@@ -29,6 +32,9 @@ pub(super) struct Pages {
     borrowed: RangeSet<u32>,
     /// From the disk, and not yet given to anyone.
     unread: RangeSet<u32>,
+    /// How many runs have been brought in, and the latest of them.
+    arrivals: usize,
+    latest: VecDeque<Range<u32>>,
 }
 
 /// A log has this only while somebody reads it from the disk.
@@ -56,6 +62,7 @@ struct Reader {
 #[derive(Debug)]
 pub struct Tending {
     segment: Offset,
+    arrivals: usize,
     read_ahead: Option<(File, Range<u32>)>,
     drops: Vec<(File, Range<u32>)>,
 }
@@ -64,6 +71,8 @@ pub struct Tending {
 #[derive(Debug)]
 pub struct Loaded {
     pub(super) segment: Offset,
+    /// The segment's, when the work began.
+    pub(super) arrivals: usize,
     pub(super) warmed: Vec<Warmed>,
     /// A slice that had to wait for the device, whichever of its pages it was for.
     pub(super) awaited: Range<u32>,
@@ -86,9 +95,24 @@ fn take(set: &mut RangeSet<u32>, range: &Range<u32>) -> Vec<Range<u32>> {
 }
 
 impl Pages {
-    fn borrow(&mut self, run: Range<u32>) {
-        self.unread.extend(self.borrowed.gaps(&run));
-        self.borrowed.insert(run);
+    /// Two helpers at work together may both report a run, which counts once. One that came before the
+    /// work began has been evicted since, and counts again.
+    fn arrived_since(&self, arrivals: usize) -> RangeSet<u32> {
+        self.latest.iter().rev().take(self.arrivals.saturating_sub(arrivals)).cloned().collect()
+    }
+
+    fn borrow(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
+        self.unread.extend(counted.gaps(&run));
+        self.borrowed.insert(run.clone());
+        self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_ARRIVALS));
+        self.latest.push_back(run);
+        self.arrivals += 1;
+    }
+}
+
+impl Segment {
+    pub(super) fn arrivals(&self) -> usize {
+        self.pages.as_ref().map_or(0, |pages| pages.arrivals)
     }
 }
 
@@ -101,7 +125,7 @@ impl Tending {
         let warm =
             |(file, range): (File, Range<u32>)| file.warm(range.start.into(), range.len()).ok();
         let warmed = self.read_ahead.and_then(warm).into_iter().collect();
-        Loaded { segment: self.segment, warmed, awaited: 0..0 }
+        Loaded { segment: self.segment, arrivals: self.arrivals, warmed, awaited: 0..0 }
     }
 }
 
@@ -117,9 +141,10 @@ impl Log {
         }
         let Some(pages) = &mut self.segments[at].pages else { return };
         for Warmed { surveyed, missing, brought } in &loaded.warmed {
+            let counted = pages.arrived_since(loaded.arrivals);
             take(&mut pages.missing, &narrow(surveyed));
-            pages.missing.extend(missing.iter().map(narrow));
-            brought.iter().for_each(|run| pages.borrow(narrow(run)));
+            missing.iter().for_each(|run| pages.missing.extend(counted.gaps(&narrow(run))));
+            brought.iter().for_each(|run| pages.borrow(narrow(run), &counted));
         }
         pages.unread.extend(Some(loaded.awaited).filter(|awaited| !awaited.is_empty()));
     }
@@ -174,6 +199,7 @@ impl Log {
         self.backfill = Some(backfill);
         (read_ahead.is_some() || !drops.is_empty()).then_some(Tending {
             segment,
+            arrivals: self.segments[at].arrivals(),
             read_ahead,
             drops,
         })
@@ -233,7 +259,7 @@ impl Segment {
         let wanted = reader.ahead.max(end)..(end + window).min(self.summary.size);
         let missing = within(&pages.missing, &wanted);
         let range = missing.first()?.start..missing.last()?.end;
-        missing.into_iter().for_each(|run| pages.borrow(run));
+        missing.into_iter().for_each(|run| pages.borrow(run, &RangeSet::new()));
         reader.ahead = wanted.end;
         Some((self.file.clone()?, range))
     }

@@ -73,6 +73,7 @@ pub struct ColdRead {
     start: Option<Start>,
     /// A probe found a page missing that no earlier cold read knew of.
     has_missed: bool,
+    arrivals: usize,
 }
 
 /// Positions at or before the batches at the two ends of a read.
@@ -165,7 +166,13 @@ impl Log {
                 let start = start();
                 let has_missed = file.is_some() && start.is_some() && pages.is_none();
                 let opener = self.opener(at, interval_bytes);
-                Ok(Read::Cold(Box::new(ColdRead { opener, wanted, start, has_missed })))
+                Ok(Read::Cold(Box::new(ColdRead {
+                    opener,
+                    wanted,
+                    start,
+                    has_missed,
+                    arrivals: self.segments[at].arrivals(),
+                })))
             }
             Err(error) => {
                 Err(error).at("read", &segment::path(&self.dir, summary.base, segment::LOG))
@@ -235,7 +242,7 @@ impl ColdRead {
         let slice = start.read(file, summary, wanted, cache).at("read", &path)?;
         let (segment, from) = slice.place;
         let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
-        Ok(((slice, Loaded { segment, warmed, awaited }), opened))
+        Ok(((slice, Loaded { segment, arrivals: self.arrivals, warmed, awaited }), opened))
     }
 }
 
