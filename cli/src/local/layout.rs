@@ -26,7 +26,7 @@ pub const RESERVED: [&str; 12] = [
     "process.roles",
 ];
 
-const HTTP_LISTENER: &str = "http.listener";
+pub const HTTP_LISTENER: &str = "http.listener";
 
 pub struct Layout<'a> {
     pub nodes: u16,

@@ -45,7 +45,9 @@ impl Supervisor {
         let mut command = penstock_bench::node_command()?;
         command.arg(settings_file(id));
         // They are in the file too, but there a KAFKA_* variable would outrank them.
-        command.args(layout.overrides.iter().map(|(k, v)| format!("--override={k}={v}")));
+        let common =
+            layout.overrides.iter().filter(|(key, _)| key.trim() != super::layout::HTTP_LISTENER);
+        command.args(common.map(|(k, v)| format!("--override={k}={v}")));
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().with_context(|| format!("cannot start node {id}"))?;
         let (stdout, stderr) =
