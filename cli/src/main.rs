@@ -10,6 +10,7 @@ mod drill;
 mod group;
 mod host;
 mod local;
+mod manuals;
 mod moves;
 mod output;
 mod produce;
@@ -49,6 +50,8 @@ enum Command {
     Cluster(cluster::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Write a man page for each command
+    Manuals(manuals::Args),
     /// Measure throughput, latency and cost, of a broker started for it or of any Kafka cluster
     Bench(Box<bench::Args>),
     /// Write through a fault on a local cluster, and count the damage
@@ -83,6 +86,7 @@ fn main() -> ExitCode {
         Command::Txn(args) => txn::run(args),
         Command::Cluster(args) => cluster::run(args),
         Command::Completions(args) => completions::run(args),
+        Command::Manuals(args) => manuals::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),
         Command::Doctor(args) => doctor::run(args),

@@ -1,0 +1,76 @@
+//! Fuzz targets for all that Penstock reads. Each takes any bytes, and panics only for a fault.
+
+mod batches;
+mod messages;
+mod properties;
+mod requests;
+mod rig;
+mod segments;
+
+use std::path::Path;
+
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// Sound inputs to start from, besides those in `corpus/NAME`.
+    seeds: fn() -> Vec<Vec<u8>>,
+}
+
+const TARGETS: [Target; 5] = [
+    Target { name: "requests", run: requests::run, seeds: requests::seeds },
+    Target { name: "batches", run: batches::run, seeds: batches::seeds },
+    Target { name: "segments", run: segments::run, seeds: segments::seeds },
+    Target { name: "messages", run: messages::run, seeds: messages::seeds },
+    Target { name: "properties", run: properties::run, seeds: properties::seeds },
+];
+
+impl Target {
+    /// The one in `FUZZ_TARGET`. Its corpus is written to the directory in `FUZZ_CORPUS`.
+    pub fn from_environment() -> &'static Self {
+        let [name, dir] = ["FUZZ_TARGET", "FUZZ_CORPUS"].map(|key| std::env::var(key).expect(key));
+        let target = TARGETS.iter().find(|target| target.name == name).expect("a target's name");
+        for (number, input) in target.corpus().iter().enumerate() {
+            std::fs::write(format!("{dir}/seed-{number}"), input).expect("a writable FUZZ_CORPUS");
+        }
+        target
+    }
+
+    fn corpus(&self) -> Vec<Vec<u8>> {
+        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(self.name);
+        let mut paths: Vec<_> =
+            dir.read_dir().into_iter().flatten().flatten().map(|it| it.path()).collect();
+        paths.sort();
+        let kept = paths.iter().map(|path| std::fs::read(path).expect("a readable corpus"));
+        (self.seeds)().into_iter().chain(kept).collect()
+    }
+}
+
+/// Cuts an input into pieces that each have a 16-bit length in front. The last may fall short.
+fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (size, rest) = input.split_first_chunk()?;
+        let piece;
+        (piece, input) = rest.split_at(rest.len().min(u16::from_be_bytes(*size).into()));
+        Some(piece)
+    })
+}
+
+fn joined<T: AsRef<[u8]>>(pieces: &[T]) -> Vec<u8> {
+    let sized = |piece: &T| [&(piece.as_ref().len() as u16).to_be_bytes(), piece.as_ref()].concat();
+    pieces.iter().flat_map(sized).collect()
+}
+
+#[test]
+fn every_target_takes_its_corpus_whole_and_damaged() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for target in &TARGETS {
+        let corpus = target.corpus();
+        assert!(corpus.len() > 1, "{} has no corpus", target.name);
+        for mut input in corpus {
+            (target.run)(&input);
+            let at = rng.usize(..input.len());
+            input[at] = rng.u8(..);
+            (target.run)(&input);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Clients' requests, decoded and served by a node. Each piece of the input is one.
+
+use bytes::Bytes;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Encodable, Request, StrBytes};
+use penstock_core::Codec;
+use penstock_core::batch::BatchBuilder;
+
+use crate::rig::Rig;
+
+const TOPIC: StrBytes = StrBytes::from_static_str("topic-00000000");
+
+fn frame<R: Request>(request: &R, version: i16) -> Vec<u8> {
+    let header =
+        RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
+    let mut frame = Vec::new();
+    header
+        .encode(&mut frame, R::header_version(version))
+        .and_then(|()| request.encode(&mut frame, version))
+        .expect("it is sound");
+    frame
+}
+
+pub fn creation(copies: i16) -> Vec<u8> {
+    let topic = CreatableTopic::default().with_name(TOPIC.into()).with_num_partitions(2);
+    frame(
+        &CreateTopicsRequest::default().with_topics(vec![topic.with_replication_factor(copies)]),
+        4,
+    )
+}
+
+pub fn production() -> Vec<u8> {
+    let batch = BatchBuilder::default().record(0, Some(b"key"), Some(b"value")).build(Codec::None);
+    let partition = |index| {
+        PartitionProduceData::default()
+            .with_index(index)
+            .with_records(Some(Bytes::from(batch.to_vec())))
+    };
+    let topic = TopicProduceData::default()
+        .with_name(TOPIC.into())
+        .with_partition_data(vec![partition(0), partition(1)]);
+    frame(
+        &ProduceRequest::default().with_acks(-1).with_timeout_ms(1000).with_topic_data(vec![topic]),
+        7,
+    )
+}
+
+/// Has the node create the topic that groups, or transactions, are kept in.
+fn search(key_type: i8) -> Vec<u8> {
+    frame(&FindCoordinatorRequest::default().with_key_type(key_type), 3)
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    vec![crate::joined(&[production()]), crate::joined(&[creation(1), search(0)])]
+}
+
+pub fn run(input: &[u8]) {
+    let mut rig = Rig::start(1);
+    let mut client = rig.connect(0);
+    let setup = [creation(1), production(), search(0), search(1)];
+    for request in setup.iter().map(Vec::as_slice).chain(crate::pieces(input)) {
+        // The last request is left waiting, so that members of a group can meet.
+        if !rig.is_idle(client) {
+            client = rig.connect(0);
+        }
+        rig.inject(client, request);
+    }
+    // Long enough for sessions and transactions to time out.
+    [100, 2000, 70_000].into_iter().for_each(|ms| rig.pass(ms));
+}
