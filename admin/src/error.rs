@@ -14,7 +14,10 @@ pub enum Error {
     /// The request may or may not have been carried out.
     #[error("no answer from {address}: {cause}")]
     Network { address: Endpoint, cause: String },
-    #[error("{address} does not answer as a plaintext Kafka broker does: {cause}")]
+    /// One side refuses the other's certificate or login.
+    #[error("no secure connection to {address}: {cause}")]
+    Denied { address: Endpoint, cause: String },
+    #[error("{address} does not answer as a Kafka broker does: {cause}")]
     NotKafka { address: Endpoint, cause: String },
     #[error("the broker at {address} has no version of {api} that this client speaks")]
     Unsupported { address: Endpoint, api: String },
@@ -46,6 +49,10 @@ impl Error {
         if let Self::Refused { code, .. } = self { Some(*code) } else { None }
     }
 
+    pub fn is_acl_refusal(&self) -> bool {
+        self.code().is_some_and(is_acl_refusal)
+    }
+
     pub fn is_retriable(&self) -> bool {
         match self {
             Self::Network { .. } | Self::Unavailable(_) => true,
@@ -64,11 +71,25 @@ impl Error {
     }
 }
 
+fn is_acl_refusal(code: ResponseError) -> bool {
+    use ResponseError::*;
+    matches!(
+        code,
+        TopicAuthorizationFailed
+            | GroupAuthorizationFailed
+            | ClusterAuthorizationFailed
+            | TransactionalIdAuthorizationFailed
+    )
+}
+
 /// Turns a reply's error code, and its text if it has any, into a result.
 pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -> Result<()> {
     let Some(code) = ResponseError::try_from_code(code) else { return Ok(()) };
     let message = match text.filter(|text| !text.is_empty()) {
         Some(text) => format!("{subject}: {text} ({code})"),
+        None if is_acl_refusal(code) => {
+            format!("{subject}: the ACLs do not allow this user that ({code})")
+        }
         None => format!("{subject}: the broker answers {code}"),
     };
     Err(Error::Refused { code, message })

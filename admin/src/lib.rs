@@ -1,5 +1,6 @@
 //! What operators ask of a cluster. It speaks only Kafka's protocol, so any broker will do.
 
+mod acls;
 mod client;
 mod configs;
 mod elections;
@@ -9,22 +10,27 @@ mod log_dirs;
 mod metadata;
 mod offsets;
 pub mod plan;
+mod quotas;
 mod reassignment;
 pub mod records;
 mod status;
 mod topics;
 pub mod transactions;
 pub mod units;
+mod users;
 
-pub use client::{Client, Connection, decode, parse_address};
+pub use client::{Client, Connection, decode, dial, parse_address};
 pub use configs::{Config, Resource};
 pub use error::{Error, Result};
 pub use log_dirs::{LogDir, Sizes, Space};
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
 pub use offsets::{Bounds, Position};
+pub use penstock_security::Dialer;
+pub use quotas::Limits;
 pub use reassignment::{Plan, Progress};
 pub use status::{BrokerState, BrokerStatus, Controller, Status};
 pub use topics::NewTopic;
+pub use users::Credentials;
 
 use kafka_protocol::protocol::StrBytes;
 

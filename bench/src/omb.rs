@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use penstock_core::settings::parse_properties;
+use penstock_core::settings::{Overrides, parse_properties, shown_key};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::text_file;
@@ -62,16 +62,17 @@ const PRODUCER: &Table = &[
 ];
 const CONSUMER: &Table = &[("max.partition.fetch.bytes", "fetch-size", "")];
 /// What the generator does anyway.
-const AS_IS: [(&str, &str); 3] = [
+const AS_IS: [(&str, &str); 2] = [
     ("auto.offset.reset", "earliest"),
     ("enable.auto.commit", "false"),
-    ("security.protocol", "PLAINTEXT"),
 ];
 
 /// A later flag overrides an earlier one.
 #[derive(Debug, Default)]
 pub struct Translation {
     pub flags: Vec<Flag>,
+    /// The properties of TLS and the login.
+    pub security: Overrides,
     /// What the file asks for that the generator does otherwise.
     pub warnings: Vec<String>,
 }
@@ -226,12 +227,19 @@ fn driver(text: &str) -> Result<Translation> {
             if out.look_up(&tables.concat(), key, value)? || AS_IS.contains(&(key, value)) {
                 continue;
             }
+            if ["security.protocol", "ssl.", "sasl."].iter().any(|start| key.starts_with(start)) {
+                let earlier = out.security.insert(key.into(), value.into());
+                ensure!(
+                    earlier.is_none_or(|earlier| earlier == value),
+                    "{key} has two values, and all of the generator's clients connect alike"
+                );
+                continue;
+            }
             ensure!(
-                !["security.protocol", "transactional.id"].contains(&key),
-                "{key}={value} cannot be honoured: the generator speaks plaintext, outside \
-                 transactions"
+                key != "transactional.id",
+                "{key}={value} cannot be honoured: the generator writes outside transactions"
             );
-            out.warnings.push(format!("{key} in {section} has no effect"));
+            out.warnings.push(format!("{} in {section} has no effect", shown_key(key)));
         }
     }
     Ok(out)

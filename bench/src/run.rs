@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
-use penstock_admin::Client;
+use penstock_admin::{Client, Dialer};
 use penstock_core::settings::Endpoint;
 
 use crate::cluster::Cluster;
@@ -21,7 +21,7 @@ pub enum Target {
     /// Started for each run, in a new directory under `dir`.
     Own { nodes: u16, dir: PathBuf, overrides: Vec<(String, String)> },
     /// `pids` are those of its brokers that run on this host.
-    Running { bootstrap: Vec<Endpoint>, pids: Vec<i32> },
+    Running { bootstrap: Vec<Endpoint>, pids: Vec<i32>, dialer: Dialer },
 }
 
 #[derive(Clone, Debug)]
@@ -53,8 +53,8 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
             run.notes.extend(remarks.into_iter().map(|text| Note::new("broker_setting", text)));
             Ok(run)
         }
-        Target::Running { bootstrap, pids } => {
-            let mut client = Client::connect(bootstrap, ADMIN_TIMEOUT)?;
+        Target::Running { bootstrap, pids, dialer } => {
+            let mut client = Client::connect_with(bootstrap, dialer.clone(), ADMIN_TIMEOUT)?;
             let brokers = client.metadata(Some(&[]))?.brokers.len();
             let settings = with_copies(&plan.settings, brokers)?;
             let facts = ClusterFacts::running(plan, bootstrap, brokers, pids);

@@ -10,6 +10,7 @@ use penstock_tuning::cluster;
 use penstock_tuning::report::{Finding, Note, Report, Severity};
 use serde_json::{Value, json};
 
+use crate::command_config::CommandConfig;
 use crate::host::Target;
 use crate::output::{Output, counted, labelled, printable};
 
@@ -23,6 +24,8 @@ pub struct Args {
     /// Check the cluster of these brokers too, separated by commas. Without it, none is contacted
     #[arg(short, long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = parse_address)]
     bootstrap_server: Vec<Endpoint>,
+    #[command(flatten)]
+    command_config: CommandConfig,
     /// How long to keep trying each request to the cluster
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
@@ -40,9 +43,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut report = args.target.host()?.examine();
     let bootstrap = &args.bootstrap_server;
     if !bootstrap.is_empty() {
+        let (dialer, file) = (args.command_config.dialer()?, args.command_config.path());
         let mut client =
-            Client::connect(bootstrap, args.timeout).context("cannot reach a broker")?;
-        cluster::examine(&mut client, bootstrap, args.max_transaction_age, &mut report)?;
+            Client::connect_with(bootstrap, dialer, args.timeout).context("cannot reach a broker")?;
+        cluster::examine(&mut client, bootstrap, file.as_deref(), args.max_transaction_age, &mut report)?;
     }
     args.output.show(&text(&report, &args.target), &json(&report))?;
     ensure!(!args.check || report.is_ok(), "there are findings more severe than advice");

@@ -1,7 +1,9 @@
 //! The `penstock` binary: arguments and output, one file per command.
 
+mod acl;
 mod bench;
 mod cluster;
+mod command_config;
 mod completions;
 mod consent;
 mod consume;
@@ -14,6 +16,7 @@ mod moves;
 mod output;
 mod produce;
 mod profile;
+mod quota;
 mod record_json;
 mod remote;
 mod report_file;
@@ -23,6 +26,7 @@ mod storage;
 mod topic;
 mod tune;
 mod txn;
+mod user;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -47,6 +51,12 @@ enum Command {
     Txn(txn::Args),
     /// Check a cluster's health, rebalance it, or drain a broker
     Cluster(cluster::Args),
+    /// List users, set their passwords, and delete them
+    User(user::Args),
+    /// List, add and remove ACLs
+    Acl(acl::Args),
+    /// List, set and remove limits on the rates of users, clients and addresses
+    Quota(quota::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Measure throughput, latency and cost, of a broker started for it or of any Kafka cluster
@@ -82,6 +92,9 @@ fn main() -> ExitCode {
         Command::Group(args) => group::run(args),
         Command::Txn(args) => txn::run(args),
         Command::Cluster(args) => cluster::run(args),
+        Command::User(args) => user::run(args),
+        Command::Acl(args) => acl::run(args),
+        Command::Quota(args) => quota::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use penstock_admin::units::parse_duration;
-use penstock_admin::{Client, parse_address};
+use penstock_admin::{Client, Error, parse_address};
 use penstock_core::settings::Endpoint;
 
+use crate::command_config::CommandConfig;
 use crate::output::Output;
 
 /// Subcommands that share their flags, which may come before or after the subcommand's name.
@@ -27,6 +28,8 @@ pub struct Remote {
     #[arg(env = "PENSTOCK_BOOTSTRAP_SERVER", default_value = "localhost:9092")]
     #[arg(value_delimiter = ',', value_parser = parse_address)]
     bootstrap_server: Vec<Endpoint>,
+    #[command(flatten)]
+    command_config: CommandConfig,
     /// How long to keep trying each request
     #[arg(long, global = true, display_order = 101, value_name = "TIME")]
     #[arg(default_value = "30s", value_parser = parse_duration)]
@@ -43,7 +46,10 @@ impl Remote {
     }
 
     pub fn connect(&self) -> Result<Client> {
-        Client::connect(&self.bootstrap_server, self.timeout)
-            .context("cannot reach a broker (-b names one)")
+        let dialer = self.command_config.dialer()?;
+        Client::connect_with(&self.bootstrap_server, dialer, self.timeout).map_err(|error| match error {
+            Error::Denied { .. } => error.into(),
+            _ => anyhow::Error::new(error).context("cannot reach a broker (-b names one)"),
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use penstock_admin::Client;
 use penstock_broker::Node;
+use penstock_broker::runtime::Inspector;
 use penstock_core::NodeId;
 use penstock_core::metadata::{Image, Partition, Topic};
 
@@ -65,14 +66,14 @@ pub(crate) fn data_dirs(node: &Node) -> Vec<DataDir> {
 
 /// Through the listener that brokers use, and to this node by the address that it is bound to,
 /// since the advertised one may lead here only from outside.
-pub(crate) fn client(node: &Node) -> Result<Client> {
-    let config = &node.config;
+pub(crate) fn client(inspector: &Inspector) -> Result<Client> {
+    let config = &inspector.node().config;
     let listener = config.listeners.iter().find(|it| it.name == config.inter_broker_listener);
     let listener = listener.filter(|_| config.is_broker);
-    let mut own =
-        listener.context("a node that is only a controller has no groups or records")?.bind.clone();
+    let listener = listener.context("a node that is only a controller has no groups or records")?;
+    let (mut own, name) = (listener.bind.clone(), &listener.advertised.host);
     if own.is_wildcard() {
         own.host = "localhost".into();
     }
-    Ok(Client::connect_inside(config.node_id, own, TIMEOUT)?)
+    Ok(Client::connect_inside(config.node_id, own, name, inspector.dialer(), TIMEOUT)?)
 }

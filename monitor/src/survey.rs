@@ -94,7 +94,7 @@ impl Surveys {
         // Groups before logs, so that none is past its log's end.
         let census = match self.inspector.standing().0.is_open {
             _ if !node.config.is_broker => Ok(Census::default()),
-            true => cluster::client(node).and_then(|mut client| Ok(client.census()?)),
+            true => cluster::client(&self.inspector).and_then(|mut client| Ok(client.census()?)),
             false => Err(anyhow!("the node is starting or stopping")),
         };
         let census = census.unwrap_or_else(|error| Census {

@@ -27,7 +27,11 @@ impl Channel {
     pub(crate) fn shake_hands(&mut self) -> io::Result<()> {
         while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             self.flush()?;
-            if !self.receive()? {
+            let is_open = match self.receive() {
+                Err(error) if error.kind() == ErrorKind::ConnectionReset => false,
+                outcome => outcome?,
+            };
+            if !is_open {
                 let cause =
                     "it closed the connection during the TLS handshake; is the listener plaintext?";
                 return Err(io::Error::other(cause));

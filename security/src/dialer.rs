@@ -32,6 +32,14 @@ impl Dialer {
         Ok(Self { tls, login: settings.login.clone().map(Arc::new) })
     }
 
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    pub fn has_login(&self) -> bool {
+        self.login.is_some()
+    }
+
     pub fn is_plain(&self) -> bool {
         self.tls.is_none() && self.login.is_none()
     }

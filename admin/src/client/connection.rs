@@ -1,8 +1,7 @@
-//! One connection to one broker, with one request in flight. All sockets are opened here.
+//! One connection to one broker, with one request in flight.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -10,18 +9,24 @@ use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request};
 use penstock_core::settings::Endpoint;
+use penstock_security::{Channel, Dialer, Greeted};
 
 use super::decode;
+use super::dial::{dial, lost};
 use crate::error::check;
 use crate::{Error, Result, text};
 
 const MAX_GREETING_BYTES: usize = 64 << 10;
 const MAX_REPLY_BYTES: usize = 1 << 30;
+/// How a TLS alert begins.
+const TLS_ALERT: [u8; 2] = [21, 3];
 
 /// After an error of the network or of decoding, it is out of step and must be dropped.
 pub struct Connection {
     address: Endpoint,
-    stream: TcpStream,
+    channel: Channel,
+    /// Well before its login runs out, if that does.
+    spent_at: Option<Instant>,
     versions: HashMap<i16, RangeInclusive<i16>>,
     correlation_id: i32,
     patience: Duration,
@@ -45,11 +50,13 @@ fn api_name<R: Request>() -> String {
 
 impl Connection {
     /// Connects and learns the broker's versions. No answer is awaited for longer than `patience`.
-    pub fn open(address: &Endpoint, patience: Duration) -> Result<Self> {
-        let stream = dial(address, patience / 2).map_err(|cause| lost(address, &cause))?;
+    /// The broker's certificate must be for `name`.
+    pub fn open(address: &Endpoint, name: &str, dialer: &Dialer, patience: Duration) -> Result<Self> {
+        let Greeted { channel, session } = dial(address, name, dialer, patience / 2)?;
         let mut connection = Self {
             address: address.clone(),
-            stream,
+            channel,
+            spent_at: session.and_then(|session| Instant::now().checked_add(session / 4 * 3)),
             versions: HashMap::new(),
             correlation_id: 0,
             patience: patience / 2,
@@ -62,6 +69,11 @@ impl Connection {
         connection.versions = apis.map(|a| (a.api_key, a.min_version..=a.max_version)).collect();
         connection.patience = patience;
         Ok(connection)
+    }
+
+    /// Whether it should give way to one with a fresh login.
+    pub(super) fn is_spent(&self) -> bool {
+        self.spent_at.is_some_and(|time| time <= Instant::now())
     }
 
     /// The newest version of a request that both sides speak.
@@ -86,13 +98,20 @@ impl Connection {
     ) -> Result<R::Response> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let frame = encode(request, version, self.correlation_id)?;
-        let mut stream = Timed { stream: &self.stream, deadline: Instant::now() + self.patience };
+        let has_tls = self.channel.tls.is_some();
+        let mut stream = Timed { channel: &mut self.channel, deadline: Instant::now() + self.patience };
         let lost = |cause: io::Error| lost(&self.address, &cause);
         let alien = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
 
         let mut size = [0; 4];
-        stream.write_all(&frame).and_then(|()| stream.read_exact(&mut size)).map_err(lost)?;
+        stream.write_all(&frame).and_then(|()| stream.flush()).map_err(lost)?;
+        stream.read_exact(&mut size).map_err(lost)?;
         let stated = u32::from_be_bytes(size) as usize;
+        if stated > max_bytes && !has_tls && size.starts_with(&TLS_ALERT) {
+            let cause = "the listener speaks TLS. Set security.protocol to SSL or SASL_SSL in a \
+                         --command-config file";
+            return Err(Error::Denied { address: self.address.clone(), cause: cause.into() });
+        }
         if stated > max_bytes {
             return Err(alien(format!("its answer begins \"{}\"", size.escape_ascii())));
         }
@@ -130,31 +149,9 @@ fn encode<R: Request>(request: &R, version: i16, correlation_id: i32) -> Result<
     Ok(frame)
 }
 
-/// Tries each address of the host. Of their errors, the last is given.
-fn dial(address: &Endpoint, patience: Duration) -> io::Result<TcpStream> {
-    let mut failure = io::Error::other("the host has no address");
-    for candidate in (address.host.as_str(), address.port).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&candidate, patience) {
-            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
-            Err(error) => failure = error,
-        }
-    }
-    Err(failure)
-}
-
-fn lost(address: &Endpoint, cause: &io::Error) -> Error {
-    let cause = match cause.kind() {
-        ErrorKind::WouldBlock | ErrorKind::TimedOut => "timed out".into(),
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "it closed the connection".into(),
-        ErrorKind::ConnectionRefused => "connection refused".into(),
-        _ => cause.to_string(),
-    };
-    Error::Network { address: address.clone(), cause }
-}
-
 /// Holds a whole exchange to one deadline, however slowly its bytes trickle.
 struct Timed<'a> {
-    stream: &'a TcpStream,
+    channel: &'a mut Channel,
     deadline: Instant,
 }
 
@@ -167,18 +164,18 @@ impl Timed<'_> {
 
 impl Read for Timed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream.set_read_timeout(Some(self.time_left()?))?;
-        self.stream.read(buffer)
+        self.channel.socket.set_read_timeout(Some(self.time_left()?))?;
+        self.channel.read(buffer)
     }
 }
 
 impl Write for Timed<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.set_write_timeout(Some(self.time_left()?))?;
-        self.stream.write(bytes)
+        self.channel.socket.set_write_timeout(Some(self.time_left()?))?;
+        self.channel.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.stream.flush()
+        self.channel.flush()
     }
 }

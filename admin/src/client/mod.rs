@@ -3,6 +3,7 @@
 
 mod connection;
 mod decode;
+mod dial;
 mod leaders;
 
 use std::collections::hash_map::Entry;
@@ -16,9 +17,10 @@ use penstock_core::settings::Endpoint;
 
 pub use connection::Connection;
 pub use decode::decode;
+pub use dial::dial;
 pub(crate) use leaders::by_topic;
 
-use crate::{Error, Result, TopicPartition};
+use crate::{Dialer, Error, Result, TopicPartition};
 
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -36,10 +38,13 @@ pub fn parse_address(text: &str) -> Result<Endpoint> {
 
 pub struct Client {
     bootstrap: Vec<Endpoint>,
+    dialer: Dialer,
     timeout: Duration,
     connections: HashMap<Endpoint, Connection>,
     /// A broker that is reached at the bootstrap address, whatever it advertises.
     pub(crate) host: Option<(NodeId, Endpoint)>,
+    /// The name in that broker's certificate.
+    host_name: Option<String>,
     /// Who last gave metadata.
     guide: Option<Endpoint>,
     /// What the latest metadata said. Leaders and the controller are forgotten on any retry.
@@ -51,21 +56,36 @@ pub struct Client {
 impl Client {
     /// Fails at once if no address answers. Later, each operation is retried for `timeout`.
     pub fn connect(bootstrap: &[Endpoint], timeout: Duration) -> Result<Self> {
-        Self::open(bootstrap, None, timeout)
+        Self::connect_with(bootstrap, Dialer::default(), timeout)
     }
 
-    /// For a client inside the broker `id`, which listens at `address`.
-    pub fn connect_inside(id: NodeId, address: Endpoint, timeout: Duration) -> Result<Self> {
-        Self::open(std::slice::from_ref(&address), Some((id, address.clone())), timeout)
+    /// The same, with whatever TLS and login the dialer has.
+    pub fn connect_with(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Result<Self> {
+        let mut client = Self::new(bootstrap, dialer, timeout);
+        let first = client.refresh(Some(&[]));
+        first.map_err(|error| dial::explain_first_failure(error, &client.dialer))?;
+        Ok(client)
     }
 
-    fn open(
-        bootstrap: &[Endpoint],
-        host: Option<(NodeId, Endpoint)>,
+    /// For a client inside the broker `id`, which listens at `address` and advertises `name`.
+    pub fn connect_inside(
+        id: NodeId,
+        address: Endpoint,
+        name: &str,
+        dialer: Dialer,
         timeout: Duration,
     ) -> Result<Self> {
-        let mut client = Self {
-            host,
+        let mut client = Self::new(std::slice::from_ref(&address), dialer, timeout);
+        (client.host, client.host_name) = (Some((id, address)), Some(name.into()));
+        client.refresh(Some(&[]))?;
+        Ok(client)
+    }
+
+    fn new(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Self {
+        Self {
+            host: None,
+            host_name: None,
+            dialer,
             bootstrap: bootstrap.into(),
             timeout: timeout.min(LONGEST_TIMEOUT),
             connections: HashMap::new(),
@@ -73,9 +93,11 @@ impl Client {
             brokers: BTreeMap::new(),
             controller: None,
             leaders: HashMap::new(),
-        };
-        client.refresh(Some(&[]))?;
-        Ok(client)
+        }
+    }
+
+    pub fn dialer(&self) -> &Dialer {
+        &self.dialer
     }
 
     pub fn timeout(&self) -> Duration {
@@ -94,9 +116,14 @@ impl Client {
 
     pub(crate) fn connection(&mut self, address: &Endpoint) -> Result<&mut Connection> {
         let patience = self.patience();
+        if self.connections.get(address).is_some_and(Connection::is_spent) {
+            self.connections.remove(address);
+        }
+        let is_host = self.host.as_ref().is_some_and(|(_, own)| own == address);
+        let name = self.host_name.as_ref().filter(|_| is_host).unwrap_or(&address.host);
         Ok(match self.connections.entry(address.clone()) {
             Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Connection::open(address, patience)?),
+            Entry::Vacant(slot) => slot.insert(Connection::open(address, name, &self.dialer, patience)?),
         })
     }
 
@@ -106,7 +133,7 @@ impl Client {
         request: &R,
     ) -> Result<R::Response> {
         let reply = self.connection(at)?.call(request);
-        if let Err(Error::Network { .. } | Error::NotKafka { .. }) = reply {
+        if let Err(Error::Network { .. } | Error::Denied { .. } | Error::NotKafka { .. }) = reply {
             self.connections.remove(at);
         }
         reply
@@ -135,6 +162,8 @@ impl Client {
                     self.guide = Some(address);
                     return Ok(reply);
                 }
+                // A refusal says more than another broker's silence.
+                Err(_) if matches!(failure, Error::Denied { .. }) => {}
                 Err(error) => failure = error,
             }
         }

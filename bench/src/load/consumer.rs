@@ -105,8 +105,12 @@ impl Consumer {
             let node = self.links[at].node();
             let is_idle = is_reading && self.links[at].in_flight() == 0;
             if is_idle && self.cursors.iter().any(|cursor| cursor.leader == node) {
-                self.links[at].reopen(turn);
-                self.fetch(at, turn);
+                if self.links[at].reopen(turn)? {
+                    self.sessions[at].epoch = 0;
+                }
+                if self.links[at].is_ready(turn.now) {
+                    self.fetch(at, turn);
+                }
             }
             self.links[at].flush(turn);
         }
@@ -150,6 +154,7 @@ impl Consumer {
     }
 
     fn take(&mut self, at: usize, response: &FetchResponse, turn: &mut Turn) -> Result<()> {
+        self.links[at].throttle(response.throttle_time_ms, turn.now);
         let session = &mut self.sessions[at];
         session.id = response.session_id;
         session.epoch = if session.id == 0 { 0 } else { session.epoch % i32::MAX + 1 };

@@ -3,30 +3,38 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
-use std::sync::mpsc::{self, Receiver, TryRecvError};
 
 use anyhow::{Context, Result};
 use bytes::{Buf, BufMut, Bytes};
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
-use penstock_admin::decode;
+use penstock_admin::{Dialer, decode};
 
+use super::opening::{Opening, Progress};
 use super::routes::Routes;
 use super::socket::Socket;
 use super::worker::Turn;
 use super::{BACKOFF, MS, Nanos};
+
+/// The shares of a login after which another is begun, and after which nothing more is sent.
+const RENEW_AT: f64 = 0.5;
+const DRAIN_AT: f64 = 0.75;
 
 pub(super) struct Link<T> {
     node: i32,
     state: State,
     pending: VecDeque<Pending<T>>,
     last_id: i32,
+    /// To replace an open socket whose login is running out.
+    successor: Option<Opening>,
+    is_draining: bool,
+    held_until: Nanos,
 }
 
 enum State {
     Closed { until: Nanos },
-    Opening(Receiver<Result<Socket>>),
-    Open(Socket),
+    Opening(Opening),
+    Open(Box<Socket>),
 }
 
 struct Pending<T> {
@@ -47,15 +55,15 @@ pub(super) enum Outcome<R> {
 
 impl<T> Link<T> {
     pub fn closed(node: i32) -> Self {
-        Self { node, state: State::Closed { until: 0 }, pending: VecDeque::new(), last_id: 0 }
+        Self { node, state: State::Closed { until: 0 }, pending: VecDeque::new(), last_id: 0, successor: None, is_draining: false, held_until: 0 }
     }
 
     /// Blocks, so that a run starts with its connections made.
-    pub fn open(node: i32, routes: &Routes) -> Result<Self> {
+    pub fn open(node: i32, routes: &Routes, dialer: &Dialer) -> Result<Self> {
         let address = routes.address(node).with_context(|| format!("broker {node} is down"))?;
-        let socket = Socket::open(address)
+        let socket = Socket::open(address, dialer)
             .with_context(|| format!("cannot reach broker {node} where it advertises itself"))?;
-        Ok(Self { state: State::Open(socket), ..Self::closed(node) })
+        Ok(Self { state: State::Open(socket.into()), ..Self::closed(node) })
     }
 
     pub fn node(&self) -> i32 {
@@ -74,36 +82,73 @@ impl<T> Link<T> {
         self.pending.len()
     }
 
-    /// Takes the next step towards an open socket. Opening blocks, so it has a thread of its own.
-    pub fn reopen(&mut self, turn: &mut Turn) {
-        match &self.state {
-            State::Open(_) => {}
-            State::Closed { until } if turn.now < *until => turn.wake_by(*until),
-            State::Closed { .. } => {
-                let Some(address) = turn.routes.address(self.node).cloned() else {
-                    return self.close(None, turn);
-                };
-                let (opened, opening) = mpsc::channel();
-                // A thread that cannot start drops its sender, which counts as a failure below.
-                let _ =
-                    std::thread::Builder::new().spawn(move || opened.send(Socket::open(&address)));
-                self.state = State::Opening(opening);
-                turn.wake_by(turn.now + MS);
+    /// Whether a request may be sent, as of the last `reopen`.
+    pub fn is_ready(&self, now: Nanos) -> bool {
+        self.socket().is_some() && !self.is_draining && self.held_until <= now
+    }
+
+    /// Sends nothing for as long as a quota asks.
+    pub fn throttle(&mut self, ms: i32, now: Nanos) {
+        if ms > 0 {
+            self.held_until = now + ms as Nanos * MS;
+        }
+    }
+
+    /// Takes the next step towards an open socket with a good login, and tells whether the socket
+    /// is a new one. It fails only if the broker or its certificate is refused.
+    pub fn reopen(&mut self, turn: &mut Turn) -> Result<bool> {
+        if turn.now < self.held_until {
+            turn.wake_by(self.held_until);
+        }
+        match &mut self.state {
+            State::Open(socket) => {
+                if let Some(wear) = socket.wear().filter(|wear| *wear >= RENEW_AT) {
+                    let is_idle = self.pending.is_empty() && !socket.has_unsent();
+                    return self.renew(wear, is_idle, turn);
+                }
             }
-            State::Opening(opening) => match opening.try_recv() {
-                Ok(Ok(socket)) => self.state = State::Open(socket),
-                Err(TryRecvError::Empty) => {
+            State::Closed { until } if turn.now < *until => turn.wake_by(*until),
+            State::Closed { .. } => match Opening::start(self.node, turn) {
+                Some(opening) => self.state = State::Opening(opening),
+                None => self.close(None, turn),
+            },
+            State::Opening(opening) => match opening.poll(turn)? {
+                Progress::Waiting => {
                     // A frozen broker accepts and never answers, while its partitions move away.
                     turn.shared.router.doubt();
-                    turn.wake_by(turn.now + MS);
                 }
-                _ => self.close(Some("BrokerUnreachable"), turn),
+                Progress::Opened(socket) => {
+                    self.state = State::Open(socket);
+                    return Ok(true);
+                }
+                Progress::Failed => self.close(Some("BrokerUnreachable"), turn),
             },
         }
+        Ok(false)
+    }
+
+    /// The old socket works on while its successor logs in, and gives way once it is idle.
+    fn renew(&mut self, wear: f64, is_idle: bool, turn: &mut Turn) -> Result<bool> {
+        if self.successor.is_none() {
+            self.successor = Opening::start(self.node, turn);
+        }
+        let has_ended = self.successor.as_mut().is_none_or(|it| it.has_ended(turn));
+        self.is_draining = has_ended || wear >= DRAIN_AT;
+        if !has_ended || !is_idle {
+            return Ok(false);
+        }
+        let successor = self.successor.take();
+        self.is_draining = false;
+        self.state = successor.map_or(State::Closed { until: 0 }, State::Opening);
+        let is_new = self.reopen(turn)?;
+        // A successor that has waited long may itself be worn.
+        self.is_draining = self.socket().and_then(Socket::wear).is_some_and(|it| it >= DRAIN_AT);
+        Ok(is_new)
     }
 
     fn close(&mut self, error: Option<&str>, turn: &mut Turn) {
         self.state = State::Closed { until: turn.now + BACKOFF };
+        (self.successor, self.is_draining) = (None, false);
         error.into_iter().for_each(|name| turn.shared.board.note_error(name));
         turn.shared.router.doubt();
         // Its requests are yet to be handed back.

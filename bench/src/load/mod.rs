@@ -5,6 +5,7 @@ mod board;
 mod consumer;
 mod link;
 mod meter;
+mod opening;
 mod packer;
 mod produce_request;
 mod producer;
@@ -24,7 +25,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use penstock_admin::{Client, Error};
+use penstock_admin::{Client, Dialer, Error};
 
 use crate::Settings;
 use crate::check::Tally;
@@ -64,6 +65,7 @@ struct Shared {
     topics: Vec<String>,
     payloads: Payloads,
     router: Router,
+    dialer: Dialer,
     board: Board,
     origin_unix_ms: i64,
     request_timeout: Nanos,
@@ -103,6 +105,7 @@ impl Load {
             topics: topics.into(),
             payloads: Payloads::new(settings)?,
             router: Router::start(client, topics, settings.partitions)?,
+            dialer: client.dialer().clone(),
             board: Board::new(Duration::ZERO, 0),
             origin_unix_ms: 0,
             request_timeout: nanos(settings.request_timeout_ms / 1e3),
@@ -111,7 +114,7 @@ impl Load {
         let workers = cpus.iter().map(|_| Worker::new(meter(), shared.router.routes()));
         let mut workers: Vec<_> = workers.collect();
         deal_clients(&mut workers, client, &shared)?;
-        workers.iter_mut().try_for_each(Worker::connect)?;
+        workers.iter_mut().try_for_each(|worker| worker.connect(&shared.dialer))?;
 
         let delay = start_at.map_or(Ok(HEAD_START), |time| time.duration_since(SystemTime::now()));
         let delay = delay.map_err(|late| {

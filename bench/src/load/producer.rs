@@ -60,11 +60,14 @@ impl Producer {
     pub fn step(&mut self, turn: &mut Turn) -> Result<()> {
         for at in 0..self.links.len() {
             while let Some((parcel, outcome)) = self.links[at].next::<ProduceRequest>(turn) {
+                if let Outcome::Answered(response) = &outcome {
+                    self.links[at].throttle(response.throttle_time_ms, turn.now);
+                }
                 self.settle(parcel, &outcome, turn)?;
             }
         }
         self.links.retain(|link| link.in_flight() > 0 || self.leaders.contains(&link.node()));
-        self.links.iter_mut().for_each(|link| link.reopen(turn));
+        self.links.iter_mut().try_for_each(|link| link.reopen(turn).map(drop))?;
 
         self.source.make(self.outlets(turn), turn);
         if self.source.is_exhausted && self.source.buffered == 0 && !self.is_closing {
@@ -80,7 +83,7 @@ impl Producer {
     }
 
     fn has_room(link: &Link<Parcel>, turn: &Turn) -> bool {
-        link.socket().is_some() && link.in_flight() < turn.shared.settings.in_flight
+        link.is_ready(turn.now) && link.in_flight() < turn.shared.settings.in_flight
     }
 
     /// How many brokers could be sent a request now.
@@ -214,6 +217,9 @@ fn advice(error: ResponseError) -> &'static str {
     match error {
         ResponseError::MessageTooLarge => {
             ". Lower --batch-size and --record-size, or add --topic-config max.message.bytes=SIZE"
+        }
+        ResponseError::TopicAuthorizationFailed => {
+            ". The user needs Write on the topics that begin with penstock-bench-"
         }
         _ => "",
     }

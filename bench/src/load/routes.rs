@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_admin::{Client, Metadata, TopicPartition};
+use penstock_admin::{Client, Dialer, Metadata, TopicPartition};
 use penstock_core::settings::Endpoint;
 
 /// Short, so that a frozen broker is soon passed over.
@@ -55,12 +55,12 @@ impl Router {
         routes.update(&client.metadata(Some(&names(topics)))?, topics);
         let latest = Arc::new(Latest { version: 0.into(), routes: Arc::new(routes).into() });
         let (doubts, doubted) = mpsc::sync_channel(1);
-        let (shared, topics) = (latest.clone(), topics.to_vec());
+        let (shared, topics, dialer) = (latest.clone(), topics.to_vec(), client.dialer().clone());
         let refresh = move || {
             let mut client = None;
             while doubted.recv().is_ok() {
                 // A failure leaves the routes wrong, so a worker will doubt them again.
-                client = shared.refresh(client, &topics).ok();
+                client = shared.refresh(client, &dialer, &topics).ok();
                 std::thread::sleep(LEAST_INTERVAL);
             }
         };
@@ -88,9 +88,10 @@ impl Latest {
         self.routes.lock().expect("no holder panics").clone()
     }
 
-    fn refresh(&self, client: Option<Client>, topics: &[String]) -> Result<Client> {
+    fn refresh(&self, client: Option<Client>, dialer: &Dialer, topics: &[String]) -> Result<Client> {
         let old = self.routes();
-        let connect = || Client::connect(&Vec::from_iter(old.addresses.values().cloned()), TIMEOUT);
+        let addresses = Vec::from_iter(old.addresses.values().cloned());
+        let connect = || Client::connect_with(&addresses, dialer.clone(), TIMEOUT);
         let mut client = client.map_or_else(connect, Ok)?;
         let mut new = Routes::clone(&old);
         new.update(&client.metadata(Some(&names(topics)))?, topics);

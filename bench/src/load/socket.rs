@@ -1,24 +1,27 @@
 //! A non-blocking connection to a broker, as frames in and out. The generator opens none elsewhere.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, Write};
-use std::net::TcpStream;
-use std::time::Duration;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytes::{Buf, Bytes, BytesMut};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use nix::poll::{PollFd, PollFlags};
 use penstock_core::settings::Endpoint;
+use penstock_security::{Channel, Dialer, Greeted};
 use socket2::SockRef;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_FRAME_BYTES: usize = 1 << 30;
 const LEAST_ROOM: usize = 4 << 10;
 const MAX_IOVECS: usize = 256;
+const TLS_RECORD_BYTES: usize = 16 << 10;
 
 pub(super) struct Socket {
-    stream: TcpStream,
+    channel: Channel,
+    /// When it logged in and for how long, if that is limited.
+    login: Option<(Instant, Duration)>,
     pub produce_version: i16,
     pub fetch_version: i16,
     inbound: BytesMut,
@@ -32,14 +35,13 @@ pub(super) struct Socket {
 
 impl Socket {
     /// Blocks. The admin client finds which versions both sides speak.
-    pub fn open(address: &Endpoint) -> Result<Self> {
-        let greeted = penstock_admin::Connection::open(address, PATIENCE)?;
-        let stream = TcpStream::connect((address.host.as_str(), address.port))
-            .with_context(|| format!("cannot connect to {address}"))?;
-        stream.set_nodelay(true)?;
-        stream.set_nonblocking(true)?;
+    pub fn open(address: &Endpoint, dialer: &Dialer) -> Result<Self> {
+        let greeted = penstock_admin::Connection::open(address, &address.host, dialer, PATIENCE)?;
+        let Greeted { channel, session } = penstock_admin::dial(address, &address.host, dialer, PATIENCE)?;
+        channel.socket.set_nonblocking(true)?;
         Ok(Self {
-            stream,
+            channel,
+            login: session.map(|session| (Instant::now(), session)),
             produce_version: greeted.version::<ProduceRequest>()?.min(super::NEWEST_VERSION),
             fetch_version: greeted.version::<FetchRequest>()?.min(super::NEWEST_VERSION),
             inbound: BytesMut::new(),
@@ -51,9 +53,18 @@ impl Socket {
         })
     }
 
+    /// The share of its login that has passed, if that runs out.
+    pub fn wear(&self) -> Option<f64> {
+        self.login.map(|(began, length)| began.elapsed().div_duration_f64(length))
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.outbound.is_empty() || self.channel.has_unsent()
+    }
+
     pub fn interest(&self) -> PollFd<'_> {
         let room = if self.is_writable { PollFlags::empty() } else { PollFlags::POLLOUT };
-        PollFd::new(std::os::fd::AsFd::as_fd(&self.stream), PollFlags::POLLIN | room)
+        PollFd::new(std::os::fd::AsFd::as_fd(&self.channel.socket), PollFlags::POLLIN | room)
     }
 
     /// A hang-up counts as something to read, which then tells of it.
@@ -71,18 +82,27 @@ impl Socket {
         while self.is_writable && !self.outbound.is_empty() {
             let pieces = self.outbound.iter().take(MAX_IOVECS);
             let slices: Vec<_> = pieces.map(|piece| IoSlice::new(piece)).collect();
-            let mut written = unless_blocked(self.stream.write_vectored(&slices))?.unwrap_or(0);
-            self.is_writable = written == slices.iter().map(|slice| slice.len()).sum::<usize>();
+            let taken = unless_blocked(self.channel.write_vectored(&slices))?;
+            let mut written = taken.unwrap_or(0);
+            // TLS takes only what its buffer holds, however much room the socket has.
+            self.is_writable = match self.channel.tls {
+                Some(_) => taken.is_some(),
+                None => written == slices.iter().map(|slice| slice.len()).sum::<usize>(),
+            };
             self.written_bytes += written as u64;
             while let Some(piece) = self.outbound.pop_front_if(|piece| piece.len() <= written) {
                 written -= piece.len();
             }
             self.outbound.front_mut().into_iter().for_each(|piece| piece.advance(written));
         }
+        if self.is_writable && self.channel.has_unsent() {
+            self.is_writable = unless_blocked(self.channel.flush())?.is_some();
+        }
         Ok(())
     }
 
-    /// Without its length. Reads the socket at most once for each time that it became readable.
+    /// Without its length. Reads a plaintext socket at most once for each time that it became
+    /// readable.
     pub fn next_frame(&mut self) -> io::Result<Option<Bytes>> {
         loop {
             let size = self.inbound.first_chunk().map_or(0, |size| u32::from_be_bytes(*size));
@@ -106,7 +126,10 @@ impl Socket {
             let _ = self.inbound.try_reclaim(self.inbound.capacity() + 1);
         }
         self.inbound.reserve(missing.max(LEAST_ROOM));
-        let received = SockRef::from(&self.stream).recv(self.inbound.spare_capacity_mut());
+        if self.channel.tls.is_some() {
+            return self.decrypt();
+        }
+        let received = SockRef::from(&self.channel.socket).recv(self.inbound.spare_capacity_mut());
         match unless_blocked(received)? {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             // SAFETY: `recv` has filled that many bytes at the start of the spare capacity.
@@ -115,9 +138,22 @@ impl Socket {
         }
         Ok(())
     }
+
+    /// TLS may hold bytes of which no poll tells, so it stays readable until it would block.
+    fn decrypt(&mut self) -> io::Result<()> {
+        let filled = self.inbound.len();
+        self.inbound.resize(self.inbound.capacity().min(filled + TLS_RECORD_BYTES), 0);
+        let received = self.channel.read(&mut self.inbound[filled..]);
+        self.inbound.truncate(filled + received.as_ref().map_or(0, |count| *count));
+        match unless_blocked(received)? {
+            Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            count => self.is_readable = count.is_some(),
+        }
+        Ok(())
+    }
 }
 
-fn unless_blocked(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
+fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(e) if matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
         outcome => outcome.map(Some),

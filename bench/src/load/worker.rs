@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFlags, ppoll};
+use penstock_admin::Dialer;
 
 use super::board::Counts;
 use super::consumer::Consumer;
@@ -56,17 +57,17 @@ impl Worker {
     }
 
     /// Blocks until every client is connected to its leaders.
-    pub fn connect(&mut self) -> Result<()> {
-        fn open<T>(links: &mut [Link<T>], routes: &Routes) -> Result<()> {
+    pub fn connect(&mut self, dialer: &Dialer) -> Result<()> {
+        fn open<T>(links: &mut [Link<T>], routes: &Routes, dialer: &Dialer) -> Result<()> {
             for link in links {
                 crate::interrupt::check()?;
-                *link = Link::open(link.node(), routes)?;
+                *link = Link::open(link.node(), routes, dialer)?;
             }
             Ok(())
         }
         self.follow(self.routes.clone());
-        self.producers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes))?;
-        self.consumers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes))
+        self.producers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes, dialer))?;
+        self.consumers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes, dialer))
     }
 
     pub fn run(mut self, index: usize, cpu: usize, shared: &Shared) -> Result<Self> {

@@ -177,7 +177,7 @@ impl Layers {
             let mut pids = pids.unwrap_or_default();
             pids.sort_unstable();
             pids.dedup();
-            return Ok(Target::Running { bootstrap, pids });
+            return Ok(Target::Running { bootstrap, pids, dialer: Default::default() });
         }
         ensure!(pids.is_none(), "--broker-pid needs -b: brokers started here are measured anyway");
         for (key, _) in &overrides {

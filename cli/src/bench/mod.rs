@@ -12,8 +12,10 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use penstock_bench::results::summary::count;
 use penstock_bench::results::{self, Run, compare::compare};
-use penstock_bench::{Plan, omb};
+use penstock_bench::{Plan, Target, omb};
+use penstock_core::settings::Overrides;
 
+use crate::command_config::{self, CommandConfig};
 use crate::output::{columns, print, remark};
 use flags::{Flags, Layers};
 use outlets::Outlets;
@@ -31,6 +33,8 @@ pub struct Args {
     command: Option<Command>,
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten, next_help_heading = "Cluster")]
+    command_config: CommandConfig,
     /// OpenMessaging Benchmark's workload file, under the flags given here
     #[arg(help_heading = "Load", long, value_name = "FILE")]
     workload: Option<PathBuf>,
@@ -105,7 +109,9 @@ fn read(files: &[PathBuf]) -> Result<Vec<(String, Vec<Run>)>> {
 
 fn measure(args: &Args) -> Result<()> {
     args.outlets.check()?;
-    let plans = plans(args)?;
+    let driver = args.driver.as_deref().map(omb::read_driver).transpose()?.unwrap_or_default();
+    let mut plans = plans(args, &driver)?;
+    secure(&mut plans, args, &driver.security)?;
     penstock_bench::catch_interrupts()?;
     let total = plans.len() * usize::from(args.runs);
     let mut runs = Vec::new();
@@ -138,13 +144,13 @@ fn run_one(plan: &Plan, title: String) -> Result<Run> {
 }
 
 /// One, or one for each value of the sweep. All are checked before the first runs.
-fn plans(args: &Args) -> Result<Vec<Plan>> {
+fn plans(args: &Args, driver: &omb::Translation) -> Result<Vec<Plan>> {
     let mut layers = Vec::new();
     if let Some(path) = &args.driver {
-        layers.extend(layers_of(path, omb::read_driver(path)?)?);
+        layers.extend(layers_of(path, driver)?);
     }
     if let Some(path) = &args.workload {
-        layers.extend(layers_of(path, omb::read_workload(path)?)?);
+        layers.extend(layers_of(path, &omb::read_workload(path)?)?);
     }
     for (name, value) in SEARCH_DEFAULTS.into_iter().filter(|_| args.find_max) {
         layers.insert(0, Flags::one(name, value)?);
@@ -165,7 +171,33 @@ fn plans(args: &Args) -> Result<Vec<Plan>> {
     sweep.values.iter().map(plan).collect::<Result<_>>().context("--sweep")
 }
 
-fn layers_of(path: &Path, file: omb::Translation) -> Result<Vec<Flags>> {
+/// Running brokers are reached as `--command-config` says, or else as the driver file does.
+fn secure(plans: &mut [Plan], args: &Args, of_driver: &Overrides) -> Result<()> {
+    const OWN: &str = "brokers that the benchmark starts speak plaintext. -b names running ones";
+    if plans.iter().any(|plan| matches!(plan.target, Target::Own { .. })) {
+        ensure!(!args.command_config.is_typed(), "--command-config cannot be honoured: {OWN}");
+        let protocol = of_driver.get("security.protocol").map_or("PLAINTEXT", String::as_str);
+        ensure!(
+            protocol.eq_ignore_ascii_case("PLAINTEXT"),
+            "security.protocol={protocol} cannot be honoured: {OWN}"
+        );
+        return Ok(());
+    }
+    let config = &args.command_config;
+    let is_drivers = !of_driver.is_empty() && !config.is_typed();
+    let chosen = match args.driver.as_deref().filter(|_| is_drivers) {
+        Some(path) => command_config::dialer_of(of_driver, path)?,
+        None => config.dialer()?,
+    };
+    for plan in plans {
+        if let Target::Running { dialer, .. } = &mut plan.target {
+            *dialer = chosen.clone();
+        }
+    }
+    Ok(())
+}
+
+fn layers_of(path: &Path, file: &omb::Translation) -> Result<Vec<Flags>> {
     file.warnings.iter().for_each(|text| remark(&format!("warning: {}: {text}", path.display())));
     let layer = |flag: &omb::Flag| {
         Flags::one(flag.name, &flag.value)

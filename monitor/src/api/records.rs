@@ -47,7 +47,7 @@ fn read(
     start: Start,
     count: usize,
 ) -> anyhow::Result<Value> {
-    let mut client = cluster::client(monitor.inspector.node())?;
+    let mut client = cluster::client(&monitor.inspector)?;
     client.topic(&id.topic)?.partition(id.index)?;
     let bounds = client.bounds(std::slice::from_ref(id))?[id];
     let (mut consumer, mut page) = (

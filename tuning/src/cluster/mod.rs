@@ -2,10 +2,12 @@
 
 mod brokers;
 mod copies;
+mod listeners;
 mod retention;
 mod transactions;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ use penstock_core::NodeId;
 use penstock_core::settings::Endpoint;
 
 use crate::quoted;
-use crate::report::{Report, Verdicts};
+use crate::report::{Note, Report, Verdicts};
 
 struct Check {
     /// Scripts depend on it, so it never changes.
@@ -24,8 +26,11 @@ struct Check {
     run: fn(&Cluster, &mut Client, &mut Verdicts) -> Result<()>,
 }
 
-const CHECKS: &[Check] = &[
-    brokers::ADVERTISED_ADDRESS,
+const BROKER_CHECKS: &[Check] =
+    &[brokers::ADVERTISED_ADDRESS, listeners::UNAUTHENTICATED, listeners::CLEAR_PASSWORDS];
+
+/// These cannot pass without a sight of every topic.
+const TOPIC_CHECKS: &[Check] = &[
     copies::SINGLE_COPY,
     copies::MIN_ISR,
     copies::UNCLEAN_ELECTION,
@@ -46,8 +51,9 @@ const SETTINGS: [&str; 7] = [
 
 /// What several checks need, asked for once.
 struct Cluster {
-    /// The value of `-b`, for the commands that fix things.
-    bootstrap: String,
+    /// How to reach it, for the commands that fix things.
+    flags: String,
+    listeners: listeners::Survey,
     metadata: Metadata,
     configs: penstock_admin::Result<BTreeMap<String, Vec<Config>>>,
     /// What happened at the advertised address of each live broker that was not found there.
@@ -60,6 +66,7 @@ struct Cluster {
 pub fn examine(
     client: &mut Client,
     bootstrap: &[Endpoint],
+    command_config: Option<&Path>,
     max_transaction_age: Duration,
     report: &mut Report,
 ) -> Result<()> {
@@ -71,15 +78,28 @@ pub fn examine(
     }
     let bootstrap: Vec<_> = bootstrap.iter().map(Endpoint::to_string).collect();
     let unreachable = brokers::unreachable(&metadata, client);
+    let mut flags = format!("-b {}", quoted(&bootstrap.join(",")));
+    if let Some(path) = command_config {
+        flags += &format!(" --command-config {}", quoted(&path.to_string_lossy()));
+    }
     let cluster = Cluster {
-        bootstrap: bootstrap.join(","),
+        flags,
+        listeners: listeners::survey(&metadata, &unreachable, client),
         metadata,
         configs,
         unreachable,
         max_transaction_age,
     };
-    for check in CHECKS {
+    for check in BROKER_CHECKS.iter().chain(TOPIC_CHECKS) {
         report.check(check.id, check.why, |verdicts| (check.run)(&cluster, client, verdicts));
+    }
+    // Metadata leaves hidden topics out, but refuses one that is asked for, even if there is none.
+    if client.metadata(Some(&["penstock-doctor-probe"])).is_err_and(|it| it.is_acl_refusal()) {
+        let is_partial = |note: &mut Note| TOPIC_CHECKS.iter().any(|check| check.id == note.id);
+        for Note { id, text } in report.passed.extract_if(.., is_partial) {
+            let text = format!("this user may not describe every topic. Of those that it may: {text}");
+            report.unchecked.push(Note { id, text });
+        }
     }
     Ok(())
 }
@@ -93,7 +113,7 @@ impl Cluster {
     }
 
     fn command(&self, arguments: &str) -> String {
-        format!("penstock {arguments} -b {}", quoted(&self.bootstrap))
+        format!("penstock {arguments} {}", self.flags)
     }
 
     fn alter(&self, topic: &str, flags: &str) -> String {

@@ -1,0 +1,67 @@
+//! Reading and changing quotas. Kafka's quotas on request time and on mutations are passed over.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
+use kafka_protocol::messages::{
+    AlterClientQuotasRequest, DescribeClientQuotasRequest, DescribeClientQuotasResponse,
+};
+use penstock_core::access::{Entity, Party, Rate};
+
+use crate::error::check;
+use crate::{Client, Error, Result, text};
+
+/// One entity's.
+pub type Limits = BTreeMap<Rate, u64>;
+
+fn read(reply: &DescribeClientQuotasResponse) -> Result<BTreeMap<Entity, Limits>> {
+    check(reply.error_code, reply.error_message.as_ref(), "cannot list the quotas")?;
+    let quotas = reply.entries.iter().flatten().filter_map(|entry| {
+        let parts = entry.entity.iter().map(|part| {
+            let party = Party::ALL.into_iter().find(|it| it.name() == &*part.entity_type)?;
+            Some((party, part.entity_name.as_deref().map(String::from)))
+        });
+        let limits = Limits::from_iter(entry.values.iter().filter_map(|limit| {
+            let rate = Rate::ALL.into_iter().find(|it| it.name() == &*limit.key)?;
+            Some((rate, limit.value as u64))
+        }));
+        let entity = Entity(parts.collect::<Option<_>>()?);
+        (!limits.is_empty()).then_some((entity, limits))
+    });
+    Ok(quotas.collect())
+}
+
+impl Client {
+    pub fn quotas(&mut self) -> Result<BTreeMap<Entity, Limits>> {
+        self.retry(|client| read(&client.call_any(&DescribeClientQuotasRequest::default())?))
+    }
+
+    /// Sets each limit, or where it has no value removes it.
+    pub fn alter_quota(&mut self, entity: &Entity, changes: &[(Rate, Option<u64>)]) -> Result<()> {
+        let parts = entity.0.iter().map(|(party, name)| {
+            EntityData::default()
+                .with_entity_type(text(party.name()))
+                .with_entity_name(name.as_deref().map(text))
+        });
+        let ops = changes.iter().map(|(rate, limit)| {
+            OpData::default()
+                .with_key(text(rate.name()))
+                .with_value(limit.unwrap_or(0) as f64)
+                .with_remove(limit.is_none())
+        });
+        let entry = EntryData::default().with_entity(parts.collect()).with_ops(ops.collect());
+        let request = AlterClientQuotasRequest::default().with_entries(vec![entry]);
+        self.retry(|client| {
+            let result = client.call_any(&request)?.entries.pop();
+            let result = result.ok_or_else(|| Error::omitted(entity))?;
+            let subject = format_args!("cannot change the quota of {entity}");
+            check(result.error_code, result.error_message.as_ref(), subject)
+        })?;
+        self.settle(|client, broker| {
+            let mut all = read(&client.call(broker, &DescribeClientQuotasRequest::default())?)?;
+            let seen = all.remove(entity).unwrap_or_default();
+            Ok(changes.iter().all(|(rate, limit)| seen.get(rate) == limit.as_ref()))
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! Kafka's `--command-config` file, which says how to secure a client's connections.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use penstock_admin::Dialer;
+use penstock_core::settings::{Outgoing, Overrides, parse_properties, shown_key};
+
+use crate::output::{printable, remark};
+
+const VARIABLE: &str = "PENSTOCK_COMMAND_CONFIG";
+
+#[derive(clap::Args)]
+pub struct CommandConfig {
+    /// Kafka client properties, for TLS and the login [env: PENSTOCK_COMMAND_CONFIG]
+    #[arg(long, global = true, display_order = 100, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+}
+
+impl CommandConfig {
+    /// Whether the flag was given, and not just the variable.
+    pub fn is_typed(&self) -> bool {
+        self.command_config.is_some()
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        let inherited = || std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
+        self.command_config.clone().or_else(|| inherited().map(PathBuf::from))
+    }
+
+    /// Plaintext, if there is no file.
+    pub fn dialer(&self) -> Result<Dialer> {
+        let Some(path) = self.path() else { return Ok(Dialer::default()) };
+        let (source, name) =
+            (if self.is_typed() { "--command-config" } else { VARIABLE }, path.display());
+        let bytes =
+            std::fs::read(&path).with_context(|| format!("cannot read {name} ({source})"))?;
+        let properties = parse_properties(&bytes)
+            .map_err(|error| anyhow!("{name}, line {}: {error}", error.line))?;
+        dialer_of(&properties.into_iter().map(|it| (it.key, it.value)).collect(), &path)
+    }
+}
+
+/// `path` is the file that the properties are from.
+pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
+    let about = |problem: String| anyhow!("{}: {problem}", path.display());
+    let warn = |text: &str| remark(&format!("warning: {}: {text}", path.display()));
+    let (outgoing, unused) = Outgoing::for_client(properties).map_err(about)?;
+    if !unused.is_empty() {
+        let keys: Vec<_> = unused.into_iter().map(shown_key).map(printable).collect();
+        warn(&format!("no effect here: {}", keys.join(", ")));
+    }
+    for (prefix, is_used) in [("ssl.", outgoing.tls.is_some()), ("sasl.", outgoing.login.is_some())]
+    {
+        if !is_used && properties.keys().any(|key| key.starts_with(prefix)) {
+            warn(&format!("its {prefix}* settings have no effect under its security.protocol"));
+        }
+    }
+    Dialer::new(&outgoing).map_err(about)
+}

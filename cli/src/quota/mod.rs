@@ -1,0 +1,58 @@
+//! `penstock quota`: limits on the rates of users, client ids and addresses.
+
+mod list;
+mod remove;
+mod set;
+mod whom;
+
+use anyhow::Result;
+use penstock_admin::Limits;
+use penstock_admin::units::show_size;
+use penstock_core::access::{Entity, Party, Rate};
+use serde_json::{Value, json};
+
+use crate::remote::Family;
+
+pub type Args = Family<Command>;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List quotas: all, or those that name a user, client id or address
+    List(whom::Whom),
+    /// Set limits, which each broker holds by itself
+    Set(set::Args),
+    /// Remove some limits, or all of them
+    Remove(remove::Args),
+}
+
+pub fn run(Args { command, remote, output }: Args) -> Result<()> {
+    let client = &mut remote.connect()?;
+    match command {
+        Command::List(whom) => list::run(&whom, client, output),
+        Command::Set(args) => set::run(args, client, output),
+        Command::Remove(args) => remove::run(args, client, output),
+    }
+}
+
+fn show_limit(rate: Rate, limit: u64) -> String {
+    if rate == Rate::Connections { format!("{limit}/s") } else { format!("{}/s", show_size(limit)) }
+}
+
+/// As in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
+fn in_words(limits: &Limits) -> String {
+    let words = limits.iter().map(|(&rate, &limit)| {
+        format!("{} {}", ["produce", "fetch", "connections"][rate as usize], show_limit(rate, limit))
+    });
+    words.collect::<Vec<_>>().join(", ")
+}
+
+/// A default has the name `null`.
+fn to_json(entity: &Entity, limits: &Limits) -> Value {
+    let key = |party: &Party| party.name().replace('-', "_");
+    json!({
+        "entity": Value::from_iter(entity.0.iter().map(|(party, name)| (key(party), name.clone()))),
+        "produce_bytes_per_second": limits.get(&Rate::ProducedBytes),
+        "fetch_bytes_per_second": limits.get(&Rate::FetchedBytes),
+        "connections_per_second": limits.get(&Rate::Connections),
+    })
+}

@@ -1,0 +1,43 @@
+//! `penstock quota remove`.
+
+use anyhow::{Result, ensure};
+use penstock_admin::Client;
+
+use super::whom::Whom;
+use crate::consent::Consent;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    whom: Whom,
+    /// Only the limit on writing
+    #[arg(long)]
+    produce: bool,
+    /// Only the limit on reading
+    #[arg(long)]
+    fetch: bool,
+    /// Only the limit on new connections
+    #[arg(long)]
+    connections: bool,
+    /// Succeed even if there is no such limit
+    #[arg(long)]
+    if_exists: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let (entity, chosen) = (args.whom.entity()?, [args.produce, args.fetch, args.connections]);
+    let mut limits = client.quotas()?.remove(&entity).unwrap_or_default();
+    limits.retain(|rate, _| chosen[*rate as usize] || !chosen.contains(&true));
+    let json = super::to_json(&entity, &limits);
+    if limits.is_empty() {
+        ensure!(args.if_exists, "{entity} has no such quota");
+        return output.show("Removed no quota.", &json);
+    }
+    let what = format!("the quota of {entity} ({})", super::in_words(&limits));
+    args.consent.ask(&format!("Remove {what}?"))?;
+    client.alter_quota(&entity, &Vec::from_iter(limits.keys().map(|rate| (*rate, None))))?;
+    output.show(&format!("Removed {what}."), &json)
+}

@@ -1,0 +1,47 @@
+//! `penstock quota set`.
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use penstock_admin::units::parse_size;
+use penstock_admin::{Client, Limits};
+use penstock_core::access::{Party, Rate};
+
+use super::whom::Whom;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    whom: Whom,
+    /// Bytes written a second, as 10MiB or 10MiB/s
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    produce: Option<u64>,
+    /// Bytes read a second
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    fetch: Option<u64>,
+    /// New connections a second, for an address
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=i32::MAX as u64))]
+    connections: Option<u64>,
+}
+
+fn parse_rate(text: &str) -> Result<u64> {
+    let bytes = parse_size(text.strip_suffix("/s").unwrap_or(text))?;
+    ensure!(bytes > 0, "it must be above zero; `quota remove` lifts a limit");
+    Ok(bytes)
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let entity = args.whom.entity()?;
+    let given = Rate::ALL.into_iter().zip([args.produce, args.fetch, args.connections]);
+    let changes: Vec<_> = given.filter(|(_, limit)| limit.is_some()).collect();
+    ensure!(!changes.is_empty(), "give --produce, --fetch or --connections");
+    let is_address = entity.0.contains_key(&Party::Address);
+    ensure!(
+        changes.iter().all(|(rate, _)| (*rate == Rate::Connections) == is_address),
+        "--connections is for an address, and --produce and --fetch are for users and client ids"
+    );
+    client.alter_quota(&entity, &changes)?;
+    let set = Limits::from_iter(changes.into_iter().filter_map(|(rate, it)| Some((rate, it?))));
+    let text = format!("Limited {entity} on each broker: {}.", super::in_words(&set));
+    output.show(&text, &super::to_json(&entity, &set))
+}
