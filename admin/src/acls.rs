@@ -106,7 +106,8 @@ impl Client {
                     let result = results.get(at).ok_or_else(|| Error::omitted("an ACL"))?;
                     check(result.error_code, result.error_message.as_ref(), SUBJECT)?;
                     let mut found = result.matching_acls.iter();
-                    found.try_for_each(|it| check(it.error_code, it.error_message.as_ref(), SUBJECT))
+                    found
+                        .try_for_each(|it| check(it.error_code, it.error_message.as_ref(), SUBJECT))
                 })
             })?;
         }

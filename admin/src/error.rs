@@ -88,7 +88,7 @@ pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -
     let message = match text.filter(|text| !text.is_empty()) {
         Some(text) => format!("{subject}: {text} ({code})"),
         None if is_acl_refusal(code) => {
-            format!("{subject}: the ACLs do not allow this user that ({code})")
+            format!("{subject}: the ACLs do not allow that for this user ({code})")
         }
         None => format!("{subject}: the broker answers {code}"),
     };

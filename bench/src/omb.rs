@@ -62,10 +62,8 @@ const PRODUCER: &Table = &[
 ];
 const CONSUMER: &Table = &[("max.partition.fetch.bytes", "fetch-size", "")];
 /// What the generator does anyway.
-const AS_IS: [(&str, &str); 2] = [
-    ("auto.offset.reset", "earliest"),
-    ("enable.auto.commit", "false"),
-];
+const AS_IS: [(&str, &str); 2] =
+    [("auto.offset.reset", "earliest"), ("enable.auto.commit", "false")];
 
 /// A later flag overrides an earlier one.
 #[derive(Debug, Default)]

@@ -43,9 +43,9 @@ pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
         // A topic that the user may not even see was not created by it.
         let failure = match client.topic(name) {
- Err(error) if error.is_acl_refusal() => continue,
- found => found.and_then(|_| client.delete_topic(name)).err(),
-};
+            Err(error) if error.is_acl_refusal() => continue,
+            found => found.and_then(|_| client.delete_topic(name)).err(),
+        };
         let failure = failure.filter(|error| !matches!(error, Error::NoSuchTopic(_)));
         ensure!(
             failure.is_none(),

@@ -47,9 +47,11 @@ impl Remote {
 
     pub fn connect(&self) -> Result<Client> {
         let dialer = self.command_config.dialer()?;
-        Client::connect_with(&self.bootstrap_server, dialer, self.timeout).map_err(|error| match error {
-            Error::Denied { .. } => error.into(),
-            _ => anyhow::Error::new(error).context("cannot reach a broker (-b names one)"),
+        Client::connect_with(&self.bootstrap_server, dialer, self.timeout).map_err(|error| {
+            match error {
+                Error::Denied { .. } => error.into(),
+                _ => anyhow::Error::new(error).context("cannot reach a broker (-b names one)"),
+            }
         })
     }
 }

@@ -18,6 +18,17 @@ pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
     )
 }
 
+/// The kernel does not restart a call on a socket that has a time-out, and closing an io_uring
+/// interrupts one even where no signal is handled.
+fn uninterrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Channel {
     /// Whether bytes that were written wait here for a [`flush`](Write::flush).
     pub fn has_unsent(&self) -> bool {
@@ -43,7 +54,7 @@ impl Channel {
     /// Takes in records, and tells whether the socket is still open.
     fn receive(&mut self) -> io::Result<bool> {
         let tls = self.tls.as_mut().expect("only TLS has records");
-        let count = tls.read_tls(&mut self.socket)?;
+        let count = uninterrupted(|| tls.read_tls(&mut self.socket))?;
         if let Err(error) = tls.process_new_packets() {
             // The alert tells the other side why.
             let _ = self.flush();
@@ -80,7 +91,7 @@ impl Write for Channel {
 
     fn flush(&mut self) -> io::Result<()> {
         while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
-            tls.write_tls(&mut self.socket)?;
+            uninterrupted(|| tls.write_tls(&mut self.socket))?;
         }
         Ok(())
     }

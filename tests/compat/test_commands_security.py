@@ -160,7 +160,9 @@ def test_users_are_set_and_deleted(trio, admin, user, tmp_path):
         found = (it for it in cli.json("user", "list")["users"] if it["name"] == user)
         return [(one["mechanism"], one["iterations"]) for it in found for one in it["credentials"]]
 
-    assert all(held(cli) == [("SCRAM-SHA-256", 4096), ("SCRAM-SHA-512", 4096)] for cli in on_each(trio))
+    assert all(
+        held(cli) == [("SCRAM-SHA-256", 4096), ("SCRAM-SHA-512", 4096)] for cli in on_each(trio)
+    )
     for mechanism in ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"):
         As(trio, user, "secret", {"sasl.mechanism": mechanism}).raw("topic", "list")
 
@@ -260,11 +262,15 @@ def test_quotas_are_set_and_removed(trio, admin):
         "fetch_bytes_per_second": 2_000_000,
         "connections_per_second": None,
     }
-    assert all(cli.json("quota", "list", "--user", "q")["quotas"] == [quota] for cli in on_each(trio))
+    assert all(
+        cli.json("quota", "list", "--user", "q")["quotas"] == [quota] for cli in on_each(trio)
+    )
     assert ["-", "-", "127.0.0.9", "-", "-", "5/s"] in admin.rows("quota", "list")
     assert "--yes" in admin.refusal("quota", "remove", *whom)
     admin.raw("quota", "remove", *whom, "--fetch", "--yes")
-    assert admin.json("quota", "list", *whom)["quotas"] == [quota | {"fetch_bytes_per_second": None}]
+    assert admin.json("quota", "list", *whom)["quotas"] == [
+        quota | {"fetch_bytes_per_second": None}
+    ]
     admin.raw("quota", "remove", *whom, "--yes")
     admin.raw("quota", "remove", "--ip", "127.0.0.9", "--yes")
     assert all(cli.json("quota", "list")["quotas"] == [] for cli in on_each(trio))

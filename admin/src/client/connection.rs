@@ -51,7 +51,12 @@ fn api_name<R: Request>() -> String {
 impl Connection {
     /// Connects and learns the broker's versions. No answer is awaited for longer than `patience`.
     /// The broker's certificate must be for `name`.
-    pub fn open(address: &Endpoint, name: &str, dialer: &Dialer, patience: Duration) -> Result<Self> {
+    pub fn open(
+        address: &Endpoint,
+        name: &str,
+        dialer: &Dialer,
+        patience: Duration,
+    ) -> Result<Self> {
         let Greeted { channel, session } = dial(address, name, dialer, patience / 2)?;
         let mut connection = Self {
             address: address.clone(),
@@ -99,7 +104,8 @@ impl Connection {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let frame = encode(request, version, self.correlation_id)?;
         let has_tls = self.channel.tls.is_some();
-        let mut stream = Timed { channel: &mut self.channel, deadline: Instant::now() + self.patience };
+        let mut stream =
+            Timed { channel: &mut self.channel, deadline: Instant::now() + self.patience };
         let lost = |cause: io::Error| lost(&self.address, &cause);
         let alien = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
 

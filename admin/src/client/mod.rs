@@ -123,7 +123,9 @@ impl Client {
         let name = self.host_name.as_ref().filter(|_| is_host).unwrap_or(&address.host);
         Ok(match self.connections.entry(address.clone()) {
             Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Connection::open(address, name, &self.dialer, patience)?),
+            Entry::Vacant(slot) => {
+                slot.insert(Connection::open(address, name, &self.dialer, patience)?)
+            }
         })
     }
 

@@ -55,7 +55,15 @@ pub(super) enum Outcome<R> {
 
 impl<T> Link<T> {
     pub fn closed(node: i32) -> Self {
-        Self { node, state: State::Closed { until: 0 }, pending: VecDeque::new(), last_id: 0, successor: None, is_draining: false, held_until: 0 }
+        Self {
+            node,
+            state: State::Closed { until: 0 },
+            pending: VecDeque::new(),
+            last_id: 0,
+            successor: None,
+            is_draining: false,
+            held_until: 0,
+        }
     }
 
     /// Blocks, so that a run starts with its connections made.
@@ -95,7 +103,7 @@ impl<T> Link<T> {
     }
 
     /// Takes the next step towards an open socket with a good login, and tells whether the socket
-    /// is a new one. It fails only if the broker or its certificate is refused.
+    /// is a new one. It fails only if a login or a certificate is refused.
     pub fn reopen(&mut self, turn: &mut Turn) -> Result<bool> {
         if turn.now < self.held_until {
             turn.wake_by(self.held_until);

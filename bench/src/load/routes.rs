@@ -88,7 +88,12 @@ impl Latest {
         self.routes.lock().expect("no holder panics").clone()
     }
 
-    fn refresh(&self, client: Option<Client>, dialer: &Dialer, topics: &[String]) -> Result<Client> {
+    fn refresh(
+        &self,
+        client: Option<Client>,
+        dialer: &Dialer,
+        topics: &[String],
+    ) -> Result<Client> {
         let old = self.routes();
         let addresses = Vec::from_iter(old.addresses.values().cloned());
         let connect = || Client::connect_with(&addresses, dialer.clone(), TIMEOUT);

@@ -37,7 +37,8 @@ impl Socket {
     /// Blocks. The admin client finds which versions both sides speak.
     pub fn open(address: &Endpoint, dialer: &Dialer) -> Result<Self> {
         let greeted = penstock_admin::Connection::open(address, &address.host, dialer, PATIENCE)?;
-        let Greeted { channel, session } = penstock_admin::dial(address, &address.host, dialer, PATIENCE)?;
+        let Greeted { channel, session } =
+            penstock_admin::dial(address, &address.host, dialer, PATIENCE)?;
         channel.socket.set_nonblocking(true)?;
         Ok(Self {
             channel,

@@ -157,7 +157,8 @@ impl Terms {
             for operation in operations {
                 for &principal in &principals {
                     for host in hosts.iter().cloned() {
-                        let rule = Rule { principal: principal.clone(), host, operation, permission };
+                        let rule =
+                            Rule { principal: principal.clone(), host, operation, permission };
                         let acl = Acl { pattern: pattern.clone(), rule };
                         acl.check().map_err(|why| anyhow!("the ACL is refused: {why}"))?;
                         acls.insert(acl);

@@ -13,7 +13,8 @@ pub fn run(whom: &Whom, client: &mut Client, output: Output) -> Result<()> {
     let (mut quotas, wanted) = (client.quotas()?, whom.filter());
     quotas.retain(|it, _| wanted.0.iter().all(|(party, name)| it.0.get(party) == Some(name)));
     let rows = quotas.iter().map(|(entity, limits)| {
-        let name = |party| or_dash(entity.0.get(&party).map(|it| it.as_deref().unwrap_or("(default)")));
+        let name =
+            |party| or_dash(entity.0.get(&party).map(|it| it.as_deref().unwrap_or("(default)")));
         let limit = |rate| or_dash(limits.get(&rate).map(|limit| show_limit(rate, *limit)));
         let ([user, id, ip], [produce, fetch, connections]) =
             (Party::ALL.map(name), Rate::ALL.map(limit));

@@ -41,7 +41,11 @@ fn show_limit(rate: Rate, limit: u64) -> String {
 /// As in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
 fn in_words(limits: &Limits) -> String {
     let words = limits.iter().map(|(&rate, &limit)| {
-        format!("{} {}", ["produce", "fetch", "connections"][rate as usize], show_limit(rate, limit))
+        format!(
+            "{} {}",
+            ["produce", "fetch", "connections"][rate as usize],
+            show_limit(rate, limit)
+        )
     });
     words.collect::<Vec<_>>().join(", ")
 }

@@ -179,8 +179,12 @@ fn clear_passwords(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -
     let well = "no listener beyond loopback takes PLAIN without TLS";
     conclude(&cluster.listeners, verdicts, well, |listener| {
         (listener.protocol == "SASL_PLAINTEXT" && listener.has_plain).then(|| {
-            let setting = listener.own_setting("sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512");
-            ("takes PLAIN without TLS", [restart_with(&setting, "or else:"), listener.secure_fully()])
+            let setting =
+                listener.own_setting("sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512");
+            (
+                "takes PLAIN without TLS",
+                [restart_with(&setting, "or else:"), listener.secure_fully()],
+            )
         })
     })
 }

@@ -97,7 +97,8 @@ pub fn examine(
     if client.metadata(Some(&["penstock-doctor-probe"])).is_err_and(|it| it.is_acl_refusal()) {
         let is_partial = |note: &mut Note| TOPIC_CHECKS.iter().any(|check| check.id == note.id);
         for Note { id, text } in report.passed.extract_if(.., is_partial) {
-            let text = format!("this user may not describe every topic. Of those that it may: {text}");
+            let text =
+                format!("this user may not describe every topic. Of those that it may: {text}");
             report.unchecked.push(Note { id, text });
         }
     }

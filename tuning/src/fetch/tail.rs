@@ -33,7 +33,11 @@ pub(super) fn measure(
     with_backfill: bool,
     notes: &mut Vec<String>,
 ) -> Result<Tail> {
-    let target = Target::Running { bootstrap: vec![rig.address.clone()], pids: rig.pids(), dialer: Default::default() };
+    let target = Target::Running {
+        bootstrap: vec![rig.address.clone()],
+        pids: rig.pids(),
+        dialer: Default::default(),
+    };
     let (settings, cores, is_over) = (settings.clone(), cores.clone(), AtomicBool::new(false));
     let plan = penstock_bench::Plan { settings, target, cores, start_at: None };
     rig.evict()?;
