@@ -304,6 +304,7 @@ def test_logins_are_renewed_and_a_quota_is_survived(tmp_path, bench):
         with cli.started("consume", "slow", "-f", "-n", 1) as follower:
             flags = " ".join(cli.flags)
             assert sound(bench.json(f"{flags} --rate 200 --warmup 0 --duration 6"))
+            assert sound(bench.json(f"{flags} --acks 0 --rate 200 --warmup 0 --duration 3"))
             cli.raw("produce", "slow", feed=b"late\n")
             assert follower.communicate() == (b"late\n", b"")
         cli.raw("quota", "set", "--user", "admin", "--produce", "200KiB", "--fetch", "200KiB")

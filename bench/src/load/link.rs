@@ -28,6 +28,8 @@ pub(super) struct Link<T> {
     /// To replace an open socket whose login is running out.
     successor: Option<Opening>,
     is_draining: bool,
+    /// Its last request gets no answer, so the broker may be yet to read it.
+    is_unconfirmed: bool,
     held_until: Nanos,
 }
 
@@ -62,6 +64,7 @@ impl<T> Link<T> {
             last_id: 0,
             successor: None,
             is_draining: false,
+            is_unconfirmed: false,
             held_until: 0,
         }
     }
@@ -93,6 +96,11 @@ impl<T> Link<T> {
     /// Whether a request may be sent, as of the last `reopen`.
     pub fn is_ready(&self, now: Nanos) -> bool {
         self.socket().is_some() && !self.is_draining && self.held_until <= now
+    }
+
+    /// Then a request should ask for an answer, or the next socket's might overtake it.
+    pub fn is_renewing(&self) -> bool {
+        self.successor.is_some()
     }
 
     /// Sends nothing for as long as a quota asks.
@@ -141,8 +149,8 @@ impl<T> Link<T> {
             self.successor = Opening::start(self.node, turn);
         }
         let has_ended = self.successor.as_mut().is_none_or(|it| it.has_ended(turn));
-        self.is_draining = has_ended || wear >= DRAIN_AT;
-        if !has_ended || !is_idle {
+        self.is_draining = (has_ended && !self.is_unconfirmed) || wear >= DRAIN_AT;
+        if !(has_ended && self.is_draining && is_idle) {
             return Ok(false);
         }
         let successor = self.successor.take();
@@ -173,6 +181,7 @@ impl<T> Link<T> {
         turn: &mut Turn,
     ) {
         self.last_id = self.last_id.wrapping_add(1);
+        self.is_unconfirmed = !is_answered;
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)

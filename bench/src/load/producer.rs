@@ -100,7 +100,11 @@ impl Producer {
         let link = &mut self.links[at];
         let Some(socket) = link.socket().filter(|_| !parcel.is_empty()) else { return false };
         // Once the closing record is committed, so is all that came before it under any `acks`.
-        let acks = if self.is_closing { Acks::All } else { turn.shared.settings.acks };
+        let acks = match turn.shared.settings.acks {
+            _ if self.is_closing => Acks::All,
+            Acks::None if link.is_renewing() => Acks::Leader,
+            acks => acks,
+        };
         let request = Produce {
             version: socket.produce_version,
             acks: acks as i16,
