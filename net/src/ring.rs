@@ -21,8 +21,8 @@ pub enum RingRefused {
     Disabled(String),
     #[error(
         "io_uring is refused ({0}), most likely by a seccomp filter such as Docker's default one. \
-         Allow io_uring_setup, io_uring_enter and io_uring_register in the profile, or try it with \
-         `--security-opt seccomp=unconfined`"
+         Allow io_uring_setup, io_uring_enter and io_uring_register in the profile, as Penstock's \
+         packaging/docker/seccomp.json does, or try it with `--security-opt seccomp=unconfined`"
     )]
     Filtered(io::Error),
     #[error(

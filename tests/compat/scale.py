@@ -1,0 +1,103 @@
+"""Measures a node at a large size and at a tenth of it: connections, partitions, and metadata.
+
+Usage: scale.py [connections|partitions|metadata]...
+"""
+
+import contextlib
+import re
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import wire
+from batches import values_in
+from cluster import Cluster, eventually
+from peer import Peer, Topic, by_partition, fetch_request, new_topic, produce_request
+from wire import batch
+
+TOPIC_PARTITIONS = 1000
+
+
+def mib(node):
+    status = Path(f"/proc/{node.process.pid}/status").read_text()
+    return round(int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024)
+
+
+@contextlib.contextmanager
+def timed(figures, name):
+    start = time.monotonic()
+    yield
+    figures[f"{name} s"] = round(time.monotonic() - start, 2)
+
+
+def connections(root, count, figures):
+    """Each writes a record and stays open."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    with Cluster(root, settings={"socket.listen.backlog.size": 4096}) as cluster:
+        node, topic = cluster.brokers[1], cluster.create()
+        with timed(figures, "connect and write"):
+            peers = [wire.Connection(node) for _ in range(count)]
+            assert all(peer.produce(topic, batch([b"x"])).error == wire.NONE for peer in peers)
+        figures["MiB"] = mib(node)
+
+
+def read_back(node, topics):
+    peer, starts = eventually(lambda: Peer(node), "it listens"), dict.fromkeys(range(1000), 0)
+
+    def is_whole(topic):
+        found = by_partition(peer.ask("Fetch", **fetch_request(topic, starts))).values()
+        return all(not one.error_code and values_in(one.records) == [b"x"] for one in found)
+
+    for topic in topics:
+        eventually(lambda topic=topic: is_whole(topic), "every partition has its record", 600)
+
+
+def partitions(root, count, figures):
+    """Under a limit of 20,000 descriptors, each takes a record and has it after a crash."""
+    cluster = Cluster(root)
+    node = cluster.brokers[1]
+    node.launcher = ["prlimit", "--nofile=20000"]
+    with cluster:
+        peer, topics = Peer(node), []
+        with timed(figures, "create and write"):
+            for number in range(count // TOPIC_PARTITIONS):
+                created = peer.try_create(new_topic(f"t{number}", TOPIC_PARTITIONS))
+                topics.append(Topic(created.name, created.topic_id))
+                records = dict.fromkeys(range(TOPIC_PARTITIONS), batch([b"x"]))
+                [answer] = peer.ask("Produce", **produce_request(topics[-1], records)).responses
+                assert {one.error_code for one in answer.partition_responses} == {wire.NONE}
+        figures["MiB"] = mib(node)
+        node.kill()
+        with timed(figures, "restart and read"):
+            node.start()
+            read_back(node, topics)
+
+
+def metadata(root, count, figures):
+    """The partitions are on a frozen broker, so that no disk has to hold them."""
+    settings = {"broker.session.timeout.ms": 600_000}
+    settings["metadata.log.max.record.bytes.between.snapshots"] = count
+    with Cluster(root, 2, lone_controller=True, settings=settings) as cluster:
+        controller, peer = cluster.nodes[100], Peer(cluster.brokers[1])
+        cluster.brokers[2].freeze()
+        with timed(figures, "create"):
+            for first in range(0, count, 50 * TOPIC_PARTITIONS):
+                on = [[2]] * TOPIC_PARTITIONS
+                topics = [new_topic(f"t{first}-{n}", -1, -1, on=on) for n in range(50)]
+                created = peer.ask("CreateTopics", topics=topics, timeout_ms=25_000).topics
+                assert {one.error_code for one in created} == {wire.NONE}
+        controller.kill()
+        with timed(figures, "restart and decide"):
+            controller.start()
+            assert peer.try_create(new_topic("after", -1, -1, on=[[1]])).error_code == wire.NONE
+        figures["controller MiB"] = mib(controller)
+
+
+if __name__ == "__main__":
+    for measure, size in ((connections, 10_000), (partitions, 50_000), (metadata, 1_000_000)):
+        for count in (size // 10, size) if measure.__name__ in (sys.argv[1:] or dir()) else ():
+            with tempfile.TemporaryDirectory() as root:
+                measure(root, count, figures := {})
+            print(measure.__name__, count, figures, flush=True)

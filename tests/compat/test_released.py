@@ -1,0 +1,101 @@
+"""What each release has stored opens whole, and what a later one stores is left alone."""
+
+import json
+import shutil
+import struct
+import tarfile
+
+import pytest
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
+from crc32c import crc32c
+
+from cluster import eventually, penstock
+from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
+
+
+@pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.gz")), ids=lambda path: path.name)
+def restored(request, tmp_path):
+    """Not yet started."""
+    cluster = secured_node(tmp_path)
+    shutil.rmtree(cluster.brokers[1].data)
+    with tarfile.open(request.param) as archive:
+        archive.extractall(cluster.brokers[1].data)
+    return cluster
+
+
+def read(cluster, topic, partition=0, **settings):
+    settings = {"group_id": "classic", "enable_auto_commit": False, **settings}
+    consumer = Consumer(cluster.client(enable_partition_eof=True, check_crcs=True, **settings))
+    consumer.assign([TopicPartition(topic, partition, -2)])
+    records = []
+    while not (message := consumer.poll(30)).error():
+        records.append((message.key(), message.value()))
+    consumer.close()
+    assert message.error().code() == KafkaError._PARTITION_EOF
+    return records
+
+
+def committed(cluster, group):
+    consumer = Consumer(cluster.client(group_id=group))
+    return consumer.committed([TopicPartition("events", 0)], 30)[0].offset
+
+
+def test_a_releases_data_opens_whole(restored):
+    with restored as cluster:
+        runs = [(codec, n) for run in (range(30), range(30, 40)) for codec in CODECS for n in run]
+        alice = cluster.security.librdkafka("alice")
+        for partition, deleted in ((0, 0), (1, 15)):
+            written = [(None, value(codec, n)) for codec, n in runs if n % 2 == partition]
+            assert read(cluster, "events", partition, **alice) == written[deleted:]
+        assert dict(read(cluster, "state")) == {b"%d" % (n % 3): value(c, n) for c, n in runs}
+        assert [committed(cluster, group) for group in PROTOCOLS] == [7, 7]
+        assert "1048576" in json.dumps(json.loads(command(cluster, "quota list --json")))
+        assert "compact" in command(cluster, "topic describe state")
+
+        producer = Producer(cluster.client(transactional_id="teller"))
+        producer.init_transactions(30)
+        producer.begin_transaction()
+        producer.produce("ledger", "later")
+        producer.commit_transaction(30)
+        expected = [(None, b"committed"), (None, b"later")]
+        eventually(lambda: read(cluster, "ledger") == expected, "the open one is aborted")
+        assert len(read(cluster, "ledger", isolation_level="read_uncommitted")) == 4
+        assert committed(cluster, "carried") == 1
+        assert not cluster.logged("ERROR")
+
+
+def contents(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def postdate(path):
+    """Gives one of Penstock's own files a version that no release has."""
+    data = path.read_bytes()
+    if path.suffix == ".properties":
+        path.write_bytes(data.replace(b"version=1", b"version=99"))
+        elif path.name == "raft.log":
+        path.write_bytes(data.replace(struct.pack(">I", 1), struct.pack(">I", 99), 1))
+    else:
+        path.write_bytes(struct.pack(">II", 99, crc32c(data[8:]) ^ 99) + data[8:])
+
+
+@pytest.mark.parametrize("name", ["meta.properties", "initial-credentials", "metadata/raft.log"])
+def test_a_node_from_the_future_is_refused_untouched(restored, name):
+    node = restored.brokers[1]
+    path = node.data / name
+    postdate(path)
+    before = contents(node.data)
+    result = penstock("start", node.config)
+    assert result.returncode == 1 and path.name in result.stderr and "version 99" in result.stderr
+    assert contents(node.data) == before
+
+
+def test_a_partition_from_the_future_is_refused_untouched_and_the_rest_are_served(restored):
+    directory = restored.brokers[1].data / "events-1"
+    postdate(directory / "penstock.checkpoint")
+    before = contents(directory)
+    with restored as cluster:
+        eventually(lambda: cluster.logged("events-1", "version 99"), "it is refused")
+        assert len(read(cluster, "events")) == 100
+        cluster.brokers[1].stop()
+    assert contents(directory) == before
