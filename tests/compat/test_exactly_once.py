@@ -13,6 +13,8 @@ from confluent_kafka import Producer
 
 from clients import numbered, read, values, write
 from cluster import eventually
+from conftest import PROMPT_CLEANUP
+from open_transactions import begin, transactional
 from transacting import story
 
 PARTITIONS = 6
@@ -82,14 +84,14 @@ def test_compaction_removes_aborted_records_and_then_their_markers(single, node)
     topic = single.create(config=config | {"min.cleanable.dirty.ratio": 0.01})
     producer = Producer(single.client(transactional_id=topic))
     producer.init_transactions(60)
-    for value, finish in [
+    for value, end in [
         (b"kept", producer.commit_transaction),
         (b"aborted", producer.abort_transaction),
     ]:
         producer.begin_transaction()
         producer.produce(topic, value, key=b"key")
         assert producer.flush(30) == 0
-        finish(30)
+        end(30)
     eventually(lambda: story(node.log_bytes(topic)).count("MARKER") == 2, "both have ended")
     padding = [{"key": value, "value": value * 30} for value in numbered(8)]
     write(single, topic, padding, batch_num_messages=1)
@@ -99,31 +101,61 @@ def test_compaction_removes_aborted_records_and_then_their_markers(single, node)
     assert [record.value() for record in read(single, topic, **COMMITTED)][:2] == first[::2]
 
 
+def test_markers_and_tombstones_wait_for_a_replica_that_is_away(form):
+    cluster = form(settings=PROMPT_CLEANUP)
+    config = {"cleanup.policy": "compact", "segment.bytes": 1000, "delete.retention.ms": 0}
+    config |= {"min.cleanable.dirty.ratio": 0.01, "min.insync.replicas": 1}
+    # The second has no replica away, and shows when the first would have lost them.
+    topic, witness = (cluster.create(on=on, config=config) for on in ([1, 2], [1]))
+    leader, away = cluster.brokers[1], cluster.brokers[2]
+    producers = {name: transactional(cluster, name) for name in (topic, witness)}
+    for name, producer in producers.items():
+        write(cluster, name, [{"key": b"gone", "value": b"deleted"}])
+        begin(producer, name, [b"aborted"], key=b"key")
+    away.stop()
+    cluster.await_isr(topic, [1])
+    padding = [{"key": value, "value": value * 30} for value in numbered(8)]
+    for name, producer in producers.items():
+        producer.abort_transaction(60)
+        eventually(lambda name=name: "MARKER" in story(leader.log_bytes(name)), "it has ended")
+        write(cluster, name, [{"key": b"gone", "value": None}, *padding], batch_num_messages=1)
+    expected = [record["value"] for record in padding]
+    eventually(lambda: story(leader.log_bytes(witness)) == expected, "the witness is compacted")
+    assert story(leader.log_bytes(topic))[-10:] == ["MARKER", b"", *expected]
+    cluster.start(away)
+    cluster.await_isr(topic, [1, 2])
+    eventually(lambda: story(leader.log_bytes(topic)) == expected, "they go once it is back")
+    leader.stop()
+    cluster.leader(topic)
+    state = {record.key(): record.value() for record in read(cluster, topic, **COMMITTED)}
+    assert [value for value in state.values() if value] == expected
+
+
 def test_kafka_python_and_aiokafka_commit_abort_and_read_committed(steady):
     topic = steady.create(2, 3)
     producer = kafka.KafkaProducer(
         bootstrap_servers=steady.bootstrap.split(","), transactional_id=topic
     )
     producer.init_transactions()
-    for value, finish in [(b"a", producer.commit_transaction), (b"x", producer.abort_transaction)]:
+    for value, end in [(b"a", producer.commit_transaction), (b"x", producer.abort_transaction)]:
         producer.begin_transaction()
         for partition in range(2):
             producer.send(topic, value, partition=partition).get(30)
-        finish()
+        end()
     producer.close()
 
     async def again():
         async with aiokafka.AIOKafkaProducer(
             bootstrap_servers=steady.bootstrap, transactional_id=topic
         ) as other:
-            for value, finish in [
+            for value, end in [
                 (b"y", other.abort_transaction),
                 (b"b", other.commit_transaction),
             ]:
                 await other.begin_transaction()
                 for partition in range(2):
                     await other.send_and_wait(topic, value, partition=partition)
-                await finish()
+                await end()
         reading = {"bootstrap_servers": steady.bootstrap, "auto_offset_reset": "earliest"}
         async with aiokafka.AIOKafkaConsumer(topic, **reading, **COMMITTED) as consumer:
             return [(await asyncio.wait_for(consumer.getone(), 30)).value for _ in range(4)]

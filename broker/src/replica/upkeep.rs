@@ -78,10 +78,17 @@ impl Replica {
         });
     }
 
+    /// A replica that is out of sync may have a record and lack the tombstone or the marker that
+    /// ends it. If that went meanwhile, it would keep the key, or the transaction open, for good.
+    fn may_expire(&self) -> bool {
+        self.state.isr.len() == self.state.replicas.len()
+    }
+
     /// How pressing a round is, if one is due.
     pub(super) fn compaction_need(&mut self, wall_ms: i64) -> Option<f64> {
+        let may_expire = self.may_expire();
         let Storage::Open(log) = &mut self.storage else { return None };
-        log.compaction_need(&self.config, self.high_watermark, wall_ms)
+        log.compaction_need(&self.config, self.high_watermark, wall_ms, may_expire)
     }
 
     pub(super) fn start_compaction(&mut self, env: &mut Env) {
@@ -91,7 +98,12 @@ impl Replica {
         }
         let (cancelled, capacity) = (Arc::<AtomicBool>::default(), &env.node.capacity);
         let (memory_bytes, seed) = (capacity.compaction_memory_per_shard, env.rng.u128(..));
-        let limits = CompactionLimits { memory_bytes, seed, cancelled: cancelled.clone() };
+        let limits = CompactionLimits {
+            memory_bytes,
+            seed,
+            may_expire: self.may_expire(),
+            cancelled: cancelled.clone(),
+        };
         let next = Some(log.compaction(&self.config, self.high_watermark, env.now.wall_ms, limits));
         self.compacting = Some(Compacting { cancelled, next });
     }

@@ -126,7 +126,12 @@ impl Ledger {
     fn compact(&mut self) {
         let (rig, limits) = (
             &mut self.rig,
-            CompactionLimits { memory_bytes: 1 << 16, seed: 1, cancelled: Arc::default() },
+            CompactionLimits {
+                memory_bytes: 1 << 16,
+                seed: 1,
+                may_expire: true,
+                cancelled: Arc::default(),
+            },
         );
         let mut round = Some(rig.log.compaction(&rig.config, rig.log.end(), rig.wall_ms, limits));
         while let Some(step) = round {

@@ -66,6 +66,8 @@ pub struct CompactionLimits {
     pub memory_bytes: usize,
     /// Keys the hash.
     pub seed: u128,
+    /// Whether tombstones and markers whose time is up may go.
+    pub may_expire: bool,
     /// Once set, a step that is running gives up at its next batch.
     pub cancelled: Arc<AtomicBool>,
 }
@@ -95,12 +97,13 @@ impl Log {
     }
 
     /// How pressing a round is, from 0 to 1, if one is due. It also has the active segment rolled
-    /// if `max.compaction.lag.ms` has run out for it.
+    /// if `max.compaction.lag.ms` has run out for it. `may_expire` is as in [`CompactionLimits`].
     pub fn compaction_need(
         &mut self,
         config: &TopicConfig,
         high_watermark: Offset,
         wall_ms: i64,
+        may_expire: bool,
     ) -> Option<f64> {
         if !config.compact || self.swapping.is_some() {
             return None;
@@ -117,7 +120,7 @@ impl Log {
         let size = |summary: &Summary| f64::from(summary.size);
         let ratio = dirty().map(size).sum::<f64>() / summaries().map(size).sum::<f64>().max(1.0);
         let has_old_tombstones =
-            self.compaction.tombstones_due_ms.is_some_and(|due| due <= wall_ms);
+            may_expire && self.compaction.tombstones_due_ms.is_some_and(|due| due <= wall_ms);
         let is_due = (ratio > 0.0 && ratio >= config.min_cleanable_dirty_ratio)
             || dirty().any(is_overdue)
             || (has_old_tombstones && !segments.is_empty());

@@ -176,6 +176,10 @@ impl Compaction {
         Ok(Some(Opened { summary: draft.summary, file: draft.file, indexes: Some(draft.indexes) }))
     }
 
+    fn has_expired(&self, horizon: Option<i64>) -> bool {
+        self.limits.may_expire && horizon.is_some_and(|due| due <= self.wall_ms)
+    }
+
     /// Adds what is to stay of a batch. The group's last always stays, if only as a header, so that
     /// a reader in a gap finds a batch to move on by.
     fn sift(
@@ -196,7 +200,7 @@ impl Compaction {
             _ if !counts => false,
             _ if !is_mapped(record) => true,
             Some(key) if keys.supersedes(key, batch.offset(record)) => false,
-            Some(_) => record.value.is_some() || horizon.is_none_or(|due| due > self.wall_ms),
+            Some(_) => record.value.is_some() || !self.has_expired(horizon),
             None => false,
         };
         let kept: Vec<_> = batch.records.iter().filter(stays).copied().collect();
@@ -230,7 +234,7 @@ impl Compaction {
             return draft.add(&header, batch.stored, interval_bytes);
         }
         let horizon = header.has_delete_horizon().then(|| header.base_timestamp());
-        if horizon.is_some_and(|due| due <= self.wall_ms) {
+        if self.has_expired(horizon) {
             draft.removed_markers.push(header.base_offset());
             draft.has_changed = true;
             return Ok(());

@@ -70,10 +70,11 @@ fn latest(contents: &Contents) -> BTreeMap<u8, u8> {
 /// Tells whether a round was due.
 fn compact(rig: &mut Rig, memory_bytes: usize) -> crate::Result<bool> {
     let end = rig.log.end();
-    if rig.log.compaction_need(&rig.config, end, rig.wall_ms).is_none() {
+    if rig.log.compaction_need(&rig.config, end, rig.wall_ms, true).is_none() {
         return Ok(false);
     }
-    let limits = CompactionLimits { memory_bytes, seed: 1, cancelled: Arc::default() };
+    let limits =
+        CompactionLimits { memory_bytes, seed: 1, may_expire: true, cancelled: Arc::default() };
     let mut round = Some(rig.log.compaction(&rig.config, end, rig.wall_ms, limits));
     while let Some(step) = round {
         round = rig.log.compacted(step.run()?);
@@ -169,12 +170,16 @@ fn the_lag_settings_hold_compaction_back_and_force_it() {
     close_segment(&mut rig);
     let (end, mut config) = (rig.log.end(), rig.config.clone());
     config.min_compaction_lag_ms = 5000;
-    assert_eq!(rig.log.compaction_need(&config, end, 4000), None);
-    assert_eq!(rig.log.compaction_need(&config, Offset(1), 9000), None, "it is not committed");
-    assert_eq!(rig.log.compaction_need(&config, end, 9000), Some(1.0));
+    assert_eq!(rig.log.compaction_need(&config, end, 4000, true), None);
+    assert_eq!(
+        rig.log.compaction_need(&config, Offset(1), 9000, true),
+        None,
+        "it is not committed"
+    );
+    assert_eq!(rig.log.compaction_need(&config, end, 9000, true), Some(1.0));
     assert!(!rig.log.is_untidy());
     (config.min_cleanable_dirty_ratio, config.max_compaction_lag_ms) = (2.0, 8000);
-    assert_eq!(rig.log.compaction_need(&config, end, 7000), None);
-    assert_eq!(rig.log.compaction_need(&config, end, 9001), Some(1.0));
+    assert_eq!(rig.log.compaction_need(&config, end, 7000, true), None);
+    assert_eq!(rig.log.compaction_need(&config, end, 9001, true), Some(1.0));
     assert!(rig.log.is_untidy(), "the active segment is overdue too");
 }
