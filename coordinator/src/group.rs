@@ -205,9 +205,7 @@ impl Group {
             }
             (Request::Commit { who, positions, retention_ms }, _) => {
                 self.check_committer(&who, turn)?;
-                let sizes = positions
-                    .iter()
-                    .map(|(at, position)| id.len() + at.0.len() + position.metadata.len());
+                let sizes = positions.iter().map(|(at, position)| position.stored_bytes(id, at));
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
                     return Err(refusal(ErrorCode::InvalidCommitOffsetSize));
                 }

@@ -25,6 +25,13 @@ fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
     image.topic_named(name).filter(|topic| topic.partition(*index).is_some()).map(|topic| topic.id)
 }
 
+impl Position {
+    /// Of the texts in its record.
+    pub(crate) fn stored_bytes(&self, group: &str, (topic, _): &NamedPartition) -> usize {
+        group.len() + topic.len() + self.metadata.len()
+    }
+}
+
 impl Committed {
     pub fn new(
         partition: &NamedPartition,

@@ -34,6 +34,16 @@ pub(crate) struct Stake {
     offsets: BTreeMap<String, BTreeMap<NamedPartition, (u64, Committed)>>,
 }
 
+impl Stake {
+    /// Of the texts in the records that a commit makes of it, each of which repeats its group's name.
+    fn committed_bytes(&self) -> usize {
+        let sizes = self.offsets.iter().flat_map(|(group, offsets)| {
+            offsets.iter().map(|(at, (_, one))| one.position.stored_bytes(group, at))
+        });
+        sizes.sum()
+    }
+}
+
 impl Pending {
     pub fn replay(&mut self, producer: ProducerId, stake: Option<Stake>) {
         self.take(producer);
@@ -91,10 +101,8 @@ impl Pending {
         let ordered =
             offsets.into_iter().map(|(at, committed)| (at, (self.last_order + 1, committed)));
         stake.offsets.entry(group.into()).or_default().extend(ordered);
-        if Record::stake(holder.producer, Some(&stake))
-            .value
-            .is_some_and(|it| it.len() > MAX_STORED_BYTES)
-        {
+        let stored = Record::stake(holder.producer, Some(&stake)).value.map_or(0, |it| it.len());
+        if stored.max(stake.committed_bytes()) > MAX_STORED_BYTES {
             return Err(refusal(ErrorCode::InvalidCommitOffsetSize));
         }
         self.store(holder.producer, stake, records);
@@ -160,5 +168,57 @@ impl Pending {
             self.take(producer);
             records.push(Record::stake(producer, None));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_core::{LeaderEpoch, Offset, TopicId};
+
+    use super::*;
+    use crate::Position;
+
+    const HOLDER: Holder = Holder { producer: ProducerId(7), epoch: 0 };
+
+    fn add(pending: &mut Pending, group: &str, serial: u64, partitions: i32) -> Option<ErrorCode> {
+        let position =
+            Position { offset: Offset(5), leader_epoch: LeaderEpoch(0), metadata: String::new() };
+        let topic = TopicId(Default::default());
+        let committed = Committed { position, topic, wall_ms: 0, retention_ms: None };
+        let offsets = (0..partitions).map(|index| (("t".into(), index), committed.clone()));
+        let outcome = pending.add(group, (HOLDER, Some(serial)), offsets.collect(), 0, &mut vec![]);
+        outcome.err().map(|error| error.code)
+    }
+
+    /// How many offsets it commits.
+    fn commit(pending: &mut Pending, serial: u64) -> usize {
+        let (Holder { producer, epoch }, serial, mut count) = (HOLDER, Some(serial), 0);
+        let marker = Marker { producer, epoch, commits: true, coordinator_epoch: 0, serial };
+        pending.end(&marker, 0, &mut Vec::new(), |_, _, _| count += 1);
+        count
+    }
+
+    #[test]
+    fn offsets_that_their_marker_has_overtaken_are_refused() {
+        let pending = &mut Pending::default();
+        assert_eq!(commit(pending, 1), 0);
+        assert_eq!(add(pending, "g", 1, 1), Some(ErrorCode::CoordinatorNotAvailable));
+        assert_eq!(pending.unstable("g").count(), 0);
+    }
+
+    #[test]
+    fn a_repeated_marker_does_not_end_the_next_transaction() {
+        let pending = &mut Pending::default();
+        assert_eq!((add(pending, "g", 1, 1), commit(pending, 1)), (None, 1));
+        assert_eq!((add(pending, "g", 2, 3), commit(pending, 1)), (None, 0));
+        assert_eq!((pending.unstable("g").count(), commit(pending, 2)), (3, 3));
+    }
+
+    #[test]
+    fn offsets_are_bounded_by_what_their_commit_would_write() {
+        let (pending, long) = (&mut Pending::default(), |letter: &str| letter.repeat(32_000));
+        assert_eq!(add(pending, &long("a"), 1, 300), None);
+        assert_eq!(add(pending, &long("b"), 1, 300), Some(ErrorCode::InvalidCommitOffsetSize));
+        assert_eq!(commit(pending, 1), 300);
     }
 }
