@@ -93,9 +93,10 @@ impl Coordinator {
         if is_busy(&reply) {
             self.waiting.insert((id.into(), token), (until_ms, request));
         } else {
-            if let (Request::Add(holder, _) | Request::End(holder, _), Err(_)) = (&request, &reply)
+            if let (Some(holder), Err(error)) = (request.holder(), &reply)
+                && error.code != ErrorCode::ConcurrentTransactions
             {
-                self.confirm_refusal(id, *holder);
+                self.confirm_refusal(id, holder);
             }
             self.effects.replies.push((token, reply));
         }

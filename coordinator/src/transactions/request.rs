@@ -38,6 +38,17 @@ pub enum Request {
     List(Arc<Filter>),
 }
 
+impl Request {
+    /// The producer that it is made for.
+    pub(super) fn holder(&self) -> Option<Holder> {
+        match *self {
+            Self::Init { holder, .. } => holder,
+            Self::Add(holder, _) | Self::End(holder, _) | Self::Verify(holder, _) => Some(holder),
+            Self::Describe | Self::List(_) => None,
+        }
+    }
+}
+
 /// An empty set passes everything.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {

@@ -207,3 +207,25 @@ fn only_an_idle_id_expires() {
     bench.fail_over();
     assert_eq!(bench.state(), None);
 }
+
+#[test]
+fn a_refusal_that_a_successor_might_not_share_waits_for_a_record() {
+    let mut bench = Bench::new();
+    let (over, present) = (bench.init(None), bench.init(None));
+    let later = Holder { epoch: present.epoch + 1, ..present };
+    let mut records_for = |request| {
+        let before = bench.log.len();
+        assert!(code(bench.ask(request)).is_some());
+        bench.log.len() - before
+    };
+    for (holder, records) in [(over, 0), (later, 1)] {
+        let requests = [
+            Request::Init { timeout_ms: TIMEOUT_MS, holder: Some(holder), fresh: ProducerId(99) },
+            Request::Add(holder, [partition(0)].into()),
+            Request::Verify(holder, partition(0)),
+            Request::End(holder, true),
+        ];
+        assert_eq!(requests.map(&mut records_for), [records; 4]);
+    }
+    assert_eq!(records_for(Request::Verify(present, partition(0))), 1);
+}
