@@ -13,8 +13,11 @@ from cluster import Cluster, eventually
 from commands import Commands
 from open_transactions import UNVERIFIED, begin, finish, hang, transactional
 from peer import fresh_name
+from tap import Tap
+from transacting import Transactor
 
 HOUR = 3600
+INIT_PRODUCER_ID = (22).to_bytes(2)
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +85,9 @@ def test_the_transaction_that_holds_each_partition_back_is_named(cluster, cli):
         ["1", "0", "1", str(other["producer_id"]), second, "no"],
     ]
 
+    [row] = (row for row in cli.rows("txn", "list") if row[:1] == [first])
+    assert row[1:4] == ["Ongoing", str(one["producer_id"]), "0"]
+
     described = cli.json("txn", "describe", second)
     assert set(described) == {*other, "offline"} and described["coordinator"] in cluster.brokers
     assert held(described["partitions"]) == held(other["partitions"])
@@ -128,6 +134,22 @@ def test_abort_spares_a_transaction_that_began_while_it_asked(cluster, cli):
         assert terminal.finish() == 1 and "another transaction" in terminal.shown
     finish(cluster, producer, name)
     assert committed(cli, topic) == [b"shown", b"next"]
+
+
+def test_abort_does_not_claim_a_transaction_that_committed_just_before_the_fence(form):
+    class Overtaking(Tap):
+        def _request(self, frame, awaited):
+            if frame.startswith(INIT_PRODUCER_ID):
+                txn.finish(True)
+            return super()._request(frame, awaited)
+
+    with contextlib.closing(Overtaking()) as tap:
+        cluster = form(1, prepare=lambda cluster: tap.stand_before(cluster.brokers[1]))
+        cli, txn = Commands(cluster), Transactor(cluster.brokers[1])
+        topic = txn.create()
+        txn.write(topic, b"committed")
+        assert "nothing was aborted" in cli.refusal("txn", "abort", txn.name, "--yes")
+        assert committed(cli, topic.name) == [b"committed"]
 
 
 def test_hanging_transactions_are_marked_and_aborted_one_by_one(cluster, cli):

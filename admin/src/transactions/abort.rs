@@ -8,7 +8,7 @@ use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
 use kafka_protocol::messages::{InitProducerIdRequest, WriteTxnMarkersRequest};
-use penstock_core::{NodeId, Offset};
+use penstock_core::{NodeId, Offset, ProducerId};
 
 use super::{Hold, ONGOING, Standing, Transaction};
 use crate::error::check;
@@ -37,26 +37,37 @@ impl Client {
             let cause = format!("nothing changed, as {shown} has begun another transaction");
             return Err(Error::Invalid(cause));
         }
-        match self.fence(id, seen.timeout.as_millis() as i32) {
+        let holder = match self.fence(id, seen.timeout.as_millis() as i32) {
             // The limit has been lowered since. No producer is going to use this time-out.
             Err(error) if error.code() == Some(InvalidTransactionTimeout) => self.fence(id, 1),
             outcome => outcome,
+        }?;
+        // An abort takes an epoch of its own, before the one that is handed out.
+        if holder == (seen.producer, seen.epoch.wrapping_add(1)) {
+            return Err(Error::Invalid(format!(
+                "the producer of {shown} is fenced, but nothing was aborted: it had just ended the \
+                 transaction itself, and may have committed it"
+            )));
         }
+        Ok(())
     }
 
-    fn fence(&mut self, id: &str, timeout_ms: i32) -> Result<()> {
+    /// Gives the id's new producer and epoch.
+    fn fence(&mut self, id: &str, timeout_ms: i32) -> Result<(ProducerId, i16)> {
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(id)))
             .with_transaction_timeout_ms(timeout_ms);
         let shown = id.escape_debug();
         self.retry(|client| {
             let coordinator = client.transaction_coordinator(id)?;
-            match client.call(coordinator, &request)?.error_code {
+            let reply = client.call(coordinator, &request)?;
+            match reply.error_code {
                 code if code == ConcurrentTransactions.code() => Err(Error::Unavailable(format!(
                     "the transaction of {shown} is decided, and some partition still lacks its marker"
                 ))),
                 code => check(code, None, format_args!("cannot abort the transaction of {shown}")),
-            }
+            }?;
+            Ok((ProducerId(reply.producer_id.0), reply.producer_epoch))
         })
     }
 

@@ -35,13 +35,16 @@ fn text(Survey { transactions, hanging, .. }: &Survey, all: bool) -> String {
                 one.id.clone(),
                 one.state.clone(),
                 one.producer.to_string(),
+                one.epoch.to_string(),
                 or_dash(one.age().map(show_duration)),
                 show_duration(one.timeout),
                 one.partitions.len().to_string(),
             ]
         });
-        sections
-            .push(table(["ID", "STATE", ">PRODUCER", ">AGE", ">TIME-OUT", ">PARTITIONS"], rows));
+        sections.push(table(
+            ["ID", "STATE", ">PRODUCER", ">EPOCH", ">AGE", ">TIME-OUT", ">PARTITIONS"],
+            rows,
+        ));
     }
     let holding = transactions.iter().flat_map(Transaction::holds);
     let holds: Vec<_> =
