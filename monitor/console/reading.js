@@ -7,20 +7,22 @@ import { ask } from "./api.js";
 const PAGE = 25;
 
 /**
+ * Offsets cannot tell whether a page is the last, since the log may end in markers.
  * @param {string} topic
  * @param {string} partition
  * @param {string} offset
- * @returns {Promise<RecordPage>}
+ * @returns {Promise<RecordPage & {isLast: boolean}>}
  */
-export function readFrom(topic, partition, offset) {
-  return ask("records", { topic, partition, offset, count: PAGE });
+export async function readFrom(topic, partition, offset) {
+  const page = await ask("records", { topic, partition, offset, count: PAGE + 1 });
+  return { ...page, records: page.records.slice(0, PAGE), isLast: page.records.length <= PAGE };
 }
 
 /**
  * The node reads only forwards, and compaction leaves gaps between offsets. So this steps back,
  * further each time, and then bisects to the offset from which exactly a page is left.
  * @param {string} topic @param {string} partition @param {?number} before Null is the log's end.
- * @returns {Promise<RecordPage & {isFirst: boolean}>}
+ * @returns {Promise<RecordPage & {isFirst: boolean, isLast: boolean}>}
  */
 export async function readBefore(topic, partition, before) {
   const read = (offset, count) => ask("records", { topic, partition, offset, count });
@@ -40,5 +42,5 @@ export async function readBefore(topic, partition, before) {
     if (within(page).length > PAGE) far = from;
     else [near, records] = [from, within(page)];
   }
-  return { ...page, records, isFirst: near <= page.start_offset };
+  return { ...page, records, isFirst: near <= page.start_offset, isLast: end >= page.end_offset };
 }

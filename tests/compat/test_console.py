@@ -15,6 +15,7 @@ from cluster import Cluster, eventually
 from conftest import PROMPT_CLEANUP
 from members import Group
 from peer import Peer
+from transacting import Transactor
 from watching import (
     MIB,
     evict,
@@ -342,6 +343,22 @@ def test_paging_back_crosses_the_gaps_of_a_compacted_log(visit, stocked, node):
     expect_offsets(page, [*range(36, 60), 1999])
     press(page, "Older")
     expect_offsets(page, range(11, 36))
+
+
+def test_records_of_transactions_are_shown_and_their_markers_are_not(visit, node):
+    txn = Transactor(node)
+    topic = txn.create()
+    for number in range(30):
+        txn.write(topic, b"v")
+        txn.finish(number % 2 == 0)
+    page = visit(node, f"records?topic={topic.name}")
+    expect_offsets(page, range(10, 60, 2))
+    expect(page.get_by_role("button", name="Newer")).to_be_disabled()
+    press(page, "Older")
+    expect_offsets(page, range(0, 10, 2))
+    press(page, "Newer")
+    expect_offsets(page, range(10, 60, 2))
+    expect(page.get_by_role("button", name="Newer")).to_be_disabled()
 
 
 def test_every_page_fits_a_phone_and_follows_its_theme_until_switched(visit, node):

@@ -17,7 +17,7 @@ import { isInternal, noTopics } from "./topics.js";
  * @property {string} topic
  * @property {string} partition
  * @property {?string} offset
- * @property {(import("../api.js").RecordPage & {isFirst?: boolean}) | Refusal} page
+ * @property {(import("../api.js").RecordPage & {isFirst?: boolean, isLast: boolean}) | Refusal} page
  */
 
 /** With more topics than this, the name is typed. */
@@ -114,7 +114,7 @@ function list({ topic, partition, page }, opened, node) {
     null,
     move("Oldest", hasOlder, { offset: start }),
     move("Older", hasOlder, { before: first }),
-    move("Newer", last + 1 < end, { offset: last + 1 }),
+    move("Newer", last + 1 < end && !page.isLast, { offset: last + 1 }),
     move("Newest", true, {}),
   );
   const row = (record) =>
