@@ -36,6 +36,7 @@ fn validation(criterion: &mut Criterion) {
         allows_zstd: true,
         max_decompressed_bytes: usize::MAX,
         work_left: usize::MAX,
+        faults_left: 100,
         scratch: &mut scratch,
     };
     for value_bytes in [100, 1024] {

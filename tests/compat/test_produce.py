@@ -60,6 +60,30 @@ def test_each_record_is_checked_inside_any_codec(peer, codec):
     assert peer.append(topic, batch([b"good"])) == 0
 
 
+def at_fault(result):
+    return result.error_code, [error.batch_index for error in result.record_errors]
+
+
+@pytest.mark.parametrize("codec", ["none", "zstd"])
+def test_every_record_that_the_topic_refuses_is_named(peer, codec):
+    dated = peer.create(config={"message.timestamp.before.max.ms": 3_600_000})
+    stamps = [now_ms(), 5, now_ms(), 6]
+    result = peer.try_append(dated, build([b"v"] * 4, codec, stamps))
+    assert at_fault(result) == (wire.INVALID_TIMESTAMP, [1, 3])
+    keyed = peer.create(config={"cleanup.policy": "compact"})
+    result = peer.try_append(keyed, build([b"v"] * 3, codec))
+    assert at_fault(result) == (wire.INVALID_RECORD, [0, 1, 2])
+
+
+def test_a_batch_with_more_faults_than_a_response_has_room_for_names_none(peer):
+    topic = peer.create(partitions=2, config={"cleanup.policy": "compact"})
+    keyless = build([b""] * 6000, "zstd")
+    [response] = peer.ask("Produce", **produce_request(topic, {0: keyless, 1: keyless})).responses
+    first, second = map(at_fault, response.partition_responses)
+    assert first == (wire.INVALID_RECORD, list(range(6000)))
+    assert second == (wire.INVALID_RECORD, [])
+
+
 BAD_BATCHES = {
     "old-magic": seal(record(b"a"), 1, magic=1),
     "future-magic": seal(record(b"a"), 1, magic=3),

@@ -11,7 +11,7 @@ use kafka_protocol::messages::produce_response::{
 };
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
 use penstock_core::access::{Operation, ResourceType};
-use penstock_core::batch::{Admission, Batch, BatchError, Header, Sequenced};
+use penstock_core::batch::{Admission, Batch, BatchError, Header, RecordFault, Sequenced};
 use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use smallvec::SmallVec;
@@ -34,6 +34,8 @@ const INLINE_REQUEST_BYTES: usize = 16 << 20;
 
 /// The most work that one request gets, as a multiple of what one batch may decompress to.
 const MOST_WORK: usize = 8;
+/// The most refused records that one response names: as many as librdkafka puts in a batch.
+const MOST_FAULTS_NAMED: usize = 10_000;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -69,7 +71,7 @@ struct Part {
     topic: usize,
     index: i32,
     outcome: Option<Result<Appended, ApiError>>,
-    record_at_fault: Option<i32>,
+    records_at_fault: Vec<RecordFault>,
 }
 
 /// An error under `acks=0` closes the connection, which is the only way to tell the client.
@@ -147,7 +149,7 @@ impl Handler for ProduceRequest {
                     topic,
                     index: data.index,
                     outcome,
-                    record_at_fault: None,
+                    records_at_fault: Vec::new(),
                 });
             }
             producing.topics.push(key);
@@ -188,7 +190,7 @@ fn sequenced(records: &[u8]) -> Option<Sequenced> {
 }
 
 fn too_large(cause: &str) -> BatchError {
-    BatchError::Refused { error: ErrorCode::MessageTooLarge.because(cause), record: None }
+    BatchError::Refused { error: ErrorCode::MessageTooLarge.because(cause), records: Vec::new() }
 }
 
 fn unrouted(code: ErrorCode) -> ApiError {
@@ -209,8 +211,14 @@ fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
 ) -> Option<SmallVec<[Admitted; 1]>> {
     let work_left = work_limit
         .unwrap_or(max_decompressed_bytes.saturating_mul(MOST_WORK).max(INLINE_WORK_BYTES << 6));
-    let mut admission =
-        Admission { wall_ms, allows_zstd, max_decompressed_bytes, work_left, scratch };
+    let mut admission = Admission {
+        wall_ms,
+        allows_zstd,
+        max_decompressed_bytes,
+        work_left,
+        faults_left: MOST_FAULTS_NAMED,
+        scratch,
+    };
     // A request may grow by recompression, but not past what it could have been sent as.
     let mut room = max_decompressed_bytes;
     let admit = |Unchecked { part, route, records, config }: &Unchecked<C>| {
@@ -254,7 +262,7 @@ impl Producing {
     ) {
         self.is_with_helper = false;
         for Admitted { part, route, sequenced, batch } in batches {
-            let Part { topic, index, record_at_fault, .. } = &mut self.parts[part as usize];
+            let Part { topic, index, records_at_fault, .. } = &mut self.parts[part as usize];
             let (topic, index, refusals) = (&self.topics[*topic], *index, &mut env.early_refusals);
             match batch {
                 Ok(batch) if batch.header.is_transactional() && self.transactional_id.is_none() => {
@@ -277,7 +285,7 @@ impl Producing {
                         Append { batch, waits_for_isr, deadline_ms, behind_refusal, claim };
                     env.out.ask(route, Ticket { part, ..ticket }, Ask::Append(append));
                 }
-                Err(BatchError::Refused { error, record }) => {
+                Err(BatchError::Refused { error, records }) => {
                     // Clients send these again, split or whole. Those behind get the code that a
                     // producer known to the log would.
                     if let (Some(batch), ErrorCode::MessageTooLarge | ErrorCode::CorruptMessage) =
@@ -286,7 +294,7 @@ impl Producing {
                         let code = ErrorCode::OutOfOrderSequenceNumber;
                         refusals.note(topic, index, &batch, code, env.now.steady_ms);
                     }
-                    *record_at_fault = record;
+                    *records_at_fault = records;
                     self.answer(part, Err(error));
                 }
                 Err(BatchError::TooMuchWork) => unreachable!("it went to a helper"),
@@ -382,15 +390,15 @@ impl Part {
                     ErrorCode::KafkaStorageError if version < 4 => ErrorCode::NotLeaderOrFollower,
                     code => code,
                 };
-                let at_fault = self.record_at_fault.map(|index| {
-                    let record = BatchIndexAndErrorMessage::default().with_batch_index(index);
-                    record.with_batch_index_error_message(wire::cause(error))
+                let at_fault = self.records_at_fault.iter().map(|fault| {
+                    let record = BatchIndexAndErrorMessage::default().with_batch_index(fault.index);
+                    record.with_batch_index_error_message(Some(fault.cause.into()))
                 });
                 response
                     .with_error_code(code.into())
                     .with_base_offset(-1)
                     .with_error_message(wire::cause(error))
-                    .with_record_errors(at_fault.into_iter().collect())
+                    .with_record_errors(at_fault.collect())
             }
         }
     }

@@ -21,11 +21,18 @@ const SETUP_BYTES: usize = 4 << 10;
 pub enum BatchError {
     Refused {
         error: ApiError,
-        /// The record at fault, where it is one record.
-        record: Option<i32>,
+        /// Every record at fault, or none: clients take those left out to be sound.
+        records: Vec<RecordFault>,
     },
     /// No verdict: reaching one takes more work than is left.
     TooMuchWork,
+}
+
+/// A record's place in its batch, and what is wrong with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordFault {
+    pub index: i32,
+    pub cause: &'static str,
 }
 
 /// What the batches of one request are held against.
@@ -38,11 +45,13 @@ pub struct Admission<'a> {
     pub max_decompressed_bytes: usize,
     /// How much more decompression, in bytes, the caller can spare the time for.
     pub work_left: usize,
+    /// How many more records at fault the response has room for.
+    pub faults_left: usize,
     pub scratch: &'a mut Vec<u8>,
 }
 
 fn refused(code: ErrorCode, message: impl Into<String>) -> BatchError {
-    BatchError::Refused { error: code.because(message), record: None }
+    BatchError::Refused { error: code.because(message), records: Vec::new() }
 }
 
 fn invalid(message: impl Into<String>) -> BatchError {
@@ -97,7 +106,8 @@ impl Admission<'_> {
         if codec != Codec::None {
             self.work_left -= plain.len();
         }
-        let max_timestamp = check_records(&header, plain, config, self.wall_ms)?;
+        let max_timestamp =
+            check_records(&header, plain, config, self.wall_ms, &mut self.faults_left)?;
 
         let stored_codec = config.compression.unwrap_or(codec);
         if stored_codec != codec {
@@ -168,6 +178,7 @@ fn check_records(
     plain: &[u8],
     config: &TopicConfig,
     wall_ms: i64,
+    faults_left: &mut usize,
 ) -> Result<i64, BatchError> {
     let allowed = if config.log_append_time {
         i64::MIN..=i64::MAX
@@ -184,23 +195,18 @@ fn check_records(
         Some(newest) => (skimmed.count, newest.max(-1), skimmed.rest),
         None => (0, -1, plain),
     };
+    let mut faults = Faults { error: None, records: Vec::new(), room: faults_left };
     for record in Records::new(rest) {
-        let at_fault = |code: ErrorCode, cause: &str| BatchError::Refused {
-            error: code.because(format!("record {count} of the batch is invalid: {cause}")),
-            record: Some(count).filter(|index| *index < header.record_count()),
-        };
-        let record = record.map_err(|fault| at_fault(ErrorCode::InvalidRecord, fault))?;
+        let record = record.map_err(|cause| malformed(header, count, cause))?;
         if record.offset_delta != count {
-            let cause = format!("its offset delta is {}", record.offset_delta);
-            return Err(at_fault(ErrorCode::InvalidRecord, &cause));
-        }
-        if config.compact && record.key.is_none() {
-            return Err(at_fault(ErrorCode::InvalidRecord, "a compacted topic needs a key"));
+            return Err(malformed(header, count, "its offset delta is not its place in the batch"));
         }
         let timestamp = base_timestamp.wrapping_add(record.timestamp_delta);
-        if !allowed.contains(&timestamp) && timestamp != -1 {
-            let cause = format!("its timestamp {timestamp} is outside the topic's {allowed:?}");
-            return Err(at_fault(ErrorCode::InvalidTimestamp, &cause));
+        if config.compact && record.key.is_none() {
+            faults.note(ErrorCode::InvalidRecord, count, NO_KEY, String::new);
+        } else if !allowed.contains(&timestamp) && timestamp != -1 {
+            let detail = || format!(": {timestamp} is not in {allowed:?}");
+            faults.note(ErrorCode::InvalidTimestamp, count, BAD_TIME, detail);
         }
         max_timestamp = max_timestamp.max(timestamp);
         count += 1;
@@ -209,5 +215,52 @@ fn check_records(
         let stated = header.record_count();
         return Err(invalid(format!("the batch states {stated} records and holds {count}")));
     }
-    Ok(max_timestamp)
+    match faults.error {
+        Some(error) => Err(BatchError::Refused { error, records: faults.records }),
+        None => Ok(max_timestamp),
+    }
+}
+
+/// Nothing after such a record can be judged.
+#[cold]
+fn malformed(header: &Header, index: i32, cause: &'static str) -> BatchError {
+    let error = ErrorCode::InvalidRecord
+        .because(format!("record {index} of the batch is invalid: {cause}"));
+    let named = (index < header.record_count()).then_some(RecordFault { index, cause });
+    BatchError::Refused { error, records: named.into_iter().collect() }
+}
+
+const NO_KEY: &str = "a compacted topic needs a key";
+const BAD_TIME: &str = "its timestamp is outside the topic's limits";
+
+/// The well-formed records of a batch that its topic does not take.
+struct Faults<'a> {
+    error: Option<ApiError>,
+    records: Vec<RecordFault>,
+    room: &'a mut usize,
+}
+
+impl Faults<'_> {
+    /// The first fault speaks for the batch, except that a timestamp outranks a key, as in Kafka.
+    #[cold]
+    fn note(
+        &mut self,
+        code: ErrorCode,
+        index: i32,
+        cause: &'static str,
+        detail: impl FnOnce() -> String,
+    ) {
+        let outranks = |first: &ApiError| first.code != code && code == ErrorCode::InvalidTimestamp;
+        if self.error.as_ref().is_none_or(outranks) {
+            let message = format!("record {index} of the batch is invalid: {cause}{}", detail());
+            self.error = Some(code.because(message));
+        }
+        match self.room.checked_sub(1) {
+            Some(left) => {
+                *self.room = left;
+                self.records.push(RecordFault { index, cause });
+            }
+            None => self.records = Vec::new(),
+        }
+    }
 }

@@ -14,7 +14,7 @@ mod tests;
 
 use bytes::Bytes;
 
-pub use admit::{Admission, BatchError};
+pub use admit::{Admission, BatchError, RecordFault};
 pub use builder::BatchBuilder;
 pub use compression::{Undecodable, decompress};
 pub use header::{HEADER_BYTES, Header, Malformed, Sequenced};

@@ -16,6 +16,7 @@ fn admit_within(bytes: &[u8], config: &TopicConfig, work: usize) -> Result<Batch
         allows_zstd: true,
         max_decompressed_bytes: 1 << 20,
         work_left: work,
+        faults_left: 100,
         scratch: &mut Vec::new(),
     };
     admission.admit(Bytes::copy_from_slice(bytes), config)
