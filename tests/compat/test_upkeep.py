@@ -12,15 +12,15 @@ from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from conftest import PROMPT_CLEANUP
 from members import Classic, Group
-from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, restart
+from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, produce_request, restart
 from wire import batch
 
 SELECTOR = "org.apache.kafka.common.replica.RackAwareReplicaSelector"
 
 
-def delete_records(peer, topic, offset, version=None):
+def delete_records(peer, topic, offset, version=None, timeout_ms=30_000):
     topics = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": offset}]}]
-    response = peer.ask("DeleteRecords", version, topics=topics, timeout_ms=30_000)
+    response = peer.ask("DeleteRecords", version, topics=topics, timeout_ms=timeout_ms)
     result = response.topics[0].partitions[0]
     return result.error_code, result.low_watermark
 
@@ -41,6 +41,14 @@ def test_delete_records_moves_the_start_within_what_is_committed(peer, version):
     assert delete_records(peer, topic, -1, version) == (wire.NONE, 10)
     compacted = peer.create(config={"cleanup.policy": "compact"})
     assert delete_records(peer, compacted, 0, version) == (wire.POLICY_VIOLATION, -1)
+
+
+def test_a_time_out_of_zero_is_enough_where_there_is_no_follower_to_wait_for(peer):
+    topic = peer.create(config={"flush.messages": 1})
+    request = produce_request(topic, {0: batch(numbered(10))}) | {"timeout_ms": 0}
+    [response] = peer.ask("Produce", **request).responses
+    assert response.partition_responses[0].error_code == wire.NONE
+    assert delete_records(peer, topic, 4, timeout_ms=0) == (wire.NONE, 4)
 
 
 @every_version("CreatePartitions")

@@ -14,6 +14,9 @@ use crate::Lane;
 use crate::message::{Answer, Fact, Ticket};
 use crate::shard::Env;
 
+/// A request's time-out is for the followers, and may be 0. The leader's disk gets this much more.
+const OWN_DISK_GRACE_MS: Millis = 10_000;
+
 /// A round of compaction in progress.
 pub(super) struct Compacting {
     cancelled: Arc<AtomicBool>,
@@ -66,9 +69,11 @@ impl Replica {
         let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log()) else { return };
         self.deletions.retain(|deletion| {
             let offset = leader.lowest_start(log.stored_start());
+            let waits_for_others = leader.lowest_start(deletion.offset) < deletion.offset;
+            let grace_ms = if waits_for_others { 0 } else { OWN_DISK_GRACE_MS };
             let found = if offset >= deletion.offset {
                 Ok(Fact::At(Timed { offset, timestamp: -1, leader_epoch: LeaderEpoch::NONE }))
-            } else if deletion.deadline_ms <= env.now.steady_ms {
+            } else if deletion.deadline_ms + grace_ms <= env.now.steady_ms {
                 Err(ErrorCode::RequestTimedOut)
             } else {
                 return true;
