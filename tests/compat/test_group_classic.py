@@ -150,3 +150,13 @@ def test_a_new_group_waits_for_its_members_and_admits_no_more_than_its_limit(lau
         member.start_join()
     assert [member.joined().generation_id for member in members] == [1, 1]
     assert Classic(group).try_join().error_code == wire.GROUP_MAX_SIZE_REACHED
+
+
+def test_a_lone_member_that_joins_again_does_not_wait_as_a_new_group_does(launch):
+    group = Group(launch({"group.initial.rebalance.delay.ms": 600_000}))
+    # Only its rebalance time-out ends the first wait.
+    member = Classic(group, instance="only", rebalance_ms=500).settle_alone()
+    member.offer["rebalance_timeout_ms"] = 600_000
+    assert member.join().generation_id == 2
+    successor = Classic(group, instance="only", rebalance_ms=600_000)
+    assert successor.join().generation_id == 3

@@ -56,7 +56,7 @@ impl Classic {
             ..before.unwrap_or(Member { instance: join.who.instance, ..Member::default() })
         };
         member.keep_alive(turn);
-        let was_empty = self.is_empty();
+        let was_empty = self.is_empty() && has_changed.is_none();
         self.members.insert(id.clone(), member);
         self.protocol_type = join.protocol_type;
         let last_leader = self.leader.clone();
