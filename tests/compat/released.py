@@ -91,7 +91,9 @@ def main(version):
         members.append(transact(cluster))
         node.kill()
         with tarfile.open(ARCHIVES / f"{version}.tar.gz", "x:gz") as archive:
-            archive.add(node.data, ".", filter=lambda it: it.replace(uname="", gname=""))
+            archive.add(
+                node.data, ".", filter=lambda it: it.replace(uname="", gname="", deep=False)
+            )
 
 
 if __name__ == "__main__":

@@ -97,15 +97,15 @@ def test_lag_is_given_in_records_and_in_seconds(steady, cli):
     assert "internal" in cli.refusal("topic", "delete", "__consumer_offsets", "--yes")
 
 
-@pytest.mark.parametrize("protocol", ["classic", "consumer"])
-def test_a_live_group_is_described_and_left_alone(steady, cli, protocol):
+@pytest.mark.parametrize("rebalancing", ["classic", "consumer"])
+def test_a_live_group_is_described_and_left_alone(steady, cli, rebalancing):
     group, topic = fresh_name(), hourly(steady)
-    with member(steady, group, topic, group_protocol=protocol, group_instance_id="one") as live:
+    with member(steady, group, topic, group_protocol=rebalancing, group_instance_id="one") as live:
         live.commit(offsets=[TopicPartition(topic, 0, 4)], asynchronous=False)
         eventually(lambda: cli.json("group", "describe", group)["state"] == "Stable", "it settles")
         seen, me = cli.json("group", "describe", group), live.memberid()
-        assert (seen["type"], seen["protocol_type"]) == (protocol, "consumer")
-        assert seen["assignor"] == {"classic": "range", "consumer": "uniform"}[protocol]
+        assert (seen["type"], seen["protocol_type"]) == (rebalancing, "consumer")
+        assert seen["assignor"] == {"classic": "range", "consumer": "uniform"}[rebalancing]
         [described] = seen["members"]
         assert "127.0.0.1" in described.pop("host")
         assert described == {"member_id": me, "instance_id": "one", "client_id": "till"}
@@ -153,14 +153,14 @@ def test_offsets_are_reset_to_an_end_an_offset_a_time_or_by_a_shift(steady, cli)
         assert committed(steady, group) == expected, flags
 
 
-@pytest.mark.parametrize("protocol", ["classic", "consumer"])
-def test_a_consumer_resumes_where_a_reset_put_it(steady, cli, protocol):
+@pytest.mark.parametrize("rebalancing", ["classic", "consumer"])
+def test_a_consumer_resumes_where_a_reset_put_it(steady, cli, rebalancing):
     group, topic = fresh_name(), hourly(steady)
-    with member(steady, group, topic, group_protocol=protocol):
+    with member(steady, group, topic, group_protocol=rebalancing):
         pass
     assert "no offsets" in cli.refusal("group", "reset", group, "--to", 8, "--yes")
     cli.raw("group", "reset", group, "--topic", topic, "--to", 8, "--yes")
-    settings = steady.client(group_id=group, group_protocol=protocol)
+    settings = steady.client(group_id=group, group_protocol=rebalancing)
     with contextlib.closing(Consumer(settings)) as consumer:
         consumer.subscribe([topic])
         assert consumer.poll(60).offset() == 8

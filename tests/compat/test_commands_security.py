@@ -127,11 +127,15 @@ def test_each_refusal_names_its_cause(trio, mutual, single, tmp_path):
 
 
 def test_a_brokers_expired_certificate_is_named(tmp_path):
-    with secured(tmp_path, "SSL") as cluster:
-        node, cli = cluster.brokers[1], As(cluster)
-        expired = cluster.security.authority.issue("CN=node", expired=True).pem()
-        expired.replace(node.settings["ssl.keystore.location"])
+    cluster = Cluster(tmp_path, security=Security(tmp_path, "SSL"))
+    node, cli = cluster.brokers[1], As(cluster)
+    expired = cluster.security.authority.issue("CN=node", expired=True).pem()
+    node.configure({"listener.name.plaintext.ssl.keystore.location": expired})
+    node.start()
+    try:
         eventually(lambda: b"expired" in cli.run("topic", "list").stderr, "the expiry is named")
+    finally:
+        node.kill()
 
 
 def test_an_acl_refusal_is_named_and_not_retried(trio, admin, user):
@@ -327,7 +331,7 @@ def test_doctor_finds_open_listeners_and_says_what_it_may_not_check(tmp_path):
     def prepare(cluster):
         node = cluster.brokers[1]
         own, protocols = node.settings["listeners"], node.settings["listener.security.protocol.map"]
-        ports = (port for port in free_ports(7) if f":{port}" not in own)
+        ports = iter(free_ports(len(extra)))
         node.configure(
             {
                 # The node's certificate does not name localhost, which it then calls itself.

@@ -313,8 +313,7 @@ def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form,
         def prepare(cluster):
             node = cluster.brokers[1]
             own = node.settings["listeners"]
-            spare = (port for port in free_ports(4) if f":{port}" not in own)
-            ports.update(zip(advertised, spare, strict=False))
+            ports.update(zip(advertised, free_ports(len(advertised)), strict=True))
 
             def listeners(ports):
                 return ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items())

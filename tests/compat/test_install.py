@@ -91,19 +91,22 @@ def test_the_compose_files_nodes_form_a_cluster_under_its_seccomp_profile(tmp_pa
         nodes = {}
         for name, service in services.items():
             assert service["security_opt"] == ["seccomp=./seccomp.json"]
-            command, settings = [*CONFINED, PENSTOCK, "start"], environment(service, tmp_path, ports)
+            command, settings = (
+                [*CONFINED, PENSTOCK, "start"],
+                environment(service, tmp_path, ports),
+            )
             nodes[name] = stack.enter_context(running(command, tmp_path / name, env=settings))
         for name, node in nodes.items():
             await_ready(node, tmp_path / name)
         bootstrap = ("-b", f"localhost:{ports['1', '9092']}")
-        created = lambda: penstock("topic", "create", "greetings", *bootstrap).returncode == 0  # noqa: E731
-        eventually(created, "all three have registered")
+        creation = ("topic", "create", "greetings", *bootstrap)
+        eventually(lambda: penstock(*creation).returncode == 0, "all three have registered")
         assert echo(ports["2", "9092"]) == "hello\n"
         for segment in tmp_path.glob("?/greetings-0/*.log"):
             evict(segment)
         assert echo(ports["3", "9092"]) == "hello\nhello\n"
         assert "greetings" in request(ports["1", "9644"], "/api/cache").text
-        assert "healthy" in run(*CONFINED, PENSTOCK, "cluster", "status", *bootstrap).lower()
+        assert "3 of 3 up" in run(*CONFINED, PENSTOCK, "cluster", "status", *bootstrap)
         for name, node in nodes.items():
             node.terminate()
             assert node.wait(60) == 0, (tmp_path / name).read_text()

@@ -64,6 +64,10 @@ def test_a_releases_data_opens_whole(restored):
         assert not cluster.logged("ERROR")
 
 
+OWN_FILES = ["meta.properties", "initial-credentials", "metadata/raft.log"]
+OWN_FILES += ["penstock.history", "penstock.stopped"]
+
+
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
@@ -73,13 +77,13 @@ def postdate(path):
     data = path.read_bytes()
     if path.suffix == ".properties":
         path.write_bytes(data.replace(b"version=1", b"version=99"))
-        elif path.name == "raft.log":
+    elif path.name == "raft.log":
         path.write_bytes(data.replace(struct.pack(">I", 1), struct.pack(">I", 99), 1))
     else:
         path.write_bytes(struct.pack(">II", 99, crc32c(data[8:]) ^ 99) + data[8:])
 
 
-@pytest.mark.parametrize("name", ["meta.properties", "initial-credentials", "metadata/raft.log"])
+@pytest.mark.parametrize("name", OWN_FILES)
 def test_a_node_from_the_future_is_refused_untouched(restored, name):
     node = restored.brokers[1]
     path = node.data / name
