@@ -106,18 +106,20 @@ impl Control {
         now: Now,
     ) -> Result<(Self, Option<RaftLog>), StorageError> {
         let (disk, config) = (&node.disk, &node.config);
+        // These come first, so that a format from the future is refused before anything is written.
+        let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
+        history::check(&**disk, log_dirs)?;
+        let survey = partition_dir::survey(&**disk, log_dirs)?;
+        let clean_epoch = clean_stop::read(&**disk, log_dirs, &survey)?;
         let (raft_log, stored) = match config.is_controller {
             true => {
                 RaftLog::open(disk.clone(), &config.metadata_log_dir).map(|(l, s)| (Some(l), s))?
             }
             false => (None, RaftState::default()),
         };
-        let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
-        let survey = partition_dir::survey(&**disk, log_dirs)?;
         if voters.len() == 2 {
             tracing::warn!("two voters survive no failure of either; use one or three");
         }
-        let clean_epoch = clean_stop::read(&**disk, log_dirs, &survey)?;
         let shards = node.capacity.shards;
         let first_access =
             config.security.is_guarded.then(|| FirstAccess::new(&stored, &credentials));
