@@ -172,12 +172,10 @@ pub(super) fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) ->
     if key.len() > 100 {
         return String::new();
     }
-    let key = key.to_lowercase();
-    let nearest = known.map(|name| (strsim::osa_distance(&key, name), name)).min();
-    match nearest {
-        Some((distance, name)) if distance <= (key.len() / 3).max(2) => {
-            format!("; did you mean {name}?")
-        }
+    let (key, most) = (key.to_lowercase(), (key.len() / 3).max(2));
+    let alike = known.filter(|name| name.len().abs_diff(key.len()) <= most);
+    match alike.map(|name| (strsim::osa_distance(&key, name), name)).min() {
+        Some((distance, name)) if distance <= most => format!("; did you mean {name}?"),
         _ => String::new(),
     }
 }

@@ -250,10 +250,11 @@ impl Recovery<'_> {
         let mut cursor = Cursor::new(file, readable, SCAN_BYTES, Wait::Allowed);
         while u64::from(summary.size) < size {
             let header = cursor.header(summary.size)?;
-            // The checksum does not cover these two.
+            // The checksum covers neither the offset nor the epoch.
             let gap = header.base_offset() - summary.end;
             if !(0..=if self.allows_gaps { i32::MAX.into() } else { 0 }).contains(&gap)
                 || header.leader_epoch() < self.log.epochs.latest()
+                || header.last_offset_delta() < 0
             {
                 let (offset, epoch) = (header.base_offset(), header.leader_epoch());
                 let what = format!("a batch at offset {offset}, epoch {epoch} is out of place");
