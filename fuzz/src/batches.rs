@@ -72,6 +72,7 @@ pub fn run(input: &[u8]) {
         allows_zstd: true,
         max_decompressed_bytes: MAX_BYTES,
         work_left: 64 * MAX_BYTES,
+        faults_left: 100,
         scratch: &mut scratch,
     };
     let Ok(batch) =
