@@ -23,7 +23,7 @@ pub use helpers::Helpers;
 pub use listener::{ListenError, SocketOptions, listen};
 pub use mailbox::{Doorbell, Mailbox};
 pub use outbound::Chunk;
-pub use priority::give_way;
+pub use priority::{give_way, run_only_when_idle};
 pub use reactor::{
     Appetite, CloseCause, ConnectionId, Event, Greeting, Limits, Probation, Reactor, Terms,
 };

@@ -17,6 +17,12 @@ pub fn give_way() {
     }
 }
 
+/// Leaves the calling thread only the CPU time that no other wants.
+pub fn run_only_when_idle() {
+    // SAFETY: a scheduling parameter is plain numbers, and outlives the call.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
+}
+
 /// Asks for a short time slice. From Linux 6.12 such a thread takes the core as it wakes, and does
 /// not wait for a helper's slice to end. Its share of the core stays the same.
 pub(crate) fn wake_promptly() {

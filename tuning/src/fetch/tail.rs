@@ -76,8 +76,7 @@ pub(super) fn measure(
 /// Gives its MiB a second.
 fn backfill(rig: &Rig, is_over: &AtomicBool) -> Result<f64> {
     // It shares the clients' cores, and any delay that it caused there would be blamed on the broker.
-    // SAFETY: a scheduling parameter is plain numbers, and outlives the call.
-    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
+    penstock_net::run_only_when_idle();
     let (started, mut bytes) = (Instant::now(), 0);
     loop {
         let mut reader = Reader::connect(&rig.address)?;
