@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
@@ -233,7 +234,7 @@ impl Group {
                     group.check_epoch(&who)?;
                 }
                 // A coordinator that has been replaced, and does not know, cannot commit this.
-                if is_stable && turn.image.topic_named(crate::transactions::TOPIC).is_some() {
+                if is_stable && turn.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
                     turn.effects.records.push(Record::barrier());
                 }
                 let unstable = turn.pending.unstable(id).filter(|_| is_stable).cloned().collect();

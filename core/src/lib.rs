@@ -6,6 +6,7 @@ mod codec;
 mod error;
 mod ids;
 pub mod metadata;
+pub mod protocol;
 pub mod settings;
 mod time;
 

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use penstock_core::Millis;
+use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use penstock_core::settings::NodeConfig;
 
 pub const TOPIC: &str = "events";
 /// Each with its number of partitions.
-const OFFSETS: (&str, usize) = ("__consumer_offsets", 1);
-const TRANSACTIONS: (&str, usize) = ("__transaction_state", 2);
+const OFFSETS: (&str, usize) = (OFFSETS_TOPIC, 1);
+const TRANSACTIONS: (&str, usize) = (TRANSACTIONS_TOPIC, 2);
 const RACK_AWARE: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 pub const TRANSACTIONAL_IDS: usize = 3;
 pub const MAX_NODES: usize = 7;

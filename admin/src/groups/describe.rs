@@ -8,13 +8,12 @@ use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, DescribeGroupsRequest,
 };
 use penstock_core::NodeId;
+use penstock_core::protocol::LAST_REBALANCE_TAG;
 
 use crate::client::decode;
 use crate::error::check;
 use crate::{Client, Error, Result, TopicPartition, text};
 
-/// Penstock's own tagged field. Empty in a request, it asks for each group's last rebalance.
-const LAST_REBALANCE_TAG: i32 = 10_000;
 const CONSUMER: &str = "consumer";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,13 +8,13 @@ use kafka_protocol::messages::describe_transactions_response::TransactionState;
 use kafka_protocol::messages::{
     DescribeTransactionsRequest, FindCoordinatorRequest, ListTransactionsRequest, TransactionalId,
 };
+use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{NodeId, ProducerId};
 
 use super::{OPEN_STATES, Transaction};
 use crate::error::check;
 use crate::{Broker, Client, Error, Result, TopicPartition, metadata, text};
 
-const STATE_TOPIC: &str = "__transaction_state";
 const TRANSACTION_KEY: i8 = 1;
 const IDS_PER_REQUEST: usize = 1000;
 
@@ -37,7 +37,7 @@ impl Client {
             }
         }
         self.retry(|client| {
-            let cluster = client.refresh(Some(&[STATE_TOPIC]))?;
+            let cluster = client.refresh(Some(&[TRANSACTIONS_TOPIC]))?;
             let mut leaders = BTreeSet::new();
             for partition in cluster.partitions() {
                 leaders.insert(partition.leader.ok_or_else(|| unheard(&partition.id))?);
@@ -62,7 +62,7 @@ impl Client {
 
     /// The partitions of the state topic that a broker takes itself to lead.
     fn coordinated_by(&mut self, broker: NodeId) -> Result<BTreeSet<i32>> {
-        let reply = self.call(broker, &metadata::request(Some(&[STATE_TOPIC])))?;
+        let reply = self.call(broker, &metadata::request(Some(&[TRANSACTIONS_TOPIC])))?;
         let partitions = reply.topics.iter().flat_map(|topic| &topic.partitions);
         let led = partitions.filter(|partition| partition.leader_id.0 == broker.0);
         Ok(led.map(|partition| partition.partition_index).collect())
@@ -74,7 +74,9 @@ impl Client {
             return Err(Error::Invalid("a transactional id cannot be empty".into()));
         }
         let unknown = || Error::NoSuchTransaction(id.into());
-        self.metadata(Some(&[STATE_TOPIC]))?.topic(STATE_TOPIC).ok_or_else(unknown)?;
+        self.metadata(Some(&[TRANSACTIONS_TOPIC]))?
+            .topic(TRANSACTIONS_TOPIC)
+            .ok_or_else(unknown)?;
         self.retry(|client| {
             let coordinator = client.transaction_coordinator(id)?;
             client.describe_at(coordinator, vec![text(id)])?.pop().ok_or_else(unknown)

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::DescribeProducersRequest;
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::describe_producers_response::ProducerState;
+use penstock_core::protocol::OPEN_SINCE_TAG;
 use penstock_core::{NodeId, Offset, ProducerId};
 
 use super::{Hold, Standing};
@@ -13,8 +14,6 @@ use crate::client::by_topic;
 use crate::error::check;
 use crate::{Client, Error, Position, Result, TopicPartition};
 
-/// Asks Penstock when each open transaction's first batch came. Kafka ignores it.
-const OPEN_SINCE_TAG: i32 = 10_000;
 /// An answer names every producer of a partition, transactional or not.
 const PARTITIONS_PER_REQUEST: usize = 500;
 

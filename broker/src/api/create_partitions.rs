@@ -4,10 +4,10 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsAssignm
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 use penstock_core::access::{Operation, ResourceType};
+use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{MorePartitions, Outcome, Request};
 
-use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step, ask_controller, each_verdict};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT32, TEXT};

@@ -6,14 +6,13 @@ use kafka_protocol::messages::describe_quorum_response::{
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
+use penstock_core::protocol::METADATA_TOPIC;
 use penstock_replication::{QuorumReplica, QuorumReport, Request, Response};
 
 use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
 use crate::wire::{cause, text};
-
-const METADATA_TOPIC: &str = "__cluster_metadata";
 
 impl Handler for DescribeQuorumRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&Struct(&[INT32]))]))];

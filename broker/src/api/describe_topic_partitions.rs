@@ -8,10 +8,10 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
+use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::check_topic_name;
 
-use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step, broker_ids};
 use crate::wire::shape::Field::{Each, Maybe, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};

@@ -8,13 +8,13 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
+use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{NewTopic, Request, Response, check_topic_name};
 
 use super::create_topics::permit_creation;
 use super::describe_cluster::cluster_operations;
 use super::{Call, Handler, Step, ask_controller, broker_ids, each};
-use crate::coordinators::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::view::TopicKey;
 use crate::wire::shape::Field::{During, Each, Struct};
 use crate::wire::shape::{Field, INT8, TEXT, UUID, since};
@@ -22,8 +22,6 @@ use crate::wire::text;
 
 /// The client asks again if it takes longer, and its other requests are waiting.
 const CREATION_TIMEOUT_MS: i32 = 2000;
-/// Their coordinators create these, with settings of their own.
-pub(super) const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
 
 struct Question {
     /// `None` for all.

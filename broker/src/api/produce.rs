@@ -12,11 +12,11 @@ use kafka_protocol::messages::produce_response::{
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::batch::{Admission, Batch, BatchError, Header, RecordFault, Sequenced};
+use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use smallvec::SmallVec;
 
-use super::metadata::INTERNAL_TOPICS;
 use super::{Call, Handler, Step};
 use crate::Lane;
 use crate::message::{Append, Appended, Ask, Claim, Ticket, Work};

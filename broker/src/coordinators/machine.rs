@@ -2,9 +2,10 @@
 
 use penstock_coordinator::transactions::{self, Delivery};
 use penstock_coordinator::{Coordinator, Effects, Token, Unreadable};
+use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use penstock_core::{ApiError, Codec, ErrorCode, LeaderEpoch, Millis};
 
-use super::{OFFSETS_TOPIC, Question, TRANSACTIONS_TOPIC, partition_of};
+use super::{Question, partition_of};
 use crate::shard::Env;
 use crate::view::{Route, View};
 

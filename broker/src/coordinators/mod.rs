@@ -21,8 +21,6 @@ use crate::shard::Env;
 use machine::elsewhere;
 use seat::Seat;
 
-pub(crate) const OFFSETS_TOPIC: &str = "__consumer_offsets";
-pub(crate) const TRANSACTIONS_TOPIC: &str = penstock_coordinator::transactions::TOPIC;
 /// The caller in the tickets of the seats' own reads and writes. No socket has this id.
 pub(crate) const CONNECTION: ConnectionId = ConnectionId(0);
 

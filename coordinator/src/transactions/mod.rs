@@ -22,8 +22,6 @@ use crate::consumer::compile;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
 use entry::{Entry, State};
 
-pub const TOPIC: &str = "__transaction_state";
-
 /// How long a request waits for the last transaction's markers. Kafka refuses it at once, which
 /// costs a busy producer its back-off in every transaction.
 const PATIENCE_MS: Millis = 1000;

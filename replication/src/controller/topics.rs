@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
+use penstock_core::protocol::METADATA_TOPIC;
 use penstock_core::settings::validate_topic_overrides;
 use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
@@ -16,8 +17,6 @@ use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
 pub const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
 pub const MAX_PARTITIONS: usize = 2_000_000;
 pub const MAX_NAME_BYTES: usize = 249;
-/// Clients and tools take this name for the metadata log itself.
-const METADATA_TOPIC: &str = "__cluster_metadata";
 
 pub(super) fn occurrences<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
     let mut counts = BTreeMap::new();

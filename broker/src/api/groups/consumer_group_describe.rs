@@ -8,9 +8,10 @@ use kafka_protocol::messages::{
 };
 use penstock_coordinator::{DescribedMember, Description, Partitions, Request};
 use penstock_core::metadata::Image;
+use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_core::{ApiError, ErrorCode};
 
-use super::{LAST_REBALANCE_TAG, ask_groups, by_topic, described, last_rebalance, operations};
+use super::{ask_groups, by_topic, described, last_rebalance, operations};
 use crate::api::{Call, Handler, Step};
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, INT8, TEXT};

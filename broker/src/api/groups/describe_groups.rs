@@ -4,8 +4,9 @@ use kafka_protocol::messages::describe_groups_response::{DescribedGroup, Describ
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
 use penstock_coordinator::{Description, Request};
 use penstock_core::ErrorCode;
+use penstock_core::protocol::LAST_REBALANCE_TAG;
 
-use super::{LAST_REBALANCE_TAG, ask_groups, described, last_rebalance, operations};
+use super::{ask_groups, described, last_rebalance, operations};
 use crate::api::{Call, Handler, Step};
 use crate::wire::cause;
 use crate::wire::shape::Field::Each;

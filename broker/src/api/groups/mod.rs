@@ -24,16 +24,13 @@ use penstock_coordinator::{
     Client, Description, Identity, NamedPartition, Partitions, Reply, Request, Response,
 };
 use penstock_core::access::{Operation, ResourceType};
+use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_core::{ApiError, ErrorCode, TopicId};
 
 use super::{Call, Step};
 use crate::coordinators::{Kind, Question};
 use crate::view::bounded_name;
 use crate::wire::text;
-
-/// Penstock's own tagged field. In a request to describe groups it asks for the cause of each one's
-/// last rebalance, which comes back under the same number as UTF-8.
-const LAST_REBALANCE_TAG: i32 = 10_000;
 
 fn ask_group(
     group: &str,

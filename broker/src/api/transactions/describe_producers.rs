@@ -9,6 +9,7 @@ use kafka_protocol::messages::describe_producers_response::{
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 use penstock_core::LeaderEpoch;
 use penstock_core::access::Operation;
+use penstock_core::protocol::OPEN_SINCE_TAG;
 
 use crate::api::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, ProducerState, Target};
@@ -16,10 +17,6 @@ use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT32, TEXT};
 use crate::wire::text;
-
-/// Penstock's own tagged field. In a request it asks when each open transaction's first batch
-/// came, which comes back under the same number, as 8 bytes of milliseconds since 1970.
-const OPEN_SINCE_TAG: i32 = 10_000;
 
 impl Handler for DescribeProducersRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

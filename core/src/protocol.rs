@@ -1,0 +1,15 @@
+//! Names and numbers that a broker and its clients must agree on.
+
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+/// Those that coordinators are stored in.
+pub const INTERNAL_TOPICS: [&str; 2] = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC];
+/// Clients and tools take this name for the metadata log itself.
+pub const METADATA_TOPIC: &str = "__cluster_metadata";
+
+/// Penstock's own tagged field, which Kafka ignores. In a request to describe groups it asks for
+/// the cause of each one's last rebalance, which comes back under the same number as UTF-8.
+pub const LAST_REBALANCE_TAG: i32 = 10_000;
+/// Penstock's own too. In DescribeProducers it asks when each open transaction's first batch came,
+/// which comes back under the same number, as 8 bytes of milliseconds since 1970.
+pub const OPEN_SINCE_TAG: i32 = 10_000;
