@@ -9,6 +9,7 @@ mod classic;
 mod consumer;
 mod group;
 mod offsets;
+mod pattern;
 mod pending;
 mod record;
 mod request;

@@ -5,6 +5,7 @@ mod access;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod api_versions;
+mod coordinated;
 mod create_partitions;
 mod create_topics;
 mod delete_records;

@@ -4,8 +4,6 @@
 pub(crate) mod assign;
 mod subscription;
 
-pub(crate) use subscription::compile;
-
 use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::metadata::Image;
@@ -13,6 +11,7 @@ use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::group::History;
+use crate::pattern::compile;
 use crate::{Beat, Client, DescribedMember, Identity, Partitions, Record, Response, Turn, refusal};
 use assign::{ASSIGNORS, Claim};
 use subscription::Subscription;
@@ -112,7 +111,7 @@ impl Consumers {
             let cause = format!("there is no assignor {name}, only {}", ASSIGNORS.join(" and "));
             return Err(ErrorCode::UnsupportedAssignor.because(cause));
         }
-        beat.regex.as_deref().map_or(Ok(()), |regex| subscription::compile(regex).map(drop))
+        beat.regex.as_deref().map_or(Ok(()), |regex| compile(regex).map(drop))
     }
 
     pub fn check_epoch(&self, who: &Identity) -> Result<(), ApiError> {

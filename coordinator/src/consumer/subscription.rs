@@ -3,27 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use penstock_core::TopicId;
 use penstock_core::metadata::Image;
-use penstock_core::{ApiError, ErrorCode, TopicId};
-use regex_lite::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-/// Matching runs on a shard, and takes time in proportion to this.
-const MAX_COMPILED_BYTES: usize = 64 << 10;
+use crate::pattern::compile;
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Subscription {
     pub topics: BTreeSet<String>,
     pub regex: Option<String>,
-}
-
-/// It must match a topic's whole name.
-pub(crate) fn compile(regex: &str) -> Result<Regex, ApiError> {
-    let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build();
-    build(regex).and_then(|_| build(&format!("^(?:{regex})$"))).map_err(|cause| {
-        ErrorCode::InvalidRegularExpression
-            .because(format!("the subscription is no regular expression: {cause}"))
-    })
 }
 
 impl Subscription {

@@ -18,7 +18,7 @@ use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 pub use entry::STATES;
 pub use request::*;
 
-use crate::consumer::compile;
+use crate::pattern::compile;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
 use entry::{Entry, State};
 

@@ -11,7 +11,8 @@ use penstock_core::metadata::Image;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_core::{ApiError, ErrorCode};
 
-use super::{ask_groups, by_topic, described, last_rebalance, operations};
+use super::{ask_groups, described, last_rebalance, operations};
+use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, INT8, TEXT};

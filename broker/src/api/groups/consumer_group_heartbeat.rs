@@ -6,7 +6,8 @@ use penstock_coordinator::{Beat, Partitions, Request, Response};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
-use super::{ask_group, by_topic, client, identity, owned};
+use super::{ask_group, client, identity, owned};
+use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
 use crate::view::bounded_name;
 use crate::wire::shape::Field::{Each, Struct};

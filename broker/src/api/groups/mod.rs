@@ -21,12 +21,13 @@ use bytes::Bytes;
 use kafka_protocol::messages::GroupId;
 use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{
-    Client, Description, Identity, NamedPartition, Partitions, Reply, Request, Response,
+    Client, Description, Identity, NamedPartition, Reply, Request, Response,
 };
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
-use penstock_core::{ApiError, ErrorCode, TopicId};
+use penstock_core::{ApiError, ErrorCode};
 
+use super::coordinated::ask_coordinator;
 use super::{Call, Step};
 use crate::coordinators::{Kind, Question};
 use crate::view::bounded_name;
@@ -38,11 +39,7 @@ fn ask_group(
     call: &Call,
     then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
 ) -> Step {
-    let question = request.and_then(|request| addressed(group, request, call));
-    let then = |call: &mut Call, mut replies: Vec<Reply>| {
-        then(call, replies.pop().expect("one was asked"))
-    };
-    Step::AskCoordinators(vec![question], Box::new(then))
+    ask_coordinator(request.and_then(|request| addressed(group, request, call)), then)
 }
 
 /// Asks each group once, however often it is named.
@@ -140,10 +137,4 @@ fn fill_in<'a>(results: impl Iterator<Item = &'a mut i16>, reply: Reply) {
 fn last_rebalance(group: &Description, is_asked: bool) -> BTreeMap<i32, Bytes> {
     let cause = Some(&group.last_rebalance).filter(|cause| is_asked && !cause.is_empty());
     cause.map(|cause| (LAST_REBALANCE_TAG, cause.clone().into())).into_iter().collect()
-}
-
-pub(super) fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
-    let mut topics = BTreeMap::<_, Vec<_>>::new();
-    partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
-    topics
 }

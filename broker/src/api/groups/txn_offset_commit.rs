@@ -10,7 +10,7 @@ use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
-use crate::api::transactions::holder;
+use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
 use crate::relay::Errand;

@@ -5,7 +5,8 @@ use penstock_coordinator::transactions::Request;
 use penstock_core::ErrorCode;
 use penstock_core::access::{Operation, ResourceType};
 
-use super::{ask, code, holder, permit};
+use super::{ask, code, permit};
+use crate::api::coordinated::holder;
 use crate::api::internal_topics::with_topic;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;

@@ -8,7 +8,8 @@ use penstock_coordinator::transactions::Request;
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId};
 
-use super::{ask, code, holder, permit};
+use super::{ask, code, permit};
+use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
 use crate::wire::shape::Field::{Each, Struct};

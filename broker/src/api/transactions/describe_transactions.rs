@@ -8,7 +8,7 @@ use penstock_coordinator::transactions::{self, Description, Request};
 use penstock_coordinator::{Reply, Response};
 
 use super::{addressed, code};
-use crate::api::groups::by_topic;
+use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
 use crate::wire::shape::Field::Each;
 use crate::wire::shape::{Field, TEXT};

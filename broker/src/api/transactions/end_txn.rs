@@ -3,7 +3,8 @@
 use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 use penstock_coordinator::transactions::Request;
 
-use super::{ask, code, holder};
+use super::{ask, code};
+use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
 use crate::wire::shape::{Field, INT8, INT16, INT64, TEXT};
 

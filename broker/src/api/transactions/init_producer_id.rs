@@ -7,7 +7,8 @@ use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, ProducerId};
 use penstock_replication::{Request, Response};
 
-use super::{ask, code, holder, permit};
+use super::{ask, code, permit};
+use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step, ask_controller};
 use crate::shard::CLUSTER;
 use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};

@@ -9,19 +9,15 @@ mod init_producer_id;
 mod list_transactions;
 mod write_txn_markers;
 
-use kafka_protocol::messages::ProducerId;
 use penstock_coordinator::Reply;
-use penstock_coordinator::transactions::{Holder, Request};
+use penstock_coordinator::transactions::Request;
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 
+use super::coordinated::ask_coordinator;
 use super::{Call, Step};
 use crate::coordinators::{Kind, Question};
 use crate::view::Route;
-
-pub(super) fn holder(producer: ProducerId, epoch: i16) -> Holder {
-    Holder { producer: penstock_core::ProducerId(producer.0), epoch }
-}
 
 fn permit(operation: Operation, id: &str, call: &Call) -> Result<(), ApiError> {
     call.guard().require(operation, (ResourceType::TransactionalId, id))
@@ -40,10 +36,7 @@ fn ask(
     call: &Call,
     then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
 ) -> Step {
-    let then = |call: &mut Call, mut replies: Vec<Reply>| {
-        then(call, replies.pop().expect("one was asked"))
-    };
-    Step::AskCoordinators(vec![addressed(id, request, call)], Box::new(then))
+    ask_coordinator(addressed(id, request, call), then)
 }
 
 /// Before version `knows_fencing`, a fenced producer is told that its epoch is invalid.

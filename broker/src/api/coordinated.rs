@@ -1,0 +1,33 @@
+//! What the APIs of groups and of transactions share.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::messages::ProducerId;
+use penstock_coordinator::transactions::Holder;
+use penstock_coordinator::{Partitions, Reply};
+use penstock_core::{ApiError, TopicId};
+
+use super::{Call, Step};
+use crate::coordinators::Question;
+use crate::view::Route;
+
+/// Asks one of this node's coordinators. An error stands as its reply.
+pub(super) fn ask_coordinator(
+    question: Result<(Route, Question), ApiError>,
+    then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
+) -> Step {
+    let then = |call: &mut Call, mut replies: Vec<Reply>| {
+        then(call, replies.pop().expect("one was asked"))
+    };
+    Step::AskCoordinators(vec![question], Box::new(then))
+}
+
+pub(super) fn holder(producer: ProducerId, epoch: i16) -> Holder {
+    Holder { producer: penstock_core::ProducerId(producer.0), epoch }
+}
+
+pub(super) fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
+    topics
+}
