@@ -148,35 +148,33 @@ impl Replica {
         let Queued::Produced(ticket, first, _) = &mut held[0] else {
             unreachable!("copies need no word")
         };
-        let name = self.name();
-        let refusal = match outcome {
-            Ok(serial) => {
-                first.claim.as_mut().expect("it is transactional").serial = Some(serial);
-                None
-            }
-            Err(code @ ErrorCode::InvalidTxnState) => Some(code.because(format!(
-                "producer {producer} has not added {name} to an open transaction"
-            ))),
-            Err(code @ ErrorCode::InvalidProducerIdMapping) => Some(
-                code.because(format!("producer {producer} does not have this transactional id")),
-            ),
-            Err(ErrorCode::ProducerFenced) => Some(
-                ErrorCode::InvalidProducerEpoch
-                    .because(format!("producer {producer} has been fenced, or has timed out")),
-            ),
-            Err(_) => {
-                self.refuse_unverified(*ticket, first.batch.header.sequenced(), env);
-                // Those behind it are now refused as any would be that overtook it.
+        match outcome {
+            Ok(serial) => first.claim.as_mut().expect("it is transactional").serial = Some(serial),
+            Err(code) => {
+                match self.verdict(producer, code) {
+                    Some(error) => env.out.answer(*ticket, Answer::Appended(Err(error))),
+                    // Those behind it are now refused as any would be that overtook it.
+                    None => self.refuse_unverified(*ticket, first.batch.header.sequenced(), env),
+                }
                 held.remove(0);
-                drop(name);
-                return held.into_iter().rev().for_each(|queued| self.queue.push_front(queued));
             }
-        };
-        drop(name);
-        if let Some(error) = refusal {
-            env.out.answer(*ticket, Answer::Appended(Err(error)));
-            held.remove(0);
         }
         held.into_iter().rev().for_each(|queued| self.queue.push_front(queued));
+    }
+
+    /// What the producer is told, if `code` is its coordinator's refusal and not a failure to ask.
+    fn verdict(&self, producer: ProducerId, code: ErrorCode) -> Option<ApiError> {
+        let name = self.name();
+        Some(match code {
+            ErrorCode::InvalidTxnState => code.because(format!(
+                "producer {producer} has not added {name} to an open transaction"
+            )),
+            ErrorCode::InvalidProducerIdMapping => {
+                code.because(format!("producer {producer} does not have this transactional id"))
+            }
+            ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch
+                .because(format!("producer {producer} has been fenced, or has timed out")),
+            _ => return None,
+        })
     }
 }
