@@ -14,7 +14,8 @@ use penstock_core::{
 };
 use penstock_net::ConnectionId;
 
-use crate::message::{Network, Position};
+use crate::message::Position;
+use crate::outbox::Network;
 use crate::replica::{Copied, Following, Slot};
 use crate::shard::{Env, backoff_ms};
 use crate::wire;

@@ -12,6 +12,7 @@ mod fetcher;
 mod message;
 pub mod metrics;
 mod node;
+mod outbox;
 mod quota;
 mod relay;
 mod replica;
@@ -22,7 +23,8 @@ mod view;
 mod wire;
 
 pub use control::{Control, ControlOutput, Standing};
-pub use message::{Job, Lane, Message, Network, Outbox, ToControl};
+pub use message::{Message, ToControl};
 pub use node::{Capacity, Node};
+pub use outbox::{Job, Lane, Network, Outbox};
 pub use replica::{Outline, Slot};
 pub use shard::{Pressure, Shard};

@@ -15,8 +15,9 @@ use penstock_storage::log::Records;
 pub(crate) use session::SessionBudget;
 
 use crate::api::Call;
-use crate::message::{Ask, Caller, Content, Fetched, Network, Read, Ticket};
+use crate::message::{Ask, Caller, Content, Fetched, Read, Ticket};
 use crate::metrics::{FetchedBytes, Kind, Micros, Stage, Stopwatch};
+use crate::outbox::Network;
 use crate::quota::Meter;
 use crate::shard::{CLUSTER, Env, Guard, Origin};
 use crate::view::TopicKey;

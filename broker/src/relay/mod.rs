@@ -18,7 +18,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use frames::{API_KEY, is_errand};
 
 use crate::Slot;
-use crate::message::{Answer, Content, Network, Ticket};
+use crate::message::{Answer, Content, Ticket};
+use crate::outbox::Network;
 use crate::shard::Env;
 
 /// An errand fails if it has no answer by then.

@@ -19,8 +19,9 @@ use super::{CLUSTER, Dismissal, Env, Guard, Move, Origin};
 use crate::api::produce::Admitted;
 use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget, replica_id};
-use crate::message::{Answer, Asker, Caller, Network, Report, Ticket, Work};
+use crate::message::{Answer, Asker, Caller, Report, Ticket, Work};
 use crate::metrics::{Kind, Micros, Stage, Stopwatch};
+use crate::outbox::Network;
 use crate::quota::Meter;
 
 const MAX_REQUESTS: usize = 128;

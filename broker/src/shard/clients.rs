@@ -14,8 +14,9 @@ use super::Env;
 use super::client::Client;
 use crate::api::produce::Admitted;
 use crate::fetch::SessionBudget;
-use crate::message::{Answer, Caller, Network, Ticket};
+use crate::message::{Answer, Caller, Ticket};
 use crate::metrics::Micros;
+use crate::outbox::Network;
 
 #[derive(Default)]
 pub(crate) struct Clients {

@@ -8,8 +8,8 @@ use penstock_core::{ErrorCode, Millis};
 use penstock_security::sasl::{Exchange, Realm, Turn};
 
 use crate::api::{Call, Step};
-use crate::message::Network;
 use crate::metrics::api_name;
+use crate::outbox::Network;
 use crate::{Lane, wire};
 
 /// Of password checks, on one shard.
