@@ -2,14 +2,16 @@
 //! give way to the shards, and it changes nothing.
 
 mod api;
-mod cluster;
+mod client;
 mod counters;
 mod guard;
 mod health;
 mod metrics;
 mod routes;
 mod server;
+mod space;
 mod survey;
+mod tally;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;

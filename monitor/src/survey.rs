@@ -17,7 +17,7 @@ use penstock_tuning::cache::{
     self, Anchor, ClientHits, Groups, Hits, Log, Pace, Report, Segment, Surveyed, TopicHits,
 };
 
-use crate::cluster;
+use crate::client;
 use crate::counters::Counters;
 
 /// Paces are measured over at least this long where they can be, which spans two auto-commits.
@@ -94,7 +94,7 @@ impl Surveys {
         // Groups before logs, so that none is past its log's end.
         let census = match self.inspector.standing().0.is_open {
             _ if !node.config.is_broker => Ok(Census::default()),
-            true => cluster::client(&self.inspector).and_then(|mut client| Ok(client.census()?)),
+            true => client::connect(&self.inspector).and_then(|mut client| Ok(client.census()?)),
             false => Err(anyhow!("the node is starting or stopping")),
         };
         let census = census.unwrap_or_else(|error| Census {

@@ -5,8 +5,9 @@ use penstock_broker::metrics::{Histogram, Kind, Stage};
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Query};
-use crate::cluster::{Tally, data_dirs};
 use crate::counters::Reading;
+use crate::space::data_dirs;
+use crate::tally::Tally;
 use crate::{Monitor, health};
 
 const PRODUCE_KEY: usize = 0;

@@ -10,7 +10,7 @@ use penstock_core::Offset;
 use serde_json::{Value, json};
 
 use super::{Answer, Query, Refusal};
-use crate::{Monitor, cluster};
+use crate::{Monitor, client};
 
 const MAX_RECORDS: usize = 200;
 /// Of one key, value or header.
@@ -47,7 +47,7 @@ fn read(
     start: Start,
     count: usize,
 ) -> anyhow::Result<Value> {
-    let mut client = cluster::client(&monitor.inspector)?;
+    let mut client = client::connect(&monitor.inspector)?;
     client.topic(&id.topic)?.partition(id.index)?;
     let bounds = client.bounds(std::slice::from_ref(id))?[id];
     let (mut consumer, mut page) = (

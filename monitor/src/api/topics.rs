@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Answer, Query, Refusal};
 use crate::Monitor;
-use crate::cluster::Tally;
+use crate::tally::Tally;
 
 pub(crate) fn topics(monitor: &Monitor, _: &Query) -> Answer {
     let (image, reading) = (monitor.inspector.standing().0.image, monitor.counters.read());

@@ -3,16 +3,17 @@
 
 mod exposition;
 mod families;
+mod process;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use nix::time::ClockId;
-
-use crate::cluster::{self, DataDir, Tally};
 use crate::counters::Reading;
+use crate::space::{DataDir, data_dirs};
 use crate::survey::Survey;
+use crate::tally::Tally;
 use crate::{Monitor, health};
+use process::Process;
 
 /// Surveys for scrapes take at most a hundredth of a core.
 const THRIFT: u32 = 100;
@@ -36,15 +37,6 @@ struct Facts {
     process: Process,
 }
 
-#[derive(Default)]
-struct Process {
-    started_unix_seconds: Option<u64>,
-    cpu_seconds: Option<f64>,
-    resident_bytes: Option<u64>,
-    descriptors: Option<u64>,
-    max_descriptors: Option<u64>,
-}
-
 pub(crate) fn render(monitor: &Monitor) -> String {
     let (inspector, survey) = (&monitor.inspector, monitor.surveys.get(THRIFT, PATIENCE));
     let (node, standing) = (inspector.node(), inspector.standing().0);
@@ -60,32 +52,11 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         brokers: [up, image.brokers.len() - up],
         controller: standing.status.active_controller.map(|id| id.0),
         controller_changes: standing.controller_changes,
-        data_dirs: cluster::data_dirs(node),
+        data_dirs: data_dirs(node),
         survey,
         process: Process::read(inspector.uptime()),
     };
     families::expose(&facts).text
-}
-
-impl Process {
-    fn read(uptime: Duration) -> Self {
-        use nix::sys::resource::{Resource, getrlimit};
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let resident =
-            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-        // From Linux 6.2 the directory's size is its count, which spares listing it.
-        let counted = std::fs::metadata("/proc/self/fd").ok().map(|dir| dir.len());
-        let listed = || Some(std::fs::read_dir("/proc/self/fd").ok()?.count() as u64);
-        let now = SystemTime::UNIX_EPOCH.elapsed().ok();
-        let cpu_time = ClockId::CLOCK_PROCESS_CPUTIME_ID.now().ok().map(Duration::from);
-        Self {
-            started_unix_seconds: now.map(|now| now.saturating_sub(uptime).as_secs()),
-            cpu_seconds: cpu_time.map(|time| time.as_secs_f64()),
-            resident_bytes: resident.and_then(|kib| Some(kib.trim().parse::<u64>().ok()? << 10)),
-            descriptors: counted.filter(|count| *count > 0).or_else(listed),
-            max_descriptors: getrlimit(Resource::RLIMIT_NOFILE).ok().map(|limits| limits.0),
-        }
-    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,22 @@
+//! The room in this node's data directories.
+
+use penstock_broker::Node;
+
+pub(crate) struct DataDir {
+    pub path: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// Those that can be measured, the metadata's included.
+pub(crate) fn data_dirs(node: &Node) -> Vec<DataDir> {
+    let config = &node.config;
+    let mut paths = if config.is_broker { config.log_dirs.clone() } else { Vec::new() };
+    paths.extend(Some(config.metadata_log_dir.clone()).filter(|dir| !paths.contains(dir)));
+    let measure = |path: &std::path::PathBuf| {
+        let space = node.disk.space(path).ok()?;
+        let path = std::path::absolute(path).ok()?.display().to_string();
+        Some(DataDir { path, total_bytes: space.total_bytes, free_bytes: space.free_bytes })
+    };
+    paths.iter().filter_map(measure).collect()
+}
