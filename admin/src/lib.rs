@@ -32,9 +32,17 @@ pub use status::{BrokerState, BrokerStatus, Controller, Status};
 pub use topics::NewTopic;
 pub use users::Credentials;
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use kafka_protocol::protocol::StrBytes;
 
 /// A string for a request.
 fn text<T: From<StrBytes>>(text: &str) -> T {
     StrBytes::from_string(text.into()).into()
+}
+
+/// By this machine's clock.
+fn age(since_ms: i64) -> Duration {
+    Duration::from_millis(Timestamp::now().as_millisecond().saturating_sub(since_ms).max(0) as u64)
 }

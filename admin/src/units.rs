@@ -1,4 +1,4 @@
-//! Sizes and times as people type them.
+//! Sizes, times and counts as people type and read them.
 
 use std::time::Duration;
 
@@ -52,6 +52,11 @@ pub fn setting_value(key: &str, value: &str) -> Result<String> {
         Some("bytes") => parse_size(value)?.to_string(),
         _ => value.into(),
     })
+}
+
+/// As in "1 replica" and "3 replicas".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn show_size(bytes: u64) -> String {

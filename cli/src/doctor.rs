@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use penstock_admin::units::parse_duration;
+use penstock_admin::units::{counted, parse_duration};
 use penstock_admin::{Client, parse_address};
 use penstock_core::settings::Endpoint;
 use penstock_tuning::cluster;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::command_config::CommandConfig;
 use crate::host::Target;
-use crate::output::{Output, counted, labelled, printable};
+use crate::output::{Output, labelled, printable};
 
 const WIDTH: usize = 100;
 const FIX_LINES_SHOWN: usize = 4;

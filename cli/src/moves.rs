@@ -3,11 +3,11 @@
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use penstock_admin::plan::Move;
-use penstock_admin::units::show_size;
+use penstock_admin::units::{counted, show_size};
 use penstock_admin::{Client, Plan, Progress};
 use serde_json::{Value, json};
 
-use crate::output::{commas, counted, table};
+use crate::output::{commas, table};
 
 /// Longer tables are cut, except in a dry run.
 pub const ROWS_SHOWN: usize = 20;

@@ -111,8 +111,3 @@ pub fn commas(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     or_dash((!items.is_empty()).then(|| items.join(",")))
 }
-
-/// As in "1 replica" and "3 replicas".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

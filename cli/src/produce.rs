@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
 use penstock_admin::records::{Producer, Record};
-use penstock_admin::units::show_size;
+use penstock_admin::units::{counted, show_size};
 
-use crate::output::{counted, remark};
+use crate::output::remark;
 use crate::record_json::Line;
 use crate::remote::Remote;
 use crate::settings::key_and_value;

@@ -1,11 +1,12 @@
 //! `penstock tune`.
 
 use anyhow::{Result, ensure};
+use penstock_admin::units::counted;
 use penstock_tuning::tune::{self, Status, Step};
 use serde_json::{Value, json};
 
 use crate::host::Target;
-use crate::output::{Output, counted, or_dash, table};
+use crate::output::{Output, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -13,8 +13,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 /// since the advertised one may lead here only from outside.
 pub(crate) fn connect(inspector: &Inspector) -> Result<Client> {
     let config = &inspector.node().config;
-    let listener = config.listeners.iter().find(|it| it.name == config.inter_broker_listener);
-    let listener = listener.filter(|_| config.is_broker);
+    let listener = config.listener_for_brokers().filter(|_| config.is_broker);
     let listener = listener.context("a node that is only a controller has no groups or records")?;
     let (mut own, name) = (listener.bind.clone(), &listener.advertised.host);
     if own.is_wildcard() {

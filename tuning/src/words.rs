@@ -14,11 +14,6 @@ pub(crate) fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-/// As in "1 queue" and "3 queues".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// One word of a command that someone will paste into a shell.
 pub fn quoted(word: &str) -> String {
     let word = word.replace('\0', "");

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use penstock_core::Offset;
 
 use super::Group;
-use crate::{Bounds, Client, Result, TopicPartition};
+use crate::{Bounds, Client, Result, TopicPartition, age};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lag {
@@ -70,9 +69,7 @@ impl Client {
         let age = match timestamp {
             None => Some(Duration::ZERO),
             Some(..0) => None,
-            Some(ms) => {
-                Some(Duration::from_millis((Timestamp::now().as_millisecond() - ms).max(0) as u64))
-            }
+            Some(ms) => Some(age(ms)),
         };
         Ok(Lag { records: (log.end - committed).max(0) as u64, age })
     }

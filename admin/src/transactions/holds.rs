@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use penstock_core::{Offset, ProducerId};
 
-use super::{ONGOING, Transaction, age};
-use crate::{Client, Result, TopicPartition};
+use super::{ONGOING, Transaction};
+use crate::{Client, Result, TopicPartition, age};
 
 /// Lets a broker that has just lost or won a partition hear of it.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(200);

@@ -8,12 +8,11 @@ mod producers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use jiff::Timestamp;
 use penstock_core::{NodeId, ProducerId};
 
 pub use holds::{Hold, Standing};
 
-use crate::{Client, Partition, Result, TopicPartition};
+use crate::{Client, Partition, Result, TopicPartition, age};
 use coordinators::Filter;
 
 const ONGOING: &str = "Ongoing";
@@ -42,11 +41,6 @@ pub struct Survey {
     pub hanging: Vec<Hold>,
     /// The partitions that could not be asked.
     pub offline: Vec<TopicPartition>,
-}
-
-/// By this machine's clock.
-fn age(since_ms: i64) -> Duration {
-    Duration::from_millis(Timestamp::now().as_millisecond().saturating_sub(since_ms).max(0) as u64)
 }
 
 impl Transaction {

@@ -43,6 +43,7 @@ use penstock_replication::{Outcome, Request, Response};
 use crate::Lane;
 use crate::coordinators::Question;
 use crate::message::{Find, Found, Ticket};
+use crate::metrics::api_name;
 use crate::relay::Errand;
 use crate::shard::CLUSTER;
 use crate::shard::{Dismissal, Env, Guard, Move, Origin};
@@ -291,7 +292,7 @@ pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String
     }
     let (key, version, correlation_id) = (frame.get_i16(), frame.get_i16(), frame.get_i32());
     call.header = Header { version, correlation_id };
-    let name = || ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"));
+    let name = || api_name(key);
     let api = APIS.iter().find(|api| api.key == key);
     let api = api.ok_or_else(|| format!("{} is not supported", name()))?;
     let VersionRange { min, max } = api.served();

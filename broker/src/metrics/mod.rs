@@ -82,7 +82,7 @@ pub struct Counts {
     next_client_sweep_ms: Millis,
 }
 
-/// The name of an API that this broker serves.
+/// Kafka's name for an API, or else its number.
 pub fn api_name(key: i16) -> String {
     ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"))
 }

@@ -202,8 +202,7 @@ impl Env {
     /// When a connection to a broker that is new now should be replaced, before its login runs out.
     /// It goes by this node's own listener for brokers.
     pub fn renewal_ms(&self) -> Millis {
-        let config = &self.node.config;
-        let listener = config.listeners.iter().find(|it| it.name == config.inter_broker_listener);
+        let listener = self.node.config.listener_for_brokers();
         let session_ms = listener.and_then(|it| it.security.sasl.as_ref()?.session_ms);
         session_ms.map_or(Millis::MAX, |ms| self.now.steady_ms + ms / 2)
     }

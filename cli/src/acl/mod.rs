@@ -4,11 +4,12 @@ mod terms;
 
 use anyhow::{Result, ensure};
 use penstock_admin::Client;
+use penstock_admin::units::counted;
 use penstock_core::access::{Acl, PatternType};
 use serde_json::{Value, json};
 
 use crate::consent::Review;
-use crate::output::{Output, counted, table};
+use crate::output::{Output, table};
 use crate::remote::Family;
 use terms::{Terms, word};
 

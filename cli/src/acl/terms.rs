@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser as Filled;
 use penstock_core::access::Operation::{self, All, Create, Describe, Read, Write};
 use penstock_core::access::{
-    Acl, CLUSTER_NAME, Pattern, PatternType, Permission, ResourceType, Rule, WILDCARD,
+    Acl, CLUSTER_NAME, EVERYONE, Pattern, PatternType, Permission, ResourceType, Rule, WILDCARD,
 };
 
 #[derive(clap::Args)]
@@ -201,7 +201,7 @@ impl Terms {
             };
             let is_from = |it: &String| parse_host(&rule.host).as_ref() == Ok(it);
             (!self.deny || rule.permission == Permission::Deny)
-                && passes(&principals, |it| [it.as_str(), "User:*"].contains(&&*rule.principal))
+                && passes(&principals, |it| [it.as_str(), EVERYONE].contains(&&*rule.principal))
                 && passes(&patterns, covers)
                 && (rule.host == WILDCARD || passes(&self.host, is_from))
                 && (!self.names_operations()

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use penstock_admin::Client;
 use penstock_admin::groups::{Group, Lag, PartitionLag};
-use penstock_admin::units::show_duration;
+use penstock_admin::units::{counted, show_duration};
 use serde_json::{Value, json};
 
 use super::list::{lag_cells, protocol, seconds, summary_json};
-use crate::output::{Output, counted, facts, or_dash, table};
+use crate::output::{Output, facts, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,13 +3,14 @@
 use anyhow::{Context, Result};
 use clap::ArgGroup;
 use penstock_admin::groups::Target;
+use penstock_admin::units::counted;
 use penstock_admin::{Client, Position};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 
 use crate::consent::Review;
 use crate::consume::parse_moment;
-use crate::output::{Output, counted, or_dash, table};
+use crate::output::{Output, or_dash, table};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("target").required(true))]

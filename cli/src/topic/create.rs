@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use clap::value_parser;
+use penstock_admin::units::counted;
 use penstock_admin::{Client, Error, NewTopic};
 use serde_json::json;
 
-use crate::output::{Output, counted};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use penstock_admin::Client;
-use penstock_admin::units::show_size;
+use penstock_admin::units::{counted, show_size};
 
 use crate::consent::Consent;
-use crate::output::{Output, counted};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {

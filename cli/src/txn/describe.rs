@@ -3,10 +3,10 @@
 use anyhow::Result;
 use penstock_admin::Client;
 use penstock_admin::transactions::{Hold, Transaction};
-use penstock_admin::units::show_duration;
+use penstock_admin::units::{counted, show_duration};
 
 use super::show::{offline_json, transaction_json, warn_of};
-use crate::output::{Output, counted, facts, or_dash, table};
+use crate::output::{Output, facts, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use penstock_admin::TopicPartition;
 use penstock_admin::transactions::{Hold, Transaction};
-use penstock_admin::units::show_duration;
+use penstock_admin::units::{counted, show_duration};
 use serde_json::{Value, json};
 
-use crate::output::{counted, or_dash, remark, table};
+use crate::output::{or_dash, remark, table};
 
 const OFFLINE_NAMED: usize = 5;
 

@@ -9,7 +9,7 @@ use super::{Acls, Operation, Permission, ResourceType, Rule, WILDCARD};
 
 /// Whoever has shown neither a password nor a certificate.
 pub const ANONYMOUS: &str = "User:ANONYMOUS";
-const EVERYONE: &str = "User:*";
+pub const EVERYONE: &str = "User:*";
 
 #[derive(Clone, Debug, Default)]
 pub struct Authorizer {

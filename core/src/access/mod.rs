@@ -16,7 +16,7 @@ pub use acl::{
     Acl, AclFilter, Acls, CLUSTER_NAME, Operation, Pattern, PatternType, Permission, ResourceType,
     Rule, WILDCARD,
 };
-pub use authorizer::{ANONYMOUS, Authorizer, Subject};
+pub use authorizer::{ANONYMOUS, Authorizer, EVERYONE, Subject};
 pub use quota::{Entity, Party, Quotas, Rate};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

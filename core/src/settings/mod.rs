@@ -41,7 +41,7 @@ pub use load::{Inputs, Loaded, Notice, SettingsError, load, shown_key};
 pub use node::{DEFAULT_HTTP_LISTENER, NodeConfig, SendPath};
 pub use properties::{Property, PropertyError, parse_properties};
 pub use security::{Incoming, Sasl, SecurityConfig};
-pub use setting::ValueType;
+pub use setting::{ValueType, items};
 pub use topic::{ThrottledReplicas, TopicConfig};
 pub use transactions::TransactionConfig;
 

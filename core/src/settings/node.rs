@@ -97,6 +97,11 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
+    /// This node's own listener for other brokers, if it has one.
+    pub fn listener_for_brokers(&self) -> Option<&Listener> {
+        self.listeners.iter().find(|listener| listener.name == self.inter_broker_listener)
+    }
+
     /// The settings of a node started with no file and these overrides, on a host `localhost`.
     pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
         let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();

@@ -162,7 +162,7 @@ impl Kind {
 }
 
 /// The members of a comma-separated list.
-pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use penstock_admin::units::counted;
 use penstock_admin::{Client, Metadata};
 use penstock_core::NodeId;
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Critical, Warning};
 use crate::report::Verdicts;
-use crate::words::counted;
 
 /// Tries each live broker once, at the address that it advertises.
 pub fn unreachable(metadata: &Metadata, client: &mut Client) -> BTreeMap<NodeId, String> {

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use penstock_admin::Client;
+use penstock_admin::units::counted;
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};
 use crate::report::Verdicts;
-use crate::words::{counted, some_of};
+use crate::words::some_of;
 
 /// Topics at fault, each with the command that fixes it.
 type Faults<'a> = Vec<(&'a str, String)>;

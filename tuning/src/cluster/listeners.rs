@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use penstock_admin::{Client, Metadata, Resource};
 use penstock_core::NodeId;
-use penstock_core::settings::{Endpoint, parse_voters};
+use penstock_core::settings::{Endpoint, items, parse_voters};
 
 use super::{Check, Cluster};
 use crate::quoted;
@@ -65,10 +65,6 @@ pub fn survey(
         survey.gaps.push("the cluster names no live broker".into());
     }
     survey
-}
-
-fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
 fn is_loopback(host: &str) -> bool {

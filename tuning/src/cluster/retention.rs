@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use penstock_admin::units::{show_duration, show_size};
+use penstock_admin::units::{counted, show_duration, show_size};
 use penstock_admin::{Client, LogDir, Position, Topic, TopicPartition};
 use penstock_core::NodeId;
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};
 use crate::report::Verdicts;
-use crate::words::counted;
 
 const WINDOW_MS: i64 = 3_600_000;
 /// How far ahead a log that is kept for longer, or for ever, is projected.

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use penstock_admin::Client;
 use penstock_admin::transactions::{Hold, Standing};
-use penstock_admin::units::show_duration;
+use penstock_admin::units::{counted, show_duration};
 
 use super::{Check, Cluster};
 use crate::quoted;
 use crate::report::Severity::Warning;
 use crate::report::Verdicts;
-use crate::words::{counted, some_of};
+use crate::words::some_of;
 
 pub const STUCK: Check = Check {
     id: "stuck-transaction",

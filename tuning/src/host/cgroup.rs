@@ -4,12 +4,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use penstock_admin::units::show_size;
+use penstock_admin::units::{counted, show_size};
 
 use super::{Check, Host, cpu_list, memory, mounts};
 use crate::report::Severity::{Advice, Warning};
 use crate::report::Verdicts;
-use crate::words::counted;
 use crate::{Root, quoted};
 
 const LEAST_MEMORY_BYTES: u64 = 1 << 30;

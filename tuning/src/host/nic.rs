@@ -1,13 +1,14 @@
 //! Network cards: whether the work of receiving is spread over the CPUs.
 
 use anyhow::{Result, ensure};
+use penstock_admin::units::counted;
 
 use super::cpu_list::{self, Cpus};
 use super::{Check, Host};
 use crate::Root;
 use crate::report::Severity::{Advice, Warning};
 use crate::report::{Change, Verdicts};
-use crate::words::{counted, some_of};
+use crate::words::some_of;
 
 const MOST_CPUS_PER_QUEUE: usize = 4;
 /// Words in the names of a card's interrupts that carry no packets.
