@@ -11,7 +11,7 @@ use crate::{Client, Result, TopicPartition};
 
 impl Client {
     /// Makes each partition's first replica its leader, waiting for it to be in sync.
-    pub fn elect_preferred_leaders(&mut self, partitions: &[TopicPartition]) -> Result<()> {
+    pub(crate) fn elect_preferred_leaders(&mut self, partitions: &[TopicPartition]) -> Result<()> {
         if partitions.is_empty() {
             return Ok(());
         }

@@ -76,7 +76,7 @@ impl Client {
     }
 
     /// The last stable offsets, below which every transaction has ended.
-    pub fn stable_ends(
+    pub(crate) fn stable_ends(
         &mut self,
         partitions: &[TopicPartition],
     ) -> Result<BTreeMap<TopicPartition, Offset>> {

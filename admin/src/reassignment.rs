@@ -118,7 +118,7 @@ fn obstacle(one: &Move, cluster: &Metadata, is_listed: bool) -> Option<String> {
 
 impl Client {
     /// The moves under way.
-    pub fn reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Move>> {
+    fn reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Move>> {
         self.retry(Self::list_reassignments)
     }
 

@@ -93,7 +93,7 @@ impl Written {
 }
 
 impl Tally {
-    pub fn is_damaged(&self) -> bool {
+    pub(crate) fn is_damaged(&self) -> bool {
         [self.lost, self.duplicated, self.reordered, self.corrupt] != [0; 4]
     }
 }

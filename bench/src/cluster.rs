@@ -191,7 +191,7 @@ impl Cluster {
     }
 
     /// What the nodes have said of the settings that they were given.
-    pub fn remarks_on(&self, keys: &[&str]) -> Vec<String> {
+    pub(crate) fn remarks_on(&self, keys: &[&str]) -> Vec<String> {
         let log = fs::read_to_string(self.file(1, "log")).unwrap_or_default();
         let remarks = log.lines().filter(|line| keys.iter().any(|key| line.contains(key)));
         let text =
@@ -209,7 +209,7 @@ impl Cluster {
     }
 
     /// A node that has ended by itself since the last call, and why.
-    pub fn next_ending(&mut self) -> Option<(usize, String)> {
+    pub(crate) fn next_ending(&mut self) -> Option<(usize, String)> {
         (1..=self.nodes.len()).find_map(|id| Some((id, self.ending(id)?)))
     }
 
@@ -221,7 +221,7 @@ impl Cluster {
     }
 
     /// Returns once every thread of the node has stopped, or it has ended.
-    pub fn freeze(&self, id: usize) {
+    pub(crate) fn freeze(&self, id: usize) {
         self.signal(id, Signal::SIGSTOP);
         if let Some(child) = &self.nodes[id - 1].child {
             let changes = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
@@ -229,7 +229,7 @@ impl Cluster {
         }
     }
 
-    pub fn thaw(&self, id: usize) {
+    pub(crate) fn thaw(&self, id: usize) {
         self.signal(id, Signal::SIGCONT);
     }
 
@@ -243,7 +243,7 @@ impl Cluster {
         self.end(id, Signal::SIGTERM);
     }
 
-    pub fn kill(&mut self, id: usize) {
+    pub(crate) fn kill(&mut self, id: usize) {
         self.end(id, Signal::SIGKILL);
     }
 

@@ -205,7 +205,7 @@ impl Settings {
     }
 
     /// Whether Kafka promises that nothing is lost, repeated or reordered.
-    pub fn is_safe(&self) -> bool {
+    pub(crate) fn is_safe(&self) -> bool {
         self.acks == Acks::All && self.idempotence
     }
 }

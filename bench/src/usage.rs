@@ -33,7 +33,7 @@ impl Usage {
     }
 
     /// Resident memory, which leaves out the page cache.
-    pub fn sample_memory(&mut self) {
+    pub(crate) fn sample_memory(&mut self) {
         let resident = |(pid, _): &(i32, _)| bytes_field(&format!("/proc/{pid}/status"), "VmRSS");
         let sizes: Vec<_> = self.processes.iter().filter_map(resident).collect();
         self.has_lost_one |= sizes.len() < self.processes.len();

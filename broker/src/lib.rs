@@ -27,4 +27,4 @@ pub use message::{Message, ToControl};
 pub use node::{Capacity, Node};
 pub use outbox::{Job, Lane, Network, Outbox};
 pub use replica::{Outline, Slot};
-pub use shard::{Pressure, Shard};
+pub use shard::Shard;

@@ -9,7 +9,7 @@ const BURST_MS: Millis = 1000;
 
 /// Holds the time, in nanoseconds, until which the bytes sent so far are paid for.
 #[derive(Debug, Default)]
-pub struct Throttle(AtomicU64);
+pub(crate) struct Throttle(AtomicU64);
 
 impl Throttle {
     /// When the next bytes may go, unless they may now.

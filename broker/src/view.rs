@@ -9,10 +9,10 @@ use penstock_core::settings::{Endpoint, Layers, LiveConfig, NodeConfig, Override
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
 use penstock_replication::{MAX_NAME_BYTES, Status};
 
-pub type ShardId = u16;
+pub(crate) type ShardId = u16;
 
 #[derive(Clone, Debug)]
-pub struct View {
+pub(crate) struct View {
     pub image: Arc<Image>,
     pub status: Status,
     pub live: LiveConfig,
@@ -22,7 +22,7 @@ pub struct View {
 }
 
 #[derive(Debug)]
-pub struct TopicView {
+pub(crate) struct TopicView {
     pub topic: Arc<Topic>,
     pub config: Arc<TopicConfig>,
     /// The shard that owns each partition that has a replica on this node.
@@ -31,26 +31,26 @@ pub struct TopicView {
 
 /// A topic as a request names it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum TopicKey {
+pub(crate) enum TopicKey {
     Name(StrBytes),
     Id(TopicId),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Route {
+pub(crate) struct Route {
     pub shard: ShardId,
     pub partition: PartitionId,
 }
 
 /// Where a client that came to the wrong node should go instead.
-pub struct Successor<'a> {
+pub(crate) struct Successor<'a> {
     pub epoch: LeaderEpoch,
     pub broker: &'a Broker,
     pub endpoint: &'a Endpoint,
 }
 
 /// A name to keep or repeat. One too long to be a topic's is cut short, and is still too long.
-pub fn bounded_name(name: &str) -> &str {
+pub(crate) fn bounded_name(name: &str) -> &str {
     &name[..name.ceil_char_boundary(MAX_NAME_BYTES + 1)]
 }
 
@@ -83,7 +83,7 @@ impl TopicView {
     }
 }
 
-pub fn layers<'a>(image: &'a Image, file: &'a NodeConfig) -> Layers<'a> {
+pub(crate) fn layers<'a>(image: &'a Image, file: &'a NodeConfig) -> Layers<'a> {
     static NONE: Overrides = Overrides::new();
     let node = image.broker_overrides.get(&file.node_id).map_or(&NONE, |overrides| overrides);
     Layers { node, cluster: &image.cluster_overrides, file }

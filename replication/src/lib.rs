@@ -10,9 +10,7 @@ mod quorum;
 mod request;
 pub mod sabotage;
 
-pub use controller::{
-    MAX_NAME_BYTES, MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name,
-};
+pub use controller::{MAX_NAME_BYTES, MAX_PARTITIONS, check_topic_name};
 pub use leader::{Leader, Situation};
 pub use log_end::LogEnd;
 pub use plane::{ControlPlane, FirstAccess};

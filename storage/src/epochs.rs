@@ -5,7 +5,7 @@ use std::fmt::Write;
 use penstock_core::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
-pub const FILE_NAME: &str = "leader-epoch-checkpoint";
+pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epochs(Vec<(LeaderEpoch, Offset)>);

@@ -29,7 +29,7 @@ impl StorageError {
         Self::Damaged { path: path.into(), what: what.into() }
     }
 
-    pub fn is_not_found(&self) -> bool {
+    pub(crate) fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
 }

@@ -12,7 +12,7 @@ use crate::disk::{Access, File, SharedDisk};
 use crate::{AtPath, Result, StorageError};
 
 /// The folder within the metadata directory.
-pub const FOLDER: &str = "metadata";
+const FOLDER: &str = "metadata";
 const FILE: &str = "raft.log";
 const MAGIC: &[u8; 8] = b"PENSRAFT";
 const VERSION: u32 = 1;

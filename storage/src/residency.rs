@@ -19,7 +19,7 @@ fn page_bytes() -> u64 {
 }
 
 /// In whole pages, those still being read included. `None` where the kernel will not say.
-pub fn cached_bytes(file: &File, range: Range<u64>) -> Option<u64> {
+pub(crate) fn cached_bytes(file: &File, range: Range<u64>) -> Option<u64> {
     if range.is_empty() {
         return Some(0);
     }

@@ -90,7 +90,11 @@ impl Transactions {
     }
 
     /// Those that may have a record from `from` up to `to`.
-    pub fn aborted_between(&self, from: Offset, to: Offset) -> impl Iterator<Item = &Aborted> {
+    pub(crate) fn aborted_between(
+        &self,
+        from: Offset,
+        to: Offset,
+    ) -> impl Iterator<Item = &Aborted> {
         let mut is_complete = false;
         let candidates = self.ending_between(from, Offset(i64::MAX)).iter();
         candidates

@@ -37,7 +37,7 @@ impl Root {
         open().with_context(|| format!("cannot use {} as the root", dir.display()))
     }
 
-    pub fn is_host(&self) -> bool {
+    pub(crate) fn is_host(&self) -> bool {
         self.stand_in.is_none()
     }
 

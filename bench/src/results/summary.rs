@@ -194,7 +194,7 @@ fn traits(run: &Run) -> Vec<(String, String)> {
 }
 
 /// For each run, its settings that not all the runs share, as `name=value`.
-pub fn differences<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
+pub(crate) fn differences<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
     let all: Vec<_> = runs.into_iter().map(traits).collect();
     let describe = |traits: &Vec<(String, String)>| {
         let own = traits.iter().filter(|it| !all.iter().all(|others| others.contains(it)));

@@ -17,7 +17,8 @@ use super::acceptor::{Accepted, Acceptor};
 use super::control_thread::ControlLetter;
 use super::postbox::{Postbox, Postboxes, RETRY};
 use super::{Shared, explain};
-use crate::{Message, Network, Pressure, Shard, Slot};
+use crate::shard::Pressure;
+use crate::{Message, Network, Shard, Slot};
 
 const ACCEPTS_PER_TURN: usize = 64;
 

@@ -64,7 +64,7 @@ pub(crate) struct Env {
 
 /// How a shard's sockets are faring.
 #[derive(Clone, Copy, Debug)]
-pub struct Pressure {
+pub(crate) struct Pressure {
     pub is_short_of_memory: bool,
     /// How many more files its responses may hold open.
     pub files_to_spare: usize,

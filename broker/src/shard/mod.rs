@@ -23,8 +23,7 @@ use penstock_net::{Appetite, ConnectionId};
 use penstock_replication::Request;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
 
-pub use env::Pressure;
-pub(crate) use env::{Env, backoff_ms};
+pub(crate) use env::{Env, Pressure, backoff_ms};
 pub(crate) use guard::{CLUSTER, Guard};
 pub(crate) use origin::Origin;
 pub(crate) use session::{Dismissal, Move};
@@ -85,12 +84,12 @@ impl Shard {
     }
 
     /// The steady clock in microseconds, which only times requests. It may move within a turn.
-    pub fn set_fine_time(&mut self, now_us: Micros) {
+    pub(crate) fn set_fine_time(&mut self, now_us: Micros) {
         self.env.now_us = now_us;
     }
 
     /// Ends the timing of a turn, and of the requests of the connections that it has `drained`.
-    pub fn flushed(&mut self, drained: &[ConnectionId], turn: std::ops::Range<Micros>) {
+    pub(crate) fn flushed(&mut self, drained: &[ConnectionId], turn: std::ops::Range<Micros>) {
         self.env.now_us = turn.end;
         drained.iter().for_each(|id| self.clients.sent(*id, &mut self.env));
         if let took @ STALL_US.. = turn.end - turn.start {
@@ -111,7 +110,7 @@ impl Shard {
         ids.iter().filter_map(|id| self.replicas.outline(*id)).collect()
     }
 
-    pub fn set_pressure(&mut self, pressure: Pressure) {
+    pub(crate) fn set_pressure(&mut self, pressure: Pressure) {
         self.env.pressure = pressure;
     }
 
@@ -168,7 +167,7 @@ impl Shard {
         self.clients.remove(id, is_fault.then_some(cause), &mut self.env);
     }
 
-    pub fn client_count(&self) -> usize {
+    pub(crate) fn client_count(&self) -> usize {
         self.clients.count()
     }
 
@@ -202,7 +201,7 @@ impl Shard {
     }
 
     /// The write in flight has come to its fdatasync.
-    pub fn syncing(&mut self, slot: Slot) {
+    pub(crate) fn syncing(&mut self, slot: Slot) {
         self.replicas.syncing(slot, &self.env);
     }
 

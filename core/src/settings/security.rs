@@ -47,7 +47,7 @@ pub struct Sasl {
 }
 
 impl Incoming {
-    pub fn authenticates(&self) -> bool {
+    fn authenticates(&self) -> bool {
         self.sasl.is_some()
             || self.tls.as_ref().is_some_and(|tls| tls.client_auth != ClientAuth::None)
     }

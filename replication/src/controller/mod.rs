@@ -27,9 +27,7 @@ use serde::{Deserialize, Serialize};
 use self::draft::Draft;
 pub(crate) use self::policy::Policy;
 use self::survey::{Queries, Surveys};
-pub use self::topics::{
-    MAX_NAME_BYTES, MAX_PARTITIONS, MAX_PARTITIONS_PER_REQUEST, check_topic_name,
-};
+pub use self::topics::{MAX_NAME_BYTES, MAX_PARTITIONS, check_topic_name};
 use crate::contest::Contests;
 use crate::{LogEnd, Outcome, Request, Response};
 

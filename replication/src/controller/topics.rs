@@ -14,7 +14,7 @@ use super::policy::Policy;
 use super::{placement, reassignment};
 use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
 
-pub const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
+const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
 pub const MAX_PARTITIONS: usize = 2_000_000;
 pub const MAX_NAME_BYTES: usize = 249;
 

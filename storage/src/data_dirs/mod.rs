@@ -47,13 +47,6 @@ pub struct DataDir {
     pub id: Uuid,
 }
 
-impl DataDirs {
-    /// Where the Raft log lives. Its owner creates it.
-    pub fn raft_dir(&self) -> PathBuf {
-        self.metadata_dir.path.join("metadata")
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct FormatOptions {
     pub cluster_id: String,

@@ -52,7 +52,7 @@ fn formatting_writes_kafkas_file_in_every_directory() {
         let expected = format!("version=1\ncluster.id=c1\nnode.id=1\ndirectory.id={id}\n");
         assert_eq!(String::from_utf8(text).unwrap(), expected);
     }
-    assert_eq!((dirs.raft_dir(), dirs.voters), ("/d/metadata".into(), config.voters));
+    assert_eq!((dirs.metadata_dir.path, dirs.voters), ("/d".into(), config.voters));
 }
 
 #[test]

@@ -101,7 +101,7 @@ impl Surveyed {
     }
 
     /// The offsets that its files hold, as far as they are known.
-    pub fn offsets(&self) -> (Option<i64>, Option<i64>) {
+    pub(crate) fn offsets(&self) -> (Option<i64>, Option<i64>) {
         let offset = |anchor: Option<&Anchor>| anchor?.offset;
         (offset(self.anchors.first()), offset(self.anchors.last()))
     }

@@ -13,7 +13,6 @@ pub use forecast::{Groups, Pace};
 pub use log::{Anchor, Log, Segment, Surveyed};
 pub use remote::{fetch_report, http_listener_of};
 pub use report::{
-    ClientHits, FORMAT_VERSION, GroupOutlook, Hits, Outlook, PartitionReport, Reader, Report,
-    TopicHits,
+    ClientHits, GroupOutlook, Hits, Outlook, PartitionReport, Reader, Report, TopicHits,
 };
 pub use room::headroom_bytes;

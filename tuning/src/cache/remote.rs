@@ -7,7 +7,8 @@ use penstock_admin::{Client, Resource};
 use penstock_core::NodeId;
 use penstock_core::settings::Endpoint;
 
-use super::{FORMAT_VERSION, Report};
+use super::Report;
+use super::report::FORMAT_VERSION;
 
 const MAX_REPORT_BYTES: u64 = 1 << 30;
 

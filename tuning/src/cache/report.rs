@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Groups, Surveyed};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 const STRIP_CELLS: u64 = 64;
 
 /// What only a running node knows is `null` or empty for a directory.
