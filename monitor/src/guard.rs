@@ -1,5 +1,5 @@
-//! Who is served, and which `Host` headers are this node's. A page elsewhere can point a name of its own at this
-//! address, and the browser would then let it read whatever is served here.
+//! Who is served, and which `Host` headers are this node's. A page elsewhere can point a name of
+//! its own at this address, and the browser would then let it read whatever is served here.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

@@ -1,4 +1,4 @@
-//! What the host does to a broker: checks, tuning, and profiles of disk against page cache.
+//! Checks of a host and of a cluster, tuning, and profiles of disk against page cache.
 
 pub mod cache;
 pub mod cluster;

@@ -49,10 +49,12 @@ impl Request {
     }
 }
 
-/// An empty set passes everything.
+/// The default passes everything.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
+    /// An empty set passes nothing.
     pub states: Option<BTreeSet<String>>,
+    /// An empty set passes all.
     pub producers: BTreeSet<ProducerId>,
     /// Only those whose last transaction began longer ago.
     pub older_than_ms: Option<i64>,

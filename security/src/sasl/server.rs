@@ -13,7 +13,8 @@ use super::scram::{self, are_equal, attribute, binary_attribute};
 pub struct Realm<'a> {
     pub settings: &'a Sasl,
     pub access: &'a Access,
-    /// Unknown to clients, and the same on every node. Unknown users' salts are drawn from it.
+    /// Unknown to clients. Unknown users' salts are drawn from it, so they pass for real ones only
+    /// as far as it is the same on every node and after a restart.
     pub pepper: &'a [u8],
 }
 
