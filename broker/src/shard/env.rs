@@ -15,8 +15,9 @@ use penstock_storage::log::Log;
 use super::guard::Denials;
 use super::refusals::Refusals;
 use super::space::Allowance;
-use crate::message::{Content, Job, Lane, Message, Report, Work};
+use crate::message::{Content, Message, Report, Work};
 use crate::metrics::{Counts, Micros};
+use crate::outbox::{Job, Lane};
 use crate::relay::{Errand, Order, Sender};
 use crate::view::{ShardId, View};
 use crate::{Node, Outbox};
@@ -63,7 +64,7 @@ pub(crate) struct Env {
 
 /// How a shard's sockets are faring.
 #[derive(Clone, Copy, Debug)]
-pub struct Pressure {
+pub(crate) struct Pressure {
     pub is_short_of_memory: bool,
     /// How many more files its responses may hold open.
     pub files_to_spare: usize,
@@ -201,8 +202,7 @@ impl Env {
     /// When a connection to a broker that is new now should be replaced, before its login runs out.
     /// It goes by this node's own listener for brokers.
     pub fn renewal_ms(&self) -> Millis {
-        let config = &self.node.config;
-        let listener = config.listeners.iter().find(|it| it.name == config.inter_broker_listener);
+        let listener = self.node.config.listener_for_brokers();
         let session_ms = listener.and_then(|it| it.security.sasl.as_ref()?.session_ms);
         session_ms.map_or(Millis::MAX, |ms| self.now.steady_ms + ms / 2)
     }

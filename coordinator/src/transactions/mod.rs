@@ -18,11 +18,9 @@ use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 pub use entry::STATES;
 pub use request::*;
 
-use crate::consumer::compile;
+use crate::pattern::compile;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
 use entry::{Entry, State};
-
-pub const TOPIC: &str = "__transaction_state";
 
 /// How long a request waits for the last transaction's markers. Kafka refuses it at once, which
 /// costs a busy producer its back-off in every transaction.
