@@ -386,3 +386,14 @@ def test_acls_are_created_found_and_deleted(warden, user, version):
         response = warden.ask("CreateAcls", version, creations=[rules[0] | change])
         assert codes(response) == {wire.INVALID_REQUEST}
     assert len(warden.revoke(user, version)) == 2 and warden.acls(user) == set()
+
+
+def test_too_many_changes_at_once_are_all_refused_with_the_limit(guarded):
+    warden = Warden(guarded.brokers[1])
+    many = [acl("crowd", READ, TOPIC, f"t{n}") for n in range(10_001)]
+    created = warden.ask("CreateAcls", creations=many).results
+    deleted = warden.ask("DeleteAcls", filters=[acl_filter("crowd")] * 1001).filter_results
+    for results, limit in (created, "10000"), (deleted, "1000"):
+        assert {result.error_code for result in results} == {wire.POLICY_VIOLATION}
+        assert limit in results[0].error_message
+    assert not warden.acls("crowd")

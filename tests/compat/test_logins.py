@@ -210,6 +210,7 @@ def test_a_credential_is_replaced_and_removed_and_a_bad_one_is_refused(guarded):
         ([credential(user, iterations=4095)], wire.UNACCEPTABLE_CREDENTIAL),
         ([credential(user) | {"salted_password": b"short"}], wire.UNACCEPTABLE_CREDENTIAL),
         ([credential("")], wire.UNACCEPTABLE_CREDENTIAL),
+        ([credential("a" * 1025)], wire.UNACCEPTABLE_CREDENTIAL),
         ([credential(user) | {"mechanism": 3}], wire.UNSUPPORTED_SASL_MECHANISM),
         ([credential(user)] * 2, wire.DUPLICATE_RESOURCE),
     ]:

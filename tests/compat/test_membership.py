@@ -9,7 +9,7 @@ import pytest
 import wire
 from admin import METADATA_LOG, Admin, active_controller, await_copies, leading, place
 from clients import numbered, values, write
-from cluster import Node, eventually, free_ports, penstock
+from cluster import Cluster, Node, eventually, free_ports, penstock
 from peer import every_version, fresh_name, new_topic
 from wire import batch
 
@@ -288,3 +288,48 @@ def test_each_voter_in_turn_is_wiped_and_rejoins_and_refills(form):
         )
     write(cluster, topic.name, numbered(1000, 1000))
     assert values(cluster, topic.name) == numbered(2000)
+
+
+def test_a_voter_restored_from_an_older_copy_says_so(form, tmp_path):
+    cluster = form()
+    active = active_controller(cluster)
+    node = next(node for node in cluster.nodes.values() if node is not active)
+    node.stop()
+    shutil.copytree(node.data, tmp_path / "copy")
+    cluster.start(node)
+    place(cluster, [node.id, active.id])
+
+    def has_acknowledged():
+        quorum = Admin(active).quorum()
+        return all(it.log_end_offset >= quorum.high_watermark for it in quorum.current_voters)
+
+    eventually(has_acknowledged, "every voter has the whole log")
+    node.kill()
+    shutil.rmtree(node.data)
+    (tmp_path / "copy").rename(node.data)
+    node.start()
+    eventually(lambda: cluster.logged("ERROR", "older copy", "format it again"), "it says so")
+
+
+def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):
+    cluster = Cluster(tmp_path, 3, settings={"num.shards": 2})
+    first, *others = cluster.nodes.values()
+    key = "controller.quorum.voters"
+    all_three = first.settings[key]
+    first.configure({key: all_three.split(",")[0]})
+    try:
+        cluster.start(first)
+        before = Admin(first).create().name
+        others[0].start()
+        assert others[0].process.wait(60) == 1 and cluster.logged("not one of the voters")
+        first.stop()
+        first.configure({key: all_three})
+        cluster.start(first)
+        cluster.start(*others)
+        eventually(lambda: voters(Admin(first)) == [1, 2, 3], "all three vote")
+        place(cluster, [1, 2, 3])
+        first.stop()
+        place(cluster, [2, 3])
+        assert before in {it.name for it in Admin(others[0]).ask("Metadata", topics=None).topics}
+    finally:
+        cluster.__exit__()

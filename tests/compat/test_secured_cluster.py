@@ -132,6 +132,22 @@ def test_a_client_listener_does_not_answer_a_controller(form):
     assert peer.is_dropped()
 
 
+def offered_salt(node, user):
+    port = int(node.settings["listeners"].rpartition(":")[2])
+    with socket.create_connection((node.host, port), 30) as link, link.makefile("rb") as stream:
+        for frame in b"PENSTOCK-SASL\x01SCRAM-SHA-256", f"n,,n={user},r=nonce".encode():
+            link.sendall(len(frame).to_bytes(4) + frame)
+            reply = stream.read(int.from_bytes(stream.read(4)))
+    return reply.split(b",s=")[1]
+
+
+@pytest.mark.parametrize("protocol", ["SASL_PLAINTEXT"])
+def test_controllers_salts_do_not_show_which_users_exist(form):
+    nodes = form().nodes.values()
+    for user in "alice", "nobody":
+        assert len({offered_salt(node, user) for node in nodes}) == 1
+
+
 def statuses(node):
     paths = "/", "/api/topics", "/metrics", "/health", "/ready"
     return [get(node, path).status for path in paths]

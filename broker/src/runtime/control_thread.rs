@@ -213,6 +213,7 @@ impl<R: FnOnce()> ControlThread<R> {
         let scene = Scene {
             reactor: &mut self.reactor,
             access: self.control.access(),
+            history: self.control.image().history,
             now_ms: now.steady_ms,
         };
         match ask(&mut self.gate, scene) {

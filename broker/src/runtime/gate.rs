@@ -6,8 +6,8 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use penstock_core::Millis;
 use penstock_core::access::{ANONYMOUS, Access, Operation, Subject};
+use penstock_core::{Millis, Uuid};
 use penstock_net::{Chunk, ConnectionId, Reactor};
 use penstock_security::sasl::{Exchange, Realm, Turn, controller};
 
@@ -21,7 +21,7 @@ const MAX_CHECKS_OUT: usize = 256;
 
 pub(super) struct Gate {
     shared: Arc<Shared>,
-    /// Unknown users' salts are drawn from it.
+    /// Unknown users' salts are drawn from it until the cluster's history is known.
     pepper: String,
     callers: BTreeMap<ConnectionId, Caller>,
     checks_out: usize,
@@ -51,6 +51,8 @@ enum Stage {
 pub(super) struct Scene<'a> {
     pub reactor: &'a mut Reactor<()>,
     pub access: &'a Access,
+    /// The same on every node and after a restart, as a real user's salt is.
+    pub history: Uuid,
     pub now_ms: Millis,
 }
 
@@ -187,11 +189,12 @@ impl Gate {
             (Stage::Waiting, _) | (_, None) => return Verdict::Nothing,
             (_, Some(settings)) => settings,
         };
+        let is_known = scene.history != Uuid::default();
+        let pepper = if is_known { &scene.history.0 } else { self.pepper.as_bytes() };
         let turn = match &mut self.callers.get_mut(&id).expect("it was just looked at").stage {
-            Stage::Exchanging(exchange) => exchange.step(
-                frame,
-                Realm { settings, access: scene.access, pepper: self.pepper.as_bytes() },
-            ),
+            Stage::Exchanging(exchange) => {
+                exchange.step(frame, Realm { settings, access: scene.access, pepper })
+            }
             greeting => match controller::read_opening(frame) {
                 Some(mechanism) if settings.mechanisms.contains(&mechanism) => {
                     *greeting = Stage::Exchanging(Exchange::new(mechanism));

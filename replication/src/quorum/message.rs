@@ -64,13 +64,19 @@ impl RaftMessage {
         Some(Self { from: RaftId(m.from), to: RaftId(m.to), term: m.term, commit: m.commit, body })
     }
 
+    /// Whether its leader counts on more of the log than a node in `own_term` has. Only a
+    /// heartbeat shows that, since its commit index is one that the node has acknowledged.
+    pub(super) fn outruns(&self, own_term: u64, last_index: u64) -> bool {
+        matches!(self.body, Body::Heartbeat) && self.term >= own_term && self.commit > last_index
+    }
+
     /// `None` for a message that makes no sense to a node in `own_term` with this `last_index`.
     pub(super) fn into_raft(self, own_term: u64, last_index: u64) -> Option<Message> {
         use MessageType::*;
+        let mut sound = !self.outruns(own_term, last_index);
         let Self { from, to, term, commit, body } = self;
         let mut m = Message { from: from.0, to: to.0, term, commit, ..Default::default() };
-        let stale = term < own_term;
-        let mut sound = (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
+        sound &= (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
         m.msg_type = match body {
             Body::Append { after, entries } => {
                 sound &= after.0 < LIMIT && follow_on(after, &entries, term);
@@ -84,10 +90,7 @@ impl RaftMessage {
                 sound &= term != own_term || index.max(m.reject_hint) <= last_index;
                 MsgAppendResponse
             }
-            Body::Heartbeat => {
-                sound &= stale || commit <= last_index;
-                MsgHeartbeat
-            }
+            Body::Heartbeat => MsgHeartbeat,
             Body::HeartbeatAnswer => MsgHeartbeatResponse,
             Body::Ask { pre, last, commit_term, transfer } => {
                 ((m.index, m.log_term), m.commit_term) = (last, commit_term);

@@ -44,6 +44,8 @@ pub(crate) struct Quorum {
     snapshot_bytes: u64,
     /// Whether the disk holds this node's id.
     durable: bool,
+    /// Whether it has reported that its log went backwards.
+    has_forgotten: bool,
     /// The next heartbeat of a leader, or the next election of anyone else.
     timer_at: Millis,
     /// Until then candidates are ignored, since the leader was heard from.
@@ -115,6 +117,7 @@ impl Quorum {
             election_ms: tuning.election_ms,
             snapshot_bytes: tuning.snapshot_bytes,
             durable,
+            has_forgotten: false,
             timer_at: now,
             loyal_until: 0,
             leader_since: now,
@@ -216,6 +219,16 @@ impl Quorum {
         let (from, log) = (message.from, &self.raw.raft.raft_log);
         // Anything else is meant for this node's former life.
         let addressed = (message.to == self.id).then_some(message);
+        let outruns = |it: &RaftMessage| it.outruns(self.raw.raft.term, log.last_index());
+        if addressed.as_ref().is_some_and(outruns)
+            && !std::mem::replace(&mut self.has_forgotten, true)
+        {
+            tracing::error!(
+                "this voter's metadata log lacks entries that it had acknowledged, as if restored \
+                 from an older copy; stop it, empty its directories, and format it again with the \
+                 cluster's id"
+            );
+        }
         let checked = addressed.and_then(|it| it.into_raft(self.raw.raft.term, log.last_index()));
         let Some(message) = checked else { return };
         let kind = message.msg_type;
