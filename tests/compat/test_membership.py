@@ -321,7 +321,8 @@ def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):
         cluster.start(first)
         before = Admin(first).create().name
         others[0].start()
-        assert others[0].process.wait(60) == 1 and cluster.logged("not one of the voters")
+        assert others[0].process.wait(60) == 1
+        assert "not one of the voters" in others[0].output.read_text()
         first.stop()
         first.configure({key: all_three})
         cluster.start(first)
