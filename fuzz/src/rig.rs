@@ -18,6 +18,8 @@ const CONTROLLER_PORTS: usize = 9100;
 const TICK_MS: Millis = 50;
 /// A connection that never rests must not keep the clock from moving.
 const ROUNDS_PER_TICK: usize = 40;
+/// A node with more is left there: a disk in memory copies a directory for each change to it.
+const MAX_PARTITIONS: usize = 200;
 
 /// One end of a connection, on the node with that index.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,8 +33,15 @@ struct Host {
     raft_log: RaftLog,
     shard: Shard,
     is_ready: bool,
-    /// It has met something that it rightly does not go on from.
+    /// It has met something that it rightly does not go on from, or has too many partitions.
     has_stopped: bool,
+}
+
+impl Host {
+    fn is_small(&self) -> bool {
+        let topics = self.control.image().topics.values();
+        topics.map(|topic| topic.partitions.len()).sum::<usize>() <= MAX_PARTITIONS
+    }
 }
 
 #[derive(Default)]
@@ -197,7 +206,7 @@ impl Rig {
                     host.raft_log.write(&write).expect("memory takes writes");
                     host.control.handle(Input::Persisted { seq }, self.now);
                 }
-                ControlOutput::Shard(_, message) => host.shard.receive(message),
+                ControlOutput::Shard(_, message) if host.is_small() => host.shard.receive(message),
                 ControlOutput::Ready => host.is_ready = true,
                 _ => {
                     host.has_stopped = true;
