@@ -24,24 +24,69 @@ const TOPICS_PER_REQUEST: usize = 500;
 pub enum Resource<'a> {
     Topic(&'a str),
     Broker(NodeId),
+    /// The live values that all brokers share. It describes only those that are set.
+    Cluster,
 }
 
-#[derive(Clone, Debug)]
+/// Where a value comes from. Each outranks those after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Topic,
+    Broker,
+    Cluster,
+    /// Given when the broker started.
+    File,
+    Default,
+}
+
+impl Source {
+    fn read(number: i8) -> Self {
+        match number {
+            1 => Self::Topic,
+            2 => Self::Broker,
+            3 => Self::Cluster,
+            4 => Self::File,
+            _ => Self::Default,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Topic => "topic",
+            Self::Broker => "broker",
+            Self::Cluster => "cluster",
+            Self::File => "file",
+            Self::Default => "default",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Config {
     pub name: String,
+    pub source: Source,
     /// Secrets have none.
     pub value: Option<String>,
     /// Set on this very resource, and not inherited.
     pub is_override: bool,
+    /// It changes only with a restart.
+    pub is_read_only: bool,
 }
 
 impl Config {
+    /// One that its resource does not describe.
+    pub fn unset(name: &str) -> Self {
+        let (name, source) = (name.into(), Source::Default);
+        Self { name, source, value: None, is_override: false, is_read_only: false }
+    }
+
     /// Whether a topic may keep less under this new value, or with `None` under the default.
     pub fn may_delete_records(&self, new: Option<&str>) -> bool {
         let old = self.value.as_deref().unwrap_or_default();
         // A negative limit is none.
         let limit = |value: &str| value.parse().unwrap_or(u64::MAX);
-        match (self.name.as_str(), new) {
+        // A broker's settings are the defaults of its topics.
+        match (self.name.strip_prefix("log.").unwrap_or(&self.name), new) {
             ("retention.ms" | "retention.bytes" | "cleanup.policy", None) => self.is_override,
             ("retention.ms" | "retention.bytes", Some(new)) => limit(new) < limit(old),
             ("cleanup.policy", Some(new)) => {
@@ -57,6 +102,7 @@ impl fmt::Display for Resource<'_> {
         match self {
             Self::Topic(name) => write!(f, "topic {name}"),
             Self::Broker(id) => write!(f, "broker {id}"),
+            Self::Cluster => write!(f, "the cluster"),
         }
     }
 }
@@ -67,6 +113,7 @@ impl Resource<'_> {
         match self {
             Self::Topic(name) => (2, name.into()),
             Self::Broker(id) => (4, id.to_string()),
+            Self::Cluster => (4, String::new()),
         }
     }
 
@@ -82,11 +129,17 @@ impl Resource<'_> {
     fn read(self, result: Option<DescribeConfigsResult>) -> Result<Vec<Config>> {
         let result = result.ok_or_else(|| Error::omitted(self))?;
         check(result.error_code, result.error_message.as_ref(), self)?;
-        let own_source = if let Self::Topic(_) = self { 1 } else { 2 };
+        let own_source = match self {
+            Self::Topic(_) => Source::Topic,
+            Self::Broker(_) => Source::Broker,
+            Self::Cluster => Source::Cluster,
+        };
         let configs = result.configs.iter().map(|config| Config {
             name: config.name.to_string(),
             value: config.value.as_deref().map(String::from),
-            is_override: config.config_source == own_source,
+            source: Source::read(config.config_source),
+            is_override: Source::read(config.config_source) == own_source,
+            is_read_only: config.read_only,
         });
         let mut configs: Vec<_> = configs.collect();
         configs.sort_by(|a, b| a.name.cmp(&b.name));
@@ -140,7 +193,7 @@ impl Client {
             }
             let seen =
                 resource.read(client.call(broker, &resource.description())?.results.pop())?;
-            Ok(seen.iter().all(|config| shows(config, changes)))
+            Ok(changes.iter().all(|(key, value)| shows(&seen, key, value.as_deref())))
         });
         Ok(())
     }
@@ -185,7 +238,7 @@ impl Client {
     /// A broker alone knows its own settings.
     fn call_about<R: Request>(&mut self, resource: Resource, request: &R) -> Result<R::Response> {
         match resource {
-            Resource::Topic(_) => self.call_any(request),
+            Resource::Topic(_) | Resource::Cluster => self.call_any(request),
             Resource::Broker(id) => {
                 self.refresh(Some(&[]))?;
                 self.call(id, request)
@@ -195,13 +248,10 @@ impl Client {
 }
 
 /// Brokers may respell a value, so spaces and case do not count.
-fn shows(config: &Config, changes: &[(String, Option<String>)]) -> bool {
+fn shows(seen: &[Config], key: &str, wanted: Option<&str>) -> bool {
     let plain = |value: &str| value.replace(' ', "").to_lowercase();
-    match changes.iter().find(|(key, _)| *key == config.name) {
-        None => true,
-        Some((_, None)) => !config.is_override,
-        Some((_, Some(wanted))) => {
-            config.is_override && config.value.as_deref().is_none_or(|v| plain(v) == plain(wanted))
-        }
+    match (seen.iter().find(|config| config.name == key && config.is_override), wanted) {
+        (Some(own), Some(wanted)) => own.value.as_deref().is_none_or(|v| plain(v) == plain(wanted)),
+        (own, wanted) => own.is_none() && wanted.is_none(),
     }
 }

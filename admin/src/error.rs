@@ -14,6 +14,9 @@ pub enum Error {
     /// The request may or may not have been carried out.
     #[error("no answer from {address}: {cause}")]
     Network { address: Endpoint, cause: String },
+    /// Why each of several addresses failed.
+    #[error("{}", .0.iter().map(Error::to_string).collect::<Vec<_>>().join("; "))]
+    Several(Vec<Error>),
     /// One side refuses the other's certificate or login.
     #[error("no secure connection to {address}: {cause}")]
     Denied { address: Endpoint, cause: String },
@@ -57,13 +60,27 @@ impl Error {
         match self {
             Self::Network { .. } | Self::Unavailable(_) => true,
             Self::Refused { code, .. } => code.is_retriable(),
+            Self::Several(all) => all.iter().any(Self::is_retriable),
             _ => false,
         }
     }
 
     /// Whether the request may have taken effect for all that.
     pub(crate) fn leaves_doubt(&self) -> bool {
-        matches!(self, Self::Network { .. }) || self.code() == Some(ResponseError::RequestTimedOut)
+        matches!(self, Self::Network { .. } | Self::Several(_))
+            || self.code() == Some(ResponseError::RequestTimedOut)
+    }
+
+    /// One error for the failures at several addresses. A refusal says more than silence.
+    pub(crate) fn of_all(mut all: Vec<Self>) -> Self {
+        let is_silence = |it: &Self| matches!(it, Self::Network { .. } | Self::NotKafka { .. });
+        let denied = all.iter().position(|it| matches!(it, Self::Denied { .. }));
+        let last = all.len().checked_sub(1).filter(|at| *at == 0 || !is_silence(&all[*at]));
+        match denied.or(last) {
+            Some(at) => all.swap_remove(at),
+            None if all.is_empty() => Self::Invalid("no bootstrap server was given".into()),
+            None => Self::Several(all),
+        }
     }
 
     pub(crate) fn omitted(subject: impl Display) -> Self {

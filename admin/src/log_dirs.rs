@@ -36,7 +36,19 @@ pub struct LogDir {
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub total_bytes: u64,
+    /// Penstock leaves its reserve out.
     pub free_bytes: u64,
+}
+
+impl Space {
+    /// A batch is refused whole, so produces fail before the last byte is gone.
+    pub fn least_room(self) -> u64 {
+        (self.total_bytes / 100).clamp(2 << 20, 64 << 20)
+    }
+
+    pub fn is_full(self) -> bool {
+        self.free_bytes < self.least_room()
+    }
 }
 
 impl LogDir {
@@ -57,6 +69,16 @@ impl LogDir {
 impl Client {
     /// Asks each broker once. Sizes only inform, so no failure is an error.
     pub fn sizes<'a>(&mut self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Sizes {
+        let replicas = |dirs: Vec<LogDir>| dirs.into_iter().flat_map(|dir| dir.replicas).collect();
+        let described = self.log_dirs_with(partitions).into_iter();
+        Sizes(described.map(|(broker, dirs)| (broker, dirs.map(replicas))).collect())
+    }
+
+    /// Each live broker's data directories, with its replicas of these partitions. Asks once.
+    pub(crate) fn log_dirs_with<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> BTreeMap<NodeId, Result<Vec<LogDir>>> {
         let topics = by_topic(
             partitions,
             |id| id.index,
@@ -64,11 +86,7 @@ impl Client {
         );
         let request = DescribeLogDirsRequest::default().with_topics(Some(topics));
         let brokers: Vec<_> = self.brokers.keys().copied().collect();
-        let mut ask = |broker| {
-            let dirs = self.describe_log_dirs(broker, &request)?;
-            Ok(dirs.into_iter().flat_map(|dir| dir.replicas).collect())
-        };
-        Sizes(brokers.into_iter().map(|broker| (broker, ask(broker))).collect())
+        brokers.into_iter().map(|id| (id, self.describe_log_dirs(id, &request))).collect()
     }
 
     /// A broker's data directories, with all their replicas. Asks once.

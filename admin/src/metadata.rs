@@ -128,7 +128,7 @@ impl Topic {
     }
 
     /// These partitions, or all if none is named.
-    pub(crate) fn select(&self, indexes: &[i32]) -> Result<Vec<TopicPartition>> {
+    pub fn select(&self, indexes: &[i32]) -> Result<Vec<TopicPartition>> {
         indexes.iter().try_for_each(|index| self.partition(*index).map(drop))?;
         let ids = self.partitions.iter().map(|partition| partition.id.clone());
         Ok(ids.filter(|id| indexes.is_empty() || indexes.contains(&id.index)).collect())

@@ -19,8 +19,26 @@ pub fn parse_size(text: &str) -> Result<u64> {
     size.ok_or_else(|| not_a("a size such as 512, 10MB or 1GiB", text))
 }
 
-/// From `500ms`, `90s`, `1h30m`, `7d` or `2w`. A day is 24 hours.
+/// Bytes a second, from a size with or without `/s`.
+pub fn parse_byte_rate(text: &str) -> Result<u64> {
+    parse_size(text.strip_suffix("/s").unwrap_or(text))
+}
+
+/// From `2000`, `2_000`, `2k` or `1.5M`.
+pub fn parse_count(text: &str) -> Result<u64> {
+    let plain = text.to_lowercase().replace('_', "");
+    let scaled = |(suffix, scale)| Some(plain.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
+    let number = [("k", 1e3), ("m", 1e6), ("", 1.0)].into_iter().find_map(scaled);
+    let whole = number.filter(|it| (0.0..1e15).contains(it) && (it - it.round()).abs() < 1e-6);
+    let count = plain.parse().ok().or(whole.map(|it| it.round() as u64));
+    count.ok_or_else(|| not_a("a count such as 500, 2k or 1.5M", text))
+}
+
+/// From `0`, `500ms`, `90s`, `1h30m`, `7d` or `2w`. A day is 24 hours.
 pub fn parse_duration(text: &str) -> Result<Duration> {
+    if text == "0" {
+        return Ok(Duration::ZERO);
+    }
     let span = text.parse::<Span>();
     let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let length = length.and_then(Duration::try_from);
@@ -50,6 +68,7 @@ pub fn setting_value(key: &str, value: &str) -> Result<String> {
     Ok(match key.rsplit('.').next() {
         Some("ms") => parse_duration(value)?.as_millis().to_string(),
         Some("bytes") => parse_size(value)?.to_string(),
+        _ if key.ends_with(".throttled.rate") => parse_byte_rate(value)?.to_string(),
         _ => value.into(),
     })
 }
@@ -83,6 +102,7 @@ pub fn show_setting(key: &str, value: &str) -> Option<String> {
     match key.rsplit('.').next()? {
         "ms" => Some(show_duration(Duration::from_millis(number))),
         "bytes" => Some(show_size(number)),
+        _ if key.ends_with(".throttled.rate") => Some(show_size(number) + "/s"),
         _ => None,
     }
 }
@@ -110,9 +130,28 @@ mod tests {
             ("retention.bytes", "99999999PiB", None),
             ("retention.bytes", "7d", None),
             ("retention.bytes", "", None),
+            ("leader.replication.throttled.rate", "50MB/s", Some("50000000")),
             ("cleanup.policy", "compact,delete", Some("compact,delete")),
         ] {
             assert_eq!(setting_value(key, typed).ok().as_deref(), meant, "{key}={typed}");
+        }
+    }
+
+    #[test]
+    fn a_count_is_whole_and_may_be_scaled() {
+        for (typed, meant) in [
+            ("0", Some(0)),
+            ("20_000", Some(20_000)),
+            ("1.1k", Some(1100)),
+            ("2M", Some(2_000_000)),
+            ("18446744073709551615", Some(u64::MAX)),
+            ("18446744073709551616", None),
+            ("1.5", None),
+            ("-1", None),
+            ("nan", None),
+            ("k", None),
+        ] {
+            assert_eq!(parse_count(typed).ok(), meant, "{typed}");
         }
     }
 

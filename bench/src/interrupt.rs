@@ -3,17 +3,18 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Call before any thread starts. A second signal ends the process at once.
 pub fn catch_interrupts() -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    let signals = penstock_net::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     let watch = move || {
         while let Ok(signal) = signals.wait() {
-            if IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
+            // A terminal that closes may send two hangups.
+            if IS_INTERRUPTED.swap(true, Ordering::Relaxed) && signal != Signal::SIGHUP {
                 std::process::exit(128 + signal as i32);
             }
         }

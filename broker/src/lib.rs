@@ -22,7 +22,7 @@ mod throttle;
 mod view;
 mod wire;
 
-pub use control::{Control, ControlOutput, Standing};
+pub use control::{Control, ControlOutput, Stage, Standing};
 pub use message::{Message, ToControl};
 pub use node::{Capacity, Node};
 pub use outbox::{Job, Lane, Network, Outbox};

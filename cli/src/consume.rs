@@ -10,6 +10,7 @@ use penstock_admin::units::parse_time;
 use penstock_admin::{Position, TopicPartition};
 use penstock_core::Offset;
 
+use crate::numbers::{count, signed_count};
 use crate::output::{remark, unless_closed};
 use crate::record_json::Line;
 use crate::remote::Remote;
@@ -18,7 +19,7 @@ use crate::remote::Remote;
 pub struct Args {
     topic: String,
     /// Where to start in each partition: earliest, latest, an offset, or -N for the last N
-    #[arg(short, long, default_value = "earliest", allow_negative_numbers = true)]
+    #[arg(short, long, default_value = "earliest", allow_hyphen_values = true)]
     #[arg(value_parser = parse_start)]
     offset: Start,
     /// Start at a time: 2h (ago), 2025-01-31T08:00 (local), 2025-01-31T08:00Z, or epoch milliseconds
@@ -31,7 +32,7 @@ pub struct Args {
     #[arg(long)]
     committed: bool,
     /// Stop after this many records
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count::<usize>)]
     count: Option<usize>,
     /// Read only these partitions, separated by commas
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
@@ -51,10 +52,12 @@ fn parse_start(text: &str) -> Result<Start> {
     Ok(match text {
         "earliest" => Start::At(Position::Earliest),
         "latest" => Start::At(Position::Latest),
-        _ => match text.parse().ok().context("expected earliest, latest or a whole number")? {
-            offset @ 0.. => Start::Offset(Offset(offset)),
-            back => Start::Last(i64::saturating_neg(back)),
-        },
+        _ => {
+            match signed_count(text).ok().context("expected earliest, latest or a whole number")? {
+                offset @ 0.. => Start::Offset(Offset(offset)),
+                back => Start::Last(i64::saturating_neg(back)),
+            }
+        }
     })
 }
 

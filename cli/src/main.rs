@@ -5,6 +5,7 @@ mod bench;
 mod cluster;
 mod command_config;
 mod completions;
+mod config_changes;
 mod consent;
 mod consume;
 mod doctor;
@@ -14,6 +15,7 @@ mod host;
 mod local;
 mod manuals;
 mod moves;
+mod numbers;
 mod output;
 mod produce;
 mod profile;
@@ -40,7 +42,7 @@ use clap::Parser;
 enum Command {
     /// Run a node, or a local cluster
     Start(start::Args),
-    /// Create, list, describe, alter and delete topics
+    /// Create, list, describe, alter, trim and delete topics
     Topic(topic::Args),
     /// Write each line of standard input to a topic
     Produce(produce::Args),
@@ -50,7 +52,7 @@ enum Command {
     Group(group::Args),
     /// List, describe and abort transactions
     Txn(txn::Args),
-    /// Check a cluster's health, rebalance it, or drain a broker
+    /// Check a cluster's health, change its settings, rebalance it, or remove a broker
     Cluster(cluster::Args),
     /// List users, set their passwords, and delete them
     User(user::Args),
@@ -86,7 +88,9 @@ fn main() -> ExitCode {
             return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // After a hangup the terminal is gone, and to report a failed write there would panic.
+    let log = tracing_subscriber::fmt().log_internal_errors(false);
+    log.with_writer(std::io::stderr).with_target(false).init();
     let outcome = match command {
         Command::Start(args) => start::run(args),
         Command::Topic(args) => topic::run(args),

@@ -24,7 +24,7 @@ pub struct Args {
     overrides: Vec<(String, String)>,
     /// Run a cluster of N nodes on this machine, with data in ./penstock-data/node-1 and so on
     #[arg(long, value_name = "N", conflicts_with = "file")]
-    #[arg(value_parser = value_parser!(u16).range(1..=100))]
+    #[arg(value_parser = crate::numbers::count_in(1..=100u16))]
     nodes: Option<u16>,
     /// With --nodes: the first port, in place of 9092. Nodes, then controllers, count up from it
     #[arg(long, requires = "nodes", conflicts_with = "file")]

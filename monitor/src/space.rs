@@ -5,6 +5,7 @@ use penstock_broker::Node;
 pub(crate) struct DataDir {
     pub path: String,
     pub total_bytes: u64,
+    /// Without the reserve, where there are logs to keep it from.
     pub free_bytes: u64,
 }
 
@@ -15,8 +16,10 @@ pub(crate) fn data_dirs(node: &Node) -> Vec<DataDir> {
     paths.extend(Some(config.metadata_log_dir.clone()).filter(|dir| !paths.contains(dir)));
     let measure = |path: &std::path::PathBuf| {
         let space = node.disk.space(path).ok()?;
+        let has_logs = config.is_broker && config.log_dirs.contains(path);
+        let free_bytes = if has_logs { space.usable_bytes() } else { space.free_bytes };
         let path = std::path::absolute(path).ok()?.display().to_string();
-        Some(DataDir { path, total_bytes: space.total_bytes, free_bytes: space.free_bytes })
+        Some(DataDir { path, total_bytes: space.total_bytes, free_bytes })
     };
     paths.iter().filter_map(measure).collect()
 }

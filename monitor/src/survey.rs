@@ -92,10 +92,10 @@ impl Surveys {
     fn take(&self) -> Survey {
         let (began, node, mut notes) = (Instant::now(), self.inspector.node(), Vec::new());
         // Groups before logs, so that none is past its log's end.
-        let census = match self.inspector.standing().0.is_open {
+        let census = match crate::health::openness(&self.inspector.standing().0) {
             _ if !node.config.is_broker => Ok(Census::default()),
-            true => client::connect(&self.inspector).and_then(|mut client| Ok(client.census()?)),
-            false => Err(anyhow!("the node is starting or stopping")),
+            Ok(()) => client::connect(&self.inspector).and_then(|mut client| Ok(client.census()?)),
+            Err(reason) => Err(anyhow!(reason)),
         };
         let census = census.unwrap_or_else(|error| Census {
             problems: vec![format!("{error:#}")],

@@ -13,6 +13,7 @@ mod outbound;
 mod priority;
 mod reactor;
 mod ring;
+mod signals;
 mod tls;
 
 pub use buffers::spare_address_space;
@@ -28,3 +29,4 @@ pub use reactor::{
     Appetite, CloseCause, ConnectionId, Event, Greeting, Limits, Probation, Reactor, Terms,
 };
 pub use ring::{RingRefused, check_io_uring};
+pub use signals::stop_signals;

@@ -154,6 +154,41 @@ def test_bad_input_is_refused_with_its_cause_and_changes_nothing(single, cli):
     assert not exists(single, "new") and len(placement(single, name)) == 2
 
 
+def test_a_trim_asks_and_deletes_only_what_it_showed(single, cli):
+    name, compacted = single.create(2), single.create(config={"cleanup.policy": "compact"})
+    for partition in 0, 1:
+        cli.raw("produce", name, "-p", partition, feed=b"a\nb\nc\n")
+    assert "Delete 6 records" in cli.refusal("topic", "trim", name, "--all")
+    assert "only compacted" in cli.refusal("topic", "trim", compacted, "--all", "-y")
+    assert cli.json("topic", "trim", name, "--before-time", "1h")["partitions"] == []
+    trimmed = cli.json("topic", "trim", name, "--before", 2, "-p", 1, "-y")
+    assert trimmed["partitions"] == [{"partition": 1, "from_offset": 0, "to_offset": 2}]
+    assert sorted(record["value"] for record in cli.records(name)) == ["a", "b", "c", "c"]
+
+
+def test_counts_take_a_scale_and_no_time_needs_no_unit():
+    for line in [
+        "profile fetch --rate 2k --duration 8",
+        "profile fetch --rate 2MiB/s",
+        "profile cache --watch 0 --timeout 0",
+        "profile disk --time 0.5",
+        "consume t -n 1.5k -o -2k",
+        "group reset g --shift -1M",
+        "topic create t -p 1k",
+        "quota set --connections 1k",
+        "user set u --iterations 8k",
+        "bench --keys 1M --partitions 1k --payload-pool 2k --retries 1k --producers 1k",
+    ]:
+        # Flags are read in order, so a bad one would end the command before its help.
+        assert penstock(*line.split(), "--help").returncode == 0, line
+    for line, cause in {
+        "profile fetch --rate max": "above zero",
+        "consume t -n many": "not a count",
+        "bench --producers 1M": "too large",
+    }.items():
+        assert cause in penstock(*line.split(), "--help").stderr, line
+
+
 def test_output_to_a_closed_pipe_is_dropped_and_the_work_is_done(single, cli):
     name = single.create()
     reader, writer = os.pipe()
@@ -165,10 +200,12 @@ def test_output_to_a_closed_pipe_is_dropped_and_the_work_is_done(single, cli):
 
 
 def test_any_bootstrap_server_that_answers_will_do(single):
-    [closed] = free_ports(1)
-    alone = penstock("topic", "list", "-b", f"127.0.0.1:{closed}")
-    assert alone.returncode == 1 and f"127.0.0.1:{closed}: connection refused" in alone.stderr
-    both = f"127.0.0.1:{closed},{single.bootstrap}"
+    closed = [f"127.0.0.1:{port}" for port in free_ports(3)]
+    for some in closed[:1], closed:
+        result = penstock("topic", "list", "-b", ",".join(some))
+        assert result.returncode == 1
+        assert all(f"{address}: connection refused" in result.stderr for address in some)
+    both = f"{closed[0]},{single.bootstrap}"
     assert single.id in penstock("cluster", "-b", both, "status").stdout
     assert "[default: localhost:9092]" in penstock("topic", "list", "--help").stdout
 

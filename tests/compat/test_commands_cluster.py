@@ -3,6 +3,7 @@
 import re
 import threading
 from collections import Counter
+from unittest.mock import ANY
 
 from admin import Admin, active_controller
 from clients import numbered, values, write
@@ -100,9 +101,16 @@ def test_a_new_broker_gets_its_share_and_a_drained_one_can_go(tmp_path):
         assert len(cli.json("cluster", "drain", 1, "--yes")["moves"]) == 4
         after = placement(cluster, "orders")
         assert Counter(b for p in after for b in p.replicas) == {2: 8, 3: 4, 4: 4}
+        assert "broker 1 is running" in cli.refusal("cluster", "unregister", 1, "--yes")
         cluster.brokers[1].stop()
         eventually(lambda: ["Brokers", "3", "of", "4", "up"] in cli.rows("cluster", "status"), "3")
         eventually(lambda: cli.json("cluster", "status")["healthy"], "no replica is missed")
+        assert "--yes" in cli.refusal("cluster", "unregister", 1)
+        assert cli.json("cluster", "unregister", 1, "-y") == {"unregistered": 1, "replica_count": 0}
+        assert [broker["id"] for broker in cli.json("cluster", "status")["brokers"]] == [2, 3, 4]
+        assert "not registered" in cli.refusal("cluster", "unregister", 1, "--yes")
+        [few] = (it for it in cli.json("doctor")["findings"] if it["id"] == "quorum-size")
+        assert (few["severity"], few["found"]) == ("warning", "the quorum has 1 voter")
         assert sorted(values(cluster, "orders", 8)) == sent
 
 
@@ -115,6 +123,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
         "cluster_id": cluster.id,
         "healthy": True,
         "controller": active_controller(cluster).id,
+        "voters": [{"id": i, "state": "up", "lag": ANY} for i in (1, 2, 3)],
         "topic_count": 2,
         "partition_count": 2,
         "brokers": [
@@ -126,6 +135,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
                 "leader_count": leaders,
                 "replica_count": replicas,
                 "size_bytes": 0,
+                "full_dirs": [],
             }
             for broker, leaders, replicas in [(1, 1, 1), (2, 0, 0), (3, 1, 2)]
         ],
@@ -148,12 +158,15 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
     assert "not healthy" in cli.refusal("cluster", "status", "--check")
     assert "alone-0 has no leader" in cli.refusal("consume", "alone", "--timeout", "2s")
     assert "broker 3 holds replicas and is down" in cli.refusal("cluster", "rebalance", "-y")
+    assert "still holds 2 replicas" in cli.refusal("cluster", "unregister", 3)
     assert "alone-0 is offline" in cli.refusal("cluster", "drain", 3, "-y")
 
     cli.raw("topic", "delete", "alone", "-y")
     cli.raw("cluster", "drain", 3, "-y")
     assert placement(cluster, "paired")[0].replicas == [1, 2]
-    cli.raw("cluster", "status", "--check")
+    status = cli.json("cluster", "status")
+    assert (status["offline"], status["under_replicated"]) == ([], [])
+    assert not status["healthy"] and status["voters"][2]["state"] == "down"
 
 
 def test_a_pipe_loses_and_repeats_nothing_when_its_leader_is_killed(form):

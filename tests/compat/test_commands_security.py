@@ -128,7 +128,8 @@ def test_each_refusal_names_its_cause(trio, mutual, single, tmp_path):
 
 def test_a_brokers_expired_certificate_is_named(tmp_path):
     cluster = Cluster(tmp_path, security=Security(tmp_path, "SSL"))
-    node, cli = cluster.brokers[1], As(cluster)
+    node = cluster.brokers[1]
+    cli = As(cluster, via=f"{node.host}:{node.port}")
     expired = cluster.security.authority.issue("CN=node", expired=True).pem()
     node.configure({"listener.name.plaintext.ssl.keystore.location": expired})
     node.start()
@@ -362,7 +363,10 @@ def test_doctor_finds_open_listeners_and_says_what_it_may_not_check(tmp_path):
             assert all(it["severity"] == "warning" and "SASL_SSL" in it["fix"] for it in found)
         assert "--command-config" in entries(report, "findings", "unclean-election")[0]["fix"]
 
+        status = As(cluster, "alice").json("cluster", "status", "--check")
+        assert (status["voters"], status["brokers"][0]["full_dirs"]) == (None, None)
         report = As(cluster, "alice").json("doctor")
+        assert {"quorum-health", "quorum-size"} <= {note["id"] for note in report["unchecked"]}
         for check in ("unauthenticated-listener", "cleartext-password", "unclean-election"):
             assert entries(report, "unchecked", check) and not entries(report, "passed", check)
 

@@ -336,6 +336,7 @@ def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form,
             assert finding["severity"] == "critical" and words in finding["found"]
             assert f"127.0.0.1:{advertised[name]}" in finding["found"]
             assert ids(report, "unchecked") == {
+                "disk-full",
                 "retention-overfill",
                 "stuck-transaction",
                 "unauthenticated-listener",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import random
 import re
 import shlex
@@ -17,6 +18,7 @@ import pytest
 import wire
 from admin import Admin, leading
 from cluster import PENSTOCK, eventually
+from commands import Terminal
 from peer import BROKER_RESOURCE, Topic, new_topic
 from watching import request
 from wire import batch
@@ -46,11 +48,11 @@ class Desk:
         self.cwd, self.data = root, root / "penstock-data"
         self.port, self.processes = free_run(12), []
 
-    def spawn(self, *arguments, env=None):
+    def spawn(self, *arguments, env=None, hangup="default"):
         self.log = self.cwd / f"output-{len(self.processes)}"
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [PENSTOCK, "start", *arguments],
+                ["env", f"--{hangup}-signal=HUP", PENSTOCK, "start", *arguments],
                 cwd=self.cwd,
                 env={"PATH": os.environ["PATH"], **(env or {})},
                 stdout=log,
@@ -69,8 +71,8 @@ class Desk:
     def alone(self):
         return "--override", f"listeners=PLAINTEXT://127.0.0.1:{self.port}"
 
-    def run(self, *arguments):
-        self.spawn(*arguments)
+    def run(self, *arguments, **options):
+        self.spawn(*arguments, **options)
         eventually(lambda: self.process.poll() is not None or "Try" in self.output, "it is ready")
         assert self.process.poll() is None, self.output
 
@@ -163,7 +165,9 @@ def test_a_killed_node_leaves_the_rest_running_and_the_printed_command_revives_i
     assert revived.configs("2", BROKER_RESOURCE)["num.partitions"].value == "7"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=["sigterm", "ctrl-c"])
+@pytest.mark.parametrize(
+    "how", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=["sigterm", "ctrl-c", "hangup"]
+)
 def test_a_signal_stops_every_node_cleanly_even_a_frozen_one(desk, how):
     pids = desk.start(3)
     os.kill(pids[2], signal.SIGSTOP)
@@ -171,6 +175,35 @@ def test_a_signal_stops_every_node_cleanly_even_a_frozen_one(desk, how):
     assert desk.process.wait(60) == 0, desk.output
     assert not any(map(is_alive, pids))
     assert all(f"node {i} has stopped" in desk.output for i in (1, 2, 3))
+
+
+@pytest.mark.parametrize("nodes", [None, 2])
+def test_a_hangup_that_was_ignored_stays_ignored(desk, nodes):
+    desk.run(*(desk.flags(nodes) if nodes else desk.alone()), hangup="ignore")
+    for pid in desk.process.pid, *re.findall(r"Node \d+ +pid (\d+)", desk.output):
+        os.kill(int(pid), signal.SIGHUP)
+    desk.stop()
+    assert "on SIGTERM" in desk.output and "SIGHUP" not in desk.output
+
+
+def test_a_hangup_stops_a_node_cleanly(desk):
+    desk.run(*desk.alone())
+    desk.process.send_signal(signal.SIGHUP)
+    assert desk.process.wait(60) == 0
+    assert "stopping on SIGHUP" in desk.output and "has stopped" in desk.output
+
+
+@pytest.mark.parametrize("nodes", [None, 2])
+def test_the_stop_is_clean_when_the_terminal_has_closed(desk, nodes):
+    ours, theirs = pty.openpty()
+    line = ["setsid", "--ctty", "env", "--default-signal=HUP", PENSTOCK, "start"]
+    line += desk.flags(nodes) if nodes else desk.alone()
+    process = subprocess.Popen(line, cwd=desk.cwd, stdin=theirs, stdout=theirs, stderr=theirs)
+    desk.processes.append(process)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as screen:
+        Terminal(process, screen).until("Try")
+    assert process.wait(60) == 0
 
 
 def test_no_node_outlives_a_killed_parent(desk):

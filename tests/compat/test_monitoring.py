@@ -271,8 +271,9 @@ def test_a_node_that_waits_for_its_cluster_is_healthy_and_not_ready(tmp_path):
     node.start()
     try:
         eventually(lambda: get(node, "/health").status == 200, "it is alive")
+        eventually(lambda: "waits for a quorum" in get(node, "/ready").text, "it says why")
         assert get(node, "/ready").status == 503
         assert (Scrape(node)("ready"), Scrape(node)("survey_complete")) == (0, 0)
-        assert "starting" in json.loads(get(node, "/api/node").text)["not_ready_because"]
+        assert "quorum" in json.loads(get(node, "/api/node").text)["not_ready_because"]
     finally:
         node.kill()

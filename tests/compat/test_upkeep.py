@@ -1,8 +1,5 @@
 """Retention, compaction and their calls: at each version, across replicas, and on a full disk."""
 
-import os
-import subprocess
-
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
@@ -181,15 +178,6 @@ def test_a_consumer_reads_from_the_follower_in_its_rack(form):
     write(cluster, name, [b"second"])
     assert [consumer.poll(30).value() for _ in range(2)] == [b"first", b"second"]
     assert Peer(cluster.brokers[3]).values(topic) == [b"first", b"second"]
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=32m", "penstock-test", tmp_path]
-    if os.geteuid() or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a small filesystem needs root")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @pytest.mark.parametrize("relief", ["records", "topic"])

@@ -10,7 +10,7 @@ pub enum Severity {
     Advice,
     /// It costs speed or safety.
     Warning,
-    /// A node will not start, or clients cannot reach it.
+    /// A node will not start, or clients cannot reach it or write to it.
     Critical,
 }
 

@@ -58,9 +58,15 @@ pub(super) fn explain_first_failure(mut error: Error, dialer: &Dialer) -> Error 
         (true, false) => "a SASL login",
         (true, true) => return error,
     };
-    if let Error::Network { cause, .. } = &mut error
-        && cause == CLOSED
-    {
+    let all = match &mut error {
+        Error::Several(all) => &mut all[..],
+        one => std::slice::from_mut(one),
+    };
+    let closed = all.iter_mut().rev().find_map(|error| match error {
+        Error::Network { cause, .. } if cause == CLOSED => Some(cause),
+        _ => None,
+    });
+    if let Some(cause) = closed {
         *cause += &format!(
             ". If the listener wants {wanted}, set security.protocol in a --command-config file"
         );

@@ -157,19 +157,17 @@ impl Client {
                 candidates.push(address.clone());
             }
         }
-        let mut failure = Error::Invalid("no bootstrap server was given".into());
+        let mut failures = Vec::new();
         for address in candidates {
             match self.call_at(&address, request) {
                 Ok(reply) => {
                     self.guide = Some(address);
                     return Ok(reply);
                 }
-                // A refusal says more than another broker's silence.
-                Err(_) if matches!(failure, Error::Denied { .. }) => {}
-                Err(error) => failure = error,
+                Err(error) => failures.push(error),
             }
         }
-        Err(failure)
+        Err(Error::of_all(failures))
     }
 
     /// Asks whoever last answered, once.

@@ -5,6 +5,7 @@ mod consumer;
 mod fetch;
 mod fetched;
 mod producer;
+mod trim;
 
 use bytes::Bytes;
 

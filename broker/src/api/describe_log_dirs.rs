@@ -69,7 +69,7 @@ fn directories(call: &Call) -> Vec<DescribeLogDirsResult> {
         match node.disk.space(dir) {
             Ok(space) => result
                 .with_total_bytes(space.total_bytes as i64)
-                .with_usable_bytes(space.free_bytes as i64),
+                .with_usable_bytes(space.usable_bytes() as i64),
             Err(_) => result.with_error_code(ErrorCode::KafkaStorageError.into()),
         }
     });

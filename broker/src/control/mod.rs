@@ -39,20 +39,31 @@ pub enum ControlOutput {
 pub struct Standing {
     pub image: Arc<Image>,
     pub status: Status,
-    /// Clients are accepted, and the node has not begun to stop.
-    pub is_open: bool,
+    pub stage: Stage,
     pub are_shards_healthy: bool,
     /// How often this node has learnt of another active controller.
     pub controller_changes: u64,
     pub(crate) view: Arc<View>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// It reads its metadata log.
+    #[default]
+    Loading,
+    /// It has yet to be admitted by a controller, and to catch up.
+    Joining,
+    /// Clients are accepted.
+    Open,
+    Stopping,
+}
+
 impl Standing {
     /// Of a node that is starting.
     pub(crate) fn new(config: &NodeConfig) -> Self {
-        let (image, status, is_open, controller_changes) = Default::default();
+        let (image, status, stage, controller_changes) = Default::default();
         let view = Arc::new(View::empty(config));
-        Self { image, status, is_open, are_shards_healthy: true, controller_changes, view }
+        Self { image, status, stage, are_shards_healthy: true, controller_changes, view }
     }
 }
 
@@ -173,11 +184,11 @@ impl Control {
     }
 
     /// `is_open` is the driver's to say.
-    pub(crate) fn standing(&self, is_open: bool) -> Standing {
+    pub(crate) fn standing(&self, stage: Stage) -> Standing {
         Standing {
             image: self.image.clone(),
             status: self.status,
-            is_open,
+            stage,
             are_shards_healthy: self.pings.are_shards_healthy,
             controller_changes: self.controller.1,
             view: self.views.last().clone(),

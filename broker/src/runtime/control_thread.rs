@@ -21,7 +21,7 @@ use super::gate::{Gate, Scene, Verdict};
 use super::postbox::{Postboxes, RETRY};
 use super::shard_thread::ShardLetter;
 use super::{Shared, explain};
-use crate::{Control, ControlOutput, ToControl};
+use crate::{Control, ControlOutput, Stage, ToControl};
 
 const MEMORY_BYTES: usize = 64 << 20;
 /// How often to say that the node is still waiting for its cluster.
@@ -116,7 +116,11 @@ pub(super) fn run(
 
 impl<R: FnOnce()> ControlThread<R> {
     fn publish(&self) {
-        let standing = self.control.standing(self.ready.is_none() && !self.is_stopping);
+        let standing = self.control.standing(match self.ready {
+            _ if self.is_stopping => Stage::Stopping,
+            Some(_) => Stage::Joining,
+            None => Stage::Open,
+        });
         let mut published = self.shared.standing.lock().expect("a panic ends the process");
         *published = (standing, self.reactor.now());
     }

@@ -62,7 +62,7 @@ impl Shared {
     }
 }
 
-/// Runs a node on the calling thread until SIGTERM, SIGINT or a fatal error. `started` may start
+/// Runs a node on the calling thread until a signal to stop or a fatal error. `started` may start
 /// threads that watch it, and `ready` is given each shard's CPU once clients can connect. No other
 /// thread may have been started yet.
 pub fn run(
@@ -79,7 +79,7 @@ pub fn run(
         report(panic);
         std::process::abort();
     }));
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    let signals = penstock_net::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     // Past `ulimit -f` a write then fails, as on a full disk.
     SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;

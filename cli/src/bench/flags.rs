@@ -13,6 +13,7 @@ use penstock_core::Codec;
 use penstock_core::settings::Endpoint;
 
 use super::values::{self, Rate};
+use crate::numbers::{self, count, count_in};
 
 const CLUSTER: &str = "Cluster";
 const LOAD: &str = "Load";
@@ -32,8 +33,7 @@ pub struct Flags {
     #[arg(value_parser = value_parser!(i32).range(1..))]
     broker_pid: Option<Vec<i32>>,
     /// How many brokers to start [default: 1]
-    #[arg(help_heading = CLUSTER, long, value_name = "N")]
-    #[arg(value_parser = value_parser!(u16).range(1..=100))]
+    #[arg(help_heading = CLUSTER, long, value_name = "N", value_parser = count_in(1..=100u16))]
     pub nodes: Option<u16>,
     /// Where they make their temporary directory [default: $TMPDIR, /tmp, or /var/tmp if /tmp is tmpfs]
     #[arg(help_heading = CLUSTER, long, value_name = "DIR")]
@@ -47,27 +47,28 @@ pub struct Flags {
     #[arg(help_heading = LOAD, long, value_parser = values::rate)]
     pub rate: Option<Rate>,
     /// How long to measure [default: 15s]
-    #[arg(help_heading = LOAD, long, value_name = "TIME", value_parser = values::seconds)]
+    #[arg(help_heading = LOAD, long, value_name = "TIME", value_parser = numbers::seconds)]
     duration: Option<Duration>,
     /// How long to run before that [default: 3s]
     #[arg(help_heading = LOAD, long, alias = "warm-up", value_name = "TIME")]
-    #[arg(value_parser = values::seconds)]
+    #[arg(value_parser = numbers::seconds)]
     warmup: Option<Duration>,
     /// Pause the consumers until this much is unread, then time them; --duration counts from there
     #[arg(help_heading = LOAD, long, value_name = "SIZE", value_parser = values::size)]
     backlog: Option<usize>,
     /// The generator's cores [default: half of them; with -b, all that --broker-pid leaves]
-    #[arg(help_heading = LOAD, long, value_name = "N")]
+    #[arg(help_heading = LOAD, long, value_name = "N", value_parser = count::<usize>)]
     threads: Option<usize>,
 
     /// How many topics [default: 1]
-    #[arg(help_heading = TOPICS, long, value_name = "N")]
+    #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     topics: Option<u32>,
     /// Partitions of each [default: 8]
-    #[arg(help_heading = TOPICS, long, value_name = "N")]
+    #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     partitions: Option<u32>,
     /// The replication factor [default: 3, or as many as there are brokers]
     #[arg(help_heading = TOPICS, long, aliases = ["replicas", "replication-factor"], value_name = "N")]
+    #[arg(value_parser = count::<u16>)]
     copies: Option<u16>,
     /// A setting for the topics
     #[arg(help_heading = TOPICS, long, value_name = "KEY=VALUE", value_parser = values::setting)]
@@ -77,13 +78,13 @@ pub struct Flags {
     #[arg(help_heading = RECORDS, long, value_name = "SIZE", value_parser = values::size)]
     record_size: Option<usize>,
     /// How many distinct keys to draw from; without any, partitions take turns by batch [default: 0]
-    #[arg(help_heading = RECORDS, long, value_name = "N")]
+    #[arg(help_heading = RECORDS, long, value_name = "N", value_parser = count::<u64>)]
     keys: Option<u64>,
     /// How much of a value is zeros, the rest being random [default: 0.5]
     #[arg(help_heading = RECORDS, long, value_name = "SHARE", value_parser = values::share)]
     compressible: Option<f64>,
     /// How many distinct values to cycle through [default: too many for a batch to repeat one]
-    #[arg(help_heading = RECORDS, long, value_name = "N")]
+    #[arg(help_heading = RECORDS, long, value_name = "N", value_parser = count::<usize>)]
     payload_pool: Option<usize>,
     /// Send this file as every value
     #[arg(help_heading = RECORDS, long, value_name = "FILE")]
@@ -91,13 +92,13 @@ pub struct Flags {
     payload_file: Option<PathBuf>,
 
     /// Producers of each topic [default: one for every two threads]
-    #[arg(help_heading = CLIENTS, long, value_name = "N")]
+    #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     producers: Option<u16>,
     /// Consumers that share a topic; with 0 it is read only after the run [default: as above]
-    #[arg(help_heading = CLIENTS, long, value_name = "N")]
+    #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     consumers: Option<u16>,
     /// How many such sets of consumers each read everything [default: 1]
-    #[arg(help_heading = CLIENTS, long, value_name = "N")]
+    #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     subscriptions: Option<u16>,
     /// 0, 1 or all [default: all]
     #[arg(help_heading = CLIENTS, long, value_parser = values::acks, allow_negative_numbers = true)]
@@ -110,13 +111,13 @@ pub struct Flags {
     #[arg(help_heading = CLIENTS, long, value_name = "SIZE", value_parser = values::size)]
     batch_size: Option<usize>,
     /// How long a batch waits to fill [default: 1ms]
-    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = values::millis)]
+    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::millis)]
     linger: Option<Duration>,
     /// none, gzip, snappy, lz4 or zstd [default: none]
     #[arg(help_heading = CLIENTS, long, alias = "compression", value_parser = values::codec)]
     codec: Option<Codec>,
     /// A producer's unanswered requests to one broker [default: 5]
-    #[arg(help_heading = CLIENTS, long, value_name = "N")]
+    #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<usize>)]
     in_flight: Option<usize>,
     /// A request takes no more batches once it has this much [default: 1MiB]
     #[arg(help_heading = CLIENTS, long, value_name = "SIZE", value_parser = values::size)]
@@ -125,10 +126,10 @@ pub struct Flags {
     #[arg(help_heading = CLIENTS, long, value_name = "SIZE", value_parser = values::size)]
     fetch_size: Option<usize>,
     /// How often to send a batch again before it counts as failed [default: no limit]
-    #[arg(help_heading = CLIENTS, long, value_name = "N")]
+    #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u32>)]
     retries: Option<u32>,
     /// How long to wait for an answer [default: 30s]
-    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = values::seconds)]
+    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::seconds)]
     request_timeout: Option<Duration>,
 }
 

@@ -3,19 +3,19 @@
 mod flags;
 mod outlets;
 mod progress;
-mod values;
+pub mod values;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use clap::value_parser;
 use penstock_bench::results::summary::count;
 use penstock_bench::results::{self, Run, compare::compare};
 use penstock_bench::{Plan, Target, omb};
 use penstock_core::settings::Overrides;
 
 use crate::command_config::{self, CommandConfig};
+use crate::numbers;
 use crate::output::{columns, print, remark};
 use flags::{Flags, Layers};
 use outlets::Outlets;
@@ -46,14 +46,14 @@ pub struct Args {
     find_max: bool,
     /// The bound on produce and end-to-end latency, as 10ms
     #[arg(help_heading = SERIES, long, value_name = "TIME", requires = "find_max")]
-    #[arg(value_parser = values::millis)]
+    #[arg(value_parser = numbers::millis)]
     p99: Option<Duration>,
     /// Run once for each value of a flag, as batch-size=16KiB,128KiB
     #[arg(help_heading = SERIES, long, value_name = "FLAG=A,B,C", value_parser = values::sweep)]
     sweep: Option<Sweep>,
     /// Repeat everything, so that `compare` knows how runs vary
     #[arg(help_heading = SERIES, long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u16).range(1..=1000))]
+    #[arg(value_parser = numbers::count_in(1..=1000u16))]
     runs: u16,
     /// Begin the warm-up at this time, together with other generators
     #[arg(help_heading = SERIES, long, value_name = "TIME", value_parser = values::future_time)]

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::civil::Time;
 use jiff::{Timestamp, ZonedDateTime};
-use penstock_admin::units::{parse_duration, parse_size, parse_time, setting_value};
+use penstock_admin::units::{parse_count, parse_size, parse_time, setting_value};
 use penstock_bench::Acks;
 use penstock_core::Codec;
 
@@ -30,27 +30,9 @@ pub fn rate(text: &str) -> Result<Rate> {
     } else if text.ends_with('b') {
         return Ok(Rate::Bytes(parse_size(text)?));
     }
-    let scaled = |(suffix, scale)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
-    let records = [("k", 1e3), ("m", 1e6), ("", 1.0)].into_iter().find_map(scaled);
-    let records = records.filter(|it| *it >= 1.0 && (it - it.round()).abs() < 1e-3);
+    let records = parse_count(text).ok().filter(|records| *records > 0);
     let records = records.context("it must be max, a whole number such as 50k, or as 100MiB/s")?;
-    Ok(Rate::Records(records.round() as u64))
-}
-
-/// A bare number counts `unit` seconds.
-fn duration(text: &str, unit: f64) -> Result<Duration> {
-    match text.parse::<f64>() {
-        Ok(count) => Duration::try_from_secs_f64(count * unit).context("it is out of range"),
-        Err(_) => Ok(parse_duration(text)?),
-    }
-}
-
-pub fn seconds(text: &str) -> Result<Duration> {
-    duration(text, 1.0)
-}
-
-pub fn millis(text: &str) -> Result<Duration> {
-    duration(text, 1e-3)
+    Ok(Rate::Records(records))
 }
 
 pub fn size(text: &str) -> Result<usize> {

@@ -1,8 +1,11 @@
-//! `penstock cluster`: the brokers' health, and moving replicas between them.
+//! `penstock cluster`: the brokers' health and settings, and moving replicas between them.
 
+mod alter;
+mod settings;
 mod status;
+mod unregister;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::value_parser;
 use penstock_admin::Client;
 use penstock_admin::plan::Goal;
@@ -17,8 +20,12 @@ pub type Args = Family<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the brokers, and the partitions that are under-replicated, offline or moving
+    /// Show the voters, the brokers, and the partitions that are under-replicated, offline or moving
     Status(status::Args),
+    /// Show the brokers' settings
+    Settings(settings::Args),
+    /// Change live settings, of every broker or of one
+    Alter(alter::Args),
     /// Spread replicas and leaders evenly, as after adding a broker
     Rebalance(Review),
     /// Move every replica off brokers, so that they can be removed
@@ -29,12 +36,17 @@ pub enum Command {
         #[command(flatten)]
         review: Review,
     },
+    /// Forget a broker that has stopped for good
+    Unregister(unregister::Args),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     let client = &mut remote.connect()?;
     match command {
         Command::Status(args) => status::run(args, client, output),
+        Command::Settings(args) => settings::run(args, client, output),
+        Command::Alter(args) => alter::run(args, client, output),
+        Command::Unregister(args) => unregister::run(args, client, output),
         Command::Rebalance(review) => {
             pursue(Goal::Rebalance, "The cluster is balanced.", &review, client, output)
         }
@@ -47,6 +59,13 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
             pursue(Goal::Drain(&brokers), &done, &review, client, output)
         }
     }
+}
+
+/// A broker alone answers for its own settings.
+fn live_broker(client: &mut Client, id: i32) -> Result<NodeId> {
+    let is_live = client.metadata(Some(&[]))?.is_live(NodeId(id));
+    ensure!(is_live, "the cluster has no live broker {id}");
+    Ok(NodeId(id))
 }
 
 fn pursue(

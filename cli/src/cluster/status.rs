@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use penstock_admin::units::show_size;
-use penstock_admin::{BrokerState, BrokerStatus, Client, Controller, Partition, Status};
+use penstock_admin::{BrokerState, BrokerStatus, Client, Controller, Partition, Quorum, Status};
 use serde_json::{Value, json};
 
 use crate::moves::{ROWS_SHOWN, move_json, move_table};
@@ -35,12 +35,27 @@ fn address_and_rack(broker: &BrokerStatus) -> (Option<String>, Option<&str>) {
     (known.map(|known| known.address.to_string()), known.and_then(|known| known.rack.as_deref()))
 }
 
+/// As in "2 of 3 up: 101 is down".
+fn voters(quorum: &Quorum) -> String {
+    let ailing = quorum.ailing().map(|voter| format!("{} is {}", voter.id, voter.state.name()));
+    let (ailing, all) = (Vec::from_iter(ailing), quorum.voters.len());
+    let up = format!("{} of {all} up", all - ailing.len());
+    if ailing.is_empty() { up } else { format!("{up}: {}", ailing.join(", ")) }
+}
+
+fn full_dirs(status: &Status) -> Option<String> {
+    let full = status.brokers.iter().flat_map(|broker| {
+        broker.full_dirs.iter().flatten().map(|path| format!("{path} on broker {}", broker.id))
+    });
+    full.reduce(|left, right| format!("{left}, {right}"))
+}
+
 fn text(status: &Status) -> String {
     let (offline, short) = (status.offline().count(), status.under_replicated().count());
     let (all, moving) = (status.metadata.partitions().count(), status.moves.len());
     let up = status.brokers.iter().filter(|broker| broker.state == BrokerState::Up).count();
-    let controller = match status.controller {
-        Controller::Active(id) => Some(id.to_string()),
+    let controller = match &status.controller {
+        Controller::Active(quorum) => Some(quorum.leader.to_string()),
         Controller::Missing => Some("none, so the rest may be out of date".into()),
         Controller::Undisclosed => None,
     };
@@ -48,7 +63,9 @@ fn text(status: &Status) -> String {
         ("Cluster", status.metadata.cluster_id.clone()),
         ("Health", Some(if status.is_healthy() { "ok" } else { "DEGRADED" }.into())),
         ("Controller", controller),
+        ("Voters", status.quorum().map(voters)),
         ("Brokers", Some(format!("{up} of {} up", status.brokers.len()))),
+        ("Disk full", full_dirs(status)),
         ("Topics", Some(status.metadata.topics.len().to_string())),
         (
             "Partitions",
@@ -111,12 +128,20 @@ fn json(status: &Status) -> Value {
             "leader_count": broker.leaders,
             "replica_count": broker.replicas,
             "size_bytes": broker.size_bytes,
+            "full_dirs": broker.full_dirs,
         })
+    });
+    let voters = status.quorum().map(|quorum| {
+        let voters = quorum.voters.iter();
+        Value::from_iter(
+            voters.map(|it| json!({ "id": it.id, "state": it.state.name(), "lag": it.lag })),
+        )
     });
     json!({
         "cluster_id": status.metadata.cluster_id,
         "healthy": status.is_healthy(),
-        "controller": if let Controller::Active(id) = status.controller { Some(id) } else { None },
+        "controller": status.quorum().map(|quorum| quorum.leader),
+        "voters": voters,
         "topic_count": status.metadata.topics.len(),
         "partition_count": status.metadata.partitions().count(),
         "brokers": Value::from_iter(brokers),

@@ -23,7 +23,8 @@ pub struct Args {
     #[arg(long, group = "target", value_name = "TIME", value_parser = parse_moment)]
     to_time: Option<Position>,
     /// Move forwards by this many offsets, or backwards if negative
-    #[arg(long, group = "target", value_name = "N", allow_negative_numbers = true)]
+    #[arg(long, group = "target", value_name = "N", allow_hyphen_values = true)]
+    #[arg(value_parser = crate::numbers::signed_count)]
     shift: Option<i64>,
     /// Only these topics, separated by commas [default: all that the group has offsets for]
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::layout::{Layout, settings_file, start_command};
@@ -93,7 +93,9 @@ impl Supervisor {
                     }
                 }
                 Event::Signal(signal) => {
-                    tracing::info!("stopping every node on {signal}; a second one kills them");
+                    tracing::info!(
+                        "stopping every node on {signal}; SIGTERM or SIGINT now kills them"
+                    );
                     return Ok(());
                 }
             }
@@ -109,7 +111,8 @@ impl Supervisor {
         let mut failures = Vec::new();
         while !self.children.is_empty() {
             let ended = match self.events.recv_timeout(deadline.duration_since(Instant::now())) {
-                Ok(Event::Ready(_)) => continue,
+                // A terminal that closes may send two hangups.
+                Ok(Event::Ready(_) | Event::Signal(Signal::SIGHUP)) => continue,
                 Ok(Event::Ended(id, _)) => vec![id],
                 Ok(Event::Signal(_)) | Err(_) => {
                     self.signal_all(Signal::SIGKILL);
@@ -142,7 +145,7 @@ impl Supervisor {
 
 /// Children inherit the mask, so one that is told to stop while it starts still stops in order.
 fn forward_signals(events: Sender<Event>) -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    let signals = penstock_net::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     in_thread(move || {
         while let Ok(signal) = signals.wait() {

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::{parse_duration, show_duration, show_size};
+use penstock_admin::units::{show_duration, show_size};
 use penstock_core::NodeId;
 use penstock_core::settings::Endpoint;
 use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
 
+use crate::numbers::seconds;
 use crate::output::{Output, facts, or_dash, remark, table};
 use crate::remote::Remote;
 
@@ -36,7 +37,7 @@ pub struct Args {
     #[arg(long)]
     all: bool,
     /// How long to watch the groups' pace, if the node has not been watched that long already
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = seconds)]
     watch: Duration,
     #[command(flatten)]
     remote: Remote,

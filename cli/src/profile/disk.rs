@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use penstock_admin::units::{parse_duration, parse_size, show_duration, show_size};
+use penstock_admin::units::{parse_size, show_duration, show_size};
 use penstock_tuning::disk::{self, Access, Figure, JOBS, Job, Limits, Mode, Profile};
 use serde_json::{Value, json};
 
+use crate::numbers::seconds;
 use crate::output::{Output, facts, labelled, table};
 
 #[derive(clap::Args)]
@@ -19,7 +20,7 @@ pub struct Args {
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
     /// The most time for each of the 11 measurements
-    #[arg(long, default_value = "2s", value_parser = parse_duration)]
+    #[arg(long, default_value = "2s", value_parser = seconds)]
     time: Duration,
     #[command(flatten)]
     output: Output,

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
-use penstock_admin::units::{parse_duration, parse_size, show_size};
+use anyhow::{Result, bail};
+use penstock_admin::units::{parse_size, show_size};
 use penstock_tuning::fetch::{self, Plan};
 
+use crate::bench::values::{self, Rate};
+use crate::numbers::seconds;
 use crate::output::{Output, columns, remark};
 use crate::report_file;
 
@@ -19,16 +21,24 @@ pub struct Args {
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
     /// How long to measure the tail, twice. Each of the six reads takes a quarter of this
-    #[arg(long, value_name = "TIME", default_value = "8s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "8s", value_parser = seconds)]
     duration: Duration,
-    /// Records of 1 KiB a second at the tail
-    #[arg(long, value_name = "N", default_value_t = 20_000)]
+    /// Records of 1 KiB a second at the tail, as 20k, or bytes, as 20MiB/s
+    #[arg(long, default_value = "20k", value_parser = parse_rate)]
     rate: u64,
     /// Also write one self-contained page of charts
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
+}
+
+fn parse_rate(text: &str) -> Result<u64> {
+    match values::rate(text) {
+        Ok(Rate::Records(records)) => Ok(records),
+        Ok(Rate::Bytes(bytes @ 1..)) => Ok(bytes.div_ceil(fetch::RECORD_BYTES as u64)),
+        _ => bail!("it must be above zero: records, as 20k, or bytes, as 20MiB/s"),
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -1,12 +1,12 @@
 //! `penstock quota set`.
 
 use anyhow::{Result, ensure};
-use clap::value_parser;
-use penstock_admin::units::parse_size;
+use penstock_admin::units::parse_byte_rate;
 use penstock_admin::{Client, Limits};
 use penstock_core::access::{Party, Rate};
 
 use super::whom::Whom;
+use crate::numbers::count_in;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -20,12 +20,12 @@ pub struct Args {
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     fetch: Option<u64>,
     /// New connections a second, for an address
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=i32::MAX as u64))]
+    #[arg(long, value_name = "N", value_parser = count_in(1..=i32::MAX as u64))]
     connections: Option<u64>,
 }
 
 fn parse_rate(text: &str) -> Result<u64> {
-    let bytes = parse_size(text.strip_suffix("/s").unwrap_or(text))?;
+    let bytes = parse_byte_rate(text)?;
     ensure!(bytes > 0, "it must be above zero; `quota remove` lifts a limit");
     Ok(bytes)
 }

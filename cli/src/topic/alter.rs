@@ -1,15 +1,16 @@
 //! `penstock topic alter`: settings first, then replicas, then new partitions, which thereby get
 //! the new number of replicas.
 
-use anyhow::{Result, bail, ensure};
-use clap::{ArgGroup, value_parser};
+use anyhow::{Result, ensure};
+use clap::ArgGroup;
 use penstock_admin::plan::Goal;
 use penstock_admin::{Client, Plan, Resource};
 use serde_json::{Value, json};
 
-use super::describe::setting_text;
+use crate::config_changes::{Preview, changes, parse_setting};
 use crate::consent::Review;
 use crate::moves::{carry_out, plan_json, plan_text};
+use crate::numbers::count_in;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -18,14 +19,14 @@ pub struct Args {
     name: String,
     /// Add partitions until there are this many. Keys will map to other partitions than before
     #[arg(short, long, group = "change", value_name = "N")]
-    #[arg(value_parser = value_parser!(i32).range(1..))]
+    #[arg(value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
     /// Add or remove replicas until each partition has this many
     #[arg(short, long, group = "change", alias = "replication-factor", value_name = "N")]
-    #[arg(value_parser = value_parser!(u16).range(1..))]
+    #[arg(value_parser = count_in(1..=u16::MAX))]
     replicas: Option<u16>,
     /// A setting, such as retention.ms=7d or retention.bytes=1GiB. May be repeated
-    #[arg(short, long, group = "change", value_name = "KEY=VALUE", value_parser = super::parse_setting)]
+    #[arg(short, long, group = "change", value_name = "KEY=VALUE", value_parser = parse_setting)]
     config: Vec<(String, String)>,
     /// Return a setting to the broker's default. May be repeated
     #[arg(long, group = "change", value_name = "KEY")]
@@ -34,44 +35,11 @@ pub struct Args {
     review: Review,
 }
 
-/// The plan in words, and what in it would destroy data.
-#[derive(Default)]
-struct Preview {
-    lines: Vec<String>,
-    risks: Vec<String>,
-}
-
-impl Preview {
-    fn settings(
-        &mut self,
-        client: &mut Client,
-        name: &str,
-        changes: &[(String, Option<String>)],
-    ) -> Result<()> {
-        let current = client.configs(Resource::Topic(name))?;
-        client.check_configs(Resource::Topic(name), changes)?;
-        for (key, value) in changes {
-            let old = current.iter().find(|config| config.name == *key);
-            if old.is_none() && value.is_none() {
-                bail!("topic {name} has no setting {key}");
-            }
-            if old.is_some_and(|old| old.may_delete_records(value.as_deref())) {
-                self.risks.push(format!("Changing {key} may delete records."));
-            }
-            let shown =
-                |value: Option<&str>| value.map_or("default".into(), |v| setting_text(key, v));
-            let old = shown(old.and_then(|old| old.value.as_deref()));
-            self.lines.push(format!("{key}: {old} -> {}", shown(value.as_deref())));
-        }
-        Ok(())
+fn add_moves(preview: &mut Preview, plan: &Plan, is_whole: bool) {
+    if plan.moves.iter().any(|one| one.to.len() < one.from.len()) {
+        preview.risks.push("Replicas will be deleted.".into());
     }
-
-    fn moves(&mut self, plan: &Plan, is_whole: bool) {
-        if plan.moves.iter().any(|one| one.to.len() < one.from.len()) {
-            self.risks.push("Replicas will be deleted.".into());
-        }
-        self.lines.extend((!plan.is_empty()).then(|| plan_text(plan, is_whole)));
-    }
+    preview.lines.extend((!plan.is_empty()).then(|| plan_text(plan, is_whole)));
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
@@ -80,19 +48,14 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let had = topic.partitions.len() as i32;
     let count = partitions.unwrap_or(had);
     ensure!(count >= had, "topic {name} has {had} partitions, and partitions cannot be removed");
-    let changes = config.into_iter().map(|(key, value)| (key, Some(value)));
-    let changes: Vec<_> = changes.chain(delete_config.into_iter().map(|key| (key, None))).collect();
+    let changes = changes(config, delete_config);
     let plan = replicas.map(|count| client.plan(Goal::Replicas(&name, count.into())));
     let plan = plan.transpose()?.unwrap_or_default();
 
-    let mut preview = Preview::default();
-    if !changes.is_empty() {
-        preview.settings(client, &name, &changes)?;
-    }
+    let mut preview = Preview::of(client, Resource::Topic(&name), &changes)?;
     preview.lines.extend((count > had).then(|| format!("partitions: {had} -> {count}")));
-    preview.moves(&plan, review.dry_run);
-    let Preview { lines, risks } = preview;
-    let question = (!risks.is_empty()).then(|| format!("{} Alter topic {name}?", risks.join(" ")));
+    add_moves(&mut preview, &plan, review.dry_run);
+    let (question, lines) = (preview.question(Resource::Topic(&name)), preview.lines);
     if review.approve(output, &lines.join("\n"), question.as_deref())? {
         if !changes.is_empty() {
             client.alter_configs(Resource::Topic(&name), &changes)?;

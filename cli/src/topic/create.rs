@@ -1,25 +1,26 @@
 //! `penstock topic create`.
 
 use anyhow::Result;
-use clap::value_parser;
 use penstock_admin::units::counted;
 use penstock_admin::{Client, Error, NewTopic};
 use serde_json::json;
 
+use crate::config_changes::parse_setting;
+use crate::numbers::count_in;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     name: String,
     /// How many partitions [default: the broker's num.partitions]
-    #[arg(short, long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    #[arg(short, long, value_name = "N", value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
     /// How many copies of each [default: the broker's default.replication.factor]
     #[arg(short, long, alias = "replication-factor", value_name = "N")]
-    #[arg(value_parser = value_parser!(i16).range(1..))]
+    #[arg(value_parser = count_in(1..=i16::MAX))]
     replicas: Option<i16>,
     /// A setting, such as retention.ms=7d or retention.bytes=1GiB. May be repeated
-    #[arg(short, long, value_name = "KEY=VALUE", value_parser = super::parse_setting)]
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     config: Vec<(String, String)>,
     /// Succeed if the topic exists, and leave it as it is
     #[arg(long)]

@@ -1,11 +1,12 @@
 //! `penstock topic describe`.
 
 use anyhow::Result;
-use penstock_admin::units::{show_setting, show_size};
+use penstock_admin::units::show_size;
 use penstock_admin::{Client, Resource};
 use serde_json::{Value, json};
 
 use super::list::Summary;
+use crate::config_changes::setting_text;
 use crate::output::{Output, commas, facts, or_dash, table};
 
 #[derive(clap::Args)]
@@ -14,11 +15,6 @@ pub struct Args {
     /// Show inherited settings too, and not only the topic's own
     #[arg(short, long)]
     all: bool,
-}
-
-/// With its unit beside it, as in `604800000 (7d)`.
-pub fn setting_text(key: &str, value: &str) -> String {
-    show_setting(key, value).map_or(value.into(), |readable| format!("{value} ({readable})"))
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {

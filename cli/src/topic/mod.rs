@@ -5,9 +5,9 @@ mod create;
 mod delete;
 mod describe;
 mod list;
+mod trim;
 
-use anyhow::{Result, anyhow};
-use penstock_admin::units::setting_value;
+use anyhow::Result;
 
 use crate::remote::Family;
 
@@ -23,6 +23,8 @@ pub enum Command {
     Describe(describe::Args),
     /// Change a topic's settings, partitions or replicas
     Alter(alter::Args),
+    /// Delete a topic's oldest records, or all of them, and free their space at once
+    Trim(trim::Args),
     /// Delete topics, with all their records
     Delete(delete::Args),
 }
@@ -34,12 +36,7 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::List(args) => list::run(args, client, output),
         Command::Describe(args) => describe::run(args, client, output),
         Command::Alter(args) => alter::run(args, client, output),
+        Command::Trim(args) => trim::run(args, client, output),
         Command::Delete(args) => delete::run(args, client, output),
     }
-}
-
-fn parse_setting(text: &str) -> Result<(String, String)> {
-    let (key, value) = crate::settings::key_and_value(text).map_err(|cause| anyhow!(cause))?;
-    let value = setting_value(&key, &value)?;
-    Ok((key, value))
 }

@@ -19,6 +19,7 @@ pub struct Args {
     mechanism: Option<Scram>,
     /// How often the password is hashed, from 4096 to 16384
     #[arg(long, value_name = "N", default_value_t = *Scram::ITERATIONS.start())]
+    #[arg(value_parser = crate::numbers::count::<u32>)]
     iterations: u32,
 }
 

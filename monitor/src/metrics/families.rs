@@ -135,7 +135,7 @@ fn replication(facts: &Facts, out: &mut Exposition) {
 fn storage(facts: &Facts, out: &mut Exposition) {
     out.family("penstock_disk_size_bytes", &["dir"], "Size of a data directory's filesystem.");
     facts.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.total_bytes));
-    out.family("penstock_disk_free_bytes", &["dir"], "What is free of it.");
+    out.family("penstock_disk_free_bytes", &["dir"], "What is free of it, less the reserve that produces may not use.");
     facts.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.free_bytes));
     out.single("penstock_storage_errors_total", "Reads and writes of logs that failed.",
         Some(facts.reading.total.events.storage_errors));

@@ -47,6 +47,11 @@ impl Space {
     pub fn reserve_bytes(&self) -> u64 {
         (self.total_bytes / 10).min(128 << 20)
     }
+
+    /// What producers may still fill.
+    pub fn usable_bytes(&self) -> u64 {
+        self.free_bytes.saturating_sub(self.reserve_bytes())
+    }
 }
 
 /// What [`DiskFile::warm`] found and did. No range is empty.

@@ -2,7 +2,9 @@
 
 mod brokers;
 mod copies;
+mod full_disk;
 mod listeners;
+mod quorum;
 mod retention;
 mod transactions;
 
@@ -11,8 +13,8 @@ use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use penstock_admin::{Client, Config, Metadata, Topic};
+use anyhow::{Context, Result, anyhow, ensure};
+use penstock_admin::{Client, Config, LogDir, Metadata, Quorum, Topic};
 use penstock_core::NodeId;
 use penstock_core::settings::Endpoint;
 
@@ -26,8 +28,14 @@ struct Check {
     run: fn(&Cluster, &mut Client, &mut Verdicts) -> Result<()>,
 }
 
-const BROKER_CHECKS: &[Check] =
-    &[brokers::ADVERTISED_ADDRESS, listeners::UNAUTHENTICATED, listeners::CLEAR_PASSWORDS];
+const BROKER_CHECKS: &[Check] = &[
+    brokers::ADVERTISED_ADDRESS,
+    listeners::UNAUTHENTICATED,
+    listeners::CLEAR_PASSWORDS,
+    quorum::HEALTH,
+    quorum::SIZE,
+    full_disk::FULL,
+];
 
 /// These cannot pass without a sight of every topic.
 const TOPIC_CHECKS: &[Check] = &[
@@ -56,6 +64,9 @@ struct Cluster {
     listeners: listeners::Survey,
     metadata: Metadata,
     configs: penstock_admin::Result<BTreeMap<String, Vec<Config>>>,
+    quorum: penstock_admin::Result<Quorum>,
+    /// Of each live broker that was reached.
+    log_dirs: BTreeMap<NodeId, penstock_admin::Result<Vec<LogDir>>>,
     /// What happened at the advertised address of each live broker that was not found there.
     unreachable: BTreeMap<NodeId, String>,
     /// How long a transaction may hold a partition back.
@@ -82,8 +93,11 @@ pub fn examine(
     if let Some(path) = command_config {
         flags += &format!(" --command-config {}", quoted(&path.to_string_lossy()));
     }
+    let reached = metadata.brokers.iter().filter(|broker| !unreachable.contains_key(&broker.id));
     let cluster = Cluster {
         flags,
+        quorum: client.quorum(),
+        log_dirs: reached.map(|broker| (broker.id, client.log_dirs(broker.id))).collect(),
         listeners: listeners::survey(&metadata, &unreachable, client),
         metadata,
         configs,
@@ -111,6 +125,27 @@ impl Cluster {
         let config = configs.get(&topic.name).into_iter().flatten().find(|one| one.name == key);
         let value = config.and_then(|config| config.value.as_ref()?.to_lowercase().parse().ok());
         value.with_context(|| format!("the cluster does not give {key} for {}", topic.name))
+    }
+
+    /// Has `judge` look at each live broker's data directories, with words for where each is.
+    fn each_log_dir(
+        &self,
+        verdicts: &mut Verdicts,
+        judge: impl Fn(&str, &LogDir, &mut Verdicts) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(!self.metadata.brokers.is_empty(), "the cluster names no live broker");
+        for id in self.metadata.brokers.iter().map(|broker| broker.id) {
+            verdicts.part(|verdicts| {
+                let dirs = self.log_dirs.get(&id);
+                let dirs = dirs.with_context(|| format!("broker {id} cannot be reached"))?;
+                for dir in dirs.as_ref().map_err(|cause| anyhow!("{cause}"))? {
+                    let place = format!("{} on broker {id}", dir.path);
+                    verdicts.part(|verdicts| judge(&place, dir, verdicts));
+                }
+                Ok(())
+            });
+        }
+        Ok(())
     }
 
     fn command(&self, arguments: &str) -> String {

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use penstock_admin::units::{counted, show_duration, show_size};
 use penstock_admin::{Client, LogDir, Position, Topic, TopicPartition};
-use penstock_core::NodeId;
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};
@@ -68,6 +67,8 @@ impl Retention {
 struct Growth {
     replicas: usize,
     held: f64,
+    /// The most that the open segments hold, one to each replica.
+    open: f64,
     bytes_per_ms: f64,
     /// At the present rate.
     expected: f64,
@@ -89,18 +90,8 @@ fn recent_shares(cluster: &Cluster, client: &mut Client) -> Result<HashMap<Topic
 }
 
 fn overfill(cluster: &Cluster, client: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
-    ensure!(!cluster.metadata.brokers.is_empty(), "the cluster names no live broker");
     let shares = recent_shares(cluster, client)?;
-    for id in cluster.metadata.brokers.iter().map(|broker| broker.id) {
-        verdicts.part(|verdicts| {
-            ensure!(!cluster.unreachable.contains_key(&id), "broker {id} cannot be reached");
-            for dir in client.log_dirs(id)? {
-                verdicts.part(|verdicts| judge(cluster, id, &dir, &shares, verdicts));
-            }
-            Ok(())
-        });
-    }
-    Ok(())
+    cluster.each_log_dir(verdicts, |at, dir, verdicts| judge(cluster, at, dir, &shares, verdicts))
 }
 
 /// By topic, with a count of the replicas whose rate is not known.
@@ -120,6 +111,7 @@ fn growth<'a>(
         let growth = topics.entry(topic.name.as_str()).or_default();
         growth.replicas += 1;
         growth.held += size;
+        growth.open += size.min(retention.segment_bytes);
         growth.bytes_per_ms += if peak > size { rate } else { 0.0 };
         growth.expected += peak - size;
         growth.allowed += retention.cap().unwrap_or(peak).max(size) - size;
@@ -129,13 +121,13 @@ fn growth<'a>(
 
 fn judge(
     cluster: &Cluster,
-    broker: NodeId,
+    place: &str,
     dir: &LogDir,
     shares: &HashMap<TopicPartition, f64>,
     verdicts: &mut Verdicts,
 ) -> Result<()> {
-    let place = format!("{} on broker {broker}", dir.path);
     let space = dir.space.with_context(|| format!("the free space of {place} is not given"))?;
+    ensure!(!space.is_full(), "{place} is full already");
     let (free, (topics, unknown)) = (space.free_bytes as f64, growth(cluster, dir, shares)?);
     let total = |part: fn(&Growth) -> f64| topics.values().fold(0.0, |sum, one| sum + part(one));
     let size = |bytes: f64| show_size(bytes as u64);
@@ -172,8 +164,13 @@ fn caps(
         let share = room / (topics.len() - at) as f64;
         room -= share.min(added(growth));
         if let Some(topic) = cluster.metadata.topic(name).filter(|_| added(growth) > share) {
-            let cap = ((growth.held + share) / growth.replicas as f64) as u64;
+            let each = |bytes: f64| (bytes / growth.replicas as f64) as u64;
             let segment: u64 = cluster.setting(topic, "segment.bytes")?;
+            let mut cap = each(growth.held + share);
+            if segment > cap / 4 {
+                // A segment of the old size stays until retention.bytes has been written after it.
+                cap = each(growth.held - growth.open + share);
+            }
             let smaller = segment.min((cap / 4).max(1 << 20));
             let mut flags = format!("--config retention.bytes={}", cap.saturating_sub(smaller));
             if smaller < segment {

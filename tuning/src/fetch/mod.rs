@@ -16,6 +16,7 @@ use penstock_bench::{Cores, Host};
 use serde::Serialize;
 
 pub use page::{page, read_table, tail_table};
+pub use rig::RECORD_BYTES;
 
 use rig::Rig;
 

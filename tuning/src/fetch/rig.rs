@@ -18,7 +18,7 @@ use super::{HOT_BYTES, MIB, Plan, Reads, hundredths};
 use crate::cache::{Hits, fetch_report};
 
 pub(super) const TOPIC: &str = "backlog";
-const RECORD_BYTES: usize = 1 << 10;
+pub const RECORD_BYTES: usize = 1 << 10;
 const RECORDS_PER_BATCH: u64 = 126;
 const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -1,0 +1,86 @@
+//! `penstock cluster settings`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use penstock_admin::{Client, Config, Resource, Source};
+use penstock_core::NodeId;
+use serde_json::{Value, json};
+
+use crate::config_changes::setting_text;
+use crate::output::{Output, commas, or_dash, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show these settings, wherever their values come from [default: those that were set live]
+    #[arg(value_name = "KEY", conflicts_with = "all")]
+    keys: Vec<String>,
+    /// Show every setting
+    #[arg(short, long)]
+    all: bool,
+    /// Ask only this broker
+    #[arg(long, value_name = "ID", value_parser = value_parser!(i32).range(0..))]
+    broker: Option<i32>,
+}
+
+impl Args {
+    fn wants(&self, config: &Config) -> bool {
+        match &self.keys[..] {
+            [] => self.all || matches!(config.source, Source::Broker | Source::Cluster),
+            keys => keys.contains(&config.name),
+        }
+    }
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    // Each value, with the brokers on which it is in force.
+    let mut found = BTreeMap::<Config, Vec<NodeId>>::new();
+    let brokers = match args.broker {
+        Some(id) => vec![super::live_broker(client, id)?],
+        None => client.metadata(Some(&[]))?.brokers.iter().map(|broker| broker.id).collect(),
+    };
+    for id in brokers {
+        for config in client.configs(Resource::Broker(id))? {
+            found.entry(config).or_default().push(id);
+        }
+    }
+    if args.broker.is_none() {
+        // One that every broker overrides is still set.
+        for config in client.configs(Resource::Cluster)? {
+            if !found.keys().any(|it| it.name == config.name && it.source == Source::Cluster) {
+                found.insert(config, Vec::new());
+            }
+        }
+    }
+    found.retain(|config, _| args.wants(config));
+    for key in &args.keys {
+        ensure!(found.keys().any(|it| it.name == *key), "the brokers show no setting {key}");
+    }
+
+    let rows = found.iter().map(|(config, brokers)| {
+        let value = config.value.as_deref().map(|value| setting_text(&config.name, value));
+        let live = if config.is_read_only { "no" } else { "yes" };
+        [
+            config.name.clone(),
+            config.source.name().into(),
+            live.into(),
+            commas(brokers),
+            or_dash(value),
+        ]
+    });
+    let text = match found.is_empty() {
+        true => "No setting has a live value. --all shows the rest.".into(),
+        false => table(["SETTING", "SOURCE", "LIVE", "BROKERS", "VALUE"], rows),
+    };
+    let settings = found.iter().map(|(config, brokers)| {
+        json!({
+            "name": config.name,
+            "value": config.value,
+            "source": config.source.name(),
+            "live": !config.is_read_only,
+            "brokers": brokers,
+        })
+    });
+    output.show(&text, &json!({ "settings": Value::from_iter(settings) }))
+}

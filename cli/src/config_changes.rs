@@ -1,0 +1,70 @@
+//! Changes to the settings of a topic or of brokers, as people type them and are shown them.
+
+use anyhow::{Result, anyhow, ensure};
+use penstock_admin::units::{setting_value, show_setting};
+use penstock_admin::{Client, Config, Resource};
+
+/// A key, and its new value or else `None` for the default.
+pub type Change = (String, Option<String>);
+
+pub fn parse_setting(text: &str) -> Result<(String, String)> {
+    let (key, value) = crate::settings::key_and_value(text).map_err(|cause| anyhow!(cause))?;
+    let value = setting_value(&key, &value)?;
+    Ok((key, value))
+}
+
+/// With its unit beside it, as in `604800000 (7d)`.
+pub fn setting_text(key: &str, value: &str) -> String {
+    show_setting(key, value).map_or(value.into(), |readable| format!("{value} ({readable})"))
+}
+
+/// From the values of `--config` and `--delete-config`.
+pub fn changes(set: Vec<(String, String)>, deleted: Vec<String>) -> Vec<Change> {
+    let set = set.into_iter().map(|(key, value)| (key, Some(value)));
+    set.chain(deleted.into_iter().map(|key| (key, None))).collect()
+}
+
+/// A plan in words, and what in it would destroy data.
+#[derive(Default)]
+pub struct Preview {
+    pub lines: Vec<String>,
+    pub risks: Vec<String>,
+}
+
+impl Preview {
+    /// Fails if the cluster would refuse the changes.
+    pub fn of(client: &mut Client, resource: Resource, changes: &[Change]) -> Result<Self> {
+        let mut preview = Self::default();
+        if changes.is_empty() {
+            return Ok(preview);
+        }
+        let current = client.configs(resource)?;
+        client.check_configs(resource, changes)?;
+        for (key, value) in changes {
+            let old = current.iter().find(|config| config.name == *key);
+            // Brokers accept the removal of any key, so a misspelt one would seem to have gone.
+            match resource {
+                _ if value.is_some() => {}
+                Resource::Topic(_) => ensure!(old.is_some(), "{resource} has no setting {key}"),
+                _ => ensure!(
+                    old.is_some_and(|old| old.is_override),
+                    "{resource} has no live value of its own for {key}. See `cluster settings`"
+                ),
+            }
+            let old = old.cloned().unwrap_or_else(|| Config::unset(key));
+            if old.may_delete_records(value.as_deref()) {
+                preview.risks.push(format!("Changing {key} may delete records."));
+            }
+            let shown =
+                |value: Option<&str>| value.map_or("default".into(), |v| setting_text(key, v));
+            let (old, new) = (shown(old.value.as_deref()), shown(value.as_deref()));
+            preview.lines.push(format!("{key}: {old} -> {new}"));
+        }
+        Ok(preview)
+    }
+
+    /// What to ask first, if there is a risk.
+    pub fn question(&self, resource: Resource) -> Option<String> {
+        (!self.risks.is_empty()).then(|| format!("{} Alter {resource}?", self.risks.join(" ")))
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads the flags that count things or seconds.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use penstock_admin::units::{parse_count, parse_duration};
+
+/// Any count that fits its type.
+pub fn count<T: TryFrom<u64>>(text: &str) -> Result<T> {
+    T::try_from(parse_count(text)?).ok().context("it is too large")
+}
+
+pub fn count_in<T>(range: RangeInclusive<T>) -> impl Fn(&str) -> Result<T> + Clone
+where
+    T: TryFrom<u64> + PartialOrd + Display + Clone,
+{
+    move |text| {
+        let count = T::try_from(parse_count(text)?).ok().filter(|count| range.contains(count));
+        count.with_context(|| format!("it must be from {} to {}", range.start(), range.end()))
+    }
+}
+
+/// A count that may have a sign.
+pub fn signed_count(text: &str) -> Result<i64> {
+    text.strip_prefix('-').map_or_else(|| count(text), |rest| count(rest).map(|it: i64| -it))
+}
+
+/// A bare number counts `unit` seconds.
+fn duration(text: &str, unit: f64) -> Result<Duration> {
+    match text.parse::<f64>() {
+        Ok(count) => Duration::try_from_secs_f64(count * unit).context("it is out of range"),
+        Err(_) => Ok(parse_duration(text)?),
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    duration(text, 1.0)
+}
+
+pub fn millis(text: &str) -> Result<Duration> {
+    duration(text, 1e-3)
+}

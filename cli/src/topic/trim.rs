@@ -1,0 +1,75 @@
+//! `penstock topic trim`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, value_parser};
+use penstock_admin::units::counted;
+use penstock_admin::{Client, Position, Resource};
+use penstock_core::Offset;
+use serde_json::{Value, json};
+
+use crate::consent::Review;
+use crate::consume::parse_moment;
+use crate::output::{Output, table};
+
+#[derive(clap::Args)]
+#[command(group = ArgGroup::new("extent").required(true))]
+pub struct Args {
+    name: String,
+    /// Delete every record
+    #[arg(long, group = "extent")]
+    all: bool,
+    /// Delete the records before this offset
+    #[arg(long, group = "extent", value_name = "OFFSET")]
+    #[arg(value_parser = value_parser!(i64).range(0..))]
+    before: Option<i64>,
+    /// Delete those before a time: 2h (ago), 2025-01-31T08:00 (local), or epoch milliseconds
+    #[arg(long, group = "extent", value_name = "TIME", value_parser = parse_moment)]
+    before_time: Option<Position>,
+    /// Only these partitions, separated by commas
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    partition: Vec<i32>,
+    #[command(flatten)]
+    review: Review,
+}
+
+pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+    let Args { name, before, before_time, partition, review, .. } = args;
+    let topic = client.topic(&name)?;
+    ensure!(!topic.is_internal, "{name} is an internal topic, which the brokers need");
+    let configs = client.configs(Resource::Topic(&name)).unwrap_or_default();
+    let policy = configs.into_iter().find(|config| config.name == "cleanup.policy");
+    ensure!(
+        policy.and_then(|policy| policy.value).is_none_or(|policy| policy.trim() != "compact"),
+        "topic {name} is only compacted, and trimming needs delete in its cleanup.policy"
+    );
+    let ids = topic.select(&partition)?;
+    let wanted = client.list_offsets(&ids, before_time.unwrap_or(Position::Latest))?;
+    let mut plan = Vec::new();
+    for (id, log) in client.bounds(&ids)? {
+        let start = log.nearest(before.map_or(wanted[&id], Offset));
+        plan.extend((start > log.start).then_some((id, log, start)));
+    }
+    let partitions = plan.iter().map(|(id, log, start)| {
+        json!({ "partition": id.index, "from_offset": log.start, "to_offset": start })
+    });
+    let json = json!({
+        "name": name,
+        "dry_run": review.dry_run,
+        "partitions": Value::from_iter(partitions),
+    });
+    if plan.is_empty() {
+        return output.show("Nothing to delete.", &json);
+    }
+    let rows = plan.iter().map(|(id, log, start)| {
+        [id.index.to_string(), log.start.to_string(), start.to_string(), log.end.to_string()]
+    });
+    let text = table([">PARTITION", ">START", ">NEW-START", ">END"], rows);
+    let count: usize = plan.iter().map(|(_, log, start)| (*start - log.start) as usize).sum();
+    let subject = format!("{} of topic {name}", counted(count, "record"));
+    if review.approve(output, &text, Some(&format!("Delete {subject}?")))? {
+        client.trim(&BTreeMap::from_iter(plan.into_iter().map(|(id, _, start)| (id, start))))?;
+    }
+    output.show(review.closing(&format!("Deleted {subject}.")), &json)
+}

@@ -1,0 +1,69 @@
+//! Whether a data directory has no room left for produces.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use penstock_admin::units::show_size;
+use penstock_admin::{Client, LogDir};
+
+use super::{Check, Cluster};
+use crate::quoted;
+use crate::report::Severity::Critical;
+use crate::report::Verdicts;
+
+pub const FULL: Check = Check {
+    id: "disk-full",
+    why: "Writes to every partition in it are refused until there is room. Lowering retention is \
+          slow to make any, and retention.bytes never deletes a partition's only segment.",
+    run: full,
+};
+
+fn full(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+    cluster.each_log_dir(verdicts, |place, dir, verdicts| {
+        let space = dir.space.with_context(|| format!("the free space of {place} is not given"))?;
+        let left = show_size(space.free_bytes);
+        if space.is_full() {
+            let (total, held) = (show_size(space.total_bytes), dir.replicas.values().sum());
+            let found = format!(
+                "{place} is full: {left} of {total} is left for records, and its logs hold {}",
+                show_size(held)
+            );
+            let others = format!("# Grow the filesystem of {place}, or remove other files from it");
+            let fix = deletion(cluster, dir, space.least_room());
+            verdicts.find(Critical, found, [others].into_iter().chain(fix));
+        } else {
+            verdicts.pass(format!("{place} has {left} left for records"));
+        }
+        Ok(())
+    })
+}
+
+/// The command that empties the directory's largest topic, if that holds enough to matter.
+fn deletion(cluster: &Cluster, dir: &LogDir, enough: u64) -> Option<String> {
+    let mut topics = BTreeMap::<_, (u64, Vec<_>)>::new();
+    for (id, size) in dir.replicas.iter().filter(|(_, size)| **size > 0) {
+        let (held, indexes) = topics.entry(&id.topic).or_default();
+        *held += size;
+        indexes.push(id.index);
+    }
+    let known = topics.into_iter().filter_map(|(name, (held, indexes))| {
+        Some((cluster.metadata.topic(name).filter(|it| !it.is_internal)?, held, indexes))
+    });
+    let largest = known.min_by_key(|(_, held, _)| Reverse(*held));
+    let (topic, held, mut indexes) = largest.filter(|(_, held, _)| *held >= enough)?;
+    let policy = cluster.setting::<String>(topic, "cleanup.policy");
+    let name = quoted(&topic.name);
+    let arguments = if policy.is_ok_and(|policy| policy.trim() == "compact") {
+        format!("topic delete {name}")
+    } else {
+        indexes.sort();
+        let indexes: Vec<_> = indexes.iter().map(i32::to_string).collect();
+        format!("topic trim {name} --all --partition {}", indexes.join(","))
+    };
+    Some(format!(
+        "{}  # or give up these {} of records",
+        cluster.command(&arguments),
+        show_size(held)
+    ))
+}
