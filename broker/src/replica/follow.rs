@@ -190,7 +190,7 @@ impl Replica {
             // Compaction leaves gaps.
             if !(0..=i32::MAX.into()).contains(&(header.base_offset() - next))
                 || header.leader_epoch() < epoch
-                || header.last_offset_delta() < 0
+                || !header.has_sound_span()
             {
                 let (offset, found) = (header.base_offset(), header.leader_epoch());
                 return Err(format!("offset {offset} of epoch {found} came for {next} of {epoch}"));

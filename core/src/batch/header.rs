@@ -106,6 +106,11 @@ impl Header {
         i32::from_be_bytes(self.field(LAST_OFFSET_DELTA))
     }
 
+    /// Whether it spans as many offsets as a batch can have records.
+    pub fn has_sound_span(&self) -> bool {
+        (0..i32::MAX).contains(&self.last_offset_delta())
+    }
+
     pub fn last_offset(&self) -> Offset {
         self.base_offset() + i64::from(self.last_offset_delta())
     }

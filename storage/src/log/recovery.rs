@@ -254,7 +254,7 @@ impl Recovery<'_> {
             let gap = header.base_offset() - summary.end;
             if !(0..=if self.allows_gaps { i32::MAX.into() } else { 0 }).contains(&gap)
                 || header.leader_epoch() < self.log.epochs.latest()
-                || header.last_offset_delta() < 0
+                || !header.has_sound_span()
             {
                 let (offset, epoch) = (header.base_offset(), header.leader_epoch());
                 let what = format!("a batch at offset {offset}, epoch {epoch} is out of place");
