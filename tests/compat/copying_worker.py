@@ -1,6 +1,9 @@
 """A consume-transform-produce loop: BOOTSTRAP SOURCE SINK NAME. It runs until it is killed."""
 
+import os
 import sys
+import threading
+
 
 from confluent_kafka import Consumer, KafkaException, Producer
 
@@ -14,12 +17,18 @@ QUICK = {
 
 
 def persist(call, *arguments):
+    """If the group coordinator that librdkafka remembers is down, send_offsets_to_transaction
+    ignores its time-out until some broker comes or goes. Only starting again gets out of that."""
     while True:
+        watchdog = threading.Timer(8, os.execv, [sys.executable, sys.orig_argv])
+        watchdog.start()
         try:
             return call(*arguments, 5)
         except KafkaException as error:
             if not error.args[0].retriable():
                 raise
+        finally:
+            watchdog.cancel()
 
 
 def copy():

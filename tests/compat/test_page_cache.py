@@ -352,7 +352,7 @@ def test_the_fetch_profile_refuses_what_it_cannot_do(bench):
     for flags, cause in [
         ("--size 1MiB", "--size must be at least 16"),
         ("--size 900TiB", "Lower --size"),
-        ("--rate 0", "--rate must be above zero"),
+        ("--rate 0", "'--rate <RATE>': it must be above zero"),
         ("--duration 0s", "--duration must be above zero"),
         ("--data-dir missing", "cannot make a directory in missing"),
         ("--report missing/a.html", "cannot write the report"),
