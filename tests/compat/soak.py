@@ -32,6 +32,7 @@ SETTINGS = {
     "offsets.topic.segment.bytes": 1 << 17,
     "transaction.state.log.segment.bytes": 1 << 17,
     "producer.id.expiration.ms": 600_000,
+    "metadata.log.max.record.bytes.between.snapshots": 1 << 14,
 }
 
 
