@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 
-
 from confluent_kafka import Consumer, KafkaException, Producer
 
 bootstrap, source, sink, name = sys.argv[1:]
