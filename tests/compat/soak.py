@@ -157,7 +157,8 @@ def main(minutes=60):
             failures = [job.exception() for job in writers]
             soak.is_written.set()
             failures += [job.exception() for job in readers]
-        print(*cluster.logged("ERROR")[:10], sep="\n")
+        for telling in "ERROR", "the transaction of":
+            print(*cluster.logged(telling)[:10], sep="\n")
         assert not any(failures), failures
         print({topic: soak.written[topic].total() for topic in ("plain", "ledger", "faults")})
         print(f"Compaction left {soak.check_state()} records of {KEYS} keys.")
