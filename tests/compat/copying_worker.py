@@ -17,7 +17,7 @@ QUICK = {
 
 def persist(call, *arguments):
     """If the group coordinator that librdkafka remembers is down, send_offsets_to_transaction
-    ignores its time-out until a connection opens or closes. Only starting again gets out of that."""
+    ignores its time-out until a connection opens or closes. Starting again gets out of that."""
     while True:
         watchdog = threading.Timer(8, os.execv, [sys.executable, sys.orig_argv])
         watchdog.start()
