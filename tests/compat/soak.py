@@ -71,7 +71,9 @@ class Soak:
         assert producer.flush(120) == 0 and not failures, failures[:3]
 
     def transact(self):
-        producer = Producer(self.client | {"transactional.id": "soak"})
+        # Closing an idle connection is what ends librdkafka's wait for a dead group coordinator.
+        settings = {"transactional.id": "soak", "connections.max.idle.ms": 5000}
+        producer = Producer(self.client | settings)
         group = Consumer(self.client | {"group.id": "carried"}).consumer_group_metadata()
         persist(producer.init_transactions)
         for number in itertools.takewhile(lambda _: not self.is_over.wait(0.05), itertools.count()):
