@@ -4,12 +4,10 @@ Usage: scale.py [connections|partitions|metadata]...
 """
 
 import contextlib
-import re
 import resource
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import wire
 from batches import values_in
@@ -18,11 +16,6 @@ from peer import Peer, Topic, by_partition, fetch_request, new_topic, produce_re
 from wire import batch
 
 TOPIC_PARTITIONS = 1000
-
-
-def mib(node):
-    status = Path(f"/proc/{node.process.pid}/status").read_text()
-    return round(int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024)
 
 
 @contextlib.contextmanager
@@ -40,7 +33,7 @@ def connections(root, count, figures):
         with timed(figures, "connect and write"):
             peers = [wire.Connection(node) for _ in range(count)]
             assert all(peer.produce(topic, batch([b"x"])).error == wire.NONE for peer in peers)
-        figures["MiB"] = mib(node)
+        figures["MiB"] = round(node.anonymous_mib)
 
 
 def read_back(node, topics):
@@ -68,7 +61,7 @@ def partitions(root, count, figures):
                 records = dict.fromkeys(range(TOPIC_PARTITIONS), batch([b"x"]))
                 [answer] = peer.ask("Produce", **produce_request(topics[-1], records)).responses
                 assert {one.error_code for one in answer.partition_responses} == {wire.NONE}
-        figures["MiB"] = mib(node)
+        figures["MiB"] = round(node.anonymous_mib)
         node.kill()
         with timed(figures, "restart and read"):
             node.start()
@@ -92,7 +85,7 @@ def metadata(root, count, figures):
         with timed(figures, "restart and decide"):
             controller.start()
             assert peer.try_create(new_topic("after", -1, -1, on=[[1]])).error_code == wire.NONE
-        figures["controller MiB"] = mib(controller)
+        figures["controller MiB"] = round(controller.anonymous_mib)
 
 
 if __name__ == "__main__":

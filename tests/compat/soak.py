@@ -7,14 +7,12 @@ Usage: soak.py [MINUTES]
 import collections
 import itertools
 import os
-import re
 import statistics
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
@@ -139,9 +137,7 @@ class Soak:
 
 
 def usage(node):
-    process = Path(f"/proc/{node.process.pid}")
-    kib = int(re.search(r"RssAnon:\s+(\d+)", (process / "status").read_text())[1])
-    return round(kib / 1024, 1), len(os.listdir(process / "fd"))
+    return round(node.anonymous_mib, 1), len(os.listdir(f"/proc/{node.process.pid}/fd"))
 
 
 def main(minutes=60):
