@@ -20,6 +20,11 @@ const SET: i8 = 0;
 const DELETE: i8 = 1;
 const TOPICS_PER_REQUEST: usize = 500;
 
+/// Whether a topic with this `cleanup.policy` is compacted, and neither expires nor can be trimmed.
+pub fn only_compacts(policy: &str) -> bool {
+    policy.contains("compact") && !policy.contains("delete")
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Resource<'a> {
     Topic(&'a str),

@@ -22,7 +22,7 @@ pub mod units;
 mod users;
 
 pub use client::{Client, Connection, decode, dial, parse_address};
-pub use configs::{Config, Resource, Source};
+pub use configs::{Config, Resource, Source, only_compacts};
 pub use error::{Error, Result};
 pub use log_dirs::{LogDir, Sizes, Space};
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};

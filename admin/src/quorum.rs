@@ -7,6 +7,7 @@ use kafka_protocol::messages::DescribeQuorumRequest;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::{PartitionData as Look, ReplicaState};
 use penstock_core::NodeId;
+use penstock_core::protocol::METADATA_TOPIC;
 
 use crate::error::check;
 use crate::{Client, Error, Result, text};
@@ -80,7 +81,7 @@ impl Client {
     /// Metadata's "controller" is any broker that will forward to the real one.
     fn look_at_quorum(&mut self) -> Result<Look> {
         let log = TopicData::default()
-            .with_topic_name(text("__cluster_metadata"))
+            .with_topic_name(text(METADATA_TOPIC))
             .with_partitions(vec![PartitionData::default()]);
         let reply = self.call_guide(&DescribeQuorumRequest::default().with_topics(vec![log]))?;
         check(reply.error_code, None, "the quorum")?;

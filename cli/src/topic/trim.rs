@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
 use penstock_admin::units::counted;
-use penstock_admin::{Client, Position, Resource};
+use penstock_admin::{Client, Position, Resource, only_compacts};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 
@@ -41,14 +41,15 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let configs = client.configs(Resource::Topic(&name)).unwrap_or_default();
     let policy = configs.into_iter().find(|config| config.name == "cleanup.policy");
     ensure!(
-        policy.and_then(|policy| policy.value).is_none_or(|policy| policy.trim() != "compact"),
+        !policy.and_then(|policy| policy.value).is_some_and(|policy| only_compacts(&policy)),
         "topic {name} is only compacted, and trimming needs delete in its cleanup.policy"
     );
     let ids = topic.select(&partition)?;
-    let wanted = client.list_offsets(&ids, before_time.unwrap_or(Position::Latest))?;
+    let at_time = before_time.map(|time| client.list_offsets(&ids, time)).transpose()?;
     let mut plan = Vec::new();
     for (id, log) in client.bounds(&ids)? {
-        let start = log.nearest(before.map_or(wanted[&id], Offset));
+        let wanted = at_time.as_ref().map(|offsets| offsets[&id]).or(before.map(Offset));
+        let start = log.nearest(wanted.unwrap_or(log.end));
         plan.extend((start > log.start).then_some((id, log, start)));
     }
     let partitions = plan.iter().map(|(id, log, start)| {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use penstock_admin::units::show_size;
-use penstock_admin::{Client, LogDir};
+use penstock_admin::{Client, LogDir, only_compacts};
 
 use super::{Check, Cluster};
 use crate::quoted;
@@ -54,7 +54,7 @@ fn deletion(cluster: &Cluster, dir: &LogDir, enough: u64) -> Option<String> {
     let (topic, held, mut indexes) = largest.filter(|(_, held, _)| *held >= enough)?;
     let policy = cluster.setting::<String>(topic, "cleanup.policy");
     let name = quoted(&topic.name);
-    let arguments = if policy.is_ok_and(|policy| policy.trim() == "compact") {
+    let arguments = if policy.is_ok_and(|policy| only_compacts(&policy)) {
         format!("topic delete {name}")
     } else {
         indexes.sort();

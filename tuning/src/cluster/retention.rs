@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use penstock_admin::units::{counted, show_duration, show_size};
-use penstock_admin::{Client, LogDir, Position, Topic, TopicPartition};
+use penstock_admin::{Client, LogDir, Position, Topic, TopicPartition, only_compacts};
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};
@@ -46,7 +46,7 @@ impl Retention {
             segment_bytes: number("segment.bytes")? as f64,
         };
         let policy: String = cluster.setting(topic, "cleanup.policy")?;
-        Ok((policy.contains("delete") || !policy.contains("compact")).then_some(retention))
+        Ok((!only_compacts(&policy)).then_some(retention))
     }
 
     /// The most that a log may hold at any rate.
