@@ -11,6 +11,6 @@ pub(crate) fn compile(regex: &str) -> Result<Regex, ApiError> {
     let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build();
     build(regex).and_then(|_| build(&format!("^(?:{regex})$"))).map_err(|cause| {
         ErrorCode::InvalidRegularExpression
-            .because(format!("the subscription is no regular expression: {cause}"))
+            .because(format!("the pattern is no regular expression: {cause}"))
     })
 }

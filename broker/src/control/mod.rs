@@ -183,7 +183,7 @@ impl Control {
         self.status
     }
 
-    /// `is_open` is the driver's to say.
+    /// `stage` is the driver's to say.
     pub(crate) fn standing(&self, stage: Stage) -> Standing {
         Standing {
             image: self.image.clone(),

@@ -71,12 +71,12 @@ impl RaftMessage {
     }
 
     /// `None` for a message that makes no sense to a node in `own_term` with this `last_index`.
+    /// One that [outruns](Self::outruns) the log must not get this far, since Raft would panic.
     pub(super) fn into_raft(self, own_term: u64, last_index: u64) -> Option<Message> {
         use MessageType::*;
-        let mut sound = !self.outruns(own_term, last_index);
         let Self { from, to, term, commit, body } = self;
         let mut m = Message { from: from.0, to: to.0, term, commit, ..Default::default() };
-        sound &= (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
+        let mut sound = (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
         m.msg_type = match body {
             Body::Append { after, entries } => {
                 sound &= after.0 < LIMIT && follow_on(after, &entries, term);

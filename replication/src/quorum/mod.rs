@@ -217,20 +217,22 @@ impl Quorum {
     pub fn receive(&mut self, message: RaftMessage, now: Millis) {
         use MessageType::*;
         let (from, log) = (message.from, &self.raw.raft.raft_log);
-        // Anything else is meant for this node's former life.
-        let addressed = (message.to == self.id).then_some(message);
-        let outruns = |it: &RaftMessage| it.outruns(self.raw.raft.term, log.last_index());
-        if addressed.as_ref().is_some_and(outruns)
-            && !std::mem::replace(&mut self.has_forgotten, true)
-        {
-            tracing::error!(
-                "this voter's metadata log lacks entries that it had acknowledged, as if restored \
-                 from an older copy; stop it, empty its directories, and format it again with the \
-                 cluster's id"
-            );
+        let (own_term, last_index) = (self.raw.raft.term, log.last_index());
+        if message.to != self.id {
+            // It is meant for this node's former life.
+            return;
         }
-        let checked = addressed.and_then(|it| it.into_raft(self.raw.raft.term, log.last_index()));
-        let Some(message) = checked else { return };
+        if message.outruns(own_term, last_index) {
+            if !std::mem::replace(&mut self.has_forgotten, true) {
+                tracing::error!(
+                    "this voter's metadata log lacks entries that it had acknowledged, as if \
+                     restored from an older copy; stop it, empty its directories, and format it \
+                     again with the cluster's id"
+                );
+            }
+            return;
+        }
+        let Some(message) = message.into_raft(own_term, last_index) else { return };
         let kind = message.msg_type;
         match kind {
             MsgRequestVoteResponse if !self.is_settled() => return,
