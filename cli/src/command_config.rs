@@ -1,10 +1,11 @@
 //! Kafka's `--command-config` file, which says how to secure a client's connections.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use penstock_admin::Dialer;
-use penstock_core::settings::{Outgoing, Overrides, parse_properties, shown_key};
+use penstock_core::settings::{Outgoing, Overrides, parse_properties, read_whole, shown_key};
 
 use crate::output::{printable, remark};
 
@@ -33,8 +34,9 @@ impl CommandConfig {
         let Some(path) = self.path() else { return Ok(Dialer::default()) };
         let (source, name) =
             (if self.is_typed() { "--command-config" } else { VARIABLE }, path.display());
-        let bytes =
-            std::fs::read(&path).with_context(|| format!("cannot read {name} ({source})"))?;
+        let bytes = File::open(&path)
+            .and_then(read_whole)
+            .with_context(|| format!("cannot read {name} ({source})"))?;
         let properties = parse_properties(&bytes)
             .map_err(|error| anyhow!("{name}, line {}: {error}", error.line))?;
         dialer_of(&properties.into_iter().map(|it| (it.key, it.value)).collect(), &path)

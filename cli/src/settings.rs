@@ -1,14 +1,16 @@
 //! Hands the settings loader what it may not read itself: the file, variables and host name.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use penstock_core::settings::{self, Inputs, Loaded};
+use penstock_core::settings::{self, Inputs, Loaded, read_whole};
 
 pub fn load(file: Option<&Path>, overrides: &[(String, String)]) -> Result<Loaded> {
     let read = |path: &Path| {
         let name = path.display().to_string();
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
+        let bytes =
+            File::open(path).and_then(read_whole).with_context(|| format!("cannot read {name}"))?;
         anyhow::Ok((name, bytes))
     };
     let file = file.map(read).transpose()?;

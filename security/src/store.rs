@@ -1,10 +1,11 @@
 //! Reads keys and certificates from PEM and PKCS#12, which it tells apart by their contents.
 
+use std::fs::File;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use p12_keystore::{KeyStore, KeyStoreEntry, Pkcs12ImportPolicy};
-use penstock_core::settings::{Store, Tls};
+use penstock_core::settings::{Store, Tls, read_whole};
 use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate};
@@ -30,7 +31,7 @@ fn about(store: &Store, kind: &str, problem: String) -> String {
 
 fn open(store: &Store, kind: &str, policy: Pkcs12ImportPolicy) -> Result<Contents, String> {
     let Some(path) = &store.location else { return pem(store.inline.expose()) };
-    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    let bytes = File::open(path).and_then(read_whole).map_err(|error| error.to_string())?;
     if JAVA_MAGIC.iter().any(|magic| bytes.starts_with(magic)) {
         return Err(conversion(path));
     }

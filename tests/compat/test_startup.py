@@ -322,6 +322,26 @@ def test_a_setting_that_cannot_be_honoured_stops_the_start(site, changes, words)
     assert not site.data.exists()
 
 
+def test_an_endless_file_is_refused_wherever_settings_or_keys_are_read(site):
+    secured = {
+        "listener.security.protocol.map": "PLAINTEXT:SSL,CONTROLLER:PLAINTEXT",
+        "ssl.keystore.location": "/dev/zero",
+    }
+    listing = penstock(
+        "topic", "list", "--command-config", "/dev/zero", "-b", f"localhost:{site.port}"
+    )
+    messages = [site.refusal("/dev/zero"), listing.stderr]
+    messages.append(site.refusal(site.write(**secured), env={"CLUSTER_ID": CLUSTER_ID}))
+    for message in messages:
+        assert "/dev/zero" in message and "over 16 MiB" in message
+
+
+def test_more_controllers_than_a_node_dials_are_refused(site):
+    voters = ",".join(f"{n}@127.0.0.1:{site.controller_port}" for n in range(1, 66))
+    message = site.refusal(site.write(**{"controller.quorum.voters": voters}))
+    assert "may name 64 controllers in all, not 65" in message
+
+
 def test_a_zookeeper_file_is_answered_with_the_settings_to_use(site):
     site.file.write_text("broker.id=0\nzookeeper.connect=zookeeper.invalid:2181\n")
     message = site.refusal(site.file)

@@ -2,6 +2,7 @@
 //! connections get a changed certificate. One that does not load, or has expired, leaves the last
 //! one in use.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::{Arc, RwLock};
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use penstock_core::access::ANONYMOUS;
-use penstock_core::settings::{NodeConfig, Outgoing, Overrides, Tls};
+use penstock_core::settings::{NodeConfig, Outgoing, Overrides, Tls, read_whole};
 use penstock_net::{Greeting, Probation, Terms};
 use penstock_security::sasl::Dialect;
 use penstock_security::{Dialer, Mapper, tls};
@@ -41,7 +42,9 @@ struct Slot<T> {
 fn fingerprint(settings: &Option<Tls>) -> u64 {
     let mut hasher = DefaultHasher::new();
     for store in settings.iter().flat_map(|tls| [&tls.keystore, &tls.truststore]) {
-        store.location.as_ref().map(|path| std::fs::read(path).ok()).hash(&mut hasher);
+        let contents =
+            store.location.as_ref().map(|path| File::open(path).and_then(read_whole).ok());
+        contents.hash(&mut hasher);
     }
     hasher.finish()
 }

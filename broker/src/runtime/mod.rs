@@ -161,9 +161,10 @@ fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
     if capacity.request_bytes < config.socket_request_max_bytes {
         tracing::warn!(
             "to fit this process's limit on address space (ulimit -v), requests may have {} bytes, \
-             not the {} of socket.request.max.bytes",
+             not the {} of socket.request.max.bytes, and list {} items",
             capacity.request_bytes,
-            config.socket_request_max_bytes
+            config.socket_request_max_bytes,
+            capacity.request_elements
         );
     }
     Ok(capacity)

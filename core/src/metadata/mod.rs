@@ -6,4 +6,4 @@ mod record;
 
 pub use image::{Broker, Image, Load, MIN_ISR, Member, Nodes, Partition, Topic, TopicChange};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};
-pub use record::{FORMAT_VERSION, FormatError, Record, decode, encode};
+pub use record::{FORMAT_VERSION, FormatError, Record, decode, encode, encoded_len};

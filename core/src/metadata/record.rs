@@ -27,6 +27,12 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     postcard::to_extend(value, vec![FORMAT_VERSION]).expect("every collection knows its length")
 }
 
+/// The length of what [`encode`] would give.
+pub fn encoded_len<T: Serialize + ?Sized>(value: &T) -> usize {
+    let counter = postcard::ser_flavors::Size::default();
+    1 + postcard::serialize_with_flavor(value, counter).expect("every collection knows its length")
+}
+
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
     match bytes {
         [FORMAT_VERSION, body @ ..] => match postcard::take_from_bytes(body) {

@@ -20,6 +20,8 @@ const MAX_CPUS: usize = 1024;
 
 /// Where a node without a properties file serves HTTP.
 pub const DEFAULT_HTTP_LISTENER: &str = "127.0.0.1:9644";
+/// The most addresses of controllers that a node dials.
+pub const MAX_CONTROLLERS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendPath {
@@ -210,7 +212,13 @@ impl NodeConfig {
         }
         let id = self.node_id;
         let votes = self.voters.iter().any(|(voter, _)| *voter == id);
-        let problem = if self.voters.is_empty() {
+        let named = self.voters.len() + self.bootstrap_controllers.len();
+        let problem = if named > MAX_CONTROLLERS {
+            format!(
+                "{KEY} and controller.quorum.bootstrap.servers may name {MAX_CONTROLLERS} \
+                 controllers in all, not {named}"
+            )
+        } else if self.voters.is_empty() {
             if self.is_controller || !self.bootstrap_controllers.is_empty() {
                 return Ok(());
             }

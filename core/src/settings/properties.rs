@@ -2,7 +2,11 @@
 //!
 //! Comments are skipped undecoded and unescaped, so nothing in one can fail.
 
+use std::io::{self, Read};
+
 use encoding_rs::{Encoding, UTF_8};
+
+const MAX_FILE_MIB: u64 = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Property {
@@ -17,6 +21,15 @@ pub struct Property {
 #[error("\\u must be followed by four hex digits; write a plain backslash as \\\\")]
 pub struct PropertyError {
     pub line: usize,
+}
+
+/// A properties file, or a store that one names. A log or a device given by mistake is refused.
+pub fn read_whole(file: impl Read) -> io::Result<Vec<u8>> {
+    let (mut bytes, most) = (Vec::new(), MAX_FILE_MIB << 20);
+    if file.take(most + 1).read_to_end(&mut bytes)? as u64 > most {
+        return Err(io::Error::other(format!("it is over {MAX_FILE_MIB} MiB long")));
+    }
+    Ok(bytes)
 }
 
 pub fn parse_properties(bytes: &[u8]) -> Result<Vec<Property>, PropertyError> {

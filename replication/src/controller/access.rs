@@ -17,8 +17,16 @@ pub(super) fn alter(draft: &mut Draft, changes: Vec<Change>) -> Outcome {
             return Err(ErrorCode::ResourceNotFound.because(cause));
         }
     }
+    if changes.iter().any(adds) {
+        draft.check_room()?;
+    }
     changes.into_iter().for_each(|change| push(draft, change));
     Ok(())
+}
+
+fn adds(change: &Change) -> bool {
+    use Change::*;
+    matches!(change, Credential(.., Some(_)) | AddAcl(_) | Quota(.., Some(_)))
 }
 
 /// Gives what each filter matched. One that an earlier filter removed is not listed again.

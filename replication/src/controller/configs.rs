@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Partition, Record, Topic};
-use penstock_core::settings::{self, Overrides, Resource};
+use penstock_core::settings::{self, AlterOp, Overrides, Resource};
 
 use super::draft::Draft;
 use super::topics;
@@ -24,6 +24,9 @@ pub(super) fn alter(
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         let record = plan(draft.image(), change)?;
+        if change.edits.iter().any(|edit| matches!(edit.1, AlterOp::Set | AlterOp::Append)) {
+            draft.check_room()?;
+        }
         if !validate_only {
             let keys: Vec<_> = change.edits.iter().map(|edit| &edit.0).collect();
             tracing::info!("changing the settings of {:?}: {keys:?}", change.resource);

@@ -3,20 +3,62 @@
 
 use std::sync::Arc;
 
-use penstock_core::metadata::{Image, Partition, Record, Topic};
+use penstock_core::metadata::{Image, Partition, Record, Topic, encoded_len};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
 use super::edit::Edit;
 use crate::{NamedPartition, Outcome};
 
+/// Half of the longest message between nodes, which must hold a snapshot. The rest is for what
+/// cannot be refused, such as elections.
+const MAX_IMAGE_BYTES: usize = 512 << 20;
+
 pub(super) struct Draft {
     image: Image,
     records: Vec<Record>,
+    max_bytes: usize,
+    size: Size,
+}
+
+/// What is known of the image's encoded length, which takes a walk over it to find.
+#[derive(Clone, Copy)]
+enum Size {
+    Unknown,
+    Exactly(usize),
+    AtMost(usize),
 }
 
 impl Draft {
     pub fn new(image: Image) -> Self {
-        Self { image, records: Vec::new() }
+        Self { image, records: Vec::new(), max_bytes: MAX_IMAGE_BYTES, size: Size::Unknown }
+    }
+
+    /// One to rehearse on, and throw away.
+    pub fn fork(&self) -> Self {
+        Self { image: self.image.clone(), records: Vec::new(), ..*self }
+    }
+
+    #[cfg(test)]
+    pub fn hold_to(&mut self, max_bytes: usize) {
+        self.max_bytes = max_bytes;
+    }
+
+    /// To be asked before a client's request adds to the image.
+    pub fn check_room(&mut self) -> Outcome {
+        let bytes = match self.size {
+            Size::Exactly(bytes) => bytes,
+            Size::AtMost(bytes) if bytes < self.max_bytes => return Ok(()),
+            _ => encoded_len(&self.image),
+        };
+        self.size = Size::Exactly(bytes);
+        if bytes < self.max_bytes {
+            return Ok(());
+        }
+        Err(ErrorCode::PolicyViolation.because(format!(
+            "The cluster's metadata has reached its limit of {} MiB. Delete topics, settings, \
+             ACLs, quotas or users.",
+            self.max_bytes >> 20
+        )))
     }
 
     pub fn image(&self) -> &Image {
@@ -24,6 +66,10 @@ impl Draft {
     }
 
     pub fn push(&mut self, record: Record) {
+        if let Size::Exactly(bytes) | Size::AtMost(bytes) = self.size {
+            // The image holds a topic's name and id twice, and nothing more often.
+            self.size = Size::AtMost(bytes.saturating_add(2 * encoded_len(&record)));
+        }
         self.image.replay(&record);
         self.records.push(record);
     }

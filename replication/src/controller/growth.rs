@@ -4,7 +4,7 @@ use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Nodes, Record, Topic};
 
 use super::draft::Draft;
-use super::topics::{check_new_partition, check_room, new_partition, occurrences, place};
+use super::topics::{check_count, check_new_partition, new_partition, occurrences, place};
 use crate::{MorePartitions, Outcome};
 
 pub(super) fn grow(
@@ -31,7 +31,7 @@ pub(super) fn grow(
             )));
         }
         let count = (more.total - held) as usize;
-        check_room(image, added + count)?;
+        check_count(image, added + count)?;
         let assignments = assignments(image, topic, more, count, rng)?;
         added += count;
         if !validate_only {

@@ -32,11 +32,11 @@ pub(super) fn create(
     validate_only: bool,
 ) -> Vec<Outcome<CreatedTopic>> {
     let wanted: usize = topics.iter().map(|topic| partition_count(policy, topic)).sum();
-    if let Err(error) = check_room(draft.image(), wanted) {
+    if let Err(error) = check_count(draft.image(), wanted) {
         return vec![Err(error); topics.len()];
     }
     // A rehearsal runs on a draft that is thrown away, so that its topics still meet each other.
-    let mut rehearsal = validate_only.then(|| Draft::new(draft.image().clone()));
+    let mut rehearsal = validate_only.then(|| draft.fork());
     let draft = rehearsal.as_mut().unwrap_or(draft);
     let names = occurrences(topics.iter().map(|topic| &topic.name));
     let create_one = |new: &NewTopic| {
@@ -45,6 +45,7 @@ pub(super) fn create(
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         let topic = Arc::new(plan(draft.image(), policy, rng, new)?);
+        draft.check_room()?;
         draft.push(Record::CreateTopic(topic.clone()));
         if !validate_only {
             announce(draft.image(), &topic);
@@ -66,7 +67,7 @@ fn partition_count(policy: &Policy, new: &NewTopic) -> usize {
     }
 }
 
-pub(super) fn check_room(image: &Image, wanted: usize) -> Outcome {
+pub(super) fn check_count(image: &Image, wanted: usize) -> Outcome {
     let held: usize = image.load.values().map(|load| load.preferred as usize).sum();
     let message = if wanted > MAX_PARTITIONS_PER_REQUEST {
         format!("One request may create {MAX_PARTITIONS_PER_REQUEST} partitions, not {wanted}.")

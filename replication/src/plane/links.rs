@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use penstock_core::metadata;
-use penstock_core::settings::Endpoint;
+use penstock_core::settings::{Endpoint, MAX_CONTROLLERS};
 use penstock_core::{Millis, NodeId};
 
 use super::wire::{self, Hello, Message, Standing, ToController, ToNode};
@@ -16,7 +16,6 @@ const KEEP_ALIVE_MS: Millis = 500;
 /// A link that is silent this long is given up, since TCP may take minutes to notice.
 const DIALLED_SILENCE_MS: Millis = 3000;
 const ACCEPTED_SILENCE_MS: Millis = 10_000;
-const MAX_TARGETS: usize = 64;
 const MAX_REDIAL_MS: Millis = 400;
 const COMPLAINT_INTERVAL_MS: Millis = 10_000;
 
@@ -88,7 +87,7 @@ impl Links {
     }
 
     pub fn keep_dialled(&mut self, endpoint: &Endpoint) {
-        if !self.is_dialling(endpoint) && self.targets.len() < MAX_TARGETS {
+        if !self.is_dialling(endpoint) && self.targets.len() < MAX_CONTROLLERS {
             self.targets.push(Target {
                 endpoint: endpoint.clone(),
                 node: None,

@@ -160,3 +160,33 @@ fn a_fenced_broker_gets_a_replica_only_when_needed_and_starts_outside_the_isr() 
     let partition = bench.partition().1;
     assert_eq!((partition.replicas[2], partition.isr.len()), (NodeId(1), 2));
 }
+
+#[test]
+fn full_metadata_refuses_whatever_adds_to_it_until_something_is_removed() {
+    use penstock_core::access::{Change, Credential, Scram};
+    use penstock_core::metadata::{encode, encoded_len};
+
+    const LIMIT: usize = 20_000;
+    let mut bench = Bench::with_partition(&[1]);
+    bench.controller.draft.hold_to(LIMIT);
+    let user = |credential| {
+        Request::AlterAccess(vec![vec![Change::Credential("u".into(), Scram::Sha256, credential)]])
+    };
+    let (salt, stored_key, server_key) = (vec![0; 1000], vec![], vec![]);
+    let credential = Arc::new(Credential { salt, iterations: 4096, stored_key, server_key });
+    bench.ask_one(user(Some(credential.clone()))).unwrap();
+
+    let topics = (0..100).map(|number| counted(&format!("{number:0249}"), 1, 1));
+    let outcomes = bench.create(topics.collect(), false);
+    assert_eq!((code(&outcomes[0]), code(&outcomes[99])), (None, Some(PolicyViolation)));
+    let bytes = encode(bench.image()).len();
+    assert_eq!(bytes, encoded_len(bench.image()));
+    assert!((LIMIT..LIMIT + 600).contains(&bytes), "{bytes}");
+
+    let topic = ConfigResource::Topic("t".into());
+    assert_eq!(code(&bench.create(vec![counted("more", 1, 1)], true)[0]), Some(PolicyViolation));
+    assert_eq!(code(&bench.set(topic.clone(), "retention.ms", "1")), Some(PolicyViolation));
+    assert_eq!(code(&bench.ask_one(user(Some(credential)))), Some(PolicyViolation));
+    bench.ask_one(user(None)).unwrap();
+    bench.set(topic, "retention.ms", "1").unwrap();
+}
