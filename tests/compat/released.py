@@ -51,13 +51,15 @@ def write(cluster, numbers):
             assert producer.flush(30) == 0
 
 
-def transact(cluster):
-    group = Consumer(cluster.client(group_id="carried")).consumer_group_metadata()
-    producer = Producer(cluster.client(transactional_id="teller", transaction_timeout_ms=10_000))
+def transact(cluster, name):
+    """`name` is that of the topic, the transactional id and the group."""
+    cluster.create(config=KEPT, name=name)
+    group = Consumer(cluster.client(group_id=name)).consumer_group_metadata()
+    producer = Producer(cluster.client(transactional_id=name))
     producer.init_transactions(30)
     for offset, outcome in enumerate(("committed", "aborted", "open"), 1):
         producer.begin_transaction()
-        producer.produce("ledger", outcome)
+        producer.produce(name, outcome)
         producer.send_offsets_to_transaction([TopicPartition("events", 0, offset)], group, 30)
         assert producer.flush(30) == 0
         if outcome != "open":
@@ -71,11 +73,11 @@ def main(version):
         node = cluster.brokers[1]
         cluster.create(2, config=KEPT, name="events")
         cluster.create(config=KEPT | {"cleanup.policy": "compact"}, name="state")
-        cluster.create(config=KEPT, name="ledger")
         write(cluster, range(30))
         eventually(lambda: len(node.log_bytes("state")) < 10_000, "it is compacted")
         command(cluster, "acl add --user alice --consumer --topic events --group classic")
         command(cluster, "quota set --user alice --fetch 1MiB")
+        transact(cluster, "checkpointed")
         node.stop()
         # What follows has no checkpoint, so it must be recovered.
         cluster.start(node)
@@ -88,7 +90,7 @@ def main(version):
             member.subscribe(["events"])
             eventually(lambda member=member: member.poll(0.1) or member.assignment(), "it joins")
             member.commit(offsets=[TopicPartition("events", 0, 7)], asynchronous=False)
-        members.append(transact(cluster))
+        members.append(transact(cluster, "recovered"))
         node.kill()
         with tarfile.open(ARCHIVES / f"{version}.tar.gz", "x:gz") as archive:
             archive.add(

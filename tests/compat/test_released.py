@@ -40,6 +40,18 @@ def committed(cluster, group):
     return consumer.committed([TopicPartition("events", 0)], 30)[0].offset
 
 
+def check_transactions(cluster, name):
+    producer = Producer(cluster.client(transactional_id=name))
+    producer.init_transactions(30)
+    producer.begin_transaction()
+    producer.produce(name, "later")
+    producer.commit_transaction(30)
+    expected = [(None, b"committed"), (None, b"later")]
+    eventually(lambda: read(cluster, name) == expected, "the open one is aborted")
+    assert len(read(cluster, name, isolation_level="read_uncommitted")) == 4
+    assert committed(cluster, name) == 1
+
+
 def test_a_releases_data_opens_whole(restored):
     with restored as cluster:
         runs = [(codec, n) for run in (range(30), range(30, 40)) for codec in CODECS for n in run]
@@ -52,15 +64,8 @@ def test_a_releases_data_opens_whole(restored):
         assert "1048576" in json.dumps(json.loads(command(cluster, "quota list --json")))
         assert "compact" in command(cluster, "topic describe state")
 
-        producer = Producer(cluster.client(transactional_id="teller"))
-        producer.init_transactions(30)
-        producer.begin_transaction()
-        producer.produce("ledger", "later")
-        producer.commit_transaction(30)
-        expected = [(None, b"committed"), (None, b"later")]
-        eventually(lambda: read(cluster, "ledger") == expected, "the open one is aborted")
-        assert len(read(cluster, "ledger", isolation_level="read_uncommitted")) == 4
-        assert committed(cluster, "carried") == 1
+        check_transactions(cluster, "checkpointed")
+        check_transactions(cluster, "recovered")
         assert not cluster.logged("ERROR")
 
 
@@ -100,6 +105,8 @@ def test_a_partition_from_the_future_is_refused_untouched_and_the_rest_are_serve
     before = contents(directory)
     with restored as cluster:
         eventually(lambda: cluster.logged("events-1", "version 99"), "it is refused")
+        assert cluster.logged("events-1", "run the release that wrote them")
+        assert not cluster.logged("remove its directory")
         assert len(read(cluster, "events")) == 100
         cluster.brokers[1].stop()
     assert contents(directory) == before

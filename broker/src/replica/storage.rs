@@ -240,17 +240,19 @@ impl Replica {
     }
 
     fn go_offline(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {
-        tracing::error!(
-            "{} is offline on this node: {error}. Nothing was cut. Another replica will refill it \
-             if there is one; otherwise restore its files, or remove its directory to start it \
-             empty, and restart the node",
-            self.name()
-        );
+        let is_refillable = is_damage(error);
+        let advice = if is_refillable {
+            "Nothing was cut. Another replica will refill it if there is one; otherwise restore \
+             its files, or remove its directory to start it empty, and restart the node"
+        } else {
+            "Its files are left as they are; run the release that wrote them"
+        };
+        tracing::error!("{} is offline on this node: {error}. {advice}", self.name());
         let draining = match std::mem::replace(&mut self.storage, Storage::Away) {
             Storage::Open(log) => Some(log),
             _ => None,
         };
-        self.storage = Storage::Damaged { is_refillable: is_damage(error), end, draining };
+        self.storage = Storage::Damaged { is_refillable, end, draining };
         (self.high_watermark, self.flush_at) = (Offset(0), None);
         self.step_down(ErrorCode::KafkaStorageError, env);
         env.failed_replicas.push(self.id);

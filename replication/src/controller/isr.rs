@@ -104,7 +104,7 @@ pub(super) fn replica_failed(
             if !edit.next.replicas.contains(&node) {
                 return;
             }
-            tracing::warn!("broker {node} gives up its part in {edit}: its log is damaged");
+            tracing::warn!("broker {node} gives up its part in {edit}: its log cannot be used");
             // A proposal to admit it may rest on fetches from before the damage.
             edit.void_proposals();
             edit.distrust(&[node]);
