@@ -1,9 +1,11 @@
 //! `penstock manuals`: a man page for each command, for those who package Penstock.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
+use clap_mangen::Man;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,7 +14,17 @@ pub struct Args {
 }
 
 pub fn run(Args { dir }: Args) -> Result<()> {
+    let mut command = crate::Command::command().disable_help_subcommand(true);
+    command.build();
     std::fs::create_dir_all(&dir)
-        .and_then(|()| clap_mangen::generate_to(crate::Command::command(), &dir))
+        .and_then(|()| write_pages(&command, &dir))
         .with_context(|| format!("cannot write man pages to {}", dir.display()))
+}
+
+/// Left to itself, clap_mangen gives a subcommand's page that subcommand's name as its footer.
+fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
+    let source = concat!("penstock ", env!("CARGO_PKG_VERSION"));
+    Man::new(command.clone()).source(source).generate_to(dir)?;
+    let mut shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+    shown.try_for_each(|subcommand| write_pages(subcommand, dir))
 }

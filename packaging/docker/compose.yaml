@@ -1,12 +1,10 @@
 # Three nodes, for trying a cluster on one machine. Clients connect to localhost:9092.
-# From this directory: docker compose up --build
+# From this directory: docker compose build && docker compose up
 name: penstock
 
 x-node: &node
   image: penstock
-  build:
-    context: ../..
-    dockerfile: packaging/docker/Dockerfile
+  pull_policy: never
   # Docker's own profile forbids io_uring.
   security_opt:
     - seccomp=./seccomp.json
@@ -26,6 +24,10 @@ x-settings: &settings
 services:
   node-1:
     <<: *node
+    # Only here: builds of one image that run at once collide.
+    build:
+      context: ../..
+      dockerfile: packaging/docker/Dockerfile
     environment:
       <<: *settings
       KAFKA_NODE_ID: 1

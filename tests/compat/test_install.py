@@ -51,7 +51,9 @@ def test_the_package_holds_a_service_that_runs_and_a_page_for_each_command(tmp_p
     run("dpkg-deb", "--extract", package, tmp_path)
     for command in re.findall(r"^  (\w+)  ", penstock("--help").stdout.split("Options")[0], re.M):
         page = tmp_path / f"usr/share/man/man1/penstock-{command}.1.gz"
-        assert command == "help" or b".SH SYNOPSIS" in gzip.decompress(page.read_bytes())
+        if command != "help":
+            text = gzip.decompress(page.read_bytes()).decode()
+            assert ".SH SYNOPSIS" in text and penstock("--version").stdout.strip() in text
     assert "storage" in (tmp_path / "usr/share/bash-completion/completions/penstock").read_text()
 
     settings, ports = tmp_path / "etc/penstock/server.properties", free_ports(3)
