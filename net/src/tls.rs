@@ -10,6 +10,8 @@ use crate::CloseCause;
 /// The size of the scratch buffer.
 pub(crate) const PIECE_BYTES: usize = 128 << 10;
 const LEAST_READ_BYTES: usize = 4 << 10;
+/// A record of TLS 1.2, before encryption starts, with the fatal alert `handshake_failure`.
+const HANDSHAKE_FAILURE: [u8; 7] = [21, 3, 3, 0, 2, 2, 40];
 
 pub(crate) struct Tls {
     session: rustls::Connection,
@@ -58,10 +60,20 @@ impl Tls {
             taken => input.start += taken,
         }
         self.session.process_new_packets().map(drop).map_err(|error| {
-            // The alert tells the peer why.
-            let _ = self.send(socket);
+            let _ = self.send_alert(socket, &error);
             CloseCause::Tls(error)
         })
+    }
+
+    /// Tells the peer why the session has failed.
+    fn send_alert(&mut self, mut socket: &TcpStream, error: &rustls::Error) -> io::Result<()> {
+        let is_old = self.session.protocol_version() == Some(rustls::ProtocolVersion::TLSv1_2);
+        if is_old && matches!(error, rustls::Error::NoCertificatesPresented) {
+            // rustls would say `certificate_required`, which TLS 1.2 lacks: see RFC 5246, 7.4.6.
+            self.session.write_tls(&mut io::sink())?;
+            return socket.write_all(&HANDSHAKE_FAILURE);
+        }
+        self.send(socket).map(drop)
     }
 
     /// Reads once, and stops at the end of the handshake. Tells whether there may be more to read.

@@ -97,6 +97,11 @@ def test_a_bad_client_certificate_is_refused_with_its_cause(
     await_log(guarded, attempt, "TLS failed", logged)
 
 
+def test_a_missing_certificate_gets_an_alert_that_tls_1_2_has(guarded):
+    with pytest.raises(ssl.SSLError, match="ALERT_HANDSHAKE_FAILURE"):
+        showing(guarded, None, ssl.TLSVersion.TLSv1_2)
+
+
 def test_a_client_that_distrusts_the_node_or_speaks_plaintext_is_named_in_the_log(guarded):
     distrust = {"ssl.ca.location": str(Authority(guarded.security.root, "foreign").path)}
     await_refusal(guarded, distrust, "certificate verify failed", "does not trust the authority")
