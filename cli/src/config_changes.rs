@@ -55,8 +55,11 @@ impl Preview {
             if old.may_delete_records(value.as_deref()) {
                 preview.risks.push(format!("Changing {key} may delete records."));
             }
-            let shown =
-                |value: Option<&str>| value.map_or("default".into(), |v| setting_text(key, v));
+            let shown = |value: Option<&str>| match value {
+                None => "default".into(),
+                Some("") => "empty".into(),
+                Some(value) => setting_text(key, value),
+            };
             let (old, new) = (shown(old.value.as_deref()), shown(value.as_deref()));
             preview.lines.push(format!("{key}: {old} -> {new}"));
         }
