@@ -103,6 +103,9 @@ pub fn explain(error: &Error) -> String {
         Error::AlertReceived(Alert::CertificateRequired) => {
             "it requires a certificate; set ssl.keystore.location"
         }
+        Error::AlertReceived(Alert::HandshakeFailure) => {
+            "it requires a certificate (ssl.keystore.location), or has no cipher suite of ours"
+        }
         Error::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => {
             "it does not trust the authority of our certificate"
         }
