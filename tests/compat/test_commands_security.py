@@ -109,6 +109,7 @@ def test_each_refusal_names_its_cause(trio, mutual, single, tmp_path):
     no_tls = {"security.protocol": "SASL_PLAINTEXT"}
     no_tls |= {"ssl.truststore.type": None, "ssl.truststore.location": None}
     expired, foreign = own.issue("CN=admin", expired=True), stranger.issue("CN=admin")
+    no_keys = {"ssl.keystore.location": None}
     for cli, cause in [
         (As(trio, password="wrong"), "password"),
         (As(trio, changes={"ssl.truststore.location": stranger.path}), "not from an authority"),
@@ -119,7 +120,11 @@ def test_each_refusal_names_its_cause(trio, mutual, single, tmp_path):
         (As(trio, via=single.bootstrap), "plaintext"),
         (As(trio, via=single.bootstrap, changes=no_tls), "takes no logins"),
         (Commands(trio), "--command-config"),
-        (As(mutual, changes={"ssl.keystore.location": None}), "requires a certificate"),
+        (As(mutual, changes=no_keys), "requires a certificate"),
+        (
+            As(mutual, changes=no_keys | {"ssl.enabled.protocols": "TLSv1.2"}),
+            "requires a certificate",
+        ),
         (As(mutual, changes={"ssl.keystore.location": expired.pem()}), "has expired"),
         (As(mutual, changes={"ssl.keystore.location": foreign.pem()}), "does not trust"),
     ]:
