@@ -8,7 +8,7 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::RaftId;
+use super::{FeatureLevel, RaftId};
 use crate::access::Access;
 use crate::settings::{Endpoint, Overrides};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
@@ -29,6 +29,9 @@ pub struct Image {
     pub index: u64,
     /// Drawn by the first controller, to tell this log from one begun anew under the same cluster id.
     pub history: Uuid,
+    /// The newest formats that any node may write.
+    #[serde(skip)]
+    pub level: FeatureLevel,
     pub quorum: Vec<Member>,
     pub brokers: OrdMap<NodeId, Arc<Broker>>,
     pub topics: OrdMap<TopicId, Arc<Topic>>,

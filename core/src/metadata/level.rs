@@ -1,0 +1,36 @@
+//! Feature levels, which let two releases share a cluster.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Says which stored and sent formats a cluster's nodes may write. The metadata log holds it, and
+/// it only rises. A format of a higher level than the cluster's is never written, so a node can go
+/// back to an older release until the level is raised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FeatureLevel(pub u8);
+
+impl FeatureLevel {
+    /// The formats of release 0.1.0.
+    pub const V1: Self = Self(1);
+    /// Metadata in tagged fields.
+    pub const V2: Self = Self(2);
+
+    /// The lowest level that this release reads.
+    pub const OLDEST: Self = Self::V1;
+    /// The highest level that this release reads.
+    pub const NEWEST: Self = Self::V2;
+}
+
+/// A log that names no level was begun by release 0.1.0.
+impl Default for FeatureLevel {
+    fn default() -> Self {
+        Self::V1
+    }
+}
+
+impl fmt::Display for FeatureLevel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
