@@ -73,6 +73,7 @@ def test_a_full_disk_shows_and_the_advice_frees_a_partition_of_one_segment(small
         [finding] = checked(cli, "disk-full")
         assert finding["severity"] == "critical" and "is full" in finding["found"]
 
+        assert "# DELETES" in finding["fix"]
         _, *fix = shlex.split(finding["fix"], comments=True)
         assert penstock(*fix, "--yes").returncode == 0
         eventually(lambda: not peer.try_append(topic, records).error_code, "writes resume")
@@ -87,7 +88,8 @@ def test_the_advised_retention_keeps_a_partition_of_one_large_segment_from_filli
         for _ in range(40):
             peer.append(topic, records)
         [finding] = checked(cli, "retention-overfill")
-        assert penstock(*shlex.split(finding["fix"])[1:], "--yes").returncode == 0
+        assert "# DELETES the oldest records" in finding["fix"]
+        assert penstock(*shlex.split(finding["fix"], comments=True)[1:], "--yes").returncode == 0
         # The old segment may go only once this much follows it.
         limit = int(cli.json("topic", "describe", topic.name)["configs"]["retention.bytes"])
         for _ in range(limit // len(records) + 1):

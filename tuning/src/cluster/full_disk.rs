@@ -61,9 +61,5 @@ fn deletion(cluster: &Cluster, dir: &LogDir, enough: u64) -> Option<String> {
         let indexes: Vec<_> = indexes.iter().map(i32::to_string).collect();
         format!("topic trim {name} --all --partition {}", indexes.join(","))
     };
-    Some(format!(
-        "{}  # or give up these {} of records",
-        cluster.command(&arguments),
-        show_size(held)
-    ))
+    Some(format!("{}  # DELETES these {} of records", cluster.command(&arguments), show_size(held)))
 }

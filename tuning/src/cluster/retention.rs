@@ -176,7 +176,10 @@ fn caps(
             if smaller < segment {
                 flags += &format!(" --config segment.bytes={smaller}");
             }
-            commands.push(cluster.alter(name, &flags));
+            let command = cluster.alter(name, &flags);
+            commands.push(format!(
+                "{command}  # DELETES the oldest records past that size, read or not"
+            ));
         }
     }
     commands.reverse();

@@ -50,9 +50,10 @@ fn stuck(cluster: &Cluster, client: &mut Client, verdicts: &mut Verdicts) -> Res
         let found = format!("{count}, which no coordinator will end: {}", places(&hanging));
         let fixes = hanging.iter().map(|Hold { partition, start, .. }| {
             let (topic, index) = (quoted(&partition.topic), partition.index);
-            cluster.command(&format!(
+            let abort = cluster.command(&format!(
                 "txn abort --topic={topic} --partition={index} --start-offset={start}"
-            ))
+            ));
+            format!("{abort}  # DISCARDS the transaction's records")
         });
         verdicts.find(Warning, found, fixes);
     }
@@ -81,5 +82,5 @@ fn fix(cluster: &Cluster, id: &str, standing: Standing) -> String {
         true => format!("{} -- {}", cluster.command("txn abort"), quoted(id)),
         false => cluster.command(&format!("txn abort {}", quoted(id))),
     };
-    format!("{abort}  # fences its producer")
+    format!("{abort}  # DISCARDS the transaction's records, and fences its producer")
 }

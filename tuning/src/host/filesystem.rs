@@ -8,7 +8,7 @@ use crate::quoted;
 use crate::report::Severity::{self, Advice, Critical, Warning};
 use crate::report::Verdicts;
 
-const MOVE: &str = "penstock start ... --override log.dirs=DIR  # on a local XFS or ext4 disk";
+const MOVE: &str = "penstock start ... --override log.dirs=DIR  # on a local XFS or ext4 disk, after copying the data there";
 
 pub const KIND: Check = Check {
     id: "filesystem",
