@@ -32,6 +32,16 @@ impl Bounds {
     pub fn nearest(self, offset: Offset) -> Offset {
         offset.max(self.start).min(self.end)
     }
+
+    /// Where a group has yet to read from: its commit, unless it has none or that is deleted.
+    pub fn first_unread(self, committed: Option<Offset>) -> Offset {
+        self.nearest(committed.unwrap_or(self.start))
+    }
+
+    /// How many offsets of the log lie past a group's commit.
+    pub fn lag(self, committed: Option<Offset>) -> u64 {
+        (self.end - self.first_unread(committed)) as u64
+    }
 }
 
 impl Client {

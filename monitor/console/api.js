@@ -34,7 +34,7 @@
  *   groups: (Forecast & {group: string, lag_records: number})[], partition_count: number,
  *   partitions: Log[], notes: string[]}} CacheReport
  *
- * @typedef {{topic: string, partition: number, committed_offset: number, end_offset: ?number,
+ * @typedef {{topic: string, partition: number, committed_offset: ?number, end_offset: ?number,
  *   lag_records: ?number}} Commit
  * @typedef {Forecast & {name: string, state: string, coordinator: number, topics: string[],
  *   lag_records: ?number, partitions: ?Commit[]}} Group

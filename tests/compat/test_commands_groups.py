@@ -110,7 +110,7 @@ def test_a_live_group_is_described_and_left_alone(steady, cli, rebalancing):
         assert "127.0.0.1" in described.pop("host")
         assert described == {"member_id": me, "instance_id": "one", "client_id": "till"}
         owned = [(p["member_id"], p["lag_records"]) for p in seen["partitions"]]
-        assert owned == [(me, 6), (me, None)]
+        assert owned == [(me, 6), (me, 10)]
         assert me in seen["last_rebalance"]
         assert seen["last_rebalance"] in cli.raw("group", "describe", group).decode()
         assert "has members" in cli.refusal("group", "reset", group, "--to", "earliest", "--yes")

@@ -7,15 +7,15 @@ use kafka_protocol::messages::ListGroupsRequest;
 use penstock_core::{NodeId, Offset};
 
 use crate::error::check;
-use crate::{Client, Position, Result, TopicPartition};
+use crate::{Bounds, Client, Error, Result, TopicPartition};
 
 #[derive(Clone, Debug, Default)]
 pub struct Census {
     /// In order of id.
     pub groups: Vec<Counted>,
-    /// The high watermarks of the partitions with a committed offset, unless they are offline.
-    pub ends: BTreeMap<TopicPartition, Offset>,
-    /// Why some groups or ends are missing.
+    /// Every partition of the groups' topics, with its bounds unless it is offline.
+    pub partitions: BTreeMap<TopicPartition, Option<Bounds>>,
+    /// Why some groups or bounds are missing.
     pub problems: Vec<String>,
 }
 
@@ -25,12 +25,25 @@ pub struct Counted {
     pub coordinator: NodeId,
     pub state: String,
     pub committed: BTreeMap<TopicPartition, Offset>,
+    /// The topics in which it has committed an offset, or has an assignment.
+    pub topics: BTreeSet<String>,
 }
 
 impl Census {
-    /// In records. `None` while the partition is offline.
-    pub fn lag(&self, id: &TopicPartition, committed: Offset) -> Option<u64> {
-        Some(self.ends.get(id)?.0.saturating_sub(committed.0).max(0) as u64)
+    /// Every partition of a group's topics, with the group's commit and its lag in records. The
+    /// lag is `None` while the partition is offline.
+    pub fn lags<'a>(
+        &'a self,
+        group: &'a Counted,
+    ) -> impl Iterator<Item = (&'a TopicPartition, Option<Offset>, Option<u64>)> {
+        let of = |topic: &String| {
+            self.partitions
+                .range(TopicPartition::new(topic, 0)..=TopicPartition::new(topic, i32::MAX))
+        };
+        group.topics.iter().flat_map(of).map(|(id, log)| {
+            let committed = group.committed.get(id).copied();
+            (id, committed, log.map(|log| log.lag(committed)))
+        })
     }
 }
 
@@ -44,21 +57,26 @@ impl Client {
         }
         census.groups.sort_by(|a, b| a.id.cmp(&b.id));
         census.groups.dedup_by(|a, b| a.id == b.id);
-        let ids: BTreeSet<_> = census.groups.iter().flat_map(|it| it.committed.keys()).collect();
-        let (cluster, mut by_leader) = (self.metadata_of(ids.iter().copied())?, BTreeMap::new());
-        for id in ids {
-            if let Some(leader) = cluster.partition(id).and_then(|partition| partition.leader) {
-                by_leader.entry(leader).or_insert_with(Vec::new).push(id.clone());
+        let names = census.groups.iter().flat_map(|group| &group.topics).map(String::as_str);
+        let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+        let (cluster, mut by_leader) = (self.metadata(Some(&names))?, BTreeMap::new());
+        for partition in cluster.partitions() {
+            census.partitions.insert(partition.id.clone(), None);
+            if let Some(leader) = partition.leader {
+                by_leader.entry(leader).or_insert_with(Vec::new).push(partition.id.clone());
             }
         }
         for ids in by_leader.values() {
-            match self.list_offsets(ids, Position::Latest) {
-                Ok(ends) => census.ends.extend(ends),
+            match self.bounds(ids) {
+                Ok(bounds) => {
+                    census.partitions.extend(bounds.into_iter().map(|(id, it)| (id, Some(it))))
+                }
                 Err(error) => census.problems.push(error.to_string()),
             }
         }
         for group in &mut census.groups {
             group.committed.retain(|id, _| cluster.partition(id).is_some());
+            group.topics.retain(|name| cluster.topic(name).is_some());
         }
         Ok(census)
     }
@@ -68,7 +86,13 @@ impl Client {
         for listed in &reply.groups {
             let (id, state) = (listed.group_id.to_string(), listed.group_state.to_string());
             let committed = self.committed_at(coordinator, &id)?;
-            groups.push(Counted { id, coordinator, state, committed });
+            let members = match (state != "Empty").then(|| self.group_at(coordinator, &id)) {
+                None | Some(Err(Error::NoSuchGroup(_))) => Vec::new(),
+                Some(described) => described?.members,
+            };
+            let read = committed.keys().chain(members.iter().flat_map(|it| &it.assignment));
+            let topics = read.map(|partition| partition.topic.clone()).collect();
+            groups.push(Counted { id, coordinator, state, committed, topics });
         }
         check(
             reply.error_code,

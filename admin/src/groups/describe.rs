@@ -79,21 +79,26 @@ impl Client {
     pub fn group(&mut self, id: &str) -> Result<Group> {
         let mut group = self.retry(|client| {
             let coordinator = client.coordinator(id)?;
-            let described = match client.consumer_group(id, coordinator) {
-                Err(
-                    Error::Unsupported { .. }
-                    | Error::Refused { code: GroupIdNotFound | UnsupportedVersion, .. },
-                ) => client.classic_group(id, coordinator),
-                described => described,
-            };
-            match described {
-                Ok(group) if group.state != "Dead" => Ok(group),
-                Err(error) if error.code() != Some(GroupIdNotFound) => Err(error),
-                _ => Err(Error::NoSuchGroup(id.into())),
-            }
+            client.group_at(coordinator, id)
         })?;
         group.members.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(group)
+    }
+
+    /// Asks once.
+    pub(super) fn group_at(&mut self, coordinator: NodeId, id: &str) -> Result<Group> {
+        let described = match self.consumer_group(id, coordinator) {
+            Err(
+                Error::Unsupported { .. }
+                | Error::Refused { code: GroupIdNotFound | UnsupportedVersion, .. },
+            ) => self.classic_group(id, coordinator),
+            described => described,
+        };
+        match described {
+            Ok(group) if group.state != "Dead" => Ok(group),
+            Err(error) if error.code() != Some(GroupIdNotFound) => Err(error),
+            _ => Err(Error::NoSuchGroup(id.into())),
+        }
     }
 
     fn consumer_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {

@@ -6,18 +6,19 @@ use std::time::Duration;
 use penstock_core::Offset;
 
 use super::Group;
-use crate::{Bounds, Client, Result, TopicPartition, age};
+use crate::{Bounds, Client, Partition, Result, TopicPartition, age};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lag {
-    /// From the committed offset to the high watermark.
+    /// From the committed offset to the high watermark. It counts from the log's start if that is
+    /// later, or if there is no commit.
     pub records: u64,
     /// The age of the first unread record, by its timestamp. `None` if it has none. Markers and
     /// aborted records are passed over.
     pub age: Option<Duration>,
 }
 
-/// A partition that the group has committed an offset for, or has assigned.
+/// A partition of a topic in which the group has committed an offset, or has an assignment.
 #[derive(Clone, Debug)]
 pub struct PartitionLag {
     pub id: TopicPartition,
@@ -26,16 +27,15 @@ pub struct PartitionLag {
     pub committed: Option<Offset>,
     /// `None` while the partition is offline.
     pub end: Option<Offset>,
-    /// Known if both offsets are.
+    /// `None` while the partition is offline.
     pub lag: Option<Lag>,
 }
 
 impl Lag {
-    /// The sum of records and the greatest age, over the partitions with a committed offset.
-    /// `None` if there are none, or if one is offline, since a part would understate the whole.
+    /// The sum of records and the greatest age. `None` if there are no
+    /// partitions, or if one is offline, since a part would understate the whole.
     pub fn total(partitions: &[PartitionLag]) -> Option<Self> {
-        let committed = partitions.iter().filter(|one| one.committed.is_some());
-        committed.map(|one| one.lag).reduce(|left, right| {
+        partitions.iter().map(|one| one.lag).reduce(|left, right| {
             let (left, right) = left.zip(right)?;
             let age = left.age.zip(right.age).map(|(left, right)| left.max(right));
             Some(Self { records: left.records.saturating_add(right.records), age })
@@ -47,30 +47,34 @@ impl Client {
     pub fn lag(&mut self, group: &Group) -> Result<Vec<PartitionLag>> {
         // Offsets are read before ends, so that none is past its end.
         let committed = self.committed(&group.id)?;
-        let mut owners: BTreeMap<_, _> = committed.keys().map(|id| (id, None)).collect();
+        let mut owners = BTreeMap::new();
         for (at, member) in group.members.iter().enumerate() {
-            owners.extend(member.assignment.iter().map(|id| (id, Some(at))));
+            owners.extend(member.assignment.iter().map(|id| (id, at)));
         }
-        let cluster = self.metadata_of(owners.keys().copied())?;
-        owners.retain(|id, _| cluster.partition(id).is_some());
-        let bounds = self.online_bounds(owners.keys().filter_map(|id| cluster.partition(id)))?;
-        let lags = owners.into_iter().map(|(id, owner)| {
+        let cluster = self.metadata_of(committed.keys().chain(owners.keys().copied()))?;
+        let bounds = self.online_bounds(cluster.partitions())?;
+        let lags = cluster.partitions().map(|Partition { id, .. }| {
             let (committed, log) = (committed.get(id).copied(), bounds.get(id).copied());
-            let lag = committed.zip(log).map(|(from, log)| self.lag_from(id, from, log));
-            let end = log.map(|log| log.end);
+            let lag = log.map(|log| self.lag_from(id, committed, log));
+            let (owner, end) = (owners.get(id).copied(), log.map(|log| log.end));
             Ok(PartitionLag { id: id.clone(), owner, committed, end, lag: lag.transpose()? })
         });
         lags.collect()
     }
 
-    fn lag_from(&mut self, id: &TopicPartition, committed: Offset, log: Bounds) -> Result<Lag> {
-        let next = log.nearest(committed);
+    fn lag_from(
+        &mut self,
+        id: &TopicPartition,
+        committed: Option<Offset>,
+        log: Bounds,
+    ) -> Result<Lag> {
+        let next = log.first_unread(committed);
         let timestamp = if next < log.end { self.timestamp_from(id, next)? } else { None };
         let age = match timestamp {
             None => Some(Duration::ZERO),
             Some(..0) => None,
             Some(ms) => Some(age(ms)),
         };
-        Ok(Lag { records: (log.end - committed).max(0) as u64, age })
+        Ok(Lag { records: log.lag(committed), age })
     }
 }

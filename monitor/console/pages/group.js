@@ -61,11 +61,11 @@ function commits(all) {
     return card(
       "Partitions",
       null,
-      empty("It has committed nothing", "Its lag is known from its first commit."),
+      empty("It reads nothing yet", "Its lag is known from its first assignment or commit."),
     );
   }
   const next = ({ topic, partition, committed_offset: offset }) =>
-    h("a", { href: href("records", { topic, partition, offset }) }, "Next to read");
+    h("a", { href: href("records", { topic, partition, offset: offset ?? 0 }) }, "Next to read");
   return card(
     "Partitions",
     searchBox("commits", "Search partitions"),

@@ -34,25 +34,22 @@ pub(crate) fn groups(monitor: &Monitor, query: &Query) -> Answer {
     let (census, outlooks) = (&survey.census, &survey.report.groups);
     let groups = census.groups.iter().filter(|group| wanted.is_none_or(|name| group.id == name));
     let groups = groups.map(|group| {
-        let lags =
-            || group.committed.iter().map(|(id, offset)| (id, offset, census.lag(id, *offset)));
+        let lags = || census.lags(group);
         let partitions = lags().map(|(id, offset, lag)| {
             json!({
                 "topic": id.topic,
                 "partition": id.index,
                 "committed_offset": offset,
-                "end_offset": census.ends.get(id),
+                "end_offset": census.partitions[id].map(|log| log.end),
                 "lag_records": lag,
             })
         });
         let outlook = outlooks.binary_search_by(|one| one.group.cmp(&group.id)).ok();
-        let mut topics: Vec<_> = group.committed.keys().map(|id| &id.topic).collect();
-        topics.dedup();
         json!({
             "name": group.id,
             "state": group.state,
             "coordinator": group.coordinator,
-            "topics": topics,
+            "topics": group.topics,
             "lag_records": lags().try_fold(0u64, |sum, one| Some(sum.saturating_add(one.2?))),
             "outlook": outlook.map(|at| outlooks[at].outlook),
             "falls_out_in_seconds": outlook.and_then(|at| outlooks[at].falls_out_in_seconds),

@@ -155,13 +155,13 @@ fn storage(facts: &Facts, out: &mut Exposition) {
 #[rustfmt::skip]
 fn groups(facts: &Facts, out: &mut Exposition) {
     out.family("penstock_group_lag_records", &["group", "topic"],
-        "Records past the committed offsets, of the groups that this node coordinates.");
+        "Records that are in the log and past a commit, if any, of the groups that this node coordinates.");
     for census in facts.survey.iter().map(|survey| &survey.census) {
         for group in census.groups.iter().filter(|group| group.coordinator.0 == facts.node_id) {
             let mut topics = BTreeMap::new();
-            for (id, offset) in &group.committed {
+            for (id, _, lag) in census.lags(group) {
                 let sum = topics.entry(&id.topic).or_insert(Some(0u64));
-                *sum = sum.zip(census.lag(id, *offset)).map(|(sum, lag)| sum.saturating_add(lag));
+                *sum = sum.zip(lag).map(|(sum, lag)| sum.saturating_add(lag));
             }
             let known = topics.into_iter().filter_map(|(topic, lag)| Some((topic, lag?)));
             known.for_each(|(topic, lag)| out.sample(&[&group.id, topic], lag));

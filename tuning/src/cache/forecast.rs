@@ -34,6 +34,8 @@ impl Pace {
         for group in &census.groups {
             for (id, offset) in group.committed.iter().filter(|(id, _)| pace.ends.contains_key(id))
             {
+                let log = census.partitions.get(id).copied().flatten();
+                let offset = log.map_or(*offset, |log| log.start.max(*offset));
                 pace.committed.entry(id.clone()).or_default().insert(group.id.clone(), offset.0);
             }
         }
