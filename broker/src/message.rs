@@ -17,6 +17,7 @@ use crate::Lane;
 use crate::api::produce::Admitted;
 use crate::coordinators::{Question, Replayed};
 use crate::metrics::Passage;
+use crate::node::ConnectionSerial;
 use crate::relay::Sender;
 use crate::replica::{Finished, Slot};
 use crate::view::{ShardId, View};
@@ -27,8 +28,9 @@ pub struct Message(pub(crate) Content);
 pub(crate) enum Content {
     /// To a partition's owner, from the shard of the client that wants it.
     Ask(Ticket, PartitionId, Ask),
-    /// To the owner of the partition that a group or a transactional id is kept in.
-    Coordinate(Ticket, PartitionId, Box<Question>),
+    /// To the owner of the partition that a group or a transactional id is kept in. The serial
+    /// is that of the client's connection, or 0 if a broker asks.
+    Coordinate(Ticket, PartitionId, Box<Question>, ConnectionSerial),
     Answer(Ticket, Answer),
     /// From the shard's own relay, with the errand's number.
     Relayed(Sender, u64, Result<u64, ErrorCode>),
@@ -136,8 +138,7 @@ pub(crate) enum Target {
     LogEnd,
     /// The first record that late, from an offset on.
     Time(i64, Offset),
-    /// The first record with the greatest timestamp, from an offset on.
-    MaxTime(Offset),
+    MaxTime,
     EndOfEpoch(LeaderEpoch),
     /// Deletes the records below the offset, or below the high watermark, by the deadline.
     NewStart(Option<Offset>, Millis),

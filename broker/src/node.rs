@@ -1,10 +1,15 @@
 //! What a node's threads share: things fixed at start, and the throttles.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use penstock_core::settings::NodeConfig;
 use penstock_storage::disk::SharedDisk;
 
 use crate::quota::Accounts;
 use crate::throttle::Throttle;
+
+/// Numbers a node's client connections from 1, in the order that it accepted them.
+pub type ConnectionSerial = u64;
 
 #[derive(Debug)]
 pub struct Node {
@@ -15,6 +20,7 @@ pub struct Node {
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) accounts: Accounts,
+    last_connection: AtomicU64,
 }
 
 /// The settings' limits, cut down to what this process is allowed.
@@ -39,8 +45,26 @@ impl Node {
         disk: SharedDisk,
         capacity: Capacity,
     ) -> Self {
-        let (leader_throttle, follower_throttle, accounts) = Default::default();
-        Self { config, cluster_id, disk, capacity, leader_throttle, follower_throttle, accounts }
+        let (leader_throttle, follower_throttle, accounts, last_connection) = Default::default();
+        Self {
+            config,
+            cluster_id,
+            disk,
+            capacity,
+            leader_throttle,
+            follower_throttle,
+            accounts,
+            last_connection,
+        }
+    }
+
+    /// Call as a connection is accepted, since it may then wait for its shard.
+    pub fn next_connection(&self) -> ConnectionSerial {
+        self.last_connection.fetch_add(1, Relaxed) + 1
+    }
+
+    pub(crate) fn last_connection(&self) -> ConnectionSerial {
+        self.last_connection.load(Relaxed)
     }
 }
 

@@ -118,7 +118,7 @@ impl Rig {
     pub fn connect(&mut self, node: usize) -> End {
         let end = End::Shard(
             node,
-            self.hosts[node].shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 1))),
+            self.hosts[node].shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), 1),
         );
         self.sockets.insert(end, Socket::default());
         end

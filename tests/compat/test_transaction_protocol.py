@@ -150,7 +150,8 @@ def test_flink_can_end_a_transaction_from_a_new_connection_and_again(sharded, tx
         assert (
             Peer(sharded).ask("EndTxn", version, committed=True, **txn.who).error_code == wire.NONE
         )
-    assert txn.end(False, version) == wire.INVALID_TXN_STATE
+    abort = Peer(sharded).ask("EndTxn", version, committed=False, **txn.who)
+    assert abort.error_code == wire.INVALID_TXN_STATE
     txn.await_state("CompleteCommit")
     assert story(txn.read(topic).records) == [b"a", "MARKER"]
 

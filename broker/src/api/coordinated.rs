@@ -5,20 +5,23 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::ProducerId;
 use penstock_coordinator::transactions::Holder;
 use penstock_coordinator::{Partitions, Reply};
-use penstock_core::{ApiError, TopicId};
+use penstock_core::{ApiError, ErrorCode, TopicId};
 
 use super::{Call, Step};
 use crate::coordinators::Question;
 use crate::view::Route;
 
-/// Asks one of this node's coordinators. An error stands as its reply.
+/// Asks one of this node's coordinators. An error stands as its reply, but for the one that says
+/// that the connection must close.
 pub(super) fn ask_coordinator(
     question: Result<(Route, Question), ApiError>,
     then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
 ) -> Step {
-    let then = |call: &mut Call, mut replies: Vec<Reply>| {
-        then(call, replies.pop().expect("one was asked"))
-    };
+    let then =
+        |call: &mut Call, mut replies: Vec<Reply>| match replies.pop().expect("one was asked") {
+            Err(error) if error.code == ErrorCode::NetworkException => Step::Close(error.message),
+            reply => then(call, reply),
+        };
     Step::AskCoordinators(vec![question], Box::new(then))
 }
 

@@ -64,8 +64,7 @@ impl Machine {
         let config = &env.node.config;
         match kind {
             Kind::Groups => {
-                let groups = Coordinator::new(config.groups.clone(), env.rng.u64(..));
-                Self::Groups(Box::new(groups.with_authorizer(config.security.authorizer.clone())))
+                Self::Groups(Box::new(Coordinator::new(config.groups.clone(), env.rng.u64(..))))
             }
             Kind::Transactions => Self::Transactions(Box::new(transactions::Coordinator::new(
                 config.transactions.clone(),

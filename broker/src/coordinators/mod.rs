@@ -1,6 +1,7 @@
 //! The groups and transactions that a shard coordinates: those stored in the partitions of the two
 //! internal topics that it owns and leads. It reads and writes them as any client would.
 
+mod late_requests;
 mod load;
 mod machine;
 mod markers;
@@ -17,6 +18,7 @@ pub(crate) use load::Replayed;
 pub(crate) use machine::Kind;
 
 use crate::message::{Answer, Ticket};
+use crate::node::ConnectionSerial;
 use crate::shard::Env;
 use machine::elsewhere;
 use seat::Seat;
@@ -91,7 +93,7 @@ impl Coordinators {
         }
         for (partition, (kind, epoch)) in led {
             self.seats
-                .insert(seat_number(kind, partition.index), Seat::new(kind, partition, epoch));
+                .insert(seat_number(kind, partition.index), Seat::new(kind, partition, epoch, env));
             self.due_ms = Some(0);
         }
     }
@@ -106,7 +108,7 @@ impl Coordinators {
         &mut self,
         ticket: Ticket,
         partition: PartitionId,
-        question: Question,
+        (question, connection): (Question, ConnectionSerial),
         standing: Result<(), ErrorCode>,
         env: &mut Env,
     ) {
@@ -114,7 +116,7 @@ impl Coordinators {
             .stir(seat_number(question.kind(), partition.index))
             .filter(|seat| seat.partition == partition)
         {
-            Some(seat) => seat.ask(ticket, question, standing, env),
+            Some(seat) => seat.ask(ticket, (question, connection), standing, env),
             None => answer(ticket, Err(elsewhere()), env),
         }
     }

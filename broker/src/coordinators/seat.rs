@@ -5,10 +5,12 @@ use std::collections::VecDeque;
 
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, PartitionId};
 
+use super::late_requests::LateRequests;
 use super::load::{Load, Progress, Replayed};
 use super::serving::Serving;
 use super::{CONNECTION, Kind, Question, answer, elsewhere, seat_number};
 use crate::message::{Answer, Ask, Caller, Content, Ticket};
+use crate::node::ConnectionSerial;
 use crate::shard::{Env, backoff_ms};
 
 /// How long a request waits for the load. Most loads take far less than a client's back-off.
@@ -24,6 +26,7 @@ pub(super) struct Seat {
     failures: u32,
     /// Requests that came before it was loaded, each with when it gives up.
     early: VecDeque<(Millis, Ticket, Question)>,
+    late_requests: LateRequests,
 }
 
 enum State {
@@ -57,9 +60,10 @@ fn unwritable(code: ErrorCode) -> ApiError {
 }
 
 impl Seat {
-    pub fn new(kind: Kind, partition: PartitionId, epoch: LeaderEpoch) -> Self {
+    pub fn new(kind: Kind, partition: PartitionId, epoch: LeaderEpoch, env: &Env) -> Self {
         let state = State::Resting { until_ms: 0 };
-        Self { kind, partition, epoch, attempt: 0, state, failures: 0, early: VecDeque::new() }
+        let (early, late_requests) = (VecDeque::new(), LateRequests::new(epoch, &env.node));
+        Self { kind, partition, epoch, attempt: 0, state, failures: 0, early, late_requests }
     }
 
     fn line(&self, env: &Env) -> Line {
@@ -75,10 +79,15 @@ impl Seat {
     pub fn ask(
         &mut self,
         ticket: Ticket,
-        question: Question,
+        (question, connection): (Question, ConnectionSerial),
         standing: Result<(), ErrorCode>,
         env: &mut Env,
     ) {
+        if self.late_requests.is_late(&question, connection, &env.node) {
+            let cause = "its transactional request may be a delayed one, since the connection is \
+                         older than its producer's latest request or than its coordinator";
+            return answer(ticket, Err(ErrorCode::NetworkException.because(cause)), env);
+        }
         match (&mut self.state, standing) {
             (State::Serving(serving), Ok(())) => serving.ask(ticket, question, env),
             (State::Serving(_), Err(code)) => answer(ticket, Err(unwritable(code)), env),

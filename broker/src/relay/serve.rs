@@ -51,7 +51,7 @@ pub(super) fn run(
     let Some((route, kind)) = found else {
         return env.out.local.push_back(refusal(ErrorCode::NotLeaderOrFollower));
     };
-    let ask = |question| Content::Coordinate(ticket, partition, Box::new(question));
+    let ask = |question| Content::Coordinate(ticket, partition, Box::new(question), 0);
     let content = match (errand, kind) {
         (Errand::Verify(id, holder, written), Some(Kind::Transactions)) => {
             ask(Question::Transaction(id, transactions::Request::Verify(holder, written)))

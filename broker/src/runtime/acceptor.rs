@@ -8,6 +8,7 @@ use penstock_net::Reactor;
 
 use super::Shared;
 use super::addresses::Addresses;
+use crate::node::ConnectionSerial;
 use crate::view::View;
 
 /// How many client connections each shard has.
@@ -28,6 +29,7 @@ pub(super) struct Accepted {
     pub listener: usize,
     pub socket: TcpStream,
     pub peer: SocketAddr,
+    pub serial: ConnectionSerial,
     /// Counts it against its address, until it is dropped.
     pub keepsake: Arc<()>,
 }
@@ -83,9 +85,10 @@ impl Acceptor {
             shards.min_by_key(|shard| counts[*shard].load(Relaxed)).expect("there is a shard");
         counts[shard].fetch_add(1, Relaxed);
         self.next_shard = shard + 1;
+        let serial = shared.node.next_connection();
         Some(Ok((
             shard,
-            Accepted { listener: self.listeners[socket_index], socket, peer, keepsake },
+            Accepted { listener: self.listeners[socket_index], socket, peer, serial, keepsake },
         )))
     }
 }

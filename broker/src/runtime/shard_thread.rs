@@ -174,11 +174,14 @@ impl ShardThread {
                 (ShardLetter::Several(all), _) => {
                     all.into_iter().for_each(|one| self.shard.receive(one))
                 }
-                (ShardLetter::Connection(Accepted { listener, socket, peer, keepsake }), _) => {
+                (
+                    ShardLetter::Connection(Accepted { listener, socket, peer, serial, keepsake }),
+                    _,
+                ) => {
                     let terms = self.shared.keys.terms(listener, &self.shared.node.config);
                     self.clients += 1;
                     self.reactor.adopt(
-                        self.shard.accept(listener, peer),
+                        self.shard.accept(listener, peer, serial),
                         socket,
                         Terms { keepsake: Some(keepsake), ..terms },
                     );

@@ -21,6 +21,7 @@ use crate::api::{self, Call, Step};
 use crate::fetch::{Fetching, SessionBudget, replica_id};
 use crate::message::{Answer, Asker, Caller, Report, Ticket, Work};
 use crate::metrics::{Kind, Micros, Stage, Stopwatch};
+use crate::node::ConnectionSerial;
 use crate::outbox::Network;
 use crate::quota::Meter;
 
@@ -32,6 +33,7 @@ const COPIED_FRAME_BYTES: usize = 16 << 10;
 
 pub(super) struct Client {
     caller: Caller,
+    serial: ConnectionSerial,
     pub listener: usize,
     origin: Rc<Origin>,
     session: Session,
@@ -54,9 +56,16 @@ fn is_for(frame: &[u8], api: ApiKey) -> bool {
 }
 
 impl Client {
-    pub fn new(caller: Caller, listener: usize, address: IpAddr, env: &Env) -> Self {
+    pub fn new(
+        caller: Caller,
+        listener: usize,
+        address: IpAddr,
+        serial: ConnectionSerial,
+        env: &Env,
+    ) -> Self {
         Self {
             caller,
+            serial,
             listener,
             origin: Origin::new(address, &env.node),
             session: Session::new(&env.node.config.listeners[listener]),
@@ -230,7 +239,7 @@ impl Client {
             }
             Step::Find(finds, then) => State::finding(finds, then, ticket, call.env),
             Step::AskCoordinators(questions, then) => {
-                State::at_coordinators(questions, then, ticket, call.env)
+                State::at_coordinators(questions, then, (ticket, self.serial), call.env)
             }
             Step::Relay(errands, then) => State::relayed(errands, then, ticket, call.env),
             Step::AskController { request, timeout_ms, then } => {

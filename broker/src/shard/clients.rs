@@ -16,6 +16,7 @@ use crate::api::produce::Admitted;
 use crate::fetch::SessionBudget;
 use crate::message::{Answer, Caller, Ticket};
 use crate::metrics::Micros;
+use crate::node::ConnectionSerial;
 use crate::outbox::Network;
 
 #[derive(Default)]
@@ -49,9 +50,16 @@ impl Clients {
         self.entries.len()
     }
 
-    pub fn add(&mut self, connection: ConnectionId, listener: usize, peer: SocketAddr, env: &Env) {
-        let client =
-            Client::new(Caller { shard: env.out.shard, connection }, listener, peer.ip(), env);
+    pub fn add(
+        &mut self,
+        connection: ConnectionId,
+        listener: usize,
+        peer: SocketAddr,
+        serial: ConnectionSerial,
+        env: &Env,
+    ) {
+        let caller = Caller { shard: env.out.shard, connection };
+        let client = Client::new(caller, listener, peer.ip(), serial, env);
         self.entries.insert(connection, Entry { client, peer, is_stirred: false, timer: None });
     }
 

@@ -33,6 +33,7 @@ use crate::coordinators::{self, Coordinators};
 use crate::fetcher::Fetchers;
 use crate::message::{Asker, Content, Report, Work};
 use crate::metrics::{Counts, Micros};
+use crate::node::ConnectionSerial;
 use crate::outbox::Network;
 use crate::relay::{self, Relay, Sender};
 use crate::replica::Replicas;
@@ -149,9 +150,14 @@ impl Shard {
     }
 
     /// `listener` is a place in the settings' list.
-    pub fn accept(&mut self, listener: usize, peer: SocketAddr) -> ConnectionId {
+    pub fn accept(
+        &mut self,
+        listener: usize,
+        peer: SocketAddr,
+        serial: ConnectionSerial,
+    ) -> ConnectionId {
         let id = self.env.new_connection();
-        self.clients.add(id, listener, peer, &self.env);
+        self.clients.add(id, listener, peer, serial, &self.env);
         id
     }
 
@@ -217,9 +223,9 @@ impl Shard {
         let env = &mut self.env;
         match content {
             Content::Ask(ticket, id, ask) => self.replicas.ask(ticket, id, ask, env),
-            Content::Coordinate(ticket, id, question) => {
+            Content::Coordinate(ticket, id, question, connection) => {
                 let standing = self.replicas.check_writable(id, question.needs_min_isr(), env);
-                self.coordinators.ask(ticket, id, *question, standing, env);
+                self.coordinators.ask(ticket, id, (*question, connection), standing, env);
             }
             Content::Answer(ticket, answer)
                 if ticket.caller.connection == coordinators::CONNECTION =>

@@ -12,6 +12,7 @@ use crate::api::produce::Producing;
 use crate::coordinators::Question;
 use crate::message::{Answer, Ask, Content, Fact, Find, Found, Target, Ticket};
 use crate::metrics::{Stage, Stopwatch};
+use crate::node::ConnectionSerial;
 use crate::relay::{Errand, Sender};
 use crate::view::Route;
 
@@ -60,7 +61,7 @@ impl State {
     ) -> Self {
         let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
         let stage = finds.iter().flatten().find_map(|(_, find)| match find.target {
-            Target::Time(..) | Target::MaxTime(_) => Some(Stage::ColdRead),
+            Target::Time(..) | Target::MaxTime => Some(Stage::ColdRead),
             Target::NewStart(..) => Some(Stage::Replication),
             _ => None,
         });
@@ -77,7 +78,7 @@ impl State {
     pub fn at_coordinators(
         questions: Vec<Result<(Route, Question), ApiError>>,
         then: api::AfterCoordinators,
-        ticket: Ticket,
+        (ticket, connection): (Ticket, ConnectionSerial),
         env: &mut Env,
     ) -> Self {
         let (mut replies, mut missing) = (Vec::with_capacity(questions.len()), 0);
@@ -87,6 +88,7 @@ impl State {
                     Ticket { part, ..ticket },
                     route.partition,
                     Box::new(question),
+                    connection,
                 );
                 env.out.post(route.shard, content);
                 missing += 1;

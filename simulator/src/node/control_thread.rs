@@ -49,7 +49,7 @@ impl ControlThread {
                     reports.into_iter().for_each(|report| self.control.receive(report, now));
                     continue;
                 }
-                Letter::Connection(socket) => {
+                Letter::Connection(socket, _) => {
                     let link = LinkId::Accepted(socket.number());
                     self.links.push((link, socket));
                     Input::Accepted { link }

@@ -26,7 +26,8 @@ use process::{Exit, Process};
 pub enum Letter {
     Messages(Vec<Message>),
     Written(Slot, Write, Result<(), WriteError>),
-    Connection(Socket),
+    /// With its serial.
+    Connection(Socket, u64),
     Reports(Vec<ToControl>),
     Persisted(u64),
     Shutdown,

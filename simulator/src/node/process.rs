@@ -26,6 +26,7 @@ pub enum Exit {
 }
 
 pub struct Process {
+    node: Arc<Node>,
     shared: Shared,
     control: ControlThread,
     shards: Vec<ShardThread>,
@@ -37,7 +38,7 @@ pub struct Shared {
     pub run: Run,
     pub is_listening: bool,
     /// Connections that wait for the node to be ready, each with the shard that will take it.
-    backlog: Option<Vec<(Actor, Socket)>>,
+    backlog: Option<Vec<(Actor, Letter)>>,
     started: Millis,
     /// By sender, then by receiver.
     last_letter: [[Millis; THREADS]; THREADS],
@@ -65,8 +66,8 @@ impl Shared {
     }
 
     pub fn become_ready(&mut self, stage: &mut Stage) {
-        for (shard, socket) in self.backlog.take().unwrap_or_default() {
-            self.post(Actor::Control(self.run.node), shard, Letter::Connection(socket), stage);
+        for (shard, letter) in self.backlog.take().unwrap_or_default() {
+            self.post(Actor::Control(self.run.node), shard, letter, stage);
         }
     }
 }
@@ -99,7 +100,7 @@ impl Process {
         });
         let shards = shards.collect();
         stage.agenda.wake(Actor::Control(run.node), stage.agenda.now);
-        Ok(Self { shared, control: ControlThread::new(control), shards, raft_log })
+        Ok(Self { node, shared, control: ControlThread::new(control), shards, raft_log })
     }
 
     pub fn control(&self) -> &Control {
@@ -114,10 +115,11 @@ impl Process {
             false => Actor::Shard(run.node, stage.rng.usize(..self.shards.len())),
         };
         stage.accept(socket, owner, run);
+        let letter = Letter::Connection(socket, self.node.next_connection());
         if let (Actor::Shard(..), Some(backlog)) = (owner, &mut self.shared.backlog) {
-            backlog.push((owner, socket));
+            backlog.push((owner, letter));
         } else {
-            self.deliver(owner, Letter::Connection(socket));
+            self.deliver(owner, letter);
             stage.agenda.wake(owner, stage.agenda.now);
         }
         true

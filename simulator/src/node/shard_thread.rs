@@ -108,8 +108,9 @@ impl ShardThread {
             match letter {
                 Letter::Messages(all) => all.into_iter().for_each(|one| self.shard.receive(one)),
                 Letter::Written(slot, write, outcome) => self.shard.written(slot, write, outcome),
-                Letter::Connection(socket) => {
-                    let id = self.shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+                Letter::Connection(socket, serial) => {
+                    let id =
+                        self.shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), serial);
                     self.connections.push(Connection::new(id, socket));
                 }
                 _ => unreachable!("it is for the control thread"),

@@ -1,4 +1,3 @@
-mod guarding;
 mod loading;
 mod resolving;
 

@@ -1,0 +1,60 @@
+//! Catches a transactional request that was delayed until its producer had gone on (KAFKA-17754).
+//!
+//! In Kafka's first transaction protocol nothing in a request says which transaction it is for. But
+//! a producer retries on a new connection, so a delayed request sits on an older one than the
+//! producer's latest request did. That connection is closed. If a live producer was using it after
+//! all, the producer connects again and retries.
+
+use std::collections::BTreeMap;
+
+use penstock_coordinator::Request;
+use penstock_coordinator::transactions::{self, Holder};
+use penstock_core::{LeaderEpoch, ProducerId};
+
+use super::Question;
+use crate::node::{ConnectionSerial, Node};
+
+/// Of one coordinator. Past this many, all are forgotten, as after a change of coordinator.
+const MAX_PRODUCERS: usize = 100_000;
+
+pub(super) struct LateRequests {
+    /// The connection of each producer's latest request, by producer id and epoch.
+    latest: BTreeMap<(ProducerId, i16), ConnectionSerial>,
+    /// A connection up to this one may have been given up for one that is not in `latest`.
+    doubtful_to: ConnectionSerial,
+}
+
+impl LateRequests {
+    /// In a partition's first epoch, no other coordinator has served its producers.
+    pub fn new(epoch: LeaderEpoch, node: &Node) -> Self {
+        let doubtful_to = if epoch > LeaderEpoch(0) { node.last_connection() } else { 0 };
+        Self { latest: BTreeMap::new(), doubtful_to }
+    }
+
+    /// Notes a request, and tells whether it came on a connection that its producer has given up.
+    pub fn is_late(
+        &mut self,
+        question: &Question,
+        connection: ConnectionSerial,
+        node: &Node,
+    ) -> bool {
+        // A late Add opens at worst an empty transaction, so it is served when in doubt.
+        let (Holder { producer, epoch }, does_harm) = match question {
+            Question::Transaction(_, transactions::Request::Add(holder, _)) => (*holder, false),
+            Question::Transaction(_, transactions::Request::End(holder, _))
+            | Question::Group(_, Request::CommitLater { holder, .. }) => (*holder, true),
+            _ => return false,
+        };
+        let is_late = match self.latest.get(&(producer, epoch)) {
+            Some(latest) => connection < *latest,
+            None => does_harm && connection <= self.doubtful_to,
+        };
+        if !is_late {
+            if self.latest.len() >= MAX_PRODUCERS {
+                (self.latest, self.doubtful_to) = (BTreeMap::new(), node.last_connection());
+            }
+            self.latest.insert((producer, epoch), connection);
+        }
+        is_late
+    }
+}
