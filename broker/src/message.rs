@@ -230,9 +230,18 @@ impl Fetched {
 
 /// What a new view changes for one shard.
 pub(crate) enum Change {
-    Add(PartitionId, Arc<Path>),
+    /// Unless the directory was found to be this replica's, whatever has its name is set aside.
+    Add {
+        id: PartitionId,
+        dir: Arc<Path>,
+        is_found: bool,
+    },
     Update(PartitionId),
-    Remove(PartitionId),
+    /// Unless the replica is known to be unwanted, its records are kept.
+    Remove {
+        id: PartitionId,
+        is_unwanted: bool,
+    },
     /// A directory found at start that no replica takes. Unless it is known to be unwanted, its
     /// records are kept.
     Stray {

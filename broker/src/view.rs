@@ -86,7 +86,7 @@ impl TopicView {
 pub(crate) fn layers<'a>(image: &'a Image, file: &'a NodeConfig) -> Layers<'a> {
     static NONE: Overrides = Overrides::new();
     let node = image.broker_overrides.get(&file.node_id).map_or(&NONE, |overrides| overrides);
-    Layers { node, cluster: &image.cluster_overrides, file }
+    Layers { node, cluster: &image.cluster_overrides, file: file.file() }
 }
 
 impl View {

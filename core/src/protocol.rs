@@ -13,3 +13,17 @@ pub const LAST_REBALANCE_TAG: i32 = 10_000;
 /// Penstock's own too. In DescribeProducers it asks when each open transaction's first batch came,
 /// which comes back under the same number, as 8 bytes of milliseconds since 1970.
 pub const OPEN_SINCE_TAG: i32 = 10_000;
+/// Penstock's own tagged field in DescribeCluster. It asks which feature levels the nodes read, and
+/// the answer comes back under the same number: the cluster's level in a byte, then for each node
+/// its id in 4 bytes, a byte of [`node_flags`], and the highest level that it reads, or 0 if unknown.
+pub const FEATURE_LEVELS_TAG: i32 = 10_000;
+
+/// The bits that describe a node under [`FEATURE_LEVELS_TAG`].
+pub mod node_flags {
+    pub const BROKER: u8 = 1;
+    pub const CONTROLLER: u8 = 2;
+    pub const UP: u8 = 4;
+}
+
+/// The name of the cluster's feature level in ApiVersions and UpdateFeatures.
+pub const LEVEL_FEATURE: &str = "penstock.version";

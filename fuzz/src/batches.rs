@@ -57,7 +57,7 @@ fn configs() -> Vec<TopicConfig> {
         ("message.timestamp.after.max.ms", "1"),
     ];
     let config = |(key, value): (&str, &str)| {
-        Layers { node: &none, cluster: &none, file: &file }
+        Layers { node: &none, cluster: &none, file: file.file() }
             .topic(&[(key.into(), value.into())].into())
     };
     codecs.into_iter().chain(others).map(config).collect()

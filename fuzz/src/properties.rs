@@ -16,7 +16,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut seeds = vec![PLAIN.into(), [PLAIN, SECURED].concat().into(), wide.collect()];
     // Each setting that has a default, so that every name is known to the fuzzer.
     let (loaded, none) = (load(inputs(PLAIN.as_bytes())).expect("it is sound"), Overrides::new());
-    let all = Layers { node: &none, cluster: &none, file: &loaded.config }.describe_broker();
+    let all = Layers { node: &none, cluster: &none, file: loaded.config.file() }.describe_broker();
     for some in all.chunks(20) {
         let lines =
             some.iter().filter_map(|it| Some(format!("{}={}\n", it.name, it.value.as_ref()?)));
@@ -37,7 +37,7 @@ pub fn run(input: &[u8]) {
             let layers = Layers {
                 node: &Overrides::new(),
                 cluster: &Overrides::new(),
-                file: &loaded.config,
+                file: loaded.config.file(),
             };
             let _ = (layers.live(), layers.topic(&Overrides::new()));
             assert!(layers.describe_broker().iter().all(|it| !it.sensitive || it.value.is_none()));

@@ -312,17 +312,7 @@ mod tests {
         }
 
         fn register(&mut self, id: i32, epoch: BrokerEpoch, fenced: bool) {
-            let broker = Broker {
-                id: NodeId(id),
-                epoch,
-                incarnation: Uuid::ZERO,
-                endpoints: Default::default(),
-                inter_broker_listener: String::new(),
-                rack: None,
-                newest_format: 1,
-                fenced,
-                shutting_down: false,
-            };
+            let broker = Broker { id: NodeId(id), epoch, fenced, ..Broker::default() };
             self.image.brokers.insert(NodeId(id), Arc::new(broker));
         }
 

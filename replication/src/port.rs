@@ -55,6 +55,9 @@ pub enum Input {
         id: u64,
         ends: Vec<(PartitionId, Option<LogEnd>)>,
     },
+    /// Nothing on this node stands in the way of its start. A broker registers only after this, so
+    /// that one which refuses to start is never listed.
+    MayRegister,
     /// While false, the node's heartbeats do not keep it unfenced. It starts out true.
     ShardsHealthy(bool),
     Shutdown,

@@ -1,10 +1,10 @@
 //! What a node may ask of the active controller, and the answers.
 //!
-//! These cross the wire by position: add variants last. A list of results is in the order of the
-//! list that was asked.
+//! These cross the wire by position: add variants last, and give a new request its
+//! [level](Request::level). A list of results is in the order of the list that was asked.
 
 use penstock_core::access::{Acl, AclFilter, Change};
-use penstock_core::metadata::{Nodes, RaftId};
+use penstock_core::metadata::{FeatureLevel, Nodes, RaftId};
 use penstock_core::settings::{AlterOp, Endpoint, Overrides};
 use penstock_core::{
     ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, PartitionId, ProducerId, TopicId,
@@ -43,6 +43,34 @@ pub enum Request {
     AlterAccess(Vec<Vec<Change>>),
     /// Answered by [`Response::DeletedAcls`].
     DeleteAcls(Vec<AclFilter>),
+    /// Answered by [`Response::Done`]. It is sent only to a controller that reads level 2.
+    RaiseLevel { level: FeatureLevel, validate_only: bool },
+    /// Answered by [`Response::Levels`], from what the asking node itself knows.
+    DescribeLevels,
+}
+
+impl Request {
+    /// The feature level that the cluster must have. Below it the request is refused, and not sent.
+    pub fn level(&self) -> FeatureLevel {
+        match self {
+            Self::CreateTopics { .. }
+            | Self::DeleteTopics(_)
+            | Self::AllocateProducerIds
+            | Self::AlterIsr { .. }
+            | Self::ReplicaFailed { .. }
+            | Self::AlterConfigs { .. }
+            | Self::AlterReassignments { .. }
+            | Self::ElectLeaders { .. }
+            | Self::UnregisterBroker(_)
+            | Self::DescribeQuorum
+            | Self::CreatePartitions { .. }
+            | Self::ReplicaUnwritable { .. }
+            | Self::AlterAccess(_)
+            | Self::DeleteAcls(_)
+            | Self::RaiseLevel { .. }
+            | Self::DescribeLevels => FeatureLevel::V1,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +84,17 @@ pub enum Response {
     Elected(Vec<(NamedPartition, Outcome)>),
     Quorum(QuorumReport),
     DeletedAcls(Vec<Vec<Acl>>),
+    Levels(Vec<NodeLevel>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeLevel {
+    pub node: NodeId,
+    pub is_broker: bool,
+    pub is_controller: bool,
+    pub is_up: bool,
+    /// The highest feature level that the node reads, or read when it last ran.
+    pub newest: Option<FeatureLevel>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

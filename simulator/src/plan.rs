@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use penstock_core::Millis;
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use penstock_core::settings::NodeConfig;
 
@@ -43,6 +44,8 @@ pub struct Plan {
     /// Any number of disks may lose data, and elections may be unclean. Records may then be lost,
     /// but an epoch must still have one leader, and the cluster must still converge.
     pub is_reckless: bool,
+    /// Below the newest level, the operator raises it at some point.
+    pub founding_level: FeatureLevel,
     pub storm_ms: Millis,
     /// The gaps between faults are this many times as long. A transaction needs many steps to succeed.
     pub fault_spacing: Millis,
@@ -83,6 +86,7 @@ impl Plan {
             flushes_every_write: rng.u8(..4) == 0,
             segment_bytes: pick(rng, &[400, 5000, 1 << 20]),
             is_reckless: rng.u8(..10) == 0,
+            founding_level: pick(rng, &[FeatureLevel::V1, FeatureLevel::V2, FeatureLevel::V2]),
             storm_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
             fault_spacing: if is_plain { 1 } else { pick(rng, &[1, 2, 4]) },
             network_ms: pick(rng, &[1, 3, 10]),

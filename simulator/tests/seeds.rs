@@ -37,6 +37,7 @@ fn a_quick_batch_of_eventful_seeds_keeps_every_promise() {
         ("elections", 3 * SEEDS),
         ("changes of replicas", SEEDS),
         ("elections by comparing logs", SEEDS / 4),
+        ("feature levels raised in mid-run", SEEDS / 20),
         ("truncations", SEEDS / 4),
         ("faults: disks wiped", SEEDS / 4),
     ] {

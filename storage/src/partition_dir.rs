@@ -1,13 +1,17 @@
-//! Partition directories, `<topic>-<index>`: which topic id each belongs to, and their removal.
+//! Partition directories, `<topic>-<index>`: which topic id and which assignment each belongs to,
+//! and their removal.
 
 use std::path::{Path, PathBuf};
 
 use penstock_core::{TopicId, Uuid};
 
 use crate::disk::{Access, Disk, parent};
-use crate::{AtPath, Result, StorageError, segment};
+use crate::{AtPath, Result, StorageError, epochs, sealed, segment};
 
 pub(crate) const METADATA_FILE: &str = "partition.metadata";
+/// Holds the partition epoch in which a reassignment gave this broker the replica, from level 2 on.
+const ASSIGNMENT_FILE: &str = "penstock.assignment";
+const ASSIGNMENT_VERSION: u32 = 1;
 const DELETED: &str = "-delete";
 const SET_ASIDE: &str = "-stray";
 
@@ -19,6 +23,8 @@ pub struct Found {
     pub index: i32,
     /// `None` if `partition.metadata` is missing or unreadable.
     pub topic: Option<TopicId>,
+    /// What [`mark_assignment`] last stored, zero if nothing, and `None` if that is unreadable.
+    pub added_in: Option<i32>,
 }
 
 #[derive(Debug, Default)]
@@ -34,21 +40,67 @@ pub fn survey(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<Survey> {
         for name in disk.list(log_dir)? {
             let path = log_dir.join(&name);
             let Some((topic_name, index)) = name.rsplit_once('-') else { continue };
-            if name.ends_with(DELETED) {
+            if is_retired(&name) {
                 survey.trash.push(path);
-            } else if let Ok(index) = index.parse() {
+            } else if let Some(index) = parse_index(index) {
                 match topic_id(disk, &path) {
                     Err(StorageError::Io { cause, .. })
                         if cause.kind() == std::io::ErrorKind::NotADirectory => {}
                     topic => {
                         let (topic_name, topic) = (topic_name.into(), topic?);
-                        survey.partitions.push(Found { path, topic_name, index, topic });
+                        let added_in = assignment(disk, &path);
+                        // Without a topic id or records, it is no partition's.
+                        if topic.is_some() || holds_records(disk, &path).unwrap_or(true) {
+                            survey.partitions.push(Found {
+                                path,
+                                topic_name,
+                                index,
+                                topic,
+                                added_in,
+                            });
+                        }
                     }
                 }
             }
         }
     }
     Ok(survey)
+}
+
+/// Only as Penstock writes it: `events-01` is somebody else's name.
+fn parse_index(text: &str) -> Option<i32> {
+    text.parse().ok().filter(|index: &i32| index.to_string() == text)
+}
+
+/// Whether [`retire`] could have made this name: `<topic>-<index>.<32 hex digits>-delete`.
+fn is_retired(name: &str) -> bool {
+    let parts = name.strip_suffix(DELETED).and_then(|rest| rest.rsplit_once('.'));
+    parts.is_some_and(|(partition, tag)| {
+        partition.rsplit_once('-').and_then(|(_, index)| parse_index(index)).is_some()
+            && tag.len() == 32
+            && tag.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    })
+}
+
+fn assignment(disk: &dyn Disk, dir: &Path) -> Option<i32> {
+    let path = dir.join(ASSIGNMENT_FILE);
+    let stored = disk.read(&path).ok()?;
+    stored.map_or(Some(0), |bytes| sealed::decode(ASSIGNMENT_VERSION, &bytes, &path).ok())
+}
+
+/// Ties the directory durably to the assignment that began in partition epoch `added_in`, before it
+/// takes any record. A partition's first replicas have zero, and need no mark.
+pub fn mark_assignment(disk: &dyn Disk, dir: &Path, added_in: i32) -> Result<()> {
+    if added_in == 0 {
+        return Ok(());
+    }
+    if assignment(disk, dir) != Some(added_in) {
+        disk.create_dir(dir)?;
+        return disk
+            .replace(&dir.join(ASSIGNMENT_FILE), &sealed::encode(ASSIGNMENT_VERSION, &added_in));
+    }
+    // An earlier run may have ended between renaming the file and syncing its name.
+    disk.sync_dir(dir)
 }
 
 pub(crate) fn topic_id(disk: &dyn Disk, dir: &Path) -> Result<Option<TopicId>> {
@@ -102,13 +154,32 @@ pub fn retire(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>>
     rename(disk, dir, tag, DELETED)
 }
 
-/// Frees the name of a directory that is damaged or cannot be told whose it is. Any records in it
-/// are kept for the operator, at the returned path.
+/// Frees the name of a directory that is damaged or cannot be told whose it is. Any records in it,
+/// and any files that Penstock did not write, are kept for the operator at the returned path.
 pub fn set_aside(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>> {
+    let is_own = |name: &String| {
+        segment::parse_name(name).is_some()
+            || [METADATA_FILE, epochs::FILE_NAME].contains(&name.as_str())
+            || name.starts_with("penstock.")
+    };
     match holds_records(disk, dir) {
-        Ok(false) => disk.remove(dir).map(|()| None),
+        Ok(false) if disk.list(dir)?.iter().all(is_own) => disk.remove(dir).map(|()| None),
         _ => rename(disk, dir, tag, SET_ASIDE),
     }
+}
+
+/// Sets aside whatever has the name of a new replica's directory. `earlier_homes` are the data
+/// directories where the partition may have been before. They are synced, or a power cut could
+/// bring its old directory back.
+pub fn make_way(disk: &dyn Disk, dir: &Path, tag: Uuid, earlier_homes: &[PathBuf]) -> Result<()> {
+    if let Some(kept) = set_aside(disk, dir, tag)? {
+        tracing::warn!(
+            "a new replica needs {}; what was there is kept in {}",
+            dir.display(),
+            kept.display()
+        );
+    }
+    earlier_homes.iter().try_for_each(|home| disk.sync_dir(home))
 }
 
 /// Names the directory as Kafka would, within the 255 bytes that a name may have.
@@ -119,5 +190,37 @@ fn rename(disk: &dyn Disk, dir: &Path, tag: Uuid, suffix: &str) -> Result<Option
     match disk.rename(dir, &target) {
         Err(error) if error.is_not_found() => Ok(None),
         other => other.map(|()| Some(target)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk::MemoryDisk;
+
+    const TAG: Uuid = Uuid([7; 16]);
+
+    #[test]
+    fn only_names_that_penstock_makes_are_taken_for_partitions_or_trash() {
+        let (disk, long) = (MemoryDisk::default(), format!("/{}-12", "t".repeat(249)));
+        for name in ["/do-not-delete", "/a-0.old-delete", "/a-01", "/a-0", &long] {
+            claim(&disk, name.as_ref(), TopicId(TAG)).unwrap();
+        }
+        disk.create_dir("/backup-2024".as_ref()).unwrap();
+        let retired = retire(&disk, long.as_ref(), TAG).unwrap();
+        let found = survey(&disk, &["/".into()]).unwrap();
+        assert_eq!(found.trash, Vec::from_iter(retired));
+        assert_eq!(Vec::from_iter(found.partitions.iter().map(|it| &it.path)), ["/a-0"]);
+    }
+
+    #[test]
+    fn setting_aside_removes_only_a_directory_with_nothing_but_our_own_empty_files() {
+        let (disk, dir) = (MemoryDisk::default(), Path::new("/a-0"));
+        claim(&disk, dir, TopicId(TAG)).unwrap();
+        mark_assignment(&disk, dir, 3).unwrap();
+        assert_eq!(set_aside(&disk.fork(), dir, TAG).unwrap(), None);
+        disk.write(&dir.join("notes.txt"), b"mine").unwrap();
+        let kept = set_aside(&disk, dir, TAG).unwrap().unwrap();
+        assert_eq!(disk.read(&kept.join("notes.txt")).unwrap().unwrap(), b"mine");
     }
 }

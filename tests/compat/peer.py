@@ -36,6 +36,7 @@ VERSIONS = {
     "DescribeQuorum": range(3),
     "DescribeCluster": range(3),
     "UnregisterBroker": range(1),
+    "UpdateFeatures": range(3),
     "DeleteRecords": range(3),
     "CreatePartitions": range(4),
     "DescribeLogDirs": range(1, 5),

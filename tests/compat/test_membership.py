@@ -34,6 +34,10 @@ def newcomer(tmp_path):
         if votes:
             listeners = f"{own['listeners']},CONTROLLER://127.0.0.1:{controller_port}"
             node.configure({"process.roles": "broker,controller", "listeners": listeners})
+            if node_id not in cluster.nodes:
+                listed = node.settings["controller.quorum.voters"]
+                listed += f",{node_id}@127.0.0.1:{controller_port}"
+                node.configure({"controller.quorum.voters": listed})
         node.format(cluster_id)
         node.start()
         nodes.append(node)
@@ -138,6 +142,15 @@ def test_a_node_of_another_cluster_is_turned_away_with_the_reason(steady, newcom
     message = stranger.output.read_text().split("error: ")[-1]
     assert "another-cluster" in message and steady.id in message
     assert Admin(steady.brokers[1]).live_brokers() == {1, 2, 3}
+
+
+def test_a_node_that_the_quorum_turns_away_is_not_registered_as_a_broker(steady, newcomer):
+    unlisted = newcomer(steady, 4, steady.id, votes=True)
+    assert unlisted.process.wait(60) == 1
+    assert "not one of the voters" in unlisted.output.read_text().split("error: ")[-1]
+    for node in steady.brokers.values():
+        listed = Admin(node).ask("DescribeCluster", include_fenced_brokers=True).brokers
+        assert {broker.broker_id for broker in listed} == {1, 2, 3}
 
 
 def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(form, newcomer):

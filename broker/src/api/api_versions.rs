@@ -6,12 +6,14 @@ use kafka_protocol::messages::api_versions_response::{
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::ErrorCode;
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::protocol::LEVEL_FEATURE;
 
 use super::{APIS, Call, Handler, Step};
 use crate::wire::shape::{Field, TEXT, since};
 
 /// Tools take the broker's release from this feature. The level is Kafka's for 3.9.
-const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);
+pub(super) const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);
 
 fn served() -> ApiVersionsResponse {
     let apis = APIS.iter().map(|api| {
@@ -31,17 +33,22 @@ impl Handler for ApiVersionsRequest {
     const SHAPE: &'static [Field] = &[since(3, &TEXT), since(3, &TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {
-        let (name, level) = (StrBytes::from_static_str(METADATA_VERSION.0), METADATA_VERSION.1);
-        let supported = SupportedFeatureKey::default().with_name(name.clone());
-        let finalized = FinalizedFeatureKey::default().with_name(name);
+        let (kafkas, level) = (METADATA_VERSION.1, call.env.view.image.level.0.into());
+        let (oldest, newest) = (FeatureLevel::OLDEST.0.into(), FeatureLevel::NEWEST.0.into());
+        let features =
+            [(METADATA_VERSION.0, kafkas, kafkas, kafkas), (LEVEL_FEATURE, oldest, newest, level)];
+        let supported = features.map(|(name, min, max, _)| {
+            let key = SupportedFeatureKey::default().with_name(StrBytes::from_static_str(name));
+            key.with_min_version(min).with_max_version(max)
+        });
+        let finalized = features.map(|(name, _, _, level)| {
+            let key = FinalizedFeatureKey::default().with_name(StrBytes::from_static_str(name));
+            key.with_min_version_level(level).with_max_version_level(level)
+        });
         call.reply(
             &served()
-                .with_supported_features(vec![
-                    supported.with_min_version(level).with_max_version(level),
-                ])
-                .with_finalized_features(vec![
-                    finalized.with_min_version_level(level).with_max_version_level(level),
-                ])
+                .with_supported_features(supported.into())
+                .with_finalized_features(finalized.into())
                 .with_finalized_features_epoch(call.env.view.image.index as i64),
         )
     }

@@ -13,7 +13,6 @@ use penstock_replication::{CreatedTopic, NewTopic, Outcome, Request, Response};
 use super::describe_configs::max_described;
 use super::{Call, Handler, Step, ask_controller, each};
 use crate::shard::CLUSTER;
-use crate::view::layers;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, INT16, INT32, TEXT};
 use crate::wire::{text, verdict};
@@ -94,7 +93,11 @@ fn result(
     if !call.guard().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.into());
     }
-    let settings = layers(&call.env.view.image, &call.env.node.config).describe_topic(&overrides);
+    let settings = super::settings_in_force::of_topic(
+        &overrides,
+        created.replication_factor as usize,
+        call.env,
+    );
     let settings = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(text(&setting.name))

@@ -1,14 +1,16 @@
-//! DescribeCluster: the cluster id and the brokers.
+//! DescribeCluster: the cluster id and the brokers, and on request the nodes' feature levels.
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
+use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
+use penstock_replication::{NodeLevel, Request, Response};
 
-use super::{Call, Handler, Step};
+use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
 use crate::shard::CLUSTER;
 use crate::wire::shape::{Field, INT8, since};
-use crate::wire::text;
+use crate::wire::{cause, text};
 
 const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
@@ -44,12 +46,33 @@ impl Handler for DescribeClusterRequest {
                 .with_is_fenced(broker.fenced)
         });
         let operations = cluster_operations(self.include_cluster_authorized_operations, call);
-        call.reply(
-            &response
-                .with_cluster_id(text(&node.cluster_id))
-                .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
-                .with_brokers(brokers.collect())
-                .with_cluster_authorized_operations(operations),
-        )
+        let response = response
+            .with_cluster_id(text(&node.cluster_id))
+            .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
+            .with_brokers(brokers.collect())
+            .with_cluster_authorized_operations(operations);
+        match self.unknown_tagged_fields.contains_key(&FEATURE_LEVELS_TAG) {
+            true => reply_with_levels(response, call),
+            false => call.reply(&response),
+        }
     }
+}
+
+fn reply_with_levels(response: DescribeClusterResponse, call: &mut Call) -> Step {
+    ask_controller_if(Operation::Describe, Request::DescribeLevels, 0, call, |call, reply| {
+        let Ok(Response::Levels(nodes)) = reply else {
+            let error = reply.err().unwrap_or_else(unexpected_reply);
+            let response = response.with_error_code(error.code.into());
+            return call.reply(&response.with_error_message(cause(&error)));
+        };
+        let mut tagged = vec![call.env.view.image.level.0];
+        for NodeLevel { node, is_broker, is_controller, is_up, newest } in nodes {
+            let flags = (u8::from(is_broker) * node_flags::BROKER)
+                | (u8::from(is_controller) * node_flags::CONTROLLER)
+                | (u8::from(is_up) * node_flags::UP);
+            tagged.extend(node.0.to_be_bytes());
+            tagged.extend([flags, newest.map_or(0, |level| level.0)]);
+        }
+        call.reply(&response.with_unknown_tagged_field(FEATURE_LEVELS_TAG, tagged.into()))
+    })
 }

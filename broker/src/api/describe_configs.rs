@@ -11,7 +11,7 @@ use penstock_core::settings::Described;
 use penstock_replication::{ConfigResource, Outcome, check_topic_name};
 
 use super::alter_configs::resource;
-use super::{Call, Handler, Step};
+use super::{Call, Handler, Step, settings_in_force};
 use crate::view::layers;
 use crate::wire::shape::Field::{Each, Struct};
 use crate::wire::shape::{Field, INT8, TEXT, since};
@@ -63,7 +63,6 @@ fn describe(
         ErrorCode::InvalidRequest
             .because(format!("a request may describe at most {} topics", max_described(call)))
     })?;
-    let layers = layers(&env.view.image, &env.node.config);
     match resource {
         ConfigResource::Topic(name) => {
             check_topic_name(&name)?;
@@ -71,10 +70,12 @@ fn describe(
                 .view
                 .named(&name)
                 .map_err(|code| code.because(format!("there is no topic {name}")))?;
-            Ok(layers.describe_topic(&topic.topic.overrides))
+            // Where partitions differ, the smallest gives the minimum ISR that holds for all.
+            let factors = topic.topic.partitions.iter().map(|it| it.replication_factor());
+            Ok(settings_in_force::of_topic(&topic.topic.overrides, factors.min().unwrap_or(1), env))
         }
-        ConfigResource::Cluster => Ok(layers.describe_cluster()),
-        ConfigResource::Broker(node) if node == env.me() => Ok(layers.describe_broker()),
+        ConfigResource::Cluster => Ok(layers(&env.view.image, &env.node.config).describe_cluster()),
+        ConfigResource::Broker(node) if node == env.me() => Ok(settings_in_force::of_broker(env)),
         ConfigResource::Broker(node) => Err(ErrorCode::InvalidRequest
             .because(format!("this is node {}; ask node {node} for its own settings", env.me()))),
     }

@@ -1,5 +1,7 @@
 //! The topics that coordinators are stored in. Each is created by the first request that needs it.
 
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::settings::{MIN_ISR, Overrides, default_replication_factor};
 use penstock_core::{ApiError, ErrorCode, Millis};
 use penstock_replication::{NewTopic, Request, Response};
 
@@ -9,8 +11,7 @@ use crate::shard::Env;
 
 /// The client asks again if it takes longer.
 const CREATION_TIMEOUT_MS: i32 = 2000;
-const USUAL_COPIES: usize = 3;
-/// How long a node that has just started expects its fellow voters to register as brokers.
+/// At level 1, how long a node that has just started expects its fellow voters to register as brokers.
 const GATHERING_MS: Millis = 10_000;
 
 /// Goes on once the topic exists, or with why it does not.
@@ -50,28 +51,36 @@ pub(super) fn with_topic(
 }
 
 fn new_topic(kind: Kind, env: &Env) -> Result<NewTopic, ApiError> {
-    let (config, brokers) = (&env.node.config, env.view.image.brokers.len());
+    let (config, image) = (&env.node.config, &env.view.image);
+    let brokers = image.brokers.len();
     let (groups, transactions) = (&config.groups, &config.transactions);
     let mut overrides =
         vec![("cleanup.policy", "compact".to_string()), ("compression.type", "producer".into())];
     let (partitions, copies, segment_bytes) = match kind {
         Kind::Groups => (groups.partitions, groups.replication_factor, groups.segment_bytes),
         Kind::Transactions => {
-            overrides.push(("min.insync.replicas", transactions.min_isr.to_string()));
+            // With nothing set, the default minimum follows the topic as it gains replicas.
+            if transactions.is_min_isr_set || image.configured_min_isr(&Overrides::new()).is_some()
+            {
+                overrides.push((MIN_ISR, transactions.min_isr.to_string()));
+            }
             overrides.push(("unclean.leader.election.enable", "false".into()));
             (transactions.partitions, transactions.replication_factor, transactions.segment_bytes)
         }
     };
     overrides.push(("segment.bytes", segment_bytes.to_string()));
-    let expected = if config.is_controller { config.voters.len().min(USUAL_COPIES) } else { 1 };
+    let expected =
+        if config.is_controller { default_replication_factor(config.voters.len()) } else { 1 };
     let is_gathering = brokers < expected && env.now.steady_ms < env.started_ms + GATHERING_MS;
     let replication_factor = match copies {
+        // The controller knows the factor, and adds replicas as brokers join.
+        _ if image.level >= FeatureLevel::V2 => -1,
         Some(copies) => copies,
         None if is_gathering => {
             return Err(ErrorCode::CoordinatorNotAvailable
                 .because("the cluster's brokers are still starting"));
         }
-        None => brokers.clamp(1, USUAL_COPIES) as i16,
+        None => default_replication_factor(brokers) as i16,
     };
     let overrides = overrides.into_iter().map(|(name, value)| (name.into(), value)).collect();
     Ok(NewTopic {

@@ -7,8 +7,10 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use penstock_core::access::{Operation, ResourceType};
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
+use penstock_core::settings::ClusterConfig;
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{NewTopic, Request, Response, check_topic_name};
 
@@ -80,11 +82,15 @@ fn create(
     question: Question,
     call: &Call,
 ) -> Step {
-    let config = &call.env.node.config;
+    // Only from level 2 on does the controller know what this broker's file sets.
+    let is_level_1 = call.env.view.image.level == FeatureLevel::V1;
+    let own = is_level_1.then(|| ClusterConfig::read(&call.env.node.config.cluster_wide()));
     let topics = names.iter().map(|name| NewTopic {
         name: name.clone(),
-        partitions: config.num_partitions,
-        replication_factor: config.default_replication_factor,
+        partitions: own.map_or(-1, |own| own.num_partitions as i32),
+        replication_factor: own
+            .and_then(|own| own.replication_factor(name))
+            .map_or(-1, |it| it as i16),
         assignments: Vec::new(),
         overrides: Default::default(),
     });

@@ -25,10 +25,12 @@ mod list_partition_reassignments;
 mod metadata;
 mod offset_for_leader_epoch;
 pub(crate) mod produce;
+mod settings_in_force;
 #[cfg(test)]
 mod tests;
 mod transactions;
 mod unregister_broker;
+mod update_features;
 
 use std::rc::Rc;
 
@@ -96,6 +98,7 @@ const APIS: &[Api] = &[
     api::<DescribeUserScramCredentialsRequest>(),
     api::<AlterUserScramCredentialsRequest>(),
     api::<DescribeQuorumRequest>(),
+    api::<UpdateFeaturesRequest>(),
     api::<DescribeClusterRequest>(),
     api::<DescribeProducersRequest>(),
     api::<UnregisterBrokerRequest>(),

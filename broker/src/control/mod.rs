@@ -1,6 +1,7 @@
 //! The control thread's part of a node: it drives the control plane, and is the one writer of the
 //! views that shards get. A reply reaches a client only once every shard has the view behind it.
 
+mod leftovers;
 mod placement;
 mod views;
 
@@ -8,9 +9,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use penstock_core::access::{Access, Change};
-use penstock_core::metadata::{Image, RaftState};
+use penstock_core::metadata::{FeatureLevel, Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
-use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId};
+use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_replication::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, history, partition_dir};
@@ -170,6 +171,11 @@ impl Control {
         Ok((control, raft_log))
     }
 
+    /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
+    pub fn limit_founding_level(&mut self, level: FeatureLevel) {
+        self.plane.limit_founding_level(level);
+    }
+
     pub fn image(&self) -> &Arc<Image> {
         &self.image
     }
@@ -292,12 +298,18 @@ impl Control {
         if self.stopping.is_some() {
             return;
         }
-        if self.status.broker_epoch.is_some()
+        // Whatever can still refuse the start comes before the registration, which would outlast it.
+        let have_shards_started = self.pings.answered_by_all() > 0;
+        if self.node.config.is_broker
+            && have_shards_started
+            && self.image.history != Uuid::ZERO
             && !std::mem::replace(&mut self.has_claimed_dirs, true)
-            && let Err(reason) = self.claim_dirs()
         {
-            self.stopping = Some((self.node.capacity.shards, false));
-            return self.outputs.push_back(ControlOutput::Fatal(reason));
+            if let Err(reason) = self.claim_dirs() {
+                self.stopping = Some((self.node.capacity.shards, false));
+                return self.outputs.push_back(ControlOutput::Fatal(reason));
+            }
+            self.plane.handle(Input::MayRegister, now);
         }
         if let Some((view, changes)) = self.views.next(&self.image, self.status) {
             let mut changes = changes.into_iter();

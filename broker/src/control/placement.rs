@@ -60,6 +60,11 @@ impl Placement {
         }
     }
 
+    /// Whether the partition has a directory from an earlier run, which `add` will give it.
+    pub fn is_found(&self, id: PartitionId) -> bool {
+        self.found.contains_key(&id)
+    }
+
     pub fn owner(&self, id: PartitionId) -> Option<ShardId> {
         self.homes.get(&id).map(|home| home.shard)
     }

@@ -1,14 +1,16 @@
 //! Turns each image into a view, and into the changes that it means for each shard.
 
+use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::Arc;
 
 use penstock_core::PartitionId;
-use penstock_core::metadata::{Image, Topic};
-use penstock_core::settings::{Resource, overrides_without_effect};
+use penstock_core::metadata::{FeatureLevel, Image, Topic};
+use penstock_core::settings::{Overrides, Resource, overrides_without_effect};
 use penstock_replication::Status;
 use penstock_storage::partition_dir::Survey;
 
+use super::leftovers::{self, Fate};
 use super::placement::Placement;
 use crate::Node;
 use crate::message::Change;
@@ -69,12 +71,16 @@ impl Views {
             if let (Some(gone), None) = (old, new) {
                 view.by_id.remove(&gone.id);
                 view.by_name.remove(&gone.name);
-                gone.iter().for_each(|(id, _)| self.remove(id, &mut changes));
+                // Level 1 records no deletions, so there it must do to have seen the topic go.
+                let is_deleted = last.image.level == FeatureLevel::V1
+                    || image.deleted_topics.contains(gone.id, &gone.name);
+                gone.iter().for_each(|(id, _)| self.remove(id, is_deleted, &mut changes));
             }
         }
         let defaults = |image: &Image| {
             let own = image.broker_overrides.get(&node.config.node_id).cloned();
-            (image.cluster_overrides.clone(), own, image.default_min_isr)
+            let min_isr = image.configured_min_isr(&Overrides::new());
+            (image.cluster_overrides.clone(), own, min_isr)
         };
         let have_defaults_changed = defaults(image) != defaults(&last.image);
         let topics: Vec<_> = match have_defaults_changed {
@@ -107,19 +113,27 @@ impl Views {
         changes: &mut Changes,
     ) -> Vec<Option<ShardId>> {
         let me = self.node.config.node_id;
+        let last = self.last.clone();
         let owners = topic.iter().map(|(id, state)| {
             if let Some(old) = same.filter(|old| old.topic.partition(id.index) == Some(state)) {
                 return old.owners[id.index as usize];
             }
+            if self.placement.owner(id).is_some() {
+                let (_, before) = last.image.partition(id).expect("a replica was in the last view");
+                match leftovers::of_changed((before, state), last.image.level, me) {
+                    Fate::Use => {}
+                    fate => self.remove(id, fate == Fate::Delete, changes),
+                }
+            }
             if !state.replicas.contains(&me) {
-                self.remove(id, changes);
                 return None;
             }
             let (shard, change) = match self.placement.owner(id) {
                 Some(shard) => (shard, Change::Update(id)),
                 None => {
+                    let is_found = self.placement.is_found(id);
                     let (shard, dir) = self.placement.add(id, &topic.name, state.replicas[0] == me);
-                    (shard, Change::Add(id, dir))
+                    (shard, Change::Add { id, dir, is_found })
                 }
             };
             changes[usize::from(shard)].push(change);
@@ -128,31 +142,37 @@ impl Views {
         owners.collect()
     }
 
-    fn remove(&mut self, id: PartitionId, changes: &mut Changes) {
+    fn remove(&mut self, id: PartitionId, is_unwanted: bool, changes: &mut Changes) {
         if let Some(shard) = self.placement.remove(id) {
-            changes[usize::from(shard)].push(Change::Remove(id));
+            changes[usize::from(shard)].push(Change::Remove { id, is_unwanted });
         }
     }
 
-    fn sort_out(&mut self, survey: Survey, image: &Image, changes: &mut Changes) {
+    fn sort_out(&mut self, mut survey: Survey, image: &Image, changes: &mut Changes) {
         changes[0].extend(survey.trash.into_iter().map(Change::Trash));
+        // Of two directories of one partition, that of the later assignment is used.
+        survey.partitions.sort_by_key(|found| Reverse(found.added_in));
         for found in survey.partitions {
             let id = found.topic.map(|topic| PartitionId { topic, index: found.index });
-            let assigned = id.and_then(|id| Some((id, image.partition(id)?)));
-            let assigned = assigned
-                .filter(|(_, (_, state))| state.replicas.contains(&self.node.config.node_id));
-            if let Some((id, (topic, _))) = assigned
-                && *topic.name == found.topic_name
-                && self.placement.reuse(id, &found)
-            {
-                continue;
+            let (fate, path) = (
+                leftovers::of_found(&found, image, self.node.config.node_id),
+                found.path.display(),
+            );
+            match fate {
+                Fate::Use if id.is_some_and(|id| self.placement.reuse(id, &found)) => continue,
+                Fate::Use | Fate::SetAside => {}
+                Fate::Delete => tracing::info!("removing {path}, which was deleted or moved"),
+                Fate::Leave => {
+                    tracing::warn!(
+                        "{path} is kept, and not served: the metadata has neither this partition \
+                         nor a record of its deletion. If the metadata was restored from an older \
+                         copy, restore a later one. If the topic was deleted, remove the directory"
+                    );
+                    continue;
+                }
             }
-            // A copy of a partition that is still wanted is somebody's doing, and is kept.
-            let is_unwanted = id.is_some() && assigned.is_none();
-            if is_unwanted {
-                tracing::info!("removing {}, which was deleted or moved", found.path.display());
-            }
-            let shard = self.placement.add_stray(&found.path);
+            let (shard, is_unwanted) =
+                (self.placement.add_stray(&found.path), fate == Fate::Delete);
             changes[usize::from(shard)].push(Change::Stray { dir: found.path.into(), is_unwanted });
         }
     }

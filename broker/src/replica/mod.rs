@@ -57,6 +57,8 @@ pub(crate) struct Replica {
     slot: Slot,
     id: PartitionId,
     dir: Arc<Path>,
+    /// False until the log has opened, for a new replica: a leftover may have its directory's name.
+    owns_dir: bool,
     /// Its place among the settings' data directories.
     log_dir: usize,
     config: Arc<TopicConfig>,
@@ -111,6 +113,7 @@ impl Replica {
             id,
             log_dir: log_dir.expect("a replica is placed in a data directory"),
             dir,
+            owns_dir: false,
             stores_coordinators: Kind::stored_in(&env.view.by_id[&id.topic].topic.name).is_some(),
             config,
             state,

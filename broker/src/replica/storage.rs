@@ -118,7 +118,12 @@ impl Replica {
         self.storage = Storage::Away;
         let (disk, dir, config) = (env.node.disk.clone(), self.dir.clone(), self.config.clone());
         let (topic, wall_ms) = (self.id.topic, env.now.wall_ms);
+        let leftover = (!self.owns_dir).then(|| Uuid::random(&mut env.rng));
+        let is_moving_in = leftover.is_some() && self.state.adding.contains(&me);
+        let homes = if is_moving_in { env.node.config.log_dirs.clone() } else { Vec::new() };
+        let added_in = self.state.assignment(me).added_in;
         let open = move |disk: SharedDisk, dir: &Path| {
+            leftover.map_or(Ok(()), |tag| partition_dir::make_way(&*disk, dir, tag, &homes))?;
             if let Some(tag) = set_aside
                 && let Some(kept) = partition_dir::set_aside(&*disk, dir, tag)?
             {
@@ -128,6 +133,7 @@ impl Replica {
                     kept.display()
                 );
             }
+            partition_dir::mark_assignment(&*disk, dir, added_in)?;
             Log::open(disk, dir, topic, &config, wall_ms).map(Box::new)
         };
         self.run(Lane::Background, env, move || match open(disk.clone(), &dir) {
@@ -211,6 +217,7 @@ impl Replica {
             self.flush_at = Some(env.now.steady_ms);
         }
         self.storage = Storage::Open(log);
+        self.owns_dir = true;
     }
 
     fn cannot_open(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {

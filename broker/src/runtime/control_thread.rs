@@ -40,7 +40,7 @@ struct ControlThread<R> {
     shared: Arc<Shared>,
     control: Control,
     reactor: Reactor<()>,
-    /// Only the writer's one thread takes the lock.
+    /// Until the node stops, only the writer's one thread takes the lock.
     raft_log: Option<(Arc<Mutex<RaftLog>>, Helpers)>,
     to_shards: Postboxes<ShardLetter>,
     gate: Gate,
@@ -254,6 +254,9 @@ impl<R: FnOnce()> ControlThread<R> {
                     let node = &self.shared.node;
                     if let Some(epoch) = epoch {
                         clean_stop::mark(&*node.disk, &node.config.log_dirs, epoch)?;
+                    }
+                    if let Some((log, _)) = &self.raft_log {
+                        log.lock().expect("a panic ends the process").sync_recovery_point()?;
                     }
                     tracing::info!("node {} has stopped", node.config.node_id);
                     return Ok(ControlFlow::Break(()));

@@ -224,17 +224,7 @@ mod tests {
     fn every_version_is_what_the_codec_would_write() {
         let file = MemoryDisk::default().write("log".as_ref(), &[9; 400]).unwrap();
         let endpoint = Endpoint { host: "next".into(), port: 9092 };
-        let broker = Broker {
-            id: NodeId(2),
-            epoch: Default::default(),
-            incarnation: Uuid::ZERO,
-            endpoints: Default::default(),
-            inter_broker_listener: String::new(),
-            rack: Some("b".into()),
-            newest_format: 1,
-            fenced: false,
-            shutting_down: false,
-        };
+        let broker = Broker { id: NodeId(2), rack: Some("b".into()), ..Broker::default() };
         for version in 4..=18 {
             let key = |n: u8| match version {
                 ..13 => TopicKey::Name(text(&format!("topic-{n}"))),

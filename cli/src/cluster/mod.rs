@@ -1,6 +1,7 @@
-//! `penstock cluster`: the brokers' health and settings, and moving replicas between them.
+//! `penstock cluster`: the brokers' health, settings and feature level, and moving replicas between them.
 
 mod alter;
+mod features;
 mod settings;
 mod status;
 mod unregister;
@@ -38,6 +39,10 @@ pub enum Command {
     },
     /// Forget a broker that has stopped for good
     Unregister(unregister::Args),
+    /// Show the feature level, and the highest that each node reads
+    Features,
+    /// Raise the feature level, once every node runs the new release
+    Upgrade(Review),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -47,6 +52,8 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Settings(args) => settings::run(args, client, output),
         Command::Alter(args) => alter::run(args, client, output),
         Command::Unregister(args) => unregister::run(args, client, output),
+        Command::Features => features::show(client, output),
+        Command::Upgrade(review) => features::upgrade(&review, client, output),
         Command::Rebalance(review) => {
             pursue(Goal::Rebalance, "The cluster is balanced.", &review, client, output)
         }

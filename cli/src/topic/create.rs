@@ -15,7 +15,7 @@ pub struct Args {
     /// How many partitions [default: the broker's num.partitions]
     #[arg(short, long, value_name = "N", value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
-    /// How many copies of each [default: the broker's default.replication.factor]
+    /// How many copies of each [default: the cluster's default.replication.factor]
     #[arg(short, long, alias = "replication-factor", value_name = "N")]
     #[arg(value_parser = count_in(1..=i16::MAX))]
     replicas: Option<i16>,

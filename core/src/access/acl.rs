@@ -93,7 +93,7 @@ pub struct AclFilter {
 /// Of one pattern, by principal. Never empty.
 pub(super) type Rules = OrdMap<String, BTreeSet<Rule>>;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Acls(BTreeMap<(ResourceType, PatternType), OrdMap<String, Rules>>);
 
 impl ResourceType {

@@ -19,7 +19,7 @@ pub use acl::{
 pub use authorizer::{ANONYMOUS, Authorizer, EVERYONE, Subject};
 pub use quota::{Entity, Party, Quotas, Rate};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Access {
     /// By user name.
     pub credentials: OrdMap<(String, Scram), Arc<Credential>>,

@@ -26,7 +26,7 @@ pub enum Rate {
     Connections,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quotas(pub OrdMap<Entity, BTreeMap<Rate, u64>>);
 
 impl Party {

@@ -8,13 +8,10 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{FeatureLevel, RaftId};
+use super::{DeletedTopics, FeatureLevel, RaftId};
 use crate::access::Access;
-use crate::settings::{Endpoint, Overrides};
+use crate::settings::{Endpoint, MIN_ISR, Overrides, default_min_isr};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
-
-/// The name of the one setting that the image interprets.
-pub const MIN_ISR: &str = "min.insync.replicas";
 
 pub type Nodes = SmallVec<[NodeId; 4]>;
 
@@ -23,24 +20,27 @@ pub type TopicChange<'a> = (Option<&'a Arc<Topic>>, Option<&'a Arc<Topic>>);
 
 /// A broker, topic or partition that did not change keeps its `Arc` from one image to the next,
 /// unless a snapshot came between them. So `Arc::ptr_eq` proves "same", and only suggests "changed".
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     /// The last entry applied.
     pub index: u64,
     /// Drawn by the first controller, to tell this log from one begun anew under the same cluster id.
     pub history: Uuid,
     /// The newest formats that any node may write.
-    #[serde(skip)]
     pub level: FeatureLevel,
     pub quorum: Vec<Member>,
     pub brokers: OrdMap<NodeId, Arc<Broker>>,
     pub topics: OrdMap<TopicId, Arc<Topic>>,
     pub names: OrdMap<Arc<str>, TopicId>,
+    /// The topics deleted from level 2 on.
+    pub deleted_topics: DeletedTopics,
     /// Live settings for every broker.
     pub cluster_overrides: Arc<Overrides>,
     /// Live settings for single brokers, which need not be registered.
     pub broker_overrides: OrdMap<NodeId, Arc<Overrides>>,
-    /// `min.insync.replicas` from the active controller's file.
+    /// From level 2 on: the cluster-wide settings that the nodes' files add up to.
+    pub file_settings: Arc<Overrides>,
+    /// At level 1: `min.insync.replicas` from the active controller's file.
     pub default_min_isr: u32,
     pub last_broker_epoch: BrokerEpoch,
     pub next_producer_id: i64,
@@ -58,7 +58,7 @@ pub struct Member {
     pub votes: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Broker {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
@@ -68,14 +68,16 @@ pub struct Broker {
     pub endpoints: BTreeMap<String, Endpoint>,
     pub inter_broker_listener: String,
     pub rack: Option<String>,
-    /// The newest format that it reads. A newer one may be written once every node reads it.
-    pub newest_format: u8,
+    /// The highest level that this run of the broker reads.
+    pub newest_level: FeatureLevel,
+    /// From level 2 on: the cluster-wide settings in the broker's file.
+    pub file_settings: Overrides,
     pub fenced: bool,
     /// It asked to leave, and stays fenced for the rest of this epoch.
     pub shutting_down: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
@@ -83,7 +85,7 @@ pub struct Topic {
     pub partitions: Vector<Arc<Partition>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
     /// The preferred leader first. During a reassignment this includes `adding` and `removing`.
     pub replicas: Nodes,
@@ -102,9 +104,19 @@ pub struct Partition {
     pub leader_epoch: LeaderEpoch,
     /// Rises with every change.
     pub partition_epoch: i32,
+    /// From level 2 on: each broker that a reassignment has ever added or removed.
+    pub assignments: BTreeMap<NodeId, Assignment>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// When a broker last gained and last lost its replica of a partition, as partition epochs. Zero
+/// is never, or before level 2.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Assignment {
+    pub added_in: i32,
+    pub removed_in: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub replicas: u32,
     /// Partitions whose preferred leader it is.
@@ -129,13 +141,22 @@ impl Image {
     /// The ISR size below which the high watermark stands still. It comes from the log alone, so
     /// that the controller and the leader agree on it.
     pub fn min_isr(&self, topic: &Topic, partition: &Partition) -> usize {
-        self.uncapped_min_isr(topic).min(partition.replicas.len())
+        self.uncapped_min_isr(topic, partition.replication_factor()).min(partition.replicas.len())
     }
 
-    pub fn uncapped_min_isr(&self, topic: &Topic) -> usize {
-        let set = topic.overrides.get(MIN_ISR).or_else(|| self.cluster_overrides.get(MIN_ISR));
-        set.and_then(|text| text.trim().parse().ok()).unwrap_or(self.default_min_isr).max(1)
-            as usize
+    /// `min.insync.replicas` for those of the topic's partitions that have this replication factor.
+    pub fn uncapped_min_isr(&self, topic: &Topic, replication_factor: usize) -> usize {
+        self.configured_min_isr(&topic.overrides).unwrap_or(default_min_isr(replication_factor))
+    }
+
+    /// `min.insync.replicas` for a topic with these settings, unless the default applies. At level
+    /// 1 it never does, since a leader of release 0.1.0 would count differently.
+    pub fn configured_min_isr(&self, topic: &Overrides) -> Option<usize> {
+        let layers = [topic, &self.cluster_overrides, &self.file_settings];
+        let set = layers.iter().find_map(|layer| layer.get(MIN_ISR));
+        let at_level_1 = (self.level == FeatureLevel::V1).then_some(self.default_min_isr);
+        let count = set.and_then(|text| text.trim().parse().ok()).or(at_level_1)?;
+        Some(count.max(1) as usize)
     }
 
     /// The topics created, changed or deleted since `older`, skipping what the images share.
@@ -172,5 +193,14 @@ impl Topic {
 impl Partition {
     pub fn is_reassigning(&self) -> bool {
         !self.adding.is_empty() || !self.removing.is_empty()
+    }
+
+    /// The number of replicas, without those that a reassignment is still adding.
+    pub fn replication_factor(&self) -> usize {
+        self.replicas.len().saturating_sub(self.adding.len())
+    }
+
+    pub fn assignment(&self, broker: NodeId) -> Assignment {
+        self.assignments.get(&broker).copied().unwrap_or_default()
     }
 }

@@ -13,7 +13,8 @@ pub struct FeatureLevel(pub u8);
 impl FeatureLevel {
     /// The formats of release 0.1.0.
     pub const V1: Self = Self(1);
-    /// Metadata in tagged fields.
+    /// Metadata has tagged fields, and records deleted topics, moved replicas and the cluster-wide
+    /// settings of every node.
     pub const V2: Self = Self(2);
 
     /// The lowest level that this release reads.

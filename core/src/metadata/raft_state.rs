@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Image;
+use super::{FeatureLevel, Image};
 use crate::NodeId;
 
 /// Names one life of a node's metadata log. A node that loses the log comes back under another id,
@@ -51,7 +51,7 @@ pub struct Entry {
     pub records: Bytes,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     /// The term of the entry at the image's index.
     pub term: u64,
@@ -59,8 +59,10 @@ pub struct Snapshot {
 }
 
 /// All that a log holds, or one atomic write to it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RaftState {
+    /// The level to store it at, which is at least that of its snapshot.
+    pub level: FeatureLevel,
     /// `None` only in an empty log.
     pub id: Option<RaftId>,
     pub term: u64,
@@ -76,7 +78,7 @@ impl RaftState {
     /// Applies a later write.
     pub fn absorb(&mut self, write: Self) {
         (self.id, self.term, self.vote) = (write.id, write.term, write.vote);
-        self.commit = write.commit;
+        (self.level, self.commit) = (self.level.max(write.level), write.commit);
         if write.snapshot.is_some() {
             self.snapshot = write.snapshot;
             self.entries.clear();

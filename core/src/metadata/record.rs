@@ -1,51 +1,13 @@
-//! The changes that the metadata log holds, their encoding, and the one place that applies them.
-//!
-//! Postcard knows variants and fields by position: add variants last, and give any other change a
-//! new [`FORMAT_VERSION`].
+//! The changes that the metadata log holds, and the one place that applies them.
 
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
-use super::{Broker, Image, Load, Member, Partition, Topic};
+use super::{Broker, FeatureLevel, Image, Load, Member, Partition, Topic};
 use crate::settings::Overrides;
 use crate::{NodeId, TopicId, Uuid};
 
-pub const FORMAT_VERSION: u8 = 1;
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum FormatError {
-    #[error("it has format version {0}, which only a newer Penstock can read")]
-    FromTheFuture(u8),
-    #[error("it is malformed")]
-    Malformed,
-}
-
-/// The format version, then the value.
-pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
-    postcard::to_extend(value, vec![FORMAT_VERSION]).expect("every collection knows its length")
-}
-
-/// The length of what [`encode`] would give.
-pub fn encoded_len<T: Serialize + ?Sized>(value: &T) -> usize {
-    let counter = postcard::ser_flavors::Size::default();
-    1 + postcard::serialize_with_flavor(value, counter).expect("every collection knows its length")
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
-    match bytes {
-        [FORMAT_VERSION, body @ ..] => match postcard::take_from_bytes(body) {
-            Ok((value, [])) => Ok(value),
-            _ => Err(FormatError::Malformed),
-        },
-        [version, ..] if *version > FORMAT_VERSION => Err(FormatError::FromTheFuture(*version)),
-        _ => Err(FormatError::Malformed),
-    }
-}
-
 /// Each record holds a thing's whole new state, so replay decides nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     History(Uuid),
     Quorum(Vec<Member>),
@@ -64,6 +26,9 @@ pub enum Record {
     DefaultMinIsr(u32),
     NextProducerId(i64),
     Access(crate::access::Change),
+    Level(FeatureLevel),
+    /// Needs level 2.
+    FileSettings(Arc<Overrides>),
 }
 
 impl Image {
@@ -87,6 +52,9 @@ impl Image {
                 let Some(topic) = self.topics.remove(id) else { return };
                 topic.partitions.iter().for_each(|partition| self.count(partition, -1));
                 self.names.remove(&topic.name);
+                if self.level >= FeatureLevel::V2 {
+                    self.deleted_topics.add(*id, topic.name.clone());
+                }
             }
             Record::Partitions { topic, changed } => self.replace_partitions(*topic, changed),
             Record::TopicOverrides(id, overrides) => {
@@ -104,6 +72,8 @@ impl Image {
             Record::DefaultMinIsr(count) => self.default_min_isr = *count,
             Record::NextProducerId(next) => self.next_producer_id = *next,
             Record::Access(change) => Arc::make_mut(&mut self.access).apply(change),
+            Record::Level(level) => self.level = self.level.max(*level),
+            Record::FileSettings(settings) => self.file_settings = settings.clone(),
         }
     }
 
@@ -164,21 +134,29 @@ mod tests {
     }
 
     #[test]
-    fn a_deleted_topic_leaves_nothing_behind() {
+    fn a_deleted_topic_leaves_nothing_behind_but_from_level_2_on_its_id_and_name() {
         let mut image = Image::default();
         image.replay(&create(1, &[1, 2]));
         assert_eq!(image.load[&NodeId(1)], Load { replicas: 1, preferred: 1 });
         image.replay(&Record::DeleteTopic(id(1)));
         assert_eq!(image, Image::default());
+        for record in [Record::Level(FeatureLevel::V2), create(1, &[1]), Record::DeleteTopic(id(1))]
+        {
+            image.replay(&record);
+        }
+        let deleted_topics = [(id(1), "topic-1".into())].into_iter().collect();
+        assert_eq!(image, Image { level: FeatureLevel::V2, deleted_topics, ..Image::default() });
     }
 
     #[test]
     fn the_minimum_isr_is_the_nearest_setting_capped_at_the_replica_count() {
-        let set = |count: &str| Arc::new([(super::super::MIN_ISR.into(), count.into())].into());
+        let set = |count: &str| Arc::new([(crate::settings::MIN_ISR.into(), count.into())].into());
         let mut image = Image::default();
         for (record, expected) in [
             (create(1, &[1, 2, 3]), 1),
-            (Record::DefaultMinIsr(2), 2),
+            (Record::DefaultMinIsr(3), 3),
+            (Record::Level(FeatureLevel::V2), 2),
+            (Record::FileSettings(set("3")), 3),
             (Record::ClusterOverrides(set("1")), 1),
             (Record::TopicOverrides(id(1), set("9")), 3),
         ] {
@@ -186,17 +164,6 @@ mod tests {
             let topic = &image.topics[&id(1)];
             assert_eq!(image.min_isr(topic, &topic.partitions[0]), expected);
         }
-    }
-
-    #[test]
-    fn an_image_reads_back_and_one_from_the_future_is_refused() {
-        let mut image = Image::default();
-        image.replay(&create(1, &[1, 2]));
-        let mut bytes = encode(&image);
-        assert_eq!(decode(&bytes), Ok(image));
-        assert_eq!(decode::<Image>(&bytes[..bytes.len() - 1]), Err(FormatError::Malformed));
-        bytes[0] += 1;
-        assert_eq!(decode::<Image>(&bytes), Err(FormatError::FromTheFuture(FORMAT_VERSION + 1)));
     }
 
     #[test]

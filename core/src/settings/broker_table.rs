@@ -140,8 +140,9 @@ pub(super) static SETTINGS: &[Setting] = &[
         "Whether topics may be deleted."),
     row(Works, "num.partitions", Int(1, INT), "1",
         "The partitions of a topic created without a count."),
-    row(Works, "default.replication.factor", Int(1, i16::MAX as i64), "1",
-        "The copies of a topic created without a count."),
+    row(Works, "default.replication.factor", Int(1, i16::MAX as i64), "3",
+        "The replication factor of a topic created without one. Unless it is set, a cluster of \
+         fewer brokers puts a replica on each."),
     row(Works, "fetch.max.bytes", Int(1024, INT), "57671680",
         "The most that one fetch returns, unless its first batch is larger."),
     row(Works, "fetch.send.path", OneOf(&["sendfile", "splice", "copy"]), "sendfile",

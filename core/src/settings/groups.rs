@@ -41,8 +41,8 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "offsets.topic.num.partitions", Int(1, INT), "50",
         "The partitions that the offsets topic is created with."),
     row(Works, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
-        "The copies that the offsets topic is created with. Unless it is set, a cluster of fewer \
-         brokers makes one on each."),
+        "The replication factor of the offsets topic. Unless it is set, a cluster of fewer \
+         brokers puts a replica on each, and adds more as brokers join."),
     row(Works, "offsets.topic.segment.bytes", Int(1, INT), "104857600",
         "The segment size that the offsets topic is created with."),
 ];

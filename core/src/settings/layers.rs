@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use super::channel::LIVE_LOCATIONS;
 use super::security::parse_address_limits;
 use super::setting::{Change, Setting, ValueType, Values};
-use super::{NodeConfig, Overrides, TopicConfig, broker_table, topic_table};
+use super::{Overrides, TopicConfig, broker_table, topic_table};
 
 /// Everything that stands behind a topic's own settings on one broker.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ pub struct Layers<'a> {
     pub node: &'a Overrides,
     /// Set live for all brokers.
     pub cluster: &'a Overrides,
-    pub file: &'a NodeConfig,
+    pub file: &'a Overrides,
 }
 
 /// The broker settings that may change while it runs.
@@ -118,8 +118,8 @@ impl<'a> Layers<'a> {
     }
 
     fn broker_stack(&self) -> [Layer<'a>; 3] {
-        let file = &self.file.values;
-        [(Source::LiveBroker, self.node), (Source::LiveCluster, self.cluster), (Source::File, file)]
+        let Self { node, cluster, file } = *self;
+        [(Source::LiveBroker, node), (Source::LiveCluster, cluster), (Source::File, file)]
     }
 
     fn stack(&self, topic: &'a Overrides) -> [Layer<'a>; 4] {

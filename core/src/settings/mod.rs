@@ -6,6 +6,7 @@
 mod alter;
 mod broker_table;
 mod channel;
+mod cluster_wide;
 mod endpoint;
 mod environment;
 mod groups;
@@ -33,6 +34,10 @@ pub use alter::{
     validate_topic_overrides,
 };
 pub use channel::{ClientAuth, Login, Outgoing, Secret, Store, Tls};
+pub use cluster_wide::{
+    CLUSTER_WIDE, ClusterConfig, MIN_ISR, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_min_isr,
+    default_replication_factor, merge_cluster_wide,
+};
 pub use endpoint::{Endpoint, parse_voters};
 pub use groups::GroupConfig;
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};

@@ -25,8 +25,6 @@ pub struct TopicConfig {
     pub timestamp_after_max_ms: i64,
     pub compact: bool,
     pub delete: bool,
-    pub min_insync_replicas: u16,
-    pub unclean_leader_election: bool,
     pub file_delete_delay_ms: u64,
     /// `None` is no limit.
     pub retention_ms: Option<u64>,
@@ -79,8 +77,6 @@ impl TopicConfig {
             timestamp_after_max_ms: timestamp_limit("message.timestamp.after.max.ms"),
             compact: policy.iter().any(|word| word == "compact"),
             delete: policy.iter().any(|word| word == "delete"),
-            min_insync_replicas: values.get("min.insync.replicas"),
-            unclean_leader_election: values.flag("unclean.leader.election.enable"),
             file_delete_delay_ms: values.get("file.delete.delay.ms"),
             retention_ms: values.optional("retention.ms"),
             retention_bytes: values.optional("retention.bytes"),

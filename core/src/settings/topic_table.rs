@@ -88,8 +88,9 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "min.compaction.lag.ms", Long(0, LONG), "0",
         "How long a record is safe from compaction.")
         .broker(&[("log.cleaner.min.compaction.lag.ms", 1)]),
-    row(Works, "min.insync.replicas", Int(1, i16::MAX as i64), "1",
-        "The smallest ISR that takes acks=all writes and advances the high watermark.")
+    row(Works, "min.insync.replicas", Int(1, i16::MAX as i64), "2",
+        "The smallest ISR that takes acks=all writes and advances the high watermark. Unless it is \
+         set, a partition of fewer than three replicas has 1.")
         .broker(&[("min.insync.replicas", 1)]).live_for_cluster(),
     row(Never, "preallocate", Bool, "false",
         "Segments always grow as they are written.")

@@ -6,6 +6,7 @@ use super::setting::Kind::{Bool, Int, Short};
 use super::setting::{INT, Setting, Values, row};
 use crate::Millis;
 
+const MIN_ISR: &str = "transaction.state.log.min.isr";
 const REPLICATION_FACTOR: &str = "transaction.state.log.replication.factor";
 
 #[rustfmt::skip]
@@ -18,13 +19,14 @@ pub(super) static SETTINGS: &[Setting] = &[
         "3600000", "How often transactional ids are expired."),
     row(Works, "transaction.partition.verification.enable", Bool, "true",
         "Whether a partition asks the coordinator before it takes a transaction's first write."),
-    row(Works, "transaction.state.log.min.isr", Int(1, INT), "2",
-        "The minimum ISR that the transaction topic is created with."),
+    row(Works, MIN_ISR, Int(1, INT), "2",
+        "The minimum ISR that the transaction topic is created with. Unless this or \
+         min.insync.replicas is set, it is 1 while the topic has fewer than three replicas."),
     row(Works, "transaction.state.log.num.partitions", Int(1, INT), "50",
         "The partitions that the transaction topic is created with."),
     row(Works, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
-        "The copies that the transaction topic is created with. Unless it is set, a cluster of \
-         fewer brokers makes one on each."),
+        "The replication factor of the transaction topic. Unless it is set, a cluster of fewer \
+         brokers puts a replica on each, and adds more as brokers join."),
     row(Works, "transaction.state.log.segment.bytes", Int(1, INT), "104857600",
         "The segment size that the transaction topic is created with."),
 ];
@@ -36,6 +38,7 @@ pub struct TransactionConfig {
     pub expiry_check_interval_ms: Millis,
     pub verifies: bool,
     pub min_isr: u32,
+    pub is_min_isr_set: bool,
     pub partitions: i32,
     /// `None` fits the cluster.
     pub replication_factor: Option<i16>,
@@ -50,7 +53,8 @@ impl TransactionConfig {
             expiry_check_interval_ms: values
                 .get("transaction.remove.expired.transaction.cleanup.interval.ms"),
             verifies: values.flag("transaction.partition.verification.enable"),
-            min_isr: values.get("transaction.state.log.min.isr"),
+            min_isr: values.get(MIN_ISR),
+            is_min_isr_set: set.contains_key(MIN_ISR),
             partitions: values.get("transaction.state.log.num.partitions"),
             replication_factor: values
                 .optional(REPLICATION_FACTOR)

@@ -71,22 +71,14 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
     }
 }
 
-pub(super) fn set_default_min_isr(draft: &mut Draft, count: u32) {
-    let before = draft.image().clone();
-    if before.default_min_isr != count {
-        draft.push(Record::DefaultMinIsr(count));
-        review_eligibility(draft, &before);
-    }
-}
-
 /// A partition with no leader keeps its eligible replicas: its high watermark cannot move.
-fn review_eligibility(draft: &mut Draft, before: &Image) {
+pub(super) fn review_eligibility(draft: &mut Draft, before: &Image) {
     let now = draft.image();
-    let min_isr_before = |id| before.topics.get(id).map(|topic| before.uncapped_min_isr(topic));
-    let changed = now
-        .topics
-        .iter()
-        .filter(|(id, topic)| min_isr_before(*id) != Some(now.uncapped_min_isr(topic)));
+    let min_isr_before =
+        |id| before.topics.get(id).map(|topic| before.configured_min_isr(&topic.overrides));
+    let changed = now.topics.iter().filter(|(id, topic)| {
+        min_isr_before(*id) != Some(now.configured_min_isr(&topic.overrides))
+    });
     let changed: BTreeSet<_> = changed.map(|(id, _)| *id).collect();
     if !changed.is_empty() {
         let affected = |topic: &Topic, partition: &Partition| {

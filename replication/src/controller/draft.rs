@@ -48,7 +48,7 @@ impl Draft {
         let bytes = match self.size {
             Size::Exactly(bytes) => bytes,
             Size::AtMost(bytes) if bytes < self.max_bytes => return Ok(()),
-            _ => encoded_len(&self.image),
+            _ => encoded_len(self.image.level, &self.image),
         };
         self.size = Size::Exactly(bytes);
         if bytes < self.max_bytes {
@@ -66,9 +66,12 @@ impl Draft {
     }
 
     pub fn push(&mut self, record: Record) {
-        if let Size::Exactly(bytes) | Size::AtMost(bytes) = self.size {
+        if let Record::Level(_) = record {
+            self.size = Size::Unknown;
+        } else if let Size::Exactly(bytes) | Size::AtMost(bytes) = self.size {
             // The image holds a topic's name and id twice, and nothing more often.
-            self.size = Size::AtMost(bytes.saturating_add(2 * encoded_len(&record)));
+            self.size =
+                Size::AtMost(bytes.saturating_add(2 * encoded_len(self.image.level, &record)));
         }
         self.image.replay(&record);
         self.records.push(record);

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use penstock_core::metadata::{Image, Nodes, Partition, Topic};
+use penstock_core::metadata::{FeatureLevel, Image, Nodes, Partition, Topic};
 use penstock_core::{LeaderEpoch, NodeId};
 
 pub(super) struct Edit<'a> {
@@ -112,11 +112,26 @@ impl<'a> Edit<'a> {
             return None;
         }
         self.next.partition_epoch += 1;
+        self.record_assignments();
         let Partition { leader, leader_epoch, isr, eligible, .. } = &self.next;
         tracing::debug!(
             "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, eligible {eligible:?}"
         );
         Some(Arc::new(self.next))
+    }
+
+    /// Lets a broker that missed this change tell later what has become of its replica.
+    fn record_assignments(&mut self) {
+        if self.image.level < FeatureLevel::V2 {
+            return;
+        }
+        let Partition { replicas, assignments, partition_epoch, .. } = &mut self.next;
+        for added in without(replicas, &self.before.replicas) {
+            assignments.entry(added).or_default().added_in = *partition_epoch;
+        }
+        for removed in without(&self.before.replicas, replicas) {
+            assignments.entry(removed).or_default().removed_in = *partition_epoch;
+        }
     }
 
     /// Fills a vacancy from the replicas known to hold everything committed.
@@ -144,7 +159,7 @@ impl<'a> Edit<'a> {
             return false;
         }
         let target = without(replicas, removing);
-        let needed = self.image.uncapped_min_isr(self.topic).min(target.len());
+        let needed = self.image.uncapped_min_isr(self.topic, target.len()).min(target.len());
         without(adding, removing).iter().all(|node| isr.contains(node))
             && without(isr, removing).len() >= needed
     }

@@ -52,7 +52,7 @@ fn assignments(
     count: usize,
     rng: &mut fastrand::Rng,
 ) -> Outcome<Vec<Nodes>> {
-    let copies = topic.partitions[0].replicas.len() - topic.partitions[0].adding.len();
+    let copies = topic.partitions[0].replication_factor();
     let Some(given) = &more.assignments else { return place(image, count, copies, rng) };
     if given.len() != count {
         let message =

@@ -8,6 +8,7 @@ mod draft;
 mod edit;
 mod elections;
 mod growth;
+mod internal_topics;
 mod isr;
 mod placement;
 mod policy;
@@ -18,14 +19,18 @@ mod tests;
 mod topics;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use penstock_core::access::Change;
-use penstock_core::metadata::{Broker, Image, Record};
+use penstock_core::metadata::format::untagged;
+use penstock_core::metadata::{Broker, FeatureLevel, Image, Record};
+use penstock_core::protocol::INTERNAL_TOPICS;
+use penstock_core::settings::{ClusterConfig, Overrides};
 use penstock_core::{BrokerEpoch, ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
 use serde::{Deserialize, Serialize};
 
 use self::draft::Draft;
-pub(crate) use self::policy::Policy;
+use self::policy::Policy;
 use self::survey::{Queries, Surveys};
 pub use self::topics::{MAX_NAME_BYTES, MAX_PARTITIONS, check_topic_name};
 use crate::contest::Contests;
@@ -44,7 +49,8 @@ pub(crate) struct Process {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Registration {
-    /// Its epoch is the controller's to fill in.
+    /// Its epoch is the controller's to fill in, and its settings come from its greeting.
+    #[serde(with = "untagged")]
     pub broker: Broker,
     /// The registration that the broker sees under its id. Naming it keeps a late message from a
     /// dead run from displacing a live one.
@@ -81,39 +87,89 @@ pub(crate) struct Controller {
 }
 
 impl Controller {
-    /// `predecessor` is the last active controller, and when Raft last heard from it.
+    /// `own_file` has the cluster-wide settings of this node. `predecessor` is the last active
+    /// controller, and when Raft last heard from it.
     pub fn new(
-        policy: Policy,
+        own_file: Overrides,
         image: &Image,
         predecessor: Option<(NodeId, Millis)>,
         mut rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
-        let earliest = (now + PREDECESSOR_GRACE_MS).saturating_sub(policy.session_ms);
+        let (mut draft, mut policy) = (Draft::new(image.clone()), Policy::new(own_file));
+        if image.history == Uuid::ZERO {
+            draft.push(Record::History(Uuid::random(&mut rng)));
+        }
+        policy.record(&mut draft);
+        configs::review_eligibility(&mut draft, image);
+        let ClusterConfig { session_ms, rebalance_ms, .. } = policy.in_force;
+        let earliest = (now + PREDECESSOR_GRACE_MS).saturating_sub(session_ms);
         let active = image.brokers.keys().filter(|node| image.is_active(**node));
         let heard_at = active.map(|node| match predecessor {
             Some((last, at)) if last == *node => (*node, at.max(earliest)),
             _ => (*node, now),
         });
-        let mut draft = Draft::new(image.clone());
-        if image.history == Uuid::ZERO {
-            draft.push(Record::History(Uuid::random(&mut rng)));
-        }
-        configs::set_default_min_isr(&mut draft, policy.default_min_isr);
         Self {
             policy,
             draft,
             rng,
             heard_at: heard_at.collect(),
-            contests: Contests::new(policy.session_ms),
+            contests: Contests::new(session_ms),
             surveys: Surveys::new(image, now),
-            rebalance_at: policy.rebalance_ms.map(|interval| now.saturating_add(interval)),
+            rebalance_at: rebalance_ms.map(|interval| now.saturating_add(interval)),
         }
     }
 
     /// Puts what a new cluster starts with in its first entry.
     pub fn sow(&mut self, seed: &[Change]) {
         seed.iter().for_each(|change| access::push(&mut self.draft, change.clone()));
+    }
+
+    /// Every node must read `level`. `settings_of` gives the cluster-wide settings in a broker's
+    /// file, which level 1 has no room for.
+    pub fn raise_level(
+        &mut self,
+        level: FeatureLevel,
+        settings_of: impl Fn(&Broker) -> Option<Overrides>,
+        now: Millis,
+    ) {
+        let before = self.draft.image().clone();
+        if level <= before.level {
+            return;
+        }
+        tracing::info!("the cluster's feature level is now {level}");
+        self.draft.push(Record::Level(level));
+        for broker in before.brokers.values() {
+            if let Some(file_settings) = settings_of(broker) {
+                let broker = Broker { file_settings, ..Broker::clone(broker) };
+                self.draft.push(Record::Broker(Arc::new(broker)));
+            }
+        }
+        self.review_settings(&before, now);
+    }
+
+    /// Acts on a change, since `before`, of the level or of the registered brokers.
+    fn review_settings(&mut self, before: &Image, now: Millis) {
+        let old = self.policy.in_force;
+        self.policy.record(&mut self.draft);
+        let (new, image) = (self.policy.in_force, self.draft.image());
+        let is_raised = image.level > before.level;
+        let has_grown = image.brokers.len() > before.brokers.len();
+        if new.session_ms != old.session_ms {
+            self.contests = Contests::new(new.session_ms);
+        }
+        if new.rebalance_ms != old.rebalance_ms {
+            self.rebalance_at = new.rebalance_ms.map(|interval| now.saturating_add(interval));
+        }
+        if is_raised || new.min_isr != old.min_isr {
+            configs::review_eligibility(&mut self.draft, before);
+        }
+        // Not on every restart, which would undo an operator's shrinking of these topics.
+        let has_new_factor =
+            |name: &&str| new.replication_factor(name) != old.replication_factor(name);
+        if is_raised || has_grown || INTERNAL_TOPICS.iter().any(has_new_factor) {
+            internal_topics::replicate(&mut self.draft, &self.policy);
+        }
     }
 
     /// The metadata as it will be once everything decided has committed.
@@ -133,7 +189,7 @@ impl Controller {
     }
 
     /// The answer holds only once the records so far have committed.
-    pub fn decide(&mut self, from: NodeId, request: Request) -> Outcome<Response> {
+    pub fn decide(&mut self, from: NodeId, request: Request, now: Millis) -> Outcome<Response> {
         let Self { draft, policy, rng, surveys, .. } = self;
         Ok(match request {
             Request::CreateTopics { topics, validate_only } => {
@@ -176,8 +232,10 @@ impl Controller {
                 Response::Elected(elections::elect_leaders(draft, surveys, election, partitions))
             }
             Request::UnregisterBroker(node) => {
+                let before = draft.image().clone();
                 brokers::unregister(draft, node)?;
                 self.heard_at.remove(&node);
+                self.review_settings(&before, now);
                 Response::Done
             }
             Request::AlterAccess(sets) => {
@@ -186,8 +244,8 @@ impl Controller {
             Request::DeleteAcls(filters) => {
                 Response::DeletedAcls(access::delete_acls(draft, &filters))
             }
-            Request::DescribeQuorum => {
-                return Err(ErrorCode::InvalidRequest.because("Raft answers this request."));
+            Request::DescribeQuorum | Request::RaiseLevel { .. } | Request::DescribeLevels => {
+                return Err(ErrorCode::InvalidRequest.because("The control plane answers this."));
             }
         })
     }
@@ -223,8 +281,10 @@ impl Controller {
             }
         }
         let broker = Broker { fenced: false, shutting_down: false, ..broker };
+        let before = self.draft.image().clone();
         brokers::register(&mut self.draft, broker, clean_epoch);
         self.heard_at.insert(node, now);
+        self.review_settings(&before, now);
         Ok(())
     }
 
@@ -276,20 +336,21 @@ impl Controller {
 
     /// Does what is due, and returns the logs to ask each broker about.
     pub fn tick(&mut self, now: Millis) -> Queries {
-        let session_ms = self.policy.session_ms;
+        let session_ms = self.policy.in_force.session_ms;
         while let Some((&node, at)) = self.heard_at.iter().find(|it| now >= it.1 + session_ms) {
             let reason = format!("it has not reported itself healthy for {} ms", now - at);
             self.fence(node, &reason);
         }
         if self.rebalance_at.is_some_and(|at| now >= at) {
             elections::restore_preferred_leaders(&mut self.draft);
-            self.rebalance_at = self.policy.rebalance_ms.map(|every| now.saturating_add(every));
+            self.rebalance_at =
+                self.policy.in_force.rebalance_ms.map(|every| now.saturating_add(every));
         }
         self.surveys.tick(&mut self.draft, &self.policy, now)
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        let expiry = self.heard_at.values().min().map(|at| at + self.policy.session_ms);
+        let expiry = self.heard_at.values().min().map(|at| at + self.policy.in_force.session_ms);
         [expiry, self.rebalance_at, self.surveys.deadline()].into_iter().flatten().min()
     }
 }

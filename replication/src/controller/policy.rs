@@ -1,41 +1,46 @@
-//! What the active controller takes from its own settings file.
+//! The cluster-wide settings that the active controller acts on. At level 1 they come from its own
+//! file alone. From level 2 on the brokers' files count too, and the log holds the result, so that
+//! every broker can tell clients what is in force.
 
-use penstock_core::Millis;
-use penstock_core::metadata::{Image, Topic};
-use penstock_core::settings::{Layers, NodeConfig, Overrides};
+use std::sync::Arc;
 
-const UNCLEAN: &str = "unclean.leader.election.enable";
+use penstock_core::metadata::{FeatureLevel, Image, Record, Topic};
+use penstock_core::settings::{ClusterConfig, Overrides, UNCLEAN_ELECTION, merge_cluster_wide};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
-    pub default_partitions: usize,
-    pub default_replication_factor: usize,
-    pub default_min_isr: u32,
-    pub delete_topic_enable: bool,
-    pub session_ms: Millis,
-    /// How often preferred leaders are restored, if they are.
-    pub rebalance_ms: Option<Millis>,
-    unclean: bool,
+use super::draft::Draft;
+
+pub(super) struct Policy {
+    own_file: Overrides,
+    pub in_force: ClusterConfig,
 }
 
 impl Policy {
-    pub fn new(config: &NodeConfig) -> Self {
-        let none = &Overrides::new();
-        let topic = Layers { node: none, cluster: none, file: config }.topic(none);
-        let rebalance_ms = config.leader_imbalance_check_interval_ms;
-        Self {
-            default_partitions: config.num_partitions.max(1) as usize,
-            default_replication_factor: config.default_replication_factor.max(1) as usize,
-            default_min_isr: topic.min_insync_replicas.into(),
-            delete_topic_enable: config.delete_topic_enable,
-            session_ms: config.broker_session_timeout_ms,
-            rebalance_ms: config.auto_leader_rebalance.then_some(rebalance_ms),
-            unclean: topic.unclean_leader_election,
+    pub fn new(own_file: Overrides) -> Self {
+        Self { in_force: ClusterConfig::read(&own_file), own_file }
+    }
+
+    /// Brings the log up to date with the nodes' files.
+    pub fn record(&mut self, draft: &mut Draft) {
+        let image = draft.image();
+        if image.level == FeatureLevel::V1 {
+            let count = self.in_force.min_isr.unwrap_or(1);
+            if image.default_min_isr != count {
+                draft.push(Record::DefaultMinIsr(count));
+            }
+            return;
+        }
+        let brokers = image.brokers.values().map(|broker| &broker.file_settings);
+        let merged = merge_cluster_wide(brokers.chain([&self.own_file]));
+        self.in_force = ClusterConfig::read(&merged);
+        if merged != *image.file_settings {
+            tracing::info!("the nodes' files now set these for the whole cluster: {merged:?}");
+            draft.push(Record::FileSettings(Arc::new(merged)));
         }
     }
 
     pub fn allows_unclean(&self, image: &Image, topic: &Topic) -> bool {
-        let set = topic.overrides.get(UNCLEAN).or_else(|| image.cluster_overrides.get(UNCLEAN));
-        set.map_or(self.unclean, |value| value.trim().eq_ignore_ascii_case("true"))
+        let layers = [&topic.overrides, &image.cluster_overrides];
+        let set = layers.iter().find_map(|layer| layer.get(UNCLEAN_ELECTION));
+        set.map_or(self.in_force.unclean_election, |it| it.trim().eq_ignore_ascii_case("true"))
     }
 }

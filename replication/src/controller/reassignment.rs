@@ -42,7 +42,7 @@ pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Outcome {
 
 fn start(edit: &mut Edit, target: &[NodeId], allow_replication_factor_change: bool) -> Outcome {
     check_replicas(edit.image, target)?;
-    let Partition { replicas, adding, removing, .. } = &edit.next;
+    let Partition { replicas, removing, .. } = &edit.next;
     let copies = without(replicas, removing).len();
     if !allow_replication_factor_change && target.len() != copies {
         return Err(ErrorCode::InvalidReplicationFactor.because(format!(
@@ -51,15 +51,20 @@ fn start(edit: &mut Edit, target: &[NodeId], allow_replication_factor_change: bo
             target.len()
         )));
     }
+    begin(edit, target);
+    Ok(())
+}
+
+/// Starts a move to `target`, which must be distinct registered brokers.
+pub(super) fn begin(edit: &mut Edit, target: &[NodeId]) {
     // A replica that an earlier move added may be leading by now, so it stays until the end as
     // both added and removed, and goes whether the move is completed or cancelled.
-    let original = without(replicas, adding);
+    let original = without(&edit.next.replicas, &edit.next.adding);
     let next = &mut edit.next;
     next.removing = without(&next.replicas, target);
     next.replicas = target.iter().chain(&next.removing).copied().collect();
     next.adding = without(&next.replicas, &original);
     tracing::info!("{edit} starts moving from brokers {original:?} to {target:?}");
-    Ok(())
 }
 
 fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
@@ -67,7 +72,7 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
         let message = format!("{edit} is not being reassigned.");
         return Err(ErrorCode::NoReassignmentInProgress.because(message));
     }
-    let Partition { replicas, isr, eligible, last_known, adding, .. } = &edit.next;
+    let Partition { isr, eligible, last_known, adding, .. } = &edit.next;
     let allows_unclean = policy.allows_unclean(edit.image, edit.topic);
     let complete = if isr.is_empty() { eligible } else { isr };
     if without(complete, adding).is_empty() && !allows_unclean {
@@ -77,7 +82,8 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
     }
     // Records were acknowledged on the strength of the added copies.
     let holders = [&isr[..], eligible, last_known].concat();
-    let needed = edit.image.uncapped_min_isr(edit.topic).min(without(replicas, adding).len());
+    let factor = edit.next.replication_factor();
+    let needed = edit.image.uncapped_min_isr(edit.topic, factor).min(factor);
     let kept = without(&holders, adding).len();
     if kept < needed.min(holders.len()) && !allows_unclean {
         return Err(ErrorCode::InvalidReplicaAssignment.because(format!(

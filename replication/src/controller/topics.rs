@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
 use penstock_core::protocol::METADATA_TOPIC;
-use penstock_core::settings::validate_topic_overrides;
+use penstock_core::settings::{default_replication_factor, validate_topic_overrides};
 use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 
@@ -62,7 +62,7 @@ pub(super) fn create(
 fn partition_count(policy: &Policy, new: &NewTopic) -> usize {
     match new.partitions {
         _ if !new.assignments.is_empty() => new.assignments.len(),
-        -1 => policy.default_partitions,
+        -1 => policy.in_force.num_partitions,
         count => count.max(0) as usize,
     }
 }
@@ -169,7 +169,8 @@ fn placed(
 ) -> Outcome<Vec<Nodes>> {
     let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
     let copies = match new.replication_factor {
-        -1 => policy.default_replication_factor,
+        -1 => (policy.in_force.replication_factor(&new.name))
+            .unwrap_or(default_replication_factor(image.brokers.len())),
         count @ 1.. => count as usize,
         _ => {
             return refuse(
@@ -244,7 +245,7 @@ pub(super) fn delete(
     policy: &Policy,
     topics: &[TopicRef],
 ) -> Vec<Outcome<(TopicId, String)>> {
-    if !policy.delete_topic_enable {
+    if !policy.in_force.delete_topic_enable {
         let message = "Topics cannot be deleted while delete.topic.enable is false.";
         return vec![Err(ErrorCode::TopicDeletionDisabled.because(message)); topics.len()];
     }

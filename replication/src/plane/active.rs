@@ -4,17 +4,21 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use penstock_core::access::Change;
-use penstock_core::metadata::{Broker, Member};
+use penstock_core::metadata::{self, Broker, FeatureLevel, Member};
+use penstock_core::settings::default_replication_factor;
 use penstock_core::{Millis, NodeId, Uuid};
 
+use super::levels;
 use super::links::{Links, Peer};
 use super::wire::{ToController, ToNode};
-use crate::controller::{Controller, Holder, Policy, Process, Registration};
+use crate::controller::{Controller, Holder, Process, Registration};
 use crate::quorum::Quorum;
 use crate::{LinkId, Outcome, QuorumReplica, Request, Response};
 
 /// A dying process may close its connections before its listener, so one probe is not enough.
 const PROBE_INTERVAL_MS: Millis = 100;
+/// How long a topic waits to be placed, for brokers that are linked and about to register.
+const REGISTRATION_WAIT_MS: Millis = 1500;
 /// The index of an answer whose entry is yet to be proposed.
 const UNPROPOSED: u64 = u64::MAX;
 
@@ -25,13 +29,32 @@ pub(super) struct Active {
     answers: VecDeque<Answer>,
     observers: BTreeMap<LinkId, Observer>,
     probe_at: Option<Millis>,
+    /// Requests that wait for brokers to register, the oldest first.
+    deferred: VecDeque<Deferred>,
+}
+
+/// What a cluster starts with, if this node is its first active controller.
+pub(super) struct Founding {
+    pub credentials: Vec<Change>,
+    pub max_level: FeatureLevel,
+}
+
+struct Deferred {
+    until: Millis,
+    from: (Peer, NodeId),
+    id: u64,
+    request: Request,
 }
 
 struct Answer {
     to: Peer,
-    id: u64,
     index: u64,
-    response: Outcome<Response>,
+    content: Content,
+}
+
+enum Content {
+    Reply(u64, Outcome<Response>),
+    TurnedAway(String),
 }
 
 /// A node outside the quorum that follows the log.
@@ -49,15 +72,19 @@ fn process_of(broker: &Broker) -> Process {
 impl Active {
     pub fn new(
         term: u64,
-        (policy, seed): (Policy, &[Change]),
-        quorum: &mut Quorum,
+        founding: &Founding,
+        (quorum, links): (&mut Quorum, &Links),
         rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
         let predecessor = quorum.take_predecessor();
-        let mut controller = Controller::new(policy, quorum.image(), predecessor, rng, now);
+        let own = links.hello_of(Peer::Local).expect("a node has its own greeting");
+        let settings = own.file_settings.clone();
+        let mut controller = Controller::new(settings, quorum.image(), predecessor, rng, now);
         if quorum.image().history == Uuid::ZERO {
-            controller.sow(seed);
+            let level = levels::of_founders(quorum.image(), links).min(founding.max_level);
+            controller.raise_level(level, |_| None, now);
+            controller.sow(&founding.credentials);
         }
         Self {
             term,
@@ -65,6 +92,7 @@ impl Active {
             answers: VecDeque::new(),
             observers: BTreeMap::new(),
             probe_at: None,
+            deferred: VecDeque::new(),
         }
     }
 
@@ -94,15 +122,30 @@ impl Active {
                 }
             }
             ToController::Follow { history, applied } => {
-                verdict = self.follow(peer, from.node, history, applied, now);
+                verdict = self.follow((peer, from.node), (history, applied), quorum, now);
             }
             ToController::Request { id, request: Request::DescribeQuorum } => {
                 let response = Ok(self.describe(quorum, now));
                 links.tell_node(peer, ToNode::Reply { id, index: 0, response });
             }
+            ToController::Request { id, request: Request::RaiseLevel { level, validate_only } } => {
+                let checked = levels::check_raise(self.controller.image(), links, level);
+                if checked.is_ok() && !validate_only {
+                    let hello_of =
+                        |broker: &Broker| links.hello_of(links.to_process(process_of(broker))?);
+                    let settings_of = |it: &Broker| Some(hello_of(it)?.file_settings.clone());
+                    self.controller.raise_level(level, settings_of, now);
+                }
+                self.answer(peer, Content::Reply(id, checked.map(|()| Response::Done)));
+            }
+            ToController::Request { id, request }
+                if leaves_factor_open(&request) && self.expects_brokers(links) =>
+            {
+                let (until, from) = (now + REGISTRATION_WAIT_MS, (peer, from.node));
+                self.deferred.push_back(Deferred { until, from, id, request });
+            }
             ToController::Request { id, request } => {
-                let response = self.controller.decide(from.node, request);
-                self.answers.push_back(Answer { to: peer, id, index: UNPROPOSED, response });
+                self.decide((peer, from.node), id, request, now)
             }
             ToController::LogEnds { index, ends } => {
                 self.controller.log_ends(from, index, &ends, now)
@@ -114,13 +157,37 @@ impl Active {
         }
     }
 
+    fn decide(&mut self, (peer, node): (Peer, NodeId), id: u64, request: Request, now: Millis) {
+        let response = self.controller.decide(node, request, now);
+        self.answer(peer, Content::Reply(id, response));
+    }
+
+    fn answer(&mut self, to: Peer, content: Content) {
+        self.answers.push_back(Answer { to, index: UNPROPOSED, content });
+    }
+
+    /// Whether a broker that is about to register would raise the default replication factor. The
+    /// nodes of a new cluster register moments apart, and a client may reach the first at once.
+    fn expects_brokers(&self, links: &Links) -> bool {
+        let registered = &self.controller.image().brokers;
+        default_replication_factor(registered.len() + 1) > registered.len()
+            && links.hellos().any(|it| it.is_broker && !registered.contains_key(&it.process.node))
+    }
+
     fn register(
         &mut self,
         links: &Links,
         peer: Peer,
-        offer: Registration,
+        mut offer: Registration,
         now: Millis,
     ) -> Result<(), String> {
+        let level = self.controller.image().level;
+        if offer.broker.newest_level < level {
+            return Err(format!("the cluster is at feature level {level}; run a newer release"));
+        }
+        if let Some(hello) = links.hello_of(peer).filter(|_| level >= FeatureLevel::V2) {
+            offer.broker.file_settings = hello.file_settings.clone();
+        }
         let last = self.controller.image().brokers.get(&offer.broker.id);
         let holder = match last.and_then(|last| links.to_process(process_of(last))) {
             Some(_) if peer != Peer::Local => Holder::Linked,
@@ -133,10 +200,9 @@ impl Active {
 
     fn follow(
         &mut self,
-        peer: Peer,
-        node: NodeId,
-        history: Uuid,
-        applied: u64,
+        (peer, node): (Peer, NodeId),
+        (history, applied): (Uuid, u64),
+        quorum: &Quorum,
         now: Millis,
     ) -> Result<(), String> {
         if history != Uuid::ZERO && history != self.controller.image().history {
@@ -146,7 +212,16 @@ impl Active {
                     .into(),
             );
         }
-        if let Peer::Link(link) = peer {
+        if applied > quorum.last_index() {
+            // A deposed controller may be this far behind too, but it commits nothing more.
+            let reason = format!(
+                "this broker has applied the metadata log up to entry {applied}, and the \
+                 controllers' log ends at {}, as if restored from an older copy. Restore their \
+                 latest, or start this broker again to go by the older one",
+                quorum.last_index()
+            );
+            self.answer(peer, Content::TurnedAway(reason));
+        } else if let Peer::Link(link) = peer {
             self.observers.insert(link, Observer { node, sent: applied, applied, heard_at: now });
         }
         Ok(())
@@ -174,8 +249,20 @@ impl Active {
     pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
         self.feed_observers(quorum, links);
         while self.answers.front().is_some_and(|answer| answer.index <= quorum.image().index) {
-            let Some(Answer { to, id, index, response }) = self.answers.pop_front() else { break };
-            links.tell_node(to, ToNode::Reply { id, index, response });
+            let Some(Answer { to, index, content }) = self.answers.pop_front() else { break };
+            let message = match content {
+                Content::Reply(id, response) => ToNode::Reply { id, index, response },
+                Content::TurnedAway(reason) => ToNode::TurnedAway(reason),
+            };
+            links.tell_node(to, message);
+        }
+        while self
+            .deferred
+            .front()
+            .is_some_and(|it| now >= it.until || !self.expects_brokers(links))
+        {
+            let Some(Deferred { from, id, request, .. }) = self.deferred.pop_front() else { break };
+            self.decide(from, id, request, now);
         }
         self.probe_unlinked(quorum.id().node(), links, now);
         let proposed = self.propose(quorum, now);
@@ -197,7 +284,7 @@ impl Active {
             return false;
         }
         let index = quorum.last_index() + 1;
-        quorum.propose(&self.controller.take_records(index, now));
+        quorum.propose(self.controller.image().level, self.controller.take_records(index, now));
         let waiting = self.answers.iter_mut().rev().take_while(|answer| answer.index == UNPROPOSED);
         waiting.for_each(|answer| answer.index = index);
         true
@@ -209,7 +296,8 @@ impl Active {
         for (link, observer) in self.observers.iter_mut().filter(|it| it.1.sent < image.index) {
             let message = match quorum.applied_after(observer.sent) {
                 Some(entries) => ToNode::Committed(entries.to_vec()),
-                None => ToNode::Snapshot(image.clone()),
+                None if image.level == FeatureLevel::V1 => ToNode::Snapshot(image.clone()),
+                None => ToNode::EncodedSnapshot(metadata::encode(image.level, image).into()),
             };
             links.tell_node(Peer::Link(*link), message);
             observer.sent = image.index;
@@ -234,8 +322,15 @@ impl Active {
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        self.controller.deadline().into_iter().chain(self.probe_at).min()
+        let deferred = self.deferred.front().map(|deferred| deferred.until);
+        [self.controller.deadline(), self.probe_at, deferred].into_iter().flatten().min()
     }
+}
+
+/// Whether a request creates a topic with the default replication factor.
+fn leaves_factor_open(request: &Request) -> bool {
+    let Request::CreateTopics { topics, .. } = request else { return false };
+    topics.iter().any(|topic| topic.replication_factor == -1 && topic.assignments.is_empty())
 }
 
 fn join(

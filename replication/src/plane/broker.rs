@@ -1,7 +1,7 @@
 //! A broker's side of its registration: it registers once in a run, then sends heartbeats. All that
 //! it believes about itself it learns from the image.
 
-use penstock_core::metadata::{Broker, FORMAT_VERSION, Image};
+use penstock_core::metadata::{Broker, FeatureLevel, Image};
 use penstock_core::settings::NodeConfig;
 use penstock_core::{BrokerEpoch, Millis, Uuid};
 
@@ -15,6 +15,7 @@ pub(super) struct BrokerRole {
     heartbeat_ms: Millis,
     session_ms: Millis,
     pub epoch: Option<BrokerEpoch>,
+    pub may_register: bool,
     pub healthy: bool,
     pub leaving: bool,
     /// What was last sent and when to repeat it. A change goes out at once.
@@ -39,7 +40,8 @@ impl BrokerRole {
             endpoints: listeners.map(|it| (it.name.clone(), it.advertised.clone())).collect(),
             inter_broker_listener: config.inter_broker_listener.clone(),
             rack: config.rack.clone(),
-            newest_format: FORMAT_VERSION,
+            newest_level: FeatureLevel::NEWEST,
+            file_settings: Default::default(),
             fenced: false,
             shutting_down: false,
         };
@@ -49,6 +51,7 @@ impl BrokerRole {
             heartbeat_ms: config.broker_heartbeat_interval_ms,
             session_ms: config.broker_session_timeout_ms,
             epoch: None,
+            may_register: false,
             healthy: true,
             leaving: false,
             sent: None,
@@ -78,6 +81,9 @@ impl BrokerRole {
 
     /// What to tell the active controller now.
     pub fn tick(&mut self, image: &Image, time: Time) -> Option<ToController> {
+        if !self.may_register {
+            return None;
+        }
         let registered = image.brokers.get(&self.description.id);
         let fenced = registered.is_some_and(|broker| broker.fenced);
         let pulse = Pulse { healthy: self.healthy, leaving: self.leaving, fenced };

@@ -1,14 +1,15 @@
 //! Takes each input to the part of the control plane that it concerns.
 
-use penstock_core::Now;
+use penstock_core::metadata::{self, Image};
+use penstock_core::{ErrorCode, Now};
 
-use super::ControlPlane;
 use super::clock::Time;
 use super::links::{Event, Peer};
 use super::wire::{Message, ToController, ToNode};
+use super::{ControlPlane, levels};
 use crate::controller::Process;
 use crate::quorum::{self, Quorum};
-use crate::{Input, LinkId, Output};
+use crate::{Input, LinkId, Output, Request, Response};
 
 impl ControlPlane {
     pub fn handle(&mut self, input: Input, now: Now) {
@@ -42,6 +43,19 @@ impl ControlPlane {
             Input::Persisted { seq } => {
                 self.quorum().into_iter().for_each(|it| it.persisted(seq, now))
             }
+            Input::Request { id, request: Request::DescribeLevels, .. } => {
+                let response = Ok(Response::Levels(levels::describe(&self.image, &self.links)));
+                self.outputs.push_back(Output::Reply { id, response });
+            }
+            Input::Request { id, request, .. } if request.level() > self.image.level => {
+                let response = Err(ErrorCode::UnsupportedVersion.because(format!(
+                    "This needs feature level {}, and the cluster is at level {}. Upgrade every \
+                     node, then run `penstock cluster upgrade`.",
+                    request.level(),
+                    self.image.level
+                )));
+                self.outputs.push_back(Output::Reply { id, response });
+            }
             Input::Request { id, request, timeout_ms } => {
                 self.requests.add(id, request, time.steady_ms.saturating_add(timeout_ms));
             }
@@ -52,6 +66,7 @@ impl ControlPlane {
                     self.links.tell_controller(route.peer, message);
                 }
             }
+            Input::MayRegister => self.broker.iter_mut().for_each(|it| it.may_register = true),
             Input::ShardsHealthy(healthy) => {
                 self.broker.iter_mut().for_each(|it| it.healthy = healthy)
             }
@@ -127,7 +142,12 @@ impl ControlPlane {
             ToNode::Snapshot(image) if following && image.index > self.followed.index => {
                 self.followed = image;
             }
-            ToNode::Committed(_) | ToNode::Snapshot(_) => {}
+            ToNode::EncodedSnapshot(bytes) if following => {
+                let image = metadata::decode::<Image>(&bytes)
+                    .map_err(|why| format!("cannot load a metadata snapshot: {why}"))?;
+                return self.obey(peer, ToNode::Snapshot(image.into()), time);
+            }
+            ToNode::Committed(_) | ToNode::Snapshot(_) | ToNode::EncodedSnapshot(_) => {}
             ToNode::Reply { id, index, response } => self.requests.answered(id, index, response),
             // A deposed controller may name an index that the log never reaches.
             ToNode::QueryLogEnds { .. } if !current => {}

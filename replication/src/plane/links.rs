@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
-use penstock_core::metadata;
+use penstock_core::metadata::{self, FeatureLevel};
 use penstock_core::settings::{Endpoint, MAX_CONTROLLERS};
 use penstock_core::{Millis, NodeId};
 
@@ -50,6 +50,8 @@ struct Target {
     endpoint: Endpoint,
     /// Who last answered there.
     node: Option<NodeId>,
+    /// The highest level that it read then.
+    newest_level: FeatureLevel,
     link: Option<LinkId>,
     dial_at: Millis,
     failures: u32,
@@ -59,7 +61,7 @@ struct Target {
 
 #[derive(Default)]
 struct Link {
-    peer: Option<Process>,
+    peer: Option<Hello>,
     standing: Option<Standing>,
     /// Set on a connection made only to see whether this broker's port is open.
     probing: Option<Process>,
@@ -91,6 +93,7 @@ impl Links {
             self.targets.push(Target {
                 endpoint: endpoint.clone(),
                 node: None,
+                newest_level: FeatureLevel::OLDEST,
                 link: None,
                 dial_at: 0,
                 failures: 0,
@@ -165,7 +168,7 @@ impl Links {
 
     fn read(&mut self, id: LinkId, frame: Bytes, now: Millis) -> Result<Option<Event>, String> {
         let Some(link) = self.open.get_mut(&id) else { return Ok(None) };
-        let Some(peer) = link.peer else {
+        let Some(peer) = link.peer.as_ref().map(|hello| hello.process) else {
             let bytes = wire::assemble(&mut link.partial, frame, wire::MAX_HELLO_BYTES)?;
             return bytes.map_or(Ok(None), |bytes| self.greet(id, &bytes, now));
         };
@@ -192,14 +195,19 @@ impl Links {
             return Ok(None);
         }
         let objection = self.hello.objection_to(&peer);
+        // A controller of too old a release is no reason for this node to stop.
+        let is_rejection =
+            peer.cluster != self.hello.cluster || peer.level > self.hello.newest_level;
         if let Some(target) = self.targets.iter_mut().find(|target| target.link == Some(id)) {
-            (target.refused, target.objection) = (false, objection.clone());
+            (target.refused, target.objection) =
+                (false, objection.clone().filter(|_| is_rejection));
             if objection.is_none() {
                 (target.node, target.failures) = (Some(peer.process.node), 0);
+                target.newest_level = peer.newest_level;
             }
         }
         objection.map_or(Ok(()), Err)?;
-        self.open.entry(id).and_modify(|link| link.peer = Some(peer.process));
+        self.open.entry(id).and_modify(|link| link.peer = Some(peer.clone()));
         if let (LinkId::Accepted(_), Some(standing)) = (id, self.standing.clone()) {
             self.send(Peer::Link(id), Message::Standing(standing));
             // The caller may be a controller that has just come up.
@@ -214,7 +222,7 @@ impl Links {
         match to {
             Peer::Local => self.loopback.push_back(message),
             Peer::Link(link) if self.is_open(link) => {
-                self.send_bytes(link, &metadata::encode(&message));
+                self.send_bytes(link, &metadata::encode(self.hello.level, &message));
             }
             Peer::Link(_) => {}
         }
@@ -237,7 +245,38 @@ impl Links {
     }
 
     fn greeted(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
-        self.open.iter().filter_map(|(id, link)| Some((*id, link.peer?)))
+        self.open.iter().filter_map(|(id, link)| Some((*id, link.peer.as_ref()?.process)))
+    }
+
+    /// This node's greeting, and that of the peer on each link.
+    pub fn hellos(&self) -> impl Iterator<Item = &Hello> {
+        self.open.values().filter_map(|link| link.peer.as_ref()).chain([&self.hello])
+    }
+
+    pub fn hello_of(&self, peer: Peer) -> Option<&Hello> {
+        match peer {
+            Peer::Local => Some(&self.hello),
+            Peer::Link(link) => self.open.get(&link)?.peer.as_ref(),
+        }
+    }
+
+    /// The highest level that a controller read when it last answered.
+    pub fn last_level_of(&self, controller: NodeId) -> Option<FeatureLevel> {
+        let target = self.targets.iter().find(|target| target.node == Some(controller));
+        let own = (controller == self.hello.process.node).then_some(self.hello.newest_level);
+        own.or(target.map(|target| target.newest_level))
+    }
+
+    /// Takes the cluster's level, and hangs up on peers that do not read it. Each learns why from
+    /// the greeting on its next link.
+    pub fn set_level(&mut self, level: FeatureLevel, now: Millis) {
+        if level <= self.hello.level {
+            return;
+        }
+        self.hello.level = level;
+        let is_behind = |link: &Link| link.peer.as_ref().is_some_and(|it| it.newest_level < level);
+        let behind = self.open.iter().filter(|(_, link)| is_behind(link)).map(|(id, _)| *id);
+        behind.collect::<Vec<_>>().into_iter().for_each(|link| self.close(link, now));
     }
 
     fn callers(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
@@ -258,7 +297,9 @@ impl Links {
     /// What the controllers that this node dialled say of themselves.
     pub fn standings(&self) -> impl Iterator<Item = (LinkId, NodeId, &Standing)> {
         let dialled = self.open.iter().take_while(|(id, _)| matches!(id, LinkId::Dialled(_)));
-        dialled.filter_map(|(id, link)| Some((*id, link.peer?.node, link.standing.as_ref()?)))
+        dialled.filter_map(|(id, link)| {
+            Some((*id, link.peer.as_ref()?.process.node, link.standing.as_ref()?))
+        })
     }
 
     pub fn announce(&mut self, standing: Standing) {

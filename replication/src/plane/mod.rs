@@ -6,24 +6,27 @@ mod broker;
 mod clock;
 mod first_access;
 mod inbox;
+mod levels;
 mod links;
 mod requests;
 mod seat;
 mod shutdown;
 mod wire;
+#[cfg(test)]
+mod wire_tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use penstock_core::access::Change;
-use penstock_core::metadata::{Image, RaftState};
+use penstock_core::metadata::{FeatureLevel, Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
 use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
 
 pub use self::first_access::FirstAccess;
 
-use self::active::Active;
+use self::active::{Active, Founding};
 use self::broker::BrokerRole;
 use self::clock::{Clock, Time};
 use self::links::{Links, Peer};
@@ -31,15 +34,14 @@ use self::requests::Requests;
 use self::seat::Seat;
 use self::shutdown::Shutdown;
 use self::wire::{Hello, ToController};
-use crate::controller::{Policy, Process};
+use crate::controller::Process;
 use crate::{Output, Status};
 
 /// Feed it with [`handle`](Self::handle), call [`poll`](Self::poll) until it returns `None`, and
 /// poll again by [`next_deadline`](Self::next_deadline).
 pub struct ControlPlane {
     process: Process,
-    policy: Policy,
-    seed: Vec<Change>,
+    founding: Founding,
     controlled_shutdown: bool,
     /// The voters whose address the settings give. The log gives the others'.
     configured: Vec<NodeId>,
@@ -92,7 +94,8 @@ impl ControlPlane {
         let process = Process { node, incarnation: Uuid::random(&mut rng) };
         let mut clock = Clock::default();
         let time = clock.read(now);
-        let mut links = Links::new(Hello::new(cluster_id, process));
+        let mut links = Links::new(Hello::new(cluster_id, process, config));
+        links.set_level(stored.level, time.awake_ms);
         let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
         let is_founder = config.is_controller && configured.contains(&node);
         let others = initial_voters.iter().filter(|voter| !is_founder || voter.0 != node);
@@ -103,8 +106,7 @@ impl ControlPlane {
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
         let mut plane = Self {
             process,
-            policy: Policy::new(config),
-            seed: Vec::new(),
+            founding: Founding { credentials: Vec::new(), max_level: FeatureLevel::NEWEST },
             controlled_shutdown: config.controlled_shutdown,
             configured,
             seat: config.is_controller.then(seat),
@@ -134,7 +136,12 @@ impl ControlPlane {
 
     /// Gives the credentials to start with, should this node be a new cluster's first controller.
     pub fn sow(&mut self, seed: Vec<Change>) {
-        self.seed = seed;
+        self.founding.credentials = seed;
+    }
+
+    /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
+    pub fn limit_founding_level(&mut self, level: FeatureLevel) {
+        self.founding.max_level = level;
     }
 
     pub fn poll(&mut self, now: Now) -> Option<Output> {
@@ -189,14 +196,17 @@ impl ControlPlane {
             return Err(format!("the controllers turned this node away: {reason}"));
         }
         self.publish_image()?;
+        self.links.set_level(self.image.level, now);
         self.find_route();
         self.publish_status(time);
         self.requests.deliver(self.image.index, time.steady_ms, &mut self.outputs);
         if let Some(Route { peer, .. }) = self.route {
-            if let Some(message) = self.broker.as_mut().and_then(|it| it.tick(&self.image, time)) {
+            let is_admitted = self.is_admitted();
+            let broker = self.broker.as_mut().filter(|it| is_admitted || it.epoch.is_some());
+            if let Some(message) = broker.and_then(|it| it.tick(&self.image, time)) {
                 self.links.tell_controller(peer, message);
             }
-            self.requests.send(&mut self.links, peer);
+            self.stirred |= self.requests.send(&mut self.links, peer);
         }
         let answerable = self.status.broker_epoch.is_some();
         if let Some((id, partitions)) =
@@ -212,6 +222,14 @@ impl ControlPlane {
             self.finish(Output::Stopped);
         }
         Ok(())
+    }
+
+    /// False for a controller that the quorum may yet turn away, whose broker must not register.
+    fn is_admitted(&self) -> bool {
+        self.seat.as_ref().is_none_or(|seat| {
+            let id = seat.quorum.as_ref().map(|quorum| quorum.id());
+            self.image.quorum.iter().any(|member| Some(member.raft_id) == id)
+        })
     }
 
     /// Dials the controllers that the log or another controller knows of, and the settings do not.
@@ -233,7 +251,7 @@ impl ControlPlane {
             let term = quorum.leading_term();
             if term != self.active.as_ref().map(|active| active.term) {
                 let activate = |term| {
-                    Active::new(term, (self.policy, &self.seed), quorum, self.rng.fork(), now)
+                    Active::new(term, &self.founding, (quorum, &self.links), self.rng.fork(), now)
                 };
                 self.active = term.map(activate);
             }

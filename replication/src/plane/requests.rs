@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ErrorCode, Millis};
 
 use super::links::{Links, Peer};
@@ -38,14 +39,26 @@ impl Requests {
         self.sent = 0;
     }
 
-    pub fn send(&mut self, links: &mut Links, controller: Peer) {
+    /// Returns whether it has answered a request itself, since the controller could not read it.
+    pub fn send(&mut self, links: &mut Links, controller: Peer) -> bool {
+        let is_old = links.hello_of(controller).filter(|it| it.newest_level == FeatureLevel::V1);
+        let (old_node, mut has_answered) = (is_old.map(|hello| hello.process.node), false);
         let unsent = self.pending.range_mut(self.sent + 1..);
         for (id, pending) in unsent.filter(|(_, pending)| pending.answer.is_none()) {
+            if let (Request::RaiseLevel { .. }, Some(node)) = (&pending.request, old_node) {
+                let refusal = ErrorCode::InvalidUpdateVersion.because(format!(
+                    "The feature level cannot change yet: node {node}, the active controller, \
+                     reads only up to level 1. Upgrade every node first."
+                ));
+                (pending.answer, has_answered) = (Some((0, Err(refusal))), true);
+                continue;
+            }
             pending.copies += 1;
             let request = pending.request.clone();
             links.tell_controller(controller, ToController::Request { id: *id, request });
         }
         self.sent = self.issued;
+        has_answered
     }
 
     pub fn answered(&mut self, number: u64, index: u64, mut response: Outcome<Response>) {

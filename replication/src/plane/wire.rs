@@ -1,14 +1,15 @@
 //! What nodes say to each other's control planes.
 //!
-//! A link opens with a [`Hello`] each way, whose layout never changes and which names the formats
-//! that the sender reads. Every later message leads with its format version, and must be written in
-//! one that the peer named. So releases that share a format can be rolled one node at a time.
+//! A link opens with a [`Hello`] each way, whose layout never changes and which names the feature
+//! levels that the sender works at. Every later message is written at the cluster's level, as far as
+//! its sender knows it. So releases that share a level can be rolled one node at a time.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use penstock_core::metadata::{Entry, FORMAT_VERSION, Image, Member};
-use penstock_core::settings::Endpoint;
+use penstock_core::metadata::format::{Format, TaggedFields, Tags, untagged};
+use penstock_core::metadata::{Entry, FeatureLevel, Image, Member};
+use penstock_core::settings::{Endpoint, NodeConfig, Overrides};
 use penstock_core::{Millis, NodeId, PartitionId, Uuid};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,6 @@ use crate::quorum::RaftMessage;
 use crate::{LogEnd, MAX_FRAME_BYTES, Outcome, Request, Response};
 
 const MAGIC: &[u8] = b"PENSTOCK";
-const OLDEST_FORMAT: u8 = 1;
 pub(super) const MAX_HELLO_BYTES: usize = 4096;
 /// Room for a snapshot of the largest cluster.
 pub(super) const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -25,45 +25,75 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const MORE: u8 = 0;
 const LAST: u8 = 1;
 
-/// Later releases may add fields at the end.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The numbers of a [`Hello`]'s tagged fields.
+const IS_BROKER_TAG: u32 = 0;
+const FILE_SETTINGS_TAG: u32 = 1;
+
+/// It ends with tagged fields, which release 0.1.0 neither sends nor looks at.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
-    pub oldest_format: u8,
-    pub newest_format: u8,
+    /// The cluster's level, as far as the sender knows it.
+    pub level: FeatureLevel,
+    pub newest_level: FeatureLevel,
     pub cluster: String,
     pub process: Process,
+    pub is_broker: bool,
+    /// The cluster-wide settings in the sender's file.
+    pub file_settings: Overrides,
 }
 
 impl Hello {
-    pub fn new(cluster: &str, process: Process) -> Self {
-        let (oldest_format, newest_format) = (OLDEST_FORMAT, FORMAT_VERSION);
-        Self { oldest_format, newest_format, cluster: cluster.into(), process }
+    pub fn new(cluster: &str, process: Process, config: &NodeConfig) -> Self {
+        Self {
+            level: FeatureLevel::OLDEST,
+            newest_level: FeatureLevel::NEWEST,
+            cluster: cluster.into(),
+            process,
+            is_broker: config.is_broker,
+            file_settings: config.cluster_wide(),
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, MAGIC.to_vec()).expect("a greeting has no unsized part")
+        let tags = TaggedFields::default()
+            .with(IS_BROKER_TAG, &self.is_broker)
+            .with(FILE_SETTINGS_TAG, &self.file_settings);
+        let sent = (self.level, self.newest_level, &self.cluster, self.process, tags);
+        postcard::to_extend(&sent, MAGIC.to_vec()).expect("a greeting has no unsized part")
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes.strip_prefix(MAGIC)?).ok()
+        let (sent, rest) = postcard::take_from_bytes(bytes.strip_prefix(MAGIC)?).ok()?;
+        let (level, newest_level, cluster, process) = sent;
+        let tags: TaggedFields =
+            if rest.is_empty() { Default::default() } else { postcard::from_bytes(rest).ok()? };
+        let (is_broker, file_settings) = (tags.get(IS_BROKER_TAG)?, tags.get(FILE_SETTINGS_TAG)?);
+        Some(Self { level, newest_level, cluster, process, is_broker, file_settings })
     }
 
     /// Why the two cannot work together, if they cannot.
     pub fn objection_to(&self, peer: &Self) -> Option<String> {
         let node = peer.process.node;
         if peer.cluster != self.cluster {
-            return Some(format!(
+            Some(format!(
                 "node {node} belongs to cluster {:?} and this node to {:?}",
                 peer.cluster, self.cluster
-            ));
+            ))
+        } else if peer.level > self.newest_level {
+            Some(format!(
+                "node {node} is at feature level {}, and this node reads only up to level {}; run \
+                 a newer release here",
+                peer.level, self.newest_level
+            ))
+        } else if self.level > peer.newest_level {
+            Some(format!(
+                "the cluster is at feature level {}, and node {node} reads only up to level {}; \
+                 run a newer release there",
+                self.level, peer.newest_level
+            ))
+        } else {
+            None
         }
-        (peer.oldest_format > self.newest_format || self.oldest_format > peer.newest_format).then(|| {
-            format!(
-                "node {node} speaks formats {} to {} and this node {} to {}: their releases are too \
-                 far apart",
-                peer.oldest_format, peer.newest_format, self.oldest_format, self.newest_format
-            )
-        })
     }
 }
 
@@ -87,7 +117,8 @@ pub(super) struct Standing {
     pub active_term: Option<u64>,
 }
 
-/// Variants are known by position: add new ones last.
+/// Fields and variants are known by position, in all that a message holds. A new variant goes last
+/// and needs a new level. From level 2 on a message ends with tagged fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     KeepAlive,
@@ -95,6 +126,18 @@ pub(super) enum Message {
     Raft(RaftMessage),
     ToController(ToController),
     ToNode(ToNode),
+}
+
+impl Format for Message {
+    type Layout<T: Tags> = (Self, T);
+
+    fn to_layout<T: Tags>(&self) -> (Self, T) {
+        (self.clone(), T::default())
+    }
+
+    fn from_layout<T: Tags>((message, _): (Self, T)) -> Option<Self> {
+        Some(message)
+    }
 }
 
 /// A controller that is not active drops these. The sender learns that from its standing.
@@ -129,7 +172,8 @@ pub(super) enum ToNode {
         sent_at: Millis,
     },
     Committed(Vec<Entry>),
-    Snapshot(Arc<Image>),
+    /// At level 1.
+    Snapshot(#[serde(with = "untagged")] Arc<Image>),
     /// To be delivered once the node has applied `index`.
     Reply {
         id: u64,
@@ -141,6 +185,8 @@ pub(super) enum ToNode {
         index: u64,
         partitions: Vec<PartitionId>,
     },
+    /// From level 2 on: an image, encoded at its own level.
+    EncodedSnapshot(Bytes),
 }
 
 pub(super) fn frames(message: &[u8]) -> impl Iterator<Item = Bytes> {

@@ -33,7 +33,7 @@ enum Body {
 }
 
 impl RaftMessage {
-    pub(super) fn from_raft(mut m: Message) -> Option<Self> {
+    pub(crate) fn from_raft(mut m: Message) -> Option<Self> {
         use MessageType::*;
         let (at, commit_term) = ((m.index, m.log_term), m.commit_term);
         let pre = matches!(m.msg_type, MsgRequestPreVote | MsgRequestPreVoteResponse);

@@ -10,7 +10,9 @@ mod writer;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use penstock_core::metadata::{self, Entry, Image, Member, RaftId, RaftState, Record, Snapshot};
+use penstock_core::metadata::{
+    self, Entry, FeatureLevel, Image, Member, RaftId, RaftState, Record, Snapshot,
+};
 use penstock_core::settings::Endpoint;
 use penstock_core::{Millis, NodeId};
 use raft::eraftpb::{Message, MessageType};
@@ -189,8 +191,8 @@ impl Quorum {
     }
 
     /// Appends one entry. There must be a [`leading_term`](Self::leading_term).
-    pub fn propose(&mut self, records: &[Record]) {
-        let bytes = if records.is_empty() { Vec::new() } else { metadata::encode(records) };
+    pub fn propose(&mut self, level: FeatureLevel, records: Vec<Record>) {
+        let bytes = if records.is_empty() { Vec::new() } else { metadata::encode(level, &records) };
         self.raw.propose(bytes, Vec::new()).expect("a leader takes proposals");
     }
 
@@ -297,7 +299,12 @@ impl Quorum {
             self.release(ready);
             for entry in committed.into_iter().map(store::from_raft) {
                 let before = entry.changes_quorum.then(|| self.image().quorum.clone());
+                let level = self.image().level;
                 self.raw.mut_store().apply(&entry)?;
+                if self.image().level > level {
+                    // A write at the new level makes an older release refuse the file untouched.
+                    self.queue(None, Vec::new());
+                }
                 before.map_or(Ok(()), |before| self.apply_roster(&before))?;
             }
         }
@@ -336,7 +343,8 @@ impl Quorum {
         let raft = &self.raw.raft;
         let vote = (raft.vote != raft::INVALID_ID).then_some(RaftId(raft.vote));
         let (id, term, commit) = (Some(self.id), raft.term, raft.raft_log.committed);
-        self.writer.queue(RaftState { id, term, vote, commit, snapshot, entries })
+        let level = self.image().level;
+        self.writer.queue(RaftState { level, id, term, vote, commit, snapshot, entries })
     }
 
     /// Sends a ready's messages, or holds them behind the writes that they depend on.

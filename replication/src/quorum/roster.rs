@@ -75,7 +75,7 @@ impl Quorum {
     }
 
     fn propose_roster(&mut self, members: Vec<Member>) {
-        let records = metadata::encode(&[Record::Quorum(members)][..]);
+        let records = metadata::encode(self.image().level, &vec![Record::Quorum(members)]);
         let proposed = self.raw.propose_conf_change(records, ConfChange::default());
         proposed.expect("a leader that is not handing over takes proposals");
     }

@@ -169,7 +169,7 @@ impl raft::Storage for Store {
     }
 
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<eraftpb::Snapshot> {
-        let data = metadata::encode(&self.image).into();
+        let data = metadata::encode(self.image.level, &self.image).into();
         Ok(to_raft_snapshot(&self.image, self.applied_term(), data))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use penstock_core::metadata::{Image, Partition, RaftState};
+use penstock_core::metadata::{FeatureLevel, Image, Partition, RaftState};
 use penstock_core::settings::NodeConfig;
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Now, Offset};
 use penstock_replication::{
@@ -48,6 +48,7 @@ pub struct World {
     /// Nothing passes from the first to the second.
     pub cuts: BTreeSet<(usize, usize)>,
     pub max_delay_ms: Millis,
+    pub founding_level: FeatureLevel,
     /// Changes about one frame in this many.
     pub garble: Option<u32>,
     pub replies: BTreeMap<u64, Outcome<Response>>,
@@ -92,6 +93,7 @@ impl World {
             nodes: Vec::new(),
             cuts: BTreeSet::new(),
             max_delay_ms: 2,
+            founding_level: FeatureLevel::NEWEST,
             garble: None,
             replies: BTreeMap::new(),
             images: BTreeMap::new(),
@@ -175,7 +177,10 @@ impl World {
         let node = &mut self.nodes[at];
         let (log, stored) = RaftLog::open(Arc::new(node.disk.clone()), Path::new("/")).unwrap();
         let (voters, clean) = (node.config.voters.clone(), node.clean_epoch.take());
-        let plane = ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
+        let mut plane =
+            ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
+        plane.limit_founding_level(self.founding_level);
+        plane.handle(Input::MayRegister, now);
         node.running = Some((plane, log));
     }
 

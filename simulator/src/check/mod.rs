@@ -178,6 +178,8 @@ impl Checks {
 }
 
 fn count_changes(older: &Image, image: &Image, totals: &mut Totals) {
+    let is_raised = image.level > older.level && !older.topics.is_empty();
+    totals.add("feature levels raised in mid-run", is_raised.into());
     for (id, new) in image.topics.values().flat_map(|topic| topic.iter()) {
         let Some((_, old)) = older.partition(id) else { continue };
         totals.add("elections", (new.leader.is_some() && new.leader != old.leader).into());

@@ -1,5 +1,6 @@
-//! An operator, who creates the topic and then moves replicas, calls elections and changes settings
-//! until the storm is over. Whether a change is refused or times out is of no concern here.
+//! An operator, who creates the topic and then moves replicas, calls elections, changes settings
+//! and raises the feature level until the storm is over.
+//! Whether a change is refused or times out is of no concern here.
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
@@ -8,11 +9,14 @@ use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableT
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
+use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, BrokerId, CreateTopicsRequest, ElectLeadersRequest,
-    IncrementalAlterConfigsRequest,
+    IncrementalAlterConfigsRequest, UpdateFeaturesRequest,
 };
 use kafka_protocol::protocol::StrBytes;
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::protocol::LEVEL_FEATURE;
 use penstock_core::{Millis, Offset};
 
 use super::line::Reply;
@@ -46,6 +50,9 @@ impl Role for Admin {
         let (line, node) = (&mut link.line, stage.rng.usize(stage.plan.brokers.clone()));
         match stage.rng.u8(..8) {
             _ if stage.checks.partition(0).is_none() => line.send(node, &create(stage), 5, stage),
+            _ if stage.checks.newest.level < FeatureLevel::NEWEST && stage.rng.u8(..3) == 0 => {
+                line.send(node, &raise_level(), 1, stage)
+            }
             0..4 => line.send(node, &reassign(stage), 0, stage),
             4..6 => line.send(node, &elect(stage), 2, stage),
             _ => line.send(node, &change_setting(stage), 1, stage),
@@ -103,6 +110,13 @@ fn reassign(stage: &mut Stage) -> AlterPartitionReassignmentsRequest {
         .with_partitions(vec![partition.with_replicas(target)]);
     let request = AlterPartitionReassignmentsRequest::default();
     request.with_timeout_ms(TIMEOUT_MS).with_topics(vec![topic])
+}
+
+fn raise_level() -> UpdateFeaturesRequest {
+    let update = FeatureUpdateKey::default()
+        .with_feature(LEVEL_FEATURE.into())
+        .with_max_version_level(FeatureLevel::NEWEST.0.into());
+    UpdateFeaturesRequest::default().with_timeout_ms(TIMEOUT_MS).with_feature_updates(vec![update])
 }
 
 fn elect(stage: &mut Stage) -> ElectLeadersRequest {

@@ -48,6 +48,8 @@ struct Entry {
     is_stirred: bool,
     is_active: bool,
     is_removed: bool,
+    /// Whether its files are to be deleted once it is removed.
+    is_unwanted: bool,
     timer: Option<Millis>,
     open_files: usize,
     /// The leader whose fetcher has it.
@@ -73,12 +75,13 @@ impl Replicas {
 
     pub fn change(&mut self, change: Change, env: &mut Env) {
         match change {
-            Change::Add(id, dir) => {
+            Change::Add { id, dir, is_found } => {
                 let slot = self.entries.insert_with_key(|slot| Entry {
-                    replica: Replica::new(slot, id, dir, env),
+                    replica: Replica { owns_dir: is_found, ..Replica::new(slot, id, dir, env) },
                     is_stirred: false,
                     is_active: false,
                     is_removed: false,
+                    is_unwanted: false,
                     timer: None,
                     open_files: 0,
                     follows: None,
@@ -87,9 +90,10 @@ impl Replicas {
                 self.stir(slot);
             }
             Change::Update(id) => self.stir_id(id).expect("it was added").update(env),
-            Change::Remove(id) => {
+            Change::Remove { id, is_unwanted } => {
                 let slot = self.slots.remove(&id).expect("it was added");
                 self.entries[slot].is_removed = true;
+                self.entries[slot].is_unwanted = is_unwanted;
                 let replica = self.stir(slot).expect("it is in the table");
                 replica.is_leaving = true;
                 replica.step_down(absence(id, env), env);
@@ -286,12 +290,13 @@ impl Replicas {
             self.checkpoint_line.push_back(slot);
         }
         if entry.is_removed && replica.is_quiet() {
-            let Entry { replica, open_files, .. } = self.entries.remove(slot).expect("it is here");
+            let Entry { replica, open_files, is_unwanted, .. } =
+                self.entries.remove(slot).expect("it is here");
             self.open_files -= open_files;
             retire(
                 replica.dir,
                 Some(replica.storage),
-                Some(replica.config.file_delete_delay_ms),
+                is_unwanted.then_some(replica.config.file_delete_delay_ms),
                 env,
             );
         } else if !entry.is_active && is_active(replica) {
@@ -385,7 +390,8 @@ fn retire(dir: Arc<Path>, storage: Option<Storage>, delete_after: Option<Millis>
         match &moved {
             Ok(Some(kept)) if delete_after.is_none() => {
                 tracing::warn!(
-                    "{} is no replica's, or cannot be told whose; its files are kept in {}",
+                    "{} is not known to be a present replica's, nor to be unwanted; its files are \
+                     kept in {}",
                     dir.display(),
                     kept.display()
                 );

@@ -279,7 +279,7 @@ proptest! {
     ) {
         if let Ok(Loaded { config, .. }) = with(&format!("{key}={value}")) {
             let none = &Overrides::new();
-            Layers { node: none, cluster: none, file: &config }.topic(none);
+            Layers { node: none, cluster: none, file: config.file() }.topic(none);
         }
     }
 }

@@ -14,7 +14,7 @@ fn a_topic_has_kafkas_defaults() {
     assert_eq!((config.retention_ms, config.retention_bytes), (Some(604_800_000), None));
     assert_eq!((config.flush_messages, config.flush_ms), (i64::MAX, i64::MAX));
     assert_eq!((config.max_message_bytes, config.compression), (1_048_588, None));
-    assert!(config.delete && !config.compact && config.min_insync_replicas == 1);
+    assert!(config.delete && !config.compact);
 }
 
 #[test]
@@ -33,9 +33,10 @@ fn a_topics_values_are_typed() {
     let idle = Overrides::from([("compression.lz4.level".into(), "3".into())]);
     assert_eq!(overrides_without_effect(Resource::Topic, &idle), ["compression.lz4.level"]);
     let file = &NodeConfig::from_pairs(&[("log.retention.hours", "-1")]).unwrap();
-    let config = Layers { node: &Overrides::new(), cluster: &Overrides::new(), file }.topic(&set);
+    let config = Layers { node: &Overrides::new(), cluster: &Overrides::new(), file: file.file() }
+        .topic(&set);
     assert_eq!((config.compression, config.retention_ms), (Some(Codec::None), None));
-    assert!(config.compact && config.delete && config.unclean_leader_election);
+    assert!(config.compact && config.delete);
     assert_eq!((config.timestamp_before_max_ms, config.timestamp_after_max_ms), (5, 7));
     assert!(config.leader_throttled_replicas.contains(0, NodeId(3)));
     assert!(!config.leader_throttled_replicas.contains(0, NodeId(2)));
@@ -54,7 +55,7 @@ fn the_nearest_layer_wins_and_the_others_are_its_synonyms() {
         (none, none, cluster, 3, Source::LiveCluster, 3),
         (none, none, none, 7_200_000, Source::File, 2),
     ] {
-        let layers = Layers { node, cluster, file };
+        let layers = Layers { node, cluster, file: file.file() };
         assert_eq!(layers.topic(topic).segment_ms, value);
         let shown = named(layers.describe_topic(topic), "segment.ms");
         assert_eq!((shown.value, shown.source), (Some(value.to_string()), source));
@@ -69,7 +70,8 @@ fn a_broker_shows_its_version_and_live_values_and_hides_secrets() {
     let pairs = [("ssl.key.password", "hush"), ("inter.broker.protocol.version", "2.8")];
     let file = &NodeConfig::from_pairs(&pairs).unwrap();
     let cluster = &overrides(&[("leader.replication.throttled.rate", "1000")]);
-    let layers = Layers { node: &overrides(&[("max.connections", "5")]), cluster, file };
+    let layers =
+        Layers { node: &overrides(&[("max.connections", "5")]), cluster, file: file.file() };
     let version = named(layers.describe_broker(), "inter.broker.protocol.version");
     assert_eq!((version.value.as_deref(), version.read_only), (Some("3.9-IV0"), true));
     let secret = named(layers.describe_broker(), "ssl.key.password");

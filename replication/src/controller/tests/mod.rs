@@ -41,9 +41,10 @@ fn code<T>(outcome: &Outcome<T>) -> Option<ErrorCode> {
 impl Bench {
     /// Brokers are numbered from 1. An empty rack is none.
     fn new(racks: &[&str], settings: &[(&str, &str)]) -> Self {
-        let policy = Policy::new(&NodeConfig::from_pairs(settings).unwrap());
+        let own_file = NodeConfig::from_pairs(settings).unwrap().cluster_wide();
         let rng = fastrand::Rng::with_seed(1);
-        let controller = Controller::new(policy, &Image::default(), None, rng, 0);
+        let mut controller = Controller::new(own_file, &Image::default(), None, rng, 0);
+        controller.raise_level(FeatureLevel::NEWEST, |_| None, 0);
         let mut bench = Self { controller, index: 0, now: 0 };
         for (id, rack) in (1..).zip(racks) {
             let mut offer = bench.offer(id, false);
@@ -78,10 +79,7 @@ impl Bench {
             incarnation: Uuid::random(&mut self.controller.rng),
             endpoints: [("PLAINTEXT".into(), endpoint)].into(),
             inter_broker_listener: "PLAINTEXT".into(),
-            rack: None,
-            newest_format: 1,
-            fenced: false,
-            shutting_down: false,
+            ..Broker::default()
         };
         Registration { broker, replaces, clean_epoch: replaces.filter(|_| clean) }
     }
@@ -95,7 +93,7 @@ impl Bench {
     }
 
     fn ask(&mut self, from: i32, request: Request) -> Response {
-        let response = self.controller.decide(NodeId(from), request).unwrap();
+        let response = self.controller.decide(NodeId(from), request, self.now).unwrap();
         self.commit();
         response
     }

@@ -43,7 +43,7 @@ fn take(bench: &mut Bench, step: Step) -> Outcome {
             bench.controller.register(offer, Holder::Unlinked, now).unwrap();
         }
         Unregister(id) => {
-            _ = bench.controller.decide(NodeId(1), Request::UnregisterBroker(NodeId(id)))?
+            _ = bench.controller.decide(NodeId(1), Request::UnregisterBroker(NodeId(id)), 0)?
         }
         Damage(id) => {
             let (broker_epoch, partitions) = (bench.epoch(NodeId(id)), vec![bench.partition().0]);

@@ -94,7 +94,7 @@ fn a_setting_is_changed_only_where_it_may_be() {
     ] {
         assert_eq!(code(&bench.set(resource, key, "3")), expected, "{key}");
     }
-    assert_eq!(bench.image().uncapped_min_isr(bench.image().topic_named("t").unwrap()), 3);
+    assert_eq!(bench.image().uncapped_min_isr(bench.image().topic_named("t").unwrap(), 3), 3);
 }
 
 /// How far apart the brokers are in replicas, and in preferred leaderships.
@@ -179,8 +179,8 @@ fn full_metadata_refuses_whatever_adds_to_it_until_something_is_removed() {
     let topics = (0..100).map(|number| counted(&format!("{number:0249}"), 1, 1));
     let outcomes = bench.create(topics.collect(), false);
     assert_eq!((code(&outcomes[0]), code(&outcomes[99])), (None, Some(PolicyViolation)));
-    let bytes = encode(bench.image()).len();
-    assert_eq!(bytes, encoded_len(bench.image()));
+    let bytes = encode(bench.image().level, bench.image()).len();
+    assert_eq!(bytes, encoded_len(bench.image().level, bench.image()));
     assert!((LIMIT..LIMIT + 600).contains(&bytes), "{bytes}");
 
     let topic = ConfigResource::Topic("t".into());

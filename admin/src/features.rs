@@ -1,0 +1,103 @@
+//! A Penstock cluster's feature level, and raising it.
+
+use bytes::Bytes;
+use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
+use kafka_protocol::messages::{DescribeClusterRequest, UpdateFeaturesRequest};
+use penstock_core::NodeId;
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::protocol::{FEATURE_LEVELS_TAG, LEVEL_FEATURE, node_flags};
+
+use crate::error::check;
+use crate::{Client, Error, Result, text};
+
+pub struct Features {
+    pub level: FeatureLevel,
+    /// In order of id.
+    pub nodes: Vec<NodeFeatures>,
+    /// The broker that told, which is not of release 0.1.0.
+    told_by: NodeId,
+}
+
+pub struct NodeFeatures {
+    pub id: NodeId,
+    pub is_broker: bool,
+    pub is_controller: bool,
+    pub is_up: bool,
+    /// The highest level that the node reads, or read when it last ran.
+    pub newest_level: Option<FeatureLevel>,
+}
+
+impl Features {
+    fn read(told_by: NodeId, tagged: &[u8]) -> Option<Self> {
+        let (level, nodes) = tagged.split_first()?;
+        let nodes = nodes.as_chunks().0.iter().map(|&[a, b, c, d, flags, newest]| NodeFeatures {
+            id: NodeId(i32::from_be_bytes([a, b, c, d])),
+            is_broker: flags & node_flags::BROKER != 0,
+            is_controller: flags & node_flags::CONTROLLER != 0,
+            is_up: flags & node_flags::UP != 0,
+            newest_level: (newest > 0).then_some(FeatureLevel(newest)),
+        });
+        Some(Self { level: FeatureLevel(*level), nodes: nodes.collect(), told_by })
+    }
+
+    /// The highest level that any node reads, which is where an upgrade leads.
+    pub fn newest_level(&self) -> FeatureLevel {
+        self.nodes.iter().filter_map(|node| node.newest_level).fold(self.level, Ord::max)
+    }
+}
+
+impl Client {
+    /// Asks each broker in turn, since one of release 0.1.0 cannot tell.
+    pub fn features(&mut self) -> Result<Features> {
+        self.retry(|client| {
+            client.refresh(Some(&[]))?;
+            let mut failure = None;
+            for broker in Vec::from_iter(client.brokers.keys().copied()) {
+                match client.features_at(broker) {
+                    Ok(Some(features)) => return Ok(features),
+                    Ok(None) => {}
+                    Err(error) => failure = Some(error),
+                }
+            }
+            Err(failure.unwrap_or_else(|| {
+                Error::Invalid(
+                    "no broker tells its feature level: they run Penstock 0.1.0, whose level is 1, \
+                     or are not Penstock"
+                        .into(),
+                )
+            }))
+        })
+    }
+
+    fn features_at(&mut self, broker: NodeId) -> Result<Option<Features>> {
+        let request = DescribeClusterRequest::default()
+            .with_unknown_tagged_field(FEATURE_LEVELS_TAG, Bytes::new());
+        let reply = self.call(broker, &request)?;
+        check(reply.error_code, reply.error_message.as_ref(), "cannot describe the features")?;
+        let tagged = reply.unknown_tagged_fields.get(&FEATURE_LEVELS_TAG);
+        Ok(tagged.and_then(|tagged| Features::read(broker, tagged)))
+    }
+
+    /// Refused unless every node runs, and reads `level`.
+    pub fn raise_level(&mut self, level: FeatureLevel, validate_only: bool) -> Result<()> {
+        let update = FeatureUpdateKey::default()
+            .with_feature(text(LEVEL_FEATURE))
+            .with_max_version_level(level.0.into());
+        let request = UpdateFeaturesRequest::default()
+            .with_timeout_ms(self.broker_timeout_ms())
+            .with_feature_updates(vec![update])
+            .with_validate_only(validate_only);
+        self.retry(|client| {
+            let broker = client.features()?.told_by;
+            let reply = client.call(broker, &request)?;
+            let subject = format_args!("cannot raise the feature level to {level}");
+            check(reply.error_code, reply.error_message.as_ref(), subject)
+        })?;
+        if !validate_only {
+            self.settle(|client, asked| {
+                Ok(client.features_at(asked)?.is_some_and(|features| features.level >= level))
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! What becomes of a partition's directory when the metadata may have moved on without it.
+//!
+//! A directory is deleted only when the metadata records that its topic was deleted or its replica
+//! was moved away. Their mere absence proves nothing, since the metadata may have been restored
+//! from a copy that is older than the directory.
+
+use penstock_core::metadata::{FeatureLevel, Image, Partition};
+use penstock_core::{NodeId, PartitionId};
+use penstock_storage::partition_dir::Found;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    /// It holds the broker's present replica.
+    Use,
+    Delete,
+    /// It is renamed, so that no later assignment of its partition takes it for its own.
+    SetAside,
+    /// The metadata does not know it. Under its own name it is found again by metadata that does.
+    Leave,
+}
+
+/// For a directory that is found at start.
+pub(super) fn of_found(found: &Found, image: &Image, me: NodeId) -> Fate {
+    let Some(topic) = found.topic else { return Fate::SetAside };
+    match image.partition(PartitionId { topic, index: found.index }) {
+        // Under another name it is somebody's copy.
+        Some((topic, _)) if *topic.name != found.topic_name => Fate::SetAside,
+        Some((_, state)) => of_replica(found.added_in, state, me),
+        None if image.deleted_topics.contains(topic, &found.topic_name) => Fate::Delete,
+        None => Fate::Leave,
+    }
+}
+
+/// For a running replica, whose partition was `before` and is now `after`. A broker that was cut off
+/// sees many changes at once.
+pub(super) fn of_changed(
+    (before, after): (&Partition, &Partition),
+    level: FeatureLevel,
+    me: NodeId,
+) -> Fate {
+    let (added_in, is_replica) = (before.assignment(me).added_in, after.replicas.contains(&me));
+    if after.assignment(me) != before.assignment(me) {
+        return of_replica(Some(added_in), after, me);
+    }
+    // Level 1 records no moves, so there the two states must show them. A move away raises the
+    // leader epoch, and a move back takes another partition epoch.
+    let may_have_left = added_in == 0
+        && after.leader_epoch != before.leader_epoch
+        && after.partition_epoch > before.partition_epoch + 1;
+    match is_replica {
+        true if may_have_left && is_being_filled(after, me) => Fate::SetAside,
+        true => Fate::Use,
+        false if level == FeatureLevel::V1 => Fate::Delete,
+        false => Fate::SetAside,
+    }
+}
+
+/// `added_in` says which assignment the directory was made for, if that can be told.
+fn of_replica(added_in: Option<i32>, state: &Partition, me: NodeId) -> Fate {
+    let assignment = state.assignment(me);
+    let is_marked_current = assignment.added_in > 0 && added_in == Some(assignment.added_in);
+    if state.replicas.contains(&me) && (is_marked_current || !is_being_filled(state, me)) {
+        Fate::Use
+    } else if added_in.is_some_and(|added_in| added_in < assignment.removed_in) {
+        Fate::Delete
+    } else {
+        Fate::SetAside
+    }
+}
+
+/// Whether the replica is new and nothing rests on its log yet. Any other has been in sync since it
+/// was last assigned, so its directory is of that assignment.
+///
+/// A log from an earlier assignment must not be resumed: compaction has since dropped tombstones
+/// and markers without waiting for it.
+fn is_being_filled(state: &Partition, me: NodeId) -> bool {
+    let relied_on = [&state.isr, &state.eligible, &state.last_known];
+    state.adding.contains(&me) && !relied_on.iter().any(|nodes| nodes.contains(&me))
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_core::LeaderEpoch;
+    use penstock_core::metadata::Assignment;
+
+    use super::Fate::*;
+    use super::*;
+
+    const ME: NodeId = NodeId(2);
+
+    /// `role` is this broker's: gone, adding, added (and in sync, though the move goes on) or held.
+    fn state(role: &str, (added_in, removed_in): (i32, i32), epoch: i32) -> Partition {
+        let me_if = |is: bool| is.then_some(ME).into_iter();
+        Partition {
+            replicas: me_if(role != "gone").chain([NodeId(1)]).collect(),
+            isr: me_if(role == "added").chain([NodeId(1)]).collect(),
+            adding: me_if(role.starts_with("add")).collect(),
+            assignments: [(ME, Assignment { added_in, removed_in })].into(),
+            leader_epoch: LeaderEpoch(epoch),
+            partition_epoch: epoch,
+            ..Partition::default()
+        }
+    }
+
+    #[test]
+    fn a_directory_is_deleted_only_after_a_recorded_move_and_resumed_only_in_its_own_assignment() {
+        for (mark, role, assignment, expected) in [
+            (Some(0), "held", (0, 0), Use),
+            (None, "held", (5, 3), Use),
+            (None, "added", (5, 3), Use),
+            (Some(5), "adding", (5, 3), Use),
+            (Some(0), "adding", (5, 3), Delete),
+            (Some(2), "gone", (2, 3), Delete),
+            (None, "adding", (5, 3), SetAside),
+            // Level 1 records nothing.
+            (Some(0), "adding", (0, 0), SetAside),
+            (Some(0), "gone", (0, 0), SetAside),
+            // The metadata is older than the directory.
+            (Some(5), "gone", (0, 3), SetAside),
+        ] {
+            let fate = of_replica(mark, &state(role, assignment, 9), ME);
+            assert_eq!(fate, expected, "{mark:?} {role} {assignment:?}");
+        }
+    }
+
+    #[test]
+    fn a_running_replica_starts_over_if_it_may_have_been_moved_away_and_back() {
+        for (level, before, after, expected) in [
+            (2, state("held", (0, 0), 1), state("held", (0, 0), 9), Use),
+            (2, state("held", (0, 0), 1), state("gone", (0, 3), 9), Delete),
+            (2, state("held", (0, 0), 1), state("adding", (5, 3), 9), Delete),
+            (2, state("adding", (1, 0), 1), state("adding", (5, 3), 9), Delete),
+            (2, state("adding", (1, 0), 1), state("adding", (1, 0), 9), Use),
+            (2, state("held", (1, 0), 1), state("gone", (0, 0), 9), SetAside),
+            (1, state("held", (0, 0), 1), state("gone", (0, 0), 9), Delete),
+            (1, state("held", (0, 0), 1), state("adding", (0, 0), 9), SetAside),
+            (1, state("adding", (0, 0), 1), state("adding", (0, 0), 2), Use),
+        ] {
+            let fate = of_changed((&before, &after), FeatureLevel(level), ME);
+            assert_eq!(fate, expected, "{before:?} {after:?}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! `penstock cluster features` and `penstock cluster upgrade`.
+
+use anyhow::Result;
+use penstock_admin::{Client, NodeFeatures};
+use serde_json::{Value, json};
+
+use crate::consent::Review;
+use crate::output::{Output, facts, or_dash, table};
+
+fn roles(node: &NodeFeatures) -> Vec<&'static str> {
+    let roles = [(node.is_broker, "broker"), (node.is_controller, "controller")];
+    roles.into_iter().filter_map(|(has, role)| has.then_some(role)).collect()
+}
+
+fn state(node: &NodeFeatures) -> &'static str {
+    if node.is_up { "up" } else { "down" }
+}
+
+pub fn show(client: &mut Client, output: Output) -> Result<()> {
+    let features = client.features()?;
+    let rows = features.nodes.iter().map(|node| {
+        let roles = Some(roles(node).join(",")).filter(|roles| !roles.is_empty());
+        [node.id.to_string(), or_dash(roles), state(node).into(), or_dash(node.newest_level)]
+    });
+    let text = format!(
+        "{}\n\n{}",
+        facts([("Feature level", Some(features.level.to_string()))]),
+        table([">NODE", "ROLES", "STATE", ">READS UP TO"], rows)
+    );
+    let nodes = features.nodes.iter().map(|node| {
+        json!({
+            "id": node.id,
+            "roles": roles(node),
+            "state": state(node),
+            "max_level": node.newest_level,
+        })
+    });
+    output.show(&text, &json!({ "level": features.level, "nodes": Value::from_iter(nodes) }))
+}
+
+pub fn upgrade(review: &Review, client: &mut Client, output: Output) -> Result<()> {
+    let features = client.features()?;
+    let (from, to) = (features.level, features.newest_level());
+    let json = json!({ "from": from, "to": to, "dry_run": review.dry_run });
+    if from == to {
+        let done =
+            format!("The cluster is at feature level {to}, the highest that its nodes read.");
+        return output.show(&done, &json);
+    }
+    client.raise_level(to, true)?;
+    let plan = format!(
+        "The feature level rises from {from} to {to}. It cannot be lowered, so no node can go back \
+         to a release that does not read level {to}."
+    );
+    if review.approve(output, &plan, Some("Raise the feature level?"))? {
+        client.raise_level(to, false)?;
+    }
+    output.show(review.closing(&format!("The cluster is at feature level {to}.")), &json)
+}

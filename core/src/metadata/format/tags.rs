@@ -1,0 +1,50 @@
+//! Tagged fields, as Kafka's flexible versions have them: each has a number and a length, so a
+//! reader skips those that it does not know.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The end of a structure. A field that has its default value is left out.
+///
+/// A controller drops the fields that it does not know when it rewrites a record. So a field needs
+/// no new feature level only if losing it does no harm.
+pub trait Tags: Default + Serialize + DeserializeOwned {
+    fn with<V: Serialize + Default + PartialEq>(self, tag: u32, value: &V) -> Self;
+
+    /// `None` if the field is malformed.
+    fn get<V: DeserializeOwned + Default>(&self, tag: u32) -> Option<V>;
+}
+
+/// Level 1 has no tagged fields, and this takes no bytes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct NoTags;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct TaggedFields(BTreeMap<u32, Bytes>);
+
+impl Tags for NoTags {
+    fn with<V>(self, _: u32, _: &V) -> Self {
+        self
+    }
+
+    fn get<V: Default>(&self, _: u32) -> Option<V> {
+        Some(V::default())
+    }
+}
+
+impl Tags for TaggedFields {
+    fn with<V: Serialize + Default + PartialEq>(mut self, tag: u32, value: &V) -> Self {
+        if *value != V::default() {
+            let bytes = postcard::to_stdvec(value).expect("every collection knows its length");
+            self.0.insert(tag, bytes.into());
+        }
+        self
+    }
+
+    fn get<V: DeserializeOwned + Default>(&self, tag: u32) -> Option<V> {
+        self.0.get(&tag).map_or_else(|| Some(V::default()), |it| postcard::from_bytes(it).ok())
+    }
+}

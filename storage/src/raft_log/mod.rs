@@ -1,0 +1,177 @@
+//! The controller's Raft log: one file of checksummed frames, each an atomic write.
+//!
+//! The first frame arrives by rename and each later one is synced before the next begins, so only
+//! the last can be torn, and only if it lies past the [recovery point](recovery_point). A bad frame
+//! anywhere else is damage, and is never cut.
+
+mod recovery_point;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crc_fast::CrcAlgorithm::Crc32Iscsi;
+use penstock_core::metadata::{self, FormatError, RaftState};
+
+use self::recovery_point::Generation;
+use crate::disk::{Access, File, SharedDisk, parent};
+use crate::{AtPath, Result, StorageError};
+
+/// The folder within the metadata directory.
+const FOLDER: &str = "metadata";
+const FILE: &str = "raft.log";
+/// Holds the bytes that were last cut from the log.
+const TORN_FILE: &str = "raft.log.torn";
+const MAGIC: &[u8; 8] = b"PENSRAFT";
+const VERSION: u32 = 1;
+const PREAMBLE_BYTES: usize = MAGIC.len() + 4;
+/// The body's length, the body's checksum, and a checksum of those two and the frame's position.
+const HEADER_BYTES: usize = 16;
+const REMEDY: &str = "If a majority of the controllers is running, remove the file and this node will refill from them";
+
+/// Every call blocks. After an error the node must stop: Raft has counted on the write.
+#[derive(Debug)]
+pub struct RaftLog {
+    disk: SharedDisk,
+    path: PathBuf,
+    /// `None` until the first write.
+    file: Option<File>,
+    generation: Generation,
+    end: u64,
+}
+
+impl RaftLog {
+    /// Opens the log in `metadata_dir`, and returns what it holds, all of it durable.
+    pub fn open(disk: SharedDisk, metadata_dir: &Path) -> Result<(Self, RaftState)> {
+        let folder = metadata_dir.join(FOLDER);
+        let path = folder.join(FILE);
+        disk.create_dir(&folder)?;
+        disk.sync_dir(metadata_dir)?;
+        let Some(contents) = disk.read(&path)? else {
+            // A new log may begin with the very frame that a removed one did.
+            disk.remove(&folder.join(recovery_point::FILE))?;
+            disk.sync_dir(&folder)?;
+            let log = Self { disk, path, file: None, generation: Generation::default(), end: 0 };
+            return Ok((log, RaftState::default()));
+        };
+        let (state, last) = replay(&contents, &path)?;
+        let generation = recovery_point::generation(&contents);
+        let (synced, end) = (recovery_point::read(&*disk, &folder, generation)?, last.end);
+        if end < synced {
+            let what = format!(
+                "it was synced up to byte {synced}, and is whole only up to byte {end}. {REMEDY}. \
+                 Otherwise restore it, or remove {} to give up the changes after that byte",
+                folder.join(recovery_point::FILE).display()
+            );
+            return Err(StorageError::damaged(&path, what));
+        }
+        let file = disk.open(&path, Access::Write)?;
+        if end < contents.len() {
+            let kept = folder.join(TORN_FILE);
+            disk.replace(&kept, &contents[end..])?;
+            tracing::warn!(
+                "truncating {} by {} bytes, which are no whole write and are not known to have \
+                 been synced, as after a crash; they are kept in {}",
+                path.display(),
+                contents.len() - end,
+                kept.display()
+            );
+            file.set_size(end as u64).at("truncate", &path)?;
+        }
+        if synced < end {
+            // The last write may be in the page cache only. If its sync failed, the kernel counts
+            // its pages as clean, and another sync would skip them unless they are written again.
+            file.write_at(&contents[last.clone()], last.start as u64).at("write", &path)?;
+        }
+        file.sync().synced(&path)?;
+        disk.sync_dir(&folder)?;
+        let generation = generation.expect("the log has a whole first frame");
+        let log = Self { disk, path, file: Some(file), generation, end: end as u64 };
+        log.advance_recovery_point();
+        Ok((log, state))
+    }
+
+    /// Returns once the write is durable. One with a snapshot starts the file afresh.
+    pub fn write(&mut self, write: &RaftState) -> Result<()> {
+        let body = metadata::encode(write.level, write);
+        if let (Some(file), None) = (&self.file, &write.snapshot) {
+            let frame = [&header(&body, self.end)[..], &body].concat();
+            file.write_at(&frame, self.end).at("write", &self.path)?;
+            file.sync().synced(&self.path)?;
+            self.end += frame.len() as u64;
+        } else {
+            let header = header(&body, PREAMBLE_BYTES as u64);
+            let contents = [&MAGIC[..], &VERSION.to_be_bytes(), &header, &body].concat();
+            self.disk.replace(&self.path, &contents)?;
+            self.file = Some(self.disk.open(&self.path, Access::Write)?);
+            self.generation = recovery_point::generation(&contents).expect("it has a frame");
+            self.end = contents.len() as u64;
+        }
+        self.advance_recovery_point();
+        Ok(())
+    }
+
+    /// A failure leaves an earlier recovery point or none, which only proves less.
+    fn advance_recovery_point(&self) {
+        let _ = recovery_point::write(&*self.disk, parent(&self.path), self.generation, self.end);
+    }
+
+    /// Makes the recovery point durable, for a clean stop.
+    pub fn sync_recovery_point(&self) -> Result<()> {
+        let folder = parent(&self.path);
+        let file = recovery_point::write(&*self.disk, folder, self.generation, self.end)?;
+        file.sync().synced(&folder.join(recovery_point::FILE))?;
+        self.disk.sync_dir(folder)
+    }
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    (crc_fast::checksum(Crc32Iscsi, bytes) as u32).to_be_bytes()
+}
+
+/// Covering the position keeps bytes inside a torn frame from passing for a frame of their own.
+fn seal(fields: &[u8], position: u64) -> [u8; 4] {
+    checksum(&[fields, &position.to_be_bytes()].concat())
+}
+
+fn header(body: &[u8], position: u64) -> Vec<u8> {
+    let fields = [&(body.len() as u64).to_be_bytes()[..], &checksum(body)].concat();
+    [&fields[..], &seal(&fields, position)].concat()
+}
+
+/// The body of the frame at `position`, if there is a whole one.
+fn frame_at(contents: &[u8], position: usize) -> Option<&[u8]> {
+    let (header, rest) = contents.get(position..)?.split_first_chunk::<HEADER_BYTES>()?;
+    let body = rest.get(..usize::try_from(u64::from_be_bytes(*header.first_chunk()?)).ok()?)?;
+    let whole = !body.is_empty()
+        && header[12..] == seal(&header[..12], position as u64)
+        && header[8..12] == checksum(body);
+    whole.then_some(body)
+}
+
+/// The state that the frames add up to, and where the last whole one lies.
+fn replay(contents: &[u8], path: &Path) -> Result<(RaftState, Range<usize>)> {
+    let from_the_future = |version| StorageError::FromTheFuture { path: path.into(), version };
+    let version = contents.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
+    match version.copied().map(u32::from_be_bytes) {
+        Some(VERSION) => {}
+        Some(version) if version > VERSION => return Err(from_the_future(version)),
+        _ => return Err(StorageError::damaged(path, "it does not begin as a Raft log does")),
+    }
+    let (mut state, mut start, mut end) = (RaftState::default(), PREAMBLE_BYTES, PREAMBLE_BYTES);
+    while let Some(body) = frame_at(contents, end) {
+        state.absorb(metadata::decode(body).map_err(|error| match error {
+            FormatError::FromTheFuture(version) => from_the_future(version.into()),
+            FormatError::Malformed => {
+                StorageError::damaged(path, format!("the write at byte {end} is malformed"))
+            }
+        })?);
+        (start, end) = (end, end + HEADER_BYTES + body.len());
+    }
+    if end == PREAMBLE_BYTES || (end..contents.len()).any(|at| frame_at(contents, at).is_some()) {
+        let what = format!("the write at byte {end} fails its checksum. {REMEDY}");
+        return Err(StorageError::damaged(path, what));
+    }
+    Ok((state, start..end))
+}
