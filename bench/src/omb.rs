@@ -35,6 +35,7 @@ const WORKLOAD_OTHERS: &[&str] = &[
     "randomBytesRatio",
     "randomizedPayloadPoolSize",
     "backlogDrainRatio",
+    "sampleRateMillis",
 ];
 const DRIVER: &[&str] = &[
     "name",
@@ -164,6 +165,10 @@ fn workload(text: &str, path: &Path) -> Result<Translation> {
             }
             ("backlogDrainRatio", _) if value.parse() != Ok(1.0) => {
                 out.warnings.push(format!("{key} has no effect: the whole backlog is read"));
+            }
+            ("sampleRateMillis", _) => {
+                out.warnings
+                    .push(format!("{key} has no effect: the run's length sets its samples"));
             }
             _ => drop(out.look_up(WORKLOAD, key, value)?),
         }

@@ -13,6 +13,7 @@ use crate::record_json::Line;
 use crate::remote::Remote;
 use crate::settings::key_and_value;
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const READ_BYTES: usize = 1 << 20;
 /// Kafka's default limit on a whole request.
 const MAX_LINE_BYTES: u64 = 100 << 20;
@@ -36,6 +37,9 @@ pub struct Args {
     /// Read each line as JSON, in the form that `consume --json` prints
     #[arg(long)]
     json: bool,
+    /// With --json: place each record by its key, and not in the partition that its line names
+    #[arg(long, requires = "json", conflicts_with = "partition")]
+    repartition: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -62,29 +66,44 @@ fn pump(args: &Args, producer: &mut Producer) -> Result<()> {
         if !input.buffer().contains(&b'\n') {
             producer.flush()?;
         }
-        match next_record(args, &mut input) {
-            Ok(Some(record)) => producer.push(record),
+        let taken = match next_line(&mut input, number == 1) {
+            Ok(Some(line)) => push(args, line, producer),
             Ok(None) => break,
-            Err(error) => {
-                producer.flush()?;
-                return Err(error.context(format!("line {number}")));
-            }
+            Err(error) => Err(error),
+        };
+        if let Err(error) = taken {
+            producer.flush()?;
+            return Err(error.context(format!("line {number}")));
         }
     }
     Ok(producer.flush()?)
 }
 
-fn next_record(args: &Args, input: &mut impl BufRead) -> Result<Option<Record>> {
+/// Without its LF or CRLF, or the byte order mark that a file may begin with.
+fn next_line(input: &mut impl BufRead, is_first: bool) -> Result<Option<Bytes>> {
     let mut line = Vec::new();
     let size = input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
     ensure!(size < MAX_LINE_BYTES, "it is longer than {}", show_size(MAX_LINE_BYTES));
     if size == 0 {
         return Ok(None);
     }
-    line.pop_if(|last| *last == b'\n');
-    let (line, timestamp_ms) = (Bytes::from(line), jiff::Timestamp::now().as_millisecond());
+    if line.pop_if(|last| *last == b'\n').is_some() {
+        line.pop_if(|last| *last == b'\r');
+    }
+    let start =
+        if is_first && line.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
+    Ok(Some(Bytes::from(line).slice(start..)))
+}
+
+fn push(args: &Args, line: Bytes, producer: &mut Producer) -> Result<()> {
+    if args.json && line.trim_ascii().is_empty() {
+        return Ok(());
+    }
+    let (timestamp_ms, mut partition) = (jiff::Timestamp::now().as_millisecond(), None);
     let mut record = if args.json {
-        serde_json::from_slice::<Line>(&line)?.into_record(timestamp_ms)?
+        let line = serde_json::from_slice::<Line>(&line)?;
+        partition = line.partition.filter(|_| args.partition.is_none() && !args.repartition);
+        line.into_record(timestamp_ms)?
     } else if let Some(separator) = &args.key_separator {
         let at = line.windows(separator.len()).position(|text| text == separator.as_bytes());
         let at = at.with_context(|| format!("it has no {separator:?} to end its key"))?;
@@ -97,5 +116,14 @@ fn next_record(args: &Args, input: &mut impl BufRead) -> Result<Option<Record>> 
     let headers =
         args.header.iter().cloned().map(|(name, value)| (name.into(), Some(value.into())));
     record.headers.extend(headers);
-    Ok(Some(record))
+    let Some(partition) = partition else {
+        producer.push(record);
+        return Ok(());
+    };
+    producer.push_to(partition, record).with_context(|| {
+        format!(
+            "{} has no partition {partition}. --repartition places records by their keys",
+            args.topic
+        )
+    })
 }

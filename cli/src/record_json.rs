@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields, expecting = "an object with a key, a value or headers")]
 pub struct Line {
     topic: Option<String>,
-    partition: Option<i32>,
+    pub partition: Option<i32>,
     offset: Option<Offset>,
     timestamp_ms: Option<i64>,
     key: Option<Data>,
@@ -71,7 +71,6 @@ impl Line {
         }
     }
 
-    /// Where the record was read from has no say in where it goes.
     pub fn into_record(self, now_ms: i64) -> anyhow::Result<Record> {
         let timestamp_ms = self.timestamp_ms.unwrap_or(now_ms);
         anyhow::ensure!(timestamp_ms >= 0, "timestamp_ms is negative");

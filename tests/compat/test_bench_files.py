@@ -43,6 +43,7 @@ def test_files_saved_on_windows_name_the_brokers_the_pace_and_a_payload(bench, s
     workload = (
         "messageSize: 100\npayloadFile: payload/small.data\nproducerRate: '200'\n"
         "keyDistributor: KEY_ROUND_ROBIN\nwarmupDurationMinutes: 0\ntestDurationMinutes: 0.01\n"
+        "sampleRateMillis: 1000\n"
     )
     (bench.root / "omb/workloads/w.yaml").write_text(workload, "utf-16", newline="\r\n")
     driver = f"commonConfig: |\n  bootstrap.servers={single.bootstrap}\n  client.rack=east\n"

@@ -27,10 +27,28 @@ def lines(items):
 
 
 def test_lines_go_in_and_come_out_unchanged(single, cli):
-    name, sent = fresh_name(), [b"", b"\xff\x00\r", b"x" * 900_000, *numbered(20_000, width=100)]
+    name, sent = fresh_name(), [b"", b"\xff\r\x00", b"x" * 900_000, *numbered(20_000, width=100)]
     assert cli.raw("produce", name, feed=lines(sent)[:-1]) == b""
     assert values(single, name) == sent
     assert cli.raw("consume", name) == lines(sent)
+
+
+def test_a_file_saved_on_windows_gives_the_same_records(single, cli):
+    name, mark = single.create(), "\ufeff".encode()
+    cli.raw("produce", name, feed=mark + b"one\r\n\r\ntwo\r\n")
+    cli.raw("produce", name, "--json", feed=mark + b'{"value": "3"}\r\n \r\n{"value": "4"}\n\n')
+    assert values(single, name) == [b"one", b"", b"two", b"3", b"4"]
+
+
+def test_a_copy_through_json_keeps_each_record_in_its_partition(single, cli):
+    source, copy, small = single.create(3), single.create(3), single.create(1)
+    write(single, source, [{"key": b"k", "value": b"%d" % n, "partition": n} for n in range(3)])
+    feed = b"".join(sorted(cli.raw("consume", source, "--json").splitlines(True), reverse=True))
+    cli.raw("produce", copy, "--json", feed=feed)
+    assert {r.value(): r.partition() for r in read(single, copy, 3)} == {b"0": 0, b"1": 1, b"2": 2}
+    assert "no partition 2. --repartition" in cli.refusal("produce", small, "--json", feed=feed)
+    cli.raw("produce", small, "--json", "--repartition", feed=feed)
+    assert values(single, small) == [b"2", b"1", b"0"]
 
 
 def test_keys_go_where_java_clients_put_them(single, cli):

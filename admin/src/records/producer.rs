@@ -96,6 +96,13 @@ impl Producer {
         self.queues[at].records.push(record);
     }
 
+    /// As [`push`](Self::push), for a record that has its partition. `None` if there is no such one.
+    pub fn push_to(&mut self, partition: i32, record: Record) -> Option<()> {
+        let at = self.queues.binary_search_by_key(&partition, |queue| queue.id.index).ok()?;
+        self.queues[at].records.push(record);
+        Some(())
+    }
+
     pub fn acknowledged(&self) -> u64 {
         self.acknowledged
     }
