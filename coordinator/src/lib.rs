@@ -20,6 +20,7 @@ pub mod transactions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
 use penstock_core::settings::GroupConfig;
 use penstock_core::{ApiError, ErrorCode, Millis, Now};
@@ -49,6 +50,8 @@ pub struct Effects {
 
 pub struct Coordinator {
     config: GroupConfig,
+    /// `None` if ACLs are off.
+    authorizer: Option<Authorizer>,
     rng: fastrand::Rng,
     catalogue: Catalogue,
     groups: BTreeMap<Arc<str>, Group>,
@@ -63,9 +66,10 @@ struct Turn<'a> {
     group: &'a str,
     now: Now,
     image: &'a Image,
-    /// Of the image's topics, by the [`Catalogue`].
+    /// Of the image's topics and ACLs, by the [`Catalogue`].
     edition: u64,
     config: &'a GroupConfig,
+    authorizer: Option<&'a Authorizer>,
     rng: &'a mut fastrand::Rng,
     pending: &'a mut Pending,
     effects: &'a mut Effects,
@@ -96,6 +100,7 @@ impl Coordinator {
         let (catalogue, groups, timers, effects) = Default::default();
         Self {
             config,
+            authorizer: None,
             rng: fastrand::Rng::with_seed(seed),
             catalogue,
             groups,
@@ -104,6 +109,11 @@ impl Coordinator {
             next_expiry_ms: 0,
             effects,
         }
+    }
+
+    /// With an authorizer, a pattern matches only the topics that its member's user may describe.
+    pub fn with_authorizer(self, authorizer: Option<Authorizer>) -> Self {
+        Self { authorizer, ..self }
     }
 
     /// Takes in a record of the log. All come before [`start`](Self::start).
@@ -144,7 +154,7 @@ impl Coordinator {
                     .or_default()
                     .replay(record::Change::Offset(at, Some(committed)));
             };
-            self.pending.end(marker, now.wall_ms, &mut self.effects.records, apply);
+            self.pending.end(marker, now.wall_ms, image.level, &mut self.effects.records, apply);
             return self.effects.replies.push((token, Ok(Response::Done)));
         }
         self.with_group(group, now, image, |group, turn| {
@@ -163,11 +173,21 @@ impl Coordinator {
     ) {
         let (id, mut group) =
             self.groups.remove_entry(id).unwrap_or_else(|| (id.into(), Group::default()));
-        let Self { config, rng, effects, catalogue, pending, .. } = self;
-        let edition = catalogue.edition(image);
+        let Self { config, authorizer, rng, effects, catalogue, pending, .. } = self;
+        let (edition, authorizer) = (catalogue.edition(image), authorizer.as_ref());
         act(
             &mut group,
-            &mut Turn { group: &id, now, image, edition, config, rng, pending, effects },
+            &mut Turn {
+                group: &id,
+                now,
+                image,
+                edition,
+                config,
+                authorizer,
+                rng,
+                pending,
+                effects,
+            },
         );
         let due = group.deadline();
         if due != group.timer {

@@ -70,7 +70,12 @@ impl Offsets {
             );
         }
         for (partition, committed) in taken {
-            turn.effects.records.push(Record::offset(turn.group, &partition, Some(&committed)));
+            turn.effects.records.push(Record::offset(
+                turn.group,
+                &partition,
+                &committed,
+                turn.image.level,
+            ));
             self.0.insert(partition, committed);
         }
         refusals
@@ -96,7 +101,7 @@ impl Offsets {
     pub fn delete(&mut self, partition: &NamedPartition, turn: &mut Turn) -> Option<ErrorCode> {
         turn.pending.drop_where(turn.group, |at, _| at == partition, &mut turn.effects.records);
         if self.0.remove(partition).is_some() {
-            turn.effects.records.push(Record::offset(turn.group, partition, None));
+            turn.effects.records.push(Record::offset_tombstone(turn.group, partition));
         }
         topic_id(turn.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
     }
@@ -108,7 +113,7 @@ impl Offsets {
                 turn.image.topics.contains_key(&committed.topic) && !goes(&partition.0, committed);
             turn.effects
                 .records
-                .extend((!stays).then(|| Record::offset(turn.group, partition, None)));
+                .extend((!stays).then(|| Record::offset_tombstone(turn.group, partition)));
             stays
         });
     }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::batch::Marker;
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ApiError, ErrorCode, ProducerId};
 use serde::{Deserialize, Serialize};
 
@@ -133,6 +134,7 @@ impl Pending {
         &mut self,
         marker: &Marker,
         wall_ms: i64,
+        level: FeatureLevel,
         records: &mut Vec<Record>,
         mut apply: impl FnMut(&str, NamedPartition, Committed),
     ) {
@@ -148,7 +150,7 @@ impl Pending {
                 |at: &_, order| offsets.get(at).is_some_and(|one: &(u64, _)| one.0 > order);
             self.drop_where(&group, is_beaten, records);
             for (at, (_, committed)) in offsets {
-                records.push(Record::offset(&group, &at, Some(&committed)));
+                records.push(Record::offset(&group, &at, &committed, level));
                 apply(&group, at, committed);
             }
         }
@@ -194,7 +196,7 @@ mod tests {
     fn commit(pending: &mut Pending, serial: u64) -> usize {
         let (Holder { producer, epoch }, serial, mut count) = (HOLDER, Some(serial), 0);
         let marker = Marker { producer, epoch, commits: true, coordinator_epoch: 0, serial };
-        pending.end(&marker, 0, &mut Vec::new(), |_, _, _| count += 1);
+        pending.end(&marker, 0, FeatureLevel::NEWEST, &mut Vec::new(), |_, _, _| count += 1);
         count
     }
 

@@ -3,10 +3,15 @@
 //!
 //! Committed offsets are in Kafka's format, which lag monitors read. All the rest are in our
 //! own, under key types that Kafka does not use: a version, then a postcard value.
+//!
+//! A commit is in Kafka's version 3, the newest that every lag monitor knows. Its topic's id and any
+//! retention time follow the last field, where those stop reading. At feature level 1 a commit is in
+//! version 4, with the two as tagged fields, since release 0.1.0 reads no other.
 
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,7 +22,8 @@ use crate::pending::Stake;
 use crate::{NamedPartition, Position, consumer};
 
 const OFFSET_KEY: i16 = 1;
-const OFFSET_VERSION: i16 = 4;
+const OFFSET_V3: i16 = 3;
+const OFFSET_V4: i16 = 4;
 /// Tagged field 0, of 16 bytes.
 const TOPIC_ID_TAG: [u8; 2] = [0, 16];
 /// Tagged field 10000, of 8 bytes, which is our own.
@@ -89,30 +95,39 @@ impl Record {
 
     pub(crate) fn offset(
         group: &str,
-        (topic, index): &NamedPartition,
-        state: Option<&Committed>,
+        partition: &NamedPartition,
+        committed: &Committed,
+        level: FeatureLevel,
     ) -> Self {
-        let mut key = key(OFFSET_KEY, &[group, topic]);
-        key.put_i32(*index);
-        let value = state.map(|Committed { position, topic, wall_ms, retention_ms }| {
-            let mut value = OFFSET_VERSION.to_be_bytes().to_vec();
-            value.put_i64(position.offset.0);
-            value.put_i32(position.leader_epoch.0);
+        let Committed { position, topic, wall_ms, retention_ms } = committed;
+        // Version 3 has no room for longer metadata, which only a raised limit lets in.
+        let is_v3 = level >= FeatureLevel::V2 && i16::try_from(position.metadata.len()).is_ok();
+        let mut value = if is_v3 { OFFSET_V3 } else { OFFSET_V4 }.to_be_bytes().to_vec();
+        value.put_i64(position.offset.0);
+        value.put_i32(position.leader_epoch.0);
+        if is_v3 {
+            value.put_u16(position.metadata.len() as u16);
+        } else {
             // Postcard's varints are Kafka's.
             value = postcard::to_extend(&(position.metadata.len() + 1), value)
                 .expect("a number encodes");
-            value.put_slice(position.metadata.as_bytes());
-            value.put_i64(*wall_ms);
-            value.put_u8(1 + u8::from(retention_ms.is_some()));
-            value.put_slice(&TOPIC_ID_TAG);
-            value.put_slice(&topic.0.0);
-            if let Some(retention_ms) = retention_ms {
-                value.put_slice(&RETENTION_TAG);
-                value.put_i64(*retention_ms);
-            }
-            value
-        });
-        Self { key, value }
+        }
+        value.put_slice(position.metadata.as_bytes());
+        value.put_i64(*wall_ms);
+        value.put_u8(1 + u8::from(retention_ms.is_some()));
+        value.put_slice(&TOPIC_ID_TAG);
+        value.put_slice(&topic.0.0);
+        if let Some(retention_ms) = retention_ms {
+            value.put_slice(&RETENTION_TAG);
+            value.put_i64(*retention_ms);
+        }
+        Self { value: Some(value), ..Self::offset_tombstone(group, partition) }
+    }
+
+    pub(crate) fn offset_tombstone(group: &str, (topic, index): &NamedPartition) -> Self {
+        let mut key = key(OFFSET_KEY, &[group, topic]);
+        key.put_i32(*index);
+        Self { key, value: None }
     }
 }
 
@@ -165,11 +180,18 @@ fn read_own<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     postcard::from_bytes(value.strip_prefix(&VERSION.to_be_bytes())?).ok()
 }
 
-fn committed(value: &[u8]) -> Option<Committed> {
-    let mut value = value.strip_prefix(&OFFSET_VERSION.to_be_bytes())?;
+fn committed(mut value: &[u8]) -> Option<Committed> {
+    let version = value.try_get_i16().ok()?;
     let (offset, epoch) = (value.try_get_i64().ok()?, value.try_get_i32().ok()?);
-    let (size, mut value) = postcard::take_from_bytes::<usize>(value).ok()?;
-    let metadata = text(&mut value, size.checked_sub(1)?)?;
+    let metadata = match version {
+        OFFSET_V3 => name(&mut value)?,
+        OFFSET_V4 => {
+            let size: usize;
+            (size, value) = postcard::take_from_bytes(value).ok()?;
+            text(&mut value, size.checked_sub(1)?)?
+        }
+        _ => return None,
+    };
     let wall_ms = value.try_get_i64().ok()?;
     let (topic, rest) = value.get(1..)?.strip_prefix(&TOPIC_ID_TAG)?.split_first_chunk()?;
     let retention_ms =

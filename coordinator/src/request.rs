@@ -1,6 +1,7 @@
 //! What can be asked of a group, and the answers.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use bytes::Bytes;
 use penstock_core::batch::Marker;
@@ -105,6 +106,13 @@ pub struct Client {
     pub host: String,
 }
 
+/// Whom ACLs are checked for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct User {
+    pub principal: String,
+    pub address: IpAddr,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Join {
     pub who: Identity,
@@ -137,6 +145,8 @@ pub struct Joined {
 pub struct Beat {
     pub who: Identity,
     pub client: Client,
+    /// Given if ACLs are on.
+    pub user: Option<User>,
     pub rack: Option<String>,
     pub rebalance_timeout_ms: Option<Millis>,
     pub topics: Option<BTreeSet<String>>,

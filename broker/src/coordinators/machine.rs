@@ -64,7 +64,8 @@ impl Machine {
         let config = &env.node.config;
         match kind {
             Kind::Groups => {
-                Self::Groups(Box::new(Coordinator::new(config.groups.clone(), env.rng.u64(..))))
+                let groups = Coordinator::new(config.groups.clone(), env.rng.u64(..));
+                Self::Groups(Box::new(groups.with_authorizer(config.security.authorizer.clone())))
             }
             Kind::Transactions => Self::Transactions(Box::new(transactions::Coordinator::new(
                 config.transactions.clone(),

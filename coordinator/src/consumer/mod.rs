@@ -5,6 +5,7 @@ pub(crate) mod assign;
 mod subscription;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
@@ -12,7 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::group::History;
 use crate::pattern::compile;
-use crate::{Beat, Client, DescribedMember, Identity, Partitions, Record, Response, Turn, refusal};
+use crate::{
+    Beat, Client, DescribedMember, Identity, Partitions, Record, Response, Turn, User, refusal,
+};
 use assign::{ASSIGNORS, Claim};
 use subscription::Subscription;
 
@@ -36,6 +39,12 @@ pub(crate) struct Consumers {
     /// The [`Catalogue`](crate::catalogue::Catalogue)'s edition that `topics` was last held against.
     #[serde(skip)]
     edition: Option<u64>,
+    /// Each member's topics when they were last matched, in the members' order.
+    #[serde(skip)]
+    resolved: Vec<Arc<BTreeSet<TopicId>>>,
+    /// The user of a member with a pattern has changed since they were last matched.
+    #[serde(skip)]
+    has_new_user: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +61,8 @@ pub(crate) struct Member {
     /// Taken from it, and not yet known to be given up.
     revoking: Partitions,
     target: Partitions,
+    #[serde(skip)]
+    user: Option<User>,
     #[serde(skip)]
     expires_ms: Millis,
     #[serde(skip)]
@@ -139,6 +150,8 @@ impl Consumers {
             }
             return Ok(Response::Beat { member: id, epoch, interval_ms, assignment: None });
         }
+        self.has_new_user |= member.subscription.regex.is_some() && member.user != beat.user;
+        member.user = beat.user;
         let before = member.clone();
         if epoch == 0 {
             // It inherits partitions from its predecessor, but no wishes.
@@ -283,14 +296,19 @@ impl Consumers {
 
     /// Works out new targets, if there is a cause or the subscribed topics have changed.
     fn retarget(&mut self, cause: Option<String>, turn: &mut Turn) {
-        let last_edition = self.edition.replace(turn.edition);
-        if last_edition == Some(turn.edition) && cause.is_none() {
+        if cause.is_none() && self.edition == Some(turn.edition) && !self.has_new_user {
             return;
         }
-        let resolved = subscription::resolve(
-            self.members.values().map(|member| &member.subscription),
-            turn.image,
-        );
+        // After a load, waiting for every user spares a sound group a rebalance.
+        let is_sound = self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
+        let is_loaded = cause.is_none() && self.edition.is_none();
+        if is_loaded && is_sound && self.members.values().any(|member| member.lacks_user(turn)) {
+            return;
+        }
+        let last_edition = self.edition.replace(turn.edition);
+        let resolved = subscription::resolve(self.members.values(), turn);
+        let has_same_topics = resolved == self.resolved;
+        (self.resolved, self.has_new_user) = (resolved.clone(), false);
         let count = |id: &TopicId| (*id, turn.image.topics[id].partitions.len() as i32);
         let topics: BTreeMap<_, _> =
             resolved.iter().flat_map(|topics| topics.iter().map(count)).collect();
@@ -298,7 +316,7 @@ impl Consumers {
             (topics != self.topics).then(|| "its topics or their partitions changed".into())
         });
         // After a load the targets are checked, since the log may hold only part of a rebalance.
-        if cause.is_none() && last_edition.is_some() {
+        if cause.is_none() && last_edition.is_some() && has_same_topics {
             return;
         }
         let votes = |name: &&str| {
@@ -317,8 +335,11 @@ impl Consumers {
                 || members
                     .any(|(member, target)| member.target != *target || member.epoch > self.epoch)
         };
-        let cause = cause
-            .or_else(|| is_torn().then(|| "its coordinator changed during a rebalance".into()));
+        let why = match last_edition {
+            Some(_) => "the topics that its members may describe changed",
+            None => "its coordinator changed during a rebalance",
+        };
+        let cause = cause.or_else(|| is_torn().then(|| why.into()));
         let Some(cause) = cause else { return };
         self.history.rebalance(cause, turn);
         (self.assignor, self.topics) = (assignor.into(), topics);

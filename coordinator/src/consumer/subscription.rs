@@ -1,13 +1,16 @@
 //! The topics that a member wants, by name and by regular expression.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use penstock_core::TopicId;
+use penstock_core::access::{Operation, ResourceType, Subject};
 use penstock_core::metadata::Image;
 use serde::{Deserialize, Serialize};
 
+use super::Member;
 use crate::pattern::compile;
+use crate::{Turn, User};
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Subscription {
@@ -36,12 +39,53 @@ impl Subscription {
     }
 }
 
-/// The existing topics of each subscription. Most members share theirs, which is resolved once.
+impl Member {
+    /// Whether the member's pattern cannot be matched yet. No record holds a member's user, so a
+    /// new coordinator learns it from the next heartbeat.
+    pub(super) fn lacks_user(&self, turn: &Turn) -> bool {
+        turn.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
+    }
+}
+
+/// The existing topics of each member. Most members share a subscription, which is matched once.
+///
+/// Under ACLs a pattern gives only the topics that its user may describe or, while the user is not
+/// known, those that the member has. Topics that a member names were checked when it named them.
 pub(super) fn resolve<'a>(
-    all: impl Iterator<Item = &'a Subscription>,
-    image: &Image,
-) -> Vec<Rc<BTreeSet<TopicId>>> {
-    let mut known = BTreeMap::new();
-    all.map(|one| Rc::clone(known.entry(one).or_insert_with(|| Rc::new(one.resolve(image)))))
-        .collect()
+    members: impl Iterator<Item = &'a Member>,
+    turn: &Turn,
+) -> Vec<Arc<BTreeSet<TopicId>>> {
+    let (image, mut matched, mut allowed) = (turn.image, BTreeMap::new(), BTreeMap::new());
+    let topics_of = |member: &'a Member| {
+        let wanted = &member.subscription;
+        let all = matched.entry(wanted).or_insert_with(|| Arc::new(wanted.resolve(image)));
+        let those = |is_allowed: &dyn Fn(TopicId, &str) -> bool| {
+            let stays = |id: &TopicId| {
+                let name = &*image.topics[id].name;
+                wanted.topics.contains(name) || is_allowed(*id, name)
+            };
+            Arc::new(all.iter().copied().filter(stays).collect())
+        };
+        match (turn.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
+            (None, _) => all.clone(),
+            (Some(_), None) => {
+                let held: BTreeSet<_> = member.target.iter().map(|it| it.topic).collect();
+                those(&|id, _| held.contains(&id))
+            }
+            (Some(authorizer), Some(user @ User { principal, address })) => {
+                let (acls, subject) =
+                    (&image.access.acls, Subject { principal, address: *address });
+                let may_describe = |_, name: &str| {
+                    authorizer.allows(
+                        acls,
+                        subject,
+                        Operation::Describe,
+                        (ResourceType::Topic, name),
+                    )
+                };
+                Arc::clone(allowed.entry((wanted, user)).or_insert_with(|| those(&may_describe)))
+            }
+        }
+    };
+    members.map(topics_of).collect()
 }

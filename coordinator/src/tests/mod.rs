@@ -3,6 +3,7 @@ mod bench;
 mod classic_client;
 mod consumer_client;
 mod consumers;
+mod patterns;
 mod records;
 mod seeded;
 

@@ -1,3 +1,5 @@
+use penstock_core::metadata::FeatureLevel;
+
 use super::bench::Bench;
 use super::*;
 use crate::{Identity, Join, Request, Response, Unreadable};
@@ -10,12 +12,21 @@ fn hex(bytes: &[u8]) -> String {
 
 #[test]
 fn a_commit_is_stored_as_kafka_stores_it() {
-    let mut bench = Bench::new();
-    bench.commit(None);
-    let [Record { key, value: Some(value) }] = &bench.log[..] else { panic!("one record") };
-    assert_eq!(hex(key), ["0001", "000167", "00027437", "00000001"].concat());
-    let fields = ["0004", "0000000000000102", "00000003", "026d", "0000000000000001", "010010"];
-    assert_eq!(hex(value), fields.concat() + &"07".repeat(16));
+    // Level 1 has the bytes that release 0.1.0 writes and reads.
+    for (level, version, metadata) in
+        [(FeatureLevel::V1, "0004", "026d"), (FeatureLevel::V2, "0003", "00016d")]
+    {
+        let mut bench = Bench::new();
+        bench.image.level = level;
+        bench.commit(None);
+        let [Record { key, value: Some(value) }] = &bench.log[..] else { panic!("one record") };
+        assert_eq!(hex(key), ["0001", "000167", "00027437", "00000001"].concat());
+        let fields =
+            [version, "0000000000000102", "00000003", metadata, "0000000000000001", "010010"];
+        assert_eq!(hex(value), fields.concat() + &"07".repeat(16));
+        bench.commit(Some(2 * WEEK_MS as i64));
+        assert!(bench.is_kept_until(2 * WEEK_MS) && !bench.is_kept_until(2 * WEEK_MS + 1));
+    }
 }
 
 /// Later releases must read these bytes, so a change here needs a new version.
@@ -53,6 +64,8 @@ fn groups_and_members_are_stored_in_their_first_format() {
 #[test]
 fn a_record_cut_short_or_from_a_later_release_is_refused() {
     let mut bench = Bench::new();
+    bench.commit(None);
+    bench.image.level = FeatureLevel::V2;
     bench.commit(None);
     bench.beat(0);
     for Record { key, value } in &bench.log {

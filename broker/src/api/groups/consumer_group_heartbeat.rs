@@ -2,7 +2,7 @@
 
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
-use penstock_coordinator::{Beat, Partitions, Request, Response};
+use penstock_coordinator::{Beat, Partitions, Request, Response, User};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
@@ -48,6 +48,10 @@ impl Handler for ConsumerGroupHeartbeatRequest {
         let beat = Beat {
             who: identity(&self.member_id, &self.instance_id, self.member_epoch),
             client: client(call),
+            user: call.env.node.config.security.authorizer.is_some().then(|| User {
+                principal: call.origin.principal.to_string(),
+                address: call.origin.address,
+            }),
             rack: owned(&self.rack_id),
             rebalance_timeout_ms: self.rebalance_timeout_ms.try_into().ok(),
             topics: self
@@ -80,7 +84,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     }
 }
 
-/// A pattern may have matched topics that the member may not describe.
+/// A member may have lost the right to describe a topic that it is assigned.
 fn listed(partitions: &Partitions, call: &Call) -> Assignment {
     let is_visible = |id: &TopicId| {
         call.env
