@@ -191,7 +191,7 @@ def codes(value):
 def test_every_api_is_refused_before_a_login_and_without_permission(guarded, warden, user):
     topic, refusals = warden.create(), {NO_TOPIC, NO_GROUP, NO_CLUSTER, NO_ID}
     table, stranger = requests(topic), seen_by(guarded, None)
-    advertised = {api.api_key for api in Peer(stranger).ask("ApiVersions").api_keys}
+    advertised = {api.api_key for api in Peer(stranger).ask("ApiVersions", 2).api_keys}
     assert advertised == {schema(f"{api}Request")["apiKey"] for api in {*table, *HANDSHAKES}}
     group = Group(guarded.brokers[1], topic.name)
     eventually(lambda: group.commit(topic.name, 0) == wire.NONE, "there is a group to hide")
@@ -382,7 +382,9 @@ def test_acls_are_created_found_and_deleted(warden, user, version):
     rules = [acl(user, READ, TOPIC, "ab"), acl(user, WRITE, TOPIC, "a", PREFIXED)]
     warden.grant(*rules, rules[0], version=version)
     assert warden.acls(user, "ab", version=version) == {("ab", READ)}
-    assert warden.acls(user, "ab", access.MATCH, version=version) == {("ab", READ), ("a", WRITE)}
+    # In v0 every ACL and every filter is literal.
+    covering = {("ab", READ), ("a", WRITE)} if version else {("ab", READ)}
+    assert warden.acls(user, "ab", access.MATCH, version=version) == covering
     for change in {"principal": user}, {"operation": 1}, {"resource_type": access.CLUSTER}:
         response = warden.ask("CreateAcls", version, creations=[rules[0] | change])
         assert codes(response) == {wire.INVALID_REQUEST}

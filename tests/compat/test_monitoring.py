@@ -168,7 +168,7 @@ def test_each_stage_is_timed_and_slow_requests_are_logged_sparingly(launch):
     for _ in range(100):
         for partition in range(2):
             peer.append(topic, batch([b"a"]), partition)
-    peer.ask("ApiVersions")
+    peer.ask("ApiVersions", 2)
     scrape = Scrape(node)
     timed = {
         stage: scrape("request_stage_seconds_count", kind="produce", stage=stage)

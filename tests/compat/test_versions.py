@@ -1,5 +1,7 @@
 """Each API that producers, consumers and topic tools use, at each advertised version."""
 
+import pytest
+
 import wire
 from batches import build, now_ms, values_in
 from messages import NO_ID, schema
@@ -17,6 +19,14 @@ def test_the_advertised_versions_are_those_tested_and_produce_from_zero(peer, ve
         schema(f"{api}Request")["apiKey"]: (0 if api == "Produce" else versions[0], versions[-1])
         for api, versions in VERSIONS.items()
     }
+
+
+@pytest.mark.parametrize("text", ["", "my client", "a_b", "-a", "1.", "é"])
+def test_a_software_name_or_version_that_kafka_refuses_is_refused(peer, text):
+    for name, version in (text, "1.0-rc1"), ("a", text):
+        client = {"client_software_name": name, "client_software_version": version}
+        response = peer.ask("ApiVersions", 3, **client)
+        assert (response.error_code, response.api_keys) == (wire.INVALID_REQUEST, [])
 
 
 @every_version("Metadata")
@@ -106,6 +116,10 @@ def test_list_offsets_finds_both_ends_and_a_time(peer, version):
     topic, start = peer.create(), now_ms()
     peer.append(topic, build([b"a", b"b", b"c"], stamps=[start, start + 10, start + 20]))
     found = [peer.offset_at(topic, at, version=version) for at in (EARLIEST, LATEST, start + 5)]
+    if version == 0:
+        refused = peer.offset_at(unknown_topic(), LATEST, version=0)
+        assert [f.old_style_offsets for f in (*found, refused)] == [[0], [3], [1], []]
+        return
     assert [(f.error_code, f.offset, f.timestamp) for f in found] == [
         (wire.NONE, 0, -1),
         (wire.NONE, 3, -1),
@@ -168,3 +182,8 @@ def test_describe_configs_gives_just_the_keys_asked_for(peer, version):
     topic = peer.create(config={"segment.ms": 123_456})
     configs = peer.configs(topic.name, keys=["segment.ms", "no.such.key"], version=version)
     assert {name: config.value for name, config in configs.items()} == {"segment.ms": "123456"}
+
+
+def test_describe_configs_v0_marks_what_the_topic_does_not_set_as_default(peer):
+    configs = peer.configs(peer.create(config={"segment.ms": 123_456}).name, version=0)
+    assert [name for name, config in configs.items() if not config.is_default] == ["segment.ms"]

@@ -29,10 +29,23 @@ pub(super) fn unsupported(call: &mut Call) -> Step {
     call.reply(&served().with_error_code(ErrorCode::UnsupportedVersion.into()))
 }
 
+/// Kafka's rule for a client's software name and version (KIP-511).
+fn is_valid_software(text: &str) -> bool {
+    let is_word = |c: char| c.is_ascii_alphanumeric();
+    text.starts_with(is_word)
+        && text.ends_with(is_word)
+        && text.chars().all(|c| is_word(c) || "-.".contains(c))
+}
+
 impl Handler for ApiVersionsRequest {
     const SHAPE: &'static [Field] = &[since(3, &TEXT), since(3, &TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {
+        let software = [&self.client_software_name, &self.client_software_version];
+        if call.header.version >= 3 && !software.into_iter().all(|it| is_valid_software(it)) {
+            let refusal = ErrorCode::InvalidRequest.into();
+            return call.reply(&ApiVersionsResponse::default().with_error_code(refusal));
+        }
         let (kafkas, level) = (METADATA_VERSION.1, call.env.view.image.level.0.into());
         let (oldest, newest) = (FeatureLevel::OLDEST.0.into(), FeatureLevel::NEWEST.0.into());
         let features =

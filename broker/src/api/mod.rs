@@ -24,6 +24,7 @@ mod list_offsets;
 mod list_partition_reassignments;
 mod metadata;
 mod offset_for_leader_epoch;
+mod old_versions;
 pub(crate) mod produce;
 mod settings_in_force;
 #[cfg(test)]
@@ -52,6 +53,7 @@ use crate::shard::{Dismissal, Env, Guard, Move, Origin};
 use crate::view::Route;
 use crate::wire;
 use crate::wire::shape::{Fault, Field, Walker};
+use old_versions::OldVersion;
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),
@@ -112,25 +114,20 @@ const APIS: &[Api] = &[
 /// For requests that carry no timeout of their own, or zero.
 const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
 
-/// An API is served from the oldest version that the codec knows, or the one before if it has an upgrade.
+/// An API is served from the oldest version that the codec knows, and in its [`old_versions`].
 trait Handler: kafka_protocol::protocol::Request {
     const SHAPE: &'static [Field];
     /// The lowest version to advertise.
-    const ADVERTISED_FROM: i16 = Self::VERSIONS.min - Self::UPGRADE.is_some() as i16;
+    const ADVERTISED_FROM: i16 = old_versions::oldest(Self::KEY, Self::VERSIONS.min);
     const NEWEST: i16 = Self::VERSIONS.max;
-    const UPGRADE: Option<Upgrade> = None;
 
     fn handle(self, call: &mut Call) -> Step;
 }
-
-/// Rewrites a request's body as the next version lays it out. Both have the same response.
-type Upgrade = fn(&[u8]) -> Option<Vec<u8>>;
 
 struct Api {
     key: i16,
     versions: VersionRange,
     advertised_from: i16,
-    upgrade: Option<Upgrade>,
     shape: &'static [Field],
     header_version: fn(i16) -> i16,
     serve: fn(&mut Call, Bytes) -> anyhow::Result<Step>,
@@ -143,7 +140,6 @@ const fn api<R: Handler>() -> Api {
         key: R::KEY,
         versions: VersionRange { max: R::NEWEST, ..R::VERSIONS },
         advertised_from: R::ADVERTISED_FROM,
-        upgrade: R::UPGRADE,
         shape: R::SHAPE,
         header_version: R::header_version,
         serve: |call, mut body| Ok(R::decode(&mut body, call.header.version)?.handle(call)),
@@ -154,7 +150,7 @@ const fn api<R: Handler>() -> Api {
 
 impl Api {
     fn served(&self) -> VersionRange {
-        VersionRange { min: self.versions.min - i16::from(self.upgrade.is_some()), ..self.versions }
+        VersionRange { min: old_versions::oldest(self.key, self.versions.min), ..self.versions }
     }
 }
 
@@ -162,6 +158,8 @@ impl Api {
 pub(crate) struct Header {
     pub version: i16,
     pub correlation_id: i32,
+    /// The version that the client sent, if it is older than the one that the handler sees.
+    pub old: Option<&'static OldVersion>,
 }
 
 /// One request, as its handler sees it.
@@ -230,11 +228,17 @@ impl Call<'_> {
     }
 
     pub fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
-        let Header { version, correlation_id } = self.header;
-        wire::encode_response(response, version, correlation_id).map_or_else(
-            |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
-            Step::Reply,
-        )
+        let Header { version, correlation_id, old } = self.header;
+        let frame = wire::encode_response(response, version, correlation_id);
+        frame
+            .map(|frame| match old {
+                Some(old) => old.response(&frame),
+                None => frame,
+            })
+            .map_or_else(
+                |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
+                Step::Reply,
+            )
     }
 }
 
@@ -294,7 +298,7 @@ pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String
         return Err(format!("a request of {} bytes is too short to have a header", frame.len()));
     }
     let (key, version, correlation_id) = (frame.get_i16(), frame.get_i16(), frame.get_i32());
-    call.header = Header { version, correlation_id };
+    call.header = Header { version, correlation_id, old: old_versions::find(key, version) };
     let name = || api_name(key);
     let api = APIS.iter().find(|api| api.key == key);
     let api = api.ok_or_else(|| format!("{} is not supported", name()))?;
@@ -313,9 +317,9 @@ pub(crate) fn dispatch(call: &mut Call, mut frame: Bytes) -> Result<Step, String
     let mut walker = Walker::new(&frame, version, is_flexible, limit);
     walker.skip_header().map_err(|fault| undecodable(&fault))?;
     frame.advance(frame.len() - walker.rest().len());
-    if let Some(upgrade) = api.upgrade.filter(|_| version < api.versions.min) {
-        frame = upgrade(&frame).ok_or_else(|| undecodable(&Fault::Length))?.into();
-        call.header.version += 1;
+    if let Some(old) = call.header.old {
+        frame = old.request(&frame).ok_or_else(|| undecodable(&Fault::Length))?;
+        call.header.version = api.versions.min;
     }
     let mut walker = Walker::new(&frame, call.header.version, is_flexible, limit);
     walker.walk(api.shape).map_err(|fault| undecodable(&fault))?;

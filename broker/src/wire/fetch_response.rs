@@ -246,7 +246,8 @@ mod tests {
             parts[2].successor =
                 Some(Successor { epoch: LeaderEpoch(6), broker: &broker, endpoint: &endpoint });
             let session_id = if version >= 7 { 77 } else { 0 };
-            let pieces = encode(Header { version, correlation_id: 5 }, session_id, 30, parts);
+            let pieces =
+                encode(Header { version, correlation_id: 5, old: None }, session_id, 30, parts);
             let load = |(bytes, range): (Bytes, Option<Slice>)| {
                 [bytes, range.unwrap_or_default().records.load().unwrap()]
             };

@@ -8,7 +8,7 @@ use penstock_coordinator::{Position, Request};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
-use crate::api::{Call, Handler, Step, Upgrade};
+use crate::api::{Call, Handler, Step};
 use crate::wire::shape::Field::{During, Each, Struct};
 use crate::wire::shape::{Field, INT32, INT64, TEXT, since};
 use crate::wire::text;
@@ -24,8 +24,6 @@ impl Handler for OffsetCommitRequest {
         During(2, 4, &INT64),
         Each(&Struct(&[TEXT, Each(&Struct(PARTITION))])),
     ];
-
-    const UPGRADE: Option<Upgrade> = Some(from_v1);
 
     fn handle(self, call: &mut Call) -> Step {
         let (mut positions, mut response) = (Vec::new(), OffsetCommitResponse::default());
@@ -71,32 +69,4 @@ impl Handler for OffsetCommitRequest {
             call.reply(&response)
         })
     }
-}
-
-/// Sarama sends v1. It has no retention time, and has a timestamp with each offset, which we drop.
-fn from_v1(mut v1: &[u8]) -> Option<Vec<u8>> {
-    fn copy<const N: usize>(from: &mut &[u8], to: &mut Vec<u8>) -> Option<[u8; N]> {
-        let bytes = from.split_off(..N)?;
-        to.extend_from_slice(bytes);
-        bytes.try_into().ok()
-    }
-    fn copy_text(from: &mut &[u8], to: &mut Vec<u8>) -> Option<()> {
-        let size = i16::from_be_bytes(copy(from, to)?).max(0) as usize;
-        to.extend_from_slice(from.split_off(..size)?);
-        Some(())
-    }
-    let (from, mut v2) = (&mut v1, Vec::new());
-    copy_text(from, &mut v2)?;
-    copy::<4>(from, &mut v2)?;
-    copy_text(from, &mut v2)?;
-    v2.extend((-1i64).to_be_bytes());
-    for _ in 0..i32::from_be_bytes(copy(from, &mut v2)?) {
-        copy_text(from, &mut v2)?;
-        for _ in 0..i32::from_be_bytes(copy(from, &mut v2)?) {
-            copy::<12>(from, &mut v2)?;
-            from.split_off(..8)?;
-            copy_text(from, &mut v2)?;
-        }
-    }
-    Some(v2)
 }
