@@ -138,7 +138,8 @@ pub(crate) enum Target {
     LogEnd,
     /// The first record that late, from an offset on.
     Time(i64, Offset),
-    MaxTime,
+    /// The first record with the greatest timestamp, from an offset on.
+    MaxTime(Offset),
     EndOfEpoch(LeaderEpoch),
     /// Deletes the records below the offset, or below the high watermark, by the deadline.
     NewStart(Option<Offset>, Millis),

@@ -85,7 +85,7 @@ fn target(
         (-1, _) => Target::LogEnd,
         // The whole log is local, and none of it is in a remote tier.
         (-2, _) | (-4, 8..) => Target::Start,
-        (-3, 7..) => Target::MaxTime,
+        (-3, 7..) => Target::MaxTime(Offset(0)),
         (-5, 9..) => Target::Nothing,
         _ => return Err(ErrorCode::UnsupportedVersion),
     })

@@ -47,9 +47,10 @@ impl Replica {
             return Ok(None);
         };
         let at = |offset, leader_epoch| Fact::At(Timed { offset, timestamp: -1, leader_epoch });
-        let (time, from) = match find.target {
-            Target::Time(time, from) => (time, from),
-            Target::MaxTime => (log.max_timestamp(), Offset(0)),
+        let interval_bytes = self.config.index_interval_bytes;
+        let work = match find.target {
+            Target::Time(time, from) => log.find_time(time, from, interval_bytes),
+            Target::MaxTime(from) => log.find_greatest_time(from, interval_bytes),
             Target::NewStart(offset, deadline_ms) => {
                 // Until then a committed offset could be taken for one out of range.
                 self.no_match().map_err(|_| ErrorCode::LeaderNotAvailable)?;
@@ -73,10 +74,10 @@ impl Replica {
                 }));
             }
         };
-        let Some(work) = log.find_time(time, from, self.config.index_interval_bytes) else {
+        let Some(work) = work else {
             return self.no_match().map(Some);
         };
-        let (find, layout) = (Find { target: Target::Time(time, from), ..find }, log.layout());
+        let layout = log.layout();
         self.run(Lane::Urgent, env, move || Finished::Found(ticket, find, layout, work.run()));
         Ok(None)
     }
@@ -111,6 +112,9 @@ impl Replica {
             }
             (Some(Ok(Sought::TryFrom(from))), Target::Time(time, _)) => {
                 return self.find(ticket, Find { target: Target::Time(time, from), ..find }, env);
+            }
+            (Some(Ok(Sought::TryFrom(from))), Target::MaxTime(_)) => {
+                return self.find(ticket, Find { target: Target::MaxTime(from), ..find }, env);
             }
             _ => return self.find(ticket, find, env),
         };

@@ -61,7 +61,7 @@ impl State {
     ) -> Self {
         let (mut found, mut missing) = (Vec::with_capacity(finds.len()), 0);
         let stage = finds.iter().flatten().find_map(|(_, find)| match find.target {
-            Target::Time(..) | Target::MaxTime => Some(Stage::ColdRead),
+            Target::Time(..) | Target::MaxTime(_) => Some(Stage::ColdRead),
             Target::NewStart(..) => Some(Stage::Replication),
             _ => None,
         });

@@ -136,7 +136,8 @@ impl Log {
         for segment in self.segments.iter().filter(|segment| segment.summary.size > 0) {
             let (base, mut stored) = (segment.summary.base, segment.stored);
             if let Some(indexes) = &segment.indexes
-                && indexes.has_grown_since(stored)
+                // A compacted segment's indexes replace the old files even if they are empty.
+                && (indexes.has_grown_since(stored) || self.swapping == Some(base))
             {
                 tails.push((base, indexes.tails(stored)));
                 stored = indexes.fingerprint();
