@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use penstock_admin::Dialer;
-use penstock_core::settings::{Outgoing, Overrides, parse_properties, read_whole, shown_key};
+use penstock_core::settings::{
+    Outgoing, Overrides, parse_properties, read_whole, resolve_for_client, shown_key,
+};
 
 use crate::output::{printable, remark};
+use crate::settings::{ThisHost, variables};
 
 const VARIABLE: &str = "PENSTOCK_COMMAND_CONFIG";
 
@@ -47,6 +50,7 @@ impl CommandConfig {
 pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
     let about = |problem: String| anyhow!("{}: {problem}", path.display());
     let warn = |text: &str| remark(&format!("warning: {}: {text}", path.display()));
+    let properties = &resolve_for_client(properties, &variables(), &ThisHost).map_err(about)?;
     let (outgoing, unused) = Outgoing::for_client(properties).map_err(about)?;
     if !unused.is_empty() {
         let keys: Vec<_> = unused.into_iter().map(shown_key).map(printable).collect();

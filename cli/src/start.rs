@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use penstock_core::settings::{Incoming, NodeConfig, Notice};
+use penstock_core::settings::{Incoming, NodeConfig};
 use penstock_storage::data_dirs::{self, DataDirError, DataDirs};
 use penstock_storage::disk::RealDisk;
 
@@ -86,12 +86,7 @@ fn banner(
 /// Loads the settings and locks the data directories.
 fn prepare(args: &Args) -> Result<(NodeConfig, DataDirs)> {
     let loaded = settings::load(args.file.as_deref(), &args.overrides)?;
-    for notice in &loaded.notices {
-        match notice {
-            Notice::Warning(text) => tracing::warn!("{text}"),
-            Notice::Note(text) => tracing::info!("{text}"),
-        }
-    }
+    settings::log(&loaded.notices);
     let cluster_id = settings::cluster_id();
     let dirs = data_dirs::open(&RealDisk, &loaded.config, cluster_id.as_deref(), &mut system_rng());
     if let Err(DataDirError::NotEmpty { path, .. }) = &dirs

@@ -1,13 +1,16 @@
 //! A node's properties file, and a client's.
 
-use penstock_core::settings::{Inputs, Layers, Outgoing, Overrides, load, parse_properties};
+use penstock_core::settings::{
+    Inputs, Isolated, Layers, Outgoing, Overrides, load, parse_properties,
+};
 
 const PLAIN: &str = "process.roles=broker,controller\nnode.id : 1\n# A remark\nlog.dirs=/a,\\\n  /b\\u00e9\n\
     listeners=PLAINTEXT://:9092,CONTROLLER://[::1]:9093\ncontroller.listener.names CONTROLLER\r\n\
     controller.quorum.voters=1@localhost:9093\nlog.retention.hours=9\nshard.cpus=0,2-3\n";
 const SECURED: &str = "listener.security.protocol.map=PLAINTEXT:SASL_SSL,CONTROLLER:SSL\n\
-    ssl.keystore.location=a\nlistener.name.plaintext.plain.sasl.jaas.config=M required user_a='b';\n\
-    sasl.jaas.config=M required username=\"a\" password=b;\nmax.connections.per.ip.overrides=[::1]:3\n\
+    ssl.keystore.location=a\nlistener.name.plaintext.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required /* c */ user_a='b';\n\
+    config.providers=e\nconfig.providers.e.class=a.B\n\
+    sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required username=\"a\" password=b;\nmax.connections.per.ip.overrides=[::1]:3\n\
     authorizer.class.name=kafka.security.authorizer.AclAuthorizer\nsuper.users=User:a;User:b\n\
     security.protocol=SASL_SSL\nsasl.mechanism=PLAIN\n";
 
@@ -26,7 +29,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn inputs(file: &[u8]) -> Inputs<'_> {
-    Inputs { file: Some(("file", file)), env: &[], overrides: &[], host_name: "host" }
+    Inputs { file: Some(("file", file)), env: &[], overrides: &[], host: &Isolated("host") }
 }
 
 pub fn run(input: &[u8]) {
@@ -42,6 +45,8 @@ pub fn run(input: &[u8]) {
             let _ = (layers.live(), layers.topic(&Overrides::new()));
             assert!(layers.describe_broker().iter().all(|it| !it.sensitive || it.value.is_none()));
         }
-        Err(error) => assert!(error.0.iter().all(|line| line.starts_with("file")), "{error}"),
+        Err(error) => {
+            assert!(error.problems.iter().all(|line| line.starts_with("file")), "{error}")
+        }
     }
 }

@@ -4,10 +4,14 @@
 
 mod channel;
 mod dialer;
+mod jks;
+mod leaf;
+mod p521;
 mod principal;
 pub mod sasl;
 mod store;
 pub mod tls;
+mod trust;
 
 pub use channel::Channel;
 pub use dialer::{Dialer, Greeted};

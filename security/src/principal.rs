@@ -1,7 +1,7 @@
 //! Names a user after a certificate's subject, by `ssl.principal.mapping.rules`.
 
 use regex_lite::Regex;
-use x509_parser::asn1_rs::ToDer;
+use x509_parser::asn1_rs::{Tag, ToDer};
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, X509Certificate};
 
 /// The attributes that RFC 2253 has names for.
@@ -86,12 +86,39 @@ impl Mapper {
     }
 }
 
+/// An attribute's value, if it is a string of any of ASN.1's types.
+pub(crate) fn text(attribute: &AttributeTypeAndValue) -> Option<String> {
+    let bytes = attribute.attr_value().data;
+    match attribute.attr_value().tag() {
+        // Authorities put Latin-1 in a T61String, and Java reads it so.
+        Tag::T61String | Tag::GeneralString => {
+            Some(bytes.iter().copied().map(char::from).collect())
+        }
+        Tag::BmpString => {
+            let (units, []) = bytes.as_chunks() else { return None };
+            char::decode_utf16(units.iter().copied().map(u16::from_be_bytes))
+                .map(Result::ok)
+                .collect()
+        }
+        Tag::UniversalString => {
+            let (units, []) = bytes.as_chunks() else { return None };
+            units.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit))).collect()
+        }
+        Tag::Utf8String
+        | Tag::PrintableString
+        | Tag::Ia5String
+        | Tag::NumericString
+        | Tag::VisibleString => String::from_utf8(bytes.into()).ok(),
+        _ => None,
+    }
+}
+
 /// As Java writes it, so that ACLs made for Kafka still match.
 fn attribute(attribute: &AttributeTypeAndValue) -> String {
     let id = attribute.attr_type().to_id_string();
     let keyword = KEYWORDS.iter().find(|known| known.0 == id).map(|known| known.1);
-    match (keyword, attribute.as_str()) {
-        (Some(keyword), Ok(value)) => format!("{keyword}={}", escaped(value)),
+    match (keyword, text(attribute)) {
+        (Some(keyword), Some(value)) => format!("{keyword}={}", escaped(&value)),
         _ => {
             let bytes = attribute.attr_value().to_der_vec().unwrap_or_default();
             let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
@@ -101,12 +128,13 @@ fn attribute(attribute: &AttributeTypeAndValue) -> String {
 }
 
 fn escaped(value: &str) -> String {
+    const BLANKS: [char; 2] = [' ', '\r'];
     let inner =
-        value.len() - value.trim_start_matches(' ').len()..value.trim_end_matches(' ').len();
+        value.len() - value.trim_start_matches(BLANKS).len()..value.trim_end_matches(BLANKS).len();
     let escape = |(at, c): (usize, char)| {
         [(",=+<>#;\"\\".contains(c) || !inner.contains(&at)).then_some('\\'), Some(c)]
     };
-    value.char_indices().flat_map(escape).flatten().collect()
+    value.char_indices().flat_map(escape).flatten().collect::<String>().replace('\0', "\\00")
 }
 
 #[cfg(test)]
@@ -123,6 +151,27 @@ mod tests {
         assert_eq!(mapper.map("O=A,CN=etl,OU=Jobs").unwrap(), "O=A,CN=etl,OU=Jobs");
         assert!(Mapper::new("RULE:CN=a/b/").unwrap().map("CN=ab").unwrap_err().contains("no rule"));
         assert!(Mapper::new("RULE:(/b/").is_err() && Mapper::new("CN=a").is_err());
+    }
+
+    #[test]
+    fn a_name_reads_the_same_in_each_type_of_string() {
+        let common_name = |tag: u8, value: &[u8]| {
+            let (id, size) = ([6, 3, 85, 4, 3], value.len() as u8);
+            let der = [&[0x30, size + 7][..], &id, &[tag, size], value].concat();
+            attribute(&AttributeTypeAndValue::from_der(&der).unwrap().1)
+        };
+        for (tag, value) in [
+            (12, "é_".as_bytes()),
+            (20, b"\xe9_"),
+            (27, b"\xe9_"),
+            (30, b"\0\xe9\0_"),
+            (28, b"\0\0\0\xe9\0\0\0_"),
+        ] {
+            assert_eq!(common_name(tag, value), "CN=é_", "tag {tag}");
+        }
+        assert_eq!(common_name(22, b"a\0b"), r"CN=a\00b");
+        assert_eq!(common_name(12, b"\xe9"), "CN=#0c01e9");
+        assert_eq!(common_name(30, b"\0a\0"), "CN=#1e03006100");
     }
 
     #[test]

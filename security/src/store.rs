@@ -1,4 +1,4 @@
-//! Reads keys and certificates from PEM and PKCS#12, which it tells apart by their contents.
+//! Reads keys and certificates from PEM, PKCS#12 and JKS, which it tells apart by their contents.
 
 use std::fs::File;
 use std::path::Path;
@@ -6,52 +6,81 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use p12_keystore::{KeyStore, KeyStoreEntry, Pkcs12ImportPolicy};
 use penstock_core::settings::{Store, Tls, read_whole};
-use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate};
 
-/// The first bytes of Java's JKS and JCEKS files.
-const JAVA_MAGIC: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce; 4]];
+use crate::jks::{self, Fault, Jks};
+use crate::leaf::Leaf;
 
-type Certificates = Vec<CertificateDer<'static>>;
+/// The first bytes of Java's JCEKS files.
+const JCEKS_MAGIC: [u8; 4] = [0xce; 4];
+
+type Certificates = Vec<Vec<u8>>;
 
 enum Contents {
     /// Each block's label and bytes.
     Pem(Vec<(String, Vec<u8>)>),
     Pkcs12(KeyStore),
+    Jks(Jks),
 }
 
-/// `kind` is `keystore` or `truststore`, as in the settings' names.
-fn about(store: &Store, kind: &str, problem: String) -> String {
+fn about(store: &Store, problem: &str) -> String {
     match &store.location {
-        Some(path) => format!("cannot use {} (ssl.{kind}.location): {problem}", path.display()),
-        None => format!("cannot use the PEM text in the ssl.{kind} settings: {problem}"),
+        Some(path) => format!("cannot use {} ({}): {problem}", path.display(), store.setting),
+        None => format!("cannot use the PEM text in {}: {problem}", store.setting),
     }
 }
 
-fn open(store: &Store, kind: &str, policy: Pkcs12ImportPolicy) -> Result<Contents, String> {
-    let Some(path) = &store.location else { return pem(store.inline.expose()) };
+/// `kind` is `keystore` or `truststore`, as in the name of the password's setting.
+fn open(store: &Store, kind: &str) -> Result<Contents, String> {
+    let Some(path) = &store.location else {
+        return match store.inline.expose() {
+            text if text.contains("-----BEGIN ") => pem(text),
+            _ => {
+                Err("it has no PEM block. Files go in ssl.key.location, ssl.certificate.location \
+                      and ssl.truststore.location"
+                    .into())
+            }
+        };
+    };
     let bytes = File::open(path).and_then(read_whole).map_err(|error| error.to_string())?;
-    if JAVA_MAGIC.iter().any(|magic| bytes.starts_with(magic)) {
+    let (password, wrong) =
+        (store.password.expose(), format!("ssl.{kind}.password does not open it"));
+    if bytes.starts_with(&JCEKS_MAGIC) {
         return Err(conversion(path));
+    }
+    if bytes.starts_with(&jks::MAGIC) {
+        return Jks::read(&bytes, password).map(Contents::Jks).map_err(|fault| match fault {
+            Fault::Damaged => "it is a JKS file that is damaged or cut short".into(),
+            Fault::WrongPassword => wrong,
+        });
     }
     let text = String::from_utf8_lossy(&bytes);
     if text.contains("-----BEGIN ") {
         return pem(&text);
     }
-    match KeyStore::from_pkcs12(&bytes, store.password.expose(), policy) {
+    if X509Certificate::from_der(&bytes).is_ok() {
+        return Ok(Contents::Pem(vec![("CERTIFICATE".into(), bytes)]));
+    }
+    // The strict reading has what Java's has: keys with their chains, and the certificates marked as
+    // trusted. OpenSSL marks none, so a file of certificates alone is then taken whole.
+    let read = |policy| KeyStore::from_pkcs12(&bytes, password, policy);
+    let store = read(Pkcs12ImportPolicy::Strict).and_then(|store| match store.entries_len() {
+        0 => read(Pkcs12ImportPolicy::Raw),
+        _ => Ok(store),
+    });
+    match store {
         Ok(store) => Ok(Contents::Pkcs12(store)),
-        Err(p12_keystore::error::Error::MacError(_)) => {
-            Err(format!("ssl.{kind}.password does not open it"))
-        }
-        Err(error) => Err(format!("it is neither PEM nor PKCS#12 that can be read ({error})")),
+        Err(p12_keystore::error::Error::MacError(_)) => Err(wrong),
+        Err(error) => Err(format!("it is no PEM, JKS or PKCS#12 that can be read ({error})")),
     }
 }
 
 fn conversion(path: &Path) -> String {
     format!(
-        "it is in Java's JKS format. Convert it, and name the new file:\n    keytool -importkeystore \
-         -srckeystore '{}' -destkeystore '{}' -deststoretype PKCS12",
+        "it is in Java's JCEKS format. Convert it, and name the new file:\n    keytool -importkeystore \
+         -srckeystore '{}' -srcstoretype JCEKS -destkeystore '{}' -deststoretype PKCS12",
         path.display(),
         path.with_extension("converted.p12").display()
     )
@@ -76,7 +105,7 @@ fn pem(text: &str) -> Result<Contents, String> {
 
 fn certificates(blocks: &[(String, Vec<u8>)]) -> Certificates {
     let found = blocks.iter().filter(|block| block.0 == "CERTIFICATE");
-    found.map(|block| block.1.clone().into()).collect()
+    found.map(|block| block.1.clone()).collect()
 }
 
 fn pem_key(blocks: &[(String, Vec<u8>)], password: &str) -> Result<Vec<u8>, String> {
@@ -90,71 +119,106 @@ fn pem_key(blocks: &[(String, Vec<u8>)], password: &str) -> Result<Vec<u8>, Stri
             Ok(key.as_bytes().into())
         }
         Some((_, bytes)) => Ok(bytes.clone()),
-        None => Err("it has no private key. Put the key and its certificates in one file".into()),
+        None => Err("it has no private key. Name the key's file in ssl.key.location".into()),
+    }
+}
+
+impl Contents {
+    /// The certificates that go with the key, its own first.
+    fn chain(&self) -> Certificates {
+        match self {
+            Self::Pem(blocks) => certificates(blocks),
+            Self::Jks(store) => store.keys.first().map_or(Vec::new(), |key| key.chain.clone()),
+            Self::Pkcs12(store) => {
+                let chain = store.private_key_chain().into_iter().flat_map(|(_, key)| key.certs());
+                chain.map(|one| one.as_der().into()).collect()
+            }
+        }
+    }
+
+    fn key(&self, tls: &Tls) -> Result<Vec<u8>, String> {
+        const NO_KEY: &str = "it has no key with a certificate";
+        match (self, tls.key_password.expose()) {
+            (Self::Pem(blocks), password) => pem_key(blocks, password),
+            (Self::Pkcs12(store), _) => {
+                Ok(store.private_key_chain().ok_or(NO_KEY)?.1.key().as_der().into())
+            }
+            (Self::Jks(store), own) => {
+                let password = if own.is_empty() { tls.keystore.password.expose() } else { own };
+                let key = store.keys.first().ok_or(NO_KEY)?.decrypt(password);
+                key.ok_or("ssl.key.password does not open its key".into())
+            }
+        }
+    }
+
+    /// Of a key's chain, Java trusts only the key's own certificate.
+    fn trusted(self) -> Certificates {
+        match self {
+            Self::Pem(blocks) => certificates(&blocks),
+            Self::Jks(Jks { keys, trusted }) => keys
+                .into_iter()
+                .filter_map(|key| key.chain.into_iter().next())
+                .chain(trusted)
+                .collect(),
+            Self::Pkcs12(store) => {
+                let found = store.entries().filter_map(|(_, entry)| match entry {
+                    KeyStoreEntry::Certificate(one) => Some(one),
+                    KeyStoreEntry::PrivateKeyChain(key) => key.certs().first(),
+                    KeyStoreEntry::Secret(_) => None,
+                });
+                found.map(|one| one.as_der().into()).collect()
+            }
+        }
     }
 }
 
 /// The certificate chain and its key.
-pub(crate) fn identity(tls: &Tls) -> Result<(Certificates, PrivateKeyDer<'static>), String> {
-    let read = || {
-        let (chain, key) = match open(&tls.keystore, "keystore", Pkcs12ImportPolicy::Strict)? {
-            Contents::Pem(blocks) => {
-                (certificates(&blocks), pem_key(&blocks, tls.key_password.expose())?)
-            }
-            Contents::Pkcs12(store) => {
-                let (_, entry) =
-                    store.private_key_chain().ok_or("it has no key with a certificate")?;
-                let chain = entry.certs().iter().map(|one| one.as_der().to_vec().into());
-                (chain.collect(), entry.key().as_der().into())
-            }
-        };
-        if chain.is_empty() {
-            return Err(
-                "it has no certificate. Put the key and its certificates in one file".into()
-            );
-        }
-        Ok((chain, PrivateKeyDer::try_from(key).map_err(|_| "its key is damaged")?))
+pub(crate) fn identity(tls: &Tls) -> Result<CertifiedKey, String> {
+    let refusal = |problem: &str| about(&tls.keystore, problem);
+    let contents = open(&tls.keystore, "keystore").map_err(|problem| refusal(&problem))?;
+    let (source, key) = match &tls.separate_key {
+        own if own.is_set() => (own, open(own, "keystore").and_then(|it| it.key(tls))),
+        _ => (&tls.keystore, contents.key(tls)),
     };
-    read().map_err(|problem| about(&tls.keystore, "keystore", problem))
+    let key = key.and_then(|key| {
+        let key = PrivateKeyDer::try_from(key).map_err(|_| "its key is damaged")?;
+        let of_ring = crate::tls::ring_provider().key_provider.load_private_key(key.clone_key());
+        of_ring.ok().or_else(|| crate::p521::signing_key(&key)).ok_or(
+            "its key is none of RSA with 2048 to 4096 bits, P-256, P-384, P-521 and Ed25519".into(),
+        )
+    });
+    let (key, chain) = (key.map_err(|problem: String| about(source, &problem))?, contents.chain());
+    let own = chain.first().ok_or_else(|| {
+        refusal("it has no certificate. Name their file in ssl.certificate.location, and the key's in ssl.key.location")
+    })?;
+    let own = Leaf::new(own, None).ok_or_else(|| refusal("its certificate is damaged"))?;
+    let matched = CertifiedKey::new(vec![own.copy], key.clone()).keys_match();
+    matched.map_err(|error| refusal(&crate::tls::explain(&error)))?;
+    Ok(CertifiedKey::new(chain.into_iter().map(Into::into).collect(), key))
 }
 
 /// For a key store that is to replace one in use. One that cannot be read is left to its loading.
 pub fn check_expiry(tls: &Tls) -> Result<(), String> {
-    let Ok((chain, _)) = identity(tls) else { return Ok(()) };
-    match X509Certificate::from_der(&chain[0]).map(|(_, own)| own.validity().not_after) {
+    let Ok(identity) = identity(tls) else { return Ok(()) };
+    match X509Certificate::from_der(&identity.cert[0]).map(|(_, own)| own.validity().not_after) {
         Ok(end) if end < ASN1Time::now() => {
-            Err(about(&tls.keystore, "keystore", format!("its certificate expired on {end}")))
+            Err(about(&tls.keystore, &format!("its certificate expired on {end}")))
         }
         _ => Ok(()),
     }
 }
 
-pub(crate) fn unusable_identity(tls: &Tls, error: &rustls::Error) -> String {
-    about(&tls.keystore, "keystore", crate::tls::explain(error))
-}
-
 /// The system's, unless a store is set.
-pub(crate) fn roots(store: &Store) -> Result<RootCertStore, String> {
-    let mut roots = RootCertStore::empty();
+pub(crate) fn trusted(store: &Store) -> Result<Vec<CertificateDer<'static>>, String> {
     if !store.is_set() {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let found = rustls_native_certs::load_native_certs().certs;
         let none = "the system trusts no certificates: set ssl.truststore.location";
-        return if roots.is_empty() { Err(none.into()) } else { Ok(roots) };
+        return if found.is_empty() { Err(none.into()) } else { Ok(found) };
     }
-    let contents = open(store, "truststore", Pkcs12ImportPolicy::Raw);
-    roots.add_parsable_certificates(
-        match contents.map_err(|problem| about(store, "truststore", problem))? {
-            Contents::Pem(blocks) => certificates(&blocks),
-            Contents::Pkcs12(store) => {
-                Vec::from_iter(store.entries().filter_map(|(_, entry)| match entry {
-                    KeyStoreEntry::Certificate(one) => Some(one.as_der().to_vec().into()),
-                    _ => None,
-                }))
-            }
-        },
-    );
-    match roots.is_empty() {
-        true => Err(about(store, "truststore", "it has no certificate".into())),
-        false => Ok(roots),
+    let mut found = open(store, "truststore").map_err(|problem| about(store, &problem))?.trusted();
+    found.retain(|der| X509Certificate::from_der(der).is_ok());
+    match found.is_empty() {
+        true => Err(about(store, "it has no certificate")),
+        false => Ok(found.into_iter().map(Into::into).collect()),
     }
 }

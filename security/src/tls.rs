@@ -3,22 +3,25 @@
 use std::sync::Arc;
 
 use penstock_core::settings::{ClientAuth, Tls};
-use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::NoServerSessionStorage;
+use rustls::sign::SingleCertAndKey;
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, Error, ServerConfig,
-    SignatureScheme, SupportedCipherSuite, SupportedProtocolVersion,
+    AlertDescription, CertificateError, ClientConfig, Error, ServerConfig, SupportedCipherSuite,
+    SupportedProtocolVersion,
 };
 
 use crate::store;
+use crate::trust::Trust;
 
-fn provider(tls: &Tls) -> Arc<CryptoProvider> {
+pub(crate) fn ring_provider() -> CryptoProvider {
     // The other provider adds post-quantum key exchange, and minutes to every build.
     #[allow(deprecated)]
-    let mut provider = rustls::crypto::ring::default_provider();
+    rustls::crypto::ring::default_provider()
+}
+
+fn provider(tls: &Tls) -> Arc<CryptoProvider> {
+    let mut provider = ring_provider();
     let is_listed = |suite: &SupportedCipherSuite| {
         tls.suites.contains(&format!("{:?}", suite.suite()).replace("TLS13_", "TLS_"))
     };
@@ -39,46 +42,25 @@ fn no_overlap(_: Error) -> String {
 }
 
 pub fn server(tls: &Tls) -> Result<Arc<ServerConfig>, String> {
-    let provider = provider(tls);
-    let builder = ServerConfig::builder_with_provider(provider.clone());
+    let builder = ServerConfig::builder_with_provider(provider(tls));
     let builder = builder.with_protocol_versions(&versions(tls)).map_err(no_overlap)?;
-    let builder = if tls.client_auth == ClientAuth::None {
-        builder.with_no_client_auth()
-    } else {
-        let roots = store::roots(&tls.truststore)?.into();
-        let mut verifier = WebPkiClientVerifier::builder_with_provider(roots, provider);
-        if tls.client_auth == ClientAuth::Requested {
-            verifier = verifier.allow_unauthenticated();
-        }
-        builder.with_client_cert_verifier(verifier.build().map_err(|error| error.to_string())?)
+    let builder = match tls.client_auth {
+        ClientAuth::None => builder.with_no_client_auth(),
+        _ => builder.with_client_cert_verifier(Trust::new(tls)?),
     };
-    let (chain, key) = store::identity(tls)?;
-    let mut config = builder
-        .with_single_cert(chain, key)
-        .map_err(|error| store::unusable_identity(tls, &error))?;
+    let mut config =
+        builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(store::identity(tls)?)));
     // A resumed session would skip the check of a certificate, and its cache would be a shared lock.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(Arc::new(config))
 }
 
 pub(crate) fn client(tls: &Tls) -> Result<Arc<ClientConfig>, String> {
-    let provider = provider(tls);
-    let verifier = WebPkiServerVerifier::builder_with_provider(
-        store::roots(&tls.truststore)?.into(),
-        provider.clone(),
-    );
-    let verifier = verifier.build().map_err(|error| error.to_string())?;
-    let builder = ClientConfig::builder_with_provider(provider);
+    let builder = ClientConfig::builder_with_provider(provider(tls));
     let builder = builder.with_protocol_versions(&versions(tls)).map_err(no_overlap)?;
-    let builder = match tls.verifies_host {
-        true => builder.with_webpki_verifier(verifier),
-        false => builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyHost(verifier))),
-    };
+    let builder = builder.dangerous().with_custom_certificate_verifier(Trust::new(tls)?);
     let mut config = if tls.keystore.is_set() {
-        let (chain, key) = store::identity(tls)?;
-        builder
-            .with_client_auth_cert(chain, key)
-            .map_err(|error| store::unusable_identity(tls, &error))?
+        builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(store::identity(tls)?)))
     } else {
         builder.with_no_client_auth()
     };
@@ -113,58 +95,10 @@ pub fn explain(error: &Error) -> String {
             "it finds that our certificate has expired"
         }
         Error::InconsistentKeys(_) => "the key is not the first certificate's",
-        _ if detail.contains("UnsupportedCertVersion") => {
-            "the certificate is X.509 version 1; issue it again with a subjectAltName"
-        }
-        _ if detail.contains("CaUsedAsEndEntity") => {
-            "the certificate is an authority's; issue one from it, with CA:FALSE"
+        Error::InvalidCertificate(CertificateError::InvalidPurpose) => {
+            "its certificate's keyUsage or extendedKeyUsage forbids this use"
         }
         _ => return detail,
     };
     format!("{hint} ({detail})")
-}
-
-/// Checks all but the name in a server's certificate, which is the last thing checked.
-#[derive(Debug)]
-struct AnyHost(Arc<WebPkiServerVerifier>);
-
-impl ServerCertVerifier for AnyHost {
-    fn verify_server_cert(
-        &self,
-        own: &CertificateDer,
-        issuers: &[CertificateDer],
-        name: &ServerName,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        use CertificateError::{NotValidForName, NotValidForNameContext};
-        match self.0.verify_server_cert(own, issuers, name, ocsp, now) {
-            Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })) => {
-                Ok(ServerCertVerified::assertion())
-            }
-            verdict => verdict,
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
-    }
 }

@@ -13,6 +13,7 @@ from access import CLUSTER_ACTION, READ, THE_CLUSTER, TOPIC, Warden, acl, creden
 from admin import await_copies, leading, place
 from clients import numbered, values
 from cluster import Cluster, eventually
+from listeners import PLAIN
 from network import Network, obstacle
 from peer import BROKER_RESOURCE, TOPIC_RESOURCE, Peer
 from secured import PASSWORDS, Security, jaas, log_in, seen_by
@@ -181,7 +182,7 @@ def test_no_secret_reaches_the_log_the_metrics_or_a_response(form):
     secrets = {
         "ssl.key.password": "hush-1",
         "listener.name.plaintext.ssl.keystore.password": "hush-2",
-        "listener.name.plaintext.plain.sasl.jaas.config": 'a required user_bob="hush-3";',
+        "listener.name.plaintext.plain.sasl.jaas.config": f'{PLAIN} required user_bob="hush-3";',
         "listener.name.PLAINTEXT.SCRAM-SHA-512.sasl.jaas.config": jaas("bob", "hush-4"),
     }
     ignored = {"ssl.keystore.pasword": "hush-5", "delegation.token.secret.key": "hush-6"}

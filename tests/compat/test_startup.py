@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from cluster import PENSTOCK, eventually, free_ports, penstock
+from network import obstacle
 from peer import BROKER_RESOURCE, FOREVER_MS, Peer, fetch_request
 from watching import request
 from wire import batch, pack
@@ -412,3 +413,17 @@ def test_too_little_locked_memory_is_explained(site):
     site.drop_root()
     message = site.refusal(*site.without_file(), launcher=["prlimit", "--memlock=4096"])
     assert "memlock" in message and "ulimit -l" in message
+
+
+def test_a_listener_without_a_host_is_advertised_under_the_fully_qualified_name(site):
+    if why := obstacle():
+        pytest.skip(why)
+    hosts = site.root / "hosts"
+    script = f'hostname box && mount --bind {hosts} /etc/hosts && exec "$@"'
+    launcher = ["unshare", "--uts", "--mount", "sh", "-c", script, "sh"]
+    unnamed = "--override", f"advertised.listeners=PLAINTEXT://:{site.port}"
+    for names, expected in ("box.example.test box", "box.example.test"), ("localhost box", "box"):
+        hosts.write_text(f"127.0.0.1 {names}\n")
+        peer = site.start(*site.without_file(), *unnamed, launcher=launcher)
+        assert advertised(peer) == (expected, site.port)
+        site.stop()

@@ -174,8 +174,10 @@ def test_a_store_that_cannot_be_used_stops_the_start_and_says_what_to_do(tmp_pat
     cluster = Cluster(tmp_path, security=Security(tmp_path, "SSL"))
     node, identity = cluster.brokers[1], cluster.security.authority.issue("CN=node")
     (jks := tmp_path / "node.jks").write_bytes(b"\xfe\xed\xfe\xed\0\0\0\2")
+    (jceks := tmp_path / "node.jceks").write_bytes(b"\xce\xce\xce\xce\0\0\0\2")
     for settings, words in [
-        ({"ssl.keystore.location": jks}, f"keytool -importkeystore -srckeystore '{jks}'"),
+        ({"ssl.keystore.location": jks}, "damaged or cut short"),
+        ({"ssl.keystore.location": jceks}, f"keytool -importkeystore -srckeystore '{jceks}'"),
         ({"ssl.keystore.location": tmp_path / "absent"}, "No such file"),
         ({"ssl.keystore.location": cluster.security.authority.path}, "no private key"),
         (pkcs12(identity) | {"ssl.keystore.password": "hushed"}, "ssl.keystore.password does not"),

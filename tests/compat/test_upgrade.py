@@ -214,7 +214,7 @@ def test_a_new_cluster_is_at_the_highest_level_which_cannot_be_lowered(peer, ver
         assert update(*unchanged) == wire.NONE
     for refused in [(LEVEL, 0), (LEVEL, 1), (LEVEL, 258), ("metadata.version", 22), ("other", 1)]:
         assert update(*refused) == wire.INVALID_UPDATE_VERSION, refused
-    told = peer.ask("ApiVersions")
+    told = peer.ask("ApiVersions", client_software_name="compat", client_software_version="1")
     assert (LEVEL, 1, 2) in [
         (f.name, f.min_version, f.max_version) for f in told.supported_features
     ]

@@ -4,12 +4,24 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 import wire
+from admin import Admin
 from batches import build, now_ms
 from clients import numbered, read, values, write
 from cluster import Cluster, eventually, penstock
 from conftest import PROMPT_CLEANUP
 from members import Classic, Group
-from peer import EARLIEST, MIB, Peer, Topic, every_version, fresh_name, produce_request, restart
+from peer import (
+    BROKER_RESOURCE,
+    EARLIEST,
+    MAX_TIMESTAMP,
+    MIB,
+    Peer,
+    Topic,
+    every_version,
+    fresh_name,
+    produce_request,
+    restart,
+)
 from wire import batch
 
 SELECTOR = "org.apache.kafka.common.replica.RackAwareReplicaSelector"
@@ -24,6 +36,33 @@ def delete_records(peer, topic, offset, version=None, timeout_ms=30_000):
 
 def handle(peer, name):
     return Topic(name, peer.describe(name).topic_id)
+
+
+def test_the_greatest_timestamp_is_sought_among_the_records_that_a_trim_left(peer):
+    topic, now = peer.create(config={"segment.bytes": 1024}), now_ms()
+    batches = [[0, 30, 10], [20, 5, 45], [40, 25], [50, 60]]
+    for ages in batches:
+        peer.append(topic, build([b"x" * 120] * len(ages), stamps=[now - age for age in ages]))
+    ages = [age for ages in batches for age in ages]
+    for start in range(len(ages)):
+        assert delete_records(peer, topic, start) == (wire.NONE, start)
+        found, least = peer.offset_at(topic, MAX_TIMESTAMP), min(ages[start:])
+        assert (found.offset, found.timestamp) == (ages.index(least), now - least)
+
+
+def test_a_shorter_pause_of_the_cleaner_applies_live_and_its_emptied_segments_are_sound(form):
+    cluster = form(1, settings={"log.cleaner.backoff.ms": 3_600_000})
+    node = cluster.brokers[1]
+    admin = Admin(node)
+    config = {"cleanup.policy": "compact", "segment.bytes": 1024, "min.cleanable.dirty.ratio": 0}
+    topic = admin.create(config=config)
+    for value in b"a", b"b", b"c":
+        write(cluster, topic.name, [{"key": b"k", "value": value * 800}])
+    assert admin.change("1", {"log.cleaner.backoff.ms": 100}, BROKER_RESOURCE) == wire.NONE
+    eventually(lambda: b"a" * 800 not in node.log_bytes(topic.name), "the first value is gone")
+    node.stop()
+    done = penstock("storage", "dump", node.data / f"{topic.name}-0")
+    assert done.returncode == 0, done.stdout
 
 
 @every_version("DeleteRecords")

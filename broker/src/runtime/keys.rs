@@ -41,7 +41,8 @@ struct Slot<T> {
 
 fn fingerprint(settings: &Option<Tls>) -> u64 {
     let mut hasher = DefaultHasher::new();
-    for store in settings.iter().flat_map(|tls| [&tls.keystore, &tls.truststore]) {
+    for store in settings.iter().flat_map(|tls| [&tls.keystore, &tls.separate_key, &tls.truststore])
+    {
         let contents =
             store.location.as_ref().map(|path| File::open(path).and_then(read_whole).ok());
         contents.hash(&mut hasher);

@@ -35,6 +35,9 @@ pub struct Args {
     /// Taken for the sake of scripts written for Kafka; Penstock has one metadata format
     #[arg(short, long, value_name = "VERSION", value_parser = release)]
     release_version: Option<String>,
+    /// Taken for the sake of scripts written for Kafka; Kafka's features have fixed levels here
+    #[arg(short, long, value_name = "NAME=LEVEL", value_parser = feature)]
+    feature: Vec<String>,
     /// Set one setting, over the file and the environment
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
     overrides: Vec<(String, String)>,
@@ -49,6 +52,24 @@ fn release(text: &str) -> Result<String, &'static str> {
     }
 }
 
+fn feature(text: &str) -> Result<String, String> {
+    const KAFKA_FEATURES: [&str; 7] = [
+        "eligible.leader.replicas.version",
+        "group.version",
+        "kraft.version",
+        "metadata.version",
+        "share.version",
+        "streams.version",
+        "transaction.version",
+    ];
+    match text.split_once('=') {
+        Some((name, level)) if KAFKA_FEATURES.contains(&name) && level.parse::<u16>().is_ok() => {
+            Ok(text.into())
+        }
+        _ => Err(format!("it must be NAME=NUMBER, for one of {}", KAFKA_FEATURES.join(", "))),
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let loaded = settings::load(Some(&args.config), &args.overrides)?;
     // A misspelt log.dirs matters here; what has no effect can wait for the start.
@@ -59,6 +80,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     if let Some(release) = &args.release_version {
         tracing::info!("--release-version {release} has no effect: there is one metadata format");
+    }
+    for feature in &args.feature {
+        tracing::info!(
+            "--feature {feature} has no effect: Kafka's features have fixed levels here"
+        );
     }
     let initial_voters = match args.initial_controllers {
         Some(list) => InitialVoters::Listed(list),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::channel::LIVE_LOCATIONS;
+use super::security::{ADDRESS_LIMITS, limited_names};
 use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
 use super::{Overrides, broker_table, inert_table, topic_table};
 use crate::{ApiError, ErrorCode};
@@ -119,6 +120,9 @@ pub fn validate_broker_overrides(
             _ if is_location => {
                 check(setting, value)?;
                 continue;
+            }
+            _ if key == ADDRESS_LIMITS && !limited_names(value).is_empty() => {
+                "takes only IP addresses while a broker runs: host names are looked up at its start"
             }
             Change::AtStart => "cannot change while a broker runs: set it in the file and restart",
             Change::LiveForCluster if !cluster_wide => {

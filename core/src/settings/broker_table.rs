@@ -14,16 +14,15 @@ use super::{groups, inert_table, security_table, topic_table, transactions};
 pub(super) const PROTOCOLS: &[&str] = &["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
 pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
 
-const LISTENERS: Kind = Shaped("a list of NAME://HOST:PORT, with IPv6 hosts in brackets", |text| {
-    parse_listeners(text).is_some()
-});
+const LISTENERS: Kind =
+    Shaped("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
 pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const SELECTORS: Kind =
     Shaped("org.apache.kafka.common.replica.RackAwareReplicaSelector", |text| {
         text.is_empty() || text == RACK_SELECTOR
     });
 const PROTOCOL_MAP: Kind = Shaped(
-    "a list of NAME:PROTOCOL, with PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL as the protocol",
+    "a list of NAME:PROTOCOL, with each name once and PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL as the protocol",
     |text| parse_protocol_map(text).is_some(),
 );
 const VOTERS: Kind =
@@ -54,9 +53,15 @@ pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
 
 /// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.SETTING`.
 pub(super) fn without_listener_prefix(key: &str) -> Option<&str> {
-    let (_, setting) = key.strip_prefix("listener.name.")?.split_once('.')?;
-    let dot = setting.find(".sasl.").or(setting.find(".connections.max.reauth.ms"));
-    Some(dot.map_or(setting, |dot| &setting[dot + 1..]))
+    let rest = key.strip_prefix("listener.name.")?;
+    // A listener's name may have dots, as may a mechanism's that came from a variable.
+    let mut tails = rest.match_indices('.').map(|(dot, _)| &rest[dot + 1..]);
+    let declared = tails.clone().find(|tail| ALL.contains_key(tail));
+    declared.or(tails.clone().find(|tail| tail.starts_with("sasl."))).or(tails.next())
+}
+
+pub(super) fn is_secret(key: &str) -> bool {
+    find(key).is_some_and(|setting| matches!(setting.kind, Kind::Secret))
 }
 
 /// By a key that may have a listener's prefix.
@@ -96,8 +101,8 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "broker.rack", Text, "",
         "This broker's failure domain. A partition's copies are spread over racks."),
     row(Works, "log.dirs", List, "",
-        "The directories that hold partitions."),
-    row(Works, "log.dir", Text, "/tmp/kafka-logs",
+        "The directories that hold partitions. A properties file must set it."),
+    row(Works, "log.dir", Text, "",
         "Used when log.dirs is not set."),
     row(Works, "metadata.log.dir", Text, "",
         "The directory that holds the cluster's metadata; by default the first of log.dirs."),
@@ -109,7 +114,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "listeners", LISTENERS, "PLAINTEXT://:9092",
         "Where this node accepts connections. An empty host means every interface."),
     row(Works, "advertised.listeners", LISTENERS, "",
-        "Where others are told to connect; by default the listener's host, or the host name."),
+        "Where others are told to connect; by default the listener's host, or the fully qualified host name."),
     row(Works, "listener.security.protocol.map", PROTOCOL_MAP,
         "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL",
         "Each listener's protocol."),
@@ -188,7 +193,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Works, "broker.session.timeout.ms", Int(1, INT), "3000",
         "How long a broker may be silent before it is fenced."),
     row(Works, "broker.heartbeat.interval.ms", Int(1, INT), "500",
-        "How often a broker reports to the controller."),
+        "How often a broker reports to the controller; at most 1000 unless broker.session.timeout.ms is set."),
     row(Works, "auto.leader.rebalance.enable", Bool, "true",
         "Whether leadership returns to preferred replicas on its own."),
     row(Works, "leader.imbalance.check.interval.seconds", Long(1, LONG), "300",
@@ -204,7 +209,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         "How long after start retention first runs."),
     row(Works, "log.cleaner.enable", Bool, "true", "Whether compaction runs."),
     row(Works, "log.cleaner.backoff.ms", Long(0, LONG), "15000",
-        "How long compaction rests when it has nothing to do."),
+        "How long compaction rests when it has nothing to do.").live(),
     row(Works, "log.cleaner.dedupe.buffer.size", Long(1, LONG), "134217728",
         "Memory for compaction's table of keys."),
     row(Works, "max.request.partition.size.limit", Int(1, INT), "2000",

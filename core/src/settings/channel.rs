@@ -1,13 +1,10 @@
 //! How one side of a connection is secured, read from the settings that brokers and clients share.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use regex_lite::Regex;
-
-use super::Overrides;
 use super::setting::items;
+use super::{Overrides, jaas};
 use crate::access::Mechanism;
 
 /// Gives a setting's value, which may be empty, by its name.
@@ -20,6 +17,8 @@ pub struct Secret(String);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Store {
     pub location: Option<PathBuf>,
+    /// The setting that gives the store, for messages.
+    pub setting: &'static str,
     pub password: Secret,
     /// PEM text, used if there is no location.
     pub inline: Secret,
@@ -35,6 +34,8 @@ pub enum ClientAuth {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tls {
     pub keystore: Store,
+    /// Set if the key is not in the key store.
+    pub separate_key: Store,
     pub key_password: Secret,
     pub truststore: Store,
     /// Empty for all, as is `suites`.
@@ -87,23 +88,38 @@ impl Store {
 pub(super) const LIVE_LOCATIONS: [&str; 2] = ["ssl.keystore.location", "ssl.truststore.location"];
 
 impl Tls {
-    pub(super) fn read(get: Lookup) -> Self {
+    pub(super) fn read(get: Lookup) -> Result<Self, String> {
         let text = |name: &str| get(name).unwrap_or_default();
         let list = |name| items(&text(name)).map(String::from).collect();
-        let store = |prefix: &str, inline: String| Store {
-            location: get(&format!("{prefix}.location"))
-                .filter(|it| !it.is_empty())
-                .map(PathBuf::from),
-            password: Secret(text(&format!("{prefix}.password"))),
-            inline: Secret(inline),
+        // Of two sources for one thing, either might be the one that was meant.
+        let store = |sources: &[&'static str], password: &str| {
+            let mut set = sources.iter().copied().filter(|name| !text(name).is_empty());
+            let store = Store { password: Secret(text(password)), ..Store::default() };
+            match (set.next(), set.next()) {
+                (Some(one), Some(other)) => {
+                    Err(format!("{one} and {other} are both set: empty one"))
+                }
+                (Some(setting), _) if setting.ends_with(".location") => {
+                    Ok(Store { location: Some(text(setting).into()), setting, ..store })
+                }
+                (Some(setting), _) => Ok(Store { inline: Secret(text(setting)), setting, ..store }),
+                (None, _) => Ok(store),
+            }
         };
-        Self {
-            keystore: store(
-                "ssl.keystore",
-                text("ssl.keystore.key") + &text("ssl.keystore.certificate.chain"),
-            ),
+        let certificates =
+            ["ssl.keystore.location", "ssl.certificate.location", "ssl.keystore.certificate.chain"];
+        let trusted = ["ssl.truststore.location", "ssl.ca.location", "ssl.truststore.certificates"];
+        let mut keystore = store(&certificates, "ssl.keystore.password")?;
+        let mut separate_key =
+            store(&["ssl.key.location", "ssl.keystore.key"], "ssl.keystore.password")?;
+        if !keystore.is_set() {
+            keystore = std::mem::take(&mut separate_key);
+        }
+        Ok(Self {
+            keystore,
+            separate_key,
             key_password: Secret(text("ssl.key.password")),
-            truststore: store("ssl.truststore", text("ssl.truststore.certificates")),
+            truststore: store(&trusted, "ssl.truststore.password")?,
             protocols: list("ssl.enabled.protocols"),
             suites: list("ssl.cipher.suites"),
             verifies_host: get("ssl.endpoint.identification.algorithm")
@@ -114,7 +130,7 @@ impl Tls {
                 _ => ClientAuth::None,
             },
             mapping_rules: get("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into()),
-        }
+        })
     }
 
     /// With the files that a broker's live settings give for its listener.
@@ -125,24 +141,14 @@ impl Tls {
             if let Some(path) =
                 live.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
             {
-                store.location = Some(path.trim().into());
+                (store.location, store.setting) = (Some(path.trim().into()), name);
+                if name == LIVE_LOCATIONS[0] {
+                    self.separate_key = Store::default();
+                }
             }
         }
         self
     }
-}
-
-/// The options in a JAAS entry, such as `Module required username="a" password="b";`.
-pub(super) fn jaas_options(entry: &str) -> BTreeMap<String, Secret> {
-    let option =
-        Regex::new(r#"([^\s=;"']+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s;"']+))"#);
-    let (option, escape) =
-        (option.expect("it is valid"), Regex::new(r"\\(.)").expect("it is valid"));
-    let read = |found: regex_lite::Captures| {
-        let value = found.iter().skip(2).flatten().next().map_or("", |it| it.as_str());
-        (found[1].into(), Secret(escape.replace_all(value, "$1").into()))
-    };
-    option.captures_iter(entry).map(read).collect()
 }
 
 /// The error completes "SETTING ...".
@@ -155,13 +161,13 @@ pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
 impl Login {
     /// `key` is the setting that the JAAS entry is, or should be, in.
     pub(super) fn read(mechanism: Mechanism, entry: &str, key: &str) -> Result<Self, String> {
-        let mut options = jaas_options(entry);
-        let module = if mechanism == Mechanism::Plain { "plain.Plain" } else { "scram.Scram" };
+        let mut options = jaas::options(entry).map_err(|why| format!("{key} {why}"))?;
+        let module = jaas::module_for(mechanism);
         match (options.remove("username"), options.remove("password")) {
             (Some(Secret(user)), Some(password)) => Ok(Self { mechanism, user, password }),
             _ => Err(format!(
-                "{key} must give a username and a password, as in: org.apache.kafka.common.security.\
-                 {module}LoginModule required username=\"NAME\" password=\"SECRET\";"
+                "{key} must give a username and a password, as in: {module} required \
+                 username=\"NAME\" password=\"SECRET\";"
             )),
         }
     }
@@ -183,13 +189,16 @@ impl Outgoing {
             Login::read(named, &get("sasl.jaas.config").unwrap_or_default(), "sasl.jaas.config")
         };
         let outgoing = Self {
-            tls: protocol.ends_with("SSL").then(|| Tls::read(&get)),
+            tls: protocol.ends_with("SSL").then(|| Tls::read(&get)).transpose()?,
             login: protocol.starts_with("SASL").then(login).transpose()?,
         };
-        let is_read = |key: &&str| {
-            ["security.protocol", "sasl.mechanism"].contains(key)
-                || super::security_table::BY_LISTENER.iter().any(|setting| setting.name == *key)
-        };
-        Ok((outgoing, properties.keys().map(String::as_str).filter(|key| !is_read(key)).collect()))
+        let unread = properties.keys().map(String::as_str).filter(|key| !is_client_key(key));
+        Ok((outgoing, unread.collect()))
     }
+}
+
+/// Whether a client's property is about security, and is read.
+pub(super) fn is_client_key(key: &str) -> bool {
+    ["security.protocol", "sasl.mechanism"].contains(&key)
+        || super::security_table::BY_LISTENER.iter().any(|setting| setting.name == key)
 }

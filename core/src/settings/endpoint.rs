@@ -16,15 +16,14 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Reads `HOST:PORT` or `[IPV6]:PORT`. The host may be empty.
+    /// Reads `HOST:PORT`, with an IPv6 host in brackets or not. The host may be empty.
     pub fn parse(text: &str) -> Option<Self> {
         let (host, port) = text.rsplit_once(':')?;
+        let is_ipv6 =
+            |host: &str| host.split('%').next().is_some_and(|it| it.parse::<Ipv6Addr>().is_ok());
         let host = match host.strip_prefix('[') {
-            Some(rest) => {
-                let host = rest.strip_suffix(']')?;
-                let without_zone = host.split('%').next()?;
-                without_zone.parse::<Ipv6Addr>().ok().map(|_| host)?
-            }
+            Some(rest) => rest.strip_suffix(']').filter(|host| is_ipv6(host))?,
+            None if is_ipv6(host) => host,
             None if host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b)) => host,
             None => return None,
         };

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::channel::LIVE_LOCATIONS;
-use super::security::parse_address_limits;
+use super::security::address_limits;
 use super::setting::{Change, Setting, ValueType, Values};
 use super::{Overrides, TopicConfig, broker_table, topic_table};
 
@@ -27,6 +27,7 @@ pub struct LiveConfig {
     pub leader_throttled_rate: Option<u64>,
     /// Bytes a second, or `None` for no limit.
     pub follower_throttled_rate: Option<u64>,
+    pub compaction_backoff_ms: u64,
     pub max_connections: usize,
     pub max_connections_per_address: usize,
     /// In place of that, for some.
@@ -77,12 +78,10 @@ impl<'a> Layers<'a> {
         LiveConfig {
             leader_throttled_rate: rate("leader.replication.throttled.rate"),
             follower_throttled_rate: rate("follower.replication.throttled.rate"),
+            compaction_backoff_ms: values.get("log.cleaner.backoff.ms"),
             max_connections: values.get("max.connections"),
             max_connections_per_address: values.get("max.connections.per.ip"),
-            address_limits: parse_address_limits(
-                &values.get::<String>("max.connections.per.ip.overrides"),
-            )
-            .unwrap_or_default(),
+            address_limits: address_limits(&values, &self.file.limited_hosts),
         }
     }
 
@@ -107,7 +106,19 @@ impl<'a> Layers<'a> {
                     .insert(key, Described { name: key.clone().into(), source, ..described });
             }
         }
-        describe_brokers(&stack).into_iter().chain(by_listener.into_values()).collect()
+        let all = describe_brokers(&stack).into_iter().chain(by_listener.into_values());
+        all.map(|described| self.with_placeholders(described)).collect()
+    }
+
+    fn with_placeholders(&self, mut described: Described) -> Described {
+        let own = (&*described.name, described.source, &mut described.value);
+        let synonyms = described.synonyms.iter_mut().map(|it| (it.name, it.source, &mut it.value));
+        for (name, source, value) in synonyms.chain([own]) {
+            if let (Source::File, Some(written)) = (source, self.file.placeholders.get(name)) {
+                *value = Some(written.clone());
+            }
+        }
+        described
     }
 
     /// What DescribeConfigs shows for the broker with an empty name: only what is set for all.

@@ -1,12 +1,13 @@
 //! Works out a node's listeners, and refuses those that it could not serve as asked.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use super::broker_table::PROTOCOLS;
 use super::node::Conflict;
 use super::security::Scope;
 use super::setting::{Values, items};
-use super::{Endpoint, Incoming, NodeConfig, Overrides};
+use super::{Endpoint, Host, Incoming, NodeConfig, Overrides};
 
 pub(super) const MAP: &str = "listener.security.protocol.map";
 pub(super) const CONTROLLER_NAMES: &str = "controller.listener.names";
@@ -39,7 +40,17 @@ pub(super) fn parse_protocol_map(text: &str) -> Option<BTreeMap<String, String>>
         let (name, protocol) = (name.trim().to_uppercase(), protocol.trim().to_uppercase());
         PROTOCOLS.contains(&protocol.as_str()).then_some((name, protocol))
     };
-    items(text).map(entry).collect()
+    let entries: Vec<_> = items(text).map(entry).collect::<Option<_>>()?;
+    let map: BTreeMap<_, _> = entries.iter().cloned().collect();
+    entries.iter().all(|(name, protocol)| map[name] == *protocol).then_some(map)
+}
+
+/// The listeners that a node serves or connects to, in upper case.
+pub(super) fn named_listeners(set: &Overrides) -> Vec<String> {
+    let text = |key: &str| set.get(key).map_or("", String::as_str);
+    let listeners = set.get("listeners").map_or("PLAINTEXT://:9092", String::as_str);
+    let served = parse_listeners(listeners).unwrap_or_default().into_iter().map(|it| it.0);
+    served.chain(items(text(CONTROLLER_NAMES)).map(str::to_uppercase)).collect()
 }
 
 pub(super) fn controller_names(values: &impl Values) -> Vec<String> {
@@ -60,7 +71,7 @@ fn named(values: &impl Values, key: &'static str) -> Result<Vec<(String, Endpoin
 pub(super) fn read(
     values: &impl Values,
     set: &Overrides,
-    host_name: &str,
+    host: &dyn Host,
 ) -> Result<Vec<Listener>, Conflict> {
     const KEY: &str = "advertised.listeners";
     let (bound, advertised) = (named(values, "listeners")?, named(values, KEY)?);
@@ -74,11 +85,12 @@ pub(super) fn read(
             return Err((KEY, format!("{KEY} has {endpoint}, which nobody can connect to: {fix}")));
         }
     }
+    let host_name = OnceCell::new();
     let listener = |(name, bind): (String, Endpoint)| {
         let given = advertised.iter().find(|(other, _)| *other == name);
         let mut advertised = given.map_or(&bind, |(_, endpoint)| endpoint).clone();
         if advertised.is_wildcard() {
-            advertised.host = host_name.into();
+            advertised.host = host_name.get_or_init(|| host.name()).clone();
         }
         let security = Scope::new("listeners", &name, values, set)?.incoming()?;
         Ok(Listener {
@@ -138,10 +150,20 @@ fn check_roles(config: &NodeConfig) -> Result<(), Conflict> {
 
 fn check_inter_broker(config: &NodeConfig, brokers: &[&Listener]) -> Result<(), Conflict> {
     const KEY: &str = "inter.broker.listener.name";
+    const PROTOCOL: &str = "security.inter.broker.protocol";
     let names: Vec<_> = brokers.iter().map(|listener| listener.name.as_str()).collect();
     let wanted = config.inter_broker_listener.as_str();
-    if !config.is_broker || names.contains(&wanted) {
-        return Ok(());
+    let spoken = config.listener_for_brokers().map(|listener| listener.security.protocol());
+    match (spoken, config.values.get(PROTOCOL)) {
+        _ if !config.is_broker => Ok(()),
+        _ if !names.contains(&wanted) => Err((
+            KEY,
+            format!("{KEY} cannot be {wanted:?}: it must be one of {}", names.join(", ")),
+        )),
+        (Some(spoken), Some(asked)) if spoken != asked && asked != "PLAINTEXT" => Err((
+            PROTOCOL,
+            format!("{PROTOCOL} is {asked}, but the brokers' listener {wanted} speaks {spoken}"),
+        )),
+        _ => Ok(()),
     }
-    Err((KEY, format!("{KEY} cannot be {wanted:?}: it must be one of {}", names.join(", "))))
 }

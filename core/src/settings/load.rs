@@ -1,14 +1,12 @@
-//! Gathers a node's settings from its file, its environment and its command line, and says what
-//! is wrong with them or will have no effect.
-
-use std::collections::BTreeMap;
-use std::fmt;
+//! Loads a node's settings, and says what is wrong with them or will have no effect.
 
 use super::alter::broker_suggestion;
 use super::broker_table::{self, PROTOCOL_VERSION, without_listener_prefix};
-use super::listeners::parse_listeners;
-use super::setting::Effect;
-use super::{NodeConfig, Overrides, environment, inert_table, parse_properties, security_table};
+use super::environment::BITNAMI_PREFIX;
+use super::given::{Given, Origin, gather};
+use super::listeners::{MAP, parse_listeners};
+use super::setting::{Effect, Kind};
+use super::{Host, NodeConfig, Overrides, inert_table, jvm_flags, providers, security_table};
 
 const KRAFT_SETTINGS: &str = "Penstock keeps its metadata itself, as Kafka does in KRaft mode. \
 For a single node, replace the setting with these and run `penstock storage format`:
@@ -19,13 +17,13 @@ For a single node, replace the setting with these and run `penstock storage form
     controller.listener.names=CONTROLLER";
 
 /// Where settings come from. Each source overrides those before it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     /// The file's name and contents.
     pub file: Option<(&'a str, &'a [u8])>,
     pub env: &'a [(String, String)],
     pub overrides: &'a [(String, String)],
-    pub host_name: &'a str,
+    pub host: &'a dyn Host,
 }
 
 #[derive(Debug)]
@@ -42,37 +40,28 @@ pub enum Notice {
     Note(String),
 }
 
-/// Every problem found, each saying where it is.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", .0.join("\n"))]
-pub struct SettingsError(pub Vec<String>);
-
-#[derive(Clone, Copy)]
-enum Origin<'a> {
-    Line(&'a str, usize),
-    Variable(&'a str),
-    Override,
+#[error("{}", .problems.join("\n"))]
+pub struct SettingsError {
+    /// Every problem found, each saying where it is.
+    pub problems: Vec<String>,
+    /// A setting that was passed over often explains why another is missing.
+    pub notices: Vec<Notice>,
 }
-
-impl fmt::Display for Origin<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Line(file, line) => write!(f, "{file}, line {line}"),
-            Self::Variable(name) => write!(f, "variable {name}"),
-            Self::Override => write!(f, "--override"),
-        }
-    }
-}
-
-/// The winning value of each key.
-type Given<'a> = BTreeMap<String, (String, Origin<'a>)>;
 
 pub fn load(inputs: Inputs) -> Result<Loaded, SettingsError> {
     let mut notices = Vec::new();
-    let given = gather(inputs, &mut notices)?;
-    let mut values = screen(&given, &mut notices)?;
+    match read(inputs, &mut notices) {
+        Ok(config) => Ok(Loaded { config, notices }),
+        Err(problems) => Err(SettingsError { problems, notices }),
+    }
+}
+
+fn read(inputs: Inputs, notices: &mut Vec<Notice>) -> Result<NodeConfig, Vec<String>> {
+    let given = gather(inputs, notices)?;
+    let mut values = screen(&given, notices)?;
     if inputs.file.is_none() {
-        add_built_in(&mut values, &mut notices);
+        add_built_in(&mut values, notices);
     }
     // Tools look the id up under either name.
     for (from, to) in [("node.id", "broker.id"), ("broker.id", "node.id")] {
@@ -80,56 +69,75 @@ pub fn load(inputs: Inputs) -> Result<Loaded, SettingsError> {
             values.entry(to.into()).or_insert(id);
         }
     }
-    match NodeConfig::read(&values, inputs.file.is_some(), inputs.host_name) {
-        Ok(config) => Ok(Loaded { config, notices }),
-        Err((key, problem)) => Err(SettingsError(vec![match (given.get(key), inputs.file) {
-            (Some((_, origin)), _) => format!("{origin}: {problem}"),
-            (None, Some((file, _))) => format!("{file}: {problem}"),
-            (None, None) => problem,
-        }])),
+    add_bitnami_default(&mut values, &given);
+    fit_heartbeat(&mut values, notices);
+    jvm_flags::add_jaas_file(&mut values, inputs.env, inputs.host).map_err(|it| vec![it])?;
+    let place = |(key, problem): (&str, String)| match (given.get(key), inputs.file) {
+        (Some(value), _) => vec![value.problem(&problem)],
+        (None, Some((file, _))) => vec![format!("{file}: {problem}")],
+        (None, None) => vec![problem],
+    };
+    let mut config =
+        NodeConfig::read(&values, inputs.file.is_some(), inputs.host).map_err(place)?;
+    jvm_flags::check_tls(&config, inputs.env).map_err(|it| vec![it])?;
+    let is_free_text =
+        |key| broker_table::find(key).is_some_and(|it| matches!(it.kind, Kind::Text | Kind::List));
+    let provided = given.iter().filter(|(key, it)| it.text != it.written && is_free_text(key));
+    config.placeholders = provided.map(|(key, it)| (key.clone(), it.written.clone())).collect();
+    Ok(config)
+}
+
+/// Bitnami's image requires client certificates unless it is told otherwise.
+fn add_bitnami_default(values: &mut Overrides, given: &Given) {
+    let is_bitnami = |key: &str| {
+        let origin = given.get(key).map(|value| value.origin);
+        matches!(origin, Some(Origin::Variable(name)) if name.starts_with(BITNAMI_PREFIX))
+    };
+    if is_bitnami("listeners") || is_bitnami(MAP) {
+        values.entry("ssl.client.auth".into()).or_insert("required".into());
     }
 }
 
-fn gather<'a>(inputs: Inputs<'a>, notices: &mut Vec<Notice>) -> Result<Given<'a>, SettingsError> {
-    let mut given = Given::new();
-    if let Some((file, bytes)) = inputs.file {
-        let properties = parse_properties(bytes).map_err(|error| {
-            SettingsError(vec![format!("{}: {error}", Origin::Line(file, error.line))])
-        })?;
-        for property in properties {
-            let (key, origin) = (property.key, Origin::Line(file, property.line));
-            if let Some((value, Origin::Line(_, line))) = given.get(&key)
-                && *value != property.value
-            {
-                let warning = format!("{origin}: {key} replaces the value on line {line}");
-                notices.push(Notice::Warning(warning));
-            }
-            given.insert(key, (property.value, origin));
-        }
+/// A file for Kafka may have a heartbeat that fits Kafka's default session, and not our shorter one.
+/// The session cannot give way, since the controller takes it from its own file.
+fn fit_heartbeat(values: &mut Overrides, notices: &mut Vec<Notice>) {
+    const HEARTBEAT: &str = "broker.heartbeat.interval.ms";
+    const SESSION: &str = "broker.session.timeout.ms";
+    let number = |text: Option<&str>| text.and_then(|it| it.parse::<u64>().ok()).unwrap_or(0);
+    let session = number(broker_table::ALL[SESSION].default);
+    let (asked, longest) = (number(values.get(HEARTBEAT).map(String::as_str)), session / 3);
+    if asked > longest && !values.contains_key(SESSION) {
+        values.insert(HEARTBEAT.into(), longest.to_string());
+        notices.push(Notice::Note(format!(
+            "{HEARTBEAT} is lowered from {asked} to {longest}, to fit the default {SESSION} of \
+             {session}. To keep it, set {SESSION} on every node"
+        )));
     }
-    for (variable, value) in inputs.env {
-        if let Some(key) = environment::setting_key(variable, value) {
-            given.insert(key, (value.trim().into(), Origin::Variable(variable)));
-        }
-    }
-    for (key, value) in inputs.overrides {
-        given.insert(key.trim().into(), (value.trim().into(), Origin::Override));
-    }
-    Ok(given)
 }
 
 /// Checks each value alone, and keeps those of declared settings.
-fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, SettingsError> {
+fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<String>> {
     let (mut values, mut errors) = (Overrides::new(), Vec::new());
     let (mut not_yet, mut never) = (Vec::new(), Vec::new());
-    for (key, (value, origin)) in given {
+    for (key, entry) in
+        given.iter().filter(|(key, _)| !providers::is_key(key) || *key == providers::KEY)
+    {
+        let (value, origin) = (&entry.text, entry.origin);
         let per_listener = without_listener_prefix(key);
         let name = per_listener.unwrap_or(key);
         let setting = broker_table::ALL.get(name);
         let is_in_place =
             per_listener.is_none() || security_table::BY_LISTENER.iter().any(|it| it.name == name);
         if let Some(Err(problem)) = setting.map(|setting| setting.check(value)) {
-            errors.push(format!("{origin}: {problem}"));
+            errors.push(entry.problem(&problem));
+            continue;
+        }
+        if let Some(meant) = security_table::misspelled(key, name).filter(|_| setting.is_none()) {
+            let shown = shown_key(key).escape_debug();
+            errors.push(format!(
+                "{origin}: {shown} is not a setting, and ignoring it could leave this node open; \
+                 did you mean {meant}?"
+            ));
             continue;
         }
         match setting.map(|setting| setting.effect).or_else(|| inert_table::effect_of(name)) {
@@ -166,7 +174,7 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Setting
             notices.push(Notice::Note(format!("these settings have {why}: {}", keys.join(", "))));
         }
     }
-    if errors.is_empty() { Ok(values) } else { Err(SettingsError(errors)) }
+    if errors.is_empty() { Ok(values) } else { Err(errors) }
 }
 
 /// A line of a PEM key that has lost its backslash reads as a setting's name, and must not be shown.

@@ -1,14 +1,16 @@
 //! The settings that a node starts with, typed and checked against each other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use super::endpoint::{parse_endpoints, parse_voters};
 use super::layers::BrokerValues;
-use super::setting::{Kind, Values, items};
+use super::security::resolve_limited_hosts;
+use super::setting::{Values, items};
 use super::{
-    Endpoint, GroupConfig, Inputs, Listener, Overrides, SecurityConfig, SettingsError, Source,
-    TransactionConfig, listeners, load,
+    Endpoint, GroupConfig, Host, Inputs, Isolated, Listener, Overrides, SecurityConfig,
+    SettingsError, Source, TransactionConfig, listeners, load,
 };
 use crate::NodeId;
 
@@ -69,7 +71,6 @@ pub struct NodeConfig {
     pub retention_check_interval_ms: u64,
     pub initial_task_delay_ms: u64,
     pub compaction_enabled: bool,
-    pub compaction_backoff_ms: u64,
     pub compaction_memory_bytes: usize,
     /// Consumers may read from a follower in their own rack.
     pub serves_nearest_replica: bool,
@@ -92,6 +93,10 @@ pub struct NodeConfig {
     pub has_file: bool,
     /// What was set, as text, with each secret left empty.
     pub(super) values: Overrides,
+    /// As written, the free text that a provider filled in. It may be a secret, so this is shown.
+    pub(super) placeholders: Overrides,
+    /// The addresses of the names in `max.connections.per.ip.overrides`.
+    pub(super) limited_hosts: BTreeMap<String, Vec<IpAddr>>,
 }
 
 impl NodeConfig {
@@ -103,7 +108,8 @@ impl NodeConfig {
     /// The settings of a node started with no file and these overrides, on a host `localhost`.
     pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
         let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-        let inputs = Inputs { file: None, env: &[], overrides: &overrides, host_name: "localhost" };
+        let inputs =
+            Inputs { file: None, env: &[], overrides: &overrides, host: &Isolated("localhost") };
         Ok(load(inputs)?.config)
     }
 
@@ -113,14 +119,14 @@ impl NodeConfig {
         !self.has_file && no_quorum && self.is_broker && self.is_controller
     }
 
-    pub(super) fn read(set: &Overrides, has_file: bool, host_name: &str) -> Result<Self, Conflict> {
+    pub(super) fn read(set: &Overrides, has_file: bool, host: &dyn Host) -> Result<Self, Conflict> {
         let values = &BrokerValues(&[(Source::File, set)]);
         let text = |name| values.get::<String>(name);
         let positive = |name| values.optional(name).filter(|&bytes: &usize| bytes > 0);
         let roles = values.list("process.roles");
-        let log_dirs = log_dirs(values)?;
         let node_id = node_id(values)?;
-        let listeners = listeners::read(values, set, host_name)?;
+        let log_dirs = log_dirs(values)?;
+        let listeners = listeners::read(values, set, host)?;
         let inter_broker_listener = values
             .text("inter.broker.listener.name")
             .unwrap_or_else(|| text("security.inter.broker.protocol"))
@@ -166,7 +172,6 @@ impl NodeConfig {
             retention_check_interval_ms: values.get("log.retention.check.interval.ms"),
             initial_task_delay_ms: values.get("log.initial.task.delay.ms"),
             compaction_enabled: values.flag("log.cleaner.enable"),
-            compaction_backoff_ms: values.get("log.cleaner.backoff.ms"),
             compaction_memory_bytes: values.get("log.cleaner.dedupe.buffer.size"),
             serves_nearest_replica: text("replica.selector.class")
                 == super::broker_table::RACK_SELECTOR,
@@ -186,6 +191,8 @@ impl NodeConfig {
             transactions: TransactionConfig::read(values, set),
             has_file,
             values: set.iter().map(without_secret).collect(),
+            placeholders: Overrides::new(),
+            limited_hosts: resolve_limited_hosts(values, host)?,
         };
         config.check_quorum()?;
         listeners::check(&config)?;
@@ -250,8 +257,7 @@ impl NodeConfig {
 
 /// What is not kept cannot reach a log.
 fn without_secret((key, value): (&String, &String)) -> (String, String) {
-    let is_secret =
-        super::broker_table::find(key).is_some_and(|it| matches!(it.kind, Kind::Secret));
+    let is_secret = super::broker_table::is_secret(key);
     (key.clone(), if is_secret { String::new() } else { value.clone() })
 }
 
@@ -269,7 +275,15 @@ fn node_id(values: &impl Values) -> Result<NodeId, Conflict> {
 }
 
 fn log_dirs(values: &impl Values) -> Result<Vec<PathBuf>, Conflict> {
-    let key = if values.text("log.dirs").is_some() { "log.dirs" } else { "log.dir" };
+    let is_controller_only = values.list("process.roles") == ["controller"];
+    let mut keys =
+        ["log.dirs", "log.dir"].into_iter().chain(is_controller_only.then_some("metadata.log.dir"));
+    let Some(key) = keys.find(|key| values.text(key).is_some()) else {
+        let problem = "log.dirs is not set: name a directory for this node's data, as in \
+                       log.dirs=/var/lib/penstock. Kafka's default, /tmp/kafka-logs, may be emptied \
+                       at any boot";
+        return Err(("log.dirs", problem.into()));
+    };
     let dirs: Vec<_> = values.list(key).into_iter().map(PathBuf::from).collect();
     if dirs.is_empty() || dirs.iter().collect::<BTreeSet<_>>().len() < dirs.len() {
         return Err((key, format!("{key} must name at least one directory, and none twice")));

@@ -54,13 +54,18 @@ pub fn parse_properties(bytes: &[u8]) -> Result<Vec<Property>, PropertyError> {
 }
 
 /// Follows a byte order mark. Otherwise a line is UTF-8 if it can be, and else Java's Latin-1.
-fn decode(bytes: &[u8]) -> String {
+pub(super) fn decode(bytes: &[u8]) -> String {
     if let Some((encoding, _)) = Encoding::for_bom(bytes).filter(|(found, _)| *found != UTF_8) {
         return encoding.decode_with_bom_removal(bytes).0.into_owned();
     }
     let line = |line| UTF_8.decode_without_bom_handling_and_without_replacement(line);
     let lines = bytes.split_inclusive(|&byte| byte == b'\n');
     lines.map(|raw| line(raw).unwrap_or_else(|| encoding_rs::mem::decode_latin1(raw))).collect()
+}
+
+/// The text of a file that holds one value, without the line break that editors end it with.
+pub(super) fn secret_text(bytes: &[u8]) -> String {
+    decode(bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()
 }
 
 /// A byte order mark counts as a blank, since joining files leaves them in the middle.

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::broker_table::{self, PROTOCOLS};
-use super::channel::{ClientAuth, Login, Outgoing, Secret, Tls, jaas_options, mechanism};
-use super::listeners::{CONTROLLER_NAMES, MAP, controller_names, parse_protocol_map};
+use super::channel::{ClientAuth, Login, Outgoing, Secret, Tls, mechanism};
+use super::listeners::{
+    CONTROLLER_NAMES, MAP, controller_names, named_listeners, parse_protocol_map,
+};
 use super::node::Conflict;
 use super::setting::{Values, items};
-use super::{Listener, Overrides};
+use super::{Host, Listener, Overrides, jaas};
 use crate::Millis;
 use crate::access::{Authorizer, Mechanism};
 
 const JAAS: &str = "sasl.jaas.config";
+pub(super) const ADDRESS_LIMITS: &str = "max.connections.per.ip.overrides";
 const ENABLED: &str = "sasl.enabled.mechanisms";
 
 #[derive(Clone, Debug)]
@@ -46,6 +49,14 @@ pub struct Sasl {
     pub session_ms: Option<Millis>,
 }
 
+impl Sasl {
+    /// Whether PLAIN also takes the passwords of SCRAM users. A listener that lists its users, and
+    /// has no SCRAM for others to use, admits only those, as on Kafka.
+    pub fn plain_takes_scram_users(&self) -> bool {
+        self.plain_users.is_empty() || self.mechanisms.iter().any(|it| *it != Mechanism::Plain)
+    }
+}
+
 impl Incoming {
     fn authenticates(&self) -> bool {
         self.sasl.is_some()
@@ -75,11 +86,22 @@ impl<'a> Scope<'a> {
     ) -> Result<Self, Conflict> {
         let map = parse_protocol_map(&values.get::<String>(MAP)).unwrap_or_default();
         let is_controller = controller_names(values).iter().any(|name| name == listener);
+        // Whoever reaches a controller's listener can change anything, so beside a secured one it
+        // is never open by default.
+        let is_all_plaintext = || match set.contains_key(MAP) {
+            true => map.values().all(|protocol| protocol == "PLAINTEXT"),
+            false => {
+                named_listeners(set).iter().all(|it| map.get(it).is_none_or(|it| it == "PLAINTEXT"))
+            }
+        };
         let protocol = match map.get(listener) {
             Some(protocol) => protocol.clone(),
-            None if is_controller && !PROTOCOLS.contains(&listener) => "PLAINTEXT".into(),
+            None if is_controller && !PROTOCOLS.contains(&listener) && is_all_plaintext() => {
+                "PLAINTEXT".into()
+            }
             None => {
-                let place = if listener == "CONTROLLER" { CONTROLLER_NAMES } else { MAP };
+                let is_unnamed = listener == "CONTROLLER" && !is_controller;
+                let place = if is_unnamed { CONTROLLER_NAMES } else { MAP };
                 return Err((
                     key,
                     format!("{key} names {listener}, which has no protocol: add it to {place}"),
@@ -98,19 +120,24 @@ impl<'a> Scope<'a> {
         set.map(|value| value.trim()).or(broker_table::ALL[name].default).map(String::from)
     }
 
-    /// Its key, and its value.
+    /// The key that gives the value, or that should, and the value.
     fn for_mechanism(&self, mechanism: Mechanism, name: &str) -> (String, String) {
         let key = self.own_key(&format!("{}.{name}", mechanism.name().to_lowercase()));
-        let entry = self.set.get(&key).map(|it| it.trim().into()).or_else(|| self.get(name));
-        (key, entry.unwrap_or_default())
+        let keys = [key.clone(), self.own_key(name), name.into()];
+        let found = keys.into_iter().find_map(|key| Some((self.set.get(&key)?.trim().into(), key)));
+        found.map_or((key, String::new()), |(value, key)| (key, value))
     }
 
-    fn tls(&self) -> Option<Tls> {
-        let mut tls = self.protocol.ends_with("SSL").then(|| Tls::read(&|name| self.get(name)))?;
+    fn tls(&self) -> Result<Option<Tls>, Conflict> {
+        if !self.protocol.ends_with("SSL") {
+            return Ok(None);
+        }
+        let mut tls = Tls::read(&|name| self.get(name))
+            .map_err(|why| ("", format!("for the listener {}, {why}", self.listener)))?;
         if self.protocol == "SASL_SSL" && !self.set.contains_key(&self.own_key("ssl.client.auth")) {
             tls.client_auth = ClientAuth::None;
         }
-        Some(tls)
+        Ok(Some(tls))
     }
 
     fn sasl(&self) -> Result<Option<Sasl>, Conflict> {
@@ -125,9 +152,15 @@ impl<'a> Scope<'a> {
         if mechanisms.is_empty() {
             return Err(refusal("cannot be empty".into()));
         }
-        let options = jaas_options(&self.for_mechanism(Mechanism::Plain, JAAS).1).into_iter();
-        let users =
-            options.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret)));
+        let mut plain_users = BTreeMap::new();
+        for mechanism in &mechanisms {
+            let (key, entry) = self.for_mechanism(*mechanism, JAAS);
+            let options = jaas::options(&entry).map_err(|why| (JAAS, format!("{key} {why}")))?;
+            let users = options.into_iter().filter(|_| *mechanism == Mechanism::Plain);
+            plain_users.extend(
+                users.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret))),
+            );
+        }
         let session_ms = mechanisms
             .iter()
             .filter_map(|mechanism| {
@@ -135,11 +168,11 @@ impl<'a> Scope<'a> {
                 ms.ok().filter(|ms| *ms > 0)
             })
             .min();
-        Ok(Some(Sasl { mechanisms, plain_users: users.collect(), session_ms }))
+        Ok(Some(Sasl { mechanisms, plain_users, session_ms }))
     }
 
     pub fn incoming(&self) -> Result<Incoming, Conflict> {
-        let incoming = Incoming { tls: self.tls(), sasl: self.sasl()? };
+        let incoming = Incoming { tls: self.tls()?, sasl: self.sasl()? };
         let lacks = |key, what: &str| {
             Err(("listeners", format!("the listener {} {what}: set {key}", self.listener)))
         };
@@ -172,7 +205,7 @@ impl<'a> Scope<'a> {
                 .map_err(|why| format!("nodes log in to each other, so {why}"))
         };
         let login = self.sasl()?.map(login).transpose().map_err(|problem| (key, problem))?;
-        Ok(Outgoing { tls: self.tls(), login })
+        Ok(Outgoing { tls: self.tls()?, login })
     }
 }
 
@@ -229,12 +262,45 @@ fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
     }
 }
 
-/// Reads a list such as `10.0.0.1:100,[::1]:5`.
-pub(super) fn parse_address_limits(text: &str) -> Option<BTreeMap<IpAddr, usize>> {
-    let limit = |item: &str| {
+/// Reads a list such as `10.0.0.1:100,[::1]:5,gateway:50`.
+pub(super) fn parse_address_limits(text: &str) -> Option<Vec<(&str, usize)>> {
+    let limits = items(text).map(|item| {
         let (host, count) = item.rsplit_once(':')?;
-        let address: IpAddr = host.trim().trim_matches(['[', ']']).parse().ok()?;
-        Some((address.to_canonical(), count.trim().parse().ok()?))
+        let host = host.trim().trim_matches(['[', ']']);
+        (!host.is_empty()).then_some((host, count.trim().parse().ok()?))
+    });
+    limits.collect()
+}
+
+/// The hosts in such a list that are not addresses.
+pub(super) fn limited_names(text: &str) -> Vec<&str> {
+    let hosts = parse_address_limits(text).unwrap_or_default().into_iter().map(|limit| limit.0);
+    hosts.filter(|host| host.parse::<IpAddr>().is_err()).collect()
+}
+
+pub(super) fn resolve_limited_hosts(
+    values: &impl Values,
+    host: &dyn Host,
+) -> Result<BTreeMap<String, Vec<IpAddr>>, Conflict> {
+    let resolve = |name: &str| match host.addresses(name) {
+        Ok(addresses) => Ok((name.into(), addresses)),
+        Err(error) => Err((
+            ADDRESS_LIMITS,
+            format!("{ADDRESS_LIMITS} has {name}, which has no address: {error}"),
+        )),
     };
-    items(text).map(limit).collect()
+    limited_names(&values.get::<String>(ADDRESS_LIMITS)).into_iter().map(resolve).collect()
+}
+
+pub(super) fn address_limits(
+    values: &impl Values,
+    hosts: &BTreeMap<String, Vec<IpAddr>>,
+) -> BTreeMap<IpAddr, usize> {
+    let text = values.get::<String>(ADDRESS_LIMITS);
+    let limits = parse_address_limits(&text).unwrap_or_default().into_iter();
+    let each = limits.flat_map(|(host, limit)| {
+        let named = hosts.get(host).into_iter().flatten().copied();
+        named.chain(host.parse()).map(move |address: IpAddr| (address.to_canonical(), limit))
+    });
+    each.collect()
 }

@@ -105,6 +105,8 @@ impl Setting {
             return Err(format!("{name} cannot be {value:?}: it must be {}", self.kind.allowed()));
         }
         match self.effect {
+            // Java's two built-in trust managers differ in nothing that Penstock would show.
+            _ if (name, value) == ("ssl.trustmanager.algorithm", "SunX509") => Ok(()),
             Effect::Refused(why) if !value.eq_ignore_ascii_case(self.default.unwrap_or("")) => {
                 Err(format!("{name} cannot be {value:?}: {why}"))
             }

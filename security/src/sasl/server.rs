@@ -70,13 +70,16 @@ fn verdict(user: String, token: Option<Vec<u8>>) -> Turn {
 }
 
 impl Realm<'_> {
-    /// For an unknown user, one that no password fits.
     fn credential(&self, user: &str, scram: Scram) -> Arc<Credential> {
+        self.access.credential(user, scram).cloned().unwrap_or(self.decoy(user, scram))
+    }
+
+    /// A credential that no password fits, for an unknown user.
+    fn decoy(&self, user: &str, scram: Scram) -> Arc<Credential> {
         let salt = scram::sign(scram, self.pepper, user.as_bytes());
         let (salt, iterations) =
             (BASE64_STANDARD.encode(&salt[..24]).into(), *Scram::ITERATIONS.start());
-        let decoy = Credential { salt, iterations, stored_key: Vec::new(), server_key: Vec::new() };
-        self.access.credential(user, scram).cloned().unwrap_or(Arc::new(decoy))
+        Arc::new(Credential { salt, iterations, stored_key: Vec::new(), server_key: Vec::new() })
     }
 }
 
@@ -150,11 +153,15 @@ fn plain(token: &str, realm: Realm) -> Option<Turn> {
     }
     let has = |scram: &Scram| realm.access.credential(user, *scram).is_some();
     let scram = Scram::ALL.into_iter().rfind(has).unwrap_or(Scram::Sha512);
+    let stored = match realm.settings.plain_takes_scram_users() {
+        true => realm.credential(user, scram),
+        false => realm.decoy(user, scram),
+    };
     Some(Turn::Check(PasswordCheck {
         user: user.into(),
         password: password.to_string().into(),
         configured: realm.settings.plain_users.get(user).cloned(),
-        stored: (scram, realm.credential(user, scram)),
+        stored: (scram, stored),
     }))
 }
 

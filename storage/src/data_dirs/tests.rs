@@ -1,5 +1,5 @@
 use penstock_core::NodeId;
-use penstock_core::settings::{Inputs, load};
+use penstock_core::settings::{Inputs, Isolated, load};
 
 use super::*;
 use crate::disk::{MemoryDisk, RealDisk};
@@ -13,7 +13,7 @@ fn from_file(extra: &str) -> NodeConfig {
          listeners=PLAINTEXT://:9092,C://:9093\ncontroller.listener.names=C\n{extra}"
     );
     let file = Some(("f", text.as_bytes()));
-    load(Inputs { file, env: &[], overrides: &[], host_name: "a" }).unwrap().config
+    load(Inputs { file, env: &[], overrides: &[], host: &Isolated("a") }).unwrap().config
 }
 
 fn run_format(disk: &dyn Disk, config: &NodeConfig, voters: InitialVoters) -> Result<Vec<PathBuf>> {

@@ -67,9 +67,11 @@ impl Replicas {
         if has_come(retention, config.retention_check_interval_ms, env) {
             self.stir_where(|_, replica| replica.apply_retention(now.wall_ms));
         }
-        if has_come(&mut self.chores.compaction, config.compaction_backoff_ms, env)
-            && config.compaction_enabled
-        {
+        // The setting is live, and a shorter pause cuts the present one short.
+        let backoff_ms = env.view.live.compaction_backoff_ms.max(MIN_INTERVAL_MS);
+        self.chores.compaction =
+            self.chores.compaction.min(now.steady_ms.saturating_add(backoff_ms));
+        if has_come(&mut self.chores.compaction, backoff_ms, env) && config.compaction_enabled {
             self.line_up_compactions(now.wall_ms);
         }
         self.run_timers(env);

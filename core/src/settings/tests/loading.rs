@@ -1,11 +1,13 @@
 //! From a file, variables and overrides to a node's settings.
 
+use std::path::Path;
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::NodeId;
 
-const COMBINED: &str = "process.roles=broker,controller
+pub(super) const COMBINED: &str = "process.roles=broker,controller
 node.id=1
 controller.quorum.voters=1@localhost:9093
 listeners=PLAINTEXT://:9092,CONTROLLER://:9093
@@ -34,17 +36,17 @@ transaction.state.log.min.isr=1
 transaction.state.log.replication.factor=1
 ";
 
-type Pairs<'a> = &'a [(&'a str, &'a str)];
+pub(super) type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 fn load_all(file: Option<&[u8]>, env: Pairs, flags: Pairs) -> Result<Loaded, SettingsError> {
     let [env, flags] = [env, flags].map(|pairs| Vec::from_iter(overrides(pairs)));
     let file = file.map(|bytes| ("f", bytes));
-    load(Inputs { file, env: &env, overrides: &flags, host_name: "box" })
+    load(Inputs { file, env: &env, overrides: &flags, host: &Isolated("box") })
 }
 
 /// Loads a combined node's file with more lines, the first of which is line 6.
 fn with(lines: &str) -> Result<Loaded, SettingsError> {
-    load_all(Some(format!("{COMBINED}{lines}").as_bytes()), &[], &[])
+    load_all(Some(format!("{COMBINED}{lines}").as_bytes()), &[], &[("log.dir", "/data")])
 }
 
 #[test]
@@ -124,8 +126,11 @@ fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
         ("node.id=2", "line 3: controller.quorum.voters must include node.id 2"),
         ("process.roles=", "process.roles is not set"),
         ("process.roles=controller", "process.roles lacks broker"),
-        ("broker.heartbeat.interval.ms=3000", "less than broker.session.timeout.ms"),
-        ("listeners=PLAINTEXT://::1:9092", "IPv6 hosts in brackets"),
+        (
+            "broker.heartbeat.interval.ms=3000\nbroker.session.timeout.ms=3000",
+            "less than broker.session.timeout.ms",
+        ),
+        ("listeners=PLAINTEXT://:::9092:", "NAME://HOST:PORT"),
         ("listeners=PLAINTEXT://:9092", "none for the controller"),
         ("listeners=PLAINTEXT://:9093,CONTROLLER://:9093", "cannot share port 9093"),
         ("listeners=SSL://:9092,CONTROLLER://:9093", "uses TLS, and has no key"),
@@ -142,14 +147,15 @@ fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
     ] {
         assert_says(&with(lines).unwrap_err().to_string(), words);
     }
-    assert_eq!(with("num.partitions=0\nfetch.max.bytes=0").unwrap_err().0.len(), 2);
+    assert_eq!(with("num.partitions=0\nfetch.max.bytes=0").unwrap_err().problems.len(), 2);
 }
 
 const SECURED: &str = r#"listener.security.protocol.map=PLAINTEXT:SASL_SSL,CONTROLLER:SSL
     ssl.keystore.location=/all.pem
     ssl.truststore.location=/trusted.pem
     ssl.client.auth=required
-    sasl.jaas.config=a.Module required username="node" password="hush \\"x" user_bob='hush';
+    sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512,PLAIN
+    sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required username="node" password="hush \\"x" user_bob='hush';
 "#;
 
 #[test]
@@ -175,11 +181,17 @@ fn security_settings_that_cannot_work_are_refused_without_their_secrets() {
     for (lines, words) in [
         ("sasl.enabled.mechanisms=GSSAPI", "Penstock has PLAIN"),
         ("sasl.enabled.mechanisms=", "cannot be empty"),
-        ("sasl.mechanism.inter.broker.protocol=PLAIN", "which sasl.enabled.mechanisms lacks"),
-        ("sasl.jaas.config=a.Module required password=hush;", "must give a username"),
+        (
+            "sasl.enabled.mechanisms=SCRAM-SHA-256\nsasl.mechanism.inter.broker.protocol=PLAIN",
+            "which sasl.enabled.mechanisms lacks",
+        ),
+        (
+            "sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required password=hush;",
+            "must give a username",
+        ),
         ("ssl.truststore.location=", "asks for certificates, and trusts none"),
         ("principal.builder.class=a.B", "cannot run Java classes"),
-        ("max.connections.per.ip.overrides=10.0.0.1", "IP_ADDRESS:COUNT"),
+        ("max.connections.per.ip.overrides=10.0.0.1", "HOST:COUNT"),
         (
             "authorizer.class.name=kafka.security.authorizer.AclAuthorizer\nsuper.users=a",
             "User:alice;",
@@ -189,6 +201,30 @@ fn security_settings_that_cannot_work_are_refused_without_their_secrets() {
         assert_says(&error, words);
         assert!(!error.contains("hush"));
     }
+}
+
+#[test]
+fn a_file_must_say_where_its_data_goes() {
+    let load = |text: &str| load_all(Some(text.as_bytes()), &[], &[]);
+    let error = load(&format!("{COMBINED}logs.dirs=/a")).unwrap_err();
+    assert_says(&error.to_string(), "f: log.dirs is not set");
+    assert_says(&format!("{:?}", error.notices), "did you mean log.dirs?");
+    assert!(load(&format!("{COMBINED}metadata.log.dir=/m")).is_err());
+    let controller = "process.roles=controller\nlisteners=CONTROLLER://:9093\nmetadata.log.dir=/m";
+    assert_eq!(
+        load(&format!("{COMBINED}{controller}")).unwrap().config.log_dirs,
+        [Path::new("/m")]
+    );
+}
+
+#[test]
+fn a_heartbeat_that_fits_only_kafkas_default_session_is_lowered() {
+    let heartbeat = |lines| with(lines).unwrap().config.broker_heartbeat_interval_ms;
+    assert_eq!(heartbeat("broker.heartbeat.interval.ms=3000"), 1000);
+    assert_eq!(
+        heartbeat("broker.heartbeat.interval.ms=3000\nbroker.session.timeout.ms=9000"),
+        3000
+    );
 }
 
 #[test]
@@ -220,8 +256,8 @@ fn what_does_nothing_is_named() {
 
 #[test]
 fn listeners_may_be_many_and_ipv6_and_are_advertised_under_the_host_name() {
-    let lines = "listeners=in://[::]:1,OUT://[::1]:2,ANY://:3,CONTROLLER://0.0.0.0:4
-        listener.security.protocol.map=IN:PLAINTEXT,out:plaintext,ANY:PLAINTEXT,X:SSL
+    let lines = "listeners=in://[::]:1,OUT://::1:2,ANY://:3,CONTROLLER://0.0.0.0:4
+        listener.security.protocol.map=IN:PLAINTEXT,out:plaintext,ANY:PLAINTEXT
         advertised.listeners=ANY://example.test:30
         inter.broker.listener.name=in";
     let config = with(lines).unwrap().config;
@@ -239,7 +275,7 @@ fn listeners_may_be_many_and_ipv6_and_are_advertised_under_the_host_name() {
 
 #[test]
 fn variables_override_the_file_and_flags_override_both() {
-    let file = format!("{COMBINED}num.partitions=2\nbroker.rack=a");
+    let file = format!("{COMBINED}num.partitions=2\nbroker.rack=a\nlog.dirs=/a");
     let env = [("KAFKA_NUM_PARTITIONS", "3"), ("KAFKA_BROKER_RACK", "b")];
     let config = load_all(Some(file.as_bytes()), &env, &[("broker.rack", "c")]).unwrap().config;
     assert_eq!((config.num_partitions, config.rack.as_deref()), (3, Some("c")));
@@ -252,6 +288,7 @@ fn variables_map_as_in_kafkas_images() {
     for (variable, value, key) in [
         ("KAFKA_A_B__C___D", "", Some("a.b_c-d")),
         ("KAFKA_LOG_DIRS", "", Some("log.dirs")),
+        ("KAFKA_CFG_LOG_DIRS", "", Some("log.dirs")),
         ("PATH", "", None),
         ("KAFKA_HEAP_OPTS", "", None),
         ("KAFKA_LOG4J_ROOT_LOGLEVEL", "", None),

@@ -1,3 +1,4 @@
+mod guarding;
 mod loading;
 mod resolving;
 

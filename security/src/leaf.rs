@@ -1,0 +1,120 @@
+//! A peer's own certificate, in the form that webpki takes.
+//!
+//! Java and OpenSSL accept three kinds that webpki refuses: X.509 version 1, one marked `CA:TRUE`,
+//! and one that names its host only in its common name. So webpki is given a copy that is version 3,
+//! has no basic constraints and lists that name, and it makes every check on the copy. Only the
+//! issuer's signature is checked against the bytes that the issuer signed.
+
+use pkcs8::der::asn1::{Any, ObjectIdentifier};
+use pkcs8::der::{self, Decode, Encode, Tag, TagNumber, Tagged};
+use rustls::pki_types::{
+    AlgorithmIdentifier, CertificateDer, DnsName, InvalidSignature, SignatureVerificationAlgorithm,
+};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+
+const BASIC_CONSTRAINTS: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.19");
+const SUBJECT_ALT_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.17");
+const VERSION: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(0) };
+const EXTENSIONS: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(3) };
+const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(2) };
+/// Versions count from 0.
+const VERSION_3: u8 = 2;
+
+pub(crate) struct Leaf {
+    pub copy: CertificateDer<'static>,
+    /// The part of the certificate that its issuer signed, and that part of the copy.
+    signed: Vec<u8>,
+    signed_in_copy: Vec<u8>,
+}
+
+impl Leaf {
+    /// `host` is added to the certificate's names. `None` if the certificate is malformed.
+    pub fn new(certificate: &[u8], host: Option<&str>) -> Option<Self> {
+        let mut parts = Vec::<Any>::from_der(certificate).ok()?;
+        let signed = parts.first()?.to_der().ok()?;
+        let signed_in_copy = rewritten(&signed, host).ok()?;
+        parts[0] = Any::from_der(&signed_in_copy).ok()?;
+        Some(Self { copy: parts.to_der().ok()?.into(), signed, signed_in_copy })
+    }
+
+    /// The algorithm, for a path that starts at the copy.
+    pub fn through<'a>(
+        &'a self,
+        algorithm: &'a dyn SignatureVerificationAlgorithm,
+    ) -> impl SignatureVerificationAlgorithm + 'a {
+        OverOriginal { leaf: self, algorithm }
+    }
+}
+
+/// The common name that stands for a host, which it does only if the certificate lists no DNS name.
+pub(crate) fn common_name_host(certificate: &[u8]) -> Option<String> {
+    let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
+    let listed = certificate.subject_alternative_name().ok()?;
+    let mut listed = listed.iter().flat_map(|extension| &extension.value.general_names);
+    let name = crate::principal::text(certificate.subject().iter_common_name().last()?)?;
+    let is_host = DnsName::try_from(name.strip_prefix("*.").unwrap_or(&name)).is_ok();
+    (is_host && !listed.any(|it| matches!(it, GeneralName::DNSName(_)))).then_some(name)
+}
+
+fn rewritten(signed: &[u8], host: Option<&str>) -> der::Result<Vec<u8>> {
+    let mut fields = Vec::<Any>::from_der(signed)?;
+    if fields.first().is_some_and(|field| field.tag() == VERSION) {
+        fields.remove(0);
+    }
+    fields.insert(0, Any::new(VERSION, VERSION_3.to_der()?)?);
+    // Each extension is its id, whether it is critical if it is, and its value.
+    let mut extensions = match fields.pop_if(|field| field.tag() == EXTENSIONS) {
+        Some(field) => Vec::<Vec<Any>>::from_der(field.value())?,
+        None => Vec::new(),
+    };
+    let is = |extension: &[Any], id: ObjectIdentifier| {
+        extension.first().is_some_and(|first| first.value() == id.as_bytes())
+    };
+    extensions.retain(|extension| !is(extension, BASIC_CONSTRAINTS));
+    if let Some(host) = host {
+        let listed = extensions.extract_if(.., |it| is(it, SUBJECT_ALT_NAME)).next();
+        let listed = listed.and_then(|mut extension| extension.pop());
+        let mut names = listed.map_or(Ok(Vec::new()), |it| Vec::<Any>::from_der(it.value()))?;
+        names.push(Any::new(DNS_NAME, host.as_bytes())?);
+        let value = Any::new(Tag::OctetString, names.to_der()?)?;
+        extensions.push(vec![Any::encode_from(&SUBJECT_ALT_NAME)?, value]);
+    }
+    if !extensions.is_empty() {
+        fields.push(Any::new(EXTENSIONS, extensions.to_der()?)?);
+    }
+    fields.to_der()
+}
+
+struct OverOriginal<'a> {
+    leaf: &'a Leaf,
+    algorithm: &'a dyn SignatureVerificationAlgorithm,
+}
+
+impl std::fmt::Debug for OverOriginal<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.algorithm.fmt(f)
+    }
+}
+
+impl SignatureVerificationAlgorithm for OverOriginal<'_> {
+    fn verify_signature(
+        &self,
+        key: &[u8],
+        message: &[u8],
+        signature: &[u8],
+    ) -> Result<(), InvalidSignature> {
+        // An intermediate with the copy's bytes gains nothing: the copy has no basic constraints,
+        // so it is no authority.
+        let Leaf { signed, signed_in_copy, .. } = self.leaf;
+        let message = if message == signed_in_copy { signed } else { message };
+        self.algorithm.verify_signature(key, message, signature)
+    }
+
+    fn public_key_alg_id(&self) -> AlgorithmIdentifier {
+        self.algorithm.public_key_alg_id()
+    }
+
+    fn signature_alg_id(&self) -> AlgorithmIdentifier {
+        self.algorithm.signature_alg_id()
+    }
+}
