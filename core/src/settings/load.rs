@@ -16,6 +16,9 @@ For a single node, replace the setting with these and run `penstock storage form
     listeners=PLAINTEXT://:9092,CONTROLLER://:9093
     controller.listener.names=CONTROLLER";
 
+/// Quotes around these, as a shell's file has them, would pass for a part of a path or a name.
+const QUOTES_MISLEAD: [&str; 4] = ["log.dirs", "log.dir", "metadata.log.dir", "super.users"];
+
 /// Where settings come from. Each source overrides those before it.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
@@ -129,6 +132,11 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<Str
         let is_in_place =
             per_listener.is_none() || security_table::BY_LISTENER.iter().any(|it| it.name == name);
         if let Some(Err(problem)) = setting.map(|setting| setting.check(value)) {
+            errors.push(entry.problem(&problem));
+            continue;
+        }
+        if QUOTES_MISLEAD.contains(&name) && value.starts_with(['"', '\'']) {
+            let problem = format!("{key} begins with a quote, which would be a part of its value");
             errors.push(entry.problem(&problem));
             continue;
         }

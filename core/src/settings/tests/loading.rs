@@ -119,6 +119,7 @@ fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
         ("offsets.topic.replication.factor=0", "from 1 to 32767"),
         ("compression.type=zip", "one of producer, uncompressed, gzip"),
         ("log.dirs=C:\\users", "line 6: \\u must be followed by four hex digits"),
+        ("log.dirs=\"/a\"", "log.dirs begins with a quote"),
         ("log.dirs=/a,/a/", "none twice"),
         ("shard.cpus=0-2,2", "such as 0,2-3"),
         ("shard.cpus=0,2-3\nnum.shards=2", "the number of CPUs in shard.cpus, 3"),
