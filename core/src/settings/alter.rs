@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::channel::LIVE_LOCATIONS;
-use super::security::{ADDRESS_LIMITS, limited_names};
+use super::security::{ADDRESS_LIMITS, has_host_names};
 use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
 use super::{Overrides, broker_table, inert_table, topic_table};
 use crate::{ApiError, ErrorCode};
@@ -121,7 +121,7 @@ pub fn validate_broker_overrides(
                 check(setting, value)?;
                 continue;
             }
-            _ if key == ADDRESS_LIMITS && !limited_names(value).is_empty() => {
+            _ if key == ADDRESS_LIMITS && has_host_names(value) => {
                 "takes only IP addresses while a broker runs: host names are looked up at its start"
             }
             Change::AtStart => "cannot change while a broker runs: set it in the file and restart",

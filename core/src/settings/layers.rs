@@ -81,7 +81,7 @@ impl<'a> Layers<'a> {
             compaction_backoff_ms: values.get("log.cleaner.backoff.ms"),
             max_connections: values.get("max.connections"),
             max_connections_per_address: values.get("max.connections.per.ip"),
-            address_limits: address_limits(&values, &self.file.limited_hosts),
+            address_limits: address_limits(&values),
         }
     }
 
@@ -106,19 +106,7 @@ impl<'a> Layers<'a> {
                     .insert(key, Described { name: key.clone().into(), source, ..described });
             }
         }
-        let all = describe_brokers(&stack).into_iter().chain(by_listener.into_values());
-        all.map(|described| self.with_placeholders(described)).collect()
-    }
-
-    fn with_placeholders(&self, mut described: Described) -> Described {
-        let own = (&*described.name, described.source, &mut described.value);
-        let synonyms = described.synonyms.iter_mut().map(|it| (it.name, it.source, &mut it.value));
-        for (name, source, value) in synonyms.chain([own]) {
-            if let (Source::File, Some(written)) = (source, self.file.placeholders.get(name)) {
-                *value = Some(written.clone());
-            }
-        }
-        described
+        describe_brokers(&stack).into_iter().chain(by_listener.into_values()).collect()
     }
 
     /// What DescribeConfigs shows for the broker with an empty name: only what is set for all.

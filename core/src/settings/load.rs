@@ -5,6 +5,7 @@ use super::broker_table::{self, PROTOCOL_VERSION, without_listener_prefix};
 use super::environment::BITNAMI_PREFIX;
 use super::given::{Given, Origin, gather};
 use super::listeners::{MAP, parse_listeners};
+use super::security::resolve_limited_hosts;
 use super::setting::{Effect, Kind};
 use super::{Host, NodeConfig, Overrides, inert_table, jvm_flags, providers, security_table};
 
@@ -80,13 +81,17 @@ fn read(inputs: Inputs, notices: &mut Vec<Notice>) -> Result<NodeConfig, Vec<Str
         (None, Some((file, _))) => vec![format!("{file}: {problem}")],
         (None, None) => vec![problem],
     };
+    resolve_limited_hosts(&mut values, inputs.host).map_err(place)?;
     let mut config =
         NodeConfig::read(&values, inputs.file.is_some(), inputs.host).map_err(place)?;
     jvm_flags::check_tls(&config, inputs.env).map_err(|it| vec![it])?;
+    // Free text from a provider may be a secret, and DescribeConfigs shows these values.
     let is_free_text =
         |key| broker_table::find(key).is_some_and(|it| matches!(it.kind, Kind::Text | Kind::List));
     let provided = given.iter().filter(|(key, it)| it.text != it.written && is_free_text(key));
-    config.placeholders = provided.map(|(key, it)| (key.clone(), it.written.clone())).collect();
+    for (key, value) in provided {
+        config.values.entry(key.clone()).and_modify(|text| text.clone_from(&value.written));
+    }
     Ok(config)
 }
 

@@ -1,12 +1,10 @@
 //! The settings that a node starts with, typed and checked against each other.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::endpoint::{parse_endpoints, parse_voters};
 use super::layers::BrokerValues;
-use super::security::resolve_limited_hosts;
 use super::setting::{Values, items};
 use super::{
     Endpoint, GroupConfig, Host, Inputs, Isolated, Listener, Overrides, SecurityConfig,
@@ -91,12 +89,8 @@ pub struct NodeConfig {
     pub security: SecurityConfig,
     /// Whether there was a settings file, rather than the built-in one.
     pub has_file: bool,
-    /// What was set, as text, with each secret left empty.
+    /// What was set, as text. Each secret is left empty, and other free text keeps its placeholders.
     pub(super) values: Overrides,
-    /// As written, the free text that a provider filled in. It may be a secret, so this is shown.
-    pub(super) placeholders: Overrides,
-    /// The addresses of the names in `max.connections.per.ip.overrides`.
-    pub(super) limited_hosts: BTreeMap<String, Vec<IpAddr>>,
 }
 
 impl NodeConfig {
@@ -191,8 +185,6 @@ impl NodeConfig {
             transactions: TransactionConfig::read(values, set),
             has_file,
             values: set.iter().map(without_secret).collect(),
-            placeholders: Overrides::new(),
-            limited_hosts: resolve_limited_hosts(values, host)?,
         };
         config.check_quorum()?;
         listeners::check(&config)?;

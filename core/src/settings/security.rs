@@ -272,35 +272,33 @@ pub(super) fn parse_address_limits(text: &str) -> Option<Vec<(&str, usize)>> {
     limits.collect()
 }
 
-/// The hosts in such a list that are not addresses.
-pub(super) fn limited_names(text: &str) -> Vec<&str> {
-    let hosts = parse_address_limits(text).unwrap_or_default().into_iter().map(|limit| limit.0);
-    hosts.filter(|host| host.parse::<IpAddr>().is_err()).collect()
+/// Whether such a list has a host that is not an address.
+pub(super) fn has_host_names(text: &str) -> bool {
+    let limits = parse_address_limits(text).unwrap_or_default();
+    limits.iter().any(|(host, _)| host.parse::<IpAddr>().is_err())
 }
 
-pub(super) fn resolve_limited_hosts(
-    values: &impl Values,
-    host: &dyn Host,
-) -> Result<BTreeMap<String, Vec<IpAddr>>, Conflict> {
-    let resolve = |name: &str| match host.addresses(name) {
-        Ok(addresses) => Ok((name.into(), addresses)),
-        Err(error) => Err((
-            ADDRESS_LIMITS,
-            format!("{ADDRESS_LIMITS} has {name}, which has no address: {error}"),
-        )),
-    };
-    limited_names(&values.get::<String>(ADDRESS_LIMITS)).into_iter().map(resolve).collect()
+/// Puts each host name's addresses in its place in `max.connections.per.ip.overrides`.
+pub(super) fn resolve_limited_hosts(set: &mut Overrides, host: &dyn Host) -> Result<(), Conflict> {
+    let text = set.get_mut(ADDRESS_LIMITS).filter(|text| has_host_names(text));
+    let Some(text) = text else { return Ok(()) };
+    let mut limits = Vec::new();
+    for (name, limit) in parse_address_limits(text).unwrap_or_default() {
+        let addresses = name.parse().map(|address| vec![address]).or_else(|_| host.addresses(name));
+        let addresses = addresses.map_err(|error| {
+            (ADDRESS_LIMITS, format!("{ADDRESS_LIMITS} has {name}, which has no address: {error}"))
+        })?;
+        limits.extend(addresses.iter().map(|address| format!("{address}:{limit}")));
+    }
+    limits.dedup();
+    *text = limits.join(",");
+    Ok(())
 }
 
-pub(super) fn address_limits(
-    values: &impl Values,
-    hosts: &BTreeMap<String, Vec<IpAddr>>,
-) -> BTreeMap<IpAddr, usize> {
+pub(super) fn address_limits(values: &impl Values) -> BTreeMap<IpAddr, usize> {
     let text = values.get::<String>(ADDRESS_LIMITS);
     let limits = parse_address_limits(&text).unwrap_or_default().into_iter();
-    let each = limits.flat_map(|(host, limit)| {
-        let named = hosts.get(host).into_iter().flatten().copied();
-        named.chain(host.parse()).map(move |address: IpAddr| (address.to_canonical(), limit))
-    });
+    let each = limits
+        .filter_map(|(host, limit)| Some((host.parse::<IpAddr>().ok()?.to_canonical(), limit)));
     each.collect()
 }

@@ -126,7 +126,7 @@ fn what_a_provider_gave_is_in_no_error_and_no_description() {
         format!("broker.rack={secret}\nssl.key.password={secret}\nnum.partitions=${{env:APP_N}}");
     let (config, none) = (try_with(&lines, &[("APP_N", "7")]).unwrap().config, &Overrides::new());
     assert_eq!((config.rack.as_deref(), config.num_partitions), (Some("hush-one"), 7));
-    let described = Layers { node: none, cluster: none, file: &config }.describe_broker();
+    let described = Layers { node: none, cluster: none, file: config.file() }.describe_broker();
     assert!(!format!("{described:?}").contains("hush"));
 }
 
@@ -250,7 +250,7 @@ fn a_limit_for_a_host_name_holds_for_each_of_its_addresses() {
     const KEY: &str = "max.connections.per.ip.overrides";
     let config = try_with(&format!("{KEY}=gateway:5,[::1]:6"), &[]).unwrap().config;
     let none = &Overrides::new();
-    let limits = Layers { node: none, cluster: none, file: &config }.live().address_limits;
+    let limits = Layers { node: none, cluster: none, file: config.file() }.live().address_limits;
     assert_eq!(format!("{limits:?}"), "{10.0.0.1: 5, 10.0.0.2: 5, ::1: 6}");
     assert_refused(&format!("{KEY}=nowhere:5"), &[], "nowhere, which has no address");
     let live = validate_broker_overrides(&overrides(&[(KEY, "gateway:5")]), true);
