@@ -47,6 +47,9 @@ pub enum Request {
     RaiseLevel { level: FeatureLevel, validate_only: bool },
     /// Answered by [`Response::Levels`], from what the asking node itself knows.
     DescribeLevels,
+    /// The asking leader's logs have records of these epochs, which the metadata has yet to reach
+    /// since it was restored from an older copy. Answered by [`Response::Done`].
+    RaiseLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
 }
 
 impl Request {
@@ -69,6 +72,7 @@ impl Request {
             | Self::DeleteAcls(_)
             | Self::RaiseLevel { .. }
             | Self::DescribeLevels => FeatureLevel::V1,
+            Self::RaiseLeaderEpochs(_) => FeatureLevel::V2,
         }
     }
 }

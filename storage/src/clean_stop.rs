@@ -3,10 +3,10 @@
 //! It names a broker epoch, so one that outlives a crash vouches for nothing newer. It also sums up
 //! the partition directories, so one removed while the node was down makes the start unclean.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use penstock_core::BrokerEpoch;
 use penstock_core::batch::crc32c;
+use penstock_core::metadata::CleanStop;
 
 use crate::disk::Disk;
 use crate::partition_dir::{Survey, survey};
@@ -22,29 +22,40 @@ fn sum(survey: &Survey) -> u64 {
         .sum()
 }
 
-pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], epoch: BrokerEpoch) -> Result<()> {
-    let contents = sealed::encode(VERSION, &(epoch, sum(&survey(disk, log_dirs)?)));
+pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()> {
+    let left = sum(&survey(disk, log_dirs)?);
+    let contents = match stop.metadata_index {
+        0 => sealed::encode(VERSION, &(stop.epoch, left)),
+        index => sealed::encode(VERSION, &(stop.epoch, left, index)),
+    };
     log_dirs.iter().try_for_each(|dir| disk.replace(&dir.join(FILE_NAME), &contents))
 }
 
-/// The last run's broker epoch, if every directory agrees that it stopped cleanly.
-pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &Survey) -> Result<Option<BrokerEpoch>> {
-    let (mut epochs, found) = (Vec::new(), sum(found));
+/// Also gives the sum of the partition directories. A mark of level 1 has no index.
+fn decode(bytes: &[u8], path: &Path) -> Result<(CleanStop, u64)> {
+    let (epoch, left, metadata_index) = sealed::decode(VERSION, bytes, path)
+        .or_else(|_| sealed::decode(VERSION, bytes, path).map(|(epoch, left)| (epoch, left, 0)))?;
+    Ok((CleanStop { epoch, metadata_index }, left))
+}
+
+/// How the last run stopped, if every directory agrees that it did so cleanly.
+pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &Survey) -> Result<Option<CleanStop>> {
+    let (mut stops, found) = (Vec::new(), sum(found));
     for path in log_dirs.iter().map(|dir| dir.join(FILE_NAME)) {
         let mark = disk.read(&path)?;
-        epochs.push(match mark.map(|bytes| sealed::decode::<(_, u64)>(VERSION, &bytes, &path)) {
-            Some(Ok((epoch, left))) if left == found => Some(epoch),
+        stops.push(match mark.map(|bytes| decode(&bytes, &path)) {
+            Some(Ok((stop, left))) if left == found => Some(stop),
             Some(Err(error @ StorageError::FromTheFuture { .. })) => return Err(error),
             _ => None,
         });
     }
-    epochs.dedup();
-    Ok(if let [epoch] = epochs[..] { epoch } else { None })
+    stops.dedup();
+    Ok(if let [stop] = stops[..] { stop } else { None })
 }
 
 #[cfg(test)]
 mod tests {
-    use penstock_core::{TopicId, Uuid};
+    use penstock_core::{BrokerEpoch, TopicId, Uuid};
 
     use super::*;
     use crate::disk::MemoryDisk;
@@ -57,8 +68,11 @@ mod tests {
         claim(&disk, "a/events-0".as_ref(), TopicId(Uuid([1; 16]))).unwrap();
         disk.create_dir("b".as_ref()).unwrap();
         assert_eq!(read(&disk), None);
-        mark(&disk, &dirs, BrokerEpoch(5)).unwrap();
-        assert_eq!(read(&disk), Some(BrokerEpoch(5)));
+        for metadata_index in [0, 9] {
+            let stop = CleanStop { epoch: BrokerEpoch(5), metadata_index };
+            mark(&disk, &dirs, stop).unwrap();
+            assert_eq!(read(&disk), Some(stop));
+        }
         for lost in ["a/events-0", "b/penstock.stopped"] {
             let disk = disk.fork();
             disk.remove(lost.as_ref()).unwrap();

@@ -127,6 +127,32 @@ def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(
     assert values(cluster, newer.name) == [b"created since"]
 
 
+def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(form, tmp_path):
+    cluster = form(2, lone_controller=True, settings=PROMPT)
+    controller, (first, second) = cluster.nodes[100], cluster.brokers.values()
+    topic, admin = place(cluster, [1, 2]), Admin(second)
+    write(cluster, topic.name, [b"before the copy"])
+    shutil.copytree(controller.data / "metadata", tmp_path / "older")
+    for replicas in [[2, 1], [1, 2]] * 3:
+        move(admin, topic, replicas)
+        assert admin.elect(topic) == wire.NONE
+    # In the copy the first broker leads, and both are in the runs that now stop cleanly.
+    first.stop()
+    write(cluster, topic.name, [b"only on the second"])
+    second.stop()
+    controller.stop()
+    swap_metadata(controller, tmp_path / "older", tmp_path / "newer")
+
+    cluster.start(controller, first, second)
+    write(cluster, topic.name, [b"after the restore"], enable_idempotence=False)
+    await_copies(cluster, topic, [1, 2])
+    for node in (first, second):
+        node.kill()
+    cluster.start(first, second)
+    expected = [b"before the copy", b"only on the second", b"after the restore"]
+    assert values(cluster, topic.name) == expected
+
+
 @pytest.mark.parametrize("ending", ["stop", "kill"])
 def test_damage_to_the_metadata_logs_last_write_stops_the_start_and_cuts_nothing(form, ending):
     cluster = form(1)

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use penstock_core::access::{Access, Change};
-use penstock_core::metadata::{FeatureLevel, Image, RaftState};
+use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
-use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId, Uuid};
+use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_replication::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, history, partition_dir};
@@ -30,8 +30,8 @@ pub enum ControlOutput {
     Ready,
     /// Leadership has been handed over, so the listeners should close.
     Leaving,
-    /// The node has stopped. With an epoch, the caller is to leave the [`clean_stop`] mark.
-    Stopped(Option<BrokerEpoch>),
+    /// The node has stopped. If cleanly, the caller is to leave the [`clean_stop`] mark.
+    Stopped(Option<CleanStop>),
     Fatal(String),
 }
 
@@ -122,7 +122,7 @@ impl Control {
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
         history::check(&**disk, log_dirs)?;
         let survey = partition_dir::survey(&**disk, log_dirs)?;
-        let clean_epoch = clean_stop::read(&**disk, log_dirs, &survey)?;
+        let last_stop = clean_stop::read(&**disk, log_dirs, &survey)?;
         let (raft_log, stored) = match config.is_controller {
             true => {
                 RaftLog::open(disk.clone(), &config.metadata_log_dir).map(|(l, s)| (Some(l), s))?
@@ -142,7 +142,7 @@ impl Control {
                 &node.cluster_id,
                 voters,
                 stored,
-                clean_epoch,
+                last_stop,
                 seed,
                 now,
             ),
@@ -285,7 +285,10 @@ impl Control {
         self.stopping = Some((left, is_clean));
         if left == 0 {
             let epoch = self.status.broker_epoch.filter(|_| is_clean);
-            self.outputs.push_back(ControlOutput::Stopped(epoch));
+            let image = &self.views.last().image;
+            let metadata_index = if image.level >= FeatureLevel::V2 { image.index } else { 0 };
+            let stop = epoch.map(|epoch| CleanStop { epoch, metadata_index });
+            self.outputs.push_back(ControlOutput::Stopped(stop));
         }
     }
 

@@ -87,6 +87,8 @@ pub(crate) struct Replica {
     sync_clock: append::SyncClock,
     /// The partition epoch in which the controller was last told that a write failed.
     reported_unwritable: Option<i32>,
+    /// The leader epoch in which the controller was last told that the log has a later one.
+    reported_outrun: Option<LeaderEpoch>,
     /// Jobs out with helpers. The directory is neither cut nor given up before they are back.
     jobs: u32,
     is_preparing: bool,
@@ -134,6 +136,7 @@ impl Replica {
             flush_at: None,
             sync_clock: Default::default(),
             reported_unwritable: None,
+            reported_outrun: None,
             jobs: 0,
             is_preparing: false,
             checkpoint: storage::CheckpointState::Idle,
@@ -206,7 +209,9 @@ impl Replica {
 
     fn take_role(&mut self, env: &mut Env) {
         let Some(log) = self.storage.log().filter(|log| !log.is_writing()) else { return };
+        let (stored, epoch) = (log.epochs().latest(), self.state.leader_epoch);
         match self.state.leader {
+            Some(node) if node == env.me() && stored > epoch => self.await_later_epoch(stored, env),
             Some(node) if node == env.me() => {
                 let now_ms = env.now.steady_ms;
                 let leader = Leader::new(node, &self.state, self.min_isr, log.end(), now_ms);
@@ -216,6 +221,21 @@ impl Replica {
                 self.role = Role::Follower(follow::Follower::new(node, self.state.leader_epoch));
             }
             None => {}
+        }
+    }
+
+    /// For a leader whose log has reached `stored`, beyond the metadata's epoch. Followers and
+    /// recovery would both reject batches whose epoch goes back.
+    fn await_later_epoch(&mut self, stored: LeaderEpoch, env: &mut Env) {
+        let epoch = self.state.leader_epoch;
+        if self.reported_outrun.replace(epoch) != Some(epoch) {
+            tracing::warn!(
+                "{} has records of leader epoch {stored}, and the metadata is at {epoch}, as if \
+                 restored from an older copy. It waits for a later epoch; at feature level 1, run \
+                 `penstock cluster upgrade` and restart this node",
+                self.name()
+            );
+            env.outrun_epochs.push((self.id, stored));
         }
     }
 

@@ -250,10 +250,10 @@ impl<R: FnOnce()> ControlThread<R> {
                     self.to_shards.push_to_all(|| ShardLetter::StopListening);
                     self.reactor.stop_listening();
                 }
-                ControlOutput::Stopped(epoch) => {
+                ControlOutput::Stopped(stop) => {
                     let node = &self.shared.node;
-                    if let Some(epoch) = epoch {
-                        clean_stop::mark(&*node.disk, &node.config.log_dirs, epoch)?;
+                    if let Some(stop) = stop {
+                        clean_stop::mark(&*node.disk, &node.config.log_dirs, stop)?;
                     }
                     if let Some((log, _)) = &self.raft_log {
                         log.lock().expect("a panic ends the process").sync_recovery_point()?;

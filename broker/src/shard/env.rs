@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_core::settings::NodeConfig;
-use penstock_core::{Millis, NodeId, Now, PartitionId};
+use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_net::ConnectionId;
 use penstock_replication::{IsrChange, Situation};
 use penstock_storage::StorageError;
@@ -46,6 +46,7 @@ pub(crate) struct Env {
     pub isr_changes: Vec<IsrChange>,
     pub failed_replicas: Vec<PartitionId>,
     pub unwritable_replicas: Vec<PartitionId>,
+    pub outrun_epochs: Vec<(PartitionId, LeaderEpoch)>,
     /// For the relay, likewise.
     pub errands: Vec<Order>,
     last_errand: u64,
@@ -106,6 +107,7 @@ impl Env {
             isr_changes: Vec::new(),
             failed_replicas: Vec::new(),
             unwritable_replicas: Vec::new(),
+            outrun_epochs: Vec::new(),
             errands: Vec::new(),
             last_errand: 0,
             producer_ids: 0..0,

@@ -343,6 +343,9 @@ impl Shard {
             let partitions = std::mem::take(&mut env.unwritable_replicas);
             ask(Asker::Nobody, Request::ReplicaUnwritable { broker_epoch, partitions });
         }
+        if !env.outrun_epochs.is_empty() {
+            ask(Asker::Nobody, Request::RaiseLeaderEpochs(std::mem::take(&mut env.outrun_epochs)));
+        }
         if !env.failed_replicas.is_empty() {
             let partitions = std::mem::take(&mut env.failed_replicas);
             ask(Asker::Nobody, Request::ReplicaFailed { broker_epoch, partitions });

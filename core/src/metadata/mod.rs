@@ -1,5 +1,6 @@
 //! The cluster's metadata: the records of the controllers' Raft log, and the image they add up to.
 
+mod clean_stop;
 mod deleted_topics;
 pub mod format;
 mod image;
@@ -7,6 +8,7 @@ mod level;
 mod raft_state;
 mod record;
 
+pub use clean_stop::CleanStop;
 pub use deleted_topics::DeletedTopics;
 pub use format::{FormatError, decode, encode, encoded_len};
 pub use image::{Assignment, Broker, Image, Load, Member, Nodes, Partition, Topic, TopicChange};

@@ -1,7 +1,7 @@
 //! Elections that nothing forces: those an operator asks for, and the return of preferred leaders.
 
 use penstock_core::metadata::Partition;
-use penstock_core::{ErrorCode, PartitionId};
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
 
 use super::draft::Draft;
 use super::edit::Edit;
@@ -68,4 +68,18 @@ pub(super) fn restore_preferred_leaders(draft: &mut Draft) {
     if moved > 0 {
         tracing::info!("{moved} partitions go back to their preferred leaders, now in sync");
     }
+}
+
+/// Gives a leader an epoch beyond `stored`, the latest in its log.
+pub(super) fn pass_epoch(draft: &mut Draft, leader: NodeId, id: PartitionId, stored: LeaderEpoch) {
+    /// No real epoch comes near this, and the rest of the range is left for later elections.
+    const LIMIT: LeaderEpoch = LeaderEpoch(1 << 30);
+    draft.edit(id, |edit| {
+        if edit.next.leader == Some(leader) && (edit.next.leader_epoch..LIMIT).contains(&stored) {
+            tracing::warn!(
+                "the leader epoch of {edit} skips past {stored}, which its log has reached"
+            );
+            edit.next.leader_epoch = LeaderEpoch(stored.0 + 1);
+        }
+    });
 }

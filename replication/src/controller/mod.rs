@@ -238,6 +238,12 @@ impl Controller {
                 self.review_settings(&before, now);
                 Response::Done
             }
+            Request::RaiseLeaderEpochs(stored) => {
+                stored
+                    .into_iter()
+                    .for_each(|(id, epoch)| elections::pass_epoch(draft, from, id, epoch));
+                Response::Done
+            }
             Request::AlterAccess(sets) => {
                 Response::Each(sets.into_iter().map(|set| access::alter(draft, set)).collect())
             }

@@ -31,6 +31,10 @@ pub(super) struct Active {
     probe_at: Option<Millis>,
     /// Requests that wait for brokers to register, the oldest first.
     deferred: VecDeque<Deferred>,
+    /// The last entry when this term began. Only a run that has been linked since saw a later one.
+    first_index: u64,
+    /// For each broker, the latest of its registered runs that has been linked in this term.
+    linked_runs: BTreeMap<NodeId, Uuid>,
 }
 
 /// What a cluster starts with, if this node is its first active controller.
@@ -93,6 +97,8 @@ impl Active {
             observers: BTreeMap::new(),
             probe_at: None,
             deferred: VecDeque::new(),
+            first_index: quorum.last_index(),
+            linked_runs: BTreeMap::new(),
         }
     }
 
@@ -188,7 +194,16 @@ impl Active {
         if let Some(hello) = links.hello_of(peer).filter(|_| level >= FeatureLevel::V2) {
             offer.broker.file_settings = hello.file_settings.clone();
         }
-        let last = self.controller.image().brokers.get(&offer.broker.id);
+        let (node, stopped_at) =
+            (offer.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
+        let last = self.controller.image().brokers.get(&node);
+        let was_linked = self.linked_runs.get(&node) == last.map(|last| &last.incarnation);
+        if stopped_at > self.first_index && !was_linked && offer.clean_epoch.take().is_some() {
+            tracing::warn!(
+                "broker {node} stopped at metadata entry {stopped_at}, which this log did not give \
+                 it, as if the log was restored from an older copy; its stop counts as unclean"
+            );
+        }
         let holder = match last.and_then(|last| links.to_process(process_of(last))) {
             Some(_) if peer != Peer::Local => Holder::Linked,
             // The quorum has chosen this process to be this node.
@@ -247,6 +262,7 @@ impl Active {
 
     /// Sends out what has committed, and proposes what was decided. Returns whether it proposed.
     pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
+        self.note_linked_runs(links);
         self.feed_observers(quorum, links);
         while self.answers.front().is_some_and(|answer| answer.index <= quorum.image().index) {
             let Some(Answer { to, index, content }) = self.answers.pop_front() else { break };
@@ -288,6 +304,15 @@ impl Active {
         let waiting = self.answers.iter_mut().rev().take_while(|answer| answer.index == UNPROPOSED);
         waiting.for_each(|answer| answer.index = index);
         true
+    }
+
+    fn note_linked_runs(&mut self, links: &Links) {
+        let brokers = &self.controller.image().brokers;
+        for Process { node, incarnation } in links.hellos().map(|hello| hello.process) {
+            if brokers.get(&node).is_some_and(|broker| broker.incarnation == incarnation) {
+                self.linked_runs.insert(node, incarnation);
+            }
+        }
     }
 
     fn feed_observers(&mut self, quorum: &Quorum, links: &mut Links) {

@@ -19,9 +19,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use penstock_core::access::Change;
-use penstock_core::metadata::{FeatureLevel, Image, RaftState};
+use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
 use penstock_core::settings::{Endpoint, NodeConfig};
-use penstock_core::{BrokerEpoch, Millis, NodeId, Now, PartitionId, Uuid};
+use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
 
 pub use self::first_access::FirstAccess;
@@ -77,15 +77,15 @@ struct Route {
 }
 
 impl ControlPlane {
-    /// `stored` is what the Raft log held, and empty on a node that is no controller. `clean_epoch`
-    /// is the last run's broker epoch if that run ended cleanly. `seed` must differ between runs.
+    /// `stored` is what the Raft log held, and empty on a node that is no controller. `clean_stop`
+    /// is given if the last run ended cleanly. `seed` must differ between runs.
     /// The node's listeners must be bound already, or it will be taken for dead.
     pub fn new(
         config: &NodeConfig,
         cluster_id: &str,
         initial_voters: Vec<(NodeId, Endpoint)>,
         stored: RaftState,
-        clean_epoch: Option<BrokerEpoch>,
+        clean_stop: Option<CleanStop>,
         seed: u64,
         now: Now,
     ) -> Self {
@@ -94,7 +94,8 @@ impl ControlPlane {
         let process = Process { node, incarnation: Uuid::random(&mut rng) };
         let mut clock = Clock::default();
         let time = clock.read(now);
-        let mut links = Links::new(Hello::new(cluster_id, process, config));
+        let stopped_at = clean_stop.map_or(0, |stop| stop.metadata_index);
+        let mut links = Links::new(Hello { stopped_at, ..Hello::new(cluster_id, process, config) });
         links.set_level(stored.level, time.awake_ms);
         let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
         let is_founder = config.is_controller && configured.contains(&node);
@@ -103,6 +104,7 @@ impl ControlPlane {
         others.map(|voter| &voter.1).chain(bootstrap).for_each(|it| links.keep_dialled(it));
         let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
         let seat = || Seat::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
+        let clean_epoch = clean_stop.map(|stop| stop.epoch);
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
         let mut plane = Self {
             process,

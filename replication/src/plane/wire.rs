@@ -28,6 +28,7 @@ const LAST: u8 = 1;
 /// The numbers of a [`Hello`]'s tagged fields.
 const IS_BROKER_TAG: u32 = 0;
 const FILE_SETTINGS_TAG: u32 = 1;
+const STOPPED_AT_TAG: u32 = 2;
 
 /// It ends with tagged fields, which release 0.1.0 neither sends nor looks at.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub(super) struct Hello {
     pub is_broker: bool,
     /// The cluster-wide settings in the sender's file.
     pub file_settings: Overrides,
+    /// The last metadata entry that the sender's last run applied, if that stopped cleanly.
+    pub stopped_at: u64,
 }
 
 impl Hello {
@@ -51,13 +54,15 @@ impl Hello {
             process,
             is_broker: config.is_broker,
             file_settings: config.cluster_wide(),
+            stopped_at: 0,
         }
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let tags = TaggedFields::default()
             .with(IS_BROKER_TAG, &self.is_broker)
-            .with(FILE_SETTINGS_TAG, &self.file_settings);
+            .with(FILE_SETTINGS_TAG, &self.file_settings)
+            .with(STOPPED_AT_TAG, &self.stopped_at);
         let sent = (self.level, self.newest_level, &self.cluster, self.process, tags);
         postcard::to_extend(&sent, MAGIC.to_vec()).expect("a greeting has no unsized part")
     }
@@ -68,7 +73,8 @@ impl Hello {
         let tags: TaggedFields =
             if rest.is_empty() { Default::default() } else { postcard::from_bytes(rest).ok()? };
         let (is_broker, file_settings) = (tags.get(IS_BROKER_TAG)?, tags.get(FILE_SETTINGS_TAG)?);
-        Some(Self { level, newest_level, cluster, process, is_broker, file_settings })
+        let stopped_at = tags.get(STOPPED_AT_TAG)?;
+        Some(Self { level, newest_level, cluster, process, is_broker, file_settings, stopped_at })
     }
 
     /// Why the two cannot work together, if they cannot.

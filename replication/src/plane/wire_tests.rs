@@ -151,8 +151,13 @@ fn level_1_is_what_the_first_release_sent_and_level_2_adds_tagged_fields() {
 #[test]
 fn the_messages_of_level_2_keep_their_bytes() {
     let request = Request::RaiseLevel { level: FeatureLevel::V2, validate_only: true };
+    let epochs = Request::RaiseLeaderEpochs(vec![(PARTITION, LeaderEpoch(5))]);
     for (message, golden) in [
         (Message::ToController(ToController::Request { id: 1, request }), "020304010e020100"),
+        (
+            Message::ToController(ToController::Request { id: 1, request: epochs }),
+            "02030401100103030303030303030303030303030303040a00",
+        ),
         (Message::ToNode(ToNode::EncodedSnapshot("x".into())), "020406017800"),
     ] {
         assert_eq!(hex(&metadata::encode(FeatureLevel::V2, &message)), golden);

@@ -3,7 +3,7 @@
 mod chaos;
 mod world;
 
-use penstock_core::metadata::RaftId;
+use penstock_core::metadata::{FeatureLevel, RaftId};
 use penstock_core::{ErrorCode, NodeId};
 use penstock_replication::{Input, Request, Response};
 use world::{World, topic};
@@ -237,4 +237,40 @@ fn a_change_larger_than_a_frame_reaches_every_node() {
     world.ask(3, Request::CreateTopics { topics, validate_only: false }).unwrap();
     world.within(100, "all have it", World::is_whole);
     assert_eq!(world.nodes[0].image.topic_named("t").unwrap().partitions.len(), 80_000);
+}
+
+#[test]
+fn a_request_of_level_2_is_refused_until_every_node_is_up_and_the_level_is_raised() {
+    let mut world = World::new(1, &["controller", "controller", "controller", "broker"]);
+    world.founding_level = FeatureLevel::V1;
+    (0..4).for_each(|at| world.start(at));
+    world.within(3000, "the cluster forms", World::is_whole);
+    let needs_2 = || Request::RaiseLeaderEpochs(Vec::new());
+    let raise = || Request::RaiseLevel { level: FeatureLevel::V2, validate_only: false };
+    assert!(world.ask(3, needs_2()).unwrap_err().message.contains("penstock cluster upgrade"));
+
+    let standby = (world.controller() + 1) % 3;
+    world.kill(standby);
+    world.run(50);
+    let refusal = world.ask(3, raise()).unwrap_err();
+    assert!(refusal.message.contains(&format!("node {standby} is not running")), "{refusal}");
+    world.start(standby);
+    world.within(3000, "it is back", World::is_whole);
+    assert_eq!(world.ask(3, raise()), Ok(Response::Done));
+    assert_eq!(world.ask(3, needs_2()), Ok(Response::Done));
+}
+
+#[test]
+fn a_topic_with_the_default_factor_waits_for_a_broker_that_is_about_to_register() {
+    let mut world = World::new(1, TRIO);
+    (0..3).for_each(|at| world.start(at));
+    world.input(2, Input::ShardsHealthy(false));
+    world.within(3000, "two register", |world| world.nodes[0].image.brokers.len() == 2);
+    let Request::CreateTopics { mut topics, validate_only } = topic("t", &[]) else { panic!() };
+    topics[0].assignments.clear();
+    let id = world.submit(0, Request::CreateTopics { topics, validate_only });
+    world.run(200);
+    world.input(2, Input::ShardsHealthy(true));
+    world.within(1000, "a reply comes", |world| world.replies.contains_key(&id));
+    assert_eq!(world.nodes[0].partition("t").replicas.len(), 3);
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use penstock_core::metadata::{FeatureLevel, Image, Partition, RaftState};
+use penstock_core::metadata::{CleanStop, FeatureLevel, Image, Partition, RaftState};
 use penstock_core::settings::NodeConfig;
-use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Now, Offset};
+use penstock_core::{LeaderEpoch, Millis, NodeId, Now, Offset};
 use penstock_replication::{
     ControlPlane, Input, LinkId, LogEnd, NewTopic, Outcome, Output, Request, Response, Status,
 };
@@ -37,7 +37,7 @@ pub struct Node {
     pub wake_ups: u64,
     running: Option<(ControlPlane, RaftLog)>,
     run: u64,
-    clean_epoch: Option<BrokerEpoch>,
+    clean_stop: Option<CleanStop>,
     backlog: Vec<Event>,
 }
 
@@ -135,7 +135,7 @@ impl World {
             wake_ups: 0,
             running: None,
             run: 0,
-            clean_epoch: None,
+            clean_stop: None,
             backlog: Vec::new(),
         });
         at
@@ -176,7 +176,7 @@ impl World {
         let (now, seed) = (self.clock(), self.rng.u64(..));
         let node = &mut self.nodes[at];
         let (log, stored) = RaftLog::open(Arc::new(node.disk.clone()), Path::new("/")).unwrap();
-        let (voters, clean) = (node.config.voters.clone(), node.clean_epoch.take());
+        let (voters, clean) = (node.config.voters.clone(), node.clean_stop.take());
         let mut plane =
             ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
         plane.limit_founding_level(self.founding_level);
@@ -203,7 +203,7 @@ impl World {
     pub fn wipe(&mut self, at: usize) {
         self.kill(at);
         let node = &mut self.nodes[at];
-        (node.disk, node.clean_epoch, node.log_end) = Default::default();
+        (node.disk, node.clean_stop, node.log_end) = Default::default();
     }
 
     pub fn thaw(&mut self, at: usize) {
@@ -386,7 +386,9 @@ impl World {
                 self.kill(at);
             }
             Output::Stopped => {
-                node.clean_epoch = node.status.broker_epoch;
+                let metadata_index = node.image.index;
+                node.clean_stop =
+                    node.status.broker_epoch.map(|epoch| CleanStop { epoch, metadata_index });
                 self.kill(at);
             }
         }

@@ -34,7 +34,7 @@ impl ControlThread {
                 }
                 ControlOutput::Ready => shared.become_ready(stage),
                 ControlOutput::Leaving => shared.is_listening = false,
-                ControlOutput::Stopped(epoch) => return Err(Exit::Stopped(epoch)),
+                ControlOutput::Stopped(stop) => return Err(Exit::Stopped(stop)),
                 ControlOutput::Fatal(reason) => return Err(Exit::Fatal(reason)),
             }
         }

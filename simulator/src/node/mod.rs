@@ -190,9 +190,8 @@ impl Machine {
     fn exit(&mut self, exit: Exit, stage: &mut Stage) -> Verdict {
         let outcome = match exit {
             Exit::Stopped(None) => Ok(()),
-            Exit::Stopped(Some(epoch)) => {
-                clean_stop::mark(&self.disk, &self.config.log_dirs, epoch)
-                    .map_err(|e| e.to_string())
+            Exit::Stopped(Some(stop)) => {
+                clean_stop::mark(&self.disk, &self.config.log_dirs, stop).map_err(|e| e.to_string())
             }
             Exit::Fatal(reason) => Err(reason),
         };

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use penstock_broker::{Capacity, Control, Node, Shard};
+use penstock_core::metadata::CleanStop;
 use penstock_core::settings::NodeConfig;
-use penstock_core::{BrokerEpoch, Millis, Now};
+use penstock_core::{Millis, Now};
 use penstock_storage::StorageError;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::raft_log::RaftLog;
@@ -21,7 +22,7 @@ use crate::stage::Stage;
 const HEAD_START_MS: Millis = 3_600_000;
 
 pub enum Exit {
-    Stopped(Option<BrokerEpoch>),
+    Stopped(Option<CleanStop>),
     Fatal(String),
 }
 
