@@ -4,7 +4,7 @@ import pytest
 
 import wire
 from batches import build, now_ms, values_in
-from messages import NO_ID, schema
+from messages import NO_ID, Codec, schema
 from peer import EARLIEST, LATEST, VERSIONS, every_version, fresh_name, new_topic, unknown_topic
 from wire import batch
 
@@ -187,3 +187,10 @@ def test_describe_configs_gives_just_the_keys_asked_for(peer, version):
 def test_describe_configs_v0_marks_what_the_topic_does_not_set_as_default(peer):
     configs = peer.configs(peer.create(config={"segment.ms": 123_456}).name, version=0)
     assert [name for name, config in configs.items() if not config.is_default] == ["segment.ms"]
+
+
+def test_bytes_after_a_v0_request_do_not_pass_for_a_later_versions_field(peer):
+    codec, resource = Codec("DescribeConfigs", 0), {"resource_type": 2}
+    resource |= {"resource_name": peer.create().name, "configuration_keys": None}
+    reply = peer.call(codec.key, 0, codec.encode({"resources": [resource]}) + b"\1")
+    assert len(codec.decode(reply).results[0].configs) > 20

@@ -35,6 +35,7 @@ mod update_features;
 
 use std::rc::Rc;
 
+use anyhow::Context;
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
@@ -230,15 +231,14 @@ impl Call<'_> {
     pub fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
         let Header { version, correlation_id, old } = self.header;
         let frame = wire::encode_response(response, version, correlation_id);
-        frame
-            .map(|frame| match old {
-                Some(old) => old.response(&frame),
-                None => frame,
-            })
-            .map_or_else(
-                |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
-                Step::Reply,
-            )
+        let frame = frame.and_then(|frame| match old {
+            Some(old) => old.response(&frame).context("it does not fit the old version"),
+            None => Ok(frame),
+        });
+        frame.map_or_else(
+            |cause| Step::Close(format!("its answer cannot be encoded: {cause}")),
+            Step::Reply,
+        )
     }
 }
 

@@ -29,13 +29,13 @@ const fn old(key: ApiKey, version: i16, request: Rewrite, response: Rewrite) -> 
 const ALL: &[OldVersion] = &[
     old(ApiKey::ListOffsets, 0, list_offsets, offsets_listed),
     old(ApiKey::OffsetCommit, 1, offset_commit, same),
-    old(ApiKey::CreateTopics, 0, add_false, topics_created),
+    old(ApiKey::CreateTopics, 0, create_topics, topics_created),
     old(ApiKey::CreateTopics, 1, same, drop_throttle_time),
     old(ApiKey::DeleteTopics, 0, same, drop_throttle_time),
     old(ApiKey::DescribeAcls, 0, acl, acls_described),
     old(ApiKey::CreateAcls, 0, acls, same),
     old(ApiKey::DeleteAcls, 0, acls, acls_deleted),
-    old(ApiKey::DescribeConfigs, 0, add_false, configs_described),
+    old(ApiKey::DescribeConfigs, 0, describe_configs, configs_described),
     old(ApiKey::DescribeLogDirs, 0, same, same),
 ];
 
@@ -64,13 +64,13 @@ impl OldVersion {
     }
 
     /// Takes and gives a whole frame, which begins with its length and its correlation id.
-    pub(super) fn response(&self, frame: &[u8]) -> Bytes {
+    pub(super) fn response(&self, frame: &[u8]) -> Option<Bytes> {
         let mut rewriter = Rewriter { from: &frame[8..], to: frame[..8].into() };
-        (self.response)(&mut rewriter).expect("our own response is whole");
+        (self.response)(&mut rewriter)?;
         let mut frame = rewriter.finish();
         let size = frame.len() as u32 - 4;
         frame[..4].copy_from_slice(&size.to_be_bytes());
-        frame.into()
+        Some(frame.into())
     }
 }
 
@@ -130,10 +130,25 @@ fn same(_: &mut Rewriter) -> Option<()> {
     Some(())
 }
 
-/// For a request whose next version ends with a flag.
-fn add_false(it: &mut Rewriter) -> Option<()> {
-    let whole = std::mem::take(&mut it.from);
-    it.put(whole)?;
+/// Adds `validate_only`, as false.
+fn create_topics(it: &mut Rewriter) -> Option<()> {
+    it.each(|it| {
+        it.copy_text()?;
+        it.copy::<6>()?;
+        it.each(|it| it.copy::<4>().and_then(|_| it.each(|it| it.copy::<4>().map(drop))))?;
+        it.each(|it| it.copy_text().and_then(|()| it.copy_text()))
+    })?;
+    it.copy::<4>()?;
+    it.put(&[0])
+}
+
+/// Adds `include_synonyms`, as false.
+fn describe_configs(it: &mut Rewriter) -> Option<()> {
+    it.each(|it| {
+        it.copy::<1>()?;
+        it.copy_text()?;
+        it.each(Rewriter::copy_text)
+    })?;
     it.put(&[0])
 }
 
