@@ -112,7 +112,7 @@ fn a_quick_batch_of_seeds_with_transactions_keeps_every_promise() {
 
 #[test]
 fn without_verification_a_transaction_hangs_or_a_stray_write_commits() {
-    for checker in [Checker::Completion, Checker::Atomicity, Checker::Fencing] {
+    for checker in [Checker::Completion, Checker::Atomicity] {
         is_missed(Rule::Verification, Transactions, &[checker]);
     }
 }

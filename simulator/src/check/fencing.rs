@@ -54,3 +54,28 @@ impl Fences {
         Ok(())
     }
 }
+
+/// With verification removed, another checker nearly always fails before this one can.
+#[cfg(test)]
+mod tests {
+    use penstock_core::batch::BatchBuilder;
+    use penstock_core::{Codec, ProducerId};
+
+    use super::*;
+
+    #[test]
+    fn a_batch_from_an_epoch_that_was_over_fails_the_check() {
+        let producer = ProducerId(7);
+        let batch = |epoch, sequence| {
+            let builder = BatchBuilder::transactional(producer, epoch, sequence);
+            builder.record(0, None, Some(b"v")).build(Codec::None).header
+        };
+        let mut fences = Fences::default();
+        assert!(!fences.made((producer, 0), 0, 0));
+        fences.granted((producer, 1)).unwrap();
+        assert!(fences.made((producer, 0), 0, 1));
+        assert!(fences.hold_in(0, &[batch(0, 0), batch(1, 0)]).is_ok());
+        assert!(fences.hold_in(0, &[batch(1, 0), batch(0, 0)]).is_err());
+        assert!(fences.hold_in(0, &[batch(0, 0), batch(0, 1)]).is_err());
+    }
+}
