@@ -96,6 +96,21 @@ groups:
           summary: "{{ $labels.dir }} on {{ $labels.instance }} will be full within six hours."
           action: Check retention against the disks with `penstock doctor -b`, then shorten it or add space.
 
+      - alert: PenstockDamagedRecords
+        expr: penstock_damaged_records > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Damaged offsets of {{ $labels.topic }}-{{ $labels.partition }} on {{ $labels.instance }} that are not repaired: {{ $value }}."
+          action: List them with `penstock cluster status`, and start any replica that is down. The node's log says if no intact copy is left.
+
+      - alert: PenstockDamageFound
+        expr: increase(penstock_damage_found_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has found damage in its logs."
+          action: Read the node's log and dmesg. If the device is failing, run `penstock cluster drain`.
+
       - alert: PenstockStorageErrors
         expr: increase(penstock_storage_errors_total[10m]) > 0
         labels: {severity: critical}

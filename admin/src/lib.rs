@@ -33,7 +33,7 @@ pub use penstock_security::Dialer;
 pub use quorum::{Quorum, Voter, VoterState};
 pub use quotas::Limits;
 pub use reassignment::{Plan, Progress};
-pub use status::{BrokerState, BrokerStatus, Controller, Status};
+pub use status::{BrokerState, BrokerStatus, Controller, Damage, Status};
 pub use topics::NewTopic;
 pub use users::Credentials;
 

@@ -1,11 +1,13 @@
 //! How much each replica holds on disk, and how much room is left.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use kafka_protocol::messages::DescribeLogDirsRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
+use penstock_core::protocol::DAMAGE_TAG;
 
 use crate::client::by_topic;
 use crate::error::check;
@@ -30,6 +32,8 @@ pub struct LogDir {
     /// Older brokers do not say, and none does of a directory that has failed.
     pub space: Option<Space>,
     pub replicas: HashMap<TopicPartition, u64>,
+    /// The offsets that its replicas cannot serve. Only Penstock says.
+    pub damage: Vec<(TopicPartition, Range<i64>)>,
 }
 
 /// Of the filesystem that holds a directory.
@@ -53,16 +57,21 @@ impl Space {
 
 impl LogDir {
     fn read(dir: &DescribeLogDirsResult) -> Self {
-        let mut replicas = HashMap::new();
+        let (mut replicas, mut damage) = (HashMap::new(), Vec::new());
         for topic in &dir.topics {
             for replica in topic.partitions.iter().filter(|replica| !replica.is_future_key) {
                 let id = TopicPartition::new(&topic.name, replica.partition_index);
+                let ranges = replica.unknown_tagged_fields.get(&DAMAGE_TAG);
+                for ends in ranges.map_or(&[][..], |it| it.as_chunks().0).as_chunks().0 {
+                    let [start, end] = ends.map(i64::from_be_bytes);
+                    damage.push((id.clone(), start..end));
+                }
                 replicas.insert(id, replica.partition_size.max(0) as u64);
             }
         }
         let space = dir.total_bytes.try_into().ok().zip(dir.usable_bytes.try_into().ok());
         let space = space.map(|(total_bytes, free_bytes)| Space { total_bytes, free_bytes });
-        Self { path: dir.log_dir.to_string(), space, replicas }
+        Self { path: dir.log_dir.to_string(), space, replicas, damage }
     }
 }
 

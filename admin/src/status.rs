@@ -1,16 +1,27 @@
 //! The cluster's health. It gives what it can learn at once, since it is wanted most when parts
 //! of the cluster are not answering.
 
+use std::ops::Range;
+
 use penstock_core::NodeId;
 
 use crate::plan::Move;
-use crate::{Broker, Client, Error, LogDir, Metadata, Partition, Quorum, Result};
+use crate::{Broker, Client, Error, LogDir, Metadata, Partition, Quorum, Result, TopicPartition};
 
 pub struct Status {
     pub metadata: Metadata,
     pub controller: Controller,
     pub brokers: Vec<BrokerStatus>,
     pub moves: Vec<Move>,
+    /// In the order of their partitions.
+    pub damage: Vec<Damage>,
+}
+
+/// Offsets that one broker's replica cannot serve.
+pub struct Damage {
+    pub id: TopicPartition,
+    pub broker: NodeId,
+    pub offsets: Range<i64>,
 }
 
 pub enum Controller {
@@ -69,6 +80,7 @@ impl Status {
         !matches!(self.controller, Controller::Missing)
             && self.quorum().is_none_or(|quorum| quorum.ailing().next().is_none())
             && self.brokers.iter().all(is_fine)
+            && self.damage.is_empty()
             && self.offline().chain(self.under_replicated()).next().is_none()
     }
 }
@@ -93,13 +105,21 @@ impl Client {
             BrokerStatus { id, registration, state, leaders, replicas, size_bytes, full_dirs }
         });
         let brokers = brokers.collect();
+        let dirs = described
+            .iter()
+            .flat_map(|(id, dirs)| dirs.iter().flatten().map(move |dir| (*id, dir)));
+        let damage = dirs.flat_map(|(broker, dir)| {
+            dir.damage.iter().cloned().map(move |(id, offsets)| Damage { id, broker, offsets })
+        });
+        let mut damage: Vec<_> = damage.collect();
+        damage.sort_by(|a, b| (&a.id, a.offsets.start).cmp(&(&b.id, b.offsets.start)));
         let moves = self.list_reassignments().unwrap_or_default().into_values().collect();
         let controller = match self.quorum() {
             Ok(quorum) => Controller::Active(quorum),
             Err(error) if error.is_retriable() => Controller::Missing,
             Err(_) => Controller::Undisclosed,
         };
-        Ok(Status { controller, brokers, moves, metadata })
+        Ok(Status { controller, brokers, moves, damage, metadata })
     }
 }
 

@@ -1,5 +1,6 @@
 //! All that crosses between a node's threads.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::api::produce::Admitted;
 use crate::coordinators::{Question, Replayed};
 use crate::metrics::Passage;
 use crate::node::ConnectionSerial;
-use crate::relay::Sender;
+use crate::relay::{RepairRequest, RepairResponse, Sender};
 use crate::replica::{Finished, Slot};
 use crate::view::{ShardId, View};
 
@@ -34,6 +35,8 @@ pub(crate) enum Content {
     Answer(Ticket, Answer),
     /// From the shard's own relay, with the errand's number.
     Relayed(Sender, u64, Result<u64, ErrorCode>),
+    /// From the shard's own relay, to the replica that sent the errand of this number.
+    RepairAnswered(Slot, u64, Result<Box<RepairResponse>, ErrorCode>),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),
     Done(Lane, Box<Work>),
@@ -71,6 +74,10 @@ pub(crate) enum Ask {
     /// Not answered.
     Unwatch,
     Find(Find),
+    /// From another replica. Any replica answers, not only the leader.
+    Repair(RepairRequest),
+    /// What was read from this offset was bad, so it is to be verified. Not answered.
+    Distrust(Offset),
 }
 
 pub(crate) struct Append {
@@ -156,6 +163,7 @@ pub(crate) enum Answer {
     Read(Fetched),
     Found(Found),
     Coordinated(Box<penstock_coordinator::Reply>),
+    Repair(Box<RepairResponse>),
 }
 
 pub(crate) type Found = Result<Fact, ErrorCode>;
@@ -179,6 +187,7 @@ pub(crate) enum Fact {
         log_dir: usize,
         bytes: u64,
         lag: i64,
+        damaged: Vec<Range<Offset>>,
     },
 }
 

@@ -27,3 +27,6 @@ pub mod node_flags {
 
 /// The name of the cluster's feature level in ApiVersions and UpdateFeatures.
 pub const LEVEL_FEATURE: &str = "penstock.version";
+/// Penstock's own too. In DescribeLogDirs a damaged replica has it, with 16 bytes for each damaged
+/// range: its first offset and the offset after its last.
+pub const DAMAGE_TAG: i32 = 10_000;

@@ -9,7 +9,7 @@ use penstock_core::settings::TopicConfig;
 use penstock_core::{LeaderEpoch, Offset, TopicId, Uuid};
 use penstock_storage::disk::{Disk, MemoryDisk};
 use penstock_storage::dump::{Detail, dump};
-use penstock_storage::log::{Log, Read, Wanted};
+use penstock_storage::log::{Log, Scrubbed, Wanted};
 
 use crate::batches::{samples, sealed};
 
@@ -31,8 +31,15 @@ pub fn run(input: &[u8]) {
         MemoryDisk::default(),
         TopicConfig { index_interval_bytes: 100, ..TopicConfig::default() },
     );
-    let open =
-        || Log::open(Arc::new(disk.clone()), DIR.as_ref(), TopicId(Uuid([7; 16])), &config, 0);
+    let open = || {
+        Log::open(
+            Arc::new(disk.clone()),
+            DIR.as_ref(),
+            TopicId(Uuid([7; 16])),
+            &config,
+            Default::default(),
+        )
+    };
     disk.create_dir("data".as_ref()).expect("memory takes writes");
     open().expect("a new log opens");
     let mut pieces = crate::pieces(input);
@@ -49,7 +56,17 @@ pub fn run(input: &[u8]) {
         let _ = dump(&disk, &path, Detail::Records, &mut std::io::sink());
     }
     let Ok(mut log) = open() else { return };
-    assert!(segment.starts_with(&read_all(&mut log)), "the log is not a start of what was there");
+    if !log.has_faults() {
+        assert!(
+            segment.starts_with(&read_all(&mut log)),
+            "the log is not a start of what was there"
+        );
+    }
+    while let Some(mut scrub) = log.scrub_suspect() {
+        while let Scrubbed::Unfinished(rest) = log.scrubbed(scrub.run().expect("memory reads"), 0) {
+            scrub = rest;
+        }
+    }
     log.checkpoint(log.end()).run().expect("memory takes writes");
     assert_eq!(open().expect("what was recovered opens again").end(), log.end());
 }
@@ -58,10 +75,8 @@ fn read_all(log: &mut Log) -> Vec<u8> {
     let (mut offset, mut all) = (log.start(), Vec::new());
     while offset < log.end() {
         let wanted = Wanted { offset, below: log.end(), max_bytes: 1, at_least_one: true };
-        let slice = match log.read(wanted, 100, 0).expect("a recovered log reads") {
-            Read::Ready(slice) => slice,
-            Read::Cold(work) => work.run().expect("a recovered log reads").0.0,
-        };
+        let slice = log.read_blocking(wanted, 100, 0).expect("a recovered log reads");
+        let slice = slice.expect("it has no damage");
         let mut bytes = slice.records.load().expect("its range is there");
         let batch = Batch::split_from(&mut bytes).ok().flatten().expect("each batch is whole");
         assert!(batch.header.next_offset() > offset);

@@ -18,6 +18,8 @@ pub(crate) struct Reading {
     /// Of the topics that still exist.
     pub topics: BTreeMap<String, TopicCounts>,
     pub clients: BTreeMap<String, FetchedBytes>,
+    /// How many offsets are damaged, by topic and partition.
+    pub damage: BTreeMap<(String, i32), i64>,
 }
 
 pub(crate) struct ShardLoad {
@@ -59,6 +61,10 @@ impl Counters {
         let named =
             |(id, counts): (&_, &_)| Some((image.topics.get(id)?.name.to_string(), *counts));
         reading.topics = reading.total.topics.iter().filter_map(named).collect();
+        for (id, offsets) in last.iter().flat_map(|sample| &sample.damage) {
+            let topic = image.topics.get(&id.topic);
+            reading.damage.extend(topic.map(|it| ((it.name.to_string(), id.index), *offsets)));
+        }
         for (id, client) in &reading.total.clients {
             *reading.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
                 client.fetched;

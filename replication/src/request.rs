@@ -50,6 +50,9 @@ pub enum Request {
     /// The asking leader's logs have records of these epochs, which the metadata has yet to reach
     /// since it was restored from an older copy. Answered by [`Response::Done`].
     RaiseLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
+    /// The asking broker leads these partitions, and has damaged records in them. Answered by
+    /// [`Response::Done`].
+    ReplicaDamaged { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
 }
 
 impl Request {
@@ -72,7 +75,7 @@ impl Request {
             | Self::DeleteAcls(_)
             | Self::RaiseLevel { .. }
             | Self::DescribeLevels => FeatureLevel::V1,
-            Self::RaiseLeaderEpochs(_) => FeatureLevel::V2,
+            Self::RaiseLeaderEpochs(_) | Self::ReplicaDamaged { .. } => FeatureLevel::V2,
         }
     }
 }

@@ -9,7 +9,7 @@ use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::settings::TopicConfig;
 use penstock_core::{Codec, LeaderEpoch, Offset, TopicId, Uuid};
 use penstock_storage::disk::RealDisk;
-use penstock_storage::log::{Log, Read, Wanted};
+use penstock_storage::log::{Log, Wanted};
 use penstock_storage::ring::RingWrites;
 use tempfile::TempDir;
 
@@ -37,7 +37,8 @@ impl Rig {
     fn new() -> Self {
         let (dir, config) = (TempDir::new().unwrap(), TopicConfig::default());
         let (path, topic) = (dir.path().join("events-0"), TopicId(Uuid([7; 16])));
-        let mut log = Log::open(Arc::new(RealDisk), &path, topic, &config, 0).unwrap();
+        let mut log =
+            Log::open(Arc::new(RealDisk), &path, topic, &config, Default::default()).unwrap();
         while let Some(work) = log.prepare(Some(&batch(1).header), &config, false, 0) {
             log.prepared(work.run().unwrap());
         }
@@ -96,10 +97,7 @@ fn index_lookup(criterion: &mut Criterion) {
         b.iter(|| {
             let offset = Offset(rng.i64(0..below.0));
             let wanted = Wanted { offset, below, max_bytes: 16 << 10, at_least_one: true };
-            match rig.log.read(wanted, interval, 0).unwrap() {
-                Read::Ready(slice) => slice,
-                Read::Cold(work) => work.run().unwrap().0.0,
-            }
+            rig.log.read_blocking(wanted, interval, 0).unwrap()
         });
     });
 }

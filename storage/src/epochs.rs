@@ -34,6 +34,12 @@ impl Epochs {
         self.0[..after].last().map_or(LeaderEpoch::NONE, |entry| entry.0)
     }
 
+    /// The entries that [`at`](Self::at) needs for the offsets from `start` up to `end`.
+    pub(crate) fn between(&self, start: Offset, end: Offset) -> Self {
+        let first = self.0.partition_point(|entry| entry.1 <= start).saturating_sub(1);
+        Self(self.0[first..].iter().copied().take_while(|entry| entry.1 < end).collect())
+    }
+
     /// The greatest epoch up to `epoch` and the offset after its last record. If the log has only
     /// later epochs, that is `epoch` itself and the start of the first.
     pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> (LeaderEpoch, Offset) {

@@ -29,9 +29,25 @@ impl StorageError {
         Self::Damaged { path: path.into(), what: what.into() }
     }
 
+    /// The file, if the error says that its contents are wrong or cannot be had.
+    pub fn unreadable_file(&self) -> Option<&Path> {
+        match self {
+            Self::Io { path, cause, .. } if is_unreadable(cause) => Some(path),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
+}
+
+/// False for an error that is about the process, such as a lack of descriptors or memory.
+pub(crate) fn is_unreadable(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, IsADirectory, NotFound, PermissionDenied, UnexpectedEof};
+    matches!(error.kind(), InvalidData | UnexpectedEof | NotFound | IsADirectory | PermissionDenied)
+        // The last two are how filesystems report their own checksums and structures as wrong.
+        || matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODATA | libc::EBADMSG | libc::EUCLEAN))
 }
 
 /// Adds the path to an I/O error.

@@ -2,7 +2,11 @@
 //!
 //! They are derived data. The log's checkpoint holds their sizes and checksums, so the files need
 //! no sync: one that is missing or wrong is rebuilt from the segment.
+//!
+//! The batches on both sides of an offset gap always have an entry. No checksum covers a batch's
+//! base offset, and beside a gap its neighbours do not fix it either.
 
+use std::io;
 use std::path::Path;
 
 use penstock_core::Offset;
@@ -10,7 +14,8 @@ use penstock_core::batch::{Header, crc32c};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Access, Disk, DiskFile};
-use crate::segment::{self, Cursor, OFFSET_INDEX, SCAN_BYTES, Summary, TIME_INDEX, Wait};
+use crate::segment::{self, OFFSET_INDEX, Summary, TIME_INDEX};
+use crate::verify::{Damage, Expected, Verifier};
 use crate::{AtPath, Result};
 
 /// A batch's last offset less the segment's base, then the batch's position.
@@ -28,12 +33,22 @@ pub fn time_entry(entry: &TimeEntry) -> (i64, i64) {
     (i64::from_be_bytes(timestamp), u32::from_be_bytes([a, b, c, d]).into())
 }
 
+/// A position at or before the batch that holds the offset `relative` to the segment's base.
+pub fn position_before(entries: &[OffsetEntry], relative: i64) -> u32 {
+    let after = entries.partition_point(|entry| offset_entry(entry).0 <= relative);
+    entries[..after].last().map_or(0, |entry| offset_entry(entry).1)
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Indexes {
     offsets: Vec<OffsetEntry>,
     times: Vec<TimeEntry>,
     /// The sizes of the batches of the last offset entries: those added since the files were read.
     sizes: Vec<u32>,
+    /// The position of the last batch, if it was added since the files were read and has no entry.
+    unindexed: Option<u32>,
+    /// Damage comes before the next batch, which only an entry could then lead to.
+    is_after_damage: bool,
 }
 
 /// The size and checksum of each of the two files.
@@ -49,14 +64,28 @@ const EXTENSIONS: [&str; 2] = [OFFSET_INDEX, TIME_INDEX];
 impl Indexes {
     /// Adds a batch to the end of a segment.
     pub fn add(&mut self, summary: &mut Summary, header: &Header, interval_bytes: u32) {
-        let position = summary.size;
+        let (position, follows_gap) = (summary.size, header.base_offset() > summary.end);
+        if let Some(before) = self.unindexed.replace(position).filter(|_| follows_gap) {
+            self.push(summary.end - summary.base - 1, before, position - before);
+        }
         summary.add(header);
-        if position - self.offsets.last().map_or(0, |last| offset_entry(last).1) > interval_bytes {
-            let relative = (header.last_offset() - summary.base) as u64;
-            self.offsets.push((relative << 32 | u64::from(position)).to_be_bytes());
-            self.sizes.push(header.size() as u32);
+        let distance = position - self.offsets.last().map_or(0, |last| offset_entry(last).1);
+        if distance > interval_bytes || follows_gap || self.is_after_damage {
+            self.push(header.last_offset() - summary.base, position, header.size() as u32);
+            (self.unindexed, self.is_after_damage) = (None, false);
             self.note_newest(summary);
         }
+    }
+
+    fn push(&mut self, relative: i64, position: u32, size: u32) {
+        self.offsets.push(((relative as u64) << 32 | u64::from(position)).to_be_bytes());
+        self.sizes.push(size);
+    }
+
+    /// Adds damaged bytes to the end of a segment.
+    pub fn add_damage(&mut self, summary: &mut Summary, damage: &Damage) {
+        (summary.size, summary.end) = (damage.bytes.end, damage.offsets.end);
+        (self.unindexed, self.is_after_damage) = (None, true);
     }
 
     /// Kafka's tools take a closed segment's greatest timestamp from its last time entry.
@@ -72,8 +101,17 @@ impl Indexes {
 
     /// A position at or before the batch that holds `offset`.
     pub fn position_before(&self, base: Offset, offset: Offset) -> u32 {
-        let after = self.offsets.partition_point(|entry| offset_entry(entry).0 <= offset - base);
+        position_before(&self.offsets, offset - base)
+    }
+
+    /// The position of the last indexed batch that starts at or before `position`.
+    pub fn indexed_at_or_before(&self, position: u32) -> u32 {
+        let after = self.offsets.partition_point(|entry| offset_entry(entry).1 <= position);
         self.offsets[..after].last().map_or(0, |entry| offset_entry(entry).1)
+    }
+
+    pub fn offsets(&self) -> &[OffsetEntry] {
+        &self.offsets
     }
 
     /// The position of the first indexed batch that ends at or after `offset`, and its size if the
@@ -108,7 +146,7 @@ impl Indexes {
     /// that the time index has not seen, and the newest timestamp that it has.
     pub fn truncate(&mut self, base: Offset, offset: Offset) -> (u32, (i64, Offset)) {
         self.offsets.retain(|entry| offset_entry(entry).0 < offset - base);
-        self.sizes.clear();
+        (self.sizes, self.unindexed) = Default::default();
         self.times.retain(|entry| time_entry(entry).1 < offset - base);
         let (timestamp, relative) = self.times.last().map_or((-1, 0), time_entry);
         (self.position_before(base, offset), (timestamp, base + relative))
@@ -138,43 +176,74 @@ impl Indexes {
         Tails([0, 1].map(|i| (stored.0[i].0, files[i][stored.0[i].0 as usize..].to_vec())))
     }
 
-    /// Reads the files, or rebuilds them if they are not what `stored` says.
-    pub fn load(
+    /// The contents of file `i`, if they are what `stored` says.
+    fn read_file(
         disk: &dyn Disk,
         dir: &Path,
-        log: &dyn DiskFile,
-        (summary, stored): (&Summary, Fingerprint),
-        closed: bool,
-        interval_bytes: u32,
-    ) -> Result<Self> {
-        let read = |i: usize| -> Result<Option<Vec<u8>>> {
-            let (size, crc) = stored.0[i];
-            let contents = disk.read(&segment::path(dir, summary.base, EXTENSIONS[i]))?;
-            Ok(contents.and_then(|mut contents| {
-                contents.truncate(size as usize);
-                (contents.len() == size as usize && crc32c(&contents) == crc).then_some(contents)
-            }))
+        (base, stored): (Offset, Fingerprint),
+        i: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let (size, crc) = stored.0[i];
+        let contents = match disk.read(&segment::path(dir, base, EXTENSIONS[i])) {
+            Err(error) if error.unreadable_file().is_some() => None,
+            other => other?,
         };
-        if let (Some(offsets), Some(times)) = (read(0)?, read(1)?) {
-            return Ok(Self {
-                offsets: offsets.as_chunks().0.to_vec(),
-                times: times.as_chunks().0.to_vec(),
-                sizes: Vec::new(),
-            });
+        Ok(contents.and_then(|mut contents| {
+            contents.truncate(size as usize);
+            (contents.len() == size as usize && crc32c(&contents) == crc).then_some(contents)
+        }))
+    }
+
+    /// The offset index alone, or none of it if its file cannot be trusted.
+    pub fn read_offsets(
+        disk: &dyn Disk,
+        dir: &Path,
+        base: Offset,
+        stored: Fingerprint,
+    ) -> Vec<OffsetEntry> {
+        let contents = Self::read_file(disk, dir, (base, stored), 0).ok().flatten();
+        contents.unwrap_or_default().as_chunks().0.to_vec()
+    }
+
+    /// `None` if the files are not what `stored` says.
+    pub fn read(
+        disk: &dyn Disk,
+        dir: &Path,
+        base: Offset,
+        stored: Fingerprint,
+    ) -> Result<Option<Self>> {
+        let read = |i| Self::read_file(disk, dir, (base, stored), i);
+        Ok(read(0)?.zip(read(1)?).map(|(offsets, times)| Self {
+            offsets: offsets.as_chunks().0.to_vec(),
+            times: times.as_chunks().0.to_vec(),
+            ..Self::default()
+        }))
+    }
+
+    /// Indexes a segment from its batches. Also gives its summary, and whether it met damage.
+    pub(crate) fn build(
+        log: &dyn DiskFile,
+        expected: &Expected,
+        is_closed: bool,
+        interval_bytes: u32,
+    ) -> io::Result<(Self, Summary, bool)> {
+        let (mut indexes, mut summary) = (Self::default(), Summary::empty(expected.base, 0));
+        let (mut verifier, mut is_partial) = (Verifier::whole(log, expected, &[]), false);
+        loop {
+            match verifier.next_batch() {
+                Ok(Some((header, _))) => indexes.add(&mut summary, &header, interval_bytes),
+                Ok(None) => break,
+                Err(fault) => {
+                    let damage = verifier.skip_damage(fault)?.expect("the segment's end is known");
+                    indexes.add_damage(&mut summary, &damage);
+                    is_partial = true;
+                }
+            }
         }
-        let path = segment::path(dir, summary.base, segment::LOG);
-        let (mut indexes, mut rebuilt) = (Self::default(), Summary::empty(summary.base, 0));
-        let mut cursor = Cursor::new(log, summary.size, SCAN_BYTES, Wait::Allowed);
-        while rebuilt.size < summary.size {
-            let header = cursor.header(rebuilt.size).at("read", &path)?;
-            indexes.add(&mut rebuilt, &header, interval_bytes);
+        if is_closed {
+            indexes.note_newest(&summary);
         }
-        if closed {
-            indexes.note_newest(&rebuilt);
-        }
-        tracing::info!("rebuilt the missing or wrong indexes of {}", path.display());
-        indexes.store(disk, dir, summary.base);
-        Ok(indexes)
+        Ok((indexes, summary, is_partial))
     }
 
     /// Writes both files whole. A failure costs only a later rebuild, so a full disk can be read.

@@ -18,5 +18,6 @@ pub mod ring;
 mod sealed;
 mod segment;
 pub mod transactions;
+mod verify;
 
 pub use error::{AtPath, Result, StorageError};

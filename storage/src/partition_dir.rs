@@ -131,7 +131,9 @@ pub(crate) fn claim(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
 pub(crate) fn sync_names(disk: &dyn Disk, dir: &Path, is_new: bool) -> Result<()> {
     if is_new {
         let path = dir.join(METADATA_FILE);
-        disk.open(&path, Access::Read)?.sync().synced(&path)?;
+        // It is written again, since a sync of it may have failed in an earlier run.
+        let contents = disk.read(&path)?.unwrap_or_default();
+        disk.write(&path, &contents)?.sync().synced(&path)?;
         disk.sync_dir(parent(dir))?;
     }
     disk.sync_dir(dir)

@@ -128,6 +128,14 @@ impl Producers {
         }
     }
 
+    /// Takes the producers of a replay. Those whose batches have all been deleted stay as they are.
+    pub(crate) fn merge(&mut self, replayed: Self) {
+        self.known.extend(replayed.known);
+        while self.known.len() > MAX_PRODUCERS {
+            self.expire_longest_idle();
+        }
+    }
+
     pub(crate) fn expire(&mut self, before_ms: i64) {
         let expired = self.known.extract_if(.., |_, producer| producer.last_write_ms < before_ms);
         self.greatest_expired = self.greatest_expired.max(expired.map(|(id, _)| id).max());

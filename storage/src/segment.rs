@@ -9,12 +9,13 @@ use penstock_core::batch::{HEADER_BYTES, Header};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Disk, DiskFile};
+use crate::error::is_unreadable;
 
 pub const LOG: &str = "log";
 pub const OFFSET_INDEX: &str = "index";
 pub const TIME_INDEX: &str = "timeindex";
-
 pub const TRANSACTION_INDEX: &str = "txnindex";
+pub const EXTENSIONS: [&str; 4] = [LOG, OFFSET_INDEX, TIME_INDEX, TRANSACTION_INDEX];
 
 /// How much a cursor reads at a time when it will go through a whole file.
 pub const SCAN_BYTES: usize = 256 << 10;
@@ -24,9 +25,7 @@ pub fn path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
 }
 
 pub fn remove(disk: &dyn Disk, dir: &Path, base: Offset) -> crate::Result<()> {
-    [LOG, OFFSET_INDEX, TIME_INDEX, TRANSACTION_INDEX]
-        .iter()
-        .try_for_each(|extension| disk.remove(&path(dir, base, extension)))
+    EXTENSIONS.iter().try_for_each(|extension| disk.remove(&path(dir, base, extension)))
 }
 
 /// The base offset and the extension in the name of one of a segment's files.
@@ -71,6 +70,8 @@ impl Summary {
 pub enum Wait {
     Never,
     Allowed,
+    /// Every read goes to the device.
+    Direct,
 }
 
 /// Reads a file through a window. Damage is reported as [`io::ErrorKind::InvalidData`].
@@ -79,6 +80,8 @@ pub struct Cursor<'a> {
     size: u32,
     wait: Wait,
     read_ahead: usize,
+    /// Nothing from here on is read before it is asked for.
+    read_ahead_limit: u32,
     /// Only its first `filled` bytes are the file's.
     window: Vec<u8>,
     filled: usize,
@@ -104,7 +107,21 @@ pub fn damage(position: u32, what: impl std::fmt::Display) -> io::Error {
 
 impl<'a> Cursor<'a> {
     pub fn new(file: &'a dyn DiskFile, size: u32, read_ahead: usize, wait: Wait) -> Self {
-        Self { file, size, wait, read_ahead, window: SPARE_WINDOW.take(), filled: 0, window_at: 0 }
+        let window = SPARE_WINDOW.take();
+        Self {
+            file,
+            size,
+            wait,
+            read_ahead,
+            read_ahead_limit: size,
+            window,
+            filled: 0,
+            window_at: 0,
+        }
+    }
+
+    pub fn limit_read_ahead(&mut self, position: u32) {
+        self.read_ahead_limit = position.min(self.size);
     }
 
     /// The bytes, if the last read happened to bring them.
@@ -119,17 +136,28 @@ impl<'a> Cursor<'a> {
             return Err(damage(position, "the file ends in the middle of a batch"));
         }
         if self.held(position, size).is_none() {
-            let wanted = size.max(self.read_ahead).min(left);
-            self.window.resize(wanted.max(self.window.len()), 0);
-            self.filled = 0;
-            let window = &mut self.window[..wanted];
-            match self.wait {
-                Wait::Never => self.file.read_cached(window, position.into())?,
-                Wait::Allowed => self.file.read_at(window, position.into())?,
+            let ahead =
+                self.read_ahead.min(self.read_ahead_limit.saturating_sub(position) as usize);
+            match self.fill(position, size.max(ahead)) {
+                // The fault may lie past the bytes that are wanted.
+                Err(error) if ahead > size && is_unreadable(&error) => self.fill(position, size)?,
+                other => other?,
             }
-            (self.filled, self.window_at) = (wanted, position);
         }
         Ok(self.held(position, size).expect("the window was just filled"))
+    }
+
+    fn fill(&mut self, position: u32, size: usize) -> io::Result<()> {
+        self.window.resize(size.max(self.window.len()), 0);
+        self.filled = 0;
+        let window = &mut self.window[..size];
+        match self.wait {
+            Wait::Never => self.file.read_cached(window, position.into())?,
+            Wait::Allowed => self.file.read_at(window, position.into())?,
+            Wait::Direct => self.file.read_direct(window, position.into())?,
+        }
+        (self.filled, self.window_at) = (size, position);
+        Ok(())
     }
 
     /// The header of a batch that lies wholly within the file.
@@ -146,6 +174,11 @@ impl<'a> Cursor<'a> {
         let records = self.bytes(position + HEADER_BYTES as u32, header.size() - HEADER_BYTES)?;
         header.verify(records).map_err(|fault| damage(position, fault))?;
         Ok(records)
+    }
+
+    /// Where the run of batches from `position` on that `wanted` accepts ends.
+    pub fn run_end(&mut self, position: u32, wanted: impl Fn(&Header) -> bool) -> io::Result<u32> {
+        Ok(self.find(position, |header| !wanted(header))?.map_or(self.size, |found| found.0))
     }
 
     /// The first batch from `position` on that `wanted` accepts, and where it lies.

@@ -183,6 +183,19 @@ impl Transactions {
         }
     }
 
+    /// Adds to a replay what `earlier` knew from the deleted batches below `start`.
+    pub(crate) fn merge_earlier(&mut self, earlier: &Self, start: Offset) {
+        for (producer, open) in earlier.open().filter(|(_, open)| open.first < start) {
+            if !self.marks.contains_key(&producer) {
+                self.open.remove(&producer).map(|later| self.firsts.remove(&later.first));
+                self.begin(producer, *open);
+            }
+        }
+        for (producer, mark) in earlier.marks() {
+            self.marks.entry(producer).or_insert(*mark);
+        }
+    }
+
     /// Forgets the aborted ranges whose markers have left the log. A reader that was told of one
     /// would drop the producer's records until it met that marker.
     pub(crate) fn forget_aborted(&mut self, has_left: impl Fn(Offset) -> bool) {

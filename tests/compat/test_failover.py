@@ -184,4 +184,3 @@ def test_a_last_leader_that_returns_without_its_records_is_refilled_from_a_repli
     cluster.start(second)
     await_copies(cluster, topic, [1, 2])
     assert leading(cluster.leader(topic.name), topic).values(topic) == sent
-    assert damage is not cut_segment or cluster.logged("WARN", "refilling", topic.name)

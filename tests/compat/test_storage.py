@@ -270,27 +270,30 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_to_synced_records_takes_only_that_partition_offline(launch, damage):
+def test_a_short_or_missing_segment_costs_only_its_records_until_it_is_restored(launch, damage):
     node = launch()
-    peer = Peer(node)
-    damaged, sound = fill(peer), fill(peer)
+    topic = fill(Peer(node))
     node.stop()
-    segments = {path: path.read_bytes() for path in node.segments(damaged.name)}
+    segments = {path: path.read_bytes() for path in node.segments(topic.name)}
     DAMAGE[damage](list(segments))
-    left, logged = node.log_bytes(damaged.name), len(node.output.read_text())
-    peer = restart(node, sound)
-    offline = wire.KAFKA_STORAGE_ERROR, wire.NOT_LEADER_OR_FOLLOWER
-    assert peer.read(damaged).error_code in offline
-    assert peer.offset_at(damaged, LATEST).error_code in offline
-    assert peer.refusal(damaged, batch([b"more"])) in offline
-    assert peer.values(sound) == VALUES
-    peer.check_round_trip()
-    node.stop()
-    assert f"{damaged.name}-0" in node.output.read_text()[logged:]
-    assert node.log_bytes(damaged.name) == left
+    left = node.log_bytes(topic.name)
+    lost = [offset for offset, value in enumerate(VALUES) if value not in left]
+    peer = restart(node, topic)
+    eventually(
+        lambda: peer.read(topic, lost[0]).error_code == wire.CORRUPT_MESSAGE, "it is known as lost"
+    )
+    for offset in range(0, len(VALUES), 2):
+        result = peer.read(topic, offset, each_bytes=1)
+        if offset + 1 in lost:
+            assert result.error_code == wire.CORRUPT_MESSAGE
+        else:
+            assert parse(result.records)[0].records[0].value == VALUES[offset]
+    assert node.log_bytes(topic.name) == left
+    assert peer.append(topic, batch([b"more"])) == len(VALUES)
     for path, content in segments.items():
         path.write_bytes(content)
-    assert restart(node, damaged).values(damaged) == VALUES
+    eventually(lambda: peer.read(topic, lost[0]).error_code == wire.NONE, "it is served again")
+    assert peer.values(topic) == [*VALUES, b"more"]
 
 
 def test_dump_shows_files_batches_or_records(launch):

@@ -7,6 +7,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 use penstock_core::access::Operation;
+use penstock_core::protocol::DAMAGE_TAG;
 use penstock_core::{ErrorCode, LeaderEpoch};
 
 use super::{Call, Handler, Step};
@@ -46,13 +47,19 @@ impl Handler for DescribeLogDirsRequest {
         let respond = move |call: &mut Call, found: Vec<Found>| {
             let mut dirs = directories(call);
             for ((name, index), found) in names.into_iter().zip(found) {
-                let Ok(Fact::Stored { log_dir, bytes, lag }) = found else { continue };
+                let Ok(Fact::Stored { log_dir, bytes, lag, damaged }) = found else { continue };
                 let topics = &mut dirs[log_dir].topics;
                 if topics.last().is_none_or(|last| last.name.0 != name) {
                     topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
                 }
                 let partition = DescribeLogDirsPartition::default().with_partition_index(index);
-                let partition = partition.with_partition_size(bytes as i64).with_offset_lag(lag);
+                let mut partition =
+                    partition.with_partition_size(bytes as i64).with_offset_lag(lag);
+                if !damaged.is_empty() {
+                    let ends = damaged.iter().flat_map(|range| [range.start, range.end]);
+                    let ends = ends.flat_map(|offset| offset.0.to_be_bytes()).collect();
+                    partition.unknown_tagged_fields.insert(DAMAGE_TAG, ends);
+                }
                 topics.last_mut().expect("it has one").partitions.push(partition);
             }
             call.reply(&DescribeLogDirsResponse::default().with_results(dirs))

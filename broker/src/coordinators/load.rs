@@ -82,8 +82,10 @@ impl Load {
     }
 
     pub fn replayed(&mut self, replayed: Replayed, line: Line, env: &mut Env) -> Progress {
-        let (coordinator, next) =
-            replayed.0.map_err(|cause| ErrorCode::CorruptMessage.because(cause))?;
+        let (coordinator, next) = replayed.0.map_err(|cause| {
+            line.ask(Ask::Distrust(self.next), env);
+            ErrorCode::CorruptMessage.because(cause)
+        })?;
         self.coordinator = Some(coordinator);
         self.go_on(next, line, env)
     }

@@ -64,6 +64,9 @@ pub struct Events {
     pub denials: u64,
     pub throttled_ms: u64,
     pub storage_errors: u64,
+    pub scrubbed_bytes: u64,
+    pub damaged_ranges: u64,
+    pub repaired_records: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -174,6 +177,9 @@ impl Counts {
         mine.denials += theirs.denials;
         mine.throttled_ms += theirs.throttled_ms;
         mine.storage_errors += theirs.storage_errors;
+        mine.scrubbed_bytes += theirs.scrubbed_bytes;
+        mine.damaged_ranges += theirs.damaged_ranges;
+        mine.repaired_records += theirs.repaired_records;
     }
 }
 

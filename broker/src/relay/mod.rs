@@ -1,8 +1,10 @@
 //! Errands for a partition's leader, on whichever node that is: a transaction's markers, and the
-//! check with its coordinator. Each shard keeps one connection to each node that it has errands
-//! for, and answers come in any order. An errand that fails is its sender's to repeat.
+//! check with its coordinator. A repair's errands go to the replica that they name. Each shard keeps
+//! one connection to each node that it has errands for, and answers come in any order. An errand
+//! that fails is its sender's to repeat.
 
 mod frames;
+mod repair;
 mod serve;
 
 use std::collections::btree_map::Entry;
@@ -16,6 +18,7 @@ use penstock_net::ConnectionId;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use frames::{API_KEY, is_errand};
+pub(crate) use repair::{Holding, RepairRequest, RepairResponse};
 
 use crate::Slot;
 use crate::message::{Answer, Content, Ticket};
@@ -34,13 +37,23 @@ pub(crate) enum Errand {
     Verify(String, Holder, PartitionId),
     /// Answered once the marker has committed.
     Mark(Marker),
+    Repair(NodeId, RepairRequest),
 }
+
+#[derive(Clone, Debug, PartialEq)]
+enum Returned {
+    Serial(u64),
+    Repair(Box<RepairResponse>),
+}
+
+type Outcome = Result<Returned, ErrorCode>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Sender {
     Client(Ticket),
     Seat(Ticket),
     Replica(Slot, ProducerId),
+    Repair(Slot),
 }
 
 /// An errand with its number, which is never the same twice on one shard.
@@ -63,6 +76,7 @@ pub(crate) struct Relay {
 struct Out {
     sender: Sender,
     partition: PartitionId,
+    /// The node that it was sent to.
     leader: NodeId,
     deadline_ms: Millis,
 }
@@ -110,12 +124,13 @@ impl Relay {
     }
 
     fn start(&mut self, Order { number, sender, partition, errand }: Order, env: &mut Env) {
-        let Some(leader) = leader_of(partition, env) else {
-            return env.out.local.push_back(Content::Relayed(
-                sender,
-                number,
-                Err(ErrorCode::LeaderNotAvailable),
-            ));
+        let node = match errand {
+            Errand::Repair(node, _) => Some(node).filter(|node| env.view.image.is_active(*node)),
+            _ => leader_of(partition, env),
+        };
+        let Some(leader) = node else {
+            let refusal = returned(sender, number, Err(ErrorCode::LeaderNotAvailable));
+            return env.out.local.push_back(refusal);
         };
         if self.links.get(&leader).is_some_and(|link| link.renewal_ms <= env.now.steady_ms)
             && self.out.values().all(|out| out.leader != leader)
@@ -152,8 +167,8 @@ impl Relay {
         self.links.get_mut(&node)
     }
 
-    fn finish(&mut self, number: u64, outcome: Result<u64, ErrorCode>, env: &mut Env) {
-        let relayed = |out: Out| Content::Relayed(out.sender, number, outcome);
+    fn finish(&mut self, number: u64, outcome: Outcome, env: &mut Env) {
+        let relayed = |out: Out| returned(out.sender, number, outcome);
         env.out.local.extend(self.out.remove(&number).map(relayed));
     }
 
@@ -174,7 +189,10 @@ impl Relay {
 
     /// Does not wait for a leader that has been replaced, or a broker that has been fenced.
     pub fn follow_view(&mut self, env: &mut Env) {
-        let has_moved = |out: &Out, env: &Env| leader_of(out.partition, env) != Some(out.leader);
+        let has_moved = |out: &Out, env: &Env| {
+            !matches!(out.sender, Sender::Repair(_))
+                && leader_of(out.partition, env) != Some(out.leader)
+        };
         self.fail_where(has_moved, ErrorCode::NotLeaderOrFollower, env);
         let is_gone =
             |node: &NodeId| env.view.image.brokers.get(node).is_none_or(|broker| broker.fenced);
@@ -224,6 +242,19 @@ impl Relay {
                 env.out.send(ConnectionId(connection), frames::reply(number, outcome));
             }
         }
+    }
+}
+
+/// The message that brings an errand's outcome to its sender.
+fn returned(sender: Sender, number: u64, outcome: Outcome) -> Content {
+    let (serial, repair) = match outcome {
+        Ok(Returned::Serial(serial)) => (Ok(serial), Err(ErrorCode::InvalidRequest)),
+        Ok(Returned::Repair(response)) => (Err(ErrorCode::InvalidRequest), Ok(response)),
+        Err(code) => (Err(code), Err(code)),
+    };
+    match sender {
+        Sender::Repair(slot) => Content::RepairAnswered(slot, number, repair),
+        _ => Content::Relayed(sender, number, serial),
     }
 }
 

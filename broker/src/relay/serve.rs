@@ -1,10 +1,10 @@
-//! Running an errand on the node that leads its partition.
+//! Running an errand on the node that it was sent to.
 
 use penstock_coordinator::{Request, Response, transactions};
 use penstock_core::{ErrorCode, Millis, PartitionId};
 use penstock_net::ConnectionId;
 
-use super::{CALLER, Errand, Relay, frames};
+use super::{CALLER, Errand, Outcome, Relay, Returned, frames};
 use crate::coordinators::{Kind, Question};
 use crate::message::{Answer, Append, Ask, Caller, Content, Ticket};
 use crate::shard::Env;
@@ -66,13 +66,15 @@ pub(super) fn run(
             );
             Content::Ask(ticket, partition, Ask::Append(append))
         }
+        (Errand::Repair(_, request), _) => Content::Ask(ticket, partition, Ask::Repair(request)),
         _ => return env.out.local.push_back(refusal(ErrorCode::InvalidRequest)),
     };
     env.out.post(route.shard, content);
 }
 
-pub(super) fn outcome(answer: Answer) -> Result<u64, ErrorCode> {
-    match answer {
+pub(super) fn outcome(answer: Answer) -> Outcome {
+    let serial = match answer {
+        Answer::Repair(response) => return Ok(Returned::Repair(response)),
         Answer::Appended(appended) => appended.map(|_| 0).map_err(|error| error.code),
         Answer::Coordinated(reply) => match (*reply).map_err(|error| error.code)? {
             Response::Transaction(transactions::Response::Verified(serial)) => Ok(serial),
@@ -80,5 +82,6 @@ pub(super) fn outcome(answer: Answer) -> Result<u64, ErrorCode> {
         },
         Answer::Found(found) => found.map(|_| 0),
         Answer::Read(_) => unreachable!("an errand reads nothing"),
-    }
+    };
+    serial.map(Returned::Serial)
 }

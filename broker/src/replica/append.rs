@@ -7,6 +7,7 @@ use penstock_storage::StorageError;
 use penstock_storage::log::{Write, WriteError};
 use penstock_storage::producers::Verdict;
 
+use super::repair::{is_lost, lost_batch};
 use super::transactional::{Clearance, Marking, clearance, marking, transactional_epoch};
 use super::{Finished, Replica, Role};
 use crate::Lane;
@@ -218,6 +219,9 @@ impl Replica {
         let marker = Marker::read(&header, &append.batch.records);
         let refuse = |error, env: &mut Env| env.out.answer(ticket, Answer::Appended(Err(error)));
         let (base_offset, records, timestamp) = match verdict {
+            Some((Verdict::Duplicate(kept), _)) if is_lost(&self.repairs, kept.base_offset) => {
+                return refuse(lost_batch(), env);
+            }
             Some((Verdict::Duplicate(kept), _)) => {
                 (kept.base_offset, kept.records, kept.max_timestamp)
             }

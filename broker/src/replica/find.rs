@@ -35,14 +35,22 @@ impl Replica {
         if let Target::Size = find.target {
             let log = self.log().ok_or(ErrorCode::KafkaStorageError)?;
             let lag = self.lag(log);
-            return Ok(Some(Fact::Stored { log_dir: self.log_dir, bytes: log.size(), lag }));
+            let damaged = log.damage().map(|damage| damage.offsets.clone()).collect();
+            return Ok(Some(Fact::Stored {
+                log_dir: self.log_dir,
+                bytes: log.size(),
+                lag,
+                damaged,
+            }));
         }
         if let Target::Producers = find.target {
             let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower)?;
             return Ok(Some(Fact::Producers(super::transactional::producers(log))));
         }
         self.check_leader(find.leader_epoch, env.me())?;
-        let (Role::Leader(leader), Some(log)) = (&self.role, self.log()) else {
+        let no_match = self.no_match();
+        let visible_end = self.visible_end(find.is_stable);
+        let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log_mut()) else {
             self.early_finds.push((ticket, find));
             return Ok(None);
         };
@@ -53,7 +61,7 @@ impl Replica {
             Target::MaxTime(from) => log.find_greatest_time(from, interval_bytes),
             Target::NewStart(offset, deadline_ms) => {
                 // Until then a committed offset could be taken for one out of range.
-                self.no_match().map_err(|_| ErrorCode::LeaderNotAvailable)?;
+                no_match.map_err(|_| ErrorCode::LeaderNotAvailable)?;
                 return self.delete_records(ticket, offset, deadline_ms).map(|()| None);
             }
             at_once => {
@@ -61,9 +69,7 @@ impl Replica {
                     Target::Start if log.start() == log.end() => at(log.start(), leader.epoch()),
                     Target::Start => at(log.start(), log.epochs().at(log.start())),
                     Target::LogEnd => at(log.end(), leader.epoch()),
-                    Target::HighWatermark => self
-                        .no_match()
-                        .map(|_| at(self.visible_end(find.is_stable), leader.epoch()))?,
+                    Target::HighWatermark => no_match.map(|_| at(visible_end, leader.epoch()))?,
                     Target::EndOfEpoch(epoch)
                         if (LeaderEpoch(0)..=leader.epoch()).contains(&epoch) =>
                     {
@@ -75,7 +81,7 @@ impl Replica {
             }
         };
         let Some(work) = work else {
-            return self.no_match().map(Some);
+            return no_match.map(Some);
         };
         let layout = log.layout();
         self.run(Lane::Urgent, env, move || Finished::Found(ticket, find, layout, work.run()));
@@ -103,6 +109,7 @@ impl Replica {
                 self.read_failed(&error, env);
                 Err(ErrorCode::KafkaStorageError)
             }
+            (Some(Ok(Sought::Damaged)), _) => Err(ErrorCode::KafkaStorageError),
             (Some(Ok(Sought::Found(timed))), _) if matches!(self.role, Role::Leader(_)) => {
                 if timed.offset < self.visible_end(find.is_stable) {
                     Ok(Fact::At(timed))

@@ -2,15 +2,16 @@
 
 use bytes::Bytes;
 use penstock_core::batch::Batch;
-use penstock_core::metadata::Partition;
+use penstock_core::metadata::{FeatureLevel, Partition};
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
-use penstock_storage::log::Log;
+use penstock_storage::log::{Log, Lost};
 
 use super::append::Queued;
 use super::storage::Storage;
 use super::{Finished, Replica, Role};
 use crate::Lane;
 use crate::message::Position;
+use crate::relay::{Holding, RepairRequest, RepairResponse};
 use crate::shard::{Env, backoff_ms};
 
 pub(super) struct Follower {
@@ -23,6 +24,22 @@ pub(super) struct Follower {
     leader_start: Offset,
     failures: u32,
     pub paused_until: Millis,
+    recheck: Option<Recheck>,
+}
+
+/// An errand that asks the leader about what it sent for a position.
+struct Recheck {
+    errand: u64,
+    position: Position,
+    /// The offset that a gap led to.
+    gap: Option<Offset>,
+}
+
+/// Why a leader's batches were not all taken.
+enum Refusal {
+    /// A gap leads to this offset, and the log is not yet known to have any there.
+    Gap(Offset),
+    Bad(String),
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +48,8 @@ pub(super) enum Cut {
     To(Offset),
     /// The leader has nothing that leads on from it, so it starts afresh from here.
     All(Offset),
+    /// No replica has the next offsets, so it goes on after them.
+    Past(Lost),
 }
 
 /// What a replica wants of the fetcher for its leader.
@@ -65,6 +84,7 @@ impl Follower {
             leader_start: Offset(0),
             failures: 0,
             paused_until: 0,
+            recheck: None,
         }
     }
 
@@ -78,6 +98,10 @@ impl Follower {
 }
 
 impl Replica {
+    pub(super) fn will_cut(&self) -> bool {
+        matches!(&self.role, Role::Follower(follower) if follower.cut.is_some())
+    }
+
     /// `None` unless it follows.
     pub(super) fn following(&self, now_ms: Millis) -> Option<(NodeId, Following)> {
         let Role::Follower(follower) = &self.role else { return None };
@@ -108,6 +132,7 @@ impl Replica {
         if self.following(Millis::MAX) != Some((from, Following::At(copied.position))) {
             return;
         }
+        let Copied { position, high_watermark, log_start, .. } = copied;
         let size = copied.records.len();
         let outcome = match (copied.error, copied.diverging) {
             // The two nodes have not seen the same metadata yet.
@@ -124,9 +149,15 @@ impl Replica {
             (Some(ErrorCode::OffsetOutOfRange), _) => {
                 self.start_afresh(copied.log_start).map_err(Some)
             }
+            (Some(ErrorCode::CorruptMessage), _) => {
+                Err(self.recheck(position, Refusal::Bad("its copy is damaged".into()), env))
+            }
             (Some(code), _) => Err(Some(format!("it answered {code:?}"))),
             (None, Some(diverging)) => self.diverged(diverging).map_err(Some),
-            (None, None) => self.queue_copies(copied.position, copied.records).map_err(Some),
+            (None, None) => {
+                let queued = self.queue_copies(copied, env.view.image.level);
+                queued.map_err(|refusal| self.recheck(position, refusal, env))
+            }
         };
         if let Err(Some(cause)) = &outcome {
             let name = self.name();
@@ -144,8 +175,7 @@ impl Replica {
         }
         follower.failures = 0;
         if follower.cut.is_none() {
-            (follower.leader_high_watermark, follower.leader_start) =
-                (copied.high_watermark, copied.log_start);
+            (follower.leader_high_watermark, follower.leader_start) = (high_watermark, log_start);
         }
     }
 
@@ -175,30 +205,89 @@ impl Replica {
     }
 
     /// Takes the batches up to the first bad one.
-    fn queue_copies(&mut self, position: Position, mut records: Bytes) -> Result<(), String> {
+    fn queue_copies(&mut self, copied: Copied, level: FeatureLevel) -> Result<(), Refusal> {
+        let Copied { position, high_watermark, mut records, .. } = copied;
         let (mut next, mut epoch) = (position.offset, position.last_epoch);
+        // No checksum covers an offset or an epoch, so only the next batch confirms a jump in one.
+        let mut has_jumped = false;
         while let Some(batch) =
-            Batch::split_from(&mut records).map_err(|fault| fault.to_string())?
+            Batch::split_from(&mut records).map_err(|fault| Refusal::Bad(fault.to_string()))?
         {
-            let header = batch.header;
-            if header.leader_epoch() > position.leader_epoch {
+            let (offset, found) = (batch.header.base_offset(), batch.header.leader_epoch());
+            if found > position.leader_epoch && !self.queue.is_empty() {
                 break;
             }
-            if header.base_offset() < next && self.queue.is_empty() {
-                return self.start_afresh(header.base_offset());
+            if offset < next && self.queue.is_empty() {
+                return self.start_afresh(offset).map_err(Refusal::Bad);
             }
-            // Compaction leaves gaps.
-            if !(0..=i32::MAX.into()).contains(&(header.base_offset() - next))
-                || header.leader_epoch() < epoch
-                || !header.has_sound_span()
+            if !(next..=next + i32::MAX.into()).contains(&offset)
+                || !(epoch..=position.leader_epoch).contains(&found)
+                || !batch.header.has_sound_span()
             {
-                let (offset, found) = (header.base_offset(), header.leader_epoch());
-                return Err(format!("offset {offset} of epoch {found} came for {next} of {epoch}"));
+                self.queue.truncate(self.queue.len() - usize::from(has_jumped));
+                let cause = format!("offset {offset} of epoch {found} came for {next} of {epoch}");
+                return Err(Refusal::Bad(cause));
             }
-            (next, epoch) = (header.next_offset(), header.leader_epoch());
+            match self.storage.log_mut() {
+                Some(log) if offset == next || offset <= log.stored_gaps_below() => {}
+                // No leader can be asked about its gaps at that level, so they are taken on trust.
+                Some(log) if level < FeatureLevel::V2 => {
+                    log.allow_gaps_below(offset.max(high_watermark))
+                }
+                _ => return Err(Refusal::Gap(offset)),
+            }
+            has_jumped = offset > next || found > epoch;
+            (next, epoch) = (batch.header.next_offset(), found);
             self.queue.push_back(Queued::Copied(batch));
         }
         Ok(())
+    }
+
+    /// Asks the leader to verify the batches that were refused, and to say where its log has gaps.
+    /// Gives what there is to complain of so far.
+    fn recheck(&mut self, position: Position, refusal: Refusal, env: &mut Env) -> Option<String> {
+        let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log()) else {
+            unreachable!("it has a position");
+        };
+        let (gap, cause) = match refusal {
+            // The checkpoint that records the gap is on its way.
+            Refusal::Gap(offset) if offset <= log.gaps_below() => return None,
+            Refusal::Gap(offset) => (Some(offset), None),
+            Refusal::Bad(cause) => (None, Some(cause)),
+        };
+        if env.view.image.level >= FeatureLevel::V2 && follower.recheck.is_none() {
+            let request = RepairRequest::Recheck(position.offset);
+            let errand = env.ask_replica(self.slot, self.id, follower.leader, request);
+            follower.recheck = Some(Recheck { errand, position, gap });
+        }
+        cause
+    }
+
+    pub(super) fn leader_rechecked(
+        &mut self,
+        errand: u64,
+        response: Result<Box<RepairResponse>, ErrorCode>,
+        env: &mut Env,
+    ) {
+        let following = self.following(Millis::MAX).map(|(_, following)| following);
+        let Role::Follower(follower) = &mut self.role else { return };
+        let asked = follower.recheck.take_if(|asked| asked.errand == errand);
+        let (Some(asked), Ok(response)) = (asked, response) else { return };
+        if let Holding::Lost { until, bytes, epoch } = response.holding
+            && following == Some(Following::At(asked.position))
+            && until > asked.position.offset
+        {
+            follower.cut = Some(Cut::Past(Lost { until, bytes, epoch }));
+        }
+        let (Some(gap), Some(log)) = (asked.gap, self.storage.log_mut()) else { return };
+        if gap <= response.gaps_below {
+            return log.allow_gaps_below(response.gaps_below);
+        }
+        let (from, name) = (follower.leader, self.name());
+        env.complain(
+            |log| &mut log.replication,
+            format_args!("cannot copy {name} from node {from}: it skips to offset {gap}, and has no gap there"),
+        );
     }
 
     /// The rate that this follower's fetches count against.
@@ -251,7 +340,7 @@ impl Replica {
     }
 
     fn start_cut(&mut self, cut: Cut, env: &mut Env) {
-        let Storage::Open(log) = std::mem::replace(&mut self.storage, Storage::Away) else {
+        let Storage::Open(mut log) = std::mem::replace(&mut self.storage, Storage::Away) else {
             unreachable!("a follower's log is open or away");
         };
         let (name, end, committed) = (self.name().to_string(), log.end(), self.high_watermark);
@@ -265,6 +354,10 @@ impl Replica {
             Cut::To(offset) => tracing::info!(
                 "{name} cuts its log from {end} back to {offset}, to agree with node {leader}"
             ),
+            Cut::Past(Lost { until, .. }) => tracing::error!(
+                "{name} goes on without offsets {end} to {}, which no replica has intact",
+                until + -1
+            ),
             Cut::All(offset) => tracing::info!(
                 "{name} starts afresh at offset {offset}: node {leader} has nothing to follow {end}"
             ),
@@ -273,8 +366,20 @@ impl Replica {
         let (config, wall_ms) = (self.config.clone(), env.now.wall_ms);
         self.run(Lane::Urgent, env, move || {
             let log = match cut {
+                Cut::To(offset) if offset < committed => {
+                    log.keep_from(offset, wall_ms).and_then(|kept| {
+                        kept.inspect(|path| {
+                            tracing::warn!(
+                                "what {name} gives up is kept, from {} on",
+                                path.display()
+                            )
+                        });
+                        log.truncate(offset, &config, wall_ms)
+                    })
+                }
                 Cut::To(offset) => log.truncate(offset, &config, wall_ms),
                 Cut::All(offset) => log.restart_at(offset, wall_ms),
+                Cut::Past(lost) => log.append_lost(lost, config.index_interval_bytes, wall_ms),
             };
             Finished::Opened(log.map(Box::new))
         });

@@ -8,6 +8,8 @@ mod find;
 mod follow;
 mod lead;
 mod read;
+mod repair;
+mod scrub;
 mod storage;
 mod table;
 mod transactional;
@@ -80,6 +82,8 @@ pub(crate) struct Replica {
     announced: Option<(Offset, Offset, Offset)>,
     deletions: Vec<upkeep::Deletion>,
     compacting: Option<upkeep::Compacting>,
+    scrubbing: scrub::Scrubbing,
+    repairs: Option<Box<repair::Repairs>>,
     /// Look-ups that came before the log was ready.
     early_finds: Vec<(Ticket, Find)>,
     /// When `flush.ms` runs out for the oldest unsynced write.
@@ -131,6 +135,8 @@ impl Replica {
             announced: None,
             deletions: Vec::new(),
             compacting: None,
+            scrubbing: Default::default(),
+            repairs: None,
             checkpoint_retry_at: 0,
             early_finds: Vec::new(),
             flush_at: None,
@@ -164,9 +170,12 @@ impl Replica {
         let before = self.state.clone();
         (self.config, self.state, self.min_isr) = Self::assignment(self.id, &env.view);
         self.count_change(&before, env);
-        match (&mut self.role, self.storage.log()) {
-            (Role::Leader(leader), Some(log)) if leader.continues_in(&self.state) => {
-                leader.update(&self.state, self.min_isr, log.end(), env.now.steady_ms);
+        if self.state.leader != before.leader {
+            self.hasten_repairs();
+        }
+        match (&mut self.role, self.storage.end()) {
+            (Role::Leader(leader), Some(end)) if leader.continues_in(&self.state) => {
+                leader.update(&self.state, self.min_isr, end, env.now.steady_ms);
                 self.announced = None;
             }
             (Role::Follower(follower), _) if follower.continues_in(&self.state) => {}
@@ -267,11 +276,16 @@ impl Replica {
                 return false;
             }
             Ask::Find(find) => self.find(ticket, find, env),
+            Ask::Repair(request) => self.serve_repair(ticket, request, env),
+            Ask::Distrust(offset) => {
+                self.storage.log_mut().into_iter().for_each(|log| log.distrust(offset));
+            }
         }
         true
     }
 
     fn advance(&mut self, env: &mut Env) {
+        self.storage.log_mut().into_iter().for_each(|log| log.set_level(env.view.image.level));
         self.start_checkpoint(env);
         if self.is_leaving || self.storage.has_failed() {
             return self.tend(env);
@@ -281,6 +295,7 @@ impl Replica {
         }
         self.follow(env);
         self.tend(env);
+        self.heal(env);
         self.start_write(env);
         self.lead(env);
         self.storage.log_mut().into_iter().for_each(|log| log.settle(self.high_watermark));
@@ -299,9 +314,9 @@ impl Replica {
             (Role::Follower(follower), _) => Some(follower.paused_until),
             _ => None,
         };
-        let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()]
-            .into_iter()
-            .flatten();
+        let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()];
+        let times =
+            times.into_iter().chain([self.scrub_wake_at(), self.repair_wake_at()]).flatten();
         times.filter(|time| *time > now_ms).min()
     }
 

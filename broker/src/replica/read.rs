@@ -69,7 +69,7 @@ impl Replica {
         }
     }
 
-    fn serve(&mut self, mut watch: Watch, env: &mut Env) {
+    fn serve(&mut self, watch: Watch, env: &mut Env) {
         let fetched = match self.check_reader(&watch, env) {
             Ok(None) => {
                 self.watches.insert(watch.ticket.caller, watch);
@@ -85,21 +85,33 @@ impl Replica {
             Ok(Some(wanted)) => {
                 let log = self.storage.log_mut().expect("a log that is read is open");
                 match log.read(wanted, self.config.index_interval_bytes, env.now.wall_ms) {
-                    Ok(log::Read::Cold(work)) => {
-                        let (ticket, layout) = (watch.ticket, log.layout());
-                        watch.state = State::Cold(wanted.below, env.now_us);
-                        self.watches.insert(ticket.caller, watch);
-                        let lane = if work.is_opening() { Lane::Urgent } else { Lane::Cold };
-                        return self
-                            .run(lane, env, move || Finished::Read(ticket, layout, work.run()));
-                    }
-                    Ok(log::Read::Ready(slice)) => Ok(slice),
-                    Err(error) => Err(error),
+                    log::Read::Ready(slice) => Ok(slice),
+                    other => return self.read_later(watch, wanted, other, env),
                 }
             }
             Err(refusal) => return env.out.answer(watch.ticket, Answer::Read(*refusal)),
         };
         self.answer_read(watch, fetched, env);
+    }
+
+    /// Hands a read to a helper, unless it has met damage.
+    fn read_later(&mut self, mut watch: Watch, wanted: Wanted, read: log::Read, env: &mut Env) {
+        let (ticket, layout) = (watch.ticket, self.log().map_or(0, Log::layout));
+        match read {
+            log::Read::Closed(work) => self.run(Lane::Urgent, env, move || {
+                Finished::SegmentOpened(ticket, layout, work.run())
+            }),
+            log::Read::Unverified(work) => {
+                let lane = if work.is_cold() { Lane::Cold } else { Lane::Urgent };
+                self.run(lane, env, move || Finished::Read(ticket, layout, work.run()));
+            }
+            log::Read::Damaged | log::Read::Ready(_) => {
+                let refusal = Fetched::error(self.damage_error(wanted.offset));
+                return env.out.answer(ticket, Answer::Read(refusal));
+            }
+        }
+        watch.state = State::Cold(wanted.below, env.now_us);
+        self.watches.insert(ticket.caller, watch);
     }
 
     /// What may be read, or `None` if the log is not ready.
@@ -120,7 +132,7 @@ impl Replica {
         if let diverging @ Some(_) = divergence(log, position, leader.epoch()) {
             return Err(Fetched { diverging, ..self.fetched(&watch.read, None) }.into());
         }
-        let first = if follower.is_some() { log.first_offset() } else { log.start() };
+        let first = if follower.is_some() { log.first_copyable() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
             return Err(Fetched { log_start, ..Fetched::error(ErrorCode::OffsetOutOfRange) }.into());
@@ -240,7 +252,8 @@ impl Replica {
         let Some(State::Cold(below, _)) =
             self.watches.get(&ticket.caller).filter(|w| w.ticket == ticket).map(|w| w.state)
         else {
-            return;
+            // Nobody waits for the answer, but the fault is news all the same.
+            return outcome.and_then(Result::err).iter().for_each(|it| self.read_failed(it, env));
         };
         let watch = self.watches.remove(&ticket.caller).expect("it was just found");
         let Some(mut slice) = outcome else {

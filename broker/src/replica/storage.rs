@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use penstock_core::{ErrorCode, Millis, Offset, Uuid};
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, Uuid};
 use penstock_replication::LogEnd;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::log::{
-    Checkpointed, Compacted, Loaded, Log, Opened, Prepared, Slice, Sought,
+    Checkpointed, Compacted, Excerpt, Loaded, Log, OpenContext, Opened, Prepared, Scrub, Slice,
+    Sought,
 };
 use penstock_storage::{Result, StorageError, partition_dir};
 
@@ -24,11 +26,19 @@ pub(super) enum Storage {
     },
     /// A helper is opening or cutting it.
     Away,
+    /// A helper is reading it again after a repair. The replica keeps its role.
+    Rebuilding {
+        end: Offset,
+    },
     Open(Box<Log>),
     /// Its files are left as they are until another replica can refill it. A log found damaged
     /// while open is kept until its write has come back.
     Damaged {
         is_refillable: bool,
+        /// It may open as it is, should no other replica lead.
+        may_reopen: bool,
+        /// The leader epoch in which it last fetched. That leader may still count on its log.
+        fetched_in: LeaderEpoch,
         end: Option<LogEnd>,
         draining: Option<Box<Log>>,
     },
@@ -53,9 +63,16 @@ pub(crate) enum Finished {
     Prepared(Result<Prepared>),
     Checkpointed(Result<Checkpointed>),
     Compacted(Result<Box<Compacted>>),
-    /// These three with the log's layout when they started.
+    /// With whether the step was urgent.
+    Scrubbed(bool, Result<Box<Scrub>>),
+    /// With whether a damaged range is intact after all.
+    Rechecked(bool),
+    Patched(Result<()>),
+    /// This and the rest with the log's layout when they started.
     Tended(u64, Loaded),
-    Read(Ticket, u64, Result<((Slice, Loaded), Opened)>),
+    SegmentOpened(Ticket, u64, Result<Opened>),
+    Read(Ticket, u64, Result<(Slice, Loaded)>),
+    Excerpted(Ticket, u64, Result<std::result::Result<Excerpt, Offset>>),
     Found(Ticket, Find, u64, Result<(Sought, Opened)>),
 }
 
@@ -72,6 +89,10 @@ impl Storage {
             Self::Open(log) | Self::Damaged { draining: Some(log), .. } => Some(log),
             _ => None,
         }
+    }
+
+    pub fn end(&self) -> Option<Offset> {
+        if let Self::Rebuilding { end } = self { Some(*end) } else { self.log().map(Log::end) }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -98,18 +119,22 @@ impl Replica {
     /// Opens the log if it is time to. The directory's name must be free.
     pub(super) fn start_opening(&mut self, env: &mut Env) {
         let me = env.me();
+        let is_in_sync = self.is_in_sync(me);
+        let is_needed =
+            self.state.leader.is_none_or(|leader| leader == me) && self.state.replicas.len() > 1;
         let set_aside = match self.storage {
             _ if self.is_leaving => return,
             Storage::Closed { retry_at } if retry_at <= Some(env.now.steady_ms) => None,
-            Storage::Damaged { is_refillable: true, .. }
+            Storage::Damaged { may_reopen: true, ref draining, .. }
+                if is_needed && self.is_quiet() && (draining.is_some() || !is_in_sync) =>
+            {
+                None
+            }
+            Storage::Damaged { is_refillable: true, fetched_in, .. }
                 if self.is_quiet()
                     && self.state.leader.is_some()
-                    && !self
-                        .state
-                        .isr
-                        .iter()
-                        .chain(&self.state.eligible)
-                        .any(|node| *node == me) =>
+                    && !is_in_sync
+                    && self.state.leader_epoch > fetched_in =>
             {
                 Some(Uuid::random(&mut env.rng))
             }
@@ -117,11 +142,13 @@ impl Replica {
         };
         self.storage = Storage::Away;
         let (disk, dir, config) = (env.node.disk.clone(), self.dir.clone(), self.config.clone());
-        let (topic, wall_ms) = (self.id.topic, env.now.wall_ms);
         let leftover = (!self.owns_dir).then(|| Uuid::random(&mut env.rng));
         let is_moving_in = leftover.is_some() && self.state.adding.contains(&me);
         let homes = if is_moving_in { env.node.config.log_dirs.clone() } else { Vec::new() };
         let added_in = self.state.assignment(me).added_in;
+        let (topic, level, leader_epoch) =
+            (self.id.topic, env.view.image.level, self.state.leader_epoch);
+        let context = OpenContext { level, leader_epoch, is_in_sync, wall_ms: env.now.wall_ms };
         let open = move |disk: SharedDisk, dir: &Path| {
             leftover.map_or(Ok(()), |tag| partition_dir::make_way(&*disk, dir, tag, &homes))?;
             if let Some(tag) = set_aside
@@ -134,7 +161,7 @@ impl Replica {
                 );
             }
             partition_dir::mark_assignment(&*disk, dir, added_in)?;
-            Log::open(disk, dir, topic, &config, wall_ms).map(Box::new)
+            Log::open(disk, dir, topic, &config, context).map(Box::new)
         };
         self.run(Lane::Background, env, move || match open(disk.clone(), &dir) {
             Err(error) => {
@@ -180,8 +207,19 @@ impl Replica {
             }
             Finished::Compacted(outcome) => self.compacted(outcome.map(|step| *step), env),
             Finished::Tended(layout, loaded) => self.loaded(layout, loaded, env),
+            Finished::Scrubbed(was_urgent, step) => self.scrubbed(was_urgent, step, env),
+            Finished::Rechecked(is_intact) => self.rechecked(is_intact),
+            Finished::Patched(outcome) => self.patched(outcome, env),
+            Finished::Excerpted(ticket, layout, outcome) => {
+                self.excerpted(ticket, layout, outcome, env);
+            }
+            Finished::SegmentOpened(ticket, layout, outcome) => {
+                let failure = self.adopt(layout, outcome.map(|opened| ((), opened)));
+                self.read_finished(ticket, failure.and_then(Result::err).map(Err), env);
+            }
             Finished::Read(ticket, layout, outcome) => {
-                let outcome = self.adopt(layout, outcome).map(|outcome| {
+                let is_current = self.log().is_some_and(|log| log.layout() == layout);
+                let outcome = is_current.then_some(outcome).map(|outcome| {
                     let (slice, loaded) = outcome?;
                     self.loaded(layout, loaded, env);
                     Ok(slice)
@@ -216,6 +254,7 @@ impl Replica {
         if log.synced_end() < log.end() && self.config.flush_ms < i64::MAX {
             self.flush_at = Some(env.now.steady_ms);
         }
+        (self.scrubbing, self.repairs, self.announced) = Default::default();
         self.storage = Storage::Open(log);
         self.owns_dir = true;
     }
@@ -232,21 +271,22 @@ impl Replica {
         }
     }
 
+    /// Whether the controller takes this replica to hold every committed record.
+    fn is_in_sync(&self, me: NodeId) -> bool {
+        self.state.isr.iter().chain(&self.state.eligible).any(|node| *node == me)
+    }
+
     pub(super) fn is_one_of_several_in_sync(&self, env: &Env) -> bool {
         self.state.isr.len() > 1 && self.state.isr.contains(&env.me())
     }
 
-    /// The only copy goes on serving what it can.
+    /// A scrub finds out whether the segment is damaged, and where.
     pub(super) fn read_failed(&mut self, error: &StorageError, env: &mut Env) {
-        let is_leader = matches!(self.role, Role::Leader(_));
-        if is_damage(error) && is_leader && self.is_one_of_several_in_sync(env) {
-            self.go_offline(error, self.log().map(end_of), env);
-        } else {
-            env.storage_failed(error);
-        }
+        env.storage_failed(error);
+        self.storage.log_mut().into_iter().for_each(|log| log.suspect(error));
     }
 
-    fn go_offline(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {
+    pub(super) fn go_offline(&mut self, error: &StorageError, end: Option<LogEnd>, env: &mut Env) {
         let is_refillable = is_damage(error);
         let advice = if is_refillable {
             "Nothing was cut. Another replica will refill it if there is one; otherwise restore \
@@ -259,7 +299,11 @@ impl Replica {
             Storage::Open(log) => Some(log),
             _ => None,
         };
-        self.storage = Storage::Damaged { is_refillable, end, draining };
+        let may_reopen = is_refillable && (draining.is_some() || self.is_in_sync(env.me()));
+        let has_fetched =
+            matches!(self.role, Role::Follower(_)) && env.view.image.level >= FeatureLevel::V2;
+        let fetched_in = if has_fetched { self.state.leader_epoch } else { LeaderEpoch::NONE };
+        self.storage = Storage::Damaged { is_refillable, may_reopen, fetched_in, end, draining };
         (self.high_watermark, self.flush_at) = (Offset(0), None);
         self.step_down(ErrorCode::KafkaStorageError, env);
         env.failed_replicas.push(self.id);

@@ -127,9 +127,8 @@ impl Replica {
 
     /// Moves a round of compaction on, or else drops the segments below the log's start.
     pub(super) fn tend(&mut self, env: &mut Env) {
-        let will_cut = matches!(&self.role, Role::Follower(follower) if follower.cut.is_some());
         let must_stop =
-            will_cut || self.is_leaving || self.storage.has_failed() || !self.config.compact;
+            self.will_cut() || self.is_leaving || self.storage.has_failed() || !self.config.compact;
         if let Some(round) = self.compacting.as_ref().filter(|_| must_stop) {
             round.cancelled.store(true, Relaxed);
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 use nix::time::ClockId;
+use penstock_core::PartitionId;
 use penstock_security::Dialer;
 use penstock_security::sasl::Dialect;
 
@@ -35,6 +36,8 @@ pub struct ShardSample {
     pub counts: Counts,
     pub connections: usize,
     pub replicas: usize,
+    /// Each replica that has damage, with how many offsets are damaged.
+    pub damage: Vec<(PartitionId, i64)>,
     /// Of its thread, in user space and in the kernel.
     pub cpu_time: Duration,
 }
@@ -111,6 +114,7 @@ impl Inspector {
             counts: shard.counts().clone(),
             connections: shard.client_count(),
             replicas: shard.replica_count(),
+            damage: shard.damage(),
             cpu_time: ClockId::CLOCK_THREAD_CPUTIME_ID
                 .now()
                 .map(Duration::from)

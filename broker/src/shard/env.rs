@@ -18,9 +18,9 @@ use super::space::Allowance;
 use crate::message::{Content, Message, Report, Work};
 use crate::metrics::{Counts, Micros};
 use crate::outbox::{Job, Lane};
-use crate::relay::{Errand, Order, Sender};
+use crate::relay::{Errand, Order, RepairRequest, Sender};
 use crate::view::{ShardId, View};
-use crate::{Node, Outbox};
+use crate::{Node, Outbox, Slot};
 
 /// By lane. A job may hold a descriptor from when it starts until it is taken back in.
 const MAX_JOBS_OUT: [usize; 5] = [32, 16, 1, 16, 4];
@@ -47,9 +47,11 @@ pub(crate) struct Env {
     pub failed_replicas: Vec<PartitionId>,
     pub unwritable_replicas: Vec<PartitionId>,
     pub outrun_epochs: Vec<(PartitionId, LeaderEpoch)>,
+    pub damaged_replicas: Vec<PartitionId>,
     /// For the relay, likewise.
     pub errands: Vec<Order>,
     last_errand: u64,
+    pub repair_requests_out: usize,
     /// What is left of the block that the controller gave this shard.
     pub producer_ids: Range<i64>,
     /// By data directory: for clients, and for coordinators and markers.
@@ -108,6 +110,8 @@ impl Env {
             failed_replicas: Vec::new(),
             unwritable_replicas: Vec::new(),
             outrun_epochs: Vec::new(),
+            damaged_replicas: Vec::new(),
+            repair_requests_out: 0,
             errands: Vec::new(),
             last_errand: 0,
             producer_ids: 0..0,
@@ -151,6 +155,18 @@ impl Env {
         self.last_errand += 1;
         self.errands.push(Order { number: self.last_errand, sender, partition, errand });
         self.last_errand
+    }
+
+    /// Sends a repair's errand from the replica in `slot` to the one on `node`.
+    pub fn ask_replica(
+        &mut self,
+        slot: Slot,
+        id: PartitionId,
+        node: NodeId,
+        request: RepairRequest,
+    ) -> u64 {
+        self.repair_requests_out += 1;
+        self.send_errand(Sender::Repair(slot), id, Errand::Repair(node, request))
     }
 
     pub fn situation(&self, log: &Log) -> Situation<'_> {

@@ -107,6 +107,11 @@ impl Shard {
         self.replicas.count()
     }
 
+    /// Each replica that has damage, with how many offsets are damaged.
+    pub(crate) fn damage(&self) -> Vec<(PartitionId, i64)> {
+        self.replicas.damage()
+    }
+
     pub(crate) fn outlines(&self, ids: &[PartitionId]) -> Vec<Outline> {
         ids.iter().filter_map(|id| self.replicas.outline(*id)).collect()
     }
@@ -242,7 +247,12 @@ impl Shard {
                 Sender::Replica(slot, producer) => {
                     self.replicas.verified(slot, producer, errand, outcome, env)
                 }
+                Sender::Repair(_) => unreachable!("a repair's errand has a message of its own"),
             },
+            Content::RepairAnswered(slot, errand, response) => {
+                env.repair_requests_out -= 1;
+                self.replicas.repair_answered(slot, errand, response, env);
+            }
             Content::FollowerSeen(node) => env.saw_follower(node),
             Content::Done(lane, work) => {
                 env.job_returned(lane);
@@ -345,6 +355,10 @@ impl Shard {
         }
         if !env.outrun_epochs.is_empty() {
             ask(Asker::Nobody, Request::RaiseLeaderEpochs(std::mem::take(&mut env.outrun_epochs)));
+        }
+        if !env.damaged_replicas.is_empty() {
+            let partitions = std::mem::take(&mut env.damaged_replicas);
+            ask(Asker::Nobody, Request::ReplicaDamaged { broker_epoch, partitions });
         }
         if !env.failed_replicas.is_empty() {
             let partitions = std::mem::take(&mut env.failed_replicas);

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use penstock_admin::units::show_size;
-use penstock_admin::{BrokerState, BrokerStatus, Client, Controller, Partition, Quorum, Status};
+use penstock_admin::{
+    BrokerState, BrokerStatus, Client, Controller, Damage, Partition, Quorum, Status,
+};
 use serde_json::{Value, json};
 
 use crate::moves::{ROWS_SHOWN, move_json, move_table};
@@ -53,6 +55,7 @@ fn full_dirs(status: &Status) -> Option<String> {
 fn text(status: &Status) -> String {
     let (offline, short) = (status.offline().count(), status.under_replicated().count());
     let (all, moving) = (status.metadata.partitions().count(), status.moves.len());
+    let damaged = status.damage.len();
     let up = status.brokers.iter().filter(|broker| broker.state == BrokerState::Up).count();
     let controller = match &status.controller {
         Controller::Active(quorum) => Some(quorum.leader.to_string()),
@@ -66,6 +69,7 @@ fn text(status: &Status) -> String {
         ("Voters", status.quorum().map(voters)),
         ("Brokers", Some(format!("{up} of {} up", status.brokers.len()))),
         ("Disk full", full_dirs(status)),
+        ("Damaged ranges", Some(damaged).filter(|count| *count > 0).map(|it| it.to_string())),
         ("Topics", Some(status.metadata.topics.len().to_string())),
         (
             "Partitions",
@@ -97,7 +101,12 @@ fn text(status: &Status) -> String {
     });
     let problems = table(["TOPIC", ">PARTITION", "PROBLEM", ">LEADER", "REPLICAS", "ISR"], rows);
     let moves = move_table(status.moves.iter().take(ROWS_SHOWN));
-    for (table, count) in [(problems, offline + short), (moves, moving)] {
+    let rows = status.damage.iter().take(ROWS_SHOWN).map(|Damage { id, broker, offsets }| {
+        let offsets = format!("{} to {}", offsets.start, offsets.end - 1);
+        [id.topic.clone(), id.index.to_string(), broker.to_string(), offsets]
+    });
+    let damage = table(["TOPIC", ">PARTITION", ">BROKER", "DAMAGED OFFSETS"], rows);
+    for (table, count) in [(problems, offline + short), (damage, damaged), (moves, moving)] {
         match count {
             0 => {}
             1..=ROWS_SHOWN => sections.push(table),
@@ -131,6 +140,15 @@ fn json(status: &Status) -> Value {
             "full_dirs": broker.full_dirs,
         })
     });
+    let damage = status.damage.iter().map(|Damage { id, broker, offsets }| {
+        json!({
+            "topic": id.topic,
+            "partition": id.index,
+            "broker": broker,
+            "first_offset": offsets.start,
+            "last_offset": offsets.end - 1,
+        })
+    });
     let voters = status.quorum().map(|quorum| {
         let voters = quorum.voters.iter();
         Value::from_iter(
@@ -147,6 +165,7 @@ fn json(status: &Status) -> Value {
         "brokers": Value::from_iter(brokers),
         "offline": Value::from_iter(status.offline().map(partition)),
         "under_replicated": Value::from_iter(status.under_replicated().map(partition)),
+        "damage": Value::from_iter(damage),
         "moves": Value::from_iter(status.moves.iter().map(move_json)),
     })
 }

@@ -66,6 +66,18 @@ impl Header {
         }
     }
 
+    /// The size that a header states, whatever else is wrong with it.
+    pub fn stated_size(header: &[u8]) -> Option<usize> {
+        let length = i32::from_be_bytes(*header.get(LENGTH..)?.first_chunk()?);
+        Some(LEADER_EPOCH + usize::try_from(length).ok()?).filter(|size| *size >= HEADER_BYTES)
+    }
+
+    /// Whether `bytes` are one batch by their checksum, whatever length they state.
+    pub fn checksum_holds(bytes: &[u8]) -> bool {
+        let split = bytes.split_first_chunk();
+        split.is_some_and(|(header, records)| Self(*header).verify(records).is_ok())
+    }
+
     /// A header for `count` records, still to be sealed.
     pub(super) fn new(count: i32, timestamps: (i64, i64), producer: (i64, i16, i32)) -> Self {
         let mut header = Self([0; HEADER_BYTES]);

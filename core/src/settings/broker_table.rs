@@ -166,6 +166,10 @@ pub(super) static SETTINGS: &[Setting] = &[
         "How long a partition remembers a silent idempotent producer."),
     row(Works, "log.flush.offset.checkpoint.interval.ms", Int(0, INT), "60000",
         "How often recovery points are written down."),
+    row(Works, "log.scrub.interval.ms", Long(-1, LONG), "86400000",
+        "How often each segment is read from the disk and verified; -1 is never. Penstock only."),
+    row(Works, "log.scrub.max.bytes.per.second", Long(1, LONG), "16777216",
+        "How fast the node may read for that. Penstock only."),
 
     row(Works, "replica.lag.time.max.ms", Long(1, LONG), "30000",
         "How long a follower may stay behind before it leaves the ISR."),

@@ -66,6 +66,9 @@ pub struct NodeConfig {
     pub http_allowed_hosts: Vec<String>,
     pub producer_id_expiration_ms: i64,
     pub checkpoint_interval_ms: u64,
+    /// `None` if segments are never scrubbed by the clock.
+    pub scrub_interval_ms: Option<i64>,
+    pub scrub_bytes_per_second: u64,
     pub retention_check_interval_ms: u64,
     pub initial_task_delay_ms: u64,
     pub compaction_enabled: bool,
@@ -163,6 +166,8 @@ impl NodeConfig {
             http_allowed_hosts: values.list("http.allowed.hosts"),
             producer_id_expiration_ms: values.get("producer.id.expiration.ms"),
             checkpoint_interval_ms: values.get("log.flush.offset.checkpoint.interval.ms"),
+            scrub_interval_ms: Some(values.get("log.scrub.interval.ms")).filter(|ms| *ms >= 0),
+            scrub_bytes_per_second: values.get("log.scrub.max.bytes.per.second"),
             retention_check_interval_ms: values.get("log.retention.check.interval.ms"),
             initial_task_delay_ms: values.get("log.initial.task.delay.ms"),
             compaction_enabled: values.flag("log.cleaner.enable"),

@@ -139,6 +139,17 @@ fn storage(facts: &Facts, out: &mut Exposition) {
     facts.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.free_bytes));
     out.single("penstock_storage_errors_total", "Reads and writes of logs that failed.",
         Some(facts.reading.total.events.storage_errors));
+    let events = facts.reading.total.events;
+    out.family("penstock_damaged_records", &["topic", "partition"],
+        "Offsets that a replica on this node cannot serve, until they are repaired.");
+    for ((topic, index), offsets) in &facts.reading.damage {
+        out.sample(&[topic, &index.to_string()], offsets);
+    }
+    out.single("penstock_damage_found_total", "Damaged ranges that were found.", Some(events.damaged_ranges));
+    out.single("penstock_repaired_records_total", "Damaged offsets that are intact again.",
+        Some(events.repaired_records));
+    out.single("penstock_scrubbed_bytes_total", "Bytes read from the disk only to verify them.",
+        Some(events.scrubbed_bytes));
     let (report, mut topics) = (facts.survey.as_ref().map(|it| &it.report), BTreeMap::new());
     for partition in report.iter().flat_map(|report| &report.partitions) {
         let (size, resident) = topics.entry(&partition.topic).or_insert((0, 0));

@@ -41,6 +41,11 @@ impl<'a> Edit<'a> {
         self.new_partition_epoch = true;
     }
 
+    /// Starts a new leader epoch, in which the leader counts no earlier fetch.
+    pub fn void_fetches(&mut self) {
+        self.new_leader_epoch = true;
+    }
+
     /// Those that leave become eligible. `finish` undoes that unless the high watermark now stands.
     pub fn set_isr(&mut self, isr: Nodes) {
         let next = &mut self.next;

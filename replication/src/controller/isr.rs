@@ -105,8 +105,8 @@ pub(super) fn replica_failed(
                 return;
             }
             tracing::warn!("broker {node} gives up its part in {edit}: its log cannot be used");
-            // A proposal to admit it may rest on fetches from before the damage.
-            edit.void_proposals();
+            // Its log is about to be set aside, so its earlier fetches must not admit it again.
+            edit.void_fetches();
             edit.distrust(&[node]);
             if !edit.next.damaged.contains(&node) {
                 edit.next.damaged.push(node);
@@ -114,6 +114,32 @@ pub(super) fn replica_failed(
         });
     }
     Ok(())
+}
+
+/// A damaged leader hands over to the next replica in the ISR, and stays in the ISR itself. Going
+/// round in order brings the lead to an intact replica in the end.
+pub(super) fn replica_damaged(
+    draft: &mut Draft,
+    node: NodeId,
+    epoch: BrokerEpoch,
+    partitions: &[PartitionId],
+) {
+    if !is_current(draft, node, epoch) {
+        return;
+    }
+    for partition in partitions {
+        draft.edit(*partition, |edit| {
+            let (isr, is_leader) = (&edit.next.isr, edit.next.leader == Some(node));
+            let mut later = isr.iter().chain(isr).skip_while(|member| **member != node);
+            let next = later.find(|member| **member != node && edit.can_lead(**member)).copied();
+            if let Some(next) = next.filter(|_| is_leader) {
+                tracing::warn!(
+                    "broker {next} takes over {edit}: broker {node} has damaged records"
+                );
+                edit.next.leader = Some(next);
+            }
+        });
+    }
 }
 
 /// The replica leaves the ISR, and the lead, where that lets the others go on taking writes.
@@ -131,7 +157,7 @@ pub(super) fn replica_unwritable(
             let isr = &edit.next.isr;
             if isr.contains(&node) && isr.len() > edit.image.min_isr(edit.topic, &edit.next) {
                 tracing::warn!(
-                    "broker {node} leaves the ISR of {edit}: it cannot write to its log"
+                    "broker {node} leaves the ISR of {edit}: it cannot write or read its log"
                 );
                 edit.leave_isr(&[node]);
             }

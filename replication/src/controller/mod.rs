@@ -221,6 +221,10 @@ impl Controller {
                 isr::replica_unwritable(draft, from, broker_epoch, &partitions);
                 Response::Done
             }
+            Request::ReplicaDamaged { broker_epoch, partitions } => {
+                isr::replica_damaged(draft, from, broker_epoch, &partitions);
+                Response::Done
+            }
             Request::AlterConfigs { changes, validate_only } => {
                 Response::Each(configs::alter(draft, &changes, validate_only))
             }

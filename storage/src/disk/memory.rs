@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::{Component, Path};
 use std::sync::{Arc, Mutex, MutexGuard};
+
+use rangemap::RangeSet;
 
 use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
@@ -26,6 +29,8 @@ struct State {
     /// How many more changes succeed.
     changes_left: Option<u64>,
     cold: bool,
+    /// Whether the next sync that has bytes to write fails.
+    fails_sync: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +45,12 @@ struct Contents {
     synced: Vec<u8>,
     /// The two agree on this many leading bytes.
     agreed: usize,
+    /// Where the device holds another byte than the page cache does, and that byte.
+    on_device: BTreeMap<usize, u8>,
+    /// Bytes that are not in the page cache.
+    evicted: RangeSet<usize>,
+    /// Whether its page cache has been used since the last [`MemoryDisk::evict_idle`].
+    is_used: bool,
 }
 
 type Entries = BTreeMap<String, Inode>;
@@ -60,7 +71,9 @@ struct MemoryFile {
 impl Default for MemoryDisk {
     fn default() -> Self {
         let dirs = vec![Directory::default()];
-        Self(Arc::new(Mutex::new(State { files: vec![], dirs, changes_left: None, cold: false })))
+        let state =
+            State { files: vec![], dirs, changes_left: None, cold: false, fails_sync: false };
+        Self(Arc::new(Mutex::new(state)))
     }
 }
 
@@ -80,6 +93,51 @@ impl MemoryDisk {
         self.state().changes_left = changes;
     }
 
+    /// Has the next sync of a file that has unsynced bytes fail, as Linux fails one: the bytes stay
+    /// in the page cache, never reach the device, and are not written by a later sync.
+    pub fn fail_next_sync(&self, fails: bool) {
+        self.state().fails_sync = fails;
+    }
+
+    /// Flips bits of a synced byte on the device. The page cache keeps the right byte until it is
+    /// evicted. False if there is no such byte.
+    pub fn flip(&self, path: &Path, position: usize, mask: u8) -> bool {
+        let mut state = self.state();
+        let Ok((.., Some(Inode::File(inode)))) = state.entry(path) else { return false };
+        let file = &mut state.files[inode];
+        if position < file.agreed {
+            *file.on_device.entry(position).or_insert(file.current[position]) ^= mask;
+        }
+        position < file.agreed
+    }
+
+    /// Evicts the synced bytes of each file that has not been used since the last call.
+    pub fn evict_idle(&self) {
+        for file in &mut self.state().files {
+            if !std::mem::take(&mut file.is_used) {
+                file.evict(0..file.agreed);
+            }
+        }
+    }
+
+    /// Whether the page cache of any file that still has a name hides other bytes on the device.
+    pub fn has_stale_cache(&self) -> bool {
+        let state = self.state();
+        let mut inodes = state.dirs.iter().flat_map(|dir| dir.current.values());
+        inodes
+            .any(|inode| matches!(inode, Inode::File(at) if !state.files[*at].on_device.is_empty()))
+    }
+
+    /// A file as the device has it, or will once it is synced. This changes nothing.
+    pub fn on_device(&self, path: &Path) -> Option<Vec<u8>> {
+        let state = self.state();
+        let Ok((.., Some(Inode::File(inode)))) = state.entry(path) else { return None };
+        let file = &state.files[inode];
+        let mut contents = file.current.clone();
+        file.on_device.iter().for_each(|(at, byte)| contents[*at] = *byte);
+        Some(contents)
+    }
+
     /// While cold, nothing is in the page cache.
     pub fn set_cold(&self, cold: bool) {
         self.state().cold = cold;
@@ -88,7 +146,7 @@ impl MemoryDisk {
     /// Cuts the power. What was synced stays; of the rest, any part may be kept, lost or zeroed.
     pub fn lose_power(&self, rng: &mut fastrand::Rng) {
         let mut state = self.state();
-        state.changes_left = None;
+        (state.changes_left, state.fails_sync) = (None, false);
         state.files.iter_mut().for_each(|file| file.lose_power(rng));
         for dir in &mut state.dirs {
             let kept = rng.usize(..=dir.earlier.len());
@@ -106,7 +164,47 @@ impl Contents {
         self.agreed = self.current.len();
     }
 
+    /// Marks the unsynced bytes clean without writing them.
+    fn fail_sync(&mut self) {
+        let old = |at: usize| (at, self.synced.get(at).copied().unwrap_or(0));
+        let lost: Vec<_> = (self.agreed..self.current.len()).map(old).collect();
+        lost.into_iter().for_each(|(at, byte)| _ = self.on_device.entry(at).or_insert(byte));
+        self.sync();
+    }
+
+    fn evict(&mut self, range: Range<usize>) {
+        for (at, byte) in self.on_device.extract_if(range.clone(), |_, _| true) {
+            self.current[at] = byte;
+            self.synced.get_mut(at).into_iter().for_each(|synced| *synced = byte);
+        }
+        self.evicted.extend((!range.is_empty()).then_some(range));
+    }
+
+    /// Notes that a range is now in the page cache, and returns the parts that were not.
+    fn bring(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
+        self.is_used = true;
+        if range.is_empty() || self.evicted.is_empty() {
+            return Vec::new();
+        }
+        let overlapping = self.evicted.overlapping(&range);
+        let brought = overlapping.map(|it| it.start.max(range.start)..it.end.min(range.end));
+        let brought = brought.collect();
+        self.evicted.remove(range);
+        brought
+    }
+
+    /// Dirty bytes will be written. Until then, the device keeps what it had.
+    fn dirty(&mut self, range: Range<usize>) {
+        self.agreed = self.agreed.min(range.start);
+        for (at, byte) in self.on_device.extract_if(range.clone(), |_, _| true) {
+            self.synced.get_mut(at).into_iter().for_each(|synced| *synced = byte);
+        }
+        self.bring(range);
+    }
+
     fn lose_power(&mut self, rng: &mut fastrand::Rng) {
+        self.evict(0..self.current.len());
+        self.evicted.clear();
         let (from, to) = (self.agreed, self.current.len());
         if from == to && from == self.synced.len() {
             return;
@@ -263,25 +361,46 @@ impl DiskFile for MemoryFile {
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        let state = self.disk.state();
+        let file = &mut self.disk.state().files[self.inode];
         let range = position as usize..position as usize + buffer.len();
-        let stored = state.files[self.inode].current.get(range).ok_or(ErrorKind::UnexpectedEof)?;
-        buffer.copy_from_slice(stored);
+        buffer.copy_from_slice(file.current.get(range.clone()).ok_or(ErrorKind::UnexpectedEof)?);
+        file.bring(range);
         Ok(())
     }
 
+    fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        let file = &self.disk.state().files[self.inode];
+        let range = position as usize..position as usize + buffer.len();
+        buffer.copy_from_slice(file.current.get(range.clone()).ok_or(ErrorKind::UnexpectedEof)?);
+        file.on_device.range(range).for_each(|(at, byte)| buffer[at - position as usize] = *byte);
+        Ok(())
+    }
+
+    fn evict(&self, range: Range<u64>) {
+        let file = &mut self.disk.state().files[self.inode];
+        file.evict((range.start as usize).min(file.agreed)..(range.end as usize).min(file.agreed));
+    }
+
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        if self.disk.state().cold {
+        let state = self.disk.state();
+        let range = position as usize..position as usize + buffer.len().max(1);
+        if state.cold || state.files[self.inode].evicted.overlaps(&range) {
             return Err(ErrorKind::WouldBlock.into());
         }
+        drop(state);
         self.read_at(buffer, position)
     }
 
     fn warm(&self, position: u64, size: usize) -> io::Result<super::Warmed> {
         self.read_at(&mut [], position + size as u64)?;
-        let surveyed = position..position + size as u64;
-        let brought = (self.disk.state().cold && size > 0).then(|| surveyed.clone());
-        Ok(super::Warmed { surveyed, missing: Vec::new(), brought: Vec::from_iter(brought) })
+        let (mut state, range) = (self.disk.state(), position as usize..position as usize + size);
+        let is_cold = state.cold && size > 0;
+        let (file, wide) =
+            (&mut state.files[self.inode], |it: &Range<usize>| it.start as u64..it.end as u64);
+        let brought = file.bring(range.clone());
+        let brought = if is_cold { vec![wide(&range)] } else { brought.iter().map(wide).collect() };
+        let missing = file.evicted.iter().filter(|run| run.start >= range.end).map(wide).collect();
+        Ok(super::Warmed { surveyed: position..file.current.len() as u64, missing, brought })
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
@@ -290,7 +409,7 @@ impl DiskFile for MemoryFile {
         let bytes = if outcome.is_ok() { bytes } else { &bytes[..bytes.len() / 2] };
         let (file, start) = (&mut state.files[self.inode], position as usize);
         if !bytes.is_empty() {
-            file.agreed = file.agreed.min(start);
+            file.dirty(start..start + bytes.len());
             file.current.resize(file.current.len().max(start + bytes.len()), 0);
             file.current[start..start + bytes.len()].copy_from_slice(bytes);
         }
@@ -301,15 +420,21 @@ impl DiskFile for MemoryFile {
         let mut state = self.disk.state();
         state.spend_change()?;
         let file = &mut state.files[self.inode];
+        file.dirty(size as usize..file.current.len().max(size as usize));
         file.current.resize(size as usize, 0);
-        file.agreed = file.agreed.min(size as usize);
         Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
         let mut state = self.disk.state();
         state.spend_change()?;
-        state.files[self.inode].sync();
+        let State { files, fails_sync, .. } = &mut *state;
+        let file = &mut files[self.inode];
+        if file.agreed < file.current.len() && std::mem::take(fails_sync) {
+            file.fail_sync();
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
+        file.sync();
         Ok(())
     }
 

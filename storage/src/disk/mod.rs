@@ -4,6 +4,7 @@
 //! Every call may block except [`DiskFile::read_cached`] and [`Disk::space`], so shards leave
 //! the rest to helpers.
 
+mod direct;
 mod memory;
 mod real;
 mod warm;
@@ -29,6 +30,8 @@ pub type File = Arc<dyn DiskFile>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
+    /// Only for [`DiskFile::read_direct`].
+    Direct,
     /// Read and write a file that exists.
     Write,
     /// Read and write, making an empty file if there is none.
@@ -119,6 +122,8 @@ pub trait DiskFile: Debug + Send + Sync {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// As [`read_at`](Self::read_at), but fails with `WouldBlock` rather than wait for the device.
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// As [`read_at`](Self::read_at), but from the device, leaving the page cache as it is.
+    fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Returns once the range is in the page cache.
     fn warm(&self, position: u64, size: usize) -> io::Result<Warmed>;
 

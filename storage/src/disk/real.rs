@@ -43,6 +43,9 @@ pub(crate) fn is_syncing() -> bool {
 
 impl Disk for RealDisk {
     fn open(&self, path: &Path, access: Access) -> Result<File> {
+        if access == Access::Direct {
+            return Ok(Arc::new(super::direct::open(path).at("open", path)?));
+        }
         let mut options = OpenOptions::new();
         options.read(true).write(access != Access::Read).create(access == Access::Create);
         Ok(Arc::new(options.open(path).at("open", path)?))
@@ -122,6 +125,10 @@ impl DiskFile for fs::File {
             }
             Err(error) => Err(error),
         }
+    }
+
+    fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        super::direct::read(self, buffer, position)
     }
 
     fn warm(&self, position: u64, size: usize) -> io::Result<Warmed> {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use penstock_core::Offset;
 use rangemap::RangeSet;
 
+use super::verified_read::Check;
 use super::{Log, Segment, Slice};
 use crate::disk::{File, Warmed};
 
@@ -63,7 +64,8 @@ struct Reader {
 pub struct Tending {
     segment: Offset,
     arrivals: usize,
-    read_ahead: Option<(File, Range<u32>)>,
+    /// With the position of a batch at or before the range, from which to verify it.
+    read_ahead: Option<(File, Range<u32>, u32, Box<Check>)>,
     drops: Vec<(File, Range<u32>)>,
 }
 
@@ -76,6 +78,7 @@ pub struct Loaded {
     pub(super) warmed: Vec<Warmed>,
     /// A slice that had to wait for the device, whichever of its pages it was for.
     pub(super) awaited: Range<u32>,
+    pub(super) verified: Range<u32>,
 }
 
 fn narrow(range: &Range<u64>) -> Range<u32> {
@@ -122,10 +125,14 @@ impl Tending {
         for (file, range) in self.drops {
             file.evict(range.start.into()..range.end.into());
         }
-        let warm =
-            |(file, range): (File, Range<u32>)| file.warm(range.start.into(), range.len()).ok();
-        let warmed = self.read_ahead.and_then(warm).into_iter().collect();
-        Loaded { segment: self.segment, arrivals: self.arrivals, warmed, awaited: 0..0 }
+        let (mut warmed, mut verified) = (Vec::new(), 0..0);
+        if let Some((file, range, from, check)) = self.read_ahead
+            && let Ok(brought) = file.warm(range.start.into(), range.len())
+        {
+            warmed.push(brought);
+            verified = from..check.run(&*file, from, from, range.end).0;
+        }
+        Loaded { segment: self.segment, arrivals: self.arrivals, warmed, awaited: 0..0, verified }
     }
 }
 
@@ -133,6 +140,10 @@ impl Log {
     /// The layout must be the one that the work started under.
     pub fn loaded(&mut self, loaded: Loaded, wall_ms: i64) {
         let at = self.segment_at(loaded.segment);
+        let segment = &mut self.segments[at];
+        let runs = loaded.warmed.iter().flat_map(|it| it.missing.iter().chain(&it.brought));
+        runs.for_each(|run| segment.distrust(narrow(run)));
+        take(&mut segment.unverified, &loaded.verified);
         let is_news = |warmed: &Warmed| !warmed.brought.is_empty();
         if !loaded.awaited.is_empty() || loaded.warmed.iter().any(is_news) {
             self.segments[at].pages.get_or_insert_default();
@@ -190,7 +201,12 @@ impl Log {
             }
             _ => {}
         }
-        let read_ahead = self.segments[at].serve(&mut reader, slice);
+        let read_ahead = self.segments[at].serve(&mut reader, slice).map(|(file, range)| {
+            let indexes = self.segments[at].indexes.as_ref();
+            let indexed = indexes.map_or(0, |indexes| indexes.indexed_at_or_before(range.start));
+            let from = indexed.max(position);
+            (file, range.clone(), from, Box::new(self.check(at, from..range.end)))
+        });
         if reader.was_cold {
             backfill.last_cold_ms = wall_ms;
         }
@@ -230,7 +246,8 @@ impl Log {
                 break;
             }
         }
-        let Segment { file: Some(file), pages: Some(pages), warmth, .. } = &mut self.segments[at]
+        let Segment { file: Some(file), pages: Some(pages), warmth, unverified, .. } =
+            &mut self.segments[at]
         else {
             return Vec::new();
         };
@@ -240,6 +257,7 @@ impl Log {
             pages.missing.insert(run.clone());
             warmth.forget(run);
         }
+        unverified.extend(runs.iter().cloned());
         runs.into_iter().map(|run| (file.clone(), run)).collect()
     }
 }

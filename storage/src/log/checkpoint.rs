@@ -2,66 +2,23 @@
 //! It takes its place only after everything below that point is durable.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_core::{LeaderEpoch, Offset};
-use serde::{Deserialize, Serialize};
 
 use super::Log;
 use super::compaction::{Progress, draft_path};
 use super::prepare::sync_segments;
+use super::stored::{FILE_NAME, Integrity, Stored};
 use super::txn_index::TxnIndex;
 use crate::disk::{Disk, SharedDisk, parent};
-use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Tails};
-use crate::producers::Producers;
-use crate::segment::{self, Summary};
-use crate::transactions::Transactions;
-use crate::{Result, partition_dir, sealed};
+use crate::{Result, partition_dir, segment};
 
-pub const FILE_NAME: &str = "penstock.checkpoint";
 const DRAFT_NAME: &str = "penstock.checkpoint.tmp";
-const VERSION: u32 = 2;
 /// From this many logs on, syncing their whole filesystem twice is quicker than syncing each.
 const SYNC_TOGETHER: usize = 32;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Stored {
-    pub log_start: Offset,
-    pub recovery_point: Offset,
-    pub high_watermark: Offset,
-    /// Those that hold a batch.
-    pub segments: Vec<(Summary, Fingerprint)>,
-    pub epochs: Epochs,
-    pub producers: Producers,
-    pub compaction: Progress,
-    pub transactions: Transactions,
-}
-
-impl Stored {
-    pub fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Self>> {
-        let path = dir.join(FILE_NAME);
-        let Some(bytes) = disk.read(&path)? else { return Ok(None) };
-        if !bytes.starts_with(&1u32.to_be_bytes()) {
-            return sealed::decode(VERSION, &bytes, &path).map(Some);
-        }
-        // Version 1 ends before the transactions.
-        let (log_start, recovery_point, high_watermark, segments, epochs, producers, compaction) =
-            sealed::decode(1, &bytes, &path)?;
-        let transactions = Transactions::default();
-        Ok(Some(Self {
-            log_start,
-            recovery_point,
-            high_watermark,
-            segments,
-            epochs,
-            producers,
-            compaction,
-            transactions,
-        }))
-    }
-}
 
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -74,6 +31,8 @@ pub struct Checkpoint {
     /// What is to be done once it is in place: a draft to rename, and segments to remove.
     swap: Option<Offset>,
     obsolete: Vec<Offset>,
+    /// Files of kept bytes that lie below the log's start.
+    expired: Vec<PathBuf>,
     outcome: Checkpointed,
 }
 
@@ -84,6 +43,8 @@ pub(super) struct Marks {
     pub recovery_point: Offset,
     pub high_watermark: Offset,
     pub compaction: Progress,
+    pub gaps_below: Offset,
+    pub scrubs: u64,
 }
 
 #[derive(Debug)]
@@ -114,6 +75,7 @@ impl Log {
     /// Whether records or files wait for a checkpoint to be gone for good.
     pub fn needs_checkpoint_soon(&self) -> bool {
         self.checkpointed.start != self.start
+            || self.checkpointed.gaps_below != self.gaps_below
             || self.swapping.is_some()
             || !self.obsolete.is_empty()
     }
@@ -125,6 +87,8 @@ impl Log {
             recovery_point: self.end(),
             high_watermark: high_watermark.min(self.end()),
             compaction: self.compaction,
+            gaps_below: self.gaps_below,
+            scrubs: self.scrubs,
         }
     }
 
@@ -133,7 +97,9 @@ impl Log {
     pub fn checkpoint(&self, high_watermark: Offset) -> Checkpoint {
         assert!(self.in_flight.is_none(), "producer state is at the written end");
         let (mut segments, mut tails, mut fingerprints) = (Vec::new(), Vec::new(), Vec::new());
+        let mut scrubbed_ms = Vec::new();
         for segment in self.segments.iter().filter(|segment| segment.summary.size > 0) {
+            scrubbed_ms.push(segment.scrubbed_ms);
             let (base, mut stored) = (segment.summary.base, segment.stored);
             if let Some(indexes) = &segment.indexes
                 // A compacted segment's indexes replace the old files even if they are empty.
@@ -146,7 +112,8 @@ impl Log {
             segments.push((segment.summary, stored));
         }
         let marks = self.marks(high_watermark);
-        let Marks { start, recovery_point, high_watermark, compaction } = marks;
+        let Marks { start, recovery_point, high_watermark, compaction, gaps_below, .. } = marks;
+        let faults = self.faults.as_deref();
         let stored = Stored {
             log_start: start,
             compaction,
@@ -156,17 +123,25 @@ impl Log {
             epochs: self.epochs.clone(),
             producers: self.producers.clone(),
             transactions: self.transactions.clone(),
+            integrity: Some(Integrity {
+                gaps_below,
+                scrubbed_ms,
+                suspects: self.unsound_segments(),
+                partly_indexed: faults.map(|it| it.partly_indexed.clone()).unwrap_or_default(),
+                needs_replay: faults.is_some_and(|faults| faults.needs_replay),
+            }),
         };
         let named = self.active().summary.base;
         Checkpoint {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
-            contents: sealed::encode(VERSION, &stored),
+            contents: stored.encode(self.level),
             tails,
             unsynced_segments: self.unsynced_segments(recovery_point),
             is_first: self.named.is_none(),
             swap: self.swapping,
             obsolete: self.obsolete.clone(),
+            expired: self.kept.iter().filter(|it| it.0 < start).map(|it| it.1.clone()).collect(),
             outcome: Checkpointed {
                 marks,
                 layout: self.layout,
@@ -182,6 +157,7 @@ impl Log {
         self.checkpointed = done.marks;
         self.synced_end = self.synced_end.max(done.marks.recovery_point);
         self.obsolete.drain(..done.removed);
+        self.kept.retain(|kept| kept.0 >= done.marks.start);
         self.swapping.take_if(|_| done.marks.compaction.serial == self.compaction.serial);
         self.named = self.named.max(Some(done.named));
         // Otherwise the next checkpoint writes the same entries again.
@@ -191,7 +167,7 @@ impl Log {
             self.segments[at].stored = fingerprint;
         }
         for TxnIndex { base, entries } in done.txn_indexes {
-            if let Ok(at) = self.segments.binary_search_by_key(&base, |one| one.summary.base) {
+            if let Some(at) = self.find_segment(base) {
                 self.segments[at].txn_indexed = is_current.then_some(entries.len());
             }
         }
@@ -219,6 +195,7 @@ impl Checkpoint {
             }
         }
         self.obsolete.iter().try_for_each(|base| segment::remove(&*self.disk, &self.dir, *base))?;
+        self.expired.iter().try_for_each(|path| self.disk.remove(path))?;
         Ok(self.outcome)
     }
 

@@ -8,12 +8,23 @@ mod append;
 mod backfill;
 mod checkpoint;
 mod compaction;
+mod damage;
+#[cfg(test)]
+mod damage_tests;
+mod excerpt;
+mod kept;
+mod lost;
 mod outline;
 mod pace;
 mod prepare;
 mod read;
 mod recovery;
+mod repair;
+mod replay;
 mod retention;
+mod scrub;
+mod stored;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod time_lookup;
@@ -21,32 +32,44 @@ mod time_lookup;
 mod transaction_tests;
 mod truncate;
 mod txn_index;
+mod verified_read;
 mod warmth;
 
 use std::collections::VecDeque;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_core::Offset;
+use penstock_core::metadata::FeatureLevel;
+use rangemap::RangeSet;
 
 pub use append::{Write, WriteError};
 pub use backfill::{Loaded, Tending};
 pub use checkpoint::{Checkpoint, Checkpointed};
-pub(crate) use checkpoint::{FILE_NAME as CHECKPOINT_FILE, Stored};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
+pub use excerpt::{Excerpt, ExcerptRead};
+pub use lost::Lost;
 pub use outline::{Milestone, SegmentOutline};
 pub use prepare::{Prepare, Prepared};
-pub use read::{ColdRead, Read, Records, Slice, Wanted};
+pub use read::{Read, Records, Slice, Wanted};
+pub use recovery::OpenContext;
+pub use repair::{Mismatch, Patch, Recheck, Repair};
+pub use scrub::{Scrub, Scrubbed};
+pub(crate) use stored::{FILE_NAME as CHECKPOINT_FILE, Stored};
 pub use time_lookup::{Sought, TimeLookup, Timed};
 pub(crate) use txn_index::txn_entry;
+pub use verified_read::VerifiedRead;
 
-use crate::Result;
 use crate::disk::{Access, File, SharedDisk};
 use crate::epochs::Epochs;
 use crate::index::{Fingerprint, Indexes};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
 use crate::transactions::Transactions;
+pub use crate::verify::Damage;
+use crate::verify::Expected;
+use crate::{AtPath, Result};
 use pace::Pace;
 use warmth::Warmth;
 
@@ -87,6 +110,14 @@ pub struct Log {
     obsolete: Vec<Offset>,
     backfill: Option<Box<backfill::Backfill>>,
     layout: u64,
+    /// The cluster's, which decides the checkpoint's format.
+    level: FeatureLevel,
+    gaps_below: Offset,
+    faults: Option<Box<damage::Faults>>,
+    /// Counts finished scrubs, so that a checkpoint follows them.
+    scrubs: u64,
+    /// The files of [`kept`] bytes, each with its offset.
+    kept: Vec<(Offset, PathBuf)>,
 }
 
 #[derive(Debug)]
@@ -103,6 +134,11 @@ struct Segment {
     milestones: outline::Milestones,
     /// How many entries its `.txnindex` has, if that is known.
     txn_indexed: Option<usize>,
+    /// Bytes that this process has neither written nor verified since they were last on the device
+    /// alone. They are not served before a helper has verified them.
+    unverified: RangeSet<u32>,
+    /// When it was last scrubbed, or else written.
+    scrubbed_ms: i64,
 }
 
 impl Segment {
@@ -118,6 +154,8 @@ impl Segment {
             pages,
             milestones,
             txn_indexed: Some(0),
+            unverified: RangeSet::new(),
+            scrubbed_ms: summary.created_ms,
         }
     }
 
@@ -137,10 +175,11 @@ impl Segment {
 
 /// What a helper needs to open a segment and load its indexes.
 #[derive(Debug)]
-struct Opener {
+pub struct Opener {
     disk: SharedDisk,
     dir: Arc<Path>,
     summary: Summary,
+    expected: Expected,
     stored: Fingerprint,
     is_closed: bool,
     interval_bytes: u32,
@@ -154,30 +193,51 @@ pub struct Opened {
     summary: Summary,
     file: File,
     indexes: Option<Box<Indexes>>,
+    /// The indexes were built over damage.
+    is_partly_indexed: bool,
+    /// Bytes that the helper may have brought into the page cache without verifying them.
+    touched: Range<u32>,
+}
+
+impl Opened {
+    fn new(summary: Summary, file: File, indexes: Option<Box<Indexes>>) -> Self {
+        Self { summary, file, indexes, is_partly_indexed: false, touched: 0..0 }
+    }
 }
 
 impl Opener {
-    fn path(&self) -> std::path::PathBuf {
+    fn path(&self) -> PathBuf {
         segment::path(&self.dir, self.summary.base, segment::LOG)
     }
 
-    fn run(&self) -> Result<Opened> {
-        let file = match &self.file {
-            Some(file) => file.clone(),
-            None => self.disk.open(&self.path(), Access::Write)?,
-        };
-        let load = || {
-            let (disk, known) = (&*self.disk, (&self.summary, self.stored));
-            Indexes::load(disk, &self.dir, &*file, known, self.is_closed, self.interval_bytes)
-        };
-        let indexes = self.needs_indexes.then(load).transpose()?.map(Box::new);
-        Ok(Opened { summary: self.summary, file, indexes })
+    /// This blocks.
+    pub fn run(&self) -> Result<Opened> {
+        let (disk, path, base) = (&*self.disk, self.path(), self.summary.base);
+        let access = if self.is_closed { Access::Read } else { Access::Write };
+        let file = self.file.clone().map_or_else(|| disk.open(&path, access), Ok)?;
+        if !self.needs_indexes {
+            return Ok(Opened::new(self.summary, file, None));
+        }
+        if let Some(indexes) = Indexes::read(disk, &self.dir, base, self.stored)? {
+            return Ok(Opened::new(self.summary, file, Some(Box::new(indexes))));
+        }
+        let built = Indexes::build(&*file, &self.expected, self.is_closed, self.interval_bytes);
+        let (indexes, _, is_partly_indexed) = built.at("read", &path)?;
+        tracing::info!("rebuilt the missing or wrong indexes of {}", path.display());
+        indexes.store(disk, &self.dir, base);
+        let opened = Opened::new(self.summary, file, Some(Box::new(indexes)));
+        let touched = if is_partly_indexed { 0..u32::MAX } else { 0..0 };
+        Ok(Opened { is_partly_indexed, touched, ..opened })
     }
 }
 
 impl Log {
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    pub fn set_level(&mut self, level: FeatureLevel) {
+        self.level = level;
     }
 
     pub fn start(&self) -> Offset {
@@ -243,9 +303,12 @@ impl Log {
         self.segments.last_mut().expect("a log has a segment")
     }
 
+    fn find_segment(&self, base: Offset) -> Option<usize> {
+        self.segments.binary_search_by_key(&base, |segment| segment.summary.base).ok()
+    }
+
     fn segment_at(&self, base: Offset) -> usize {
-        let found = self.segments.binary_search_by_key(&base, |segment| segment.summary.base);
-        found.expect("work done under an earlier layout is discarded")
+        self.find_segment(base).expect("work done under an earlier layout is discarded")
     }
 
     fn opener(&self, at: usize, interval_bytes: u32) -> Opener {
@@ -254,6 +317,7 @@ impl Log {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
             summary: segment.summary,
+            expected: self.expected(at),
             stored: segment.stored,
             is_closed: at + 1 < self.segments.len(),
             interval_bytes,
@@ -273,6 +337,11 @@ impl Log {
         if let Some(indexes) = opened.indexes.filter(|_| is_current) {
             segment.stored = indexes.fingerprint();
             segment.indexes = Some(indexes);
+        }
+        segment.distrust(opened.touched);
+        if opened.is_partly_indexed {
+            self.faults_mut().partly_indexed.insert(base);
+            self.faults_mut().suspects.insert(base);
         }
         self.held.retain(|held| *held != base);
         self.held.push(base);

@@ -90,8 +90,14 @@ mod tests {
     fn allocation_adds_nothing_to_a_files_size_and_a_roll_gives_its_blocks_back() {
         let root = tempfile::tempdir().unwrap();
         let (dir, config) = (root.path().join("events-0"), TopicConfig::default());
-        let mut log =
-            Log::open(Arc::new(RealDisk), &dir, TopicId(Uuid([7; 16])), &config, 0).unwrap();
+        let mut log = Log::open(
+            Arc::new(RealDisk),
+            &dir,
+            TopicId(Uuid([7; 16])),
+            &config,
+            Default::default(),
+        )
+        .unwrap();
         let value = vec![7; 600_000];
         let batch = BatchBuilder::default().record(1, None, Some(&value)).build(Codec::None);
         let mut append = |wall_ms| {

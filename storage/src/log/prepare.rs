@@ -186,7 +186,7 @@ pub(super) fn create_segment(disk: &dyn Disk, dir: &Path, summary: Summary) -> R
     let indexes = Box::<Indexes>::default();
     indexes.tails(Fingerprint::default()).write(disk, dir, summary.base)?;
     let file = disk.open(&segment::path(dir, summary.base, segment::LOG), Access::Create)?;
-    Ok(Opened { summary, file, indexes: Some(indexes) })
+    Ok(Opened::new(summary, file, Some(indexes)))
 }
 
 pub(super) fn sync_segments(disk: &dyn Disk, dir: &Path, bases: &[Offset]) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Turning an offset into a range of a file that is in the page cache.
+//! Turning an offset into a range of a file that is in the page cache, and known to be intact.
 
 use std::io;
 use std::ops::Range;
@@ -6,18 +6,18 @@ use std::ops::Range;
 use bytes::Bytes;
 use penstock_core::{Offset, ProducerId};
 
-use super::backfill::{Loaded, Pages};
+use super::backfill::Pages;
+use super::verified_read::{KERNEL_AHEAD_BYTES, VerifiedRead, warm};
 use super::warmth::Warmth;
-use super::{Log, Opened, Opener, Segment};
+use super::{Log, Opener, Segment};
 use crate::disk::{File, Warmed};
 use crate::index::Indexes;
 use crate::segment::{self, Cursor, Summary, Wait};
-use crate::{AtPath, Result};
 
 /// Up to this size, copying a range costs no more than `sendfile`, and several share one send.
 const COPIED_BYTES: usize = 2 << 10;
 /// Covers the default index interval and a copied range, so that one read serves a small fetch.
-const LOOKUP_BYTES: usize = 6 << 10;
+pub(super) const LOOKUP_BYTES: usize = 6 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
@@ -51,9 +51,17 @@ pub struct Slice {
     pub disk_bytes: u32,
     /// Its segment's base, and its position there.
     pub(super) place: (Offset, u32),
+    /// The position of the first header that was read to find it.
+    pub(super) scanned_from: u32,
 }
 
 impl Slice {
+    /// The end of the bytes that make the slice what it is. One that has nothing and promises
+    /// nothing more rests on its first header.
+    pub(super) fn decided_by(&self) -> u32 {
+        self.place.1 + (self.records.size() as u32).max((!self.has_more).into())
+    }
+
     /// Nothing, for want of room.
     pub fn left_out() -> Self {
         Self { has_more: true, ..Self::default() }
@@ -62,23 +70,17 @@ impl Slice {
 
 pub enum Read {
     Ready(Slice),
-    Cold(Box<ColdRead>),
-}
-
-/// A read that must wait for the device.
-#[derive(Debug)]
-pub struct ColdRead {
-    opener: Opener,
-    wanted: Wanted,
-    start: Option<Start>,
-    /// A probe found a page missing that no earlier cold read knew of.
-    has_missed: bool,
-    arrivals: usize,
+    /// The segment must be opened, and the read then made again.
+    Closed(Box<Opener>),
+    /// The range must be brought into the page cache, or verified there.
+    Unverified(Box<VerifiedRead>),
+    /// The offset lies in damage that has not been repaired.
+    Damaged,
 }
 
 /// Positions at or before the batches at the two ends of a read.
 #[derive(Clone, Copy, Debug)]
-struct Start {
+pub(super) struct Start {
     offset: u32,
     below: u32,
     first: First,
@@ -94,7 +96,7 @@ enum First {
 }
 
 /// How a read makes sure of the page cache.
-enum Cache<'a> {
+pub(super) enum Cache<'a> {
     /// It fails with `WouldBlock` rather than wait. The time is the wall clock's.
     Check(&'a mut Warmth, Option<&'a Pages>, i64),
     /// With what has been warmed so far, and the range of that.
@@ -143,40 +145,77 @@ impl Records {
 
 impl Log {
     /// Reads from the first batch that ends at or after the offset, within that batch's segment.
-    pub fn read(&mut self, wanted: Wanted, interval_bytes: u32, wall_ms: i64) -> Result<Read> {
+    pub fn read(&mut self, wanted: Wanted, interval_bytes: u32, wall_ms: i64) -> Read {
         assert!(wanted.offset < wanted.below && wanted.below <= self.end());
         let at = self.segments.partition_point(|segment| segment.summary.end <= wanted.offset);
-
-        let recent = (at + 1 == self.segments.len()).then(|| self.among_recent(&wanted)).flatten();
-        let Segment { summary, file, indexes, used, warmth, pages, .. } = &mut self.segments[at];
-        *used = true;
-        file.iter().for_each(|file| warmth.prepare(&**file));
-        let start = || indexes.as_ref().map(|indexes| Start::of(indexes, summary, &wanted));
-        let cache = Cache::Check(warmth, pages.as_deref(), wall_ms);
-        let cached = match (&*file, recent) {
-            (Some(file), Some(span)) => span.read(file, None, &wanted, cache),
-            (Some(file), None) if let Some(start) = start() => {
-                start.read(file, summary, &wanted, cache)
-            }
-            _ => Err(io::ErrorKind::WouldBlock.into()),
+        let Some((floor, summary)) = self.intact_stretch(at, wanted.offset) else {
+            return Read::Damaged;
         };
-        match cached {
-            Ok(slice) => Ok(Read::Ready(slice)),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                let start = start();
-                let has_missed = file.is_some() && start.is_some() && pages.is_none();
-                let opener = self.opener(at, interval_bytes);
-                Ok(Read::Cold(Box::new(ColdRead {
-                    opener,
-                    wanted,
-                    start,
-                    has_missed,
-                    arrivals: self.segments[at].arrivals(),
-                })))
-            }
-            Err(error) => {
-                Err(error).at("read", &segment::path(&self.dir, summary.base, segment::LOG))
-            }
+        let is_at_tail = at + 1 == self.segments.len() && !self.has_faults();
+        let recent = is_at_tail.then(|| self.among_recent(&wanted)).flatten();
+        let segment = &mut self.segments[at];
+        segment.used = true;
+        let Segment { file: Some(file), indexes: Some(indexes), warmth, pages, unverified, .. } =
+            segment
+        else {
+            return Read::Closed(Box::new(self.opener(at, interval_bytes)));
+        };
+        warmth.prepare(&**file);
+        let start = || Start::of(indexes, (floor, &summary), &wanted);
+        let cache = Cache::Check(warmth, pages.as_deref(), wall_ms);
+        let cached = match recent {
+            Some(span) => span.read(file, None, &wanted, cache),
+            None => start().read(file, &summary, &wanted, cache),
+        };
+        let is_verified = |slice: &Slice| {
+            let bytes = slice.scanned_from..slice.decided_by();
+            unverified.is_empty() || bytes.is_empty() || !unverified.overlaps(&bytes)
+        };
+        // After any other error, a helper finds out what is wrong.
+        let is_cold = match cached {
+            Ok(slice) if is_verified(&slice) => return Read::Ready(slice),
+            other => other.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
+        };
+        let (start, file, is_known) = (start(), file.clone(), pages.is_some());
+        let end = start.likely_position().saturating_add(wanted.max_bytes.min(1 << 30) as u32);
+        if is_cold && !is_known {
+            // Another reader may find the pages in the cache before the helper has reported them.
+            segment.distrust(start.offset..end.saturating_add(KERNEL_AHEAD_BYTES));
+        } else if is_cold {
+            segment.distrust(start.offset..end.saturating_add(2 * LOOKUP_BYTES as u32));
+        }
+        Read::Unverified(Box::new(VerifiedRead {
+            path: segment::path(&self.dir, summary.base, segment::LOG),
+            file,
+            summary,
+            check: self.check(at, start.offset..end),
+            wanted,
+            start,
+            is_cold,
+            has_missed: is_cold && !is_known,
+            arrivals: self.segments[at].arrivals(),
+        }))
+    }
+
+    /// The part of a segment around `offset` that has no known damage: its first position, and
+    /// the segment's summary as if it ended with that part. `None` if the offset is damaged.
+    #[inline]
+    fn intact_stretch(&self, at: usize, offset: Offset) -> Option<(u32, Summary)> {
+        let summary = self.segments[at].summary;
+        if !self.has_faults() {
+            return Some((0, summary));
+        }
+        let damage = self.damage_in(summary.base);
+        let (behind, ahead) =
+            damage.split_at(damage.partition_point(|it| it.offsets.end <= offset));
+        let floor = behind.last().map_or(0, |damage| damage.bytes.end);
+        match ahead.first() {
+            Some(next) if next.offsets.start <= offset => None,
+            Some(next) => Some((
+                floor,
+                Summary { size: next.bytes.start, end: next.offsets.start, ..summary },
+            )),
+            None => Some((floor, summary)),
         }
     }
 
@@ -214,61 +253,42 @@ impl Log {
     }
 }
 
-impl ColdRead {
-    /// Whether its segment is merely closed, and so may well be in the cache.
-    pub fn is_opening(&self) -> bool {
-        self.opener.file.is_none() || self.start.is_none()
-    }
-
-    /// Returns once the range is in the page cache.
-    pub fn run(self) -> Result<((Slice, Loaded), Opened)> {
-        let opened = self.opener.run()?;
-        let (summary, wanted) = (&opened.summary, &self.wanted);
-        let loaded = opened.indexes.as_ref().map(|indexes| Start::of(indexes, summary, wanted));
-        let start = self.start.or(loaded).expect("the log or the opener has the indexes");
-        let (file, path) = (&opened.file, self.opener.path());
-        // Before any header is read, so that the pages which that takes are counted too.
-        let position = match start.first {
-            First::Before(Some(ahead)) => {
-                start.offset.max(ahead.saturating_sub(LOOKUP_BYTES as u32))
-            }
-            _ => start.offset,
-        };
-        let size = (summary.size.saturating_sub(position) as usize)
-            .min(wanted.max_bytes + 2 * LOOKUP_BYTES);
-        let mut warmed = vec![file.warm(position.into(), size).at("read", &path)?];
-        let cache =
-            Cache::Fill(&mut warmed, u64::from(position)..u64::from(position) + size as u64);
-        let slice = start.read(file, summary, wanted, cache).at("read", &path)?;
-        let (segment, from) = slice.place;
-        let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
-        Ok(((slice, Loaded { segment, arrivals: self.arrivals, warmed, awaited }), opened))
-    }
-}
-
 impl Start {
-    fn of(indexes: &Indexes, summary: &Summary, wanted: &Wanted) -> Self {
-        let before = |offset| indexes.position_before(summary.base, offset);
+    /// For a read within the bytes from `floor` to the summary's end.
+    fn of(indexes: &Indexes, (floor, summary): (u32, &Summary), wanted: &Wanted) -> Self {
+        let before = |offset| indexes.position_before(summary.base, offset).max(floor);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
-        let (offset, first) = match indexes.batch_after(summary.base, wanted.offset) {
+        let after = indexes.batch_after(summary.base, wanted.offset);
+        let (offset, first) = match after.filter(|(position, _)| *position < summary.size) {
             Some((position, Some(size))) => (position, First::Known(size)),
             ahead => (before(wanted.offset), First::Before(ahead.map(|ahead| ahead.0))),
         };
         Self { offset, below, first }
     }
 
-    /// The first batch's position and size, and the cursor that found them. Index entries that lie
-    /// far apart most likely have no batch between them, and then one header is all that is read.
+    /// Near where the read's first batch most likely lies.
+    pub fn likely_position(&self) -> u32 {
+        match self.first {
+            First::Before(Some(ahead)) => {
+                self.offset.max(ahead.saturating_sub(LOOKUP_BYTES as u32))
+            }
+            _ => self.offset,
+        }
+    }
+
+    /// The cursor that found the first batch, the bytes that it scanned up to that batch, and the
+    /// batch's size. Index entries that lie far apart most likely have no batch between them, and
+    /// then one header is all that is read.
     fn find_first<'a>(
         self,
         file: &'a File,
         segment: &Summary,
         offset: Offset,
         wait: Wait,
-    ) -> io::Result<(Cursor<'a>, u32, usize)> {
+    ) -> io::Result<(Cursor<'a>, Range<u32>, usize)> {
         let cursor = |read_ahead| Cursor::new(&**file, segment.size, read_ahead, wait);
         let (mut cursor, from) = match self.first {
-            First::Known(size) => return Ok((cursor(0), self.offset, size as usize)),
+            First::Known(size) => return Ok((cursor(0), self.offset..self.offset, size as usize)),
             First::Before(Some(ahead))
                 if ahead.saturating_sub(self.offset) as usize > LOOKUP_BYTES =>
             {
@@ -284,29 +304,29 @@ impl Start {
             .find(from, |header| header.last_offset() >= offset)?
             .filter(|(_, header)| header.last_offset() < segment.end)
             .ok_or_else(|| segment::damage(self.offset, "no batch leads to the offset"))?;
-        Ok((cursor, position, first.size()))
+        Ok((cursor, from..position, first.size()))
     }
 
-    fn read(
+    pub fn read(
         self,
         file: &File,
         segment: &Summary,
         wanted: &Wanted,
         cache: Cache,
     ) -> io::Result<Slice> {
-        let (mut cursor, position, first_batch_bytes) =
+        let (mut cursor, Range { start: scanned_from, end: position }, first_batch_bytes) =
             self.find_first(file, segment, wanted.offset, cache.wait())?;
         let is_far =
             self.below as usize > position as usize + wanted.max_bytes.max(first_batch_bytes);
         let end = if is_far {
             self.below
         } else {
-            let limit = cursor.find(self.below, |header| header.last_offset() >= wanted.below)?;
-            limit.map_or(segment.size, |(position, _)| position)
+            cursor
+                .run_end(self.below.max(position), |header| header.last_offset() < wanted.below)?
         };
         let goes_on = wanted.below > segment.end;
         let span = Span { segment: segment.base, position, first_batch_bytes, end, goes_on };
-        span.read(file, Some(&cursor), wanted, cache)
+        Ok(Slice { scanned_from, ..span.read(file, Some(&cursor), wanted, cache)? })
     }
 }
 
@@ -348,7 +368,7 @@ impl Span {
                 }
                 Cache::Fill(_, warm)
                     if warm.start <= position && position + size as u64 <= warm.end => {}
-                Cache::Fill(warmed, _) => warmed.push(file.warm(position, size)?),
+                Cache::Fill(warmed, _) => warmed.push(warm(&**file, position, size)),
             }
             Records::Range { file: file.clone(), position, size }
         } else if let Some(held) = seen.and_then(|seen| seen.held(self.position, size)) {
@@ -358,12 +378,13 @@ impl Span {
             match cache.wait() {
                 _ if size == 0 => {}
                 Wait::Never => file.read_cached(&mut bytes, position)?,
-                Wait::Allowed => file.read_at(&mut bytes, position)?,
+                _ => file.read_at(&mut bytes, position)?,
             }
             Records::Copied(bytes.into())
         };
         let has_more = self.goes_on || size < available;
         let (first_batch_bytes, place) = (self.first_batch_bytes, (self.segment, self.position));
-        Ok(Slice { records, first_batch_bytes, has_more, disk_bytes: 0, place })
+        let scanned_from = self.position;
+        Ok(Slice { records, first_batch_bytes, has_more, disk_bytes: 0, place, scanned_from })
     }
 }

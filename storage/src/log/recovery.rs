@@ -1,34 +1,48 @@
-//! Opening a log: the checkpoint is trusted, and only what lies past it is read.
-//!
-//! A torn tail past the recovery point is cut and reported. Damage below it is an error, and then
-//! nothing is cut.
+//! Opening a log: the checkpoint is trusted, and only the [tail](super::tail) past it is read.
+//! Nothing below the recovery point is ever truncated.
 
-use std::collections::VecDeque;
-use std::io;
+use std::collections::{BTreeSet, VecDeque};
+use std::io::ErrorKind::{IsADirectory, NotFound};
 use std::path::Path;
 
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::settings::TopicConfig;
-use penstock_core::{Offset, TopicId};
+use penstock_core::{LeaderEpoch, Offset, TopicId};
 
 use super::checkpoint::Marks;
 use super::compaction::{DRAFT, draft_path};
+use super::damage::Faults;
 use super::pace::Pace;
 use super::prepare::create_segment;
-use super::{Log, Segment, Stored};
-use crate::disk::{Access, DiskFile, SharedDisk};
-use crate::index::{Fingerprint, Indexes};
-use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+use super::stored::Integrity;
+use super::tail::Tail;
+use super::{Log, Segment, Stored, kept};
+use crate::disk::{Access, SharedDisk};
+use crate::index::Fingerprint;
+use crate::segment::{self, Summary};
 use crate::{AtPath, Result, StorageError, epochs, partition_dir};
 
-struct Recovery<'a> {
-    log: Log,
-    names: Vec<String>,
-    interval_bytes: u32,
-    /// A follower of a compacted topic copies batches with gaps between them.
-    allows_gaps: bool,
-    wall_ms: i64,
-    /// Set if the checkpoint is unreadable: then nobody knows what may be cut.
-    lost_checkpoint: Option<&'a StorageError>,
+/// What the node knows as it opens a log.
+#[derive(Clone, Copy, Debug)]
+pub struct OpenContext {
+    pub level: FeatureLevel,
+    /// The partition's.
+    pub leader_epoch: LeaderEpoch,
+    /// Whether the cluster takes the log to hold every committed record.
+    pub is_in_sync: bool,
+    pub wall_ms: i64,
+}
+
+/// For a log that belongs to no cluster.
+impl Default for OpenContext {
+    fn default() -> Self {
+        Self {
+            level: FeatureLevel::NEWEST,
+            leader_epoch: LeaderEpoch(i32::MAX),
+            is_in_sync: true,
+            wall_ms: 0,
+        }
+    }
 }
 
 impl Log {
@@ -38,7 +52,7 @@ impl Log {
         dir: &Path,
         topic: TopicId,
         config: &TopicConfig,
-        wall_ms: i64,
+        OpenContext { level, leader_epoch, is_in_sync, wall_ms }: OpenContext,
     ) -> Result<Self> {
         partition_dir::claim(&*disk, dir, topic)?;
         let (stored, lost_checkpoint) = match Stored::read(&*disk, dir) {
@@ -49,26 +63,36 @@ impl Log {
             other => (other?, None),
         };
         let has_checkpoint = stored.is_some();
-        let mut log = Self::at_checkpoint(disk, dir, stored);
+        let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
+        let mut log = Self { level, ..Self::at_checkpoint(disk, dir, stored) };
         let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
+        let kept = |name: &String| Some((kept::parse_name(name)?, dir.join(name)));
+        log.kept = names.iter().filter_map(kept).collect();
         let interval_bytes = config.index_interval_bytes;
+        let lost_last = log.check_stored_segments(&names, interval_bytes)?;
+        let last_stored = log.segments.last().map(|last| last.summary.base);
+        let files = names.iter().filter_map(|name| segment::parse_name(name));
+        let bases = files.filter(|file| file.1 == segment::LOG).map(|file| file.0);
+        let bases = bases.filter(|base| Some(*base) >= last_stored && Some(*base) != lost_last);
         let lost_checkpoint = lost_checkpoint.as_ref();
-        let mut recovery = Recovery {
-            log,
-            names,
-            allows_gaps: config.compact,
+        let mut tail = Tail {
+            log: &mut log,
             interval_bytes,
             wall_ms,
+            leader_epoch,
+            gaps_below,
             lost_checkpoint,
+            is_in_sync,
+            damage_start: None,
+            has_met_gap: false,
         };
-        recovery.check_stored_segments()?;
-        recovery.read_tail()?;
-        let mut log = recovery.log;
-        log.mend_txn_indexes(&recovery.names)?;
-        if log.segments.is_empty() {
+        tail.read(&bases.collect::<Vec<_>>())?;
+        log.mend_txn_indexes(&names)?;
+        if log.segments.last().is_none_or(|last| Some(last.summary.base) == lost_last) {
             let first = create_segment(&*log.disk, dir, Summary::empty(log.synced_end, wall_ms))?;
             log.segments.push(Segment::new(first.summary, Fingerprint::default()));
         }
+        log.segments.iter_mut().for_each(|segment| segment.distrust(0..u32::MAX));
         log.segments.shrink_to_fit();
         log.pace = Pace::from(log.active().summary.size);
         let (epoch_file, text) = (dir.join(epochs::FILE_NAME), log.epochs.to_text());
@@ -106,6 +130,11 @@ impl Log {
             obsolete: Vec::new(),
             backfill: None,
             layout: 0,
+            level: FeatureLevel::OLDEST,
+            gaps_below: Offset(0),
+            faults: None,
+            scrubs: 0,
+            kept: Vec::new(),
         };
         if let Some(stored) = stored {
             let segments = stored.segments.into_iter();
@@ -117,9 +146,27 @@ impl Log {
             let Stored { log_start: start, recovery_point, high_watermark, compaction, .. } =
                 stored;
             (log.start, log.compaction) = (start, compaction);
-            log.checkpointed = Marks { start, recovery_point, high_watermark, compaction };
+            // Version 2 does not say whether the log has gaps, so it may have them anywhere.
+            let unknown = || Integrity { gaps_below: recovery_point, ..Integrity::default() };
+            log.take_integrity(stored.integrity.unwrap_or_else(unknown));
+            let gaps_below = log.gaps_below;
+            log.checkpointed =
+                Marks { start, recovery_point, high_watermark, compaction, gaps_below, scrubs: 0 };
         }
         log
+    }
+
+    fn take_integrity(&mut self, integrity: Integrity) {
+        let Integrity { gaps_below, scrubbed_ms, suspects, partly_indexed, needs_replay } =
+            integrity;
+        self.gaps_below = gaps_below;
+        self.segments.iter_mut().zip(scrubbed_ms).for_each(|(one, ms)| one.scrubbed_ms = ms);
+        let listed = |bases: BTreeSet<_>| {
+            bases.into_iter().filter(|base| self.find_segment(*base).is_some()).collect()
+        };
+        let (suspects, partly_indexed) = (listed(suspects), listed(partly_indexed));
+        let faults = Faults { damage: Vec::new(), suspects, partly_indexed, needs_replay };
+        self.faults = (faults != Faults::default()).then(|| Box::new(faults));
     }
 
     /// Renames the draft that the checkpoint made current, and removes the files that it left
@@ -129,11 +176,12 @@ impl Log {
         for name in &names {
             let Some((base, extension)) = segment::parse_name(name) else { continue };
             let path = self.dir.join(name);
-            let is_listed =
-                self.segments.binary_search_by_key(&base, |one| one.summary.base).is_ok();
+            let is_listed = self.find_segment(base).is_some();
+            let is_obsolete =
+                !is_listed && base < self.synced_end && segment::EXTENSIONS.contains(&extension);
             if is_listed && path == draft_path(&self.dir, base, self.compaction.serial) {
                 self.disk.rename(&path, &segment::path(&self.dir, base, segment::LOG))?;
-            } else if extension.ends_with(DRAFT) || (!is_listed && base < self.synced_end) {
+            } else if extension.ends_with(DRAFT) || is_obsolete {
                 self.disk.remove(&path)?;
             } else {
                 continue;
@@ -151,136 +199,50 @@ impl Log {
         self.synced_end = self.start;
         Ok(names)
     }
-}
 
-impl Recovery<'_> {
-    fn has(&self, base: Offset, extension: &str) -> bool {
-        self.names.binary_search(&format!("{base:020}.{extension}")).is_ok()
-    }
-
-    /// Every checkpointed segment must be there at its full size.
-    fn check_stored_segments(&mut self) -> Result<()> {
-        for at in 0..self.log.segments.len() {
-            let Summary { base, size, .. } = self.log.segments[at].summary;
-            let path = segment::path(&self.log.dir, base, segment::LOG);
-            if !self.has(base, segment::LOG) {
-                return Err(StorageError::damaged(&path, "it is missing"));
-            }
-            let found = self.log.disk.open(&path, Access::Read)?.size().at("read", &path)?;
-            if found < size.into() {
-                let what = format!("it has {found} bytes, and {size} were synced");
-                return Err(StorageError::damaged(&path, what));
-            }
-            if !self.has(base, segment::OFFSET_INDEX) || !self.has(base, segment::TIME_INDEX) {
-                let rebuilt = self.log.opener(at, self.interval_bytes).run()?.indexes;
-                self.log.segments[at].stored = rebuilt.unwrap_or_default().fingerprint();
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes in the batches past the recovery point, up to the first that is torn or out of place.
-    fn read_tail(&mut self) -> Result<()> {
-        let last_stored = self.log.segments.last().map(|last| last.summary.base);
-        let files = self.names.iter().filter_map(|name| segment::parse_name(name));
-        let bases = files.filter(|file| file.1 == segment::LOG).map(|file| file.0);
-        let bases: Vec<_> = bases.filter(|base| Some(*base) >= last_stored).collect();
-        let mut changed = false;
-        for (at, &base) in bases.iter().enumerate() {
-            let end = self.log.segments.last().map_or(self.log.synced_end, |last| last.summary.end);
-            if Some(base) != last_stored {
-                if base != end {
-                    self.drop_segment(base, end)?;
-                    changed = true;
-                    continue;
-                }
-                let summary = Summary::empty(base, self.wall_ms);
-                self.log.segments.push(Segment::new(summary, Fingerprint::default()));
-            }
-            changed |= self.read_segment(at + 1 < bases.len())?;
-        }
-        // Or a second crash could bring the old tail back behind new batches.
-        if changed { self.log.disk.sync_dir(&self.log.dir) } else { Ok(()) }
-    }
-
-    /// Reads the rest of the last segment, and tells whether it had to be cut.
-    fn read_segment(&mut self, is_closed: bool) -> Result<bool> {
-        let at = self.log.segments.len() - 1;
-        let mut opener = self.log.opener(at, self.interval_bytes);
-        let (path, mut summary) = (opener.path(), opener.summary);
-        let file = self.log.disk.open(&path, Access::Write)?;
-        let size = file.size().at("read", &path)?;
-        if size > 0 && size == summary.size.into() {
-            return Ok(false);
-        }
-        (opener.file, opener.needs_indexes) = (Some(file.clone()), summary.size > 0);
-        opener.is_closed = false;
-        let mut indexes = opener.run()?.indexes.unwrap_or_default();
-        let fault = match self.scan(&*file, size, &mut summary, &mut indexes) {
-            Err(fault) if fault.kind() == io::ErrorKind::InvalidData => Some(fault),
-            other => other.map(|()| None).at("read", &path)?,
-        };
-        if let Some(fault) = &fault {
-            self.refuse_to_cut_blind(&path, fault)?;
-            let cut = size - u64::from(summary.size);
-            tracing::warn!(
-                "cut a torn tail of {cut} bytes from {}, which now ends before offset {}: {fault}",
-                path.display(),
-                summary.end
-            );
-            file.set_size(summary.size.into()).at("cut", &path)?;
-            file.sync().synced(&path)?;
-        }
-        if is_closed {
-            indexes.note_newest(&summary);
-        }
-        indexes.store(&*self.log.disk, &self.log.dir, summary.base);
-        self.log.segments[at] = Segment::new(summary, indexes.fingerprint());
-        Ok(fault.is_some())
-    }
-
-    fn scan(
+    /// Every checkpointed segment should be there at its full size. One that is not is damage to
+    /// repair. Returns the last one's base if it is such, since nothing can be appended to it.
+    fn check_stored_segments(
         &mut self,
-        file: &dyn DiskFile,
-        size: u64,
-        summary: &mut Summary,
-        indexes: &mut Indexes,
-    ) -> io::Result<()> {
-        let readable = size.min(i32::MAX as u64) as u32;
-        let mut cursor = Cursor::new(file, readable, SCAN_BYTES, Wait::Allowed);
-        while u64::from(summary.size) < size {
-            let header = cursor.header(summary.size)?;
-            // The checksum covers neither the offset nor the epoch.
-            let gap = header.base_offset() - summary.end;
-            if !(0..=if self.allows_gaps { i32::MAX.into() } else { 0 }).contains(&gap)
-                || header.leader_epoch() < self.log.epochs.latest()
-                || !header.has_sound_span()
-            {
-                let (offset, epoch) = (header.base_offset(), header.leader_epoch());
-                let what = format!("a batch at offset {offset}, epoch {epoch} is out of place");
-                return Err(segment::damage(summary.size, what));
+        names: &[String],
+        interval_bytes: u32,
+    ) -> Result<Option<Offset>> {
+        let mut lost_last = None;
+        for at in 0..self.segments.len() {
+            let Summary { base, size, .. } = self.segments[at].summary;
+            let path = segment::path(&self.dir, base, segment::LOG);
+            let is_last = at + 1 == self.segments.len();
+            let file = self.disk.open(&path, if is_last { Access::Write } else { Access::Read });
+            let fault = match file.and_then(|file| file.size().at("read", &path)) {
+                Ok(found) if found >= size.into() => None,
+                Ok(found) => Some(format!("it has {found} bytes, and {size} were synced")),
+                Err(StorageError::Io { cause, .. })
+                    if matches!(cause.kind(), NotFound | IsADirectory) =>
+                {
+                    Some("it is missing".into())
+                }
+                Err(error) if !is_last && error.unreadable_file().is_some() => {
+                    Some(error.to_string())
+                }
+                Err(error) => return Err(error),
+            };
+            let has = |extension| names.binary_search(&format!("{base:020}.{extension}")).is_ok();
+            match fault {
+                // Ranges are not repaired at that level, so the whole log must be copied again.
+                Some(fault) if self.level < FeatureLevel::V2 => {
+                    return Err(StorageError::damaged(&path, fault));
+                }
+                Some(_) => {
+                    self.faults_mut().suspects.insert(base);
+                    lost_last = is_last.then_some(base);
+                }
+                None if has(segment::OFFSET_INDEX) && has(segment::TIME_INDEX) => {}
+                None => {
+                    self.adopt(self.opener(at, interval_bytes).run()?);
+                    self.release(true);
+                }
             }
-            let records = cursor.records(summary.size, &header)?;
-            self.log.transactions.add(&header, records, self.wall_ms);
-            indexes.add(summary, &header, self.interval_bytes);
-            self.log.epochs.add(header.leader_epoch(), header.base_offset());
-            self.log.producers.add(&header, self.wall_ms);
         }
-        Ok(())
-    }
-
-    fn drop_segment(&self, base: Offset, end: Offset) -> Result<()> {
-        let path = segment::path(&self.log.dir, base, segment::LOG);
-        let cause = format!("the log before it ends at offset {end}");
-        self.refuse_to_cut_blind(&path, &cause)?;
-        tracing::warn!("removed {}, which was never synced: {cause}", path.display());
-        segment::remove(&*self.log.disk, &self.log.dir, base)
-    }
-
-    fn refuse_to_cut_blind(&self, path: &Path, fault: &dyn std::fmt::Display) -> Result<()> {
-        match self.lost_checkpoint {
-            Some(lost) => Err(StorageError::damaged(path, format!("{fault}; and {lost}"))),
-            None => Ok(()),
-        }
+        Ok(lost_last)
     }
 }

@@ -7,7 +7,7 @@ use penstock_core::settings::TopicConfig;
 use super::Log;
 
 impl Log {
-    /// Where the first file begins. Followers copy from here, since it lies between batches.
+    /// Where the first file begins.
     pub fn first_offset(&self) -> Offset {
         self.segments[0].summary.base
     }
@@ -88,6 +88,7 @@ impl Log {
         let first = self.first_offset();
         self.held.retain(|base| *base >= first);
         self.transactions.forget_aborted(|marker| marker < first);
+        self.forget_faults(|base| base < first);
         self.layout += 1;
         true
     }

@@ -22,13 +22,18 @@ pub(super) struct Rig {
     pub config: TopicConfig,
     pub log: Log,
     /// What the log should hold.
-    batches: Vec<Batch>,
-    epoch: i32,
+    pub batches: Vec<Batch>,
+    pub epoch: i32,
     pub wall_ms: i64,
 }
 
 pub(super) fn open(disk: &MemoryDisk, config: &TopicConfig) -> Result<Log> {
-    Log::open(Arc::new(disk.clone()), DIR.as_ref(), TOPIC, config, 0)
+    open_at(disk, config, FeatureLevel::NEWEST)
+}
+
+pub(super) fn open_at(disk: &MemoryDisk, config: &TopicConfig, level: FeatureLevel) -> Result<Log> {
+    let context = OpenContext { level, ..OpenContext::default() };
+    Log::open(Arc::new(disk.clone()), DIR.as_ref(), TOPIC, config, context)
 }
 
 fn batch(rng: &mut fastrand::Rng, sequence: i32) -> Batch {
@@ -51,8 +56,13 @@ impl Rig {
     }
 
     pub fn write(&mut self, mut batch: Batch) -> Result<()> {
+        batch.header.assign(self.log.end(), LeaderEpoch(self.epoch));
+        self.copy(batch)
+    }
+
+    /// Appends a batch that has its offset and its epoch.
+    pub fn copy(&mut self, batch: Batch) -> Result<()> {
         let (log, config) = (&mut self.log, &self.config);
-        batch.header.assign(log.end(), LeaderEpoch(self.epoch));
         while let Some(work) = log.prepare(Some(&batch.header), config, false, self.wall_ms) {
             log.prepared(work.run()?);
         }
@@ -92,19 +102,15 @@ impl Rig {
     }
 
     pub fn read(&mut self, wanted: Wanted) -> Slice {
-        let mut slice = match self.log.read(wanted, 200, 0).unwrap() {
-            Read::Ready(slice) => slice,
-            Read::Cold(work) => {
-                let ((slice, loaded), opened) = work.run().unwrap();
-                self.log.adopt(opened);
-                self.log.loaded(loaded, 0);
-                slice
-            }
-        };
-        if let Some(tending) = self.log.served(0, &mut slice, 0) {
-            self.log.loaded(tending.run(), 0);
+        self.try_read(wanted).expect("the log is intact")
+    }
+
+    pub fn try_read(&mut self, wanted: Wanted) -> Option<Slice> {
+        let mut slice = self.log.read_blocking(wanted, 200, self.wall_ms).ok()??;
+        if let Some(tending) = self.log.served(0, &mut slice, self.wall_ms) {
+            self.log.loaded(tending.run(), self.wall_ms);
         }
-        slice
+        Some(slice)
     }
 
     fn check(&mut self) {
@@ -126,12 +132,13 @@ impl Rig {
         assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
     }
 
-    fn find_time(&self, timestamp: i64) -> Option<Timed> {
+    fn find_time(&mut self, timestamp: i64) -> Option<Timed> {
         let mut from = Offset(0);
         loop {
             match self.log.find_time(timestamp, from, 200)?.run().unwrap().0 {
                 Sought::Found(found) => return Some(found),
                 Sought::TryFrom(offset) => from = offset,
+                Sought::Damaged => panic!("the log is intact"),
             }
         }
     }
@@ -275,14 +282,14 @@ fn a_log_cut_or_torn_at_any_byte_keeps_exactly_the_batches_before_it() {
 }
 
 #[test]
-fn damage_below_the_recovery_point_is_an_error_and_nothing_is_cut() {
+fn nothing_below_the_recovery_point_is_truncated_even_if_the_checkpoint_is_lost() {
     let (rng, mut rig) = (&mut fastrand::Rng::with_seed(4), Rig::new(1 << 20));
     rig.append(rng, 10).unwrap();
     rig.checkpoint().unwrap();
     let file = rig.file(0, segment::LOG);
     let size = file.size().unwrap() - 1;
     file.set_size(size).unwrap();
-    assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::Damaged { .. })));
+    assert_eq!(open(&rig.disk.fork(), &rig.config).unwrap().end(), rig.log.end());
     rig.disk.write(&Path::new(DIR).join(CHECKPOINT_FILE), b"not a checkpoint").unwrap();
     assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::Damaged { .. })));
     assert_eq!(file.size().unwrap(), size);

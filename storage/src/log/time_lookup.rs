@@ -6,18 +6,24 @@ use penstock_core::batch::{Header, Records, decompress};
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Opened, Opener};
-use crate::index::Indexes;
+use crate::disk::DiskFile;
+use crate::index::{Indexes, OffsetEntry, position_before};
 use crate::segment::{Cursor, Summary, Wait};
+use crate::verify::{Boundary, Damage, Verifier, entries_within};
 use crate::{AtPath, Result};
 
 const READ_AHEAD_BYTES: usize = 16 << 10;
+/// How far a look-up usually reads at most. Its index entries cover this much.
+const USUAL_SCAN_BYTES: u32 = 2 << 20;
 
 #[derive(Debug)]
 pub struct TimeLookup {
     opener: Opener,
     timestamp: i64,
     from: Offset,
-    start: Option<u32>,
+    /// Where to start, and the index entries from there on, if the log had its indexes loaded.
+    start: Option<(u32, Vec<OffsetEntry>)>,
+    known: Vec<Damage>,
     /// In a search for the greatest timestamp: the greatest in the segments after this one.
     greatest_later: Option<i64>,
 }
@@ -34,6 +40,8 @@ pub enum Sought {
     Found(Timed),
     /// The segment's late records all lie below the log's start, so the search goes on from here.
     TryFrom(Offset),
+    /// The record may be among damaged ones.
+    Damaged,
 }
 
 impl Log {
@@ -44,7 +52,7 @@ impl Log {
 
     /// Looks in the first segment that may have such a record at or after `from`, if one may.
     pub fn find_time(
-        &self,
+        &mut self,
         timestamp: i64,
         from: Offset,
         interval_bytes: u32,
@@ -57,82 +65,116 @@ impl Log {
             timestamp,
             from,
             start: None,
+            known: self.damage_in(self.segments[at].summary.base).into(),
             greatest_later: None,
         };
-        lookup.start = self.segments[at].indexes.as_ref().map(|indexes| lookup.start_in(indexes));
+        let segment = &mut self.segments[at];
+        lookup.start = segment.indexes.as_ref().map(|indexes| lookup.start_in(indexes));
+        // A fetch could find the pages that the look-up brings in before they are verified.
+        if let Some((start, _)) = lookup.start {
+            segment.distrust(start..start.saturating_add(USUAL_SCAN_BYTES));
+        }
         Some(lookup)
     }
 
     /// Looks for the first record with the greatest timestamp among those at or after `from`.
-    pub fn find_greatest_time(&self, from: Offset, interval_bytes: u32) -> Option<TimeLookup> {
+    pub fn find_greatest_time(&mut self, from: Offset, interval_bytes: u32) -> Option<TimeLookup> {
         let left = self.segments.iter().filter(|it| it.summary.end > from.max(self.start));
         let newest = left.map(|segment| segment.summary.newest.0);
-        let lookup = self.find_time(newest.clone().max()?, from, interval_bytes)?;
+        let (greatest, later) = (newest.clone().max()?, newest.skip(1).fold(0, i64::max));
+        let lookup = self.find_time(greatest, from, interval_bytes)?;
         let is_trimmed = lookup.opener.summary.base < lookup.from;
-        let greatest_later = is_trimmed.then(|| newest.skip(1).fold(0, i64::max));
+        let greatest_later = is_trimmed.then_some(later);
         Some(TimeLookup { greatest_later, ..lookup })
     }
 }
 
 impl TimeLookup {
-    fn start_in(&self, indexes: &Indexes) -> u32 {
+    fn start_in(&self, indexes: &Indexes) -> (u32, Vec<OffsetEntry>) {
         let base = self.opener.summary.base;
-        indexes
+        let start = indexes
             .position_before_time(base, self.timestamp)
-            .max(indexes.position_before(base, self.from))
+            .max(position_before(indexes.offsets(), self.from - base));
+        (
+            start,
+            entries_within(indexes.offsets(), start..start.saturating_add(USUAL_SCAN_BYTES)).into(),
+        )
     }
 
     pub fn run(mut self) -> Result<(Sought, Opened)> {
-        let opened = self.opener.run()?;
+        let mut opened = self.opener.run()?;
+        opened.file.stop_read_ahead();
         let loaded = opened.indexes.as_ref().map(|indexes| self.start_in(indexes));
-        let start = self.start.or(loaded).expect("the log or the opener has the indexes");
-        let path = self.opener.path();
-        let mut found = self.scan(&opened, start).at("read", &path)?;
+        let start = self.start.take().or(loaded).expect("the log or the opener has the indexes");
+        let (path, file) = (self.opener.path(), &*opened.file);
+        let (mut sought, mut end) = self.first_late(file, &start).at("read", &path)?;
         // The segment's newest record was trimmed away, so the index is no guide to the next newest.
-        if let (None, Some(later)) = (found, self.greatest_later) {
-            self.timestamp = self.greatest_left(&opened).at("read", &path)?.max(later);
-            found = self.scan(&opened, 0).at("read", &path)?;
-        }
-        Ok((found.map_or(Sought::TryFrom(opened.summary.end), Sought::Found), opened))
-    }
-
-    fn scan(&self, opened: &Opened, mut start: u32) -> io::Result<Option<Timed>> {
-        let size = opened.summary.size;
-        let mut cursor = Cursor::new(&*opened.file, size, READ_AHEAD_BYTES, Wait::Allowed);
-        let may_have = |header: &Header| {
-            header.max_timestamp() >= self.timestamp && header.last_offset() >= self.from
-        };
-        while let Some((position, header)) = cursor.find(start, may_have)? {
-            if let found @ Some(_) = self.within(&header, cursor.records(position, &header)?)? {
-                return Ok(found);
+        if let (Sought::TryFrom(_), Some(later)) = (sought, self.greatest_later) {
+            let (whole, mut greatest) = ((0, Vec::new()), later);
+            (sought, end) = self
+                .scan(file, &whole, |header, records| {
+                    let is_whole = header.base_offset() >= self.from && header.record_count() > 0;
+                    greatest = match is_whole {
+                        true => greatest.max(header.max_timestamp()),
+                        false => {
+                            let left = self.records(header, records)?;
+                            left.iter().map(|record| record.timestamp).fold(greatest, i64::max)
+                        }
+                    };
+                    Ok(None)
+                })
+                .at("read", &path)?;
+            if sought != Sought::Damaged {
+                self.timestamp = greatest;
+                sought = self.first_late(file, &whole).at("read", &path)?.0;
             }
-            start = position + header.size() as u32;
         }
-        Ok(None)
+        if opened.touched.is_empty() {
+            opened.touched = end..end.saturating_add(READ_AHEAD_BYTES as u32);
+        }
+        Ok((sought, opened))
     }
 
-    /// The greatest timestamp in the segment at or after `from`.
-    fn greatest_left(&self, opened: &Opened) -> io::Result<i64> {
-        let size = opened.summary.size;
-        let mut cursor = Cursor::new(&*opened.file, size, READ_AHEAD_BYTES, Wait::Allowed);
-        let (mut start, mut greatest) = (0, -1);
-        while let Some((position, header)) =
-            cursor.find(start, |it| it.last_offset() >= self.from)?
-        {
-            greatest = match header.base_offset() >= self.from && header.record_count() > 0 {
-                true => greatest.max(header.max_timestamp()),
-                false => {
-                    let left = self.records(&header, cursor.records(position, &header)?)?;
-                    left.iter().map(|record| record.timestamp).fold(greatest, i64::max)
+    fn first_late(
+        &self,
+        file: &dyn DiskFile,
+        start: &(u32, Vec<OffsetEntry>),
+    ) -> io::Result<(Sought, u32)> {
+        self.scan(file, start, |header, records| {
+            if header.max_timestamp() < self.timestamp {
+                return Ok(None);
+            }
+            Ok(self.records(header, records)?.into_iter().find(|it| it.timestamp >= self.timestamp))
+        })
+    }
+
+    /// Shows `each` the intact batches that end at or after `from`, until it finds a record. Also
+    /// gives the position where it stopped.
+    fn scan(
+        &self,
+        file: &dyn DiskFile,
+        (start, entries): &(u32, Vec<OffsetEntry>),
+        mut each: impl FnMut(&Header, &[u8]) -> io::Result<Option<Timed>>,
+    ) -> io::Result<(Sought, u32)> {
+        let expected = &self.opener.expected;
+        let cursor = Cursor::new(file, expected.size, READ_AHEAD_BYTES, Wait::Allowed);
+        let mut verifier =
+            Verifier::new(cursor, expected, entries, Boundary::at(expected.base, *start));
+        let sought = loop {
+            if !verifier.pass_known(&self.known, self.from) {
+                break Sought::Damaged;
+            }
+            match verifier.next_batch()? {
+                Some((header, _)) if header.last_offset() < self.from => {}
+                Some((header, records)) => {
+                    if let Some(found) = each(&header, records)? {
+                        break Sought::Found(found);
+                    }
                 }
-            };
-            start = position + header.size() as u32;
-        }
-        Ok(greatest)
-    }
-
-    fn within(&self, header: &Header, records: &[u8]) -> io::Result<Option<Timed>> {
-        Ok(self.records(header, records)?.into_iter().find(|it| it.timestamp >= self.timestamp))
+                None => break Sought::TryFrom(self.opener.summary.end),
+            }
+        };
+        Ok((sought, verifier.boundary().position))
     }
 
     /// The batch's records at or after `from`.

@@ -11,7 +11,6 @@ use penstock_core::{Codec, Offset, ProducerId};
 use super::tests::{DIR, Rig, open};
 use super::*;
 use crate::disk::Disk;
-use crate::sealed;
 
 #[derive(Clone, Copy)]
 enum Written {
@@ -273,7 +272,8 @@ fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
     assert_eq!(left_after(99), (vec![1, 2, 3], vec![[1, 0, 1]]));
     assert_eq!(left_after(100), (vec![2, 3], vec![]));
     // As a follower would find it, that has only the batches to go by.
-    assert_eq!(ledger.rig.log.read_transactions(0).unwrap().open().count(), 0);
+    ledger.rig.log.replay_transactions(0).unwrap();
+    assert_eq!(ledger.rig.log.transactions().open().count(), 0);
 }
 
 #[test]
@@ -290,29 +290,4 @@ fn a_missing_or_wrong_transaction_index_is_written_again() {
     ledger.rig.disk.write(&path, &[9; 100]).unwrap();
     ledger.reopen();
     assert_eq!(ledger.indexed(), [[7, 0, 1]]);
-}
-
-#[test]
-fn a_checkpoint_of_version_1_opens_whole() {
-    let mut ledger = Ledger::new(false);
-    (0..20).for_each(|key| ledger.write(Written::Record(None, key)));
-    ledger.rig.checkpoint().unwrap();
-    let it = Stored::read(&ledger.rig.disk, DIR.as_ref()).unwrap().unwrap();
-    let fields = (
-        it.log_start,
-        it.recovery_point,
-        it.high_watermark,
-        it.segments,
-        it.epochs,
-        it.producers,
-        it.compaction,
-    );
-    ledger
-        .rig
-        .disk
-        .replace(&Path::new(DIR).join(CHECKPOINT_FILE), &sealed::encode(1, &fields))
-        .unwrap();
-    ledger.reopen();
-    assert_eq!(ledger.rig.log.synced_end(), Offset(20));
-    assert_eq!(ledger.consume(0, 100), ledger.committed(0));
 }

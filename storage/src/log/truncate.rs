@@ -8,8 +8,10 @@ use penstock_core::settings::TopicConfig;
 
 use super::prepare::create_segment;
 use super::{Log, Segment};
+use crate::disk::Access;
 use crate::index::Fingerprint;
-use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+use crate::segment::{self, Summary};
+use crate::verify::{Boundary, Expected, Verifier};
 use crate::{AtPath, Result, epochs};
 
 impl Log {
@@ -26,18 +28,27 @@ impl Log {
             self.checkpointed(self.checkpoint(self.start).run()?);
         }
         let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
-        self.adopt(self.opener(at, config.index_interval_bytes).run()?);
         let base = self.segments[at].summary.base;
+        let path = segment::path(&self.dir, base, segment::LOG);
+        self.segments[at].file = Some(self.disk.open(&path, Access::Write)?);
+        self.adopt(self.opener(at, config.index_interval_bytes).run()?);
         let later: Vec<_> = self.segments.drain(at + 1..).map(|later| later.summary.base).collect();
         self.held.retain(|held| *held <= base);
-        let path = segment::path(&self.dir, base, segment::LOG);
-        self.active_mut().cut(offset).at("read", &path)?;
+        let expected = self.expected(at);
+        let ends_in_damage = self.active_mut().cut(offset, &expected).at("read", &path)?;
         let Summary { end, size, .. } = self.active().summary;
+        self.forget_faults(|gone| gone > base || (gone == base && size == 0));
+        if ends_in_damage || !self.damage_in(base).is_empty() {
+            self.faults_mut()
+                .damage
+                .retain(|damage| damage.bytes.end <= size || damage.segment < base);
+            self.faults_mut().suspects.insert(base);
+        }
         self.epochs.truncate(end);
         self.producers.truncate(end);
         match self.transactions.remembers(end) {
             true => self.transactions.truncate(end),
-            false => self.transactions = self.read_transactions(wall_ms)?,
+            false => self.replay_transactions(wall_ms)?,
         }
         self.synced_end = self.synced_end.min(end);
         self.start = self.start.min(end);
@@ -81,7 +92,7 @@ impl Log {
         // A segment still under its draft name is removed by the next start.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
-        self.transactions = Default::default();
+        (self.transactions, self.faults) = Default::default();
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
         self.pace = Default::default();
         (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);
@@ -95,24 +106,39 @@ impl Log {
 }
 
 impl Segment {
-    /// Makes the summary and the indexes end before the batch that holds `offset`.
-    fn cut(&mut self, offset: Offset) -> std::io::Result<()> {
+    /// Makes the summary and the indexes end before the batch that holds `offset`. Damage that
+    /// spans the offset stays, for the records below it. Tells whether any damage was met.
+    fn cut(&mut self, offset: Offset, expected: &Expected) -> std::io::Result<bool> {
         let (Some(file), Some(indexes)) = (&self.file, &mut self.indexes) else {
             unreachable!("the segment was opened");
         };
-        let whole = self.summary;
-        let (size, newest) = indexes.truncate(whole.base, offset);
-        let mut kept = Summary { size, newest, end: whole.base, ..whole };
-        Cursor::new(&**file, whole.size, SCAN_BYTES, Wait::Allowed).find(size, |header| {
-            let goes = header.last_offset() >= offset;
-            if !goes {
-                kept.add(header);
+        let (whole, entries) = (self.summary, indexes.offsets().to_vec());
+        let (mut size, newest) = indexes.truncate(whole.base, offset);
+        let mut verifier = Verifier::whole(&**file, expected, &entries);
+        verifier.move_to(Boundary::at(whole.base, size));
+        // Only a walk that starts with an intact batch knows which offsets any damage stands for.
+        if verifier.next_batch().is_err() {
+            size = 0;
+        }
+        verifier.move_to(Boundary::at(whole.base, size));
+        let (mut kept, mut met_damage) =
+            (Summary { size, newest, end: whole.base, ..whole }, false);
+        while kept.end < offset {
+            match verifier.next_batch() {
+                Ok(Some((header, _))) if header.last_offset() < offset => kept.add(&header),
+                Ok(_) => break,
+                Err(fault) => {
+                    let damage = verifier.skip_damage(fault)?.expect("the segment's end is known");
+                    (kept.size, kept.end) = (damage.bytes.end, damage.offsets.end.min(offset));
+                    met_damage = true;
+                }
             }
-            goes
-        })?;
+        }
+        drop(verifier);
         indexes.note_newest(&kept);
         // The next checkpoint writes both files from their start.
         (self.summary, self.stored) = (kept, Fingerprint::default());
-        Ok(())
+        self.distrust(0..u32::MAX);
+        Ok(met_damage)
     }
 }

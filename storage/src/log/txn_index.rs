@@ -6,14 +6,12 @@ use std::path::Path;
 use penstock_core::{Offset, ProducerId};
 
 use super::{Log, Segment};
-use crate::disk::{Access, Disk};
-use crate::segment::{self, Cursor, TRANSACTION_INDEX, Wait};
-use crate::transactions::{Aborted, Transactions};
-use crate::{AtPath, Result};
+use crate::Result;
+use crate::disk::Disk;
+use crate::segment::{self, TRANSACTION_INDEX};
+use crate::transactions::Aborted;
 
 const ENTRY_VERSION: [u8; 2] = [0, 0];
-/// Most batches are stepped over, so little is read beyond each header.
-const HEADER_SCAN_BYTES: usize = 4 << 10;
 
 /// An entry, and whether it is of the one version that there is.
 pub(crate) fn txn_entry(entry: &[u8; 34]) -> (Aborted, bool) {
@@ -77,26 +75,5 @@ impl Log {
             self.segments[at].txn_indexed = is_right.then_some(index.entries.len());
         }
         Ok(())
-    }
-
-    /// Learns the transactions from every batch of the log. This blocks.
-    pub(super) fn read_transactions(&self, wall_ms: i64) -> Result<Transactions> {
-        let mut transactions = Transactions::default();
-        for summary in self.segments.iter().map(|segment| &segment.summary) {
-            let path = segment::path(&self.dir, summary.base, segment::LOG);
-            let file = self.disk.open(&path, Access::Read)?;
-            let mut cursor = Cursor::new(&*file, summary.size, HEADER_SCAN_BYTES, Wait::Allowed);
-            let mut position = 0;
-            while position < summary.size {
-                let header = cursor.header(position).at("read", &path)?;
-                let records = match header.is_control() {
-                    true => cursor.records(position, &header).at("read", &path)?,
-                    false => &[],
-                };
-                transactions.add(&header, records, wall_ms);
-                position += header.size() as u32;
-            }
-        }
-        Ok(transactions)
     }
 }

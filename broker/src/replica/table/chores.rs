@@ -40,6 +40,7 @@ impl Replicas {
             self.timers.first().map(|timer| timer.0),
             self.trash.first().map(|trash| trash.0),
             retention,
+            Some(self.scrubs.due_ms),
         ];
         others.into_iter().flatten().fold(sweep.min(checkpoints).min(compaction), Millis::min)
     }
@@ -74,6 +75,7 @@ impl Replicas {
         if has_come(&mut self.chores.compaction, backoff_ms, env) && config.compaction_enabled {
             self.line_up_compactions(now.wall_ms);
         }
+        self.tick_scrubs(env);
         self.run_timers(env);
         self.empty_trash(env);
     }

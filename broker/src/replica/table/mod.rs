@@ -2,6 +2,7 @@
 //! the names of directories on their way out. An idle replica is in none of the lists.
 
 mod chores;
+mod scrubs;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsString;
@@ -20,6 +21,7 @@ use super::{Copied, Finished, Outline, Replica, Role, Slot};
 use crate::Lane;
 use crate::fetcher::Fetchers;
 use crate::message::{Answer, Ask, Change, Fetched, Report, Ticket, Work};
+use crate::relay::RepairResponse;
 use crate::shard::Env;
 
 #[derive(Default)]
@@ -41,6 +43,7 @@ pub(crate) struct Replicas {
     compaction_line: Vec<Slot>,
     compacting: Option<Slot>,
     chores: chores::Due,
+    scrubs: scrubs::Scrubs,
 }
 
 struct Entry {
@@ -127,8 +130,8 @@ impl Replicas {
                 Answer::Appended(Err(code.because("the partition is not on this node")))
             }
             Ask::Read(_) => Answer::Read(Fetched::error(code)),
-            Ask::Find(_) => Answer::Found(Err(code)),
-            Ask::Unwatch => return,
+            Ask::Find(_) | Ask::Repair(_) => Answer::Found(Err(code)),
+            Ask::Unwatch | Ask::Distrust(_) => return,
         };
         env.out.answer(ticket, answer);
     }
@@ -161,6 +164,11 @@ impl Replicas {
     }
 
     pub fn finished(&mut self, slot: Slot, finished: Finished, env: &mut Env) {
+        if let Finished::Scrubbed(_, step) = &finished {
+            let (bytes, has_ended) =
+                step.as_ref().map_or((0, true), |scrub| (scrub.step_bytes(), scrub.has_ended()));
+            self.pace_scrubs(slot, bytes, has_ended, env);
+        }
         self.stir(slot).expect("a replica outlasts its jobs").finished(finished, env);
         self.count_files(slot);
     }
@@ -182,6 +190,28 @@ impl Replicas {
         if let Some(replica) = self.stir(slot) {
             replica.verified(producer, errand, outcome, env);
         }
+    }
+
+    pub fn repair_answered(
+        &mut self,
+        slot: Slot,
+        errand: u64,
+        response: Result<Box<RepairResponse>, ErrorCode>,
+        env: &mut Env,
+    ) {
+        if let Some(replica) = self.stir(slot) {
+            replica.repair_answered(errand, response, env);
+        }
+    }
+
+    /// Each replica that has damage, with how many offsets are damaged.
+    pub fn damage(&self) -> Vec<(PartitionId, i64)> {
+        let replicas = self.entries.values().map(|entry| &entry.replica);
+        let damaged = replicas.filter(|replica| replica.repairs.is_some()).filter_map(|replica| {
+            let ranges = replica.log()?.damage().map(|it| it.offsets.end - it.offsets.start);
+            Some((replica.id, ranges.reduce(|sum, more| sum + more)?))
+        });
+        damaged.collect()
     }
 
     pub fn isr_answered(&mut self, id: PartitionId, partition_epoch: i32, env: &Env) {

@@ -20,6 +20,7 @@ use penstock_core::Offset;
 use penstock_core::settings::TopicConfig;
 use serde::{Deserialize, Serialize};
 
+use super::damage::SegmentView;
 use super::{Log, Opened, Segment};
 use crate::disk::SharedDisk;
 use crate::index::Fingerprint;
@@ -49,7 +50,7 @@ pub struct Compaction {
     wall_ms: i64,
     limits: CompactionLimits,
     /// Those that have yet to be rewritten.
-    segments: VecDeque<Summary>,
+    segments: VecDeque<(Summary, SegmentView)>,
     /// The last offset of each producer's last batch, whose header must stay.
     last_batches: BTreeSet<Offset>,
     /// `None` until the first step has mapped the keys up to `progress.compacted_to`.
@@ -85,12 +86,15 @@ pub(super) fn draft_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
 }
 
 impl Log {
-    /// How many leading segments may be compacted: those that are closed, stable and old enough.
+    /// How many leading segments may be compacted: those that are closed, stable, old enough and
+    /// intact. A damaged batch may hold the record that a later tombstone must outlive.
     fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
         let last_stable = self.last_stable(high_watermark);
+        let unsound = self.unsound_segments().first().copied();
         let may_go = |at: &usize| {
             let age = wall_ms.saturating_sub(self.newest_time(*at));
             self.segments[*at].summary.end <= last_stable
+                && unsound.is_none_or(|base| self.segments[*at].summary.base < base)
                 && (config.min_compaction_lag_ms == 0 || age >= config.min_compaction_lag_ms)
         };
         (0..self.segments.len() - 1).take_while(may_go).count()
@@ -145,7 +149,7 @@ impl Log {
             config: config.clone(),
             wall_ms,
             limits,
-            segments: segments.iter().map(|segment| segment.summary).collect(),
+            segments: (0..).zip(segments).map(|(at, one)| (one.summary, self.view(at))).collect(),
             last_batches: last_batches
                 .map(|last| last.base_offset + i64::from(last.records - 1))
                 .collect(),
@@ -175,12 +179,15 @@ impl Log {
                 file: Some(new.file),
                 indexes: new.indexes,
                 txn_indexed: self.segments[first].txn_indexed.filter(|entries| *entries == 0),
+                scrubbed_ms: round.wall_ms,
                 ..Segment::new(new.summary, Fingerprint::default())
             };
             let replaced = self.segments.splice(first..first + count, [segment]);
             self.obsolete.extend(replaced.skip(1).map(|old| old.summary.base));
             self.held.retain(|held| !(base..end).contains(held));
             self.held.push(base);
+            self.forget_faults(|old| (base..end).contains(&old));
+            self.allow_gaps_below(end);
             self.transactions
                 .forget_aborted(|marker| round.removed_markers.binary_search(&marker).is_ok());
             self.compaction.serial = round.progress.serial;

@@ -9,11 +9,13 @@ use penstock_core::batch::{Batch, Header, Record, Records, decompress};
 
 use super::key_map::KeyMap;
 use super::outcomes::Survivors;
-use super::{Compacted, Compaction, draft_path};
+use super::{Compacted, Compaction, DRAFT, draft_path};
 use crate::disk::{Access, File};
 use crate::index::Indexes;
 use crate::log::Opened;
+use crate::log::damage::SegmentView;
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+use crate::verify::{Boundary, Verifier};
 use crate::{AtPath, Result};
 
 /// A batch, as stored and as records.
@@ -48,13 +50,18 @@ impl Compaction {
             Some(keys) => keys,
             None => self.map_keys()?,
         };
-        let group = self.next_group();
-        let rewritten = match group.first() {
-            Some(first) => {
-                let path = draft_path(&self.dir, first.base, self.progress.serial + 1);
-                let rewritten = self.rewrite(&group, &keys, &path);
-                if !matches!(rewritten, Ok(Some(_))) {
-                    self.disk.remove(&path)?;
+        let mut group = self.next_group();
+        let rewritten = match group.first().map(|first| first.0.base) {
+            Some(base) => {
+                // An unfinished draft has no serial, so that recovery can never make it current.
+                let path = segment::path(&self.dir, base, DRAFT);
+                let rewritten = self.rewrite(&mut group, &keys, &path);
+                match rewritten {
+                    Ok(Some(_)) => {
+                        let serial = self.progress.serial + 1;
+                        self.disk.rename(&path, &draft_path(&self.dir, base, serial))?;
+                    }
+                    _ => self.disk.remove(&path)?,
                 }
                 rewritten?
             }
@@ -68,13 +75,14 @@ impl Compaction {
     /// Maps as many of the uncompacted records as fit, and ends the round where they do.
     fn map_keys(&mut self) -> Result<KeyMap> {
         let from = self.progress.compacted_to;
-        let dirty: Vec<_> = self.segments.iter().filter(|summary| summary.end > from).collect();
-        let mut end = dirty.last().map_or(from, |last| last.end);
-        let records = dirty.first().map_or(0, |first| end - first.base) as usize;
+        let mut segments = std::mem::take(&mut self.segments);
+        let dirty: Vec<_> = segments.iter_mut().filter(|one| one.0.end > from).collect();
+        let mut end = dirty.last().map_or(from, |last| last.0.end);
+        let records = dirty.first().map_or(0, |first| end - first.0.base) as usize;
         let keys = KeyMap::new(records, self.limits.memory_bytes, self.limits.seed);
         let mut keys = keys.at("compact", &self.dir)?;
-        for summary in dirty {
-            let flow = self.each_batch(summary, |batch| {
+        for (_, view) in dirty {
+            let flow = self.each_batch(view, |batch| {
                 let counts = self.outcomes.counts(&batch.header);
                 let records = batch.records.iter().filter(|_| counts);
                 let keyed = records.filter_map(|r| Some((r.key?, batch.offset(r))));
@@ -86,18 +94,19 @@ impl Compaction {
                 break;
             }
         }
-        self.segments.retain(|summary| summary.base < end);
-        self.progress.compacted_to = end;
+        segments.retain(|(summary, _)| summary.base < end);
+        (self.segments, self.progress.compacted_to) = (segments, end);
         Ok(keys)
     }
 
     /// As many neighbours as would fit in one segment even if nothing went.
-    fn next_group(&mut self) -> Vec<Summary> {
+    fn next_group(&mut self) -> Vec<(Summary, SegmentView)> {
         let mut group: Vec<_> = self.segments.pop_front().into_iter().collect();
-        let mut size = group.first().map_or(0, |first| u64::from(first.size));
-        while let Some(next) = self.segments.pop_front_if(|next| {
+        let mut size = group.first().map_or(0, |first| u64::from(first.0.size));
+        while let Some(next) = self.segments.pop_front_if(|(next, _)| {
             size += u64::from(next.size);
-            size <= self.config.segment_bytes.into() && next.end - group[0].base <= i32::MAX.into()
+            size <= self.config.segment_bytes.into()
+                && next.end - group[0].0.base <= i32::MAX.into()
         }) {
             group.push(next);
         }
@@ -106,19 +115,21 @@ impl Compaction {
 
     fn each_batch<B>(
         &self,
-        summary: &Summary,
+        view: &mut SegmentView,
         mut each: impl FnMut(Seen) -> Result<ControlFlow<B>>,
     ) -> Result<ControlFlow<B>> {
-        let path = segment::path(&self.dir, summary.base, segment::LOG);
-        let file = self.disk.open(&path, Access::Read)?;
-        let mut cursor = Cursor::new(&*file, summary.size, SCAN_BYTES, Wait::Allowed);
+        view.load_entries();
+        let path = view.path();
+        // Through the page cache, it could bring in damaged pages that a fetch would take as intact.
+        let file = self.disk.open(&path, Access::Direct)?;
+        let cursor = Cursor::new(&*file, view.expected.size, SCAN_BYTES, Wait::Direct);
+        let first = Boundary::at(view.expected.base, 0);
+        let mut verifier = Verifier::new(cursor, &view.expected, view.entries(), first);
         let (mut position, mut scratch) = (0, Vec::new());
-        while position < summary.size {
+        while let Some((header, stored)) = verifier.next_batch().at("read", &path)? {
             if self.limits.cancelled.load(Relaxed) {
                 return Err(io::ErrorKind::Interrupted.into()).at("compact", &path);
             }
-            let header = cursor.header(position).at("read", &path)?;
-            let stored = cursor.records(position, &header).at("read", &path)?;
             // What the batch may decompress to was bounded when it was admitted.
             let plain = header
                 .codec()
@@ -138,14 +149,14 @@ impl Compaction {
 
     fn rewrite(
         &mut self,
-        group: &[Summary],
+        group: &mut [(Summary, SegmentView)],
         keys: &KeyMap,
         path: &std::path::Path,
     ) -> Result<Option<Opened>> {
         self.disk.remove(path)?;
         let mut draft = Draft {
             file: self.disk.open(path, Access::Create)?,
-            summary: Summary::empty(group[0].base, group[0].created_ms),
+            summary: Summary::empty(group[0].0.base, group[0].0.created_ms),
             indexes: Box::default(),
             unwritten: Vec::new(),
             has_changed: group.len() > 1,
@@ -153,9 +164,9 @@ impl Compaction {
             survivors: std::mem::take(&mut self.survivors),
             removed_markers: Vec::new(),
         };
-        let end = group[group.len() - 1].end;
-        for summary in group {
-            let _: ControlFlow<()> = self.each_batch(summary, |batch| {
+        let end = group[group.len() - 1].0.end;
+        for (_, view) in group {
+            let _: ControlFlow<()> = self.each_batch(view, |batch| {
                 self.sift(&batch, keys, end, &mut draft).at("write", path)?;
                 if draft.unwritten.len() >= SCAN_BYTES {
                     self.write_out(&mut draft, path)?;
@@ -173,7 +184,7 @@ impl Compaction {
         // Nothing depends on the draft yet, so this failure, unlike a log's, can be lived with.
         draft.file.sync().at("sync", path)?;
         draft.indexes.note_newest(&draft.summary);
-        Ok(Some(Opened { summary: draft.summary, file: draft.file, indexes: Some(draft.indexes) }))
+        Ok(Some(Opened::new(draft.summary, draft.file, Some(draft.indexes))))
     }
 
     fn has_expired(&self, horizon: Option<i64>) -> bool {

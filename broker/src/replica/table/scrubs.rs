@@ -1,0 +1,67 @@
+//! The pace of a shard's routine scrubs: one step at a time, each followed by a pause that keeps
+//! the node within `log.scrub.max.bytes.per.second`.
+
+use penstock_core::Millis;
+
+use super::super::scrub::due_ms;
+use super::{Replicas, Slot};
+use crate::shard::Env;
+
+/// How often the logs are looked through for segments that are due.
+const SWEEP_MS: Millis = 60_000;
+const SHORTEST_SWEEP_MS: Millis = 10;
+/// A step counts for at least this much, since a small read costs a device nearly as much.
+const LEAST_STEP_BYTES: u64 = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Scrubs {
+    /// The replicas with a segment that is due, the next one last.
+    line: Vec<Slot>,
+    /// The replica whose step is out.
+    running: Option<Slot>,
+    sweep_ms: Millis,
+    /// When to take the next step, or to sweep.
+    pub due_ms: Millis,
+}
+
+impl Replicas {
+    pub(super) fn tick_scrubs(&mut self, env: &mut Env) {
+        let now_ms = env.now.steady_ms;
+        if now_ms < self.scrubs.due_ms {
+            return;
+        }
+        let Some((interval_ms, due_ms)) = env.node.config.scrub_interval_ms.zip(due_ms(env)) else {
+            self.scrubs.due_ms = Millis::MAX;
+            return;
+        };
+        if self.scrubs.line.is_empty() && self.scrubs.sweep_ms <= now_ms {
+            let pause_ms = (interval_ms as Millis).clamp(SHORTEST_SWEEP_MS, SWEEP_MS);
+            self.scrubs.sweep_ms = now_ms + pause_ms;
+            let logs = self.entries.iter().filter_map(|(slot, it)| Some((slot, it.replica.log()?)));
+            let due = logs.filter(|(_, log)| log.needs_scrub(due_ms));
+            self.scrubs.line = due.map(|(slot, _)| slot).collect();
+        }
+        self.scrubs.due_ms = self.scrubs.sweep_ms;
+        while let Some(&slot) = self.scrubs.line.last() {
+            if self.entries.get_mut(slot).is_some_and(|entry| entry.replica.scrub_step(env)) {
+                (self.scrubs.running, self.scrubs.due_ms) = (Some(slot), Millis::MAX);
+                return;
+            }
+            self.scrubs.line.pop();
+        }
+    }
+
+    /// A step has come back. `has_ended` says that it was its segment's last, or that it failed.
+    pub(super) fn pace_scrubs(&mut self, slot: Slot, bytes: u32, has_ended: bool, env: &Env) {
+        if self.scrubs.running.take_if(|running| *running == slot).is_none() {
+            return;
+        }
+        // Each log gets one segment a turn, so that a large one does not keep the others waiting.
+        if has_ended {
+            self.scrubs.line.rotate_right(1);
+        }
+        let bytes = u64::from(bytes).max(LEAST_STEP_BYTES) * env.node.capacity.shards as u64;
+        self.scrubs.due_ms =
+            env.now.steady_ms + bytes * 1000 / env.node.config.scrub_bytes_per_second;
+    }
+}

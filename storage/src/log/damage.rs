@@ -1,0 +1,178 @@
+//! What a log knows of damage to its segments.
+//!
+//! A read that fails makes its segment suspect. A [scrub](super::scrub) then finds the exact
+//! ranges, which readers are refused until a [repair](super::repair) has rewritten them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use penstock_core::Offset;
+
+use super::{Log, Segment};
+use crate::disk::SharedDisk;
+use crate::index::{Fingerprint, Indexes, OffsetEntry};
+use crate::verify::{Damage, Expected};
+use crate::{StorageError, segment};
+
+/// A log has this only while something is wrong with it. Segments are known by their bases.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Faults {
+    /// In the order of their offsets.
+    pub damage: Vec<Damage>,
+    /// Segments to scrub at once.
+    pub suspects: BTreeSet<Offset>,
+    /// Segments whose indexes were built over damage, and so lack entries.
+    pub partly_indexed: BTreeSet<Offset>,
+    /// Epochs, producers and transactions were learnt over damage, and so may lack batches.
+    pub needs_replay: bool,
+}
+
+/// What a helper needs to verify a segment without opening it for the log.
+#[derive(Debug)]
+pub(super) struct SegmentView {
+    pub disk: SharedDisk,
+    pub dir: Arc<Path>,
+    pub expected: Expected,
+    stored: Fingerprint,
+    /// `None` until they are read from the index file.
+    entries: Option<Vec<OffsetEntry>>,
+}
+
+impl SegmentView {
+    pub fn path(&self) -> PathBuf {
+        segment::path(&self.dir, self.expected.base, segment::LOG)
+    }
+
+    /// Reads the offset index if the log did not have it loaded. A wrong one counts as empty.
+    pub fn load_entries(&mut self) {
+        self.entries.get_or_insert_with(|| {
+            Indexes::read_offsets(&*self.disk, &self.dir, self.expected.base, self.stored)
+        });
+    }
+
+    pub fn entries(&self) -> &[OffsetEntry] {
+        self.entries.as_deref().unwrap_or_default()
+    }
+}
+
+impl Segment {
+    /// Has `bytes` verified before they are next served.
+    pub(super) fn distrust(&mut self, bytes: Range<u32>) {
+        let bytes = bytes.start..bytes.end.min(self.summary.size);
+        self.unverified.extend((!bytes.is_empty()).then_some(bytes));
+    }
+}
+
+impl Log {
+    /// Whether there is damage, or work that follows from damage.
+    #[inline]
+    pub fn has_faults(&self) -> bool {
+        self.faults.is_some()
+    }
+
+    pub(super) fn faults_mut(&mut self) -> &mut Faults {
+        self.faults.get_or_insert_default()
+    }
+
+    /// The damage that a reader could meet, in order. Deleted records do not count.
+    pub fn damage(&self) -> impl Iterator<Item = &Damage> {
+        self.all_damage().iter().filter(|damage| damage.offsets.end > self.start)
+    }
+
+    pub(super) fn all_damage(&self) -> &[Damage] {
+        self.faults.as_ref().map_or(&[], |faults| &faults.damage)
+    }
+
+    pub(super) fn damage_in(&self, base: Offset) -> &[Damage] {
+        let all = self.all_damage();
+        let from = all.partition_point(|damage| damage.segment < base);
+        &all[from..all.partition_point(|damage| damage.segment <= base)]
+    }
+
+    pub fn has_suspects(&self) -> bool {
+        self.faults.as_ref().is_some_and(|faults| !faults.suspects.is_empty())
+    }
+
+    /// Whether nothing is known or suspected to be damaged.
+    pub fn is_intact(&self) -> bool {
+        self.damage().next().is_none() && !self.has_suspects()
+    }
+
+    /// The segments that a restart must scrub first.
+    pub(super) fn unsound_segments(&self) -> BTreeSet<Offset> {
+        let suspects = self.faults.iter().flat_map(|faults| faults.suspects.iter().copied());
+        suspects.chain(self.all_damage().iter().map(|damage| damage.segment)).collect()
+    }
+
+    /// Has a segment scrubbed at once, if `error` says that it cannot be read.
+    pub fn suspect(&mut self, error: &StorageError) {
+        let name = error.unreadable_file().and_then(|path| path.file_name()?.to_str());
+        if let Some((base, segment::LOG)) = name.and_then(segment::parse_name)
+            && let Some(at) = self.find_segment(base)
+        {
+            self.segments[at].distrust(0..u32::MAX);
+            self.faults_mut().suspects.insert(base);
+        }
+    }
+
+    /// Has the segment that holds `offset` verified as it is next read, cached or not.
+    pub fn distrust(&mut self, offset: Offset) {
+        let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
+        self.segments.get_mut(at).into_iter().for_each(|segment| segment.distrust(0..u32::MAX));
+    }
+
+    /// Forgets the faults of the segments for which `has_gone` holds.
+    pub(super) fn forget_faults(&mut self, has_gone: impl Fn(Offset) -> bool) {
+        let Some(faults) = &mut self.faults else { return };
+        faults.damage.retain(|damage| !has_gone(damage.segment));
+        faults.suspects.retain(|base| !has_gone(*base));
+        faults.partly_indexed.retain(|base| !has_gone(*base));
+        self.faults.take_if(|faults| **faults == Faults::default());
+    }
+
+    /// The lowest offset from which a follower can copy. It lies between batches.
+    pub fn first_copyable(&self) -> Offset {
+        let deleted = self.all_damage().iter().take_while(|it| it.offsets.end <= self.start);
+        deleted.last().map_or(self.first_offset(), |damage| damage.offsets.end)
+    }
+
+    /// Offsets may be missing between batches that start at or below this, and nowhere else. It
+    /// holds for good once compaction has run here or on a leader, whatever the policy is now.
+    pub fn gaps_below(&self) -> Offset {
+        self.gaps_below
+    }
+
+    /// The same as [`gaps_below`](Self::gaps_below), as a restart would find it.
+    pub fn stored_gaps_below(&self) -> Offset {
+        self.checkpointed.gaps_below
+    }
+
+    pub fn allow_gaps_below(&mut self, offset: Offset) {
+        self.gaps_below = self.gaps_below.max(offset);
+    }
+
+    pub(super) fn expected(&self, at: usize) -> Expected {
+        let summary = &self.segments[at].summary;
+        let needs_replay = self.faults.as_ref().is_some_and(|faults| faults.needs_replay);
+        Expected {
+            base: summary.base,
+            size: summary.size,
+            end: Some(summary.end),
+            gaps_below: self.gaps_below,
+            epochs: (!needs_replay).then(|| self.epochs.between(summary.base, summary.end)),
+        }
+    }
+
+    pub(super) fn view(&self, at: usize) -> SegmentView {
+        let segment = &self.segments[at];
+        SegmentView {
+            disk: self.disk.clone(),
+            dir: self.dir.clone(),
+            expected: self.expected(at),
+            stored: segment.stored,
+            entries: segment.indexes.as_ref().map(|indexes| indexes.offsets().into()),
+        }
+    }
+}

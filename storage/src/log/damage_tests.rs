@@ -1,0 +1,430 @@
+//! Logs against flipped bits, lost files, failed syncs and offset gaps.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use penstock_core::batch::{Batch, BatchBuilder, Marker};
+use penstock_core::metadata::FeatureLevel;
+use penstock_core::{Codec, LeaderEpoch, Offset, ProducerId};
+
+use super::tests::{DIR, Rig, open, open_at};
+use super::*;
+use crate::StorageError;
+use crate::disk::{Disk, MemoryDisk};
+use crate::producers::Verdict;
+
+/// A log of `count` batches of two records each, from one producer, with a new epoch every five.
+/// After each batch whose number is in `gaps`, four offsets are left out.
+fn filled(segment_bytes: u32, count: usize, gaps: &[usize]) -> Rig {
+    let (mut rig, mut offset) = (Rig::new(segment_bytes), Offset(0));
+    if !gaps.is_empty() {
+        rig.log.allow_gaps_below(Offset(1000));
+        rig.checkpoint().unwrap();
+    }
+    for number in 0..count {
+        let value = [number as u8 + 1; 20];
+        let builder = BatchBuilder::idempotent(ProducerId(1), 0, 2 * number as i32);
+        let builder =
+            builder.record(1 + offset.0, None, Some(&value)).record(2, None, Some(&value));
+        let mut batch = builder.build(Codec::None);
+        batch.header.assign(offset, LeaderEpoch(number as i32 / 5));
+        offset = batch.header.next_offset() + if gaps.contains(&number) { 4 } else { 0 };
+        rig.copy(batch).unwrap();
+    }
+    rig
+}
+
+fn span(batch: &Batch) -> Range<Offset> {
+    batch.header.base_offset()..batch.header.next_offset()
+}
+
+fn path(base: Offset) -> PathBuf {
+    segment::path(DIR.as_ref(), base, segment::LOG)
+}
+
+fn files(disk: &MemoryDisk, ending: &str) -> Vec<Vec<u8>> {
+    let names = disk.list(DIR.as_ref()).unwrap().into_iter().filter(|name| name.ends_with(ending));
+    names.map(|name| disk.on_device(&Path::new(DIR).join(name)).unwrap()).collect()
+}
+
+impl Rig {
+    fn restarted(&self) -> Self {
+        let disk = self.disk.fork();
+        let (log, config) = (open(&disk, &self.config).unwrap(), self.config.clone());
+        Self { disk, config, log, batches: self.batches.clone(), epoch: 0, wall_ms: 0 }
+    }
+
+    /// Flips bits of a batch on the device, and empties the page cache.
+    fn flip(&mut self, number: usize, at: usize, mask: u8) {
+        let offset = self.batches[number].header.base_offset();
+        let base =
+            self.log.segments.iter().rfind(|it| it.summary.base <= offset).unwrap().summary.base;
+        let before = self.batches[..number].iter().filter(|it| it.header.base_offset() >= base);
+        self.disk.sync_filesystem(DIR.as_ref()).unwrap();
+        assert!(self.disk.flip(&path(base), before.map(Batch::size).sum::<usize>() + at, mask));
+        (0..2).for_each(|_| self.disk.evict_idle());
+    }
+
+    fn scrub(&mut self) -> Vec<Range<Offset>> {
+        self.wall_ms += 1;
+        while let Some(mut scrub) =
+            self.log.scrub_suspect().or(self.log.scrub_due(self.wall_ms - 1))
+        {
+            while let Scrubbed::Unfinished(rest) =
+                self.log.scrubbed(scrub.run().unwrap(), self.wall_ms)
+            {
+                scrub = rest;
+            }
+        }
+        self.log.damage().map(|damage| damage.offsets.clone()).collect()
+    }
+
+    /// The batches that are served, each read with all that follows it. None may be wrong.
+    fn served(&mut self) -> Vec<usize> {
+        let count = self.batches.len();
+        let is_served = |number: &usize| {
+            let (offset, below) = (self.batches[*number].header.base_offset(), self.log.end());
+            let wanted = Wanted { offset, below, max_bytes: 1 << 20, at_least_one: true };
+            let Some(slice) = self.try_read(wanted) else { return false };
+            let all: Vec<u8> = self.batches[*number..].iter().flat_map(Batch::to_vec).collect();
+            let bytes = slice.records.load().unwrap();
+            assert!(!bytes.is_empty() && all.starts_with(&bytes), "batch {number} is served wrong");
+            true
+        };
+        (0..count).filter(is_served).collect()
+    }
+
+    fn repair_from(&mut self, other: &Self) -> std::result::Result<(), Mismatch> {
+        let mut reached = Offset(0);
+        while let Some((mut repair, _)) = self.log.repair(reached) {
+            reached = repair.offsets().end;
+            while let Some(wanted) = repair.wanted() {
+                match other.log.excerpt(wanted).unwrap().run().unwrap() {
+                    Ok(excerpt) => {
+                        let patch = self.log.patch(&mut repair, excerpt, 0)?;
+                        patch.into_iter().for_each(|patch| patch.run().unwrap());
+                    }
+                    Err(until) => repair.skip_to(until),
+                }
+            }
+            self.log.scrub_again(repair.segment());
+        }
+        self.scrub();
+        if self.log.needs_rebuild() {
+            let log = std::mem::replace(&mut self.log, Rig::new(1).log);
+            self.log = log.rebuild(200, 0).unwrap();
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn any_flipped_bit_is_never_served_costs_one_batch_and_is_repaired() {
+    for gaps in [&[][..], &[0, 3, 4, 8]] {
+        let mut intact = filled(800, 12, gaps);
+        intact.checkpoint().unwrap();
+        let size = intact.batches[0].size();
+        let everywhere = (0..12).flat_map(|number| (0..size).map(move |at| (number, at)));
+        for (number, at) in everywhere {
+            for bit in if at < 17 { 0..8 } else { at % 8..at % 8 + 1 } {
+                let mut rig = intact.restarted();
+                rig.flip(number, at, 1 << bit);
+                assert!(!rig.served().contains(&number), "byte {at} of batch {number}");
+                let (found, lost) = (rig.scrub(), span(&rig.batches[number]));
+                let others: Vec<_> = (0..12).filter(|other| *other != number).collect();
+                assert!(
+                    found.len() == 1 && found[0].start <= lost.start && lost.end <= found[0].end
+                );
+                assert_eq!(rig.served(), others, "bit {bit} of byte {at} of batch {number}");
+                rig.repair_from(&intact).unwrap();
+                assert!(!rig.log.has_faults());
+                assert_eq!(files(&rig.disk, ".log"), files(&intact.disk, ".log"));
+            }
+        }
+    }
+}
+
+#[test]
+fn what_was_cached_is_verified_again_once_it_has_been_evicted() {
+    let mut rig = filled(1 << 20, 60, &[]);
+    let wanted =
+        Wanted { offset: Offset(0), below: Offset(120), max_bytes: 1 << 20, at_least_one: true };
+    assert!(
+        matches!(rig.log.read(wanted, 200, 0), Read::Ready(_)),
+        "its own writes need no helper"
+    );
+    rig.flip(30, 70, 1);
+    rig.wall_ms = 1000;
+    assert!(!rig.served().contains(&30));
+    let wanted = Wanted { below: Offset(60), ..wanted };
+    assert!(matches!(rig.log.read(wanted, 200, 1000), Read::Ready(_)), "it is verified once");
+}
+
+#[test]
+fn three_logs_that_are_damaged_in_different_places_repair_each_other() {
+    let mut intact = filled(1 << 20, 30, &[]);
+    intact.checkpoint().unwrap();
+    let mut rigs = [0, 1, 2].map(|_| intact.restarted());
+    for (rig, numbers) in rigs.iter_mut().zip([10..13, 11..15, 13..20]) {
+        numbers.for_each(|number| rig.flip(number, 70, 1));
+        assert_eq!(rig.scrub().len(), 1);
+    }
+    for (damaged, other) in [(0, 1), (0, 2), (1, 2), (1, 0), (2, 1)] {
+        let [damaged, other] = rigs.get_disjoint_mut([damaged, other]).unwrap();
+        damaged.repair_from(other).unwrap();
+    }
+    for rig in &rigs {
+        assert_eq!(files(&rig.disk, ".log"), files(&intact.disk, ".log"));
+    }
+}
+
+#[test]
+fn a_missing_or_short_segment_costs_only_its_records_and_is_repaired_with_its_indexes() {
+    let mut intact = filled(800, 20, &[]);
+    intact.checkpoint().unwrap();
+    for (at, is_missing) in (0..3).flat_map(|at| [(at, true), (at, false)]) {
+        let (before, Summary { base, end, .. }) =
+            (intact.restarted(), intact.log.segments[at].summary);
+        let mut rig = before.restarted();
+        match is_missing {
+            true => segment::remove(&rig.disk, DIR.as_ref(), base).unwrap(),
+            false => rig.disk.open(&path(base), Access::Write).unwrap().set_size(150).unwrap(),
+        }
+        let opened = open_at(&rig.disk, &rig.config, FeatureLevel::V1);
+        assert!(matches!(opened, Err(StorageError::Damaged { .. })));
+        rig = rig.restarted();
+        let lost = base + if is_missing { 0 } else { 2 }..end;
+        assert_eq!((rig.log.end(), rig.scrub()), (intact.log.end(), vec![lost.clone()]));
+        assert_eq!(rig.served().len() as i64, 20 - (lost.end - lost.start) / 2);
+        rig.repair_from(&intact).unwrap();
+        assert_eq!(rig.served().len(), 20);
+        assert_eq!(files(&rig.disk, ".index")[at], files(&intact.disk, ".index")[at]);
+    }
+}
+
+#[test]
+fn batches_of_another_history_are_not_taken_for_a_repair() {
+    let (mut rig, mut other) = (filled(1 << 20, 12, &[]), Rig::new(1 << 20));
+    rig.checkpoint().unwrap();
+    for mut batch in rig.batches.clone() {
+        batch.header.assign(batch.header.base_offset(), LeaderEpoch(0));
+        other.copy(batch).unwrap();
+    }
+    rig.flip(7, 70, 1);
+    let before = (rig.scrub(), files(&rig.disk, ".log"));
+    assert_eq!(rig.repair_from(&other), Err(Mismatch));
+    assert_eq!((rig.scrub(), files(&rig.disk, ".log")), before);
+}
+
+#[test]
+fn a_replica_that_has_compacted_less_gives_only_the_batch_that_was_lost() {
+    let whole = filled(1 << 20, 12, &[]);
+    let mut compacted = Rig::new(1 << 20);
+    compacted.log.allow_gaps_below(Offset(24));
+    [0, 1, 4, 7, 11].iter().for_each(|at| compacted.copy(whole.batches[*at].clone()).unwrap());
+    compacted.checkpoint().unwrap();
+    let intact = files(&compacted.disk, ".log");
+    compacted.flip(2, 70, 1);
+    assert_eq!(compacted.scrub(), [Offset(4)..Offset(14)]);
+    compacted.repair_from(&whole).unwrap();
+    assert_eq!(files(&compacted.disk, ".log"), intact);
+
+    let mut whole = whole;
+    whole.flip(5, 70, 1);
+    whole.scrub();
+    assert_eq!(whole.repair_from(&compacted), Err(Mismatch), "a gap is no copy");
+}
+
+#[test]
+fn recovery_keeps_gaps_whatever_the_policy_and_the_level() {
+    for (level, has_checkpoint) in
+        [(FeatureLevel::V2, true), (FeatureLevel::V1, true), (FeatureLevel::V1, false)]
+    {
+        let mut rig = Rig::new(800);
+        rig.log.set_level(level);
+        if has_checkpoint {
+            rig.log.allow_gaps_below(Offset(1000));
+            rig.checkpoint().unwrap();
+        }
+        filled(800, 12, &[2, 3, 10]).batches.into_iter().for_each(|batch| rig.copy(batch).unwrap());
+        assert!(!rig.config.compact);
+        assert_eq!(rig.restarted().served().len(), 12);
+    }
+}
+
+#[test]
+fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
+    for has_checkpoint in [false, true] {
+        let mut intact = Rig::new(800);
+        if has_checkpoint {
+            intact.checkpoint().unwrap();
+        }
+        filled(800, 12, &[]).batches.into_iter().for_each(|batch| intact.copy(batch).unwrap());
+        let size = intact.batches[0].size();
+        // An epoch that rises within the partition's can be told from damage only by later batches.
+        let places = (0..size).filter(|at| !(12..16).contains(at));
+        for (number, at) in
+            [1, 3, 5, 8].into_iter().flat_map(|number| places.clone().map(move |at| (number, at)))
+        {
+            let mut rig = intact.restarted();
+            rig.flip(number, at, 1 << (at % 8));
+            let mut rig = rig.restarted();
+            assert_eq!(rig.scrub(), [span(&rig.batches[number])], "byte {at} of batch {number}");
+            rig.checkpoint().unwrap();
+            let mut rig = rig.restarted();
+            rig.scrub();
+            rig.repair_from(&intact).unwrap();
+            assert_eq!((rig.served().len(), rig.log.epochs()), (12, intact.log.epochs()));
+            let retry = rig.batches[7].header.sequenced().unwrap();
+            assert!(matches!(rig.log.producers().check(&retry, 0), Verdict::Duplicate(_)));
+        }
+    }
+}
+
+#[test]
+fn a_marker_that_recovery_could_not_read_ends_its_transaction_once_it_is_repaired() {
+    let (mut intact, producer) = (Rig::new(1 << 20), ProducerId(9));
+    let records = BatchBuilder::transactional(producer, 0, 0).record(1, None, Some(b"a"));
+    let abort =
+        Marker { producer, epoch: 0, commits: false, coordinator_epoch: 1, serial: Some(1) };
+    let later = BatchBuilder::default().record(1, None, Some(b"b"));
+    for batch in [records.build(Codec::None), abort.batch(1), later.build(Codec::None)] {
+        intact.write(batch).unwrap();
+    }
+    let mut rig = intact.restarted();
+    rig.flip(1, 62, 1);
+    let mut rig = rig.restarted();
+    assert_eq!((rig.scrub().len(), rig.log.last_stable(Offset(3))), (1, Offset(0)));
+    rig.repair_from(&intact).unwrap();
+    assert_eq!(rig.log.transactions(), intact.log.transactions());
+}
+
+#[test]
+fn truncated_bytes_are_kept_unless_plainly_torn_and_go_with_the_logs_start() {
+    let mut rig = filled(1 << 20, 3, &[]);
+    let (mut last, size) = (rig.batches[2].to_vec(), rig.log.size());
+    let torn = rig.restarted();
+    torn.disk.open(&path(Offset(0)), Access::Write).unwrap().set_size(size - 1).unwrap();
+    assert_eq!(files(&torn.restarted().disk, ".kept").len(), 0);
+
+    for at in [7, 10, 70] {
+        let mut rig = rig.restarted();
+        rig.flip(2, at, 64);
+        last[at] ^= 64;
+        let mut rig = rig.restarted();
+        assert_eq!((rig.log.end(), files(&rig.disk, ".kept")), (Offset(4), vec![last.clone()]));
+        last[at] ^= 64;
+        rig.checkpoint().unwrap();
+        let mut rig = rig.restarted();
+        rig.write(rig.batches[2].clone()).unwrap();
+        assert_eq!(files(&rig.disk, ".kept").len(), 1);
+        rig.log.advance_start(Offset(5));
+        rig.checkpoint().unwrap();
+        assert_eq!(files(&rig.disk, ".kept").len(), 0);
+    }
+    rig.log.keep_from(Offset(4), 0).unwrap();
+    assert!(files(&rig.disk, ".kept")[0].ends_with(&last));
+}
+
+#[test]
+fn bytes_whose_sync_failed_are_on_the_disk_after_the_next_process_syncs() {
+    for flush_messages in [i64::MAX, 1] {
+        let mut rig = filled(1 << 20, 5, &[]);
+        rig.disk.fail_next_sync(true);
+        assert!(matches!(rig.checkpoint(), Err(StorageError::Sync { .. })));
+        rig.config.flush_messages = flush_messages;
+        let mut rig = rig.restarted();
+        (0..2).for_each(|_| rig.disk.evict_idle());
+        if flush_messages > 1 {
+            rig.checkpoint().unwrap();
+        }
+        assert_eq!(rig.log.synced_end(), Offset(10));
+        rig.disk.lose_power(&mut fastrand::Rng::with_seed(1));
+        assert_eq!(rig.restarted().served().len(), 5);
+    }
+}
+
+#[test]
+fn a_truncation_into_damage_keeps_the_damaged_offsets_below_it() {
+    let (mut rig, intact) = (filled(1 << 20, 12, &[]), filled(1 << 20, 12, &[]));
+    rig.checkpoint().unwrap();
+    (4..8).for_each(|number| rig.flip(number, 70, 1));
+    rig.log = rig.log.truncate(Offset(12), &rig.config, 0).unwrap();
+    assert_eq!((rig.log.end(), rig.scrub()), (Offset(12), vec![Offset(8)..Offset(12)]));
+    rig.repair_from(&intact).unwrap();
+    rig.checkpoint().unwrap();
+    rig.batches.truncate(6);
+    assert!(!rig.log.has_faults());
+    assert_eq!(rig.restarted().served().len(), 6);
+}
+
+#[test]
+fn a_follower_takes_a_lost_range_as_damage_and_is_repaired_if_a_copy_turns_up() {
+    let (mut leader, intact) = (filled(1 << 20, 12, &[]), filled(1 << 20, 12, &[]));
+    (4..7).for_each(|number| leader.flip(number, 70, 1));
+    let (lost, mut follower) = (leader.scrub(), filled(1 << 20, 4, &[]));
+    follower.log =
+        follower.log.append_lost(leader.log.lost_at(Offset(8)).unwrap(), 200, 0).unwrap();
+    intact.batches[7..].iter().for_each(|batch| follower.copy(batch.clone()).unwrap());
+    follower.batches.clone_from(&intact.batches);
+    let mut follower = follower.restarted();
+    assert_eq!((follower.scrub(), follower.served().len()), (lost, 9));
+    follower.repair_from(&intact).unwrap();
+    assert_eq!((follower.served().len(), follower.log.epochs()), (12, intact.log.epochs()));
+}
+
+#[test]
+fn a_look_up_by_time_never_passes_over_damage() {
+    let mut rig = filled(1 << 20, 12, &[]);
+    // This lowers the batch's greatest timestamp from 11 to 3.
+    rig.flip(5, 42, 8);
+    assert!(rig.log.find_time(11, Offset(0), 200).unwrap().run().is_err());
+    rig.scrub();
+    let mut sought =
+        |time, from| rig.log.find_time(time, Offset(from), 200).unwrap().run().unwrap().0;
+    assert_eq!(sought(11, 0), Sought::Damaged);
+    assert!(matches!(sought(11, 12), Sought::Found(found) if found.offset == Offset(12)));
+}
+
+#[test]
+fn a_restart_remembers_which_segments_are_damaged_and_which_were_scrubbed() {
+    let mut rig = filled(800, 12, &[]);
+    rig.flip(8, 70, 1);
+    rig.scrub();
+    rig.checkpoint().unwrap();
+    let rig = rig.restarted();
+    assert!(rig.log.has_suspects() && !rig.log.needs_scrub(0) && rig.log.needs_scrub(1));
+}
+
+#[test]
+fn a_checkpoint_has_the_bytes_of_its_level() {
+    const V1: &str = "00000002191fa0d9000a0001000ad10200040402089eb19f870c0c86d2a7c90a0100000202000\
+                      400010004000412000200010002080200000000011200080001080112060002010001120601\
+                      00040000000112040608";
+    const V2: &str = "00000003444e7b41000a0001000ad10200040402089eb19f870c0c86d2a7c90a0100000202000\
+                      400010004000412000200010002080200000000011200080001080112060002010001120601\
+                      0004000000011204060805000106010201000202010003020100040101";
+    let mut rig = filled(1 << 20, 1, &[]);
+    let open = || BatchBuilder::transactional(ProducerId(9), 0, 0).record(1, None, None);
+    let abort = Marker {
+        producer: ProducerId(9),
+        epoch: 0,
+        commits: false,
+        coordinator_epoch: 1,
+        serial: Some(1),
+    };
+    for batch in [open().build(Codec::None), abort.batch(1), open().build(Codec::None)] {
+        rig.write(batch).unwrap();
+    }
+    rig.log.allow_gaps_below(Offset(3));
+    rig.log.faults_mut().suspects.insert(Offset(0));
+    rig.log.faults_mut().partly_indexed.insert(Offset(0));
+    rig.log.faults_mut().needs_replay = true;
+    for (level, golden) in [(FeatureLevel::V1, V1), (FeatureLevel::V2, V2)] {
+        rig.log.set_level(level);
+        rig.checkpoint().unwrap();
+        let bytes = files(&rig.disk, ".checkpoint").remove(0);
+        assert_eq!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), golden);
+        assert_eq!(Stored::decode(&bytes, DIR.as_ref()).unwrap().encode(level), bytes);
+    }
+}

@@ -1,0 +1,58 @@
+//! Copying past a range that no replica has. The follower takes it as damage of the same size, so
+//! that it refuses the same offsets as its leader, and can be repaired if a copy turns up.
+
+use penstock_core::{LeaderEpoch, Offset};
+
+use super::Log;
+use super::prepare::create_segment;
+use crate::segment::{self, Summary};
+use crate::{AtPath, Result};
+
+/// What a follower needs to know of a range that is lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Lost {
+    pub until: Offset,
+    pub bytes: u32,
+    /// The leader epoch of its last offset.
+    pub epoch: LeaderEpoch,
+}
+
+impl Log {
+    /// The damage that holds `offset`, for a follower to take as lost.
+    pub fn lost_at(&self, offset: Offset) -> Option<Lost> {
+        let damage = self.damage().find(|damage| damage.offsets.contains(&offset))?;
+        let (until, bytes) = (damage.offsets.end, damage.bytes.len() as u32);
+        Some(Lost { until, bytes, epoch: self.epochs.at(until + -1) })
+    }
+
+    /// Appends a segment of zeros that stands for the offsets from the log's end on. This blocks,
+    /// as [`truncate`](Self::truncate) does.
+    pub fn append_lost(mut self, lost: Lost, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
+        let start = self.end();
+        self.resize_active(self.active().summary.size, interval_bytes)?;
+        if self.active().summary.size > 0 {
+            self.roll(create_segment(&*self.disk, &self.dir, Summary::empty(start, wall_ms))?);
+        }
+        self.resize_active(lost.bytes, interval_bytes)?;
+        let hole = self.active_mut();
+        (hole.summary.size, hole.summary.end) = (lost.bytes, lost.until);
+        hole.distrust(0..lost.bytes);
+        self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
+        let faults = self.faults_mut();
+        faults.needs_replay = true;
+        faults.partly_indexed.insert(start);
+        faults.suspects.insert(start);
+        self.roll(create_segment(&*self.disk, &self.dir, Summary::empty(lost.until, wall_ms))?);
+        self.needs_trim = false;
+        self.checkpointed(self.checkpoint(self.start).run()?);
+        Ok(self)
+    }
+
+    fn resize_active(&mut self, size: u32, interval_bytes: u32) -> Result<()> {
+        let opened = self.opener(self.segments.len() - 1, interval_bytes).run()?;
+        let path = segment::path(&self.dir, opened.summary.base, segment::LOG);
+        opened.file.set_size(size.into()).at("resize", &path)?;
+        self.adopt(opened);
+        Ok(())
+    }
+}

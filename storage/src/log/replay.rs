@@ -1,0 +1,123 @@
+//! Learning again what follows from a log's batches: indexes, epochs, producers and transactions.
+//! It is needed once damage that hid some of them has been repaired, and after a deep truncation.
+
+use penstock_core::batch::Header;
+
+use super::Log;
+use crate::disk::Access;
+use crate::epochs::Epochs;
+use crate::index::Indexes;
+use crate::producers::Producers;
+use crate::segment::Summary;
+use crate::transactions::Transactions;
+use crate::verify::{Expected, Verifier};
+use crate::{AtPath, Result};
+
+impl Log {
+    /// Whether [`rebuild`](Self::rebuild) has something to do.
+    pub fn needs_rebuild(&self) -> bool {
+        self.faults.as_ref().is_some_and(|faults| {
+            let is_whole = |base: &_| self.damage_in(*base).is_empty();
+            faults.suspects.is_empty()
+                && self.swapping.is_none()
+                && (faults.partly_indexed.iter().any(is_whole)
+                    || (faults.needs_replay && self.damage().next().is_none()))
+        })
+    }
+
+    /// Derives again what was derived over damage that is now repaired. This blocks, and no other
+    /// work on the log may be out. After an error the log must be opened again.
+    pub fn rebuild(mut self, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
+        if self.damage().next().is_none() && std::mem::take(&mut self.faults_mut().needs_replay) {
+            self.replay_all(wall_ms)?;
+        }
+        for base in self.faults_mut().partly_indexed.clone() {
+            if self.damage_in(base).is_empty() {
+                self.faults_mut().partly_indexed.remove(&base);
+                self.reindex(self.segment_at(base), interval_bytes)?;
+            }
+        }
+        self.forget_faults(|_| false);
+        self.layout += 1;
+        self.checkpointed(self.checkpoint(self.start).run()?);
+        Ok(self)
+    }
+
+    fn reindex(&mut self, at: usize, interval_bytes: u32) -> Result<()> {
+        let (view, is_closed) = (self.view(at), at + 1 < self.segments.len());
+        let file = self.disk.open(&view.path(), Access::Read)?;
+        let built = Indexes::build(&*file, &view.expected, is_closed, interval_bytes);
+        let (indexes, summary, is_partial) = built.at("read", &view.path())?;
+        indexes.store(&*self.disk, &self.dir, summary.base);
+        let segment = &mut self.segments[at];
+        segment.summary = Summary { created_ms: segment.summary.created_ms, ..summary };
+        segment.stored = indexes.fingerprint();
+        segment.indexes = segment.indexes.is_some().then(|| Box::new(indexes));
+        segment.distrust(0..u32::MAX);
+        if is_partial {
+            self.faults_mut().partly_indexed.insert(summary.base);
+            self.faults_mut().suspects.insert(summary.base);
+        }
+        Ok(())
+    }
+
+    fn replay_all(&mut self, wall_ms: i64) -> Result<()> {
+        let mut epochs: Epochs = self.epochs.clone();
+        epochs.truncate(self.first_copyable());
+        let (mut producers, mut transactions) = (Producers::default(), Transactions::default());
+        self.each_intact_batch(|header, records| {
+            epochs.add(header.leader_epoch(), header.base_offset());
+            producers.add(header, wall_ms);
+            transactions.add(header, records, wall_ms);
+        })?;
+        self.producers.merge(producers);
+        transactions.merge_earlier(&self.transactions, self.first_copyable());
+        (self.epochs, self.transactions, self.epoch_file_is_stale) = (epochs, transactions, true);
+        self.segments.iter_mut().for_each(|segment| segment.txn_indexed = None);
+        Ok(())
+    }
+
+    /// Learns the transactions from every batch of the log. This blocks.
+    pub(super) fn replay_transactions(&mut self, wall_ms: i64) -> Result<()> {
+        let mut transactions = Transactions::default();
+        self.each_intact_batch(|header, records| transactions.add(header, records, wall_ms))?;
+        self.transactions = transactions;
+        Ok(())
+    }
+
+    /// Damage is stepped over, and leaves the log in need of another replay.
+    fn each_intact_batch(&mut self, mut each: impl FnMut(&Header, &[u8])) -> Result<()> {
+        for at in 0..self.segments.len() {
+            let mut view = self.view(at);
+            view.load_entries();
+            let (path, expected) =
+                (view.path(), Expected { epochs: None, ..view.expected.clone() });
+            let mut is_damaged = false;
+            match self.disk.open(&path, Access::Read) {
+                Ok(file) => {
+                    let mut verifier = Verifier::whole(&*file, &expected, view.entries());
+                    loop {
+                        match verifier.next_batch() {
+                            Ok(Some((header, records))) => each(&header, records),
+                            Ok(None) => break,
+                            Err(fault) => {
+                                let damage = verifier.skip_damage(fault).at("read", &path)?;
+                                is_damaged |= damage.is_some_and(|it| it.offsets.end > self.start);
+                            }
+                        }
+                    }
+                }
+                Err(error) if error.unreadable_file().is_some() => {
+                    is_damaged = expected.size > 0 && expected.end > Some(self.start);
+                }
+                Err(error) => return Err(error),
+            }
+            self.segments[at].distrust(0..u32::MAX);
+            if is_damaged {
+                self.faults_mut().needs_replay = true;
+                self.faults_mut().suspects.insert(expected.base);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! Reads that a helper makes: it brings a range into the page cache, and verifies it there before
+//! any of it is served.
+
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use penstock_core::batch::HEADER_BYTES;
+
+use super::Log;
+use super::backfill::Loaded;
+use super::read::{Cache, LOOKUP_BYTES, Read, Slice, Start, Wanted};
+use crate::disk::{DiskFile, File, Warmed};
+use crate::index::OffsetEntry;
+use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+use crate::verify::{Boundary, Expected, Verifier, entries_within};
+use crate::{AtPath, Result};
+
+/// Cached bytes are verified this far past a read, so that a reader of small slices needs one
+/// helper for many.
+const VERIFIED_AHEAD_BYTES: u32 = 1 << 20;
+/// How far the kernel may read ahead of a reader that missed the cache.
+pub(super) const KERNEL_AHEAD_BYTES: u32 = 32 << 20;
+
+/// What verifying part of a segment takes.
+#[derive(Debug)]
+pub(super) struct Check {
+    expected: Expected,
+    entries: Vec<OffsetEntry>,
+}
+
+#[derive(Debug)]
+pub struct VerifiedRead {
+    pub(super) path: PathBuf,
+    pub(super) file: File,
+    /// The segment, up to any known damage that lies ahead.
+    pub(super) summary: Summary,
+    pub(super) check: Check,
+    pub(super) wanted: Wanted,
+    pub(super) start: Start,
+    /// The range was not all in the page cache.
+    pub(super) is_cold: bool,
+    /// A probe found a page missing that no earlier read knew of.
+    pub(super) has_missed: bool,
+    pub(super) arrivals: usize,
+}
+
+impl Log {
+    /// Does on the calling thread what helpers do for a shard's read. `None` for known damage.
+    pub fn read_blocking(
+        &mut self,
+        wanted: Wanted,
+        interval_bytes: u32,
+        wall_ms: i64,
+    ) -> Result<Option<Slice>> {
+        loop {
+            match self.read(wanted, interval_bytes, wall_ms) {
+                Read::Ready(slice) => return Ok(Some(slice)),
+                Read::Closed(opener) => self.adopt(opener.run()?),
+                Read::Unverified(work) => {
+                    let (slice, loaded) = work.run()?;
+                    self.loaded(loaded, wall_ms);
+                    return Ok(Some(slice));
+                }
+                Read::Damaged => return Ok(None),
+            }
+        }
+    }
+
+    /// For `bytes` of the segment at `at`, whose indexes are loaded.
+    pub(super) fn check(&self, at: usize, bytes: Range<u32>) -> Check {
+        let entries = self.segments[at].indexes.as_ref().map_or(&[][..], |it| it.offsets());
+        let bytes = bytes.start..bytes.end.saturating_add(VERIFIED_AHEAD_BYTES);
+        Check { expected: self.expected(at), entries: entries_within(entries, bytes).into() }
+    }
+}
+
+impl Check {
+    /// Verifies the batches from the one at `from` on: all that start below `needed`, then those
+    /// that end by `limit`. Gives the end of the intact ones, and the fault that stopped it.
+    pub fn run(
+        &self,
+        file: &dyn DiskFile,
+        from: u32,
+        needed: u32,
+        limit: u32,
+    ) -> (u32, Option<io::Error>) {
+        let Self { expected, entries } = self;
+        let mut cursor = Cursor::new(file, expected.size, SCAN_BYTES, Wait::Allowed);
+        cursor.limit_read_ahead(limit.max(needed));
+        let mut verifier =
+            Verifier::new(cursor, expected, entries, Boundary::at(expected.base, from));
+        loop {
+            let position = verifier.boundary().position;
+            let overruns = |verifier: &mut Verifier| {
+                let has_header = position as usize + HEADER_BYTES <= limit as usize;
+                !has_header
+                    || verifier
+                        .cursor()
+                        .header(position)
+                        .is_ok_and(|it| it.size() > (limit - position) as usize)
+            };
+            if position >= needed && overruns(&mut verifier) {
+                return (position, None);
+            }
+            match verifier.next_batch() {
+                Ok(Some(_)) => {}
+                other => return (position, other.err()),
+            }
+        }
+    }
+}
+
+/// A failure is left to the reads that verify the range, which can tell what is wrong and where.
+pub(super) fn warm(file: &dyn DiskFile, position: u64, size: usize) -> Warmed {
+    file.warm(position, size).unwrap_or_default()
+}
+
+impl VerifiedRead {
+    /// Whether it must wait for the device.
+    pub fn is_cold(&self) -> bool {
+        self.is_cold
+    }
+
+    /// Returns whole batches, which are in the page cache and intact. A fault past the first of
+    /// them is left for the read that starts there.
+    pub fn run(self) -> Result<(Slice, Loaded)> {
+        let Self { path, file, summary, wanted, start, .. } = &self;
+        // Before any header is read, so that the pages which that takes are counted too.
+        let position = start.likely_position();
+        let size = (summary.size.saturating_sub(position) as usize)
+            .min(wanted.max_bytes + 2 * LOOKUP_BYTES);
+        let mut warmed = vec![warm(&**file, position.into(), size)];
+        let cache =
+            Cache::Fill(&mut warmed, u64::from(position)..u64::from(position) + size as u64);
+        let mut slice = start.read(file, summary, wanted, cache).at("read", path)?;
+        let (segment, from) = slice.place;
+        let end = from + slice.records.size() as u32;
+        let missing = warmed.iter().flat_map(|warmed| &warmed.missing);
+        let cached_to = missing.map(|run| run.start as u32).filter(|start| *start >= end).min();
+        let limit = end.saturating_add(VERIFIED_AHEAD_BYTES).min(summary.size);
+        let needed = (from + 1).min(slice.decided_by());
+        let (intact_to, fault) = self.check.run(
+            &**file,
+            slice.scanned_from,
+            needed,
+            cached_to.unwrap_or(limit).min(limit),
+        );
+        if intact_to < needed {
+            let fault = fault.unwrap_or_else(|| segment::damage(intact_to, "a batch is missing"));
+            return Err(fault).at("read", path);
+        }
+        if intact_to < end {
+            slice.records.truncate((intact_to - from) as usize);
+            slice.has_more = true;
+        }
+        let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
+        let verified = slice.scanned_from..intact_to;
+        Ok((slice, Loaded { segment, arrivals: self.arrivals, warmed, awaited, verified }))
+    }
+}

@@ -1,0 +1,288 @@
+//! Walks a segment's batches, proves each one intact, and finds where damage ends.
+//!
+//! A batch's checksum leaves out its base offset, its length and its leader epoch. The base offset
+//! is checked against its neighbours and the offset index, and the epoch against the log's list.
+
+use std::io;
+use std::ops::Range;
+
+use penstock_core::batch::{HEADER_BYTES, Header};
+use penstock_core::{LeaderEpoch, Offset};
+
+use crate::disk::DiskFile;
+use crate::epochs::Epochs;
+use crate::error::is_unreadable;
+use crate::index::{OffsetEntry, offset_entry};
+use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
+
+/// How far past a batch with a damaged length its true end is sought.
+const LONGEST_BATCH_SOUGHT: u32 = 16 << 20;
+/// How many places that look like a header are tried as that end. Records may hold look-alikes.
+const ENDS_TRIED: usize = 16;
+
+/// What a log knows of one segment, and its batches must agree with.
+#[derive(Clone, Debug)]
+pub(crate) struct Expected {
+    pub base: Offset,
+    pub size: u32,
+    /// `None` while recovery is still finding the segment's end.
+    pub end: Option<Offset>,
+    /// A batch may follow an offset gap only if it starts at or below this.
+    pub gaps_below: Offset,
+    /// `None` if the log's list of epochs is not to be trusted. Epochs must then merely rise.
+    pub epochs: Option<Epochs>,
+}
+
+/// Bytes of a segment that hold no intact batch, and the offsets that they stand for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damage {
+    pub(crate) segment: Offset,
+    pub(crate) bytes: Range<u32>,
+    pub offsets: Range<Offset>,
+    /// The offset index's entries within `bytes`.
+    pub(crate) entries: Vec<OffsetEntry>,
+    pub cause: String,
+}
+
+/// A boundary between two batches.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Boundary {
+    pub position: u32,
+    /// The lowest offset at which the next batch may start.
+    pub offset: Offset,
+    /// Whether `offset` is where the previous batch ends, so that any later start is a gap.
+    is_exact: bool,
+    /// The lowest leader epoch that the next batch may have.
+    epoch: LeaderEpoch,
+}
+
+pub(crate) struct Verifier<'a> {
+    cursor: Cursor<'a>,
+    expected: &'a Expected,
+    /// The offset index, or the part of it that the walk will pass.
+    entries: &'a [OffsetEntry],
+    at: Boundary,
+}
+
+impl Boundary {
+    /// The end of the batches that `summary` counts, the last of which has `epoch`.
+    pub fn after(summary: &Summary, epoch: LeaderEpoch) -> Self {
+        Self { position: summary.size, offset: summary.end, is_exact: true, epoch }
+    }
+
+    /// A batch's position in the segment that starts at `base`.
+    pub fn at(base: Offset, position: u32) -> Self {
+        Self { position, offset: base, is_exact: position == 0, epoch: LeaderEpoch::NONE }
+    }
+}
+
+impl Damage {
+    pub(crate) fn start(&self) -> Boundary {
+        Boundary { is_exact: true, ..Boundary::at(self.offsets.start, self.bytes.start) }
+    }
+
+    pub(crate) fn end(&self) -> Boundary {
+        Boundary::at(self.offsets.end, self.bytes.end)
+    }
+}
+
+/// The entries whose batches start within `bytes`.
+pub(crate) fn entries_within(entries: &[OffsetEntry], bytes: Range<u32>) -> &[OffsetEntry] {
+    let at = |position| entries.partition_point(|entry| offset_entry(entry).1 < position);
+    &entries[at(bytes.start)..at(bytes.end.max(bytes.start))]
+}
+
+pub(crate) fn out_of_place(position: u32, header: &Header) -> io::Error {
+    let (offset, epoch) = (header.base_offset(), header.leader_epoch());
+    segment::damage(position, format!("a batch at offset {offset}, epoch {epoch} is out of place"))
+}
+
+impl<'a> Verifier<'a> {
+    pub fn new(
+        cursor: Cursor<'a>,
+        expected: &'a Expected,
+        entries: &'a [OffsetEntry],
+        at: Boundary,
+    ) -> Self {
+        Self { cursor, expected, entries, at }
+    }
+
+    /// For a walk over a whole segment, through the page cache.
+    pub fn whole(
+        file: &'a dyn DiskFile,
+        expected: &'a Expected,
+        entries: &'a [OffsetEntry],
+    ) -> Self {
+        let cursor = Cursor::new(file, expected.size, SCAN_BYTES, Wait::Allowed);
+        Self::new(cursor, expected, entries, Boundary::at(expected.base, 0))
+    }
+
+    /// Where the walk stands.
+    pub fn boundary(&self) -> Boundary {
+        self.at
+    }
+
+    pub fn move_to(&mut self, boundary: Boundary) {
+        self.at = boundary;
+    }
+
+    pub fn cursor(&mut self) -> &mut Cursor<'a> {
+        &mut self.cursor
+    }
+
+    /// The next batch, or `None` at the segment's end. After an error the walk stands still.
+    pub fn next_batch(&mut self) -> io::Result<Option<(Header, &[u8])>> {
+        let position = self.at.position;
+        if position >= self.expected.size {
+            return Ok(None);
+        }
+        let header = self.check(self.at)?;
+        self.at = Boundary {
+            position: position + header.size() as u32,
+            offset: header.next_offset(),
+            is_exact: true,
+            epoch: header.leader_epoch(),
+        };
+        let records =
+            self.cursor.bytes(position + HEADER_BYTES as u32, header.size() - HEADER_BYTES);
+        Ok(Some((header, records?)))
+    }
+
+    /// Steps over the `known` damage at which the walk stands, if all of it lies below `wanted`.
+    /// Tells whether the walk can go on.
+    pub fn pass_known(&mut self, known: &[Damage], wanted: Offset) -> bool {
+        match known.iter().find(|damage| damage.bytes.contains(&self.at.position)) {
+            Some(damage) if damage.offsets.end > wanted => return false,
+            Some(damage) => self.at = damage.end(),
+            None => {}
+        }
+        true
+    }
+
+    /// The header of the batch at a boundary, if that batch is intact.
+    fn check(&mut self, at: Boundary) -> io::Result<Header> {
+        let (Expected { base, size, end, gaps_below, epochs }, position) =
+            (self.expected, at.position);
+        let header = self.cursor.header(position)?;
+        let (first, epoch) = (header.base_offset(), header.leader_epoch());
+        let out_of_place = || Err(out_of_place(position, &header));
+        let latest = Offset(at.offset.0.saturating_add(u32::MAX.into()));
+        if !(at.offset..=latest).contains(&first) || !header.has_sound_span() {
+            return out_of_place();
+        }
+        let past = position + header.size() as u32;
+        let is_indexed = match entries_within(self.entries, position..past) {
+            [] => false,
+            [entry] if offset_entry(entry) == (header.last_offset() - *base, position) => true,
+            _ => return out_of_place(),
+        };
+        let follows_gap = first > at.offset;
+        let overruns =
+            |end| header.next_offset() > end || (past == *size && header.next_offset() < end);
+        let has_wrong_epoch =
+            epochs.as_ref().map_or(epoch < at.epoch, |epochs| epochs.at(first) != epoch);
+        if (follows_gap && at.is_exact && first > *gaps_below)
+            || end.is_some_and(overruns)
+            || has_wrong_epoch
+        {
+            return out_of_place();
+        }
+        // Only later batches can show that an offset or an epoch was raised by damage.
+        if follows_gap
+            && !is_indexed
+            && let Ok(next) = self.cursor.header(past)
+            && (at.offset..header.next_offset()).contains(&next.base_offset())
+        {
+            return out_of_place();
+        }
+        if epochs.is_none() && epoch > at.epoch && self.epoch_falls_back(past, &header, at.epoch) {
+            return out_of_place();
+        }
+        self.cursor.records(position, &header)?;
+        Ok(header)
+    }
+
+    /// Whether the batch at `position` follows on from `header` in an earlier epoch than it, from
+    /// `before` on, as does any next one.
+    fn epoch_falls_back(&mut self, position: u32, header: &Header, before: LeaderEpoch) -> bool {
+        let Ok(next) = self.cursor.header(position) else { return false };
+        let after = self.cursor.header(position + next.size() as u32).unwrap_or(next);
+        let earlier = before.max(LeaderEpoch(0))..header.leader_epoch();
+        next.base_offset() >= header.next_offset()
+            && [next, after].iter().all(|later| earlier.contains(&later.leader_epoch()))
+    }
+
+    /// Moves the walk from the batch that gave `fault` to the next intact one, or to the segment's
+    /// end. `None` if no intact batch follows and that end is not known.
+    pub fn skip_damage(&mut self, fault: io::Error) -> io::Result<Option<Damage>> {
+        if !is_unreadable(&fault) {
+            return Err(fault);
+        }
+        let Boundary { position, offset, .. } = self.at;
+        let end = self.expected.end.map(|end| (self.expected.size, end));
+        let Some((past, resumes)) = self.next_intact()?.or(end) else { return Ok(None) };
+        self.at = Boundary { position: past, offset: resumes, is_exact: true, ..self.at };
+        Ok(Some(Damage {
+            segment: self.expected.base,
+            bytes: position..past,
+            offsets: offset..resumes,
+            entries: entries_within(self.entries, position..past).into(),
+            cause: fault.to_string(),
+        }))
+    }
+
+    /// The position and base offset of the first intact batch past the damaged one. Only lengths,
+    /// checksums and the index lead to it, so a batch inside a record is never taken for one.
+    fn next_intact(&mut self) -> io::Result<Option<(u32, Offset)>> {
+        let (from, size) = (self.at.position, self.expected.size);
+        let later = entries_within(self.entries, from + 1..size);
+        let starts = later.iter().map(|entry| offset_entry(entry).1);
+        let limit = starts.clone().next().unwrap_or(size);
+        let mut position = from;
+        while let Some(next) = self.end_by_length(position).filter(|next| *next < limit) {
+            if let found @ Some(_) = self.intact_at(next)? {
+                return Ok(found);
+            }
+            position = next;
+        }
+        for position in self.end_by_checksum(from, limit).into_iter().chain(starts) {
+            if let found @ Some(_) = self.intact_at(position)? {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    fn intact_at(&mut self, position: u32) -> io::Result<Option<(u32, Offset)>> {
+        match self.check(Boundary {
+            position,
+            offset: self.at.offset + 1,
+            is_exact: false,
+            ..self.at
+        }) {
+            Ok(header) => Ok(Some((position, header.base_offset()))),
+            Err(fault) if is_unreadable(&fault) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Where the batch at `position` ends, unless its length is the damaged part.
+    fn end_by_length(&mut self, position: u32) -> Option<u32> {
+        let size = Header::stated_size(self.cursor.bytes(position, HEADER_BYTES).ok()?)?;
+        position.checked_add(size.try_into().ok()?)
+    }
+
+    /// Where the batch at `position` ends, if its length is the only damaged part.
+    fn end_by_checksum(&mut self, position: u32, limit: u32) -> Option<u32> {
+        let size = (limit - position).min(LONGEST_BATCH_SOUGHT);
+        let lowest = self.at.offset.0;
+        let bytes = self.cursor.bytes(position, size as usize).ok()?;
+        let is_header = |at: &usize| {
+            let header = Header::read(&bytes[*at..]).ok().flatten();
+            let ahead = header.and_then(|header| header.base_offset().0.checked_sub(lowest));
+            ahead.is_some_and(|ahead| (1..=u32::MAX.into()).contains(&ahead))
+        };
+        let mut ends = (HEADER_BYTES..bytes.len()).filter(is_header).take(ENDS_TRIED);
+        ends.find(|end| Header::checksum_holds(&bytes[..*end])).map(|end| position + end as u32)
+    }
+}

@@ -1,0 +1,237 @@
+"""Damaged bytes are never served, are repaired from another replica, and are named until then."""
+
+import os
+
+import pytest
+from confluent_kafka import Consumer, ElectionType, KafkaError, TopicPartition
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
+
+import wire
+from batches import parse
+from clients import numbered, values, write
+from cluster import eventually
+from commands import Commands
+from peer import Peer, Topic
+from watching import Scrape, give_each_http
+from wire import Connection, batch
+
+OFFSETS = "__consumer_offsets"
+SCRUBBING = {"log.scrub.interval.ms": 500}
+CLEANING = {"log.initial.task.delay.ms": 0, "log.cleaner.backoff.ms": 200}
+COMPACTED = {"cleanup.policy": "compact", "segment.bytes": 2000, "min.cleanable.dirty.ratio": 0}
+SENT = numbered(300, width=200)
+
+
+def fill(cluster, on, **config):
+    """A topic whose records lie in several segments, ten to a batch."""
+    topic = cluster.create(on=on, config={"segment.bytes": 20_000, **config})
+    connection = Connection(cluster.leader(topic))
+    for at in range(0, len(SENT), 10):
+        assert connection.produce(topic, batch(SENT[at : at + 10])).error == wire.NONE
+    return topic
+
+
+def flip(path, at, mask=1, evict=True):
+    with path.open("r+b") as file:
+        byte = os.pread(file.fileno(), 1, at)[0]
+        os.pwrite(file.fileno(), bytes([byte ^ mask]), at)
+        if evict:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def flip_value(node, topic, value, **options):
+    [segment] = [path for path in node.segments(topic) if value in path.read_bytes()]
+    flip(segment, segment.read_bytes().index(value), **options)
+
+
+def flip_base_offset(node, topic, offset):
+    """Adds 128 to a batch's base offset, in the page cache as well as on the disk."""
+    segment = [path for path in node.segments(topic) if int(path.stem) <= offset][-1]
+    before = [one for one in parse(segment.read_bytes()) if one.offset < offset]
+    flip(segment, sum(len(one.raw) for one in before) + 7, 128, evict=False)
+
+
+def move(cluster, topic, replicas):
+    assert Connection(cluster.brokers[1]).reassign(topic, replicas) == wire.NONE
+    eventually(lambda: cluster.partition(topic).replicas == replicas, f"it moves to {replicas}")
+    cluster.await_isr(topic, replicas)
+
+
+def compact(cluster, topic):
+    """Writes keys of which every second is the same, and waits for the gaps that this leaves."""
+    sent = [{"key": b"odd" if int(value) % 2 else value, "value": value} for value in numbered(200)]
+    write(cluster, topic, sent, batch_num_messages=1)
+    replicas = [cluster.brokers[node] for node in cluster.partition(topic).replicas]
+    eventually(lambda: not any(b"00000101" in it.log_bytes(topic) for it in replicas), "gaps")
+
+
+def test_a_leader_serves_no_damaged_record_and_hands_over_while_it_is_repaired(steady):
+    topic, node = fill(steady, [1, 2, 3]), steady.brokers[1]
+    node_bytes = node.log_bytes(topic)
+    flip_value(node, topic, SENT[25])
+    assert values(steady, topic, **{"check.crcs": False}) == SENT
+    eventually(lambda: node.log_bytes(topic) == node_bytes, "the record is repaired")
+    eventually(lambda: steady.partition(topic).leader == 2, "the lead has moved")
+    assert sorted(steady.partition(topic).isrs) == [1, 2, 3]
+    assert steady.logged("ERROR", f"offsets 20 to 29 of {topic}-0 are damaged")
+
+
+def test_a_segment_that_cannot_be_opened_is_written_anew(form):
+    cluster = form(2, lone_controller=True)
+    topic, node = fill(cluster, [1, 2]), cluster.brokers[1]
+    intact, segment = node.log_bytes(topic), node.segments(topic)[0]
+    node.stop()
+    cluster.start(node)
+    cluster.await_isr(topic, [1, 2])
+    segment.unlink()
+    segment.mkdir()
+    admin = cluster.admin()
+    admin.elect_leaders(ElectionType.PREFERRED).result(30)
+    eventually(lambda: cluster.leader(topic) is node, "it leads again")
+    assert values(cluster, topic) == SENT
+    eventually(lambda: node.log_bytes(topic) == intact, "the segment is back")
+    assert [path.is_dir() for path in segment.parent.glob("*.kept")] == [True]
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_three_replicas_that_are_damaged_in_different_places_end_whole(form, ending):
+    cluster = form(settings=SCRUBBING, prepare=give_each_http)
+    topic, nodes = fill(cluster, [1, 2, 3], **{"segment.bytes": 1 << 20}), cluster.brokers.values()
+    intact = cluster.brokers[1].log_bytes(topic)
+    if ending == "kill":
+        for node in nodes:
+            node.freeze()
+    for node in nodes:
+        getattr(node, ending)()
+        flip_value(node, topic, SENT[100 + 10 * node.id])
+    cluster.start(*nodes)
+    eventually(lambda: all(node.log_bytes(topic) == intact for node in nodes), "all are whole")
+    cluster.await_isr(topic, [1, 2, 3])
+    assert values(cluster, topic) == SENT
+    for node in nodes:
+        eventually(lambda n=node: Scrape(n)("repaired_records_total") == 10, "it is counted")
+        assert Scrape(node)("damage_found_total") == 1
+        assert not list(node.data.glob("*-stray")) and not list(node.data.rglob("*.kept"))
+
+
+def test_the_scrub_finds_damage_that_nobody_reads_and_leaves_the_page_cache_alone(form):
+    cluster = form(2, lone_controller=True, settings=SCRUBBING, prepare=give_each_http)
+    topic, follower = fill(cluster, [1, 2]), cluster.brokers[2]
+    intact, cold = follower.log_bytes(topic), follower.segments(topic)[1]
+    flip_value(follower, topic, SENT[5])
+    eventually(lambda: Scrape(follower)("repaired_records_total") == 10, "it is repaired")
+    flip(cold, 0, mask=0)
+    scrubbed = Scrape(follower)("scrubbed_bytes_total")
+    eventually(
+        lambda: Scrape(follower)("scrubbed_bytes_total") > scrubbed + 2 * len(intact), "it goes on"
+    )
+    with cold.open("rb") as file, pytest.raises(BlockingIOError):
+        os.preadv(file.fileno(), [bytearray(1)], 10_000, os.RWF_NOWAIT)
+    assert follower.log_bytes(topic) == intact
+
+
+def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form):
+    cluster = form(2, lone_controller=True, prepare=give_each_http)
+    topic, node, commands = fill(cluster, [1]), cluster.brokers[1], Commands(cluster)
+    flip_value(node, topic, SENT[25])
+    consumer = Consumer(cluster.client(group_id="unused", enable_auto_commit=False))
+    consumer.assign([TopicPartition(topic, 0, 0)])
+    read = []
+    while not (message := consumer.poll(60)).error():
+        read.append(message.value())
+    consumer.close()
+    assert (read, message.error().code()) == (SENT[:20], KafkaError.INVALID_MSG)
+    peer = Peer(node)
+    named = Topic(topic, peer.describe(topic).topic_id)
+    assert parse(peer.read(named, 30).records)[0].records[0].value == SENT[30]
+
+    status = commands.json("cluster", "status")
+    place = {"topic": topic, "partition": 0, "broker": 1, "first_offset": 20, "last_offset": 29}
+    assert (status["healthy"], status["damage"]) == (False, [place])
+    assert [topic, "0", "1", "20", "to", "29"] in commands.rows("cluster", "status")
+    assert Scrape(node)("damaged_records", topic=topic, partition="0") == 10
+    assert cluster.logged("ERROR", f"no replica has an intact copy of offsets 20 to 29 of {topic}")
+
+    move(cluster, topic, [2])
+    moved = [place | {"broker": 2}]
+    eventually(lambda: commands.json("cluster", "status")["damage"] == moved, "it is named there")
+    assert all(value in cluster.brokers[2].log_bytes(topic) for value in SENT[:20] + SENT[30:])
+
+    commands.raw("topic", "trim", topic, "--partition", 0, "--before", 30, "--yes")
+    move(cluster, topic, [1])
+    assert values(cluster, topic) == SENT[30:]
+    assert commands.json("cluster", "status")["healthy"]
+
+
+@pytest.mark.parametrize("offset", [10, 80], ids=["inside-a-segment", "at-its-end"])
+def test_a_flipped_base_offset_is_not_copied_as_a_gap(steady, offset):
+    topic, leader = fill(steady, [1, 2]), steady.brokers[1]
+    intact = leader.log_bytes(topic)
+    flip_base_offset(leader, topic, offset)
+    move(steady, topic, [1, 2, 3])
+    assert steady.brokers[3].log_bytes(topic) == intact
+    eventually(lambda: leader.log_bytes(topic) == intact, "the leader is repaired")
+
+
+def test_a_flipped_record_in_the_leaders_cache_does_not_block_a_new_replica(steady):
+    topic = fill(steady, [1, 2])
+    intact = steady.brokers[1].log_bytes(topic)
+    flip_value(steady.brokers[1], topic, SENT[25], evict=False)
+    move(steady, topic, [1, 2, 3])
+    assert steady.brokers[3].log_bytes(topic) == intact
+
+
+def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):
+    cluster = form(settings={"offsets.topic.num.partitions": 1})
+    topic = cluster.create(replicas=3)
+    consumer = Consumer(cluster.client(group_id="readers"))
+    consumer.commit(offsets=[TopicPartition(topic, 0, 7)], asynchronous=False)
+    consumer.close()
+    cluster.await_isr(OFFSETS, [1, 2, 3])
+    leader = cluster.leader(OFFSETS)
+    successor = cluster.brokers[cluster.partition(OFFSETS).replicas[1]]
+    intact = successor.log_bytes(OFFSETS)
+    flip_value(successor, OFFSETS, b"readers", evict=False)
+    leader.stop()
+    consumer = Consumer(cluster.client(group_id="readers"))
+    assert consumer.committed([TopicPartition(topic, 0)], 60)[0].offset == 7
+    consumer.close()
+    eventually(lambda: successor.log_bytes(OFFSETS).startswith(intact), "it is repaired")
+
+
+def test_a_crash_truncates_nothing_from_the_copy_of_a_log_that_was_once_compacted(form):
+    cluster = form(2, lone_controller=True, settings=CLEANING)
+    topic = cluster.create(on=[1], config=COMPACTED | {"flush.messages": 1})
+    compact(cluster, topic)
+    changes = [
+        ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        for name, value in [("cleanup.policy", "delete"), ("segment.bytes", "1000000")]
+    ]
+    admin, change = cluster.admin(), ConfigResource("topic", topic, incremental_configs=changes)
+    admin.incremental_alter_configs([change])[change].result(30)
+    move(cluster, topic, [2])
+    write(cluster, topic, [b"acknowledged and synced"])
+    before = values(cluster, topic)
+    cluster.brokers[2].kill()
+    cluster.start(cluster.brokers[2])
+    assert values(cluster, topic) == before
+
+
+def test_a_replica_whose_damaged_records_were_compacted_elsewhere_is_copied_again(form):
+    def only_the_first_compacts(cluster):
+        cluster.brokers[2].configure({"log.cleaner.enable": "false"})
+
+    cluster = form(2, True, SCRUBBING | CLEANING, only_the_first_compacts)
+    topic, (leader, follower) = (
+        cluster.create(on=[1, 2], config=COMPACTED),
+        cluster.brokers.values(),
+    )
+    sent = [{"key": b"odd" if int(value) % 2 else value, "value": value} for value in numbered(200)]
+    write(cluster, topic, sent, batch_num_messages=1)
+    eventually(lambda: b"00000101" not in leader.log_bytes(topic), "the leader compacts")
+    flip_value(follower, topic, b"00000011")
+    eventually(lambda: list(follower.data.glob(f"{topic}-0.*-stray")), "its files are set aside")
+    eventually(lambda: b"00000199" in follower.log_bytes(topic), "it has copied the log")
+    move(cluster, topic, [2])
+    assert set(values(cluster, topic)) >= set(numbered(200)[::2])
