@@ -2,13 +2,15 @@
 //!
 //! Only the loss of data is rationed. A broker is *wounded* from when its disk is wiped, or loses
 //! power without `flush.messages=1`, until it is back in the ISR of all its partitions. Fewer
-//! brokers than `min.insync.replicas` are wounded at once, unless the plan is reckless. A voter is
+//! brokers than `min.insync.replicas` are wounded at once, unless the plan is reckless. A failed sync
+//! wounds too, and all [flipped bits](crate::flips) together count as one wound. A voter is
 //! wiped only while every voter is up and knows that the last one wiped has its vote back.
 
 use penstock_core::metadata::RaftId;
 use penstock_core::{Millis, NodeId};
 
 use crate::agenda::{Actor, Event};
+use crate::flips;
 use crate::network::HOSTS;
 use crate::node::{Ending, Machine};
 use crate::plan::{MAX_NODES, pick};
@@ -24,6 +26,8 @@ enum Fault {
     PauseShard,
     StallDisk,
     FailWrites,
+    FailSync,
+    FlipBit,
     ColdCache,
     Stop,
     Kill,
@@ -34,7 +38,7 @@ enum Fault {
 }
 
 /// Each with its name in the totals, and its usual weight.
-const FAULTS: [(Fault, &str, usize); 13] = [
+const FAULTS: [(Fault, &str, usize); 15] = [
     (Fault::Reset, "faults: connections reset", 2),
     (Fault::CutOneWay, "faults: one-way partitions", 3),
     (Fault::Isolate, "faults: nodes isolated", 4),
@@ -42,6 +46,8 @@ const FAULTS: [(Fault, &str, usize); 13] = [
     (Fault::PauseShard, "faults: shards paused", 2),
     (Fault::StallDisk, "faults: disks stalled", 1),
     (Fault::FailWrites, "faults: failing writes", 2),
+    (Fault::FailSync, "faults: failed syncs", 2),
+    (Fault::FlipBit, "faults: bits flipped", 8),
     (Fault::ColdCache, "faults: cold page caches", 1),
     (Fault::Stop, "faults: clean restarts", 3),
     (Fault::Kill, "faults: kill -9", 4),
@@ -81,6 +87,11 @@ impl Faults {
             return tracing::info!("the last fault ends at {}", stage.calm_at);
         }
         self.wounded.retain(|node| !has_healed(&machines[*node], stage));
+        let mut flips = std::mem::take(&mut stage.flips);
+        flips.retain(|it| {
+            it.is_on(&machines[it.node].disk) || !has_healed(&machines[it.node], stage)
+        });
+        stage.flips = flips;
         let ((fault, name), node) = (pick(&mut stage.rng, &self.bag), victim(machines, stage));
         let longest_ms = pick(&mut stage.rng, &[60, 400, 1500, 1500]);
         let end = now + stage.rng.u64(1..longest_ms);
@@ -110,7 +121,24 @@ impl Faults {
             Fault::Wipe if self.may_wipe(node, machines, stage) => {
                 machines[node].end(Ending::Wipe, end, stage);
             }
-            Fault::PowerCut | Fault::Wipe => return false,
+            Fault::FailSync
+                if machines[node].control().is_some() && self.may_cut_power(node, stage) =>
+            {
+                machines[node].fail_next_sync();
+                stage.agenda.schedule(end, Event::Mend(node));
+            }
+            Fault::FlipBit
+                if !stage.plan.is_reckless && self.wounded.len() + 1 < stage.plan.min_isr =>
+            {
+                let mut flips = std::mem::take(&mut stage.flips);
+                let before = flips.len();
+                for _ in 0..pick(&mut stage.rng, &[1, 3, 6]) {
+                    flips.extend(flips::flip(machines, &flips, stage));
+                }
+                stage.flips = flips;
+                return stage.flips.len() > before;
+            }
+            Fault::PowerCut | Fault::Wipe | Fault::FailSync | Fault::FlipBit => return false,
             Fault::Blackout => {
                 let mut brokers: Vec<_> = stage.plan.brokers.clone().collect();
                 stage.rng.shuffle(&mut brokers);
@@ -145,7 +173,7 @@ impl Faults {
         if plan.is_reckless || !plan.brokers.contains(&node) || self.wounded.contains(&node) {
             return true;
         }
-        let has_room = self.wounded.len() + 1 < plan.min_isr;
+        let has_room = self.wounded.len() + usize::from(!stage.flips.is_empty()) + 1 < plan.min_isr;
         self.wounded.extend(has_room.then_some(node));
         has_room
     }
@@ -219,5 +247,6 @@ fn has_healed(machine: &Machine, stage: &Stage) -> bool {
     let id = NodeId(machine.run.node as i32);
     let mut states = stage.checks.newest.topics.values().flat_map(|topic| topic.iter());
     machine.control().is_some_and(|control| control.status().broker_epoch.is_some())
+        && !machine.may_lose_writes()
         && states.all(|(_, state)| state.isr.contains(&id) || !state.replicas.contains(&id))
 }

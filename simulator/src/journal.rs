@@ -15,7 +15,9 @@ use crate::Totals;
 use crate::agenda::Actor;
 
 /// Modules that log only one kind of thing, and that thing.
-const COUNTED: [(&str, &str); 2] = [
+const COUNTED: [(&str, &str); 4] = [
+    ("penstock_broker::replica::scrub", "damage found or repaired"),
+    ("penstock_broker::replica::storage", "logs taken offline or copied again"),
     ("penstock_broker::replica::follow", "truncations"),
     ("penstock_replication::controller::survey", "elections by comparing logs"),
 ];

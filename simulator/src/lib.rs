@@ -11,6 +11,7 @@ mod check;
 mod client;
 mod echo;
 mod faults;
+mod flips;
 mod journal;
 mod network;
 mod node;

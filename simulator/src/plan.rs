@@ -46,6 +46,12 @@ pub struct Plan {
     pub is_reckless: bool,
     /// Below the newest level, the operator raises it at some point.
     pub founding_level: FeatureLevel,
+    /// The topic is compacted for some of the time. That removes the batches of the producers with
+    /// `acks=1`, which all have one key, and leaves gaps.
+    pub compacts: bool,
+    /// Files that lie idle leave the page cache.
+    pub evicts: bool,
+    scrub_ms: Millis,
     pub storm_ms: Millis,
     /// The gaps between faults are this many times as long. A transaction needs many steps to succeed.
     pub fault_spacing: Millis,
@@ -75,6 +81,7 @@ impl Plan {
         let replication = [(3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (3, 3), (3, 1), (2, 1)];
         let (copies, min_isr) = pick(rng, &replication);
         let is_plain = workload == Workload::Plain;
+        let compacts = is_plain && rng.u8(..3) == 0;
         Self {
             workload,
             nodes,
@@ -84,7 +91,10 @@ impl Plan {
             copies,
             min_isr,
             flushes_every_write: rng.u8(..4) == 0,
-            segment_bytes: pick(rng, &[400, 5000, 1 << 20]),
+            compacts,
+            evicts: rng.bool(),
+            scrub_ms: pick(rng, &[700, 3000]),
+            segment_bytes: pick(rng, if compacts { &[400, 1000] } else { &[400, 5000, 1 << 20] }),
             is_reckless: rng.u8(..10) == 0,
             founding_level: pick(rng, &[FeatureLevel::V1, FeatureLevel::V2, FeatureLevel::V2]),
             storm_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
@@ -146,6 +156,8 @@ impl Plan {
             ("auto.leader.rebalance.enable", &self.restores_leaders.to_string()),
             ("leader.imbalance.check.interval.seconds", "1"),
             ("log.dirs", "/data"),
+            ("log.cleaner.backoff.ms", if self.compacts { "300" } else { "15000" }),
+            ("log.scrub.interval.ms", &self.scrub_ms.to_string()),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
             ("metadata.log.max.record.bytes.between.snapshots", "1500"),
             ("offsets.topic.num.partitions", &OFFSETS.1.to_string()),

@@ -6,6 +6,7 @@ use penstock_core::Millis;
 use crate::Totals;
 use crate::agenda::Agenda;
 use crate::check::Checks;
+use crate::flips::Flip;
 use crate::network::Network;
 use crate::plan::{Plan, Workload};
 
@@ -23,6 +24,8 @@ pub struct Stage {
     pub calm_at: Millis,
     /// The transactional producers that have more to do.
     pub busy_transactors: usize,
+    /// Those whose nodes may not have got over them yet.
+    pub flips: Vec<Flip>,
 }
 
 impl Stage {
@@ -41,6 +44,7 @@ impl Stage {
             totals,
             calm_at: Millis::MAX,
             busy_transactors: 0,
+            flips: Vec::new(),
         }
     }
 

@@ -81,6 +81,9 @@ impl World {
         let Self { stage, machines, clients, faults } = self;
         let now = stage.agenda.now;
         stage.agenda.schedule(now + INSPECT_MS, Event::Inspect);
+        if stage.plan.evicts {
+            machines.iter_mut().for_each(|machine| machine.evict_idle(now));
+        }
         if faults.is_none() {
             if stage.checks.newest.topics.len() == stage.plan.topics() {
                 *faults = Some(Faults::begin(stage));

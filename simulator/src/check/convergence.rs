@@ -1,6 +1,8 @@
 //! Once faults stop: every node is up with the same image, every voter votes, every move has ended,
-//! every ISR is full, the replicas' logs are identical, and clients have written and read it all.
+//! every ISR is full, all damage is repaired, the replicas' logs are identical but for compaction,
+//! and clients have written and read it all.
 
+use penstock_core::Offset;
 use penstock_core::batch::Header;
 use penstock_core::metadata::Partition;
 
@@ -16,6 +18,13 @@ pub fn settled_logs(
     stage: &Stage,
 ) -> Result<Vec<Vec<Header>>, String> {
     check_nodes(machines, stage)?;
+    if let Some(flip) = stage
+        .flips
+        .iter()
+        .find(|flip| flip.must_heal(&stage.checks) && flip.is_on(&machines[flip.node].disk))
+    {
+        return Err(format!("node {} still has a flipped bit in {:?}", flip.node, flip.path));
+    }
     let state = |index| &**stage.checks.partition(index).expect("the topic exists");
     let states: Vec<_> = (0..stage.plan.partitions).map(state).collect();
     let is_whole = |it: &Partition| it.isr.len() == it.replicas.len() && !it.is_reassigning();
@@ -27,10 +36,9 @@ pub fn settled_logs(
     let check_clients =
         |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);
     check_clients(None)?;
-    let logs = states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines));
-    let logs: Vec<_> = logs.collect::<Result<_, _>>()?;
-    let end = |log: &Vec<Header>| log.last().map(Header::next_offset).unwrap_or_default();
-    let ends: Vec<_> = logs.iter().map(end).collect();
+    let logs =
+        states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines, stage));
+    let (logs, ends): (Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
     check_clients(Some(&ends))?;
     Ok(logs)
 }
@@ -59,15 +67,23 @@ fn check_nodes(machines: &[Machine], stage: &Stage) -> Result<(), String> {
     Ok(())
 }
 
+/// The batches that compaction must leave alone, and the log's end.
 fn agreed_log(
     index: usize,
     state: &Partition,
     machines: &[Machine],
-) -> Result<Vec<Header>, String> {
-    let read = |place: usize| logs::read(&machines[state.replicas[place].0 as usize].disk, index);
-    let first = read(0);
+    stage: &Stage,
+) -> Result<(Vec<Header>, Offset), String> {
+    let read = |place: usize| {
+        let disk = &machines[state.replicas[place].0 as usize].disk;
+        let mut log = logs::read(disk, index, stage.plan.compacts);
+        let end = log.last().map(Header::next_offset).unwrap_or_default();
+        log.retain(|batch| stage.checks.is_permanent(batch));
+        (log, end)
+    };
+    let (first, end) = read(0);
     for place in 1..state.replicas.len() {
-        let other = read(place);
+        let (other, other_end) = read(place);
         let length = first.len().max(other.len());
         if let Some(at) = (0..length).find(|at| first.get(*at) != other.get(*at)) {
             let brief = |it: &Header| (it.base_offset(), it.leader_epoch(), it.crc());
@@ -78,6 +94,9 @@ fn agreed_log(
                 state.replicas[0], state.replicas[place]
             ));
         }
+        if other_end != end {
+            return Err(format!("replicas of partition {index} end at {end} and at {other_end}"));
+        }
     }
-    Ok(first)
+    Ok((first, end))
 }

@@ -2,6 +2,7 @@
 //! consumer, stays at its offset for good. A batch is known by its checksum.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use penstock_core::Offset;
 use penstock_core::batch::Header;
@@ -33,6 +34,17 @@ impl Ledger {
             }
         }
         Ok(())
+    }
+}
+
+/// `log` has only the batches that compaction must leave alone.
+pub fn was_gap(index: usize, skipped: &Range<Offset>, log: &[Header]) -> Verdict {
+    match log.iter().find(|batch| skipped.contains(&batch.base_offset())) {
+        Some(batch) => Checker::Durability.fails(format!(
+            "a consumer of partition {index} was led past the batch at offset {}",
+            batch.base_offset()
+        )),
+        None => Ok(()),
     }
 }
 

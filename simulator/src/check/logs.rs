@@ -1,6 +1,6 @@
 //! Reads a replica's log from its segment files, with none of the broker's own recovery.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use penstock_core::batch::{Batch, Header};
@@ -8,15 +8,19 @@ use penstock_storage::disk::{Disk, MemoryDisk};
 
 use crate::plan::TOPIC;
 
-/// The batches up to the first that is torn or does not follow on from the last.
-pub fn read(disk: &MemoryDisk, partition: usize) -> Vec<Header> {
-    let dir = Path::new("/data").join(format!("{TOPIC}-{partition}"));
-    let mut log: Vec<Header> = Vec::new();
+pub fn dir(topic: &str, partition: usize) -> PathBuf {
+    Path::new("/data").join(format!("{topic}-{partition}"))
+}
+
+/// The batches on the device, up to the first that is torn or does not follow on from the last.
+/// Where the log `may_have_gaps`, any later offset follows on.
+pub fn read(disk: &MemoryDisk, partition: usize, may_have_gaps: bool) -> Vec<Header> {
+    let (dir, mut log) = (dir(TOPIC, partition), Vec::<Header>::new());
     for name in disk.list(&dir).unwrap_or_default().iter().filter(|name| name.ends_with(".log")) {
-        let contents = disk.read(&dir.join(name)).expect("a listed file can be read");
-        let mut bytes = Bytes::from(contents.unwrap_or_default());
+        let mut bytes = Bytes::from(disk.on_device(&dir.join(name)).unwrap_or_default());
         while let Ok(Some(Batch { header, .. })) = Batch::split_from(&mut bytes) {
-            if header.base_offset() != log.last().map(Header::next_offset).unwrap_or_default() {
+            let end = log.last().map(Header::next_offset).unwrap_or_default();
+            if header.base_offset() < end || (header.base_offset() > end && !may_have_gaps) {
                 return log;
             }
             log.push(header);

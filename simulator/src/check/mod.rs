@@ -7,13 +7,14 @@ pub mod convergence;
 mod durability;
 pub mod fencing;
 mod leadership;
-mod logs;
+pub mod logs;
 pub mod offsets;
 mod sequence;
 mod watermark;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_core::Offset;
@@ -93,6 +94,9 @@ pub struct Checks {
     old_logs: Vec<(usize, Vec<Header>)>,
     partitions: usize,
     may_lose_records: bool,
+    compacts: bool,
+    /// By partition, the offsets that consumers were led past.
+    skipped: Vec<(usize, Range<Offset>)>,
 }
 
 impl Checks {
@@ -109,6 +113,8 @@ impl Checks {
             old_logs: Vec::new(),
             partitions: plan.partitions,
             may_lose_records: plan.is_reckless,
+            compacts: plan.compacts,
+            skipped: Vec::new(),
         }
     }
 
@@ -141,7 +147,25 @@ impl Checks {
         batch: &Header,
         how: &'static str,
     ) -> Verdict {
-        if self.may_lose_records { Ok(()) } else { self.ledger.add(partition, offset, batch, how) }
+        if self.may_lose_records || !self.is_permanent(batch) {
+            return Ok(());
+        }
+        self.ledger.add(partition, offset, batch, how)
+    }
+
+    /// False for a batch that compaction may remove or rewrite.
+    pub fn is_permanent(&self, batch: &Header) -> bool {
+        !self.compacts || batch.producer().is_some()
+    }
+
+    /// A consumer was given a batch that lies past these offsets, and nothing for them.
+    pub fn skipped(&mut self, partition: usize, offsets: Range<Offset>) -> Verdict {
+        if !self.compacts {
+            let what = format!("a consumer of partition {partition} was led past {offsets:?}");
+            return Checker::Protocol.fails(what);
+        }
+        self.skipped.push((partition, offsets));
+        Ok(())
     }
 
     /// A consumer was told that the log no longer holds what it read up to `offset`.
@@ -156,7 +180,11 @@ impl Checks {
 
     /// Notes what a disk holds, before that is lost or cut.
     pub fn keep_for_later(&mut self, disk: &MemoryDisk) {
-        self.old_logs.extend((0..self.partitions).map(|index| (index, logs::read(disk, index))));
+        for index in 0..self.partitions {
+            let mut log = logs::read(disk, index, self.compacts);
+            log.retain(|batch| self.is_permanent(batch));
+            self.old_logs.push((index, log));
+        }
     }
 
     /// Takes the log that each partition's replicas have converged on.
@@ -165,6 +193,9 @@ impl Checks {
         leadership::one_writer(old.chain(logs.iter().enumerate()))?;
         if !self.may_lose_records {
             self.ledger.is_within(logs)?;
+            for (index, offsets) in &self.skipped {
+                durability::was_gap(*index, offsets, &logs[*index])?;
+            }
             logs.iter().enumerate().try_for_each(|(index, log)| sequence::is_dense(index, log))?;
             logs.iter().enumerate().try_for_each(|(index, log)| self.fences.hold_in(index, log))?;
             self.transactions.are_whole()?;

@@ -1,5 +1,5 @@
 //! An operator, who creates the topic and then moves replicas, calls elections, changes settings
-//! and raises the feature level until the storm is over.
+//! until the storm is over, and raises the feature level by then or soon after.
 //! Whether a change is refused or times out is of no concern here.
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
@@ -41,7 +41,10 @@ impl Admin {
 
 impl Role for Admin {
     fn act(&mut self, link: &mut Link, stage: &mut Stage) -> Millis {
-        if !link.line.is_idle() || stage.calm_at < Millis::MAX {
+        // Damage is repaired only from level 2 on.
+        let (must_raise, is_over) =
+            (stage.checks.newest.level < FeatureLevel::NEWEST, stage.calm_at < Millis::MAX);
+        if !link.line.is_idle() || (is_over && !must_raise) {
             return Millis::MAX;
         }
         if stage.agenda.now < self.next_at {
@@ -50,7 +53,7 @@ impl Role for Admin {
         let (line, node) = (&mut link.line, stage.rng.usize(stage.plan.brokers.clone()));
         match stage.rng.u8(..8) {
             _ if stage.checks.partition(0).is_none() => line.send(node, &create(stage), 5, stage),
-            _ if stage.checks.newest.level < FeatureLevel::NEWEST && stage.rng.u8(..3) == 0 => {
+            _ if must_raise && (is_over || stage.rng.u8(..3) == 0) => {
                 line.send(node, &raise_level(), 1, stage)
             }
             0..4 => line.send(node, &reassign(stage), 0, stage),
@@ -81,6 +84,8 @@ fn create(stage: &mut Stage) -> CreateTopicsRequest {
         ("segment.bytes", plan.segment_bytes.to_string()),
         ("index.interval.bytes", pick(rng, &[100, 4096]).to_string()),
         ("file.delete.delay.ms", "200".into()),
+        ("cleanup.policy", if plan.compacts { "compact" } else { "delete" }.into()),
+        ("min.cleanable.dirty.ratio", "0.1".into()),
         ("unclean.leader.election.enable", (plan.is_reckless && rng.bool()).to_string()),
     ];
     tracing::info!("creating the topic with {settings:?}");
@@ -127,12 +132,15 @@ fn elect(stage: &mut Stage) -> ElectLeadersRequest {
 
 fn change_setting(stage: &mut Stage) -> IncrementalAlterConfigsRequest {
     let (name, value) = match stage.rng.u8(..4) {
-        0 => ("segment.bytes", stage.plan.segment_bytes * stage.rng.usize(1..=2)),
-        1 => ("flush.ms", pick(&mut stage.rng, &[0, 50, 100_000])),
-        _ => ("min.insync.replicas", stage.plan.min_isr + stage.rng.usize(..2)),
+        0 => ("segment.bytes", (stage.plan.segment_bytes * stage.rng.usize(1..=2)).to_string()),
+        1 => ("flush.ms", pick(&mut stage.rng, &["0", "50", "100000"]).into()),
+        2 if stage.plan.compacts => {
+            ("cleanup.policy", pick(&mut stage.rng, &["compact", "delete"]).into())
+        }
+        _ => ("min.insync.replicas", (stage.plan.min_isr + stage.rng.usize(..2)).to_string()),
     };
     tracing::info!("setting {name} to {value}");
-    let value = Some(StrBytes::from_string(value.to_string()));
+    let value = Some(StrBytes::from_string(value));
     let resource = AlterConfigsResource::default()
         .with_resource_type(TOPIC_RESOURCE)
         .with_resource_name(topic_name().0)

@@ -9,7 +9,7 @@ use penstock_core::batch::Batch;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset};
 
 use super::line::Reply;
-use super::{Link, Role, topic_name};
+use super::{Link, Role, next_batch, topic_name};
 use crate::agenda::Run;
 use crate::check::{Checker, Verdict};
 use crate::plan::pick;
@@ -134,11 +134,13 @@ impl Consumer {
             return self.find_log_shorter(index, stage);
         }
         let (cursor, mut count) = (&mut self.cursors[index], 0);
-        while let Some(Batch { header, .. }) = Batch::split_from(&mut records).expect("it is sound")
-        {
+        while let Some(Batch { header, .. }) = next_batch(&mut records)? {
             let (base, next) = (header.base_offset(), header.next_offset());
-            if !(base..next).contains(&cursor.offset) || (0..next.0).contains(&part.high_watermark)
-            {
+            if base > cursor.offset {
+                stage.checks.skipped(index, cursor.offset..base)?;
+                stage.totals.add("gaps consumed", 1);
+            }
+            if next <= cursor.offset || (0..next.0).contains(&part.high_watermark) {
                 return Checker::Protocol.fails(format!(
                     "offsets {base} to {next} came for {}, under a high watermark of {}",
                     cursor.offset, part.high_watermark

@@ -10,13 +10,15 @@ mod producer;
 mod reader;
 mod transactor;
 
+use bytes::Bytes;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, TopicName};
 use kafka_protocol::protocol::StrBytes;
+use penstock_core::batch::Batch;
 use penstock_core::{LeaderEpoch, Millis, Offset};
 
 use crate::agenda::Actor;
-use crate::check::Verdict;
+use crate::check::{Checker, Verdict};
 use crate::plan::{TOPIC, Workload};
 use crate::stage::Stage;
 use line::{Heard, Line, Reply};
@@ -55,6 +57,11 @@ fn topic_name() -> TopicName {
     StrBytes::from_static_str(TOPIC).into()
 }
 
+fn next_batch(records: &mut Bytes) -> Verdict<Option<Batch>> {
+    Batch::split_from(records)
+        .or_else(|fault| Checker::Durability.fails(format!("damage was served: {fault}")))
+}
+
 /// An admin, and for each partition some of: two idempotent producers, one with `acks=1`, and two
 /// consumers. With transactions only the first partition has those, and all have a reader.
 pub fn cast(stage: &mut Stage) -> Vec<Client> {
@@ -78,7 +85,7 @@ pub fn cast(stage: &mut Stage) -> Vec<Client> {
             roles.push(Box::new(producer::Producer::new(partition, true, stage)));
             roles.push(Box::new(consumer::Consumer::new(partition, stage)));
         }
-        if stage.rng.bool() {
+        if stage.plan.compacts || stage.rng.bool() {
             roles.push(Box::new(producer::Producer::new(partition, false, stage)));
         }
     }

@@ -76,10 +76,12 @@ impl Producer {
         }
         // Now and then one is large enough to be sent as a file range.
         let is_large = stage.plan.segment_bytes > 4 * LARGE_BYTES && stage.rng.u8(..20) == 0;
-        let mut value = vec![0; if is_large { LARGE_BYTES } else { 8 }];
+        let mut value = vec![1; if is_large { LARGE_BYTES } else { 8 }];
         value[..8].copy_from_slice(&stage.rng.u64(..).to_be_bytes());
         for _ in 0..records {
-            builder = builder.record(stage.wall_ms(), None, Some(&value));
+            let key = if self.is_idempotent { stage.rng.u64(..) } else { 1 << 60 }.to_be_bytes();
+            let key = stage.plan.compacts.then_some(&key[..]);
+            builder = builder.record(stage.wall_ms(), key, Some(&value));
         }
         let batch = builder.build(Codec::None);
         let (header, bytes) = (batch.header, batch.to_vec().into());

@@ -11,7 +11,7 @@ use penstock_core::{ErrorCode, Millis, Offset};
 
 use super::line::Reply;
 use super::transactor::read_label;
-use super::{Link, Role, topic_name};
+use super::{Link, Role, next_batch, topic_name};
 use crate::check::{Checker, Verdict};
 use crate::plan::pick;
 use crate::stage::Stage;
@@ -48,9 +48,7 @@ pub fn filter(part: PartitionData, offset: &mut Offset, stage: &mut Stage) -> Ve
     let (index, mut records) = (part.partition_index as usize, part.records.unwrap_or_default());
     let mut listed = part.aborted_transactions.unwrap_or_default();
     let mut aborting = BTreeSet::new();
-    while let Some(Batch { header, records }) =
-        Batch::split_from(&mut records).expect("it is sound")
-    {
+    while let Some(Batch { header, records }) = next_batch(&mut records)? {
         let (base, next) = (header.base_offset(), header.next_offset());
         if !(base..next).contains(offset) || (0..next.0).contains(&part.last_stable_offset) {
             return Checker::Protocol.fails(format!(

@@ -54,8 +54,10 @@ pub struct Machine {
     config: NodeConfig,
     process: Option<Process>,
     stalled_until: Millis,
+    next_eviction: Millis,
     /// Whether this run has had a reason to give up.
     has_disk_failed: bool,
+    sync_may_fail: bool,
     /// Set once the process has been asked to stop.
     restart_at: Option<Millis>,
 }
@@ -75,7 +77,9 @@ impl Machine {
             config,
             process: None,
             stalled_until: 0,
+            next_eviction: 0,
             has_disk_failed: false,
+            sync_may_fail: false,
             restart_at: None,
         }
     }
@@ -83,6 +87,11 @@ impl Machine {
     /// `None` while the node is down.
     pub fn control(&self) -> Option<&Control> {
         self.process.as_ref().map(Process::control)
+    }
+
+    /// Whether a sync may yet fail, or has left bytes that the device lacks.
+    pub fn may_lose_writes(&self) -> bool {
+        self.sync_may_fail || self.disk.has_stale_cache()
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -123,7 +132,10 @@ impl Machine {
             stage.agenda.schedule(restart_at, Event::Start(node));
             self.run.number += 1;
             (self.stalled_until, self.has_disk_failed, self.restart_at) = (0, false, None);
-            stage.checks.keep_for_later(&self.disk);
+            // A flipped offset or epoch would look like a second writer's batch.
+            if stage.flips.iter().all(|flip| flip.node != node) {
+                stage.checks.keep_for_later(&self.disk);
+            }
         }
         match ending {
             Ending::Exit => {}
@@ -141,7 +153,23 @@ impl Machine {
         self.has_disk_failed = true;
     }
 
+    pub fn fail_next_sync(&mut self) {
+        self.disk.fail_next_sync(true);
+        (self.has_disk_failed, self.sync_may_fail) = (true, true);
+    }
+
+    /// Evicts the files that have lain idle for longer than a node trusts its last look at them.
+    pub fn evict_idle(&mut self, now: Millis) {
+        const IDLE_MS: Millis = 200;
+        if self.next_eviction <= now {
+            self.next_eviction = now + IDLE_MS;
+            self.disk.evict_idle();
+        }
+    }
+
     pub fn mend(&mut self) {
+        self.disk.fail_next_sync(false);
+        self.sync_may_fail = false;
         self.disk.fail_after(None);
         self.disk.set_cold(false);
     }
