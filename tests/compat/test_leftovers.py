@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import wire
-from admin import Admin, await_copies, place
+from admin import Admin, await_copies, leading, place
 from clients import read, values, write
 from cluster import eventually
 from conftest import PROMPT_CLEANUP
@@ -131,20 +131,24 @@ def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(f
     cluster = form(2, lone_controller=True, settings=PROMPT)
     controller, (first, second) = cluster.nodes[100], cluster.brokers.values()
     topic, admin = place(cluster, [1, 2]), Admin(second)
-    write(cluster, topic.name, [b"before the copy"])
+    leading(first, topic).append(topic, batch([b"before the copy"]))
     shutil.copytree(controller.data / "metadata", tmp_path / "older")
     for replicas in [[2, 1], [1, 2]] * 3:
         move(admin, topic, replicas)
         assert admin.elect(topic) == wire.NONE
     # In the copy the first broker leads, and both are in the runs that now stop cleanly.
     first.stop()
-    write(cluster, topic.name, [b"only on the second"])
+    leading(second, topic).append(
+        topic, batch([b"only on the second"], admin.new_producer_id(), 0, 0)
+    )
     second.stop()
     controller.stop()
     swap_metadata(controller, tmp_path / "older", tmp_path / "newer")
 
     cluster.start(controller, first, second)
-    write(cluster, topic.name, [b"after the restore"], enable_idempotence=False)
+    # Under the same producer id, this would pass for a retry.
+    producer = Admin(second).new_producer_id()
+    leading(second, topic).append(topic, batch([b"after the restore"], producer, 0, 0))
     await_copies(cluster, topic, [1, 2])
     for node in (first, second):
         node.kill()

@@ -70,16 +70,25 @@ pub(super) fn restore_preferred_leaders(draft: &mut Draft) {
     }
 }
 
-/// Gives a leader an epoch beyond `stored`, the latest in its log.
-pub(super) fn pass_epoch(draft: &mut Draft, leader: NodeId, id: PartitionId, stored: LeaderEpoch) {
+/// Gives a leader an epoch beyond `stored`, the latest in its log. Returns whether it lacked one.
+pub(super) fn pass_epoch(
+    draft: &mut Draft,
+    leader: NodeId,
+    id: PartitionId,
+    stored: LeaderEpoch,
+) -> bool {
     /// No real epoch comes near this, and the rest of the range is left for later elections.
     const LIMIT: LeaderEpoch = LeaderEpoch(1 << 30);
-    draft.edit(id, |edit| {
-        if edit.next.leader == Some(leader) && (edit.next.leader_epoch..LIMIT).contains(&stored) {
+    let pass = |edit: &mut Edit| {
+        let is_behind =
+            edit.next.leader == Some(leader) && (edit.next.leader_epoch..LIMIT).contains(&stored);
+        if is_behind {
             tracing::warn!(
                 "the leader epoch of {edit} skips past {stored}, which its log has reached"
             );
             edit.next.leader_epoch = LeaderEpoch(stored.0 + 1);
         }
-    });
+        is_behind
+    };
+    draft.edit(id, pass) == Some(true)
 }

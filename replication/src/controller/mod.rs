@@ -37,6 +37,8 @@ use crate::contest::Contests;
 use crate::{LogEnd, Outcome, Request, Response};
 
 const PRODUCER_ID_BLOCK: u32 = 1000;
+/// More producer ids than a cluster gives out between two copies of its metadata.
+const LOST_PRODUCER_IDS: i64 = 1 << 32;
 /// The least time that a predecessor gets to find the new controller.
 const PREDECESSOR_GRACE_MS: Millis = 300;
 
@@ -172,6 +174,13 @@ impl Controller {
         }
     }
 
+    /// For when the log shows signs of being an older copy. The ids that it has yet to give out may
+    /// be in partitions already, where a new producer's first batch would pass for a retry.
+    pub fn skip_producer_ids(&mut self) {
+        let next = self.draft.image().next_producer_id;
+        self.draft.push(Record::NextProducerId(next + LOST_PRODUCER_IDS));
+    }
+
     /// The metadata as it will be once everything decided has committed.
     pub fn image(&self) -> &Image {
         self.draft.image()
@@ -243,9 +252,10 @@ impl Controller {
                 Response::Done
             }
             Request::RaiseLeaderEpochs(stored) => {
-                stored
-                    .into_iter()
-                    .for_each(|(id, epoch)| elections::pass_epoch(draft, from, id, epoch));
+                let passes = |it: &(_, _)| elections::pass_epoch(draft, from, it.0, it.1);
+                if stored.into_iter().filter(passes).count() > 0 {
+                    self.skip_producer_ids();
+                }
                 Response::Done
             }
             Request::AlterAccess(sets) => {

@@ -196,15 +196,16 @@ impl Active {
         }
         let (node, stopped_at) =
             (offer.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
-        let last = self.controller.image().brokers.get(&node);
-        let was_linked = self.linked_runs.get(&node) == last.map(|last| &last.incarnation);
+        let last = self.controller.image().brokers.get(&node).map(|last| process_of(last));
+        let was_linked = self.linked_runs.get(&node) == last.as_ref().map(|last| &last.incarnation);
         if stopped_at > self.first_index && !was_linked && offer.clean_epoch.take().is_some() {
             tracing::warn!(
                 "broker {node} stopped at metadata entry {stopped_at}, which this log did not give \
                  it, as if the log was restored from an older copy; its stop counts as unclean"
             );
+            self.controller.skip_producer_ids();
         }
-        let holder = match last.and_then(|last| links.to_process(process_of(last))) {
+        let holder = match last.and_then(|last| links.to_process(last)) {
             Some(_) if peer != Peer::Local => Holder::Linked,
             // The quorum has chosen this process to be this node.
             _ if peer == Peer::Local => Holder::Gone,
@@ -235,6 +236,7 @@ impl Active {
                  latest, or start this broker again to go by the older one",
                 quorum.last_index()
             );
+            self.controller.skip_producer_ids();
             self.answer(peer, Content::TurnedAway(reason));
         } else if let Peer::Link(link) = peer {
             self.observers.insert(link, Observer { node, sent: applied, applied, heard_at: now });
