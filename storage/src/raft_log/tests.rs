@@ -122,3 +122,14 @@ fn a_log_from_a_newer_release_is_refused() {
     disk.write(Path::new(PATH), &contents).unwrap();
     assert!(matches!(open(&disk), Err(StorageError::FromTheFuture { version: 2, .. })));
 }
+
+#[test]
+fn a_write_whose_sync_failed_is_durable_once_a_restart_has_seen_it() {
+    let (disk, ..) = three_writes();
+    let (mut log, _) = open(&disk).unwrap();
+    disk.fail_next_sync(true);
+    assert!(log.write(&RaftState { term: 4, ..RaftState::default() }).is_err());
+    assert_eq!(open(&disk).unwrap().1.term, 4);
+    disk.lose_power(&mut fastrand::Rng::with_seed(1));
+    assert_eq!(open(&disk).unwrap().1.term, 4);
+}
