@@ -94,7 +94,10 @@ impl Trust {
         let algorithms: Vec<_> =
             algorithms.iter().map(|it| it as &dyn SignatureVerificationAlgorithm).collect();
         let copy = EndEntityCert::try_from(&leaf.copy).map_err(path_error)?;
-        copy.verify_for_usage(&algorithms, &self.authorities, issuers, now, usage, None, None)
+        // webpki does not look at an issuer's key usage.
+        let may_issue = |issuer: &&CertificateDer| parse(issuer).is_ok_and(|it| is_authority(&it));
+        let issuers: Vec<_> = issuers.iter().filter(may_issue).cloned().collect();
+        copy.verify_for_usage(&algorithms, &self.authorities, &issuers, now, usage, None, None)
             .map(drop)
             .map_err(path_error)
     }

@@ -146,6 +146,8 @@ def test_every_check_still_holds_for_the_lenient_kinds(site):
     root, port = site.root, site.ports["pem"]
     issue(root, "middle", "ca", CA)
     assert admits(port, issue(root, "client", "middle"))
+    issue(root, "unfit", "ca", CA, "keyUsage=digitalSignature")
+    assert not admits(port, issue(root, "client", "unfit"))
     issue(root, "impostor", None, CA, subject="ca")
     assert not admits(port, issue(root, "client", "impostor"))
     assert not admits(port, issue(root, "client", "ca", flags="-days -1"))
