@@ -323,12 +323,11 @@ impl Replicas {
             let Entry { replica, open_files, is_unwanted, .. } =
                 self.entries.remove(slot).expect("it is here");
             self.open_files -= open_files;
-            retire(
-                replica.dir,
-                Some(replica.storage),
-                is_unwanted.then_some(replica.config.file_delete_delay_ms),
-                env,
-            );
+            // Where a damaged replica has moved to, its damaged bytes may be nothing but a hole.
+            let is_replaced = !env.view.by_id.contains_key(&replica.id.topic)
+                || replica.log().is_none_or(|log| log.is_intact());
+            let delay = (is_unwanted && is_replaced).then_some(replica.config.file_delete_delay_ms);
+            retire(replica.dir, Some(replica.storage), delay, env);
         } else if !entry.is_active && is_active(replica) {
             entry.is_active = true;
             self.active.push_back(slot);
