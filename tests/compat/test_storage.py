@@ -15,7 +15,7 @@ from clients import numbered
 from cluster import eventually, penstock
 from commands import Commands
 from open_transactions import UNVERIFIED, begin, finish, hang, transactional
-from peer import LATEST, MIB, Peer, restart
+from peer import MIB, Peer, restart
 from wire import batch
 
 DAY_MS = 86_400_000
