@@ -55,6 +55,11 @@ pub struct Indexes {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint([(u32, u32); 2]);
 
+impl Fingerprint {
+    /// No files match it, since an empty file's checksum is 0.
+    pub const VOID: Self = Self([(0, 1); 2]);
+}
+
 /// What the two files lack: for each, a position and the bytes from there to its end.
 #[derive(Debug)]
 pub struct Tails([(u32, Vec<u8>); 2]);

@@ -183,6 +183,12 @@ impl Transactions {
         }
     }
 
+    /// Gives the first offset of those that were open.
+    pub(crate) fn forget_open(&mut self) -> Option<Offset> {
+        self.open.clear();
+        std::mem::take(&mut self.firsts).pop_first()
+    }
+
     /// Adds to a replay what `earlier` knew from the deleted batches below `start`.
     pub(crate) fn merge_earlier(&mut self, earlier: &Self, start: Offset) {
         for (producer, open) in earlier.open().filter(|(_, open)| open.first < start) {

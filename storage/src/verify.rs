@@ -31,6 +31,7 @@ pub(crate) struct Expected {
     pub gaps_below: Offset,
     /// `None` if the log's list of epochs is not to be trusted. Epochs must then merely rise.
     pub epochs: Option<Epochs>,
+    pub max_epoch: LeaderEpoch,
 }
 
 /// Bytes of a segment that hold no intact batch, and the offsets that they stand for.
@@ -42,6 +43,8 @@ pub struct Damage {
     /// The offset index's entries within `bytes`.
     pub(crate) entries: Vec<OffsetEntry>,
     pub cause: String,
+    /// The node may not open the file, which says nothing against the bytes in it.
+    pub is_forbidden: bool,
 }
 
 /// A boundary between two batches.
@@ -161,7 +164,7 @@ impl<'a> Verifier<'a> {
 
     /// The header of the batch at a boundary, if that batch is intact.
     fn check(&mut self, at: Boundary) -> io::Result<Header> {
-        let (Expected { base, size, end, gaps_below, epochs }, position) =
+        let (Expected { base, size, end, gaps_below, epochs, max_epoch }, position) =
             (self.expected, at.position);
         let header = self.cursor.header(position)?;
         let (first, epoch) = (header.base_offset(), header.leader_epoch());
@@ -179,8 +182,10 @@ impl<'a> Verifier<'a> {
         let follows_gap = first > at.offset;
         let overruns =
             |end| header.next_offset() > end || (past == *size && header.next_offset() < end);
-        let has_wrong_epoch =
-            epochs.as_ref().map_or(epoch < at.epoch, |epochs| epochs.at(first) != epoch);
+        let has_wrong_epoch = match epochs {
+            Some(epochs) => epochs.at(first) != epoch,
+            None => epoch < at.epoch || epoch > *max_epoch,
+        };
         if (follows_gap && at.is_exact && first > *gaps_below)
             || end.is_some_and(overruns)
             || has_wrong_epoch
@@ -228,6 +233,7 @@ impl<'a> Verifier<'a> {
             offsets: offset..resumes,
             entries: entries_within(self.entries, position..past).into(),
             cause: fault.to_string(),
+            is_forbidden: false,
         }))
     }
 
@@ -236,19 +242,22 @@ impl<'a> Verifier<'a> {
     fn next_intact(&mut self) -> io::Result<Option<(u32, Offset)>> {
         let (from, size) = (self.at.position, self.expected.size);
         let later = entries_within(self.entries, from + 1..size);
-        let starts = later.iter().map(|entry| offset_entry(entry).1);
-        let limit = starts.clone().next().unwrap_or(size);
         let mut position = from;
-        while let Some(next) = self.end_by_length(position).filter(|next| *next < limit) {
-            if let found @ Some(_) = self.intact_at(next)? {
-                return Ok(found);
+        for limit in later.iter().map(|entry| offset_entry(entry).1).chain([size]) {
+            let is_first = position == from;
+            while let Some(next) = self.end_by_length(position).filter(|next| *next < limit) {
+                if let found @ Some(_) = self.intact_at(next)? {
+                    return Ok(found);
+                }
+                position = next;
             }
-            position = next;
-        }
-        for position in self.end_by_checksum(from, limit).into_iter().chain(starts) {
-            if let found @ Some(_) = self.intact_at(position)? {
-                return Ok(found);
+            let true_end = if is_first { self.end_by_checksum(from, limit) } else { None };
+            for next in true_end.into_iter().chain((limit < size).then_some(limit)) {
+                if let found @ Some(_) = self.intact_at(next)? {
+                    return Ok(found);
+                }
             }
+            position = limit;
         }
         Ok(None)
     }

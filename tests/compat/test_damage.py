@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from confluent_kafka import Consumer, ElectionType, KafkaError, TopicPartition
+from confluent_kafka import Consumer, ElectionType, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 import wire
@@ -11,7 +11,7 @@ from batches import parse
 from clients import numbered, values, write
 from cluster import eventually
 from commands import Commands
-from peer import Peer, Topic
+from peer import Peer, Topic, restart
 from watching import Scrape, give_each_http
 from wire import Connection, batch
 
@@ -56,6 +56,16 @@ def move(cluster, topic, replicas):
     assert Connection(cluster.brokers[1]).reassign(topic, replicas) == wire.NONE
     eventually(lambda: cluster.partition(topic).replicas == replicas, f"it moves to {replicas}")
     cluster.await_isr(topic, replicas)
+
+
+def read_up_to_an_error(cluster, topic):
+    consumer = Consumer(cluster.client(group_id="unused", enable_auto_commit=False))
+    consumer.assign([TopicPartition(topic, 0, 0)])
+    read = []
+    while not (message := consumer.poll(60)).error():
+        read.append(message.value())
+    consumer.close()
+    return read, message.error().code()
 
 
 def compact(cluster, topic):
@@ -135,13 +145,7 @@ def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form)
     cluster = form(2, lone_controller=True, prepare=give_each_http)
     topic, node, commands = fill(cluster, [1]), cluster.brokers[1], Commands(cluster)
     flip_value(node, topic, SENT[25])
-    consumer = Consumer(cluster.client(group_id="unused", enable_auto_commit=False))
-    consumer.assign([TopicPartition(topic, 0, 0)])
-    read = []
-    while not (message := consumer.poll(60)).error():
-        read.append(message.value())
-    consumer.close()
-    assert (read, message.error().code()) == (SENT[:20], KafkaError.INVALID_MSG)
+    assert read_up_to_an_error(cluster, topic) == (SENT[:20], KafkaError.INVALID_MSG)
     peer = Peer(node)
     named = Topic(topic, peer.describe(topic).topic_id)
     assert parse(peer.read(named, 30).records)[0].records[0].value == SENT[30]
@@ -157,6 +161,7 @@ def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form)
     moved = [place | {"broker": 2}]
     eventually(lambda: commands.json("cluster", "status")["damage"] == moved, "it is named there")
     assert all(value in cluster.brokers[2].log_bytes(topic) for value in SENT[:20] + SENT[30:])
+    eventually(lambda: list(node.data.glob(f"{topic}-0*-stray")), "the damaged bytes are kept")
 
     commands.raw("topic", "trim", topic, "--partition", 0, "--before", 30, "--yes")
     move(cluster, topic, [1])
@@ -180,6 +185,47 @@ def test_a_flipped_record_in_the_leaders_cache_does_not_block_a_new_replica(stea
     flip_value(steady.brokers[1], topic, SENT[25], evict=False)
     move(steady, topic, [1, 2, 3])
     assert steady.brokers[3].log_bytes(topic) == intact
+
+
+def test_an_active_segment_that_is_restored_by_a_rename_loses_no_later_record(form):
+    cluster = form(1, settings=SCRUBBING)
+    topic, node = fill(cluster, [1], **{"segment.bytes": 1 << 20}), cluster.brokers[1]
+    [segment], backup = node.segments(topic), node.data.parent / "backup"
+    backup.write_bytes(segment.read_bytes())
+    flip_value(node, topic, SENT[25])
+    eventually(lambda: len(node.segments(topic)) == 2, "the damaged segment is closed")
+    write(cluster, topic, [b"before"])
+    backup.rename(segment)
+    write(cluster, topic, [b"after"])
+    eventually(lambda: cluster.logged("INFO", f"offsets of {topic}-0 are intact again"), "healed")
+    assert values(cluster, topic) == [*SENT, b"before", b"after"]
+    node.stop()
+    restart(node, topic)
+    assert values(cluster, topic) == [*SENT, b"before", b"after"]
+
+
+def test_records_whose_abort_marker_is_lost_never_pass_for_committed(form):
+    cluster = form(1)
+    topic, node = cluster.create(on=[1]), cluster.brokers[1]
+    write(cluster, topic, [b"first"])
+    producer = Producer(cluster.client(transactional_id=topic))
+    producer.init_transactions(60)
+    for value in (b"aborted", b"committed"):
+        producer.begin_transaction()
+        producer.produce(topic, value)
+        producer.flush(60)
+        (producer.abort_transaction if value == b"aborted" else producer.commit_transaction)(60)
+    eventually(lambda: len(parse(node.log_bytes(topic))) == 5, "both markers are written")
+    node.kill()
+    [segment] = node.segments(topic)
+    flip(segment, sum(len(one.raw) for one in parse(segment.read_bytes())[:2]) + 62)
+    (segment.parent / "penstock.checkpoint").unlink(missing_ok=True)
+    cluster.start(node)
+    assert read_up_to_an_error(cluster, topic) == ([b"first"], KafkaError.INVALID_MSG)
+    consumer = Consumer(cluster.client(group_id="unused", enable_auto_commit=False))
+    consumer.assign([TopicPartition(topic, 0, 3)])
+    assert consumer.poll(60).value() == b"committed"
+    consumer.close()
 
 
 def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):

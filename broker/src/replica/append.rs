@@ -205,6 +205,10 @@ impl Replica {
         if let Err(code) = self.check_writable(waits_for_isr, env) {
             return self.refuse(ticket, sequenced, code, env);
         }
+        if sequenced.is_some() && self.awaits_hidden_batches() {
+            self.give_up_leadership(env);
+            return self.refuse(ticket, sequenced, ErrorCode::KafkaStorageError, env);
+        }
         // Java sends a producer's next batch to a new leader while its first is still on its way to
         // the old one. If the next landed, the first never could. The span outlasts its timeout.
         let (span_ms, now_ms) = (2 * env.node.config.replica_lag_time_max_ms, env.now.steady_ms);

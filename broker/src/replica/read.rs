@@ -82,8 +82,17 @@ impl Replica {
             }
             Ok(Some(wanted)) if wanted.offset >= wanted.below => Ok(Slice::default()),
             Ok(Some(Wanted { max_bytes: 0, at_least_one: false, .. })) => Ok(Slice::left_out()),
-            Ok(Some(wanted)) => {
+            Ok(Some(mut wanted)) => {
                 let log = self.storage.log_mut().expect("a log that is read is open");
+                let undecided = log.undecided().iter().find(|range| range.end > wanted.offset);
+                match undecided.filter(|_| watch.read.is_stable).cloned() {
+                    Some(range) if range.start <= wanted.offset => {
+                        let refusal = Fetched::error(self.damage_error(range.end + -1));
+                        return env.out.answer(watch.ticket, Answer::Read(refusal));
+                    }
+                    Some(range) => wanted.below = wanted.below.min(range.start),
+                    None => {}
+                }
                 match log.read(wanted, self.config.index_interval_bytes, env.now.wall_ms) {
                     log::Read::Ready(slice) => Ok(slice),
                     other => return self.read_later(watch, wanted, other, env),

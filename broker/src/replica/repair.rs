@@ -256,7 +256,8 @@ impl Replica {
         let is_needed = self.storage.log().is_some_and(|log| log.needs(&attempt.repair));
         let was_lost = repairs.lost.contains(&offsets);
         repairs.lost.retain(|lost| lost.end <= offsets.start || offsets.end <= lost.start);
-        if is_needed && !attempt.has_patched && attempt.passed_over.is_empty() {
+        let has_failed = is_needed && !attempt.has_patched && attempt.passed_over.is_empty();
+        if has_failed && !attempt.repair.is_forbidden() {
             if !was_lost {
                 tracing::error!(
                     "no replica has an intact copy of offsets {} to {} of {name}. Readers get \
@@ -329,6 +330,15 @@ impl Replica {
                 false => env.unwritable_replicas.push(self.id),
             }
         }
+    }
+
+    /// Whether batches that a repair may yet bring back are missing from the producers' state.
+    #[inline]
+    pub(super) fn awaits_hidden_batches(&self) -> bool {
+        self.log().is_some_and(|log| {
+            let mut hidden = log.undecided().iter().filter(|range| range.end > log.start());
+            hidden.any(|range| !is_lost(&self.repairs, range.end + -1))
+        })
     }
 
     /// What a reader of damaged offsets is told. Clients retry a storage error by themselves.

@@ -78,6 +78,18 @@ impl Header {
         split.is_some_and(|(header, records)| Self(*header).verify(records).is_ok())
     }
 
+    /// Whether `bytes` are one batch whose checksum holds, or would with one bit flipped.
+    pub fn is_within_one_bit(bytes: &[u8]) -> bool {
+        const CASTAGNOLI: u32 = 0x82f6_3b78;
+        let Some((header, records)) = bytes.split_first_chunk() else { return false };
+        let difference = Self(*header).crc() ^ Self(*header).checksum(records);
+        // What flipping each bit does to the checksum, from the last bit backwards.
+        let step = |effect: &u32| Some((effect >> 1) ^ ((effect & 1) * CASTAGNOLI));
+        let effects = std::iter::successors(Some(CASTAGNOLI), step);
+        difference.count_ones() <= 1
+            || effects.take(8 * (bytes.len() - ATTRIBUTES)).any(|effect| effect == difference)
+    }
+
     /// A header for `count` records, still to be sealed.
     pub(super) fn new(count: i32, timestamps: (i64, i64), producer: (i64, i16, i32)) -> Self {
         let mut header = Self([0; HEADER_BYTES]);

@@ -159,9 +159,10 @@ impl Machine {
     }
 
     /// Evicts the files that have lain idle for longer than a node trusts its last look at them.
+    /// A stall spares them, because a response that waits behind it has been verified already.
     pub fn evict_idle(&mut self, now: Millis) {
         const IDLE_MS: Millis = 200;
-        if self.next_eviction <= now {
+        if self.next_eviction.max(self.stalled_until + IDLE_MS) <= now {
             self.next_eviction = now + IDLE_MS;
             self.disk.evict_idle();
         }

@@ -12,9 +12,10 @@ use rangemap::RangeSet;
 use super::{Access, Disk, DiskFile, File, Space};
 use crate::{AtPath, Result};
 
-/// A real disk loses whole sectors. Far smaller holes tear more, but one of a few bytes could change
-/// a batch's leader epoch, which no checksum covers, and leave the fields around it whole.
+/// A hole ends with a sector, and starts wherever that sector's last write to the device ended. One
+/// of a few bytes could change a batch's leader epoch, which no checksum covers, and nothing else.
 const MIN_HOLE_BYTES: usize = 32;
+const SECTOR_BYTES: usize = 512;
 
 /// Clones share one disk.
 #[derive(Clone, Debug)]
@@ -216,8 +217,11 @@ impl Contents {
                 self.current.truncate(cut);
                 self.current.extend_from_slice(self.synced.get(cut..).unwrap_or_default());
             }
-            2 => (cut..rng.usize(cut..=to).max(cut + MIN_HOLE_BYTES).min(to))
-                .for_each(|at| self.current[at] = self.synced.get(at).copied().unwrap_or(0)),
+            2 => {
+                let end = rng.usize(cut..=to).max(cut + MIN_HOLE_BYTES);
+                (cut..end.next_multiple_of(SECTOR_BYTES).min(to))
+                    .for_each(|at| self.current[at] = self.synced.get(at).copied().unwrap_or(0));
+            }
             _ => {}
         }
         self.sync();

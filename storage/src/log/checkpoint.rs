@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::Log;
@@ -114,6 +115,11 @@ impl Log {
         let marks = self.marks(high_watermark);
         let Marks { start, recovery_point, high_watermark, compaction, gaps_below, .. } = marks;
         let faults = self.faults.as_deref();
+        if let Some(faults) = faults.filter(|it| it.needs_replay && self.level < FeatureLevel::V2) {
+            let partial = segments.iter().position(|it| faults.partly_indexed.contains(&it.0.base));
+            let at = partial.unwrap_or(segments.len().saturating_sub(1));
+            segments.get_mut(at).into_iter().for_each(|segment| segment.1 = Fingerprint::VOID);
+        }
         let stored = Stored {
             log_start: start,
             compaction,
@@ -129,6 +135,7 @@ impl Log {
                 suspects: self.unsound_segments(),
                 partly_indexed: faults.map(|it| it.partly_indexed.clone()).unwrap_or_default(),
                 needs_replay: faults.is_some_and(|faults| faults.needs_replay),
+                undecided: self.undecided().into(),
             }),
         };
         let named = self.active().summary.base;

@@ -27,6 +27,8 @@ pub(super) struct Faults {
     pub partly_indexed: BTreeSet<Offset>,
     /// Epochs, producers and transactions were learnt over damage, and so may lack batches.
     pub needs_replay: bool,
+    /// See [`Log::undecided`].
+    pub undecided: Vec<Range<Offset>>,
 }
 
 /// What a helper needs to verify a segment without opening it for the log.
@@ -89,6 +91,23 @@ impl Log {
         let all = self.all_damage();
         let from = all.partition_point(|damage| damage.segment < base);
         &all[from..all.partition_point(|damage| damage.segment <= base)]
+    }
+
+    /// The offsets that `read_committed` readers are refused, in order. Each range ends with batches
+    /// that were damaged when the log learnt its transactions, and starts with the first transaction
+    /// that was open there, whose marker may be among them.
+    #[inline]
+    pub fn undecided(&self) -> &[Range<Offset>] {
+        self.faults.as_ref().map_or(&[], |faults| &faults.undecided)
+    }
+
+    /// Notes that the log's state goes on without the batches at `hidden`.
+    pub(super) fn pass_over(&mut self, hidden: Range<Offset>) {
+        let range = self.transactions.forget_open().unwrap_or(hidden.start)..hidden.end;
+        let is_readable = range.end > self.start.max(range.start);
+        let faults = self.faults_mut();
+        faults.needs_replay = true;
+        faults.undecided.extend(is_readable.then_some(range));
     }
 
     pub fn has_suspects(&self) -> bool {
@@ -162,6 +181,7 @@ impl Log {
             end: Some(summary.end),
             gaps_below: self.gaps_below,
             epochs: (!needs_replay).then(|| self.epochs.between(summary.base, summary.end)),
+            max_epoch: self.epoch_at_open.max(self.epochs.latest()),
         }
     }
 

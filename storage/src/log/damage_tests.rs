@@ -7,7 +7,7 @@ use penstock_core::batch::{Batch, BatchBuilder, Marker};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{Codec, LeaderEpoch, Offset, ProducerId};
 
-use super::tests::{DIR, Rig, open, open_at};
+use super::tests::{DIR, Rig, TOPIC, open, open_at};
 use super::*;
 use crate::StorageError;
 use crate::disk::{Disk, MemoryDisk};
@@ -282,21 +282,80 @@ fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
 }
 
 #[test]
-fn a_marker_that_recovery_could_not_read_ends_its_transaction_once_it_is_repaired() {
-    let (mut intact, producer) = (Rig::new(1 << 20), ProducerId(9));
-    let records = BatchBuilder::transactional(producer, 0, 0).record(1, None, Some(b"a"));
-    let abort =
-        Marker { producer, epoch: 0, commits: false, coordinator_epoch: 1, serial: Some(1) };
-    let later = BatchBuilder::default().record(1, None, Some(b"b"));
-    for batch in [records.build(Codec::None), abort.batch(1), later.build(Codec::None)] {
-        intact.write(batch).unwrap();
+fn a_flipped_bit_among_a_records_own_zeros_is_not_taken_for_a_power_cut() {
+    let mut intact = Rig::new(1 << 20);
+    for _ in 0..3 {
+        let padded = BatchBuilder::default().record(1, None, Some(&[0; 1100]));
+        intact.write(padded.build(Codec::None)).unwrap();
     }
-    let mut rig = intact.restarted();
-    rig.flip(1, 62, 1);
+    for at in (0..intact.batches[1].size()).filter(|at| !(12..16).contains(at)) {
+        let mut rig = intact.restarted();
+        rig.flip(1, at, 1 << (at % 8));
+        let mut rig = rig.restarted();
+        assert_eq!((rig.scrub().len(), rig.served()), (1, vec![0, 2]), "byte {at}");
+    }
+}
+
+#[test]
+fn an_epoch_beyond_the_partitions_is_damage_though_it_ends_its_segment() {
+    let mut rig = filled(800, 12, &[]);
+    let last = rig.batches.iter().position(|it| span(it).end == rig.log.segments[0].summary.end);
+    rig.flip(last.unwrap(), 13, 1);
+    let context = OpenContext { leader_epoch: LeaderEpoch(2), ..OpenContext::default() };
+    rig.log = Log::open(rig.log.disk.clone(), DIR.as_ref(), TOPIC, &rig.config, context).unwrap();
+    assert_eq!(rig.scrub(), [span(&rig.batches[last.unwrap()])]);
+}
+
+/// Two transactions of one producer, the first aborted and the second committed, between plain records.
+fn with_two_transactions() -> Rig {
+    let (mut rig, producer) = (Rig::new(1 << 20), ProducerId(9));
+    let plain = || BatchBuilder::default().record(1, None, Some(b"b")).build(Codec::None);
+    rig.write(plain()).unwrap();
+    for (at, commits) in [(0, false), (1, true)] {
+        let records = BatchBuilder::transactional(producer, 0, at).record(1, None, Some(b"a"));
+        let serial = Some(1 + at as u64);
+        let marker = Marker { producer, epoch: 0, commits, coordinator_epoch: 1, serial };
+        for batch in [records.build(Codec::None), marker.batch(1), plain()] {
+            rig.write(batch).unwrap();
+        }
+    }
+    rig
+}
+
+#[test]
+fn a_transaction_whose_marker_recovery_could_not_read_is_undecided_until_the_repair() {
+    for level in [FeatureLevel::V1, FeatureLevel::V2] {
+        let intact = with_two_transactions();
+        let mut rig = intact.restarted();
+        rig.flip(2, 62, 1);
+        for _ in 0..3 {
+            rig = rig.restarted();
+            rig.log.set_level(level);
+            assert_eq!(rig.scrub(), [span(&rig.batches[2])]);
+            assert_eq!(rig.log.undecided(), [Range { start: Offset(1), end: Offset(3) }]);
+            assert_eq!(rig.log.last_stable(Offset(7)), Offset(7));
+            rig.checkpoint().unwrap();
+        }
+        rig.repair_from(&intact).unwrap();
+        assert_eq!(rig.log.transactions(), intact.log.transactions());
+        assert!(!rig.log.has_faults());
+    }
+}
+
+#[test]
+fn a_repaired_range_is_decided_though_another_stays_damaged() {
+    let mut other = with_two_transactions();
+    let mut rig = other.restarted();
+    other.checkpoint().unwrap();
+    other.flip(5, 62, 1);
+    other.scrub();
+    [2, 5].into_iter().for_each(|number| rig.flip(number, 62, 1));
     let mut rig = rig.restarted();
-    assert_eq!((rig.scrub().len(), rig.log.last_stable(Offset(3))), (1, Offset(0)));
-    rig.repair_from(&intact).unwrap();
-    assert_eq!(rig.log.transactions(), intact.log.transactions());
+    rig.scrub();
+    assert_eq!(rig.log.undecided(), [Offset(1)..Offset(3), Offset(4)..Offset(6)]);
+    rig.repair_from(&other).unwrap();
+    assert_eq!(rig.log.undecided(), [Range { start: Offset(4), end: Offset(6) }]);
+    assert_eq!(rig.log.transactions().aborted_between(Offset(0), Offset(4)).count(), 1);
 }
 
 #[test]
@@ -419,8 +478,8 @@ fn a_checkpoint_has_the_bytes_of_its_level() {
     rig.log.allow_gaps_below(Offset(3));
     rig.log.faults_mut().suspects.insert(Offset(0));
     rig.log.faults_mut().partly_indexed.insert(Offset(0));
-    rig.log.faults_mut().needs_replay = true;
     for (level, golden) in [(FeatureLevel::V1, V1), (FeatureLevel::V2, V2)] {
+        rig.log.faults_mut().needs_replay = level == FeatureLevel::V2;
         rig.log.set_level(level);
         rig.checkpoint().unwrap();
         let bytes = files(&rig.disk, ".checkpoint").remove(0);

@@ -37,7 +37,9 @@ pub struct ExcerptRead {
 impl Log {
     /// `None` if the log does not reach to the start of the range, or is renaming a segment.
     pub fn excerpt(&self, offsets: Range<Offset>) -> Option<ExcerptRead> {
-        if !(self.first_offset()..self.end()).contains(&offsets.start) || self.swapping.is_some() {
+        // Compaction may have left nothing from the log's start up to its first segment.
+        let covered = self.start.min(self.first_offset())..self.end();
+        if !covered.contains(&offsets.start) || self.swapping.is_some() {
             return None;
         }
         let at = self.segments.partition_point(|segment| segment.summary.end <= offsets.start);

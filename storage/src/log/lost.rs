@@ -38,8 +38,8 @@ impl Log {
         (hole.summary.size, hole.summary.end) = (lost.bytes, lost.until);
         hole.distrust(0..lost.bytes);
         self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
+        self.pass_over(start..lost.until);
         let faults = self.faults_mut();
-        faults.needs_replay = true;
         faults.partly_indexed.insert(start);
         faults.suspects.insert(start);
         self.roll(create_segment(&*self.disk, &self.dir, Summary::empty(lost.until, wall_ms))?);

@@ -103,6 +103,8 @@ pub struct Log {
     checkpointed: checkpoint::Marks,
     /// The active segment is to be closed, so that retention or compaction can get at it.
     wants_roll: bool,
+    /// The partition's leader epoch then. No batch that recovery could not read has a later one.
+    epoch_at_open: penstock_core::LeaderEpoch,
     compaction: compaction::Progress,
     /// A rewritten segment that is still under its draft name, and so must stay open.
     swapping: Option<Offset>,

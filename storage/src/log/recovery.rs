@@ -64,7 +64,10 @@ impl Log {
         };
         let has_checkpoint = stored.is_some();
         let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
-        let mut log = Self { level, ..Self::at_checkpoint(disk, dir, stored) };
+        let mut log =
+            Self { level, epoch_at_open: leader_epoch, ..Self::at_checkpoint(disk, dir, stored) };
+        let void = log.segments.iter().find(|segment| segment.stored == Fingerprint::VOID);
+        let void = void.filter(|_| gaps_below.is_none()).map(|segment| segment.summary.base);
         let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
         let kept = |name: &String| Some((kept::parse_name(name)?, dir.join(name)));
         log.kept = names.iter().filter_map(kept).collect();
@@ -87,6 +90,11 @@ impl Log {
             has_met_gap: false,
         };
         tail.read(&bases.collect::<Vec<_>>())?;
+        if let Some(base) = void {
+            log.faults_mut().partly_indexed.insert(base);
+            log.faults_mut().needs_replay = true;
+            log.decide_again(wall_ms, |_| {})?;
+        }
         log.mend_txn_indexes(&names)?;
         if log.segments.last().is_none_or(|last| Some(last.summary.base) == lost_last) {
             let first = create_segment(&*log.disk, dir, Summary::empty(log.synced_end, wall_ms))?;
@@ -131,6 +139,7 @@ impl Log {
             backfill: None,
             layout: 0,
             level: FeatureLevel::OLDEST,
+            epoch_at_open: LeaderEpoch::NONE,
             gaps_below: Offset(0),
             faults: None,
             scrubs: 0,
@@ -157,15 +166,22 @@ impl Log {
     }
 
     fn take_integrity(&mut self, integrity: Integrity) {
-        let Integrity { gaps_below, scrubbed_ms, suspects, partly_indexed, needs_replay } =
-            integrity;
+        let Integrity {
+            gaps_below,
+            scrubbed_ms,
+            suspects,
+            partly_indexed,
+            needs_replay,
+            undecided,
+        } = integrity;
         self.gaps_below = gaps_below;
         self.segments.iter_mut().zip(scrubbed_ms).for_each(|(one, ms)| one.scrubbed_ms = ms);
         let listed = |bases: BTreeSet<_>| {
             bases.into_iter().filter(|base| self.find_segment(*base).is_some()).collect()
         };
         let (suspects, partly_indexed) = (listed(suspects), listed(partly_indexed));
-        let faults = Faults { damage: Vec::new(), suspects, partly_indexed, needs_replay };
+        let faults =
+            Faults { damage: Vec::new(), suspects, partly_indexed, needs_replay, undecided };
         self.faults = (faults != Faults::default()).then(|| Box::new(faults));
     }
 

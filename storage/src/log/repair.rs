@@ -135,6 +135,11 @@ impl Repair {
         (self.proven.0 < self.damage.bytes.end).then_some(self.next..self.damage.offsets.end)
     }
 
+    /// Whether the bytes may be intact, in a file that the node may not open.
+    pub fn is_forbidden(&self) -> bool {
+        self.damage.is_forbidden
+    }
+
     /// The base of the damaged segment.
     pub fn segment(&self) -> Offset {
         self.damage.segment

@@ -1,11 +1,13 @@
 //! Learning again what follows from a log's batches: indexes, epochs, producers and transactions.
 //! It is needed once damage that hid some of them has been repaired, and after a deep truncation.
 
+use std::ops::Range;
+
+use penstock_core::Offset;
 use penstock_core::batch::Header;
 
 use super::Log;
 use crate::disk::Access;
-use crate::epochs::Epochs;
 use crate::index::Indexes;
 use crate::producers::Producers;
 use crate::segment::Summary;
@@ -21,7 +23,15 @@ impl Log {
             faults.suspects.is_empty()
                 && self.swapping.is_none()
                 && (faults.partly_indexed.iter().any(is_whole)
-                    || (faults.needs_replay && self.damage().next().is_none()))
+                    || (faults.needs_replay && self.damage().next().is_none())
+                    || self.can_decide_more())
+        })
+    }
+
+    /// Whether an undecided range has no damage any more.
+    fn can_decide_more(&self) -> bool {
+        self.undecided().iter().any(|range| {
+            !self.damage().any(|it| it.offsets.start < range.end && range.start < it.offsets.end)
         })
     }
 
@@ -30,6 +40,8 @@ impl Log {
     pub fn rebuild(mut self, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
         if self.damage().next().is_none() && std::mem::take(&mut self.faults_mut().needs_replay) {
             self.replay_all(wall_ms)?;
+        } else if self.can_decide_more() {
+            self.decide_again(wall_ms, |_| {})?;
         }
         for base in self.faults_mut().partly_indexed.clone() {
             if self.damage_in(base).is_empty() {
@@ -62,62 +74,73 @@ impl Log {
     }
 
     fn replay_all(&mut self, wall_ms: i64) -> Result<()> {
-        let mut epochs: Epochs = self.epochs.clone();
+        let (mut epochs, mut producers) = (self.epochs.clone(), Producers::default());
         epochs.truncate(self.first_copyable());
-        let (mut producers, mut transactions) = (Producers::default(), Transactions::default());
-        self.each_intact_batch(|header, records| {
+        self.decide_again(wall_ms, |header| {
             epochs.add(header.leader_epoch(), header.base_offset());
             producers.add(header, wall_ms);
-            transactions.add(header, records, wall_ms);
         })?;
         self.producers.merge(producers);
-        transactions.merge_earlier(&self.transactions, self.first_copyable());
-        (self.epochs, self.transactions, self.epoch_file_is_stale) = (epochs, transactions, true);
+        (self.epochs, self.epoch_file_is_stale) = (epochs, true);
+        Ok(())
+    }
+
+    /// Replays the transactions, and keeps what was known from batches that have been deleted.
+    pub(super) fn decide_again(&mut self, wall_ms: i64, each: impl FnMut(&Header)) -> Result<()> {
+        let earlier = self.transactions.clone();
+        self.replay_transactions(wall_ms, each)?;
+        self.transactions.merge_earlier(&earlier, self.first_copyable());
         self.segments.iter_mut().for_each(|segment| segment.txn_indexed = None);
         Ok(())
     }
 
-    /// Learns the transactions from every batch of the log. This blocks.
-    pub(super) fn replay_transactions(&mut self, wall_ms: i64) -> Result<()> {
-        let mut transactions = Transactions::default();
-        self.each_intact_batch(|header, records| transactions.add(header, records, wall_ms))?;
-        self.transactions = transactions;
-        Ok(())
-    }
-
-    /// Damage is stepped over, and leaves the log in need of another replay.
-    fn each_intact_batch(&mut self, mut each: impl FnMut(&Header, &[u8])) -> Result<()> {
+    /// Learns the transactions from every intact batch of the log, and shows each to `each`. Damage
+    /// leaves the log in need of another replay. This blocks.
+    pub(super) fn replay_transactions(
+        &mut self,
+        wall_ms: i64,
+        mut each: impl FnMut(&Header),
+    ) -> Result<()> {
+        self.transactions = Transactions::default();
+        self.faults.iter_mut().for_each(|faults| faults.undecided.clear());
         for at in 0..self.segments.len() {
             let mut view = self.view(at);
             view.load_entries();
             let (path, expected) =
                 (view.path(), Expected { epochs: None, ..view.expected.clone() });
-            let mut is_damaged = false;
             match self.disk.open(&path, Access::Read) {
                 Ok(file) => {
                     let mut verifier = Verifier::whole(&*file, &expected, view.entries());
                     loop {
                         match verifier.next_batch() {
-                            Ok(Some((header, records))) => each(&header, records),
+                            Ok(Some((header, records))) => {
+                                self.transactions.add(&header, records, wall_ms);
+                                each(&header);
+                            }
                             Ok(None) => break,
                             Err(fault) => {
                                 let damage = verifier.skip_damage(fault).at("read", &path)?;
-                                is_damaged |= damage.is_some_and(|it| it.offsets.end > self.start);
+                                damage.into_iter().for_each(|it| self.step_over(at, it.offsets));
                             }
                         }
                     }
                 }
-                Err(error) if error.unreadable_file().is_some() => {
-                    is_damaged = expected.size > 0 && expected.end > Some(self.start);
-                }
-                Err(error) => return Err(error),
+                Err(error) if error.unreadable_file().is_none() => return Err(error),
+                Err(_) if expected.size == 0 => {}
+                Err(_) => self.step_over(at, expected.base..self.segments[at].summary.end),
             }
             self.segments[at].distrust(0..u32::MAX);
-            if is_damaged {
-                self.faults_mut().needs_replay = true;
-                self.faults_mut().suspects.insert(expected.base);
-            }
         }
         Ok(())
+    }
+
+    fn step_over(&mut self, at: usize, damaged: Range<Offset>) {
+        if damaged.end <= self.start {
+            self.transactions.forget_open();
+            return;
+        }
+        let base = self.segments[at].summary.base;
+        self.faults_mut().suspects.insert(base);
+        self.pass_over(damaged);
     }
 }

@@ -1,6 +1,8 @@
 //! Scrubbing: a segment is read from the device, past the page cache, and every batch verified.
 //! It goes a step at a time, so that its driver can bound the rate.
 
+use std::io::ErrorKind::PermissionDenied;
+
 use penstock_core::Offset;
 
 use super::Log;
@@ -92,10 +94,14 @@ impl Log {
         }
         segment.scrubbed_ms = wall_ms;
         before.iter().chain(&scrub.found).for_each(|damage| segment.distrust(damage.bytes.clone()));
+        // A backup that is renamed into place would take the name from a file that is being written.
+        self.wants_roll |= !is_closed && !scrub.found.is_empty();
         self.scrubs += 1;
         if before.is_empty() && scrub.found.is_empty() && !scrub.is_suspect {
             return Scrubbed::Finished { found: Vec::new(), healed: 0 };
         }
+        // The scrub went by the name, which a restored file may have taken from the open one.
+        (self.segments[at].file, self.segments[at].warmth) = Default::default();
         let faults = self.faults_mut();
         faults.suspects.remove(&base);
         let first = faults.damage.partition_point(|damage| damage.segment < base);
@@ -176,6 +182,7 @@ impl Scrub {
             offsets: expected.base..expected.end.unwrap_or(expected.base),
             entries: self.view.entries().into(),
             cause: error.to_string(),
+            is_forbidden: matches!(error, StorageError::Io { cause, .. } if cause.kind() == PermissionDenied),
         };
         self.at = damage.end();
         self.found.extend((expected.size > 0).then_some(damage));

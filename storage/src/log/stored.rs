@@ -1,7 +1,11 @@
 //! The format of `penstock.checkpoint`. Version 2 belongs to feature level 1. Version 3, from level
 //! 2 on, is the same followed by tagged fields.
+//!
+//! Version 2 has no field for a log that needs a replay. It says so with a [void](Fingerprint::VOID)
+//! fingerprint, which to release 0.1.0 is merely an index to rebuild.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::Path;
 
 use penstock_core::Offset;
@@ -27,6 +31,7 @@ const SCRUBBED_MS: u32 = 1;
 const SUSPECTS: u32 = 2;
 const PARTLY_INDEXED: u32 = 3;
 const NEEDS_REPLAY: u32 = 4;
+const UNDECIDED: u32 = 5;
 
 /// Postcard knows these fields, and theirs, by position. New ones go in [`Integrity`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +59,7 @@ pub struct Integrity {
     pub suspects: BTreeSet<Offset>,
     pub partly_indexed: BTreeSet<Offset>,
     pub needs_replay: bool,
+    pub undecided: Vec<Range<Offset>>,
 }
 
 impl Stored {
@@ -74,6 +80,7 @@ impl Stored {
                 suspects: tags.get(SUSPECTS)?,
                 partly_indexed: tags.get(PARTLY_INDEXED)?,
                 needs_replay: tags.get(NEEDS_REPLAY)?,
+                undecided: tags.get(UNDECIDED)?,
             })
         };
         let integrity =
@@ -90,7 +97,8 @@ impl Stored {
             .with(SCRUBBED_MS, &integrity.scrubbed_ms)
             .with(SUSPECTS, &integrity.suspects)
             .with(PARTLY_INDEXED, &integrity.partly_indexed)
-            .with(NEEDS_REPLAY, &integrity.needs_replay);
+            .with(NEEDS_REPLAY, &integrity.needs_replay)
+            .with(UNDECIDED, &integrity.undecided);
         sealed::encode(TAGGED_VERSION, &(self, tags))
     }
 }

@@ -25,10 +25,8 @@ use crate::{AtPath, Result, StorageError};
 /// More than this is never looked at to tell whether it is torn, and so is kept.
 const MAX_TORN_BYTES: u64 = 16 << 20;
 const SECTOR_BYTES: usize = 512;
-/// Zeros may be a write that never landed if there are this many in a row, or this many that end
-/// with a sector.
-const HOLE_BYTES: usize = 32;
-const HOLE_BYTES_AT_SECTOR_END: usize = 8;
+/// Zeros may be a write that never landed if this many end with a sector.
+const HOLE_BYTES: usize = 8;
 
 pub(super) struct Tail<'a> {
     pub log: &'a mut Log,
@@ -120,6 +118,7 @@ impl Tail<'_> {
             end: None,
             gaps_below: self.gaps_below.unwrap_or(Offset(i64::MAX)),
             epochs: None,
+            max_epoch: LeaderEpoch(i32::MAX),
         };
         let mut verifier = Verifier::whole(file, &expected, &[]);
         verifier.move_to(Boundary::after(summary, self.log.epochs.latest()));
@@ -177,8 +176,8 @@ impl Tail<'_> {
 
     fn note(&mut self, damage: Damage) {
         self.damage_start.get_or_insert(damage.offsets.start);
+        self.log.pass_over(damage.offsets);
         let faults = self.log.faults_mut();
-        faults.needs_replay = true;
         faults.partly_indexed.insert(damage.segment);
         faults.suspects.insert(damage.segment);
     }
@@ -257,6 +256,7 @@ fn damage_at(
         offsets: offset..next,
         entries: Vec::new(),
         cause,
+        is_forbidden: false,
     });
     match within.or(at_end) {
         Some(damage) if !has_hole(verifier.cursor(), &damage.bytes, expected.size)? => Ok(damage),
@@ -274,8 +274,12 @@ fn write_again(file: &dyn DiskFile, bytes: Range<u32>) -> io::Result<()> {
     })
 }
 
-/// Whether the bytes have zeros such as a power cut leaves.
+/// Whether the bytes have zeros such as a power cut leaves. Records have zeros of their own, so a
+/// batch that its checksum shows to be all but intact has none.
 fn has_hole(cursor: &mut Cursor, bytes: &Range<u32>, file_size: u32) -> io::Result<bool> {
+    if Header::is_within_one_bit(cursor.bytes(bytes.start, bytes.len())?) {
+        return Ok(false);
+    }
     // A hole may run on into the next batch's base offset, which starts with zeros anyway.
     let end = bytes.end.saturating_add(size_of::<Offset>() as u32).min(file_size);
     let (start, mut zeros) = (bytes.start as usize, 0);
@@ -283,8 +287,9 @@ fn has_hole(cursor: &mut Cursor, bytes: &Range<u32>, file_size: u32) -> io::Resu
         zeros = if *byte == 0 { zeros + 1 } else { 0 };
         // A header has zeros of its own, such as those of a small producer id.
         let is_in_header = zeros <= at - start && at < start + HEADER_BYTES;
-        let ends_sector = (at + 1) % SECTOR_BYTES == 0 && at < bytes.end as usize && !is_in_header;
-        if zeros >= HOLE_BYTES || (zeros >= HOLE_BYTES_AT_SECTOR_END && ends_sector) {
+        // Past the batch, only a run that began well within it counts.
+        let own = zeros.saturating_sub((at + 1).saturating_sub(bytes.end as usize));
+        if (at + 1) % SECTOR_BYTES == 0 && own >= HOLE_BYTES && !is_in_header {
             return Ok(true);
         }
     }

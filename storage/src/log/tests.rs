@@ -15,7 +15,7 @@ use crate::producers::Verdict;
 use crate::{StorageError, partition_dir};
 
 pub(super) const DIR: &str = "data/events-0";
-const TOPIC: TopicId = TopicId(Uuid([7; 16]));
+pub(super) const TOPIC: TopicId = TopicId(Uuid([7; 16]));
 
 pub(super) struct Rig {
     pub disk: MemoryDisk,

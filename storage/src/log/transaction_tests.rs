@@ -272,7 +272,7 @@ fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
     assert_eq!(left_after(99), (vec![1, 2, 3], vec![[1, 0, 1]]));
     assert_eq!(left_after(100), (vec![2, 3], vec![]));
     // As a follower would find it, that has only the batches to go by.
-    ledger.rig.log.replay_transactions(0).unwrap();
+    ledger.rig.log.replay_transactions(0, |_| {}).unwrap();
     assert_eq!(ledger.rig.log.transactions().open().count(), 0);
 }
 

@@ -48,7 +48,7 @@ impl Log {
         self.producers.truncate(end);
         match self.transactions.remembers(end) {
             true => self.transactions.truncate(end),
-            false => self.replay_transactions(wall_ms)?,
+            false => self.replay_transactions(wall_ms, |_| {})?,
         }
         self.synced_end = self.synced_end.min(end);
         self.start = self.start.min(end);
