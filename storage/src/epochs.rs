@@ -1,6 +1,7 @@
 //! Where each leader epoch starts in a log. Only epochs that wrote something are listed.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use penstock_core::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,27 @@ pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epochs(Vec<(LeaderEpoch, Offset)>);
+
+/// What a log knew of epochs as it opened, for batches that its checkpoint does not cover.
+#[derive(Clone, Debug)]
+pub(crate) struct EpochBounds {
+    pub latest: LeaderEpoch,
+    /// From the file, which may be stale. An epoch starts at the same offset in every history.
+    pub recorded: Epochs,
+}
+
+impl EpochBounds {
+    pub fn up_to(latest: LeaderEpoch) -> Self {
+        Self { latest, recorded: Epochs::default() }
+    }
+
+    /// Whether `epoch` can have begun by `offset`.
+    pub fn allow(&self, epoch: LeaderEpoch, offset: Offset) -> bool {
+        let at = self.recorded.0.binary_search_by_key(&epoch, |entry| entry.0);
+        // Kafka moves the first entry up to the log's start.
+        epoch <= self.latest && !at.is_ok_and(|at| at > 0 && offset < self.recorded.0[at].1)
+    }
+}
 
 impl Epochs {
     pub fn latest(&self) -> LeaderEpoch {
@@ -22,6 +44,19 @@ impl Epochs {
             self.0.push((epoch, base_offset));
         }
         starts
+    }
+
+    /// Notes a batch whose epoch may have been guessed while it was damaged.
+    pub(crate) fn correct(&mut self, epoch: LeaderEpoch, offsets: Range<Offset>) {
+        if self.at(offsets.start) == epoch {
+            return;
+        }
+        let later = self.0.iter_mut().filter(|entry| entry.0 > epoch);
+        later.for_each(|entry| entry.1 = entry.1.max(offsets.end));
+        match self.0.binary_search_by_key(&epoch, |entry| entry.0) {
+            Ok(at) => self.0[at].1 = self.0[at].1.min(offsets.start),
+            Err(at) => self.0.insert(at, (epoch, offsets.start)),
+        }
     }
 
     pub(crate) fn truncate(&mut self, end: Offset) {

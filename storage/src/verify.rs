@@ -10,7 +10,7 @@ use penstock_core::batch::{HEADER_BYTES, Header};
 use penstock_core::{LeaderEpoch, Offset};
 
 use crate::disk::DiskFile;
-use crate::epochs::Epochs;
+use crate::epochs::{EpochBounds, Epochs};
 use crate::error::is_unreadable;
 use crate::index::{OffsetEntry, offset_entry};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
@@ -29,9 +29,9 @@ pub(crate) struct Expected {
     pub end: Option<Offset>,
     /// A batch may follow an offset gap only if it starts at or below this.
     pub gaps_below: Offset,
-    /// `None` if the log's list of epochs is not to be trusted. Epochs must then merely rise.
+    /// `None` if the log's list of epochs is not to be trusted. Epochs must then rise, within `bounds`.
     pub epochs: Option<Epochs>,
-    pub max_epoch: LeaderEpoch,
+    pub bounds: EpochBounds,
 }
 
 /// Bytes of a segment that hold no intact batch, and the offsets that they stand for.
@@ -164,7 +164,7 @@ impl<'a> Verifier<'a> {
 
     /// The header of the batch at a boundary, if that batch is intact.
     fn check(&mut self, at: Boundary) -> io::Result<Header> {
-        let (Expected { base, size, end, gaps_below, epochs, max_epoch }, position) =
+        let (Expected { base, size, end, gaps_below, epochs, bounds }, position) =
             (self.expected, at.position);
         let header = self.cursor.header(position)?;
         let (first, epoch) = (header.base_offset(), header.leader_epoch());
@@ -184,7 +184,7 @@ impl<'a> Verifier<'a> {
             |end| header.next_offset() > end || (past == *size && header.next_offset() < end);
         let has_wrong_epoch = match epochs {
             Some(epochs) => epochs.at(first) != epoch,
-            None => epoch < at.epoch || epoch > *max_epoch,
+            None => epoch < at.epoch || !bounds.allow(epoch, first),
         };
         if (follows_gap && at.is_exact && first > *gaps_below)
             || end.is_some_and(overruns)

@@ -22,7 +22,7 @@ use crate::shard::Env;
 
 const FIRST_PAUSE_MS: Millis = 100;
 const LONGEST_PAUSE_MS: Millis = 10_000;
-/// Of rounds that leave damage though a replica is intact, before the log is copied whole.
+/// Of rounds that leave damage though the leader is intact, before the log is copied whole.
 const ROUNDS_BEFORE_REFILL: u32 = 4;
 /// Of one shard's requests for excerpts. Each answer may take a mebibyte of the shared connection.
 const MAX_REQUESTS_OUT: usize = 4;
@@ -33,7 +33,7 @@ pub(super) struct Repairs {
     attempt: Option<Attempt>,
     round: Round,
     failed_rounds: u32,
-    /// Of those, the rounds in which an intact replica was asked.
+    /// Of those, the rounds in which an intact leader was asked.
     stuck_rounds: u32,
     resume_ms: Millis,
     /// The ranges that every other replica has said it lacks.
@@ -284,14 +284,12 @@ impl Replica {
         let round = std::mem::take(&mut repairs.round);
         // A round that has patched counts too, until a scrub has found the patches intact.
         repairs.failed_rounds = repairs.failed_rounds.saturating_add(1);
-        repairs.stuck_rounds =
-            repairs.stuck_rounds.saturating_add((!round.intact.is_empty()).into());
+        let leader_is_intact = self.state.leader.is_some_and(|node| round.intact.contains(&node));
+        repairs.stuck_rounds = repairs.stuck_rounds.saturating_add(leader_is_intact.into());
         let is_stuck = repairs.stuck_rounds >= ROUNDS_BEFORE_REFILL;
-        let rounds =
-            if round.intact.is_empty() { repairs.failed_rounds } else { repairs.stuck_rounds };
+        let rounds = if leader_is_intact { repairs.stuck_rounds } else { repairs.failed_rounds };
         let pause_ms = FIRST_PAUSE_MS << rounds.min(16);
         repairs.resume_ms = env.now.steady_ms + pause_ms.min(LONGEST_PAUSE_MS);
-        let leader_is_intact = self.state.leader.is_some_and(|node| round.intact.contains(&node));
         if is_stuck && leader_is_intact && !round.is_unwritable {
             let error = StorageError::damaged(&self.dir, "its damaged ranges cannot be repaired");
             self.go_offline(&error, self.log().map(end_of), env);

@@ -12,6 +12,7 @@ use penstock_core::Offset;
 
 use super::{Log, Segment};
 use crate::disk::SharedDisk;
+use crate::epochs::EpochBounds;
 use crate::index::{Fingerprint, Indexes, OffsetEntry};
 use crate::verify::{Damage, Expected};
 use crate::{StorageError, segment};
@@ -174,14 +175,19 @@ impl Log {
 
     pub(super) fn expected(&self, at: usize) -> Expected {
         let summary = &self.segments[at].summary;
-        let needs_replay = self.faults.as_ref().is_some_and(|faults| faults.needs_replay);
+        // The epochs of batches that were damaged when the log learnt its epochs are guesses.
+        let has_guesses =
+            self.undecided().iter().any(|it| it.start < summary.end && summary.base < it.end);
         Expected {
             base: summary.base,
             size: summary.size,
             end: Some(summary.end),
             gaps_below: self.gaps_below,
-            epochs: (!needs_replay).then(|| self.epochs.between(summary.base, summary.end)),
-            max_epoch: self.epoch_at_open.max(self.epochs.latest()),
+            epochs: (!has_guesses).then(|| self.epochs.between(summary.base, summary.end)),
+            bounds: EpochBounds {
+                latest: self.epoch_bounds.latest.max(self.epochs.latest()),
+                recorded: self.epoch_bounds.recorded.clone(),
+            },
         }
     }
 

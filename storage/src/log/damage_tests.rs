@@ -306,6 +306,26 @@ fn an_epoch_beyond_the_partitions_is_damage_though_it_ends_its_segment() {
     assert_eq!(rig.scrub(), [span(&rig.batches[last.unwrap()])]);
 }
 
+#[test]
+fn an_epoch_that_starts_before_the_file_says_so_is_damage() {
+    let mut rig = filled(1 << 20, 12, &[]);
+    rig.flip(4, 15, 1);
+    assert_eq!(rig.restarted().scrub(), [span(&rig.batches[4])]);
+}
+
+#[test]
+fn damage_past_the_recovery_point_leaves_the_epochs_before_it_trusted() {
+    let (mut rig, all) = (filled(800, 10, &[]), filled(800, 30, &[]));
+    rig.checkpoint().unwrap();
+    all.batches[10..].iter().for_each(|batch| rig.copy(batch.clone()).unwrap());
+    rig.flip(5, 15, 1);
+    rig.flip(25, 70, 1);
+    let mut rig = rig.restarted();
+    assert_eq!(rig.scrub(), [span(&rig.batches[5]), span(&rig.batches[25])]);
+    rig.repair_from(&all).unwrap();
+    assert_eq!((rig.served().len(), rig.log.epochs()), (30, all.log.epochs()));
+}
+
 /// Two transactions of one producer, the first aborted and the second committed, between plain records.
 fn with_two_transactions() -> Rig {
     let (mut rig, producer) = (Rig::new(1 << 20), ProducerId(9));

@@ -62,7 +62,7 @@ pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
 
 use crate::disk::{Access, File, SharedDisk};
-use crate::epochs::Epochs;
+use crate::epochs::{EpochBounds, Epochs};
 use crate::index::{Fingerprint, Indexes};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
@@ -103,8 +103,7 @@ pub struct Log {
     checkpointed: checkpoint::Marks,
     /// The active segment is to be closed, so that retention or compaction can get at it.
     wants_roll: bool,
-    /// The partition's leader epoch then. No batch that recovery could not read has a later one.
-    epoch_at_open: penstock_core::LeaderEpoch,
+    epoch_bounds: EpochBounds,
     compaction: compaction::Progress,
     /// A rewritten segment that is still under its draft name, and so must stay open.
     swapping: Option<Offset>,

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::ErrorKind::{IsADirectory, NotFound};
+use std::ops::Range;
 use std::path::Path;
 
 use penstock_core::metadata::FeatureLevel;
@@ -18,6 +19,7 @@ use super::stored::Integrity;
 use super::tail::Tail;
 use super::{Log, Segment, Stored, kept};
 use crate::disk::{Access, SharedDisk};
+use crate::epochs::{EpochBounds, Epochs};
 use crate::index::Fingerprint;
 use crate::segment::{self, Summary};
 use crate::{AtPath, Result, StorageError, epochs, partition_dir};
@@ -64,8 +66,11 @@ impl Log {
         };
         let has_checkpoint = stored.is_some();
         let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
-        let mut log =
-            Self { level, epoch_at_open: leader_epoch, ..Self::at_checkpoint(disk, dir, stored) };
+        let epoch_file = dir.join(epochs::FILE_NAME);
+        let epoch_text = disk.read(&epoch_file)?.unwrap_or_default();
+        let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text)).unwrap_or_default();
+        let epoch_bounds = EpochBounds { latest: leader_epoch, recorded };
+        let mut log = Self { level, epoch_bounds, ..Self::at_checkpoint(disk, dir, stored) };
         let void = log.segments.iter().find(|segment| segment.stored == Fingerprint::VOID);
         let void = void.filter(|_| gaps_below.is_none()).map(|segment| segment.summary.base);
         let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
@@ -92,8 +97,8 @@ impl Log {
         tail.read(&bases.collect::<Vec<_>>())?;
         if let Some(base) = void {
             log.faults_mut().partly_indexed.insert(base);
-            log.faults_mut().needs_replay = true;
-            log.decide_again(wall_ms, |_| {})?;
+            log.faults_mut().undecided = vec![Range { start: Offset(0), end: log.end() }];
+            log.replay_all(wall_ms)?;
         }
         log.mend_txn_indexes(&names)?;
         if log.segments.last().is_none_or(|last| Some(last.summary.base) == lost_last) {
@@ -103,8 +108,11 @@ impl Log {
         log.segments.iter_mut().for_each(|segment| segment.distrust(0..u32::MAX));
         log.segments.shrink_to_fit();
         log.pace = Pace::from(log.active().summary.size);
-        let (epoch_file, text) = (dir.join(epochs::FILE_NAME), log.epochs.to_text());
-        if log.disk.read(&epoch_file)?.as_deref() != Some(text.as_bytes()) {
+        if log.undecided().is_empty() {
+            log.epoch_bounds = EpochBounds::up_to(leader_epoch);
+        }
+        let text = log.epochs.to_text();
+        if epoch_text != text.as_bytes() {
             log.epoch_file_is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
         }
         // Where a write counts only once synced, so must one that outlived the process in memory.
@@ -139,7 +147,7 @@ impl Log {
             backfill: None,
             layout: 0,
             level: FeatureLevel::OLDEST,
-            epoch_at_open: LeaderEpoch::NONE,
+            epoch_bounds: EpochBounds::up_to(LeaderEpoch::NONE),
             gaps_below: Offset(0),
             faults: None,
             scrubs: 0,

@@ -210,6 +210,9 @@ impl Repair {
             self.unproven.extend_from_slice(&batch.records);
             (self.next, self.may_skip) = (header.next_offset(), indexed.is_some());
         }
+        if self.is_dense && reached > self.next {
+            return Err(Mismatch);
+        }
         self.next = self.next.max(reached);
         let is_full = start + self.unproven.len() as u32 == end;
         match (is_full, self.next >= last) {

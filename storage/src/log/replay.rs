@@ -12,7 +12,7 @@ use crate::index::Indexes;
 use crate::producers::Producers;
 use crate::segment::Summary;
 use crate::transactions::Transactions;
-use crate::verify::{Expected, Verifier};
+use crate::verify::Verifier;
 use crate::{AtPath, Result};
 
 impl Log {
@@ -22,26 +22,24 @@ impl Log {
             let is_whole = |base: &_| self.damage_in(*base).is_empty();
             faults.suspects.is_empty()
                 && self.swapping.is_none()
-                && (faults.partly_indexed.iter().any(is_whole)
-                    || (faults.needs_replay && self.damage().next().is_none())
-                    || self.can_decide_more())
+                && (faults.partly_indexed.iter().any(is_whole) || self.can_learn_more())
         })
     }
 
-    /// Whether an undecided range has no damage any more.
-    fn can_decide_more(&self) -> bool {
-        self.undecided().iter().any(|range| {
+    /// Whether damage that hid batches has gone.
+    fn can_learn_more(&self) -> bool {
+        let is_whole = |range: &Range<Offset>| {
             !self.damage().any(|it| it.offsets.start < range.end && range.start < it.offsets.end)
-        })
+        };
+        let needs_replay = self.faults.as_ref().is_some_and(|faults| faults.needs_replay);
+        (needs_replay && self.damage().next().is_none()) || self.undecided().iter().any(is_whole)
     }
 
     /// Derives again what was derived over damage that is now repaired. This blocks, and no other
     /// work on the log may be out. After an error the log must be opened again.
     pub fn rebuild(mut self, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
-        if self.damage().next().is_none() && std::mem::take(&mut self.faults_mut().needs_replay) {
+        if self.can_learn_more() {
             self.replay_all(wall_ms)?;
-        } else if self.can_decide_more() {
-            self.decide_again(wall_ms, |_| {})?;
         }
         for base in self.faults_mut().partly_indexed.clone() {
             if self.damage_in(base).is_empty() {
@@ -73,48 +71,39 @@ impl Log {
         Ok(())
     }
 
-    fn replay_all(&mut self, wall_ms: i64) -> Result<()> {
-        let (mut epochs, mut producers) = (self.epochs.clone(), Producers::default());
-        epochs.truncate(self.first_copyable());
-        self.decide_again(wall_ms, |header| {
-            epochs.add(header.leader_epoch(), header.base_offset());
-            producers.add(header, wall_ms);
-        })?;
+    /// Keeps what was known from batches that have been deleted.
+    pub(super) fn replay_all(&mut self, wall_ms: i64) -> Result<()> {
+        let (earlier, mut producers) = (self.transactions.clone(), Producers::default());
+        self.faults_mut().needs_replay = false;
+        self.replay_transactions(wall_ms, |header| _ = producers.add(header, wall_ms))?;
         self.producers.merge(producers);
-        (self.epochs, self.epoch_file_is_stale) = (epochs, true);
-        Ok(())
-    }
-
-    /// Replays the transactions, and keeps what was known from batches that have been deleted.
-    pub(super) fn decide_again(&mut self, wall_ms: i64, each: impl FnMut(&Header)) -> Result<()> {
-        let earlier = self.transactions.clone();
-        self.replay_transactions(wall_ms, each)?;
         self.transactions.merge_earlier(&earlier, self.first_copyable());
         self.segments.iter_mut().for_each(|segment| segment.txn_indexed = None);
         Ok(())
     }
 
-    /// Learns the transactions from every intact batch of the log, and shows each to `each`. Damage
+    /// Learns the transactions and epochs from every intact batch of the log, and shows each to `each`. Damage
     /// leaves the log in need of another replay. This blocks.
     pub(super) fn replay_transactions(
         &mut self,
         wall_ms: i64,
         mut each: impl FnMut(&Header),
     ) -> Result<()> {
-        self.transactions = Transactions::default();
+        let views: Vec<_> = (0..self.segments.len()).map(|at| self.view(at)).collect();
+        (self.transactions, self.epoch_file_is_stale) = (Transactions::default(), true);
         self.faults.iter_mut().for_each(|faults| faults.undecided.clear());
-        for at in 0..self.segments.len() {
-            let mut view = self.view(at);
+        for (at, mut view) in views.into_iter().enumerate() {
             view.load_entries();
-            let (path, expected) =
-                (view.path(), Expected { epochs: None, ..view.expected.clone() });
+            let (path, expected) = (view.path(), &view.expected);
             match self.disk.open(&path, Access::Read) {
                 Ok(file) => {
-                    let mut verifier = Verifier::whole(&*file, &expected, view.entries());
+                    let mut verifier = Verifier::whole(&*file, expected, view.entries());
                     loop {
                         match verifier.next_batch() {
                             Ok(Some((header, records))) => {
                                 self.transactions.add(&header, records, wall_ms);
+                                let offsets = header.base_offset()..header.next_offset();
+                                self.epochs.correct(header.leader_epoch(), offsets);
                                 each(&header);
                             }
                             Ok(None) => break,

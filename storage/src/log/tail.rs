@@ -17,6 +17,7 @@ use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Segment, kept};
 use crate::disk::{Access, DiskFile};
+use crate::epochs::EpochBounds;
 use crate::index::{Fingerprint, Indexes};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary};
 use crate::verify::{Boundary, Damage, Expected, Verifier, out_of_place};
@@ -118,7 +119,7 @@ impl Tail<'_> {
             end: None,
             gaps_below: self.gaps_below.unwrap_or(Offset(i64::MAX)),
             epochs: None,
-            max_epoch: LeaderEpoch(i32::MAX),
+            bounds: EpochBounds { latest: LeaderEpoch(i32::MAX), ..self.log.epoch_bounds.clone() },
         };
         let mut verifier = Verifier::whole(file, &expected, &[]);
         verifier.move_to(Boundary::after(summary, self.log.epochs.latest()));

@@ -224,6 +224,8 @@ proptest! {
                     let kept = |batch: &&Batch| batch.header.last_offset() < offset;
                     let end = rig.batches.iter().rfind(kept).map(|last| last.header.next_offset());
                     durable = durable.min(end.unwrap_or_default());
+                    // What replaces lost batches comes from a later leader.
+                    rig.epoch += 1;
                     let placeholder = Rig::new(1).log;
                     let log = std::mem::replace(&mut rig.log, placeholder);
                     match log.truncate(offset, &rig.config, 0) {
@@ -250,6 +252,7 @@ proptest! {
             }
             if must_restart {
                 rig.disk.lose_power(rng);
+                rig.epoch += 1;
                 rig.reopen(durable);
             }
             rig.check();
