@@ -141,6 +141,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
         ],
         "offline": [],
         "under_replicated": [],
+        "damage": [],
         "moves": [],
     }
 

@@ -268,8 +268,10 @@ def test_a_group_shows_its_lag_and_leads_to_its_next_record(visit, node):
     expect(cells(page, "billing")).to_contain_text(["Empty", "orders", "Broker 1", "42"])
     page.get_by_role("link", name="billing").click()
     expect(figure(page, "Lag")).to_have_text("42")
-    expect(cells(page, "orders")).to_have_text(["orders", "0", "18", "60", "42", "Next to read"])
-    page.get_by_role("link", name="Next to read").click()
+    committed, uncommitted = ["orders", "0", "18", "60", "42"], ["orders", "1", "\u2013", "0", "0"]
+    link = "Next to read"
+    expect(cells(page, "orders")).to_have_text([*committed, link, *uncommitted, link])
+    page.get_by_role("link", name=link).first.click()
     expect(page.locator(".record .value").first).to_have_text("00000018")
 
 

@@ -11,7 +11,8 @@ from batches import parse
 from clients import numbered, values, write
 from cluster import eventually
 from commands import Commands
-from peer import Peer, Topic, restart
+from flips import flip, flip_base_offset, flip_value
+from peer import Peer, Topic
 from watching import Scrape, give_each_http
 from wire import Connection, batch
 
@@ -29,27 +30,6 @@ def fill(cluster, on, **config):
     for at in range(0, len(SENT), 10):
         assert connection.produce(topic, batch(SENT[at : at + 10])).error == wire.NONE
     return topic
-
-
-def flip(path, at, mask=1, evict=True):
-    with path.open("r+b") as file:
-        byte = os.pread(file.fileno(), 1, at)[0]
-        os.pwrite(file.fileno(), bytes([byte ^ mask]), at)
-        if evict:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def flip_value(node, topic, value, **options):
-    [segment] = [path for path in node.segments(topic) if value in path.read_bytes()]
-    flip(segment, segment.read_bytes().index(value), **options)
-
-
-def flip_base_offset(node, topic, offset):
-    """Adds 128 to a batch's base offset, in the page cache as well as on the disk."""
-    segment = [path for path in node.segments(topic) if int(path.stem) <= offset][-1]
-    before = [one for one in parse(segment.read_bytes()) if one.offset < offset]
-    flip(segment, sum(len(one.raw) for one in before) + 7, 128, evict=False)
 
 
 def move(cluster, topic, replicas):
@@ -200,7 +180,7 @@ def test_an_active_segment_that_is_restored_by_a_rename_loses_no_later_record(fo
     eventually(lambda: cluster.logged("INFO", f"offsets of {topic}-0 are intact again"), "healed")
     assert values(cluster, topic) == [*SENT, b"before", b"after"]
     node.stop()
-    restart(node, topic)
+    cluster.start(node)
     assert values(cluster, topic) == [*SENT, b"before", b"after"]
 
 

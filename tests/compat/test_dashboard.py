@@ -16,6 +16,7 @@ import yaml
 import wire
 from clients import numbered, values, write
 from cluster import Cluster, eventually
+from flips import flip_value
 from members import Group
 from peer import Peer, unknown_topic
 from transacting import Transactor
@@ -94,6 +95,11 @@ def series(tmp_path_factory):
         eventually(lambda: group.commit(topic, 5) == wire.NONE, "the group commits")
         transactor = Transactor(node)
         transactor.write(transactor.create(), b"open")
+        damaged = cluster.create()
+        write(cluster, damaged, [b"flipped"])
+        flip_value(node, damaged, b"flipped")
+        peer.fetch(damaged, 0)
+        eventually(lambda: "penstock_damaged_records{" in get(node, "/metrics").text, "it is found")
         # A long poll, for the stage `wait`.
         peer.fetch(topic, 10, wait_ms=20)
         # The console's route surveys ten times as often as a scrape does.
@@ -187,6 +193,8 @@ CASES = {
         "penstock_disk_size_bytes": ("1000x60", "1000x60"),
     },
     "StorageErrors": {"penstock_storage_errors_total": ("5x60", "0x55 1x4")},
+    "DamagedRecords": {"penstock_damaged_records": ("0x57 10x2", "10x60")},
+    "DamageFound": {"penstock_damage_found_total": ("5x60", "0x55 1x4")},
     "ShardUnresponsive": {"penstock_shard_responsive": (ONE, FLAT)},
     "ShardSaturated": {"penstock_shard_cpu_seconds_total": ("0+45x60", "0+58x60")},
     "ShardStalling": {"penstock_shard_stalled_seconds_total": ("0+1x60", "0+6x60")},
