@@ -130,6 +130,12 @@ impl Consumer {
     fn take_records(&mut self, part: PartitionData, stage: &mut Stage) -> Verdict {
         let (index, mut records) =
             (part.partition_index as usize, part.records.unwrap_or_default());
+        // A copy of a compacted log lacks the epochs that have no batch left. Kafka's consumer sees
+        // a truncation only in an end offset below its position.
+        if stage.plan.compacts && part.diverging_epoch.end_offset >= self.cursors[index].offset.0 {
+            self.cursors[index].last_epoch = None;
+            return Ok(());
+        }
         if part.diverging_epoch.end_offset >= 0 {
             return self.find_log_shorter(index, stage);
         }
