@@ -1,6 +1,8 @@
 //! The pace of a shard's routine scrubs: one step at a time, each followed by a pause that keeps
 //! the node within `log.scrub.max.bytes.per.second`.
 
+use std::collections::BTreeSet;
+
 use penstock_core::Millis;
 
 use super::super::scrub::due_ms;
@@ -34,12 +36,14 @@ impl Replicas {
             self.scrubs.due_ms = Millis::MAX;
             return;
         };
-        if self.scrubs.line.is_empty() && self.scrubs.sweep_ms <= now_ms {
+        if self.scrubs.sweep_ms <= now_ms {
             let pause_ms = (interval_ms as Millis).clamp(SHORTEST_SWEEP_MS, SWEEP_MS);
             self.scrubs.sweep_ms = now_ms + pause_ms;
             let logs = self.entries.iter().filter_map(|(slot, it)| Some((slot, it.replica.log()?)));
-            let due = logs.filter(|(_, log)| log.needs_scrub(due_ms));
-            self.scrubs.line = due.map(|(slot, _)| slot).collect();
+            // A scrub that is behind never empties the line, so newcomers join its end.
+            let in_line: BTreeSet<_> = self.scrubs.line.iter().copied().collect();
+            let due = logs.filter(|(slot, log)| !in_line.contains(slot) && log.needs_scrub(due_ms));
+            self.scrubs.line.splice(..0, due.map(|(slot, _)| slot));
         }
         self.scrubs.due_ms = self.scrubs.sweep_ms;
         while let Some(&slot) = self.scrubs.line.last() {
