@@ -121,19 +121,36 @@ pub(crate) fn claim(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
             if holds_records(disk, dir)? {
                 return Err(StorageError::damaged(dir, format!("it has no {METADATA_FILE}")));
             }
-            let contents = format!("version: 0\ntopic_id: {topic}");
-            disk.write(&dir.join(METADATA_FILE), contents.as_bytes()).map(drop)
+            disk.write(&dir.join(METADATA_FILE), metadata(topic).as_bytes()).map(drop)
         }
     }
+}
+
+/// Writes the topic id over itself, in case an earlier run's sync of it failed.
+pub(crate) fn claim_again(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
+    let path = dir.join(METADATA_FILE);
+    disk.open(&path, Access::Write)?.write_at(metadata(topic).as_bytes(), 0).at("write", &path)
+}
+
+/// Fails if the next start would not know the directory as `topic`'s.
+pub fn confirm(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
+    match topic_id(disk, dir)? == Some(topic) {
+        true => Ok(()),
+        false => {
+            Err(StorageError::damaged(dir, format!("its {METADATA_FILE} has lost the topic id")))
+        }
+    }
+}
+
+fn metadata(topic: TopicId) -> String {
+    format!("version: 0\ntopic_id: {topic}")
 }
 
 /// Makes the directory itself, its topic id and the names of its files durable.
 pub(crate) fn sync_names(disk: &dyn Disk, dir: &Path, is_new: bool) -> Result<()> {
     if is_new {
         let path = dir.join(METADATA_FILE);
-        // It is written again, since a sync of it may have failed in an earlier run.
-        let contents = disk.read(&path)?.unwrap_or_default();
-        disk.write(&path, &contents)?.sync().synced(&path)?;
+        disk.open(&path, Access::Write)?.sync().synced(&path)?;
         disk.sync_dir(parent(dir))?;
     }
     disk.sync_dir(dir)

@@ -121,6 +121,15 @@ def test_the_scrub_finds_damage_that_nobody_reads_and_leaves_the_page_cache_alon
     assert follower.log_bytes(topic) == intact
 
 
+def test_a_scrub_that_is_always_behind_still_reaches_a_new_partition(form):
+    settings = {"log.scrub.interval.ms": 10, "log.scrub.max.bytes.per.second": 1 << 22}
+    cluster = form(1, settings=settings | {"num.shards": 1})
+    fill(cluster, [1])
+    topic = fill(cluster, [1])
+    flip_value(cluster.brokers[1], topic, SENT[25])
+    eventually(lambda: cluster.logged("ERROR", f"29 of {topic}-0 are damaged"), "it is found")
+
+
 def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form):
     cluster = form(2, lone_controller=True, prepare=give_each_http)
     topic, node, commands = fill(cluster, [1]), cluster.brokers[1], Commands(cluster)
@@ -206,6 +215,19 @@ def test_records_whose_abort_marker_is_lost_never_pass_for_committed(form):
     consumer.assign([TopicPartition(topic, 0, 3)])
     assert consumer.poll(60).value() == b"committed"
     consumer.close()
+
+
+def test_a_replica_that_lost_its_topic_id_while_running_does_not_lead_with_an_empty_log(form):
+    cluster = form(2, lone_controller=True)
+    topic, first, second = fill(cluster, [1, 2]), cluster.brokers[1], cluster.brokers[2]
+    second.stop()
+    cluster.await_isr(topic, [1])
+    flip(first.segments(topic)[0].parent / "partition.metadata", 25)
+    first.stop()
+    assert cluster.logged("ERROR", "has lost the topic id")
+    cluster.start(first, second)
+    cluster.await_isr(topic, [1, 2])
+    assert values(cluster, topic) == SENT
 
 
 def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):

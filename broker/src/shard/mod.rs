@@ -22,6 +22,7 @@ use penstock_core::{Millis, Now, PartitionId};
 use penstock_net::{Appetite, ConnectionId};
 use penstock_replication::Request;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
+use penstock_storage::partition_dir;
 
 pub(crate) use env::{Env, Pressure, backoff_ms};
 pub(crate) use guard::{CLUSTER, Guard};
@@ -374,8 +375,14 @@ impl Shard {
                 self.phase = Phase::Settling;
             }
             Phase::Settling if let Some(checkpoints) = self.replicas.last_checkpoints() => {
+                let (disk, dirs) = (self.env.node.disk.clone(), self.replicas.open_dirs());
                 self.env.run(Lane::Background, move || {
-                    let synced = Checkpoint::run_all(checkpoints);
+                    // A start sets aside a directory that it does not know, and must not pass the
+                    // empty log that takes its place for a whole one.
+                    let confirm =
+                        |(dir, topic): &(Arc<_>, _)| partition_dir::confirm(&*disk, dir, *topic);
+                    let synced = Checkpoint::run_all(checkpoints)
+                        .and_then(|_| dirs.iter().try_for_each(confirm));
                     let synced = synced.inspect_err(|error| tracing::error!("{error}"));
                     Work::Stopped { is_clean: synced.is_ok() }
                 });

@@ -424,6 +424,18 @@ fn bytes_whose_sync_failed_are_on_the_disk_after_the_next_process_syncs() {
 }
 
 #[test]
+fn a_topic_id_whose_sync_failed_is_on_the_disk_after_the_next_process_syncs() {
+    let mut rig = Rig::new(1 << 20);
+    rig.disk.fail_next_sync(true);
+    assert!(rig.checkpoint().unwrap_err().to_string().contains("partition.metadata"));
+    let mut rig = rig.restarted();
+    (0..2).for_each(|_| rig.disk.evict_idle());
+    rig.checkpoint().unwrap();
+    rig.disk.lose_power(&mut fastrand::Rng::with_seed(1));
+    crate::partition_dir::confirm(&rig.disk, DIR.as_ref(), TOPIC).unwrap();
+}
+
+#[test]
 fn a_truncation_into_damage_keeps_the_damaged_offsets_below_it() {
     let (mut rig, intact) = (filled(1 << 20, 12, &[]), filled(1 << 20, 12, &[]));
     rig.checkpoint().unwrap();

@@ -65,6 +65,9 @@ impl Log {
             other => (other?, None),
         };
         let has_checkpoint = stored.is_some();
+        if !has_checkpoint {
+            partition_dir::claim_again(&*disk, dir, topic)?;
+        }
         let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
         let epoch_file = dir.join(epochs::FILE_NAME);
         let epoch_text = disk.read(&epoch_file)?.unwrap_or_default();

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
+use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId, TopicId, Uuid};
 use penstock_replication::LogEnd;
 use penstock_storage::log::{Checkpoint, Log, Write, WriteError};
 use penstock_storage::partition_dir;
@@ -382,6 +382,13 @@ impl Replicas {
             replica.is_leaving = true;
             replica.step_down(ErrorCode::NotLeaderOrFollower, env);
         }
+    }
+
+    /// The directory and the topic of each open log.
+    pub fn open_dirs(&self) -> Vec<(Arc<Path>, TopicId)> {
+        let open =
+            self.entries.values().map(|entry| &entry.replica).filter(|it| it.log().is_some());
+        open.map(|replica| (replica.dir.clone(), replica.id.topic)).collect()
     }
 
     /// After [`stand_down`](Self::stand_down), what makes every log durable, once all is quiet.
