@@ -105,8 +105,12 @@ impl Pages {
     }
 
     fn borrow(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
-        self.unread.extend(counted.gaps(&run));
         self.borrowed.insert(run.clone());
+        self.arrive(run, counted);
+    }
+
+    fn arrive(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
+        self.unread.extend(counted.gaps(&run));
         self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_ARRIVALS));
         self.latest.push_back(run);
         self.arrivals += 1;
@@ -153,9 +157,14 @@ impl Log {
         let Some(pages) = &mut self.segments[at].pages else { return };
         for Warmed { surveyed, missing, brought } in &loaded.warmed {
             let counted = pages.arrived_since(loaded.arrivals);
-            take(&mut pages.missing, &narrow(surveyed));
+            let were_missing = take(&mut pages.missing, &narrow(surveyed));
             missing.iter().for_each(|run| pages.missing.extend(counted.gaps(&narrow(run))));
             brought.iter().for_each(|run| pages.borrow(narrow(run), &counted));
+            // The kernel may have read ahead for a helper that is still verifying, and yet to report.
+            let mut came = RangeSet::from_iter(were_missing);
+            missing.iter().for_each(|run| _ = take(&mut came, &narrow(run)));
+            let came: Vec<_> = came.iter().flat_map(|run| pages.borrowed.gaps(run)).collect();
+            came.into_iter().for_each(|run| pages.arrive(run, &counted));
         }
         pages.unread.extend(Some(loaded.awaited).filter(|awaited| !awaited.is_empty()));
     }
