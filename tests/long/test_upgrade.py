@@ -4,7 +4,6 @@ import contextlib
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from confluent_kafka import Producer
@@ -12,15 +11,12 @@ from confluent_kafka import Producer
 import wire
 from admin import Admin, place
 from clients import numbered, values, write
-from cluster import START, eventually
+from cluster import REPOSITORY, START, SUPPORT, eventually
 from commands import Commands
-from peer import every_version
 from wire import batch
 
-ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "405cf52"
 PARTITIONS = 3
-LEVEL = "penstock.version"
 # A test's time includes the build of the release, which may wait for other builds.
 pytestmark = pytest.mark.timeout(1200)
 
@@ -28,7 +24,9 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.fixture(scope="module")
 def released():
     """The command that starts release 0.1.0."""
-    binary = subprocess.check_output([ROOT / "scripts/build-released", FIRST_RELEASE], text=True)
+    binary = subprocess.check_output(
+        [REPOSITORY / "scripts/build-released", FIRST_RELEASE], text=True
+    )
     return [binary.strip(), "start"]
 
 
@@ -93,7 +91,7 @@ def feeding(cluster, topic):
 @contextlib.contextmanager
 def copying(cluster, source, sink, log):
     """A group of two, whose members copy in transactions."""
-    script = [sys.executable, Path(__file__).with_name("copying_worker.py")]
+    script = [sys.executable, SUPPORT / "copying_worker.py"]
     with log.open("ab") as output:
         commands = ([*script, cluster.bootstrap, source, sink, f"{source}-{n}"] for n in range(2))
         workers = [subprocess.Popen(one, stdout=output, stderr=output) for one in commands]
@@ -200,22 +198,3 @@ def test_the_level_waits_for_a_dedicated_controller_and_then_bars_old_brokers(fo
     admin.await_state(topic, isr=[1])
     assert admin.refusal(topic, batch([b"too few"])) == wire.NOT_ENOUGH_REPLICAS
     assert "their releases are too far apart" in refusal_to_start(second, released)
-
-
-@every_version("UpdateFeatures")
-def test_a_new_cluster_is_at_the_highest_level_which_cannot_be_lowered(peer, version):
-    def update(feature, level):
-        updates = [{"feature": feature, "max_version_level": level}]
-        response = peer.ask("UpdateFeatures", version, feature_updates=updates)
-        assert bool(response.error_code) == bool(response.error_message), response
-        return response.error_code
-
-    for unchanged in [(LEVEL, 2), ("metadata.version", 21)]:
-        assert update(*unchanged) == wire.NONE
-    for refused in [(LEVEL, 0), (LEVEL, 1), (LEVEL, 258), ("metadata.version", 22), ("other", 1)]:
-        assert update(*refused) == wire.INVALID_UPDATE_VERSION, refused
-    told = peer.ask("ApiVersions", client_software_name="compat", client_software_version="1")
-    assert (LEVEL, 1, 2) in [
-        (f.name, f.min_version, f.max_version) for f in told.supported_features
-    ]
-    assert (LEVEL, 2) in [(f.name, f.max_version_level) for f in told.finalized_features]

@@ -6,16 +6,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import yaml
 
-from cluster import PENSTOCK, eventually, free_ports, penstock
+from cluster import PENSTOCK, REPOSITORY, SUPPORT, eventually, free_ports, penstock
 from watching import evict, request
 
-ROOT = Path(__file__).parents[2]
-DOCKER = ROOT / "packaging" / "docker"
-CONFINED = [sys.executable, Path(__file__).with_name("under_seccomp.py"), DOCKER / "seccomp.json"]
+DOCKER = REPOSITORY / "packaging" / "docker"
+CONFINED = [sys.executable, SUPPORT / "under_seccomp.py", DOCKER / "seccomp.json"]
 
 
 def run(*command, **options):
@@ -45,7 +43,7 @@ def echo(port):
 
 
 def test_the_package_holds_a_service_that_runs_and_a_page_for_each_command(tmp_path):
-    run(ROOT / "scripts" / "build-deb", PENSTOCK, tmp_path)
+    run(REPOSITORY / "scripts" / "build-deb", PENSTOCK, tmp_path)
     [package] = tmp_path.glob("penstock_*.deb")
     assert "@" not in run("dpkg-deb", "--field", package)
     run("dpkg-deb", "--extract", package, tmp_path)

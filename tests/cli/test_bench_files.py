@@ -4,13 +4,13 @@ import json
 import re
 import time
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
 from benchmark import BRIEF, damage
+from cluster import REPOSITORY
 
-EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+EXAMPLES = REPOSITORY / "docs" / "examples"
 
 
 def test_a_workload_and_a_driver_set_the_run_and_flags_override_them(bench):

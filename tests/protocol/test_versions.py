@@ -8,6 +8,8 @@ from messages import NO_ID, Codec, schema
 from peer import EARLIEST, LATEST, VERSIONS, every_version, fresh_name, new_topic, unknown_topic
 from wire import batch
 
+LEVEL = "penstock.version"
+
 
 @every_version("ApiVersions")
 def test_the_advertised_versions_are_those_tested_and_produce_from_zero(peer, version):
@@ -194,3 +196,22 @@ def test_bytes_after_a_v0_request_do_not_pass_for_a_later_versions_field(peer):
     resource |= {"resource_name": peer.create().name, "configuration_keys": None}
     reply = peer.call(codec.key, 0, codec.encode({"resources": [resource]}) + b"\1")
     assert len(codec.decode(reply).results[0].configs) > 20
+
+
+@every_version("UpdateFeatures")
+def test_a_new_cluster_is_at_the_highest_level_which_cannot_be_lowered(peer, version):
+    def update(feature, level):
+        updates = [{"feature": feature, "max_version_level": level}]
+        response = peer.ask("UpdateFeatures", version, feature_updates=updates)
+        assert bool(response.error_code) == bool(response.error_message), response
+        return response.error_code
+
+    for unchanged in [(LEVEL, 2), ("metadata.version", 21)]:
+        assert update(*unchanged) == wire.NONE
+    for refused in [(LEVEL, 0), (LEVEL, 1), (LEVEL, 258), ("metadata.version", 22), ("other", 1)]:
+        assert update(*refused) == wire.INVALID_UPDATE_VERSION, refused
+    told = peer.ask("ApiVersions", client_software_name="compat", client_software_version="1")
+    assert (LEVEL, 1, 2) in [
+        (f.name, f.min_version, f.max_version) for f in told.supported_features
+    ]
+    assert (LEVEL, 2) in [(f.name, f.max_version_level) for f in told.finalized_features]

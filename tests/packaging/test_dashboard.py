@@ -15,14 +15,14 @@ import yaml
 
 import wire
 from clients import numbered, values, write
-from cluster import Cluster, eventually
+from cluster import REPOSITORY, Cluster, eventually
 from flips import flip_value
 from members import Group
 from peer import Peer, unknown_topic
 from transacting import Transactor
 from watching import Scrape, get, with_http
 
-PACKAGING = Path(__file__).resolve().parents[2] / "packaging"
+PACKAGING = REPOSITORY / "packaging"
 ALERTS = PACKAGING / "prometheus-alerts.yml"
 DASHBOARD = json.loads((PACKAGING / "grafana-dashboard.json").read_text())
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]

@@ -7,8 +7,7 @@ import wire
 from admin import Admin
 from batches import build, now_ms
 from clients import numbered, read, values, write
-from cluster import Cluster, eventually, penstock
-from conftest import PROMPT_CLEANUP
+from cluster import PROMPT_CLEANUP, Cluster, eventually, penstock
 from members import Classic, Group
 from peer import (
     BROKER_RESOURCE,

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import subprocess
 import sys
-from pathlib import Path
 
 import aiokafka
 import kafka
@@ -12,8 +11,7 @@ import pytest
 from confluent_kafka import Producer
 
 from clients import numbered, read, values, write
-from cluster import eventually
-from conftest import PROMPT_CLEANUP
+from cluster import PROMPT_CLEANUP, SUPPORT, eventually
 from open_transactions import begin, transactional
 from transacting import story
 
@@ -25,7 +23,7 @@ COMMITTED = {"isolation_level": "read_committed"}
 def test_every_input_is_copied_once_while_brokers_and_workers_are_killed(form, tmp_path):
     cluster = form(settings={"group.min.session.timeout.ms": 1000, "min.insync.replicas": 2})
     source, sink = (cluster.create(PARTITIONS, 3) for _ in range(2))
-    script, everyone, inputs = Path(__file__).with_name("copying_worker.py"), cluster.bootstrap, []
+    script, everyone, inputs = SUPPORT / "copying_worker.py", cluster.bootstrap, []
 
     def start(number):
         with (tmp_path / f"worker-{number}").open("ab") as log:

@@ -9,7 +9,7 @@ import pytest
 from clients import values
 from members import Group
 
-HERE = Path(__file__).parent / "other_clients"
+HERE = Path(__file__).parent / "programs"
 # Where Debian and Ubuntu install Go libraries.
 GO = {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode"}
 

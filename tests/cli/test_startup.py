@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster import PENSTOCK, eventually, free_ports, penstock
+from cluster import PENSTOCK, SUPPORT, eventually, free_ports, penstock
 from network import obstacle
 from peer import BROKER_RESOURCE, FOREVER_MS, Peer, fetch_request
 from watching import request
@@ -404,7 +404,7 @@ def test_a_directory_that_the_user_cannot_write_is_named(site):
 
 @pytest.mark.parametrize("code", [errno.EPERM, errno.ENOSYS], ids=errno.errorcode.get)
 def test_io_uring_refused_by_seccomp_is_explained(site, code):
-    launcher = [sys.executable, Path(__file__).with_name("without_io_uring.py"), str(code)]
+    launcher = [sys.executable, SUPPORT / "without_io_uring.py", str(code)]
     message = site.refusal(*site.without_file(), launcher=launcher)
     assert "io_uring_setup" in message and "seccomp" in message
 

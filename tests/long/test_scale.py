@@ -1,13 +1,11 @@
-"""Measures a node at a large size and at a tenth of it: connections, partitions, and metadata.
-
-Usage: scale.py [connections|partitions|metadata]...
-"""
+"""Measures a node at a large size and at a tenth of it: connections, partitions and metadata."""
 
 import contextlib
 import resource
-import sys
 import tempfile
 import time
+
+import pytest
 
 import wire
 from batches import values_in
@@ -88,9 +86,13 @@ def metadata(root, count, figures):
         figures["controller MiB"] = round(controller.anonymous_mib)
 
 
-if __name__ == "__main__":
-    for measure, size in ((connections, 10_000), (partitions, 50_000), (metadata, 1_000_000)):
-        for count in (size // 10, size) if measure.__name__ in (sys.argv[1:] or dir()) else ():
-            with tempfile.TemporaryDirectory() as root:
-                measure(root, count, figures := {})
-            print(measure.__name__, count, figures, flush=True)
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("divisor", [10, 1])
+@pytest.mark.parametrize(
+    ("measure", "size"), [(connections, 10_000), (partitions, 50_000), (metadata, 1_000_000)]
+)
+def test_a_node_works_at_a_large_size(measure, size, divisor):
+    # pytest would keep its own temporary directory, with 50,000 partitions in it.
+    with tempfile.TemporaryDirectory() as root:
+        measure(root, size // divisor, figures := {})
+    print(measure.__name__, size // divisor, figures)

@@ -4,15 +4,13 @@ import json
 import re
 import shutil
 import tempfile
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import wire
 from clients import numbered, read, values, write
-from cluster import Cluster, eventually
-from conftest import PROMPT_CLEANUP
+from cluster import PROMPT_CLEANUP, REPOSITORY, Cluster, eventually
 from members import Group
 from peer import Peer
 from transacting import Transactor
@@ -28,7 +26,7 @@ from watching import (
     with_http,
 )
 
-SOURCES = Path(__file__).resolve().parents[2] / "monitor" / "console"
+SOURCES = REPOSITORY / "monitor" / "console"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 # Spares a new process for each test.
 FLAGS += ["--disable-site-isolation-trials", "--renderer-process-limit=1"]

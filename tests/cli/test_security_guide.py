@@ -7,9 +7,9 @@ import signal
 import subprocess
 from pathlib import Path
 
-from cluster import PENSTOCK, free_ports
+from cluster import PENSTOCK, REPOSITORY, free_ports
 
-GUIDE = Path(__file__).parents[2] / "docs/security.md"
+GUIDE = REPOSITORY / "docs/security.md"
 PORT = re.compile(r"\b[123]909[23]\b")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import PENSTOCK, eventually, penstock
+from cluster import PENSTOCK, REPOSITORY, eventually, penstock
 
 MIB = 1 << 20
 PATTERNS = ["sequential", "random"]
@@ -53,7 +53,7 @@ def blocks_read(command):
 def test_every_figure_is_measured_within_the_size_and_adds_up(disk):
     report, figures = profile(disk, *BRIEF)
     assert list(figures) == IDS and MIB <= report["file_bytes"] <= 4 * MIB
-    manual = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
+    manual = (REPOSITORY / "docs/tuning.md").read_text()
     for name, figure in figures.items():
         assert figure["skipped"] is None
         assert figure["bytes"] == figure["operations"] * figure["block_bytes"] > 0

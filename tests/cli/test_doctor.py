@@ -9,12 +9,11 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from clients import write
-from cluster import PENSTOCK, eventually, free_ports, penstock
+from cluster import PENSTOCK, REPOSITORY, SUPPORT, eventually, free_ports, penstock
 from commands import Commands
 from fake_host import (
     CARD,
@@ -33,7 +32,6 @@ from fake_host import (
 )
 from open_transactions import UNVERIFIED, begin, hang, transactional
 
-HERE = Path(__file__).parent
 CGROUP_V1 = {
     **mounts(
         cgroups="30 1 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n"
@@ -199,13 +197,13 @@ def test_this_host_is_examined_and_no_cluster_is_contacted(tmp_path):
     assert ids(report, "findings") | ids(report, "passed") | ids(report, "unchecked") == HOST_CHECKS
     assert {"kernel", "io-uring"} <= ids(report, "passed")
 
-    filtered = [sys.executable, HERE / "without_io_uring.py", str(errno.EPERM), *line]
+    filtered = [sys.executable, SUPPORT / "without_io_uring.py", str(errno.EPERM), *line]
     [finding] = about(json.loads(subprocess.check_output(filtered)), "io-uring")
     assert finding["severity"] == "critical" and "seccomp" in finding["fix"]
 
 
 def test_the_manual_lists_every_check(host, steady):
-    manual = (HERE.parents[1] / "docs/tuning.md").read_text()
+    manual = (REPOSITORY / "docs/tuning.md").read_text()
     report = host.json("doctor", "-b", steady.bootstrap)
     assert all(f"| `{check}` |" in manual for check in ids(report, "passed"))
 

@@ -1,23 +1,23 @@
 """Three nodes under retention, compaction, groups, transactions and faults, with every record
 checked. Node 3 is never stopped, so that its memory and descriptors show any leak.
 
-Usage: soak.py [MINUTES]
+SOAK_MINUTES sets the length, which is an hour by default.
 """
 
 import collections
 import itertools
 import os
 import statistics
-import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 
 from cluster import Cluster
 
+MINUTES = float(os.environ.get("SOAK_MINUTES", 60))
 PARTITIONS, KEYS, FAULT_SECONDS = 6, 500, 45
 SMALL = {"segment.bytes": 1 << 20}
 SETTINGS = {
@@ -140,9 +140,10 @@ def usage(node):
     return round(node.anonymous_mib, 1), len(os.listdir(f"/proc/{node.process.pid}/fd"))
 
 
-def main(minutes=60):
-    with tempfile.TemporaryDirectory() as root, Cluster(root, 3, settings=SETTINGS) as cluster:
-        soak, samples, end = Soak(cluster), [], time.monotonic() + 60 * minutes
+@pytest.mark.timeout(60 * MINUTES + 900)
+def test_repeated_faults_lose_no_record_and_leak_nothing(tmp_path):
+    with Cluster(tmp_path, 3, settings=SETTINGS) as cluster:
+        soak, samples, end = Soak(cluster), [], time.monotonic() + 60 * MINUTES
         with ThreadPoolExecutor(6) as pool:
             jobs = (soak.write, soak.transact, soak.come_and_go, soak.disturb)
             writers = [pool.submit(job) for job in jobs]
@@ -165,7 +166,3 @@ def main(minutes=60):
         medians = [statistics.median(sample[column] for sample in part) for part in sixths]
         print(f"Node 3's {name}, by sixth of the run:", *medians)
         assert medians[-1] <= 1.25 * max(medians[1:3]), "it grows"
-
-
-if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))

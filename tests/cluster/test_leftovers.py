@@ -7,8 +7,7 @@ import pytest
 import wire
 from admin import Admin, await_copies, leading, place
 from clients import read, values, write
-from cluster import eventually
-from conftest import PROMPT_CLEANUP
+from cluster import PROMPT_CLEANUP, eventually
 from wire import batch
 
 PROMPT = PROMPT_CLEANUP | {"log.segment.delete.delay.ms": 0, "broker.session.timeout.ms": 1500}
