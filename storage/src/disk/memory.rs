@@ -21,7 +21,7 @@ const SECTOR_BYTES: usize = 512;
 #[derive(Clone, Debug)]
 pub struct MemoryDisk(Arc<Mutex<State>>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct State {
     /// Nothing is ever freed, so unlinked files stay readable.
     files: Vec<Contents>,
@@ -30,6 +30,9 @@ struct State {
     /// How many more changes succeed.
     changes_left: Option<u64>,
     cold: bool,
+    /// Whether a read that must not wait gets evicted bytes from the device anyway.
+    answers_at_once: bool,
+    device_reads: u64,
     /// Whether the next sync that has bytes to write fails.
     fails_sync: bool,
 }
@@ -72,8 +75,7 @@ struct MemoryFile {
 impl Default for MemoryDisk {
     fn default() -> Self {
         let dirs = vec![Directory::default()];
-        let state =
-            State { files: vec![], dirs, changes_left: None, cold: false, fails_sync: false };
+        let state = State { dirs, ..State::default() };
         Self(Arc::new(Mutex::new(state)))
     }
 }
@@ -142,6 +144,11 @@ impl MemoryDisk {
     /// While cold, nothing is in the page cache.
     pub fn set_cold(&self, cold: bool) {
         self.state().cold = cold;
+    }
+
+    /// Makes the device answer before a read that must not wait has given up.
+    pub fn answer_at_once(&self) {
+        self.state().answers_at_once = true;
     }
 
     /// Cuts the power. What was synced stays; of the rest, any part may be kept, lost or zeroed.
@@ -386,13 +393,20 @@ impl DiskFile for MemoryFile {
     }
 
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        let state = self.disk.state();
+        let mut state = self.disk.state();
         let range = position as usize..position as usize + buffer.len().max(1);
         if state.cold || state.files[self.inode].evicted.overlaps(&range) {
-            return Err(ErrorKind::WouldBlock.into());
+            state.device_reads += 1;
+            if !state.answers_at_once {
+                return Err(ErrorKind::WouldBlock.into());
+            }
         }
         drop(state);
         self.read_at(buffer, position)
+    }
+
+    fn device_reads(&self) -> u64 {
+        self.disk.state().device_reads
     }
 
     fn warm(&self, position: u64, size: usize) -> io::Result<super::Warmed> {

@@ -121,7 +121,11 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Fills `buffer`, or fails with `UnexpectedEof`.
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// As [`read_at`](Self::read_at), but fails with `WouldBlock` rather than wait for the device.
+    /// The kernel starts to read a missing page all the same, and returns it if the device answers
+    /// before the thread runs again. Only [`device_reads`](Self::device_reads) shows that.
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// A counter that rises whenever the calling thread starts a read from a device.
+    fn device_reads(&self) -> u64;
     /// As [`read_at`](Self::read_at), but from the device, leaving the page cache as it is.
     fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Returns once the range is in the page cache.

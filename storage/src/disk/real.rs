@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::statfs;
 
 use super::{Access, Disk, DiskFile, File, Space, Warmed};
@@ -125,6 +126,10 @@ impl DiskFile for fs::File {
             }
             Err(error) => Err(error),
         }
+    }
+
+    fn device_reads(&self) -> u64 {
+        getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.block_reads() as u64)
     }
 
     fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {

@@ -119,6 +119,18 @@ impl Rig {
 }
 
 #[test]
+fn damage_is_not_served_when_the_device_answers_a_read_that_must_not_wait() {
+    // The first size is copied into the response, and the second leaves by `sendfile`.
+    for (count, damaged) in [(5, 0), (5, 2), (60, 0), (60, 30)] {
+        let mut rig = filled(1 << 20, count, &[]);
+        rig.flip(damaged, 70, 1);
+        rig.disk.answer_at_once();
+        rig.wall_ms += 1000;
+        assert!(!rig.served().contains(&damaged), "batch {damaged} of {count}");
+    }
+}
+
+#[test]
 fn any_flipped_bit_is_never_served_costs_one_batch_and_is_repaired() {
     for gaps in [&[][..], &[0, 3, 4, 8]] {
         let mut intact = filled(800, 12, gaps);

@@ -162,10 +162,17 @@ impl Log {
         };
         warmth.prepare(&**file);
         let start = || Start::of(indexes, (floor, &summary), &wanted);
-        let cache = Cache::Check(warmth, pages.as_deref(), wall_ms);
+        let known = pages.as_deref();
         let cached = match recent {
-            Some(span) => span.read(file, None, &wanted, cache),
-            None => start().read(file, &summary, &wanted, cache),
+            Some(span) => warmth.read_cached(&**file, span.position, wall_ms, |warmth| {
+                span.read(file, None, &wanted, Cache::Check(warmth, known, wall_ms))
+            }),
+            None => {
+                let start = start();
+                warmth.read_cached(&**file, start.offset, wall_ms, |warmth| {
+                    start.read(file, &summary, &wanted, Cache::Check(warmth, known, wall_ms))
+                })
+            }
         };
         let is_verified = |slice: &Slice| {
             let bytes = slice.scanned_from..slice.decided_by();

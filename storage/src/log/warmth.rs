@@ -17,6 +17,8 @@ const TRUSTED_MS: u64 = 50;
 pub(super) struct Warmth {
     probed: Sighting,
     written: Sighting,
+    /// The stride that starts where a read last stayed off the device.
+    read: Sighting,
     is_advised: bool,
 }
 
@@ -35,7 +37,34 @@ impl Sighting {
     }
 }
 
+/// Runs reads that must not wait, and fails with `WouldBlock` if any of them went to the device.
+/// Bytes from the device must be verified before they are served, however soon they came.
+fn without_device<T>(file: &dyn DiskFile, read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let before = file.device_reads();
+    let result = read();
+    if file.device_reads() == before { result } else { Err(io::ErrorKind::WouldBlock.into()) }
+}
+
 impl Warmth {
+    /// Runs `read`, which starts at `position` and must not wait. Checking that it stayed off the
+    /// device costs two system calls, so a reader pays for that once in a stride.
+    pub fn read_cached<T>(
+        &mut self,
+        file: &dyn DiskFile,
+        position: u32,
+        wall_ms: i64,
+        read: impl FnOnce(&mut Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let is_near =
+            |seen: &Sighting| seen.reach(position, wall_ms).is_some_and(|it| it > position);
+        if [&self.written, &self.probed, &self.read].into_iter().any(is_near) {
+            return read(self);
+        }
+        let result = without_device(file, || read(self))?;
+        self.read = Sighting { bytes: position..position.saturating_add(STRIDE), wall_ms };
+        Ok(result)
+    }
+
     pub fn wrote(&mut self, bytes: Range<u32>, wall_ms: i64) {
         match self.written.reach(bytes.start, wall_ms) {
             Some(_) => self.written.bytes.end = bytes.end,
@@ -44,7 +73,7 @@ impl Warmth {
     }
 
     pub fn forget(&mut self, bytes: &Range<u32>) {
-        for seen in [&mut self.probed.bytes, &mut self.written.bytes] {
+        for seen in [&mut self.probed.bytes, &mut self.written.bytes, &mut self.read.bytes] {
             if seen.start < bytes.end && bytes.start < seen.end {
                 seen.start = bytes.end.min(seen.end);
             }
@@ -67,7 +96,9 @@ impl Warmth {
         limit: u32,
         wall_ms: i64,
     ) -> io::Result<()> {
-        let probe = |end: u32| file.read_cached(&mut [0], u64::from(end) - 1).map(|()| end);
+        let probe = |end: u32| {
+            without_device(file, || file.read_cached(&mut [0], u64::from(end) - 1)).map(|()| end)
+        };
         let known = [&self.written, &self.probed].map(|seen| seen.reach(bytes.start, wall_ms));
         let mut reach = match known[0].max(known[1]) {
             Some(reach) if reach >= bytes.end => return Ok(()),
