@@ -14,8 +14,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpid, getppid};
+use penstock_core::Endpoint;
 use penstock_core::Uuid;
-use penstock_core::settings::Endpoint;
 use tempfile::TempDir;
 
 use crate::cores;

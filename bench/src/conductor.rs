@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 use crate::Settings;
 use crate::check::Tally;

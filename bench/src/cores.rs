@@ -44,7 +44,7 @@ impl Cores {
 
 /// The hardware threads of a core come together, so that a split seldom falls within one.
 fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
-    let mut cpus = penstock_net::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
+    let mut cpus = penstock_host::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
     ensure!(
         threads.is_none_or(|threads| (1..=cpus.len()).contains(&threads)),
         "--threads must be from 1 to {}, the cores that this process may use",

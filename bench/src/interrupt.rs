@@ -9,7 +9,7 @@ static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Call before any thread starts. A second signal ends the process at once.
 pub fn catch_interrupts() -> Result<()> {
-    let signals = penstock_net::stop_signals();
+    let signals = penstock_host::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     let watch = move || {
         while let Ok(signal) = signals.wait() {

@@ -5,6 +5,7 @@ mod cluster;
 mod conductor;
 mod cores;
 pub mod drill;
+pub mod fetch_profile;
 mod host;
 mod interrupt;
 mod load;

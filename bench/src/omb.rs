@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use penstock_core::settings::{Overrides, parse_properties, shown_key};
+use penstock_config::{parse_properties, shown_key};
+use penstock_core::metadata::Overrides;
 use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::text_file;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
-use penstock_admin::{Client, Dialer};
-use penstock_core::settings::Endpoint;
+use penstock_client::{Client, Dialer};
+use penstock_core::Endpoint;
 
 use crate::cluster::Cluster;
 use crate::conductor::{Conductor, Progress, timeline_interval};

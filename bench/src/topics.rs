@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use penstock_admin::{Client, Error, NewTopic, Position, TopicPartition};
+use penstock_client::{Client, Error, NewTopic, Position, TopicPartition};
 
 use crate::Settings;
 

@@ -8,17 +8,17 @@ use kafka_protocol::messages::fetch_request::{
     FetchPartition, FetchTopic, ForgottenTopic, ReplicaState,
 };
 use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, FetchResponse};
-use penstock_core::settings::Endpoint;
+use penstock_core::Endpoint;
 use penstock_core::{
     BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, TopicId,
 };
-use penstock_net::ConnectionId;
+use penstock_protocol::ConnectionId;
 
 use crate::message::Position;
 use crate::outbox::Network;
 use crate::replica::{Copied, Following, Slot};
 use crate::shard::{Env, backoff_ms};
-use crate::wire;
+use penstock_protocol as wire;
 
 /// The first with the follower's broker epoch. Every release must go on serving it.
 const FETCH_VERSION: i16 = 15;
@@ -117,7 +117,7 @@ impl Fetchers {
         if frame.starts_with(&NUDGE_ID.to_be_bytes()) {
             return;
         }
-        let response = match wire::decode_fetch_response(frame, FETCH_VERSION) {
+        let response = match wire::fetch_response::decode(frame, FETCH_VERSION) {
             Ok(FetchResponse { error_code: code, .. }) if code != 0 => {
                 let cause = format!("it answered {:?}", ErrorCode::from(code));
                 return fetcher.fail(leader, &cause, env);
@@ -219,7 +219,13 @@ impl Fetcher {
                 let nudges = self.has_newcomer && !link.was_nudged;
                 link.was_nudged |= nudges;
                 if nudges {
-                    let nudge = wire::encode_request(&ApiVersionsRequest::default(), 0, NUDGE_ID);
+                    let nudge = wire::encode_request(
+                        &ApiVersionsRequest::default(),
+                        0,
+                        NUDGE_ID,
+                        "penstock",
+                    )
+                    .expect("the request encodes");
                     env.out.send(link.connection, nudge);
                 }
             }
@@ -290,6 +296,10 @@ impl Fetcher {
             }
         }
         (link.deadline, link.was_nudged, self.has_newcomer) = (Some(deadline), false, false);
-        env.out.send(link.connection, wire::encode_request(&request, FETCH_VERSION, FETCH_ID));
+        env.out.send(
+            link.connection,
+            wire::encode_request(&request, FETCH_VERSION, FETCH_ID, "penstock")
+                .expect("the request encodes"),
+        );
     }
 }

@@ -20,7 +20,6 @@ pub mod runtime;
 mod shard;
 mod throttle;
 mod view;
-mod wire;
 
 pub use control::{Control, ControlOutput, Stage, Standing};
 pub use message::{Message, ToControl};

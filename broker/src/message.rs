@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use penstock_coordinator::transactions::Holder;
+use penstock_controller::{LogEnd, Outcome, Request, Response};
+use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Batch;
 use penstock_core::{
-    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId,
+    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId,
 };
-use penstock_net::ConnectionId;
-use penstock_replication::{LogEnd, Outcome, Request, Response};
-use penstock_storage::log::{Slice, Timed};
+use penstock_protocol::ConnectionId;
+use penstock_protocol::fetch_response::PartitionState;
+use penstock_storage::log::{Slice, TimestampAndOffset};
 use penstock_storage::transactions::Open;
 
 use crate::Lane;
@@ -170,7 +171,7 @@ pub(crate) type Found = Result<Fact, ErrorCode>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ProducerState {
-    pub holder: Holder,
+    pub holder: ProducerIdAndEpoch,
     pub last_sequence: i32,
     pub last_ms: i64,
     pub coordinator_epoch: i32,
@@ -181,7 +182,7 @@ pub(crate) struct ProducerState {
 pub(crate) enum Fact {
     NoMatch,
     Producers(Vec<ProducerState>),
-    At(Timed),
+    At(TimestampAndOffset),
     /// `log_dir` is a place in the settings' list.
     Stored {
         log_dir: usize,
@@ -201,40 +202,22 @@ pub(crate) struct Appended {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fetched {
-    pub error: Option<ErrorCode>,
-    pub high_watermark: Offset,
-    pub last_stable: Offset,
-    /// The producer and first offset of each aborted transaction that the slice may have part of.
-    pub aborted: Vec<(ProducerId, Offset)>,
-    pub log_start: Offset,
-    /// The reader's log parts from ours at or before the end of this epoch.
-    pub diverging: Option<(LeaderEpoch, Offset)>,
-    pub preferred_replica: Option<NodeId>,
+    pub state: PartitionState,
     pub slice: Slice,
     pub is_watched: bool,
     /// How long a helper took to bring the slice into the cache.
     pub cold_us: u32,
 }
 
+impl From<PartitionState> for Fetched {
+    fn from(state: PartitionState) -> Self {
+        Self { state, slice: Slice::default(), is_watched: false, cold_us: 0 }
+    }
+}
+
 impl Fetched {
     pub fn error(code: ErrorCode) -> Self {
-        Self { error: Some(code), ..Self::nothing(Offset::NONE, Offset::NONE) }
-    }
-
-    pub fn nothing(high_watermark: Offset, log_start: Offset) -> Self {
-        let slice = Slice::default();
-        Self {
-            error: None,
-            high_watermark,
-            last_stable: high_watermark,
-            aborted: Vec::new(),
-            log_start,
-            diverging: None,
-            preferred_replica: None,
-            slice,
-            is_watched: false,
-            cold_us: 0,
-        }
+        PartitionState::error(code).into()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use penstock_core::settings::NodeConfig;
+use penstock_config::NodeConfig;
 use penstock_storage::disk::SharedDisk;
 
 use crate::quota::Accounts;

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use penstock_core::settings::Endpoint;
-use penstock_net::ConnectionId;
+use penstock_core::Endpoint;
+use penstock_protocol::ConnectionId;
 use penstock_storage::log::{Slice, Write};
 
 use crate::message::{Answer, Ask, Content, Message, Report, Ticket, ToControl};

@@ -3,11 +3,15 @@
 
 use std::sync::Arc;
 
-use kafka_protocol::protocol::StrBytes;
+use penstock_config::{Layers, LiveConfig, NodeConfig, TopicConfig};
+use penstock_controller::Status;
+use penstock_core::Endpoint;
+use penstock_core::metadata::Overrides;
 use penstock_core::metadata::{Broker, Image, Partition, Topic};
-use penstock_core::settings::{Endpoint, Layers, LiveConfig, NodeConfig, Overrides, TopicConfig};
-use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
-use penstock_replication::{MAX_NAME_BYTES, Status};
+use penstock_core::protocol::MAX_NAME_BYTES;
+use penstock_core::{ErrorCode, NodeId, PartitionId, TopicId};
+use penstock_protocol::TopicKey;
+use penstock_protocol::fetch_response::CurrentLeader;
 
 pub(crate) type ShardId = u16;
 
@@ -29,49 +33,10 @@ pub(crate) struct TopicView {
     pub owners: Vec<Option<ShardId>>,
 }
 
-/// A topic as a request names it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum TopicKey {
-    Name(StrBytes),
-    Id(TopicId),
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub shard: ShardId,
     pub partition: PartitionId,
-}
-
-/// Where a client that came to the wrong node should go instead.
-pub(crate) struct Successor<'a> {
-    pub epoch: LeaderEpoch,
-    pub broker: &'a Broker,
-    pub endpoint: &'a Endpoint,
-}
-
-/// A name to keep or repeat. One too long to be a topic's is cut short, and is still too long.
-pub(crate) fn bounded_name(name: &str) -> &str {
-    &name[..name.ceil_char_boundary(MAX_NAME_BYTES + 1)]
-}
-
-impl TopicKey {
-    /// The name is copied, since the request's own would hold its whole frame in memory.
-    pub fn new(name: &str, id: uuid::Uuid, by_id: bool) -> Self {
-        if by_id { Self::Id(TopicId(id.into())) } else { Self::Name(crate::wire::text(name)) }
-    }
-
-    pub fn could_exist(&self) -> bool {
-        !matches!(self, Self::Name(name) if name.len() > MAX_NAME_BYTES)
-    }
-}
-
-impl std::fmt::Display for TopicKey {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Name(name) => write!(f, "{:.250}", name.escape_debug().to_string()),
-            Self::Id(id) => id.fmt(f),
-        }
-    }
 }
 
 impl TopicView {
@@ -130,20 +95,20 @@ impl View {
     }
 
     /// The leader of a partition that was refused with `code`, if that is news to the client.
-    pub fn successor(
+    pub fn current_leader(
         &self,
         (key, index): (&TopicKey, i32),
         code: ErrorCode,
         listener: &str,
         me: NodeId,
-    ) -> Option<Successor<'_>> {
+    ) -> Option<CurrentLeader<'_>> {
         let state: &Partition = self.topic(key).ok()?.topic.partition(index)?;
         let is_news = match code {
             ErrorCode::NotLeaderOrFollower => state.leader != Some(me),
             code => code == ErrorCode::FencedLeaderEpoch,
         };
         let broker = self.image.brokers.get(&state.leader.filter(|_| is_news)?)?;
-        Some(Successor {
+        Some(CurrentLeader {
             epoch: state.leader_epoch,
             broker,
             endpoint: broker.endpoints.get(listener)?,

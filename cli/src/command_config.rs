@@ -4,10 +4,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use penstock_admin::Dialer;
-use penstock_core::settings::{
-    Outgoing, Overrides, parse_properties, read_whole, resolve_for_client, shown_key,
-};
+use penstock_client::Dialer;
+use penstock_config::{Outgoing, parse_properties, read_whole, resolve_for_client, shown_key};
+use penstock_core::metadata::Overrides;
 
 use crate::output::{printable, remark};
 use crate::settings::{ThisHost, variables};

@@ -1,8 +1,8 @@
 //! Changes to the settings of a topic or of brokers, as people type them and are shown them.
 
 use anyhow::{Result, anyhow, ensure};
-use penstock_admin::units::{setting_value, show_setting};
-use penstock_admin::{Client, Config, Resource};
+use penstock_client::units::{setting_value, show_setting};
+use penstock_client::{Client, Config, Resource};
 
 /// A key, and its new value or else `None` for the default.
 pub type Change = (String, Option<String>);

@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use penstock_admin::records::{Consumer, Isolation, Polled, Record, Start};
-use penstock_admin::units::parse_time;
-use penstock_admin::{Position, TopicPartition};
+use penstock_client::records::{Consumer, Isolation, Polled, Record, Start};
+use penstock_client::units::parse_time;
+use penstock_client::{Position, TopicPartition};
 use penstock_core::Offset;
 
 use crate::numbers::{count, signed_count};

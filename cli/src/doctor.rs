@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use penstock_admin::units::{counted, parse_duration};
-use penstock_admin::{Client, parse_address};
-use penstock_core::settings::Endpoint;
+use penstock_client::units::{counted, parse_duration};
+use penstock_client::{Client, parse_address};
+use penstock_core::Endpoint;
 use penstock_tuning::cluster;
 use penstock_tuning::report::{Finding, Note, Report, Severity};
 use serde_json::{Value, json};

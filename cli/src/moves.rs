@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use penstock_admin::plan::Move;
-use penstock_admin::units::{counted, show_size};
-use penstock_admin::{Client, Plan, Progress};
+use penstock_client::plan::Move;
+use penstock_client::units::{counted, show_size};
+use penstock_client::{Client, Plan, Progress};
 use serde_json::{Value, json};
 
 use crate::output::{commas, table};

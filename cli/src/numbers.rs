@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_admin::units::{parse_count, parse_duration};
+use penstock_client::units::{parse_count, parse_duration};
 
 /// Any count that fits its type.
 pub fn count<T: TryFrom<u64>>(text: &str) -> Result<T> {

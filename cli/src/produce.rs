@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
-use penstock_admin::records::{Producer, Record};
-use penstock_admin::units::{counted, show_size};
+use penstock_client::records::{Producer, Record};
+use penstock_client::units::{counted, show_size};
 
 use crate::output::remark;
 use crate::record_json::Line;

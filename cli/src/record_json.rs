@@ -3,8 +3,8 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use penstock_admin::TopicPartition;
-use penstock_admin::records::Record;
+use penstock_client::TopicPartition;
+use penstock_client::records::Record;
 use penstock_core::Offset;
 use serde::{Deserialize, Serialize};
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use penstock_admin::units::parse_duration;
-use penstock_admin::{Client, Error, parse_address};
-use penstock_core::settings::Endpoint;
+use penstock_client::units::parse_duration;
+use penstock_client::{Client, Error, parse_address};
+use penstock_core::Endpoint;
 
 use crate::command_config::CommandConfig;
 use crate::output::Output;

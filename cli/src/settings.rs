@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use dns_lookup::{AddrInfoHints, getaddrinfo};
-use penstock_core::settings::{self, Host, Inputs, Loaded, Notice, read_whole};
+use penstock_config::{Host, Inputs, Loaded, Notice, read_whole};
 
 pub struct ThisHost;
 
@@ -44,7 +44,7 @@ pub fn load(file: Option<&Path>, overrides: &[(String, String)]) -> Result<Loade
         anyhow::Ok((name, bytes))
     };
     let file = file.map(read).transpose()?;
-    let loaded = settings::load(Inputs {
+    let loaded = penstock_config::load(Inputs {
         file: file.as_ref().map(|(name, bytes)| (name.as_str(), bytes.as_slice())),
         env: &variables(),
         overrides,

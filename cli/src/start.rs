@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use penstock_core::settings::{Incoming, NodeConfig};
+use penstock_config::{Incoming, NodeConfig};
 use penstock_storage::data_dirs::{self, DataDirError, DataDirs};
 use penstock_storage::disk::RealDisk;
 

@@ -1,7 +1,7 @@
 //! `penstock tune`.
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::counted;
+use penstock_client::units::counted;
 use penstock_tuning::tune::{self, Status, Step};
 use serde_json::{Value, json};
 

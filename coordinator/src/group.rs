@@ -212,7 +212,7 @@ impl Group {
                 }
                 Response::Each(self.offsets.commit(positions, retention_ms, turn))
             }
-            (Request::CommitLater { who, positions, holder, serial }, _) => {
+            (Request::TxnOffsetCommit { who, positions, holder, serial }, _) => {
                 self.check_transactional_committer(&who, turn)?;
                 let (mut refusals, mut taken) = (Vec::new(), Vec::new());
                 for (at, position) in positions {

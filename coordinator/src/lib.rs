@@ -20,9 +20,9 @@ pub mod transactions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use penstock_config::GroupConfig;
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
-use penstock_core::settings::GroupConfig;
 use penstock_core::{ApiError, ErrorCode, Millis, Now};
 
 pub use record::{Record, Unreadable};
@@ -45,7 +45,7 @@ pub struct Effects {
     /// To be appended in order.
     pub records: Vec<Record>,
     pub replies: Vec<(Token, Reply)>,
-    pub markers: Vec<transactions::Delivery>,
+    pub markers: Vec<transactions::TxnMarker>,
 }
 
 pub struct Coordinator {

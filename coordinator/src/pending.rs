@@ -9,7 +9,7 @@ use penstock_core::{ApiError, ErrorCode, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use crate::offsets::Committed;
-use crate::transactions::Holder;
+use crate::transactions::ProducerIdAndEpoch;
 use crate::{MAX_STORED_BYTES, NamedPartition, Record, refusal};
 
 /// A producer's last marker is remembered this long, to know a late marker or commit by.
@@ -84,7 +84,7 @@ impl Pending {
     pub fn add(
         &mut self,
         group: &str,
-        (holder, serial): (Holder, Option<u64>),
+        (holder, serial): (ProducerIdAndEpoch, Option<u64>),
         offsets: Vec<(NamedPartition, Committed)>,
         wall_ms: i64,
         records: &mut Vec<Record>,
@@ -180,7 +180,7 @@ mod tests {
     use super::*;
     use crate::Position;
 
-    const HOLDER: Holder = Holder { producer: ProducerId(7), epoch: 0 };
+    const HOLDER: ProducerIdAndEpoch = ProducerIdAndEpoch { producer: ProducerId(7), epoch: 0 };
 
     fn add(pending: &mut Pending, group: &str, serial: u64, partitions: i32) -> Option<ErrorCode> {
         let position =
@@ -194,7 +194,7 @@ mod tests {
 
     /// How many offsets it commits.
     fn commit(pending: &mut Pending, serial: u64) -> usize {
-        let (Holder { producer, epoch }, serial, mut count) = (HOLDER, Some(serial), 0);
+        let (ProducerIdAndEpoch { producer, epoch }, serial, mut count) = (HOLDER, Some(serial), 0);
         let marker = Marker { producer, epoch, commits: true, coordinator_epoch: 0, serial };
         pending.end(&marker, 0, FeatureLevel::NEWEST, &mut Vec::new(), |_, _, _| count += 1);
         count

@@ -29,8 +29,8 @@ pub enum Request {
     Heartbeat(Identity),
     /// Each with its reason. Answered by [`Response::Each`].
     Leave(Vec<(Identity, Option<String>)>),
-    /// Answered by [`Response::Beat`].
-    ConsumerHeartbeat(Box<Beat>),
+    /// Answered by [`Response::ConsumerGroupHeartbeat`].
+    ConsumerHeartbeat(Box<ConsumerGroupHeartbeat>),
     /// Answered by [`Response::Each`].
     Commit {
         who: Identity,
@@ -39,10 +39,10 @@ pub enum Request {
         retention_ms: Option<i64>,
     },
     /// The same, to take effect when a transaction commits.
-    CommitLater {
+    TxnOffsetCommit {
         who: Identity,
         positions: Vec<(NamedPartition, Position)>,
-        holder: transactions::Holder,
+        holder: transactions::ProducerIdAndEpoch,
         /// Of the transaction, if its coordinator was asked.
         serial: Option<u64>,
     },
@@ -78,7 +78,7 @@ pub enum Response {
         protocol: String,
         assignment: Bytes,
     },
-    Beat {
+    ConsumerGroupHeartbeat {
         member: String,
         epoch: i32,
         interval_ms: Millis,
@@ -142,7 +142,7 @@ pub struct Joined {
 
 /// `None` means "as before".
 #[derive(Clone, Debug, Default)]
-pub struct Beat {
+pub struct ConsumerGroupHeartbeat {
     pub who: Identity,
     pub client: Client,
     /// Given if ACLs are on.

@@ -5,8 +5,8 @@ use std::hint::black_box;
 use bytes::Bytes;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use penstock_core::Codec;
-use penstock_core::batch::{Admission, BatchBuilder, crc32c, decompress};
-use penstock_core::settings::TopicConfig;
+use penstock_core::batch::BatchConfig;
+use penstock_core::batch::{BatchBuilder, LogValidator, crc32c, decompress};
 
 const BATCH_BYTES: usize = 128 << 10;
 
@@ -30,8 +30,8 @@ fn checksum(criterion: &mut Criterion) {
 
 fn validation(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("validation");
-    let (config, mut scratch) = (TopicConfig::default(), Vec::new());
-    let mut admission = Admission {
+    let (config, mut scratch) = (BatchConfig::default(), Vec::new());
+    let mut validator = LogValidator {
         wall_ms: 0,
         allows_zstd: true,
         max_decompressed_bytes: usize::MAX,
@@ -43,7 +43,7 @@ fn validation(criterion: &mut Criterion) {
         let bytes = Bytes::from(records(value_bytes).build(Codec::None).to_vec());
         group.throughput(Throughput::Bytes(bytes.len() as u64));
         group.bench_function(BenchmarkId::new("value-bytes", value_bytes), |b| {
-            b.iter(|| admission.admit(bytes.clone(), &config).unwrap());
+            b.iter(|| validator.validate(bytes.clone(), &config).unwrap());
         });
     }
 }

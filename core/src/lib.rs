@@ -3,14 +3,16 @@
 pub mod access;
 pub mod batch;
 mod codec;
+mod endpoint;
 mod error;
 mod ids;
 pub mod metadata;
 pub mod protocol;
-pub mod settings;
+pub mod sabotage;
 mod time;
 
 pub use codec::Codec;
+pub use endpoint::Endpoint;
 pub use error::{ApiError, ErrorCode};
 pub use ids::{
     BadUuid, BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId, Uuid,

@@ -1,5 +1,8 @@
 //! Names and numbers that a broker and its clients must agree on.
 
+/// The longest name that a topic may have.
+pub const MAX_NAME_BYTES: usize = 249;
+
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 /// Those that coordinators are stored in.

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_admin::Client;
 use penstock_broker::runtime::Inspector;
+use penstock_client::Client;
 
 /// How long a request of the client is tried for.
 const TIMEOUT: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use hyper::http::uri::Authority;
-use penstock_core::settings::NodeConfig;
+use penstock_config::NodeConfig;
 
 pub(crate) struct Guard {
     names: BTreeSet<String>,

@@ -18,7 +18,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use penstock_broker::runtime::Inspector;
-use penstock_core::settings::{DEFAULT_HTTP_LISTENER, Endpoint};
+use penstock_config::DEFAULT_HTTP_LISTENER;
+use penstock_core::Endpoint;
 use penstock_net::SocketOptions;
 
 /// All that the routes share.

@@ -32,7 +32,7 @@ pub(crate) fn spawn(sockets: Vec<std::net::TcpListener>, monitor: Arc<Monitor>) 
     drop(entered);
     let serve = move || {
         // The threads that it starts inherit this.
-        penstock_net::give_way();
+        penstock_host::lower_priority();
         runtime.block_on(std::future::pending::<()>());
     };
     std::thread::Builder::new().name("http".into()).spawn(serve).map(drop)

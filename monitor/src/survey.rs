@@ -7,11 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
 use nix::time::ClockId;
-use penstock_admin::TopicPartition;
-use penstock_admin::groups::Census;
 use penstock_broker::Outline;
 use penstock_broker::metrics::FetchedBytes;
 use penstock_broker::runtime::Inspector;
+use penstock_client::TopicPartition;
+use penstock_client::groups::Census;
 use penstock_core::ProducerId;
 use penstock_tuning::cache::{
     self, Anchor, ClientHits, Groups, Hits, Log, Pace, Report, Segment, Surveyed, TopicHits,

@@ -6,7 +6,8 @@ use std::time::Duration;
 use criterion::{Criterion, criterion_group, criterion_main};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use penstock_net::{Doorbell, Limits, Mailbox, Reactor, shard_cpus};
+use penstock_host::shard_cpus;
+use penstock_net::{Doorbell, Limits, Mailbox, Reactor};
 
 /// `false` tells the other side to stop.
 type Inbox = Arc<Mailbox<bool>>;

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use crate::reactor::{Dialled, Greeting};
+use crate::reactor::{Dialled, Handshake};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const STACK_BYTES: usize = 512 << 10;
@@ -13,7 +13,7 @@ const STACK_BYTES: usize = 512 << 10;
 pub(crate) fn dial(
     host: String,
     port: u16,
-    greeting: Option<Greeting>,
+    greeting: Option<Handshake>,
     done: impl FnOnce(io::Result<Dialled>) + Send + 'static,
 ) -> io::Result<()> {
     let thread = std::thread::Builder::new().name("dial".into()).stack_size(STACK_BYTES);

@@ -24,7 +24,7 @@ pub fn spawn_shard(
     failed: impl FnOnce(String) + Send + 'static,
 ) -> io::Result<std::thread::JoinHandle<()>> {
     std::thread::Builder::new().name(name).spawn(move || {
-        crate::priority::wake_promptly();
+        penstock_host::wake_promptly();
         let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu));
         match builder.io_memory(EXECUTOR_IO_MEMORY).ring_depth(EXECUTOR_RING_DEPTH).make() {
             Ok(executor) => executor.run(main()),

@@ -8,12 +8,12 @@ use std::io;
 use std::net::TcpStream;
 
 use bytes::{Buf, Bytes};
+use penstock_protocol::frame::{self, PREFIX_BYTES};
 
 use crate::CloseCause;
 use crate::buffers::{Buffer, Pool, SMALLEST, capacity_for};
 use crate::tls::Tls;
 
-const PREFIX: usize = 4;
 /// Small frames are read this many bytes at a time.
 const READ_BYTES: usize = 128 << 10;
 /// A frame above this is read on its own, so that the next one need not be moved.
@@ -35,10 +35,6 @@ pub(crate) struct Received {
     pub drained: bool,
 }
 
-fn stated_size(bytes: &[u8]) -> Option<usize> {
-    bytes.first_chunk().map(|prefix| PREFIX + u32::from_be_bytes(*prefix) as usize)
-}
-
 impl Inbound {
     fn started(&self) -> &[u8] {
         self.partial.as_ref().map_or(&[], |partial| &partial.bytes)
@@ -51,7 +47,7 @@ impl Inbound {
 
     /// The size of the frame now arriving, once its prefix has.
     pub fn frame_size(&self) -> Option<usize> {
-        stated_size(self.started())
+        frame::size(self.started())
     }
 
     /// How many bytes the buffer should hold after the next read.
@@ -60,16 +56,16 @@ impl Inbound {
     }
 
     fn target_after(&self, started: &[u8]) -> usize {
-        match stated_size(started) {
+        match frame::size(started) {
             Some(size) if size > LARGE_FRAME => {
-                let backed = capacity_for(self.last_frame + PREFIX).max(READ_BYTES);
+                let backed = capacity_for(self.last_frame + PREFIX_BYTES).max(READ_BYTES);
                 let backed = match self.partial_bytes() {
                     capacity if capacity > started.len() => backed.max(capacity),
                     _ => backed.max(started.len() * GROWTH),
                 };
-                backed.min(size + PREFIX)
+                backed.min(size + PREFIX_BYTES)
             }
-            None if self.last_frame > LARGE_FRAME => (self.last_frame + PREFIX).min(2 << 20),
+            None if self.last_frame > LARGE_FRAME => (self.last_frame + PREFIX_BYTES).min(2 << 20),
             _ => READ_BYTES,
         }
     }
@@ -111,9 +107,9 @@ impl Inbound {
         max_frame_bytes: usize,
     ) -> Result<(), CloseCause> {
         let (mut whole, mut oversized) = (0, None);
-        while let Some(size) = stated_size(&buffer.bytes[whole..]) {
-            if size - PREFIX > max_frame_bytes {
-                oversized = Some(size - PREFIX);
+        while let Some(size) = frame::size(&buffer.bytes[whole..]) {
+            if size - PREFIX_BYTES > max_frame_bytes {
+                oversized = Some(size - PREFIX_BYTES);
             }
             if oversized.is_some() || whole + size > buffer.bytes.len() {
                 break;
@@ -122,7 +118,7 @@ impl Inbound {
         }
         let rest = &buffer.bytes[whole..];
         if whole == 0 {
-            let backed = (rest.len() * GROWTH).max(self.last_frame + PREFIX);
+            let backed = (rest.len() * GROWTH).max(self.last_frame + PREFIX_BYTES);
             self.partial = match rest.len() {
                 0 => None,
                 _ if capacity_for(backed) >= buffer.capacity() => Some(buffer),
@@ -139,9 +135,9 @@ impl Inbound {
             }
             buffer.bytes.truncate(whole);
             let mut frames = buffer.freeze();
-            while let Some(size) = stated_size(&frames) {
-                frames.advance(PREFIX);
-                self.frames.push_back(frames.split_to(size - PREFIX));
+            while let Some(size) = frame::size(&frames) {
+                frames.advance(PREFIX_BYTES);
+                self.frames.push_back(frames.split_to(size - PREFIX_BYTES));
             }
         }
         let limit = max_frame_bytes;

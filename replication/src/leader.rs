@@ -7,8 +7,8 @@ use penstock_core::metadata::{Image, Nodes, Partition};
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
 use smallvec::SmallVec;
 
-use crate::IsrChange;
-use crate::sabotage::{Rule, is_removed};
+use penstock_controller::IsrChange;
+use penstock_core::sabotage::{Rule, is_removed};
 
 /// Under steady writes a follower is always a little behind, and would never reach the high
 /// watermark to join the ISR. So for this long after it has caught up, the watermark waits for it.
@@ -56,7 +56,7 @@ struct Fetch {
 
 /// What a leader's decisions depend on, besides what it has been told.
 #[derive(Clone, Copy)]
-pub struct Situation<'a> {
+pub struct LeaderContext<'a> {
     pub image: &'a Image,
     pub log_end: Offset,
     pub now_ms: Millis,
@@ -142,7 +142,7 @@ impl Leader {
         id: NodeId,
         broker_epoch: BrokerEpoch,
         Range { start: log_start, end: offset }: Range<Offset>,
-        at: Situation,
+        at: LeaderContext,
     ) {
         let Some(follower) = self.followers.iter_mut().find(|one| one.id == id) else { return };
         if follower.fetch.is_some_and(|last| last.broker_epoch > broker_epoch) {
@@ -180,7 +180,7 @@ impl Leader {
     }
 
     /// How far the high watermark may rise. `None` holds it where it is.
-    pub fn replicated_end(&self, at: Situation) -> Option<Offset> {
+    pub fn replicated_end(&self, at: LeaderContext) -> Option<Offset> {
         if !self.has_min_isr() {
             return None;
         }
@@ -206,7 +206,7 @@ impl Leader {
         partition: PartitionId,
         own_epoch: BrokerEpoch,
         high_watermark: Offset,
-        at: Situation,
+        at: LeaderContext,
     ) -> Option<IsrChange> {
         if let Some(proposal) = &mut self.proposal {
             proposal.resend_at.take_if(|due| *due <= at.now_ms)?;
@@ -243,7 +243,7 @@ impl Leader {
     }
 
     /// Whether time alone can change nothing.
-    pub fn is_at_rest(&self, at: Situation) -> bool {
+    pub fn is_at_rest(&self, at: LeaderContext) -> bool {
         let rests = |follower: &Follower| match self.isr.contains(&follower.id) {
             true => follower.holds(at.log_end),
             false => !follower.holds(at.log_end) && !follower.caught_up_within(at.max_lag_ms, at),
@@ -257,12 +257,12 @@ impl Follower {
         self.fetch.is_some_and(|fetch| fetch.offset >= end)
     }
 
-    fn caught_up_within(&self, span_ms: Millis, at: Situation) -> bool {
+    fn caught_up_within(&self, span_ms: Millis, at: LeaderContext) -> bool {
         self.caught_up_ms.is_some_and(|then| at.now_ms <= then + span_ms)
     }
 
     /// Unfenced, and still the incarnation that did the fetching.
-    fn is_electable(&self, at: Situation) -> bool {
+    fn is_electable(&self, at: LeaderContext) -> bool {
         let (Some(fetch), Some(broker)) = (self.fetch, at.image.brokers.get(&self.id)) else {
             return false;
         };
@@ -298,8 +298,8 @@ mod tests {
         }
     }
 
-    fn situation(image: &Image, log_end: i64, now_ms: Millis) -> Situation<'_> {
-        Situation { image, log_end: Offset(log_end), now_ms, max_lag_ms: 10_000 }
+    fn situation(image: &Image, log_end: i64, now_ms: Millis) -> LeaderContext<'_> {
+        LeaderContext { image, log_end: Offset(log_end), now_ms, max_lag_ms: 10_000 }
     }
 
     impl Rig {

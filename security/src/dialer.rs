@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use penstock_core::settings::{Login, Outgoing};
+use penstock_config::{Login, Outgoing};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use penstock_core::settings::{ClientAuth, Tls};
+use penstock_config::{ClientAuth, Tls};
 use rustls::crypto::CryptoProvider;
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::SingleCertAndKey;

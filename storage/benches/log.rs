@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use io_uring::{IoUring, squeue};
+use penstock_config::TopicConfig;
 use penstock_core::batch::{Batch, BatchBuilder};
-use penstock_core::settings::TopicConfig;
 use penstock_core::{Codec, LeaderEpoch, Offset, TopicId, Uuid};
 use penstock_storage::disk::RealDisk;
-use penstock_storage::log::{Log, Wanted};
+use penstock_storage::log::{Log, ReadRequest};
 use penstock_storage::ring::RingWrites;
 use tempfile::TempDir;
 
@@ -96,7 +96,7 @@ fn index_lookup(criterion: &mut Criterion) {
     criterion.bench_function("index-lookup", |b| {
         b.iter(|| {
             let offset = Offset(rng.i64(0..below.0));
-            let wanted = Wanted { offset, below, max_bytes: 16 << 10, at_least_one: true };
+            let wanted = ReadRequest { offset, below, max_bytes: 16 << 10, at_least_one: true };
             rig.log.read_blocking(wanted, interval, 0).unwrap()
         });
     });

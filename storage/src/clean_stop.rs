@@ -9,21 +9,21 @@ use penstock_core::batch::crc32c;
 use penstock_core::metadata::CleanStop;
 
 use crate::disk::Disk;
-use crate::partition_dir::{Survey, survey};
+use crate::partition_dir::{DirScan, scan};
 use crate::{Result, StorageError, sealed};
 
 const FILE_NAME: &str = "penstock.stopped";
 const VERSION: u32 = 1;
 
-fn sum(survey: &Survey) -> u64 {
-    let identified = survey.partitions.iter().filter_map(|found| Some((found.topic?, found.index)));
+fn sum(scan: &DirScan) -> u64 {
+    let identified = scan.partitions.iter().filter_map(|found| Some((found.topic?, found.index)));
     identified
         .map(|(topic, index)| u64::from(crc32c(&[&topic.0.0[..], &index.to_be_bytes()].concat())))
         .sum()
 }
 
 pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()> {
-    let left = sum(&survey(disk, log_dirs)?);
+    let left = sum(&scan(disk, log_dirs)?);
     let contents = match stop.metadata_index {
         0 => sealed::encode(VERSION, &(stop.epoch, left)),
         index => sealed::encode(VERSION, &(stop.epoch, left, index)),
@@ -39,7 +39,7 @@ fn decode(bytes: &[u8], path: &Path) -> Result<(CleanStop, u64)> {
 }
 
 /// How the last run stopped, if every directory agrees that it did so cleanly.
-pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &Survey) -> Result<Option<CleanStop>> {
+pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &DirScan) -> Result<Option<CleanStop>> {
     let (mut stops, found) = (Vec::new(), sum(found));
     for path in log_dirs.iter().map(|dir| dir.join(FILE_NAME)) {
         let mark = disk.read(&path)?;
@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn a_stop_was_clean_only_if_every_directory_is_as_it_was_left() {
         let (disk, dirs) = (MemoryDisk::default(), ["a".into(), "b".into()]);
-        let read = |disk: &MemoryDisk| read(disk, &dirs, &survey(disk, &dirs).unwrap()).unwrap();
+        let read = |disk: &MemoryDisk| read(disk, &dirs, &scan(disk, &dirs).unwrap()).unwrap();
         claim(&disk, "a/events-0".as_ref(), TopicId(Uuid([1; 16]))).unwrap();
         disk.create_dir("b".as_ref()).unwrap();
         assert_eq!(read(&disk), None);

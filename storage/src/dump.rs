@@ -42,7 +42,7 @@ pub fn dump(disk: &dyn Disk, path: &Path, detail: Detail, out: &mut dyn Write) -
     match disk.list(path) {
         Ok(names) => {
             dump.partition(path, &names)?;
-            for found in partition_dir::survey(disk, &[path.into()])?.partitions {
+            for found in partition_dir::scan(disk, &[path.into()])?.partitions {
                 dump.partition(&found.path, &disk.list(&found.path)?)?;
             }
         }

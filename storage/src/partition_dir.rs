@@ -17,7 +17,7 @@ const SET_ASIDE: &str = "-stray";
 
 /// A partition directory found at start.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Found {
+pub struct FoundDir {
     pub path: PathBuf,
     pub topic_name: String,
     pub index: i32,
@@ -28,20 +28,20 @@ pub struct Found {
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
-    pub partitions: Vec<Found>,
+pub struct DirScan {
+    pub partitions: Vec<FoundDir>,
     /// Directories of deleted partitions that the last run did not get to remove.
     pub trash: Vec<PathBuf>,
 }
 
-pub fn survey(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<Survey> {
-    let mut survey = Survey::default();
+pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
+    let mut scan = DirScan::default();
     for log_dir in log_dirs {
         for name in disk.list(log_dir)? {
             let path = log_dir.join(&name);
             let Some((topic_name, index)) = name.rsplit_once('-') else { continue };
             if is_retired(&name) {
-                survey.trash.push(path);
+                scan.trash.push(path);
             } else if let Some(index) = parse_index(index) {
                 match topic_id(disk, &path) {
                     Err(StorageError::Io { cause, .. })
@@ -51,7 +51,7 @@ pub fn survey(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<Survey> {
                         let added_in = assignment(disk, &path);
                         // Without a topic id or records, it is no partition's.
                         if topic.is_some() || holds_records(disk, &path).unwrap_or(true) {
-                            survey.partitions.push(Found {
+                            scan.partitions.push(FoundDir {
                                 path,
                                 topic_name,
                                 index,
@@ -64,7 +64,7 @@ pub fn survey(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<Survey> {
             }
         }
     }
-    Ok(survey)
+    Ok(scan)
 }
 
 /// Only as Penstock writes it: `events-01` is somebody else's name.
@@ -227,7 +227,7 @@ mod tests {
         }
         disk.create_dir("/backup-2024".as_ref()).unwrap();
         let retired = retire(&disk, long.as_ref(), TAG).unwrap();
-        let found = survey(&disk, &["/".into()]).unwrap();
+        let found = scan(&disk, &["/".into()]).unwrap();
         assert_eq!(found.trash, Vec::from_iter(retired));
         assert_eq!(Vec::from_iter(found.partitions.iter().map(|it| &it.path)), ["/a-0"]);
     }

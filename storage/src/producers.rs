@@ -38,13 +38,13 @@ pub struct Kept {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum SequenceCheck {
     /// The batch is the producer's next.
     Next,
     /// The producer may have expired, and starts above sequence 0.
-    Resumes,
+    ExpiredProducer,
     /// The same, but it has never written here. Its earlier batches are elsewhere, or lost.
-    Arrives,
+    UnknownProducer,
     Duplicate(Kept),
     OutOfOrder {
         expected: i32,
@@ -59,18 +59,18 @@ pub(crate) type Undo = (ProducerId, Option<Producer>);
 
 impl Producers {
     /// Producers that have not written since `expired_before_ms` count as unknown.
-    pub fn check(&self, batch: &Sequenced, expired_before_ms: i64) -> Verdict {
+    pub fn check(&self, batch: &Sequenced, expired_before_ms: i64) -> SequenceCheck {
         let known = self.known.get(&batch.producer);
         let may_have_expired = known.is_some() || Some(batch.producer) <= self.greatest_expired;
         let Some(known) = known.filter(|known| known.last_write_ms >= expired_before_ms) else {
             return match batch.first {
-                0 => Verdict::Next,
-                _ if may_have_expired => Verdict::Resumes,
-                _ => Verdict::Arrives,
+                0 => SequenceCheck::Next,
+                _ if may_have_expired => SequenceCheck::ExpiredProducer,
+                _ => SequenceCheck::UnknownProducer,
             };
         };
         if batch.epoch < known.epoch {
-            return Verdict::Fenced { epoch: known.epoch };
+            return SequenceCheck::Fenced { epoch: known.epoch };
         }
         let same_epoch = batch.epoch == known.epoch;
         let expected = if same_epoch { known.next_sequence } else { 0 };
@@ -79,9 +79,9 @@ impl Producers {
             same_epoch && (kept.first_sequence, last) == (batch.first, batch.last)
         };
         match known.batches.iter().find(repeats) {
-            Some(kept) => Verdict::Duplicate(*kept),
-            None if batch.first == expected => Verdict::Next,
-            None => Verdict::OutOfOrder { expected },
+            Some(kept) => SequenceCheck::Duplicate(*kept),
+            None if batch.first == expected => SequenceCheck::Next,
+            None => SequenceCheck::OutOfOrder { expected },
         }
     }
 
@@ -172,7 +172,7 @@ mod tests {
         header
     }
 
-    fn check(producers: &Producers, epoch: i16, sequence: i32) -> Verdict {
+    fn check(producers: &Producers, epoch: i16, sequence: i32) -> SequenceCheck {
         producers.check(&header(1, epoch, sequence, 0).sequenced().unwrap(), 0)
     }
 
@@ -188,43 +188,43 @@ mod tests {
     fn the_last_five_batches_are_known_again() {
         let producers = wrote(0..7);
         for sequence in 2..7 {
-            let Verdict::Duplicate(kept) = check(&producers, 3, sequence) else { panic!() };
+            let SequenceCheck::Duplicate(kept) = check(&producers, 3, sequence) else { panic!() };
             assert_eq!(kept.base_offset, Offset(sequence.into()));
         }
-        assert_eq!(check(&producers, 3, 1), Verdict::OutOfOrder { expected: 7 });
-        assert_eq!(check(&producers, 3, 7), Verdict::Next);
-        assert_eq!(check(&producers, 3, 8), Verdict::OutOfOrder { expected: 7 });
+        assert_eq!(check(&producers, 3, 1), SequenceCheck::OutOfOrder { expected: 7 });
+        assert_eq!(check(&producers, 3, 7), SequenceCheck::Next);
+        assert_eq!(check(&producers, 3, 8), SequenceCheck::OutOfOrder { expected: 7 });
     }
 
     #[test]
     fn a_new_epoch_starts_at_zero_and_an_old_one_is_fenced() {
         let producers = wrote(0..2);
-        assert_eq!(check(&producers, 4, 0), Verdict::Next);
-        assert_eq!(check(&producers, 4, 2), Verdict::OutOfOrder { expected: 0 });
-        assert_eq!(check(&producers, 2, 2), Verdict::Fenced { epoch: 3 });
+        assert_eq!(check(&producers, 4, 0), SequenceCheck::Next);
+        assert_eq!(check(&producers, 4, 2), SequenceCheck::OutOfOrder { expected: 0 });
+        assert_eq!(check(&producers, 2, 2), SequenceCheck::Fenced { epoch: 3 });
     }
 
     #[test]
     fn zero_follows_the_greatest_sequence() {
-        assert_eq!(check(&wrote([i32::MAX]), 3, 0), Verdict::Next);
+        assert_eq!(check(&wrote([i32::MAX]), 3, 0), SequenceCheck::Next);
     }
 
     #[test]
     fn an_expired_producer_resumes_anywhere() {
         let batch = header(1, 3, 50, 0).sequenced().unwrap();
         let mut producers = wrote(0..2);
-        assert_eq!(producers.check(&batch, 101), Verdict::Resumes);
+        assert_eq!(producers.check(&batch, 101), SequenceCheck::ExpiredProducer);
         producers.expire(101);
-        assert_eq!(producers.check(&batch, 101), Verdict::Resumes);
-        assert_eq!(Producers::default().check(&batch, 101), Verdict::Arrives);
+        assert_eq!(producers.check(&batch, 101), SequenceCheck::ExpiredProducer);
+        assert_eq!(Producers::default().check(&batch, 101), SequenceCheck::UnknownProducer);
     }
 
     #[test]
     fn a_truncated_batch_is_expected_again() {
         let mut producers = wrote(0..7);
         producers.truncate(Offset(2));
-        assert_eq!(check(&producers, 3, 2), Verdict::Next);
-        assert_eq!(check(&producers, 3, 3), Verdict::OutOfOrder { expected: 2 });
+        assert_eq!(check(&producers, 3, 2), SequenceCheck::Next);
+        assert_eq!(check(&producers, 3, 3), SequenceCheck::OutOfOrder { expected: 2 });
     }
 
     #[test]

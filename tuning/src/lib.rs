@@ -3,7 +3,6 @@
 pub mod cache;
 pub mod cluster;
 pub mod disk;
-pub mod fetch;
 pub mod host;
 pub mod report;
 mod root;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use penstock_admin::TopicPartition;
+use penstock_client::TopicPartition;
 use penstock_core::NodeId;
 
 use super::stage::{BROKERS, Stage};

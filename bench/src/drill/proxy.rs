@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result};
 use kafka_protocol::messages::ApiKey;
-use penstock_core::settings::Endpoint;
+use penstock_core::Endpoint;
 
 use crate::cluster::HOST;
 

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use penstock_admin::{Client, Error, Partition, TopicPartition};
-use penstock_core::settings::Endpoint;
+use penstock_client::{Client, Error, Partition, TopicPartition};
+use penstock_core::Endpoint;
 
 use super::proxy::Proxy;
 use crate::cluster::{Cluster, free_addresses, properties};

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use bytes::{Buf, BufMut, Bytes};
 use kafka_protocol::messages::{RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
-use penstock_admin::{Dialer, decode};
+use penstock_client::Dialer;
+use penstock_protocol::decode;
 
 use super::opening::{Opening, Progress};
 use super::routes::Routes;

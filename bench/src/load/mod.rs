@@ -25,7 +25,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use penstock_admin::{Client, Dialer, Error};
+use penstock_client::{Client, Dialer, Error};
 
 use crate::Settings;
 use crate::check::Tally;

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 
 use anyhow::Result;
-use penstock_admin::Error;
+use penstock_client::Error;
 
 use super::MS;
 use super::socket::Socket;

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_admin::{Client, Dialer, Metadata, TopicPartition};
-use penstock_core::settings::Endpoint;
+use penstock_client::{Client, Dialer, Metadata, TopicPartition};
+use penstock_core::Endpoint;
 
 /// Short, so that a frozen broker is soon passed over.
 const TIMEOUT: Duration = Duration::from_secs(3);

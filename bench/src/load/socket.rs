@@ -8,7 +8,7 @@ use anyhow::Result;
 use bytes::{Buf, Bytes, BytesMut};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use nix::poll::{PollFd, PollFlags};
-use penstock_core::settings::Endpoint;
+use penstock_core::Endpoint;
 use penstock_security::{Channel, Dialer, Greeted};
 use socket2::SockRef;
 
@@ -36,9 +36,9 @@ pub(super) struct Socket {
 impl Socket {
     /// Blocks. The admin client finds which versions both sides speak.
     pub fn open(address: &Endpoint, dialer: &Dialer) -> Result<Self> {
-        let greeted = penstock_admin::Connection::open(address, &address.host, dialer, PATIENCE)?;
+        let greeted = penstock_client::Connection::open(address, &address.host, dialer, PATIENCE)?;
         let Greeted { channel, session } =
-            penstock_admin::dial(address, &address.host, dialer, PATIENCE)?;
+            penstock_client::dial(address, &address.host, dialer, PATIENCE)?;
         channel.socket.set_nonblocking(true)?;
         Ok(Self {
             channel,

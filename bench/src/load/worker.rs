@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFlags, ppoll};
-use penstock_admin::Dialer;
+use penstock_client::Dialer;
 
 use super::board::Counts;
 use super::consumer::Consumer;

@@ -1,6 +1,6 @@
 //! Says where a run's figures do not mean what they seem to.
 
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 use super::summary::{amount, count};
 use super::{Note, Run};

@@ -1,6 +1,6 @@
 //! Runs in words and rounded numbers, the same for the terminal and the report.
 
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 use serde_json::Value;
 
 use super::{ErrorSeen, Latency, Run};

@@ -6,17 +6,18 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
+use penstock_config::{AlterOp, Listener, NodeConfig};
+use penstock_controller::{ConfigChange, ConfigResource, Outcome, Request};
 use penstock_core::access::{Operation, ResourceType};
-use penstock_core::settings::{AlterOp, Listener, NodeConfig, Overrides};
+use penstock_core::metadata::Overrides;
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::{ConfigChange, ConfigResource, Outcome, Request};
 
 use super::{Call, Handler, Step, ask_controller, each_verdict};
 use crate::Lane;
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, TEXT};
+use penstock_protocol::{error_fields, text};
 
 /// The resource that a request names, if the caller may do that to it.
 pub(super) fn resource(
@@ -112,7 +113,7 @@ fn forward(asked: Vec<Asked>, validate_only: bool, respond: Respond) -> Step {
     ask_controller(Request::AlterConfigs { changes, validate_only }, 0, move |call, reply| {
         let mut next = each_verdict(reply);
         let answer =
-            |(kind, name, change): Asked| (kind, name, verdict(&change.and_then(|_| next())));
+            |(kind, name, change): Asked| (kind, name, error_fields(&change.and_then(|_| next())));
         respond(call, asked.into_iter().map(answer).collect())
     })
 }

@@ -6,15 +6,15 @@ use kafka_protocol::messages::alter_partition_reassignments_response::{
 use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
 };
+use penstock_controller::{Reassignment, Request};
 use penstock_core::NodeId;
 use penstock_core::access::Operation;
-use penstock_replication::{Reassignment, Request};
 
 use super::elect_leaders::named_partition;
 use super::{Call, Handler, Step, ask_controller_if, each_verdict};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for AlterPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] =
@@ -43,10 +43,10 @@ impl Handler for AlterPartitionReassignmentsRequest {
         }
         let request = Request::AlterReassignments { moves, allow_replication_factor_change };
         ask_controller_if(Operation::Alter, request, self.timeout_ms, call, move |call, reply| {
-            (response.error_code, response.error_message) = verdict(&reply);
+            (response.error_code, response.error_message) = error_fields(&reply);
             let mut next = each_verdict(reply);
             for result in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
-                (result.error_code, result.error_message) = verdict(&next());
+                (result.error_code, result.error_message) = error_fields(&next());
             }
             call.reply(&response)
         })

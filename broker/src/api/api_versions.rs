@@ -10,7 +10,7 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::LEVEL_FEATURE;
 
 use super::{APIS, Call, Handler, Step};
-use crate::wire::shape::{Field, TEXT, since};
+use penstock_protocol::shape::{Field, TEXT, since};
 
 /// Tools take the broker's release from this feature. The level is Kafka's for 3.9.
 pub(super) const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kafka_protocol::messages::ProducerId;
-use penstock_coordinator::transactions::Holder;
+use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_coordinator::{Partitions, Reply};
 use penstock_core::{ApiError, ErrorCode, TopicId};
 
@@ -25,8 +25,8 @@ pub(super) fn ask_coordinator(
     Step::AskCoordinators(vec![question], Box::new(then))
 }
 
-pub(super) fn holder(producer: ProducerId, epoch: i16) -> Holder {
-    Holder { producer: penstock_core::ProducerId(producer.0), epoch }
+pub(super) fn holder(producer: ProducerId, epoch: i16) -> ProducerIdAndEpoch {
+    ProducerIdAndEpoch { producer: penstock_core::ProducerId(producer.0), epoch }
 }
 
 pub(super) fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {

@@ -3,15 +3,15 @@
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsAssignment;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
+use penstock_controller::{MorePartitions, Outcome, Request};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::{MorePartitions, Outcome, Request};
 
 use super::{Call, Handler, Step, ask_controller, each_verdict};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for CreatePartitionsRequest {
     const SHAPE: &'static [Field] =
@@ -35,7 +35,7 @@ impl Handler for CreatePartitionsRequest {
         ask_controller(request, self.timeout_ms, |call, reply| {
             let mut next = each_verdict(reply);
             let results = asked.into_iter().map(|(name, permitted)| {
-                let (code, cause) = verdict(&permitted.and_then(|()| next()));
+                let (code, cause) = error_fields(&permitted.and_then(|()| next()));
                 CreatePartitionsTopicResult::default()
                     .with_name(name.into())
                     .with_error_code(code)

@@ -5,17 +5,17 @@ use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use penstock_controller::{CreatedTopic, NewTopic, Outcome, Request, Response};
 use penstock_core::access::{Operation, ResourceType};
-use penstock_core::settings::Overrides;
+use penstock_core::metadata::Overrides;
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::{CreatedTopic, NewTopic, Outcome, Request, Response};
 
 use super::describe_configs::max_described;
 use super::{Call, Handler, Step, ask_controller, each};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT16, INT32, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT};
+use penstock_protocol::{error_fields, text};
 
 const TOPIC: &[Field] =
     &[TEXT, INT32, INT16, Each(&Struct(&[INT32, Each(&INT32)])), Each(&Struct(&[TEXT, TEXT]))];
@@ -86,7 +86,7 @@ fn result(
     outcome: Outcome<(CreatedTopic, Overrides)>,
     call: &Call,
 ) -> CreatableTopicResult {
-    let (code, cause) = verdict(&outcome);
+    let (code, cause) = error_fields(&outcome);
     let result = CreatableTopicResult::default().with_error_code(code).with_error_message(cause);
     let Ok((created, overrides)) = outcome else { return result };
     let result = result.with_topic_id(created.id.0.into());

@@ -9,9 +9,9 @@ use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, INT64, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, INT64, TEXT};
+use penstock_protocol::text;
 
 impl Handler for DeleteRecordsRequest {
     const SHAPE: &'static [Field] =

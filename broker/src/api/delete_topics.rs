@@ -3,16 +3,16 @@
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
+use penstock_controller::{Outcome, Request, Response, TopicRef};
 use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, TopicId};
-use penstock_replication::{Outcome, Request, Response, TopicRef};
 
 use super::{Call, Handler, Step, ask_controller, each};
 use crate::shard::CLUSTER;
-use crate::view::TopicKey;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT, UUID, since, until};
-use crate::wire::{text, verdict};
+use penstock_protocol::TopicKey;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT, UUID, since, until};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for DeleteTopicsRequest {
     const SHAPE: &'static [Field] =
@@ -40,7 +40,7 @@ impl Handler for DeleteTopicsRequest {
                 );
             let results = asked.into_iter().map(|(mut result, reference)| {
                 let outcome = reference.and_then(|_| next());
-                (result.error_code, result.error_message) = verdict(&outcome);
+                (result.error_code, result.error_message) = error_fields(&outcome);
                 if result.error_code == ErrorCode::TopicDeletionDisabled.into()
                     && call.header.version < 3
                 {

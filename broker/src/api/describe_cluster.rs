@@ -2,15 +2,15 @@
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
+use penstock_controller::{NodeLevel, Request, Response};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
 use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
-use penstock_replication::{NodeLevel, Request, Response};
 
 use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
 use crate::shard::CLUSTER;
-use crate::wire::shape::{Field, INT8, since};
-use crate::wire::{cause, text};
+use penstock_protocol::shape::{Field, INT8, since};
+use penstock_protocol::{error_message, text};
 
 const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
@@ -63,7 +63,7 @@ fn reply_with_levels(response: DescribeClusterResponse, call: &mut Call) -> Step
         let Ok(Response::Levels(nodes)) = reply else {
             let error = reply.err().unwrap_or_else(unexpected_reply);
             let response = response.with_error_code(error.code.into());
-            return call.reply(&response.with_error_message(cause(&error)));
+            return call.reply(&response.with_error_message(error_message(&error)));
         };
         let mut tagged = vec![call.env.view.image.level.0];
         for NodeLevel { node, is_broker, is_controller, is_up, newest } in nodes {

@@ -5,17 +5,17 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use penstock_config::Described;
+use penstock_controller::{ConfigResource, Outcome, check_topic_name};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
-use penstock_core::settings::Described;
-use penstock_replication::{ConfigResource, Outcome, check_topic_name};
 
 use super::alter_configs::resource;
 use super::{Call, Handler, Step, settings_in_force};
 use crate::view::layers;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, TEXT, since};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, TEXT, since};
+use penstock_protocol::{error_fields, text};
 
 /// How many resources one response may list the settings of. Each is some dozens of elements.
 pub(super) fn max_described(call: &Call) -> usize {
@@ -30,7 +30,7 @@ impl Handler for DescribeConfigsRequest {
         let mut room = max_described(call);
         let results = self.resources.iter().map(|asked| {
             let outcome = describe(asked, &mut room, call);
-            let (code, cause) = verdict(&outcome);
+            let (code, cause) = error_fields(&outcome);
             let keys = asked.configuration_keys.as_deref().unwrap_or_default();
             let is_asked = |setting: &Described| {
                 keys.is_empty() || keys.iter().any(|key| **key == *setting.name)

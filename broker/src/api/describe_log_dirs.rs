@@ -13,10 +13,10 @@ use penstock_core::{ErrorCode, LeaderEpoch};
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
 use crate::shard::CLUSTER;
-use crate::view::bounded_name;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::text;
+use penstock_protocol::bounded_name;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::text;
 
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

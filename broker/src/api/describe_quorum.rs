@@ -4,15 +4,15 @@ use kafka_protocol::messages::describe_quorum_response::{
     Listener, Node, PartitionData, ReplicaState, TopicData,
 };
 use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
+use penstock_controller::{QuorumReplica, QuorumReport, Request, Response};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
 use penstock_core::protocol::METADATA_TOPIC;
-use penstock_replication::{QuorumReplica, QuorumReport, Request, Response};
 
 use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::{cause, text};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::{error_message, text};
 
 impl Handler for DescribeQuorumRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&Struct(&[INT32]))]))];
@@ -41,7 +41,7 @@ impl Handler for DescribeQuorumRequest {
                     let error = other.err().unwrap_or_else(unexpected_reply);
                     let response =
                         DescribeQuorumResponse::default().with_error_code(error.code.into());
-                    call.reply(&response.with_error_message(cause(&error)))
+                    call.reply(&response.with_error_message(error_message(&error)))
                 }
             }
         })

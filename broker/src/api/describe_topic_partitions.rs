@@ -6,16 +6,16 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
 use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
+use penstock_controller::check_topic_name;
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::check_topic_name;
 
 use super::{Call, Handler, Step, broker_ids};
-use crate::wire::shape::Field::{Each, Maybe, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Maybe, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::text;
 
 impl Handler for DescribeTopicPartitionsRequest {
     const SHAPE: &'static [Field] =

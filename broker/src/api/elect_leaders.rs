@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
+use penstock_controller::{Election, NamedPartition, Outcome, Request, Response};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
-use penstock_replication::{Election, NamedPartition, Outcome, Request, Response};
 
 use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, TEXT, since};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since};
+use penstock_protocol::{error_fields, text};
 
 pub(super) fn named_partition(topic: &str, index: i32) -> NamedPartition {
-    NamedPartition { topic: crate::view::bounded_name(topic).into(), index }
+    NamedPartition { topic: penstock_protocol::bounded_name(topic).into(), index }
 }
 
 impl Handler for ElectLeadersRequest {
@@ -54,7 +54,7 @@ fn respond(call: &Call, asked: Vec<NamedPartition>, reply: Outcome<Response>) ->
     };
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     for (NamedPartition { topic, index }, outcome) in outcomes {
-        let (code, cause) = verdict(&outcome);
+        let (code, cause) = error_fields(&outcome);
         let result = PartitionResult::default().with_partition_id(index);
         topics
             .entry(topic)

@@ -3,8 +3,8 @@
 use kafka_protocol::messages::FetchRequest;
 
 use super::{Call, Handler, Step};
-use crate::wire::shape::Field::{Each, Struct, Tag};
-use crate::wire::shape::{Field, INT8, INT32, INT64, TEXT, UUID, since, until};
+use penstock_protocol::shape::Field::{Each, Struct, Tag};
+use penstock_protocol::shape::{Field, INT8, INT32, INT64, TEXT, UUID, since, until};
 
 const PARTITION: &[Field] = &[
     INT32,

@@ -9,9 +9,9 @@ use penstock_core::{ApiError, ErrorCode};
 use super::internal_topics::with_topic;
 use super::{Call, Handler, Step};
 use crate::coordinators::Kind;
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, INT8, TEXT, since, until};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, INT8, TEXT, since, until};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for FindCoordinatorRequest {
     const SHAPE: &'static [Field] = &[until(3, &TEXT), since(1, &INT8), since(4, &Each(&TEXT))];
@@ -60,7 +60,7 @@ fn respond(keys: Vec<StrBytes>, readiness: Result<Kind, ApiError>, call: &Call) 
                 unavailable(&format!("its partition of {} has no leader", kind.topic()))
             })
         });
-        let (code, cause) = verdict(&found);
+        let (code, cause) = error_fields(&found);
         let found = found
             .unwrap_or_else(|_| Coordinator::default().with_node_id((-1).into()).with_port(-1));
         found.with_key(key).with_error_code(code).with_error_message(cause)

@@ -1,9 +1,11 @@
 //! The topics that coordinators are stored in. Each is created by the first request that needs it.
 
+use penstock_config::default_replication_factor;
+use penstock_controller::{NewTopic, Request, Response};
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::settings::{MIN_ISR, Overrides, default_replication_factor};
+use penstock_core::metadata::MIN_ISR;
+use penstock_core::metadata::Overrides;
 use penstock_core::{ApiError, ErrorCode, Millis};
-use penstock_replication::{NewTopic, Request, Response};
 
 use super::{Call, Step, ask_controller, each};
 use crate::coordinators::Kind;

@@ -13,10 +13,10 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 use super::{Call, Handler, Step};
 use crate::fetch::READ_COMMITTED;
 use crate::message::{Fact, Find, Found, Target};
-use crate::view::bounded_name;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, INT64, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::bounded_name;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, INT64, TEXT, since};
+use penstock_protocol::text;
 
 const CONSUMER: i32 = -1;
 

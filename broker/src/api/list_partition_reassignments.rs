@@ -13,9 +13,9 @@ use penstock_core::metadata::Topic;
 
 use super::{Call, Handler, Step, broker_ids};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::{cause, text};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::{error_message, text};
 
 impl Handler for ListPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, Each(&INT32)]))];
@@ -24,7 +24,7 @@ impl Handler for ListPartitionReassignmentsRequest {
         if let Err(refusal) = call.guard().require(Operation::Describe, CLUSTER) {
             let response =
                 ListPartitionReassignmentsResponse::default().with_error_code(refusal.code.into());
-            return call.reply(&response.with_error_message(cause(&refusal)));
+            return call.reply(&response.with_error_message(error_message(&refusal)));
         }
         let image = &call.env.view.image;
         let topics = match &self.topics {

@@ -6,21 +6,21 @@ use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
+use penstock_config::ClusterConfig;
+use penstock_controller::{NewTopic, Request, Response, check_topic_name};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::settings::ClusterConfig;
 use penstock_core::{ErrorCode, NodeId};
-use penstock_replication::{NewTopic, Request, Response, check_topic_name};
 
 use super::create_topics::permit_creation;
 use super::describe_cluster::cluster_operations;
 use super::{Call, Handler, Step, ask_controller, broker_ids, each};
-use crate::view::TopicKey;
-use crate::wire::shape::Field::{During, Each, Struct};
-use crate::wire::shape::{Field, INT8, TEXT, UUID, since};
-use crate::wire::text;
+use penstock_protocol::TopicKey;
+use penstock_protocol::shape::Field::{During, Each, Struct};
+use penstock_protocol::shape::{Field, INT8, TEXT, UUID, since};
+use penstock_protocol::text;
 
 /// The client asks again if it takes longer, and its other requests are waiting.
 const CREATION_TIMEOUT_MS: i32 = 2000;

@@ -39,10 +39,10 @@ use anyhow::Context;
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, VersionRange};
+use penstock_controller::{Outcome, Request, Response};
 use penstock_coordinator::Reply;
 use penstock_core::access::Operation;
 use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
-use penstock_replication::{Outcome, Request, Response};
 
 use crate::Lane;
 use crate::coordinators::Question;
@@ -52,9 +52,9 @@ use crate::relay::Errand;
 use crate::shard::CLUSTER;
 use crate::shard::{Dismissal, Env, Guard, Move, Origin};
 use crate::view::Route;
-use crate::wire;
-use crate::wire::shape::{Fault, Field, Walker};
 use old_versions::OldVersion;
+use penstock_protocol as wire;
+use penstock_protocol::shape::{Fault, Field, Walker};
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),

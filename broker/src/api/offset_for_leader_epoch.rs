@@ -10,9 +10,9 @@ use penstock_core::access::Operation;
 use super::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, Target};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT, since};
+use penstock_protocol::text;
 
 impl Handler for OffsetForLeaderEpochRequest {
     const SHAPE: &'static [Field] =

@@ -10,10 +10,10 @@ use kafka_protocol::messages::produce_response::{
     TopicProduceResponse,
 };
 use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
+use penstock_config::TopicConfig;
 use penstock_core::access::{Operation, ResourceType};
-use penstock_core::batch::{Admission, Batch, BatchError, Header, RecordFault, Sequenced};
+use penstock_core::batch::{Batch, BatchError, Header, LogValidator, RecordFault, Sequenced};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::settings::TopicConfig;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use smallvec::SmallVec;
 
@@ -22,10 +22,12 @@ use crate::Lane;
 use crate::message::{Append, Appended, Ask, Claim, Ticket, Work};
 use crate::metrics::{Micros, Stage, Stopwatch};
 use crate::shard::{Env, Guard};
-use crate::view::{Route, Successor, TopicKey};
-use crate::wire;
-use crate::wire::shape::Field::{Blob, Each, Struct};
-use crate::wire::shape::{Field, INT16, INT32, TEXT, UUID, since, until};
+use crate::view::Route;
+use penstock_protocol as wire;
+use penstock_protocol::TopicKey;
+use penstock_protocol::fetch_response::CurrentLeader;
+use penstock_protocol::shape::Field::{Blob, Each, Struct};
+use penstock_protocol::shape::{Field, INT16, INT32, TEXT, UUID, since, until};
 
 /// A request that decompresses to more is checked by a helper, so that it stalls nobody else.
 const INLINE_WORK_BYTES: usize = 4 << 20;
@@ -159,7 +161,8 @@ impl Handler for ProduceRequest {
         let rules = (env.now.wall_ms, version >= 7, env.node.capacity.request_bytes);
         let is_small =
             unchecked.iter().map(|one| one.records.len()).sum::<usize>() <= INLINE_REQUEST_BYTES;
-        let inline = |scratch: &mut _| admit(&unchecked, rules, Some(INLINE_WORK_BYTES), scratch);
+        let inline =
+            |scratch: &mut _| validate(&unchecked, rules, Some(INLINE_WORK_BYTES), scratch);
         if let Some(batches) = is_small.then(|| SCRATCH.with_borrow_mut(inline)).flatten() {
             drop(unchecked);
             producing.dispatch(batches, call.ticket, env);
@@ -174,7 +177,7 @@ impl Handler for ProduceRequest {
                 (unchecked.into_iter().map(own).collect(), call.ticket);
             producing.is_with_helper = true;
             env.run(Lane::Checking, move || {
-                let batches = admit(&unchecked, rules, None, &mut Vec::new());
+                let batches = validate(&unchecked, rules, None, &mut Vec::new());
                 Work::Admitted(
                     ticket,
                     batches.expect("a helper gives every batch a verdict").into_vec(),
@@ -203,7 +206,7 @@ fn unrouted(code: ErrorCode) -> ApiError {
 }
 
 /// `None` if it takes more than `work_limit`. Without one, a generous limit refuses what is past it.
-fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
+fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     unchecked: &[Unchecked<C>],
     (wall_ms, allows_zstd, max_decompressed_bytes): (i64, bool, usize),
     work_limit: Option<usize>,
@@ -211,7 +214,7 @@ fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
 ) -> Option<SmallVec<[Admitted; 1]>> {
     let work_left = work_limit
         .unwrap_or(max_decompressed_bytes.saturating_mul(MOST_WORK).max(INLINE_WORK_BYTES << 6));
-    let mut admission = Admission {
+    let mut validator = LogValidator {
         wall_ms,
         allows_zstd,
         max_decompressed_bytes,
@@ -221,13 +224,15 @@ fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     };
     // A request may grow by recompression, but not past what it could have been sent as.
     let mut room = max_decompressed_bytes;
-    let admit = |Unchecked { part, route, records, config }: &Unchecked<C>| {
-        let batch = admission.admit(records.clone(), config.borrow()).and_then(|batch| {
-            room = room
-                .checked_sub(batch.size())
-                .ok_or_else(|| too_large("recompressed, the request is too large"))?;
-            Ok(batch)
-        });
+    let validate = |Unchecked { part, route, records, config }: &Unchecked<C>| {
+        let batch = validator.validate(records.clone(), &config.borrow().batch_config()).and_then(
+            |batch| {
+                room = room
+                    .checked_sub(batch.size())
+                    .ok_or_else(|| too_large("recompressed, the request is too large"))?;
+                Ok(batch)
+            },
+        );
         let batch = match batch {
             Err(BatchError::TooMuchWork) if work_limit.is_some() => return None,
             Err(BatchError::TooMuchWork) => {
@@ -237,7 +242,7 @@ fn admit<C: std::borrow::Borrow<Arc<TopicConfig>>>(
         };
         Some(Admitted { part: *part, route: *route, sequenced: sequenced(records), batch })
     };
-    unchecked.iter().map(admit).collect()
+    unchecked.iter().map(validate).collect()
 }
 
 impl Producing {
@@ -342,7 +347,7 @@ impl Producing {
             while let Some(part) = parts.next_if(|part| part.topic == place) {
                 let mut answer = part.response(version);
                 if let Some(Err(error)) = &part.outcome
-                    && let Some(next) = env.newest_view.successor(
+                    && let Some(next) = env.newest_view.current_leader(
                         (key, part.index),
                         error.code,
                         call.listener_name(),
@@ -397,7 +402,7 @@ impl Part {
                 response
                     .with_error_code(code.into())
                     .with_base_offset(-1)
-                    .with_error_message(wire::cause(error))
+                    .with_error_message(wire::error_message(error))
                     .with_record_errors(at_fault.collect())
             }
         }
@@ -405,7 +410,7 @@ impl Part {
 }
 
 fn point_to(
-    next: Successor,
+    next: CurrentLeader,
     answer: &mut PartitionProduceResponse,
     endpoints: &mut Vec<NodeEndpoint>,
 ) {

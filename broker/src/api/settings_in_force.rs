@@ -1,11 +1,14 @@
 //! Describes settings as they are in force. This node's file does not decide the cluster-wide ones:
 //! the metadata log does, and some of their defaults depend on the cluster or the topic.
 
-use penstock_core::metadata::{FeatureLevel, Image};
-use penstock_core::settings::{
-    CLUSTER_WIDE, ClusterConfig, Described, Layers, MIN_ISR, NodeConfig, Overrides,
-    REPLICATION_FACTORS, Source, default_min_isr, default_replication_factor,
+use penstock_config::{
+    CLUSTER_WIDE, ClusterConfig, Described, Layers, NodeConfig, REPLICATION_FACTORS, Source,
+    default_replication_factor,
 };
+use penstock_core::metadata::MIN_ISR;
+use penstock_core::metadata::Overrides;
+use penstock_core::metadata::default_min_isr;
+use penstock_core::metadata::{FeatureLevel, Image};
 
 use crate::shard::Env;
 use crate::view::layers;

@@ -1,5 +1,4 @@
 use super::*;
-use crate::wire::shape::invent;
 
 pub(super) fn recode<R: Handler>(mut bytes: Bytes, version: i16) -> anyhow::Result<Vec<u8>> {
     let mut encoded = Vec::new();
@@ -89,5 +88,41 @@ fn the_manual_lists_the_apis_that_are_served() {
         std::fs::write(path, [prose, MARKER, &table].concat()).unwrap();
     } else {
         assert!(listed == table, "run UPDATE_DOCS=1 cargo test -p penstock-broker");
+    }
+}
+
+/// Makes up a message of a shape, so that a test can hold the shape against the codec.
+fn invent(field: &Field, version: i16, is_flexible: bool, rng: &mut fastrand::Rng) -> Vec<u8> {
+    let length = rng.usize(1..4);
+    let prefix = |width: usize| match is_flexible {
+        true => vec![length as u8 + 1],
+        false => length.to_be_bytes()[8 - width..].to_vec(),
+    };
+    let mut inner = |field: &Field| invent(field, version, is_flexible, rng);
+    match field.at(version) {
+        // Ones are a valid value of every type, and the default of none.
+        Some(Field::Fixed(size)) => vec![1; *size],
+        Some(Field::Text) => [prefix(2), vec![b'a'; length]].concat(),
+        Some(Field::Maybe(field)) => [vec![1], inner(field)].concat(),
+        Some(Field::Blob) => [prefix(4), vec![7; length]].concat(),
+        Some(Field::Each(element)) => {
+            prefix(4).into_iter().chain((0..length).flat_map(|_| inner(element))).collect()
+        }
+        Some(Field::Struct(fields)) => {
+            let mut bytes: Vec<u8> = fields.iter().flat_map(&mut inner).collect();
+            let tags = fields.iter().filter_map(|field| match field.at(version)? {
+                Field::Tag(tag, value) => Some((*tag as u8, inner(value))),
+                _ => None,
+            });
+            let tags: Vec<_> = tags.chain([(99, vec![5; length])]).collect();
+            if is_flexible {
+                bytes.push(tags.len() as u8);
+                for (tag, value) in tags {
+                    bytes.extend([tag, value.len() as u8].into_iter().chain(value));
+                }
+            }
+            bytes
+        }
+        Some(Field::Tag(..) | Field::During(..)) | None => Vec::new(),
     }
 }

@@ -1,13 +1,13 @@
 //! UnregisterBroker: forgets a broker that has left for good.
 
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+use penstock_controller::Request;
 use penstock_core::NodeId;
 use penstock_core::access::Operation;
-use penstock_replication::Request;
 
 use super::{Call, Handler, Step, ask_controller_if};
-use crate::wire::shape::{Field, INT32};
-use crate::wire::verdict;
+use penstock_protocol::error_fields;
+use penstock_protocol::shape::{Field, INT32};
 
 impl Handler for UnregisterBrokerRequest {
     const SHAPE: &'static [Field] = &[INT32];
@@ -19,7 +19,7 @@ impl Handler for UnregisterBrokerRequest {
             0,
             call,
             |call, reply| {
-                let (code, cause) = verdict(&reply);
+                let (code, cause) = error_fields(&reply);
                 call.reply(
                     &UnregisterBrokerResponse::default()
                         .with_error_code(code)

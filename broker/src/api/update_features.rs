@@ -3,18 +3,18 @@
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
+use penstock_controller::{Outcome, Request};
 use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::LEVEL_FEATURE;
-use penstock_replication::{Outcome, Request};
 
 use super::api_versions::METADATA_VERSION;
 use super::{Call, Handler, Step, ask_controller};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT16, INT32, TEXT, since};
-use crate::wire::verdict;
+use penstock_protocol::error_fields;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT, since};
 
 /// From an upgrade to an unsafe downgrade.
 const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = 1..=3;
@@ -66,7 +66,7 @@ fn wanted_level(updates: &[FeatureUpdateKey]) -> Outcome<Option<FeatureLevel>> {
 }
 
 fn answer(updates: &[FeatureUpdateKey], outcome: &Outcome, call: &Call) -> Step {
-    let (code, cause) = verdict(outcome);
+    let (code, cause) = error_fields(outcome);
     // Version 2 has no result for each feature, and a refusal speaks for them all.
     let listed = updates.iter().filter(|_| outcome.is_ok() && call.header.version < 2);
     let results = listed.map(|update| {

@@ -6,7 +6,7 @@
 
 use penstock_core::metadata::{FeatureLevel, Image, Partition};
 use penstock_core::{NodeId, PartitionId};
-use penstock_storage::partition_dir::Found;
+use penstock_storage::partition_dir::FoundDir;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
@@ -20,7 +20,7 @@ pub(super) enum Fate {
 }
 
 /// For a directory that is found at start.
-pub(super) fn of_found(found: &Found, image: &Image, me: NodeId) -> Fate {
+pub(super) fn of_found(found: &FoundDir, image: &Image, me: NodeId) -> Fate {
     let Some(topic) = found.topic else { return Fate::SetAside };
     match image.partition(PartitionId { topic, index: found.index }) {
         // Under another name it is somebody's copy.

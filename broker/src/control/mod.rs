@@ -8,13 +8,14 @@ mod views;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use penstock_config::NodeConfig;
+use penstock_controller::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
+use penstock_core::Endpoint;
 use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
-use penstock_core::settings::{Endpoint, NodeConfig};
 use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
-use penstock_replication::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
 use penstock_storage::raft_log::RaftLog;
-use penstock_storage::{StorageError, clean_stop, history, partition_dir};
+use penstock_storage::{StorageError, clean_stop, metadata_log_id, partition_dir};
 
 use crate::message::{Asker, Content, Report};
 use crate::view::{ShardId, View};
@@ -120,9 +121,9 @@ impl Control {
         let (disk, config) = (&node.disk, &node.config);
         // These come first, so that a format from the future is refused before anything is written.
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
-        history::check(&**disk, log_dirs)?;
-        let survey = partition_dir::survey(&**disk, log_dirs)?;
-        let last_stop = clean_stop::read(&**disk, log_dirs, &survey)?;
+        metadata_log_id::check(&**disk, log_dirs)?;
+        let scan = partition_dir::scan(&**disk, log_dirs)?;
+        let last_stop = clean_stop::read(&**disk, log_dirs, &scan)?;
         let (raft_log, stored) = match config.is_controller {
             true => {
                 RaftLog::open(disk.clone(), &config.metadata_log_dir).map(|(l, s)| (Some(l), s))?
@@ -146,7 +147,7 @@ impl Control {
                 seed,
                 now,
             ),
-            views: Views::new(node.clone(), survey),
+            views: Views::new(node.clone(), scan),
             image: Arc::default(),
             status: Status::default(),
             controller: (None, 0),
@@ -167,7 +168,7 @@ impl Control {
             stopping: None,
             node,
         };
-        control.plane.sow(credentials);
+        control.plane.bootstrap(credentials);
         Ok((control, raft_log))
     }
 
@@ -305,7 +306,7 @@ impl Control {
         let have_shards_started = self.pings.answered_by_all() > 0;
         if self.node.config.is_broker
             && have_shards_started
-            && self.image.history != Uuid::ZERO
+            && self.image.metadata_log_id != Uuid::ZERO
             && !std::mem::replace(&mut self.has_claimed_dirs, true)
         {
             if let Err(reason) = self.claim_dirs() {
@@ -328,7 +329,11 @@ impl Control {
 
     /// This blocks, once, before any shard has a replica.
     fn claim_dirs(&self) -> Result<(), String> {
-        match history::claim(&*self.node.disk, &self.node.config.log_dirs, self.image.history) {
+        match metadata_log_id::claim(
+            &*self.node.disk,
+            &self.node.config.log_dirs,
+            self.image.metadata_log_id,
+        ) {
             Ok(None) => Ok(()),
             Ok(Some(dir)) => Err(format!(
                 "{} holds partitions of an earlier metadata log: the controllers have lost theirs and \

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_core::PartitionId;
-use penstock_storage::partition_dir::Found;
+use penstock_storage::partition_dir::FoundDir;
 
 use crate::view::ShardId;
 
@@ -44,7 +44,7 @@ impl Placement {
     }
 
     /// Has a directory from an earlier run used for its partition. False if one already is.
-    pub fn reuse(&mut self, id: PartitionId, found: &Found) -> bool {
+    pub fn reuse(&mut self, id: PartitionId, found: &FoundDir) -> bool {
         let is_first = !self.found.contains_key(&id);
         if is_first {
             self.found.insert(id, found.path.clone());

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::Arc;
 
+use penstock_config::{Resource, overrides_without_effect};
+use penstock_controller::Status;
 use penstock_core::PartitionId;
+use penstock_core::metadata::Overrides;
 use penstock_core::metadata::{FeatureLevel, Image, Topic};
-use penstock_core::settings::{Overrides, Resource, overrides_without_effect};
-use penstock_replication::Status;
-use penstock_storage::partition_dir::Survey;
+use penstock_storage::partition_dir::DirScan;
 
 use super::leftovers::{self, Fate};
 use super::placement::Placement;
@@ -21,16 +22,16 @@ pub(super) struct Views {
     last: Arc<View>,
     placement: Placement,
     /// Until the first view has said which of its directories are wanted.
-    survey: Option<Survey>,
+    scan: Option<DirScan>,
 }
 
 /// By shard.
 type Changes = Vec<Vec<Change>>;
 
 impl Views {
-    pub fn new(node: Arc<Node>, survey: Survey) -> Self {
+    pub fn new(node: Arc<Node>, scan: DirScan) -> Self {
         let placement = Placement::new(node.capacity.shards, &node.config.log_dirs);
-        Self { last: Arc::new(View::empty(&node.config)), placement, survey: Some(survey), node }
+        Self { last: Arc::new(View::empty(&node.config)), placement, scan: Some(scan), node }
     }
 
     pub fn last(&self) -> &Arc<View> {
@@ -63,8 +64,8 @@ impl Views {
             node.follower_throttle.reset();
         }
         let mut changes: Changes = (0..node.capacity.shards).map(|_| Vec::new()).collect();
-        if let Some(survey) = self.survey.take() {
-            self.sort_out(survey, image, &mut changes);
+        if let Some(scan) = self.scan.take() {
+            self.sort_out(scan, image, &mut changes);
         }
         // Removals come first, so that a name that is used again is known to be on its way out.
         for (old, new) in image.topics_changed_since(&last.image) {
@@ -148,11 +149,11 @@ impl Views {
         }
     }
 
-    fn sort_out(&mut self, mut survey: Survey, image: &Image, changes: &mut Changes) {
-        changes[0].extend(survey.trash.into_iter().map(Change::Trash));
+    fn sort_out(&mut self, mut scan: DirScan, image: &Image, changes: &mut Changes) {
+        changes[0].extend(scan.trash.into_iter().map(Change::Trash));
         // Of two directories of one partition, that of the later assignment is used.
-        survey.partitions.sort_by_key(|found| Reverse(found.added_in));
-        for found in survey.partitions {
+        scan.partitions.sort_by_key(|found| Reverse(found.added_in));
+        for found in scan.partitions {
             let id = found.topic.map(|topic| PartitionId { topic, index: found.index });
             let (fate, path) = (
                 leftovers::of_found(&found, image, self.node.config.node_id),

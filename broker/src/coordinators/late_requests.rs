@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 
 use penstock_coordinator::Request;
-use penstock_coordinator::transactions::{self, Holder};
+use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
 use penstock_core::{LeaderEpoch, ProducerId};
 
 use super::Question;
@@ -39,10 +39,10 @@ impl LateRequests {
         node: &Node,
     ) -> bool {
         // A late Add opens at worst an empty transaction, so it is served when in doubt.
-        let (Holder { producer, epoch }, does_harm) = match question {
+        let (ProducerIdAndEpoch { producer, epoch }, does_harm) = match question {
             Question::Transaction(_, transactions::Request::Add(holder, _)) => (*holder, false),
             Question::Transaction(_, transactions::Request::End(holder, _))
-            | Question::Group(_, Request::CommitLater { holder, .. }) => (*holder, true),
+            | Question::Group(_, Request::TxnOffsetCommit { holder, .. }) => (*holder, true),
             _ => return false,
         };
         let is_late = match self.latest.get(&(producer, epoch)) {

@@ -3,6 +3,7 @@
 
 use penstock_core::batch::{Batch, Records, decompress};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
+use penstock_protocol::fetch_response::PartitionState;
 use penstock_storage::log::Slice;
 
 use super::machine::Machine;
@@ -55,7 +56,7 @@ impl Load {
                 find(Target::Start, line, env);
             }
             Answer::Found(Ok(Fact::At(start))) => return self.go_on(start.offset, line, env),
-            Answer::Read(Fetched { error: None, slice, .. }) if slice.records.size() > 0 => {
+            Answer::Read(Fetched { slice, .. }) if slice.records.size() > 0 => {
                 let (mut coordinator, from) =
                     (self.coordinator.take().expect("it is back"), self.next);
                 env.run(Lane::Urgent, move || {
@@ -64,16 +65,21 @@ impl Load {
                 });
             }
             // Compaction has left nothing between here and the end.
-            Answer::Read(Fetched { error: None, high_watermark, slice, .. })
-                if Some(high_watermark) >= self.end && !slice.has_more =>
+            Answer::Read(Fetched { state, slice, .. })
+                if state.error.is_none()
+                    && Some(state.high_watermark) >= self.end
+                    && !slice.has_more =>
             {
                 return Ok(self.coordinator.take());
             }
-            Answer::Read(Fetched { error: None | Some(ErrorCode::OffsetNotAvailable), .. }) => {
+            Answer::Read(Fetched { state, .. })
+                if matches!(state.error, None | Some(ErrorCode::OffsetNotAvailable)) =>
+            {
                 self.resume_ms = Some(env.now.steady_ms + self.pause_ms);
                 self.pause_ms = (2 * self.pause_ms).min(LONGEST_PAUSE_MS);
             }
-            Answer::Found(Err(code)) | Answer::Read(Fetched { error: Some(code), .. }) => {
+            Answer::Found(Err(code))
+            | Answer::Read(Fetched { state: PartitionState { error: Some(code), .. }, .. }) => {
                 return Err(code.because(format!("it cannot be read: {code:?}")));
             }
             _ => unreachable!("a load only finds ends and reads"),

@@ -1,6 +1,6 @@
 //! The two kinds of coordinator, behind the one interface that loading and serving need.
 
-use penstock_coordinator::transactions::{self, Delivery};
+use penstock_coordinator::transactions::{self, TxnMarker};
 use penstock_coordinator::{Coordinator, Effects, Token, Unreadable};
 use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use penstock_core::{ApiError, Codec, ErrorCode, LeaderEpoch, Millis};
@@ -101,7 +101,7 @@ impl Machine {
         }
     }
 
-    pub fn delivered(&mut self, delivery: &Delivery, env: &Env) {
+    pub fn delivered(&mut self, delivery: &TxnMarker, env: &Env) {
         if let Self::Transactions(transactions) = self {
             transactions.delivered(delivery, env.now, &env.view.image);
         }

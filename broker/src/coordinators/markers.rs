@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use penstock_coordinator::transactions::Delivery;
+use penstock_coordinator::transactions::TxnMarker;
 use penstock_core::{ErrorCode, Millis};
 
 use super::seat::Line;
@@ -16,12 +16,12 @@ const QUIET_FAILURES: u32 = 10;
 #[derive(Default)]
 pub(super) struct Markers {
     /// By the number of its last errand, each with how often it has failed.
-    all: BTreeMap<u64, (Delivery, u32)>,
+    all: BTreeMap<u64, (TxnMarker, u32)>,
     retries: BTreeSet<(Millis, u64)>,
 }
 
 impl Markers {
-    pub fn send(&mut self, delivery: Delivery, failures: u32, line: Line, env: &mut Env) {
+    pub fn send(&mut self, delivery: TxnMarker, failures: u32, line: Line, env: &mut Env) {
         let number = env.send_errand(
             Sender::Seat(line.ticket),
             delivery.partition,
@@ -36,7 +36,7 @@ impl Markers {
         number: u64,
         outcome: Result<u64, ErrorCode>,
         env: &mut Env,
-    ) -> Option<Delivery> {
+    ) -> Option<TxnMarker> {
         let (delivery, failures) = self.all.get_mut(&number).expect("an errand is answered once");
         let image = &env.view.image;
         let is_gone =

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use penstock_coordinator::{Reply, Request, transactions};
 use penstock_core::{ErrorCode, Millis, PartitionId};
-use penstock_net::ConnectionId;
+use penstock_protocol::ConnectionId;
 
 pub(crate) use load::Replayed;
 pub(crate) use machine::Kind;
@@ -52,8 +52,10 @@ impl Question {
         use transactions::Request::{Add, End, Init};
         matches!(
             self,
-            Self::Group(_, Request::Commit { .. } | Request::CommitLater { .. } | Request::Mark(_))
-                | Self::Transaction(_, Init { .. } | Add(..) | End(..))
+            Self::Group(
+                _,
+                Request::Commit { .. } | Request::TxnOffsetCommit { .. } | Request::Mark(_)
+            ) | Self::Transaction(_, Init { .. } | Add(..) | End(..))
         )
     }
 }

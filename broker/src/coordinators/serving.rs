@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use penstock_coordinator::transactions::Delivery;
+use penstock_coordinator::transactions::TxnMarker;
 use penstock_coordinator::{Record, Reply, Token};
 use penstock_core::batch::BatchBuilder;
 use penstock_core::{ApiError, ErrorCode, Millis};
@@ -29,7 +29,7 @@ pub(super) struct Serving {
     committed: usize,
     /// Each with the count that must have committed first.
     replies: VecDeque<(usize, Token, Reply)>,
-    decided: VecDeque<(usize, Delivery)>,
+    decided: VecDeque<(usize, TxnMarker)>,
     markers: Markers,
 }
 

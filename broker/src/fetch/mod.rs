@@ -20,8 +20,8 @@ use crate::metrics::{FetchedBytes, Kind, Micros, Stage, Stopwatch};
 use crate::outbox::Network;
 use crate::quota::Meter;
 use crate::shard::{CLUSTER, Env, Guard, Origin};
-use crate::view::TopicKey;
-use crate::wire::fetch_response::{self, Part};
+use penstock_protocol::TopicKey;
+use penstock_protocol::fetch_response::{self, Head, Part};
 use session::{Fingerprint, Session};
 
 /// This many reads may be out even if together they could exceed the limit.
@@ -83,6 +83,14 @@ pub(crate) fn replica_id(request: &FetchRequest, version: i16) -> i32 {
     if version >= 15 { request.replica_state.replica_id.0 } else { request.replica_id.0 }
 }
 
+fn head(call: &Call) -> Head {
+    Head {
+        version: call.header.version,
+        correlation_id: call.header.correlation_id,
+        ..Head::default()
+    }
+}
+
 impl Round {
     fn permit(&self, topic: &TopicKey, env: &Env) -> Result<(), ErrorCode> {
         match self.follower {
@@ -130,7 +138,8 @@ impl Fetching {
             Ok(is_full) => is_full,
             Err(code) => {
                 call.env.counts.error(ApiKey::Fetch as i16, code);
-                return Some(fetch_response::refusal(call.header, code));
+                let head = Head { error: Some(code), ..head(call) };
+                return Some(fetch_response::encode::<()>(head, Vec::new()).swap_remove(0).0);
             }
         };
         let env = &mut *call.env;
@@ -161,7 +170,7 @@ impl Fetching {
             is_impostor,
             version,
             follower,
-            rack: takes_follower.then(|| crate::wire::text(&request.rack_id)),
+            rack: takes_follower.then(|| penstock_protocol::text(&request.rack_id)),
             is_full,
             is_stable: request.isolation_level == READ_COMMITTED && follower.is_none(),
             min_bytes,
@@ -287,14 +296,14 @@ impl Fetching {
         }
         round.cold_us = round.cold_us.max(fetched.cold_us);
         let size = fetched.slice.records.size();
-        let is_refused = fetched.error.is_some() && !fetched.is_watched;
+        let is_refused = fetched.state.error.is_some() && !fetched.is_watched;
         round.is_urgent |=
-            is_refused || fetched.diverging.is_some() || (fetched.slice.has_more && size > 0);
+            is_refused || fetched.state.diverging.is_some() || (fetched.slice.has_more && size > 0);
         // A follower's consumers wait for its high watermark, and DeleteRecords for its start.
         let (watermark_moved, start_moved) = entry.has_moved(&fetched);
         let is_awaited = start_moved || (watermark_moved && env.node.config.serves_nearest_replica);
         round.is_urgent |=
-            fetched.preferred_replica.is_some() || (is_awaited && round.follower.is_some());
+            fetched.state.preferred_replica.is_some() || (is_awaited && round.follower.is_some());
         round.ranges += usize::from(matches!(fetched.slice.records, Records::Range { .. }));
         let replaced = entry.fetched.replace(fetched).map_or(0, |old| old.slice.records.size());
         round.found_bytes = round.found_bytes + size - replaced;
@@ -344,21 +353,24 @@ impl Fetching {
         let (session_id, mut parts) = (self.session.id, Vec::with_capacity(round.served.len()));
         for entry in self.session.entries_at(&round.served) {
             let mut fetched = entry.fetched.take().expect("every read has been answered");
-            fetched.error = fetched.error.map(|code| understood(code, round.version));
+            fetched.state.error = fetched.state.error.map(|code| understood(code, round.version));
             if entry.note_sent(&fetched) || round.is_full {
                 let (topic, index) = (&entry.topic, entry.index);
-                let successor = (fetched.error).and_then(|code| {
-                    env.newest_view.successor((topic, index), code, listener, env.me())
+                let current_leader = (fetched.state.error).and_then(|code| {
+                    env.newest_view.current_leader((topic, index), code, listener, env.me())
                 });
-                parts.push(Part { topic, index, fetched, successor });
+                let Fetched { state, slice, .. } = fetched;
+                let records = match slice.records {
+                    Records::Copied(bytes) => fetch_response::Records::Copied(bytes),
+                    Records::Range { size, .. } => {
+                        fetch_response::Records::File { range: slice, size }
+                    }
+                };
+                parts.push(Part { topic, index, state, records, current_leader });
             }
         }
-        let pieces = fetch_response::encode(
-            call.header,
-            session_id,
-            meter.throttle_ms(env.now.steady_ms),
-            parts,
-        );
+        let throttle_ms = meter.throttle_ms(env.now.steady_ms);
+        let pieces = fetch_response::encode(Head { throttle_ms, session_id, ..head(call) }, parts);
         let send = |(bytes, slice)| Network::Send(round.caller.connection, bytes, slice);
         call.env.out.network.extend(pieces.into_iter().map(send));
         if !self.session.is_kept() {
@@ -370,7 +382,7 @@ impl Fetching {
     fn withhold(&mut self, round: &Round, env: &mut Env) {
         for &place in &round.served {
             let entry = self.session.entry(place).expect("entries go only between fetches");
-            let is_refused = entry.fetched.as_ref().and_then(|it| it.error)
+            let is_refused = entry.fetched.as_ref().and_then(|it| it.state.error)
                 == Some(ErrorCode::TopicAuthorizationFailed);
             if !is_refused && let Err(code) = round.permit(&entry.topic, env) {
                 entry.unwatch(round.caller, env);
@@ -384,8 +396,8 @@ impl Fetching {
         let (counts, mut total) = (&mut call.env.counts, FetchedBytes::default());
         for &place in &round.served {
             let entry = self.session.entry(place).expect("entries go only between fetches");
-            let Fetched { slice, error, .. } = entry.fetched.as_ref().expect("it was answered");
-            error.iter().for_each(|code| counts.error(ApiKey::Fetch as i16, *code));
+            let Fetched { slice, state, .. } = entry.fetched.as_ref().expect("it was answered");
+            state.error.iter().for_each(|code| counts.error(ApiKey::Fetch as i16, *code));
             let size = slice.records.size() as u64;
             if let Some(id) = entry.topic_id.filter(|_| size > 0) {
                 let (disk, topic) = (size.min(slice.disk_bytes.into()), counts.topic(id));

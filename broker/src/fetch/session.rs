@@ -13,7 +13,9 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset, TopicId};
 use crate::api::Call;
 use crate::message::{Ask, Caller, Fetched, Position, Ticket};
 use crate::shard::Env;
-use crate::view::{Route, TopicKey, bounded_name};
+use crate::view::Route;
+use penstock_protocol::TopicKey;
+use penstock_protocol::bounded_name;
 
 /// In all of a shard's kept sessions, as a multiple of what one request may list.
 const ENTRIES_PER_ELEMENT: usize = 2;
@@ -85,19 +87,22 @@ impl Entry {
     /// Whether the high watermark, and whether the log start offset, differ from those last sent.
     pub fn has_moved(&self, fetched: &Fetched) -> (bool, bool) {
         self.sent.map_or((false, false), |sent| {
-            (sent.0 != fetched.high_watermark, sent.1 != fetched.log_start)
+            (sent.0 != fetched.state.high_watermark, sent.1 != fetched.state.log_start)
         })
     }
 
     /// Tells whether an incremental response must list the partition.
     pub fn note_sent(&mut self, fetched: &Fetched) -> bool {
-        let offsets =
-            fetched.error.is_none().then_some((fetched.high_watermark, fetched.log_start));
+        let offsets = fetched
+            .state
+            .error
+            .is_none()
+            .then_some((fetched.state.high_watermark, fetched.state.log_start));
         std::mem::replace(&mut self.sent, offsets) != offsets
             || offsets.is_none()
             || fetched.slice.records.size() > 0
-            || fetched.diverging.is_some()
-            || fetched.preferred_replica.is_some()
+            || fetched.state.diverging.is_some()
+            || fetched.state.preferred_replica.is_some()
     }
 }
 

@@ -71,7 +71,7 @@ pub(super) fn read_reply(frame: &[u8]) -> Option<(u64, Outcome)> {
 
 #[cfg(test)]
 mod tests {
-    use penstock_coordinator::transactions::Holder;
+    use penstock_coordinator::transactions::ProducerIdAndEpoch;
     use penstock_core::{LeaderEpoch, NodeId, Offset, ProducerId, TopicId, Uuid};
 
     use super::*;
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn requests_keep_their_bytes() {
-        let holder = Holder { producer: ProducerId(3), epoch: 4 };
+        let holder = ProducerIdAndEpoch { producer: ProducerId(3), epoch: 4 };
         let (named, excerpt) = ([&[7; 16][..], &[2]].concat(), Offset(5)..Offset(6));
         for (errand, version, body) in [
             (

@@ -11,10 +11,10 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use penstock_coordinator::transactions::Holder;
+use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::Marker;
 use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId};
-use penstock_net::ConnectionId;
+use penstock_protocol::ConnectionId;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use frames::{API_KEY, is_errand};
@@ -34,7 +34,7 @@ const CALLER: u64 = 1 << 61;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Errand {
     /// Whether the partition is in this id's open transaction. Gives that transaction's serial.
-    Verify(String, Holder, PartitionId),
+    Verify(String, ProducerIdAndEpoch, PartitionId),
     /// Answered once the marker has committed.
     Mark(Marker),
     Repair(NodeId, RepairRequest),

@@ -2,7 +2,7 @@
 
 use penstock_coordinator::{Request, Response, transactions};
 use penstock_core::{ErrorCode, Millis, PartitionId};
-use penstock_net::ConnectionId;
+use penstock_protocol::ConnectionId;
 
 use super::{CALLER, Errand, Outcome, Relay, Returned, frames};
 use crate::coordinators::{Kind, Question};

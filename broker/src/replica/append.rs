@@ -5,7 +5,7 @@ use penstock_core::batch::{Batch, Header, Marker, Sequenced};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_storage::StorageError;
 use penstock_storage::log::{Write, WriteError};
-use penstock_storage::producers::Verdict;
+use penstock_storage::producers::SequenceCheck;
 
 use super::repair::{is_lost, lost_batch};
 use super::transactional::{Clearance, Marking, clearance, marking, transactional_epoch};
@@ -14,7 +14,7 @@ use crate::Lane;
 use crate::message::{Answer, Append, Appended, Ticket};
 use crate::metrics::{Micros, Passage};
 use crate::shard::Env;
-use crate::view::TopicKey;
+use penstock_protocol::TopicKey;
 
 pub(super) enum Queued {
     /// With when it was taken, and what the log's [`SyncClock`] read then.
@@ -217,19 +217,21 @@ impl Replica {
         let log = self.storage.log_mut().expect("a leader's log is open");
         let expired_before = env.now.wall_ms - env.node.config.producer_id_expiration_ms;
         let verdict = sequenced.map(|batch| match transactional_epoch(log, batch.producer) {
-            Some(epoch) if batch.epoch < epoch => (Verdict::Fenced { epoch }, batch),
+            Some(epoch) if batch.epoch < epoch => (SequenceCheck::Fenced { epoch }, batch),
             _ => (log.producers().check(&batch, expired_before), batch),
         });
         let marker = Marker::read(&header, &append.batch.records);
         let refuse = |error, env: &mut Env| env.out.answer(ticket, Answer::Appended(Err(error)));
         let (base_offset, records, timestamp) = match verdict {
-            Some((Verdict::Duplicate(kept), _)) if is_lost(&self.repairs, kept.base_offset) => {
+            Some((SequenceCheck::Duplicate(kept), _))
+                if is_lost(&self.repairs, kept.base_offset) =>
+            {
                 return refuse(lost_batch(), env);
             }
-            Some((Verdict::Duplicate(kept), _)) => {
+            Some((SequenceCheck::Duplicate(kept), _)) => {
                 (kept.base_offset, kept.records, kept.max_timestamp)
             }
-            Some((Verdict::Arrives, batch)) if is_new => {
+            Some((SequenceCheck::UnknownProducer, batch)) if is_new => {
                 let cause = format!(
                     "the first batch of producer {} has yet to reach this new leader",
                     batch.producer
@@ -337,23 +339,38 @@ impl Replica {
 }
 
 /// `earlier` is the code that a batch before this one was refused with, if that has not come again.
-fn refusal(verdict: Verdict, batch: &Sequenced, earlier: Option<ErrorCode>) -> Option<ApiError> {
+fn refusal(
+    verdict: SequenceCheck,
+    batch: &Sequenced,
+    earlier: Option<ErrorCode>,
+) -> Option<ApiError> {
     let Sequenced { producer, first, .. } = batch;
     match (verdict, earlier) {
-        (Verdict::Resumes | Verdict::Arrives | Verdict::OutOfOrder { .. }, Some(code)) => {
-            Some(code.because(format!(
-                "an earlier batch of producer {producer} was refused, and must be sent again first"
-            )))
-        }
-        (Verdict::OutOfOrder { expected }, None) => {
+        (
+            SequenceCheck::ExpiredProducer
+            | SequenceCheck::UnknownProducer
+            | SequenceCheck::OutOfOrder { .. },
+            Some(code),
+        ) => Some(code.because(format!(
+            "an earlier batch of producer {producer} was refused, and must be sent again first"
+        ))),
+        (SequenceCheck::OutOfOrder { expected }, None) => {
             Some(ErrorCode::OutOfOrderSequenceNumber.because(format!(
                 "producer {producer} sent sequence {first}, and {expected} is next"
             )))
         }
-        (Verdict::Fenced { epoch }, _) => Some(ErrorCode::InvalidProducerEpoch.because(format!(
-            "producer {producer} sent epoch {}, and has since written in {epoch}",
-            batch.epoch
-        ))),
-        (Verdict::Next | Verdict::Resumes | Verdict::Arrives | Verdict::Duplicate(_), _) => None,
+        (SequenceCheck::Fenced { epoch }, _) => {
+            Some(ErrorCode::InvalidProducerEpoch.because(format!(
+                "producer {producer} sent epoch {}, and has since written in {epoch}",
+                batch.epoch
+            )))
+        }
+        (
+            SequenceCheck::Next
+            | SequenceCheck::ExpiredProducer
+            | SequenceCheck::UnknownProducer
+            | SequenceCheck::Duplicate(_),
+            _,
+        ) => None,
     }
 }

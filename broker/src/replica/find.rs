@@ -2,7 +2,7 @@
 
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 use penstock_storage::Result;
-use penstock_storage::log::{Log, Sought, Timed};
+use penstock_storage::log::{Log, LookupResult, TimestampAndOffset};
 
 use super::{Finished, Replica, Role};
 use crate::Lane;
@@ -54,7 +54,9 @@ impl Replica {
             self.early_finds.push((ticket, find));
             return Ok(None);
         };
-        let at = |offset, leader_epoch| Fact::At(Timed { offset, timestamp: -1, leader_epoch });
+        let at = |offset, leader_epoch| {
+            Fact::At(TimestampAndOffset { offset, timestamp: -1, leader_epoch })
+        };
         let interval_bytes = self.config.index_interval_bytes;
         let work = match find.target {
             Target::Time(time, from) => log.find_time(time, from, interval_bytes),
@@ -101,7 +103,7 @@ impl Replica {
         &mut self,
         ticket: Ticket,
         find: Find,
-        outcome: Option<Result<Sought>>,
+        outcome: Option<Result<LookupResult>>,
         env: &mut Env,
     ) {
         let found = match (outcome, find.target) {
@@ -109,18 +111,18 @@ impl Replica {
                 self.read_failed(&error, env);
                 Err(ErrorCode::KafkaStorageError)
             }
-            (Some(Ok(Sought::Damaged)), _) => Err(ErrorCode::KafkaStorageError),
-            (Some(Ok(Sought::Found(timed))), _) if matches!(self.role, Role::Leader(_)) => {
+            (Some(Ok(LookupResult::Damaged)), _) => Err(ErrorCode::KafkaStorageError),
+            (Some(Ok(LookupResult::Found(timed))), _) if matches!(self.role, Role::Leader(_)) => {
                 if timed.offset < self.visible_end(find.is_stable) {
                     Ok(Fact::At(timed))
                 } else {
                     self.no_match()
                 }
             }
-            (Some(Ok(Sought::TryFrom(from))), Target::Time(time, _)) => {
+            (Some(Ok(LookupResult::TryFrom(from))), Target::Time(time, _)) => {
                 return self.find(ticket, Find { target: Target::Time(time, from), ..find }, env);
             }
-            (Some(Ok(Sought::TryFrom(from))), Target::MaxTime(_)) => {
+            (Some(Ok(LookupResult::TryFrom(from))), Target::MaxTime(_)) => {
                 return self.find(ticket, Find { target: Target::MaxTime(from), ..find }, env);
             }
             _ => return self.find(ticket, find, env),

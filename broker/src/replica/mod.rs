@@ -19,8 +19,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 
+use penstock_config::TopicConfig;
 use penstock_core::metadata::Partition;
-use penstock_core::settings::TopicConfig;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
 use penstock_replication::Leader;
 use penstock_storage::log::{Log, SegmentOutline};

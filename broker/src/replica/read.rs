@@ -1,10 +1,11 @@
 //! Serving fetches. A read that finds too little stays as a watch, and is
 //! answered again when there is news, so a fetch session's idle partitions cost nothing.
 
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
-use penstock_replication::sabotage::{Rule, is_removed};
+use penstock_protocol::fetch_response::PartitionState;
 use penstock_storage::Result as StorageResult;
-use penstock_storage::log::{self, Log, Slice, Wanted};
+use penstock_storage::log::{self, Log, ReadRequest, Slice};
 
 use super::find::end_of_epoch;
 use super::{Finished, Replica, Role};
@@ -81,7 +82,9 @@ impl Replica {
                 return env.out.answer(watch.ticket, Answer::Read(self.fetched(&watch.read, None)));
             }
             Ok(Some(wanted)) if wanted.offset >= wanted.below => Ok(Slice::default()),
-            Ok(Some(Wanted { max_bytes: 0, at_least_one: false, .. })) => Ok(Slice::left_out()),
+            Ok(Some(ReadRequest { max_bytes: 0, at_least_one: false, .. })) => {
+                Ok(Slice::left_out())
+            }
             Ok(Some(mut wanted)) => {
                 let log = self.storage.log_mut().expect("a log that is read is open");
                 let undecided = log.undecided().iter().find(|range| range.end > wanted.offset);
@@ -98,13 +101,19 @@ impl Replica {
                     other => return self.read_later(watch, wanted, other, env),
                 }
             }
-            Err(refusal) => return env.out.answer(watch.ticket, Answer::Read(*refusal)),
+            Err(refusal) => return env.out.answer(watch.ticket, Answer::Read((*refusal).into())),
         };
         self.answer_read(watch, fetched, env);
     }
 
     /// Hands a read to a helper, unless it has met damage.
-    fn read_later(&mut self, mut watch: Watch, wanted: Wanted, read: log::Read, env: &mut Env) {
+    fn read_later(
+        &mut self,
+        mut watch: Watch,
+        wanted: ReadRequest,
+        read: log::Read,
+        env: &mut Env,
+    ) {
         let (ticket, layout) = (watch.ticket, self.log().map_or(0, Log::layout));
         match read {
             log::Read::Closed(work) => self.run(Lane::Urgent, env, move || {
@@ -124,39 +133,58 @@ impl Replica {
     }
 
     /// What may be read, or `None` if the log is not ready.
-    fn check_reader(&mut self, watch: &Watch, env: &Env) -> Result<Option<Wanted>, Box<Fetched>> {
+    fn check_reader(
+        &mut self,
+        watch: &Watch,
+        env: &Env,
+    ) -> Result<Option<ReadRequest>, Box<PartitionState>> {
         let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
         if watch.read.takes_follower && matches!(self.role, Role::Follower(_)) {
-            self.check_following_reader(position).map_err(Fetched::error)?;
+            self.check_following_reader(position).map_err(PartitionState::error)?;
             let below = self.visible_end(watch.read.is_stable);
-            return Ok(Some(Wanted { offset: position.offset, below, max_bytes, at_least_one }));
+            return Ok(Some(ReadRequest {
+                offset: position.offset,
+                below,
+                max_bytes,
+                at_least_one,
+            }));
         }
-        self.check_leader(position.leader_epoch, env.me()).map_err(Fetched::error)?;
+        self.check_leader(position.leader_epoch, env.me()).map_err(PartitionState::error)?;
         let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
             return Ok(None);
         };
         if follower.is_some_and(|follower| !leader.has_follower(follower.0)) {
-            return Err(Fetched::error(ErrorCode::UnknownLeaderEpoch).into());
+            return Err(PartitionState::error(ErrorCode::UnknownLeaderEpoch).into());
         }
         if let diverging @ Some(_) = divergence(log, position, leader.epoch()) {
-            return Err(Fetched { diverging, ..self.fetched(&watch.read, None) }.into());
+            return Err(
+                PartitionState { diverging, ..self.fetched(&watch.read, None).state }.into()
+            );
         }
         let first = if follower.is_some() { log.first_copyable() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
-            return Err(Fetched { log_start, ..Fetched::error(ErrorCode::OffsetOutOfRange) }.into());
+            return Err(PartitionState {
+                log_start,
+                ..PartitionState::error(ErrorCode::OffsetOutOfRange)
+            }
+            .into());
         }
         if let preferred_replica @ Some(_) =
             watch.read.nearest.filter(|node| leader.can_delegate(*node, position.offset))
         {
-            return Err(Fetched { preferred_replica, ..self.fetched(&watch.read, None) }.into());
+            return Err(PartitionState {
+                preferred_replica,
+                ..self.fetched(&watch.read, None).state
+            }
+            .into());
         }
         if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
             leader.fetched(node, epoch, position.log_start..position.offset, env.situation(log));
             self.raise_high_watermark(env);
         }
         let below = self.readable_end(&watch.read);
-        Ok(Some(Wanted { offset: position.offset, below, max_bytes, at_least_one }))
+        Ok(Some(ReadRequest { offset: position.offset, below, max_bytes, at_least_one }))
     }
 
     fn readable_end(&self, read: &Read) -> Offset {
@@ -193,17 +221,21 @@ impl Replica {
             Some(slice) if !may_show && slice.records.size() == 0 && !slice.has_more => {
                 Fetched::error(ErrorCode::OffsetNotAvailable)
             }
-            _ => Fetched {
-                last_stable: self.visible_end(true).min(high_watermark),
-                aborted: match (self.log(), &slice) {
-                    (Some(log), Some(slice)) if read.is_stable => {
-                        log.aborted_in_slice(slice, read.position.offset, self.visible_end(true))
-                    }
-                    _ => Vec::new(),
-                },
-                slice: slice.unwrap_or_default(),
-                ..Fetched::nothing(high_watermark, log_start)
-            },
+            _ => {
+                let state = PartitionState {
+                    last_stable: self.visible_end(true).min(high_watermark),
+                    aborted: match (self.log(), &slice) {
+                        (Some(log), Some(slice)) if read.is_stable => log.aborted_in_slice(
+                            slice,
+                            read.position.offset,
+                            self.visible_end(true),
+                        ),
+                        _ => Vec::new(),
+                    },
+                    ..PartitionState::new(high_watermark, log_start)
+                };
+                Fetched { slice: slice.unwrap_or_default(), ..state.into() }
+            }
         }
     }
 

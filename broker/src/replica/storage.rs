@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use penstock_controller::LogEnd;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, Uuid};
-use penstock_replication::LogEnd;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::log::{
-    Checkpointed, Compacted, Excerpt, Loaded, Log, OpenContext, Opened, Prepared, Scrub, Slice,
-    Sought,
+    CacheFill, Checkpointed, Compacted, Excerpt, Log, LookupResult, OpenContext, Opened, Prepared,
+    Scrub, Slice,
 };
 use penstock_storage::{Result, StorageError, partition_dir};
 
@@ -69,11 +69,11 @@ pub(crate) enum Finished {
     Rechecked(bool),
     Patched(Result<()>),
     /// This and the rest with the log's layout when they started.
-    Tended(u64, Loaded),
+    Tended(u64, CacheFill),
     SegmentOpened(Ticket, u64, Result<Opened>),
-    Read(Ticket, u64, Result<(Slice, Loaded)>),
+    Read(Ticket, u64, Result<(Slice, CacheFill)>),
     Excerpted(Ticket, u64, Result<std::result::Result<Excerpt, Offset>>),
-    Found(Ticket, Find, u64, Result<(Sought, Opened)>),
+    Found(Ticket, Find, u64, Result<(LookupResult, Opened)>),
 }
 
 impl Storage {
@@ -242,7 +242,7 @@ impl Replica {
         }))
     }
 
-    fn loaded(&mut self, layout: u64, loaded: Loaded, env: &Env) {
+    fn loaded(&mut self, layout: u64, loaded: CacheFill, env: &Env) {
         if let Some(log) = self.storage.log_mut().filter(|log| log.layout() == layout) {
             log.loaded(loaded, env.now.wall_ms);
         }

@@ -4,10 +4,10 @@
 //! The coordinator's word names the transaction's serial, and so does its marker. Whatever is
 //! delayed or repeated on the way, the log's last marker therefore tells which came first.
 
-use penstock_coordinator::transactions::Holder;
+use penstock_coordinator::transactions::ProducerIdAndEpoch;
 use penstock_core::batch::{Header, Marker};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, Offset, ProducerId};
-use penstock_replication::sabotage::{Rule, is_removed};
 use penstock_storage::log::Log;
 
 use super::Replica;
@@ -103,7 +103,7 @@ pub(super) fn producers(log: &Log) -> Vec<ProducerState> {
             open.map(|it| it.since_ms),
         ];
         ProducerState {
-            holder: Holder { producer, epoch },
+            holder: ProducerIdAndEpoch { producer, epoch },
             last_sequence: in_epoch
                 .map_or(-1, |writer| writer.next_sequence.wrapping_sub(1) & i32::MAX),
             last_ms: times.into_iter().flatten().max().unwrap_or(-1),
@@ -126,7 +126,8 @@ impl Replica {
         let Some(coordinator) = Kind::Transactions.partition(&claim.id, &env.view) else {
             return self.refuse_unverified(*ticket, header.sequenced(), env);
         };
-        let errand = Errand::Verify(claim.id.to_string(), Holder { producer, epoch }, self.id);
+        let errand =
+            Errand::Verify(claim.id.to_string(), ProducerIdAndEpoch { producer, epoch }, self.id);
         let errand = env.send_errand(Sender::Replica(self.slot, producer), coordinator, errand);
         self.verifying.insert(producer, Verifying { errand, held: vec![queued] });
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_storage::Result;
-use penstock_storage::log::{Compacted, Compaction, CompactionLimits, Timed};
+use penstock_storage::log::{Compacted, Compaction, CompactionLimits, TimestampAndOffset};
 
 use super::storage::Storage;
 use super::{Finished, Replica, Role};
@@ -72,7 +72,11 @@ impl Replica {
             let waits_for_others = leader.lowest_start(deletion.offset) < deletion.offset;
             let grace_ms = if waits_for_others { 0 } else { OWN_DISK_GRACE_MS };
             let found = if offset >= deletion.offset {
-                Ok(Fact::At(Timed { offset, timestamp: -1, leader_epoch: LeaderEpoch::NONE }))
+                Ok(Fact::At(TimestampAndOffset {
+                    offset,
+                    timestamp: -1,
+                    leader_epoch: LeaderEpoch::NONE,
+                }))
             } else if deletion.deadline_ms + grace_ms <= env.now.steady_ms {
                 Err(ErrorCode::RequestTimedOut)
             } else {

@@ -9,11 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use nix::sys::signal::Signal;
+use penstock_controller::{Input, LinkId, MAX_FRAME_BYTES, Output};
 use penstock_core::Now;
 use penstock_core::metadata::RaftState;
-use penstock_net::{Appetite, Chunk, CloseCause, ConnectionId, Event, Helpers, Limits, Reactor};
-use penstock_replication::{Input, LinkId, MAX_FRAME_BYTES, Output};
-use penstock_security::sasl::{Dialect, Turn};
+use penstock_net::{Chunk, CloseCause, Event, Limits, Reactor, ThreadPool};
+use penstock_protocol::ConnectionId;
+use penstock_protocol::ReadInterest;
+use penstock_security::sasl::{Dialect, SaslStep};
 use penstock_storage::clean_stop;
 use penstock_storage::raft_log::RaftLog;
 
@@ -31,7 +33,7 @@ pub(super) enum ControlLetter {
     FromShard(Vec<ToControl>),
     Persisted(u64),
     /// The verdict on a password.
-    Checked(ConnectionId, Turn),
+    Checked(ConnectionId, SaslStep),
     Signal(Signal),
     Fatal(String),
 }
@@ -41,7 +43,7 @@ struct ControlThread<R> {
     control: Control,
     reactor: Reactor<()>,
     /// Until the node stops, only the writer's one thread takes the lock.
-    raft_log: Option<(Arc<Mutex<RaftLog>>, Helpers)>,
+    raft_log: Option<(Arc<Mutex<RaftLog>>, ThreadPool)>,
     to_shards: Postboxes<ShardLetter>,
     gate: Gate,
     /// Each listening socket's place in the settings' list.
@@ -80,7 +82,7 @@ pub(super) fn run(
     let (listeners, sockets): (_, Vec<_>) = sockets.into_iter().unzip();
     sockets.into_iter().try_for_each(|socket| reactor.listen(socket)).context("cannot listen")?;
     let writer =
-        |log| Helpers::start("raft-log", 1).map(|thread| (Arc::new(Mutex::new(log)), thread));
+        |log| ThreadPool::start("raft-log", 1).map(|thread| (Arc::new(Mutex::new(log)), thread));
     let mut thread = ControlThread {
         control,
         raft_log: raft_log.map(writer).transpose().context("cannot start a thread")?,
@@ -141,7 +143,7 @@ impl<R: FnOnce()> ControlThread<R> {
             self.at_gate(id, now, |gate, scene| gate.arrived(id, listener, peer.ip(), scene));
         }
         self.take_events(now);
-        while let Some((id, bytes)) = self.reactor.next_frame(|_| Appetite::Idle) {
+        while let Some((id, bytes)) = self.reactor.next_frame(|_| ReadInterest::Idle) {
             let is_dialled = matches!(link(id), LinkId::Dialled(_));
             if is_dialled || self.at_gate(id, now, |gate, scene| gate.frame(id, &bytes, scene)) {
                 // What it keeps must not hold a read buffer.
@@ -217,7 +219,7 @@ impl<R: FnOnce()> ControlThread<R> {
         let scene = Scene {
             reactor: &mut self.reactor,
             access: self.control.access(),
-            history: self.control.image().history,
+            metadata_log_id: self.control.image().metadata_log_id,
             now_ms: now.steady_ms,
         };
         match ask(&mut self.gate, scene) {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use penstock_core::access::{ANONYMOUS, Access, Operation, Subject};
 use penstock_core::{Millis, Uuid};
-use penstock_net::{Chunk, ConnectionId, Reactor};
-use penstock_security::sasl::{Exchange, Realm, Turn, controller};
+use penstock_net::{Chunk, Reactor};
+use penstock_protocol::ConnectionId;
+use penstock_security::sasl::{Exchange, Realm, SaslStep, controller};
 
 use super::Shared;
 use super::control_thread::ControlLetter;
@@ -37,7 +38,7 @@ struct Caller {
 }
 
 enum Stage {
-    Greeting,
+    Handshake,
     Exchanging(Exchange),
     /// For a helper, or to be dismissed.
     Waiting,
@@ -52,7 +53,7 @@ pub(super) struct Scene<'a> {
     pub reactor: &'a mut Reactor<()>,
     pub access: &'a Access,
     /// The same on every node and after a restart, as a real user's salt is.
-    pub history: Uuid,
+    pub metadata_log_id: Uuid,
     pub now_ms: Millis,
 }
 
@@ -97,7 +98,7 @@ impl Gate {
     ) -> Verdict {
         self.callers.insert(
             id,
-            Caller { listener, address: address.to_canonical(), stage: Stage::Greeting },
+            Caller { listener, address: address.to_canonical(), stage: Stage::Handshake },
         );
         match &self.shared.node.config.listeners[listener].security {
             security if security.tls.is_some() || security.sasl.is_some() => Verdict::Nothing,
@@ -189,8 +190,8 @@ impl Gate {
             (Stage::Waiting, _) | (_, None) => return Verdict::Nothing,
             (_, Some(settings)) => settings,
         };
-        let is_known = scene.history != Uuid::default();
-        let pepper = if is_known { &scene.history.0 } else { self.pepper.as_bytes() };
+        let is_known = scene.metadata_log_id != Uuid::default();
+        let pepper = if is_known { &scene.metadata_log_id.0 } else { self.pepper.as_bytes() };
         let turn = match &mut self.callers.get_mut(&id).expect("it was just looked at").stage {
             Stage::Exchanging(exchange) => {
                 exchange.step(frame, Realm { settings, access: scene.access, pepper })
@@ -198,33 +199,33 @@ impl Gate {
             greeting => match controller::read_opening(frame) {
                 Some(mechanism) if settings.mechanisms.contains(&mechanism) => {
                     *greeting = Stage::Exchanging(Exchange::new(mechanism));
-                    Turn::Challenge(Vec::new())
+                    SaslStep::Challenge(Vec::new())
                 }
                 Some(mechanism) => {
-                    Turn::refusal(format!("sasl.enabled.mechanisms lacks {}", mechanism.name()))
+                    SaslStep::refusal(format!("sasl.enabled.mechanisms lacks {}", mechanism.name()))
                 }
-                None => Turn::refusal("it did not log in"),
+                None => SaslStep::refusal("it did not log in"),
             },
         };
         self.follow(id, turn, scene)
     }
 
-    pub fn checked(&mut self, id: ConnectionId, turn: Turn, scene: Scene) -> Verdict {
+    pub fn checked(&mut self, id: ConnectionId, turn: SaslStep, scene: Scene) -> Verdict {
         self.checks_out -= 1;
         if self.callers.contains_key(&id) { self.follow(id, turn, scene) } else { Verdict::Nothing }
     }
 
-    fn follow(&mut self, id: ConnectionId, turn: Turn, scene: Scene) -> Verdict {
+    fn follow(&mut self, id: ConnectionId, turn: SaslStep, scene: Scene) -> Verdict {
         match turn {
-            Turn::Challenge(token) => send(id, controller::reply(Ok(&token)), scene.reactor),
-            Turn::Accepted { principal, token } => {
+            SaslStep::Challenge(token) => send(id, controller::reply(Ok(&token)), scene.reactor),
+            SaslStep::Accepted { principal, token } => {
                 return self.admit(id, principal, Some(&token), scene);
             }
-            Turn::Refused { cause, .. } => return self.dismiss(id, &cause, scene),
-            Turn::Check(_) if self.checks_out >= MAX_CHECKS_OUT => {
+            SaslStep::Refused { cause, .. } => return self.dismiss(id, &cause, scene),
+            SaslStep::Check(_) if self.checks_out >= MAX_CHECKS_OUT => {
                 return self.dismiss(id, "too many logins are waiting", scene);
             }
-            Turn::Check(check) => {
+            SaslStep::Check(check) => {
                 self.checks_out += 1;
                 self.callers.entry(id).and_modify(|caller| caller.stage = Stage::Waiting);
                 let shared = self.shared.clone();

@@ -9,9 +9,10 @@ use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use penstock_config::{NodeConfig, Outgoing, Tls, read_whole};
 use penstock_core::access::ANONYMOUS;
-use penstock_core::settings::{NodeConfig, Outgoing, Overrides, Tls, read_whole};
-use penstock_net::{Greeting, Probation, Terms};
+use penstock_core::metadata::Overrides;
+use penstock_net::{ConnectionOptions, Handshake, PreAuthLimits};
 use penstock_security::sasl::Dialect;
 use penstock_security::{Dialer, Mapper, tls};
 use rustls::{ServerConfig, ServerConnection};
@@ -115,7 +116,7 @@ impl Keys {
     }
 
     /// For a connection to another node.
-    pub fn greeting(&self, dialect: Dialect, host: &str) -> Option<Greeting> {
+    pub fn greeting(&self, dialect: Dialect, host: &str) -> Option<Handshake> {
         let (dialer, host) =
             (Some(self.dialer(dialect)).filter(|it| !it.is_plain())?, host.to_string());
         Some(Box::new(move |socket| {
@@ -125,7 +126,7 @@ impl Keys {
     }
 
     /// For a connection that `listener` has taken.
-    pub fn terms(&self, listener: usize, config: &NodeConfig) -> Terms {
+    pub fn terms(&self, listener: usize, config: &NodeConfig) -> ConnectionOptions {
         let start = |(slot, _): &(Slot<_>, _)| {
             ServerConnection::new(slot.get()).expect("its configuration is sound").into()
         };
@@ -133,11 +134,11 @@ impl Keys {
             self.served[listener].as_ref().map(start),
             config.listeners[listener].security.sasl.is_some(),
         );
-        let probation = (tls.is_some() || has_login).then(|| Probation {
+        let probation = (tls.is_some() || has_login).then(|| PreAuthLimits {
             max_frame_bytes: if has_login { config.security.max_login_bytes } else { usize::MAX },
             patience: Duration::from_millis(config.security.login_timeout_ms),
         });
-        Terms { tls, probation, keepsake: None }
+        ConnectionOptions { tls, probation, keepsake: None }
     }
 
     /// Whom a finished TLS handshake shows the caller to be. `None` leaves that to a login.

@@ -15,9 +15,9 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Context, Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use penstock_config::NodeConfig;
 use penstock_core::Now;
-use penstock_core::settings::NodeConfig;
-use penstock_net::{CloseCause, Doorbell, Helpers, Mailbox, SocketOptions};
+use penstock_net::{CloseCause, Doorbell, Mailbox, SocketOptions, ThreadPool};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
 
@@ -40,10 +40,10 @@ struct Shared {
     control: Mailbox<ControlLetter>,
     connections: acceptor::Counts,
     /// By lane.
-    helpers: [Helpers; 5],
+    helpers: [ThreadPool; 5],
     keys: keys::Keys,
-    writeback: Helpers,
-    allocation: Helpers,
+    writeback: ThreadPool,
+    allocation: ThreadPool,
     /// With when it was set. No shard takes the lock.
     standing: Mutex<(Standing, Instant)>,
 }
@@ -79,13 +79,13 @@ pub fn run(
         report(panic);
         std::process::abort();
     }));
-    let signals = penstock_net::stop_signals();
+    let signals = penstock_host::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     // Past `ulimit -f` a write then fails, as on a full disk.
     SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
     penstock_net::check_io_uring()?;
     let cpus = match config.is_broker {
-        true => penstock_net::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
+        true => penstock_host::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
             .map_err(|e| anyhow!(e))?,
         false => Vec::new(),
     };
@@ -106,9 +106,9 @@ pub fn run(
     }
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");
-    let pool = |name, threads| Helpers::start(name, threads).context("cannot start a thread");
+    let pool = |name, threads| ThreadPool::start(name, threads).context("cannot start a thread");
     let cold =
-        Helpers::start_humble("cold", config.cold_readers).context("cannot start a thread")?;
+        ThreadPool::start_humble("cold", config.cold_readers).context("cannot start a thread")?;
     let shared = Arc::new(Shared {
         standing: Mutex::new((Standing::new(&config), Instant::now())),
         node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
@@ -186,7 +186,7 @@ fn explain(cause: &CloseCause, config: &NodeConfig) -> Option<String> {
         CloseCause::Oversized { .. } => {
             "socket.request.max.bytes; TLS or HTTP on this port looks the same"
         }
-        CloseCause::Unproven => "authentication.timeout.ms",
+        CloseCause::AuthTimeout => "authentication.timeout.ms",
         CloseCause::Hangup | CloseCause::Io(_) | CloseCause::Idle => return None,
     };
     Some(format!("{cause} ({hint})"))

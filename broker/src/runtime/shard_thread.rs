@@ -5,8 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use penstock_core::settings::SendPath;
-use penstock_net::{Appetite, Chunk, Event, FileSender, Limits, Parking, Reactor, Terms};
+use penstock_config::SendPath;
+use penstock_net::{Chunk, ConnectionOptions, Event, FileSender, Limits, Parking, Reactor};
+use penstock_protocol::ReadInterest;
 use penstock_security::sasl::Dialect;
 use penstock_storage::disk::File;
 use penstock_storage::inline::InlineWrites;
@@ -114,7 +115,7 @@ impl ShardThread {
             let read_at = Some(self.reactor.frame_read_at()).filter(|at| *at != self.reactor.now());
             self.shard.frame(id, frame, read_at.map(|at| self.shared.micros(at)));
         }
-        self.reactor.sweep(|id| self.shard.appetite(id) != Appetite::Idle);
+        self.reactor.sweep(|id| self.shard.appetite(id) != ReadInterest::Idle);
         self.shard.set_fine_time(self.shared.micros(Instant::now()));
         self.shard.end_turn();
         while self.write() {
@@ -183,7 +184,7 @@ impl ShardThread {
                     self.reactor.adopt(
                         self.shard.accept(listener, peer, serial),
                         socket,
-                        Terms { keepsake: Some(keepsake), ..terms },
+                        ConnectionOptions { keepsake: Some(keepsake), ..terms },
                     );
                 }
                 (ShardLetter::Listen, Some(acceptor)) => {

@@ -7,10 +7,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
+use penstock_controller::{Outcome, Response};
 use penstock_core::access::{Operation, Rate};
 use penstock_core::{ErrorCode, Millis};
-use penstock_net::Appetite;
-use penstock_replication::{Outcome, Response};
+use penstock_protocol::ReadInterest;
 
 use super::pending::{Pending, State, refusals};
 use super::session::Session;
@@ -103,27 +103,27 @@ impl Client {
         self.unsent.sent(&self.origin, env);
     }
 
-    pub fn appetite(&self) -> Appetite {
+    pub fn appetite(&self) -> ReadInterest {
         let is_blocked = |last: &Pending| match &last.state {
             State::Produce(producing) => producing.is_with_helper(),
             state => matches!(state, State::Fault(_) | State::Dismissed(_)),
         };
         match self.requests.back() {
-            _ if self.meter.deadline().is_some() => Appetite::Full,
-            None => Appetite::Idle,
+            _ if self.meter.deadline().is_some() => ReadInterest::Muted,
+            None => ReadInterest::Idle,
             Some(last)
                 if is_blocked(last)
                     || self.held.is_some()
                     || self.requests.len() >= MAX_REQUESTS
                     || self.partitions_in_flight >= MAX_PARTITIONS =>
             {
-                Appetite::Full
+                ReadInterest::Muted
             }
             Some(Pending { state: State::Fetch, .. }) if self.fetching.deadline().is_some() => {
-                Appetite::Polling
+                ReadInterest::Polling
             }
-            Some(Pending { state: State::AtCoordinators { .. }, .. }) => Appetite::Polling,
-            Some(_) => Appetite::Busy,
+            Some(Pending { state: State::AtCoordinators { .. }, .. }) => ReadInterest::Polling,
+            Some(_) => ReadInterest::Busy,
         }
     }
 
@@ -146,7 +146,7 @@ impl Client {
             self.held =
                 Some((if is_small { Bytes::copy_from_slice(&frame) } else { frame }, read_at));
         }
-        self.was_full |= self.appetite() == Appetite::Full;
+        self.was_full |= self.appetite() == ReadInterest::Muted;
     }
 
     fn start(
@@ -422,7 +422,7 @@ impl Client {
                 "memory is short, and its large request waits behind a group's".into(),
             ));
         }
-        let is_full = self.appetite() == Appetite::Full;
+        let is_full = self.appetite() == ReadInterest::Muted;
         if std::mem::replace(&mut self.was_full, is_full) && !is_full {
             env.out.network.push(Network::Resume(self.caller.connection));
         }

@@ -6,9 +6,10 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use penstock_controller::{Outcome, Response};
 use penstock_core::{ErrorCode, Millis};
-use penstock_net::{Appetite, ConnectionId};
-use penstock_replication::{Outcome, Response};
+use penstock_protocol::ConnectionId;
+use penstock_protocol::ReadInterest;
 
 use super::Env;
 use super::client::Client;
@@ -72,7 +73,7 @@ impl Clients {
         }
     }
 
-    pub fn appetite(&self, id: ConnectionId) -> Option<Appetite> {
+    pub fn appetite(&self, id: ConnectionId) -> Option<ReadInterest> {
         Some(self.entries.get(&id)?.client.appetite())
     }
 

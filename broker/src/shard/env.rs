@@ -5,10 +5,11 @@ use std::fmt::Arguments;
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_core::settings::NodeConfig;
+use penstock_config::NodeConfig;
+use penstock_controller::IsrChange;
 use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
-use penstock_net::ConnectionId;
-use penstock_replication::{IsrChange, Situation};
+use penstock_protocol::ConnectionId;
+use penstock_replication::LeaderContext;
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
 
@@ -169,8 +170,8 @@ impl Env {
         self.send_errand(Sender::Repair(slot), id, Errand::Repair(node, request))
     }
 
-    pub fn situation(&self, log: &Log) -> Situation<'_> {
-        Situation {
+    pub fn situation(&self, log: &Log) -> LeaderContext<'_> {
+        LeaderContext {
             image: &self.view.image,
             log_end: log.end(),
             now_ms: self.now.steady_ms,

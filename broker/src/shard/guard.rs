@@ -6,7 +6,9 @@ use penstock_core::access::{CLUSTER_NAME, Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 
 use super::{Env, Origin};
-use crate::view::{Route, TopicKey, bounded_name};
+use crate::view::Route;
+use penstock_protocol::TopicKey;
+use penstock_protocol::bounded_name;
 
 pub(crate) type Resource<'a> = (ResourceType, &'a str);
 pub(crate) const CLUSTER: Resource = (ResourceType::Cluster, CLUSTER_NAME);

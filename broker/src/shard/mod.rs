@@ -18,9 +18,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use penstock_controller::Request;
 use penstock_core::{Millis, Now, PartitionId};
-use penstock_net::{Appetite, ConnectionId};
-use penstock_replication::Request;
+use penstock_protocol::ConnectionId;
+use penstock_protocol::ReadInterest;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
 use penstock_storage::partition_dir;
 
@@ -183,10 +184,10 @@ impl Shard {
         self.clients.count()
     }
 
-    pub fn appetite(&self, id: ConnectionId) -> Appetite {
+    pub fn appetite(&self, id: ConnectionId) -> ReadInterest {
         match self.phase {
-            Phase::Serving => self.clients.appetite(id).unwrap_or(Appetite::Idle),
-            _ => Appetite::Full,
+            Phase::Serving => self.clients.appetite(id).unwrap_or(ReadInterest::Idle),
+            _ => ReadInterest::Muted,
         }
     }
 

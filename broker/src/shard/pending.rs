@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 use kafka_protocol::messages::FetchRequest;
+use penstock_controller::{Outcome, Response};
 use penstock_coordinator::Reply;
 use penstock_core::{ApiError, ErrorCode, PartitionId};
-use penstock_replication::{Outcome, Response};
 
 use super::{Dismissal, Env};
 use crate::api;

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use penstock_core::batch::Sequenced;
 use penstock_core::{ErrorCode, Millis, ProducerId};
 
-use crate::view::TopicKey;
+use penstock_protocol::TopicKey;
 
 const MAX_ENTRIES: usize = 20_000;
 /// The retry may go through another shard or node, and so never clear the entry.

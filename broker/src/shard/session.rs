@@ -2,15 +2,16 @@
 
 use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, SaslAuthenticateResponse, SaslHandshakeResponse};
+use penstock_config::Listener;
 use penstock_core::access::Mechanism;
-use penstock_core::settings::Listener;
 use penstock_core::{ErrorCode, Millis};
-use penstock_security::sasl::{Exchange, Realm, Turn};
+use penstock_security::sasl::{Exchange, Realm, SaslStep};
 
+use crate::Lane;
 use crate::api::{Call, Step};
 use crate::metrics::api_name;
 use crate::outbox::Network;
-use crate::{Lane, wire};
+use penstock_protocol as wire;
 
 /// Of password checks, on one shard.
 const MAX_WAITING: usize = 2000;
@@ -19,7 +20,7 @@ const MAX_WAITING: usize = 2000;
 pub(crate) enum Move {
     Handshake(String),
     Token(Bytes),
-    Checked(Turn),
+    Checked(SaslStep),
 }
 
 pub(super) struct Session {
@@ -85,7 +86,7 @@ impl Session {
                 let image = &call.env.view.image;
                 exchange.step(
                     &token,
-                    Realm { settings, access: &image.access, pepper: &image.history.0 },
+                    Realm { settings, access: &image.access, pepper: &image.metadata_log_id.0 },
                 )
             }
             (Move::Checked(turn), _) => turn,
@@ -121,23 +122,27 @@ impl Session {
         refuse(call.reply(&response.with_error_code(code.into())), cause, call)
     }
 
-    fn follow(&mut self, turn: Turn, session_ms: Option<Millis>, call: &mut Call) -> Step {
+    fn follow(&mut self, turn: SaslStep, session_ms: Option<Millis>, call: &mut Call) -> Step {
         match turn {
-            Turn::Challenge(token) => self.answer(Ok((token, 0)), call),
-            Turn::Check(_) if call.env.jobs_waiting(Lane::Passwords) >= MAX_WAITING => {
+            SaslStep::Challenge(token) => self.answer(Ok((token, 0)), call),
+            SaslStep::Check(_) if call.env.jobs_waiting(Lane::Passwords) >= MAX_WAITING => {
                 Step::Close("too many logins are waiting".into())
             }
-            Turn::Check(check) => Step::offload(
+            SaslStep::Check(check) => Step::offload(
                 Lane::Passwords,
                 || check.run(),
                 |_, turn| Step::Sasl(Move::Checked(turn)),
             ),
-            Turn::Accepted { principal, .. }
+            SaslStep::Accepted { principal, .. }
                 if self.has_logged_in && *principal != *call.origin.principal =>
             {
-                self.follow(Turn::refusal("a connection cannot change its user"), session_ms, call)
+                self.follow(
+                    SaslStep::refusal("a connection cannot change its user"),
+                    session_ms,
+                    call,
+                )
             }
-            Turn::Accepted { principal, token } => {
+            SaslStep::Accepted { principal, token } => {
                 (self.is_open, self.has_logged_in, self.exchange) = (true, true, None);
                 self.expires_ms =
                     session_ms.map_or(Millis::MAX, |ms| call.env.now.steady_ms.saturating_add(ms));
@@ -145,12 +150,12 @@ impl Session {
                 call.env.out.network.push(Network::Trust(call.ticket.caller.connection));
                 self.answer(Ok((token, session_ms.unwrap_or(0))), call)
             }
-            Turn::Refused { cause, user } => {
+            SaslStep::Refused { cause, user } => {
                 let mechanism = self.mechanism.map_or("SASL", Mechanism::name);
                 let error = ErrorCode::SaslAuthenticationFailed
                     .because(format!("Authentication failed with {mechanism}: {cause}"));
                 let user = user.map_or(String::new(), |user| {
-                    format!(" as {:?}", crate::view::bounded_name(&user))
+                    format!(" as {:?}", penstock_protocol::bounded_name(&user))
                 });
                 refuse(
                     self.answer(Err(error), call),
@@ -167,7 +172,7 @@ impl Session {
         outcome: Result<(Vec<u8>, Millis), penstock_core::ApiError>,
         call: &Call,
     ) -> Step {
-        let (code, cause) = wire::verdict(&outcome);
+        let (code, cause) = wire::error_fields(&outcome);
         match (outcome, self.is_bare) {
             (Ok((token, _)), true) => {
                 Step::Reply([&(token.len() as u32).to_be_bytes()[..], &token].concat().into())

@@ -3,8 +3,8 @@
 mod terms;
 
 use anyhow::{Result, ensure};
-use penstock_admin::Client;
-use penstock_admin::units::counted;
+use penstock_client::Client;
+use penstock_client::units::counted;
 use penstock_core::access::{Acl, PatternType};
 use serde_json::{Value, json};
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Parser, value_parser};
-use penstock_admin::parse_address;
 use penstock_bench::{Acks, Cores, Plan, Settings, Target, default_data_dir};
+use penstock_client::parse_address;
 use penstock_core::Codec;
-use penstock_core::settings::Endpoint;
+use penstock_core::Endpoint;
 
 use super::values::{self, Rate};
 use crate::numbers::{self, count, count_in};

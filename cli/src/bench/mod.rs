@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use penstock_bench::results::summary::count;
 use penstock_bench::results::{self, Run, compare::compare};
 use penstock_bench::{Plan, Target, omb};
-use penstock_core::settings::Overrides;
+use penstock_core::metadata::Overrides;
 
 use crate::command_config::{self, CommandConfig};
 use crate::numbers;

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::civil::Time;
 use jiff::{Timestamp, ZonedDateTime};
-use penstock_admin::units::{parse_count, parse_size, parse_time, setting_value};
 use penstock_bench::Acks;
+use penstock_client::units::{parse_count, parse_size, parse_time, setting_value};
 use penstock_core::Codec;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

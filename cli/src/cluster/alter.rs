@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::{ArgGroup, value_parser};
-use penstock_admin::{Client, Resource};
+use penstock_client::{Client, Resource};
 use serde_json::{Value, json};
 
 use crate::config_changes::{Preview, changes, parse_setting};

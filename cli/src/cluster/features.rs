@@ -1,7 +1,7 @@
 //! `penstock cluster features` and `penstock cluster upgrade`.
 
 use anyhow::Result;
-use penstock_admin::{Client, NodeFeatures};
+use penstock_client::{Client, NodeFeatures};
 use serde_json::{Value, json};
 
 use crate::consent::Review;

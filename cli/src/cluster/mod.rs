@@ -8,8 +8,8 @@ mod unregister;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use penstock_admin::Client;
-use penstock_admin::plan::Goal;
+use penstock_client::Client;
+use penstock_client::plan::Goal;
 use penstock_core::NodeId;
 
 use crate::consent::Review;

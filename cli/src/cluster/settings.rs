@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use penstock_admin::{Client, Config, Resource, Source};
+use penstock_client::{Client, Config, Resource, Source};
 use penstock_core::NodeId;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! `penstock cluster status`.
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::show_size;
-use penstock_admin::{
+use penstock_client::units::show_size;
+use penstock_client::{
     BrokerState, BrokerStatus, Client, Controller, Damage, Partition, Quorum, Status,
 };
 use serde_json::{Value, json};

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use clap::value_parser;
-use penstock_admin::Client;
-use penstock_admin::units::counted;
+use penstock_client::Client;
+use penstock_client::units::counted;
 use penstock_core::NodeId;
 use serde_json::json;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use penstock_admin::Client;
+use penstock_client::Client;
 
 use crate::consent::Consent;
 use crate::output::Output;

@@ -1,9 +1,9 @@
 //! `penstock group describe`.
 
 use anyhow::Result;
-use penstock_admin::Client;
-use penstock_admin::groups::{Group, Lag, PartitionLag};
-use penstock_admin::units::{counted, show_duration};
+use penstock_client::Client;
+use penstock_client::groups::{Group, Lag, PartitionLag};
+use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
 use super::list::{lag_cells, protocol, seconds, summary_json};

@@ -1,8 +1,8 @@
 //! `penstock group list`.
 
 use anyhow::Result;
-use penstock_admin::groups::{Group, Lag, Protocol};
-use penstock_admin::{Client, Error};
+use penstock_client::groups::{Group, Lag, Protocol};
+use penstock_client::{Client, Error};
 use serde_json::{Value, json};
 
 use crate::output::{Output, or_dash, table};

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use clap::ArgGroup;
-use penstock_admin::groups::Target;
-use penstock_admin::units::counted;
-use penstock_admin::{Client, Position};
+use penstock_client::groups::Target;
+use penstock_client::units::counted;
+use penstock_client::{Client, Position};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 

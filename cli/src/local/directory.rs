@@ -7,8 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use penstock_config::parse_properties;
 use penstock_core::Uuid;
-use penstock_core::settings::parse_properties;
 use penstock_storage::data_dirs::{self, DataDirError, FormatOptions, InitialVoters};
 use penstock_storage::disk::RealDisk;
 

@@ -4,7 +4,8 @@ use std::net::TcpListener;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
-use penstock_core::settings::{DEFAULT_HTTP_LISTENER, Endpoint};
+use penstock_config::DEFAULT_HTTP_LISTENER;
+use penstock_core::Endpoint;
 
 pub const ROOT: &str = "penstock-data";
 /// More would slow every commit, for faults that one machine does not have.

@@ -145,7 +145,7 @@ impl Supervisor {
 
 /// Children inherit the mask, so one that is told to stop while it starts still stops in order.
 fn forward_signals(events: Sender<Event>) -> Result<()> {
-    let signals = penstock_net::stop_signals();
+    let signals = penstock_host::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     in_thread(move || {
         while let Ok(signal) = signals.wait() {

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::{show_duration, show_size};
+use penstock_client::units::{show_duration, show_size};
+use penstock_core::Endpoint;
 use penstock_core::NodeId;
-use penstock_core::settings::Endpoint;
 use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
 
 use crate::numbers::seconds;

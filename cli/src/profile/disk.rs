@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use penstock_admin::units::{parse_size, show_duration, show_size};
+use penstock_client::units::{parse_size, show_duration, show_size};
 use penstock_tuning::disk::{self, Access, Figure, JOBS, Job, Limits, Mode, Profile};
 use serde_json::{Value, json};
 

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use penstock_admin::units::{parse_size, show_size};
-use penstock_tuning::fetch::{self, Plan};
+use penstock_bench::fetch_profile::{self, Plan};
+use penstock_client::units::{parse_size, show_size};
 
 use crate::bench::values::{self, Rate};
 use crate::numbers::seconds;
@@ -36,7 +36,7 @@ pub struct Args {
 fn parse_rate(text: &str) -> Result<u64> {
     match values::rate(text) {
         Ok(Rate::Records(records)) => Ok(records),
-        Ok(Rate::Bytes(bytes @ 1..)) => Ok(bytes.div_ceil(fetch::RECORD_BYTES as u64)),
+        Ok(Rate::Bytes(bytes @ 1..)) => Ok(bytes.div_ceil(fetch_profile::RECORD_BYTES as u64)),
         _ => bail!("it must be above zero: records, as 20k, or bytes, as 20MiB/s"),
     }
 }
@@ -46,13 +46,13 @@ pub fn run(args: Args) -> Result<()> {
     penstock_bench::catch_interrupts()?;
     let dir = args.data_dir.unwrap_or_else(penstock_bench::default_data_dir);
     let plan = Plan { dir, size_bytes: args.size, duration: args.duration, rate: args.rate };
-    let profile = fetch::profile(&plan, &mut |step| remark(&format!("{step}...")))?;
+    let profile = fetch_profile::profile(&plan, &mut |step| remark(&format!("{step}...")))?;
     let mut parts = vec![
         format!("A backlog of {}, read 1 MiB at a time.", show_size(profile.size_bytes)),
-        columns(&fetch::read_table(&profile)),
-        columns(&fetch::tail_table(&profile)),
+        columns(&fetch_profile::read_table(&profile)),
+        columns(&fetch_profile::tail_table(&profile)),
     ];
     parts.extend(profile.notes.iter().map(|note| format!("Note: {note}")));
     args.output.show(&parts.join("\n\n"), &serde_json::to_value(&profile)?)?;
-    args.report.map_or(Ok(()), |path| report_file::write(&path, &fetch::page(&profile)?))
+    args.report.map_or(Ok(()), |path| report_file::write(&path, &fetch_profile::page(&profile)?))
 }

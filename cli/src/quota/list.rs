@@ -1,7 +1,7 @@
 //! `penstock quota list`.
 
 use anyhow::Result;
-use penstock_admin::Client;
+use penstock_client::Client;
 use penstock_core::access::{Party, Rate};
 use serde_json::{Value, json};
 

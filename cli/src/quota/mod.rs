@@ -6,8 +6,8 @@ mod set;
 mod whom;
 
 use anyhow::Result;
-use penstock_admin::Limits;
-use penstock_admin::units::show_size;
+use penstock_client::Limits;
+use penstock_client::units::show_size;
 use penstock_core::access::{Entity, Party, Rate};
 use serde_json::{Value, json};
 

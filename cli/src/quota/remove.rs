@@ -1,7 +1,7 @@
 //! `penstock quota remove`.
 
 use anyhow::{Result, ensure};
-use penstock_admin::Client;
+use penstock_client::Client;
 
 use super::whom::Whom;
 use crate::consent::Consent;

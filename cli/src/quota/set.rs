@@ -1,8 +1,8 @@
 //! `penstock quota set`.
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::parse_byte_rate;
-use penstock_admin::{Client, Limits};
+use penstock_client::units::parse_byte_rate;
+use penstock_client::{Client, Limits};
 use penstock_core::access::{Party, Rate};
 
 use super::whom::Whom;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use penstock_core::settings::Notice;
+use penstock_config::Notice;
 use penstock_storage::data_dirs::{self, FormatOptions, InitialVoters};
 use penstock_storage::disk::RealDisk;
 

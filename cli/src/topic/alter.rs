@@ -3,8 +3,8 @@
 
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
-use penstock_admin::plan::Goal;
-use penstock_admin::{Client, Plan, Resource};
+use penstock_client::plan::Goal;
+use penstock_client::{Client, Plan, Resource};
 use serde_json::{Value, json};
 
 use crate::config_changes::{Preview, changes, parse_setting};

@@ -1,8 +1,8 @@
 //! `penstock topic create`.
 
 use anyhow::Result;
-use penstock_admin::units::counted;
-use penstock_admin::{Client, Error, NewTopic};
+use penstock_client::units::counted;
+use penstock_client::{Client, Error, NewTopic};
 use serde_json::json;
 
 use crate::config_changes::parse_setting;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use penstock_admin::Client;
-use penstock_admin::units::{counted, show_size};
+use penstock_client::Client;
+use penstock_client::units::{counted, show_size};
 
 use crate::consent::Consent;
 use crate::output::Output;

@@ -1,8 +1,8 @@
 //! `penstock topic describe`.
 
 use anyhow::Result;
-use penstock_admin::units::show_size;
-use penstock_admin::{Client, Resource};
+use penstock_client::units::show_size;
+use penstock_client::{Client, Resource};
 use serde_json::{Value, json};
 
 use super::list::Summary;

@@ -1,8 +1,8 @@
 //! `penstock topic list`.
 
 use anyhow::Result;
-use penstock_admin::units::show_size;
-use penstock_admin::{Client, Sizes, Topic};
+use penstock_client::units::show_size;
+use penstock_client::{Client, Sizes, Topic};
 use serde_json::{Value, json};
 
 use crate::output::{Output, or_dash, table};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
-use penstock_admin::units::counted;
-use penstock_admin::{Client, Position, Resource, only_compacts};
+use penstock_client::units::counted;
+use penstock_client::{Client, Position, Resource, only_compacts};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 

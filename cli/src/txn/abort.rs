@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::ArgGroup;
-use penstock_admin::{Client, TopicPartition};
+use penstock_client::{Client, TopicPartition};
 use penstock_core::Offset;
 
 use super::describe;

@@ -1,9 +1,9 @@
 //! `penstock txn describe`.
 
 use anyhow::Result;
-use penstock_admin::Client;
-use penstock_admin::transactions::{Hold, Transaction};
-use penstock_admin::units::{counted, show_duration};
+use penstock_client::Client;
+use penstock_client::transactions::{Hold, Transaction};
+use penstock_client::units::{counted, show_duration};
 
 use super::show::{offline_json, transaction_json, warn_of};
 use crate::output::{Output, facts, or_dash, table};

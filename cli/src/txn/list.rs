@@ -1,9 +1,9 @@
 //! `penstock txn list`.
 
 use anyhow::Result;
-use penstock_admin::Client;
-use penstock_admin::transactions::{Survey, Transaction};
-use penstock_admin::units::show_duration;
+use penstock_client::Client;
+use penstock_client::transactions::{Survey, Transaction};
+use penstock_client::units::show_duration;
 use serde_json::{Value, json};
 
 use super::show::{hanging_json, holds_table, offline_json, transaction_json, warn_of};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use penstock_admin::TopicPartition;
-use penstock_admin::transactions::{Hold, Transaction};
-use penstock_admin::units::{counted, show_duration};
+use penstock_client::TopicPartition;
+use penstock_client::transactions::{Hold, Transaction};
+use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
 use crate::output::{or_dash, remark, table};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use penstock_admin::Client;
+use penstock_client::Client;
 use penstock_core::access::Scram;
 
 use crate::consent::Consent;

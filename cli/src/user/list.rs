@@ -1,7 +1,7 @@
 //! `penstock user list`.
 
 use anyhow::Result;
-use penstock_admin::Client;
+use penstock_client::Client;
 use serde_json::{Value, json};
 
 use crate::output::{Output, commas, table};

@@ -6,7 +6,7 @@ mod password;
 mod set;
 
 use anyhow::Result;
-use penstock_admin::Credentials;
+use penstock_client::Credentials;
 use penstock_core::access::Scram;
 use serde_json::{Value, json};
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use penstock_admin::{Client, Credentials};
+use penstock_client::{Client, Credentials};
 use penstock_core::access::Scram;
 
 use crate::output::{Output, printable, remark};

@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::group::History;
 use crate::pattern::compile;
 use crate::{
-    Beat, Client, DescribedMember, Identity, Partitions, Record, Response, Turn, User, refusal,
+    Client, ConsumerGroupHeartbeat, DescribedMember, Identity, Partitions, Record, Response, Turn,
+    User, refusal,
 };
 use assign::{ASSIGNORS, Claim};
 use subscription::Subscription;
@@ -94,7 +95,7 @@ impl Consumers {
     }
 
     /// What can be told of a heartbeat without knowing the group.
-    pub fn check(beat: &Beat, turn: &Turn) -> Result<(), ApiError> {
+    pub fn check(beat: &ConsumerGroupHeartbeat, turn: &Turn) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
         let subscribes = beat.topics.is_some() || beat.regex.is_some();
         match beat.who.generation {
@@ -133,7 +134,11 @@ impl Consumers {
         }
     }
 
-    pub fn heartbeat(&mut self, beat: Beat, turn: &mut Turn) -> Result<Response, ApiError> {
+    pub fn heartbeat(
+        &mut self,
+        beat: ConsumerGroupHeartbeat,
+        turn: &mut Turn,
+    ) -> Result<Response, ApiError> {
         Self::check(&beat, turn)?;
         let (epoch, interval_ms) =
             (beat.who.generation, turn.config.consumer_heartbeat_interval_ms);
@@ -148,7 +153,12 @@ impl Consumers {
             } else {
                 self.remove([(id.clone(), "left")], turn);
             }
-            return Ok(Response::Beat { member: id, epoch, interval_ms, assignment: None });
+            return Ok(Response::ConsumerGroupHeartbeat {
+                member: id,
+                epoch,
+                interval_ms,
+                assignment: None,
+            });
         }
         self.has_new_user |= member.subscription.regex.is_some() && member.user != beat.user;
         member.user = beat.user;
@@ -183,11 +193,20 @@ impl Consumers {
                 .then(|| member.assigned.clone());
         let is_waiting = member.assigned != member.target;
         let interval_ms = if is_waiting { interval_ms.min(EAGER_INTERVAL_MS) } else { interval_ms };
-        Ok(Response::Beat { epoch: member.epoch, member: id, interval_ms, assignment })
+        Ok(Response::ConsumerGroupHeartbeat {
+            epoch: member.epoch,
+            member: id,
+            interval_ms,
+            assignment,
+        })
     }
 
     /// The id of a member that joins, and whether it is new to the group.
-    fn admit(&mut self, beat: &Beat, turn: &mut Turn) -> Result<(String, bool), ApiError> {
+    fn admit(
+        &mut self,
+        beat: &ConsumerGroupHeartbeat,
+        turn: &mut Turn,
+    ) -> Result<(String, bool), ApiError> {
         let who = &beat.who;
         let id = if who.member.is_empty() {
             turn.new_member_id(&beat.client.id)
@@ -225,7 +244,7 @@ impl Consumers {
         Ok((id, is_new))
     }
 
-    fn recognize(&self, beat: &Beat) -> Result<String, ApiError> {
+    fn recognize(&self, beat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
         let who = &beat.who;
         let Some(member) = self.members.get(&who.member) else {
             let is_replaced = who.instance.is_some()

@@ -3,7 +3,7 @@
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::*;
-use crate::{Beat, Identity, Position, Reply, Request, Response};
+use crate::{ConsumerGroupHeartbeat, Identity, Position, Reply, Request, Response};
 
 pub(super) struct Bench {
     pub image: Image,
@@ -59,15 +59,17 @@ impl Bench {
         generation: i32,
         owned: Option<&Partitions>,
     ) -> (i32, Partitions) {
-        let beat = Beat {
+        let beat = ConsumerGroupHeartbeat {
             who: Identity { member: member.into(), instance: None, generation },
             topics: Some(["t7".into()].into()),
             rebalance_timeout_ms: Some(1),
             owned: owned.cloned(),
-            ..Beat::default()
+            ..ConsumerGroupHeartbeat::default()
         };
         match self.ask(Request::ConsumerHeartbeat(Box::new(beat))) {
-            Response::Beat { epoch, assignment, .. } => (epoch, assignment.unwrap_or_default()),
+            Response::ConsumerGroupHeartbeat { epoch, assignment, .. } => {
+                (epoch, assignment.unwrap_or_default())
+            }
             other => panic!("a heartbeat got {other:?}"),
         }
     }

@@ -6,7 +6,7 @@ use penstock_core::ErrorCode;
 
 use super::seeded::Client;
 use super::*;
-use crate::{Beat, Identity, Reply, Request, Response};
+use crate::{ConsumerGroupHeartbeat, Identity, Reply, Request, Response};
 
 pub(super) struct ConsumerClient {
     who: Identity,
@@ -42,7 +42,7 @@ impl Client for ConsumerClient {
         (self.telling, self.has_started_over) = (Some((topics.clone(), self.owned.clone())), false);
         let news = Some(topics.clone())
             .filter(|topics| told.as_ref().is_none_or(|told| told.0 != *topics));
-        Request::ConsumerHeartbeat(Box::new(Beat {
+        Request::ConsumerHeartbeat(Box::new(ConsumerGroupHeartbeat {
             who: self.who.clone(),
             rebalance_timeout_ms: told.is_none().then_some(REBALANCE_MS),
             regex: news
@@ -53,14 +53,14 @@ impl Client for ConsumerClient {
             assignor: self.assignor.clone(),
             owned: Some(self.owned.clone())
                 .filter(|owned| told.is_none_or(|told| told.1 != *owned)),
-            ..Beat::default()
+            ..ConsumerGroupHeartbeat::default()
         }))
     }
 
     fn hear(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool {
         match reply.map_err(|error| error.code) {
             _ if self.has_started_over => {}
-            Ok(Response::Beat { epoch, assignment, .. }) => {
+            Ok(Response::ConsumerGroupHeartbeat { epoch, assignment, .. }) => {
                 (self.who.generation, self.told) = (epoch, self.telling.take());
                 self.assigned = assignment.unwrap_or_else(|| self.assigned.clone());
                 let was_clear = self.owned.is_subset(&self.assigned);
@@ -89,7 +89,10 @@ impl Client for ConsumerClient {
             generation: if self.who.instance.is_some() { -2 } else { -1 },
             ..self.who.clone()
         };
-        Request::ConsumerHeartbeat(Box::new(Beat { who, ..Beat::default() }))
+        Request::ConsumerHeartbeat(Box::new(ConsumerGroupHeartbeat {
+            who,
+            ..ConsumerGroupHeartbeat::default()
+        }))
     }
 
     fn owned(&self) -> &Partitions {

@@ -9,8 +9,8 @@ mod seeded;
 
 use std::sync::Arc;
 
+use penstock_config::{GroupConfig, NodeConfig};
 use penstock_core::metadata::{Image, Topic};
-use penstock_core::settings::{GroupConfig, NodeConfig};
 use penstock_core::{Millis, Now, TopicId, Uuid};
 
 use crate::{Coordinator, Partitions, Record};

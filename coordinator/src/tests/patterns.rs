@@ -6,7 +6,7 @@ use penstock_core::access::{
 
 use super::bench::Bench;
 use super::*;
-use crate::{Beat, Identity, Request, Response, User};
+use crate::{ConsumerGroupHeartbeat, Identity, Request, Response, User};
 
 fn describing(user: &str, topic: &str) -> Acl {
     let (resource, kind) = (ResourceType::Topic, PatternType::Literal);
@@ -31,7 +31,7 @@ fn take_over(bench: &mut Bench) {
 fn settle(bench: &mut Bench, members: &mut [(&str, i32, Partitions)]) {
     for _ in 0..3 {
         for (name, epoch, held) in members.iter_mut() {
-            let beat = Beat {
+            let beat = ConsumerGroupHeartbeat {
                 who: Identity { member: (*name).into(), instance: None, generation: *epoch },
                 user: Some(User {
                     principal: format!("User:{name}"),
@@ -40,10 +40,11 @@ fn settle(bench: &mut Bench, members: &mut [(&str, i32, Partitions)]) {
                 regex: Some("t.*".into()),
                 rebalance_timeout_ms: Some(1),
                 owned: Some(held.clone()),
-                ..Beat::default()
+                ..ConsumerGroupHeartbeat::default()
             };
-            let Response::Beat { epoch: next, assignment: Some(assigned), .. } =
-                bench.ask(Request::ConsumerHeartbeat(Box::new(beat)))
+            let Response::ConsumerGroupHeartbeat {
+                epoch: next, assignment: Some(assigned), ..
+            } = bench.ask(Request::ConsumerHeartbeat(Box::new(beat)))
             else {
                 panic!("a full heartbeat gets an assignment")
             };

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use penstock_config::GroupConfig;
 use penstock_core::metadata::Image;
-use penstock_core::settings::GroupConfig;
 use penstock_core::{ErrorCode, Millis};
 
 use super::classic_client::ClassicClient;
@@ -166,7 +166,8 @@ impl<C: Client> World<C> {
             return;
         };
         let (_, sent_ms) = process.asked.take().unwrap();
-        let is_hurried = !matches!(reply, Ok(Response::Done | Response::Beat { .. }));
+        let is_hurried =
+            !matches!(reply, Ok(Response::Done | Response::ConsumerGroupHeartbeat { .. }));
         if process.client.hear(reply, &mut self.rng) {
             process.lease_ms = sent_ms + REBALANCE_MS;
         }

@@ -3,7 +3,7 @@
 use penstock_core::{ApiError, ErrorCode, Now, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::{Description, Holder};
+use super::{Description, ProducerIdAndEpoch};
 use crate::Partitions;
 
 /// Every state that Kafka's tools know of, ours first.
@@ -22,9 +22,9 @@ const LAST_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Entry {
-    pub holder: Holder,
+    pub holder: ProducerIdAndEpoch,
     /// Who asked for the present epoch, and so may ask again and get the same.
-    raised_by: Option<Holder>,
+    raised_by: Option<ProducerIdAndEpoch>,
     pub timeout_ms: i32,
     pub state: State,
     /// Of the latest transaction.
@@ -44,12 +44,12 @@ pub(super) enum State {
     Complete(bool),
 }
 
-fn fenced(holder: Holder) -> ApiError {
-    let Holder { producer, epoch } = holder;
+fn fenced(holder: ProducerIdAndEpoch) -> ApiError {
+    let ProducerIdAndEpoch { producer, epoch } = holder;
     ErrorCode::ProducerFenced.because(format!("epoch {epoch} of producer {producer} is over"))
 }
 
-pub(super) fn unknown(holder: Holder) -> ApiError {
+pub(super) fn unknown(holder: ProducerIdAndEpoch) -> ApiError {
     let cause = format!("producer {} does not have this transactional id", holder.producer);
     ErrorCode::InvalidProducerIdMapping.because(cause)
 }
@@ -62,7 +62,7 @@ pub(super) fn busy() -> ApiError {
 impl Entry {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
         Self {
-            holder: Holder { producer, epoch: 0 },
+            holder: ProducerIdAndEpoch { producer, epoch: 0 },
             raised_by: None,
             timeout_ms,
             state: State::Empty,
@@ -87,7 +87,7 @@ impl Entry {
         matches!(self.state, State::Empty | State::Complete(_))
     }
 
-    fn check(&self, holder: Holder) -> Result<(), ApiError> {
+    fn check(&self, holder: ProducerIdAndEpoch) -> Result<(), ApiError> {
         match holder {
             _ if holder == self.holder && holder.epoch <= LAST_EPOCH => Ok(()),
             _ if holder.producer == self.holder.producer => Err(fenced(holder)),
@@ -99,9 +99,9 @@ impl Entry {
     pub fn init(
         &mut self,
         timeout_ms: i32,
-        asker: Option<Holder>,
+        asker: Option<ProducerIdAndEpoch>,
         fresh: ProducerId,
-    ) -> Result<Holder, ApiError> {
+    ) -> Result<ProducerIdAndEpoch, ApiError> {
         let is_repeat = asker.is_some() && asker == self.raised_by;
         if let Some(asker) = asker.filter(|_| !is_repeat) {
             self.check(asker).map_err(|_| fenced(asker))?;
@@ -115,8 +115,8 @@ impl Entry {
             }
             State::Empty | State::Complete(_) => {
                 self.holder = match self.holder.epoch {
-                    LAST_EPOCH.. => Holder { producer: fresh, epoch: 0 },
-                    epoch => Holder { epoch: epoch + 1, ..self.holder },
+                    LAST_EPOCH.. => ProducerIdAndEpoch { producer: fresh, epoch: 0 },
+                    epoch => ProducerIdAndEpoch { epoch: epoch + 1, ..self.holder },
                 };
                 (self.raised_by, self.timeout_ms) = (asker, timeout_ms);
                 (self.state, self.started_ms) = (State::Empty, None);
@@ -126,14 +126,14 @@ impl Entry {
     }
 
     /// Aborts the open transaction in a new epoch, whose markers shut the old one out.
-    pub fn fence(&mut self, raised_by: Option<Holder>) {
+    pub fn fence(&mut self, raised_by: Option<ProducerIdAndEpoch>) {
         self.holder.epoch += 1;
         (self.state, self.raised_by) = (State::Decided(false), raised_by);
     }
 
     pub fn add(
         &mut self,
-        holder: Holder,
+        holder: ProducerIdAndEpoch,
         partitions: &Partitions,
         now: Now,
         metadata_index: u64,
@@ -154,7 +154,7 @@ impl Entry {
         Ok(())
     }
 
-    pub fn end(&mut self, holder: Holder, commits: bool) -> Result<(), ApiError> {
+    pub fn end(&mut self, holder: ProducerIdAndEpoch, commits: bool) -> Result<(), ApiError> {
         self.check(holder)?;
         match self.state {
             State::Ongoing => self.state = State::Decided(commits),
@@ -168,7 +168,11 @@ impl Entry {
         Ok(())
     }
 
-    pub fn verify(&self, holder: Holder, partition: PartitionId) -> Result<u64, ApiError> {
+    pub fn verify(
+        &self,
+        holder: ProducerIdAndEpoch,
+        partition: PartitionId,
+    ) -> Result<u64, ApiError> {
         self.check(holder)?;
         match self.state {
             State::Ongoing if self.partitions.contains(&partition) => Ok(self.serial),

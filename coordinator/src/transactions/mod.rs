@@ -10,9 +10,9 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use penstock_config::TransactionConfig;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
-use penstock_core::settings::TransactionConfig;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 
 pub use entry::STATES;
@@ -103,7 +103,7 @@ impl Coordinator {
     /// A coordinator that has been replaced, and does not know, would refuse a producer that has gone
     /// on with its successor, which is fatal to the producer. It cannot commit a record, so one goes
     /// ahead of the refusal. An epoch that is over here is over everywhere, and needs none.
-    fn confirm_refusal(&mut self, id: &str, holder: Holder) {
+    fn confirm_refusal(&mut self, id: &str, holder: ProducerIdAndEpoch) {
         let entry = self.entries.get(id);
         let is_over =
             |it: &Entry| it.holder.producer == holder.producer && it.holder.epoch > holder.epoch;
@@ -202,12 +202,20 @@ impl Coordinator {
                 self.change(&id.clone(), now, |entry| entry.state = State::Complete(commits));
             }
             State::Decided(commits) => {
-                let Entry { holder: Holder { producer, epoch }, serial, metadata_index, .. } =
-                    *entry;
+                let Entry {
+                    holder: ProducerIdAndEpoch { producer, epoch },
+                    serial,
+                    metadata_index,
+                    ..
+                } = *entry;
                 let (coordinator_epoch, serial) = (self.epoch.0, Some(serial));
                 let marker = Marker { producer, epoch, commits, coordinator_epoch, serial };
-                let delivery =
-                    |&partition| Delivery { id: id.to_string(), partition, marker, metadata_index };
+                let delivery = |&partition| TxnMarker {
+                    id: id.to_string(),
+                    partition,
+                    marker,
+                    metadata_index,
+                };
                 self.effects.markers.extend(entry.partitions.iter().map(delivery));
             }
             State::Empty | State::Complete(_) => {}
@@ -215,7 +223,7 @@ impl Coordinator {
     }
 
     /// Call once for each delivery, when its marker has committed or its partition is gone.
-    pub fn delivered(&mut self, delivery: &Delivery, now: Now, image: &Image) {
+    pub fn delivered(&mut self, delivery: &TxnMarker, now: Now, image: &Image) {
         let id = &*delivery.id;
         let entry =
             self.entries.get_mut(id).expect("an id stays until its transaction is complete");

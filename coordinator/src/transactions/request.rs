@@ -11,7 +11,7 @@ use crate::Partitions;
 
 /// Whoever holds a transactional id's latest epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holder {
+pub struct ProducerIdAndEpoch {
     pub producer: ProducerId,
     pub epoch: i16,
 }
@@ -22,16 +22,16 @@ pub enum Request {
     Init {
         timeout_ms: i32,
         /// A producer that wants its own epoch raised says who it is. A new one fences the old.
-        holder: Option<Holder>,
+        holder: Option<ProducerIdAndEpoch>,
         /// An id that nobody has, should one be needed.
         fresh: ProducerId,
     },
     /// Begins a transaction if none is open. Answered as done.
-    Add(Holder, Partitions),
+    Add(ProducerIdAndEpoch, Partitions),
     /// Commits or aborts. Answered as done, once the decision is stored.
-    End(Holder, bool),
+    End(ProducerIdAndEpoch, bool),
     /// Whether the partition is in the open transaction. Answered by [`Response::Verified`].
-    Verify(Holder, PartitionId),
+    Verify(ProducerIdAndEpoch, PartitionId),
     /// Answered by [`Response::Described`].
     Describe,
     /// Of every id. Answered by [`Response::Listed`].
@@ -40,7 +40,7 @@ pub enum Request {
 
 impl Request {
     /// The producer that it is made for.
-    pub(super) fn holder(&self) -> Option<Holder> {
+    pub(super) fn holder(&self) -> Option<ProducerIdAndEpoch> {
         match *self {
             Self::Init { holder, .. } => holder,
             Self::Add(holder, _) | Self::End(holder, _) | Self::Verify(holder, _) => Some(holder),
@@ -64,7 +64,7 @@ pub struct Filter {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Response {
-    Initialised(Holder),
+    Initialised(ProducerIdAndEpoch),
     /// With the transaction's serial.
     Verified(u64),
     Described(Description),
@@ -74,7 +74,7 @@ pub enum Response {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
-    pub holder: Holder,
+    pub holder: ProducerIdAndEpoch,
     pub state: &'static str,
     pub timeout_ms: i32,
     pub started_ms: Option<i64>,
@@ -84,7 +84,7 @@ pub struct Description {
 
 /// A marker that is to be tried until its partition has it, or is gone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Delivery {
+pub struct TxnMarker {
     pub id: String,
     pub partition: PartitionId,
     pub marker: Marker,

@@ -1,6 +1,6 @@
 //! One coordinator with the id `t`, driven request by request and reloaded from its records.
 
-use penstock_core::settings::NodeConfig;
+use penstock_config::NodeConfig;
 use penstock_core::{PartitionId, ProducerId, TopicId};
 
 use super::*;
@@ -10,7 +10,7 @@ const TIMEOUT_MS: i32 = 5000;
 struct Bench {
     coordinator: Coordinator,
     log: Vec<Record>,
-    markers: Vec<Delivery>,
+    markers: Vec<TxnMarker>,
     replies: Vec<Reply>,
     now: Now,
     last_id: i64,
@@ -53,12 +53,12 @@ impl Bench {
         self.replies.pop()
     }
 
-    fn try_init(&mut self, holder: Option<Holder>) -> Option<Reply> {
+    fn try_init(&mut self, holder: Option<ProducerIdAndEpoch>) -> Option<Reply> {
         self.last_id += 1;
         self.ask(Request::Init { timeout_ms: TIMEOUT_MS, holder, fresh: ProducerId(self.last_id) })
     }
 
-    fn init(&mut self, holder: Option<Holder>) -> Holder {
+    fn init(&mut self, holder: Option<ProducerIdAndEpoch>) -> ProducerIdAndEpoch {
         let reply = self.try_init(holder).or_else(|| {
             self.deliver();
             self.replies.pop()
@@ -69,7 +69,7 @@ impl Bench {
         holder
     }
 
-    fn begin(&mut self, holder: Holder) {
+    fn begin(&mut self, holder: ProducerIdAndEpoch) {
         assert_eq!(code(self.ask(Request::Add(holder, [partition(0), partition(1)].into()))), None);
     }
 
@@ -165,7 +165,10 @@ fn a_producer_may_raise_its_own_epoch_and_a_repeat_of_that_changes_nothing() {
     let first = bench.init(None);
     bench.begin(first);
     let second = bench.init(Some(first));
-    assert_eq!((second, bench.state()), (Holder { epoch: 1, ..first }, Some("CompleteAbort")));
+    assert_eq!(
+        (second, bench.state()),
+        (ProducerIdAndEpoch { epoch: 1, ..first }, Some("CompleteAbort"))
+    );
     bench.begin(second);
     bench.fail_over();
     assert_eq!((bench.init(Some(first)), bench.state()), (second, Some("Ongoing")));
@@ -179,7 +182,7 @@ fn a_producer_may_raise_its_own_epoch_and_a_repeat_of_that_changes_nothing() {
 fn an_id_gets_a_new_producer_before_its_epochs_run_out() {
     for is_own in [false, true] {
         let mut bench = Bench::new();
-        let last = Holder { epoch: i16::MAX - 1, ..bench.init(None) };
+        let last = ProducerIdAndEpoch { epoch: i16::MAX - 1, ..bench.init(None) };
         bench.coordinator.entries.get_mut("t").unwrap().holder = last;
         bench.begin(last);
         let next = bench.init(is_own.then_some(last));
@@ -212,7 +215,7 @@ fn only_an_idle_id_expires() {
 fn a_refusal_that_a_successor_might_not_share_waits_for_a_record() {
     let mut bench = Bench::new();
     let (over, present) = (bench.init(None), bench.init(None));
-    let later = Holder { epoch: present.epoch + 1, ..present };
+    let later = ProducerIdAndEpoch { epoch: present.epoch + 1, ..present };
     let mut records_for = |request| {
         let before = bench.log.len();
         assert!(code(bench.ask(request)).is_some());

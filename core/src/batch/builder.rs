@@ -1,9 +1,9 @@
 //! Makes batches, as a producer would.
 
+use super::BatchConfig;
 use super::compression::compress;
 use super::header::{CONTROL, TRANSACTIONAL};
 use super::{Batch, Header};
-use crate::settings::TopicConfig;
 use crate::{Codec, ProducerId};
 
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ impl BatchBuilder {
     pub fn build(self, codec: Codec) -> Batch {
         let records = match codec {
             Codec::None => self.records,
-            _ => compress(codec, &self.records, &TopicConfig::default()).expect("there is memory"),
+            _ => compress(codec, &self.records, &BatchConfig::default()).expect("there is memory"),
         };
         let mut header = Header::new(self.count, self.timestamps, self.producer);
         header.set_codec(codec);

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
 
+use super::BatchConfig;
 use crate::Codec;
-use crate::settings::TopicConfig;
 
 /// Java's snappy framing: this magic, two version numbers, then blocks behind their lengths.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
@@ -90,7 +90,7 @@ fn unsnap_block(block: &[u8], limit: usize, out: &mut Vec<u8>) -> Result<(), Und
 }
 
 /// Compresses in the framing that every client can read, at the topic's level.
-pub(super) fn compress(codec: Codec, input: &[u8], config: &TopicConfig) -> io::Result<Vec<u8>> {
+pub(super) fn compress(codec: Codec, input: &[u8], config: &BatchConfig) -> io::Result<Vec<u8>> {
     let mut out = Vec::new();
     // Reserved here, where running out is an error and not an abort.
     out.try_reserve(input.len() + input.len() / 5 + 1024)?;

@@ -2,11 +2,11 @@
 
 use std::io;
 
+use super::BatchConfig;
 use super::builder::put_varlong;
 use super::compression::compress;
 use super::{Batch, Header, Record};
 use crate::Codec;
-use crate::settings::TopicConfig;
 
 impl Batch {
     /// The batch that `header` heads, with only `kept`. It still spans the same offsets and
@@ -15,7 +15,7 @@ impl Batch {
         mut header: Header,
         kept: &[Record],
         delete_horizon: Option<i64>,
-        config: &TopicConfig,
+        config: &BatchConfig,
     ) -> io::Result<Self> {
         let shift =
             delete_horizon.map_or(0, |horizon| header.base_timestamp().wrapping_sub(horizon));

@@ -1,8 +1,8 @@
 //! Record batches in Kafka's format 2, the same on the wire and on disk.
 
-mod admit;
 mod builder;
 mod compression;
+mod config;
 mod filter;
 mod header;
 mod lz4_frame;
@@ -11,15 +11,17 @@ mod records;
 mod skim;
 #[cfg(test)]
 mod tests;
+mod validator;
 
 use bytes::Bytes;
 
-pub use admit::{Admission, BatchError, RecordFault};
 pub use builder::BatchBuilder;
 pub use compression::{Undecodable, decompress};
+pub use config::BatchConfig;
 pub use header::{HEADER_BYTES, Header, Malformed, Sequenced};
 pub use marker::Marker;
 pub use records::{Record, Records};
+pub use validator::{BatchError, LogValidator, RecordFault};
 
 /// A batch whose header is held apart, so that it can change while the records are never copied.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::BatchConfig;
 use super::*;
-use crate::settings::TopicConfig;
 use crate::{Codec, ErrorCode, ProducerId};
 
 const NOW: i64 = 1_700_000_000_000;
@@ -10,8 +10,8 @@ const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4,
 
 type Fields = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
 
-fn admit_within(bytes: &[u8], config: &TopicConfig, work: usize) -> Result<Batch, BatchError> {
-    let mut admission = Admission {
+fn admit_within(bytes: &[u8], config: &BatchConfig, work: usize) -> Result<Batch, BatchError> {
+    let mut validator = LogValidator {
         wall_ms: NOW,
         allows_zstd: true,
         max_decompressed_bytes: 1 << 20,
@@ -19,15 +19,15 @@ fn admit_within(bytes: &[u8], config: &TopicConfig, work: usize) -> Result<Batch
         faults_left: 100,
         scratch: &mut Vec::new(),
     };
-    admission.admit(Bytes::copy_from_slice(bytes), config)
+    validator.validate(Bytes::copy_from_slice(bytes), config)
 }
 
-fn admit(bytes: &[u8], config: &TopicConfig) -> Result<Batch, BatchError> {
+fn validate(bytes: &[u8], config: &BatchConfig) -> Result<Batch, BatchError> {
     admit_within(bytes, config, usize::MAX)
 }
 
-fn code(bytes: &[u8], config: &TopicConfig) -> Option<ErrorCode> {
-    match admit(bytes, config) {
+fn code(bytes: &[u8], config: &BatchConfig) -> Option<ErrorCode> {
+    match validate(bytes, config) {
         Err(BatchError::Refused { error, .. }) => Some(error.code),
         _ => None,
     }
@@ -80,7 +80,7 @@ proptest! {
     fn a_good_batch_is_stored_as_it_came(records in any_records(), codec in any_codec()) {
         let bytes = build(&records, codec);
         prop_assert_eq!(&edited(bytes.clone(), |_| ()), &bytes, "the reference checksum agrees");
-        let batch = admit(&bytes, &TopicConfig::default()).unwrap();
+        let batch = validate(&bytes, &BatchConfig::default()).unwrap();
         prop_assert_eq!(batch.to_vec(), bytes);
         prop_assert_eq!(read(&batch), records);
     }
@@ -89,8 +89,8 @@ proptest! {
     fn a_topic_with_its_own_codec_stores_the_same_records(
         records in any_records(), from in any_codec(), to in any_codec()
     ) {
-        let config = TopicConfig { compression: Some(to), ..TopicConfig::default() };
-        let stored = admit(&build(&records, from), &config).unwrap().to_vec();
+        let config = BatchConfig { compression: Some(to), ..BatchConfig::default() };
+        let stored = validate(&build(&records, from), &config).unwrap().to_vec();
         let batch = Batch::split_from(&mut stored.into()).unwrap().unwrap();
         prop_assert_eq!(batch.header.codec(), Some(to));
         prop_assert_eq!(read(&batch), records);
@@ -102,10 +102,10 @@ proptest! {
     ) {
         let mut bytes = build(&records, codec);
         let at = at.index(bytes.len());
-        prop_assert!(code(&bytes[..at], &TopicConfig::default()).is_some());
+        prop_assert!(code(&bytes[..at], &BatchConfig::default()).is_some());
         bytes[at] ^= 1u8 << bit;
         let assigned_by_the_broker = at < 8 || (12..16).contains(&at);
-        prop_assert_eq!(code(&bytes, &TopicConfig::default()).is_none(), assigned_by_the_broker);
+        prop_assert_eq!(code(&bytes, &BatchConfig::default()).is_none(), assigned_by_the_broker);
     }
 
     #[test]
@@ -118,7 +118,7 @@ proptest! {
                 bytes[at] = *byte;
             }
         });
-        if let Ok(batch) = admit(&bytes, &TopicConfig::default()) {
+        if let Ok(batch) = validate(&bytes, &BatchConfig::default()) {
             let records = read(&batch);
             prop_assert_eq!(records.len() as i32, batch.header.last_offset_delta() + 1);
             let newest = records.iter().map(|record| record.0).max().unwrap().max(-1);
@@ -132,7 +132,7 @@ fn each_fault_gets_the_code_that_clients_expect() {
     use ErrorCode::*;
     let good = one(b"value", Codec::None);
     let check = |edit: fn(&mut Vec<u8>), expected| {
-        assert_eq!(code(&edited(good.clone(), edit), &TopicConfig::default()), Some(expected));
+        assert_eq!(code(&edited(good.clone(), edit), &BatchConfig::default()), Some(expected));
     };
     check(|bytes| bytes[16] = 1, InvalidRecord);
     check(|bytes| bytes[16] = 9, CorruptMessage);
@@ -145,14 +145,14 @@ fn each_fault_gets_the_code_that_clients_expect() {
     check(|bytes| (bytes[26], bytes[60]) = (1, 2), InvalidRecord);
     check(|bytes| bytes[64] = 2, InvalidRecord);
     check(|bytes| bytes.push(0), InvalidRecord);
-    assert_eq!(code(&good.repeat(2), &TopicConfig::default()), Some(InvalidRecord));
+    assert_eq!(code(&good.repeat(2), &BatchConfig::default()), Some(InvalidRecord));
 }
 
 #[test]
 fn the_topics_settings_bound_size_keys_and_timestamps() {
     let good = one(&[7; 100], Codec::None);
-    let check = |change: fn(&mut TopicConfig), bytes: &[u8], expected| {
-        let mut config = TopicConfig::default();
+    let check = |change: fn(&mut BatchConfig), bytes: &[u8], expected| {
+        let mut config = BatchConfig::default();
         change(&mut config);
         assert_eq!(code(bytes, &config), expected);
     };
@@ -176,7 +176,7 @@ fn the_topics_settings_bound_size_keys_and_timestamps() {
 #[test]
 fn decompression_stops_at_its_bound_and_long_work_is_handed_back() {
     for codec in &CODECS[1..] {
-        let config = TopicConfig::default();
+        let config = BatchConfig::default();
         let bomb = one(&vec![0; 2 << 20], *codec);
         assert_eq!(code(&bomb, &config), Some(ErrorCode::MessageTooLarge));
         let large = one(&vec![0; 100_000], *codec);
@@ -193,7 +193,7 @@ fn snappy_may_come_without_javas_framing() {
         bytes.truncate(HEADER_BYTES);
         bytes.extend(snap::raw::Encoder::new().compress_vec(&plain[HEADER_BYTES..]).unwrap());
     });
-    let batch = admit(&raw, &TopicConfig::default()).unwrap();
+    let batch = validate(&raw, &BatchConfig::default()).unwrap();
     assert_eq!(read(&batch), [(NOW, None, Some(b"raw snappy".to_vec()))]);
 }
 
@@ -201,7 +201,7 @@ fn snappy_may_come_without_javas_framing() {
 fn a_missing_max_timestamp_is_taken_from_the_records() {
     let good = build(&[(5, None, None), (9, None, None), (7, None, None)], Codec::Gzip);
     let lazy = edited(good.clone(), |bytes| bytes[35..43].fill(0xff));
-    assert_eq!(admit(&lazy, &TopicConfig::default()).unwrap().to_vec(), good);
+    assert_eq!(validate(&lazy, &BatchConfig::default()).unwrap().to_vec(), good);
 }
 
 #[test]
@@ -225,7 +225,7 @@ fn lz4_is_taken_only_in_a_frame_that_every_consumer_reads() {
         encoder.write_all(&plain[HEADER_BYTES..]).unwrap();
         let mut bytes = encoder.finish().unwrap();
         bytes[22] = Codec::Lz4 as u8;
-        code(&edited(bytes, edit), &TopicConfig::default())
+        code(&edited(bytes, edit), &BatchConfig::default())
     };
     let (usual, refused) = (FrameInfo::new, Some(ErrorCode::InvalidRecord));
     let size = Some((plain.len() - HEADER_BYTES) as u64);
@@ -240,8 +240,8 @@ fn lz4_is_taken_only_in_a_frame_that_every_consumer_reads() {
 
 #[test]
 fn even_tiny_batches_count_as_work() {
-    let (tiny, config) = (one(b"x", Codec::Gzip), TopicConfig::default());
+    let (tiny, config) = (one(b"x", Codec::Gzip), BatchConfig::default());
     assert_eq!(admit_within(&tiny, &config, 1000), Err(BatchError::TooMuchWork));
-    let slow = TopicConfig { compression: Some(Codec::Zstd), zstd_level: 22, ..config };
+    let slow = BatchConfig { compression: Some(Codec::Zstd), zstd_level: 22, ..config };
     assert_eq!(admit_within(&one(b"x", Codec::None), &slow, 100_000), Err(BatchError::TooMuchWork));
 }

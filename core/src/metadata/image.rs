@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{DeletedTopics, FeatureLevel, RaftId};
+use super::{MIN_ISR, Overrides, default_min_isr};
+use crate::Endpoint;
 use crate::access::Access;
-use crate::settings::{Endpoint, MIN_ISR, Overrides, default_min_isr};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
 
 pub type Nodes = SmallVec<[NodeId; 4]>;
@@ -25,7 +26,7 @@ pub struct Image {
     /// The last entry applied.
     pub index: u64,
     /// Drawn by the first controller, to tell this log from one begun anew under the same cluster id.
-    pub history: Uuid,
+    pub metadata_log_id: Uuid,
     /// The newest formats that any node may write.
     pub level: FeatureLevel,
     pub quorum: Vec<Member>,

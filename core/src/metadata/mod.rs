@@ -5,6 +5,7 @@ mod deleted_topics;
 pub mod format;
 mod image;
 mod level;
+mod overrides;
 mod raft_state;
 mod record;
 
@@ -13,5 +14,6 @@ pub use deleted_topics::DeletedTopics;
 pub use format::{FormatError, decode, encode, encoded_len};
 pub use image::{Assignment, Broker, Image, Load, Member, Nodes, Partition, Topic, TopicChange};
 pub use level::FeatureLevel;
+pub use overrides::{MIN_ISR, Overrides, default_min_isr};
 pub use raft_state::{Entry, RaftId, RaftState, Snapshot};
 pub use record::Record;

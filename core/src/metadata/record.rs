@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Broker, FeatureLevel, Image, Load, Member, Partition, Topic};
-use crate::settings::Overrides;
+use crate::metadata::Overrides;
 use crate::{NodeId, TopicId, Uuid};
 
 /// Each record holds a thing's whole new state, so replay decides nothing.
@@ -36,7 +36,7 @@ impl Image {
     /// [`index`](Self::index), since an entry holds many records.
     pub fn replay(&mut self, record: &Record) {
         match record {
-            Record::History(id) => self.history = *id,
+            Record::History(id) => self.metadata_log_id = *id,
             Record::Quorum(members) => self.quorum.clone_from(members),
             Record::Broker(broker) => {
                 self.last_broker_epoch = self.last_broker_epoch.max(broker.epoch);
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn the_minimum_isr_is_the_nearest_setting_capped_at_the_replica_count() {
-        let set = |count: &str| Arc::new([(crate::settings::MIN_ISR.into(), count.into())].into());
+        let set = |count: &str| Arc::new([(crate::metadata::MIN_ISR.into(), count.into())].into());
         let mut image = Image::default();
         for (record, expected) in [
             (create(1, &[1, 2, 3]), 1),

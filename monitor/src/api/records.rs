@@ -4,8 +4,8 @@ use std::sync::Mutex;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use penstock_admin::records::{Consumer, Isolation, Polled, Record, Start};
-use penstock_admin::{Error, TopicPartition};
+use penstock_client::records::{Consumer, Isolation, Polled, Record, Start};
+use penstock_client::{Error, TopicPartition};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 

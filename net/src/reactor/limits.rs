@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Appetite, CloseCause, Connection, ConnectionId, Reactor};
+use super::{CloseCause, Connection, ConnectionId, Reactor, ReadInterest};
 use crate::buffers::capacity_for;
 use crate::outbound::Pinned;
 
@@ -121,7 +121,7 @@ impl<F> Reactor<F> {
     }
 
     /// How far a connection may fill its buffer now. With `None` it has joined the starved.
-    pub(super) fn allowance(&mut self, id: ConnectionId, appetite: Appetite) -> Option<usize> {
+    pub(super) fn allowance(&mut self, id: ConnectionId, appetite: ReadInterest) -> Option<usize> {
         // The overdraft is on top of the budget, or one huge frame would shut out every other.
         let overdrawn = self.memory.overdraft.and_then(|holder| self.connections.get(&holder));
         let overdrawn = overdrawn.map_or(0, Connection::budgeted_bytes);
@@ -140,7 +140,7 @@ impl<F> Reactor<F> {
             return Some(target);
         }
         if let Some(target) = inbound.frugal_target()
-            && (held > 0 || appetite == Appetite::Idle)
+            && (held > 0 || appetite == ReadInterest::Idle)
         {
             return Some(target);
         }
@@ -187,7 +187,7 @@ impl<F> Reactor<F> {
                 .probation
                 .is_some_and(|(terms, since)| now - since > terms.patience)
             {
-                Some((*id, CloseCause::Unproven))
+                Some((*id, CloseCause::AuthTimeout))
             } else if is_in_the_way && now - activity.stride_started > STALL {
                 Some((*id, CloseCause::Stalled))
             } else {

@@ -6,8 +6,8 @@
 
 mod accept;
 mod limits;
+mod options;
 mod receive;
-mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -20,10 +20,10 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use io_uring::{cqueue, squeue};
+use penstock_protocol::{ConnectionId, ReadInterest};
 
 pub use limits::Limits;
-pub use receive::Appetite;
-pub use terms::{Dialled, Greeting, Probation, Terms};
+pub use options::{ConnectionOptions, Dialled, Handshake, PreAuthLimits};
 
 use crate::buffers::Pool;
 use crate::inbound::Inbound;
@@ -43,10 +43,6 @@ const UNWATCHED: u64 = DOORBELL | 1;
 const SOCKET_EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 /// How soon to look again at what waits for memory, or for room to accept.
 const RETRY: Duration = Duration::from_millis(2);
-
-/// Chosen by the caller, below 2^62, and never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub u64);
 
 #[derive(Debug)]
 pub enum Event {
@@ -77,14 +73,14 @@ pub enum CloseCause {
     #[error("{0}")]
     Tls(rustls::Error),
     #[error("it did not finish its handshake or its login in time")]
-    Unproven,
+    AuthTimeout,
 }
 
 struct Connection<F> {
     socket: TcpStream,
     tls: Option<Box<Tls>>,
     /// With when it began.
-    probation: Option<(Probation, Instant)>,
+    probation: Option<(PreAuthLimits, Instant)>,
     _keepsake: Option<Arc<()>>,
     inbound: Inbound,
     outbound: Outbound<F>,
@@ -197,7 +193,7 @@ impl<F> Reactor<F> {
     }
 
     /// Takes on an accepted socket, which may come from another thread's reactor.
-    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream, terms: Terms) {
+    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream, terms: ConnectionOptions) {
         self.add(id, socket, terms, false);
     }
 
@@ -207,7 +203,7 @@ impl<F> Reactor<F> {
         id: ConnectionId,
         host: String,
         port: u16,
-        greeting: Option<Greeting>,
+        greeting: Option<Handshake>,
     ) {
         let dialled = self.dialled.clone();
         match crate::dial::dial(host, port, greeting, move |outcome| dialled.post((id, outcome))) {
@@ -216,7 +212,13 @@ impl<F> Reactor<F> {
         }
     }
 
-    fn add(&mut self, id: ConnectionId, socket: TcpStream, terms: Terms, is_ours: bool) {
+    fn add(
+        &mut self,
+        id: ConnectionId,
+        socket: TcpStream,
+        terms: ConnectionOptions,
+        is_ours: bool,
+    ) {
         if let Err(error) = socket.set_nonblocking(true) {
             return self.events.push_back(Event::Closed(id, CloseCause::Io(error)));
         }
@@ -369,9 +371,12 @@ impl<F> Reactor<F> {
                 let Some(at) = self.dialling.iter().position(|one| *one == id) else { continue };
                 self.dialling.swap_remove(at);
                 match outcome {
-                    Ok((socket, tls)) => {
-                        self.add(id, socket, Terms { tls, ..Terms::default() }, true)
-                    }
+                    Ok((socket, tls)) => self.add(
+                        id,
+                        socket,
+                        ConnectionOptions { tls, ..ConnectionOptions::default() },
+                        true,
+                    ),
                     Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
                 }
             }

@@ -2,22 +2,10 @@
 
 use bytes::Bytes;
 
-use super::{CloseCause, ConnectionId, Reactor};
+use super::{CloseCause, ConnectionId, Reactor, ReadInterest};
 
 /// A connection is not read while this much of its output is unsent.
 const BACKLOG_BYTES: usize = 64 << 10;
-
-/// Whether the caller will take a connection's next frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Appetite {
-    /// It has no request in progress, so a small one is read even when memory is short.
-    Idle,
-    Busy,
-    /// Busy with a long poll, whose answer is not worth keeping a connection for.
-    Polling,
-    /// Not until [`Reactor::resume`], or the next send.
-    Full,
-}
 
 enum Step {
     Frame(Bytes),
@@ -30,7 +18,7 @@ enum Step {
 }
 
 impl<F> Reactor<F> {
-    /// Looks at a connection again after the caller was [`Appetite::Full`].
+    /// Looks at a connection again after the caller was [`ReadInterest::Muted`].
     pub fn resume(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let has_input = connection.readable
@@ -49,7 +37,7 @@ impl<F> Reactor<F> {
     /// This turn's next frame, without its length prefix. Call until it returns `None`.
     pub fn next_frame(
         &mut self,
-        mut appetite: impl FnMut(ConnectionId) -> Appetite,
+        mut appetite: impl FnMut(ConnectionId) -> ReadInterest,
     ) -> Option<(ConnectionId, Bytes)> {
         while self.reads_left > 0 && !self.paused {
             let id = self.reading[0];
@@ -75,10 +63,10 @@ impl<F> Reactor<F> {
         self.frame_read_at
     }
 
-    fn step(&mut self, id: ConnectionId, appetite: Appetite) -> Step {
+    fn step(&mut self, id: ConnectionId, appetite: ReadInterest) -> Step {
         let Some(connection) = self.connections.get_mut(&id) else { return Step::Done };
         let backed_up = connection.outbound.unsent_bytes > BACKLOG_BYTES && !connection.is_ours;
-        if appetite == Appetite::Full || backed_up || connection.closing {
+        if appetite == ReadInterest::Muted || backed_up || connection.closing {
             return Step::Done;
         }
         if let Some(frame) = connection.inbound.frames.pop_front() {
@@ -86,7 +74,7 @@ impl<F> Reactor<F> {
             return Step::Frame(frame);
         }
         // The requests before the end of input, or before a frame over the limit, get their answers.
-        let owes_answers = appetite == Appetite::Busy
+        let owes_answers = appetite == ReadInterest::Busy
             || connection.outbound.unsent_bytes > 0
             || connection.has_sealed_output();
         match connection.fault.take() {

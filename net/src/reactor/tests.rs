@@ -23,7 +23,11 @@ impl Rig {
 
     fn client(&mut self, id: u64) -> TcpStream {
         let client = TcpStream::connect(self.listener.local_addr().unwrap()).unwrap();
-        self.reactor.adopt(ConnectionId(id), self.listener.accept().unwrap().0, Terms::default());
+        self.reactor.adopt(
+            ConnectionId(id),
+            self.listener.accept().unwrap().0,
+            ConnectionOptions::default(),
+        );
         client
     }
 
@@ -32,7 +36,7 @@ impl Rig {
         while !done(self) {
             assert!(Instant::now() < deadline, "the reactor is stuck");
             self.reactor.wait(Duration::from_millis(10));
-            while let Some(frame) = self.reactor.next_frame(|_| Appetite::Idle) {
+            while let Some(frame) = self.reactor.next_frame(|_| ReadInterest::Idle) {
                 self.frames.push(frame);
             }
             self.reactor.sweep(|_| false);

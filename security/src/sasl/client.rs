@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, BufMut};
+use penstock_config::Login;
 use penstock_core::access::{Mechanism, Scram};
-use penstock_core::settings::Login;
 
 use super::controller;
 use super::scram::{self, attribute, binary_attribute};

@@ -10,4 +10,4 @@ mod tests;
 
 pub use client::Dialect;
 pub(crate) use client::log_in;
-pub use server::{Exchange, PasswordCheck, Realm, Turn};
+pub use server::{Exchange, PasswordCheck, Realm, SaslStep};

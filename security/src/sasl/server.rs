@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use penstock_config::{Sasl, Secret};
 use penstock_core::access::{Access, Credential, Mechanism, Scram};
-use penstock_core::settings::{Sasl, Secret};
 
 use super::scram::{self, are_equal, attribute, binary_attribute};
 
@@ -32,7 +32,7 @@ struct Challenged {
     transcript: String,
 }
 
-pub enum Turn {
+pub enum SaslStep {
     /// Send this, and wait for another token.
     Challenge(Vec<u8>),
     Accepted {
@@ -56,16 +56,18 @@ pub struct PasswordCheck {
     stored: (Scram, Arc<Credential>),
 }
 
-impl Turn {
+impl SaslStep {
     pub fn refusal(cause: impl Into<String>) -> Self {
         Self::Refused { cause: cause.into(), user: None }
     }
 }
 
-fn verdict(user: String, token: Option<Vec<u8>>) -> Turn {
+fn verdict(user: String, token: Option<Vec<u8>>) -> SaslStep {
     match token {
-        Some(token) => Turn::Accepted { principal: format!("User:{user}"), token },
-        None => Turn::Refused { cause: "invalid user name or password".into(), user: Some(user) },
+        Some(token) => SaslStep::Accepted { principal: format!("User:{user}"), token },
+        None => {
+            SaslStep::Refused { cause: "invalid user name or password".into(), user: Some(user) }
+        }
     }
 }
 
@@ -89,7 +91,7 @@ impl Exchange {
     }
 
     /// Hashes no password.
-    pub fn step(&mut self, token: &[u8], realm: Realm) -> Turn {
+    pub fn step(&mut self, token: &[u8], realm: Realm) -> SaslStep {
         let read = |token| match (self.mechanism, self.challenged.take()) {
             (Mechanism::Plain, _) => plain(token, realm),
             (Mechanism::Scram(scram), None) => self.challenge(scram, token, realm),
@@ -97,19 +99,19 @@ impl Exchange {
         };
         let turn = std::str::from_utf8(token).ok().and_then(read);
         turn.unwrap_or_else(|| {
-            Turn::refusal(format!("the {} message is malformed", self.mechanism.name()))
+            SaslStep::refusal(format!("the {} message is malformed", self.mechanism.name()))
         })
     }
 
-    fn challenge(&mut self, scram: Scram, first: &str, realm: Realm) -> Option<Turn> {
+    fn challenge(&mut self, scram: Scram, first: &str, realm: Realm) -> Option<SaslStep> {
         let (acting_as, bare) =
             first.strip_prefix("n,").or(first.strip_prefix("y,"))?.split_once(',')?;
         let name = bare.strip_prefix("n=")?.split(',').next()?;
         if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(name) {
-            return Some(Turn::refusal("a user cannot act as another"));
+            return Some(SaslStep::refusal("a user cannot act as another"));
         }
         if attribute(bare, "tokenauth") == Some("true") {
-            return Some(Turn::refusal("Penstock has no delegation tokens"));
+            return Some(SaslStep::refusal("Penstock has no delegation tokens"));
         }
         let user = name.replace("=2C", ",").replace("=3D", "=");
         let credential = realm.credential(&user, scram);
@@ -123,12 +125,12 @@ impl Exchange {
             (first[..first.len() - bare.len()].into(), format!("{bare},{challenge}"));
         self.challenged =
             Some(Box::new(Challenged { user, credential, header, nonce, transcript }));
-        Some(Turn::Challenge(challenge.into()))
+        Some(SaslStep::Challenge(challenge.into()))
     }
 }
 
 impl Challenged {
-    fn verify(self, scram: Scram, last: &str) -> Option<Turn> {
+    fn verify(self, scram: Scram, last: &str) -> Option<SaslStep> {
         let (bare, proof) = last.rsplit_once(",p=")?;
         // Before 2.6.1, librdkafka puts its own nonce in front once more.
         let is_fresh = attribute(bare, "r")?.ends_with(&self.nonce);
@@ -143,13 +145,13 @@ impl Challenged {
     }
 }
 
-fn plain(token: &str, realm: Realm) -> Option<Turn> {
+fn plain(token: &str, realm: Realm) -> Option<SaslStep> {
     let [acting_as, user, password] = token.split('\0').collect::<Vec<_>>()[..] else {
         return None;
     };
     (!user.is_empty() && !password.is_empty()).then_some(())?;
     if !acting_as.is_empty() && acting_as != user {
-        return Some(Turn::refusal("a user cannot act as another"));
+        return Some(SaslStep::refusal("a user cannot act as another"));
     }
     let has = |scram: &Scram| realm.access.credential(user, *scram).is_some();
     let scram = Scram::ALL.into_iter().rfind(has).unwrap_or(Scram::Sha512);
@@ -157,7 +159,7 @@ fn plain(token: &str, realm: Realm) -> Option<Turn> {
         true => realm.credential(user, scram),
         false => realm.decoy(user, scram),
     };
-    Some(Turn::Check(PasswordCheck {
+    Some(SaslStep::Check(PasswordCheck {
         user: user.into(),
         password: password.to_string().into(),
         configured: realm.settings.plain_users.get(user).cloned(),
@@ -167,7 +169,7 @@ fn plain(token: &str, realm: Realm) -> Option<Turn> {
 
 impl PasswordCheck {
     /// Takes milliseconds, but for a right password from the settings.
-    pub fn run(self) -> Turn {
+    pub fn run(self) -> SaslStep {
         let (password, (scram, stored)) = (self.password.expose().as_bytes(), &self.stored);
         let is_stored = || {
             let salted = scram::salted_password(*scram, password, &stored.salt, stored.iterations);

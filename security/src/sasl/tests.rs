@@ -2,8 +2,8 @@ use std::io;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use penstock_config::{Login, Sasl};
 use penstock_core::access::{Access, Change, Mechanism, Scram};
-use penstock_core::settings::{Login, Sasl};
 
 use super::*;
 
@@ -35,16 +35,16 @@ fn attempt(
             let mut token = token.to_vec();
             tamper(&mut token);
             let turn = match exchange.step(&token, realm) {
-                Turn::Check(check) => check.run(),
+                SaslStep::Check(check) => check.run(),
                 turn => turn,
             };
             match turn {
-                Turn::Challenge(token) => Ok(token),
-                Turn::Accepted { principal, token } => {
+                SaslStep::Challenge(token) => Ok(token),
+                SaslStep::Accepted { principal, token } => {
                     Ok(accepted.insert((principal, token)).1.clone())
                 }
-                Turn::Refused { cause, .. } => Err(io::Error::other(cause)),
-                Turn::Check(_) => unreachable!(),
+                SaslStep::Refused { cause, .. } => Err(io::Error::other(cause)),
+                SaslStep::Check(_) => unreachable!(),
             }
         })
     });
@@ -70,8 +70,8 @@ fn a_proof_from_another_exchange_or_a_damaged_message_is_refused() {
     let mut replayed = recorded.iter();
     with_realm(|realm| {
         let mut exchange = Exchange::new(mechanism);
-        assert!(matches!(exchange.step(replayed.next().unwrap(), realm), Turn::Challenge(_)));
-        assert!(matches!(exchange.step(replayed.next().unwrap(), realm), Turn::Refused { .. }));
+        assert!(matches!(exchange.step(replayed.next().unwrap(), realm), SaslStep::Challenge(_)));
+        assert!(matches!(exchange.step(replayed.next().unwrap(), realm), SaslStep::Refused { .. }));
     });
     for size in (0..recorded[1].len()).step_by(9) {
         assert!(attempt(mechanism, USER, "right", |token| token.truncate(size)).is_err());

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use penstock_core::settings::{Property, parse_properties};
+use penstock_config::{Property, parse_properties};
 use penstock_core::{NodeId, Uuid};
 
 use super::{DataDirError, Result, lock, voters};

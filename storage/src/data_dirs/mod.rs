@@ -12,9 +12,9 @@ mod voters;
 
 use std::path::{Path, PathBuf};
 
+use penstock_config::NodeConfig;
 use penstock_core::Uuid;
 use penstock_core::access::Change;
-use penstock_core::settings::NodeConfig;
 
 pub use error::DataDirError;
 use identity::Identity;

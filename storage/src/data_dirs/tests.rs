@@ -1,5 +1,5 @@
+use penstock_config::{Inputs, Isolated, load};
 use penstock_core::NodeId;
-use penstock_core::settings::{Inputs, Isolated, load};
 
 use super::*;
 use crate::disk::{MemoryDisk, RealDisk};

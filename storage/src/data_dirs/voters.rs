@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use penstock_core::settings::{Endpoint, NodeConfig, parse_voters};
+use penstock_config::{NodeConfig, parse_voters};
+use penstock_core::Endpoint;
 use penstock_core::{NodeId, Uuid};
 
 use super::identity::VersionedFile;

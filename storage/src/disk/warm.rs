@@ -9,7 +9,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use rangemap::RangeSet;
 
 use super::Warmed;
-use crate::residency::{cached_bytes, resident};
+use penstock_host::residency::{cached_bytes, resident};
 
 /// Further than the kernel reads ahead.
 const HORIZON_BYTES: u64 = 32 << 20;

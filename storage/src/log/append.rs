@@ -4,11 +4,11 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
 
+use penstock_config::TopicConfig;
 use penstock_core::Offset;
 use penstock_core::batch::{Batch, Header};
-use penstock_core::settings::TopicConfig;
 
-use super::{Log, Milestone};
+use super::{Log, Sample};
 use crate::disk::File;
 use crate::producers::Undo;
 use crate::segment::{self, Summary};
@@ -178,7 +178,7 @@ impl Log {
         active.warmth.wrote(write.position as u32..active.summary.size, staged.wall_ms);
         let (offset, position) = (active.summary.end, active.summary.size);
         if !write.batches.is_empty() {
-            active.milestones.pass(Milestone { offset, position, wall_ms: staged.wall_ms });
+            active.milestones.pass(Sample { offset, position, wall_ms: staged.wall_ms });
         }
         if write.sync {
             self.synced_end = self.end();

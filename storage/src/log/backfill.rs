@@ -61,7 +61,7 @@ struct Reader {
 
 /// Work for a helper, which nobody waits for.
 #[derive(Debug)]
-pub struct Tending {
+pub struct ReadAhead {
     segment: Offset,
     arrivals: usize,
     /// With the position of a batch at or before the range, from which to verify it.
@@ -71,7 +71,7 @@ pub struct Tending {
 
 /// What a helper brought into the cache, for [`Log::loaded`].
 #[derive(Debug)]
-pub struct Loaded {
+pub struct CacheFill {
     pub(super) segment: Offset,
     /// The segment's, when the work began.
     pub(super) arrivals: usize,
@@ -123,9 +123,9 @@ impl Segment {
     }
 }
 
-impl Tending {
+impl ReadAhead {
     /// A read-ahead that fails is left for the read itself to report.
-    pub fn run(self) -> Loaded {
+    pub fn run(self) -> CacheFill {
         for (file, range) in self.drops {
             file.evict(range.start.into()..range.end.into());
         }
@@ -136,13 +136,19 @@ impl Tending {
             warmed.push(brought);
             verified = from..check.run(&*file, from, from, range.end).0;
         }
-        Loaded { segment: self.segment, arrivals: self.arrivals, warmed, awaited: 0..0, verified }
+        CacheFill {
+            segment: self.segment,
+            arrivals: self.arrivals,
+            warmed,
+            awaited: 0..0,
+            verified,
+        }
     }
 }
 
 impl Log {
     /// The layout must be the one that the work started under.
-    pub fn loaded(&mut self, loaded: Loaded, wall_ms: i64) {
+    pub fn loaded(&mut self, loaded: CacheFill, wall_ms: i64) {
         let at = self.segment_at(loaded.segment);
         let segment = &mut self.segments[at];
         let runs = loaded.warmed.iter().flat_map(|it| it.missing.iter().chain(&it.brought));
@@ -172,7 +178,7 @@ impl Log {
     /// Notes that the reader `id` is given a slice just read, and sets how much of that came from
     /// the disk.
     #[inline]
-    pub fn served(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<Tending> {
+    pub fn served(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
         let backfill = self.backfill.as_ref().filter(|_| slice.records.size() > 0)?;
         if backfill.last_cold_ms.abs_diff(wall_ms) > MEMORY_MS {
             self.segments.iter_mut().for_each(|segment| segment.pages = None);
@@ -182,7 +188,7 @@ impl Log {
         self.follow_reader(id, slice, wall_ms)
     }
 
-    fn follow_reader(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<Tending> {
+    fn follow_reader(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
         let mut backfill = self.backfill.take()?;
         let readers = &mut backfill.readers;
         readers.retain(|reader| reader.seen_ms.abs_diff(wall_ms) <= MEMORY_MS);
@@ -222,7 +228,7 @@ impl Log {
         readers.drain(..readers.len().saturating_sub(MAX_READERS - 1));
         readers.push(reader);
         self.backfill = Some(backfill);
-        (read_ahead.is_some() || !drops.is_empty()).then_some(Tending {
+        (read_ahead.is_some() || !drops.is_empty()).then_some(ReadAhead {
             segment,
             arrivals: self.segments[at].arrivals(),
             read_ahead,

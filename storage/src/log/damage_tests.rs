@@ -11,7 +11,7 @@ use super::tests::{DIR, Rig, TOPIC, open, open_at};
 use super::*;
 use crate::StorageError;
 use crate::disk::{Disk, MemoryDisk};
-use crate::producers::Verdict;
+use crate::producers::SequenceCheck;
 
 /// A log of `count` batches of two records each, from one producer, with a new epoch every five.
 /// After each batch whose number is in `gaps`, four offsets are left out.
@@ -84,7 +84,7 @@ impl Rig {
         let count = self.batches.len();
         let is_served = |number: &usize| {
             let (offset, below) = (self.batches[*number].header.base_offset(), self.log.end());
-            let wanted = Wanted { offset, below, max_bytes: 1 << 20, at_least_one: true };
+            let wanted = ReadRequest { offset, below, max_bytes: 1 << 20, at_least_one: true };
             let Some(slice) = self.try_read(wanted) else { return false };
             let all: Vec<u8> = self.batches[*number..].iter().flat_map(Batch::to_vec).collect();
             let bytes = slice.records.load().unwrap();
@@ -159,8 +159,12 @@ fn any_flipped_bit_is_never_served_costs_one_batch_and_is_repaired() {
 #[test]
 fn what_was_cached_is_verified_again_once_it_has_been_evicted() {
     let mut rig = filled(1 << 20, 60, &[]);
-    let wanted =
-        Wanted { offset: Offset(0), below: Offset(120), max_bytes: 1 << 20, at_least_one: true };
+    let wanted = ReadRequest {
+        offset: Offset(0),
+        below: Offset(120),
+        max_bytes: 1 << 20,
+        at_least_one: true,
+    };
     assert!(
         matches!(rig.log.read(wanted, 200, 0), Read::Ready(_)),
         "its own writes need no helper"
@@ -168,7 +172,7 @@ fn what_was_cached_is_verified_again_once_it_has_been_evicted() {
     rig.flip(30, 70, 1);
     rig.wall_ms = 1000;
     assert!(!rig.served().contains(&30));
-    let wanted = Wanted { below: Offset(60), ..wanted };
+    let wanted = ReadRequest { below: Offset(60), ..wanted };
     assert!(matches!(rig.log.read(wanted, 200, 1000), Read::Ready(_)), "it is verified once");
 }
 
@@ -288,7 +292,7 @@ fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
             rig.repair_from(&intact).unwrap();
             assert_eq!((rig.served().len(), rig.log.epochs()), (12, intact.log.epochs()));
             let retry = rig.batches[7].header.sequenced().unwrap();
-            assert!(matches!(rig.log.producers().check(&retry, 0), Verdict::Duplicate(_)));
+            assert!(matches!(rig.log.producers().check(&retry, 0), SequenceCheck::Duplicate(_)));
         }
     }
 }
@@ -485,8 +489,8 @@ fn a_look_up_by_time_never_passes_over_damage() {
     rig.scrub();
     let mut sought =
         |time, from| rig.log.find_time(time, Offset(from), 200).unwrap().run().unwrap().0;
-    assert_eq!(sought(11, 0), Sought::Damaged);
-    assert!(matches!(sought(11, 12), Sought::Found(found) if found.offset == Offset(12)));
+    assert_eq!(sought(11, 0), LookupResult::Damaged);
+    assert!(matches!(sought(11, 12), LookupResult::Found(found) if found.offset == Offset(12)));
 }
 
 #[test]

@@ -45,19 +45,19 @@ use penstock_core::metadata::FeatureLevel;
 use rangemap::RangeSet;
 
 pub use append::{Write, WriteError};
-pub use backfill::{Loaded, Tending};
+pub use backfill::{CacheFill, ReadAhead};
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
 pub use excerpt::{Excerpt, ExcerptRead};
 pub use lost::Lost;
-pub use outline::{Milestone, SegmentOutline};
+pub use outline::{Sample, SegmentOutline};
 pub use prepare::{Prepare, Prepared};
-pub use read::{Read, Records, Slice, Wanted};
+pub use read::{Read, ReadRequest, Records, Slice};
 pub use recovery::OpenContext;
 pub use repair::{Mismatch, Patch, Recheck, Repair};
 pub use scrub::{Scrub, Scrubbed};
 pub(crate) use stored::{FILE_NAME as CHECKPOINT_FILE, Stored};
-pub use time_lookup::{Sought, TimeLookup, Timed};
+pub use time_lookup::{LookupResult, TimeLookup, TimestampAndOffset};
 pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
 

@@ -11,7 +11,7 @@ const MAX_MILESTONES: usize = 64;
 
 /// When a segment reached a size, by this node's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Milestone {
+pub struct Sample {
     pub offset: Offset,
     pub position: u32,
     pub wall_ms: i64,
@@ -24,7 +24,7 @@ pub struct SegmentOutline {
     pub size: u32,
     pub created_ms: i64,
     /// In order, and closest together at the end. They cover only what this process has written.
-    pub milestones: Vec<Milestone>,
+    pub milestones: Vec<Sample>,
 }
 
 impl SegmentOutline {
@@ -35,11 +35,11 @@ impl SegmentOutline {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Milestones(Vec<Milestone>);
+pub(super) struct Milestones(Vec<Sample>);
 
 impl Milestones {
     /// A log that has next to nothing in it keeps none.
-    pub fn pass(&mut self, next: Milestone) {
+    pub fn pass(&mut self, next: Sample) {
         let (position, wall_ms) =
             self.0.last().map_or((0, 0), |last| (last.position, last.wall_ms));
         let grown = next.position.saturating_sub(position);
@@ -82,7 +82,7 @@ mod tests {
         let mut milestones = Milestones::default();
         for second in 1..=100_000 {
             let position = second as u32 * 10_000;
-            milestones.pass(Milestone { offset: Offset(second), position, wall_ms: second * 1000 });
+            milestones.pass(Sample { offset: Offset(second), position, wall_ms: second * 1000 });
         }
         assert_eq!(milestones.0.len(), MAX_MILESTONES);
         for pair in milestones.0.windows(2) {

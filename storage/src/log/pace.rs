@@ -49,8 +49,8 @@ mod tests {
     use std::os::unix::fs::MetadataExt;
     use std::sync::Arc;
 
+    use penstock_config::TopicConfig;
     use penstock_core::batch::BatchBuilder;
-    use penstock_core::settings::TopicConfig;
     use penstock_core::{Codec, LeaderEpoch, Offset, TopicId, Uuid};
 
     use super::*;

@@ -3,9 +3,9 @@
 
 use std::path::Path;
 
+use penstock_config::TopicConfig;
 use penstock_core::Offset;
 use penstock_core::batch::{Header, crc32c};
-use penstock_core::settings::TopicConfig;
 
 use super::pace::{Pace, SMALLEST_STEP};
 use super::{Log, Opened, Opener, Segment};

@@ -20,7 +20,7 @@ const COPIED_BYTES: usize = 2 << 10;
 pub(super) const LOOKUP_BYTES: usize = 6 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub struct ReadRequest {
     pub offset: Offset,
     /// No batch from here on is read. It lies between batches, above `offset`, within the log.
     pub below: Offset,
@@ -145,7 +145,7 @@ impl Records {
 
 impl Log {
     /// Reads from the first batch that ends at or after the offset, within that batch's segment.
-    pub fn read(&mut self, wanted: Wanted, interval_bytes: u32, wall_ms: i64) -> Read {
+    pub fn read(&mut self, wanted: ReadRequest, interval_bytes: u32, wall_ms: i64) -> Read {
         assert!(wanted.offset < wanted.below && wanted.below <= self.end());
         let at = self.segments.partition_point(|segment| segment.summary.end <= wanted.offset);
         let Some((floor, summary)) = self.intact_stretch(at, wanted.offset) else {
@@ -246,7 +246,7 @@ impl Log {
         aborted.map(|one| (one.producer, one.first)).collect()
     }
 
-    fn among_recent(&self, wanted: &Wanted) -> Option<Span> {
+    fn among_recent(&self, wanted: &ReadRequest) -> Option<Span> {
         let size = self.active().summary.size;
         let position = |at: usize| self.recent.get(at).map_or(size, |batch| batch.1);
         let first = self.recent.partition_point(|batch| batch.0 <= wanted.offset).checked_sub(1)?;
@@ -262,7 +262,7 @@ impl Log {
 
 impl Start {
     /// For a read within the bytes from `floor` to the summary's end.
-    fn of(indexes: &Indexes, (floor, summary): (u32, &Summary), wanted: &Wanted) -> Self {
+    fn of(indexes: &Indexes, (floor, summary): (u32, &Summary), wanted: &ReadRequest) -> Self {
         let before = |offset| indexes.position_before(summary.base, offset).max(floor);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
         let after = indexes.batch_after(summary.base, wanted.offset);
@@ -318,7 +318,7 @@ impl Start {
         self,
         file: &File,
         segment: &Summary,
-        wanted: &Wanted,
+        wanted: &ReadRequest,
         cache: Cache,
     ) -> io::Result<Slice> {
         let (mut cursor, Range { start: scanned_from, end: position }, first_batch_bytes) =
@@ -352,7 +352,7 @@ impl Span {
         self,
         file: &File,
         seen: Option<&Cursor>,
-        wanted: &Wanted,
+        wanted: &ReadRequest,
         cache: Cache,
     ) -> io::Result<Slice> {
         let available = self.end.saturating_sub(self.position) as usize;

@@ -6,8 +6,8 @@ use std::io::ErrorKind::{IsADirectory, NotFound};
 use std::ops::Range;
 use std::path::Path;
 
+use penstock_config::TopicConfig;
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::settings::TopicConfig;
 use penstock_core::{LeaderEpoch, Offset, TopicId};
 
 use super::checkpoint::Marks;

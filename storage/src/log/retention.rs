@@ -1,8 +1,8 @@
 //! Dropping the start of a log. The start offset moves at once. The files go only after a
 //! checkpoint that no longer lists them, or a restart would take their absence for damage.
 
+use penstock_config::TopicConfig;
 use penstock_core::Offset;
-use penstock_core::settings::TopicConfig;
 
 use super::Log;
 

@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use penstock_config::TopicConfig;
 use penstock_core::batch::{Batch, BatchBuilder};
-use penstock_core::settings::TopicConfig;
 use penstock_core::{Codec, LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::disk::{Disk, MemoryDisk};
-use crate::producers::Verdict;
+use crate::producers::SequenceCheck;
 use crate::{StorageError, partition_dir};
 
 pub(super) const DIR: &str = "data/events-0";
@@ -101,11 +101,11 @@ impl Rig {
         self.check();
     }
 
-    pub fn read(&mut self, wanted: Wanted) -> Slice {
+    pub fn read(&mut self, wanted: ReadRequest) -> Slice {
         self.try_read(wanted).expect("the log is intact")
     }
 
-    pub fn try_read(&mut self, wanted: Wanted) -> Option<Slice> {
+    pub fn try_read(&mut self, wanted: ReadRequest) -> Option<Slice> {
         let mut slice = self.log.read_blocking(wanted, 200, self.wall_ms).ok()??;
         if let Some(tending) = self.log.served(0, &mut slice, self.wall_ms) {
             self.log.loaded(tending.run(), self.wall_ms);
@@ -118,27 +118,33 @@ impl Rig {
         assert_eq!(self.log.end(), end);
         for batch in self.batches.clone() {
             let (offset, epoch) = (batch.header.last_offset(), batch.header.leader_epoch());
-            let slice = self.read(Wanted { offset, below: end, max_bytes: 1, at_least_one: true });
+            let slice =
+                self.read(ReadRequest { offset, below: end, max_bytes: 1, at_least_one: true });
             assert_eq!(slice.records.load().unwrap(), batch.to_vec());
             assert_eq!(self.log.epochs().at(offset), epoch);
         }
         let next = batch(&mut fastrand::Rng::with_seed(0), end.0 as i32).header;
         let verdict = self.log.producers().check(&next.sequenced().unwrap(), 0);
         assert!(
-            !matches!(verdict, Verdict::Duplicate(_) | Verdict::Resumes | Verdict::Arrives),
+            !matches!(
+                verdict,
+                SequenceCheck::Duplicate(_)
+                    | SequenceCheck::ExpiredProducer
+                    | SequenceCheck::UnknownProducer
+            ),
             "{verdict:?}"
         );
         let newest = self.batches.iter().map(|batch| batch.header.max_timestamp()).max();
         assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
     }
 
-    fn find_time(&mut self, timestamp: i64) -> Option<Timed> {
+    fn find_time(&mut self, timestamp: i64) -> Option<TimestampAndOffset> {
         let mut from = Offset(0);
         loop {
             match self.log.find_time(timestamp, from, 200)?.run().unwrap().0 {
-                Sought::Found(found) => return Some(found),
-                Sought::TryFrom(offset) => from = offset,
-                Sought::Damaged => panic!("the log is intact"),
+                LookupResult::Found(found) => return Some(found),
+                LookupResult::TryFrom(offset) => from = offset,
+                LookupResult::Damaged => panic!("the log is intact"),
             }
         }
     }
@@ -177,7 +183,7 @@ proptest! {
             let first = rng.usize(..rig.batches.len());
             let allowed = rig.batches[first..rng.usize(first + 1..=rig.batches.len())].to_vec();
             let head = allowed[0].header;
-            let wanted = Wanted {
+            let wanted = ReadRequest {
                 offset: Offset(rng.i64(head.base_offset().0..head.next_offset().0)),
                 below: allowed.last().unwrap().header.next_offset(),
                 max_bytes: rng.usize(..6000),
@@ -327,7 +333,9 @@ fn all_five_batches_of_a_producer_outlive_a_restart_from_the_checkpoint() {
     rig.reopen(rig.log.end());
     for Batch { header, .. } in &rig.batches[4..] {
         let verdict = rig.log.producers().check(&header.sequenced().unwrap(), 0);
-        assert!(matches!(verdict, Verdict::Duplicate(k) if k.base_offset == header.base_offset()));
+        assert!(
+            matches!(verdict, SequenceCheck::Duplicate(k) if k.base_offset == header.base_offset())
+        );
     }
 }
 
@@ -338,7 +346,7 @@ fn a_range_taken_before_a_truncation_is_never_refilled() {
         let large = |byte| BatchBuilder::default().record(0, None, Some(&[byte; 5000]));
         (0..2).for_each(|_| rig.write(large(1).build(Codec::None)).unwrap());
         let (offset, below) = (Offset(offset), Offset(2));
-        let pending = rig.read(Wanted { offset, below, max_bytes: 1, at_least_one: true });
+        let pending = rig.read(ReadRequest { offset, below, max_bytes: 1, at_least_one: true });
         rig.log = rig.log.truncate(offset, &rig.config, 0).unwrap();
         (0..2).for_each(|_| rig.write(large(2).build(Codec::None)).unwrap());
         assert!(pending.records.load().is_err());

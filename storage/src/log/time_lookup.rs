@@ -29,15 +29,15 @@ pub struct TimeLookup {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Timed {
+pub struct TimestampAndOffset {
     pub offset: Offset,
     pub timestamp: i64,
     pub leader_epoch: LeaderEpoch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sought {
-    Found(Timed),
+pub enum LookupResult {
+    Found(TimestampAndOffset),
     /// The segment's late records all lie below the log's start, so the search goes on from here.
     TryFrom(Offset),
     /// The record may be among damaged ones.
@@ -101,7 +101,7 @@ impl TimeLookup {
         )
     }
 
-    pub fn run(mut self) -> Result<(Sought, Opened)> {
+    pub fn run(mut self) -> Result<(LookupResult, Opened)> {
         let mut opened = self.opener.run()?;
         opened.file.stop_read_ahead();
         let loaded = opened.indexes.as_ref().map(|indexes| self.start_in(indexes));
@@ -109,7 +109,7 @@ impl TimeLookup {
         let (path, file) = (self.opener.path(), &*opened.file);
         let (mut sought, mut end) = self.first_late(file, &start).at("read", &path)?;
         // The segment's newest record was trimmed away, so the index is no guide to the next newest.
-        if let (Sought::TryFrom(_), Some(later)) = (sought, self.greatest_later) {
+        if let (LookupResult::TryFrom(_), Some(later)) = (sought, self.greatest_later) {
             let (whole, mut greatest) = ((0, Vec::new()), later);
             (sought, end) = self
                 .scan(file, &whole, |header, records| {
@@ -124,7 +124,7 @@ impl TimeLookup {
                     Ok(None)
                 })
                 .at("read", &path)?;
-            if sought != Sought::Damaged {
+            if sought != LookupResult::Damaged {
                 self.timestamp = greatest;
                 sought = self.first_late(file, &whole).at("read", &path)?.0;
             }
@@ -139,7 +139,7 @@ impl TimeLookup {
         &self,
         file: &dyn DiskFile,
         start: &(u32, Vec<OffsetEntry>),
-    ) -> io::Result<(Sought, u32)> {
+    ) -> io::Result<(LookupResult, u32)> {
         self.scan(file, start, |header, records| {
             if header.max_timestamp() < self.timestamp {
                 return Ok(None);
@@ -154,39 +154,41 @@ impl TimeLookup {
         &self,
         file: &dyn DiskFile,
         (start, entries): &(u32, Vec<OffsetEntry>),
-        mut each: impl FnMut(&Header, &[u8]) -> io::Result<Option<Timed>>,
-    ) -> io::Result<(Sought, u32)> {
+        mut each: impl FnMut(&Header, &[u8]) -> io::Result<Option<TimestampAndOffset>>,
+    ) -> io::Result<(LookupResult, u32)> {
         let expected = &self.opener.expected;
         let cursor = Cursor::new(file, expected.size, READ_AHEAD_BYTES, Wait::Allowed);
         let mut verifier =
             Verifier::new(cursor, expected, entries, Boundary::at(expected.base, *start));
         let sought = loop {
             if !verifier.pass_known(&self.known, self.from) {
-                break Sought::Damaged;
+                break LookupResult::Damaged;
             }
             match verifier.next_batch()? {
                 Some((header, _)) if header.last_offset() < self.from => {}
                 Some((header, records)) => {
                     if let Some(found) = each(&header, records)? {
-                        break Sought::Found(found);
+                        break LookupResult::Found(found);
                     }
                 }
-                None => break Sought::TryFrom(self.opener.summary.end),
+                None => break LookupResult::TryFrom(self.opener.summary.end),
             }
         };
         Ok((sought, verifier.boundary().position))
     }
 
     /// The batch's records at or after `from`.
-    fn records(&self, header: &Header, records: &[u8]) -> io::Result<Vec<Timed>> {
+    fn records(&self, header: &Header, records: &[u8]) -> io::Result<Vec<TimestampAndOffset>> {
         let (codec, mut scratch) = (header.codec().ok_or(io::ErrorKind::Unsupported)?, Vec::new());
         // What the batch may decompress to was bounded when it was admitted.
         let plain = decompress(codec, records, i32::MAX as usize, &mut scratch)
             .map_err(io::Error::other)?;
-        let timed = Records::new(plain).map_while(std::result::Result::ok).map(|record| Timed {
-            offset: header.base_offset() + record.offset_delta.into(),
-            timestamp: header.timestamp_at(record.timestamp_delta),
-            leader_epoch: header.leader_epoch(),
+        let timed = Records::new(plain).map_while(std::result::Result::ok).map(|record| {
+            TimestampAndOffset {
+                offset: header.base_offset() + record.offset_delta.into(),
+                timestamp: header.timestamp_at(record.timestamp_delta),
+                leader_epoch: header.leader_epoch(),
+            }
         });
         Ok(timed.filter(|record| record.offset >= self.from).collect())
     }

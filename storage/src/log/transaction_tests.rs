@@ -103,7 +103,7 @@ impl Ledger {
         let (mut offset, mut seen) = (Offset(from as i64), BTreeMap::new());
         let below = self.rig.log.last_stable(self.rig.log.end());
         while offset < below {
-            let slice = self.rig.read(Wanted { offset, below, max_bytes, at_least_one: true });
+            let slice = self.rig.read(ReadRequest { offset, below, max_bytes, at_least_one: true });
             let mut listed = self.rig.log.aborted_in_slice(&slice, offset, below);
             let (mut bytes, mut dropping) = (slice.records.load().unwrap(), BTreeSet::new());
             while let Some(Batch { header, records }) = Batch::split_from(&mut bytes).unwrap() {
@@ -257,7 +257,7 @@ fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
     let mut left_after = |wall_ms| {
         ledger.rig.wall_ms = wall_ms;
         ledger.compact();
-        let slice = ledger.rig.read(Wanted {
+        let slice = ledger.rig.read(ReadRequest {
             offset: Offset(0),
             below: Offset(4),
             max_bytes: 500,

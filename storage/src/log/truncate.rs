@@ -3,8 +3,8 @@
 //! The recovery point is lowered durably first. Appends then go on in a new file, so that a range
 //! still being sent is never refilled with another history.
 
+use penstock_config::TopicConfig;
 use penstock_core::Offset;
-use penstock_core::settings::TopicConfig;
 
 use super::prepare::create_segment;
 use super::{Log, Segment};

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use penstock_core::batch::HEADER_BYTES;
 
 use super::Log;
-use super::backfill::Loaded;
-use super::read::{Cache, LOOKUP_BYTES, Read, Slice, Start, Wanted};
+use super::backfill::CacheFill;
+use super::read::{Cache, LOOKUP_BYTES, Read, ReadRequest, Slice, Start};
 use crate::disk::{DiskFile, File, Warmed};
 use crate::index::OffsetEntry;
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
@@ -36,7 +36,7 @@ pub struct VerifiedRead {
     /// The segment, up to any known damage that lies ahead.
     pub(super) summary: Summary,
     pub(super) check: Check,
-    pub(super) wanted: Wanted,
+    pub(super) wanted: ReadRequest,
     pub(super) start: Start,
     /// The range was not all in the page cache.
     pub(super) is_cold: bool,
@@ -49,7 +49,7 @@ impl Log {
     /// Does on the calling thread what helpers do for a shard's read. `None` for known damage.
     pub fn read_blocking(
         &mut self,
-        wanted: Wanted,
+        wanted: ReadRequest,
         interval_bytes: u32,
         wall_ms: i64,
     ) -> Result<Option<Slice>> {
@@ -124,7 +124,7 @@ impl VerifiedRead {
 
     /// Returns whole batches, which are in the page cache and intact. A fault past the first of
     /// them is left for the read that starts there.
-    pub fn run(self) -> Result<(Slice, Loaded)> {
+    pub fn run(self) -> Result<(Slice, CacheFill)> {
         let Self { path, file, summary, wanted, start, .. } = &self;
         // Before any header is read, so that the pages which that takes are counted too.
         let position = start.likely_position();
@@ -156,6 +156,6 @@ impl VerifiedRead {
         }
         let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
         let verified = slice.scanned_from..intact_to;
-        Ok((slice, Loaded { segment, arrivals: self.arrivals, warmed, awaited, verified }))
+        Ok((slice, CacheFill { segment, arrivals: self.arrivals, warmed, awaited, verified }))
     }
 }

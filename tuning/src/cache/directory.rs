@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use penstock_admin::TopicPartition;
+use penstock_client::TopicPartition;
 
 use super::{Anchor, Log, Report, Segment};
 

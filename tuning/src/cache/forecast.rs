@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use penstock_admin::TopicPartition;
-use penstock_admin::groups::Census;
+use penstock_client::TopicPartition;
+use penstock_client::groups::Census;
 
 use super::{Outlook, Reader, Surveyed};
 

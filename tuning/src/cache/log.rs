@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
-use penstock_admin::TopicPartition;
-use penstock_storage::residency::resident;
+use penstock_client::TopicPartition;
+use penstock_host::residency::resident;
 
 /// The kernel leaves small holes as it reclaims. A tail may have this share of them.
 const HOLE_SHARE: u64 = 100;

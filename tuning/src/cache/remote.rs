@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use penstock_admin::{Client, Resource};
+use penstock_client::{Client, Resource};
+use penstock_core::Endpoint;
 use penstock_core::NodeId;
-use penstock_core::settings::Endpoint;
 
 use super::Report;
 use super::report::FORMAT_VERSION;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::counted;
-use penstock_admin::{Client, Metadata};
+use penstock_client::units::counted;
+use penstock_client::{Client, Metadata};
 use penstock_core::NodeId;
 
 use super::{Check, Cluster};

@@ -1,8 +1,8 @@
 //! Whether each topic outlives the loss of a broker, with its records and still taking writes.
 
 use anyhow::Result;
-use penstock_admin::Client;
-use penstock_admin::units::counted;
+use penstock_client::Client;
+use penstock_client::units::counted;
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};

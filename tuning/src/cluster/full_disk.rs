@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use penstock_admin::units::show_size;
-use penstock_admin::{Client, LogDir, only_compacts};
+use penstock_client::units::show_size;
+use penstock_client::{Client, LogDir, only_compacts};
 
 use super::{Check, Cluster};
 use crate::quoted;

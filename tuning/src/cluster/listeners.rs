@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use penstock_admin::{Client, Metadata, Resource};
+use penstock_client::{Client, Metadata, Resource};
+use penstock_config::{items, parse_voters};
+use penstock_core::Endpoint;
 use penstock_core::NodeId;
-use penstock_core::settings::{Endpoint, items, parse_voters};
 
 use super::{Check, Cluster};
 use crate::quoted;

@@ -14,9 +14,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use penstock_admin::{Client, Config, LogDir, Metadata, Quorum, Topic};
+use penstock_client::{Client, Config, LogDir, Metadata, Quorum, Topic};
+use penstock_core::Endpoint;
 use penstock_core::NodeId;
-use penstock_core::settings::Endpoint;
 
 use crate::quoted;
 use crate::report::{Note, Report, Verdicts};
@@ -63,10 +63,10 @@ struct Cluster {
     flags: String,
     listeners: listeners::Survey,
     metadata: Metadata,
-    configs: penstock_admin::Result<BTreeMap<String, Vec<Config>>>,
-    quorum: penstock_admin::Result<Quorum>,
+    configs: penstock_client::Result<BTreeMap<String, Vec<Config>>>,
+    quorum: penstock_client::Result<Quorum>,
     /// Of each live broker that was reached.
-    log_dirs: BTreeMap<NodeId, penstock_admin::Result<Vec<LogDir>>>,
+    log_dirs: BTreeMap<NodeId, penstock_client::Result<Vec<LogDir>>>,
     /// What happened at the advertised address of each live broker that was not found there.
     unreachable: BTreeMap<NodeId, String>,
     /// How long a transaction may hold a partition back.

@@ -1,8 +1,8 @@
 //! Whether the controllers' quorum would survive the loss of a voter.
 
 use anyhow::{Context, Result, anyhow};
-use penstock_admin::units::counted;
-use penstock_admin::{Client, VoterState};
+use penstock_client::units::counted;
+use penstock_client::{Client, VoterState};
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Critical, Warning};

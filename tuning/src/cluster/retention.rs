@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use penstock_admin::units::{counted, show_duration, show_size};
-use penstock_admin::{Client, LogDir, Position, Topic, TopicPartition, only_compacts};
+use penstock_client::units::{counted, show_duration, show_size};
+use penstock_client::{Client, LogDir, Position, Topic, TopicPartition, only_compacts};
 
 use super::{Check, Cluster};
 use crate::report::Severity::{Advice, Warning};

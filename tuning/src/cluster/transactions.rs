@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use penstock_admin::Client;
-use penstock_admin::transactions::{Hold, Standing};
-use penstock_admin::units::{counted, show_duration};
+use penstock_client::Client;
+use penstock_client::transactions::{Hold, Standing};
+use penstock_client::units::{counted, show_duration};
 
 use super::{Check, Cluster};
 use crate::quoted;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 pub use job::{Access, JOBS, Job, Mode, Pattern};
 pub use run::Figure;

@@ -7,7 +7,7 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 use nix::sys::statfs::fstatfs;
-use penstock_storage::residency::resident;
+use penstock_host::residency::resident;
 
 use super::job::Pattern;
 

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use penstock_admin::units::{counted, show_size};
+use penstock_client::units::{counted, show_size};
 
 use super::{Check, Host, cpu_list, memory, mounts};
 use crate::report::Severity::{Advice, Warning};

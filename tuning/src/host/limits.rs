@@ -1,7 +1,7 @@
 //! The resource limits of this process. A node raises each to its hard limit, so only that counts.
 
 use anyhow::{Context, Result};
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 use super::{Check, Host};
 use crate::report::Severity::{Critical, Warning};

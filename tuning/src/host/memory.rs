@@ -1,7 +1,7 @@
 //! How the kernel spends memory: NUMA, huge pages, swap and dirty pages.
 
 use anyhow::{Context, Result};
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 use super::{Check, Host, cpu_list};
 use crate::Root;

@@ -15,7 +15,7 @@ mod sockets;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use penstock_core::settings::NodeConfig;
+use penstock_config::NodeConfig;
 
 use crate::Root;
 use crate::report::{Report, Verdicts};

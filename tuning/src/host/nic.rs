@@ -1,7 +1,7 @@
 //! Network cards: whether the work of receiving is spread over the CPUs.
 
 use anyhow::{Result, ensure};
-use penstock_admin::units::counted;
+use penstock_client::units::counted;
 
 use super::cpu_list::{self, Cpus};
 use super::{Check, Host};

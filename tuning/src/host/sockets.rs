@@ -1,7 +1,7 @@
 //! The kernel's caps on socket buffers and the listen backlog, against what the node asks for.
 
 use anyhow::{Context, Result};
-use penstock_admin::units::show_size;
+use penstock_client::units::show_size;
 
 use super::{Check, Host};
 use crate::Root;

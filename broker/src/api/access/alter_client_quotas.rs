@@ -6,15 +6,15 @@ use std::net::IpAddr;
 use kafka_protocol::messages::alter_client_quotas_request::{self as request, OpData};
 use kafka_protocol::messages::alter_client_quotas_response::{EntityData, EntryData};
 use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
+use penstock_controller::Outcome;
 use penstock_core::access::{Change, Entity, Operation, Party, Rate};
-use penstock_replication::Outcome;
 
 use super::{alter, invalid};
 use crate::api::{Call, Handler, Step};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT64, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT64, TEXT};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for AlterClientQuotasRequest {
     const SHAPE: &'static [Field] = &[
@@ -36,7 +36,7 @@ impl Handler for AlterClientQuotasRequest {
         let entities: Vec<Vec<_>> =
             self.entries.iter().map(|it| it.entity.iter().map(echo).collect()).collect();
         alter(asked.collect(), call, |call, outcomes| {
-            let entries = entities.into_iter().zip(outcomes.iter().map(verdict)).map(
+            let entries = entities.into_iter().zip(outcomes.iter().map(error_fields)).map(
                 |(entity, (code, cause))| {
                     EntryData::default()
                         .with_entity(entity)

@@ -9,17 +9,17 @@ use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserSc
 use kafka_protocol::messages::{
     AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse,
 };
+use penstock_controller::Outcome;
 use penstock_core::ErrorCode;
 use penstock_core::access::{Change, Credential, Operation, Scram};
-use penstock_replication::Outcome;
 use penstock_security::sasl::scram;
 
 use super::{MAX_CHANGES, alter, check_count};
 use crate::api::{Call, Handler, Step};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Blob, Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Blob, Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
+use penstock_protocol::{error_fields, text};
 
 /// Of a name or a salt, so that a login fits in small frames.
 const MAX_BYTES: usize = 1024;
@@ -47,13 +47,14 @@ impl Handler for AlterUserScramCredentialsRequest {
         let asked =
             users.iter().map(|(user, edits)| permitted.clone().and_then(|()| changes(user, edits)));
         alter(asked.collect(), call, |call, outcomes| {
-            let results =
-                names.into_iter().zip(outcomes.iter().map(verdict)).map(|(name, (code, cause))| {
+            let results = names.into_iter().zip(outcomes.iter().map(error_fields)).map(
+                |(name, (code, cause))| {
                     AlterUserScramCredentialsResult::default()
                         .with_user(name)
                         .with_error_code(code)
                         .with_error_message(cause)
-                });
+                },
+            );
             call.reply(
                 &AlterUserScramCredentialsResponse::default().with_results(results.collect()),
             )

@@ -3,16 +3,16 @@
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
+use penstock_controller::Outcome;
 use penstock_core::access::{
     Acl, Change, Operation, Pattern, PatternType, Permission, ResourceType, Rule,
 };
-use penstock_replication::Outcome;
 
 use super::acl_terms::{FIELDS, known, permit};
 use super::{alter, invalid};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{self, Each, Struct};
-use crate::wire::verdict;
+use penstock_protocol::error_fields;
+use penstock_protocol::shape::Field::{self, Each, Struct};
 
 impl Handler for CreateAclsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(FIELDS))];
@@ -24,7 +24,7 @@ impl Handler for CreateAclsRequest {
             .iter()
             .map(|one| permitted.clone().and_then(|()| Ok(vec![Change::AddAcl(acl(one)?)])));
         alter(asked.collect(), call, |call, outcomes| {
-            let results = outcomes.iter().map(verdict).map(|(code, cause)| {
+            let results = outcomes.iter().map(error_fields).map(|(code, cause)| {
                 AclCreationResult::default().with_error_code(code).with_error_message(cause)
             });
             call.reply(&CreateAclsResponse::default().with_results(results.collect()))

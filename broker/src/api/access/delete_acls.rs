@@ -4,14 +4,14 @@ use kafka_protocol::messages::delete_acls_response::{
     DeleteAclsFilterResult, DeleteAclsMatchingAcl,
 };
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
+use penstock_controller::{Outcome, Request, Response};
 use penstock_core::access::{Acl, AclFilter, Operation};
-use penstock_replication::{Outcome, Request, Response};
 
 use super::acl_terms::{FIELDS, filter, permit};
 use super::check_count;
 use crate::api::{Call, Handler, Step, ask_controller, each};
-use crate::wire::shape::Field::{self, Each, Struct};
-use crate::wire::verdict;
+use penstock_protocol::error_fields;
+use penstock_protocol::shape::Field::{self, Each, Struct};
 
 /// The controller goes through the ACLs once for each.
 const MAX_FILTERS: usize = 1000;
@@ -48,7 +48,7 @@ fn respond(asked: Vec<Outcome<AclFilter>>, reply: Outcome<Response>, call: &Call
     });
     let results = asked.into_iter().map(|filter| {
         let outcome = filter.and_then(|_| next());
-        let (code, cause) = verdict(&outcome);
+        let (code, cause) = error_fields(&outcome);
         let result =
             DeleteAclsFilterResult::default().with_error_code(code).with_error_message(cause);
         result.with_matching_acls(outcome.unwrap_or_default().into_iter().map(listed).collect())

@@ -6,8 +6,8 @@ use penstock_core::access::{Acl, Operation};
 
 use super::acl_terms::{FIELDS, filter, permit};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field;
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field;
+use penstock_protocol::{error_fields, text};
 
 impl Handler for DescribeAclsRequest {
     const SHAPE: &'static [Field] = FIELDS;
@@ -21,7 +21,7 @@ impl Handler for DescribeAclsRequest {
         ];
         let texts = [&self.resource_name_filter, &self.principal_filter, &self.host_filter];
         let filter = permit(Operation::Describe, call).and_then(|()| filter(codes, texts));
-        let (code, cause) = verdict(&filter);
+        let (code, cause) = error_fields(&filter);
         let found = filter
             .map(|filter| call.env.view.image.access.acls.matching(&filter))
             .unwrap_or_default();

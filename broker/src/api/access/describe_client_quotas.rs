@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
+use penstock_controller::Outcome;
 use penstock_core::access::{Entity, Operation, Party, Rate};
-use penstock_replication::Outcome;
 
 use super::alter_client_quotas::{name, party};
 use super::invalid;
 use crate::api::{Call, Handler, Step};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, TEXT};
+use penstock_protocol::{error_fields, text};
 
 /// For each party, the name or the default that it must be, unless any will do.
 type Filter = BTreeMap<Party, Option<Option<String>>>;
@@ -24,7 +24,7 @@ impl Handler for DescribeClientQuotasRequest {
     fn handle(self, call: &mut Call) -> Step {
         let filter =
             call.guard().require(Operation::DescribeConfigs, CLUSTER).and_then(|()| filter(&self));
-        let (code, cause) = verdict(&filter);
+        let (code, cause) = error_fields(&filter);
         let entries = filter.ok().map(|filter| {
             let passes = |Entity(parts): &Entity| {
                 let has = |(party, wanted): (&Party, &Option<_>)| {

@@ -8,15 +8,15 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 use kafka_protocol::messages::{
     DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
 };
+use penstock_controller::Outcome;
 use penstock_core::ErrorCode;
 use penstock_core::access::{Access, Operation, Scram};
-use penstock_replication::Outcome;
 
 use crate::api::{Call, Handler, Step};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, TEXT};
+use penstock_protocol::{error_fields, text};
 
 impl Handler for DescribeUserScramCredentialsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT]))];
@@ -31,14 +31,14 @@ impl Handler for DescribeUserScramCredentialsRequest {
         }
         let results = mentions.into_iter().map(|(user, mentions)| {
             let outcome = permitted.clone().and_then(|()| describe(user, mentions, access));
-            let (code, cause) = verdict(&outcome);
+            let (code, cause) = error_fields(&outcome);
             DescribeUserScramCredentialsResult::default()
                 .with_user(text(user))
                 .with_error_code(code)
                 .with_error_message(cause)
                 .with_credential_infos(outcome.unwrap_or_default())
         });
-        let (code, cause) = verdict(&permitted);
+        let (code, cause) = error_fields(&permitted);
         let response = DescribeUserScramCredentialsResponse::default().with_error_code(code);
         call.reply(&response.with_error_message(cause).with_results(results.collect()))
     }

@@ -10,9 +10,9 @@ mod describe_client_quotas;
 mod describe_user_scram_credentials;
 mod sasl;
 
+use penstock_controller::{Outcome, Request};
 use penstock_core::ErrorCode;
 use penstock_core::access::Change;
-use penstock_replication::{Outcome, Request};
 
 use super::{Call, Step, ask_controller, each_verdict};
 

@@ -4,8 +4,8 @@ use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 
 use crate::api::{Call, Handler, Step};
 use crate::shard::Move;
-use crate::view::bounded_name;
-use crate::wire::shape::{Field, TEXT};
+use penstock_protocol::bounded_name;
+use penstock_protocol::shape::{Field, TEXT};
 
 impl Handler for SaslHandshakeRequest {
     const SHAPE: &'static [Field] = &[TEXT];

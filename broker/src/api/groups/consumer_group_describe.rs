@@ -14,9 +14,9 @@ use penstock_core::{ApiError, ErrorCode};
 use super::{ask_groups, described, last_rebalance, operations};
 use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, INT8, TEXT};
-use crate::wire::{text, verdict};
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, INT8, TEXT};
+use penstock_protocol::{error_fields, text};
 
 /// As against a classic member, which such a group never has.
 const CONSUMER_MEMBER: i8 = 1;
@@ -34,7 +34,7 @@ impl Handler for ConsumerGroupDescribeRequest {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     let group =
                         described(reply, "consumer").and_then(|group| unless_hidden(group, call));
-                    let (code, cause) = verdict(&group);
+                    let (code, cause) = error_fields(&group);
                     let result = DescribedGroup::default()
                         .with_authorized_operations(operations(wants_operations, &id, call))
                         .with_group_id(id)

@@ -2,17 +2,17 @@
 
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
-use penstock_coordinator::{Beat, Partitions, Request, Response, User};
+use penstock_coordinator::{ConsumerGroupHeartbeat, Partitions, Request, Response, User};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
 use super::{ask_group, client, identity, owned};
 use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
-use crate::view::bounded_name;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT, UUID, since};
-use crate::wire::verdict;
+use penstock_protocol::bounded_name;
+use penstock_protocol::error_fields;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT, UUID, since};
 
 impl Handler for ConsumerGroupHeartbeatRequest {
     const SHAPE: &'static [Field] = &[
@@ -45,7 +45,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             });
             ids.collect()
         });
-        let beat = Beat {
+        let beat = ConsumerGroupHeartbeat {
             who: identity(&self.member_id, &self.instance_id, self.member_epoch),
             client: client(call),
             user: call.env.node.config.security.authorizer.is_some().then(|| User {
@@ -66,11 +66,13 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             false => Ok(Request::ConsumerHeartbeat(Box::new(beat))),
         };
         ask_group(&self.group_id, permitted.and(request), call, |call, reply| {
-            let (code, cause) = verdict(&reply);
+            let (code, cause) = error_fields(&reply);
             let response = ConsumerGroupHeartbeatResponse::default()
                 .with_error_code(code)
                 .with_error_message(cause);
-            let Ok(Response::Beat { member, epoch, interval_ms, assignment }) = reply else {
+            let Ok(Response::ConsumerGroupHeartbeat { member, epoch, interval_ms, assignment }) =
+                reply
+            else {
                 return call.reply(&response);
             };
             call.reply(

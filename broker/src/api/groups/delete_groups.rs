@@ -6,8 +6,8 @@ use penstock_coordinator::Request;
 
 use super::{ask_groups, code};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, TEXT};
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, TEXT};
 
 impl Handler for DeleteGroupsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT)];

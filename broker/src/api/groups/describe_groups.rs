@@ -8,9 +8,9 @@ use penstock_core::protocol::LAST_REBALANCE_TAG;
 
 use super::{ask_groups, described, last_rebalance, operations};
 use crate::api::{Call, Handler, Step};
-use crate::wire::cause;
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, INT8, TEXT, since};
+use penstock_protocol::error_message;
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, INT8, TEXT, since};
 
 impl Handler for DescribeGroupsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT), since(3, &INT8)];
@@ -37,9 +37,9 @@ impl Handler for DescribeGroupsRequest {
                         {
                             result.with_group_state("Dead".into())
                         }
-                        Err(error) => result
-                            .with_error_code(error.code.into())
-                            .with_error_message(cause(&error).filter(|_| call.header.version >= 6)),
+                        Err(error) => result.with_error_code(error.code.into()).with_error_message(
+                            error_message(&error).filter(|_| call.header.version >= 6),
+                        ),
                     }
                 });
                 call.reply(&DescribeGroupsResponse::default().with_groups(groups.collect()))

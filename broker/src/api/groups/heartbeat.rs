@@ -6,7 +6,7 @@ use penstock_core::ErrorCode;
 
 use super::{ask_group, identity};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::{Field, INT32, TEXT, since};
+use penstock_protocol::shape::{Field, INT32, TEXT, since};
 
 impl Handler for HeartbeatRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT32, TEXT, since(3, &TEXT)];

@@ -8,9 +8,9 @@ use penstock_core::{ErrorCode, Millis};
 
 use super::{ask_group, client, code, identity, owned};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{Blob, Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Blob, Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT, since};
+use penstock_protocol::text;
 
 impl Handler for JoinGroupRequest {
     const SHAPE: &'static [Field] = &[

@@ -6,9 +6,9 @@ use penstock_coordinator::Request;
 
 use super::{ask_group, code, codes, identity, owned};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, TEXT, since, until};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, TEXT, since, until};
+use penstock_protocol::text;
 
 impl Handler for LeaveGroupRequest {
     const SHAPE: &'static [Field] =

@@ -12,8 +12,8 @@ use penstock_core::access::{Operation, ResourceType};
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::{Kind, Question};
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, TEXT, since};
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, TEXT, since};
 
 /// An empty one passes everything, and case does not matter.
 fn filter(words: &[StrBytes]) -> impl Fn(&str) -> bool + use<> {

@@ -30,8 +30,8 @@ use penstock_core::{ApiError, ErrorCode};
 use super::coordinated::ask_coordinator;
 use super::{Call, Step};
 use crate::coordinators::{Kind, Question};
-use crate::view::bounded_name;
-use crate::wire::text;
+use penstock_protocol::bounded_name;
+use penstock_protocol::text;
 
 fn ask_group(
     group: &str,

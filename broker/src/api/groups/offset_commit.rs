@@ -9,9 +9,9 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{During, Each, Struct};
-use crate::wire::shape::{Field, INT32, INT64, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{During, Each, Struct};
+use penstock_protocol::shape::{Field, INT32, INT64, TEXT, since};
+use penstock_protocol::text;
 
 const PARTITION: &[Field] = &[INT32, INT64, since(6, &INT32), TEXT];
 

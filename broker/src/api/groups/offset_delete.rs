@@ -8,9 +8,9 @@ use penstock_coordinator::Request;
 
 use super::{ask_group, code, fill_in, named, topic_code};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::text;
 
 impl Handler for OffsetDeleteRequest {
     const SHAPE: &'static [Field] = &[TEXT, Each(&Struct(&[TEXT, Each(&Struct(&[INT32]))]))];

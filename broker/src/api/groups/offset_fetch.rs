@@ -13,9 +13,9 @@ use penstock_core::access::{Operation, ResourceType};
 
 use super::{ask_group, ask_groups, identity, named};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT32, TEXT, since, until};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since, until};
+use penstock_protocol::text;
 
 const TOPICS: Field = Each(&Struct(&[TEXT, Each(&INT32)]));
 

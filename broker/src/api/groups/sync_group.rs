@@ -7,8 +7,8 @@ use penstock_core::ErrorCode;
 
 use super::{ask_group, code, identity, owned};
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::{Blob, Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT, since};
+use penstock_protocol::shape::Field::{Blob, Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT, since};
 
 impl Handler for SyncGroupRequest {
     const SHAPE: &'static [Field] = &[

@@ -14,9 +14,9 @@ use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
 use crate::relay::Errand;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
+use penstock_protocol::text;
 
 const PARTITION: &[Field] = &[INT32, INT64, since(2, &INT32), TEXT];
 
@@ -75,7 +75,7 @@ impl Handler for TxnOffsetCommitRequest {
                 Ok((coordinator, Errand::Verify(id, holder, route.partition)))
             });
         let commit = move |call: &mut Call, mut verdicts: Vec<Result<u64, ErrorCode>>| {
-            let request = verdicts.pop().transpose().map(|serial| Request::CommitLater {
+            let request = verdicts.pop().transpose().map(|serial| Request::TxnOffsetCommit {
                 who,
                 positions,
                 holder,

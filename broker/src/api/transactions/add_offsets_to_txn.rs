@@ -10,7 +10,7 @@ use crate::api::coordinated::holder;
 use crate::api::internal_topics::with_topic;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
-use crate::wire::shape::{Field, INT16, INT64, TEXT};
+use penstock_protocol::shape::{Field, INT16, INT64, TEXT};
 
 impl Handler for AddOffsetsToTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, TEXT];

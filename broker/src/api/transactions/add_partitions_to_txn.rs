@@ -12,9 +12,9 @@ use super::{ask, code, permit};
 use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::Kind;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT};
+use penstock_protocol::text;
 
 impl Handler for AddPartitionsToTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, Each(&Struct(&[TEXT, Each(&INT32)]))];

@@ -13,10 +13,10 @@ use penstock_core::protocol::OPEN_SINCE_TAG;
 
 use crate::api::{Call, Handler, Step};
 use crate::message::{Fact, Find, Found, ProducerState, Target};
-use crate::view::bounded_name;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT32, TEXT};
-use crate::wire::text;
+use penstock_protocol::bounded_name;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT32, TEXT};
+use penstock_protocol::text;
 
 impl Handler for DescribeProducersRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

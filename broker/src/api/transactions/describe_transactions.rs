@@ -10,9 +10,9 @@ use penstock_coordinator::{Reply, Response};
 use super::{addressed, code};
 use crate::api::coordinated::by_topic;
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, TEXT};
+use penstock_protocol::text;
 
 impl Handler for DescribeTransactionsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT)];

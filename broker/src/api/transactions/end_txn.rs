@@ -6,7 +6,7 @@ use penstock_coordinator::transactions::Request;
 use super::{ask, code};
 use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
-use crate::wire::shape::{Field, INT8, INT16, INT64, TEXT};
+use penstock_protocol::shape::{Field, INT8, INT16, INT64, TEXT};
 
 impl Handler for EndTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, INT8];

@@ -2,16 +2,16 @@
 //! coordinator of a transactional id, which takes it if the id is new.
 
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
-use penstock_coordinator::transactions::{self, Holder};
+use penstock_controller::{Request, Response};
+use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
 use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, ProducerId};
-use penstock_replication::{Request, Response};
 
 use super::{ask, code, permit};
 use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step, ask_controller};
 use crate::shard::CLUSTER;
-use crate::wire::shape::{Field, INT16, INT32, INT64, TEXT, since};
+use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
 
 /// The client is told to try again if the controller takes longer.
 const ALLOCATION_TIMEOUT_MS: i32 = 2000;
@@ -19,7 +19,7 @@ const ALLOCATION_TIMEOUT_MS: i32 = 2000;
 struct Asked {
     id: Option<String>,
     timeout_ms: i32,
-    holder: Option<Holder>,
+    holder: Option<ProducerIdAndEpoch>,
 }
 
 impl Handler for InitProducerIdRequest {
@@ -57,7 +57,7 @@ fn hand_out(Asked { id, timeout_ms, holder }: Asked, call: &mut Call) -> Step {
     let Some(fresh) = call.env.producer_ids.next().map(ProducerId) else {
         return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
     };
-    let Some(id) = id else { return grant(call, Holder { producer: fresh, epoch: 0 }) };
+    let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };
     ask(&id, transactions::Request::Init { timeout_ms, holder, fresh }, call, |call, reply| {
         match reply {
             Ok(penstock_coordinator::Response::Transaction(
@@ -68,7 +68,7 @@ fn hand_out(Asked { id, timeout_ms, holder }: Asked, call: &mut Call) -> Step {
     })
 }
 
-fn grant(call: &Call, holder: Holder) -> Step {
+fn grant(call: &Call, holder: ProducerIdAndEpoch) -> Step {
     let response = InitProducerIdResponse::default().with_producer_id(holder.producer.0.into());
     call.reply(&response.with_producer_epoch(holder.epoch))
 }

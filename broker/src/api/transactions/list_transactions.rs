@@ -13,9 +13,9 @@ use penstock_core::{ErrorCode, ProducerId};
 
 use crate::api::{Call, Handler, Step};
 use crate::coordinators::{Kind, Question};
-use crate::wire::shape::Field::Each;
-use crate::wire::shape::{Field, INT64, TEXT, since};
-use crate::wire::text;
+use penstock_protocol::shape::Field::Each;
+use penstock_protocol::shape::{Field, INT64, TEXT, since};
+use penstock_protocol::text;
 
 impl Handler for ListTransactionsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT), Each(&INT64), since(1, &INT64), since(2, &TEXT)];

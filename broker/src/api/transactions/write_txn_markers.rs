@@ -12,9 +12,9 @@ use penstock_core::{ErrorCode, ProducerId};
 use crate::api::{Call, Handler, Step};
 use crate::relay::Errand;
 use crate::shard::CLUSTER;
-use crate::wire::shape::Field::{Each, Struct};
-use crate::wire::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
-use crate::wire::text;
+use penstock_protocol::shape::Field::{Each, Struct};
+use penstock_protocol::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
+use penstock_protocol::text;
 
 impl Handler for WriteTxnMarkersRequest {
     const SHAPE: &'static [Field] =

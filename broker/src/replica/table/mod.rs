@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use penstock_controller::LogEnd;
 use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, ProducerId, TopicId, Uuid};
-use penstock_replication::LogEnd;
 use penstock_storage::log::{Checkpoint, Log, Write, WriteError};
 use penstock_storage::partition_dir;
 use slotmap::SlotMap;
@@ -124,7 +124,7 @@ impl Replicas {
         let answer = match ask {
             Ask::Append(append) => {
                 if let Some(batch) = append.batch.header.sequenced() {
-                    let topic = crate::view::TopicKey::Id(id.topic);
+                    let topic = penstock_protocol::TopicKey::Id(id.topic);
                     env.owner_refusals.note(&topic, id.index, &batch, code, env.now.steady_ms);
                 }
                 Answer::Appended(Err(code.because("the partition is not on this node")))

@@ -8,15 +8,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Format, Nested, Tags, nested};
+use crate::Endpoint;
 use crate::access::{
     Access, Acl, AclFilter, Change, Credential, Entity, Pattern, PatternType, Rate, ResourceType,
     Rule, Scram,
 };
+use crate::metadata::Overrides;
 use crate::metadata::{
     Assignment, Broker, Entry, FeatureLevel, Image, Load, Member, Nodes, Partition, RaftId,
     RaftState, Record, Snapshot, Topic,
 };
-use crate::settings::{Endpoint, Overrides};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, TopicId, Uuid};
 
 /// The numbers of the tagged fields. Each structure counts from 0, and never reuses a number.
@@ -37,7 +38,7 @@ fn readable(level: FeatureLevel) -> Option<FeatureLevel> {
 #[serde(bound = "T: Tags")]
 pub struct StoredImage<T> {
     index: u64,
-    history: Uuid,
+    metadata_log_id: Uuid,
     quorum: Vec<(Member, T)>,
     brokers: Vec<(NodeId, Nested<Arc<Broker>, T>)>,
     topics: Vec<(TopicId, Nested<Arc<Topic>, T>)>,
@@ -67,7 +68,7 @@ impl Format for Image {
     fn to_layout<T: Tags>(&self) -> StoredImage<T> {
         StoredImage {
             index: self.index,
-            history: self.history,
+            metadata_log_id: self.metadata_log_id,
             quorum: stored_members(&self.quorum),
             brokers: self.brokers.iter().map(|(id, broker)| (*id, nested(broker))).collect(),
             topics: self.topics.iter().map(|(id, topic)| (*id, nested(topic))).collect(),
@@ -91,7 +92,7 @@ impl Format for Image {
         let deleted: Vec<(TopicId, Arc<str>)> = stored.tags.get(tag::IMAGE_DELETED_TOPICS)?;
         Some(Self {
             index: stored.index,
-            history: stored.history,
+            metadata_log_id: stored.metadata_log_id,
             level: readable(stored.tags.get(tag::IMAGE_LEVEL)?)?,
             quorum: loaded_members(stored.quorum),
             brokers: stored.brokers.into_iter().map(|(id, broker)| (id, broker.0)).collect(),

@@ -3,9 +3,10 @@
 use std::fmt::Debug;
 
 use super::*;
+use crate::Endpoint;
 use crate::access::*;
+use crate::metadata::Overrides;
 use crate::metadata::*;
-use crate::settings::{Endpoint, Overrides};
 use crate::{BrokerEpoch, LeaderEpoch, NodeId, TopicId, Uuid};
 
 const KEPT: TopicId = TopicId(Uuid([3; 16]));

@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use penstock_config::TopicConfig;
 use penstock_core::Offset;
-use penstock_core::settings::TopicConfig;
 use serde::{Deserialize, Serialize};
 
 use super::damage::SegmentView;

@@ -231,7 +231,8 @@ impl Compaction {
         } else if kept.len() == batch.records.len() && new_horizon.is_none() {
             draft.add(&header, batch.stored, self.config.index_interval_bytes)?;
         } else {
-            let filtered = Batch::filtered(header, &kept, new_horizon, &self.config)?;
+            let filtered =
+                Batch::filtered(header, &kept, new_horizon, &self.config.batch_config())?;
             draft.add(&filtered.header, &filtered.records, self.config.index_interval_bytes)?;
             draft.has_changed = true;
         }
@@ -253,7 +254,8 @@ impl Compaction {
         let due = horizon.unwrap_or(self.wall_ms.saturating_add(self.config.delete_retention_ms));
         draft.tombstones_due_ms = Some(draft.tombstones_due_ms.map_or(due, |other| other.min(due)));
         draft.has_changed |= horizon.is_none();
-        let dated = Batch::filtered(header, &batch.records, Some(due), &self.config)?;
+        let dated =
+            Batch::filtered(header, &batch.records, Some(due), &self.config.batch_config())?;
         draft.add(&dated.header, &dated.records, interval_bytes)
     }
 

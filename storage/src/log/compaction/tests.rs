@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::disk::Disk;
-use crate::log::Wanted;
+use crate::log::ReadRequest;
 use crate::log::tests::{DIR, Rig, open};
 
 const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
@@ -39,7 +39,7 @@ fn put(rig: &mut Rig, records: &[(u8, Option<u8>)], codec: Codec, written: &mut 
 fn batches(rig: &mut Rig) -> Vec<Batch> {
     let (mut offset, below, mut all) = (Offset(0), rig.log.end(), Vec::new());
     while offset < below {
-        let slice = rig.read(Wanted { offset, below, max_bytes: 1, at_least_one: true });
+        let slice = rig.read(ReadRequest { offset, below, max_bytes: 1, at_least_one: true });
         let batch = Batch::split_from(&mut slice.records.load().unwrap()).unwrap().unwrap();
         assert!(batch.header.next_offset() > offset);
         offset = batch.header.next_offset();

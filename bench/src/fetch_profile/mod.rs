@@ -1,0 +1,123 @@
+//! What the page cache is worth to a fetch, measured on a broker started for the purpose: hot
+//! against cold reads by each send path, and the tail's latency with and without a backfill.
+
+mod page;
+mod reader;
+mod rig;
+mod tail;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::results::{Encoded, Latency};
+use crate::{Cores, Host};
+use anyhow::{Result, ensure};
+use penstock_client::units::show_size;
+use serde::Serialize;
+
+pub use page::{page, read_table, tail_table};
+pub use rig::RECORD_BYTES;
+
+use rig::Rig;
+
+const FORMAT_VERSION: u32 = 1;
+const SEND_PATHS: [&str; 3] = ["sendfile", "splice", "copy"];
+const LEAST_BYTES: u64 = 16 << 20;
+/// Hot reads go round at most this much, so that it fits under a cap on memory.
+const HOT_BYTES: u64 = 256 << 20;
+const MIB: f64 = (1 << 20) as f64;
+
+pub struct Plan {
+    /// The broker gets a temporary directory in it.
+    pub dir: PathBuf,
+    pub size_bytes: u64,
+    /// Of each tail measurement. Each of the reads takes a quarter of it.
+    pub duration: Duration,
+    /// Records of 1 KiB a second, at the tail.
+    pub rate: u64,
+}
+
+/// These names and units are `--json`, and only ever gain fields.
+#[derive(Serialize)]
+pub struct Profile {
+    pub format_version: u32,
+    pub host: Host,
+    pub broker_cpus: Vec<usize>,
+    pub client_cpus: Vec<usize>,
+    pub size_bytes: u64,
+    pub rate: u64,
+    pub duration_seconds: f64,
+    pub reads: Vec<Reads>,
+    /// Without a backfill, then with one.
+    pub tail: [Tail; 2],
+    pub notes: Vec<String>,
+}
+
+/// One reader, with one fetch of 1 MiB in flight.
+#[derive(Serialize)]
+pub struct Reads {
+    pub send_path: &'static str,
+    /// `hot` or `cold`.
+    pub cache: &'static str,
+    pub bytes: u64,
+    pub mib_per_second: f64,
+    pub broker_cpu_seconds_per_gib: f64,
+    pub latency_ms: Latency,
+    /// By the broker's own count.
+    pub hit_rate: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Tail {
+    pub with_backfill: bool,
+    pub produce_latency_ms: Latency,
+    pub end_to_end_latency_ms: Latency,
+    pub hit_rate: Option<f64>,
+    pub backfill_mib_per_second: Option<f64>,
+    pub backfill_hit_rate: Option<f64>,
+    pub end_to_end_histogram_us: Encoded,
+}
+
+/// Only the main thread may call this. `step` is told what comes next.
+pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
+    ensure!(plan.size_bytes >= LEAST_BYTES, "--size must be at least {}", show_size(LEAST_BYTES));
+    let tail_settings = tail::settings(plan)?;
+    let (cores, mut notes) = (Cores::split(None)?, Vec::new());
+    step("Writing the backlog");
+    let mut rig = Rig::start(plan, &cores)?;
+    let mut reads = Vec::new();
+    // The default comes last, so that the tail is measured with it.
+    for send_path in SEND_PATHS.into_iter().rev() {
+        step(&format!("Reading by {send_path}"));
+        rig.restart(send_path)?;
+        let read = |is_hot| rig.read(send_path, is_hot, plan.duration / 4);
+        reads.splice(..0, [read(true)?, read(false)?]);
+    }
+    let mut tail = |with_backfill, title| {
+        step(title);
+        tail::measure(&rig, &tail_settings, &cores, with_backfill, &mut notes)
+    };
+    let tail = [tail(false, "The tail alone")?, tail(true, "The tail beside a backfill")?];
+    if reads.iter().any(|one| one.cache == "cold" && one.hit_rate > Some(0.5)) {
+        let why = "The cold reads came from memory: this filesystem keeps its pages. Choose a disk \
+                   with --data-dir.";
+        notes.push(why.into());
+    }
+    notes.dedup();
+    Ok(Profile {
+        format_version: FORMAT_VERSION,
+        host: Host::this(),
+        broker_cpus: cores.brokers,
+        client_cpus: cores.generator,
+        size_bytes: plan.size_bytes,
+        rate: plan.rate,
+        duration_seconds: plan.duration.as_secs_f64(),
+        reads,
+        tail,
+        notes,
+    })
+}
+
+fn hundredths(value: f64) -> f64 {
+    (value * 100.0).round() / 100.0
+}

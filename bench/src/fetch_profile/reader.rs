@@ -1,0 +1,79 @@
+//! Reads the backlog from its start as cheaply as a client can: into one buffer, and looking only
+//! at each batch's header.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Buf;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::{ApiKey, FetchRequest, RequestHeader};
+use kafka_protocol::protocol::{Encodable, StrBytes};
+use penstock_core::Endpoint;
+use penstock_core::batch::Header;
+
+use super::rig::TOPIC;
+
+pub(super) const CLIENT_ID: &str = "penstock-profile";
+pub(super) const FETCH_BYTES: usize = 1 << 20;
+const VERSION: i16 = 4;
+/// In that version's response about one partition: where its error code is, and its records.
+const ERROR_AT: usize = 22 + TOPIC.len();
+const RECORDS_AT: usize = ERROR_AT + 26;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Reader {
+    stream: TcpStream,
+    buffer: Vec<u8>,
+    pub offset: i64,
+}
+
+impl Reader {
+    pub fn connect(address: &Endpoint) -> Result<Self> {
+        let connect = || {
+            let stream = TcpStream::connect((&*address.host, address.port))?;
+            stream.set_nodelay(true)?;
+            stream.set_read_timeout(Some(TIMEOUT)).map(|()| stream)
+        };
+        let stream = connect().context("cannot reach the profile's broker")?;
+        Ok(Self { stream, buffer: vec![0; RECORDS_AT + FETCH_BYTES], offset: 0 })
+    }
+
+    /// Gives how many bytes of whole batches came.
+    pub fn fetch(&mut self) -> Result<u64> {
+        let size = self.exchange().context("cannot fetch from the profile's broker")?;
+        let (code, offset) = ((&self.buffer[ERROR_AT..]).get_i16(), self.offset);
+        let mut rest = &self.buffer[RECORDS_AT..size];
+        while let Some(header) = Header::read(rest)?.filter(|header| header.size() <= rest.len()) {
+            (self.offset, rest) = (header.next_offset().0, &rest[header.size()..]);
+        }
+        ensure!(
+            self.offset > offset,
+            "the broker gave nothing at offset {offset} (error code {code})"
+        );
+        Ok((size - RECORDS_AT - rest.len()) as u64)
+    }
+
+    fn exchange(&mut self) -> Result<usize> {
+        let partition = FetchPartition::default().with_fetch_offset(self.offset);
+        let topic = FetchTopic::default()
+            .with_topic(StrBytes::from_static_str(TOPIC).into())
+            .with_partitions(vec![partition.with_partition_max_bytes(FETCH_BYTES as i32)]);
+        let header = RequestHeader::default()
+            .with_request_api_key(ApiKey::Fetch as i16)
+            .with_request_api_version(VERSION)
+            .with_client_id(Some(StrBytes::from_static_str(CLIENT_ID)));
+        let (mut frame, mut prefix) = (vec![0; 4], [0; 4]);
+        header.encode(&mut frame, 1)?;
+        FetchRequest::default().with_topics(vec![topic]).encode(&mut frame, VERSION)?;
+        let size = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&size.to_be_bytes());
+        self.stream.write_all(&frame)?;
+        self.stream.read_exact(&mut prefix)?;
+        let size = u32::from_be_bytes(prefix) as usize;
+        ensure!((RECORDS_AT..=self.buffer.len()).contains(&size), "its answer has {size} bytes");
+        self.stream.read_exact(&mut self.buffer[..size])?;
+        Ok(size)
+    }
+}

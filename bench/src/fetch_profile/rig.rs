@@ -1,0 +1,179 @@
+//! The profile's own broker, with a backlog in it. Only that backlog's files are ever evicted.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use crate::results::Encoded;
+use crate::{Cluster, Cores, Usage, check_interrupt, confine, free_addresses};
+use anyhow::{Context, Result, ensure};
+use penstock_client::records::{Producer, Record};
+use penstock_client::units::show_size;
+use penstock_client::{Client, NewTopic, Position, TopicPartition};
+use penstock_core::Endpoint;
+use penstock_storage::disk::{Disk, DiskFile, RealDisk};
+
+use super::reader::{self, Reader};
+use super::{HOT_BYTES, MIB, Plan, Reads, hundredths};
+use penstock_tuning::cache::{Hits, fetch_report};
+
+pub(super) const TOPIC: &str = "backlog";
+pub const RECORD_BYTES: usize = 1 << 10;
+const RECORDS_PER_BATCH: u64 = 126;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Rig {
+    cluster: Cluster,
+    pub address: Endpoint,
+    http: Endpoint,
+    pub records: i64,
+}
+
+impl Rig {
+    pub fn start(plan: &Plan, cores: &Cores) -> Result<Self> {
+        let mut cluster = Cluster::empty(&plan.dir)?;
+        let tail_bytes =
+            plan.rate as f64 * RECORD_BYTES as f64 * (plan.duration.as_secs_f64() + 1.0);
+        let needed = plan.size_bytes.saturating_add((2.0 * tail_bytes) as u64);
+        let free = RealDisk.space(cluster.dir())?.free_bytes;
+        ensure!(
+            needed <= free / 4 * 3,
+            "the profile writes {}, and {} has {} free. Lower --size, or choose another --data-dir",
+            show_size(needed),
+            plan.dir.display(),
+            show_size(free)
+        );
+        confine(&cores.generator)?;
+        let http = free_addresses(1)?.remove(0);
+        let overrides = [("http.listener".into(), http.to_string())];
+        let address = cluster.start_combined(1, &cores.brokers, &overrides)?.remove(0);
+        let batches = plan.size_bytes.div_ceil(RECORDS_PER_BATCH * RECORD_BYTES as u64);
+        let rig = Self { cluster, address, http, records: (batches * RECORDS_PER_BATCH) as i64 };
+        rig.fill(batches)?;
+        Ok(rig)
+    }
+
+    fn client(&self) -> Result<Client> {
+        Ok(Client::connect(std::slice::from_ref(&self.address), TIMEOUT)?)
+    }
+
+    fn fill(&self, batches: u64) -> Result<()> {
+        let mut client = self.client()?;
+        let (name, partitions, replicas) = (TOPIC.into(), Some(1), Some(1));
+        client.create_topic(&NewTopic {
+            name,
+            partitions,
+            replicas,
+            configs: Default::default(),
+        })?;
+        let mut producer = Producer::new(client, TOPIC, None)?;
+        // Random, so that a filesystem which compresses has as much to read as any other.
+        let mut values = vec![0; RECORD_BYTES * RECORDS_PER_BATCH as usize];
+        fastrand::fill(&mut values);
+        let values = bytes::Bytes::from(values);
+        for _ in 0..batches {
+            check_interrupt()?;
+            let timestamp_ms = jiff::Timestamp::now().as_millisecond();
+            for value in values.chunks(RECORD_BYTES).map(|value| Some(values.slice_ref(value))) {
+                producer.push(Record { timestamp_ms, value, ..Record::default() });
+            }
+            producer.flush()?;
+        }
+        // Dirty pages cannot be evicted.
+        self.segments()?.iter().try_for_each(|(file, _)| Ok(file.sync_data()?))
+    }
+
+    /// In order, each with its size.
+    fn segments(&self) -> Result<Vec<(File, u64)>> {
+        let dir = self.cluster.dir().join("node-1").join(format!("{TOPIC}-0"));
+        let open = || {
+            let paths = fs::read_dir(&dir)?.map(|entry| Ok(entry?.path()));
+            let mut paths = paths.collect::<std::io::Result<Vec<PathBuf>>>()?;
+            paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
+            paths.sort();
+            let sized = |path| Ok((File::open(path)?, fs::metadata(path)?.len()));
+            paths.iter().map(sized).collect::<std::io::Result<_>>()
+        };
+        open().with_context(|| format!("cannot open the segments in {}", dir.display()))
+    }
+
+    pub fn evict(&self) -> Result<()> {
+        self.segments()?.iter().for_each(|(file, size)| file.evict(0..*size));
+        Ok(())
+    }
+
+    /// Brings the start of the backlog into the cache, and gives the offset that is hot below.
+    fn warm(&self) -> Result<i64> {
+        self.evict()?;
+        let (file, size) = self.segments()?.swap_remove(0);
+        file.warm(0, size.min(HOT_BYTES + 2 * reader::FETCH_BYTES as u64) as usize)?;
+        Ok(self.records.min((HOT_BYTES / (RECORD_BYTES as u64 + 16)) as i64))
+    }
+
+    pub fn restart(&mut self, send_path: &str) -> Result<()> {
+        self.cluster.stop(1);
+        self.cluster.set(1, "fetch.send.path", send_path);
+        self.cluster.start(&[1])?;
+        self.client()?.list_offsets(&[TopicPartition::new(TOPIC, 0)], Position::Latest)?;
+        Ok(())
+    }
+
+    pub fn pids(&self) -> Vec<i32> {
+        self.cluster.pids()
+    }
+
+    /// What `work` returns, and the hit rate meanwhile of each of these clients.
+    pub fn with_hit_rates<T, const N: usize>(
+        &self,
+        clients: [&str; N],
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, [Option<f64>; N])> {
+        let counts = || {
+            let report = fetch_report(&self.http, None, 0, TIMEOUT)?;
+            anyhow::Ok(clients.map(|id| {
+                let found = report.clients.iter().find(|client| client.client_id == id);
+                found.map_or([0; 2], |it| [it.hits.cache_bytes, it.hits.disk_bytes])
+            }))
+        };
+        let (before, outcome, after) = (counts()?, work()?, counts()?);
+        Ok((
+            outcome,
+            std::array::from_fn(|at| Hits::new(after[at], Some(before[at])).recent_hit_rate),
+        ))
+    }
+
+    /// Goes round the backlog for this long. Only the fetches are timed.
+    pub fn read(&self, send_path: &'static str, is_hot: bool, duration: Duration) -> Result<Reads> {
+        let end = if is_hot { self.warm()? } else { self.records };
+        let (mut broker, mut latencies) = (Usage::of(&self.pids()), Encoded::empty());
+        let (mut bytes, mut spent, mut cpu_seconds) = (0, Duration::ZERO, 0.0);
+        let ((), [hit_rate]) = self.with_hit_rates([reader::CLIENT_ID], || {
+            while spent < duration {
+                if !is_hot {
+                    self.evict()?;
+                }
+                let (mut reader, cpu_before) =
+                    (Reader::connect(&self.address)?, broker.cpu_seconds());
+                while reader.offset < end && spent < duration {
+                    check_interrupt()?;
+                    let started = Instant::now();
+                    bytes += reader.fetch()?;
+                    latencies.record(started.elapsed());
+                    spent += started.elapsed();
+                }
+                cpu_seconds += broker.cpu_seconds() - cpu_before;
+            }
+            Ok(())
+        })?;
+        let mib = bytes as f64 / MIB;
+        Ok(Reads {
+            send_path,
+            cache: if is_hot { "hot" } else { "cold" },
+            bytes,
+            mib_per_second: (mib / spent.as_secs_f64()).round(),
+            broker_cpu_seconds_per_gib: hundredths(cpu_seconds / mib * 1024.0),
+            latency_ms: latencies.latency(),
+            hit_rate,
+        })
+    }
+}

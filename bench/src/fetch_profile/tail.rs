@@ -1,0 +1,91 @@
+//! The benchmark's load at a set rate, alone or beside a reader that takes the backlog from the
+//! disk as fast as it can.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::{Cores, Settings, Target};
+use anyhow::{Context, Result, ensure};
+
+use super::reader::{self, Reader};
+use super::rig::Rig;
+use super::{MIB, Plan, Tail};
+
+const TAIL_CLIENT_ID: &str = "penstock-bench";
+/// The benchmark's notes that bear on these figures.
+const RELEVANT_NOTES: [&str; 4] =
+    ["generator_limited", "rate_not_held", "shared_cores", "debug_build"];
+
+pub(super) fn settings(plan: &Plan) -> Result<Settings> {
+    let settings = Settings {
+        rate: Some(plan.rate),
+        duration_seconds: plan.duration.as_secs_f64(),
+        warmup_seconds: (plan.duration / 4).min(Duration::from_secs(1)).as_secs_f64(),
+        ..Settings::default()
+    };
+    settings.check().map(|()| settings)
+}
+
+pub(super) fn measure(
+    rig: &Rig,
+    settings: &Settings,
+    cores: &Cores,
+    with_backfill: bool,
+    notes: &mut Vec<String>,
+) -> Result<Tail> {
+    let target = Target::Running {
+        bootstrap: vec![rig.address.clone()],
+        pids: rig.pids(),
+        dialer: Default::default(),
+    };
+    let (settings, cores, is_over) = (settings.clone(), cores.clone(), AtomicBool::new(false));
+    let plan = crate::Plan { settings, target, cores, start_at: None };
+    rig.evict()?;
+    let ((run, speed), [hit_rate, backfill_hit_rate]) =
+        rig.with_hit_rates([TAIL_CLIENT_ID, reader::CLIENT_ID], || {
+            std::thread::scope(|scope| {
+                let reader = with_backfill.then(|| scope.spawn(|| backfill(rig, &is_over)));
+                let run = crate::run(&plan, &mut |_| {});
+                is_over.store(true, Relaxed);
+                let speed = reader.map(|reader| reader.join().expect("a panic ends the process"));
+                Ok((run?, speed.transpose()?))
+            })
+        })?;
+    ensure!(
+        !run.broke_a_promise(),
+        "records at the tail were lost, repeated, reordered or corrupted"
+    );
+    let relevant = run.notes.into_iter().filter(|note| RELEVANT_NOTES.contains(&&*note.code));
+    notes.extend(
+        relevant.map(|note| note.text).filter(|text| !notes.contains(text)).collect::<Vec<_>>(),
+    );
+    let measured = run.end_to_end_latency_ms.zip(run.histograms.end_to_end_us);
+    let (end_to_end_latency_ms, end_to_end_histogram_us) =
+        measured.context("nothing was read at the tail")?;
+    Ok(Tail {
+        with_backfill,
+        produce_latency_ms: run.produce_latency_ms,
+        end_to_end_latency_ms,
+        hit_rate,
+        backfill_mib_per_second: speed,
+        backfill_hit_rate,
+        end_to_end_histogram_us,
+    })
+}
+
+/// Gives its MiB a second.
+fn backfill(rig: &Rig, is_over: &AtomicBool) -> Result<f64> {
+    // It shares the clients' cores, and any delay that it caused there would be blamed on the broker.
+    penstock_host::run_only_when_idle();
+    let (started, mut bytes) = (Instant::now(), 0);
+    loop {
+        let mut reader = Reader::connect(&rig.address)?;
+        while reader.offset < rig.records {
+            bytes += reader.fetch()?;
+            if is_over.load(Relaxed) {
+                return Ok((bytes as f64 / MIB / started.elapsed().as_secs_f64()).round());
+            }
+        }
+        rig.evict()?;
+    }
+}

@@ -1,0 +1,243 @@
+//! A blocking client: it keeps a connection to each broker, finds the one to ask, and asks again
+//! after a retriable failure until its time-out has passed.
+
+mod connection;
+mod dial;
+mod leaders;
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::protocol::Request;
+use penstock_core::Endpoint;
+use penstock_core::NodeId;
+
+pub use connection::Connection;
+pub use dial::dial;
+pub(crate) use leaders::by_topic;
+
+use crate::{Dialer, Error, Result, TopicPartition};
+
+const DEFAULT_PORT: u16 = 9092;
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+/// Reads `HOST[:PORT]`, with or without a listener's name in front.
+pub fn parse_address(text: &str) -> Result<Endpoint> {
+    let bare = text.trim().rsplit("://").next().unwrap_or_default();
+    let address = Endpoint::parse(bare).or(Endpoint::parse(&format!("{bare}:{DEFAULT_PORT}")));
+    let address = address.filter(|address| !address.host.is_empty());
+    address.ok_or_else(|| Error::Invalid(format!("`{text}` is not HOST or HOST:PORT")))
+}
+
+pub struct Client {
+    bootstrap: Vec<Endpoint>,
+    dialer: Dialer,
+    timeout: Duration,
+    connections: HashMap<Endpoint, Connection>,
+    /// A broker that is reached at the bootstrap address, whatever it advertises.
+    pub(crate) host: Option<(NodeId, Endpoint)>,
+    /// The name in that broker's certificate.
+    host_name: Option<String>,
+    /// Who last gave metadata.
+    guide: Option<Endpoint>,
+    /// What the latest metadata said. Leaders and the controller are forgotten on any retry.
+    pub(crate) brokers: BTreeMap<NodeId, Endpoint>,
+    pub(crate) controller: Option<NodeId>,
+    pub(crate) leaders: HashMap<TopicPartition, NodeId>,
+}
+
+impl Client {
+    /// Fails at once if no address answers. Later, each operation is retried for `timeout`.
+    pub fn connect(bootstrap: &[Endpoint], timeout: Duration) -> Result<Self> {
+        Self::connect_with(bootstrap, Dialer::default(), timeout)
+    }
+
+    /// The same, with whatever TLS and login the dialer has.
+    pub fn connect_with(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Result<Self> {
+        let mut client = Self::new(bootstrap, dialer, timeout);
+        let first = client.refresh(Some(&[]));
+        first.map_err(|error| dial::explain_first_failure(error, &client.dialer))?;
+        Ok(client)
+    }
+
+    /// For a client inside the broker `id`, which listens at `address` and advertises `name`.
+    pub fn connect_inside(
+        id: NodeId,
+        address: Endpoint,
+        name: &str,
+        dialer: Dialer,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut client = Self::new(std::slice::from_ref(&address), dialer, timeout);
+        (client.host, client.host_name) = (Some((id, address)), Some(name.into()));
+        client.refresh(Some(&[]))?;
+        Ok(client)
+    }
+
+    fn new(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Self {
+        Self {
+            host: None,
+            host_name: None,
+            dialer,
+            bootstrap: bootstrap.into(),
+            timeout: timeout.min(LONGEST_TIMEOUT),
+            connections: HashMap::new(),
+            guide: None,
+            brokers: BTreeMap::new(),
+            controller: None,
+            leaders: HashMap::new(),
+        }
+    }
+
+    pub fn dialer(&self) -> &Dialer {
+        &self.dialer
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// How long one answer may take, so that a silent broker leaves time to try another.
+    fn patience(&self) -> Duration {
+        (self.timeout / 3).max(LEAST_PATIENCE)
+    }
+
+    /// For a request's own time-out, so that the broker gives up before this client does.
+    pub(crate) fn broker_timeout_ms(&self) -> i32 {
+        (self.patience() * 4 / 5).as_millis() as i32
+    }
+
+    pub(crate) fn connection(&mut self, address: &Endpoint) -> Result<&mut Connection> {
+        let patience = self.patience();
+        if self.connections.get(address).is_some_and(Connection::is_spent) {
+            self.connections.remove(address);
+        }
+        let is_host = self.host.as_ref().is_some_and(|(_, own)| own == address);
+        let name = self.host_name.as_ref().filter(|_| is_host).unwrap_or(&address.host);
+        Ok(match self.connections.entry(address.clone()) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(slot) => {
+                slot.insert(Connection::open(address, name, &self.dialer, patience)?)
+            }
+        })
+    }
+
+    pub(crate) fn call_at<R: Request>(
+        &mut self,
+        at: &Endpoint,
+        request: &R,
+    ) -> Result<R::Response> {
+        let reply = self.connection(at)?.call(request);
+        if let Err(Error::Network { .. } | Error::Denied { .. } | Error::NotKafka { .. }) = reply {
+            self.connections.remove(at);
+        }
+        reply
+    }
+
+    /// Asks one broker, once.
+    pub fn call<R: Request>(&mut self, broker: NodeId, request: &R) -> Result<R::Response> {
+        let address = self.brokers.get(&broker).cloned();
+        let address =
+            address.ok_or_else(|| Error::Unavailable(format!("broker {broker} is down")))?;
+        self.call_at(&address, request)
+    }
+
+    /// Asks each known address until one answers.
+    pub(crate) fn call_any<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        let mut candidates: Vec<_> = self.guide.take().into_iter().collect();
+        for address in self.brokers.values().chain(&self.bootstrap) {
+            if !candidates.contains(address) {
+                candidates.push(address.clone());
+            }
+        }
+        let mut failures = Vec::new();
+        for address in candidates {
+            match self.call_at(&address, request) {
+                Ok(reply) => {
+                    self.guide = Some(address);
+                    return Ok(reply);
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        Err(Error::of_all(failures))
+    }
+
+    /// Asks whoever last answered, once.
+    pub(crate) fn call_guide<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        match self.guide.clone() {
+            Some(guide) => self.call_at(&guide, request),
+            None => self.call_any(request),
+        }
+    }
+
+    /// Asks the broker that metadata names as the controller, once.
+    pub(crate) fn call_controller<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        if self.controller.is_none() {
+            self.refresh(Some(&[]))?;
+        }
+        match self.controller {
+            Some(controller) => self.call(controller, request),
+            None => Err(Error::Unavailable("the cluster has no controller".into())),
+        }
+    }
+
+    /// Repeats `attempt` while it fails in a retriable way and there is time.
+    pub fn retry<T>(&mut self, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        self.retry_for(self.timeout, attempt)
+    }
+
+    pub(crate) fn retry_for<T>(
+        &mut self,
+        limit: Duration,
+        mut attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            match attempt(self) {
+                Err(error) if error.is_retriable() && start.elapsed() >= limit => {
+                    return Err(Error::TimedOut { after: limit, last: error.into() });
+                }
+                Err(error) if error.is_retriable() => sleep(pause),
+                outcome => return outcome,
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+            self.controller = None;
+            self.leaders.clear();
+        }
+    }
+
+    /// Gives the brokers a moment to show a change, so that the next command sees it whichever it
+    /// asks. The change is made already, so a broker that fails or lags is no error.
+    pub(crate) fn settle(&mut self, mut shows: impl FnMut(&mut Self, NodeId) -> Result<bool>) {
+        let mut behind: Vec<_> = self.brokers.keys().copied().collect();
+        let _ = self.retry_for(self.patience() / 2, |client| {
+            behind.retain(|broker| matches!(shows(client, *broker), Ok(false)));
+            if behind.is_empty() { Ok(()) } else { Err(Error::Unavailable(String::new())) }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_may_lack_its_port_or_carry_a_listener_name() {
+        for (typed, meant) in [
+            ("kafka", Some("kafka:9092")),
+            ("[::1]", Some("[::1]:9092")),
+            (" PLAINTEXT://10.0.0.1:19092", Some("10.0.0.1:19092")),
+            ("kafka:99999", None),
+            (":9092", None),
+            ("", None),
+        ] {
+            assert_eq!(parse_address(typed).ok().map(|a| a.to_string()).as_deref(), meant);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! A group's state and members, from DescribeGroups or ConsumerGroupDescribe.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, Bytes};
+use kafka_protocol::ResponseError::{GroupIdNotFound, UnsupportedVersion};
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerProtocolAssignment, DescribeGroupsRequest,
+};
+use penstock_core::NodeId;
+use penstock_core::protocol::LAST_REBALANCE_TAG;
+
+use crate::error::check;
+use crate::{Client, Error, Result, TopicPartition, text};
+use penstock_protocol::decode;
+
+const CONSUMER: &str = "consumer";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Classic,
+    /// KIP-848.
+    Consumer,
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub id: String,
+    pub coordinator: NodeId,
+    pub protocol: Protocol,
+    /// `consumer`, `connect` and so on. A group that has only committed offsets has none.
+    pub protocol_type: Option<String>,
+    pub state: String,
+    pub assignor: Option<String>,
+    pub members: Vec<Member>,
+    /// Which member caused it and why, if the broker says.
+    pub last_rebalance: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: String,
+    pub instance_id: Option<String>,
+    pub client_id: String,
+    pub host: String,
+    pub assignment: Vec<TopicPartition>,
+}
+
+impl Group {
+    /// Fails if it has members, who would overwrite its offsets.
+    pub fn require_idle(&self) -> Result<()> {
+        if self.members.is_empty() { Ok(()) } else { Err(Error::GroupIsLive(self.id.clone())) }
+    }
+}
+
+fn filled(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.into())
+}
+
+fn last_rebalance(tags: &BTreeMap<i32, Bytes>) -> Option<String> {
+    filled(&String::from_utf8_lossy(tags.get(&LAST_REBALANCE_TAG)?))
+}
+
+fn partitions<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> Vec<TopicPartition> {
+    let ids = topics.flat_map(|(name, all)| all.iter().map(|at| TopicPartition::new(name, *at)));
+    let mut ids: Vec<_> = ids.collect();
+    ids.sort();
+    ids
+}
+
+/// The group's leader wrote these bytes, so they may be anything. Every version starts alike.
+fn classic_assignment(mut bytes: Bytes) -> Option<Vec<TopicPartition>> {
+    let _version = bytes.try_get_i16().ok()?;
+    let topics = decode::<ConsumerProtocolAssignment>(&mut bytes, 0).ok()?.assigned_partitions;
+    Some(partitions(topics.iter().map(|topic| (topic.topic.as_str(), &topic.partitions))))
+}
+
+impl Client {
+    pub fn group(&mut self, id: &str) -> Result<Group> {
+        let mut group = self.retry(|client| {
+            let coordinator = client.coordinator(id)?;
+            client.group_at(coordinator, id)
+        })?;
+        group.members.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(group)
+    }
+
+    /// Asks once.
+    pub(super) fn group_at(&mut self, coordinator: NodeId, id: &str) -> Result<Group> {
+        let described = match self.consumer_group(id, coordinator) {
+            Err(
+                Error::Unsupported { .. }
+                | Error::Refused { code: GroupIdNotFound | UnsupportedVersion, .. },
+            ) => self.classic_group(id, coordinator),
+            described => described,
+        };
+        match described {
+            Ok(group) if group.state != "Dead" => Ok(group),
+            Err(error) if error.code() != Some(GroupIdNotFound) => Err(error),
+            _ => Err(Error::NoSuchGroup(id.into())),
+        }
+    }
+
+    fn consumer_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
+        let request = ConsumerGroupDescribeRequest::default()
+            .with_group_ids(vec![text(id)])
+            .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());
+        let group = self.call(coordinator, &request)?.groups.pop();
+        let group = group.ok_or_else(|| Error::omitted(id))?;
+        check(group.error_code, group.error_message.as_ref(), format_args!("group {id}"))?;
+        let members = group.members.iter().map(|member| {
+            let topics = member.assignment.topic_partitions.iter();
+            Member {
+                id: member.member_id.to_string(),
+                instance_id: member.instance_id.as_deref().and_then(filled),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.to_string(),
+                assignment: partitions(topics.map(|t| (t.topic_name.as_str(), &t.partitions))),
+            }
+        });
+        Ok(Group {
+            id: id.into(),
+            coordinator,
+            protocol: Protocol::Consumer,
+            protocol_type: Some(CONSUMER.into()),
+            state: group.group_state.to_string(),
+            assignor: filled(&group.assignor_name),
+            members: members.collect(),
+            last_rebalance: last_rebalance(&group.unknown_tagged_fields),
+        })
+    }
+
+    fn classic_group(&mut self, id: &str, coordinator: NodeId) -> Result<Group> {
+        let request = DescribeGroupsRequest::default()
+            .with_groups(vec![text(id)])
+            .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());
+        let group = self.call(coordinator, &request)?.groups.pop();
+        let group = group.ok_or_else(|| Error::omitted(id))?;
+        check(group.error_code, group.error_message.as_ref(), format_args!("group {id}"))?;
+        let members = group.members.iter().map(|member| {
+            let is_readable = group.protocol_type.as_str() == CONSUMER;
+            let assignment = is_readable.then(|| member.member_assignment.clone());
+            Member {
+                id: member.member_id.to_string(),
+                instance_id: member.group_instance_id.as_deref().and_then(filled),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.to_string(),
+                assignment: assignment.and_then(classic_assignment).unwrap_or_default(),
+            }
+        });
+        Ok(Group {
+            id: id.into(),
+            coordinator,
+            protocol: Protocol::Classic,
+            protocol_type: filled(&group.protocol_type),
+            state: group.group_state.to_string(),
+            assignor: filled(&group.protocol_data),
+            members: members.collect(),
+            last_rebalance: last_rebalance(&group.unknown_tagged_fields),
+        })
+    }
+}

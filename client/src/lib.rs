@@ -1,0 +1,53 @@
+//! What operators ask of a cluster. It speaks only Kafka's protocol, so any broker will do.
+
+mod acls;
+mod client;
+mod configs;
+mod elections;
+mod error;
+mod features;
+pub mod groups;
+mod log_dirs;
+mod metadata;
+mod offsets;
+pub mod plan;
+mod quorum;
+mod quotas;
+mod reassignment;
+pub mod records;
+mod registrations;
+mod status;
+mod topics;
+pub mod transactions;
+pub mod units;
+mod users;
+
+pub use client::{Client, Connection, dial, parse_address};
+pub use configs::{Config, Resource, Source, only_compacts};
+pub use error::{Error, Result};
+pub use features::{Features, NodeFeatures};
+pub use log_dirs::{LogDir, Sizes, Space};
+pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
+pub use offsets::{Bounds, Position};
+pub use penstock_security::Dialer;
+pub use quorum::{Quorum, Voter, VoterState};
+pub use quotas::Limits;
+pub use reassignment::{Plan, Progress};
+pub use status::{BrokerState, BrokerStatus, Controller, Damage, Status};
+pub use topics::NewTopic;
+pub use users::Credentials;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kafka_protocol::protocol::StrBytes;
+
+/// A string for a request.
+fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.into()).into()
+}
+
+/// By this machine's clock.
+fn age(since_ms: i64) -> Duration {
+    Duration::from_millis(Timestamp::now().as_millisecond().saturating_sub(since_ms).max(0) as u64)
+}

@@ -1,0 +1,190 @@
+//! Checks and applies the changes that clients make to topic and broker settings.
+
+use std::collections::BTreeSet;
+
+use super::channel::LIVE_LOCATIONS;
+use super::security::{ADDRESS_LIMITS, has_host_names};
+use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
+use super::{Overrides, broker_table, inert_table, topic_table};
+use penstock_core::{ApiError, ErrorCode};
+
+/// The longest value that older versions of DescribeConfigs can carry.
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
+
+/// What a set of overrides belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Topic,
+    Broker,
+}
+
+/// An operation of IncrementalAlterConfigs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum AlterOp {
+    Set,
+    Delete,
+    Append,
+    Subtract,
+}
+
+impl TryFrom<i8> for AlterOp {
+    type Error = ApiError;
+
+    fn try_from(code: i8) -> Result<Self, ApiError> {
+        match code {
+            0 => Ok(Self::Set),
+            1 => Ok(Self::Delete),
+            2 => Ok(Self::Append),
+            3 => Ok(Self::Subtract),
+            _ => Err(ErrorCode::InvalidRequest.because(format!("{code} is not an operation"))),
+        }
+    }
+}
+
+impl Resource {
+    fn find(self, key: &str) -> Option<&'static Setting> {
+        match self {
+            Self::Topic => topic_table::find(key),
+            Self::Broker => broker_table::ALL.get(key),
+        }
+    }
+
+    fn setting(self, key: &str) -> Result<&'static Setting, ApiError> {
+        self.find(key).ok_or_else(|| invalid(self.unknown(key)))
+    }
+
+    fn unknown(self, key: &str) -> String {
+        let key = &key[..key.floor_char_boundary(200)];
+        let topics = || topic_table::SETTINGS.iter();
+        if self == Self::Topic {
+            let behind = topics().find(|topic| topic.synonyms.iter().any(|(name, _)| *name == key));
+            let hint = match behind {
+                Some(topic) => format!("; did you mean {}?", topic.name),
+                None => suggestion(key, topics().map(|topic| topic.name)),
+            };
+            format!("{key} is not a topic setting{hint}")
+        } else if inert_table::effect_of(key).is_some() || key.starts_with("listener.name.") {
+            format!("{key} has no effect on Penstock, so it cannot be changed")
+        } else {
+            format!("{key} is not a broker setting{}", broker_suggestion(key))
+        }
+    }
+}
+
+/// As [`suggestion`], for a key that was meant as a broker setting.
+pub(super) fn broker_suggestion(key: &str) -> String {
+    match topic_table::find(key).and_then(|topic| topic.synonyms.first()) {
+        Some((name, _)) => format!("; did you mean {name}?"),
+        None => suggestion(key, broker_table::ALL.keys().chain(inert_table::JVM_ONLY).copied()),
+    }
+}
+
+fn invalid(message: String) -> ApiError {
+    ErrorCode::InvalidConfig.because(message)
+}
+
+fn check(setting: &Setting, value: &str) -> Result<(), ApiError> {
+    if value.len() > MAX_VALUE_BYTES {
+        return Err(invalid(format!("{} is longer than {MAX_VALUE_BYTES} bytes", setting.name)));
+    }
+    // The message quotes the value, and must itself fit in a reply.
+    setting.check(value).map_err(|message| invalid(message.chars().take(2000).collect()))
+}
+
+pub fn validate_topic_overrides(overrides: &Overrides) -> Result<(), ApiError> {
+    for (key, value) in overrides {
+        check(Resource::Topic.setting(key)?, value)?;
+    }
+    let lag = |key| overrides.get(key).and_then(|value| value.trim().parse::<i64>().ok());
+    match (lag("min.compaction.lag.ms"), lag("max.compaction.lag.ms")) {
+        (Some(min), Some(max)) if min > max => Err(invalid(format!(
+            "min.compaction.lag.ms cannot be {min}: it must be at most max.compaction.lag.ms, {max}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Checks the live settings of one broker, or with `cluster_wide` those of all.
+pub fn validate_broker_overrides(
+    overrides: &Overrides,
+    cluster_wide: bool,
+) -> Result<(), ApiError> {
+    for (key, value) in overrides {
+        let for_listener = broker_table::without_listener_prefix(key).is_some();
+        let setting = broker_table::find(key).map_or_else(|| Resource::Broker.setting(key), Ok)?;
+        let is_location = LIVE_LOCATIONS.contains(&setting.name) && *key == key.to_lowercase();
+        let refusal = match if for_listener { Change::AtStart } else { setting.change } {
+            _ if is_location && (cluster_wide || !for_listener) => {
+                "can change only for one broker and one listener, as listener.name.NAME.SETTING"
+            }
+            _ if is_location => {
+                check(setting, value)?;
+                continue;
+            }
+            _ if key == ADDRESS_LIMITS && has_host_names(value) => {
+                "takes only IP addresses while a broker runs: host names are looked up at its start"
+            }
+            Change::AtStart => "cannot change while a broker runs: set it in the file and restart",
+            Change::LiveForCluster if !cluster_wide => {
+                "must be the same on all brokers: set it as a cluster-wide default or on a topic"
+            }
+            _ => {
+                check(setting, value)?;
+                continue;
+            }
+        };
+        return Err(ErrorCode::InvalidRequest.because(format!("{key:.200} {refusal}")));
+    }
+    Ok(())
+}
+
+/// The overrides that result from a request's operations. The caller validates them.
+pub fn alter_overrides<'a>(
+    resource: Resource,
+    current: &Overrides,
+    operations: impl IntoIterator<Item = (&'a str, AlterOp, Option<&'a str>)>,
+) -> Result<Overrides, ApiError> {
+    let malformed = |message| Err(ErrorCode::InvalidRequest.because(message));
+    let mut altered = current.clone();
+    let mut seen = BTreeSet::new();
+    for (key, operation, value) in operations {
+        if !seen.insert(key) {
+            return malformed(format!("{key:.200} is changed twice in one request"));
+        }
+        let value = match (operation, value) {
+            (AlterOp::Delete, _) => {
+                altered.remove(key);
+                continue;
+            }
+            (_, None) => return malformed(format!("{key:.200} needs a value")),
+            (AlterOp::Set, Some(value)) => value.into(),
+            (_, Some(value)) => edit_list(resource.setting(key)?, current, operation, value)?,
+        };
+        altered.insert(key.into(), value);
+    }
+    Ok(altered)
+}
+
+fn edit_list(
+    setting: &Setting,
+    current: &Overrides,
+    operation: AlterOp,
+    operand: &str,
+) -> Result<String, ApiError> {
+    let name = setting.name;
+    if setting.kind.value_type() != ValueType::List {
+        return Err(invalid(format!("{name} is not a list, so it can only be set or deleted")));
+    }
+    let before = current.get(name).map(String::as_str).or(setting.default).unwrap_or_default();
+    let (added, removed) = if operation == AlterOp::Append { (operand, "") } else { ("", operand) };
+    let mut barred: BTreeSet<_> = items(removed).collect();
+    let after = items(before).chain(items(added)).filter(|item| barred.insert(item));
+    Ok(after.collect::<Vec<_>>().join(","))
+}
+
+/// The keys that are stored and read back, but change nothing in this release.
+pub fn overrides_without_effect(resource: Resource, overrides: &Overrides) -> Vec<&'static str> {
+    let settings = overrides.keys().filter_map(|key| resource.find(key));
+    let inert = settings.filter(|setting| matches!(setting.effect, Effect::NotYet | Effect::Never));
+    inert.map(|setting| setting.name).collect()
+}

@@ -1,0 +1,204 @@
+//! How one side of a connection is secured, read from the settings that brokers and clients share.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use super::setting::items;
+use super::{Overrides, jaas};
+use penstock_core::access::Mechanism;
+
+/// Gives a setting's value, which may be empty, by its name.
+pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// Text that no log may show.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Secret(String);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Store {
+    pub location: Option<PathBuf>,
+    /// The setting that gives the store, for messages.
+    pub setting: &'static str,
+    pub password: Secret,
+    /// PEM text, used if there is no location.
+    pub inline: Secret,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientAuth {
+    None,
+    Requested,
+    Required,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    pub keystore: Store,
+    /// Set if the key is not in the key store.
+    pub separate_key: Store,
+    pub key_password: Secret,
+    pub truststore: Store,
+    /// Empty for all, as is `suites`.
+    pub protocols: Vec<String>,
+    pub suites: Vec<String>,
+    pub verifies_host: bool,
+    pub client_auth: ClientAuth,
+    pub mapping_rules: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    pub password: Secret,
+}
+
+/// How to connect. The default is plaintext, with no login.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outgoing {
+    pub tls: Option<Tls>,
+    pub login: Option<Login>,
+}
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[hidden]")
+    }
+}
+
+impl Store {
+    pub fn is_set(&self) -> bool {
+        self.location.is_some() || !self.inline.0.trim().is_empty()
+    }
+}
+
+/// The settings of a listener's files that may change while a node runs.
+pub(super) const LIVE_LOCATIONS: [&str; 2] = ["ssl.keystore.location", "ssl.truststore.location"];
+
+impl Tls {
+    pub(super) fn read(get: Lookup) -> Result<Self, String> {
+        let text = |name: &str| get(name).unwrap_or_default();
+        let list = |name| items(&text(name)).map(String::from).collect();
+        // Of two sources for one thing, either might be the one that was meant.
+        let store = |sources: &[&'static str], password: &str| {
+            let mut set = sources.iter().copied().filter(|name| !text(name).is_empty());
+            let store = Store { password: Secret(text(password)), ..Store::default() };
+            match (set.next(), set.next()) {
+                (Some(one), Some(other)) => {
+                    Err(format!("{one} and {other} are both set: empty one"))
+                }
+                (Some(setting), _) if setting.ends_with(".location") => {
+                    Ok(Store { location: Some(text(setting).into()), setting, ..store })
+                }
+                (Some(setting), _) => Ok(Store { inline: Secret(text(setting)), setting, ..store }),
+                (None, _) => Ok(store),
+            }
+        };
+        let certificates =
+            ["ssl.keystore.location", "ssl.certificate.location", "ssl.keystore.certificate.chain"];
+        let trusted = ["ssl.truststore.location", "ssl.ca.location", "ssl.truststore.certificates"];
+        let mut keystore = store(&certificates, "ssl.keystore.password")?;
+        let mut separate_key =
+            store(&["ssl.key.location", "ssl.keystore.key"], "ssl.keystore.password")?;
+        if !keystore.is_set() {
+            keystore = std::mem::take(&mut separate_key);
+        }
+        Ok(Self {
+            keystore,
+            separate_key,
+            key_password: Secret(text("ssl.key.password")),
+            truststore: store(&trusted, "ssl.truststore.password")?,
+            protocols: list("ssl.enabled.protocols"),
+            suites: list("ssl.cipher.suites"),
+            verifies_host: get("ssl.endpoint.identification.algorithm")
+                .is_none_or(|it| !it.is_empty()),
+            client_auth: match &*text("ssl.client.auth") {
+                "required" => ClientAuth::Required,
+                "requested" => ClientAuth::Requested,
+                _ => ClientAuth::None,
+            },
+            mapping_rules: get("ssl.principal.mapping.rules").unwrap_or("DEFAULT".into()),
+        })
+    }
+
+    /// With the files that a broker's live settings give for its listener.
+    pub fn moved(mut self, listener: &str, live: &Overrides) -> Self {
+        for (name, store) in
+            LIVE_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
+        {
+            if let Some(path) =
+                live.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
+            {
+                (store.location, store.setting) = (Some(path.trim().into()), name);
+                if name == LIVE_LOCATIONS[0] {
+                    self.separate_key = Store::default();
+                }
+            }
+        }
+        self
+    }
+}
+
+/// The error completes "SETTING ...".
+pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
+    Mechanism::named(&name.to_uppercase()).ok_or_else(|| {
+        format!("cannot have {name:?}: Penstock has PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512")
+    })
+}
+
+impl Login {
+    /// `key` is the setting that the JAAS entry is, or should be, in.
+    pub(super) fn read(mechanism: Mechanism, entry: &str, key: &str) -> Result<Self, String> {
+        let mut options = jaas::options(entry).map_err(|why| format!("{key} {why}"))?;
+        let module = jaas::module_for(mechanism);
+        match (options.remove("username"), options.remove("password")) {
+            (Some(Secret(user)), Some(password)) => Ok(Self { mechanism, user, password }),
+            _ => Err(format!(
+                "{key} must give a username and a password, as in: {module} required \
+                 username=\"NAME\" password=\"SECRET\";"
+            )),
+        }
+    }
+}
+
+impl Outgoing {
+    /// From a client's properties. Also gives the keys among them that are not about security.
+    pub fn for_client(properties: &Overrides) -> Result<(Self, Vec<&str>), String> {
+        let get = |name: &str| properties.get(name).map(|value| value.trim().to_string());
+        let protocol = get("security.protocol").unwrap_or("PLAINTEXT".into()).to_uppercase();
+        if !super::broker_table::PROTOCOLS.contains(&&*protocol) {
+            return Err(format!(
+                "security.protocol cannot be {protocol:?}: it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"
+            ));
+        }
+        let login = || {
+            let named = mechanism(&get("sasl.mechanism").ok_or("sasl.mechanism is not set")?);
+            let named = named.map_err(|why| format!("sasl.mechanism {why}"))?;
+            Login::read(named, &get("sasl.jaas.config").unwrap_or_default(), "sasl.jaas.config")
+        };
+        let outgoing = Self {
+            tls: protocol.ends_with("SSL").then(|| Tls::read(&get)).transpose()?,
+            login: protocol.starts_with("SASL").then(login).transpose()?,
+        };
+        let unread = properties.keys().map(String::as_str).filter(|key| !is_client_key(key));
+        Ok((outgoing, unread.collect()))
+    }
+}
+
+/// Whether a client's property is about security, and is read.
+pub(super) fn is_client_key(key: &str) -> bool {
+    ["security.protocol", "sasl.mechanism"].contains(&key)
+        || super::security_table::BY_LISTENER.iter().any(|setting| setting.name == key)
+}

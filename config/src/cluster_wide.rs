@@ -1,0 +1,129 @@
+//! The settings that the active controller acts on for the whole cluster. Any node's file may set
+//! them, so that none is ignored for being in a broker's file rather than a controller's.
+
+use super::layers::BrokerValues;
+use super::setting::Values;
+use super::{NodeConfig, Overrides, Source};
+use penstock_core::Millis;
+use penstock_core::metadata::MIN_ISR;
+use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+
+pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
+const DEFAULT_FACTOR: &str = "default.replication.factor";
+const OFFSETS_FACTOR: &str = "offsets.topic.replication.factor";
+const TRANSACTIONS_FACTOR: &str = "transaction.state.log.replication.factor";
+
+pub const CLUSTER_WIDE: [&str; 10] = [
+    "auto.leader.rebalance.enable",
+    "broker.session.timeout.ms",
+    DEFAULT_FACTOR,
+    "delete.topic.enable",
+    "leader.imbalance.check.interval.seconds",
+    MIN_ISR,
+    "num.partitions",
+    OFFSETS_FACTOR,
+    TRANSACTIONS_FACTOR,
+    UNCLEAN_ELECTION,
+];
+
+/// The settings whose default is [`default_replication_factor`].
+pub const REPLICATION_FACTORS: [&str; 3] = [DEFAULT_FACTOR, OFFSETS_FACTOR, TRANSACTIONS_FACTOR];
+
+/// The replication factor when none is set, in a cluster of this many brokers.
+pub fn default_replication_factor(brokers: usize) -> usize {
+    brokers.clamp(1, 3)
+}
+
+impl NodeConfig {
+    /// All that this node sets, with each secret left empty.
+    pub fn file(&self) -> &Overrides {
+        &self.values
+    }
+
+    /// The cluster-wide settings that this node sets. As in Kafka, only brokers have a say in the
+    /// internal topics.
+    pub fn cluster_wide(&self) -> Overrides {
+        let has_say =
+            |name: &&str| self.is_broker || ![OFFSETS_FACTOR, TRANSACTIONS_FACTOR].contains(name);
+        let set = CLUSTER_WIDE.into_iter().filter(has_say).filter_map(|name| {
+            let text = self.values.get(name)?.trim();
+            let plain = text.parse::<i64>().map_or(text.to_lowercase(), |it| it.to_string());
+            Some((name.into(), plain))
+        });
+        set.collect()
+    }
+}
+
+/// Joins several nodes' [`cluster_wide`](NodeConfig::cluster_wide) settings. Where they differ the
+/// more careful value wins: the larger number, or false.
+pub fn merge_cluster_wide<'a>(files: impl IntoIterator<Item = &'a Overrides>) -> Overrides {
+    let care = |value: &String| value.parse::<i64>().unwrap_or((value == "false").into());
+    let mut merged = Overrides::new();
+    for (name, value) in files.into_iter().flatten() {
+        if merged.get(name).is_none_or(|known| care(value) > care(known)) {
+            merged.insert(name.clone(), value.clone());
+        }
+    }
+    merged
+}
+
+/// The cluster-wide settings, typed. `None` is one that is unset, and whose default depends on
+/// the cluster or the topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClusterConfig {
+    pub num_partitions: usize,
+    pub min_isr: Option<u32>,
+    pub delete_topic_enable: bool,
+    pub unclean_election: bool,
+    pub session_ms: Millis,
+    /// How often preferred leaders are restored, if they are.
+    pub rebalance_ms: Option<Millis>,
+    default_factor: Option<usize>,
+    offsets_factor: Option<usize>,
+    transactions_factor: Option<usize>,
+}
+
+impl ClusterConfig {
+    pub fn read(set: &Overrides) -> Self {
+        let values = &BrokerValues(&[(Source::File, set)]);
+        let if_set = |name| values.optional::<usize>(name).filter(|_| set.contains_key(name));
+        let rebalance_seconds = values.get::<i64>("leader.imbalance.check.interval.seconds");
+        Self {
+            num_partitions: values.get("num.partitions"),
+            min_isr: if_set(MIN_ISR).map(|count| count as u32),
+            delete_topic_enable: values.flag("delete.topic.enable"),
+            unclean_election: values.flag(UNCLEAN_ELECTION),
+            session_ms: values.get("broker.session.timeout.ms"),
+            rebalance_ms: (values.flag("auto.leader.rebalance.enable"))
+                .then_some(rebalance_seconds.saturating_mul(1000) as Millis),
+            default_factor: if_set(DEFAULT_FACTOR),
+            offsets_factor: if_set(OFFSETS_FACTOR),
+            transactions_factor: if_set(TRANSACTIONS_FACTOR),
+        }
+    }
+
+    /// The replication factor that is set for a topic which is created without one.
+    pub fn replication_factor(&self, topic: &str) -> Option<usize> {
+        match topic {
+            OFFSETS_TOPIC => self.offsets_factor,
+            TRANSACTIONS_TOPIC => self.transactions_factor,
+            _ => self.default_factor,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn where_files_differ_the_larger_number_and_false_win() {
+        let file = |pairs: &[_]| NodeConfig::from_pairs(pairs).unwrap().cluster_wide();
+        let first = file(&[(MIN_ISR, "010"), (UNCLEAN_ELECTION, "TRUE"), ("num.shards", "1")]);
+        let second = file(&[(MIN_ISR, "9"), (UNCLEAN_ELECTION, "False"), (DEFAULT_FACTOR, "2")]);
+        let expected = file(&[(MIN_ISR, "10"), (UNCLEAN_ELECTION, "false"), (DEFAULT_FACTOR, "2")]);
+        assert_eq!(merge_cluster_wide([&first, &second]), expected);
+        assert_eq!(merge_cluster_wide([&second, &first]), expected);
+        assert!(ClusterConfig::read(&merge_cluster_wide([&first, &file(&[])])).unclean_election);
+    }
+}

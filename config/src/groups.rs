@@ -1,0 +1,110 @@
+//! The settings of consumer groups and of the topic that stores them.
+
+use std::ops::RangeInclusive;
+
+use super::Overrides;
+use super::node::Conflict;
+use super::setting::Effect::Works;
+use super::setting::Kind::{AnyOf, Int, Long, Short};
+use super::setting::{INT, LONG, Setting, Values, row};
+use penstock_core::{Codec, Millis};
+
+const REPLICATION_FACTOR: &str = "offsets.topic.replication.factor";
+
+#[rustfmt::skip]
+pub(super) static SETTINGS: &[Setting] = &[
+    row(Works, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer"]),
+        "classic,consumer", "The group protocols on offer. The classic one always is."),
+    row(Works, "group.initial.rebalance.delay.ms", Int(0, INT), "3000",
+        "How long a new classic group waits for more members."),
+    row(Works, "group.min.session.timeout.ms", Int(0, INT), "6000",
+        "The shortest session that a classic member may ask for."),
+    row(Works, "group.max.session.timeout.ms", Int(0, INT), "1800000",
+        "The longest session that a classic member may ask for."),
+    row(Works, "group.max.size", Int(1, INT), "2147483647", "The most members in a classic group."),
+    row(Works, "group.consumer.session.timeout.ms", Int(1, INT), "45000",
+        "How long a member on the consumer protocol may be silent."),
+    row(Works, "group.consumer.heartbeat.interval.ms", Int(1, INT), "5000",
+        "How often a member on the consumer protocol is told to report."),
+    row(Works, "group.consumer.max.size", Int(1, INT), "2147483647",
+        "The most members in a group on the consumer protocol."),
+    row(Works, "offset.metadata.max.bytes", Int(0, INT), "4096",
+        "The longest note on a committed offset."),
+    row(Works, "offsets.commit.timeout.ms", Int(1, INT), "5000",
+        "How long a commit waits to be replicated."),
+    row(Works, "offsets.retention.minutes", Int(1, INT), "10080",
+        "How long a group keeps the offsets of a topic that it no longer reads."),
+    row(Works, "offsets.retention.check.interval.ms", Long(1, LONG), "600000",
+        "How often offsets are expired."),
+    row(Works, "offsets.topic.compression.codec", Int(0, 4), "0",
+        "The offsets topic's codec: 0 for none, then gzip, snappy, lz4 and zstd."),
+    row(Works, "offsets.topic.num.partitions", Int(1, INT), "50",
+        "The partitions that the offsets topic is created with."),
+    row(Works, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
+        "The replication factor of the offsets topic. Unless it is set, a cluster of fewer \
+         brokers puts a replica on each, and adds more as brokers join."),
+    row(Works, "offsets.topic.segment.bytes", Int(1, INT), "104857600",
+        "The segment size that the offsets topic is created with."),
+];
+
+#[derive(Clone, Debug)]
+pub struct GroupConfig {
+    pub offers_consumer_protocol: bool,
+    pub initial_rebalance_delay_ms: Millis,
+    pub session_timeouts_ms: RangeInclusive<Millis>,
+    pub max_members: usize,
+    pub consumer_session_timeout_ms: Millis,
+    pub consumer_heartbeat_interval_ms: Millis,
+    pub max_consumers: usize,
+    pub max_metadata_bytes: usize,
+    pub commit_timeout_ms: Millis,
+    pub offsets_retention_ms: i64,
+    pub expiry_check_interval_ms: Millis,
+    pub codec: Codec,
+    pub partitions: i32,
+    /// `None` fits the cluster.
+    pub replication_factor: Option<i16>,
+    pub segment_bytes: u32,
+}
+
+impl GroupConfig {
+    pub(super) fn read(values: &impl Values, set: &Overrides) -> Result<Self, Conflict> {
+        const CODECS: [Codec; 5] =
+            [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
+        let ordered = |lesser: &'static str, greater: &str| {
+            let (low, high): (Millis, Millis) = (values.get(lesser), values.get(greater));
+            match low <= high {
+                true => Ok(low..=high),
+                false => Err((
+                    lesser,
+                    format!("{lesser} cannot be {low}: it must be at most {greater}, {high}"),
+                )),
+            }
+        };
+        let consumer =
+            ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms")?;
+        let protocols = values.list("group.coordinator.rebalance.protocols");
+        Ok(Self {
+            offers_consumer_protocol: protocols.iter().any(|name| name == "consumer"),
+            initial_rebalance_delay_ms: values.get("group.initial.rebalance.delay.ms"),
+            session_timeouts_ms: ordered(
+                "group.min.session.timeout.ms",
+                "group.max.session.timeout.ms",
+            )?,
+            max_members: values.get("group.max.size"),
+            consumer_session_timeout_ms: *consumer.end(),
+            consumer_heartbeat_interval_ms: *consumer.start(),
+            max_consumers: values.get("group.consumer.max.size"),
+            max_metadata_bytes: values.get("offset.metadata.max.bytes"),
+            commit_timeout_ms: values.get("offsets.commit.timeout.ms"),
+            offsets_retention_ms: values.get::<i64>("offsets.retention.minutes") * 60_000,
+            expiry_check_interval_ms: values.get("offsets.retention.check.interval.ms"),
+            codec: CODECS[values.get::<usize>("offsets.topic.compression.codec")],
+            partitions: values.get("offsets.topic.num.partitions"),
+            replication_factor: values
+                .optional(REPLICATION_FACTOR)
+                .filter(|_| set.contains_key(REPLICATION_FACTOR)),
+            segment_bytes: values.get("offsets.topic.segment.bytes"),
+        })
+    }
+}

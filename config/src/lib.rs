@@ -1,0 +1,59 @@
+//! Kafka's settings. Each is declared once, in one of the tables; parsing, validation,
+//! DescribeConfigs and the reference page all derive from that declaration.
+//!
+//! No setting is accepted silently that does not work: it is refused, or named as having no effect.
+
+mod alter;
+mod broker_table;
+mod channel;
+mod cluster_wide;
+mod endpoint;
+mod environment;
+mod given;
+mod groups;
+mod host;
+mod inert_table;
+mod jaas;
+mod jvm_flags;
+mod layers;
+mod listeners;
+mod load;
+mod node;
+mod properties;
+mod providers;
+#[cfg(test)]
+mod reference;
+mod security;
+mod security_table;
+mod setting;
+#[cfg(test)]
+mod tests;
+mod topic;
+mod topic_table;
+mod transactions;
+
+use penstock_core::Endpoint;
+use penstock_core::metadata::Overrides;
+
+pub use alter::{
+    AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
+    validate_topic_overrides,
+};
+pub use channel::{ClientAuth, Login, Outgoing, Secret, Store, Tls};
+pub use cluster_wide::{
+    CLUSTER_WIDE, ClusterConfig, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_replication_factor,
+    merge_cluster_wide,
+};
+pub use endpoint::parse_voters;
+pub use groups::GroupConfig;
+pub use host::{Host, Isolated};
+pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
+pub use listeners::Listener;
+pub use load::{Inputs, Loaded, Notice, SettingsError, load, shown_key};
+pub use node::{DEFAULT_HTTP_LISTENER, MAX_CONTROLLERS, NodeConfig, SendPath};
+pub use properties::{Property, PropertyError, parse_properties, read_whole};
+pub use providers::resolve_for_client;
+pub use security::{Incoming, Sasl, SecurityConfig};
+pub use setting::{ValueType, items};
+pub use topic::{ThrottledReplicas, TopicConfig};
+pub use transactions::TransactionConfig;

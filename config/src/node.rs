@@ -1,0 +1,304 @@
+//! The settings that a node starts with, typed and checked against each other.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::endpoint::{parse_endpoints, parse_voters};
+use super::layers::BrokerValues;
+use super::setting::{Values, items};
+use super::{
+    Endpoint, GroupConfig, Host, Inputs, Isolated, Listener, Overrides, SecurityConfig,
+    SettingsError, Source, TransactionConfig, listeners, load,
+};
+use penstock_core::NodeId;
+
+/// Settings that do not fit together: the key to point at, and the message.
+pub(super) type Conflict = (&'static str, String);
+
+/// The size of the kernel's default CPU set.
+const MAX_CPUS: usize = 1024;
+
+/// Where a node without a properties file serves HTTP.
+pub const DEFAULT_HTTP_LISTENER: &str = "127.0.0.1:9644";
+/// The most addresses of controllers that a node dials.
+pub const MAX_CONTROLLERS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendPath {
+    Sendfile,
+    Splice,
+    Copy,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeConfig {
+    pub node_id: NodeId,
+    pub is_broker: bool,
+    pub is_controller: bool,
+    /// From `controller.quorum.voters`, in order of id. Empty when that is not set.
+    pub voters: Vec<(NodeId, Endpoint)>,
+    pub bootstrap_controllers: Vec<Endpoint>,
+    pub listeners: Vec<Listener>,
+    pub inter_broker_listener: String,
+    pub rack: Option<String>,
+    /// Never empty.
+    pub log_dirs: Vec<PathBuf>,
+    pub metadata_log_dir: PathBuf,
+    pub num_shards: Option<usize>,
+    pub shard_cpus: Option<Vec<usize>>,
+    pub socket_request_max_bytes: usize,
+    pub queued_max_request_bytes: usize,
+    pub max_connections: usize,
+    pub connections_max_idle_ms: Option<u64>,
+    /// `None` leaves it to the kernel.
+    pub socket_send_buffer_bytes: Option<usize>,
+    /// `None` leaves it to the kernel.
+    pub socket_receive_buffer_bytes: Option<usize>,
+    pub socket_listen_backlog: i32,
+    pub auto_create_topics: bool,
+    pub num_partitions: i32,
+    pub fetch_max_bytes: usize,
+    pub fetch_session_slots: usize,
+    pub send_path: SendPath,
+    pub cold_readers: usize,
+    pub slow_request_ms: u64,
+    pub http_listener: Option<Endpoint>,
+    pub http_allowed_hosts: Vec<String>,
+    pub producer_id_expiration_ms: i64,
+    pub checkpoint_interval_ms: u64,
+    /// `None` if segments are never scrubbed by the clock.
+    pub scrub_interval_ms: Option<i64>,
+    pub scrub_bytes_per_second: u64,
+    pub retention_check_interval_ms: u64,
+    pub initial_task_delay_ms: u64,
+    pub compaction_enabled: bool,
+    pub compaction_memory_bytes: usize,
+    /// Consumers may read from a follower in their own rack.
+    pub serves_nearest_replica: bool,
+    pub partitions_per_page: usize,
+    pub replica_lag_time_max_ms: u64,
+    pub replica_fetch_wait_max_ms: u64,
+    pub replica_fetch_min_bytes: usize,
+    pub replica_fetch_max_bytes: usize,
+    pub replica_fetch_response_max_bytes: usize,
+    pub replica_fetch_backoff_ms: u64,
+    pub broker_session_timeout_ms: u64,
+    pub broker_heartbeat_interval_ms: u64,
+    pub controller_election_timeout_ms: u64,
+    pub controlled_shutdown: bool,
+    pub metadata_snapshot_bytes: u64,
+    pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
+    pub security: SecurityConfig,
+    /// Whether there was a settings file, rather than the built-in one.
+    pub has_file: bool,
+    /// What was set, as text. Each secret is left empty, and other free text keeps its placeholders.
+    pub(super) values: Overrides,
+}
+
+impl NodeConfig {
+    /// This node's own listener for other brokers, if it has one.
+    pub fn listener_for_brokers(&self) -> Option<&Listener> {
+        self.listeners.iter().find(|listener| listener.name == self.inter_broker_listener)
+    }
+
+    /// The settings of a node started with no file and these overrides, on a host `localhost`.
+    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
+        let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let inputs =
+            Inputs { file: None, env: &[], overrides: &overrides, host: &Isolated("localhost") };
+        Ok(load(inputs)?.config)
+    }
+
+    /// Whether this is a combined node with no file and no word of a quorum: a cluster by itself.
+    pub fn is_alone_by_default(&self) -> bool {
+        let no_quorum = self.voters.is_empty() && self.bootstrap_controllers.is_empty();
+        !self.has_file && no_quorum && self.is_broker && self.is_controller
+    }
+
+    pub(super) fn read(set: &Overrides, has_file: bool, host: &dyn Host) -> Result<Self, Conflict> {
+        let values = &BrokerValues(&[(Source::File, set)]);
+        let text = |name| values.get::<String>(name);
+        let positive = |name| values.optional(name).filter(|&bytes: &usize| bytes > 0);
+        let roles = values.list("process.roles");
+        let node_id = node_id(values)?;
+        let log_dirs = log_dirs(values)?;
+        let listeners = listeners::read(values, set, host)?;
+        let inter_broker_listener = values
+            .text("inter.broker.listener.name")
+            .unwrap_or_else(|| text("security.inter.broker.protocol"))
+            .to_uppercase();
+        let config = Self {
+            is_broker: roles.iter().any(|role| role == "broker"),
+            is_controller: roles.iter().any(|role| role == "controller"),
+            node_id,
+            voters: parse_voters(&text("controller.quorum.voters")).unwrap_or_default(),
+            bootstrap_controllers: parse_endpoints(&text("controller.quorum.bootstrap.servers"))
+                .unwrap_or_default(),
+            security: SecurityConfig::read(values, set, &listeners, &inter_broker_listener)?,
+            listeners,
+            inter_broker_listener,
+            rack: values.text("broker.rack"),
+            metadata_log_dir: values.optional("metadata.log.dir").unwrap_or(log_dirs[0].clone()),
+            log_dirs,
+            num_shards: values.optional("num.shards"),
+            shard_cpus: parse_cpus(&text("shard.cpus")).filter(|cpus| !cpus.is_empty()),
+            socket_request_max_bytes: values.get("socket.request.max.bytes"),
+            queued_max_request_bytes: positive("queued.max.request.bytes")
+                .unwrap_or_else(|| BrokerValues(&[]).get("queued.max.request.bytes")),
+            max_connections: values.get("max.connections"),
+            connections_max_idle_ms: positive("connections.max.idle.ms").map(|ms| ms as u64),
+            socket_send_buffer_bytes: positive("socket.send.buffer.bytes"),
+            socket_receive_buffer_bytes: positive("socket.receive.buffer.bytes"),
+            socket_listen_backlog: values.get("socket.listen.backlog.size"),
+            auto_create_topics: values.flag("auto.create.topics.enable"),
+            num_partitions: values.get("num.partitions"),
+            fetch_max_bytes: values.get("fetch.max.bytes"),
+            fetch_session_slots: values.get("max.incremental.fetch.session.cache.slots"),
+            send_path: match &*text("fetch.send.path") {
+                "splice" => SendPath::Splice,
+                "copy" => SendPath::Copy,
+                _ => SendPath::Sendfile,
+            },
+            cold_readers: values.get("num.cold.readers"),
+            slow_request_ms: values.get("slow.request.threshold.ms"),
+            http_listener: Endpoint::parse(&text("http.listener")),
+            http_allowed_hosts: values.list("http.allowed.hosts"),
+            producer_id_expiration_ms: values.get("producer.id.expiration.ms"),
+            checkpoint_interval_ms: values.get("log.flush.offset.checkpoint.interval.ms"),
+            scrub_interval_ms: Some(values.get("log.scrub.interval.ms")).filter(|ms| *ms >= 0),
+            scrub_bytes_per_second: values.get("log.scrub.max.bytes.per.second"),
+            retention_check_interval_ms: values.get("log.retention.check.interval.ms"),
+            initial_task_delay_ms: values.get("log.initial.task.delay.ms"),
+            compaction_enabled: values.flag("log.cleaner.enable"),
+            compaction_memory_bytes: values.get("log.cleaner.dedupe.buffer.size"),
+            serves_nearest_replica: text("replica.selector.class")
+                == super::broker_table::RACK_SELECTOR,
+            partitions_per_page: values.get("max.request.partition.size.limit"),
+            replica_lag_time_max_ms: values.get("replica.lag.time.max.ms"),
+            replica_fetch_wait_max_ms: values.get("replica.fetch.wait.max.ms"),
+            replica_fetch_min_bytes: values.get("replica.fetch.min.bytes"),
+            replica_fetch_max_bytes: values.get("replica.fetch.max.bytes"),
+            replica_fetch_response_max_bytes: values.get("replica.fetch.response.max.bytes"),
+            replica_fetch_backoff_ms: values.get("replica.fetch.backoff.ms"),
+            broker_session_timeout_ms: values.get("broker.session.timeout.ms"),
+            broker_heartbeat_interval_ms: values.get("broker.heartbeat.interval.ms"),
+            controller_election_timeout_ms: values.get("controller.quorum.election.timeout.ms"),
+            controlled_shutdown: values.flag("controlled.shutdown.enable"),
+            metadata_snapshot_bytes: values.get("metadata.log.max.record.bytes.between.snapshots"),
+            groups: GroupConfig::read(values, set)?,
+            transactions: TransactionConfig::read(values, set),
+            has_file,
+            values: set.iter().map(without_secret).collect(),
+        };
+        config.check_quorum()?;
+        listeners::check(&config)?;
+        config.check_limits()?;
+        Ok(config)
+    }
+
+    fn check_quorum(&self) -> Result<(), Conflict> {
+        const KEY: &str = "controller.quorum.voters";
+        if !self.is_broker && !self.is_controller {
+            let problem = "process.roles is not set: it must be broker, controller or both, \
+                           as in process.roles=broker,controller";
+            return Err(("process.roles", problem.into()));
+        }
+        let id = self.node_id;
+        let votes = self.voters.iter().any(|(voter, _)| *voter == id);
+        let named = self.voters.len() + self.bootstrap_controllers.len();
+        let problem = if named > MAX_CONTROLLERS {
+            format!(
+                "{KEY} and controller.quorum.bootstrap.servers may name {MAX_CONTROLLERS} \
+                 controllers in all, not {named}"
+            )
+        } else if self.voters.is_empty() {
+            if self.is_controller || !self.bootstrap_controllers.is_empty() {
+                return Ok(());
+            }
+            format!("a broker needs {KEY} or controller.quorum.bootstrap.servers")
+        } else if self.is_controller && !votes {
+            format!("{KEY} must include node.id {id}, since process.roles has controller")
+        } else if votes && !self.is_controller {
+            format!("{KEY} includes node.id {id}, but process.roles lacks controller")
+        } else {
+            return Ok(());
+        };
+        Err((KEY, problem))
+    }
+
+    fn check_limits(&self) -> Result<(), Conflict> {
+        let conflict = |key, value: u64, rule: String| {
+            Err((key, format!("{key} cannot be {value}: it must be {rule}")))
+        };
+        let (heartbeat, session) =
+            (self.broker_heartbeat_interval_ms, self.broker_session_timeout_ms);
+        if heartbeat >= session {
+            let rule = format!("less than broker.session.timeout.ms, {session}");
+            return conflict("broker.heartbeat.interval.ms", heartbeat, rule);
+        }
+        let (wait, lag) = (self.replica_fetch_wait_max_ms, self.replica_lag_time_max_ms);
+        if wait > lag {
+            let rule = format!("at least replica.fetch.wait.max.ms, {wait}");
+            return conflict("replica.lag.time.max.ms", lag, rule);
+        }
+        match (self.num_shards, &self.shard_cpus) {
+            (Some(shards), Some(cpus)) if shards != cpus.len() => {
+                let rule = format!("the number of CPUs in shard.cpus, {}", cpus.len());
+                conflict("num.shards", shards as u64, rule)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What is not kept cannot reach a log.
+fn without_secret((key, value): (&String, &String)) -> (String, String) {
+    let is_secret = super::broker_table::is_secret(key);
+    (key.clone(), if is_secret { String::new() } else { value.clone() })
+}
+
+fn node_id(values: &impl Values) -> Result<NodeId, Conflict> {
+    let older = values.optional("broker.id").filter(|&id: &i32| id >= 0);
+    match (values.optional("node.id"), older) {
+        (Some(id), Some(older)) if id != older => {
+            Err(("broker.id", format!("broker.id is {older} but node.id is {id}: remove one")))
+        }
+        (Some(id), _) | (None, Some(id)) => Ok(NodeId(id)),
+        (None, None) => {
+            Err(("node.id", "node.id is not set: give each node a number of its own".into()))
+        }
+    }
+}
+
+fn log_dirs(values: &impl Values) -> Result<Vec<PathBuf>, Conflict> {
+    let is_controller_only = values.list("process.roles") == ["controller"];
+    let mut keys =
+        ["log.dirs", "log.dir"].into_iter().chain(is_controller_only.then_some("metadata.log.dir"));
+    let Some(key) = keys.find(|key| values.text(key).is_some()) else {
+        let problem = "log.dirs is not set: name a directory for this node's data, as in \
+                       log.dirs=/var/lib/penstock. Kafka's default, /tmp/kafka-logs, may be emptied \
+                       at any boot";
+        return Err(("log.dirs", problem.into()));
+    };
+    let dirs: Vec<_> = values.list(key).into_iter().map(PathBuf::from).collect();
+    if dirs.is_empty() || dirs.iter().collect::<BTreeSet<_>>().len() < dirs.len() {
+        return Err((key, format!("{key} must name at least one directory, and none twice")));
+    }
+    Ok(dirs)
+}
+
+/// Reads a list such as `0,2-3`.
+pub(super) fn parse_cpus(text: &str) -> Option<Vec<usize>> {
+    let cpu = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < MAX_CPUS);
+    let mut cpus = Vec::new();
+    for item in items(text) {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let range = cpu(first)?..=cpu(last)?;
+        if range.is_empty() || cpus.iter().any(|earlier| range.contains(earlier)) {
+            return None;
+        }
+        cpus.extend(range);
+    }
+    Some(cpus)
+}

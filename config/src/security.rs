@@ -1,0 +1,304 @@
+//! What a node asks of those who connect, and what it shows when it connects to another node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::broker_table::{self, PROTOCOLS};
+use super::channel::{ClientAuth, Login, Outgoing, Secret, Tls, mechanism};
+use super::listeners::{
+    CONTROLLER_NAMES, MAP, controller_names, named_listeners, parse_protocol_map,
+};
+use super::node::Conflict;
+use super::setting::{Values, items};
+use super::{Host, Listener, Overrides, jaas};
+use penstock_core::Millis;
+use penstock_core::access::{Authorizer, Mechanism};
+
+const JAAS: &str = "sasl.jaas.config";
+pub(super) const ADDRESS_LIMITS: &str = "max.connections.per.ip.overrides";
+const ENABLED: &str = "sasl.enabled.mechanisms";
+
+#[derive(Clone, Debug)]
+pub struct SecurityConfig {
+    pub authorizer: Option<Authorizer>,
+    pub to_brokers: Outgoing,
+    /// With the name of the listener whose settings it has.
+    pub to_controllers: (String, Outgoing),
+    pub login_timeout_ms: Millis,
+    pub max_login_bytes: usize,
+    pub failure_delay_ms: Millis,
+    /// Some listener asks who is calling, or ACLs are on.
+    pub is_guarded: bool,
+    pub has_console: bool,
+}
+
+/// What one listener asks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Incoming {
+    pub tls: Option<Tls>,
+    pub sasl: Option<Sasl>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sasl {
+    /// Never empty.
+    pub mechanisms: Vec<Mechanism>,
+    /// The passwords that the settings give for PLAIN, by user.
+    pub plain_users: BTreeMap<String, Secret>,
+    /// The shortest that is set for any of the mechanisms.
+    pub session_ms: Option<Millis>,
+}
+
+impl Sasl {
+    /// Whether PLAIN also takes the passwords of SCRAM users. A listener that lists its users, and
+    /// has no SCRAM for others to use, admits only those, as on Kafka.
+    pub fn plain_takes_scram_users(&self) -> bool {
+        self.plain_users.is_empty() || self.mechanisms.iter().any(|it| *it != Mechanism::Plain)
+    }
+}
+
+impl Incoming {
+    fn authenticates(&self) -> bool {
+        self.sasl.is_some()
+            || self.tls.as_ref().is_some_and(|tls| tls.client_auth != ClientAuth::None)
+    }
+
+    pub fn protocol(&self) -> &'static str {
+        PROTOCOLS[2 * usize::from(self.sasl.is_some()) + usize::from(self.tls.is_some())]
+    }
+}
+
+/// The settings as one listener sees them: its own, then the node's, then the defaults.
+pub(super) struct Scope<'a> {
+    listener: &'a str,
+    protocol: String,
+    /// With the secrets.
+    set: &'a Overrides,
+}
+
+impl<'a> Scope<'a> {
+    /// `key` is the setting that names the listener.
+    pub fn new(
+        key: &'static str,
+        listener: &'a str,
+        values: &impl Values,
+        set: &'a Overrides,
+    ) -> Result<Self, Conflict> {
+        let map = parse_protocol_map(&values.get::<String>(MAP)).unwrap_or_default();
+        let is_controller = controller_names(values).iter().any(|name| name == listener);
+        // Whoever reaches a controller's listener can change anything, so beside a secured one it
+        // is never open by default.
+        let is_all_plaintext = || match set.contains_key(MAP) {
+            true => map.values().all(|protocol| protocol == "PLAINTEXT"),
+            false => {
+                named_listeners(set).iter().all(|it| map.get(it).is_none_or(|it| it == "PLAINTEXT"))
+            }
+        };
+        let protocol = match map.get(listener) {
+            Some(protocol) => protocol.clone(),
+            None if is_controller && !PROTOCOLS.contains(&listener) && is_all_plaintext() => {
+                "PLAINTEXT".into()
+            }
+            None => {
+                let is_unnamed = listener == "CONTROLLER" && !is_controller;
+                let place = if is_unnamed { CONTROLLER_NAMES } else { MAP };
+                return Err((
+                    key,
+                    format!("{key} names {listener}, which has no protocol: add it to {place}"),
+                ));
+            }
+        };
+        Ok(Self { listener, protocol, set })
+    }
+
+    fn own_key(&self, name: &str) -> String {
+        format!("listener.name.{}.{name}", self.listener.to_lowercase())
+    }
+
+    fn get(&self, name: &str) -> Option<String> {
+        let set = self.set.get(&self.own_key(name)).or(self.set.get(name));
+        set.map(|value| value.trim()).or(broker_table::ALL[name].default).map(String::from)
+    }
+
+    /// The key that gives the value, or that should, and the value.
+    fn for_mechanism(&self, mechanism: Mechanism, name: &str) -> (String, String) {
+        let key = self.own_key(&format!("{}.{name}", mechanism.name().to_lowercase()));
+        let keys = [key.clone(), self.own_key(name), name.into()];
+        let found = keys.into_iter().find_map(|key| Some((self.set.get(&key)?.trim().into(), key)));
+        found.map_or((key, String::new()), |(value, key)| (key, value))
+    }
+
+    fn tls(&self) -> Result<Option<Tls>, Conflict> {
+        if !self.protocol.ends_with("SSL") {
+            return Ok(None);
+        }
+        let mut tls = Tls::read(&|name| self.get(name))
+            .map_err(|why| ("", format!("for the listener {}, {why}", self.listener)))?;
+        if self.protocol == "SASL_SSL" && !self.set.contains_key(&self.own_key("ssl.client.auth")) {
+            tls.client_auth = ClientAuth::None;
+        }
+        Ok(Some(tls))
+    }
+
+    fn sasl(&self) -> Result<Option<Sasl>, Conflict> {
+        if !self.protocol.starts_with("SASL") {
+            return Ok(None);
+        }
+        let refusal =
+            |why| (ENABLED, format!("for the listener {}, {ENABLED} {why}", self.listener));
+        let enabled = self.get(ENABLED).unwrap_or_default();
+        let mechanisms =
+            items(&enabled).map(mechanism).collect::<Result<Vec<_>, _>>().map_err(refusal)?;
+        if mechanisms.is_empty() {
+            return Err(refusal("cannot be empty".into()));
+        }
+        let mut plain_users = BTreeMap::new();
+        for mechanism in &mechanisms {
+            let (key, entry) = self.for_mechanism(*mechanism, JAAS);
+            let options = jaas::options(&entry).map_err(|why| (JAAS, format!("{key} {why}")))?;
+            let users = options.into_iter().filter(|_| *mechanism == Mechanism::Plain);
+            plain_users.extend(
+                users.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret))),
+            );
+        }
+        let session_ms = mechanisms
+            .iter()
+            .filter_map(|mechanism| {
+                let ms = self.for_mechanism(*mechanism, "connections.max.reauth.ms").1.parse();
+                ms.ok().filter(|ms| *ms > 0)
+            })
+            .min();
+        Ok(Some(Sasl { mechanisms, plain_users, session_ms }))
+    }
+
+    pub fn incoming(&self) -> Result<Incoming, Conflict> {
+        let incoming = Incoming { tls: self.tls()?, sasl: self.sasl()? };
+        let lacks = |key, what: &str| {
+            Err(("listeners", format!("the listener {} {what}: set {key}", self.listener)))
+        };
+        match &incoming.tls {
+            Some(tls) if !tls.keystore.is_set() => {
+                lacks("ssl.keystore.location", "uses TLS, and has no key")
+            }
+            // Any public authority could otherwise vouch for a user.
+            Some(tls) if tls.client_auth != ClientAuth::None && !tls.truststore.is_set() => {
+                lacks("ssl.truststore.location", "asks for certificates, and trusts none")
+            }
+            _ => Ok(incoming),
+        }
+    }
+
+    /// `key` is the setting that picks the mechanism.
+    fn outgoing(&self, key: &'static str, is_served_here: bool) -> Result<Outgoing, Conflict> {
+        let login = |sasl: Sasl| {
+            let named = self.get(key).filter(|name| !name.is_empty()).map(|name| mechanism(&name));
+            let chosen =
+                named.unwrap_or(Ok(sasl.mechanisms[0])).map_err(|why| format!("{key} {why}"))?;
+            if is_served_here && !sasl.mechanisms.contains(&chosen) {
+                let (name, listener) = (chosen.name(), self.listener);
+                return Err(format!(
+                    "{key} is {name}, which {ENABLED} lacks for the listener {listener}"
+                ));
+            }
+            let (key, entry) = self.for_mechanism(chosen, JAAS);
+            Login::read(chosen, &entry, &key)
+                .map_err(|why| format!("nodes log in to each other, so {why}"))
+        };
+        let login = self.sasl()?.map(login).transpose().map_err(|problem| (key, problem))?;
+        Ok(Outgoing { tls: self.tls()?, login })
+    }
+}
+
+impl SecurityConfig {
+    pub(super) fn read(
+        values: &impl Values,
+        set: &Overrides,
+        listeners: &[Listener],
+        inter_broker_listener: &str,
+    ) -> Result<Self, Conflict> {
+        let is_here = |name: &str| listeners.iter().any(|listener| listener.name == name);
+        let outgoing = |named_by, name: &str, key| {
+            Scope::new(named_by, name, values, set)?.outgoing(key, is_here(name))
+        };
+        let to_brokers = is_here(inter_broker_listener).then(|| {
+            outgoing("listeners", inter_broker_listener, "sasl.mechanism.inter.broker.protocol")
+        });
+        // A broker that does not listen as a controller still connects to one, by the first name.
+        let to_controllers = controller_names(values).into_iter().next().map(|name| {
+            outgoing(CONTROLLER_NAMES, &name, "sasl.mechanism.controller.protocol")
+                .map(|how| (name.clone(), how))
+        });
+        let authorizer =
+            values.text("authorizer.class.name").map(|_| authorizer(values)).transpose()?;
+        let is_guarded =
+            authorizer.is_some() || listeners.iter().any(|it| it.security.authenticates());
+        Ok(Self {
+            authorizer,
+            to_brokers: to_brokers.transpose()?.unwrap_or_default(),
+            to_controllers: to_controllers.transpose()?.unwrap_or_default(),
+            login_timeout_ms: values.get("authentication.timeout.ms"),
+            max_login_bytes: values.get("sasl.server.max.receive.size"),
+            failure_delay_ms: values.get("connection.failed.authentication.delay.ms"),
+            is_guarded,
+            has_console: values
+                .text("http.console.enable")
+                .map_or(!is_guarded, |_| values.flag("http.console.enable")),
+        })
+    }
+}
+
+fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
+    const KEY: &str = "super.users";
+    let listed = values.get::<String>(KEY);
+    let users = listed.split(';').map(str::trim).filter(|user| !user.is_empty());
+    match users.clone().find(|user| !user.contains(':') || user.contains(",User:")) {
+        Some(user) => {
+            Err((KEY, format!("{KEY} cannot have {user:?}: write it as User:alice;User:bob")))
+        }
+        None => Ok(Authorizer {
+            super_users: users.map(String::from).collect(),
+            allows_uncovered: values.flag("allow.everyone.if.no.acl.found"),
+        }),
+    }
+}
+
+/// Reads a list such as `10.0.0.1:100,[::1]:5,gateway:50`.
+pub(super) fn parse_address_limits(text: &str) -> Option<Vec<(&str, usize)>> {
+    let limits = items(text).map(|item| {
+        let (host, count) = item.rsplit_once(':')?;
+        let host = host.trim().trim_matches(['[', ']']);
+        (!host.is_empty()).then_some((host, count.trim().parse().ok()?))
+    });
+    limits.collect()
+}
+
+/// Whether such a list has a host that is not an address.
+pub(super) fn has_host_names(text: &str) -> bool {
+    let limits = parse_address_limits(text).unwrap_or_default();
+    limits.iter().any(|(host, _)| host.parse::<IpAddr>().is_err())
+}
+
+/// Puts each host name's addresses in its place in `max.connections.per.ip.overrides`.
+pub(super) fn resolve_limited_hosts(set: &mut Overrides, host: &dyn Host) -> Result<(), Conflict> {
+    let text = set.get_mut(ADDRESS_LIMITS).filter(|text| has_host_names(text));
+    let Some(text) = text else { return Ok(()) };
+    let mut limits = Vec::new();
+    for (name, limit) in parse_address_limits(text).unwrap_or_default() {
+        let addresses = name.parse().map(|address| vec![address]).or_else(|_| host.addresses(name));
+        let addresses = addresses.map_err(|error| {
+            (ADDRESS_LIMITS, format!("{ADDRESS_LIMITS} has {name}, which has no address: {error}"))
+        })?;
+        limits.extend(addresses.iter().map(|address| format!("{address}:{limit}")));
+    }
+    limits.dedup();
+    *text = limits.join(",");
+    Ok(())
+}
+
+pub(super) fn address_limits(values: &impl Values) -> BTreeMap<IpAddr, usize> {
+    let text = values.get::<String>(ADDRESS_LIMITS);
+    let limits = parse_address_limits(&text).unwrap_or_default().into_iter();
+    let each = limits
+        .filter_map(|(host, limit)| Some((host.parse::<IpAddr>().ok()?.to_canonical(), limit)));
+    each.collect()
+}

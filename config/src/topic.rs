@@ -1,0 +1,135 @@
+//! A topic's settings, typed.
+
+use super::layers::resolve_topic;
+use super::setting::{Values, items};
+use penstock_core::batch::BatchConfig;
+use penstock_core::{Codec, NodeId};
+
+/// Limits of `i64::MAX` are never reached.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopicConfig {
+    pub segment_bytes: u32,
+    pub segment_ms: i64,
+    pub segment_jitter_ms: i64,
+    pub segment_index_bytes: u32,
+    pub index_interval_bytes: u32,
+    pub max_message_bytes: u32,
+    pub flush_messages: i64,
+    pub flush_ms: i64,
+    /// `None` keeps the producer's codec.
+    pub compression: Option<Codec>,
+    /// -1 leaves the level to the codec.
+    pub gzip_level: i32,
+    pub zstd_level: i32,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    pub compact: bool,
+    pub delete: bool,
+    pub file_delete_delay_ms: u64,
+    /// `None` is no limit.
+    pub retention_ms: Option<u64>,
+    /// `None` is no limit.
+    pub retention_bytes: Option<u64>,
+    pub delete_retention_ms: i64,
+    pub min_compaction_lag_ms: i64,
+    pub max_compaction_lag_ms: i64,
+    pub min_cleanable_dirty_ratio: f64,
+    pub leader_throttled_replicas: ThrottledReplicas,
+    pub follower_throttled_replicas: ThrottledReplicas,
+}
+
+impl Default for TopicConfig {
+    fn default() -> Self {
+        resolve_topic(&[])
+    }
+}
+
+impl TopicConfig {
+    #[inline]
+    pub fn batch_config(&self) -> BatchConfig {
+        BatchConfig {
+            max_message_bytes: self.max_message_bytes,
+            segment_bytes: self.segment_bytes,
+            compression: self.compression,
+            gzip_level: self.gzip_level,
+            zstd_level: self.zstd_level,
+            log_append_time: self.log_append_time,
+            timestamp_before_max_ms: self.timestamp_before_max_ms,
+            timestamp_after_max_ms: self.timestamp_after_max_ms,
+            compact: self.compact,
+        }
+    }
+
+    pub(super) fn read(values: &impl Values) -> Self {
+        let policy = values.list("cleanup.policy");
+        let timestamp_limit = |name| match values.get(name) {
+            i64::MAX => values.get("message.timestamp.difference.max.ms"),
+            limit => limit,
+        };
+        let throttled =
+            |name| ThrottledReplicas::parse(&values.get::<String>(name)).unwrap_or_default();
+        Self {
+            segment_bytes: values.get("segment.bytes"),
+            segment_ms: values.get("segment.ms"),
+            segment_jitter_ms: values.get("segment.jitter.ms"),
+            segment_index_bytes: values.get("segment.index.bytes"),
+            index_interval_bytes: values.get("index.interval.bytes"),
+            max_message_bytes: values.get("max.message.bytes"),
+            flush_messages: values.get("flush.messages"),
+            flush_ms: values.get("flush.ms"),
+            compression: match values.get::<String>("compression.type").as_str() {
+                "uncompressed" => Some(Codec::None),
+                "gzip" => Some(Codec::Gzip),
+                "snappy" => Some(Codec::Snappy),
+                "lz4" => Some(Codec::Lz4),
+                "zstd" => Some(Codec::Zstd),
+                _ => None,
+            },
+            gzip_level: values.get("compression.gzip.level"),
+            zstd_level: values.get("compression.zstd.level"),
+            log_append_time: values.get::<String>("message.timestamp.type") == "LogAppendTime",
+            timestamp_before_max_ms: timestamp_limit("message.timestamp.before.max.ms"),
+            timestamp_after_max_ms: timestamp_limit("message.timestamp.after.max.ms"),
+            compact: policy.iter().any(|word| word == "compact"),
+            delete: policy.iter().any(|word| word == "delete"),
+            file_delete_delay_ms: values.get("file.delete.delay.ms"),
+            retention_ms: values.optional("retention.ms"),
+            retention_bytes: values.optional("retention.bytes"),
+            delete_retention_ms: values.get("delete.retention.ms"),
+            min_compaction_lag_ms: values.get("min.compaction.lag.ms"),
+            max_compaction_lag_ms: values.get("max.compaction.lag.ms"),
+            min_cleanable_dirty_ratio: values.get("min.cleanable.dirty.ratio"),
+            leader_throttled_replicas: throttled("leader.replication.throttled.replicas"),
+            follower_throttled_replicas: throttled("follower.replication.throttled.replicas"),
+        }
+    }
+}
+
+/// The replicas of a topic that a replication throttle applies to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ThrottledReplicas {
+    all: bool,
+    /// Sorted.
+    listed: Vec<(i32, NodeId)>,
+}
+
+impl ThrottledReplicas {
+    pub fn contains(&self, partition: i32, node: NodeId) -> bool {
+        self.all || self.listed.binary_search(&(partition, node)).is_ok()
+    }
+
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        if text.trim() == "*" {
+            return Some(Self { all: true, listed: Vec::new() });
+        }
+        let number = |text: &str| text.parse().ok().filter(|&number: &i32| number >= 0);
+        let pair = |item: &str| {
+            let (partition, node) = item.split_once(':')?;
+            Some((number(partition)?, NodeId(number(node)?)))
+        };
+        let mut listed = items(text).map(pair).collect::<Option<Vec<_>>>()?;
+        listed.sort_unstable();
+        Some(Self { all: false, listed })
+    }
+}

@@ -1,0 +1,377 @@
+//! The active controller's dealings with other nodes. An answer leaves only once an entry proposed
+//! after it was decided has committed, so a deposed controller answers nothing.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use penstock_config::default_replication_factor;
+use penstock_core::access::Change;
+use penstock_core::metadata::{self, Broker, FeatureLevel, Member};
+use penstock_core::{Millis, NodeId, Uuid};
+
+use super::levels;
+use super::links::{Links, Peer};
+use super::wire::{ToController, ToNode};
+use crate::controller::{Controller, Holder, Process, Registration};
+use crate::quorum::Quorum;
+use crate::{LinkId, Outcome, QuorumReplica, Request, Response};
+
+/// A dying process may close its connections before its listener, so one probe is not enough.
+const PROBE_INTERVAL_MS: Millis = 100;
+/// How long a topic waits to be placed, for brokers that are linked and about to register.
+const REGISTRATION_WAIT_MS: Millis = 1500;
+/// The index of an answer whose entry is yet to be proposed.
+const UNPROPOSED: u64 = u64::MAX;
+
+pub(super) struct Active {
+    pub term: u64,
+    controller: Controller,
+    /// In order of index.
+    answers: VecDeque<Answer>,
+    observers: BTreeMap<LinkId, Observer>,
+    probe_at: Option<Millis>,
+    /// Requests that wait for brokers to register, the oldest first.
+    deferred: VecDeque<Deferred>,
+    /// The last entry when this term began. Only a run that has been linked since saw a later one.
+    first_index: u64,
+    /// For each broker, the latest of its registered runs that has been linked in this term.
+    linked_runs: BTreeMap<NodeId, Uuid>,
+}
+
+/// What a cluster starts with, if this node is its first active controller.
+pub(super) struct Founding {
+    pub credentials: Vec<Change>,
+    pub max_level: FeatureLevel,
+}
+
+struct Deferred {
+    until: Millis,
+    from: (Peer, NodeId),
+    id: u64,
+    request: Request,
+}
+
+struct Answer {
+    to: Peer,
+    index: u64,
+    content: Content,
+}
+
+enum Content {
+    Reply(u64, Outcome<Response>),
+    TurnedAway(String),
+}
+
+/// A node outside the quorum that follows the log.
+struct Observer {
+    node: NodeId,
+    sent: u64,
+    applied: u64,
+    heard_at: Millis,
+}
+
+fn process_of(broker: &Broker) -> Process {
+    Process { node: broker.id, incarnation: broker.incarnation }
+}
+
+impl Active {
+    pub fn new(
+        term: u64,
+        founding: &Founding,
+        (quorum, links): (&mut Quorum, &Links),
+        rng: fastrand::Rng,
+        now: Millis,
+    ) -> Self {
+        let predecessor = quorum.take_predecessor();
+        let own = links.hello_of(Peer::Local).expect("a node has its own greeting");
+        let settings = own.file_settings.clone();
+        let mut controller = Controller::new(settings, quorum.image(), predecessor, rng, now);
+        if quorum.image().metadata_log_id == Uuid::ZERO {
+            let level = levels::of_founders(quorum.image(), links).min(founding.max_level);
+            controller.raise_level(level, |_| None, now);
+            controller.bootstrap(&founding.credentials);
+        }
+        Self {
+            term,
+            controller,
+            answers: VecDeque::new(),
+            observers: BTreeMap::new(),
+            probe_at: None,
+            deferred: VecDeque::new(),
+            first_index: quorum.last_index(),
+            linked_runs: BTreeMap::new(),
+        }
+    }
+
+    /// `listed` is whether this node's settings name the sender as a voter.
+    pub fn receive(
+        &mut self,
+        (quorum, links): (&mut Quorum, &mut Links),
+        (peer, from, listed): (Peer, Process, bool),
+        message: ToController,
+        now: Millis,
+    ) {
+        let mut verdict = Ok(());
+        match message {
+            ToController::Join(member) => verdict = join(quorum, from.node, listed, member, now),
+            ToController::Register(offer) if process_of(&offer.broker) == from => {
+                verdict = self.register(links, peer, offer, now);
+            }
+            ToController::Register(_) => {}
+            ToController::Heartbeat { pulse, sent_at, applied } => {
+                if self.controller.heartbeat(from, pulse, now) {
+                    links.tell_node(peer, ToNode::Acknowledged { sent_at });
+                }
+                if let Peer::Link(link) = peer {
+                    self.observers
+                        .entry(link)
+                        .and_modify(|it| (it.applied, it.heard_at) = (applied, now));
+                }
+            }
+            ToController::Follow { metadata_log_id, applied } => {
+                verdict = self.follow((peer, from.node), (metadata_log_id, applied), quorum, now);
+            }
+            ToController::Request { id, request: Request::DescribeQuorum } => {
+                let response = Ok(self.describe(quorum, now));
+                links.tell_node(peer, ToNode::Reply { id, index: 0, response });
+            }
+            ToController::Request { id, request: Request::RaiseLevel { level, validate_only } } => {
+                let checked = levels::check_raise(self.controller.image(), links, level);
+                if checked.is_ok() && !validate_only {
+                    let hello_of =
+                        |broker: &Broker| links.hello_of(links.to_process(process_of(broker))?);
+                    let settings_of = |it: &Broker| Some(hello_of(it)?.file_settings.clone());
+                    self.controller.raise_level(level, settings_of, now);
+                }
+                self.answer(peer, Content::Reply(id, checked.map(|()| Response::Done)));
+            }
+            ToController::Request { id, request }
+                if leaves_factor_open(&request) && self.expects_brokers(links) =>
+            {
+                let (until, from) = (now + REGISTRATION_WAIT_MS, (peer, from.node));
+                self.deferred.push_back(Deferred { until, from, id, request });
+            }
+            ToController::Request { id, request } => {
+                self.decide((peer, from.node), id, request, now)
+            }
+            ToController::LogEnds { index, ends } => {
+                self.controller.log_ends(from, index, &ends, now)
+            }
+        }
+        if let Err(reason) = verdict {
+            tracing::warn!("turning node {} away: {reason}", from.node);
+            links.tell_node(peer, ToNode::TurnedAway(reason));
+        }
+    }
+
+    fn decide(&mut self, (peer, node): (Peer, NodeId), id: u64, request: Request, now: Millis) {
+        let response = self.controller.decide(node, request, now);
+        self.answer(peer, Content::Reply(id, response));
+    }
+
+    fn answer(&mut self, to: Peer, content: Content) {
+        self.answers.push_back(Answer { to, index: UNPROPOSED, content });
+    }
+
+    /// Whether a broker that is about to register would raise the default replication factor. The
+    /// nodes of a new cluster register moments apart, and a client may reach the first at once.
+    fn expects_brokers(&self, links: &Links) -> bool {
+        let registered = &self.controller.image().brokers;
+        default_replication_factor(registered.len() + 1) > registered.len()
+            && links.hellos().any(|it| it.is_broker && !registered.contains_key(&it.process.node))
+    }
+
+    fn register(
+        &mut self,
+        links: &Links,
+        peer: Peer,
+        mut offer: Registration,
+        now: Millis,
+    ) -> Result<(), String> {
+        let level = self.controller.image().level;
+        if offer.broker.newest_level < level {
+            return Err(format!("the cluster is at feature level {level}; run a newer release"));
+        }
+        if let Some(hello) = links.hello_of(peer).filter(|_| level >= FeatureLevel::V2) {
+            offer.broker.file_settings = hello.file_settings.clone();
+        }
+        let (node, stopped_at) =
+            (offer.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
+        let last = self.controller.image().brokers.get(&node).map(|last| process_of(last));
+        let was_linked = self.linked_runs.get(&node) == last.as_ref().map(|last| &last.incarnation);
+        if stopped_at > self.first_index && !was_linked && offer.clean_epoch.take().is_some() {
+            tracing::warn!(
+                "broker {node} stopped at metadata entry {stopped_at}, which this log did not give \
+                 it, as if the log was restored from an older copy; its stop counts as unclean"
+            );
+            self.controller.skip_producer_ids();
+        }
+        let holder = match last.and_then(|last| links.to_process(last)) {
+            Some(_) if peer != Peer::Local => Holder::Linked,
+            // The quorum has chosen this process to be this node.
+            _ if peer == Peer::Local => Holder::Gone,
+            _ => Holder::Unlinked,
+        };
+        self.controller.register(offer, holder, now)
+    }
+
+    fn follow(
+        &mut self,
+        (peer, node): (Peer, NodeId),
+        (metadata_log_id, applied): (Uuid, u64),
+        quorum: &Quorum,
+        now: Millis,
+    ) -> Result<(), String> {
+        if metadata_log_id != Uuid::ZERO
+            && metadata_log_id != self.controller.image().metadata_log_id
+        {
+            return Err(
+                "the controllers have lost the metadata that this broker was following, and \
+                        begun anew; restore their disks, or its topics are gone"
+                    .into(),
+            );
+        }
+        if applied > quorum.last_index() {
+            // A deposed controller may be this far behind too, but it commits nothing more.
+            let reason = format!(
+                "this broker has applied the metadata log up to entry {applied}, and the \
+                 controllers' log ends at {}, as if restored from an older copy. Restore their \
+                 latest, or start this broker again to go by the older one",
+                quorum.last_index()
+            );
+            self.controller.skip_producer_ids();
+            self.answer(peer, Content::TurnedAway(reason));
+        } else if let Peer::Link(link) = peer {
+            self.observers.insert(link, Observer { node, sent: applied, applied, heard_at: now });
+        }
+        Ok(())
+    }
+
+    fn describe(&self, quorum: &Quorum, now: Millis) -> Response {
+        let mut report = quorum.report(now);
+        report.observers.extend(self.observers.values().map(|observer| QuorumReplica {
+            node: observer.node,
+            raft_id: None,
+            endpoint: None,
+            log_end: observer.applied.saturating_add(1),
+            silent_ms: now - observer.heard_at,
+        }));
+        Response::Quorum(report)
+    }
+
+    pub fn broker_refused(&mut self, links: &Links, broker: Process) {
+        if links.to_process(broker).is_none() {
+            self.controller.port_refused(broker);
+        }
+    }
+
+    /// Sends out what has committed, and proposes what was decided. Returns whether it proposed.
+    pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
+        self.note_linked_runs(links);
+        self.feed_observers(quorum, links);
+        while self.answers.front().is_some_and(|answer| answer.index <= quorum.image().index) {
+            let Some(Answer { to, index, content }) = self.answers.pop_front() else { break };
+            let message = match content {
+                Content::Reply(id, response) => ToNode::Reply { id, index, response },
+                Content::TurnedAway(reason) => ToNode::TurnedAway(reason),
+            };
+            links.tell_node(to, message);
+        }
+        while self
+            .deferred
+            .front()
+            .is_some_and(|it| now >= it.until || !self.expects_brokers(links))
+        {
+            let Some(Deferred { from, id, request, .. }) = self.deferred.pop_front() else { break };
+            self.decide(from, id, request, now);
+        }
+        self.probe_unlinked(quorum.id().node(), links, now);
+        let proposed = self.propose(quorum, now);
+        for (node, partitions) in self.controller.tick(now) {
+            let broker = self.controller.image().brokers.get(&node);
+            if let Some(peer) = broker.and_then(|broker| links.to_process(process_of(broker))) {
+                links.tell_node(
+                    peer,
+                    ToNode::QueryLogEnds { index: quorum.last_index(), partitions },
+                );
+            }
+        }
+        self.propose(quorum, now) || proposed
+    }
+
+    fn propose(&mut self, quorum: &mut Quorum, now: Millis) -> bool {
+        let answered = self.answers.back().is_some_and(|answer| answer.index == UNPROPOSED);
+        if !answered && !self.controller.has_records() {
+            return false;
+        }
+        let index = quorum.last_index() + 1;
+        quorum.propose(self.controller.image().level, self.controller.take_records(index, now));
+        let waiting = self.answers.iter_mut().rev().take_while(|answer| answer.index == UNPROPOSED);
+        waiting.for_each(|answer| answer.index = index);
+        true
+    }
+
+    fn note_linked_runs(&mut self, links: &Links) {
+        let brokers = &self.controller.image().brokers;
+        for Process { node, incarnation } in links.hellos().map(|hello| hello.process) {
+            if brokers.get(&node).is_some_and(|broker| broker.incarnation == incarnation) {
+                self.linked_runs.insert(node, incarnation);
+            }
+        }
+    }
+
+    fn feed_observers(&mut self, quorum: &Quorum, links: &mut Links) {
+        self.observers.retain(|link, _| links.is_open(*link));
+        let image = quorum.image();
+        for (link, observer) in self.observers.iter_mut().filter(|it| it.1.sent < image.index) {
+            let message = match quorum.applied_after(observer.sent) {
+                Some(entries) => ToNode::Committed(entries.to_vec()),
+                None if image.level == FeatureLevel::V1 => ToNode::Snapshot(image.clone()),
+                None => ToNode::EncodedSnapshot(metadata::encode(image.level, image).into()),
+            };
+            links.tell_node(Peer::Link(*link), message);
+            observer.sent = image.index;
+        }
+    }
+
+    /// A live broker keeps a link to every controller, so one without is probed until it is fenced.
+    fn probe_unlinked(&mut self, own: NodeId, links: &mut Links, now: Millis) {
+        if self.probe_at.is_some_and(|at| now < at) {
+            return;
+        }
+        self.probe_at = None;
+        for broker in self.controller.image().brokers.values().filter(|broker| !broker.fenced) {
+            if broker.id != own
+                && links.to_process(process_of(broker)).is_none()
+                && let Some(endpoint) = broker.inter_broker_endpoint()
+            {
+                links.probe(process_of(broker), endpoint, now);
+                self.probe_at = Some(now + PROBE_INTERVAL_MS);
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        let deferred = self.deferred.front().map(|deferred| deferred.until);
+        [self.controller.deadline(), self.probe_at, deferred].into_iter().flatten().min()
+    }
+}
+
+/// Whether a request creates a topic with the default replication factor.
+fn leaves_factor_open(request: &Request) -> bool {
+    let Request::CreateTopics { topics, .. } = request else { return false };
+    topics.iter().any(|topic| topic.replication_factor == -1 && topic.assignments.is_empty())
+}
+
+fn join(
+    quorum: &mut Quorum,
+    node: NodeId,
+    listed: bool,
+    member: Member,
+    now: Millis,
+) -> Result<(), String> {
+    let seated = quorum.image().quorum.iter().any(|it| it.raft_id.node() == node);
+    if member.raft_id.node() != node || member.raft_id.0 == 0 || !(listed || seated) {
+        return Err(format!("node {node} has the controller role, but is not one of the voters"));
+    }
+    quorum.admit(member, now)
+}

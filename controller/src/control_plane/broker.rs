@@ -1,0 +1,123 @@
+//! A broker's side of its registration: it registers once in a run, then sends heartbeats. All that
+//! it believes about itself it learns from the image.
+
+use penstock_config::NodeConfig;
+use penstock_core::metadata::{Broker, FeatureLevel, Image};
+use penstock_core::{BrokerEpoch, Millis, Uuid};
+
+use super::clock::Time;
+use super::wire::ToController;
+use crate::controller::{Pulse, Registration};
+
+pub(super) struct BrokerRole {
+    description: Broker,
+    clean_epoch: Option<BrokerEpoch>,
+    heartbeat_ms: Millis,
+    session_ms: Millis,
+    pub epoch: Option<BrokerEpoch>,
+    pub may_register: bool,
+    pub healthy: bool,
+    pub leaving: bool,
+    /// What was last sent and when to repeat it. A change goes out at once.
+    sent: Option<(Option<BrokerEpoch>, Pulse)>,
+    repeat_at: Option<Millis>,
+    /// On the steady clock, when the latest acknowledged heartbeat was sent.
+    vouched_at: Millis,
+}
+
+impl BrokerRole {
+    pub fn new(
+        config: &NodeConfig,
+        incarnation: Uuid,
+        clean_epoch: Option<BrokerEpoch>,
+        time: Time,
+    ) -> Self {
+        let listeners = config.listeners.iter().filter(|listener| !listener.is_controller);
+        let description = Broker {
+            id: config.node_id,
+            epoch: BrokerEpoch::default(),
+            incarnation,
+            endpoints: listeners.map(|it| (it.name.clone(), it.advertised.clone())).collect(),
+            inter_broker_listener: config.inter_broker_listener.clone(),
+            rack: config.rack.clone(),
+            newest_level: FeatureLevel::NEWEST,
+            file_settings: Default::default(),
+            fenced: false,
+            shutting_down: false,
+        };
+        Self {
+            description,
+            clean_epoch,
+            heartbeat_ms: config.broker_heartbeat_interval_ms,
+            session_ms: config.broker_session_timeout_ms,
+            epoch: None,
+            may_register: false,
+            healthy: true,
+            leaving: false,
+            sent: None,
+            repeat_at: None,
+            vouched_at: time.steady_ms,
+        }
+    }
+
+    /// The error is why this run can no longer be the broker.
+    pub fn observe(&mut self, image: &Image) -> Result<(), String> {
+        let node = self.description.id;
+        match (image.brokers.get(&node), self.epoch) {
+            (Some(it), _) if it.incarnation == self.description.incarnation => {
+                self.epoch = Some(it.epoch);
+                Ok(())
+            }
+            (_, None) => Ok(()),
+            (Some(_), _) => Err(format!("another process has registered with node.id {node}")),
+            (None, _) => Err(format!("broker {node} was unregistered; start it again to rejoin")),
+        }
+    }
+
+    /// The active controller has changed, or there is none.
+    pub fn reroute(&mut self) {
+        (self.sent, self.repeat_at) = (None, None);
+    }
+
+    /// What to tell the active controller now.
+    pub fn tick(&mut self, image: &Image, time: Time) -> Option<ToController> {
+        if !self.may_register {
+            return None;
+        }
+        let registered = image.brokers.get(&self.description.id);
+        let fenced = registered.is_some_and(|broker| broker.fenced);
+        let pulse = Pulse { healthy: self.healthy, leaving: self.leaving, fenced };
+        let replaces = registered.map(|broker| broker.epoch);
+        let unchanged = self.sent.replace((replaces, pulse)) == Some((replaces, pulse));
+        if unchanged && self.repeat_at.is_some_and(|at| time.awake_ms < at) {
+            return None;
+        }
+        self.repeat_at = Some(time.awake_ms + self.heartbeat_ms);
+        if self.epoch.is_some() {
+            return Some(ToController::Heartbeat {
+                pulse,
+                sent_at: time.steady_ms,
+                applied: image.index,
+            });
+        }
+        let (broker, clean_epoch) = (self.description.clone(), self.clean_epoch);
+        (self.healthy && !self.leaving).then_some(ToController::Register(Registration {
+            broker,
+            replaces,
+            clean_epoch,
+        }))
+    }
+
+    pub fn acknowledged(&mut self, sent_at: Millis, time: Time) {
+        self.vouched_at = self.vouched_at.max(sent_at.min(time.steady_ms));
+    }
+
+    /// On the steady clock, since the controller does not know of this node's pauses.
+    pub fn silent_at(&self) -> Millis {
+        self.vouched_at + self.session_ms
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        self.repeat_at
+    }
+}

@@ -1,0 +1,359 @@
+//! A node's connections. Every node keeps a link dialled to every controller, so that a change of
+//! active controller needs no new connection. Only a greeted peer of this cluster is listened to.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use penstock_config::MAX_CONTROLLERS;
+use penstock_core::Endpoint;
+use penstock_core::metadata::{self, FeatureLevel};
+use penstock_core::{Millis, NodeId};
+
+use super::wire::{self, Hello, Message, Standing, ToController, ToNode};
+use crate::controller::Process;
+use crate::{LinkId, Output};
+
+const KEEP_ALIVE_MS: Millis = 500;
+/// A link that is silent this long is given up, since TCP may take minutes to notice.
+const DIALLED_SILENCE_MS: Millis = 3000;
+const ACCEPTED_SILENCE_MS: Millis = 10_000;
+const MAX_REDIAL_MS: Millis = 400;
+const COMPLAINT_INTERVAL_MS: Millis = 10_000;
+
+/// Where a message goes: a node may be its own controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Peer {
+    Local,
+    Link(LinkId),
+}
+
+pub(super) enum Event {
+    Greeted,
+    Message(Process, Box<Message>),
+    ControllerRefused(NodeId),
+    BrokerRefused(Process),
+}
+
+pub(super) struct Links {
+    hello: Hello,
+    targets: Vec<Target>,
+    open: BTreeMap<LinkId, Link>,
+    dialled: u64,
+    keep_alive_at: Millis,
+    complain_at: Millis,
+    standing: Option<Standing>,
+    pub outputs: VecDeque<Output>,
+    pub loopback: VecDeque<Message>,
+}
+
+/// A controller's address.
+struct Target {
+    endpoint: Endpoint,
+    /// Who last answered there.
+    node: Option<NodeId>,
+    /// The highest level that it read then.
+    newest_level: FeatureLevel,
+    link: Option<LinkId>,
+    dial_at: Millis,
+    failures: u32,
+    refused: bool,
+    objection: Option<String>,
+}
+
+#[derive(Default)]
+struct Link {
+    peer: Option<Hello>,
+    standing: Option<Standing>,
+    /// Set on a connection made only to see whether this broker's port is open.
+    probing: Option<Process>,
+    heard_at: Millis,
+    partial: Vec<u8>,
+}
+
+impl Links {
+    pub fn new(hello: Hello) -> Self {
+        Self {
+            hello,
+            targets: Vec::new(),
+            open: BTreeMap::new(),
+            dialled: 0,
+            keep_alive_at: 0,
+            complain_at: 0,
+            standing: None,
+            outputs: VecDeque::new(),
+            loopback: VecDeque::new(),
+        }
+    }
+
+    pub fn is_dialling(&self, endpoint: &Endpoint) -> bool {
+        self.targets.iter().any(|target| target.endpoint == *endpoint)
+    }
+
+    pub fn keep_dialled(&mut self, endpoint: &Endpoint) {
+        if !self.is_dialling(endpoint) && self.targets.len() < MAX_CONTROLLERS {
+            self.targets.push(Target {
+                endpoint: endpoint.clone(),
+                node: None,
+                newest_level: FeatureLevel::OLDEST,
+                link: None,
+                dial_at: 0,
+                failures: 0,
+                refused: false,
+                objection: None,
+            });
+        }
+    }
+
+    fn dial(&mut self, endpoint: Endpoint, probing: Option<Process>, now: Millis) -> LinkId {
+        self.dialled += 1;
+        let link = LinkId::Dialled(self.dialled);
+        self.add(link, probing, now);
+        self.outputs.push_back(Output::Connect { link, endpoint, is_probe: probing.is_some() });
+        link
+    }
+
+    fn add(&mut self, link: LinkId, probing: Option<Process>, now: Millis) {
+        if self.open.is_empty() {
+            self.keep_alive_at = now + KEEP_ALIVE_MS;
+        }
+        self.open.insert(link, Link { probing, heard_at: now, ..Link::default() });
+    }
+
+    /// Finds out whether a broker's port refuses, unless that is under way.
+    pub fn probe(&mut self, broker: Process, endpoint: &Endpoint, now: Millis) {
+        if self.open.values().all(|link| link.probing != Some(broker)) {
+            self.dial(endpoint.clone(), Some(broker), now);
+        }
+    }
+
+    pub fn accepted(&mut self, link: LinkId, now: Millis) {
+        self.add(link, None, now);
+        self.connected(link, now);
+    }
+
+    pub fn connected(&mut self, link: LinkId, now: Millis) {
+        match self.open.get(&link) {
+            Some(Link { probing: Some(_), .. }) => self.close(link, now),
+            Some(_) => self.send_bytes(link, &self.hello.encode()),
+            None => {}
+        }
+    }
+
+    fn close(&mut self, link: LinkId, now: Millis) {
+        self.outputs.push_back(Output::Close { link });
+        self.closed(link, false, now);
+    }
+
+    pub fn closed(&mut self, link: LinkId, refused: bool, now: Millis) -> Option<Event> {
+        if let Some(broker) = self.open.remove(&link)?.probing {
+            return refused.then_some(Event::BrokerRefused(broker));
+        }
+        let target = self.targets.iter_mut().find(|target| target.link == Some(link))?;
+        // The first redial is immediate: a refusal is how a death is noticed.
+        let wait_ms = ((10 << target.failures.min(8)) - 10).min(MAX_REDIAL_MS);
+        (target.link, target.dial_at, target.refused) = (None, now + wait_ms, refused);
+        target.failures += 1;
+        target.node.filter(|_| refused).map(Event::ControllerRefused)
+    }
+
+    pub fn received(&mut self, link: LinkId, frame: Bytes, now: Millis) -> Option<Event> {
+        self.read(link, frame, now).unwrap_or_else(|why| {
+            if now >= self.complain_at {
+                self.complain_at = now + COMPLAINT_INTERVAL_MS;
+                tracing::warn!("closing a controller connection: {why}");
+            }
+            self.close(link, now);
+            None
+        })
+    }
+
+    fn read(&mut self, id: LinkId, frame: Bytes, now: Millis) -> Result<Option<Event>, String> {
+        let Some(link) = self.open.get_mut(&id) else { return Ok(None) };
+        let Some(peer) = link.peer.as_ref().map(|hello| hello.process) else {
+            let bytes = wire::assemble(&mut link.partial, frame, wire::MAX_HELLO_BYTES)?;
+            return bytes.map_or(Ok(None), |bytes| self.greet(id, &bytes, now));
+        };
+        link.heard_at = now;
+        let Some(bytes) = wire::assemble(&mut link.partial, frame, wire::MAX_MESSAGE_BYTES)? else {
+            return Ok(None);
+        };
+        let message = metadata::decode(&bytes);
+        match message.map_err(|why| format!("cannot read what node {} sent: {why}", peer.node))? {
+            Message::KeepAlive => {}
+            Message::Standing(standing) => link.standing = Some(standing),
+            message => return Ok(Some(Event::Message(peer, Box::new(message)))),
+        }
+        Ok(None)
+    }
+
+    fn greet(&mut self, id: LinkId, bytes: &[u8], now: Millis) -> Result<Option<Event>, String> {
+        let peer = Hello::decode(bytes).ok_or("the peer is not a Penstock node")?;
+        if peer.process == self.hello.process {
+            if let LinkId::Dialled(_) = id {
+                self.targets.retain(|target| target.link != Some(id));
+                self.close(id, now);
+            }
+            return Ok(None);
+        }
+        let objection = self.hello.objection_to(&peer);
+        // A controller of too old a release is no reason for this node to stop.
+        let is_rejection =
+            peer.cluster != self.hello.cluster || peer.level > self.hello.newest_level;
+        if let Some(target) = self.targets.iter_mut().find(|target| target.link == Some(id)) {
+            (target.refused, target.objection) =
+                (false, objection.clone().filter(|_| is_rejection));
+            if objection.is_none() {
+                (target.node, target.failures) = (Some(peer.process.node), 0);
+                target.newest_level = peer.newest_level;
+            }
+        }
+        objection.map_or(Ok(()), Err)?;
+        self.open.entry(id).and_modify(|link| link.peer = Some(peer.clone()));
+        if let (LinkId::Accepted(_), Some(standing)) = (id, self.standing.clone()) {
+            self.send(Peer::Link(id), Message::Standing(standing));
+            // The caller may be a controller that has just come up.
+            let its = |target: &&mut Target| target.node.is_none_or(|it| it == peer.process.node);
+            self.targets.iter_mut().filter(its).for_each(|target| target.dial_at = now);
+        }
+        Ok(Some(Event::Greeted))
+    }
+
+    /// Drops the message if the link is gone.
+    pub fn send(&mut self, to: Peer, message: Message) {
+        match to {
+            Peer::Local => self.loopback.push_back(message),
+            Peer::Link(link) if self.is_open(link) => {
+                self.send_bytes(link, &metadata::encode(self.hello.level, &message));
+            }
+            Peer::Link(_) => {}
+        }
+    }
+
+    pub fn tell_controller(&mut self, to: Peer, message: ToController) {
+        self.send(to, Message::ToController(message));
+    }
+
+    pub fn tell_node(&mut self, to: Peer, message: ToNode) {
+        self.send(to, Message::ToNode(message));
+    }
+
+    fn send_bytes(&mut self, link: LinkId, message: &[u8]) {
+        self.outputs.extend(wire::frames(message).map(|bytes| Output::Send { link, bytes }));
+    }
+
+    pub fn is_open(&self, link: LinkId) -> bool {
+        self.open.contains_key(&link)
+    }
+
+    fn greeted(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
+        self.open.iter().filter_map(|(id, link)| Some((*id, link.peer.as_ref()?.process)))
+    }
+
+    /// This node's greeting, and that of the peer on each link.
+    pub fn hellos(&self) -> impl Iterator<Item = &Hello> {
+        self.open.values().filter_map(|link| link.peer.as_ref()).chain([&self.hello])
+    }
+
+    pub fn hello_of(&self, peer: Peer) -> Option<&Hello> {
+        match peer {
+            Peer::Local => Some(&self.hello),
+            Peer::Link(link) => self.open.get(&link)?.peer.as_ref(),
+        }
+    }
+
+    /// The highest level that a controller read when it last answered.
+    pub fn last_level_of(&self, controller: NodeId) -> Option<FeatureLevel> {
+        let target = self.targets.iter().find(|target| target.node == Some(controller));
+        let own = (controller == self.hello.process.node).then_some(self.hello.newest_level);
+        own.or(target.map(|target| target.newest_level))
+    }
+
+    /// Takes the cluster's level, and hangs up on peers that do not read it. Each learns why from
+    /// the greeting on its next link.
+    pub fn set_level(&mut self, level: FeatureLevel, now: Millis) {
+        if level <= self.hello.level {
+            return;
+        }
+        self.hello.level = level;
+        let is_behind = |link: &Link| link.peer.as_ref().is_some_and(|it| it.newest_level < level);
+        let behind = self.open.iter().filter(|(_, link)| is_behind(link)).map(|(id, _)| *id);
+        behind.collect::<Vec<_>>().into_iter().for_each(|link| self.close(link, now));
+    }
+
+    fn callers(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
+        self.greeted().filter(|(id, _)| matches!(id, LinkId::Accepted(_)))
+    }
+
+    /// A link to a controller, by preference the one dialled to it.
+    pub fn to_controller(&self, node: NodeId) -> Option<Peer> {
+        self.greeted().find(|(_, peer)| peer.node == node).map(|(id, _)| Peer::Link(id))
+    }
+
+    /// The newest link that one run of a node has dialled to this one.
+    pub fn to_process(&self, process: Process) -> Option<Peer> {
+        let link = self.callers().rfind(|(_, peer)| *peer == process).map(|(id, _)| Peer::Link(id));
+        if process == self.hello.process { Some(Peer::Local) } else { link }
+    }
+
+    /// What the controllers that this node dialled say of themselves.
+    pub fn standings(&self) -> impl Iterator<Item = (LinkId, NodeId, &Standing)> {
+        let dialled = self.open.iter().take_while(|(id, _)| matches!(id, LinkId::Dialled(_)));
+        dialled.filter_map(|(id, link)| {
+            Some((*id, link.peer.as_ref()?.process.node, link.standing.as_ref()?))
+        })
+    }
+
+    pub fn announce(&mut self, standing: Standing) {
+        if self.standing.as_ref() != Some(&standing) {
+            for (link, _) in self.callers().collect::<Vec<_>>() {
+                self.send(Peer::Link(link), Message::Standing(standing.clone()));
+            }
+            self.standing = Some(standing);
+        }
+    }
+
+    /// How many controllers there seem to be, counting this node if it is one.
+    fn controllers(&self) -> usize {
+        self.targets.len() + usize::from(self.standing.is_some())
+    }
+
+    /// Why most controllers will have nothing to do with this node, if that is so.
+    pub fn rejection(&self) -> Option<&String> {
+        let mut objections = self.targets.iter().filter_map(|target| target.objection.as_ref());
+        objections.nth(self.controllers() / 2)
+    }
+
+    /// Whether so many controllers' ports refuse that the rest are no majority.
+    pub fn is_quorum_gone(&self) -> bool {
+        2 * self.targets.iter().filter(|target| target.refused).count() >= self.controllers()
+    }
+
+    pub fn tick(&mut self, now: Millis) {
+        if !self.open.is_empty() && now >= self.keep_alive_at {
+            self.keep_alive_at = now + KEEP_ALIVE_MS;
+            let links =
+                self.open.iter().map(|(id, link)| (*id, link.heard_at, link.peer.is_some()));
+            for (link, heard_at, greeted) in links.collect::<Vec<_>>() {
+                let dialled = matches!(link, LinkId::Dialled(_));
+                if now >= heard_at + if dialled { DIALLED_SILENCE_MS } else { ACCEPTED_SILENCE_MS }
+                {
+                    self.close(link, now);
+                } else if greeted {
+                    self.send(Peer::Link(link), Message::KeepAlive);
+                }
+            }
+        }
+        for at in 0..self.targets.len() {
+            let target = &self.targets[at];
+            if target.link.is_none() && now >= target.dial_at {
+                self.targets[at].link = Some(self.dial(target.endpoint.clone(), None, now));
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        let waiting = self.targets.iter().filter(|target| target.link.is_none());
+        let keep_alive = (!self.open.is_empty()).then_some(self.keep_alive_at);
+        waiting.map(|target| target.dial_at).chain(keep_alive).min()
+    }
+}

@@ -1,0 +1,326 @@
+//! One node's control plane: its seat in the quorum, the controller while it is active, and its
+//! broker's registration. Inputs only take note; each turn then does all that has become possible.
+
+mod active;
+mod broker;
+mod clock;
+mod first_access;
+mod inbox;
+mod levels;
+mod links;
+mod requests;
+mod seat;
+mod shutdown;
+mod wire;
+#[cfg(test)]
+mod wire_tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use penstock_config::NodeConfig;
+use penstock_core::Endpoint;
+use penstock_core::access::Change;
+use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
+use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
+use tracing::info;
+
+pub use self::first_access::FirstAccess;
+
+use self::active::{Active, Founding};
+use self::broker::BrokerRole;
+use self::clock::{Clock, Time};
+use self::links::{Links, Peer};
+use self::requests::Requests;
+use self::seat::Seat;
+use self::shutdown::Shutdown;
+use self::wire::{Hello, ToController};
+use crate::controller::Process;
+use crate::{Output, Status};
+
+/// Feed it with [`handle`](Self::handle), call [`poll`](Self::poll) until it returns `None`, and
+/// poll again by [`next_deadline`](Self::next_deadline).
+pub struct ControlPlane {
+    process: Process,
+    founding: Founding,
+    controlled_shutdown: bool,
+    /// The voters whose address the settings give. The log gives the others'.
+    configured: Vec<NodeId>,
+    rng: fastrand::Rng,
+    clock: Clock,
+    links: Links,
+    seat: Option<Seat>,
+    active: Option<Active>,
+    broker: Option<BrokerRole>,
+    requests: Requests,
+    route: Option<Route>,
+    /// What a node outside the quorum has been sent.
+    followed: Arc<Image>,
+    /// The last image and status that were output.
+    image: Arc<Image>,
+    status: Status,
+    /// A question about log ends that waits for this index.
+    query: Option<(u64, Vec<PartitionId>)>,
+    shutdown: Option<Shutdown>,
+    outputs: VecDeque<Output>,
+    /// Whether another turn may find work.
+    stirred: bool,
+    deadline: Option<Millis>,
+    finished: bool,
+}
+
+/// The way to the active controller.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Route {
+    term: u64,
+    node: NodeId,
+    peer: Peer,
+}
+
+impl ControlPlane {
+    /// `stored` is what the Raft log held, and empty on a node that is no controller. `clean_stop`
+    /// is given if the last run ended cleanly. `seed` must differ between runs.
+    /// The node's listeners must be bound already, or it will be taken for dead.
+    pub fn new(
+        config: &NodeConfig,
+        cluster_id: &str,
+        initial_voters: Vec<(NodeId, Endpoint)>,
+        stored: RaftState,
+        clean_stop: Option<CleanStop>,
+        seed: u64,
+        now: Now,
+    ) -> Self {
+        let node = config.node_id;
+        let mut rng = fastrand::Rng::with_seed(seed ^ (node.0 as u64).rotate_left(40));
+        let process = Process { node, incarnation: Uuid::random(&mut rng) };
+        let mut clock = Clock::default();
+        let time = clock.read(now);
+        let stopped_at = clean_stop.map_or(0, |stop| stop.metadata_index);
+        let mut links = Links::new(Hello { stopped_at, ..Hello::new(cluster_id, process, config) });
+        links.set_level(stored.level, time.awake_ms);
+        let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
+        let is_founder = config.is_controller && configured.contains(&node);
+        let others = initial_voters.iter().filter(|voter| !is_founder || voter.0 != node);
+        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !is_founder);
+        others.map(|voter| &voter.1).chain(bootstrap).for_each(|it| links.keep_dialled(it));
+        let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
+        let seat = || Seat::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
+        let clean_epoch = clean_stop.map(|stop| stop.epoch);
+        let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
+        let mut plane = Self {
+            process,
+            founding: Founding { credentials: Vec::new(), max_level: FeatureLevel::NEWEST },
+            controlled_shutdown: config.controlled_shutdown,
+            configured,
+            seat: config.is_controller.then(seat),
+            broker: config.is_broker.then(broker),
+            rng,
+            clock,
+            links,
+            active: None,
+            requests: Requests::default(),
+            route: None,
+            followed: Arc::default(),
+            image: Arc::default(),
+            status: Status::default(),
+            query: None,
+            shutdown: None,
+            outputs: VecDeque::new(),
+            stirred: true,
+            deadline: Some(now.steady_ms),
+            finished: false,
+        };
+        if let Some(owner) = misplaced {
+            plane
+                .finish(Output::Fatal(format!("the metadata log is node {owner}'s, not {node}'s")));
+        }
+        plane
+    }
+
+    /// Gives the credentials to start with, should this node be a new cluster's first controller.
+    pub fn bootstrap(&mut self, seed: Vec<Change>) {
+        self.founding.credentials = seed;
+    }
+
+    /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
+    pub fn limit_founding_level(&mut self, level: FeatureLevel) {
+        self.founding.max_level = level;
+    }
+
+    pub fn poll(&mut self, now: Now) -> Option<Output> {
+        let is_drained = self.outputs.is_empty() && self.links.outputs.is_empty();
+        if is_drained && self.deadline.is_some_and(|at| now.steady_ms >= at) {
+            let time = self.clock.read(now);
+            self.stirred = true;
+            while std::mem::take(&mut self.stirred) && !self.finished {
+                if let Err(reason) = self.turn(time) {
+                    self.finish(Output::Fatal(reason));
+                }
+            }
+            self.deadline = self.earliest_deadline(time).filter(|_| !self.finished);
+        }
+        self.links.outputs.pop_front().or_else(|| self.outputs.pop_front())
+    }
+
+    /// When to poll next, on the steady clock.
+    pub fn next_deadline(&self) -> Option<Millis> {
+        self.deadline
+    }
+
+    fn earliest_deadline(&mut self, time: Time) -> Option<Millis> {
+        let awake = [
+            self.links.deadline(),
+            self.seat.as_ref().and_then(|seat| seat.quorum.as_ref()?.deadline()),
+            self.active.as_ref().and_then(Active::deadline),
+            self.broker.as_ref().and_then(BrokerRole::deadline),
+            self.shutdown.map(Shutdown::deadline),
+        ];
+        let steady = [
+            self.clock.wake_at(awake.into_iter().flatten().min(), time),
+            self.requests.deadline(),
+            self.broker.as_ref().map(BrokerRole::silent_at).filter(|at| *at > time.steady_ms),
+        ];
+        steady.into_iter().flatten().min()
+    }
+
+    /// Answers every request, and ends with `last`.
+    fn finish(&mut self, last: Output) {
+        self.requests.deliver(self.image.index, Millis::MAX, &mut self.outputs);
+        self.outputs.push_back(last);
+        self.finished = true;
+    }
+
+    fn turn(&mut self, time: Time) -> Result<(), String> {
+        let now = time.awake_ms;
+        self.discover_controllers();
+        self.links.tick(now);
+        self.run_controller(now)?;
+        if let Some(reason) = self.links.rejection().filter(|_| self.route.is_none()) {
+            return Err(format!("the controllers turned this node away: {reason}"));
+        }
+        self.publish_image()?;
+        self.links.set_level(self.image.level, now);
+        self.find_route();
+        self.publish_status(time);
+        self.requests.deliver(self.image.index, time.steady_ms, &mut self.outputs);
+        if let Some(Route { peer, .. }) = self.route {
+            let is_admitted = self.is_admitted();
+            let broker = self.broker.as_mut().filter(|it| is_admitted || it.epoch.is_some());
+            if let Some(message) = broker.and_then(|it| it.tick(&self.image, time)) {
+                self.links.tell_controller(peer, message);
+            }
+            self.stirred |= self.requests.send(&mut self.links, peer);
+        }
+        let answerable = self.status.broker_epoch.is_some();
+        if let Some((id, partitions)) =
+            self.query.take_if(|it| answerable && it.0 <= self.image.index)
+        {
+            self.outputs.push_back(Output::QueryLogEnds { id, partitions });
+        }
+        while let Some(message) = self.links.loopback.pop_front() {
+            self.stirred = true;
+            self.dispatch(Peer::Local, self.process, message, time)?;
+        }
+        if self.continue_shutdown(now) {
+            self.finish(Output::Stopped);
+        }
+        Ok(())
+    }
+
+    /// False for a controller that the quorum may yet turn away, whose broker must not register.
+    fn is_admitted(&self) -> bool {
+        self.seat.as_ref().is_none_or(|seat| {
+            let id = seat.quorum.as_ref().map(|quorum| quorum.id());
+            self.image.quorum.iter().any(|member| Some(member.raft_id) == id)
+        })
+    }
+
+    /// Dials the controllers that the log or another controller knows of, and the settings do not.
+    fn discover_controllers(&mut self) {
+        let logged = self.image.quorum.iter().map(|it| (it.raft_id.node(), &it.endpoint));
+        let told =
+            self.links.standings().flat_map(|it| it.2.members.iter().map(|it| (it.0, &it.1)));
+        let is_new = |node| node != self.process.node && !self.configured.contains(&node);
+        let new = logged.chain(told).filter(|it| is_new(it.0) && !self.links.is_dialling(it.1));
+        for endpoint in new.map(|it| it.1.clone()).collect::<Vec<_>>() {
+            self.links.keep_dialled(&endpoint);
+        }
+    }
+
+    fn run_controller(&mut self, now: Millis) -> Result<(), String> {
+        let Some(seat) = &mut self.seat else { return Ok(()) };
+        seat.tick(&mut self.links, self.route.map(|route| route.peer), now)?;
+        if let Some(quorum) = &mut seat.quorum {
+            let term = quorum.leading_term();
+            if term != self.active.as_ref().map(|active| active.term) {
+                let activate = |term| {
+                    Active::new(term, &self.founding, (quorum, &self.links), self.rng.fork(), now)
+                };
+                self.active = term.map(activate);
+            }
+            if let Some(active) = &mut self.active {
+                self.stirred |= active.tick(quorum, &mut self.links, now);
+            }
+            // Waiting for the last turn lets everything decided in the earlier ones share a write.
+            if !self.stirred
+                && let Some((seq, write)) = quorum.take_write(now)
+            {
+                self.outputs.push_back(Output::Persist { seq, write });
+            }
+        }
+        self.links.announce(seat.standing(self.active.as_ref().map(|active| active.term)));
+        Ok(())
+    }
+
+    fn publish_image(&mut self) -> Result<(), String> {
+        let quorum = self.seat.as_ref().and_then(|seat| seat.quorum.as_ref());
+        let latest = quorum.map_or(Some(&self.followed), |quorum| quorum.image_to_publish());
+        let Some(latest) = latest.filter(|latest| latest.index != self.image.index) else {
+            return Ok(());
+        };
+        self.image = latest.clone();
+        // Shards must never act on an image in which their node is another process.
+        self.broker.as_mut().map_or(Ok(()), |broker| broker.observe(&self.image))?;
+        self.outputs.push_back(Output::Image(self.image.clone()));
+        Ok(())
+    }
+
+    /// Of those that claim to be active, the one with the latest term is.
+    fn find_route(&mut self) {
+        let (node, peer) = (self.process.node, Peer::Local);
+        let local = self.active.as_ref().map(|active| Route { term: active.term, node, peer });
+        let remote = self.links.standings().filter_map(|(link, node, standing)| {
+            Some(Route { term: standing.active_term?, node, peer: Peer::Link(link) })
+        });
+        let best = remote.chain(local).max_by_key(|route| (route.term, Some(*route) == self.route));
+        if best == self.route {
+            return;
+        }
+        match best {
+            Some(Route { node, term, .. }) => {
+                info!("node {node} is the active controller, in term {term}")
+            }
+            None => info!("no active controller is in reach"),
+        }
+        (self.route, self.query) = (best, None);
+        self.requests.reroute();
+        self.broker.iter_mut().for_each(BrokerRole::reroute);
+        if let (Some(route), None) = (best, &self.seat) {
+            let (metadata_log_id, applied) = (self.followed.metadata_log_id, self.followed.index);
+            self.links
+                .tell_controller(route.peer, ToController::Follow { metadata_log_id, applied });
+        }
+    }
+
+    fn publish_status(&mut self, time: Time) {
+        let broker = self.broker.as_ref();
+        let status = Status {
+            broker_epoch: broker.and_then(|broker| broker.epoch),
+            controller_silent: broker.is_some_and(|broker| time.steady_ms >= broker.silent_at()),
+            active_controller: self.route.map(|route| route.node),
+        };
+        if std::mem::replace(&mut self.status, status) != status {
+            self.outputs.push_back(Output::Status(status));
+        }
+    }
+}

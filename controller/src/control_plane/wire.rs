@@ -1,0 +1,222 @@
+//! What nodes say to each other's control planes.
+//!
+//! A link opens with a [`Hello`] each way, whose layout never changes and which names the feature
+//! levels that the sender works at. Every later message is written at the cluster's level, as far as
+//! its sender knows it. So releases that share a level can be rolled one node at a time.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use penstock_config::NodeConfig;
+use penstock_core::Endpoint;
+use penstock_core::metadata::Overrides;
+use penstock_core::metadata::format::{Format, TaggedFields, Tags, untagged};
+use penstock_core::metadata::{Entry, FeatureLevel, Image, Member};
+use penstock_core::{Millis, NodeId, PartitionId, Uuid};
+use serde::{Deserialize, Serialize};
+
+use crate::controller::{Process, Pulse, Registration};
+use crate::quorum::RaftMessage;
+use crate::{LogEnd, MAX_FRAME_BYTES, Outcome, Request, Response};
+
+const MAGIC: &[u8] = b"PENSTOCK";
+pub(super) const MAX_HELLO_BYTES: usize = 4096;
+/// Room for a snapshot of the largest cluster.
+pub(super) const MAX_MESSAGE_BYTES: usize = 1 << 30;
+/// A frame's first byte says whether it ends a message.
+const MORE: u8 = 0;
+const LAST: u8 = 1;
+
+/// The numbers of a [`Hello`]'s tagged fields.
+const IS_BROKER_TAG: u32 = 0;
+const FILE_SETTINGS_TAG: u32 = 1;
+const STOPPED_AT_TAG: u32 = 2;
+
+/// It ends with tagged fields, which release 0.1.0 neither sends nor looks at.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Hello {
+    /// The cluster's level, as far as the sender knows it.
+    pub level: FeatureLevel,
+    pub newest_level: FeatureLevel,
+    pub cluster: String,
+    pub process: Process,
+    pub is_broker: bool,
+    /// The cluster-wide settings in the sender's file.
+    pub file_settings: Overrides,
+    /// The last metadata entry that the sender's last run applied, if that stopped cleanly.
+    pub stopped_at: u64,
+}
+
+impl Hello {
+    pub fn new(cluster: &str, process: Process, config: &NodeConfig) -> Self {
+        Self {
+            level: FeatureLevel::OLDEST,
+            newest_level: FeatureLevel::NEWEST,
+            cluster: cluster.into(),
+            process,
+            is_broker: config.is_broker,
+            file_settings: config.cluster_wide(),
+            stopped_at: 0,
+        }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let tags = TaggedFields::default()
+            .with(IS_BROKER_TAG, &self.is_broker)
+            .with(FILE_SETTINGS_TAG, &self.file_settings)
+            .with(STOPPED_AT_TAG, &self.stopped_at);
+        let sent = (self.level, self.newest_level, &self.cluster, self.process, tags);
+        postcard::to_extend(&sent, MAGIC.to_vec()).expect("a greeting has no unsized part")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (sent, rest) = postcard::take_from_bytes(bytes.strip_prefix(MAGIC)?).ok()?;
+        let (level, newest_level, cluster, process) = sent;
+        let tags: TaggedFields =
+            if rest.is_empty() { Default::default() } else { postcard::from_bytes(rest).ok()? };
+        let (is_broker, file_settings) = (tags.get(IS_BROKER_TAG)?, tags.get(FILE_SETTINGS_TAG)?);
+        let stopped_at = tags.get(STOPPED_AT_TAG)?;
+        Some(Self { level, newest_level, cluster, process, is_broker, file_settings, stopped_at })
+    }
+
+    /// Why the two cannot work together, if they cannot.
+    pub fn objection_to(&self, peer: &Self) -> Option<String> {
+        let node = peer.process.node;
+        if peer.cluster != self.cluster {
+            Some(format!(
+                "node {node} belongs to cluster {:?} and this node to {:?}",
+                peer.cluster, self.cluster
+            ))
+        } else if peer.level > self.newest_level {
+            Some(format!(
+                "node {node} is at feature level {}, and this node reads only up to level {}; run \
+                 a newer release here",
+                peer.level, self.newest_level
+            ))
+        } else if self.level > peer.newest_level {
+            Some(format!(
+                "the cluster is at feature level {}, and node {node} reads only up to level {}; \
+                 run a newer release there",
+                self.level, peer.newest_level
+            ))
+        } else {
+            None
+        }
+    }
+}
+
+/// How far a controller has come since it had no log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Phase {
+    Blank,
+    /// It holds the founding snapshot, and has seen no election.
+    Seated,
+    Running,
+}
+
+/// What a controller tells everyone who dials it, at once and whenever it changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub phase: Phase,
+    pub founders: Arc<[NodeId]>,
+    /// Where the quorum's members listen, for a node that was given only some of them.
+    pub members: Arc<[(NodeId, Endpoint)]>,
+    /// Set while it is the active controller.
+    pub active_term: Option<u64>,
+}
+
+/// Fields and variants are known by position, in all that a message holds. A new variant goes last
+/// and needs a new level. From level 2 on a message ends with tagged fields.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    KeepAlive,
+    Standing(Standing),
+    Raft(RaftMessage),
+    ToController(ToController),
+    ToNode(ToNode),
+}
+
+impl Format for Message {
+    type Layout<T: Tags> = (Self, T);
+
+    fn to_layout<T: Tags>(&self) -> (Self, T) {
+        (self.clone(), T::default())
+    }
+
+    fn from_layout<T: Tags>((message, _): (Self, T)) -> Option<Self> {
+        Some(message)
+    }
+}
+
+/// A controller that is not active drops these. The sender learns that from its standing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum ToController {
+    Join(Member),
+    Register(Registration),
+    Heartbeat {
+        pulse: Pulse,
+        sent_at: Millis,
+        applied: u64,
+    },
+    /// From a node outside the quorum, to be sent everything after `applied`.
+    Follow {
+        metadata_log_id: Uuid,
+        applied: u64,
+    },
+    Request {
+        id: u64,
+        request: Request,
+    },
+    LogEnds {
+        index: u64,
+        ends: Vec<(PartitionId, LogEnd)>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum ToNode {
+    TurnedAway(String),
+    Acknowledged {
+        sent_at: Millis,
+    },
+    Committed(Vec<Entry>),
+    /// At level 1.
+    Snapshot(#[serde(with = "untagged")] Arc<Image>),
+    /// To be delivered once the node has applied `index`.
+    Reply {
+        id: u64,
+        index: u64,
+        response: Outcome<Response>,
+    },
+    /// To be answered once the node has applied `index`.
+    QueryLogEnds {
+        index: u64,
+        partitions: Vec<PartitionId>,
+    },
+    /// From level 2 on: an image, encoded at its own level.
+    EncodedSnapshot(Bytes),
+}
+
+pub(super) fn frames(message: &[u8]) -> impl Iterator<Item = Bytes> {
+    let chunks = message.chunks(MAX_FRAME_BYTES - 1);
+    let count = chunks.len();
+    let flags = (1..=count).map(move |number| if number == count { LAST } else { MORE });
+    flags.zip(chunks).map(|(flag, chunk)| [&[flag], chunk].concat().into())
+}
+
+/// Adds a frame to the `partial` message, and returns the message if that ends it.
+pub(super) fn assemble(
+    partial: &mut Vec<u8>,
+    frame: Bytes,
+    limit: usize,
+) -> Result<Option<Bytes>, &'static str> {
+    match frame.first() {
+        _ if partial.len() + frame.len() > limit => Err("it sent a message that is too long"),
+        Some(&LAST) if partial.is_empty() => Ok(Some(frame.slice(1..))),
+        Some(&flag @ (MORE | LAST)) => {
+            partial.extend_from_slice(&frame[1..]);
+            Ok((flag == LAST).then(|| std::mem::take(partial).into()))
+        }
+        _ => Err("it does not speak Penstock's controller protocol"),
+    }
+}

@@ -1,0 +1,90 @@
+//! Changes to live settings. Eligibility rests on the minimum ISR, so a new minimum clears it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use penstock_config::{AlterOp, Resource};
+use penstock_core::ErrorCode;
+use penstock_core::metadata::Overrides;
+use penstock_core::metadata::{Image, Partition, Record, Topic};
+
+use super::draft::Draft;
+use super::topics;
+use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
+
+pub(super) fn alter(
+    draft: &mut Draft,
+    changes: &[ConfigChange],
+    validate_only: bool,
+) -> Vec<Outcome> {
+    let mentions = topics::occurrences(changes.iter().map(|change| &change.resource));
+    let before = draft.image().clone();
+    let alter_one = |change: &ConfigChange| {
+        if mentions[&change.resource] > 1 {
+            let message = "The request names this resource more than once.";
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        let record = plan(draft.image(), change)?;
+        if change.edits.iter().any(|edit| matches!(edit.1, AlterOp::Set | AlterOp::Append)) {
+            draft.check_room()?;
+        }
+        if !validate_only {
+            let keys: Vec<_> = change.edits.iter().map(|edit| &edit.0).collect();
+            tracing::info!("changing the settings of {:?}: {keys:?}", change.resource);
+            draft.push(record);
+        }
+        Ok(())
+    };
+    let outcomes = changes.iter().map(alter_one).collect();
+    review_eligibility(draft, &before);
+    outcomes
+}
+
+fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
+    let none = Overrides::new();
+    let altered = |resource, current: &Overrides| {
+        let edits = change.edits.iter().map(|(key, op, value)| (&**key, *op, value.as_deref()));
+        let current = if change.replace { &none } else { current };
+        penstock_config::alter_overrides(resource, current, edits).map(Arc::new)
+    };
+    match &change.resource {
+        ConfigResource::Topic(name) => {
+            let topic = topics::find(image, &TopicRef::Name(name.clone()))?;
+            let overrides = altered(Resource::Topic, &topic.overrides)?;
+            penstock_config::validate_topic_overrides(&overrides)?;
+            Ok(Record::TopicOverrides(topic.id, overrides))
+        }
+        ConfigResource::Broker(node) => {
+            let current = image.broker_overrides.get(node);
+            if current.is_none() && !image.brokers.contains_key(node) {
+                let message = format!("Broker {node} is not registered.");
+                return Err(ErrorCode::BrokerIdNotRegistered.because(message));
+            }
+            let overrides = altered(Resource::Broker, current.map_or(&none, |current| current))?;
+            penstock_config::validate_broker_overrides(&overrides, false)?;
+            Ok(Record::BrokerOverrides(*node, overrides))
+        }
+        ConfigResource::Cluster => {
+            let overrides = altered(Resource::Broker, &image.cluster_overrides)?;
+            penstock_config::validate_broker_overrides(&overrides, true)?;
+            Ok(Record::ClusterOverrides(overrides))
+        }
+    }
+}
+
+/// A partition with no leader keeps its eligible replicas: its high watermark cannot move.
+pub(super) fn review_eligibility(draft: &mut Draft, before: &Image) {
+    let now = draft.image();
+    let min_isr_before =
+        |id| before.topics.get(id).map(|topic| before.configured_min_isr(&topic.overrides));
+    let changed = now.topics.iter().filter(|(id, topic)| {
+        min_isr_before(*id) != Some(now.configured_min_isr(&topic.overrides))
+    });
+    let changed: BTreeSet<_> = changed.map(|(id, _)| *id).collect();
+    if !changed.is_empty() {
+        let affected = |topic: &Topic, partition: &Partition| {
+            partition.leader.is_some() && changed.contains(&topic.id)
+        };
+        draft.edit_all(affected, |edit| edit.distrust(&edit.next.eligible.clone()));
+    }
+}

@@ -1,0 +1,276 @@
+//! Creating and deleting topics. Every count is checked before anything is allocated for it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use penstock_config::{default_replication_factor, validate_topic_overrides};
+use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
+use penstock_core::protocol::MAX_NAME_BYTES;
+use penstock_core::protocol::METADATA_TOPIC;
+use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
+use tracing::{info, warn};
+
+use super::draft::Draft;
+use super::policy::Policy;
+use super::{placement, reassignment};
+use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
+
+const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
+pub const MAX_PARTITIONS: usize = 2_000_000;
+
+pub(super) fn occurrences<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
+    let mut counts = BTreeMap::new();
+    items.for_each(|item| *counts.entry(item).or_default() += 1);
+    counts
+}
+
+pub(super) fn create(
+    draft: &mut Draft,
+    policy: &Policy,
+    rng: &mut fastrand::Rng,
+    topics: &[NewTopic],
+    validate_only: bool,
+) -> Vec<Outcome<CreatedTopic>> {
+    let wanted: usize = topics.iter().map(|topic| partition_count(policy, topic)).sum();
+    if let Err(error) = check_count(draft.image(), wanted) {
+        return vec![Err(error); topics.len()];
+    }
+    // A rehearsal runs on a draft that is thrown away, so that its topics still meet each other.
+    let mut rehearsal = validate_only.then(|| draft.fork());
+    let draft = rehearsal.as_mut().unwrap_or(draft);
+    let names = occurrences(topics.iter().map(|topic| &topic.name));
+    let create_one = |new: &NewTopic| {
+        if names[&new.name] > 1 {
+            let message = format!("The request names topic {} more than once.", new.name);
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        let topic = Arc::new(plan(draft.image(), policy, rng, new)?);
+        draft.check_room()?;
+        draft.push(Record::CreateTopic(topic.clone()));
+        if !validate_only {
+            announce(draft.image(), &topic);
+        }
+        Ok(CreatedTopic {
+            id: if validate_only { TopicId::default() } else { topic.id },
+            partitions: topic.partitions.len() as i32,
+            replication_factor: topic.partitions[0].replicas.len() as i16,
+        })
+    };
+    topics.iter().map(create_one).collect()
+}
+
+fn partition_count(policy: &Policy, new: &NewTopic) -> usize {
+    match new.partitions {
+        _ if !new.assignments.is_empty() => new.assignments.len(),
+        -1 => policy.in_force.num_partitions,
+        count => count.max(0) as usize,
+    }
+}
+
+pub(super) fn check_count(image: &Image, wanted: usize) -> Outcome {
+    let held: usize = image.load.values().map(|load| load.preferred as usize).sum();
+    let message = if wanted > MAX_PARTITIONS_PER_REQUEST {
+        format!("One request may create {MAX_PARTITIONS_PER_REQUEST} partitions, not {wanted}.")
+    } else if held + wanted > MAX_PARTITIONS {
+        format!("A cluster may hold {MAX_PARTITIONS} partitions, and this one has {held}.")
+    } else {
+        return Ok(());
+    };
+    Err(ErrorCode::PolicyViolation.because(message))
+}
+
+fn plan(image: &Image, policy: &Policy, rng: &mut fastrand::Rng, new: &NewTopic) -> Outcome<Topic> {
+    check_name(image, &new.name)?;
+    validate_topic_overrides(&new.overrides)?;
+    let assignments = match new.assignments.is_empty() {
+        true => placed(image, policy, rng, new)?,
+        false => assigned(image, new)?,
+    };
+    let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
+    let mut ids = std::iter::repeat_with(|| TopicId(Uuid::random(rng)));
+    Ok(Topic {
+        id: ids.find(|id| !image.topics.contains_key(id)).expect("the supply is endless"),
+        name: new.name.as_str().into(),
+        overrides: Arc::new(new.overrides.clone()),
+        partitions: partitions.collect(),
+    })
+}
+
+pub(super) fn new_partition(image: &Image, replicas: Nodes) -> Arc<Partition> {
+    let isr: Nodes = replicas.iter().copied().filter(|node| image.is_active(*node)).collect();
+    Arc::new(Partition { leader: isr.first().copied(), isr, replicas, ..Partition::default() })
+}
+
+fn announce(image: &Image, topic: &Topic) {
+    let (name, count, first) = (&topic.name, topic.partitions.len(), &topic.partitions[0]);
+    let copies = first.replicas.len();
+    info!("creating topic {name} ({}): {count} partitions, replication factor {copies}", topic.id);
+    if copies > 1 && image.min_isr(topic, first) == copies {
+        warn!(
+            "topic {name} has {copies} copies and min.insync.replicas needs them all, so one fault \
+             will stop its acks=all writes"
+        );
+    }
+}
+
+/// Checks what can be told from a topic's name alone.
+pub fn check_topic_name(name: &str) -> Outcome {
+    let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    let message = if name.is_empty() || name.len() > MAX_NAME_BYTES {
+        format!("A topic's name must have 1 to {MAX_NAME_BYTES} characters.")
+    } else if name == "." || name == ".." {
+        format!("A topic cannot be named {name:?}.")
+    } else if !name.bytes().all(legal) {
+        format!("Topic name {name:?} may hold only ASCII letters, digits, '.', '_' and '-'.")
+    } else {
+        return Ok(());
+    };
+    Err(ErrorCode::InvalidTopic.because(message))
+}
+
+fn check_name(image: &Image, name: &str) -> Outcome {
+    check_topic_name(name)?;
+    if name == METADATA_TOPIC {
+        let message = format!("The name {name} is reserved for the metadata log.");
+        return Err(ErrorCode::InvalidRequest.because(message));
+    }
+    if image.names.contains_key(name) {
+        // Clients match on these words.
+        let message = format!("Topic '{name}' already exists.");
+        return Err(ErrorCode::TopicAlreadyExists.because(message));
+    }
+    match lookalike(image, name) {
+        None => Ok(()),
+        Some(other) => Err(ErrorCode::InvalidTopic.because(format!(
+            "Topic {name} collides with {other}: metric names do not tell '.' from '_'."
+        ))),
+    }
+}
+
+/// A topic whose name differs only in '.' and '_'. It follows only prefixes that some name has.
+fn lookalike(image: &Image, name: &str) -> Option<String> {
+    let is_taken = |prefix: &String| {
+        image.names.get_next(prefix.as_str()).is_some_and(|(next, _)| next.starts_with(prefix))
+    };
+    let mut parts = name.split(['.', '_']);
+    let mut prefixes = vec![parts.next()?.to_owned()];
+    for part in parts {
+        let longer = prefixes.iter().flat_map(|it| ['.', '_'].map(|c| format!("{it}{c}{part}")));
+        prefixes = longer.filter(is_taken).collect();
+    }
+    prefixes.into_iter().find(|other| image.names.contains_key(other.as_str()))
+}
+
+fn placed(
+    image: &Image,
+    policy: &Policy,
+    rng: &mut fastrand::Rng,
+    new: &NewTopic,
+) -> Outcome<Vec<Nodes>> {
+    let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
+    let copies = match new.replication_factor {
+        -1 => (policy.in_force.replication_factor(&new.name))
+            .unwrap_or(default_replication_factor(image.brokers.len())),
+        count @ 1.. => count as usize,
+        _ => {
+            return refuse(
+                "The replication factor must be positive, or -1 for the default.".into(),
+            );
+        }
+    };
+    let partitions = partition_count(policy, new);
+    if partitions == 0 {
+        let message = "The number of partitions must be positive, or -1 for the default.";
+        return Err(ErrorCode::InvalidPartitions.because(message));
+    }
+    place(image, partitions, copies, rng)
+}
+
+pub(super) fn place(
+    image: &Image,
+    partitions: usize,
+    copies: usize,
+    rng: &mut fastrand::Rng,
+) -> Outcome<Vec<Nodes>> {
+    let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
+    let brokers = image.brokers.len();
+    if copies > brokers {
+        return refuse(format!(
+            "A replication factor of {copies} needs as many brokers, and the cluster has {brokers}."
+        ));
+    }
+    if image.brokers.values().all(|broker| broker.fenced) {
+        return refuse("Every broker is fenced.".into());
+    }
+    Ok(placement::place(image, partitions, copies, rng))
+}
+
+fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
+    if new.partitions != -1 || new.replication_factor != -1 {
+        let message = "With an assignment, the partition count and replication factor must be -1.";
+        return Err(ErrorCode::InvalidRequest.because(message));
+    }
+    let mut sorted: Vec<_> = new.assignments.iter().collect();
+    sorted.sort_by_key(|(index, _)| *index);
+    if !sorted.iter().map(|(index, _)| *index).eq(0..sorted.len() as i32) {
+        let message = "Partitions must be numbered from 0, with no gap or repeat.";
+        return Err(ErrorCode::InvalidReplicaAssignment.because(message));
+    }
+    let copies = sorted[0].1.len();
+    sorted
+        .iter()
+        .map(|(index, replicas)| check_new_partition(image, *index, replicas, copies))
+        .collect()
+}
+
+pub(super) fn check_new_partition(
+    image: &Image,
+    index: i32,
+    replicas: &[NodeId],
+    copies: usize,
+) -> Outcome<Nodes> {
+    let refuse = |why: String| Err(ErrorCode::InvalidReplicaAssignment.because(why));
+    reassignment::check_replicas(image, replicas)?;
+    if replicas.len() != copies {
+        return refuse("Every partition must have the same number of replicas.".into());
+    }
+    if !replicas.iter().any(|node| image.is_active(*node)) {
+        return refuse(format!("Every broker assigned to partition {index} is fenced."));
+    }
+    Ok(Nodes::from_slice(replicas))
+}
+
+pub(super) fn delete(
+    draft: &mut Draft,
+    policy: &Policy,
+    topics: &[TopicRef],
+) -> Vec<Outcome<(TopicId, String)>> {
+    if !policy.in_force.delete_topic_enable {
+        let message = "Topics cannot be deleted while delete.topic.enable is false.";
+        return vec![Err(ErrorCode::TopicDeletionDisabled.because(message)); topics.len()];
+    }
+    let found: Vec<_> = topics.iter().map(|topic| find(draft.image(), topic)).collect();
+    let mentions = occurrences(found.iter().flatten().map(|topic| topic.id));
+    let delete_one = |topic: Outcome<Arc<Topic>>| {
+        let Topic { id, name, .. } = &*topic?;
+        if mentions[id] > 1 {
+            let message = format!("The request names topic {name} more than once.");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        info!("deleting topic {name} ({id})");
+        draft.push(Record::DeleteTopic(*id));
+        Ok((*id, name.to_string()))
+    };
+    found.into_iter().map(delete_one).collect()
+}
+
+pub(super) fn find(image: &Image, topic: &TopicRef) -> Outcome<Arc<Topic>> {
+    match topic {
+        TopicRef::Name(name) => image.topic_named(name).cloned().ok_or_else(|| {
+            ErrorCode::UnknownTopicOrPartition.because(format!("There is no topic {name}."))
+        }),
+        TopicRef::Id(id) => image.topics.get(id).cloned().ok_or_else(|| {
+            ErrorCode::UnknownTopicId.because(format!("There is no topic with id {id}."))
+        }),
+    }
+}

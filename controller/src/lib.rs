@@ -1,0 +1,15 @@
+//! The controller, its Raft quorum and each node's control plane, as plain state machines: no I/O and no clocks.
+
+mod contest;
+mod control_plane;
+mod controller;
+mod io;
+mod log_end;
+mod quorum;
+mod request;
+
+pub use control_plane::{ControlPlane, FirstAccess};
+pub use controller::{MAX_PARTITIONS, check_topic_name};
+pub use io::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
+pub use log_end::LogEnd;
+pub use request::*;

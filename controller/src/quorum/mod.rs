@@ -1,0 +1,396 @@
+//! One controller's part in the Raft quorum, and the only module that knows the `raft` crate.
+//! No promise leaves before it is durable, and nothing that shows mere liveness waits for the disk.
+
+mod message;
+mod roster;
+mod store;
+mod timer;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use penstock_core::Endpoint;
+use penstock_core::metadata::{
+    self, Entry, FeatureLevel, Image, Member, RaftId, RaftState, Record, Snapshot,
+};
+use penstock_core::{Millis, NodeId};
+use raft::eraftpb::{Message, MessageType};
+use raft::{RawNode, Ready, StateRole};
+
+pub(crate) use self::message::RaftMessage;
+use self::store::Store;
+pub(crate) use self::store::replay;
+use self::writer::{Batch, Writer};
+use crate::contest::Contests;
+use crate::{QuorumReplica, QuorumReport};
+
+/// The term and index of the snapshot that all founders start from.
+const FOUNDING: u64 = 1;
+/// Raft ignores candidates while it counts fewer ticks than this since its leader spoke.
+const LOYALTY_TICKS: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tuning {
+    pub election_ms: Millis,
+    pub snapshot_bytes: u64,
+}
+
+pub(crate) struct Quorum {
+    id: RaftId,
+    raw: RawNode<Store>,
+    writer: Writer,
+    outgoing: Vec<RaftMessage>,
+    rng: fastrand::Rng,
+    election_ms: Millis,
+    snapshot_bytes: u64,
+    /// Whether the disk holds this node's id.
+    durable: bool,
+    /// Whether it has reported that its log went backwards.
+    has_forgotten: bool,
+    /// The next heartbeat of a leader, or the next election of anyone else.
+    timer_at: Millis,
+    /// Until then candidates are ignored, since the leader was heard from.
+    loyal_until: Millis,
+    leader_since: Millis,
+    /// Rounds of pre-votes, and of votes, since there was a leader.
+    canvasses: u32,
+    ballots: u32,
+    /// The state, term and vote that the timer was set for.
+    role: (StateRole, u64, u64),
+    heard: BTreeMap<RaftId, Millis>,
+    predecessor: Option<RaftId>,
+    contests: Contests<RaftId>,
+}
+
+/// The log that a founder starts with. It is the same on each, but for the id.
+pub(crate) fn founding_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> RaftState {
+    let seat = |(node, endpoint): &(NodeId, Endpoint)| Member {
+        raft_id: RaftId::founding(*node),
+        endpoint: endpoint.clone(),
+        votes: true,
+    };
+    let quorum = voters.iter().map(seat).collect();
+    let image = Arc::new(Image { index: FOUNDING, quorum, ..Image::default() });
+    RaftState {
+        id: Some(RaftId::founding(node)),
+        term: FOUNDING,
+        commit: FOUNDING,
+        snapshot: Some(Snapshot { term: FOUNDING, image }),
+        ..RaftState::default()
+    }
+}
+
+impl Quorum {
+    /// `state` must have an id. Unless it is `durable`, it is written first.
+    pub fn new(
+        state: RaftState,
+        durable: bool,
+        tuning: Tuning,
+        rng: fastrand::Rng,
+        now: Millis,
+    ) -> Self {
+        let id = state.id.expect("a seat has an id");
+        let mut writer = Writer::default();
+        if !durable {
+            writer.queue(state.clone());
+        }
+        let store = Store::new(state);
+        let config = raft::Config {
+            id: id.0,
+            applied: store.image.index,
+            election_tick: LOYALTY_TICKS,
+            heartbeat_tick: 1,
+            check_quorum: true,
+            pre_vote: true,
+            max_size_per_msg: 512 << 10,
+            max_inflight_msgs: 64,
+            ..raft::Config::default()
+        };
+        let logger = slog::Logger::root(slog::Discard, slog::o!());
+        let raw = RawNode::new(&config, store, &logger).expect("the log holds a sound quorum");
+        Self {
+            id,
+            role: (raw.raft.state, raw.raft.term, raw.raft.vote),
+            raw,
+            writer,
+            outgoing: Vec::new(),
+            rng,
+            election_ms: tuning.election_ms,
+            snapshot_bytes: tuning.snapshot_bytes,
+            durable,
+            has_forgotten: false,
+            timer_at: now,
+            loyal_until: 0,
+            leader_since: now,
+            canvasses: 0,
+            ballots: 0,
+            heard: BTreeMap::new(),
+            predecessor: None,
+            contests: Contests::new(3 * tuning.election_ms),
+        }
+    }
+
+    pub fn id(&self) -> RaftId {
+        self.id
+    }
+
+    pub fn image(&self) -> &Arc<Image> {
+        &self.raw.store().image
+    }
+
+    /// The image, unless it shows a quorum that this node would forget in a crash. An operator who
+    /// sees a voter restored may go on to replace the next disk.
+    pub fn image_to_publish(&self) -> Option<&Arc<Image>> {
+        (!self.writer.is_writing_roster()).then(|| self.image())
+    }
+
+    pub fn is_durable(&self) -> bool {
+        self.durable
+    }
+
+    /// Whether this node may have taken part in an election.
+    pub fn has_begun(&self) -> bool {
+        self.raw.raft.term > FOUNDING || self.id != RaftId::founding(self.id.node())
+    }
+
+    /// Whether this node votes and has a leader, and so needs no admitting.
+    pub fn is_at_home(&self) -> bool {
+        self.raw.raft.promotable() && self.leader().is_some()
+    }
+
+    pub fn leader(&self) -> Option<NodeId> {
+        let leader = self.raw.raft.leader_id;
+        (leader != raft::INVALID_ID).then(|| RaftId(leader).node())
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.raw.raft.state == StateRole::Leader
+    }
+
+    /// The term, while this node leads, takes proposals and has applied all of earlier terms.
+    pub fn leading_term(&self) -> Option<u64> {
+        let raft = &self.raw.raft;
+        let leads = self.is_leader() && raft.lead_transferee.is_none();
+        (leads && self.raw.store().applied_term() == raft.term).then_some(raft.term)
+    }
+
+    /// The last leader that this node followed, and their last contact.
+    pub fn take_predecessor(&mut self) -> Option<(NodeId, Millis)> {
+        let id = self.predecessor.take()?;
+        Some((id.node(), *self.heard.get(&id)?))
+    }
+
+    pub fn last_index(&self) -> u64 {
+        self.raw.raft.raft_log.last_index()
+    }
+
+    /// The applied entries after `index`, unless some are compacted.
+    pub fn applied_after(&self, index: u64) -> Option<&[Entry]> {
+        self.raw.store().applied_after(index)
+    }
+
+    /// Appends one entry. There must be a [`leading_term`](Self::leading_term).
+    pub fn propose(&mut self, level: FeatureLevel, records: Vec<Record>) {
+        let bytes = if records.is_empty() { Vec::new() } else { metadata::encode(level, &records) };
+        self.raw.propose(bytes, Vec::new()).expect("a leader takes proposals");
+    }
+
+    /// A new link may reach a follower that is waiting to hear of this leader.
+    pub fn greet(&mut self) {
+        self.raw.ping();
+    }
+
+    /// A leader starts everyone's silence from its own election.
+    fn heard_at(&self, id: RaftId, now: Millis) -> Millis {
+        let heard_at = self.heard.get(&id).copied().unwrap_or_default();
+        if id == self.id { now } else { heard_at.max(self.leader_since) }
+    }
+
+    fn matched(&self, id: RaftId) -> u64 {
+        self.raw.raft.prs().get(id.0).map_or(0, |progress| progress.matched)
+    }
+
+    /// Whether the log and the vote are on disk, as they must be to stand or to win.
+    fn is_settled(&self) -> bool {
+        self.raw.raft.raft_log.persisted == self.last_index() && !self.writer.is_writing_vote()
+    }
+
+    pub fn receive(&mut self, message: RaftMessage, now: Millis) {
+        use MessageType::*;
+        let (from, log) = (message.from, &self.raw.raft.raft_log);
+        let (own_term, last_index) = (self.raw.raft.term, log.last_index());
+        if message.to != self.id {
+            // It is meant for this node's former life.
+            return;
+        }
+        if message.outruns(own_term, last_index) {
+            if !std::mem::replace(&mut self.has_forgotten, true) {
+                tracing::error!(
+                    "this voter's metadata log lacks entries that it had acknowledged, as if \
+                     restored from an older copy; stop it, empty its directories, and format it \
+                     again with the cluster's id"
+                );
+            }
+            return;
+        }
+        let Some(message) = message.into_raft(own_term, last_index) else { return };
+        let kind = message.msg_type;
+        match kind {
+            MsgRequestVoteResponse if !self.is_settled() => return,
+            MsgTimeoutNow if log.applied + 1 < log.first_index() => return,
+            _ => {}
+        }
+        if self.image().quorum.iter().any(|member| member.raft_id == from) {
+            self.heard.insert(from, now);
+        }
+        let loyal = self.is_leader() || now < self.loyal_until;
+        self.raw.raft.election_elapsed = if loyal { 0 } else { LOYALTY_TICKS };
+        let term = message.term;
+        if self.raw.step(message).is_err() {
+            return;
+        }
+        self.note_role(now);
+        let from_leader = (self.raw.raft.term, self.raw.raft.leader_id) == (term, from.0);
+        if from_leader && matches!(kind, MsgAppend | MsgHeartbeat | MsgSnapshot) {
+            self.note_leader_contact(from, now);
+        }
+    }
+
+    pub fn take_write(&mut self, now: Millis) -> Option<(u64, RaftState)> {
+        self.writer.start(now)
+    }
+
+    pub fn persisted(&mut self, seq: u64, now: Millis) {
+        let Some(batch) = self.writer.finish(seq) else { return };
+        self.durable = true;
+        self.raw.on_persist_ready(batch.ready);
+        batch.held.into_iter().for_each(|message| self.send(message));
+        if batch.has_vote && !self.is_leader() {
+            // The election only now goes on, and other disks may be as slow as this one.
+            self.timer_at = self.timer_at.max(now + 2 * (now - batch.started_at));
+        }
+    }
+
+    pub fn take_messages(&mut self) -> Vec<RaftMessage> {
+        std::mem::take(&mut self.outgoing)
+    }
+
+    fn send(&mut self, message: Message) {
+        if message.msg_type == MessageType::MsgSnapshot {
+            // Links keep order, so the next append finds out whether it arrived.
+            self.raw.report_snapshot(message.to, raft::SnapshotStatus::Finish);
+        }
+        self.outgoing.extend(RaftMessage::from_raft(message));
+    }
+
+    /// Carries out all that Raft has ready. The error is a reason to stop the node.
+    pub fn drive(&mut self, now: Millis) -> Result<(), String> {
+        loop {
+            let applied = self.image().index.min(self.raw.raft.raft_log.persisted);
+            self.raw.advance_apply_to(applied);
+            self.promote_learners(now);
+            if !self.raw.has_ready() {
+                break;
+            }
+            let mut ready = self.raw.ready();
+            self.stage(&mut ready)?;
+            let committed = ready.take_committed_entries();
+            self.release(ready);
+            for entry in committed.into_iter().map(store::from_raft) {
+                let before = entry.changes_quorum.then(|| self.image().quorum.clone());
+                let level = self.image().level;
+                self.raw.mut_store().apply(&entry)?;
+                if self.image().level > level {
+                    // A write at the new level makes an older release refuse the file untouched.
+                    self.queue(None, Vec::new());
+                }
+                before.map_or(Ok(()), |before| self.apply_roster(&before))?;
+            }
+        }
+        if let Some((snapshot, entries)) = self.raw.mut_store().compact(self.snapshot_bytes) {
+            self.queue(Some(snapshot), entries);
+        }
+        Ok(())
+    }
+
+    /// Puts a ready's snapshot and entries in the store, and on their way to the disk.
+    fn stage(&mut self, ready: &mut Ready) -> Result<(), String> {
+        let mut snapshot = None;
+        if !ready.snapshot().is_empty() {
+            let image = metadata::decode(&ready.snapshot().data);
+            let image = image.map_err(|why| format!("cannot load a metadata snapshot: {why}"))?;
+            let term = ready.snapshot().get_metadata().term;
+            self.raw.mut_store().restore(snapshot.insert(Snapshot { term, image }));
+            tracing::info!(
+                "loaded the metadata up to entry {} from a snapshot",
+                self.image().index
+            );
+        }
+        let entries: Vec<_> = ready.take_entries().into_iter().map(store::from_raft).collect();
+        self.raw.mut_store().append(&entries);
+        if ready.must_sync() {
+            let has_vote = self.raw.mut_store().note_vote(ready.hs());
+            let has_roster = snapshot.is_some();
+            let batch = self.queue(snapshot, entries);
+            batch.has_vote |= has_vote;
+            batch.has_roster |= has_roster;
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, snapshot: Option<Snapshot>, entries: Vec<Entry>) -> &mut Batch {
+        let raft = &self.raw.raft;
+        let vote = (raft.vote != raft::INVALID_ID).then_some(RaftId(raft.vote));
+        let (id, term, commit) = (Some(self.id), raft.term, raft.raft_log.committed);
+        let level = self.image().level;
+        self.writer.queue(RaftState { level, id, term, vote, commit, snapshot, entries })
+    }
+
+    /// Sends a ready's messages, or holds them behind the writes that they depend on.
+    fn release(&mut self, mut ready: Ready) {
+        use MessageType::*;
+        let (mut free, mut held) = (ready.take_messages(), ready.take_persisted_messages());
+        if self.writer.is_writing_vote() {
+            held.append(&mut free);
+        }
+        // These promise nothing, and holding them would make a slow disk look like a dead node.
+        free.extend(held.extract_if(.., |it| {
+            matches!(
+                it.msg_type,
+                MsgHeartbeatResponse | MsgRequestPreVote | MsgRequestPreVoteResponse
+            )
+        }));
+        let number = ready.number();
+        self.raw.advance_append_async(ready);
+        match self.writer.last() {
+            Some(batch) => {
+                batch.ready = number;
+                batch.held.append(&mut held);
+            }
+            None => self.raw.on_persist_ready(number),
+        }
+        free.into_iter().chain(held).for_each(|message| self.send(message));
+    }
+
+    pub fn report(&self, now: Millis) -> QuorumReport {
+        let replicas = |votes: bool| {
+            let members = self.image().quorum.iter().filter(|member| member.votes == votes);
+            let replicas = members.map(|member| QuorumReplica {
+                node: member.raft_id.node(),
+                raft_id: Some(member.raft_id),
+                endpoint: Some(member.endpoint.clone()),
+                log_end: self.matched(member.raft_id) + 1,
+                silent_ms: now - self.heard_at(member.raft_id, now),
+            });
+            replicas.collect()
+        };
+        QuorumReport {
+            leader: self.id.node(),
+            term: self.raw.raft.term,
+            high_watermark: self.raw.raft.raft_log.committed + 1,
+            voters: replicas(true),
+            observers: replicas(false),
+        }
+    }
+}

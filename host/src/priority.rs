@@ -1,0 +1,39 @@
+//! Who goes first where a shard and another thread want the same core. A refusal by the kernel
+//! costs only latency, so none is reported.
+
+const NICENESS: i32 = 5;
+/// For one thread, the lowest level of the best-effort class.
+const IO_PRIORITY: (i32, i32) = (1, 2 << 13 | 7);
+const SHARD_SLICE_NS: u64 = 300_000;
+
+/// Lowers the calling thread's priority, on the CPU and on devices, but not so far that it starves.
+pub fn lower_priority() {
+    // SAFETY: a scheduling parameter is plain numbers. It outlives the call that points to it, and
+    // the others take no pointer.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        libc::nice(NICENESS);
+        libc::syscall(libc::SYS_ioprio_set, IO_PRIORITY.0, 0, IO_PRIORITY.1);
+    }
+}
+
+/// Leaves the calling thread only the CPU time that no other wants.
+pub fn run_only_when_idle() {
+    // SAFETY: a scheduling parameter is plain numbers, and outlives the call.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
+}
+
+/// Asks for a short time slice. From Linux 6.12 such a thread takes the core as it wakes, and does
+/// not wait for a helper's slice to end. Its share of the core stays the same.
+pub fn wake_promptly() {
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: the attributes are plain numbers of the size stated, and outlive both calls.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if is_known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = SHARD_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}

@@ -1,0 +1,333 @@
+//! Fetch responses, encoded by hand around the file ranges that go out by `sendfile`.
+
+use bytes::{BufMut, Bytes};
+use kafka_protocol::messages::FetchResponse;
+use kafka_protocol::protocol::Decodable;
+use penstock_core::metadata::Broker;
+use penstock_core::{Endpoint, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId};
+use smallvec::SmallVec;
+
+use crate::shape::Field::{Blob, Each, Struct, Tag};
+use crate::shape::{Field, INT16, INT32, INT64, TEXT, UUID, Walker, since};
+use crate::{TopicKey, frame};
+
+/// The layout from v13 on, which is all that a follower reads.
+const SHAPE: &[Field] = &[
+    INT32,
+    INT16,
+    INT32,
+    Each(&Struct(&[UUID, Each(&Struct(PARTITION))])),
+    since(16, &Tag(0, &Each(&Struct(&[INT32, TEXT, INT32, TEXT])))),
+];
+const PARTITION: &[Field] = &[
+    INT32,
+    INT16,
+    INT64,
+    INT64,
+    INT64,
+    Each(&Struct(&[INT64, INT64])),
+    INT32,
+    Blob,
+    Tag(0, &Struct(&[INT32, INT64])),
+    Tag(1, &Struct(&[INT32, INT32])),
+    Tag(2, &Struct(&[INT64, INT32])),
+];
+
+/// The fields of a response that come before its topics.
+#[derive(Clone, Copy, Default)]
+pub struct Head {
+    pub version: i16,
+    pub correlation_id: i32,
+    pub throttle_ms: i32,
+    pub error: Option<ErrorCode>,
+    pub session_id: i32,
+}
+
+/// What a response says of one partition, apart from its records.
+#[derive(Clone, Debug)]
+pub struct PartitionState {
+    pub error: Option<ErrorCode>,
+    pub high_watermark: Offset,
+    pub last_stable: Offset,
+    pub log_start: Offset,
+    /// The producer and first offset of each aborted transaction that the records may be part of.
+    pub aborted: Vec<(ProducerId, Offset)>,
+    /// The reader's log diverges from the leader's at or before the end of this epoch.
+    pub diverging: Option<(LeaderEpoch, Offset)>,
+    pub preferred_replica: Option<NodeId>,
+}
+
+/// The leader that a client should turn to, after it came to the wrong broker (KIP-951).
+pub struct CurrentLeader<'a> {
+    pub epoch: LeaderEpoch,
+    pub broker: &'a Broker,
+    pub endpoint: &'a Endpoint,
+}
+
+/// `F` is a range of a file, which the encoder hands back untouched.
+pub enum Records<F> {
+    Copied(Bytes),
+    File { range: F, size: usize },
+}
+
+pub struct Part<'a, F> {
+    pub topic: &'a TopicKey,
+    pub index: i32,
+    pub state: PartitionState,
+    pub records: Records<F>,
+    pub current_leader: Option<CurrentLeader<'a>>,
+}
+
+/// A frame in pieces: bytes, each followed by a range of a file, if any.
+pub type Pieces<F> = SmallVec<[(Bytes, Option<F>); 2]>;
+
+impl PartitionState {
+    pub fn new(high_watermark: Offset, log_start: Offset) -> Self {
+        Self {
+            error: None,
+            high_watermark,
+            last_stable: high_watermark,
+            log_start,
+            aborted: Vec::new(),
+            diverging: None,
+            preferred_replica: None,
+        }
+    }
+
+    pub fn error(code: ErrorCode) -> Self {
+        Self { error: Some(code), ..Self::new(Offset::NONE, Offset::NONE) }
+    }
+}
+
+struct Writer<F> {
+    version: i16,
+    bytes: Vec<u8>,
+    /// Each file range, with how many of `bytes` go before it.
+    ranges: SmallVec<[(usize, F); 2]>,
+    range_bytes: usize,
+}
+
+/// Decodes a frame's body in v13 or later. One pass checks the lengths, and no record is copied.
+pub fn decode(frame: Bytes, version: i16) -> Result<FetchResponse, String> {
+    let undecodable =
+        |cause: &dyn std::fmt::Display| format!("its response does not decode: {cause}");
+    let mut walker = Walker::new(&frame, version, true, frame.len());
+    walker.walk(&[INT32]).map_err(|fault| undecodable(&fault))?;
+    let mut body = frame.slice_ref(walker.rest());
+    walker.walk(SHAPE).map_err(|fault| undecodable(&fault))?;
+    FetchResponse::decode(&mut body, version).map_err(|fault| undecodable(&fault))
+}
+
+/// The partitions of one topic are listed together where they follow each other.
+pub fn encode<F>(head: Head, mut parts: Vec<Part<F>>) -> Pieces<F> {
+    let copied = |part: &Part<F>| match &part.records {
+        Records::Copied(bytes) => bytes.len(),
+        Records::File { .. } => 0,
+    };
+    let room = 96 + parts.iter().map(|part| 64 + copied(part)).sum::<usize>();
+    let mut out = Writer::new(head.version, room);
+    out.bytes.put_bytes(0, frame::PREFIX_BYTES);
+    out.bytes.put_i32(head.correlation_id);
+    out.no_tags();
+    out.bytes.put_i32(head.throttle_ms);
+    if out.version >= 7 {
+        out.bytes.put_i16(head.error.map_or(0, i16::from));
+        out.bytes.put_i32(head.session_id);
+    }
+    out.length(parts.chunk_by(|a, b| a.topic == b.topic).count());
+    for parts in parts.chunk_by_mut(|a, b| a.topic == b.topic) {
+        match parts[0].topic {
+            TopicKey::Name(name) => out.text(Some(name)),
+            TopicKey::Id(id) => out.bytes.put_slice(&id.0.0),
+        }
+        out.length(parts.len());
+        parts.iter_mut().for_each(|part| out.partition(part));
+        out.no_tags();
+    }
+    out.endpoints(&parts);
+    out.finish()
+}
+
+impl<F> Writer<F> {
+    fn new(version: i16, room: usize) -> Self {
+        Self { version, bytes: Vec::with_capacity(room), ranges: SmallVec::new(), range_bytes: 0 }
+    }
+
+    fn is_flexible(&self) -> bool {
+        self.version >= 12
+    }
+
+    fn varint(&mut self, mut value: usize) {
+        while value >= 0x80 {
+            self.bytes.put_u8(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.bytes.put_u8(value as u8);
+    }
+
+    fn length(&mut self, length: usize) {
+        if self.is_flexible() { self.varint(length + 1) } else { self.bytes.put_i32(length as i32) }
+    }
+
+    fn text(&mut self, text: Option<&str>) {
+        match self.is_flexible() {
+            true => self.varint(text.map_or(0, |text| text.len() + 1)),
+            false => self.bytes.put_i16(text.map_or(-1, |text| text.len() as i16)),
+        }
+        self.bytes.put_slice(text.unwrap_or_default().as_bytes());
+    }
+
+    fn no_tags(&mut self) {
+        self.bytes.put_bytes(0, self.is_flexible().into());
+    }
+
+    fn partition(&mut self, Part { index, state, records, current_leader, .. }: &mut Part<F>) {
+        self.bytes.put_i32(*index);
+        self.bytes.put_i16(state.error.map_or(0, i16::from));
+        self.bytes.put_i64(state.high_watermark.0);
+        self.bytes.put_i64(state.last_stable.0);
+        if self.version >= 5 {
+            self.bytes.put_i64(state.log_start.0);
+        }
+        self.length(state.aborted.len());
+        for (producer, first) in &state.aborted {
+            self.bytes.put_i64(producer.0);
+            self.bytes.put_i64(first.0);
+            self.no_tags();
+        }
+        if self.version >= 11 {
+            self.bytes.put_i32(state.preferred_replica.map_or(-1, |node| node.0));
+        }
+        match std::mem::replace(records, Records::Copied(Bytes::new())) {
+            Records::Copied(bytes) => {
+                self.length(bytes.len());
+                self.bytes.put_slice(&bytes);
+            }
+            Records::File { range, size } => {
+                self.length(size);
+                self.ranges.push((self.bytes.len(), range));
+                self.range_bytes += size;
+            }
+        }
+        if !self.is_flexible() {
+            return;
+        }
+        self.varint(usize::from(state.diverging.is_some()) + usize::from(current_leader.is_some()));
+        if let Some((epoch, end)) = state.diverging {
+            self.bytes.put_slice(&[0, 13]);
+            self.bytes.put_i32(epoch.0);
+            self.bytes.put_i64(end.0);
+            self.no_tags();
+        }
+        if let Some(leader) = current_leader {
+            self.bytes.put_slice(&[1, 9]);
+            self.bytes.put_i32(leader.broker.id.0);
+            self.bytes.put_i32(leader.epoch.0);
+            self.no_tags();
+        }
+    }
+
+    fn endpoints(&mut self, parts: &[Part<F>]) {
+        let mut leaders: Vec<_> =
+            parts.iter().filter_map(|part| part.current_leader.as_ref()).collect();
+        if self.version < 16 || leaders.is_empty() {
+            return self.no_tags();
+        }
+        leaders.sort_by_key(|leader| leader.broker.id);
+        leaders.dedup_by_key(|leader| leader.broker.id);
+        let mut value = Self::new(self.version, 0);
+        value.length(leaders.len());
+        for CurrentLeader { broker, endpoint, .. } in leaders {
+            value.bytes.put_i32(broker.id.0);
+            value.text(Some(&endpoint.host));
+            value.bytes.put_i32(endpoint.port.into());
+            value.text(broker.rack.as_deref());
+            value.no_tags();
+        }
+        self.bytes.put_slice(&[1, 0]);
+        self.varint(value.bytes.len());
+        self.bytes.put_slice(&value.bytes);
+    }
+
+    fn finish(self) -> Pieces<F> {
+        let mut rest = frame::finish(self.bytes, self.range_bytes);
+        let (mut taken, mut pieces) = (0, Pieces::new());
+        for (before, range) in self.ranges {
+            pieces.push((rest.split_to(before - taken), Some(range)));
+            taken = before;
+        }
+        pieces.extend((!rest.is_empty()).then_some((rest, None)));
+        pieces
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::FetchResponse;
+    use kafka_protocol::messages::fetch_response::*;
+    use penstock_core::{TopicId, Uuid};
+
+    use super::*;
+    use crate::{encode_response, text};
+
+    #[test]
+    fn every_version_is_what_the_codec_would_write() {
+        let endpoint = Endpoint { host: "next".into(), port: 9092 };
+        let broker = Broker { id: NodeId(2), rack: Some("b".into()), ..Broker::default() };
+        for version in 4..=18 {
+            let key = |n: u8| match version {
+                ..13 => TopicKey::Name(text(&format!("topic-{n}"))),
+                _ => TopicKey::Id(TopicId(Uuid([n; 16]))),
+            };
+            let keys = [key(1), key(2)];
+            let part = |topic: usize, index, records| {
+                let state = PartitionState::new(Offset(50), Offset(3));
+                Part { topic: &keys[topic], index, state, records, current_leader: None }
+            };
+            let mut parts = vec![
+                part(0, 0, Records::File { range: Bytes::from(vec![9; 300]), size: 300 }),
+                part(0, 1, Records::Copied("copied".into())),
+                part(1, 2, Records::Copied(Bytes::new())),
+            ];
+            parts[2].state.error = Some(ErrorCode::NotLeaderOrFollower);
+            parts[2].state.diverging = Some((LeaderEpoch(4), Offset(40)));
+            parts[2].current_leader =
+                Some(CurrentLeader { epoch: LeaderEpoch(6), broker: &broker, endpoint: &endpoint });
+            let session_id = if version >= 7 { 77 } else { 0 };
+            let head =
+                Head { version, correlation_id: 5, throttle_ms: 30, error: None, session_id };
+            let pieces = encode(head, parts);
+            let load = |(bytes, range): (Bytes, Option<Bytes>)| [bytes, range.unwrap_or_default()];
+            let ours: Bytes = pieces.into_iter().flat_map(load).flatten().collect();
+
+            let data = |index, records: &[u8]| {
+                let data = PartitionData::default().with_partition_index(index);
+                let data = data.with_high_watermark(50).with_last_stable_offset(50);
+                data.with_log_start_offset(3).with_records(Some(Bytes::copy_from_slice(records)))
+            };
+            let moved = data(2, b"")
+                .with_error_code(6)
+                .with_diverging_epoch(EpochEndOffset::default().with_epoch(4).with_end_offset(40))
+                .with_current_leader(
+                    LeaderIdAndEpoch::default().with_leader_id(2.into()).with_leader_epoch(6),
+                );
+            let topic = |n: u8, partitions| {
+                let topic = FetchableTopicResponse::default().with_partitions(partitions);
+                topic
+                    .with_topic(text(&format!("topic-{n}")).into())
+                    .with_topic_id(Uuid([n; 16]).into())
+            };
+            let node = NodeEndpoint::default().with_node_id(2.into()).with_host(text("next"));
+            let theirs = FetchResponse::default()
+                .with_session_id(session_id)
+                .with_throttle_time_ms(30)
+                .with_responses(vec![
+                    topic(1, vec![data(0, &[9; 300]), data(1, b"copied")]),
+                    topic(2, vec![moved]),
+                ])
+                .with_node_endpoints(vec![node.with_port(9092).with_rack(Some(text("b")))]);
+            assert_eq!(ours, encode_response(&theirs, version, 5).unwrap(), "v{version}");
+            assert!(version < 13 || decode(ours.slice(4..), version).is_ok());
+        }
+    }
+}

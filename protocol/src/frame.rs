@@ -1,0 +1,78 @@
+//! Frames: a big-endian length of four bytes, then that many bytes. Kafka's messages and Penstock's
+//! own messages between nodes are all framed this way.
+
+use std::io::{self, ErrorKind, Read};
+
+use bytes::{Buf, Bytes, BytesMut};
+
+pub const PREFIX_BYTES: usize = 4;
+
+/// The size, prefix included, of the frame that `bytes` starts with, once its prefix is there.
+#[inline]
+pub fn size(bytes: &[u8]) -> Option<usize> {
+    bytes.first_chunk().map(|prefix| PREFIX_BYTES + u32::from_be_bytes(*prefix) as usize)
+}
+
+/// The prefix of a frame whose body has `body_bytes`.
+#[inline]
+pub fn prefix(body_bytes: usize) -> [u8; PREFIX_BYTES] {
+    (body_bytes as u32).to_be_bytes()
+}
+
+/// A whole frame whose body is `parts`, one after another.
+pub fn of(parts: &[&[u8]]) -> Bytes {
+    let prefix = prefix(parts.iter().map(|part| part.len()).sum());
+    [&[&prefix[..]], parts].concat().concat().into()
+}
+
+/// Fills in the prefix of `frame`, which starts with room for it. `following_bytes` of the body are
+/// sent separately, after `frame` or between its parts.
+#[inline]
+pub fn finish(mut frame: Vec<u8>, following_bytes: usize) -> Bytes {
+    let prefix = prefix(frame.len() - PREFIX_BYTES + following_bytes);
+    frame[..PREFIX_BYTES].copy_from_slice(&prefix);
+    frame.into()
+}
+
+/// Takes the body of the first frame off `buffer`, if the whole frame is there.
+pub fn split(buffer: &mut BytesMut) -> Option<Bytes> {
+    let mut frame = buffer.split_to(size(buffer).filter(|size| *size <= buffer.len())?).freeze();
+    frame.advance(PREFIX_BYTES);
+    Some(frame)
+}
+
+/// Reads one frame's body from a blocking stream. Memory grows with the bytes that arrive, not with
+/// the stated size. The inner error is the prefix of a frame that states more than `max_bytes`.
+pub fn read(
+    stream: &mut impl Read,
+    max_bytes: usize,
+) -> io::Result<Result<Bytes, [u8; PREFIX_BYTES]>> {
+    let (mut prefix, mut body) = ([0; PREFIX_BYTES], Vec::new());
+    stream.read_exact(&mut prefix)?;
+    let stated = u32::from_be_bytes(prefix) as usize;
+    if stated > max_bytes {
+        return Ok(Err(prefix));
+    }
+    if stream.take(stated as u64).read_to_end(&mut body)? < stated {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    Ok(Ok(body.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_comes_back_only_once_it_is_whole() {
+        let frame = of(&[b"ab", b"c"]);
+        assert_eq!(frame, finish(b"....abc".into(), 0));
+        for end in 0..frame.len() {
+            assert_eq!(split(&mut frame[..end].into()), None);
+            assert!(read(&mut &frame[..end], 3).is_err());
+        }
+        assert_eq!(split(&mut frame[..].into()).unwrap(), "abc");
+        assert_eq!(read(&mut &frame[..], 3).unwrap().unwrap(), "abc");
+        assert_eq!(read(&mut &frame[..], 2).unwrap(), Err([0, 0, 0, 3]));
+    }
+}

@@ -1,0 +1,52 @@
+//! Ties a data directory to one metadata log.
+//!
+//! A controller that has lost its log starts a new one under the same cluster id, in which no topic
+//! exists. Going by that, a broker would take all of its partitions for deleted ones.
+
+use std::path::{Path, PathBuf};
+
+use penstock_core::Uuid;
+
+use crate::disk::Disk;
+use crate::partition_dir::{DirScan, scan};
+use crate::{Result, StorageError, sealed};
+
+const FILE_NAME: &str = "penstock.history";
+const VERSION: u32 = 1;
+
+fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Uuid>> {
+    let path = dir.join(FILE_NAME);
+    disk.read(&path)?.map(|bytes| sealed::decode(VERSION, &bytes, &path)).transpose()
+}
+
+/// Fails if a directory's mark is one that `claim` could not read.
+pub fn check(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<()> {
+    log_dirs.iter().try_for_each(|dir| read(disk, dir).map(drop))
+}
+
+/// Marks each directory as part of `metadata_log_id`, unless it holds partitions of another. Returns the
+/// first that does.
+pub fn claim(
+    disk: &dyn Disk,
+    log_dirs: &[PathBuf],
+    metadata_log_id: Uuid,
+) -> Result<Option<PathBuf>> {
+    for dir in log_dirs {
+        let holds_partitions = |found: DirScan| !found.partitions.is_empty();
+        match read(disk, dir)? {
+            Some(found) if found == metadata_log_id => {}
+            Some(_) if holds_partitions(scan(disk, std::slice::from_ref(dir))?) => {
+                return Ok(Some(dir.clone()));
+            }
+            _ => match disk
+                .replace(&dir.join(FILE_NAME), &sealed::encode(VERSION, &metadata_log_id))
+            {
+                Err(error @ StorageError::Io { .. }) => {
+                    tracing::warn!("{error}; the next start tries again")
+                }
+                other => other?,
+            },
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,84 @@
+//! Takes the nodes' log lines: it prints them under the simulated time, and counts the few that
+//! tell of something no client sees.
+
+use std::cell::Cell;
+use std::fmt::{Debug, Write};
+use std::sync::Once;
+
+use penstock_core::Millis;
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::Interest;
+use tracing::{Event, Metadata, Subscriber};
+
+use crate::Totals;
+use crate::agenda::Actor;
+
+/// Modules that log only one kind of thing, and that thing.
+const COUNTED: [(&str, &str); 4] = [
+    ("penstock_broker::replica::scrub", "damage found or repaired"),
+    ("penstock_broker::replica::storage", "logs taken offline or copied again"),
+    ("penstock_broker::replica::follow", "truncations"),
+    ("penstock_controller::controller::survey", "elections by comparing logs"),
+];
+
+thread_local! {
+    static PRINTS: Cell<bool> = const { Cell::new(false) };
+    static SPEAKER: Cell<(Millis, Option<Actor>)> = const { Cell::new((0, None)) };
+    static COUNTS: [Cell<u64>; COUNTED.len()] = Default::default();
+}
+
+struct Journal;
+
+pub fn begin(prints: bool) {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| _ = tracing::subscriber::set_global_default(Journal));
+    PRINTS.set(prints);
+    set_speaker(0, None);
+}
+
+pub fn set_speaker(now: Millis, actor: Option<Actor>) {
+    SPEAKER.set((now, actor));
+}
+
+pub fn count_into(totals: &mut Totals) {
+    COUNTS.with(|all| COUNTED.iter().zip(all).for_each(|(it, n)| totals.add(it.1, n.take())));
+}
+
+fn counted(metadata: &Metadata) -> Option<usize> {
+    COUNTED.iter().position(|(module, _)| *module == metadata.target())
+}
+
+impl Subscriber for Journal {
+    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
+        counted(metadata).map_or(Interest::sometimes(), |_| Interest::always())
+    }
+
+    fn enabled(&self, _: &Metadata) -> bool {
+        PRINTS.get()
+    }
+
+    fn event(&self, event: &Event) {
+        if let Some(place) = counted(event.metadata()) {
+            COUNTS.with(|counts| counts[place].update(|count| count + 1));
+        }
+        if PRINTS.get() {
+            let ((now, actor), mut text) = (SPEAKER.get(), String::new());
+            event.record(&mut |_: &Field, value: &dyn Debug| _ = write!(text, " {value:?}"));
+            let actor = actor.map(|actor| actor.to_string()).unwrap_or_default();
+            println!("{now:>6} {actor:<15}{text}");
+        }
+    }
+
+    fn new_span(&self, _: &Attributes) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
+}
