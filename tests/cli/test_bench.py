@@ -12,28 +12,28 @@ import pytest
 
 from benchmark import BRIEF, damage, errors, notes
 from cluster import Cluster, eventually, free_ports
-from tap import FETCH, PRODUCE, Tap, records
+from proxy import FETCH, PRODUCE, Proxy, records
 
 CLOSING = b"\xff" * 8
 
 
 @pytest.fixture(scope="module")
-def tapped(tmp_path_factory):
+def proxied(tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("tapped"), settings={"num.shards": 1})
-    with contextlib.closing(Tap()) as tap:
-        tap.stand_before(cluster.brokers[1])
+    with contextlib.closing(Proxy()) as proxy:
+        proxy.put_before(cluster.brokers[1])
         with cluster:
-            yield tap
+            yield proxy
 
 
 @pytest.fixture
-def tap(tapped):
-    tapped.reset()
-    return tapped
+def proxy(proxied):
+    proxied.reset()
+    return proxied
 
 
-def payload_batches(tap):
-    return [batch for batch in tap.batches if batch.data[-9:-1] != CLOSING]
+def payload_batches(proxy):
+    return [batch for batch in proxy.batches if batch.data[-9:-1] != CLOSING]
 
 
 def topics_of(cluster):
@@ -132,41 +132,41 @@ def test_records_that_a_rate_calls_for_count_even_if_they_are_never_sent(bench):
     ],
     ids=["dropped", "repeated", "swapped"],
 )
-def test_the_check_catches_one_record(bench, tap, tamper, expected):
-    tap.tamper = tamper
-    result = bench.json(f"-b {tap.address} {BRIEF} --linger 20ms --idempotence false")
+def test_the_check_catches_one_record(bench, proxy, tamper, expected):
+    proxy.tamper = tamper
+    result = bench.json(f"-b {proxy.address} {BRIEF} --linger 20ms --idempotence false")
     assert damage(result) == expected and result["acknowledged"] == 500
 
 
-def test_a_changed_record_is_corrupt_and_fails_the_run(bench, tap):
-    tap.tamper = lambda values: [values[0][:-1], *values[1:]]
-    result = bench.json(f"-b {tap.address} {BRIEF} --linger 20ms --acks 1", status=1)
+def test_a_changed_record_is_corrupt_and_fails_the_run(bench, proxy):
+    proxy.tamper = lambda values: [values[0][:-1], *values[1:]]
+    result = bench.json(f"-b {proxy.address} {BRIEF} --linger 20ms --acks 1", status=1)
     assert (result["corrupt"], result["lost"]) == (1, 1)
 
 
 @pytest.mark.parametrize("api", [PRODUCE, FETCH])
-def test_a_garbled_array_length_in_a_reply_is_an_error_and_the_run_goes_on(bench, tap, api):
-    tap.garble = api
-    result = bench.json(f"-b {tap.address} {BRIEF}")
+def test_a_garbled_array_length_in_a_reply_is_an_error_and_the_run_goes_on(bench, proxy, api):
+    proxy.garble = api
+    result = bench.json(f"-b {proxy.address} {BRIEF}")
     assert "GarbledResponse" in errors(result)
     assert result["acknowledged"] == 500 and damage(result) == [0, 0, 0]
 
 
-def test_it_speaks_the_oldest_versions_to_a_broker_that_has_no_others(bench, tap):
-    tap.newest = {PRODUCE: 3, FETCH: 4}
-    result = bench.json(f"-b {tap.address} {BRIEF}")
-    assert {pair for pair in tap.versions if pair[0] in tap.newest} == set(tap.newest.items())
+def test_it_speaks_the_oldest_versions_to_a_broker_that_has_no_others(bench, proxy):
+    proxy.newest = {PRODUCE: 3, FETCH: 4}
+    result = bench.json(f"-b {proxy.address} {BRIEF}")
+    assert {pair for pair in proxy.versions if pair[0] in proxy.newest} == set(proxy.newest.items())
     assert result["end_to_end_latency_ms"]["samples"] == 500 and damage(result) == [0, 0, 0]
 
 
-def test_the_flags_shape_what_is_sent(bench, tap):
+def test_the_flags_shape_what_is_sent(bench, proxy):
     result = bench.json(
-        f"-b {tap.address} --rate 200KB/s --warmup 0 --duration 1 --topics 2 --partitions 3 "
+        f"-b {proxy.address} --rate 200KB/s --warmup 0 --duration 1 --topics 2 --partitions 3 "
         "--producers 2 --consumers 2 --subscriptions 3 --record-size 200 --keys 6 "
         "--compressible 25% --batch-size 1000 --linger 1s"
     )
     assert result["acknowledged"] == 1000 and result["end_to_end_latency_ms"]["samples"] == 3000
-    batches = payload_batches(tap)
+    batches = payload_batches(proxy)
     assert len({(b.topic, b.partition) for b in batches}) == 6
     assert len({b.producer for b in batches} - {-1}) == 4 and {b.acks for b in batches} == {-1}
     assert max(len(b.data) for b in batches) in range(800, 1001)
@@ -177,32 +177,32 @@ def test_the_flags_shape_what_is_sent(bench, tap):
 
 
 @pytest.mark.parametrize("acks", [0, 1])
-def test_without_consumers_the_log_is_still_read_back(bench, tap, acks):
-    tap.tamper = lambda values: values[1:]
-    result = bench.json(f"-b {tap.address} {BRIEF} --acks {acks} --consumers 0 --linger 20ms")
-    assert {(b.acks, b.producer) for b in payload_batches(tap)} == {(acks, -1)}
+def test_without_consumers_the_log_is_still_read_back(bench, proxy, acks):
+    proxy.tamper = lambda values: values[1:]
+    result = bench.json(f"-b {proxy.address} {BRIEF} --acks {acks} --consumers 0 --linger 20ms")
+    assert {(b.acks, b.producer) for b in payload_batches(proxy)} == {(acks, -1)}
     assert result["end_to_end_latency_ms"] is None and damage(result) == [1, 0, 0]
 
 
-def test_a_sweep_runs_each_codec(bench, tap):
+def test_a_sweep_runs_each_codec(bench, proxy):
     names = ["none", "gzip", "snappy", "lz4", "zstd"]
-    flags = f"-b {tap.address} --rate 500 --warmup 0 --duration 0.2 --compressible 1"
+    flags = f"-b {proxy.address} --rate 500 --warmup 0 --duration 0.2 --compressible 1"
     runs = bench.json(f"{flags} --sweep codec={','.join(names)} --report sweep.html")["runs"]
     assert [run["settings"]["codec"] for run in runs] == names
     assert all(damage(run) == [0, 0, 0] and run["acknowledged"] == 100 for run in runs)
     for codec in range(5):
-        batches = [batch for batch in payload_batches(tap) if batch.codec == codec]
+        batches = [batch for batch in payload_batches(proxy) if batch.codec == codec]
         assert sum(batch.count for batch in batches) == 100
         assert (sum(len(batch.data) for batch in batches) < 50_000) == (codec > 0)
     assert (bench.root / "sweep.html").read_text().count("<h2>codec=") == 5
 
 
 @pytest.mark.parametrize("codec", ["snappy", "lz4", "zstd"])
-def test_batches_that_share_compressed_payloads_keep_their_own_records(bench, tap, codec):
+def test_batches_that_share_compressed_payloads_keep_their_own_records(bench, proxy, codec):
     flags = f"--codec {codec} --keys 1 --batch-size 11KiB --linger 2s"
-    result = bench.json(f"-b {tap.address} {BRIEF} {flags}")
+    result = bench.json(f"-b {proxy.address} {BRIEF} {flags}")
     assert result["end_to_end_latency_ms"]["samples"] == 500 and damage(result) == [0, 0, 0]
-    first, second = (batch.data[61:] for batch in payload_batches(tap)[-2:])
+    first, second = (batch.data[61:] for batch in payload_batches(proxy)[-2:])
     assert 0 < sum(a != b for a, b in zip(first, second, strict=True)) <= 10 * 16
 
 
@@ -213,8 +213,8 @@ def test_a_backlog_is_built_and_then_drained(bench, single):
     assert damage(result) == [0, 0, 0]
 
 
-def test_it_follows_leaders_that_die(bench, form):
-    cluster = form(settings={"num.shards": 1})
+def test_it_follows_leaders_that_die(bench, start_cluster):
+    cluster = start_cluster(settings={"num.shards": 1})
     process = bench.measuring(f"-b {cluster.bootstrap} --rate 1000 --warmup 0 --duration 3 --json")
     cluster.brokers[1].kill()
     result = json.loads(bench.finish(process))

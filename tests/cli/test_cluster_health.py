@@ -5,8 +5,8 @@ import shlex
 import wire
 from cluster import Cluster, eventually, penstock
 from commands import Commands
-from peer import Peer
-from watching import Scrape, with_http
+from monitoring import Scrape, with_http
+from raw_client import RawClient
 from wire import batch
 
 
@@ -28,8 +28,8 @@ def dedicate_three_controllers(cluster):
             cluster.brokers.pop(node.id).port = None
 
 
-def test_a_controller_that_has_just_stopped_fails_the_check_until_it_is_back(form):
-    cluster = form(4, settings={"num.shards": 1}, prepare=dedicate_three_controllers)
+def test_a_controller_that_has_just_stopped_fails_the_check_until_it_is_back(start_cluster):
+    cluster = start_cluster(4, settings={"num.shards": 1}, prepare=dedicate_three_controllers)
     cli = Commands(cluster)
 
     def is_healthy():
@@ -56,10 +56,10 @@ def test_a_controller_that_has_just_stopped_fails_the_check_until_it_is_back(for
 def test_a_full_disk_shows_and_the_advice_frees_a_partition_of_one_segment(small_disk):
     with Cluster(small_disk, settings=with_http(num_shards=1)) as cluster:
         cli, node, records = Commands(cluster), cluster.brokers[1], batch([bytes(900_000)])
-        peer = Peer(node)
-        topic = peer.create()
+        client = RawClient(node)
+        topic = client.create()
         assert [finding["severity"] for finding in checked(cli, "quorum-size")] == ["advice"]
-        while not (error := peer.try_append(topic, records).error_code):
+        while not (error := client.try_append(topic, records).error_code):
             pass
         assert error == wire.KAFKA_STORAGE_ERROR and len(node.segments(topic.name)) == 1
 
@@ -76,21 +76,21 @@ def test_a_full_disk_shows_and_the_advice_frees_a_partition_of_one_segment(small
         assert "# DELETES" in finding["fix"]
         _, *fix = shlex.split(finding["fix"], comments=True)
         assert penstock(*fix, "--yes").returncode == 0
-        eventually(lambda: not peer.try_append(topic, records).error_code, "writes resume")
+        eventually(lambda: not client.try_append(topic, records).error_code, "writes resume")
         cli.raw("cluster", "status", "--check")
 
 
 def test_the_advised_retention_keeps_a_partition_of_one_large_segment_from_filling(small_disk):
     with Cluster(small_disk, settings={"num.shards": 1}) as cluster:
         cli, records = Commands(cluster), batch([bytes(500_000)])
-        peer = Peer(cluster.brokers[1])
-        topic = peer.create()
+        client = RawClient(cluster.brokers[1])
+        topic = client.create()
         for _ in range(40):
-            peer.append(topic, records)
+            client.append(topic, records)
         [finding] = checked(cli, "retention-overfill")
         assert "# DELETES the oldest records" in finding["fix"]
         assert penstock(*shlex.split(finding["fix"], comments=True)[1:], "--yes").returncode == 0
-        # The old segment may go only once this much follows it.
+        # Retention deletes the old segment only once `retention.bytes` of newer data follow it.
         limit = int(cli.json("topic", "describe", topic.name)["configs"]["retention.bytes"])
         for _ in range(limit // len(records) + 1):
-            peer.append(topic, records)
+            client.append(topic, records)

@@ -13,7 +13,7 @@ from confluent_kafka.admin import ConfigResource
 from clients import numbered, write
 from cluster import free_ports, penstock
 from commands import Commands, placement
-from peer import fresh_name
+from raw_client import fresh_name
 
 
 @pytest.fixture
@@ -258,9 +258,9 @@ def test_the_shell_completes_commands_and_flags():
     script = penstock("completions", "bash").stdout
     for words, completed in ("topic al", "alter"), ("group reset --to-t", "--to-time"):
         words = ["penstock", *words.split()]
-        ask = f"""COMP_WORDS=({" ".join(words)}) COMP_CWORD={len(words) - 1}
+        complete = f"""COMP_WORDS=({" ".join(words)}) COMP_CWORD={len(words) - 1}
             _penstock penstock {words[-1]} {words[-2]}; echo "${{COMPREPLY[@]}}" """
-        shell = subprocess.run("bash", input=script + ask, capture_output=True, text=True)
+        shell = subprocess.run("bash", input=script + complete, capture_output=True, text=True)
         assert shell.stdout.split() == [completed]
     for shell in "zsh", "fish":
         assert "rebalance" in penstock("completions", shell).stdout

@@ -9,14 +9,14 @@ from admin import Admin, active_controller
 from clients import numbered, values, write
 from cluster import Cluster, eventually
 from commands import Commands, placement
-from peer import BROKER_RESOURCE
+from raw_client import BROKER_RESOURCE
 
 BY_HAND = {"num.shards": 1, "auto.leader.rebalance.enable": "false"}
 RATE = "leader.replication.throttled.rate"
 
 
 def throttled_topic(cluster):
-    """A topic on broker 1 whose copying stalls part of the way."""
+    """A topic on broker 1 whose reassignment stalls part of the way."""
     name = cluster.create(on=[1], config={"leader.replication.throttled.replicas": "*"})
     write(cluster, name, numbered(12, width=500_000))
     admin = Admin(cluster.brokers[1])
@@ -25,30 +25,32 @@ def throttled_topic(cluster):
     return name
 
 
-def test_replicas_are_added_and_with_consent_removed(steady):
-    cli, name, sent = Commands(steady), steady.create(6), numbered(600)
-    write(steady, name, sent)
-    leaders = [partition.leader for partition in placement(steady, name)]
+def test_replicas_are_added_and_with_consent_removed(shared_cluster):
+    cli, name, sent = Commands(shared_cluster), shared_cluster.create(6), numbered(600)
+    write(shared_cluster, name, sent)
+    leaders = [partition.leader for partition in placement(shared_cluster, name)]
     size = cli.json("topic", "describe", name)["size_bytes"]
     plan = cli.json("topic", "alter", name, "--replicas", 3, "--dry-run")
     assert (len(plan["moves"]), plan["bytes_to_copy"]) == (6, 2 * size)
-    assert [p.replicas for p in placement(steady, name)] == [m["from"] for m in plan["moves"]]
+    assert [p.replicas for p in placement(shared_cluster, name)] == [
+        m["from"] for m in plan["moves"]
+    ]
 
     assert cli.json("topic", "alter", name, "--replicas", 3) == plan | {"dry_run": False}
-    assert [p.replicas for p in placement(steady, name)] == [m["to"] for m in plan["moves"]]
-    assert all(sorted(p.isrs) == [1, 2, 3] for p in placement(steady, name))
+    assert [p.replicas for p in placement(shared_cluster, name)] == [m["to"] for m in plan["moves"]]
+    assert all(sorted(p.isrs) == [1, 2, 3] for p in placement(shared_cluster, name))
 
     assert "Replicas will be deleted" in cli.refusal("topic", "alter", name, "--replicas", 2)
     cli.raw("topic", "alter", name, "--replicas", 2, "--partitions", 9, "--yes")
-    after = placement(steady, name)
+    after = placement(shared_cluster, name)
     assert [len(p.replicas) for p in after] == [2] * 9
     assert Counter(broker for p in after[:6] for broker in p.replicas) == {1: 4, 2: 4, 3: 4}
     assert [p.leader for p in after[:6]] == leaders
-    assert sorted(values(steady, name, 9)) == sent
+    assert sorted(values(shared_cluster, name, 9)) == sent
 
 
-def test_a_slow_move_shows_progress_and_is_resumed_after_an_interruption(steady):
-    cli, name = Commands(steady), throttled_topic(steady)
+def test_a_slow_reassignment_shows_progress_and_is_resumed_after_an_interruption(shared_cluster):
+    cli, name = Commands(shared_cluster), throttled_topic(shared_cluster)
     with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
         while not re.search(r"\[=+> +\] +\d+% +0/1 partitions, .+ of 5.7 MiB", terminal.shown):
             assert terminal.read(), terminal.shown
@@ -58,13 +60,13 @@ def test_a_slow_move_shows_progress_and_is_resumed_after_an_interruption(steady)
     assert (move["topic"], move["from"], len(move["to"])) == (name, [1], 2)
     with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
         assert "Already under way: 1 move" in terminal.until("0/1 partitions")
-        Admin(steady.brokers[1]).change("1", {RATE: None}, BROKER_RESOURCE)
+        Admin(shared_cluster.brokers[1]).change("1", {RATE: None}, BROKER_RESOURCE)
         assert terminal.finish() == 0
-    assert sorted(placement(steady, name)[0].isrs) == sorted(move["to"])
+    assert sorted(placement(shared_cluster, name)[0].isrs) == sorted(move["to"])
 
 
-def test_a_move_to_a_broker_that_dies_fails_and_can_be_called_off(form):
-    cluster = form(2, lone_controller=True, settings=BY_HAND)
+def test_a_reassignment_to_a_broker_that_dies_fails_and_can_be_cancelled(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, settings=BY_HAND)
     cli, name = Commands(cluster), throttled_topic(cluster)
     with cli.on_terminal("topic", "alter", name, "--replicas", 2, "--timeout", "1s") as terminal:
         terminal.until("0/1 partitions")
@@ -75,7 +77,7 @@ def test_a_move_to_a_broker_that_dies_fails_and_can_be_called_off(form):
 
 
 def test_a_new_broker_gets_its_share_and_a_drained_one_can_go(tmp_path):
-    cluster = Cluster(tmp_path, 4, lone_controller=True, settings=BY_HAND)
+    cluster = Cluster(tmp_path, 4, dedicated_controller=True, settings=BY_HAND)
     racks = {1: "east", 2: "east", 3: "west", 4: "west"}
     for broker, rack in racks.items():
         cluster.brokers[broker].configure({"broker.rack": rack})
@@ -114,8 +116,8 @@ def test_a_new_broker_gets_its_share_and_a_drained_one_can_go(tmp_path):
         assert sorted(values(cluster, "orders", 8)) == sent
 
 
-def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
-    cluster = form(3, settings=BY_HAND)
+def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_cluster):
+    cluster = start_cluster(3, settings=BY_HAND)
     cli = Commands(cluster)
     cluster.create(on=[3], name="alone")
     cluster.create(on=[1, 3], name="paired")
@@ -170,8 +172,8 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(form):
     assert not status["healthy"] and status["voters"][2]["state"] == "down"
 
 
-def test_a_pipe_loses_and_repeats_nothing_when_its_leader_is_killed(form):
-    cluster = form(3, settings=BY_HAND)
+def test_a_pipe_loses_and_repeats_nothing_when_its_leader_is_killed(start_cluster):
+    cluster = start_cluster(3, settings=BY_HAND)
     cli, name = Commands(cluster), cluster.create(on=[1, 2, 3])
     sent = [value + b"\n" for value in numbered(20_000, width=500)]
 

@@ -10,14 +10,14 @@ from admin import Admin
 from clients import write
 from cluster import eventually
 from commands import Commands
-from peer import fresh_name
+from raw_client import fresh_name
 
 HOUR = 3600
 
 
 @pytest.fixture
-def cli(steady):
-    return Commands(steady)
+def cli(shared_cluster):
+    return Commands(shared_cluster)
 
 
 def hourly(cluster, **placement):
@@ -55,10 +55,10 @@ def member(cluster, group, topic, **settings):
         yield consumer
 
 
-def test_lag_is_given_in_records_and_in_seconds(steady, cli):
-    group, topic = fresh_name(), hourly(steady)
-    commit(steady, group, topic, 7, 10)
-    admin = steady.admin()
+def test_lag_is_given_in_records_and_in_seconds(shared_cluster, cli):
+    group, topic = fresh_name(), hourly(shared_cluster)
+    commit(shared_cluster, group, topic, 7, 10)
+    admin = shared_cluster.admin()
     summary = {
         "name": group,
         "type": "classic",
@@ -98,9 +98,11 @@ def test_lag_is_given_in_records_and_in_seconds(steady, cli):
 
 
 @pytest.mark.parametrize("rebalancing", ["classic", "consumer"])
-def test_a_live_group_is_described_and_left_alone(steady, cli, rebalancing):
-    group, topic = fresh_name(), hourly(steady)
-    with member(steady, group, topic, group_protocol=rebalancing, group_instance_id="one") as live:
+def test_a_live_group_is_described_and_left_alone(shared_cluster, cli, rebalancing):
+    group, topic = fresh_name(), hourly(shared_cluster)
+    with member(
+        shared_cluster, group, topic, group_protocol=rebalancing, group_instance_id="one"
+    ) as live:
         live.commit(offsets=[TopicPartition(topic, 0, 4)], asynchronous=False)
         eventually(lambda: cli.json("group", "describe", group)["state"] == "Stable", "it settles")
         seen, me = cli.json("group", "describe", group), live.memberid()
@@ -115,20 +117,20 @@ def test_a_live_group_is_described_and_left_alone(steady, cli, rebalancing):
         assert seen["last_rebalance"] in cli.raw("group", "describe", group).decode()
         assert "has members" in cli.refusal("group", "reset", group, "--to", "earliest", "--yes")
         assert "has members" in cli.refusal("group", "delete", group, "--yes")
-        assert committed(steady, group) == [4]
+        assert committed(shared_cluster, group) == [4]
 
 
 @pytest.mark.parametrize("kind", ["connect", "consumer"])
-def test_a_member_whose_assignment_cannot_be_read_is_still_shown(steady, cli, kind):
+def test_a_member_whose_assignment_cannot_be_read_is_still_shown(shared_cluster, cli, kind):
     group = fresh_name()
-    cli.raw("group", "reset", group, "--topic", steady.create(), "--to", 0, "--yes")
-    peer = Admin(steady.brokers[cli.json("group", "describe", group)["coordinator"]])
+    cli.raw("group", "reset", group, "--topic", shared_cluster.create(), "--to", 0, "--yes")
+    client = Admin(shared_cluster.brokers[cli.json("group", "describe", group)["coordinator"]])
     terms = {"protocol_type": kind, "protocols": [{"name": "own", "metadata": b"?"}]}
     waits = {"session_timeout_ms": 60_000, "rebalance_timeout_ms": 60_000}
-    joined = peer.ask("JoinGroup", 3, group_id=group, **terms, **waits)
+    joined = client.request("JoinGroup", 3, group_id=group, **terms, **waits)
     me = {"member_id": joined.member_id}
     shares = [me | {"assignment": b"\0\0\x7f\xff\xff\xff"}]
-    peer.ask(
+    client.request(
         "SyncGroup", 2, group_id=group, generation_id=joined.generation_id, assignments=shares, **me
     )
     seen = cli.json("group", "describe", group)
@@ -136,9 +138,9 @@ def test_a_member_whose_assignment_cannot_be_read_is_still_shown(steady, cli, ki
     assert [one["member_id"] for one in seen["members"]] == [joined.member_id]
 
 
-def test_offsets_are_reset_to_an_end_an_offset_a_time_or_by_a_shift(steady, cli):
-    group, topic = fresh_name(), hourly(steady)
-    commit(steady, group, topic, 3, 5)
+def test_offsets_are_reset_to_an_end_an_offset_a_time_or_by_a_shift(shared_cluster, cli):
+    group, topic = fresh_name(), hourly(shared_cluster)
+    commit(shared_cluster, group, topic, 3, 5)
     for flags, expected in [
         ("--shift -4", [0, 1]),
         ("--shift 2", [2, 3]),
@@ -150,25 +152,25 @@ def test_offsets_are_reset_to_an_end_an_offset_a_time_or_by_a_shift(steady, cli)
         ("--to 99", [10, 10]),
     ]:
         cli.raw("group", "reset", group, *flags.split(), "--yes")
-        assert committed(steady, group) == expected, flags
+        assert committed(shared_cluster, group) == expected, flags
 
 
 @pytest.mark.parametrize("rebalancing", ["classic", "consumer"])
-def test_a_consumer_resumes_where_a_reset_put_it(steady, cli, rebalancing):
-    group, topic = fresh_name(), hourly(steady)
-    with member(steady, group, topic, group_protocol=rebalancing):
+def test_a_consumer_resumes_where_a_reset_put_it(shared_cluster, cli, rebalancing):
+    group, topic = fresh_name(), hourly(shared_cluster)
+    with member(shared_cluster, group, topic, group_protocol=rebalancing):
         pass
     assert "no offsets" in cli.refusal("group", "reset", group, "--to", 8, "--yes")
     cli.raw("group", "reset", group, "--topic", topic, "--to", 8, "--yes")
-    settings = steady.client(group_id=group, group_protocol=rebalancing)
+    settings = shared_cluster.client(group_id=group, group_protocol=rebalancing)
     with contextlib.closing(Consumer(settings)) as consumer:
         consumer.subscribe([topic])
         assert consumer.poll(60).offset() == 8
 
 
-def test_a_reset_shows_its_plan_and_waits_for_consent(steady, cli):
-    group, topic = fresh_name(), hourly(steady)
-    commit(steady, group, topic, 3)
+def test_a_reset_shows_its_plan_and_waits_for_consent(shared_cluster, cli):
+    group, topic = fresh_name(), hourly(shared_cluster)
+    commit(shared_cluster, group, topic, 3)
     reset = ["group", "reset", group, "--to", 1]
     step = {"topic": topic, "partition": 0, "from_offset": 3, "to_offset": 1, "lag_records": 9}
     assert cli.json(*reset, "--dry-run") == {"name": group, "dry_run": True, "partitions": [step]}
@@ -176,26 +178,26 @@ def test_a_reset_shows_its_plan_and_waits_for_consent(steady, cli):
     status, shown = cli.answering("n", *reset)
     assert status == 1 and [topic, "0", "3", "1", "9"] in map(str.split, shown.splitlines())
     assert "to shift" in cli.refusal("group", "reset", group, "--shift", 1, "-t", topic, "-y")
-    assert committed(steady, group) == [3]
+    assert committed(shared_cluster, group) == [3]
     assert cli.answering("yes", *reset)[0] == 0
-    assert committed(steady, group) == [1]
+    assert committed(shared_cluster, group) == [1]
 
 
-def test_a_group_is_made_by_a_reset_and_deleted_with_consent(steady, cli):
-    group, topic = fresh_name() + "\x1b[2J", hourly(steady)
+def test_a_group_is_made_by_a_reset_and_deleted_with_consent(shared_cluster, cli):
+    group, topic = fresh_name() + "\x1b[2J", hourly(shared_cluster)
     for command in ["describe"], ["delete", "-y"], ["reset", "--to", 0, "-y"]:
         assert "does not exist" in cli.refusal("group", *command, group)
     cli.raw("group", "reset", group, "--topic", topic, "--to", "latest", "--yes")
     assert b"\x1b" not in cli.raw("group", "list")
     assert "--yes" in cli.refusal("group", "delete", group)
-    assert committed(steady, group) == [10, 10]
+    assert committed(shared_cluster, group) == [10, 10]
     assert cli.json("group", "delete", group, "--yes") == {"deleted": [group]}
-    assert committed(steady, group) == []
+    assert committed(shared_cluster, group) == []
     assert group not in [listed["name"] for listed in cli.json("group", "list")["groups"]]
 
 
-def test_a_group_is_found_after_its_coordinator_dies_and_lost_lag_is_unknown(form):
-    cluster = form(3)
+def test_a_group_is_found_after_its_coordinator_dies_and_lost_lag_is_unknown(start_cluster):
+    cluster = start_cluster(3)
     cli, topic = Commands(cluster), cluster.create(3)
     commit(cluster, "billing", topic, 0, 0, 0)
     lost = cluster.brokers[cli.json("group", "describe", "billing")["coordinator"]]

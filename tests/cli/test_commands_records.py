@@ -14,7 +14,7 @@ from kafka.partitioner.default import murmur2
 from clients import numbered, read, values, write
 from cluster import QUIET
 from commands import Commands
-from peer import fresh_name
+from raw_client import fresh_name
 
 
 @pytest.fixture
@@ -117,8 +117,8 @@ def test_batches_shrink_to_the_topics_limit_until_one_record_is_too_large(single
     assert values(single, name) == sent
 
 
-def test_produce_creates_no_topic_where_the_broker_would_not(form):
-    cli = Commands(form(1, settings={"auto.create.topics.enable": "false"}))
+def test_produce_creates_no_topic_where_the_broker_would_not(start_cluster):
+    cli = Commands(start_cluster(1, settings={"auto.create.topics.enable": "false"}))
     assert "topic absent does not exist" in cli.refusal("produce", "absent", feed=b"x\n")
 
 

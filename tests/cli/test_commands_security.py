@@ -12,8 +12,8 @@ from benchmark import BRIEF, damage, errors
 from certificates import Authority
 from cluster import PENSTOCK, Cluster, eventually, free_ports, penstock
 from commands import Commands
+from monitoring import Scrape, give_each_http
 from secured import Security
-from watching import Scrape, give_each_http
 
 
 class As(Commands):
@@ -305,7 +305,7 @@ def test_bench_takes_security_from_a_driver_file(mutual, bench):
     assert "-b names running ones" in bench.refusal(f"--command-config {file}")
 
 
-def test_logins_are_renewed_and_a_quota_is_survived(tmp_path, bench):
+def test_sessions_are_reauthenticated_and_a_quota_is_survived(tmp_path, bench):
     settings = {"listener.name.plaintext.connections.max.reauth.ms": 4000}
     with secured(tmp_path, "SASL_PLAINTEXT", settings=settings) as cluster:
         cli = As(cluster)
@@ -340,7 +340,7 @@ def test_doctor_finds_open_listeners_and_says_what_it_may_not_check(tmp_path):
         ports = iter(free_ports(len(extra)))
         node.configure(
             {
-                # The node's certificate does not name localhost, which it then calls itself.
+                # The node advertises localhost, which its certificate does not name.
                 "listeners": ",".join(
                     [own.replace("PLAINTEXT://127.0.0.1", "PLAINTEXT://localhost")]
                     + [f"{name}://:{next(ports)}" for name in extra]

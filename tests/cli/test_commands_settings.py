@@ -2,13 +2,13 @@
 
 from admin import Admin
 from commands import Commands
-from peer import BROKER_RESOURCE
+from raw_client import BROKER_RESOURCE
 
 RATE = "follower.replication.throttled.rate"
 
 
-def test_live_settings_are_set_shown_and_removed_for_all_brokers_or_one(form):
-    cluster = form(2, settings={"num.shards": 1, "num.partitions": 2})
+def test_dynamic_settings_are_set_shown_and_removed_for_all_brokers_or_one(start_cluster):
+    cluster = start_cluster(2, settings={"num.shards": 1, "num.partitions": 2})
     cli = Commands(cluster)
 
     def shown(*arguments):

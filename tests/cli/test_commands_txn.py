@@ -12,9 +12,9 @@ from clients import numbered, values, write
 from cluster import Cluster, eventually
 from commands import Commands
 from open_transactions import UNVERIFIED, begin, finish, hang, transactional
-from peer import fresh_name
-from tap import Tap
-from transacting import Transactor
+from proxy import Proxy
+from raw_client import fresh_name
+from txn_producer import TxnProducer
 
 HOUR = 3600
 INIT_PRODUCER_ID = (22).to_bytes(2)
@@ -48,8 +48,8 @@ def committed(cli, topic, *flags):
     return cli.raw("consume", topic, "--committed", *flags).split()
 
 
-def test_asking_a_cluster_without_transactions_creates_nothing(form):
-    cluster = form(1, settings=UNVERIFIED)
+def test_asking_a_cluster_without_transactions_creates_nothing(start_cluster):
+    cluster = start_cluster(1, settings=UNVERIFIED)
     cli, topic = Commands(cluster), cluster.create()
     assert cli.raw("txn", "list") == b"No transaction is open.\n"
     assert cli.json("txn", "list", "--all") == {"transactions": [], "hanging": [], "offline": []}
@@ -66,7 +66,7 @@ def test_the_transaction_that_holds_each_partition_back_is_named(cluster, cli):
     early = transactional(cluster, first, transaction_timeout_ms=90_000)
     late = transactional(cluster, second)
     started = time.time()
-    # The age is not that of the records.
+    # A transaction's age does not come from its records' timestamps.
     begin(early, topic, [b"a", b"b"], timestamp=1000)
     written = time.time()
     begin(late, topic, [b"c"], partitions=(0, 1))
@@ -136,16 +136,16 @@ def test_abort_spares_a_transaction_that_began_while_it_asked(cluster, cli):
     assert committed(cli, topic) == [b"shown", b"next"]
 
 
-def test_abort_does_not_claim_a_transaction_that_committed_just_before_the_fence(form):
-    class Overtaking(Tap):
+def test_abort_does_not_claim_a_transaction_that_committed_just_before_the_fence(start_cluster):
+    class Overtaking(Proxy):
         def _request(self, frame, awaited):
             if frame.startswith(INIT_PRODUCER_ID):
                 txn.finish(True)
             return super()._request(frame, awaited)
 
-    with contextlib.closing(Overtaking()) as tap:
-        cluster = form(1, prepare=lambda cluster: tap.stand_before(cluster.brokers[1]))
-        cli, txn = Commands(cluster), Transactor(cluster.brokers[1])
+    with contextlib.closing(Overtaking()) as proxy:
+        cluster = start_cluster(1, prepare=lambda cluster: proxy.put_before(cluster.brokers[1]))
+        cli, txn = Commands(cluster), TxnProducer(cluster.brokers[1])
         topic = txn.create()
         txn.write(topic, b"committed")
         assert "nothing was aborted" in cli.refusal("txn", "abort", txn.name, "--yes")
@@ -158,7 +158,7 @@ def test_hanging_transactions_are_marked_and_aborted_one_by_one(cluster, cli):
     begin(producer, elsewhere, [b"proper"])
     owner = cli.json("txn", "describe", name)
     hang(cluster, topic, 1 << 40)
-    # Its coordinator has a transaction, but not in this partition.
+    # The producer's coordinator has an open transaction, but not in this partition.
     hang(cluster, topic, owner["producer_id"], owner["producer_epoch"])
     write(cluster, topic, [b"after"])
     found = hanging(cli, topic)
@@ -199,9 +199,9 @@ def test_transactions_that_come_and_go_are_never_called_hanging(cluster, cli):
         thread.join()
 
 
-def test_what_is_offline_is_not_guessed_at(form):
+def test_what_is_offline_is_not_guessed_at(start_cluster):
     settings = {"transaction.state.log.replication.factor": 1, "transaction.state.log.min.isr": 1}
-    cluster = form(3, lone_controller=True, settings=settings)
+    cluster = start_cluster(3, dedicated_controller=True, settings=settings)
     cli, name = Commands(cluster), fresh_name()
     far = cluster.create(on=[3])
     cluster.brokers[3].stop()
@@ -240,7 +240,7 @@ def test_bad_requests_name_their_fault(cluster, cli):
 def test_consume_drops_aborted_records_only_when_asked_to(cluster, cli):
     topic, names = cluster.create(), [fresh_name(), fresh_name()]
     one, other = (transactional(cluster, name) for name in names)
-    # Several fetches long, so that some begin inside the transaction.
+    # The transaction spans several fetches, so that some fetches begin inside it.
     bulk = numbered(30, width=100_000)
     begin(one, topic, bulk)
     begin(other, topic, [b"kept"])

@@ -46,7 +46,7 @@ CGROUP_V1 = {
 }
 ON_ONE_CPU = each_irq("effective_affinity_list", 0)
 
-# A check, its severity, a part of what it found or of its fix, and the files that bring it on.
+# Each row has a check, its severity, part of its finding or fix, and the files that trigger it.
 FAULTS = [
     ("kernel", "critical", "5.4.0", {"proc/sys/kernel/osrelease": "5.4.0-150"}),
     ("io-uring", "critical", "io_uring_disabled=0", {"proc/sys/kernel/io_uring_disabled": 2}),
@@ -202,9 +202,9 @@ def test_this_host_is_examined_and_no_cluster_is_contacted(tmp_path):
     assert finding["severity"] == "critical" and "seccomp" in finding["fix"]
 
 
-def test_the_manual_lists_every_check(host, steady):
+def test_the_manual_lists_every_check(host, shared_cluster):
     manual = (REPOSITORY / "docs/tuning.md").read_text()
-    report = host.json("doctor", "-b", steady.bootstrap)
+    report = host.json("doctor", "-b", shared_cluster.bootstrap)
     assert all(f"| `{check}` |" in manual for check in ids(report, "passed"))
 
 
@@ -232,24 +232,24 @@ def follow(finding):
         ("unclean-election", {"replicas": 3, "config": {"unclean.leader.election.enable": "true"}}),
     ],
 )
-def test_a_fragile_topic_is_found_and_its_fix_works(host, steady, check, topic):
-    name = steady.create(**topic)
-    [finding] = await_entries(host, steady, check, "findings")
+def test_a_fragile_topic_is_found_and_its_fix_works(host, shared_cluster, check, topic):
+    name = shared_cluster.create(**topic)
+    [finding] = await_entries(host, shared_cluster, check, "findings")
     assert finding["severity"] == "warning" and name in finding["found"]
-    assert host.run("doctor", "--check", "-b", steady.bootstrap).returncode == 1
+    assert host.run("doctor", "--check", "-b", shared_cluster.bootstrap).returncode == 1
     follow(finding)
-    await_entries(host, steady, check, "passed")
-    Commands(steady).raw("topic", "delete", name, "--yes")
+    await_entries(host, shared_cluster, check, "passed")
+    Commands(shared_cluster).raw("topic", "delete", name, "--yes")
 
 
-def test_skewed_leaders_are_found_and_their_fix_works(host, steady):
-    names = [steady.create(on=[2, 1, 3]) for _ in range(3)]
-    [finding] = await_entries(host, steady, "leader-skew", "findings")
+def test_skewed_leaders_are_found_and_their_fix_works(host, shared_cluster):
+    names = [shared_cluster.create(on=[2, 1, 3]) for _ in range(3)]
+    [finding] = await_entries(host, shared_cluster, "leader-skew", "findings")
     assert "broker 2 leads 3 of 3" in finding["found"]
     follow(finding)
-    await_entries(host, steady, "leader-skew", "passed")
-    assert host.json("doctor", "--check", "-b", steady.bootstrap)["findings"] == []
-    Commands(steady).raw("topic", "delete", *names, "--yes")
+    await_entries(host, shared_cluster, "leader-skew", "passed")
+    assert host.json("doctor", "--check", "-b", shared_cluster.bootstrap)["findings"] == []
+    Commands(shared_cluster).raw("topic", "delete", *names, "--yes")
 
 
 def test_a_disk_that_retention_will_overfill_is_found_and_its_fix_works(host, single):
@@ -280,12 +280,12 @@ def test_a_disk_that_retention_will_overfill_is_found_and_its_fix_works(host, si
     assert findings() == []
 
 
-def test_hanging_and_old_transactions_are_found_and_their_fixes_work(host, form):
+def test_hanging_and_old_transactions_are_found_and_their_fixes_work(host, start_cluster):
     def entries(*flags, section="findings"):
         report = host.json("doctor", "-b", cluster.bootstrap, *flags)
         return about(report, "stuck-transaction", section)
 
-    cluster = form(1, settings=UNVERIFIED)
+    cluster = start_cluster(1, settings=UNVERIFIED)
     lost, slow = cluster.create(), cluster.create()
     producer = transactional(cluster, "it's slow")
     begin(producer, slow, [b"a", b"b"])
@@ -302,7 +302,7 @@ def test_hanging_and_old_transactions_are_found_and_their_fixes_work(host, form)
     assert entries("--max-transaction-age", "0s") == []
 
 
-def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form, single):
+def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, start_cluster, single):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         advertised = {"DEAF": deaf.getsockname()[1], "ASTRAY": single.brokers[1].port}
@@ -325,7 +325,7 @@ def test_an_advertised_address_that_leads_nowhere_or_astray_is_found(host, form,
                 }
             )
 
-        cluster = form(1, prepare=prepare)
+        cluster = start_cluster(1, prepare=prepare)
         cluster.create()
         assert about(host.json("doctor", "-b", cluster.bootstrap), "advertised-address", "passed")
         for name, words in [("DEAF", "connection refused"), ("ASTRAY", "another cluster")]:

@@ -46,7 +46,7 @@ def test_an_unclean_election_loses_what_the_stale_replica_lacked(bench):
     assert outcome["recommended_settings"]["unclean.leader.election.enable"] == "false"
 
 
-def test_two_copies_with_a_minimum_of_two_stop_writes_where_three_go_on(bench):
+def test_two_replicas_with_a_minimum_of_two_stop_writes_where_three_go_on(bench):
     outcome = drill(bench, "min-isr")
     two, three = outcome["acts"]
     assert errors(two) >= {"NotEnoughReplicas", "NotLeaderOrFollower"}
@@ -60,9 +60,9 @@ def test_two_copies_with_a_minimum_of_two_stop_writes_where_three_go_on(bench):
 
 def test_the_safe_settings_lose_and_repeat_nothing_through_every_fault(bench):
     outcome = drill(bench, "safe")
-    story = " ".join(event["text"] for event in outcome["acts"][0]["timeline"])
+    batch_summary = " ".join(event["text"] for event in outcome["acts"][0]["timeline"])
     for fault in "the leader, hangs", "a follower, hangs", "is lost with", "is not elected":
-        assert fault in story
+        assert fault in batch_summary
     assert damage(outcome) == [0, 0, 0]
 
 

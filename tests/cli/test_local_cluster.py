@@ -19,8 +19,8 @@ import wire
 from admin import Admin, leading
 from cluster import PENSTOCK, eventually
 from commands import Terminal
-from peer import BROKER_RESOURCE, Topic, new_topic
-from watching import request
+from monitoring import request
+from raw_client import BROKER_RESOURCE, Topic, new_topic
 from wire import batch
 
 
@@ -41,7 +41,7 @@ def is_alive(pid):
         return False
 
 
-class Desk:
+class Workspace:
     """An empty working directory, free ports, and the commands run there."""
 
     def __init__(self, root):
@@ -77,7 +77,7 @@ class Desk:
         assert self.process.poll() is None, self.output
 
     def start(self, nodes, *arguments):
-        """Returns the nodes' process ids."""
+        """Starts a local cluster, and returns its nodes' process ids."""
         self.run(*self.flags(nodes), *arguments)
         return [int(pid) for pid in re.findall(r"Node \d+ +pid (\d+)", self.output)]
 
@@ -103,64 +103,67 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path):
-    desk = Desk(tmp_path)
-    yield desk
-    for process in desk.processes:
+def workspace(tmp_path):
+    workspace = Workspace(tmp_path)
+    yield workspace
+    for process in workspace.processes:
         process.kill()
         process.wait()
 
 
-def test_three_nodes_start_and_the_command_that_they_suggest_works(desk):
-    pids = desk.start(3, "--override", "num.partitions=2")
+def test_three_nodes_start_and_the_command_that_they_suggest_works(workspace):
+    pids = workspace.start(3, "--override", "num.partitions=2")
     assert len(pids) == 3 and all(map(is_alive, pids))
-    assert ",".join(f"127.0.0.1:{desk.port + i}" for i in range(3)) in desk.output
-    [command] = re.findall(r"^  Try +(.*)", desk.output, re.MULTILINE)
+    assert ",".join(f"127.0.0.1:{workspace.port + i}" for i in range(3)) in workspace.output
+    [command] = re.findall(r"^  Try +(.*)", workspace.output, re.MULTILINE)
     tried = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=60)
     assert tried.stdout == "hello\n", tried.stderr
     for i in 1, 2, 3:
-        assert f"\n[node {i}] " in f"\n{desk.output}"
-        admin = Admin(desk.node(i))
+        assert f"\n[node {i}] " in f"\n{workspace.output}"
+        admin = Admin(workspace.node(i))
         assert [len(p.replica_nodes) for p in admin.describe("greetings").partitions] == [3, 3]
         settings = admin.configs(str(i), BROKER_RESOURCE)
         assert settings["min.insync.replicas"].value == settings["num.partitions"].value == "2"
 
 
 @pytest.mark.parametrize("nodes, voters, copies", [(1, 1, 1), (2, 2, 2), (6, 5, 3)])
-def test_voters_and_copies_follow_the_number_of_nodes(desk, nodes, voters, copies):
-    assert len(desk.start(nodes)) == nodes
-    admin = Admin(desk.node(nodes))
+def test_voters_and_replicas_follow_the_number_of_nodes(workspace, nodes, voters, copies):
+    assert len(workspace.start(nodes)) == nodes
+    admin = Admin(workspace.node(nodes))
     assert len(admin.quorum().current_voters) == voters
     assert admin.try_create(new_topic("t", -1, -1)).replication_factor == copies
     assert admin.configs("t")["min.insync.replicas"].value == ("2" if nodes >= 3 else "1")
-    desk.stop()
+    workspace.stop()
 
 
-def test_the_data_is_used_again_on_other_ports_and_with_one_node_wiped(desk):
-    desk.start(3)
-    topic, cluster_id = desk.create([1, 2, 3]), Admin(desk.node(1)).ask("Metadata").cluster_id
-    desk.stop()
-    shutil.rmtree(desk.data / "node-3")
-    desk.port = free_run(6)
-    desk.start(3)
-    admin = Admin(desk.node(3))
-    assert admin.ask("Metadata").cluster_id == cluster_id
+def test_the_data_is_used_again_on_other_ports_and_with_one_node_wiped(workspace):
+    workspace.start(3)
+    topic, cluster_id = (
+        workspace.create([1, 2, 3]),
+        Admin(workspace.node(1)).request("Metadata").cluster_id,
+    )
+    workspace.stop()
+    shutil.rmtree(workspace.data / "node-3")
+    workspace.port = free_run(6)
+    workspace.start(3)
+    admin = Admin(workspace.node(3))
+    assert admin.request("Metadata").cluster_id == cluster_id
     leader = admin.await_state(topic, isr=[1, 2, 3]).leader_id
-    assert leading(desk.node(leader), topic).values(topic) == [b"a"]
+    assert leading(workspace.node(leader), topic).values(topic) == [b"a"]
 
 
-def test_a_killed_node_leaves_the_rest_running_and_the_printed_command_revives_it(desk):
-    pids = desk.start(3, "--override", "num.partitions=7")
-    topic = desk.create([2, 1, 3])
+def test_a_killed_node_leaves_the_rest_running_and_the_printed_command_revives_it(workspace):
+    pids = workspace.start(3, "--override", "num.partitions=7")
+    topic = workspace.create([2, 1, 3])
     os.kill(pids[1], signal.SIGKILL)
     said = r"node 2 has ended .*the others keep running.*: (.*)\n"
     program, verb, *arguments = shlex.split(
-        eventually(lambda: re.search(said, desk.output), "the loss is reported")[1]
+        eventually(lambda: re.search(said, workspace.output), "the loss is reported")[1]
     )
-    assert leading(desk.node(1), topic).append(topic, batch([b"b"])) == 1
+    assert leading(workspace.node(1), topic).append(topic, batch([b"b"])) == 1
     assert (program, verb) == (PENSTOCK, "start")
-    desk.run(*arguments)
-    revived = Admin(desk.node(2))
+    workspace.run(*arguments)
+    revived = Admin(workspace.node(2))
     revived.await_state(topic, isr=[1, 2, 3])
     assert revived.configs("2", BROKER_RESOURCE)["num.partitions"].value == "7"
 
@@ -168,102 +171,106 @@ def test_a_killed_node_leaves_the_rest_running_and_the_printed_command_revives_i
 @pytest.mark.parametrize(
     "how", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=["sigterm", "ctrl-c", "hangup"]
 )
-def test_a_signal_stops_every_node_cleanly_even_a_frozen_one(desk, how):
-    pids = desk.start(3)
+def test_a_signal_stops_every_node_cleanly_even_a_frozen_one(workspace, how):
+    pids = workspace.start(3)
     os.kill(pids[2], signal.SIGSTOP)
-    os.killpg(desk.process.pid, how)
-    assert desk.process.wait(60) == 0, desk.output
+    os.killpg(workspace.process.pid, how)
+    assert workspace.process.wait(60) == 0, workspace.output
     assert not any(map(is_alive, pids))
-    assert all(f"node {i} has stopped" in desk.output for i in (1, 2, 3))
+    assert all(f"node {i} has stopped" in workspace.output for i in (1, 2, 3))
 
 
 @pytest.mark.parametrize("nodes", [None, 2])
-def test_a_hangup_that_was_ignored_stays_ignored(desk, nodes):
-    desk.run(*(desk.flags(nodes) if nodes else desk.alone()), hangup="ignore")
-    for pid in desk.process.pid, *re.findall(r"Node \d+ +pid (\d+)", desk.output):
+def test_a_hangup_that_was_ignored_stays_ignored(workspace, nodes):
+    workspace.run(*(workspace.flags(nodes) if nodes else workspace.alone()), hangup="ignore")
+    for pid in workspace.process.pid, *re.findall(r"Node \d+ +pid (\d+)", workspace.output):
         os.kill(int(pid), signal.SIGHUP)
-    desk.stop()
-    assert "on SIGTERM" in desk.output and "SIGHUP" not in desk.output
+    workspace.stop()
+    assert "on SIGTERM" in workspace.output and "SIGHUP" not in workspace.output
 
 
-def test_a_hangup_stops_a_node_cleanly(desk):
-    desk.run(*desk.alone())
-    desk.process.send_signal(signal.SIGHUP)
-    assert desk.process.wait(60) == 0
-    assert "stopping on SIGHUP" in desk.output and "has stopped" in desk.output
+def test_a_hangup_stops_a_node_cleanly(workspace):
+    workspace.run(*workspace.alone())
+    workspace.process.send_signal(signal.SIGHUP)
+    assert workspace.process.wait(60) == 0
+    assert "stopping on SIGHUP" in workspace.output and "has stopped" in workspace.output
 
 
 @pytest.mark.parametrize("nodes", [None, 2])
-def test_the_stop_is_clean_when_the_terminal_has_closed(desk, nodes):
+def test_the_stop_is_clean_when_the_terminal_has_closed(workspace, nodes):
     ours, theirs = pty.openpty()
     line = ["setsid", "--ctty", "env", "--default-signal=HUP", PENSTOCK, "start"]
-    line += desk.flags(nodes) if nodes else desk.alone()
-    process = subprocess.Popen(line, cwd=desk.cwd, stdin=theirs, stdout=theirs, stderr=theirs)
-    desk.processes.append(process)
+    line += workspace.flags(nodes) if nodes else workspace.alone()
+    process = subprocess.Popen(line, cwd=workspace.cwd, stdin=theirs, stdout=theirs, stderr=theirs)
+    workspace.processes.append(process)
     os.close(theirs)
     with open(ours, "rb", buffering=0) as screen:
         Terminal(process, screen).until("Try")
     assert process.wait(60) == 0
 
 
-def test_no_node_outlives_a_killed_parent(desk):
-    pids = desk.start(3)
-    desk.process.kill()
+def test_no_node_outlives_a_killed_parent(workspace):
+    pids = workspace.start(3)
+    workspace.process.kill()
     eventually(lambda: not any(map(is_alive, pids)), "every node is gone")
 
 
-def test_a_node_that_cannot_start_stops_the_others_with_its_message(desk):
-    with socket.create_server(("127.0.0.1", desk.port + 1)):
-        message = desk.refusal(*desk.flags(3))
-    assert message.startswith("node 2 did not start") and str(desk.port + 1) in message
+def test_a_node_that_cannot_start_stops_the_others_with_its_message(workspace):
+    with socket.create_server(("127.0.0.1", workspace.port + 1)):
+        message = workspace.refusal(*workspace.flags(3))
+    assert message.startswith("node 2 did not start") and str(workspace.port + 1) in message
     assert "--port" in message
-    desk.start(3)
+    workspace.start(3)
 
 
-def test_a_clusters_directory_is_refused_to_anything_else_with_what_to_do(desk):
-    desk.start(2)
-    running = desk.process
-    assert "locked by a running node" in desk.refusal(*desk.flags(2))
+def test_a_clusters_directory_is_refused_to_anything_else_with_what_to_do(workspace):
+    workspace.start(2)
+    running = workspace.process
+    assert "locked by a running node" in workspace.refusal(*workspace.flags(2))
     running.terminate()
     assert running.wait(60) == 0
     for nodes in 1, 3:
-        assert "made with --nodes 2" in desk.refusal(*desk.flags(nodes))
-    assert "penstock start --nodes 2" in desk.refusal(*desk.alone())
-    assert "belongs to cluster" in desk.refusal(*desk.flags(2), env={"CLUSTER_ID": "another"})
+        assert "made with --nodes 2" in workspace.refusal(*workspace.flags(nodes))
+    assert "penstock start --nodes 2" in workspace.refusal(*workspace.alone())
+    assert "belongs to cluster" in workspace.refusal(
+        *workspace.flags(2), env={"CLUSTER_ID": "another"}
+    )
 
 
-def test_a_directory_with_a_single_nodes_data_or_other_files_is_left_untouched(desk):
-    desk.run(*desk.alone())
-    desk.stop()
-    before = sorted(desk.data.iterdir())
-    assert "single node's data" in desk.refusal(*desk.flags(3))
-    assert sorted(desk.data.iterdir()) == before
-    shutil.rmtree(desk.data)
-    desk.data.mkdir()
-    (desk.data / "notes.txt").touch()
-    assert "notes.txt" in desk.refusal(*desk.flags(3))
+def test_a_directory_with_a_single_nodes_data_or_other_files_is_left_untouched(workspace):
+    workspace.run(*workspace.alone())
+    workspace.stop()
+    before = sorted(workspace.data.iterdir())
+    assert "single node's data" in workspace.refusal(*workspace.flags(3))
+    assert sorted(workspace.data.iterdir()) == before
+    shutil.rmtree(workspace.data)
+    workspace.data.mkdir()
+    (workspace.data / "notes.txt").touch()
+    assert "notes.txt" in workspace.refusal(*workspace.flags(3))
 
 
-def test_arguments_that_do_not_fit_are_refused_before_anything_is_written(desk):
-    three = desk.flags(3)
+def test_arguments_that_do_not_fit_are_refused_before_anything_is_written(workspace):
+    three = workspace.flags(3)
     for arguments, words in [
         ((*three, "server.properties"), "cannot be used with"),
-        (desk.flags(0), "--nodes"),
-        (("--port", str(desk.port)), "required"),
+        (workspace.flags(0), "--nodes"),
+        (("--port", str(workspace.port)), "required"),
         (("--nodes", "3", "--port", "65531"), "lower --port"),
         ((*three, "--override", "node.id=4"), "node.id cannot be set with --nodes"),
         ((*three, "--override", "num.partitions=many"), "num.partitions"),
     ]:
-        assert words in desk.refusal(*arguments)
-    assert "KAFKA_LOG_DIRS" in desk.refusal(*three, env={"KAFKA_LOG_DIRS": "elsewhere"})
-    assert not desk.data.exists()
+        assert words in workspace.refusal(*arguments)
+    assert "KAFKA_LOG_DIRS" in workspace.refusal(*three, env={"KAFKA_LOG_DIRS": "elsewhere"})
+    assert not workspace.data.exists()
 
 
-def test_each_node_serves_http_on_a_port_of_its_own(desk):
-    desk.start(3, "--override", f"http.listener=127.0.0.1:{desk.port + 8}")
+def test_each_node_serves_http_on_a_port_of_its_own(workspace):
+    workspace.start(3, "--override", f"http.listener=127.0.0.1:{workspace.port + 8}")
     for node in (1, 2, 3):
-        port = desk.port + 7 + node
-        assert f"http://127.0.0.1:{port}" in desk.output
+        port = workspace.port + 7 + node
+        assert f"http://127.0.0.1:{port}" in workspace.output
         assert f'node_id="{node}"' in request(port, "/metrics").text
-    desk.stop()
-    assert "needs 3 ports" in desk.refusal(*desk.flags(3), "--override", "http.listener=:65535")
+    workspace.stop()
+    assert "needs 3 ports" in workspace.refusal(
+        *workspace.flags(3), "--override", "http.listener=:65535"
+    )

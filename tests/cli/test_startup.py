@@ -16,9 +16,9 @@ from types import SimpleNamespace
 import pytest
 
 from cluster import PENSTOCK, SUPPORT, eventually, free_ports, penstock
-from network import obstacle
-from peer import BROKER_RESOURCE, FOREVER_MS, Peer, fetch_request
-from watching import request
+from monitoring import request
+from network import why_unavailable
+from raw_client import BROKER_RESOURCE, FOREVER_MS, RawClient, fetch_request
 from wire import batch, pack
 
 CLUSTER_ID = "q1Sh-9_ISia_zwGINzRvyQ"
@@ -63,8 +63,8 @@ class Site:
     def connect(self, port=None, host="127.0.0.1"):
         def serving():
             assert self.process.poll() is None, self.output
-            peer = Peer(SimpleNamespace(port=port or self.port), host)
-            return peer.ask("Metadata").brokers and peer
+            client = RawClient(SimpleNamespace(port=port or self.port), host)
+            return client.request("Metadata").brokers and client
 
         return eventually(serving, "the node serves")
 
@@ -88,7 +88,7 @@ class Site:
         return "--override", f"listeners=PLAINTEXT://127.0.0.1:{port or self.port}"
 
     def settings(self, **changes):
-        """Those of a combined node; underscores in names stand for dots."""
+        """The settings of a combined node; underscores in names stand for dots."""
         return {
             "process.roles": "broker,controller",
             "node.id": "1",
@@ -117,7 +117,7 @@ class Site:
 
 @pytest.fixture
 def site():
-    # Not under pytest's directory, which only its owner may enter.
+    # Only its owner may enter pytest's directory, so this test uses another.
     with tempfile.TemporaryDirectory() as root:
         site = Site(Path(root))
         yield site
@@ -126,8 +126,8 @@ def site():
             process.wait()
 
 
-def advertised(peer):
-    [broker] = peer.ask("Metadata").brokers
+def advertised(client):
+    [broker] = client.request("Metadata").brokers
     return broker.host, broker.port
 
 
@@ -141,17 +141,17 @@ def test_with_no_set_up_it_prints_its_address_its_shards_and_a_command_to_try(si
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
 def test_a_signal_stops_it_cleanly_among_busy_clients_and_it_resumes(site, how):
-    peer = site.start(*site.without_file())
-    topic, cluster_id = peer.create(), peer.ask("Metadata").cluster_id
-    peer.append(topic, batch([b"kept"]))
+    client = site.start(*site.without_file())
+    topic, cluster_id = client.create(), client.request("Metadata").cluster_id
+    client.append(topic, batch([b"kept"]))
     stalled = site.connect()
     stalled.socket.sendall(pack("i", 1000) + b"part")
-    peer.post("Fetch", **fetch_request(topic, {0: 1}, max_wait_ms=FOREVER_MS))
+    client.send_request("Fetch", **fetch_request(topic, {0: 1}, max_wait_ms=FOREVER_MS))
     site.stop(how)
-    peer = site.start(*site.without_file())
-    assert peer.ask("Metadata").cluster_id == cluster_id
-    eventually(lambda: not peer.read(topic).error_code, "the topic is served")
-    assert peer.values(topic) == [b"kept"]
+    client = site.start(*site.without_file())
+    assert client.request("Metadata").cluster_id == cluster_id
+    eventually(lambda: not client.read(topic).error_code, "the topic is served")
+    assert client.values(topic) == [b"kept"]
 
 
 def test_with_no_file_it_takes_the_consoles_port_or_says_that_it_goes_without(site):
@@ -181,9 +181,9 @@ def test_it_runs_on_a_single_core(site):
 def test_variables_alone_configure_and_format_a_node(site):
     settings = site.settings(num_partitions=3, heap_opts="-Xmx1G")
     env = {"KAFKA_" + name.upper().replace(".", "_"): value for name, value in settings.items()}
-    peer = site.start(env=env | {"CLUSTER_ID": CLUSTER_ID})
-    assert peer.ask("Metadata").cluster_id == CLUSTER_ID
-    assert len(peer.describe(peer.create(partitions=-1).name).partitions) == 3
+    client = site.start(env=env | {"CLUSTER_ID": CLUSTER_ID})
+    assert client.request("Metadata").cluster_id == CLUSTER_ID
+    assert len(client.describe(client.create(partitions=-1).name).partitions) == 3
     assert (site.data / "meta.properties").exists()
     assert "WARN" not in site.output
 
@@ -191,8 +191,8 @@ def test_variables_alone_configure_and_format_a_node(site):
 def test_an_override_beats_a_variable_which_beats_the_file(site):
     file = site.formatted(num_partitions=2, log_roll_ms=2, log_roll_jitter_ms=2)
     env = {"KAFKA_NUM_PARTITIONS": "3", "KAFKA_LOG_ROLL_MS": "3"}
-    peer = site.start(file, "--override", "num.partitions=4", env=env)
-    configs = peer.configs("1", BROKER_RESOURCE)
+    client = site.start(file, "--override", "num.partitions=4", env=env)
+    configs = client.configs("1", BROKER_RESOURCE)
     names = "num.partitions", "log.roll.ms", "log.roll.jitter.ms"
     assert [configs[name].value for name in names] == ["4", "3", "2"]
 
@@ -201,8 +201,8 @@ def test_an_unformatted_directory_needs_the_format_command_or_a_cluster_id(site)
     message = site.refusal(site.write())
     assert "penstock storage format" in message and "CLUSTER_ID" in message
     cluster_id = penstock("storage", "random-uuid").stdout.strip()
-    peer = site.start(site.file, env={"CLUSTER_ID": cluster_id})
-    assert peer.ask("Metadata").cluster_id == cluster_id
+    client = site.start(site.file, env={"CLUSTER_ID": cluster_id})
+    assert client.request("Metadata").cluster_id == cluster_id
 
 
 STOCK = """\
@@ -252,9 +252,9 @@ share.coordinator.state.topic.min.isr=1
 def test_kafkas_stock_file_starts_without_a_warning(site, quorum, more, flags):
     places = {"port": site.port, "controller": site.controller_port, "data": site.data}
     site.file.write_text(STOCK.format(quorum=quorum, **places) + more)
-    peer = site.start(site.format(*flags))
-    assert advertised(peer) == ("localhost", site.port)
-    peer.check_round_trip()
+    client = site.start(site.format(*flags))
+    assert advertised(client) == ("localhost", site.port)
+    client.check_round_trip()
     assert site.output.count("num.io.threads") == 1
     assert "WARN" not in site.output
 
@@ -288,9 +288,9 @@ def test_each_named_listener_advertises_its_own_address(site):
         inter_broker_listener_name="INSIDE",
     )
     assert advertised(site.start(file)) == ("127.0.0.1", site.port)
-    peer = site.connect(site.spare_port)
-    assert advertised(peer) == ("broker.invalid", 19092)
-    peer.check_round_trip()
+    client = site.connect(site.spare_port)
+    assert advertised(client) == ("broker.invalid", 19092)
+    client.check_round_trip()
 
 
 def test_it_serves_on_ipv6(site):
@@ -303,9 +303,9 @@ def test_it_serves_on_ipv6(site):
         controller_quorum_voters=f"1@[::1]:{site.controller_port}",
     )
     site.spawn(file)
-    peer = site.connect(host="::1")
-    assert advertised(peer) == ("::1", site.port)
-    peer.check_round_trip()
+    client = site.connect(host="::1")
+    assert advertised(client) == ("::1", site.port)
+    client.check_round_trip()
 
 
 @pytest.mark.parametrize(
@@ -359,10 +359,10 @@ def test_a_taken_port_is_named_with_the_setting_that_moves_it(site, which):
 
 
 def test_a_directory_in_use_is_refused_and_its_owner_goes_on(site):
-    peer = site.start(*site.without_file())
+    client = site.start(*site.without_file())
     message = site.refusal(*site.without_file(site.spare_port))
     assert "penstock-data is locked" in message and "log.dirs" in message
-    peer.check_round_trip()
+    client.check_round_trip()
 
 
 def snapshot(directory):
@@ -416,7 +416,7 @@ def test_too_little_locked_memory_is_explained(site):
 
 
 def test_a_listener_without_a_host_is_advertised_under_the_fully_qualified_name(site):
-    if why := obstacle():
+    if why := why_unavailable():
         pytest.skip(why)
     hosts = site.root / "hosts"
     script = f'hostname box && mount --bind {hosts} /etc/hosts && exec "$@"'
@@ -424,6 +424,6 @@ def test_a_listener_without_a_host_is_advertised_under_the_fully_qualified_name(
     unnamed = "--override", f"advertised.listeners=PLAINTEXT://:{site.port}"
     for names, expected in ("box.example.test box", "box.example.test"), ("localhost box", "box"):
         hosts.write_text(f"127.0.0.1 {names}\n")
-        peer = site.start(*site.without_file(), *unnamed, launcher=launcher)
-        assert advertised(peer) == (expected, site.port)
+        client = site.start(*site.without_file(), *unnamed, launcher=launcher)
+        assert advertised(client) == (expected, site.port)
         site.stop()

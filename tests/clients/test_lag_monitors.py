@@ -22,7 +22,7 @@ CREATE, EXISTS = 1, 3
 
 
 class ZooKeeper(socketserver.StreamRequestHandler):
-    """Burrow will not start without one, though it only makes its root path there."""
+    """A mock ZooKeeper. Burrow needs one to start, but only creates its root path there."""
 
     def frames(self):
         while size := self.rfile.read(4):

@@ -27,7 +27,9 @@ def kafkajs(_):
 
 
 @pytest.mark.parametrize("client", [sarama, kafkajs])
-def test_it_produces_and_its_group_resumes_where_it_committed(single, node, tmp_path, client):
+def test_the_client_produces_and_its_group_resumes_where_it_committed(
+    single, node, tmp_path, client
+):
     program, topic, group = client(tmp_path), single.create(partitions=3), Group(node)
     for first in 0, 50:
         command = [*program, single.bootstrap, topic, group.name, str(first), "50"]

@@ -1,7 +1,5 @@
 """Damaged bytes are never served, are repaired from another replica, and are named until then."""
 
-import os
-
 import pytest
 from confluent_kafka import Consumer, ElectionType, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
@@ -12,8 +10,9 @@ from clients import numbered, values, write
 from cluster import eventually
 from commands import Commands
 from flips import flip, flip_base_offset, flip_value
-from peer import Peer, Topic
-from watching import Scrape, give_each_http
+from monitoring import Scrape, give_each_http
+from page_cache import evict, resident_bytes
+from raw_client import RawClient, Topic
 from wire import Connection, batch
 
 OFFSETS = "__consumer_offsets"
@@ -49,26 +48,28 @@ def read_up_to_an_error(cluster, topic):
 
 
 def compact(cluster, topic):
-    """Writes keys of which every second is the same, and waits for the gaps that this leaves."""
+    """Writes records of which every second has the same key, and waits for compaction."""
     sent = [{"key": b"odd" if int(value) % 2 else value, "value": value} for value in numbered(200)]
     write(cluster, topic, sent, batch_num_messages=1)
     replicas = [cluster.brokers[node] for node in cluster.partition(topic).replicas]
     eventually(lambda: not any(b"00000101" in it.log_bytes(topic) for it in replicas), "gaps")
 
 
-def test_a_leader_serves_no_damaged_record_and_hands_over_while_it_is_repaired(steady):
-    topic, node = fill(steady, [1, 2, 3]), steady.brokers[1]
+def test_a_leader_serves_no_damaged_record_and_gives_up_leadership_while_it_is_repaired(
+    shared_cluster,
+):
+    topic, node = fill(shared_cluster, [1, 2, 3]), shared_cluster.brokers[1]
     node_bytes = node.log_bytes(topic)
     flip_value(node, topic, SENT[25])
-    assert values(steady, topic, **{"check.crcs": False}) == SENT
+    assert values(shared_cluster, topic, **{"check.crcs": False}) == SENT
     eventually(lambda: node.log_bytes(topic) == node_bytes, "the record is repaired")
-    eventually(lambda: steady.partition(topic).leader == 2, "the lead has moved")
-    assert sorted(steady.partition(topic).isrs) == [1, 2, 3]
-    assert steady.logged("ERROR", f"offsets 20 to 29 of {topic}-0 are damaged")
+    eventually(lambda: shared_cluster.partition(topic).leader == 2, "the lead has moved")
+    assert sorted(shared_cluster.partition(topic).isrs) == [1, 2, 3]
+    assert shared_cluster.logged("ERROR", f"offsets 20 to 29 of {topic}-0 are damaged")
 
 
-def test_a_segment_that_cannot_be_opened_is_written_anew(form):
-    cluster = form(2, lone_controller=True)
+def test_a_segment_that_cannot_be_opened_is_written_anew(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic, node = fill(cluster, [1, 2]), cluster.brokers[1]
     intact, segment = node.log_bytes(topic), node.segments(topic)[0]
     node.stop()
@@ -85,8 +86,8 @@ def test_a_segment_that_cannot_be_opened_is_written_anew(form):
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
-def test_three_replicas_that_are_damaged_in_different_places_end_whole(form, ending):
-    cluster = form(settings=SCRUBBING, prepare=give_each_http)
+def test_three_replicas_that_are_damaged_in_different_places_end_whole(start_cluster, ending):
+    cluster = start_cluster(settings=SCRUBBING, prepare=give_each_http)
     topic, nodes = fill(cluster, [1, 2, 3], **{"segment.bytes": 1 << 20}), cluster.brokers.values()
     intact = cluster.brokers[1].log_bytes(topic)
     if ending == "kill":
@@ -96,7 +97,7 @@ def test_three_replicas_that_are_damaged_in_different_places_end_whole(form, end
         getattr(node, ending)()
         flip_value(node, topic, SENT[100 + 10 * node.id])
     cluster.start(*nodes)
-    eventually(lambda: all(node.log_bytes(topic) == intact for node in nodes), "all are whole")
+    eventually(lambda: all(node.log_bytes(topic) == intact for node in nodes), "all are intact")
     cluster.await_isr(topic, [1, 2, 3])
     assert values(cluster, topic) == SENT
     for node in nodes:
@@ -105,39 +106,40 @@ def test_three_replicas_that_are_damaged_in_different_places_end_whole(form, end
         assert not list(node.data.glob("*-stray")) and not list(node.data.rglob("*.kept"))
 
 
-def test_the_scrub_finds_damage_that_nobody_reads_and_leaves_the_page_cache_alone(form):
-    cluster = form(2, lone_controller=True, settings=SCRUBBING, prepare=give_each_http)
+def test_the_scrub_finds_damage_that_nobody_reads_and_leaves_the_page_cache_alone(start_cluster):
+    cluster = start_cluster(
+        2, dedicated_controller=True, settings=SCRUBBING, prepare=give_each_http
+    )
     topic, follower = fill(cluster, [1, 2]), cluster.brokers[2]
     intact, cold = follower.log_bytes(topic), follower.segments(topic)[1]
     flip_value(follower, topic, SENT[5])
     eventually(lambda: Scrape(follower)("repaired_records_total") == 10, "it is repaired")
-    flip(cold, 0, mask=0)
+    eventually(lambda: evict(cold) or resident_bytes(cold) == 0, "the segment is evicted")
     scrubbed = Scrape(follower)("scrubbed_bytes_total")
     eventually(
         lambda: Scrape(follower)("scrubbed_bytes_total") > scrubbed + 2 * len(intact), "it goes on"
     )
-    with cold.open("rb") as file, pytest.raises(BlockingIOError):
-        os.preadv(file.fileno(), [bytearray(1)], 10_000, os.RWF_NOWAIT)
+    assert resident_bytes(cold, start=10_000) == 0
     assert follower.log_bytes(topic) == intact
 
 
-def test_a_scrub_that_is_always_behind_still_reaches_a_new_partition(form):
+def test_a_scrub_that_is_always_behind_still_reaches_a_new_partition(start_cluster):
     settings = {"log.scrub.interval.ms": 10, "log.scrub.max.bytes.per.second": 1 << 22}
-    cluster = form(1, settings=settings | {"num.shards": 1})
+    cluster = start_cluster(1, settings=settings | {"num.shards": 1})
     fill(cluster, [1])
     topic = fill(cluster, [1])
     flip_value(cluster.brokers[1], topic, SENT[25])
     eventually(lambda: cluster.logged("ERROR", f"29 of {topic}-0 are damaged"), "it is found")
 
 
-def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form):
-    cluster = form(2, lone_controller=True, prepare=give_each_http)
+def test_without_an_intact_replica_only_that_range_is_refused_and_it_is_named(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, prepare=give_each_http)
     topic, node, commands = fill(cluster, [1]), cluster.brokers[1], Commands(cluster)
     flip_value(node, topic, SENT[25])
     assert read_up_to_an_error(cluster, topic) == (SENT[:20], KafkaError.INVALID_MSG)
-    peer = Peer(node)
-    named = Topic(topic, peer.describe(topic).topic_id)
-    assert parse(peer.read(named, 30).records)[0].records[0].value == SENT[30]
+    client = RawClient(node)
+    named = Topic(topic, client.describe(topic).topic_id)
+    assert parse(client.read(named, 30).records)[0].records[0].value == SENT[30]
 
     status = commands.json("cluster", "status")
     place = {"topic": topic, "partition": 0, "broker": 1, "first_offset": 20, "last_offset": 29}
@@ -159,25 +161,25 @@ def test_without_an_intact_copy_only_that_range_is_refused_and_it_is_named(form)
 
 
 @pytest.mark.parametrize("offset", [10, 80], ids=["inside-a-segment", "at-its-end"])
-def test_a_flipped_base_offset_is_not_copied_as_a_gap(steady, offset):
-    topic, leader = fill(steady, [1, 2]), steady.brokers[1]
+def test_a_flipped_base_offset_is_not_copied_as_a_gap(shared_cluster, offset):
+    topic, leader = fill(shared_cluster, [1, 2]), shared_cluster.brokers[1]
     intact = leader.log_bytes(topic)
     flip_base_offset(leader, topic, offset)
-    move(steady, topic, [1, 2, 3])
-    assert steady.brokers[3].log_bytes(topic) == intact
+    move(shared_cluster, topic, [1, 2, 3])
+    assert shared_cluster.brokers[3].log_bytes(topic) == intact
     eventually(lambda: leader.log_bytes(topic) == intact, "the leader is repaired")
 
 
-def test_a_flipped_record_in_the_leaders_cache_does_not_block_a_new_replica(steady):
-    topic = fill(steady, [1, 2])
-    intact = steady.brokers[1].log_bytes(topic)
-    flip_value(steady.brokers[1], topic, SENT[25], evict=False)
-    move(steady, topic, [1, 2, 3])
-    assert steady.brokers[3].log_bytes(topic) == intact
+def test_a_flipped_record_in_the_leaders_cache_does_not_block_a_new_replica(shared_cluster):
+    topic = fill(shared_cluster, [1, 2])
+    intact = shared_cluster.brokers[1].log_bytes(topic)
+    flip_value(shared_cluster.brokers[1], topic, SENT[25], cached=True)
+    move(shared_cluster, topic, [1, 2, 3])
+    assert shared_cluster.brokers[3].log_bytes(topic) == intact
 
 
-def test_an_active_segment_that_is_restored_by_a_rename_loses_no_later_record(form):
-    cluster = form(1, settings=SCRUBBING)
+def test_an_active_segment_that_is_restored_by_a_rename_loses_no_later_record(start_cluster):
+    cluster = start_cluster(1, settings=SCRUBBING)
     topic, node = fill(cluster, [1], **{"segment.bytes": 1 << 20}), cluster.brokers[1]
     [segment], backup = node.segments(topic), node.data.parent / "backup"
     backup.write_bytes(segment.read_bytes())
@@ -193,8 +195,8 @@ def test_an_active_segment_that_is_restored_by_a_rename_loses_no_later_record(fo
     assert values(cluster, topic) == [*SENT, b"before", b"after"]
 
 
-def test_records_whose_abort_marker_is_lost_never_pass_for_committed(form):
-    cluster = form(1)
+def test_records_whose_abort_marker_is_lost_never_pass_for_committed(start_cluster):
+    cluster = start_cluster(1)
     topic, node = cluster.create(on=[1]), cluster.brokers[1]
     write(cluster, topic, [b"first"])
     producer = Producer(cluster.client(transactional_id=topic))
@@ -217,8 +219,10 @@ def test_records_whose_abort_marker_is_lost_never_pass_for_committed(form):
     consumer.close()
 
 
-def test_a_replica_that_lost_its_topic_id_while_running_does_not_lead_with_an_empty_log(form):
-    cluster = form(2, lone_controller=True)
+def test_a_replica_that_lost_its_topic_id_while_running_does_not_lead_with_an_empty_log(
+    start_cluster,
+):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic, first, second = fill(cluster, [1, 2]), cluster.brokers[1], cluster.brokers[2]
     second.stop()
     cluster.await_isr(topic, [1])
@@ -230,8 +234,8 @@ def test_a_replica_that_lost_its_topic_id_while_running_does_not_lead_with_an_em
     assert values(cluster, topic) == SENT
 
 
-def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):
-    cluster = form(settings={"offsets.topic.num.partitions": 1})
+def test_a_group_is_served_though_its_coordinators_log_is_damaged(start_cluster):
+    cluster = start_cluster(settings={"offsets.topic.num.partitions": 1})
     topic = cluster.create(replicas=3)
     consumer = Consumer(cluster.client(group_id="readers"))
     consumer.commit(offsets=[TopicPartition(topic, 0, 7)], asynchronous=False)
@@ -240,7 +244,7 @@ def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):
     leader = cluster.leader(OFFSETS)
     successor = cluster.brokers[cluster.partition(OFFSETS).replicas[1]]
     intact = successor.log_bytes(OFFSETS)
-    flip_value(successor, OFFSETS, b"readers", evict=False)
+    flip_value(successor, OFFSETS, b"readers", cached=True)
     leader.stop()
     consumer = Consumer(cluster.client(group_id="readers"))
     assert consumer.committed([TopicPartition(topic, 0)], 60)[0].offset == 7
@@ -248,8 +252,8 @@ def test_a_group_is_served_though_its_coordinators_log_is_damaged(form):
     eventually(lambda: successor.log_bytes(OFFSETS).startswith(intact), "it is repaired")
 
 
-def test_a_crash_truncates_nothing_from_the_copy_of_a_log_that_was_once_compacted(form):
-    cluster = form(2, lone_controller=True, settings=CLEANING)
+def test_a_crash_truncates_nothing_from_a_replica_of_a_log_that_was_once_compacted(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, settings=CLEANING)
     topic = cluster.create(on=[1], config=COMPACTED | {"flush.messages": 1})
     compact(cluster, topic)
     changes = [
@@ -266,11 +270,11 @@ def test_a_crash_truncates_nothing_from_the_copy_of_a_log_that_was_once_compacte
     assert values(cluster, topic) == before
 
 
-def test_a_replica_whose_damaged_records_were_compacted_elsewhere_is_copied_again(form):
+def test_a_replica_whose_damaged_records_were_compacted_elsewhere_is_copied_again(start_cluster):
     def only_the_first_compacts(cluster):
         cluster.brokers[2].configure({"log.cleaner.enable": "false"})
 
-    cluster = form(2, True, SCRUBBING | CLEANING, only_the_first_compacts)
+    cluster = start_cluster(2, True, SCRUBBING | CLEANING, only_the_first_compacts)
     topic, (leader, follower) = (
         cluster.create(on=[1, 2], config=COMPACTED),
         cluster.brokers.values(),

@@ -7,7 +7,7 @@ from admin import Admin, place
 from clients import values, write
 from cluster import Cluster, eventually
 from open_transactions import begin, transactional
-from peer import BROKER_RESOURCE, fresh_name, new_topic
+from raw_client import BROKER_RESOURCE, fresh_name, new_topic
 from wire import batch
 
 MIN_ISR = "min.insync.replicas"
@@ -25,8 +25,8 @@ def shown(admin, name, *kind):
     return {key: config.value for key, config in admin.configs(name, *kind).items()}
 
 
-def test_three_nodes_with_nothing_set_keep_an_acknowledged_record_on_two(form):
-    cluster = form(prepare=unset)
+def test_three_nodes_with_nothing_set_keep_an_acknowledged_record_on_two(start_cluster):
+    cluster = start_cluster(prepare=unset)
     admin, (_, second, third) = Admin(cluster.brokers[1]), cluster.brokers.values()
     write(cluster, "automatic", [b"first"])
     created = admin.try_create(new_topic("requested", -1, -1), timeout_ms=30_000)
@@ -47,7 +47,7 @@ def test_three_nodes_with_nothing_set_keep_an_acknowledged_record_on_two(form):
 
 
 def test_a_cluster_that_grows_gives_its_internal_topics_three_replicas(tmp_path):
-    cluster = Cluster(tmp_path, brokers=4, lone_controller=True, settings={"num.shards": 1})
+    cluster = Cluster(tmp_path, brokers=4, dedicated_controller=True, settings={"num.shards": 1})
     unset(cluster)
     first, second, third, fourth = cluster.brokers.values()
 
@@ -62,7 +62,7 @@ def test_a_cluster_that_grows_gives_its_internal_topics_three_replicas(tmp_path)
         assert shown(admin, "1", BROKER_RESOURCE)["default.replication.factor"] == "1"
         producer = transactional(cluster, early)
         begin(producer, early, [b"open while the cluster grows"])
-        admin.ask("FindCoordinator", key_type=0, coordinator_keys=["readers"])
+        admin.request("FindCoordinator", key_type=0, coordinator_keys=["readers"])
         eventually(lambda: len(admin.describe(INTERNAL[0]).partitions) == 4, "it is created")
         for size, joining in [(2, [second]), (3, [third, fourth])]:
             cluster.start(*joining)
@@ -78,7 +78,7 @@ def test_a_cluster_that_grows_gives_its_internal_topics_three_replicas(tmp_path)
         assert admin.refusal(trio, batch([b"one of three"])) == wire.NOT_ENOUGH_REPLICAS
 
 
-def test_cluster_wide_settings_are_in_force_and_reported_whichever_file_has_them(form):
+def test_cluster_wide_settings_are_in_force_and_reported_whichever_file_has_them(start_cluster):
     of_broker = {MIN_ISR: "2", "num.partitions": "3", "delete.topic.enable": "false"}
     of_controller = {"default.replication.factor": "1", "unclean.leader.election.enable": "true"}
 
@@ -86,18 +86,18 @@ def test_cluster_wide_settings_are_in_force_and_reported_whichever_file_has_them
         cluster.nodes[100].configure(of_controller | {MIN_ISR: 1})
         cluster.brokers[2].configure(of_broker)
 
-    cluster = form(2, lone_controller=True, prepare=prepare)
+    cluster = start_cluster(2, dedicated_controller=True, prepare=prepare)
     topic, admin, second = place(cluster, [1, 2]), Admin(cluster.brokers[1]), cluster.brokers[2]
     assert shown(admin, "1", BROKER_RESOURCE).items() >= (of_broker | of_controller).items()
     assert shown(admin, topic.name)["unclean.leader.election.enable"] == "true"
     created = admin.try_create(new_topic(fresh_name(), -1, -1), timeout_ms=30_000)
     assert (created.num_partitions, created.replication_factor) == (3, 1)
-    [refused] = admin.ask("DeleteTopics", topics=[{"name": topic.name}]).responses
+    [refused] = admin.request("DeleteTopics", topics=[{"name": topic.name}]).responses
     assert refused.error_code == wire.TOPIC_DELETION_DISABLED
 
     second.stop()
     admin.await_state(topic, isr=[1])
     assert admin.refusal(topic, batch([b"too few"])) == wire.NOT_ENOUGH_REPLICAS
-    assert admin.ask("UnregisterBroker", broker_id=2).error_code == wire.NONE
+    assert admin.request("UnregisterBroker", broker_id=2).error_code == wire.NONE
     assert shown(admin, topic.name)[MIN_ISR] == "1"
     eventually(lambda: not admin.try_append(topic, batch([b"enough"])).error_code, "it is taken")

@@ -1,11 +1,11 @@
-"""Changing the settings of topics, brokers and the whole cluster while it runs."""
+"""Dynamic configuration of topics, brokers and the whole cluster."""
 
 import pytest
 
 import wire
 from admin import APPEND, SUBTRACT, Admin, leading, place
 from cluster import eventually
-from peer import BROKER_RESOURCE, VERSIONS, every_version, fresh_name
+from raw_client import BROKER_RESOURCE, VERSIONS, every_version, fresh_name
 from wire import batch
 
 TOPIC_SOURCE, BROKER_SOURCE, CLUSTER_SOURCE, DEFAULT_SOURCE = 1, 2, 3, 5
@@ -19,8 +19,8 @@ either_api = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def admins(steady):
-    admins = {i: Admin(node) for i, node in steady.brokers.items()}
+def admins(shared_cluster):
+    admins = {i: Admin(node) for i, node in shared_cluster.brokers.items()}
     yield admins
     for name in "", "1":
         assert admins[1].replace(name, {}, BROKER_RESOURCE) == wire.NONE
@@ -36,9 +36,11 @@ def await_verdict(leader, topic, size, code):
 
 
 @either_api
-def test_a_topics_setting_changed_through_any_node_applies_at_once(steady, admins, alter, version):
-    topic = place(steady, [1, 2, 3])
-    leader = leading(steady.brokers[1], topic)
+def test_a_topics_setting_changed_through_any_node_applies_at_once(
+    shared_cluster, admins, alter, version
+):
+    topic = place(shared_cluster, [1, 2, 3])
+    leader = leading(shared_cluster.brokers[1], topic)
     for i, admin in admins.items():
         assert alter(admin, topic.name, {LIMIT: 1000 * i}, version=version) == wire.NONE
         for other in admins.values():
@@ -48,10 +50,10 @@ def test_a_topics_setting_changed_through_any_node_applies_at_once(steady, admin
 
 
 @either_api
-def test_a_brokers_setting_outranks_the_clusters_and_both_apply_live(
-    steady, admins, alter, version
+def test_a_brokers_setting_outranks_the_clusters_and_both_apply_dynamically(
+    shared_cluster, admins, alter, version
 ):
-    topics = {i: place(steady, [i]) for i in (1, 2)}
+    topics = {i: place(shared_cluster, [i]) for i in (1, 2)}
     assert alter(admins[3], "", {BROKER_LIMIT: 1000}, BROKER_RESOURCE, version) == wire.NONE
     for i, topic in topics.items():
         assert admins[i].await_setting(topic.name, LIMIT, 1000).config_source == CLUSTER_SOURCE
@@ -70,31 +72,33 @@ def test_a_brokers_setting_outranks_the_clusters_and_both_apply_live(
 
 
 @either_api
-def test_a_bad_or_merely_validated_change_alters_nothing(steady, admins, alter, version):
-    topic, admin = place(steady, [2]), admins[2]
+def test_a_bad_or_merely_validated_change_alters_nothing(shared_cluster, admins, alter, version):
+    topic, admin = place(shared_cluster, [2]), admins[2]
     for bad in {"segment.ms": "soon"}, {"no.such.key": 1}, {"min.insync.replicas": 0}:
         assert alter(admin, topic.name, {LIMIT: 1, **bad}, version=version) == wire.INVALID_CONFIG
     missing = alter(admin, fresh_name(), {LIMIT: 1}, version=version)
     assert missing == wire.UNKNOWN_TOPIC_OR_PARTITION
     assert alter(admin, "2", {"log.dirs": "x"}, BROKER_RESOURCE, version) == wire.INVALID_REQUEST
     assert alter(admin, topic.name, {LIMIT: 1}, version=version, validate_only=True) == wire.NONE
-    # Changes arrive in order, so any of those above would show by the time that this one does.
+    # Changes arrive in order, so an earlier change would be visible once this one is.
     assert admin.change(topic.name, {"segment.ms": 123_456}) == wire.NONE
     admin.await_setting(topic.name, "segment.ms", 123_456)
     assert admin.configs(topic.name)[LIMIT].config_source == DEFAULT_SOURCE
 
 
 @every_version("AlterConfigs")
-def test_alter_configs_resets_what_it_leaves_out(steady, admins, version):
-    topic = place(steady, [1], {LIMIT: 1000})
+def test_alter_configs_resets_what_it_leaves_out(shared_cluster, admins, version):
+    topic = place(shared_cluster, [1], {LIMIT: 1000})
     assert admins[1].replace(topic.name, {"segment.ms": 123_456}, version=version) == wire.NONE
     admins[1].await_setting(topic.name, "segment.ms", 123_456)
     assert admins[1].configs(topic.name)[LIMIT].config_source == DEFAULT_SOURCE
 
 
 @every_version("IncrementalAlterConfigs")
-def test_incremental_changes_append_subtract_and_delete_and_keep_the_rest(steady, admins, version):
-    topic, admin = place(steady, [1], {LIMIT: 1000, "segment.ms": 123_456}), admins[1]
+def test_incremental_changes_append_subtract_and_delete_and_keep_the_rest(
+    shared_cluster, admins, version
+):
+    topic, admin = place(shared_cluster, [1], {LIMIT: 1000, "segment.ms": 123_456}), admins[1]
     key = "leader.replication.throttled.replicas"
     for how, value, result in (APPEND, "0:1,0:2", "0:1,0:2"), (SUBTRACT, "0:1", "0:2"):
         assert admin.change(topic.name, {key: value}, version=version, how=how) == wire.NONE
@@ -105,8 +109,8 @@ def test_incremental_changes_append_subtract_and_delete_and_keep_the_rest(steady
     assert admin.configs(topic.name)["segment.ms"].value == "123456"
 
 
-def test_the_minimum_isr_applies_live_and_changes_outlast_a_restart(form):
-    cluster = form(2, lone_controller=True)
+def test_the_minimum_isr_applies_dynamically_and_changes_outlast_a_restart(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic, (first, second) = place(cluster, [1, 2]), cluster.brokers.values()
     second.stop()
     admin = leading(first, topic)

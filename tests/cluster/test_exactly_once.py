@@ -13,15 +13,17 @@ from confluent_kafka import Producer
 from clients import numbered, read, values, write
 from cluster import PROMPT_CLEANUP, SUPPORT, eventually
 from open_transactions import begin, transactional
-from transacting import story
+from txn_producer import batch_summary
 
 PARTITIONS = 6
 COMMITTED = {"isolation_level": "read_committed"}
 
 
 @pytest.mark.timeout(300)
-def test_every_input_is_copied_once_while_brokers_and_workers_are_killed(form, tmp_path):
-    cluster = form(settings={"group.min.session.timeout.ms": 1000, "min.insync.replicas": 2})
+def test_every_input_is_copied_once_while_brokers_and_workers_are_killed(start_cluster, tmp_path):
+    cluster = start_cluster(
+        settings={"group.min.session.timeout.ms": 1000, "min.insync.replicas": 2}
+    )
     source, sink = (cluster.create(PARTITIONS, 3) for _ in range(2))
     script, everyone, inputs = SUPPORT / "copying_worker.py", cluster.bootstrap, []
 
@@ -31,7 +33,7 @@ def test_every_input_is_copied_once_while_brokers_and_workers_are_killed(form, t
             return subprocess.Popen(command, stdout=log, stderr=log)
 
     def feed():
-        """Returns once the workers have begun on what it adds, so that a fault meets them busy."""
+        """Adds records and waits until the workers begin on them, so that a fault hits mid-work."""
         before = sum(len(node.log_bytes(sink, p)) for node in running() for p in range(PARTITIONS))
         more = numbered(1500, len(inputs))
         write(cluster, source, [{"value": value, "key": value} for value in more])
@@ -90,20 +92,20 @@ def test_compaction_removes_aborted_records_and_then_their_markers(single, node)
         producer.produce(topic, value, key=b"key")
         assert producer.flush(30) == 0
         end(30)
-    eventually(lambda: story(node.log_bytes(topic)).count("MARKER") == 2, "both have ended")
+    eventually(lambda: batch_summary(node.log_bytes(topic)).count("MARKER") == 2, "both have ended")
     padding = [{"key": value, "value": value * 30} for value in numbered(8)]
     write(single, topic, padding, batch_num_messages=1)
     first = [b"kept", "MARKER", padding[0]["value"]]
-    eventually(lambda: story(node.log_bytes(topic))[:3] == first, "only the commit is left")
+    eventually(lambda: batch_summary(node.log_bytes(topic))[:3] == first, "only the commit is left")
     eventually(lambda: not list(node.data.glob(f"{topic}-0/*.txnindex")), "so is no index")
     assert [record.value() for record in read(single, topic, **COMMITTED)][:2] == first[::2]
 
 
-def test_markers_and_tombstones_wait_for_a_replica_that_is_away(form):
-    cluster = form(settings=PROMPT_CLEANUP)
+def test_markers_and_tombstones_wait_for_a_replica_that_is_away(start_cluster):
+    cluster = start_cluster(settings=PROMPT_CLEANUP)
     config = {"cleanup.policy": "compact", "segment.bytes": 1000, "delete.retention.ms": 0}
     config |= {"min.cleanable.dirty.ratio": 0.01, "min.insync.replicas": 1}
-    # The second has no replica away, and shows when the first would have lost them.
+    # `witness` has no replica offline, so it shows when `topic` would have been compacted.
     topic, witness = (cluster.create(on=on, config=config) for on in ([1, 2], [1]))
     leader, away = cluster.brokers[1], cluster.brokers[2]
     producers = {name: transactional(cluster, name) for name in (topic, witness)}
@@ -115,24 +117,30 @@ def test_markers_and_tombstones_wait_for_a_replica_that_is_away(form):
     padding = [{"key": value, "value": value * 30} for value in numbered(8)]
     for name, producer in producers.items():
         producer.abort_transaction(60)
-        eventually(lambda name=name: "MARKER" in story(leader.log_bytes(name)), "it has ended")
+        eventually(
+            lambda name=name: "MARKER" in batch_summary(leader.log_bytes(name)), "it has ended"
+        )
         write(cluster, name, [{"key": b"gone", "value": None}, *padding], batch_num_messages=1)
     expected = [record["value"] for record in padding]
-    eventually(lambda: story(leader.log_bytes(witness)) == expected, "the witness is compacted")
-    assert story(leader.log_bytes(topic))[-10:] == ["MARKER", b"", *expected]
+    eventually(
+        lambda: batch_summary(leader.log_bytes(witness)) == expected, "the witness is compacted"
+    )
+    assert batch_summary(leader.log_bytes(topic))[-10:] == ["MARKER", b"", *expected]
     cluster.start(away)
     cluster.await_isr(topic, [1, 2])
-    eventually(lambda: story(leader.log_bytes(topic)) == expected, "they go once it is back")
+    eventually(
+        lambda: batch_summary(leader.log_bytes(topic)) == expected, "they go once it is back"
+    )
     leader.stop()
     cluster.leader(topic)
     state = {record.key(): record.value() for record in read(cluster, topic, **COMMITTED)}
     assert [value for value in state.values() if value] == expected
 
 
-def test_kafka_python_and_aiokafka_commit_abort_and_read_committed(steady):
-    topic = steady.create(2, 3)
+def test_kafka_python_and_aiokafka_commit_abort_and_read_committed(shared_cluster):
+    topic = shared_cluster.create(2, 3)
     producer = kafka.KafkaProducer(
-        bootstrap_servers=steady.bootstrap.split(","), transactional_id=topic
+        bootstrap_servers=shared_cluster.bootstrap.split(","), transactional_id=topic
     )
     producer.init_transactions()
     for value, end in [(b"a", producer.commit_transaction), (b"x", producer.abort_transaction)]:
@@ -144,7 +152,7 @@ def test_kafka_python_and_aiokafka_commit_abort_and_read_committed(steady):
 
     async def again():
         async with aiokafka.AIOKafkaProducer(
-            bootstrap_servers=steady.bootstrap, transactional_id=topic
+            bootstrap_servers=shared_cluster.bootstrap, transactional_id=topic
         ) as other:
             for value, end in [
                 (b"y", other.abort_transaction),
@@ -154,7 +162,7 @@ def test_kafka_python_and_aiokafka_commit_abort_and_read_committed(steady):
                 for partition in range(2):
                     await other.send_and_wait(topic, value, partition=partition)
                 await end()
-        reading = {"bootstrap_servers": steady.bootstrap, "auto_offset_reset": "earliest"}
+        reading = {"bootstrap_servers": shared_cluster.bootstrap, "auto_offset_reset": "earliest"}
         async with aiokafka.AIOKafkaConsumer(topic, **reading, **COMMITTED) as consumer:
             return [(await asyncio.wait_for(consumer.getone(), 30)).value for _ in range(4)]
 

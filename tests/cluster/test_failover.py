@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 import wire
-from admin import Admin, await_copies, leading, place
+from admin import Admin, await_replicas, leading, place
 from cluster import eventually
-from peer import LATEST, by_partition, every_version, fetch_request, produce_request
+from raw_client import LATEST, by_partition, every_version, fetch_request, produce_request
 from wire import batch
 
-# So long that no frozen broker is fenced, nor leaves an ISR unless a test says so.
-PATIENT = {"broker.session.timeout.ms": 200_000, "replica.lag.time.max.ms": 200_000}
+# These timeouts are so long that no frozen broker is fenced or leaves an ISR by itself.
+LONG_TIMEOUTS = {"broker.session.timeout.ms": 200_000, "replica.lag.time.max.ms": 200_000}
 
 
 @pytest.fixture(scope="module", params=[None, "SASL_SSL"], ids=["open", "secured"])
@@ -21,13 +21,13 @@ def protocol(request):
 
 
 def hand_over(admin, topic, replicas):
-    assert admin.move(topic, replicas) == wire.NONE
+    assert admin.try_reassign(topic, replicas) == wire.NONE
     assert admin.elect(topic) == wire.NONE
 
 
-def test_a_former_leader_names_its_successor_where_the_version_allows(steady):
-    topic, successor = place(steady, [1, 2]), steady.brokers[2]
-    former = leading(steady.brokers[1], topic)
+def test_a_former_leader_names_its_successor_where_the_version_allows(shared_cluster):
+    topic, successor = place(shared_cluster, [1, 2]), shared_cluster.brokers[2]
+    former = leading(shared_cluster.brokers[1], topic)
     hand_over(former, topic, [2, 1])
     epoch = former.await_state(topic, leader=2).leader_epoch
     eventually(lambda: former.offset_at(topic, LATEST).error_code, "node 1 steps down")
@@ -40,30 +40,30 @@ def test_a_former_leader_names_its_successor_where_the_version_allows(steady):
         assert addresses == ([(2, successor.host, successor.port)] if gives_address else [])
 
     for version in range(9, 14):
-        response = former.ask("Produce", version, **produce_request(topic, {0: batch([b"a"])}))
+        response = former.request("Produce", version, **produce_request(topic, {0: batch([b"a"])}))
         [result] = response.responses[0].partition_responses
         check(response, result, wire.NOT_LEADER_OR_FOLLOWER, version >= 10, version >= 10)
     for version in range(15, 19):
-        response = former.ask("Fetch", version, **fetch_request(topic, {0: 0}, epoch=epoch - 1))
+        response = former.request("Fetch", version, **fetch_request(topic, {0: 0}, epoch=epoch - 1))
         result = by_partition(response)[0]
         check(response, result, wire.FENCED_LEADER_EPOCH, version >= 16, version >= 16)
 
 
-def test_a_leader_that_steps_down_fails_its_waiting_produces(form):
-    cluster = form(3, lone_controller=True, settings=PATIENT)
+def test_a_leader_that_steps_down_fails_its_waiting_produces(start_cluster):
+    cluster = start_cluster(3, dedicated_controller=True, settings=LONG_TIMEOUTS)
     topic = place(cluster, [1, 2, 3])
     producer = leading(cluster.brokers[1], topic)
     cluster.brokers[3].freeze()
-    waiting = producer.post("Produce", **produce_request(topic, {0: batch([b"waiting"])}))
+    waiting = producer.send_request("Produce", **produce_request(topic, {0: batch([b"waiting"])}))
     eventually(lambda: cluster.brokers[2].log_bytes(topic.name), "one follower has the batch")
     hand_over(Admin(cluster.brokers[2]), topic, [2, 1, 3])
-    [result] = producer.answer(waiting).responses[0].partition_responses
+    [result] = producer.read_response(waiting).responses[0].partition_responses
     assert (result.error_code, result.base_offset) == (wire.NOT_LEADER_OR_FOLLOWER, -1)
     assert result.current_leader.leader_id == 2
 
 
-def test_a_duplicate_under_acks_all_waits_for_the_high_watermark(form):
-    cluster = form(2, lone_controller=True, settings=PATIENT)
+def test_a_duplicate_under_acks_all_waits_for_the_high_watermark(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, settings=LONG_TIMEOUTS)
     topic, follower = place(cluster, [1, 2]), cluster.brokers[2]
     leader = leading(cluster.brokers[1], topic)
     records = batch([b"once"], leader.new_producer_id(), 0, 0)
@@ -76,8 +76,10 @@ def test_a_duplicate_under_acks_all_waits_for_the_high_watermark(form):
     assert leader.values(topic) == [b"once"]
 
 
-def test_a_lagging_follower_leaves_the_isr_unfenced_and_returns_once_caught_up(form):
-    cluster = form(2, lone_controller=True, settings=PATIENT | {"replica.lag.time.max.ms": 1500})
+def test_a_lagging_follower_leaves_the_isr_unfenced_and_returns_once_caught_up(start_cluster):
+    cluster = start_cluster(
+        2, dedicated_controller=True, settings=LONG_TIMEOUTS | {"replica.lag.time.max.ms": 1500}
+    )
     topic, follower = place(cluster, [1, 2]), cluster.brokers[2]
     leader = leading(cluster.brokers[1], topic)
     follower.freeze()
@@ -85,11 +87,11 @@ def test_a_lagging_follower_leaves_the_isr_unfenced_and_returns_once_caught_up(f
     leader.await_state(topic, leader=1, isr=[1])
     assert leader.live_brokers() == {1, 2}
     follower.thaw()
-    await_copies(cluster, topic, [1, 2])
+    await_replicas(cluster, topic, [1, 2])
 
 
-def test_below_the_minimum_isr_the_high_watermark_stands_still(form):
-    cluster = form(2, lone_controller=True)
+def test_below_the_minimum_isr_the_high_watermark_stands_still(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic, (first, second) = (
         place(cluster, [1, 2], {"min.insync.replicas": 2}),
         cluster.brokers.values(),
@@ -100,18 +102,18 @@ def test_below_the_minimum_isr_the_high_watermark_stands_still(form):
     leader.await_state(topic, isr=[1])
     assert leader.append(topic, batch([b"alone"]), acks=1) == 1
     assert leader.values(topic) == [b"committed"]
-    # So the replica that left holds all that was committed, and may lead with no unclean election.
+    # The replica that left the ISR has every committed record, so its election is clean.
     first.kill()
     cluster.start(second)
     Admin(second).await_state(topic, leader=2)
     cluster.start(first)
-    await_copies(cluster, topic, [1, 2])
+    await_replicas(cluster, topic, [1, 2])
     assert leading(second, topic).values(topic) == [b"committed"]
     assert not cluster.logged("unclean election")
 
 
-def test_a_new_leader_never_shows_a_lower_high_watermark(form):
-    cluster = form(3, lone_controller=True, settings=PATIENT)
+def test_a_new_leader_never_shows_a_lower_high_watermark(start_cluster):
+    cluster = start_cluster(3, dedicated_controller=True, settings=LONG_TIMEOUTS)
     topic = place(cluster, [1, 2, 3])
     former, successor = leading(cluster.brokers[1], topic), Admin(cluster.brokers[2])
     former.append(topic, batch([b"a", b"b"]))
@@ -127,8 +129,8 @@ def test_a_new_leader_never_shows_a_lower_high_watermark(form):
 
 
 @every_version("OffsetForLeaderEpoch")
-def test_after_a_failover_the_old_epoch_ends_where_the_new_leaders_copy_did(form, version):
-    cluster = form(2, lone_controller=True)
+def test_after_a_failover_the_old_epoch_ends_where_the_new_leaders_log_did(start_cluster, version):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic, (first, second) = (
         place(cluster, [1, 2], {"min.insync.replicas": 2}),
         cluster.brokers.values(),
@@ -143,7 +145,7 @@ def test_after_a_failover_the_old_epoch_ends_where_the_new_leaders_copy_did(form
     successor = Admin(second)
     new = successor.await_state(topic, leader=2).leader_epoch
     cluster.start(first)
-    await_copies(cluster, topic, [1, 2])
+    await_replicas(cluster, topic, [1, 2])
     assert successor.append(topic, batch([b"c"])) == 2
     ends = [successor.end_of_epoch(topic, asked, version, epoch=new) for asked in (old, new)]
     assert [(end.error_code, end.leader_epoch, end.end_offset) for end in ends] == [
@@ -170,8 +172,10 @@ def cut_segment(_cluster, node, topic):
 
 
 @pytest.mark.parametrize("damage", [wipe, remove_partition, cut_segment])
-def test_a_last_leader_that_returns_without_its_records_is_refilled_from_a_replica(form, damage):
-    cluster = form(2, lone_controller=True)
+def test_a_last_leader_that_returns_without_its_records_is_replicated_again_from_a_replica(
+    start_cluster, damage
+):
+    cluster = start_cluster(2, dedicated_controller=True)
     topic = place(cluster, [1, 2], {"min.insync.replicas": 2, "segment.bytes": 100_000})
     first, second = cluster.brokers.values()
     sent, leader = [bytes([n]) * 40_000 for n in range(6)], leading(first, topic)
@@ -182,5 +186,5 @@ def test_a_last_leader_that_returns_without_its_records_is_refilled_from_a_repli
     damage(cluster, first, topic)
     cluster.start(first)
     cluster.start(second)
-    await_copies(cluster, topic, [1, 2])
+    await_replicas(cluster, topic, [1, 2])
     assert leading(cluster.leader(topic.name), topic).values(topic) == sent

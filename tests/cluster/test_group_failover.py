@@ -8,12 +8,12 @@ import pytest
 import wire
 from cluster import Node, eventually, penstock
 from members import OFFSETS, RETRIABLE, Classic, Consumer, Group, at_coordinator, settled_pair
-from peer import Peer, every_version
+from raw_client import RawClient, every_version
 
 
 def moved(member, group):
     """The same member, on a connection to another node."""
-    Peer.__init__(member, group.node)
+    RawClient.__init__(member, group.node)
     return member
 
 
@@ -21,14 +21,16 @@ def moved(member, group):
     ("fault", "protocol"),
     [(Node.stop, None), (Node.kill, None), (Node.stop, "SASL_SSL"), (Node.kill, "SSL")],
 )
-def test_a_coordinator_fails_over_with_every_commit_and_no_rebalance(form, fault):
-    cluster = form(settings={"offsets.topic.num.partitions": 1})
+def test_a_coordinator_fails_over_with_every_commit_and_no_rebalance(start_cluster, fault):
+    cluster = start_cluster(settings={"offsets.topic.num.partitions": 1})
     topic = cluster.create(partitions=2, replicas=3)
     classic, modern = at_coordinator(cluster, "classic"), at_coordinator(cluster, "modern")
-    for peer in map(Peer, cluster.brokers.values()):
-        eventually(lambda peer=peer: not peer.describe(topic).error_code, "all know the topic")
+    for client in map(RawClient, cluster.brokers.values()):
+        eventually(
+            lambda client=client: not client.describe(topic).error_code, "all know the topic"
+        )
     members, consumer = settled_pair(classic), Consumer(modern, topic)
-    held, epoch, cause = consumer.beat(), consumer.epoch, classic.last_rebalance()
+    held, epoch, cause = consumer.heartbeat(), consumer.epoch, classic.last_rebalance()
     assert {members[0].commit(topic, offset) for offset in range(50)} == {wire.NONE}
     assert consumer.commit(topic, 7) == wire.NONE
 
@@ -37,15 +39,17 @@ def test_a_coordinator_fails_over_with_every_commit_and_no_rebalance(form, fault
     assert (classic.offsets(), modern.offsets()) == ({(topic, 0): 49}, {(topic, 0): 7})
     assert [moved(member, classic).heartbeat() for member in members] == [wire.NONE] * 2
     assert (members[1].sync().assignment, classic.last_rebalance()) == (b"right", cause)
-    assert (moved(consumer, modern).beat(), consumer.epoch) == (held, epoch)
+    assert (moved(consumer, modern).heartbeat(), consumer.epoch) == (held, epoch)
 
 
-def test_commits_and_members_outlast_the_offsets_topic_growing_and_moving(form):
+def test_commits_and_members_outlast_the_offsets_topic_growing_and_moving(start_cluster):
     settings = {"offsets.topic.num.partitions": 1, "offsets.topic.replication.factor": 1}
-    cluster = form(settings=settings)
+    cluster = start_cluster(settings=settings)
     topic, group = cluster.create(replicas=2), at_coordinator(cluster, "moving")
-    for peer in map(Peer, cluster.brokers.values()):
-        eventually(lambda peer=peer: not peer.describe(topic).error_code, "all know the topic")
+    for client in map(RawClient, cluster.brokers.values()):
+        eventually(
+            lambda client=client: not client.describe(topic).error_code, "all know the topic"
+        )
     member, first, offsets = Classic(group).settle_alone(), group.node, itertools.count()
 
     def operate():
@@ -69,10 +73,10 @@ def test_commits_and_members_outlast_the_offsets_topic_growing_and_moving(form):
     assert (group.offsets(), moved(member, group).heartbeat()) == ({(topic, 0): last}, wire.NONE)
 
 
-def test_groups_are_spread_over_the_nodes_and_served_only_by_their_own(steady):
-    groups = [at_coordinator(steady, f"spread-{n}") for n in range(4)]
+def test_groups_are_spread_over_the_nodes_and_served_only_by_their_own(shared_cluster):
+    groups = [at_coordinator(shared_cluster, f"spread-{n}") for n in range(4)]
     assert {group.node.id for group in groups} == {1, 2, 3}
-    for group, node in itertools.product(groups, steady.brokers.values()):
+    for group, node in itertools.product(groups, shared_cluster.brokers.values()):
         there = Group(node, group.name)
         assert there.coordinator() == group.node.id
         code = wire.MEMBER_ID_REQUIRED if node is group.node else wire.NOT_COORDINATOR
@@ -80,47 +84,47 @@ def test_groups_are_spread_over_the_nodes_and_served_only_by_their_own(steady):
 
 
 @every_version("DescribeGroups")
-def test_another_node_does_not_describe_a_group_and_says_so(steady, version):
-    group = at_coordinator(steady, "described")
-    other = next(node for node in steady.brokers.values() if node is not group.node)
+def test_another_node_does_not_describe_a_group_and_says_so(shared_cluster, version):
+    group = at_coordinator(shared_cluster, "described")
+    other = next(node for node in shared_cluster.brokers.values() if node is not group.node)
     assert Group(other, group.name).described(version).error_code == wire.NOT_COORDINATOR
 
 
 @pytest.mark.parametrize(("brokers", "copies"), [(1, 1), (2, 2), (4, 3)])
-def test_the_offsets_topic_fits_the_cluster(form, brokers, copies):
+def test_the_offsets_topic_fits_the_cluster(start_cluster, brokers, copies):
     def unset(cluster):
         for node in cluster.nodes.values():
             node.configure({"offsets.topic.replication.factor": None})
 
-    group = Group(form(brokers, prepare=unset).brokers[1])
+    group = Group(start_cluster(brokers, prepare=unset).brokers[1])
     assert {len(p.replica_nodes) for p in group.describe(OFFSETS).partitions} == {copies}
 
 
-def test_more_copies_than_brokers_is_explained_to_the_client_and_in_the_log(launch):
-    node = launch({"offsets.topic.replication.factor": 3})
-    [found] = Peer(node).ask("FindCoordinator", coordinator_keys=["a"]).coordinators
+def test_more_replicas_than_brokers_is_explained_to_the_client_and_in_the_log(start_node):
+    node = start_node({"offsets.topic.replication.factor": 3})
+    [found] = RawClient(node).request("FindCoordinator", coordinator_keys=["a"]).coordinators
     assert found.error_code == wire.COORDINATOR_NOT_AVAILABLE
     assert "offsets.topic" in found.error_message
     eventually(lambda: found.error_message in node.output.read_text(), "it is logged")
 
 
-def test_below_the_minimum_isr_commits_are_refused_and_members_stay(form):
-    cluster = form(2, lone_controller=True, settings={"min.insync.replicas": 2})
+def test_below_the_minimum_isr_commits_are_refused_and_members_stay(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, settings={"min.insync.replicas": 2})
     group = at_coordinator(cluster, "patient")
     topic, member = group.create().name, Classic(group).settle_alone()
     assert member.commit(topic, 1) == wire.NONE
     [follower] = (node for node in cluster.brokers.values() if node is not group.node)
     follower.stop()
-    eventually(lambda: len(group.ask("Metadata").brokers) == 1, "the follower has left")
+    eventually(lambda: len(group.request("Metadata").brokers) == 1, "the follower has left")
     assert member.commit(topic, 2) in RETRIABLE
     assert (member.heartbeat(), group.offsets()) == (wire.NONE, {(topic, 0): 1})
     cluster.start(follower)
     eventually(lambda: member.commit(topic, 3) == wire.NONE, "commits are taken again")
 
 
-def test_a_commit_is_not_acknowledged_or_shown_before_it_is_replicated(form):
+def test_a_commit_is_not_acknowledged_or_shown_before_it_is_replicated(start_cluster):
     settings = {"offsets.commit.timeout.ms": 300, "broker.session.timeout.ms": 600_000}
-    cluster = form(2, lone_controller=True, settings=settings)
+    cluster = start_cluster(2, dedicated_controller=True, settings=settings)
     group = at_coordinator(cluster, "careful")
     topic = group.create().name
     eventually(lambda: group.commit(topic, 1) == wire.NONE, "the follower keeps up")
@@ -133,14 +137,16 @@ def test_a_commit_is_not_acknowledged_or_shown_before_it_is_replicated(form):
     assert group.offsets() == {(topic, 0): 3}
 
 
-def test_an_offset_fetch_behind_a_failed_commit_gets_a_code_that_older_java_clients_retry(form):
+def test_an_offset_fetch_behind_a_failed_commit_gets_a_code_that_older_java_clients_retry(
+    start_cluster,
+):
     settings = {"offsets.commit.timeout.ms": 3000, "broker.session.timeout.ms": 600_000}
-    cluster = form(2, lone_controller=True, settings=settings)
+    cluster = start_cluster(2, dedicated_controller=True, settings=settings)
     group = at_coordinator(cluster, "careful")
     topic, reader = group.create().name, Group(group.node, group.name)
     [follower] = (node for node in cluster.brokers.values() if node is not group.node)
     follower.freeze()
     topics = [{"name": topic, "partitions": [{"committed_offset": 1}]}]
-    group.post("OffsetCommit", group_id=group.name, topics=topics)
+    group.send_request("OffsetCommit", group_id=group.name, topics=topics)
     refusal = eventually(lambda: reader.fetch().error_code, "the commit fails")
     assert refusal in {wire.NOT_COORDINATOR, wire.COORDINATOR_LOAD_IN_PROGRESS}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import wire
-from admin import Admin, await_copies, leading, place
+from admin import Admin, await_replicas, leading, place
 from clients import read, values, write
 from cluster import PROMPT_CLEANUP, eventually
 from wire import batch
@@ -24,7 +24,7 @@ def keeps(node, value):
 
 
 def move(admin, topic, replicas):
-    assert admin.move(topic, replicas) == wire.NONE
+    assert admin.try_reassign(topic, replicas) == wire.NONE
     admin.await_state(topic, isr=replicas, replicas=replicas)
 
 
@@ -34,8 +34,10 @@ def swap_metadata(node, incoming, outgoing):
 
 
 @pytest.mark.parametrize("absence", ["stopped", "frozen"])
-def test_a_replica_that_is_moved_away_and_back_unawares_revives_no_deleted_key(form, absence):
-    cluster = form(2, lone_controller=True, settings=PROMPT)
+def test_a_replica_that_is_moved_away_and_back_unawares_revives_no_deleted_key(
+    start_cluster, absence
+):
+    cluster = start_cluster(2, dedicated_controller=True, settings=PROMPT)
     topic, admin = place(cluster, [1, 2], COMPACTED), Admin(cluster.brokers[1])
     away = cluster.brokers[2]
     write(cluster, topic.name, [{"key": key, "value": b"v"} for key in [b"kept", b"deleted"]])
@@ -52,7 +54,7 @@ def test_a_replica_that_is_moved_away_and_back_unawares_revives_no_deleted_key(f
         return {record.key() for record in read(cluster, topic.name)} - {b"filler"}
 
     eventually(lambda: keys() == {b"kept"}, "the tombstone goes")
-    assert admin.move(topic, [1, 2]) == wire.NONE
+    assert admin.try_reassign(topic, [1, 2]) == wire.NONE
     cluster.brokers[2] = away
     if absence == "stopped":
         cluster.start(away)
@@ -64,16 +66,16 @@ def test_a_replica_that_is_moved_away_and_back_unawares_revives_no_deleted_key(f
     assert keys() == {b"kept"}
 
 
-def test_a_returning_broker_deletes_what_was_deleted_or_moved_and_nothing_else(form):
-    cluster = form(3, lone_controller=True, settings=PROMPT)
+def test_a_returning_broker_deletes_what_was_deleted_or_moved_and_nothing_else(start_cluster):
+    cluster = start_cluster(3, dedicated_controller=True, settings=PROMPT)
     admin, (_, away, third) = Admin(cluster.brokers[1]), cluster.brokers.values()
     deleted, moved, arriving = (place(cluster, on) for on in ([1, 2], [1, 2], [1]))
     for topic, value in [(deleted, b"deleted"), (moved, b"moved"), (arriving, b"arriving")]:
         admin.append(topic, batch([value]))
-    # The third broker keeps this move open, and the second is then dropped from the ISR.
+    # The third broker keeps this reassignment open, and the second is then dropped from the ISR.
     third.stop()
-    assert admin.move(arriving, [1, 2, 3]) == wire.NONE
-    await_copies(cluster, arriving, [1, 2])
+    assert admin.try_reassign(arriving, [1, 2, 3]) == wire.NONE
+    await_replicas(cluster, arriving, [1, 2])
     away.stop()
     copied = away.segments(arriving.name)[0].open("rb")
 
@@ -82,7 +84,7 @@ def test_a_returning_broker_deletes_what_was_deleted_or_moved_and_nothing_else(f
         (away.data / name).mkdir()
         (away.data / name / "notes.txt").write_text("an operator's")
     shutil.copytree(away.data / f"{deleted.name}-0", away.data / "copy-0")
-    admin.ask("DeleteTopics", topics=[{"name": deleted.name}], timeout_ms=30_000)
+    admin.request("DeleteTopics", topics=[{"name": deleted.name}], timeout_ms=30_000)
     move(admin, moved, [1])
     cluster.start(away)
 
@@ -91,13 +93,15 @@ def test_a_returning_broker_deletes_what_was_deleted_or_moved_and_nothing_else(f
 
     expected = {*others, "copy-0", f"{arriving.name}-0"}
     eventually(lambda: names() == expected, "only the two partitions are removed")
-    await_copies(cluster, arriving, [1, 2])
+    await_replicas(cluster, arriving, [1, 2])
     with copied:
         assert away.segments(arriving.name)[0].samefile(f"/proc/self/fd/{copied.fileno()}")
 
 
-def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(form, tmp_path):
-    cluster = form(2, lone_controller=True, settings=PROMPT)
+def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(
+    start_cluster, tmp_path
+):
+    cluster = start_cluster(2, dedicated_controller=True, settings=PROMPT)
     controller, (first, second) = cluster.nodes[100], cluster.brokers.values()
     moved = place(cluster, [1])
     controller.stop()
@@ -126,8 +130,10 @@ def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(
     assert values(cluster, newer.name) == [b"created since"]
 
 
-def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(form, tmp_path):
-    cluster = form(2, lone_controller=True, settings=PROMPT)
+def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(
+    start_cluster, tmp_path
+):
+    cluster = start_cluster(2, dedicated_controller=True, settings=PROMPT)
     controller, (first, second) = cluster.nodes[100], cluster.brokers.values()
     topic, admin = place(cluster, [1, 2]), Admin(second)
     leading(first, topic).append(topic, batch([b"before the copy"]))
@@ -135,7 +141,7 @@ def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(f
     for replicas in [[2, 1], [1, 2]] * 3:
         move(admin, topic, replicas)
         assert admin.elect(topic) == wire.NONE
-    # In the copy the first broker leads, and both are in the runs that now stop cleanly.
+    # In the backup the first broker leads, and both brokers have shut down cleanly.
     first.stop()
     leading(second, topic).append(
         topic, batch([b"only on the second"], admin.new_producer_id(), 0, 0)
@@ -145,10 +151,10 @@ def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(f
     swap_metadata(controller, tmp_path / "older", tmp_path / "newer")
 
     cluster.start(controller, first, second)
-    # Under the same producer id, this would pass for a retry.
+    # Under the old producer id, the next batch would pass for a retry.
     producer = Admin(second).new_producer_id()
     leading(second, topic).append(topic, batch([b"after the restore"], producer, 0, 0))
-    await_copies(cluster, topic, [1, 2])
+    await_replicas(cluster, topic, [1, 2])
     for node in (first, second):
         node.kill()
     cluster.start(first, second)
@@ -157,8 +163,10 @@ def test_older_metadata_makes_no_replica_truncate_or_write_in_an_earlier_epoch(f
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
-def test_damage_to_the_metadata_logs_last_write_stops_the_start_and_cuts_nothing(form, ending):
-    cluster = form(1)
+def test_damage_to_the_metadata_logs_last_write_stops_the_start_and_truncates_nothing(
+    start_cluster, ending
+):
+    cluster = start_cluster(1)
     topic, node = cluster.create(), cluster.brokers[1]
     getattr(node, ending)()
     log = node.data / "metadata" / "raft.log"

@@ -11,8 +11,8 @@ from wire import Connection, batch
 SAFE = {"min.insync.replicas": 2}
 
 
-def test_brokers_keep_their_partitions_when_the_only_controller_is_wiped(form):
-    cluster = form(1, lone_controller=True)
+def test_brokers_keep_their_partitions_when_the_only_controller_is_wiped(start_cluster):
+    cluster = start_cluster(1, dedicated_controller=True)
     broker, controller = cluster.brokers[1], cluster.nodes[100]
     topic = cluster.create()
     write(cluster, topic, [b"precious"])
@@ -28,8 +28,8 @@ def test_brokers_keep_their_partitions_when_the_only_controller_is_wiped(form):
     assert len(cluster.logged("broker 1 registers")) == 1, "a refused broker must not register"
 
 
-def test_a_new_leader_waits_for_a_new_producers_first_batch(form):
-    cluster = form()
+def test_a_new_leader_waits_for_a_new_producers_first_batch(start_cluster):
+    cluster = start_cluster()
     topic = cluster.create(on=[1, 2, 3], config=SAFE)
     producer = Connection(cluster.brokers[1]).new_producer_id()
     cluster.brokers[1].stop()
@@ -39,8 +39,8 @@ def test_a_new_leader_waits_for_a_new_producers_first_batch(form):
     assert [successor.produce(topic, one) for one in (first, second)] == [(0, 0), (0, 1)]
 
 
-def test_a_leader_that_cannot_write_hands_over(form):
-    cluster = form()
+def test_a_leader_that_cannot_write_gives_up_leadership(start_cluster):
+    cluster = start_cluster()
     topic = cluster.create(on=[1, 2, 3], config=SAFE)
     sent = numbered(200, width=10_000)
     write(cluster, topic, sent[:100])
@@ -51,8 +51,8 @@ def test_a_leader_that_cannot_write_hands_over(form):
     assert values(cluster, topic) == sent
 
 
-def test_a_damaged_copy_does_not_hold_up_the_election_after_a_crash_of_all(form):
-    cluster = form()
+def test_a_damaged_replica_does_not_hold_up_the_election_after_a_crash_of_all(start_cluster):
+    cluster = start_cluster()
     topic, nodes = cluster.create(on=[1, 2, 3], config=SAFE), cluster.brokers.values()
     write(cluster, topic, numbered(100))
     for node in nodes:

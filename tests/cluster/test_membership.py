@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 import wire
-from admin import METADATA_LOG, Admin, active_controller, await_copies, leading, place
+from admin import METADATA_LOG, Admin, active_controller, await_replicas, leading, place
 from clients import numbered, values, write
 from cluster import Cluster, Node, eventually, free_ports, penstock
-from peer import every_version, fresh_name, new_topic
+from raw_client import every_version, fresh_name, new_topic
 from wire import batch
 
 
@@ -49,15 +49,17 @@ def newcomer(tmp_path):
 
 
 @every_version("DescribeCluster")
-def test_every_node_describes_the_same_cluster(steady, version):
-    expected = {(n.id, n.host, n.port, None) for n in steady.brokers.values()}
-    for node in steady.brokers.values():
-        response = Admin(node).ask("DescribeCluster", version)
-        assert (response.error_code, response.cluster_id) == (wire.NONE, steady.id)
+def test_every_node_describes_the_same_cluster(shared_cluster, version):
+    expected = {(n.id, n.host, n.port, None) for n in shared_cluster.brokers.values()}
+    for node in shared_cluster.brokers.values():
+        response = Admin(node).request("DescribeCluster", version)
+        assert (response.error_code, response.cluster_id) == (wire.NONE, shared_cluster.id)
         assert {(b.broker_id, b.host, b.port, b.rack) for b in response.brokers} == expected
-        assert response.controller_id in steady.brokers
+        assert response.controller_id in shared_cluster.brokers
     if version >= 1:
-        refusals = (Admin(node).ask("DescribeCluster", version, endpoint_type=t) for t in (2, 9))
+        refusals = (
+            Admin(node).request("DescribeCluster", version, endpoint_type=t) for t in (2, 9)
+        )
         assert [refusal.error_code for refusal in refusals] == [
             wire.MISMATCHED_ENDPOINT_TYPE,
             wire.UNSUPPORTED_ENDPOINT_TYPE,
@@ -65,9 +67,9 @@ def test_every_node_describes_the_same_cluster(steady, version):
 
 
 @every_version("DescribeQuorum")
-def test_every_node_describes_the_quorum(steady, version):
-    for node in steady.brokers.values():
-        response = Admin(node).ask("DescribeQuorum", version, topics=METADATA_LOG)
+def test_every_node_describes_the_quorum(shared_cluster, version):
+    for node in shared_cluster.brokers.values():
+        response = Admin(node).request("DescribeQuorum", version, topics=METADATA_LOG)
         [[quorum]] = (topic.partitions for topic in response.topics)
         assert (response.error_code, quorum.error_code) == (wire.NONE, wire.NONE)
         members = {voter.replica_id: voter for voter in quorum.current_voters}
@@ -77,84 +79,88 @@ def test_every_node_describes_the_quorum(steady, version):
         listed = [f"{n.node_id}@{at.host}:{at.port}" for n in response.nodes for at in n.listeners]
         assert version < 2 or ",".join(sorted(listed)) == node.settings["controller.quorum.voters"]
     other = [{**METADATA_LOG[0], "topic_name": "other"}]
-    [topic] = Admin(node).ask("DescribeQuorum", version, topics=other).topics
+    [topic] = Admin(node).request("DescribeQuorum", version, topics=other).topics
     assert topic.partitions[0].error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
 
 
-def test_any_node_creates_and_deletes_topics(steady):
-    for node in steady.brokers.values():
+def test_any_node_creates_and_deletes_topics(shared_cluster):
+    for node in shared_cluster.brokers.values():
         admin = Admin(node)
         assert admin.delete(admin.create().name).error_code == wire.NONE
 
 
-def test_replicas_and_leaders_spread_evenly(steady):
-    admin, name = Admin(steady.brokers[1]), fresh_name()
+def test_replicas_and_leaders_spread_evenly(shared_cluster):
+    admin, name = Admin(shared_cluster.brokers[1]), fresh_name()
     assert admin.try_create(new_topic(name, 12, 2)).error_code == wire.NONE
     partitions = admin.describe(name).partitions
     assert Counter(p.leader_id for p in partitions) == {1: 4, 2: 4, 3: 4}
     assert Counter(i for p in partitions for i in p.replica_nodes) == {1: 8, 2: 8, 3: 8}
 
 
-def test_only_a_topic_that_needs_all_of_several_copies_gets_a_warning(steady):
+def test_only_a_topic_that_needs_all_of_several_replicas_gets_a_warning(shared_cluster):
     for on, minimum, warned in ([1], 1, False), ([1, 2, 3], 2, False), ([1, 2], 2, True):
-        topic = place(steady, on, {"min.insync.replicas": minimum})
-        assert bool(steady.logged("WARN", topic.name, "one fault")) == warned
+        topic = place(shared_cluster, on, {"min.insync.replicas": minimum})
+        assert bool(shared_cluster.logged("WARN", topic.name, "one fault")) == warned
 
 
-def test_a_partitions_copies_go_to_different_racks(form):
+def test_a_partitions_replicas_go_to_different_racks(start_cluster):
     racks = {1: "east", 2: "east", 3: "west", 4: "west"}
 
     def assign_racks(cluster):
         for i, rack in racks.items():
             cluster.brokers[i].configure({"broker.rack": rack})
 
-    admin, name = Admin(form(4, True, prepare=assign_racks).brokers[1]), fresh_name()
-    assert {b.node_id: b.rack for b in admin.ask("Metadata").brokers} == racks
-    assert {b.broker_id: b.rack for b in admin.ask("DescribeCluster").brokers} == racks
+    admin, name = Admin(start_cluster(4, True, prepare=assign_racks).brokers[1]), fresh_name()
+    assert {b.node_id: b.rack for b in admin.request("Metadata").brokers} == racks
+    assert {b.broker_id: b.rack for b in admin.request("DescribeCluster").brokers} == racks
     assert admin.try_create(new_topic(name, 8, 2)).error_code == wire.NONE
     partitions = admin.describe(name).partitions
     assert all({racks[i] for i in p.replica_nodes} == {"east", "west"} for p in partitions)
     assert Counter(p.leader_id for p in partitions) == dict.fromkeys(racks, 2)
 
 
-def test_a_broker_that_has_left_is_listed_as_fenced_until_it_is_unregistered(form):
-    cluster = form(2, lone_controller=True)
+def test_a_broker_that_has_left_is_listed_as_fenced_until_it_is_unregistered(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True)
     admin, topic = Admin(cluster.brokers[1]), place(cluster, [1])
 
     def listed(**fields):
-        return {b.broker_id: b.is_fenced for b in admin.ask("DescribeCluster", **fields).brokers}
+        return {
+            b.broker_id: b.is_fenced for b in admin.request("DescribeCluster", **fields).brokers
+        }
 
-    assert admin.ask("UnregisterBroker", broker_id=2).error_code == wire.INVALID_REQUEST
+    assert admin.request("UnregisterBroker", broker_id=2).error_code == wire.INVALID_REQUEST
     cluster.brokers[2].kill()
     eventually(lambda: listed(include_fenced_brokers=True) == {1: False, 2: True}, "2 is fenced")
     assert listed() == {1: False}
-    assert admin.ask("UnregisterBroker", broker_id=2).error_code == wire.NONE
+    assert admin.request("UnregisterBroker", broker_id=2).error_code == wire.NONE
     eventually(lambda: listed(include_fenced_brokers=True) == {1: False}, "2 is forgotten")
-    assert admin.ask("UnregisterBroker", broker_id=2).error_code == wire.BROKER_ID_NOT_REGISTERED
-    assert admin.move(topic, [1, 2]) == wire.INVALID_REPLICA_ASSIGNMENT
+    assert (
+        admin.request("UnregisterBroker", broker_id=2).error_code == wire.BROKER_ID_NOT_REGISTERED
+    )
+    assert admin.try_reassign(topic, [1, 2]) == wire.INVALID_REPLICA_ASSIGNMENT
     cluster.start(cluster.brokers[2])
-    assert admin.move(topic, [1, 2]) == wire.NONE
+    assert admin.try_reassign(topic, [1, 2]) == wire.NONE
 
 
-def test_a_node_of_another_cluster_is_turned_away_with_the_reason(steady, newcomer):
-    stranger = newcomer(steady, 4, "another-cluster")
+def test_a_node_of_another_cluster_is_turned_away_with_the_reason(shared_cluster, newcomer):
+    stranger = newcomer(shared_cluster, 4, "another-cluster")
     assert stranger.process.wait(60) == 1
     message = stranger.output.read_text().split("error: ")[-1]
-    assert "another-cluster" in message and steady.id in message
-    assert Admin(steady.brokers[1]).live_brokers() == {1, 2, 3}
+    assert "another-cluster" in message and shared_cluster.id in message
+    assert Admin(shared_cluster.brokers[1]).live_brokers() == {1, 2, 3}
 
 
-def test_a_node_that_the_quorum_turns_away_is_not_registered_as_a_broker(steady, newcomer):
-    unlisted = newcomer(steady, 4, steady.id, votes=True)
+def test_a_node_that_the_quorum_turns_away_is_not_registered_as_a_broker(shared_cluster, newcomer):
+    unlisted = newcomer(shared_cluster, 4, shared_cluster.id, votes=True)
     assert unlisted.process.wait(60) == 1
     assert "not one of the voters" in unlisted.output.read_text().split("error: ")[-1]
-    for node in steady.brokers.values():
-        listed = Admin(node).ask("DescribeCluster", include_fenced_brokers=True).brokers
+    for node in shared_cluster.brokers.values():
+        listed = Admin(node).request("DescribeCluster", include_fenced_brokers=True).brokers
         assert {broker.broker_id for broker in listed} == {1, 2, 3}
 
 
-def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(form, newcomer):
-    cluster = form(1, lone_controller=True)
+def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(start_cluster, newcomer):
+    cluster = start_cluster(1, dedicated_controller=True)
     topic, holder = place(cluster, [1]), cluster.brokers[1]
     admin = leading(holder, topic)
     before, twin = admin.state(topic), newcomer(cluster, 1, cluster.id)
@@ -166,8 +172,10 @@ def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(form, n
 
 
 @pytest.mark.parametrize("is_active", [False, True], ids=["standby", "active"])
-def test_a_second_voter_with_the_same_id_is_turned_away_with_the_reason(form, newcomer, is_active):
-    cluster = form()
+def test_a_second_voter_with_the_same_id_is_turned_away_with_the_reason(
+    start_cluster, newcomer, is_active
+):
+    cluster = start_cluster()
     active = active_controller(cluster)
     holder = next(node for node in cluster.nodes.values() if (node is active) == is_active)
     topic = place(cluster, [holder.id])
@@ -180,12 +188,12 @@ def test_a_second_voter_with_the_same_id_is_turned_away_with_the_reason(form, ne
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_partitions_go_on_serving_while_the_quorum_is_lost(form, fault):
-    cluster = form(3, lone_controller=True)
+def test_partitions_go_on_serving_while_the_quorum_is_lost(start_cluster, fault):
+    cluster = start_cluster(3, dedicated_controller=True)
     topic, controller = place(cluster, [1, 2, 3], {"min.insync.replicas": 2}), cluster.nodes[100]
     admin, sent = leading(cluster.brokers[1], topic), []
     getattr(controller, fault)()
-    # The outage outlasts a session of 3 s, after which a leader could begin to doubt itself.
+    # The outage outlasts a session of 3 s, after which a leader could begin to reject writes.
     until = time.monotonic() + 4
     while time.monotonic() < until:
         [value] = numbered(1, len(sent))
@@ -201,7 +209,7 @@ def test_partitions_go_on_serving_while_the_quorum_is_lost(form, fault):
     assert not cluster.logged("fencing")
 
 
-def test_separate_controllers_are_found_through_bootstrap_servers(form):
+def test_separate_controllers_are_found_through_bootstrap_servers(start_cluster):
     def split_roles(cluster):
         listed = cluster.nodes[1].settings["controller.quorum.voters"].split(",")[:3]
         addresses = [voter.split("@")[1] for voter in listed]
@@ -215,7 +223,7 @@ def test_separate_controllers_are_found_through_bootstrap_servers(form):
                     "process.roles": "controller" if votes else "broker",
                     "listeners": for_controllers if votes else for_clients,
                     "controller.quorum.voters": None,
-                    # One address is enough to learn of the others.
+                    # One controller's address is enough to discover the other controllers.
                     "controller.quorum.bootstrap.servers": addresses[0],
                 }
             )
@@ -226,11 +234,11 @@ def test_separate_controllers_are_found_through_bootstrap_servers(form):
                 node.port = None
                 del cluster.brokers[node.id]
 
-    cluster = form(5, prepare=split_roles)
+    cluster = start_cluster(5, prepare=split_roles)
     admin = Admin(cluster.brokers[4])
     assert voters(admin) == [1, 2, 3] and admin.live_brokers() == {4, 5}
     assert sorted(observer.replica_id for observer in admin.quorum().observers) == [4, 5]
-    assert admin.ask("Metadata").controller_id in (4, 5)
+    assert admin.request("Metadata").controller_id in (4, 5)
     for victim in active_controller(cluster), cluster.nodes[1]:
         victim.kill()
         topic = place(cluster, [4, 5])
@@ -239,8 +247,8 @@ def test_separate_controllers_are_found_through_bootstrap_servers(form):
         victim.start()
 
 
-def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(form):
-    cluster = form(settings={"metadata.log.max.record.bytes.between.snapshots": 500})
+def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(start_cluster):
+    cluster = start_cluster(settings={"metadata.log.max.record.bytes.between.snapshots": 500})
     admin, absent = Admin(cluster.brokers[1]), cluster.brokers[3]
     doomed = place(cluster, [3, 1])
     absent.stop()
@@ -250,7 +258,7 @@ def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(form):
 
     def knows_all(node):
         asked = Admin(node)
-        assert {topic.name for topic in asked.ask("Metadata", topics=None).topics} == names
+        assert {topic.name for topic in asked.request("Metadata", topics=None).topics} == names
         assert asked.configs(min(names))["segment.ms"].value == "123456"
 
     cluster.start(absent)
@@ -264,8 +272,8 @@ def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(form):
         knows_all(node)
 
 
-def test_sigterm_hands_over_leadership_and_the_controllers_role(form):
-    cluster = form()
+def test_sigterm_hands_over_leadership_and_the_controllers_role(start_cluster):
+    cluster = start_cluster()
     leaver = active_controller(cluster)
     heir, other = (node for node in cluster.nodes.values() if node is not leaver)
     topic = place(cluster, [leaver.id, heir.id, other.id], {"min.insync.replicas": 2})
@@ -276,12 +284,12 @@ def test_sigterm_hands_over_leadership_and_the_controllers_role(form):
     assert active_controller(cluster) in (heir, other)
     assert cluster.logged(f"broker {leaver.id} is shutting down")
     assert cluster.logged("handing the active controller's role")
-    # Neither change was left for the others to find out about.
+    # Controlled shutdown needed neither a fencing nor an election timeout.
     assert cluster.logged("fencing") + cluster.logged("calling an election") == []
 
 
-def test_each_voter_in_turn_is_wiped_and_rejoins_and_refills(form):
-    cluster = form()
+def test_each_voter_in_turn_is_wiped_and_rejoins_and_catches_up(start_cluster):
+    cluster = start_cluster()
     topic = place(cluster, [1, 2, 3], {"min.insync.replicas": 2})
     write(cluster, topic.name, numbered(1000))
     for node in cluster.nodes.values():
@@ -289,7 +297,7 @@ def test_each_voter_in_turn_is_wiped_and_rejoins_and_refills(form):
         shutil.rmtree(node.data)
         node.format(cluster.id)
         cluster.start(node)
-        await_copies(cluster, topic, [1, 2, 3])
+        await_replicas(cluster, topic, [1, 2, 3])
         # The next round needs this node's vote.
         eventually(
             lambda node=node: (
@@ -303,8 +311,8 @@ def test_each_voter_in_turn_is_wiped_and_rejoins_and_refills(form):
     assert values(cluster, topic.name) == numbered(2000)
 
 
-def test_a_voter_restored_from_an_older_copy_says_so(form, tmp_path):
-    cluster = form()
+def test_a_voter_restored_from_an_older_copy_says_so(start_cluster, tmp_path):
+    cluster = start_cluster()
     active = active_controller(cluster)
     node = next(node for node in cluster.nodes.values() if node is not active)
     node.stop()
@@ -344,6 +352,8 @@ def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):
         place(cluster, [1, 2, 3])
         first.stop()
         place(cluster, [2, 3])
-        assert before in {it.name for it in Admin(others[0]).ask("Metadata", topics=None).topics}
+        assert before in {
+            it.name for it in Admin(others[0]).request("Metadata", topics=None).topics
+        }
     finally:
         cluster.__exit__()

@@ -1,4 +1,4 @@
-"""Links are cut and healed under an idempotent producer, with three copies and a minimum of two."""
+"""Links are cut and healed under an idempotent producer, with 3 replicas and a minimum ISR of 2."""
 
 import contextlib
 import threading
@@ -8,15 +8,15 @@ import pytest
 from confluent_kafka import Producer
 
 import wire
-from admin import Admin, active_controller, await_copies, place
+from admin import Admin, active_controller, await_replicas, place
 from clients import numbered, values
 from cluster import Cluster, eventually
-from network import CLIENT, Network, obstacle
+from network import CLIENT, Network, why_unavailable
 
 NODES = [1, 2, 3]
 MAX_RECORDS = 200_000
 
-pytestmark = pytest.mark.skipif(bool(obstacle()), reason=str(obstacle()))
+pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
 
 
 class Load:
@@ -25,7 +25,7 @@ class Load:
     def __init__(self, cluster, topic):
         self.sent, self.acknowledged, self.failures, self.complaints = 0, [], [], []
         self.topic, self.stopping = topic, threading.Event()
-        # Short time-outs make it give up on a silent node, and retry what may have landed.
+        # Short timeouts make the producer leave a silent node and retry what may be written.
         settings = cluster.client(
             enable_idempotence=True,
             linger_ms=1,
@@ -82,7 +82,7 @@ class Load:
         self.thread.join()
 
 
-class Scene:
+class Scenario:
     def __init__(self, network, cluster, cleanup):
         self.network, self.cluster, self.cleanup = network, cluster, cleanup
 
@@ -117,83 +117,85 @@ class Scene:
         assert load.producer.flush(60) == 0
         assert (load.failures, load.complaints) == ([], [])
         assert sorted(load.acknowledged) == list(enumerate(numbered(load.sent)))
-        await_copies(self.cluster, self.topic, NODES)
+        await_replicas(self.cluster, self.topic, NODES)
         assert values(self.cluster, self.topic.name) == numbered(load.sent)
         assert all(node.running for node in self.cluster.nodes.values())
 
 
 @pytest.fixture
-def scene(tmp_path):
+def scenario(tmp_path):
     settings = {"num.shards": 2, "replica.lag.time.max.ms": 2000}
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(Network(NODES))
         cluster = Cluster(tmp_path, 3, settings=settings, hosts=network.addresses)
         for node in cluster.nodes.values():
             node.launcher = network.launcher(node.id)
-        yield Scene(network, stack.enter_context(cluster), stack)
+        yield Scenario(network, stack.enter_context(cluster), stack)
 
 
 @pytest.mark.parametrize("controller_leads", [False, True], ids=["plain", "also-controller"])
-def test_a_leader_cut_from_its_followers_loses_and_repeats_nothing(scene, controller_leads):
-    leader, *followers = scene.begin(controller_leads)
-    scene.network.cut([leader], followers)
-    scene.await_takeover_by(followers)
-    scene.heal_and_check()
+def test_a_leader_cut_from_its_followers_loses_and_repeats_nothing(scenario, controller_leads):
+    leader, *followers = scenario.begin(controller_leads)
+    scenario.network.cut([leader], followers)
+    scenario.await_takeover_by(followers)
+    scenario.heal_and_check()
 
 
-def test_a_producer_leaves_a_leader_that_is_cut_from_its_followers(scene):
-    leader, *followers = scene.begin()
-    scene.network.cut([leader], followers)
-    scene.await_service_by(followers)
-    scene.heal_and_check()
+def test_a_producer_leaves_a_leader_that_is_cut_from_its_followers(scenario):
+    leader, *followers = scenario.begin()
+    scenario.network.cut([leader], followers)
+    scenario.await_service_by(followers)
+    scenario.heal_and_check()
 
 
-def test_a_leader_cut_from_everyone_loses_and_repeats_nothing(scene):
-    leader, *followers = scene.begin()
-    scene.network.cut([leader], [*followers, CLIENT])
-    scene.await_service_by(followers)
-    scene.heal_and_check()
+def test_a_leader_cut_from_everyone_loses_and_repeats_nothing(scenario):
+    leader, *followers = scenario.begin()
+    scenario.network.cut([leader], [*followers, CLIENT])
+    scenario.await_service_by(followers)
+    scenario.heal_and_check()
 
 
-def test_a_leader_that_is_heard_but_cannot_hear_loses_and_repeats_nothing(scene):
-    leader, *followers = scene.begin()
-    scene.network.drop(followers, [leader])
-    scene.await_takeover_by(followers)
-    scene.heal_and_check()
+def test_a_leader_that_is_heard_but_cannot_hear_loses_and_repeats_nothing(scenario):
+    leader, *followers = scenario.begin()
+    scenario.network.drop(followers, [leader])
+    scenario.await_takeover_by(followers)
+    scenario.heal_and_check()
 
 
-def test_batches_whose_acknowledgements_were_lost_are_not_repeated_by_the_next_leader(scene):
-    leader, *followers = scene.begin()
-    scene.network.drop([leader], [CLIENT])
-    eventually(lambda: scene.load.sent > len(scene.load.acknowledged) + 100, "the producer waits")
-    scene.network.drop([leader], followers)
-    scene.await_service_by(followers)
-    scene.heal_and_check()
+def test_batches_whose_acknowledgements_were_lost_are_not_repeated_by_the_next_leader(scenario):
+    leader, *followers = scenario.begin()
+    scenario.network.drop([leader], [CLIENT])
+    eventually(
+        lambda: scenario.load.sent > len(scenario.load.acknowledged) + 100, "the producer waits"
+    )
+    scenario.network.drop([leader], followers)
+    scenario.await_service_by(followers)
+    scenario.heal_and_check()
 
 
-def test_an_active_controller_that_is_cut_off_is_replaced_while_writes_go_on(scene):
-    *others, controller = scene.begin()
-    scene.network.cut([controller], others)
-    scene.await_service_by(others)
-    assert active_controller(scene.cluster, scene.cluster.brokers[others[0]]).id in others
-    scene.heal_and_check()
+def test_an_active_controller_that_is_cut_off_is_replaced_while_writes_go_on(scenario):
+    *others, controller = scenario.begin()
+    scenario.network.cut([controller], others)
+    scenario.await_service_by(others)
+    assert active_controller(scenario.cluster, scenario.cluster.brokers[others[0]]).id in others
+    scenario.heal_and_check()
 
 
-def test_a_leader_that_only_the_controller_reaches_refuses_writes_until_the_links_heal(scene):
-    leader, *followers = scene.begin()
-    port = scene.cluster.brokers[leader].port
-    scene.network.drop(followers, [leader], f"tcp dport {port}")
-    admin = scene.at(leader)
-    admin.await_state(scene.topic, leader=leader, isr=[leader])
-    assert admin.refusal(scene.topic, wire.batch([b"refused"])) == wire.NOT_ENOUGH_REPLICAS
-    scene.heal_and_check()
+def test_a_leader_that_only_the_controller_reaches_refuses_writes_until_the_links_heal(scenario):
+    leader, *followers = scenario.begin()
+    port = scenario.cluster.brokers[leader].port
+    scenario.network.drop(followers, [leader], f"tcp dport {port}")
+    admin = scenario.at(leader)
+    admin.await_state(scenario.topic, leader=leader, isr=[leader])
+    assert admin.refusal(scenario.topic, wire.batch([b"refused"])) == wire.NOT_ENOUGH_REPLICAS
+    scenario.heal_and_check()
 
 
-def test_brief_cuts_of_each_node_in_turn_lose_and_repeat_nothing(scene):
-    for victim in scene.begin():
-        scene.network.cut([victim], [i for i in (*NODES, CLIENT) if i != victim])
-        # The length of the fault: past the producer's patience, and short of a session.
+def test_brief_cuts_of_each_node_in_turn_lose_and_repeat_nothing(scenario):
+    for victim in scenario.begin():
+        scenario.network.cut([victim], [i for i in (*NODES, CLIENT) if i != victim])
+        # The fault outlasts the producer's request timeout, but not a broker session.
         time.sleep(1.6)
-        scene.network.heal()
-        scene.load.await_progress()
-    scene.heal_and_check()
+        scenario.network.heal()
+        scenario.load.await_progress()
+    scenario.heal_and_check()

@@ -15,7 +15,7 @@ from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
 
 @pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.gz")), ids=lambda path: path.name)
 def restored(request, tmp_path):
-    """Not yet started."""
+    """A node with a release's data directory, not yet started."""
     cluster = secured_node(tmp_path)
     shutil.rmtree(cluster.brokers[1].data)
     with tarfile.open(request.param) as archive:

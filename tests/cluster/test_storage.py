@@ -15,18 +15,18 @@ from clients import numbered
 from cluster import eventually, penstock
 from commands import Commands
 from open_transactions import UNVERIFIED, begin, finish, hang, transactional
-from peer import MIB, Peer, restart
+from raw_client import MIB, RawClient, restart
 from wire import batch
 
 DAY_MS = 86_400_000
 VALUES = numbered(300, width=10_000)
 
 
-def fill(peer, **config):
+def fill(client, **config):
     """A new topic that holds VALUES in three segments, each record 1 ms after the one before."""
-    topic = peer.create(config={"segment.bytes": MIB, **config})
+    topic = client.create(config={"segment.bytes": MIB, **config})
     for at in range(0, len(VALUES), 2):
-        peer.append(topic, build(VALUES[at : at + 2], stamps=[1000 + at, 1001 + at]))
+        client.append(topic, build(VALUES[at : at + 2], stamps=[1000 + at, 1001 + at]))
     return topic
 
 
@@ -36,11 +36,11 @@ def overwrite(path, at, data):
         file.write(data)
 
 
-def test_the_files_beside_a_segment_are_in_kafkas_formats(launch):
-    node = launch()
-    peer = Peer(node)
-    topic = fill(peer, **{"index.interval.bytes": 50_000})
-    epoch = peer.leader_epoch(topic)
+def test_the_files_beside_a_segment_are_in_kafkas_formats(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic = fill(client, **{"index.interval.bytes": 50_000})
+    epoch = client.leader_epoch(topic)
     node.stop()
     for segment in node.segments(topic.name):
         positions, times, at = set(), set(), 0
@@ -62,19 +62,19 @@ def test_the_files_beside_a_segment_are_in_kafkas_formats(launch):
     ]
 
 
-def test_a_segment_rolls_when_its_records_span_segment_ms(sharded, peer):
-    topic, start = peer.create(config={"segment.ms": DAY_MS}), now_ms() - 10 * DAY_MS
+def test_a_segment_rolls_when_its_records_span_segment_ms(sharded, client):
+    topic, start = client.create(config={"segment.ms": DAY_MS}), now_ms() - 10 * DAY_MS
     for age in 0, DAY_MS // 2, DAY_MS + 1, DAY_MS + 2:
-        peer.append(topic, build([b"a"], stamps=[start + age]))
+        client.append(topic, build([b"a"], stamps=[start + age]))
     assert [int(segment.stem) for segment in sharded.segments(topic.name)] == [0, 2]
 
 
-def test_a_record_dated_far_ahead_does_not_hold_its_segment_open(sharded, peer):
-    topic = peer.create(config={"segment.ms": 200})
-    peer.append(topic, build([b"from the future"], stamps=[now_ms() + 1000 * DAY_MS]))
+def test_a_record_dated_far_ahead_does_not_hold_its_segment_open(sharded, client):
+    topic = client.create(config={"segment.ms": 200})
+    client.append(topic, build([b"from the future"], stamps=[now_ms() + 1000 * DAY_MS]))
 
     def rolls():
-        peer.append(topic, batch([b"a"]))
+        client.append(topic, batch([b"a"]))
         return len(sharded.segments(topic.name)) > 1
 
     eventually(rolls, "the segment rolls", 30)
@@ -99,10 +99,10 @@ def is_synced(sharded, tmp_path):
 
 
 @pytest.mark.parametrize("acks", [1, -1])
-def test_with_flush_messages_at_one_a_write_is_on_disk_before_its_answer(peer, is_synced, acks):
-    topic = peer.create(config={"flush.messages": 1, "segment.bytes": MIB})
+def test_with_flush_messages_at_one_a_write_is_on_disk_before_its_answer(client, is_synced, acks):
+    topic = client.create(config={"flush.messages": 1, "segment.bytes": MIB})
     for _ in range(12):
-        peer.append(topic, batch([b"x" * 200_000]), acks=acks)
+        client.append(topic, batch([b"x" * 200_000]), acks=acks)
         assert is_synced(topic)
 
 
@@ -110,28 +110,28 @@ def test_with_flush_messages_at_one_a_write_is_on_disk_before_its_answer(peer, i
 SOONER_THAN_LINUX_S = 25
 
 
-def test_flush_messages_syncs_after_that_many_records(peer, is_synced):
-    topic = peer.create(config={"flush.messages": 6})
+def test_flush_messages_syncs_after_that_many_records(client, is_synced):
+    topic = client.create(config={"flush.messages": 6})
     for _ in range(3):
-        peer.append(topic, batch([b"a", b"b"]))
+        client.append(topic, batch([b"a", b"b"]))
     eventually(lambda: is_synced(topic), "the log is synced", SOONER_THAN_LINUX_S)
 
 
-def test_flush_ms_syncs_a_log_that_has_gone_quiet(peer, is_synced):
-    topic = peer.create(config={"flush.ms": 100})
+def test_flush_ms_syncs_a_log_that_has_gone_quiet(client, is_synced):
+    topic = client.create(config={"flush.ms": 100})
     for _ in range(2):
-        peer.append(topic, batch([b"a"]))
+        client.append(topic, batch([b"a"]))
         eventually(lambda: is_synced(topic), "the log is synced", SOONER_THAN_LINUX_S)
 
 
-def test_large_appends_go_through_the_ring_and_large_fetches_through_sendfile(launch, tmp_path):
+def test_large_appends_go_through_the_ring_and_large_fetches_through_sendfile(start_node, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=io_uring_enter,sendfile,write,writev,pwrite64,pwritev,pwritev2"
-    node = launch(launcher=["strace", "-D", "-f", "-y", "-s0", "-e", calls, "-o", trace])
-    peer = Peer(node)
-    topic = peer.create()
-    peer.append(topic, batch([b"x" * 500_000]))
-    assert peer.values(topic) == [b"x" * 500_000]
+    node = start_node(launcher=["strace", "-D", "-f", "-y", "-s0", "-e", calls, "-o", trace])
+    client = RawClient(node)
+    topic = client.create()
+    client.append(topic, batch([b"x" * 500_000]))
+    assert client.values(topic) == [b"x" * 500_000]
     on_segment = rf"(\w+)\(.*{topic.name}-0/0+\.log>"
     used = eventually(lambda: re.findall(on_segment, trace.read_text()), "a call is traced", 30)
     assert set(used) == {"sendfile"}
@@ -139,92 +139,92 @@ def test_large_appends_go_through_the_ring_and_large_fetches_through_sendfile(la
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])
-def test_every_acknowledged_record_outlives_an_end_in_mid_stream(launch, ending):
-    node = launch()
-    peer = Peer(node)
-    topic, acknowledged = peer.create(partitions=4, config={"segment.bytes": MIB}), {}
+def test_every_acknowledged_record_outlives_an_end_in_mid_stream(start_node, ending):
+    node = start_node()
+    client = RawClient(node)
+    topic, acknowledged = client.create(partitions=4, config={"segment.bytes": MIB}), {}
     for round_ in range(3):
         sent = list(enumerate(numbered(400, 400 * round_, width=10_000)))
-        posted = [peer.send_produce(topic.name, batch([v]), n % 4, acks=1) for n, v in sent]
-        for (n, value), request in zip(sent[:300], posted, strict=False):
-            error, offset = peer.produced(request)
+        pending = [client.send_produce(topic.name, batch([v]), n % 4, acks=1) for n, v in sent]
+        for (n, value), request in zip(sent[:300], pending, strict=False):
+            error, offset = client.produced(request)
             assert error == wire.NONE
             acknowledged[n % 4, offset] = value
         getattr(node, ending)()
-        peer = restart(node, topic, partitions=range(4))
-        stored = [peer.values(topic, index) for index in range(4)]
+        client = restart(node, topic, partitions=range(4))
+        stored = [client.values(topic, index) for index in range(4)]
         assert all(values == sorted(set(values)) for values in stored)
         assert all(stored[index][at] == value for (index, at), value in acknowledged.items())
     node.stop()
     assert penstock("storage", "dump", node.data).returncode == 0
 
 
-def test_a_failed_write_is_taken_back_and_writing_resumes_without_a_gap(launch):
-    node = launch()
-    peer = Peer(node)
-    topic, producer = peer.create(), peer.new_producer_id()
+def test_a_failed_write_is_taken_back_and_writing_resumes_without_a_gap(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic, producer = client.create(), client.new_producer_id()
     first, second, third = (batch([value], producer, 0, n) for n, value in enumerate(VALUES[:3]))
-    peer.append(topic, first)
-    # The second write comes up short, and its rest then fails, as on a full disk.
+    client.append(topic, first)
+    # The second write is short, and writing the remainder fails, as on a full disk.
     unlimited = resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (15_000, unlimited[1]))
-    assert peer.refusal(topic, second) == wire.KAFKA_STORAGE_ERROR
-    assert peer.values(topic) == VALUES[:1]
+    assert client.refusal(topic, second) == wire.KAFKA_STORAGE_ERROR
+    assert client.values(topic) == VALUES[:1]
     resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, unlimited)
-    assert peer.refusal(topic, third) == wire.KAFKA_STORAGE_ERROR, "it may not overtake"
+    assert client.refusal(topic, third) == wire.KAFKA_STORAGE_ERROR, "it may not overtake"
     for records in second, third:
-        peer.append(topic, records)
-    assert peer.values(topic) == VALUES[:3]
+        client.append(topic, records)
+    assert client.values(topic) == VALUES[:3]
     assert len(node.log_bytes(topic.name)) == 3 * len(first)
     assert "cannot write" in node.output.read_text()
 
 
-def test_records_that_have_left_the_page_cache_are_served(launch):
-    node = launch()
-    peer = Peer(node)
-    topic = fill(peer, **{"flush.messages": 1})
+def test_records_that_have_left_the_page_cache_are_served(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic = fill(client, **{"flush.messages": 1})
     for segment in node.segments(topic.name):
         with segment.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    assert peer.values(topic) == VALUES
+    assert client.values(topic) == VALUES
 
 
-def test_the_shard_count_may_change_between_starts(launch):
-    node = launch()
-    peer = Peer(node)
-    topic, producer = peer.create(partitions=12), peer.new_producer_id()
+def test_the_shard_count_may_change_between_starts(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic, producer = client.create(partitions=12), client.new_producer_id()
     for n, (shards, end) in enumerate([(1, node.kill), (3, node.stop), (2, node.kill)]):
         batches = {index: batch([bytes([index, n])], producer, 0, n) for index in range(12)}
-        peer.append_each(topic, batches)
+        client.append_each(topic, batches)
         end()
         node.configure({"num.shards": shards})
-        peer = restart(node, topic, partitions=range(12))
-        peer.append_each(topic, batches)
+        client = restart(node, topic, partitions=range(12))
+        client.append_each(topic, batches)
         for index in range(12):
-            assert peer.values(topic, index) == [bytes([index, m]) for m in range(n + 1)]
+            assert client.values(topic, index) == [bytes([index, m]) for m in range(n + 1)]
 
 
-def test_partitions_spread_over_several_directories_and_are_found_again(launch, tmp_path):
+def test_partitions_spread_over_several_directories_and_are_found_again(start_node, tmp_path):
     disks = [tmp_path / name for name in ("a", "b", "c")]
-    node = launch({"log.dirs": ",".join(map(str, disks))})
-    peer = Peer(node)
-    topic = peer.create(partitions=12)
-    peer.append_each(topic, {index: batch([bytes([index])]) for index in range(12)})
+    node = start_node({"log.dirs": ",".join(map(str, disks))})
+    client = RawClient(node)
+    topic = client.create(partitions=12)
+    client.append_each(topic, {index: batch([bytes([index])]) for index in range(12)})
     assert [len(list(disk.glob(f"{topic.name}-*"))) for disk in disks] == [4, 4, 4]
     node.stop()
     moved = next(disks[1].glob(f"{topic.name}-*"))
     moved.rename(disks[2] / moved.name)
-    peer = restart(node, topic, partitions=range(12))
-    assert [peer.values(topic, index) for index in range(12)] == [[bytes([n])] for n in range(12)]
+    client = restart(node, topic, partitions=range(12))
+    assert [client.values(topic, index) for index in range(12)] == [[bytes([n])] for n in range(12)]
 
 
-def test_more_partitions_than_file_descriptors_can_be_written_and_read(launch):
-    peer = Peer(launch(launcher=["prlimit", "--nofile=256"]))
-    topic = peer.create(partitions=400)
+def test_more_partitions_than_file_descriptors_can_be_written_and_read(start_node):
+    client = RawClient(start_node(launcher=["prlimit", "--nofile=256"]))
+    topic = client.create(partitions=400)
     for value in b"a", b"b":
         for index in range(400):
-            peer.append(topic, batch([value]), index)
-    assert all(peer.values(topic, index) == [b"a", b"b"] for index in range(400))
+            client.append(topic, batch([value]), index)
+    assert all(client.values(topic, index) == [b"a", b"b"] for index in range(400))
 
 
 @pytest.mark.parametrize(
@@ -232,34 +232,34 @@ def test_more_partitions_than_file_descriptors_can_be_written_and_read(launch):
     [b"\0\0\0", bytes(4096), batch([b"x" * 100])[:-1], batch([b"torn"])[:-2] + b"X\0"],
     ids=["part-of-a-header", "zeros", "part-of-a-batch", "bad-checksum"],
 )
-def test_a_torn_tail_is_cut_and_reported(launch, tail):
-    node = launch()
-    peer = Peer(node)
-    topic = peer.create()
-    peer.append(topic, batch([b"whole"]))
+def test_a_torn_tail_is_truncated_and_reported(start_node, tail):
+    node = start_node()
+    client = RawClient(node)
+    topic = client.create()
+    client.append(topic, batch([b"whole"]))
     node.kill()
     [segment], logged = node.segments(topic.name), len(node.output.read_text())
     whole = segment.read_bytes()
     segment.write_bytes(whole + tail)
-    peer = restart(node, topic)
+    client = restart(node, topic)
     assert segment.read_bytes() == whole
     assert f"{topic.name}-0" in node.output.read_text()[logged:]
-    assert peer.append(topic, batch([b"next"])) == 1
+    assert client.append(topic, batch([b"next"])) == 1
 
 
-def test_wrong_indexes_are_rebuilt(launch):
-    node = launch()
-    topic = fill(Peer(node))
+def test_wrong_indexes_are_rebuilt(start_node):
+    node = start_node()
+    topic = fill(RawClient(node))
     node.stop()
     first, second, third = node.segments(topic.name)
     for suffix in ".index", ".timeindex":
         first.with_suffix(suffix).unlink()
         overwrite(second.with_suffix(suffix), 24, b"\0\0\0\1" * 6)
         os.truncate(third.with_suffix(suffix), 13)
-    peer = restart(node, topic)
+    client = restart(node, topic)
     for offset in range(0, len(VALUES), 2):
-        assert parse(peer.read(topic, offset, each_bytes=1).records)[0].offset == offset
-        assert peer.offset_at(topic, 1001 + offset).offset == offset + 1
+        assert parse(client.read(topic, offset, each_bytes=1).records)[0].offset == offset
+        assert client.offset_at(topic, 1001 + offset).offset == offset + 1
 
 
 DAMAGE = {
@@ -270,38 +270,39 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_short_or_missing_segment_costs_only_its_records_until_it_is_restored(launch, damage):
-    node = launch()
-    topic = fill(Peer(node))
+def test_a_short_or_missing_segment_costs_only_its_records_until_it_is_restored(start_node, damage):
+    node = start_node()
+    topic = fill(RawClient(node))
     node.stop()
     segments = {path: path.read_bytes() for path in node.segments(topic.name)}
     DAMAGE[damage](list(segments))
     left = node.log_bytes(topic.name)
     lost = [offset for offset, value in enumerate(VALUES) if value not in left]
-    peer = restart(node, topic)
+    client = restart(node, topic)
     eventually(
-        lambda: peer.read(topic, lost[0]).error_code == wire.CORRUPT_MESSAGE, "it is known as lost"
+        lambda: client.read(topic, lost[0]).error_code == wire.CORRUPT_MESSAGE,
+        "it is known as lost",
     )
     for offset in range(0, len(VALUES), 2):
-        result = peer.read(topic, offset, each_bytes=1)
+        result = client.read(topic, offset, each_bytes=1)
         if offset + 1 in lost:
             assert result.error_code == wire.CORRUPT_MESSAGE
         else:
             assert parse(result.records)[0].records[0].value == VALUES[offset]
     assert node.log_bytes(topic.name) == left
-    assert peer.append(topic, batch([b"more"])) == len(VALUES)
+    assert client.append(topic, batch([b"more"])) == len(VALUES)
     for path, content in segments.items():
         path.write_bytes(content)
-    eventually(lambda: peer.read(topic, lost[0]).error_code == wire.NONE, "it is served again")
-    assert peer.values(topic) == [*VALUES, b"more"]
+    eventually(lambda: client.read(topic, lost[0]).error_code == wire.NONE, "it is served again")
+    assert client.values(topic) == [*VALUES, b"more"]
 
 
-def test_dump_shows_files_batches_or_records(launch):
-    node = launch()
-    peer = Peer(node)
-    topic = peer.create()
-    peer.append(topic, batch([b"first", b"second"]))
-    peer.append(topic, build([b"third"], "zstd"))
+def test_dump_shows_files_batches_or_records(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic = client.create()
+    client.append(topic, batch([b"first", b"second"]))
+    client.append(topic, build([b"third"], "zstd"))
     node.stop()
     [segment] = node.segments(topic.name)
     for path in node.data, segment.parent, segment:
@@ -314,8 +315,8 @@ def test_dump_shows_files_batches_or_records(launch):
         assert "PROBLEM" not in files + batches + records
 
 
-def test_dump_shows_markers_aborted_ranges_and_open_transactions(form):
-    cluster = form(1, settings=UNVERIFIED)
+def test_dump_shows_markers_aborted_ranges_and_open_transactions(start_cluster):
+    cluster = start_cluster(1, settings=UNVERIFIED)
     node, topic = cluster.brokers[1], cluster.create()
     producer = transactional(cluster, topic)
     for commits in False, True:
@@ -356,16 +357,16 @@ def test_dump_shows_markers_aborted_ranges_and_open_transactions(form):
         assert dump.returncode == 1 and words in dump.stdout
 
 
-def test_dump_reports_each_kind_of_damage_and_changes_nothing(launch):
-    node = launch()
-    peer = Peer(node)
+def test_dump_reports_each_kind_of_damage_and_changes_nothing(start_node):
+    node = start_node()
+    client = RawClient(node)
     faults = DAMAGE | {
         "flipped-byte": lambda segments: overwrite(segments[1], 300_000, b"X"),
         "wrong-offset": lambda segments: overwrite(segments[1], 7, b"\1"),
         "index": lambda segments: overwrite(segments[0].with_suffix(".index"), 7, b"\1"),
         "time-index": lambda segments: overwrite(segments[0].with_suffix(".timeindex"), 0, b"\1"),
     }
-    topics = {name: fill(peer) for name in faults}
+    topics = {name: fill(client) for name in faults}
     node.stop()
     for name, topic in topics.items():
         faults[name](node.segments(topic.name))

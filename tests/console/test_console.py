@@ -12,23 +12,14 @@ import wire
 from clients import numbered, read, values, write
 from cluster import PROMPT_CLEANUP, REPOSITORY, Cluster, eventually
 from members import Group
-from peer import Peer
-from transacting import Transactor
-from watching import (
-    MIB,
-    evict,
-    get,
-    get_json,
-    give_each_http,
-    http_port,
-    keeps_its_pages,
-    warm,
-    with_http,
-)
+from monitoring import get, get_json, give_each_http, http_port, with_http
+from page_cache import evict, never_evicts, warm
+from raw_client import MIB, RawClient
+from txn_producer import TxnProducer
 
 SOURCES = REPOSITORY / "monitor" / "console"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-# Spares a new process for each test.
+# These flags keep Chromium from starting a new process for each test.
 FLAGS += ["--disable-site-isolation-trials", "--renderer-process-limit=1"]
 TABS = ["Overview", "Topics", "Cache", "Groups", "Records"]
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
@@ -49,7 +40,7 @@ expect.set_options(timeout=20_000)
 
 @pytest.fixture(scope="module")
 def window():
-    """Shared, since opening one takes longer than most of these tests."""
+    """One browser window for all tests, since opening one takes longer than most tests."""
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "chromium is missing; scripts/test installs it"
     with sync_playwright() as playwright:
@@ -148,7 +139,7 @@ def test_every_file_of_the_console_is_built_in(node):
 
 
 def test_the_overview_shows_health_and_live_traffic(visit, stocked, node):
-    page, peer = visit(node), Peer(node)
+    page, client = visit(node), RawClient(node)
     expect(card(page, "Cluster").locator(".verdict")).to_have_text("Healthy")
     expect(card(page, "Cluster")).to_contain_text(stocked.id)
     expect(cells(card(page, "Brokers"), "this node")).to_contain_text(
@@ -160,8 +151,8 @@ def test_the_overview_shows_health_and_live_traffic(visit, stocked, node):
         "billing"
     )
 
-    assert peer.produce("wide", wire.batch([b"x" * (MIB // 2)])).error == wire.NONE
-    assert len(peer.fetch("wide", 0).records) > MIB // 2
+    assert client.produce("wide", wire.batch([b"x" * (MIB // 2)])).error == wire.NONE
+    assert len(client.fetch("wide", 0).records) > MIB // 2
     for label in ("Produced", "Consumed"):
         expect(figure(page, label)).to_have_text(re.compile(r"^[\d.]+ KiB/s$"))
     for label in ("Produce p99", "Fetch p99"):
@@ -232,12 +223,12 @@ def test_fifty_thousand_partitions_are_drawn_a_page_at_a_time(visit, node):
     expect(page.locator("tbody tr").first.locator("td")).to_contain_text(["43210", "Offline"])
 
 
-@pytest.mark.skipif(keeps_its_pages(tempfile.gettempdir()), reason="nothing can be evicted here")
+@pytest.mark.skipif(never_evicts(tempfile.gettempdir()), reason="nothing can be evicted here")
 def test_a_strip_shows_what_was_evicted_and_the_group_that_is_there(visit, stocked, node):
     stocked.create(name="cold")
-    peer = Peer(node)
+    client = RawClient(node)
     for _ in range(64):
-        assert peer.produce("cold", wire.batch([b"x" * (MIB // 8 - 72)])).error == wire.NONE
+        assert client.produce("cold", wire.batch([b"x" * (MIB // 8 - 72)])).error == wire.NONE
     [log] = node.segments("cold")
     commit(stocked, "backfill", "cold", 16)
     evict(log, 0, 4 * MIB)
@@ -248,7 +239,7 @@ def test_a_strip_shows_what_was_evicted_and_the_group_that_is_there(visit, stock
     drawn = "strip => [strip.ariaLabel, ...[...strip.children].map((it) => it.childElementCount)]"
 
     def shows_half():
-        # Again each time, since the kernel may keep a busy page or take an idle one.
+        # Each try evicts again, since the kernel may keep a busy page or take an idle one.
         evict(log, 0, 4 * MIB)
         warm(log, 4 * MIB, 4 * MIB)
         return strip.evaluate(drawn) == ["50% cached", *[0] * 32, *[1] * 32]
@@ -275,8 +266,8 @@ def test_a_group_shows_its_lag_and_leads_to_its_next_record(visit, node):
 
 def test_hostile_client_ids_and_group_names_stay_text_and_work_in_links(visit, node):
     page = visit(node, "cache")
-    client = cells(card(page, "Hits by client"), "onerror")
-    expect(client).to_contain_text([HOSTILE_SHOWN, "KiB", "0 B", "100%"])
+    row = cells(card(page, "Hits by client"), "onerror")
+    expect(row).to_contain_text([HOSTILE_SHOWN, "KiB", "0 B", "100%"])
     expect(cells(card(page, "Hits by topic"), "odd").nth(3)).to_have_text("100%")
     expect(page.get_by_role("listitem", name="odd-0")).to_contain_text(HOSTILE_SHOWN)
     assert page.locator("main :is(img, script)").count() == 0
@@ -346,7 +337,7 @@ def test_paging_back_crosses_the_gaps_of_a_compacted_log(visit, stocked, node):
 
 
 def test_records_of_transactions_are_shown_and_their_markers_are_not(visit, node):
-    txn = Transactor(node)
+    txn = TxnProducer(node)
     topic = txn.create()
     for number in range(30):
         txn.write(topic, b"v")
@@ -407,8 +398,8 @@ def test_what_does_not_exist_is_said_so(visit, node):
         expect(page.locator(".empty")).to_contain_text(says)
 
 
-def test_a_new_node_says_what_to_do_and_is_followed_through_a_restart(visit, launch):
-    node = launch(with_http())
+def test_a_new_node_says_what_to_do_and_is_followed_through_a_restart(visit, start_node):
+    node = start_node(with_http())
     page = visit(node, expected="net::ERR_")
     for name, says in [
         ("Topics", f"penstock topic create orders --partitions 6 -b 127.0.0.1:{node.port}"),
@@ -419,7 +410,7 @@ def test_a_new_node_says_what_to_do_and_is_followed_through_a_restart(visit, lau
     ]:
         tab(page, name)
         expect(page.locator(".empty").first).to_contain_text(says)
-    Peer(node).check_round_trip()
+    RawClient(node).check_round_trip()
     expect(figure(page, "Produced")).to_have_text(re.compile(r"^[1-9]"))
     node.kill()
     expect(page.get_by_role("alert")).to_contain_text("The node does not answer")
@@ -429,8 +420,8 @@ def test_a_new_node_says_what_to_do_and_is_followed_through_a_restart(visit, lau
     expect(card(page, "Cluster").locator(".verdict")).to_have_text("Healthy")
 
 
-def test_a_controller_shows_the_cluster_and_a_broker_that_is_down(visit, form):
-    cluster = form(2, lone_controller=True, prepare=give_each_http)
+def test_a_controller_shows_the_cluster_and_a_broker_that_is_down(visit, start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, prepare=give_each_http)
     topic = cluster.create(on=[1, 2])
     page = visit(cluster.nodes[100])
     expect(card(page, "Cluster")).to_contain_text("Node 100")

@@ -8,8 +8,8 @@ from confluent_kafka import Consumer, TopicPartition
 from clients import write
 from cluster import Cluster, eventually
 from commands import Commands
-from peer import fresh_name
-from watching import Scrape, get_json, with_http
+from monitoring import Scrape, get_json, with_http
+from raw_client import fresh_name
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ import wire
 from clients import numbered, values, write
 from cluster import Cluster, eventually
 from members import Group
-from peer import Peer, new_topic, unknown_topic
-from watching import MIB, Scrape, get, get_json, give_each_http, http_port, with_http
+from monitoring import Scrape, get, get_json, give_each_http, http_port, with_http
+from raw_client import MIB, RawClient, new_topic, unknown_topic
 from wire import batch
 
 
@@ -45,12 +45,12 @@ def test_bytes_and_records_are_counted_by_topic_and_by_client(watched, node):
     assert scrape("fetched_bytes_total", topic=topic) == stored
     assert scrape("client_fetched_bytes_total", client_id=hostile, source="cache") == stored
     eventually(lambda: Scrape(node)("log_bytes", topic=topic) == stored, "the survey sees it")
-    Peer(node).delete(topic)
+    RawClient(node).delete(topic)
     eventually(lambda: topic not in Scrape(node).text, "a deleted topic has no series")
 
 
 def test_every_family_has_a_type_and_help_and_every_histogram_adds_up(watched, node):
-    Peer(node).check_round_trip()
+    RawClient(node).check_round_trip()
     scrape = Scrape(node)
     assert all(family.documentation and family.type != "unknown" for family in scrape.families)
     series = [(s.name, *s.labels.items()) for family in scrape.families for s in family.samples]
@@ -66,14 +66,14 @@ def test_every_family_has_a_type_and_help_and_every_histogram_adds_up(watched, n
 
 
 def test_refusals_are_counted_by_api_and_error(node):
-    peer, before = Peer(node), Scrape(node)
-    topic = peer.create()
-    assert peer.refusal(topic, batch([b"a"])[:-1] + b"!") == wire.CORRUPT_MESSAGE
-    assert peer.read(topic, 5).error_code == wire.OFFSET_OUT_OF_RANGE
-    assert peer.offset_at(unknown_topic(), -1).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
-    assert peer.try_create(new_topic(topic.name)).error_code == wire.TOPIC_ALREADY_EXISTS
-    peer.send(999, 0, b"")
-    assert peer.is_dropped()
+    client, before = RawClient(node), Scrape(node)
+    topic = client.create()
+    assert client.refusal(topic, batch([b"a"])[:-1] + b"!") == wire.CORRUPT_MESSAGE
+    assert client.read(topic, 5).error_code == wire.OFFSET_OUT_OF_RANGE
+    assert client.offset_at(unknown_topic(), -1).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert client.try_create(new_topic(topic.name)).error_code == wire.TOPIC_ALREADY_EXISTS
+    client.send(999, 0, b"")
+    assert client.is_dropped()
     after = Scrape(node)
     for api, error in [
         ("Produce", "CorruptMessage"),
@@ -112,7 +112,7 @@ def test_only_this_nodes_names_are_served_and_nothing_can_be_changed(node):
 
 
 def test_a_bad_query_is_refused_with_its_cause(node):
-    name = Peer(node).create().name
+    name = RawClient(node).create().name
     for query, status, cause in [
         ("records", 400, "needs a topic"),
         ("records?topic=%00%ff", 404, "does not exist"),
@@ -135,40 +135,40 @@ def test_idle_and_garbled_connections_shut_nobody_out(node):
         assert get(node, "/health").text == get(node, "/ready").text == "ok\n"
 
 
-def test_beyond_loopback_probes_take_any_name_and_the_console_does_not(launch):
+def test_beyond_loopback_probes_take_any_name_and_the_console_does_not(start_node):
     settings = with_http()
-    node = launch({"http.listener": settings["http.listener"].replace("127.0.0.1", "0.0.0.0")})
+    node = start_node({"http.listener": settings["http.listener"].replace("127.0.0.1", "0.0.0.0")})
     statuses = [get(node, p, host="broker-0.svc").status for p in ("/metrics", "/ready", "/")]
     assert statuses == [200, 200, 403]
 
 
-def test_a_long_poll_is_not_slow_and_a_response_left_unread_is(launch):
+def test_a_long_poll_is_not_slow_and_a_response_left_unread_is(start_node):
     buffers = {"socket.send.buffer.bytes": 65536}
-    node = launch(with_http(slow_request_threshold_ms=300) | buffers)
-    peer = Peer(node)
-    topic = peer.create()
-    assert peer.fetch(topic.name, 0, wait_ms=700).records == b""
+    node = start_node(with_http(slow_request_threshold_ms=300) | buffers)
+    client = RawClient(node)
+    topic = client.create()
+    assert client.fetch(topic.name, 0, wait_ms=700).records == b""
     eventually(lambda: Scrape(node)("request_stage_seconds_sum", stage="wait") >= 0.69, "it counts")
     assert slow_lines(node, "Fetch", "stage wait") == []
     assert Scrape(node)("request_duration_seconds_sum", api="Fetch") < 0.69
     for _ in range(16):
-        peer.append(topic, batch([bytes(MIB - 100)]))
-    unread = peer.send_fetch(topic.name, 0, max_bytes=16 * MIB)
-    # Another's long poll measures out the time.
-    Peer(node).fetch(topic.name, 16, wait_ms=1500)
-    assert len(peer.fetched(unread).records) > 15 * MIB
+        client.append(topic, batch([bytes(MIB - 100)]))
+    unread = client.send_fetch(topic.name, 0, max_bytes=16 * MIB)
+    # A long poll on another connection lets the time pass.
+    RawClient(node).fetch(topic.name, 16, wait_ms=1500)
+    assert len(client.fetched(unread).records) > 15 * MIB
     eventually(lambda: Scrape(node)("slow_requests_total", stage="send") == 1, "it is slow")
     assert slow_lines(node, 'Fetch request from client "acceptance" at 127.0.0.1', "in stage send")
 
 
-def test_each_stage_is_timed_and_slow_requests_are_logged_sparingly(launch):
-    node = launch(with_http(slow_request_threshold_ms=0))
-    peer = Peer(node)
-    topic = peer.create(2, {"flush.messages": 1})
+def test_each_stage_is_timed_and_slow_requests_are_logged_sparingly(start_node):
+    node = start_node(with_http(slow_request_threshold_ms=0))
+    client = RawClient(node)
+    topic = client.create(2, {"flush.messages": 1})
     for _ in range(100):
         for partition in range(2):
-            peer.append(topic, batch([b"a"]), partition)
-    peer.ask("ApiVersions", 2)
+            client.append(topic, batch([b"a"]), partition)
+    client.request("ApiVersions", 2)
     scrape = Scrape(node)
     timed = {
         stage: scrape("request_stage_seconds_count", kind="produce", stage=stage)
@@ -183,20 +183,20 @@ def test_each_stage_is_timed_and_slow_requests_are_logged_sparingly(launch):
     assert 0 < len(slow_lines(node)) <= 2 * (seconds + 2)
 
 
-def test_a_stuck_shard_fails_the_health_check_and_does_not_hold_up_a_scrape(launch, tmp_path):
+def test_a_stuck_shard_fails_the_health_check_and_does_not_hold_up_a_scrape(start_node, tmp_path):
     # Only an append made on the shard's own thread is a pwritev.
     stall = ["-e", "trace=pwritev", "-e", "inject=pwritev:delay_enter=5s:when=1"]
-    node = launch(
+    node = start_node(
         with_http(num_shards=1, broker_session_timeout_ms=1000, broker_heartbeat_interval_ms=100),
         launcher=["strace", "-D", "-f", "--seccomp-bpf", *stall, "-o", tmp_path / "trace"],
     )
-    peer = Peer(node)
-    topic = peer.create()
-    peer.append(topic, batch([b"a"]))
+    client = RawClient(node)
+    topic = client.create()
+    client.append(topic, batch([b"a"]))
     assert Scrape(node)("produced_records_total") == 1
 
     def stuck():
-        peer.send_produce(topic.name, batch([bytes(10_000)]))
+        client.send_produce(topic.name, batch([bytes(10_000)]))
         return get(node, "/health").status == 503
 
     eventually(stuck, "the node is unhealthy")
@@ -208,14 +208,14 @@ def test_a_stuck_shard_fails_the_health_check_and_does_not_hold_up_a_scrape(laun
     assert slow_lines(node, "Produce", "in stage append")
 
 
-def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(form):
+def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(start_cluster):
     settings = {"auto.leader.rebalance.enable": "false"}
-    cluster = form(lone_controller=True, settings=settings, prepare=give_each_http)
+    cluster = start_cluster(dedicated_controller=True, settings=settings, prepare=give_each_http)
     one, two, three = cluster.brokers.values()
     topic = cluster.create(on=[1, 2, 3], config={"min.insync.replicas": 2})
     cluster.await_isr(topic, [1, 2, 3])
     three.freeze()
-    assert Peer(one).produce(topic, batch([b"a"]), timeout_ms=30_000).error == wire.NONE
+    assert RawClient(one).produce(topic, batch([b"a"]), timeout_ms=30_000).error == wire.NONE
     eventually(lambda: slow_lines(one, "Produce", "in stage replication_wait"), "it is logged")
     scrape = Scrape(one)
     assert (scrape("isr_shrinks_total"), scrape("under_replicated_partitions")) == (1, 1)
@@ -239,8 +239,8 @@ def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(form):
     assert get(two, "/health").status == 200
 
 
-def test_an_unclean_election_is_counted(form):
-    cluster = form(2, lone_controller=True, prepare=give_each_http)
+def test_an_unclean_election_is_counted(start_cluster):
+    cluster = start_cluster(2, dedicated_controller=True, prepare=give_each_http)
     one, two = cluster.brokers.values()
     topic = cluster.create(on=[1, 2], config={"unclean.leader.election.enable": "true"})
     two.stop()
@@ -252,8 +252,8 @@ def test_an_unclean_election_is_counted(form):
     eventually(lambda: Scrape(two)("unclean_leader_elections_total") == 1, "that is counted")
 
 
-def test_a_node_with_a_file_serves_no_http_unless_told_and_says_why_it_cannot(launch):
-    node = launch()
+def test_a_node_with_a_file_serves_no_http_unless_told_and_says_why_it_cannot(start_node):
+    node = start_node()
     sockets = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
     assert len([line for line in sockets if f"pid={node.process.pid}," in line]) == 2
     node.stop()

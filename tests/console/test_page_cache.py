@@ -16,26 +16,16 @@ from batches import parse
 from cluster import PENSTOCK, Cluster, eventually, free_ports, penstock
 from commands import Commands
 from members import Group
-from peer import Peer
-from watching import (
-    MIB,
-    Scrape,
-    evict,
-    get_json,
-    http_port,
-    keeps_its_pages,
-    pinned,
-    resident_bytes,
-    warm,
-    with_http,
-)
+from monitoring import Scrape, get_json, http_port, with_http
+from page_cache import evict, never_evicts, pinned, resident_bytes, warm
+from raw_client import MIB, RawClient
 from wire import batch
 
 pytestmark = pytest.mark.skipif(
-    keeps_its_pages(tempfile.gettempdir()), reason="nothing can be evicted from this filesystem"
+    never_evicts(tempfile.gettempdir()), reason="nothing can be evicted from this filesystem"
 )
 
-# So that eight batches make exactly a MiB.
+# Eight batches with a value of this size make exactly a MiB.
 VALUE_BYTES = (128 << 10) - 72
 NOBODY = 65534
 
@@ -53,7 +43,7 @@ def pin():
 
 
 def most_of(size):
-    """For pages that cannot be pinned, because the test is of whether the node drops them."""
+    """A tolerant comparison, for pages that cannot be pinned since the node may drop them."""
     return pytest.approx(size, rel=0.25)
 
 
@@ -61,8 +51,8 @@ class Log:
     """One partition, in which offset n lies at n eighths of a MiB."""
 
     def __init__(self, node, mib, config=None):
-        self.node, self.peer = node, Peer(node)
-        self.topic = self.peer.create(config=config)
+        self.node, self.client = node, RawClient(node)
+        self.topic = self.client.create(config=config)
         self.name, self.end = self.topic.name, 0
         self.grow(mib)
 
@@ -70,7 +60,7 @@ class Log:
         for _ in range(8 * mib):
             records = batch([(b"%8d" % self.end * (VALUE_BYTES // 8))])
             assert len(records) == MIB // 8
-            assert self.peer.produce(self.name, records).error == wire.NONE
+            assert self.client.produce(self.name, records).error == wire.NONE
             self.end += 1
 
     @property
@@ -84,11 +74,11 @@ class Log:
             return not any(resident_bytes(path) for path in self.node.segments(self.name))
 
         eventually(is_cold, "the log is out of the cache")
-        # A node trusts what it has just written or probed, so a long poll lets that lapse.
-        self.peer.fetch(self.name, self.end, wait_ms=100)
+        # A node assumes that recent pages are still cached. A long poll lets that expire.
+        self.client.fetch(self.name, self.end, wait_ms=100)
 
     def read(self, start_mib, end_mib, reader=None):
-        reader = reader or self.peer
+        reader = reader or self.client
         for mib in range(start_mib, end_mib):
             batches = parse(reader.fetch(self.name, 8 * mib).records)
             assert [int(b.records[0].value[-8:]) for b in batches] == [*range(8 * mib, 8 * mib + 8)]
@@ -119,20 +109,20 @@ def test_bytes_from_the_disk_and_from_the_cache_are_told_apart(cached, pin):
     assert scrape("client_fetched_bytes_total", client_id="acceptance", source="disk") >= 24 * MIB
     assert scrape("request_stage_seconds_count", kind="fetch", stage="cold_read") > 0
 
-    log.read(24, 32, Peer(log.node))
+    log.read(24, 32, RawClient(log.node))
     assert log.fetched_mib() == [32 + 16, 24]
     [hits] = [topic for topic in log.live()["topics"] if topic["topic"] == log.name]
     assert (hits["disk_bytes"], hits["hit_rate"]) == (24 * MIB, 0.666666)
 
 
-def test_a_closed_segment_that_is_cached_counts_as_a_hit(launch, pin):
-    node = launch(with_http())
+def test_a_closed_segment_that_is_cached_counts_as_a_hit(start_node, pin):
+    node = start_node(with_http())
     log = Log(node, 8, {"segment.bytes": 2 * MIB})
     for path in node.segments(log.name):
         pin(path, 0, 2 * MIB)
     node.stop()
     node.start()
-    log.peer = eventually(lambda: Peer(node), "the node is back")
+    log.client = eventually(lambda: RawClient(node), "the node is back")
     log.read(0, 8)
     assert log.fetched_mib() == [8, 0]
 
@@ -155,7 +145,7 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
 def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
     log = Log(cached.brokers[1], 32, {"segment.bytes": 8 * MIB})
     log.evict()
-    second, segments = Peer(log.node), log.node.segments(log.name)
+    second, segments = RawClient(log.node), log.node.segments(log.name)
     log.read(0, 1, second)
     log.read(0, 32)
     assert [resident_bytes(path) for path in segments] == [most_of(8 * MIB)] * 4
@@ -168,32 +158,32 @@ def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
 def test_pages_that_were_kept_and_then_evicted_count_as_disk_again(cached):
     log = Log(cached.brokers[1], 24)
     log.evict()
-    log.read(0, 1, Peer(log.node))
+    log.read(0, 1, RawClient(log.node))
     log.read(0, 24)
     log.evict()
     before = log.fetched_mib()[1]
-    log.read(0, 24, Peer(log.node))
+    log.read(0, 24, RawClient(log.node))
     assert log.fetched_mib()[1] - before == most_of(24)
 
 
 def test_a_reader_far_behind_keeps_nothing_for_itself(cached):
     log = Log(cached.brokers[1], 96)
     log.evict()
-    log.read(0, 1, Peer(log.node))
+    log.read(0, 1, RawClient(log.node))
     log.read(72, 95)
     eventually(lambda: resident_bytes(log.file, 72 * MIB, 94 * MIB) < MIB, "the trail is dropped")
     assert resident_bytes(log.file, 0, 4 * MIB) == most_of(4 * MIB)
 
 
 @pytest.mark.parametrize("path", ["sendfile", "splice", "copy"])
-def test_each_send_path_is_used_and_gives_every_reader_its_own_bytes(launch, tmp_path, path):
+def test_each_send_path_is_used_and_gives_every_reader_its_own_bytes(start_node, tmp_path, path):
     trace = tmp_path / "trace"
-    node = launch(
+    node = start_node(
         {"fetch.send.path": path, "num.shards": 1, "socket.send.buffer.bytes": 40_000},
         ["strace", "-D", "-f", "--seccomp-bpf", "-e", "trace=sendfile,splice", "-o", trace],
     )
     log = Log(node, 4)
-    readers = [Peer(node) for _ in range(4)]
+    readers = [RawClient(node) for _ in range(4)]
     asked = [reader.send_fetch(log.name, 8 * mib) for mib, reader in enumerate(readers)]
     stored = node.log_bytes(log.name)
     for mib in reversed(range(4)):
@@ -239,7 +229,7 @@ def test_the_profile_draws_what_is_resident_with_the_groups_on_it(cached, pin):
 
 def test_history_reaches_back_to_the_oldest_byte_of_the_cached_tail(cached, pin):
     log = Log(cached.brokers[1], 8)
-    log.peer.fetch(log.name, log.end, wait_ms=1500)
+    log.client.fetch(log.name, log.end, wait_ms=1500)
     between = time.time()
     log.grow(8)
     whole = eventually(
@@ -254,8 +244,8 @@ def test_history_reaches_back_to_the_oldest_byte_of_the_cached_tail(cached, pin)
     assert 0 < tail["history_seconds"] <= time.time() - between
 
 
-def test_a_stalled_group_is_told_when_it_will_fall_out_and_one_that_keeps_up_is_not(launch):
-    log = Log(launch(with_http()), 4)
+def test_a_stalled_group_is_told_when_it_will_fall_out_and_one_that_keeps_up_is_not(start_node):
+    log = Log(start_node(with_http()), 4)
     stalled, keeping_up = Group(log.node), Group(log.node)
     assert stalled.commit(log.name, log.end) == keeping_up.commit(log.name, log.end) == wire.NONE
     first = get_json(log.node, "/api/cache")
@@ -275,7 +265,7 @@ def test_a_stalled_group_is_told_when_it_will_fall_out_and_one_that_keeps_up_is_
 
 
 def kafka_directory(root):
-    """As Kafka lays one out, with a sparse index and a partition on its way out."""
+    """A log directory as Kafka writes it, with a sparse index and a partition being deleted."""
     for name in ["clicks-eu-3", "old-0.1f2e3d-delete"]:
         (root / name).mkdir(parents=True)
         for base, age in [(0, 600), (5000, 100)]:
@@ -313,8 +303,8 @@ def test_a_user_whom_the_kernel_would_mislead_is_refused():
     assert result.returncode == 1 and "as the broker's user" in result.stderr
 
 
-def test_the_profiler_says_why_it_has_nothing_to_look_at(launch, tmp_path):
-    node = launch()
+def test_the_profiler_says_why_it_has_nothing_to_look_at(start_node, tmp_path):
+    node = start_node()
     (tmp_path / "empty").mkdir()
     for arguments, cause in [
         (["-b", f"127.0.0.1:{node.port}"], "serves no HTTP. Set its http.listener"),

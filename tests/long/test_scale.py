@@ -10,7 +10,7 @@ import pytest
 import wire
 from batches import values_in
 from cluster import Cluster, eventually
-from peer import Peer, Topic, by_partition, fetch_request, new_topic, produce_request
+from raw_client import RawClient, Topic, by_partition, fetch_request, new_topic, produce_request
 from wire import batch
 
 TOPIC_PARTITIONS = 1000
@@ -24,21 +24,26 @@ def timed(figures, name):
 
 
 def connections(root, count, figures):
-    """Each writes a record and stays open."""
+    """Each connection writes a record and stays open."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with Cluster(root, settings={"socket.listen.backlog.size": 4096}) as cluster:
         node, topic = cluster.brokers[1], cluster.create()
         with timed(figures, "connect and write"):
-            peers = [wire.Connection(node) for _ in range(count)]
-            assert all(peer.produce(topic, batch([b"x"])).error == wire.NONE for peer in peers)
+            clients = [wire.Connection(node) for _ in range(count)]
+            assert all(
+                client.produce(topic, batch([b"x"])).error == wire.NONE for client in clients
+            )
         figures["MiB"] = round(node.anonymous_mib)
 
 
 def read_back(node, topics):
-    peer, starts = eventually(lambda: Peer(node), "it listens"), dict.fromkeys(range(1000), 0)
+    client, starts = (
+        eventually(lambda: RawClient(node), "it listens"),
+        dict.fromkeys(range(1000), 0),
+    )
 
     def is_whole(topic):
-        found = by_partition(peer.ask("Fetch", **fetch_request(topic, starts))).values()
+        found = by_partition(client.request("Fetch", **fetch_request(topic, starts))).values()
         return all(not one.error_code and values_in(one.records) == [b"x"] for one in found)
 
     for topic in topics:
@@ -46,18 +51,20 @@ def read_back(node, topics):
 
 
 def partitions(root, count, figures):
-    """Under a limit of 20,000 descriptors, each takes a record and has it after a crash."""
+    """Under a limit of 20,000 descriptors, each partition keeps a record through a crash."""
     cluster = Cluster(root)
     node = cluster.brokers[1]
     node.launcher = ["prlimit", "--nofile=20000"]
     with cluster:
-        peer, topics = Peer(node), []
+        client, topics = RawClient(node), []
         with timed(figures, "create and write"):
             for number in range(count // TOPIC_PARTITIONS):
-                created = peer.try_create(new_topic(f"t{number}", TOPIC_PARTITIONS))
+                created = client.try_create(new_topic(f"t{number}", TOPIC_PARTITIONS))
                 topics.append(Topic(created.name, created.topic_id))
                 records = dict.fromkeys(range(TOPIC_PARTITIONS), batch([b"x"]))
-                [answer] = peer.ask("Produce", **produce_request(topics[-1], records)).responses
+                [answer] = client.request(
+                    "Produce", **produce_request(topics[-1], records)
+                ).responses
                 assert {one.error_code for one in answer.partition_responses} == {wire.NONE}
         figures["MiB"] = round(node.anonymous_mib)
         node.kill()
@@ -70,19 +77,19 @@ def metadata(root, count, figures):
     """The partitions are on a frozen broker, so that no disk has to hold them."""
     settings = {"broker.session.timeout.ms": 600_000}
     settings["metadata.log.max.record.bytes.between.snapshots"] = count
-    with Cluster(root, 2, lone_controller=True, settings=settings) as cluster:
-        controller, peer = cluster.nodes[100], Peer(cluster.brokers[1])
+    with Cluster(root, 2, dedicated_controller=True, settings=settings) as cluster:
+        controller, client = cluster.nodes[100], RawClient(cluster.brokers[1])
         cluster.brokers[2].freeze()
         with timed(figures, "create"):
             for first in range(0, count, 50 * TOPIC_PARTITIONS):
                 on = [[2]] * TOPIC_PARTITIONS
                 topics = [new_topic(f"t{first}-{n}", -1, -1, on=on) for n in range(50)]
-                created = peer.ask("CreateTopics", topics=topics, timeout_ms=25_000).topics
+                created = client.request("CreateTopics", topics=topics, timeout_ms=25_000).topics
                 assert {one.error_code for one in created} == {wire.NONE}
         controller.kill()
         with timed(figures, "restart and decide"):
             controller.start()
-            assert peer.try_create(new_topic("after", -1, -1, on=[[1]])).error_code == wire.NONE
+            assert client.try_create(new_topic("after", -1, -1, on=[[1]])).error_code == wire.NONE
         figures["controller MiB"] = round(controller.anonymous_mib)
 
 

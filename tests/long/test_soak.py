@@ -47,7 +47,7 @@ class Soak:
     def __init__(self, cluster):
         self.cluster, self.is_over, self.is_written = cluster, threading.Event(), threading.Event()
         self.client = cluster.client()
-        # By topic, then by partition or key: how many records, or the latest value.
+        # Maps each topic to its record counts by partition, or to its latest values by key.
         self.written = collections.defaultdict(collections.Counter)
         for topic in ("plain", "ledger"):
             cluster.create(PARTITIONS, 3, config=SMALL | {"retention.bytes": 8 << 20}, name=topic)
@@ -98,11 +98,11 @@ class Soak:
         """A rebalance may show a record again, but only at the offset that it had."""
         consumer = self.consumer(topic, group_protocol=protocol)
         consumer.subscribe([topic])
-        seen, offsets, patience = collections.Counter(), {}, 120
+        seen, offsets, idle_polls_left = collections.Counter(), {}, 120
         while not self.is_written.is_set() or seen != self.written[topic]:
             messages = [message for message in consumer.consume(1000, 0.5) if not message.error()]
-            patience -= self.is_written.is_set() and not messages
-            assert patience, f"{topic} has {seen} of {self.written[topic]}"
+            idle_polls_left -= self.is_written.is_set() and not messages
+            assert idle_polls_left, f"{topic} has {seen} of {self.written[topic]}"
             for message in messages:
                 if message.offset() > offsets.get(partition := message.partition(), -1):
                     assert int(message.value()) == seen[partition], (topic, message.offset())
@@ -165,4 +165,4 @@ def test_repeated_faults_lose_no_record_and_leak_nothing(tmp_path):
     for column, name in enumerate(("MiB", "descriptors")):
         medians = [statistics.median(sample[column] for sample in part) for part in sixths]
         print(f"Node 3's {name}, by sixth of the run:", *medians)
-        assert medians[-1] <= 1.25 * max(medians[1:3]), "it grows"
+        assert medians[-1] <= 1.25 * max(medians[1:3]), f"the node leaks {name}"

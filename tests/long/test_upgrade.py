@@ -104,11 +104,13 @@ def copying(cluster, source, sink, log):
             worker.wait()
 
 
-def test_a_cluster_rolls_forward_and_back_under_load_and_raises_its_level(form, released, tmp_path):
+def test_a_cluster_rolls_forward_and_back_under_load_and_raises_its_level(
+    start_cluster, released, tmp_path
+):
     settings = {"group.min.session.timeout.ms": 1000, "min.insync.replicas": 2}
     # Each release then reads the other's snapshots too.
     settings["metadata.log.max.record.bytes.between.snapshots"] = 2000
-    cluster = form(settings=settings, prepare=running(released, 1, 2, 3))
+    cluster = start_cluster(settings=settings, prepare=running(released, 1, 2, 3))
     cli, (first, second, third) = Commands(cluster), cluster.brokers.values()
     source, sink = (cluster.create(PARTITIONS, 3) for _ in range(2))
 
@@ -116,7 +118,7 @@ def test_a_cluster_rolls_forward_and_back_under_load_and_raises_its_level(form, 
         return values(cluster, sink, PARTITIONS, isolation_level="read_committed")
 
     def is_whole(node):
-        topics = Admin(node).ask("Metadata", topics=None).topics
+        topics = Admin(node).request("Metadata", topics=None).topics
         return all(len(p.isr_nodes) == 3 for topic in topics for p in topic.partitions)
 
     def settle():
@@ -165,24 +167,28 @@ def test_a_cluster_rolls_forward_and_back_under_load_and_raises_its_level(form, 
     assert not cluster.logged("cannot read what node")
 
 
-def test_a_cluster_founded_with_an_old_voter_starts_at_its_level(form, released):
-    # So slow to stand that a new node founds the cluster.
+def test_a_cluster_bootstrapped_with_an_old_voter_starts_at_its_level(start_cluster, released):
+    # The old voter's election timeout is so long that a new node bootstraps the cluster.
     def prepare(cluster):
         running(released, 3)(cluster)
         cluster.nodes[3].configure({"controller.quorum.election.timeout.ms": 60_000})
 
-    cluster = form(prepare=prepare)
+    cluster = start_cluster(prepare=prepare)
     topic = cluster.create(on=[3, 1, 2])
     write(cluster, topic, [b"mixed"])
     assert levels(Commands(cluster)) == (1, {1: 2, 2: 2, 3: 1})
 
 
-def test_the_level_waits_for_a_dedicated_controller_and_then_bars_old_brokers(form, released):
+def test_the_level_waits_for_a_dedicated_controller_and_then_bars_old_brokers(
+    start_cluster, released
+):
     def prepare(cluster):
         running(released, 100)(cluster)
         cluster.nodes[100].configure({"min.insync.replicas": None})
 
-    cluster = form(2, lone_controller=True, settings={"min.insync.replicas": 2}, prepare=prepare)
+    cluster = start_cluster(
+        2, dedicated_controller=True, settings={"min.insync.replicas": 2}, prepare=prepare
+    )
     cli, (first, second) = Commands(cluster), cluster.brokers.values()
     topic, admin = place(cluster, [1, 2]), Admin(first)
     assert levels(cli) == (1, {1: 2, 2: 2, 100: 1})

@@ -18,9 +18,9 @@ from clients import numbered, values, write
 from cluster import REPOSITORY, Cluster, eventually
 from flips import flip_value
 from members import Group
-from peer import Peer, unknown_topic
-from transacting import Transactor
-from watching import Scrape, get, with_http
+from monitoring import Scrape, get, with_http
+from raw_client import RawClient, unknown_topic
+from txn_producer import TxnProducer
 
 PACKAGING = REPOSITORY / "packaging"
 ALERTS = PACKAGING / "prometheus-alerts.yml"
@@ -31,7 +31,7 @@ RULES = {
     for group in yaml.safe_load(ALERTS.read_text())["groups"]
     for rule in group["rules"]
 }
-# Prometheus adds these to every series.
+# Prometheus adds these labels to every series.
 TARGET = {"job": "penstock", "instance": "a:9644"}
 KEYWORDS = {"and", "or", "unless"}
 
@@ -85,24 +85,24 @@ def mistakes(query, shown, series):
 
 @pytest.fixture(scope="module")
 def series(tmp_path_factory):
-    """From a node that has done a little of everything."""
+    """The series of a node that has used a little of every feature."""
     with Cluster(tmp_path_factory.mktemp("packaging"), settings=with_http()) as cluster:
         node, topic = cluster.brokers[1], cluster.create()
         write(cluster, topic, numbered(10))
         assert len(values(cluster, topic)) == 10
-        peer, group = Peer(node), Group(node)
-        assert peer.refusal(unknown_topic(), wire.batch([b"lost"])) != wire.NONE
+        client, group = RawClient(node), Group(node)
+        assert client.refusal(unknown_topic(), wire.batch([b"lost"])) != wire.NONE
         eventually(lambda: group.commit(topic, 5) == wire.NONE, "the group commits")
-        transactor = Transactor(node)
+        transactor = TxnProducer(node)
         transactor.write(transactor.create(), b"open")
         damaged = cluster.create()
         write(cluster, damaged, [b"flipped"])
         flip_value(node, damaged, b"flipped")
-        peer.fetch(damaged, 0)
+        client.fetch(damaged, 0)
         eventually(lambda: "penstock_damaged_records{" in get(node, "/metrics").text, "it is found")
-        # A long poll, for the stage `wait`.
-        peer.fetch(topic, 10, wait_ms=20)
-        # The console's route surveys ten times as often as a scrape does.
+        # A long poll produces samples for the stage `wait`.
+        client.fetch(topic, 10, wait_ms=20)
+        # The console's route scans the page cache ten times as often as a scrape does.
         eventually(lambda: '"safe"' in get(node, "/api/groups").text, "its pace is known")
         found = defaultdict(list, up=[TARGET])
         for family in Scrape(node).families:
@@ -226,7 +226,7 @@ def test_each_alert_fires_on_its_fault_and_only_then(tmp_path):
     assert {f"Penstock{name}" for name in CASES} == RULES.keys()
 
     def hour(is_faulty):
-        """Each case is a cluster of its own."""
+        """Builds an hour of samples, in which each case is a cluster of its own."""
         inputs, checks = [], []
         for name, case in CASES.items():
             job = f'job="penstock-{name}"'

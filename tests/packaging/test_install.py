@@ -10,7 +10,8 @@ import sys
 import yaml
 
 from cluster import PENSTOCK, REPOSITORY, SUPPORT, eventually, free_ports, penstock
-from watching import evict, request
+from monitoring import request
+from page_cache import evict
 
 DOCKER = REPOSITORY / "packaging" / "docker"
 CONFINED = [sys.executable, SUPPORT / "under_seccomp.py", DOCKER / "seccomp.json"]
@@ -69,7 +70,7 @@ def test_the_package_holds_a_service_that_runs_and_a_page_for_each_command(tmp_p
 
 
 def environment(service, root, ports):
-    """A container's, with every node's own ports moved to this machine's loopback."""
+    """A container's environment, with every node's own ports moved to this machine's loopback."""
     image = re.findall(r"(KAFKA_\w+)=(\S+)", (DOCKER / "Dockerfile").read_text())
     settings = {key: str(value) for key, value in (dict(image) | service["environment"]).items()}
     own = settings["KAFKA_NODE_ID"]

@@ -22,7 +22,7 @@ from access import (
     TOPIC,
     TRANSACTIONAL_ID,
     WRITE,
-    Warden,
+    SecurityAdmin,
     acl,
     acl_filter,
     credential,
@@ -33,11 +33,11 @@ from clients import values, write
 from cluster import eventually
 from members import Group
 from messages import schema
-from peer import (
+from raw_client import (
     BROKER_RESOURCE,
     FOREVER_MS,
     VERSIONS,
-    Peer,
+    RawClient,
     by_partition,
     every_version,
     fetch_request,
@@ -55,14 +55,14 @@ RELAY_KEY = 10_000
 
 
 @pytest.fixture
-def warden(guarded):
-    return Warden(guarded.brokers[1])
+def operator(acl_cluster):
+    return SecurityAdmin(acl_cluster.brokers[1])
 
 
 @pytest.fixture
-def user(warden):
-    """One with no ACL."""
-    return warden.new_user()
+def user(operator):
+    """A new user with no ACL."""
+    return operator.new_user()
 
 
 def as_user(user):
@@ -170,7 +170,7 @@ def requests(topic):
         ),
         "DescribeUserScramCredentials": ({"users": []}, NO_CLUSTER, cluster(DESCRIBE)),
         "AlterUserScramCredentials": ({"upsertions": [credential(name)]}, NO_CLUSTER, alter),
-        # Last, since it is carried out.
+        # DeleteTopics comes last, since it removes the topic that the other requests use.
         "DeleteTopics": (
             {"topics": [named], "topic_names": [name]},
             NO_TOPIC,
@@ -188,79 +188,81 @@ def codes(value):
     return set().union(*map(codes, value)) if isinstance(value, list) else set()
 
 
-def test_every_api_is_refused_before_a_login_and_without_permission(guarded, warden, user):
-    topic, refusals = warden.create(), {NO_TOPIC, NO_GROUP, NO_CLUSTER, NO_ID}
-    table, stranger = requests(topic), seen_by(guarded, None)
-    advertised = {api.api_key for api in Peer(stranger).ask("ApiVersions", 2).api_keys}
+def test_every_api_is_refused_before_authentication_and_without_permission(
+    acl_cluster, operator, user
+):
+    topic, refusals = operator.create(), {NO_TOPIC, NO_GROUP, NO_CLUSTER, NO_ID}
+    table, stranger = requests(topic), seen_by(acl_cluster, None)
+    advertised = {api.api_key for api in RawClient(stranger).request("ApiVersions", 2).api_keys}
     assert advertised == {schema(f"{api}Request")["apiKey"] for api in {*table, *HANDSHAKES}}
-    group = Group(guarded.brokers[1], topic.name)
+    group = Group(acl_cluster.brokers[1], topic.name)
     eventually(lambda: group.commit(topic.name, 0) == wire.NONE, "there is a group to hide")
-    warden.ask("FindCoordinator", key_type=1, coordinator_keys=[topic.name])
+    operator.request("FindCoordinator", key_type=1, coordinator_keys=[topic.name])
     begin = table["InitProducerId"][0]
-    eventually(lambda: not codes(warden.ask("InitProducerId", **begin)), "and a transaction")
-    peer = Peer(seen_by(guarded, user))
+    eventually(lambda: not codes(operator.request("InitProducerId", **begin)), "and a transaction")
+    client = RawClient(seen_by(acl_cluster, user))
 
     for api, (fields, refusal, _) in table.items():
         for version in VERSIONS[api]:
-            early = Peer(stranger)
-            early.post(api, version, **fields)
+            early = RawClient(stranger)
+            early.send_request(api, version, **fields)
             assert early.is_dropped(), (api, version)
-            response = peer.ask(api, version, **fields)
+            response = client.request(api, version, **fields)
             if isinstance(refusal, str):
                 assert not getattr(response, refusal), (api, version, response)
             else:
                 assert codes(response) == {refusal}, (api, version, response)
-    assert warden.values(topic) == [] and warden.acls(topic.name) == set()
+    assert operator.values(topic) == [] and operator.acls(topic.name) == set()
 
     def is_refused(api):
         fields, refusal, _ = table[api]
-        response = peer.ask(api, **fields)
+        response = client.request(api, **fields)
         is_hidden = isinstance(refusal, str) and not getattr(response, refusal)
         return is_hidden or codes(response) & refusals
 
     for api, (*_, needed) in table.items():
         for lacking in [*(needed if len(needed) > 1 else []), None]:
-            warden.grant(*(acl(user, *one) for one in needed if one != lacking))
+            operator.grant(*(acl(user, *one) for one in needed if one != lacking))
             assert bool(is_refused(api)) == bool(lacking), (api, lacking)
-            warden.revoke(user)
+            operator.revoke(user)
 
 
-def test_both_clients_and_the_log_name_a_missing_permission(guarded, warden, user):
-    topic, reports = warden.create().name, []
-    producer = Producer(guarded.client(**as_user(user)))
+def test_both_clients_and_the_log_name_a_missing_permission(acl_cluster, operator, user):
+    topic, reports = operator.create().name, []
+    producer = Producer(acl_cluster.client(**as_user(user)))
     producer.produce(topic, b"a", on_delivery=lambda error, _: reports.append(error))
     assert producer.flush(30) == 0 and reports[0].code() == NO_TOPIC
-    login = guarded.security.kafka_python(user) | {"enable_idempotence": False}
-    producer = KafkaProducer(bootstrap_servers=guarded.bootstrap, **login)
+    login = acl_cluster.security.kafka_python(user) | {"enable_idempotence": False}
+    producer = KafkaProducer(bootstrap_servers=acl_cluster.bootstrap, **login)
     with pytest.raises(TopicAuthorizationFailedError):
         producer.send(topic, b"a").get(30)
     producer.close()
-    peer = Peer(seen_by(guarded, user))
-    await_log(guarded, lambda: peer.describe(topic), user, "lacks Describe on Topic", topic)
+    client = RawClient(seen_by(acl_cluster, user))
+    await_log(acl_cluster, lambda: client.describe(topic), user, "lacks Describe on Topic", topic)
 
 
-def test_write_on_a_topic_is_all_that_an_idempotent_producer_needs(guarded, warden, user):
-    topic, peer = warden.create(), Peer(seen_by(guarded, user))
-    assert peer.ask("InitProducerId", transactional_id=None).error_code == NO_CLUSTER
-    warden.grant(acl(user, WRITE, TOPIC, topic.name))
-    write(guarded, topic.name, [b"a"], **as_user(user))
-    assert warden.values(topic) == [b"a"] and peer.read(topic).error_code == NO_TOPIC
+def test_write_on_a_topic_is_all_that_an_idempotent_producer_needs(acl_cluster, operator, user):
+    topic, client = operator.create(), RawClient(seen_by(acl_cluster, user))
+    assert client.request("InitProducerId", transactional_id=None).error_code == NO_CLUSTER
+    operator.grant(acl(user, WRITE, TOPIC, topic.name))
+    write(acl_cluster, topic.name, [b"a"], **as_user(user))
+    assert operator.values(topic) == [b"a"] and client.read(topic).error_code == NO_TOPIC
     request = produce_request(topic, {0: wire.batch([b"b"])})
-    assert codes(peer.ask("Produce", transactional_id="other", **request)) == {NO_ID}
+    assert codes(client.request("Produce", transactional_id="other", **request)) == {NO_ID}
 
 
 @pytest.mark.parametrize("group_protocol", ["classic", "consumer"])
 def test_the_usual_acls_are_all_that_a_transactional_copier_needs(
-    guarded, warden, user, group_protocol
+    acl_cluster, operator, user, group_protocol
 ):
-    source, sink, login = warden.create(), warden.create(), as_user(user)
-    warden.append(source, wire.batch([b"a"]))
-    warden.grant(acl(user, READ, TOPIC, source.name), acl(user, READ, GROUP, user))
-    warden.grant(acl(user, WRITE, TOPIC, sink.name), acl(user, WRITE, TRANSACTIONAL_ID, user))
+    source, sink, login = operator.create(), operator.create(), as_user(user)
+    operator.append(source, wire.batch([b"a"]))
+    operator.grant(acl(user, READ, TOPIC, source.name), acl(user, READ, GROUP, user))
+    operator.grant(acl(user, WRITE, TOPIC, sink.name), acl(user, WRITE, TRANSACTIONAL_ID, user))
     reading = {"group_protocol": group_protocol, "auto_offset_reset": "earliest"}
-    consumer = Consumer(guarded.client(group_id=user, **reading, **login))
+    consumer = Consumer(acl_cluster.client(group_id=user, **reading, **login))
     consumer.subscribe([source.name])
-    producer = Producer(guarded.client(transactional_id=user, **login))
+    producer = Producer(acl_cluster.client(transactional_id=user, **login))
     producer.init_transactions(30)
     producer.begin_transaction()
     producer.produce(sink.name, consumer.poll(30).value())
@@ -269,12 +271,12 @@ def test_the_usual_acls_are_all_that_a_transactional_copier_needs(
     producer.commit_transaction(30)
     assert consumer.committed(positions, 30)[0].offset == 1
     consumer.close()
-    eventually(lambda: values(guarded, sink.name) == [b"a"], "the copy is visible")
+    eventually(lambda: values(acl_cluster, sink.name) == [b"a"], "the copy is visible")
 
 
-def test_a_prefix_lets_a_team_manage_its_own_topics(guarded, warden, user):
-    warden.grant(acl(user, ALL, TOPIC, f"{user}.", PREFIXED))
-    admin = AdminClient(guarded.client(**as_user(user)))
+def test_a_prefix_lets_a_team_manage_its_own_topics(acl_cluster, operator, user):
+    operator.grant(acl(user, ALL, TOPIC, f"{user}.", PREFIXED))
+    admin = AdminClient(acl_cluster.client(**as_user(user)))
     own, other = admin.create_topics([NewTopic(f"{user}.a"), NewTopic(user)]).values()
     own.result(30)
     with pytest.raises(KafkaException, match="lacks Create on Topic"):
@@ -283,8 +285,8 @@ def test_a_prefix_lets_a_team_manage_its_own_topics(guarded, warden, user):
     admin.delete_topics([f"{user}.a"])[f"{user}.a"].result(30)
 
 
-def test_a_denial_beats_an_allowance_for_its_own_operation_and_host(guarded, warden, user):
-    topic, peer = warden.create(), Peer(seen_by(guarded, user))
+def test_a_denial_beats_an_allowance_for_its_own_operation_and_host(acl_cluster, operator, user):
+    topic, client = operator.create(), RawClient(seen_by(acl_cluster, user))
     for rule, may_read, may_describe in [
         (acl(user, READ, TOPIC, "*", host="127.0.0.2"), False, False),
         (acl(user, READ, TOPIC, topic.name[:-1]), False, False),
@@ -293,110 +295,119 @@ def test_a_denial_beats_an_allowance_for_its_own_operation_and_host(guarded, war
         (acl(user, READ, TOPIC, topic.name[:-1], PREFIXED, DENY), False, True),
         (acl("*", ALL, TOPIC, topic.name, permission=DENY), False, False),
     ]:
-        warden.grant(rule)
-        refusals = peer.read(topic).error_code, peer.describe(topic.name).error_code
+        operator.grant(rule)
+        refusals = client.read(topic).error_code, client.describe(topic.name).error_code
         assert refusals == (NO_TOPIC * (not may_read), NO_TOPIC * (not may_describe)), rule
-    assert warden.read(topic).error_code == wire.NONE
+    assert operator.read(topic).error_code == wire.NONE
 
 
 @pytest.mark.parametrize("protocol", ["SASL_PLAINTEXT"])
-def test_everyone_may_be_allowed_what_no_acl_covers(form):
-    cluster = form(1, settings={"allow.everyone.if.no.acl.found": "true"})
-    alice = Peer(seen_by(cluster, "alice"))
+def test_everyone_may_be_allowed_what_no_acl_covers(start_cluster):
+    cluster = start_cluster(1, settings={"allow.everyone.if.no.acl.found": "true"})
+    alice = RawClient(seen_by(cluster, "alice"))
     covered, uncovered = alice.create(), alice.create()
-    Warden(cluster.brokers[1]).grant(acl("bob", WRITE, TOPIC, covered.name))
+    SecurityAdmin(cluster.brokers[1]).grant(acl("bob", WRITE, TOPIC, covered.name))
     assert [alice.read(topic).error_code for topic in (covered, uncovered)] == [NO_TOPIC, wire.NONE]
 
 
-def test_metadata_does_not_tell_whether_a_hidden_topic_exists(guarded, warden, user):
-    hidden, absent, peer = warden.create(), fresh_name(), Peer(seen_by(guarded, user))
-    known, unknown = (peer.describe(name, create=True) for name in (hidden.name, absent))
+def test_metadata_does_not_tell_whether_a_hidden_topic_exists(acl_cluster, operator, user):
+    hidden, absent, client = operator.create(), fresh_name(), RawClient(seen_by(acl_cluster, user))
+    known, unknown = (client.describe(name, create=True) for name in (hidden.name, absent))
     assert vars(known) | {"name": absent} == vars(unknown) and known.error_code == NO_TOPIC
-    [by_id] = peer.ask("Metadata", topics=[{"topic_id": hidden.id, "name": None}]).topics
+    [by_id] = client.request("Metadata", topics=[{"topic_id": hidden.id, "name": None}]).topics
     assert (by_id.error_code, by_id.name, by_id.partitions) == (NO_TOPIC, None, [])
-    refused = peer.delete(None, topic_id=hidden.id)
+    refused = client.delete(None, topic_id=hidden.id)
     assert refused.error_code == NO_TOPIC and hidden.name not in str(refused)
-    assert peer.read(unknown_topic(), version=12).error_code == NO_TOPIC
-    assert peer.ask("Metadata", topics=None).topics == []
-    assert peer.ask("DescribeTopicPartitions").topics == []
+    assert client.read(unknown_topic(), version=12).error_code == NO_TOPIC
+    assert client.request("Metadata", topics=None).topics == []
+    assert client.request("DescribeTopicPartitions").topics == []
 
-    warden.grant(acl(user, DESCRIBE, TOPIC, absent))
-    assert peer.describe(absent, create=True).error_code == NO_TOPIC
-    assert warden.describe(absent).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
-    warden.grant(acl(user, access.CREATE, TOPIC, absent))
-    eventually(lambda: not peer.describe(absent, create=True).error_code, "it is created")
-    [listed] = peer.ask("Metadata", topics=None, include_topic_authorized_operations=True).topics
+    operator.grant(acl(user, DESCRIBE, TOPIC, absent))
+    assert client.describe(absent, create=True).error_code == NO_TOPIC
+    assert operator.describe(absent).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    operator.grant(acl(user, access.CREATE, TOPIC, absent))
+    eventually(lambda: not client.describe(absent, create=True).error_code, "it is created")
+    [listed] = client.request(
+        "Metadata", topics=None, include_topic_authorized_operations=True
+    ).topics
     assert listed.topic_authorized_operations == 1 << DESCRIBE | 1 << access.CREATE
 
 
-def test_a_groups_offsets_and_a_brokers_settings_need_their_own_acls(guarded, warden, user):
-    shown, hidden, group = warden.create().name, warden.create().name, Group(guarded.brokers[1])
+def test_a_groups_offsets_and_a_brokers_settings_need_their_own_acls(acl_cluster, operator, user):
+    shown, hidden, group = (
+        operator.create().name,
+        operator.create().name,
+        Group(acl_cluster.brokers[1]),
+    )
     for topic in shown, hidden:
         eventually(lambda topic=topic: group.commit(topic, 1) == wire.NONE, "it is committed")
-    warden.grant(acl(user, READ, GROUP, group.name), acl(user, ALL, TOPIC, shown))
-    member = Group(seen_by(guarded, user), group.name)
+    operator.grant(acl(user, READ, GROUP, group.name), acl(user, ALL, TOPIC, shown))
+    member = Group(seen_by(acl_cluster, user), group.name)
     assert member.offsets() == {(shown, 0): 1}
     topics = [{"name": name, "partitions": [{"committed_offset": 2}]} for name in (hidden, shown)]
-    response = member.ask("OffsetCommit", group_id=group.name, topics=topics)
+    response = member.request("OffsetCommit", group_id=group.name, topics=topics)
     assert [codes(topic) for topic in response.topics] == [{NO_TOPIC}, set()]
     assert group.offsets() == {(shown, 0): 2, (hidden, 0): 1}
     beat = {"group_id": group.name, "subscribed_topic_names": [hidden]}
-    assert codes(member.ask("ConsumerGroupHeartbeat", **beat)) == {NO_TOPIC}
+    assert codes(member.request("ConsumerGroupHeartbeat", **beat)) == {NO_TOPIC}
     broker = [{"resource_type": BROKER_RESOURCE, "resource_name": "1"}]
     for api in "DescribeConfigs", "AlterConfigs", "IncrementalAlterConfigs":
-        assert codes(member.ask(api, resources=broker)) == {NO_CLUSTER}
+        assert codes(member.request(api, resources=broker)) == {NO_CLUSTER}
 
 
-def test_a_fetch_session_gets_nothing_once_its_acl_has_gone(guarded, warden, user):
-    topic, peer = warden.create(), Peer(seen_by(guarded, user))
-    warden.grant(acl(user, READ, TOPIC, topic.name))
-    session = peer.ask("Fetch", **fetch_request(topic, {0: 0}, session_epoch=0)).session_id
+def test_a_fetch_session_gets_nothing_once_its_acl_has_gone(acl_cluster, operator, user):
+    topic, client = operator.create(), RawClient(seen_by(acl_cluster, user))
+    operator.grant(acl(user, READ, TOPIC, topic.name))
+    session = client.request("Fetch", **fetch_request(topic, {0: 0}, session_epoch=0)).session_id
     assert session
     request = fetch_request(topic, {}, session_id=session, max_wait_ms=FOREVER_MS)
-    waiting = peer.post("Fetch", session_epoch=1, **request)
-    warden.revoke(user)
-    warden.append(topic, wire.batch([b"private"]))
-    for response in peer.answer(waiting), peer.ask("Fetch", session_epoch=2, **request):
+    waiting = client.send_request("Fetch", session_epoch=1, **request)
+    operator.revoke(user)
+    operator.append(topic, wire.batch([b"private"]))
+    for response in (
+        client.read_response(waiting),
+        client.request("Fetch", session_epoch=2, **request),
+    ):
         result = by_partition(response)[0]
         assert (result.error_code, result.records, result.high_watermark) == (NO_TOPIC, b"", -1)
 
 
-def test_replica_fetches_and_errands_need_cluster_action(guarded, warden, user):
-    topic, node = warden.create(), seen_by(guarded, user)
-    warden.grant(acl(user, ALL, TOPIC, topic.name))
-    assert Peer(node).read(topic, version=12, replica_id=2).error_code == NO_TOPIC
+def test_replica_fetches_and_errands_need_cluster_action(acl_cluster, operator, user):
+    topic, node = operator.create(), seen_by(acl_cluster, user)
+    operator.grant(acl(user, ALL, TOPIC, topic.name))
+    assert RawClient(node).read(topic, version=12, replica_id=2).error_code == NO_TOPIC
 
     def send_errand(node):
-        peer = Peer(node)
-        peer.send(RELAY_KEY, 1, b"")
-        assert peer.is_dropped()
+        client = RawClient(node)
+        client.send(RELAY_KEY, 1, b"")
+        assert client.is_dropped()
 
-    await_log(guarded, lambda: send_errand(node), "closed the", user, "lacks ClusterAction")
-    await_log(guarded, lambda: send_errand(seen_by(guarded, None)), "before logging in")
-    warden.grant(acl(user, CLUSTER_ACTION, *THE_CLUSTER))
-    assert Peer(node).read(topic, version=12, replica_id=2).error_code != NO_TOPIC
+    await_log(acl_cluster, lambda: send_errand(node), "closed the", user, "lacks ClusterAction")
+    await_log(acl_cluster, lambda: send_errand(seen_by(acl_cluster, None)), "before logging in")
+    operator.grant(acl(user, CLUSTER_ACTION, *THE_CLUSTER))
+    assert RawClient(node).read(topic, version=12, replica_id=2).error_code != NO_TOPIC
 
 
 @every_version("CreateAcls")
-def test_acls_are_created_found_and_deleted(warden, user, version):
+def test_acls_are_created_found_and_deleted(operator, user, version):
     rules = [acl(user, READ, TOPIC, "ab"), acl(user, WRITE, TOPIC, "a", PREFIXED)]
-    warden.grant(*rules, rules[0], version=version)
-    assert warden.acls(user, "ab", version=version) == {("ab", READ)}
+    operator.grant(*rules, rules[0], version=version)
+    assert operator.acls(user, "ab", version=version) == {("ab", READ)}
     # In v0 every ACL and every filter is literal.
     covering = {("ab", READ), ("a", WRITE)} if version else {("ab", READ)}
-    assert warden.acls(user, "ab", access.MATCH, version=version) == covering
+    assert operator.acls(user, "ab", access.MATCH, version=version) == covering
     for change in {"principal": user}, {"operation": 1}, {"resource_type": access.CLUSTER}:
-        response = warden.ask("CreateAcls", version, creations=[rules[0] | change])
+        response = operator.request("CreateAcls", version, creations=[rules[0] | change])
         assert codes(response) == {wire.INVALID_REQUEST}
-    assert len(warden.revoke(user, version)) == 2 and warden.acls(user) == set()
+    assert len(operator.revoke(user, version)) == 2 and operator.acls(user) == set()
 
 
-def test_too_many_changes_at_once_are_all_refused_with_the_limit(guarded):
-    warden = Warden(guarded.brokers[1])
+def test_too_many_changes_at_once_are_all_refused_with_the_limit(acl_cluster):
+    operator = SecurityAdmin(acl_cluster.brokers[1])
     many = [acl("crowd", READ, TOPIC, f"t{n}") for n in range(10_001)]
-    created = warden.ask("CreateAcls", creations=many).results
-    deleted = warden.ask("DeleteAcls", filters=[acl_filter("crowd")] * 1001).filter_results
+    created = operator.request("CreateAcls", creations=many).results
+    deleted = operator.request("DeleteAcls", filters=[acl_filter("crowd")] * 1001).filter_results
     for results, limit in (created, "10000"), (deleted, "1000"):
         assert {result.error_code for result in results} == {wire.POLICY_VIOLATION}
         assert limit in results[0].error_message
-    assert not warden.acls("crowd")
+    assert not operator.acls("crowd")

@@ -7,11 +7,11 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from admin import await_copies, place
+from admin import await_replicas, place
 from clients import write
 from cluster import Cluster, penstock
 from listeners import add_listener, admits, connect, refusal, shell
-from peer import fresh_name, new_topic
+from raw_client import fresh_name, new_topic
 from secured import AUTHORIZER, start_tls
 
 LOOPBACK = "subjectAltName=IP:127.0.0.1"
@@ -101,7 +101,7 @@ def site(tmp_path_factory):
 
 
 def command(site, listener, host="127.0.0.1", **settings):
-    """Runs one of Penstock's own commands, whose TLS is that between nodes."""
+    """Runs one of Penstock's own commands, which uses the same TLS client as nodes do."""
     settings = {"security_protocol": "SSL", "ssl_ca_location": site.root / "trusted.pem"} | settings
     settings = {"ssl_keystore_location": site.root / "node.pem"} | settings
     path = site.root / "client.properties"
@@ -220,9 +220,9 @@ def test_a_user_has_one_name_whatever_type_of_string_holds_it(site, mask):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(site.root / "ca.crt")
     context.load_cert_chain(issue(site.root, "client", "ca", NO_CA, subject="rené_job", mask=mask))
-    peer = connect(site.ports["pem"])
-    start_tls(peer, context)
-    assert '"User:CN=rené_job"' in peer.try_create(new_topic(fresh_name())).error_message
+    client = connect(site.ports["pem"])
+    start_tls(client, context)
+    assert '"User:CN=rené_job"' in client.try_create(new_topic(fresh_name())).error_message
 
 
 def test_nodes_that_share_one_self_signed_certificate_replicate(tmp_path):
@@ -238,7 +238,7 @@ def test_nodes_that_share_one_self_signed_certificate_replicate(tmp_path):
     with cluster:
         topic = place(cluster, [1, 2])
         write(cluster, topic.name, [b"copied"])
-        await_copies(cluster, topic, [1, 2])
+        await_replicas(cluster, topic, [1, 2])
 
 
 def test_a_key_that_cannot_be_used_is_named(site, tmp_path):

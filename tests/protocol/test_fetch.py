@@ -6,7 +6,7 @@ import pytest
 
 import wire
 from batches import build, now_ms, parse, values_in
-from peer import (
+from raw_client import (
     EARLIEST,
     EARLIEST_LOCAL,
     FOREVER_MS,
@@ -14,7 +14,7 @@ from peer import (
     LATEST_TIERED,
     MAX_TIMESTAMP,
     MIB,
-    Peer,
+    RawClient,
     by_partition,
     fetch_request,
     restart,
@@ -22,8 +22,8 @@ from peer import (
 from wire import batch
 
 
-def fetch(peer, *args, **options):
-    return peer.ask("Fetch", **fetch_request(*args, **options))
+def fetch(client, *args, **options):
+    return client.request("Fetch", **fetch_request(*args, **options))
 
 
 def contents(response):
@@ -37,94 +37,96 @@ def size(response):
 
 def park(node, *args, **options):
     """Starts a fetch that only an event can end, and returns a function that awaits it."""
-    reader = Peer(node)
-    reader.ask("Metadata")
-    posted = reader.post("Fetch", **fetch_request(*args, max_wait_ms=FOREVER_MS, **options))
-    return lambda: reader.answer(posted)
+    reader = RawClient(node)
+    reader.request("Metadata")
+    pending = reader.send_request(
+        "Fetch", **fetch_request(*args, max_wait_ms=FOREVER_MS, **options)
+    )
+    return lambda: reader.read_response(pending)
 
 
-def test_any_offset_returns_the_whole_batch_that_holds_it(sharded, peer):
-    topic, rng = peer.create(config={"segment.bytes": MIB}), random.Random(1)
+def test_any_offset_returns_the_whole_batch_that_holds_it(sharded, client):
+    topic, rng = client.create(config={"segment.bytes": MIB}), random.Random(1)
     holders = []
     for _ in range(150):
         count = rng.randint(1, 5)
-        offset = peer.append(topic, batch([b"x" * rng.choice([10, 1000, 20_000])] * count))
+        offset = client.append(topic, batch([b"x" * rng.choice([10, 1000, 20_000])] * count))
         holders += [(offset, count)] * count
     assert len(sharded.segments(topic.name)) > 1
     for offset, holder in enumerate(holders):
-        [found] = parse(peer.read(topic, offset, each_bytes=1).records)
+        [found] = parse(client.read(topic, offset, each_bytes=1).records)
         assert (found.offset, len(found.records)) == holder
 
 
 @pytest.mark.parametrize("limit", ["max_bytes", "each_bytes"])
-def test_only_the_first_partition_with_data_may_exceed_a_limit(peer, limit):
-    topic, value = peer.create(partitions=6), b"x" * 10_000
+def test_only_the_first_partition_with_data_may_exceed_a_limit(client, limit):
+    topic, value = client.create(partitions=6), b"x" * 10_000
     for _ in range(2):
-        peer.append_each(topic, dict.fromkeys(range(1, 6), batch([value])))
+        client.append_each(topic, dict.fromkeys(range(1, 6), batch([value])))
     for order in [0, 1, 2, 3, 4, 5], [0, 5, 4, 3, 2, 1], [3, 0, 1, 2, 4, 5]:
         first = next(index for index in order if index)
-        response = fetch(peer, topic, dict.fromkeys(order, 0), **{limit: 100})
+        response = fetch(client, topic, dict.fromkeys(order, 0), **{limit: 100})
         assert contents(response) == {index: [] for index in order} | {first: [value]}
 
 
-def test_a_partition_stays_within_its_own_limit(peer):
-    topic, records = peer.create(partitions=3), batch([b"x" * 1000])
+def test_a_partition_stays_within_its_own_limit(client):
+    topic, records = client.create(partitions=3), batch([b"x" * 1000])
     for _ in range(10):
-        peer.append_each(topic, dict.fromkeys(range(3), records))
-    response = fetch(peer, topic, dict.fromkeys(range(3), 0), each_bytes=3 * len(records))
+        client.append_each(topic, dict.fromkeys(range(3), records))
+    response = fetch(client, topic, dict.fromkeys(range(3), 0), each_bytes=3 * len(records))
     assert [len(found.records) for found in by_partition(response).values()] == [
         3 * len(records)
     ] * 3
 
 
-def test_the_brokers_own_limit_caps_a_fetch(launch):
-    peer = Peer(launch({"fetch.max.bytes": 5000}))
-    topic = peer.create()
+def test_the_brokers_own_limit_caps_a_fetch(start_node):
+    client = RawClient(start_node({"fetch.max.bytes": 5000}))
+    topic = client.create()
     for _ in range(20):
-        peer.append(topic, batch([b"x" * 1000]))
-    assert 4000 < len(peer.read(topic).records) <= 5000
+        client.append(topic, batch([b"x" * 1000]))
+    assert 4000 < len(client.read(topic).records) <= 5000
 
 
-def test_a_session_over_thousands_of_partitions_keeps_its_limit_and_starves_none(launch):
-    peer = Peer(launch())
-    topic, records = peer.create(partitions=2000), batch([b"x" * 1000])
-    peer.append_each(topic, dict.fromkeys(range(2000), records))
+def test_a_session_over_thousands_of_partitions_keeps_its_limit_and_starves_none(start_node):
+    client = RawClient(start_node())
+    topic, records = client.create(partitions=2000), batch([b"x" * 1000])
+    client.append_each(topic, dict.fromkeys(range(2000), records))
     limit, served = 100 * len(records), set()
     # No offset ever advances, so each partition always has more to give.
-    response = fetch(peer, topic, dict.fromkeys(range(2000), 0), max_bytes=limit, session_epoch=0)
+    response = fetch(client, topic, dict.fromkeys(range(2000), 0), max_bytes=limit, session_epoch=0)
     session = {"session_id": response.session_id, "max_bytes": limit}
     for epoch in range(1, 41):
         assert 0 < size(response) <= limit
         served |= {index for index, values in contents(response).items() if values}
-        response = fetch(peer, topic, {}, session_epoch=epoch, **session)
+        response = fetch(client, topic, {}, session_epoch=epoch, **session)
     assert len(served) == 2000
 
 
-def test_read_committed_sees_everything_when_no_transaction_is_open(peer):
-    topic = peer.create()
-    peer.append(topic, batch([b"a", b"b"]))
-    found = peer.read(topic, isolation_level=1)
+def test_read_committed_sees_everything_when_no_transaction_is_open(client):
+    topic = client.create()
+    client.append(topic, batch([b"a", b"b"]))
+    found = client.read(topic, isolation_level=1)
     assert (values_in(found.records), found.last_stable_offset) == ([b"a", b"b"], 2)
     assert not found.aborted_transactions
 
 
-def test_a_zstd_topic_needs_fetch_version_ten(peer):
-    topic = peer.create(config={"compression.type": "zstd"})
-    peer.append(topic, batch([b"a"]))
-    assert peer.read(topic, version=9).error_code == wire.UNSUPPORTED_COMPRESSION_TYPE
-    assert values_in(peer.read(topic, version=10).records) == [b"a"]
+def test_a_zstd_topic_needs_fetch_version_ten(client):
+    topic = client.create(config={"compression.type": "zstd"})
+    client.append(topic, batch([b"a"]))
+    assert client.read(topic, version=9).error_code == wire.UNSUPPORTED_COMPRESSION_TYPE
+    assert values_in(client.read(topic, version=10).records) == [b"a"]
 
 
-def test_a_wait_that_runs_out_returns_what_there_is_without_an_error(peer):
-    topic = peer.create(partitions=2)
-    peer.append(topic, batch([b"a"]))
-    response = fetch(peer, topic, {0: 0, 1: 0}, max_wait_ms=100, min_bytes=MIB)
+def test_a_wait_that_runs_out_returns_what_there_is_without_an_error(client):
+    topic = client.create(partitions=2)
+    client.append(topic, batch([b"a"]))
+    response = fetch(client, topic, {0: 0, 1: 0}, max_wait_ms=100, min_bytes=MIB)
     assert contents(response) == {0: [b"a"], 1: []}
     assert [found.error_code for found in by_partition(response).values()] == [wire.NONE] * 2
 
 
-def test_a_fetch_for_no_bytes_does_not_wait(peer):
-    assert peer.read(peer.create(), max_wait_ms=FOREVER_MS, min_bytes=0).records == b""
+def test_a_fetch_for_no_bytes_does_not_wait(client):
+    assert client.read(client.create(), max_wait_ms=FOREVER_MS, min_bytes=0).records == b""
 
 
 @pytest.mark.parametrize(
@@ -135,34 +137,36 @@ def test_a_fetch_for_no_bytes_does_not_wait(peer):
         (2, 0, wire.UNKNOWN_TOPIC_OR_PARTITION),
     ],
 )
-def test_an_error_in_one_partition_ends_the_wait_for_all(peer, index, offset, error):
-    response = fetch(peer, peer.create(partitions=2), {0: 0, index: offset}, max_wait_ms=FOREVER_MS)
+def test_an_error_in_one_partition_ends_the_wait_for_all(client, index, offset, error):
+    response = fetch(
+        client, client.create(partitions=2), {0: 0, index: offset}, max_wait_ms=FOREVER_MS
+    )
     found = {i: (p.error_code, p.records) for i, p in by_partition(response).items()}
     assert found == {0: (wire.NONE, b""), index: (error, b"")}
 
 
-def test_an_append_on_any_shard_wakes_every_waiting_fetch(sharded, peer):
-    topic, offsets = peer.create(partitions=6), dict.fromkeys(range(6), 0)
+def test_an_append_on_any_shard_wakes_every_waiting_fetch(sharded, client):
+    topic, offsets = client.create(partitions=6), dict.fromkeys(range(6), 0)
     for index in range(6):
         waiting = [park(sharded, topic, offsets) for _ in range(4)]
-        peer.append(topic, batch([b"wake up"]), index)
+        client.append(topic, batch([b"wake up"]), index)
         for answer in waiting:
             assert contents(answer()) == {i: [] for i in offsets} | {index: [b"wake up"]}
         offsets[index] = 1
 
 
-def test_min_bytes_adds_up_over_appends_and_shards(sharded, peer):
-    topic, records = peer.create(partitions=6), batch([b"x" * 1000])
+def test_min_bytes_adds_up_over_appends_and_shards(sharded, client):
+    topic, records = client.create(partitions=6), batch([b"x" * 1000])
     answer = park(sharded, topic, dict.fromkeys(range(6), 0), min_bytes=12 * len(records))
     for n in range(12):
-        peer.append(topic, records, n % 6)
+        client.append(topic, records, n % 6)
     assert size(answer()) == 12 * len(records)
 
 
-def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(sharded, peer):
-    topic = peer.create()
+def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(sharded, client):
+    topic = client.create()
     answer = park(sharded, topic, {0: 0})
-    peer.delete(topic.name)
+    client.delete(topic.name)
     assert by_partition(answer())[0].error_code in (
         wire.UNKNOWN_TOPIC_ID,
         wire.UNKNOWN_TOPIC_OR_PARTITION,
@@ -173,8 +177,8 @@ def test_deleting_a_topic_ends_the_fetches_that_wait_on_it(sharded, peer):
 class Session:
     """A fetch session on the first three of a new topic's four partitions."""
 
-    def __init__(self, peer, version=None):
-        self.peer, self.version, self.topic = peer, version, peer.create(partitions=4)
+    def __init__(self, client, version=None):
+        self.client, self.version, self.topic = client, version, client.create(partitions=4)
         self.id = self.epoch = 0
         full = self.next({0: 0, 1: 0, 2: 0})
         assert contents(full) == {0: [], 1: [], 2: []}
@@ -184,17 +188,17 @@ class Session:
     def next(self, offsets=None, **options):
         fields = {"session_id": self.id, "session_epoch": self.epoch} | options
         request = fetch_request(self.topic, offsets or {}, **fields)
-        response = self.peer.ask("Fetch", self.version, **request)
+        response = self.client.request("Fetch", self.version, **request)
         self.epoch += not response.error_code
         return response
 
     def append(self, index):
-        self.peer.append(self.topic, batch([b"new"]), index)
+        self.client.append(self.topic, batch([b"new"]), index)
 
 
 @pytest.mark.parametrize("version", [7, 12, 13, 18])
-def test_an_incremental_fetch_lists_only_what_changed(peer, version):
-    session = Session(peer, version)
+def test_an_incremental_fetch_lists_only_what_changed(client, version):
+    session = Session(client, version)
     quiet = session.next()
     assert (quiet.session_id, contents(quiet)) == (session.id, {})
     session.append(1)
@@ -204,16 +208,16 @@ def test_an_incremental_fetch_lists_only_what_changed(peer, version):
 
 
 @pytest.mark.parametrize("version", [7, 18])
-def test_a_session_gains_and_forgets_partitions(peer, version):
-    session = Session(peer, version)
+def test_a_session_gains_and_forgets_partitions(client, version):
+    session = Session(client, version)
     assert contents(session.next({3: 0}, forget=[0])) == {3: []}
     session.append(0)
     session.append(3)
     assert contents(session.next()) == {3: [b"new"]}
 
 
-def test_a_session_reports_a_new_high_watermark_even_without_room_for_the_records(peer):
-    session = Session(peer)
+def test_a_session_reports_a_new_high_watermark_even_without_room_for_the_records(client):
+    session = Session(client)
     session.append(0)
     session.append(1)
     found = by_partition(session.next(max_bytes=1))
@@ -221,102 +225,102 @@ def test_a_session_reports_a_new_high_watermark_even_without_room_for_the_record
     assert sorted(len(values_in(p.records)) for p in found.values()) == [0, 1]
 
 
-def test_an_incremental_fetch_waits_on_partitions_that_it_does_not_name(sharded, peer):
-    session = Session(peer)
+def test_an_incremental_fetch_waits_on_partitions_that_it_does_not_name(sharded, client):
+    session = Session(client)
     fields = {"session_id": session.id, "session_epoch": 1, "max_wait_ms": FOREVER_MS}
-    posted = peer.post("Fetch", **fetch_request(session.topic, {}, **fields))
-    Peer(sharded).append(session.topic, batch([b"new"]), 2)
-    assert contents(peer.answer(posted)) == {2: [b"new"]}
+    pending = client.send_request("Fetch", **fetch_request(session.topic, {}, **fields))
+    RawClient(sharded).append(session.topic, batch([b"new"]), 2)
+    assert contents(client.read_response(pending)) == {2: [b"new"]}
 
 
-def test_a_wrong_session_epoch_is_refused_and_spoils_nothing(peer):
-    session = Session(peer)
+def test_a_wrong_session_epoch_is_refused_and_spoils_nothing(client):
+    session = Session(client)
     refused = session.next(session_epoch=5)
     assert (refused.error_code, refused.responses) == (wire.INVALID_FETCH_SESSION_EPOCH, [])
     assert contents(session.next()) == {}
 
 
-def test_an_unknown_session_is_not_found(peer):
-    session = Session(peer)
+def test_an_unknown_session_is_not_found(client):
+    session = Session(client)
     refused = session.next(session_id=session.id ^ 0x40000000)
     assert (refused.error_code, refused.responses) == (wire.FETCH_SESSION_ID_NOT_FOUND, [])
 
 
-def test_a_final_fetch_is_full_and_closes_its_session(peer):
-    session = Session(peer)
+def test_a_final_fetch_is_full_and_closes_its_session(client):
+    session = Session(client)
     final = session.next({0: 0}, session_epoch=-1)
     assert (final.session_id, contents(final)) == (0, {0: []})
     assert session.next().error_code == wire.FETCH_SESSION_ID_NOT_FOUND
 
 
-def test_a_fetch_is_served_without_a_session_when_there_is_no_slot(launch):
-    peer = Peer(launch({"max.incremental.fetch.session.cache.slots": 0}))
-    response = fetch(peer, peer.create(), {0: 0}, session_epoch=0)
+def test_a_fetch_is_served_without_a_session_when_there_is_no_slot(start_node):
+    client = RawClient(start_node({"max.incremental.fetch.session.cache.slots": 0}))
+    response = fetch(client, client.create(), {0: 0}, session_epoch=0)
     assert (response.session_id, contents(response)) == (0, {0: []})
 
 
-def test_a_session_never_reads_a_new_topic_in_place_of_a_deleted_one(peer):
-    session = Session(peer)
-    peer.delete(session.topic.name)
-    peer.append(peer.create(4, name=session.topic.name), batch([b"another topic's"]))
+def test_a_session_never_reads_a_new_topic_in_place_of_a_deleted_one(client):
+    session = Session(client)
+    client.delete(session.topic.name)
+    client.append(client.create(4, name=session.topic.name), batch([b"another topic's"]))
     found = by_partition(session.next())[0]
     assert found.error_code in (wire.UNKNOWN_TOPIC_ID, wire.INCONSISTENT_TOPIC_ID)
     assert found.records == b""
 
 
-def test_a_time_finds_the_first_record_at_or_after_it_in_any_segment(sharded, peer):
-    topic, rng = peer.create(config={"segment.bytes": MIB}), random.Random(1)
+def test_a_time_finds_the_first_record_at_or_after_it_in_any_segment(sharded, client):
+    topic, rng = client.create(config={"segment.bytes": MIB}), random.Random(1)
     start = now_ms() - 60_000
     stamps = [start + 10 * n + rng.randrange(200) for n in range(600)]
     for at in range(0, 600, 3):
-        peer.append(topic, build([b"x" * 5000] * 3, stamps=stamps[at : at + 3]))
+        client.append(topic, build([b"x" * 5000] * 3, stamps=stamps[at : at + 3]))
     assert len(sharded.segments(topic.name)) > 2
     for asked in range(start - 20, start + 6300, 17):
         expected = next(((n, stamp) for n, stamp in enumerate(stamps) if stamp >= asked), (-1, -1))
-        found = peer.offset_at(topic, asked)
+        found = client.offset_at(topic, asked)
         assert (found.error_code, found.offset, found.timestamp) == (wire.NONE, *expected)
 
 
-def test_an_empty_partition_has_two_ends_and_no_times(peer):
-    topic = peer.create()
-    found = [peer.offset_at(topic, at) for at in (EARLIEST, LATEST, 0, MAX_TIMESTAMP)]
+def test_an_empty_partition_has_two_ends_and_no_times(client):
+    topic = client.create()
+    found = [client.offset_at(topic, at) for at in (EARLIEST, LATEST, 0, MAX_TIMESTAMP)]
     assert [f.error_code for f in found] == [wire.NONE] * 4
     assert [(f.offset, f.timestamp) for f in found] == [(0, -1), (0, -1), (-1, -1), (-1, -1)]
 
 
 @pytest.mark.parametrize("codec", ["none", "zstd"])
-def test_the_newest_timestamp_is_found_inside_its_batch(peer, codec):
-    topic, start = peer.create(), now_ms()
+def test_the_newest_timestamp_is_found_inside_its_batch(client, codec):
+    topic, start = client.create(), now_ms()
     for stamps in [start, start + 1, start + 2], [start, start + 9, start + 3], [start] * 3:
-        peer.append(topic, build([b"a"] * 3, codec, stamps))
-    found = peer.offset_at(topic, MAX_TIMESTAMP)
+        client.append(topic, build([b"a"] * 3, codec, stamps))
+    found = client.offset_at(topic, MAX_TIMESTAMP)
     assert (found.offset, found.timestamp) == (4, start + 9)
 
 
-def test_the_whole_log_is_local_and_none_of_it_tiered(peer):
-    topic = peer.create()
-    peer.append(topic, batch([b"a"]))
-    found = [peer.offset_at(topic, at) for at in (EARLIEST_LOCAL, LATEST_TIERED)]
+def test_the_whole_log_is_local_and_none_of_it_tiered(client):
+    topic = client.create()
+    client.append(topic, batch([b"a"]))
+    found = [client.offset_at(topic, at) for at in (EARLIEST_LOCAL, LATEST_TIERED)]
     assert [(f.error_code, f.offset) for f in found] == [(wire.NONE, 0), (wire.NONE, -1)]
 
 
-def test_a_restart_begins_an_epoch_and_requests_in_any_other_are_fenced(launch):
-    node = launch()
-    peer = Peer(node)
-    topic = peer.create()
-    peer.append(topic, batch([b"a", b"b"]))
-    old = peer.leader_epoch(topic)
+def test_a_restart_begins_an_epoch_and_requests_in_any_other_are_fenced(start_node):
+    node = start_node()
+    client = RawClient(node)
+    topic = client.create()
+    client.append(topic, batch([b"a", b"b"]))
+    old = client.leader_epoch(topic)
     node.kill()
-    peer = restart(node, topic)
-    new = peer.leader_epoch(topic)
+    client = restart(node, topic)
+    new = client.leader_epoch(topic)
     assert new > old
-    assert peer.offset_at(topic, LATEST).offset == 2
-    peer.append(topic, batch([b"c"]))
-    assert [found.epoch for found in parse(peer.read(topic).records)] == [old, new]
-    ends = [peer.end_of_epoch(topic, epoch) for epoch in (old, new)]
+    assert client.offset_at(topic, LATEST).offset == 2
+    client.append(topic, batch([b"c"]))
+    assert [found.epoch for found in parse(client.read(topic).records)] == [old, new]
+    ends = [client.end_of_epoch(topic, epoch) for epoch in (old, new)]
     assert [(end.leader_epoch, end.end_offset) for end in ends] == [(old, 2), (new, 3)]
     errors = {old: wire.FENCED_LEADER_EPOCH, new: wire.NONE, new + 1: wire.UNKNOWN_LEADER_EPOCH}
     for epoch, error in errors.items():
-        assert peer.read(topic, epoch=epoch).error_code == error
-        assert peer.offset_at(topic, LATEST, epoch=epoch).error_code == error
-        assert peer.end_of_epoch(topic, old, epoch=epoch).error_code == error
+        assert client.read(topic, epoch=epoch).error_code == error
+        assert client.offset_at(topic, LATEST, epoch=epoch).error_code == error
+        assert client.end_of_epoch(topic, old, epoch=epoch).error_code == error

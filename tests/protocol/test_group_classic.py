@@ -5,7 +5,7 @@ import pytest
 import wire
 from cluster import eventually
 from members import Classic, Group, settled_pair
-from peer import every_version
+from raw_client import every_version
 
 
 @every_version("JoinGroup")
@@ -143,8 +143,8 @@ def test_a_member_that_is_given_an_id_and_never_returns_holds_nobody_up(group):
     assert ghost.try_join().error_code == wire.UNKNOWN_MEMBER_ID
 
 
-def test_a_new_group_waits_for_its_members_and_admits_no_more_than_its_limit(launch):
-    group = Group(launch({"group.initial.rebalance.delay.ms": 600_000, "group.max.size": 2}))
+def test_a_new_group_waits_for_its_members_and_admits_no_more_than_its_limit(start_node):
+    group = Group(start_node({"group.initial.rebalance.delay.ms": 600_000, "group.max.size": 2}))
     members = [Classic(group, instance=name, rebalance_ms=3000) for name in "ab"]
     for member in members:
         member.start_join()
@@ -152,9 +152,9 @@ def test_a_new_group_waits_for_its_members_and_admits_no_more_than_its_limit(lau
     assert Classic(group).try_join().error_code == wire.GROUP_MAX_SIZE_REACHED
 
 
-def test_a_lone_member_that_joins_again_does_not_wait_as_a_new_group_does(launch):
-    group = Group(launch({"group.initial.rebalance.delay.ms": 600_000}))
-    # Only its rebalance time-out ends the first wait.
+def test_a_lone_member_that_joins_again_does_not_wait_as_a_new_group_does(start_node):
+    group = Group(start_node({"group.initial.rebalance.delay.ms": 600_000}))
+    # Only the member's rebalance timeout ends the first wait.
     member = Classic(group, instance="only", rebalance_ms=500).settle_alone()
     member.offer["rebalance_timeout_ms"] = 600_000
     assert member.join().generation_id == 2

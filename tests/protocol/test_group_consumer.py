@@ -5,7 +5,7 @@ import pytest
 import wire
 from cluster import eventually
 from members import Classic, Consumer, Group
-from peer import every_version, fresh_name
+from raw_client import every_version, fresh_name
 
 LEAVING, AWAY = -1, -2
 
@@ -18,15 +18,15 @@ def all_of(topic, count):
 def test_a_partition_moves_only_once_its_owner_has_let_it_go(group, version):
     topic = group.create(partitions=4)
     first, second = (Consumer(group, topic.name, version=version) for _ in range(2))
-    assert first.beat() == all_of(topic, 4)
-    assert second.beat() == set()
+    assert first.heartbeat() == all_of(topic, 4)
+    assert second.heartbeat() == set()
     assert group.last_rebalance() == f"member {second.id} joined"
-    kept = first.beat()
-    assert len(kept) == 2 and second.beat() == set()
-    assert first.beat() == kept
-    assert second.beat() == all_of(topic, 4) - kept
-    second.beat(member_epoch=LEAVING)
-    assert first.beat() == all_of(topic, 4)
+    kept = first.heartbeat()
+    assert len(kept) == 2 and second.heartbeat() == set()
+    assert first.heartbeat() == kept
+    assert second.heartbeat() == all_of(topic, 4) - kept
+    second.heartbeat(member_epoch=LEAVING)
+    assert first.heartbeat() == all_of(topic, 4)
 
 
 @every_version("ConsumerGroupDescribe")
@@ -34,7 +34,7 @@ def test_a_group_is_described_only_by_the_api_of_its_protocol(group, version):
     assert group.described_consumers(version).error_code == wire.GROUP_ID_NOT_FOUND
     topic = group.create(partitions=2)
     member = Consumer(group, topic.name, server_assignor="range", rack_id="east")
-    member.beat()
+    member.heartbeat()
     found = group.described_consumers(version)
     assert (found.error_code, found.group_state, found.assignor_name) == (0, "Stable", "range")
     [m] = found.members
@@ -51,12 +51,12 @@ def test_a_regular_expression_follows_topics_as_they_come_grow_and_go(group):
     one = group.create(name=f"{stem}.1")
     group.create(name=f"{stem}.1.not")
     member = Consumer(group, subscribed_topic_regex=rf"{stem}\.\d")
-    assert member.beat() == all_of(one, 1)
+    assert member.heartbeat() == all_of(one, 1)
     two = group.create(name=f"{stem}.2")
-    group.ask("CreatePartitions", topics=[{"name": one.name, "count": 2, "assignments": None}])
-    assert member.beat() == all_of(one, 2) | all_of(two, 1)
+    group.request("CreatePartitions", topics=[{"name": one.name, "count": 2, "assignments": None}])
+    assert member.heartbeat() == all_of(one, 2) | all_of(two, 1)
     group.delete(one.name)
-    assert member.beat() == all_of(two, 1)
+    assert member.heartbeat() == all_of(two, 1)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_regular_expression_follows_topics_as_they_come_grow_and_go(group):
     ],
 )
 def test_a_bad_heartbeat_is_refused_with_the_cause_and_makes_no_group(group, fields, code):
-    response = Consumer(group, "topic").try_beat(**fields)
+    response = Consumer(group, "topic").try_heartbeat(**fields)
     assert response.error_code == code and response.error_message
     assert not group.listed()
 
@@ -80,10 +80,10 @@ def test_a_bad_heartbeat_is_refused_with_the_cause_and_makes_no_group(group, fie
 def test_a_stale_epoch_neither_beats_nor_commits_nor_fetches(group):
     topic = group.create().name
     member = Consumer(group, topic)
-    member.beat()
+    member.heartbeat()
     assert member.commit(topic, 1) == wire.NONE
     member.epoch += 1
-    assert member.try_beat().error_code == wire.FENCED_MEMBER_EPOCH
+    assert member.try_heartbeat().error_code == wire.FENCED_MEMBER_EPOCH
     assert member.commit(topic, 2) == wire.STALE_MEMBER_EPOCH
     fetched = group.fetch(member_id=member.id, member_epoch=member.epoch)
     assert fetched.error_code == wire.STALE_MEMBER_EPOCH
@@ -93,24 +93,24 @@ def test_a_stale_epoch_neither_beats_nor_commits_nor_fetches(group):
 def test_a_static_member_keeps_its_partitions_while_it_is_away(group):
     topic = group.create()
     former, other, latter = (Consumer(group, topic.name, instance_id=name) for name in "aba")
-    assert (former.beat(), other.beat()) == (all_of(topic, 1), set())
-    assert latter.try_beat().error_code == wire.UNRELEASED_INSTANCE_ID
-    former.beat(member_epoch=AWAY)
-    assert (other.beat(), latter.beat()) == (set(), all_of(topic, 1))
+    assert (former.heartbeat(), other.heartbeat()) == (all_of(topic, 1), set())
+    assert latter.try_heartbeat().error_code == wire.UNRELEASED_INSTANCE_ID
+    former.heartbeat(member_epoch=AWAY)
+    assert (other.heartbeat(), latter.heartbeat()) == (set(), all_of(topic, 1))
     assert group.last_rebalance() == f"member {other.id} joined"
     assert Classic(group, instance="a").leave() == wire.NONE
-    assert other.beat() == all_of(topic, 1)
+    assert other.heartbeat() == all_of(topic, 1)
 
 
 def test_a_group_changes_protocol_only_while_empty_and_keeps_its_offsets(group):
     topic = group.create().name
     classic, consumer = Classic(group).settle_alone(), Consumer(group, topic)
     classic.commit(topic, 5)
-    assert "classic" in consumer.try_beat().error_message
+    assert "classic" in consumer.try_heartbeat().error_message
     classic.leave()
-    consumer.beat()
+    consumer.heartbeat()
     assert Classic(group).try_join().error_code == wire.INCONSISTENT_GROUP_PROTOCOL
-    consumer.beat(member_epoch=LEAVING)
+    consumer.heartbeat(member_epoch=LEAVING)
     assert Classic(group).settle_alone().offsets() == {(topic, 0): 5}
 
 
@@ -118,19 +118,19 @@ def test_a_member_that_keeps_what_it_must_give_up_is_removed(group):
     topic = group.create(partitions=2)
     slow = Consumer(group, topic.name, rebalance_timeout_ms=200)
     other = Consumer(group, topic.name)
-    slow.beat(), other.beat(), slow.beat()
-    eventually(lambda: other.beat() == all_of(topic, 2), "the other takes over")
+    slow.heartbeat(), other.heartbeat(), slow.heartbeat()
+    eventually(lambda: other.heartbeat() == all_of(topic, 2), "the other takes over")
     assert group.last_rebalance() == f"member {slow.id} did not give up its partitions in time"
 
 
-def test_the_brokers_settings_bound_sessions_and_sizes(launch):
+def test_the_brokers_settings_bound_sessions_and_sizes(start_node):
     settings = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 123, "max.size": 1}
-    group = Group(launch({f"group.consumer.{name}": value for name, value in settings.items()}))
-    assert Consumer(group, "topic").try_beat().heartbeat_interval_ms == 123
-    assert Consumer(group, "topic").try_beat().error_code == wire.GROUP_MAX_SIZE_REACHED
+    group = Group(start_node({f"group.consumer.{name}": value for name, value in settings.items()}))
+    assert Consumer(group, "topic").try_heartbeat().heartbeat_interval_ms == 123
+    assert Consumer(group, "topic").try_heartbeat().error_code == wire.GROUP_MAX_SIZE_REACHED
     eventually(lambda: group.described_consumers().group_state == "Empty", "the member expires")
 
 
-def test_the_protocol_can_be_turned_off(launch):
-    group = Group(launch({"group.coordinator.rebalance.protocols": "classic"}))
-    assert Consumer(group, "topic").try_beat().error_code == wire.UNSUPPORTED_VERSION
+def test_the_protocol_can_be_turned_off(start_node):
+    group = Group(start_node({"group.coordinator.rebalance.protocols": "classic"}))
+    assert Consumer(group, "topic").try_heartbeat().error_code == wire.UNSUPPORTED_VERSION

@@ -6,7 +6,7 @@ import wire
 from batches import parse
 from cluster import eventually
 from members import OFFSETS, Classic, Group, subscription
-from peer import Topic, every_version, restart
+from raw_client import Topic, every_version, restart
 from wire import batch
 
 
@@ -56,7 +56,7 @@ def test_only_a_current_member_commits_for_a_live_group(group):
 def test_a_commit_too_large_to_store_is_refused_whole(group):
     topic = group.create().name
     topics = [{"name": topic, "partitions": [{"committed_metadata": "x" * 4000}] * 5000}]
-    [result] = group.ask("OffsetCommit", group_id=group.name, topics=topics).topics
+    [result] = group.request("OffsetCommit", group_id=group.name, topics=topics).topics
     assert {p.error_code for p in result.partitions} == {wire.INVALID_COMMIT_OFFSET_SIZE}
     assert group.offsets() == {}
 
@@ -71,15 +71,18 @@ def test_offsets_of_a_deleted_topic_never_reach_a_new_one_of_its_name(group):
 
 def test_an_offset_is_deleted_unless_a_member_reads_its_topic(group):
     read, unread = group.create().name, group.create().name
-    assert group.forget(read) == wire.GROUP_ID_NOT_FOUND
+    assert group.delete_offset(read) == wire.GROUP_ID_NOT_FOUND
     member = reader(group, read)
     assert [member.commit(topic, 1) for topic in (read, unread)] == [wire.NONE] * 2
-    assert (group.forget(read), group.forget(unread)) == (wire.GROUP_SUBSCRIBED_TO_TOPIC, wire.NONE)
+    assert (group.delete_offset(read), group.delete_offset(unread)) == (
+        wire.GROUP_SUBSCRIBED_TO_TOPIC,
+        wire.NONE,
+    )
     assert group.offsets() == {(read, 0): 1}
 
 
-def test_an_offset_expires_once_nobody_reads_its_topic_and_the_group_goes_with_the_last(launch):
-    group = Group(launch({"offsets.retention.check.interval.ms": 50}))
+def test_an_offset_expires_once_nobody_reads_its_topic_and_the_group_goes_with_the_last(start_node):
+    group = Group(start_node({"offsets.retention.check.interval.ms": 50}))
     read, unread = group.create().name, group.create().name
     member = reader(group, read)
     for topic in read, unread:
@@ -90,8 +93,8 @@ def test_an_offset_expires_once_nobody_reads_its_topic_and_the_group_goes_with_t
 
 
 @pytest.mark.parametrize("codec", [0, 4])
-def test_offsets_are_compacted_and_outlive_a_crash(launch, codec):
-    node = launch(
+def test_offsets_are_compacted_and_outlive_a_crash(start_node, codec):
+    node = start_node(
         {
             "offsets.topic.num.partitions": 1,
             "offsets.topic.segment.bytes": 1 << 20,
@@ -127,12 +130,12 @@ def test_clients_neither_write_to_the_offsets_topic_nor_add_partitions_to_it(gro
     refusal = group.refusal(Topic(OFFSETS, found.topic_id), batch([b"x"]))
     assert refusal == wire.INVALID_TOPIC_EXCEPTION
     topics = [{"name": OFFSETS, "count": 99, "assignments": None}]
-    [result] = group.ask("CreatePartitions", topics=topics).results
+    [result] = group.request("CreatePartitions", topics=topics).results
     assert result.error_code == wire.INVALID_PARTITIONS and "internal" in result.error_message
 
 
-def test_groups_start_afresh_when_the_offsets_topic_is_deleted(launch):
-    group = Group(launch())
+def test_groups_start_empty_when_the_offsets_topic_is_deleted(start_node):
+    group = Group(start_node())
     topic = group.create().name
     group.commit(topic, 1)
     assert group.delete(OFFSETS).error_code == wire.NONE

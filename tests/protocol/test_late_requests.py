@@ -8,8 +8,8 @@ from confluent_kafka import Producer
 import wire
 from clients import values
 from cluster import eventually
-from peer import Peer
-from transacting import Transactor, story
+from raw_client import RawClient
+from txn_producer import TxnProducer, batch_summary
 from wire import Connection
 
 TRANSACTIONS = "__transaction_state"
@@ -18,12 +18,12 @@ TRANSACTIONS = "__transaction_state"
 def reconnected(txn, node):
     """The same producer on a new connection. The old one stays open."""
     again = copy.copy(txn)
-    Peer.__init__(again, node)
+    RawClient.__init__(again, node)
     return again
 
 
-def test_a_delayed_end_txn_does_not_end_the_next_transaction(sharded, peer):
-    old, topic = Transactor(sharded), peer.create()
+def test_a_delayed_end_txn_does_not_end_the_next_transaction(sharded, client):
+    old, topic = TxnProducer(sharded), client.create()
     old.write(topic, b"committed")
     new = reconnected(old, sharded)
     new.finish(True)
@@ -31,11 +31,16 @@ def test_a_delayed_end_txn_does_not_end_the_next_transaction(sharded, peer):
     with pytest.raises(ConnectionError):
         old.end(True)
     new.finish(False)
-    assert story(sharded.log_bytes(topic.name)) == [b"committed", "MARKER", b"aborted", "MARKER"]
+    assert batch_summary(sharded.log_bytes(topic.name)) == [
+        b"committed",
+        "MARKER",
+        b"aborted",
+        "MARKER",
+    ]
 
 
-def test_a_delayed_offset_commit_does_not_join_the_next_transaction(sharded, peer, group):
-    old, topic = Transactor(sharded), peer.create()
+def test_a_delayed_offset_commit_does_not_join_the_next_transaction(sharded, client, group):
+    old, topic = TxnProducer(sharded), client.create()
     new = reconnected(old, sharded)
     for offset in 1, 2:
         eventually(lambda: new.add_group(group) == wire.NONE, "the group is added")
@@ -47,8 +52,8 @@ def test_a_delayed_offset_commit_does_not_join_the_next_transaction(sharded, pee
     assert group.offsets() == {(topic.name, 0): 2}
 
 
-def test_a_coordinator_that_returns_takes_no_end_txn_from_before_it_left(form):
-    cluster = form(2, True, {"transaction.state.log.num.partitions": 1})
+def test_a_coordinator_that_returns_takes_no_end_txn_from_before_it_left(start_cluster):
+    cluster = start_cluster(2, True, {"transaction.state.log.num.partitions": 1})
     topic, real = cluster.create(on=[1]), Producer(cluster.client(transactional_id="real"))
     real.init_transactions(60)
     cluster.await_isr(TRANSACTIONS, [1, 2])
@@ -61,7 +66,7 @@ def test_a_coordinator_that_returns_takes_no_end_txn_from_before_it_left(form):
         assert Connection(node).reassign(TRANSACTIONS, [node.id, other.id]) == wire.NONE
         cluster.await_isr(TRANSACTIONS, [1, 2])
 
-    old, named = Transactor(first), Peer(first).create()
+    old, named = TxnProducer(first), RawClient(first).create()
     old.add(named)
     real.begin_transaction()
     real.produce(topic, b"a live producer goes on")

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 import wire
-from batches import CODECS, XERIAL_HEADER, build, record, seal, values_in, xerial_block
+from batches import CODECS, XERIAL_HEADER, build, record, values_in, with_header, xerial_block
 from messages import Codec
-from peer import (
+from raw_client import (
     FOREVER_MS,
     LATEST,
     MIB,
     VERSIONS,
-    Peer,
+    RawClient,
     by_partition,
     fetch_request,
     fresh_name,
@@ -28,14 +28,14 @@ from peer import (
 from wire import batch, pack, string, uvarint, varint
 
 TIGHT = {"socket.request.max.bytes": 8 * MIB, "queued.max.request.bytes": 16 * MIB}
-# Far above what TIGHT allows, and far below what each test offers.
+# This bound is far above what TIGHT allows, and far below what each test sends.
 MEMORY_BOUND = 200 * MIB
 
 
 @pytest.fixture(params=[[], ["prlimit", f"--as={2 << 30}"]], ids=["unlimited", "2GiB"])
-def launch(launch, request):
+def start_node(start_node, request):
     """Every test here also runs with little address space, where reserving is as bad as using."""
-    return lambda settings=None: launch(settings, request.param)
+    return lambda settings=None: start_node(settings, request.param)
 
 
 def peak_memory(node):
@@ -46,12 +46,12 @@ def peak_memory(node):
 def check_others_go_on(node):
     assert node.running, node.output.read_text()
     for _ in range(2):
-        Peer(node).check_round_trip()
+        RawClient(node).check_round_trip()
 
 
-def push(peers, data):
+def push(clients, data):
     """Offers `data` on each connection, until the broker takes no more of it."""
-    left = {peer.socket: memoryview(data) for peer in peers}
+    left = {client.socket: memoryview(data) for client in clients}
     for sock in left:
         sock.setblocking(False)
     while left and (ready := select.select([], list(left), [], 0.3)[1]):
@@ -64,130 +64,130 @@ def push(peers, data):
                 del left[sock]
 
 
-def test_the_request_size_limit_is_exact(launch):
-    node = launch({"socket.request.max.bytes": 200_000})
-    peer, codec = Peer(node), Codec("Produce", 7)
-    topic = peer.create()
+def test_the_request_size_limit_is_exact(start_node):
+    node = start_node({"socket.request.max.bytes": 200_000})
+    client, codec = RawClient(node), Codec("Produce", 7)
+    topic = client.create()
 
     def frame(value_bytes):
         request = produce_request(topic, {0: batch([b"x" * value_bytes])})
-        return peer.frame(codec.key, codec.version, codec.encode(request))
+        return client.frame(codec.key, codec.version, codec.encode(request))
 
     overhead = len(frame(100_000)) - 4 - 100_000
-    peer.socket.sendall(frame(200_000 - overhead))
-    assert peer.produced(peer.sent) == (wire.NONE, 0)
-    peer.socket.sendall(frame(200_001 - overhead)[:100])
-    assert peer.is_dropped()
+    client.socket.sendall(frame(200_000 - overhead))
+    assert client.produced(client.sent) == (wire.NONE, 0)
+    client.socket.sendall(frame(200_001 - overhead)[:100])
+    assert client.is_dropped()
     check_others_go_on(node)
 
 
-def test_a_request_larger_than_the_whole_budget_still_gets_through(launch):
-    peer = Peer(launch({"queued.max.request.bytes": MIB, "message.max.bytes": 8 * MIB}))
-    topic, value = peer.create(), b"x" * 5 * MIB
-    peer.append(topic, batch([value]))
-    assert peer.values(topic) == [value]
+def test_a_request_larger_than_the_whole_budget_still_gets_through(start_node):
+    client = RawClient(start_node({"queued.max.request.bytes": MIB, "message.max.bytes": 8 * MIB}))
+    topic, value = client.create(), b"x" * 5 * MIB
+    client.append(topic, batch([value]))
+    assert client.values(topic) == [value]
 
 
-def test_fast_writers_are_slowed_and_lose_nothing(launch):
-    node = launch({"queued.max.request.bytes": 4 * MIB, "log.segment.delete.delay.ms": 0})
-    peer, records = Peer(node), batch([b"x" * 1_000_000])
-    topic = peer.create(partitions=4)
+def test_fast_writers_are_slowed_and_lose_nothing(start_node):
+    node = start_node({"queued.max.request.bytes": 4 * MIB, "log.segment.delete.delay.ms": 0})
+    client, records = RawClient(node), batch([b"x" * 1_000_000])
+    topic = client.create(partitions=4)
 
     def write(index):
-        writer = Peer(node)
-        posted = [writer.send_produce(topic.name, records, index % 4) for _ in range(32)]
-        return {writer.produced(request).error for request in posted}
+        writer = RawClient(node)
+        pending = [writer.send_produce(topic.name, records, index % 4) for _ in range(32)]
+        return {writer.produced(request).error for request in pending}
 
     with ThreadPoolExecutor(8) as pool:
         outcomes = pool.map(write, range(8))
         check_others_go_on(node)
         assert list(outcomes) == [{wire.NONE}] * 8
-    assert [peer.offset_at(topic, LATEST, index).offset for index in range(4)] == [64] * 4
+    assert [client.offset_at(topic, LATEST, index).offset for index in range(4)] == [64] * 4
     assert peak_memory(node) < MEMORY_BOUND
-    peer.delete(topic.name)
+    client.delete(topic.name)
 
 
-def test_announcing_a_large_frame_reserves_nothing(launch):
-    node = launch()
-    boasters = [Peer(node) for _ in range(40)]
+def test_announcing_a_large_frame_reserves_nothing(start_node):
+    node = start_node()
+    boasters = [RawClient(node) for _ in range(40)]
     push(boasters, pack("ihhi", 100 * MIB, 0, 7, 1))
     check_others_go_on(node)
     assert peak_memory(node) < MEMORY_BOUND
 
 
-def test_stalled_partial_frames_neither_fill_memory_nor_hold_up_others(launch):
-    node = launch(TIGHT)
-    stalled = [Peer(node) for _ in range(40)]
+def test_stalled_partial_frames_neither_fill_memory_nor_hold_up_others(start_node):
+    node = start_node(TIGHT)
+    stalled = [RawClient(node) for _ in range(40)]
     push(stalled, pack("ihhi", 8 * MIB, 0, 7, 1) + bytes(7 * MIB))
     check_others_go_on(node)
     assert peak_memory(node) < MEMORY_BOUND
 
 
-def test_the_default_limits_withstand_partial_frames_of_the_largest_size(launch):
-    node = launch()
-    stalled = [Peer(node) for _ in range(30)]
+def test_the_default_limits_withstand_partial_frames_of_the_largest_size(start_node):
+    node = start_node()
+    stalled = [RawClient(node) for _ in range(30)]
     push(stalled, pack("ihhi", 100 * MIB, 0, 7, 1) + bytes(99 * MIB))
     check_others_go_on(node)
     assert peak_memory(node) < 1 << 30
 
 
 @pytest.mark.parametrize("api", ["Fetch", "Metadata"])
-def test_clients_that_never_read_neither_fill_memory_nor_hold_up_others(launch, api):
-    node = launch(TIGHT)
-    peer, codec = Peer(node), Codec(api, 12)
-    topic = peer.create(partitions=200)
+def test_clients_that_never_read_neither_fill_memory_nor_hold_up_others(start_node, api):
+    node = start_node(TIGHT)
+    client, codec = RawClient(node), Codec(api, 12)
+    topic = client.create(partitions=200)
     for _ in range(8):
-        peer.append(topic, batch([b"x" * 1_000_000]))
+        client.append(topic, batch([b"x" * 1_000_000]))
     request = fetch_request(topic, {0: 0}, 8 * MIB) if api == "Fetch" else {"topics": None}
-    deaf = [Peer(node) for _ in range(10)]
-    push(deaf, peer.frame(codec.key, codec.version, codec.encode(request)) * 20_000)
+    deaf = [RawClient(node) for _ in range(10)]
+    push(deaf, client.frame(codec.key, codec.version, codec.encode(request)) * 20_000)
     check_others_go_on(node)
     assert peak_memory(node) < MEMORY_BOUND
-    for client in deaf:
-        client.close()
+    for reader in deaf:
+        reader.close()
     check_others_go_on(node)
 
 
-def test_a_slow_reader_gets_all_its_records_even_if_the_topic_is_deleted_meanwhile(launch):
-    node = launch({"log.segment.delete.delay.ms": 0})
-    peer, reader = Peer(node), Peer(node)
-    topic, sent = peer.create(), [bytes([n]) * 1_000_000 for n in range(30)]
+def test_a_slow_reader_gets_all_its_records_even_if_the_topic_is_deleted_meanwhile(start_node):
+    node = start_node({"log.segment.delete.delay.ms": 0})
+    client, reader = RawClient(node), RawClient(node)
+    topic, sent = client.create(), [bytes([n]) * 1_000_000 for n in range(30)]
     for value in sent:
-        peer.append(topic, batch([value]))
-    posted = reader.post("Fetch", **fetch_request(topic, {0: 0}, 40 * MIB))
+        client.append(topic, batch([value]))
+    pending = reader.send_request("Fetch", **fetch_request(topic, {0: 0}, 40 * MIB))
     assert reader.stream.peek(1)
-    peer.delete(topic.name)
+    client.delete(topic.name)
     check_others_go_on(node)
-    received = values_in(by_partition(reader.answer(posted))[0].records)
+    received = values_in(by_partition(reader.read_response(pending))[0].records)
     assert received and received == sent[: len(received)]
 
 
-def test_a_connection_over_the_limit_waits_until_another_closes(launch):
-    node = launch({"max.connections": 3})
+def test_a_connection_over_the_limit_waits_until_another_closes(start_node):
+    node = start_node({"max.connections": 3})
     admitted = []
     for _ in range(3):
-        admitted.append(Peer(node))
-        admitted[-1].ask("Metadata")
-    extra = Peer(node)
-    posted = extra.post("Metadata")
-    for peer in admitted:
-        peer.check_round_trip()
+        admitted.append(RawClient(node))
+        admitted[-1].request("Metadata")
+    extra = RawClient(node)
+    pending = extra.send_request("Metadata")
+    for client in admitted:
+        client.check_round_trip()
     assert select.select([extra.socket], [], [], 0)[0] == []
     admitted[0].close()
-    assert extra.answer(posted).brokers
+    assert extra.read_response(pending).brokers
 
 
-def test_silent_connections_are_closed_but_not_one_that_awaits_a_fetch(launch):
-    node = launch({"connections.max.idle.ms": 1500})
-    waiting = Peer(node)
+def test_silent_connections_are_closed_but_not_one_that_awaits_a_fetch(start_node):
+    node = start_node({"connections.max.idle.ms": 1500})
+    waiting = RawClient(node)
     topic = waiting.create()
-    posted = waiting.post("Fetch", **fetch_request(topic, {0: 0}, max_wait_ms=FOREVER_MS))
-    mute, finished, halfway = Peer(node), Peer(node), Peer(node)
-    finished.ask("Metadata")
+    pending = waiting.send_request("Fetch", **fetch_request(topic, {0: 0}, max_wait_ms=FOREVER_MS))
+    mute, finished, halfway = RawClient(node), RawClient(node), RawClient(node)
+    finished.request("Metadata")
     halfway.socket.sendall(pack("i", 1000) + b"part")
     assert mute.is_dropped() and finished.is_dropped() and halfway.is_dropped()
-    Peer(node).append(topic, batch([b"wake up"]))
-    assert values_in(by_partition(waiting.answer(posted))[0].records) == [b"wake up"]
+    RawClient(node).append(topic, batch([b"wake up"]))
+    assert values_in(by_partition(waiting.read_response(pending))[0].records) == [b"wake up"]
 
 
 HUGE, COMPACT_HUGE = pack("i", 2**31 - 1), uvarint(2**31 - 1)
@@ -212,12 +212,12 @@ HUGE_LENGTHS = {
 }
 
 
-def test_a_huge_length_in_a_tiny_request_only_closes_its_connection(launch):
-    node = launch()
+def test_a_huge_length_in_a_tiny_request_only_closes_its_connection(start_node):
+    node = start_node()
     for name, request in HUGE_LENGTHS.items():
-        peer = Peer(node)
-        peer.send(*request)
-        assert peer.is_dropped(), name
+        client = RawClient(node)
+        client.send(*request)
+        assert client.is_dropped(), name
     check_others_go_on(node)
     assert peak_memory(node) < MEMORY_BOUND
 
@@ -232,20 +232,20 @@ def test_a_huge_length_in_a_tiny_request_only_closes_its_connection(launch):
     ids=["metadata", "find-coordinator", "describe-configs"],
 )
 def test_millions_of_tiny_elements_cannot_exhaust_memory(
-    launch, api, version, before, element, after
+    start_node, api, version, before, element, after
 ):
-    node = launch()
-    peer, count = Peer(node), 40 * MIB // len(element)
+    node = start_node()
+    client, count = RawClient(node), 40 * MIB // len(element)
     with contextlib.suppress(ConnectionError):
-        peer.send(api, version, before + uvarint(count + 1) + element * count + after)
-        peer.is_dropped()
+        client.send(api, version, before + uvarint(count + 1) + element * count + after)
+        client.is_dropped()
     check_others_go_on(node)
     assert peak_memory(node) < 1 << 30
 
 
-def test_a_topic_with_billions_of_partitions_is_refused(launch):
-    node = launch()
-    result = Peer(node).try_create(new_topic(fresh_name(), 2**31 - 1))
+def test_a_topic_with_billions_of_partitions_is_refused(start_node):
+    node = start_node()
+    result = RawClient(node).try_create(new_topic(fresh_name(), 2**31 - 1))
     assert result.error_code != wire.NONE and result.error_message
     check_others_go_on(node)
 
@@ -258,23 +258,25 @@ def bomb(codec):
     repeats = min(7 * MIB // len(zeros), 384)
     fields = b"\0\0\0" + varint(-1) + varint(repeats * 4 * MIB)
     head = varint(len(fields) + repeats * 4 * MIB + 1) + fields
-    return seal(start + bytes(compress(head)) + zeros * repeats + bytes(compress(b"\0")), 1, code)
+    return with_header(
+        start + bytes(compress(head)) + zeros * repeats + bytes(compress(b"\0")), 1, code
+    )
 
 
-def test_decompression_bombs_are_refused(launch):
-    node = launch({"message.max.bytes": 8 * MIB})
-    peer = Peer(node)
-    topic = peer.create()
+def test_decompression_bombs_are_refused(start_node):
+    node = start_node({"message.max.bytes": 8 * MIB})
+    client = RawClient(node)
+    topic = client.create()
     bombs = {codec: bomb(codec) for codec in ("gzip", "xerial", "lz4", "zstd")} | {
-        "snappy that claims 4 GiB": seal(uvarint(2**32 - 1) + b"\0a", 1, 2),
-        "xerial that claims 2 GiB": seal(XERIAL_HEADER + HUGE, 1, 2),
-        "zstd with a 2 GiB window": seal(b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", 1, 4),
-        "billions of records": seal(record(b"a"), 2**31 - 1),
+        "snappy that claims 4 GiB": with_header(uvarint(2**32 - 1) + b"\0a", 1, 2),
+        "xerial that claims 2 GiB": with_header(XERIAL_HEADER + HUGE, 1, 2),
+        "zstd with a 2 GiB window": with_header(b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", 1, 4),
+        "billions of records": with_header(record(b"a"), 2**31 - 1),
     }
     for name, records in bombs.items():
-        error = peer.refusal(topic, records)
+        error = client.refusal(topic, records)
         assert error in (wire.MESSAGE_TOO_LARGE, wire.INVALID_RECORD, wire.CORRUPT_MESSAGE), name
-    assert peer.values(topic) == []
+    assert client.values(topic) == []
     check_others_go_on(node)
     assert peak_memory(node) < 512 * MIB
 
@@ -337,38 +339,38 @@ def sound_requests(topic):
     }
 
 
-def test_mutated_requests_never_kill_the_process(launch):
-    node, rng = launch(), random.Random(1)
-    peer = Peer(node)
-    topic = peer.create(partitions=2, name="target")
-    peer.append(topic, batch([b"something to fetch"]))
-    peer.ask("FindCoordinator", coordinator_keys=["a"])
-    peer.ask("FindCoordinator", coordinator_keys=["t"], key_type=1)
+def test_mutated_requests_never_kill_the_process(start_node):
+    node, rng = start_node(), random.Random(1)
+    client = RawClient(node)
+    topic = client.create(partitions=2, name="target")
+    client.append(topic, batch([b"something to fetch"]))
+    client.request("FindCoordinator", coordinator_keys=["a"])
+    client.request("FindCoordinator", coordinator_keys=["t"], key_type=1)
     requests = sound_requests(topic)
     kinds = [(api, version) for api in requests for version in VERSIONS[api]]
     for n in range(3000):
         api, version = rng.choice(kinds)
         codec = Codec(api, version)
         body = mutate(rng, codec.encode(requests[api]))
-        # A mutant may ask for a long wait, which is not worth sitting through.
+        # A mutated request may ask for a long wait, which is not worth sitting through.
         with contextlib.suppress(ConnectionError, socket.timeout):
-            with contextlib.closing(Peer(node)) as mutant:
+            with contextlib.closing(RawClient(node)) as mutant:
                 mutant.socket.settimeout(0.1)
                 mutant.call(codec.key, version, body)
         assert node.running, f"{n}: {api} v{version} {body.hex()}\n{node.output.read_text()}"
     check_others_go_on(node)
 
 
-def test_mutated_batches_with_true_checksums_are_answered_and_never_spoil_the_log(launch):
-    node, rng = launch(), random.Random(1)
-    peer = Peer(node)
-    topics = [peer.create(), peer.create(config={"compression.type": "lz4"})]
+def test_mutated_batches_with_true_checksums_are_answered_and_never_spoil_the_log(start_node):
+    node, rng = start_node(), random.Random(1)
+    client = RawClient(node)
+    topics = [client.create(), client.create(config={"compression.type": "lz4"})]
     sound = [build([b"value" * 9] * 3, codec, [1000, 3000, 2000]) for codec in CODECS]
     accepted = dict.fromkeys(topics, 0)
     for _ in range(3000):
         topic, records = rng.choice(topics), rng.choice(sound)
-        mutant = seal(mutate(rng, records[61:]), 3, records[22], times=(1000, 3000))
-        accepted[topic] += 3 * (peer.try_append(topic, mutant).error_code == wire.NONE)
-    assert {topic: peer.offset_at(topic, LATEST).offset for topic in topics} == accepted
-    assert [peer.offset_at(topic, 2500).error_code for topic in topics] == [wire.NONE] * 2
+        mutant = with_header(mutate(rng, records[61:]), 3, records[22], times=(1000, 3000))
+        accepted[topic] += 3 * (client.try_append(topic, mutant).error_code == wire.NONE)
+    assert {topic: client.offset_at(topic, LATEST).offset for topic in topics} == accepted
+    assert [client.offset_at(topic, 2500).error_code for topic in topics] == [wire.NONE] * 2
     check_others_go_on(node)

@@ -1,10 +1,10 @@
 """Security settings as Kafka's images and operators write them, on a running node."""
 
-from access import DESCRIBE, GROUP, READ, TOPIC, Warden, acl, credential
+from access import DESCRIBE, GROUP, READ, TOPIC, SecurityAdmin, acl, credential
 from certificates import Authority
 from cluster import Cluster, eventually, free_ports, penstock
-from listeners import PLAIN, PROVIDERS, add_listener, admits, logs_in, refusal, shell
-from peer import BROKER_RESOURCE, Peer, new_topic
+from listeners import PLAIN, PROVIDERS, add_listener, admits, authenticates, refusal, shell
+from raw_client import BROKER_RESOURCE, RawClient, new_topic
 from secured import AUTHORIZER, SCRAMS, seen_by
 
 
@@ -36,20 +36,26 @@ def test_passwords_come_from_providers_and_jaas_files_and_show_nowhere(tmp_path)
     with_variables(node, APP="hush-env", RACK="hush-rack", KAFKA_OPTS=flag)
     with cluster:
         for user, password in ("app", "hush-file"), ("dir", "hush-dir"), ("env", "hush-env"):
-            assert logs_in(listed, user, password)
-        assert logs_in(filed, "app", "hush-jaas") and not logs_in(listed, "app", "hush-jaas")
-        assert not logs_in(listed, "app", placeholder)
-        assert not logs_in(listed, "gone", "old") and not logs_in(filed, "gone", "old")
+            assert authenticates(listed, user, password)
+        assert authenticates(filed, "app", "hush-jaas") and not authenticates(
+            listed, "app", "hush-jaas"
+        )
+        assert not authenticates(listed, "app", placeholder)
+        assert not authenticates(listed, "gone", "old") and not authenticates(filed, "gone", "old")
 
-        warden = Warden(node)
-        warden.alter_users(credential("stored", "secret"))
-        assert not logs_in(listed, "stored", "secret")
-        configs = warden.configs("1", BROKER_RESOURCE, include_synonyms=True)
+        operator = SecurityAdmin(node)
+        operator.alter_users(credential("stored", "secret"))
+        assert not authenticates(listed, "stored", "secret")
+        configs = operator.configs("1", BROKER_RESOURCE, include_synonyms=True)
         assert "hush" not in f"{configs} {node.output.read_text()}"
 
-        client = providers | {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN"}
-        client["sasl.jaas.config"] = f'{PLAIN} required username="app" password="{placeholder}";'
-        (path := tmp_path / "client").write_text("".join(f"{k}={v}\n" for k, v in client.items()))
+        properties = providers | {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN"}
+        properties["sasl.jaas.config"] = (
+            f'{PLAIN} required username="app" password="{placeholder}";'
+        )
+        (path := tmp_path / "client").write_text(
+            "".join(f"{k}={v}\n" for k, v in properties.items())
+        )
         done = penstock("topic", "list", "-b", f"127.0.0.1:{listed}", "--command-config", path)
         assert (done.returncode, done.stderr) == (0, "")
 
@@ -71,7 +77,7 @@ def test_the_variables_of_the_images_guard_a_node(tmp_path):
     )
     with cluster:
         assert admits(port, authority.issue("CN=app").pem(), authority.path) and not admits(port)
-        assert "lacks Create" in Peer(node).try_create(new_topic("denied")).error_message
+        assert "lacks Create" in RawClient(node).try_create(new_topic("denied")).error_message
 
 
 def test_a_failed_start_prints_the_warning_that_explains_it(tmp_path):
@@ -154,28 +160,28 @@ config.providers.strimzidir.param.allowed.paths={tmp_path}
 """)
     with_variables(node, CERTS_STORE_PASSWORD="hush")
     with cluster:
-        warden = Warden(node)
-        assert [broker.rack for broker in warden.ask("Metadata").brokers] == ["zone-a"]
-        warden.alter_users(credential("app", "secret", SCRAMS[1]))
-        assert logs_in(scram, "app", "secret", SCRAMS[1])
+        operator = SecurityAdmin(node)
+        assert [broker.rack for broker in operator.request("Metadata").brokers] == ["zone-a"]
+        operator.alter_users(credential("app", "secret", SCRAMS[1]))
+        assert authenticates(scram, "app", "secret", SCRAMS[1])
         assert admits(replication, own, authority.path) and not admits(replication)
         assert not cluster.logged("WARN", "properties")
 
 
-def test_a_pattern_is_assigned_only_the_topics_that_its_user_may_describe(guarded):
-    warden = Warden(guarded.brokers[1])
-    user, topics = warden.new_user(), [warden.create(name=f"orders-{n}") for n in "ab"]
-    warden.grant(acl(user, READ, GROUP, "billing"), acl(user, DESCRIBE, TOPIC, "orders-a"))
-    member, beat = Peer(seen_by(guarded, user)), {"group_id": "billing", "member_id": "m"}
-    assert not warden.ask("FindCoordinator", 1, key="billing").error_code
+def test_a_pattern_is_assigned_only_the_topics_that_its_user_may_describe(acl_cluster):
+    operator = SecurityAdmin(acl_cluster.brokers[1])
+    user, topics = operator.new_user(), [operator.create(name=f"orders-{n}") for n in "ab"]
+    operator.grant(acl(user, READ, GROUP, "billing"), acl(user, DESCRIBE, TOPIC, "orders-a"))
+    member, beat = RawClient(seen_by(acl_cluster, user)), {"group_id": "billing", "member_id": "m"}
+    assert not operator.request("FindCoordinator", 1, key="billing").error_code
     joining = {"subscribed_topic_regex": "orders-.*", "rebalance_timeout_ms": 30_000}
 
     def targets():
-        if member.ask("ConsumerGroupHeartbeat", **beat, **joining).error_code:
+        if member.request("ConsumerGroupHeartbeat", **beat, **joining).error_code:
             return None
-        [group] = warden.ask("ConsumerGroupDescribe", group_ids=["billing"]).groups
+        [group] = operator.request("ConsumerGroupDescribe", group_ids=["billing"]).groups
         return {topic.topic_id for topic in group.members[0].target_assignment.topic_partitions}
 
     assert eventually(targets, "the member joins") == {topics[0].id}
-    warden.grant(acl(user, DESCRIBE, TOPIC, "orders-b"))
+    operator.grant(acl(user, DESCRIBE, TOPIC, "orders-b"))
     assert targets() == {topic.id for topic in topics}

@@ -15,7 +15,15 @@ from batches import values_in
 from certificates import Authority
 from clients import numbered, values, write
 from cluster import START, Cluster, eventually
-from peer import BROKER_RESOURCE, MIB, Peer, by_partition, fetch_request, fresh_name, new_topic
+from raw_client import (
+    BROKER_RESOURCE,
+    MIB,
+    RawClient,
+    by_partition,
+    fetch_request,
+    fresh_name,
+    new_topic,
+)
 from secured import Security, await_log, await_refusal, seen_by, start_tls
 
 
@@ -25,38 +33,40 @@ def protocol():
 
 
 def showing(cluster, identity, version=ssl.TLSVersion.TLSv1_3):
-    peer, context = Peer(seen_by_stranger(cluster)), cluster.security.context(identity)
+    client, context = RawClient(seen_by_stranger(cluster)), cluster.security.context(identity)
     context.maximum_version = version
-    start_tls(peer, context)
-    return peer
+    start_tls(client, context)
+    return client
 
 
 def seen_by_stranger(cluster):
     node = seen_by(cluster, None)
-    node.greeting = None
+    node.handshake = None
     return node
 
 
-def principal(peer):
-    """Of a caller who has no permissions, as a refusal names it."""
-    return peer.try_create(new_topic(fresh_name())).error_message.split('"')[1]
+def principal(client):
+    """The principal of a caller without permissions, as the denial names it."""
+    return client.try_create(new_topic(fresh_name())).error_message.split('"')[1]
 
 
 def served_serial(cluster):
-    return Peer(cluster.brokers[1]).socket.getpeercert()["serialNumber"].lstrip("0")
+    return RawClient(cluster.brokers[1]).socket.getpeercert()["serialNumber"].lstrip("0")
 
 
 def serial(identity):
     return f"{identity.certificate.serial_number:X}"
 
 
-def test_both_clients_connect_with_a_certificate(guarded):
-    topic = guarded.create()
-    write(guarded, topic, numbered(100))
-    producer = KafkaProducer(bootstrap_servers=guarded.bootstrap, **guarded.security.kafka_python())
+def test_both_clients_connect_with_a_certificate(acl_cluster):
+    topic = acl_cluster.create()
+    write(acl_cluster, topic, numbered(100))
+    producer = KafkaProducer(
+        bootstrap_servers=acl_cluster.bootstrap, **acl_cluster.security.kafka_python()
+    )
     producer.send(topic, b"last").get(30)
     producer.close()
-    assert values(guarded, topic) == [*numbered(100), b"last"]
+    assert values(acl_cluster, topic) == [*numbered(100), b"last"]
 
 
 def expired(security):
@@ -72,40 +82,42 @@ def foreign(security):
     [(expired, "certificate expired", "expired"), (foreign, "unknown ca", "not from an authority")],
 )
 def test_a_bad_client_certificate_is_refused_with_its_cause(
-    guarded, caplog, identity, told, logged
+    acl_cluster, caplog, identity, told, logged
 ):
-    identity = identity(guarded.security)
+    identity = identity(acl_cluster.security)
     path = str(identity.pem())
     own = {"ssl.key.location": path, "ssl.certificate.location": path}
     # librdkafka shows no certificate unless it is from an authority that the broker names.
     if told == "unknown ca":
-        await_refusal(guarded, own, "certificate required", "showed no certificate")
+        await_refusal(acl_cluster, own, "certificate required", "showed no certificate")
     else:
-        await_refusal(guarded, own, told, logged)
+        await_refusal(acl_cluster, own, told, logged)
 
     def attempt():
         with pytest.raises(KafkaError) as raised:
             KafkaProducer(
-                bootstrap_servers=guarded.bootstrap,
+                bootstrap_servers=acl_cluster.bootstrap,
                 security_protocol="SSL",
-                ssl_context=guarded.security.context(identity),
+                ssl_context=acl_cluster.security.context(identity),
                 bootstrap_timeout_ms=500,
             )
         return told in f"{raised.value} {caplog.text}".lower()
 
     eventually(attempt, "kafka-python names the cause", 20)
-    await_log(guarded, attempt, "TLS failed", logged)
+    await_log(acl_cluster, attempt, "TLS failed", logged)
 
 
-def test_a_missing_certificate_gets_an_alert_that_tls_1_2_has(guarded):
+def test_a_missing_certificate_gets_an_alert_that_tls_1_2_has(acl_cluster):
     with pytest.raises(ssl.SSLError, match="ALERT_HANDSHAKE_FAILURE"):
-        showing(guarded, None, ssl.TLSVersion.TLSv1_2)
+        showing(acl_cluster, None, ssl.TLSVersion.TLSv1_2)
 
 
-def test_a_client_that_distrusts_the_node_or_speaks_plaintext_is_named_in_the_log(guarded):
-    distrust = {"ssl.ca.location": str(Authority(guarded.security.root, "foreign").path)}
-    await_refusal(guarded, distrust, "certificate verify failed", "does not trust the authority")
-    await_refusal(guarded, {"security.protocol": "PLAINTEXT"}, "down", "does not speak TLS")
+def test_a_client_that_distrusts_the_node_or_speaks_plaintext_is_named_in_the_log(acl_cluster):
+    distrust = {"ssl.ca.location": str(Authority(acl_cluster.security.root, "foreign").path)}
+    await_refusal(
+        acl_cluster, distrust, "certificate verify failed", "does not trust the authority"
+    )
+    await_refusal(acl_cluster, {"security.protocol": "PLAINTEXT"}, "down", "does not speak TLS")
 
 
 def test_a_node_whose_certificate_has_expired_is_told_so(tmp_path):
@@ -122,23 +134,23 @@ def test_a_node_whose_certificate_has_expired_is_told_so(tmp_path):
 
 
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
-def test_a_subject_is_mapped_by_the_first_rule_that_fits(guarded, version):
+def test_a_subject_is_mapped_by_the_first_rule_that_fits(acl_cluster, version):
     for subject, user in ("CN=alice", "alice"), (r"CN=a\,b,OU=Staff", r"CN=a\\,b,OU=Staff"):
-        peer = showing(guarded, guarded.security.authority.issue(subject), version)
-        assert peer.socket.version() == version.name.replace("_", ".")
-        assert principal(peer) == f"User:{user}"
+        client = showing(acl_cluster, acl_cluster.security.authority.issue(subject), version)
+        assert client.socket.version() == version.name.replace("_", ".")
+        assert principal(client) == f"User:{user}"
 
 
 @pytest.mark.parametrize(("mode", "user"), [("none", "ANONYMOUS"), ("requested", "alice")])
-def test_a_certificate_may_be_optional(form, mode, user):
+def test_a_certificate_may_be_optional(start_cluster, mode, user):
     own = {"listener.name.plaintext.ssl.client.auth": mode}
-    cluster = form(1, settings=own | {"ssl.principal.mapping.rules": "RULE:CN=(.*)/$1/L"})
+    cluster = start_cluster(1, settings=own | {"ssl.principal.mapping.rules": "RULE:CN=(.*)/$1/L"})
     issue = cluster.security.authority.issue
     assert principal(showing(cluster, None)) == "User:ANONYMOUS"
     assert principal(showing(cluster, issue("CN=Alice"))) == f"User:{user}"
     if mode == "requested":
         with pytest.raises(OSError):
-            showing(cluster, issue("O=Nameless")).ask("Metadata")
+            showing(cluster, issue("O=Nameless")).request("Metadata")
         eventually(lambda: cluster.logged("no rule", "O=Nameless"), "the cause is logged")
 
 
@@ -188,8 +200,8 @@ def test_a_store_that_cannot_be_used_stops_the_start_and_says_what_to_do(tmp_pat
         assert done.returncode and words in done.stderr and "hush" not in done.stderr, done.stderr
 
 
-def test_a_changed_certificate_is_served_without_a_restart_unless_it_is_bad(form):
-    cluster = form(1)
+def test_a_changed_certificate_is_served_without_a_restart_unless_it_is_bad(start_cluster):
+    cluster = start_cluster(1)
     node, issue = cluster.brokers[1], cluster.security.authority.issue
     admin, path = Admin(node), node.settings["ssl.keystore.location"]
     second, third = issue("CN=node"), issue("CN=node")
@@ -209,26 +221,26 @@ def test_a_changed_certificate_is_served_without_a_restart_unless_it_is_bad(form
     assert admin.configs("1", BROKER_RESOURCE)[key].value == str(moved)
 
 
-def test_large_transfers_are_intact_through_tiny_buffers_and_a_slow_reader(form):
+def test_large_transfers_are_intact_through_tiny_buffers_and_a_slow_reader(start_cluster):
     buffers = {"socket.send.buffer.bytes": 4096, "socket.receive.buffer.bytes": 16_384}
-    cluster = form(1, settings=buffers)
-    peer, rng = Peer(cluster.brokers[1]), random.Random(1)
-    topic = peer.create(config={"max.message.bytes": 8 * MIB})
+    cluster = start_cluster(1, settings=buffers)
+    client, rng = RawClient(cluster.brokers[1]), random.Random(1)
+    topic = client.create(config={"max.message.bytes": 8 * MIB})
     sent = [rng.randbytes(size) for size in (1, 16_384, 131_071, 3 * MIB, 7, MIB)]
-    posted = [peer.send_produce(topic.name, wire.batch([value])) for value in sent]
-    assert [peer.produced(one) for one in posted] == [(wire.NONE, n) for n in range(len(sent))]
+    pending = [client.send_produce(topic.name, wire.batch([value])) for value in sent]
+    assert [client.produced(one) for one in pending] == [(wire.NONE, n) for n in range(len(sent))]
 
-    peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
+    client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
     request = fetch_request(topic, {0: 0}, each_bytes=8 * MIB)
-    posted = [peer.post("Fetch", **request) for _ in range(2)]
-    # Others are served while it reads nothing.
-    Peer(cluster.brokers[1]).check_round_trip()
-    for one in posted:
-        assert values_in(by_partition(peer.answer(one))[0].records) == sent
+    pending = [client.send_request("Fetch", **request) for _ in range(2)]
+    # Other clients are served while this client reads nothing.
+    RawClient(cluster.brokers[1]).check_round_trip()
+    for one in pending:
+        assert values_in(by_partition(client.read_response(one))[0].records) == sent
     assert values(cluster, topic.name) == sent
 
 
-def test_a_handshake_has_a_deadline(form):
-    cluster = form(1, settings={"authentication.timeout.ms": 1500})
-    settled, silent = Peer(cluster.brokers[1]), Peer(seen_by_stranger(cluster))
-    assert silent.is_dropped() and settled.ask("Metadata").brokers
+def test_a_handshake_has_a_deadline(start_cluster):
+    cluster = start_cluster(1, settings={"authentication.timeout.ms": 1500})
+    settled, silent = RawClient(cluster.brokers[1]), RawClient(seen_by_stranger(cluster))
+    assert silent.is_dropped() and settled.request("Metadata").brokers

@@ -5,17 +5,25 @@ from confluent_kafka.admin import ConfigResource
 
 import wire
 from cluster import eventually
-from peer import BROKER_RESOURCE, MIB, TOPIC_RESOURCE, Peer, fresh_name, new_topic, restart
+from raw_client import (
+    BROKER_RESOURCE,
+    MIB,
+    TOPIC_RESOURCE,
+    RawClient,
+    fresh_name,
+    new_topic,
+    restart,
+)
 from wire import batch
 
 FROM_TOPIC, FROM_FILE, FROM_DEFAULT = 1, 4, 5
 BOOLEAN, STRING, INT, LONG, DOUBLE, LIST, PASSWORD = 1, 2, 3, 5, 6, 7, 9
 
 
-def test_a_topic_can_be_written_from_any_connection_as_soon_as_it_is_created(sharded, peer):
-    others = [Peer(sharded) for _ in range(4)]
+def test_a_topic_can_be_written_from_any_connection_as_soon_as_it_is_created(sharded, client):
+    others = [RawClient(sharded) for _ in range(4)]
     for n in range(24):
-        topic = peer.create(partitions=3)
+        topic = client.create(partitions=3)
         others[n % 4].append_each(topic, dict.fromkeys(range(3), batch([b"a"])))
         assert [p.leader_id for p in others[n % 3].describe(topic.name).partitions] == [1, 1, 1]
 
@@ -39,95 +47,103 @@ REFUSED = {
 
 @pytest.mark.parametrize("validate_only", [False, True], ids=["create", "validate"])
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_bad_topic_is_refused_with_a_reason(peer, case, validate_only):
+def test_a_bad_topic_is_refused_with_a_reason(client, case, validate_only):
     name, (options, error) = fresh_name(), REFUSED[case]
-    result = peer.try_create(new_topic(name, **options), validate_only=validate_only)
+    result = client.try_create(new_topic(name, **options), validate_only=validate_only)
     assert result.error_code == error
     assert result.error_message
     assert all(key in result.error_message for key in options.get("config", {}))
-    assert peer.describe(name).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert client.describe(name).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
 
 
-def test_validating_checks_the_name_and_creates_nothing(peer):
-    name, taken = fresh_name(), peer.create().name
+def test_validating_checks_the_name_and_creates_nothing(client):
+    name, taken = fresh_name(), client.create().name
     errors = {name: wire.NONE, taken: wire.TOPIC_ALREADY_EXISTS, "": wire.INVALID_TOPIC_EXCEPTION}
-    response = peer.ask("CreateTopics", topics=list(map(new_topic, errors)), validate_only=True)
+    response = client.request(
+        "CreateTopics", topics=list(map(new_topic, errors)), validate_only=True
+    )
     assert {result.name: result.error_code for result in response.topics} == errors
-    assert peer.describe(name).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    assert client.describe(name).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
 
 
-def test_a_name_given_twice_is_refused_and_the_rest_are_created(peer):
+def test_a_name_given_twice_is_refused_and_the_rest_are_created(client):
     twice, once = fresh_name(), fresh_name()
-    response = peer.ask("CreateTopics", topics=[new_topic(n) for n in (twice, once, twice)])
+    response = client.request("CreateTopics", topics=[new_topic(n) for n in (twice, once, twice)])
     assert {r.name: r.error_code for r in response.topics} == {
         twice: wire.INVALID_REQUEST,
         once: wire.NONE,
     }
 
 
-def test_names_that_differ_only_in_dots_and_underscores_collide(peer):
-    peer.create(name="orders.eu")
-    assert peer.try_create(new_topic("orders_eu")).error_code == wire.INVALID_TOPIC_EXCEPTION
+def test_names_that_differ_only_in_dots_and_underscores_collide(client):
+    client.create(name="orders.eu")
+    assert client.try_create(new_topic("orders_eu")).error_code == wire.INVALID_TOPIC_EXCEPTION
 
 
-def test_the_longest_name_can_be_written_deleted_and_used_again(peer):
+def test_the_longest_name_can_be_written_deleted_and_used_again(client):
     for _ in range(2):
-        topic = peer.create(name="x" * 249)
-        assert peer.append(topic, batch([b"a"])) == 0
-        assert peer.delete(topic.name).error_code == wire.NONE
+        topic = client.create(name="x" * 249)
+        assert client.append(topic, batch([b"a"])) == 0
+        assert client.delete(topic.name).error_code == wire.NONE
 
 
-def test_partitions_can_be_placed_by_hand(peer):
-    result = peer.try_create(new_topic(fresh_name(), -1, -1, on=[[1], [1], [1]]))
+def test_partitions_can_be_placed_by_hand(client):
+    result = client.try_create(new_topic(fresh_name(), -1, -1, on=[[1], [1], [1]]))
     assert (result.error_code, result.num_partitions) == (wire.NONE, 3)
-    assert [p.replica_nodes for p in peer.describe(result.name).partitions] == [[1]] * 3
+    assert [p.replica_nodes for p in client.describe(result.name).partitions] == [[1]] * 3
 
 
-def test_a_topic_without_a_count_gets_the_brokers_whether_asked_for_or_made_on_first_use(launch):
-    peer = Peer(launch({"num.partitions": 5}))
-    assert peer.try_create(new_topic("asked-for", -1, -1)).num_partitions == 5
+def test_a_topic_without_a_count_gets_the_brokers_whether_asked_for_or_made_on_first_use(
+    start_node,
+):
+    client = RawClient(start_node({"num.partitions": 5}))
+    assert client.try_create(new_topic("asked-for", -1, -1)).num_partitions == 5
     for version in 0, 3, 4, 13:
         name = fresh_name()
-        first = peer.describe(name, version, create=True)
+        first = client.describe(name, version, create=True)
         assert first.error_code in (0, wire.UNKNOWN_TOPIC_OR_PARTITION, wire.LEADER_NOT_AVAILABLE)
-        assert len(eventually(lambda n=name: peer.describe(n).partitions, "it is created", 30)) == 5
+        assert (
+            len(eventually(lambda n=name: client.describe(n).partitions, "it is created", 30)) == 5
+        )
 
 
-@pytest.mark.parametrize(("broker", "client"), [("false", True), ("true", False)])
-def test_making_a_topic_on_first_use_takes_both_broker_and_client(launch, broker, client):
-    peer = Peer(launch({"auto.create.topics.enable": broker}))
-    assert peer.describe("unwanted", create=client).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
-    peer.create(name="wanted")
-    assert [topic.name for topic in peer.ask("Metadata", topics=None).topics] == ["wanted"]
+@pytest.mark.parametrize(("broker", "requested"), [("false", True), ("true", False)])
+def test_making_a_topic_on_first_use_takes_both_broker_and_client(start_node, broker, requested):
+    client = RawClient(start_node({"auto.create.topics.enable": broker}))
+    assert (
+        client.describe("unwanted", create=requested).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
+    )
+    client.create(name="wanted")
+    assert [topic.name for topic in client.request("Metadata", topics=None).topics] == ["wanted"]
 
 
-def test_an_illegal_name_is_not_made_on_first_use(peer):
-    assert peer.describe("../up", create=True).error_code == wire.INVALID_TOPIC_EXCEPTION
+def test_an_illegal_name_is_not_made_on_first_use(client):
+    assert client.describe("../up", create=True).error_code == wire.INVALID_TOPIC_EXCEPTION
 
 
-def test_a_topic_can_be_described_and_deleted_by_its_id(peer):
-    topic = peer.create()
+def test_a_topic_can_be_described_and_deleted_by_its_id(client):
+    topic = client.create()
     by_id = [{"name": None, "topic_id": topic.id}]
-    assert [found.name for found in peer.ask("Metadata", topics=by_id).topics] == [topic.name]
-    result = peer.delete(None, topic_id=topic.id)
+    assert [found.name for found in client.request("Metadata", topics=by_id).topics] == [topic.name]
+    result = client.delete(None, topic_id=topic.id)
     assert (result.error_code, result.name, result.topic_id) == (wire.NONE, *topic)
-    assert peer.ask("Metadata", topics=by_id).topics[0].error_code == wire.UNKNOWN_TOPIC_ID
-    assert peer.delete(None, topic_id=topic.id).error_code == wire.UNKNOWN_TOPIC_ID
+    assert client.request("Metadata", topics=by_id).topics[0].error_code == wire.UNKNOWN_TOPIC_ID
+    assert client.delete(None, topic_id=topic.id).error_code == wire.UNKNOWN_TOPIC_ID
 
 
-def test_deletion_can_be_switched_off(launch):
-    peer = Peer(launch({"delete.topic.enable": "false"}))
-    topic = peer.create()
-    assert peer.delete(topic.name).error_code == wire.TOPIC_DELETION_DISABLED
-    assert peer.append(topic, batch([b"a"])) == 0
+def test_deletion_can_be_switched_off(start_node):
+    client = RawClient(start_node({"delete.topic.enable": "false"}))
+    topic = client.create()
+    assert client.delete(topic.name).error_code == wire.TOPIC_DELETION_DISABLED
+    assert client.append(topic, batch([b"a"])) == 0
 
 
-def test_a_deleted_topics_files_leave_the_disk(launch):
-    node = launch({"log.segment.delete.delay.ms": 0})
-    peer = Peer(node)
-    topic = peer.create(partitions=4)
-    peer.append_each(topic, dict.fromkeys(range(4), batch([b"a"])))
-    peer.delete(topic.name)
+def test_a_deleted_topics_files_leave_the_disk(start_node):
+    node = start_node({"log.segment.delete.delay.ms": 0})
+    client = RawClient(node)
+    topic = client.create(partitions=4)
+    client.append_each(topic, dict.fromkeys(range(4), batch([b"a"])))
+    client.delete(topic.name)
 
     def is_gone():
         return not any(path.stat().st_size for path in node.data.rglob("0*.log"))
@@ -135,48 +151,49 @@ def test_a_deleted_topics_files_leave_the_disk(launch):
     eventually(lambda: is_gone() and not list(node.data.glob(f"{topic.name}*")), "files go", 30)
 
 
-def test_nothing_of_a_deleted_topic_reaches_a_new_one_with_its_name(peer):
-    old, producer = peer.create(config={"segment.ms": 123_456}), peer.new_producer_id()
-    peer.append(old, batch([b"old"], producer, 0, 0))
-    peer.delete(old.name)
-    new = peer.create(name=old.name)
+def test_nothing_of_a_deleted_topic_reaches_a_new_one_with_its_name(client):
+    old, producer = client.create(config={"segment.ms": 123_456}), client.new_producer_id()
+    client.append(old, batch([b"old"], producer, 0, 0))
+    client.delete(old.name)
+    new = client.create(name=old.name)
     assert new.id != old.id
-    assert peer.refusal(old, batch([b"late"])) == wire.UNKNOWN_TOPIC_ID
-    assert peer.append(new, batch([b"new"], producer, 0, 0)) == 0
-    assert peer.read(old).error_code == wire.UNKNOWN_TOPIC_ID
-    assert peer.values(new) == [b"new"]
-    assert peer.configs(new.name)["segment.ms"].config_source == FROM_DEFAULT
+    assert client.refusal(old, batch([b"late"])) == wire.UNKNOWN_TOPIC_ID
+    assert client.append(new, batch([b"new"], producer, 0, 0)) == 0
+    assert client.read(old).error_code == wire.UNKNOWN_TOPIC_ID
+    assert client.values(new) == [b"new"]
+    assert client.configs(new.name)["segment.ms"].config_source == FROM_DEFAULT
 
 
-def test_appends_in_flight_when_a_topic_is_deleted_never_reach_its_successor(sharded, peer):
-    writer, topic = Peer(sharded), peer.create(partitions=3)
+def test_appends_in_flight_when_a_topic_is_deleted_never_reach_its_successor(sharded, client):
+    writer, topic = RawClient(sharded), client.create(partitions=3)
     for _ in range(10):
         partitions = [{"index": i, "records": batch([b"x" * 20_000])} for i in range(3)]
         data = [{"topic_id": topic.id, "partition_data": partitions}]
-        posted = [
-            writer.post("Produce", acks=1, timeout_ms=30_000, topic_data=data) for _ in range(30)
+        pending = [
+            writer.send_request("Produce", acks=1, timeout_ms=30_000, topic_data=data)
+            for _ in range(30)
         ]
-        peer.delete(topic.name)
-        topic = peer.create(partitions=3, name=topic.name)
-        for request in posted:
-            writer.answer(request)
-        assert [peer.values(topic, index) for index in range(3)] == [[], [], []]
+        client.delete(topic.name)
+        topic = client.create(partitions=3, name=topic.name)
+        for request in pending:
+            writer.read_response(request)
+        assert [client.values(topic, index) for index in range(3)] == [[], [], []]
 
 
-def test_topics_their_settings_and_their_deletion_outlive_a_crash(launch):
-    node = launch()
-    peer = Peer(node)
-    kept = peer.create(partitions=3, config={"segment.ms": 123_456})
+def test_topics_their_settings_and_their_deletion_outlive_a_crash(start_node):
+    node = start_node()
+    client = RawClient(node)
+    kept = client.create(partitions=3, config={"segment.ms": 123_456})
     for name in "deleted", "reborn":
-        peer.append(peer.create(name=name), batch([b"old"]))
-        peer.delete(name)
-    reborn = peer.create(name="reborn")
+        client.append(client.create(name=name), batch([b"old"]))
+        client.delete(name)
+    reborn = client.create(name="reborn")
     node.kill()
-    peer = restart(node, kept, reborn)
-    topics = peer.ask("Metadata", topics=None).topics
+    client = restart(node, kept, reborn)
+    topics = client.request("Metadata", topics=None).topics
     assert {(t.name, t.topic_id): len(t.partitions) for t in topics} == {kept: 3, reborn: 1}
-    assert peer.configs(kept.name)["segment.ms"].value == "123456"
-    assert peer.values(reborn) == []
+    assert client.configs(kept.name)["segment.ms"].value == "123456"
+    assert client.values(reborn) == []
 
 
 EVERY_SETTING = {
@@ -219,20 +236,20 @@ EVERY_SETTING = {
 }
 
 
-def test_every_topic_setting_of_kafkas_is_accepted_and_read_back(peer):
-    configs = peer.configs(peer.create(config=EVERY_SETTING).name)
+def test_every_topic_setting_of_kafkas_is_accepted_and_read_back(client):
+    configs = client.configs(client.create(config=EVERY_SETTING).name)
     assert {name: config.value for name, config in configs.items()} == EVERY_SETTING
     assert {config.config_source for config in configs.values()} == {FROM_TOPIC}
 
 
-def test_the_minimum_isr_is_capped_at_the_replica_count(peer):
-    assert peer.append(peer.create(config={"min.insync.replicas": 2}), batch([b"a"])) == 0
+def test_the_minimum_isr_is_capped_at_the_replica_count(client):
+    assert client.append(client.create(config={"min.insync.replicas": 2}), batch([b"a"])) == 0
 
 
-def test_a_setting_comes_with_its_source_type_and_synonyms(launch):
-    peer = Peer(launch({"log.segment.bytes": 3 * MIB, "message.max.bytes": 5000}))
-    topic = peer.create(config={"segment.bytes": 2 * MIB})
-    configs = peer.configs(topic.name, include_synonyms=True, include_documentation=True)
+def test_a_setting_comes_with_its_source_type_and_synonyms(start_node):
+    client = RawClient(start_node({"log.segment.bytes": 3 * MIB, "message.max.bytes": 5000}))
+    topic = client.create(config={"segment.bytes": 2 * MIB})
+    configs = client.configs(topic.name, include_synonyms=True, include_documentation=True)
     expected = {
         "segment.bytes": (str(2 * MIB), FROM_TOPIC, INT),
         "max.message.bytes": ("5000", FROM_FILE, INT),
@@ -251,13 +268,13 @@ def test_a_setting_comes_with_its_source_type_and_synonyms(launch):
         ("log.segment.bytes", str(3 * MIB), FROM_FILE),
         ("log.segment.bytes", str(1 << 30), FROM_DEFAULT),
     ]
-    assert peer.configs(topic.name)["segment.bytes"].synonyms == []
-    assert peer.refusal(topic, batch([b"x" * 5000])) == wire.MESSAGE_TOO_LARGE
+    assert client.configs(topic.name)["segment.bytes"].synonyms == []
+    assert client.refusal(topic, batch([b"x" * 5000])) == wire.MESSAGE_TOO_LARGE
 
 
-def test_a_brokers_settings_give_its_version_and_hide_its_secrets(launch):
-    node = launch({"ssl.key.password": "hunter2"})
-    configs = Peer(node).configs("1", BROKER_RESOURCE, include_synonyms=True)
+def test_a_brokers_settings_give_its_version_and_hide_its_secrets(start_node):
+    node = start_node({"ssl.key.password": "hunter2"})
+    configs = RawClient(node).configs("1", BROKER_RESOURCE, include_synonyms=True)
     secret = configs["ssl.key.password"]
     assert (secret.value, secret.is_sensitive, secret.config_type) == (None, True, PASSWORD)
     assert "hunter2" not in repr(configs) + node.output.read_text()
@@ -265,15 +282,15 @@ def test_a_brokers_settings_give_its_version_and_hide_its_secrets(launch):
     assert (configs["node.id"].value, configs["node.id"].read_only) == ("1", True)
 
 
-def test_describing_what_does_not_exist_fails_for_that_resource_alone(peer):
+def test_describing_what_does_not_exist_fails_for_that_resource_alone(client):
     errors = {
-        (TOPIC_RESOURCE, peer.create().name): wire.NONE,
+        (TOPIC_RESOURCE, client.create().name): wire.NONE,
         (TOPIC_RESOURCE, fresh_name()): wire.UNKNOWN_TOPIC_OR_PARTITION,
         (BROKER_RESOURCE, "7"): wire.INVALID_REQUEST,
         (BROKER_RESOURCE, "one"): wire.INVALID_REQUEST,
     }
     resources = [{"resource_type": kind, "resource_name": name} for kind, name in errors]
-    results = peer.ask("DescribeConfigs", resources=resources).results
+    results = client.request("DescribeConfigs", resources=resources).results
     assert {(r.resource_type, r.resource_name): r.error_code for r in results} == errors
 
 

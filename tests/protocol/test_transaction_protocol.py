@@ -7,46 +7,46 @@ import pytest
 import wire
 from cluster import eventually
 from members import Classic, Group
-from peer import (
+from monitoring import Scrape, with_http
+from raw_client import (
     FOREVER_MS,
-    Peer,
+    RawClient,
     by_partition,
     every_version,
     fetch_request,
     restart,
     unknown_topic,
 )
-from transacting import READ_COMMITTED, Transactor, stable_offset, story
-from watching import Scrape, with_http
+from txn_producer import READ_COMMITTED, TxnProducer, batch_summary, stable_offset
 from wire import batch, pack
 
 
 @pytest.fixture
 def txn(sharded):
-    transactor = Transactor(sharded)
+    transactor = TxnProducer(sharded)
     yield transactor
     transactor.close()
 
 
-def read_committed(peer, topic, offset=0, **options):
-    return peer.read(topic, offset, isolation_level=READ_COMMITTED, **options)
+def read_committed(client, topic, offset=0, **options):
+    return client.read(topic, offset, isolation_level=READ_COMMITTED, **options)
 
 
 def aborted(fetched):
     return [(entry.producer_id, entry.first_offset) for entry in fetched.aborted_transactions]
 
 
-def producers(peer, topic):
+def producers(client, topic):
     asked = [{"name": topic.name, "partition_indexes": [0]}]
-    [partition] = peer.ask("DescribeProducers", topics=asked).topics[0].partitions
+    [partition] = client.request("DescribeProducers", topics=asked).topics[0].partitions
     assert partition.error_code == wire.NONE
     return partition.active_producers
 
 
-def mark(peer, topic, producer_id, epoch, commits=False, coordinator_epoch=99):
+def mark(client, topic, producer_id, epoch, commits=False, coordinator_epoch=99):
     marker = {"producer_id": producer_id, "producer_epoch": epoch, "transaction_result": commits}
     marker |= {"topics": [{"name": topic.name, "partition_indexes": [0]}]}
-    response = peer.ask(
+    response = client.request(
         "WriteTxnMarkers", markers=[marker | {"coordinator_epoch": coordinator_epoch}]
     )
     return response.markers[0].topics[0].partitions[0].error_code
@@ -66,34 +66,37 @@ def test_a_committed_reader_stops_at_an_open_transaction_and_is_told_of_aborted_
     txn.write(topic, b"open")
     txn.append(topic, batch([b"behind"]))
     found = read_committed(txn, topic, version=version)
-    assert story(found.records) == [b"plain", b"aborted", "MARKER"]
+    assert batch_summary(found.records) == [b"plain", b"aborted", "MARKER"]
     assert (found.high_watermark, found.last_stable_offset, aborted(found)) == (5, 3, [(txn.id, 1)])
     everything = txn.read(topic, version=version)
-    assert (len(story(everything.records)), everything.last_stable_offset) == (5, 3)
+    assert (len(batch_summary(everything.records)), everything.last_stable_offset) == (5, 3)
     assert not everything.aborted_transactions
     assert read_committed(txn, topic, 4, version=version).records == b""
     txn.finish(True)
     found = read_committed(txn, topic, 3, version=version)
-    assert (story(found.records), aborted(found)) == ([b"open", b"behind", "MARKER"], [])
+    assert (batch_summary(found.records), aborted(found)) == ([b"open", b"behind", "MARKER"], [])
 
 
 def test_a_commit_wakes_a_long_poll_and_look_ups_stop_where_readers_do(sharded, txn):
-    topic, reader = txn.create(), Peer(sharded)
+    topic, reader = txn.create(), RawClient(sharded)
     txn.append(topic, batch([b"plain"]))
     later = int(time.time() * 1000) + 5000
     txn.write(topic, b"open", time=later)
     assert (stable_offset(reader, topic), stable_offset(reader, topic, later)) == (1, -1)
     assert (reader.offset_at(topic, -1).offset, reader.offset_at(topic, later).offset) == (2, 1)
     request = fetch_request(topic, {0: 1}, max_wait_ms=FOREVER_MS, isolation_level=READ_COMMITTED)
-    polling = reader.post("Fetch", **request)
+    polling = reader.send_request("Fetch", **request)
     txn.finish(True)
-    assert story(by_partition(reader.answer(polling))[0].records) == [b"open", "MARKER"]
+    assert batch_summary(by_partition(reader.read_response(polling))[0].records) == [
+        b"open",
+        "MARKER",
+    ]
     assert (stable_offset(reader, topic), stable_offset(reader, topic, later)) == (3, 1)
 
 
 def test_a_write_outside_its_transaction_opens_none(txn):
     topic = txn.create(2)
-    stray = txn.request(topic, b"never added")
+    stray = txn.next_produce(topic, b"never added")
     assert txn.deliver(stray).error_code == wire.INVALID_TXN_STATE
     txn.add(topic, 1)
     assert "has not added" in txn.deliver(stray).error_message
@@ -104,19 +107,19 @@ def test_a_write_outside_its_transaction_opens_none(txn):
     assert txn.deliver(nameless).error_code == wire.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
     foreign = stray | {"transactional_id": "nobody's"}
     assert txn.deliver(foreign).error_code == wire.INVALID_PRODUCER_ID_MAPPING
-    assert story(txn.read(topic).records) == ["MARKER"] and stable_offset(txn, topic) == 1
+    assert batch_summary(txn.read(topic).records) == ["MARKER"] and stable_offset(txn, topic) == 1
 
 
 def test_pipelined_batches_keep_their_order_and_a_repeat_is_known_after_the_end(txn):
     topic = txn.create()
     txn.add(topic)
-    requests = [txn.request(topic, b"%d" % n) for n in range(5)]
-    posted = [txn.post("Produce", **request) for request in requests]
-    results = [txn.answer(one).responses[0].partition_responses[0] for one in posted]
+    requests = [txn.next_produce(topic, b"%d" % n) for n in range(5)]
+    pending = [txn.send_request("Produce", **request) for request in requests]
+    results = [txn.read_response(one).responses[0].partition_responses[0] for one in pending]
     assert [(result.error_code, result.base_offset) for result in results] == [
         (0, n) for n in range(5)
     ]
-    plain = txn.request(topic, b"not transactional", attributes=0)
+    plain = txn.next_produce(topic, b"not transactional", attributes=0)
     assert txn.deliver(plain).error_code == wire.INVALID_TXN_STATE
     txn.finish(True)
     assert txn.deliver(requests[4]).base_offset == 4
@@ -127,12 +130,14 @@ def test_a_successor_shuts_the_old_epoch_out_of_everything(sharded, txn, group):
     topic, untouched = txn.create(), txn.create()
     txn.write(topic, b"zombie")
     assert txn.add_group(group) == wire.NONE
-    successor = Transactor(sharded, txn.name)
+    successor = TxnProducer(sharded, txn.name)
     assert successor.id == txn.id and successor.epoch > txn.epoch
     assert aborted(read_committed(txn, topic)) == [(txn.id, 0)]
     for target in (topic, untouched):
         successor.add(target)
-        assert txn.deliver(txn.request(target, b"late")).error_code == wire.INVALID_PRODUCER_EPOCH
+        assert (
+            txn.deliver(txn.next_produce(target, b"late")).error_code == wire.INVALID_PRODUCER_EPOCH
+        )
     assert txn.commit(group, topic, 1) == wire.INVALID_PRODUCER_EPOCH
     old_and_new = [wire.INVALID_PRODUCER_EPOCH, wire.PRODUCER_FENCED]
     assert [txn.end(True, version) for version in (1, 2)] == old_and_new
@@ -148,12 +153,13 @@ def test_flink_can_end_a_transaction_from_a_new_connection_and_again(sharded, tx
     txn.write(topic, b"a")
     for _ in range(3):
         assert (
-            Peer(sharded).ask("EndTxn", version, committed=True, **txn.who).error_code == wire.NONE
+            RawClient(sharded).request("EndTxn", version, committed=True, **txn.who).error_code
+            == wire.NONE
         )
-    abort = Peer(sharded).ask("EndTxn", version, committed=False, **txn.who)
+    abort = RawClient(sharded).request("EndTxn", version, committed=False, **txn.who)
     assert abort.error_code == wire.INVALID_TXN_STATE
     txn.await_state("CompleteCommit")
-    assert story(txn.read(topic).records) == [b"a", "MARKER"]
+    assert batch_summary(txn.read(topic).records) == [b"a", "MARKER"]
 
 
 @every_version("AddPartitionsToTxn")
@@ -166,8 +172,8 @@ def test_partitions_are_added_all_or_none(txn, version):
     assert [(t.topic, t.partitions) for t in txn.described().topics] == [(topic.name, [0])]
 
 
-def test_a_time_out_is_bounded_and_aborts(sharded):
-    txn = Transactor(sharded, timeout_ms=2000)
+def test_a_timeout_is_bounded_and_aborts(sharded):
+    txn = TxnProducer(sharded, timeout_ms=2000)
     for timeout_ms in (0, 900_001):
         assert txn.init(transaction_timeout_ms=timeout_ms) == wire.INVALID_TRANSACTION_TIMEOUT
     topic = txn.create()
@@ -203,7 +209,7 @@ def test_offsets_are_unstable_until_their_transaction_ends(txn, group, version):
 
 
 def test_the_later_commit_wins_whichever_transaction_ends_first(sharded, txn, group):
-    topic, other = txn.create(), Transactor(sharded)
+    topic, other = txn.create(), TxnProducer(sharded)
     for transactor, offset in [(txn, 5), (other, 6)]:
         assert transactor.add_group(group) == transactor.commit(group, topic, offset) == wire.NONE
     other.finish(True)
@@ -227,7 +233,7 @@ def test_a_member_that_has_lost_its_place_cannot_commit(txn, group):
 @every_version("ListTransactions")
 def test_transactions_are_listed_and_described(txn, version):
     def listed(**filters):
-        response = txn.ask("ListTransactions", version, **filters)
+        response = txn.request("ListTransactions", version, **filters)
         assert response.error_code == wire.NONE
         return txn.name in [state.transactional_id for state in response.transaction_states]
 
@@ -237,26 +243,28 @@ def test_transactions_are_listed_and_described(txn, version):
     assert listed() and listed(state_filters=["Ongoing", "?"], producer_id_filters=[txn.id])
     assert not listed(state_filters=["Empty"]) and not listed(producer_id_filters=[txn.id + 1])
     assert not listed(state_filters=["?"])
-    assert txn.ask("ListTransactions", version, state_filters=["?"]).unknown_state_filters == ["?"]
+    assert txn.request("ListTransactions", version, state_filters=["?"]).unknown_state_filters == [
+        "?"
+    ]
     assert listed(duration_filter=3_600_000) == (version < 1)
     assert listed(transactional_id_pattern=f"{txn.name[:8]}.*")
     assert listed(transactional_id_pattern=txn.name[:8]) == (version < 2)
     found = txn.described()
     assert (found.producer_id, found.transaction_timeout_ms) == (txn.id, 60_000)
     assert began - 1 <= found.transaction_start_time_ms <= time.time() * 1000
-    [unknown] = txn.ask("DescribeTransactions", transactional_ids=["?"]).transaction_states
+    [unknown] = txn.request("DescribeTransactions", transactional_ids=["?"]).transaction_states
     assert unknown.error_code == wire.TRANSACTIONAL_ID_NOT_FOUND
     [producer] = producers(txn, topic)
     assert (producer.producer_id, producer.last_sequence) == (txn.id, 0)
     assert (producer.current_txn_start_offset, producer.coordinator_epoch) == (1, -1)
 
 
-def test_an_operator_can_abort_what_hangs_and_the_metrics_show_it(launch):
-    node = launch(with_http(transaction_partition_verification_enable="false"))
-    txn = Transactor(node)
+def test_an_operator_can_abort_what_hangs_and_the_metrics_show_it(start_node):
+    node = start_node(with_http(transaction_partition_verification_enable="false"))
+    txn = TxnProducer(node)
     assert txn.init() == wire.NONE
     topic = txn.create()
-    assert txn.deliver(txn.request(topic, b"never added")).error_code == wire.NONE
+    assert txn.deliver(txn.next_produce(topic, b"never added")).error_code == wire.NONE
     txn.append(topic, batch([b"a", b"b"]))
     labels = {"topic": topic.name, "partition": "0"}
     eventually(lambda: Scrape(node)("unstable_records", **labels) == 3, "they are held back")
@@ -270,22 +278,29 @@ def test_an_operator_can_abort_what_hangs_and_the_metrics_show_it(launch):
 
 
 @pytest.mark.parametrize("how", ["kill", "stop"])
-def test_an_open_transaction_and_its_offsets_outlive_a_restart(launch, how):
-    node = launch()
-    txn, group = Transactor(node), Group(node)
+def test_an_open_transaction_and_its_offsets_outlive_a_restart(start_node, how):
+    node = start_node()
+    txn, group = TxnProducer(node), Group(node)
     topic = txn.create()
     txn.write(topic, b"aborted")
     txn.finish(False)
     txn.write(topic, b"open")
     assert txn.add_group(group) == txn.commit(group, topic, 3) == wire.NONE
     getattr(node, how)()
-    peer, group = restart(node, topic), Group(node, group.name)
+    client, group = restart(node, topic), Group(node, group.name)
     eventually(lambda: stable(group, topic) == (wire.UNSTABLE_OFFSET_COMMIT, -1), "it is loaded")
-    assert (stable_offset(peer, topic), aborted(read_committed(peer, topic))) == (2, [(txn.id, 0)])
+    assert (stable_offset(client, topic), aborted(read_committed(client, topic))) == (
+        2,
+        [(txn.id, 0)],
+    )
     index = node.segments(topic.name)[0].with_suffix(".txnindex")
     assert index.read_bytes() == pack("hqqqq", 0, txn.id, 0, 1, 2)
-    eventually(lambda: not peer.ask("EndTxn", committed=True, **txn.who).error_code, "it commits")
-    eventually(lambda: (stable_offset(peer, topic), stable(group, topic)) == (4, (0, 3)), "visible")
+    eventually(
+        lambda: not client.request("EndTxn", committed=True, **txn.who).error_code, "it commits"
+    )
+    eventually(
+        lambda: (stable_offset(client, topic), stable(group, topic)) == (4, (0, 3)), "visible"
+    )
 
 
 def test_deleting_the_start_of_a_transaction_leaves_the_rest_hidden(txn):
@@ -293,22 +308,22 @@ def test_deleting_the_start_of_a_transaction_leaves_the_rest_hidden(txn):
     txn.write(topic, b"deleted")
     txn.write(topic, b"left")
     asked = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": 1}]}]
-    txn.ask("DeleteRecords", topics=asked, timeout_ms=30_000)
+    txn.request("DeleteRecords", topics=asked, timeout_ms=30_000)
     assert stable_offset(txn, topic) == 1 and read_committed(txn, topic, 1).records == b""
     txn.finish(False)
     assert aborted(read_committed(txn, topic, 1)) == [(txn.id, 0)]
 
 
-def test_an_unused_id_expires_and_starts_afresh(launch):
+def test_an_unused_id_expires_and_starts_empty(start_node):
     interval = "transaction.remove.expired.transaction.cleanup.interval.ms"
-    txn = Transactor(launch({"transactional.id.expiration.ms": 200, interval: 50}))
+    txn = TxnProducer(start_node({"transactional.id.expiration.ms": 200, interval: 50}))
     old = txn.id
     eventually(lambda: txn.described().error_code == wire.TRANSACTIONAL_ID_NOT_FOUND, "it expires")
     assert txn.try_add(txn.create()) == [wire.INVALID_PRODUCER_ID_MAPPING]
     assert txn.init() == wire.NONE and txn.id != old and txn.epoch == 0
 
 
-def test_a_garbled_errand_closes_only_its_connection(sharded, peer):
-    peer.socket.sendall(pack("ihh", 4, 10_000, 2))
-    assert peer.is_dropped()
-    Peer(sharded).check_round_trip()
+def test_a_garbled_errand_closes_only_its_connection(sharded, client):
+    client.socket.sendall(pack("ihh", 4, 10_000, 2))
+    assert client.is_dropped()
+    RawClient(sharded).check_round_trip()

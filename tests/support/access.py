@@ -58,10 +58,10 @@ def quota(entity, **rates):
     }
 
 
-class Warden(Admin):
+class SecurityAdmin(Admin):
     def alter_users(self, *upsertions, deletions=()):
         fields = {"upsertions": upsertions, "deletions": deletions}
-        return [r.error_code for r in self.ask("AlterUserScramCredentials", **fields).results]
+        return [r.error_code for r in self.request("AlterUserScramCredentials", **fields).results]
 
     def new_user(self):
         name = f"user-{uuid.uuid4().hex[:8]}"
@@ -69,27 +69,29 @@ class Warden(Admin):
         return name
 
     def grant(self, *acls, version=None):
-        results = self.ask("CreateAcls", version, creations=acls).results
+        results = self.request("CreateAcls", version, creations=acls).results
         assert [result.error_code for result in results] == [wire.NONE] * len(acls)
 
     def revoke(self, user, version=None):
-        [result] = self.ask("DeleteAcls", version, filters=[acl_filter(user)]).filter_results
+        [result] = self.request("DeleteAcls", version, filters=[acl_filter(user)]).filter_results
         assert result.error_code == wire.NONE
         return result.matching_acls
 
     def acls(self, *args, version=None):
-        response = self.ask("DescribeAcls", version, **acl_filter(*args))
+        response = self.request("DescribeAcls", version, **acl_filter(*args))
         assert response.error_code == wire.NONE
         return {(r.resource_name, a.operation) for r in response.resources for a in r.acls}
 
     def try_limit(self, entity, version=None, validate_only=False, **rates):
         fields = {"entries": [quota(entity, **rates)], "validate_only": validate_only}
-        return self.ask("AlterClientQuotas", version, **fields).entries[0].error_code
+        return self.request("AlterClientQuotas", version, **fields).entries[0].error_code
 
     def limit(self, entity, **rates):
         assert self.try_limit(entity, **rates) == wire.NONE
 
     def quotas(self, kind, name, version=None, strict=False):
         components = [{"entity_type": kind, "match_type": 0, "match": name}]
-        response = self.ask("DescribeClientQuotas", version, components=components, strict=strict)
+        response = self.request(
+            "DescribeClientQuotas", version, components=components, strict=strict
+        )
         return {value.key: value.value for entry in response.entries for value in entry.values}

@@ -2,16 +2,16 @@
 
 import wire
 from cluster import eventually
-from peer import TOPIC_RESOURCE, Peer, Topic, fresh_name, new_topic
+from raw_client import TOPIC_RESOURCE, RawClient, Topic, fresh_name, new_topic
 
 PREFERRED, UNCLEAN = 0, 1
 SET, DELETE, APPEND, SUBTRACT = range(4)
 METADATA_LOG = [{"topic_name": "__cluster_metadata", "partitions": [{"partition_index": 0}]}]
 
 
-class Admin(Peer):
+class Admin(RawClient):
     def state(self, topic):
-        """Partition 0 as this node sees it."""
+        """The metadata of partition 0, as the connected node sees it."""
         return self.describe(topic.name).partitions[0]
 
     def await_state(self, topic, leader=None, isr=None, replicas=None):
@@ -27,24 +27,24 @@ class Admin(Peer):
         return eventually(reached, f"{topic.name} has {leader=}, {isr=}, {replicas=}")
 
     def live_brokers(self):
-        return {broker.node_id for broker in self.ask("Metadata").brokers}
+        return {broker.node_id for broker in self.request("Metadata").brokers}
 
     def quorum(self):
-        response = self.ask("DescribeQuorum", topics=METADATA_LOG)
+        response = self.request("DescribeQuorum", topics=METADATA_LOG)
         return response.topics[0].partitions[0]
 
-    def move(self, topic, replicas, version=None, **fields):
-        """Reassigns partition 0, or with no replicas cancels that. Returns the error code."""
+    def try_reassign(self, topic, replicas, version=None, **fields):
+        """Reassigns partition 0 and returns the error code. `replicas=None` cancels."""
         topics = [{"name": topic.name, "partitions": [{"replicas": replicas}]}]
-        response = self.ask("AlterPartitionReassignments", version, topics=topics, **fields)
+        response = self.request("AlterPartitionReassignments", version, topics=topics, **fields)
         assert response.error_code == wire.NONE, response
         [[result]] = (topic.partitions for topic in response.responses)
         assert bool(result.error_code) == bool(result.error_message), result
         return result.error_code
 
-    def moves(self, version=None, **fields):
-        """By topic: the replicas, those being added and those being removed."""
-        response = self.ask("ListPartitionReassignments", version, **fields)
+    def reassignments(self, version=None, **fields):
+        """Maps each topic in reassignment to its replicas, adding replicas and removing ones."""
+        response = self.request("ListPartitionReassignments", version, **fields)
         assert response.error_code == wire.NONE, response
         return {
             topic.name: (p.replicas, p.adding_replicas, p.removing_replicas)
@@ -53,9 +53,9 @@ class Admin(Peer):
         }
 
     def elect(self, topic, kind=PREFERRED, version=None):
-        """Returns partition 0's error code. With no topic, every topic's that needed it."""
+        """Returns partition 0's error code, or with no topic the code of each topic elected."""
         named = topic and [{"topic": topic.name, "partitions": [0]}]
-        response = self.ask("ElectLeaders", version, election_type=kind, topic_partitions=named)
+        response = self.request("ElectLeaders", version, election_type=kind, topic_partitions=named)
         assert response.error_code == wire.NONE, response
         results = response.replica_election_results
         codes = {t.topic: p.error_code for t in results for p in t.partition_result}
@@ -63,7 +63,7 @@ class Admin(Peer):
 
     def try_alter(self, api, version, kind, name, configs, **fields):
         resource = {"resource_type": kind, "resource_name": name, "configs": configs}
-        [result] = self.ask(api, version, resources=[resource], **fields).responses
+        [result] = self.request(api, version, resources=[resource], **fields).responses
         assert (result.resource_type, result.resource_name) == (kind, name)
         assert bool(result.error_code) == bool(result.error_message), result
         return result.error_code
@@ -115,14 +115,14 @@ def leading(node, topic):
     return eventually(serving, f"node {node.id} leads {topic.name}")
 
 
-def active_controller(cluster, ask=None):
-    ask = ask or next(node for node in cluster.brokers.values() if node.running)
+def active_controller(cluster, via=None):
+    via = via or next(node for node in cluster.brokers.values() if node.running)
     return eventually(
-        lambda: cluster.nodes[Admin(ask).quorum().leader_id], "a controller is active"
+        lambda: cluster.nodes[Admin(via).quorum().leader_id], "a controller is active"
     )
 
 
-def await_copies(cluster, topic, ids):
+def await_replicas(cluster, topic, ids):
     """Waits until these brokers are the ISR and hold the same bytes."""
     for i in ids:
         eventually(lambda i=i: Admin(cluster.brokers[i]), f"node {i} is up").await_state(

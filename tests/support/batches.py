@@ -1,4 +1,4 @@
-"""Builds record batches field by field, sound or not, and takes stored ones apart."""
+"""Builds record batches field by field, valid or not, and takes stored ones apart."""
 
 import gzip
 import struct
@@ -31,13 +31,13 @@ def xerial(plain):
 
 
 def lz4_frame(plain):
-    """With independent blocks, the only kind that Java reads."""
+    """Compresses with independent blocks, because Java reads no other kind of LZ4 frame."""
     compressor = cramjam.lz4.Compressor(content_checksum=False, block_linked=False)
     compressor.compress(plain)
     return compressor.finish()
 
 
-# By name: the code in a batch's attributes, and how to compress.
+# Maps a codec's name to its code in a batch's attributes and its compression function.
 CODECS = {
     "none": (0, bytes),
     "gzip": (1, gzip.compress),
@@ -58,8 +58,8 @@ def record(value, offset_delta=0, time_delta=0):
     return varint(len(fields)) + fields
 
 
-def seal(body, count, attributes=0, times=None, magic=2, sender=(-1, -1, -1)):
-    """Puts a header with a true checksum before `body`. `times` are the first and the max."""
+def with_header(body, count, attributes=0, times=None, magic=2, sender=(-1, -1, -1)):
+    """Puts a header with a valid CRC before `body`. `times` is (first, max) timestamp."""
     times = times or (now_ms(),) * 2
     checked = pack("hiqqqhii", attributes, count - 1, *times, *sender, count) + body
     return pack("qiibI", 0, len(checked) + 9, -1, magic, crc32c(checked)) + checked
@@ -67,7 +67,7 @@ def seal(body, count, attributes=0, times=None, magic=2, sender=(-1, -1, -1)):
 
 def compressed(plain, count, codec, **header):
     code, compress = CODECS[codec]
-    return seal(bytes(compress(plain)), count, code, **header)
+    return with_header(bytes(compress(plain)), count, code, **header)
 
 
 def build(values, codec="none", stamps=None, max_timestamp=None, **header):
@@ -109,7 +109,7 @@ def parse_batch(raw):
 
 
 def parse(log):
-    """The whole batches in `log`, with their checksums verified. A fetch may cut the last."""
+    """Parses the whole batches in `log` and verifies their CRCs. A partial last one is ignored."""
     at, found = 0, []
     while (end := at + 12 + int.from_bytes(log[at + 8 : at + 12], "big")) <= len(log):
         found.append(parse_batch(log[at:end]))

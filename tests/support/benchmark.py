@@ -40,7 +40,7 @@ class Bench:
         return process
 
     def finish(self, process, status=0):
-        """Returns its output, once it has ended and left nothing behind."""
+        """Waits for the process, checks that it left nothing behind, and returns its output."""
         assert process.wait(180) == status, process.err.read_text()
         assert self.brokers() == [] and list(self.temporary.iterdir()) == []
         return process.out.read_text()
@@ -57,7 +57,7 @@ class Bench:
         return process.err.read_text()
 
     def brokers(self):
-        """The processes that work in its temporary directory."""
+        """The ids of the processes whose working directory is in the temporary directory."""
 
         def works_there(path):
             try:

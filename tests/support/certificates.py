@@ -20,7 +20,7 @@ class Identity(namedtuple("Identity", "key certificate root")):
         return path
 
     def pem(self, password=None):
-        """One file with the key and the certificate."""
+        """Writes one PEM file with the key and the certificate."""
         key = self.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption(password))
         return self._write("pem", key + self.certificate.public_bytes(Encoding.PEM))
 
@@ -36,7 +36,7 @@ def encryption(password):
 
 
 def p12_encryption(password):
-    """With few rounds, which a debug build is slow at."""
+    """PKCS12 encryption with few rounds, because a debug build derives keys slowly."""
     return PrivateFormat.PKCS12.encryption_builder().kdf_rounds(100).build(password.encode())
 
 

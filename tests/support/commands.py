@@ -20,13 +20,13 @@ class Commands:
         return subprocess.run(self.line(*arguments), input=feed, capture_output=True, timeout=100)
 
     def raw(self, *arguments, feed=b""):
-        """The output of a command that must succeed with no complaint."""
+        """The output of a command that must succeed with nothing on standard error."""
         result = self.run(*arguments, feed=feed)
         assert (result.returncode, result.stderr) == (0, b""), result
         return result.stdout
 
     def rows(self, *arguments):
-        """The words of each line."""
+        """Splits each line of a command's output into words."""
         return [line.split() for line in self.raw(*arguments).decode().splitlines()]
 
     def json(self, *arguments):
@@ -37,7 +37,7 @@ class Commands:
         return [json.loads(line) for line in lines]
 
     def refusal(self, *arguments, feed=b""):
-        """The complaint of a command that must fail."""
+        """The error message of a command that must fail."""
         result = self.run(*arguments, feed=feed)
         assert result.returncode == 1 and result.stderr.startswith(b"error: "), result
         return result.stderr.decode()
@@ -63,7 +63,7 @@ class Commands:
             yield Terminal(process, screen)
 
     def answering(self, answer, *arguments):
-        """Answers a command's question. Returns its status, and what it showed before asking."""
+        """Answers a command's prompt. Returns the exit status and the text before the prompt."""
         with self.on_terminal(*arguments) as terminal:
             shown = terminal.until("[y/N]")
             terminal.screen.write(answer.encode() + b"\n")
@@ -75,7 +75,7 @@ class Terminal:
         self.process, self.screen, self.shown = process, screen, ""
 
     def read(self):
-        """False once the command has closed its terminal."""
+        """Returns False once the command has closed its terminal."""
         try:
             self.shown += self.screen.read(4096).decode()
         except OSError:

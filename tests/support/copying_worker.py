@@ -17,7 +17,7 @@ QUICK = {
 
 def persist(call, *arguments):
     """If the group coordinator that librdkafka remembers is down, send_offsets_to_transaction
-    ignores its time-out until a connection opens or closes. Starting again gets out of that."""
+    ignores its timeout until a connection opens or closes. A new producer ends that wait."""
     while True:
         watchdog = threading.Timer(8, os.execv, [sys.executable, sys.orig_argv])
         watchdog.start()
@@ -31,13 +31,13 @@ def persist(call, *arguments):
 
 
 def copy():
-    """After any error it starts afresh, from the offsets that were committed."""
+    """Copies records in transactions. After an error, copying resumes at the committed offsets."""
     producer = Producer(QUICK | {"transactional.id": name, "transaction.timeout.ms": 20_000})
     persist(producer.init_transactions)
     membership = {"group.id": source, "session.timeout.ms": 2000, "heartbeat.interval.ms": 200}
     reading = {"enable.auto.commit": False, "auto.offset.reset": "earliest"}
     consumer = Consumer(QUICK | membership | reading)
-    # What was read before a rebalance may be another's by now.
+    # Records read before a rebalance may belong to another member by now.
     batch = []
     consumer.subscribe([source], on_revoke=lambda *_: batch.clear())
     try:

@@ -114,7 +114,7 @@ class FakeHost:
         self.configure({})
 
     def put(self, files):
-        """None removes a file or a directory."""
+        """Writes files under the root. A value of None removes a file or a directory."""
         for name, content in files.items():
             path = self.root / name
             if content is None:
@@ -141,7 +141,7 @@ class FakeHost:
         self.properties.write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
 
     def values(self):
-        """Each file of /proc and /sys as it would be written: of `a [b] c`, the chosen `b`."""
+        """The value of each file in /proc and /sys. The value of `a [b] c` is `b`."""
         paths = (path for top in ["proc", "sys"] for path in (self.root / top).rglob("*"))
         return {
             f"/{path.relative_to(self.root)}": re.sub(r".*\[(.*)\].*", r"\1", " ".join(words))

@@ -1,4 +1,4 @@
-"""Gives a node further listeners, each with its own settings, and knocks at them."""
+"""Gives a node further listeners, each with its own settings, and connects to them."""
 
 import socket
 import ssl
@@ -6,8 +6,8 @@ import subprocess
 from types import SimpleNamespace
 
 from cluster import START, free_ports
-from peer import Peer
-from secured import log_in
+from raw_client import RawClient
+from secured import authenticate
 from wire import pack
 
 PLAIN = "org.apache.kafka.common.security.plain.PlainLoginModule"
@@ -20,7 +20,7 @@ def shell(directory, *commands):
 
 
 def add_listener(node, name, protocol, settings=None):
-    """Returns its port."""
+    """Adds a listener to the node's file, and returns the listener's port."""
     [port], known = free_ports(1), node.settings
     protocols = known.get(
         "listener.security.protocol.map", "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT"
@@ -44,15 +44,15 @@ def refusal(node):
 
 
 def connect(port):
-    return Peer(SimpleNamespace(host="127.0.0.1", port=port))
+    return RawClient(SimpleNamespace(host="127.0.0.1", port=port))
 
 
-def logs_in(port, user, password, mechanism="PLAIN"):
-    return not log_in(connect(port), mechanism, user, password).error_code
+def authenticates(port, user, password, mechanism="PLAIN"):
+    return not authenticate(connect(port), mechanism, user, password).error_code
 
 
 def admits(port, own=None, trusted=None, version=ssl.TLSVersion.TLSv1_3):
-    """Whether a client that shows the PEM file `own` is answered. The node must be `trusted`."""
+    """Whether the node accepts the client certificate `own`. `trusted` is the client's CA file."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.maximum_version = False, version
     if trusted:

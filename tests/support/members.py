@@ -1,11 +1,11 @@
-"""Members of consumer groups, and an operator, who speak to a coordinator request by request."""
+"""Group members and an admin client that send single requests to a group coordinator."""
 
 import uuid
 
 import wire
 from cluster import eventually
 from messages import LAST_REBALANCE_TAG
-from peer import Peer
+from raw_client import RawClient
 
 OFFSETS = "__consumer_offsets"
 RETRIABLE = {
@@ -19,8 +19,8 @@ def subscription(*topics):
     return wire.pack("hi", 0, len(topics)) + b"".join(map(wire.string, topics)) + wire.pack("i", -1)
 
 
-class Group(Peer):
-    """A connection about one group."""
+class Group(RawClient):
+    """A connection whose requests all name one group."""
 
     def __init__(self, node, name=None):
         super().__init__(node)
@@ -28,7 +28,7 @@ class Group(Peer):
         eventually(lambda: self.coordinator() != -1, "the group has a coordinator")
 
     def coordinator(self):
-        return self.ask("FindCoordinator", coordinator_keys=[self.name]).coordinators[0].node_id
+        return self.request("FindCoordinator", coordinator_keys=[self.name]).coordinators[0].node_id
 
     def identity(self):
         return {}
@@ -38,7 +38,9 @@ class Group(Peer):
         asked |= {"committed_metadata": metadata, "committed_leader_epoch": 7}
         topics = [{"name": topic, "partitions": [asked]}]
         fields = self.identity() | fields
-        response = self.ask("OffsetCommit", version, group_id=self.name, topics=topics, **fields)
+        response = self.request(
+            "OffsetCommit", version, group_id=self.name, topics=topics, **fields
+        )
         return response.topics[0].partitions[0].error_code
 
     def fetch(self, topics=None, version=9, require_stable=False, **fields):
@@ -46,7 +48,7 @@ class Group(Peer):
         topics = topics and [{"name": n, "partition_indexes": p} for n, p in topics.items()]
         asked = {"group_id": self.name, "topics": topics}
         groups = {"groups": [asked | fields], "require_stable": require_stable}
-        response = self.ask("OffsetFetch", version, **groups, **asked)
+        response = self.request("OffsetFetch", version, **groups, **asked)
         return response.groups[0] if version >= 8 else response
 
     def offsets(self, *args, **options):
@@ -58,17 +60,19 @@ class Group(Peer):
             for p in topic.partitions
         }
 
-    def forget(self, topic, partition=0):
+    def delete_offset(self, topic, partition=0):
         topics = [{"name": topic, "partitions": [{"partition_index": partition}]}]
-        response = self.ask("OffsetDelete", group_id=self.name, topics=topics)
+        response = self.request("OffsetDelete", group_id=self.name, topics=topics)
         return response.error_code or response.topics[0].partitions[0].error_code
 
     def described(self, version=5, **fields):
-        [group] = self.ask("DescribeGroups", version, groups=[self.name] * 2, **fields).groups
+        [group] = self.request("DescribeGroups", version, groups=[self.name] * 2, **fields).groups
         return group
 
     def described_consumers(self, version=None, **fields):
-        return self.ask("ConsumerGroupDescribe", version, group_ids=[self.name], **fields).groups[0]
+        return self.request(
+            "ConsumerGroupDescribe", version, group_ids=[self.name], **fields
+        ).groups[0]
 
     def last_rebalance(self):
         group = self.described(empty_tag=LAST_REBALANCE_TAG)
@@ -80,16 +84,16 @@ class Group(Peer):
         eventually(lambda: self.described().group_state == state, f"the group is {state}")
 
     def listed(self, version=None, **filters):
-        response = self.ask("ListGroups", version, **filters)
+        response = self.request("ListGroups", version, **filters)
         assert response.error_code == wire.NONE
         return next((group for group in response.groups if group.group_id == self.name), None)
 
     def remove(self, version=None):
-        return self.ask("DeleteGroups", version, groups_names=[self.name]).results[0].error_code
+        return self.request("DeleteGroups", version, groups_names=[self.name]).results[0].error_code
 
 
 def at_coordinator(cluster, name):
-    """The group, on the running node that coordinates it, once that has loaded it."""
+    """Connects to the group's coordinator, once the coordinator has loaded the group."""
 
     def found():
         for node in cluster.brokers.values():
@@ -119,18 +123,18 @@ class Classic(Group):
         return named | {"generation_id_or_member_epoch": self.generation}
 
     def try_join(self, version=None):
-        return self.ask("JoinGroup", version, **self.who(), **self.offer)
+        return self.request("JoinGroup", version, **self.who(), **self.offer)
 
     def start_join(self, version=9, **fields):
-        """Gets an id if it needs one, then leaves its join waiting."""
+        """Gets a member id if one is needed, then sends JoinGroup without awaiting the response."""
         if not self.id and not self.instance and version >= 4:
             response = self.try_join(version)
             assert response.error_code == wire.MEMBER_ID_REQUIRED, response
             self.id = response.member_id
-        self.posted = self.post("JoinGroup", version, **self.who(), **self.offer, **fields)
+        self.pending = self.send_request("JoinGroup", version, **self.who(), **self.offer, **fields)
 
     def joined(self):
-        response = self.answer(self.posted)
+        response = self.read_response(self.pending)
         assert response.error_code == wire.NONE, response
         self.id, self.generation = response.member_id, response.generation_id
         return response
@@ -142,7 +146,7 @@ class Classic(Group):
     def sync(self, assignments=None, version=None):
         listed = [{"member_id": m.id, "assignment": a} for m, a in (assignments or {}).items()]
         fields = {"generation_id": self.generation, "assignments": listed}
-        return self.ask("SyncGroup", version, **self.who(), **fields)
+        return self.request("SyncGroup", version, **self.who(), **fields)
 
     def settle_alone(self):
         self.join()
@@ -151,12 +155,12 @@ class Classic(Group):
 
     def heartbeat(self, version=None):
         fields = {"generation_id": self.generation, **self.who()}
-        return self.ask("Heartbeat", version, **fields).error_code
+        return self.request("Heartbeat", version, **fields).error_code
 
     def leave(self, version=5, reason=None):
         members = [{"member_id": self.id, "group_instance_id": self.instance, "reason": reason}]
         fields = {"group_id": self.name, "member_id": self.id, "members": members}
-        response = self.ask("LeaveGroup", version, **fields)
+        response = self.request("LeaveGroup", version, **fields)
         return response.error_code or (response.members[0].error_code if version >= 3 else 0)
 
 
@@ -173,7 +177,7 @@ def settled_pair(group, **second):
 
 
 class Consumer(Group):
-    """A member on the consumer protocol, which acknowledges an assignment in its next beat."""
+    """A KIP-848 group member, which acknowledges an assignment in its next heartbeat."""
 
     def __init__(self, group, *topics, version=1, **joining):
         super().__init__(group.node, group.name)
@@ -184,15 +188,15 @@ class Consumer(Group):
     def identity(self):
         return {"member_id": self.id, "generation_id_or_member_epoch": self.epoch}
 
-    def try_beat(self, **fields):
+    def try_heartbeat(self, **fields):
         held = [{"topic_id": t.topic_id, "partitions": t.partitions} for t in self.held]
         who = {"member_id": self.id, "member_epoch": self.epoch, "instance_id": self.instance}
         fields = who | {"topic_partitions": held} | ({} if self.epoch else self.joining) | fields
-        return self.ask("ConsumerGroupHeartbeat", self.version, group_id=self.name, **fields)
+        return self.request("ConsumerGroupHeartbeat", self.version, group_id=self.name, **fields)
 
-    def beat(self, **fields):
-        """Returns its partitions, as pairs of a topic's id and an index."""
-        response = self.try_beat(**fields)
+    def heartbeat(self, **fields):
+        """Returns the member's assignment, as pairs of a topic id and a partition."""
+        response = self.try_heartbeat(**fields)
         assert response.error_code == wire.NONE, response
         self.id, self.epoch = response.member_id, response.member_epoch
         if response.assignment:

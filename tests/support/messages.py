@@ -57,14 +57,14 @@ class Codec:
         self.no_tags = b"\0" if self.flexible else b""
 
     def encode(self, values):
-        """All that follows the client id. Values that this version lacks are left out."""
+        """Encodes a request from after its client id, omitting fields that this version lacks."""
         values = dict(values)
         tag = values.pop("empty_tag", None)
         body = self.no_tags + self._write_struct(self.request["fields"], values)
         return body if tag is None else body[:-1] + b"\1" + uvarint(tag) + b"\0"
 
     def decode(self, reply):
-        """All that follows the correlation id. Fields that this version lacks get defaults."""
+        """Decodes a response from after its correlation id. Absent fields get their defaults."""
         if self.flexible and self.request["name"] != "ApiVersionsRequest":
             self._read_struct([], reply)
         message = self._read_struct(self.response["fields"], reply)

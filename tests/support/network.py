@@ -20,8 +20,8 @@ def run(line, text=None):
     assert result.returncode == 0, f"{line}: {result.stderr}"
 
 
-def obstacle():
-    """Why no such network can be made here, if none can."""
+def why_unavailable():
+    """Returns the reason why this host cannot make a private network, or a false value."""
     if os.geteuid() != 0:
         return "making network namespaces needs root"
     for program in "ip", "nft", "nsenter", "unshare":
@@ -39,7 +39,7 @@ def enter(namespace):
 class Network:
     """A namespace for each host, and one for the bridge and CLIENT.
 
-    While it is entered, the calling thread and the threads that it starts are CLIENT.
+    Inside `with`, the calling thread and its new threads are in the namespace of CLIENT.
     """
 
     def __init__(self, hosts):
@@ -86,7 +86,7 @@ class Network:
         return ["nsenter", f"--net=/run/netns/{self.names[host]}"]
 
     def drop(self, senders, receivers, match=""):
-        """Loses packets on arrival, so that their sender is told nothing."""
+        """Drops packets on arrival, so that their sender is told nothing."""
         sources = ", ".join(self.addresses[sender] for sender in senders)
         for host in receivers:
             self._nft(host, f"add rule ip faults input ip saddr {{ {sources} }} {match} drop")

@@ -5,10 +5,10 @@ import contextlib
 from confluent_kafka import Producer
 
 import wire
-from batches import record, seal
+from batches import record, with_header
 from cluster import eventually
 from messages import NO_ID
-from peer import Peer, Topic, produce_request
+from raw_client import RawClient, Topic, produce_request
 
 UNVERIFIED = {"transaction.partition.verification.enable": "false"}
 TRANSACTIONAL = 0x10
@@ -35,19 +35,19 @@ def finish(cluster, producer, name, commits=True):
     (producer.commit_transaction if commits else producer.abort_transaction)(30)
 
     def is_complete(node):
-        with contextlib.closing(Peer(node)) as peer:
-            reply = peer.ask("DescribeTransactions", 0, transactional_ids=[name])
+        with contextlib.closing(RawClient(node)) as client:
+            reply = client.request("DescribeTransactions", 0, transactional_ids=[name])
         return reply.transaction_states[0].transaction_state.startswith("Complete")
 
     eventually(lambda: any(map(is_complete, cluster.brokers.values())), f"{name} is complete")
 
 
 def hang(cluster, topic, producer_id, epoch=0):
-    """Opens a transaction in partition 0 behind any coordinator's back, and gives its offset."""
-    batch = seal(record(b"hanging"), 1, TRANSACTIONAL, sender=(producer_id, epoch, 0))
+    """Opens a hanging transaction in partition 0, and returns its offset."""
+    batch = with_header(record(b"hanging"), 1, TRANSACTIONAL, sender=(producer_id, epoch, 0))
     request = produce_request(Topic(topic, NO_ID), {0: batch})
-    with contextlib.closing(Peer(cluster.leader(topic))) as peer:
-        [response] = peer.ask("Produce", 9, transactional_id="lost", **request).responses
+    with contextlib.closing(RawClient(cluster.leader(topic))) as client:
+        [response] = client.request("Produce", 9, transactional_id="lost", **request).responses
     [result] = response.partition_responses
     assert result.error_code == wire.NONE, result
     return result.base_offset

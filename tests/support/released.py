@@ -18,7 +18,7 @@ ARCHIVES = Path(__file__).parents[1] / "released"
 CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 PROTOCOLS = ("classic", "consumer")
 KEPT = {"retention.ms": -1, "segment.bytes": 4096}
-# So that nothing in an archive grows too old.
+# These settings keep the offsets and transactions in an archive from expiring.
 SETTINGS = {
     "offsets.retention.minutes": 2**31 - 1,
     "transaction.remove.expired.transaction.cleanup.interval.ms": 2**31 - 1,
@@ -52,7 +52,7 @@ def write(cluster, numbers):
 
 
 def transact(cluster, name):
-    """`name` is that of the topic, the transactional id and the group."""
+    """Commits one transaction, aborts one and leaves one open. `name` is topic, id and group."""
     cluster.create(config=KEPT, name=name)
     group = Consumer(cluster.client(group_id=name)).consumer_group_metadata()
     producer = Producer(cluster.client(transactional_id=name))

@@ -39,7 +39,7 @@ def digest_of(mechanism):
     return "sha" + mechanism[-3:]
 
 
-def prove(mechanism, user, password, exchange):
+def sasl_exchange(mechanism, user, password, exchange):
     """`exchange` sends a token, and returns the one that comes back."""
     if mechanism == "PLAIN":
         return exchange(f"\0{user}\0{password}".encode())
@@ -54,32 +54,32 @@ def prove(mechanism, user, password, exchange):
     return exchange(f"{last},p=".encode() + proof)
 
 
-def log_in(connection, mechanism, user, password=None, version=2):
-    """Returns the last response."""
+def authenticate(connection, mechanism, user, password=None, version=2):
+    """Runs the SASL handshake and exchange, and returns the last response."""
     responses = []
 
-    def ask(api, version, **fields):
+    def request(api, version, **fields):
         codec = Codec(api, version)
         responses.append(codec.decode(connection.call(codec.key, version, codec.encode(fields))))
         return responses[-1]
 
     def exchange(token):
-        return ask("SaslAuthenticate", version, auth_bytes=token).auth_bytes
+        return request("SaslAuthenticate", version, auth_bytes=token).auth_bytes
 
-    if not ask("SaslHandshake", 1, mechanism=mechanism).error_code:
-        prove(mechanism, user, password or password_of(user), exchange)
+    if not request("SaslHandshake", 1, mechanism=mechanism).error_code:
+        sasl_exchange(mechanism, user, password or password_of(user), exchange)
     return responses[-1]
 
 
 def seen_by(cluster, user, node=1):
-    """The node, for connections made as this user."""
+    """Returns a copy of the node whose raw connections authenticate as `user`."""
     node = copy.copy(cluster.brokers[node])
-    node.greeting = cluster.security.greeting(user)
+    node.handshake = cluster.security.handshake(user)
     return node
 
 
 def await_log(cluster, provoke, *words):
-    """A node logs one such line a second, so it may have to be provoked again."""
+    """Calls `provoke` until a log has the words, because nodes throttle such lines."""
 
     def is_logged():
         if not cluster.logged(*words):
@@ -90,7 +90,7 @@ def await_log(cluster, provoke, *words):
 
 
 def await_refusal(cluster, settings, told, logged):
-    """librdkafka keeps trying with these settings until both sides have named the cause."""
+    """Connects with these settings until both librdkafka and the node have named the error."""
     errors = []
     retrying = {"reconnect.backoff.ms": 50, "reconnect.backoff.max.ms": 100}
     producer = Producer(cluster.client() | settings | retrying | {"error_cb": errors.append})
@@ -145,19 +145,19 @@ class Security:
             context.load_cert_chain(identity.pem())
         return context
 
-    def greeting(self, user="admin", password=None):
-        """What a hand-made connection does first. With no user it only shakes hands."""
+    def handshake(self, user="admin", password=None):
+        """Returns a function that secures a raw connection. With no user it skips SASL."""
         has_certificate = user and not self.has_sasl
         context = self.context(has_certificate and self.authority.issue(f"CN={user}"))
 
-        def greet(connection):
+        def secure(connection):
             if self.has_tls:
                 start_tls(connection, context)
             if self.has_sasl and user:
-                outcome = log_in(connection, self.mechanism, user, password)
+                outcome = authenticate(connection, self.mechanism, user, password)
                 assert not outcome.error_code, outcome
 
-        return greet
+        return secure
 
     def kafka_python(self, user="admin", password=None):
         settings = {"security_protocol": self.protocol}

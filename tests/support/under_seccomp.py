@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 KILL_PROCESS, ALLOW = ctypes.c_uint32(0x8000_0000), ctypes.c_uint32(0x7FFF_0000)
-# Too new for some releases of libseccomp to name. The same on x86-64 and arm64.
+# Some libseccomp releases cannot name these calls. x86-64 and arm64 share the numbers.
 NUMBERS = {"cachestat": 451}
 
 if __name__ == "__main__":

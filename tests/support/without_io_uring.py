@@ -11,7 +11,7 @@ import sys
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
 LOAD_WORD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 FAIL_WITH, ALLOW = 0x0005_0000, 0x7FFF_0000
-IO_URING_SETUP = 425  # The same on x86-64 and arm64.
+IO_URING_SETUP = 425  # x86-64 and arm64 share this system call number.
 
 
 def prctl(*arguments):

@@ -32,8 +32,8 @@ def records(data):
         varint()
 
 
-class Tap:
-    """It offers no Produce or Fetch newer than `newest`, which is before the flexible ones."""
+class Proxy:
+    """The proxy caps Produce and Fetch at `newest`, because it parses no flexible version."""
 
     def __init__(self):
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -43,10 +43,10 @@ class Tap:
     def reset(self):
         self.newest = {PRODUCE: 8, FETCH: 11}
         self.versions, self.batches = set(), []
-        self.tamper = None  # Once, turns the values of a batch of three or more into others.
-        self.garble = None  # Once, this API's reply states an array of two billion.
+        self.tamper = None  # Rewrites the values of the next batch of three or more records.
+        self.garble = None  # This API's next response claims an array of two billion elements.
 
-    def stand_before(self, node):
+    def put_before(self, node):
         node.configure({"advertised.listeners": f"PLAINTEXT://{self.address}"})
         threading.Thread(target=self._accept, args=[node], daemon=True).start()
 

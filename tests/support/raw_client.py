@@ -1,4 +1,4 @@
-"""A connection that speaks every version of every API, and never retries or hides an answer."""
+"""A connection that speaks every version of every API, and never retries or hides an error."""
 
 import uuid
 from collections import namedtuple
@@ -13,7 +13,7 @@ from messages import NO_ID, Codec
 MIB = 1 << 20
 LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL, LATEST_TIERED = -1, -2, -3, -4, -5
 TOPIC_RESOURCE, BROKER_RESOURCE = 2, 4
-# Longer than the socket's time-out, so that a fetch which is not woken fails its test.
+# Longer than the socket's timeout, so that a fetch which is not woken fails its test.
 FOREVER_MS = 120_000
 
 VERSIONS = {
@@ -99,14 +99,14 @@ def new_topic(name, partitions=1, replicas=1, config=None, on=()):
 
 
 def produce_request(topic, batches, acks=-1):
-    """`batches` maps partitions to what each is sent."""
+    """`batches` maps partitions to their records."""
     partitions = [{"index": index, "records": records} for index, records in batches.items()]
     data = {"name": topic.name, "topic_id": topic.id, "partition_data": partitions}
     return {"acks": acks, "timeout_ms": 30_000, "topic_data": [data]}
 
 
 def fetch_request(topic, offsets, each_bytes=MIB, epoch=-1, forget=(), **fields):
-    """`offsets` maps partitions to where each is read from."""
+    """`offsets` maps partitions to their fetch offsets."""
     named = {"topic": topic.name, "topic_id": topic.id}
     common = {"partition_max_bytes": each_bytes, "current_leader_epoch": epoch}
     partitions = [{"partition": i, "fetch_offset": at, **common} for i, at in offsets.items()]
@@ -122,21 +122,21 @@ def by_partition(fetched):
     return {p.partition_index: p for topic in fetched.responses for p in topic.partitions}
 
 
-class Peer(wire.Connection):
-    def post(self, api, version=None, /, **fields):
-        """Sends a request, by default the newest, and returns what `answer` needs."""
+class RawClient(wire.Connection):
+    def send_request(self, api, version=None, /, **fields):
+        """Sends a request, by default the newest, and returns what `read_response` needs."""
         codec = Codec(api, VERSIONS[api][-1] if version is None else version)
         return codec, self.send(codec.key, codec.version, codec.encode(fields))
 
-    def answer(self, posted):
-        codec, correlation_id = posted
+    def read_response(self, pending):
+        codec, correlation_id = pending
         return codec.decode(self.receive(correlation_id))
 
-    def ask(self, api, version=None, /, **fields):
-        return self.answer(self.post(api, version, **fields))
+    def request(self, api, version=None, /, **fields):
+        return self.read_response(self.send_request(api, version, **fields))
 
     def try_create(self, entry, version=None, **fields):
-        [result] = self.ask("CreateTopics", version, topics=[entry], **fields).topics
+        [result] = self.request("CreateTopics", version, topics=[entry], **fields).topics
         return result
 
     def create(self, partitions=1, config=None, name=None):
@@ -147,24 +147,24 @@ class Peer(wire.Connection):
     def delete(self, name, version=None, topic_id=NO_ID):
         entry = {"name": name, "topic_id": topic_id}
         request = {"topics": [entry], "topic_names": [name], "timeout_ms": 30_000}
-        [result] = self.ask("DeleteTopics", version, **request).responses
+        [result] = self.request("DeleteTopics", version, **request).responses
         return result
 
     def describe(self, name, version=None, create=False):
         request = {"topics": [{"name": name}], "allow_auto_topic_creation": create}
-        [topic] = self.ask("Metadata", version, **request).topics
+        [topic] = self.request("Metadata", version, **request).topics
         return topic
 
     def configs(self, name, kind=TOPIC_RESOURCE, keys=None, version=None, **fields):
         resource = {"resource_type": kind, "resource_name": name, "configuration_keys": keys}
-        [result] = self.ask("DescribeConfigs", version, resources=[resource], **fields).results
+        [result] = self.request("DescribeConfigs", version, resources=[resource], **fields).results
         assert (result.error_code, result.error_message or "") == (wire.NONE, "")
         return {config.name: config for config in result.configs}
 
     def try_append(self, topic, records, partition=0, version=None, acks=-1):
         request = produce_request(topic, {partition: records}, acks)
         [[result]] = (
-            t.partition_responses for t in self.ask("Produce", version, **request).responses
+            t.partition_responses for t in self.request("Produce", version, **request).responses
         )
         return result
 
@@ -181,12 +181,12 @@ class Peer(wire.Connection):
         return result.error_code
 
     def append_each(self, topic, batches):
-        [response] = self.ask("Produce", **produce_request(topic, batches)).responses
+        [response] = self.request("Produce", **produce_request(topic, batches)).responses
         errors = {result.index: result.error_code for result in response.partition_responses}
         assert errors == dict.fromkeys(batches, wire.NONE)
 
     def read(self, topic, offset=0, partition=0, version=None, **options):
-        response = self.ask(
+        response = self.request(
             "Fetch", version, **fetch_request(topic, {partition: offset}, **options)
         )
         assert response.error_code == wire.NONE
@@ -208,20 +208,22 @@ class Peer(wire.Connection):
     def offset_at(self, topic, timestamp, partition=0, version=None, epoch=-1):
         asked = {"partition_index": partition, "timestamp": timestamp}
         topics = [{"name": topic.name, "partitions": [{**asked, "current_leader_epoch": epoch}]}]
-        response = self.ask("ListOffsets", version, replica_id=-1, topics=topics, timeout_ms=30_000)
+        response = self.request(
+            "ListOffsets", version, replica_id=-1, topics=topics, timeout_ms=30_000
+        )
         return response.topics[0].partitions[0]
 
     def end_of_epoch(self, topic, asked, version=None, epoch=-1):
         partitions = [{"partition": 0, "leader_epoch": asked, "current_leader_epoch": epoch}]
         topics = [{"topic": topic.name, "partitions": partitions}]
-        response = self.ask("OffsetForLeaderEpoch", version, replica_id=-1, topics=topics)
+        response = self.request("OffsetForLeaderEpoch", version, replica_id=-1, topics=topics)
         return response.topics[0].partitions[0]
 
     def leader_epoch(self, topic):
         return self.describe(topic.name).partitions[0].leader_epoch
 
     def check_round_trip(self):
-        """A new topic, with a partition on every shard, takes records and gives them back."""
+        """Checks produce and fetch on a new topic that has a partition on every shard."""
         topic = self.create(partitions=4)
         for partition in range(4):
             assert self.append(topic, wire.batch([b"x" * 100_000]), partition) == 0
@@ -234,9 +236,9 @@ def restart(node, *topics, partitions=(0,)):
 
     def serving():
         assert node.running, node.output.read_text()
-        peer = Peer(node)
-        ends = (peer.offset_at(topic, LATEST, index) for topic in topics for index in partitions)
-        is_up = peer.ask("Metadata").brokers and not any(end.error_code for end in ends)
-        return is_up and peer
+        client = RawClient(node)
+        ends = (client.offset_at(topic, LATEST, index) for topic in topics for index in partitions)
+        is_up = client.request("Metadata").brokers and not any(end.error_code for end in ends)
+        return is_up and client
 
     return eventually(serving, "the node serves again")
