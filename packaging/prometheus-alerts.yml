@@ -197,7 +197,7 @@ groups:
         expr: penstock_oldest_transaction_seconds > 960
         labels: {severity: warning}
         annotations:
-          summary: "A transaction has held {{ $labels.topic }}-{{ $labels.partition }} back for {{ $value | humanizeDuration }}, past the usual longest time-out."
+          summary: "A transaction has held {{ $labels.topic }}-{{ $labels.partition }} back for {{ $value | humanizeDuration }}, past the usual longest timeout."
           action: Find it with `penstock txn list`, and end it with `penstock txn abort`.
 
       - alert: PenstockSurveyIncomplete
@@ -205,5 +205,5 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} misses some group lag or cache figures, so their alerts may stay silent."
+          summary: "{{ $labels.instance }} misses some consumer lag or cache figures, so their alerts may stay silent."
           action: The notes on its console's Cache page tell what is missing and why.

@@ -24,7 +24,7 @@ x-settings: &settings
 services:
   node-1:
     <<: *node
-    # Only here: builds of one image that run at once collide.
+    # Only one service builds the image, since concurrent builds of one image collide.
     build:
       context: ../..
       dockerfile: packaging/docker/Dockerfile
