@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use penstock_client::units::show_size;
+use penstock_host::process::Usage;
 
 use crate::Settings;
-use crate::check::Tally;
-use crate::cluster::Cluster;
-use crate::load::{Counts, HEAD_START, Load, MS, Meter, Nanos, nanos, seconds};
-use crate::results::{Backlog, ErrorSeen, Note};
-use crate::usage::Usage;
+use crate::load::{Counts, HEAD_START, Load, MS, Nanos, nanos, seconds};
+use crate::results::{Backlog, Note, Observed};
+use crate::temp_cluster::TempCluster;
 
 const TICK: Nanos = 20 * MS;
 const MAX_INTERVALS: Nanos = 120;
@@ -34,27 +33,10 @@ pub struct Progress {
     pub records_per_second: f64,
 }
 
-/// All that a run has measured, before any sums.
-pub(crate) struct Observed {
-    pub started_at_unix_ms: i64,
-    pub window: std::ops::Range<Nanos>,
-    pub interval: Nanos,
-    pub meters: Vec<Meter>,
-    pub tally: Tally,
-    pub errors: Vec<ErrorSeen>,
-    pub generator_cpu_seconds: f64,
-    pub broker_cpu_seconds: f64,
-    /// The brokers' CPU time so far, at the start of each interval and at the end.
-    pub broker_cpu_marks: Vec<f64>,
-    pub broker_memory_bytes: u64,
-    pub backlog: Option<Backlog>,
-    pub notes: Vec<Note>,
-}
-
 pub(crate) struct Conductor<'a> {
     load: Load,
     settings: &'a Settings,
-    own: Option<(&'a mut Cluster, u64)>,
+    own: Option<(&'a mut TempCluster, u64)>,
     brokers: Usage,
     generator: Usage,
     interval: Nanos,
@@ -86,7 +68,7 @@ pub(crate) fn timeline_interval(settings: &Settings) -> Nanos {
     round.find(|interval| *interval >= least).unwrap_or(least.next_multiple_of(60_000 * MS))
 }
 
-fn free_bytes(cluster: &Cluster) -> Result<u64> {
+fn free_bytes(cluster: &TempCluster) -> Result<u64> {
     let space = nix::sys::statvfs::statvfs(cluster.dir()).context("cannot read the free space")?;
     Ok(space.blocks_available() * space.fragment_size())
 }
@@ -96,7 +78,7 @@ impl<'a> Conductor<'a> {
         load: Load,
         settings: &'a Settings,
         pids: &[i32],
-        own: Option<&'a mut Cluster>,
+        own: Option<&'a mut TempCluster>,
     ) -> Result<Self> {
         let reserve = own.as_deref().map(free_bytes).transpose()?.map(|free| free / 4);
         Ok(Self {
@@ -149,7 +131,7 @@ impl<'a> Conductor<'a> {
                 .board()
                 .set_reading(settings.consumers > 0 || self.load.has_written_all(counts));
         }
-        if self.brokers.has_lost_one && self.own.is_none() {
+        if self.brokers.any_has_exited && self.own.is_none() {
             let text = "A process named by --broker-pid has ended, and counts only until then.";
             self.notes.push(Note::new("node_ended", text.into()));
         }
@@ -240,8 +222,8 @@ impl<'a> Conductor<'a> {
 
     fn watch_own_cluster(&mut self) -> Result<()> {
         let Some((cluster, reserve)) = &mut self.own else { return Ok(()) };
-        while let Some((id, cause)) = cluster.next_ending() {
-            ensure!(!cluster.pids().is_empty(), "node {id} has ended: {cause}");
+        while let Some((id, cause)) = cluster.next_exit()? {
+            ensure!(!cluster.processes.pids().is_empty(), "node {id} has ended: {cause}");
             self.notes
                 .push(Note::new("node_ended", format!("Node {id} ended during the run: {cause}.")));
         }

@@ -1,8 +1,7 @@
 //! Shares this process's cores between the generator and the brokers.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
+use anyhow::{Result, anyhow, ensure};
+use penstock_host::cpus;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cores {
@@ -28,9 +27,8 @@ impl Cores {
     pub fn beside(pids: &[i32], threads: Option<usize>) -> Result<Self> {
         let mut brokers = Vec::new();
         for &pid in pids {
-            let mask = sched_getaffinity(Pid::from_raw(pid))
-                .map_err(|_| anyhow!("--broker-pid {pid}: this host has no such process"))?;
-            brokers.extend((0..CpuSet::count()).filter(|cpu| mask.is_set(*cpu) == Ok(true)));
+            let missing = |_| anyhow!("--broker-pid {pid}: this host has no such process");
+            brokers.extend(cpus::affinity(pid).map_err(missing)?);
         }
         brokers.sort_unstable();
         brokers.dedup();
@@ -50,13 +48,7 @@ fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
         "--threads must be from 1 to {}, the cores that this process may use",
         cpus.len()
     );
-    cpus.sort_by_cached_key(|cpu| {
-        let read = |name| {
-            let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}");
-            std::fs::read_to_string(path).ok()?.trim().parse::<i64>().ok()
-        };
-        (read("physical_package_id"), read("core_id"))
-    });
+    cpus::sort_by_core(&mut cpus);
     Ok(cpus)
 }
 
@@ -64,18 +56,6 @@ fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
 pub(crate) fn share(cpus: &[usize], index: usize, nodes: usize) -> &[usize] {
     let start = index * cpus.len() / nodes;
     &cpus[start..((index + 1) * cpus.len() / nodes).max(start + 1)]
-}
-
-pub(crate) fn mask(cpus: &[usize]) -> Result<CpuSet> {
-    let mut mask = CpuSet::new();
-    cpus.iter().try_for_each(|cpu| mask.set(*cpu))?;
-    Ok(mask)
-}
-
-/// Keeps the calling thread, and those that it starts, on these cores.
-pub fn confine(cpus: &[usize]) -> Result<()> {
-    sched_setaffinity(Pid::from_raw(0), &mask(cpus)?)
-        .with_context(|| format!("cannot run on CPUs {cpus:?}"))
 }
 
 #[cfg(test)]

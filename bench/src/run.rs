@@ -7,12 +7,12 @@ use anyhow::{Result, bail, ensure};
 use penstock_client::{Client, Dialer};
 use penstock_core::Endpoint;
 
-use crate::cluster::Cluster;
 use crate::conductor::{Conductor, Progress, timeline_interval};
 use crate::load::{Launch, Load};
 use crate::results::{self, ClusterFacts, Note, Run};
+use crate::temp_cluster::TempCluster;
 use crate::topics::{self, ADMIN_TIMEOUT};
-use crate::{Cores, Settings, cores};
+use crate::{Cores, Settings};
 
 const DEFAULT_COPIES: usize = 3;
 
@@ -35,29 +35,30 @@ pub struct Plan {
 /// Only the main thread may call this: brokers die with the thread that started them.
 pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
     plan.settings.check()?;
-    cores::confine(&plan.cores.generator)?;
+    penstock_host::cpus::set_affinity(&plan.cores.generator)?;
     match &plan.target {
         Target::Own { nodes, dir, overrides } => {
             let settings = with_copies(&plan.settings, usize::from(*nodes))?;
-            let mut cluster = Cluster::empty(dir)?;
+            let mut cluster = TempCluster::empty(dir)?;
             let bootstrap =
                 cluster.start_combined((*nodes).into(), &plan.cores.brokers, overrides)?;
-            let keys: Vec<_> = overrides.iter().map(|(key, _)| key.trim()).collect();
-            let remarks = cluster.remarks_on(&keys);
+
             let mut client = Client::connect(&bootstrap, ADMIN_TIMEOUT)?;
             topics::await_brokers(&mut client, bootstrap.len())?;
-            let facts = ClusterFacts::own(plan, &cluster, &bootstrap, overrides);
+            let facts = ClusterFacts::own(&plan.cores.brokers, &cluster, &bootstrap, overrides);
             let names = topics::names(settings.topics);
             let mut run =
                 measure(&mut client, plan, settings, &names, facts, Some(&mut cluster), progress)?;
-            run.notes.extend(remarks.into_iter().map(|text| Note::new("broker_setting", text)));
+            let keys: Vec<_> = overrides.iter().map(|(key, _)| key.trim()).collect();
+            let messages = cluster.log_messages_about(&keys);
+            run.notes.extend(messages.into_iter().map(|text| Note::new("broker_setting", text)));
             Ok(run)
         }
         Target::Running { bootstrap, pids, dialer } => {
             let mut client = Client::connect_with(bootstrap, dialer.clone(), ADMIN_TIMEOUT)?;
             let brokers = client.metadata(Some(&[]))?.brokers.len();
             let settings = with_copies(&plan.settings, brokers)?;
-            let facts = ClusterFacts::running(plan, bootstrap, brokers, pids);
+            let facts = ClusterFacts::running(&plan.cores.brokers, bootstrap, brokers, pids);
             let names = topics::names(settings.topics);
             let run = measure(&mut client, plan, settings, &names, facts, None, progress);
             match (run, topics::remove(&mut client, &names)) {
@@ -88,7 +89,7 @@ fn measure(
     settings: Settings,
     topics: &[String],
     facts: ClusterFacts,
-    own: Option<&mut Cluster>,
+    own: Option<&mut TempCluster>,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Run> {
     topics::create(client, topics, &settings)?;

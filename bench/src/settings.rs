@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::load::STAMP_BYTES;
-
+/// The size of the stamp that starts each record's value, and so the smallest record size.
+pub(crate) const STAMP_BYTES: usize = 16;
 /// Each has a connection to every broker, and a turn in its thread's loop.
 const MAX_CLIENTS: u64 = 10_000;
 /// The check keeps a place in each producer's records, for every partition and subscription.

@@ -1,4 +1,4 @@
-//! Reads a text file as editors and shells on any system save it.
+//! Reads a workload, driver or result file as text.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,18 +7,12 @@ use anyhow::{Context, Result, ensure};
 
 const MAX_BYTES: u64 = 256 << 20;
 
-/// UTF-8, or UTF-16 behind a byte order mark. Bytes that are neither can only be in names and
-/// comments, and are replaced.
+/// Decodes UTF-8, or the encoding that a byte order mark names. Invalid bytes become U+FFFD.
 pub(crate) fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    let text = encoding_rs::UTF_8.decode(&bytes).0;
-    ensure!(
-        !text.contains('\0') && (bytes.len() as u64) < MAX_BYTES,
-        "{} is not a text file in UTF-8, or in UTF-16 with a byte order mark",
-        path.display()
-    );
-    Ok(text.replace('\u{feff}', ""))
+    ensure!((bytes.len() as u64) < MAX_BYTES, "{} is too large to be a text file", path.display());
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }

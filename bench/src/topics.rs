@@ -25,7 +25,7 @@ pub(crate) fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
 /// Returns once every partition has a leader that answers for it.
 pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings) -> Result<()> {
     for name in names {
-        crate::interrupt::check()?;
+        penstock_host::check_interrupt()?;
         let topic = client.create_topic(&NewTopic {
             name: name.clone(),
             partitions: Some(settings.partitions.cast_signed()),

@@ -26,7 +26,7 @@ fn catalogue() -> String {
 
 pub fn run(args: Args) -> Result<()> {
     let drill = DRILLS.iter().find(|drill| drill.name == args.name).context("no such drill")?;
-    penstock_bench::catch_interrupts()?;
+    penstock_host::catch_interrupts()?;
     if args.json {
         let outcome = drill.run(&std::env::temp_dir(), &mut |_| {})?;
         return print(&serde_json::to_string_pretty(&outcome)?);

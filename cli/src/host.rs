@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use penstock_host::Root;
 use penstock_tuning::host::Host;
-use penstock_tuning::{Root, quoted};
+use penstock_tuning::quoted;
 
 use crate::settings;
 

@@ -44,7 +44,7 @@ use kafka_protocol::protocol::StrBytes;
 
 /// A string for a request.
 fn text<T: From<StrBytes>>(text: &str) -> T {
-    StrBytes::from_string(text.into()).into()
+    penstock_protocol::text(text).into()
 }
 
 /// By this machine's clock.

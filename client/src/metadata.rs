@@ -14,7 +14,7 @@ use penstock_core::Endpoint;
 use penstock_core::{NodeId, TopicId};
 
 use crate::error::{check, excuse};
-use crate::{Client, Error, Result, text};
+use crate::{Error, Result, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicPartition {
@@ -92,7 +92,7 @@ impl Metadata {
         missing.map_or(Ok(()), |name| Err(Error::NoSuchTopic((*name).into())))
     }
 
-    fn read(response: &MetadataResponse) -> Result<Self> {
+    pub(crate) fn read(response: &MetadataResponse) -> Result<Self> {
         let brokers = response.brokers.iter().map(|broker| {
             Broker::new(broker.node_id, &broker.host, broker.port, broker.rack.as_ref())
         });
@@ -186,53 +186,4 @@ pub(crate) fn request(topics: Option<&[&str]>) -> MetadataRequest {
     MetadataRequest::default()
         .with_topics(topics.map(|names| names.iter().map(named).collect()))
         .with_allow_auto_topic_creation(false)
-}
-
-impl Client {
-    /// With those of the named topics that exist, or with all.
-    pub fn metadata(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
-        self.retry(|client| client.refresh(topics))
-    }
-
-    /// With the topics of these partitions.
-    pub(crate) fn metadata_of<'a>(
-        &mut self,
-        partitions: impl Iterator<Item = &'a TopicPartition>,
-    ) -> Result<Metadata> {
-        self.metadata(Some(&topics_of(partitions)))
-    }
-
-    pub fn topic(&mut self, name: &str) -> Result<Topic> {
-        let topic = self.metadata(Some(&[name]))?.topic(name).cloned();
-        topic.ok_or_else(|| Error::NoSuchTopic(name.into()))
-    }
-
-    /// The cluster of whoever answers at a broker's advertised address. Asks once.
-    pub fn cluster_id_at(&mut self, broker: NodeId) -> Result<Option<String>> {
-        Ok(self.call(broker, &request(Some(&[])))?.cluster_id.as_deref().map(String::from))
-    }
-
-    /// Asks once, and notes where to send later requests.
-    pub(crate) fn refresh(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
-        let response = self.call_any(&request(topics))?;
-        let metadata = Metadata::read(&response)?;
-        self.brokers = metadata.brokers.iter().map(|b| (b.id, b.address.clone())).collect();
-        self.brokers.extend(self.host.clone());
-        self.controller = known(response.controller_id);
-        for partition in metadata.partitions() {
-            match partition.leader {
-                Some(leader) => self.leaders.insert(partition.id.clone(), leader),
-                None => self.leaders.remove(&partition.id),
-            };
-        }
-        Ok(metadata)
-    }
-
-    /// Waits a moment for every broker's metadata of these topics to pass a test.
-    pub(crate) fn settle_metadata(&mut self, topics: &[&str], test: impl Fn(&Metadata) -> bool) {
-        let request = request(Some(topics));
-        self.settle(|client, broker| {
-            Ok(Metadata::read(&client.call(broker, &request)?).is_ok_and(|seen| test(&seen)))
-        });
-    }
 }

@@ -8,8 +8,16 @@ use penstock_core::Offset;
 
 use crate::client::by_topic;
 use crate::error::check;
-use crate::records::Isolation::{self, Committed, Uncommitted};
 use crate::{Client, Partition, Result, TopicPartition};
+
+/// Which records of transactions a reader gets. The numbers are the protocol's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    /// All, up to the high watermark.
+    Uncommitted = 0,
+    /// None that was aborted, and nothing past the last stable offset.
+    Committed = 1,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
@@ -73,12 +81,12 @@ impl Client {
         position: Position,
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
         match position {
-            Position::Earliest => self.look_up(partitions, -2, Uncommitted),
-            Position::Latest => self.look_up(partitions, -1, Uncommitted),
+            Position::Earliest => self.look_up(partitions, -2, Isolation::Uncommitted),
+            Position::Latest => self.look_up(partitions, -1, Isolation::Uncommitted),
             Position::Time(time) => {
                 // Ends first, so that a record which arrives in between is not passed over.
-                let mut offsets = self.look_up(partitions, -1, Uncommitted)?;
-                let found = self.look_up(partitions, time.max(0), Uncommitted)?;
+                let mut offsets = self.look_up(partitions, -1, Isolation::Uncommitted)?;
+                let found = self.look_up(partitions, time.max(0), Isolation::Uncommitted)?;
                 offsets.extend(found.into_iter().filter(|(_, offset)| *offset != Offset::NONE));
                 Ok(offsets)
             }
@@ -90,7 +98,7 @@ impl Client {
         &mut self,
         partitions: &[TopicPartition],
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
-        self.look_up(partitions, -1, Committed)
+        self.look_up(partitions, -1, Isolation::Committed)
     }
 
     fn look_up(

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::channel::LIVE_LOCATIONS;
-use super::security::{ADDRESS_LIMITS, has_host_names};
-use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
-use super::{Overrides, broker_table, inert_table, topic_table};
 use penstock_core::{ApiError, ErrorCode};
+
+use super::channel::LIVE_LOCATIONS;
+use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
+use super::syntax::{ADDRESS_LIMITS, has_host_names};
+use super::{Overrides, broker_table, inert_table, topic_table};
 
 /// The longest value that older versions of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;

@@ -3,16 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use super::endpoint::{parse_endpoints, parse_voters};
-use super::listeners::{parse_listeners, parse_protocol_map};
-use super::node::parse_cpus;
 use super::setting::Effect::{Refused, Works};
 use super::setting::Kind::{self, AnyOf, Bool, Int, List, Long, OneOf, Shaped, Text};
-use super::setting::{Change, Effect, INT, LONG, NEVER, Setting, row};
+use super::setting::{Change, INT, LONG, NEVER, NO_PLUGINS, Setting, row};
+use super::syntax::{
+    PROTOCOLS, parse_cpus, parse_endpoints, parse_listeners, parse_protocol_map, parse_voters,
+};
 use super::{groups, inert_table, security_table, topic_table, transactions};
-
-pub(super) const PROTOCOLS: &[&str] = &["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
-pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
 
 const LISTENERS: Kind =
     Shaped("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
@@ -32,8 +29,6 @@ const HTTP_ADDRESS: Kind =
     Shaped("HOST:PORT, or empty", |text| text.is_empty() || super::Endpoint::parse(text).is_some());
 const CPUS: Kind =
     Shaped("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
-pub(super) const NO_PLUGINS: Effect =
-    Refused("Penstock cannot run Java classes, so it would not be enforced");
 
 pub(super) static TABLES: &[&[Setting]] = &[
     SETTINGS,

@@ -1,18 +1,14 @@
 //! How one side of a connection is secured, read from the settings that brokers and clients share.
 
-use std::fmt;
 use std::path::PathBuf;
 
-use super::setting::items;
-use super::{Overrides, jaas};
 use penstock_core::access::Mechanism;
+
+use super::setting::items;
+use super::{Overrides, Secret, jaas};
 
 /// Gives a setting's value, which may be empty, by its name.
 pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-/// Text that no log may show.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Secret(String);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Store {
@@ -58,24 +54,6 @@ pub struct Login {
 pub struct Outgoing {
     pub tls: Option<Tls>,
     pub login: Option<Login>,
-}
-
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("[hidden]")
-    }
 }
 
 impl Store {
@@ -178,7 +156,7 @@ impl Outgoing {
     pub fn for_client(properties: &Overrides) -> Result<(Self, Vec<&str>), String> {
         let get = |name: &str| properties.get(name).map(|value| value.trim().to_string());
         let protocol = get("security.protocol").unwrap_or("PLAINTEXT".into()).to_uppercase();
-        if !super::broker_table::PROTOCOLS.contains(&&*protocol) {
+        if !super::syntax::PROTOCOLS.contains(&&*protocol) {
             return Err(format!(
                 "security.protocol cannot be {protocol:?}: it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"
             ));

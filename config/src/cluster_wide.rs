@@ -1,12 +1,13 @@
 //! The settings that the active controller acts on for the whole cluster. Any node's file may set
 //! them, so that none is ignored for being in a broker's file rather than a controller's.
 
-use super::layers::BrokerValues;
-use super::setting::Values;
-use super::{NodeConfig, Overrides, Source};
 use penstock_core::Millis;
 use penstock_core::metadata::MIN_ISR;
 use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+
+use super::layers::BrokerValues;
+use super::setting::Values;
+use super::{NodeConfig, Overrides, Source};
 
 pub const UNCLEAN_ELECTION: &str = "unclean.leader.election.enable";
 const DEFAULT_FACTOR: &str = "default.replication.factor";

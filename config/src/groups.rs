@@ -2,12 +2,12 @@
 
 use std::ops::RangeInclusive;
 
+use penstock_core::{Codec, Millis};
+
 use super::Overrides;
-use super::node::Conflict;
 use super::setting::Effect::Works;
 use super::setting::Kind::{AnyOf, Int, Long, Short};
-use super::setting::{INT, LONG, Setting, Values, row};
-use penstock_core::{Codec, Millis};
+use super::setting::{Conflict, INT, LONG, Setting, Values, row};
 
 const REPLICATION_FACTOR: &str = "offsets.topic.replication.factor";
 

@@ -1,12 +1,12 @@
 //! Kafka's broker settings that do nothing here. When a feature lands, its rows turn from `NotYet`
 //! to `Works`.
 
-use super::broker_table::PROTOCOL_VERSION;
 use super::setting::Effect::{self, Never, NotYet};
 use super::setting::Kind::{Double, Int, Long, Short, Text};
 use super::setting::{INT, LONG, NEVER, Setting, row};
 
 const SHORT: i64 = i16::MAX as i64;
+pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[

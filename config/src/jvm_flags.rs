@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use super::listeners::{MAP, named_listeners, parse_protocol_map};
+use penstock_core::access::{Mechanism, Scram};
+
 use super::properties::decode;
 use super::providers::Providers;
+use super::syntax::{MAP, named_listeners, parse_protocol_map};
 use super::{Host, NodeConfig, Overrides, jaas};
-use penstock_core::access::{Mechanism, Scram};
 
 /// The variables whose flags reach Kafka's JVM, weakest first.
 const VARIABLES: [&str; 3] = ["JAVA_TOOL_OPTIONS", "KAFKA_OPTS", "EXTRA_ARGS"];

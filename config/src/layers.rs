@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::channel::LIVE_LOCATIONS;
-use super::security::address_limits;
 use super::setting::{Change, Setting, ValueType, Values};
+use super::syntax::address_limits;
 use super::{Overrides, TopicConfig, broker_table, topic_table};
 
 /// Everything that stands behind a topic's own settings on one broker.
@@ -220,7 +220,7 @@ fn describe(
     }
 }
 
-pub(super) fn resolve_topic(stack: &[Layer]) -> TopicConfig {
+fn resolve_topic(stack: &[Layer]) -> TopicConfig {
     TopicConfig::read(&TopicValues(stack))
 }
 
@@ -240,5 +240,11 @@ impl Values for BrokerValues<'_> {
         let names = [(broker_table::ALL[name].name, 1)];
         let winner = broker_candidates(&names, self.0).next()?;
         (!winner.value.is_empty()).then(|| winner.value.into())
+    }
+}
+
+impl Default for TopicConfig {
+    fn default() -> Self {
+        resolve_topic(&[])
     }
 }

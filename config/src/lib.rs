@@ -7,9 +7,8 @@ mod alter;
 mod broker_table;
 mod channel;
 mod cluster_wide;
-mod endpoint;
+mod consistency;
 mod environment;
-mod given;
 mod groups;
 mod host;
 mod inert_table;
@@ -23,9 +22,12 @@ mod properties;
 mod providers;
 #[cfg(test)]
 mod reference;
+mod secret;
 mod security;
 mod security_table;
 mod setting;
+mod sources;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod topic;
@@ -39,21 +41,23 @@ pub use alter::{
     AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
     validate_topic_overrides,
 };
-pub use channel::{ClientAuth, Login, Outgoing, Secret, Store, Tls};
+pub use channel::{ClientAuth, Login, Outgoing, Store, Tls};
 pub use cluster_wide::{
     CLUSTER_WIDE, ClusterConfig, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_replication_factor,
     merge_cluster_wide,
 };
-pub use endpoint::parse_voters;
 pub use groups::GroupConfig;
 pub use host::{Host, Isolated};
 pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
 pub use listeners::Listener;
-pub use load::{Inputs, Loaded, Notice, SettingsError, load, shown_key};
+pub use load::{Loaded, SettingsError, load};
 pub use node::{DEFAULT_HTTP_LISTENER, MAX_CONTROLLERS, NodeConfig, SendPath};
 pub use properties::{Property, PropertyError, parse_properties, read_whole};
 pub use providers::resolve_for_client;
+pub use secret::Secret;
 pub use security::{Incoming, Sasl, SecurityConfig};
 pub use setting::{ValueType, items};
+pub use sources::{Inputs, Notice, shown_key};
+pub use syntax::parse_voters;
 pub use topic::{ThrottledReplicas, TopicConfig};
 pub use transactions::TransactionConfig;

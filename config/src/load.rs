@@ -1,13 +1,14 @@
 //! Loads a node's settings, and says what is wrong with them or will have no effect.
 
 use super::alter::broker_suggestion;
-use super::broker_table::{self, PROTOCOL_VERSION, without_listener_prefix};
+use super::broker_table::{self, without_listener_prefix};
 use super::environment::BITNAMI_PREFIX;
-use super::given::{Given, Origin, gather};
-use super::listeners::{MAP, parse_listeners};
+use super::inert_table::{self, PROTOCOL_VERSION};
 use super::security::resolve_limited_hosts;
 use super::setting::{Effect, Kind};
-use super::{Host, NodeConfig, Overrides, inert_table, jvm_flags, providers, security_table};
+use super::sources::{Given, Inputs, Notice, Origin, gather, shown_key};
+use super::syntax::{MAP, parse_listeners};
+use super::{Isolated, NodeConfig, Overrides, consistency, jvm_flags, providers, security_table};
 
 const KRAFT_SETTINGS: &str = "Penstock keeps its metadata itself, as Kafka does in KRaft mode. \
 For a single node, replace the setting with these and run `penstock storage format`:
@@ -20,28 +21,10 @@ For a single node, replace the setting with these and run `penstock storage form
 /// Quotes around these, as a shell's file has them, would pass for a part of a path or a name.
 const QUOTES_MISLEAD: [&str; 4] = ["log.dirs", "log.dir", "metadata.log.dir", "super.users"];
 
-/// Where settings come from. Each source overrides those before it.
-#[derive(Clone, Copy)]
-pub struct Inputs<'a> {
-    /// The file's name and contents.
-    pub file: Option<(&'a str, &'a [u8])>,
-    pub env: &'a [(String, String)],
-    pub overrides: &'a [(String, String)],
-    pub host: &'a dyn Host,
-}
-
 #[derive(Debug)]
 pub struct Loaded {
     pub config: NodeConfig,
     pub notices: Vec<Notice>,
-}
-
-/// Something to tell the operator that does not stop the node.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// Probably a mistake.
-    Warning(String),
-    Note(String),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +41,16 @@ pub fn load(inputs: Inputs) -> Result<Loaded, SettingsError> {
     match read(inputs, &mut notices) {
         Ok(config) => Ok(Loaded { config, notices }),
         Err(problems) => Err(SettingsError { problems, notices }),
+    }
+}
+
+impl NodeConfig {
+    /// The settings of a node started with no file and these overrides, on a host `localhost`.
+    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
+        let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let inputs =
+            Inputs { file: None, env: &[], overrides: &overrides, host: &Isolated("localhost") };
+        Ok(load(inputs)?.config)
     }
 }
 
@@ -84,6 +77,7 @@ fn read(inputs: Inputs, notices: &mut Vec<Notice>) -> Result<NodeConfig, Vec<Str
     resolve_limited_hosts(&mut values, inputs.host).map_err(place)?;
     let mut config =
         NodeConfig::read(&values, inputs.file.is_some(), inputs.host).map_err(place)?;
+    consistency::check(&config).map_err(place)?;
     jvm_flags::check_tls(&config, inputs.env).map_err(|it| vec![it])?;
     // Free text from a provider may be a secret, and DescribeConfigs shows these values.
     let is_free_text =
@@ -188,11 +182,6 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<Str
         }
     }
     if errors.is_empty() { Ok(values) } else { Err(errors) }
-}
-
-/// A line of a PEM key that has lost its backslash reads as a setting's name, and must not be shown.
-pub fn shown_key(key: &str) -> &str {
-    if key.len() > 24 && !key.contains('.') { "a long word" } else { key }
 }
 
 /// Stands in for the file: one combined node that only this machine can reach.

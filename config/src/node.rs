@@ -3,20 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::endpoint::{parse_endpoints, parse_voters};
-use super::layers::BrokerValues;
-use super::setting::{Values, items};
-use super::{
-    Endpoint, GroupConfig, Host, Inputs, Isolated, Listener, Overrides, SecurityConfig,
-    SettingsError, Source, TransactionConfig, listeners, load,
-};
 use penstock_core::NodeId;
 
-/// Settings that do not fit together: the key to point at, and the message.
-pub(super) type Conflict = (&'static str, String);
-
-/// The size of the kernel's default CPU set.
-const MAX_CPUS: usize = 1024;
+use super::layers::BrokerValues;
+use super::setting::{Conflict, Values};
+use super::syntax::{parse_cpus, parse_endpoints, parse_voters};
+use super::{
+    Endpoint, GroupConfig, Host, Listener, Overrides, SecurityConfig, Source, TransactionConfig,
+    listeners,
+};
 
 /// Where a node without a properties file serves HTTP.
 pub const DEFAULT_HTTP_LISTENER: &str = "127.0.0.1:9644";
@@ -102,14 +97,6 @@ impl NodeConfig {
         self.listeners.iter().find(|listener| listener.name == self.inter_broker_listener)
     }
 
-    /// The settings of a node started with no file and these overrides, on a host `localhost`.
-    pub fn from_pairs(pairs: &[(&str, &str)]) -> Result<Self, SettingsError> {
-        let overrides: Vec<_> = pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-        let inputs =
-            Inputs { file: None, env: &[], overrides: &overrides, host: &Isolated("localhost") };
-        Ok(load(inputs)?.config)
-    }
-
     /// Whether this is a combined node with no file and no word of a quorum: a cluster by itself.
     pub fn is_alone_by_default(&self) -> bool {
         let no_quorum = self.voters.is_empty() && self.bootstrap_controllers.is_empty();
@@ -128,14 +115,15 @@ impl NodeConfig {
             .text("inter.broker.listener.name")
             .unwrap_or_else(|| text("security.inter.broker.protocol"))
             .to_uppercase();
-        let config = Self {
+        let served = listeners.iter().map(|it| (it.name.as_str(), &it.security)).collect();
+        Ok(Self {
             is_broker: roles.iter().any(|role| role == "broker"),
             is_controller: roles.iter().any(|role| role == "controller"),
             node_id,
             voters: parse_voters(&text("controller.quorum.voters")).unwrap_or_default(),
             bootstrap_controllers: parse_endpoints(&text("controller.quorum.bootstrap.servers"))
                 .unwrap_or_default(),
-            security: SecurityConfig::read(values, set, &listeners, &inter_broker_listener)?,
+            security: SecurityConfig::read(values, set, &served, &inter_broker_listener)?,
             listeners,
             inter_broker_listener,
             rack: values.text("broker.rack"),
@@ -190,65 +178,7 @@ impl NodeConfig {
             transactions: TransactionConfig::read(values, set),
             has_file,
             values: set.iter().map(without_secret).collect(),
-        };
-        config.check_quorum()?;
-        listeners::check(&config)?;
-        config.check_limits()?;
-        Ok(config)
-    }
-
-    fn check_quorum(&self) -> Result<(), Conflict> {
-        const KEY: &str = "controller.quorum.voters";
-        if !self.is_broker && !self.is_controller {
-            let problem = "process.roles is not set: it must be broker, controller or both, \
-                           as in process.roles=broker,controller";
-            return Err(("process.roles", problem.into()));
-        }
-        let id = self.node_id;
-        let votes = self.voters.iter().any(|(voter, _)| *voter == id);
-        let named = self.voters.len() + self.bootstrap_controllers.len();
-        let problem = if named > MAX_CONTROLLERS {
-            format!(
-                "{KEY} and controller.quorum.bootstrap.servers may name {MAX_CONTROLLERS} \
-                 controllers in all, not {named}"
-            )
-        } else if self.voters.is_empty() {
-            if self.is_controller || !self.bootstrap_controllers.is_empty() {
-                return Ok(());
-            }
-            format!("a broker needs {KEY} or controller.quorum.bootstrap.servers")
-        } else if self.is_controller && !votes {
-            format!("{KEY} must include node.id {id}, since process.roles has controller")
-        } else if votes && !self.is_controller {
-            format!("{KEY} includes node.id {id}, but process.roles lacks controller")
-        } else {
-            return Ok(());
-        };
-        Err((KEY, problem))
-    }
-
-    fn check_limits(&self) -> Result<(), Conflict> {
-        let conflict = |key, value: u64, rule: String| {
-            Err((key, format!("{key} cannot be {value}: it must be {rule}")))
-        };
-        let (heartbeat, session) =
-            (self.broker_heartbeat_interval_ms, self.broker_session_timeout_ms);
-        if heartbeat >= session {
-            let rule = format!("less than broker.session.timeout.ms, {session}");
-            return conflict("broker.heartbeat.interval.ms", heartbeat, rule);
-        }
-        let (wait, lag) = (self.replica_fetch_wait_max_ms, self.replica_lag_time_max_ms);
-        if wait > lag {
-            let rule = format!("at least replica.fetch.wait.max.ms, {wait}");
-            return conflict("replica.lag.time.max.ms", lag, rule);
-        }
-        match (self.num_shards, &self.shard_cpus) {
-            (Some(shards), Some(cpus)) if shards != cpus.len() => {
-                let rule = format!("the number of CPUs in shard.cpus, {}", cpus.len());
-                conflict("num.shards", shards as u64, rule)
-            }
-            _ => Ok(()),
-        }
+        })
     }
 }
 
@@ -286,19 +216,4 @@ fn log_dirs(values: &impl Values) -> Result<Vec<PathBuf>, Conflict> {
         return Err((key, format!("{key} must name at least one directory, and none twice")));
     }
     Ok(dirs)
-}
-
-/// Reads a list such as `0,2-3`.
-pub(super) fn parse_cpus(text: &str) -> Option<Vec<usize>> {
-    let cpu = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < MAX_CPUS);
-    let mut cpus = Vec::new();
-    for item in items(text) {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let range = cpu(first)?..=cpu(last)?;
-        if range.is_empty() || cpus.iter().any(|earlier| range.contains(earlier)) {
-            return None;
-        }
-        cpus.extend(range);
-    }
-    Some(cpus)
 }

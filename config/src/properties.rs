@@ -1,10 +1,7 @@
-//! Reads Java's properties format, as editors on any system save it.
-//!
-//! Comments are skipped undecoded and unescaped, so nothing in one can fail.
+//! Reads Java's properties format. Comments are never unescaped or checked, so a comment cannot
+//! cause an error.
 
 use std::io::{self, Read};
-
-use encoding_rs::{Encoding, UTF_8};
 
 const MAX_FILE_MIB: u64 = 16;
 
@@ -18,10 +15,14 @@ pub struct Property {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("\\u must be followed by four hex digits; write a plain backslash as \\\\")]
+#[error("{cause}")]
 pub struct PropertyError {
     pub line: usize,
+    cause: &'static str,
 }
+
+const BAD_ESCAPE: &str = "\\u must be followed by four hex digits; write a plain backslash as \\\\";
+const NOT_UTF_8: &str = "the line is not valid UTF-8; save the file as UTF-8";
 
 /// A properties file, or a store that one names. A log or a device given by mistake is refused.
 pub fn read_whole(file: impl Read) -> io::Result<Vec<u8>> {
@@ -46,26 +47,25 @@ pub fn parse_properties(bytes: &[u8]) -> Result<Vec<Property>, PropertyError> {
             part = lines.next().map_or("", |(next, _)| next);
         }
         joined.push_str(part);
+        if joined.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(PropertyError { line, cause: NOT_UTF_8 });
+        }
         let (key, value) = split(&joined);
-        let (key, value) = unescape(key).zip(unescape(value)).ok_or(PropertyError { line })?;
+        let (key, value) =
+            unescape(key).zip(unescape(value)).ok_or(PropertyError { line, cause: BAD_ESCAPE })?;
         properties.push(Property { line, key, value: value.trim().into() });
     }
     Ok(properties)
 }
 
-/// Follows a byte order mark. Otherwise a line is UTF-8 if it can be, and else Java's Latin-1.
+/// Decodes UTF-8, or the encoding that a byte order mark names. Invalid bytes become U+FFFD.
 pub(super) fn decode(bytes: &[u8]) -> String {
-    if let Some((encoding, _)) = Encoding::for_bom(bytes).filter(|(found, _)| *found != UTF_8) {
-        return encoding.decode_with_bom_removal(bytes).0.into_owned();
-    }
-    let line = |line| UTF_8.decode_without_bom_handling_and_without_replacement(line);
-    let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-    lines.map(|raw| line(raw).unwrap_or_else(|| encoding_rs::mem::decode_latin1(raw))).collect()
+    encoding_rs::UTF_8.decode(bytes).0.into()
 }
 
 /// The text of a file that holds one value, without the line break that editors end it with.
 pub(super) fn secret_text(bytes: &[u8]) -> String {
-    decode(bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()
+    decode(bytes).trim_end_matches(['\r', '\n']).into()
 }
 
 /// A byte order mark counts as a blank, since joining files leaves them in the middle.

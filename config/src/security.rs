@@ -1,21 +1,19 @@
 //! What a node asks of those who connect, and what it shows when it connects to another node.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
-use super::broker_table::{self, PROTOCOLS};
-use super::channel::{ClientAuth, Login, Outgoing, Secret, Tls, mechanism};
-use super::listeners::{
-    CONTROLLER_NAMES, MAP, controller_names, named_listeners, parse_protocol_map,
-};
-use super::node::Conflict;
-use super::setting::{Values, items};
-use super::{Host, Listener, Overrides, jaas};
 use penstock_core::Millis;
 use penstock_core::access::{Authorizer, Mechanism};
 
+use super::channel::{ClientAuth, Login, Outgoing, Tls, mechanism};
+use super::setting::{Conflict, Values, items};
+use super::syntax::{
+    ADDRESS_LIMITS, CONTROLLER_NAMES, MAP, PROTOCOLS, controller_names, has_host_names,
+    named_listeners, parse_address_limits, parse_protocol_map,
+};
+use super::{Host, Overrides, Secret, broker_table, jaas};
+
 const JAAS: &str = "sasl.jaas.config";
-pub(super) const ADDRESS_LIMITS: &str = "max.connections.per.ip.overrides";
 const ENABLED: &str = "sasl.enabled.mechanisms";
 
 #[derive(Clone, Debug)]
@@ -213,10 +211,10 @@ impl SecurityConfig {
     pub(super) fn read(
         values: &impl Values,
         set: &Overrides,
-        listeners: &[Listener],
+        listeners: &BTreeMap<&str, &Incoming>,
         inter_broker_listener: &str,
     ) -> Result<Self, Conflict> {
-        let is_here = |name: &str| listeners.iter().any(|listener| listener.name == name);
+        let is_here = |name: &str| listeners.contains_key(name);
         let outgoing = |named_by, name: &str, key| {
             Scope::new(named_by, name, values, set)?.outgoing(key, is_here(name))
         };
@@ -230,8 +228,7 @@ impl SecurityConfig {
         });
         let authorizer =
             values.text("authorizer.class.name").map(|_| authorizer(values)).transpose()?;
-        let is_guarded =
-            authorizer.is_some() || listeners.iter().any(|it| it.security.authenticates());
+        let is_guarded = authorizer.is_some() || listeners.values().any(|it| it.authenticates());
         Ok(Self {
             authorizer,
             to_brokers: to_brokers.transpose()?.unwrap_or_default(),
@@ -262,22 +259,6 @@ fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
     }
 }
 
-/// Reads a list such as `10.0.0.1:100,[::1]:5,gateway:50`.
-pub(super) fn parse_address_limits(text: &str) -> Option<Vec<(&str, usize)>> {
-    let limits = items(text).map(|item| {
-        let (host, count) = item.rsplit_once(':')?;
-        let host = host.trim().trim_matches(['[', ']']);
-        (!host.is_empty()).then_some((host, count.trim().parse().ok()?))
-    });
-    limits.collect()
-}
-
-/// Whether such a list has a host that is not an address.
-pub(super) fn has_host_names(text: &str) -> bool {
-    let limits = parse_address_limits(text).unwrap_or_default();
-    limits.iter().any(|(host, _)| host.parse::<IpAddr>().is_err())
-}
-
 /// Puts each host name's addresses in its place in `max.connections.per.ip.overrides`.
 pub(super) fn resolve_limited_hosts(set: &mut Overrides, host: &dyn Host) -> Result<(), Conflict> {
     let text = set.get_mut(ADDRESS_LIMITS).filter(|text| has_host_names(text));
@@ -293,12 +274,4 @@ pub(super) fn resolve_limited_hosts(set: &mut Overrides, host: &dyn Host) -> Res
     limits.dedup();
     *text = limits.join(",");
     Ok(())
-}
-
-pub(super) fn address_limits(values: &impl Values) -> BTreeMap<IpAddr, usize> {
-    let text = values.get::<String>(ADDRESS_LIMITS);
-    let limits = parse_address_limits(&text).unwrap_or_default().into_iter();
-    let each = limits
-        .filter_map(|(host, limit)| Some((host.parse::<IpAddr>().ok()?.to_canonical(), limit)));
-    each.collect()
 }

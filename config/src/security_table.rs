@@ -1,10 +1,9 @@
 //! The settings of TLS, logins, ACLs and limits by address.
 
-use super::broker_table::NO_PLUGINS;
-use super::security::parse_address_limits;
 use super::setting::Effect::Works;
 use super::setting::Kind::{self, Bool, Int, List, Long, OneOf, Secret, Shaped, Text};
-use super::setting::{INT, LONG, Setting, row};
+use super::setting::{INT, LONG, NO_PLUGINS, Setting, row};
+use super::syntax::parse_address_limits;
 
 const AUTHORIZERS: &[&str] = &[
     "",

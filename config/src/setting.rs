@@ -5,6 +5,8 @@ use std::str::FromStr;
 pub(super) const INT: i64 = i32::MAX as i64;
 pub(super) const LONG: i64 = i64::MAX;
 pub(super) const NEVER: &str = "9223372036854775807";
+pub(super) const NO_PLUGINS: Effect =
+    Effect::Refused("Penstock cannot run Java classes, so it would not be enforced");
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setting {
@@ -203,3 +205,6 @@ pub(super) trait Values {
         items(&self.text(name).unwrap_or_default()).map(String::from).collect()
     }
 }
+
+/// Settings that do not fit together: the key to point at, and the message.
+pub(super) type Conflict = (&'static str, String);

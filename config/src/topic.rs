@@ -1,9 +1,9 @@
 //! A topic's settings, typed.
 
-use super::layers::resolve_topic;
-use super::setting::{Values, items};
 use penstock_core::batch::BatchConfig;
 use penstock_core::{Codec, NodeId};
+
+use super::setting::{Values, items};
 
 /// Limits of `i64::MAX` are never reached.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,12 +37,6 @@ pub struct TopicConfig {
     pub min_cleanable_dirty_ratio: f64,
     pub leader_throttled_replicas: ThrottledReplicas,
     pub follower_throttled_replicas: ThrottledReplicas,
-}
-
-impl Default for TopicConfig {
-    fn default() -> Self {
-        resolve_topic(&[])
-    }
 }
 
 impl TopicConfig {

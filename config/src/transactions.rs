@@ -1,10 +1,11 @@
 //! The settings of transactions and of the topic that stores them.
 
+use penstock_core::Millis;
+
 use super::Overrides;
 use super::setting::Effect::Works;
 use super::setting::Kind::{Bool, Int, Short};
 use super::setting::{INT, Setting, Values, row};
-use penstock_core::Millis;
 
 const MIN_ISR: &str = "transaction.state.log.min.isr";
 const REPLICATION_FACTOR: &str = "transaction.state.log.replication.factor";

@@ -1,10 +1,19 @@
-//! What Penstock asks of the Linux host: CPUs, priorities, signals and page cache residency.
+//! What Penstock asks of the Linux host: CPUs, cgroups, `/proc`, priorities, signals, page cache
+//! residency and child processes.
 
-mod cpus;
+pub mod cgroup;
+pub mod cpu_list;
+pub mod cpus;
+pub mod local_cluster;
+pub mod memory;
+pub mod mounts;
 mod priority;
+pub mod process;
 pub mod residency;
+mod root;
 mod signals;
 
 pub use cpus::shard_cpus;
 pub use priority::{lower_priority, run_only_when_idle, wake_promptly};
-pub use signals::stop_signals;
+pub use root::Root;
+pub use signals::{catch_interrupts, check_interrupt, stop_signals};

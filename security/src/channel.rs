@@ -14,7 +14,7 @@ pub struct Channel {
 pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
     io::Error::new(
         ErrorKind::PermissionDenied,
-        format!("TLS failed: {}", crate::tls::explain(error)),
+        format!("TLS failed: {}", crate::error::explain(error)),
     )
 }
 

@@ -3,7 +3,9 @@
 //! Errors are text for the operator. None holds a password or a key.
 
 mod channel;
+mod crypto;
 mod dialer;
+mod error;
 mod jks;
 mod leaf;
 mod p521;

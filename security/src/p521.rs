@@ -25,7 +25,7 @@ pub(crate) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::ne
     static SHA256: Verification = Verification(&digest::SHA256, alg_id::ECDSA_SHA256);
     static SHA384: Verification = Verification(&digest::SHA384, alg_id::ECDSA_SHA384);
     static SHA512: Verification = Verification(&digest::SHA512, alg_id::ECDSA_SHA512);
-    let of_ring = crate::tls::ring_provider().signature_verification_algorithms;
+    let of_ring = crate::crypto::ring_provider().signature_verification_algorithms;
     // TLS 1.3 takes only a scheme's first algorithm. In TLS 1.2 a scheme does not fix the curve.
     let extended = |(scheme, algorithms): (SignatureScheme, &[Algorithm])| {
         let more: &[Algorithm] = match scheme {

@@ -182,7 +182,7 @@ pub(crate) fn identity(tls: &Tls) -> Result<CertifiedKey, String> {
     };
     let key = key.and_then(|key| {
         let key = PrivateKeyDer::try_from(key).map_err(|_| "its key is damaged")?;
-        let of_ring = crate::tls::ring_provider().key_provider.load_private_key(key.clone_key());
+        let of_ring = crate::crypto::ring_provider().key_provider.load_private_key(key.clone_key());
         of_ring.ok().or_else(|| crate::p521::signing_key(&key)).ok_or(
             "its key is none of RSA with 2048 to 4096 bits, P-256, P-384, P-521 and Ed25519".into(),
         )
@@ -193,7 +193,7 @@ pub(crate) fn identity(tls: &Tls) -> Result<CertifiedKey, String> {
     })?;
     let own = Leaf::new(own, None).ok_or_else(|| refusal("its certificate is damaged"))?;
     let matched = CertifiedKey::new(vec![own.copy], key.clone()).keys_match();
-    matched.map_err(|error| refusal(&crate::tls::explain(&error)))?;
+    matched.map_err(|error| refusal(&crate::error::explain(&error)))?;
     Ok(CertifiedKey::new(chain.into_iter().map(Into::into).collect(), key))
 }
 

@@ -6,19 +6,12 @@ use penstock_config::{ClientAuth, Tls};
 use rustls::crypto::CryptoProvider;
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::SingleCertAndKey;
-use rustls::{
-    AlertDescription, CertificateError, ClientConfig, Error, ServerConfig, SupportedCipherSuite,
-    SupportedProtocolVersion,
-};
+use rustls::{ClientConfig, Error, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
 
+use crate::crypto::ring_provider;
+pub use crate::error::explain;
 use crate::store;
 use crate::trust::Trust;
-
-pub(crate) fn ring_provider() -> CryptoProvider {
-    // The other provider adds post-quantum key exchange, and minutes to every build.
-    #[allow(deprecated)]
-    rustls::crypto::ring::default_provider()
-}
 
 fn provider(tls: &Tls) -> Arc<CryptoProvider> {
     let mut provider = ring_provider();
@@ -66,39 +59,4 @@ pub(crate) fn client(tls: &Tls) -> Result<Arc<ClientConfig>, String> {
     };
     config.resumption = rustls::client::Resumption::disabled();
     Ok(Arc::new(config))
-}
-
-/// What went wrong, in words that say where to look.
-pub fn explain(error: &Error) -> String {
-    use AlertDescription as Alert;
-    let detail = error.to_string();
-    let hint = match error {
-        Error::InvalidCertificate(
-            CertificateError::UnknownIssuer | CertificateError::BadSignature,
-        ) => "its certificate is not from an authority in the trust store",
-        Error::InvalidMessage(_) => {
-            "it does not speak TLS here; check security.protocol on both sides"
-        }
-        Error::NoCertificatesPresented => {
-            "it showed no certificate, and ssl.client.auth requires one"
-        }
-        Error::AlertReceived(Alert::CertificateRequired) => {
-            "it requires a certificate; set ssl.keystore.location"
-        }
-        Error::AlertReceived(Alert::HandshakeFailure) => {
-            "it requires a certificate (ssl.keystore.location), or has no cipher suite of ours"
-        }
-        Error::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => {
-            "it does not trust the authority of our certificate"
-        }
-        Error::AlertReceived(Alert::CertificateExpired) => {
-            "it finds that our certificate has expired"
-        }
-        Error::InconsistentKeys(_) => "the key is not the first certificate's",
-        Error::InvalidCertificate(CertificateError::InvalidPurpose) => {
-            "its certificate's keyUsage or extendedKeyUsage forbids this use"
-        }
-        _ => return detail,
-    };
-    format!("{hint} ({detail})")
 }

@@ -16,6 +16,8 @@ QUEUE = "sys/block/nvme0n1/queue"
 CGROUP = "sys/fs/cgroup/system.slice"
 IRQS = range(41, 45)
 CGROUP_V2 = "30 1 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
+UNCHECKED_MEMINFO = """MemFree Buffers Cached SwapCached Active Inactive SwapFree Dirty Writeback
+    Mapped Slab Committed_AS VmallocTotal VmallocUsed VmallocChunk"""
 
 
 def limits(files=1048576, locked=8388608):
@@ -27,7 +29,8 @@ def limits(files=1048576, locked=8388608):
 
 def memory(swap_kib=0, huge_pages=0):
     return {
-        "proc/meminfo": f"MemTotal:  67108864 kB\nSwapTotal:  {swap_kib} kB\n"
+        "proc/meminfo": "".join(f"{name}:  0 kB\n" for name in UNCHECKED_MEMINFO.split())
+        + f"MemTotal:  67108864 kB\nSwapTotal:  {swap_kib} kB\n"
         f"HugePages_Total:  {huge_pages}\nHugePages_Free:  {huge_pages}\nHugepagesize:  2048 kB"
     }
 

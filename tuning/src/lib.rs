@@ -5,9 +5,7 @@ pub mod cluster;
 pub mod disk;
 pub mod host;
 pub mod report;
-mod root;
 pub mod tune;
 mod words;
 
-pub use root::Root;
 pub use words::quoted;

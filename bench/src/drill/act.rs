@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use penstock_client::TopicPartition;
 use penstock_core::NodeId;
+use penstock_host::local_cluster::Signal;
 
 use super::stage::{BROKERS, Stage};
 use super::{ActResult, Event, EventKind};
@@ -114,7 +115,7 @@ impl<'a> Act<'a> {
         loop {
             let counts = self.load.poll()?;
             self.tell_errors();
-            if let Some((id, cause)) = self.stage.cluster.next_ending() {
+            if let Some((id, cause)) = self.stage.cluster.next_exit()? {
                 anyhow::bail!("node {id} has ended by itself: {cause}");
             }
             if let Some(found) = probe(self, counts) {
@@ -180,20 +181,20 @@ impl<'a> Act<'a> {
     }
 
     pub fn freeze(&mut self, id: usize, role: &str) {
-        self.stage.cluster.freeze(id);
+        self.stage.cluster.processes.freeze(id);
         self.absent.insert(id);
         self.log(EventKind::Fault, format!("node {id}, {role}, hangs"));
     }
 
     pub fn thaw(&mut self, id: usize) {
-        self.stage.cluster.thaw(id);
+        self.stage.cluster.processes.signal(id, Signal::SIGCONT);
         self.absent.remove(&id);
         self.log(EventKind::Repair, format!("node {id} runs again"));
     }
 
     pub fn kill(&mut self, id: usize, role: &str) {
         self.log(EventKind::Fault, format!("node {id}, {role}, is killed"));
-        self.stage.cluster.kill(id);
+        self.stage.cluster.processes.terminate(id, Signal::SIGKILL);
         self.absent.insert(id);
     }
 

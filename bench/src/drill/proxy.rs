@@ -1,6 +1,6 @@
 //! Stands between the clients and one broker, so that a reply can be lost on its way back.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyhow::{Context, Result};
 use kafka_protocol::messages::ApiKey;
 use penstock_core::Endpoint;
+use penstock_protocol::frame;
 
-use crate::cluster::HOST;
+use crate::temp_cluster::HOST;
 
 /// It serves until the process ends.
 pub(super) struct Proxy {
@@ -62,20 +63,11 @@ fn relay(
 ) -> io::Result<()> {
     to.set_nodelay(true)?;
     let copy = move || {
-        while let Ok(frame) = read_frame(&mut from)
-            && passes(&frame[4..])
-            && to.write_all(&frame).is_ok()
+        while let Ok(Ok(body)) = frame::read(&mut from, usize::MAX)
+            && passes(&body)
+            && to.write_all(&frame::of(&[&body])).is_ok()
         {}
         let _ = [from, to].map(|stream| stream.shutdown(Shutdown::Both));
     };
     std::thread::Builder::new().name("relay".into()).spawn(copy).map(drop)
-}
-
-/// With its length. One that is cut short is passed on as it is.
-fn read_frame(from: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut size = [0; 4];
-    from.read_exact(&mut size)?;
-    let mut frame = size.to_vec();
-    from.take(u32::from_be_bytes(size).into()).read_to_end(&mut frame)?;
-    Ok(frame)
 }

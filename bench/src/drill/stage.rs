@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use penstock_client::{Client, Error, Partition, TopicPartition};
 use penstock_core::Endpoint;
+use penstock_host::local_cluster::properties;
 
 use super::proxy::Proxy;
-use crate::cluster::{Cluster, free_addresses, properties};
+use crate::temp_cluster::{TempCluster, free_addresses};
 
 pub(super) const BROKERS: usize = 3;
 /// A broker is then fenced only when it dies, so a slow machine cannot change a drill's course.
@@ -16,7 +17,7 @@ const NEVER_MS: &str = "600000";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Stage {
-    pub cluster: Cluster,
+    pub cluster: TempCluster,
     /// One for each broker.
     pub proxies: Vec<Proxy>,
 }
@@ -31,6 +32,7 @@ impl Stage {
                 "listener.security.protocol.map",
                 "CLIENT:PLAINTEXT,PEER:PLAINTEXT,CONTROLLER:PLAINTEXT",
             ),
+            ("controller.listener.names", "CONTROLLER"),
             ("inter.broker.listener.name", "PEER"),
             ("num.shards", "1"),
             ("broker.session.timeout.ms", NEVER_MS),
@@ -38,7 +40,7 @@ impl Stage {
             ("replica.fetch.backoff.ms", "100"),
             ("auto.leader.rebalance.enable", "false"),
         ]);
-        let mut stage = Self { cluster: Cluster::empty(dir)?, proxies: Vec::new() };
+        let mut stage = Self { cluster: TempCluster::empty(dir)?, proxies: Vec::new() };
         for [clients, peers] in addresses.as_chunks().0 {
             let proxy = Proxy::to(clients.clone())?;
             let own = properties([

@@ -9,15 +9,14 @@ mod tail;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::results::{Encoded, Latency};
-use crate::{Cores, Host};
 use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use serde::Serialize;
 
+use crate::results::{Encoded, Latency};
+use crate::{Cores, Host};
 pub use page::{page, read_table, tail_table};
 pub use rig::RECORD_BYTES;
-
 use rig::Rig;
 
 const FORMAT_VERSION: u32 = 1;

@@ -1,11 +1,11 @@
 //! A profile's figures as tables, and as one HTML page of charts.
 
-use crate::results::html::{self, BLUE, ORANGE};
-use crate::results::summary::{Table, amount};
 use anyhow::Result;
 use penstock_client::units::show_size;
 
 use super::{Profile, Reads, Tail};
+use crate::results::html::{self, BLUE, ORANGE};
+use crate::results::summary::{Table, amount};
 
 fn percent(rate: Option<f64>) -> String {
     rate.map_or("-".into(), |rate| format!("{:.1}%", (rate * 1e3).floor() / 10.0))

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Buf;
+use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
-use kafka_protocol::messages::{ApiKey, FetchRequest, RequestHeader};
-use kafka_protocol::protocol::{Encodable, StrBytes};
 use penstock_core::Endpoint;
 use penstock_core::batch::Header;
+use penstock_protocol::{encode_request, frame, text};
 
 use super::rig::TOPIC;
 
@@ -58,20 +58,14 @@ impl Reader {
     fn exchange(&mut self) -> Result<usize> {
         let partition = FetchPartition::default().with_fetch_offset(self.offset);
         let topic = FetchTopic::default()
-            .with_topic(StrBytes::from_static_str(TOPIC).into())
+            .with_topic(text(TOPIC).into())
             .with_partitions(vec![partition.with_partition_max_bytes(FETCH_BYTES as i32)]);
-        let header = RequestHeader::default()
-            .with_request_api_key(ApiKey::Fetch as i16)
-            .with_request_api_version(VERSION)
-            .with_client_id(Some(StrBytes::from_static_str(CLIENT_ID)));
-        let (mut frame, mut prefix) = (vec![0; 4], [0; 4]);
-        header.encode(&mut frame, 1)?;
-        FetchRequest::default().with_topics(vec![topic]).encode(&mut frame, VERSION)?;
-        let size = frame.len() as u32 - 4;
-        frame[..4].copy_from_slice(&size.to_be_bytes());
-        self.stream.write_all(&frame)?;
+        let request = FetchRequest::default().with_topics(vec![topic]);
+        self.stream.write_all(&encode_request(&request, VERSION, 0, CLIENT_ID)?)?;
+        // `frame::read` would allocate a buffer for each response.
+        let mut prefix = [0; frame::PREFIX_BYTES];
         self.stream.read_exact(&mut prefix)?;
-        let size = u32::from_be_bytes(prefix) as usize;
+        let size = frame::size(&prefix).expect("the prefix is whole") - prefix.len();
         ensure!((RECORDS_AT..=self.buffer.len()).contains(&size), "its answer has {size} bytes");
         self.stream.read_exact(&mut self.buffer[..size])?;
         Ok(size)

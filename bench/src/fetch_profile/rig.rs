@@ -4,18 +4,23 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::results::Encoded;
-use crate::{Cluster, Cores, Usage, check_interrupt, confine, free_addresses};
 use anyhow::{Context, Result, ensure};
 use penstock_client::records::{Producer, Record};
 use penstock_client::units::show_size;
 use penstock_client::{Client, NewTopic, Position, TopicPartition};
 use penstock_core::Endpoint;
+use penstock_host::check_interrupt;
+use penstock_host::cpus::set_affinity;
+use penstock_host::local_cluster::Signal;
+use penstock_host::process::Usage;
 use penstock_storage::disk::{Disk, DiskFile, RealDisk};
+use penstock_tuning::cache::{Hits, fetch_report};
 
 use super::reader::{self, Reader};
 use super::{HOT_BYTES, MIB, Plan, Reads, hundredths};
-use penstock_tuning::cache::{Hits, fetch_report};
+use crate::Cores;
+use crate::results::Encoded;
+use crate::temp_cluster::{TempCluster, free_addresses};
 
 pub(super) const TOPIC: &str = "backlog";
 pub const RECORD_BYTES: usize = 1 << 10;
@@ -23,7 +28,7 @@ const RECORDS_PER_BATCH: u64 = 126;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Rig {
-    cluster: Cluster,
+    cluster: TempCluster,
     pub address: Endpoint,
     http: Endpoint,
     pub records: i64,
@@ -31,7 +36,7 @@ pub(super) struct Rig {
 
 impl Rig {
     pub fn start(plan: &Plan, cores: &Cores) -> Result<Self> {
-        let mut cluster = Cluster::empty(&plan.dir)?;
+        let mut cluster = TempCluster::empty(&plan.dir)?;
         let tail_bytes =
             plan.rate as f64 * RECORD_BYTES as f64 * (plan.duration.as_secs_f64() + 1.0);
         let needed = plan.size_bytes.saturating_add((2.0 * tail_bytes) as u64);
@@ -43,7 +48,7 @@ impl Rig {
             plan.dir.display(),
             show_size(free)
         );
-        confine(&cores.generator)?;
+        set_affinity(&cores.generator)?;
         let http = free_addresses(1)?.remove(0);
         let overrides = [("http.listener".into(), http.to_string())];
         let address = cluster.start_combined(1, &cores.brokers, &overrides)?.remove(0);
@@ -111,7 +116,7 @@ impl Rig {
     }
 
     pub fn restart(&mut self, send_path: &str) -> Result<()> {
-        self.cluster.stop(1);
+        self.cluster.processes.terminate(1, Signal::SIGTERM);
         self.cluster.set(1, "fetch.send.path", send_path);
         self.cluster.start(&[1])?;
         self.client()?.list_offsets(&[TopicPartition::new(TOPIC, 0)], Position::Latest)?;
@@ -119,7 +124,7 @@ impl Rig {
     }
 
     pub fn pids(&self) -> Vec<i32> {
-        self.cluster.pids()
+        self.cluster.processes.pids()
     }
 
     /// What `work` returns, and the hit rate meanwhile of each of these clients.

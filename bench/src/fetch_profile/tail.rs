@@ -4,14 +4,13 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::{Cores, Settings, Target};
 use anyhow::{Context, Result, ensure};
 
 use super::reader::{self, Reader};
 use super::rig::Rig;
 use super::{MIB, Plan, Tail};
+use crate::{Cores, Settings, Target};
 
-const TAIL_CLIENT_ID: &str = "penstock-bench";
 /// The benchmark's notes that bear on these figures.
 const RELEVANT_NOTES: [&str; 4] =
     ["generator_limited", "rate_not_held", "shared_cores", "debug_build"];
@@ -42,7 +41,7 @@ pub(super) fn measure(
     let plan = crate::Plan { settings, target, cores, start_at: None };
     rig.evict()?;
     let ((run, speed), [hit_rate, backfill_hit_rate]) =
-        rig.with_hit_rates([TAIL_CLIENT_ID, reader::CLIENT_ID], || {
+        rig.with_hit_rates([crate::load::CLIENT_ID, reader::CLIENT_ID], || {
             std::thread::scope(|scope| {
                 let reader = with_backfill.then(|| scope.spawn(|| backfill(rig, &is_over)));
                 let run = crate::run(&plan, &mut |_| {});

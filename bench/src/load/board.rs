@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Nanos, seconds};
-use crate::results::ErrorSeen;
 
 pub(crate) struct Board {
     origin: Instant,
@@ -106,5 +107,26 @@ impl Board {
     pub fn counts(&self) -> Counts {
         let sum = |index: usize| self.threads.iter().map(|one| one.0[index].load(Relaxed)).sum();
         Counts { made: sum(0), acknowledged: sum(1), consumed: sum(2), finished: sum(3) }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ErrorSeen {
+    /// Kafka's name for it, or for a failure of the connection one of our own.
+    pub name: String,
+    pub count: u64,
+    pub first_seconds: f64,
+    pub last_seconds: f64,
+}
+
+impl ErrorSeen {
+    /// The list has each name once, in the order first added.
+    pub(crate) fn add_to(&self, list: &mut Vec<Self>) {
+        let Some(seen) = list.iter_mut().find(|seen| seen.name == self.name) else {
+            return list.push(self.clone());
+        };
+        seen.count = seen.count.saturating_add(self.count);
+        seen.first_seconds = seen.first_seconds.min(self.first_seconds);
+        seen.last_seconds = seen.last_seconds.max(self.last_seconds);
     }
 }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-use kafka_protocol::protocol::{Encodable, StrBytes};
+use kafka_protocol::protocol::Encodable;
 use penstock_core::batch::{HEADER_BYTES, Header, Records, decompress};
 
 use super::link::{Link, Outcome};
@@ -137,7 +137,7 @@ impl Consumer {
                 .with_fetch_offset(cursor.offset)
                 .with_partition_max_bytes(turn.shared.settings.fetch_bytes as i32)
         });
-        let name = StrBytes::from_string(turn.shared.topics[self.topic].clone());
+        let name = penstock_protocol::text(&turn.shared.topics[self.topic]);
         let topic = FetchTopic::default().with_topic(name.into());
         let topic = (!wanted.is_empty()).then(|| topic.with_partitions(partitions.collect()));
         let mut request = FetchRequest::default()

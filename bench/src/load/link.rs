@@ -5,17 +5,16 @@ use std::collections::VecDeque;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
-use bytes::{Buf, BufMut, Bytes};
-use kafka_protocol::messages::{RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
+use bytes::Bytes;
+use kafka_protocol::protocol::Request;
 use penstock_client::Dialer;
-use penstock_protocol::decode;
+use penstock_protocol::{decode_response, encode_request_header, frame};
 
 use super::opening::{Opening, Progress};
 use super::routes::Routes;
 use super::socket::Socket;
 use super::worker::Turn;
-use super::{BACKOFF, MS, Nanos};
+use super::{BACKOFF, CLIENT_ID, MS, Nanos};
 
 /// The shares of a login after which another is begun, and after which nothing more is sent.
 const RENEW_AT: f64 = 0.5;
@@ -183,19 +182,11 @@ impl<T> Link<T> {
     ) {
         self.last_id = self.last_id.wrapping_add(1);
         self.is_unconfirmed = !is_answered;
-        let header = RequestHeader::default()
-            .with_request_api_key(R::KEY)
-            .with_request_api_version(version)
-            .with_correlation_id(self.last_id)
-            .with_client_id(Some(StrBytes::from_static_str("penstock-bench")));
-        let mut front = Vec::with_capacity(32);
-        front.put_i32(0);
-        header.encode(&mut front, R::header_version(version)).expect("a header encodes");
-        let size = front.len() - 4 + body.iter().map(Bytes::len).sum::<usize>();
-        (&mut front[..]).put_i32(size as i32);
+        let header = encode_request_header::<R>(version, self.last_id, CLIENT_ID);
+        let header = frame::finish(header, body.iter().map(Bytes::len).sum());
 
         let socket = self.socket_mut().expect("the caller has seen it open");
-        [front.into()].into_iter().chain(body).for_each(|piece| socket.queue(piece));
+        [header].into_iter().chain(body).for_each(|piece| socket.queue(piece));
         let done_at_byte = (!is_answered).then_some(socket.queued_bytes);
         let deadline = turn.now + turn.shared.request_timeout;
         self.pending.push_back(Pending {
@@ -253,11 +244,9 @@ impl<T> Link<T> {
             (None, Some(oldest)) if oldest.deadline <= now => return Err("RequestTimedOut"),
             (None, _) => return Ok(None),
         };
-        if frame.clone().try_get_i32() != Ok(oldest.id) {
-            return Err(GARBLED);
+        match decode_response::<R>(&mut frame, oldest.version) {
+            Ok((id, response)) if id == oldest.id => Ok(Some(response)),
+            _ => Err(GARBLED),
         }
-        decode::<ResponseHeader>(&mut frame, R::Response::header_version(oldest.version))
-            .and_then(|_| decode(&mut frame, oldest.version).map(Some))
-            .map_err(|_| GARBLED)
     }
 }

@@ -30,12 +30,12 @@ use penstock_client::{Client, Dialer, Error};
 use crate::Settings;
 use crate::check::Tally;
 use batch::Identity;
+pub use board::ErrorSeen;
 pub(crate) use board::{Board, Counts};
 use consumer::Consumer;
 pub(crate) use meter::{Meter, Series};
 use producer::Producer;
 use record::Payloads;
-pub(crate) use record::STAMP_BYTES;
 use routes::Router;
 use worker::Worker;
 
@@ -43,6 +43,7 @@ use worker::Worker;
 pub(crate) type Nanos = u64;
 
 pub(crate) const MS: Nanos = 1_000_000;
+pub(crate) const CLIENT_ID: &str = "penstock-bench";
 /// Before a failed request or connection is tried again.
 const BACKOFF: Nanos = 50 * MS;
 /// Of Produce and Fetch. Later ones name topics by id.
@@ -144,7 +145,7 @@ impl Load {
 
     /// Fails if the run is interrupted, a thread has failed, or the cluster leaves it unfinished.
     pub fn poll(&mut self) -> Result<Counts> {
-        crate::interrupt::check()?;
+        penstock_host::check_interrupt()?;
         if let Some(ended) = self.threads.iter().position(JoinHandle::is_finished) {
             join(self.threads.remove(ended))?;
         }
@@ -219,7 +220,7 @@ fn deal_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) ->
     let mut turns = (0..workers.len()).cycle();
     for topic in 0..shared.topics.len() {
         for (id, at) in (0..settings.producers).zip(&mut turns) {
-            crate::interrupt::check()?;
+            penstock_host::check_interrupt()?;
             let identity = settings.idempotence.then(|| identity(client)).transpose()?;
             workers[at].producers.push(Producer::new(topic, id, identity, shared));
         }

@@ -7,11 +7,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use penstock_core::Codec;
-use penstock_core::batch::{BatchBuilder, HEADER_BYTES, Record, Records, decompress};
+use penstock_core::batch::{BatchBuilder, Record, Records, decompress};
 
-use super::record::STAMP_BYTES;
+use crate::settings::STAMP_BYTES;
 
 /// A stencil costs a few compressions, so it is cut only for a length that comes this often.
 const WORTHWHILE: u32 = 4;
@@ -26,7 +26,7 @@ pub(super) struct Packer {
     pub codec: Codec,
     may_repeat_payloads: bool,
     /// By number of records: how often it has come, and its stencil if it has one.
-    lengths: HashMap<u64, (u32, Option<Stencil>)>,
+    lengths: HashMap<usize, (u32, Option<Stencil>)>,
     kept_bytes: usize,
     fields: Vec<u8>,
 }
@@ -43,16 +43,13 @@ impl Packer {
         Self { codec, may_repeat_payloads, lengths, kept_bytes, fields }
     }
 
-    /// Compresses the `count` records behind the batch's header. With a codec, they all get the
-    /// timestamp of the first.
-    pub fn pack(&mut self, batch: &mut BytesMut, count: u64) {
-        if self.codec == Codec::None {
-            return;
-        }
-        let plain = &batch[HEADER_BYTES..];
+    /// Compresses and encodes a batch. With a codec, all its records must have the same timestamp.
+    pub fn pack(&mut self, batch: BatchBuilder) -> Bytes {
+        let plain = batch.records();
         // Gzip codes every byte anew, so nothing can be written over.
-        if self.may_repeat_payloads && self.codec != Codec::Gzip && plain.len() <= MAX_PLAIN_BYTES {
-            let (times, stencil) = self.lengths.entry(count).or_default();
+        let is_patchable = !matches!(self.codec, Codec::None | Codec::Gzip);
+        if self.may_repeat_payloads && is_patchable && plain.len() <= MAX_PLAIN_BYTES {
+            let (times, stencil) = self.lengths.entry(batch.record_count()).or_default();
             *times = times.saturating_add(1);
             if *times == WORTHWHILE && self.kept_bytes < MAX_KEPT_BYTES {
                 *stencil = Stencil::cut(plain, self.codec);
@@ -64,15 +61,11 @@ impl Packer {
                     self.fields.extend_from_slice(record.key.unwrap_or_default());
                     self.fields.extend_from_slice(&value(&record)[..STAMP_BYTES]);
                 }
-                batch.truncate(HEADER_BYTES);
-                batch.extend_from_slice(&stencil.compressed);
-                return stencil.fill(&mut batch[HEADER_BYTES..], &self.fields);
+                let fill = |copy: &mut [u8]| stencil.fill(copy, &self.fields);
+                return batch.encode_precompressed(self.codec, &stencil.compressed, fill);
             }
         }
-        let builder = records(plain)
-            .fold(BatchBuilder::default(), |builder, it| builder.record(0, it.key, it.value));
-        batch.truncate(HEADER_BYTES);
-        batch.extend_from_slice(&builder.build(self.codec).records);
+        batch.encode(self.codec)
     }
 }
 
@@ -153,6 +146,8 @@ fn with_fields(plain: &[u8], mut fields: &[u8]) -> BatchBuilder {
 
 #[cfg(test)]
 mod tests {
+    use penstock_core::batch::HEADER_BYTES;
+
     use super::*;
 
     /// Records whose payloads are half random, and the same in every `round`.
@@ -168,11 +163,10 @@ mod tests {
 
     /// Checks what each batch decompresses to. Returns the last one's size, if it had a stencil.
     fn pack(mut packer: Packer, count: u64, size: usize, has_keys: bool) -> Option<usize> {
-        let (mut bytes, mut scratch) = (BytesMut::new(), Vec::new());
+        let (mut bytes, mut scratch) = (Bytes::new(), Vec::new());
         for round in 0..u64::from(WORTHWHILE) + 2 {
             let plain = batch(round, count, size, has_keys).build(Codec::None);
-            bytes = plain.to_vec()[..].into();
-            packer.pack(&mut bytes, count);
+            bytes = packer.pack(batch(round, count, size, has_keys));
             let found = decompress(packer.codec, &bytes[HEADER_BYTES..], 1 << 30, &mut scratch);
             assert!(found.unwrap() == plain.records, "{:?}, {count} of {size}", packer.codec);
         }

@@ -3,9 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Nanos;
-use crate::Settings;
+use crate::settings::{STAMP_BYTES, Settings};
 
-pub(crate) const STAMP_BYTES: usize = 16;
 const NUMBER_BITS: u32 = 48;
 /// No payload comes twice within two batches or this many bytes, where a codec could find it.
 const POOL_BYTES: usize = 256 << 10;

@@ -9,6 +9,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use nix::poll::{PollFd, PollFlags};
 use penstock_core::Endpoint;
+use penstock_protocol::frame;
 use penstock_security::{Channel, Dialer, Greeted};
 use socket2::SockRef;
 
@@ -106,13 +107,12 @@ impl Socket {
     /// readable.
     pub fn next_frame(&mut self) -> io::Result<Option<Bytes>> {
         loop {
-            let size = self.inbound.first_chunk().map_or(0, |size| u32::from_be_bytes(*size));
-            let end = 4 + size as usize;
+            let end = frame::size(&self.inbound).unwrap_or(frame::PREFIX_BYTES);
             if end > MAX_FRAME_BYTES {
                 return Err(ErrorKind::InvalidData.into());
             }
-            if self.inbound.len() >= end {
-                return Ok(Some(self.inbound.split_to(end).freeze().slice(4..)));
+            if let Some(body) = frame::split(&mut self.inbound) {
+                return Ok(Some(body));
             }
             if !std::mem::take(&mut self.is_readable) {
                 return Ok(None);

@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 
-use bytes::BytesMut;
 use penstock_core::Codec;
 
 use super::batch::{self, Identity, Open, Sealed};
@@ -42,7 +41,7 @@ pub(super) struct Source {
     pub linger: Nanos,
     payload_cursor: usize,
     rng: fastrand::Rng,
-    spare_buffers: Vec<BytesMut>,
+    spare_buffers: Vec<Vec<u8>>,
 }
 
 /// The producers take turns, so that together they keep an even beat.
@@ -130,15 +129,19 @@ impl Source {
     fn append(&mut self, due: Nanos, shared: &Shared, packer: &mut Packer) {
         let key = (shared.settings.keys > 0).then(|| self.rng.u64(..shared.settings.keys));
         let partition = key.map_or(self.sticky, |key| (key % self.streams.len() as u64) as usize);
-        let timestamp = shared.origin_unix_ms + (due / MS) as i64;
+
         let stream = &mut self.streams[partition];
         let stamp = Stamp { producer: self.id, number: stream.written.count, due };
         let open = stream.open.get_or_insert_with(|| {
             if !std::mem::replace(&mut stream.is_listed, true) {
                 self.listed.push_back(partition);
             }
-            Open::new(self.spare_buffers.pop().unwrap_or_default(), stamp.number, timestamp)
+            Open::new(self.spare_buffers.pop().unwrap_or_default(), stamp.number)
         });
+        // In a compressed batch all records share the first one's timestamp, as `Packer` requires.
+        let is_shared = packer.codec != Codec::None && open.count() > 0;
+        let dated = if is_shared { open.first_due() } else { due };
+        let timestamp = shared.origin_unix_ms + (dated / MS) as i64;
         open.push(stamp, timestamp, key, shared.payloads.next(&mut self.payload_cursor));
         stream.written.count += 1;
         (self.made, self.buffered) = (self.made + 1, self.buffered + 1);
@@ -189,7 +192,7 @@ impl Source {
     /// Ends each partition with a record that tells its readers that no more will come.
     pub fn close(&mut self, timestamp: i64) {
         for stream in &mut self.streams {
-            let mut open = Open::new(BytesMut::new(), stream.written.count, timestamp);
+            let mut open = Open::new(Vec::new(), stream.written.count);
             let stamp = Stamp { producer: self.id, number: 0, due: Stamp::CLOSING };
             open.push(stamp, timestamp, None, &[]);
             (stream.open, stream.identity, stream.is_listed) = (Some(open), None, true);
@@ -201,6 +204,9 @@ impl Source {
 
     pub fn release(&mut self, batch: Sealed) {
         self.buffered -= batch.count();
-        self.spare_buffers.extend(batch.bytes.try_into_mut());
+        if let Ok(mut buffer) = batch.bytes.try_into_mut() {
+            buffer.clear();
+            self.spare_buffers.push(buffer.into());
+        }
     }
 }

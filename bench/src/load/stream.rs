@@ -54,7 +54,7 @@ impl Stream {
         {
             (identity.epoch, identity.first_number) =
                 (identity.epoch.saturating_add(1), first_number);
-            self.sealed.iter_mut().for_each(|batch| batch.sign_anew(*identity));
+            self.sealed.iter_mut().for_each(|batch| batch.set_identity(*identity));
         }
         (self.in_flight, self.node, self.held_until) = (self.in_flight + 1, node, None);
         self.sealed.pop_front()
@@ -81,7 +81,7 @@ impl Stream {
 
 #[cfg(test)]
 mod tests {
-    use bytes::BytesMut;
+
     use penstock_core::Codec;
     use penstock_core::batch::Header;
 
@@ -93,7 +93,7 @@ mod tests {
         let identity = Some(Identity { producer_id: 7, epoch: 0, first_number: 0 });
         let mut stream = Stream::new(identity);
         let batches = [10, 11].map(|number| {
-            let open = stream.open.insert(Open::new(BytesMut::new(), number, 0));
+            let open = stream.open.insert(Open::new(Vec::new(), number));
             open.push(Stamp { producer: 0, number, due: 0 }, 0, None, &[]);
             stream.seal(&mut Packer::new(Codec::None, false));
             stream.take_for(1).unwrap()

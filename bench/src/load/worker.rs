@@ -17,7 +17,6 @@ use super::producer::Producer;
 use super::routes::Routes;
 use super::socket::Socket;
 use super::{MS, Nanos, Shared};
-use crate::cores;
 
 /// New routes, time-outs and the conductor's orders ring no bell, and are seen within this.
 const LONGEST_WAIT: Nanos = 10 * MS;
@@ -60,7 +59,7 @@ impl Worker {
     pub fn connect(&mut self, dialer: &Dialer) -> Result<()> {
         fn open<T>(links: &mut [Link<T>], routes: &Routes, dialer: &Dialer) -> Result<()> {
             for link in links {
-                crate::interrupt::check()?;
+                penstock_host::check_interrupt()?;
                 *link = Link::open(link.node(), routes, dialer)?;
             }
             Ok(())
@@ -71,7 +70,7 @@ impl Worker {
     }
 
     pub fn run(mut self, index: usize, cpu: usize, shared: &Shared) -> Result<Self> {
-        cores::confine(&[cpu])?;
+        penstock_host::cpus::set_affinity(&[cpu])?;
         // The kernel may otherwise end each wait 50 µs late, which would count as latency.
         nix::sys::prctl::set_timerslack(1).context("cannot set the timer slack")?;
         let board = &shared.board;

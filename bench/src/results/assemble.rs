@@ -1,13 +1,30 @@
 //! Adds up the threads' measurements into a run's results.
 
 use super::latency::{Encoded, ms_at};
+use super::{Backlog, ErrorSeen, Note};
 use super::{
     BrokerCost, ClusterFacts, FORMAT_VERSION, GeneratorCost, Histograms, MIB, Point, PointLatency,
     Run, notes, rounded,
 };
-use crate::conductor::Observed;
-use crate::load::{Meter, Series, seconds};
-use crate::{Host, Settings};
+use crate::load::{Meter, Nanos, Series, seconds};
+use crate::{Host, Settings, Tally};
+
+/// All that a run has measured, before any sums.
+pub(crate) struct Observed {
+    pub started_at_unix_ms: i64,
+    pub window: std::ops::Range<Nanos>,
+    pub interval: Nanos,
+    pub meters: Vec<Meter>,
+    pub tally: Tally,
+    pub errors: Vec<ErrorSeen>,
+    pub generator_cpu_seconds: f64,
+    pub broker_cpu_seconds: f64,
+    /// The brokers' CPU time so far, at the start of each interval and at the end.
+    pub broker_cpu_marks: Vec<f64>,
+    pub broker_memory_bytes: u64,
+    pub backlog: Option<Backlog>,
+    pub notes: Vec<Note>,
+}
 
 pub(crate) fn assemble(
     settings: Settings,

@@ -13,9 +13,10 @@ pub mod summary;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Cluster, is_on_tmpfs};
-use crate::{Host, Plan, Settings, Tally};
-pub(crate) use assemble::assemble;
+pub use crate::load::ErrorSeen;
+use crate::temp_cluster::{TempCluster, is_on_tmpfs};
+use crate::{Host, Settings, Tally};
+pub(crate) use assemble::{Observed, assemble};
 pub use file::{read_runs, to_json};
 pub use latency::{Encoded, Histograms, Latency};
 pub use merge::merge;
@@ -119,15 +120,6 @@ pub struct Trial {
     pub generator_limited: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ErrorSeen {
-    /// Kafka's name for it, or for a failure of the connection one of our own.
-    pub name: String,
-    pub count: u64,
-    pub first_seconds: f64,
-    pub last_seconds: f64,
-}
-
 /// Something to know before trusting the figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
@@ -190,18 +182,6 @@ impl Run {
     }
 }
 
-impl ErrorSeen {
-    /// The list has each name once, in the order first added.
-    pub(crate) fn add_to(&self, list: &mut Vec<Self>) {
-        let Some(seen) = list.iter_mut().find(|seen| seen.name == self.name) else {
-            return list.push(self.clone());
-        };
-        seen.count = seen.count.saturating_add(self.count);
-        seen.first_seconds = seen.first_seconds.min(self.first_seconds);
-        seen.last_seconds = seen.last_seconds.max(self.last_seconds);
-    }
-}
-
 impl Note {
     pub fn new(code: &str, text: String) -> Self {
         Self { code: code.into(), text }
@@ -210,7 +190,7 @@ impl Note {
 
 impl ClusterFacts {
     pub(crate) fn running(
-        plan: &Plan,
+        cpus: &[usize],
         bootstrap: &[impl ToString],
         brokers: usize,
         pids: &[i32],
@@ -221,14 +201,14 @@ impl ClusterFacts {
             is_own: false,
             overrides: Default::default(),
             pids: pids.into(),
-            cpus: plan.cores.brokers.clone(),
+            cpus: cpus.into(),
             is_on_tmpfs: false,
         }
     }
 
     pub(crate) fn own(
-        plan: &Plan,
-        cluster: &Cluster,
+        cpus: &[usize],
+        cluster: &TempCluster,
         bootstrap: &[impl ToString],
         overrides: &[(String, String)],
     ) -> Self {
@@ -236,7 +216,7 @@ impl ClusterFacts {
             is_own: true,
             overrides: overrides.iter().cloned().collect(),
             is_on_tmpfs: is_on_tmpfs(cluster.dir()),
-            ..Self::running(plan, bootstrap, bootstrap.len(), &cluster.pids())
+            ..Self::running(cpus, bootstrap, bootstrap.len(), &cluster.processes.pids())
         }
     }
 }

@@ -112,7 +112,7 @@ fn measure(args: &Args) -> Result<()> {
     let driver = args.driver.as_deref().map(omb::read_driver).transpose()?.unwrap_or_default();
     let mut plans = plans(args, &driver)?;
     secure(&mut plans, args, &driver.security)?;
-    penstock_bench::catch_interrupts()?;
+    penstock_host::catch_interrupts()?;
     let total = plans.len() * usize::from(args.runs);
     let mut runs = Vec::new();
     // A sweep's values take turns, so that a drift of the machine favours none.

@@ -6,10 +6,9 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail, ensure};
 use penstock_config::DEFAULT_HTTP_LISTENER;
 use penstock_core::Endpoint;
+use penstock_host::local_cluster::{MAX_VOTERS, Properties, member_properties, properties};
 
 pub const ROOT: &str = "penstock-data";
-/// More would slow every commit, for faults that one machine does not have.
-const MAX_VOTERS: u16 = 5;
 
 /// The settings that tell the nodes apart or join them, which no common value can replace.
 pub const RESERVED: [&str; 12] = [
@@ -88,7 +87,7 @@ impl<'a> Layout<'a> {
         cpus: Vec<usize>,
         overrides: &'a [(String, String)],
     ) -> Result<Self> {
-        let ports = nodes + nodes.min(MAX_VOTERS);
+        let ports = nodes + nodes.min(MAX_VOTERS as u16);
         ensure!(
             first_port.checked_add(ports - 1).is_some(),
             "--nodes {nodes} needs {ports} ports from {first_port} on, and they end at 65535. \
@@ -124,38 +123,22 @@ impl<'a> Layout<'a> {
         format!("127.0.0.1:{}", self.first_port + (id - 1))
     }
 
-    fn controller_address(&self, id: u16) -> String {
-        self.address(self.nodes + id)
-    }
-
     /// The cores are dealt out in turn, and shared only when there are fewer than nodes.
     fn cpus_of(&self, id: u16) -> impl Iterator<Item = &usize> {
         self.cpus.iter().skip(usize::from(id - 1) % self.cpus.len()).step_by(self.nodes.into())
     }
 
     /// All of a node's settings, so that its file alone starts it again.
-    pub fn settings(&self, id: u16) -> Vec<(String, String)> {
-        let voters = self.ids().take(MAX_VOTERS.into());
-        let voters: Vec<_> =
-            voters.map(|i| format!("{i}@{}", self.controller_address(i))).collect();
-        let (mut roles, mut listeners) = ("broker", format!("PLAINTEXT://{}", self.address(id)));
-        if id <= MAX_VOTERS {
-            roles = "broker,controller";
-            listeners += &format!(",CONTROLLER://{}", self.controller_address(id));
-        }
+    pub fn settings(&self, id: u16) -> Properties {
+        let brokers: Vec<_> = self.ids().map(|id| self.address(id)).collect();
+        let controllers = self.ids().take(MAX_VOTERS).map(|id| self.address(self.nodes + id));
         let cpus: Vec<_> = self.cpus_of(id).map(usize::to_string).collect();
-        let own = [
-            ("process.roles", roles.into()),
-            ("node.id", id.to_string()),
-            ("listeners", listeners),
-            ("controller.listener.names", "CONTROLLER".into()),
-            ("controller.quorum.voters", voters.join(",")),
-            ("log.dirs", data_dir(id)),
-            ("shard.cpus", cpus.join(",")),
-            ("default.replication.factor", self.nodes.min(3).to_string()),
-            ("min.insync.replicas", if self.nodes >= 3 { "2" } else { "1" }.into()),
-        ];
-        let mut settings = own.map(|(key, value)| (key.to_string(), value)).to_vec();
+        let mut settings = member_properties(id.into(), &brokers, &Vec::from_iter(controllers));
+        settings.extend(properties([
+            ("log.dirs", &data_dir(id)),
+            ("shard.cpus", &cpus.join(",")),
+            ("default.replication.factor", &self.nodes.min(3).to_string()),
+        ]));
         for (key, value) in self.overrides {
             settings.retain(|(earlier, _)| earlier != key.trim());
             settings.push((key.trim().into(), value.trim().into()));

@@ -19,7 +19,7 @@ pub fn run(nodes: u16, first_port: u16, overrides: &[(String, String)]) -> Resul
     supervisor::run(&layout, |pids| banner(&layout, &cluster_id, pids))
 }
 
-fn banner(layout: &Layout, cluster_id: &str, pids: &[u32]) -> String {
+fn banner(layout: &Layout, cluster_id: &str, pids: &[i32]) -> String {
     let (version, last) = (env!("CARGO_PKG_VERSION"), layout.nodes);
     let nodes = if last == 1 { "1 node".into() } else { format!("{last} nodes") };
     let mut text = format!("Penstock {version} is ready: {nodes} of cluster {cluster_id}\n");

@@ -43,7 +43,7 @@ fn parse_rate(text: &str) -> Result<u64> {
 
 pub fn run(args: Args) -> Result<()> {
     args.report.as_deref().map(report_file::check).transpose()?;
-    penstock_bench::catch_interrupts()?;
+    penstock_host::catch_interrupts()?;
     let dir = args.data_dir.unwrap_or_else(penstock_bench::default_data_dir);
     let plan = Plan { dir, size_bytes: args.size, duration: args.duration, rate: args.rate };
     let profile = fetch_profile::profile(&plan, &mut |step| remark(&format!("{step}...")))?;

@@ -5,17 +5,17 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Encodable, HeaderVersion, Request};
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::protocol::Request;
 use penstock_core::Endpoint;
+use penstock_protocol::{decode_response, encode_request, frame};
 use penstock_security::{Channel, Dialer, Greeted};
 
 use super::dial::{dial, lost};
 use crate::error::check;
-use crate::{Error, Result, text};
-use penstock_protocol::decode;
+use crate::{Error, Result};
 
+const CLIENT_ID: &str = "penstock-admin";
 const MAX_GREETING_BYTES: usize = 64 << 10;
 const MAX_REPLY_BYTES: usize = 1 << 30;
 /// How a TLS alert begins.
@@ -102,57 +102,36 @@ impl Connection {
         max_bytes: usize,
     ) -> Result<R::Response> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
-        let frame = encode(request, version, self.correlation_id)?;
+        let request =
+            encode_request(request, version, self.correlation_id, CLIENT_ID).map_err(|cause| {
+                Error::Invalid(format!("{} v{version} cannot carry this: {cause}", api_name::<R>()))
+            })?;
         let has_tls = self.channel.tls.is_some();
         let mut stream =
             Timed { channel: &mut self.channel, deadline: Instant::now() + self.patience };
         let lost = |cause: io::Error| lost(&self.address, &cause);
         let alien = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
 
-        let mut size = [0; 4];
-        stream.write_all(&frame).and_then(|()| stream.flush()).map_err(lost)?;
-        stream.read_exact(&mut size).map_err(lost)?;
-        let stated = u32::from_be_bytes(size) as usize;
-        if stated > max_bytes && !has_tls && size.starts_with(&TLS_ALERT) {
-            let cause = "the listener speaks TLS. Set security.protocol to SSL or SASL_SSL in a \
-                         --command-config file";
-            return Err(Error::Denied { address: self.address.clone(), cause: cause.into() });
-        }
-        if stated > max_bytes {
-            return Err(alien(format!("its answer begins \"{}\"", size.escape_ascii())));
-        }
-        // Memory grows with the bytes that arrive, and not with the stated size.
-        let mut reply = Vec::new();
-        if stream.take(stated as u64).read_to_end(&mut reply).map_err(lost)? < stated {
-            return Err(lost(ErrorKind::UnexpectedEof.into()));
-        }
-
-        let mut reply = Bytes::from(reply);
+        stream.write_all(&request).and_then(|()| stream.flush()).map_err(lost)?;
+        let mut body = match frame::read(&mut stream, max_bytes).map_err(lost)? {
+            Ok(body) => body,
+            Err(prefix) if !has_tls && prefix.starts_with(&TLS_ALERT) => {
+                let cause = "the listener speaks TLS. Set security.protocol to SSL or SASL_SSL in a \
+                             --command-config file";
+                return Err(Error::Denied { address: self.address.clone(), cause: cause.into() });
+            }
+            Err(prefix) => {
+                return Err(alien(format!("its answer begins \"{}\"", prefix.escape_ascii())));
+            }
+        };
         let garbled = |cause| alien(format!("its {} answer is garbled: {cause}", api_name::<R>()));
-        let header: ResponseHeader =
-            decode(&mut reply, R::Response::header_version(version)).map_err(garbled)?;
-        if header.correlation_id != self.correlation_id {
+        let (correlation_id, response) =
+            decode_response::<R>(&mut body, version).map_err(garbled)?;
+        if correlation_id != self.correlation_id {
             return Err(alien("its answer is not to the request that was sent".into()));
         }
-        decode(&mut reply, version).map_err(garbled)
+        Ok(response)
     }
-}
-
-fn encode<R: Request>(request: &R, version: i16, correlation_id: i32) -> Result<Vec<u8>> {
-    let header = RequestHeader::default()
-        .with_request_api_key(R::KEY)
-        .with_request_api_version(version)
-        .with_correlation_id(correlation_id)
-        .with_client_id(Some(text("penstock-admin")));
-    let mut frame = vec![0; 4];
-    let size = (header.encode(&mut frame, R::header_version(version)))
-        .and_then(|()| request.encode(&mut frame, version))
-        .and_then(|()| Ok(i32::try_from(frame.len() - 4)?));
-    let size = size.map_err(|cause| {
-        Error::Invalid(format!("{} v{version} cannot carry this: {cause}", api_name::<R>()))
-    })?;
-    frame[..4].copy_from_slice(&size.to_be_bytes());
-    Ok(frame)
 }
 
 /// Holds a whole exchange to one deadline, however slowly its bytes trickle.

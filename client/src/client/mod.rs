@@ -4,6 +4,7 @@
 mod connection;
 mod dial;
 mod leaders;
+mod metadata;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -14,11 +15,10 @@ use kafka_protocol::protocol::Request;
 use penstock_core::Endpoint;
 use penstock_core::NodeId;
 
+use crate::{Dialer, Error, Result, TopicPartition};
 pub use connection::Connection;
 pub use dial::dial;
 pub(crate) use leaders::by_topic;
-
-use crate::{Dialer, Error, Result, TopicPartition};
 
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);

@@ -9,10 +9,10 @@ use kafka_protocol::messages::{
 };
 use penstock_core::NodeId;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
+use penstock_protocol::decode;
 
 use crate::error::check;
 use crate::{Client, Error, Result, TopicPartition, text};
-use penstock_protocol::decode;
 
 const CONSUMER: &str = "consumer";
 

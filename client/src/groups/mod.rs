@@ -12,13 +12,12 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
 use penstock_core::NodeId;
 
+use crate::error::check;
+use crate::{Broker, Client, Error, Result, text};
 pub use census::{Census, Counted};
 pub use describe::{Group, Member, Protocol};
 pub use lag::{Lag, PartitionLag};
 pub use reset::{Reset, Target};
-
-use crate::error::check;
-use crate::{Broker, Client, Error, Result, text};
 
 impl Client {
     /// Every broker is asked, since each knows only the groups that it coordinates.

@@ -1,17 +1,14 @@
 //! Records with their headers, to and from batches. The codec crate's own records keep headers in
 //! a map, which would drop those that repeat a name.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use integer_encoding::VarInt;
-use penstock_core::batch::{Batch, HEADER_BYTES, crc32c, decompress};
-use penstock_core::{Codec, Offset};
+use penstock_core::batch::{Batch, BatchBuilder, decompress};
+use penstock_core::{Codec, Offset, ProducerId};
 
 use super::Record;
 
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
-/// The bytes before those that a batch's length counts, and before those that its checksum covers.
-const BEFORE_LENGTH: usize = 12;
-const BEFORE_CHECKSUMMED: usize = 21;
 
 /// Who wrote a batch, so that the broker can drop a repeat of it.
 #[derive(Clone, Copy, Debug)]
@@ -23,57 +20,16 @@ pub(super) struct Stamp {
 
 /// Makes a batch of as many leading records as fit in `max_bytes`, but at least one. Gives how many.
 pub(super) fn encode(records: &[Record], stamp: Stamp, max_bytes: usize) -> (Bytes, usize) {
-    let base_ms = records.first().map_or(-1, |first| first.timestamp_ms);
-    let (mut batch, mut body) = (vec![0; HEADER_BYTES], Vec::new());
-    let (mut count, mut max_ms) = (0, base_ms);
-    for record in records {
-        body.clear();
-        body.put_u8(0);
-        put_number(&mut body, record.timestamp_ms.wrapping_sub(base_ms));
-        put_number(&mut body, count.into());
-        put_field(&mut body, record.key.as_deref());
-        put_field(&mut body, record.value.as_deref());
-        put_number(&mut body, record.headers.len() as i64);
-        for (name, value) in &record.headers {
-            put_field(&mut body, Some(name));
-            put_field(&mut body, value.as_deref());
-        }
-        if count > 0 && batch.len() + body.len() > max_bytes {
+    let builder =
+        BatchBuilder::idempotent(ProducerId(stamp.producer_id), stamp.epoch, stamp.sequence);
+    let mut builder = builder.with_max_bytes(max_bytes);
+    for Record { timestamp_ms, key, value, headers } in records {
+        if !builder.push(*timestamp_ms, key.as_deref(), value.as_deref().map(|it| [it]), headers) {
             break;
         }
-        put_field(&mut batch, Some(&body));
-        (count, max_ms) = (count + 1, max_ms.max(record.timestamp_ms));
     }
-
-    let mut covered = &mut batch[BEFORE_CHECKSUMMED..];
-    covered.put_i16(Codec::None as i16);
-    covered.put_i32(count - 1);
-    covered.put_i64(base_ms);
-    covered.put_i64(max_ms);
-    covered.put_i64(stamp.producer_id);
-    covered.put_i16(stamp.epoch);
-    covered.put_i32(stamp.sequence);
-    covered.put_i32(count);
-    let (length, checksum) = (batch.len() - BEFORE_LENGTH, crc32c(&batch[BEFORE_CHECKSUMMED..]));
-    let (offset, leader_epoch, magic) = (0, -1, 2);
-    let mut front = &mut batch[..];
-    front.put_i64(offset);
-    front.put_u32(length as u32);
-    front.put_i32(leader_epoch);
-    front.put_u8(magic);
-    front.put_u32(checksum);
-    (batch.into(), count as usize)
-}
-
-fn put_number(out: &mut Vec<u8>, number: i64) {
-    let mut bytes = [0; 10];
-    let size = number.encode_var(&mut bytes);
-    out.put_slice(&bytes[..size]);
-}
-
-fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
-    put_number(out, field.map_or(-1, |bytes| bytes.len() as i64));
-    out.put_slice(field.unwrap_or_default());
+    let count = builder.record_count();
+    (builder.encode(Codec::None), count)
 }
 
 /// The records that a consumer sees, which leaves out transaction markers.
@@ -140,7 +96,7 @@ mod tests {
         fn a_batch_gives_back_the_records_that_fit(records in records(), max_bytes in 0..2000usize) {
             let stamp = Stamp { producer_id: 7, epoch: 1, sequence: 40 };
             let (mut bytes, count) = encode(&records, stamp, max_bytes);
-            prop_assert!(count == 1 || bytes.len() <= max_bytes + 2);
+            prop_assert!(count == 1 || bytes.len() <= max_bytes);
             let mut batch = Batch::split_from(&mut bytes).unwrap().unwrap();
             prop_assert_eq!(batch.header.sequenced().unwrap().last, 39 + count as i32);
             let expected: Vec<_> = (0..).map(Offset).zip(records).take(count).collect();

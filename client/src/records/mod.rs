@@ -9,17 +9,9 @@ mod trim;
 
 use bytes::Bytes;
 
+pub use crate::offsets::Isolation;
 pub use consumer::{Consumer, Polled, Start};
 pub use producer::Producer;
-
-/// Which records of transactions a reader gets. The numbers are the protocol's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isolation {
-    /// All, up to the high watermark.
-    Uncommitted = 0,
-    /// None that was aborted, and nothing past the last stable offset.
-    Committed = 1,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {

@@ -10,10 +10,9 @@ use std::time::Duration;
 
 use penstock_core::{NodeId, ProducerId};
 
-pub use holds::{Hold, Standing};
-
 use crate::{Client, Partition, Result, TopicPartition, age};
 use coordinators::Filter;
+pub use holds::{Hold, Standing};
 
 const ONGOING: &str = "Ongoing";
 /// The states in which partitions still wait for a marker.

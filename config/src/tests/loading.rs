@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use penstock_core::NodeId;
 use proptest::prelude::*;
 
 use super::*;
-use penstock_core::NodeId;
 
 pub(super) const COMBINED: &str = "process.roles=broker,controller
 node.id=1
@@ -89,9 +89,8 @@ fn with_no_file_it_is_one_node_on_loopback() {
 
 #[test]
 fn a_file_may_be_written_in_any_of_javas_ways() {
-    let utf16 =
-        |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    let files: [Vec<u8>; 11] = [
+    let utf16 = "\u{feff}# 設定\r\nk=é,b\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    let files: [Vec<u8>; 9] = [
         "k=é,b\r\n".into(),
         "\u{feff}k = é,b \t".into(),
         "k:é,b\r".into(),
@@ -100,15 +99,14 @@ fn a_file_may_be_written_in_any_of_javas_ways() {
         "k=é,\\  \n b\\".into(),
         "# 設定 C:\\users\\\n! тоже\nk=\\u00e9,b".into(),
         [b"#\x90\xdd\x95\x5c\n", "k=é,b".as_bytes()].concat(),
-        b"k=\xe9,b".into(),
-        utf16("\u{feff}# 設定\r\nk=é,b\r\n", u16::to_le_bytes),
-        utf16("\u{feff}k=é,b", u16::to_be_bytes),
+        utf16.collect(),
     ];
     for file in files {
         let found = parse_properties(&file).unwrap();
         let found: Vec<_> = found.iter().map(|p| (p.key.as_str(), p.value.as_str())).collect();
         assert_eq!(found, [("k", "é,b")], "{file:?}");
     }
+    assert_says(&parse_properties(b"k=\xe9").unwrap_err().to_string(), "not valid UTF-8");
 }
 
 #[test]

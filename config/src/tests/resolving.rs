@@ -1,7 +1,8 @@
 //! Topic settings, live changes and what DescribeConfigs shows.
 
-use super::*;
 use penstock_core::{Codec, ErrorCode, NodeId};
+
+use super::*;
 
 fn named(described: Vec<Described>, name: &str) -> Described {
     described.into_iter().find(|setting| setting.name == name).unwrap()

@@ -98,9 +98,7 @@ impl Header {
         header.set(LAST_OFFSET_DELTA, (count - 1).to_be_bytes());
         header.set(BASE_TIMESTAMP, timestamps.0.to_be_bytes());
         header.set(MAX_TIMESTAMP, timestamps.1.to_be_bytes());
-        header.set(PRODUCER_ID, producer.0.to_be_bytes());
-        header.set(PRODUCER_EPOCH, producer.1.to_be_bytes());
-        header.set(BASE_SEQUENCE, producer.2.to_be_bytes());
+        header.set_producer(ProducerId(producer.0), producer.1, producer.2);
         header.set(RECORD_COUNT, count.to_be_bytes());
         header
     }
@@ -218,6 +216,13 @@ impl Header {
         self.set(LEADER_EPOCH, leader_epoch.0.to_be_bytes());
     }
 
+    /// Changes the producer fields. The header must then be sealed again.
+    pub fn set_producer(&mut self, producer: ProducerId, epoch: i16, base_sequence: i32) {
+        self.set(PRODUCER_ID, producer.0.to_be_bytes());
+        self.set(PRODUCER_EPOCH, epoch.to_be_bytes());
+        self.set(BASE_SEQUENCE, base_sequence.to_be_bytes());
+    }
+
     pub(super) fn add_flags(&mut self, flags: u8) {
         self.0[FLAGS] |= flags;
     }
@@ -245,6 +250,14 @@ impl Header {
     pub(super) fn seal(&mut self, records: &[u8]) {
         self.set(LENGTH, ((HEADER_BYTES - LEADER_EPOCH + records.len()) as i32).to_be_bytes());
         self.set(CRC, self.checksum(records).to_be_bytes());
+    }
+
+    /// Writes this header over the start of `batch`, with the length and checksum of that batch.
+    pub fn seal_into(mut self, batch: &mut [u8]) {
+        self.set(LENGTH, ((batch.len() - LEADER_EPOCH) as i32).to_be_bytes());
+        batch[..HEADER_BYTES].copy_from_slice(&self.0);
+        let crc = super::crc32c(&batch[ATTRIBUTES..]);
+        batch[CRC..ATTRIBUTES].copy_from_slice(&crc.to_be_bytes());
     }
 
     pub fn verify(&self, records: &[u8]) -> Result<(), Malformed> {

@@ -4,9 +4,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::{Buf, BufMut};
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use kafka_protocol::protocol::Request;
 use penstock_config::Login;
 use penstock_core::access::{Mechanism, Scram};
+use penstock_protocol::{decode_response, encode_request, frame, text};
 
 use super::controller;
 use super::scram::{self, attribute, binary_attribute};
@@ -14,8 +16,9 @@ use super::scram::{self, attribute, binary_attribute};
 const MAX_REPLY_BYTES: usize = 64 << 10;
 /// More than any broker asks, and too few to hang a client.
 const MAX_ITERATIONS: u32 = 1 << 20;
-const HANDSHAKE_KEY: i16 = 17;
-const AUTHENTICATE_KEY: i16 = 36;
+const CLIENT_ID: &str = "penstock";
+/// The version of both SaslHandshake and SaslAuthenticate.
+const VERSION: i16 = 1;
 
 /// How tokens travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,73 +42,51 @@ pub(crate) fn log_in(
     login: &Login,
     dialect: Dialect,
 ) -> io::Result<Option<Duration>> {
-    let mut lifetime_ms = 0;
-    let mut ask = |frame: &[u8]| {
-        controller::read_reply(&round_trip(stream, frame)?).ok_or_else(garbled)?.map_err(denied)
-    };
     if dialect == Dialect::Controller {
+        let mut ask = |body: &[u8]| {
+            let reply = round_trip(stream, &frame::of(&[body]))?;
+            controller::read_reply(&reply).ok_or_else(garbled)?.map_err(denied)
+        };
         ask(&controller::opening(login.mechanism))?;
         return prove(login, ask).map(|()| None);
     }
-    let reply =
-        round_trip(stream, &request(HANDSHAKE_KEY, &[], login.mechanism.name().as_bytes()))?;
-    read_handshake(&reply, login.mechanism).ok_or_else(garbled)?.map_err(denied)?;
+    handshake(stream, login.mechanism)?;
+    let mut lifetime_ms = 0;
     prove(login, |token| {
-        // Its length has 32 bits.
-        let reply = round_trip(stream, &request(AUTHENTICATE_KEY, &[0, 0], token))?;
-        read_token(&reply, &mut lifetime_ms).ok_or_else(garbled)?.map_err(denied)
+        let request = SaslAuthenticateRequest::default().with_auth_bytes(token.to_vec().into());
+        let response = call(stream, &request)?;
+        lifetime_ms = response.session_lifetime_ms;
+        match response.error_code {
+            0 => Ok(response.auth_bytes.into()),
+            _ => Err(denied(response.error_message.unwrap_or_default())),
+        }
     })?;
     Ok((lifetime_ms > 0).then(|| Duration::from_millis(lifetime_ms as u64)))
 }
 
-fn round_trip(stream: &mut (impl Read + Write), frame: &[u8]) -> io::Result<Vec<u8>> {
-    stream.write_all(&[&(frame.len() as u32).to_be_bytes(), frame].concat())?;
-    stream.flush()?;
-    let mut size = [0; 4];
-    stream.read_exact(&mut size)?;
-    let size = Some(u32::from_be_bytes(size) as usize).filter(|size| *size <= MAX_REPLY_BYTES);
-    let mut reply = vec![0; size.ok_or_else(garbled)?];
-    stream.read_exact(&mut reply).map(|()| reply)
-}
-
-/// Both requests are a header and one field with a length.
-fn request(key: i16, padding: &[u8], field: &[u8]) -> Vec<u8> {
-    let mut frame = Vec::new();
-    frame.put_i16(key);
-    frame.put_i16(1);
-    frame.put_i32(0);
-    frame.put_slice(b"\0\x08penstock");
-    frame.put_slice(padding);
-    frame.put_u16(field.len() as u16);
-    frame.put_slice(field);
-    frame
-}
-
-fn text(bytes: &mut &[u8]) -> Option<String> {
-    let size = bytes.try_get_i16().ok()?.max(0) as usize;
-    Some(String::from_utf8_lossy(bytes.split_off(..size)?).into())
-}
-
-fn read_handshake(reply: &[u8], asked: Mechanism) -> Option<Result<(), String>> {
-    let mut body = reply.get(4..)?;
-    let (code, count) = (body.try_get_i16().ok()?, body.try_get_i32().ok()?);
-    let enabled = (0..count).map(|_| text(&mut body)).collect::<Option<Vec<_>>>()?;
-    Some(match code {
+fn handshake(stream: &mut (impl Read + Write), mechanism: Mechanism) -> io::Result<()> {
+    let name = mechanism.name();
+    let response = call(stream, &SaslHandshakeRequest::default().with_mechanism(text(name)))?;
+    let enabled: Vec<_> = response.mechanisms.iter().map(|it| it.as_str()).collect();
+    match response.error_code {
         0 => Ok(()),
         _ if enabled.is_empty() => {
-            Err("the listener takes no logins; check security.protocol".into())
+            Err(denied("the listener takes no logins; check security.protocol"))
         }
-        _ => Err(format!("the listener has {}, and not {}", enabled.join(", "), asked.name())),
-    })
+        _ => Err(denied(format!("the listener has {}, and not {name}", enabled.join(", ")))),
+    }
 }
 
-fn read_token(reply: &[u8], lifetime_ms: &mut i64) -> Option<Result<Vec<u8>, String>> {
-    let mut body = reply.get(4..)?;
-    let (code, cause, size) =
-        (body.try_get_i16().ok()?, text(&mut body)?, body.try_get_u32().ok()?);
-    let token = body.split_off(..size as usize)?;
-    *lifetime_ms = body.try_get_i64().ok()?;
-    Some(if code == 0 { Ok(token.into()) } else { Err(cause) })
+fn call<R: Request>(stream: &mut (impl Read + Write), request: &R) -> io::Result<R::Response> {
+    let request = encode_request(request, VERSION, 0, CLIENT_ID).map_err(denied)?;
+    let response = decode_response::<R>(&mut round_trip(stream, &request)?, VERSION);
+    response.map(|(_, response)| response).map_err(|_| garbled())
+}
+
+fn round_trip(stream: &mut (impl Read + Write), request: &[u8]) -> io::Result<bytes::Bytes> {
+    stream.write_all(request)?;
+    stream.flush()?;
+    frame::read(stream, MAX_REPLY_BYTES)?.map_err(|_| garbled())
 }
 
 pub(super) fn prove(

@@ -6,7 +6,8 @@ mod forecast;
 mod log;
 mod remote;
 mod report;
-mod room;
+
+pub use penstock_host::memory::headroom_bytes;
 
 pub use directory::survey_directory;
 pub use forecast::{Groups, Pace};
@@ -15,4 +16,3 @@ pub use remote::{fetch_report, http_listener_of};
 pub use report::{
     ClientHits, GroupOutlook, Hits, Outlook, PartitionReport, Reader, Report, TopicHits,
 };
-pub use room::headroom_bytes;

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use penstock_host::Root;
+use penstock_host::mounts::Mount;
 
-use super::mounts::Mount;
 use super::{Check, Host};
-use crate::Root;
 use crate::report::Severity::{Advice, Warning};
 use crate::report::{Change, Verdicts};
 

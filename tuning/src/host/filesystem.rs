@@ -1,8 +1,8 @@
 //! The filesystems that hold data, and how they are mounted.
 
 use anyhow::Result;
+use penstock_host::mounts::Mount;
 
-use super::mounts::Mount;
 use super::{Check, Host};
 use crate::quoted;
 use crate::report::Severity::{self, Advice, Critical, Warning};

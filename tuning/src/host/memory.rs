@@ -1,10 +1,10 @@
 //! How the kernel spends memory: NUMA, huge pages, swap and dirty pages.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use penstock_client::units::show_size;
+use penstock_host::{Root, cpu_list, memory};
 
-use super::{Check, Host, cpu_list};
-use crate::Root;
+use super::{Check, Host};
 use crate::report::Severity::{Advice, Warning};
 use crate::report::{Change, Verdicts};
 
@@ -15,17 +15,6 @@ const SWAPPINESS: &str = "/proc/sys/vm/swappiness";
 const MOST_SWAPPINESS: u64 = 10;
 const MOST_BACKGROUND_PERCENT: u64 = 5;
 const LEAST_DIRTY_PERCENT: u64 = 20;
-
-/// A line of `/proc/meminfo`: bytes if it has a unit, and otherwise a count.
-pub fn info(root: &Root, name: &str) -> Result<u64> {
-    let text = root.read("/proc/meminfo")?;
-    let value = text.lines().find_map(|line| {
-        let value = line.strip_prefix(name)?.strip_prefix(':')?.trim();
-        let (number, unit) = value.strip_suffix(" kB").map_or((value, 1), |kib| (kib, 1024));
-        number.parse::<u64>().ok()?.checked_mul(unit)
-    });
-    value.with_context(|| format!("/proc/meminfo does not give {name}"))
-}
 
 pub const NUMA: Check = Check {
     id: "numa",
@@ -69,10 +58,13 @@ pub const HUGE_PAGES: Check = Check {
 fn huge_pages(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
     let root = &host.root;
     // A kernel that cannot reserve huge pages has no such lines.
-    if let (Ok(free), Ok(size)) = (info(root, "HugePages_Free"), info(root, "Hugepagesize")) {
+    if let Ok(info) = memory::info(root)
+        && let (Some(total), Some(free), Some(size)) =
+            (info.hugepages_total, info.hugepages_free, info.hugepagesize)
+    {
         let idle = free.saturating_mul(size);
-        if idle > info(root, "MemTotal")? / 20 {
-            let used = info(root, "HugePages_Total")?.saturating_sub(free);
+        if idle > info.mem_total / 20 {
+            let used = total.saturating_sub(free);
             let found = format!("{} of reserved huge pages are unused", show_size(idle));
             verdicts.find(Advice, found, [format!("sudo sysctl -w vm.nr_hugepages={used}")]);
         }
@@ -96,7 +88,7 @@ pub const SWAP: Check = Check {
 };
 
 fn swap(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
-    let bytes = info(&host.root, "SwapTotal")?;
+    let bytes = memory::info(&host.root)?.swap_total;
     if bytes == 0 {
         verdicts.pass("no swap");
         return Ok(());
@@ -143,7 +135,7 @@ impl Threshold {
                 Self { path: ratio, value, percent: 1, shown: format!("{value}% of memory") }
             }
             value => {
-                let percent = info(root, "MemTotal")? / 100;
+                let percent = memory::info(root)?.mem_total / 100;
                 Self { path: bytes, value, percent, shown: show_size(value) }
             }
         })

@@ -3,12 +3,10 @@
 mod block;
 mod cgroup;
 mod cpu;
-mod cpu_list;
 mod filesystem;
 mod kernel;
 mod limits;
 mod memory;
-mod mounts;
 mod nic;
 mod sockets;
 
@@ -16,8 +14,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use penstock_config::NodeConfig;
+use penstock_host::{Root, mounts};
 
-use crate::Root;
 use crate::report::{Report, Verdicts};
 
 struct Check {

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use penstock_client::units::counted;
+use penstock_host::Root;
+use penstock_host::cpu_list::{self, Cpus};
 
-use super::cpu_list::{self, Cpus};
 use super::{Check, Host};
-use crate::Root;
 use crate::report::Severity::{Advice, Warning};
 use crate::report::{Change, Verdicts};
 use crate::words::some_of;

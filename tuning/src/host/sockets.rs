@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use penstock_client::units::show_size;
+use penstock_host::Root;
 
 use super::{Check, Host};
-use crate::Root;
 use crate::report::Severity::{Advice, Warning};
 use crate::report::{Change, Verdicts};
 

@@ -8,8 +8,8 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use penstock_host::Root;
 
-use crate::Root;
 use crate::host::tuner_of;
 use crate::report::{Change, Report};
 use state::StateFile;

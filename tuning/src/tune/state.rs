@@ -10,10 +10,10 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
+use penstock_host::Root;
 use serde::{Deserialize, Serialize};
 
 use super::{explain, state_path};
-use crate::Root;
 use crate::host::tuner_of;
 
 /// Not `/var/lib/penstock`, which is a likely data directory and must hold nothing else.

@@ -4,9 +4,27 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::broker_table::{self, without_listener_prefix};
-use super::listeners::{MAP, named_listeners, parse_protocol_map};
 use super::providers::{self, Providers};
-use super::{Inputs, Notice, Overrides, environment, parse_properties};
+use super::syntax::{MAP, named_listeners, parse_protocol_map};
+use super::{Host, Overrides, environment, parse_properties};
+
+/// Where settings come from. Each source overrides those before it.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    /// The file's name and contents.
+    pub file: Option<(&'a str, &'a [u8])>,
+    pub env: &'a [(String, String)],
+    pub overrides: &'a [(String, String)],
+    pub host: &'a dyn Host,
+}
+
+/// Something to tell the operator that does not stop the node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Probably a mistake.
+    Warning(String),
+    Note(String),
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Origin<'a> {
@@ -75,7 +93,7 @@ pub(super) fn gather<'a>(
             && let Origin::Line(_, line) = earlier.origin
             && earlier.written != value.written
         {
-            let key = super::shown_key(&key);
+            let key = shown_key(&key);
             notices.push(Notice::Warning(format!(
                 "{origin}: {key} replaces the value on line {line}"
             )));
@@ -159,4 +177,9 @@ fn with_own_prefix(key: &str, listeners: &[String]) -> Option<String> {
     let (key, loosely) = (key.to_lowercase(), |key: &str| key.replace(['_', '-'], "."));
     let alike = spellings.filter(|spelled| loosely(spelled) == loosely(&key));
     alike.min_by_key(|spelled| *spelled != key)
+}
+
+/// A line of a PEM key that has lost its backslash reads as a setting's name, and must not be shown.
+pub fn shown_key(key: &str) -> &str {
+    if key.len() > 24 && !key.contains('.') { "a long word" } else { key }
 }

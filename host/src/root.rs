@@ -37,12 +37,12 @@ impl Root {
         open().with_context(|| format!("cannot use {} as the root", dir.display()))
     }
 
-    pub(crate) fn is_host(&self) -> bool {
+    pub fn is_host(&self) -> bool {
         self.stand_in.is_none()
     }
 
     /// What a path in the tree is called outside it.
-    pub(crate) fn shown(&self, path: &str) -> PathBuf {
+    pub fn shown(&self, path: &str) -> PathBuf {
         let inside = |(_, top): &(_, PathBuf)| top.join(path.trim_start_matches('/'));
         self.stand_in.as_ref().map_or(path.into(), inside)
     }
@@ -70,19 +70,19 @@ impl Root {
         }
     }
 
-    pub(crate) fn exists(&self, path: impl AsRef<Path>) -> bool {
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
         self.open(path.as_ref(), OFlag::O_PATH).is_ok()
     }
 
     /// The path in the tree with every link followed.
-    pub(crate) fn resolve(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
+    pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
         let Some((_, top)) = &self.stand_in else { return path.as_ref().canonicalize() };
         let outside = fs::read_link(by_descriptor(&self.open(path.as_ref(), OFlag::O_PATH)?))?;
         Ok(Path::new("/").join(outside.strip_prefix(top).map_err(io::Error::other)?))
     }
 
     /// The names in a directory, with `cpu2` before `cpu10`. One that cannot be read has none.
-    pub(crate) fn list(&self, dir: &str) -> Vec<String> {
+    pub fn list(&self, dir: &str) -> Vec<String> {
         let handle = self.open(Path::new(dir), OFlag::O_DIRECTORY);
         let entries = handle.and_then(|handle| fs::read_dir(by_descriptor(&handle)));
         let entries = entries.into_iter().flatten().flatten();
@@ -92,7 +92,7 @@ impl Root {
     }
 
     /// A file's text, trimmed, or `None` if there is no such file.
-    pub(crate) fn read_if_any(&self, path: &str) -> Result<Option<String>> {
+    pub fn read_if_any(&self, path: &str) -> Result<Option<String>> {
         let read = || {
             let file = plain(self.open(Path::new(path), OFlag::O_NONBLOCK)?)?;
             let mut bytes = Vec::new();
@@ -105,16 +105,21 @@ impl Root {
         }
     }
 
-    pub(crate) fn read(&self, path: &str) -> Result<String> {
+    pub fn read(&self, path: &str) -> Result<String> {
         self.read_if_any(path)?.ok_or_else(|| anyhow!("there is no {path}"))
     }
 
-    pub(crate) fn number<T: FromStr>(&self, path: &str) -> Result<T> {
+    /// Parses a file of `/proc`.
+    pub(crate) fn parse<T: procfs::FromRead>(&self, path: &str) -> Result<T> {
+        T::from_read(self.read(path)?.as_bytes()).map_err(|_| anyhow!("{path} is malformed"))
+    }
+
+    pub fn number<T: FromStr>(&self, path: &str) -> Result<T> {
         self.read(path)?.parse().map_err(|_| anyhow!("{path} does not hold a number"))
     }
 
     /// A kernel setting as it would be written: of `a [b] c`, the chosen `b`.
-    pub(crate) fn value(&self, path: &str) -> Result<String> {
+    pub fn value(&self, path: &str) -> Result<String> {
         let text = self.read(path)?;
         let chosen = text.split_once('[').and_then(|(_, rest)| rest.split_once(']'));
         let words: Vec<_> = chosen.map_or(&*text, |(word, _)| word).split_whitespace().collect();
@@ -123,12 +128,12 @@ impl Root {
     }
 
     /// Whether a file that lists choices has this one.
-    pub(crate) fn offers(&self, path: &str, choice: &str) -> Result<bool> {
+    pub fn offers(&self, path: &str, choice: &str) -> Result<bool> {
         Ok(self.read(path)?.split_whitespace().any(|word| word.trim_matches(['[', ']']) == choice))
     }
 
     /// Sets a kernel setting. It creates no file.
-    pub(crate) fn write(&self, path: &str, value: &str) -> io::Result<()> {
+    pub fn write(&self, path: &str, value: &str) -> io::Result<()> {
         let flags = OFlag::O_WRONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
         let mut file = plain(self.open_to_change(Path::new(path), flags)?)?;
         let line = format!("{value}\n");
@@ -143,7 +148,7 @@ impl Root {
     }
 
     /// Opens a directory to make files in, creating it and its parents durably.
-    pub(crate) fn create_dir(&self, path: &Path) -> io::Result<File> {
+    pub fn create_dir(&self, path: &Path) -> io::Result<File> {
         let open = || self.open_to_change(path, OFlag::O_DIRECTORY);
         match (open(), path.parent().zip(path.file_name())) {
             (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {

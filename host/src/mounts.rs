@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use procfs::process::MountInfo;
 
 use crate::Root;
 
@@ -25,20 +26,18 @@ impl Mount {
     }
 
     fn parse(line: &str) -> Option<Self> {
-        let (own, shared) = line.split_once(" - ")?;
-        let [own, shared] = [own, shared].map(|half| half.split(' ').collect::<Vec<_>>());
-        let ([_, _, device, subtree, point, flags, ..], [kind, source, options, ..]) =
-            (&own[..], &shared[..])
-        else {
-            return None;
+        let info = MountInfo::from_line(line).ok()?;
+        let options = info.mount_options.into_iter().chain(info.super_options);
+        let option = |(name, value): (String, Option<String>)| {
+            value.map(|value| format!("{name}={value}")).unwrap_or(name)
         };
         Some(Self {
-            device: device.to_string(),
-            subtree: unescape(subtree),
-            point: unescape(point),
-            kind: kind.to_string(),
-            source: unescape(source),
-            options: flags.split(',').chain(options.split(',')).map(String::from).collect(),
+            device: info.majmin,
+            subtree: unescape(&info.root),
+            point: unescape(&info.mount_point.to_string_lossy()),
+            kind: info.fs_type,
+            source: unescape(&info.mount_source.unwrap_or_default()),
+            options: options.map(option).collect(),
         })
     }
 }
