@@ -47,7 +47,7 @@ def freeze_for_a_second(process):
     process.send_signal(signal.SIGCONT)
 
 
-def test_it_starts_a_broker_on_cores_of_its_own_and_measures_it(bench):
+def test_the_benchmark_starts_a_broker_on_cores_of_its_own_and_measures_it(bench):
     process = bench.measuring("--warmup 0.5 --duration 2 --rate 1000 --json")
     [pid] = bench.brokers()
     cpus = os.sched_getaffinity(pid), os.sched_getaffinity(process.pid)
@@ -152,7 +152,7 @@ def test_a_garbled_array_length_in_a_reply_is_an_error_and_the_run_goes_on(bench
     assert result["acknowledged"] == 500 and damage(result) == [0, 0, 0]
 
 
-def test_it_speaks_the_oldest_versions_to_a_broker_that_has_no_others(bench, proxy):
+def test_the_benchmark_speaks_the_oldest_versions_to_a_broker_that_has_no_others(bench, proxy):
     proxy.newest = {PRODUCE: 3, FETCH: 4}
     result = bench.json(f"-b {proxy.address} {BRIEF}")
     assert {pair for pair in proxy.versions if pair[0] in proxy.newest} == set(proxy.newest.items())
@@ -213,7 +213,7 @@ def test_a_backlog_is_built_and_then_drained(bench, single):
     assert damage(result) == [0, 0, 0]
 
 
-def test_it_follows_leaders_that_die(bench, start_cluster):
+def test_the_benchmark_follows_leaders_that_die(bench, start_cluster):
     cluster = start_cluster(settings={"num.shards": 1})
     process = bench.measuring(f"-b {cluster.bootstrap} --rate 1000 --warmup 0 --duration 3 --json")
     cluster.brokers[1].kill()
@@ -223,7 +223,7 @@ def test_it_follows_leaders_that_die(bench, start_cluster):
     assert damage(result) == [0, 0, 0] and "topics_left" not in notes(result)
 
 
-def test_it_leaves_a_leader_that_stays_frozen(bench):
+def test_the_benchmark_leaves_a_leader_that_stays_frozen(bench):
     flags = "--nodes 3 --request-timeout 1s --override broker.session.timeout.ms=1500"
     process = bench.measuring(f"{flags} --rate 500 --warmup 0 --duration 3 --json")
     os.kill(bench.brokers()[0], signal.SIGSTOP)

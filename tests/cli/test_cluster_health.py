@@ -49,7 +49,7 @@ def test_a_controller_that_has_just_stopped_fails_the_check_until_it_is_back(sta
         finding["found"] == f"controller {follower.id} is down, and of 3 voters no other may stop"
     )
     follower.start()
-    eventually(is_healthy, "it is back")
+    eventually(is_healthy, "the voter is back")
     assert checked(cli, "quorum-health", "passed")
 
 

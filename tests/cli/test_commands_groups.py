@@ -104,7 +104,9 @@ def test_a_live_group_is_described_and_left_alone(shared_cluster, cli, rebalanci
         shared_cluster, group, topic, group_protocol=rebalancing, group_instance_id="one"
     ) as live:
         live.commit(offsets=[TopicPartition(topic, 0, 4)], asynchronous=False)
-        eventually(lambda: cli.json("group", "describe", group)["state"] == "Stable", "it settles")
+        eventually(
+            lambda: cli.json("group", "describe", group)["state"] == "Stable", "the group settles"
+        )
         seen, me = cli.json("group", "describe", group), live.memberid()
         assert (seen["type"], seen["protocol_type"]) == (rebalancing, "consumer")
         assert seen["assignor"] == {"classic": "range", "consumer": "uniform"}[rebalancing]

@@ -205,7 +205,7 @@ def test_what_is_offline_is_not_guessed_at(start_cluster):
     cli, name = Commands(cluster), fresh_name()
     far = cluster.create(on=[3])
     cluster.brokers[3].stop()
-    eventually(lambda: cluster.partition(far).leader == -1, "it is offline")
+    eventually(lambda: cluster.partition(far).leader == -1, "the partition is offline")
     result = cli.run("txn", "list", "--json")
     assert result.returncode == 0 and f"1 offline partition: {far}-0" in result.stderr.decode()
     assert json.loads(result.stdout)["offline"] == [{"topic": far, "partition": 0}]
@@ -215,7 +215,10 @@ def test_what_is_offline_is_not_guessed_at(start_cluster):
     topic = cluster.create(on=[3 - coordinator])
     begin(producer, topic, [b"orphan"])
     cluster.brokers[coordinator].stop()
-    eventually(lambda: cli.run("cluster", "status").stdout.count(b"__transaction"), "it is gone")
+    eventually(
+        lambda: cli.run("cluster", "status").stdout.count(b"__transaction"),
+        "the coordinator is gone",
+    )
     for command in ["list"], ["abort", "-t", topic, "-p", 0, "--yes"]:
         assert "have no coordinator" in cli.refusal("txn", *command, "--timeout", "200ms")
 

@@ -73,7 +73,9 @@ class Workspace:
 
     def run(self, *arguments, **options):
         self.spawn(*arguments, **options)
-        eventually(lambda: self.process.poll() is not None or "Try" in self.output, "it is ready")
+        eventually(
+            lambda: self.process.poll() is not None or "Try" in self.output, "the cluster is ready"
+        )
         assert self.process.poll() is None, self.output
 
     def start(self, nodes, *arguments):

@@ -162,18 +162,20 @@ def test_with_no_file_it_takes_the_consoles_port_or_says_that_it_goes_without(si
         assert re.search("127.0.0.1:9644.* without metrics and the console", site.output)
     site.stop()
     site.start(*site.without_file(), "--override", f"http.listener=127.0.0.1:{site.spare_port}")
-    eventually(lambda: f"http://127.0.0.1:{site.spare_port}" in site.output, "it is announced")
+    eventually(
+        lambda: f"http://127.0.0.1:{site.spare_port}" in site.output, "the console is announced"
+    )
     assert request(site.spare_port, "/ready").status == 200
 
 
-def test_it_runs_as_an_ordinary_user(site):
+def test_a_node_runs_as_an_ordinary_user(site):
     site.drop_root()
     site.start(*site.without_file()).check_round_trip()
     assert (site.cwd / "penstock-data").stat().st_uid != 0
     site.stop()
 
 
-def test_it_runs_on_a_single_core(site):
+def test_a_node_runs_on_a_single_core(site):
     core = min(os.sched_getaffinity(0))
     site.start(*site.without_file(), launcher=["taskset", "-c", str(core)]).check_round_trip()
 
@@ -293,7 +295,7 @@ def test_each_named_listener_advertises_its_own_address(site):
     client.check_round_trip()
 
 
-def test_it_serves_on_ipv6(site):
+def test_a_node_serves_on_ipv6(site):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError as error:

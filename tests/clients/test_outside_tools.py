@@ -53,10 +53,10 @@ def site(shared_cluster):
         classic.join()
         classic.sync({classic: assignment(name)})
         modern = kept(Consumer(at_coordinator(shared_cluster, "modern"), name))
-        eventually(lambda: len(modern.heartbeat()) == PARTITIONS, "it has every partition")
+        eventually(lambda: len(modern.heartbeat()) == PARTITIONS, "the member has every partition")
         groups = {group.name: group for group in (idle, classic, modern)}
         for group in groups.values():
-            eventually(lambda g=group: g.commit(name, COMMITTED) == wire.NONE, "it commits")
+            eventually(lambda g=group: g.commit(name, COMMITTED) == wire.NONE, "the group commits")
         for broker in brokers.values():
             eventually(lambda b=broker: not b.request("ListGroups").error_code, "groups are loaded")
         yield SimpleNamespace(

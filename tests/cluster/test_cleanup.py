@@ -155,7 +155,7 @@ def test_a_record_dated_far_ahead_expires_from_a_quiet_topic(node):
     client = RawClient(node)
     topic = client.create(config={"segment.ms": 200, "retention.ms": 200})
     client.append(topic, build([b"from the future"], stamps=[2 * now_ms()]))
-    eventually(lambda: client.offset_at(topic, EARLIEST).offset == 1, "it expires")
+    eventually(lambda: client.offset_at(topic, EARLIEST).offset == 1, "the segment expires")
 
 
 def test_every_replica_follows_a_deletion_and_a_new_leader_keeps_it(start_cluster):
@@ -191,7 +191,7 @@ def test_a_new_replica_copies_a_compacted_log_and_recovers_it(start_cluster):
     sent = [{"key": b"%d" % (n if n < 10 else n % 5), "value": b"%d" % n} for n in range(1000)]
     write(cluster, name, sent, batch_num_messages=3, compression_type="zstd")
     latest = [5, 6, 7, 8, 9, 995, 996, 997, 998, 999]
-    eventually(lambda: [r.offset() for r in read(cluster, name)] == latest, "it is compacted")
+    eventually(lambda: [r.offset() for r in read(cluster, name)] == latest, "the log is compacted")
     assert RawClient(cluster.brokers[1]).reassign(name, [2]) == wire.NONE
     cluster.await_isr(name, [2])
     cluster.brokers[2].kill()

@@ -33,7 +33,9 @@ def fill(cluster, on, **config):
 
 def move(cluster, topic, replicas):
     assert Connection(cluster.brokers[1]).reassign(topic, replicas) == wire.NONE
-    eventually(lambda: cluster.partition(topic).replicas == replicas, f"it moves to {replicas}")
+    eventually(
+        lambda: cluster.partition(topic).replicas == replicas, f"the partition moves to {replicas}"
+    )
     cluster.await_isr(topic, replicas)
 
 
@@ -79,7 +81,7 @@ def test_a_segment_that_cannot_be_opened_is_written_anew(start_cluster):
     segment.mkdir()
     admin = cluster.admin()
     admin.elect_leaders(ElectionType.PREFERRED).result(30)
-    eventually(lambda: cluster.leader(topic) is node, "it leads again")
+    eventually(lambda: cluster.leader(topic) is node, "the node leads again")
     assert values(cluster, topic) == SENT
     eventually(lambda: node.log_bytes(topic) == intact, "the segment is back")
     assert [path.is_dir() for path in segment.parent.glob("*.kept")] == [True]
@@ -101,7 +103,9 @@ def test_three_replicas_that_are_damaged_in_different_places_end_whole(start_clu
     cluster.await_isr(topic, [1, 2, 3])
     assert values(cluster, topic) == SENT
     for node in nodes:
-        eventually(lambda n=node: Scrape(n)("repaired_records_total") == 10, "it is counted")
+        eventually(
+            lambda n=node: Scrape(n)("repaired_records_total") == 10, "the repair is counted"
+        )
         assert Scrape(node)("damage_found_total") == 1
         assert not list(node.data.glob("*-stray")) and not list(node.data.rglob("*.kept"))
 
@@ -113,11 +117,12 @@ def test_the_scrub_finds_damage_that_nobody_reads_and_leaves_the_page_cache_alon
     topic, follower = fill(cluster, [1, 2]), cluster.brokers[2]
     intact, cold = follower.log_bytes(topic), follower.segments(topic)[1]
     flip_value(follower, topic, SENT[5])
-    eventually(lambda: Scrape(follower)("repaired_records_total") == 10, "it is repaired")
+    eventually(lambda: Scrape(follower)("repaired_records_total") == 10, "the log is repaired")
     eventually(lambda: evict(cold) or resident_bytes(cold) == 0, "the segment is evicted")
     scrubbed = Scrape(follower)("scrubbed_bytes_total")
     eventually(
-        lambda: Scrape(follower)("scrubbed_bytes_total") > scrubbed + 2 * len(intact), "it goes on"
+        lambda: Scrape(follower)("scrubbed_bytes_total") > scrubbed + 2 * len(intact),
+        "the scrub goes on",
     )
     assert resident_bytes(cold, start=10_000) == 0
     assert follower.log_bytes(topic) == intact
@@ -129,7 +134,9 @@ def test_a_scrub_that_is_always_behind_still_reaches_a_new_partition(start_clust
     fill(cluster, [1])
     topic = fill(cluster, [1])
     flip_value(cluster.brokers[1], topic, SENT[25])
-    eventually(lambda: cluster.logged("ERROR", f"29 of {topic}-0 are damaged"), "it is found")
+    eventually(
+        lambda: cluster.logged("ERROR", f"29 of {topic}-0 are damaged"), "the damage is found"
+    )
 
 
 def test_without_an_intact_replica_only_that_range_is_refused_and_it_is_named(start_cluster):
@@ -150,7 +157,9 @@ def test_without_an_intact_replica_only_that_range_is_refused_and_it_is_named(st
 
     move(cluster, topic, [2])
     moved = [place | {"broker": 2}]
-    eventually(lambda: commands.json("cluster", "status")["damage"] == moved, "it is named there")
+    eventually(
+        lambda: commands.json("cluster", "status")["damage"] == moved, "the damage is named there"
+    )
     assert all(value in cluster.brokers[2].log_bytes(topic) for value in SENT[:20] + SENT[30:])
     eventually(lambda: list(node.data.glob(f"{topic}-0*-stray")), "the damaged bytes are kept")
 
@@ -249,7 +258,7 @@ def test_a_group_is_served_though_its_coordinators_log_is_damaged(start_cluster)
     consumer = Consumer(cluster.client(group_id="readers"))
     assert consumer.committed([TopicPartition(topic, 0)], 60)[0].offset == 7
     consumer.close()
-    eventually(lambda: successor.log_bytes(OFFSETS).startswith(intact), "it is repaired")
+    eventually(lambda: successor.log_bytes(OFFSETS).startswith(intact), "the log is repaired")
 
 
 def test_a_crash_truncates_nothing_from_a_replica_of_a_log_that_was_once_compacted(start_cluster):
@@ -284,6 +293,6 @@ def test_a_replica_whose_damaged_records_were_compacted_elsewhere_is_copied_agai
     eventually(lambda: b"00000101" not in leader.log_bytes(topic), "the leader compacts")
     flip_value(follower, topic, b"00000011")
     eventually(lambda: list(follower.data.glob(f"{topic}-0.*-stray")), "its files are set aside")
-    eventually(lambda: b"00000199" in follower.log_bytes(topic), "it has copied the log")
+    eventually(lambda: b"00000199" in follower.log_bytes(topic), "the follower has copied the log")
     move(cluster, topic, [2])
     assert set(values(cluster, topic)) >= set(numbered(200)[::2])

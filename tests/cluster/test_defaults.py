@@ -63,7 +63,7 @@ def test_a_cluster_that_grows_gives_its_internal_topics_three_replicas(tmp_path)
         producer = transactional(cluster, early)
         begin(producer, early, [b"open while the cluster grows"])
         admin.request("FindCoordinator", key_type=0, coordinator_keys=["readers"])
-        eventually(lambda: len(admin.describe(INTERNAL[0]).partitions) == 4, "it is created")
+        eventually(lambda: len(admin.describe(INTERNAL[0]).partitions) == 4, "the topic is created")
         for size, joining in [(2, [second]), (3, [third, fourth])]:
             cluster.start(*joining)
             eventually(lambda size=size: isr_sizes() == {(size, size)}, f"each has {size}")
@@ -100,4 +100,6 @@ def test_cluster_wide_settings_are_in_force_and_reported_whichever_file_has_them
     assert admin.refusal(topic, batch([b"too few"])) == wire.NOT_ENOUGH_REPLICAS
     assert admin.request("UnregisterBroker", broker_id=2).error_code == wire.NONE
     assert shown(admin, topic.name)[MIN_ISR] == "1"
-    eventually(lambda: not admin.try_append(topic, batch([b"enough"])).error_code, "it is taken")
+    eventually(
+        lambda: not admin.try_append(topic, batch([b"enough"])).error_code, "the batch is taken"
+    )

@@ -118,7 +118,8 @@ def test_markers_and_tombstones_wait_for_a_replica_that_is_away(start_cluster):
     for name, producer in producers.items():
         producer.abort_transaction(60)
         eventually(
-            lambda name=name: "MARKER" in batch_summary(leader.log_bytes(name)), "it has ended"
+            lambda name=name: "MARKER" in batch_summary(leader.log_bytes(name)),
+            "the transaction has ended",
         )
         write(cluster, name, [{"key": b"gone", "value": None}, *padding], batch_num_messages=1)
     expected = [record["value"] for record in padding]
@@ -129,7 +130,7 @@ def test_markers_and_tombstones_wait_for_a_replica_that_is_away(start_cluster):
     cluster.start(away)
     cluster.await_isr(topic, [1, 2])
     eventually(
-        lambda: batch_summary(leader.log_bytes(topic)) == expected, "they go once it is back"
+        lambda: batch_summary(leader.log_bytes(topic)) == expected, "compaction removes the markers"
     )
     leader.stop()
     cluster.leader(topic)

@@ -119,7 +119,9 @@ def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(
         assert node.process.wait(60) == 1
         assert "restored from an older copy" in node.output.read_text().split("error: ")[-1]
     cluster.start(first, second)
-    eventually(lambda: list(second.data.glob(f"{moved.name}-0.*-stray")), "it is set aside")
+    eventually(
+        lambda: list(second.data.glob(f"{moved.name}-0.*-stray")), "the directory is set aside"
+    )
     assert cluster.logged(f"{newer.name}-0 is kept")
     for node in (first, second, controller):
         node.stop()

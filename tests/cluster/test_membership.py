@@ -329,7 +329,9 @@ def test_a_voter_restored_from_an_older_copy_says_so(start_cluster, tmp_path):
     shutil.rmtree(node.data)
     (tmp_path / "copy").rename(node.data)
     node.start()
-    eventually(lambda: cluster.logged("ERROR", "older copy", "format it again"), "it says so")
+    eventually(
+        lambda: cluster.logged("ERROR", "older copy", "format it again"), "the voter says so"
+    )
 
 
 def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):

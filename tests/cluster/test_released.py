@@ -104,7 +104,7 @@ def test_a_partition_from_the_future_is_refused_untouched_and_the_rest_are_serve
     postdate(directory / "penstock.checkpoint")
     before = contents(directory)
     with restored as cluster:
-        eventually(lambda: cluster.logged("events-1", "version 99"), "it is refused")
+        eventually(lambda: cluster.logged("events-1", "version 99"), "the checkpoint is refused")
         assert cluster.logged("events-1", "run the release that wrote them")
         assert not cluster.logged("remove its directory")
         assert len(read(cluster, "events")) == 100

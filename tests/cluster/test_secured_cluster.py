@@ -103,7 +103,9 @@ def test_a_broker_joins_a_lone_controller_only_with_cluster_action(start_cluster
     entry = jaas("alice", PASSWORDS["alice"])
     joiner.configure({"sasl.jaas.config": entry, "ssl.keystore.location": own})
     joiner.start()
-    eventually(lambda: cluster.logged("refusing", "alice", "lacks ClusterAction"), "it is refused")
+    eventually(
+        lambda: cluster.logged("refusing", "alice", "lacks ClusterAction"), "the node is refused"
+    )
     operator = SecurityAdmin(cluster.brokers[1])
     assert operator.live_brokers() == {1}
     operator.grant(acl("alice", CLUSTER_ACTION, *THE_CLUSTER))
@@ -117,7 +119,9 @@ def test_a_node_with_a_wrong_password_is_told_so(start_cluster):
     broker.kill()
     broker.configure({"sasl.jaas.config": jaas("node", "mistaken")})
     broker.start()
-    eventually(lambda: "invalid user name or password" in broker.output.read_text(), "it is told")
+    eventually(
+        lambda: "invalid user name or password" in broker.output.read_text(), "the broker is told"
+    )
     assert not cluster.logged("mistaken")
 
 
@@ -173,7 +177,7 @@ def test_an_enabled_console_answers_on_loopback_only(tmp_path):
         settings = {"http.listener": "0.0.0.0:9644", "http.console.enable": "true"}
         with Cluster(tmp_path, settings=settings, security=Security(tmp_path)) as cluster:
             node, [address] = cluster.brokers[1], network.addresses.values()
-            eventually(lambda: statuses(node) == [200] * 5, "it answers on loopback")
+            eventually(lambda: statuses(node) == [200] * 5, "the console answers on loopback")
             for path, status in ("/", 403), ("/api/topics", 403), ("/metrics", 200):
                 with contextlib.closing(HTTPConnection(address, http_port(node))) as connection:
                     connection.request("GET", path, headers={"Host": "localhost"})

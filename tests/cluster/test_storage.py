@@ -171,7 +171,9 @@ def test_a_failed_write_is_taken_back_and_writing_resumes_without_a_gap(start_no
     assert client.refusal(topic, second) == wire.KAFKA_STORAGE_ERROR
     assert client.values(topic) == VALUES[:1]
     resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, unlimited)
-    assert client.refusal(topic, third) == wire.KAFKA_STORAGE_ERROR, "it may not overtake"
+    assert client.refusal(topic, third) == wire.KAFKA_STORAGE_ERROR, (
+        "a later batch may not overtake"
+    )
     for records in second, third:
         client.append(topic, records)
     assert client.values(topic) == VALUES[:3]
@@ -281,7 +283,7 @@ def test_a_short_or_missing_segment_costs_only_its_records_until_it_is_restored(
     client = restart(node, topic)
     eventually(
         lambda: client.read(topic, lost[0]).error_code == wire.CORRUPT_MESSAGE,
-        "it is known as lost",
+        "the range is known as lost",
     )
     for offset in range(0, len(VALUES), 2):
         result = client.read(topic, offset, each_bytes=1)
@@ -293,7 +295,9 @@ def test_a_short_or_missing_segment_costs_only_its_records_until_it_is_restored(
     assert client.append(topic, batch([b"more"])) == len(VALUES)
     for path, content in segments.items():
         path.write_bytes(content)
-    eventually(lambda: client.read(topic, lost[0]).error_code == wire.NONE, "it is served again")
+    eventually(
+        lambda: client.read(topic, lost[0]).error_code == wire.NONE, "the range is served again"
+    )
     assert client.values(topic) == [*VALUES, b"more"]
 
 

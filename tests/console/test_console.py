@@ -329,7 +329,7 @@ def test_paging_back_crosses_the_gaps_of_a_compacted_log(visit, stocked, node):
     config = {"cleanup.policy": "compact", "max.compaction.lag.ms": 100}
     topic = stocked.create(config=config)
     write(stocked, topic, [{"key": b"%d" % min(n, 60), "value": b"v"} for n in range(2000)])
-    eventually(lambda: len(read(stocked, topic)) == 61, "it is compacted")
+    eventually(lambda: len(read(stocked, topic)) == 61, "the topic is compacted")
     page = visit(node, f"records?topic={topic}")
     expect_offsets(page, [*range(36, 60), 1999])
     press(page, "Older")
@@ -387,7 +387,9 @@ def test_a_hidden_tab_asks_for_nothing(visit, node):
     eventually(lambda: page.evaluate("waiting") == 2, "both polls wait for the tab to be shown")
     assert page.evaluate("asked") == []
     page.evaluate("hide(false)")
-    eventually(lambda: set(page.evaluate("asked")) == {"api/node", "api/groups"}, "it asks again")
+    eventually(
+        lambda: set(page.evaluate("asked")) == {"api/node", "api/groups"}, "the page asks again"
+    )
 
 
 def test_what_does_not_exist_is_said_so(visit, node):

@@ -148,7 +148,10 @@ def test_a_long_poll_is_not_slow_and_a_response_left_unread_is(start_node):
     client = RawClient(node)
     topic = client.create()
     assert client.fetch(topic.name, 0, wait_ms=700).records == b""
-    eventually(lambda: Scrape(node)("request_stage_seconds_sum", stage="wait") >= 0.69, "it counts")
+    eventually(
+        lambda: Scrape(node)("request_stage_seconds_sum", stage="wait") >= 0.69,
+        "the long poll counts",
+    )
     assert slow_lines(node, "Fetch", "stage wait") == []
     assert Scrape(node)("request_duration_seconds_sum", api="Fetch") < 0.69
     for _ in range(16):
@@ -157,7 +160,7 @@ def test_a_long_poll_is_not_slow_and_a_response_left_unread_is(start_node):
     # A long poll on another connection lets the time pass.
     RawClient(node).fetch(topic.name, 16, wait_ms=1500)
     assert len(client.fetched(unread).records) > 15 * MIB
-    eventually(lambda: Scrape(node)("slow_requests_total", stage="send") == 1, "it is slow")
+    eventually(lambda: Scrape(node)("slow_requests_total", stage="send") == 1, "the send is slow")
     assert slow_lines(node, 'Fetch request from client "acceptance" at 127.0.0.1', "in stage send")
 
 
@@ -203,7 +206,7 @@ def test_a_stuck_shard_fails_the_health_check_and_does_not_hold_up_a_scrape(star
     assert "a shard has made no progress" in get(node, "/ready").text
     scrape = Scrape(node)
     assert (scrape("shard_responsive"), scrape("produced_records_total")) == (0, 1)
-    eventually(lambda: get(node, "/ready").status == 200, "it recovers")
+    eventually(lambda: get(node, "/ready").status == 200, "the node recovers")
     assert Scrape(node)("shard_stalled_seconds_total") >= 5
     assert slow_lines(node, "Produce", "in stage append")
 
@@ -216,7 +219,9 @@ def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(start_cl
     cluster.await_isr(topic, [1, 2, 3])
     three.freeze()
     assert RawClient(one).produce(topic, batch([b"a"]), timeout_ms=30_000).error == wire.NONE
-    eventually(lambda: slow_lines(one, "Produce", "in stage replication_wait"), "it is logged")
+    eventually(
+        lambda: slow_lines(one, "Produce", "in stage replication_wait"), "the request is logged"
+    )
     scrape = Scrape(one)
     assert (scrape("isr_shrinks_total"), scrape("under_replicated_partitions")) == (1, 1)
     assert (scrape("brokers", state="down"), scrape("under_min_isr_partitions")) == (1, 0)
@@ -235,7 +240,7 @@ def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(start_cl
     assert (Scrape(controller)("active_controller"), Scrape(two)("active_controller")) == (1, 0)
     assert "only a controller" in get(controller, f"/api/records?topic={topic}").text
     controller.kill()
-    eventually(lambda: "no controller answers" in get(two, "/ready").text, "it is not ready")
+    eventually(lambda: "no controller answers" in get(two, "/ready").text, "the node is not ready")
     assert get(two, "/health").status == 200
 
 
@@ -246,10 +251,14 @@ def test_an_unclean_election_is_counted(start_cluster):
     two.stop()
     cluster.await_isr(topic, [1])
     one.kill()
-    eventually(lambda: Scrape(cluster.nodes[100])("offline_partitions") == 1, "it has no leader")
+    eventually(
+        lambda: Scrape(cluster.nodes[100])("offline_partitions") == 1, "the partition has no leader"
+    )
     two.start()
     eventually(lambda: Scrape(two)("leader_partitions") == 1, "the stale replica leads")
-    eventually(lambda: Scrape(two)("unclean_leader_elections_total") == 1, "that is counted")
+    eventually(
+        lambda: Scrape(two)("unclean_leader_elections_total") == 1, "the election is counted"
+    )
 
 
 def test_a_node_with_a_file_serves_no_http_unless_told_and_says_why_it_cannot(start_node):
@@ -270,8 +279,8 @@ def test_a_node_that_waits_for_its_cluster_is_healthy_and_not_ready(tmp_path):
     node = cluster.brokers[1]
     node.start()
     try:
-        eventually(lambda: get(node, "/health").status == 200, "it is alive")
-        eventually(lambda: "waits for a quorum" in get(node, "/ready").text, "it says why")
+        eventually(lambda: get(node, "/health").status == 200, "the node is alive")
+        eventually(lambda: "waits for a quorum" in get(node, "/ready").text, "the node says why")
         assert get(node, "/ready").status == 503
         assert (Scrape(node)("ready"), Scrape(node)("survey_complete")) == (0, 0)
         assert "quorum" in json.loads(get(node, "/api/node").text)["not_ready_because"]

@@ -133,7 +133,8 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
     warm(log.file, 8 * MIB, 8 * MIB)
     log.read(0, 2)
     eventually(
-        lambda: resident_bytes(log.file, 2 * MIB, 5 * MIB) == most_of(3 * MIB), "it is read ahead"
+        lambda: resident_bytes(log.file, 2 * MIB, 5 * MIB) == most_of(3 * MIB),
+        "the range is read ahead",
     )
     assert resident_bytes(log.file, 44 * MIB) == 0
     log.read(2, 41)

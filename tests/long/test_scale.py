@@ -38,7 +38,7 @@ def connections(root, count, figures):
 
 def read_back(node, topics):
     client, starts = (
-        eventually(lambda: RawClient(node), "it listens"),
+        eventually(lambda: RawClient(node), "the node listens"),
         dict.fromkeys(range(1000), 0),
     )
 

@@ -197,7 +197,9 @@ def test_the_level_waits_for_a_dedicated_controller_and_then_bars_old_brokers(
     admin.await_setting(topic.name, "min.insync.replicas", 1)
 
     switch(cluster, cluster.nodes[100], START)
-    eventually(lambda: cli.run("cluster", "upgrade", "--yes").returncode == 0, "it is raised")
+    eventually(
+        lambda: cli.run("cluster", "upgrade", "--yes").returncode == 0, "the level is raised"
+    )
     assert ["Feature", "level", "2"] in cli.rows("cluster", "features")
     admin.await_setting(topic.name, "min.insync.replicas", 2)
     second.stop()

@@ -99,7 +99,9 @@ def series(tmp_path_factory):
         write(cluster, damaged, [b"flipped"])
         flip_value(node, damaged, b"flipped")
         client.fetch(damaged, 0)
-        eventually(lambda: "penstock_damaged_records{" in get(node, "/metrics").text, "it is found")
+        eventually(
+            lambda: "penstock_damaged_records{" in get(node, "/metrics").text, "the damage is found"
+        )
         # A long poll produces samples for the stage `wait`.
         client.fetch(topic, 10, wait_ms=20)
         # The console's route scans the page cache ten times as often as a scrape does.

@@ -33,7 +33,9 @@ def running(command, output, **options):
 
 
 def await_ready(process, output):
-    eventually(lambda: process.poll() is not None or "is ready" in output.read_text(), "it starts")
+    eventually(
+        lambda: process.poll() is not None or "is ready" in output.read_text(), "the node starts"
+    )
     assert process.poll() is None, output.read_text()
 
 

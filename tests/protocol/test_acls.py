@@ -326,7 +326,7 @@ def test_metadata_does_not_tell_whether_a_hidden_topic_exists(acl_cluster, opera
     assert client.describe(absent, create=True).error_code == NO_TOPIC
     assert operator.describe(absent).error_code == wire.UNKNOWN_TOPIC_OR_PARTITION
     operator.grant(acl(user, access.CREATE, TOPIC, absent))
-    eventually(lambda: not client.describe(absent, create=True).error_code, "it is created")
+    eventually(lambda: not client.describe(absent, create=True).error_code, "the topic is created")
     [listed] = client.request(
         "Metadata", topics=None, include_topic_authorized_operations=True
     ).topics
@@ -340,7 +340,9 @@ def test_a_groups_offsets_and_a_brokers_settings_need_their_own_acls(acl_cluster
         Group(acl_cluster.brokers[1]),
     )
     for topic in shown, hidden:
-        eventually(lambda topic=topic: group.commit(topic, 1) == wire.NONE, "it is committed")
+        eventually(
+            lambda topic=topic: group.commit(topic, 1) == wire.NONE, "the offset is committed"
+        )
     operator.grant(acl(user, READ, GROUP, group.name), acl(user, ALL, TOPIC, shown))
     member = Group(seen_by(acl_cluster, user), group.name)
     assert member.offsets() == {(shown, 0): 1}

@@ -131,7 +131,7 @@ def test_a_silent_member_expires(group):
 def test_a_member_that_joins_and_never_syncs_expires(group):
     member = Classic(group, rebalance_ms=300)
     member.join()
-    eventually(lambda: member.heartbeat() == wire.UNKNOWN_MEMBER_ID, "it is removed")
+    eventually(lambda: member.heartbeat() == wire.UNKNOWN_MEMBER_ID, "the member is removed")
     assert group.last_rebalance() == f"member {member.id} joined and never synced"
 
 

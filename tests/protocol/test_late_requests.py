@@ -44,7 +44,9 @@ def test_a_delayed_offset_commit_does_not_join_the_next_transaction(sharded, cli
     new = reconnected(old, sharded)
     for offset in 1, 2:
         eventually(lambda: new.add_group(group) == wire.NONE, "the group is added")
-        eventually(lambda n=offset: new.commit(group, topic, n) == wire.NONE, "it is pending")
+        eventually(
+            lambda n=offset: new.commit(group, topic, n) == wire.NONE, "the offset is pending"
+        )
         if offset == 2:
             with pytest.raises(ConnectionError):
                 old.commit(group, topic, 1)
@@ -62,7 +64,9 @@ def test_a_coordinator_that_returns_takes_no_end_txn_from_before_it_left(start_c
 
     def coordinate(node, other):
         assert Connection(node).reassign(TRANSACTIONS, [node.id]) == wire.NONE
-        eventually(lambda: cluster.partition(TRANSACTIONS).replicas == [node.id], "it has moved")
+        eventually(
+            lambda: cluster.partition(TRANSACTIONS).replicas == [node.id], "the partition has moved"
+        )
         assert Connection(node).reassign(TRANSACTIONS, [node.id, other.id]) == wire.NONE
         cluster.await_isr(TRANSACTIONS, [1, 2])
 
@@ -80,4 +84,6 @@ def test_a_coordinator_that_returns_takes_no_end_txn_from_before_it_left(start_c
         old.end(True)
     reconnected(old, first).await_state("Ongoing")
     real.commit_transaction(60)
-    eventually(lambda: values(cluster, topic) == [b"a live producer goes on"], "it is committed")
+    eventually(
+        lambda: values(cluster, topic) == [b"a live producer goes on"], "the record is committed"
+    )

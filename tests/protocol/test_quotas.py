@@ -114,7 +114,9 @@ def test_followers_are_not_held_to_the_quota_of_the_user_that_they_share(start_c
     cluster.brokers[2].stop()
     cluster.start(cluster.brokers[2])
     assert operator.produce(name, BATCH).error == wire.NONE
-    eventually(lambda: len(cluster.brokers[2].log_bytes(name)) == 2 * len(BATCH), "it is copied")
+    eventually(
+        lambda: len(cluster.brokers[2].log_bytes(name)) == 2 * len(BATCH), "the log is copied"
+    )
 
 
 @every_version("AlterClientQuotas")
@@ -170,4 +172,4 @@ def test_an_address_may_connect_only_so_often(start_cluster):
     count = sum(bool(admitted(node)) for _ in range(100))
     assert 1 <= count <= 5 * (time.monotonic() - started + 1) + 1
     await_log(cluster, lambda: admitted(node), "connection_creation_rate")
-    eventually(lambda: admitted(node), "it is let in again")
+    eventually(lambda: admitted(node), "the client is let in again")

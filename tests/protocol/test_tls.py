@@ -208,7 +208,9 @@ def test_a_changed_certificate_is_served_without_a_restart_unless_it_is_bad(star
     second.pem().rename(path)
     eventually(lambda: served_serial(cluster) == serial(second), "the new file is served")
     third._replace(key=second.key).pem().rename(path)
-    eventually(lambda: cluster.logged("keeping", "not the first certificate's"), "it is refused")
+    eventually(
+        lambda: cluster.logged("keeping", "not the first certificate's"), "the new key is refused"
+    )
     expired(cluster.security).pem().rename(path)
     eventually(lambda: cluster.logged("keeping", "expired on"), "so is an expired one")
     assert served_serial(cluster) == serial(second)

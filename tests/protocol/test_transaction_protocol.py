@@ -267,7 +267,7 @@ def test_an_operator_can_abort_what_hangs_and_the_metrics_show_it(start_node):
     assert txn.deliver(txn.next_produce(topic, b"never added")).error_code == wire.NONE
     txn.append(topic, batch([b"a", b"b"]))
     labels = {"topic": topic.name, "partition": "0"}
-    eventually(lambda: Scrape(node)("unstable_records", **labels) == 3, "they are held back")
+    eventually(lambda: Scrape(node)("unstable_records", **labels) == 3, "the records are held back")
     [held] = Scrape(node).samples("oldest_transaction_seconds", **labels)
     assert held.labels["producer_id"] == str(txn.id) and 0 <= held.value < 100
     assert mark(txn, topic, txn.id, txn.epoch, commits=True) == wire.INVALID_REQUEST
@@ -288,7 +288,9 @@ def test_an_open_transaction_and_its_offsets_outlive_a_restart(start_node, how):
     assert txn.add_group(group) == txn.commit(group, topic, 3) == wire.NONE
     getattr(node, how)()
     client, group = restart(node, topic), Group(node, group.name)
-    eventually(lambda: stable(group, topic) == (wire.UNSTABLE_OFFSET_COMMIT, -1), "it is loaded")
+    eventually(
+        lambda: stable(group, topic) == (wire.UNSTABLE_OFFSET_COMMIT, -1), "the group is loaded"
+    )
     assert (stable_offset(client, topic), aborted(read_committed(client, topic))) == (
         2,
         [(txn.id, 0)],
@@ -296,7 +298,8 @@ def test_an_open_transaction_and_its_offsets_outlive_a_restart(start_node, how):
     index = node.segments(topic.name)[0].with_suffix(".txnindex")
     assert index.read_bytes() == pack("hqqqq", 0, txn.id, 0, 1, 2)
     eventually(
-        lambda: not client.request("EndTxn", committed=True, **txn.who).error_code, "it commits"
+        lambda: not client.request("EndTxn", committed=True, **txn.who).error_code,
+        "the transaction commits",
     )
     eventually(
         lambda: (stable_offset(client, topic), stable(group, topic)) == (4, (0, 3)), "visible"
@@ -318,7 +321,10 @@ def test_an_unused_id_expires_and_starts_empty(start_node):
     interval = "transaction.remove.expired.transaction.cleanup.interval.ms"
     txn = TxnProducer(start_node({"transactional.id.expiration.ms": 200, interval: 50}))
     old = txn.id
-    eventually(lambda: txn.described().error_code == wire.TRANSACTIONAL_ID_NOT_FOUND, "it expires")
+    eventually(
+        lambda: txn.described().error_code == wire.TRANSACTIONAL_ID_NOT_FOUND,
+        "the transactional id expires",
+    )
     assert txn.try_add(txn.create()) == [wire.INVALID_PRODUCER_ID_MAPPING]
     assert txn.init() == wire.NONE and txn.id != old and txn.epoch == 0
 

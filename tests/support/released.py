@@ -74,7 +74,7 @@ def main(version):
         cluster.create(2, config=KEPT, name="events")
         cluster.create(config=KEPT | {"cleanup.policy": "compact"}, name="state")
         write(cluster, range(30))
-        eventually(lambda: len(node.log_bytes("state")) < 10_000, "it is compacted")
+        eventually(lambda: len(node.log_bytes("state")) < 10_000, "the log is compacted")
         command(cluster, "acl add --user alice --consumer --topic events --group classic")
         command(cluster, "quota set --user alice --fetch 1MiB")
         transact(cluster, "checkpointed")
@@ -88,7 +88,9 @@ def main(version):
         members = [Consumer(cluster.client(group_id=it, group_protocol=it)) for it in PROTOCOLS]
         for member in members:
             member.subscribe(["events"])
-            eventually(lambda member=member: member.poll(0.1) or member.assignment(), "it joins")
+            eventually(
+                lambda member=member: member.poll(0.1) or member.assignment(), "the member joins"
+            )
             member.commit(offsets=[TopicPartition("events", 0, 7)], asynchronous=False)
         members.append(transact(cluster, "recovered"))
         node.kill()

@@ -53,7 +53,8 @@ public class JavaClient {
     }
 
     static KafkaProducer<String, String> producer(Map<String, Object> settings) {
-        return new KafkaProducer<>(config(settings), new StringSerializer(), new StringSerializer());
+        var config = config(settings);
+        return new KafkaProducer<>(config, new StringSerializer(), new StringSerializer());
     }
 
     static KafkaConsumer<String, String> consumer(Map<String, Object> settings) {
@@ -66,8 +67,11 @@ public class JavaClient {
     static void produce(String codec) throws Exception {
         var input = new BufferedReader(new InputStreamReader(System.in));
         var sent = new ArrayList<Future<RecordMetadata>>();
-        try (var producer = producer(Map.of("compression.type", codec, "enable.idempotence", true))) {
-            input.lines().forEach(line -> sent.add(producer.send(new ProducerRecord<>(topic, line))));
+        Map<String, Object> settings = Map.of("compression.type", codec, "enable.idempotence", true);
+        try (var producer = producer(settings)) {
+            for (String line; (line = input.readLine()) != null; ) {
+                sent.add(producer.send(new ProducerRecord<>(topic, line)));
+            }
             for (var acknowledgement : sent) {
                 System.out.println(acknowledgement.get().offset());
             }
@@ -170,7 +174,8 @@ public class JavaClient {
             System.out.println(latest.partitionResult(partition).get().offset());
 
             var created = new NewTopic(topic + "-new", 2, (short) 2);
-            System.out.println(admin.createTopics(List.of(created)).numPartitions(created.name()).get());
+            var creation = admin.createTopics(List.of(created));
+            System.out.println(creation.numPartitions(created.name()).get());
             admin.createPartitions(Map.of(topic, NewPartitions.increaseTo(5))).all().get();
             var resource = new ConfigResource(ConfigResource.Type.TOPIC, topic);
             var entry = new ConfigEntry("retention.ms", "123456");
