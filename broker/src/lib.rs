@@ -1,29 +1,33 @@
-//! Joins logs, replication and sockets into a node.
+//! A node's logic: its connections, partitions and coordinators, and its part in the cluster.
 //!
-//! [`Shard`] and [`Control`] are plain values that do no I/O and read no clock. Only [`runtime`]
-//! gives them threads, rings and sockets, so the simulator runs the code that ships.
+//! [`Shard`] and [`Control`] are plain values that own no thread or socket and read no clock. Their
+//! `turn` methods reach the outside through [`ShardIo`] and [`ControlIo`], so the server, the
+//! simulator and the fuzz rig all run the same code.
+//!
+//! Each module uses only those that come before it in this order: `view`, `message`, `context`,
+//! then `partition`, `coordinator` and `rpc`, then `api`, `connection` and `shard`.
 
 mod api;
+mod connection;
+mod context;
 mod control;
-mod coordinators;
-mod fetch;
-mod fetcher;
-
+mod coordinator;
 mod message;
 pub mod metrics;
 mod node;
 mod outbox;
-mod quota;
-mod relay;
-mod replica;
-pub mod runtime;
+mod partition;
+mod rpc;
 mod shard;
 mod throttle;
 mod view;
 
-pub use control::{Control, ControlOutput, Stage, Standing};
-pub use message::{Message, ToControl};
-pub use node::{Capacity, Node};
-pub use outbox::{Job, Lane, Network, Outbox};
-pub use replica::{Outline, Slot};
-pub use shard::Shard;
+pub use context::{CLUSTER, Pressure};
+pub use control::{Control, ControlIo, NodeState, NodeStatus};
+pub use message::{Message, Pool, Slot, ToControl};
+pub use node::{Capacity, ConnectionSerial, Node};
+pub use outbox::{Job, Network};
+pub use partition::PartitionStats;
+pub use shard::{Frame, Shard, ShardIo, Written};
+pub use throttle::Throttle;
+pub use view::{View, layers};

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use penstock_config::NodeConfig;
 use penstock_storage::disk::SharedDisk;
 
-use crate::quota::Accounts;
-use crate::throttle::Throttle;
+use crate::throttle::{ClientQuotaManager, Throttle};
 
 /// Numbers a node's client connections from 1, in the order that it accepted them.
 pub type ConnectionSerial = u64;
@@ -19,18 +18,18 @@ pub struct Node {
     pub capacity: Capacity,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
-    pub(crate) accounts: Accounts,
+    pub(crate) quotas: ClientQuotaManager,
     last_connection: AtomicU64,
 }
 
-/// The settings' limits, cut down to what this process is allowed.
+/// The settings' limits, lowered to fit this process's resource limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     /// Zero on a node that is only a controller.
     pub shards: usize,
     pub open_files_per_shard: usize,
     pub connections: usize,
-    /// Also the most that a batch may decompress to.
+    /// The largest request, and also the most that a batch may decompress to.
     pub request_bytes: usize,
     pub request_memory_per_shard: usize,
     pub compaction_memory_per_shard: usize,
@@ -45,7 +44,7 @@ impl Node {
         disk: SharedDisk,
         capacity: Capacity,
     ) -> Self {
-        let (leader_throttle, follower_throttle, accounts, last_connection) = Default::default();
+        let (leader_throttle, follower_throttle, quotas, last_connection) = Default::default();
         Self {
             config,
             cluster_id,
@@ -53,12 +52,12 @@ impl Node {
             capacity,
             leader_throttle,
             follower_throttle,
-            accounts,
+            quotas,
             last_connection,
         }
     }
 
-    /// Call as a connection is accepted, since it may then wait for its shard.
+    /// Numbers a connection. Call this at accept, since the connection may then wait for its shard.
     pub fn next_connection(&self) -> ConnectionSerial {
         self.last_connection.fetch_add(1, Relaxed) + 1
     }
@@ -71,7 +70,7 @@ impl Node {
 impl Capacity {
     pub fn new(config: &NodeConfig, shards: usize, descriptors: u64, address_space: u64) -> Self {
         const ELEMENTS: usize = 250_000;
-        /// A decoded element and its part of the answer, generously.
+        /// A generous size for one decoded element and its part of the response.
         const ELEMENT_BYTES: usize = 1 << 10;
         let (sharers, descriptors) = (shards.max(1), descriptors as usize);
         // Requests, responses, decompression and the allocator's own reserves all need their part.

@@ -1,68 +1,66 @@
-//! All that a shard asks of the world: sends, writes, jobs, and letters to other threads.
+//! Everything that a shard wants done outside itself: sends, writes, jobs, and messages to other
+//! threads. The outbox fills during a turn, and is emptied at the end of that turn.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use penstock_core::Endpoint;
+use foldhash::HashMap;
+use penstock_core::{Endpoint, NodeId};
 use penstock_protocol::ConnectionId;
+use penstock_replication::FetcherNetwork;
 use penstock_storage::log::{Slice, Write};
 
-use crate::message::{Answer, Ask, Content, Message, Report, Ticket, ToControl};
-use crate::replica::Slot;
+use crate::message::{
+    Address, ControlMessage, Message, PartitionRequest, Pool, Recipient, ReplyTo, ShardMessage,
+    ShardResponse, Slot, ToControl,
+};
 use crate::view::{Route, ShardId};
 
-/// Blocking work for a helper. What it returns goes to [`Shard::receive`](crate::Shard::receive).
+/// Blocking work for a worker thread. Its result goes to [`Shard::receive`](crate::Shard::receive).
 pub struct Job {
-    pub lane: Lane,
+    pub pool: Pool,
     pub run: Box<dyn FnOnce() -> Message + Send>,
 }
 
-/// Each has helpers of its own, so that one kind of work cannot hold up another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    /// A client is waiting, and the work is short.
-    Urgent,
-    Background,
-    /// Checking a request that would take a shard too long.
-    Checking,
-    /// Reading from the disk for those who have fallen out of the page cache.
-    Cold,
-    /// Hashing the passwords of PLAIN logins.
-    Passwords,
-}
-
 pub enum Network {
-    /// Bytes for the connection, then a slice's records.
+    /// Sends the bytes, and then the slice's records.
     Send(ConnectionId, Bytes, Option<Slice>),
-    /// The connection's appetite may have come back without anything being sent.
+    /// The connection is no longer muted, although nothing may have been sent on it.
     Resume(ConnectionId),
     Close(ConnectionId),
-    /// It has shown who it is, so its deadline and its limit to small frames end.
-    Trust(ConnectionId),
-    /// Answer with [`Shard::connected`](crate::Shard::connected) or `closed`.
+    /// The connection has authenticated, so its deadline and its limit to small frames end.
+    Authenticated(ConnectionId),
+    /// Ends in a call of [`Shard::connected`](crate::Shard::connected) or of `closed`.
     Connect(ConnectionId, Endpoint),
 }
 
-/// A shard's driver empties these after every call.
-pub struct Outbox {
+/// What a connection that this shard has opened to another broker is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Outbound {
+    Fetcher(NodeId),
+    Rpc(NodeId),
+}
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    pub shard: ShardId,
     pub network: Vec<Network>,
-    /// By destination, to be delivered in order.
-    shards: Vec<Vec<Message>>,
-    /// Those that have any, so that a turn's cost does not grow with the number of shards.
-    addressed: Vec<usize>,
     pub control: Vec<ToControl>,
     pub writes: Vec<(Slot, Write)>,
     pub jobs: Vec<Job>,
-    /// Messages to itself, which the shard takes in before its turn ends.
-    pub(crate) local: VecDeque<Content>,
-    pub(crate) shard: ShardId,
+    /// The shard's messages to itself, which it handles before its turn ends.
+    pub local: VecDeque<ShardMessage>,
+    /// The messages for each other shard, in order.
+    shards: Vec<Vec<Message>>,
+    /// The shards that have messages, so that a turn need not look at every shard.
+    addressed: Vec<usize>,
+    pub outbound: HashMap<ConnectionId, Outbound>,
+    last_connection: u64,
 }
 
 impl Outbox {
-    pub(crate) fn new(shard: ShardId, shards: usize) -> Self {
-        let (network, addressed, control, writes, jobs, local) = Default::default();
-        let shards = (0..shards).map(|_| Vec::new()).collect();
-        Self { network, shards, addressed, control, writes, jobs, local, shard }
+    pub fn new(shard: ShardId, shards: usize) -> Self {
+        Self { shard, shards: (0..shards).map(|_| Vec::new()).collect(), ..Self::default() }
     }
 
     /// Hands over the messages for each shard that has any. `take` must take them all.
@@ -71,29 +69,65 @@ impl Outbox {
         self.addressed.drain(..).for_each(|to| take(to, &mut self.shards[to]));
     }
 
-    pub(crate) fn post(&mut self, to: ShardId, content: Content) {
+    pub fn post(&mut self, to: ShardId, message: ShardMessage) {
         if to == self.shard {
-            self.local.push_back(content);
+            self.local.push_back(message);
         } else {
             let messages = &mut self.shards[usize::from(to)];
             self.addressed.extend(messages.is_empty().then_some(usize::from(to)));
-            messages.push(Message(content));
+            messages.push(Message(message));
         }
     }
 
-    pub(crate) fn ask(&mut self, route: Route, ticket: Ticket, ask: Ask) {
-        self.post(route.shard, Content::Ask(ticket, route.partition, ask));
+    /// The return address of a recipient on this shard.
+    pub fn reply_to(&self, recipient: Recipient, request: u64) -> ReplyTo {
+        ReplyTo { address: Address { shard: self.shard, recipient }, request, part: 0 }
     }
 
-    pub(crate) fn answer(&mut self, ticket: Ticket, answer: Answer) {
-        self.post(ticket.caller.shard, Content::Answer(ticket, answer));
+    pub fn request(&mut self, route: Route, reply_to: ReplyTo, request: PartitionRequest) {
+        self.post(route.shard, ShardMessage::Partition(reply_to, route.partition, request));
     }
 
-    pub(crate) fn report(&mut self, report: Report) {
-        self.control.push(ToControl(self.shard, report));
+    pub fn respond(&mut self, reply_to: ReplyTo, response: ShardResponse) {
+        self.post(reply_to.address.shard, ShardMessage::Response(reply_to, response));
     }
 
-    pub(crate) fn send(&mut self, connection: ConnectionId, bytes: Bytes) {
-        self.network.push(Network::Send(connection, bytes, None));
+    pub fn tell_control(&mut self, message: ControlMessage) {
+        self.control.push(ToControl(self.shard, message));
+    }
+
+    pub fn new_connection(&mut self) -> ConnectionId {
+        self.last_connection += 1;
+        ConnectionId(self.last_connection)
+    }
+
+    pub fn connect(&mut self, purpose: Outbound, endpoint: &Endpoint) -> ConnectionId {
+        let id = self.new_connection();
+        self.outbound.insert(id, purpose);
+        self.network.push(Network::Connect(id, endpoint.clone()));
+        id
+    }
+
+    pub fn send(&mut self, id: ConnectionId, frame: Bytes) {
+        self.network.push(Network::Send(id, frame, None));
+    }
+
+    pub fn close(&mut self, id: ConnectionId) {
+        self.outbound.remove(&id);
+        self.network.push(Network::Close(id));
+    }
+}
+
+impl FetcherNetwork for Outbox {
+    fn connect(&mut self, leader: NodeId, endpoint: &Endpoint) -> ConnectionId {
+        self.connect(Outbound::Fetcher(leader), endpoint)
+    }
+
+    fn send(&mut self, id: ConnectionId, frame: Bytes) {
+        self.send(id, frame);
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.close(id);
     }
 }

@@ -1,24 +1,27 @@
-//! A rate that all of a node's shards share. Only those who are held to it touch it.
+//! Token buckets that all of a node's shards share, for replication throttles and client quotas.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use foldhash::HashMap;
 use penstock_core::Millis;
+use penstock_core::access::{Entity, Rate};
 
-/// How much unused allowance may be saved up.
+/// How much unused rate a bucket can save up.
 const BURST_MS: Millis = 1000;
 
 /// Holds the time, in nanoseconds, until which the bytes sent so far are paid for.
 #[derive(Debug, Default)]
-pub(crate) struct Throttle(AtomicU64);
+pub struct Throttle(AtomicU64);
 
 impl Throttle {
-    /// When the next bytes may go, unless they may now.
+    /// When more may be sent. `None` means now.
     pub fn closed_until(&self, now_ms: Millis) -> Option<Millis> {
         Some(self.0.load(Relaxed) / 1_000_000).filter(|until| *until > now_ms)
     }
 
-    /// Whether a new one would do the same.
-    pub fn is_rested(&self, now_ms: Millis) -> bool {
+    /// True if the bucket is full, so that dropping it forgives no debt.
+    pub fn is_full(&self, now_ms: Millis) -> bool {
         self.closed_until(now_ms.saturating_sub(BURST_MS)).is_none()
     }
 
@@ -32,6 +35,28 @@ impl Throttle {
         let earliest = now_ms.saturating_sub(BURST_MS) * 1_000_000;
         let pay = |until: u64| Some(until.max(earliest).saturating_add(cost));
         self.0.fetch_update(Relaxed, Relaxed, pay).expect("the closure always gives a value");
+    }
+}
+
+/// The throttle of each client quota in use on a node. The lock is taken only when a connection's
+/// user, client id or quota changes.
+#[derive(Debug, Default)]
+pub(crate) struct ClientQuotaManager(Mutex<Throttles>);
+
+#[derive(Debug, Default)]
+struct Throttles {
+    by_quota: HashMap<(Rate, Entity, u64), Arc<Throttle>>,
+    sweep_above: usize,
+}
+
+impl ClientQuotaManager {
+    pub fn throttle(&self, key: (Rate, Entity, u64), now_ms: Millis) -> Arc<Throttle> {
+        let mut all = self.0.lock().expect("a panic ends the process");
+        if all.by_quota.len() > all.sweep_above {
+            all.by_quota.retain(|_, it| Arc::strong_count(it) > 1 || !it.is_full(now_ms));
+            all.sweep_above = 2 * all.by_quota.len() + 64;
+        }
+        all.by_quota.entry(key).or_default().clone()
     }
 }
 

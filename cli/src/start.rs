@@ -1,6 +1,5 @@
 //! `penstock start`: runs a node, or with `--nodes` a local cluster.
 
-use std::cell::Cell;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -37,13 +36,11 @@ pub fn run(args: Args) -> Result<()> {
         return local::run(nodes, args.port.unwrap_or(local::DEFAULT_PORT), &args.overrides);
     }
     let (config, dirs) = prepare(&args)?;
-    let console = Cell::new(None);
-    let watch = |inspector| penstock_monitor::start(inspector).map(|address| console.set(address));
-    let announce = |cpus: &[usize]| {
+    let announce = |cpus: &[usize], console| {
         // Nobody may be reading.
-        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus, console.get()).as_bytes());
+        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus, console).as_bytes());
     };
-    penstock_broker::runtime::run(config.clone(), &dirs, system_rng().u64(..), watch, announce)
+    penstock_server::run(config.clone(), &dirs, system_rng().u64(..), announce)
 }
 
 fn banner(

@@ -63,29 +63,29 @@ pub enum Input {
     Shutdown,
 }
 
+/// The connections and the Raft log that [`ControlPlane::poll`](crate::ControlPlane::poll) uses.
+pub trait Transport {
+    /// Starts to connect, and ends in [`Input::Connected`] or [`Input::Closed`]. The control plane
+    /// times the attempt out. A probe only tests whether a broker's port is open, and carries nothing.
+    fn connect(&mut self, link: LinkId, endpoint: Endpoint, is_probe: bool);
+    /// Sends the body of one frame, on a link that is connected.
+    fn send(&mut self, link: LinkId, bytes: Bytes);
+    /// Closes a link after a best effort at what was sent. No input follows from this.
+    fn close(&mut self, link: LinkId);
+    /// Writes to the Raft log, and ends in [`Input::Persisted`]. One write is in flight at a time.
+    fn persist(&mut self, seq: u64, write: RaftState);
+}
+
+/// A call of [`Transport`] that waits for the next poll.
+pub(crate) enum Io {
+    Connect { link: LinkId, endpoint: Endpoint, is_probe: bool },
+    Send { link: LinkId, bytes: Bytes },
+    Close { link: LinkId },
+    Persist { seq: u64, write: RaftState },
+}
+
 #[derive(Clone, Debug)]
 pub enum Output {
-    /// Answer with [`Input::Connected`] or [`Input::Closed`]. The control plane times it out.
-    Connect {
-        link: LinkId,
-        endpoint: Endpoint,
-        /// It only tests whether a broker's port is open, and carries nothing.
-        is_probe: bool,
-    },
-    /// One frame, on a link that is connected.
-    Send {
-        link: LinkId,
-        bytes: Bytes,
-    },
-    /// Close after a best effort at what was sent. It needs no answer.
-    Close {
-        link: LinkId,
-    },
-    /// Write this to the Raft log and answer with [`Input::Persisted`]. One is out at a time.
-    Persist {
-        seq: u64,
-        write: RaftState,
-    },
     Image(Arc<Image>),
     /// Comes after the image that it speaks of.
     Status(Status),

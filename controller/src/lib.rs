@@ -10,6 +10,6 @@ mod request;
 
 pub use control_plane::{ControlPlane, FirstAccess};
 pub use controller::{MAX_PARTITIONS, check_topic_name};
-pub use io::{Input, LinkId, MAX_FRAME_BYTES, Output, Status};
+pub use io::{Input, LinkId, MAX_FRAME_BYTES, Output, Status, Transport};
 pub use log_end::LogEnd;
 pub use request::*;

@@ -7,6 +7,7 @@ mod endpoint;
 mod error;
 mod ids;
 pub mod metadata;
+mod peer_link;
 pub mod protocol;
 pub mod sabotage;
 mod time;
@@ -17,4 +18,5 @@ pub use error::{ApiError, ErrorCode};
 pub use ids::{
     BadUuid, BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId, Uuid,
 };
+pub use peer_link::PeerLink;
 pub use time::{Millis, Now};

@@ -4,8 +4,6 @@ use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use crate::reactor::{Dialled, Handshake};
-
 const TIMEOUT: Duration = Duration::from_secs(3);
 const STACK_BYTES: usize = 512 << 10;
 
@@ -13,12 +11,12 @@ const STACK_BYTES: usize = 512 << 10;
 pub(crate) fn dial(
     host: String,
     port: u16,
-    greeting: Option<Handshake>,
+    handshake: Option<Handshake>,
     done: impl FnOnce(io::Result<Dialled>) + Send + 'static,
 ) -> io::Result<()> {
     let thread = std::thread::Builder::new().name("dial".into()).stack_size(STACK_BYTES);
-    let greeting = greeting.unwrap_or(Box::new(|socket| Ok((socket, None))));
-    thread.spawn(move || done(connect(&host, port).and_then(greeting))).map(drop)
+    let handshake = handshake.unwrap_or(Box::new(|socket| Ok((socket, None))));
+    thread.spawn(move || done(connect(&host, port).and_then(handshake))).map(drop)
 }
 
 fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
@@ -38,3 +36,7 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     }
     Err(failure.unwrap_or_else(|| io::Error::other("no address answers")))
 }
+
+/// Runs on the dialling thread, with the socket still blocking.
+pub type Handshake = Box<dyn FnOnce(TcpStream) -> io::Result<Dialled> + Send>;
+pub type Dialled = (TcpStream, Option<rustls::Connection>);

@@ -1,6 +1,7 @@
 //! Shard threads, mailboxes and sockets. Nothing here knows what a frame means.
 
 mod buffers;
+mod close_cause;
 mod dial;
 mod executor;
 mod file_sender;
@@ -14,13 +15,13 @@ mod thread_pool;
 mod tls;
 
 pub use buffers::spare_address_space;
+pub use close_cause::CloseCause;
+pub use dial::Handshake;
 pub use executor::{Parking, spawn_shard};
 pub use file_sender::FileSender;
 pub use listener::{ListenError, SocketOptions, listen};
 pub use mailbox::{Doorbell, Mailbox};
 pub use outbound::Chunk;
-pub use reactor::{
-    CloseCause, ConnectionOptions, Event, Handshake, Limits, PreAuthLimits, Reactor,
-};
+pub use reactor::{ConnectionOptions, Event, Limits, PreAuthLimits, Reactor};
 pub use ring::{RingRefused, check_io_uring};
 pub use thread_pool::ThreadPool;

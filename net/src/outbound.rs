@@ -131,7 +131,7 @@ impl<F> Outbound<F> {
     }
 
     /// As [`flush`](Self::flush), but copies a piece at a time into `scratch` to encrypt it.
-    pub fn flush_sealed(
+    pub fn flush_tls(
         &mut self,
         socket: &TcpStream,
         tls: &mut Tls,

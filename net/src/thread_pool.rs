@@ -18,7 +18,7 @@ impl ThreadPool {
     }
 
     /// Threads that give way to the shards on a core, and to other work on a device.
-    pub fn start_humble(name: &str, threads: usize) -> io::Result<Self> {
+    pub fn start_low_priority(name: &str, threads: usize) -> io::Result<Self> {
         Self::start_with(name, threads, penstock_host::lower_priority)
     }
 

@@ -77,7 +77,7 @@ impl Tls {
     }
 
     /// Reads once, and stops at the end of the handshake. Tells whether there may be more to read.
-    pub fn shake_hands(
+    pub fn continue_handshake(
         &mut self,
         socket: &TcpStream,
         scratch: &mut [u8],
@@ -148,7 +148,7 @@ impl Tls {
         Ok(true)
     }
 
-    pub fn say_goodbye(&mut self, socket: &TcpStream) {
+    pub fn close_notify(&mut self, socket: &TcpStream) {
         self.session.send_close_notify();
         let _ = self.send(socket);
     }

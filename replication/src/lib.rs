@@ -1,5 +1,16 @@
-//! A partition's leader, as a plain state machine: no I/O and no clocks.
+//! The replication of one partition, as plain state machines with no I/O and no clock: the leader's
+//! ISR and high watermark, a follower's handling of fetched batches, and the fetcher that joins them.
 
-mod leader;
+mod fetcher;
+mod follower;
+mod isr;
+mod repair;
+mod timing;
 
-pub use leader::{Leader, LeaderContext};
+pub use fetcher::{FetcherContext, FetcherNetwork, Fetchers};
+pub use follower::{
+    FetchFault, FetchPosition, FetchState, FetchedPartition, Follower, Recheck, Truncation,
+};
+pub use isr::{IsrTracker, LeaderContext};
+pub use repair::{Holding, RepairRequest, RepairResponse};
+pub use timing::{backoff_ms, renewal_ms};

@@ -17,7 +17,7 @@ from page_cache import evict, never_evicts, warm
 from raw_client import MIB, RawClient
 from txn_producer import TxnProducer
 
-SOURCES = REPOSITORY / "monitor" / "console"
+SOURCES = REPOSITORY / "server" / "console"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 # These flags keep Chromium from starting a new process for each test.
 FLAGS += ["--disable-site-isolation-trials", "--renderer-process-limit=1"]

@@ -12,21 +12,21 @@ use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::Overrides;
 use penstock_core::{ErrorCode, NodeId};
 
-use super::{Call, Handler, Step, ask_controller, each_verdict};
-use crate::Lane;
-use crate::shard::CLUSTER;
+use super::{Call, Handler, Step, ask_controller, each_outcome};
+use crate::context::CLUSTER;
+use crate::message::Pool;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, TEXT};
 use penstock_protocol::{error_fields, text};
 
-/// The resource that a request names, if the caller may do that to it.
+/// The resource that a request names, if the client is authorized for the operation on it.
 pub(super) fn resource(
     kind: i8,
     name: &str,
     operation: Operation,
     call: &Call,
 ) -> Outcome<ConfigResource> {
-    call.guard()
+    call.auth()
         .require(operation, if kind == 2 { (ResourceType::Topic, name) } else { CLUSTER })?;
     let invalid = |cause: String| ErrorCode::InvalidRequest.because(cause);
     match (kind, name) {
@@ -66,9 +66,9 @@ fn asked<'a>(
 
 type Respond = fn(&Call, Vec<Answered>) -> Step;
 
-/// A helper first tries any key or trust store that is to be this broker's.
+/// A worker thread first loads any key store or trust store that the request sets for this broker.
 fn alter(mut asked: Vec<Asked>, validate_only: bool, respond: Respond, call: &Call) -> Step {
-    let node = call.env.node.clone();
+    let node = call.ctx.node.clone();
     let is_own = move |change: &ConfigChange, me| change.resource == ConfigResource::Broker(me);
     if !asked.iter().flat_map(|one| &one.2).any(|change| is_own(change, node.config.node_id)) {
         return forward(asked, validate_only, respond);
@@ -84,7 +84,7 @@ fn alter(mut asked: Vec<Asked>, validate_only: bool, respond: Respond, call: &Ca
         }
         asked
     };
-    Step::offload(Lane::Urgent, try_all, move |_, asked| forward(asked, validate_only, respond))
+    Step::offload(Pool::Urgent, try_all, move |_, asked| forward(asked, validate_only, respond))
 }
 
 fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> {
@@ -111,7 +111,7 @@ fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> 
 fn forward(asked: Vec<Asked>, validate_only: bool, respond: Respond) -> Step {
     let changes = asked.iter().filter_map(|(.., change)| change.clone().ok()).collect();
     ask_controller(Request::AlterConfigs { changes, validate_only }, 0, move |call, reply| {
-        let mut next = each_verdict(reply);
+        let mut next = each_outcome(reply);
         let answer =
             |(kind, name, change): Asked| (kind, name, error_fields(&change.and_then(|_| next())));
         respond(call, asked.into_iter().map(answer).collect())

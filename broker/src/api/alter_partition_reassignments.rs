@@ -1,4 +1,4 @@
-//! AlterPartitionReassignments: starts, changes or cancels moves of replicas.
+//! AlterPartitionReassignments: starts, changes or cancels reassignments.
 
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
@@ -11,7 +11,7 @@ use penstock_core::NodeId;
 use penstock_core::access::Operation;
 
 use super::elect_leaders::named_partition;
-use super::{Call, Handler, Step, ask_controller_if, each_verdict};
+use super::{Call, Handler, Step, ask_controller_if, each_outcome};
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since};
 use penstock_protocol::{error_fields, text};
@@ -44,7 +44,7 @@ impl Handler for AlterPartitionReassignmentsRequest {
         let request = Request::AlterReassignments { moves, allow_replication_factor_change };
         ask_controller_if(Operation::Alter, request, self.timeout_ms, call, move |call, reply| {
             (response.error_code, response.error_message) = error_fields(&reply);
-            let mut next = each_verdict(reply);
+            let mut next = each_outcome(reply);
             for result in response.responses.iter_mut().flat_map(|topic| &mut topic.partitions) {
                 (result.error_code, result.error_message) = error_fields(&next());
             }

@@ -23,7 +23,7 @@ fn served() -> ApiVersionsResponse {
     ApiVersionsResponse::default().with_api_keys(apis.collect())
 }
 
-/// A client newer than us is answered in v0, which it can always read.
+/// A client that uses a newer version is answered in v0, which every client can read.
 pub(super) fn unsupported(call: &mut Call) -> Step {
     call.header.version = 0;
     call.reply(&served().with_error_code(ErrorCode::UnsupportedVersion.into()))
@@ -46,7 +46,7 @@ impl Handler for ApiVersionsRequest {
             let refusal = ErrorCode::InvalidRequest.into();
             return call.reply(&ApiVersionsResponse::default().with_error_code(refusal));
         }
-        let (kafkas, level) = (METADATA_VERSION.1, call.env.view.image.level.0.into());
+        let (kafkas, level) = (METADATA_VERSION.1, call.ctx.view.image.level.0.into());
         let (oldest, newest) = (FeatureLevel::OLDEST.0.into(), FeatureLevel::NEWEST.0.into());
         let features =
             [(METADATA_VERSION.0, kafkas, kafkas, kafkas), (LEVEL_FEATURE, oldest, newest, level)];
@@ -62,7 +62,7 @@ impl Handler for ApiVersionsRequest {
             &served()
                 .with_supported_features(supported.into())
                 .with_finalized_features(finalized.into())
-                .with_finalized_features_epoch(call.env.view.image.index as i64),
+                .with_finalized_features_epoch(call.ctx.view.image.index as i64),
         )
     }
 }

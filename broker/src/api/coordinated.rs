@@ -8,13 +8,14 @@ use penstock_coordinator::{Partitions, Reply};
 use penstock_core::{ApiError, ErrorCode, TopicId};
 
 use super::{Call, Step};
-use crate::coordinators::Question;
+use crate::api::gather::ask_coordinators;
+use crate::message::CoordinatorRequest;
 use crate::view::Route;
 
-/// Asks one of this node's coordinators. An error stands as its reply, but for the one that says
-/// that the connection must close.
+/// Asks one of this node's coordinators. `then` gets the reply or the error, except for
+/// NETWORK_EXCEPTION, which closes the connection.
 pub(super) fn ask_coordinator(
-    question: Result<(Route, Question), ApiError>,
+    request: Result<(Route, CoordinatorRequest), ApiError>,
     then: impl FnOnce(&mut Call, Reply) -> Step + 'static,
 ) -> Step {
     let then =
@@ -22,7 +23,7 @@ pub(super) fn ask_coordinator(
             Err(error) if error.code == ErrorCode::NetworkException => Step::Close(error.message),
             reply => then(call, reply),
         };
-    Step::AskCoordinators(vec![question], Box::new(then))
+    ask_coordinators(vec![request], then)
 }
 
 pub(super) fn holder(producer: ProducerId, epoch: i16) -> ProducerIdAndEpoch {

@@ -8,7 +8,7 @@ use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
 
-use super::{Call, Handler, Step, ask_controller, each_verdict};
+use super::{Call, Handler, Step, ask_controller, each_outcome};
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
 use penstock_protocol::{error_fields, text};
@@ -33,7 +33,7 @@ impl Handler for CreatePartitionsRequest {
         }
         let request = Request::CreatePartitions { topics, validate_only: self.validate_only };
         ask_controller(request, self.timeout_ms, |call, reply| {
-            let mut next = each_verdict(reply);
+            let mut next = each_outcome(reply);
             let results = asked.into_iter().map(|(name, permitted)| {
                 let (code, cause) = error_fields(&permitted.and_then(|()| next()));
                 CreatePartitionsTopicResult::default()
@@ -47,7 +47,7 @@ impl Handler for CreatePartitionsRequest {
 }
 
 fn permit(name: &str, call: &Call) -> Outcome {
-    call.guard().require(Operation::Alter, (ResourceType::Topic, name))?;
+    call.auth().require(Operation::Alter, (ResourceType::Topic, name))?;
     let cause =
         "an internal topic keeps its partition count, which says where each group's offsets are";
     if INTERNAL_TOPICS.contains(&name) {

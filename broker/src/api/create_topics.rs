@@ -1,4 +1,5 @@
-//! CreateTopics. The controller makes every check; the answer comes once this node serves the topic.
+//! CreateTopics. The controller makes every check, and the response is sent once this node serves
+//! the topic.
 
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
@@ -12,7 +13,7 @@ use penstock_core::{ErrorCode, NodeId};
 
 use super::describe_configs::max_described;
 use super::{Call, Handler, Step, ask_controller, each};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT};
 use penstock_protocol::{error_fields, text};
@@ -58,9 +59,9 @@ impl Handler for CreateTopicsRequest {
 }
 
 pub(super) fn permit_creation(name: &str, call: &Call) -> Outcome {
-    match call.guard().may(Operation::Create, CLUSTER) {
+    match call.auth().may(Operation::Create, CLUSTER) {
         true => Ok(()),
-        false => call.guard().require(Operation::Create, (ResourceType::Topic, name)),
+        false => call.auth().require(Operation::Create, (ResourceType::Topic, name)),
     }
 }
 
@@ -90,13 +91,13 @@ fn result(
     let result = CreatableTopicResult::default().with_error_code(code).with_error_message(cause);
     let Ok((created, overrides)) = outcome else { return result };
     let result = result.with_topic_id(created.id.0.into());
-    if !call.guard().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
+    if !call.auth().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.into());
     }
     let settings = super::settings_in_force::of_topic(
         &overrides,
         created.replication_factor as usize,
-        call.env,
+        call.ctx,
     );
     let settings = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()

@@ -8,7 +8,7 @@ use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, TopicId};
 
 use super::{Call, Handler, Step, ask_controller, each};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::TopicKey;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT32, TEXT, UUID, since, until};
@@ -61,17 +61,17 @@ impl Handler for DeleteTopicsRequest {
 
 fn permit(topic: TopicRef, call: &Call) -> Outcome<TopicRef> {
     let key = match &topic {
-        _ if call.guard().may(Operation::Delete, CLUSTER) => return Ok(topic),
+        _ if call.auth().may(Operation::Delete, CLUSTER) => return Ok(topic),
         TopicRef::Name(name) => TopicKey::Name(text(name)),
         // The controller may know an id that this node cannot yet put a name to.
-        TopicRef::Id(id) if !call.env.view.image.topics.contains_key(id) => {
+        TopicRef::Id(id) if !call.ctx.view.image.topics.contains_key(id) => {
             return Err(
                 ErrorCode::UnknownTopicId.because(format!("there is no topic with the id {id}"))
             );
         }
         TopicRef::Id(id) => TopicKey::Id(*id),
     };
-    call.guard().require_topic(Operation::Delete, &key).map(|()| topic)
+    call.auth().require_topic(Operation::Delete, &key).map(|()| topic)
 }
 
 fn reference(topic: &DeleteTopicState) -> Outcome<TopicRef> {

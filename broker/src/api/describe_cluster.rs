@@ -8,7 +8,7 @@ use penstock_core::access::Operation;
 use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
 
 use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::{Field, INT8, since};
 use penstock_protocol::{error_message, text};
 
@@ -16,8 +16,8 @@ const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
 
 pub(super) fn cluster_operations(is_asked: bool, call: &Call) -> i32 {
-    let is_hidden = is_asked && !call.guard().may(Operation::Describe, CLUSTER);
-    if is_hidden { 0 } else { call.guard().operations(is_asked, CLUSTER) }
+    let is_hidden = is_asked && !call.auth().may(Operation::Describe, CLUSTER);
+    if is_hidden { 0 } else { call.auth().operations(is_asked, CLUSTER) }
 }
 
 impl Handler for DescribeClusterRequest {
@@ -34,7 +34,7 @@ impl Handler for DescribeClusterRequest {
             return call
                 .reply(&response.with_error_code(code.into()).with_error_message(Some(cause)));
         }
-        let (view, node) = (&call.env.view, &call.env.node);
+        let (view, node) = (&call.ctx.view, &call.ctx.node);
         let brokers = view.brokers(call.listener_name());
         let brokers = brokers.filter(|(broker, _)| self.include_fenced_brokers || !broker.fenced);
         let brokers = brokers.map(|(broker, endpoint)| {
@@ -65,7 +65,7 @@ fn reply_with_levels(response: DescribeClusterResponse, call: &mut Call) -> Step
             let response = response.with_error_code(error.code.into());
             return call.reply(&response.with_error_message(error_message(&error)));
         };
-        let mut tagged = vec![call.env.view.image.level.0];
+        let mut tagged = vec![call.ctx.view.image.level.0];
         for NodeLevel { node, is_broker, is_controller, is_up, newest } in nodes {
             let flags = (u8::from(is_broker) * node_flags::BROKER)
                 | (u8::from(is_controller) * node_flags::CONTROLLER)

@@ -17,9 +17,10 @@ use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, TEXT, since};
 use penstock_protocol::{error_fields, text};
 
-/// How many resources one response may list the settings of. Each is some dozens of elements.
+/// How many resources one response may list the settings of. Each resource has some dozens of
+/// settings.
 pub(super) fn max_described(call: &Call) -> usize {
-    call.env.node.capacity.request_elements / 25
+    call.ctx.node.capacity.request_elements / 25
 }
 
 impl Handler for DescribeConfigsRequest {
@@ -54,8 +55,8 @@ fn describe(
 ) -> Outcome<Vec<Described>> {
     /// A broker has about this many times a topic's settings.
     const BROKER_WEIGHT: usize = 8;
-    let (env, resource) = (
-        &call.env,
+    let (ctx, resource) = (
+        &call.ctx,
         resource(asked.resource_type, &asked.resource_name, Operation::DescribeConfigs, call)?,
     );
     let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
@@ -66,18 +67,18 @@ fn describe(
     match resource {
         ConfigResource::Topic(name) => {
             check_topic_name(&name)?;
-            let topic = env
+            let topic = ctx
                 .view
                 .named(&name)
                 .map_err(|code| code.because(format!("there is no topic {name}")))?;
             // Where partitions differ, the smallest gives the minimum ISR that holds for all.
             let factors = topic.topic.partitions.iter().map(|it| it.replication_factor());
-            Ok(settings_in_force::of_topic(&topic.topic.overrides, factors.min().unwrap_or(1), env))
+            Ok(settings_in_force::of_topic(&topic.topic.overrides, factors.min().unwrap_or(1), ctx))
         }
-        ConfigResource::Cluster => Ok(layers(&env.view.image, &env.node.config).describe_cluster()),
-        ConfigResource::Broker(node) if node == env.me() => Ok(settings_in_force::of_broker(env)),
+        ConfigResource::Cluster => Ok(layers(&ctx.view.image, &ctx.node.config).describe_cluster()),
+        ConfigResource::Broker(node) if node == ctx.me() => Ok(settings_in_force::of_broker(ctx)),
         ConfigResource::Broker(node) => Err(ErrorCode::InvalidRequest
-            .because(format!("this is node {}; ask node {node} for its own settings", env.me()))),
+            .because(format!("this is node {}; ask node {node} for its own settings", ctx.me()))),
     }
 }
 

@@ -6,13 +6,14 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+use penstock_core::ErrorCode;
 use penstock_core::access::Operation;
 use penstock_core::protocol::DAMAGE_TAG;
-use penstock_core::{ErrorCode, LeaderEpoch};
 
 use super::{Call, Handler, Step};
-use crate::message::{Fact, Find, Found, Target};
-use crate::shard::CLUSTER;
+use crate::api::gather::ask_partitions;
+use crate::context::CLUSTER;
+use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT32, TEXT};
@@ -22,11 +23,11 @@ impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        if let Err(refusal) = call.guard().require(Operation::Describe, CLUSTER) {
+        if let Err(refusal) = call.auth().require(Operation::Describe, CLUSTER) {
             return call
                 .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
         }
-        let view = &call.env.view;
+        let view = &call.ctx.view;
         let asked: BTreeSet<(&str, i32)> = match &self.topics {
             Some(topics) => topics
                 .iter()
@@ -39,15 +40,17 @@ impl Handler for DescribeLogDirsRequest {
                 .flat_map(|t| t.iter().map(|(id, _)| (&*t.name, id.index)))
                 .collect(),
         };
-        let find = Find { leader_epoch: LeaderEpoch::NONE, target: Target::Size, is_stable: false };
         let here = asked.into_iter().filter_map(|(name, index)| {
-            Some(((text(name), index), Ok((view.route(name, index).ok()?, find))))
+            Some((
+                (text(name), index),
+                Ok((view.route(name, index).ok()?, PartitionRequest::DescribeLog)),
+            ))
         });
-        let (names, finds): (Vec<_>, _) = here.unzip();
-        let respond = move |call: &mut Call, found: Vec<Found>| {
+        let (names, requests): (Vec<_>, _) = here.unzip();
+        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
             let mut dirs = directories(call);
             for ((name, index), found) in names.into_iter().zip(found) {
-                let Ok(Fact::Stored { log_dir, bytes, lag, damaged }) = found else { continue };
+                let Ok(QueryResult::Log { log_dir, bytes, lag, damaged }) = found else { continue };
                 let topics = &mut dirs[log_dir].topics;
                 if topics.last().is_none_or(|last| last.name.0 != name) {
                     topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
@@ -64,12 +67,12 @@ impl Handler for DescribeLogDirsRequest {
             }
             call.reply(&DescribeLogDirsResponse::default().with_results(dirs))
         };
-        Step::Find(finds, Box::new(respond))
+        ask_partitions(requests, respond)
     }
 }
 
 fn directories(call: &Call) -> Vec<DescribeLogDirsResult> {
-    let node = &call.env.node;
+    let node = &call.ctx.node;
     let dirs = node.config.log_dirs.iter().map(|dir| {
         let shown = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
         let result = DescribeLogDirsResult::default().with_log_dir(text(&shown.to_string_lossy()));

@@ -51,7 +51,7 @@ impl Handler for DescribeQuorumRequest {
 fn describe(report: &QuorumReport, call: &Call) -> DescribeQuorumResponse {
     let states = |replicas: &[QuorumReplica]| {
         let states = replicas.iter().map(|replica| {
-            let heard = call.env.now.wall_ms.saturating_sub_unsigned(replica.silent_ms).max(-1);
+            let heard = call.ctx.now.wall_ms.saturating_sub_unsigned(replica.silent_ms).max(-1);
             ReplicaState::default()
                 .with_replica_id(replica.node.0.into())
                 .with_log_end_offset(replica.log_end as i64)

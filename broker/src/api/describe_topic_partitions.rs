@@ -22,7 +22,7 @@ impl Handler for DescribeTopicPartitionsRequest {
         &[Each(&Struct(&[TEXT])), INT32, Maybe(&Struct(&[TEXT, INT32]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        let image = &call.env.view.image;
+        let image = &call.ctx.view.image;
         let from = self
             .cursor
             .as_ref()
@@ -32,20 +32,20 @@ impl Handler for DescribeTopicPartitionsRequest {
                 .names
                 .keys()
                 .map(|name| &**name)
-                .filter(|name| call.guard().may_describe_topic(name))
+                .filter(|name| call.auth().may_describe_topic(name))
                 .collect(),
             topics => topics.iter().map(|topic| &**topic.name).collect(),
         };
         let is_lost = from.1 < 0
             || (self.cursor.is_some() && !self.topics.is_empty() && !names.contains(from.0));
-        let most = call.env.node.config.partitions_per_page;
+        let most = call.ctx.node.config.partitions_per_page;
         let mut room = (self.response_partition_limit.max(1) as usize).min(most);
         let mut response = DescribeTopicPartitionsResponse::default();
         for name in names.into_iter().filter(|name| is_lost || *name >= from.0) {
             let listed =
                 DescribeTopicPartitionsResponseTopic::default().with_name(Some(text(name).into()));
             if let Err(refusal) =
-                call.guard().require(Operation::Describe, (ResourceType::Topic, name))
+                call.auth().require(Operation::Describe, (ResourceType::Topic, name))
             {
                 response.topics.push(listed.with_error_code(refusal.code.into()));
                 continue;
@@ -83,7 +83,7 @@ fn describe(
 ) -> DescribeTopicPartitionsResponseTopic {
     let partition = |(index, state): (i32, &Partition)| {
         let is_offline =
-            |node: &NodeId| !call.env.view.image.is_active(*node) || state.damaged.contains(node);
+            |node: &NodeId| !call.ctx.view.image.is_active(*node) || state.damaged.contains(node);
         let offline: Vec<_> = state.replicas.iter().copied().filter(is_offline).collect();
         DescribeTopicPartitionsResponsePartition::default()
             .with_partition_index(index)
@@ -101,7 +101,7 @@ fn describe(
         .with_topic_id(topic.id.0.into())
         .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
         .with_topic_authorized_operations(
-            call.guard().operations(true, (ResourceType::Topic, &topic.name)),
+            call.auth().operations(true, (ResourceType::Topic, &topic.name)),
         )
         .with_partitions(partitions.collect())
 }

@@ -8,7 +8,7 @@ use penstock_core::{ApiError, ErrorCode};
 
 use super::internal_topics::with_topic;
 use super::{Call, Handler, Step};
-use crate::coordinators::Kind;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::Each;
 use penstock_protocol::shape::{Field, INT8, TEXT, since, until};
 use penstock_protocol::{error_fields, text};
@@ -20,28 +20,35 @@ impl Handler for FindCoordinatorRequest {
         let alone = (call.header.version < 4).then_some(&self.key);
         let keys: Vec<_> = self.coordinator_keys.iter().chain(alone).map(|key| text(key)).collect();
         let kind = match self.key_type {
-            0 => Kind::Groups,
-            1 => Kind::Transactions,
+            0 => CoordinatorType::Group,
+            1 => CoordinatorType::Transaction,
             _ => return respond(keys, Err(unavailable("Penstock has no share groups")), call),
         };
-        // Only a caller with some business there has the topic created.
-        if !keys.iter().any(|key| call.guard().may(Operation::Describe, resource(kind, key))) {
+        // Only a client that is authorized for some key causes the internal topic to be created.
+        if !keys.iter().any(|key| call.auth().may(Operation::Describe, resource(kind, key))) {
             return respond(keys, Ok(kind), call);
         }
         with_topic(kind, call, move |call, readiness| respond(keys, readiness.map(|()| kind), call))
     }
 }
 
-fn resource(kind: Kind, key: &str) -> (ResourceType, &str) {
-    (if kind == Kind::Groups { ResourceType::Group } else { ResourceType::TransactionalId }, key)
+fn resource(kind: CoordinatorType, key: &str) -> (ResourceType, &str) {
+    (
+        if kind == CoordinatorType::Group {
+            ResourceType::Group
+        } else {
+            ResourceType::TransactionalId
+        },
+        key,
+    )
 }
 
 fn unavailable(cause: &str) -> ApiError {
     ErrorCode::CoordinatorNotAvailable.because(cause)
 }
 
-fn locate(kind: Kind, name: &str, call: &Call) -> Option<Coordinator> {
-    let view = &call.env.view;
+fn locate(kind: CoordinatorType, name: &str, call: &Call) -> Option<Coordinator> {
+    let view = &call.ctx.view;
     let leader = view.image.partition(kind.partition(name, view)?)?.1.leader?;
     let endpoint = view.image.brokers.get(&leader)?.endpoints.get(call.listener_name())?;
     Some(
@@ -52,10 +59,10 @@ fn locate(kind: Kind, name: &str, call: &Call) -> Option<Coordinator> {
     )
 }
 
-fn respond(keys: Vec<StrBytes>, readiness: Result<Kind, ApiError>, call: &Call) -> Step {
+fn respond(keys: Vec<StrBytes>, readiness: Result<CoordinatorType, ApiError>, call: &Call) -> Step {
     let mut coordinators = keys.into_iter().map(|key| {
         let found = readiness.clone().and_then(|kind| {
-            call.guard().require(Operation::Describe, resource(kind, &key))?;
+            call.auth().require(Operation::Describe, resource(kind, &key))?;
             locate(kind, &key, call).ok_or_else(|| {
                 unavailable(&format!("its partition of {} has no leader", kind.topic()))
             })

@@ -8,24 +8,24 @@ use penstock_core::metadata::Overrides;
 use penstock_core::{ApiError, ErrorCode, Millis};
 
 use super::{Call, Step, ask_controller, each};
-use crate::coordinators::Kind;
-use crate::shard::Env;
+use crate::context::{Context, Warning};
+use crate::view::CoordinatorType;
 
-/// The client asks again if it takes longer.
+/// The client retries if creating the topic takes longer than this.
 const CREATION_TIMEOUT_MS: i32 = 2000;
 /// At level 1, how long a node that has just started expects its fellow voters to register as brokers.
 const GATHERING_MS: Millis = 10_000;
 
-/// Goes on once the topic exists, or with why it does not.
+/// Calls `then` once the topic exists, or with the reason why it does not.
 pub(super) fn with_topic(
-    kind: Kind,
+    kind: CoordinatorType,
     call: &mut Call,
     then: impl FnOnce(&mut Call, Result<(), ApiError>) -> Step + 'static,
 ) -> Step {
-    if call.env.view.named(kind.topic()).is_ok() {
+    if call.ctx.view.named(kind.topic()).is_ok() {
         return then(call, Ok(()));
     }
-    let topics = match new_topic(kind, call.env) {
+    let topics = match new_topic(kind, call.ctx) {
         Ok(topic) => vec![topic],
         Err(error) => return then(call, Err(error)),
     };
@@ -46,21 +46,23 @@ pub(super) fn with_topic(
             let settings = ["offsets.topic", "transaction.state.log"][kind as usize];
             let cause =
                 format!("{} cannot be created from the {settings} settings: {error}", kind.topic());
-            call.env.complain(|log| &mut log.coordinators, format_args!("{cause}"));
+            call.ctx.warn_throttled(Warning::Coordinator, format_args!("{cause}"));
             then(call, Err(ErrorCode::CoordinatorNotAvailable.because(cause)))
         },
     )
 }
 
-fn new_topic(kind: Kind, env: &Env) -> Result<NewTopic, ApiError> {
-    let (config, image) = (&env.node.config, &env.view.image);
+fn new_topic(kind: CoordinatorType, ctx: &Context) -> Result<NewTopic, ApiError> {
+    let (config, image) = (&ctx.node.config, &ctx.view.image);
     let brokers = image.brokers.len();
     let (groups, transactions) = (&config.groups, &config.transactions);
     let mut overrides =
         vec![("cleanup.policy", "compact".to_string()), ("compression.type", "producer".into())];
     let (partitions, copies, segment_bytes) = match kind {
-        Kind::Groups => (groups.partitions, groups.replication_factor, groups.segment_bytes),
-        Kind::Transactions => {
+        CoordinatorType::Group => {
+            (groups.partitions, groups.replication_factor, groups.segment_bytes)
+        }
+        CoordinatorType::Transaction => {
             // With nothing set, the default minimum follows the topic as it gains replicas.
             if transactions.is_min_isr_set || image.configured_min_isr(&Overrides::new()).is_some()
             {
@@ -73,9 +75,9 @@ fn new_topic(kind: Kind, env: &Env) -> Result<NewTopic, ApiError> {
     overrides.push(("segment.bytes", segment_bytes.to_string()));
     let expected =
         if config.is_controller { default_replication_factor(config.voters.len()) } else { 1 };
-    let is_gathering = brokers < expected && env.now.steady_ms < env.started_ms + GATHERING_MS;
+    let is_gathering = brokers < expected && ctx.now.steady_ms < ctx.started_ms + GATHERING_MS;
     let replication_factor = match copies {
-        // The controller knows the factor, and adds replicas as brokers join.
+        // The controller knows the replication factor, and adds replicas as brokers join.
         _ if image.level >= FeatureLevel::V2 => -1,
         Some(copies) => copies,
         None if is_gathering => {

@@ -11,8 +11,10 @@ use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{Call, Handler, Step};
-use crate::fetch::READ_COMMITTED;
-use crate::message::{Fact, Find, Found, Target};
+use crate::api::gather::ask_partitions;
+use crate::message::{
+    IsolationLevel, OffsetQuery, OffsetSpec, PartitionRequest, QueryOutcome, QueryResult,
+};
 use penstock_protocol::bounded_name;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT32, INT64, TEXT, since};
@@ -30,7 +32,7 @@ impl Handler for ListOffsetsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
-        let is_stable = self.isolation_level == READ_COMMITTED && self.replica_id.0 == CONSUMER;
+        let isolation = IsolationLevel::of(self.isolation_level, self.replica_id.0 == CONSUMER);
         let asked = self
             .topics
             .iter()
@@ -39,27 +41,21 @@ impl Handler for ListOffsetsRequest {
         asked
             .clone()
             .for_each(|(name, p)| *counts.entry((name, p.partition_index)).or_default() += 1);
-        let finds = asked.map(|(name, partition)| {
+        let requests = asked.map(|(name, partition)| {
             if counts[&(name, partition.partition_index)] > 1 {
                 return Err(ErrorCode::InvalidRequest);
             }
-            let target = target(partition, self.replica_id.0, version)?;
-            let route = call.guard().route(Operation::Describe, name, partition.partition_index)?;
-            Ok((
-                route,
-                Find {
-                    leader_epoch: LeaderEpoch(partition.current_leader_epoch),
-                    target,
-                    is_stable,
-                },
-            ))
+            let spec = spec(partition, self.replica_id.0, version)?;
+            let route = call.auth().route(Operation::Describe, name, partition.partition_index)?;
+            let leader_epoch = LeaderEpoch(partition.current_leader_epoch);
+            Ok((route, PartitionRequest::Offset(OffsetQuery { leader_epoch, spec, isolation })))
         });
         let layout: Vec<(_, Vec<_>)> = (self.topics.iter())
             .map(|topic| {
                 (text(&topic.name), topic.partitions.iter().map(|p| p.partition_index).collect())
             })
             .collect();
-        let respond = move |call: &mut Call, found: Vec<Found>| {
+        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
             let mut found = found.into_iter();
             let topics = layout.into_iter().map(|(name, indexes)| {
                 let partitions =
@@ -70,31 +66,31 @@ impl Handler for ListOffsetsRequest {
             });
             call.reply(&ListOffsetsResponse::default().with_topics(topics.collect()))
         };
-        Step::Find(finds.collect(), Box::new(respond))
+        ask_partitions(requests.collect(), respond)
     }
 }
 
-fn target(
+fn spec(
     partition: &ListOffsetsPartition,
     replica: i32,
     version: i16,
-) -> Result<Target, ErrorCode> {
+) -> Result<OffsetSpec, ErrorCode> {
     Ok(match (partition.timestamp, version) {
-        (time @ 0.., _) => Target::Time(time, Offset(0)),
-        (-1, _) if replica == CONSUMER => Target::HighWatermark,
-        (-1, _) => Target::LogEnd,
+        (time @ 0.., _) => OffsetSpec::Timestamp(time, Offset(0)),
+        (-1, _) if replica == CONSUMER => OffsetSpec::Latest,
+        (-1, _) => OffsetSpec::LogEnd,
         // The whole log is local, and none of it is in a remote tier.
-        (-2, _) | (-4, 8..) => Target::Start,
-        (-3, 7..) => Target::MaxTime(Offset(0)),
-        (-5, 9..) => Target::Nothing,
+        (-2, _) | (-4, 8..) => OffsetSpec::Earliest,
+        (-3, 7..) => OffsetSpec::MaxTimestamp(Offset(0)),
+        (-5, 9..) => OffsetSpec::LatestTiered,
         _ => return Err(ErrorCode::UnsupportedVersion),
     })
 }
 
-fn partition((index, found): (i32, Found), version: i16) -> ListOffsetsPartitionResponse {
+fn partition((index, found): (i32, QueryOutcome), version: i16) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(index);
     match found {
-        Ok(Fact::At(found)) => response
+        Ok(QueryResult::Offset(found)) => response
             .with_offset(found.offset.0)
             .with_timestamp(found.timestamp)
             .with_leader_epoch(if version >= 4 { found.leader_epoch.0 } else { -1 }),

@@ -1,4 +1,4 @@
-//! ListPartitionReassignments: the moves still under way, as this node's metadata has them.
+//! ListPartitionReassignments: the reassignments in progress, as this node's metadata has them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use penstock_core::access::Operation;
 use penstock_core::metadata::Topic;
 
 use super::{Call, Handler, Step, broker_ids};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT32, TEXT};
 use penstock_protocol::{error_message, text};
@@ -21,12 +21,12 @@ impl Handler for ListPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        if let Err(refusal) = call.guard().require(Operation::Describe, CLUSTER) {
+        if let Err(refusal) = call.auth().require(Operation::Describe, CLUSTER) {
             let response =
                 ListPartitionReassignmentsResponse::default().with_error_code(refusal.code.into());
             return call.reply(&response.with_error_message(error_message(&refusal)));
         }
-        let image = &call.env.view.image;
+        let image = &call.ctx.view.image;
         let topics = match &self.topics {
             None => (image.topics.values())
                 .filter_map(|topic| ongoing(topic, 0..topic.partitions.len() as i32))

@@ -22,11 +22,11 @@ use penstock_protocol::shape::Field::{During, Each, Struct};
 use penstock_protocol::shape::{Field, INT8, TEXT, UUID, since};
 use penstock_protocol::text;
 
-/// The client asks again if it takes longer, and its other requests are waiting.
+/// The client retries if creating topics takes longer than this. Its other requests wait meanwhile.
 const CREATION_TIMEOUT_MS: i32 = 2000;
 
-struct Question {
-    /// `None` for all.
+struct CoordinatorRequest {
+    /// `None` asks for all topics.
     topics: Option<Vec<TopicKey>>,
     cluster_operations: bool,
     topic_operations: bool,
@@ -51,19 +51,19 @@ impl Handler for MetadataRequest {
             });
             keys.filter(|key| seen.insert(key.clone())).collect::<Vec<_>>()
         });
-        let may_create = self.allow_auto_topic_creation && call.env.node.config.auto_create_topics;
+        let may_create = self.allow_auto_topic_creation && call.ctx.node.config.auto_create_topics;
         let missing = topics.iter().flatten().filter(|_| may_create).filter_map(|key| match key {
-            TopicKey::Name(name) if call.env.view.named(name).is_err() => Some(name.to_string()),
+            TopicKey::Name(name) if call.ctx.view.named(name).is_err() => Some(name.to_string()),
             _ => None,
         });
         let is_open = |name: &String| {
-            !INTERNAL_TOPICS.contains(&&**name) && call.guard().may_describe_topic(name)
+            !INTERNAL_TOPICS.contains(&&**name) && call.auth().may_describe_topic(name)
         };
         let (missing, refused): (Vec<_>, Vec<_>) =
             missing.filter(is_open).partition(|name| permit_creation(name, call).is_ok());
         let failures =
             refused.into_iter().map(|name| (name, ErrorCode::TopicAuthorizationFailed)).collect();
-        let question = Question {
+        let question = CoordinatorRequest {
             topics,
             cluster_operations: self.include_cluster_authorized_operations,
             topic_operations: self.include_topic_authorized_operations,
@@ -79,12 +79,12 @@ impl Handler for MetadataRequest {
 fn create(
     names: Vec<String>,
     mut failures: BTreeMap<String, ErrorCode>,
-    question: Question,
+    question: CoordinatorRequest,
     call: &Call,
 ) -> Step {
     // Only from level 2 on does the controller know what this broker's file sets.
-    let is_level_1 = call.env.view.image.level == FeatureLevel::V1;
-    let own = is_level_1.then(|| ClusterConfig::read(&call.env.node.config.cluster_wide()));
+    let is_level_1 = call.ctx.view.image.level == FeatureLevel::V1;
+    let own = is_level_1.then(|| ClusterConfig::read(&call.ctx.node.config.cluster_wide()));
     let topics = names.iter().map(|name| NewTopic {
         name: name.clone(),
         partitions: own.map_or(-1, |own| own.num_partitions as i32),
@@ -112,9 +112,9 @@ fn create(
     })
 }
 
-impl Question {
+impl CoordinatorRequest {
     fn answer(self, call: &Call, failures: &BTreeMap<String, ErrorCode>) -> Step {
-        let (view, node) = (&call.env.view, &call.env.node);
+        let (view, node) = (&call.ctx.view, &call.ctx.node);
         let brokers = view.brokers(call.listener_name()).filter(|(broker, _)| !broker.fenced);
         let brokers = brokers.map(|(broker, endpoint)| {
             MetadataResponseBroker::default()
@@ -127,18 +127,18 @@ impl Question {
         let is_reachable =
             |node: NodeId| brokers.binary_search_by_key(&node.0, |one| one.node_id.0).is_ok();
         let describe = |topic: &Topic| self.describe(topic, call, &is_reachable);
-        let guard = call.guard();
+        let auth = call.auth();
         let topics = match &self.topics {
             None => view
                 .image
                 .topics
                 .values()
-                .filter(|topic| guard.may_describe_topic(&topic.name))
+                .filter(|topic| auth.may_describe_topic(&topic.name))
                 .map(|topic| describe(topic))
                 .collect(),
             Some(keys) => (keys.iter())
                 .map(|key| {
-                    match guard
+                    match auth
                         .require_topic(Operation::Describe, key)
                         .map_err(|it| it.code)
                         .and(view.topic(key))
@@ -177,7 +177,7 @@ impl Question {
             .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
             .with_partitions(partitions.collect())
             .with_topic_authorized_operations(
-                call.guard().operations(self.topic_operations, (ResourceType::Topic, &topic.name)),
+                call.auth().operations(self.topic_operations, (ResourceType::Topic, &topic.name)),
             )
     }
 }

@@ -8,8 +8,9 @@ use penstock_core::LeaderEpoch;
 use penstock_core::access::Operation;
 
 use super::{Call, Handler, Step};
-use crate::message::{Fact, Find, Found, Target};
-use crate::shard::CLUSTER;
+use crate::api::gather::ask_partitions;
+use crate::context::CLUSTER;
+use crate::message::{OffsetQuery, OffsetSpec, PartitionRequest, QueryOutcome, QueryResult};
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT32, TEXT, since};
 use penstock_protocol::text;
@@ -19,32 +20,28 @@ impl Handler for OffsetForLeaderEpochRequest {
         &[since(3, &INT32), Each(&Struct(&[TEXT, Each(&Struct(&[INT32, INT32, INT32]))]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        let (mut finds, mut response) = (Vec::new(), OffsetForLeaderEpochResponse::default());
-        let is_node = call.guard().may(Operation::ClusterAction, CLUSTER);
+        let (mut requests, mut response) = (Vec::new(), OffsetForLeaderEpochResponse::default());
+        let is_node = call.auth().may(Operation::ClusterAction, CLUSTER);
         for topic in self.topics {
             let mut result =
                 OffsetForLeaderTopicResult::default().with_topic(text(&topic.topic).into());
             for asked in topic.partitions {
                 let route = match is_node {
-                    true => call.env.view.route(&topic.topic, asked.partition),
-                    false => call.guard().route(Operation::Describe, &topic.topic, asked.partition),
+                    true => call.ctx.view.route(&topic.topic, asked.partition),
+                    false => call.auth().route(Operation::Describe, &topic.topic, asked.partition),
                 };
-                let target = Target::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
-                let find = Find {
-                    leader_epoch: LeaderEpoch(asked.current_leader_epoch),
-                    target,
-                    is_stable: false,
-                };
-                finds.push(route.map(|route| (route, find)));
+                let spec = OffsetSpec::EndOfEpoch(LeaderEpoch(asked.leader_epoch));
+                let query = OffsetQuery::uncommitted(LeaderEpoch(asked.current_leader_epoch), spec);
+                requests.push(route.map(|route| (route, PartitionRequest::Offset(query))));
                 result.partitions.push(EpochEndOffset::default().with_partition(asked.partition));
             }
             response.topics.push(result);
         }
-        let respond = move |call: &mut Call, found: Vec<Found>| {
+        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
             let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
             for (result, found) in results.zip(found) {
                 match found {
-                    Ok(Fact::At(end)) => {
+                    Ok(QueryResult::Offset(end)) => {
                         (result.leader_epoch, result.end_offset) =
                             (end.leader_epoch.0, end.offset.0)
                     }
@@ -54,6 +51,6 @@ impl Handler for OffsetForLeaderEpochRequest {
             }
             call.reply(&response)
         };
-        Step::Find(finds, Box::new(respond))
+        ask_partitions(requests, respond)
     }
 }

@@ -1,5 +1,5 @@
-//! Produce: batches are checked on the connection's shard, while they are hot in its cache, and
-//! then sent to their partitions' owners in request order.
+//! Produce. Batches are validated on the connection's shard, while they are hot in its CPU cache,
+//! and then sent to their partitions' shards in request order.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -15,43 +15,44 @@ use penstock_core::access::{Operation, ResourceType};
 use penstock_core::batch::{Batch, BatchError, Header, LogValidator, RecordFault, Sequenced};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ApiError, ErrorCode, Millis};
-use smallvec::SmallVec;
-
-use super::{Call, Handler, Step};
-use crate::Lane;
-use crate::message::{Append, Appended, Ask, Claim, Ticket, Work};
-use crate::metrics::{Micros, Stage, Stopwatch};
-use crate::shard::{Env, Guard};
-use crate::view::Route;
-use penstock_protocol as wire;
 use penstock_protocol::TopicKey;
 use penstock_protocol::fetch_response::CurrentLeader;
 use penstock_protocol::shape::Field::{Blob, Each, Struct};
 use penstock_protocol::shape::{Field, INT16, INT32, TEXT, UUID, since, until};
+use smallvec::SmallVec;
 
-/// A request that decompresses to more is checked by a helper, so that it stalls nobody else.
+use super::{Call, Handler, Step};
+use crate::context::{AuthHelper, Context, Warning};
+use crate::message::{
+    Append, Appended, PartitionRequest, Pool, ReplyTo, ShardResponse, TxnVerification,
+};
+use crate::metrics::{Stage, Stopwatch};
+use crate::view::Route;
+
+/// A request that decompresses to more than this is validated on a worker thread, so that it stalls
+/// no other connection.
 const INLINE_WORK_BYTES: usize = 4 << 20;
-/// So is one whose checksums alone would take milliseconds.
+/// A request larger than this goes to a worker thread too, since its checksums take milliseconds.
 const INLINE_REQUEST_BYTES: usize = 16 << 20;
 
 /// The most work that one request gets, as a multiple of what one batch may decompress to.
 const MOST_WORK: usize = 8;
-/// The most refused records that one response names: as many as librdkafka puts in a batch.
+/// The most invalid records that one response names: as many as librdkafka puts in a batch.
 const MOST_FAULTS_NAMED: usize = 10_000;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-/// One partition's batch, once it has been checked.
-pub(crate) struct Admitted {
+/// One partition's batch, once it has been validated.
+struct Validated {
     part: u32,
     route: Route,
     sequenced: Option<Sequenced>,
     batch: Result<Batch, BatchError>,
 }
 
-struct Unchecked<C> {
+struct Unvalidated<C> {
     part: u32,
     route: Route,
     records: Bytes,
@@ -66,7 +67,7 @@ pub(crate) struct Producing {
     topics: SmallVec<[TopicKey; 1]>,
     parts: SmallVec<[Part; 1]>,
     missing: usize,
-    is_with_helper: bool,
+    is_offloaded: bool,
 }
 
 struct Part {
@@ -77,7 +78,7 @@ struct Part {
 }
 
 /// An error under `acks=0` closes the connection, which is the only way to tell the client.
-pub(crate) struct Unheard;
+pub(crate) struct CloseConnection;
 
 impl Handler for ProduceRequest {
     const SHAPE: &'static [Field] = &[
@@ -86,14 +87,15 @@ impl Handler for ProduceRequest {
         INT32,
         Each(&Struct(&[until(12, &TEXT), since(13, &UUID), Each(&Struct(&[INT32, Blob]))])),
     ];
-    /// Older librdkafka compresses only for a broker that lists v0, though it never sends it.
+    /// Older librdkafka compresses only for a broker that lists v0, though it never sends that
+    /// version.
     const ADVERTISED_FROM: i16 = 0;
 
     fn handle(self, call: &mut Call) -> Step {
-        let (env, origin, version) = (&mut *call.env, &*call.origin, call.header.version);
+        let (ctx, client, version) = (&mut *call.ctx, &*call.client, call.header.version);
         let mut producing = Producing {
             acks: self.acks,
-            deadline_ms: env.now.steady_ms + self.timeout_ms.max(0) as u64,
+            deadline_ms: ctx.now.steady_ms + self.timeout_ms.max(0) as u64,
             transactional_id: self
                 .transactional_id
                 .filter(|id| !id.is_empty())
@@ -101,18 +103,19 @@ impl Handler for ProduceRequest {
             topics: SmallVec::new(),
             parts: SmallVec::new(),
             missing: 0,
-            is_with_helper: false,
+            is_offloaded: false,
         };
-        let mut unchecked = SmallVec::<[_; 1]>::new();
+        let mut unvalidated = SmallVec::<[_; 1]>::new();
         let may_transact = producing.transactional_id.as_ref().map_or(Ok(()), |id| {
-            Guard { env, origin }.require(Operation::Write, (ResourceType::TransactionalId, id))
+            AuthHelper { ctx, client }
+                .require(Operation::Write, (ResourceType::TransactionalId, id))
         });
         for topic in self.topic_data {
             let key = TopicKey::new(&topic.name, topic.topic_id, version >= 13);
             let permitted = may_transact
                 .clone()
-                .and_then(|()| Guard { env, origin }.require_topic(Operation::Write, &key));
-            let found = env.view.topic(&key).and_then(|found| {
+                .and_then(|()| AuthHelper { ctx, client }.require_topic(Operation::Write, &key));
+            let found = ctx.view.topic(&key).and_then(|found| {
                 match INTERNAL_TOPICS.contains(&&*found.topic.name) {
                     true => Err(ErrorCode::InvalidTopic),
                     false => Ok(found),
@@ -128,19 +131,19 @@ impl Handler for ProduceRequest {
                 let outcome = match routed {
                     _ if let Err(refusal) = &permitted => Some(Err(refusal.clone())),
                     Ok((route, config)) => {
-                        unchecked.push(Unchecked { part, route, records, config });
+                        unvalidated.push(Unvalidated { part, route, records, config });
                         None
                     }
                     Err(code) => {
                         if let Some(batch) =
                             sequenced(&records).filter(|_| (-1..=1).contains(&self.acks))
                         {
-                            env.early_refusals.note(
+                            ctx.connection_rejections.record(
                                 &key,
                                 data.index,
                                 &batch,
                                 code,
-                                env.now.steady_ms,
+                                ctx.now.steady_ms,
                             );
                         }
                         Some(Err(unrouted(code)))
@@ -156,32 +159,29 @@ impl Handler for ProduceRequest {
             }
             producing.topics.push(key);
         }
-        producing.missing = unchecked.len();
+        producing.missing = unvalidated.len();
 
-        let rules = (env.now.wall_ms, version >= 7, env.node.capacity.request_bytes);
+        let rules = (ctx.now.wall_ms, version >= 7, ctx.node.capacity.request_bytes);
         let is_small =
-            unchecked.iter().map(|one| one.records.len()).sum::<usize>() <= INLINE_REQUEST_BYTES;
+            unvalidated.iter().map(|one| one.records.len()).sum::<usize>() <= INLINE_REQUEST_BYTES;
         let inline =
-            |scratch: &mut _| validate(&unchecked, rules, Some(INLINE_WORK_BYTES), scratch);
+            |scratch: &mut _| validate(&unvalidated, rules, Some(INLINE_WORK_BYTES), scratch);
         if let Some(batches) = is_small.then(|| SCRATCH.with_borrow_mut(inline)).flatten() {
-            drop(unchecked);
-            producing.dispatch(batches, call.ticket, env);
+            drop(unvalidated);
+            producing.dispatch(batches, call.reply_to, ctx);
         } else {
-            let own = |Unchecked { part, route, records, config }| Unchecked {
+            let own = |Unvalidated { part, route, records, config }| Unvalidated {
                 part,
                 route,
                 records,
                 config: Arc::clone(config),
             };
-            let (unchecked, ticket): (Vec<_>, _) =
-                (unchecked.into_iter().map(own).collect(), call.ticket);
-            producing.is_with_helper = true;
-            env.run(Lane::Checking, move || {
-                let batches = validate(&unchecked, rules, None, &mut Vec::new());
-                Work::Admitted(
-                    ticket,
-                    batches.expect("a helper gives every batch a verdict").into_vec(),
-                )
+            let (unvalidated, reply_to): (Vec<_>, _) =
+                (unvalidated.into_iter().map(own).collect(), call.reply_to);
+            producing.is_offloaded = true;
+            ctx.offload(Pool::Validation, reply_to, move || {
+                let batches = validate(&unvalidated, rules, None, &mut Vec::new());
+                Box::new(batches.expect("without a limit, every batch is validated").into_vec())
             });
         }
         Step::Produce(producing)
@@ -205,13 +205,14 @@ fn unrouted(code: ErrorCode) -> ApiError {
     })
 }
 
-/// `None` if it takes more than `work_limit`. Without one, a generous limit refuses what is past it.
+/// Returns `None` if validation takes more than `work_limit`. Without that limit, a generous one
+/// applies, and the batches past it are rejected.
 fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
-    unchecked: &[Unchecked<C>],
+    unvalidated: &[Unvalidated<C>],
     (wall_ms, allows_zstd, max_decompressed_bytes): (i64, bool, usize),
     work_limit: Option<usize>,
     scratch: &mut Vec<u8>,
-) -> Option<SmallVec<[Admitted; 1]>> {
+) -> Option<SmallVec<[Validated; 1]>> {
     let work_left = work_limit
         .unwrap_or(max_decompressed_bytes.saturating_mul(MOST_WORK).max(INLINE_WORK_BYTES << 6));
     let mut validator = LogValidator {
@@ -224,7 +225,7 @@ fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     };
     // A request may grow by recompression, but not past what it could have been sent as.
     let mut room = max_decompressed_bytes;
-    let validate = |Unchecked { part, route, records, config }: &Unchecked<C>| {
+    let validate = |Unvalidated { part, route, records, config }: &Unvalidated<C>| {
         let batch = validator.validate(records.clone(), &config.borrow().batch_config()).and_then(
             |batch| {
                 room = room
@@ -240,9 +241,9 @@ fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
             }
             other => other,
         };
-        Some(Admitted { part: *part, route: *route, sequenced: sequenced(records), batch })
+        Some(Validated { part: *part, route: *route, sequenced: sequenced(records), batch })
     };
-    unchecked.iter().map(validate).collect()
+    unvalidated.iter().map(validate).collect()
 }
 
 impl Producing {
@@ -250,25 +251,28 @@ impl Producing {
         self.parts.len()
     }
 
-    /// The requests behind it must wait, or their batches would overtake its own.
-    pub fn is_with_helper(&self) -> bool {
-        self.is_with_helper
+    /// While a worker thread validates this request, later requests must wait, or their batches
+    /// would overtake this request's.
+    pub fn is_offloaded(&self) -> bool {
+        self.is_offloaded
     }
 
     pub fn is_complete(&self) -> bool {
         self.missing == 0
     }
 
-    pub fn dispatch(
+    /// Sends each valid batch to the shard that owns its partition.
+    fn dispatch(
         &mut self,
-        batches: impl IntoIterator<Item = Admitted>,
-        ticket: Ticket,
-        env: &mut Env,
+        batches: impl IntoIterator<Item = Validated>,
+        reply_to: ReplyTo,
+        ctx: &mut Context,
     ) {
-        self.is_with_helper = false;
-        for Admitted { part, route, sequenced, batch } in batches {
+        self.is_offloaded = false;
+        for Validated { part, route, sequenced, batch } in batches {
             let Part { topic, index, records_at_fault, .. } = &mut self.parts[part as usize];
-            let (topic, index, refusals) = (&self.topics[*topic], *index, &mut env.early_refusals);
+            let (topic, index, rejections) =
+                (&self.topics[*topic], *index, &mut ctx.connection_rejections);
             match batch {
                 Ok(batch) if batch.header.is_transactional() && self.transactional_id.is_none() => {
                     let cause =
@@ -279,63 +283,94 @@ impl Producing {
                     );
                 }
                 Ok(batch) => {
-                    let behind_refusal = sequenced.and_then(|batch| {
-                        refusals.overtaken(topic, index, &batch, env.now.steady_ms)
+                    let earlier_rejection = sequenced.and_then(|batch| {
+                        rejections.earlier_rejection(topic, index, &batch, ctx.now.steady_ms)
                     });
                     let (waits_for_isr, deadline_ms) = (self.acks == -1, self.deadline_ms);
                     let id =
                         self.transactional_id.as_ref().filter(|_| batch.header.is_transactional());
-                    let claim = id.map(|id| Box::new(Claim { id: id.clone(), serial: None }));
-                    let append =
-                        Append { batch, waits_for_isr, deadline_ms, behind_refusal, claim };
-                    env.out.ask(route, Ticket { part, ..ticket }, Ask::Append(append));
+                    let verification =
+                        id.map(|id| Box::new(TxnVerification { id: id.clone(), serial: None }));
+                    let append = Append {
+                        batch,
+                        waits_for_isr,
+                        deadline_ms,
+                        earlier_rejection,
+                        verification,
+                    };
+                    ctx.out.request(
+                        route,
+                        ReplyTo { part, ..reply_to },
+                        PartitionRequest::Append(append),
+                    );
                 }
                 Err(BatchError::Refused { error, records }) => {
-                    // Clients send these again, split or whole. Those behind get the code that a
-                    // producer known to the log would.
+                    // Clients retry a batch with either error, whole or split. The producer's later
+                    // batches get the error that the log would give them if it knew the producer.
                     if let (Some(batch), ErrorCode::MessageTooLarge | ErrorCode::CorruptMessage) =
                         (sequenced, error.code)
                     {
                         let code = ErrorCode::OutOfOrderSequenceNumber;
-                        refusals.note(topic, index, &batch, code, env.now.steady_ms);
+                        rejections.record(topic, index, &batch, code, ctx.now.steady_ms);
                     }
                     *records_at_fault = records;
                     self.answer(part, Err(error));
                 }
-                Err(BatchError::TooMuchWork) => unreachable!("it went to a helper"),
+                Err(BatchError::TooMuchWork) => unreachable!("such a request is offloaded"),
             }
         }
     }
 
-    /// A request's stages are those of the last of its batches to be answered.
-    pub fn time(&self, outcome: &Result<Appended, ApiError>, watch: &mut Stopwatch, now: Micros) {
+    /// Takes a partition's response, or the batches that a worker thread has validated.
+    pub fn handle_response(
+        &mut self,
+        reply_to: ReplyTo,
+        response: ShardResponse,
+        watch: &mut Stopwatch,
+        ctx: &mut Context,
+    ) {
         use ErrorCode::{NotEnoughReplicasAfterAppend, RequestTimedOut};
-        match outcome {
-            _ if self.missing > 1 => {}
-            Ok(appended) => watch.follow(&appended.passage, now),
-            Err(ApiError { code: RequestTimedOut | NotEnoughReplicasAfterAppend, .. }) => {
-                watch.lap(Stage::Replication, now)
+        let outcome = match response {
+            ShardResponse::Appended(outcome) => outcome,
+            ShardResponse::Job(batches) => {
+                let batches: Box<Vec<Validated>> = batches.downcast().expect("the job validates");
+                watch.lap(Stage::Queue, ctx.now_us);
+                return self.dispatch(*batches, reply_to, ctx);
             }
-            Err(_) => watch.lap(Stage::Append, now),
+            _ => unreachable!("a produce only appends and validates"),
+        };
+        // A request's stages are those of the last of its batches to be answered.
+        match &outcome {
+            _ if self.missing > 1 => {}
+            Ok(appended) => watch.follow(&appended.timings, ctx.now_us),
+            Err(ApiError { code: RequestTimedOut | NotEnoughReplicasAfterAppend, .. }) => {
+                watch.lap(Stage::Replication, ctx.now_us)
+            }
+            Err(_) => watch.lap(Stage::Append, ctx.now_us),
         }
+        self.answer(reply_to.part, outcome);
     }
 
-    pub fn answer(&mut self, part: u32, outcome: Result<Appended, ApiError>) {
+    fn answer(&mut self, part: u32, outcome: Result<Appended, ApiError>) {
         self.parts[part as usize].outcome = Some(outcome);
         self.missing -= 1;
     }
 
-    /// `None` under `acks=0`.
-    pub fn respond(self, throttle_ms: i32, call: &mut Call) -> Result<Option<Step>, Unheard> {
+    /// Returns `None` under `acks=0`, which has no response.
+    pub fn respond(
+        self,
+        throttle_ms: i32,
+        call: &mut Call,
+    ) -> Result<Option<Step>, CloseConnection> {
         for part in &self.parts {
             if let Some(Err(error)) = &part.outcome {
-                call.env.counts.error(ApiKey::Produce as i16, error.code);
+                call.ctx.counts.error(ApiKey::Produce as i16, error.code);
             }
         }
         if self.acks == 0 {
-            return self.log_losses(call.env).map(|()| None);
+            return self.log_losses(call.ctx).map(|()| None);
         }
-        let (env, version) = (&*call.env, call.header.version);
+        let (ctx, version) = (&*call.ctx, call.header.version);
         let (mut response, mut parts) = (ProduceResponse::default(), self.parts.iter().peekable());
         for (place, key) in self.topics.iter().enumerate() {
             let mut topic = match key {
@@ -347,11 +382,11 @@ impl Producing {
             while let Some(part) = parts.next_if(|part| part.topic == place) {
                 let mut answer = part.response(version);
                 if let Some(Err(error)) = &part.outcome
-                    && let Some(next) = env.newest_view.current_leader(
+                    && let Some(next) = ctx.newest_view.current_leader(
                         (key, part.index),
                         error.code,
                         call.listener_name(),
-                        env.me(),
+                        ctx.me(),
                     )
                 {
                     point_to(next, &mut answer, &mut response.node_endpoints);
@@ -363,19 +398,19 @@ impl Producing {
         Ok(Some(call.reply(&response.with_throttle_time_ms(throttle_ms))))
     }
 
-    fn log_losses(&self, env: &mut Env) -> Result<(), Unheard> {
+    fn log_losses(&self, ctx: &mut Context) -> Result<(), CloseConnection> {
         let mut outcome = Ok(());
         for Part { topic, index, outcome: result, .. } in &self.parts {
             if let Some(Err(error)) = result {
                 let (topic, code) = (&self.topics[*topic], error.code);
-                env.complain(
-                    |log| &mut log.lost_produces,
+                ctx.warn_throttled(
+                    Warning::LostProduce,
                     format_args!(
                         "dropped a batch for {topic}-{index} that was sent with acks=0, and closed \
                          its connection: {code:?}, {error}"
                     ),
                 );
-                outcome = Err(Unheard);
+                outcome = Err(CloseConnection);
             }
         }
         outcome
@@ -402,7 +437,7 @@ impl Part {
                 response
                     .with_error_code(code.into())
                     .with_base_offset(-1)
-                    .with_error_message(wire::error_message(error))
+                    .with_error_message(penstock_protocol::error_message(error))
                     .with_record_errors(at_fault.collect())
             }
         }
@@ -418,9 +453,10 @@ fn point_to(
     answer.current_leader =
         LeaderIdAndEpoch::default().with_leader_id(id).with_leader_epoch(next.epoch.0);
     if endpoints.iter().all(|endpoint| endpoint.node_id != id) {
-        let endpoint =
-            NodeEndpoint::default().with_node_id(id).with_host(wire::text(&next.endpoint.host));
-        let rack = next.broker.rack.as_deref().map(wire::text);
+        let endpoint = NodeEndpoint::default()
+            .with_node_id(id)
+            .with_host(penstock_protocol::text(&next.endpoint.host));
+        let rack = next.broker.rack.as_deref().map(penstock_protocol::text);
         endpoints.push(endpoint.with_port(next.endpoint.port.into()).with_rack(rack));
     }
 }

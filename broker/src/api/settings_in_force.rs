@@ -10,23 +10,27 @@ use penstock_core::metadata::Overrides;
 use penstock_core::metadata::default_min_isr;
 use penstock_core::metadata::{FeatureLevel, Image};
 
-use crate::shard::Env;
+use crate::context::Context;
 use crate::view::layers;
 
-pub(super) fn of_topic(overrides: &Overrides, factor: usize, env: &Env) -> Vec<Described> {
-    describe(env, factor, |layers| layers.describe_topic(overrides))
+pub(super) fn of_topic(overrides: &Overrides, factor: usize, ctx: &Context) -> Vec<Described> {
+    describe(ctx, factor, |layers| layers.describe_topic(overrides))
 }
 
 /// An unset `min.insync.replicas` is shown as a topic of the default replication factor gets it.
-pub(super) fn of_broker(env: &Env) -> Vec<Described> {
-    let image = &env.view.image;
+pub(super) fn of_broker(ctx: &Context) -> Vec<Described> {
+    let image = &ctx.view.image;
     let factor = ClusterConfig::read(&image.file_settings).replication_factor("");
     let factor = factor.unwrap_or(default_replication_factor(image.brokers.len()));
-    describe(env, factor, |layers| layers.describe_broker())
+    describe(ctx, factor, |layers| layers.describe_broker())
 }
 
-fn describe(env: &Env, factor: usize, list: impl Fn(Layers) -> Vec<Described>) -> Vec<Described> {
-    let (image, config) = (&env.view.image, &env.node.config);
+fn describe(
+    ctx: &Context,
+    factor: usize,
+    list: impl Fn(Layers) -> Vec<Described>,
+) -> Vec<Described> {
+    let (image, config) = (&ctx.view.image, &ctx.node.config);
     let file = file_in_force(image, config);
     let mut described = list(Layers { file: &file, ..layers(image, config) });
     for setting in &mut described {

@@ -33,7 +33,8 @@ fn every_shape_is_the_one_that_the_codec_reads_and_writes() {
     }
 }
 
-/// Where the two disagreed, the codec would reserve gigabytes or fail to, and abort this test.
+/// If a shape and the codec disagreed, the codec would try to reserve gigabytes, and abort this
+/// test.
 #[test]
 fn whatever_the_walk_passes_is_safe_to_decode() {
     let mut rng = fastrand::Rng::with_seed(1);

@@ -11,12 +11,12 @@ use penstock_core::protocol::LEVEL_FEATURE;
 
 use super::api_versions::METADATA_VERSION;
 use super::{Call, Handler, Step, ask_controller};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::error_fields;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT, since};
 
-/// From an upgrade to an unsafe downgrade.
+/// The upgrade types that a request may name, from an upgrade to an unsafe downgrade.
 const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = 1..=3;
 
 impl Handler for UpdateFeaturesRequest {
@@ -24,7 +24,7 @@ impl Handler for UpdateFeaturesRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let Self { feature_updates: updates, validate_only, timeout_ms, .. } = self;
-        let permitted = call.guard().require(Operation::Alter, CLUSTER);
+        let permitted = call.auth().require(Operation::Alter, CLUSTER);
         match permitted.and_then(|()| wanted_level(&updates)) {
             Ok(Some(level)) => ask_controller(
                 Request::RaiseLevel { level, validate_only },
@@ -36,7 +36,7 @@ impl Handler for UpdateFeaturesRequest {
     }
 }
 
-/// `None` if the updates change nothing.
+/// Returns `None` if the updates change nothing.
 fn wanted_level(updates: &[FeatureUpdateKey]) -> Outcome<Option<FeatureLevel>> {
     let refuse = |why: String| Err(ErrorCode::InvalidUpdateVersion.because(why));
     let (oldest, newest) = (FeatureLevel::OLDEST, FeatureLevel::NEWEST);

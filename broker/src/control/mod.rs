@@ -1,15 +1,16 @@
-//! The control thread's part of a node: it drives the control plane, and is the one writer of the
-//! views that shards get. A reply reaches a client only once every shard has the view behind it.
+//! The control thread's part of a node. It drives the control plane, and makes every view that the
+//! shards get. The controller's response reaches a client only once every shard has the view that
+//! includes the change.
 
-mod leftovers;
 mod placement;
+mod stray_dirs;
 mod views;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use penstock_config::NodeConfig;
-use penstock_controller::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status};
+use penstock_controller::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status, Transport};
 use penstock_core::Endpoint;
 use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
@@ -17,71 +18,79 @@ use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, metadata_log_id, partition_dir};
 
-use crate::message::{Asker, Content, Report};
+use crate::message::{
+    ControlMessage, ControllerReplyTo, Message, ShardMessage, ShardResponse, ToControl,
+};
+use crate::node::Node;
 use crate::view::{ShardId, View};
-use crate::{Message, Node, ToControl};
 use views::Views;
 
-pub enum ControlOutput {
-    /// The control plane's `Connect`, `Send`, `Close` or `Persist`.
-    Plane(Output),
-    /// To be delivered in order.
-    Shard(u16, Message),
+/// What [`Control::turn`] uses besides the control plane's connections and Raft log.
+pub trait ControlIo: Transport {
+    /// Delivers a message to the shard with this index. Messages to one shard keep their order.
+    fn post(&mut self, shard: usize, message: Message);
     /// Clients may be accepted from now on.
+    fn start_listening(&mut self);
+    /// The controlled shutdown has moved every leadership, so the listeners should close.
+    fn stop_listening(&mut self);
+}
+
+/// What a turn has yet to carry out.
+enum ControlOutput {
+    Shard(ShardId, Message),
     Ready,
-    /// Leadership has been handed over, so the listeners should close.
     Leaving,
-    /// The node has stopped. If cleanly, the caller is to leave the [`clean_stop`] mark.
+    /// The node has stopped, with the mark to leave if it stopped cleanly.
     Stopped(Option<CleanStop>),
     Fatal(String),
 }
 
-/// How a node stands, for those who monitor it.
+/// A snapshot of a node's state, for monitoring.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct NodeStatus {
     pub image: Arc<Image>,
     pub status: Status,
-    pub stage: Stage,
+    pub state: NodeState,
     pub are_shards_healthy: bool,
     /// How often this node has learnt of another active controller.
     pub controller_changes: u64,
-    pub(crate) view: Arc<View>,
+    pub view: Arc<View>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
-    /// It reads its metadata log.
+pub enum NodeState {
+    /// The node is reading its metadata log.
     #[default]
     Loading,
-    /// It has yet to be admitted by a controller, and to catch up.
+    /// The node has yet to register with a controller and to catch up.
     Joining,
     /// Clients are accepted.
     Open,
     Stopping,
 }
 
-impl Standing {
-    /// Of a node that is starting.
-    pub(crate) fn new(config: &NodeConfig) -> Self {
-        let (image, status, stage, controller_changes) = Default::default();
+impl NodeStatus {
+    /// The status of a node that is starting.
+    pub fn new(config: &NodeConfig) -> Self {
+        let (image, status, state, controller_changes) = Default::default();
         let view = Arc::new(View::empty(config));
-        Self { image, status, stage, are_shards_healthy: true, controller_changes, view }
+        Self { image, status, state, are_shards_healthy: true, controller_changes, view }
     }
 }
 
 pub struct Control {
     node: Arc<Node>,
-    plane: ControlPlane,
+    control_plane: ControlPlane,
     first_access: FirstAccess,
     views: Views,
     image: Arc<Image>,
     status: Status,
-    /// The last one known, and how often that has changed.
+    /// The last known active controller, and how often that has changed.
     controller: (Option<NodeId>, u64),
     outputs: VecDeque<ControlOutput>,
-    askers: BTreeMap<u64, (ShardId, Asker)>,
+    reply_tos: BTreeMap<u64, (ShardId, ControllerReplyTo)>,
     last_request: u64,
-    /// Each with the ping that every shard must have answered first.
+    /// Outputs that wait, each with the ping that every shard must have answered first.
     held: VecDeque<(u64, ControlOutput)>,
     pings: Pings,
     queries: BTreeMap<u64, Query>,
@@ -95,22 +104,22 @@ pub struct Control {
 struct Pings {
     last: u64,
     answered: Vec<u64>,
-    /// Of those that some shard has not answered, the oldest first.
+    /// When each ping that some shard has not answered was sent, the oldest first.
     sent_ms: VecDeque<Millis>,
     next_ms: Millis,
     are_shards_healthy: bool,
 }
 
 struct Query {
-    /// As the control plane knows it.
+    /// The control plane's id for the query.
     id: u64,
     ends: Vec<(PartitionId, Option<LogEnd>)>,
     missing: usize,
 }
 
 impl Control {
-    /// Reads what the node's directories hold, which blocks. The caller runs each `Persist` on the
-    /// Raft log, which only a controller has.
+    /// Reads the node's directories, which blocks. Returns the Raft log too, if the node is a
+    /// controller, for the driver's [`Transport::persist`].
     pub fn open(
         node: Arc<Node>,
         voters: Vec<(NodeId, Endpoint)>,
@@ -119,7 +128,8 @@ impl Control {
         now: Now,
     ) -> Result<(Self, Option<RaftLog>), StorageError> {
         let (disk, config) = (&node.disk, &node.config);
-        // These come first, so that a format from the future is refused before anything is written.
+        // The data directories are read first, so that a newer format is refused before anything is
+        // written.
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
         metadata_log_id::check(&**disk, log_dirs)?;
         let scan = partition_dir::scan(&**disk, log_dirs)?;
@@ -138,7 +148,7 @@ impl Control {
             config.security.is_guarded.then(|| FirstAccess::new(&stored, &credentials));
         let mut control = Self {
             first_access: first_access.unwrap_or_default(),
-            plane: ControlPlane::new(
+            control_plane: ControlPlane::new(
                 config,
                 &node.cluster_id,
                 voters,
@@ -152,7 +162,7 @@ impl Control {
             status: Status::default(),
             controller: (None, 0),
             outputs: VecDeque::new(),
-            askers: BTreeMap::new(),
+            reply_tos: BTreeMap::new(),
             last_request: 0,
             held: VecDeque::new(),
             pings: Pings {
@@ -168,21 +178,21 @@ impl Control {
             stopping: None,
             node,
         };
-        control.plane.bootstrap(credentials);
+        control.control_plane.bootstrap(credentials);
         Ok((control, raft_log))
     }
 
     /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
     pub fn limit_founding_level(&mut self, level: FeatureLevel) {
-        self.plane.limit_founding_level(level);
+        self.control_plane.limit_founding_level(level);
     }
 
     pub fn image(&self) -> &Arc<Image> {
         &self.image
     }
 
-    /// What callers of the controller's listener are checked against.
-    pub(crate) fn access(&self) -> &Access {
+    /// The credentials and ACLs that peers on the controller listener are checked against.
+    pub fn access(&self) -> &Access {
         self.first_access.or_newer(&self.image)
     }
 
@@ -190,56 +200,71 @@ impl Control {
         self.status
     }
 
-    /// `stage` is the driver's to say.
-    pub(crate) fn standing(&self, stage: Stage) -> Standing {
-        Standing {
+    /// Only the driver knows `state`.
+    pub fn node_status(&self, state: NodeState) -> NodeStatus {
+        NodeStatus {
             image: self.image.clone(),
             status: self.status,
-            stage,
+            state,
             are_shards_healthy: self.pings.are_shards_healthy,
             controller_changes: self.controller.1,
             view: self.views.last().clone(),
         }
     }
 
-    /// For news of links, `Persisted` and `Shutdown`.
+    /// Takes an input about a link, a Raft write or a shutdown.
     pub fn handle(&mut self, input: Input, now: Now) {
-        self.plane.handle(input, now);
+        self.control_plane.handle(input, now);
     }
 
-    pub fn receive(&mut self, ToControl(shard, report): ToControl, now: Now) {
-        match report {
-            Report::Request { asker, request, timeout_ms } => {
+    pub fn receive(&mut self, ToControl(shard, message): ToControl, now: Now) {
+        match message {
+            ControlMessage::Request { reply_to, request, timeout_ms } => {
                 self.last_request += 1;
-                self.askers.insert(self.last_request, (shard, asker));
-                self.plane
+                self.reply_tos.insert(self.last_request, (shard, reply_to));
+                self.control_plane
                     .handle(Input::Request { id: self.last_request, request, timeout_ms }, now);
             }
-            Report::LogEnds(id, ends) => {
+            ControlMessage::LogEnds(id, ends) => {
                 let query = self.queries.get_mut(&id).expect("a query stays until it is answered");
                 query.ends.extend(ends);
                 query.missing -= 1;
                 self.finish_query(id, now);
             }
-            Report::Pong(number) => self.pings.answered[usize::from(shard)] = number,
-            Report::Released(dir) => self.views.released(&dir),
-            Report::Stopped { is_clean } => {
+            ControlMessage::Pong(number) => self.pings.answered[usize::from(shard)] = number,
+            ControlMessage::Released(dir) => self.views.released(&dir),
+            ControlMessage::Stopped { is_clean } => {
                 let (left, were_clean) = self.stopping.expect("a shard stops when it is told to");
                 self.count_stopped(left - 1, were_clean && is_clean);
             }
-            Report::Fatal(reason) => self.outputs.push_back(ControlOutput::Fatal(reason)),
+            ControlMessage::Fatal(reason) => self.outputs.push_back(ControlOutput::Fatal(reason)),
         }
     }
 
-    pub fn next_deadline(&self) -> Millis {
-        self.plane.next_deadline().unwrap_or(Millis::MAX).min(self.pings.next_ms)
+    /// Carries out everything that follows from the input so far and from the time. Returns the
+    /// latest time for the next turn, or `None` once the node has stopped. An error is fatal.
+    pub fn turn(&mut self, now: Now, io: &mut impl ControlIo) -> Result<Option<Millis>, String> {
+        while let Some(output) = self.poll(now, io) {
+            match output {
+                ControlOutput::Shard(shard, message) => io.post(shard.into(), message),
+                ControlOutput::Ready => io.start_listening(),
+                ControlOutput::Leaving => io.stop_listening(),
+                ControlOutput::Stopped(None) => return Ok(None),
+                ControlOutput::Stopped(Some(stop)) => {
+                    let marked =
+                        clean_stop::mark(&*self.node.disk, &self.node.config.log_dirs, stop);
+                    return marked.map(|()| None).map_err(|error| error.to_string());
+                }
+                ControlOutput::Fatal(reason) => return Err(reason),
+            }
+        }
+        Ok(Some(self.control_plane.next_deadline().unwrap_or(Millis::MAX).min(self.pings.next_ms)))
     }
 
-    /// Call until it returns `None`, after input and by the [deadline](Self::next_deadline).
-    pub fn poll(&mut self, now: Now) -> Option<ControlOutput> {
+    fn poll(&mut self, now: Now, transport: &mut impl Transport) -> Option<ControlOutput> {
         if self.outputs.is_empty() {
             self.watch_shards(now);
-            while let Some(output) = self.plane.poll(now) {
+            while let Some(output) = self.control_plane.poll(now, transport) {
                 self.carry_out(output, now);
             }
             self.publish(now);
@@ -262,10 +287,18 @@ impl Control {
                 }
             }
             Output::Reply { id, response } => {
-                let (shard, asker) = self.askers.remove(&id).expect("a request is answered once");
-                let reply = Message(Content::Reply(asker, Box::new(response)));
+                let (shard, reply_to) =
+                    self.reply_tos.remove(&id).expect("a request is answered once");
+                let message = match reply_to {
+                    ControllerReplyTo::Client(reply_to) => {
+                        ShardMessage::Response(reply_to, ShardResponse::Controller(response.into()))
+                    }
+                    ControllerReplyTo::Leaders(proposals) => ShardMessage::IsrAnswered(proposals),
+                    ControllerReplyTo::Nobody => return,
+                };
                 self.publish(now);
-                self.held.push_back((self.pings.last, ControlOutput::Shard(shard, reply)));
+                self.held
+                    .push_back((self.pings.last, ControlOutput::Shard(shard, Message(message))));
             }
             Output::QueryLogEnds { id, partitions } => {
                 self.publish(now);
@@ -275,10 +308,9 @@ impl Control {
             Output::Stopped => {
                 self.publish(now);
                 self.outputs.push_back(ControlOutput::Leaving);
-                self.tell_shards(|| Content::Stop);
+                self.tell_shards(|| ShardMessage::Stop);
                 self.count_stopped(self.node.capacity.shards, true);
             }
-            other => self.outputs.push_back(ControlOutput::Plane(other)),
         }
     }
 
@@ -293,9 +325,9 @@ impl Control {
         }
     }
 
-    fn tell_shards(&mut self, mut content: impl FnMut() -> Content) {
+    fn tell_shards(&mut self, mut message: impl FnMut() -> ShardMessage) {
         let shards = 0..self.node.capacity.shards as ShardId;
-        self.outputs.extend(shards.map(|shard| ControlOutput::Shard(shard, Message(content()))));
+        self.outputs.extend(shards.map(|shard| ControlOutput::Shard(shard, Message(message()))));
     }
 
     fn publish(&mut self, now: Now) {
@@ -313,11 +345,13 @@ impl Control {
                 self.stopping = Some((self.node.capacity.shards, false));
                 return self.outputs.push_back(ControlOutput::Fatal(reason));
             }
-            self.plane.handle(Input::MayRegister, now);
+            self.control_plane.handle(Input::MayRegister, now);
         }
         if let Some((view, changes)) = self.views.next(&self.image, self.status) {
             let mut changes = changes.into_iter();
-            self.tell_shards(|| Content::View(view.clone(), changes.next().unwrap_or_default()));
+            self.tell_shards(|| {
+                ShardMessage::View(view.clone(), changes.next().unwrap_or_default())
+            });
             self.ping(now);
         }
         let config = &self.node.config;
@@ -327,7 +361,8 @@ impl Control {
         }
     }
 
-    /// This blocks, once, before any shard has a replica.
+    /// Checks that the data directories belong to this metadata log, and marks them. This blocks,
+    /// but only once, and before any shard has a replica.
     fn claim_dirs(&self) -> Result<(), String> {
         match metadata_log_id::claim(
             &*self.node.disk,
@@ -350,7 +385,7 @@ impl Control {
         self.pings.sent_ms.push_back(now.steady_ms);
         self.pings.next_ms = now.steady_ms + self.node.config.broker_session_timeout_ms / 3;
         let number = self.pings.last;
-        self.tell_shards(|| Content::Ping(number));
+        self.tell_shards(|| ShardMessage::Ping(number));
     }
 
     /// A node with a stuck shard must not look alive.
@@ -370,7 +405,7 @@ impl Control {
                 true => tracing::info!("every shard is making progress again"),
                 false => tracing::error!("a shard has made no progress for {session_ms} ms"),
             }
-            self.plane.handle(Input::ShardsHealthy(are_healthy), now);
+            self.control_plane.handle(Input::ShardsHealthy(are_healthy), now);
         }
         match unanswered {
             _ if now.steady_ms < pings.next_ms => {}
@@ -394,7 +429,7 @@ impl Control {
         let number = self.last_request;
         self.queries.insert(number, Query { id, ends, missing: by_shard.len() });
         for (shard, partitions) in by_shard {
-            let query = Message(Content::QueryLogEnds(number, partitions));
+            let query = Message(ShardMessage::QueryLogEnds(number, partitions));
             self.outputs.push_back(ControlOutput::Shard(shard, query));
         }
         self.finish_query(number, now);
@@ -404,7 +439,7 @@ impl Control {
         if self.queries[&number].missing == 0
             && let Some(Query { id, ends, .. }) = self.queries.remove(&number)
         {
-            self.plane.handle(Input::LogEnds { id, ends }, now);
+            self.control_plane.handle(Input::LogEnds { id, ends }, now);
         }
     }
 }

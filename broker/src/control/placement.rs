@@ -11,8 +11,8 @@ use penstock_storage::partition_dir::FoundDir;
 use crate::view::ShardId;
 
 pub(super) struct Placement {
-    homes: BTreeMap<PartitionId, Home>,
-    /// For each shard, how many replicas it has that prefer to follow, and to lead.
+    placed: BTreeMap<PartitionId, Placed>,
+    /// For each shard, how many of its replicas are not the preferred leader, and how many are.
     shard_loads: Vec<[usize; 2]>,
     log_dirs: Vec<(PathBuf, usize)>,
     /// Directories found at start that no replica has claimed yet.
@@ -22,7 +22,7 @@ pub(super) struct Placement {
     releasing: BTreeMap<PathBuf, (ShardId, usize)>,
 }
 
-struct Home {
+struct Placed {
     shard: ShardId,
     leads: bool,
     dir: Arc<Path>,
@@ -35,7 +35,7 @@ fn name(dir: &Path) -> PathBuf {
 impl Placement {
     pub fn new(shards: usize, log_dirs: &[PathBuf]) -> Self {
         Self {
-            homes: BTreeMap::new(),
+            placed: BTreeMap::new(),
             shard_loads: vec![[0; 2]; shards],
             log_dirs: log_dirs.iter().map(|dir| (dir.clone(), 0)).collect(),
             found: BTreeMap::new(),
@@ -43,7 +43,8 @@ impl Placement {
         }
     }
 
-    /// Has a directory from an earlier run used for its partition. False if one already is.
+    /// Reserves a directory from an earlier run for its partition. Returns false if the partition
+    /// already has one.
     pub fn reuse(&mut self, id: PartitionId, found: &FoundDir) -> bool {
         let is_first = !self.found.contains_key(&id);
         if is_first {
@@ -66,7 +67,7 @@ impl Placement {
     }
 
     pub fn owner(&self, id: PartitionId) -> Option<ShardId> {
-        self.homes.get(&id).map(|home| home.shard)
+        self.placed.get(&id).map(|placed| placed.shard)
     }
 
     pub fn add(&mut self, id: PartitionId, topic: &str, leads: bool) -> (ShardId, Arc<Path>) {
@@ -87,12 +88,12 @@ impl Placement {
             log_dir.join(name)
         });
         let dir = Arc::<Path>::from(dir);
-        self.homes.insert(id, Home { shard, leads, dir: dir.clone() });
+        self.placed.insert(id, Placed { shard, leads, dir: dir.clone() });
         (shard, dir)
     }
 
     pub fn remove(&mut self, id: PartitionId) -> Option<ShardId> {
-        let Home { shard, leads, dir } = self.homes.remove(&id)?;
+        let Placed { shard, leads, dir } = self.placed.remove(&id)?;
         self.shard_loads[usize::from(shard)][usize::from(leads)] -= 1;
         self.count_in_log_dir(&dir, -1);
         self.releasing.entry(name(&dir)).or_insert((shard, 0)).1 += 1;

@@ -11,22 +11,22 @@ use penstock_core::metadata::Overrides;
 use penstock_core::metadata::{FeatureLevel, Image, Topic};
 use penstock_storage::partition_dir::DirScan;
 
-use super::leftovers::{self, Fate};
 use super::placement::Placement;
-use crate::Node;
-use crate::message::Change;
+use super::stray_dirs::{self, Disposition};
+use crate::message::ReplicaChange;
+use crate::node::Node;
 use crate::view::{ShardId, TopicView, View, layers};
 
 pub(super) struct Views {
     node: Arc<Node>,
     last: Arc<View>,
     placement: Placement,
-    /// Until the first view has said which of its directories are wanted.
+    /// The directories found at start, until the first view has said which of them are wanted.
     scan: Option<DirScan>,
 }
 
-/// By shard.
-type Changes = Vec<Vec<Change>>;
+/// The changes for each shard.
+type Changes = Vec<Vec<ReplicaChange>>;
 
 impl Views {
     pub fn new(node: Arc<Node>, scan: DirScan) -> Self {
@@ -46,8 +46,9 @@ impl Views {
         self.placement.released(dir);
     }
 
-    /// There is none before this run's registration, since an older image could make the node lead
-    /// in an epoch that it has led in before, or delete a directory that is wanted.
+    /// The next view, if anything has changed. There is no view before this run's registration,
+    /// since an older image could make the node lead in an epoch that it has led in before, or
+    /// delete a directory that is wanted.
     pub fn next(&mut self, image: &Arc<Image>, status: Status) -> Option<(Arc<View>, Changes)> {
         status.broker_epoch?;
         if Arc::ptr_eq(image, &self.last.image) && status == self.last.status {
@@ -65,14 +66,16 @@ impl Views {
         }
         let mut changes: Changes = (0..node.capacity.shards).map(|_| Vec::new()).collect();
         if let Some(scan) = self.scan.take() {
-            self.sort_out(scan, image, &mut changes);
+            self.handle_found_dirs(scan, image, &mut changes);
         }
-        // Removals come first, so that a name that is used again is known to be on its way out.
+        // Removals come first, so that a reused directory name is known to be in the course of
+        // removal.
         for (old, new) in image.topics_changed_since(&last.image) {
             if let (Some(gone), None) = (old, new) {
                 view.by_id.remove(&gone.id);
                 view.by_name.remove(&gone.name);
-                // Level 1 records no deletions, so there it must do to have seen the topic go.
+                // Feature level 1 records no deletions, so there it is enough to have seen the
+                // topic go.
                 let is_deleted = last.image.level == FeatureLevel::V1
                     || image.deleted_topics.contains(gone.id, &gone.name);
                 gone.iter().for_each(|(id, _)| self.remove(id, is_deleted, &mut changes));
@@ -92,7 +95,7 @@ impl Views {
             let old = last.by_id.get(&topic.id);
             let has_new_overrides = old.is_none_or(|old| old.topic.overrides != topic.overrides);
             if has_new_overrides {
-                note_idle_settings(topic);
+                warn_of_inert_settings(topic);
             }
             let same = old.filter(|_| !has_new_overrides && !have_defaults_changed);
             let config = same
@@ -106,7 +109,8 @@ impl Views {
         Some((self.last.clone(), changes))
     }
 
-    /// `same` is the topic as it was, if its settings have not changed.
+    /// Places a topic's replicas on shards. `same` is the topic in the last view, if its settings
+    /// have not changed.
     fn place(
         &mut self,
         topic: &Topic,
@@ -121,20 +125,20 @@ impl Views {
             }
             if self.placement.owner(id).is_some() {
                 let (_, before) = last.image.partition(id).expect("a replica was in the last view");
-                match leftovers::of_changed((before, state), last.image.level, me) {
-                    Fate::Use => {}
-                    fate => self.remove(id, fate == Fate::Delete, changes),
+                match stray_dirs::of_changed((before, state), last.image.level, me) {
+                    Disposition::Use => {}
+                    disposition => self.remove(id, disposition == Disposition::Delete, changes),
                 }
             }
             if !state.replicas.contains(&me) {
                 return None;
             }
             let (shard, change) = match self.placement.owner(id) {
-                Some(shard) => (shard, Change::Update(id)),
+                Some(shard) => (shard, ReplicaChange::Update(id)),
                 None => {
                     let is_found = self.placement.is_found(id);
                     let (shard, dir) = self.placement.add(id, &topic.name, state.replicas[0] == me);
-                    (shard, Change::Add { id, dir, is_found })
+                    (shard, ReplicaChange::Add { id, dir, is_found })
                 }
             };
             changes[usize::from(shard)].push(change);
@@ -145,25 +149,29 @@ impl Views {
 
     fn remove(&mut self, id: PartitionId, is_unwanted: bool, changes: &mut Changes) {
         if let Some(shard) = self.placement.remove(id) {
-            changes[usize::from(shard)].push(Change::Remove { id, is_unwanted });
+            changes[usize::from(shard)].push(ReplicaChange::Remove { id, is_unwanted });
         }
     }
 
-    fn sort_out(&mut self, mut scan: DirScan, image: &Image, changes: &mut Changes) {
-        changes[0].extend(scan.trash.into_iter().map(Change::Trash));
+    fn handle_found_dirs(&mut self, mut scan: DirScan, image: &Image, changes: &mut Changes) {
+        changes[0].extend(scan.trash.into_iter().map(ReplicaChange::Trash));
         // Of two directories of one partition, that of the later assignment is used.
         scan.partitions.sort_by_key(|found| Reverse(found.added_in));
         for found in scan.partitions {
             let id = found.topic.map(|topic| PartitionId { topic, index: found.index });
-            let (fate, path) = (
-                leftovers::of_found(&found, image, self.node.config.node_id),
+            let (disposition, path) = (
+                stray_dirs::of_found(&found, image, self.node.config.node_id),
                 found.path.display(),
             );
-            match fate {
-                Fate::Use if id.is_some_and(|id| self.placement.reuse(id, &found)) => continue,
-                Fate::Use | Fate::SetAside => {}
-                Fate::Delete => tracing::info!("removing {path}, which was deleted or moved"),
-                Fate::Leave => {
+            match disposition {
+                Disposition::Use if id.is_some_and(|id| self.placement.reuse(id, &found)) => {
+                    continue;
+                }
+                Disposition::Use | Disposition::SetAside => {}
+                Disposition::Delete => {
+                    tracing::info!("removing {path}, which was deleted or moved")
+                }
+                Disposition::Leave => {
                     tracing::warn!(
                         "{path} is kept, and not served: the metadata has neither this partition \
                          nor a record of its deletion. If the metadata was restored from an older \
@@ -173,19 +181,20 @@ impl Views {
                 }
             }
             let (shard, is_unwanted) =
-                (self.placement.add_stray(&found.path), fate == Fate::Delete);
-            changes[usize::from(shard)].push(Change::Stray { dir: found.path.into(), is_unwanted });
+                (self.placement.add_stray(&found.path), disposition == Disposition::Delete);
+            changes[usize::from(shard)]
+                .push(ReplicaChange::Stray { dir: found.path.into(), is_unwanted });
         }
     }
 }
 
-fn note_idle_settings(topic: &Topic) {
-    let idle = overrides_without_effect(Resource::Topic, &topic.overrides);
-    if !idle.is_empty() {
+fn warn_of_inert_settings(topic: &Topic) {
+    let inert = overrides_without_effect(Resource::Topic, &topic.overrides);
+    if !inert.is_empty() {
         tracing::warn!(
             "topic {} sets {}, which Penstock does not act on",
             topic.name,
-            idle.join(", ")
+            inert.join(", ")
         );
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Micros;
 
-/// The first ends at 16 µs and the last but one at 33.6 s.
+/// The first bucket ends at 16 µs, and the last but one at 33.6 s.
 const BUCKETS: usize = 23;
 const FIRST_BITS: u32 = 4;
 
@@ -28,7 +28,7 @@ impl Histogram {
         self.counts.iter().sum()
     }
 
-    /// Each bucket's longest time, which the last has none of, and its own count.
+    /// Each bucket's upper bound and its own count. The last bucket has no bound.
     pub fn buckets(&self) -> impl Iterator<Item = (Option<Micros>, u64)> {
         let bounds = (FIRST_BITS..).take(BUCKETS - 1).map(|bits| Some(1 << bits));
         bounds.chain([None]).zip(self.counts)

@@ -1,5 +1,5 @@
-//! What a shard counts. These are plain numbers that only their shard touches. Whoever wants them
-//! posts it a letter, and gets a copy.
+//! A shard's counters. They are plain numbers that only their shard touches, and monitoring asks
+//! the shard for a copy.
 
 mod histogram;
 mod stopwatch;
@@ -12,9 +12,10 @@ use penstock_core::{ErrorCode, Millis, TopicId};
 
 pub use histogram::Histogram;
 pub use stopwatch::Stage;
-pub(crate) use stopwatch::{Micros, Passage, Stopwatch};
+pub(crate) use stopwatch::{AppendTimings, Micros, Stopwatch, SyncClock};
 
-/// Of one shard. Clients choose their ids, so any more are counted together.
+/// The most client ids that one shard counts separately. Clients choose their ids, so any more are
+/// counted together.
 const MAX_CLIENTS: usize = 256;
 const MAX_CLIENT_ID_BYTES: usize = 128;
 /// An id that has fetched nothing for this long may give up its place.
@@ -23,7 +24,7 @@ const OTHER_CLIENTS: &[u8] = b"(other)";
 
 /// Requests whose stages are counted together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RequestKind {
     Produce,
     Fetch,
     FollowerFetch,
@@ -50,7 +51,7 @@ pub struct ClientCounts {
     seen_ms: Millis,
 }
 
-/// Things that happen seldom.
+/// Counts of rare events.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Events {
     pub stalls: u64,
@@ -71,13 +72,13 @@ pub struct Events {
 
 #[derive(Clone, Debug, Default)]
 pub struct Counts {
-    /// By API key. The time that a request asked to wait is left out.
+    /// Request times by API key, without the time that a request asked to wait.
     pub requests: Vec<Histogram>,
-    /// By [`Kind`] and [`Stage`], of the requests that spent any time there.
-    pub stages: [[Histogram; Stage::ALL.len()]; Kind::ALL.len()],
-    /// By the stage that took longest.
+    /// Times by [`RequestKind`] and [`Stage`], of the requests that spent any time in that stage.
+    pub stages: [[Histogram; Stage::ALL.len()]; RequestKind::ALL.len()],
+    /// Slow requests, by the stage that took longest.
     pub slow_requests: [u64; Stage::ALL.len()],
-    /// By API key and error code.
+    /// Errors by API key and error code.
     pub errors: BTreeMap<(i16, i16), u64>,
     pub topics: HashMap<TopicId, TopicCounts>,
     pub clients: HashMap<Box<[u8]>, ClientCounts>,
@@ -90,7 +91,7 @@ pub fn api_name(key: i16) -> String {
     ApiKey::try_from(key).map_or(format!("API {key}"), |key| format!("{key:?}"))
 }
 
-impl Kind {
+impl RequestKind {
     pub const ALL: [Self; 4] = [Self::Produce, Self::Fetch, Self::FollowerFetch, Self::Other];
 
     pub fn name(self) -> &'static str {
@@ -145,7 +146,7 @@ impl Counts {
         self.clients.entry(id.into()).or_default()
     }
 
-    /// Adds another shard's.
+    /// Adds another shard's counts to these.
     pub fn merge(&mut self, other: &Self) {
         self.requests.resize(self.requests.len().max(other.requests.len()), Histogram::default());
         let mine = self.stages.iter_mut().flatten().chain(&mut self.requests);

@@ -3,14 +3,15 @@
 
 use std::fmt;
 
-use super::Kind;
+use super::RequestKind;
 
-/// On a steady clock that all of a node's shards share.
+/// Microseconds on a steady clock that all of a node's shards share.
 pub(crate) type Micros = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Read but not begun, being checked, or done but behind an earlier request.
+    /// The request is read but not begun, is being validated, or is done but behind an earlier
+    /// request.
     Queue,
     CrossCore,
     Append,
@@ -19,7 +20,8 @@ pub enum Stage {
     Replication,
     ColdRead,
     Send,
-    /// What the client asked for: a long poll, or a group's rebalance. It makes no request slow.
+    /// Waiting that the client asked for: a long poll, or a group's rebalance. This stage makes no
+    /// request slow.
     Wait,
 }
 
@@ -44,25 +46,25 @@ impl Stage {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stopwatch {
     pub api: i16,
-    pub kind: Kind,
+    pub kind: RequestKind,
     last: Micros,
     pub(super) spent: [u32; Stage::ALL.len()],
 }
 
-/// A batch's way through its partition's owner.
+/// When a batch passed each step on its partition's shard.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Passage {
+pub(crate) struct AppendTimings {
     pub is_remote: bool,
     pub taken: Micros,
     pub written: Micros,
-    /// The part of the time between those two in which the log was syncing.
+    /// How long the log was syncing between `taken` and `written`.
     pub syncing: Micros,
     pub answered: Micros,
 }
 
 impl Stopwatch {
     pub fn new(api: i16, read_at: Micros) -> Self {
-        Self { api, kind: Kind::Other, last: read_at, spent: Default::default() }
+        Self { api, kind: RequestKind::Other, last: read_at, spent: Default::default() }
     }
 
     /// Gives a stage the time from the last lap to `at`, if that is later.
@@ -72,12 +74,12 @@ impl Stopwatch {
         self.last += time;
     }
 
-    pub fn follow(&mut self, passage: &Passage, now: Micros) {
-        let crossing = if passage.is_remote { Stage::CrossCore } else { Stage::Queue };
-        self.lap(crossing, passage.taken);
-        self.lap(Stage::Append, passage.written.saturating_sub(passage.syncing));
-        self.lap(Stage::Sync, passage.written);
-        self.lap(Stage::Replication, passage.answered);
+    pub fn follow(&mut self, timings: &AppendTimings, now: Micros) {
+        let crossing = if timings.is_remote { Stage::CrossCore } else { Stage::Queue };
+        self.lap(crossing, timings.taken);
+        self.lap(Stage::Append, timings.written.saturating_sub(timings.syncing));
+        self.lap(Stage::Sync, timings.written);
+        self.lap(Stage::Replication, timings.answered);
         self.lap(crossing, now);
     }
 
@@ -103,5 +105,26 @@ impl fmt::Display for Stopwatch {
             parts.map(|(stage, spent)| format!("{} {:.1}", stage.name(), ms(spent))).collect();
         let (total, longest) = (ms(self.worked_us()), self.longest().name());
         write!(f, "{total:.1} ms, mostly in stage {longest} [{}]", parts.join(", "))
+    }
+}
+
+/// A clock that runs only while one log syncs.
+#[derive(Default)]
+pub(crate) struct SyncClock {
+    total: Micros,
+    since: Option<Micros>,
+}
+
+impl SyncClock {
+    pub fn start(&mut self, now: Micros) {
+        self.since.get_or_insert(now);
+    }
+
+    pub fn stop(&mut self, now: Micros) {
+        (self.total, self.since) = (self.read(now), None);
+    }
+
+    pub fn read(&self, now: Micros) -> Micros {
+        self.total + self.since.map_or(0, |since| now.saturating_sub(since))
     }
 }

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use penstock_config::MAX_CONTROLLERS;
 use penstock_core::Endpoint;
 use penstock_core::metadata::{self, FeatureLevel};
-use penstock_core::{Millis, NodeId};
+use penstock_core::{Millis, NodeId, PeerLink};
 
 use super::wire::{self, Hello, Message, Standing, ToController, ToNode};
+use crate::LinkId;
 use crate::controller::Process;
-use crate::{LinkId, Output};
+use crate::io::Io;
 
 const KEEP_ALIVE_MS: Millis = 500;
 /// A link that is silent this long is given up, since TCP may take minutes to notice.
@@ -42,7 +43,7 @@ pub(super) struct Links {
     keep_alive_at: Millis,
     complain_at: Millis,
     standing: Option<Standing>,
-    pub outputs: VecDeque<Output>,
+    pub io: VecDeque<Io>,
     pub loopback: VecDeque<Message>,
 }
 
@@ -53,9 +54,7 @@ struct Target {
     node: Option<NodeId>,
     /// The highest level that it read then.
     newest_level: FeatureLevel,
-    link: Option<LinkId>,
-    dial_at: Millis,
-    failures: u32,
+    link: PeerLink<LinkId>,
     refused: bool,
     objection: Option<String>,
 }
@@ -80,7 +79,7 @@ impl Links {
             keep_alive_at: 0,
             complain_at: 0,
             standing: None,
-            outputs: VecDeque::new(),
+            io: VecDeque::new(),
             loopback: VecDeque::new(),
         }
     }
@@ -95,9 +94,7 @@ impl Links {
                 endpoint: endpoint.clone(),
                 node: None,
                 newest_level: FeatureLevel::OLDEST,
-                link: None,
-                dial_at: 0,
-                failures: 0,
+                link: PeerLink::default(),
                 refused: false,
                 objection: None,
             });
@@ -108,7 +105,7 @@ impl Links {
         self.dialled += 1;
         let link = LinkId::Dialled(self.dialled);
         self.add(link, probing, now);
-        self.outputs.push_back(Output::Connect { link, endpoint, is_probe: probing.is_some() });
+        self.io.push_back(Io::Connect { link, endpoint, is_probe: probing.is_some() });
         link
     }
 
@@ -140,7 +137,7 @@ impl Links {
     }
 
     fn close(&mut self, link: LinkId, now: Millis) {
-        self.outputs.push_back(Output::Close { link });
+        self.io.push_back(Io::Close { link });
         self.closed(link, false, now);
     }
 
@@ -148,11 +145,11 @@ impl Links {
         if let Some(broker) = self.open.remove(&link)?.probing {
             return refused.then_some(Event::BrokerRefused(broker));
         }
-        let target = self.targets.iter_mut().find(|target| target.link == Some(link))?;
+        let target =
+            self.targets.iter_mut().find(|target| target.link.connection() == Some(link))?;
         // The first redial is immediate: a refusal is how a death is noticed.
-        let wait_ms = ((10 << target.failures.min(8)) - 10).min(MAX_REDIAL_MS);
-        (target.link, target.dial_at, target.refused) = (None, now + wait_ms, refused);
-        target.failures += 1;
+        target.link.fail(now, |failures| ((5 << failures.min(9)) - 10).min(MAX_REDIAL_MS));
+        target.refused = refused;
         target.node.filter(|_| refused).map(Event::ControllerRefused)
     }
 
@@ -190,7 +187,7 @@ impl Links {
         let peer = Hello::decode(bytes).ok_or("the peer is not a Penstock node")?;
         if peer.process == self.hello.process {
             if let LinkId::Dialled(_) = id {
-                self.targets.retain(|target| target.link != Some(id));
+                self.targets.retain(|target| target.link.connection() != Some(id));
                 self.close(id, now);
             }
             return Ok(None);
@@ -199,11 +196,14 @@ impl Links {
         // A controller of too old a release is no reason for this node to stop.
         let is_rejection =
             peer.cluster != self.hello.cluster || peer.level > self.hello.newest_level;
-        if let Some(target) = self.targets.iter_mut().find(|target| target.link == Some(id)) {
+        if let Some(target) =
+            self.targets.iter_mut().find(|target| target.link.connection() == Some(id))
+        {
             (target.refused, target.objection) =
                 (false, objection.clone().filter(|_| is_rejection));
             if objection.is_none() {
-                (target.node, target.failures) = (Some(peer.process.node), 0);
+                target.node = Some(peer.process.node);
+                target.link.succeeded();
                 target.newest_level = peer.newest_level;
             }
         }
@@ -213,7 +213,7 @@ impl Links {
             self.send(Peer::Link(id), Message::Standing(standing));
             // The caller may be a controller that has just come up.
             let its = |target: &&mut Target| target.node.is_none_or(|it| it == peer.process.node);
-            self.targets.iter_mut().filter(its).for_each(|target| target.dial_at = now);
+            self.targets.iter_mut().filter(its).for_each(|target| target.link.redial_at(now));
         }
         Ok(Some(Event::Greeted))
     }
@@ -238,7 +238,7 @@ impl Links {
     }
 
     fn send_bytes(&mut self, link: LinkId, message: &[u8]) {
-        self.outputs.extend(wire::frames(message).map(|bytes| Output::Send { link, bytes }));
+        self.io.extend(wire::frames(message).map(|bytes| Io::Send { link, bytes }));
     }
 
     pub fn is_open(&self, link: LinkId) -> bool {
@@ -345,15 +345,16 @@ impl Links {
         }
         for at in 0..self.targets.len() {
             let target = &self.targets[at];
-            if target.link.is_none() && now >= target.dial_at {
-                self.targets[at].link = Some(self.dial(target.endpoint.clone(), None, now));
+            if target.link.is_dial_due(now) {
+                let link = self.dial(target.endpoint.clone(), None, now);
+                self.targets[at].link.dialled(link);
             }
         }
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        let waiting = self.targets.iter().filter(|target| target.link.is_none());
+        let dials = self.targets.iter().filter_map(|target| target.link.next_dial_ms());
         let keep_alive = (!self.open.is_empty()).then_some(self.keep_alive_at);
-        waiting.map(|target| target.dial_at).chain(keep_alive).min()
+        dials.chain(keep_alive).min()
     }
 }

@@ -36,7 +36,8 @@ use self::seat::Seat;
 use self::shutdown::Shutdown;
 use self::wire::{Hello, ToController};
 use crate::controller::Process;
-use crate::{Output, Status};
+use crate::io::Io;
+use crate::{Output, Status, Transport};
 
 /// Feed it with [`handle`](Self::handle), call [`poll`](Self::poll) until it returns `None`, and
 /// poll again by [`next_deadline`](Self::next_deadline).
@@ -147,19 +148,30 @@ impl ControlPlane {
         self.founding.max_level = level;
     }
 
-    pub fn poll(&mut self, now: Now) -> Option<Output> {
-        let is_drained = self.outputs.is_empty() && self.links.outputs.is_empty();
-        if is_drained && self.deadline.is_some_and(|at| now.steady_ms >= at) {
-            let time = self.clock.read(now);
-            self.stirred = true;
-            while std::mem::take(&mut self.stirred) && !self.finished {
-                if let Err(reason) = self.turn(time) {
-                    self.finish(Output::Fatal(reason));
+    /// Does what is due, and returns the next output. Call this until it returns `None`.
+    pub fn poll(&mut self, now: Now, transport: &mut impl Transport) -> Option<Output> {
+        loop {
+            let is_drained = self.outputs.is_empty() && self.links.io.is_empty();
+            if is_drained && self.deadline.is_some_and(|at| now.steady_ms >= at) {
+                let time = self.clock.read(now);
+                self.stirred = true;
+                while std::mem::take(&mut self.stirred) && !self.finished {
+                    if let Err(reason) = self.turn(time) {
+                        self.finish(Output::Fatal(reason));
+                    }
                 }
+                self.deadline = self.earliest_deadline(time).filter(|_| !self.finished);
             }
-            self.deadline = self.earliest_deadline(time).filter(|_| !self.finished);
+            match self.links.io.pop_front() {
+                Some(Io::Connect { link, endpoint, is_probe }) => {
+                    transport.connect(link, endpoint, is_probe)
+                }
+                Some(Io::Send { link, bytes }) => transport.send(link, bytes),
+                Some(Io::Close { link }) => transport.close(link),
+                Some(Io::Persist { seq, write }) => transport.persist(seq, write),
+                None => return self.outputs.pop_front(),
+            }
         }
-        self.links.outputs.pop_front().or_else(|| self.outputs.pop_front())
     }
 
     /// When to poll next, on the steady clock.
@@ -265,7 +277,7 @@ impl ControlPlane {
             if !self.stirred
                 && let Some((seq, write)) = quorum.take_write(now)
             {
-                self.outputs.push_back(Output::Persist { seq, write });
+                self.links.io.push_back(Io::Persist { seq, write });
             }
         }
         self.links.announce(seat.standing(self.active.as_ref().map(|active| active.term)));

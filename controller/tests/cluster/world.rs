@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use penstock_config::NodeConfig;
 use penstock_controller::{
     ControlPlane, Input, LinkId, LogEnd, NewTopic, Outcome, Output, Request, Response, Status,
+    Transport,
 };
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, Partition, RaftState};
-use penstock_core::{LeaderEpoch, Millis, NodeId, Now, Offset};
+use penstock_core::{Endpoint, LeaderEpoch, Millis, NodeId, Now, Offset};
 use penstock_storage::disk::MemoryDisk;
 use penstock_storage::raft_log::RaftLog;
 
@@ -331,7 +333,10 @@ impl World {
 
     fn poll(&mut self, at: usize) {
         let now = self.clock();
-        while let Some(output) = self.nodes[at].running.as_mut().and_then(|it| it.0.poll(now)) {
+        while let Some(mut running) = self.nodes[at].running.take() {
+            let output = running.0.poll(now, &mut Wires((at, self.nodes[at].run), self));
+            self.nodes[at].running = Some(running);
+            let Some(output) = output else { break };
             self.carry_out(at, output);
         }
     }
@@ -340,23 +345,6 @@ impl World {
         let node = &mut self.nodes[at];
         let run = (at, node.run);
         match output {
-            Output::Connect { link, endpoint, .. } => {
-                let time = self.now + self.rng.u64(1..=self.max_delay_ms);
-                self.schedule(time, run, Event::Dial(link, endpoint.port));
-            }
-            Output::Send { link, mut bytes } => {
-                if self.garble.is_some_and(|odds| self.rng.u32(..odds) == 0) {
-                    let mut changed = bytes.to_vec();
-                    changed[self.rng.usize(..bytes.len())] = self.rng.u8(..) >> self.rng.u8(..8);
-                    bytes = changed.into();
-                }
-                self.transmit(run, link, |link| Input::Received { link, bytes });
-            }
-            Output::Close { link } => self.close(run, link),
-            Output::Persist { seq, write } => {
-                let time = self.now + node.fsync_ms;
-                self.schedule(time, run, Event::Write(seq, write));
-            }
             Output::Image(image) => {
                 assert!(image.index > node.image.index, "an image goes back");
                 let first = self.images.entry(image.index).or_insert_with(|| image.clone());
@@ -392,5 +380,35 @@ impl World {
                 self.kill(at);
             }
         }
+    }
+}
+
+/// The network and the disk, as one run of one node reaches them.
+struct Wires<'a>(Run, &'a mut World);
+
+impl Transport for Wires<'_> {
+    fn connect(&mut self, link: LinkId, endpoint: Endpoint, _: bool) {
+        let Self(run, world) = self;
+        let time = world.now + world.rng.u64(1..=world.max_delay_ms);
+        world.schedule(time, *run, Event::Dial(link, endpoint.port));
+    }
+
+    fn send(&mut self, link: LinkId, mut bytes: Bytes) {
+        let Self(run, world) = self;
+        if world.garble.is_some_and(|odds| world.rng.u32(..odds) == 0) {
+            let mut changed = bytes.to_vec();
+            changed[world.rng.usize(..bytes.len())] = world.rng.u8(..) >> world.rng.u8(..8);
+            bytes = changed.into();
+        }
+        world.transmit(*run, link, |link| Input::Received { link, bytes });
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.1.close(self.0, link);
+    }
+
+    fn persist(&mut self, seq: u64, write: RaftState) {
+        let Self(run, world) = self;
+        world.schedule(world.now + world.nodes[run.0].fsync_ms, *run, Event::Write(seq, write));
     }
 }

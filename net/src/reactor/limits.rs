@@ -100,12 +100,12 @@ impl Memory {
 }
 
 impl<F> Connection<F> {
-    pub(super) fn has_sealed_output(&self) -> bool {
+    pub(super) fn has_tls_output(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
     }
 
     pub(super) fn budgeted_bytes(&self) -> usize {
-        if self.is_ours { 0 } else { self.inbound.partial_bytes() }
+        if self.is_outbound { 0 } else { self.inbound.partial_bytes() }
     }
 }
 
@@ -121,7 +121,7 @@ impl<F> Reactor<F> {
     }
 
     /// How far a connection may fill its buffer now. With `None` it has joined the starved.
-    pub(super) fn allowance(&mut self, id: ConnectionId, appetite: ReadInterest) -> Option<usize> {
+    pub(super) fn allowance(&mut self, id: ConnectionId, interest: ReadInterest) -> Option<usize> {
         // The overdraft is on top of the budget, or one huge frame would shut out every other.
         let overdrawn = self.memory.overdraft.and_then(|holder| self.connections.get(&holder));
         let overdrawn = overdrawn.map_or(0, Connection::budgeted_bytes);
@@ -136,11 +136,11 @@ impl<F> Reactor<F> {
         let is_huge = inbound.frame_size().is_some_and(|size| size > HUGE_FRAME);
         let fits =
             lent - overdrawn + capacity_for(target) <= if is_huge { budget / 2 } else { budget };
-        if fits || target <= held || connection.is_ours || self.memory.overdraft == Some(id) {
+        if fits || target <= held || connection.is_outbound || self.memory.overdraft == Some(id) {
             return Some(target);
         }
         if let Some(target) = inbound.frugal_target()
-            && (held > 0 || appetite == ReadInterest::Idle)
+            && (held > 0 || interest == ReadInterest::Idle)
         {
             return Some(target);
         }
@@ -181,11 +181,11 @@ impl<F> Reactor<F> {
                 || (connection.outbound.holds_files() && self.files_to_spare() == 0);
             let is_idle = self.limits.max_idle.is_some_and(|limit| now - activity.last > limit)
                 && (connection.hung_up || !connection.writable || !is_waiting(*id));
-            if connection.is_ours {
+            if connection.is_outbound {
                 None
             } else if connection
-                .probation
-                .is_some_and(|(terms, since)| now - since > terms.patience)
+                .pre_auth
+                .is_some_and(|(options, since)| now - since > options.timeout)
             {
                 Some((*id, CloseCause::AuthTimeout))
             } else if is_in_the_way && now - activity.stride_started > STALL {
@@ -205,7 +205,7 @@ impl<F> Reactor<F> {
             let holders = self.connections.iter().filter(|(_, connection)| {
                 (1..self.memory.unsent_bytes).contains(&connection.outbound.memory_bytes)
                     && !connection.writable
-                    && !connection.is_ours
+                    && !connection.is_outbound
             });
             let slowest = holders.min_by_key(|(_, connection)| connection.activity.last);
             let Some((&id, _)) = slowest else { return };

@@ -23,14 +23,15 @@ use io_uring::{cqueue, squeue};
 use penstock_protocol::{ConnectionId, ReadInterest};
 
 pub use limits::Limits;
-pub use options::{ConnectionOptions, Dialled, Handshake, PreAuthLimits};
+pub use options::{ConnectionOptions, PreAuthLimits};
 
 use crate::buffers::Pool;
+use crate::dial::{Dialled, Handshake};
 use crate::inbound::Inbound;
 use crate::outbound::{Flushed, Outbound};
 use crate::ring::Ring;
 use crate::tls::{PIECE_BYTES, Tls};
-use crate::{Chunk, Doorbell, FileSender, Mailbox, RingRefused};
+use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox, RingRefused};
 
 /// The top two bits of a ring entry's tag say whose it is.
 const KIND: u64 = 3 << 62;
@@ -58,34 +59,16 @@ pub enum Event {
     },
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum CloseCause {
-    #[error("the peer closed it")]
-    Hangup,
-    #[error("{0}")]
-    Io(io::Error),
-    #[error("it announced a frame of {size} bytes, and the limit is {limit}")]
-    Oversized { size: usize, limit: usize },
-    #[error("it was idle for too long")]
-    Idle,
-    #[error("it stalled while holding memory or files that other connections needed")]
-    Stalled,
-    #[error("{0}")]
-    Tls(rustls::Error),
-    #[error("it did not finish its handshake or its login in time")]
-    AuthTimeout,
-}
-
 struct Connection<F> {
     socket: TcpStream,
     tls: Option<Box<Tls>>,
     /// With when it began.
-    probation: Option<(PreAuthLimits, Instant)>,
-    _keepsake: Option<Arc<()>>,
+    pre_auth: Option<(PreAuthLimits, Instant)>,
+    _permit: Option<Arc<()>>,
     inbound: Inbound,
     outbound: Outbound<F>,
     /// We dialled it, so it carries the answers to our own requests, outside the budget.
-    is_ours: bool,
+    is_outbound: bool,
     readable: bool,
     writable: bool,
     /// The peer is gone, so a short read does not mean that the end has been seen.
@@ -193,8 +176,8 @@ impl<F> Reactor<F> {
     }
 
     /// Takes on an accepted socket, which may come from another thread's reactor.
-    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream, terms: ConnectionOptions) {
-        self.add(id, socket, terms, false);
+    pub fn adopt(&mut self, id: ConnectionId, socket: TcpStream, options: ConnectionOptions) {
+        self.add(id, socket, options, false);
     }
 
     /// Ends in [`Event::Connected`] or [`Event::Closed`]. Nothing may be sent before then.
@@ -203,10 +186,10 @@ impl<F> Reactor<F> {
         id: ConnectionId,
         host: String,
         port: u16,
-        greeting: Option<Handshake>,
+        handshake: Option<Handshake>,
     ) {
         let dialled = self.dialled.clone();
-        match crate::dial::dial(host, port, greeting, move |outcome| dialled.post((id, outcome))) {
+        match crate::dial::dial(host, port, handshake, move |outcome| dialled.post((id, outcome))) {
             Ok(()) => self.dialling.push(id),
             Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
         }
@@ -216,26 +199,26 @@ impl<F> Reactor<F> {
         &mut self,
         id: ConnectionId,
         socket: TcpStream,
-        terms: ConnectionOptions,
-        is_ours: bool,
+        options: ConnectionOptions,
+        is_outbound: bool,
     ) {
         if let Err(error) = socket.set_nonblocking(true) {
             return self.events.push_back(Event::Closed(id, CloseCause::Io(error)));
         }
         self.ring.watch(socket.as_raw_fd(), SOCKET_EVENTS, CONNECTION | id.0);
-        if terms.tls.is_some() {
+        if options.tls.is_some() {
             self.scratch.resize(PIECE_BYTES, 0);
         }
         let connection = Connection {
             socket,
             // The greeting may have left bytes with TLS.
-            readable: terms.tls.is_some(),
-            tls: terms.tls.map(Tls::new),
-            probation: terms.probation.map(|probation| (probation, self.now)),
-            _keepsake: terms.keepsake,
+            readable: options.tls.is_some(),
+            tls: options.tls.map(Tls::new),
+            pre_auth: options.pre_auth.map(|pre_auth| (pre_auth, self.now)),
+            _permit: options.permit,
             inbound: Inbound::default(),
             outbound: Outbound::new(),
-            is_ours,
+            is_outbound,
             writable: true,
             hung_up: false,
             fault: None,
@@ -246,7 +229,7 @@ impl<F> Reactor<F> {
             activity: limits::Activity::new(self.now),
         };
         self.connections.insert(id, connection);
-        if is_ours {
+        if is_outbound {
             self.events.push_back(Event::Connected(id));
         }
     }
@@ -314,13 +297,13 @@ impl<F> Reactor<F> {
         let flushed = match &mut connection.tls {
             _ if !connection.writable => Ok(Flushed::UntilSocketFull),
             None => outbound.flush(socket, &mut self.files, pinned),
-            Some(tls) => outbound.flush_sealed(socket, tls, &mut self.scratch, pinned),
+            Some(tls) => outbound.flush_tls(socket, tls, &mut self.scratch, pinned),
         };
         self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;
         connection.activity.moved(unsent - outbound.unsent_bytes, self.now);
         let flushed = flushed.map_err(CloseCause::Io)?;
         if connection.closing {
-            connection.tls.iter_mut().for_each(|tls| tls.say_goodbye(socket));
+            connection.tls.iter_mut().for_each(|tls| tls.close_notify(socket));
             return Err(CloseCause::Hangup);
         }
         self.drained.extend((flushed == Flushed::All).then_some(id));

@@ -37,11 +37,11 @@ impl<F> Reactor<F> {
     /// This turn's next frame, without its length prefix. Call until it returns `None`.
     pub fn next_frame(
         &mut self,
-        mut appetite: impl FnMut(ConnectionId) -> ReadInterest,
+        mut interest: impl FnMut(ConnectionId) -> ReadInterest,
     ) -> Option<(ConnectionId, Bytes)> {
         while self.reads_left > 0 && !self.paused {
             let id = self.reading[0];
-            let again = match self.step(id, appetite(id)) {
+            let again = match self.step(id, interest(id)) {
                 Step::Frame(frame) => return Some((id, frame)),
                 Step::Read => continue,
                 Step::Later => true,
@@ -63,10 +63,10 @@ impl<F> Reactor<F> {
         self.frame_read_at
     }
 
-    fn step(&mut self, id: ConnectionId, appetite: ReadInterest) -> Step {
+    fn step(&mut self, id: ConnectionId, interest: ReadInterest) -> Step {
         let Some(connection) = self.connections.get_mut(&id) else { return Step::Done };
-        let backed_up = connection.outbound.unsent_bytes > BACKLOG_BYTES && !connection.is_ours;
-        if appetite == ReadInterest::Muted || backed_up || connection.closing {
+        let backed_up = connection.outbound.unsent_bytes > BACKLOG_BYTES && !connection.is_outbound;
+        if interest == ReadInterest::Muted || backed_up || connection.closing {
             return Step::Done;
         }
         if let Some(frame) = connection.inbound.frames.pop_front() {
@@ -74,9 +74,9 @@ impl<F> Reactor<F> {
             return Step::Frame(frame);
         }
         // The requests before the end of input, or before a frame over the limit, get their answers.
-        let owes_answers = appetite == ReadInterest::Busy
+        let owes_answers = interest == ReadInterest::Busy
             || connection.outbound.unsent_bytes > 0
-            || connection.has_sealed_output();
+            || connection.has_tls_output();
         match connection.fault.take() {
             Some(cause @ (CloseCause::Oversized { .. } | CloseCause::Hangup)) if owes_answers => {
                 connection.fault = Some(cause);
@@ -92,13 +92,13 @@ impl<F> Reactor<F> {
         }
         let has_tls = connection.tls.is_some();
         if connection.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
-            self.shake_hands(id);
+            self.continue_handshake(id);
         } else {
-            let Some(target) = self.allowance(id, appetite) else { return Step::Done };
+            let Some(target) = self.allowance(id, interest) else { return Step::Done };
             self.read(id, target);
         }
         self.has_read = true;
-        if has_tls && self.connections[&id].has_sealed_output() {
+        if has_tls && self.connections[&id].has_tls_output() {
             self.send(id, crate::Chunk::Memory(Bytes::new()));
         }
         Step::Read
@@ -107,9 +107,9 @@ impl<F> Reactor<F> {
     fn read(&mut self, id: ConnectionId, target: usize) {
         let connection = self.connections.get_mut(&id).expect("it was just looked at");
         let limit =
-            if connection.is_ours { i32::MAX as usize } else { self.limits.max_frame_bytes };
-        let limit = connection.probation.map_or(limit, |it| it.0.max_frame_bytes.min(limit));
-        let pool = if connection.is_ours { &mut self.own_pool } else { &mut self.pool };
+            if connection.is_outbound { i32::MAX as usize } else { self.limits.max_frame_bytes };
+        let limit = connection.pre_auth.map_or(limit, |it| it.0.max_frame_bytes.min(limit));
+        let pool = if connection.is_outbound { &mut self.own_pool } else { &mut self.pool };
         let before = connection.budgeted_bytes();
         let tls = connection.tls.as_deref_mut().map(|tls| (tls, &mut self.scratch[..]));
         match connection.inbound.receive(&connection.socket, tls, pool, target, limit) {

@@ -1,6 +1,7 @@
 //! SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), as Kafka speaks them: passwords are taken as they
 //! are, and there is no channel binding.
 
+mod authenticator;
 mod client;
 pub mod controller;
 pub mod scram;
@@ -8,6 +9,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 
+pub use authenticator::Authenticator;
 pub use client::Dialect;
 pub(crate) use client::log_in;
-pub use server::{Exchange, PasswordCheck, Realm, SaslStep};
+pub use server::{PasswordCheck, Realm, SaslStep};

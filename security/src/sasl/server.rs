@@ -1,4 +1,4 @@
-//! The server's side of one login. An unknown user is led on as a known one would be.
+//! The server's side of one SASL exchange. An unknown user gets the same challenges as a known one.
 
 use std::sync::Arc;
 
@@ -8,17 +8,17 @@ use penstock_core::access::{Access, Credential, Mechanism, Scram};
 
 use super::scram::{self, are_equal, attribute, binary_attribute};
 
-/// All that a login is checked against.
+/// Everything that a client's credentials are checked against.
 #[derive(Clone, Copy)]
 pub struct Realm<'a> {
     pub settings: &'a Sasl,
     pub access: &'a Access,
-    /// Unknown to clients. Unknown users' salts are drawn from it, so they pass for real ones only
-    /// as far as it is the same on every node and after a restart.
+    /// A secret from which unknown users' salts are drawn. Those salts pass for real ones only if
+    /// this is the same on every node and after a restart.
     pub pepper: &'a [u8],
 }
 
-pub struct Exchange {
+pub(super) struct Exchange {
     mechanism: Mechanism,
     challenged: Option<Box<Challenged>>,
 }
@@ -39,7 +39,7 @@ pub enum SaslStep {
         principal: String,
         token: Vec<u8>,
     },
-    /// Run this where it delays nobody, and go on with what it gives.
+    /// Run this check where it delays nobody, and resume with its result.
     Check(PasswordCheck),
     /// `cause` is for the client too, and `user` for the log alone.
     Refused {
@@ -51,7 +51,7 @@ pub enum SaslStep {
 pub struct PasswordCheck {
     user: String,
     password: Secret,
-    /// From the settings. It overrides the stored credential.
+    /// The user's password in the settings, which overrides a stored credential.
     configured: Option<Secret>,
     stored: (Scram, Arc<Credential>),
 }
@@ -62,7 +62,7 @@ impl SaslStep {
     }
 }
 
-fn verdict(user: String, token: Option<Vec<u8>>) -> SaslStep {
+fn conclude(user: String, token: Option<Vec<u8>>) -> SaslStep {
     match token {
         Some(token) => SaslStep::Accepted { principal: format!("User:{user}"), token },
         None => {
@@ -90,15 +90,15 @@ impl Exchange {
         Self { mechanism, challenged: None }
     }
 
-    /// Hashes no password.
+    /// Takes the client's next token. No password is hashed here.
     pub fn step(&mut self, token: &[u8], realm: Realm) -> SaslStep {
         let read = |token| match (self.mechanism, self.challenged.take()) {
             (Mechanism::Plain, _) => plain(token, realm),
             (Mechanism::Scram(scram), None) => self.challenge(scram, token, realm),
             (Mechanism::Scram(scram), Some(challenged)) => challenged.verify(scram, token),
         };
-        let turn = std::str::from_utf8(token).ok().and_then(read);
-        turn.unwrap_or_else(|| {
+        let step = std::str::from_utf8(token).ok().and_then(read);
+        step.unwrap_or_else(|| {
             SaslStep::refusal(format!("the {} message is malformed", self.mechanism.name()))
         })
     }
@@ -141,7 +141,7 @@ impl Challenged {
         let is_right = are_equal(&scram::hash(scram, &client_key), &keys.stored_key);
         let token = is_right
             .then(|| format!("v={}", BASE64_STANDARD.encode(sign(&keys.server_key))).into());
-        Some(verdict(self.user, token))
+        Some(conclude(self.user, token))
     }
 }
 
@@ -168,7 +168,7 @@ fn plain(token: &str, realm: Realm) -> Option<SaslStep> {
 }
 
 impl PasswordCheck {
-    /// Takes milliseconds, but for a right password from the settings.
+    /// Takes milliseconds, unless the password is right and comes from the settings.
     pub fn run(self) -> SaslStep {
         let (password, (scram, stored)) = (self.password.expose().as_bytes(), &self.stored);
         let is_stored = || {
@@ -178,6 +178,6 @@ impl PasswordCheck {
         let is_configured =
             self.configured.map(|known| are_equal(known.expose().as_bytes(), password));
         let is_right = is_configured == Some(true) || (is_stored() && is_configured.is_none());
-        verdict(self.user, is_right.then(Vec::new))
+        conclude(self.user, is_right.then(Vec::new))
     }
 }

@@ -5,6 +5,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_config::{Login, Sasl};
 use penstock_core::access::{Access, Change, Mechanism, Scram};
 
+use super::server::Exchange;
 use super::*;
 
 const USER: &str = "a,b=c";

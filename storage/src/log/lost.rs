@@ -9,7 +9,7 @@ use crate::segment::{self, Summary};
 use crate::{AtPath, Result};
 
 /// What a follower needs to know of a range that is lost.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lost {
     pub until: Offset,
     pub bytes: u32,

@@ -4,29 +4,26 @@ use bytes::Bytes;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Encodable, Request, StrBytes};
+use kafka_protocol::protocol::{Request, StrBytes};
 use penstock_core::Codec;
 use penstock_core::batch::BatchBuilder;
+
+use penstock_protocol::encode_request;
+use penstock_protocol::frame::PREFIX_BYTES;
 
 use crate::rig::Rig;
 
 const TOPIC: StrBytes = StrBytes::from_static_str("topic-00000000");
 
 fn frame<R: Request>(request: &R, version: i16) -> Vec<u8> {
-    let header =
-        RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
-    let mut frame = Vec::new();
-    header
-        .encode(&mut frame, R::header_version(version))
-        .and_then(|()| request.encode(&mut frame, version))
-        .expect("it is sound");
-    frame
+    encode_request(request, version, 0, "").expect("the request is valid")[PREFIX_BYTES..].into()
 }
 
-pub fn creation(copies: i16) -> Vec<u8> {
+pub fn creation(replication_factor: i16) -> Vec<u8> {
     let topic = CreatableTopic::default().with_name(TOPIC.into()).with_num_partitions(2);
     frame(
-        &CreateTopicsRequest::default().with_topics(vec![topic.with_replication_factor(copies)]),
+        &CreateTopicsRequest::default()
+            .with_topics(vec![topic.with_replication_factor(replication_factor)]),
         4,
     )
 }

@@ -4,14 +4,18 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes, BytesMut};
-use penstock_broker::{Capacity, Control, ControlOutput, Network, Node, Shard};
+use bytes::{Bytes, BytesMut};
+use penstock_broker::{
+    Capacity, Control, ControlIo, Frame, Job, Message, Network, Node, Pressure, Shard, ShardIo,
+    Slot, ToControl, Written,
+};
 use penstock_config::NodeConfig;
-use penstock_controller::{Input, LinkId, Output};
-use penstock_core::{Millis, Now};
-use penstock_protocol::ConnectionId;
-use penstock_protocol::ReadInterest;
+use penstock_controller::{Input, LinkId, Transport};
+use penstock_core::metadata::RaftState;
+use penstock_core::{Endpoint, Millis, Now};
+use penstock_protocol::{ConnectionId, ReadInterest, frame};
 use penstock_storage::disk::{Disk, MemoryDisk};
+use penstock_storage::log::Write;
 use penstock_storage::raft_log::RaftLog;
 
 const BROKER_PORTS: usize = 9000;
@@ -31,18 +35,29 @@ pub enum End {
 
 struct Host {
     control: Control,
-    raft_log: RaftLog,
     shard: Shard,
-    is_ready: bool,
-    /// It has met something that it rightly does not go on from, or has too many partitions.
+    /// The node has met a fatal error, or has too many partitions.
     has_stopped: bool,
+    queues: Queues,
 }
 
-impl Host {
-    fn is_small(&self) -> bool {
-        let topics = self.control.image().topics.values();
-        topics.map(|topic| topic.partitions.len()).sum::<usize>() <= MAX_PARTITIONS
-    }
+/// What a node's turns have asked for, and what waits for its next turns.
+struct Queues {
+    raft_log: RaftLog,
+    is_ready: bool,
+    for_control: Vec<ToControl>,
+    persisted: Vec<u64>,
+    for_shard: Vec<Message>,
+    frames: VecDeque<Frame>,
+    network: Vec<(End, Action)>,
+    node: usize,
+}
+
+enum Action {
+    Dial(u16),
+    /// Some bytes of a stream of frames.
+    Send(Bytes),
+    Close,
 }
 
 #[derive(Default)]
@@ -100,7 +115,18 @@ impl Rig {
             let (control, raft_log) = Control::open(node.clone(), voters, Vec::new(), 1, now)
                 .expect("an empty disk opens");
             let (raft_log, shard) = (raft_log.expect("each votes"), Shard::new(node, 0, 1, now));
-            Host { control, raft_log, shard, is_ready: false, has_stopped: false }
+            let (is_ready, for_control, persisted, for_shard, frames, network) = Default::default();
+            let queues = Queues {
+                raft_log,
+                is_ready,
+                for_control,
+                persisted,
+                for_shard,
+                frames,
+                network,
+                node: index,
+            };
+            Host { control, shard, has_stopped: false, queues }
         };
         let mut rig = Self {
             hosts: (0..nodes).map(host).collect(),
@@ -109,7 +135,7 @@ impl Rig {
             accepted: 0,
             heard: Vec::new(),
         };
-        while !rig.hosts.iter().all(|host| host.is_ready) {
+        while !rig.hosts.iter().all(|host| host.queues.is_ready) {
             rig.pass(TICK_MS);
         }
         rig
@@ -127,7 +153,8 @@ impl Rig {
 
     pub fn is_idle(&self, end: End) -> bool {
         let End::Shard(node, id) = end else { return false };
-        self.sockets.contains_key(&end) && self.hosts[node].shard.appetite(id) == ReadInterest::Idle
+        self.sockets.contains_key(&end)
+            && self.hosts[node].shard.read_interest(id) == ReadInterest::Idle
     }
 
     /// Both ends of every connection between nodes.
@@ -158,7 +185,7 @@ impl Rig {
             let mut is_busy = self.read();
             for node in 0..self.hosts.len() {
                 if !self.hosts[node].has_stopped {
-                    is_busy |= self.control_turn(node) | self.shard_turn(node);
+                    is_busy |= self.turn(node);
                 }
             }
             if !is_busy {
@@ -172,8 +199,7 @@ impl Rig {
         for (&end, socket) in &mut self.sockets {
             let (End::Control(node, _) | End::Shard(node, _)) = end;
             let host = &mut self.hosts[node];
-            let is_full =
-                matches!(end, End::Shard(_, id) if host.shard.appetite(id) == ReadInterest::Muted);
+            let is_full = matches!(end, End::Shard(_, id) if host.shard.read_interest(id) == ReadInterest::Muted);
             let Some(bytes) = socket.unread.pop_front_if(|_| !is_full && !host.has_stopped) else {
                 continue;
             };
@@ -182,68 +208,34 @@ impl Rig {
                 End::Control(_, link) => {
                     host.control.handle(Input::Received { link, bytes }, self.now)
                 }
-                End::Shard(_, id) => host.shard.frame(id, bytes, None),
+                End::Shard(_, connection) => {
+                    host.queues.frames.push_back(Frame { connection, body: bytes, read_us: None })
+                }
             }
         }
         self.heard.len() > before
     }
 
-    fn control_turn(&mut self, node: usize) -> bool {
-        let mut is_busy = false;
-        while let Some(output) = self.hosts[node].control.poll(self.now) {
-            let host = &mut self.hosts[node];
-            is_busy = true;
-            match output {
-                ControlOutput::Plane(Output::Connect { link, endpoint, .. }) => {
-                    self.dial(End::Control(node, link), endpoint.port)
-                }
-                ControlOutput::Plane(Output::Send { link, bytes }) => {
-                    self.send(End::Control(node, link), bytes)
-                }
-                ControlOutput::Plane(Output::Close { link }) => {
-                    self.close(End::Control(node, link))
-                }
-                ControlOutput::Plane(Output::Persist { seq, write }) => {
-                    host.raft_log.write(&write).expect("memory takes writes");
-                    host.control.handle(Input::Persisted { seq }, self.now);
-                }
-                ControlOutput::Shard(_, message) if host.is_small() => host.shard.receive(message),
-                ControlOutput::Ready => host.is_ready = true,
-                _ => {
-                    host.has_stopped = true;
-                    break;
-                }
-            }
+    /// Runs a turn of the node's control thread and of its shard. Returns true if either did anything.
+    fn turn(&mut self, node: usize) -> bool {
+        let (Host { control, shard, has_stopped, queues }, now) = (&mut self.hosts[node], self.now);
+        queues.for_control.drain(..).for_each(|message| control.receive(message, now));
+        queues.persisted.drain(..).for_each(|seq| control.handle(Input::Persisted { seq }, now));
+        let is_running = matches!(control.turn(now, queues), Ok(Some(_)));
+        let partitions = control.image().topics.values().map(|topic| topic.partitions.len());
+        *has_stopped = !is_running || partitions.sum::<usize>() > MAX_PARTITIONS;
+        if !*has_stopped {
+            shard.turn(now, 0, queues);
         }
-        is_busy
-    }
-
-    fn shard_turn(&mut self, node: usize) -> bool {
-        let Host { control, shard, .. } = &mut self.hosts[node];
-        shard.set_time(self.now);
-        shard.end_turn();
-        let out = shard.outbox();
-        let (network, writes) = (std::mem::take(&mut out.network), std::mem::take(&mut out.writes));
-        let (jobs, reports) = (std::mem::take(&mut out.jobs), std::mem::take(&mut out.control));
-        let is_busy = network.len() + writes.len() + jobs.len() + reports.len() > 0;
-        reports.into_iter().for_each(|report| control.receive(report, self.now));
-        jobs.into_iter().for_each(|job| shard.receive((job.run)()));
-        for (slot, write) in writes {
-            let outcome = write.run();
-            shard.written(slot, write, outcome);
-        }
-        for action in network {
+        let is_busy =
+            queues.for_control.len() + queues.persisted.len() + queues.for_shard.len() > 0;
+        let network = std::mem::take(&mut queues.network);
+        let is_busy = is_busy || !network.is_empty();
+        for (end, action) in network {
             match action {
-                Network::Send(id, bytes, slice) => {
-                    let records = slice.and_then(|slice| slice.records.load().ok());
-                    self.stream(
-                        End::Shard(node, id),
-                        &[bytes, records.unwrap_or_default()].concat(),
-                    );
-                }
-                Network::Connect(id, endpoint) => self.dial(End::Shard(node, id), endpoint.port),
-                Network::Close(id) => self.close(End::Shard(node, id)),
-                Network::Resume(_) | Network::Trust(_) => {}
+                Action::Dial(port) => self.dial(end, port),
+                Action::Send(bytes) => self.send(end, &bytes),
+                Action::Close => self.close(end),
             }
         }
         is_busy
@@ -270,20 +262,12 @@ impl Rig {
         self.sockets.insert(to, Socket { peer: Some(from), ..Socket::default() });
     }
 
-    fn stream(&mut self, from: End, bytes: &[u8]) {
-        let Some(Socket { partial, .. }) = self.sockets.get_mut(&from) else { return };
+    fn send(&mut self, from: End, bytes: &[u8]) {
+        let Some(Socket { peer, partial, .. }) = self.sockets.get_mut(&from) else { return };
         partial.extend_from_slice(bytes);
-        if partial.len() >= 4 && partial.len() - 4 == (&partial[..]).get_u32() as usize {
-            let frame = partial.split().freeze().slice(4..);
-            self.send(from, frame);
+        if let (Some(frame), Some(peer)) = (frame::split(partial), *peer) {
+            self.sockets.entry(peer).and_modify(|to| to.unread.push_back(frame));
         }
-    }
-
-    fn send(&mut self, from: End, frame: Bytes) {
-        let peer = self.sockets.get(&from).and_then(|socket| socket.peer);
-        peer.and_then(|peer| self.sockets.get_mut(&peer))
-            .into_iter()
-            .for_each(|to| to.unread.push_back(frame.clone()));
     }
 
     fn close(&mut self, end: End) {
@@ -300,5 +284,87 @@ impl Rig {
             }
             End::Shard(node, id) => self.hosts[node].shard.closed(id, &"it was closed", false),
         }
+    }
+}
+
+impl Transport for Queues {
+    fn connect(&mut self, link: LinkId, endpoint: Endpoint, _: bool) {
+        self.network.push((End::Control(self.node, link), Action::Dial(endpoint.port)));
+    }
+
+    fn send(&mut self, link: LinkId, bytes: Bytes) {
+        self.network.push((End::Control(self.node, link), Action::Send(frame::of(&[&bytes]))));
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.network.push((End::Control(self.node, link), Action::Close));
+    }
+
+    fn persist(&mut self, seq: u64, write: RaftState) {
+        self.raft_log.write(&write).expect("memory takes writes");
+        self.persisted.push(seq);
+    }
+}
+
+impl ControlIo for Queues {
+    fn post(&mut self, _: usize, message: Message) {
+        self.for_shard.push(message);
+    }
+
+    fn start_listening(&mut self) {
+        self.is_ready = true;
+    }
+
+    fn stop_listening(&mut self) {}
+}
+
+impl ShardIo for Queues {
+    fn clock_us(&self) -> u64 {
+        0
+    }
+
+    fn deliver(&mut self, shard: &mut Shard) {
+        self.for_shard.drain(..).for_each(|message| shard.receive(message));
+    }
+
+    fn next_frame(&mut self, _: &Shard) -> Option<Frame> {
+        self.frames.pop_front()
+    }
+
+    fn write(&mut self, _: Slot, write: Write) -> Option<Written> {
+        Some(Written { outcome: write.run(), write, done_us: 0 })
+    }
+
+    fn network(&mut self, action: Network) {
+        let (id, action) = match action {
+            Network::Send(id, bytes, slice) => {
+                let records = slice.and_then(|slice| slice.records.load().ok());
+                (id, Action::Send([bytes, records.unwrap_or_default()].concat().into()))
+            }
+            Network::Connect(id, endpoint) => (id, Action::Dial(endpoint.port)),
+            Network::Close(id) => (id, Action::Close),
+            Network::Resume(_) | Network::Authenticated(_) => return,
+        };
+        self.network.push((End::Shard(self.node, id), action));
+    }
+
+    fn run(&mut self, job: Job) {
+        self.for_shard.push((job.run)());
+    }
+
+    fn post(&mut self, _: usize, _: &mut Vec<Message>) {
+        unreachable!("each node has one shard");
+    }
+
+    fn tell_control(&mut self, messages: Vec<ToControl>) {
+        self.for_control.extend(messages);
+    }
+
+    fn flush(&mut self) -> Pressure {
+        Pressure::default()
+    }
+
+    fn drained(&self) -> &[ConnectionId] {
+        &[]
     }
 }

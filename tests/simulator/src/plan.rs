@@ -62,6 +62,10 @@ pub struct Plan {
     pub spike_odds: u32,
     /// One request in this many comes late or twice, of those that may.
     pub echo_odds: u32,
+    /// How many writes in a hundred complete within the turn that starts them.
+    pub inline_write_percent: u8,
+    /// One turn of a shard in this many has backpressure.
+    pub backpressure_odds: u32,
     pub session_ms: Millis,
     lag_ms: Millis,
     checkpoint_ms: Millis,
@@ -104,6 +108,8 @@ impl Plan {
             mailbox_ms: pick(rng, &[0, 1, 3]),
             spike_odds: pick(rng, &[30, 200, 5000]),
             echo_odds: if is_plain { u32::MAX } else { pick(rng, &[4, 10, 50]) },
+            inline_write_percent: pick(rng, &[0, 50, 95]),
+            backpressure_odds: pick(rng, &[10, 100, u32::MAX]),
             session_ms: pick(rng, &[400, 600, 900]),
             lag_ms: pick(rng, &[150, 300, 1000]),
             checkpoint_ms: pick(rng, &[300, 1500, 60_000]),

@@ -39,6 +39,8 @@ fn a_quick_batch_of_eventful_seeds_keeps_every_promise() {
         ("elections by comparing logs", SEEDS / 4),
         ("feature levels raised in mid-run", SEEDS / 20),
         ("truncations", SEEDS / 4),
+        ("writes completed within their turn", 50 * SEEDS),
+        ("turns with backpressure", 10 * SEEDS),
         ("faults: bits flipped", SEEDS / 2),
         ("faults: failed syncs", SEEDS / 4),
         ("damage found or repaired", SEEDS),

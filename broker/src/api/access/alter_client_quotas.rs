@@ -11,7 +11,7 @@ use penstock_core::access::{Change, Entity, Operation, Party, Rate};
 
 use super::{alter, invalid};
 use crate::api::{Call, Handler, Step};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT64, TEXT};
 use penstock_protocol::{error_fields, text};
@@ -23,7 +23,7 @@ impl Handler for AlterClientQuotasRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
-        let permitted = call.guard().require(Operation::AlterConfigs, CLUSTER);
+        let permitted = call.auth().require(Operation::AlterConfigs, CLUSTER);
         let asked = self.entries.iter().map(|entry| {
             let changes = permitted.clone().and_then(|()| changes(entry))?;
             Ok(if self.validate_only { Vec::new() } else { changes })
@@ -56,7 +56,7 @@ pub(super) fn party(name: &str) -> Outcome<Party> {
     })
 }
 
-/// An address has one spelling here.
+/// An IP address is stored in its canonical spelling.
 pub(super) fn name(party: Party, name: &str) -> Outcome<String> {
     match party {
         Party::Address => (name.parse().map(|address: IpAddr| address.to_canonical().to_string()))

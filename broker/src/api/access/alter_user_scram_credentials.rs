@@ -16,12 +16,12 @@ use penstock_security::sasl::scram;
 
 use super::{MAX_CHANGES, alter, check_count};
 use crate::api::{Call, Handler, Step};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Blob, Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
 use penstock_protocol::{error_fields, text};
 
-/// Of a name or a salt, so that a login fits in small frames.
+/// The limit on a user name or a salt, so that authentication fits in small frames.
 const MAX_BYTES: usize = 1024;
 
 /// A mechanism, and its new credential if it is not to be removed.
@@ -33,7 +33,7 @@ impl Handler for AlterUserScramCredentialsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let permitted = call
-            .guard()
+            .auth()
             .require(Operation::Alter, CLUSTER)
             .and(check_count(self.upsertions.len(), MAX_CHANGES));
         let mut users = BTreeMap::<&str, Vec<Edit>>::new();

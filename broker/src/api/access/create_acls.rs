@@ -1,4 +1,4 @@
-//! CreateAcls. One that exists already is no error.
+//! CreateAcls. An ACL that exists already is no error.
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
@@ -8,7 +8,7 @@ use penstock_core::access::{
     Acl, Change, Operation, Pattern, PatternType, Permission, ResourceType, Rule,
 };
 
-use super::acl_terms::{FIELDS, known, permit};
+use super::acl_fields::{FIELDS, known, permit};
 use super::{alter, invalid};
 use crate::api::{Call, Handler, Step};
 use penstock_protocol::error_fields;

@@ -1,4 +1,4 @@
-//! DeleteAcls: removes all that each filter matches, and lists them.
+//! DeleteAcls: removes the ACLs that each filter matches, and lists them.
 
 use kafka_protocol::messages::delete_acls_response::{
     DeleteAclsFilterResult, DeleteAclsMatchingAcl,
@@ -7,13 +7,13 @@ use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 use penstock_controller::{Outcome, Request, Response};
 use penstock_core::access::{Acl, AclFilter, Operation};
 
-use super::acl_terms::{FIELDS, filter, permit};
+use super::acl_fields::{FIELDS, filter, permit};
 use super::check_count;
 use crate::api::{Call, Handler, Step, ask_controller, each};
 use penstock_protocol::error_fields;
 use penstock_protocol::shape::Field::{self, Each, Struct};
 
-/// The controller goes through the ACLs once for each.
+/// The limit on filters, since the controller goes through all ACLs once for each filter.
 const MAX_FILTERS: usize = 1000;
 
 impl Handler for DeleteAclsRequest {

@@ -4,7 +4,7 @@ use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeA
 use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
 use penstock_core::access::{Acl, Operation};
 
-use super::acl_terms::{FIELDS, filter, permit};
+use super::acl_fields::{FIELDS, filter, permit};
 use crate::api::{Call, Handler, Step};
 use penstock_protocol::shape::Field;
 use penstock_protocol::{error_fields, text};
@@ -23,7 +23,7 @@ impl Handler for DescribeAclsRequest {
         let filter = permit(Operation::Describe, call).and_then(|()| filter(codes, texts));
         let (code, cause) = error_fields(&filter);
         let found = filter
-            .map(|filter| call.env.view.image.access.acls.matching(&filter))
+            .map(|filter| call.ctx.view.image.access.acls.matching(&filter))
             .unwrap_or_default();
         let resources = found.chunk_by(|one, next| one.pattern == next.pattern).map(resource);
         let response =

@@ -10,12 +10,12 @@ use penstock_core::access::{Entity, Operation, Party, Rate};
 use super::alter_client_quotas::{name, party};
 use super::invalid;
 use crate::api::{Call, Handler, Step};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, TEXT};
 use penstock_protocol::{error_fields, text};
 
-/// For each party, the name or the default that it must be, unless any will do.
+/// For each entity type, the name or the default that a quota must have, unless any will do.
 type Filter = BTreeMap<Party, Option<Option<String>>>;
 
 impl Handler for DescribeClientQuotasRequest {
@@ -23,7 +23,7 @@ impl Handler for DescribeClientQuotasRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let filter =
-            call.guard().require(Operation::DescribeConfigs, CLUSTER).and_then(|()| filter(&self));
+            call.auth().require(Operation::DescribeConfigs, CLUSTER).and_then(|()| filter(&self));
         let (code, cause) = error_fields(&filter);
         let entries = filter.ok().map(|filter| {
             let passes = |Entity(parts): &Entity| {
@@ -32,7 +32,7 @@ impl Handler for DescribeClientQuotasRequest {
                 };
                 filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
             };
-            let quotas = call.env.view.image.access.quotas.0.iter();
+            let quotas = call.ctx.view.image.access.quotas.0.iter();
             quotas.filter(|(entity, _)| passes(entity)).map(entry).collect()
         });
         let response = DescribeClientQuotasResponse::default().with_error_code(code);

@@ -13,7 +13,7 @@ use penstock_core::ErrorCode;
 use penstock_core::access::{Access, Operation, Scram};
 
 use crate::api::{Call, Handler, Step};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, TEXT};
 use penstock_protocol::{error_fields, text};
@@ -23,7 +23,7 @@ impl Handler for DescribeUserScramCredentialsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (access, permitted) =
-            (&call.env.view.image.access, call.guard().require(Operation::Describe, CLUSTER));
+            (&call.ctx.view.image.access, call.auth().require(Operation::Describe, CLUSTER));
         let mut mentions = BTreeMap::<&str, usize>::new();
         self.users.iter().flatten().for_each(|user| *mentions.entry(&user.name).or_default() += 1);
         if mentions.is_empty() && permitted.is_ok() {

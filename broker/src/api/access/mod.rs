@@ -1,6 +1,6 @@
-//! The APIs of logins, credentials, ACLs and quotas.
+//! The APIs of SASL, credentials, ACLs and quotas.
 
-mod acl_terms;
+mod acl_fields;
 mod alter_client_quotas;
 mod alter_user_scram_credentials;
 mod create_acls;
@@ -14,9 +14,9 @@ use penstock_controller::{Outcome, Request};
 use penstock_core::ErrorCode;
 use penstock_core::access::Change;
 
-use super::{Call, Step, ask_controller, each_verdict};
+use super::{Call, Step, ask_controller, each_outcome};
 
-/// In one request, so that the controller is never kept long.
+/// The limit on changes in one request, so that no request keeps the controller busy for long.
 const MAX_CHANGES: usize = 10_000;
 
 fn invalid(cause: impl Into<String>) -> penstock_core::ApiError {
@@ -30,7 +30,8 @@ fn check_count(count: usize, limit: usize) -> Outcome {
     if count <= limit { Ok(()) } else { Err(cause()) }
 }
 
-/// Has the controller make each set of changes, whole or not at all. An error stands as its verdict.
+/// Has the controller make each set of changes, whole or not at all. A set that is an error is not
+/// sent, and that error is its result.
 fn alter(
     asked: Vec<Outcome<Vec<Change>>>,
     call: &mut Call,
@@ -44,7 +45,7 @@ fn alter(
         return then(call, verdicts);
     }
     ask_controller(Request::AlterAccess(sets), 0, |call, reply| {
-        let mut next = each_verdict(reply);
+        let mut next = each_outcome(reply);
         then(call, verdicts.into_iter().map(|verdict| verdict.and_then(|()| next())).collect())
     })
 }

@@ -1,9 +1,8 @@
-//! SaslHandshake and SaslAuthenticate. Their state is the connection's, so the work is there.
+//! SaslHandshake and SaslAuthenticate. The connection keeps their state and does their work.
 
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 
-use crate::api::{Call, Handler, Step};
-use crate::shard::Move;
+use crate::api::{Call, Handler, SaslInput, Step};
 use penstock_protocol::bounded_name;
 use penstock_protocol::shape::{Field, TEXT};
 
@@ -11,7 +10,7 @@ impl Handler for SaslHandshakeRequest {
     const SHAPE: &'static [Field] = &[TEXT];
 
     fn handle(self, _: &mut Call) -> Step {
-        Step::Sasl(Move::Handshake(bounded_name(&self.mechanism).into()))
+        Step::Sasl(SaslInput::Handshake(bounded_name(&self.mechanism).into()))
     }
 }
 
@@ -19,10 +18,11 @@ impl Handler for SaslAuthenticateRequest {
     const SHAPE: &'static [Field] = &[Field::Blob];
 
     fn handle(self, call: &mut Call) -> Step {
-        // A connection that has logged in before is no longer held to small frames.
-        match self.auth_bytes.len() > call.env.node.config.security.max_login_bytes {
+        // A connection that re-authenticates is no longer held to small frames, so the size is
+        // checked here.
+        match self.auth_bytes.len() > call.ctx.node.config.security.max_login_bytes {
             true => Step::Close("its token is larger than sasl.server.max.receive.size".into()),
-            false => Step::Sasl(Move::Token(self.auth_bytes)),
+            false => Step::Sasl(SaslInput::Token(self.auth_bytes)),
         }
     }
 }

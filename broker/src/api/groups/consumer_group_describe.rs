@@ -18,7 +18,7 @@ use penstock_protocol::shape::Field::Each;
 use penstock_protocol::shape::{Field, INT8, TEXT};
 use penstock_protocol::{error_fields, text};
 
-/// As against a classic member, which such a group never has.
+/// The member type of the consumer protocol. Such a group never has a classic member.
 const CONSUMER_MEMBER: i8 = 1;
 
 impl Handler for ConsumerGroupDescribeRequest {
@@ -51,7 +51,7 @@ impl Handler for ConsumerGroupDescribeRequest {
                             group
                                 .members
                                 .into_iter()
-                                .map(|one| member(one, &call.env.view.image))
+                                .map(|one| member(one, &call.ctx.view.image))
                                 .collect(),
                         )
                 });
@@ -61,18 +61,18 @@ impl Handler for ConsumerGroupDescribeRequest {
     }
 }
 
-/// A description names its members' topics.
+/// A description names its members' topics, so the client must be authorized to describe them.
 fn unless_hidden(group: Description, call: &Call) -> Result<Description, ApiError> {
-    let (guard, topics) = (call.guard(), &call.env.view.image.topics);
+    let (auth, topics) = (call.auth(), &call.ctx.view.image.topics);
     let is_visible = |member: &DescribedMember| {
         let assigned =
             member.assigned.iter().chain(&member.target).filter_map(|id| topics.get(&id.topic));
         assigned
             .map(|topic| &*topic.name)
             .chain(member.topics.iter().map(|name| &**name))
-            .all(|name| guard.may_describe_topic(name))
+            .all(|name| auth.may_describe_topic(name))
     };
-    match call.origin.may_do_anything || group.members.iter().all(is_visible) {
+    match call.client.may_do_anything || group.members.iter().all(is_visible) {
         true => Ok(group),
         false => Err(ErrorCode::TopicAuthorizationFailed
             .because("the group reads a topic that the user may not describe")),
@@ -96,7 +96,7 @@ fn member(member: DescribedMember, image: &Image) -> Member {
         .with_member_type(CONSUMER_MEMBER)
 }
 
-/// Without the topics that have been deleted.
+/// The assignment leaves out topics that have been deleted.
 fn assignment(partitions: &Partitions, image: &Image) -> Assignment {
     let topics = by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
         let topic = TopicPartitions::default().with_topic_id(id.0.into()).with_partitions(indexes);

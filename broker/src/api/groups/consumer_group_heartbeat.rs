@@ -29,7 +29,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
-        let require = |operation, resource| call.guard().require(operation, resource);
+        let require = |operation, resource| call.auth().require(operation, resource);
         let permitted =
             require(Operation::Read, (ResourceType::Group, &self.group_id)).and_then(|()| {
                 self.subscribed_topic_names
@@ -48,9 +48,9 @@ impl Handler for ConsumerGroupHeartbeatRequest {
         let beat = ConsumerGroupHeartbeat {
             who: identity(&self.member_id, &self.instance_id, self.member_epoch),
             client: client(call),
-            user: call.env.node.config.security.authorizer.is_some().then(|| User {
-                principal: call.origin.principal.to_string(),
-                address: call.origin.address,
+            user: call.ctx.node.config.security.authorizer.is_some().then(|| User {
+                principal: call.client.principal.to_string(),
+                address: call.client.address,
             }),
             rack: owned(&self.rack_id),
             rebalance_timeout_ms: self.rebalance_timeout_ms.try_into().ok(),
@@ -89,12 +89,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
 /// A member may have lost the right to describe a topic that it is assigned.
 fn listed(partitions: &Partitions, call: &Call) -> Assignment {
     let is_visible = |id: &TopicId| {
-        call.env
-            .view
-            .image
-            .topics
-            .get(id)
-            .is_none_or(|it| call.guard().may_describe_topic(&it.name))
+        call.ctx.view.image.topics.get(id).is_none_or(|it| call.auth().may_describe_topic(&it.name))
     };
     let topics =
         by_topic(partitions).into_iter().filter(|(id, _)| is_visible(id)).map(|(id, indexes)| {

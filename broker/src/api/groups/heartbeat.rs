@@ -14,7 +14,7 @@ impl Handler for HeartbeatRequest {
     fn handle(self, call: &mut Call) -> Step {
         let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
         ask_group(&self.group_id, Ok(Request::Heartbeat(who)), call, |call, reply| {
-            // Nobody's session runs during a load, so the member need do nothing.
+            // No session times out while the coordinator loads, so the member need do nothing.
             let code = reply
                 .err()
                 .map(|error| error.code)

@@ -1,4 +1,4 @@
-//! ListGroups: those that this node coordinates, from all its shards.
+//! ListGroups: the groups that this node coordinates, from all its shards.
 
 use std::collections::BTreeSet;
 
@@ -9,13 +9,15 @@ use penstock_coordinator::{Reply, Request, Response};
 use penstock_core::ErrorCode;
 use penstock_core::access::{Operation, ResourceType};
 
+use crate::api::gather::ask_coordinators;
 use crate::api::{Call, Handler, Step};
-use crate::coordinators::{Kind, Question};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
+use crate::message::CoordinatorRequest;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::Each;
 use penstock_protocol::shape::{Field, TEXT, since};
 
-/// An empty one passes everything, and case does not matter.
+/// An empty filter passes everything, and case does not matter.
 fn filter(words: &[StrBytes]) -> impl Fn(&str) -> bool + use<> {
     let words: BTreeSet<_> = words.iter().map(|word| word.trim().to_lowercase()).collect();
     move |word| words.is_empty() || words.contains(&word.to_lowercase())
@@ -26,14 +28,14 @@ impl Handler for ListGroupsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (is_state, is_kind) = (filter(&self.states_filter), filter(&self.types_filter));
-        let routes = Kind::Groups.routes_here(call.env);
-        let questions =
-            routes.map(|route| Ok((route, Question::Group(String::new(), Request::List))));
+        let routes = CoordinatorType::Group.routes_here(&call.ctx.view, call.ctx.me());
+        let requests = routes
+            .map(|route| Ok((route, CoordinatorRequest::Group(String::new(), Request::List))));
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
-            let (mut response, guard) = (ListGroupsResponse::default(), call.guard());
-            let sees_all = guard.may(Operation::Describe, CLUSTER);
+            let (mut response, auth) = (ListGroupsResponse::default(), call.auth());
+            let sees_all = auth.may(Operation::Describe, CLUSTER);
             let is_visible =
-                |id: &str| sees_all || guard.may(Operation::Describe, (ResourceType::Group, id));
+                |id: &str| sees_all || auth.may(Operation::Describe, (ResourceType::Group, id));
             for reply in replies {
                 match reply {
                     Ok(Response::Listed(groups)) => {
@@ -56,6 +58,6 @@ impl Handler for ListGroupsRequest {
             }
             call.reply(&response)
         };
-        Step::AskCoordinators(questions.collect(), Box::new(respond))
+        ask_coordinators(requests.collect(), respond)
     }
 }

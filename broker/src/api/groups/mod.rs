@@ -29,7 +29,9 @@ use penstock_core::{ApiError, ErrorCode};
 
 use super::coordinated::ask_coordinator;
 use super::{Call, Step};
-use crate::coordinators::{Kind, Question};
+use crate::api::gather::ask_coordinators;
+use crate::message::CoordinatorRequest;
+use crate::view::CoordinatorType;
 use penstock_protocol::bounded_name;
 use penstock_protocol::text;
 
@@ -49,28 +51,28 @@ fn ask_groups<'a>(
     then: impl FnOnce(&mut Call, Vec<(GroupId, Reply)>) -> Step + 'static,
 ) -> Step {
     let mut seen = BTreeSet::new();
-    let (names, questions): (Vec<_>, _) = asked
+    let (names, requests): (Vec<_>, _) = asked
         .filter(|(group, _)| seen.insert(*group))
         .map(|(group, request)| (GroupId(text(group)), addressed(group, request, call)))
         .unzip();
-    Step::AskCoordinators(
-        questions,
-        Box::new(|call, replies| then(call, names.into_iter().zip(replies).collect())),
-    )
+    ask_coordinators(requests, |call, replies| then(call, names.into_iter().zip(replies).collect()))
 }
 
 fn addressed(
     group: &str,
     request: Request,
     call: &Call,
-) -> Result<(crate::view::Route, Question), ApiError> {
+) -> Result<(crate::view::Route, CoordinatorRequest), ApiError> {
     let operation = match request {
         Request::FetchOffsets { .. } | Request::Describe => Operation::Describe,
         Request::Delete | Request::DeleteOffsets(_) => Operation::Delete,
         _ => Operation::Read,
     };
-    call.guard().require(operation, (ResourceType::Group, group))?;
-    Ok((Kind::Groups.route(group, &call.env.view)?, Question::Group(group.into(), request)))
+    call.auth().require(operation, (ResourceType::Group, group))?;
+    Ok((
+        CoordinatorType::Group.route(group, &call.ctx.view)?,
+        CoordinatorRequest::Group(group.into(), request),
+    ))
 }
 
 fn owned(text: &Option<StrBytes>) -> Option<String> {
@@ -82,8 +84,8 @@ fn identity(member: &str, instance: &Option<StrBytes>, generation: i32) -> Ident
 }
 
 fn client(call: &Call) -> Client {
-    let id = String::from_utf8_lossy(&call.origin.client_id).into();
-    Client { id, host: format!("/{}", call.origin.address) }
+    let id = String::from_utf8_lossy(&call.client.client_id).into();
+    Client { id, host: format!("/{}", call.client.address) }
 }
 
 fn named(topic: &str, index: i32) -> NamedPartition {
@@ -94,7 +96,8 @@ fn code<T>(reply: &Result<T, ApiError>) -> i16 {
     reply.as_ref().err().map_or(0, |error| error.code.into())
 }
 
-/// The code of each item asked, where a failure of the whole is a failure of each.
+/// The error code for each item of a request. If the whole request failed, every item has that
+/// code.
 fn codes(reply: Reply) -> impl Iterator<Item = i16> {
     let whole = code(&reply);
     let each = if let Ok(Response::Each(each)) = reply { each } else { Vec::new() };
@@ -113,15 +116,16 @@ fn described(reply: Reply, kind: &str) -> Result<Description, ApiError> {
 }
 
 fn operations(is_asked: bool, group: &str, call: &Call) -> i32 {
-    call.guard().operations(is_asked, (ResourceType::Group, group))
+    call.auth().operations(is_asked, (ResourceType::Group, group))
 }
 
-/// Zero if the caller may read the topic, and so store or delete offsets of it.
+/// Zero if the client may read the topic, and so may commit or delete its offsets.
 fn topic_code(topic: &str, call: &Call) -> i16 {
-    code(&call.guard().require(Operation::Read, (ResourceType::Topic, topic)))
+    code(&call.auth().require(Operation::Read, (ResourceType::Topic, topic)))
 }
 
-/// Gives each result that has no [`topic_code`] the coordinator's. A refusal of the caller goes to all.
+/// Gives each result that has no [`topic_code`] the coordinator's code. An authorization error for
+/// the group or the transactional id replaces every result.
 fn fill_in<'a>(results: impl Iterator<Item = &'a mut i16>, reply: Reply) {
     use ErrorCode::{GroupAuthorizationFailed, TransactionalIdAuthorizationFailed};
     let is_for_all = matches!(

@@ -39,7 +39,7 @@ impl Handler for OffsetFetchRequest {
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
                 (&group.group_id, Request::FetchOffsets { who, partitions: topics, is_stable })
             });
-            // As there, the first mention of a group counts.
+            // As in `ask_groups`, the first mention of a group counts.
             let lists_all: BTreeMap<_, _> = self
                 .groups
                 .iter()
@@ -87,7 +87,8 @@ impl Handler for OffsetFetchRequest {
     }
 }
 
-/// Java's consumer before 3.9 throws on `COORDINATOR_NOT_AVAILABLE` here, and retries the other.
+/// Java's consumer before 3.9 throws on `COORDINATOR_NOT_AVAILABLE` here, and retries on
+/// `NOT_COORDINATOR`.
 fn code(reply: &Reply) -> i16 {
     match reply {
         Err(error) if error.code == ErrorCode::CoordinatorNotAvailable => {
@@ -104,11 +105,10 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
 /// The client is to ask again for an offset that is unstable.
 fn topics(reply: Reply, lists_all: bool, call: &Call) -> Vec<OffsetFetchResponseTopics> {
     let Ok(Response::Offsets(mut offsets, unstable)) = reply else { return Vec::new() };
-    offsets.retain(|((topic, _), _)| !lists_all || call.guard().may_describe_topic(topic));
+    offsets.retain(|((topic, _), _)| !lists_all || call.auth().may_describe_topic(topic));
     let partition = |(at, position): &(NamedPartition, Option<Position>)| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
-        if let Err(refusal) =
-            call.guard().require(Operation::Describe, (ResourceType::Topic, &at.0))
+        if let Err(refusal) = call.auth().require(Operation::Describe, (ResourceType::Topic, &at.0))
         {
             return result.with_committed_offset(-1).with_error_code(refusal.code.into());
         }
@@ -131,7 +131,7 @@ fn topics(reply: Reply, lists_all: bool, call: &Call) -> Vec<OffsetFetchResponse
     topics.collect()
 }
 
-/// The same, as versions before 8 lay it out.
+/// One topic of the response, in the layout of versions before 8.
 fn older(topic: OffsetFetchResponseTopics, code: i16) -> OffsetFetchResponseTopic {
     let partitions = topic.partitions.into_iter().map(|one| {
         OffsetFetchResponsePartition::default()

@@ -39,7 +39,7 @@ impl Handler for SyncGroupRequest {
                     .with_protocol_type(Some(protocol_type.into()))
                     .with_protocol_name(Some(protocol.into()))
                     .with_assignment(assignment),
-                // Clients do not expect that code here.
+                // Clients do not expect COORDINATOR_LOAD_IN_PROGRESS from SyncGroup.
                 Err(error) if error.code == ErrorCode::CoordinatorLoadInProgress => {
                     response.with_error_code(ErrorCode::RebalanceInProgress.into())
                 }

@@ -11,9 +11,10 @@ use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::coordinated::holder;
+use crate::api::gather::ask_leaders;
 use crate::api::{Call, Handler, Step};
-use crate::coordinators::Kind;
-use crate::relay::Errand;
+use crate::message::Rpc;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
 use penstock_protocol::text;
@@ -58,24 +59,26 @@ impl Handler for TxnOffsetCommitRequest {
             response.topics.push(result);
         }
         let (id, group, view) =
-            (self.transactional_id.to_string(), self.group_id.to_string(), &call.env.view);
+            (self.transactional_id.to_string(), self.group_id.to_string(), &call.ctx.view);
         let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
         let holder = holder(self.producer_id, self.producer_epoch);
-        let require = |operation, resource| call.guard().require(operation, resource);
+        let require = |operation, resource| call.auth().require(operation, resource);
         let permitted = require(Operation::Write, (ResourceType::TransactionalId, &id))
             .and_then(|()| require(Operation::Read, (ResourceType::Group, &group)));
         if let Err(refusal) = permitted {
             return respond(response, Err(refusal), call);
         }
-        let check =
-            Kind::Groups.route(&group, view).map_err(|error| error.code).and_then(|route| {
-                let coordinator = Kind::Transactions
+        let check = CoordinatorType::Group
+            .route(&group, view)
+            .map_err(|error| error.code)
+            .and_then(|route| {
+                let coordinator = CoordinatorType::Transaction
                     .partition(&id, view)
                     .ok_or(ErrorCode::CoordinatorNotAvailable)?;
-                Ok((coordinator, Errand::Verify(id, holder, route.partition)))
+                Ok((coordinator, Rpc::VerifyTxn(id, holder, route.partition)))
             });
-        let commit = move |call: &mut Call, mut verdicts: Vec<Result<u64, ErrorCode>>| {
-            let request = verdicts.pop().transpose().map(|serial| Request::TxnOffsetCommit {
+        let commit = move |call: &mut Call, mut serials: Vec<Result<u64, ErrorCode>>| {
+            let request = serials.pop().transpose().map(|serial| Request::TxnOffsetCommit {
                 who,
                 positions,
                 holder,
@@ -86,9 +89,9 @@ impl Handler for TxnOffsetCommitRequest {
             });
             ask_group(&group, request, call, |call, reply| respond(response, reply, call))
         };
-        Step::Relay(
-            Vec::from_iter(call.env.node.config.transactions.verifies.then_some(check)),
-            Box::new(commit),
+        ask_leaders(
+            Vec::from_iter(call.ctx.node.config.transactions.verifies.then_some(check)),
+            commit,
         )
     }
 }
@@ -99,7 +102,8 @@ fn respond(mut response: TxnOffsetCommitResponse, reply: Reply, call: &Call) -> 
     call.reply(&response)
 }
 
-/// Anything but a verdict has the client find the group's coordinator and try again.
+/// Any error but the transaction coordinator's own rejection has the client find the group's
+/// coordinator and try again.
 fn unverified(code: ErrorCode) -> ErrorCode {
     match code {
         ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch,

@@ -9,7 +9,7 @@ use super::{ask, code, permit};
 use crate::api::coordinated::holder;
 use crate::api::internal_topics::with_topic;
 use crate::api::{Call, Handler, Step};
-use crate::coordinators::Kind;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::{Field, INT16, INT64, TEXT};
 
 impl Handler for AddOffsetsToTxnRequest {
@@ -21,12 +21,12 @@ impl Handler for AddOffsetsToTxnRequest {
         let respond = |call: &Call, code| {
             call.reply(&AddOffsetsToTxnResponse::default().with_error_code(code))
         };
-        let may_read = || call.guard().require(Operation::Read, (ResourceType::Group, &group));
+        let may_read = || call.auth().require(Operation::Read, (ResourceType::Group, &group));
         if let Err(refusal) = permit(Operation::Write, &id, call).and_then(|()| may_read()) {
             return respond(call, refusal.code.into());
         }
-        with_topic(Kind::Groups, call, move |call, _| {
-            match Kind::Groups.partition(&group, &call.env.view) {
+        with_topic(CoordinatorType::Group, call, move |call, _| {
+            match CoordinatorType::Group.partition(&group, &call.ctx.view) {
                 Some(partition) => {
                     ask(&id, Request::Add(holder, [partition].into()), call, move |call, reply| {
                         respond(call, code(&reply, 2, call))

@@ -1,4 +1,5 @@
-//! AddPartitionsToTxn: all of them, or none. Later versions are for Kafka's brokers alone.
+//! AddPartitionsToTxn: adds all the partitions, or none. Versions after 3 are for Kafka's brokers
+//! alone.
 
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
@@ -11,7 +12,7 @@ use penstock_core::{ErrorCode, PartitionId};
 use super::{ask, code, permit};
 use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step};
-use crate::coordinators::Kind;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT};
 use penstock_protocol::text;
@@ -51,12 +52,14 @@ impl Handler for AddPartitionsToTxnRequest {
 }
 
 fn find(name: &str, index: i32, call: &Call) -> Result<PartitionId, ErrorCode> {
-    call.guard()
+    call.auth()
         .require(Operation::Write, (ResourceType::Topic, name))
         .map_err(|refusal| refusal.code)?;
-    let topic = &call.env.view.named(name)?.topic;
+    let topic = &call.ctx.view.named(name)?.topic;
     match topic.partition(index) {
-        _ if Kind::stored_in(name) == Some(Kind::Transactions) => Err(ErrorCode::InvalidTopic),
+        _ if CoordinatorType::stored_in(name) == Some(CoordinatorType::Transaction) => {
+            Err(ErrorCode::InvalidTopic)
+        }
         Some(_) => Ok(PartitionId { topic: topic.id, index }),
         None => Err(ErrorCode::UnknownTopicOrPartition),
     }

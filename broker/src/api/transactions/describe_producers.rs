@@ -7,12 +7,12 @@ use kafka_protocol::messages::describe_producers_response::{
     self, PartitionResponse, TopicResponse,
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
-use penstock_core::LeaderEpoch;
 use penstock_core::access::Operation;
 use penstock_core::protocol::OPEN_SINCE_TAG;
 
+use crate::api::gather::ask_partitions;
 use crate::api::{Call, Handler, Step};
-use crate::message::{Fact, Find, Found, ProducerState, Target};
+use crate::message::{PartitionRequest, ProducerState, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT32, TEXT};
@@ -26,18 +26,18 @@ impl Handler for DescribeProducersRequest {
         let asked = self.topics.iter().flat_map(|topic| {
             topic.partition_indexes.iter().map(|index| (bounded_name(&topic.name), *index))
         });
-        let find =
-            Find { leader_epoch: LeaderEpoch::NONE, target: Target::Producers, is_stable: false };
-        // Each once, since an answer may be long.
-        let (names, finds): (Vec<_>, _) = (asked.collect::<BTreeSet<_>>().into_iter())
+        // Each partition is asked once, since its response may be long.
+        let (names, requests): (Vec<_>, _) = (asked.collect::<BTreeSet<_>>().into_iter())
             .map(|(name, index)| {
                 (
                     (text(name), index),
-                    call.guard().route(Operation::Read, name, index).map(|route| (route, find)),
+                    call.auth()
+                        .route(Operation::Read, name, index)
+                        .map(|route| (route, PartitionRequest::DescribeProducers)),
                 )
             })
             .unzip();
-        let respond = move |call: &mut Call, found: Vec<Found>| {
+        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
             let mut topics = Vec::<TopicResponse>::new();
             for ((name, index), found) in names.into_iter().zip(found) {
                 if topics.last().is_none_or(|last| last.name.0 != name) {
@@ -45,7 +45,7 @@ impl Handler for DescribeProducersRequest {
                 }
                 let partition = PartitionResponse::default().with_partition_index(index);
                 topics.last_mut().expect("it has one").partitions.push(match found {
-                    Ok(Fact::Producers(all)) => partition.with_active_producers(
+                    Ok(QueryResult::Producers(all)) => partition.with_active_producers(
                         all.iter().map(|one| producer(one, wants_since)).collect(),
                     ),
                     other => partition.with_error_code(other.err().map_or(0, i16::from)),
@@ -53,7 +53,7 @@ impl Handler for DescribeProducersRequest {
             }
             call.reply(&DescribeProducersResponse::default().with_topics(topics))
         };
-        Step::Find(finds, Box::new(respond))
+        ask_partitions(requests, respond)
     }
 }
 
@@ -66,8 +66,8 @@ fn producer(
         .filter(|_| wants_since)
         .map(|open| Bytes::copy_from_slice(&open.since_ms.to_be_bytes()));
     describe_producers_response::ProducerState::default()
-        .with_producer_id(state.holder.producer.0.into())
-        .with_producer_epoch(state.holder.epoch.into())
+        .with_producer_id(state.id.producer.0.into())
+        .with_producer_epoch(state.id.epoch.into())
         .with_last_sequence(state.last_sequence)
         .with_last_timestamp(state.last_ms)
         .with_coordinator_epoch(state.coordinator_epoch)

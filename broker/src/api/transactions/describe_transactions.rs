@@ -9,6 +9,7 @@ use penstock_coordinator::{Reply, Response};
 
 use super::{addressed, code};
 use crate::api::coordinated::by_topic;
+use crate::api::gather::ask_coordinators;
 use crate::api::{Call, Handler, Step};
 use penstock_protocol::shape::Field::Each;
 use penstock_protocol::shape::{Field, TEXT};
@@ -20,7 +21,7 @@ impl Handler for DescribeTransactionsRequest {
     fn handle(self, call: &mut Call) -> Step {
         let mut seen = BTreeSet::new();
         let ids = self.transactional_ids.iter().filter(|id| seen.insert(*id));
-        let (ids, questions): (Vec<_>, _) =
+        let (ids, requests): (Vec<_>, _) =
             ids.map(|id| (text(id), addressed(id, Request::Describe, call))).unzip();
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
             let states = ids.into_iter().zip(replies).map(|(id, reply)| {
@@ -36,14 +37,14 @@ impl Handler for DescribeTransactionsRequest {
                 &DescribeTransactionsResponse::default().with_transaction_states(states.collect()),
             )
         };
-        Step::AskCoordinators(questions, Box::new(respond))
+        ask_coordinators(requests, respond)
     }
 }
 
 fn described(found: &Description, call: &Call) -> TransactionState {
     let topics = by_topic(&found.partitions).into_iter().filter_map(|(id, indexes)| {
-        let name = text(&call.env.view.image.topics.get(&id)?.name);
-        call.guard()
+        let name = text(&call.ctx.view.image.topics.get(&id)?.name);
+        call.auth()
             .may_describe_topic(&name)
             .then(|| TopicData::default().with_topic(name.into()).with_partitions(indexes))
     });

@@ -10,10 +10,10 @@ use penstock_core::{ErrorCode, ProducerId};
 use super::{ask, code, permit};
 use crate::api::coordinated::holder;
 use crate::api::{Call, Handler, Step, ask_controller};
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
 use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
 
-/// The client is told to try again if the controller takes longer.
+/// The client is told to retry if the controller takes longer than this to allocate ids.
 const ALLOCATION_TIMEOUT_MS: i32 = 2000;
 
 struct Asked {
@@ -33,20 +33,20 @@ impl Handler for InitProducerIdRequest {
         }
         let permitted = match &id {
             Some(id) => permit(Operation::Write, id, call),
-            None if call.guard().may_write_some_topic() => Ok(()),
-            None => call.guard().require(Operation::IdempotentWrite, CLUSTER),
+            None if call.auth().may_write_some_topic() => Ok(()),
+            None => call.auth().require(Operation::IdempotentWrite, CLUSTER),
         };
         if let Err(refusal) = permitted {
             return refuse(call, refusal.code.into());
         }
         let holder = (!is_new).then(|| holder(self.producer_id, self.producer_epoch));
         let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, holder };
-        if !call.env.producer_ids.is_empty() {
+        if !call.ctx.producer_ids.is_empty() {
             return hand_out(asked, call);
         }
         ask_controller(Request::AllocateProducerIds, ALLOCATION_TIMEOUT_MS, |call, reply| {
             if let Ok(Response::ProducerIds { first, count }) = reply {
-                call.env.producer_ids = first.0..first.0 + i64::from(count);
+                call.ctx.producer_ids = first.0..first.0 + i64::from(count);
             }
             hand_out(asked, call)
         })
@@ -54,7 +54,7 @@ impl Handler for InitProducerIdRequest {
 }
 
 fn hand_out(Asked { id, timeout_ms, holder }: Asked, call: &mut Call) -> Step {
-    let Some(fresh) = call.env.producer_ids.next().map(ProducerId) else {
+    let Some(fresh) = call.ctx.producer_ids.next().map(ProducerId) else {
         return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
     };
     let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };

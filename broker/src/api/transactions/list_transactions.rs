@@ -11,8 +11,10 @@ use penstock_coordinator::{Reply, Response};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, ProducerId};
 
+use crate::api::gather::ask_coordinators;
 use crate::api::{Call, Handler, Step};
-use crate::coordinators::{Kind, Question};
+use crate::message::CoordinatorRequest;
+use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::Each;
 use penstock_protocol::shape::{Field, INT64, TEXT, since};
 use penstock_protocol::text;
@@ -35,15 +37,17 @@ impl Handler for ListTransactionsRequest {
                 .filter(|it| !it.is_empty())
                 .map(|it| it.to_string()),
         });
-        let question = || Question::Transaction(String::new(), Request::List(filter.clone()));
-        let questions =
-            Kind::Transactions.routes_here(call.env).map(|route| Ok((route, question())));
+        let request =
+            || CoordinatorRequest::Transaction(String::new(), Request::List(filter.clone()));
+        let requests = CoordinatorType::Transaction
+            .routes_here(&call.ctx.view, call.ctx.me())
+            .map(|route| Ok((route, request())));
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
             for reply in replies {
                 match reply {
                     Ok(Response::Transaction(transactions::Response::Listed(all))) => {
                         let is_visible = |id: &str| {
-                            call.guard()
+                            call.auth()
                                 .may(Operation::Describe, (ResourceType::TransactionalId, id))
                         };
                         response.transaction_states.extend(
@@ -65,6 +69,6 @@ impl Handler for ListTransactionsRequest {
             }
             call.reply(&response)
         };
-        Step::AskCoordinators(questions.collect(), Box::new(respond))
+        ask_coordinators(requests.collect(), respond)
     }
 }

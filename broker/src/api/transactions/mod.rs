@@ -16,18 +16,26 @@ use penstock_core::{ApiError, ErrorCode};
 
 use super::coordinated::ask_coordinator;
 use super::{Call, Step};
-use crate::coordinators::{Kind, Question};
+use crate::message::CoordinatorRequest;
+use crate::view::CoordinatorType;
 use crate::view::Route;
 
 fn permit(operation: Operation, id: &str, call: &Call) -> Result<(), ApiError> {
-    call.guard().require(operation, (ResourceType::TransactionalId, id))
+    call.auth().require(operation, (ResourceType::TransactionalId, id))
 }
 
-fn addressed(id: &str, request: Request, call: &Call) -> Result<(Route, Question), ApiError> {
+fn addressed(
+    id: &str,
+    request: Request,
+    call: &Call,
+) -> Result<(Route, CoordinatorRequest), ApiError> {
     let operation =
         if let Request::Describe = request { Operation::Describe } else { Operation::Write };
     permit(operation, id, call)?;
-    Ok((Kind::Transactions.route(id, &call.env.view)?, Question::Transaction(id.into(), request)))
+    Ok((
+        CoordinatorType::Transaction.route(id, &call.ctx.view)?,
+        CoordinatorRequest::Transaction(id.into(), request),
+    ))
 }
 
 fn ask(

@@ -1,5 +1,5 @@
-//! WriteTxnMarkers, by which an operator aborts a transaction that its coordinator has lost.
-//! Coordinators send their own markers through the relay.
+//! WriteTxnMarkers, by which an operator aborts a hanging transaction. Coordinators send their own
+//! markers as RPCs.
 
 use kafka_protocol::messages::write_txn_markers_response::{
     WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
@@ -9,9 +9,10 @@ use penstock_core::access::Operation;
 use penstock_core::batch::Marker;
 use penstock_core::{ErrorCode, ProducerId};
 
+use crate::api::gather::ask_leaders;
 use crate::api::{Call, Handler, Step};
-use crate::relay::Errand;
-use crate::shard::CLUSTER;
+use crate::context::CLUSTER;
+use crate::message::Rpc;
 use penstock_protocol::shape::Field::{Each, Struct};
 use penstock_protocol::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
 use penstock_protocol::text;
@@ -21,10 +22,10 @@ impl Handler for WriteTxnMarkersRequest {
         &[Each(&Struct(&[INT64, INT16, INT8, Each(&Struct(&[TEXT, Each(&INT32)])), INT32]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        let (mut errands, mut response) = (Vec::new(), WriteTxnMarkersResponse::default());
-        let guard = call.guard();
-        let is_permitted = guard.may(Operation::ClusterAction, CLUSTER)
-            || guard.require(Operation::Alter, CLUSTER).is_ok();
+        let (mut rpcs, mut response) = (Vec::new(), WriteTxnMarkersResponse::default());
+        let auth = call.auth();
+        let is_permitted = auth.may(Operation::ClusterAction, CLUSTER)
+            || auth.require(Operation::Alter, CLUSTER).is_ok();
         for asked in &self.markers {
             let marker = Marker {
                 producer: ProducerId(asked.producer_id.0),
@@ -35,12 +36,12 @@ impl Handler for WriteTxnMarkersRequest {
             };
             let mut result = WritableTxnMarkerResult::default().with_producer_id(asked.producer_id);
             for topic in &asked.topics {
-                errands.extend(topic.partition_indexes.iter().map(|index| match marker.commits {
+                rpcs.extend(topic.partition_indexes.iter().map(|index| match marker.commits {
                     _ if !is_permitted => Err(ErrorCode::ClusterAuthorizationFailed),
                     true => Err(ErrorCode::InvalidRequest),
                     false => Ok((
-                        call.env.view.route(&topic.name, *index)?.partition,
-                        Errand::Mark(marker),
+                        call.ctx.view.route(&topic.name, *index)?.partition,
+                        Rpc::WriteMarker(marker),
                     )),
                 }));
                 let each = topic.partition_indexes.iter().map(|index| {
@@ -59,6 +60,6 @@ impl Handler for WriteTxnMarkersRequest {
             }
             call.reply(&response)
         };
-        Step::Relay(errands, Box::new(respond))
+        ask_leaders(rpcs, respond)
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use kafka_protocol::messages::{RequestHeader, ResponseHeader};
-use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use kafka_protocol::protocol::Request;
 use penstock_core::Millis;
+use penstock_protocol::{decode_response, encode_request, frame};
 
 use crate::agenda::{Actor, Run};
 use crate::check::atomicity::Number;
@@ -46,9 +46,9 @@ impl Reply {
 
     pub fn decode<R: Request>(mut self) -> R::Response {
         let Sent { version, id, .. } = self.sent;
-        let header = ResponseHeader::decode(&mut self.frame, R::Response::header_version(version));
-        assert_eq!(header.expect("a header decodes").correlation_id, id, "responses keep order");
-        let response = R::Response::decode(&mut self.frame, version).expect("a response decodes");
+        let (answered, response) =
+            decode_response::<R>(&mut self.frame, version).expect("it decodes");
+        assert_eq!(answered, id, "responses keep order");
         assert!(self.frame.is_empty(), "a response fills its frame");
         response
     }
@@ -104,16 +104,10 @@ impl Line {
         let dial = || (node, stage.dial(self.owner, BROKER_PORTS + node as u16));
         let socket = self.open.get_or_insert_with(dial).1;
         self.last_id += 1;
-        let header = RequestHeader::default()
-            .with_request_api_key(R::KEY)
-            .with_request_api_version(version)
-            .with_correlation_id(self.last_id);
-        let mut frame = Vec::with_capacity(256);
-        let encoded = header.encode(&mut frame, R::header_version(version));
-        encoded.and_then(|()| request.encode(&mut frame, version)).expect("a request encodes");
+        let frame = encode_request(request, version, self.last_id, "").expect("it encodes");
         let deadline = stage.agenda.now + self.timeout_ms;
         self.in_flight.push_back(Sent { key: R::KEY, version, id: self.last_id, deadline });
-        (socket, frame.into())
+        (socket, frame.slice(frame::PREFIX_BYTES..))
     }
 
     pub fn poll(&mut self, stage: &mut Stage) -> Option<Heard> {

@@ -1,8 +1,10 @@
-//! Drives a [`Control`], a turn at a time.
+//! A node's control thread: simulated links and a simulated Raft log, behind [`ControlIo`].
 
-use penstock_broker::{Control, ControlOutput};
-use penstock_controller::{Input, LinkId, Output};
-use penstock_core::Now;
+use bytes::Bytes;
+use penstock_broker::{Control, ControlIo, Message};
+use penstock_controller::{Input, LinkId, Transport};
+use penstock_core::metadata::RaftState;
+use penstock_core::{Endpoint, Now};
 
 use super::process::{Exit, Shared};
 use super::{DiskWork, Letter};
@@ -16,6 +18,13 @@ pub struct ControlThread {
     links: Vec<(LinkId, Socket)>,
 }
 
+struct Io<'a> {
+    me: Actor,
+    links: &'a mut Vec<(LinkId, Socket)>,
+    shared: &'a mut Shared,
+    stage: &'a mut Stage,
+}
+
 impl ControlThread {
     pub fn new(control: Control) -> Self {
         Self { control, mailbox: Vec::new(), links: Vec::new() }
@@ -25,20 +34,8 @@ impl ControlThread {
         let (me, now) = (Actor::Control(shared.run.node), shared.now(stage));
         self.take_letters(now);
         self.read_links(now, stage);
-        while let Some(output) = self.control.poll(now) {
-            match output {
-                ControlOutput::Plane(output) => self.for_plane(output, shared, stage),
-                ControlOutput::Shard(shard, message) => {
-                    let to = Actor::Shard(shared.run.node, shard.into());
-                    shared.post(me, to, Letter::Messages(vec![message]), stage);
-                }
-                ControlOutput::Ready => shared.become_ready(stage),
-                ControlOutput::Leaving => shared.is_listening = false,
-                ControlOutput::Stopped(stop) => return Err(Exit::Stopped(stop)),
-                ControlOutput::Fatal(reason) => return Err(Exit::Fatal(reason)),
-            }
-        }
-        shared.wake(me, self.control.next_deadline(), stage);
+        let turn = self.control.turn(now, &mut Io { me, links: &mut self.links, shared, stage });
+        shared.wake(me, turn.map_err(Exit::Fatal)?.ok_or(Exit::Stopped)?, stage);
         Ok(())
     }
 
@@ -80,26 +77,40 @@ impl ControlThread {
             true
         });
     }
+}
 
-    fn for_plane(&mut self, output: Output, shared: &Shared, stage: &mut Stage) {
-        let me = Actor::Control(shared.run.node);
-        match output {
-            Output::Connect { link, endpoint, .. } => {
-                self.links.push((link, stage.dial(me, endpoint.port)));
-            }
-            Output::Send { link, bytes } => {
-                if let Some((_, socket)) = self.links.iter().find(|open| open.0 == link) {
-                    stage.send(*socket, Packet::Frame(bytes));
-                }
-            }
-            Output::Close { link } => {
-                let closed = self.links.extract_if(.., |open| open.0 == link);
-                closed.for_each(|(_, socket)| stage.close(socket));
-            }
-            Output::Persist { seq, write } => {
-                shared.submit(me, DiskWork::Persist(seq, write), stage);
-            }
-            _ => unreachable!("the rest is not passed on"),
+impl Transport for Io<'_> {
+    fn connect(&mut self, link: LinkId, endpoint: Endpoint, _: bool) {
+        self.links.push((link, self.stage.dial(self.me, endpoint.port)));
+    }
+
+    fn send(&mut self, link: LinkId, bytes: Bytes) {
+        if let Some((_, socket)) = self.links.iter().find(|open| open.0 == link) {
+            self.stage.send(*socket, Packet::Frame(bytes));
         }
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let closed = self.links.extract_if(.., |open| open.0 == link);
+        closed.for_each(|(_, socket)| self.stage.close(socket));
+    }
+
+    fn persist(&mut self, seq: u64, write: RaftState) {
+        self.shared.submit(self.me, DiskWork::Persist(seq, write), self.stage);
+    }
+}
+
+impl ControlIo for Io<'_> {
+    fn post(&mut self, shard: usize, message: Message) {
+        let to = Actor::Shard(self.shared.run.node, shard);
+        self.shared.post(self.me, to, Letter::Messages(vec![message]), self.stage);
+    }
+
+    fn start_listening(&mut self) {
+        self.shared.become_ready(self.stage);
+    }
+
+    fn stop_listening(&mut self) {
+        self.shared.is_listening = false;
     }
 }

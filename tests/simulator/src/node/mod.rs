@@ -11,7 +11,6 @@ use penstock_broker::{Control, Job, Message, Slot, ToControl};
 use penstock_config::NodeConfig;
 use penstock_core::Millis;
 use penstock_core::metadata::RaftState;
-use penstock_storage::clean_stop;
 use penstock_storage::disk::{Disk, MemoryDisk};
 use penstock_storage::log::{Write, WriteError};
 
@@ -209,6 +208,7 @@ impl Machine {
 
     pub fn turn(&mut self, thread: Actor, stage: &mut Stage) -> Verdict {
         let Some(process) = &mut self.process else { return Ok(()) };
+        process.shared.stalled_until = self.stalled_until;
         let outcome = process.turn(thread, stage);
         if let Actor::Control(_) = thread {
             stage.checks.image(process.control().image(), &mut stage.totals)?;
@@ -218,10 +218,7 @@ impl Machine {
 
     fn exit(&mut self, exit: Exit, stage: &mut Stage) -> Verdict {
         let outcome = match exit {
-            Exit::Stopped(None) => Ok(()),
-            Exit::Stopped(Some(stop)) => {
-                clean_stop::mark(&self.disk, &self.config.log_dirs, stop).map_err(|e| e.to_string())
-            }
+            Exit::Stopped => Ok(()),
             Exit::Fatal(reason) => Err(reason),
         };
         tracing::info!("node {} exits: {outcome:?}", self.run.node);

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use penstock_broker::{Capacity, Control, Node, Shard};
 use penstock_config::NodeConfig;
-use penstock_core::metadata::CleanStop;
 use penstock_core::{Millis, Now};
 use penstock_storage::StorageError;
 use penstock_storage::disk::SharedDisk;
@@ -22,13 +21,13 @@ use crate::stage::Stage;
 const HEAD_START_MS: Millis = 3_600_000;
 
 pub enum Exit {
-    Stopped(Option<CleanStop>),
+    Stopped,
     Fatal(String),
 }
 
 pub struct Process {
     node: Arc<Node>,
-    shared: Shared,
+    pub shared: Shared,
     control: ControlThread,
     shards: Vec<ShardThread>,
     raft_log: Option<RaftLog>,
@@ -38,6 +37,8 @@ pub struct Process {
 pub struct Shared {
     pub run: Run,
     pub is_listening: bool,
+    /// The disk completes nothing before this time.
+    pub stalled_until: Millis,
     /// Connections that wait for the node to be ready, each with the shard that will take it.
     backlog: Option<Vec<(Actor, Letter)>>,
     started: Millis,
@@ -84,6 +85,7 @@ impl Process {
         let shared = Shared {
             run,
             is_listening: true,
+            stalled_until: 0,
             backlog: Some(Vec::new()),
             started: stage.agenda.now,
             last_letter: Default::default(),

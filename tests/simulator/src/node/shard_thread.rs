@@ -1,11 +1,14 @@
-//! Drives a [`Shard`], a turn at a time.
+//! A shard's thread: simulated sockets, disk and mailboxes, behind [`ShardIo`]. As on a real host,
+//! some writes complete within their turn, and some turns meet backpressure.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use bytes::{Buf, Bytes};
-use penstock_broker::{Network, Shard};
-use penstock_protocol::ConnectionId;
-use penstock_protocol::ReadInterest;
+use bytes::{Bytes, BytesMut};
+use penstock_broker::{
+    Frame, Job, Message, Network, Pressure, Shard, ShardIo, Slot, ToControl, Written,
+};
+use penstock_protocol::{ConnectionId, ReadInterest, frame};
+use penstock_storage::log::Write;
 
 use super::process::Shared;
 use super::{DiskWork, Letter};
@@ -24,53 +27,36 @@ pub struct ShardThread {
 struct Connection {
     id: ConnectionId,
     socket: Socket,
-    /// Its appetite was full, and it is not read again until the shard says so.
-    is_held: bool,
+    /// The shard muted the connection, which is not read again until the shard resumes it.
+    is_muted: bool,
+    /// A send has failed, and the shard has yet to hear of that.
+    is_broken: bool,
     /// The start of a frame that is being sent in pieces.
-    partial: Vec<u8>,
+    partial: BytesMut,
+}
+
+struct Io<'a> {
+    me: Actor,
+    mailbox: &'a mut Vec<Letter>,
+    connections: &'a mut Vec<Connection>,
+    shared: &'a mut Shared,
+    stage: &'a mut Stage,
+    /// In this turn no socket is read, and memory and descriptors are short.
+    has_backpressure: bool,
 }
 
 impl Connection {
     fn new(id: ConnectionId, socket: Socket) -> Self {
-        Self { id, socket, is_held: false, partial: Vec::new() }
+        Self { id, socket, is_muted: false, is_broken: false, partial: BytesMut::new() }
     }
 
     fn send(&mut self, piece: Bytes, stage: &mut Stage) {
-        let is_whole = |mut bytes: &[u8]| bytes.try_get_u32() == Ok(bytes.len() as u32);
-        if self.partial.is_empty() && is_whole(&piece) {
-            let frame = piece.slice(4..);
-            return match echo::is_errand(&frame) && stage.network.port(self.socket) > 0 {
-                true => stage.send_with_echo(self.socket, frame, None),
-                false => stage.send(self.socket, Packet::Frame(frame)),
-            };
-        }
         self.partial.extend_from_slice(&piece);
-        if is_whole(&self.partial) {
-            let frame = Bytes::from(std::mem::take(&mut self.partial));
-            stage.send(self.socket, Packet::Frame(frame.slice(4..)));
+        let Some(frame) = frame::split(&mut self.partial) else { return };
+        match echo::is_errand(&frame) && stage.network.port(self.socket) > 0 {
+            true => stage.send_with_echo(self.socket, frame, None),
+            false => stage.send(self.socket, Packet::Frame(frame)),
         }
-    }
-
-    /// Tells whether it is still open.
-    fn read(&mut self, shard: &mut Shard, stage: &mut Stage) -> bool {
-        while let Some(next) = stage.network.peek(self.socket) {
-            if matches!(next, Packet::Frame(_)) {
-                self.is_held |= shard.appetite(self.id) == ReadInterest::Muted;
-                if self.is_held {
-                    break;
-                }
-            }
-            match stage.network.read(self.socket).expect("it was just seen") {
-                Packet::Connected => shard.connected(self.id),
-                Packet::Frame(frame) => shard.frame(self.id, frame, None),
-                Packet::Refused | Packet::Closed | Packet::Reset => {
-                    shard.closed(self.id, &"the connection is gone", false);
-                    stage.network.abandon(self.socket);
-                    return false;
-                }
-            }
-        }
-        true
     }
 }
 
@@ -80,76 +66,144 @@ impl ShardThread {
     }
 
     pub fn turn(&mut self, shared: &mut Shared, stage: &mut Stage) {
-        self.shard.set_time(shared.now(stage));
-        self.take_letters();
-        self.connections.retain_mut(|connection| connection.read(&mut self.shard, stage));
-        self.shard.end_turn();
+        let (Self { mailbox, me, shard, connections }, now) = (self, shared.now(stage));
+        let has_backpressure = stage.rng.u32(..stage.plan.backpressure_odds) == 0;
+        if has_backpressure {
+            stage.totals.add("turns with backpressure", 1);
+            stage.agenda.wake(*me, stage.agenda.now + 1);
+        }
+        let mut io = Io { me: *me, mailbox, connections, shared, stage, has_backpressure };
+        let deadline_ms = shard.turn(now, now.steady_ms * 1000, &mut io);
+        shared.wake(*me, deadline_ms, stage);
+    }
+}
 
-        let mut actions = std::mem::take(&mut self.shard.outbox().network);
-        actions.drain(..).for_each(|action| self.carry_out(action, stage));
-        let (me, node, outbox) = (self.me, shared.run.node, self.shard.outbox());
-        outbox.network = actions;
-        let writes = outbox.writes.drain(..).map(|(slot, write)| DiskWork::Write(slot, write));
-        for work in writes.chain(outbox.jobs.drain(..).map(DiskWork::Job)) {
-            shared.submit(me, work, stage);
-        }
-        outbox.take_messages(|to, messages| {
-            let letter = Letter::Messages(std::mem::take(messages));
-            shared.post(me, Actor::Shard(node, to), letter, stage);
-        });
-        if !outbox.control.is_empty() {
-            let letter = Letter::Reports(std::mem::take(&mut outbox.control));
-            shared.post(me, Actor::Control(node), letter, stage);
-        }
-        shared.wake(me, self.shard.next_deadline(), stage);
+impl Io<'_> {
+    fn wake_again(&mut self) {
+        self.stage.agenda.wake(self.me, self.stage.agenda.now);
+    }
+}
+
+impl ShardIo for Io<'_> {
+    fn clock_us(&self) -> u64 {
+        self.shared.now(self.stage).steady_ms * 1000
     }
 
-    fn take_letters(&mut self) {
+    fn deliver(&mut self, shard: &mut Shard) {
         for letter in self.mailbox.drain(..) {
             match letter {
-                Letter::Messages(all) => all.into_iter().for_each(|one| self.shard.receive(one)),
-                Letter::Written(slot, write, outcome) => self.shard.written(slot, write, outcome),
+                Letter::Messages(all) => all.into_iter().for_each(|one| shard.receive(one)),
+                Letter::Written(slot, write, outcome) => shard.written(slot, write, outcome),
                 Letter::Connection(socket, serial) => {
-                    let id =
-                        self.shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), serial);
+                    let id = shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), serial);
                     self.connections.push(Connection::new(id, socket));
                 }
-                _ => unreachable!("it is for the control thread"),
+                _ => unreachable!("the other envelopes are for the control thread"),
             }
         }
+        self.connections.retain(|&Connection { id, socket, is_broken, .. }| {
+            let network = &mut self.stage.network;
+            if let Some(Packet::Connected) = network.peek(socket) {
+                network.read(socket);
+                shard.connected(id);
+            }
+            let is_open =
+                !is_broken && matches!(network.peek(socket), None | Some(Packet::Frame(_)));
+            if !is_open {
+                shard.closed(id, &"the connection is gone", false);
+                network.abandon(socket);
+            }
+            is_open
+        });
     }
 
-    fn carry_out(&mut self, action: Network, stage: &mut Stage) {
+    fn next_frame(&mut self, shard: &Shard) -> Option<Frame> {
+        for connection in self.connections.iter_mut().filter(|_| !self.has_backpressure) {
+            match self.stage.network.peek(connection.socket) {
+                Some(Packet::Frame(_)) => {
+                    connection.is_muted |=
+                        shard.read_interest(connection.id) == ReadInterest::Muted;
+                    if !connection.is_muted
+                        && let Some(Packet::Frame(body)) =
+                            self.stage.network.read(connection.socket)
+                    {
+                        return Some(Frame { connection: connection.id, body, read_us: None });
+                    }
+                }
+                // The end of a connection that follows its frames is delivered in the next turn.
+                Some(_) => self.stage.agenda.wake(self.me, self.stage.agenda.now),
+                None => {}
+            }
+        }
+        None
+    }
+
+    fn write(&mut self, slot: Slot, write: Write) -> Option<Written> {
+        let is_stalled = self.stage.agenda.now < self.shared.stalled_until;
+        if is_stalled || self.stage.rng.u8(..100) >= self.stage.plan.inline_write_percent {
+            self.shared.submit(self.me, DiskWork::Write(slot, write), self.stage);
+            return None;
+        }
+        self.stage.totals.add("writes completed within their turn", 1);
+        Some(Written { outcome: write.run(), write, done_us: self.clock_us() })
+    }
+
+    fn network(&mut self, action: Network) {
         let (Network::Send(id, ..)
         | Network::Resume(id)
-        | Network::Trust(id)
+        | Network::Authenticated(id)
         | Network::Close(id)
         | Network::Connect(id, _)) = action;
-        let place = self.connections.iter().position(|connection| connection.id == id);
-        match (action, place) {
+        let index = self.connections.iter().position(|it| it.id == id && !it.is_broken);
+        match (action, index) {
             (Network::Connect(_, endpoint), _) => {
-                self.connections.push(Connection::new(id, stage.dial(self.me, endpoint.port)));
+                self.connections.push(Connection::new(id, self.stage.dial(self.me, endpoint.port)));
             }
-            (Network::Trust(_), _) | (_, None) => {}
-            (Network::Send(_, bytes, slice), Some(place)) => {
-                let records = slice.map(|slice| slice.records);
-                self.connections[place].send(bytes, stage);
-                match records.map(|records| records.load()) {
-                    Some(Ok(records)) => self.connections[place].send(records, stage),
+            (Network::Authenticated(_), _) | (_, None) => {}
+            (Network::Send(_, bytes, slice), Some(index)) => {
+                let connection = &mut self.connections[index];
+                connection.send(bytes, self.stage);
+                match slice.map(|slice| slice.records.load()) {
+                    Some(Ok(records)) => connection.send(records, self.stage),
                     // A range that a truncation has cut short ends its connection.
-                    Some(Err(cause)) => {
-                        stage.close(self.connections.remove(place).socket);
-                        self.shard.closed(id, &cause, false);
-                        stage.agenda.wake(self.me, stage.agenda.now);
+                    Some(Err(_)) => {
+                        connection.is_broken = true;
+                        self.stage.close(connection.socket);
+                        self.wake_again();
                     }
                     None => {}
                 }
             }
-            (Network::Resume(_), Some(place)) => {
-                self.connections[place].is_held = false;
-                stage.agenda.wake(self.me, stage.agenda.now);
+            (Network::Resume(_), Some(index)) => {
+                self.connections[index].is_muted = false;
+                self.wake_again();
             }
-            (Network::Close(_), Some(place)) => stage.close(self.connections.remove(place).socket),
+            (Network::Close(_), Some(index)) => {
+                self.stage.close(self.connections.remove(index).socket)
+            }
         }
+    }
+
+    fn run(&mut self, job: Job) {
+        self.shared.submit(self.me, DiskWork::Job(job), self.stage);
+    }
+
+    fn post(&mut self, to: usize, messages: &mut Vec<Message>) {
+        let (to, messages) = (Actor::Shard(self.shared.run.node, to), std::mem::take(messages));
+        self.shared.post(self.me, to, Letter::Messages(messages), self.stage);
+    }
+
+    fn tell_control(&mut self, messages: Vec<ToControl>) {
+        let to = Actor::Control(self.shared.run.node);
+        self.shared.post(self.me, to, Letter::Reports(messages), self.stage);
+    }
+
+    fn flush(&mut self) -> Pressure {
+        let short = Pressure { is_short_of_memory: true, files_to_spare: 1 };
+        if self.has_backpressure { short } else { Pressure::default() }
+    }
+
+    fn drained(&self) -> &[ConnectionId] {
+        &[]
     }
 }

@@ -1,0 +1,380 @@
+//! One client connection, from a request's frame to its response. Responses leave in request order.
+//! Consecutive produce requests overlap, and any other request waits for those before it.
+
+mod sasl;
+mod table;
+mod timing;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::{ApiKey, FetchRequest};
+use penstock_core::access::{Operation, Rate};
+use penstock_core::{ErrorCode, Millis};
+use penstock_protocol::{ConnectionId, ReadInterest};
+
+pub(crate) use table::{Connections, report_fault};
+
+use crate::api::fetch::{ConnectionFetches, replica_id};
+use crate::api::produce::Producing;
+use crate::api::{self, Call, DelayedClose, Gather, SaslInput, Step};
+use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
+use crate::message::{Recipient, ReplyTo, ShardResponse};
+use crate::metrics::{Micros, RequestKind, Stage, Stopwatch};
+use crate::node::ConnectionSerial;
+use crate::outbox::Network;
+use crate::rpc;
+use sasl::SaslSession;
+use timing::Unsent;
+
+const MAX_REQUESTS: usize = 128;
+/// The most partitions that a connection's produce requests in flight may name together.
+const MAX_PARTITIONS: usize = 10_000;
+/// A waiting frame this small is copied, so that it does not hold a whole read buffer.
+const COPIED_FRAME_BYTES: usize = 16 << 10;
+
+pub(crate) struct Connection {
+    id: ConnectionId,
+    peer: SocketAddr,
+    serial: ConnectionSerial,
+    /// An index into the `listeners` setting.
+    pub listener: usize,
+    client: Rc<RequestContext>,
+    sasl: SaslSession,
+    quota: ConnectionQuota,
+    requests: VecDeque<Pending>,
+    /// The number of the request at the front of `requests`.
+    first: u64,
+    partitions_in_flight: usize,
+    /// The next request, which must wait for `requests` to empty, and when it was read.
+    held: Option<(Bytes, Micros)>,
+    unsent: Unsent,
+    fetches: ConnectionFetches,
+    was_muted: bool,
+    /// The client was told to find another leader while this node could not know of one.
+    was_redirected_blindly: bool,
+}
+
+/// A request in progress.
+struct Pending {
+    header: api::Header,
+    state: State,
+    watch: Stopwatch,
+}
+
+enum State {
+    Ready(Bytes),
+    Produce(Producing),
+    /// A fetch that waits until the earlier use of its quota has been paid for.
+    Throttled(Box<FetchRequest>),
+    Fetch,
+    Gather(Gather),
+    /// The connection closes, for this reason, when the request reaches the front.
+    Fault(String),
+    DelayedClose(DelayedClose),
+}
+
+fn is_for(frame: &[u8], api: ApiKey) -> bool {
+    frame.starts_with(&(api as i16).to_be_bytes())
+}
+
+impl State {
+    fn awaits_coordinator(&self) -> bool {
+        matches!(self, Self::Gather(gather) if gather.awaits_coordinator)
+    }
+}
+
+impl Connection {
+    fn new(
+        id: ConnectionId,
+        listener: usize,
+        peer: SocketAddr,
+        serial: ConnectionSerial,
+        ctx: &Context,
+    ) -> Self {
+        Self {
+            id,
+            peer,
+            serial,
+            listener,
+            client: RequestContext::new(peer.ip(), &ctx.node),
+            sasl: SaslSession::new(&ctx.node.config.listeners[listener]),
+            quota: ConnectionQuota::default(),
+            requests: VecDeque::new(),
+            first: 0,
+            partitions_in_flight: 0,
+            held: None,
+            unsent: Unsent::default(),
+            fetches: ConnectionFetches::default(),
+            was_muted: false,
+            was_redirected_blindly: false,
+        }
+    }
+
+    /// Gives the connection the principal that its TLS handshake has established.
+    pub fn authenticate_as(&mut self, principal: &str, ctx: &mut Context) {
+        self.client = self.client.with_principal(principal, &ctx.node);
+        ctx.out.network.push(Network::Authenticated(self.id));
+    }
+
+    fn read_interest(&self) -> ReadInterest {
+        let blocks_others = |last: &Pending| match &last.state {
+            State::Produce(producing) => producing.is_offloaded(),
+            state => matches!(state, State::Fault(_) | State::DelayedClose(_)),
+        };
+        match self.requests.back() {
+            _ if self.quota.deadline().is_some() => ReadInterest::Muted,
+            None => ReadInterest::Idle,
+            Some(last)
+                if blocks_others(last)
+                    || self.held.is_some()
+                    || self.requests.len() >= MAX_REQUESTS
+                    || self.partitions_in_flight >= MAX_PARTITIONS =>
+            {
+                ReadInterest::Muted
+            }
+            Some(Pending { state: State::Fetch, .. }) if self.fetches.deadline().is_some() => {
+                ReadInterest::Polling
+            }
+            Some(last) if last.state.awaits_coordinator() => ReadInterest::Polling,
+            Some(_) => ReadInterest::Busy,
+        }
+    }
+
+    /// Starts a request, or holds its frame until the requests before it are done.
+    pub fn handle_frame(&mut self, frame: Bytes, read_us: Micros, ctx: &mut Context) {
+        let config = &ctx.node.config;
+        let may_start = self.requests.back().is_none_or(|last| {
+            is_for(&frame, ApiKey::Produce) && matches!(last.state, State::Produce(_))
+        });
+        if rpc::is_request(&frame)
+            && config.listeners[self.listener].name == config.inter_broker_listener
+        {
+            if let Err(fault) = self.serve_rpc(&frame, ctx) {
+                let (header, watch) = (api::Header::default(), Stopwatch::new(0, read_us));
+                self.requests.push_back(Pending { header, state: State::Fault(fault), watch });
+            }
+        } else if may_start {
+            self.start(frame, read_us, ctx);
+        } else {
+            let is_small = frame.len() <= COPIED_FRAME_BYTES;
+            self.held =
+                Some((if is_small { Bytes::copy_from_slice(&frame) } else { frame }, read_us));
+        }
+        self.was_muted |= self.read_interest() == ReadInterest::Muted;
+    }
+
+    /// Another broker's RPCs are answered in any order, so they bypass `requests`. An error is why
+    /// the connection must close.
+    fn serve_rpc(&self, frame: &[u8], ctx: &mut Context) -> Result<(), String> {
+        self.sasl.check_request(rpc::API_KEY, ctx.now.steady_ms)?;
+        let auth = AuthHelper { ctx, client: &self.client };
+        auth.require(Operation::ClusterAction, CLUSTER).map_err(|error| error.message)?;
+        Ok(rpc::serve(self.id, frame, ctx)?)
+    }
+
+    fn start(&mut self, frame: Bytes, read_us: Micros, ctx: &mut Context) {
+        let is_token = self.sasl.expects_bare_token();
+        let key = match is_token {
+            true => ApiKey::SaslAuthenticate as i16,
+            false => frame.first_chunk().map_or(0, |key| i16::from_be_bytes(*key)),
+        };
+        let mut watch = Stopwatch::new(key, read_us);
+        watch.lap(Stage::Queue, ctx.now_us);
+        // A node that cannot reach the controller has stale metadata, which would send the client
+        // straight back here. Closing the connection makes the client ask another broker.
+        let would_mislead = self.was_redirected_blindly
+            && ctx.view.status.controller_silent
+            && (is_for(&frame, ApiKey::Metadata) || is_for(&frame, ApiKey::FindCoordinator));
+        let number = self.first + self.requests.len() as u64;
+        if !is_token {
+            self.client.update_client_id(&frame);
+        }
+        let allowed = self.sasl.check_request(key, ctx.now.steady_ms);
+        if key == ApiKey::Produce as i16 && allowed.is_ok() {
+            if self.quota.join(Rate::ProducedBytes, &self.client, ctx) {
+                self.held = Some((frame, read_us));
+                return;
+            }
+            self.quota.spend(Rate::ProducedBytes, frame.len(), &self.client, ctx);
+        }
+        let mut call = self.call(api::Header::default(), number, ctx);
+        let step = if let Err(fault) = allowed {
+            Step::Close(fault)
+        } else if is_token {
+            Step::Sasl(SaslInput::Token(frame))
+        } else if would_mislead {
+            Step::Close(
+                "this node is cut off from its cluster, so the client should ask another".into(),
+            )
+        } else {
+            api::dispatch(&mut call, frame).unwrap_or_else(Step::Close)
+        };
+        let header = call.header;
+        let state = self.begin(step, call);
+        self.requests.push_back(Pending { header, state, watch });
+    }
+
+    fn call<'a>(&self, header: api::Header, request: u64, ctx: &'a mut Context) -> Call<'a> {
+        let reply_to = ctx.out.reply_to(Recipient::Connection(self.id), request);
+        let (connection, listener, client) = (self.id, self.listener, self.client.clone());
+        Call { ctx, header, connection, listener, client, reply_to }
+    }
+
+    /// Carries out what a handler has asked for, and returns what the request then waits for.
+    fn begin(&mut self, step: Step, mut call: Call) -> State {
+        match step {
+            Step::Reply(bytes) => State::Ready(bytes),
+            Step::Close(fault) => State::Fault(fault),
+            Step::DelayedClose(close) => State::DelayedClose(close),
+            Step::Produce(producing) => {
+                self.partitions_in_flight += producing.partitions();
+                State::Produce(producing)
+            }
+            Step::Fetch(request)
+                if replica_id(&request, call.header.version) < 0
+                    && self.quota.join(Rate::FetchedBytes, &call.client, call.ctx) =>
+            {
+                State::Throttled(request)
+            }
+            Step::Fetch(request) => {
+                let rejection = self.fetches.start(*request, &mut self.quota, &mut call);
+                rejection.map_or(State::Fetch, State::Ready)
+            }
+            Step::Gather(mut gather) => {
+                gather.scatter(call.reply_to, self.serial, call.ctx);
+                State::Gather(gather)
+            }
+            Step::Sasl(input) => {
+                let step = self.sasl.handle(input, &mut call);
+                self.client = call.client.clone();
+                self.begin(step, call)
+            }
+        }
+    }
+
+    /// Takes a response from a partition, a coordinator, the controller or a worker thread.
+    pub fn handle_response(
+        &mut self,
+        reply_to: ReplyTo,
+        response: ShardResponse,
+        ctx: &mut Context,
+    ) {
+        let error = match &response {
+            ShardResponse::Appended(Err(error)) => Some(error.code),
+            ShardResponse::Coordinator(reply) => reply.as_ref().as_ref().err().map(|it| it.code),
+            _ => None,
+        };
+        if let Some(ErrorCode::NotLeaderOrFollower | ErrorCode::NotCoordinator) = error {
+            self.was_redirected_blindly |= ctx.view.status.controller_silent;
+        }
+        if let ShardResponse::Fetched(fetched) = response {
+            return self.fetches.handle_response(reply_to, fetched, ctx);
+        }
+        let pending = self.requests.get_mut((reply_to.request - self.first) as usize);
+        match pending.expect("a request stays until all its responses are in") {
+            Pending { state: State::Produce(producing), watch, .. } => {
+                producing.handle_response(reply_to, response, watch, ctx)
+            }
+            Pending { state: State::Gather(gather), .. } => gather.put(reply_to.part, response),
+            _ => unreachable!("no other state has sent a request"),
+        }
+    }
+
+    fn deadline(&self) -> Option<Millis> {
+        let request = match self.requests.front() {
+            Some(Pending { state: State::DelayedClose(close), .. }) => Some(close.at_ms),
+            _ => self.fetches.deadline(),
+        };
+        request.into_iter().chain(self.quota.deadline()).min()
+    }
+
+    /// Sends the responses that are ready. An error closes the connection, and its text is logged.
+    fn advance(&mut self, ctx: &mut Context) -> Result<(), Option<String>> {
+        self.quota.tick(&self.client, ctx);
+        loop {
+            while self.is_first_ready(ctx) {
+                self.finish_first(ctx)?;
+            }
+            let is_free = self.requests.is_empty() && self.quota.deadline().is_none();
+            let Some((frame, read_us)) = self.held.take_if(|_| is_free) else { break };
+            self.start(frame, read_us, ctx);
+        }
+        // A JoinGroup may wait for minutes, and other connections need the held frame's memory.
+        if ctx.pressure.is_short_of_memory
+            && self.held.as_ref().is_some_and(|held| held.0.len() > COPIED_FRAME_BYTES)
+            && self.requests.front().is_some_and(|first| first.state.awaits_coordinator())
+        {
+            return Err(Some(
+                "memory is short, and its large request waits behind a group request".into(),
+            ));
+        }
+        let is_muted = self.read_interest() == ReadInterest::Muted;
+        if std::mem::replace(&mut self.was_muted, is_muted) && !is_muted {
+            ctx.out.network.push(Network::Resume(self.id));
+        }
+        Ok(())
+    }
+
+    fn is_first_ready(&mut self, ctx: &Context) -> bool {
+        self.requests.front().is_some_and(|first| match &first.state {
+            State::Ready(_) | State::Fault(_) => true,
+            State::Produce(producing) => producing.is_complete(),
+            State::Fetch => self.fetches.is_ready(self.held.is_some(), ctx),
+            State::Gather(gather) => gather.is_complete(),
+            State::Throttled(_) => self.quota.deadline().is_none(),
+            State::DelayedClose(close) => close.at_ms <= ctx.now.steady_ms,
+        })
+    }
+
+    /// Responds to the first request, or begins its next step if it has another.
+    fn finish_first(&mut self, ctx: &mut Context) -> Result<(), Option<String>> {
+        let Pending { header, state, mut watch } = self.requests.pop_front().expect("it is ready");
+        let mut call = self.call(header, self.first, ctx);
+        self.first += 1;
+        let step = match state {
+            State::Ready(bytes) => Step::Reply(bytes),
+            State::Fault(fault) => Step::Close(fault),
+            State::DelayedClose(DelayedClose { response, cause, .. }) => {
+                call.ctx.out.send(self.id, response);
+                Step::Close(cause)
+            }
+            State::Produce(producing) => {
+                self.partitions_in_flight -= producing.partitions();
+                watch.kind = RequestKind::Produce;
+                watch.lap(Stage::Queue, call.ctx.now_us);
+                let throttle_ms = self.quota.throttle_ms(call.ctx.now.steady_ms);
+                let Some(step) = producing.respond(throttle_ms, &mut call).map_err(|_| None)?
+                else {
+                    // Under acks=0 no send will resume the socket, so an explicit resume must.
+                    self.was_muted |= self.requests.is_empty();
+                    timing::finish(watch, &self.client, ctx);
+                    return Ok(());
+                };
+                step
+            }
+            State::Throttled(request) => Step::Fetch(request),
+            State::Fetch => {
+                self.fetches.respond(&mut self.quota, &mut watch, &mut call);
+                self.unsent.push(watch, &self.client, ctx);
+                return Ok(());
+            }
+            State::Gather(gather) => gather.finish(&mut watch, &mut call),
+        };
+        match step {
+            Step::Reply(bytes) => {
+                ctx.out.send(self.id, bytes);
+                self.unsent.push(watch, &self.client, ctx);
+            }
+            Step::Close(fault) => return Err(Some(fault)),
+            next => {
+                self.first -= 1;
+                let state = self.begin(next, call);
+                self.requests.push_front(Pending { header, state, watch });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,288 @@
+//! What every part of a shard shares: the time, the view of the cluster, counters and the outbox.
+
+mod auth_helper;
+mod disk_budget;
+mod quota;
+mod rejected_sequences;
+mod request_context;
+mod warnings;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Arguments;
+use std::ops::Range;
+use std::sync::Arc;
+
+use penstock_controller::IsrChange;
+use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
+use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, backoff_ms};
+use penstock_storage::StorageError;
+use penstock_storage::log::Log;
+
+pub(crate) use auth_helper::AuthHelper;
+pub use auth_helper::CLUSTER;
+pub(crate) use quota::ConnectionQuota;
+pub(crate) use request_context::RequestContext;
+pub(crate) use warnings::Warning;
+
+use crate::message::{
+    ControlMessage, JobResult, Message, Pool, Recipient, ReplyTo, Rpc, ShardMessage, Slot,
+};
+use crate::metrics::{Counts, Micros};
+use crate::node::Node;
+use crate::outbox::{Job, Outbox};
+use crate::view::{ShardId, View};
+use auth_helper::Denials;
+use disk_budget::DiskBudget;
+use rejected_sequences::RejectedSequences;
+use warnings::Warnings;
+
+/// How many jobs a shard may have running in each [`Pool`]. A job may hold a descriptor until the
+/// shard has handled its result.
+const MAX_JOBS_RUNNING: [usize; 5] = [32, 16, 1, 16, 4];
+
+pub(crate) struct Context {
+    pub node: Arc<Node>,
+    pub view: Arc<View>,
+    /// The newest view that any shard has told of. Rejected clients learn the next leader from it.
+    pub newest_view: Arc<View>,
+    /// The image index of the last view that this shard sent the others as a leader hint.
+    hinted: u64,
+    pub now: Now,
+    pub now_us: Micros,
+    pub counts: Counts,
+    pub started_ms: Millis,
+    pub rng: fastrand::Rng,
+    pub out: Outbox,
+    /// Batches that this shard's connections rejected before they reached a partition.
+    pub connection_rejections: RejectedSequences,
+    /// Batches that this shard's partitions rejected.
+    pub partition_rejections: RejectedSequences,
+    pub for_controller: ControllerUpdates,
+    /// RPCs that the RPC channel sends before the turn ends.
+    pub rpcs: Vec<OutgoingRpc>,
+    last_rpc: u64,
+    pub repair_rpcs_in_flight: usize,
+    /// How many RPCs from other nodes this shard is serving.
+    pub rpcs_being_served: usize,
+    /// What is left of the block of producer ids that the controller gave this shard.
+    pub producer_ids: Range<i64>,
+    pub fetch_sessions: FetchSessionUsage,
+    /// For each data directory: the budget of clients, and that of coordinators and markers.
+    disk_budgets: Vec<[DiskBudget; 2]>,
+    followers_seen: BTreeMap<NodeId, Millis>,
+    warnings: Warnings,
+    /// For each pool: how many jobs are running, and the jobs that wait.
+    jobs: [(usize, VecDeque<Job>); 5],
+    pub pressure: Pressure,
+    pub denials: Denials,
+}
+
+/// What this turn's replicas have to tell the controller. It is sent at the end of the turn.
+#[derive(Default)]
+pub(crate) struct ControllerUpdates {
+    pub isr_changes: Vec<IsrChange>,
+    pub failed: Vec<PartitionId>,
+    pub unwritable: Vec<PartitionId>,
+    pub damaged: Vec<PartitionId>,
+    /// Partitions whose logs have a later leader epoch than the metadata, with that epoch.
+    pub later_epochs: Vec<(PartitionId, LeaderEpoch)>,
+}
+
+pub(crate) struct OutgoingRpc {
+    /// No two RPCs of one shard have the same number.
+    pub number: u64,
+    pub reply_to: ReplyTo,
+    pub partition: PartitionId,
+    pub rpc: Rpc,
+}
+
+/// How many incremental fetch sessions a shard has, and how many partitions they list in all.
+#[derive(Default)]
+pub(crate) struct FetchSessionUsage {
+    pub sessions: usize,
+    pub entries: usize,
+}
+
+/// How close a shard's connections are to their limits on memory and open files.
+#[derive(Clone, Copy, Debug)]
+pub struct Pressure {
+    pub is_short_of_memory: bool,
+    /// How many more files the shard's responses may hold open.
+    pub files_to_spare: usize,
+}
+
+impl Default for Pressure {
+    fn default() -> Self {
+        Self { is_short_of_memory: false, files_to_spare: usize::MAX }
+    }
+}
+
+impl Context {
+    pub fn new(node: Arc<Node>, index: ShardId, seed: u64, now: Now) -> Self {
+        let view = Arc::new(View::empty(&node.config));
+        Self {
+            newest_view: view.clone(),
+            hinted: 0,
+            view,
+            now,
+            now_us: now.steady_ms * 1000,
+            counts: Counts::default(),
+            started_ms: now.steady_ms,
+            rng: fastrand::Rng::with_seed(seed),
+            out: Outbox::new(index, node.capacity.shards),
+            connection_rejections: RejectedSequences::new(node.config.producer_id_expiration_ms),
+            partition_rejections: RejectedSequences::new(node.config.producer_id_expiration_ms),
+            for_controller: ControllerUpdates::default(),
+            rpcs: Vec::new(),
+            last_rpc: 0,
+            repair_rpcs_in_flight: 0,
+            rpcs_being_served: 0,
+            producer_ids: 0..0,
+            fetch_sessions: FetchSessionUsage::default(),
+            disk_budgets: vec![Default::default(); node.config.log_dirs.len()],
+            followers_seen: BTreeMap::new(),
+            warnings: Warnings::default(),
+            jobs: Default::default(),
+            pressure: Pressure::default(),
+            denials: Denials::default(),
+            node,
+        }
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.node.config.node_id
+    }
+
+    pub fn take_leader_hint(&mut self, view: Arc<View>) {
+        if view.image.index >= self.newest_view.image.index {
+            self.newest_view = view;
+        }
+    }
+
+    /// Sends the present view to every shard. Call this before rejecting requests because of that
+    /// view, so that the responses can name the new leader.
+    pub fn send_leader_hint(&mut self) {
+        if std::mem::replace(&mut self.hinted, self.view.image.index) != self.view.image.index {
+            for shard in 0..self.node.capacity.shards as ShardId {
+                self.out.post(shard, ShardMessage::LeaderHint(self.view.clone()));
+            }
+        }
+    }
+
+    /// Queues an RPC, and returns the number that its outcome will come back with.
+    pub fn send_rpc(&mut self, reply_to: ReplyTo, partition: PartitionId, rpc: Rpc) -> u64 {
+        self.last_rpc += 1;
+        self.rpcs.push(OutgoingRpc { number: self.last_rpc, reply_to, partition, rpc });
+        self.last_rpc
+    }
+
+    /// Queues a repair RPC from the replica in `slot` to the replica on `node`.
+    pub fn send_repair_rpc(
+        &mut self,
+        slot: Slot,
+        id: PartitionId,
+        node: NodeId,
+        request: RepairRequest,
+    ) -> u64 {
+        self.repair_rpcs_in_flight += 1;
+        self.send_rpc(self.out.reply_to(Recipient::Repair(slot), 0), id, Rpc::Repair(node, request))
+    }
+
+    pub fn leader_context(&self, log: &Log) -> LeaderContext<'_> {
+        LeaderContext {
+            image: &self.view.image,
+            log_end: log.end(),
+            now_ms: self.now.steady_ms,
+            max_lag_ms: self.node.config.replica_lag_time_max_ms,
+        }
+    }
+
+    pub fn fetcher_context(&mut self) -> FetcherContext<'_> {
+        FetcherContext {
+            config: &self.node.config,
+            cluster_id: &self.node.cluster_id,
+            image: &self.view.image,
+            broker_epoch: self.view.status.broker_epoch,
+            now_ms: self.now.steady_ms,
+            network: &mut self.out,
+        }
+    }
+
+    /// Counts a failure in `failures`, and returns when to try again.
+    pub fn retry_at(&self, failures: &mut u32) -> Millis {
+        *failures = failures.saturating_add(1);
+        self.now.steady_ms + backoff_ms(*failures, &self.node.config)
+    }
+
+    /// Fails if the data directory has no room for that many bytes.
+    pub fn take_space(
+        &mut self,
+        log_dir: usize,
+        bytes: usize,
+        is_privileged: bool,
+    ) -> Result<(), StorageError> {
+        let path = &self.node.config.log_dirs[log_dir];
+        let budget = &mut self.disk_budgets[log_dir][usize::from(is_privileged)];
+        budget.take(bytes, is_privileged, path, &self.node, self.now.steady_ms)
+    }
+
+    pub fn saw_follower(&mut self, node: NodeId) {
+        self.followers_seen.insert(node, self.now.steady_ms);
+    }
+
+    pub fn is_follower_silent(&self, node: NodeId) -> bool {
+        let session_ms = self.node.config.broker_session_timeout_ms;
+        self.followers_seen.get(&node).is_none_or(|seen| seen + session_ms < self.now.steady_ms)
+    }
+
+    /// Runs `work` on a worker thread, now or when fewer of the pool's jobs are running.
+    pub fn run(&mut self, pool: Pool, work: impl FnOnce() -> JobResult + Send + 'static) {
+        let run = Box::new(move || Message(ShardMessage::JobDone(pool, Box::new(work()))));
+        let (running, waiting) = &mut self.jobs[pool as usize];
+        if *running < MAX_JOBS_RUNNING[pool as usize] {
+            *running += 1;
+            self.out.jobs.push(Job { pool, run });
+        } else {
+            waiting.push_back(Job { pool, run });
+        }
+    }
+
+    /// Runs `work` on a worker thread, and delivers its result to `reply_to` on this shard.
+    pub fn offload(
+        &mut self,
+        pool: Pool,
+        reply_to: ReplyTo,
+        work: impl FnOnce() -> Box<dyn std::any::Any + Send> + Send + 'static,
+    ) {
+        self.run(pool, move || JobResult::Offloaded(reply_to, work()));
+    }
+
+    pub fn jobs_waiting(&self, pool: Pool) -> usize {
+        self.jobs[pool as usize].1.len()
+    }
+
+    pub fn job_returned(&mut self, pool: Pool) {
+        let (running, waiting) = &mut self.jobs[pool as usize];
+        match waiting.pop_front() {
+            Some(next) => self.out.jobs.push(next),
+            None => *running -= 1,
+        }
+    }
+
+    /// Logs a warning, unless one of its kind was logged within the last second.
+    pub fn warn_throttled(&mut self, kind: Warning, text: Arguments) {
+        self.warnings.log(kind, text, self.now.steady_ms);
+    }
+
+    /// A failed sync stops the node. Any other storage error is logged, and its work may be retried.
+    pub fn storage_failed(&mut self, error: &StorageError) {
+        self.counts.events.storage_errors += 1;
+        if let StorageError::Sync { .. } = error {
+            return self.out.tell_control(ControlMessage::Fatal(format!(
+                "{error}. The kernel may have dropped the data, so this node stops and leaves its \
+                 partitions to their other replicas. Check the device before starting it again"
+            )));
+        }
+        self.warn_throttled(Warning::Storage, format_args!("{error}"));
+    }
+}

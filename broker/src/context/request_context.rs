@@ -1,0 +1,50 @@
+//! Who sends a connection's requests: the principal, the address and the client id.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use penstock_core::access::{ANONYMOUS, Subject};
+
+use crate::node::Node;
+
+/// A longer client id is cut short, since it is stored with each member of a group.
+const MAX_CLIENT_ID_BYTES: usize = 1024;
+
+#[derive(Clone)]
+pub(crate) struct RequestContext {
+    pub address: IpAddr,
+    /// The client id of the latest request.
+    pub client_id: Box<[u8]>,
+    /// For example `User:alice`.
+    pub principal: Rc<str>,
+    /// True if ACLs are off, or the principal is a super user.
+    pub may_do_anything: bool,
+}
+
+impl RequestContext {
+    pub fn new(address: IpAddr, node: &Node) -> Rc<Self> {
+        let (address, client_id, principal) =
+            (address.to_canonical(), Box::default(), Rc::default());
+        Self { address, client_id, principal, may_do_anything: false }
+            .with_principal(ANONYMOUS, node)
+    }
+
+    pub fn with_principal(&self, principal: &str, node: &Node) -> Rc<Self> {
+        let authorizer = node.config.security.authorizer.as_ref();
+        let may_do_anything = authorizer.is_none_or(|it| it.super_users.contains(principal));
+        Rc::new(Self { principal: principal.into(), may_do_anything, ..self.clone() })
+    }
+
+    pub fn subject(&self) -> Subject<'_> {
+        Subject { principal: &self.principal, address: self.address }
+    }
+
+    /// Takes the client id from a request's header, and allocates only if that id has changed.
+    pub fn update_client_id(self: &mut Rc<Self>, frame: &[u8]) {
+        let Some((&[.., high, low], rest)) = frame.split_first_chunk::<10>() else { return };
+        let size = (i16::from_be_bytes([high, low]).max(0) as usize).min(MAX_CLIENT_ID_BYTES);
+        if let Some(client_id) = rest.get(..size).filter(|id| **id != *self.client_id) {
+            *self = Rc::new(Self { client_id: client_id.into(), ..Self::clone(self) });
+        }
+    }
+}

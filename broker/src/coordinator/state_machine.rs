@@ -1,0 +1,87 @@
+//! The two kinds of coordinator, behind the one interface that loading and serving need.
+
+use penstock_coordinator::transactions::{self, TxnMarker};
+use penstock_coordinator::{Coordinator, Effects, Token, Unreadable};
+use penstock_core::{Codec, LeaderEpoch, Millis};
+
+use crate::context::Context;
+use crate::message::CoordinatorRequest;
+use crate::view::CoordinatorType;
+
+pub(crate) enum StateMachine {
+    Group(Box<Coordinator>),
+    Transaction(Box<transactions::Coordinator>),
+}
+
+impl StateMachine {
+    pub fn new(kind: CoordinatorType, epoch: LeaderEpoch, ctx: &mut Context) -> Self {
+        let config = &ctx.node.config;
+        match kind {
+            CoordinatorType::Group => {
+                let groups = Coordinator::new(config.groups.clone(), ctx.rng.u64(..));
+                Self::Group(Box::new(groups.with_authorizer(config.security.authorizer.clone())))
+            }
+            CoordinatorType::Transaction => Self::Transaction(Box::new(
+                transactions::Coordinator::new(config.transactions.clone(), epoch),
+            )),
+        }
+    }
+
+    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Unreadable> {
+        match self {
+            Self::Group(groups) => groups.replay(key, value),
+            Self::Transaction(transactions) => transactions.replay(key, value),
+        }
+    }
+
+    pub fn start(&mut self, ctx: &Context) {
+        match self {
+            Self::Group(groups) => groups.start(ctx.now, &ctx.view.image),
+            Self::Transaction(transactions) => transactions.start(ctx.now),
+        }
+    }
+
+    pub fn handle(&mut self, token: Token, request: CoordinatorRequest, ctx: &Context) {
+        let (now, image) = (ctx.now, &ctx.view.image);
+        match (self, request) {
+            (Self::Group(groups), CoordinatorRequest::Group(id, request)) => {
+                groups.handle(token, &id, request, now, image)
+            }
+            (Self::Transaction(transactions), CoordinatorRequest::Transaction(id, request)) => {
+                transactions.handle(token, &id, request, now, image)
+            }
+            _ => unreachable!("a request goes to a coordinator of its type"),
+        }
+    }
+
+    pub fn delivered(&mut self, marker: &TxnMarker, ctx: &Context) {
+        if let Self::Transaction(transactions) = self {
+            transactions.delivered(marker, ctx.now, &ctx.view.image);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Millis {
+        match self {
+            Self::Group(groups) => groups.next_deadline(),
+            Self::Transaction(transactions) => transactions.next_deadline(),
+        }
+    }
+
+    pub fn tick(&mut self, ctx: &Context) {
+        match self {
+            Self::Group(groups) => groups.tick(ctx.now, &ctx.view.image),
+            Self::Transaction(transactions) => transactions.tick(ctx.now),
+        }
+    }
+
+    pub fn take_effects(&mut self) -> Effects {
+        match self {
+            Self::Group(groups) => groups.take_effects(),
+            Self::Transaction(transactions) => transactions.take_effects(),
+        }
+    }
+
+    pub fn codec(&self, ctx: &Context) -> Codec {
+        if let Self::Group(_) = self { ctx.node.config.groups.codec } else { Codec::None }
+    }
+}

@@ -1,0 +1,43 @@
+//! The requests that brokers send each other, apart from a follower's Fetch.
+
+use penstock_coordinator::transactions::ProducerIdAndEpoch;
+use penstock_core::batch::Marker;
+use penstock_core::{ErrorCode, NodeId, PartitionId};
+use penstock_replication::{RepairRequest, RepairResponse};
+use serde::{Deserialize, Serialize};
+
+/// Postcard sends variants by position, so a new one goes last.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Rpc {
+    /// Asks a coordinator whether a partition is in the open transaction of a transactional id. The
+    /// response has that transaction's serial.
+    VerifyTxn(String, ProducerIdAndEpoch, PartitionId),
+    /// Has a leader append a transaction's marker. The response follows the marker's commit.
+    WriteMarker(Marker),
+    /// Asks the replica on this node about damaged records.
+    Repair(NodeId, RepairRequest),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum RpcResponse {
+    /// A transaction's serial, or 0 for a marker.
+    Serial(u64),
+    Repair(Box<RepairResponse>),
+}
+
+pub(crate) type RpcOutcome = Result<RpcResponse, ErrorCode>;
+
+/// A response of the wrong kind can come only from another node, so it is an error, not a panic.
+impl RpcResponse {
+    pub fn serial(self) -> Result<u64, ErrorCode> {
+        if let Self::Serial(serial) = self { Ok(serial) } else { Err(ErrorCode::InvalidRequest) }
+    }
+
+    pub fn repair(self) -> Result<Box<RepairResponse>, ErrorCode> {
+        if let Self::Repair(response) = self {
+            Ok(response)
+        } else {
+            Err(ErrorCode::InvalidRequest)
+        }
+    }
+}

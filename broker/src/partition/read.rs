@@ -1,0 +1,357 @@
+//! A fetch's way through a replica. A read that finds too little stays as a watch, and is answered
+//! again when the partition changes, so a fetch session's idle partitions cost nothing.
+
+use penstock_core::sabotage::{Rule, is_removed};
+use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
+use penstock_protocol::fetch_response::PartitionState;
+use penstock_replication::FetchPosition;
+use penstock_storage::Result as StorageResult;
+use penstock_storage::log::{self, Log, ReadRequest, Slice};
+
+use super::offsets::end_of_epoch;
+use super::{Replica, Role};
+use crate::context::Context;
+use crate::message::Pool;
+use crate::message::ReplicaJobResult;
+use crate::message::{Fetched, IsolationLevel, Read, ReplyTo, ShardResponse};
+use crate::metrics::Micros;
+
+pub(super) struct Watch {
+    pub reply_to: ReplyTo,
+    read: Read,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// The read has not been served yet, perhaps because the log is not ready.
+    Early,
+    Answered,
+    /// A worker thread is reading up to this offset, and began at this time.
+    Cold(Offset, Micros),
+}
+
+impl Replica {
+    /// Returns true if the read was a follower's, which may have raised the high watermark.
+    pub(super) fn read(&mut self, reply_to: ReplyTo, read: Read, ctx: &mut Context) -> bool {
+        self.watches.remove(&reply_to.address);
+        if let Some((node, _)) = read.follower {
+            self.end_watches_of(node, ctx);
+        }
+        self.serve(Watch { reply_to, read, state: State::Early }, ctx);
+        read.follower.is_some()
+    }
+
+    /// Ends a follower's other watches. A fetch delayed on a connection that the follower has
+    /// abandoned may arrive after a newer one, and set the follower's position back. With its watch
+    /// ended, the live session states its position again.
+    fn end_watches_of(&mut self, node: NodeId, ctx: &mut Context) {
+        let is_that_followers =
+            |_: &_, watch: &mut Watch| watch.read.follower.is_some_and(|it| it.0 == node);
+        for (_, watch) in self.watches.extract_if(.., is_that_followers).collect::<Vec<_>>() {
+            ctx.out
+                .respond(watch.reply_to, ShardResponse::Fetched(self.fetched(&watch.read, None)));
+        }
+    }
+
+    pub(super) fn wake_readers(&mut self, ctx: &mut Context) {
+        let Some(log) = self.log() else { return };
+        let ends = (log.end(), self.high_watermark, log.start());
+        let before = self.announced.replace(ends);
+        if before == Some(ends) {
+            return;
+        }
+        let concerns_consumers =
+            before.is_none_or(|before| (before.1, before.2) != (ends.1, ends.2));
+        let wakes = |_: &_, watch: &mut Watch| {
+            !matches!(watch.state, State::Cold(..))
+                && (concerns_consumers || watch.read.follower.is_some())
+        };
+        for (_, watch) in self.watches.extract_if(.., wakes).collect::<Vec<_>>() {
+            self.serve(watch, ctx);
+        }
+        for (reply_to, request) in std::mem::take(&mut self.early_requests) {
+            self.handle(reply_to, request, ctx);
+        }
+    }
+
+    fn serve(&mut self, watch: Watch, ctx: &mut Context) {
+        let fetched = match self.check_reader(&watch, ctx) {
+            Ok(None) => {
+                self.watches.insert(watch.reply_to.address, watch);
+                return;
+            }
+            Ok(Some(request))
+                if request.offset < request.below && self.is_throttled(&watch.read, ctx) =>
+            {
+                return ctx.out.respond(
+                    watch.reply_to,
+                    ShardResponse::Fetched(self.fetched(&watch.read, None)),
+                );
+            }
+            Ok(Some(request)) if request.offset >= request.below => Ok(Slice::default()),
+            Ok(Some(ReadRequest { max_bytes: 0, at_least_one: false, .. })) => {
+                Ok(Slice::left_out())
+            }
+            Ok(Some(mut request)) => {
+                let log = self.storage.log_mut().expect("a log that is read is open");
+                let undecided = log.undecided().iter().find(|range| range.end > request.offset);
+                match undecided
+                    .filter(|_| watch.read.isolation == IsolationLevel::ReadCommitted)
+                    .cloned()
+                {
+                    Some(range) if range.start <= request.offset => {
+                        let rejection = Fetched::error(self.damage_error(range.end + -1));
+                        return ctx.out.respond(watch.reply_to, ShardResponse::Fetched(rejection));
+                    }
+                    Some(range) => request.below = request.below.min(range.start),
+                    None => {}
+                }
+                match log.read(request, self.config.index_interval_bytes, ctx.now.wall_ms) {
+                    log::Read::Ready(slice) => Ok(slice),
+                    other => return self.offload_read(watch, request, other, ctx),
+                }
+            }
+            Err(rejection) => {
+                return ctx.out.respond(watch.reply_to, ShardResponse::Fetched((*rejection).into()));
+            }
+        };
+        self.respond_to_read(watch, fetched, ctx);
+    }
+
+    /// Hands a read to a worker thread, unless the read has met damage.
+    fn offload_read(
+        &mut self,
+        mut watch: Watch,
+        request: ReadRequest,
+        read: log::Read,
+        ctx: &mut Context,
+    ) {
+        let (reply_to, generation) = (watch.reply_to, self.log().map_or(0, Log::layout));
+        match read {
+            log::Read::Closed(work) => self.run(Pool::Urgent, ctx, move || {
+                ReplicaJobResult::SegmentOpened(reply_to, generation, work.run())
+            }),
+            log::Read::Unverified(work) => {
+                let pool = if work.is_cold() { Pool::Cold } else { Pool::Urgent };
+                self.run(pool, ctx, move || {
+                    ReplicaJobResult::Read(reply_to, generation, work.run())
+                });
+            }
+            log::Read::Damaged | log::Read::Ready(_) => {
+                let rejection = Fetched::error(self.damage_error(request.offset));
+                return ctx.out.respond(reply_to, ShardResponse::Fetched(rejection));
+            }
+        }
+        watch.state = State::Cold(request.below, ctx.now_us);
+        self.watches.insert(reply_to.address, watch);
+    }
+
+    /// Checks the reader and its position. Returns what to read, or `None` if the log is not ready.
+    fn check_reader(
+        &mut self,
+        watch: &Watch,
+        ctx: &Context,
+    ) -> Result<Option<ReadRequest>, Box<PartitionState>> {
+        let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
+        if watch.read.may_use_follower && matches!(self.role, Role::Follower(_)) {
+            self.check_follower_read(position).map_err(PartitionState::error)?;
+            let below = self.visible_end(watch.read.isolation);
+            return Ok(Some(ReadRequest {
+                offset: position.offset,
+                below,
+                max_bytes,
+                at_least_one,
+            }));
+        }
+        self.check_leader(position.leader_epoch, ctx.me()).map_err(PartitionState::error)?;
+        let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
+            return Ok(None);
+        };
+        if follower.is_some_and(|follower| !leader.isr.has_follower(follower.0)) {
+            return Err(PartitionState::error(ErrorCode::UnknownLeaderEpoch).into());
+        }
+        if let diverging @ Some(_) = divergence(log, position, leader.isr.epoch()) {
+            return Err(
+                PartitionState { diverging, ..self.fetched(&watch.read, None).state }.into()
+            );
+        }
+        let first = if follower.is_some() { log.first_copyable() } else { log.start() };
+        if !(first..=log.end()).contains(&position.offset) {
+            let log_start = follower.map_or(Offset::NONE, |_| first);
+            return Err(PartitionState {
+                log_start,
+                ..PartitionState::error(ErrorCode::OffsetOutOfRange)
+            }
+            .into());
+        }
+        if let preferred_replica @ Some(_) =
+            watch.read.nearest.filter(|node| leader.isr.can_serve_consumer(*node, position.offset))
+        {
+            return Err(PartitionState {
+                preferred_replica,
+                ..self.fetched(&watch.read, None).state
+            }
+            .into());
+        }
+        if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
+            leader.isr.fetched(
+                node,
+                epoch,
+                position.log_start..position.offset,
+                ctx.leader_context(log),
+            );
+            self.raise_high_watermark(ctx);
+        }
+        let below = self.readable_end(&watch.read);
+        Ok(Some(ReadRequest { offset: position.offset, below, max_bytes, at_least_one }))
+    }
+
+    fn readable_end(&self, read: &Read) -> Offset {
+        match (&self.role, self.log()) {
+            (_, Some(log)) if read.follower.is_some() => log.end(),
+            // A new leader with the minimum ISR will soon know its high watermark, so consumers
+            // wait. Below the minimum that may take long, so consumers get what is known to be
+            // committed.
+            (Role::Leader(leader), _)
+                if !self.may_show_high_watermark() && leader.isr.has_min_isr() =>
+            {
+                Offset(0)
+            }
+            _ => self.visible_end(read.isolation),
+        }
+    }
+
+    /// The offset at which consumers stop.
+    pub(super) fn visible_end(&self, isolation: IsolationLevel) -> Offset {
+        let stable = self
+            .log()
+            .filter(|_| isolation == IsolationLevel::ReadCommitted)
+            .map(|log| log.last_stable(self.high_watermark));
+        stable.unwrap_or(self.high_watermark)
+    }
+
+    /// False only on a new leader whose high watermark is still below the log end that it
+    /// inherited. A follower may always show its own, since KIP-392 lets that one trail the
+    /// leader's.
+    pub(super) fn may_show_high_watermark(&self) -> bool {
+        !matches!(&self.role, Role::Leader(leader) if !leader.isr.may_show(self.high_watermark))
+    }
+
+    fn fetched(&self, read: &Read, slice: Option<Slice>) -> Fetched {
+        let log_start = self.log().map_or(Offset::NONE, Log::start);
+        let may_show = read.follower.is_some() || self.may_show_high_watermark();
+        let high_watermark = if may_show { self.high_watermark } else { Offset::NONE };
+        match slice {
+            Some(slice) if !may_show && slice.records.size() == 0 && !slice.has_more => {
+                Fetched::error(ErrorCode::OffsetNotAvailable)
+            }
+            _ => {
+                let state = PartitionState {
+                    last_stable: self
+                        .visible_end(IsolationLevel::ReadCommitted)
+                        .min(high_watermark),
+                    aborted: match (self.log(), &slice) {
+                        (Some(log), Some(slice))
+                            if read.isolation == IsolationLevel::ReadCommitted =>
+                        {
+                            log.aborted_in_slice(
+                                slice,
+                                read.position.offset,
+                                self.visible_end(IsolationLevel::ReadCommitted),
+                            )
+                        }
+                        _ => Vec::new(),
+                    },
+                    ..PartitionState::new(high_watermark, log_start)
+                };
+                Fetched { slice: slice.unwrap_or_default(), ..state.into() }
+            }
+        }
+    }
+
+    /// The rate that a follower's read counts against, if it is throttled.
+    fn throttled_rate(&self, read: &Read, ctx: &Context) -> Option<u64> {
+        let rate = read.follower.and(ctx.view.live.leader_throttled_rate)?;
+        self.config.leader_throttled_replicas.contains(self.id.index, ctx.me()).then_some(rate)
+    }
+
+    /// An in-sync follower counts against the rate, but is never held back.
+    fn is_throttled(&self, read: &Read, ctx: &Context) -> bool {
+        self.throttled_rate(read, ctx).is_some()
+            && read.follower.is_some_and(|follower| !self.state.isr.contains(&follower.0))
+            && ctx.node.leader_throttle.closed_until(ctx.now.steady_ms).is_some()
+    }
+
+    fn respond_to_read(&mut self, watch: Watch, slice: StorageResult<Slice>, ctx: &mut Context) {
+        let Watch { reply_to, read, .. } = watch;
+        let mut slice = match slice {
+            Ok(slice) => slice,
+            Err(error) => {
+                ctx.out.respond(
+                    reply_to,
+                    ShardResponse::Fetched(Fetched::error(ErrorCode::KafkaStorageError)),
+                );
+                return self.read_failed(&error, ctx);
+            }
+        };
+        if let Some(log) = self.storage.log_mut()
+            && let Some(read_ahead) =
+                log.served(reply_to.address.reader_id(), &mut slice, ctx.now.wall_ms)
+        {
+            let generation = log.layout();
+            self.run(Pool::Cold, ctx, move || {
+                ReplicaJobResult::ReadAhead(generation, read_ahead.run())
+            });
+        }
+        let cold_us = match watch.state {
+            State::Cold(_, since) => ctx.now_us.saturating_sub(since) as u32,
+            _ => 0,
+        };
+        let size = slice.records.size();
+        if let Some(rate) = self.throttled_rate(&read, ctx) {
+            ctx.node.leader_throttle.spend(size, rate, ctx.now.steady_ms);
+        }
+        let is_watched = size < read.watch_below && !slice.has_more;
+        if is_watched {
+            self.watches.insert(reply_to.address, Watch { state: State::Answered, ..watch });
+        }
+        let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
+        ctx.out.respond(reply_to, ShardResponse::Fetched(fetched));
+    }
+
+    pub(super) fn read_finished(
+        &mut self,
+        reply_to: ReplyTo,
+        outcome: Option<StorageResult<Slice>>,
+        ctx: &mut Context,
+    ) {
+        let Some(State::Cold(below, _)) =
+            self.watches.get(&reply_to.address).filter(|w| w.reply_to == reply_to).map(|w| w.state)
+        else {
+            // No reader waits for this read any more, but a failure must still be recorded.
+            return outcome.and_then(Result::err).iter().for_each(|it| self.read_failed(it, ctx));
+        };
+        let watch = self.watches.remove(&reply_to.address).expect("it was just found");
+        let Some(mut slice) = outcome else {
+            return self.serve(Watch { state: State::Answered, ..watch }, ctx);
+        };
+        if let Ok(slice) = &mut slice {
+            slice.has_more |= below < self.readable_end(&watch.read);
+        }
+        self.respond_to_read(watch, slice, ctx);
+    }
+}
+
+/// Where a reader must truncate to, if its last batch is not in this log.
+fn divergence(
+    log: &Log,
+    position: FetchPosition,
+    current: LeaderEpoch,
+) -> Option<(LeaderEpoch, Offset)> {
+    if position.last_epoch < LeaderEpoch(0) || is_removed(Rule::EpochTruncation) {
+        return None;
+    }
+    let (epoch, end) = end_of_epoch(log, position.last_epoch, current);
+    (epoch < position.last_epoch || end < position.offset).then_some((epoch, end))
+}

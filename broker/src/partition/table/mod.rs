@@ -1,0 +1,404 @@
+//! A shard's replicas, and what they share: timers, the descriptor budget, the checkpoint queue and
+//! the names of directories that are being removed. An idle replica is in none of the lists.
+
+mod scheduler;
+mod scrubs;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use penstock_controller::LogEnd;
+use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, TopicId, Uuid};
+use penstock_replication::Fetchers;
+use penstock_storage::log::{Checkpoint, Log};
+use penstock_storage::partition_dir;
+use slotmap::SlotMap;
+
+use super::leader::reject_append;
+use super::storage::{CheckpointState, Storage, end_of};
+use super::{Replica, Role};
+use crate::context::Context;
+use crate::message::{
+    ControlMessage, Fetched, JobResult, PartitionRequest, Pool, ReplicaChange, ReplicaJobResult,
+    ReplyTo, ShardResponse, Slot,
+};
+
+#[derive(Default)]
+pub(crate) struct Replicas {
+    entries: SlotMap<Slot, Entry>,
+    slots: HashMap<PartitionId, Slot>,
+    /// The replicas to advance before the turn ends.
+    woken: Vec<Slot>,
+    timers: BTreeSet<(Millis, Slot)>,
+    /// The replicas that hold files or indexes, or have unsynced data, in the order that they were
+    /// listed.
+    active: VecDeque<Slot>,
+    open_files: usize,
+    checkpoint_queue: VecDeque<Slot>,
+    checkpointing: Option<Slot>,
+    /// For each directory name: how many such directories have yet to be moved away, and which
+    /// replicas wait for the name.
+    retiring: BTreeMap<OsString, (usize, Vec<Slot>)>,
+    trash: BTreeSet<(Millis, PathBuf)>,
+    /// The replicas that are due for compaction, the most urgent last. One is compacted at a time.
+    compaction_queue: Vec<Slot>,
+    compacting: Option<Slot>,
+    schedule: scheduler::Schedule,
+    scrubs: scrubs::Scrubs,
+}
+
+struct Entry {
+    replica: Replica,
+    is_woken: bool,
+    is_active: bool,
+    is_removed: bool,
+    /// Whether the replica's files are to be deleted once it is removed.
+    is_unwanted: bool,
+    timer: Option<Millis>,
+    open_files: usize,
+    /// The leader whose fetcher has this replica.
+    follows: Option<NodeId>,
+}
+
+fn dir_name(dir: &Path) -> OsString {
+    dir.file_name().unwrap_or_default().into()
+}
+
+impl Replicas {
+    /// Returns a replica, and has it advanced before the turn ends.
+    pub fn wake(&mut self, slot: Slot) -> Option<&mut Replica> {
+        let entry = self.entries.get_mut(slot)?;
+        if !std::mem::replace(&mut entry.is_woken, true) {
+            self.woken.push(slot);
+        }
+        Some(&mut entry.replica)
+    }
+
+    pub fn wake_partition(&mut self, id: PartitionId) -> Option<&mut Replica> {
+        self.wake(*self.slots.get(&id)?)
+    }
+
+    pub fn change(&mut self, change: ReplicaChange, ctx: &mut Context) {
+        match change {
+            ReplicaChange::Add { id, dir, is_found } => {
+                let slot = self.entries.insert_with_key(|slot| Entry {
+                    replica: Replica { owns_dir: is_found, ..Replica::new(slot, id, dir, ctx) },
+                    is_woken: false,
+                    is_active: false,
+                    is_removed: false,
+                    is_unwanted: false,
+                    timer: None,
+                    open_files: 0,
+                    follows: None,
+                });
+                self.slots.insert(id, slot);
+                self.wake(slot);
+            }
+            ReplicaChange::Update(id) => self.wake_partition(id).expect("it was added").update(ctx),
+            ReplicaChange::Remove { id, is_unwanted } => {
+                let slot = self.slots.remove(&id).expect("it was added");
+                self.entries[slot].is_removed = true;
+                self.entries[slot].is_unwanted = is_unwanted;
+                let replica = self.wake(slot).expect("it is in the table");
+                replica.is_leaving = true;
+                replica.step_down(absence(id, ctx), ctx);
+                let name = dir_name(&replica.dir);
+                self.retiring.entry(name).or_default().0 += 1;
+            }
+            ReplicaChange::Stray { dir, is_unwanted } => {
+                self.retiring.entry(dir_name(&dir)).or_default().0 += 1;
+                retire(dir, None, is_unwanted.then_some(0), ctx);
+            }
+            ReplicaChange::Trash(path) => drop(self.trash.insert((0, path))),
+        }
+    }
+
+    pub fn handle(
+        &mut self,
+        reply_to: ReplyTo,
+        id: PartitionId,
+        request: PartitionRequest,
+        ctx: &mut Context,
+    ) {
+        if let Some(&slot) = self.slots.get(&id) {
+            let replica = &mut self.entries[slot].replica;
+            if replica.handle(reply_to, request, ctx) || replica.storage.has_failed() {
+                self.wake(slot);
+            }
+            return;
+        }
+        // The sending shard and this one have different views for the moment.
+        let code = absence(id, ctx);
+        let response = match request {
+            PartitionRequest::Append(append) => {
+                let error = code.because("the partition is not on this node");
+                return reject_append(id, reply_to, append.batch.header.sequenced(), error, ctx);
+            }
+            PartitionRequest::Unwatch | PartitionRequest::Reverify(_) => return,
+            PartitionRequest::Read(_) => ShardResponse::Fetched(Fetched::error(code)),
+            _ => ShardResponse::query_error(code),
+        };
+        ctx.out.respond(reply_to, response);
+    }
+
+    pub fn syncing(&mut self, slot: Slot, ctx: &Context) {
+        self.entries[slot].replica.sync_clock.start(ctx.now_us);
+    }
+
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn get(&self, id: PartitionId) -> Option<&Replica> {
+        Some(&self.entries[*self.slots.get(&id)?].replica)
+    }
+
+    pub fn job_done(&mut self, slot: Slot, result: ReplicaJobResult, ctx: &mut Context) {
+        if let ReplicaJobResult::Scrubbed(_, step) = &result {
+            let (bytes, has_ended) =
+                step.as_ref().map_or((0, true), |scrub| (scrub.step_bytes(), scrub.has_ended()));
+            self.pace_scrubs(slot, bytes, has_ended, ctx);
+        }
+        self.wake(slot).expect("a replica outlasts its jobs").job_done(result, ctx);
+        self.count_files(slot);
+    }
+
+    /// Each replica that has damage, with how many offsets are damaged.
+    pub fn damage(&self) -> Vec<(PartitionId, i64)> {
+        let replicas = self.entries.values().map(|entry| &entry.replica);
+        let damaged = replicas.filter(|replica| replica.repairs.is_some()).filter_map(|replica| {
+            let ranges = replica.log()?.damage().map(|it| it.offsets.end - it.offsets.start);
+            Some((replica.id, ranges.reduce(|sum, more| sum + more)?))
+        });
+        damaged.collect()
+    }
+
+    /// Checks that an append to the partition could be accepted now.
+    pub fn check_writable(
+        &self,
+        id: PartitionId,
+        waits_for_isr: bool,
+        ctx: &Context,
+    ) -> Result<(), ErrorCode> {
+        self.get(id).ok_or(ErrorCode::NotLeaderOrFollower)?.check_writable(waits_for_isr, ctx)
+    }
+
+    /// The log's end, for an election. `None` while a write could still change that end.
+    pub fn log_end(&self, id: PartitionId) -> Option<LogEnd> {
+        match &self.get(id)?.storage {
+            Storage::Open(log) if !log.is_writing() => Some(end_of(log)),
+            // A damaged replica cannot lead, so its end holds up the election only if no other log
+            // is as good.
+            Storage::Damaged { end, .. } => end.clone(),
+            _ => None,
+        }
+    }
+
+    pub fn retired(&mut self, dir: Arc<Path>, trash: Option<(PathBuf, Millis)>, ctx: &mut Context) {
+        let name = dir_name(&dir);
+        let (left, _) = self.retiring.get_mut(&name).expect("it was counted");
+        *left -= 1;
+        if *left == 0 {
+            for slot in self.retiring.remove(&name).into_iter().flat_map(|(_, waiting)| waiting) {
+                self.wake(slot);
+            }
+        }
+        self.trash
+            .extend(trash.map(|(path, delay)| (ctx.now.steady_ms.saturating_add(delay), path)));
+        ctx.out.tell_control(ControlMessage::Released(dir));
+    }
+
+    /// Advances every replica that was woken, and returns true if there was one.
+    pub fn advance(&mut self, fetchers: &mut Fetchers<Slot>, ctx: &mut Context) -> bool {
+        while self.checkpointing.is_none()
+            && let Some(slot) = self.checkpoint_queue.pop_front()
+        {
+            if let Some(replica) = self.wake(slot) {
+                replica.checkpoint = CheckpointState::Due;
+                self.checkpointing = Some(slot);
+            }
+        }
+        while self.compacting.is_none()
+            && let Some(slot) = self.compaction_queue.pop()
+        {
+            self.compacting =
+                self.wake(slot).map(|replica| replica.start_compaction(ctx)).and(Some(slot));
+        }
+        if self.woken.is_empty() {
+            return false;
+        }
+        let mut woken = std::mem::take(&mut self.woken);
+        woken.drain(..).for_each(|slot| self.advance_one(slot, fetchers, ctx));
+        self.woken = woken;
+        self.close_files_over_budget(ctx);
+        true
+    }
+
+    fn advance_one(&mut self, slot: Slot, fetchers: &mut Fetchers<Slot>, ctx: &mut Context) {
+        let entry = &mut self.entries[slot];
+        let replica = &mut entry.replica;
+        entry.is_woken = false;
+        if !matches!(replica.storage, Storage::Open(_)) {
+            match self.retiring.get_mut(&dir_name(&replica.dir)) {
+                Some((_, waiting)) => waiting.push(slot),
+                None => replica.start_opening(ctx),
+            }
+        }
+        replica.advance(ctx);
+
+        let fetch = replica.fetch_state(ctx.now.steady_ms);
+        let leader = fetch.map(|(leader, _)| leader);
+        if let Some(former) =
+            std::mem::replace(&mut entry.follows, leader).filter(|n| Some(*n) != leader)
+        {
+            fetchers.remove(former, replica.id, slot);
+        }
+        if let Some((leader, state)) = fetch {
+            fetchers.set(leader, replica.id, slot, state);
+        }
+        if let Some(due) =
+            replica.next_deadline(ctx).filter(|due| entry.timer.is_none_or(|set| *due < set))
+        {
+            self.timers.insert((due, slot));
+            entry.timer.replace(due).map(|later| self.timers.remove(&(later, slot)));
+        }
+        if !matches!(replica.checkpoint, CheckpointState::Due | CheckpointState::Running) {
+            self.checkpointing.take_if(|current| *current == slot);
+        }
+        if replica.compacting.is_none() {
+            self.compacting.take_if(|current| *current == slot);
+        }
+        if replica.checkpoint == CheckpointState::Wanted {
+            replica.checkpoint = CheckpointState::Queued;
+            self.checkpoint_queue.push_back(slot);
+        }
+        if entry.is_removed && replica.is_idle() {
+            let Entry { replica, open_files, is_unwanted, .. } =
+                self.entries.remove(slot).expect("it is here");
+            self.open_files -= open_files;
+            // A damaged replica's files are kept, because the replica that replaces it may have
+            // only a gap for the damaged offsets.
+            let is_replaced = !ctx.view.by_id.contains_key(&replica.id.topic)
+                || replica.log().is_none_or(|log| log.is_intact());
+            let delay = (is_unwanted && is_replaced).then_some(replica.config.file_delete_delay_ms);
+            retire(replica.dir, Some(replica.storage), delay, ctx);
+        } else if !entry.is_active && is_active(replica) {
+            entry.is_active = true;
+            self.active.push_back(slot);
+        }
+    }
+
+    fn count_files(&mut self, slot: Slot) {
+        let entry = &mut self.entries[slot];
+        let open_files = entry.replica.log().map_or(0, Log::open_files);
+        self.open_files = self.open_files + open_files - entry.open_files;
+        entry.open_files = open_files;
+    }
+
+    /// Closes the first active replica's unused files, or all its files. The replica leaves the
+    /// list if it is then inactive.
+    fn release_first(&mut self, all: bool) {
+        let Some(slot) = self.active.pop_front() else { return };
+        let Some(entry) = self.entries.get_mut(slot) else { return };
+        let replica = &mut entry.replica;
+        if !replica.is_preparing
+            && replica.shrink_queues()
+            && let Some(log) = replica.storage.log_mut().filter(|log| !log.is_writing())
+        {
+            log.release(all);
+        }
+        entry.is_active = is_active(replica);
+        self.active.extend(entry.is_active.then_some(slot));
+        self.count_files(slot);
+    }
+
+    fn close_files_over_budget(&mut self, ctx: &Context) {
+        for _ in 0..self.active.len() {
+            if self.open_files <= ctx.node.capacity.open_files_per_shard {
+                break;
+            }
+            self.release_first(true);
+        }
+    }
+
+    /// Whether accepted batches are still on their way to a log.
+    pub fn is_writing(&self) -> bool {
+        let mut replicas = self.entries.values().map(|entry| &entry.replica);
+        replicas.any(|replica| {
+            replica.is_preparing
+                || matches!(&replica.role, Role::Leader(leader) if !leader.writing.is_empty())
+        })
+    }
+
+    /// Ends every role for good.
+    pub fn end_roles(&mut self, ctx: &mut Context) {
+        for slot in self.entries.keys().collect::<Vec<_>>() {
+            let replica = self.wake(slot).expect("it is in the table");
+            replica.is_leaving = true;
+            replica.step_down(ErrorCode::NotLeaderOrFollower, ctx);
+        }
+    }
+
+    /// The directory and the topic of each open log.
+    pub fn open_dirs(&self) -> Vec<(Arc<Path>, TopicId)> {
+        let open =
+            self.entries.values().map(|entry| &entry.replica).filter(|it| it.log().is_some());
+        open.map(|replica| (replica.dir.clone(), replica.id.topic)).collect()
+    }
+
+    /// The checkpoints that make every log durable after [`end_roles`](Self::end_roles). `None`
+    /// until every replica is idle.
+    pub fn last_checkpoints(&self) -> Option<Vec<Checkpoint>> {
+        let replicas = self.entries.values().map(|entry| &entry.replica);
+        if !self.retiring.is_empty() || !replicas.clone().all(Replica::is_idle) {
+            return None;
+        }
+        let unsynced = replicas.filter(|replica| replica.needs_checkpoint());
+        unsynced.map(|replica| Some(replica.log()?.checkpoint(replica.high_watermark))).collect()
+    }
+}
+
+fn is_active(replica: &Replica) -> bool {
+    replica.log().is_some_and(|log| log.held_segments() > 0) || replica.needs_checkpoint()
+}
+
+/// The error for a partition that this shard does not have.
+fn absence(id: PartitionId, ctx: &Context) -> ErrorCode {
+    match ctx.view.by_id.contains_key(&id.topic) {
+        true => ErrorCode::NotLeaderOrFollower,
+        false => ErrorCode::UnknownTopicOrPartition,
+    }
+}
+
+/// Frees a directory's name. Without `delete_after`, the directory is set aside with its records.
+fn retire(
+    dir: Arc<Path>,
+    storage: Option<Storage>,
+    delete_after: Option<Millis>,
+    ctx: &mut Context,
+) {
+    let (disk, tag) = (ctx.node.disk.clone(), Uuid::random(&mut ctx.rng));
+    ctx.run(Pool::Background, move || {
+        drop(storage);
+        let moved = match delete_after {
+            Some(_) => partition_dir::retire(&*disk, &dir, tag),
+            None => partition_dir::set_aside(&*disk, &dir, tag),
+        };
+        match &moved {
+            Ok(Some(kept)) if delete_after.is_none() => {
+                tracing::warn!(
+                    "{} is not known to be a present replica's, nor to be unwanted; its files are \
+                     kept in {}",
+                    dir.display(),
+                    kept.display()
+                );
+            }
+            Ok(_) => {}
+            Err(error) => tracing::error!("{error}"),
+        }
+        JobResult::Retired(dir, moved.ok().flatten().zip(delete_after))
+    });
+}

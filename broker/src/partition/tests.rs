@@ -1,0 +1,208 @@
+//! One partition's leader, with its log on a disk in memory and its jobs run on the spot.
+
+use penstock_config::NodeConfig;
+use penstock_core::batch::{Batch, BatchBuilder};
+use penstock_core::metadata::{Broker, Image, Topic};
+use penstock_core::{BrokerEpoch, Codec, Now, TopicId, Uuid};
+use penstock_protocol::ConnectionId;
+use penstock_replication::{FetchPosition, Fetchers};
+use penstock_storage::disk::{Disk, MemoryDisk};
+
+use super::*;
+use crate::message::{Append, JobResult, Read, Recipient, ReplicaChange, ShardMessage};
+use crate::node::{Capacity, Node};
+use crate::view::TopicView;
+
+const ID: PartitionId = PartitionId { topic: TopicId(Uuid([1; 16])), index: 0 };
+const TIMEOUT_MS: Millis = 1000;
+
+struct Rig {
+    ctx: Context,
+    replicas: Replicas,
+    disk: MemoryDisk,
+    /// Each produce's base offset or error, in the order of the responses.
+    produced: Vec<Result<i64, ErrorCode>>,
+    /// How many bytes each response to a read has.
+    fetched: Vec<usize>,
+}
+
+fn batch(sequence: i32) -> Batch {
+    BatchBuilder::idempotent(ProducerId(1), 0, sequence)
+        .record(1, None, Some(b"v"))
+        .build(Codec::None)
+}
+
+impl Rig {
+    /// Node 1 leads replicas 1 to 3, which are all in sync, and the minimum ISR is 2.
+    fn new() -> Self {
+        let config = NodeConfig::from_pairs(&[("node.id", "1"), ("log.dirs", "data")]).unwrap();
+        let (capacity, disk) = (Capacity::new(&config, 1, 1024, u64::MAX), MemoryDisk::default());
+        disk.create_dir("data".as_ref()).unwrap();
+        let node = Node::new(config, "test".into(), Arc::new(disk.clone()), capacity);
+        let ctx = Context::new(Arc::new(node), 0, 1, Now { steady_ms: 1, wall_ms: 1 });
+        let (replicas, produced, fetched) = Default::default();
+        let mut rig = Self { ctx, replicas, disk, produced, fetched };
+        let dir = Path::new("data/t-0").into();
+        rig.assign(1, &[1, 2, 3], ReplicaChange::Add { id: ID, dir, is_found: false });
+        rig
+    }
+
+    fn assign(&mut self, leader: i32, isr: &[i32], change: ReplicaChange) {
+        let mut image = Image { index: self.ctx.view.image.index + 1, ..Image::default() };
+        let state = Partition {
+            replicas: [1, 2, 3].map(NodeId).into_iter().collect(),
+            isr: isr.iter().copied().map(NodeId).collect(),
+            leader: Some(NodeId(leader)),
+            leader_epoch: LeaderEpoch(leader - 1),
+            partition_epoch: image.index as i32,
+            ..Partition::default()
+        };
+        let partitions = [Arc::new(state)].into_iter().collect();
+        let topic = Topic { id: ID.topic, name: "t".into(), overrides: Arc::default(), partitions };
+        image.brokers.extend((1..=3).map(|id| (NodeId(id), Arc::<Broker>::default())));
+        let mut view = View { image: Arc::new(image), ..View::empty(&self.ctx.node.config) };
+        let topic =
+            TopicView { topic: Arc::new(topic), config: Arc::default(), owners: vec![Some(0)] };
+        view.by_id.insert(ID.topic, Arc::new(topic));
+        view.status.broker_epoch = Some(BrokerEpoch(0));
+        self.ctx.view = Arc::new(view);
+        self.replicas.change(change, &mut self.ctx);
+        self.run();
+    }
+
+    /// Runs timers, jobs and writes until nothing is left to do.
+    fn run(&mut self) {
+        let Self { ctx, replicas, .. } = self;
+        replicas.tick(ctx);
+        while replicas.advance(&mut Fetchers::default(), ctx) {
+            for (slot, write) in std::mem::take(&mut ctx.out.writes) {
+                let outcome = write.run();
+                replicas.wake(slot).unwrap().written(write, outcome, ctx);
+            }
+            for job in std::mem::take(&mut ctx.out.jobs) {
+                let ShardMessage::JobDone(pool, result) = (job.run)().0 else { unreachable!() };
+                let JobResult::Replica(slot, result) = *result else { unreachable!() };
+                ctx.job_returned(pool);
+                replicas.job_done(slot, result, ctx);
+            }
+        }
+        for message in ctx.out.local.drain(..) {
+            match message {
+                ShardMessage::Response(_, ShardResponse::Appended(outcome)) => {
+                    self.produced.push(outcome.map(|it| it.base_offset.0).map_err(|it| it.code))
+                }
+                ShardMessage::Response(_, ShardResponse::Fetched(it)) => {
+                    self.fetched.push(it.slice.records.size())
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn send(&mut self, connection: u64, request: PartitionRequest) {
+        let reply_to = self.ctx.out.reply_to(Recipient::Connection(ConnectionId(connection)), 0);
+        self.replicas.handle(reply_to, ID, request, &mut self.ctx);
+    }
+
+    /// Queues a batch for each sequence, so that all go into one write.
+    fn produce(&mut self, sequences: &[i32], waits_for_isr: bool) {
+        for &sequence in sequences {
+            let append = Append::replicated(batch(sequence), self.ctx.now.steady_ms + TIMEOUT_MS);
+            self.send(1, PartitionRequest::Append(Append { waits_for_isr, ..append }));
+        }
+        self.run();
+    }
+
+    /// Reads as the follower with that id, or as a consumer if the id is 0.
+    fn fetch(&mut self, id: i32, offset: i64) {
+        let (epoch, offset, log_start) = (LeaderEpoch::NONE, Offset(offset), Offset(0));
+        let read = Read {
+            position: FetchPosition { offset, last_epoch: epoch, leader_epoch: epoch, log_start },
+            follower: (id > 0).then_some((NodeId(id), BrokerEpoch(0))),
+            may_use_follower: false,
+            nearest: None,
+            isolation: IsolationLevel::ReadUncommitted,
+            max_bytes: 1 << 20,
+            at_least_one: true,
+            watch_below: usize::from(id == 0),
+        };
+        self.send(10 + id as u64, PartitionRequest::Read(read));
+        self.run();
+    }
+
+    fn pass(&mut self, ms: Millis) {
+        self.ctx.now.steady_ms += ms;
+        self.run();
+    }
+}
+
+#[test]
+fn acks_all_and_consumers_wait_for_every_in_sync_follower_and_acks_1_does_not() {
+    let mut rig = Rig::new();
+    rig.fetch(0, 0);
+    rig.produce(&[0], false);
+    rig.produce(&[1], true);
+    rig.fetch(2, 2);
+    rig.fetch(3, 0);
+    assert_eq!(rig.produced, [Ok(0)]);
+    let both = 2 * batch(0).size();
+    assert_eq!(rig.fetched, [0, 0, both], "only the follower that lacks records has got any");
+    rig.fetch(3, 2);
+    assert_eq!(rig.produced, [Ok(0), Ok(1)]);
+    assert_eq!(rig.fetched[3..], [0, both], "the consumer's watch has been answered");
+}
+
+#[test]
+fn a_retry_gets_its_first_offset_and_a_skipped_sequence_is_rejected() {
+    let mut rig = Rig::new();
+    rig.produce(&[0, 1], false);
+    rig.produce(&[1, 3, 2], false);
+    assert_eq!(rig.produced[2..], [Ok(1), Err(ErrorCode::OutOfOrderSequenceNumber), Ok(2)]);
+}
+
+#[test]
+fn a_produce_that_is_not_replicated_in_time_fails_and_its_retry_is_not_written_twice() {
+    let mut rig = Rig::new();
+    rig.produce(&[0], true);
+    rig.pass(TIMEOUT_MS);
+    rig.produce(&[0, 1], true);
+    [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 2));
+    assert_eq!(rig.produced, [Err(ErrorCode::RequestTimedOut), Ok(0), Ok(1)]);
+}
+
+#[test]
+fn a_lagging_follower_is_proposed_out_and_below_the_minimum_isr_acks_all_fails() {
+    let mut rig = Rig::new();
+    rig.produce(&[0], false);
+    rig.fetch(2, 1);
+    rig.pass(rig.ctx.node.config.replica_lag_time_max_ms + 1);
+    let proposed = rig.ctx.for_controller.isr_changes.iter().flat_map(|change| &change.isr);
+    assert_eq!(Vec::from_iter(proposed.map(|member| member.0.0)), [1, 2]);
+    rig.produce(&[1], true);
+    rig.assign(1, &[1], ReplicaChange::Update(ID));
+    rig.produce(&[1], true);
+    let errors = [ErrorCode::NotEnoughReplicasAfterAppend, ErrorCode::NotEnoughReplicas];
+    assert_eq!(rig.produced[1..], errors.map(Err));
+}
+
+#[test]
+fn a_leader_that_is_replaced_rejects_what_waits_and_what_comes_later() {
+    let mut rig = Rig::new();
+    rig.produce(&[0], true);
+    rig.assign(2, &[1, 2, 3], ReplicaChange::Update(ID));
+    rig.produce(&[1], false);
+    assert_eq!(rig.produced, [Err(ErrorCode::NotLeaderOrFollower); 2]);
+}
+
+#[test]
+fn a_failed_write_is_reported_and_no_later_batch_overtakes_its_retry() {
+    let mut rig = Rig::new();
+    rig.disk.fail_after(Some(0));
+    rig.produce(&[0], false);
+    assert_eq!(rig.ctx.for_controller.unwritable, [ID]);
+    rig.disk.fail_after(None);
+    rig.produce(&[1], false);
+    rig.produce(&[0, 1], false);
+    let failed = Err(ErrorCode::KafkaStorageError);
+    assert_eq!(rig.produced, [failed, failed, Ok(0), Ok(1)]);
+}

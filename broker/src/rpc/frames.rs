@@ -1,0 +1,125 @@
+//! RPCs on the wire. They share the inter-broker listener with Kafka's requests, under an API key
+//! that Kafka does not use. A request is that key, a version, and a postcard value. A response has
+//! no key.
+
+use bytes::Bytes;
+use penstock_core::metadata::format::TaggedFields;
+use penstock_core::{ErrorCode, PartitionId};
+use penstock_protocol::frame::{self, PREFIX_BYTES};
+use serde::Serialize;
+
+use crate::message::{Rpc, RpcOutcome, RpcResponse};
+
+pub(crate) const API_KEY: i16 = 10_000;
+const KEY: [u8; 2] = API_KEY.to_be_bytes();
+/// The version of transaction RPCs, and of every error response.
+const TRANSACTIONS: [u8; 2] = 1i16.to_be_bytes();
+/// The version of repair RPCs, which end with tagged fields.
+const REPAIRS: [u8; 2] = 2i16.to_be_bytes();
+
+pub(crate) fn is_request(frame: &[u8]) -> bool {
+    frame.starts_with(&KEY)
+}
+
+/// A whole frame, with its length.
+fn frame(key: &[u8], version: [u8; 2], value: &impl Serialize) -> Bytes {
+    let start = [&[0; PREFIX_BYTES], key, &version].concat();
+    frame::finish(postcard::to_extend(value, start).expect("plain data encodes"), 0)
+}
+
+pub(super) fn request(number: u64, partition: PartitionId, rpc: &Rpc) -> Bytes {
+    match rpc {
+        Rpc::Repair(..) => frame(&KEY, REPAIRS, &(number, partition, rpc, TaggedFields::default())),
+        _ => frame(&KEY, TRANSACTIONS, &(number, partition, rpc)),
+    }
+}
+
+pub(super) fn read_request(frame: &[u8]) -> Option<(u64, PartitionId, Rpc)> {
+    match frame.strip_prefix(&KEY)?.split_first_chunk()? {
+        (&(TRANSACTIONS | REPAIRS), body) => postcard::from_bytes(body).ok(),
+        _ => None,
+    }
+}
+
+pub(super) fn response(number: u64, outcome: RpcOutcome) -> Bytes {
+    let serial = match outcome {
+        Ok(RpcResponse::Repair(response)) => {
+            return frame(&[], REPAIRS, &(number, response, TaggedFields::default()));
+        }
+        Ok(RpcResponse::Serial(serial)) => Ok(serial),
+        Err(code) => Err(code),
+    };
+    frame(&[], TRANSACTIONS, &(number, serial))
+}
+
+pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
+    match frame.split_first_chunk()? {
+        (&TRANSACTIONS, body) => {
+            let (number, serial): (_, Result<_, ErrorCode>) = postcard::from_bytes(body).ok()?;
+            Some((number, serial.map(RpcResponse::Serial)))
+        }
+        (&REPAIRS, body) => {
+            let (number, response) = postcard::from_bytes(body).ok()?;
+            Some((number, Ok(RpcResponse::Repair(response))))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use penstock_coordinator::transactions::ProducerIdAndEpoch;
+    use penstock_core::{LeaderEpoch, NodeId, Offset, ProducerId, TopicId, Uuid};
+
+    use super::*;
+    use penstock_replication::{Holding, RepairRequest, RepairResponse};
+
+    const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid([7; 16])), index: 1 };
+
+    #[test]
+    fn requests_keep_their_bytes() {
+        let holder = ProducerIdAndEpoch { producer: ProducerId(3), epoch: 4 };
+        let (named, excerpt) = ([&[7; 16][..], &[2]].concat(), Offset(5)..Offset(6));
+        for (rpc, version, body) in [
+            (
+                Rpc::VerifyTxn("a".into(), holder, PARTITION),
+                1,
+                [&[0, 1, b'a', 6, 8], &named[..]].concat(),
+            ),
+            (Rpc::Repair(NodeId(2), RepairRequest::Excerpt(excerpt)), 2, vec![2, 4, 0, 10, 12, 0]),
+            (Rpc::Repair(NodeId(2), RepairRequest::Recheck(Offset(5))), 2, vec![2, 4, 1, 10, 0]),
+        ] {
+            let frame = request(9, PARTITION, &rpc).slice(4..);
+            assert_eq!(frame, [&[0x27, 0x10, 0, version, 9], &named[..], &body].concat());
+            assert_eq!(request(9, PARTITION, &read_request(&frame).unwrap().2).slice(4..), frame);
+        }
+    }
+
+    #[test]
+    fn responses_keep_their_bytes() {
+        let repair = |holding| {
+            Ok(RpcResponse::Repair(Box::new(RepairResponse {
+                is_intact: true,
+                gaps_below: Offset(1),
+                holding,
+            })))
+        };
+        let (batches, reached, epoch_after) = (Bytes::from_static(b"b"), Offset(2), LeaderEpoch(3));
+        for (outcome, bytes) in [
+            (Ok(RpcResponse::Serial(5)), &[0, 1, 9, 0, 5][..]),
+            (
+                repair(Holding::Lost { until: Offset(2), bytes: 7, epoch: epoch_after }),
+                &[0, 2, 9, 1, 2, 3, 4, 7, 6, 0],
+            ),
+            (repair(Holding::Missing), &[0, 2, 9, 1, 2, 0, 0]),
+            (repair(Holding::Damaged { until: Offset(2) }), &[0, 2, 9, 1, 2, 1, 4, 0]),
+            (
+                repair(Holding::Intact { batches, reached, epoch_after }),
+                &[0, 2, 9, 1, 2, 2, 1, b'b', 4, 6, 0],
+            ),
+        ] {
+            assert_eq!(response(9, outcome.clone()).slice(4..), bytes);
+            assert_eq!(read_response(bytes), Some((9, outcome)));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Serves an RPC on the node that it was sent to, by passing it to a partition or a coordinator.
+
+use penstock_coordinator::{Request, Response, transactions};
+use penstock_core::{ErrorCode, Millis, PartitionId};
+use penstock_protocol::ConnectionId;
+
+use super::frames;
+use crate::context::Context;
+use crate::message::{
+    Append, CoordinatorRequest, PartitionRequest, QueryResult, Recipient, Rpc, RpcOutcome,
+    RpcResponse, ShardMessage, ShardResponse,
+};
+use crate::view::CoordinatorType;
+
+/// The most RPCs from other nodes that one shard serves at once.
+const MAX_SERVING: usize = 50_000;
+/// How long a marker waits for the followers before its coordinator is told to try again.
+const MARKER_TIMEOUT_MS: Millis = 4000;
+
+/// Takes another node's RPC. An error is why its connection must close.
+pub(crate) fn serve(
+    connection: ConnectionId,
+    frame: &[u8],
+    ctx: &mut Context,
+) -> Result<(), &'static str> {
+    let (number, partition, rpc) =
+        frames::read_request(frame).ok_or("its RPC is damaged, or from a later release")?;
+    if ctx.rpcs_being_served >= MAX_SERVING {
+        ctx.out.send(connection, frames::response(number, Err(ErrorCode::BrokerNotAvailable)));
+    } else {
+        ctx.rpcs_being_served += 1;
+        start(Some(connection), number, partition, rpc, ctx);
+    }
+    Ok(())
+}
+
+pub(super) fn start(
+    caller: Option<ConnectionId>,
+    number: u64,
+    partition: PartitionId,
+    rpc: Rpc,
+    ctx: &mut Context,
+) {
+    let reply_to = ctx.out.reply_to(Recipient::Rpc(caller), number);
+    let found = ctx.view.by_id.get(&partition.topic).and_then(|topic| {
+        Some((topic.route(partition.index).ok()?, CoordinatorType::stored_in(&topic.topic.name)))
+    });
+    let Some((route, stores)) = found else {
+        return ctx
+            .out
+            .respond(reply_to, ShardResponse::query_error(ErrorCode::NotLeaderOrFollower));
+    };
+    let to_coordinator = |it| ShardMessage::Coordinator(reply_to, partition, Box::new(it), 0);
+    let to_partition = |request| ShardMessage::Partition(reply_to, partition, request);
+    let message = match (rpc, stores) {
+        (Rpc::VerifyTxn(id, producer, written), Some(CoordinatorType::Transaction)) => {
+            let request = transactions::Request::Verify(producer, written);
+            to_coordinator(CoordinatorRequest::Transaction(id, request))
+        }
+        (Rpc::WriteMarker(marker), Some(CoordinatorType::Group)) => {
+            to_coordinator(CoordinatorRequest::Group(String::new(), Request::Mark(marker)))
+        }
+        (Rpc::WriteMarker(marker), None) if marker.producer.0 >= 0 => {
+            let deadline_ms = ctx.now.steady_ms + MARKER_TIMEOUT_MS;
+            let append = Append::replicated(marker.batch(ctx.now.wall_ms), deadline_ms);
+            to_partition(PartitionRequest::Append(append))
+        }
+        (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),
+        _ => {
+            return ctx.out.respond(reply_to, ShardResponse::query_error(ErrorCode::InvalidRequest));
+        }
+    };
+    ctx.out.post(route.shard, message);
+}
+
+pub(super) fn outcome(response: ShardResponse) -> RpcOutcome {
+    let serial = match response {
+        ShardResponse::Query(Ok(QueryResult::Repair(it))) => return Ok(RpcResponse::Repair(it)),
+        ShardResponse::Query(Err(code)) => Err(code),
+        ShardResponse::Appended(appended) => appended.map(|_| 0).map_err(|error| error.code),
+        ShardResponse::Coordinator(reply) => match (*reply).map_err(|error| error.code)? {
+            Response::Transaction(transactions::Response::Verified(serial)) => Ok(serial),
+            _ => Ok(0),
+        },
+        _ => unreachable!("an RPC makes no other request"),
+    };
+    serial.map(RpcResponse::Serial)
+}

@@ -1,0 +1,71 @@
+//! Takes new client connections, on the first shard, and gives each to the shard with the fewest.
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::Ordering::Relaxed;
+
+use penstock_broker::View;
+use penstock_net::Reactor;
+
+use crate::address_limits::AddressLimits;
+use crate::shared::{Accepted, Shared};
+
+pub(super) struct Acceptor {
+    /// The sockets are bound from the start, so that clients wait in the backlog until the node is
+    /// ready.
+    sockets: Vec<TcpListener>,
+    /// Each socket's index in the `listeners` setting.
+    listeners: Vec<usize>,
+    next_shard: usize,
+    addresses: AddressLimits,
+}
+
+impl Acceptor {
+    pub fn new(sockets: Vec<(usize, TcpListener)>) -> Self {
+        let (listeners, sockets) = sockets.into_iter().unzip();
+        Self { sockets, listeners, next_shard: 0, addresses: AddressLimits::default() }
+    }
+
+    pub fn open<F>(&mut self, reactor: &mut Reactor<F>) -> std::io::Result<()> {
+        self.sockets.drain(..).try_for_each(|socket| reactor.listen(socket))
+    }
+
+    pub fn close<F>(&mut self, reactor: &mut Reactor<F>) {
+        self.sockets.clear();
+        reactor.stop_listening();
+    }
+
+    /// Returns the next connection with the shard that is to serve it. An error is a peer that has
+    /// been disconnected, and why. As in Kafka, a listener that only brokers use is not held to
+    /// `max.connections`.
+    pub fn accept<F>(
+        &mut self,
+        reactor: &mut Reactor<F>,
+        view: &View,
+        shared: &Shared,
+    ) -> Option<Result<(usize, Accepted), (SocketAddr, String)>> {
+        let (counts, config) = (&shared.connections, &shared.node.config);
+        let (socket_index, socket, peer) = reactor.accept(|socket_index| {
+            let listener = self.listeners[socket_index];
+            let is_protected = config.listeners[listener].name == config.inter_broker_listener
+                && self.listeners.iter().any(|other| *other != listener);
+            let total: usize = counts.iter().map(|count| count.load(Relaxed)).sum();
+            total < shared.node.capacity.connections
+                && (is_protected || total < view.live.max_connections)
+        })?;
+        let permit =
+            match self.addresses.admit(peer.ip(), view, shared.now(reactor.now()).steady_ms) {
+                Ok(permit) => permit,
+                Err(cause) => return Some(Err((peer, cause))),
+            };
+        let shards = (0..counts.len()).map(|step| (self.next_shard + step) % counts.len());
+        let shard =
+            shards.min_by_key(|shard| counts[*shard].load(Relaxed)).expect("there is a shard");
+        counts[shard].fetch_add(1, Relaxed);
+        self.next_shard = shard + 1;
+        let serial = shared.node.next_connection();
+        Some(Ok((
+            shard,
+            Accepted { listener: self.listeners[socket_index], socket, peer, serial, permit },
+        )))
+    }
+}

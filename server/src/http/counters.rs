@@ -1,0 +1,85 @@
+//! The shards' counts, added up. A shard that does not answer keeps its last, so no counter falls.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use crate::inspector::{Inspector, ShardSample};
+use penstock_broker::metrics::{Counts, FetchedBytes, TopicCounts};
+
+pub(crate) struct Counters {
+    inspector: Inspector,
+    last: Mutex<Vec<ShardSample>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Reading {
+    pub total: Counts,
+    pub shards: Vec<ShardLoad>,
+    /// Of the topics that still exist.
+    pub topics: BTreeMap<String, TopicCounts>,
+    pub clients: BTreeMap<String, FetchedBytes>,
+    /// How many offsets are damaged, by topic and partition.
+    pub damage: BTreeMap<(String, i32), i64>,
+}
+
+pub(crate) struct ShardLoad {
+    pub cpu: usize,
+    pub is_responsive: bool,
+    pub cpu_seconds: f64,
+    pub connections: usize,
+    pub replicas: usize,
+    pub stalls: u64,
+    pub stalled_seconds: f64,
+}
+
+impl Counters {
+    pub fn new(inspector: Inspector) -> Self {
+        Self { last: Mutex::new(vec![ShardSample::default(); inspector.cpus().len()]), inspector }
+    }
+
+    pub fn read(&self) -> Reading {
+        let (samples, mut reading) = (self.inspector.samples(), Reading::default());
+        let mut last = self.last.lock().expect("a panic ends the process");
+        for ((last, sample), &cpu) in last.iter_mut().zip(samples).zip(self.inspector.cpus()) {
+            let is_responsive = sample.is_some();
+            // Another request may have brought a later one meanwhile.
+            if let Some(sample) = sample.filter(|sample| sample.cpu_time >= last.cpu_time) {
+                *last = sample;
+            }
+            reading.total.merge(&last.counts);
+            reading.shards.push(ShardLoad {
+                cpu,
+                is_responsive,
+                cpu_seconds: last.cpu_time.as_secs_f64(),
+                connections: last.connections,
+                replicas: last.replicas,
+                stalls: last.counts.events.stalls,
+                stalled_seconds: last.counts.events.stalled_us as f64 / 1e6,
+            });
+        }
+        let image = self.inspector.node_status().0.image;
+        let named =
+            |(id, counts): (&_, &_)| Some((image.topics.get(id)?.name.to_string(), *counts));
+        reading.topics = reading.total.topics.iter().filter_map(named).collect();
+        for (id, offsets) in last.iter().flat_map(|sample| &sample.damage) {
+            let topic = image.topics.get(&id.topic);
+            reading.damage.extend(topic.map(|it| ((it.name.to_string(), id.index), *offsets)));
+        }
+        for (id, client) in &reading.total.clients {
+            *reading.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
+                client.fetched;
+        }
+        reading
+    }
+}
+
+impl Reading {
+    /// By consumers and followers together.
+    pub fn fetched(&self) -> impl Iterator<Item = (&String, FetchedBytes)> {
+        self.topics.iter().map(|(name, topic)| {
+            let mut both = topic.by_consumers;
+            both += topic.by_followers;
+            (name, both)
+        })
+    }
+}

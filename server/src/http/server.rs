@@ -1,0 +1,70 @@
+//! HTTP/1.1 on one thread, with a bound on connections, on their headers and on their lives.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+
+use crate::http::{Monitor, routes};
+
+/// For each address. One more closes the oldest, so that idle ones cannot shut out a probe.
+const MAX_CONNECTIONS: usize = 32;
+const MAX_HEADER_BYTES: usize = 32 << 10;
+/// Also how long a connection may stay idle.
+const HEADER_PATIENCE: Duration = Duration::from_secs(30);
+/// Requests that make their answers at once.
+const WORKERS: usize = 4;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) fn spawn(sockets: Vec<std::net::TcpListener>, monitor: Arc<Monitor>) -> io::Result<()> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().max_blocking_threads(WORKERS).thread_name("http").build()?;
+    let entered = runtime.enter();
+    for socket in sockets {
+        runtime.spawn(accept(TcpListener::from_std(socket)?, monitor.clone()));
+    }
+    drop(entered);
+    let serve = move || {
+        // The threads that it starts inherit this.
+        penstock_host::lower_priority();
+        runtime.block_on(std::future::pending::<()>());
+    };
+    std::thread::Builder::new().name("http".into()).spawn(serve).map(drop)
+}
+
+async fn accept(listener: TcpListener, monitor: Arc<Monitor>) {
+    let mut open = Vec::<JoinHandle<()>>::new();
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            // Most likely the process is out of descriptors for now.
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        open.retain(|connection| !connection.is_finished());
+        if open.len() >= MAX_CONNECTIONS {
+            let oldest = open.remove(0);
+            oldest.abort();
+            let _ = oldest.await;
+        }
+        open.push(tokio::spawn(serve(socket, monitor.clone())));
+    }
+}
+
+async fn serve(socket: TcpStream, monitor: Arc<Monitor>) {
+    let (Ok(local), Ok(peer)) = (socket.local_addr(), socket.peer_addr()) else { return };
+    let service = service_fn(|request| {
+        let monitor = monitor.clone();
+        async move { Ok::<_, Infallible>(routes::answer(monitor, request, local.ip(), peer.ip()).await) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE);
+    http.max_buf_size(MAX_HEADER_BYTES).half_close(true);
+    // A fault has had its answer from the library, and concerns only this client.
+    let _ = http.serve_connection(TokioIo::new(socket), service).await;
+}

@@ -1,0 +1,168 @@
+//! Gives a node its threads, rings and sockets, and serves its metrics and its console.
+
+mod acceptor;
+mod address_limits;
+mod certificates;
+mod control_thread;
+mod controller_authenticator;
+mod http;
+mod inspector;
+mod send_queue;
+mod shard_thread;
+mod shared;
+
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use penstock_broker::{Capacity, Control, Node, NodeStatus, layers};
+use penstock_config::NodeConfig;
+use penstock_net::{Doorbell, Mailbox, SocketOptions, ThreadPool};
+use penstock_storage::data_dirs::DataDirs;
+use penstock_storage::disk::RealDisk;
+
+use acceptor::Acceptor;
+use certificates::Certificates;
+use inspector::Inspector;
+use shared::{ControlEnvelope, Shared};
+
+/// How many envelopes a mailbox holds. A shard sends another shard at most one in each turn.
+const MAILBOX_CAPACITY: usize = 256;
+const URGENT_THREADS: usize = 4;
+
+/// Runs a node on the calling thread until a signal to stop or a fatal error. Once clients can
+/// connect, `ready` is given each shard's CPU and the address of the HTTP listener. No other thread
+/// may have been started yet.
+pub fn run(
+    config: NodeConfig,
+    dirs: &DataDirs,
+    seed: u64,
+    ready: impl FnOnce(&[usize], Option<SocketAddr>),
+) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    // A panic aborts in every build profile, because a node with a dead thread must not look alive.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let signals = penstock_host::stop_signals();
+    signals.thread_block().context("cannot block signals")?;
+    // With SIGXFSZ blocked, a write past `ulimit -f` fails as it would on a full disk.
+    SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
+    penstock_net::check_io_uring()?;
+    let cpus = match config.is_broker {
+        true => penstock_host::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
+            .map_err(|e| anyhow!(e))?,
+        false => Vec::new(),
+    };
+    let capacity = capacity(&config, cpus.len())?;
+    let certificates = Certificates::load(&config)?;
+    let has_sasl = config.listeners.iter().any(|listener| listener.security.sasl.is_some());
+    let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
+    for (place, listener) in config.listeners.iter().enumerate() {
+        let options = SocketOptions {
+            send_buffer_bytes: config.socket_send_buffer_bytes,
+            receive_buffer_bytes: config.socket_receive_buffer_bytes,
+            backlog: config.socket_listen_backlog,
+        };
+        let sockets = penstock_net::listen(&listener.bind.host, listener.bind.port, options)?;
+        let list: &mut Vec<_> =
+            if listener.is_controller { &mut for_controllers } else { &mut for_clients };
+        list.extend(sockets.into_iter().map(|socket| (place, socket)));
+    }
+
+    let mailbox = || Doorbell::new().context("cannot make an eventfd");
+    let pool = |name, threads| ThreadPool::start(name, threads).context("cannot start a thread");
+    let cold = ThreadPool::start_low_priority("cold", config.cold_readers)
+        .context("cannot start a thread")?;
+    let shared = Arc::new(Shared {
+        status: Mutex::new((NodeStatus::new(&config), Instant::now())),
+        node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
+        started: Instant::now(),
+        shards: cpus
+            .iter()
+            .map(|_| Ok(Mailbox::new(MAILBOX_CAPACITY, mailbox()?)))
+            .collect::<Result<_>>()?,
+        control: Mailbox::new(MAILBOX_CAPACITY, mailbox()?),
+        connections: cpus.iter().map(|_| AtomicUsize::new(0)).collect(),
+        // Each shard may have a compaction and a checkpoint running for a long time.
+        pools: [
+            pool("helper", URGENT_THREADS)?,
+            pool("background", 2 * cpus.len() + 1)?,
+            pool("checker", cpus.len())?,
+            cold,
+            pool("passwords", if has_sasl { cpus.len().div_ceil(4).max(1) } else { 0 })?,
+        ],
+        certificates,
+        writeback: pool("writeback", cpus.len().div_ceil(4))?,
+        allocation: pool("allocation", cpus.len().div_ceil(4))?,
+    });
+    let http_address = http::start(Inspector::new(shared.clone(), &cpus))?;
+    let now = shared.now(Instant::now());
+    let (control, raft_log) = Control::open(
+        shared.node.clone(),
+        dirs.voters.clone(),
+        dirs.seed.clone(),
+        rng.u64(..),
+        now,
+    )?;
+    let mut acceptor = Some(Acceptor::new(for_clients));
+    for (index, &cpu) in (0..).zip(&cpus) {
+        shard_thread::spawn(shared.clone(), index, cpu, rng.u64(..), acceptor.take())
+            .context("cannot start a thread")?;
+    }
+    forward_signals(signals, shared.clone())?;
+    watch_certificates(shared.clone())?;
+    control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_address))
+}
+
+fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read ulimit -n")?;
+    let descriptors = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let (address_space, _) = getrlimit(Resource::RLIMIT_AS).context("cannot read ulimit -v")?;
+    let capacity = Capacity::new(config, shards, descriptors, address_space);
+    if address_space != nix::sys::resource::RLIM_INFINITY {
+        penstock_net::spare_address_space();
+    }
+    if capacity.request_bytes < config.socket_request_max_bytes {
+        tracing::warn!(
+            "to fit this process's limit on address space (ulimit -v), requests may have {} bytes, \
+             not the {} of socket.request.max.bytes, and list {} items",
+            capacity.request_bytes,
+            config.socket_request_max_bytes,
+            capacity.request_elements
+        );
+    }
+    Ok(capacity)
+}
+
+/// Starts a thread that reloads changed key stores and trust stores, if the node uses TLS.
+fn watch_certificates(shared: Arc<Shared>) -> Result<()> {
+    if !shared.certificates.has_tls() {
+        return Ok(());
+    }
+    let watch = move || {
+        loop {
+            std::thread::sleep(certificates::RELOAD_INTERVAL);
+            let image = shared.status.lock().expect("a panic ends the process").0.image.clone();
+            shared.certificates.reload(layers(&image, &shared.node.config).node);
+        }
+    };
+    let thread = std::thread::Builder::new().name("certificates".into());
+    thread.spawn(watch).map(drop).context("cannot start a thread")
+}
+
+fn forward_signals(signals: SigSet, shared: Arc<Shared>) -> Result<()> {
+    let thread = std::thread::Builder::new().name("signals".into()).stack_size(128 << 10);
+    let wait = move || {
+        while let Ok(signal) = signals.wait() {
+            shared.control.post(ControlEnvelope::Signal(signal));
+        }
+    };
+    thread.spawn(wait).map(drop).context("cannot start a thread")
+}

@@ -1,0 +1,280 @@
+//! A shard's thread: its sockets, its ring and its mailbox, behind [`ShardIo`]. Between two turns the
+//! thread waits once in the ring, which also submits the last turn's writes.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use penstock_broker::{
+    Frame, Job, Message, Network, Pressure, Shard, ShardIo, Slot, ToControl, Written,
+};
+use penstock_config::SendPath;
+use penstock_net::{Chunk, ConnectionOptions, Event, FileSender, Limits, Parking, Reactor};
+use penstock_protocol::{ConnectionId, ReadInterest};
+use penstock_security::sasl::Dialect;
+use penstock_storage::disk::File;
+use penstock_storage::inline::InlineWrites;
+use penstock_storage::log::{Records, Slice, Write};
+use penstock_storage::ring::RingWrites;
+
+use crate::acceptor::Acceptor;
+use crate::send_queue::{RETRY, SendQueue, SendQueues};
+use crate::shared::{Accepted, ControlEnvelope, ShardEnvelope, Shared};
+
+const ACCEPTS_PER_TURN: usize = 64;
+
+struct ShardThread {
+    shared: Arc<Shared>,
+    index: usize,
+    reactor: Reactor<File>,
+    writes: RingWrites<Slot>,
+    inline: InlineWrites,
+    /// Only the first shard accepts connections.
+    acceptor: Option<Acceptor>,
+    /// How many of this shard's connections the node's count includes.
+    counted_connections: usize,
+    to_shards: SendQueues<ShardEnvelope>,
+    to_control: SendQueue<ControlEnvelope>,
+    /// Another thread's mailbox was full at the last flush.
+    is_backed_up: bool,
+}
+
+pub(super) fn spawn(
+    shared: Arc<Shared>,
+    index: u16,
+    cpu: usize,
+    seed: u64,
+    acceptor: Option<Acceptor>,
+) -> io::Result<()> {
+    let for_failure = shared.clone();
+    let failed = move |reason| for_failure.control.post(ControlEnvelope::Fatal(reason));
+    let main = async move || {
+        let reactor = match reactor(&shared, index.into(), cpu) {
+            Ok(reactor) => reactor,
+            Err(reason) => return shared.control.post(ControlEnvelope::Fatal(reason)),
+        };
+        let mut shard = Shard::new(shared.node.clone(), index, seed, shared.now(reactor.now()));
+        let mut thread = ShardThread {
+            index: index.into(),
+            inline: InlineWrites::new(reactor.now()),
+            reactor,
+            writes: RingWrites::default(),
+            acceptor,
+            counted_connections: 0,
+            to_shards: SendQueues::new(shared.shards.len()),
+            to_control: SendQueue::default(),
+            is_backed_up: false,
+            shared,
+        };
+        let parking = Parking::new(&thread.reactor);
+        loop {
+            let timeout = thread.turn(&mut shard);
+            parking.wait(&mut thread.reactor, timeout).await;
+        }
+    };
+    penstock_net::spawn_shard(format!("shard-{index}"), cpu, main, failed).map(drop)
+}
+
+fn reactor(shared: &Shared, index: usize, cpu: usize) -> Result<Reactor<File>, String> {
+    let (node, doorbell) = (&shared.node, shared.shards[index].doorbell().clone());
+    let limits = Limits {
+        max_frame_bytes: node.capacity.request_bytes,
+        memory_bytes: node.capacity.request_memory_per_shard,
+        pinned_files: node.capacity.open_files_per_shard.div_ceil(2),
+        max_idle: node.config.connections_max_idle_ms.map(Duration::from_millis),
+    };
+    let mut reactor = Reactor::new(doorbell, limits, Some(cpu)).map_err(|it| it.to_string())?;
+    reactor.send_files_by(match node.config.send_path {
+        SendPath::Sendfile => FileSender::default(),
+        SendPath::Copy => FileSender::copying(),
+        SendPath::Splice => FileSender::splicing()
+            .map_err(|error| format!("cannot make a pipe for fetch.send.path=splice: {error}"))?,
+    });
+    Ok(reactor)
+}
+
+impl ShardThread {
+    /// Returns how long the next wait may last.
+    fn turn(&mut self, shard: &mut Shard) -> Duration {
+        let (now, now_us) =
+            (self.shared.now(self.reactor.now()), self.shared.micros(self.reactor.now()));
+        let deadline_ms = shard.turn(now, now_us, self);
+        let closed = self.counted_connections - shard.connection_count();
+        if closed > 0 {
+            self.counted_connections -= closed;
+            self.shared.connections[self.index].fetch_sub(closed, Relaxed);
+        }
+        let timeout = Duration::from_millis(deadline_ms.saturating_sub(now.steady_ms));
+        if self.is_backed_up { timeout.min(RETRY) } else { timeout }
+    }
+
+    fn deliver_events(&mut self, shard: &mut Shard) {
+        let Shared { certificates, node, .. } = &*self.shared;
+        while let Some(event) = self.reactor.next_event() {
+            match event {
+                Event::Connected(id) => shard.connected(id),
+                Event::Secured(id, certificate) => shard.secured(id, |listener| {
+                    certificates.principal(listener, certificate, &node.config)
+                }),
+                Event::Closed(id, cause) => match self.shared.explain(&cause) {
+                    Some(fault) => shard.closed(id, &fault, true),
+                    None => shard.closed(id, &cause, false),
+                },
+                Event::Completed { tag, result } => {
+                    let done = self.writes.complete(tag, result, submitter(&mut self.reactor));
+                    if let Some((slot, write, outcome)) = done {
+                        shard.written(slot, write, outcome);
+                    } else if let Some(slot) = self.writes.syncing(tag) {
+                        shard.syncing(*slot);
+                    }
+                }
+            }
+        }
+    }
+
+    fn deliver_envelopes(&mut self, shard: &mut Shard) {
+        for envelope in self.shared.shards[self.index].drain() {
+            match (envelope, &mut self.acceptor) {
+                (ShardEnvelope::One(message), _) => shard.receive(message),
+                (ShardEnvelope::Several(all), _) => {
+                    all.into_iter().for_each(|it| shard.receive(it))
+                }
+                (ShardEnvelope::Inspect(inspect), _) => inspect(shard),
+                (ShardEnvelope::Connection(accepted), _) => {
+                    let Accepted { listener, socket, peer, serial, permit } = accepted;
+                    let options =
+                        self.shared.certificates.options(listener, &self.shared.node.config);
+                    let options = ConnectionOptions { permit: Some(permit), ..options };
+                    self.counted_connections += 1;
+                    self.reactor.adopt(shard.accept(listener, peer, serial), socket, options);
+                }
+                (ShardEnvelope::Listen, Some(acceptor)) => {
+                    if let Err(error) = acceptor.open(&mut self.reactor) {
+                        self.to_control
+                            .push(ControlEnvelope::Fatal(format!("cannot listen: {error}")));
+                    }
+                }
+                (ShardEnvelope::StopListening, Some(acceptor)) => acceptor.close(&mut self.reactor),
+                (ShardEnvelope::Listen | ShardEnvelope::StopListening, None) => {}
+            }
+        }
+    }
+
+    fn accept(&mut self, shard: &mut Shard) {
+        let Some(acceptor) = &mut self.acceptor else { return };
+        for _ in 0..ACCEPTS_PER_TURN {
+            match acceptor.accept(&mut self.reactor, shard.view(), &self.shared) {
+                Some(Ok((to, accepted))) => {
+                    self.to_shards.push(to, ShardEnvelope::Connection(accepted))
+                }
+                Some(Err((peer, cause))) => shard.rejected(peer, &cause),
+                None => break,
+            }
+        }
+    }
+}
+
+impl ShardIo for ShardThread {
+    fn clock_us(&self) -> u64 {
+        self.shared.micros(Instant::now())
+    }
+
+    fn deliver(&mut self, shard: &mut Shard) {
+        self.deliver_events(shard);
+        self.deliver_envelopes(shard);
+        self.accept(shard);
+    }
+
+    fn next_frame(&mut self, shard: &Shard) -> Option<Frame> {
+        let Some((connection, body)) = self.reactor.next_frame(|id| shard.read_interest(id)) else {
+            self.reactor.sweep(|id| shard.read_interest(id) != ReadInterest::Idle);
+            return None;
+        };
+        let read_at = Some(self.reactor.frame_read_at()).filter(|at| *at != self.reactor.now());
+        Some(Frame { connection, body, read_us: read_at.map(|at| self.shared.micros(at)) })
+    }
+
+    /// A small write is made at once, while the device keeps up. Any other goes to the ring.
+    fn write(&mut self, slot: Slot, mut write: Write) -> Option<Written> {
+        if let Some(writeback) = write.take_writeback() {
+            self.shared.writeback.run(writeback);
+        }
+        if let Some(allocation) = write.take_allocation() {
+            self.shared.allocation.run(allocation);
+        }
+        if let Some(done) = self.inline.try_write(&write) {
+            return Some(Written { write, outcome: Ok(()), done_us: self.shared.micros(done) });
+        }
+        self.writes.start(slot, write, submitter(&mut self.reactor));
+        None
+    }
+
+    fn network(&mut self, action: Network) {
+        let reactor = &mut self.reactor;
+        match action {
+            Network::Send(id, bytes, slice) => {
+                reactor.send(id, Chunk::Memory(bytes));
+                slice.into_iter().for_each(|slice| reactor.send(id, chunk(slice)));
+            }
+            Network::Resume(id) => reactor.resume(id),
+            Network::Close(id) => reactor.close(id),
+            Network::Authenticated(id) => reactor.mark_authenticated(id),
+            Network::Connect(id, endpoint) => {
+                let handshake = self.shared.certificates.handshake(Dialect::Broker, &endpoint.host);
+                reactor.connect(id, endpoint.host, endpoint.port, handshake);
+            }
+        }
+    }
+
+    fn run(&mut self, job: Job) {
+        let (shared, index) = (self.shared.clone(), self.index);
+        let pool = &self.shared.pools[job.pool as usize];
+        pool.run(move || shared.shards[index].post(ShardEnvelope::One((job.run)())));
+    }
+
+    fn post(&mut self, to: usize, messages: &mut Vec<Message>) {
+        let envelope = match messages.len() {
+            1 => ShardEnvelope::One(messages.swap_remove(0)),
+            _ => ShardEnvelope::Several(messages.split_off(0)),
+        };
+        self.to_shards.push(to, envelope);
+    }
+
+    fn tell_control(&mut self, messages: Vec<ToControl>) {
+        self.to_control.push(ControlEnvelope::FromShard(messages));
+    }
+
+    /// While another thread's mailbox is full no socket is read, which is backpressure on clients.
+    fn flush(&mut self) -> Pressure {
+        let Shared { shards, control, .. } = &*self.shared;
+        self.is_backed_up = !(self.to_shards.deliver(shards) & self.to_control.deliver(control));
+        self.reactor.pause_reading(self.is_backed_up);
+        self.reactor.flush();
+        Pressure {
+            is_short_of_memory: self.reactor.is_short_of_memory(),
+            files_to_spare: self.reactor.files_to_spare(),
+        }
+    }
+
+    fn drained(&self) -> &[ConnectionId] {
+        self.reactor.drained()
+    }
+}
+
+fn submitter(reactor: &mut Reactor<File>) -> impl FnMut(io_uring::squeue::Entry, u64) {
+    // SAFETY: the entries come from `RingWrites`, which keeps their memory until `deliver_events`
+    // hands it the completion with the same tag, and leaks that memory rather than free it sooner.
+    |entry, tag| unsafe { reactor.submit(entry, tag) }
+}
+
+/// A file range leaves by zero-copy, straight from the page cache.
+fn chunk(slice: Slice) -> Chunk<File> {
+    match slice.records {
+        Records::Copied(bytes) => Chunk::Memory(bytes),
+        Records::Range { file, position, size } => {
+            let descriptor = file.descriptor().expect("a running node's files are real");
+            Chunk::File { file, descriptor, position, size, is_bulk: slice.disk_bytes > 0 }
+        }
+    }
+}
