@@ -1,4 +1,4 @@
-//! A letter to another core and the answer back, as between a connection's shard and an owner.
+//! A message to another core and its response, as between a connection's shard and a partition's.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,8 +31,8 @@ impl Core {
 
     fn receive(&mut self) -> bool {
         loop {
-            if let Some(letter) = self.inbox.drain().next() {
-                return letter;
+            if let Some(message) = self.inbox.drain().next() {
+                return message;
             }
             match self.sleeps {
                 true => self.reactor.wait(Duration::from_secs(1)),

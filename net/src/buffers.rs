@@ -1,5 +1,5 @@
-//! Request memory. A buffer counts against its pool until the last `Bytes` cut from it is dropped,
-//! on whichever thread, and is then used again.
+//! Request memory. A buffer counts against its pool until the last `Bytes` that shares it is
+//! dropped, on whichever thread, and is then used again.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,7 +21,8 @@ struct Shared {
 #[derive(Default)]
 pub(crate) struct Pool {
     shared: Arc<Shared>,
-    /// By size class. The last one back is the first out, while it is still in the CPU's cache.
+    /// Spare buffers by size class. The last buffer returned is the first reused, while it is still
+    /// in the CPU cache.
     spare: [Vec<Vec<u8>>; CLASSES],
     spare_bytes: usize,
     was_used: bool,
@@ -105,7 +106,7 @@ impl Drop for Buffer {
 }
 
 /// Keeps the allocator from reserving 64 MiB of address space for each thread, at some cost in
-/// speed. Call it before starting any, where address space is limited.
+/// speed. Where address space is limited, call this before starting any thread.
 pub fn spare_address_space() {
     #[cfg(target_env = "gnu")]
     // SAFETY: this sets one of the allocator's parameters, and takes no pointer.

@@ -1,4 +1,5 @@
-//! Connecting to another node. Resolving a name and logging in block, so each attempt has a thread.
+//! Connects to another node. Name resolution and authentication block, so each attempt has a
+//! thread.
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
@@ -37,6 +38,6 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     Err(failure.unwrap_or_else(|| io::Error::other("no address answers")))
 }
 
-/// Runs on the dialling thread, with the socket still blocking.
+/// The TLS and SASL handshake. It runs on the dialling thread, while the socket still blocks.
 pub type Handshake = Box<dyn FnOnce(TcpStream) -> io::Result<Dialled> + Send>;
 pub type Dialled = (TcpStream, Option<rustls::Connection>);

@@ -10,9 +10,9 @@ use glommio::{LocalExecutorBuilder, Placement};
 use crate::Reactor;
 
 /// A shard with traffic waits in its own ring, at one system call a turn. After this long without
-/// any it hands the core to the executor, which takes several.
+/// traffic it parks in the executor, which takes several system calls.
 const LINGER: Duration = Duration::from_millis(20);
-/// Glommio's least. Sockets and appends use the shard's own ring and buffers.
+/// The least that glommio accepts. Sockets and appends use the shard's own ring and buffers.
 const EXECUTOR_IO_MEMORY: usize = 64 << 10;
 const EXECUTOR_RING_DEPTH: usize = 32;
 
@@ -42,7 +42,7 @@ impl Parking {
         Self(PollableFd::new(reactor.ring_descriptor()).expect("this runs on a shard"))
     }
 
-    /// As [`Reactor::wait`], while giving the executor's other tasks their turns.
+    /// Waits as [`Reactor::wait`] does, but lets the executor's other tasks run.
     pub async fn wait<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
         glommio::yield_if_needed().await;
         let timeout = reactor.begin_wait(timeout);

@@ -1,5 +1,6 @@
-//! The three ways from the page cache to a socket. None keeps bytes from one call to the next:
-//! what a full socket does not take is read again later.
+//! The three ways from the page cache to a socket: zero-copy by `sendfile` or `splice`, or a copy.
+//! None keeps bytes from one call to the next, so what a full socket does not take is read again
+//! later.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +10,7 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 
 const PIPE_BYTES: i32 = 1 << 20;
-/// Small enough to stay in the CPU's cache between the two copies.
+/// The copy buffer is small enough to stay in the CPU cache between the two copies.
 const COPY_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
@@ -29,7 +30,7 @@ enum Path {
 impl FileSender {
     pub fn splicing() -> io::Result<Self> {
         let pipe = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        // A pipe of the usual size only takes more calls.
+        // If the pipe cannot be enlarged, it only takes more calls.
         let _ = fcntl(&pipe.1, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES));
         Ok(Self(Path::Splice { pipe, sink: File::options().write(true).open("/dev/null")? }))
     }
@@ -38,7 +39,7 @@ impl FileSender {
         Self(Path::Copy(vec![0; COPY_BYTES]))
     }
 
-    /// Gives how many bytes went. The caller holds `file` open.
+    /// Returns how many bytes were sent. The caller holds `file` open.
     pub(crate) fn send(
         &mut self,
         socket: &TcpStream,
@@ -57,7 +58,7 @@ impl FileSender {
                 let piped = whole(splice(file, Some(&mut at), &pipe.1, None, size, flags)?)?;
                 let sent = splice(&pipe.0, None, socket, None, piped, flags);
                 let mut left = piped - sent.unwrap_or(0);
-                // Left in the pipe, they would go to the next connection.
+                // Bytes left in the pipe would go to the next connection.
                 while left > 0 {
                     let dropped = splice(&pipe.0, None, &*sink, None, left, flags);
                     left -= dropped.expect("/dev/null takes what a pipe holds");
@@ -73,13 +74,14 @@ impl FileSender {
     }
 }
 
-/// Gives how many bytes it read. The caller holds `file` open.
+/// Returns how many bytes were read. The caller holds `file` open.
 pub(crate) fn read_range(file: RawFd, position: u64, buffer: &mut [u8]) -> io::Result<usize> {
     // SAFETY: the chunk that this range belongs to keeps the descriptor open.
     whole(nix::sys::uio::pread(unsafe { BorrowedFd::borrow_raw(file) }, buffer, position as i64)?)
 }
 
-/// The frame's length has gone out, so there is no way to go on from the end of the file.
+/// The error for a file that ends early. The frame's length has been sent, so the connection cannot
+/// go on.
 fn whole(read: usize) -> io::Result<usize> {
     match read {
         0 => Err(io::Error::other("the log was truncated while it was being sent")),

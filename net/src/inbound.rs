@@ -1,7 +1,7 @@
-//! Cuts a socket's bytes into length-prefixed frames.
+//! Splits a socket's bytes into length-prefixed frames.
 //!
-//! A length alone reserves nothing: a frame's buffer grows with the bytes that have come, or
-//! starts at the size of the connection's last frame. An idle connection holds no buffer.
+//! A length alone reserves nothing: a frame's buffer grows with the bytes that have come, or starts
+//! at the size of the connection's last frame. An idle connection holds no buffer.
 
 use std::collections::VecDeque;
 use std::io;
@@ -16,7 +16,7 @@ use crate::tls::Tls;
 
 /// Small frames are read this many bytes at a time.
 const READ_BYTES: usize = 128 << 10;
-/// A frame above this is read on its own, so that the next one need not be moved.
+/// A frame above this size is read on its own, so that the next frame need not be moved.
 const LARGE_FRAME: usize = 32 << 10;
 const GROWTH: usize = 8;
 
@@ -25,13 +25,13 @@ pub(crate) struct Inbound {
     pub frames: VecDeque<Bytes>,
     /// The start of the next frame.
     partial: Option<Buffer>,
-    /// With its prefix.
+    /// The size of the last whole frame, with its prefix.
     last_frame: usize,
 }
 
 pub(crate) struct Received {
     pub bytes: usize,
-    /// The socket had no more.
+    /// True if the socket had no more to read.
     pub drained: bool,
 }
 
@@ -45,7 +45,7 @@ impl Inbound {
         self.partial.as_ref().map_or(0, Buffer::capacity)
     }
 
-    /// The size of the frame now arriving, once its prefix has.
+    /// The size of the frame now arriving, once its prefix has come.
     pub fn frame_size(&self) -> Option<usize> {
         frame::size(self.started())
     }
@@ -71,7 +71,7 @@ impl Inbound {
     }
 
     /// A target that needs no more memory than a connection is always allowed.
-    pub fn frugal_target(&self) -> Option<usize> {
+    pub fn minimal_target(&self) -> Option<usize> {
         let room = self.partial_bytes().max(SMALLEST);
         (self.started().len() < room).then(|| room.min(self.target()))
     }

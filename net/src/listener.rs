@@ -1,4 +1,4 @@
-//! Listening sockets. Accepted ones inherit their options.
+//! Listening sockets. An accepted socket inherits their options.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -36,7 +36,8 @@ impl ListenError {
     }
 }
 
-/// Listens on each of the host's addresses that this machine has, or with no host, on every one.
+/// Listens on each of the host's addresses that this machine has. An empty host means every
+/// address.
 pub fn listen(
     host: &str,
     port: u16,

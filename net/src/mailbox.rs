@@ -15,7 +15,7 @@ const ASLEEP: u8 = 2;
 
 /// Wakes a reactor, at the price of a system call only if it sleeps.
 #[derive(Debug)]
-// Its owner writes it twice a turn, so it must share no cache line with another's.
+// The owner writes the doorbell twice a turn, so no two doorbells may share a cache line.
 #[repr(align(128))]
 pub struct Doorbell {
     state: AtomicU8,
@@ -34,12 +34,13 @@ impl Doorbell {
         }
     }
 
-    /// False if the bell has rung since the owner last woke, which must then not sleep.
+    /// Returns false if the doorbell has rung since its owner last woke. The owner must then not
+    /// sleep.
     pub(crate) fn fall_asleep(&self) -> bool {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
-    /// The owner looks in its mailboxes after this, so whatever it misses rings anew.
+    /// The owner checks its mailboxes after this call, so any message that it misses rings again.
     pub(crate) fn wake(&self) {
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
@@ -64,18 +65,18 @@ impl<T> Mailbox<T> {
         &self.doorbell
     }
 
-    /// Gives the letter back if the mailbox is full. A reactor's thread keeps it for a later turn
-    /// and goes on emptying its own mailbox, so two full ones never deadlock.
-    pub fn try_post(&self, letter: T) -> Result<(), T> {
-        let outcome = self.queue.push(letter);
+    /// Gives the message back if the mailbox is full. A reactor's thread keeps that message for a
+    /// later turn and goes on emptying its own mailbox, so two full mailboxes never deadlock.
+    pub fn try_post(&self, message: T) -> Result<(), T> {
+        let outcome = self.queue.push(message);
         self.doorbell.ring();
         outcome
     }
 
-    /// Waits for room. Only for threads that nobody posts to.
-    pub fn post(&self, mut letter: T) {
-        while let Err(returned) = self.try_post(letter) {
-            letter = returned;
+    /// Waits for room. Only a thread that has no mailbox of its own may call this.
+    pub fn post(&self, mut message: T) {
+        while let Err(returned) = self.try_post(message) {
+            message = returned;
             std::thread::sleep(Duration::from_micros(200));
         }
     }
@@ -84,7 +85,8 @@ impl<T> Mailbox<T> {
         self.queue.is_empty()
     }
 
-    /// The letters that are here now. Later ones ring again, so busy senders cannot hold a turn.
+    /// Takes the messages that are here now. Later messages ring again, so busy senders cannot
+    /// prolong a turn.
     pub fn drain(&self) -> impl Iterator<Item = T> {
         std::iter::from_fn(|| self.queue.pop()).take(self.queue.len())
     }

@@ -12,7 +12,7 @@ use crate::file_sender::read_range;
 use crate::tls::Tls;
 
 const MAX_IOVECS: usize = 64;
-/// Then other connections get their turn.
+/// After sending this many bytes, a connection lets the other connections have their turn.
 const BYTES_PER_TURN: usize = 4 << 20;
 const SEALED_BYTES_PER_TURN: usize = 1 << 20;
 const BULK_BYTES_PER_TURN: usize = 256 << 10;
@@ -25,7 +25,8 @@ pub enum Chunk<F> {
         descriptor: RawFd,
         position: u64,
         size: usize,
-        /// Its reader is far behind, so it goes in small steps that delay nobody else.
+        /// The range's reader is far behind, so the range is sent in small steps that delay nobody
+        /// else.
         is_bulk: bool,
     },
 }
@@ -39,7 +40,7 @@ impl<F> Chunk<F> {
     }
 }
 
-/// For each file that queued ranges hold open, how many do.
+/// For each file that queued ranges hold open, the number of those ranges.
 #[derive(Default)]
 pub(crate) struct Pinned(foldhash::HashMap<RawFd, usize>);
 
@@ -63,7 +64,7 @@ impl Pinned {
 pub(crate) struct Outbound<F> {
     chunks: VecDeque<Chunk<F>>,
     pub unsent_bytes: usize,
-    /// The part of those that is held in memory.
+    /// How many of the unsent bytes are held in memory.
     pub memory_bytes: usize,
 }
 
@@ -83,7 +84,7 @@ impl<F> Outbound<F> {
         self.unsent_bytes > self.memory_bytes
     }
 
-    /// Call before dropping it unsent.
+    /// Releases the queued ranges. Call this before dropping output that was not sent.
     pub fn abandon(&self, pinned: &mut Pinned) {
         self.chunks.iter().for_each(|chunk| pinned.release(chunk));
     }
@@ -130,7 +131,7 @@ impl<F> Outbound<F> {
         Ok(Flushed::All)
     }
 
-    /// As [`flush`](Self::flush), but copies a piece at a time into `scratch` to encrypt it.
+    /// Flushes through TLS, which copies a piece at a time into `scratch` to encrypt it.
     pub fn flush_tls(
         &mut self,
         socket: &TcpStream,

@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 const SUBMISSIONS: u32 = 256;
 const COMPLETIONS: u32 = 2048;
-/// Glommio refuses to start with less.
+/// Glommio refuses to start with a lower limit on locked memory.
 const MEMLOCK_BYTES: u64 = 512 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -99,7 +99,7 @@ impl Ring {
                 libc::CPU_SET(cpu, &mut cpus);
                 cpus
             };
-            // Before Linux 5.14 the workers roam, which costs only locality.
+            // Before Linux 5.14 the kernel's workers cannot be pinned, which costs only locality.
             let _ = ring.submitter().register_iowq_aff(&cpus);
         }
         Ok(Self { ring, backlog: Vec::new() })

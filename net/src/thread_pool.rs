@@ -1,4 +1,4 @@
-//! A small pool of plain threads, for what would block a shard.
+//! A small pool of worker threads, for work that would block a shard.
 
 use std::io;
 
@@ -8,7 +8,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 const STACK_BYTES: usize = 1 << 20;
 
-/// The threads end with the last clone. Callers bound how many jobs they have out.
+/// The threads end when the last clone is dropped. Callers bound how many jobs they have queued.
 #[derive(Clone)]
 pub struct ThreadPool(Sender<Job>);
 
@@ -17,7 +17,7 @@ impl ThreadPool {
         Self::start_with(name, threads, || {})
     }
 
-    /// Threads that give way to the shards on a core, and to other work on a device.
+    /// Starts threads that yield to the shards on a core, and to other work on a device.
     pub fn start_low_priority(name: &str, threads: usize) -> io::Result<Self> {
         Self::start_with(name, threads, penstock_host::lower_priority)
     }
@@ -37,6 +37,6 @@ impl ThreadPool {
 
     /// Jobs start in the order given, so a pool of one thread also finishes them in order.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        self.0.send(Box::new(job)).expect("helpers outlive their senders");
+        self.0.send(Box::new(job)).expect("worker threads outlive their senders");
     }
 }

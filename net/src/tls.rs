@@ -15,11 +15,11 @@ const HANDSHAKE_FAILURE: [u8; 7] = [21, 3, 3, 0, 2, 2, 40];
 
 pub(crate) struct Tls {
     session: rustls::Connection,
-    /// Taken from the socket, and not yet decrypted.
+    /// Bytes that were taken from the socket, and are not yet decrypted.
     unread: Vec<u8>,
 }
 
-/// `None` if the socket has nothing.
+/// Reads from the socket. Returns `None` if the socket has nothing.
 fn receive(mut socket: &TcpStream, buffer: &mut [u8]) -> Result<Option<usize>, CloseCause> {
     match socket.read(buffer) {
         Ok(0) => Err(CloseCause::Hangup),
@@ -43,7 +43,7 @@ impl Tls {
         self.session.wants_write()
     }
 
-    /// The peer's own, which has been verified.
+    /// The peer's own certificate, which has been verified.
     pub fn certificate(&self) -> Option<Vec<u8>> {
         Some(self.session.peer_certificates()?.first()?.to_vec())
     }
@@ -76,7 +76,8 @@ impl Tls {
         self.send(socket).map(drop)
     }
 
-    /// Reads once, and stops at the end of the handshake. Tells whether there may be more to read.
+    /// Reads once, and stops at the end of the handshake. Returns true if there may be more to
+    /// read.
     pub fn continue_handshake(
         &mut self,
         socket: &TcpStream,
@@ -91,7 +92,7 @@ impl Tls {
         Ok(true)
     }
 
-    /// Adds at most `room` bytes to `plain`. It adds fewer only if no more have come.
+    /// Adds at most `room` bytes to `plain`, and fewer only if no more have come.
     pub fn read(
         &mut self,
         socket: &TcpStream,
@@ -125,7 +126,7 @@ impl Tls {
         let outcome = fill();
         self.unread = scratch[input].into();
         match outcome {
-            // The next read meets the end again.
+            // The next read meets the end of the stream again, and reports it.
             Err(CloseCause::Hangup | CloseCause::Io(_)) if plain.len() > start => {}
             outcome => outcome?,
         }
@@ -136,7 +137,7 @@ impl Tls {
         self.session.writer().write_all(plain)
     }
 
-    /// Tells whether the socket took all that has been encrypted.
+    /// Returns true if the socket took everything that has been encrypted.
     pub fn send(&mut self, mut socket: &TcpStream) -> io::Result<bool> {
         while self.session.wants_write() {
             match self.session.write_tls(&mut socket) {

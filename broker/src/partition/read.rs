@@ -113,7 +113,9 @@ impl Replica {
                 }
             }
             Err(rejection) => {
-                return ctx.out.respond(watch.reply_to, ShardResponse::Fetched((*rejection).into()));
+                return ctx
+                    .out
+                    .respond(watch.reply_to, ShardResponse::Fetched((*rejection).into()));
             }
         };
         self.respond_to_read(watch, fetched, ctx);

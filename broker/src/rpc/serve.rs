@@ -67,7 +67,9 @@ pub(super) fn start(
         }
         (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),
         _ => {
-            return ctx.out.respond(reply_to, ShardResponse::query_error(ErrorCode::InvalidRequest));
+            return ctx
+                .out
+                .respond(reply_to, ShardResponse::query_error(ErrorCode::InvalidRequest));
         }
     };
     ctx.out.post(route.shard, message);

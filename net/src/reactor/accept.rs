@@ -14,7 +14,7 @@ use super::{LISTENERS, Reactor};
 #[derive(Default)]
 pub(super) struct Listeners {
     epoll: Option<Epoll>,
-    /// Each with whether it may have a connection waiting.
+    /// Each listening socket, with whether it may have a connection waiting.
     sockets: Vec<(TcpListener, bool)>,
 }
 
@@ -50,7 +50,8 @@ impl<F> Reactor<F> {
         self.listeners.sockets.clear();
     }
 
-    /// A new connection from one of the listeners that `has_room`. Others wait in their backlog.
+    /// A new connection from a listener that `has_room`. Connections to the other listeners wait in
+    /// their backlog.
     pub fn accept(
         &mut self,
         has_room: impl Fn(usize) -> bool,

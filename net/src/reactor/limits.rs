@@ -1,7 +1,7 @@
 //! What keeps one connection from starving the others: the memory budget and the idle limit.
 //!
-//! When the budget is spent, writers wait. Small requests are still read, one partial frame may
-//! always finish, and a connection that sits on memory without moving bytes is closed.
+//! When the budget is spent, senders get backpressure. Small requests are still read, one partial
+//! frame may always finish, and a connection that holds memory without moving bytes is closed.
 
 use std::time::{Duration, Instant};
 
@@ -14,13 +14,14 @@ const SWEEP_WHEN_SHORT: Duration = Duration::from_millis(100);
 /// A connection that takes longer than `STALL` to move `STRIDE_BYTES` has stalled.
 const STALL: Duration = Duration::from_secs(1);
 const STRIDE_BYTES: usize = 16 << 10;
-/// Frames above this may take only half the budget, which leaves the rest to ordinary ones.
+/// Frames above this size may take only half the budget, which leaves the rest to ordinary frames.
 const HUGE_FRAME: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub max_frame_bytes: usize,
-    /// For requests from when they are read until they are dropped, and again for unsent responses.
+    /// The budget for requests, from when they are read until they are dropped. Unsent responses
+    /// have a budget of the same size.
     pub memory_bytes: usize,
     /// How many files unsent ranges may hold open before readers that have stalled are closed.
     pub pinned_files: usize,
@@ -53,7 +54,7 @@ impl Activity {
 }
 
 pub(super) struct Memory {
-    /// Of the pool's lent bytes, those in frames that have not all come.
+    /// How many of the pool's lent bytes are in frames that have not all come.
     partial_bytes: usize,
     pub unsent_bytes: usize,
     pub pinned: Pinned,
@@ -120,7 +121,7 @@ impl<F> Reactor<F> {
         self.limits.pinned_files.saturating_sub(self.memory.pinned.files())
     }
 
-    /// How far a connection may fill its buffer now. With `None` it has joined the starved.
+    /// How far a connection may fill its buffer now. With `None`, the connection waits for memory.
     pub(super) fn allowance(&mut self, id: ConnectionId, interest: ReadInterest) -> Option<usize> {
         // The overdraft is on top of the budget, or one huge frame would shut out every other.
         let overdrawn = self.memory.overdraft.and_then(|holder| self.connections.get(&holder));
@@ -129,7 +130,7 @@ impl<F> Reactor<F> {
         let inbound = &connection.inbound;
         let (target, held) = (inbound.target(), inbound.partial_bytes());
         if held == 0 {
-            // The time before a frame starts does not count against it.
+            // The time before a frame starts does not count as a stall.
             connection.activity.restart_stride(self.now);
         }
         let (lent, budget) = (self.pool.lent_bytes(), self.limits.memory_bytes);
@@ -139,12 +140,13 @@ impl<F> Reactor<F> {
         if fits || target <= held || connection.is_outbound || self.memory.overdraft == Some(id) {
             return Some(target);
         }
-        if let Some(target) = inbound.frugal_target()
+        if let Some(target) = inbound.minimal_target()
             && (held > 0 || interest == ReadInterest::Idle)
         {
             return Some(target);
         }
-        // Whole frames free their memory by themselves. Partial ones could wait for each other.
+        // Whole frames free their memory by themselves, but partial frames could wait for each
+        // other for ever.
         let whole_bytes = lent.saturating_sub(self.memory.partial_bytes);
         if held > 0 && self.memory.overdraft.is_none() && whole_bytes <= budget / 2 {
             self.memory.overdraft = Some(id);
@@ -155,16 +157,17 @@ impl<F> Reactor<F> {
         None
     }
 
-    /// Lets the starved try again, the smallest frames first.
-    pub(super) fn feed_starved(&mut self) {
+    /// Lets the connections that wait for memory try again, those with the smallest frames first.
+    pub(super) fn resume_starved(&mut self) {
         let mut starved = std::mem::take(&mut self.memory.starved);
         let size = |id: &ConnectionId| self.connections.get(id)?.inbound.frame_size();
         starved.sort_by_cached_key(|id| (size(id), *id));
         starved.into_iter().for_each(|id| self.resume(id));
     }
 
-    /// Closes what has been idle for too long or, while others starve, has stalled. Call it every
-    /// turn, after taking frames. A connection that `is_waiting` for an answer is not idle.
+    /// Closes connections that have been idle for too long or, while others wait for memory, have
+    /// stalled. Call this every turn, after taking frames. A connection that `is_waiting` for a
+    /// response is not idle.
     pub fn sweep(&mut self, is_waiting: impl Fn(ConnectionId) -> bool) {
         if !self.memory.until_sweep(self.now).is_zero() {
             return;
@@ -198,8 +201,8 @@ impl<F> Reactor<F> {
         doomed.into_iter().for_each(|(id, cause)| self.remove(id, cause));
     }
 
-    /// Keeps unsent responses within the budget, by closing whoever has read least lately. The
-    /// last one stays, so that a response of any size can be sent.
+    /// Keeps unsent responses within the budget, by closing the connections that have read least
+    /// lately. The last connection stays, so that a response of any size can be sent.
     pub(super) fn shed_slow_readers(&mut self) {
         while self.memory.unsent_bytes > self.limits.memory_bytes {
             let holders = self.connections.iter().filter(|(_, connection)| {

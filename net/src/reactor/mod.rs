@@ -33,7 +33,7 @@ use crate::ring::Ring;
 use crate::tls::{PIECE_BYTES, Tls};
 use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox, RingRefused};
 
-/// The top two bits of a ring entry's tag say whose it is.
+/// The top two bits of a ring entry's tag say what kind of entry it is.
 const KIND: u64 = 3 << 62;
 const FOREIGN: u64 = 0;
 const CONNECTION: u64 = 1 << 62;
@@ -50,7 +50,7 @@ pub enum Event {
     Connected(ConnectionId),
     /// An accepted connection has finished its TLS handshake, with this certificate.
     Secured(ConnectionId, Option<Vec<u8>>),
-    /// Not reported for a connection that the caller closed.
+    /// A connection has ended. This is not reported for a connection that the caller closed.
     Closed(ConnectionId, CloseCause),
     /// An entry given to [`Reactor::submit`] has completed.
     Completed {
@@ -62,24 +62,25 @@ pub enum Event {
 struct Connection<F> {
     socket: TcpStream,
     tls: Option<Box<Tls>>,
-    /// With when it began.
+    /// The limits until authentication, and when the connection began.
     pre_auth: Option<(PreAuthLimits, Instant)>,
     _permit: Option<Arc<()>>,
     inbound: Inbound,
     outbound: Outbound<F>,
-    /// We dialled it, so it carries the answers to our own requests, outside the budget.
+    /// This node dialled the connection, so it carries responses to this node's requests, outside
+    /// the memory budget.
     is_outbound: bool,
     readable: bool,
     writable: bool,
     /// The peer is gone, so a short read does not mean that the end has been seen.
     hung_up: bool,
-    /// Why it must close, once the frames before the fault have been taken.
+    /// Why the connection must close, once the frames before the fault have been taken.
     fault: Option<CloseCause>,
-    /// The caller closed it, and it stays only to send what is queued.
+    /// The caller has closed the connection, which stays only to send what is queued.
     closing: bool,
     in_reading: bool,
     in_flushing: bool,
-    /// When the frames that it holds were read.
+    /// When the frames in `inbound` were read.
     read_at: Instant,
     activity: limits::Activity,
 }
@@ -91,7 +92,7 @@ pub struct Reactor<F> {
     doorbell: Arc<Doorbell>,
     limits: Limits,
     pool: Pool,
-    /// For the connections that we dialled.
+    /// The buffers of the connections that this node dialled.
     own_pool: Pool,
     connections: HashMap<ConnectionId, Connection<F>>,
     listeners: accept::Listeners,
@@ -99,16 +100,16 @@ pub struct Reactor<F> {
     dialled: Arc<Mailbox<(ConnectionId, io::Result<Dialled>)>>,
     events: VecDeque<Event>,
     reading: VecDeque<ConnectionId>,
-    /// How many of those have yet to be read this turn.
+    /// How many connections in `reading` have yet to be read this turn.
     reads_left: usize,
-    /// The first of them has had its read.
+    /// The first connection in `reading` has had its read.
     has_read: bool,
     paused: bool,
     flushing: Vec<ConnectionId>,
-    /// Those whose output the last flush emptied.
+    /// The connections whose output the last flush emptied.
     drained: Vec<ConnectionId>,
     files: FileSender,
-    /// Empty until a connection has TLS.
+    /// The buffer for TLS, which is empty until a connection uses TLS.
     scratch: Vec<u8>,
     frame_read_at: Instant,
     memory: limits::Memory,
@@ -155,7 +156,7 @@ impl<F> Reactor<F> {
         self.ring.descriptor()
     }
 
-    /// In place of `sendfile`.
+    /// Sends file ranges by `sender`, in place of `sendfile`.
     pub fn send_files_by(&mut self, sender: FileSender) {
         self.files = sender;
     }
@@ -180,7 +181,8 @@ impl<F> Reactor<F> {
         self.add(id, socket, options, false);
     }
 
-    /// Ends in [`Event::Connected`] or [`Event::Closed`]. Nothing may be sent before then.
+    /// Starts to connect, and ends in [`Event::Connected`] or [`Event::Closed`]. Nothing may be
+    /// sent before then.
     pub fn connect(
         &mut self,
         id: ConnectionId,
@@ -211,7 +213,7 @@ impl<F> Reactor<F> {
         }
         let connection = Connection {
             socket,
-            // The greeting may have left bytes with TLS.
+            // The handshake may have left bytes buffered in TLS.
             readable: options.tls.is_some(),
             tls: options.tls.map(Tls::new),
             pre_auth: options.pre_auth.map(|pre_auth| (pre_auth, self.now)),
@@ -261,7 +263,8 @@ impl<F> Reactor<F> {
         let Some(connection) = self.connections.remove(&id) else { return };
         self.memory.forget(id, &connection);
         self.ring.unwatch(CONNECTION | id.0, UNWATCHED);
-        // Its watch may still be queued, by a descriptor number that must not be reused before.
+        // The socket's watch may still be queued. It must be submitted before the descriptor's
+        // number is reused.
         self.ring.submit();
         if !connection.closing {
             self.events.push_back(Event::Closed(id, cause));
@@ -288,7 +291,7 @@ impl<F> Reactor<F> {
         self.shed_slow_readers();
     }
 
-    /// Tells whether there is more to send next turn.
+    /// Returns true if there is more to send next turn.
     fn flush_one(&mut self, id: ConnectionId) -> Result<bool, CloseCause> {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(false) };
         let outbound = &mut connection.outbound;
@@ -336,7 +339,7 @@ impl<F> Reactor<F> {
         }
     }
 
-    /// Tells whether anything completed.
+    /// Returns true if anything completed.
     pub(crate) fn poll(&mut self, timeout: Duration) -> bool {
         let mut reaped = std::mem::take(&mut self.reaped);
         self.ring.turn(timeout, &mut reaped);
@@ -364,7 +367,7 @@ impl<F> Reactor<F> {
                 }
             }
         }
-        self.feed_starved();
+        self.resume_starved();
         self.reads_left = self.reading.len();
     }
 

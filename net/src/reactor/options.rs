@@ -1,24 +1,24 @@
-//! How a connection comes in, and what it may do until it has shown who it is.
+//! A new connection's TLS, and its limits until it has authenticated.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ConnectionId, Event, Reactor};
 
-/// The default is a trusted connection in plaintext.
+/// The default is a plaintext connection that needs no authentication.
 #[derive(Default)]
 pub struct ConnectionOptions {
     pub tls: Option<rustls::Connection>,
     pub pre_auth: Option<PreAuthLimits>,
-    /// Dropped when the connection is.
+    /// The permit is dropped when the connection ends.
     pub permit: Option<Arc<()>>,
 }
 
-/// Lasts until [`Reactor::mark_authenticated`].
+/// Limits that last until [`Reactor::mark_authenticated`].
 #[derive(Clone, Copy)]
 pub struct PreAuthLimits {
     pub max_frame_bytes: usize,
-    /// Then it is closed.
+    /// A connection that has not authenticated within this time is closed.
     pub timeout: Duration,
 }
 
@@ -29,7 +29,8 @@ impl<F> Reactor<F> {
         }
     }
 
-    /// No frame is read in the turn that ends it, so the caller hears of that first.
+    /// Takes the next step of a TLS handshake. No frame is read in the turn that ends the
+    /// handshake, so the caller gets [`Event::Secured`] first.
     pub(super) fn continue_handshake(&mut self, id: ConnectionId) {
         let connection = self.connections.get_mut(&id).expect("it was just looked at");
         let tls = connection.tls.as_mut().expect("only TLS has a handshake");

@@ -18,7 +18,7 @@ enum Step {
 }
 
 impl<F> Reactor<F> {
-    /// Looks at a connection again after the caller was [`ReadInterest::Muted`].
+    /// Reads a connection again after it was [`ReadInterest::Muted`].
     pub fn resume(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let has_input = connection.readable
@@ -29,7 +29,7 @@ impl<F> Reactor<F> {
         }
     }
 
-    /// While paused no socket is read, which pushes back on every peer.
+    /// While reading is paused no socket is read, which is backpressure on every peer.
     pub fn pause_reading(&mut self, paused: bool) {
         self.paused = paused;
     }
@@ -73,7 +73,8 @@ impl<F> Reactor<F> {
             self.frame_read_at = connection.read_at;
             return Step::Frame(frame);
         }
-        // The requests before the end of input, or before a frame over the limit, get their answers.
+        // The requests before the end of input, or before a frame over the limit, get their
+        // responses.
         let owes_answers = interest == ReadInterest::Busy
             || connection.outbound.unsent_bytes > 0
             || connection.has_tls_output();

@@ -152,7 +152,8 @@ fn a_full_mailbox_loses_nothing_and_every_letter_wakes_its_reader() {
     }
     let mut next = [0; 3];
     while next != [500; 3] {
-        // Past the reactor's own timers, so that only the doorbell ends the wait.
+        // The message is posted after the reactor's own timers, so that only the doorbell can end
+        // the wait.
         if rig.reactor.doorbell.fall_asleep() {
             rig.reactor.poll(Duration::from_secs(3600));
         }

@@ -16,9 +16,9 @@ use crate::agenda::Actor;
 
 /// Modules that log only one kind of thing, and that thing.
 const COUNTED: [(&str, &str); 4] = [
-    ("penstock_broker::replica::scrub", "damage found or repaired"),
-    ("penstock_broker::replica::storage", "logs taken offline or copied again"),
-    ("penstock_broker::replica::follow", "truncations"),
+    ("penstock_broker::partition::scrub", "damage found or repaired"),
+    ("penstock_broker::partition::storage", "logs taken offline or copied again"),
+    ("penstock_broker::partition::follower", "truncations"),
     ("penstock_controller::controller::survey", "elections by comparing logs"),
 ];
 

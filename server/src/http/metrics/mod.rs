@@ -63,7 +63,8 @@ pub(crate) fn render(monitor: &Monitor) -> String {
 mod tests {
     use super::*;
 
-    const MARKER: &str = "<!-- The rest of this page is generated from server/src/http/metrics/. -->\n";
+    const MARKER: &str =
+        "<!-- The rest of this page is generated from server/src/http/metrics/. -->\n";
 
     #[test]
     fn the_manual_lists_every_metric_as_it_is_declared() {
