@@ -13,7 +13,7 @@ use penstock_storage::log::{Log, ReadRequest};
 use penstock_storage::ring::RingWrites;
 use tempfile::TempDir;
 
-/// The most that one log is given, so that a long measurement does not fill the disk.
+/// The most bytes appended to one log, so that a long measurement does not fill the disk.
 const LOG_BYTES: usize = 64 << 20;
 
 struct Rig {
@@ -68,7 +68,7 @@ impl Rig {
     }
 }
 
-/// One write at a time, from staging until it is in the page cache.
+/// Measures one write at a time, from staging until the batch is in the page cache.
 fn append(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("append");
     for size in [1 << 10, 16 << 10, 128 << 10] {
@@ -88,7 +88,7 @@ fn append(criterion: &mut Criterion) {
     }
 }
 
-/// From a random offset to its place in the file: the sparse index, then a scan of cached headers.
+/// Measures finding a random offset's position: the sparse index, then a scan of cached headers.
 fn index_lookup(criterion: &mut Criterion) {
     let (mut rig, batch, mut rng) = (Rig::new(), batch(1 << 10), fastrand::Rng::with_seed(1));
     (0..LOG_BYTES / batch.size()).for_each(|_| rig.append(batch.clone()));

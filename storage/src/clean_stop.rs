@@ -1,7 +1,8 @@
-//! The mark that a node leaves in each data directory once everything in it is synced.
+//! The clean shutdown file, which a node writes to each data directory once all its data is synced.
 //!
-//! It names a broker epoch, so one that outlives a crash vouches for nothing newer. It also sums up
-//! the partition directories, so one removed while the node was down makes the start unclean.
+//! The file names a broker epoch, so a file that survives a crash says nothing about later epochs.
+//! It also holds a checksum of the partition directories, so removing a directory while the node is
+//! down makes the shutdown count as unclean.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use penstock_core::metadata::CleanStop;
 
 use crate::disk::Disk;
 use crate::partition_dir::{DirScan, scan};
-use crate::{Result, StorageError, sealed};
+use crate::{Result, StorageError, envelope};
 
 const FILE_NAME: &str = "penstock.stopped";
 const VERSION: u32 = 1;
@@ -25,20 +26,22 @@ fn sum(scan: &DirScan) -> u64 {
 pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()> {
     let left = sum(&scan(disk, log_dirs)?);
     let contents = match stop.metadata_index {
-        0 => sealed::encode(VERSION, &(stop.epoch, left)),
-        index => sealed::encode(VERSION, &(stop.epoch, left, index)),
+        0 => envelope::encode(VERSION, &(stop.epoch, left)),
+        index => envelope::encode(VERSION, &(stop.epoch, left, index)),
     };
     log_dirs.iter().try_for_each(|dir| disk.replace(&dir.join(FILE_NAME), &contents))
 }
 
-/// Also gives the sum of the partition directories. A mark of level 1 has no index.
+/// Returns the clean shutdown and the checksum of the partition directories. A file written at
+/// feature level 1 has no metadata index.
 fn decode(bytes: &[u8], path: &Path) -> Result<(CleanStop, u64)> {
-    let (epoch, left, metadata_index) = sealed::decode(VERSION, bytes, path)
-        .or_else(|_| sealed::decode(VERSION, bytes, path).map(|(epoch, left)| (epoch, left, 0)))?;
+    let (epoch, left, metadata_index) = envelope::decode(VERSION, bytes, path).or_else(|_| {
+        envelope::decode(VERSION, bytes, path).map(|(epoch, left)| (epoch, left, 0))
+    })?;
     Ok((CleanStop { epoch, metadata_index }, left))
 }
 
-/// How the last run stopped, if every directory agrees that it did so cleanly.
+/// Returns the last run's clean shutdown, if every directory records the same one.
 pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &DirScan) -> Result<Option<CleanStop>> {
     let (mut stops, found) = (Vec::new(), sum(found));
     for path in log_dirs.iter().map(|dir| dir.join(FILE_NAME)) {
@@ -59,13 +62,13 @@ mod tests {
 
     use super::*;
     use crate::disk::MemoryDisk;
-    use crate::partition_dir::claim;
+    use crate::partition_dir::create_or_check;
 
     #[test]
     fn a_stop_was_clean_only_if_every_directory_is_as_it_was_left() {
         let (disk, dirs) = (MemoryDisk::default(), ["a".into(), "b".into()]);
         let read = |disk: &MemoryDisk| read(disk, &dirs, &scan(disk, &dirs).unwrap()).unwrap();
-        claim(&disk, "a/events-0".as_ref(), TopicId(Uuid([1; 16]))).unwrap();
+        create_or_check(&disk, "a/events-0".as_ref(), TopicId(Uuid([1; 16]))).unwrap();
         disk.create_dir("b".as_ref()).unwrap();
         assert_eq!(read(&disk), None);
         for metadata_index in [0, 9] {

@@ -1,4 +1,4 @@
-//! Shows a partition's files as text and verifies them against each other. It changes nothing.
+//! Prints a partition's files as text and verifies them against each other, without changing them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ use penstock_core::{LeaderEpoch, Offset, ProducerId};
 use crate::disk::{Access, Disk, parent};
 use crate::epochs::{self, Epochs};
 use crate::index::{offset_entry, time_entry};
-use crate::log::{CHECKPOINT_FILE, Stored, txn_entry};
+use crate::log::{CHECKPOINT_FILE, StoredCheckpoint, txn_entry};
 use crate::partition_dir::{self, METADATA_FILE};
 use crate::segment::{self, Cursor, SCAN_BYTES, Wait};
 use crate::transactions::{Aborted, Open};
@@ -36,7 +36,7 @@ pub enum DumpError {
 
 type Result<T> = std::result::Result<T, DumpError>;
 
-/// Prints a data directory, a partition's directory or one file, and counts the problems in it.
+/// Prints a data directory, a partition's directory or one file. Returns the number of problems.
 pub fn dump(disk: &dyn Disk, path: &Path, detail: Detail, out: &mut dyn Write) -> Result<usize> {
     let mut dump = Dump { disk, detail, out, files: 0, problems: 0, end: None, batches: None };
     match disk.list(path) {
@@ -57,7 +57,7 @@ pub fn dump(disk: &dyn Disk, path: &Path, detail: Detail, out: &mut dyn Write) -
     Ok(dump.problems)
 }
 
-/// By last offset: each batch's position, its max timestamp and, if it is an abort marker, whose.
+/// Each batch's position, max timestamp and, for an abort marker, producer, by last offset.
 type Batches = BTreeMap<Offset, (u32, i64, Option<ProducerId>)>;
 
 struct Dump<'a> {
@@ -66,13 +66,13 @@ struct Dump<'a> {
     out: &'a mut dyn Write,
     files: usize,
     problems: usize,
-    /// Where the partition's batches have got to.
+    /// The next offset and the latest epoch, after the batches read so far.
     end: Option<(Offset, LeaderEpoch)>,
-    /// Of the segment that was last read.
+    /// The base offset and the batches of the segment that was read last.
     batches: Option<(Offset, Batches)>,
 }
 
-/// Who wrote a batch, and its part in a transaction.
+/// Formats a batch's producer and its role in a transaction.
 fn producer_fields(header: &Header, body: &[u8]) -> String {
     let Some((id, epoch)) = header.producer() else { return String::new() };
     let mut fields = format!(" producer={id}/{epoch}");
@@ -101,7 +101,7 @@ impl Dump<'_> {
     fn partition(&mut self, dir: &Path, names: &[String]) -> Result<()> {
         (self.end, self.batches) = (None, None);
         let mut names: Vec<_> = names.iter().collect();
-        // Each segment before its indexes, which are checked against it.
+        // Each segment must come before its indexes, which are checked against the segment.
         names.sort_by_key(|name| segment::parse_name(name).map(|f| (f.0, f.1 != segment::LOG)));
         names.into_iter().try_for_each(|name| self.file(dir, name))
     }
@@ -128,7 +128,7 @@ impl Dump<'_> {
         }
     }
 
-    /// Calls `each` with every batch that passes its checksum, and returns the fault that ends it.
+    /// Calls `each` with every batch up to the first corrupt one, and returns that batch's error.
     fn walk(
         &mut self,
         path: &Path,
@@ -237,7 +237,8 @@ impl Dump<'_> {
         )?)
     }
 
-    /// Checks each entry of an index, which `describe` turns into an offset, a line and a verdict.
+    /// Checks each entry of an index. `describe` returns an entry's offset, its line of output, and
+    /// whether it matches the segment.
     fn index<const N: usize>(
         &mut self,
         path: &Path,
@@ -263,7 +264,7 @@ impl Dump<'_> {
             before = offset;
         }
         writeln!(self.out, "  {} entries", entries.len())?;
-        if rest.is_empty() { Ok(()) } else { self.problem("the last entry is cut short") }
+        if rest.is_empty() { Ok(()) } else { self.problem("the last entry is truncated") }
     }
 
     fn offset_index(&mut self, path: &Path, base: Offset) -> Result<()> {
@@ -315,7 +316,7 @@ impl Dump<'_> {
     }
 
     fn checkpoint(&mut self, dir: &Path) -> Result<()> {
-        let Some(stored) = Stored::read(self.disk, dir)? else { return Ok(()) };
+        let Some(stored) = StoredCheckpoint::read(self.disk, dir)? else { return Ok(()) };
         writeln!(
             self.out,
             "  log start {}, recovery point {}, high watermark {}",

@@ -11,11 +11,12 @@ pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epochs(Vec<(LeaderEpoch, Offset)>);
 
-/// What a log knew of epochs as it opened, for batches that its checkpoint does not cover.
+/// The limits on the leader epochs of batches past the checkpoint, as known when the log opened.
 #[derive(Clone, Debug)]
 pub(crate) struct EpochBounds {
     pub latest: LeaderEpoch,
-    /// From the file, which may be stale. An epoch starts at the same offset in every history.
+    /// The epochs in `leader-epoch-checkpoint`. The file may be stale, but an epoch starts at the
+    /// same offset on every replica.
     pub recorded: Epochs,
 }
 
@@ -37,7 +38,7 @@ impl Epochs {
         self.0.last().map_or(LeaderEpoch::NONE, |entry| entry.0)
     }
 
-    /// Notes a batch, and tells whether it starts an epoch.
+    /// Records a batch, and returns whether the batch starts an epoch.
     pub(crate) fn add(&mut self, epoch: LeaderEpoch, base_offset: Offset) -> bool {
         let starts = epoch > self.latest();
         if starts {
@@ -46,7 +47,7 @@ impl Epochs {
         starts
     }
 
-    /// Notes a batch whose epoch may have been guessed while it was damaged.
+    /// Records a batch whose epoch may have been guessed while the batch was damaged.
     pub(crate) fn correct(&mut self, epoch: LeaderEpoch, offsets: Range<Offset>) {
         if self.at(offsets.start) == epoch {
             return;
@@ -75,8 +76,8 @@ impl Epochs {
         Self(self.0[first..].iter().copied().take_while(|entry| entry.1 < end).collect())
     }
 
-    /// The greatest epoch up to `epoch` and the offset after its last record. If the log has only
-    /// later epochs, that is `epoch` itself and the start of the first.
+    /// Returns the greatest epoch up to `epoch` and the offset after its last record. If the log
+    /// has only later epochs, returns `epoch` itself and the start of the first epoch.
     pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> (LeaderEpoch, Offset) {
         let after = self.0.partition_point(|entry| entry.0 <= epoch);
         let found = self.0[..after].last().map_or(epoch, |entry| entry.0);
@@ -90,7 +91,7 @@ impl Epochs {
         self.0.iter().rev().scan(log_end, with_end)
     }
 
-    /// Kafka's file: a version, a count, and a line for each epoch.
+    /// Formats the epochs as Kafka's checkpoint file: a version, a count, and a line per epoch.
     pub(crate) fn to_text(&self) -> String {
         let mut text = format!("0\n{}\n", self.0.len());
         for (epoch, offset) in &self.0 {

@@ -1,4 +1,4 @@
-//! What can go wrong on disk, always with the path it went wrong at.
+//! Storage errors, each of which names the path involved.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,16 +7,17 @@ pub type Result<T> = std::result::Result<T, StorageError>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StorageError {
-    /// The operation may be tried again.
+    /// An I/O operation failed, and may be retried.
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
-    /// The kernel may have dropped the dirty pages, so a second try would lie. The node must stop.
+    /// A sync failed, and the node must stop. The kernel may have dropped the dirty pages, so a
+    /// retry could report success without writing them.
     #[error("cannot sync {} to disk: {cause}", path.display())]
     Sync { path: PathBuf, cause: io::Error },
-    /// Data that was once safely on disk is not what it was.
+    /// Data that was once durable is corrupt or missing.
     #[error("{} is damaged: {what}", path.display())]
     Damaged { path: PathBuf, what: String },
-    /// A later release wrote this file, so it is left untouched.
+    /// A newer release wrote the file, so the file is left untouched.
     #[error(
         "{} has format version {version}, which only a newer Penstock can read",
         path.display()
@@ -29,7 +30,7 @@ impl StorageError {
         Self::Damaged { path: path.into(), what: what.into() }
     }
 
-    /// The file, if the error says that its contents are wrong or cannot be had.
+    /// The file's path, if the error means that its contents are corrupt or cannot be read.
     pub fn unreadable_file(&self) -> Option<&Path> {
         match self {
             Self::Io { path, cause, .. } if is_unreadable(cause) => Some(path),
@@ -42,19 +43,20 @@ impl StorageError {
     }
 }
 
-/// False for an error that is about the process, such as a lack of descriptors or memory.
+/// Whether an error is the file's fault, and not the process's, like a lack of descriptors or
+/// memory.
 pub(crate) fn is_unreadable(error: &io::Error) -> bool {
     use io::ErrorKind::{InvalidData, IsADirectory, NotFound, PermissionDenied, UnexpectedEof};
     matches!(error.kind(), InvalidData | UnexpectedEof | NotFound | IsADirectory | PermissionDenied)
-        // The last two are how filesystems report their own checksums and structures as wrong.
+        // Filesystems report their own corruption as `EBADMSG` or `EUCLEAN`.
         || matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODATA | libc::EBADMSG | libc::EUCLEAN))
 }
 
 /// Adds the path to an I/O error.
 pub trait AtPath<T> {
-    /// `action` completes "cannot ... PATH".
+    /// Wraps an error whose message is "cannot `action` `path`".
     fn at(self, action: &'static str, path: &Path) -> Result<T>;
-    /// For the result of a sync, whose failure is fatal.
+    /// Wraps the error of a sync, which is fatal.
     fn synced(self, path: &Path) -> Result<T>;
 }
 

@@ -1,26 +1,25 @@
-//! A segment's sparse offset and time indexes, held in the bytes of Kafka's files.
+//! A segment's sparse offset and time indexes, held in memory in Kafka's file format.
 //!
-//! They are derived data. The log's checkpoint holds their sizes and checksums, so the files need
-//! no sync: one that is missing or wrong is rebuilt from the segment.
+//! Indexes are derived data. The log's checkpoint holds their sizes and checksums, so the files
+//! need no sync: a missing or corrupt index is rebuilt from the segment.
 //!
 //! The batches on both sides of an offset gap always have an entry. No checksum covers a batch's
-//! base offset, and beside a gap its neighbours do not fix it either.
+//! base offset, and next to a gap the neighbouring batches do not determine it either.
 
-use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use penstock_core::Offset;
 use penstock_core::batch::{Header, crc32c};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Access, Disk, DiskFile};
+use crate::disk::{Access, Disk};
 use crate::segment::{self, OFFSET_INDEX, Summary, TIME_INDEX};
-use crate::verify::{Damage, Expected, Verifier};
 use crate::{AtPath, Result};
 
-/// A batch's last offset less the segment's base, then the batch's position.
+/// A batch's last offset relative to the segment's base, then the batch's position.
 pub type OffsetEntry = [u8; 8];
-/// The greatest timestamp so far, then the last offset of its batch less the segment's base.
+/// The greatest timestamp so far, then its batch's last offset relative to the segment's base.
 pub type TimeEntry = [u8; 12];
 
 pub fn offset_entry(entry: &OffsetEntry) -> (i64, u32) {
@@ -33,6 +32,12 @@ pub fn time_entry(entry: &TimeEntry) -> (i64, i64) {
     (i64::from_be_bytes(timestamp), u32::from_be_bytes([a, b, c, d]).into())
 }
 
+/// The entries whose batches start within `bytes`.
+pub fn entries_within(entries: &[OffsetEntry], bytes: Range<u32>) -> &[OffsetEntry] {
+    let at = |position| entries.partition_point(|entry| offset_entry(entry).1 < position);
+    &entries[at(bytes.start)..at(bytes.end.max(bytes.start))]
+}
+
 /// A position at or before the batch that holds the offset `relative` to the segment's base.
 pub fn position_before(entries: &[OffsetEntry], relative: i64) -> u32 {
     let after = entries.partition_point(|entry| offset_entry(entry).0 <= relative);
@@ -43,26 +48,27 @@ pub fn position_before(entries: &[OffsetEntry], relative: i64) -> u32 {
 pub struct Indexes {
     offsets: Vec<OffsetEntry>,
     times: Vec<TimeEntry>,
-    /// The sizes of the batches of the last offset entries: those added since the files were read.
+    /// The batch sizes for the offset entries that were added since the files were read.
     sizes: Vec<u32>,
-    /// The position of the last batch, if it was added since the files were read and has no entry.
+    /// The position of the last batch, if that batch has no entry and was added since the files
+    /// were read.
     unindexed: Option<u32>,
-    /// Damage comes before the next batch, which only an entry could then lead to.
+    /// Whether the next batch follows damage, and so can be found only through an index entry.
     is_after_damage: bool,
 }
 
-/// The size and checksum of each of the two files.
+/// The size and checksum of the offset index file and of the time index file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint([(u32, u32); 2]);
+pub struct IndexChecksums([(u32, u32); 2]);
 
-impl Fingerprint {
-    /// No files match it, since an empty file's checksum is 0.
-    pub const VOID: Self = Self([(0, 1); 2]);
+impl IndexChecksums {
+    /// A value that matches no files, since an empty file's checksum is 0.
+    pub const INVALID: Self = Self([(0, 1); 2]);
 }
 
-/// What the two files lack: for each, a position and the bytes from there to its end.
+/// The unwritten end of each of the two index files, as a position and the bytes from there on.
 #[derive(Debug)]
-pub struct Tails([(u32, Vec<u8>); 2]);
+pub struct IndexTails([(u32, Vec<u8>); 2]);
 
 const EXTENSIONS: [&str; 2] = [OFFSET_INDEX, TIME_INDEX];
 
@@ -87,13 +93,14 @@ impl Indexes {
         self.sizes.push(size);
     }
 
-    /// Adds damaged bytes to the end of a segment.
-    pub fn add_damage(&mut self, summary: &mut Summary, damage: &Damage) {
-        (summary.size, summary.end) = (damage.bytes.end, damage.offsets.end);
+    /// Extends a segment by damaged bytes, which end at position `size` and at offset `end`.
+    pub fn add_damage(&mut self, summary: &mut Summary, size: u32, end: Offset) {
+        (summary.size, summary.end) = (size, end);
         (self.unindexed, self.is_after_damage) = (None, true);
     }
 
-    /// Kafka's tools take a closed segment's greatest timestamp from its last time entry.
+    /// Adds a time entry for the segment's greatest timestamp. Kafka's tools take a closed
+    /// segment's greatest timestamp from its last time entry.
     pub fn note_newest(&mut self, summary: &Summary) {
         let (timestamp, offset) = summary.newest;
         if timestamp > self.times.last().map_or(-1, |last| time_entry(last).0) {
@@ -119,8 +126,8 @@ impl Indexes {
         &self.offsets
     }
 
-    /// The position of the first indexed batch that ends at or after `offset`, and its size if the
-    /// entries alone show that no earlier batch does.
+    /// Returns the position of the first indexed batch that ends at or after `offset`. Also returns
+    /// the batch's size if the entries alone prove that no earlier batch reaches `offset`.
     pub fn batch_after(&self, base: Offset, offset: Offset) -> Option<(u32, Option<u32>)> {
         let at = self.offsets.partition_point(|entry| offset_entry(entry).0 < offset - base);
         Some((offset_entry(self.offsets.get(at)?).1, self.size_if_adjacent(at)))
@@ -132,7 +139,7 @@ impl Indexes {
         Some(base + offset_entry(self.offsets.get(at)?).0)
     }
 
-    /// The size of an entry's batch, if it is known to follow the previous one's directly.
+    /// The size of an entry's batch, if the batch is known to directly follow the previous entry's.
     fn size_if_adjacent(&self, at: usize) -> Option<u32> {
         let sized = at.checked_sub(self.offsets.len() - self.sizes.len() + 1)?;
         let &[size_before, size] = self.sizes[sized..].first_chunk()?;
@@ -148,7 +155,7 @@ impl Indexes {
     }
 
     /// Drops the entries from `offset` on. Returns a position at or before every remaining batch
-    /// that the time index has not seen, and the newest timestamp that it has.
+    /// that the time index does not cover, and the time index's newest timestamp.
     pub fn truncate(&mut self, base: Offset, offset: Offset) -> (u32, (i64, Offset)) {
         self.offsets.retain(|entry| offset_entry(entry).0 < offset - base);
         (self.sizes, self.unindexed) = Default::default();
@@ -167,25 +174,25 @@ impl Indexes {
         [self.offsets.as_flattened(), self.times.as_flattened()]
     }
 
-    pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint(self.files().map(|bytes| (bytes.len() as u32, crc32c(bytes))))
+    pub fn checksums(&self) -> IndexChecksums {
+        IndexChecksums(self.files().map(|bytes| (bytes.len() as u32, crc32c(bytes))))
     }
 
-    /// Whether entries were added since the files had this fingerprint.
-    pub fn has_grown_since(&self, stored: Fingerprint) -> bool {
+    /// Whether entries were added since the files matched `stored`.
+    pub fn has_grown_since(&self, stored: IndexChecksums) -> bool {
         self.files().map(<[u8]>::len) != stored.0.map(|(size, _)| size as usize)
     }
 
-    pub fn tails(&self, stored: Fingerprint) -> Tails {
+    pub fn tails(&self, stored: IndexChecksums) -> IndexTails {
         let files = self.files();
-        Tails([0, 1].map(|i| (stored.0[i].0, files[i][stored.0[i].0 as usize..].to_vec())))
+        IndexTails([0, 1].map(|i| (stored.0[i].0, files[i][stored.0[i].0 as usize..].to_vec())))
     }
 
-    /// The contents of file `i`, if they are what `stored` says.
+    /// Reads index file `i`, or returns `None` if its contents do not match `stored`.
     fn read_file(
         disk: &dyn Disk,
         dir: &Path,
-        (base, stored): (Offset, Fingerprint),
+        (base, stored): (Offset, IndexChecksums),
         i: usize,
     ) -> Result<Option<Vec<u8>>> {
         let (size, crc) = stored.0[i];
@@ -199,23 +206,23 @@ impl Indexes {
         }))
     }
 
-    /// The offset index alone, or none of it if its file cannot be trusted.
+    /// Reads only the offset index. Returns no entries if the file does not match `stored`.
     pub fn read_offsets(
         disk: &dyn Disk,
         dir: &Path,
         base: Offset,
-        stored: Fingerprint,
+        stored: IndexChecksums,
     ) -> Vec<OffsetEntry> {
         let contents = Self::read_file(disk, dir, (base, stored), 0).ok().flatten();
         contents.unwrap_or_default().as_chunks().0.to_vec()
     }
 
-    /// `None` if the files are not what `stored` says.
+    /// Reads both index files, or returns `None` if they do not match `stored`.
     pub fn read(
         disk: &dyn Disk,
         dir: &Path,
         base: Offset,
-        stored: Fingerprint,
+        stored: IndexChecksums,
     ) -> Result<Option<Self>> {
         let read = |i| Self::read_file(disk, dir, (base, stored), i);
         Ok(read(0)?.zip(read(1)?).map(|(offsets, times)| Self {
@@ -225,41 +232,16 @@ impl Indexes {
         }))
     }
 
-    /// Indexes a segment from its batches. Also gives its summary, and whether it met damage.
-    pub(crate) fn build(
-        log: &dyn DiskFile,
-        expected: &Expected,
-        is_closed: bool,
-        interval_bytes: u32,
-    ) -> io::Result<(Self, Summary, bool)> {
-        let (mut indexes, mut summary) = (Self::default(), Summary::empty(expected.base, 0));
-        let (mut verifier, mut is_partial) = (Verifier::whole(log, expected, &[]), false);
-        loop {
-            match verifier.next_batch() {
-                Ok(Some((header, _))) => indexes.add(&mut summary, &header, interval_bytes),
-                Ok(None) => break,
-                Err(fault) => {
-                    let damage = verifier.skip_damage(fault)?.expect("the segment's end is known");
-                    indexes.add_damage(&mut summary, &damage);
-                    is_partial = true;
-                }
-            }
-        }
-        if is_closed {
-            indexes.note_newest(&summary);
-        }
-        Ok((indexes, summary, is_partial))
-    }
-
-    /// Writes both files whole. A failure costs only a later rebuild, so a full disk can be read.
+    /// Writes both files whole. A failure only causes a later rebuild, so that a log on a full disk
+    /// stays readable.
     pub fn store(&self, disk: &dyn Disk, dir: &Path, base: Offset) {
-        if let Err(error) = self.tails(Fingerprint::default()).write(disk, dir, base) {
+        if let Err(error) = self.tails(IndexChecksums::default()).write(disk, dir, base) {
             tracing::warn!("{error}; the index will be rebuilt when it is next needed");
         }
     }
 }
 
-impl Tails {
+impl IndexTails {
     pub fn write(&self, disk: &dyn Disk, dir: &Path, base: Offset) -> Result<()> {
         for ((position, bytes), extension) in self.0.iter().zip(EXTENSIONS) {
             let path = segment::path(dir, base, extension);

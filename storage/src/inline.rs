@@ -1,9 +1,9 @@
 //! Small appends on the shard's own thread, while the device keeps up.
 //!
-//! On ext4 the ring hands every buffered write to a kernel worker, which costs several times as
-//! much as copying a small batch into the page cache. But a write may wait for the journal or for
-//! writeback, and a shard must not. So none is made here while this process syncs, and a write
-//! that did wait sends the rest to the ring for long enough to bound the time that is lost.
+//! On ext4, io_uring hands every buffered write to a kernel worker, which costs several times as
+//! much as copying a small batch into the page cache. But a direct `pwrite` may block on the
+//! journal or on writeback, and a shard must not block. So no write is inline while this process
+//! syncs, and after a stall all writes use the ring for long enough to bound the time lost.
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
@@ -17,20 +17,21 @@ use crate::disk::is_syncing;
 use crate::log::Write;
 
 const MAX_BYTES: usize = 256 << 10;
-/// Up to this size, joining the parts costs less than the kernel's walk over them.
+/// Up to this size, copying the parts into one buffer costs less than a vectored write.
 const JOINED_BYTES: usize = 4 << 10;
-/// Some twenty times what the largest takes.
+/// A write that takes longer may have stalled. The largest write takes about a twentieth of this.
 const STALL: Duration = Duration::from_millis(1);
-/// A shorter one may only mean that another thread, or the hypervisor, had the core. For a while
-/// after one, each write is checked for whether it slept.
+/// A write that takes longer has certainly stalled. A shorter delay may only mean that another
+/// thread or the hypervisor had the core, so for `WATCH` afterwards each write is checked for
+/// whether it slept.
 const CERTAIN_STALL: Duration = Duration::from_millis(20);
 const WATCH: Duration = Duration::from_millis(50);
-/// The ring is used for this many times as long as a stall lasted.
-const REST_FACTOR: u32 = 1000;
-const LONGEST_REST: Duration = Duration::from_secs(60);
+/// After a stall, writes use the ring for this many times the stall's duration.
+const BACKOFF_FACTOR: u32 = 1000;
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 pub struct InlineWrites {
-    resting_until: Instant,
+    ring_only_until: Instant,
     watching_until: Instant,
     joined: Vec<u8>,
 }
@@ -42,17 +43,18 @@ fn sleeps() -> i64 {
 
 impl InlineWrites {
     pub fn new(now: Instant) -> Self {
-        Self { resting_until: now, watching_until: now, joined: Vec::new() }
+        Self { ring_only_until: now, watching_until: now, joined: Vec::new() }
     }
 
-    /// Tells when the write was done. If it was not, the ring starts it afresh and meets any error.
+    /// Tries the write inline, and returns the time when it completed. On `None` the caller submits
+    /// the whole write to the ring, which reports any error.
     pub fn try_write(&mut self, write: &Write) -> Option<Instant> {
         let size = write.size();
         if size > MAX_BYTES || write.sync || is_syncing() {
             return None;
         }
         let started = Instant::now();
-        if started < self.resting_until {
+        if started < self.ring_only_until {
             return None;
         }
         let before = (started < self.watching_until).then(sleeps);
@@ -67,13 +69,15 @@ impl InlineWrites {
             pwritev(file, &parts, write.position as i64)
         };
         let now = Instant::now();
-        self.judge(now - started, now, || before.is_some_and(|before| sleeps() != before));
+        self.record_duration(now - started, now, || {
+            before.is_some_and(|before| sleeps() != before)
+        });
         (written == Ok(size)).then_some(now)
     }
 
-    fn judge(&mut self, took: Duration, now: Instant, has_slept: impl FnOnce() -> bool) {
+    fn record_duration(&mut self, took: Duration, now: Instant, has_slept: impl FnOnce() -> bool) {
         if took > CERTAIN_STALL || (took > STALL && has_slept()) {
-            self.resting_until = now + (took * REST_FACTOR).min(LONGEST_REST);
+            self.ring_only_until = now + (took * BACKOFF_FACTOR).min(MAX_BACKOFF);
         } else if took > STALL {
             self.watching_until = now + WATCH;
         }
@@ -93,8 +97,8 @@ mod tests {
         let rest = |took_ms, has_slept| {
             let now = Instant::now();
             let mut inline = InlineWrites::new(now);
-            inline.judge(Duration::from_millis(took_ms), now, || has_slept);
-            (inline.resting_until - now).as_secs()
+            inline.record_duration(Duration::from_millis(took_ms), now, || has_slept);
+            (inline.ring_only_until - now).as_secs()
         };
         assert_eq!([rest(0, true), rest(3, false), rest(3, true)], [0, 0, 3]);
         assert_eq!([rest(30, false), rest(5000, true)], [30, 60]);

@@ -1,9 +1,10 @@
-//! Logs on disk. Nothing here knows sockets or other nodes.
+//! Partition logs, the Raft log and data directories. This crate knows nothing of the network.
 
 pub mod clean_stop;
 pub mod data_dirs;
 pub mod disk;
 pub mod dump;
+mod envelope;
 pub mod epochs;
 mod error;
 mod index;
@@ -14,7 +15,6 @@ pub mod partition_dir;
 pub mod producers;
 pub mod raft_log;
 pub mod ring;
-mod sealed;
 mod segment;
 pub mod transactions;
 mod verify;

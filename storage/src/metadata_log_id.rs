@@ -1,7 +1,7 @@
 //! Ties a data directory to one metadata log.
 //!
 //! A controller that has lost its log starts a new one under the same cluster id, in which no topic
-//! exists. Going by that, a broker would take all of its partitions for deleted ones.
+//! exists. A broker that trusted the new log would delete all of its partitions.
 
 use std::path::{Path, PathBuf};
 
@@ -9,23 +9,23 @@ use penstock_core::Uuid;
 
 use crate::disk::Disk;
 use crate::partition_dir::{DirScan, scan};
-use crate::{Result, StorageError, sealed};
+use crate::{Result, StorageError, envelope};
 
 const FILE_NAME: &str = "penstock.history";
 const VERSION: u32 = 1;
 
 fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Uuid>> {
     let path = dir.join(FILE_NAME);
-    disk.read(&path)?.map(|bytes| sealed::decode(VERSION, &bytes, &path)).transpose()
+    disk.read(&path)?.map(|bytes| envelope::decode(VERSION, &bytes, &path)).transpose()
 }
 
-/// Fails if a directory's mark is one that `claim` could not read.
+/// Fails if any directory has a metadata log id that cannot be read.
 pub fn check(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<()> {
     log_dirs.iter().try_for_each(|dir| read(disk, dir).map(drop))
 }
 
-/// Marks each directory as part of `metadata_log_id`, unless it holds partitions of another. Returns the
-/// first that does.
+/// Stores `metadata_log_id` in each directory. Stops at the first directory that holds partitions
+/// of another metadata log, and returns that directory.
 pub fn claim(
     disk: &dyn Disk,
     log_dirs: &[PathBuf],
@@ -39,7 +39,7 @@ pub fn claim(
                 return Ok(Some(dir.clone()));
             }
             _ => match disk
-                .replace(&dir.join(FILE_NAME), &sealed::encode(VERSION, &metadata_log_id))
+                .replace(&dir.join(FILE_NAME), &envelope::encode(VERSION, &metadata_log_id))
             {
                 Err(error @ StorageError::Io { .. }) => {
                     tracing::warn!("{error}; the next start tries again")

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use penstock_core::{TopicId, Uuid};
 
 use crate::disk::{Access, Disk, parent};
-use crate::{AtPath, Result, StorageError, epochs, sealed, segment};
+use crate::{AtPath, Result, StorageError, envelope, epochs, segment};
 
 pub(crate) const METADATA_FILE: &str = "partition.metadata";
-/// Holds the partition epoch in which a reassignment gave this broker the replica, from level 2 on.
+/// The file that holds the partition epoch in which a reassignment added this replica. Written from
+/// feature level 2 on.
 const ASSIGNMENT_FILE: &str = "penstock.assignment";
 const ASSIGNMENT_VERSION: u32 = 1;
 const DELETED: &str = "-delete";
-const SET_ASIDE: &str = "-stray";
+const STRAY: &str = "-stray";
 
 /// A partition directory found at start.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,16 +22,17 @@ pub struct FoundDir {
     pub path: PathBuf,
     pub topic_name: String,
     pub index: i32,
-    /// `None` if `partition.metadata` is missing or unreadable.
+    /// The topic id, or `None` if `partition.metadata` is missing or unreadable.
     pub topic: Option<TopicId>,
-    /// What [`mark_assignment`] last stored, zero if nothing, and `None` if that is unreadable.
+    /// The epoch that [`mark_assignment`] stored: zero if there is none, `None` if it is
+    /// unreadable.
     pub added_in: Option<i32>,
 }
 
 #[derive(Debug, Default)]
 pub struct DirScan {
     pub partitions: Vec<FoundDir>,
-    /// Directories of deleted partitions that the last run did not get to remove.
+    /// Directories of deleted partitions that the last run did not finish removing.
     pub trash: Vec<PathBuf>,
 }
 
@@ -40,7 +42,7 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
         for name in disk.list(log_dir)? {
             let path = log_dir.join(&name);
             let Some((topic_name, index)) = name.rsplit_once('-') else { continue };
-            if is_retired(&name) {
+            if is_deleted_name(&name) {
                 scan.trash.push(path);
             } else if let Some(index) = parse_index(index) {
                 match topic_id(disk, &path) {
@@ -49,7 +51,7 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
                     topic => {
                         let (topic_name, topic) = (topic_name.into(), topic?);
                         let added_in = assignment(disk, &path);
-                        // Without a topic id or records, it is no partition's.
+                        // A directory with neither a topic id nor records is not a partition's.
                         if topic.is_some() || holds_records(disk, &path).unwrap_or(true) {
                             scan.partitions.push(FoundDir {
                                 path,
@@ -67,13 +69,13 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
     Ok(scan)
 }
 
-/// Only as Penstock writes it: `events-01` is somebody else's name.
+/// Parses a partition index only as Penstock writes it, so `events-01` is not a partition.
 fn parse_index(text: &str) -> Option<i32> {
     text.parse().ok().filter(|index: &i32| index.to_string() == text)
 }
 
 /// Whether [`retire`] could have made this name: `<topic>-<index>.<32 hex digits>-delete`.
-fn is_retired(name: &str) -> bool {
+fn is_deleted_name(name: &str) -> bool {
     let parts = name.strip_suffix(DELETED).and_then(|rest| rest.rsplit_once('.'));
     parts.is_some_and(|(partition, tag)| {
         partition.rsplit_once('-').and_then(|(_, index)| parse_index(index)).is_some()
@@ -85,11 +87,11 @@ fn is_retired(name: &str) -> bool {
 fn assignment(disk: &dyn Disk, dir: &Path) -> Option<i32> {
     let path = dir.join(ASSIGNMENT_FILE);
     let stored = disk.read(&path).ok()?;
-    stored.map_or(Some(0), |bytes| sealed::decode(ASSIGNMENT_VERSION, &bytes, &path).ok())
+    stored.map_or(Some(0), |bytes| envelope::decode(ASSIGNMENT_VERSION, &bytes, &path).ok())
 }
 
-/// Ties the directory durably to the assignment that began in partition epoch `added_in`, before it
-/// takes any record. A partition's first replicas have zero, and need no mark.
+/// Durably ties the directory to the assignment that began in partition epoch `added_in`. Call
+/// before the first append. A partition's original replicas have epoch zero and need no file.
 pub fn mark_assignment(disk: &dyn Disk, dir: &Path, added_in: i32) -> Result<()> {
     if added_in == 0 {
         return Ok(());
@@ -97,7 +99,7 @@ pub fn mark_assignment(disk: &dyn Disk, dir: &Path, added_in: i32) -> Result<()>
     if assignment(disk, dir) != Some(added_in) {
         disk.create_dir(dir)?;
         return disk
-            .replace(&dir.join(ASSIGNMENT_FILE), &sealed::encode(ASSIGNMENT_VERSION, &added_in));
+            .replace(&dir.join(ASSIGNMENT_FILE), &envelope::encode(ASSIGNMENT_VERSION, &added_in));
     }
     // An earlier run may have ended between renaming the file and syncing its name.
     disk.sync_dir(dir)
@@ -111,8 +113,8 @@ pub(crate) fn topic_id(disk: &dyn Disk, dir: &Path) -> Result<Option<TopicId>> {
     Ok(id)
 }
 
-/// Makes the directory for `topic`, or checks that the one there is that topic's.
-pub(crate) fn claim(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
+/// Creates the directory for `topic`, or checks that the existing directory belongs to `topic`.
+pub(crate) fn create_or_check(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
     match topic_id(disk, dir)? {
         Some(found) if found == topic => Ok(()),
         Some(found) => Err(StorageError::damaged(dir, format!("it belongs to topic id {found}"))),
@@ -126,13 +128,13 @@ pub(crate) fn claim(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
     }
 }
 
-/// Writes the topic id over itself, in case an earlier run's sync of it failed.
-pub(crate) fn claim_again(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
+/// Rewrites the topic id in place, in case an earlier run failed to sync it.
+pub(crate) fn rewrite_topic_id(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
     let path = dir.join(METADATA_FILE);
     disk.open(&path, Access::Write)?.write_at(metadata(topic).as_bytes(), 0).at("write", &path)
 }
 
-/// Fails if the next start would not know the directory as `topic`'s.
+/// Fails if the next start would not recognize the directory as belonging to `topic`.
 pub fn confirm(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
     match topic_id(disk, dir)? == Some(topic) {
         true => Ok(()),
@@ -168,13 +170,13 @@ fn holds_records(disk: &dyn Disk, dir: &Path) -> Result<bool> {
     Ok(false)
 }
 
-/// Frees a deleted partition's name. Returns the new path, which the caller removes in time.
+/// Renames a deleted partition's directory, and returns the new path for the caller to remove.
 pub fn retire(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>> {
     rename(disk, dir, tag, DELETED)
 }
 
-/// Frees the name of a directory that is damaged or cannot be told whose it is. Any records in it,
-/// and any files that Penstock did not write, are kept for the operator at the returned path.
+/// Moves aside a directory that is damaged or has no known owner, under a `-stray` name that is
+/// returned. A directory with no records and no foreign files is removed instead.
 pub fn set_aside(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>> {
     let is_own = |name: &String| {
         segment::parse_name(name).is_some()
@@ -183,13 +185,13 @@ pub fn set_aside(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBu
     };
     match holds_records(disk, dir) {
         Ok(false) if disk.list(dir)?.iter().all(is_own) => disk.remove(dir).map(|()| None),
-        _ => rename(disk, dir, tag, SET_ASIDE),
+        _ => rename(disk, dir, tag, STRAY),
     }
 }
 
-/// Sets aside whatever has the name of a new replica's directory. `earlier_homes` are the data
-/// directories where the partition may have been before. They are synced, or a power cut could
-/// bring its old directory back.
+/// Moves aside whatever has the name of a new replica's directory. Also syncs `earlier_homes`, the
+/// data directories that may have held the partition before, so that a power loss cannot bring the
+/// old directory back.
 pub fn make_way(disk: &dyn Disk, dir: &Path, tag: Uuid, earlier_homes: &[PathBuf]) -> Result<()> {
     if let Some(kept) = set_aside(disk, dir, tag)? {
         tracing::warn!(
@@ -201,7 +203,7 @@ pub fn make_way(disk: &dyn Disk, dir: &Path, tag: Uuid, earlier_homes: &[PathBuf
     earlier_homes.iter().try_for_each(|home| disk.sync_dir(home))
 }
 
-/// Names the directory as Kafka would, within the 255 bytes that a name may have.
+/// Renames the directory as Kafka would, within the 255 bytes that a name may have.
 fn rename(disk: &dyn Disk, dir: &Path, tag: Uuid, suffix: &str) -> Result<Option<PathBuf>> {
     let name = dir.file_name().unwrap_or_default().to_string_lossy();
     let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
@@ -223,7 +225,7 @@ mod tests {
     fn only_names_that_penstock_makes_are_taken_for_partitions_or_trash() {
         let (disk, long) = (MemoryDisk::default(), format!("/{}-12", "t".repeat(249)));
         for name in ["/do-not-delete", "/a-0.old-delete", "/a-01", "/a-0", &long] {
-            claim(&disk, name.as_ref(), TopicId(TAG)).unwrap();
+            create_or_check(&disk, name.as_ref(), TopicId(TAG)).unwrap();
         }
         disk.create_dir("/backup-2024".as_ref()).unwrap();
         let retired = retire(&disk, long.as_ref(), TAG).unwrap();
@@ -235,7 +237,7 @@ mod tests {
     #[test]
     fn setting_aside_removes_only_a_directory_with_nothing_but_our_own_empty_files() {
         let (disk, dir) = (MemoryDisk::default(), Path::new("/a-0"));
-        claim(&disk, dir, TopicId(TAG)).unwrap();
+        create_or_check(&disk, dir, TopicId(TAG)).unwrap();
         mark_assignment(&disk, dir, 3).unwrap();
         assert_eq!(set_aside(&disk.fork(), dir, TAG).unwrap(), None);
         disk.write(&dir.join("notes.txt"), b"mine").unwrap();

@@ -7,15 +7,17 @@ use penstock_core::{Offset, ProducerId};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-/// As many as a producer may have in flight.
-const KEPT_BATCHES: usize = 5;
-/// Anyone can make up producer ids. Past this many, the quarter longest idle expires early.
+/// How many batches are remembered per producer, which is as many as a producer may have in flight.
+const RETAINED_BATCHES: usize = 5;
+/// The most producers per log, since clients can invent ids. Past this many, the longest idle
+/// quarter expires early.
 const MAX_PRODUCERS: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Producers {
     known: BTreeMap<ProducerId, Box<Producer>>,
-    /// Ids are handed out in rising blocks, so one above this has never expired here.
+    /// The greatest id that has expired. Ids are allocated in rising blocks, so an unknown producer
+    /// with a higher id has never written here.
     greatest_expired: Option<ProducerId>,
 }
 
@@ -23,14 +25,15 @@ pub struct Producers {
 pub struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
-    /// By the broker's clock, so that replaying old events does not expire a live producer.
+    /// When the producer last wrote, by the broker's clock, so that old timestamps do not expire a
+    /// live producer.
     pub last_write_ms: i64,
-    pub batches: SmallVec<[Kept; KEPT_BATCHES]>,
+    pub batches: SmallVec<[BatchMetadata; RETAINED_BATCHES]>,
 }
 
-/// A batch that is in the log.
+/// One of a producer's recent batches, for detecting duplicates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Kept {
+pub struct BatchMetadata {
     pub first_sequence: i32,
     pub records: i32,
     pub base_offset: Offset,
@@ -41,11 +44,12 @@ pub struct Kept {
 pub enum SequenceCheck {
     /// The batch is the producer's next.
     Next,
-    /// The producer may have expired, and starts above sequence 0.
+    /// The batch has a sequence above 0, and its producer's state may have expired.
     ExpiredProducer,
-    /// The same, but it has never written here. Its earlier batches are elsewhere, or lost.
+    /// The batch has a sequence above 0, and its producer has never written to this log. The
+    /// producer's earlier batches went to another leader or were lost.
     UnknownProducer,
-    Duplicate(Kept),
+    Duplicate(BatchMetadata),
     OutOfOrder {
         expected: i32,
     },
@@ -58,7 +62,8 @@ pub enum SequenceCheck {
 pub(crate) type Undo = (ProducerId, Option<Producer>);
 
 impl Producers {
-    /// Producers that have not written since `expired_before_ms` count as unknown.
+    /// Checks a batch's epoch and sequence. A producer that has not written since
+    /// `expired_before_ms` counts as expired.
     pub fn check(&self, batch: &Sequenced, expired_before_ms: i64) -> SequenceCheck {
         let known = self.known.get(&batch.producer);
         let may_have_expired = known.is_some() || Some(batch.producer) <= self.greatest_expired;
@@ -74,18 +79,18 @@ impl Producers {
         }
         let same_epoch = batch.epoch == known.epoch;
         let expected = if same_epoch { known.next_sequence } else { 0 };
-        let repeats = |kept: &&Kept| {
-            let last = kept.first_sequence.wrapping_add(kept.records - 1) & i32::MAX;
-            same_epoch && (kept.first_sequence, last) == (batch.first, batch.last)
+        let repeats = |recent: &&BatchMetadata| {
+            let last = recent.first_sequence.wrapping_add(recent.records - 1) & i32::MAX;
+            same_epoch && (recent.first_sequence, last) == (batch.first, batch.last)
         };
         match known.batches.iter().find(repeats) {
-            Some(kept) => SequenceCheck::Duplicate(*kept),
+            Some(recent) => SequenceCheck::Duplicate(*recent),
             None if batch.first == expected => SequenceCheck::Next,
             None => SequenceCheck::OutOfOrder { expected },
         }
     }
 
-    /// Notes a batch that has its offsets. Leaders, followers and recovery all come through here.
+    /// Records a batch that has its offsets. Leaders, followers and recovery all call this method.
     pub(crate) fn add(&mut self, header: &Header, wall_ms: i64) -> Option<Undo> {
         let batch = header.sequenced()?;
         if self.known.len() >= MAX_PRODUCERS && !self.known.contains_key(&batch.producer) {
@@ -96,8 +101,8 @@ impl Producers {
             |known: &&Producer| known.epoch == batch.epoch && known.next_sequence == batch.first;
         let earlier = before.as_ref().filter(continued).map_or(&[][..], |known| &known.batches);
         let mut batches =
-            SmallVec::from_slice(&earlier[earlier.len().saturating_sub(KEPT_BATCHES - 1)..]);
-        batches.push(Kept {
+            SmallVec::from_slice(&earlier[earlier.len().saturating_sub(RETAINED_BATCHES - 1)..]);
+        batches.push(BatchMetadata {
             first_sequence: batch.first,
             records: header.last_offset_delta() + 1,
             base_offset: header.base_offset(),
@@ -117,18 +122,21 @@ impl Producers {
         }
     }
 
-    /// Forgets the batches from `end` on. None older need be found again: a producer that sent
-    /// five batches had its answer to every one before them.
+    /// Forgets the batches from `end` on. Older batches need not be reloaded: a producer that sent
+    /// five batches had already received the response to every earlier one.
     pub(crate) fn truncate(&mut self, end: Offset) {
         for producer in self.known.values_mut() {
-            if let Some(cut) = producer.batches.iter().position(|kept| kept.base_offset >= end) {
-                producer.next_sequence = producer.batches[cut].first_sequence;
-                producer.batches.truncate(cut);
+            if let Some(first_truncated) =
+                producer.batches.iter().position(|recent| recent.base_offset >= end)
+            {
+                producer.next_sequence = producer.batches[first_truncated].first_sequence;
+                producer.batches.truncate(first_truncated);
             }
         }
     }
 
-    /// Takes the producers of a replay. Those whose batches have all been deleted stay as they are.
+    /// Merges the producers of a replay. A producer whose batches have all been deleted is
+    /// unchanged.
     pub(crate) fn merge(&mut self, replayed: Self) {
         self.known.extend(replayed.known);
         while self.known.len() > MAX_PRODUCERS {
@@ -188,8 +196,8 @@ mod tests {
     fn the_last_five_batches_are_known_again() {
         let producers = wrote(0..7);
         for sequence in 2..7 {
-            let SequenceCheck::Duplicate(kept) = check(&producers, 3, sequence) else { panic!() };
-            assert_eq!(kept.base_offset, Offset(sequence.into()));
+            let SequenceCheck::Duplicate(recent) = check(&producers, 3, sequence) else { panic!() };
+            assert_eq!(recent.base_offset, Offset(sequence.into()));
         }
         assert_eq!(check(&producers, 3, 1), SequenceCheck::OutOfOrder { expected: 7 });
         assert_eq!(check(&producers, 3, 7), SequenceCheck::Next);

@@ -10,15 +10,15 @@ use crate::log::{Write, WriteError};
 
 /// The writes in flight on one ring, each with its owner's token.
 ///
-/// The kernel reads memory that this value owns, so each entry handed to `submit` must reach the
-/// ring with its tag, and its completion must come back to [`complete`](Self::complete). Writes
-/// still in flight when it is dropped are leaked.
+/// The kernel reads memory that this value owns. Each entry passed to `submit` must reach the ring
+/// with its tag, and its completion must be passed to [`complete`](Self::complete). Writes that are
+/// still in flight when this value is dropped are leaked.
 pub struct RingWrites<T>(SlotMap<DefaultKey, InFlight<T>>);
 
 struct InFlight<T> {
     token: T,
     write: Write,
-    /// What is left to write. These point into the heap memory of `write.batches`.
+    /// The bytes left to write, as pointers into the heap memory of `write.batches`.
     iovecs: Vec<libc::iovec>,
     position: u64,
     _syncing: Option<Syncing>,
@@ -39,7 +39,7 @@ impl<T> Drop for RingWrites<T> {
 }
 
 impl<T> RingWrites<T> {
-    /// Tags fit in 62 bits, which leaves the ring's owner two for its own entries.
+    /// Starts a write. Tags fit in 62 bits, which leaves two bits for the ring's owner.
     pub fn start(&mut self, token: T, write: Write, mut submit: impl FnMut(squeue::Entry, u64)) {
         let mut iovecs = Vec::with_capacity(write.batches.len() * 2);
         for part in write.parts() {
@@ -57,12 +57,12 @@ impl<T> RingWrites<T> {
         submit(entry, tag(self.0.insert(flight)));
     }
 
-    /// The token of the write in flight with this tag, if it has come to its fdatasync.
+    /// The token of the write with this tag, if that write has reached its fdatasync.
     pub fn syncing(&self, tag: u64) -> Option<&T> {
         self.0.get(key(tag)).filter(|flight| flight.iovecs.is_empty()).map(|flight| &flight.token)
     }
 
-    /// Takes an entry's result, and returns the write if that was its last step.
+    /// Handles an entry's result, and returns the write if the entry was its last step.
     pub fn complete(
         &mut self,
         tag: u64,
@@ -91,7 +91,7 @@ impl<T> RingWrites<T> {
     }
 }
 
-/// A key's slot, and its version above it. Slots number far fewer than 2^30.
+/// Packs a key's version above its slot. There are far fewer than 2^30 slots.
 fn tag(key: DefaultKey) -> u64 {
     let key = key.data().as_ffi();
     (key >> 32) << 30 | key & 0x3fff_ffff

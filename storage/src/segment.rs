@@ -17,7 +17,7 @@ pub const TIME_INDEX: &str = "timeindex";
 pub const TRANSACTION_INDEX: &str = "txnindex";
 pub const EXTENSIONS: [&str; 4] = [LOG, OFFSET_INDEX, TIME_INDEX, TRANSACTION_INDEX];
 
-/// How much a cursor reads at a time when it will go through a whole file.
+/// How much a cursor reads at a time when it scans a whole file.
 pub const SCAN_BYTES: usize = 256 << 10;
 
 pub fn path(dir: &Path, base: Offset, extension: &str) -> PathBuf {
@@ -80,16 +80,16 @@ pub struct Cursor<'a> {
     size: u32,
     wait: Wait,
     read_ahead: usize,
-    /// Nothing from here on is read before it is asked for.
+    /// The cursor does not read ahead past this position.
     read_ahead_limit: u32,
-    /// Only its first `filled` bytes are the file's.
+    /// The read buffer, whose first `filled` bytes hold the file's data from `window_at` on.
     window: Vec<u8>,
     filled: usize,
     window_at: u32,
 }
 
 thread_local! {
-    /// A small window that a cursor has left, so that a fetch need not allocate and clear one.
+    /// A small buffer left by a dropped cursor, so that a fetch need not allocate and clear one.
     static SPARE_WINDOW: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
@@ -124,7 +124,7 @@ impl<'a> Cursor<'a> {
         self.read_ahead_limit = position.min(self.size);
     }
 
-    /// The bytes, if the last read happened to bring them.
+    /// Returns the bytes if they are already in the window.
     pub fn held(&self, position: u32, size: usize) -> Option<&[u8]> {
         let start = position.checked_sub(self.window_at)? as usize;
         self.window[..self.filled].get(start..start + size)
@@ -169,14 +169,15 @@ impl<'a> Cursor<'a> {
             .ok_or_else(|| damage(position, "the file ends in the middle of a batch"))
     }
 
-    /// The records under a header, with their checksum verified.
+    /// Reads a batch's records, and verifies their checksum.
     pub fn records(&mut self, position: u32, header: &Header) -> io::Result<&[u8]> {
         let records = self.bytes(position + HEADER_BYTES as u32, header.size() - HEADER_BYTES)?;
         header.verify(records).map_err(|fault| damage(position, fault))?;
         Ok(records)
     }
 
-    /// Where the run of batches from `position` on that `wanted` accepts ends.
+    /// Returns the position of the first batch from `position` on that `wanted` rejects, or the
+    /// end.
     pub fn run_end(&mut self, position: u32, wanted: impl Fn(&Header) -> bool) -> io::Result<u32> {
         Ok(self.find(position, |header| !wanted(header))?.map_or(self.size, |found| found.0))
     }

@@ -1,5 +1,5 @@
-//! What a log knows of transactions: those that are open, each producer's last marker, and the
-//! ranges that were aborted. All of it follows from the batches, on leaders and followers alike.
+//! A log's transaction state: open transactions, each producer's last marker, and aborted ranges.
+//! All of the state derives from the batches, on leaders and followers alike.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -7,23 +7,24 @@ use penstock_core::batch::{Header, Marker};
 use penstock_core::{Offset, ProducerId};
 use serde::{Deserialize, Serialize};
 
-/// Of producers' last markers. Past this many, the older half is forgotten.
-const MAX_MARKS: usize = 100_000;
-/// Only a scan of a whole log, which knows no high watermark, comes near this.
-const MAX_UNSETTLED: usize = 100_000;
+/// The most producers whose last marker is remembered. Past this many, the older half is forgotten.
+const MAX_LAST_MARKERS: usize = 100_000;
+/// The most unreplicated markers. Only a scan of a whole log, which has no high watermark, nears
+/// it.
+const MAX_UNREPLICATED: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transactions {
     open: BTreeMap<ProducerId, Open>,
-    /// The first offsets of those.
+    /// The first offset of each open transaction.
     firsts: BTreeSet<Offset>,
     marks: BTreeMap<ProducerId, Mark>,
-    /// Markers that may not be replicated yet, in order. They still hold readers back, and a
-    /// truncation can take them back.
-    unsettled: VecDeque<Ending>,
-    /// The offset after the last marker that has left that list.
-    settled_to: Offset,
-    /// In the order of their markers.
+    /// The markers that may not be replicated yet, in order. Their transactions still hold back the
+    /// last stable offset, and a truncation can undo them.
+    unreplicated: VecDeque<UnreplicatedTxn>,
+    /// The offset after the last marker that was removed from `unreplicated`.
+    replicated_to: Offset,
+    /// The aborted transactions, in the order of their markers.
     aborted: Vec<Aborted>,
 }
 
@@ -31,7 +32,7 @@ pub struct Transactions {
 pub struct Open {
     pub epoch: i16,
     pub first: Offset,
-    /// When this replica took its first batch, by the broker's clock.
+    /// When this replica appended the transaction's first batch, by the broker's clock.
     pub since_ms: i64,
 }
 
@@ -41,13 +42,13 @@ pub struct Mark {
     pub offset: Offset,
     pub epoch: i16,
     pub coordinator_epoch: i32,
-    /// The greatest of any of its markers here.
+    /// The greatest serial of any of the producer's markers in this log.
     pub serial: u64,
     pub wall_ms: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Ending {
+struct UnreplicatedTxn {
     producer: ProducerId,
     offset: Offset,
     ended: Option<Open>,
@@ -59,9 +60,9 @@ struct Ending {
 pub struct Aborted {
     pub producer: ProducerId,
     pub first: Offset,
-    /// Its marker's.
+    /// The offset of the abort marker.
     pub last: Offset,
-    /// No transaction that ends later begins before this.
+    /// No transaction that ends later begins before this offset.
     pub last_stable: Offset,
 }
 
@@ -82,14 +83,15 @@ impl Transactions {
         self.marks.iter().map(|(producer, mark)| (*producer, mark))
     }
 
-    /// Every transaction with a record below this has a marker below the high watermark.
+    /// The last stable offset. Every transaction with a record below that offset has a marker below
+    /// the high watermark.
     pub fn last_stable(&self, high_watermark: Offset) -> Offset {
-        let unsettled = self.unsettled.iter().filter(|ending| ending.offset >= high_watermark);
-        let firsts = unsettled.filter_map(|ending| Some(ending.ended?.first));
+        let unreplicated = self.unreplicated.iter().filter(|txn| txn.offset >= high_watermark);
+        let firsts = unreplicated.filter_map(|txn| Some(txn.ended?.first));
         firsts.chain(self.firsts.first().copied()).fold(high_watermark, Offset::min)
     }
 
-    /// Those that may have a record from `from` up to `to`.
+    /// The aborted transactions that may have a record from `from` up to `to`.
     pub(crate) fn aborted_between(
         &self,
         from: Offset,
@@ -102,13 +104,13 @@ impl Transactions {
             .filter(move |one| one.first < to)
     }
 
-    /// Those whose markers lie from `from` up to `to`.
+    /// The aborted transactions whose markers lie from `from` up to `to`.
     pub(crate) fn ending_between(&self, from: Offset, to: Offset) -> &[Aborted] {
         let at = |offset| self.aborted.partition_point(|one| one.last < offset);
         &self.aborted[at(from)..at(to)]
     }
 
-    /// Notes a batch that has its offsets. Only a control batch's records are looked at.
+    /// Records a batch that has its offsets. `records` is read only for a control batch.
     #[inline]
     pub(crate) fn add(&mut self, header: &Header, records: &[u8], wall_ms: i64) {
         let Some((producer, epoch)) = header.producer().filter(|_| header.is_transactional())
@@ -141,49 +143,49 @@ impl Transactions {
             let aborted = Aborted { producer, first, last: offset, last_stable };
             self.aborted.extend((!marker.commits).then_some(aborted));
         }
-        if self.marks.len() >= MAX_MARKS {
+        if self.marks.len() >= MAX_LAST_MARKERS {
             let mut offsets: Vec<_> = self.marks.values().map(|mark| mark.offset).collect();
-            let median = *offsets.select_nth_unstable(MAX_MARKS / 2).1;
+            let median = *offsets.select_nth_unstable(MAX_LAST_MARKERS / 2).1;
             self.marks.retain(|_, mark| mark.offset >= median);
         }
         let serial = marker.serial.max(self.mark(producer).map(|mark| mark.serial)).unwrap_or(0);
         let replaced =
             self.marks.insert(producer, Mark { offset, epoch, coordinator_epoch, serial, wall_ms });
-        self.unsettled.push_back(Ending { producer, offset, ended, replaced });
-        if self.unsettled.len() > MAX_UNSETTLED {
-            self.settle(self.unsettled[0].offset + 1);
+        self.unreplicated.push_back(UnreplicatedTxn { producer, offset, ended, replaced });
+        if self.unreplicated.len() > MAX_UNREPLICATED {
+            self.settle(self.unreplicated[0].offset + 1);
         }
     }
 
     pub(crate) fn settle(&mut self, high_watermark: Offset) {
-        while let Some(ending) = self.unsettled.pop_front_if(|first| first.offset < high_watermark)
+        while let Some(txn) = self.unreplicated.pop_front_if(|first| first.offset < high_watermark)
         {
-            self.settled_to = ending.offset + 1;
+            self.replicated_to = txn.offset + 1;
         }
     }
 
-    /// Whether [`truncate`](Self::truncate) can go back that far. If not, the log must be read anew.
-    pub(crate) fn remembers(&self, end: Offset) -> bool {
-        end >= self.settled_to
+    /// Whether [`truncate`](Self::truncate) can go back to `end`. If not, the log must be replayed.
+    pub(crate) fn can_truncate_to(&self, end: Offset) -> bool {
+        end >= self.replicated_to
     }
 
-    /// Takes back the batches from `end` on.
+    /// Undoes the batches from `end` on.
     pub(crate) fn truncate(&mut self, end: Offset) {
         self.firsts.split_off(&end);
         self.open.retain(|_, open| open.first < end);
         self.aborted.truncate(self.aborted.partition_point(|one| one.last < end));
-        while let Some(ending) = self.unsettled.pop_back_if(|last| last.offset >= end) {
-            match ending.replaced {
-                Some(mark) => self.marks.insert(ending.producer, mark),
-                None => self.marks.remove(&ending.producer),
+        while let Some(txn) = self.unreplicated.pop_back_if(|last| last.offset >= end) {
+            match txn.replaced {
+                Some(mark) => self.marks.insert(txn.producer, mark),
+                None => self.marks.remove(&txn.producer),
             };
-            if let Some(open) = ending.ended.filter(|open| open.first < end) {
-                self.begin(ending.producer, open);
+            if let Some(open) = txn.ended.filter(|open| open.first < end) {
+                self.begin(txn.producer, open);
             }
         }
     }
 
-    /// Gives the first offset of those that were open.
+    /// Forgets all open transactions, and returns the lowest of their first offsets.
     pub(crate) fn forget_open(&mut self) -> Option<Offset> {
         self.open.clear();
         std::mem::take(&mut self.firsts).pop_first()
@@ -202,8 +204,8 @@ impl Transactions {
         }
     }
 
-    /// Forgets the aborted ranges whose markers have left the log. A reader that was told of one
-    /// would drop the producer's records until it met that marker.
+    /// Forgets the aborted ranges whose markers have left the log. A consumer that was told of such
+    /// a range would drop the producer's records while it waited for the missing marker.
     pub(crate) fn forget_aborted(&mut self, has_left: impl Fn(Offset) -> bool) {
         self.aborted.retain(|one| !has_left(one.last));
     }

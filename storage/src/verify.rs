@@ -1,7 +1,8 @@
-//! Walks a segment's batches, proves each one intact, and finds where damage ends.
+//! Scans a segment's batches, verifies each one, and finds where damage ends.
 //!
 //! A batch's checksum leaves out its base offset, its length and its leader epoch. The base offset
-//! is checked against its neighbours and the offset index, and the epoch against the log's list.
+//! is checked against the adjacent batches and the offset index, and the epoch against the log's
+//! list of epochs.
 
 use std::io;
 use std::ops::Range;
@@ -12,29 +13,30 @@ use penstock_core::{LeaderEpoch, Offset};
 use crate::disk::DiskFile;
 use crate::epochs::{EpochBounds, Epochs};
 use crate::error::is_unreadable;
-use crate::index::{OffsetEntry, offset_entry};
+use crate::index::{Indexes, OffsetEntry, entries_within, offset_entry};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
 
 /// How far past a batch with a damaged length its true end is sought.
 const LONGEST_BATCH_SOUGHT: u32 = 16 << 20;
-/// How many places that look like a header are tried as that end. Records may hold look-alikes.
+/// How many apparent headers are tried as a damaged batch's end. Records may resemble headers.
 const ENDS_TRIED: usize = 16;
 
-/// What a log knows of one segment, and its batches must agree with.
+/// What a log knows of one segment, which the segment's batches must agree with.
 #[derive(Clone, Debug)]
 pub(crate) struct Expected {
     pub base: Offset,
     pub size: u32,
-    /// `None` while recovery is still finding the segment's end.
+    /// The segment's end offset, or `None` while recovery is still finding it.
     pub end: Option<Offset>,
-    /// A batch may follow an offset gap only if it starts at or below this.
+    /// A batch may follow an offset gap only if it starts at or below this offset.
     pub gaps_below: Offset,
-    /// `None` if the log's list of epochs is not to be trusted. Epochs must then rise, within `bounds`.
+    /// The segment's epochs, or `None` if the log's list is unreliable. Epochs must then rise
+    /// within `bounds`.
     pub epochs: Option<Epochs>,
     pub bounds: EpochBounds,
 }
 
-/// Bytes of a segment that hold no intact batch, and the offsets that they stand for.
+/// Bytes of a segment that hold no intact batch, and the offsets that they should hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Damage {
     pub(crate) segment: Offset,
@@ -43,7 +45,7 @@ pub struct Damage {
     /// The offset index's entries within `bytes`.
     pub(crate) entries: Vec<OffsetEntry>,
     pub cause: String,
-    /// The node may not open the file, which says nothing against the bytes in it.
+    /// Whether the node lacks permission to open the file, whose bytes may then be intact.
     pub is_forbidden: bool,
 }
 
@@ -62,7 +64,7 @@ pub(crate) struct Boundary {
 pub(crate) struct Verifier<'a> {
     cursor: Cursor<'a>,
     expected: &'a Expected,
-    /// The offset index, or the part of it that the walk will pass.
+    /// The offset index, or the part of it that the scan will pass.
     entries: &'a [OffsetEntry],
     at: Boundary,
 }
@@ -73,7 +75,7 @@ impl Boundary {
         Self { position: summary.size, offset: summary.end, is_exact: true, epoch }
     }
 
-    /// A batch's position in the segment that starts at `base`.
+    /// The boundary at `position` in the segment that starts at `base`.
     pub fn at(base: Offset, position: u32) -> Self {
         Self { position, offset: base, is_exact: position == 0, epoch: LeaderEpoch::NONE }
     }
@@ -89,10 +91,31 @@ impl Damage {
     }
 }
 
-/// The entries whose batches start within `bytes`.
-pub(crate) fn entries_within(entries: &[OffsetEntry], bytes: Range<u32>) -> &[OffsetEntry] {
-    let at = |position| entries.partition_point(|entry| offset_entry(entry).1 < position);
-    &entries[at(bytes.start)..at(bytes.end.max(bytes.start))]
+/// Indexes a segment from its batches. Also returns the segment's summary, and whether the
+/// segment has damage.
+pub(crate) fn build_indexes(
+    log: &dyn DiskFile,
+    expected: &Expected,
+    is_closed: bool,
+    interval_bytes: u32,
+) -> io::Result<(Indexes, Summary, bool)> {
+    let (mut indexes, mut summary) = (Indexes::default(), Summary::empty(expected.base, 0));
+    let (mut verifier, mut is_partial) = (Verifier::whole(log, expected, &[]), false);
+    loop {
+        match verifier.next_batch() {
+            Ok(Some((header, _))) => indexes.add(&mut summary, &header, interval_bytes),
+            Ok(None) => break,
+            Err(fault) => {
+                let damage = verifier.skip_damage(fault)?.expect("the segment's end is known");
+                indexes.add_damage(&mut summary, damage.bytes.end, damage.offsets.end);
+                is_partial = true;
+            }
+        }
+    }
+    if is_closed {
+        indexes.note_newest(&summary);
+    }
+    Ok((indexes, summary, is_partial))
 }
 
 pub(crate) fn out_of_place(position: u32, header: &Header) -> io::Error {
@@ -110,7 +133,7 @@ impl<'a> Verifier<'a> {
         Self { cursor, expected, entries, at }
     }
 
-    /// For a walk over a whole segment, through the page cache.
+    /// Creates a verifier that scans a whole segment through the page cache.
     pub fn whole(
         file: &'a dyn DiskFile,
         expected: &'a Expected,
@@ -120,7 +143,7 @@ impl<'a> Verifier<'a> {
         Self::new(cursor, expected, entries, Boundary::at(expected.base, 0))
     }
 
-    /// Where the walk stands.
+    /// The boundary that the scan has reached.
     pub fn boundary(&self) -> Boundary {
         self.at
     }
@@ -133,7 +156,7 @@ impl<'a> Verifier<'a> {
         &mut self.cursor
     }
 
-    /// The next batch, or `None` at the segment's end. After an error the walk stands still.
+    /// Returns the next batch, or `None` at the segment's end. An error does not advance the scan.
     pub fn next_batch(&mut self) -> io::Result<Option<(Header, &[u8])>> {
         let position = self.at.position;
         if position >= self.expected.size {
@@ -151,8 +174,8 @@ impl<'a> Verifier<'a> {
         Ok(Some((header, records?)))
     }
 
-    /// Steps over the `known` damage at which the walk stands, if all of it lies below `wanted`.
-    /// Tells whether the walk can go on.
+    /// Skips the `known` damage at the scan's position, if all of that damage lies below `wanted`.
+    /// Returns whether the scan can continue.
     pub fn pass_known(&mut self, known: &[Damage], wanted: Offset) -> bool {
         match known.iter().find(|damage| damage.bytes.contains(&self.at.position)) {
             Some(damage) if damage.offsets.end > wanted => return false,
@@ -207,8 +230,8 @@ impl<'a> Verifier<'a> {
         Ok(header)
     }
 
-    /// Whether the batch at `position` follows on from `header` in an earlier epoch than it, from
-    /// `before` on, as does any next one.
+    /// Whether the batch at `position` and the next one, if any, have an epoch that is lower than
+    /// `header`'s and at least `before`.
     fn epoch_falls_back(&mut self, position: u32, header: &Header, before: LeaderEpoch) -> bool {
         let Ok(next) = self.cursor.header(position) else { return false };
         let after = self.cursor.header(position + next.size() as u32).unwrap_or(next);
@@ -217,8 +240,8 @@ impl<'a> Verifier<'a> {
             && [next, after].iter().all(|later| earlier.contains(&later.leader_epoch()))
     }
 
-    /// Moves the walk from the batch that gave `fault` to the next intact one, or to the segment's
-    /// end. `None` if no intact batch follows and that end is not known.
+    /// Advances the scan from the batch that caused `fault` to the next intact batch, or to the
+    /// segment's end. Returns `None` if no intact batch follows and the end is not known.
     pub fn skip_damage(&mut self, fault: io::Error) -> io::Result<Option<Damage>> {
         if !is_unreadable(&fault) {
             return Err(fault);
@@ -237,8 +260,9 @@ impl<'a> Verifier<'a> {
         }))
     }
 
-    /// The position and base offset of the first intact batch past the damaged one. Only lengths,
-    /// checksums and the index lead to it, so a batch inside a record is never taken for one.
+    /// The position and base offset of the first intact batch past the damaged one. The search
+    /// follows only lengths, checksums and the index, so it never takes a record's contents for a
+    /// batch.
     fn next_intact(&mut self) -> io::Result<Option<(u32, Offset)>> {
         let (from, size) = (self.at.position, self.expected.size);
         let later = entries_within(self.entries, from + 1..size);

@@ -354,7 +354,7 @@ def test_dump_shows_markers_aborted_ranges_and_open_transactions(start_cluster):
         (struct.pack(">hqqqq", 0, entries[0][1], 2, 3, 4), "does not match"),
         (struct.pack(">hqqqq", 0, 4343, 4, 5, 6), "does not match"),
         (b"\1" + sound[1:], "unknown version"),
-        (sound[:-1], "cut short"),
+        (sound[:-1], "is truncated"),
     ]:
         index.write_bytes(damaged)
         dump = penstock("storage", "dump", index)

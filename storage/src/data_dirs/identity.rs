@@ -12,8 +12,8 @@ use crate::disk::Disk;
 
 const FILE: &str = "meta.properties";
 
-/// Names that only Apache Kafka leaves in a directory.
-const KAFKAS_OWN: [&str; 2] = ["__cluster_metadata-0", "bootstrap.checkpoint"];
+/// File names that only Apache Kafka creates in a data directory.
+const KAFKA_ONLY_NAMES: [&str; 2] = ["__cluster_metadata-0", "bootstrap.checkpoint"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Identity {
@@ -33,13 +33,14 @@ impl Identity {
     }
 }
 
-/// Kafka takes any text as a cluster id, and many set-ups use a name rather than a UUID.
+/// Accepts any printable id, since Kafka does and many deployments use a name instead of a UUID.
 pub(super) fn check_cluster_id(id: &str) -> Result<()> {
     let is_plain = (1..=255).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_graphic());
     if is_plain { Ok(()) } else { Err(DataDirError::BadClusterId(id.into())) }
 }
 
-/// Whose `dir` is, or `None` if it is missing or empty. Any of `all_dirs` may lie inside it.
+/// Reads the identity of `dir`, or returns `None` if `dir` is missing or empty. Any of `all_dirs`
+/// may be nested inside `dir`.
 pub(super) fn inspect(
     disk: &dyn Disk,
     dir: &Path,
@@ -50,13 +51,13 @@ pub(super) fn inspect(
         other => other?,
     };
     let written_by_kafka = || Err(DataDirError::WrittenByKafka { path: dir.into() });
-    if names.iter().any(|name| KAFKAS_OWN.contains(&name.as_str())) {
+    if names.iter().any(|name| KAFKA_ONLY_NAMES.contains(&name.as_str())) {
         return written_by_kafka();
     }
     let Some(file) = VersionedFile::read(disk, dir.join(FILE))? else {
         let is_expected = |name: &String| {
             let stem = name.strip_suffix(".tmp").unwrap_or(name);
-            ["lost+found", lock::FILE, voters::FILE, super::seed::FILE, FILE].contains(&stem)
+            ["lost+found", lock::FILE, voters::FILE, super::credentials::FILE, FILE].contains(&stem)
                 || all_dirs.iter().any(|other| other.starts_with(dir.join(name)))
         };
         return match names.into_iter().find(|name| !is_expected(name)) {
@@ -64,7 +65,7 @@ pub(super) fn inspect(
             None => Ok(None),
         };
     };
-    // Version 0 is that of a broker run with ZooKeeper.
+    // Kafka writes version 0 when it runs with ZooKeeper.
     if file.get::<u32>("version")? == 0 {
         return written_by_kafka();
     }

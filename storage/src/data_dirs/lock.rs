@@ -1,4 +1,4 @@
-//! Keeps a second process out of a directory. The kernel drops the lock when its holder dies.
+//! Keeps a second process out of a directory. The kernel releases the lock when the process dies.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -9,7 +9,7 @@ use crate::disk::{Access, Disk, File};
 
 pub(super) const FILE: &str = ".lock";
 
-/// Makes the directory if need be, and locks it until the returned file is closed.
+/// Creates the directory if needed, and locks it until the returned file is closed.
 pub(super) fn acquire(disk: &dyn Disk, dir: &Path) -> Result<File> {
     disk.create_dir(dir)?;
     let path = dir.join(FILE);
@@ -28,7 +28,8 @@ pub(super) fn acquire(disk: &dyn Disk, dir: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// An old lock file opens even where no new file can be made. A full disk must not stop a start.
+/// Checks that files can be created in `dir`, since an existing lock file opens even if they
+/// cannot. A full disk passes, because it must not prevent a start.
 fn check_writable(disk: &dyn Disk, dir: &Path) -> Result<()> {
     let probe = dir.join(FILE).with_added_extension("tmp");
     let outcome = disk.open(&probe, Access::Create).and_then(|_| disk.remove(&probe));

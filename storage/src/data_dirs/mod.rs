@@ -1,11 +1,11 @@
 //! Formats, checks and locks a node's data directories.
 //!
-//! Every directory is looked at before any is written to, so one that is refused stays untouched.
+//! All directories are checked before any is written to, so a rejected directory stays untouched.
 
+mod credentials;
 mod error;
 mod identity;
 mod lock;
-mod seed;
 #[cfg(test)]
 mod tests;
 mod voters;
@@ -24,15 +24,15 @@ use crate::disk::{Disk, File, parent};
 
 type Result<T> = std::result::Result<T, DataDirError>;
 
-/// The directories of a starting node. They stay locked until this is dropped.
+/// The directories of a starting node, which stay locked until this value is dropped.
 #[derive(Debug)]
 pub struct DataDirs {
     pub cluster_id: String,
-    /// In the order of `log.dirs`.
+    /// The log directories, in the order of `log.dirs`.
     pub log_dirs: Vec<DataDir>,
-    /// It may also be one of `log_dirs`.
+    /// The metadata directory, which may also be one of `log_dirs`.
     pub metadata_dir: DataDir,
-    /// In order of id. Empty when only `controller.quorum.bootstrap.servers` leads to them.
+    /// The voters in order of id. Empty if only `controller.quorum.bootstrap.servers` is set.
     pub voters: Voters,
     /// The credentials that a new cluster starts with.
     pub seed: Vec<Change>,
@@ -50,13 +50,13 @@ pub struct DataDir {
 #[derive(Clone, Debug)]
 pub struct FormatOptions {
     pub cluster_id: String,
-    /// Pass over directories that are already this node's, rather than fail.
+    /// Whether to skip directories that are already formatted for this node, instead of failing.
     pub ignore_formatted: bool,
     pub initial_voters: InitialVoters,
     pub seed: Vec<Change>,
 }
 
-/// Formats the node's directories, and returns those that it wrote to.
+/// Formats the node's directories, and returns the paths of the newly formatted ones.
 pub fn format(
     disk: &dyn Disk,
     config: &NodeConfig,
@@ -64,21 +64,22 @@ pub fn format(
     rng: &mut fastrand::Rng,
 ) -> Result<Vec<PathBuf>> {
     let quorum = options.initial_voters.resolve(config)?;
-    let (mut survey, _locks) = Survey::locked(disk, config, Some(&options.cluster_id), |survey| {
-        match survey.dirs.iter().find(|(_, identity)| identity.is_some()) {
+    let (mut scan, _locks) = FormatScan::locked(disk, config, Some(&options.cluster_id), |scan| {
+        match scan.dirs.iter().find(|(_, identity)| identity.is_some()) {
             Some((path, _)) if !options.ignore_formatted => {
                 Err(DataDirError::AlreadyFormatted { path: path.clone() })
             }
             _ => Ok(()),
         }
     })?;
-    survey.format_empty(disk, config, &options.cluster_id, (&quorum, &options.seed), rng)
+    scan.format_empty(disk, config, &options.cluster_id, (&quorum, &options.seed), rng)
 }
 
 /// Checks and locks the directories for a starting node.
 ///
-/// Empty ones are formatted if `cluster_id` is given, or if the node has no settings file and is a
-/// cluster by itself, so that an id made up here cannot disagree with another node's.
+/// Empty directories are formatted if `cluster_id` is given. They are also formatted if the node is
+/// a cluster by itself and has no settings file, since a generated id then cannot conflict with
+/// another node's.
 pub fn open(
     disk: &dyn Disk,
     config: &NodeConfig,
@@ -87,10 +88,10 @@ pub fn open(
 ) -> Result<DataDirs> {
     let only_voter = matches!(config.voters[..], [(id, _)] if id == config.node_id);
     let may_invent_id = config.is_alone_by_default() || !config.has_file && only_voter;
-    let (mut survey, locks) = Survey::locked(disk, config, cluster_id, |survey| {
-        match survey.dirs.iter().find(|(_, identity)| identity.is_none()) {
+    let (mut scan, locks) = FormatScan::locked(disk, config, cluster_id, |scan| {
+        match scan.dirs.iter().find(|(_, identity)| identity.is_none()) {
             Some((path, _)) if cluster_id.is_none() && !may_invent_id => {
-                Err(survey.unformatted(path, config))
+                Err(scan.unformatted(path, config))
             }
             Some((path, _)) if *path == config.metadata_log_dir => {
                 InitialVoters::FromSettings.resolve(config).map(drop)
@@ -98,61 +99,61 @@ pub fn open(
             _ => Ok(()),
         }
     })?;
-    let cluster_id = survey.cluster_id.clone().unwrap_or_else(|| Uuid::random(rng).to_string());
+    let cluster_id = scan.cluster_id.clone().unwrap_or_else(|| Uuid::random(rng).to_string());
     let formatted =
-        survey.format_empty(disk, config, &cluster_id, (&Default::default(), &[]), rng)?;
+        scan.format_empty(disk, config, &cluster_id, (&Default::default(), &[]), rng)?;
     Ok(DataDirs {
         cluster_id,
-        log_dirs: config.log_dirs.iter().map(|path| survey.formatted(path)).collect(),
-        metadata_dir: survey.formatted(&config.metadata_log_dir),
-        voters: voters::in_force(disk, config)?,
-        seed: seed::read(disk, &config.metadata_log_dir)?,
+        log_dirs: config.log_dirs.iter().map(|path| scan.formatted(path)).collect(),
+        metadata_dir: scan.formatted(&config.metadata_log_dir),
+        voters: voters::effective(disk, config)?,
+        seed: credentials::read(disk, &config.metadata_log_dir)?,
         formatted,
         _locks: locks,
     })
 }
 
-/// What a node's directories hold, all of it known to be this node's.
-struct Survey {
-    /// The metadata directory first. An empty one has no identity.
+/// The identities found in a node's directories, each checked to belong to this node.
+struct FormatScan {
+    /// Each directory with its identity, or `None` if it is empty. The metadata directory is first.
     dirs: Vec<(PathBuf, Option<Identity>)>,
     cluster_id: Option<String>,
 }
 
-impl Survey {
-    /// Locking writes a file, so `vet` judges the directories before it, and again after it in
-    /// case another process got in between.
+impl FormatScan {
+    /// Scans and locks the directories. Locking writes a file, so `validate` runs before locking.
+    /// It runs again afterwards, in case another process changed a directory in between.
     fn locked(
         disk: &dyn Disk,
         config: &NodeConfig,
         cluster_id: Option<&str>,
-        vet: impl Fn(&Self) -> Result<()>,
+        validate: impl Fn(&Self) -> Result<()>,
     ) -> Result<(Self, Vec<File>)> {
         cluster_id.map_or(Ok(()), identity::check_cluster_id)?;
         let before = Self::take(disk, config, cluster_id)?;
-        vet(&before)?;
+        validate(&before)?;
         let locks = before.dirs.iter().map(|(path, _)| lock::acquire(disk, path));
         let locks = locks.collect::<Result<_>>()?;
-        let survey = Self::take(disk, config, cluster_id)?;
-        vet(&survey)?;
-        Ok((survey, locks))
+        let scan = Self::take(disk, config, cluster_id)?;
+        validate(&scan)?;
+        Ok((scan, locks))
     }
 
     fn take(disk: &dyn Disk, config: &NodeConfig, cluster_id: Option<&str>) -> Result<Self> {
         let mut paths = vec![&config.metadata_log_dir];
         paths.extend(config.log_dirs.iter().filter(|&dir| *dir != config.metadata_log_dir));
-        let mut survey = Self { dirs: Vec::new(), cluster_id: cluster_id.map(String::from) };
+        let mut scan = Self { dirs: Vec::new(), cluster_id: cluster_id.map(String::from) };
         for &path in &paths {
             let identity = identity::inspect(disk, path, &paths)?;
             if let Some(identity) = &identity {
-                survey.admit(path, identity, config)?;
+                scan.check_identity(path, identity, config)?;
             }
-            survey.dirs.push((path.clone(), identity));
+            scan.dirs.push((path.clone(), identity));
         }
-        Ok(survey)
+        Ok(scan)
     }
 
-    fn admit(&mut self, path: &Path, found: &Identity, config: &NodeConfig) -> Result<()> {
+    fn check_identity(&mut self, path: &Path, found: &Identity, config: &NodeConfig) -> Result<()> {
         let path = path.to_path_buf();
         let expected = self.cluster_id.get_or_insert_with(|| found.cluster_id.clone());
         if found.cluster_id != *expected {
@@ -180,7 +181,8 @@ impl Survey {
         DataDirError::Unformatted { path: path.into(), arguments }
     }
 
-    /// A directory's identity is written last, so a crash leaves it either formatted or empty.
+    /// Formats the empty directories. Each identity is written last, so a crash leaves a directory
+    /// either formatted or empty.
     fn format_empty(
         &mut self,
         disk: &dyn Disk,
@@ -194,7 +196,7 @@ impl Survey {
             let mut directory_id = Uuid::random(rng);
             if *path == config.metadata_log_dir {
                 voters::store(disk, path, &quorum.voters)?;
-                seed::store(disk, path, seed)?;
+                credentials::store(disk, path, seed)?;
                 directory_id = quorum.own_directory_id.unwrap_or(directory_id);
             }
             sync_ancestors(disk, path)?;
@@ -214,11 +216,11 @@ impl Survey {
     }
 }
 
-/// Makes the names that lead to a new directory durable.
+/// Syncs the ancestors of a new directory, so that its path survives a power loss.
 fn sync_ancestors(disk: &dyn Disk, dir: &Path) -> Result<()> {
     for name in dir.ancestors().filter(|path| path.file_name().is_some()) {
         match disk.sync_dir(parent(name)).map_err(DataDirError::from) {
-            // One that this user may not read was not made by this user.
+            // This user did not create an ancestor that it cannot read, so no sync is needed.
             Err(DataDirError::NoAccess { .. }) => break,
             other => other?,
         }

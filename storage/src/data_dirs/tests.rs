@@ -154,7 +154,7 @@ fn a_foreign_directory_is_refused_and_nothing_is_written() {
 }
 
 #[test]
-fn a_format_cut_short_by_power_loss_can_be_run_again() {
+fn a_format_interrupted_by_power_loss_can_be_run_again() {
     let config = from_file(DYNAMIC);
     let initial_voters = InitialVoters::Standalone;
     let options = FormatOptions {

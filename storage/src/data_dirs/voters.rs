@@ -14,16 +14,16 @@ pub(super) const FILE: &str = "initial-voters.properties";
 
 pub type Voters = Vec<(NodeId, Endpoint)>;
 
-/// How the one who formats a node names the first controllers.
+/// Where formatting takes the initial voters from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum InitialVoters {
-    /// By `controller.quorum.voters`.
+    /// The voters are those of `controller.quorum.voters`.
     FromSettings,
-    /// This node alone.
+    /// This node is the only voter.
     Standalone,
-    /// As `ID@HOST:PORT:DIRECTORY_ID,...`. The directory ids may be left out.
+    /// The voters are listed as `ID@HOST:PORT:DIRECTORY_ID,...`. The directory ids are optional.
     Listed(String),
-    /// Not at all: the node finds a quorum that already runs.
+    /// No voters are recorded, and the node discovers a quorum that is already running.
     None,
 }
 
@@ -72,7 +72,8 @@ impl InitialVoters {
     }
 }
 
-/// A node with no controller listener is never called by another, so any address of its own does.
+/// Returns this node as the only voter. A node without a controller listener gets no connections
+/// from other nodes, so any of its addresses will do.
 fn alone(config: &NodeConfig) -> Voters {
     let listener = config.listeners.iter().min_by_key(|listener| !listener.is_controller);
     listener.map(|listener| (config.node_id, listener.advertised.clone())).into_iter().collect()
@@ -100,15 +101,15 @@ fn parse_listed(text: &str, own: NodeId) -> Result<Quorum> {
 pub(super) fn store(disk: &dyn Disk, dir: &Path, voters: &Voters) -> Result<()> {
     let path = dir.join(FILE);
     if voters.is_empty() {
-        // An interrupted format may have left one.
+        // An interrupted format may have left the file behind.
         return Ok(disk.remove(&path)?);
     }
     let list: Vec<_> = voters.iter().map(|(id, endpoint)| format!("{id}@{endpoint}")).collect();
     Ok(disk.replace(&path, format!("version=1\nvoters={}\n", list.join(",")).as_bytes())?)
 }
 
-/// The voters from the settings, else those stored by formatting, else this node by default.
-pub(super) fn in_force(disk: &dyn Disk, config: &NodeConfig) -> Result<Voters> {
+/// Returns the voters from the settings, or else from formatting, or else this node by default.
+pub(super) fn effective(disk: &dyn Disk, config: &NodeConfig) -> Result<Voters> {
     if !config.voters.is_empty() {
         return Ok(config.voters.clone());
     }

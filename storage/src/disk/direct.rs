@@ -10,13 +10,13 @@ const ALIGNMENT: usize = 4096;
 
 pub(super) fn open(path: &Path) -> io::Result<File> {
     match OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path) {
-        // A filesystem that has no direct reads answers so, as does a directory.
+        // `EINVAL` means that the filesystem has no direct I/O, or that the path is a directory.
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => File::open(path),
         other => other,
     }
 }
 
-/// The kernel first writes out any dirty pages in the range.
+/// Fills `buffer` from the device. The kernel first writes out any dirty pages in the range.
 pub(super) fn read(file: &File, buffer: &mut [u8], position: u64) -> io::Result<()> {
     let skipped = position as usize % ALIGNMENT;
     let (start, needed) = (position - skipped as u64, skipped + buffer.len());
@@ -29,7 +29,7 @@ pub(super) fn read(file: &File, buffer: &mut [u8], position: u64) -> io::Result<
             Ok(read) if read > 0 && (read % ALIGNMENT == 0 || filled + read >= needed) => {
                 filled += read;
             }
-            // Only the file's end stops a read within a block.
+            // A direct read stops within a block only at the end of the file.
             Ok(_) => return Err(ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(error),

@@ -1,4 +1,4 @@
-//! A disk in memory for tests and the simulator. It knows what was synced, and can lose the rest.
+//! An in-memory disk for tests and the simulator, which can lose whatever was not synced.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -9,28 +9,28 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rangemap::RangeSet;
 
-use super::{Access, Disk, DiskFile, File, Space};
+use super::{Access, Disk, DiskFile, File, SECTOR_BYTES, Space};
 use crate::{AtPath, Result};
 
-/// A hole ends with a sector, and starts wherever that sector's last write to the device ended. One
-/// of a few bytes could change a batch's leader epoch, which no checksum covers, and nothing else.
+/// The smallest hole that a power loss leaves. A hole starts where a sector's last write to the
+/// device ended, and ends with a sector. A hole of only a few bytes could change just a batch's
+/// leader epoch, which no checksum covers.
 const MIN_HOLE_BYTES: usize = 32;
-const SECTOR_BYTES: usize = 512;
 
-/// Clones share one disk.
+/// An in-memory disk. Clones share the same files.
 #[derive(Clone, Debug)]
 pub struct MemoryDisk(Arc<Mutex<State>>);
 
 #[derive(Clone, Debug, Default)]
 struct State {
-    /// Nothing is ever freed, so unlinked files stay readable.
+    /// The contents of every file. None is ever freed, so unlinked files stay readable.
     files: Vec<Contents>,
-    /// The root comes first.
+    /// Every directory, starting with the root.
     dirs: Vec<Directory>,
-    /// How many more changes succeed.
+    /// How many more changes succeed, or `None` for no limit.
     changes_left: Option<u64>,
     cold: bool,
-    /// Whether a read that must not wait gets evicted bytes from the device anyway.
+    /// Whether a non-blocking read of evicted bytes gets them from the device instead of failing.
     answers_at_once: bool,
     device_reads: u64,
     /// Whether the next sync that has bytes to write fails.
@@ -47,13 +47,13 @@ enum Inode {
 struct Contents {
     current: Vec<u8>,
     synced: Vec<u8>,
-    /// The two agree on this many leading bytes.
+    /// How many leading bytes `current` and `synced` have in common.
     agreed: usize,
-    /// Where the device holds another byte than the page cache does, and that byte.
+    /// The bytes, by position, where the device differs from the page cache.
     on_device: BTreeMap<usize, u8>,
     /// Bytes that are not in the page cache.
     evicted: RangeSet<usize>,
-    /// Whether its page cache has been used since the last [`MemoryDisk::evict_idle`].
+    /// Whether the file's cached pages have been used since the last [`MemoryDisk::evict_idle`].
     is_used: bool,
 }
 
@@ -62,7 +62,7 @@ type Entries = BTreeMap<String, Inode>;
 #[derive(Clone, Debug, Default)]
 struct Directory {
     current: Entries,
-    /// The entries before each change since the last sync. A crash may go back to any of them.
+    /// The entries before each change since the last sync. A crash may revert to any of these sets.
     earlier: Vec<Entries>,
 }
 
@@ -82,28 +82,28 @@ impl Default for MemoryDisk {
 
 impl MemoryDisk {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("no holder panics")
+        self.0.lock().expect("no thread panics with the lock")
     }
 
-    /// An independent copy, with the same data unsynced.
+    /// Returns an independent copy of the disk, with the same data unsynced.
     pub fn fork(&self) -> Self {
         Self(Arc::new(Mutex::new(self.state().clone())))
     }
 
-    /// Lets `changes` more writes, syncs and directory changes succeed, and fails all later ones.
-    /// A failing write leaves its first half behind. `None` mends the disk.
+    /// Lets `changes` more writes, syncs and directory changes succeed, and fails all later ones. A
+    /// failing write stores its first half. `None` stops the failures.
     pub fn fail_after(&self, changes: Option<u64>) {
         self.state().changes_left = changes;
     }
 
-    /// Has the next sync of a file that has unsynced bytes fail, as Linux fails one: the bytes stay
-    /// in the page cache, never reach the device, and are not written by a later sync.
+    /// Fails the next sync of a file with unsynced bytes, the way Linux does: the bytes stay in the
+    /// page cache, never reach the device, and are not written by a later sync.
     pub fn fail_next_sync(&self, fails: bool) {
         self.state().fails_sync = fails;
     }
 
-    /// Flips bits of a synced byte on the device. The page cache keeps the right byte until it is
-    /// evicted. False if there is no such byte.
+    /// Flips bits of a synced byte on the device. The page cache keeps the correct byte until
+    /// eviction. Returns false if there is no such byte.
     pub fn flip(&self, path: &Path, position: usize, mask: u8) -> bool {
         let mut state = self.state();
         let Ok((.., Some(Inode::File(inode)))) = state.entry(path) else { return false };
@@ -123,7 +123,7 @@ impl MemoryDisk {
         }
     }
 
-    /// Whether the page cache of any file that still has a name hides other bytes on the device.
+    /// Whether the page cache differs from the device for any file that is still linked.
     pub fn has_stale_cache(&self) -> bool {
         let state = self.state();
         let mut inodes = state.dirs.iter().flat_map(|dir| dir.current.values());
@@ -131,7 +131,7 @@ impl MemoryDisk {
             .any(|inode| matches!(inode, Inode::File(at) if !state.files[*at].on_device.is_empty()))
     }
 
-    /// A file as the device has it, or will once it is synced. This changes nothing.
+    /// Returns a file's contents as the device has them, or will have them after a sync.
     pub fn on_device(&self, path: &Path) -> Option<Vec<u8>> {
         let state = self.state();
         let Ok((.., Some(Inode::File(inode)))) = state.entry(path) else { return None };
@@ -141,17 +141,17 @@ impl MemoryDisk {
         Some(contents)
     }
 
-    /// While cold, nothing is in the page cache.
+    /// Sets whether the disk behaves as if nothing were in the page cache.
     pub fn set_cold(&self, cold: bool) {
         self.state().cold = cold;
     }
 
-    /// Makes the device answer before a read that must not wait has given up.
+    /// Makes the device answer non-blocking reads before they would fail with `WouldBlock`.
     pub fn answer_at_once(&self) {
         self.state().answers_at_once = true;
     }
 
-    /// Cuts the power. What was synced stays; of the rest, any part may be kept, lost or zeroed.
+    /// Simulates a power loss. Synced data stays, and any other data may be kept, lost or zeroed.
     pub fn lose_power(&self, rng: &mut fastrand::Rng) {
         let mut state = self.state();
         (state.changes_left, state.fails_sync) = (None, false);
@@ -188,26 +188,26 @@ impl Contents {
         self.evicted.extend((!range.is_empty()).then_some(range));
     }
 
-    /// Notes that a range is now in the page cache, and returns the parts that were not.
-    fn bring(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
+    /// Marks a range as cached, and returns the parts that were not cached before.
+    fn mark_cached(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
         self.is_used = true;
         if range.is_empty() || self.evicted.is_empty() {
             return Vec::new();
         }
         let overlapping = self.evicted.overlapping(&range);
-        let brought = overlapping.map(|it| it.start.max(range.start)..it.end.min(range.end));
-        let brought = brought.collect();
+        let loaded_ranges = overlapping.map(|it| it.start.max(range.start)..it.end.min(range.end));
+        let loaded_ranges = loaded_ranges.collect();
         self.evicted.remove(range);
-        brought
+        loaded_ranges
     }
 
-    /// Dirty bytes will be written. Until then, the device keeps what it had.
+    /// Marks a range as dirty. The device keeps its old bytes until the next sync.
     fn dirty(&mut self, range: Range<usize>) {
         self.agreed = self.agreed.min(range.start);
         for (at, byte) in self.on_device.extract_if(range.clone(), |_, _| true) {
             self.synced.get_mut(at).into_iter().for_each(|synced| *synced = byte);
         }
-        self.bring(range);
+        self.mark_cached(range);
     }
 
     fn lose_power(&mut self, rng: &mut fastrand::Rng) {
@@ -375,7 +375,7 @@ impl DiskFile for MemoryFile {
         let file = &mut self.disk.state().files[self.inode];
         let range = position as usize..position as usize + buffer.len();
         buffer.copy_from_slice(file.current.get(range.clone()).ok_or(ErrorKind::UnexpectedEof)?);
-        file.bring(range);
+        file.mark_cached(range);
         Ok(())
     }
 
@@ -415,10 +415,11 @@ impl DiskFile for MemoryFile {
         let is_cold = state.cold && size > 0;
         let (file, wide) =
             (&mut state.files[self.inode], |it: &Range<usize>| it.start as u64..it.end as u64);
-        let brought = file.bring(range.clone());
-        let brought = if is_cold { vec![wide(&range)] } else { brought.iter().map(wide).collect() };
+        let loaded_ranges = file.mark_cached(range.clone());
+        let loaded_ranges =
+            if is_cold { vec![wide(&range)] } else { loaded_ranges.iter().map(wide).collect() };
         let missing = file.evicted.iter().filter(|run| run.start >= range.end).map(wide).collect();
-        Ok(super::Warmed { surveyed: position..file.current.len() as u64, missing, brought })
+        Ok(super::Warmed { checked: position..file.current.len() as u64, missing, loaded_ranges })
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {

@@ -1,8 +1,8 @@
-//! The one interface that all file access passes, so that tests can tear writes, fail them, and
-//! drop what was not synced.
+//! The interface for all file access, which lets tests tear writes, fail them, and drop unsynced
+//! data.
 //!
-//! Every call may block except [`DiskFile::read_cached`] and [`Disk::space`], so shards leave
-//! the rest to helpers.
+//! Every call may block except [`DiskFile::read_cached`] and [`Disk::space`], so shards leave the
+//! other calls to worker threads.
 
 mod direct;
 mod memory;
@@ -22,23 +22,25 @@ pub(crate) use real::{Syncing, is_syncing};
 
 use crate::{AtPath, Result};
 
+pub(crate) const SECTOR_BYTES: usize = 512;
+
 pub type SharedDisk = Arc<dyn Disk>;
 
-/// An open file. It stays readable after it is unlinked.
+/// An open file, which stays readable after it is unlinked.
 pub type File = Arc<dyn DiskFile>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
-    /// Only for [`DiskFile::read_direct`].
+    /// Read with [`DiskFile::read_direct`] only.
     Direct,
     /// Read and write a file that exists.
     Write,
-    /// Read and write, making an empty file if there is none.
+    /// Read and write, creating an empty file if there is none.
     Create,
 }
 
-/// A filesystem's size, and what is left of it for this user.
+/// A filesystem's size, and the free space available to this user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
     pub total_bytes: u64,
@@ -46,35 +48,35 @@ pub struct Space {
 }
 
 impl Space {
-    /// What is kept from producers, so that checkpoints, the Raft log and a restart still work.
+    /// The space that producers may not use, so that checkpoints, the Raft log and restarts work.
     pub fn reserve_bytes(&self) -> u64 {
         (self.total_bytes / 10).min(128 << 20)
     }
 
-    /// What producers may still fill.
+    /// The space that producers may still fill.
     pub fn usable_bytes(&self) -> u64 {
         self.free_bytes.saturating_sub(self.reserve_bytes())
     }
 }
 
-/// What [`DiskFile::warm`] found and did. No range is empty.
+/// The result of [`DiskFile::warm`]. None of the ranges is empty.
 #[derive(Debug, Default)]
 pub struct Warmed {
-    /// The range that was asked for, and some way past it.
-    pub surveyed: Range<u64>,
-    /// The parts of that which are not in the cache yet.
+    /// The range whose residency was checked: the requested range and some bytes past it.
+    pub checked: Range<u64>,
+    /// The parts of `checked` that are not in the page cache yet.
     pub missing: Vec<Range<u64>>,
-    /// The parts that it read from the device, or that the kernel is reading ahead for it.
-    pub brought: Vec<Range<u64>>,
+    /// The parts that the call read from the device, or that the kernel is reading ahead.
+    pub loaded_ranges: Vec<Range<u64>>,
 }
 
 pub trait Disk: Debug + Send + Sync {
     fn open(&self, path: &Path, access: Access) -> Result<File>;
     /// The names in a directory, sorted.
     fn list(&self, dir: &Path) -> Result<Vec<String>>;
-    /// Makes a directory and any parents that it lacks.
+    /// Creates a directory and any missing parents.
     fn create_dir(&self, dir: &Path) -> Result<()>;
-    /// Removes a file, or a directory with all it holds. A missing one is no error.
+    /// Removes a file, or a directory with its contents. A missing path is not an error.
     fn remove(&self, path: &Path) -> Result<()>;
     /// Renames within one directory, replacing a file of that name.
     fn rename(&self, from: &Path, to: &Path) -> Result<()>;
@@ -83,10 +85,10 @@ pub trait Disk: Debug + Send + Sync {
     /// Makes everything durable on the filesystem that holds `dir`.
     fn sync_filesystem(&self, dir: &Path) -> Result<()>;
 
-    /// Of the filesystem that holds `dir`.
+    /// Measures the filesystem that holds `dir`.
     fn space(&self, dir: &Path) -> Result<Space>;
 
-    /// A whole file, or `None` if there is none.
+    /// Reads a whole file, or returns `None` if the file does not exist.
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         let file = match self.open(path, Access::Read) {
             Err(error) if error.is_not_found() => return Ok(None),
@@ -109,9 +111,9 @@ pub trait Disk: Debug + Send + Sync {
 
     /// Sets a file's contents durably. A crash leaves the old contents or the new.
     fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
-        let draft = path.with_added_extension("tmp");
-        self.write(&draft, contents)?.sync().synced(&draft)?;
-        self.rename(&draft, path)?;
+        let temporary = path.with_added_extension("tmp");
+        self.write(&temporary, contents)?.sync().synced(&temporary)?;
+        self.rename(&temporary, path)?;
         self.sync_dir(parent(path))
     }
 }
@@ -120,13 +122,14 @@ pub trait DiskFile: Debug + Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Fills `buffer`, or fails with `UnexpectedEof`.
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
-    /// As [`read_at`](Self::read_at), but fails with `WouldBlock` rather than wait for the device.
-    /// The kernel starts to read a missing page all the same, and returns it if the device answers
-    /// before the thread runs again. Only [`device_reads`](Self::device_reads) shows that.
+    /// Reads like [`read_at`](Self::read_at), but fails with `WouldBlock` instead of waiting for
+    /// the device. The kernel still starts to read a missing page, and returns the page if the
+    /// device answers before the thread runs again. Only [`device_reads`](Self::device_reads)
+    /// reveals that case.
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// A counter that rises whenever the calling thread starts a read from a device.
     fn device_reads(&self) -> u64;
-    /// As [`read_at`](Self::read_at), but from the device, leaving the page cache as it is.
+    /// Reads like [`read_at`](Self::read_at), but from the device, bypassing the page cache.
     fn read_direct(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Returns once the range is in the page cache.
     fn warm(&self, position: u64, size: usize) -> io::Result<Warmed>;
@@ -134,7 +137,7 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Drops a range's clean pages from the cache.
     fn evict(&self, _: Range<u64>) {}
 
-    /// Keeps the kernel from reading ahead of any call but [`warm`](Self::warm). This never blocks.
+    /// Disables kernel read-ahead for every call but [`warm`](Self::warm). Never blocks.
     fn stop_read_ahead(&self) {}
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
     fn set_size(&self, size: u64) -> io::Result<()>;
@@ -142,9 +145,9 @@ pub trait DiskFile: Debug + Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Starts writing a range to the device. Any error is left for the next sync to report.
     fn start_writeback(&self, _: Range<u64>) {}
-    /// Sets blocks aside past the file's end, where that makes appends cheaper and space is ample.
+    /// Preallocates blocks past the file's end, if that makes appends cheaper and space is ample.
     fn allocate(&self, _: Range<u64>) {}
-    /// For the ring and `sendfile`. Only files on a real disk have one.
+    /// The descriptor for io_uring and `sendfile`. Only files on a real disk have one.
     fn descriptor(&self) -> Option<RawFd>;
 }
 

@@ -21,7 +21,7 @@ pub struct RealDisk;
 
 static SYNCS: AtomicUsize = AtomicUsize::new(0);
 
-/// Counts as a sync in progress until it is dropped.
+/// A guard that counts as a sync in progress until it is dropped.
 pub(crate) struct Syncing(());
 
 impl Syncing {
@@ -37,7 +37,7 @@ impl Drop for Syncing {
     }
 }
 
-/// Whether this process waits for a sync, behind which a write could have to wait too.
+/// Whether this process has a sync in progress, which could block a write.
 pub(crate) fn is_syncing() -> bool {
     SYNCS.load(Relaxed) > 0
 }
@@ -90,7 +90,7 @@ impl Disk for RealDisk {
 
     fn space(&self, dir: &Path) -> Result<Space> {
         let stats = nix::sys::statvfs::statvfs(dir).map_err(io::Error::from).at("measure", dir)?;
-        // Some filesystems have no size to tell.
+        // Some filesystems report no size, and count as unlimited.
         let bytes = |blocks: u64| match stats.blocks() {
             0 => i64::MAX as u64,
             _ => blocks.saturating_mul(stats.fragment_size()),
@@ -118,7 +118,7 @@ impl DiskFile for fs::File {
             unsafe { libc::preadv2(self.as_raw_fd(), &target, 1, position as _, libc::RWF_NOWAIT) };
         match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
             Ok(read) if read == buffer.len() => Ok(()),
-            // Only the first pages were cached, or the file is short: a blocking read tells which.
+            // Only the first pages were cached, or the file is short. A blocking read tells which.
             Ok(_) => Err(ErrorKind::WouldBlock.into()),
             // Some filesystems, tmpfs among them, cannot say whether a read would wait.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
@@ -142,7 +142,7 @@ impl DiskFile for fs::File {
 
     fn evict(&self, range: Range<u64>) {
         let (start, size) = (range.start as i64, (range.end - range.start) as i64);
-        // Like the next, it is only advice.
+        // The call is only a hint, so its failure is harmless.
         let _ = posix_fadvise(self, start, size, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
     }
 
@@ -171,8 +171,8 @@ impl DiskFile for fs::File {
         };
     }
 
-    /// Left to itself, ext4 reserves each block as it is written, and finds it a place during
-    /// writeback, under a lock that appends need.
+    /// Preallocates on ext4 only. Otherwise ext4 reserves each block as it is written and places
+    /// the block during writeback, under a lock that appends need.
     fn allocate(&self, range: Range<u64>) {
         const AMPLE_BYTES: u64 = 2 << 30;
         let Ok(stats) = statfs::fstatfs(self) else { return };
@@ -180,7 +180,7 @@ impl DiskFile for fs::File {
         let is_ample = free > stats.blocks() / 10 && free.saturating_mul(block) > AMPLE_BYTES;
         if stats.filesystem_type() == statfs::EXT4_SUPER_MAGIC && is_ample {
             let (start, size) = (range.start as i64, (range.end - range.start) as i64);
-            // Without it the appends find their own blocks, and report any lack of them.
+            // If preallocation fails, appends allocate their own blocks and report a full disk.
             let _ = fallocate(self, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, size);
         }
     }

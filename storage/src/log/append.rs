@@ -1,4 +1,4 @@
-//! Appending: batches are staged into one [`Write`], which counts only once it has completed.
+//! Appends to a log. Batches are staged into one [`Write`], and are visible once it completes.
 
 use std::io;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::producers::Undo;
 use crate::segment::{self, Summary};
 use crate::{AtPath, Result};
 
-/// Each batch takes two of the 1024 iovecs that one write may have.
+/// The most batches in a write. Each batch takes two of the 1024 iovecs that a write may have.
 const MAX_BATCHES: usize = 512;
 
 const RECENT_BATCHES: usize = 32;
@@ -25,11 +25,11 @@ pub struct Write {
     pub(crate) file: File,
     pub(crate) position: u64,
     pub(crate) batches: Vec<Batch>,
-    /// The write is complete only after an fdatasync.
+    /// Whether the write completes only after an fdatasync.
     pub(crate) sync: bool,
-    /// Earlier bytes whose writeback is to be started, without waiting for it.
+    /// Earlier bytes whose writeback should be started in the background.
     pub(crate) writeback: Option<Range<u64>>,
-    /// Later bytes whose blocks are to be allocated, likewise.
+    /// Later bytes whose blocks should be preallocated in the background.
     pub(crate) allocation: Option<Range<u64>>,
 }
 
@@ -40,14 +40,14 @@ pub enum WriteError {
 }
 
 impl Write {
-    /// Work for a helper, since a busy device makes it wait. On the ring it would take up the
-    /// kernel workers that appends need.
+    /// Takes the job that starts writeback, for a worker thread. A busy device blocks the job, so
+    /// on the ring it would occupy the kernel workers that appends need.
     pub fn take_writeback(&mut self) -> Option<impl FnOnce() + Send + use<>> {
         let (range, file) = (self.writeback.take()?, self.file.clone());
         Some(move || file.start_writeback(range))
     }
 
-    /// Work for another helper, which must not queue behind writeback.
+    /// Takes the job that preallocates blocks, for a worker thread that does no writeback.
     pub fn take_allocation(&mut self) -> Option<impl FnOnce() + Send + use<>> {
         let (range, file) = (self.allocation.take()?, self.file.clone());
         Some(move || file.allocate(range))
@@ -57,7 +57,7 @@ impl Write {
         self.batches.iter().map(Batch::size).sum()
     }
 
-    /// Its bytes, in order.
+    /// The bytes to write, in order.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
         self.batches.iter().flat_map(|batch| [batch.header.as_bytes(), &batch.records])
     }
@@ -66,7 +66,7 @@ impl Write {
         self.file.descriptor().expect("only real files meet the kernel")
     }
 
-    /// Does on the calling thread what the ring does for a shard.
+    /// Performs the write on the calling thread, as the ring does for a shard.
     pub fn run(&self) -> std::result::Result<(), WriteError> {
         let bytes: Vec<u8> = self.batches.iter().flat_map(Batch::to_vec).collect();
         self.file.write_at(&bytes, self.position).map_err(WriteError::Write)?;
@@ -76,12 +76,12 @@ impl Write {
 
 #[derive(Debug)]
 pub(super) struct InFlight {
-    /// The active segment as it will be.
+    /// The active segment's summary once the write has completed.
     summary: Summary,
     undo: Vec<Undo>,
     batches: Vec<Batch>,
     interval_bytes: u32,
-    /// When its last batch was staged.
+    /// When the write's last batch was staged.
     wall_ms: i64,
 }
 
@@ -90,12 +90,13 @@ impl Log {
         self.in_flight.is_some()
     }
 
-    /// Where the next staged batch starts, or later if it is a copy from a compacted log.
+    /// The offset of the next batch to be staged. A batch replicated from a compacted log may start
+    /// later.
     pub fn assigned_end(&self) -> Offset {
         self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
     }
 
-    /// Whether a batch may join those staged so far, in the active segment.
+    /// Whether a batch fits in the active segment and in the write that is being staged.
     pub fn has_room(&self, header: &Header, config: &TopicConfig, wall_ms: i64) -> bool {
         let staged = self.in_flight.as_ref();
         let summary = staged.map_or(&self.active().summary, |write| &write.summary);
@@ -126,8 +127,8 @@ impl Log {
         })
     }
 
-    /// Closes the staged batches into a write, which syncs if `flush` or `flush.messages` says so.
-    /// `None` means that there is nothing to write or to sync.
+    /// Turns the staged batches into a write, which syncs if `flush` or `flush.messages` says so.
+    /// Returns `None` if there is nothing to write or to sync.
     pub fn begin_write(&mut self, config: &TopicConfig, flush: bool) -> Option<Write> {
         let unsynced = self.assigned_end() - self.synced_end;
         let sync = unsynced > 0 && (flush || unsynced >= config.flush_messages);
@@ -138,15 +139,15 @@ impl Log {
         let (batches, end, wall_ms) =
             (std::mem::take(&mut staged.batches), staged.summary.size, staged.wall_ms);
         let position = self.active().summary.size;
-        let writeback = self.pace.writeback(position);
+        let writeback = self.writeback.take_due(position);
         let allocation = (end > position)
-            .then(|| self.pace.allocation(end, config.segment_bytes, wall_ms))
+            .then(|| self.writeback.allocation(end, config.segment_bytes, wall_ms))
             .flatten();
         let file = self.active().file.clone().expect("the log was prepared");
         Some(Write { file, position: position.into(), batches, sync, writeback, allocation })
     }
 
-    /// Makes a completed write visible, or takes back a failed one's offsets and producer state.
+    /// Makes a completed write visible, or rolls back a failed write's offsets and producer state.
     pub fn end_write(
         &mut self,
         write: Write,
@@ -175,10 +176,10 @@ impl Log {
                 self.epochs.add(header.leader_epoch(), header.base_offset());
         }
         active.used = true;
-        active.warmth.wrote(write.position as u32..active.summary.size, staged.wall_ms);
+        active.cache_hints.wrote(write.position as u32..active.summary.size, staged.wall_ms);
         let (offset, position) = (active.summary.end, active.summary.size);
         if !write.batches.is_empty() {
-            active.milestones.pass(Sample { offset, position, wall_ms: staged.wall_ms });
+            active.milestones.add(Sample { offset, position, wall_ms: staged.wall_ms });
         }
         if write.sync {
             self.synced_end = self.end();

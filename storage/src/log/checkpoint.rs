@@ -1,5 +1,5 @@
-//! The checkpoint: all that a log knows at its recovery point, in one file that is replaced whole.
-//! It takes its place only after everything below that point is durable.
+//! Writes a log's checkpoint: all of its state at the recovery point, in one file. The file is
+//! replaced atomically, and only after everything below the recovery point is durable.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,16 +9,16 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::Log;
-use super::compaction::{Progress, draft_path};
+use super::checkpoint_format::{FILE_NAME, Integrity, StoredCheckpoint};
+use super::compaction::{Progress, cleaned_path};
 use super::prepare::sync_segments;
-use super::stored::{FILE_NAME, Integrity, Stored};
 use super::txn_index::TxnIndex;
 use crate::disk::{Disk, SharedDisk, parent};
-use crate::index::{Fingerprint, Tails};
+use crate::index::{IndexChecksums, IndexTails};
 use crate::{Result, partition_dir, segment};
 
-const DRAFT_NAME: &str = "penstock.checkpoint.tmp";
-/// From this many logs on, syncing their whole filesystem twice is quicker than syncing each.
+const TEMPORARY_NAME: &str = "penstock.checkpoint.tmp";
+/// From this many logs on, syncing their whole filesystem twice is quicker than syncing each log.
 const SYNC_TOGETHER: usize = 32;
 
 #[derive(Debug)]
@@ -26,20 +26,21 @@ pub struct Checkpoint {
     disk: SharedDisk,
     dir: Arc<Path>,
     contents: Vec<u8>,
-    tails: Vec<(Offset, Tails)>,
+    tails: Vec<(Offset, IndexTails)>,
     unsynced_segments: Vec<Offset>,
     is_first: bool,
-    /// What is to be done once it is in place: a draft to rename, and segments to remove.
+    /// The cleaned segment to rename once the checkpoint is durable. The `obsolete` segments are
+    /// removed at the same point.
     swap: Option<Offset>,
     obsolete: Vec<Offset>,
-    /// Files of kept bytes that lie below the log's start.
+    /// The `.kept` files that lie below the log start offset.
     expired: Vec<PathBuf>,
     outcome: Checkpointed,
 }
 
-/// How far a checkpoint has the log.
+/// The offsets and counters that a checkpoint covers. A change to any calls for a new checkpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Marks {
+pub(super) struct CheckpointState {
     pub start: Offset,
     pub recovery_point: Offset,
     pub high_watermark: Offset,
@@ -50,30 +51,31 @@ pub(super) struct Marks {
 
 #[derive(Debug)]
 pub struct Checkpointed {
-    marks: Marks,
+    state: CheckpointState,
     layout: u64,
     removed: usize,
-    named: Offset,
-    fingerprints: Vec<(Offset, Fingerprint)>,
+    dir_synced_to: Offset,
+    index_checksums: Vec<(Offset, IndexChecksums)>,
     txn_indexes: Vec<TxnIndex>,
 }
 
 impl Log {
-    /// Where the epochs end in what a log had synced, which is known even if it will not open.
+    /// Reads each epoch's end offset from a log's checkpoint, which works even if the log cannot be
+    /// opened.
     pub fn stored_ends(disk: &dyn Disk, dir: &Path) -> Option<Vec<(LeaderEpoch, Offset)>> {
-        Stored::read(disk, dir)
+        StoredCheckpoint::read(disk, dir)
             .ok()?
             .map(|stored| stored.epochs.ends(stored.recovery_point).collect())
     }
 
     pub fn needs_checkpoint(&self, high_watermark: Offset) -> bool {
         let unstored = |base: &Offset| self.segments[self.segment_at(*base)].has_unstored_entries();
-        self.checkpointed != self.marks(high_watermark)
+        self.checkpointed != self.state(high_watermark)
             || !self.obsolete.is_empty()
             || self.held.iter().any(unstored)
     }
 
-    /// Whether records or files wait for a checkpoint to be gone for good.
+    /// Whether a deletion, a segment swap or a change to `gaps_below` is waiting for a checkpoint.
     pub fn needs_checkpoint_soon(&self) -> bool {
         self.checkpointed.start != self.start
             || self.checkpointed.gaps_below != self.gaps_below
@@ -81,9 +83,9 @@ impl Log {
             || !self.obsolete.is_empty()
     }
 
-    fn marks(&self, high_watermark: Offset) -> Marks {
+    fn state(&self, high_watermark: Offset) -> CheckpointState {
         let high_watermark = high_watermark.max(self.checkpointed.high_watermark).max(self.start);
-        Marks {
+        CheckpointState {
             start: self.start,
             recovery_point: self.end(),
             high_watermark: high_watermark.min(self.end()),
@@ -93,11 +95,11 @@ impl Log {
         }
     }
 
-    /// A checkpoint at the written end. Appends may go on while it runs, but none may be in
-    /// flight now, and no other checkpoint may be out.
+    /// Starts a checkpoint at the log end offset. No append and no other checkpoint may be in
+    /// flight now, but appends may continue while the checkpoint runs.
     pub fn checkpoint(&self, high_watermark: Offset) -> Checkpoint {
         assert!(self.in_flight.is_none(), "producer state is at the written end");
-        let (mut segments, mut tails, mut fingerprints) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut segments, mut tails, mut index_checksums) = (Vec::new(), Vec::new(), Vec::new());
         let mut scrubbed_ms = Vec::new();
         for segment in self.segments.iter().filter(|segment| segment.summary.size > 0) {
             scrubbed_ms.push(segment.scrubbed_ms);
@@ -107,20 +109,25 @@ impl Log {
                 && (indexes.has_grown_since(stored) || self.swapping == Some(base))
             {
                 tails.push((base, indexes.tails(stored)));
-                stored = indexes.fingerprint();
-                fingerprints.push((base, stored));
+                stored = indexes.checksums();
+                index_checksums.push((base, stored));
             }
             segments.push((segment.summary, stored));
         }
-        let marks = self.marks(high_watermark);
-        let Marks { start, recovery_point, high_watermark, compaction, gaps_below, .. } = marks;
+        let state = self.state(high_watermark);
+        let CheckpointState {
+            start, recovery_point, high_watermark, compaction, gaps_below, ..
+        } = state;
         let faults = self.faults.as_deref();
         if let Some(faults) = faults.filter(|it| it.needs_replay && self.level < FeatureLevel::V2) {
             let partial = segments.iter().position(|it| faults.partly_indexed.contains(&it.0.base));
             let at = partial.unwrap_or(segments.len().saturating_sub(1));
-            segments.get_mut(at).into_iter().for_each(|segment| segment.1 = Fingerprint::VOID);
+            segments
+                .get_mut(at)
+                .into_iter()
+                .for_each(|segment| segment.1 = IndexChecksums::INVALID);
         }
-        let stored = Stored {
+        let stored = StoredCheckpoint {
             log_start: start,
             compaction,
             recovery_point,
@@ -132,46 +139,46 @@ impl Log {
             integrity: Some(Integrity {
                 gaps_below,
                 scrubbed_ms,
-                suspects: self.unsound_segments(),
+                suspects: self.segments_to_scrub(),
                 partly_indexed: faults.map(|it| it.partly_indexed.clone()).unwrap_or_default(),
                 needs_replay: faults.is_some_and(|faults| faults.needs_replay),
                 undecided: self.undecided().into(),
             }),
         };
-        let named = self.active().summary.base;
+        let dir_synced_to = self.active().summary.base;
         Checkpoint {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
             contents: stored.encode(self.level),
             tails,
             unsynced_segments: self.unsynced_segments(recovery_point),
-            is_first: self.named.is_none(),
+            is_first: self.dir_synced_to.is_none(),
             swap: self.swapping,
             obsolete: self.obsolete.clone(),
             expired: self.kept.iter().filter(|it| it.0 < start).map(|it| it.1.clone()).collect(),
             outcome: Checkpointed {
-                marks,
+                state,
                 layout: self.layout,
                 removed: self.obsolete.len(),
-                named,
-                fingerprints,
+                dir_synced_to,
+                index_checksums,
                 txn_indexes: self.stale_txn_indexes(),
             },
         }
     }
 
     pub fn checkpointed(&mut self, done: Checkpointed) {
-        self.checkpointed = done.marks;
-        self.synced_end = self.synced_end.max(done.marks.recovery_point);
+        self.checkpointed = done.state;
+        self.synced_end = self.synced_end.max(done.state.recovery_point);
         self.obsolete.drain(..done.removed);
-        self.kept.retain(|kept| kept.0 >= done.marks.start);
-        self.swapping.take_if(|_| done.marks.compaction.serial == self.compaction.serial);
-        self.named = self.named.max(Some(done.named));
-        // Otherwise the next checkpoint writes the same entries again.
+        self.kept.retain(|kept| kept.0 >= done.state.start);
+        self.swapping.take_if(|_| done.state.compaction.serial == self.compaction.serial);
+        self.dir_synced_to = self.dir_synced_to.max(Some(done.dir_synced_to));
+        // If the generation has changed, the next checkpoint writes the same index entries again.
         let is_current = done.layout == self.layout;
-        for (base, fingerprint) in done.fingerprints.into_iter().filter(|_| is_current) {
+        for (base, checksums) in done.index_checksums.into_iter().filter(|_| is_current) {
             let at = self.segment_at(base);
-            self.segments[at].stored = fingerprint;
+            self.segments[at].stored = checksums;
         }
         for TxnIndex { base, entries } in done.txn_indexes {
             if let Some(at) = self.find_segment(base) {
@@ -191,12 +198,12 @@ impl Checkpoint {
         self.finish()
     }
 
-    /// Recovery does the same, if a crash comes first.
+    /// Renames the cleaned segment and removes obsolete files. After a crash, recovery does so.
     fn finish(self) -> Result<Checkpointed> {
         if let Some(base) = self.swap {
-            let draft = draft_path(&self.dir, base, self.outcome.marks.compaction.serial);
-            match self.disk.rename(&draft, &segment::path(&self.dir, base, segment::LOG)) {
-                // An earlier try got this far.
+            let cleaned = cleaned_path(&self.dir, base, self.outcome.state.compaction.serial);
+            match self.disk.rename(&cleaned, &segment::path(&self.dir, base, segment::LOG)) {
+                // An earlier attempt already renamed the file.
                 Err(error) if error.is_not_found() => {}
                 other => other?,
             }
@@ -216,11 +223,11 @@ impl Checkpoint {
         let sync = || log_dirs.iter().try_for_each(|dir| disk.sync_filesystem(dir));
         for one in &all {
             one.write_indexes()?;
-            disk.write(&one.dir.join(DRAFT_NAME), &one.contents)?;
+            disk.write(&one.dir.join(TEMPORARY_NAME), &one.contents)?;
         }
         sync()?;
         for one in &all {
-            disk.rename(&one.dir.join(DRAFT_NAME), &one.dir.join(FILE_NAME))?;
+            disk.rename(&one.dir.join(TEMPORARY_NAME), &one.dir.join(FILE_NAME))?;
         }
         sync()?;
         all.into_iter().map(Self::finish).collect()

@@ -1,7 +1,7 @@
 //! What a log knows of damage to its segments.
 //!
-//! A read that fails makes its segment suspect. A [scrub](super::scrub) then finds the exact
-//! ranges, which readers are refused until a [repair](super::repair) has rewritten them.
+//! A failed read makes its segment suspect. A [scrub](super::scrub) then finds the exact ranges,
+//! and reads of those ranges fail until a [repair](super::repair) has rewritten them.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,33 +13,33 @@ use penstock_core::Offset;
 use super::{Log, Segment};
 use crate::disk::SharedDisk;
 use crate::epochs::EpochBounds;
-use crate::index::{Fingerprint, Indexes, OffsetEntry};
+use crate::index::{IndexChecksums, Indexes, OffsetEntry};
 use crate::verify::{Damage, Expected};
 use crate::{StorageError, segment};
 
-/// A log has this only while something is wrong with it. Segments are known by their bases.
+/// A log's damage and the work that it requires. Segments are identified by base offset.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Faults {
-    /// In the order of their offsets.
+    /// The damaged ranges, in offset order.
     pub damage: Vec<Damage>,
     /// Segments to scrub at once.
     pub suspects: BTreeSet<Offset>,
-    /// Segments whose indexes were built over damage, and so lack entries.
+    /// Segments whose indexes were built while they were damaged, and so lack entries.
     pub partly_indexed: BTreeSet<Offset>,
-    /// Epochs, producers and transactions were learnt over damage, and so may lack batches.
+    /// Whether epochs, producers and transactions were rebuilt without some damaged batches.
     pub needs_replay: bool,
     /// See [`Log::undecided`].
     pub undecided: Vec<Range<Offset>>,
 }
 
-/// What a helper needs to verify a segment without opening it for the log.
+/// What a worker thread needs to verify a segment without opening it for the log.
 #[derive(Debug)]
 pub(super) struct SegmentView {
     pub disk: SharedDisk,
     pub dir: Arc<Path>,
     pub expected: Expected,
-    stored: Fingerprint,
-    /// `None` until they are read from the index file.
+    stored: IndexChecksums,
+    /// The offset index's entries, or `None` until they are read from the file.
     entries: Option<Vec<OffsetEntry>>,
 }
 
@@ -48,7 +48,7 @@ impl SegmentView {
         segment::path(&self.dir, self.expected.base, segment::LOG)
     }
 
-    /// Reads the offset index if the log did not have it loaded. A wrong one counts as empty.
+    /// Reads the offset index if the log did not have it loaded. A corrupt index counts as empty.
     pub fn load_entries(&mut self) {
         self.entries.get_or_insert_with(|| {
             Indexes::read_offsets(&*self.disk, &self.dir, self.expected.base, self.stored)
@@ -61,7 +61,7 @@ impl SegmentView {
 }
 
 impl Segment {
-    /// Has `bytes` verified before they are next served.
+    /// Requires `bytes` to be verified before they are next served.
     pub(super) fn distrust(&mut self, bytes: Range<u32>) {
         let bytes = bytes.start..bytes.end.min(self.summary.size);
         self.unverified.extend((!bytes.is_empty()).then_some(bytes));
@@ -79,7 +79,7 @@ impl Log {
         self.faults.get_or_insert_default()
     }
 
-    /// The damage that a reader could meet, in order. Deleted records do not count.
+    /// The damaged ranges above the log start offset, in order.
     pub fn damage(&self) -> impl Iterator<Item = &Damage> {
         self.all_damage().iter().filter(|damage| damage.offsets.end > self.start)
     }
@@ -94,16 +94,16 @@ impl Log {
         &all[from..all.partition_point(|damage| damage.segment <= base)]
     }
 
-    /// The offsets that `read_committed` readers are refused, in order. Each range ends with batches
-    /// that were damaged when the log learnt its transactions, and starts with the first transaction
-    /// that was open there, whose marker may be among them.
+    /// The offsets that `read_committed` consumers may not read, in order. Each range ends with
+    /// batches that were damaged when the log rebuilt its transaction state. The range starts with
+    /// the first transaction that was open there, whose marker may be in the damaged batches.
     #[inline]
     pub fn undecided(&self) -> &[Range<Offset>] {
         self.faults.as_ref().map_or(&[], |faults| &faults.undecided)
     }
 
-    /// Notes that the log's state goes on without the batches at `hidden`.
-    pub(super) fn pass_over(&mut self, hidden: Range<Offset>) {
+    /// Records that the log's state was built without the batches at `hidden`.
+    pub(super) fn mark_undecided(&mut self, hidden: Range<Offset>) {
         let range = self.transactions.forget_open().unwrap_or(hidden.start)..hidden.end;
         let is_readable = range.end > self.start.max(range.start);
         let faults = self.faults_mut();
@@ -121,12 +121,12 @@ impl Log {
     }
 
     /// The segments that a restart must scrub first.
-    pub(super) fn unsound_segments(&self) -> BTreeSet<Offset> {
+    pub(super) fn segments_to_scrub(&self) -> BTreeSet<Offset> {
         let suspects = self.faults.iter().flat_map(|faults| faults.suspects.iter().copied());
         suspects.chain(self.all_damage().iter().map(|damage| damage.segment)).collect()
     }
 
-    /// Has a segment scrubbed at once, if `error` says that it cannot be read.
+    /// Schedules an immediate scrub of the segment that `error` reports as unreadable, if any.
     pub fn suspect(&mut self, error: &StorageError) {
         let name = error.unreadable_file().and_then(|path| path.file_name()?.to_str());
         if let Some((base, segment::LOG)) = name.and_then(segment::parse_name)
@@ -137,7 +137,7 @@ impl Log {
         }
     }
 
-    /// Has the segment that holds `offset` verified as it is next read, cached or not.
+    /// Requires the segment that holds `offset` to be verified on its next read, cached or not.
     pub fn distrust(&mut self, offset: Offset) {
         let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
         self.segments.get_mut(at).into_iter().for_each(|segment| segment.distrust(0..u32::MAX));
@@ -152,19 +152,19 @@ impl Log {
         self.faults.take_if(|faults| **faults == Faults::default());
     }
 
-    /// The lowest offset from which a follower can copy. It lies between batches.
+    /// The lowest offset from which a follower can replicate. The offset is a batch boundary.
     pub fn first_copyable(&self) -> Offset {
         let deleted = self.all_damage().iter().take_while(|it| it.offsets.end <= self.start);
         deleted.last().map_or(self.first_offset(), |damage| damage.offsets.end)
     }
 
-    /// Offsets may be missing between batches that start at or below this, and nowhere else. It
-    /// holds for good once compaction has run here or on a leader, whatever the policy is now.
+    /// Offset gaps may occur only before batches that start at or below this offset. The bound
+    /// stays once compaction has run here or on a leader, even if the cleanup policy changes.
     pub fn gaps_below(&self) -> Offset {
         self.gaps_below
     }
 
-    /// The same as [`gaps_below`](Self::gaps_below), as a restart would find it.
+    /// The value of [`gaps_below`](Self::gaps_below) in the last checkpoint.
     pub fn stored_gaps_below(&self) -> Offset {
         self.checkpointed.gaps_below
     }
@@ -175,7 +175,7 @@ impl Log {
 
     pub(super) fn expected(&self, at: usize) -> Expected {
         let summary = &self.segments[at].summary;
-        // The epochs of batches that were damaged when the log learnt its epochs are guesses.
+        // The epochs of batches that were damaged when the log rebuilt its epochs are guesses.
         let has_guesses =
             self.undecided().iter().any(|it| it.start < summary.end && summary.base < it.end);
         Expected {

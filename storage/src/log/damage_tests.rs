@@ -1,4 +1,4 @@
-//! Logs against flipped bits, lost files, failed syncs and offset gaps.
+//! Tests logs against flipped bits, lost files, failed syncs and offset gaps.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -79,7 +79,8 @@ impl Rig {
         self.log.damage().map(|damage| damage.offsets.clone()).collect()
     }
 
-    /// The batches that are served, each read with all that follows it. None may be wrong.
+    /// Returns the numbers of the batches that can be read, and asserts that no read returns wrong
+    /// bytes.
     fn served(&mut self) -> Vec<usize> {
         let count = self.batches.len();
         let is_served = |number: &usize| {
@@ -167,7 +168,7 @@ fn what_was_cached_is_verified_again_once_it_has_been_evicted() {
     };
     assert!(
         matches!(rig.log.read(wanted, 200, 0), Read::Ready(_)),
-        "its own writes need no helper"
+        "its own writes need no worker thread"
     );
     rig.flip(30, 70, 1);
     rig.wall_ms = 1000;
@@ -248,7 +249,7 @@ fn a_replica_that_has_compacted_less_gives_only_the_batch_that_was_lost() {
     let mut whole = whole;
     whole.flip(5, 70, 1);
     whole.scrub();
-    assert_eq!(whole.repair_from(&compacted), Err(Mismatch), "a gap is no copy");
+    assert_eq!(whole.repair_from(&compacted), Err(Mismatch), "a gap repairs nothing");
 }
 
 #[test]
@@ -277,7 +278,7 @@ fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
         }
         filled(800, 12, &[]).batches.into_iter().for_each(|batch| intact.copy(batch).unwrap());
         let size = intact.batches[0].size();
-        // An epoch that rises within the partition's can be told from damage only by later batches.
+        // A raised epoch that is still within the partition's is detectable only by later batches.
         let places = (0..size).filter(|at| !(12..16).contains(at));
         for (number, at) in
             [1, 3, 5, 8].into_iter().flat_map(|number| places.clone().map(move |at| (number, at)))
@@ -298,7 +299,7 @@ fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
 }
 
 #[test]
-fn a_flipped_bit_among_a_records_own_zeros_is_not_taken_for_a_power_cut() {
+fn a_flipped_bit_among_a_records_own_zeros_is_not_taken_for_a_power_loss() {
     let mut intact = Rig::new(1 << 20);
     for _ in 0..3 {
         let padded = BatchBuilder::default().record(1, None, Some(&[0; 1100]));
@@ -466,7 +467,7 @@ fn a_truncation_into_damage_keeps_the_damaged_offsets_below_it() {
 }
 
 #[test]
-fn a_follower_takes_a_lost_range_as_damage_and_is_repaired_if_a_copy_turns_up() {
+fn a_follower_takes_a_lost_range_as_damage_and_is_repaired_if_an_intact_replica_appears() {
     let (mut leader, intact) = (filled(1 << 20, 12, &[]), filled(1 << 20, 12, &[]));
     (4..7).for_each(|number| leader.flip(number, 70, 1));
     let (lost, mut follower) = (leader.scrub(), filled(1 << 20, 4, &[]));
@@ -481,16 +482,16 @@ fn a_follower_takes_a_lost_range_as_damage_and_is_repaired_if_a_copy_turns_up() 
 }
 
 #[test]
-fn a_look_up_by_time_never_passes_over_damage() {
+fn a_lookup_by_time_never_passes_over_damage() {
     let mut rig = filled(1 << 20, 12, &[]);
-    // This lowers the batch's greatest timestamp from 11 to 3.
+    // The flip lowers the batch's greatest timestamp from 11 to 3.
     rig.flip(5, 42, 8);
     assert!(rig.log.find_time(11, Offset(0), 200).unwrap().run().is_err());
     rig.scrub();
-    let mut sought =
+    let mut result =
         |time, from| rig.log.find_time(time, Offset(from), 200).unwrap().run().unwrap().0;
-    assert_eq!(sought(11, 0), LookupResult::Damaged);
-    assert!(matches!(sought(11, 12), LookupResult::Found(found) if found.offset == Offset(12)));
+    assert_eq!(result(11, 0), LookupResult::Damaged);
+    assert!(matches!(result(11, 12), LookupResult::Found(found) if found.offset == Offset(12)));
 }
 
 #[test]
@@ -532,6 +533,6 @@ fn a_checkpoint_has_the_bytes_of_its_level() {
         rig.checkpoint().unwrap();
         let bytes = files(&rig.disk, ".checkpoint").remove(0);
         assert_eq!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), golden);
-        assert_eq!(Stored::decode(&bytes, DIR.as_ref()).unwrap().encode(level), bytes);
+        assert_eq!(StoredCheckpoint::decode(&bytes, DIR.as_ref()).unwrap().encode(level), bytes);
     }
 }

@@ -1,4 +1,4 @@
-//! Reading verified batches from the device for another replica, which repairs its log with them.
+//! Reads verified batches from the device for another replica, which repairs its log with them.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::segment::{Cursor, SCAN_BYTES, Wait};
 use crate::verify::{Boundary, Damage, Verifier};
 use crate::{AtPath, Result};
 
-/// An excerpt ends with the batch that brings it to this size.
+/// An excerpt ends with the first batch that makes it at least this large.
 const EXCERPT_BYTES: usize = 1 << 20;
 
 /// Intact batches from the start of a range of offsets.
@@ -35,9 +35,10 @@ pub struct ExcerptRead {
 }
 
 impl Log {
-    /// `None` if the log does not reach to the start of the range, or is renaming a segment.
+    /// Prepares to read an excerpt. Returns `None` if the log does not cover the start of the
+    /// range, or is swapping in a cleaned segment.
     pub fn excerpt(&self, offsets: Range<Offset>) -> Option<ExcerptRead> {
-        // Compaction may have left nothing from the log's start up to its first segment.
+        // Compaction may have removed every record between the log start and the first segment.
         let covered = self.start.min(self.first_offset())..self.end();
         if !covered.contains(&offsets.start) || self.swapping.is_some() {
             return None;
@@ -54,8 +55,8 @@ impl Log {
 }
 
 impl ExcerptRead {
-    /// If the range starts in damage that is known already, gives the offset where that ends. This
-    /// blocks.
+    /// Reads the excerpt. If the range starts in known damage, returns the offset where the damage
+    /// ends instead. Blocks.
     pub fn run(mut self) -> Result<std::result::Result<Excerpt, Offset>> {
         let Range { start, end } = self.offsets;
         if let Some(damage) = self.known.iter().find(|damage| damage.offsets.contains(&start)) {
@@ -82,7 +83,7 @@ impl ExcerptRead {
                     reached = header.next_offset();
                 }
                 Err(fault) if batches.is_empty() => return Err(fault).at("read", &path),
-                // The next excerpt starts at the fault, and reports it.
+                // The next excerpt starts at the fault, and reports the error.
                 Ok(None) | Err(_) => break,
             }
         }

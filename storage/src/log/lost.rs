@@ -1,5 +1,6 @@
-//! Copying past a range that no replica has. The follower takes it as damage of the same size, so
-//! that it refuses the same offsets as its leader, and can be repaired if a copy turns up.
+//! Replicates past a range that no replica has intact. The follower records damage of the same
+//! size, so that it rejects reads of the same offsets as its leader, and can be repaired if an
+//! intact replica appears.
 
 use penstock_core::{LeaderEpoch, Offset};
 
@@ -8,25 +9,25 @@ use super::prepare::create_segment;
 use crate::segment::{self, Summary};
 use crate::{AtPath, Result};
 
-/// What a follower needs to know of a range that is lost.
+/// A range of offsets that no replica has intact, as the leader describes it to a follower.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lost {
     pub until: Offset,
     pub bytes: u32,
-    /// The leader epoch of its last offset.
+    /// The leader epoch of the range's last offset.
     pub epoch: LeaderEpoch,
 }
 
 impl Log {
-    /// The damage that holds `offset`, for a follower to take as lost.
+    /// Describes the damage that holds `offset`, for a follower to record as lost.
     pub fn lost_at(&self, offset: Offset) -> Option<Lost> {
         let damage = self.damage().find(|damage| damage.offsets.contains(&offset))?;
         let (until, bytes) = (damage.offsets.end, damage.bytes.len() as u32);
         Some(Lost { until, bytes, epoch: self.epochs.at(until + -1) })
     }
 
-    /// Appends a segment of zeros that stands for the offsets from the log's end on. This blocks,
-    /// as [`truncate`](Self::truncate) does.
+    /// Appends a segment of zeros in place of the lost offsets, which start at the log end. Blocks,
+    /// with the same conditions as [`truncate`](Self::truncate).
     pub fn append_lost(mut self, lost: Lost, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
         let start = self.end();
         self.resize_active(self.active().summary.size, interval_bytes)?;
@@ -38,7 +39,7 @@ impl Log {
         (hole.summary.size, hole.summary.end) = (lost.bytes, lost.until);
         hole.distrust(0..lost.bytes);
         self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
-        self.pass_over(start..lost.until);
+        self.mark_undecided(start..lost.until);
         let faults = self.faults_mut();
         faults.partly_indexed.insert(start);
         faults.suspects.insert(start);

@@ -1,29 +1,30 @@
 //! One partition's log.
 //!
-//! A shard calls only methods that never wait for the device. Whatever might comes back as a plain
-//! value with a `run` method, for a helper or the ring, and its outcome is handed back to the log.
-//! Readers see only the written end: one write is in flight at a time, and a failed one is undone.
+//! A shard calls only methods that never wait for the device. Work that might block is returned as
+//! a job with a `run` method, for a worker thread or the ring, and the job's result is passed back
+//! to the log. One write is in flight at a time. Readers see only completed writes, and a failed
+//! write is rolled back.
 
 mod append;
-mod backfill;
+mod cache_hints;
 mod checkpoint;
+mod checkpoint_format;
 mod compaction;
 mod damage;
 #[cfg(test)]
 mod damage_tests;
 mod excerpt;
-mod kept;
+mod kept_files;
 mod lost;
-mod outline;
-mod pace;
 mod prepare;
 mod read;
+mod read_ahead;
 mod recovery;
 mod repair;
 mod replay;
 mod retention;
 mod scrub;
-mod stored;
+mod stats;
 mod tail;
 #[cfg(test)]
 mod tests;
@@ -33,7 +34,7 @@ mod transaction_tests;
 mod truncate;
 mod txn_index;
 mod verified_read;
-mod warmth;
+mod writeback;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -45,33 +46,33 @@ use penstock_core::metadata::FeatureLevel;
 use rangemap::RangeSet;
 
 pub use append::{Write, WriteError};
-pub use backfill::{CacheFill, ReadAhead};
 pub use checkpoint::{Checkpoint, Checkpointed};
+pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoint};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
 pub use excerpt::{Excerpt, ExcerptRead};
 pub use lost::Lost;
-pub use outline::{Sample, SegmentOutline};
 pub use prepare::{Prepare, Prepared};
 pub use read::{Read, ReadRequest, Records, Slice};
+pub use read_ahead::{CacheFill, ReadAhead};
 pub use recovery::OpenContext;
 pub use repair::{Mismatch, Patch, Recheck, Repair};
 pub use scrub::{Scrub, Scrubbed};
-pub(crate) use stored::{FILE_NAME as CHECKPOINT_FILE, Stored};
+pub use stats::{Sample, SegmentOutline};
 pub use time_lookup::{LookupResult, TimeLookup, TimestampAndOffset};
 pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
 
 use crate::disk::{Access, File, SharedDisk};
 use crate::epochs::{EpochBounds, Epochs};
-use crate::index::{Fingerprint, Indexes};
+use crate::index::{IndexChecksums, Indexes};
 use crate::producers::Producers;
 use crate::segment::{self, Summary};
 use crate::transactions::Transactions;
 pub use crate::verify::Damage;
-use crate::verify::Expected;
+use crate::verify::{Expected, build_indexes};
 use crate::{AtPath, Result};
-use pace::Pace;
-use warmth::Warmth;
+use cache_hints::CacheHints;
+use writeback::Writeback;
 
 /// How many closed segments of one log stay open for their readers.
 const OPEN_CLOSED_SEGMENTS: usize = 4;
@@ -80,78 +81,79 @@ const OPEN_CLOSED_SEGMENTS: usize = 4;
 pub struct Log {
     disk: SharedDisk,
     dir: Arc<Path>,
-    /// No record below it is served. It may lie inside the first segment.
+    /// The log start offset, below which no record is served. It may lie inside the first segment.
     start: Offset,
-    /// Never empty. Each starts where the one before ends. The last is the active one.
+    /// The segments, never empty, each starting where the previous one ends. The last is active.
     segments: Vec<Segment>,
-    /// The bases of those that hold a file or indexes, the longest held first.
+    /// The base offsets of the segments that have an open file or loaded indexes, oldest first.
     held: Vec<Offset>,
     epochs: Epochs,
     epoch_file_is_stale: bool,
     producers: Producers,
     transactions: Transactions,
-    /// For the active segment's last batches, the log's end before each and its position, so that
-    /// tail readers need no look-up.
+    /// The previous log end and the position of each of the active segment's last batches, so that
+    /// readers at the tail need no index lookup.
     recent: VecDeque<(Offset, u32)>,
     in_flight: Option<append::InFlight>,
-    /// A failed write may have left bytes past the active segment's end.
+    /// Whether a failed write may have left bytes past the active segment's end.
     needs_trim: bool,
-    pace: Pace,
+    writeback: Writeback,
     synced_end: Offset,
-    /// The newest segment whose name is durable.
-    named: Option<Offset>,
-    checkpointed: checkpoint::Marks,
-    /// The active segment is to be closed, so that retention or compaction can get at it.
+    /// The base offset of the newest segment whose directory entry is durable.
+    dir_synced_to: Option<Offset>,
+    checkpointed: checkpoint::CheckpointState,
+    /// Whether the active segment should be rolled, so that retention or compaction can process it.
     wants_roll: bool,
     epoch_bounds: EpochBounds,
     compaction: compaction::Progress,
-    /// A rewritten segment that is still under its draft name, and so must stay open.
+    /// A cleaned segment that still has its temporary file name, and so must stay open.
     swapping: Option<Offset>,
     /// Segments whose files the next checkpoint removes.
     obsolete: Vec<Offset>,
-    backfill: Option<Box<backfill::Backfill>>,
+    lagging: Option<Box<read_ahead::LaggingReaders>>,
     layout: u64,
-    /// The cluster's, which decides the checkpoint's format.
+    /// The cluster's feature level, which decides the checkpoint's format.
     level: FeatureLevel,
     gaps_below: Offset,
     faults: Option<Box<damage::Faults>>,
-    /// Counts finished scrubs, so that a checkpoint follows them.
+    /// The number of finished scrubs. A change makes a checkpoint due.
     scrubs: u64,
-    /// The files of [`kept`] bytes, each with its offset.
+    /// The log's [`kept_files`], each with its offset.
     kept: Vec<(Offset, PathBuf)>,
 }
 
 #[derive(Debug)]
 struct Segment {
     summary: Summary,
-    /// What the index files hold.
-    stored: Fingerprint,
+    /// The sizes and checksums of the index files on disk.
+    stored: IndexChecksums,
     file: Option<File>,
-    /// Loaded on first use, and kept at least until the files have every entry.
+    /// The indexes, which are loaded on first use and kept at least until the files have every
+    /// entry.
     indexes: Option<Box<Indexes>>,
     used: bool,
-    warmth: Warmth,
-    pages: Option<Box<backfill::Pages>>,
-    milestones: outline::Milestones,
-    /// How many entries its `.txnindex` has, if that is known.
+    cache_hints: CacheHints,
+    pages: Option<Box<read_ahead::PageState>>,
+    milestones: stats::Samples,
+    /// How many entries the segment's `.txnindex` has, if known.
     txn_indexed: Option<usize>,
-    /// Bytes that this process has neither written nor verified since they were last on the device
-    /// alone. They are not served before a helper has verified them.
+    /// Bytes that this process has neither written nor verified since they last left the page
+    /// cache. A worker thread must verify these bytes before they are served.
     unverified: RangeSet<u32>,
-    /// When it was last scrubbed, or else written.
+    /// When the segment was last scrubbed, or else created.
     scrubbed_ms: i64,
 }
 
 impl Segment {
-    fn new(summary: Summary, stored: Fingerprint) -> Self {
-        let (file, indexes, used, warmth, pages, milestones) = Default::default();
+    fn new(summary: Summary, stored: IndexChecksums) -> Self {
+        let (file, indexes, used, cache_hints, pages, milestones) = Default::default();
         Self {
             summary,
             stored,
             file,
             indexes,
             used,
-            warmth,
+            cache_hints,
             pages,
             milestones,
             txn_indexed: Some(0),
@@ -164,9 +166,9 @@ impl Segment {
         self.indexes.as_ref().is_some_and(|indexes| indexes.has_grown_since(self.stored))
     }
 
-    /// Lets go of what can be had again, and tells whether anything is still held.
+    /// Closes the file and drops indexes that can be reloaded. Returns whether the indexes remain.
     fn release(&mut self) -> bool {
-        (self.file, self.warmth, self.pages) = Default::default();
+        (self.file, self.cache_hints, self.pages) = Default::default();
         if !self.has_unstored_entries() {
             self.indexes = None;
         }
@@ -174,14 +176,14 @@ impl Segment {
     }
 }
 
-/// What a helper needs to open a segment and load its indexes.
+/// A job for a worker thread, which opens a segment and loads its indexes.
 #[derive(Debug)]
 pub struct Opener {
     disk: SharedDisk,
     dir: Arc<Path>,
     summary: Summary,
     expected: Expected,
-    stored: Fingerprint,
+    stored: IndexChecksums,
     is_closed: bool,
     interval_bytes: u32,
     file: Option<File>,
@@ -194,9 +196,9 @@ pub struct Opened {
     summary: Summary,
     file: File,
     indexes: Option<Box<Indexes>>,
-    /// The indexes were built over damage.
+    /// Whether the indexes were built while the segment was damaged.
     is_partly_indexed: bool,
-    /// Bytes that the helper may have brought into the page cache without verifying them.
+    /// Bytes that the job may have loaded into the page cache without verifying them.
     touched: Range<u32>,
 }
 
@@ -211,7 +213,7 @@ impl Opener {
         segment::path(&self.dir, self.summary.base, segment::LOG)
     }
 
-    /// This blocks.
+    /// Opens the segment, and rebuilds its indexes if they are missing or corrupt. Blocks.
     pub fn run(&self) -> Result<Opened> {
         let (disk, path, base) = (&*self.disk, self.path(), self.summary.base);
         let access = if self.is_closed { Access::Read } else { Access::Write };
@@ -222,9 +224,9 @@ impl Opener {
         if let Some(indexes) = Indexes::read(disk, &self.dir, base, self.stored)? {
             return Ok(Opened::new(self.summary, file, Some(Box::new(indexes))));
         }
-        let built = Indexes::build(&*file, &self.expected, self.is_closed, self.interval_bytes);
+        let built = build_indexes(&*file, &self.expected, self.is_closed, self.interval_bytes);
         let (indexes, _, is_partly_indexed) = built.at("read", &path)?;
-        tracing::info!("rebuilt the missing or wrong indexes of {}", path.display());
+        tracing::info!("rebuilt the missing or corrupt indexes of {}", path.display());
         indexes.store(disk, &self.dir, base);
         let opened = Opened::new(self.summary, file, Some(Box::new(indexes)));
         let touched = if is_partly_indexed { 0..u32::MAX } else { 0..0 };
@@ -245,8 +247,8 @@ impl Log {
         self.start
     }
 
-    /// Changes when segments are dropped or replaced. What a helper read under an earlier layout,
-    /// an error included, means nothing.
+    /// A counter that changes when segments are dropped or replaced. The result of a job from an
+    /// earlier generation must be discarded, even if it is an error.
     pub fn layout(&self) -> u64 {
         self.layout
     }
@@ -256,7 +258,7 @@ impl Log {
         self.active().summary.end
     }
 
-    /// Everything below this survives a power cut.
+    /// Every record below this offset survives a power loss.
     pub fn synced_end(&self) -> Offset {
         self.synced_end
     }
@@ -270,7 +272,7 @@ impl Log {
         &self.epochs
     }
 
-    /// This includes the batches of a write in flight.
+    /// The state of idempotent producers, including the batches of a write in flight.
     pub fn producers(&self) -> &Producers {
         &self.producers
     }
@@ -280,18 +282,18 @@ impl Log {
         self.transactions.expire(idle_since_ms);
     }
 
-    /// This includes the batches of a write in flight.
+    /// The state of transactions, including the batches of a write in flight.
     pub fn transactions(&self) -> &Transactions {
         &self.transactions
     }
 
-    /// Readers of committed records stop here. A transaction whose start has been deleted holds
-    /// them at the log's.
+    /// The last stable offset, where `read_committed` consumers stop. An open transaction whose
+    /// first record has been deleted holds this offset at the log start.
     pub fn last_stable(&self, high_watermark: Offset) -> Offset {
         self.transactions.last_stable(high_watermark).max(self.start.min(high_watermark))
     }
 
-    /// Lets go of what only a truncation below the high watermark would need.
+    /// Drops the transaction state that only a truncation below the high watermark would need.
     pub fn settle(&mut self, high_watermark: Offset) {
         self.transactions.settle(high_watermark);
     }
@@ -309,7 +311,7 @@ impl Log {
     }
 
     fn segment_at(&self, base: Offset) -> usize {
-        self.find_segment(base).expect("work done under an earlier layout is discarded")
+        self.find_segment(base).expect("work done under an earlier generation is discarded")
     }
 
     fn opener(&self, at: usize, interval_bytes: u32) -> Opener {
@@ -327,7 +329,7 @@ impl Log {
         }
     }
 
-    /// Keeps what a helper opened, for the next reader or writer.
+    /// Keeps the file and indexes that a job opened, for the next reader or writer.
     pub fn adopt(&mut self, opened: Opened) {
         let base = opened.summary.base;
         let at = self.segment_at(base);
@@ -336,7 +338,7 @@ impl Log {
         segment.file.get_or_insert(opened.file);
         let is_current = segment.indexes.is_none() && segment.summary == opened.summary;
         if let Some(indexes) = opened.indexes.filter(|_| is_current) {
-            segment.stored = indexes.fingerprint();
+            segment.stored = indexes.checksums();
             segment.indexes = Some(indexes);
         }
         segment.distrust(opened.touched);
@@ -379,8 +381,8 @@ impl Log {
         self.held.iter().filter(is_open).count()
     }
 
-    /// Closes the segments that nobody has used since the last call, or with `all`, every one.
-    /// No write or [`Prepare`] may be out.
+    /// Closes the segments that have been unused since the last call, or every segment if `all` is
+    /// true. No write or [`Prepare`] may be in flight.
     pub fn release(&mut self, all: bool) {
         assert!(self.in_flight.is_none(), "a write needs its segment's indexes");
         self.release_where(|segment| !std::mem::take(&mut segment.used) || all);

@@ -1,5 +1,5 @@
-//! The slow steps that a write may need first: opening the active segment, trimming what a failed
-//! write left, rolling, and making names durable where a sync must count.
+//! The blocking steps that may precede a write: opening the active segment, trimming what a failed
+//! write left, rolling, and syncing directory entries if the write must be durable.
 
 use std::path::Path;
 
@@ -7,10 +7,10 @@ use penstock_config::TopicConfig;
 use penstock_core::Offset;
 use penstock_core::batch::{Header, crc32c};
 
-use super::pace::{Pace, SMALLEST_STEP};
+use super::writeback::{SMALLEST_STEP, Writeback};
 use super::{Log, Opened, Opener, Segment};
 use crate::disk::{Access, Disk};
-use crate::index::{Fingerprint, Indexes};
+use crate::index::{IndexChecksums, Indexes};
 use crate::segment::{self, Summary};
 use crate::{AtPath, Result, epochs, partition_dir};
 
@@ -23,7 +23,7 @@ pub struct Prepare {
     barrier: Option<Barrier>,
 }
 
-/// After it, an fdatasync of the active segment makes the whole log durable.
+/// The syncs after which an fdatasync of the active segment makes the whole log durable.
 #[derive(Debug)]
 struct Barrier {
     unsynced_segments: Vec<Offset>,
@@ -44,8 +44,8 @@ impl Prepared {
 }
 
 impl Log {
-    /// What must happen before `next` can be staged or, with `None`, before a bare sync. `flush`
-    /// says that the write will be asked to sync.
+    /// Returns the job that must run before `next` can be staged or, if `next` is `None`, before a
+    /// sync alone. `flush` is true if the write will sync.
     pub fn prepare(
         &self,
         next: Option<&Header>,
@@ -59,7 +59,7 @@ impl Log {
             || next.is_some_and(|next| self.must_roll(summary, next, config, wall_ms));
         let may_sync = flush || config.flush_messages < i64::MAX;
         let barrier = may_sync
-            && (roll || self.named != Some(summary.base) || self.synced_end < summary.base);
+            && (roll || self.dir_synced_to != Some(summary.base) || self.synced_end < summary.base);
         let is_open = active.file.is_some() && active.indexes.is_some();
         if is_open && !(roll || barrier || self.needs_trim || self.epoch_file_is_stale) {
             return None;
@@ -72,17 +72,17 @@ impl Log {
             epoch_file: self.epoch_file_is_stale.then(|| self.epochs.to_text()),
             barrier: barrier.then(|| Barrier {
                 unsynced_segments: self.unsynced_segments(closed_end),
-                is_first: self.named.is_none(),
+                is_first: self.dir_synced_to.is_none(),
             }),
         })
     }
 
-    /// Whether a [`Prepare`] has something to tidy even if no write follows.
+    /// Whether a [`Prepare`] is due even without a write, to roll or to rewrite the epoch file.
     pub fn is_untidy(&self) -> bool {
         self.epoch_file_is_stale || (self.wants_roll && self.active().summary.size > 0)
     }
 
-    /// After a failed [`Prepare`], so that an idle log does not try again and again.
+    /// Drops the work of a failed [`Prepare`], so that an idle log does not retry it endlessly.
     pub fn give_up_tidying(&mut self) {
         (self.epoch_file_is_stale, self.wants_roll) = (false, false);
     }
@@ -104,7 +104,7 @@ impl Log {
         if active.size == 0 {
             return false;
         }
-        // Kafka goes by the records' time. The broker's own counts too, so that one record dated
+        // Kafka rolls by record timestamps. The broker's clock counts too, so that one record dated
         // far ahead cannot hold a segment open.
         let mut age = wall_ms.saturating_sub(active.created_ms);
         if active.first_timestamp >= 0 {
@@ -119,7 +119,7 @@ impl Log {
             || indexes.is_some_and(|indexes| indexes.is_full(config.segment_index_bytes))
     }
 
-    /// The same for a segment at every call, and different between partitions.
+    /// The roll jitter, which is constant for a segment and differs between partitions.
     fn jitter_ms(&self, active: &Summary, config: &TopicConfig) -> i64 {
         let most = config.segment_jitter_ms.min(config.segment_ms);
         if most <= 0 {
@@ -137,7 +137,7 @@ impl Log {
         }
         if prepared.passed_barrier {
             let base = self.active().summary.base;
-            (self.named, self.synced_end) = (Some(base), self.synced_end.max(base));
+            (self.dir_synced_to, self.synced_end) = (Some(base), self.synced_end.max(base));
         }
     }
 
@@ -146,9 +146,9 @@ impl Log {
         if let Some(indexes) = &mut closed.indexes {
             indexes.note_newest(&closed.summary);
         }
-        self.segments.push(Segment::new(next.summary, Fingerprint::default()));
+        self.segments.push(Segment::new(next.summary, IndexChecksums::default()));
         self.recent.clear();
-        (self.pace, self.wants_roll) = (Pace::default(), false);
+        (self.writeback, self.wants_roll) = (Writeback::default(), false);
         self.adopt(next);
     }
 }
@@ -166,7 +166,7 @@ impl Prepare {
                 active.file.sync().synced(&path)?;
             }
         }
-        // Kafka's tools read this file; Penstock goes by its checkpoint and the batches.
+        // The epoch file is only for Kafka's tools. Penstock uses its checkpoint and the batches.
         if let Some(text) = self.epoch_file
             && let Err(error) = disk.write(&dir.join(epochs::FILE_NAME), text.as_bytes())
         {
@@ -181,10 +181,11 @@ impl Prepare {
     }
 }
 
-/// The `.log` comes last, so that a failure leaves no segment that the log does not know of.
+/// Creates a segment's files. The `.log` is last, so that a failure leaves no segment unknown to
+/// the log.
 pub(super) fn create_segment(disk: &dyn Disk, dir: &Path, summary: Summary) -> Result<Opened> {
     let indexes = Box::<Indexes>::default();
-    indexes.tails(Fingerprint::default()).write(disk, dir, summary.base)?;
+    indexes.tails(IndexChecksums::default()).write(disk, dir, summary.base)?;
     let file = disk.open(&segment::path(dir, summary.base, segment::LOG), Access::Create)?;
     Ok(Opened::new(summary, file, Some(indexes)))
 }
@@ -193,7 +194,7 @@ pub(super) fn sync_segments(disk: &dyn Disk, dir: &Path, bases: &[Offset]) -> Re
     bases.iter().try_for_each(|base| {
         let path = segment::path(dir, *base, segment::LOG);
         match disk.open(&path, Access::Read) {
-            // Retention got there first.
+            // Retention has already deleted the segment.
             Err(error) if error.is_not_found() => Ok(()),
             file => file?.sync().synced(&path),
         }

@@ -1,4 +1,4 @@
-//! Turning an offset into a range of a file that is in the page cache, and known to be intact.
+//! Turns an offset into a range of a file that is in the page cache and known to be intact.
 
 use std::io;
 use std::ops::Range;
@@ -6,34 +6,36 @@ use std::ops::Range;
 use bytes::Bytes;
 use penstock_core::{Offset, ProducerId};
 
-use super::backfill::Pages;
+use super::cache_hints::CacheHints;
+use super::read_ahead::PageState;
 use super::verified_read::{KERNEL_AHEAD_BYTES, VerifiedRead, warm};
-use super::warmth::Warmth;
 use super::{Log, Opener, Segment};
 use crate::disk::{File, Warmed};
 use crate::index::Indexes;
 use crate::segment::{self, Cursor, Summary, Wait};
 
-/// Up to this size, copying a range costs no more than `sendfile`, and several share one send.
+/// Up to this size a range is copied, which costs no more than `sendfile` and lets several ranges
+/// share one send.
 const COPIED_BYTES: usize = 2 << 10;
-/// Covers the default index interval and a copied range, so that one read serves a small fetch.
+/// How much a lookup reads: the default index interval plus a copied range, so that one read serves
+/// a small fetch.
 pub(super) const LOOKUP_BYTES: usize = 6 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReadRequest {
     pub offset: Offset,
-    /// No batch from here on is read. It lies between batches, above `offset`, within the log.
+    /// The read stops at this offset, which must be a batch boundary above `offset` within the log.
     pub below: Offset,
     pub max_bytes: usize,
     /// Whether the first batch is read even if it exceeds `max_bytes`.
     pub at_least_one: bool,
 }
 
-/// Batches as they lie in the log. The last may be cut short, as Kafka's clients expect.
+/// Batches as they are stored in the log. The last may be partial, as Kafka's clients expect.
 #[derive(Clone, Debug)]
 pub enum Records {
     Copied(Bytes),
-    /// It holds its file open, so the segment may be unlinked meanwhile.
+    /// A file range for zero-copy sending. The file stays open, so the segment may be unlinked.
     Range {
         file: File,
         position: u64,
@@ -47,22 +49,22 @@ pub struct Slice {
     pub first_batch_bytes: usize,
     /// Whether more could be read at once, past `max_bytes` or in a later segment.
     pub has_more: bool,
-    /// How much of it was read from the disk for this reader. [`Log::served`] sets it.
+    /// How many of the bytes were read from the disk for this reader. Set by [`Log::record_read`].
     pub disk_bytes: u32,
-    /// Its segment's base, and its position there.
+    /// The base offset of the slice's segment, and the slice's position in that segment.
     pub(super) place: (Offset, u32),
-    /// The position of the first header that was read to find it.
+    /// The position of the first header that was read to find the slice.
     pub(super) scanned_from: u32,
 }
 
 impl Slice {
-    /// The end of the bytes that make the slice what it is. One that has nothing and promises
-    /// nothing more rests on its first header.
+    /// The end of the bytes that determine the slice, which must be verified. An empty slice
+    /// without `has_more` depends on its first header.
     pub(super) fn decided_by(&self) -> u32 {
         self.place.1 + (self.records.size() as u32).max((!self.has_more).into())
     }
 
-    /// Nothing, for want of room.
+    /// An empty slice for a partition that did not fit in the response.
     pub fn left_out() -> Self {
         Self { has_more: true, ..Self::default() }
     }
@@ -70,7 +72,7 @@ impl Slice {
 
 pub enum Read {
     Ready(Slice),
-    /// The segment must be opened, and the read then made again.
+    /// The segment must be opened, and the read then retried.
     Closed(Box<Opener>),
     /// The range must be brought into the page cache, or verified there.
     Unverified(Box<VerifiedRead>),
@@ -86,20 +88,20 @@ pub(super) struct Start {
     first: First,
 }
 
-/// What the index tells of a read's first batch.
+/// What the index says about a read's first batch.
 #[derive(Clone, Copy, Debug)]
 enum First {
-    /// Its size. It lies exactly at the start.
+    /// The batch lies exactly at the read's start, and has this size.
     Known(u32),
-    /// An indexed batch at or after it.
+    /// The batch is at or before this indexed position, if there is one.
     Before(Option<u32>),
 }
 
-/// How a read makes sure of the page cache.
+/// How a read ensures that its bytes are in the page cache.
 pub(super) enum Cache<'a> {
-    /// It fails with `WouldBlock` rather than wait. The time is the wall clock's.
-    Check(&'a mut Warmth, Option<&'a Pages>, i64),
-    /// With what has been warmed so far, and the range of that.
+    /// Fail with `WouldBlock` instead of waiting. The last field is the wall-clock time.
+    Check(&'a mut CacheHints, Option<&'a PageState>, i64),
+    /// Load the missing pages. The fields are the loads so far and the range that they cover.
     Fill(&'a mut Vec<Warmed>, Range<u64>),
 }
 
@@ -130,7 +132,7 @@ impl Records {
         }
     }
 
-    /// The bytes themselves, for those that cannot use `sendfile`. This blocks.
+    /// Reads the bytes into memory, for callers that cannot use `sendfile`. Blocks.
     pub fn load(&self) -> io::Result<Bytes> {
         match self {
             Self::Copied(bytes) => Ok(bytes.clone()),
@@ -155,22 +157,28 @@ impl Log {
         let recent = is_at_tail.then(|| self.among_recent(&wanted)).flatten();
         let segment = &mut self.segments[at];
         segment.used = true;
-        let Segment { file: Some(file), indexes: Some(indexes), warmth, pages, unverified, .. } =
-            segment
+        let Segment {
+            file: Some(file),
+            indexes: Some(indexes),
+            cache_hints,
+            pages,
+            unverified,
+            ..
+        } = segment
         else {
             return Read::Closed(Box::new(self.opener(at, interval_bytes)));
         };
-        warmth.prepare(&**file);
+        cache_hints.prepare(&**file);
         let start = || Start::of(indexes, (floor, &summary), &wanted);
         let known = pages.as_deref();
         let cached = match recent {
-            Some(span) => warmth.read_cached(&**file, span.position, wall_ms, |warmth| {
-                span.read(file, None, &wanted, Cache::Check(warmth, known, wall_ms))
+            Some(span) => cache_hints.read_cached(&**file, span.position, wall_ms, |cache_hints| {
+                span.read(file, None, &wanted, Cache::Check(cache_hints, known, wall_ms))
             }),
             None => {
                 let start = start();
-                warmth.read_cached(&**file, start.offset, wall_ms, |warmth| {
-                    start.read(file, &summary, &wanted, Cache::Check(warmth, known, wall_ms))
+                cache_hints.read_cached(&**file, start.offset, wall_ms, |cache_hints| {
+                    start.read(file, &summary, &wanted, Cache::Check(cache_hints, known, wall_ms))
                 })
             }
         };
@@ -178,7 +186,7 @@ impl Log {
             let bytes = slice.scanned_from..slice.decided_by();
             unverified.is_empty() || bytes.is_empty() || !unverified.overlaps(&bytes)
         };
-        // After any other error, a helper finds out what is wrong.
+        // After any error but `WouldBlock`, a worker thread finds out what is wrong.
         let is_cold = match cached {
             Ok(slice) if is_verified(&slice) => return Read::Ready(slice),
             other => other.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
@@ -186,7 +194,7 @@ impl Log {
         let (start, file, is_known) = (start(), file.clone(), pages.is_some());
         let end = start.likely_position().saturating_add(wanted.max_bytes.min(1 << 30) as u32);
         if is_cold && !is_known {
-            // Another reader may find the pages in the cache before the helper has reported them.
+            // Another reader may find the pages cached before the worker thread has reported them.
             segment.distrust(start.offset..end.saturating_add(KERNEL_AHEAD_BYTES));
         } else if is_cold {
             segment.distrust(start.offset..end.saturating_add(2 * LOOKUP_BYTES as u32));
@@ -200,7 +208,7 @@ impl Log {
             start,
             is_cold,
             has_missed: is_cold && !is_known,
-            arrivals: self.segments[at].arrivals(),
+            loads: self.segments[at].loads(),
         }))
     }
 
@@ -261,7 +269,7 @@ impl Log {
 }
 
 impl Start {
-    /// For a read within the bytes from `floor` to the summary's end.
+    /// Finds the positions for a read within the bytes from `floor` to the summary's end.
     fn of(indexes: &Indexes, (floor, summary): (u32, &Summary), wanted: &ReadRequest) -> Self {
         let before = |offset| indexes.position_before(summary.base, offset).max(floor);
         let below = if wanted.below < summary.end { before(wanted.below) } else { summary.size };
@@ -273,7 +281,7 @@ impl Start {
         Self { offset, below, first }
     }
 
-    /// Near where the read's first batch most likely lies.
+    /// The approximate position of the read's first batch.
     pub fn likely_position(&self) -> u32 {
         match self.first {
             First::Before(Some(ahead)) => {
@@ -283,9 +291,9 @@ impl Start {
         }
     }
 
-    /// The cursor that found the first batch, the bytes that it scanned up to that batch, and the
+    /// Returns the cursor that found the first batch, the bytes scanned up to that batch, and the
     /// batch's size. Index entries that lie far apart most likely have no batch between them, and
-    /// then one header is all that is read.
+    /// then only one header is read.
     fn find_first<'a>(
         self,
         file: &'a File,
@@ -364,13 +372,13 @@ impl Span {
         let position = u64::from(self.position);
         let records = if size > COPIED_BYTES {
             match cache {
-                Cache::Check(warmth, pages, wall_ms) => {
+                Cache::Check(cache_hints, pages, wall_ms) => {
                     let (bytes, rest) =
                         (self.position..self.position + size as u32, self.position..self.end);
                     let missing = pages.and_then(|pages| pages.missing.overlapping(&rest).next());
                     match missing.map_or(self.end, |missing| missing.start) {
                         limit if limit < bytes.end => return Err(io::ErrorKind::WouldBlock.into()),
-                        limit => warmth.check(&**file, bytes, limit, wall_ms)?,
+                        limit => cache_hints.check(&**file, bytes, limit, wall_ms)?,
                     }
                 }
                 Cache::Fill(_, warm)

@@ -1,4 +1,4 @@
-//! Opening a log: the checkpoint is trusted, and only the [tail](super::tail) past it is read.
+//! Opens a log. The checkpoint is trusted, and only the [tail](super::tail) past it is read.
 //! Nothing below the recovery point is ever truncated.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -10,17 +10,17 @@ use penstock_config::TopicConfig;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset, TopicId};
 
-use super::checkpoint::Marks;
-use super::compaction::{DRAFT, draft_path};
+use super::checkpoint::CheckpointState;
+use super::checkpoint_format::Integrity;
+use super::compaction::{CLEANED, cleaned_path};
 use super::damage::Faults;
-use super::pace::Pace;
 use super::prepare::create_segment;
-use super::stored::Integrity;
 use super::tail::Tail;
-use super::{Log, Segment, Stored, kept};
+use super::writeback::Writeback;
+use super::{Log, Segment, StoredCheckpoint, kept_files};
 use crate::disk::{Access, SharedDisk};
 use crate::epochs::{EpochBounds, Epochs};
-use crate::index::Fingerprint;
+use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
 use crate::{AtPath, Result, StorageError, epochs, partition_dir};
 
@@ -28,14 +28,14 @@ use crate::{AtPath, Result, StorageError, epochs, partition_dir};
 #[derive(Clone, Copy, Debug)]
 pub struct OpenContext {
     pub level: FeatureLevel,
-    /// The partition's.
+    /// The partition's current leader epoch.
     pub leader_epoch: LeaderEpoch,
-    /// Whether the cluster takes the log to hold every committed record.
+    /// Whether the cluster assumes that this log holds every committed record.
     pub is_in_sync: bool,
     pub wall_ms: i64,
 }
 
-/// For a log that belongs to no cluster.
+/// The context for a log outside any cluster.
 impl Default for OpenContext {
     fn default() -> Self {
         Self {
@@ -48,7 +48,7 @@ impl Default for OpenContext {
 }
 
 impl Log {
-    /// Opens or creates the log of `topic` in `dir`. This blocks.
+    /// Opens or creates the log of `topic` in `dir`. Blocks.
     pub fn open(
         disk: SharedDisk,
         dir: &Path,
@@ -56,8 +56,8 @@ impl Log {
         config: &TopicConfig,
         OpenContext { level, leader_epoch, is_in_sync, wall_ms }: OpenContext,
     ) -> Result<Self> {
-        partition_dir::claim(&*disk, dir, topic)?;
-        let (stored, lost_checkpoint) = match Stored::read(&*disk, dir) {
+        partition_dir::create_or_check(&*disk, dir, topic)?;
+        let (stored, lost_checkpoint) = match StoredCheckpoint::read(&*disk, dir) {
             Err(error @ StorageError::Damaged { .. }) => {
                 tracing::warn!("{error}; reading the whole log instead");
                 (None, Some(error))
@@ -66,7 +66,7 @@ impl Log {
         };
         let has_checkpoint = stored.is_some();
         if !has_checkpoint {
-            partition_dir::claim_again(&*disk, dir, topic)?;
+            partition_dir::rewrite_topic_id(&*disk, dir, topic)?;
         }
         let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
         let epoch_file = dir.join(epochs::FILE_NAME);
@@ -74,10 +74,12 @@ impl Log {
         let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text)).unwrap_or_default();
         let epoch_bounds = EpochBounds { latest: leader_epoch, recorded };
         let mut log = Self { level, epoch_bounds, ..Self::at_checkpoint(disk, dir, stored) };
-        let void = log.segments.iter().find(|segment| segment.stored == Fingerprint::VOID);
-        let void = void.filter(|_| gaps_below.is_none()).map(|segment| segment.summary.base);
+        let invalid_index =
+            log.segments.iter().find(|segment| segment.stored == IndexChecksums::INVALID);
+        let invalid_index =
+            invalid_index.filter(|_| gaps_below.is_none()).map(|segment| segment.summary.base);
         let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
-        let kept = |name: &String| Some((kept::parse_name(name)?, dir.join(name)));
+        let kept = |name: &String| Some((kept_files::parse_name(name)?, dir.join(name)));
         log.kept = names.iter().filter_map(kept).collect();
         let interval_bytes = config.index_interval_bytes;
         let lost_last = log.check_stored_segments(&names, interval_bytes)?;
@@ -98,19 +100,19 @@ impl Log {
             has_met_gap: false,
         };
         tail.read(&bases.collect::<Vec<_>>())?;
-        if let Some(base) = void {
+        if let Some(base) = invalid_index {
             log.faults_mut().partly_indexed.insert(base);
             log.faults_mut().undecided = vec![Range { start: Offset(0), end: log.end() }];
             log.replay_all(wall_ms)?;
         }
-        log.mend_txn_indexes(&names)?;
+        log.repair_txn_indexes(&names)?;
         if log.segments.last().is_none_or(|last| Some(last.summary.base) == lost_last) {
             let first = create_segment(&*log.disk, dir, Summary::empty(log.synced_end, wall_ms))?;
-            log.segments.push(Segment::new(first.summary, Fingerprint::default()));
+            log.segments.push(Segment::new(first.summary, IndexChecksums::default()));
         }
         log.segments.iter_mut().for_each(|segment| segment.distrust(0..u32::MAX));
         log.segments.shrink_to_fit();
-        log.pace = Pace::from(log.active().summary.size);
+        log.writeback = Writeback::from(log.active().summary.size);
         if log.undecided().is_empty() {
             log.epoch_bounds = EpochBounds::up_to(leader_epoch);
         }
@@ -118,14 +120,14 @@ impl Log {
         if epoch_text != text.as_bytes() {
             log.epoch_file_is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
         }
-        // Where a write counts only once synced, so must one that outlived the process in memory.
+        // If writes must be synced, so must a write that survived a crash only in the page cache.
         if log.end() - log.synced_end >= config.flush_messages {
             log.checkpointed(log.checkpoint(log.start()).run()?);
         }
         Ok(log)
     }
 
-    fn at_checkpoint(disk: SharedDisk, dir: &Path, stored: Option<Stored>) -> Self {
+    fn at_checkpoint(disk: SharedDisk, dir: &Path, stored: Option<StoredCheckpoint>) -> Self {
         let mut log = Self {
             disk,
             dir: dir.into(),
@@ -139,15 +141,15 @@ impl Log {
             recent: VecDeque::new(),
             in_flight: None,
             needs_trim: false,
-            pace: Pace::default(),
+            writeback: Writeback::default(),
             synced_end: Offset(0),
-            named: None,
-            checkpointed: Marks::default(),
+            dir_synced_to: None,
+            checkpointed: CheckpointState::default(),
             wants_roll: false,
             compaction: Default::default(),
             swapping: None,
             obsolete: Vec::new(),
-            backfill: None,
+            lagging: None,
             layout: 0,
             level: FeatureLevel::OLDEST,
             epoch_bounds: EpochBounds::up_to(LeaderEpoch::NONE),
@@ -162,16 +164,27 @@ impl Log {
             (log.epochs, log.producers) = (stored.epochs, stored.producers);
             log.transactions = stored.transactions;
             log.synced_end = stored.recovery_point;
-            log.named = log.segments.last().map(|last| last.summary.base);
-            let Stored { log_start: start, recovery_point, high_watermark, compaction, .. } =
-                stored;
+            log.dir_synced_to = log.segments.last().map(|last| last.summary.base);
+            let StoredCheckpoint {
+                log_start: start,
+                recovery_point,
+                high_watermark,
+                compaction,
+                ..
+            } = stored;
             (log.start, log.compaction) = (start, compaction);
             // Version 2 does not say whether the log has gaps, so it may have them anywhere.
             let unknown = || Integrity { gaps_below: recovery_point, ..Integrity::default() };
             log.take_integrity(stored.integrity.unwrap_or_else(unknown));
             let gaps_below = log.gaps_below;
-            log.checkpointed =
-                Marks { start, recovery_point, high_watermark, compaction, gaps_below, scrubs: 0 };
+            log.checkpointed = CheckpointState {
+                start,
+                recovery_point,
+                high_watermark,
+                compaction,
+                gaps_below,
+                scrubs: 0,
+            };
         }
         log
     }
@@ -196,8 +209,8 @@ impl Log {
         self.faults = (faults != Faults::default()).then(|| Box::new(faults));
     }
 
-    /// Renames the draft that the checkpoint made current, and removes the files that it left
-    /// behind. Returns the directory's names after that.
+    /// Renames the cleaned segment that the checkpoint committed, and removes obsolete files.
+    /// Returns the names that are then in the directory.
     fn finish_checkpoint(&self) -> Result<Vec<String>> {
         let (names, mut has_changed) = (self.disk.list(&self.dir)?, false);
         for name in &names {
@@ -206,9 +219,9 @@ impl Log {
             let is_listed = self.find_segment(base).is_some();
             let is_obsolete =
                 !is_listed && base < self.synced_end && segment::EXTENSIONS.contains(&extension);
-            if is_listed && path == draft_path(&self.dir, base, self.compaction.serial) {
+            if is_listed && path == cleaned_path(&self.dir, base, self.compaction.serial) {
                 self.disk.rename(&path, &segment::path(&self.dir, base, segment::LOG))?;
-            } else if extension.ends_with(DRAFT) || is_obsolete {
+            } else if extension.ends_with(CLEANED) || is_obsolete {
                 self.disk.remove(&path)?;
             } else {
                 continue;
@@ -218,7 +231,7 @@ impl Log {
         if has_changed { self.disk.list(&self.dir) } else { Ok(names) }
     }
 
-    /// With no checkpoint, the log starts where its first segment does.
+    /// Starts a log without a checkpoint at its first segment. Returns the names in the directory.
     fn start_from_files(&mut self) -> Result<Vec<String>> {
         let names = self.disk.list(&self.dir)?;
         let mut files = names.iter().filter_map(|name| segment::parse_name(name));
@@ -227,8 +240,9 @@ impl Log {
         Ok(names)
     }
 
-    /// Every checkpointed segment should be there at its full size. One that is not is damage to
-    /// repair. Returns the last one's base if it is such, since nothing can be appended to it.
+    /// Checks that every checkpointed segment exists at its full size, and marks any other for
+    /// repair. Returns the last segment's base offset if that segment is damaged, since it cannot
+    /// be appended to.
     fn check_stored_segments(
         &mut self,
         names: &[String],
@@ -255,7 +269,7 @@ impl Log {
             };
             let has = |extension| names.binary_search(&format!("{base:020}.{extension}")).is_ok();
             match fault {
-                // Ranges are not repaired at that level, so the whole log must be copied again.
+                // Feature level 1 cannot repair ranges, so the whole log must be replicated again.
                 Some(fault) if self.level < FeatureLevel::V2 => {
                     return Err(StorageError::damaged(&path, fault));
                 }

@@ -1,8 +1,8 @@
-//! Rewriting a damaged range in place, with the same batches from another replica.
+//! Rewrites a damaged range in place, with the same batches from another replica.
 //!
-//! Nothing is written unless it is what the range held: the same offsets under the same leader
-//! epochs, filling the same bytes. Replicas compact at their own pace, and batches from one that is
-//! ahead or behind could bring back a deleted key or an aborted record.
+//! Batches are written only if they match what the range held: the same offsets under the same
+//! leader epochs, filling the same bytes. Replicas compact independently, and batches from a
+//! replica that is ahead or behind could bring back a deleted key or an aborted record.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -14,36 +14,37 @@ use super::Log;
 use super::excerpt::Excerpt;
 use crate::disk::{Access, SharedDisk, parent};
 use crate::epochs::Epochs;
-use crate::index::offset_entry;
+use crate::index::{entries_within, offset_entry};
 use crate::segment::{self, Cursor, Wait};
-use crate::verify::{Damage, Expected, Verifier, entries_within};
+use crate::verify::{Damage, Expected, Verifier};
 use crate::{AtPath, Result};
 
-/// The most that is held in memory while nothing yet shows that it fits.
+/// The most bytes that are buffered before they are proven to fit the range.
 const MAX_UNPROVEN_BYTES: usize = 128 << 20;
 
-/// The rest of one damaged range's repair.
+/// The remaining work of one damaged range's repair.
 #[derive(Debug)]
 pub struct Repair {
     damage: Damage,
     epochs: Epochs,
-    /// The log's epochs were learnt over this damage, so only the epoch after it is certain.
+    /// Whether the log's epochs were rebuilt over this damage, so that only the next epoch is
+    /// certain.
     has_unsure_epochs: bool,
-    /// The range had no gap, so batches that have none either must be the same.
+    /// Whether the range had no offset gap, so that batches without gaps must be the same batches.
     is_dense: bool,
-    /// The range ends its segment, so a truncation may have left it more bytes than it needs.
+    /// Whether the range ends its segment, where a truncation may have left surplus bytes.
     is_last: bool,
     /// Where the next patch starts: a position, and an offset in the batch there or before it.
     proven: (u32, Offset),
-    /// Batches from there on, which have yet to meet an index entry or the range's end.
+    /// The batches from `proven` on, which have not yet reached an index entry or the range's end.
     unproven: Vec<u8>,
     /// The offset to ask for next.
     next: Offset,
-    /// Whether a gap may come next. A batch beside a gap has an index entry.
+    /// Whether an offset gap may come next. A batch next to a gap has an index entry.
     may_skip: bool,
 }
 
-/// An excerpt holds other batches than the damaged range did.
+/// The error for an excerpt whose batches differ from those that the damaged range held.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mismatch;
 
@@ -54,11 +55,11 @@ pub struct Patch {
     path: PathBuf,
     position: u32,
     bytes: Vec<u8>,
-    /// Where a file that cannot be opened is moved to.
+    /// The new name for a segment file that cannot be opened.
     kept_path: PathBuf,
 }
 
-/// A second look at damage, in case the fault has passed or the file has been restored.
+/// A job that rereads a damaged range, in case the fault was transient or the file was restored.
 #[derive(Debug)]
 pub struct Recheck {
     disk: SharedDisk,
@@ -68,7 +69,7 @@ pub struct Recheck {
 }
 
 impl Log {
-    /// Starts on the first damaged range that ends above `offset`.
+    /// Starts the repair of the first damaged range that ends above `offset`.
     pub fn repair(&self, offset: Offset) -> Option<(Repair, Recheck)> {
         let damage = self.damage().find(|damage| damage.offsets.end > offset)?;
         let Range { start, end } = damage.offsets;
@@ -109,17 +110,17 @@ impl Log {
             path: segment::path(&self.dir, base, segment::LOG),
             position,
             bytes,
-            kept_path: super::kept::path(&self.dir, base, wall_ms),
+            kept_path: super::kept_files::path(&self.dir, base, wall_ms),
         }))
     }
 
-    /// Has a patched segment scrubbed again, which alone can declare it intact.
+    /// Schedules a scrub of a patched segment. Only a scrub can declare the segment intact.
     pub fn scrub_again(&mut self, base: Offset) {
         let Some(at) = self.find_segment(base).filter(|_| self.swapping != Some(base)) else {
             return;
         };
-        // A patch makes a new file in place of one that is missing.
-        (self.segments[at].file, self.segments[at].warmth) = Default::default();
+        // Close the file, since a patch creates a new file in place of a missing one.
+        (self.segments[at].file, self.segments[at].cache_hints) = Default::default();
         self.faults_mut().suspects.insert(base);
     }
 }
@@ -140,7 +141,7 @@ impl Repair {
         self.damage.is_forbidden
     }
 
-    /// The base of the damaged segment.
+    /// The base offset of the damaged segment.
     pub fn segment(&self) -> Offset {
         self.damage.segment
     }
@@ -150,8 +151,8 @@ impl Repair {
             (proven, proven.1, Vec::new(), true);
     }
 
-    /// Gives up on the offsets below `offset`, which no replica has intact. The repair goes on from
-    /// the next index entry, since only that tells where a later batch belongs.
+    /// Skips the offsets below `offset`, which no replica has intact. The repair resumes at the
+    /// next index entry, since only an entry tells where a later batch belongs.
     pub fn skip_to(&mut self, offset: Offset) {
         let Damage { bytes, entries, segment, offsets, .. } = &self.damage;
         let later = entries_within(entries, self.proven.0 + 1..bytes.end);
@@ -166,12 +167,12 @@ impl Repair {
         Some(self.damage.segment + offset_entry(entry).0)
     }
 
-    fn has_our_epoch(&self, header: &Header, epoch_after: LeaderEpoch) -> bool {
+    fn has_expected_epoch(&self, header: &Header, epoch_after: LeaderEpoch) -> bool {
         header.leader_epoch() == self.epochs.at(header.base_offset())
             || (self.has_unsure_epochs && epoch_after == self.epochs.at(self.damage.offsets.end))
     }
 
-    /// Returns the bytes that are now proven to belong where the last such bytes ended.
+    /// Checks an excerpt against the range, and returns the bytes that are newly proven to fit.
     fn fit(&mut self, excerpt: Excerpt) -> std::result::Result<Vec<u8>, Mismatch> {
         let Excerpt { mut batches, reached, epoch_after } = excerpt;
         let (start, end, last) = (self.proven.0, self.damage.bytes.end, self.damage.offsets.end);
@@ -192,7 +193,7 @@ impl Repair {
                 || !entries_within(&self.damage.entries, position + 1..past).is_empty()
                 || (header.base_offset() < self.next && indexed.is_none())
                 || header.next_offset() > last
-                || !self.has_our_epoch(header, epoch_after)
+                || !self.has_expected_epoch(header, epoch_after)
             {
                 return Err(Mismatch);
             }
@@ -228,7 +229,7 @@ impl Repair {
 }
 
 impl Patch {
-    /// This blocks.
+    /// Writes and syncs the patch. Blocks.
     pub fn run(self) -> Result<()> {
         let Self { disk, path, .. } = &self;
         let file = match disk.open(path, Access::Create) {
@@ -248,7 +249,7 @@ impl Patch {
 }
 
 impl Recheck {
-    /// Whether the range now starts with an intact batch. This blocks.
+    /// Whether the range now starts with an intact batch. Blocks.
     pub fn run(self) -> bool {
         let Ok(file) = self.disk.open(&self.path, Access::Direct) else { return false };
         let cursor = Cursor::new(&*file, self.expected.size, 0, Wait::Direct);

@@ -1,5 +1,5 @@
-//! Learning again what follows from a log's batches: indexes, epochs, producers and transactions.
-//! It is needed once damage that hid some of them has been repaired, and after a deep truncation.
+//! Rebuilds the state that derives from a log's batches: indexes, epochs, producers and
+//! transactions. A rebuild follows the repair of damage that hid batches, or a deep truncation.
 
 use std::ops::Range;
 
@@ -8,11 +8,10 @@ use penstock_core::batch::Header;
 
 use super::Log;
 use crate::disk::Access;
-use crate::index::Indexes;
 use crate::producers::Producers;
 use crate::segment::Summary;
 use crate::transactions::Transactions;
-use crate::verify::Verifier;
+use crate::verify::{Verifier, build_indexes};
 use crate::{AtPath, Result};
 
 impl Log {
@@ -22,12 +21,12 @@ impl Log {
             let is_whole = |base: &_| self.damage_in(*base).is_empty();
             faults.suspects.is_empty()
                 && self.swapping.is_none()
-                && (faults.partly_indexed.iter().any(is_whole) || self.can_learn_more())
+                && (faults.partly_indexed.iter().any(is_whole) || self.is_replay_due())
         })
     }
 
-    /// Whether damage that hid batches has gone.
-    fn can_learn_more(&self) -> bool {
+    /// Whether damage that hid batches has been repaired or deleted.
+    fn is_replay_due(&self) -> bool {
         let is_whole = |range: &Range<Offset>| {
             !self.damage().any(|it| it.offsets.start < range.end && range.start < it.offsets.end)
         };
@@ -35,10 +34,10 @@ impl Log {
         (needs_replay && self.damage().next().is_none()) || self.undecided().iter().any(is_whole)
     }
 
-    /// Derives again what was derived over damage that is now repaired. This blocks, and no other
-    /// work on the log may be out. After an error the log must be opened again.
+    /// Rebuilds the state that was derived while the log had damage that is now repaired. Blocks,
+    /// and no other job on the log may be in flight. After an error the log must be reopened.
     pub fn rebuild(mut self, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
-        if self.can_learn_more() {
+        if self.is_replay_due() {
             self.replay_all(wall_ms)?;
         }
         for base in self.faults_mut().partly_indexed.clone() {
@@ -56,12 +55,12 @@ impl Log {
     fn reindex(&mut self, at: usize, interval_bytes: u32) -> Result<()> {
         let (view, is_closed) = (self.view(at), at + 1 < self.segments.len());
         let file = self.disk.open(&view.path(), Access::Read)?;
-        let built = Indexes::build(&*file, &view.expected, is_closed, interval_bytes);
+        let built = build_indexes(&*file, &view.expected, is_closed, interval_bytes);
         let (indexes, summary, is_partial) = built.at("read", &view.path())?;
         indexes.store(&*self.disk, &self.dir, summary.base);
         let segment = &mut self.segments[at];
         segment.summary = Summary { created_ms: segment.summary.created_ms, ..summary };
-        segment.stored = indexes.fingerprint();
+        segment.stored = indexes.checksums();
         segment.indexes = segment.indexes.is_some().then(|| Box::new(indexes));
         segment.distrust(0..u32::MAX);
         if is_partial {
@@ -71,20 +70,20 @@ impl Log {
         Ok(())
     }
 
-    /// Keeps what was known from batches that have been deleted.
+    /// Rebuilds epochs, producers and transactions, keeping what was known from deleted batches.
     pub(super) fn replay_all(&mut self, wall_ms: i64) -> Result<()> {
         let (earlier, mut producers) = (self.transactions.clone(), Producers::default());
         self.faults_mut().needs_replay = false;
-        self.replay_transactions(wall_ms, |header| _ = producers.add(header, wall_ms))?;
+        self.replay_batches(wall_ms, |header| _ = producers.add(header, wall_ms))?;
         self.producers.merge(producers);
         self.transactions.merge_earlier(&earlier, self.first_copyable());
         self.segments.iter_mut().for_each(|segment| segment.txn_indexed = None);
         Ok(())
     }
 
-    /// Learns the transactions and epochs from every intact batch of the log, and shows each to `each`. Damage
-    /// leaves the log in need of another replay. This blocks.
-    pub(super) fn replay_transactions(
+    /// Rebuilds the transactions and epochs from every intact batch of the log, and calls `each`
+    /// with each header. If there is damage, the log will need another replay. Blocks.
+    pub(super) fn replay_batches(
         &mut self,
         wall_ms: i64,
         mut each: impl FnMut(&Header),
@@ -109,27 +108,27 @@ impl Log {
                             Ok(None) => break,
                             Err(fault) => {
                                 let damage = verifier.skip_damage(fault).at("read", &path)?;
-                                damage.into_iter().for_each(|it| self.step_over(at, it.offsets));
+                                damage.into_iter().for_each(|it| self.skip_damaged(at, it.offsets));
                             }
                         }
                     }
                 }
                 Err(error) if error.unreadable_file().is_none() => return Err(error),
                 Err(_) if expected.size == 0 => {}
-                Err(_) => self.step_over(at, expected.base..self.segments[at].summary.end),
+                Err(_) => self.skip_damaged(at, expected.base..self.segments[at].summary.end),
             }
             self.segments[at].distrust(0..u32::MAX);
         }
         Ok(())
     }
 
-    fn step_over(&mut self, at: usize, damaged: Range<Offset>) {
+    fn skip_damaged(&mut self, at: usize, damaged: Range<Offset>) {
         if damaged.end <= self.start {
             self.transactions.forget_open();
             return;
         }
         let base = self.segments[at].summary.base;
         self.faults_mut().suspects.insert(base);
-        self.pass_over(damaged);
+        self.mark_undecided(damaged);
     }
 }

@@ -1,5 +1,5 @@
-//! Dropping the start of a log. The start offset moves at once. The files go only after a
-//! checkpoint that no longer lists them, or a restart would take their absence for damage.
+//! Retention. The log start offset advances at once, but files are removed only after a checkpoint
+//! that no longer lists them, or else a restart would take their absence for damage.
 
 use penstock_config::TopicConfig;
 use penstock_core::Offset;
@@ -7,12 +7,12 @@ use penstock_core::Offset;
 use super::Log;
 
 impl Log {
-    /// Where the first file begins.
+    /// The base offset of the first segment.
     pub fn first_offset(&self) -> Offset {
         self.segments[0].summary.base
     }
 
-    /// The start offset that a restart would find.
+    /// The log start offset in the last checkpoint.
     pub fn stored_start(&self) -> Offset {
         self.checkpointed.start
     }
@@ -21,7 +21,7 @@ impl Log {
         self.segments.iter().map(|segment| u64::from(segment.summary.size)).sum()
     }
 
-    /// The offset below which retention has no use for the log. It never passes `high_watermark`.
+    /// The offset below which retention may delete records. It never exceeds `high_watermark`.
     pub fn expired_below(
         &self,
         config: &TopicConfig,
@@ -44,16 +44,16 @@ impl Log {
         below
     }
 
-    /// A segment's greatest timestamp, but no later than it was closed, so that a record dated far
-    /// ahead does not keep it for ever. Nothing says when the active one was last written to.
+    /// A segment's greatest timestamp, capped at the time when the segment was closed, so that a
+    /// record dated far ahead cannot retain it for ever. The active segment has no such cap.
     pub(super) fn newest_time(&self, at: usize) -> i64 {
         let newest = self.segments[at].summary.newest.0;
         let closed_ms = self.segments.get(at + 1).map_or(i64::MAX, |next| next.summary.created_ms);
         if newest < 0 { closed_ms } else { newest.min(closed_ms) }
     }
 
-    /// Has the active segment rolled after `segment.ms` if it would not age otherwise, because its
-    /// records are undated or dated ahead. Tells whether it is to be.
+    /// Requests a roll after `segment.ms` if the active segment would never expire, because its
+    /// timestamps are missing or in the future. Returns whether a roll was requested.
     pub fn close_if_ageless(&mut self, config: &TopicConfig, wall_ms: i64) -> bool {
         let summary = &self.active().summary;
         let must_close = config.delete
@@ -65,7 +65,7 @@ impl Log {
         must_close
     }
 
-    /// Hides the records below `offset`, and tells whether there were any.
+    /// Advances the log start offset to `offset`, and returns whether it moved.
     pub fn advance_start(&mut self, offset: Offset) -> bool {
         let start = offset.min(self.end());
         if start <= self.start {
@@ -76,8 +76,8 @@ impl Log {
         true
     }
 
-    /// Lets go of the closed segments below the start, and tells whether there were any. No
-    /// compaction may be under way.
+    /// Drops the closed segments below the log start offset, and returns whether there were any. No
+    /// compaction may be in progress.
     pub fn drop_hidden_segments(&mut self) -> bool {
         let closed = &self.segments[..self.segments.len() - 1];
         let hidden = closed.iter().take_while(|segment| segment.summary.end <= self.start).count();

@@ -1,5 +1,5 @@
-//! Scrubbing: a segment is read from the device, past the page cache, and every batch verified.
-//! It goes a step at a time, so that its driver can bound the rate.
+//! Scrubbing, which reads a segment from the device, bypassing the page cache, and verifies every
+//! batch. A scrub runs in steps, so that the caller can limit its rate.
 
 use std::io::ErrorKind::PermissionDenied;
 
@@ -14,11 +14,11 @@ use crate::{AtPath, Result, StorageError};
 
 const STEP_BYTES: u32 = 1 << 20;
 
-/// The rest of one segment's scrub.
+/// The remaining work of one segment's scrub.
 #[derive(Debug)]
 pub struct Scrub {
     view: SegmentView,
-    /// The log's compaction serial as the scrub began. A rewrite makes the scrub worthless.
+    /// The log's compaction serial when the scrub began. A later compaction invalidates the scrub.
     serial: u64,
     is_suspect: bool,
     file: Option<File>,
@@ -27,11 +27,12 @@ pub struct Scrub {
     step_bytes: u32,
 }
 
-/// What a step of a scrub came to.
+/// The result of one step of a scrub.
 #[derive(Debug)]
 pub enum Scrubbed {
     Unfinished(Box<Scrub>),
-    /// With the damage that was not known before, and the offsets that are no longer damaged.
+    /// The scrub is done. `found` is the new damage, and `healed` counts the offsets that are no
+    /// longer damaged.
     Finished {
         found: Vec<Damage>,
         healed: i64,
@@ -39,13 +40,13 @@ pub enum Scrubbed {
 }
 
 impl Log {
-    /// Starts on a suspect segment, if there is one and no rewritten segment awaits its name.
+    /// Starts a scrub of a suspect segment, if there is one and no segment swap is pending.
     pub fn scrub_suspect(&self) -> Option<Box<Scrub>> {
         let base = *self.faults.as_ref()?.suspects.first()?;
         self.scrub(self.segment_at(base), true)
     }
 
-    /// Whether a segment was last scrubbed, or else begun, at or before `due_ms`.
+    /// Whether any segment was last scrubbed, or else created, at or before `due_ms`.
     pub fn needs_scrub(&self, due_ms: i64) -> bool {
         self.first_due(due_ms).is_some()
     }
@@ -74,7 +75,7 @@ impl Log {
         })
     }
 
-    /// Takes in a step. The log must not have been truncated since the scrub began.
+    /// Applies a step's result. The log must not have been truncated since the scrub began.
     pub fn scrubbed(&mut self, mut scrub: Box<Scrub>, wall_ms: i64) -> Scrubbed {
         let base = scrub.view.expected.base;
         let Some(at) = self.find_segment(base).filter(|_| scrub.serial == self.compaction.serial)
@@ -87,21 +88,22 @@ impl Log {
         let before = self.damage_in(base).to_vec();
         let is_closed = at + 1 < self.segments.len();
         let segment = &mut self.segments[at];
-        // A truncation into damage leaves bytes that stand for no offset once the rest is repaired.
+        // A truncation into damage leaves surplus bytes, with no offsets, once the rest is
+        // repaired.
         let is_surplus = |last: &mut Damage| is_closed && last.offsets.start == segment.summary.end;
         if let Some(surplus) = scrub.found.pop_if(is_surplus) {
             segment.summary.size = surplus.bytes.start;
         }
         segment.scrubbed_ms = wall_ms;
         before.iter().chain(&scrub.found).for_each(|damage| segment.distrust(damage.bytes.clone()));
-        // A backup that is renamed into place would take the name from a file that is being written.
+        // Roll a damaged active segment, or a restored backup would replace a file being written.
         self.wants_roll |= !is_closed && !scrub.found.is_empty();
         self.scrubs += 1;
         if before.is_empty() && scrub.found.is_empty() && !scrub.is_suspect {
             return Scrubbed::Finished { found: Vec::new(), healed: 0 };
         }
-        // The scrub went by the name, which a restored file may have taken from the open one.
-        (self.segments[at].file, self.segments[at].warmth) = Default::default();
+        // The scrub opened the file by name, which may now refer to a restored file. Reopen it.
+        (self.segments[at].file, self.segments[at].cache_hints) = Default::default();
         let faults = self.faults_mut();
         faults.suspects.remove(&base);
         let first = faults.damage.partition_point(|damage| damage.segment < base);
@@ -121,14 +123,14 @@ impl Log {
 }
 
 impl Damage {
-    /// Its offsets, as a range that is never empty.
+    /// The damaged offsets, as a range that is never empty.
     fn span(&self) -> std::ops::Range<Offset> {
         self.offsets.start..self.offsets.end.max(self.offsets.start + 1)
     }
 }
 
 impl Scrub {
-    /// Whether the segment is known or thought to be damaged, so that readers wait for the outcome.
+    /// Whether the segment is known or suspected to be damaged, so that readers await the result.
     pub fn is_urgent(&self) -> bool {
         self.is_suspect || !self.found.is_empty()
     }
@@ -142,7 +144,7 @@ impl Scrub {
         self.step_bytes
     }
 
-    /// Does one step. This blocks. An error is one that says nothing of the segment.
+    /// Runs one step. Blocks. An error is never the segment's fault, since damage is a result.
     pub fn run(mut self: Box<Self>) -> Result<Box<Self>> {
         self.view.load_entries();
         let (from, path) = (self.at.position, self.view.path());
@@ -167,7 +169,7 @@ impl Scrub {
 
     fn open(&self) -> Result<File> {
         let file = self.view.disk.open(&self.view.path(), Access::Direct)?;
-        // The fault may be in the cached pages alone, and then reading them again is the cure.
+        // The fault may be only in the cached pages, in which case evicting them cures it.
         if self.is_suspect {
             file.evict(0..self.view.expected.size.into());
         }

@@ -1,12 +1,13 @@
-//! Recovering what lies past a log's recovery point.
+//! Recovers the batches past a log's recovery point.
 //!
-//! A crash tears only the end of what was written, or leaves runs of zeros where pages never reached
-//! the disk. The log is truncated there. Any other fault with intact batches after it is damage: it
-//! stays in the log, to be repaired. Bytes that are truncated are kept, unless they are plainly torn.
+//! A crash tears only the end of the log, or leaves runs of zeros where pages never reached the
+//! disk. The log is truncated at that point. Any other fault that intact batches follow is damage,
+//! and stays in the log to be repaired. Truncated bytes are saved in a `.kept` file unless they are
+//! plainly torn.
 //!
-//! When a sync fails, Linux marks the pages clean and goes on serving them. The next process then
-//! reads bytes that the disk lacks, and its own sync writes nothing. So all that is recovered here
-//! is written again.
+//! When a sync fails, Linux marks the pages clean and keeps serving them. The next process then
+//! reads bytes that the disk lacks, and its own sync writes nothing. So recovery rewrites all the
+//! bytes that it recovers.
 
 use std::io;
 use std::ops::Range;
@@ -15,38 +16,37 @@ use std::path::Path;
 use penstock_core::batch::{HEADER_BYTES, Header};
 use penstock_core::{LeaderEpoch, Offset};
 
-use super::{Log, Segment, kept};
-use crate::disk::{Access, DiskFile};
+use super::{Log, Segment, kept_files};
+use crate::disk::{Access, DiskFile, SECTOR_BYTES};
 use crate::epochs::EpochBounds;
-use crate::index::{Fingerprint, Indexes};
+use crate::index::{IndexChecksums, Indexes};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary};
 use crate::verify::{Boundary, Damage, Expected, Verifier, out_of_place};
 use crate::{AtPath, Result, StorageError};
 
-/// More than this is never looked at to tell whether it is torn, and so is kept.
+/// A longer tail is never checked for being torn, and is always saved in a `.kept` file.
 const MAX_TORN_BYTES: u64 = 16 << 20;
-const SECTOR_BYTES: usize = 512;
-/// Zeros may be a write that never landed if this many end with a sector.
+/// This many zeros at the end of a sector may be a write that never reached the disk.
 const HOLE_BYTES: usize = 8;
 
 pub(super) struct Tail<'a> {
     pub log: &'a mut Log,
     pub interval_bytes: u32,
     pub wall_ms: i64,
-    /// The partition's, which no batch can exceed.
+    /// The partition's current leader epoch, which no batch can exceed.
     pub leader_epoch: LeaderEpoch,
-    /// `None` unless the checkpoint records it.
+    /// The log's bound on offset gaps, or `None` if the checkpoint does not record it.
     pub gaps_below: Option<Offset>,
-    /// Set if the checkpoint is unreadable.
+    /// The checkpoint's error, if the checkpoint is unreadable.
     pub lost_checkpoint: Option<&'a StorageError>,
     pub is_in_sync: bool,
-    /// Where the damage starts that the next batch follows.
+    /// The first offset of the damage that directly precedes the next batch.
     pub damage_start: Option<Offset>,
     pub has_met_gap: bool,
 }
 
 impl Tail<'_> {
-    /// Takes in the segments at `bases`, the first of which may be the checkpoint's last.
+    /// Recovers the segments at `bases`, the first of which may be the checkpoint's last.
     pub fn read(&mut self, bases: &[Offset]) -> Result<()> {
         let last_stored = self.log.segments.last().map(|last| last.summary.base);
         let mut has_changed = false;
@@ -59,15 +59,15 @@ impl Tail<'_> {
                     continue;
                 }
                 let summary = Summary::empty(base, self.wall_ms);
-                self.log.segments.push(Segment::new(summary, Fingerprint::default()));
+                self.log.segments.push(Segment::new(summary, IndexChecksums::default()));
             }
             has_changed |= self.read_segment(bases.get(at + 1).copied())?;
         }
-        // Or a second crash could bring the old tail back behind new batches.
+        // Without this sync, a second crash could bring back the old tail behind new batches.
         if has_changed { self.log.disk.sync_dir(&self.log.dir) } else { Ok(()) }
     }
 
-    /// Reads the rest of the last segment, and tells whether it had to be truncated.
+    /// Reads the rest of the last segment, and returns whether the segment had to be truncated.
     fn read_segment(&mut self, next_base: Option<Offset>) -> Result<bool> {
         let at = self.log.segments.len() - 1;
         let mut opener = self.log.opener(at, self.interval_bytes);
@@ -97,11 +97,12 @@ impl Tail<'_> {
         }
         indexes.store(&*self.log.disk, &self.log.dir, summary.base);
         let segment = &mut self.log.segments[at];
-        // Without its checkpoint the whole log is read, and nearly all of that was synced long ago.
+        // Without a checkpoint the whole log is read. Nearly all of it was synced, so skip the
+        // rewrite.
         if self.lost_checkpoint.is_none() {
             write_again(&*file, segment.summary.size..summary.size).at("write", &path)?;
         }
-        (segment.summary, segment.stored) = (summary, indexes.fingerprint());
+        (segment.summary, segment.stored) = (summary, indexes.checksums());
         Ok(fault.is_some())
     }
 
@@ -135,7 +136,7 @@ impl Tail<'_> {
                 Ok(batch) => batch,
                 Err(fault) if fault.kind() == io::ErrorKind::InvalidData => {
                     let damage = damage_at(&mut verifier, &expected, fault, next_base)?;
-                    indexes.add_damage(summary, &damage);
+                    indexes.add_damage(summary, damage.bytes.end, damage.offsets.end);
                     self.note(damage);
                     continue;
                 }
@@ -148,15 +149,16 @@ impl Tail<'_> {
             }
             self.log.transactions.add(&header, records, self.wall_ms);
             indexes.add(summary, &header, self.interval_bytes);
-            // An epoch that is taken to start too early costs a follower only a second copy.
+            // Starting an epoch too early only makes a follower replicate some batches twice.
             self.log.epochs.add(epoch, self.damage_start.take().unwrap_or(offset));
             self.log.producers.add(&header, self.wall_ms);
         }
         Ok(())
     }
 
-    /// The next batch's header, if no later one confirms it, and it starts an epoch that has not
-    /// begun, runs into the next segment, or follows a gap that nothing else suggests.
+    /// Returns the next batch's header if the batch is doubtful and no later header confirms it. A
+    /// doubtful batch starts an epoch that has not begun, overlaps the next segment, or follows an
+    /// unexplained gap.
     fn doubtful_at(
         &self,
         verifier: &mut Verifier,
@@ -177,7 +179,7 @@ impl Tail<'_> {
 
     fn note(&mut self, damage: Damage) {
         self.damage_start.get_or_insert(damage.offsets.start);
-        self.log.pass_over(damage.offsets);
+        self.log.mark_undecided(damage.offsets);
         let faults = self.log.faults_mut();
         faults.partly_indexed.insert(damage.segment);
         faults.suspects.insert(damage.segment);
@@ -190,7 +192,7 @@ impl Tail<'_> {
         end: Offset,
         fault: &io::Error,
     ) -> Result<()> {
-        self.refuse_to_truncate_blind(path, fault)?;
+        self.check_truncation_is_safe(path, fault)?;
         let (size, name) = (bytes.end - bytes.start, path.display());
         if is_plainly_torn(file, &bytes).at("read", path)? {
             tracing::warn!(
@@ -209,25 +211,28 @@ impl Tail<'_> {
         file.sync().synced(path)
     }
 
-    /// Takes a segment out of the log, because the one before it does not lead up to it.
+    /// Removes a segment from the log, because the previous segment does not end where it starts.
     fn set_aside(&mut self, base: Offset, end: Offset) -> Result<()> {
         let (disk, dir) = (self.log.disk.clone(), self.log.dir.clone());
         let path = segment::path(&dir, base, segment::LOG);
         let cause = format!("the log before it ends at offset {end}");
-        self.refuse_to_truncate_blind(&path, &cause)?;
+        self.check_truncation_is_safe(&path, &cause)?;
         if disk.open(&path, Access::Read)?.size().at("read", &path)? > 0 {
-            let kept = kept::path(&dir, base, self.wall_ms);
+            let kept = kept_files::path(&dir, base, self.wall_ms);
             disk.rename(&path, &kept)?;
             let (name, kept_name) = (path.display(), kept.display());
-            tracing::warn!("took {name} out of its log, as {cause}. It is kept as {kept_name}");
+            tracing::warn!(
+                "removed {name} from its log, because {cause}; the file is kept as {kept_name}"
+            );
             self.log.kept.push((base, kept));
         }
         segment::remove(&*disk, &dir, base)
     }
 
-    /// Without a checkpoint, a truncation may take synced records. That is safe only in a log
-    /// which nobody takes to be complete.
-    fn refuse_to_truncate_blind(&self, path: &Path, fault: &dyn std::fmt::Display) -> Result<()> {
+    /// Fails if the checkpoint is lost and the replica is in sync. Without a checkpoint a
+    /// truncation may remove synced records, which is safe only if the cluster does not rely on
+    /// this log.
+    fn check_truncation_is_safe(&self, path: &Path, fault: &dyn std::fmt::Display) -> Result<()> {
         match self.lost_checkpoint.filter(|_| self.is_in_sync) {
             Some(lost) => Err(StorageError::damaged(path, format!("{fault}; and {lost}"))),
             None => Ok(()),
@@ -235,8 +240,8 @@ impl Tail<'_> {
     }
 }
 
-/// The damage that gave `fault`, with the walk moved past it. If a crash explains the fault, or no
-/// batch follows it, the fault is returned.
+/// Returns the damage that caused `fault`, and moves the verifier past it. Returns the fault itself
+/// if a crash explains it or no batch follows it.
 fn damage_at(
     verifier: &mut Verifier,
     expected: &Expected,
@@ -265,7 +270,7 @@ fn damage_at(
     }
 }
 
-/// Writes bytes over themselves, so that the next sync has them to write.
+/// Rewrites bytes in place, which dirties their pages for the next sync.
 fn write_again(file: &dyn DiskFile, bytes: Range<u32>) -> io::Result<()> {
     let mut buffer = vec![0; SCAN_BYTES.min(bytes.len())];
     bytes.clone().step_by(SCAN_BYTES).try_for_each(|position| {
@@ -275,8 +280,8 @@ fn write_again(file: &dyn DiskFile, bytes: Range<u32>) -> io::Result<()> {
     })
 }
 
-/// Whether the bytes have zeros such as a power cut leaves. Records have zeros of their own, so a
-/// batch that its checksum shows to be all but intact has none.
+/// Whether the bytes have a run of zeros such as a power loss leaves. Records may hold zeros too,
+/// so a batch that is within one bit of its checksum has no hole.
 fn has_hole(cursor: &mut Cursor, bytes: &Range<u32>, file_size: u32) -> io::Result<bool> {
     if Header::is_within_one_bit(cursor.bytes(bytes.start, bytes.len())?) {
         return Ok(false);
@@ -288,7 +293,7 @@ fn has_hole(cursor: &mut Cursor, bytes: &Range<u32>, file_size: u32) -> io::Resu
         zeros = if *byte == 0 { zeros + 1 } else { 0 };
         // A header has zeros of its own, such as those of a small producer id.
         let is_in_header = zeros <= at - start && at < start + HEADER_BYTES;
-        // Past the batch, only a run that began well within it counts.
+        // Past the batch's end, count only a run of zeros that began well within the batch.
         let own = zeros.saturating_sub((at + 1).saturating_sub(bytes.end as usize));
         if (at + 1) % SECTOR_BYTES == 0 && own >= HOLE_BYTES && !is_in_header {
             return Ok(true);

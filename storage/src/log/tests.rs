@@ -1,4 +1,5 @@
-//! A log against a plain list of batches, through rolls, failures, truncation and power cuts.
+//! Checks a log against a plain list of batches, through rolls, failures, truncation and power
+//! loss.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -75,7 +76,7 @@ impl Rig {
         Ok(())
     }
 
-    /// One producer writes it all, so a batch's sequence is its offset.
+    /// Appends random batches. One producer writes them all, so a batch's sequence is its offset.
     fn append(&mut self, rng: &mut fastrand::Rng, count: usize) -> Result<()> {
         (0..count).try_for_each(|_| {
             self.epoch += i32::from(rng.u8(..10) == 0);
@@ -107,8 +108,8 @@ impl Rig {
 
     pub fn try_read(&mut self, wanted: ReadRequest) -> Option<Slice> {
         let mut slice = self.log.read_blocking(wanted, 200, self.wall_ms).ok()??;
-        if let Some(tending) = self.log.served(0, &mut slice, self.wall_ms) {
-            self.log.loaded(tending.run(), self.wall_ms);
+        if let Some(read_ahead) = self.log.served(0, &mut slice, self.wall_ms) {
+            self.log.loaded(read_ahead.run(), self.wall_ms);
         }
         Some(slice)
     }
@@ -124,15 +125,15 @@ impl Rig {
             assert_eq!(self.log.epochs().at(offset), epoch);
         }
         let next = batch(&mut fastrand::Rng::with_seed(0), end.0 as i32).header;
-        let verdict = self.log.producers().check(&next.sequenced().unwrap(), 0);
+        let check = self.log.producers().check(&next.sequenced().unwrap(), 0);
         assert!(
             !matches!(
-                verdict,
+                check,
                 SequenceCheck::Duplicate(_)
                     | SequenceCheck::ExpiredProducer
                     | SequenceCheck::UnknownProducer
             ),
-            "{verdict:?}"
+            "{check:?}"
         );
         let newest = self.batches.iter().map(|batch| batch.header.max_timestamp()).max();
         assert_eq!(self.log.max_timestamp(), newest.unwrap_or(-1));
@@ -214,7 +215,7 @@ proptest! {
     }
 
     #[test]
-    fn no_failure_or_power_cut_loses_a_synced_batch_or_mixes_histories(seed: u64, flush: bool) {
+    fn no_failure_or_power_loss_loses_a_synced_batch_or_mixes_histories(seed: u64, flush: bool) {
         let (rng, mut rig) = (&mut fastrand::Rng::with_seed(seed), Rig::new(5000));
         rig.config.flush_messages = if flush { 1 } else { i64::MAX };
         for _ in 0..25 {
@@ -230,7 +231,7 @@ proptest! {
                     let kept = |batch: &&Batch| batch.header.last_offset() < offset;
                     let end = rig.batches.iter().rfind(kept).map(|last| last.header.next_offset());
                     durable = durable.min(end.unwrap_or_default());
-                    // What replaces lost batches comes from a later leader.
+                    // The batches that replace truncated ones come from a later leader.
                     rig.epoch += 1;
                     let placeholder = Rig::new(1).log;
                     let log = std::mem::replace(&mut rig.log, placeholder);
@@ -249,7 +250,7 @@ proptest! {
             }
             rig.disk.fail_after(None);
             if let Err(StorageError::Sync { .. }) = outcome {
-                // The batch whose sync failed may yet be found whole, so the story ends here.
+                // The batch whose sync failed may still be recovered whole, so the case ends here.
                 rig.disk.lose_power(rng);
                 if durable > Offset(0) {
                     prop_assert!(open(&rig.disk, &rig.config).unwrap().end() >= durable);
@@ -267,7 +268,7 @@ proptest! {
 }
 
 #[test]
-fn a_log_cut_or_torn_at_any_byte_keeps_exactly_the_batches_before_it() {
+fn a_log_truncated_or_torn_at_any_byte_keeps_exactly_the_batches_before_it() {
     let (rng, mut rig) = (&mut fastrand::Rng::with_seed(3), Rig::new(1 << 20));
     rig.append(rng, 4).unwrap();
     rig.checkpoint().unwrap();
@@ -307,7 +308,7 @@ fn nothing_below_the_recovery_point_is_truncated_even_if_the_checkpoint_is_lost(
 #[test]
 fn a_checkpoint_from_a_later_release_is_refused() {
     let rig = Rig::new(1 << 20);
-    let contents = crate::sealed::encode(99, &"more than this release knows");
+    let contents = crate::envelope::encode(99, &"more than this release knows");
     rig.disk.write(&Path::new(DIR).join(CHECKPOINT_FILE), &contents).unwrap();
     assert!(matches!(open(&rig.disk, &rig.config), Err(StorageError::FromTheFuture { .. })));
 }
@@ -332,15 +333,15 @@ fn all_five_batches_of_a_producer_outlive_a_restart_from_the_checkpoint() {
     rig.checkpoint().unwrap();
     rig.reopen(rig.log.end());
     for Batch { header, .. } in &rig.batches[4..] {
-        let verdict = rig.log.producers().check(&header.sequenced().unwrap(), 0);
+        let check = rig.log.producers().check(&header.sequenced().unwrap(), 0);
         assert!(
-            matches!(verdict, SequenceCheck::Duplicate(k) if k.base_offset == header.base_offset())
+            matches!(check, SequenceCheck::Duplicate(k) if k.base_offset == header.base_offset())
         );
     }
 }
 
 #[test]
-fn a_range_taken_before_a_truncation_is_never_refilled() {
+fn a_range_taken_before_a_truncation_is_never_overwritten() {
     for offset in [0, 1] {
         let mut rig = Rig::new(1 << 20);
         let large = |byte| BatchBuilder::default().record(0, None, Some(&[byte; 5000]));
@@ -399,7 +400,7 @@ fn retention_goes_by_size_or_age_and_never_past_the_high_watermark() {
     assert_eq!(expired(None, None, 4, i64::MAX), 0);
     assert_eq!([2 * size, 2 * size + 1].map(|bytes| expired(Some(bytes), None, 4, 0)), [2, 1]);
     assert_eq!(expired(Some(0), None, 3, 0), 3);
-    // The third is dated far ahead, and counts from when the fourth was begun.
+    // The third segment is dated far ahead, and ages from when the fourth was created.
     let by_age = [1010, 1011, 1400, 1401].map(|now| expired(None, Some(1000), 4, now));
     assert_eq!(by_age, [0, 1, 2, 4]);
 }

@@ -7,13 +7,13 @@ use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Opened, Opener};
 use crate::disk::DiskFile;
-use crate::index::{Indexes, OffsetEntry, position_before};
+use crate::index::{Indexes, OffsetEntry, entries_within, position_before};
 use crate::segment::{Cursor, Summary, Wait};
-use crate::verify::{Boundary, Damage, Verifier, entries_within};
+use crate::verify::{Boundary, Damage, Verifier};
 use crate::{AtPath, Result};
 
 const READ_AHEAD_BYTES: usize = 16 << 10;
-/// How far a look-up usually reads at most. Its index entries cover this much.
+/// How far a lookup usually reads at most. A lookup copies the index entries for this many bytes.
 const USUAL_SCAN_BYTES: u32 = 2 << 20;
 
 #[derive(Debug)]
@@ -38,9 +38,9 @@ pub struct TimestampAndOffset {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LookupResult {
     Found(TimestampAndOffset),
-    /// The segment's late records all lie below the log's start, so the search goes on from here.
+    /// The segment's matching records all lie below the log start, so the search continues here.
     TryFrom(Offset),
-    /// The record may be among damaged ones.
+    /// The record may be in a damaged range.
     Damaged,
 }
 
@@ -50,7 +50,8 @@ impl Log {
         self.segments.iter().map(|segment| segment.summary.newest.0).max().unwrap_or(-1)
     }
 
-    /// Looks in the first segment that may have such a record at or after `from`, if one may.
+    /// Prepares a lookup in the first segment that may have a record at or after both `timestamp`
+    /// and `from`. Returns `None` if no segment may.
     pub fn find_time(
         &mut self,
         timestamp: i64,
@@ -70,7 +71,7 @@ impl Log {
         };
         let segment = &mut self.segments[at];
         lookup.start = segment.indexes.as_ref().map(|indexes| lookup.start_in(indexes));
-        // A fetch could find the pages that the look-up brings in before they are verified.
+        // A fetch could find the pages that the lookup loads before they are verified.
         if let Some((start, _)) = lookup.start {
             segment.distrust(start..start.saturating_add(USUAL_SCAN_BYTES));
         }
@@ -107,11 +108,11 @@ impl TimeLookup {
         let loaded = opened.indexes.as_ref().map(|indexes| self.start_in(indexes));
         let start = self.start.take().or(loaded).expect("the log or the opener has the indexes");
         let (path, file) = (self.opener.path(), &*opened.file);
-        let (mut sought, mut end) = self.first_late(file, &start).at("read", &path)?;
-        // The segment's newest record was trimmed away, so the index is no guide to the next newest.
-        if let (LookupResult::TryFrom(_), Some(later)) = (sought, self.greatest_later) {
+        let (mut result, mut end) = self.first_late(file, &start).at("read", &path)?;
+        // The segment's newest record was deleted, so the index cannot locate the next newest.
+        if let (LookupResult::TryFrom(_), Some(later)) = (result, self.greatest_later) {
             let (whole, mut greatest) = ((0, Vec::new()), later);
-            (sought, end) = self
+            (result, end) = self
                 .scan(file, &whole, |header, records| {
                     let is_whole = header.base_offset() >= self.from && header.record_count() > 0;
                     greatest = match is_whole {
@@ -124,15 +125,15 @@ impl TimeLookup {
                     Ok(None)
                 })
                 .at("read", &path)?;
-            if sought != LookupResult::Damaged {
+            if result != LookupResult::Damaged {
                 self.timestamp = greatest;
-                sought = self.first_late(file, &whole).at("read", &path)?.0;
+                result = self.first_late(file, &whole).at("read", &path)?.0;
             }
         }
         if opened.touched.is_empty() {
             opened.touched = end..end.saturating_add(READ_AHEAD_BYTES as u32);
         }
-        Ok((sought, opened))
+        Ok((result, opened))
     }
 
     fn first_late(
@@ -148,8 +149,8 @@ impl TimeLookup {
         })
     }
 
-    /// Shows `each` the intact batches that end at or after `from`, until it finds a record. Also
-    /// gives the position where it stopped.
+    /// Calls `each` with the intact batches that end at or after `from`, until `each` finds a
+    /// record. Also returns the position where the scan stopped.
     fn scan(
         &self,
         file: &dyn DiskFile,
@@ -160,7 +161,7 @@ impl TimeLookup {
         let cursor = Cursor::new(file, expected.size, READ_AHEAD_BYTES, Wait::Allowed);
         let mut verifier =
             Verifier::new(cursor, expected, entries, Boundary::at(expected.base, *start));
-        let sought = loop {
+        let result = loop {
             if !verifier.pass_known(&self.known, self.from) {
                 break LookupResult::Damaged;
             }
@@ -174,13 +175,13 @@ impl TimeLookup {
                 None => break LookupResult::TryFrom(self.opener.summary.end),
             }
         };
-        Ok((sought, verifier.boundary().position))
+        Ok((result, verifier.boundary().position))
     }
 
     /// The batch's records at or after `from`.
     fn records(&self, header: &Header, records: &[u8]) -> io::Result<Vec<TimestampAndOffset>> {
         let (codec, mut scratch) = (header.codec().ok_or(io::ErrorKind::Unsupported)?, Vec::new());
-        // What the batch may decompress to was bounded when it was admitted.
+        // The batch's decompressed size was bounded when the batch was validated.
         let plain = decompress(codec, records, i32::MAX as usize, &mut scratch)
             .map_err(io::Error::other)?;
         let timed = Records::new(plain).map_while(std::result::Result::ok).map(|record| {

@@ -1,5 +1,5 @@
-//! A log's transactions against a plain list of what was written, through failed writes, restarts,
-//! truncation and compaction.
+//! Checks a log's transactions against a plain list of what was written, through failed writes,
+//! restarts, truncation and compaction.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,18 +14,18 @@ use crate::disk::Disk;
 
 #[derive(Clone, Copy)]
 enum Written {
-    /// The producer, unless it is in no transaction, and the key.
+    /// A record's producer, if it is transactional, and its key.
     Record(Option<i64>, u8),
     Marker(i64, bool),
 }
 
-/// Each batch has one record, so its place is its offset.
-struct Ledger {
+/// A log and its model. Each batch has one record, so its index in `written` is its offset.
+struct Model {
     rig: Rig,
     written: Vec<Written>,
 }
 
-impl Ledger {
+impl Model {
     fn new(compact: bool) -> Self {
         let mut rig = Rig::new(500);
         let config = &mut rig.config;
@@ -69,7 +69,7 @@ impl Ledger {
         log.end_write(write, Err(WriteError::Write(std::io::Error::other("full")))).unwrap_err();
     }
 
-    /// The first marker of a record's producer after it, and whether that commits.
+    /// The offset of the marker that ends a record's transaction, and whether the marker commits.
     fn fate(&self, offset: usize) -> Option<(usize, bool)> {
         let Written::Record(Some(producer), _) = self.written[offset] else {
             return Some((offset, true));
@@ -86,7 +86,7 @@ impl Ledger {
         (0..high_watermark).find(is_held).unwrap_or(high_watermark)
     }
 
-    /// By offset, the keys that a reader of committed records is to get.
+    /// The keys that a `read_committed` consumer should get, by offset.
     fn committed(&self, from: usize) -> BTreeMap<usize, u8> {
         let visible =
             (from..self.last_stable(self.written.len())).filter_map(|at| match self.written[at] {
@@ -98,7 +98,7 @@ impl Ledger {
         visible.collect()
     }
 
-    /// Reads as Java's consumer does, which starts afresh with each fetch's list.
+    /// Reads as the Java consumer does, which uses only the current fetch's aborted transactions.
     fn consume(&mut self, from: usize, max_bytes: usize) -> BTreeMap<usize, u8> {
         let (mut offset, mut seen) = (Offset(from as i64), BTreeMap::new());
         let below = self.rig.log.last_stable(self.rig.log.end());
@@ -170,68 +170,68 @@ fn invent(rng: &mut fastrand::Rng) -> Written {
 }
 
 #[test]
-fn readers_of_committed_records_get_just_those_whatever_befalls_the_log() {
+fn readers_of_committed_records_get_just_those_whatever_happens_to_the_log() {
     for seed in 0..60 {
-        let (rng, mut ledger) = (&mut fastrand::Rng::with_seed(seed), Ledger::new(false));
-        let mut settled = 0;
+        let (rng, mut model) = (&mut fastrand::Rng::with_seed(seed), Model::new(false));
+        let mut replicated = 0;
         for _ in 0..120 {
-            let end = ledger.written.len();
+            let end = model.written.len();
             match rng.u8(..20) {
-                0 => ledger.rig.checkpoint().unwrap(),
-                1 => ledger.reopen(),
-                2 => ledger.fail_to_write(invent(rng)),
+                0 => model.rig.checkpoint().unwrap(),
+                1 => model.reopen(),
+                2 => model.fail_to_write(invent(rng)),
                 3 | 4 => {
-                    settled = rng.usize(settled..=end);
-                    ledger.rig.log.settle(Offset(settled as i64));
+                    replicated = rng.usize(replicated..=end);
+                    model.rig.log.settle(Offset(replicated as i64));
                 }
                 5 => {
-                    let (cut, rig) = (rng.usize(end.saturating_sub(12)..=end), &mut ledger.rig);
+                    let (cut, rig) = (rng.usize(end.saturating_sub(12)..=end), &mut model.rig);
                     let log = std::mem::replace(&mut rig.log, Rig::new(500).log);
                     rig.log = log.truncate(Offset(cut as i64), &rig.config, 0).unwrap();
-                    ledger.written.truncate(cut);
-                    settled = settled.min(cut);
+                    model.written.truncate(cut);
+                    replicated = replicated.min(cut);
                 }
-                _ => ledger.write(invent(rng)),
+                _ => model.write(invent(rng)),
             }
-            let end = ledger.written.len();
-            let (watermark, from) = (rng.usize(settled..=end), rng.usize(..=end));
-            let found = ledger.rig.log.last_stable(Offset(watermark as i64));
-            assert_eq!(found.0 as usize, ledger.last_stable(watermark), "seed {seed}");
+            let end = model.written.len();
+            let (watermark, from) = (rng.usize(replicated..=end), rng.usize(..=end));
+            let found = model.rig.log.last_stable(Offset(watermark as i64));
+            assert_eq!(found.0 as usize, model.last_stable(watermark), "seed {seed}");
             assert_eq!(
-                ledger.consume(from, rng.usize(1..400)),
-                ledger.committed(from),
+                model.consume(from, rng.usize(1..400)),
+                model.committed(from),
                 "seed {seed}"
             );
             for producer in 0..3 {
-                let last = ledger
+                let last = model
                     .written
                     .iter()
                     .rposition(|it| matches!(it, Written::Marker(by, _) if *by == producer));
-                let mark = ledger.rig.log.transactions().mark(ProducerId(producer));
+                let mark = model.rig.log.transactions().mark(ProducerId(producer));
                 assert_eq!(mark.map(|mark| mark.serial as usize - 1), last, "seed {seed}");
             }
         }
-        ledger.rig.checkpoint().unwrap();
-        let known = ledger.rig.log.transactions().aborted_between(Offset(0), Offset(i64::MAX));
+        model.rig.checkpoint().unwrap();
+        let known = model.rig.log.transactions().aborted_between(Offset(0), Offset(i64::MAX));
         let known: Vec<_> = known.map(|one| [one.producer.0, one.first.0, one.last.0]).collect();
-        assert_eq!(ledger.indexed(), known, "seed {seed}");
+        assert_eq!(model.indexed(), known, "seed {seed}");
     }
 }
 
 #[test]
 fn compaction_leaves_each_keys_last_committed_record_and_nothing_aborted_is_ever_seen() {
     for seed in 0..40 {
-        let (rng, mut ledger) = (&mut fastrand::Rng::with_seed(seed), Ledger::new(true));
+        let (rng, mut model) = (&mut fastrand::Rng::with_seed(seed), Model::new(true));
         for _ in 0..200 {
             match rng.u8(..20) {
-                0 => ledger.reopen(),
+                0 => model.reopen(),
                 1 | 2 => {
-                    ledger.rig.wall_ms += 60;
-                    ledger.compact();
+                    model.rig.wall_ms += 60;
+                    model.compact();
                 }
-                _ => ledger.write(invent(rng)),
+                _ => model.write(invent(rng)),
             }
-            let (seen, all) = (ledger.consume(0, rng.usize(1..900)), ledger.committed(0));
+            let (seen, all) = (model.consume(0, rng.usize(1..900)), model.committed(0));
             let latest = |records: &BTreeMap<usize, u8>| {
                 BTreeMap::from_iter(records.iter().map(|(at, key)| (*key, *at)))
             };
@@ -243,7 +243,7 @@ fn compaction_leaves_each_keys_last_committed_record_and_nothing_aborted_is_ever
 
 #[test]
 fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
-    let mut ledger = Ledger::new(true);
+    let mut model = Model::new(true);
     let story = [
         Written::Record(Some(1), 0),
         Written::Marker(1, false),
@@ -253,11 +253,11 @@ fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
     story
         .into_iter()
         .chain((10..30).map(|key| Written::Record(None, key)))
-        .for_each(|it| ledger.write(it));
+        .for_each(|it| model.write(it));
     let mut left_after = |wall_ms| {
-        ledger.rig.wall_ms = wall_ms;
-        ledger.compact();
-        let slice = ledger.rig.read(ReadRequest {
+        model.rig.wall_ms = wall_ms;
+        model.compact();
+        let slice = model.rig.read(ReadRequest {
             offset: Offset(0),
             below: Offset(4),
             max_bytes: 500,
@@ -266,28 +266,28 @@ fn aborted_records_go_at_once_and_their_marker_after_the_tombstones_time() {
         let mut bytes = slice.records.load().unwrap();
         let batches = std::iter::from_fn(|| Batch::split_from(&mut bytes).unwrap());
         let filled = batches.filter(|batch| batch.header.record_count() > 0);
-        (Vec::from_iter(filled.map(|batch| batch.header.base_offset().0)), ledger.indexed())
+        (Vec::from_iter(filled.map(|batch| batch.header.base_offset().0)), model.indexed())
     };
     assert_eq!(left_after(0), (vec![1, 2, 3], vec![[1, 0, 1]]));
     assert_eq!(left_after(99), (vec![1, 2, 3], vec![[1, 0, 1]]));
     assert_eq!(left_after(100), (vec![2, 3], vec![]));
-    // As a follower would find it, that has only the batches to go by.
-    ledger.rig.log.replay_transactions(0, |_| {}).unwrap();
-    assert_eq!(ledger.rig.log.transactions().open().count(), 0);
+    // Rebuild the transactions from the batches alone, as a follower would.
+    model.rig.log.replay_batches(0, |_| {}).unwrap();
+    assert_eq!(model.rig.log.transactions().open().count(), 0);
 }
 
 #[test]
 fn a_missing_or_wrong_transaction_index_is_written_again() {
-    let mut ledger = Ledger::new(false);
+    let mut model = Model::new(false);
     [Written::Record(Some(7), 0), Written::Marker(7, false)]
         .into_iter()
-        .for_each(|it| ledger.write(it));
-    ledger.rig.checkpoint().unwrap();
+        .for_each(|it| model.write(it));
+    model.rig.checkpoint().unwrap();
     let path = segment::path(DIR.as_ref(), Offset(0), segment::TRANSACTION_INDEX);
-    ledger.rig.disk.remove(&path).unwrap();
-    ledger.reopen();
-    assert_eq!(ledger.indexed(), [[7, 0, 1]]);
-    ledger.rig.disk.write(&path, &[9; 100]).unwrap();
-    ledger.reopen();
-    assert_eq!(ledger.indexed(), [[7, 0, 1]]);
+    model.rig.disk.remove(&path).unwrap();
+    model.reopen();
+    assert_eq!(model.indexed(), [[7, 0, 1]]);
+    model.rig.disk.write(&path, &[9; 100]).unwrap();
+    model.reopen();
+    assert_eq!(model.indexed(), [[7, 0, 1]]);
 }

@@ -1,7 +1,7 @@
-//! Cutting a follower's log back to where it agrees with its leader's.
+//! Truncates a follower's log to where it agrees with the leader's.
 //!
-//! The recovery point is lowered durably first. Appends then go on in a new file, so that a range
-//! still being sent is never refilled with another history.
+//! The recovery point is lowered durably first. Appends then continue in a new file, so that a
+//! range that is still being sent is never overwritten with different batches.
 
 use penstock_config::TopicConfig;
 use penstock_core::Offset;
@@ -9,14 +9,14 @@ use penstock_core::Offset;
 use super::prepare::create_segment;
 use super::{Log, Segment};
 use crate::disk::Access;
-use crate::index::Fingerprint;
+use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
 use crate::verify::{Boundary, Expected, Verifier};
 use crate::{AtPath, Result, epochs};
 
 impl Log {
-    /// Removes the batch that holds `offset` and all after it. This blocks, and no other work on
-    /// the log may be out. After an error the log must be opened again.
+    /// Removes the batch that holds `offset` and all later batches. Blocks, and no other job on the
+    /// log may be in flight. After an error the log must be reopened.
     pub fn truncate(mut self, offset: Offset, config: &TopicConfig, wall_ms: i64) -> Result<Self> {
         if offset >= self.end() {
             return Ok(self);
@@ -35,7 +35,7 @@ impl Log {
         let later: Vec<_> = self.segments.drain(at + 1..).map(|later| later.summary.base).collect();
         self.held.retain(|held| *held <= base);
         let expected = self.expected(at);
-        let ends_in_damage = self.active_mut().cut(offset, &expected).at("read", &path)?;
+        let ends_in_damage = self.active_mut().truncate(offset, &expected).at("read", &path)?;
         let Summary { end, size, .. } = self.active().summary;
         self.forget_faults(|gone| gone > base || (gone == base && size == 0));
         if ends_in_damage || !self.damage_in(base).is_empty() {
@@ -46,14 +46,14 @@ impl Log {
         }
         self.epochs.truncate(end);
         self.producers.truncate(end);
-        match self.transactions.remembers(end) {
+        match self.transactions.can_truncate_to(end) {
             true => self.transactions.truncate(end),
-            false => self.replay_transactions(wall_ms, |_| {})?,
+            false => self.replay_batches(wall_ms, |_| {})?,
         }
         self.synced_end = self.synced_end.min(end);
         self.start = self.start.min(end);
         self.compaction.compacted_to = self.compaction.compacted_to.min(end);
-        self.named = self.named.min(Some(base));
+        self.dir_synced_to = self.dir_synced_to.min(Some(base));
         self.checkpointed(self.checkpoint(self.start()).run()?);
 
         later
@@ -61,54 +61,56 @@ impl Log {
             .rev()
             .try_for_each(|base| segment::remove(&*self.disk, &self.dir, base))?;
         let file = self.active().file.clone().expect("the segment was opened");
-        file.set_size(size.into()).at("cut", &path)?;
+        file.set_size(size.into()).at("truncate", &path)?;
         file.sync().synced(&path)?;
         if size == 0 {
             segment::remove(&*self.disk, &self.dir, base)?;
         }
-        // The old segments must be gone for good before a new one can lead up to them.
+        // The removal of the old segments must be durable before a new segment can reach their
+        // offsets.
         self.disk.sync_dir(&self.dir)?;
         let next = create_segment(&*self.disk, &self.dir, Summary::empty(end, wall_ms))?;
         if size == 0 {
-            *self.active_mut() = Segment::new(next.summary, Fingerprint::default());
+            *self.active_mut() = Segment::new(next.summary, IndexChecksums::default());
             self.recent.clear();
-            self.pace = Default::default();
+            self.writeback = Default::default();
             self.adopt(next);
         } else {
             self.roll(next);
         }
         self.disk.write(&self.dir.join(epochs::FILE_NAME), self.epochs.to_text().as_bytes())?;
         self.disk.sync_dir(&self.dir)?;
-        (self.named, self.needs_trim) = (Some(end), false);
+        (self.dir_synced_to, self.needs_trim) = (Some(end), false);
         Ok(self)
     }
 
-    /// Empties the log and has it go on from `offset`, which lies outside it. This blocks, as
-    /// [`truncate`](Self::truncate) does.
+    /// Empties the log and restarts it at `offset`, which must lie outside the log. Blocks, with
+    /// the same conditions as [`truncate`](Self::truncate).
     pub fn restart_at(mut self, offset: Offset, wall_ms: i64) -> Result<Self> {
         assert!(!(self.first_offset()..=self.end()).contains(&offset), "no file has that name");
-        let empty = Segment::new(Summary::empty(offset, wall_ms), Fingerprint::default());
+        let empty = Segment::new(Summary::empty(offset, wall_ms), IndexChecksums::default());
         let old = std::mem::replace(&mut self.segments, vec![empty]);
-        // A segment still under its draft name is removed by the next start.
+        // The next start removes any cleaned segment that still has its temporary name.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
         (self.transactions, self.faults) = Default::default();
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
-        self.pace = Default::default();
+        self.writeback = Default::default();
         (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);
         self.checkpointed(self.checkpoint(offset).run()?);
         self.disk.sync_dir(&self.dir)?;
         self.adopt(create_segment(&*self.disk, &self.dir, self.active().summary)?);
         self.disk.sync_dir(&self.dir)?;
-        (self.named, self.epoch_file_is_stale) = (Some(offset), true);
+        (self.dir_synced_to, self.epoch_file_is_stale) = (Some(offset), true);
         Ok(self)
     }
 }
 
 impl Segment {
-    /// Makes the summary and the indexes end before the batch that holds `offset`. Damage that
-    /// spans the offset stays, for the records below it. Tells whether any damage was met.
-    fn cut(&mut self, offset: Offset, expected: &Expected) -> std::io::Result<bool> {
+    /// Truncates the summary and the indexes before the batch that holds `offset`. Damage that
+    /// spans the offset stays, for the records below the offset. Returns whether any damage was
+    /// found.
+    fn truncate(&mut self, offset: Offset, expected: &Expected) -> std::io::Result<bool> {
         let (Some(file), Some(indexes)) = (&self.file, &mut self.indexes) else {
             unreachable!("the segment was opened");
         };
@@ -116,7 +118,7 @@ impl Segment {
         let (mut size, newest) = indexes.truncate(whole.base, offset);
         let mut verifier = Verifier::whole(&**file, expected, &entries);
         verifier.move_to(Boundary::at(whole.base, size));
-        // Only a walk that starts with an intact batch knows which offsets any damage stands for.
+        // Only a scan that starts at an intact batch can tell which offsets any damage covers.
         if verifier.next_batch().is_err() {
             size = 0;
         }
@@ -136,8 +138,8 @@ impl Segment {
         }
         drop(verifier);
         indexes.note_newest(&kept);
-        // The next checkpoint writes both files from their start.
-        (self.summary, self.stored) = (kept, Fingerprint::default());
+        // The next checkpoint rewrites both index files whole.
+        (self.summary, self.stored) = (kept, IndexChecksums::default());
         self.distrust(0..u32::MAX);
         Ok(met_damage)
     }

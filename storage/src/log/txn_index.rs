@@ -1,5 +1,5 @@
-//! `.txnindex` files, for Kafka's tools: each lists the transactions that were aborted in its
-//! segment. A log goes by its checkpoint and its batches, and writes these from what it knows.
+//! `.txnindex` files, each of which lists the transactions aborted in its segment. The files are
+//! only for Kafka's tools: a log uses its checkpoint and its batches.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::transactions::Aborted;
 
 const ENTRY_VERSION: [u8; 2] = [0, 0];
 
-/// An entry, and whether it is of the one version that there is.
+/// Decodes an entry, and returns whether it has the one known version.
 pub(crate) fn txn_entry(entry: &[u8; 34]) -> (Aborted, bool) {
     let (version, fields) = entry.split_at(ENTRY_VERSION.len());
     let field = |at: usize| i64::from_be_bytes(fields.as_chunks().0[at]);
@@ -21,7 +21,7 @@ pub(crate) fn txn_entry(entry: &[u8; 34]) -> (Aborted, bool) {
     (Aborted { producer: ProducerId(field(0)), first, last, last_stable }, version == ENTRY_VERSION)
 }
 
-/// What one segment's file is to hold. With no entries it is to have none.
+/// The contents of one segment's `.txnindex`. A segment without entries has no such file.
 #[derive(Debug)]
 pub(super) struct TxnIndex {
     pub base: Offset,
@@ -51,7 +51,7 @@ impl Log {
         self.transactions.ending_between(segment.summary.base, segment.summary.end)
     }
 
-    /// Those whose files are out of date.
+    /// The transaction indexes whose files are out of date.
     pub(super) fn stale_txn_indexes(&self) -> Vec<TxnIndex> {
         let stale = self.segments.iter().filter_map(|segment| {
             let (base, entries) = (segment.summary.base, self.aborted_in(segment));
@@ -61,8 +61,9 @@ impl Log {
         stale.collect()
     }
 
-    /// Writes those that are missing or wrong. `names` are the directory's, sorted. This blocks.
-    pub(super) fn mend_txn_indexes(&mut self, names: &[String]) -> Result<()> {
+    /// Rewrites missing or wrong transaction indexes. `names` is the sorted directory listing.
+    /// Blocks.
+    pub(super) fn repair_txn_indexes(&mut self, names: &[String]) -> Result<()> {
         for at in 0..self.segments.len() {
             let base = self.segments[at].summary.base;
             let index = TxnIndex { base, entries: self.aborted_in(&self.segments[at]).into() };
@@ -70,7 +71,7 @@ impl Log {
                 Ok(_) => self.disk.read(&segment::path(&self.dir, base, TRANSACTION_INDEX))?,
                 Err(_) => None,
             };
-            // On a full disk it is left to the next checkpoint.
+            // If the write fails, as on a full disk, the next checkpoint retries it.
             let is_right = found == index.contents() || index.write(&*self.disk, &self.dir).is_ok();
             self.segments[at].txn_indexed = is_right.then_some(index.entries.len());
         }

@@ -1,5 +1,5 @@
-//! Reads that a helper makes: it brings a range into the page cache, and verifies it there before
-//! any of it is served.
+//! Reads on a worker thread, which loads a range into the page cache and verifies it there before
+//! any of the range is served.
 
 use std::io;
 use std::ops::Range;
@@ -8,23 +8,22 @@ use std::path::PathBuf;
 use penstock_core::batch::HEADER_BYTES;
 
 use super::Log;
-use super::backfill::CacheFill;
 use super::read::{Cache, LOOKUP_BYTES, Read, ReadRequest, Slice, Start};
+use super::read_ahead::CacheFill;
 use crate::disk::{DiskFile, File, Warmed};
-use crate::index::OffsetEntry;
+use crate::index::{OffsetEntry, entries_within};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
-use crate::verify::{Boundary, Expected, Verifier, entries_within};
+use crate::verify::{Boundary, Expected, Verifier};
 use crate::{AtPath, Result};
 
-/// Cached bytes are verified this far past a read, so that a reader of small slices needs one
-/// helper for many.
+/// Cached bytes are verified this far past a read, so that one job serves many small reads.
 const VERIFIED_AHEAD_BYTES: u32 = 1 << 20;
 /// How far the kernel may read ahead of a reader that missed the cache.
 pub(super) const KERNEL_AHEAD_BYTES: u32 = 32 << 20;
 
-/// What verifying part of a segment takes.
+/// The data needed to verify part of a segment.
 #[derive(Debug)]
-pub(super) struct Check {
+pub(super) struct RangeCheck {
     expected: Expected,
     entries: Vec<OffsetEntry>,
 }
@@ -33,20 +32,20 @@ pub(super) struct Check {
 pub struct VerifiedRead {
     pub(super) path: PathBuf,
     pub(super) file: File,
-    /// The segment, up to any known damage that lies ahead.
+    /// The segment's summary, ending before any known damage that lies ahead.
     pub(super) summary: Summary,
-    pub(super) check: Check,
+    pub(super) check: RangeCheck,
     pub(super) wanted: ReadRequest,
     pub(super) start: Start,
-    /// The range was not all in the page cache.
+    /// Whether part of the range was not in the page cache.
     pub(super) is_cold: bool,
-    /// A probe found a page missing that no earlier read knew of.
+    /// Whether a probe found a missing page that no earlier read knew of.
     pub(super) has_missed: bool,
-    pub(super) arrivals: usize,
+    pub(super) loads: usize,
 }
 
 impl Log {
-    /// Does on the calling thread what helpers do for a shard's read. `None` for known damage.
+    /// Reads on the calling thread, running any jobs inline. Returns `None` for known damage.
     pub fn read_blocking(
         &mut self,
         wanted: ReadRequest,
@@ -67,17 +66,17 @@ impl Log {
         }
     }
 
-    /// For `bytes` of the segment at `at`, whose indexes are loaded.
-    pub(super) fn check(&self, at: usize, bytes: Range<u32>) -> Check {
+    /// Prepares to verify `bytes` of the segment at `at`, whose indexes must be loaded.
+    pub(super) fn check(&self, at: usize, bytes: Range<u32>) -> RangeCheck {
         let entries = self.segments[at].indexes.as_ref().map_or(&[][..], |it| it.offsets());
         let bytes = bytes.start..bytes.end.saturating_add(VERIFIED_AHEAD_BYTES);
-        Check { expected: self.expected(at), entries: entries_within(entries, bytes).into() }
+        RangeCheck { expected: self.expected(at), entries: entries_within(entries, bytes).into() }
     }
 }
 
-impl Check {
-    /// Verifies the batches from the one at `from` on: all that start below `needed`, then those
-    /// that end by `limit`. Gives the end of the intact ones, and the fault that stopped it.
+impl RangeCheck {
+    /// Verifies the batches from position `from` on: all that start below `needed`, then all that
+    /// end by `limit`. Returns the end of the intact batches, and any fault found there.
     pub fn run(
         &self,
         file: &dyn DiskFile,
@@ -111,22 +110,23 @@ impl Check {
     }
 }
 
-/// A failure is left to the reads that verify the range, which can tell what is wrong and where.
+/// Loads a range into the page cache. A failure is ignored, since verifying the range will report
+/// what is wrong and where.
 pub(super) fn warm(file: &dyn DiskFile, position: u64, size: usize) -> Warmed {
     file.warm(position, size).unwrap_or_default()
 }
 
 impl VerifiedRead {
-    /// Whether it must wait for the device.
+    /// Whether the read must wait for the device.
     pub fn is_cold(&self) -> bool {
         self.is_cold
     }
 
-    /// Returns whole batches, which are in the page cache and intact. A fault past the first of
-    /// them is left for the read that starts there.
+    /// Returns whole batches, which are in the page cache and intact. A fault after the first batch
+    /// is left for the read that starts there.
     pub fn run(self) -> Result<(Slice, CacheFill)> {
         let Self { path, file, summary, wanted, start, .. } = &self;
-        // Before any header is read, so that the pages which that takes are counted too.
+        // Load the range before reading any header, so that the headers' pages are counted too.
         let position = start.likely_position();
         let size = (summary.size.saturating_sub(position) as usize)
             .min(wanted.max_bytes + 2 * LOOKUP_BYTES);
@@ -156,6 +156,6 @@ impl VerifiedRead {
         }
         let awaited = from..from + if self.has_missed { slice.records.size() as u32 } else { 0 };
         let verified = slice.scanned_from..intact_to;
-        Ok((slice, CacheFill { segment, arrivals: self.arrivals, warmed, awaited, verified }))
+        Ok((slice, CacheFill { segment, loads: self.loads, warmed, awaited, verified }))
     }
 }

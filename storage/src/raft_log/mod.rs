@@ -1,8 +1,8 @@
 //! The controller's Raft log: one file of checksummed frames, each an atomic write.
 //!
-//! The first frame arrives by rename and each later one is synced before the next begins, so only
-//! the last can be torn, and only if it lies past the [recovery point](recovery_point). A bad frame
-//! anywhere else is damage, and is never cut.
+//! The first frame is written by rename, and each later frame is synced before the next begins. So
+//! only the last frame can be torn, and only if it lies past the [recovery point](recovery_point).
+//! A bad frame anywhere else is damage, and is never truncated.
 
 mod recovery_point;
 #[cfg(test)]
@@ -21,35 +21,37 @@ use crate::{AtPath, Result, StorageError};
 /// The folder within the metadata directory.
 const FOLDER: &str = "metadata";
 const FILE: &str = "raft.log";
-/// Holds the bytes that were last cut from the log.
+/// The file that holds the bytes that were last truncated from the log.
 const TORN_FILE: &str = "raft.log.torn";
 const MAGIC: &[u8; 8] = b"PENSRAFT";
 const VERSION: u32 = 1;
 const PREAMBLE_BYTES: usize = MAGIC.len() + 4;
-/// The body's length, the body's checksum, and a checksum of those two and the frame's position.
+/// The size of a frame's header: the body's length, the body's checksum, and a checksum of those
+/// two fields and the frame's position.
 const HEADER_BYTES: usize = 16;
-const REMEDY: &str = "If a majority of the controllers is running, remove the file and this node will refill from them";
+const REMEDY: &str = "If a majority of the controllers is running, remove the file and this node will replicate the log from them";
 
-/// Every call blocks. After an error the node must stop: Raft has counted on the write.
+/// The open Raft log. Every call blocks. After an error the node must stop, because Raft has relied
+/// on the write.
 #[derive(Debug)]
 pub struct RaftLog {
     disk: SharedDisk,
     path: PathBuf,
-    /// `None` until the first write.
+    /// The log's file, or `None` until the first write.
     file: Option<File>,
     generation: Generation,
     end: u64,
 }
 
 impl RaftLog {
-    /// Opens the log in `metadata_dir`, and returns what it holds, all of it durable.
+    /// Opens the log in `metadata_dir`, and returns its state, all of which is durable.
     pub fn open(disk: SharedDisk, metadata_dir: &Path) -> Result<(Self, RaftState)> {
         let folder = metadata_dir.join(FOLDER);
         let path = folder.join(FILE);
         disk.create_dir(&folder)?;
         disk.sync_dir(metadata_dir)?;
         let Some(contents) = disk.read(&path)? else {
-            // A new log may begin with the very frame that a removed one did.
+            // Remove the old recovery point, since a new log may begin with the same frame.
             disk.remove(&folder.join(recovery_point::FILE))?;
             disk.sync_dir(&folder)?;
             let log = Self { disk, path, file: None, generation: Generation::default(), end: 0 };
@@ -60,7 +62,7 @@ impl RaftLog {
         let (synced, end) = (recovery_point::read(&*disk, &folder, generation)?, last.end);
         if end < synced {
             let what = format!(
-                "it was synced up to byte {synced}, and is whole only up to byte {end}. {REMEDY}. \
+                "it was synced up to byte {synced}, and is intact only up to byte {end}. {REMEDY}. \
                  Otherwise restore it, or remove {} to give up the changes after that byte",
                 folder.join(recovery_point::FILE).display()
             );
@@ -71,7 +73,7 @@ impl RaftLog {
             let kept = folder.join(TORN_FILE);
             disk.replace(&kept, &contents[end..])?;
             tracing::warn!(
-                "truncating {} by {} bytes, which are no whole write and are not known to have \
+                "truncating {} by {} bytes, which hold no complete write and are not known to have \
                  been synced, as after a crash; they are kept in {}",
                 path.display(),
                 contents.len() - end,
@@ -80,8 +82,8 @@ impl RaftLog {
             file.set_size(end as u64).at("truncate", &path)?;
         }
         if synced < end {
-            // The last write may be in the page cache only. If its sync failed, the kernel counts
-            // its pages as clean, and another sync would skip them unless they are written again.
+            // The last write may be only in the page cache. If its sync failed, the kernel counts
+            // its pages as clean, and another sync would skip them unless they are rewritten.
             file.write_at(&contents[last.clone()], last.start as u64).at("write", &path)?;
         }
         file.sync().synced(&path)?;
@@ -92,7 +94,7 @@ impl RaftLog {
         Ok((log, state))
     }
 
-    /// Returns once the write is durable. One with a snapshot starts the file afresh.
+    /// Returns once the write is durable. A write with a snapshot replaces the whole file.
     pub fn write(&mut self, write: &RaftState) -> Result<()> {
         let body = metadata::encode(write.level, write);
         if let (Some(file), None) = (&self.file, &write.snapshot) {
@@ -112,12 +114,13 @@ impl RaftLog {
         Ok(())
     }
 
-    /// A failure leaves an earlier recovery point or none, which only proves less.
+    /// Stores the recovery point. A failure leaves an earlier recovery point or none, which is
+    /// safe.
     fn advance_recovery_point(&self) {
         let _ = recovery_point::write(&*self.disk, parent(&self.path), self.generation, self.end);
     }
 
-    /// Makes the recovery point durable, for a clean stop.
+    /// Makes the recovery point durable, for a clean shutdown.
     pub fn sync_recovery_point(&self) -> Result<()> {
         let folder = parent(&self.path);
         let file = recovery_point::write(&*self.disk, folder, self.generation, self.end)?;
@@ -130,14 +133,15 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     (crc_fast::checksum(Crc32Iscsi, bytes) as u32).to_be_bytes()
 }
 
-/// Covering the position keeps bytes inside a torn frame from passing for a frame of their own.
-fn seal(fields: &[u8], position: u64) -> [u8; 4] {
+/// The header's checksum. It covers the position, so that bytes inside a torn frame cannot pass for
+/// another frame.
+fn header_checksum(fields: &[u8], position: u64) -> [u8; 4] {
     checksum(&[fields, &position.to_be_bytes()].concat())
 }
 
 fn header(body: &[u8], position: u64) -> Vec<u8> {
     let fields = [&(body.len() as u64).to_be_bytes()[..], &checksum(body)].concat();
-    [&fields[..], &seal(&fields, position)].concat()
+    [&fields[..], &header_checksum(&fields, position)].concat()
 }
 
 /// The body of the frame at `position`, if there is a whole one.
@@ -145,12 +149,12 @@ fn frame_at(contents: &[u8], position: usize) -> Option<&[u8]> {
     let (header, rest) = contents.get(position..)?.split_first_chunk::<HEADER_BYTES>()?;
     let body = rest.get(..usize::try_from(u64::from_be_bytes(*header.first_chunk()?)).ok()?)?;
     let whole = !body.is_empty()
-        && header[12..] == seal(&header[..12], position as u64)
+        && header[12..] == header_checksum(&header[..12], position as u64)
         && header[8..12] == checksum(body);
     whole.then_some(body)
 }
 
-/// The state that the frames add up to, and where the last whole one lies.
+/// Returns the state that the frames add up to, and the position of the last whole frame.
 fn replay(contents: &[u8], path: &Path) -> Result<(RaftState, Range<usize>)> {
     let from_the_future = |version| StorageError::FromTheFuture { path: path.into(), version };
     let version = contents.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);

@@ -82,7 +82,7 @@ fn damage_to_any_finished_write_is_reported_and_left_in_place() {
 }
 
 #[test]
-fn a_log_that_lost_its_end_after_a_clean_stop_is_refused_even_after_a_power_cut() {
+fn a_log_that_lost_its_end_after_a_clean_stop_is_refused_even_after_a_power_loss() {
     for seed in 0..20 {
         let (disk, contents, last_start) = three_writes();
         open(&disk).unwrap().0.sync_recovery_point().unwrap();
@@ -93,7 +93,7 @@ fn a_log_that_lost_its_end_after_a_clean_stop_is_refused_even_after_a_power_cut(
 }
 
 #[test]
-fn a_bad_last_write_that_nothing_vouches_for_is_cut_and_its_bytes_are_kept() {
+fn a_bad_last_write_that_nothing_vouches_for_is_truncated_and_its_bytes_are_kept() {
     let (disk, mut contents, last_start) = three_writes();
     *contents.last_mut().unwrap() ^= 1;
     disk.write(Path::new(PATH), &contents).unwrap();
@@ -104,7 +104,7 @@ fn a_bad_last_write_that_nothing_vouches_for_is_cut_and_its_bytes_are_kept() {
 }
 
 #[test]
-fn a_removed_log_starts_afresh_whatever_its_recovery_point_said() {
+fn a_removed_log_starts_empty_whatever_its_recovery_point_said() {
     let (disk, ..) = three_writes();
     disk.remove(Path::new(PATH)).unwrap();
     let (mut log, _) = open(&disk).unwrap();

@@ -1,15 +1,16 @@
 //! The latest offset of each key, in fixed memory.
 //!
-//! Keys are told apart by a 128-bit hash under a random key, so nobody can make two collide.
+//! Keys are identified by a 128-bit hash with a random seed, so a producer cannot force a
+//! collision.
 
 use penstock_core::Offset;
 use siphasher::sip128::SipHasher13;
 
 const SLOT_BYTES: usize = size_of::<Slot>();
-/// Enough to make progress whatever the setting.
+/// The fewest slots, so that compaction makes progress however low the memory setting is.
 const MIN_SLOTS: usize = 16;
 
-/// A hash, and its offset plus one. Zero marks a free slot.
+/// A key's hash, and the key's offset plus one. Zero marks a free slot.
 type Slot = ([u64; 2], i64);
 
 #[derive(Debug)]
@@ -20,7 +21,7 @@ pub(super) struct KeyMap {
 }
 
 impl KeyMap {
-    /// With room for `keys`, if `max_bytes` allows.
+    /// Creates a map with room for `keys` keys, or as many as `max_bytes` allows.
     pub fn new(keys: usize, max_bytes: usize, seed: u128) -> std::io::Result<Self> {
         let size = keys.saturating_mul(2).min(max_bytes / SLOT_BYTES).max(MIN_SLOTS);
         let mut slots = Vec::new();
@@ -33,7 +34,7 @@ impl KeyMap {
         })
     }
 
-    /// The key's hash, and the slot that has it or would.
+    /// Returns the key's hash, and the slot that holds the key or would hold it.
     fn find(&self, key: &[u8]) -> ([u64; 2], usize) {
         let hash = <[u64; 2]>::from(self.hasher.hash(key).as_u64());
         let first = (hash[0] % self.slots.len() as u64) as usize;
@@ -42,7 +43,7 @@ impl KeyMap {
         (hash, at.expect("some slots always stay free"))
     }
 
-    /// False if the key is new and there is no room.
+    /// Records the key's latest offset. Returns false if the key is new and the map is full.
     pub fn put(&mut self, key: &[u8], offset: Offset) -> bool {
         let (hash, at) = self.find(key);
         if self.slots[at].1 == 0 {

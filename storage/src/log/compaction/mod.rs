@@ -1,15 +1,15 @@
-//! Compaction: when a log is due for it, and how a rewritten segment takes its place.
+//! Compaction: when a log is due for it, and how a cleaned segment replaces the old ones.
 //!
-//! A round maps the keys of the uncompacted part, as many as fit, and rewrites the log up to there,
-//! a few neighbouring segments at a time. Each rewrite is synced under a draft name, made current
-//! by a checkpoint that carries its serial number, and only then renamed. Recovery finishes or
-//! discards a draft by that number, so a crash at any step leaves the old segments or the new one.
+//! A round maps as many keys of the dirty part as fit, and rewrites the log up to there, a few
+//! adjacent segments at a time. Each cleaned segment is synced under a temporary name, committed by
+//! a checkpoint that carries its serial number, and only then renamed. Recovery completes or
+//! discards a swap by that number, so a crash at any step leaves the old segments or the new one.
 
 mod key_map;
-mod outcomes;
 mod rewrite;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -23,25 +23,25 @@ use serde::{Deserialize, Serialize};
 use super::damage::SegmentView;
 use super::{Log, Opened, Segment};
 use crate::disk::SharedDisk;
-use crate::index::Fingerprint;
+use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
 use key_map::KeyMap;
-use outcomes::{Outcomes, Survivors};
+use transactions::{AbortedRanges, RetainedTxns};
 
-pub(super) const DRAFT: &str = "cleaned";
+pub(super) const CLEANED: &str = "cleaned";
 
-/// What a log's checkpoint keeps of its compaction.
+/// The compaction state that a log's checkpoint stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
-    /// Below this, no key has two records.
+    /// No key has two records below this offset.
     pub compacted_to: Offset,
-    /// When the first of the remaining tombstones may go.
+    /// When the first of the remaining tombstones may be removed.
     pub tombstones_due_ms: Option<i64>,
-    /// Of the latest rewrite that has been made current.
+    /// The serial number of the latest cleaned segment that has been committed.
     pub serial: u64,
 }
 
-/// The rest of one round.
+/// The remaining work of one compaction round.
 #[derive(Debug)]
 pub struct Compaction {
     disk: SharedDisk,
@@ -49,15 +49,15 @@ pub struct Compaction {
     config: TopicConfig,
     wall_ms: i64,
     limits: CompactionLimits,
-    /// Those that have yet to be rewritten.
+    /// The segments that have yet to be rewritten.
     segments: VecDeque<(Summary, SegmentView)>,
     /// The last offset of each producer's last batch, whose header must stay.
     last_batches: BTreeSet<Offset>,
     /// `None` until the first step has mapped the keys up to `progress.compacted_to`.
     keys: Option<KeyMap>,
-    outcomes: Outcomes,
-    survivors: Survivors,
-    /// The offsets of those that the last step removed, in order.
+    aborted: AbortedRanges,
+    retained: RetainedTxns,
+    /// The offsets of the transaction markers that the last step removed, in order.
     removed_markers: Vec<Offset>,
     progress: Progress,
 }
@@ -65,43 +65,44 @@ pub struct Compaction {
 #[derive(Clone, Debug)]
 pub struct CompactionLimits {
     pub memory_bytes: usize,
-    /// Keys the hash.
+    /// The seed of the key map's hash.
     pub seed: u128,
-    /// Whether tombstones and markers whose time is up may go.
+    /// Whether tombstones and markers past `delete.retention.ms` may be removed.
     pub may_expire: bool,
-    /// Once set, a step that is running gives up at its next batch.
+    /// Once this flag is set, a running step stops at its next batch.
     pub cancelled: Arc<AtomicBool>,
 }
 
 /// The outcome of one step, for [`Log::compacted`].
 #[derive(Debug)]
 pub struct Compacted {
-    /// `None` if nothing changed.
+    /// The cleaned segment, or `None` if nothing changed.
     rewritten: Option<Opened>,
     round: Box<Compaction>,
 }
 
-pub(super) fn draft_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
-    segment::path(dir, base, &format!("{serial}.{DRAFT}"))
+pub(super) fn cleaned_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
+    segment::path(dir, base, &format!("{serial}.{CLEANED}"))
 }
 
 impl Log {
-    /// How many leading segments may be compacted: those that are closed, stable, old enough and
-    /// intact. A damaged batch may hold the record that a later tombstone must outlive.
+    /// How many leading segments may be compacted: those that are closed, below the last stable
+    /// offset, old enough and intact. A damaged batch may hold a record that a later tombstone must
+    /// outlive.
     fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
         let last_stable = self.last_stable(high_watermark);
-        let unsound = self.unsound_segments().first().copied();
+        let first_damaged = self.segments_to_scrub().first().copied();
         let may_go = |at: &usize| {
             let age = wall_ms.saturating_sub(self.newest_time(*at));
             self.segments[*at].summary.end <= last_stable
-                && unsound.is_none_or(|base| self.segments[*at].summary.base < base)
+                && first_damaged.is_none_or(|base| self.segments[*at].summary.base < base)
                 && (config.min_compaction_lag_ms == 0 || age >= config.min_compaction_lag_ms)
         };
         (0..self.segments.len() - 1).take_while(may_go).count()
     }
 
-    /// How pressing a round is, from 0 to 1, if one is due. It also has the active segment rolled
-    /// if `max.compaction.lag.ms` has run out for it. `may_expire` is as in [`CompactionLimits`].
+    /// Returns the dirty ratio if a round is due. Also requests a roll if the active segment has
+    /// passed `max.compaction.lag.ms`. `may_expire` is as in [`CompactionLimits`].
     pub fn compaction_need(
         &mut self,
         config: &TopicConfig,
@@ -131,7 +132,7 @@ impl Log {
         is_due.then_some(ratio)
     }
 
-    /// Starts a round. Until it ends or is dropped, no segment may be dropped or cut.
+    /// Starts a round. No segment may be deleted or truncated until the round ends or is dropped.
     pub fn compaction(
         &self,
         config: &TopicConfig,
@@ -154,8 +155,8 @@ impl Log {
                 .map(|last| last.base_offset + i64::from(last.records - 1))
                 .collect(),
             keys: None,
-            outcomes: Outcomes::new(self.transactions.aborted_between(Offset(0), end)),
-            survivors: Survivors::default(),
+            aborted: AbortedRanges::new(self.transactions.aborted_between(Offset(0), end)),
+            retained: RetainedTxns::default(),
             removed_markers: Vec::new(),
             progress: Progress { tombstones_due_ms: None, ..self.compaction },
         })
@@ -166,7 +167,8 @@ impl Log {
         self.swapping.is_some()
     }
 
-    /// Takes in a step. If the round goes on, its next step may run once no swap is pending.
+    /// Applies a step's result, and returns the rest of the round, if any. The next step may run
+    /// once no swap is pending.
     pub fn compacted(
         &mut self,
         Compacted { rewritten, round }: Compacted,
@@ -180,7 +182,7 @@ impl Log {
                 indexes: new.indexes,
                 txn_indexed: self.segments[first].txn_indexed.filter(|entries| *entries == 0),
                 scrubbed_ms: round.wall_ms,
-                ..Segment::new(new.summary, Fingerprint::default())
+                ..Segment::new(new.summary, IndexChecksums::default())
             };
             let replaced = self.segments.splice(first..first + count, [segment]);
             self.obsolete.extend(replaced.skip(1).map(|old| old.summary.base));

@@ -1,4 +1,4 @@
-//! Compaction against a map, through failures and power cuts.
+//! Checks compaction against a model map, through failures and power losses.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::log::tests::{DIR, Rig, open};
 
 const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
 
-/// By offset: key, value and timestamp.
+/// Each record's key, value and timestamp, by offset.
 type Contents = BTreeMap<i64, (u8, Option<u8>, i64)>;
 
 fn rig() -> Rig {
@@ -67,7 +67,7 @@ fn latest(contents: &Contents) -> BTreeMap<u8, u8> {
     all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
-/// Tells whether a round was due.
+/// Runs a round if one is due, and returns whether one was.
 fn compact(rig: &mut Rig, memory_bytes: usize) -> crate::Result<bool> {
     let end = rig.log.end();
     if rig.log.compaction_need(&rig.config, end, rig.wall_ms, true).is_none() {

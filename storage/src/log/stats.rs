@@ -1,4 +1,4 @@
-//! Which offsets and times lie where in a log's files, roughly, for those who draw it.
+//! Each segment's size, and samples of its offsets, positions and times, for monitoring.
 
 use std::path::{Path, PathBuf};
 
@@ -7,9 +7,9 @@ use penstock_core::Offset;
 use super::Log;
 use crate::segment;
 
-const MAX_MILESTONES: usize = 64;
+const MAX_SAMPLES: usize = 64;
 
-/// When a segment reached a size, by this node's clock.
+/// The offset and time at which a segment reached a size, by this node's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample {
     pub offset: Offset,
@@ -23,23 +23,23 @@ pub struct SegmentOutline {
     pub end: Offset,
     pub size: u32,
     pub created_ms: i64,
-    /// In order, and closest together at the end. They cover only what this process has written.
+    /// Samples of what this process has written, in order. They are densest at the segment's end.
     pub milestones: Vec<Sample>,
 }
 
 impl SegmentOutline {
-    /// Its `.log` file, in its partition's directory.
+    /// The path of the segment's `.log` file in the partition directory `dir`.
     pub fn path(&self, dir: &Path) -> PathBuf {
         segment::path(dir, self.base, segment::LOG)
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Milestones(Vec<Sample>);
+pub(super) struct Samples(Vec<Sample>);
 
-impl Milestones {
-    /// A log that has next to nothing in it keeps none.
-    pub fn pass(&mut self, next: Sample) {
+impl Samples {
+    /// Adds a sample if the segment has grown enough. A nearly empty log keeps no samples.
+    pub fn add(&mut self, next: Sample) {
         let (position, wall_ms) =
             self.0.last().map_or((0, 0), |last| (last.position, last.wall_ms));
         let grown = next.position.saturating_sub(position);
@@ -47,13 +47,14 @@ impl Milestones {
         {
             return;
         }
-        if self.0.len() == MAX_MILESTONES {
-            // The one whose neighbours are nearest each other, for their distance from the end.
+        if self.0.len() == MAX_SAMPLES {
+            // Drop the sample whose neighbours are closest, relative to their distance from the
+            // end.
             let loss = |at: &usize| {
                 let (before, after) = (self.0[at - 1].position, self.0[at + 1].position);
                 (u64::from(after - before) << 32) / u64::from(next.position - before)
             };
-            let least = (1..MAX_MILESTONES - 1).min_by_key(loss).expect("there are many");
+            let least = (1..MAX_SAMPLES - 1).min_by_key(loss).expect("there are many");
             self.0.remove(least);
         }
         self.0.push(next);
@@ -78,13 +79,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn milestones_stay_few_and_no_gap_is_wide_for_its_distance_from_the_end() {
-        let mut milestones = Milestones::default();
+    fn samples_stay_few_and_no_gap_is_wide_for_its_distance_from_the_end() {
+        let mut milestones = Samples::default();
         for second in 1..=100_000 {
             let position = second as u32 * 10_000;
-            milestones.pass(Sample { offset: Offset(second), position, wall_ms: second * 1000 });
+            milestones.add(Sample { offset: Offset(second), position, wall_ms: second * 1000 });
         }
-        assert_eq!(milestones.0.len(), MAX_MILESTONES);
+        assert_eq!(milestones.0.len(), MAX_SAMPLES);
         for pair in milestones.0.windows(2) {
             let (gap, behind) = (pair[1].offset - pair[0].offset, 100_000 - pair[0].offset.0);
             assert!(gap == 1 || gap * 2 <= behind, "{pair:?}");

@@ -1,32 +1,32 @@
-//! Keeps the filesystem in step with a growing segment: blocks are allocated ahead of its end, and
-//! writeback is started behind it.
+//! Schedules background I/O for a growing segment: preallocation ahead of its end, and writeback
+//! behind it.
 
 use std::ops::Range;
 
-/// Writeback is started this often, which bounds what a later fdatasync has left to do.
+/// Writeback starts after this many bytes, which bounds the work left for a later fdatasync.
 const WRITEBACK_BYTES: u32 = 64 << 20;
-/// A segment gets half its size again at each step, within these bounds.
+/// Each preallocation step is half the segment's size, between this and `LARGEST_STEP`.
 pub(super) const SMALLEST_STEP: u32 = 1 << 20;
 const LARGEST_STEP: u32 = 16 << 20;
-/// A log that takes longer over one step gains too little to be worth the space.
-const BRISK_MS: u64 = 5000;
+/// A log that takes longer to fill one step gains too little from preallocation to get any.
+const MAX_STEP_MS: u64 = 5000;
 
 #[derive(Debug, Default)]
-pub(super) struct Pace {
+pub(super) struct Writeback {
     written_back: u32,
-    /// Where the last step ends, whether or not it was allocated, and when it was taken.
+    /// Where the last step ends, whether or not it was allocated. `step_ms` is when it was taken.
     step_end: u32,
     step_ms: Option<i64>,
 }
 
-impl Pace {
-    /// For a segment that has this size already.
+impl Writeback {
+    /// Starts the schedule for a segment that already has `size` bytes.
     pub fn from(size: u32) -> Self {
         Self { written_back: size, ..Self::default() }
     }
 
     /// The bytes below `end` that are due for writeback.
-    pub fn writeback(&mut self, end: u32) -> Option<Range<u64>> {
+    pub fn take_due(&mut self, end: u32) -> Option<Range<u64>> {
         (end - self.written_back >= WRITEBACK_BYTES)
             .then(|| std::mem::replace(&mut self.written_back, end).into()..end.into())
     }
@@ -39,8 +39,8 @@ impl Pace {
         }
         let start = self.step_end.max(end);
         self.step_end = start + step;
-        let is_brisk = self.step_ms.replace(wall_ms)?.abs_diff(wall_ms) <= BRISK_MS;
-        (is_brisk && start < limit).then(|| start.into()..self.step_end.min(limit).into())
+        let is_fast = self.step_ms.replace(wall_ms)?.abs_diff(wall_ms) <= MAX_STEP_MS;
+        (is_fast && start < limit).then(|| start.into()..self.step_end.min(limit).into())
     }
 }
 
@@ -62,9 +62,9 @@ mod tests {
 
     /// Each allocation of a segment that is filled, with the segment's size at the time.
     fn allocations(bytes_per_ms: u32, limit: u32) -> Vec<(u64, Range<u64>)> {
-        let mut pace = Pace::default();
+        let mut writeback = Writeback::default();
         let allocate = |end: u32| {
-            Some((end.into(), pace.allocation(end, limit, (end / bytes_per_ms).into())?))
+            Some((end.into(), writeback.allocation(end, limit, (end / bytes_per_ms).into())?))
         };
         (1..=limit).step_by(10_000).filter_map(allocate).collect()
     }

@@ -1,4 +1,5 @@
-//! The credentials that a new cluster starts with, so that its nodes can log in to each other.
+//! The credentials that a new cluster starts with, so that its nodes can authenticate to each
+//! other.
 
 use std::path::Path;
 
@@ -6,21 +7,21 @@ use penstock_core::access::Change;
 
 use super::Result;
 use crate::disk::Disk;
-use crate::sealed;
+use crate::envelope;
 
 pub(super) const FILE: &str = "initial-credentials";
 const VERSION: u32 = 1;
 
 pub(super) fn store(disk: &dyn Disk, dir: &Path, changes: &[Change]) -> Result<()> {
     match changes {
-        // An interrupted format may have left one.
+        // An interrupted format may have left the file behind.
         [] => Ok(disk.remove(&dir.join(FILE))?),
-        _ => Ok(disk.replace(&dir.join(FILE), &sealed::encode(VERSION, &changes))?),
+        _ => Ok(disk.replace(&dir.join(FILE), &envelope::encode(VERSION, &changes))?),
     }
 }
 
 pub(super) fn read(disk: &dyn Disk, dir: &Path) -> Result<Vec<Change>> {
     let path = dir.join(FILE);
     let Some(bytes) = disk.read(&path)? else { return Ok(Vec::new()) };
-    Ok(sealed::decode(VERSION, &bytes, &path)?)
+    Ok(envelope::decode(VERSION, &bytes, &path)?)
 }

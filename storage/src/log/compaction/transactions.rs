@@ -1,5 +1,5 @@
-//! What compaction needs of transactions. Aborted records go at once and supersede nothing. A marker
-//! stays while its transaction has a record, and then for as long as a tombstone would.
+//! Tracks transactions during compaction. Aborted records are removed at once and supersede
+//! nothing. A marker stays while its transaction has a record, and then for `delete.retention.ms`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,22 +9,22 @@ use penstock_core::{Offset, ProducerId};
 use crate::transactions::Aborted;
 
 #[derive(Debug, Default)]
-pub(super) struct Outcomes {
-    /// By producer and the offset of its marker, the first offset of each aborted transaction.
+pub(super) struct AbortedRanges {
+    /// The first offset of each aborted transaction, by producer and marker offset.
     aborted: BTreeMap<(ProducerId, Offset), Offset>,
 }
 
-/// Follows a round through the log from its start.
+/// The producers whose current transaction has retained a record, as a round moves through the log.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Survivors(BTreeSet<ProducerId>);
+pub(super) struct RetainedTxns(BTreeSet<ProducerId>);
 
-impl Outcomes {
+impl AbortedRanges {
     pub fn new<'a>(aborted: impl Iterator<Item = &'a Aborted>) -> Self {
         Self { aborted: aborted.map(|one| ((one.producer, one.last), one.first)).collect() }
     }
 
-    /// Whether the batch has records that consumers are given.
-    pub fn counts(&self, header: &Header) -> bool {
+    /// Whether consumers see the batch's records: the batch is neither aborted nor a control batch.
+    pub fn is_visible(&self, header: &Header) -> bool {
         let Some((producer, _)) = header.producer().filter(|_| header.is_transactional()) else {
             return true;
         };
@@ -35,14 +35,14 @@ impl Outcomes {
     }
 }
 
-impl Survivors {
-    /// Notes a batch that keeps a record.
+impl RetainedTxns {
+    /// Records a batch of which at least one record is retained.
     pub fn note(&mut self, header: &Header) {
         self.0.extend(header.producer().filter(|_| header.is_transactional()).map(|by| by.0));
     }
 
-    /// Whether the transaction that this marker ends has kept any.
-    pub fn need(&mut self, marker: &Header) -> bool {
+    /// Whether the transaction that `marker` ends has retained a record, and so needs the marker.
+    pub fn needs_marker(&mut self, marker: &Header) -> bool {
         marker.producer().is_some_and(|(producer, _)| self.0.remove(&producer))
     }
 }

@@ -16,7 +16,7 @@ pub fn encode(version: u32, value: &impl Serialize) -> Vec<u8> {
 
 pub fn decode<T: DeserializeOwned>(version: u32, bytes: &[u8], path: &Path) -> Result<T> {
     let damaged = |what| StorageError::damaged(path, what);
-    let (head, body) = bytes.split_first_chunk().ok_or_else(|| damaged("it is cut short"))?;
+    let (head, body) = bytes.split_first_chunk().ok_or_else(|| damaged("it is truncated"))?;
     let head = u64::from_be_bytes(*head);
     let found = (head >> 32) as u32;
     // The checksum covers the version, so that damage is never taken for a newer format.

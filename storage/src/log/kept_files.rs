@@ -1,5 +1,5 @@
-//! Bytes that leave a log without proof that they are worthless. They stay beside its segments, as
-//! `<offset>-<time>.kept`, until the log's start has passed that offset.
+//! Saves bytes that are removed from a log but may hold records. The bytes stay beside the
+//! segments, as `<offset>-<time>.kept`, until the log start offset has passed that offset.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -17,14 +17,14 @@ pub(super) fn path(dir: &Path, offset: Offset, wall_ms: i64) -> PathBuf {
     dir.join(format!("{offset:020}-{wall_ms}{EXTENSION}"))
 }
 
-/// The offset in the name of a file of kept bytes.
+/// Returns the offset in the name of a `.kept` file.
 pub(super) fn parse_name(name: &str) -> Option<Offset> {
     let (offset, wall_ms) = name.strip_suffix(EXTENSION)?.split_once('-')?;
     wall_ms.parse::<i64>().ok().and(offset.parse().ok().map(Offset))
 }
 
 impl Log {
-    /// Copies `bytes` of a segment, which stand for `offset` on, to a durable file. This blocks.
+    /// Copies `bytes` of a segment, which start at `offset`, to a durable `.kept` file. Blocks.
     pub(super) fn keep(
         &mut self,
         (source, file): (&Path, &dyn DiskFile),
@@ -40,7 +40,7 @@ impl Log {
             file.read_at(piece, position).at("read", source)?;
             copy.write_at(piece, position - bytes.start).at("write", &target)
         });
-        // Nothing has left the log yet, so unlike a segment's sync this one may be tried again.
+        // The log still has the bytes, so a failed sync is not fatal here and may be retried.
         if let Err(error) = copied.and_then(|()| copy.sync().at("sync", &target)) {
             self.disk.remove(&target)?;
             return Err(error);
@@ -50,8 +50,8 @@ impl Log {
         Ok(target)
     }
 
-    /// Keeps the batches from `offset` on, before a truncation gives up committed ones. Returns
-    /// the first of the files. This blocks.
+    /// Saves the batches from `offset` on in `.kept` files, before a truncation removes committed
+    /// batches. Returns the first file's path. Blocks.
     pub fn keep_from(&mut self, offset: Offset, wall_ms: i64) -> Result<Option<PathBuf>> {
         if self.needs_checkpoint_soon() {
             self.checkpointed(self.checkpoint(self.start).run()?);

@@ -1,5 +1,5 @@
-//! Readers that have fallen out of the page cache. Each is read ahead of, and the pages that were
-//! brought in for it are dropped behind it, so that it takes no memory from those at the tail.
+//! Read-ahead for lagging readers, whose data is no longer in the page cache. The pages loaded for
+//! such a reader are evicted behind it, so that it takes no cache from readers at the tail.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,40 +7,42 @@ use std::ops::Range;
 use penstock_core::Offset;
 use rangemap::RangeSet;
 
-use super::verified_read::Check;
+use super::verified_read::RangeCheck;
 use super::{Log, Segment, Slice};
 use crate::disk::{File, Warmed};
 
-/// Pages stay for another reader that is at most this far behind.
+/// Pages stay cached for another reader that is at most this far behind.
 const NEAR_BYTES: u64 = 64 << 20;
-/// The kernel drops no part of a folio, and this is the size of the largest.
-const DROP_STEP: u32 = 2 << 20;
-/// A reader that has been away for this long is forgotten.
-const MEMORY_MS: u64 = 30_000;
-/// More than the runs that the helpers can bring into one segment at once.
-const REMEMBERED_ARRIVALS: usize = 64;
+/// The granularity of eviction: the size of the largest folio, since the kernel evicts whole
+/// folios.
+const EVICTION_STEP: u32 = 2 << 20;
+/// A reader that has been idle for this long is forgotten.
+const READER_EXPIRY_MS: u64 = 30_000;
+/// How many loaded ranges are remembered, which is more than the worker threads can load into one
+/// segment at once.
+const REMEMBERED_LOADS: usize = 64;
 const MAX_READERS: usize = 64;
-/// The read-ahead is four of the reader's fetches, within these bounds.
-const LEAST_AHEAD: u32 = 512 << 10;
-const MOST_AHEAD: u32 = 8 << 20;
+/// The read-ahead is four times the reader's fetch size, between this and `MAX_AHEAD`.
+const MIN_AHEAD: u32 = 512 << 10;
+const MAX_AHEAD: u32 = 8 << 20;
 
-/// What cold reads have learnt of one segment's bytes.
+/// What cold reads have found out about one segment's pages.
 #[derive(Debug, Default)]
-pub(super) struct Pages {
-    /// Not in the cache, or still on their way.
+pub(super) struct PageState {
+    /// Bytes that are not in the page cache, or are still being loaded.
     pub missing: RangeSet<u32>,
-    /// In the cache only because a lagging reader wanted them.
-    borrowed: RangeSet<u32>,
-    /// From the disk, and not yet given to anyone.
+    /// Bytes that are cached only for a lagging reader.
+    prefetched: RangeSet<u32>,
+    /// Bytes that were loaded from the disk and have not been served yet.
     unread: RangeSet<u32>,
-    /// How many runs have been brought in, and the latest of them.
-    arrivals: usize,
+    /// How many ranges have been loaded. `latest` holds the most recent ones.
+    loads: usize,
     latest: VecDeque<Range<u32>>,
 }
 
-/// A log has this only while somebody reads it from the disk.
+/// The readers that a log serves from the disk. A log without such readers has no such value.
 #[derive(Debug)]
-pub(super) struct Backfill {
+pub(super) struct LaggingReaders {
     readers: Vec<Reader>,
     last_cold_ms: i64,
 }
@@ -49,34 +51,34 @@ pub(super) struct Backfill {
 struct Reader {
     id: u64,
     segment: Offset,
-    /// What it was given last, and whether any of that came from the disk.
+    /// The bytes that the reader was served last. `was_cold` is true if any came from the disk.
     last: Range<u32>,
     was_cold: bool,
-    /// It has dealt with the pages before here.
-    trail: u32,
-    /// Read-ahead has been started up to here.
+    /// Pages before this position have already been considered for eviction.
+    evicted_to: u32,
+    /// Read-ahead has been started up to this position.
     ahead: u32,
     seen_ms: i64,
 }
 
-/// Work for a helper, which nobody waits for.
+/// A background job for a worker thread, which reads ahead of a reader and evicts behind it.
 #[derive(Debug)]
 pub struct ReadAhead {
     segment: Offset,
-    arrivals: usize,
-    /// With the position of a batch at or before the range, from which to verify it.
-    read_ahead: Option<(File, Range<u32>, u32, Box<Check>)>,
+    loads: usize,
+    /// The range to load, and the position of a batch at or before it, where verification starts.
+    read_ahead: Option<(File, Range<u32>, u32, Box<RangeCheck>)>,
     drops: Vec<(File, Range<u32>)>,
 }
 
-/// What a helper brought into the cache, for [`Log::loaded`].
+/// What a worker thread loaded into the page cache, for [`Log::apply_cache_fill`].
 #[derive(Debug)]
 pub struct CacheFill {
     pub(super) segment: Offset,
-    /// The segment's, when the work began.
-    pub(super) arrivals: usize,
+    /// The segment's count of loaded ranges when the job began.
+    pub(super) loads: usize,
     pub(super) warmed: Vec<Warmed>,
-    /// A slice that had to wait for the device, whichever of its pages it was for.
+    /// A slice that waited for the device, and so counts as read from the disk in full.
     pub(super) awaited: Range<u32>,
     pub(super) verified: Range<u32>,
 }
@@ -90,129 +92,125 @@ fn within(set: &RangeSet<u32>, range: &Range<u32>) -> Vec<Range<u32>> {
     overlapping.map(|run| run.start.max(range.start)..run.end.min(range.end)).collect()
 }
 
-/// Gives the parts of `range` that were in the set.
+/// Removes `range` from the set, and returns the parts that were in the set.
 fn take(set: &mut RangeSet<u32>, range: &Range<u32>) -> Vec<Range<u32>> {
     let taken = within(set, range);
     taken.iter().for_each(|run| set.remove(run.clone()));
     taken
 }
 
-impl Pages {
-    /// Two helpers at work together may both report a run, which counts once. One that came before the
-    /// work began has been evicted since, and counts again.
-    fn arrived_since(&self, arrivals: usize) -> RangeSet<u32> {
-        self.latest.iter().rev().take(self.arrivals.saturating_sub(arrivals)).cloned().collect()
+impl PageState {
+    /// The ranges loaded since the count was `loads`. Two concurrent jobs may report the same
+    /// range, which must count once. A range loaded before the job began has since been evicted,
+    /// and counts again.
+    fn loaded_since(&self, loads: usize) -> RangeSet<u32> {
+        self.latest.iter().rev().take(self.loads.saturating_sub(loads)).cloned().collect()
     }
 
-    fn borrow(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
-        self.borrowed.insert(run.clone());
-        self.arrive(run, counted);
+    fn add_prefetched(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
+        self.prefetched.insert(run.clone());
+        self.add_loaded(run, counted);
     }
 
-    fn arrive(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
+    fn add_loaded(&mut self, run: Range<u32>, counted: &RangeSet<u32>) {
         self.unread.extend(counted.gaps(&run));
-        self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_ARRIVALS));
+        self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_LOADS));
         self.latest.push_back(run);
-        self.arrivals += 1;
+        self.loads += 1;
     }
 }
 
 impl Segment {
-    pub(super) fn arrivals(&self) -> usize {
-        self.pages.as_ref().map_or(0, |pages| pages.arrivals)
+    pub(super) fn loads(&self) -> usize {
+        self.pages.as_ref().map_or(0, |pages| pages.loads)
     }
 }
 
 impl ReadAhead {
-    /// A read-ahead that fails is left for the read itself to report.
+    /// Runs the job. A failed read-ahead is ignored, since the read itself will report the error.
     pub fn run(self) -> CacheFill {
         for (file, range) in self.drops {
             file.evict(range.start.into()..range.end.into());
         }
         let (mut warmed, mut verified) = (Vec::new(), 0..0);
         if let Some((file, range, from, check)) = self.read_ahead
-            && let Ok(brought) = file.warm(range.start.into(), range.len())
+            && let Ok(loaded_ranges) = file.warm(range.start.into(), range.len())
         {
-            warmed.push(brought);
+            warmed.push(loaded_ranges);
             verified = from..check.run(&*file, from, from, range.end).0;
         }
-        CacheFill {
-            segment: self.segment,
-            arrivals: self.arrivals,
-            warmed,
-            awaited: 0..0,
-            verified,
-        }
+        CacheFill { segment: self.segment, loads: self.loads, warmed, awaited: 0..0, verified }
     }
 }
 
 impl Log {
-    /// The layout must be the one that the work started under.
+    /// Records what a job loaded. The log's generation must not have changed since the job began.
     pub fn loaded(&mut self, loaded: CacheFill, wall_ms: i64) {
         let at = self.segment_at(loaded.segment);
         let segment = &mut self.segments[at];
-        let runs = loaded.warmed.iter().flat_map(|it| it.missing.iter().chain(&it.brought));
+        let runs = loaded.warmed.iter().flat_map(|it| it.missing.iter().chain(&it.loaded_ranges));
         runs.for_each(|run| segment.distrust(narrow(run)));
         take(&mut segment.unverified, &loaded.verified);
-        let is_news = |warmed: &Warmed| !warmed.brought.is_empty();
-        if !loaded.awaited.is_empty() || loaded.warmed.iter().any(is_news) {
+        let has_loaded = |warmed: &Warmed| !warmed.loaded_ranges.is_empty();
+        if !loaded.awaited.is_empty() || loaded.warmed.iter().any(has_loaded) {
             self.segments[at].pages.get_or_insert_default();
-            let fresh = || Box::new(Backfill { readers: Vec::new(), last_cold_ms: wall_ms });
-            self.backfill.get_or_insert_with(fresh).last_cold_ms = wall_ms;
+            let fresh = || Box::new(LaggingReaders { readers: Vec::new(), last_cold_ms: wall_ms });
+            self.lagging.get_or_insert_with(fresh).last_cold_ms = wall_ms;
         }
         let Some(pages) = &mut self.segments[at].pages else { return };
-        for Warmed { surveyed, missing, brought } in &loaded.warmed {
-            let counted = pages.arrived_since(loaded.arrivals);
-            let were_missing = take(&mut pages.missing, &narrow(surveyed));
+        for Warmed { checked, missing, loaded_ranges } in &loaded.warmed {
+            let counted = pages.loaded_since(loaded.loads);
+            let were_missing = take(&mut pages.missing, &narrow(checked));
             missing.iter().for_each(|run| pages.missing.extend(counted.gaps(&narrow(run))));
-            brought.iter().for_each(|run| pages.borrow(narrow(run), &counted));
-            // The kernel may have read ahead for a helper that is still verifying, and yet to report.
+            loaded_ranges.iter().for_each(|run| pages.add_prefetched(narrow(run), &counted));
+            // The kernel may have read ahead for a job that is still verifying and has not
+            // reported.
             let mut came = RangeSet::from_iter(were_missing);
             missing.iter().for_each(|run| _ = take(&mut came, &narrow(run)));
-            let came: Vec<_> = came.iter().flat_map(|run| pages.borrowed.gaps(run)).collect();
-            came.into_iter().for_each(|run| pages.arrive(run, &counted));
+            let came: Vec<_> = came.iter().flat_map(|run| pages.prefetched.gaps(run)).collect();
+            came.into_iter().for_each(|run| pages.add_loaded(run, &counted));
         }
         pages.unread.extend(Some(loaded.awaited).filter(|awaited| !awaited.is_empty()));
     }
 
-    /// Notes that the reader `id` is given a slice just read, and sets how much of that came from
-    /// the disk.
+    /// Records that reader `id` was served `slice`, and sets how much of the slice came from the
+    /// disk. Returns any read-ahead to start.
     #[inline]
     pub fn served(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
-        let backfill = self.backfill.as_ref().filter(|_| slice.records.size() > 0)?;
-        if backfill.last_cold_ms.abs_diff(wall_ms) > MEMORY_MS {
+        let lagging = self.lagging.as_ref().filter(|_| slice.records.size() > 0)?;
+        if lagging.last_cold_ms.abs_diff(wall_ms) > READER_EXPIRY_MS {
             self.segments.iter_mut().for_each(|segment| segment.pages = None);
-            self.backfill = None;
+            self.lagging = None;
             return None;
         }
         self.follow_reader(id, slice, wall_ms)
     }
 
     fn follow_reader(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
-        let mut backfill = self.backfill.take()?;
-        let readers = &mut backfill.readers;
-        readers.retain(|reader| reader.seen_ms.abs_diff(wall_ms) <= MEMORY_MS);
+        let mut lagging = self.lagging.take()?;
+        let readers = &mut lagging.readers;
+        readers.retain(|reader| reader.seen_ms.abs_diff(wall_ms) <= READER_EXPIRY_MS);
         let before = readers.iter().position(|reader| reader.id == id).map(|at| readers.remove(at));
         let (segment, position) = slice.place;
         let (at, last) =
             (self.segment_at(segment), position..position + slice.records.size() as u32);
-        let trail = position / DROP_STEP * DROP_STEP;
+        let evicted_to = position / EVICTION_STEP * EVICTION_STEP;
         let mut reader =
-            Reader { id, segment, last, was_cold: false, trail, ahead: 0, seen_ms: wall_ms };
+            Reader { id, segment, last, was_cold: false, evicted_to, ahead: 0, seen_ms: wall_ms };
         let mut drops = Vec::new();
         match before {
             Some(before) if before.segment == segment && before.last.start <= position => {
-                // The end of its last slice was cut off, and comes again.
+                // The reader's last slice ended in a partial batch, which this slice repeats.
                 if before.was_cold && before.last.start < position {
                     slice.disk_bytes =
                         before.last.end.min(reader.last.end).saturating_sub(position);
                 }
                 reader.ahead = before.ahead;
-                drops = self.give_back(at, before.trail..trail, readers);
+                drops = self.take_evictable(at, before.evicted_to..evicted_to, readers);
             }
             Some(before) if at > 0 && before.segment == self.segments[at - 1].summary.base => {
-                let rest = before.trail..self.segments[at - 1].summary.size;
-                drops = self.give_back(at - 1, rest, readers);
+                let rest = before.evicted_to..self.segments[at - 1].summary.size;
+                drops = self.take_evictable(at - 1, rest, readers);
             }
             _ => {}
         }
@@ -223,21 +221,21 @@ impl Log {
             (file, range.clone(), from, Box::new(self.check(at, from..range.end)))
         });
         if reader.was_cold {
-            backfill.last_cold_ms = wall_ms;
+            lagging.last_cold_ms = wall_ms;
         }
         readers.drain(..readers.len().saturating_sub(MAX_READERS - 1));
         readers.push(reader);
-        self.backfill = Some(backfill);
+        self.lagging = Some(lagging);
         (read_ahead.is_some() || !drops.is_empty()).then_some(ReadAhead {
             segment,
-            arrivals: self.segments[at].arrivals(),
+            loads: self.segments[at].loads(),
             read_ahead,
             drops,
         })
     }
 
-    /// The borrowed pages that a reader has passed, and that no other is about to need.
-    fn give_back(
+    /// Takes the prefetched pages that a reader has passed and no other reader is about to need.
+    fn take_evictable(
         &mut self,
         at: usize,
         mut passed: Range<u32>,
@@ -253,7 +251,7 @@ impl Log {
                 let position = other.last.start;
                 if distance.saturating_sub(position.into()) <= NEAR_BYTES {
                     let kept_from =
-                        if steps > 0 { start } else { position / DROP_STEP * DROP_STEP };
+                        if steps > 0 { start } else { position / EVICTION_STEP * EVICTION_STEP };
                     passed.end = passed.end.min(kept_from);
                 }
             }
@@ -261,16 +259,16 @@ impl Log {
                 break;
             }
         }
-        let Segment { file: Some(file), pages: Some(pages), warmth, unverified, .. } =
+        let Segment { file: Some(file), pages: Some(pages), cache_hints, unverified, .. } =
             &mut self.segments[at]
         else {
             return Vec::new();
         };
-        let runs = take(&mut pages.borrowed, &passed);
+        let runs = take(&mut pages.prefetched, &passed);
         for run in &runs {
             pages.unread.remove(run.clone());
             pages.missing.insert(run.clone());
-            warmth.forget(run);
+            cache_hints.forget(run);
         }
         unverified.extend(runs.iter().cloned());
         runs.into_iter().map(|run| (file.clone(), run)).collect()
@@ -278,21 +276,21 @@ impl Log {
 }
 
 impl Segment {
-    /// Counts what is from the disk, and says what to read ahead.
+    /// Counts the slice's bytes that came from the disk, and returns the range to read ahead.
     fn serve(&mut self, reader: &mut Reader, slice: &mut Slice) -> Option<(File, Range<u32>)> {
         let pages = self.pages.as_mut()?;
         let (end, size) = (reader.last.end, reader.last.len() as u32);
         let fresh: usize = take(&mut pages.unread, &reader.last).iter().map(Range::len).sum();
         slice.disk_bytes = size.min(slice.disk_bytes + fresh as u32);
         reader.was_cold = slice.disk_bytes > 0;
-        let window = size.saturating_mul(4).clamp(LEAST_AHEAD, MOST_AHEAD);
+        let window = size.saturating_mul(4).clamp(MIN_AHEAD, MAX_AHEAD);
         if reader.ahead >= end + window / 2 {
             return None;
         }
         let wanted = reader.ahead.max(end)..(end + window).min(self.summary.size);
         let missing = within(&pages.missing, &wanted);
         let range = missing.first()?.start..missing.last()?.end;
-        missing.into_iter().for_each(|run| pages.borrow(run, &RangeSet::new()));
+        missing.into_iter().for_each(|run| pages.add_prefetched(run, &RangeSet::new()));
         reader.ahead = wanted.end;
         Some((self.file.clone()?, range))
     }

@@ -1,8 +1,8 @@
-//! The format of `penstock.checkpoint`. Version 2 belongs to feature level 1. Version 3, from level
-//! 2 on, is the same followed by tagged fields.
+//! The format of `penstock.checkpoint`. Feature level 1 writes version 2. Later levels write
+//! version 3, which is version 2 followed by tagged fields.
 //!
-//! Version 2 has no field for a log that needs a replay. It says so with a [void](Fingerprint::VOID)
-//! fingerprint, which to release 0.1.0 is merely an index to rebuild.
+//! Version 2 has no field for a log that needs a replay. It stores an [invalid](IndexChecksums::INVALID)
+//! index checksum instead, which release 0.1.0 takes for an index to rebuild.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -16,11 +16,11 @@ use serde::{Deserialize, Serialize};
 use super::compaction::Progress;
 use crate::disk::Disk;
 use crate::epochs::Epochs;
-use crate::index::Fingerprint;
+use crate::index::IndexChecksums;
 use crate::producers::Producers;
 use crate::segment::Summary;
 use crate::transactions::Transactions;
-use crate::{Result, StorageError, sealed};
+use crate::{Result, StorageError, envelope};
 
 pub const FILE_NAME: &str = "penstock.checkpoint";
 const UNTAGGED_VERSION: u32 = 2;
@@ -33,28 +33,29 @@ const PARTLY_INDEXED: u32 = 3;
 const NEEDS_REPLAY: u32 = 4;
 const UNDECIDED: u32 = 5;
 
-/// Postcard knows these fields, and theirs, by position. New ones go in [`Integrity`].
+/// The contents of a checkpoint. Postcard encodes these fields and their own fields by position, so
+/// new fields must go in [`Integrity`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredCheckpoint {
     pub log_start: Offset,
     pub recovery_point: Offset,
     pub high_watermark: Offset,
     /// The segments that hold a batch.
-    pub segments: Vec<(Summary, Fingerprint)>,
+    pub segments: Vec<(Summary, IndexChecksums)>,
     pub epochs: Epochs,
     pub producers: Producers,
     pub compaction: Progress,
     pub transactions: Transactions,
-    /// `None` in version 2.
+    /// The tagged fields, or `None` in version 2.
     #[serde(skip)]
     pub integrity: Option<Integrity>,
 }
 
-/// What a log knows of its gaps and its damage. The log's own fields say what each means.
+/// A log's offset gaps and damage. The same-named fields of `Log` and `Faults` document each.
 #[derive(Debug, Default, PartialEq)]
 pub struct Integrity {
     pub gaps_below: Offset,
-    /// For each of [`Stored::segments`].
+    /// When each of [`StoredCheckpoint::segments`] was last scrubbed.
     pub scrubbed_ms: Vec<i64>,
     pub suspects: BTreeSet<Offset>,
     pub partly_indexed: BTreeSet<Offset>,
@@ -62,7 +63,7 @@ pub struct Integrity {
     pub undecided: Vec<Range<Offset>>,
 }
 
-impl Stored {
+impl StoredCheckpoint {
     pub fn read(disk: &dyn Disk, dir: &Path) -> Result<Option<Self>> {
         let path = dir.join(FILE_NAME);
         disk.read(&path)?.map(|bytes| Self::decode(&bytes, &path)).transpose()
@@ -70,9 +71,9 @@ impl Stored {
 
     pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
         if bytes.starts_with(&UNTAGGED_VERSION.to_be_bytes()) {
-            return sealed::decode(UNTAGGED_VERSION, bytes, path);
+            return envelope::decode(UNTAGGED_VERSION, bytes, path);
         }
-        let (stored, tags): (Self, TaggedFields) = sealed::decode(TAGGED_VERSION, bytes, path)?;
+        let (stored, tags): (Self, TaggedFields) = envelope::decode(TAGGED_VERSION, bytes, path)?;
         let integrity = || {
             Some(Integrity {
                 gaps_below: tags.get(GAPS_BELOW)?,
@@ -90,7 +91,7 @@ impl Stored {
 
     pub(super) fn encode(&self, level: FeatureLevel) -> Vec<u8> {
         let Some(integrity) = self.integrity.as_ref().filter(|_| level >= FeatureLevel::V2) else {
-            return sealed::encode(UNTAGGED_VERSION, self);
+            return envelope::encode(UNTAGGED_VERSION, self);
         };
         let tags = TaggedFields::default()
             .with(GAPS_BELOW, &integrity.gaps_below)
@@ -99,6 +100,6 @@ impl Stored {
             .with(PARTLY_INDEXED, &integrity.partly_indexed)
             .with(NEEDS_REPLAY, &integrity.needs_replay)
             .with(UNDECIDED, &integrity.undecided);
-        sealed::encode(TAGGED_VERSION, &(self, tags))
+        envelope::encode(TAGGED_VERSION, &(self, tags))
     }
 }
