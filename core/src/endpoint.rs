@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// A name or an address; IPv6 has no brackets.
+    /// A host name or an address. An IPv6 address has no brackets.
     pub host: String,
     pub port: u16,
 }

@@ -1,4 +1,4 @@
-//! Errors that a client is told about: Kafka's wire code, and the cause in words.
+//! Errors that are sent to clients: Kafka's error code, and a message.
 
 use serde::{Deserialize, Serialize};
 
@@ -124,13 +124,13 @@ impl From<ErrorCode> for i16 {
 }
 
 impl ErrorCode {
-    /// This code with its cause.
+    /// Makes an error from this code and a message.
     pub fn because(self, message: impl Into<String>) -> ApiError {
         ApiError { code: self, message: message.into() }
     }
 }
 
-/// A refusal, with the words that go in the reply where its version has room for them.
+/// An error code, and the message to send if the response's version has a field for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {

@@ -35,23 +35,23 @@ id!(
     NodeId(i32)
 );
 id!(
-    /// A record's place in its partition.
+    /// A record's position in its partition.
     Offset(i64)
 );
 id!(
-    /// Counts a partition's leaderships.
+    /// A counter of a partition's leader changes.
     LeaderEpoch(i32)
 );
 id!(
-    /// Names one registration of a broker, and so one run of its process.
+    /// Identifies one registration of a broker, and so one run of its process.
     BrokerEpoch(i64)
 );
 id!(
-    /// An idempotent producer.
+    /// Identifies an idempotent producer.
     ProducerId(i64)
 );
 id!(
-    /// A topic's identity. A name may be used again; an id never is.
+    /// Identifies a topic. A name may be reused, but an id never is.
     TopicId(Uuid)
 );
 
@@ -136,7 +136,7 @@ pub struct BadUuid(String);
 impl FromStr for Uuid {
     type Err = BadUuid;
 
-    /// As lenient as Java's decoder, since ids that Kafka took must go on working.
+    /// Parses as leniently as Java's decoder, so that every id that Kafka accepted keeps working.
     fn from_str(text: &str) -> Result<Self, BadUuid> {
         let lenient = GeneralPurposeConfig::new()
             .with_decode_allow_trailing_bits(true)

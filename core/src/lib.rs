@@ -1,4 +1,5 @@
-//! Penstock's vocabulary. Nothing here does I/O, reads a clock or knows the runtime.
+//! The types that Penstock's crates share. Nothing here does I/O, reads a clock or uses the
+//! runtime.
 
 pub mod access;
 pub mod batch;

@@ -1,5 +1,5 @@
-//! Switches that take out one safety rule, so that the simulator can show it would notice.
-//! Without the `sabotage` feature no rule can be removed.
+//! Switches that disable one safety rule, so that the simulator can show that it detects the loss.
+//! Without the `sabotage` feature no rule can be disabled.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -7,11 +7,11 @@ pub enum Rule {
     EpochTruncation,
     /// The high watermark waits for both the old and the proposed ISR.
     IsrUnion,
-    /// A broker that did not stop cleanly is not trusted to hold what it held.
+    /// A broker that did not shut down cleanly is assumed to have lost records.
     UncleanRestart,
-    /// A partition asks the coordinator before it takes a transaction's first batch.
+    /// A partition leader verifies a transaction with its coordinator before the first append.
     Verification,
-    /// A marker that is late or repeated is known by its serial, and ends nothing.
+    /// A late or repeated marker is recognized by its serial, and ends no transaction.
     MarkerSerial,
 }
 
@@ -20,7 +20,7 @@ thread_local! {
     static REMOVED: std::cell::Cell<Option<Rule>> = const { std::cell::Cell::new(None) };
 }
 
-/// Takes out a rule on this thread, and puts back any other.
+/// Disables a rule on this thread, and enables all the others.
 #[cfg(feature = "sabotage")]
 pub fn remove(rule: Option<Rule>) {
     REMOVED.set(rule);

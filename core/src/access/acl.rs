@@ -6,12 +6,13 @@ use std::fmt;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-/// Stands for every name of a resource type, every user, or every host.
+/// Matches every name of a resource type, every user, or every host.
 pub const WILDCARD: &str = "*";
-/// The one resource of its type.
+/// The name of the only cluster resource.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 
-/// Numbered as in Kafka's requests, and stored by position: add variants last.
+/// Defines an enum that is numbered as in Kafka's requests. Postcard stores variants by position,
+/// so add new ones last.
 macro_rules! coded {
     ($kind:ident { $($name:ident = $code:literal),* $(,)? }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,20 +70,21 @@ pub struct Pattern {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Rule {
-    /// With its type, as in `User:alice`.
+    /// The principal with its type, as in `User:alice`.
     pub principal: String,
     pub host: String,
     pub operation: Operation,
     pub permission: Permission,
 }
 
-/// `None` passes anything.
+/// A filter of ACLs, in which a field that is `None` matches anything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AclFilter {
     pub resource: Option<ResourceType>,
     pub kind: Option<PatternType>,
     pub name: Option<String>,
-    /// It passes the patterns that cover `name`, and not only those spelt like it.
+    /// Whether to match every pattern that covers `name`, and not only patterns with that exact
+    /// name.
     pub is_covering: bool,
     pub principal: Option<String>,
     pub host: Option<String>,
@@ -90,14 +92,14 @@ pub struct AclFilter {
     pub permission: Option<Permission>,
 }
 
-/// Of one pattern, by principal. Never empty.
+/// One pattern's rules, by principal. Never empty.
 pub(super) type Rules = OrdMap<String, BTreeSet<Rule>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Acls(BTreeMap<(ResourceType, PatternType), OrdMap<String, Rules>>);
 
 impl ResourceType {
-    /// Those that mean something for it.
+    /// The operations that apply to this resource type.
     pub fn operations(self) -> &'static [Operation] {
         use Operation::*;
         match self {
@@ -122,7 +124,7 @@ impl ResourceType {
 }
 
 impl Acl {
-    /// The error completes "the ACL is refused: ...".
+    /// Validates the ACL. The error is a clause that says why the ACL is invalid.
     pub fn check(&self) -> Result<(), &'static str> {
         let Self { pattern, rule } = self;
         let texts = [&pattern.name, &rule.principal, &rule.host];
@@ -151,24 +153,24 @@ impl fmt::Display for Acl {
     }
 }
 
-fn passes<T: PartialEq>(wanted: &Option<T>, found: &T) -> bool {
+fn matches_filter<T: PartialEq>(wanted: &Option<T>, found: &T) -> bool {
     wanted.as_ref().is_none_or(|wanted| wanted == found)
 }
 
 impl AclFilter {
-    fn passes_name(&self, kind: PatternType, name: &String) -> bool {
+    fn matches_name(&self, kind: PatternType, name: &String) -> bool {
         match (self.name.as_ref().filter(|_| self.is_covering), kind) {
             (Some(asked), PatternType::Literal) => name == asked || name == WILDCARD,
             (Some(asked), PatternType::Prefixed) => asked.starts_with(name),
-            (None, _) => passes(&self.name, name),
+            (None, _) => matches_filter(&self.name, name),
         }
     }
 
-    fn passes_rule(&self, rule: &Rule) -> bool {
-        passes(&self.principal, &rule.principal)
-            && passes(&self.host, &rule.host)
-            && passes(&self.operation, &rule.operation)
-            && passes(&self.permission, &rule.permission)
+    fn matches_rule(&self, rule: &Rule) -> bool {
+        matches_filter(&self.principal, &rule.principal)
+            && matches_filter(&self.host, &rule.host)
+            && matches_filter(&self.operation, &rule.operation)
+            && matches_filter(&self.permission, &rule.permission)
     }
 }
 
@@ -191,14 +193,15 @@ impl Acls {
         self.0.retain(|_, names| !names.is_empty());
     }
 
-    /// Those of one pattern come together.
+    /// The ACLs that match `filter`, grouped by pattern.
     pub fn matching(&self, filter: &AclFilter) -> Vec<Acl> {
         let mut found = Vec::new();
-        let is_wanted =
-            |key: &(_, _)| passes(&filter.resource, &key.0) && passes(&filter.kind, &key.1);
+        let is_wanted = |key: &(_, _)| {
+            matches_filter(&filter.resource, &key.0) && matches_filter(&filter.kind, &key.1)
+        };
         for (&(resource, kind), names) in self.0.iter().filter(|(key, _)| is_wanted(key)) {
-            for (name, rules) in names.iter().filter(|(name, _)| filter.passes_name(kind, name)) {
-                let rules = rules.values().flatten().filter(|rule| filter.passes_rule(rule));
+            for (name, rules) in names.iter().filter(|(name, _)| filter.matches_name(kind, name)) {
+                let rules = rules.values().flatten().filter(|rule| filter.matches_rule(rule));
                 let pattern = || Pattern { resource, kind, name: name.clone() };
                 found.extend(rules.map(|rule| Acl { pattern: pattern(), rule: rule.clone() }));
             }
@@ -226,7 +229,8 @@ impl Acls {
         let literals = self.0.get(&(resource, PatternType::Literal));
         let literals = [name, WILDCARD].into_iter().filter_map(move |name| literals?.get(name));
         let (prefixes, mut rest) = (self.0.get(&(resource, PatternType::Prefixed)), name);
-        // Any further prefix of the name is also one of the pattern that sorts just before it.
+        // Any shorter prefix of the name is also a prefix of the pattern that sorts just before the
+        // name.
         let prefixes = std::iter::from_fn(move || {
             loop {
                 let (nearest, rules) = prefixes?.get_prev(rest)?;

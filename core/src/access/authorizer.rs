@@ -1,5 +1,5 @@
-//! Decides as Kafka's standard authorizer does: a super user may do anything, a denial beats an
-//! allowance, and a resource that no ACL covers goes by a setting.
+//! Authorizes as Kafka's standard authorizer does: a super user may do anything, a deny overrides
+//! an allow, and `allow.everyone.if.no.acl.found` decides for a resource without ACLs.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use super::acl::Rules;
 use super::{Acls, Operation, Permission, ResourceType, Rule, WILDCARD};
 
-/// Whoever has shown neither a password nor a certificate.
+/// The principal of a client that has not authenticated.
 pub const ANONYMOUS: &str = "User:ANONYMOUS";
 pub const EVERYONE: &str = "User:*";
 
@@ -38,8 +38,9 @@ impl Subject<'_> {
 }
 
 impl Rule {
-    /// Leave to use or change a thing is also leave to describe it. A denial implies nothing.
-    fn bears_on(&self, asked: Operation) -> bool {
+    /// Whether the rule applies to `asked`. Allowing read, write, delete or alter also allows
+    /// describe. A deny implies nothing.
+    fn applies_to(&self, asked: Operation) -> bool {
         use Operation::*;
         let implies = matches!(
             (self.operation, asked),
@@ -63,7 +64,7 @@ impl Authorizer {
         let (mut is_covered, mut is_allowed) = (false, false);
         for rules in acls.covering(resource, name) {
             is_covered = true;
-            for rule in subject.rules(rules).filter(|rule| rule.bears_on(operation)) {
+            for rule in subject.rules(rules).filter(|rule| rule.applies_to(operation)) {
                 match rule.permission {
                     Permission::Deny => return false,
                     Permission::Allow => is_allowed = true,
@@ -82,7 +83,7 @@ impl Authorizer {
         resource: ResourceType,
     ) -> bool {
         let allows = |name: &str| self.allows(acls, subject, operation, (resource, name));
-        // No literal ACL is likely to name a resource that ends so.
+        // No literal ACL is likely to name a resource that ends in a NUL.
         let extended = |name: &str| allows(&format!("{name}\0"));
         let mut own = acls.patterns(resource).filter(|it| subject.rules(it.2).next().is_some());
         extended("")

@@ -1,4 +1,4 @@
-//! Who may log in, what they may do, and how fast. The metadata log holds all three.
+//! Credentials, ACLs and quotas, all of which the metadata log stores.
 
 mod acl;
 mod authorizer;
@@ -21,24 +21,25 @@ pub use quota::{Entity, Party, Quotas, Rate};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Access {
-    /// By user name.
+    /// SCRAM credentials, by user name and mechanism.
     pub credentials: OrdMap<(String, Scram), Arc<Credential>>,
     pub acls: Acls,
     pub quotas: Quotas,
 }
 
-/// Stored by position: add variants last.
+/// One change to credentials, ACLs or quotas. Postcard stores variants by position, so add new ones
+/// last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    /// `None` removes it.
+    /// Sets a user's credential, or removes it if `None`.
     Credential(String, Scram, Option<Arc<Credential>>),
     AddAcl(Acl),
     RemoveAcl(Acl),
-    /// `None` removes it.
+    /// Sets a quota, or removes it if `None`.
     Quota(Entity, Rate, Option<u64>),
 }
 
-/// Numbered as in Kafka's requests.
+/// A SCRAM mechanism, numbered as in Kafka's requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Scram {
     Sha256 = 1,
@@ -51,7 +52,7 @@ pub enum Mechanism {
     Scram(Scram),
 }
 
-/// What RFC 5802 has a server keep. It checks a password and does not give it away.
+/// What a SCRAM server stores (RFC 5802), which can verify a password without revealing it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credential {
     pub salt: Vec<u8>,
@@ -114,7 +115,7 @@ impl fmt::Debug for Credential {
     }
 }
 
-/// Logs may quote it: it holds no secret.
+/// The text holds no secret, so it is safe to log.
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -14,11 +14,11 @@ pub enum Party {
     Address,
 }
 
-/// Whom a limit is for. A party without a name is the default for all of its kind.
+/// The clients that a quota applies to. A part without a name is the default for its type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Entity(pub BTreeMap<Party, Option<String>>);
 
-/// Each is a number a second, on each broker.
+/// The type of a quota. Every quota is a rate per second, on each broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Rate {
     ProducedBytes,
@@ -63,8 +63,8 @@ impl Quotas {
         self.0.extend((!limits.is_empty()).then_some((entity, limits)));
     }
 
-    /// A client's limit, and those that share it. The user counts for more than the client id, and
-    /// for each a name beats the default, which beats no mention.
+    /// Returns a client's quota, and the entity that shares it. The user takes precedence over the
+    /// client id. For each, an exact name precedes the default, which precedes no entry.
     pub fn of_client(&self, rate: Rate, user: &str, client_id: &str) -> Option<(Entity, u64)> {
         let choices = |party, name| [Some((party, name, true)), Some((party, name, false)), None];
         let mut levels = choices(Party::User, user)

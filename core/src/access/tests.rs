@@ -28,7 +28,7 @@ fn allows(authorizer: &Authorizer, acls: &[Acl], operation: Operation, name: &st
 }
 
 #[test]
-fn a_denial_beats_any_allowance_and_implies_nothing() {
+fn a_deny_overrides_any_allow_and_implies_nothing() {
     let strict = Authorizer::default();
     let acls = [acl(Allow, All, Literal, "logs"), acl(Deny, Write, Prefixed, "lo")];
     assert!(!allows(&strict, &acls, Write, "logs"));
@@ -58,7 +58,7 @@ fn a_rule_for_anyone_ends_the_default_and_holds_only_for_its_own_principal_and_h
 }
 
 #[test]
-fn some_topic_is_writable_unless_every_allowance_is_denied() {
+fn some_topic_is_writable_unless_every_allow_is_overridden() {
     let some = |acls: &[Acl]| {
         Authorizer::default().allows_some(
             &access(acls.to_vec()).acls,

@@ -1,11 +1,12 @@
-//! What a broker remembers of a run that it ended with every log synced.
+//! What a broker stores about a clean shutdown, which is one with every log synced.
 
 use crate::BrokerEpoch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CleanStop {
     pub epoch: BrokerEpoch,
-    /// The last entry of the metadata log that the run applied, or zero at feature level 1.
-    /// Metadata that ends before it is an older copy, whose ISRs say nothing of these logs.
+    /// The last metadata log entry that the broker applied, or zero at feature level 1. Metadata
+    /// that ends before this index is from an older backup, whose ISRs say nothing of the broker's
+    /// logs.
     pub metadata_index: u64,
 }

@@ -1,5 +1,5 @@
-//! The topics that were deleted last. That a topic is missing from the image does not prove that it
-//! was deleted, since the image may have been restored from before the topic was created.
+//! The most recently deleted topics. A topic's absence from the image does not prove that it was
+//! deleted, since the image may have been restored from before the topic was created.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The metadata as of one position in the log. Clones share all that they have in common.
+//! The metadata as of one position in the log. Clones share all of their common data.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,15 +19,17 @@ pub type Nodes = SmallVec<[NodeId; 4]>;
 /// A topic in an older image and in a newer one.
 pub type TopicChange<'a> = (Option<&'a Arc<Topic>>, Option<&'a Arc<Topic>>);
 
-/// A broker, topic or partition that did not change keeps its `Arc` from one image to the next,
-/// unless a snapshot came between them. So `Arc::ptr_eq` proves "same", and only suggests "changed".
+/// The cluster's metadata. An unchanged broker, topic or partition keeps its `Arc` from one image
+/// to the next, unless a snapshot came between them. So `Arc::ptr_eq` proves that a value is
+/// unchanged, but only suggests that a value has changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
-    /// The last entry applied.
+    /// The index of the last entry applied.
     pub index: u64,
-    /// Drawn by the first controller, to tell this log from one begun anew under the same cluster id.
+    /// A random id chosen by the first controller, which distinguishes this log from a new one with
+    /// the same cluster id.
     pub metadata_log_id: Uuid,
-    /// The newest formats that any node may write.
+    /// The feature level, which sets the newest formats that any node may write.
     pub level: FeatureLevel,
     pub quorum: Vec<Member>,
     pub brokers: OrdMap<NodeId, Arc<Broker>>,
@@ -35,27 +37,27 @@ pub struct Image {
     pub names: OrdMap<Arc<str>, TopicId>,
     /// The topics deleted from level 2 on.
     pub deleted_topics: DeletedTopics,
-    /// Live settings for every broker.
+    /// The cluster-wide dynamic configuration.
     pub cluster_overrides: Arc<Overrides>,
-    /// Live settings for single brokers, which need not be registered.
+    /// The dynamic configuration of single brokers, which need not be registered.
     pub broker_overrides: OrdMap<NodeId, Arc<Overrides>>,
-    /// From level 2 on: the cluster-wide settings that the nodes' files add up to.
+    /// The cluster-wide settings merged from the nodes' files. Set from level 2 on.
     pub file_settings: Arc<Overrides>,
-    /// At level 1: `min.insync.replicas` from the active controller's file.
+    /// The `min.insync.replicas` in the active controller's file. Used only at level 1.
     pub default_min_isr: u32,
     pub last_broker_epoch: BrokerEpoch,
     pub next_producer_id: i64,
-    /// What is assigned to each broker that has anything.
+    /// The replica counts of each broker that has a replica.
     pub load: OrdMap<NodeId, Load>,
     pub access: Arc<Access>,
 }
 
-/// A controller's seat in the Raft quorum.
+/// A controller's membership in the Raft quorum.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub raft_id: RaftId,
     pub endpoint: Endpoint,
-    /// False while it is catching up.
+    /// Whether the member is a voter. A member that is still catching up is not.
     pub votes: bool,
 }
 
@@ -63,18 +65,18 @@ pub struct Member {
 pub struct Broker {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
-    /// Drawn by the process as it starts.
+    /// A random id that the broker's process chooses when it starts.
     pub incarnation: Uuid,
     /// Advertised addresses by listener name.
     pub endpoints: BTreeMap<String, Endpoint>,
     pub inter_broker_listener: String,
     pub rack: Option<String>,
-    /// The highest level that this run of the broker reads.
+    /// The highest feature level that this run of the broker reads.
     pub newest_level: FeatureLevel,
-    /// From level 2 on: the cluster-wide settings in the broker's file.
+    /// The cluster-wide settings in the broker's file. Set from level 2 on.
     pub file_settings: Overrides,
     pub fenced: bool,
-    /// It asked to leave, and stays fenced for the rest of this epoch.
+    /// Whether the broker requested a controlled shutdown, and so stays fenced for this epoch.
     pub shutting_down: bool,
 }
 
@@ -88,29 +90,31 @@ pub struct Topic {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Partition {
-    /// The preferred leader first. During a reassignment this includes `adding` and `removing`.
+    /// The replicas, the preferred leader first. During a reassignment, includes `adding` and
+    /// `removing`.
     pub replicas: Nodes,
-    /// Holds the leader, and is empty when there is none.
+    /// The in-sync replicas, which include the leader. Empty if there is no leader.
     pub isr: Nodes,
     pub adding: Nodes,
     pub removing: Nodes,
-    /// Outside the ISR, yet known to hold everything committed.
+    /// The eligible leader replicas (ELR): outside the ISR, but known to hold every committed
+    /// record.
     pub eligible: Nodes,
-    /// Would be eligible, had they not been at risk of losing data. Any that lost none holds
-    /// everything committed.
+    /// The last known ELR: replicas that left the ELR because they may have lost data. Any of them
+    /// that lost nothing holds every committed record.
     pub last_known: Nodes,
-    /// Reported their log damaged in their present broker epoch.
+    /// The replicas that reported a damaged log in their current broker epoch.
     pub damaged: Nodes,
     pub leader: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
-    /// Rises with every change.
+    /// A counter that rises with every change to the partition.
     pub partition_epoch: i32,
-    /// From level 2 on: each broker that a reassignment has ever added or removed.
+    /// Each broker that a reassignment has ever added or removed. Set from level 2 on.
     pub assignments: BTreeMap<NodeId, Assignment>,
 }
 
-/// When a broker last gained and last lost its replica of a partition, as partition epochs. Zero
-/// is never, or before level 2.
+/// The partition epochs in which a broker last gained and last lost its replica of a partition.
+/// Zero means never, or before level 2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Assignment {
     pub added_in: i32,
@@ -120,7 +124,7 @@ pub struct Assignment {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub replicas: u32,
-    /// Partitions whose preferred leader it is.
+    /// How many partitions have this broker as their preferred leader.
     pub preferred: u32,
 }
 
@@ -139,19 +143,20 @@ impl Image {
         self.brokers.get(&broker).is_some_and(|broker| !broker.fenced)
     }
 
-    /// The ISR size below which the high watermark stands still. It comes from the log alone, so
-    /// that the controller and the leader agree on it.
+    /// The ISR size below which the high watermark does not advance. The value comes from the
+    /// metadata log alone, so that the controller and the leader agree on it.
     pub fn min_isr(&self, topic: &Topic, partition: &Partition) -> usize {
         self.uncapped_min_isr(topic, partition.replication_factor()).min(partition.replicas.len())
     }
 
-    /// `min.insync.replicas` for those of the topic's partitions that have this replication factor.
+    /// The `min.insync.replicas` of the topic's partitions that have this replication factor.
     pub fn uncapped_min_isr(&self, topic: &Topic, replication_factor: usize) -> usize {
         self.configured_min_isr(&topic.overrides).unwrap_or(default_min_isr(replication_factor))
     }
 
-    /// `min.insync.replicas` for a topic with these settings, unless the default applies. At level
-    /// 1 it never does, since a leader of release 0.1.0 would count differently.
+    /// The `min.insync.replicas` of a topic with these settings, or `None` if the default applies.
+    /// At level 1 the default never applies, since a leader of release 0.1.0 would count
+    /// differently.
     pub fn configured_min_isr(&self, topic: &Overrides) -> Option<usize> {
         let layers = [topic, &self.cluster_overrides, &self.file_settings];
         let set = layers.iter().find_map(|layer| layer.get(MIN_ISR));
@@ -174,7 +179,7 @@ impl Image {
 }
 
 impl Broker {
-    /// Where other brokers fetch from it.
+    /// The address at which other brokers fetch from this broker.
     pub fn inter_broker_endpoint(&self) -> Option<&Endpoint> {
         self.endpoints.get(&self.inter_broker_listener)
     }
@@ -196,7 +201,7 @@ impl Partition {
         !self.adding.is_empty() || !self.removing.is_empty()
     }
 
-    /// The number of replicas, without those that a reassignment is still adding.
+    /// The number of replicas, excluding any that a reassignment is still adding.
     pub fn replication_factor(&self) -> usize {
         self.replicas.len().saturating_sub(self.adding.len())
     }

@@ -4,17 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Says which stored and sent formats a cluster's nodes may write. The metadata log holds it, and
-/// it only rises. A format of a higher level than the cluster's is never written, so a node can go
-/// back to an older release until the level is raised.
+/// The stored and sent formats that a cluster's nodes may write. The metadata log holds the level,
+/// which only rises. No node writes a format above the cluster's level, so a node can be downgraded
+/// until the level is raised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FeatureLevel(pub u8);
 
 impl FeatureLevel {
     /// The formats of release 0.1.0.
     pub const V1: Self = Self(1);
-    /// Metadata has tagged fields, and records deleted topics, moved replicas and the cluster-wide
-    /// settings of every node.
+    /// Metadata has tagged fields, and records deleted topics, reassigned replicas and the
+    /// cluster-wide settings of every node.
     pub const V2: Self = Self(2);
 
     /// The lowest level that this release reads.
@@ -23,7 +23,7 @@ impl FeatureLevel {
     pub const NEWEST: Self = Self::V2;
 }
 
-/// A log that names no level was begun by release 0.1.0.
+/// A log that records no level was created by release 0.1.0.
 impl Default for FeatureLevel {
     fn default() -> Self {
         Self::V1

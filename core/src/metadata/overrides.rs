@@ -1,8 +1,8 @@
-//! Settings as the metadata stores them, and the one setting that the image itself acts on.
+//! Configuration as the metadata stores it, and `min.insync.replicas`, which the image itself uses.
 
 use std::collections::BTreeMap;
 
-/// Settings that someone has set, by name, as they wrote them.
+/// The settings that were set explicitly, as text, by name.
 pub type Overrides = BTreeMap<String, String>;
 
 pub const MIN_ISR: &str = "min.insync.replicas";

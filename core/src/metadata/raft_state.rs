@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 use super::{FeatureLevel, Image};
 use crate::NodeId;
 
-/// Names one life of a node's metadata log. A node that loses the log comes back under another id,
-/// so that promises it has forgotten are never made twice.
+/// Identifies one incarnation of a node's metadata log. A node that loses its log returns under a
+/// new id, so that it cannot contradict votes and acknowledgements that it has forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RaftId(pub u64);
 
 impl RaftId {
     const FOUNDING: u32 = 1;
 
-    /// The id under which a node founds a cluster.
+    /// The id of an initial voter, which bootstraps a cluster.
     pub fn founding(node: NodeId) -> Self {
         Self::new(node, Self::FOUNDING)
     }
@@ -27,8 +27,8 @@ impl RaftId {
         Self::new(node, rng.u32(Self::FOUNDING + 1..))
     }
 
-    fn new(node: NodeId, life: u32) -> Self {
-        Self(u64::from(life) << 32 | u64::from(node.0 as u32))
+    fn new(node: NodeId, incarnation: u32) -> Self {
+        Self(u64::from(incarnation) << 32 | u64::from(node.0 as u32))
     }
 
     pub fn node(self) -> NodeId {
@@ -47,7 +47,7 @@ pub struct Entry {
     pub index: u64,
     pub term: u64,
     pub changes_quorum: bool,
-    /// An encoded `Vec<Record>`, or nothing.
+    /// An encoded `Vec<Record>`, or empty.
     pub records: Bytes,
 }
 
@@ -58,19 +58,19 @@ pub struct Snapshot {
     pub image: Arc<Image>,
 }
 
-/// All that a log holds, or one atomic write to it.
+/// The whole state of a Raft log, or one atomic write to the log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RaftState {
-    /// The level to store it at, which is at least that of its snapshot.
+    /// The feature level to encode the state at, which is at least the snapshot's level.
     pub level: FeatureLevel,
-    /// `None` only in an empty log.
+    /// The node's Raft id, which is `None` only in an empty log.
     pub id: Option<RaftId>,
     pub term: u64,
     pub vote: Option<RaftId>,
     pub commit: u64,
-    /// In a write, this replaces the earlier snapshot and every earlier entry.
+    /// The latest snapshot. In a write, a snapshot replaces the earlier snapshot and all entries.
     pub snapshot: Option<Snapshot>,
-    /// Consecutive. In a write, they replace all entries from the first one's index on.
+    /// Consecutive entries. In a write, they replace all entries from the first one's index on.
     pub entries: Vec<Entry>,
 }
 

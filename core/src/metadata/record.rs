@@ -6,7 +6,8 @@ use super::{Broker, FeatureLevel, Image, Load, Member, Partition, Topic};
 use crate::metadata::Overrides;
 use crate::{NodeId, TopicId, Uuid};
 
-/// Each record holds a thing's whole new state, so replay decides nothing.
+/// A metadata change. Each record holds the whole new state of its subject, so replay decides
+/// nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     History(Uuid),
@@ -15,7 +16,7 @@ pub enum Record {
     RemoveBroker(NodeId),
     CreateTopic(Arc<Topic>),
     DeleteTopic(TopicId),
-    /// An index one past the topic's last adds a partition.
+    /// Replaces partitions. An index one past the topic's last adds a partition.
     Partitions {
         topic: TopicId,
         changed: Vec<(i32, Arc<Partition>)>,
@@ -27,7 +28,7 @@ pub enum Record {
     NextProducerId(i64),
     Access(crate::access::Change),
     Level(FeatureLevel),
-    /// Needs level 2.
+    /// Sets [`Image::file_settings`], and needs level 2.
     FileSettings(Arc<Overrides>),
 }
 

@@ -48,7 +48,7 @@ pub struct StoredImage<T> {
     default_min_isr: u32,
     last_broker_epoch: BrokerEpoch,
     next_producer_id: i64,
-    /// Each broker's replicas and preferred leaderships.
+    /// Each broker's counts of replicas and of preferred leaderships.
     load: Vec<(NodeId, u32, u32)>,
     access: Nested<Arc<Access>, T>,
     tags: T,
@@ -243,7 +243,7 @@ impl Format for Partition {
     }
 }
 
-/// By the pattern's name, then by principal.
+/// ACL rules by pattern name, then by principal.
 type StoredRules = BTreeMap<String, BTreeMap<String, Vec<Rule>>>;
 
 #[derive(Serialize, Deserialize)]
@@ -304,7 +304,7 @@ pub enum StoredRecord<T> {
     DefaultMinIsr(u32),
     NextProducerId(i64),
     Access(Change),
-    // The variants of level 2.
+    // This variant and the later ones need level 2.
     Level(FeatureLevel),
     FileSettings(Arc<Overrides>),
 }
@@ -369,7 +369,7 @@ pub struct StoredRaftState<T> {
     term: u64,
     vote: Option<RaftId>,
     commit: u64,
-    /// With its term.
+    /// The snapshot's term and image.
     snapshot: Option<(u64, Nested<Arc<Image>, T>)>,
     entries: Vec<Entry>,
     tags: T,

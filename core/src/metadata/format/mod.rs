@@ -1,9 +1,9 @@
 //! How metadata is stored and sent, at each feature level.
 //!
-//! A value is its level in one byte, then a postcard value. Postcard knows fields and variants by
-//! position, so the types that it sees are apart from those in memory, and their fields never
-//! change. From level 2 on each structure ends with [tagged fields](Tags), where new fields go.
-//! A new variant goes last, and needs a new level.
+//! An encoded value is its level in one byte, followed by postcard data. Postcard identifies fields
+//! and variants by position, so the stored types are separate from the in-memory types, and their
+//! fields never change. From level 2 on each structure ends with [tagged fields](Tags), where new
+//! fields go. A new variant goes last, and needs a new level.
 
 mod layouts;
 mod tags;
@@ -27,18 +27,18 @@ pub enum FormatError {
     Malformed,
 }
 
-/// A type in memory that is stored or sent.
+/// An in-memory type that has a stored form.
 pub trait Format: Sized {
-    /// What postcard is given. `T` stands where a structure's tagged fields go.
+    /// The type that postcard encodes. `T` is the type of a structure's tagged fields.
     type Layout<T: Tags>: Serialize + DeserializeOwned;
 
     fn to_layout<T: Tags>(&self) -> Self::Layout<T>;
 
-    /// `None` if a tagged field is malformed.
+    /// Converts from the stored form, or returns `None` if a tagged field is malformed.
     fn from_layout<T: Tags>(layout: Self::Layout<T>) -> Option<Self>;
 }
 
-/// Level 1 has no tagged fields, so it leaves out whatever a later level added to `value`.
+/// Encodes `value` at `level`. Level 1 has no tagged fields, so it omits what later levels added.
 pub fn encode(level: FeatureLevel, value: &impl Format) -> Vec<u8> {
     let bytes = match level {
         FeatureLevel::V1 => postcard::to_extend(&value.to_layout::<NoTags>(), vec![level.0]),
@@ -72,7 +72,7 @@ pub fn decode<V: Format>(bytes: &[u8]) -> Result<V, FormatError> {
     value.ok_or(FormatError::Malformed)
 }
 
-/// For `#[serde(with)]` on a field of a message that has level 1's layout at every level.
+/// A `#[serde(with)]` adapter for a message field that has level 1's layout at every level.
 pub mod untagged {
     use super::*;
 
@@ -85,8 +85,8 @@ pub mod untagged {
     }
 }
 
-/// A value within a layout. It is converted only as postcard reaches it, so that a large image is
-/// never held twice.
+/// A value within a layout, converted only when postcard reaches it, so that a large image is never
+/// held twice.
 pub struct Nested<V, T>(V, PhantomData<T>);
 
 fn nested<V: Clone, T>(value: &V) -> Nested<V, T> {

@@ -1,5 +1,5 @@
-//! Tagged fields, as Kafka's flexible versions have them: each has a number and a length, so a
-//! reader skips those that it does not know.
+//! Tagged fields, as in Kafka's flexible versions. Each field has a number and a length, so a
+//! reader can skip unknown fields.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +7,18 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The end of a structure. A field that has its default value is left out.
+/// The tagged fields at the end of a structure. A field with its default value is omitted.
 ///
-/// A controller drops the fields that it does not know when it rewrites a record. So a field needs
-/// no new feature level only if losing it does no harm.
+/// A controller drops unknown fields when it rewrites a record. So a new field needs a new feature
+/// level unless losing the field does no harm.
 pub trait Tags: Default + Serialize + DeserializeOwned {
     fn with<V: Serialize + Default + PartialEq>(self, tag: u32, value: &V) -> Self;
 
-    /// `None` if the field is malformed.
+    /// Reads a field, or returns `None` if the field is malformed.
     fn get<V: DeserializeOwned + Default>(&self, tag: u32) -> Option<V>;
 }
 
-/// Level 1 has no tagged fields, and this takes no bytes.
+/// The tagged fields of level 1, which has none. This type takes no bytes.
 #[derive(Default, Serialize, Deserialize)]
 pub struct NoTags;
 

@@ -1,4 +1,4 @@
-//! Golden bytes. Those of level 1 were written by release 0.1.0, and none may ever change.
+//! Golden bytes, which may never change. Release 0.1.0 wrote the bytes of level 1.
 
 use std::fmt::Debug;
 
@@ -91,7 +91,7 @@ fn records() -> Vec<Record> {
     ]
 }
 
-/// Those, and all that level 2 added.
+/// Every record of level 1, and everything that level 2 added.
 fn records_of_level_2() -> Vec<Record> {
     let assignments = [(NodeId(3), Assignment { added_in: 6, removed_in: 4 })].into();
     let file_settings = Overrides::clone(&overrides("f"));
