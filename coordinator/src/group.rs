@@ -6,13 +6,14 @@ use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
-use crate::classic::Classic;
-use crate::consumer::Consumers;
-use crate::offsets::{Committed, Offsets};
-use crate::record::Change;
+use crate::classic::ClassicGroup;
+use crate::consumer::{self, ConsumerGroup};
+use crate::context::LastRebalance;
+use crate::offsets::Offsets;
+use crate::record::Committed;
 use crate::{
-    Description, Identity, Listing, MAX_STORED_BYTES, Record, Request, Response, Token, Turn,
-    refusal,
+    Context, Description, Identity, Listing, MAX_STORED_BYTES, NamedPartition, Record, Request,
+    Response, Token, api_error,
 };
 
 #[derive(Default)]
@@ -24,39 +25,26 @@ pub(crate) struct Group {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Membership {
-    Classic(Classic),
-    Consumer(Consumers),
+    Classic(ClassicGroup),
+    Consumer(ConsumerGroup),
 }
 
 impl Default for Membership {
     fn default() -> Self {
-        Self::Classic(Classic::default())
+        Self::Classic(ClassicGroup::default())
     }
 }
 
-/// What either protocol keeps of its own history.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct History {
-    /// Which member caused the last rebalance, and why.
-    pub last_rebalance: String,
-    pub last_rebalance_ms: i64,
-    /// The group's record is out of date.
-    #[serde(skip)]
-    pub must_store: bool,
-}
-
-impl History {
-    pub fn rebalance(&mut self, cause: String, turn: &Turn) {
-        let (group, shown) =
-            (turn.group.escape_debug().to_string(), cause.escape_debug().to_string());
-        tracing::info!("group {group:.255} rebalances: {shown:.1000}");
-        (self.last_rebalance, self.last_rebalance_ms) = (cause, turn.now.wall_ms);
-    }
+/// A change to a group that is replayed from the log. `None` is a tombstone.
+pub(crate) enum Change {
+    Offset(NamedPartition, Option<Committed>),
+    Group(Option<Membership>),
+    Member(String, Option<consumer::Member>),
 }
 
 impl Group {
-    /// Nothing of it is stored or held, so it does not exist.
-    pub fn is_void(&self) -> bool {
+    /// Whether the group has no members, offsets or stored state, and so does not exist.
+    pub fn is_dead(&self) -> bool {
         self.offsets.0.is_empty()
             && matches!(&self.membership, Membership::Classic(group) if group.is_unused())
     }
@@ -68,10 +56,10 @@ impl Group {
         }
     }
 
-    fn history(&mut self) -> &mut History {
+    fn last_rebalance(&mut self) -> &mut LastRebalance {
         match &mut self.membership {
-            Membership::Classic(group) => &mut group.history,
-            Membership::Consumer(group) => &mut group.history,
+            Membership::Classic(group) => &mut group.last_rebalance,
+            Membership::Consumer(group) => &mut group.last_rebalance,
         }
     }
 
@@ -90,7 +78,7 @@ impl Group {
             }
             // Compaction may have left a member's record ahead of its group's.
             (Change::Member(id, member @ Some(_)), membership) => {
-                let mut group = Consumers::default();
+                let mut group = ConsumerGroup::default();
                 group.replay_member(id, member);
                 *membership = Membership::Consumer(group);
             }
@@ -98,10 +86,10 @@ impl Group {
         }
     }
 
-    pub fn resume(&mut self, turn: &mut Turn) {
+    pub fn resume(&mut self, context: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.resume(turn),
-            Membership::Consumer(group) => group.resume(turn),
+            Membership::Classic(group) => group.resume(context),
+            Membership::Consumer(group) => group.resume(context),
         }
     }
 
@@ -112,29 +100,29 @@ impl Group {
         }
     }
 
-    pub fn tick(&mut self, turn: &mut Turn) {
+    pub fn tick(&mut self, context: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.tick(turn),
-            Membership::Consumer(group) => group.tick(turn),
+            Membership::Classic(group) => group.tick(context),
+            Membership::Consumer(group) => group.tick(context),
         }
-        self.store(turn);
+        self.store(context);
     }
 
-    fn store(&mut self, turn: &mut Turn) {
-        if std::mem::take(&mut self.history().must_store) {
-            turn.effects.records.push(Record::group(turn.group, Some(&self.membership)));
+    fn store(&mut self, context: &mut Context) {
+        if std::mem::take(&mut self.last_rebalance().must_store) {
+            context.effects.records.push(Record::group(context.group, Some(&self.membership)));
         }
     }
 
-    /// `None` if the request is answered through `turn`, now or later.
+    /// Handles a request. Returns `None` if the reply is sent through `context`, now or later.
     pub fn handle(
         &mut self,
         token: Token,
         request: Request,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        let outcome = self.decide(token, request, turn);
-        self.store(turn);
+        let outcome = self.decide(token, request, context);
+        self.store(context);
         outcome
     }
 
@@ -142,9 +130,9 @@ impl Group {
         &mut self,
         token: Token,
         request: Request,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        let (is_void, is_empty, id) = (self.is_void(), self.is_empty(), turn.group);
+        let (is_dead, is_empty, id) = (self.is_dead(), self.is_empty(), context.group);
         let response = match (request, &mut self.membership) {
             (
                 Request::Join(_)
@@ -157,47 +145,49 @@ impl Group {
                 return Err(ErrorCode::InvalidGroupId.because("a group needs a name"));
             }
             (Request::Join(join), Membership::Classic(group)) => {
-                return group.join(token, *join, turn);
+                return group.join(token, *join, context);
             }
             (Request::Join(join), _) if is_empty => {
-                // The join may come to nothing, and the offsets age from when the group emptied.
-                // So that time is kept, and so is the stored group until this one replaces it.
-                let mut fresh = Classic::default();
-                fresh.history = std::mem::take(self.history());
+                // The join may fail, and offsets expire from the time when the group became empty.
+                // So keep that time, and keep the stored group until the new group replaces it.
+                let mut fresh = ClassicGroup::default();
+                fresh.last_rebalance = std::mem::take(self.last_rebalance());
                 self.membership = Membership::Classic(fresh);
-                return self.decide(token, Request::Join(join), turn);
+                return self.decide(token, Request::Join(join), context);
             }
-            (Request::Join(_), _) => return Err(refusal(ErrorCode::InconsistentGroupProtocol)),
+            (Request::Join(_), _) => return Err(api_error(ErrorCode::InconsistentGroupProtocol)),
             (
                 Request::Sync { who, protocol_type, protocol, assignments },
                 Membership::Classic(group),
             ) => {
-                return group.sync(token, &who, (protocol_type, protocol), assignments, turn);
+                return group.sync(token, &who, (protocol_type, protocol), assignments, context);
             }
             (Request::Heartbeat(who), Membership::Classic(group)) => {
-                group.heartbeat(&who, turn).map(|()| Response::Done)?
+                group.heartbeat(&who, context).map(|()| Response::Done)?
             }
             (Request::Leave(all), Membership::Classic(group)) => Response::Each(
                 all.into_iter()
-                    .map(|(who, reason)| group.leave(&who, reason, turn).err())
+                    .map(|(who, reason)| group.leave(&who, reason, context).err())
                     .collect(),
             ),
             (Request::Leave(all), Membership::Consumer(group)) => {
-                Response::Each(group.expel(all.iter().map(|(who, _)| who), turn))
+                Response::Each(group.remove_members(all.iter().map(|(who, _)| who), context))
             }
             (Request::Sync { .. } | Request::Heartbeat(_), _) => {
-                return Err(refusal(ErrorCode::UnknownMemberId));
+                return Err(api_error(ErrorCode::UnknownMemberId));
             }
-            (Request::ConsumerHeartbeat(beat), Membership::Consumer(group)) => {
-                group.heartbeat(*beat, turn)?
+            (Request::ConsumerHeartbeat(heartbeat), Membership::Consumer(group)) => {
+                group.heartbeat(*heartbeat, context)?
             }
-            (Request::ConsumerHeartbeat(beat), _) if is_empty && beat.who.generation == 0 => {
-                Consumers::check(&beat, turn)?;
-                self.change_protocol(Membership::Consumer(Consumers::default()), turn);
-                return self.decide(token, Request::ConsumerHeartbeat(beat), turn);
+            (Request::ConsumerHeartbeat(heartbeat), _)
+                if is_empty && heartbeat.who.generation == 0 =>
+            {
+                ConsumerGroup::check(&heartbeat, context)?;
+                self.change_protocol(Membership::Consumer(ConsumerGroup::default()), context);
+                return self.decide(token, Request::ConsumerHeartbeat(heartbeat), context);
             }
             (Request::ConsumerHeartbeat(_), _) if is_empty => {
-                return Err(refusal(ErrorCode::UnknownMemberId));
+                return Err(api_error(ErrorCode::UnknownMemberId));
             }
             (Request::ConsumerHeartbeat(_), _) => {
                 let cause =
@@ -205,114 +195,121 @@ impl Group {
                 return Err(ErrorCode::GroupIdNotFound.because(cause));
             }
             (Request::Commit { who, positions, retention_ms }, _) => {
-                self.check_committer(&who, turn)?;
+                self.check_committer(&who, context)?;
                 let sizes = positions.iter().map(|(at, position)| position.stored_bytes(id, at));
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
-                    return Err(refusal(ErrorCode::InvalidCommitOffsetSize));
+                    return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
                 }
-                Response::Each(self.offsets.commit(positions, retention_ms, turn))
+                Response::Each(self.offsets.commit(positions, retention_ms, context))
             }
             (Request::TxnOffsetCommit { who, positions, holder, serial }, _) => {
-                self.check_transactional_committer(&who, turn)?;
-                let (mut refusals, mut taken) = (Vec::new(), Vec::new());
+                self.check_transactional_committer(&who, context)?;
+                let (mut errors, mut taken) = (Vec::new(), Vec::new());
                 for (at, position) in positions {
-                    let committed = Committed::new(&at, position, None, turn);
-                    refusals.push(committed.as_ref().err().copied());
+                    let committed = Committed::new(&at, position, None, context);
+                    errors.push(committed.as_ref().err().copied());
                     taken.extend(committed.map(|committed| (at, committed)));
                 }
-                turn.pending.add(
+                context.pending.add(
                     id,
                     (holder, serial),
                     taken,
-                    turn.now.wall_ms,
-                    &mut turn.effects.records,
+                    context.now.wall_ms,
+                    &mut context.effects.records,
                 )?;
-                Response::Each(refusals)
+                Response::Each(errors)
             }
             (Request::FetchOffsets { who, partitions, is_stable }, membership) => {
                 if let (Membership::Consumer(group), false) = (membership, who.member.is_empty()) {
                     group.check_epoch(&who)?;
                 }
-                // A coordinator that has been replaced, and does not know, cannot commit this.
-                if is_stable && turn.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
-                    turn.effects.records.push(Record::barrier());
+                // A deposed coordinator cannot commit this record, so it cannot serve stale
+                // offsets.
+                if is_stable && context.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
+                    context.effects.records.push(Record::barrier());
                 }
-                let unstable = turn.pending.unstable(id).filter(|_| is_stable).cloned().collect();
-                Response::Offsets(self.offsets.fetch(partitions, turn.image), unstable)
+                let unstable =
+                    context.pending.unstable(id).filter(|_| is_stable).cloned().collect();
+                Response::Offsets(self.offsets.fetch(partitions, context.image), unstable)
             }
-            (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_void => {
+            (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_dead => {
                 return Err(ErrorCode::GroupIdNotFound.because(format!("there is no group {id}")));
             }
             (Request::DeleteOffsets(partitions), _) => {
-                let subscribed = self.subscribed(turn).ok_or(refusal(ErrorCode::NonEmptyGroup))?;
+                let subscribed =
+                    self.subscribed(context).ok_or(api_error(ErrorCode::NonEmptyGroup))?;
                 let delete = |partition: &(String, i32)| match subscribed.contains(&partition.0) {
                     true => Some(ErrorCode::GroupSubscribedToTopic),
-                    false => self.offsets.delete(partition, turn),
+                    false => self.offsets.delete(partition, context),
                 };
                 Response::Each(partitions.iter().map(delete).collect())
             }
             (Request::Describe, _) => Response::Described(self.describe(id)),
             (Request::Delete, _) if is_empty => {
-                turn.pending.drop_where(id, |_, _| true, &mut turn.effects.records);
-                self.offsets.delete_where(turn, |_, _| true);
-                self.change_protocol(Membership::default(), turn);
+                context.pending.drop_where(id, |_, _| true, &mut context.effects.records);
+                self.offsets.delete_where(context, |_, _| true);
+                self.change_protocol(Membership::default(), context);
                 Response::Done
             }
-            (Request::Delete, _) => return Err(refusal(ErrorCode::NonEmptyGroup)),
-            (Request::List | Request::Mark(_), _) => unreachable!("those are for no one group"),
+            (Request::Delete, _) => return Err(api_error(ErrorCode::NonEmptyGroup)),
+            (Request::List | Request::Mark(_), _) => {
+                unreachable!("the coordinator handles requests that span groups")
+            }
         };
         Ok(Some(response))
     }
 
-    fn change_protocol(&mut self, fresh: Membership, turn: &mut Turn) {
+    fn change_protocol(&mut self, fresh: Membership, context: &mut Context) {
         if !matches!(&self.membership, Membership::Classic(old) if old.is_unused()) {
-            turn.effects.records.push(Record::group(turn.group, None));
+            context.effects.records.push(Record::group::<Membership>(context.group, None));
         }
         self.membership = fresh;
     }
 
-    fn check_committer(&mut self, who: &Identity, turn: &Turn) -> Result<(), ApiError> {
-        let (is_from_outside, is_void) = (who.generation < 0 && self.is_empty(), self.is_void());
+    fn check_committer(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
+        let (is_from_outside, is_dead) = (who.generation < 0 && self.is_empty(), self.is_dead());
         match &mut self.membership {
             _ if is_from_outside => Ok(()),
-            _ if is_void => Err(refusal(ErrorCode::GroupIdNotFound)),
-            Membership::Classic(group) => group.check_committer(who, turn),
+            _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
+            Membership::Classic(group) => group.check_committer(who, context),
             Membership::Consumer(group) => group.check_epoch(who),
         }
     }
 
-    /// Older producers cannot say whose offsets they commit, and a rebalance does not stop any.
+    /// Checks the member of a TxnOffsetCommit. Older producers name no member, and a rebalance does
+    /// not block a transactional commit.
     fn check_transactional_committer(
         &mut self,
         who: &Identity,
-        turn: &Turn,
+        context: &Context,
     ) -> Result<(), ApiError> {
         if who.generation < 0 && who.member.is_empty() && who.instance.is_none() {
             return Ok(());
         }
-        self.check_committer(who, turn).or_else(|error| match error.code {
+        self.check_committer(who, context).or_else(|error| match error.code {
             ErrorCode::RebalanceInProgress => Ok(()),
             ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
-                Err(refusal(ErrorCode::IllegalGeneration))
+                Err(api_error(ErrorCode::IllegalGeneration))
             }
             _ => Err(error),
         })
     }
 
-    /// The topics that its members read. `None` if they speak a protocol that does not say.
-    fn subscribed(&self, turn: &Turn) -> Option<BTreeSet<String>> {
+    /// The topics that the members subscribe to, or `None` if their protocol does not tell.
+    fn subscribed(&self, context: &Context) -> Option<BTreeSet<String>> {
         match &self.membership {
             Membership::Classic(group) => group.subscribed(),
-            Membership::Consumer(group) => Some(group.subscribed(turn.image)),
+            Membership::Consumer(group) => Some(group.subscribed(context.image)),
         }
     }
 
-    /// Offsets age once nobody reads their topic. An empty group goes with its last one.
-    pub fn expire(&mut self, turn: &mut Turn) {
-        let (subscribed, is_empty) = (self.subscribed(turn), self.is_empty());
-        let emptied_ms = if is_empty { self.history().last_rebalance_ms } else { 0 };
-        let (now_ms, usual_ms) = (turn.now.wall_ms, turn.config.offsets_retention_ms);
-        self.offsets.delete_where(turn, |topic, committed| {
+    /// Expires old offsets of topics without subscribers. An empty group is deleted with its last
+    /// offset.
+    pub fn expire(&mut self, context: &mut Context) {
+        let (subscribed, is_empty) = (self.subscribed(context), self.is_empty());
+        let emptied_ms = if is_empty { self.last_rebalance().wall_ms } else { 0 };
+        let (now_ms, usual_ms) = (context.now.wall_ms, context.config.offsets_retention_ms);
+        self.offsets.delete_where(context, |topic, committed| {
             let is_old = match committed.retention_ms {
                 Some(own_ms) => now_ms - committed.wall_ms >= own_ms,
                 None => now_ms - committed.wall_ms.max(emptied_ms) >= usual_ms,
@@ -320,7 +317,7 @@ impl Group {
             is_old && subscribed.as_ref().is_some_and(|topics| !topics.contains(topic))
         });
         if is_empty && self.offsets.0.is_empty() && self.deadline().is_none() {
-            self.change_protocol(Membership::default(), turn);
+            self.change_protocol(Membership::default(), context);
         }
     }
 
@@ -333,11 +330,11 @@ impl Group {
     }
 
     fn describe(&self, id: &str) -> Description {
-        let ((epoch, protocol, members), history) = match &self.membership {
-            Membership::Classic(group) => (group.describe(), &group.history),
-            Membership::Consumer(group) => (group.describe(), &group.history),
+        let ((epoch, protocol, members), last_rebalance) = match &self.membership {
+            Membership::Classic(group) => (group.describe(), &group.last_rebalance),
+            Membership::Consumer(group) => (group.describe(), &group.last_rebalance),
         };
-        let last_rebalance = history.last_rebalance.clone();
+        let last_rebalance = last_rebalance.cause.clone();
         Description { listing: self.listing(id), epoch, protocol, last_rebalance, members }
     }
 }

@@ -1,12 +1,15 @@
-//! Consumer groups and [`transactions`] as plain state machines: no I/O and no clocks.
+//! The group coordinator and the [`transactions`] coordinator, as state machines without I/O or
+//! clocks.
 //!
 //! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. A request changes
-//! its state at once and leaves records and replies. Its owner sends a reply only when every record
-//! before it has committed, and if one fails, throws the coordinator away and replays the log.
+//! the state at once, and produces records and replies. The caller sends a reply only after every
+//! earlier record has committed. If a record fails, the caller drops the coordinator and replays
+//! the log.
 
-mod catalogue;
 mod classic;
 mod consumer;
+mod context;
+mod effects;
 mod group;
 mod offsets;
 mod pattern;
@@ -15,6 +18,7 @@ mod record;
 mod request;
 #[cfg(test)]
 mod tests;
+mod topics_version;
 pub mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,37 +27,24 @@ use std::sync::Arc;
 use penstock_config::GroupConfig;
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
-use penstock_core::{ApiError, ErrorCode, Millis, Now};
+use penstock_core::{Millis, Now};
 
+pub use effects::Effects;
 pub use record::{Record, Unreadable};
 pub use request::*;
 
-use catalogue::Catalogue;
-use group::Group;
+use context::Context;
+use group::{Change, Group};
 use pending::Pending;
-use record::Stored;
-
-/// The most that one commit, one classic group's members, or its assignment may take up in the log.
-const MAX_STORED_BYTES: usize = 16 << 20;
-
-/// Names a request, so that its reply can be told from others.
-pub type Token = u64;
-pub type Reply = Result<Response, ApiError>;
-
-#[derive(Default)]
-pub struct Effects {
-    /// To be appended in order.
-    pub records: Vec<Record>,
-    pub replies: Vec<(Token, Reply)>,
-    pub markers: Vec<transactions::TxnMarker>,
-}
+use record::{Key, MAX_STORED_BYTES};
+use topics_version::TopicsVersion;
 
 pub struct Coordinator {
     config: GroupConfig,
-    /// `None` if ACLs are off.
+    /// The authorizer, or `None` if ACLs are off.
     authorizer: Option<Authorizer>,
     rng: fastrand::Rng,
-    catalogue: Catalogue,
+    topics_version: TopicsVersion,
     groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(Millis, Arc<str>)>,
     pending: Pending,
@@ -61,48 +52,14 @@ pub struct Coordinator {
     effects: Effects,
 }
 
-/// What one group sees while it acts.
-struct Turn<'a> {
-    group: &'a str,
-    now: Now,
-    image: &'a Image,
-    /// Of the image's topics and ACLs, by the [`Catalogue`].
-    edition: u64,
-    config: &'a GroupConfig,
-    authorizer: Option<&'a Authorizer>,
-    rng: &'a mut fastrand::Rng,
-    pending: &'a mut Pending,
-    effects: &'a mut Effects,
-}
-
-impl Turn<'_> {
-    fn reply(&mut self, token: Token, reply: Reply) {
-        self.effects.replies.push((token, reply));
-    }
-
-    fn refuse(&mut self, token: Option<Token>, code: ErrorCode) {
-        self.effects.replies.extend(token.map(|token| (token, Err(refusal(code)))));
-    }
-
-    fn new_member_id(&mut self, prefix: &str) -> String {
-        let prefix = &prefix[..prefix.floor_char_boundary(200)];
-        format!("{prefix}-{}", penstock_core::Uuid::random(self.rng))
-    }
-}
-
-/// For the codes that are part of the protocol's ordinary course, and say all there is to say.
-fn refusal(code: ErrorCode) -> ApiError {
-    code.because(format!("{code:?}"))
-}
-
 impl Coordinator {
     pub fn new(config: GroupConfig, seed: u64) -> Self {
-        let (catalogue, groups, timers, effects) = Default::default();
+        let (topics_version, groups, timers, effects) = Default::default();
         Self {
             config,
             authorizer: None,
             rng: fastrand::Rng::with_seed(seed),
-            catalogue,
+            topics_version,
             groups,
             timers,
             pending: Pending::default(),
@@ -111,23 +68,25 @@ impl Coordinator {
         }
     }
 
-    /// With an authorizer, a pattern matches only the topics that its member's user may describe.
+    /// Sets the authorizer, which limits a regex to the topics that the member's user may describe.
     pub fn with_authorizer(self, authorizer: Option<Authorizer>) -> Self {
         Self { authorizer, ..self }
     }
 
-    /// Takes in a record of the log. All come before [`start`](Self::start).
+    /// Applies a record of the log. Every record must be replayed before [`start`](Self::start).
     pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Unreadable> {
-        let (id, change) = match record::decode(key, value)? {
-            Stored::Group(id, change) => (id, *change),
-            Stored::Stake(producer, stake) => {
-                self.pending.replay(producer, stake);
+        let (id, change) = match record::decode_key(key).ok_or(Unreadable)? {
+            Key::Offset(id, at) => (id, Change::Offset(at, record::decode_offset(value)?)),
+            Key::Group(id) => (id, Change::Group(record::decode_state(value)?)),
+            Key::Member(id, member) => (id, Change::Member(member, record::decode_state(value)?)),
+            Key::PendingOffsets(producer) => {
+                self.pending.replay(producer, record::decode_state(value)?);
                 return Ok(());
             }
         };
         let group = self.groups.entry(id.clone()).or_default();
         group.replay(change);
-        if group.is_void() {
+        if group.is_dead() {
             self.groups.remove(&id);
         }
         Ok(())
@@ -141,7 +100,8 @@ impl Coordinator {
         }
     }
 
-    /// The reply comes through [`take_effects`](Self::take_effects), now or later, and only once.
+    /// Handles a request. Its one reply comes from [`take_effects`](Self::take_effects), now or
+    /// later.
     pub fn handle(&mut self, token: Token, group: &str, request: Request, now: Now, image: &Image) {
         if let Request::List = request {
             let listed = self.groups.iter().map(|(id, group)| group.listing(id)).collect();
@@ -152,14 +112,14 @@ impl Coordinator {
                 self.groups
                     .entry(group.into())
                     .or_default()
-                    .replay(record::Change::Offset(at, Some(committed)));
+                    .replay(Change::Offset(at, Some(committed)));
             };
             self.pending.end(marker, now.wall_ms, image.level, &mut self.effects.records, apply);
             return self.effects.replies.push((token, Ok(Response::Done)));
         }
-        self.with_group(group, now, image, |group, turn| {
-            if let Some(reply) = group.handle(token, request, turn).transpose() {
-                turn.reply(token, reply);
+        self.with_group(group, now, image, |group, context| {
+            if let Some(reply) = group.handle(token, request, context).transpose() {
+                context.reply(token, reply);
             }
         });
     }
@@ -169,19 +129,19 @@ impl Coordinator {
         id: &str,
         now: Now,
         image: &Image,
-        act: impl FnOnce(&mut Group, &mut Turn),
+        act: impl FnOnce(&mut Group, &mut Context),
     ) {
         let (id, mut group) =
             self.groups.remove_entry(id).unwrap_or_else(|| (id.into(), Group::default()));
-        let Self { config, authorizer, rng, effects, catalogue, pending, .. } = self;
-        let (edition, authorizer) = (catalogue.edition(image), authorizer.as_ref());
+        let Self { config, authorizer, rng, effects, topics_version, pending, .. } = self;
+        let (version, authorizer) = (topics_version.update(image), authorizer.as_ref());
         act(
             &mut group,
-            &mut Turn {
+            &mut Context {
                 group: &id,
                 now,
                 image,
-                edition,
+                version,
                 config,
                 authorizer,
                 rng,
@@ -195,7 +155,7 @@ impl Coordinator {
                 .map(|old| self.timers.remove(&(old, id.clone())));
             self.timers.extend(due.map(|due| (due, id.clone())));
         }
-        if !group.is_void() {
+        if !group.is_dead() {
             self.groups.insert(id, group);
         }
     }

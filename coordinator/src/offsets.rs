@@ -1,22 +1,13 @@
-//! A group's committed offsets. Each names its topic's id, so none reaches a new topic of that name.
+//! A group's committed offsets. Each offset carries its topic's id, so it never applies to a new
+//! topic of the same name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::metadata::Image;
 use penstock_core::{ErrorCode, TopicId};
 
-use serde::{Deserialize, Serialize};
-
-use crate::{NamedPartition, Position, Record, Turn};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Committed {
-    pub position: Position,
-    pub topic: TopicId,
-    pub wall_ms: i64,
-    /// The committer's own, in place of the broker's.
-    pub retention_ms: Option<i64>,
-}
+use crate::record::Committed;
+use crate::{Context, NamedPartition, Position, Record};
 
 #[derive(Default)]
 pub(crate) struct Offsets(pub BTreeMap<NamedPartition, Committed>);
@@ -25,60 +16,54 @@ fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
     image.topic_named(name).filter(|topic| topic.partition(*index).is_some()).map(|topic| topic.id)
 }
 
-impl Position {
-    /// Of the texts in its record.
-    pub(crate) fn stored_bytes(&self, group: &str, (topic, _): &NamedPartition) -> usize {
-        group.len() + topic.len() + self.metadata.len()
-    }
-}
-
 impl Committed {
     pub fn new(
         partition: &NamedPartition,
         position: Position,
         retention_ms: Option<i64>,
-        turn: &Turn,
+        context: &Context,
     ) -> Result<Self, ErrorCode> {
-        let topic = topic_id(turn.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        if position.metadata.len() > turn.config.max_metadata_bytes {
+        let topic = topic_id(context.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        if position.metadata.len() > context.config.max_metadata_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
-        Ok(Self { position, topic, wall_ms: turn.now.wall_ms, retention_ms })
+        Ok(Self { position, topic, wall_ms: context.now.wall_ms, retention_ms })
     }
 }
 
 impl Offsets {
-    /// Gives each one's refusal, if any. They replace those pending in transactions too.
+    /// Commits offsets, and returns each one's error, if any. The offsets also supersede any that
+    /// are pending in transactions.
     pub fn commit(
         &mut self,
         positions: Vec<(NamedPartition, Position)>,
         retention_ms: Option<i64>,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let (mut refusals, mut taken) = (Vec::new(), Vec::new());
+        let (mut errors, mut taken) = (Vec::new(), Vec::new());
         for (partition, position) in positions {
-            let committed = Committed::new(&partition, position, retention_ms, turn);
-            refusals.push(committed.as_ref().err().copied());
+            let committed = Committed::new(&partition, position, retention_ms, context);
+            errors.push(committed.as_ref().err().copied());
             taken.extend(committed.map(|committed| (partition, committed)));
         }
-        if turn.pending.unstable(turn.group).next().is_some() {
+        if context.pending.unstable(context.group).next().is_some() {
             let replaced: BTreeSet<_> = taken.iter().map(|one| &one.0).collect();
-            turn.pending.drop_where(
-                turn.group,
+            context.pending.drop_where(
+                context.group,
                 |at, _| replaced.contains(at),
-                &mut turn.effects.records,
+                &mut context.effects.records,
             );
         }
         for (partition, committed) in taken {
-            turn.effects.records.push(Record::offset(
-                turn.group,
+            context.effects.records.push(Record::offset(
+                context.group,
                 &partition,
                 &committed,
-                turn.image.level,
+                context.image.level,
             ));
             self.0.insert(partition, committed);
         }
-        refusals
+        errors
     }
 
     pub fn fetch(
@@ -98,22 +83,35 @@ impl Offsets {
         found.filter(|(_, position)| position.is_some() || !lists_all).collect()
     }
 
-    pub fn delete(&mut self, partition: &NamedPartition, turn: &mut Turn) -> Option<ErrorCode> {
-        turn.pending.drop_where(turn.group, |at, _| at == partition, &mut turn.effects.records);
+    pub fn delete(
+        &mut self,
+        partition: &NamedPartition,
+        context: &mut Context,
+    ) -> Option<ErrorCode> {
+        context.pending.drop_where(
+            context.group,
+            |at, _| at == partition,
+            &mut context.effects.records,
+        );
         if self.0.remove(partition).is_some() {
-            turn.effects.records.push(Record::offset_tombstone(turn.group, partition));
+            context.effects.records.push(Record::offset_tombstone(context.group, partition));
         }
-        topic_id(turn.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
+        topic_id(context.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
     }
 
-    /// Deletes those that `goes` picks, and those of deleted topics.
-    pub fn delete_where(&mut self, turn: &mut Turn, goes: impl Fn(&str, &Committed) -> bool) {
+    /// Deletes the offsets that `should_delete` picks, and the offsets of deleted topics.
+    pub fn delete_where(
+        &mut self,
+        context: &mut Context,
+        should_delete: impl Fn(&str, &Committed) -> bool,
+    ) {
         self.0.retain(|partition, committed| {
-            let stays =
-                turn.image.topics.contains_key(&committed.topic) && !goes(&partition.0, committed);
-            turn.effects
+            let stays = context.image.topics.contains_key(&committed.topic)
+                && !should_delete(&partition.0, committed);
+            context
+                .effects
                 .records
-                .extend((!stays).then(|| Record::offset_tombstone(turn.group, partition)));
+                .extend((!stays).then(|| Record::offset_tombstone(context.group, partition)));
             stays
         });
     }

@@ -1,5 +1,5 @@
-//! Offsets that were committed in a transaction, and wait for its marker. They are stored by
-//! producer, and become a group's own only when it commits.
+//! Offsets that were committed in a transaction and wait for its marker. They are stored by
+//! producer, and become the group's committed offsets only when the transaction commits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,35 +8,37 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ApiError, ErrorCode, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use crate::offsets::Committed;
-use crate::transactions::ProducerIdAndEpoch;
-use crate::{MAX_STORED_BYTES, NamedPartition, Record, refusal};
+use crate::record::Committed;
+use crate::request::transactions::ProducerIdAndEpoch;
+use crate::{MAX_STORED_BYTES, NamedPartition, Record, api_error};
 
-/// A producer's last marker is remembered this long, to know a late marker or commit by.
-const MEMORY_MS: i64 = 86_400_000;
+/// How long a producer's last marker is remembered, to detect a late marker or offset commit.
+const PRODUCER_EXPIRY_MS: i64 = 86_400_000;
 
 #[derive(Default)]
 pub(crate) struct Pending {
-    producers: BTreeMap<ProducerId, Stake>,
+    producers: BTreeMap<ProducerId, PendingTxnOffsets>,
     /// The producers that have offsets pending for each group.
     by_group: BTreeMap<String, BTreeSet<ProducerId>>,
     last_order: u64,
 }
 
-/// One producer's part in this partition of the offsets topic.
+/// One producer's pending offsets and last marker in this partition of the offsets topic.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Stake {
-    /// The greatest that it has been seen in.
+pub(crate) struct PendingTxnOffsets {
+    /// The greatest producer epoch seen.
     epoch: i16,
-    /// Of its last marker.
+    /// The serial of the producer's last marker.
     serial: u64,
     updated_ms: i64,
-    /// By group, each with its place among all commits: a later one wins, whichever ends first.
+    /// The offsets by group, each with its order among all commits. The later commit wins,
+    /// whichever transaction ends first.
     offsets: BTreeMap<String, BTreeMap<NamedPartition, (u64, Committed)>>,
 }
 
-impl Stake {
-    /// Of the texts in the records that a commit makes of it, each of which repeats its group's name.
+impl PendingTxnOffsets {
+    /// The size of the strings in the records that a commit would write, each of which repeats its
+    /// group's name.
     fn committed_bytes(&self) -> usize {
         let sizes = self.offsets.iter().flat_map(|(group, offsets)| {
             offsets.iter().map(|(at, (_, one))| one.position.stored_bytes(group, at))
@@ -46,32 +48,37 @@ impl Stake {
 }
 
 impl Pending {
-    pub fn replay(&mut self, producer: ProducerId, stake: Option<Stake>) {
+    pub fn replay(&mut self, producer: ProducerId, txn: Option<PendingTxnOffsets>) {
         self.take(producer);
-        let Some(stake) = stake else { return };
-        for (group, offsets) in &stake.offsets {
+        let Some(txn) = txn else { return };
+        for (group, offsets) in &txn.offsets {
             self.by_group.entry(group.clone()).or_default().insert(producer);
             self.last_order = offsets.values().map(|one| one.0).fold(self.last_order, u64::max);
         }
-        self.producers.insert(producer, stake);
+        self.producers.insert(producer, txn);
     }
 
-    fn take(&mut self, producer: ProducerId) -> Stake {
-        let stake = self.producers.remove(&producer).unwrap_or_default();
-        for group in stake.offsets.keys() {
-            let producers = self.by_group.get_mut(group).expect("every stake is listed");
+    fn take(&mut self, producer: ProducerId) -> PendingTxnOffsets {
+        let txn = self.producers.remove(&producer).unwrap_or_default();
+        for group in txn.offsets.keys() {
+            let producers = self.by_group.get_mut(group).expect("every producer is indexed");
             producers.remove(&producer);
             if producers.is_empty() {
                 self.by_group.remove(group);
             }
         }
-        stake
+        txn
     }
 
-    fn store(&mut self, producer: ProducerId, mut stake: Stake, records: &mut Vec<Record>) {
-        stake.offsets.retain(|_, offsets| !offsets.is_empty());
-        records.push(Record::stake(producer, Some(&stake)));
-        self.replay(producer, Some(stake));
+    fn store(
+        &mut self,
+        producer: ProducerId,
+        mut txn: PendingTxnOffsets,
+        records: &mut Vec<Record>,
+    ) {
+        txn.offsets.retain(|_, offsets| !offsets.is_empty());
+        records.push(Record::pending_offsets(producer, Some(&txn)));
+        self.replay(producer, Some(txn));
     }
 
     /// The partitions of a group whose committed offset may be about to change.
@@ -80,7 +87,8 @@ impl Pending {
         producers.flat_map(move |producer| self.producers[producer].offsets[group].keys())
     }
 
-    /// `serial` is that of the transaction which the coordinator said is open, if it was asked.
+    /// Adds pending offsets. `serial` is that of the open transaction, if it was verified with the
+    /// transaction coordinator.
     pub fn add(
         &mut self,
         group: &str,
@@ -89,47 +97,51 @@ impl Pending {
         wall_ms: i64,
         records: &mut Vec<Record>,
     ) -> Result<(), ApiError> {
-        let mut stake = self.producers.get(&holder.producer).cloned().unwrap_or_default();
-        if holder.epoch < stake.epoch {
-            return Err(refusal(ErrorCode::InvalidProducerEpoch));
+        let mut txn = self.producers.get(&holder.producer).cloned().unwrap_or_default();
+        if holder.epoch < txn.epoch {
+            return Err(api_error(ErrorCode::InvalidProducerEpoch));
         }
-        if serial.is_some_and(|serial| serial <= stake.serial) {
+        if serial.is_some_and(|serial| serial <= txn.serial) {
             return Err(
                 ErrorCode::CoordinatorNotAvailable.because("the transaction has ended meanwhile")
             );
         }
-        (stake.epoch, stake.updated_ms) = (holder.epoch, wall_ms);
+        (txn.epoch, txn.updated_ms) = (holder.epoch, wall_ms);
         let ordered =
             offsets.into_iter().map(|(at, committed)| (at, (self.last_order + 1, committed)));
-        stake.offsets.entry(group.into()).or_default().extend(ordered);
-        let stored = Record::stake(holder.producer, Some(&stake)).value.map_or(0, |it| it.len());
-        if stored.max(stake.committed_bytes()) > MAX_STORED_BYTES {
-            return Err(refusal(ErrorCode::InvalidCommitOffsetSize));
+        txn.offsets.entry(group.into()).or_default().extend(ordered);
+        let stored =
+            Record::pending_offsets(holder.producer, Some(&txn)).value.map_or(0, |it| it.len());
+        if stored.max(txn.committed_bytes()) > MAX_STORED_BYTES {
+            return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
         }
-        self.store(holder.producer, stake, records);
+        self.store(holder.producer, txn, records);
         Ok(())
     }
 
-    /// Drops the offsets of a group that `is_beaten` picks by their partition and their place.
+    /// Drops a group's pending offsets that `is_superseded` picks by partition and commit order.
     pub fn drop_where(
         &mut self,
         group: &str,
-        is_beaten: impl Fn(&NamedPartition, u64) -> bool,
+        is_superseded: impl Fn(&NamedPartition, u64) -> bool,
         records: &mut Vec<Record>,
     ) {
         for producer in self.by_group.get(group).cloned().unwrap_or_default() {
-            if self.producers[&producer].offsets[group].iter().any(|(at, one)| is_beaten(at, one.0))
+            if self.producers[&producer].offsets[group]
+                .iter()
+                .any(|(at, one)| is_superseded(at, one.0))
             {
-                let mut stake = self.take(producer);
-                let offsets = stake.offsets.get_mut(group).expect("it was just looked at");
-                offsets.retain(|at, one| !is_beaten(at, one.0));
-                self.store(producer, stake, records);
+                let mut txn = self.take(producer);
+                let offsets = txn.offsets.get_mut(group).expect("it was just looked at");
+                offsets.retain(|at, one| !is_superseded(at, one.0));
+                self.store(producer, txn, records);
             }
         }
     }
 
-    /// Gives `apply` each offset that commits. Those are stored before the stake lets go of them,
-    /// so that a marker which is cut short by a failover has the same effect when it comes again.
+    /// Ends a transaction, and calls `apply` with each offset that commits. The committed offsets
+    /// are stored before the pending ones are cleared, so a marker that a failover interrupts has
+    /// the same effect when it is retried.
     pub fn end(
         &mut self,
         marker: &Marker,
@@ -138,37 +150,40 @@ impl Pending {
         records: &mut Vec<Record>,
         mut apply: impl FnMut(&str, NamedPartition, Committed),
     ) {
-        let last = self.producers.get(&marker.producer).map_or(0, |stake| stake.serial);
+        let last = self.producers.get(&marker.producer).map_or(0, |txn| txn.serial);
         if marker.serial.is_some_and(|serial| serial <= last) {
             return;
         }
-        let mut stake = self.take(marker.producer);
+        let mut txn = self.take(marker.producer);
         for (group, offsets) in
-            std::mem::take(&mut stake.offsets).into_iter().filter(|_| marker.commits)
+            std::mem::take(&mut txn.offsets).into_iter().filter(|_| marker.commits)
         {
-            let is_beaten =
+            let is_superseded =
                 |at: &_, order| offsets.get(at).is_some_and(|one: &(u64, _)| one.0 > order);
-            self.drop_where(&group, is_beaten, records);
+            self.drop_where(&group, is_superseded, records);
             for (at, (_, committed)) in offsets {
                 records.push(Record::offset(&group, &at, &committed, level));
                 apply(&group, at, committed);
             }
         }
-        (stake.epoch, stake.serial) =
-            (stake.epoch.max(marker.epoch), marker.serial.unwrap_or(last));
-        self.store(marker.producer, Stake { updated_ms: wall_ms, ..stake }, records);
+        (txn.epoch, txn.serial) = (txn.epoch.max(marker.epoch), marker.serial.unwrap_or(last));
+        self.store(marker.producer, PendingTxnOffsets { updated_ms: wall_ms, ..txn }, records);
     }
 
-    /// Offsets whose marker was lost with its coordinator's log go when committed ones would.
+    /// Expires idle producers. Offsets whose marker was lost expire when committed offsets would.
     pub fn expire(&mut self, wall_ms: i64, retention_ms: i64, records: &mut Vec<Record>) {
-        let is_old = |stake: &Stake| {
-            wall_ms - stake.updated_ms
-                > if stake.offsets.is_empty() { MEMORY_MS } else { retention_ms.max(MEMORY_MS) }
+        let is_old = |txn: &PendingTxnOffsets| {
+            wall_ms - txn.updated_ms
+                > if txn.offsets.is_empty() {
+                    PRODUCER_EXPIRY_MS
+                } else {
+                    retention_ms.max(PRODUCER_EXPIRY_MS)
+                }
         };
-        let old = self.producers.iter().filter(|(_, stake)| is_old(stake));
+        let old = self.producers.iter().filter(|(_, txn)| is_old(txn));
         for producer in old.map(|(producer, _)| *producer).collect::<Vec<_>>() {
             self.take(producer);
-            records.push(Record::stake(producer, None));
+            records.push(Record::pending_offsets::<PendingTxnOffsets>(producer, None));
         }
     }
 }
@@ -180,7 +195,7 @@ mod tests {
     use super::*;
     use crate::Position;
 
-    const HOLDER: ProducerIdAndEpoch = ProducerIdAndEpoch { producer: ProducerId(7), epoch: 0 };
+    const PRODUCER: ProducerIdAndEpoch = ProducerIdAndEpoch { producer: ProducerId(7), epoch: 0 };
 
     fn add(pending: &mut Pending, group: &str, serial: u64, partitions: i32) -> Option<ErrorCode> {
         let position =
@@ -188,20 +203,22 @@ mod tests {
         let topic = TopicId(Default::default());
         let committed = Committed { position, topic, wall_ms: 0, retention_ms: None };
         let offsets = (0..partitions).map(|index| (("t".into(), index), committed.clone()));
-        let outcome = pending.add(group, (HOLDER, Some(serial)), offsets.collect(), 0, &mut vec![]);
+        let outcome =
+            pending.add(group, (PRODUCER, Some(serial)), offsets.collect(), 0, &mut vec![]);
         outcome.err().map(|error| error.code)
     }
 
-    /// How many offsets it commits.
+    /// Applies a commit marker, and returns how many offsets it commits.
     fn commit(pending: &mut Pending, serial: u64) -> usize {
-        let (ProducerIdAndEpoch { producer, epoch }, serial, mut count) = (HOLDER, Some(serial), 0);
+        let (ProducerIdAndEpoch { producer, epoch }, serial, mut count) =
+            (PRODUCER, Some(serial), 0);
         let marker = Marker { producer, epoch, commits: true, coordinator_epoch: 0, serial };
         pending.end(&marker, 0, FeatureLevel::NEWEST, &mut Vec::new(), |_, _, _| count += 1);
         count
     }
 
     #[test]
-    fn offsets_that_their_marker_has_overtaken_are_refused() {
+    fn offsets_that_arrive_after_their_marker_are_rejected() {
         let pending = &mut Pending::default();
         assert_eq!(commit(pending, 1), 0);
         assert_eq!(add(pending, "g", 1, 1), Some(ErrorCode::CoordinatorNotAvailable));

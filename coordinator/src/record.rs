@@ -1,59 +1,71 @@
-//! The records of `__consumer_offsets` and `__transaction_state`. Each holds a thing's whole state,
-//! so compaction is safe.
+//! The records of `__consumer_offsets` and `__transaction_state`. Each record holds the whole state
+//! of its key, so compaction is safe.
 //!
-//! Committed offsets are in Kafka's format, which lag monitors read. All the rest are in our
-//! own, under key types that Kafka does not use: a version, then a postcard value.
+//! Committed offsets are in Kafka's format, which consumer lag monitors read. Other records have
+//! key types that Kafka does not use, and a value that is a version followed by postcard data.
 //!
-//! A commit is in Kafka's version 3, the newest that every lag monitor knows. Its topic's id and any
-//! retention time follow the last field, where those stop reading. At feature level 1 a commit is in
-//! version 4, with the two as tagged fields, since release 0.1.0 reads no other.
+//! An offset is in Kafka's version 3, the newest that every lag monitor knows. The topic id and any
+//! retention time follow the last field, where monitors stop reading. At feature level 1 an offset
+//! is in version 4, with those two as tagged fields, since release 0.1.0 reads no other.
 
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::group::Membership;
-use crate::offsets::Committed;
-use crate::pending::Stake;
-use crate::{NamedPartition, Position, consumer};
+use crate::{NamedPartition, Position};
+
+/// The most log bytes for one offset commit, one classic group's members, or one assignment.
+pub(crate) const MAX_STORED_BYTES: usize = 16 << 20;
 
 const OFFSET_KEY: i16 = 1;
 const OFFSET_V3: i16 = 3;
 const OFFSET_V4: i16 = 4;
 /// Tagged field 0, of 16 bytes.
 const TOPIC_ID_TAG: [u8; 2] = [0, 16];
-/// Tagged field 10000, of 8 bytes, which is our own.
+/// Tagged field 10000, of 8 bytes, which is specific to Penstock.
 const RETENTION_TAG: [u8; 3] = [0x90, 0x4e, 8];
 const GROUP_KEY: i16 = 10_000;
 const MEMBER_KEY: i16 = 10_001;
-const STAKE_KEY: i16 = 10_002;
+const PENDING_OFFSETS_KEY: i16 = 10_002;
 const TRANSACTION_KEY: i16 = 10_003;
 const VERSION: i16 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub key: Vec<u8>,
-    /// `None` is a tombstone.
+    /// The value, or `None` for a tombstone.
     pub value: Option<Vec<u8>>,
 }
 
-/// The record is damaged, or from a later release.
+/// The error for a record that is damaged or was written by a newer release.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Unreadable;
 
-pub(crate) enum Stored {
-    Group(Arc<str>, Box<Change>),
-    Stake(ProducerId, Option<Stake>),
+pub(crate) enum Key {
+    Offset(Arc<str>, NamedPartition),
+    Group(Arc<str>),
+    Member(Arc<str>, String),
+    PendingOffsets(ProducerId),
 }
 
-pub(crate) enum Change {
-    Offset(NamedPartition, Option<Committed>),
-    Group(Option<Membership>),
-    Member(String, Option<consumer::Member>),
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Committed {
+    pub position: Position,
+    pub topic: TopicId,
+    pub wall_ms: i64,
+    /// The retention that the commit asked for, which overrides the broker's.
+    pub retention_ms: Option<i64>,
+}
+
+impl Position {
+    /// The size of the strings in this offset's record.
+    pub(crate) fn stored_bytes(&self, group: &str, (topic, _): &NamedPartition) -> usize {
+        group.len() + topic.len() + self.metadata.len()
+    }
 }
 
 fn key(kind: i16, names: &[&str]) -> Vec<u8> {
@@ -65,32 +77,33 @@ fn key(kind: i16, names: &[&str]) -> Vec<u8> {
     key
 }
 
-fn own(value: &impl Serialize) -> Vec<u8> {
+fn encode_state(value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, VERSION.to_be_bytes().to_vec()).expect("plain data encodes")
 }
 
 impl Record {
-    pub(crate) fn group(group: &str, state: Option<&Membership>) -> Self {
-        Self { key: key(GROUP_KEY, &[group]), value: state.map(own) }
+    pub(crate) fn group<T: Serialize>(group: &str, state: Option<&T>) -> Self {
+        Self { key: key(GROUP_KEY, &[group]), value: state.map(encode_state) }
     }
 
-    pub(crate) fn member(group: &str, id: &str, state: Option<&consumer::Member>) -> Self {
-        Self { key: key(MEMBER_KEY, &[group, id]), value: state.map(own) }
+    pub(crate) fn member<T: Serialize>(group: &str, id: &str, state: Option<&T>) -> Self {
+        Self { key: key(MEMBER_KEY, &[group, id]), value: state.map(encode_state) }
     }
 
-    pub(crate) fn stake(producer: ProducerId, state: Option<&Stake>) -> Self {
-        let mut key = key(STAKE_KEY, &[]);
+    pub(crate) fn pending_offsets<T: Serialize>(producer: ProducerId, state: Option<&T>) -> Self {
+        let mut key = key(PENDING_OFFSETS_KEY, &[]);
         key.put_i64(producer.0);
-        Self { key, value: state.map(own) }
+        Self { key, value: state.map(encode_state) }
     }
 
-    /// Changes nothing, but a reply behind it leaves only if its partition is still led from here.
+    /// A record that changes nothing. A reply behind it is sent only if this broker still leads the
+    /// partition.
     pub(crate) fn barrier() -> Self {
-        Self::stake(ProducerId(-1), None)
+        Self::pending_offsets::<()>(ProducerId(-1), None)
     }
 
     pub(crate) fn transaction<T: Serialize>(id: &str, state: Option<&T>) -> Self {
-        Self { key: key(TRANSACTION_KEY, &[id]), value: state.map(own) }
+        Self { key: key(TRANSACTION_KEY, &[id]), value: state.map(encode_state) }
     }
 
     pub(crate) fn offset(
@@ -100,7 +113,7 @@ impl Record {
         level: FeatureLevel,
     ) -> Self {
         let Committed { position, topic, wall_ms, retention_ms } = committed;
-        // Version 3 has no room for longer metadata, which only a raised limit lets in.
+        // Version 3 cannot hold longer metadata, which only a raised limit allows.
         let is_v3 = level >= FeatureLevel::V2 && i16::try_from(position.metadata.len()).is_ok();
         let mut value = if is_v3 { OFFSET_V3 } else { OFFSET_V4 }.to_be_bytes().to_vec();
         value.put_i64(position.offset.0);
@@ -108,7 +121,7 @@ impl Record {
         if is_v3 {
             value.put_u16(position.metadata.len() as u16);
         } else {
-            // Postcard's varints are Kafka's.
+            // Postcard encodes varints as Kafka does.
             value = postcard::to_extend(&(position.metadata.len() + 1), value)
                 .expect("a number encodes");
         }
@@ -131,8 +144,16 @@ impl Record {
     }
 }
 
-fn or_tombstone<T>(value: Option<&[u8]>, read: fn(&[u8]) -> Option<T>) -> Option<Option<T>> {
-    value.map_or(Some(None), |value| read(value).map(Some))
+pub(crate) fn decode_state<T: DeserializeOwned>(
+    value: Option<&[u8]>,
+) -> Result<Option<T>, Unreadable> {
+    let read =
+        |value: &[u8]| postcard::from_bytes(value.strip_prefix(&VERSION.to_be_bytes())?).ok();
+    value.map(|value| read(value).ok_or(Unreadable)).transpose()
+}
+
+pub(crate) fn decode_offset(value: Option<&[u8]>) -> Result<Option<Committed>, Unreadable> {
+    value.map(|value| committed(value).ok_or(Unreadable)).transpose()
 }
 
 pub(crate) fn decode_transaction<T: DeserializeOwned>(
@@ -140,31 +161,18 @@ pub(crate) fn decode_transaction<T: DeserializeOwned>(
     value: Option<&[u8]>,
 ) -> Result<(Arc<str>, Option<T>), Unreadable> {
     let id = key.strip_prefix(&TRANSACTION_KEY.to_be_bytes()).and_then(|mut key| name(&mut key));
-    id.map(Arc::from).zip(or_tombstone(value, read_own)).ok_or(Unreadable)
+    Ok((id.ok_or(Unreadable)?.into(), decode_state(value)?))
 }
 
-pub(crate) fn decode(mut key: &[u8], value: Option<&[u8]>) -> Result<Stored, Unreadable> {
-    let mut read = || {
-        let kind = key.try_get_i16().ok()?;
-        if kind == STAKE_KEY {
-            return Some(Stored::Stake(
-                ProducerId(key.try_get_i64().ok()?),
-                or_tombstone(value, read_own)?,
-            ));
-        }
-        let group = name(&mut key)?;
-        let change = match kind {
-            OFFSET_KEY => Change::Offset(
-                (name(&mut key)?, key.try_get_i32().ok()?),
-                or_tombstone(value, committed)?,
-            ),
-            GROUP_KEY => Change::Group(or_tombstone(value, read_own)?),
-            MEMBER_KEY => Change::Member(name(&mut key)?, or_tombstone(value, read_own)?),
-            _ => return None,
-        };
-        Some(Stored::Group(group.into(), Box::new(change)))
-    };
-    read().ok_or(Unreadable)
+pub(crate) fn decode_key(mut key: &[u8]) -> Option<Key> {
+    let key = &mut key;
+    Some(match key.try_get_i16().ok()? {
+        OFFSET_KEY => Key::Offset(name(key)?.into(), (name(key)?, key.try_get_i32().ok()?)),
+        GROUP_KEY => Key::Group(name(key)?.into()),
+        MEMBER_KEY => Key::Member(name(key)?.into(), name(key)?),
+        PENDING_OFFSETS_KEY => Key::PendingOffsets(ProducerId(key.try_get_i64().ok()?)),
+        _ => return None,
+    })
 }
 
 fn text(bytes: &mut &[u8], size: usize) -> Option<String> {
@@ -174,10 +182,6 @@ fn text(bytes: &mut &[u8], size: usize) -> Option<String> {
 pub(crate) fn name(bytes: &mut &[u8]) -> Option<String> {
     let size = bytes.try_get_u16().ok()?;
     text(bytes, size.into())
-}
-
-fn read_own<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
-    postcard::from_bytes(value.strip_prefix(&VERSION.to_be_bytes())?).ok()
 }
 
 fn committed(mut value: &[u8]) -> Option<Committed> {

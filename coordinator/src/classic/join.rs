@@ -1,43 +1,48 @@
-//! The first half of a classic rebalance: gathering the members, and choosing a protocol and a leader.
+//! The JoinGroup phase of a classic rebalance: gathering the members, and choosing a protocol and a
+//! leader.
 
 use std::cmp::Reverse;
 
 use bytes::Bytes;
 use penstock_core::{ApiError, ErrorCode};
 
-use super::{Classic, Member, Phase, explained};
-use crate::{Client, Join, Joined, MAX_STORED_BYTES, Response, Token, Turn, refusal};
+use super::{ClassicGroup, Member, Phase, with_reason};
+use crate::{Client, Context, Join, Joined, MAX_STORED_BYTES, Response, Token, api_error};
 
-/// Choosing among them takes time that grows with the square of their number.
+/// The most protocols that a member may offer. Choosing among them takes quadratic time.
 const MAX_PROTOCOLS: usize = 64;
-/// Past this many ids that have yet to join, a newcomer is told to try again.
-const MAX_PROMISES: usize = 10_000;
+/// The most member ids that have been issued but have not joined. A further new member must retry.
+const MAX_PENDING_MEMBERS: usize = 10_000;
 
 fn stored_size(instance: Option<&str>, client: &Client, protocols: &[(String, Bytes)]) -> usize {
     let offered: usize = protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum();
     instance.map_or(0, str::len) + client.id.len() + offered
 }
 
-impl Classic {
+impl ClassicGroup {
     pub fn join(
         &mut self,
         token: Token,
         join: Join,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
         let replaced = self
             .with_instance(join.who.instance.as_deref())
             .cloned()
             .filter(|_| join.who.member.is_empty());
-        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.who.member), turn)?;
+        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.who.member), context)?;
         let id = match &*join.who.member {
-            "" => turn.new_member_id(join.who.instance.as_ref().unwrap_or(&join.client.id)),
-            id if join.who.instance.is_none() && self.promised.remove(id).is_some() => id.into(),
-            id => self.member(&join.who).map(|_| id.to_string()).map_err(refusal)?,
+            "" => context.new_member_id(join.who.instance.as_ref().unwrap_or(&join.client.id)),
+            id if join.who.instance.is_none() && self.pending_members.remove(id).is_some() => {
+                id.into()
+            }
+            id => self.member(&join.who).map(|_| id.to_string()).map_err(api_error)?,
         };
-        // So that a client which gives up and tries again does not leave a member behind each time.
+        // Issue the id first (KIP-394), so that a client's retries do not each leave a member
+        // behind.
         if join.who.member.is_empty() && join.who.instance.is_none() && join.takes_member_id_first {
-            self.promised.insert(id.clone(), turn.now.steady_ms + join.session_timeout_ms);
+            self.pending_members
+                .insert(id.clone(), context.now.steady_ms + join.session_timeout_ms);
             return Ok(Some(Response::MemberIdRequired(id)));
         }
         let mut before = self.members.remove(replaced.as_ref().unwrap_or(&id));
@@ -46,7 +51,7 @@ impl Classic {
         } else {
             ErrorCode::RebalanceInProgress
         };
-        turn.refuse(before.as_mut().and_then(|before| before.waiting.take()), code);
+        context.reply_error(before.as_mut().and_then(|before| before.waiting.take()), code);
         let has_changed = before.as_ref().map(|before| before.protocols != join.protocols);
         let mut member = Member {
             client: join.client,
@@ -55,7 +60,7 @@ impl Classic {
             protocols: join.protocols,
             ..before.unwrap_or(Member { instance: join.who.instance, ..Member::default() })
         };
-        member.keep_alive(turn);
+        member.keep_alive(context);
         let was_empty = self.is_empty() && has_changed.is_none();
         self.members.insert(id.clone(), member);
         self.protocol_type = join.protocol_type;
@@ -66,14 +71,13 @@ impl Classic {
 
         let why = match (self.phase, has_changed) {
             (_, None) => "joined",
-            (Phase::Settled, _)
-                if replaced.is_some() && self.choose_protocol() == self.protocol =>
-            {
-                self.history.must_store = true;
+            (Phase::Stable, _) if replaced.is_some() && self.choose_protocol() == self.protocol => {
+                self.last_rebalance.must_store = true;
                 let mut joined = self.joined(&id);
                 joined.skip_assignment = id == self.leader && join.can_skip_assignment;
                 if !joined.skip_assignment {
-                    // An older client is kept from assigning by not being named the leader.
+                    // An older client cannot be told to skip the assignment, so it is not named the
+                    // leader.
                     (joined.leader, joined.members) = (last_leader, Vec::new());
                 }
                 return Ok(Some(Response::Joined(joined)));
@@ -81,24 +85,24 @@ impl Classic {
             _ if replaced.is_some() => "took the place of an earlier one with its instance id",
             (_, Some(true)) => "changed its subscription or protocols",
             (Phase::Joining { .. }, _) => "rejoined",
-            (Phase::Settled, _) if id == self.leader => "rejoined as the leader",
-            // It missed the answer that the others have.
+            (Phase::Stable, _) if id == self.leader => "rejoined as the leader",
+            // The member missed the JoinGroup response that the other members got.
             _ => return Ok(Some(Response::Joined(self.joined(&id)))),
         };
-        self.rebalance(&id, &explained(why, join.reason), turn);
+        self.rebalance(&id, &with_reason(why, join.reason), context);
         if let Phase::Joining { not_before, .. } = &mut self.phase
             && (was_empty || (not_before.is_some() && has_changed.is_none()))
         {
-            *not_before = Some(turn.now.steady_ms + turn.config.initial_rebalance_delay_ms);
+            *not_before = Some(context.now.steady_ms + context.config.initial_rebalance_delay_ms);
         }
         self.members.get_mut(&id).expect("it was just added").waiting = Some(token);
-        self.finish_joining(turn);
+        self.finish_joining(context);
         Ok(None)
     }
 
-    fn check_joiner(&self, join: &Join, id: &str, turn: &Turn) -> Result<(), ApiError> {
-        if !turn.config.session_timeouts_ms.contains(&join.session_timeout_ms) {
-            return Err(refusal(ErrorCode::InvalidSessionTimeout));
+    fn check_joiner(&self, join: &Join, id: &str, context: &Context) -> Result<(), ApiError> {
+        if !context.config.session_timeouts_ms.contains(&join.session_timeout_ms) {
+            return Err(api_error(ErrorCode::InvalidSessionTimeout));
         }
         let others = || self.members.iter().filter(|(other, _)| *other != id).map(|other| other.1);
         let is_shared = |name: &str| others().all(|other| other.metadata(name).is_some());
@@ -108,82 +112,83 @@ impl Classic {
             || join.protocols.len() > MAX_PROTOCOLS
             || !join.protocols.iter().any(|protocol| is_shared(&protocol.0))
         {
-            return Err(refusal(ErrorCode::InconsistentGroupProtocol));
+            return Err(api_error(ErrorCode::InconsistentGroupProtocol));
         }
         let sizes = others()
             .map(|other| stored_size(other.instance.as_deref(), &other.client, &other.protocols));
         let size = sizes.sum::<usize>()
             + stored_size(join.who.instance.as_deref(), &join.client, &join.protocols);
-        if others().count() >= turn.config.max_members || size > MAX_STORED_BYTES {
-            return Err(refusal(ErrorCode::GroupMaxSizeReached));
+        if others().count() >= context.config.max_members || size > MAX_STORED_BYTES {
+            return Err(api_error(ErrorCode::GroupMaxSizeReached));
         }
-        if id.is_empty() && self.promised.len() >= MAX_PROMISES {
-            return Err(refusal(ErrorCode::CoordinatorLoadInProgress));
+        if id.is_empty() && self.pending_members.len() >= MAX_PENDING_MEMBERS {
+            return Err(api_error(ErrorCode::CoordinatorLoadInProgress));
         }
         Ok(())
     }
 
-    /// Starts gathering the members, unless that is under way.
-    pub(super) fn rebalance(&mut self, member: &str, why: &str, turn: &mut Turn) {
+    /// Starts a rebalance, unless the group is already waiting for members to join.
+    pub(super) fn rebalance(&mut self, member: &str, why: &str, context: &mut Context) {
         if let Phase::Joining { .. } = self.phase {
             return;
         }
-        self.history.rebalance(format!("member {member} {why}"), turn);
+        self.last_rebalance.record(format!("member {member} {why}"), context);
         for member in self.members.values_mut() {
             if let waiting @ Some(_) = member.waiting.take() {
-                member.keep_alive(turn);
-                turn.refuse(waiting, ErrorCode::RebalanceInProgress);
+                member.keep_alive(context);
+                context.reply_error(waiting, ErrorCode::RebalanceInProgress);
             }
         }
         (self.phase, self.sync_by) =
-            (Phase::Joining { not_before: None, deadline: self.patience(turn) }, None);
+            (Phase::Joining { not_before: None, deadline: self.rebalance_deadline(context) }, None);
     }
 
-    fn patience(&self, turn: &Turn) -> u64 {
+    fn rebalance_deadline(&self, context: &Context) -> u64 {
         let longest = self.members.values().map(|member| member.rebalance_timeout_ms).max();
-        turn.now.steady_ms + longest.unwrap_or(0).max(1)
+        context.now.steady_ms + longest.unwrap_or(0).max(1)
     }
 
-    /// Starts the next generation, if everybody has joined or time is up.
-    pub(super) fn finish_joining(&mut self, turn: &mut Turn) {
+    /// Starts the next generation, if every member has joined or the rebalance timeout has passed.
+    pub(super) fn finish_joining(&mut self, context: &mut Context) {
         let Phase::Joining { not_before, deadline } = &mut self.phase else { return };
-        let now_ms = turn.now.steady_ms;
+        let now_ms = context.now.steady_ms;
         not_before.take_if(|due| *due <= now_ms);
-        let are_all_here = self.promised.is_empty()
+        let are_all_here = self.pending_members.is_empty()
             && self.members.values().all(|member| member.waiting.is_some());
         if now_ms < *deadline && (not_before.is_some() || !are_all_here) {
             return;
         }
-        // A static member keeps its place until its session ends.
+        // A static member stays in the group until its session times out.
         self.members.retain(|_, member| member.waiting.is_some() || member.instance.is_some());
         let mut here =
             self.members.iter().filter(|(_, member)| member.waiting.is_some()).map(|one| one.0);
         let leader = here.clone().find(|id| **id == self.leader).or_else(|| here.next()).cloned();
         if leader.is_none() && !self.is_empty() {
-            self.phase = Phase::Joining { not_before: None, deadline: self.patience(turn) };
+            self.phase =
+                Phase::Joining { not_before: None, deadline: self.rebalance_deadline(context) };
             return;
         }
         self.generation = self.generation % i32::MAX + 1;
         (self.leader, self.protocol) = (leader.unwrap_or_default(), self.choose_protocol());
         if self.is_empty() {
-            (self.phase, self.history.must_store) = (Phase::Settled, true);
+            (self.phase, self.last_rebalance.must_store) = (Phase::Stable, true);
             return;
         }
-        (self.phase, self.sync_by) = (Phase::Assigning, Some(self.patience(turn)));
+        (self.phase, self.sync_by) = (Phase::Assigning, Some(self.rebalance_deadline(context)));
         let mut waiting = Vec::new();
         for (id, member) in &mut self.members {
-            member.owes_sync = member.waiting.is_some();
+            member.needs_sync = member.waiting.is_some();
             if let Some(token) = member.waiting.take() {
-                member.keep_alive(turn);
+                member.keep_alive(context);
                 waiting.push((token, id.clone()));
             }
         }
         waiting
             .into_iter()
-            .for_each(|(token, id)| turn.reply(token, Ok(Response::Joined(self.joined(&id)))));
+            .for_each(|(token, id)| context.reply(token, Ok(Response::Joined(self.joined(&id)))));
     }
 
-    /// Of those that all support, the one that most members like best.
+    /// Chooses, among the protocols that every member supports, the one that most members prefer.
     fn choose_protocol(&self) -> String {
         let members = || self.members.values();
         let offered =

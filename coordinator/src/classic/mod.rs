@@ -1,5 +1,6 @@
-//! The classic protocol: members join, one of them assigns, and all sync. What they exchange is
-//! opaque, so any protocol type works. The group is stored when it is stable or empty.
+//! The classic group protocol: members join, the leader assigns, and all members sync. Metadata and
+//! assignments are opaque, so any protocol type works. The group is stored when it is stable or
+//! empty.
 
 mod join;
 
@@ -9,37 +10,38 @@ use bytes::{Buf, Bytes};
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
-use crate::group::History;
+use crate::context::LastRebalance;
 use crate::{
-    Client, DescribedMember, Identity, MAX_STORED_BYTES, Response, Token, Turn, record, refusal,
+    Client, Context, DescribedMember, Identity, MAX_STORED_BYTES, Response, Token, api_error,
+    record,
 };
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Classic {
+pub(crate) struct ClassicGroup {
     pub protocol_type: String,
-    pub history: History,
+    pub last_rebalance: LastRebalance,
     generation: i32,
     protocol: String,
     leader: String,
     members: BTreeMap<String, Member>,
     #[serde(skip)]
     phase: Phase,
-    /// Ids that have been handed out and have yet to join, with when they lapse.
+    /// The member ids that have been issued but have not joined yet, each with its expiry time.
     #[serde(skip)]
-    promised: BTreeMap<String, Millis>,
-    /// By when each member must have synced in this generation.
+    pending_members: BTreeMap<String, Millis>,
+    /// The deadline for each member's SyncGroup in this generation.
     #[serde(skip)]
     sync_by: Option<Millis>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
-    /// Stable, or empty.
+    /// The group is stable, or empty.
     #[default]
-    Settled,
-    /// Waiting for members to join. A new group gives others until `not_before` to turn up.
+    Stable,
+    /// The group waits for members to join. A new group waits at least until `not_before`.
     Joining { not_before: Option<Millis>, deadline: Millis },
-    /// Waiting for the leader's assignment.
+    /// The group waits for the leader's assignment.
     Assigning,
 }
 
@@ -53,11 +55,11 @@ struct Member {
     assignment: Bytes,
     #[serde(skip)]
     expires_ms: Millis,
-    /// The request that waits for the phase to end. It keeps the session alive.
+    /// The member's request that waits for the phase to end, and keeps its session alive meanwhile.
     #[serde(skip)]
     waiting: Option<Token>,
     #[serde(skip)]
-    owes_sync: bool,
+    needs_sync: bool,
 }
 
 impl Member {
@@ -65,26 +67,26 @@ impl Member {
         self.protocols.iter().find(|one| one.0 == protocol).map(|one| &one.1)
     }
 
-    fn keep_alive(&mut self, turn: &Turn) {
-        self.expires_ms = turn.now.steady_ms + self.session_timeout_ms;
+    fn keep_alive(&mut self, context: &Context) {
+        self.expires_ms = context.now.steady_ms + self.session_timeout_ms;
     }
 }
 
-impl Classic {
+impl ClassicGroup {
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
 
     pub fn is_unused(&self) -> bool {
         self.generation == 0
-            && self.history.last_rebalance.is_empty()
+            && self.last_rebalance.cause.is_empty()
             && self.is_empty()
-            && self.promised.is_empty()
-            && self.phase == Phase::Settled
+            && self.pending_members.is_empty()
+            && self.phase == Phase::Stable
     }
 
-    pub fn resume(&mut self, turn: &Turn) {
-        self.members.values_mut().for_each(|member| member.keep_alive(turn));
+    pub fn resume(&mut self, context: &Context) {
+        self.members.values_mut().for_each(|member| member.keep_alive(context));
     }
 
     fn with_instance(&self, instance: Option<&str>) -> Option<&String> {
@@ -109,29 +111,29 @@ impl Classic {
         }
     }
 
-    /// A member of this generation, whose session is renewed.
-    fn current(&mut self, who: &Identity, turn: &Turn) -> Result<&mut Member, ApiError> {
+    /// Finds a member of the current generation, and renews its session.
+    fn current(&mut self, who: &Identity, context: &Context) -> Result<&mut Member, ApiError> {
         let is_current = who.generation == self.generation;
-        let member = self.member(who).map_err(refusal)?;
+        let member = self.member(who).map_err(api_error)?;
         let member =
-            is_current.then_some(member).ok_or_else(|| refusal(ErrorCode::IllegalGeneration))?;
-        member.keep_alive(turn);
+            is_current.then_some(member).ok_or_else(|| api_error(ErrorCode::IllegalGeneration))?;
+        member.keep_alive(context);
         Ok(member)
     }
 
-    pub fn heartbeat(&mut self, who: &Identity, turn: &Turn) -> Result<(), ApiError> {
-        self.current(who, turn)?;
+    pub fn heartbeat(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
+        self.current(who, context)?;
         if let Phase::Joining { .. } = self.phase {
-            Err(refusal(ErrorCode::RebalanceInProgress))
+            Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
             Ok(())
         }
     }
 
-    pub fn check_committer(&mut self, who: &Identity, turn: &Turn) -> Result<(), ApiError> {
-        self.current(who, turn)?;
+    pub fn check_committer(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
+        self.current(who, context)?;
         if self.phase == Phase::Assigning {
-            Err(refusal(ErrorCode::RebalanceInProgress))
+            Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
             Ok(())
         }
@@ -143,32 +145,32 @@ impl Classic {
         who: &Identity,
         (protocol_type, protocol): (Option<String>, Option<String>),
         assignments: Vec<(String, Bytes)>,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        self.heartbeat(who, turn)?;
+        self.heartbeat(who, context)?;
         if protocol_type.is_some_and(|it| it != self.protocol_type)
             || protocol.is_some_and(|it| it != self.protocol)
         {
-            return Err(refusal(ErrorCode::InconsistentGroupProtocol));
+            return Err(api_error(ErrorCode::InconsistentGroupProtocol));
         }
         if assignments.iter().map(|one| one.1.len()).sum::<usize>() > MAX_STORED_BYTES {
             return Err(ErrorCode::InvalidRequest.because("the assignment is too large to store"));
         }
-        let member = self.current(who, turn)?;
-        member.owes_sync = false;
-        turn.refuse(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
+        let member = self.current(who, context)?;
+        member.needs_sync = false;
+        context.reply_error(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
         if self.phase == Phase::Assigning && who.member == self.leader {
             let mut assignments: BTreeMap<_, _> = assignments.into_iter().collect();
             for (id, member) in &mut self.members {
                 member.assignment = assignments.remove(id).unwrap_or_default();
             }
-            (self.phase, self.history.must_store) = (Phase::Settled, true);
+            (self.phase, self.last_rebalance.must_store) = (Phase::Stable, true);
         }
-        for member in self.members.values_mut().filter(|_| self.phase == Phase::Settled) {
+        for member in self.members.values_mut().filter(|_| self.phase == Phase::Stable) {
             if let Some(token) = member.waiting.take() {
-                member.keep_alive(turn);
+                member.keep_alive(context);
                 let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
-                turn.reply(
+                context.reply(
                     token,
                     Ok(Response::Synced {
                         protocol_type,
@@ -181,28 +183,28 @@ impl Classic {
         Ok(None)
     }
 
-    /// An operator may name a static member by its instance id alone.
+    /// Removes a member. An operator may name a static member by its instance id alone.
     pub fn leave(
         &mut self,
         who: &Identity,
         reason: Option<String>,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Result<(), ErrorCode> {
-        if self.promised.remove(&who.member).is_none() {
+        if self.pending_members.remove(&who.member).is_none() {
             let id = match self.with_instance(who.instance.as_deref()) {
                 Some(id) if who.member.is_empty() => id.clone(),
                 _ => self.member(who).map(|_| who.member.clone())?,
             };
-            self.remove(&id, &explained("left", reason), turn);
+            self.remove(&id, &with_reason("left", reason), context);
         }
-        self.finish_joining(turn);
+        self.finish_joining(context);
         Ok(())
     }
 
-    fn remove(&mut self, id: &str, why: &str, turn: &mut Turn) {
+    fn remove(&mut self, id: &str, why: &str, context: &mut Context) {
         if let Some(member) = self.members.remove(id) {
-            turn.refuse(member.waiting, ErrorCode::UnknownMemberId);
-            self.rebalance(id, why, turn);
+            context.reply_error(member.waiting, ErrorCode::UnknownMemberId);
+            self.rebalance(id, why, context);
         }
     }
 
@@ -215,35 +217,35 @@ impl Classic {
             _ => self.sync_by,
         };
         idle.map(|member| member.expires_ms)
-            .chain(self.promised.values().copied())
+            .chain(self.pending_members.values().copied())
             .chain(phase)
             .min()
     }
 
-    pub fn tick(&mut self, turn: &mut Turn) {
-        let now_ms = turn.now.steady_ms;
-        self.promised.retain(|_, lapses_ms| *lapses_ms > now_ms);
+    pub fn tick(&mut self, context: &mut Context) {
+        let now_ms = context.now.steady_ms;
+        self.pending_members.retain(|_, expires_ms| *expires_ms > now_ms);
         let is_sync_over = self.sync_by.take_if(|due| *due <= now_ms).is_some();
         let gone = self.members.iter().filter_map(|(id, member)| match member.waiting {
             None if member.expires_ms <= now_ms => {
                 Some((id.clone(), "sent no heartbeat within its session timeout"))
             }
-            None if is_sync_over && member.owes_sync => {
+            None if is_sync_over && member.needs_sync => {
                 Some((id.clone(), "joined and never synced"))
             }
             _ => None,
         });
         for (id, why) in gone.collect::<Vec<_>>() {
-            self.remove(&id, why, turn);
+            self.remove(&id, why, context);
         }
-        self.finish_joining(turn);
+        self.finish_joining(context);
     }
 
     pub fn subscribed(&self) -> Option<BTreeSet<String>> {
         let mut topics = BTreeSet::new();
         for member in self.members.values() {
             let first = member.protocols.first().filter(|_| self.protocol_type == "consumer")?;
-            // A version, then the topics.
+            // A consumer's subscription starts with a version, followed by the topics.
             let mut subscription = member.metadata(&self.protocol).unwrap_or(&first.1).get(2..)?;
             for _ in 0..subscription.try_get_i32().ok()? {
                 topics.insert(record::name(&mut subscription)?);
@@ -254,16 +256,16 @@ impl Classic {
 
     pub fn state_name(&self) -> &'static str {
         match self.phase {
-            Phase::Settled if self.is_empty() => "Empty",
-            Phase::Settled => "Stable",
+            Phase::Stable if self.is_empty() => "Empty",
+            Phase::Stable => "Stable",
             Phase::Joining { .. } => "PreparingRebalance",
             Phase::Assigning => "CompletingRebalance",
         }
     }
 
-    /// The protocol and the assignments are shown only while they hold.
+    /// Describes the group. The protocol and the assignments are included only while it is stable.
     pub fn describe(&self) -> (i32, String, Vec<DescribedMember>) {
-        let is_stable = self.phase == Phase::Settled;
+        let is_stable = self.phase == Phase::Stable;
         let shown =
             |bytes: Option<&Bytes>| bytes.filter(|_| is_stable).cloned().unwrap_or_default();
         let members = self.members.iter().map(|(id, member)| DescribedMember {
@@ -282,8 +284,8 @@ impl Classic {
     }
 }
 
-/// What a member did, with the reason that it gave.
-fn explained(what: &str, reason: Option<String>) -> String {
+/// Formats what a member did, with the reason that the member gave.
+fn with_reason(what: &str, reason: Option<String>) -> String {
     match reason.filter(|reason| !reason.is_empty()) {
         Some(reason) => format!("{what} ({reason:.255})"),
         None => what.into(),

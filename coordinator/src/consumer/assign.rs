@@ -1,7 +1,7 @@
-//! The two assignors. Both leave a partition where it is unless balance needs it elsewhere.
+//! The two assignors. Both are sticky: a partition moves only if balance requires it.
 //!
-//! `uniform` evens out each member's total. `range` evens out each topic, and keeps partitions of
-//! one number together across topics that have the same size and the same readers.
+//! `uniform` balances each member's total. `range` balances each topic, and gives one member the
+//! same partition index across topics that have the same size and the same subscribers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,35 +9,32 @@ use penstock_core::{PartitionId, TopicId};
 
 use crate::Partitions;
 
-/// The first is the default.
+/// The assignors' names, the default first.
 pub(crate) const ASSIGNORS: [&str; 2] = ["uniform", "range"];
 
-/// One member.
-pub(crate) struct Claim<'a> {
+/// One member's subscribed topics and current target assignment.
+pub(crate) struct MemberSpec<'a> {
     pub topics: &'a BTreeSet<TopicId>,
     pub held: &'a Partitions,
 }
 
-/// Each member's partitions, in the order of `claims`.
+/// Returns each member's partitions, in the order of `specs`.
 pub(crate) fn assign(
     assignor: &str,
-    claims: &[Claim],
+    specs: &[MemberSpec],
     sizes: &BTreeMap<TopicId, i32>,
 ) -> Vec<Partitions> {
-    let holders = claims.iter().enumerate().flat_map(|(member, claim)| {
-        claim
-            .held
+    let owners_before = specs.iter().enumerate().flat_map(|(member, spec)| {
+        spec.held
             .iter()
-            .filter(|held| claim.topics.contains(&held.topic))
+            .filter(|held| spec.topics.contains(&held.topic))
             .map(move |held| (*held, member))
     });
-    let holders: BTreeMap<_, _> = holders.collect();
+    let owners_before: BTreeMap<_, _> = owners_before.collect();
     let readers = |topic: &TopicId| {
-        (0..claims.len())
-            .filter(|member| claims[*member].topics.contains(topic))
-            .collect::<Vec<_>>()
+        (0..specs.len()).filter(|member| specs[*member].topics.contains(topic)).collect::<Vec<_>>()
     };
-    let mut targets = vec![Partitions::new(); claims.len()];
+    let mut targets = vec![Partitions::new(); specs.len()];
     if assignor == "range" {
         let mut alike = BTreeMap::<_, Vec<TopicId>>::new();
         sizes.iter().for_each(|(topic, size)| {
@@ -45,9 +42,9 @@ pub(crate) fn assign(
         });
         for ((size, readers), topics) in alike {
             let row = |index| topics.iter().map(move |&topic| PartitionId { topic, index });
-            let items =
-                (0..size).map(|index| (0, row(index).find_map(|id| holders.get(&id).copied())));
-            for (index, member) in (0..).zip(share(items.collect(), &[readers], claims.len())) {
+            let items = (0..size)
+                .map(|index| (0, row(index).find_map(|id| owners_before.get(&id).copied())));
+            for (index, member) in (0..).zip(share(items.collect(), &[readers], specs.len())) {
                 targets[member].extend(row(index));
             }
         }
@@ -59,23 +56,23 @@ pub(crate) fn assign(
             let pool = *pools.entry(readers(&topic)).or_insert(next);
             for id in (0..size).map(|index| PartitionId { topic, index }) {
                 ids.push(id);
-                items.push((pool, holders.get(&id).copied()));
+                items.push((pool, owners_before.get(&id).copied()));
             }
         }
         let mut pools: Vec<_> = pools.into_iter().collect();
         pools.sort_by_key(|pool| pool.1);
         let pools: Vec<_> = pools.into_iter().map(|pool| pool.0).collect();
-        for (id, member) in ids.into_iter().zip(share(items, &pools, claims.len())) {
+        for (id, member) in ids.into_iter().zip(share(items, &pools, specs.len())) {
             targets[member].insert(id);
         }
     }
     targets
 }
 
-/// Gives each item to a member of its pool, so that none could pass one to a member with two fewer.
-/// An item is its pool's number and its present holder. No pool is empty.
+/// Gives each item to a member of its pool, so that no member could pass an item to one that has
+/// two fewer. An item is its pool's index and its current owner. No pool may be empty.
 fn share(items: Vec<(usize, Option<usize>)>, pools: &[Vec<usize>], members: usize) -> Vec<usize> {
-    // By member and pool, with those that it did not hold before last, since they cost nothing to move.
+    // The items by member and pool. Newly given items come last, since moving them costs nothing.
     let mut held = vec![BTreeMap::<usize, Vec<usize>>::new(); members];
     let mut loads = vec![0; members];
     let lightest = |pool: usize, loads: &[usize]| {
@@ -84,8 +81,8 @@ fn share(items: Vec<(usize, Option<usize>)>, pools: &[Vec<usize>], members: usiz
     let mut order: Vec<_> = (0..items.len()).collect();
     order.sort_by_key(|item| (items[*item].1.is_none(), pools[items[*item].0].len()));
     for item in order {
-        let (pool, holder) = items[item];
-        let member = holder.unwrap_or_else(|| lightest(pool, &loads));
+        let (pool, owner) = items[item];
+        let member = owner.unwrap_or_else(|| lightest(pool, &loads));
         held[member].entry(pool).or_default().push(item);
         loads[member] += 1;
     }

@@ -1,5 +1,6 @@
-//! The consumer protocol (KIP-848). The coordinator sets each member a target, and moves it there
-//! through heartbeats. A partition is given to a member only once its last owner has let it go.
+//! The consumer group protocol (KIP-848). The coordinator computes each member's target assignment,
+//! and reconciles the member with it through heartbeats. A partition is assigned to a member only
+//! after its previous owner has revoked it.
 
 pub(crate) mod assign;
 mod subscription;
@@ -11,39 +12,40 @@ use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::group::History;
+use crate::context::LastRebalance;
 use crate::pattern::compile;
 use crate::{
-    Client, ConsumerGroupHeartbeat, DescribedMember, Identity, Partitions, Record, Response, Turn,
-    User, refusal,
+    Client, ConsumerGroupHeartbeat, Context, DescribedMember, Identity, Partitions, Record,
+    Response, User, api_error,
 };
-use assign::{ASSIGNORS, Claim};
+use assign::{ASSIGNORS, MemberSpec};
 use subscription::Subscription;
 
 const LEAVING: i32 = -1;
-/// A static member that means to come back, and keeps its partitions for a session.
-const AWAY: i32 = -2;
-/// A member that waits for others to let go of its partitions is told to ask this often.
+/// The epoch of a static member that has left but will return. The member keeps its partitions
+/// until its session times out.
+const STATIC_LEAVING: i32 = -2;
+/// The heartbeat interval for a member that waits for other members to revoke its partitions.
 const EAGER_INTERVAL_MS: Millis = 250;
 const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Consumers {
-    pub history: History,
+pub(crate) struct ConsumerGroup {
+    pub last_rebalance: LastRebalance,
     epoch: i32,
     assignor: String,
-    /// The partition counts that the targets were worked out for.
+    /// The partition counts that the target assignment was computed for.
     topics: BTreeMap<TopicId, i32>,
-    /// Each has a record of its own.
+    /// The members, each of which is stored in its own record.
     #[serde(skip)]
     members: BTreeMap<String, Member>,
-    /// The [`Catalogue`](crate::catalogue::Catalogue)'s edition that `topics` was last held against.
+    /// The topics version that `topics` was last checked against.
     #[serde(skip)]
-    edition: Option<u64>,
-    /// Each member's topics when they were last matched, in the members' order.
+    version: Option<u64>,
+    /// Each member's topics when subscriptions were last resolved, in the order of `members`.
     #[serde(skip)]
     resolved: Vec<Arc<BTreeSet<TopicId>>>,
-    /// The user of a member with a pattern has changed since they were last matched.
+    /// Whether a member with a regex has changed its user since subscriptions were last resolved.
     #[serde(skip)]
     has_new_user: bool,
 }
@@ -59,7 +61,7 @@ pub(crate) struct Member {
     epoch: i32,
     previous_epoch: i32,
     assigned: Partitions,
-    /// Taken from it, and not yet known to be given up.
+    /// The partitions that the member was told to revoke, and has not yet confirmed revoking.
     revoking: Partitions,
     target: Partitions,
     #[serde(skip)]
@@ -70,7 +72,7 @@ pub(crate) struct Member {
     revoke_by: Option<Millis>,
 }
 
-impl Consumers {
+impl ConsumerGroup {
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
@@ -86,31 +88,31 @@ impl Consumers {
         };
     }
 
-    pub fn resume(&mut self, turn: &Turn) {
+    pub fn resume(&mut self, context: &Context) {
         for member in self.members.values_mut() {
-            member.expires_ms = turn.now.steady_ms + turn.config.consumer_session_timeout_ms;
+            member.expires_ms = context.now.steady_ms + context.config.consumer_session_timeout_ms;
             member.revoke_by = (!member.revoking.is_empty())
-                .then_some(turn.now.steady_ms + member.rebalance_timeout_ms);
+                .then_some(context.now.steady_ms + member.rebalance_timeout_ms);
         }
     }
 
-    /// What can be told of a heartbeat without knowing the group.
-    pub fn check(beat: &ConsumerGroupHeartbeat, turn: &Turn) -> Result<(), ApiError> {
+    /// Validates the parts of a heartbeat that do not depend on the group.
+    pub fn check(heartbeat: &ConsumerGroupHeartbeat, context: &Context) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
-        let subscribes = beat.topics.is_some() || beat.regex.is_some();
-        match beat.who.generation {
-            _ if !turn.config.offers_consumer_protocol => {
+        let subscribes = heartbeat.topics.is_some() || heartbeat.regex.is_some();
+        match heartbeat.who.generation {
+            _ if !context.config.offers_consumer_protocol => {
                 let cause = "group.coordinator.rebalance.protocols does not list consumer";
                 return Err(ErrorCode::UnsupportedVersion.because(cause));
             }
-            ..AWAY => return invalid("there is no such member epoch"),
-            AWAY if beat.who.instance.is_none() => {
-                return invalid("only a static member can be away");
+            ..STATIC_LEAVING => return invalid("there is no such member epoch"),
+            STATIC_LEAVING if heartbeat.who.instance.is_none() => {
+                return invalid("only a static member can leave with epoch -2");
             }
-            0 if !subscribes || beat.rebalance_timeout_ms.is_none() => {
+            0 if !subscribes || heartbeat.rebalance_timeout_ms.is_none() => {
                 return invalid("a member joins with a subscription and a rebalance timeout");
             }
-            _ if beat.topics.iter().flatten().map(String::len).sum::<usize>()
+            _ if heartbeat.topics.iter().flatten().map(String::len).sum::<usize>()
                 > MAX_SUBSCRIPTION_BYTES =>
             {
                 return invalid("the subscription's names take more than 1 MiB");
@@ -118,40 +120,44 @@ impl Consumers {
             _ => {}
         }
         if let Some(name) =
-            beat.assignor.as_ref().filter(|name| !ASSIGNORS.contains(&name.as_str()))
+            heartbeat.assignor.as_ref().filter(|name| !ASSIGNORS.contains(&name.as_str()))
         {
             let cause = format!("there is no assignor {name}, only {}", ASSIGNORS.join(" and "));
             return Err(ErrorCode::UnsupportedAssignor.because(cause));
         }
-        beat.regex.as_deref().map_or(Ok(()), |regex| compile(regex).map(drop))
+        heartbeat.regex.as_deref().map_or(Ok(()), |regex| compile(regex).map(drop))
     }
 
     pub fn check_epoch(&self, who: &Identity) -> Result<(), ApiError> {
         match self.members.get(&who.member) {
             Some(member) if member.epoch == who.generation => Ok(()),
-            Some(_) => Err(refusal(ErrorCode::StaleMemberEpoch)),
-            None => Err(refusal(ErrorCode::UnknownMemberId)),
+            Some(_) => Err(api_error(ErrorCode::StaleMemberEpoch)),
+            None => Err(api_error(ErrorCode::UnknownMemberId)),
         }
     }
 
     pub fn heartbeat(
         &mut self,
-        beat: ConsumerGroupHeartbeat,
-        turn: &mut Turn,
+        heartbeat: ConsumerGroupHeartbeat,
+        context: &mut Context,
     ) -> Result<Response, ApiError> {
-        Self::check(&beat, turn)?;
+        Self::check(&heartbeat, context)?;
         let (epoch, interval_ms) =
-            (beat.who.generation, turn.config.consumer_heartbeat_interval_ms);
-        let (id, is_new) =
-            if epoch == 0 { self.admit(&beat, turn)? } else { (self.recognize(&beat)?, false) };
+            (heartbeat.who.generation, context.config.consumer_heartbeat_interval_ms);
+        let (id, is_new) = if epoch == 0 {
+            self.add_member(&heartbeat, context)?
+        } else {
+            (self.find_member(&heartbeat)?, false)
+        };
         let member = self.members.get_mut(&id).expect("it has been admitted or recognized");
-        member.expires_ms = turn.now.steady_ms + turn.config.consumer_session_timeout_ms;
+        member.expires_ms = context.now.steady_ms + context.config.consumer_session_timeout_ms;
         if epoch < 0 {
-            if epoch == AWAY {
-                (member.epoch, member.revoking, member.revoke_by) = (AWAY, Partitions::new(), None);
-                self.store_member(&id, turn);
+            if epoch == STATIC_LEAVING {
+                (member.epoch, member.revoking, member.revoke_by) =
+                    (STATIC_LEAVING, Partitions::new(), None);
+                self.store_member(&id, context);
             } else {
-                self.remove([(id.clone(), "left")], turn);
+                self.remove([(id.clone(), "left")], context);
             }
             return Ok(Response::ConsumerGroupHeartbeat {
                 member: id,
@@ -160,37 +166,38 @@ impl Consumers {
                 assignment: None,
             });
         }
-        self.has_new_user |= member.subscription.regex.is_some() && member.user != beat.user;
-        member.user = beat.user;
+        self.has_new_user |= member.subscription.regex.is_some() && member.user != heartbeat.user;
+        member.user = heartbeat.user;
         let before = member.clone();
         if epoch == 0 {
-            // It inherits partitions from its predecessor, but no wishes.
+            // A joining member inherits its predecessor's partitions, but not its subscription.
             (member.subscription, member.assignor, member.rack) = Default::default();
         }
-        member.subscription.update(beat.topics, beat.regex);
-        member.assignor = beat.assignor.or(member.assignor.take());
-        member.rack = beat.rack.or(member.rack.take());
+        member.subscription.update(heartbeat.topics, heartbeat.regex);
+        member.assignor = heartbeat.assignor.or(member.assignor.take());
+        member.rack = heartbeat.rack.or(member.rack.take());
         member.rebalance_timeout_ms =
-            beat.rebalance_timeout_ms.unwrap_or(member.rebalance_timeout_ms);
-        member.client = beat.client;
+            heartbeat.rebalance_timeout_ms.unwrap_or(member.rebalance_timeout_ms);
+        member.client = heartbeat.client;
         let has_changed =
             (&member.subscription, &member.assignor) != (&before.subscription, &before.assignor);
         let why =
             if is_new { Some("joined") } else { has_changed.then_some("changed its subscription") };
-        self.retarget(why.map(|why| format!("member {id} {why}")), turn);
-        // One that joins holds nothing, whatever it held before.
-        let owned = if epoch == 0 { Some(Partitions::new()) } else { beat.owned };
-        self.reconcile(&id, owned.as_ref(), turn);
+        self.update_target(why.map(|why| format!("member {id} {why}")), context);
+        // A joining member owns no partitions, whatever it owned before.
+        let owned = if epoch == 0 { Some(Partitions::new()) } else { heartbeat.owned };
+        self.reconcile(&id, owned.as_ref(), context);
 
         let member = &self.members[&id];
         if *member != before || epoch == 0 {
-            self.store_member(&id, turn);
+            self.store_member(&id, context);
         }
-        let is_news =
+        let has_new_assignment =
             epoch != member.epoch || member.assigned != *owned.as_ref().unwrap_or(&before.assigned);
-        let assignment =
-            (is_news || !member.revoking.is_empty() || beat.rebalance_timeout_ms.is_some())
-                .then(|| member.assigned.clone());
+        let assignment = (has_new_assignment
+            || !member.revoking.is_empty()
+            || heartbeat.rebalance_timeout_ms.is_some())
+        .then(|| member.assigned.clone());
         let is_waiting = member.assigned != member.target;
         let interval_ms = if is_waiting { interval_ms.min(EAGER_INTERVAL_MS) } else { interval_ms };
         Ok(Response::ConsumerGroupHeartbeat {
@@ -201,39 +208,41 @@ impl Consumers {
         })
     }
 
-    /// The id of a member that joins, and whether it is new to the group.
-    fn admit(
+    /// Adds a joining member. Returns the member's id, and whether the member is new to the group.
+    fn add_member(
         &mut self,
-        beat: &ConsumerGroupHeartbeat,
-        turn: &mut Turn,
+        heartbeat: &ConsumerGroupHeartbeat,
+        context: &mut Context,
     ) -> Result<(String, bool), ApiError> {
-        let who = &beat.who;
+        let who = &heartbeat.who;
         let id = if who.member.is_empty() {
-            turn.new_member_id(&beat.client.id)
+            context.new_member_id(&heartbeat.client.id)
         } else {
             who.member.clone()
         };
-        let holder = self
+        let owner = self
             .members
             .iter()
             .find(|(_, member)| who.instance.is_some() && member.instance == who.instance);
-        let mut member = match holder.map(|(id, member)| (id.clone(), member.epoch)) {
+        let mut member = match owner.map(|(id, member)| (id.clone(), member.epoch)) {
             Some((other, epoch))
-                if other != id && (epoch != AWAY || self.members.contains_key(&id)) =>
+                if other != id && (epoch != STATIC_LEAVING || self.members.contains_key(&id)) =>
             {
                 return Err(ErrorCode::UnreleasedInstanceId
                     .because(format!("member {other} has that instance id")));
             }
             Some((other, _)) if other != id => {
-                turn.effects.records.push(Record::member(turn.group, &other, None));
+                context.effects.records.push(Record::member::<Member>(context.group, &other, None));
                 self.members.remove(&other)
             }
             _ => self.members.remove(&id),
         };
         let is_new = member.is_none();
-        if is_new && self.members.len() >= turn.config.max_consumers {
-            return Err(ErrorCode::GroupMaxSizeReached
-                .because(format!("the group has its {} members", self.members.len())));
+        if is_new && self.members.len() >= context.config.max_consumers {
+            return Err(ErrorCode::GroupMaxSizeReached.because(format!(
+                "the group has reached its limit of {} members",
+                self.members.len()
+            )));
         }
         let member = Member {
             instance: who.instance.clone(),
@@ -244,21 +253,21 @@ impl Consumers {
         Ok((id, is_new))
     }
 
-    fn recognize(&self, beat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
-        let who = &beat.who;
+    fn find_member(&self, heartbeat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
+        let who = &heartbeat.who;
         let Some(member) = self.members.get(&who.member) else {
             let is_replaced = who.instance.is_some()
                 && self.members.values().any(|member| member.instance == who.instance);
-            return Err(refusal(if is_replaced {
+            return Err(api_error(if is_replaced {
                 ErrorCode::FencedInstanceId
             } else {
                 ErrorCode::UnknownMemberId
             }));
         };
-        // The answer that moved it on may have been lost.
+        // The response that gave the member its current epoch may have been lost.
         let missed_one = who.generation == member.previous_epoch
-            && member.epoch != AWAY
-            && beat.owned.as_ref().is_some_and(|owned| owned.is_subset(&member.assigned));
+            && member.epoch != STATIC_LEAVING
+            && heartbeat.owned.as_ref().is_some_and(|owned| owned.is_subset(&member.assigned));
         if who.generation <= LEAVING || who.generation == member.epoch || missed_one {
             return Ok(who.member.clone());
         }
@@ -266,16 +275,16 @@ impl Consumers {
             .because(format!("the member's epoch is {}, not {}", member.epoch, who.generation)))
     }
 
-    /// An operator names each member by its id, or by its instance id alone.
-    pub fn expel<'a>(
+    /// Removes members for an operator, who names each by its id or by its instance id alone.
+    pub fn remove_members<'a>(
         &mut self,
         all: impl Iterator<Item = &'a Identity>,
-        turn: &mut Turn,
+        context: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let statics =
             self.members.iter().filter_map(|(id, one)| Some((one.instance.as_ref()?, id)));
         let (statics, mut gone) = (statics.collect::<BTreeMap<_, _>>(), BTreeMap::new());
-        let judge = |who: &Identity| {
+        let outcome = |who: &Identity| {
             let id = match &who.instance {
                 Some(instance) => statics.get(instance).copied(),
                 None => self.members.get_key_value(&who.member).map(|found| found.0),
@@ -291,88 +300,98 @@ impl Consumers {
                 }
             }
         };
-        let codes = all.map(judge).collect();
-        self.remove(gone, turn);
+        let codes = all.map(outcome).collect();
+        self.remove(gone, context);
         codes
     }
 
-    fn store_member(&self, id: &str, turn: &mut Turn) {
-        turn.effects.records.push(Record::member(turn.group, id, self.members.get(id)));
+    fn store_member(&self, id: &str, context: &mut Context) {
+        context.effects.records.push(Record::member(context.group, id, self.members.get(id)));
     }
 
-    /// However many go, the rest get new targets once. The first is named as the cause.
-    fn remove(&mut self, gone: impl IntoIterator<Item = (String, &'static str)>, turn: &mut Turn) {
+    /// Removes members, and computes one new target assignment. The first member is named as the
+    /// cause.
+    fn remove(
+        &mut self,
+        gone: impl IntoIterator<Item = (String, &'static str)>,
+        context: &mut Context,
+    ) {
         let mut cause = None;
         for (id, why) in gone {
             self.members.remove(&id);
-            self.store_member(&id, turn);
+            self.store_member(&id, context);
             cause.get_or_insert_with(|| format!("member {id} {why}"));
         }
         if cause.is_some() {
-            self.retarget(cause, turn);
+            self.update_target(cause, context);
         }
     }
 
-    /// Works out new targets, if there is a cause or the subscribed topics have changed.
-    fn retarget(&mut self, cause: Option<String>, turn: &mut Turn) {
-        if cause.is_none() && self.edition == Some(turn.edition) && !self.has_new_user {
+    /// Computes a new target assignment, if there is a `cause` or the subscribed topics have
+    /// changed.
+    fn update_target(&mut self, cause: Option<String>, context: &mut Context) {
+        if cause.is_none() && self.version == Some(context.version) && !self.has_new_user {
             return;
         }
-        // After a load, waiting for every user spares a sound group a rebalance.
-        let is_sound = self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
-        let is_loaded = cause.is_none() && self.edition.is_none();
-        if is_loaded && is_sound && self.members.values().any(|member| member.lacks_user(turn)) {
+        // After a load, wait until every user is known, to spare a consistent group a rebalance.
+        let is_consistent =
+            self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
+        let is_loaded = cause.is_none() && self.version.is_none();
+        if is_loaded
+            && is_consistent
+            && self.members.values().any(|member| member.lacks_user(context))
+        {
             return;
         }
-        let last_edition = self.edition.replace(turn.edition);
-        let resolved = subscription::resolve(self.members.values(), turn);
+        let last_version = self.version.replace(context.version);
+        let resolved = subscription::resolve(self.members.values(), context);
         let has_same_topics = resolved == self.resolved;
         (self.resolved, self.has_new_user) = (resolved.clone(), false);
-        let count = |id: &TopicId| (*id, turn.image.topics[id].partitions.len() as i32);
+        let count = |id: &TopicId| (*id, context.image.topics[id].partitions.len() as i32);
         let topics: BTreeMap<_, _> =
             resolved.iter().flat_map(|topics| topics.iter().map(count)).collect();
         let cause = cause.or_else(|| {
             (topics != self.topics).then(|| "its topics or their partitions changed".into())
         });
-        // After a load the targets are checked, since the log may hold only part of a rebalance.
-        if cause.is_none() && last_edition.is_some() && has_same_topics {
+        // After a load, always check the targets, since the log may hold only part of a rebalance.
+        if cause.is_none() && last_version.is_some() && has_same_topics {
             return;
         }
         let votes = |name: &&str| {
             self.members.values().filter(|member| member.assignor.as_deref() == Some(name)).count()
         };
         let assignor = ASSIGNORS.into_iter().rev().max_by_key(votes).expect("there is an assignor");
-        let claims = self
+        let specs = self
             .members
             .values()
             .zip(&resolved)
-            .map(|(member, topics)| Claim { topics, held: &member.target });
-        let targets = assign::assign(assignor, &claims.collect::<Vec<_>>(), &topics);
-        let is_torn = || {
+            .map(|(member, topics)| MemberSpec { topics, held: &member.target });
+        let targets = assign::assign(assignor, &specs.collect::<Vec<_>>(), &topics);
+        let is_incomplete = || {
             let mut members = self.members.values().zip(&targets);
             self.epoch == 0
                 || members
                     .any(|(member, target)| member.target != *target || member.epoch > self.epoch)
         };
-        let why = match last_edition {
+        let why = match last_version {
             Some(_) => "the topics that its members may describe changed",
             None => "its coordinator changed during a rebalance",
         };
-        let cause = cause.or_else(|| is_torn().then(|| why.into()));
+        let cause = cause.or_else(|| is_incomplete().then(|| why.into()));
         let Some(cause) = cause else { return };
-        self.history.rebalance(cause, turn);
+        self.last_rebalance.record(cause, context);
         (self.assignor, self.topics) = (assignor.into(), topics);
-        (self.epoch, self.history.must_store) = (self.epoch % i32::MAX + 1, true);
+        (self.epoch, self.last_rebalance.must_store) = (self.epoch % i32::MAX + 1, true);
         for ((id, member), target) in self.members.iter_mut().zip(targets) {
             if member.target != target {
                 member.target = target;
-                turn.effects.records.push(Record::member(turn.group, id, Some(member)));
+                context.effects.records.push(Record::member(context.group, id, Some(member)));
             }
         }
     }
 
-    /// Takes a member one step towards its target.
-    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, turn: &Turn) {
+    /// Moves a member one step towards its target assignment.
+    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, context: &Context) {
         let (id, mut member) = self.members.remove_entry(id).expect("it is a member");
         if owned.is_some_and(|owned| owned.is_disjoint(&member.revoking)) {
             (member.revoking, member.revoke_by) = (Partitions::new(), None);
@@ -380,10 +399,10 @@ impl Consumers {
         let surplus = &member.assigned - &member.target;
         if member.revoking.is_empty() && !surplus.is_empty() {
             member.assigned = &member.assigned - &surplus;
-            // If it says that it never took them, it will see no change to acknowledge.
+            // A member that reports never owning these partitions has no revocation to acknowledge.
             if owned.is_none_or(|owned| !owned.is_disjoint(&surplus)) {
                 (member.revoking, member.revoke_by) =
-                    (surplus, Some(turn.now.steady_ms + member.rebalance_timeout_ms));
+                    (surplus, Some(context.now.steady_ms + member.rebalance_timeout_ms));
             }
         }
         if member.revoking.is_empty() {
@@ -409,8 +428,8 @@ impl Consumers {
             .min()
     }
 
-    pub fn tick(&mut self, turn: &mut Turn) {
-        let now_ms = turn.now.steady_ms;
+    pub fn tick(&mut self, context: &mut Context) {
+        let now_ms = context.now.steady_ms;
         let gone = self.members.iter().filter_map(|(id, member)| match member.revoke_by {
             _ if member.expires_ms <= now_ms => {
                 Some((id.clone(), "sent no heartbeat within the session timeout"))
@@ -420,7 +439,7 @@ impl Consumers {
             }
             _ => None,
         });
-        self.remove(gone.collect::<Vec<_>>(), turn);
+        self.remove(gone.collect::<Vec<_>>(), context);
     }
 
     pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {

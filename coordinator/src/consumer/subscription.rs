@@ -1,4 +1,4 @@
-//! The topics that a member wants, by name and by regular expression.
+//! The topics that a member subscribes to, by name and by regular expression.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Member;
 use crate::pattern::compile;
-use crate::{Turn, User};
+use crate::{Context, User};
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Subscription {
@@ -19,7 +19,7 @@ pub(super) struct Subscription {
 }
 
 impl Subscription {
-    /// An empty expression removes the one before.
+    /// Applies a heartbeat's changes. An empty regex removes the previous one.
     pub fn update(&mut self, topics: Option<BTreeSet<String>>, regex: Option<String>) {
         if let Some(topics) = topics {
             self.topics = topics;
@@ -40,22 +40,23 @@ impl Subscription {
 }
 
 impl Member {
-    /// Whether the member's pattern cannot be matched yet. No record holds a member's user, so a
-    /// new coordinator learns it from the next heartbeat.
-    pub(super) fn lacks_user(&self, turn: &Turn) -> bool {
-        turn.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
+    /// Whether the member's regex cannot be resolved yet. A member's user is not stored, so a new
+    /// coordinator learns the user from the next heartbeat.
+    pub(super) fn lacks_user(&self, context: &Context) -> bool {
+        context.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
     }
 }
 
-/// The existing topics of each member. Most members share a subscription, which is matched once.
+/// Resolves each member's subscription to existing topics. Equal subscriptions are resolved once.
 ///
-/// Under ACLs a pattern gives only the topics that its user may describe or, while the user is not
-/// known, those that the member has. Topics that a member names were checked when it named them.
+/// With ACLs, a regex matches only the topics that the member's user may describe. While the user
+/// is unknown, it matches only the topics in the member's target. Topics listed by name were
+/// authorized when the member subscribed.
 pub(super) fn resolve<'a>(
     members: impl Iterator<Item = &'a Member>,
-    turn: &Turn,
+    context: &Context,
 ) -> Vec<Arc<BTreeSet<TopicId>>> {
-    let (image, mut matched, mut allowed) = (turn.image, BTreeMap::new(), BTreeMap::new());
+    let (image, mut matched, mut allowed) = (context.image, BTreeMap::new(), BTreeMap::new());
     let topics_of = |member: &'a Member| {
         let wanted = &member.subscription;
         let all = matched.entry(wanted).or_insert_with(|| Arc::new(wanted.resolve(image)));
@@ -66,7 +67,7 @@ pub(super) fn resolve<'a>(
             };
             Arc::new(all.iter().copied().filter(stays).collect())
         };
-        match (turn.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
+        match (context.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
             (None, _) => all.clone(),
             (Some(_), None) => {
                 let held: BTreeSet<_> = member.target.iter().map(|it| it.topic).collect();

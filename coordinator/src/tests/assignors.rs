@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use penstock_core::PartitionId;
 
 use super::*;
-use crate::consumer::assign::{ASSIGNORS, Claim, assign};
+use crate::consumer::assign::{ASSIGNORS, MemberSpec, assign};
 
 type Sizes = BTreeMap<TopicId, i32>;
 
@@ -14,11 +14,11 @@ fn run(
     sizes: &Sizes,
 ) -> Vec<Partitions> {
     let none = Partitions::new();
-    let claims = topics
+    let specs = topics
         .iter()
         .enumerate()
-        .map(|(at, topics)| Claim { topics, held: held.get(at).unwrap_or(&none) });
-    let targets = assign(assignor, &claims.collect::<Vec<_>>(), sizes);
+        .map(|(at, topics)| MemberSpec { topics, held: held.get(at).unwrap_or(&none) });
+    let targets = assign(assignor, &specs.collect::<Vec<_>>(), sizes);
     let mut given: Vec<_> = targets.iter().flatten().copied().collect();
     given.sort();
     let all = sizes

@@ -1,5 +1,5 @@
-//! A consumer on the classic protocol. An eager one gives up everything before it joins. A
-//! cooperative one keeps what it has, and its leader withholds what has yet to be given up.
+//! A consumer on the classic protocol. An eager consumer revokes all partitions before it joins. A
+//! cooperative consumer keeps them, and the leader withholds partitions that are not yet revoked.
 
 use std::collections::BTreeSet;
 
@@ -18,9 +18,10 @@ pub(super) struct ClassicClient<const COOPERATES: bool> {
     next: Next,
     readable: Partitions,
     owned: Partitions,
-    /// What it owned when it last joined.
+    /// The partitions that the member owned when it last joined.
     claimed: Partitions,
-    /// A static member that returns to a stable group is not reassigned, so it joins once more.
+    /// Whether a static member must join once more, since returning to a stable group reassigns
+    /// nothing.
     is_fresh: bool,
 }
 
@@ -82,7 +83,8 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
                 self.readable = readable;
                 self.owned.retain(|_| COOPERATES);
                 self.claimed.clone_from(&self.owned);
-                // As Java's sticky assignors do, it says which generation its partitions are from.
+                // Like Java's sticky assignors, send the generation that the owned partitions are
+                // from.
                 let metadata = encode(&(&self.readable, &self.owned, who.generation));
                 Request::Join(Box::new(Join {
                     who,
@@ -98,7 +100,7 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
         }
     }
 
-    fn hear(&mut self, reply: Reply, _: &mut fastrand::Rng) -> bool {
+    fn on_reply(&mut self, reply: Reply, _: &mut fastrand::Rng) -> bool {
         match reply.map_err(|error| error.code) {
             Ok(Response::Done) => return true,
             Ok(Response::MemberIdRequired(id)) => self.who.member = id,
@@ -126,7 +128,7 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
         false
     }
 
-    fn farewell(&self) -> Request {
+    fn leave_request(&self) -> Request {
         Request::Leave(vec![(self.who.clone(), None)])
     }
 

@@ -1,4 +1,4 @@
-//! A consumer on the consumer protocol, which may take several heartbeats to give up a partition.
+//! A consumer on the consumer protocol, which may take several heartbeats to revoke a partition.
 
 use std::collections::BTreeSet;
 
@@ -14,10 +14,12 @@ pub(super) struct ConsumerClient {
     uses_regex: bool,
     owned: Partitions,
     assigned: Partitions,
-    /// What the coordinator is known to have heard, which is not said again.
+    /// The subscription and owned partitions that the coordinator has acknowledged, and are not
+    /// resent.
     told: Option<(BTreeSet<String>, Partitions)>,
     telling: Option<(BTreeSet<String>, Partitions)>,
-    /// It lost its partitions while a request was out, so the answer is of no use.
+    /// Whether the member lost its partitions while a request was in flight, making the response
+    /// stale.
     has_started_over: bool,
 }
 
@@ -57,7 +59,7 @@ impl Client for ConsumerClient {
         }))
     }
 
-    fn hear(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool {
+    fn on_reply(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool {
         match reply.map_err(|error| error.code) {
             _ if self.has_started_over => {}
             Ok(Response::ConsumerGroupHeartbeat { epoch, assignment, .. }) => {
@@ -84,7 +86,7 @@ impl Client for ConsumerClient {
         false
     }
 
-    fn farewell(&self) -> Request {
+    fn leave_request(&self) -> Request {
         let who = Identity {
             generation: if self.who.instance.is_some() { -2 } else { -1 },
             ..self.who.clone()

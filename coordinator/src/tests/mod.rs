@@ -1,8 +1,8 @@
 mod assignors;
-mod bench;
 mod classic_client;
 mod consumer_client;
 mod consumers;
+mod fixture;
 mod patterns;
 mod records;
 mod seeded;
@@ -37,7 +37,7 @@ fn topic_id(number: u8) -> TopicId {
     TopicId(Uuid([number; 16]))
 }
 
-/// Makes or resizes the topic `t<number>`.
+/// Creates or resizes the topic `t<number>`.
 fn set_topic(image: &mut Image, number: u8, partitions: usize) {
     let (id, name): (_, Arc<str>) = (topic_id(number), format!("t{number}").into());
     let partitions = (0..partitions).map(|_| Arc::default()).collect();

@@ -4,7 +4,7 @@ use penstock_core::access::{
     Acl, Authorizer, Change, Operation, Pattern, PatternType, Permission, ResourceType, Rule,
 };
 
-use super::bench::Bench;
+use super::fixture::Fixture;
 use super::*;
 use crate::{ConsumerGroupHeartbeat, Identity, Request, Response, User};
 
@@ -17,21 +17,22 @@ fn describing(user: &str, topic: &str) -> Acl {
     }
 }
 
-fn change(bench: &mut Bench, change: Change) {
-    Arc::make_mut(&mut bench.image.access).apply(&change);
-    bench.image.index += 1;
+fn change(fixture: &mut Fixture, change: Change) {
+    Arc::make_mut(&mut fixture.image.access).apply(&change);
+    fixture.image.index += 1;
 }
 
-fn take_over(bench: &mut Bench) {
-    let next = loaded(&bench.log, config(), bench.now_ms, &bench.image);
-    bench.coordinator = next.with_authorizer(Some(Authorizer::default()));
+fn take_over(fixture: &mut Fixture) {
+    let next = loaded(&fixture.log, config(), fixture.now_ms, &fixture.image);
+    fixture.coordinator = next.with_authorizer(Some(Authorizer::default()));
 }
 
-/// Each member is named after its user, and gives up at once what it is told to.
-fn settle(bench: &mut Bench, members: &mut [(&str, i32, Partitions)]) {
+/// Sends heartbeats until the group is stable. Each member is named after its user, and revokes at
+/// once.
+fn stabilize(fixture: &mut Fixture, members: &mut [(&str, i32, Partitions)]) {
     for _ in 0..3 {
         for (name, epoch, held) in members.iter_mut() {
-            let beat = ConsumerGroupHeartbeat {
+            let heartbeat = ConsumerGroupHeartbeat {
                 who: Identity { member: (*name).into(), instance: None, generation: *epoch },
                 user: Some(User {
                     principal: format!("User:{name}"),
@@ -44,7 +45,7 @@ fn settle(bench: &mut Bench, members: &mut [(&str, i32, Partitions)]) {
             };
             let Response::ConsumerGroupHeartbeat {
                 epoch: next, assignment: Some(assigned), ..
-            } = bench.ask(Request::ConsumerHeartbeat(Box::new(beat)))
+            } = fixture.request(Request::ConsumerHeartbeat(Box::new(heartbeat)))
             else {
                 panic!("a full heartbeat gets an assignment")
             };
@@ -55,30 +56,31 @@ fn settle(bench: &mut Bench, members: &mut [(&str, i32, Partitions)]) {
 
 #[test]
 fn a_pattern_follows_each_members_rights_through_their_changes_and_a_failover() {
-    let bench = &mut Bench::new();
-    set_topic(&mut bench.image, 8, 2);
-    set_topic(&mut bench.image, 9, 2);
-    take_over(bench);
-    change(bench, Change::AddAcl(describing("ann", "t7")));
-    change(bench, Change::AddAcl(describing("bob", "t8")));
-    let of = |bench: &Bench, names: &[&str]| partitions_of(&bench.image, |it| names.contains(&it));
+    let fixture = &mut Fixture::new();
+    set_topic(&mut fixture.image, 8, 2);
+    set_topic(&mut fixture.image, 9, 2);
+    take_over(fixture);
+    change(fixture, Change::AddAcl(describing("ann", "t7")));
+    change(fixture, Change::AddAcl(describing("bob", "t8")));
+    let of =
+        |fixture: &Fixture, names: &[&str]| partitions_of(&fixture.image, |it| names.contains(&it));
     let members = &mut [("ann", 0, Partitions::new()), ("bob", 0, Partitions::new())];
-    settle(bench, members);
-    assert_eq!([&members[0].2, &members[1].2], [&of(bench, &["t7"]), &of(bench, &["t8"])]);
+    stabilize(fixture, members);
+    assert_eq!([&members[0].2, &members[1].2], [&of(fixture, &["t7"]), &of(fixture, &["t8"])]);
 
     let before = members.clone();
-    take_over(bench);
-    settle(bench, members);
+    take_over(fixture);
+    stabilize(fixture, members);
     assert_eq!(*members, before, "a new coordinator causes no rebalance");
 
-    // The group's topics stay the same, and only whose they are changes.
-    change(bench, Change::RemoveAcl(describing("bob", "t8")));
-    change(bench, Change::AddAcl(describing("ann", "t8")));
-    settle(bench, members);
-    assert_eq!([&members[0].2, &members[1].2], [&of(bench, &["t7", "t8"]), &of(bench, &[])]);
+    // The group's topics stay the same, and only their owners change.
+    change(fixture, Change::RemoveAcl(describing("bob", "t8")));
+    change(fixture, Change::AddAcl(describing("ann", "t8")));
+    stabilize(fixture, members);
+    assert_eq!([&members[0].2, &members[1].2], [&of(fixture, &["t7", "t8"]), &of(fixture, &[])]);
 
-    change(bench, Change::AddAcl(describing("bob", "t9")));
-    take_over(bench);
-    settle(bench, members);
-    assert_eq!(members[1].2, of(bench, &["t9"]));
+    change(fixture, Change::AddAcl(describing("bob", "t9")));
+    take_over(fixture);
+    stabilize(fixture, members);
+    assert_eq!(members[1].2, of(fixture, &["t9"]));
 }

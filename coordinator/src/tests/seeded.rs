@@ -1,8 +1,8 @@
-//! Members come, go, crash and lose messages, topics grow, and the coordinator fails over. No
-//! partition may ever have two owners, and once the faults end the group must settle.
+//! Members join, leave, crash and lose messages, topics grow, and the coordinator fails over. No
+//! partition may ever have two owners, and the group must become stable once the faults end.
 //!
-//! A member owns a partition from when it hears so until it gives it up, which it does at the latest
-//! when the coordinator could have removed it.
+//! A member owns a partition from when it receives the assignment until it revokes the partition. A
+//! member revokes no later than the coordinator could have removed it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -13,20 +13,20 @@ use penstock_core::{ErrorCode, Millis};
 use super::classic_client::ClassicClient;
 use super::consumer_client::ConsumerClient;
 use super::*;
-use crate::{Description, Reply, Request, Response, Token, refusal};
+use crate::{Description, Reply, Request, Response, Token, api_error};
 
 const STEP_MS: Millis = 50;
 const FAULTS_END_MS: Millis = 60_000;
-const SETTLED_BY_MS: Millis = FAULTS_END_MS + 6 * SESSION_MS;
+const STABLE_BY_MS: Millis = FAULTS_END_MS + 6 * SESSION_MS;
 const SEEDS: u64 = 150;
 
-/// One process's side of a protocol. It has one request out at a time.
+/// One consumer's side of a group protocol, with one request in flight at a time.
 pub(super) trait Client {
     fn start(instance: Option<String>, rng: &mut fastrand::Rng) -> Self;
     fn request(&mut self, topics: &BTreeSet<String>, image: &Image) -> Request;
-    /// Tells whether the reply shows that it was a member in good standing when it asked.
-    fn hear(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool;
-    fn farewell(&self) -> Request;
+    /// Handles a reply, and returns whether it confirms that the client was a member when it asked.
+    fn on_reply(&mut self, reply: Reply, rng: &mut fastrand::Rng) -> bool;
+    fn leave_request(&self) -> Request;
     fn owned(&self) -> &Partitions;
     fn lose_all(&mut self);
 }
@@ -34,7 +34,7 @@ pub(super) trait Client {
 struct Process<C> {
     client: C,
     topics: BTreeSet<String>,
-    /// Its token, and when it was sent.
+    /// The token of the request in flight, and when the request was sent.
     asked: Option<(Token, Millis)>,
     next_ms: Millis,
     lease_ms: Millis,
@@ -48,7 +48,7 @@ struct World<C> {
     coordinator: Coordinator,
     log: Vec<Record>,
     committed: usize,
-    /// Each with how much of the log must have committed.
+    /// The held replies, each with how much of the log must commit before it is sent.
     replies: VecDeque<(usize, Token, Reply)>,
     unanswered: BTreeSet<Token>,
     last_token: Token,
@@ -99,7 +99,7 @@ impl<C: Client> World<C> {
         }
     }
 
-    /// The next coordinator has any part of what had not committed, in a log that may be compacted.
+    /// Starts a new coordinator from a log that may be compacted and may lack uncommitted records.
     fn fail_over(&mut self) {
         self.log.truncate(self.rng.usize(self.committed..=self.log.len()));
         let (mut seen, clean_end) = (BTreeSet::new(), self.rng.usize(..=self.log.len()));
@@ -114,7 +114,7 @@ impl<C: Client> World<C> {
             .into_iter()
             .chain(self.replies.drain(..).map(|reply| reply.1));
         self.replies =
-            held.map(|token| (0, token, Err(refusal(ErrorCode::NotCoordinator)))).collect();
+            held.map(|token| (0, token, Err(api_error(ErrorCode::NotCoordinator)))).collect();
     }
 
     fn some_topics(&mut self) -> BTreeSet<String> {
@@ -138,7 +138,7 @@ impl<C: Client> World<C> {
             && let Some(process) = self.processes.remove(&place)
             && self.rng.bool()
         {
-            self.send(process.client.farewell());
+            self.send(process.client.leave_request());
         }
         if self.is_unlucky(150) {
             let (topics, pause_ms) = (self.some_topics(), self.rng.u64(..2 * SESSION_MS));
@@ -168,7 +168,7 @@ impl<C: Client> World<C> {
         let (_, sent_ms) = process.asked.take().unwrap();
         let is_hurried =
             !matches!(reply, Ok(Response::Done | Response::ConsumerGroupHeartbeat { .. }));
-        if process.client.hear(reply, &mut self.rng) {
+        if process.client.on_reply(reply, &mut self.rng) {
             process.lease_ms = sent_ms + REBALANCE_MS;
         }
         process.next_ms =
@@ -187,7 +187,7 @@ impl<C: Client> World<C> {
             if let Some((token, _)) =
                 process.asked.filter(|asked| asked.1 + REBALANCE_MS + 1000 < self.now_ms)
             {
-                self.deliver(token, Err(refusal(ErrorCode::RequestTimedOut)));
+                self.deliver(token, Err(api_error(ErrorCode::RequestTimedOut)));
             } else if process.asked.is_none() && process.next_ms <= self.now_ms {
                 let request = process.client.request(&process.topics, &self.image);
                 let asked = Some((self.send(request), self.now_ms));
@@ -237,26 +237,26 @@ impl<C: Client> World<C> {
     }
 
     fn run(&mut self) -> Result<(), String> {
-        self.run_until(SETTLED_BY_MS)?;
+        self.run_until(STABLE_BY_MS)?;
         let wanted = partitions_of(&self.image, |name| {
             self.processes.values().any(|one| one.topics.contains(name))
         });
         let group = self.describe();
         let state = if self.processes.is_empty() { "Empty" } else { "Stable" };
-        let is_settled = group.as_ref().is_none_or(|group| {
+        let has_converged = group.as_ref().is_none_or(|group| {
             (group.listing.state, group.members.len()) == (state, self.processes.len())
         });
-        if !is_settled || self.all_owned()? != wanted {
-            return Err(format!("it has not settled: {:?}", group.map(|group| group.listing)));
+        if !has_converged || self.all_owned()? != wanted {
+            return Err(format!("the group is not stable: {:?}", group.map(|group| group.listing)));
         }
         self.fail_over();
-        self.run_until(SETTLED_BY_MS + 2 * SESSION_MS)?;
+        self.run_until(STABLE_BY_MS + 2 * SESSION_MS)?;
         let is_undisturbed = self.describe() == group && self.all_owned()? == wanted;
-        if is_undisturbed { Ok(()) } else { Err("a failover disturbed a settled group".into()) }
+        if is_undisturbed { Ok(()) } else { Err("a failover disturbed a stable group".into()) }
     }
 }
 
-/// `GROUP_SEEDS` asks for a longer run.
+/// Runs every seed, and yields the failures. `GROUP_SEEDS` sets the number of seeds.
 fn failures<C: Client>(config: &GroupConfig) -> impl Iterator<Item = String> {
     let seeds = std::env::var("GROUP_SEEDS").map_or(SEEDS, |text| text.parse().unwrap());
     (0..seeds).filter_map(|seed| {
@@ -269,17 +269,17 @@ fn check<C: Client>() {
 }
 
 #[test]
-fn eager_classic_groups_never_share_a_partition_and_settle() {
+fn eager_classic_groups_never_share_a_partition_and_converge() {
     check::<ClassicClient<false>>();
 }
 
 #[test]
-fn cooperative_classic_groups_never_share_a_partition_and_settle() {
+fn cooperative_classic_groups_never_share_a_partition_and_converge() {
     check::<ClassicClient<true>>();
 }
 
 #[test]
-fn groups_on_the_consumer_protocol_never_share_a_partition_and_settle() {
+fn groups_on_the_consumer_protocol_never_share_a_partition_and_converge() {
     check::<ConsumerClient>();
 }
 

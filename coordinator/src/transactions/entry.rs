@@ -1,4 +1,4 @@
-//! One transactional id: who holds it, and where its transaction stands. All of this is stored.
+//! The stored state of one transactional id: its producer, and its current transaction.
 
 use penstock_core::{ApiError, ErrorCode, Now, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Description, ProducerIdAndEpoch};
 use crate::Partitions;
 
-/// Every state that Kafka's tools know of, ours first.
+/// Every state that Kafka's tools know, starting with the six that Penstock uses.
 pub const STATES: [&str; 8] = [
     "Empty",
     "Ongoing",
@@ -17,17 +17,17 @@ pub const STATES: [&str; 8] = [
     "Dead",
     "PrepareEpochFence",
 ];
-/// The one above it is kept for fencing its holder.
+/// The last usable producer epoch. The next one is reserved for fencing the producer.
 const LAST_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub holder: ProducerIdAndEpoch,
-    /// Who asked for the present epoch, and so may ask again and get the same.
-    raised_by: Option<ProducerIdAndEpoch>,
+    /// The producer that requested the current epoch. A retry of that request gets the same epoch.
+    bumped_by: Option<ProducerIdAndEpoch>,
     pub timeout_ms: i32,
     pub state: State,
-    /// Of the latest transaction.
+    /// The serial of the latest transaction.
     pub serial: u64,
     pub started_ms: Option<i64>,
     pub partitions: Partitions,
@@ -39,14 +39,15 @@ pub(super) struct Entry {
 pub(super) enum State {
     Empty,
     Ongoing,
-    /// Whether it commits. Its markers are being written.
-    Decided(bool),
+    /// PrepareCommit if true and PrepareAbort if false. The markers are being written.
+    Prepare(bool),
     Complete(bool),
 }
 
 fn fenced(holder: ProducerIdAndEpoch) -> ApiError {
     let ProducerIdAndEpoch { producer, epoch } = holder;
-    ErrorCode::ProducerFenced.because(format!("epoch {epoch} of producer {producer} is over"))
+    ErrorCode::ProducerFenced
+        .because(format!("epoch {epoch} of producer {producer} has been fenced"))
 }
 
 pub(super) fn unknown(holder: ProducerIdAndEpoch) -> ApiError {
@@ -63,7 +64,7 @@ impl Entry {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
         Self {
             holder: ProducerIdAndEpoch { producer, epoch: 0 },
-            raised_by: None,
+            bumped_by: None,
             timeout_ms,
             state: State::Empty,
             serial: 0,
@@ -78,7 +79,7 @@ impl Entry {
         STATES[match self.state {
             State::Empty => 0,
             State::Ongoing => 1,
-            State::Decided(commits) => 2 + usize::from(commits),
+            State::Prepare(commits) => 2 + usize::from(commits),
             State::Complete(commits) => 4 + usize::from(commits),
         }]
     }
@@ -95,22 +96,23 @@ impl Entry {
         }
     }
 
-    /// An open transaction is aborted first, and then this is to be asked again.
+    /// Handles InitProducerId. An open transaction is aborted first, and the request must be
+    /// retried.
     pub fn init(
         &mut self,
         timeout_ms: i32,
-        asker: Option<ProducerIdAndEpoch>,
+        requester: Option<ProducerIdAndEpoch>,
         fresh: ProducerId,
     ) -> Result<ProducerIdAndEpoch, ApiError> {
-        let is_repeat = asker.is_some() && asker == self.raised_by;
-        if let Some(asker) = asker.filter(|_| !is_repeat) {
-            self.check(asker).map_err(|_| fenced(asker))?;
+        let is_repeat = requester.is_some() && requester == self.bumped_by;
+        if let Some(requester) = requester.filter(|_| !is_repeat) {
+            self.check(requester).map_err(|_| fenced(requester))?;
         }
         match self.state {
-            State::Decided(_) => Err(busy()),
+            State::Prepare(_) => Err(busy()),
             _ if is_repeat && self.holder.epoch <= LAST_EPOCH => Ok(self.holder),
             State::Ongoing => {
-                self.fence(asker);
+                self.fence(requester);
                 Err(busy())
             }
             State::Empty | State::Complete(_) => {
@@ -118,17 +120,17 @@ impl Entry {
                     LAST_EPOCH.. => ProducerIdAndEpoch { producer: fresh, epoch: 0 },
                     epoch => ProducerIdAndEpoch { epoch: epoch + 1, ..self.holder },
                 };
-                (self.raised_by, self.timeout_ms) = (asker, timeout_ms);
+                (self.bumped_by, self.timeout_ms) = (requester, timeout_ms);
                 (self.state, self.started_ms) = (State::Empty, None);
                 Ok(self.holder)
             }
         }
     }
 
-    /// Aborts the open transaction in a new epoch, whose markers shut the old one out.
-    pub fn fence(&mut self, raised_by: Option<ProducerIdAndEpoch>) {
+    /// Aborts the open transaction in a new epoch, whose markers fence the old epoch.
+    pub fn fence(&mut self, bumped_by: Option<ProducerIdAndEpoch>) {
         self.holder.epoch += 1;
-        (self.state, self.raised_by) = (State::Decided(false), raised_by);
+        (self.state, self.bumped_by) = (State::Prepare(false), bumped_by);
     }
 
     pub fn add(
@@ -140,11 +142,12 @@ impl Entry {
     ) -> Result<(), ApiError> {
         self.check(holder)?;
         match self.state {
-            State::Decided(_) => return Err(busy()),
+            State::Prepare(_) => return Err(busy()),
             State::Ongoing if partitions.is_subset(&self.partitions) => return Ok(()),
             State::Ongoing => {}
             State::Empty | State::Complete(_) => {
-                // By the clock too, so that it rises even if an unclean election lost the last one.
+                // The clock is a floor, so the serial rises even if an unclean election lost the
+                // last one.
                 self.serial = (self.serial + 1).max(now.wall_ms.max(0) as u64 * 1000);
                 (self.state, self.started_ms) = (State::Ongoing, Some(now.wall_ms));
             }
@@ -157,11 +160,13 @@ impl Entry {
     pub fn end(&mut self, holder: ProducerIdAndEpoch, commits: bool) -> Result<(), ApiError> {
         self.check(holder)?;
         match self.state {
-            State::Ongoing => self.state = State::Decided(commits),
-            State::Decided(decision) | State::Complete(decision) if decision == commits => {}
+            State::Ongoing => self.state = State::Prepare(commits),
+            State::Prepare(decision) | State::Complete(decision) if decision == commits => {}
             _ => {
-                let cause =
-                    format!("the transaction cannot be ended so in state {}", self.state_name());
+                let cause = format!(
+                    "the transaction cannot be committed or aborted in state {}",
+                    self.state_name()
+                );
                 return Err(ErrorCode::InvalidTxnState.because(cause));
             }
         }
@@ -176,8 +181,11 @@ impl Entry {
         self.check(holder)?;
         match self.state {
             State::Ongoing if self.partitions.contains(&partition) => Ok(self.serial),
-            State::Decided(_) => Err(busy()),
-            _ => Err(ErrorCode::InvalidTxnState.because("the partition is in no open transaction")),
+            State::Prepare(_) => Err(busy()),
+            _ => {
+                Err(ErrorCode::InvalidTxnState
+                    .because("the partition is not in an open transaction"))
+            }
         }
     }
 

@@ -1,9 +1,8 @@
-//! The transactions of one partition of `__transaction_state`, on the same terms as groups: state
-//! changes at once, and neither a reply nor a marker leaves before the records ahead of it have
-//! committed. A decided transaction is therefore completed by whichever coordinator loads it.
+//! The transaction coordinator for one partition of `__transaction_state`. State changes at once,
+//! but no reply or marker is sent before the records ahead of it have committed. A prepared
+//! transaction is therefore completed by whichever coordinator loads it.
 
 mod entry;
-mod request;
 #[cfg(test)]
 mod tests;
 
@@ -15,16 +14,16 @@ use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 
+pub use crate::request::transactions::*;
 pub use entry::STATES;
-pub use request::*;
 
 use crate::pattern::compile;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
 use entry::{Entry, State};
 
-/// How long a request waits for the last transaction's markers. Kafka refuses it at once, which
-/// costs a busy producer its back-off in every transaction.
-const PATIENCE_MS: Millis = 1000;
+/// How long a request waits for the previous transaction's markers. Kafka rejects such a request at
+/// once, which costs a busy producer a retry backoff in every transaction.
+const MARKER_WAIT_MS: Millis = 1000;
 
 pub struct Coordinator {
     config: TransactionConfig,
@@ -33,20 +32,21 @@ pub struct Coordinator {
     /// When each open transaction times out.
     timeouts: BTreeSet<(Millis, Arc<str>)>,
     due: BTreeMap<Arc<str>, Millis>,
-    /// Requests that wait for markers, by id and in order, and when each gives up.
+    /// The requests that wait for markers, by transactional id and in order, each with its
+    /// deadline.
     waiting: BTreeMap<(Arc<str>, Token), (Millis, Request)>,
     next_expiry_ms: Millis,
     effects: Effects,
 }
 
 impl Coordinator {
-    /// `epoch` is that of its partition's leader.
+    /// Creates a coordinator for a partition whose leader epoch is `epoch`.
     pub fn new(config: TransactionConfig, epoch: LeaderEpoch) -> Self {
         let (entries, timeouts, due, waiting, effects) = Default::default();
         Self { config, epoch, entries, timeouts, due, waiting, next_expiry_ms: 0, effects }
     }
 
-    /// Takes in a record of the log. All come before [`start`](Self::start).
+    /// Applies a record of the log. Every record must be replayed before [`start`](Self::start).
     pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Unreadable> {
         match record::decode_transaction(key, value)? {
             (id, Some(entry)) => self.entries.insert(id, entry),
@@ -63,9 +63,10 @@ impl Coordinator {
         }
     }
 
-    /// The reply comes through [`take_effects`](Self::take_effects), now or later, and only once.
+    /// Handles a request. Its one reply comes from [`take_effects`](Self::take_effects), now or
+    /// later.
     pub fn handle(&mut self, token: Token, id: &str, request: Request, now: Now, image: &Image) {
-        self.try_request(token, id, (now.steady_ms + PATIENCE_MS, request), now, image);
+        self.try_request(token, id, (now.steady_ms + MARKER_WAIT_MS, request), now, image);
     }
 
     fn try_request(
@@ -84,7 +85,7 @@ impl Coordinator {
                     .as_ref()
                     .is_err_and(|error| error.code == ErrorCode::ConcurrentTransactions)
         };
-        // It aborted a transaction that had no partitions.
+        // The request aborted a transaction without partitions, which completes at once.
         if is_busy(&reply) && self.entries[id].is_idle() {
             reply = self.decide(id, &request, now, image);
         }
@@ -94,16 +95,17 @@ impl Coordinator {
             if let (Some(holder), Err(error)) = (request.holder(), &reply)
                 && error.code != ErrorCode::ConcurrentTransactions
             {
-                self.confirm_refusal(id, holder);
+                self.confirm_leadership(id, holder);
             }
             self.effects.replies.push((token, reply));
         }
     }
 
-    /// A coordinator that has been replaced, and does not know, would refuse a producer that has gone
-    /// on with its successor, which is fatal to the producer. It cannot commit a record, so one goes
-    /// ahead of the refusal. An epoch that is over here is over everywhere, and needs none.
-    fn confirm_refusal(&mut self, id: &str, holder: ProducerIdAndEpoch) {
+    /// Writes a record ahead of an error that is fatal to the producer. A deposed coordinator
+    /// cannot commit the record, so it cannot reject a producer that has moved on to the new
+    /// coordinator. No record is needed if the producer's epoch is already superseded, since that
+    /// holds everywhere.
+    fn confirm_leadership(&mut self, id: &str, holder: ProducerIdAndEpoch) {
         let entry = self.entries.get(id);
         let is_over =
             |it: &Entry| it.holder.producer == holder.producer && it.holder.epoch > holder.epoch;
@@ -124,7 +126,7 @@ impl Coordinator {
             {
                 let most = self.config.max_timeout_ms;
                 let cause = format!(
-                    "the time-out is {timeout_ms} ms, and transaction.max.timeout.ms is {most}"
+                    "the timeout is {timeout_ms} ms, and transaction.max.timeout.ms is {most}"
                 );
                 return Err(ErrorCode::InvalidTransactionTimeout.because(cause));
             }
@@ -164,7 +166,7 @@ impl Coordinator {
         Ok(crate::Response::Transaction(response))
     }
 
-    /// Stores whatever `act` changes, and does what a new state calls for.
+    /// Runs `act` on an entry, stores any change, and starts the work that a new state requires.
     fn change<T>(&mut self, id: &str, now: Now, act: impl FnOnce(&mut Entry) -> T) -> T {
         let before = &self.entries[id];
         let mut entry = before.clone();
@@ -192,16 +194,16 @@ impl Coordinator {
         }
         match entry.state {
             State::Ongoing => {
-                // Another coordinator's clock may have been ahead.
+                // The previous coordinator's clock may have been ahead.
                 let age = now.wall_ms.saturating_sub(entry.started_ms.unwrap_or(0)).max(0);
                 let due = now.steady_ms + (i64::from(entry.timeout_ms) - age).max(0) as u64;
                 self.due.insert(id.clone(), due);
                 self.timeouts.insert((due, id.clone()));
             }
-            State::Decided(commits) if entry.partitions.is_empty() => {
+            State::Prepare(commits) if entry.partitions.is_empty() => {
                 self.change(&id.clone(), now, |entry| entry.state = State::Complete(commits));
             }
-            State::Decided(commits) => {
+            State::Prepare(commits) => {
                 let Entry {
                     holder: ProducerIdAndEpoch { producer, epoch },
                     serial,
@@ -210,24 +212,24 @@ impl Coordinator {
                 } = *entry;
                 let (coordinator_epoch, serial) = (self.epoch.0, Some(serial));
                 let marker = Marker { producer, epoch, commits, coordinator_epoch, serial };
-                let delivery = |&partition| TxnMarker {
+                let marker_for = |&partition| TxnMarker {
                     id: id.to_string(),
                     partition,
                     marker,
                     metadata_index,
                 };
-                self.effects.markers.extend(entry.partitions.iter().map(delivery));
+                self.effects.markers.extend(entry.partitions.iter().map(marker_for));
             }
             State::Empty | State::Complete(_) => {}
         }
     }
 
-    /// Call once for each delivery, when its marker has committed or its partition is gone.
-    pub fn delivered(&mut self, delivery: &TxnMarker, now: Now, image: &Image) {
-        let id = &*delivery.id;
+    /// Records that a marker has committed or that its partition is deleted. Call once per marker.
+    pub fn delivered(&mut self, written: &TxnMarker, now: Now, image: &Image) {
+        let id = &*written.id;
         let entry =
             self.entries.get_mut(id).expect("an id stays until its transaction is complete");
-        entry.partitions.remove(&delivery.partition);
+        entry.partitions.remove(&written.partition);
         if entry.partitions.is_empty() {
             self.enter_state(id, now);
             let its = (id.into(), Token::MIN)..=(id.into(), Token::MAX);
@@ -267,7 +269,8 @@ impl Coordinator {
         {
             let (shown, timeout_ms) = (id.escape_debug().to_string(), self.entries[&id].timeout_ms);
             tracing::info!(
-                "the transaction of {shown:.255} is aborted, as its {timeout_ms} ms are up"
+                "aborting the transaction of {shown:.255}, which exceeded its timeout of \
+                 {timeout_ms} ms"
             );
             self.change(&id, now, |entry| entry.fence(None));
         }

@@ -7,7 +7,7 @@ use super::*;
 
 const TIMEOUT_MS: i32 = 5000;
 
-struct Bench {
+struct Fixture {
     coordinator: Coordinator,
     log: Vec<Record>,
     markers: Vec<TxnMarker>,
@@ -24,7 +24,7 @@ fn code(reply: Option<Reply>) -> Option<ErrorCode> {
     reply.expect("it is answered").err().map(|error| error.code)
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let config = NodeConfig::from_pairs(&[]).unwrap().transactions;
         let (log, markers, replies) = Default::default();
@@ -46,8 +46,8 @@ impl Bench {
         self.replies.extend(effects.replies.into_iter().map(|reply| reply.1));
     }
 
-    /// `None` if it has to wait.
-    fn ask(&mut self, request: Request) -> Option<Reply> {
+    /// Sends a request, and returns its reply, or `None` if the request has to wait.
+    fn request(&mut self, request: Request) -> Option<Reply> {
         self.coordinator.handle(0, "t", request, self.now, &Image::default());
         self.collect();
         self.replies.pop()
@@ -55,7 +55,11 @@ impl Bench {
 
     fn try_init(&mut self, holder: Option<ProducerIdAndEpoch>) -> Option<Reply> {
         self.last_id += 1;
-        self.ask(Request::Init { timeout_ms: TIMEOUT_MS, holder, fresh: ProducerId(self.last_id) })
+        self.request(Request::Init {
+            timeout_ms: TIMEOUT_MS,
+            holder,
+            fresh: ProducerId(self.last_id),
+        })
     }
 
     fn init(&mut self, holder: Option<ProducerIdAndEpoch>) -> ProducerIdAndEpoch {
@@ -70,7 +74,10 @@ impl Bench {
     }
 
     fn begin(&mut self, holder: ProducerIdAndEpoch) {
-        assert_eq!(code(self.ask(Request::Add(holder, [partition(0), partition(1)].into()))), None);
+        assert_eq!(
+            code(self.request(Request::Add(holder, [partition(0), partition(1)].into()))),
+            None
+        );
     }
 
     fn deliver(&mut self) -> Vec<Marker> {
@@ -107,89 +114,92 @@ impl Bench {
 
 #[test]
 fn the_next_coordinator_completes_a_decided_transaction_under_the_same_serial() {
-    let mut bench = Bench::new();
-    let holder = bench.init(None);
-    bench.begin(holder);
-    assert_eq!(code(bench.ask(Request::End(holder, true))), None);
-    let first = bench.markers[0].marker;
-    bench.fail_over();
-    assert_eq!(code(bench.ask(Request::End(holder, false))), Some(ErrorCode::InvalidTxnState));
-    assert_eq!(bench.deliver(), [Marker { coordinator_epoch: 1, ..first }; 2]);
-    bench.fail_over();
-    assert_eq!((bench.state(), bench.markers.len()), (Some("CompleteCommit"), 0));
-    assert_eq!(code(bench.ask(Request::End(holder, true))), None);
-    bench.now.wall_ms = 0;
-    bench.begin(holder);
-    bench.ask(Request::End(holder, true));
-    assert!(bench.markers[0].marker.serial > first.serial, "even if the clock goes back");
+    let mut fixture = Fixture::new();
+    let holder = fixture.init(None);
+    fixture.begin(holder);
+    assert_eq!(code(fixture.request(Request::End(holder, true))), None);
+    let first = fixture.markers[0].marker;
+    fixture.fail_over();
+    assert_eq!(
+        code(fixture.request(Request::End(holder, false))),
+        Some(ErrorCode::InvalidTxnState)
+    );
+    assert_eq!(fixture.deliver(), [Marker { coordinator_epoch: 1, ..first }; 2]);
+    fixture.fail_over();
+    assert_eq!((fixture.state(), fixture.markers.len()), (Some("CompleteCommit"), 0));
+    assert_eq!(code(fixture.request(Request::End(holder, true))), None);
+    fixture.now.wall_ms = 0;
+    fixture.begin(holder);
+    fixture.request(Request::End(holder, true));
+    assert!(fixture.markers[0].marker.serial > first.serial, "even if the clock goes back");
 }
 
 #[test]
 fn the_next_transaction_waits_for_the_markers_but_not_for_long() {
-    let mut bench = Bench::new();
-    let holder = bench.init(None);
-    bench.begin(holder);
-    bench.ask(Request::End(holder, true));
+    let mut fixture = Fixture::new();
+    let holder = fixture.init(None);
+    fixture.begin(holder);
+    fixture.request(Request::End(holder, true));
     let add = || Request::Add(holder, [partition(5)].into());
-    assert!(bench.ask(add()).is_none());
-    bench.pass(PATIENCE_MS);
-    assert_eq!(code(bench.replies.pop()), Some(ErrorCode::ConcurrentTransactions));
-    assert!(bench.ask(add()).is_none());
-    bench.deliver();
-    assert_eq!((code(bench.replies.pop()), bench.state()), (None, Some("Ongoing")));
-    assert_eq!(code(bench.ask(Request::Verify(holder, partition(5)))), None);
+    assert!(fixture.request(add()).is_none());
+    fixture.pass(MARKER_WAIT_MS);
+    assert_eq!(code(fixture.replies.pop()), Some(ErrorCode::ConcurrentTransactions));
+    assert!(fixture.request(add()).is_none());
+    fixture.deliver();
+    assert_eq!((code(fixture.replies.pop()), fixture.state()), (None, Some("Ongoing")));
+    assert_eq!(code(fixture.request(Request::Verify(holder, partition(5)))), None);
     assert_eq!(
-        code(bench.ask(Request::Verify(holder, partition(0)))),
+        code(fixture.request(Request::Verify(holder, partition(0)))),
         Some(ErrorCode::InvalidTxnState)
     );
 }
 
 #[test]
-fn a_time_out_counts_from_the_start_across_a_failover_and_fences_the_producer() {
-    let mut bench = Bench::new();
-    let holder = bench.init(None);
-    bench.begin(holder);
-    bench.pass(TIMEOUT_MS as u64 - 1);
-    bench.fail_over();
-    bench.pass(0);
-    assert_eq!(bench.state(), Some("Ongoing"));
-    bench.pass(1);
-    assert!(matches!(bench.deliver()[..], [Marker { commits: false, epoch: 1, .. }, _]));
-    assert_eq!(code(bench.ask(Request::End(holder, true))), Some(ErrorCode::ProducerFenced));
-    assert_eq!(code(bench.try_init(Some(holder))), Some(ErrorCode::ProducerFenced));
+fn a_timeout_counts_from_the_start_across_a_failover_and_fences_the_producer() {
+    let mut fixture = Fixture::new();
+    let holder = fixture.init(None);
+    fixture.begin(holder);
+    fixture.pass(TIMEOUT_MS as u64 - 1);
+    fixture.fail_over();
+    fixture.pass(0);
+    assert_eq!(fixture.state(), Some("Ongoing"));
+    fixture.pass(1);
+    assert!(matches!(fixture.deliver()[..], [Marker { commits: false, epoch: 1, .. }, _]));
+    assert_eq!(code(fixture.request(Request::End(holder, true))), Some(ErrorCode::ProducerFenced));
+    assert_eq!(code(fixture.try_init(Some(holder))), Some(ErrorCode::ProducerFenced));
 }
 
 #[test]
 fn a_producer_may_raise_its_own_epoch_and_a_repeat_of_that_changes_nothing() {
-    let mut bench = Bench::new();
-    let first = bench.init(None);
-    bench.begin(first);
-    let second = bench.init(Some(first));
+    let mut fixture = Fixture::new();
+    let first = fixture.init(None);
+    fixture.begin(first);
+    let second = fixture.init(Some(first));
     assert_eq!(
-        (second, bench.state()),
+        (second, fixture.state()),
         (ProducerIdAndEpoch { epoch: 1, ..first }, Some("CompleteAbort"))
     );
-    bench.begin(second);
-    bench.fail_over();
-    assert_eq!((bench.init(Some(first)), bench.state()), (second, Some("Ongoing")));
-    assert!(bench.init(None).epoch > second.epoch);
+    fixture.begin(second);
+    fixture.fail_over();
+    assert_eq!((fixture.init(Some(first)), fixture.state()), (second, Some("Ongoing")));
+    assert!(fixture.init(None).epoch > second.epoch);
     for zombie in [first, second] {
-        assert_eq!(code(bench.try_init(Some(zombie))), Some(ErrorCode::ProducerFenced));
+        assert_eq!(code(fixture.try_init(Some(zombie))), Some(ErrorCode::ProducerFenced));
     }
 }
 
 #[test]
 fn an_id_gets_a_new_producer_before_its_epochs_run_out() {
     for is_own in [false, true] {
-        let mut bench = Bench::new();
-        let last = ProducerIdAndEpoch { epoch: i16::MAX - 1, ..bench.init(None) };
-        bench.coordinator.entries.get_mut("t").unwrap().holder = last;
-        bench.begin(last);
-        let next = bench.init(is_own.then_some(last));
+        let mut fixture = Fixture::new();
+        let last = ProducerIdAndEpoch { epoch: i16::MAX - 1, ..fixture.init(None) };
+        fixture.coordinator.entries.get_mut("t").unwrap().holder = last;
+        fixture.begin(last);
+        let next = fixture.init(is_own.then_some(last));
         assert!(next.epoch == 0 && next.producer != last.producer);
-        assert!(!is_own || bench.init(Some(last)) == next);
+        assert!(!is_own || fixture.init(Some(last)) == next);
         assert_eq!(
-            code(bench.ask(Request::End(last, true))),
+            code(fixture.request(Request::End(last, true))),
             Some(ErrorCode::InvalidProducerIdMapping)
         );
     }
@@ -197,29 +207,30 @@ fn an_id_gets_a_new_producer_before_its_epochs_run_out() {
 
 #[test]
 fn only_an_idle_id_expires() {
-    let mut bench = Bench::new();
-    let (holder, week_ms) = (bench.init(None), bench.coordinator.config.id_expiration_ms as u64);
-    bench.begin(holder);
-    bench.ask(Request::End(holder, true));
-    bench.pass(week_ms);
-    assert_eq!(bench.state(), Some("PrepareCommit"));
-    bench.deliver();
-    bench.pass(week_ms - 1);
-    assert_eq!(bench.state(), Some("CompleteCommit"));
-    bench.pass(week_ms);
-    bench.fail_over();
-    assert_eq!(bench.state(), None);
+    let mut fixture = Fixture::new();
+    let (holder, week_ms) =
+        (fixture.init(None), fixture.coordinator.config.id_expiration_ms as u64);
+    fixture.begin(holder);
+    fixture.request(Request::End(holder, true));
+    fixture.pass(week_ms);
+    assert_eq!(fixture.state(), Some("PrepareCommit"));
+    fixture.deliver();
+    fixture.pass(week_ms - 1);
+    assert_eq!(fixture.state(), Some("CompleteCommit"));
+    fixture.pass(week_ms);
+    fixture.fail_over();
+    assert_eq!(fixture.state(), None);
 }
 
 #[test]
-fn a_refusal_that_a_successor_might_not_share_waits_for_a_record() {
-    let mut bench = Bench::new();
-    let (over, present) = (bench.init(None), bench.init(None));
+fn an_error_that_a_new_coordinator_might_not_return_waits_for_a_record() {
+    let mut fixture = Fixture::new();
+    let (over, present) = (fixture.init(None), fixture.init(None));
     let later = ProducerIdAndEpoch { epoch: present.epoch + 1, ..present };
     let mut records_for = |request| {
-        let before = bench.log.len();
-        assert!(code(bench.ask(request)).is_some());
-        bench.log.len() - before
+        let before = fixture.log.len();
+        assert!(code(fixture.request(request)).is_some());
+        fixture.log.len() - before
     };
     for (holder, records) in [(over, 0), (later, 1)] {
         let requests = [

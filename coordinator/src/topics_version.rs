@@ -1,28 +1,29 @@
-//! Tells a change in which topics, partitions and ACLs exist from the far more frequent changes of
-//! leaders and replicas. Only the first kind is worth matching every subscription again.
+//! Detects changes to the set of topics, partitions and ACLs. Only these changes require
+//! subscriptions to be resolved again, unlike the far more frequent changes of leaders and
+//! replicas.
 
 use std::sync::Arc;
 
 use penstock_core::metadata::{Image, Topic};
 
 #[derive(Default)]
-pub(crate) struct Catalogue {
+pub(crate) struct TopicsVersion {
     seen: Image,
-    edition: u64,
+    version: u64,
 }
 
-impl Catalogue {
-    /// A number that changes when a topic comes, grows or goes, and with the ACLs.
-    pub fn edition(&mut self, image: &Image) -> u64 {
+impl TopicsVersion {
+    /// A counter that rises when a topic is created, grows or is deleted, or when the ACLs change.
+    pub fn update(&mut self, image: &Image) -> u64 {
         if image.index != self.seen.index {
             let size = |topic: Option<&Arc<Topic>>| topic.map(|topic| topic.partitions.len());
             let has_changed =
                 image.topics_changed_since(&self.seen).any(|(old, new)| size(old) != size(new));
             let (old, new) = (&self.seen.access, &image.access);
             let have_acls_changed = !Arc::ptr_eq(old, new) && old.acls != new.acls;
-            self.edition += u64::from(has_changed || have_acls_changed);
+            self.version += u64::from(has_changed || have_acls_changed);
             self.seen = image.clone();
         }
-        self.edition
+        self.version
     }
 }

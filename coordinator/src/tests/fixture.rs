@@ -5,14 +5,14 @@ use penstock_core::{LeaderEpoch, Offset};
 use super::*;
 use crate::{ConsumerGroupHeartbeat, Identity, Position, Reply, Request, Response};
 
-pub(super) struct Bench {
+pub(super) struct Fixture {
     pub image: Image,
     pub coordinator: Coordinator,
     pub log: Vec<Record>,
     pub now_ms: Millis,
 }
 
-impl Bench {
+impl Fixture {
     pub fn new() -> Self {
         let mut image = Image::default();
         set_topic(&mut image, 7, 2);
@@ -20,15 +20,15 @@ impl Bench {
         Self { coordinator: loaded(&[], config, 0, &image), image, log: Vec::new(), now_ms: 1 }
     }
 
-    pub fn try_ask(&mut self, request: Request) -> Reply {
+    pub fn try_request(&mut self, request: Request) -> Reply {
         self.coordinator.handle(0, "g", request, at(self.now_ms), &self.image);
         let mut effects = self.coordinator.take_effects();
         self.log.append(&mut effects.records);
         effects.replies.pop().unwrap().1
     }
 
-    pub fn ask(&mut self, request: Request) -> Response {
-        self.try_ask(request).unwrap()
+    pub fn request(&mut self, request: Request) -> Response {
+        self.try_request(request).unwrap()
     }
 
     pub fn tick(&mut self, now_ms: Millis) {
@@ -41,32 +41,32 @@ impl Bench {
         let position =
             Position { offset: Offset(258), leader_epoch: LeaderEpoch(3), metadata: "m".into() };
         let who = Identity { generation: -1, ..Identity::default() };
-        self.ask(Request::Commit {
+        self.request(Request::Commit {
             who,
             positions: vec![(("t7".into(), 1), position)],
             retention_ms,
         });
     }
 
-    pub fn beat(&mut self, generation: i32) {
-        self.beat_as("m", generation, None);
+    pub fn heartbeat(&mut self, generation: i32) {
+        self.heartbeat_as("m", generation, None);
     }
 
-    /// Gives the member's epoch and assignment.
-    pub fn beat_as(
+    /// Sends a heartbeat, and returns the member's epoch and assignment.
+    pub fn heartbeat_as(
         &mut self,
         member: &str,
         generation: i32,
         owned: Option<&Partitions>,
     ) -> (i32, Partitions) {
-        let beat = ConsumerGroupHeartbeat {
+        let heartbeat = ConsumerGroupHeartbeat {
             who: Identity { member: member.into(), instance: None, generation },
             topics: Some(["t7".into()].into()),
             rebalance_timeout_ms: Some(1),
             owned: owned.cloned(),
             ..ConsumerGroupHeartbeat::default()
         };
-        match self.ask(Request::ConsumerHeartbeat(Box::new(beat))) {
+        match self.request(Request::ConsumerHeartbeat(Box::new(heartbeat))) {
             Response::ConsumerGroupHeartbeat { epoch, assignment, .. } => {
                 (epoch, assignment.unwrap_or_default())
             }

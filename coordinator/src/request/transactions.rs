@@ -1,4 +1,4 @@
-//! What can be asked about a transactional id, and the answers.
+//! The transaction coordinator's requests and responses.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use penstock_core::batch::Marker;
 use penstock_core::{PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use crate::Partitions;
+use super::Partitions;
 
-/// Whoever holds a transactional id's latest epoch.
+/// A producer id with one of its epochs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProducerIdAndEpoch {
     pub producer: ProducerId,
@@ -18,29 +18,30 @@ pub struct ProducerIdAndEpoch {
 
 #[derive(Clone, Debug)]
 pub enum Request {
-    /// Answered by [`Response::Initialised`].
+    /// InitProducerId, answered by [`Response::Initialised`].
     Init {
         timeout_ms: i32,
-        /// A producer that wants its own epoch raised says who it is. A new one fences the old.
+        /// The current id and epoch of a producer that bumps its own epoch. A new producer sends
+        /// none, and fences the old one.
         holder: Option<ProducerIdAndEpoch>,
-        /// An id that nobody has, should one be needed.
+        /// An unused producer id, in case one is needed.
         fresh: ProducerId,
     },
-    /// Begins a transaction if none is open. Answered as done.
+    /// Adds partitions to the transaction, beginning one if none is open. The reply has no data.
     Add(ProducerIdAndEpoch, Partitions),
-    /// Commits or aborts. Answered as done, once the decision is stored.
+    /// Commits if true, and otherwise aborts. The reply is sent once the decision is stored.
     End(ProducerIdAndEpoch, bool),
-    /// Whether the partition is in the open transaction. Answered by [`Response::Verified`].
+    /// Checks that the partition is in the open transaction, answered by [`Response::Verified`].
     Verify(ProducerIdAndEpoch, PartitionId),
-    /// Answered by [`Response::Described`].
+    /// Describes the transactional id, answered by [`Response::Described`].
     Describe,
-    /// Of every id. Answered by [`Response::Listed`].
+    /// Lists transactional ids, answered by [`Response::Listed`].
     List(Arc<Filter>),
 }
 
 impl Request {
-    /// The producer that it is made for.
-    pub(super) fn holder(&self) -> Option<ProducerIdAndEpoch> {
+    /// The producer that the request is for.
+    pub(crate) fn holder(&self) -> Option<ProducerIdAndEpoch> {
         match *self {
             Self::Init { holder, .. } => holder,
             Self::Add(holder, _) | Self::End(holder, _) | Self::Verify(holder, _) => Some(holder),
@@ -49,26 +50,26 @@ impl Request {
     }
 }
 
-/// The default passes everything.
+/// The filter of ListTransactions. The default matches everything.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// An empty set passes nothing.
+    /// The states to match, or `None` for all. An empty set matches nothing.
     pub states: Option<BTreeSet<String>>,
-    /// An empty set passes all.
+    /// The producers to match. An empty set matches all.
     pub producers: BTreeSet<ProducerId>,
-    /// Only those whose last transaction began longer ago.
+    /// Matches only the ids whose last transaction began longer ago than this.
     pub older_than_ms: Option<i64>,
-    /// Matched against the whole id.
+    /// A regex that must match the whole transactional id.
     pub pattern: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Response {
     Initialised(ProducerIdAndEpoch),
-    /// With the transaction's serial.
+    /// The partition is in the open transaction, which has this serial.
     Verified(u64),
     Described(Description),
-    /// Each id with its producer and its state.
+    /// Each transactional id with its producer and its state.
     Listed(Vec<(String, ProducerId, &'static str)>),
 }
 
@@ -78,16 +79,16 @@ pub struct Description {
     pub state: &'static str,
     pub timeout_ms: i32,
     pub started_ms: Option<i64>,
-    /// Once it is decided, those that still lack their marker.
+    /// The transaction's partitions. In a prepare state, only those that still lack their marker.
     pub partitions: Partitions,
 }
 
-/// A marker that is to be tried until its partition has it, or is gone.
+/// A marker to write, which is retried until it commits or its partition is deleted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TxnMarker {
     pub id: String,
     pub partition: PartitionId,
     pub marker: Marker,
-    /// The partition was in the metadata at this index. Older metadata cannot say that it is gone.
+    /// A metadata index at which the partition existed. Older metadata cannot prove it deleted.
     pub metadata_index: u64,
 }

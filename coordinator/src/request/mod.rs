@@ -1,75 +1,80 @@
-//! What can be asked of a group, and the answers.
+//! The group coordinator's requests and responses.
+
+pub(crate) mod transactions;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use bytes::Bytes;
 use penstock_core::batch::Marker;
-use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset, PartitionId};
+use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::transactions;
+/// Identifies a request, so that the caller can route its reply.
+pub type Token = u64;
+pub type Reply = Result<Response, ApiError>;
 
 pub type Partitions = BTreeSet<PartitionId>;
-/// A topic's name and an index.
+/// A topic's name and a partition index.
 pub type NamedPartition = (String, i32);
 
 #[derive(Clone, Debug)]
 pub enum Request {
-    /// Answered by [`Response::Joined`] or [`Response::MemberIdRequired`].
+    /// JoinGroup, answered by [`Response::Joined`] or [`Response::MemberIdRequired`].
     Join(Box<Join>),
-    /// Answered by [`Response::Synced`].
+    /// SyncGroup, answered by [`Response::Synced`].
     Sync {
         who: Identity,
         protocol_type: Option<String>,
         protocol: Option<String>,
         assignments: Vec<(String, Bytes)>,
     },
-    /// Answered by [`Response::Done`].
+    /// A classic member's heartbeat, answered by [`Response::Done`].
     Heartbeat(Identity),
-    /// Each with its reason. Answered by [`Response::Each`].
+    /// LeaveGroup, with each member's reason, answered by [`Response::Each`].
     Leave(Vec<(Identity, Option<String>)>),
-    /// Answered by [`Response::ConsumerGroupHeartbeat`].
+    /// ConsumerGroupHeartbeat, answered by [`Response::ConsumerGroupHeartbeat`].
     ConsumerHeartbeat(Box<ConsumerGroupHeartbeat>),
-    /// Answered by [`Response::Each`].
+    /// OffsetCommit, answered by [`Response::Each`].
     Commit {
         who: Identity,
         positions: Vec<(NamedPartition, Position)>,
-        /// Old clients may say how long to keep them.
+        /// How long to keep the offsets, which only old clients send.
         retention_ms: Option<i64>,
     },
-    /// The same, to take effect when a transaction commits.
+    /// An offset commit that takes effect when a transaction commits, answered by
+    /// [`Response::Each`].
     TxnOffsetCommit {
         who: Identity,
         positions: Vec<(NamedPartition, Position)>,
         holder: transactions::ProducerIdAndEpoch,
-        /// Of the transaction, if its coordinator was asked.
+        /// The transaction's serial, if it was verified with the transaction coordinator.
         serial: Option<u64>,
     },
-    /// Ends a transaction for every group. Answered by [`Response::Done`].
+    /// A marker that ends a transaction for every group, answered by [`Response::Done`].
     Mark(Marker),
-    /// Answered by [`Response::Offsets`].
+    /// OffsetFetch, answered by [`Response::Offsets`].
     FetchOffsets {
         who: Identity,
-        /// `None` asks for all.
+        /// The partitions to fetch, or `None` for all.
         partitions: Option<Vec<NamedPartition>>,
-        /// Only offsets that no transaction has changed or may change will do.
+        /// Whether to report the partitions that have an offset pending in a transaction (KIP-447).
         is_stable: bool,
     },
-    /// Answered by [`Response::Each`].
+    /// OffsetDelete, answered by [`Response::Each`].
     DeleteOffsets(Vec<NamedPartition>),
-    /// Answered by [`Response::Described`].
+    /// Describes the group, answered by [`Response::Described`].
     Describe,
-    /// Answered by [`Response::Done`].
+    /// Deletes the group, answered by [`Response::Done`].
     Delete,
-    /// Of every group. Answered by [`Response::Listed`].
+    /// Lists every group, answered by [`Response::Listed`].
     List,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Response {
     Done,
-    /// In the order asked, `None` for a success.
+    /// Each item's error in the request's order, with `None` for a success.
     Each(Vec<Option<ErrorCode>>),
     MemberIdRequired(String),
     Joined(Joined),
@@ -84,19 +89,20 @@ pub enum Response {
         interval_ms: Millis,
         assignment: Option<Partitions>,
     },
-    /// If stable ones were asked for, with the partitions that have one pending in a transaction.
+    /// The committed offsets and, if stable offsets were required, the partitions that have an
+    /// offset pending in a transaction.
     Offsets(Vec<(NamedPartition, Option<Position>)>, BTreeSet<NamedPartition>),
     Described(Description),
     Listed(Vec<Listing>),
     Transaction(transactions::Response),
 }
 
-/// Who is asking. Someone outside the group has no member id and a negative generation.
+/// The member that sends a request. A non-member has an empty id and a negative generation.
 #[derive(Clone, Debug, Default)]
 pub struct Identity {
     pub member: String,
     pub instance: Option<String>,
-    /// In the consumer protocol, the member's epoch.
+    /// The classic group's generation, or the member epoch in the consumer protocol.
     pub generation: i32,
 }
 
@@ -106,7 +112,7 @@ pub struct Client {
     pub host: String,
 }
 
-/// Whom ACLs are checked for.
+/// The principal and address that ACLs are checked against.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct User {
     pub principal: String,
@@ -120,10 +126,10 @@ pub struct Join {
     pub session_timeout_ms: Millis,
     pub rebalance_timeout_ms: Millis,
     pub protocol_type: String,
-    /// By preference, each with its metadata.
+    /// The supported protocols in order of preference, each with its metadata.
     pub protocols: Vec<(String, Bytes)>,
     pub reason: Option<String>,
-    /// What the request's version lets the client understand.
+    /// Whether the request's version supports `MEMBER_ID_REQUIRED`.
     pub takes_member_id_first: bool,
     pub can_skip_assignment: bool,
 }
@@ -136,16 +142,16 @@ pub struct Joined {
     pub leader: String,
     pub member: String,
     pub skip_assignment: bool,
-    /// For the leader: each member's id, instance id and metadata.
+    /// Each member's id, instance id and metadata. Only the leader gets this list.
     pub members: Vec<(String, Option<String>, Bytes)>,
 }
 
-/// `None` means "as before".
+/// A heartbeat of the consumer protocol. A field that is `None` is unchanged.
 #[derive(Clone, Debug, Default)]
 pub struct ConsumerGroupHeartbeat {
     pub who: Identity,
     pub client: Client,
-    /// Given if ACLs are on.
+    /// The authenticated user, if ACLs are on.
     pub user: Option<User>,
     pub rack: Option<String>,
     pub rebalance_timeout_ms: Option<Millis>,
@@ -165,7 +171,7 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub id: String,
-    /// `classic` or `consumer`.
+    /// The group's type: `classic` or `consumer`.
     pub kind: &'static str,
     pub protocol_type: String,
     pub state: &'static str,
@@ -177,7 +183,7 @@ pub struct Description {
     pub epoch: i32,
     /// The chosen protocol or assignor.
     pub protocol: String,
-    /// Which member caused it, and why.
+    /// Which member caused the last rebalance, and why.
     pub last_rebalance: String,
     pub members: Vec<DescribedMember>,
 }
@@ -187,14 +193,19 @@ pub struct DescribedMember {
     pub id: String,
     pub instance: Option<String>,
     pub client: Client,
-    /// In the classic protocol.
+    /// The member's metadata. This field and `assignment` are set in the classic protocol.
     pub metadata: Bytes,
     pub assignment: Bytes,
-    /// In the consumer protocol.
+    /// The member epoch. This field and the later ones are set in the consumer protocol.
     pub epoch: i32,
     pub rack: Option<String>,
     pub topics: BTreeSet<String>,
     pub regex: Option<String>,
     pub assigned: Partitions,
     pub target: Partitions,
+}
+
+/// An error without further explanation, for codes that are a routine part of the protocol.
+pub(crate) fn api_error(code: ErrorCode) -> ApiError {
+    code.because(format!("{code:?}"))
 }
