@@ -212,8 +212,8 @@ fn driver(text: &str) -> Result<Translation> {
     // The defaults of Java's producer, which the file's author counted on.
     out.set("batch-size", "16384", "batch.size");
     out.set("linger", "5ms", "linger.ms");
-    if let Some(copies) = fields.get("replicationFactor") {
-        out.set("copies", copies, "replicationFactor");
+    if let Some(replication_factor) = fields.get("replicationFactor") {
+        out.set("replication-factor", replication_factor, "replicationFactor");
     }
     if fields.get("reset").is_some_and(|reset| reset != "false") {
         out.warnings.push("reset has no effect: a run removes only its own topics".into());

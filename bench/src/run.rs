@@ -14,7 +14,7 @@ use crate::temp_cluster::TempCluster;
 use crate::topics::{self, ADMIN_TIMEOUT};
 use crate::{Cores, Settings};
 
-const DEFAULT_COPIES: usize = 3;
+const DEFAULT_REPLICATION_FACTOR: usize = 3;
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -38,7 +38,7 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
     penstock_host::cpus::set_affinity(&plan.cores.generator)?;
     match &plan.target {
         Target::Own { nodes, dir, overrides } => {
-            let settings = with_copies(&plan.settings, usize::from(*nodes))?;
+            let settings = with_replication_factor(&plan.settings, usize::from(*nodes))?;
             let mut cluster = TempCluster::empty(dir)?;
             let bootstrap =
                 cluster.start_combined((*nodes).into(), &plan.cores.brokers, overrides)?;
@@ -57,7 +57,7 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
         Target::Running { bootstrap, pids, dialer } => {
             let mut client = Client::connect_with(bootstrap, dialer.clone(), ADMIN_TIMEOUT)?;
             let brokers = client.metadata(Some(&[]))?.brokers.len();
-            let settings = with_copies(&plan.settings, brokers)?;
+            let settings = with_replication_factor(&plan.settings, brokers)?;
             let facts = ClusterFacts::running(&plan.cores.brokers, bootstrap, brokers, pids);
             let names = topics::names(settings.topics);
             let run = measure(&mut client, plan, settings, &names, facts, None, progress);
@@ -73,14 +73,15 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
     }
 }
 
-fn with_copies(settings: &Settings, brokers: usize) -> Result<Settings> {
-    let copies = settings.copies.unwrap_or(brokers.clamp(1, DEFAULT_COPIES) as u16);
+fn with_replication_factor(settings: &Settings, brokers: usize) -> Result<Settings> {
+    let replication_factor =
+        settings.replication_factor.unwrap_or(brokers.clamp(1, DEFAULT_REPLICATION_FACTOR) as u16);
     ensure!(
-        usize::from(copies) <= brokers,
-        "{copies} copies need as many brokers, and the cluster has {brokers}. Lower --copies, or \
-         use more nodes"
+        usize::from(replication_factor) <= brokers,
+        "replication factor {replication_factor} needs as many brokers, and the cluster has \
+         {brokers}. Lower --replication-factor, or use more nodes"
     );
-    Ok(Settings { copies: Some(copies), ..settings.clone() })
+    Ok(Settings { replication_factor: Some(replication_factor), ..settings.clone() })
 }
 
 fn measure(

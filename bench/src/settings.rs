@@ -56,7 +56,8 @@ pub struct Settings {
     /// Of each topic, as are producers and subscriptions.
     pub partitions: u32,
     /// Left out, it is three or as many as there are brokers. Results always state it.
-    pub copies: Option<u16>,
+    #[serde(rename = "copies")]
+    pub replication_factor: Option<u16>,
     pub topic_config: BTreeMap<String, String>,
     pub producers: u16,
     /// Of each subscription. With none, the log is read back after the run.
@@ -90,7 +91,7 @@ impl Default for Settings {
             warmup_seconds: 3.0,
             topics: 1,
             partitions: 8,
-            copies: None,
+            replication_factor: None,
             topic_config: BTreeMap::new(),
             producers: 1,
             consumers: 1,
@@ -154,7 +155,7 @@ impl Settings {
             ("duration", self.duration_seconds <= 0.0),
             ("topics", self.topics == 0),
             ("partitions", self.partitions == 0),
-            ("copies", self.copies == Some(0)),
+            ("replication-factor", self.replication_factor == Some(0)),
             ("producers", self.producers == 0),
             ("subscriptions", self.subscriptions == 0),
             ("in-flight", self.in_flight == 0),

@@ -29,7 +29,7 @@ pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings)
         let topic = client.create_topic(&NewTopic {
             name: name.clone(),
             partitions: Some(settings.partitions.cast_signed()),
-            replicas: settings.copies.map(u16::cast_signed),
+            replication_factor: settings.replication_factor.map(u16::cast_signed),
             configs: settings.topic_config.clone().into_iter().collect(),
         })?;
         let partitions = topic.partitions.into_iter().map(|partition| partition.id);

@@ -13,7 +13,7 @@ use crate::{Client, Error, Result, Topic, text};
 pub struct NewTopic {
     pub name: String,
     pub partitions: Option<i32>,
-    pub replicas: Option<i16>,
+    pub replication_factor: Option<i16>,
     pub configs: Vec<(String, String)>,
 }
 
@@ -26,7 +26,7 @@ impl Client {
         let topic = CreatableTopic::default()
             .with_name(text(&new.name))
             .with_num_partitions(new.partitions.unwrap_or(-1))
-            .with_replication_factor(new.replicas.unwrap_or(-1))
+            .with_replication_factor(new.replication_factor.unwrap_or(-1))
             .with_configs(configs.collect());
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])

@@ -273,7 +273,7 @@ def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
         ("--request-size 0", "--request-size must be above zero"),
         ("--record-size 8", "at least 16 bytes"),
         ("--acks 1 --idempotence", "--idempotence needs --acks all"),
-        ("--copies 3", "3 copies need as many brokers, and the cluster has 1"),
+        ("--replication-factor 3", "factor 3 needs as many brokers, and the cluster has 1"),
         ("--backlog 1GiB --consumers 0", "--backlog needs --consumers"),
         ("--topics 100000", "one generator runs at most"),
         ("--threads 9999", "--threads must be from 1 to"),

@@ -171,7 +171,7 @@ def test_counts_take_a_scale_and_no_time_needs_no_unit():
         "profile fetch --rate 2k --duration 8",
         "profile fetch --rate 2MiB/s",
         "profile cache --watch 0 --timeout 0",
-        "profile disk --time 0.5",
+        "profile disk --duration 0.5",
         "consume t -n 1.5k -o -2k",
         "group reset g --shift -1M",
         "topic create t -p 1k",

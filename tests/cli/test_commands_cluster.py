@@ -1,4 +1,4 @@
-"""`penstock cluster` and `topic alter --replicas`, on clusters that grow, shrink and fail."""
+"""`penstock cluster` and `topic alter --replication-factor`, on clusters that grow, shrink and fail."""
 
 import re
 import threading
@@ -30,18 +30,18 @@ def test_replicas_are_added_and_with_consent_removed(shared_cluster):
     write(shared_cluster, name, sent)
     leaders = [partition.leader for partition in placement(shared_cluster, name)]
     size = cli.json("topic", "describe", name)["size_bytes"]
-    plan = cli.json("topic", "alter", name, "--replicas", 3, "--dry-run")
+    plan = cli.json("topic", "alter", name, "--replication-factor", 3, "--dry-run")
     assert (len(plan["moves"]), plan["bytes_to_copy"]) == (6, 2 * size)
     assert [p.replicas for p in placement(shared_cluster, name)] == [
         m["from"] for m in plan["moves"]
     ]
 
-    assert cli.json("topic", "alter", name, "--replicas", 3) == plan | {"dry_run": False}
+    assert cli.json("topic", "alter", name, "--replication-factor", 3) == plan | {"dry_run": False}
     assert [p.replicas for p in placement(shared_cluster, name)] == [m["to"] for m in plan["moves"]]
     assert all(sorted(p.isrs) == [1, 2, 3] for p in placement(shared_cluster, name))
 
-    assert "Replicas will be deleted" in cli.refusal("topic", "alter", name, "--replicas", 2)
-    cli.raw("topic", "alter", name, "--replicas", 2, "--partitions", 9, "--yes")
+    assert "Replicas will be deleted" in cli.refusal("topic", "alter", name, "--replication-factor", 2)
+    cli.raw("topic", "alter", name, "--replication-factor", 2, "--partitions", 9, "--yes")
     after = placement(shared_cluster, name)
     assert [len(p.replicas) for p in after] == [2] * 9
     assert Counter(broker for p in after[:6] for broker in p.replicas) == {1: 4, 2: 4, 3: 4}
@@ -51,14 +51,14 @@ def test_replicas_are_added_and_with_consent_removed(shared_cluster):
 
 def test_a_slow_reassignment_shows_progress_and_is_resumed_after_an_interruption(shared_cluster):
     cli, name = Commands(shared_cluster), throttled_topic(shared_cluster)
-    with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
+    with cli.on_terminal("topic", "alter", name, "--replication-factor", 2) as terminal:
         while not re.search(r"\[=+> +\] +\d+% +0/1 partitions, .+ of 5.7 MiB", terminal.shown):
             assert terminal.read(), terminal.shown
 
     status = cli.json("cluster", "status", "--check")
     [move] = status["moves"]
     assert (move["topic"], move["from"], len(move["to"])) == (name, [1], 2)
-    with cli.on_terminal("topic", "alter", name, "--replicas", 2) as terminal:
+    with cli.on_terminal("topic", "alter", name, "--replication-factor", 2) as terminal:
         assert "Already under way: 1 move" in terminal.until("0/1 partitions")
         Admin(shared_cluster.brokers[1]).change("1", {RATE: None}, BROKER_RESOURCE)
         assert terminal.finish() == 0
@@ -68,11 +68,11 @@ def test_a_slow_reassignment_shows_progress_and_is_resumed_after_an_interruption
 def test_a_reassignment_to_a_broker_that_dies_fails_and_can_be_cancelled(start_cluster):
     cluster = start_cluster(2, dedicated_controller=True, settings=BY_HAND)
     cli, name = Commands(cluster), throttled_topic(cluster)
-    with cli.on_terminal("topic", "alter", name, "--replicas", 2, "--timeout", "1s") as terminal:
+    with cli.on_terminal("topic", "alter", name, "--replication-factor", 2, "--timeout", "1s") as terminal:
         terminal.until("0/1 partitions")
         cluster.brokers[2].kill()
         assert terminal.finish() == 1 and "as broker 2 is down" in terminal.shown
-    cli.raw("topic", "alter", name, "--replicas", 1)
+    cli.raw("topic", "alter", name, "--replication-factor", 1)
     assert placement(cluster, name)[0].replicas == [1]
 
 

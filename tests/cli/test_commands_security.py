@@ -89,7 +89,7 @@ def test_every_family_works_and_metrics_have_lag(request, kind):
         ),
         "the metrics have the group's lag",
     )
-    assert "http.console.enable" in cli.refusal("profile", "cache", "--node", 1)
+    assert "http.console.enable" in cli.refusal("profile", "cache", "--broker", 1)
 
 
 def test_the_file_may_come_from_the_environment_and_idle_keys_are_named(trio):

@@ -18,7 +18,7 @@ IDS = [
     *(f"write-{pattern}-{mode}" for pattern in PATTERNS for mode in ["buffered", "direct"]),
     "fdatasync",
 ]
-BRIEF = ["--size", "4MiB", "--time", "50ms"]
+BRIEF = ["--size", "4MiB", "--duration", "50ms"]
 
 
 def kind(directory):
@@ -76,7 +76,7 @@ def test_cold_and_direct_reads_reach_the_device_and_a_neighbour_stays_cached(dis
 
 
 def test_the_time_limit_cuts_each_measurement_short(disk):
-    report, figures = profile(disk, "--size", "64MiB", "--time", "1ns")
+    report, figures = profile(disk, "--size", "64MiB", "--duration", "1ns")
     assert report["file_bytes"] == MIB
     assert {figure["operations"] for figure in figures.values()} == {1}
 
@@ -99,7 +99,7 @@ def test_a_filesystem_in_memory_has_no_cold_or_direct_figures():
 
 
 def test_a_kill_leaves_no_file(disk):
-    line = [PENSTOCK, "profile", "disk", disk, "--size", "1MiB", "--time", "1h"]
+    line = [PENSTOCK, "profile", "disk", disk, "--size", "1MiB", "--duration", "1h"]
     with subprocess.Popen(line) as process:
         try:
             descriptors = Path(f"/proc/{process.pid}/fd")
@@ -120,7 +120,7 @@ def test_bad_arguments_are_named(tmp_path):
         ([tmp_path, "--size", str(2 * shutil.disk_usage(tmp_path).total)], "free in"),
         ([tmp_path, "--size", "4096"], "at least 1MiB"),
         ([tmp_path, "--size", "big"], "is not a size"),
-        ([tmp_path, "--time", "0s"], "--time must"),
+        ([tmp_path, "--duration", "0s"], "--duration must"),
     ]:
         result = penstock("profile", "disk", *arguments)
         assert result.returncode == 1 and words in result.stderr, result

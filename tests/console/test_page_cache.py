@@ -309,7 +309,7 @@ def test_the_profiler_says_why_it_has_nothing_to_look_at(start_node, tmp_path):
     (tmp_path / "empty").mkdir()
     for arguments, cause in [
         (["-b", f"127.0.0.1:{node.port}"], "serves no HTTP. Set its http.listener"),
-        (["-b", f"127.0.0.1:{node.port}", "--node", "9"], "choose among 1 with --node"),
+        (["-b", f"127.0.0.1:{node.port}", "--broker", "9"], "choose among 1 with --broker"),
         (["--http", f"127.0.0.1:{free_ports(1)[0]}"], "cannot reach a node's http.listener"),
         ([tmp_path / "missing"], "No such file"),
         ([tmp_path / "empty"], "holds no partitions"),

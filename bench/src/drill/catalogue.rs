@@ -12,7 +12,7 @@ pub struct Drill {
 }
 
 pub(super) struct Setup {
-    copies: u16,
+    replication_factor: u16,
     min_isr: u16,
     acks: Acks,
     idempotence: bool,
@@ -21,7 +21,7 @@ pub(super) struct Setup {
 }
 
 const SAFE: Setup = Setup {
-    copies: 3,
+    replication_factor: 3,
     min_isr: 2,
     acks: Acks::All,
     idempotence: true,
@@ -31,7 +31,7 @@ const SAFE: Setup = Setup {
 
 const ACKS: (&str, &str) = ("acks", "all");
 const IDEMPOTENCE: (&str, &str) = ("enable.idempotence", "true");
-const COPIES: (&str, &str) = ("replication.factor", "3");
+const REPLICATION_FACTOR: (&str, &str) = ("replication.factor", "3");
 const MIN_ISR: (&str, &str) = ("min.insync.replicas", "2");
 const CLEAN: (&str, &str) = ("unclean.leader.election.enable", "false");
 
@@ -80,14 +80,14 @@ pub static DRILLS: [Drill; 6] = [
         name: "unclean-election",
         about: "With unclean elections, a stale replica becomes the leader",
         acts: &[Setup {
-            copies: 2,
+            replication_factor: 2,
             min_isr: 1,
             allows_unclean: true,
             faults: &[faults::only_a_stale_replica_is_left],
             ..SAFE
         }],
         remedy: (
-            &[CLEAN, COPIES, MIN_ISR],
+            &[CLEAN, REPLICATION_FACTOR, MIN_ISR],
             "The stale replica's log became the truth, and the old leader gave up the rest. Without \
              unclean elections the partition waits for a complete copy, and with a minimum of two \
              there is always more than one.",
@@ -97,11 +97,11 @@ pub static DRILLS: [Drill; 6] = [
         name: "min-isr",
         about: "With a minimum ISR of two, the follower drops out and then the leader",
         acts: &[
-            Setup { copies: 2, faults: &[faults::both_copies_drop_out], ..SAFE },
+            Setup { replication_factor: 2, faults: &[faults::both_copies_drop_out], ..SAFE },
             Setup { faults: &[faults::follower_then_leader_drop_out], ..SAFE },
         ],
         remedy: (
-            &[COPIES, MIN_ISR],
+            &[REPLICATION_FACTOR, MIN_ISR],
             "With as many copies as the minimum, the first fault stops writes until that node is \
              back. One copy more lets any one node be down at a time.",
         ),
@@ -120,7 +120,7 @@ pub static DRILLS: [Drill; 6] = [
             ..SAFE
         }],
         remedy: (
-            &[COPIES, MIN_ISR, ACKS, IDEMPOTENCE, CLEAN],
+            &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE, CLEAN],
             "Together these turn a fault into a pause: the producer keeps each record until two \
              copies have it, and the broker writes it once.",
         ),
@@ -135,7 +135,7 @@ impl Setup {
             rate: Some(1000),
             warmup_seconds: 0.0,
             partitions: 1,
-            copies: Some(self.copies),
+            replication_factor: Some(self.replication_factor),
             topic_config: config.map(|(key, value)| (key.into(), value)).into(),
             consumers: 0,
             acks: self.acks,
@@ -147,10 +147,10 @@ impl Setup {
     }
 
     pub fn describe(&self) -> String {
-        let Self { copies, min_isr, acks, idempotence, allows_unclean, .. } = self;
+        let Self { replication_factor, min_isr, acks, idempotence, allows_unclean, .. } = self;
         let unclean = if *allows_unclean { format!(", {}=true", CLEAN.0) } else { String::new() };
         format!(
-            "{copies} copies, {}={min_isr}, acks={acks}, {}={idempotence}{unclean}",
+            "{replication_factor} copies, {}={min_isr}, acks={acks}, {}={idempotence}{unclean}",
             MIN_ISR.0, IDEMPOTENCE.0
         )
     }

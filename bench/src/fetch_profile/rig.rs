@@ -64,11 +64,11 @@ impl Rig {
 
     fn fill(&self, batches: u64) -> Result<()> {
         let mut client = self.client()?;
-        let (name, partitions, replicas) = (TOPIC.into(), Some(1), Some(1));
+        let (name, partitions, replication_factor) = (TOPIC.into(), Some(1), Some(1));
         client.create_topic(&NewTopic {
             name,
             partitions,
-            replicas,
+            replication_factor,
             configs: Default::default(),
         })?;
         let mut producer = Producer::new(client, TOPIC, None)?;

@@ -83,7 +83,8 @@ fn disk_not_tested(run: &Run, stored_bytes: u64) -> Option<String> {
     }
     let is_here = !run.cluster.pids.is_empty();
     let brokers = run.cluster.brokers.max(1) as u64;
-    let per_broker = stored_bytes * u64::from(run.settings.copies.unwrap_or(1)) / brokers;
+    let per_broker =
+        stored_bytes * u64::from(run.settings.replication_factor.unwrap_or(1)) / brokers;
     let held = per_broker * (run.cluster.pids.len() as u64).clamp(1, brokers);
     let settings = run.settings.topic_config.keys().chain(run.cluster.overrides.keys());
     let consequence = match settings.into_iter().any(|key| key.contains("flush.")) {

@@ -62,7 +62,7 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         "{} of {} in {}",
         counted(settings.topics.into(), "topic"),
         counted(settings.partitions.into(), "partition"),
-        counted(settings.copies.unwrap_or(1).into(), "copy")
+        counted(settings.replication_factor.unwrap_or(1).into(), "copy")
     );
     let load = format!(
         "{} for {} s, {} each; {}, {}",

@@ -67,9 +67,9 @@ pub struct Flags {
     #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     partitions: Option<u32>,
     /// The replication factor [default: 3, or as many as there are brokers]
-    #[arg(help_heading = TOPICS, long, aliases = ["replicas", "replication-factor"], value_name = "N")]
+    #[arg(help_heading = TOPICS, long,  value_name = "N")]
     #[arg(value_parser = count::<u16>)]
-    copies: Option<u16>,
+    replication_factor: Option<u16>,
     /// A setting for the topics
     #[arg(help_heading = TOPICS, long, value_name = "KEY=VALUE", value_parser = values::setting)]
     topic_config: Vec<(String, String)>,
@@ -221,7 +221,7 @@ impl Layers {
             warmup_seconds: self.last(|it| it.warmup).map_or(usual.warmup_seconds, seconds),
             topics: self.last(|it| it.topics).unwrap_or(usual.topics),
             partitions,
-            copies: self.last(|it| it.copies),
+            replication_factor: self.last(|it| it.replication_factor),
             topic_config: self.0.iter().flat_map(|it| it.topic_config.clone()).collect(),
             producers: self.last(|it| it.producers).unwrap_or(clients),
             consumers: self.last(|it| it.consumers).unwrap_or(clients),

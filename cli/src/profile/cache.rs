@@ -22,14 +22,14 @@ const LEGEND: &str =
 #[derive(clap::Args)]
 pub struct Args {
     /// A log directory, Penstock's or Kafka's, to look at in place of a running node
-    #[arg(conflicts_with_all = ["http", "node"])]
+    #[arg(conflicts_with_all = ["http", "broker"])]
     dir: Option<PathBuf>,
     /// The node's http.listener. Without it, the broker at -b is asked for that
     #[arg(long, value_name = "HOST:PORT", value_parser = parse_http)]
     http: Option<Endpoint>,
     /// Which of the cluster's nodes, if not the one at -b
     #[arg(long, value_name = "ID", conflicts_with = "http")]
-    node: Option<i32>,
+    broker: Option<i32>,
     /// List only this topic's partitions
     #[arg(long)]
     topic: Option<String>,
@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn ask_node(args: &Args, limit: usize) -> Result<Report> {
-    let (remote, node) = (&args.remote, args.node.map(NodeId));
+    let (remote, node) = (&args.remote, args.broker.map(NodeId));
     let address = match &args.http {
         Some(address) => address.clone(),
         None => cache::http_listener_of(&mut remote.connect()?, node, remote.first_address())?,

@@ -20,8 +20,8 @@ pub struct Args {
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
     /// The most time for each of the 11 measurements
-    #[arg(long, default_value = "2s", value_parser = seconds)]
-    time: Duration,
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = seconds)]
+    duration: Duration,
     #[command(flatten)]
     output: Output,
 }
@@ -30,7 +30,7 @@ pub fn run(args: Args) -> Result<()> {
     let style = ProgressStyle::with_template("Measuring {pos}/{len}: {msg}")?;
     let bar = ProgressBar::new(JOBS.len() as u64).with_style(style);
     let profile =
-        disk::profile(&args.dir, Limits { size_bytes: args.size, time: args.time }, |job| {
+        disk::profile(&args.dir, Limits { size_bytes: args.size, time: args.duration }, |job| {
             bar.inc(1);
             bar.set_message(job.id());
         });
@@ -68,7 +68,7 @@ fn text(args: &Args, profile: &Profile) -> String {
             ("File", Some(show_size(profile.file_bytes))),
             (
                 "Time",
-                Some(format!("up to {} each, one request at a time", show_duration(args.time))),
+                Some(format!("up to {} each, one request at a time", show_duration(args.duration))),
             ),
         ]),
         table(["MEASUREMENT", ">BLOCK", ">THROUGHPUT", ">OPS/S", ">P50", ">P99", ">MAX"], rows),

@@ -22,9 +22,9 @@ pub struct Args {
     #[arg(value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
     /// Add or remove replicas until each partition has this many
-    #[arg(short, long, group = "change", alias = "replication-factor", value_name = "N")]
+    #[arg(short, long, group = "change", value_name = "N")]
     #[arg(value_parser = count_in(1..=u16::MAX))]
-    replicas: Option<u16>,
+    replication_factor: Option<u16>,
     /// A setting, such as retention.ms=7d or retention.bytes=1GiB. May be repeated
     #[arg(short, long, group = "change", value_name = "KEY=VALUE", value_parser = parse_setting)]
     config: Vec<(String, String)>,
@@ -43,13 +43,13 @@ fn add_moves(preview: &mut Preview, plan: &Plan, is_whole: bool) {
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let Args { name, partitions, replicas, config, delete_config, review } = args;
+    let Args { name, partitions, replication_factor, config, delete_config, review } = args;
     let topic = client.topic(&name)?;
     let had = topic.partitions.len() as i32;
     let count = partitions.unwrap_or(had);
     ensure!(count >= had, "topic {name} has {had} partitions, and partitions cannot be removed");
     let changes = changes(config, delete_config);
-    let plan = replicas.map(|count| client.plan(Goal::Replicas(&name, count.into())));
+    let plan = replication_factor.map(|count| client.plan(Goal::Replicas(&name, count.into())));
     let plan = plan.transpose()?.unwrap_or_default();
 
     let mut preview = Preview::of(client, Resource::Topic(&name), &changes)?;
@@ -71,7 +71,8 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let mut json = plan_json(&plan, review.dry_run);
     json["name"] = json!(name);
     json["partition_count"] = json!(count);
-    json["replication_factor"] = json!(replicas.map_or(topic.replication_factor(), usize::from));
+    json["replication_factor"] =
+        json!(replication_factor.map_or(topic.replication_factor(), usize::from));
     json["configs"] = Value::from_iter(changes);
     let done = format!("Altered topic {name}.");
     output.show(if lines.is_empty() { "Nothing to change." } else { review.closing(&done) }, &json)

@@ -16,9 +16,9 @@ pub struct Args {
     #[arg(short, long, value_name = "N", value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
     /// How many copies of each [default: the cluster's default.replication.factor]
-    #[arg(short, long, alias = "replication-factor", value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     #[arg(value_parser = count_in(1..=i16::MAX))]
-    replicas: Option<i16>,
+    replication_factor: Option<i16>,
     /// A setting, such as retention.ms=7d or retention.bytes=1GiB. May be repeated
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     config: Vec<(String, String)>,
@@ -28,17 +28,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let Args { name, partitions, replicas, config, if_not_exists } = args;
-    let new = NewTopic { name: name.clone(), partitions, replicas, configs: config };
+    let Args { name, partitions, replication_factor, config, if_not_exists } = args;
+    let new = NewTopic { name: name.clone(), partitions, replication_factor, configs: config };
     let (topic, created) = match client.create_topic(&new) {
         Err(Error::TopicExists(_)) if if_not_exists => (client.topic(&name)?, false),
         created => (created?, true),
     };
-    let (partitions, replicas) = (topic.partitions.len(), topic.replication_factor());
+    let (partitions, replication_factor) = (topic.partitions.len(), topic.replication_factor());
     let opening =
         if created { format!("Created topic {name}") } else { format!("Topic {name} exists") };
     output.show(
-        &format!("{opening}, with {} and {}.", counted(partitions, "partition"), counted(replicas, "replica")),
-        &json!({ "name": name, "created": created, "partition_count": partitions, "replication_factor": replicas }),
+        &format!("{opening}, with {} and {}.", counted(partitions, "partition"), counted(replication_factor, "replica")),
+        &json!({ "name": name, "created": created, "partition_count": partitions, "replication_factor": replication_factor }),
     )
 }

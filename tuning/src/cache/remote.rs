@@ -29,7 +29,7 @@ pub fn http_listener_of(
     };
     let ids: Vec<_> = brokers.iter().map(|broker| broker.id.to_string()).collect();
     let broker = broker.with_context(|| {
-        format!("each node has a cache of its own: choose among {} with --node", ids.join(", "))
+        format!("each node has a cache of its own: choose among {} with --broker", ids.join(", "))
     })?;
     let (id, settings) = (broker.id, client.configs(Resource::Broker(broker.id))?);
     let instead = "or run `penstock profile cache DIR` on its host, with one of its log.dirs";

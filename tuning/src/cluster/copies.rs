@@ -31,7 +31,7 @@ pub const SINGLE_COPY: Check = Check {
 fn single_copy(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
     let metadata = &cluster.metadata;
     let live = metadata.brokers.len();
-    let flags = format!("--replicas {}", live.clamp(2, 3));
+    let flags = format!("--replication-factor {}", live.clamp(2, 3));
     let single = metadata.topics.iter().filter(|topic| topic.replication_factor() == 1);
     let faults: Faults = single.map(|one| (&*one.name, cluster.alter(&one.name, &flags))).collect();
     if live > 1 || faults.is_empty() {
@@ -59,7 +59,7 @@ fn min_isr(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result
         let least: usize = cluster.setting(topic, "min.insync.replicas")?;
         if copies > 1 && copies <= least {
             let flags = if least < cluster.metadata.brokers.len() {
-                format!("--replicas {}", least + 1)
+                format!("--replication-factor {}", least + 1)
             } else {
                 format!("--config min.insync.replicas={}", copies - 1)
             };

@@ -63,7 +63,7 @@ pub fn profile(dir: &Path, limits: Limits, mut starting: impl FnMut(&Job)) -> Re
 /// The size to use, in whole MiB.
 fn check(dir: &Path, Limits { size_bytes, time }: Limits) -> Result<u64> {
     ensure!(size_bytes >= MIB, "--size must be at least 1MiB");
-    ensure!(!time.is_zero() && time <= LONGEST_TIME, "--time must be above 0 and at most 1h");
+    ensure!(!time.is_zero() && time <= LONGEST_TIME, "--duration must be above 0 and at most 1h");
     let space = statvfs(dir).map_err(std::io::Error::from);
     let space = space.with_context(|| format!("cannot examine {}", dir.display()))?;
     let free = space.blocks_available().saturating_mul(space.fragment_size());
