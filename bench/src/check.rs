@@ -1,5 +1,5 @@
-//! Holds what was read against what was written. A producer numbers its records from 0 in each
-//! partition, so the check takes memory only for what went wrong.
+//! Checks the records that were read against those that were written. A producer numbers its
+//! records from 0 in each partition, so the check needs memory only for gaps.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
@@ -10,34 +10,34 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Written {
     pub count: u64,
-    /// Given up on. They may be in the log or not, and neither is a fault.
+    /// The numbers of the records that ran out of retries. These may or may not be in the log.
     pub failed: Vec<Range<u64>>,
 }
 
-/// What a consumer has seen of those.
+/// What a consumer has read of one producer's records in one partition.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Seen {
     next: u64,
-    /// The ranges below `next` that have not come, from start to end.
+    /// The gaps below `next` that have not been read, as a map from start to end.
     holes: BTreeMap<u64, u64>,
     duplicated: u64,
     reordered: u64,
 }
 
-/// Counts of records, from the first of the warm-up to the last.
+/// Counts of records over a whole run, including the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
-    /// Under `acks=0`, those that the socket took.
+    /// Records that the broker acknowledged. Under `acks=0`, records written to the socket.
     pub acknowledged: u64,
-    /// Given up on, after `--retries`.
+    /// Records that were dropped after `--retries` attempts.
     pub failed: u64,
-    /// Acknowledged, and not in the log.
+    /// Records that were acknowledged but are not in the log.
     pub lost: u64,
-    /// Each appearance after a record's first.
+    /// Appearances of a record after its first.
     pub duplicated: u64,
-    /// Found behind a later record of the same producer.
+    /// Records found after a later record of the same producer.
     pub reordered: u64,
-    /// Found with a wrong checksum, or not as any producer wrote them.
+    /// Records with a bad CRC, or that no producer wrote.
     pub corrupt: u64,
 }
 
@@ -47,11 +47,11 @@ impl Seen {
         if number == self.next {
             self.next += 1;
         } else {
-            self.see_out_of_turn(number);
+            self.see_out_of_order(number);
         }
     }
 
-    fn see_out_of_turn(&mut self, number: u64) {
+    fn see_out_of_order(&mut self, number: u64) {
         if number > self.next {
             self.holes.insert(self.next, number);
             self.next = number + 1;
@@ -68,7 +68,8 @@ impl Seen {
         self.holes.extend(rest.into_iter().filter(|(start, end)| start < end));
     }
 
-    /// The damage alone: several subscriptions may read what was acknowledged once.
+    /// Counts only the damage. Acknowledged records are counted elsewhere, since several
+    /// subscriptions may read each one.
     pub fn damage(&self, written: &Written) -> Tally {
         let overlap =
             |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
@@ -117,7 +118,7 @@ impl AddAssign for Tally {
 mod tests {
     use super::*;
 
-    /// Lost, duplicated and reordered, when six records were written.
+    /// Returns the lost, duplicated and reordered counts, given that six records were written.
     fn check(read: &[u64], failed: Option<Range<u64>>) -> [u64; 3] {
         let mut seen = Seen::default();
         read.iter().for_each(|number| seen.see(*number));

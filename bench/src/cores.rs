@@ -1,4 +1,4 @@
-//! Shares this process's cores between the generator and the brokers.
+//! Divides this process's CPUs between the load generator and the brokers.
 
 use anyhow::{Result, anyhow, ensure};
 use penstock_host::cpus;
@@ -6,12 +6,13 @@ use penstock_host::cpus;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cores {
     pub generator: Vec<usize>,
-    /// Empty where the brokers are not known to be on this host.
+    /// The brokers' CPUs. Empty if the brokers are not known to be on this host.
     pub brokers: Vec<usize>,
 }
 
 impl Cores {
-    /// For brokers that are yet to start. The generator gets `threads` cores, or half.
+    /// Divides the CPUs for brokers that are yet to start. The generator gets `threads` CPUs, or
+    /// half.
     pub fn split(threads: Option<usize>) -> Result<Self> {
         let all = usable(threads)?;
         Ok(Self::split_at(&all, threads.unwrap_or(all.len() / 2).max(1)))
@@ -23,7 +24,7 @@ impl Cores {
         Self { generator: generator.into(), brokers: brokers.into() }
     }
 
-    /// For brokers that run already. The generator keeps off the cores of these, if it can.
+    /// Chooses the generator's CPUs beside running brokers, and avoids the brokers' CPUs if it can.
     pub fn beside(pids: &[i32], threads: Option<usize>) -> Result<Self> {
         let mut brokers = Vec::new();
         for &pid in pids {
@@ -40,7 +41,7 @@ impl Cores {
     }
 }
 
-/// The hardware threads of a core come together, so that a split seldom falls within one.
+/// The usable CPUs, with a core's hardware threads adjacent so that a split seldom divides a core.
 fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
     let mut cpus = penstock_host::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
     ensure!(
@@ -52,7 +53,7 @@ fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
     Ok(cpus)
 }
 
-/// A node's share: whole runs of the cores, or one that it shares when there are fewer than nodes.
+/// One node's contiguous share of the CPUs. With fewer CPUs than nodes, nodes share a CPU.
 pub(crate) fn share(cpus: &[usize], index: usize, nodes: usize) -> &[usize] {
     let start = index * cpus.len() / nodes;
     &cpus[start..((index + 1) * cpus.len() / nodes).max(start + 1)]

@@ -8,7 +8,7 @@ pub struct Host {
     pub kernel: String,
     pub cpu_model: Option<String>,
     pub cpus: usize,
-    /// All of it, or this cgroup's limit.
+    /// The machine's memory, or the cgroup's limit if that is lower.
     pub memory_bytes: Option<u64>,
     pub penstock_version: String,
 }

@@ -1,13 +1,13 @@
 //! Measures any broker that speaks Kafka's protocol, and shows what faults cost on a local cluster.
 
 mod check;
-mod conductor;
 mod cores;
 pub mod drill;
 pub mod fetch_profile;
 mod host;
 mod load;
 pub mod omb;
+mod phases;
 pub mod results;
 mod run;
 mod search;
@@ -17,9 +17,9 @@ mod text_file;
 mod topics;
 
 pub use check::Tally;
-pub use conductor::{Phase, Progress};
 pub use cores::Cores;
 pub use host::Host;
+pub use phases::{Phase, Progress};
 pub use run::{Plan, Target, run};
 pub use search::find_max;
 pub use settings::{Acks, Settings};

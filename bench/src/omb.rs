@@ -1,4 +1,5 @@
-//! Reads OpenMessaging Benchmark's workload and Kafka driver files, as the flags that they stand for.
+//! Translates OpenMessaging Benchmark's workload and Kafka driver files into flags of `penstock
+//! bench`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,10 +11,10 @@ use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::text_file;
 
-/// How many keys its distributors draw from.
+/// How many keys OpenMessaging Benchmark's key distributors draw from.
 const KEYS: &str = "10000";
 
-/// Each key, with the flag that takes its value and the unit that the value lacks.
+/// Each row has a key, the flag that takes the key's value, and the unit to append to the value.
 type Table = [(&'static str, &'static str, &'static str)];
 
 const WORKLOAD: &Table = &[
@@ -63,17 +64,17 @@ const PRODUCER: &Table = &[
     ("retries", "retries", ""),
 ];
 const CONSUMER: &Table = &[("max.partition.fetch.bytes", "fetch-size", "")];
-/// What the generator does anyway.
+/// Client settings that match what the generator always does, and so need no warning.
 const AS_IS: [(&str, &str); 2] =
     [("auto.offset.reset", "earliest"), ("enable.auto.commit", "false")];
 
-/// A later flag overrides an earlier one.
+/// The meaning of one file. Among its flags, a later flag overrides an earlier one.
 #[derive(Debug, Default)]
 pub struct Translation {
     pub flags: Vec<Flag>,
-    /// The properties of TLS and the login.
+    /// The client properties for TLS and SASL.
     pub security: Overrides,
-    /// What the file asks for that the generator does otherwise.
+    /// Warnings about settings in the file that the generator does not follow.
     pub warnings: Vec<String>,
 }
 
@@ -81,7 +82,7 @@ pub struct Translation {
 pub struct Flag {
     pub name: &'static str,
     pub value: String,
-    /// The file's own name for it.
+    /// The key that the file uses for this flag.
     pub key: String,
 }
 
@@ -90,7 +91,7 @@ impl Translation {
         self.flags.push(Flag { name, value: value.into(), key: key.into() });
     }
 
-    /// Returns whether the table has the key.
+    /// Sets the flag for `key`, and returns whether the table has that key.
     fn look_up(&mut self, table: &Table, key: &str, value: &str) -> Result<bool> {
         let Some((_, flag, unit)) = table.iter().find(|row| row.0 == key) else { return Ok(false) };
         ensure!(
@@ -111,7 +112,8 @@ pub fn read_driver(path: &Path) -> Result<Translation> {
     driver(&text_file::read(path)?).with_context(|| format!("driver {}", path.display()))
 }
 
-/// The document's keys, each one of `known`, with their plain values. An empty value is left out.
+/// Reads a YAML document's keys and scalar values. Every key must be in `known`. Empty values are
+/// left out.
 fn fields(text: &str, known: &[&str]) -> Result<BTreeMap<String, String>> {
     // Text copied from a web page has no-break spaces.
     let text = text.replace('\u{a0}', " ");
@@ -157,7 +159,8 @@ fn workload(text: &str, path: &Path) -> Result<Translation> {
                     "producerRate 0 runs without a limit; --find-max searches for a rate".into(),
                 );
             }
-            // Nothing reads during the run, and the check reads afterwards.
+            // Without subscriptions nothing reads during the run, and the check reads the log
+            // afterwards.
             ("subscriptionsPerTopic", "0") => out.set("consumers", "0", key),
             ("keyDistributor", "NO_KEY") => out.set("keys", "0", key),
             ("keyDistributor", "KEY_ROUND_ROBIN" | "RANDOM_NANO") => out.set("keys", KEYS, key),
@@ -187,7 +190,8 @@ fn workload(text: &str, path: &Path) -> Result<Translation> {
             }
         }
         ("false" | "no", Some(file)) => {
-            // Its own workloads name files from the top of their repository, one folder up.
+            // OpenMessaging Benchmark's own workloads name files from the top of its repository,
+            // one directory up.
             let near = path.ancestors().skip(1).take(2).map(|dir| dir.join(file));
             let found = [file.into()].into_iter().chain(near).find(|path| path.exists());
             out.set("payload-file", found.unwrap_or(file.into()).to_string_lossy(), "payloadFile");
@@ -209,7 +213,7 @@ fn driver(text: &str) -> Result<Translation> {
         parse_properties(text.as_bytes()).with_context(|| section.to_string())
     };
     let mut out = Translation::default();
-    // The defaults of Java's producer, which the file's author counted on.
+    // These are the Java producer's defaults, which the file's author relied on.
     out.set("batch-size", "16384", "batch.size");
     out.set("linger", "5ms", "linger.ms");
     if let Some(replication_factor) = fields.get("replicationFactor") {

@@ -1,4 +1,4 @@
-//! One run from start to end: the brokers, the topics, the load, and the clearing up.
+//! One run from start to end: the brokers, the topics, the load and the cleanup.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -7,9 +7,9 @@ use anyhow::{Result, bail, ensure};
 use penstock_client::{Client, Dialer};
 use penstock_core::Endpoint;
 
-use crate::conductor::{Conductor, Progress, timeline_interval};
-use crate::load::{Launch, Load};
-use crate::results::{self, ClusterFacts, Note, Run};
+use crate::load::{Load, LoadSpec};
+use crate::phases::{PhaseDriver, Progress, timeline_interval};
+use crate::results::{self, ClusterInfo, Note, Run};
 use crate::temp_cluster::TempCluster;
 use crate::topics::{self, ADMIN_TIMEOUT};
 use crate::{Cores, Settings};
@@ -18,9 +18,9 @@ const DEFAULT_REPLICATION_FACTOR: usize = 3;
 
 #[derive(Clone, Debug)]
 pub enum Target {
-    /// Started for each run, in a new directory under `dir`.
-    Own { nodes: u16, dir: PathBuf, overrides: Vec<(String, String)> },
-    /// `pids` are those of its brokers that run on this host.
+    /// A cluster that is started for each run, in a new directory under `dir`.
+    Local { nodes: u16, dir: PathBuf, overrides: Vec<(String, String)> },
+    /// A cluster that is already running. `pids` are the process ids of its brokers on this host.
     Running { bootstrap: Vec<Endpoint>, pids: Vec<i32>, dialer: Dialer },
 }
 
@@ -32,12 +32,13 @@ pub struct Plan {
     pub start_at: Option<SystemTime>,
 }
 
-/// Only the main thread may call this: brokers die with the thread that started them.
+/// Makes one run. Only the main thread may call this, because brokers die with the thread that
+/// started them.
 pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
     plan.settings.check()?;
     penstock_host::cpus::set_affinity(&plan.cores.generator)?;
     match &plan.target {
-        Target::Own { nodes, dir, overrides } => {
+        Target::Local { nodes, dir, overrides } => {
             let settings = with_replication_factor(&plan.settings, usize::from(*nodes))?;
             let mut cluster = TempCluster::empty(dir)?;
             let bootstrap =
@@ -45,10 +46,10 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
 
             let mut client = Client::connect(&bootstrap, ADMIN_TIMEOUT)?;
             topics::await_brokers(&mut client, bootstrap.len())?;
-            let facts = ClusterFacts::own(&plan.cores.brokers, &cluster, &bootstrap, overrides);
+            let info = ClusterInfo::own(&plan.cores.brokers, &cluster, &bootstrap, overrides);
             let names = topics::names(settings.topics);
             let mut run =
-                measure(&mut client, plan, settings, &names, facts, Some(&mut cluster), progress)?;
+                measure(&mut client, plan, settings, &names, info, Some(&mut cluster), progress)?;
             let keys: Vec<_> = overrides.iter().map(|(key, _)| key.trim()).collect();
             let messages = cluster.log_messages_about(&keys);
             run.notes.extend(messages.into_iter().map(|text| Note::new("broker_setting", text)));
@@ -58,9 +59,9 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
             let mut client = Client::connect_with(bootstrap, dialer.clone(), ADMIN_TIMEOUT)?;
             let brokers = client.metadata(Some(&[]))?.brokers.len();
             let settings = with_replication_factor(&plan.settings, brokers)?;
-            let facts = ClusterFacts::running(&plan.cores.brokers, bootstrap, brokers, pids);
+            let info = ClusterInfo::running(&plan.cores.brokers, bootstrap, brokers, pids);
             let names = topics::names(settings.topics);
-            let run = measure(&mut client, plan, settings, &names, facts, None, progress);
+            let run = measure(&mut client, plan, settings, &names, info, None, progress);
             match (run, topics::remove(&mut client, &names)) {
                 (Ok(mut run), Err(left)) => {
                     run.notes.push(Note::new("topics_left", format!("Not all is removed: {left}")));
@@ -89,15 +90,15 @@ fn measure(
     plan: &Plan,
     settings: Settings,
     topics: &[String],
-    facts: ClusterFacts,
+    info: ClusterInfo,
     own: Option<&mut TempCluster>,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Run> {
     topics::create(client, topics, &settings)?;
     let (cpus, interval) = (&plan.cores.generator, timeline_interval(&settings));
-    let launch = Launch { settings: &settings, topics, cpus, interval, start_at: plan.start_at };
-    let load = Load::start(client, launch)?;
+    let spec = LoadSpec { settings: &settings, topics, cpus, interval, start_at: plan.start_at };
+    let load = Load::start(client, spec)?;
     let cpus = cpus[..load.threads()].to_vec();
-    let observed = Conductor::new(load, &settings, &facts.pids, own)?.conduct(progress)?;
-    Ok(results::assemble(settings, facts, cpus, observed))
+    let measurements = PhaseDriver::new(load, &settings, &info.pids, own)?.run(progress)?;
+    Ok(results::assemble(settings, info, cpus, measurements))
 }

@@ -6,26 +6,27 @@ use anyhow::{Result, bail};
 
 use crate::results::{Run, Search, Trial};
 
-/// The search ends when the rates that held and failed are this close.
+/// The search ends when the highest passing rate and the lowest failing rate are within this ratio.
 const PRECISION: f64 = 1.05;
-/// It gives up this far below the rate that the cluster takes without a limit.
+/// The search gives up at the unlimited rate divided by this.
 const DEEPEST: u64 = 256;
 
-/// `attempt` makes a run at a rate, or without one. The result is the fastest run that held.
+/// Searches with `attempt`, which makes one run at a rate or without a limit. Returns the fastest
+/// run that met the bound.
 pub fn find_max(
     bound: Duration,
     mut attempt: impl FnMut(Option<u64>) -> Result<Run>,
 ) -> Result<Run> {
     let p99_bound_ms = bound.as_secs_f64() * 1e3;
     let unlimited = attempt(None)?;
-    if unlimited.broke_a_promise() {
+    if unlimited.violated_guarantee() {
         return Ok(unlimited);
     }
     let mut bracket = Bracket::new(unlimited.records_per_second as u64);
     let (mut trials, mut best) = (Vec::new(), None);
     while let Some(rate) = bracket.next() {
         let run = attempt(Some(rate))?;
-        if run.broke_a_promise() {
+        if run.violated_guarantee() {
             return Ok(run);
         }
         let latencies = [Some(&run.produce_latency_ms), run.end_to_end_latency_ms.as_ref()];
@@ -48,7 +49,7 @@ pub fn find_max(
     Ok(Run { search: Some(Search { p99_bound_ms, unlimited_records_per_second, trials }), ..best })
 }
 
-/// Comes down from the ceiling until a rate holds, and then bisects.
+/// The search's state. The rate drops from the ceiling until a trial passes, and is then bisected.
 struct Bracket {
     ceiling: u64,
     held: Option<u64>,

@@ -1,4 +1,4 @@
-//! What a run does. These names are part of `--json`.
+//! The settings of a run. The field names are `--json` keys, and never change.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,14 +10,15 @@ use serde::{Deserialize, Serialize};
 
 /// The size of the stamp that starts each record's value, and so the smallest record size.
 pub(crate) const STAMP_BYTES: usize = 16;
-/// Each has a connection to every broker, and a turn in its thread's loop.
+/// The most producers and consumers in one generator. Each has a connection to every broker, and a
+/// step in its thread's loop.
 const MAX_CLIENTS: u64 = 10_000;
-/// The check keeps a place in each producer's records, for every partition and subscription.
+/// The most positions that the check tracks: one for each producer, partition and subscription.
 const MAX_STREAMS: u64 = 2_000_000;
 const MAX_BATCH_BYTES: usize = 64 << 20;
 const MAX_POOL_BYTES: usize = 1 << 30;
 const MAX_SECONDS: f64 = 30.0 * 86_400.0;
-/// As many batches as a broker remembers of an idempotent producer.
+/// How many batches of an idempotent producer a broker remembers.
 const IDEMPOTENT_IN_FLIGHT: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,25 +49,26 @@ enum CodecName {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    /// Records a second over all producers, or as many as the cluster takes.
+    /// Records a second over all producers. `None` means as fast as the cluster allows.
     pub rate: Option<u64>,
     pub duration_seconds: f64,
     pub warmup_seconds: f64,
     pub topics: u32,
-    /// Of each topic, as are producers and subscriptions.
+    /// Partitions per topic. `producers` and `subscriptions` are also per topic.
     pub partitions: u32,
-    /// Left out, it is three or as many as there are brokers. Results always state it.
+    /// `None` means three, or the number of brokers if that is less. Results always state the
+    /// value.
     #[serde(rename = "copies")]
     pub replication_factor: Option<u16>,
     pub topic_config: BTreeMap<String, String>,
     pub producers: u16,
-    /// Of each subscription. With none, the log is read back after the run.
+    /// Consumers per subscription. With none, the log is read back after the run.
     pub consumers: u16,
     pub subscriptions: u16,
     pub backlog_bytes: u64,
     pub acks: Acks,
     pub idempotence: bool,
-    /// Without a limit, a batch is sent until it is acknowledged.
+    /// How often a batch is retried. `None` means until it is acknowledged.
     pub retries: Option<u32>,
     pub in_flight: usize,
     pub request_timeout_ms: f64,
@@ -117,7 +119,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Refuses what cannot be run, by the names of the flags.
+    /// Rejects settings that cannot be run. The errors name the flags.
     pub fn check(&self) -> Result<()> {
         self.check_amounts()?;
         if self.idempotence {

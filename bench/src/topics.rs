@@ -1,4 +1,4 @@
-//! A run's own topics, under names that no other run has.
+//! Creates and deletes a run's topics, under names that no other run uses.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ pub(crate) fn names(count: u32) -> Vec<String> {
     (0..count).map(|index| format!("penstock-bench-{run:08x}-{index}")).collect()
 }
 
-/// In a cluster that has just started, one node may not yet have heard of another.
+/// Waits until metadata lists `count` brokers. Just after a start, a node may not know of the
+/// others yet.
 pub(crate) fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
     Ok(client.retry(|client| match client.metadata(Some(&[]))?.brokers.len() {
         live if live == count => Ok(()),
@@ -22,7 +23,7 @@ pub(crate) fn await_brokers(client: &mut Client, count: usize) -> Result<()> {
     })?)
 }
 
-/// Returns once every partition has a leader that answers for it.
+/// Creates the topics, and returns once every partition has a leader that serves requests.
 pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings) -> Result<()> {
     for name in names {
         penstock_host::check_interrupt()?;
@@ -38,10 +39,10 @@ pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings)
     Ok(())
 }
 
-/// Those that were never created are passed over.
+/// Deletes the topics, and skips any that were never created.
 pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
-        // A topic that the user may not even see was not created by it.
+        // If this user may not describe a topic, this run did not create it.
         let failure = match client.topic(name) {
             Err(error) if error.is_acl_refusal() => continue,
             found => found.and_then(|_| client.delete_topic(name)).err(),

@@ -8,21 +8,21 @@ use penstock_client::Dialer;
 use penstock_config::{Outgoing, parse_properties, read_whole, resolve_for_client, shown_key};
 use penstock_core::metadata::Overrides;
 
-use crate::output::{printable, remark};
+use crate::output::{print_stderr, printable};
 use crate::settings::{ThisHost, variables};
 
 const VARIABLE: &str = "PENSTOCK_COMMAND_CONFIG";
 
 #[derive(clap::Args)]
 pub struct CommandConfig {
-    /// Kafka client properties, for TLS and the login [env: PENSTOCK_COMMAND_CONFIG]
+    /// Kafka client properties, for TLS and SASL [env: PENSTOCK_COMMAND_CONFIG]
     #[arg(long, global = true, display_order = 100, value_name = "FILE")]
     command_config: Option<PathBuf>,
 }
 
 impl CommandConfig {
-    /// Whether the flag was given, and not just the variable.
-    pub fn is_typed(&self) -> bool {
+    /// Whether the file was named by the flag rather than by the environment variable.
+    pub fn is_from_flag(&self) -> bool {
         self.command_config.is_some()
     }
 
@@ -31,11 +31,11 @@ impl CommandConfig {
         self.command_config.clone().or_else(|| inherited().map(PathBuf::from))
     }
 
-    /// Plaintext, if there is no file.
+    /// The dialer that the file describes, or a plaintext dialer if there is no file.
     pub fn dialer(&self) -> Result<Dialer> {
         let Some(path) = self.path() else { return Ok(Dialer::default()) };
         let (source, name) =
-            (if self.is_typed() { "--command-config" } else { VARIABLE }, path.display());
+            (if self.is_from_flag() { "--command-config" } else { VARIABLE }, path.display());
         let bytes = File::open(&path)
             .and_then(read_whole)
             .with_context(|| format!("cannot read {name} ({source})"))?;
@@ -45,10 +45,10 @@ impl CommandConfig {
     }
 }
 
-/// `path` is the file that the properties are from.
+/// Builds a dialer from client properties. `path` names their file in messages.
 pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
     let about = |problem: String| anyhow!("{}: {problem}", path.display());
-    let warn = |text: &str| remark(&format!("warning: {}: {text}", path.display()));
+    let warn = |text: &str| print_stderr(&format!("warning: {}: {text}", path.display()));
     let properties = &resolve_for_client(properties, &variables(), &ThisHost).map_err(about)?;
     let (outgoing, unused) = Outgoing::for_client(properties).map_err(about)?;
     if !unused.is_empty() {

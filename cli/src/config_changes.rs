@@ -1,4 +1,4 @@
-//! Changes to the settings of a topic or of brokers, as people type them and are shown them.
+//! Parses and previews changes to the configuration of a topic or of brokers.
 
 use anyhow::{Result, anyhow, ensure};
 use penstock_client::units::{setting_value, show_setting};
@@ -13,18 +13,18 @@ pub fn parse_setting(text: &str) -> Result<(String, String)> {
     Ok((key, value))
 }
 
-/// With its unit beside it, as in `604800000 (7d)`.
+/// Formats a value with its unit beside it, as in `604800000 (7d)`.
 pub fn setting_text(key: &str, value: &str) -> String {
     show_setting(key, value).map_or(value.into(), |readable| format!("{value} ({readable})"))
 }
 
-/// From the values of `--config` and `--delete-config`.
+/// Combines the values of `--config` and `--delete-config`.
 pub fn changes(set: Vec<(String, String)>, deleted: Vec<String>) -> Vec<Change> {
     let set = set.into_iter().map(|(key, value)| (key, Some(value)));
     set.chain(deleted.into_iter().map(|key| (key, None))).collect()
 }
 
-/// A plan in words, and what in it would destroy data.
+/// A description of the planned changes, and of those that could delete data.
 #[derive(Default)]
 pub struct Preview {
     pub lines: Vec<String>,
@@ -32,7 +32,7 @@ pub struct Preview {
 }
 
 impl Preview {
-    /// Fails if the cluster would refuse the changes.
+    /// Previews the changes. Fails if the cluster would reject them.
     pub fn of(client: &mut Client, resource: Resource, changes: &[Change]) -> Result<Self> {
         let mut preview = Self::default();
         if changes.is_empty() {
@@ -42,13 +42,14 @@ impl Preview {
         client.check_configs(resource, changes)?;
         for (key, value) in changes {
             let old = current.iter().find(|config| config.name == *key);
-            // Brokers accept the removal of any key, so a misspelt one would seem to have gone.
+            // Brokers accept the removal of any key, so a misspelt key would seem to have been
+            // removed.
             match resource {
                 _ if value.is_some() => {}
                 Resource::Topic(_) => ensure!(old.is_some(), "{resource} has no setting {key}"),
                 _ => ensure!(
                     old.is_some_and(|old| old.is_override),
-                    "{resource} has no live value of its own for {key}. See `cluster settings`"
+                    "{resource} has no dynamic value of its own for {key}. See `cluster settings`"
                 ),
             }
             let old = old.cloned().unwrap_or_else(|| Config::unset(key));
@@ -66,7 +67,7 @@ impl Preview {
         Ok(preview)
     }
 
-    /// What to ask first, if there is a risk.
+    /// The confirmation question, if any change could delete data.
     pub fn question(&self, resource: Resource) -> Option<String> {
         (!self.risks.is_empty()).then(|| format!("{} Alter {resource}?", self.risks.join(" ")))
     }

@@ -11,7 +11,7 @@ use penstock_client::{Position, TopicPartition};
 use penstock_core::Offset;
 
 use crate::numbers::{count, signed_count};
-use crate::output::{remark, unless_closed};
+use crate::output::{print_stderr, unless_closed};
 use crate::record_json::Line;
 use crate::remote::Remote;
 
@@ -23,12 +23,12 @@ pub struct Args {
     #[arg(value_parser = parse_start)]
     offset: Start,
     /// Start at a time: 2h (ago), 2025-01-31T08:00 (local), 2025-01-31T08:00Z, or epoch milliseconds
-    #[arg(long, value_name = "TIME", conflicts_with = "offset", value_parser = parse_moment)]
+    #[arg(long, value_name = "TIME", conflicts_with = "offset", value_parser = parse_time_position)]
     since: Option<Position>,
     /// Wait for new records, and do not stop at the end. Implied by --offset latest
     #[arg(short, long)]
     follow: bool,
-    /// Read as read_committed does: no aborted records, and nothing past an open transaction
+    /// Use isolation level read_committed: no aborted records, and nothing past an open transaction
     #[arg(long)]
     committed: bool,
     /// Stop after this many records
@@ -61,7 +61,7 @@ fn parse_start(text: &str) -> Result<Start> {
     })
 }
 
-pub fn parse_moment(text: &str) -> Result<Position> {
+pub fn parse_time_position(text: &str) -> Result<Position> {
     Ok(Position::Time(parse_time(text, &jiff::ZonedDateTime::now())?))
 }
 
@@ -83,7 +83,9 @@ pub fn run(args: Args) -> Result<()> {
             }
             Polled::Missed(id, offsets) => {
                 let (first, last) = (offsets.start, offsets.end + -1);
-                remark(&format!("warning: offsets {first} to {last} of {id} were deleted unread"));
+                print_stderr(&format!(
+                    "warning: offsets {first} to {last} of {id} were deleted unread"
+                ));
                 Ok(())
             }
             Polled::Nothing if consumer.is_drained() => out.flush().and_then(|()| check_reader()),

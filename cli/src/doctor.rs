@@ -21,7 +21,8 @@ const FIX_LINES_SHOWN: usize = 4;
 pub struct Args {
     #[command(flatten)]
     target: Target,
-    /// Check the cluster of these brokers too, separated by commas. Without it, none is contacted
+    /// Also check the cluster of these brokers, separated by commas. Without this, no broker is
+    /// contacted
     #[arg(short, long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = parse_address)]
     bootstrap_server: Vec<Endpoint>,
     #[command(flatten)]
@@ -29,7 +30,7 @@ pub struct Args {
     /// How long to keep trying each request to the cluster
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
-    /// Warn of a transaction that has held a partition back for this long
+    /// Warn of a transaction that has blocked read_committed consumers for this long
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
     max_transaction_age: Duration,
     /// Exit with status 1 if there is a warning or a critical finding

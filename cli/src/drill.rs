@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
-use penstock_bench::drill::{ActResult, DRILLS, Event, EventKind, News, Outcome};
+use penstock_bench::drill::{DRILLS, Event, EventKind, Outcome, ScenarioResult, Update};
 use penstock_bench::results::summary::{amount, count, errors};
 
 use crate::output::{labelled, print};
@@ -10,7 +10,7 @@ use crate::output::{labelled, print};
 #[derive(clap::Args)]
 #[command(arg_required_else_help = true, after_help = catalogue())]
 pub struct Args {
-    /// Which fault, under which settings
+    /// The drill to run
     #[arg(hide_possible_values = true)]
     #[arg(value_parser = PossibleValuesParser::new(DRILLS.iter().map(|drill| drill.name)))]
     name: String,
@@ -32,15 +32,15 @@ pub fn run(args: Args) -> Result<()> {
         return print(&serde_json::to_string_pretty(&outcome)?);
     }
     print(&format!("{}.", drill.about))?;
-    // Output that fails here fails again at the end.
-    let outcome = drill.run(&std::env::temp_dir(), &mut |news| drop(print(&tell(news))))?;
+    // A write error is ignored here, since the last print reports it.
+    let outcome = drill.run(&std::env::temp_dir(), &mut |update| drop(print(&describe(update))))?;
     print(&remedy(&outcome))
 }
 
-fn tell(news: News) -> String {
-    match news {
-        News::ActBegins(setup) => format!("\n{setup}\n\n{:>8}  Acknowledged", "Time"),
-        News::Event(Event { seconds, kind, text, acknowledged }) => {
+fn describe(update: Update) -> String {
+    match update {
+        Update::ScenarioStarted(setup) => format!("\n{setup}\n\n{:>8}  Acknowledged", "Time"),
+        Update::Event(Event { seconds, kind, text, acknowledged }) => {
             let kind = match kind {
                 EventKind::Fault => "fault",
                 EventKind::Repair => "repair",
@@ -49,18 +49,18 @@ fn tell(news: News) -> String {
             };
             format!("{seconds:>6.2} s  {:>12}  {kind:<6}  {text}", count(*acknowledged))
         }
-        News::ActEnded(act) => format!("\n{}", counts(act)),
+        Update::ScenarioEnded(scenario) => format!("\n{}", counts(scenario)),
     }
 }
 
-fn counts(act: &ActResult) -> String {
+fn counts(scenario: &ScenarioResult) -> String {
     labelled([
-        ("Acknowledged", count(act.tally.acknowledged)),
-        ("Lost", count(act.tally.lost)),
-        ("Duplicated", count(act.tally.duplicated)),
-        ("Reordered", count(act.tally.reordered)),
-        ("Errors", errors(&act.errors)),
-        ("Longest pause", format!("{} ms", amount(act.longest_pause_ms))),
+        ("Acknowledged", count(scenario.tally.acknowledged)),
+        ("Lost", count(scenario.tally.lost)),
+        ("Duplicated", count(scenario.tally.duplicated)),
+        ("Reordered", count(scenario.tally.reordered)),
+        ("Errors", errors(&scenario.errors)),
+        ("Longest pause", format!("{} ms", amount(scenario.longest_pause_ms))),
     ])
 }
 

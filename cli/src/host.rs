@@ -16,7 +16,7 @@ pub struct Target {
     /// A data directory to examine, in place of the file's. May be repeated
     #[arg(long, value_name = "DIR")]
     data_dir: Vec<PathBuf>,
-    /// Take this directory for /, with its own proc, sys and data directories
+    /// Treat this directory as /, with its own proc, sys and data directories
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
 }

@@ -6,7 +6,7 @@ mod cluster;
 mod command_config;
 mod completions;
 mod config_changes;
-mod consent;
+mod confirmation;
 mod consume;
 mod doctor;
 mod drill;
@@ -14,12 +14,12 @@ mod group;
 mod host;
 mod local;
 mod manuals;
-mod moves;
 mod numbers;
 mod output;
 mod produce;
 mod profile;
 mod quota;
+mod reassignments;
 mod record_json;
 mod remote;
 mod report_file;
@@ -52,13 +52,14 @@ enum Command {
     Group(group::Args),
     /// List, describe and abort transactions
     Txn(txn::Args),
-    /// Check a cluster's health, change its settings, rebalance it, or remove a broker
+    /// Check a cluster's health, change its dynamic configuration, rebalance it, or decommission a
+    /// broker
     Cluster(cluster::Args),
     /// List users, set their passwords, and delete them
     User(user::Args),
     /// List, add and remove ACLs
     Acl(acl::Args),
-    /// List, set and remove limits on the rates of users, clients and addresses
+    /// List, set and remove quotas for users, client ids and IP addresses
     Quota(quota::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
@@ -66,7 +67,7 @@ enum Command {
     Manuals(manuals::Args),
     /// Measure throughput, latency and cost, of a broker started for it or of any Kafka cluster
     Bench(Box<bench::Args>),
-    /// Write through a fault on a local cluster, and count the damage
+    /// Inject a fault into a local cluster while writing to it, and count the damage
     Drill(drill::Args),
     /// Check this host, and with -b a cluster, for settings that cost speed or safety
     Doctor(doctor::Args),
@@ -88,7 +89,7 @@ fn main() -> ExitCode {
             return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    // After a hangup the terminal is gone, and to report a failed write there would panic.
+    // After a hangup the terminal is gone, and reporting a failed write to it would panic.
     let log = tracing_subscriber::fmt().log_internal_errors(false);
     log.with_writer(std::io::stderr).with_target(false).init();
     let outcome = match command {
@@ -120,7 +121,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// Seeded by the system, since ids must differ between machines that boot alike.
+/// A generator seeded by the system, since ids must differ between machines that boot identically.
 fn system_rng() -> fastrand::Rng {
     let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
     fastrand::Rng::with_seed(high ^ low)

@@ -1,4 +1,4 @@
-//! `penstock manuals`: a man page for each command, for those who package Penstock.
+//! `penstock manuals`: writes a man page for each command, for packagers.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use clap_mangen::Man;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to write them, such as /usr/local/share/man/man1
+    /// The directory to write the pages to, such as /usr/local/share/man/man1
     dir: PathBuf,
 }
 
@@ -21,7 +21,8 @@ pub fn run(Args { dir }: Args) -> Result<()> {
         .with_context(|| format!("cannot write man pages to {}", dir.display()))
 }
 
-/// Left to itself, clap_mangen gives a subcommand's page that subcommand's name as its footer.
+/// Writes the pages of a command and its subcommands. The footer is set explicitly, since
+/// clap_mangen would use the subcommand's name.
 fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
     let source = concat!("penstock ", env!("CARGO_PKG_VERSION"));
     Man::new(command.clone()).source(source).generate_to(dir)?;

@@ -1,4 +1,4 @@
-//! Reads the flags that count things or seconds.
+//! Parses flag values that are counts or durations.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use penstock_client::units::{parse_count, parse_duration};
 
-/// Any count that fits its type.
+/// Parses any count that fits in `T`.
 pub fn count<T: TryFrom<u64>>(text: &str) -> Result<T> {
     T::try_from(parse_count(text)?).ok().context("it is too large")
 }
@@ -22,12 +22,12 @@ where
     }
 }
 
-/// A count that may have a sign.
+/// Parses a count that may be negative.
 pub fn signed_count(text: &str) -> Result<i64> {
     text.strip_prefix('-').map_or_else(|| count(text), |rest| count(rest).map(|it: i64| -it))
 }
 
-/// A bare number counts `unit` seconds.
+/// Parses a duration. A bare number is multiplied by `unit` seconds.
 fn duration(text: &str, unit: f64) -> Result<Duration> {
     match text.parse::<f64>() {
         Ok(count) => Duration::try_from_secs_f64(count * unit).context("it is out of range"),

@@ -17,12 +17,13 @@ pub struct Output {
 }
 
 impl Output {
-    /// Prints whichever was asked for.
+    /// Prints the JSON under `--json`, and otherwise the text.
     pub fn show(self, text: &str, json: &Value) -> Result<()> {
         if self.json { print(&format!("{json:#}")) } else { print(text) }
     }
 
-    /// Stops at the first failure, and tells what was deleted even then.
+    /// Deletes each name until the first failure, and reports what was deleted even after a
+    /// failure.
     pub fn delete_each(
         self,
         noun: &str,
@@ -42,8 +43,8 @@ pub fn print(text: &str) -> Result<()> {
     unless_closed(writeln!(io::stdout(), "{}", text.trim_end()))
 }
 
-/// For remarks beside the output. Nobody may be reading.
-pub fn remark(text: &str) {
+/// Prints to standard error, and ignores a failure to write.
+pub fn print_stderr(text: &str) {
     let _ = writeln!(io::stderr(), "{}", text.trim_end());
 }
 
@@ -54,7 +55,7 @@ pub fn unless_closed(outcome: io::Result<()>) -> Result<()> {
     }
 }
 
-/// Other clients choose the names of groups and members, so control characters are escaped.
+/// Escapes control characters, since other clients choose the names of groups and members.
 pub fn printable(text: &str) -> String {
     let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(shown).collect()
@@ -80,7 +81,7 @@ fn grid<Row: AsRef<[String]>>(
     table.trim_fmt()
 }
 
-/// A heading that starts with `>` has its column set to the right.
+/// Formats a table. A heading that starts with `>` has its column aligned to the right.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -89,7 +90,8 @@ pub fn table<const N: usize>(
     grid([top].into_iter().chain(rows), headings.map(|heading| heading.starts_with('>')))
 }
 
-/// Rows that have their headings already, with a label on the left and figures after it.
+/// Formats rows that include their headings, with a label on the left and right-aligned figures
+/// after it.
 pub fn columns(rows: &[Vec<String>]) -> String {
     grid(rows, (0..).map(|column| column > 0))
 }
@@ -98,9 +100,9 @@ pub fn labelled<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String
     grid(rows.into_iter().map(|(label, value)| [label.into(), value]), [false; 2])
 }
 
-/// Labels, each with its value. Those without one are left out.
-pub fn facts<const N: usize>(facts: [(&str, Option<String>); N]) -> String {
-    labelled(facts.into_iter().filter_map(|(label, value)| Some((label, value?))))
+/// Formats labels with their values, and leaves out the labels that have no value.
+pub fn labelled_present<const N: usize>(labelled_present: [(&str, Option<String>); N]) -> String {
+    labelled(labelled_present.into_iter().filter_map(|(label, value)| Some((label, value?))))
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -8,14 +8,14 @@ use clap::builder::NonEmptyStringValueParser;
 use penstock_client::records::{Producer, Record};
 use penstock_client::units::{counted, show_size};
 
-use crate::output::remark;
+use crate::output::print_stderr;
 use crate::record_json::Line;
 use crate::remote::Remote;
 use crate::settings::key_and_value;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const READ_BYTES: usize = 1 << 20;
-/// Kafka's default limit on a whole request.
+/// The longest line is Kafka's default limit on a whole request.
 const MAX_LINE_BYTES: u64 = 100 << 20;
 
 #[derive(clap::Args)]
@@ -52,17 +52,17 @@ pub fn separator() -> impl clap::builder::TypedValueParser<Value = String> {
 pub fn run(args: Args) -> Result<()> {
     let mut producer = Producer::new(args.remote.connect()?, &args.topic, args.partition)?;
     if io::stdin().is_terminal() {
-        remark(&format!("Each line goes to {}. Ctrl-D ends.", args.topic));
+        print_stderr(&format!("Each line goes to {}. Ctrl-D ends.", args.topic));
     }
-    pump(&args, &mut producer).with_context(|| {
+    produce_lines(&args, &mut producer).with_context(|| {
         format!("stopped with {} acknowledged", counted(producer.acknowledged() as usize, "record"))
     })
 }
 
-fn pump(args: &Args, producer: &mut Producer) -> Result<()> {
+fn produce_lines(args: &Args, producer: &mut Producer) -> Result<()> {
     let mut input = BufReader::with_capacity(READ_BYTES, io::stdin().lock());
     for number in 1u64.. {
-        // The next read may wait, and no record should wait with it.
+        // The next read may block, so the buffered records are sent first.
         if !input.buffer().contains(&b'\n') {
             producer.flush()?;
         }
@@ -79,7 +79,7 @@ fn pump(args: &Args, producer: &mut Producer) -> Result<()> {
     Ok(producer.flush()?)
 }
 
-/// Without its LF or CRLF, or the byte order mark that a file may begin with.
+/// Reads a line without its LF or CRLF, and without the byte order mark that a file may begin with.
 fn next_line(input: &mut impl BufRead, is_first: bool) -> Result<Option<Bytes>> {
     let mut line = Vec::new();
     let size = input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;

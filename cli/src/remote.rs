@@ -12,7 +12,7 @@ use crate::output::Output;
 
 /// Subcommands that share their flags, which may come before or after the subcommand's name.
 #[derive(clap::Args)]
-pub struct Family<C: clap::Subcommand> {
+pub struct RemoteCommand<C: clap::Subcommand> {
     #[command(subcommand)]
     pub command: C,
     #[command(flatten)]

@@ -9,7 +9,7 @@ fn unwritable(path: &Path) -> String {
     format!("cannot write the report to {}", path.display())
 }
 
-/// So that a long run does not end with nowhere to go.
+/// Checks that the report can be written, so that a long run does not fail at its end.
 pub fn check(path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "{}: it is a directory", unwritable(path));
     let mut place = std::path::absolute(path).with_context(|| unwritable(path))?;

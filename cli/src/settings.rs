@@ -1,4 +1,5 @@
-//! Hands the settings loader what it may not read itself: files, variables and names.
+//! Gives the settings loader the files, environment variables and host names that it cannot read
+//! itself.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +13,8 @@ use penstock_config::{Host, Inputs, Loaded, Notice, read_whole};
 pub struct ThisHost;
 
 impl Host for ThisHost {
-    /// As `hostname --fqdn` prints it. Some hosts' files give `localhost`, which is no use to others.
+    /// The name that `hostname --fqdn` prints, unless that is `localhost`, which other machines
+    /// cannot use.
     fn name(&self) -> String {
         let own = nix::unistd::gethostname().expect("the buffer fits any host name");
         let own = own.to_string_lossy();
@@ -36,7 +38,7 @@ pub fn variables() -> Vec<(String, String)> {
     std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
-/// A failure logs its notices first.
+/// Loads a node's settings. On a failure, the notices are logged before the error is returned.
 pub fn load(file: Option<&Path>, overrides: &[(String, String)]) -> Result<Loaded> {
     let read = |path: &Path| {
         let name = path.display().to_string();

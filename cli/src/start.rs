@@ -18,7 +18,7 @@ use crate::{local, settings, system_rng};
 pub struct Args {
     /// Kafka's server.properties. Without it: one node on localhost:9092, data in ./penstock-data
     file: Option<PathBuf>,
-    /// Set one setting, over the file and the environment
+    /// Set one setting, overriding the file and the environment
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
     overrides: Vec<(String, String)>,
     /// Run a cluster of N nodes on this machine, with data in ./penstock-data/node-1 and so on
@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (config, dirs) = prepare(&args)?;
     let announce = |cpus: &[usize], console| {
-        // Nobody may be reading.
+        // A closed standard output is no reason to stop the node.
         let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus, console).as_bytes());
     };
     penstock_server::run(config.clone(), &dirs, system_rng().u64(..), announce)

@@ -7,7 +7,7 @@ const SETTINGS: &str = "process.roles=broker,controller\nnode.id=1\nlog.dirs=dat
     controller.quorum.bootstrap.servers=localhost:9093\ncontroller.listener.names=CONTROLLER\n\
     listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\n";
 
-/// The exit code, and all that was printed.
+/// Runs the binary, and returns its exit code and all that it printed.
 fn penstock(dir: &Path, line: &str) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_penstock"));
     let output = command.args(line.split(' ')).current_dir(dir).env_clear().output().unwrap();

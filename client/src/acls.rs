@@ -42,9 +42,9 @@ fn read_one(resource: &DescribeAclsResource, rule: &AclDescription) -> Option<Ac
     Some(Acl { pattern, rule })
 }
 
-fn read(reply: &DescribeAclsResponse) -> Result<BTreeSet<Acl>> {
-    check(reply.error_code, reply.error_message.as_ref(), "cannot list the ACLs")?;
-    let acls = reply.resources.iter().flat_map(|on| on.acls.iter().map(|it| read_one(on, it)));
+fn read(response: &DescribeAclsResponse) -> Result<BTreeSet<Acl>> {
+    check(response.error_code, response.error_message.as_ref(), "cannot list the ACLs")?;
+    let acls = response.resources.iter().flat_map(|on| on.acls.iter().map(|it| read_one(on, it)));
     let unknown = || Error::Invalid("the cluster has a kind of ACL that this client lacks".into());
     acls.collect::<Option<_>>().ok_or_else(unknown)
 }
@@ -60,7 +60,7 @@ fn creation(Acl { pattern, rule }: &Acl) -> AclCreation {
         .with_permission_type(rule.permission as i8)
 }
 
-/// It matches this one and no other.
+/// A filter that matches exactly one ACL.
 fn filter(Acl { pattern, rule }: &Acl) -> DeleteAclsFilter {
     DeleteAclsFilter::default()
         .with_resource_type_filter(pattern.resource as i8)
@@ -77,7 +77,7 @@ impl Client {
         self.retry(|client| read(&client.call_any(&everything())?))
     }
 
-    /// One that exists already is no error.
+    /// Creates ACLs. An ACL that already exists is not an error.
     pub fn add_acls(&mut self, acls: &[Acl]) -> Result<()> {
         for acls in acls.chunks(ACLS_PER_REQUEST) {
             let request =
@@ -90,11 +90,11 @@ impl Client {
                 })
             })?;
         }
-        self.settle_acls(acls, true);
+        self.await_acls(acls, true);
         Ok(())
     }
 
-    /// One that is gone already is no error.
+    /// Deletes ACLs. An ACL that does not exist is not an error.
     pub fn remove_acls(&mut self, acls: &[Acl]) -> Result<()> {
         const SUBJECT: &str = "cannot remove an ACL";
         for acls in acls.chunks(ACLS_PER_REQUEST) {
@@ -111,12 +111,12 @@ impl Client {
                 })
             })?;
         }
-        self.settle_acls(acls, false);
+        self.await_acls(acls, false);
         Ok(())
     }
 
-    fn settle_acls(&mut self, acls: &[Acl], are_present: bool) {
-        self.settle(|client, broker| {
+    fn await_acls(&mut self, acls: &[Acl], are_present: bool) {
+        self.await_propagation(|client, broker| {
             let seen = read(&client.call(broker, &everything())?)?;
             Ok(acls.iter().all(|acl| seen.contains(acl) == are_present))
         });

@@ -21,7 +21,7 @@ const DELETE: i8 = 1;
 const TOPICS_PER_REQUEST: usize = 500;
 
 /// Whether a topic with this `cleanup.policy` is compacted, and neither expires nor can be trimmed.
-pub fn only_compacts(policy: &str) -> bool {
+pub fn is_compact_only(policy: &str) -> bool {
     policy.contains("compact") && !policy.contains("delete")
 }
 
@@ -29,17 +29,17 @@ pub fn only_compacts(policy: &str) -> bool {
 pub enum Resource<'a> {
     Topic(&'a str),
     Broker(NodeId),
-    /// The live values that all brokers share. It describes only those that are set.
+    /// The cluster-wide dynamic defaults of brokers. Only the settings that are set are described.
     Cluster,
 }
 
-/// Where a value comes from. Each outranks those after it.
+/// Where a value comes from, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Topic,
     Broker,
     Cluster,
-    /// Given when the broker started.
+    /// The broker's static configuration.
     File,
     Default,
 }
@@ -70,25 +70,25 @@ impl Source {
 pub struct Config {
     pub name: String,
     pub source: Source,
-    /// Secrets have none.
+    /// The value, or `None` for a sensitive setting.
     pub value: Option<String>,
-    /// Set on this very resource, and not inherited.
+    /// Whether the value is set on this resource itself, rather than inherited.
     pub is_override: bool,
-    /// It changes only with a restart.
+    /// Whether changing the setting needs a restart.
     pub is_read_only: bool,
 }
 
 impl Config {
-    /// One that its resource does not describe.
+    /// Stands in for a setting that DescribeConfigs did not list.
     pub fn unset(name: &str) -> Self {
         let (name, source) = (name.into(), Source::Default);
         Self { name, source, value: None, is_override: false, is_read_only: false }
     }
 
-    /// Whether a topic may keep less under this new value, or with `None` under the default.
+    /// Whether changing the value to `new`, or to the default for `None`, may delete records.
     pub fn may_delete_records(&self, new: Option<&str>) -> bool {
         let old = self.value.as_deref().unwrap_or_default();
-        // A negative limit is none.
+        // A negative limit means no limit.
         let limit = |value: &str| value.parse().unwrap_or(u64::MAX);
         // A broker's settings are the defaults of its topics.
         match (self.name.strip_prefix("log.").unwrap_or(&self.name), new) {
@@ -113,7 +113,7 @@ impl fmt::Display for Resource<'_> {
 }
 
 impl Resource<'_> {
-    /// Its type and name on the wire.
+    /// The resource's type and name in requests.
     fn key(self) -> (i8, String) {
         match self {
             Self::Topic(name) => (2, name.into()),
@@ -153,13 +153,13 @@ impl Resource<'_> {
 }
 
 impl Client {
-    /// Every setting, in order of name.
+    /// Describes every setting of a resource, in order of name.
     pub fn configs(&mut self, resource: Resource) -> Result<Vec<Config>> {
         let request = resource.description();
         self.retry(|client| resource.read(client.call_about(resource, &request)?.results.pop()))
     }
 
-    /// Some settings of many topics, by topic. One that has been deleted is left out.
+    /// Describes some settings of many topics. A topic that has been deleted is left out.
     pub fn topic_configs(
         &mut self,
         topics: &[&str],
@@ -185,14 +185,14 @@ impl Client {
         Ok(found)
     }
 
-    /// Sets each key, or where it has no value returns it to its default. All change or none does.
+    /// Sets each key, or resets it to its default if it has no value. The changes are atomic.
     pub fn alter_configs(
         &mut self,
         resource: Resource,
         changes: &[(String, Option<String>)],
     ) -> Result<()> {
         self.submit_configs(resource, changes, false)?;
-        self.settle(|client, broker| {
+        self.await_propagation(|client, broker| {
             if matches!(resource, Resource::Broker(id) if id != broker) {
                 return Ok(true);
             }
@@ -240,7 +240,7 @@ impl Client {
         })
     }
 
-    /// A broker alone knows its own settings.
+    /// Sends a request about a resource. Only a broker itself knows its own settings.
     fn call_about<R: Request>(&mut self, resource: Resource, request: &R) -> Result<R::Response> {
         match resource {
             Resource::Topic(_) | Resource::Cluster => self.call_any(request),
@@ -252,7 +252,7 @@ impl Client {
     }
 }
 
-/// Brokers may respell a value, so spaces and case do not count.
+/// Whether `seen` reflects a change. Brokers may normalise a value, so spaces and case are ignored.
 fn shows(seen: &[Config], key: &str, wanted: Option<&str>) -> bool {
     let plain = |value: &str| value.replace(' ', "").to_lowercase();
     match (seen.iter().find(|config| config.name == key && config.is_override), wanted) {

@@ -1,11 +1,11 @@
-//! Handing partitions to their preferred leaders.
+//! Preferred leader election.
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
 use crate::client::by_topic;
-use crate::error::{check, excuse};
+use crate::error::{check, ignore_code};
 use crate::metadata::topics_of;
 use crate::{Client, Result, TopicPartition};
 
@@ -24,20 +24,20 @@ impl Client {
             .with_topic_partitions(Some(topics))
             .with_timeout_ms(self.broker_timeout_ms());
         self.retry(|client| {
-            let reply = client.call_controller(&request)?;
-            check(reply.error_code, None, "cannot elect leaders")?;
-            for topic in reply.replica_election_results {
+            let response = client.call_controller(&request)?;
+            check(response.error_code, None, "cannot elect leaders")?;
+            for topic in response.replica_election_results {
                 for result in topic.partition_result {
                     let id = TopicPartition::new(&topic.topic, result.partition_id);
                     let subject = format_args!("cannot elect the preferred leader of {id}");
                     let outcome = check(result.error_code, result.error_message.as_ref(), subject);
-                    excuse(outcome, ResponseError::ElectionNotNeeded)?;
+                    ignore_code(outcome, ResponseError::ElectionNotNeeded)?;
                 }
             }
             Ok(())
         })?;
         let topics = topics_of(partitions.iter());
-        self.settle_metadata(&topics, |seen| {
+        self.await_metadata(&topics, |seen| {
             let mut elected = partitions.iter().filter_map(|id| seen.partition(id));
             elected.all(|partition| partition.leader.as_ref() == partition.replicas.first())
         });

@@ -1,4 +1,4 @@
-//! Why a request failed, and whether asking again may help.
+//! Why a request failed, and whether a retry may help.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -11,20 +11,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The request may or may not have been carried out.
-    #[error("no answer from {address}: {cause}")]
+    /// The connection failed. The request may or may not have taken effect.
+    #[error("no response from {address}: {cause}")]
     Network { address: Endpoint, cause: String },
     /// Why each of several addresses failed.
     #[error("{}", .0.iter().map(Error::to_string).collect::<Vec<_>>().join("; "))]
     Several(Vec<Error>),
-    /// One side refuses the other's certificate or login.
+    /// The TLS handshake or SASL authentication failed.
     #[error("no secure connection to {address}: {cause}")]
     Denied { address: Endpoint, cause: String },
-    #[error("{address} does not answer as a Kafka broker does: {cause}")]
+    #[error("{address} does not respond as a Kafka broker does: {cause}")]
     NotKafka { address: Endpoint, cause: String },
-    #[error("the broker at {address} has no version of {api} that this client speaks")]
+    #[error("the broker at {address} has no version of {api} that this client supports")]
     Unsupported { address: Endpoint, api: String },
-    /// A broker's error code, with what it is about.
+    /// A broker returned an error code.
     #[error("{message}")]
     Refused { code: ResponseError, message: String },
     /// Something is missing that the cluster may yet restore, such as a leader.
@@ -40,7 +40,7 @@ pub enum Error {
     GroupIsLive(String),
     #[error("transactional id {} does not exist", .0.escape_debug())]
     NoSuchTransaction(String),
-    /// What was asked for cannot be done.
+    /// The operation is not possible.
     #[error("{0}")]
     Invalid(String),
     #[error("gave up after {after:?}: {last}")]
@@ -65,13 +65,14 @@ impl Error {
         }
     }
 
-    /// Whether the request may have taken effect for all that.
-    pub(crate) fn leaves_doubt(&self) -> bool {
+    /// Whether the request may have taken effect despite the error.
+    pub(crate) fn may_have_applied(&self) -> bool {
         matches!(self, Self::Network { .. } | Self::Several(_))
             || self.code() == Some(ResponseError::RequestTimedOut)
     }
 
-    /// One error for the failures at several addresses. A refusal says more than silence.
+    /// Combines the failures at several addresses. An explicit error is preferred to a network
+    /// failure.
     pub(crate) fn of_all(mut all: Vec<Self>) -> Self {
         let is_silence = |it: &Self| matches!(it, Self::Network { .. } | Self::NotKafka { .. });
         let denied = all.iter().position(|it| matches!(it, Self::Denied { .. }));
@@ -84,7 +85,7 @@ impl Error {
     }
 
     pub(crate) fn omitted(subject: impl Display) -> Self {
-        Self::Unavailable(format!("the broker's answer leaves out {subject}"))
+        Self::Unavailable(format!("the broker's response leaves out {subject}"))
     }
 }
 
@@ -99,7 +100,7 @@ fn is_acl_refusal(code: ResponseError) -> bool {
     )
 }
 
-/// Turns a reply's error code, and its text if it has any, into a result.
+/// Turns a response's error code and error message into a result.
 pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -> Result<()> {
     let Some(code) = ResponseError::try_from_code(code) else { return Ok(()) };
     let message = match text.filter(|text| !text.is_empty()) {
@@ -107,12 +108,12 @@ pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -
         None if is_acl_refusal(code) => {
             format!("{subject}: the ACLs do not allow that for this user ({code})")
         }
-        None => format!("{subject}: the broker answers {code}"),
+        None => format!("{subject}: the broker returned {code}"),
     };
     Err(Error::Refused { code, message })
 }
 
-/// Counts one refusal as a success.
-pub(crate) fn excuse(outcome: Result<()>, code: ResponseError) -> Result<()> {
+/// Treats one error code as success.
+pub(crate) fn ignore_code(outcome: Result<()>, code: ResponseError) -> Result<()> {
     outcome.or_else(|error| if error.code() == Some(code) { Ok(()) } else { Err(error) })
 }

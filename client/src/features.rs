@@ -12,10 +12,10 @@ use crate::{Client, Error, Result, text};
 
 pub struct Features {
     pub level: FeatureLevel,
-    /// In order of id.
+    /// Every registered node, in order of id.
     pub nodes: Vec<NodeFeatures>,
-    /// The broker that told, which is not of release 0.1.0.
-    told_by: NodeId,
+    /// The broker that reported the features, which therefore runs a release after 0.1.0.
+    reported_by: NodeId,
 }
 
 pub struct NodeFeatures {
@@ -23,12 +23,12 @@ pub struct NodeFeatures {
     pub is_broker: bool,
     pub is_controller: bool,
     pub is_up: bool,
-    /// The highest level that the node reads, or read when it last ran.
+    /// The highest feature level that the node supports, or supported when it last ran.
     pub newest_level: Option<FeatureLevel>,
 }
 
 impl Features {
-    fn read(told_by: NodeId, tagged: &[u8]) -> Option<Self> {
+    fn read(reported_by: NodeId, tagged: &[u8]) -> Option<Self> {
         let (level, nodes) = tagged.split_first()?;
         let nodes = nodes.as_chunks().0.iter().map(|&[a, b, c, d, flags, newest]| NodeFeatures {
             id: NodeId(i32::from_be_bytes([a, b, c, d])),
@@ -37,17 +37,17 @@ impl Features {
             is_up: flags & node_flags::UP != 0,
             newest_level: (newest > 0).then_some(FeatureLevel(newest)),
         });
-        Some(Self { level: FeatureLevel(*level), nodes: nodes.collect(), told_by })
+        Some(Self { level: FeatureLevel(*level), nodes: nodes.collect(), reported_by })
     }
 
-    /// The highest level that any node reads, which is where an upgrade leads.
+    /// The highest feature level that any node supports, which is the target of an upgrade.
     pub fn newest_level(&self) -> FeatureLevel {
         self.nodes.iter().filter_map(|node| node.newest_level).fold(self.level, Ord::max)
     }
 }
 
 impl Client {
-    /// Asks each broker in turn, since one of release 0.1.0 cannot tell.
+    /// Describes the feature levels. Each broker is tried, since release 0.1.0 cannot report them.
     pub fn features(&mut self) -> Result<Features> {
         self.retry(|client| {
             client.refresh(Some(&[]))?;
@@ -61,7 +61,7 @@ impl Client {
             }
             Err(failure.unwrap_or_else(|| {
                 Error::Invalid(
-                    "no broker tells its feature level: they run Penstock 0.1.0, whose level is 1, \
+                    "no broker reports its feature level: they run Penstock 0.1.0, whose level is 1, \
                      or are not Penstock"
                         .into(),
                 )
@@ -72,13 +72,18 @@ impl Client {
     fn features_at(&mut self, broker: NodeId) -> Result<Option<Features>> {
         let request = DescribeClusterRequest::default()
             .with_unknown_tagged_field(FEATURE_LEVELS_TAG, Bytes::new());
-        let reply = self.call(broker, &request)?;
-        check(reply.error_code, reply.error_message.as_ref(), "cannot describe the features")?;
-        let tagged = reply.unknown_tagged_fields.get(&FEATURE_LEVELS_TAG);
+        let response = self.call(broker, &request)?;
+        check(
+            response.error_code,
+            response.error_message.as_ref(),
+            "cannot describe the features",
+        )?;
+        let tagged = response.unknown_tagged_fields.get(&FEATURE_LEVELS_TAG);
         Ok(tagged.and_then(|tagged| Features::read(broker, tagged)))
     }
 
-    /// Refused unless every node runs, and reads `level`.
+    /// Raises the feature level. The controller rejects this unless every node is up and supports
+    /// `level`.
     pub fn raise_level(&mut self, level: FeatureLevel, validate_only: bool) -> Result<()> {
         let update = FeatureUpdateKey::default()
             .with_feature(text(LEVEL_FEATURE))
@@ -88,13 +93,13 @@ impl Client {
             .with_feature_updates(vec![update])
             .with_validate_only(validate_only);
         self.retry(|client| {
-            let broker = client.features()?.told_by;
-            let reply = client.call(broker, &request)?;
+            let broker = client.features()?.reported_by;
+            let response = client.call(broker, &request)?;
             let subject = format_args!("cannot raise the feature level to {level}");
-            check(reply.error_code, reply.error_message.as_ref(), subject)
+            check(response.error_code, response.error_message.as_ref(), subject)
         })?;
         if !validate_only {
-            self.settle(|client, asked| {
+            self.await_propagation(|client, asked| {
                 Ok(client.features_at(asked)?.is_some_and(|features| features.level >= level))
             });
         }

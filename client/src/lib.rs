@@ -1,4 +1,5 @@
-//! What operators ask of a cluster. It speaks only Kafka's protocol, so any broker will do.
+//! A blocking Kafka client: routing, producing, consuming and admin calls. It uses only Kafka's
+//! protocol, so it works with any broker.
 
 mod acls;
 mod client;
@@ -23,7 +24,7 @@ pub mod units;
 mod users;
 
 pub use client::{Client, Connection, dial, parse_address};
-pub use configs::{Config, Resource, Source, only_compacts};
+pub use configs::{Config, Resource, Source, is_compact_only};
 pub use error::{Error, Result};
 pub use features::{Features, NodeFeatures};
 pub use log_dirs::{LogDir, Sizes, Space};
@@ -42,12 +43,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kafka_protocol::protocol::StrBytes;
 
-/// A string for a request.
+/// Converts a string to any of the string types that requests use.
 fn text<T: From<StrBytes>>(text: &str) -> T {
     penstock_protocol::text(text).into()
 }
 
-/// By this machine's clock.
+/// The time since a Unix timestamp in milliseconds, by this machine's clock.
 fn age(since_ms: i64) -> Duration {
     Duration::from_millis(Timestamp::now().as_millisecond().saturating_sub(since_ms).max(0) as u64)
 }

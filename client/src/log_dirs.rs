@@ -1,4 +1,4 @@
-//! How much each replica holds on disk, and how much room is left.
+//! DescribeLogDirs: the size of each replica on disk, and the free space.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::client::by_topic;
 use crate::error::check;
 use crate::{Client, Partition, Result, TopicPartition};
 
-/// Each live broker's replicas with their bytes, or why it did not say.
+/// For each live broker, the size of each of its replicas, or the error that it returned.
 pub struct Sizes(pub BTreeMap<NodeId, Result<HashMap<TopicPartition, u64>>>);
 
 impl Sizes {
@@ -21,7 +21,7 @@ impl Sizes {
         self.0.get(&broker)?.as_ref().ok()?.get(id).copied()
     }
 
-    /// The size of the leader's copy.
+    /// The size of the leader's replica.
     pub fn of(&self, partition: &Partition) -> Option<u64> {
         self.on(partition.leader?, &partition.id)
     }
@@ -29,29 +29,30 @@ impl Sizes {
 
 pub struct LogDir {
     pub path: String,
-    /// Older brokers do not say, and none does of a directory that has failed.
+    /// `None` if the broker is too old to report space, or if the directory has failed.
     pub space: Option<Space>,
     pub replicas: HashMap<TopicPartition, u64>,
-    /// The offsets that its replicas cannot serve. Only Penstock says.
+    /// The offsets that the directory's replicas cannot serve. Only Penstock reports these.
     pub damage: Vec<(TopicPartition, Range<i64>)>,
 }
 
-/// Of the filesystem that holds a directory.
+/// The size and free space of the filesystem that holds a log directory.
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub total_bytes: u64,
-    /// Penstock leaves its reserve out.
+    /// The usable space. Penstock does not count its reserve.
     pub free_bytes: u64,
 }
 
 impl Space {
-    /// A batch is refused whole, so produces fail before the last byte is gone.
-    pub fn least_room(self) -> u64 {
+    /// The free space below which a directory counts as full. A batch is rejected whole, so
+    /// produces fail before the last byte is used.
+    pub fn min_free_bytes(self) -> u64 {
         (self.total_bytes / 100).clamp(2 << 20, 64 << 20)
     }
 
     pub fn is_full(self) -> bool {
-        self.free_bytes < self.least_room()
+        self.free_bytes < self.min_free_bytes()
     }
 }
 
@@ -76,14 +77,15 @@ impl LogDir {
 }
 
 impl Client {
-    /// Asks each broker once. Sizes only inform, so no failure is an error.
+    /// Asks each broker once for these partitions' sizes. Sizes are informational, so a failure is
+    /// not an error.
     pub fn sizes<'a>(&mut self, partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Sizes {
         let replicas = |dirs: Vec<LogDir>| dirs.into_iter().flat_map(|dir| dir.replicas).collect();
         let described = self.log_dirs_with(partitions).into_iter();
         Sizes(described.map(|(broker, dirs)| (broker, dirs.map(replicas))).collect())
     }
 
-    /// Each live broker's data directories, with its replicas of these partitions. Asks once.
+    /// Describes each live broker's log directories, limited to these partitions, without retries.
     pub(crate) fn log_dirs_with<'a>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
@@ -98,7 +100,7 @@ impl Client {
         brokers.into_iter().map(|id| (id, self.describe_log_dirs(id, &request))).collect()
     }
 
-    /// A broker's data directories, with all their replicas. Asks once.
+    /// Describes one broker's log directories with all their replicas, without retries.
     pub fn log_dirs(&mut self, broker: NodeId) -> Result<Vec<LogDir>> {
         self.describe_log_dirs(broker, &DescribeLogDirsRequest::default().with_topics(None))
     }
@@ -108,8 +110,8 @@ impl Client {
         broker: NodeId,
         request: &DescribeLogDirsRequest,
     ) -> Result<Vec<LogDir>> {
-        let reply = self.call(broker, request)?;
-        check(reply.error_code, None, format_args!("broker {broker}"))?;
-        Ok(reply.results.iter().map(LogDir::read).collect())
+        let response = self.call(broker, request)?;
+        check(response.error_code, None, format_args!("broker {broker}"))?;
+        Ok(response.results.iter().map(LogDir::read).collect())
     }
 }

@@ -13,7 +13,7 @@ use kafka_protocol::protocol::StrBytes;
 use penstock_core::Endpoint;
 use penstock_core::{NodeId, TopicId};
 
-use crate::error::{check, excuse};
+use crate::error::{check, ignore_code};
 use crate::{Error, Result, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,11 +34,11 @@ impl fmt::Display for TopicPartition {
     }
 }
 
-/// Brokers are in order of id, topics of name, and partitions of index.
+/// A Metadata response. Brokers are sorted by id, topics by name, and partitions by index.
 #[derive(Clone, Debug)]
 pub struct Metadata {
     pub cluster_id: Option<String>,
-    /// Only the live ones.
+    /// The live brokers.
     pub brokers: Vec<Broker>,
     pub topics: Vec<Topic>,
 }
@@ -53,7 +53,7 @@ pub struct Broker {
 #[derive(Clone, Debug)]
 pub struct Topic {
     pub name: String,
-    /// Older brokers have none.
+    /// The topic id, or `None` if the broker is too old to have topic ids.
     pub id: Option<TopicId>,
     pub is_internal: bool,
     pub partitions: Vec<Partition>,
@@ -63,7 +63,7 @@ pub struct Topic {
 pub struct Partition {
     pub id: TopicPartition,
     pub leader: Option<NodeId>,
-    /// The first is the preferred leader.
+    /// The replicas. The first is the preferred leader.
     pub replicas: Vec<NodeId>,
     pub isr: Vec<NodeId>,
 }
@@ -86,7 +86,7 @@ impl Metadata {
         self.brokers.iter().any(|live| live.id == broker)
     }
 
-    /// Fails unless it has all these topics.
+    /// Fails unless all these topics exist.
     pub fn require(&self, names: &[&str]) -> Result<()> {
         let missing = names.iter().find(|name| self.topic(name).is_none());
         missing.map_or(Ok(()), |name| Err(Error::NoSuchTopic((*name).into())))
@@ -114,12 +114,13 @@ impl Broker {
 }
 
 impl Topic {
-    /// The fewest replicas that any partition has, which a move under way does not inflate.
+    /// The fewest replicas that any partition has, so that a reassignment in progress does not
+    /// inflate the count.
     pub fn replication_factor(&self) -> usize {
         self.partitions.iter().map(|partition| partition.replicas.len()).min().unwrap_or(0)
     }
 
-    /// Fails, naming the last there is, unless the topic has this partition.
+    /// Finds a partition. The error for a missing partition names the topic's last index.
     pub fn partition(&self, index: i32) -> Result<&Partition> {
         usize::try_from(index).ok().and_then(|at| self.partitions.get(at)).ok_or_else(|| {
             let (name, last) = (&self.name, self.partitions.len().saturating_sub(1));
@@ -127,18 +128,18 @@ impl Topic {
         })
     }
 
-    /// These partitions, or all if none is named.
+    /// The partitions with these indexes, or all partitions if `indexes` is empty.
     pub fn select(&self, indexes: &[i32]) -> Result<Vec<TopicPartition>> {
         indexes.iter().try_for_each(|index| self.partition(*index).map(drop))?;
         let ids = self.partitions.iter().map(|partition| partition.id.clone());
         Ok(ids.filter(|id| indexes.is_empty() || indexes.contains(&id.index)).collect())
     }
 
-    /// `None` if the broker does not know it.
+    /// Returns `None` if the broker does not know the topic.
     fn read(topic: &MetadataResponseTopic) -> Result<Option<Self>> {
         let name = topic.name.as_ref().map_or("", |name| name.as_str());
         let outcome = check(topic.error_code, None, format_args!("topic {name}"));
-        excuse(outcome, ResponseError::UnknownTopicOrPartition)?;
+        ignore_code(outcome, ResponseError::UnknownTopicOrPartition)?;
         let mut partitions: Vec<_> =
             topic.partitions.iter().map(|partition| Partition::read(name, partition)).collect();
         partitions.sort_by_key(|partition| partition.id.index);
@@ -152,7 +153,7 @@ impl Topic {
 }
 
 impl Partition {
-    /// It has a leader, and some replica is out of sync.
+    /// Whether the partition has a leader and some replica is out of sync.
     pub fn is_under_replicated(&self) -> bool {
         self.leader.is_some() && self.isr.len() < self.replicas.len()
     }
@@ -180,7 +181,7 @@ pub(crate) fn topics_of<'a>(partitions: impl Iterator<Item = &'a TopicPartition>
     names.into_iter().collect()
 }
 
-/// For these topics, or for all. It creates none.
+/// A Metadata request for these topics, or for all. It does not auto-create topics.
 pub(crate) fn request(topics: Option<&[&str]>) -> MetadataRequest {
     let named = |name: &&str| MetadataRequestTopic::default().with_name(Some(text(name)));
     MetadataRequest::default()

@@ -1,4 +1,4 @@
-//! Where partitions start and end, and which offset a time falls on.
+//! ListOffsets: where partitions start and end, and the offset for a timestamp.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +10,12 @@ use crate::client::by_topic;
 use crate::error::check;
 use crate::{Client, Partition, Result, TopicPartition};
 
-/// Which records of transactions a reader gets. The numbers are the protocol's.
+/// Kafka's `isolation.level`, numbered as in requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
-    /// All, up to the high watermark.
+    /// `read_uncommitted`: every record up to the high watermark.
     Uncommitted = 0,
-    /// None that was aborted, and nothing past the last stable offset.
+    /// `read_committed`: the records up to the last stable offset, without aborted records.
     Committed = 1,
 }
 
@@ -25,7 +25,7 @@ pub enum Position {
     Earliest,
     /// The high watermark.
     Latest,
-    /// The first record at or after these milliseconds since 1970, or else the high watermark.
+    /// The first record at or after this Unix time in milliseconds, or else the high watermark.
     Time(i64),
 }
 
@@ -41,12 +41,13 @@ impl Bounds {
         offset.max(self.start).min(self.end)
     }
 
-    /// Where a group has yet to read from: its commit, unless it has none or that is deleted.
+    /// A group's next offset: its committed offset, or the log start offset if the commit is
+    /// missing or earlier.
     pub fn first_unread(self, committed: Option<Offset>) -> Offset {
         self.nearest(committed.unwrap_or(self.start))
     }
 
-    /// How many offsets of the log lie past a group's commit.
+    /// The consumer lag in records, for a committed offset.
     pub fn lag(self, committed: Option<Offset>) -> u64 {
         (self.end - self.first_unread(committed)) as u64
     }
@@ -66,7 +67,8 @@ impl Client {
             .collect())
     }
 
-    /// Leaves out the partitions that have no leader, and so does not wait for one.
+    /// Like [`bounds`](Self::bounds), but skips leaderless partitions instead of waiting for a
+    /// leader.
     pub fn online_bounds<'a>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a Partition>,
@@ -84,7 +86,8 @@ impl Client {
             Position::Earliest => self.look_up(partitions, -2, Isolation::Uncommitted),
             Position::Latest => self.look_up(partitions, -1, Isolation::Uncommitted),
             Position::Time(time) => {
-                // Ends first, so that a record which arrives in between is not passed over.
+                // The ends are read first, so that a record which arrives between the two requests
+                // is not skipped.
                 let mut offsets = self.look_up(partitions, -1, Isolation::Uncommitted)?;
                 let found = self.look_up(partitions, time.max(0), Isolation::Uncommitted)?;
                 offsets.extend(found.into_iter().filter(|(_, offset)| *offset != Offset::NONE));
@@ -108,7 +111,7 @@ impl Client {
         isolation: Isolation,
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
         let wanted = ListOffsetsPartition::default().with_timestamp(timestamp);
-        self.ask_leaders(partitions, |client, leader, led| {
+        self.call_leaders(partitions, |client, leader, led| {
             let topics = by_topic(
                 led.iter().copied(),
                 |id| wanted.clone().with_partition_index(id.index),

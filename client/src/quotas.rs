@@ -1,4 +1,5 @@
-//! Reading and changing quotas. Kafka's quotas on request time and on mutations are passed over.
+//! Reads and changes client quotas. Kafka's request time and controller mutation quotas are
+//! ignored.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +12,12 @@ use penstock_core::access::{Entity, Party, Rate};
 use crate::error::check;
 use crate::{Client, Error, Result, text};
 
-/// One entity's.
+/// The quotas of one entity.
 pub type Limits = BTreeMap<Rate, u64>;
 
-fn read(reply: &DescribeClientQuotasResponse) -> Result<BTreeMap<Entity, Limits>> {
-    check(reply.error_code, reply.error_message.as_ref(), "cannot list the quotas")?;
-    let quotas = reply.entries.iter().flatten().filter_map(|entry| {
+fn read(response: &DescribeClientQuotasResponse) -> Result<BTreeMap<Entity, Limits>> {
+    check(response.error_code, response.error_message.as_ref(), "cannot list the quotas")?;
+    let quotas = response.entries.iter().flatten().filter_map(|entry| {
         let parts = entry.entity.iter().map(|part| {
             let party = Party::ALL.into_iter().find(|it| it.name() == &*part.entity_type)?;
             Some((party, part.entity_name.as_deref().map(String::from)))
@@ -36,7 +37,7 @@ impl Client {
         self.retry(|client| read(&client.call_any(&DescribeClientQuotasRequest::default())?))
     }
 
-    /// Sets each limit, or where it has no value removes it.
+    /// Sets each quota, or removes it if it has no value.
     pub fn alter_quota(&mut self, entity: &Entity, changes: &[(Rate, Option<u64>)]) -> Result<()> {
         let parts = entity.0.iter().map(|(party, name)| {
             EntityData::default()
@@ -57,7 +58,7 @@ impl Client {
             let subject = format_args!("cannot change the quota of {entity}");
             check(result.error_code, result.error_message.as_ref(), subject)
         })?;
-        self.settle(|client, broker| {
+        self.await_propagation(|client, broker| {
             let mut all = read(&client.call(broker, &DescribeClientQuotasRequest::default())?)?;
             let seen = all.remove(entity).unwrap_or_default();
             Ok(changes.iter().all(|(rate, limit)| seen.get(rate) == limit.as_ref()))

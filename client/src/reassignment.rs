@@ -1,7 +1,7 @@
-//! Turns a goal into a plan, starts its moves and follows them to their end.
+//! Turns a goal into a plan, starts its reassignments and waits for them to finish.
 //!
-//! The cluster finishes a move by itself. So a plan builds on where the moves under way will end,
-//! and one that was interrupted is resumed by making it again.
+//! The cluster finishes a reassignment by itself. So a plan starts from where the reassignments in
+//! progress will end, and an interrupted plan is resumed by making it again.
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
@@ -18,61 +18,62 @@ use penstock_core::NodeId;
 use crate::client::by_topic;
 use crate::error::check;
 use crate::metadata::{node_ids, topics_of};
-use crate::plan::{self, Goal, Move};
+use crate::plan::{self, Goal, Reassignment};
 use crate::{Client, Error, Metadata, Partition, Result, Sizes, TopicPartition};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    pub moves: Vec<Move>,
-    /// Started earlier, and needed for the goal.
-    pub under_way: Vec<Move>,
-    /// Those that pass to their preferred leader once the moves have ended.
+    pub reassignments: Vec<Reassignment>,
+    /// Reassignments that were started earlier, and that the goal needs.
+    pub in_progress: Vec<Reassignment>,
+    /// The partitions that need a preferred leader election once the reassignments finish.
     pub elections: Vec<TopicPartition>,
     pub bytes_to_copy: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
-    pub moves: usize,
-    pub moves_done: usize,
+    pub reassignments: usize,
+    pub reassignments_done: usize,
     pub bytes: u64,
     pub bytes_done: u64,
 }
 
 impl Plan {
     pub fn is_empty(&self) -> bool {
-        self.moves.is_empty() && self.under_way.is_empty() && self.elections.is_empty()
+        self.reassignments.is_empty() && self.in_progress.is_empty() && self.elections.is_empty()
     }
 
-    pub fn all_moves(&self) -> impl Iterator<Item = &Move> {
-        self.moves.iter().chain(&self.under_way)
+    pub fn all_reassignments(&self) -> impl Iterator<Item = &Reassignment> {
+        self.reassignments.iter().chain(&self.in_progress)
     }
 
     fn new(
         mut cluster: Metadata,
-        mut under_way: BTreeMap<TopicPartition, Move>,
+        mut in_progress: BTreeMap<TopicPartition, Reassignment>,
         goal: Goal,
     ) -> Result<Self> {
         for partition in cluster.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
-            if let Some(one) = under_way.get(&partition.id) {
+            if let Some(one) = in_progress.get(&partition.id) {
                 partition.replicas = one.to.clone();
             }
         }
-        let mut moves = plan::moves(&cluster, goal)?;
-        for one in &mut moves {
-            if let Some(superseded) = under_way.remove(&one.id) {
+        let mut reassignments = plan::reassignments(&cluster, goal)?;
+        for one in &mut reassignments {
+            if let Some(superseded) = in_progress.remove(&one.id) {
                 one.from = superseded.from;
             }
         }
-        let under_way = under_way.into_values().filter(|one| match goal {
+        let in_progress = in_progress.into_values().filter(|one| match goal {
             Goal::Rebalance => true,
             Goal::Drain(leaving) => one.from.iter().any(|broker| leaving.contains(broker)),
-            Goal::Replicas(topic, _) => one.id.topic == topic,
+            Goal::ReplicationFactor(topic, _) => one.id.topic == topic,
         });
-        let mut plan = Self { moves, under_way: under_way.collect(), ..Self::default() };
-        let moving: BTreeMap<_, _> = plan.all_moves().map(|one| (&one.id, one)).collect();
+        let mut plan =
+            Self { reassignments, in_progress: in_progress.collect(), ..Self::default() };
+        let moving: BTreeMap<_, _> = plan.all_reassignments().map(|one| (&one.id, one)).collect();
         let needs_election = |partition: &&Partition| {
             let moved = moving.get(&partition.id);
             let preferred = moved.map_or(&partition.replicas, |one| &one.to).first().copied();
@@ -87,11 +88,11 @@ impl Plan {
 }
 
 impl Progress {
-    fn count(&mut self, one: &Move, cluster: &Metadata, sizes: &Sizes, is_done: bool) {
+    fn count(&mut self, one: &Reassignment, cluster: &Metadata, sizes: &Sizes, is_done: bool) {
         let size =
             cluster.partition(&one.id).and_then(|partition| sizes.of(partition)).unwrap_or(0);
-        self.moves += 1;
-        self.moves_done += usize::from(is_done);
+        self.reassignments += 1;
+        self.reassignments_done += usize::from(is_done);
         for broker in one.added() {
             self.bytes += size;
             self.bytes_done +=
@@ -100,11 +101,11 @@ impl Progress {
     }
 }
 
-/// Why a move that has not ended cannot go on.
-fn obstacle(one: &Move, cluster: &Metadata, is_listed: bool) -> Option<String> {
+/// Why an unfinished reassignment cannot make progress, if it cannot.
+fn blocker(one: &Reassignment, cluster: &Metadata, is_listed: bool) -> Option<String> {
     let id = &one.id;
     if !is_listed {
-        return Some(format!("the move of {id} was cancelled or changed by someone else"));
+        return Some(format!("the reassignment of {id} was cancelled or changed by someone else"));
     }
     let cause = match one.added().find(|broker| !cluster.is_live(*broker)) {
         Some(broker) => format!("broker {broker} is down"),
@@ -112,24 +113,24 @@ fn obstacle(one: &Move, cluster: &Metadata, is_listed: bool) -> Option<String> {
         None => return None,
     };
     Some(format!(
-        "{id} cannot be copied, as {cause}. Its move stays in place and resumes by itself"
+        "{id} cannot be copied, as {cause}. Its reassignment stays in place and resumes by itself"
     ))
 }
 
 impl Client {
-    /// The moves under way.
-    fn reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Move>> {
+    /// Lists the reassignments in progress.
+    fn reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
         self.retry(Self::list_reassignments)
     }
 
-    pub(crate) fn list_reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Move>> {
+    pub(crate) fn list_reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
         let request = ListPartitionReassignmentsRequest::default()
             .with_topics(None)
             .with_timeout_ms(self.broker_timeout_ms());
-        let reply = self.call_controller(&request)?;
-        check(reply.error_code, reply.error_message.as_ref(), "cannot list reassignments")?;
-        let mut moves = BTreeMap::new();
-        for topic in &reply.topics {
+        let response = self.call_controller(&request)?;
+        check(response.error_code, response.error_message.as_ref(), "cannot list reassignments")?;
+        let mut reassignments = BTreeMap::new();
+        for topic in &response.topics {
             for one in &topic.partitions {
                 let without = |others: &[BrokerId]| -> Vec<NodeId> {
                     let (all, others) = (node_ids(&one.replicas), node_ids(others));
@@ -137,56 +138,57 @@ impl Client {
                 };
                 let id = TopicPartition::new(&topic.name, one.partition_index);
                 let (from, to) = (without(&one.adding_replicas), without(&one.removing_replicas));
-                moves.insert(id.clone(), Move { id, from, to });
+                reassignments.insert(id.clone(), Reassignment { id, from, to });
             }
         }
-        Ok(moves)
+        Ok(reassignments)
     }
 
-    /// Changes nothing.
+    /// Makes a plan for a goal, without changing anything.
     pub fn plan(&mut self, goal: Goal) -> Result<Plan> {
-        let (under_way, cluster) = (self.reassignments()?, self.metadata(None)?);
+        let (in_progress, cluster) = (self.reassignments()?, self.metadata(None)?);
         if let Goal::Drain(leaving) = goal {
             let known = self.known_brokers(&cluster);
-            if let Some(stranger) = leaving.iter().find(|id| !known.contains_key(id)) {
+            if let Some(unknown) = leaving.iter().find(|id| !known.contains_key(id)) {
                 let known: Vec<_> = known.keys().collect();
                 return Err(Error::Invalid(format!(
-                    "there is no broker {stranger}, only {known:?}"
+                    "there is no broker {unknown}, only {known:?}"
                 )));
             }
         }
-        let mut plan = Plan::new(cluster.clone(), under_way, goal)?;
-        let sizes = self.sizes(plan.all_moves().map(|one| &one.id));
+        let mut plan = Plan::new(cluster.clone(), in_progress, goal)?;
+        let sizes = self.sizes(plan.all_reassignments().map(|one| &one.id));
         let mut progress = Progress::default();
-        plan.all_moves().for_each(|one| progress.count(one, &cluster, &sizes, false));
+        plan.all_reassignments().for_each(|one| progress.count(one, &cluster, &sizes, false));
         plan.bytes_to_copy = progress.bytes - progress.bytes_done;
         Ok(plan)
     }
 
-    /// Takes as long as the copying does, but fails once a move has been blocked for the time-out.
-    pub fn carry_out(&mut self, plan: &Plan, mut report: impl FnMut(Progress)) -> Result<()> {
-        self.start_moves(&plan.moves)?;
-        let topics = topics_of(plan.all_moves().map(|one| &one.id));
-        // A partition whose topic has been deleted has nowhere left to go.
-        let has_arrived = |one: &Move, cluster: &Metadata| {
+    /// Runs a plan for as long as replication takes. Fails once a reassignment has been blocked for
+    /// the client's timeout.
+    pub fn execute(&mut self, plan: &Plan, mut report: impl FnMut(Progress)) -> Result<()> {
+        self.start_reassignments(&plan.reassignments)?;
+        let topics = topics_of(plan.all_reassignments().map(|one| &one.id));
+        // A partition whose topic has been deleted counts as finished.
+        let has_arrived = |one: &Reassignment, cluster: &Metadata| {
             cluster.partition(&one.id).is_none_or(|partition| partition.replicas == one.to)
         };
         let mut unblocked_at = Instant::now();
         loop {
             let (listed, cluster) = (self.reassignments()?, self.metadata(Some(&topics))?);
-            let sizes = self.sizes(plan.all_moves().map(|one| &one.id));
+            let sizes = self.sizes(plan.all_reassignments().map(|one| &one.id));
             let (mut progress, mut blocked) = (Progress::default(), None);
-            for one in plan.all_moves() {
+            for one in plan.all_reassignments() {
                 let is_listed = listed.contains_key(&one.id);
                 let is_done = !is_listed && has_arrived(one, &cluster);
                 progress.count(one, &cluster, &sizes, is_done);
                 if !is_done && blocked.is_none() {
-                    blocked = obstacle(one, &cluster, is_listed);
+                    blocked = blocker(one, &cluster, is_listed);
                 }
             }
             report(progress);
             match blocked {
-                None if progress.moves_done == progress.moves => break,
+                None if progress.reassignments_done == progress.reassignments => break,
                 None => unblocked_at = Instant::now(),
                 Some(cause) if unblocked_at.elapsed() > self.timeout() => {
                     return Err(Error::Unavailable(cause));
@@ -195,8 +197,10 @@ impl Client {
             }
             sleep(POLL_INTERVAL);
         }
-        self.settle_metadata(&topics, |seen| plan.all_moves().all(|one| has_arrived(one, seen)));
-        // An election is refused, and needless, where the preferred leader is down or deleted.
+        self.await_metadata(&topics, |seen| {
+            plan.all_reassignments().all(|one| has_arrived(one, seen))
+        });
+        // Skip the election where the preferred leader is down or the topic is deleted.
         let cluster = self.metadata(None)?;
         let mut elections = plan.elections.clone();
         elections.retain(|id| {
@@ -206,7 +210,7 @@ impl Client {
         self.elect_preferred_leaders(&elections)
     }
 
-    /// Fails if one of these brokers holds a replica, as when a topic was created during its drain.
+    /// Fails if one of these brokers has a replica, as when a topic was created during a drain.
     pub fn require_empty(&mut self, brokers: &[NodeId]) -> Result<()> {
         let cluster = self.metadata(None)?;
         let held = cluster.partitions().find(|p| p.replicas.iter().any(|id| brokers.contains(id)));
@@ -217,10 +221,11 @@ impl Client {
         })
     }
 
-    fn start_moves(&mut self, moves: &[Move]) -> Result<()> {
+    fn start_reassignments(&mut self, reassignments: &[Reassignment]) -> Result<()> {
         // Controllers bound how many partitions one request may change.
-        for moves in moves.chunks(1000) {
-            let targets: BTreeMap<_, _> = moves.iter().map(|one| (&one.id, &one.to)).collect();
+        for reassignments in reassignments.chunks(1000) {
+            let targets: BTreeMap<_, _> =
+                reassignments.iter().map(|one| (&one.id, &one.to)).collect();
             let topics = by_topic(
                 targets.keys().copied(),
                 |id| {
@@ -235,12 +240,16 @@ impl Client {
                 .with_timeout_ms(self.broker_timeout_ms())
                 .with_topics(topics);
             self.retry(|client| {
-                let reply = client.call_controller(&request)?;
-                check(reply.error_code, reply.error_message.as_ref(), "cannot move replicas")?;
-                for topic in &reply.responses {
+                let response = client.call_controller(&request)?;
+                check(
+                    response.error_code,
+                    response.error_message.as_ref(),
+                    "cannot reassign partitions",
+                )?;
+                for topic in &response.responses {
                     for result in &topic.partitions {
                         let id = TopicPartition::new(&topic.name, result.partition_index);
-                        let subject = format_args!("cannot move {id}");
+                        let subject = format_args!("cannot reassign {id}");
                         check(result.error_code, result.error_message.as_ref(), subject)?;
                     }
                 }

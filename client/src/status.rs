@@ -1,19 +1,19 @@
-//! The cluster's health. It gives what it can learn at once, since it is wanted most when parts
-//! of the cluster are not answering.
+//! The cluster's health. Most requests are not retried, since the status matters most when parts of
+//! the cluster are not responding.
 
 use std::ops::Range;
 
 use penstock_core::NodeId;
 
-use crate::plan::Move;
+use crate::plan::Reassignment;
 use crate::{Broker, Client, Error, LogDir, Metadata, Partition, Quorum, Result, TopicPartition};
 
 pub struct Status {
     pub metadata: Metadata,
     pub controller: Controller,
     pub brokers: Vec<BrokerStatus>,
-    pub moves: Vec<Move>,
-    /// In the order of their partitions.
+    pub reassignments: Vec<Reassignment>,
+    /// The damaged ranges, in order of partition.
     pub damage: Vec<Damage>,
 }
 
@@ -26,7 +26,7 @@ pub struct Damage {
 
 pub enum Controller {
     Active(Quorum),
-    /// Metadata cannot change, and so may be out of date.
+    /// There is no active controller, so the metadata cannot change and may be out of date.
     Missing,
     /// The cluster has no Raft quorum, or will not describe it.
     Undisclosed,
@@ -35,20 +35,21 @@ pub enum Controller {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BrokerState {
     Up,
-    /// The cluster counts it as live, but it does not answer this client.
+    /// The cluster lists the broker as live, but the broker does not respond to this client.
     Unreachable,
     Down,
 }
 
 pub struct BrokerStatus {
     pub id: NodeId,
-    /// Some clusters do not say where a broker was once it is down.
+    /// The broker's address and rack. Some clusters do not report these for a broker that is down.
     pub registration: Option<Broker>,
     pub state: BrokerState,
     pub leaders: usize,
     pub replicas: usize,
     pub size_bytes: Option<u64>,
-    /// The data directories that have no room for produces, if it says.
+    /// The log directories that are too full for produces, or `None` if the broker does not report
+    /// free space.
     pub full_dirs: Option<Vec<String>>,
 }
 
@@ -61,16 +62,19 @@ impl Status {
         self.metadata.partitions().filter(|partition| partition.leader.is_none())
     }
 
-    /// A replica that a move is still filling does not count as missing.
+    /// The under-replicated partitions. A replica that a reassignment is still adding does not
+    /// count as missing.
     pub fn under_replicated(&self) -> impl Iterator<Item = &Partition> {
         self.metadata.partitions().filter(|partition| {
-            let moving = self.moves.binary_search_by(|one| one.id.cmp(&partition.id));
-            let wanted = moving.map_or(partition.replicas.len(), |at| self.moves[at].from.len());
+            let moving = self.reassignments.binary_search_by(|one| one.id.cmp(&partition.id));
+            let wanted =
+                moving.map_or(partition.replicas.len(), |at| self.reassignments[at].from.len());
             partition.leader.is_some() && partition.isr.len() < wanted
         })
     }
 
-    /// A broker that is down with no replicas, as after a drain, does no harm unless it votes.
+    /// Whether the cluster is healthy. A stopped broker without replicas, as after a drain, does no
+    /// harm unless it is a voter.
     pub fn is_healthy(&self) -> bool {
         let is_fine = |broker: &BrokerStatus| match broker.state {
             BrokerState::Up => broker.full_dirs.as_ref().is_none_or(Vec::is_empty),
@@ -78,7 +82,7 @@ impl Status {
             BrokerState::Down => broker.replicas == 0,
         };
         !matches!(self.controller, Controller::Missing)
-            && self.quorum().is_none_or(|quorum| quorum.ailing().next().is_none())
+            && self.quorum().is_none_or(|quorum| quorum.unhealthy().next().is_none())
             && self.brokers.iter().all(is_fine)
             && self.damage.is_empty()
             && self.offline().chain(self.under_replicated()).next().is_none()
@@ -113,18 +117,18 @@ impl Client {
         });
         let mut damage: Vec<_> = damage.collect();
         damage.sort_by(|a, b| (&a.id, a.offsets.start).cmp(&(&b.id, b.offsets.start)));
-        let moves = self.list_reassignments().unwrap_or_default().into_values().collect();
+        let reassignments = self.list_reassignments().unwrap_or_default().into_values().collect();
         let controller = match self.quorum() {
             Ok(quorum) => Controller::Active(quorum),
             Err(error) if error.is_retriable() => Controller::Missing,
             Err(_) => Controller::Undisclosed,
         };
-        Ok(Status { controller, brokers, moves, damage, metadata })
+        Ok(Status { controller, brokers, reassignments, damage, metadata })
     }
 }
 
 fn full_dirs(dirs: &[LogDir]) -> Option<Vec<String>> {
     let full = dirs.iter().filter(|dir| dir.space.is_some_and(|space| space.is_full()));
-    let is_told = dirs.iter().any(|dir| dir.space.is_some());
-    is_told.then(|| full.map(|dir| dir.path.clone()).collect())
+    let is_reported = dirs.iter().any(|dir| dir.space.is_some());
+    is_reported.then(|| full.map(|dir| dir.path.clone()).collect())
 }

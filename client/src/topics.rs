@@ -5,10 +5,10 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 
-use crate::error::{check, excuse};
+use crate::error::{check, ignore_code};
 use crate::{Client, Error, Result, Topic, text};
 
-/// What is left unset takes the broker's default.
+/// A topic to create. Whatever is unset takes the broker's default.
 #[derive(Clone, Debug, Default)]
 pub struct NewTopic {
     pub name: String,
@@ -18,7 +18,7 @@ pub struct NewTopic {
 }
 
 impl Client {
-    /// Returns once the brokers show the topic with its leaders.
+    /// Creates a topic, and returns once the brokers' metadata shows it with its leaders.
     pub fn create_topic(&mut self, new: &NewTopic) -> Result<Topic> {
         let configs = new.configs.iter().map(|(key, value)| {
             CreatableTopicConfig::default().with_name(text(key)).with_value(Some(text(value)))
@@ -34,7 +34,7 @@ impl Client {
         let subject = format!("cannot create topic {}", new.name);
         let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
         let created =
-            self.change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
+            self.retry_change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
                 let result = client.call_controller(&request)?.topics.pop();
                 let result = result.ok_or_else(|| Error::omitted(&new.name))?;
                 check(result.error_code, result.error_message.as_ref(), &subject)
@@ -54,7 +54,7 @@ impl Client {
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic.with_assignments(None)])
             .with_timeout_ms(self.broker_timeout_ms());
-        self.change(Some(ResponseError::InvalidPartitions), |client| {
+        self.retry_change(Some(ResponseError::InvalidPartitions), |client| {
             let result = client.call_controller(&request)?.results.pop();
             let result = result.ok_or_else(|| Error::omitted(name))?;
             let subject = format_args!("cannot add partitions to topic {name}");
@@ -73,15 +73,17 @@ impl Client {
             let result = result.ok_or_else(|| Error::omitted(name))?;
             let subject = format_args!("cannot delete topic {name}");
             let outcome = check(result.error_code, result.error_message.as_ref(), subject);
-            // It was there a moment ago, so an attempt whose answer was lost may have deleted it.
-            excuse(outcome, ResponseError::UnknownTopicOrPartition)
+            // The topic existed a moment ago, so an attempt whose response was lost may have
+            // deleted it.
+            ignore_code(outcome, ResponseError::UnknownTopicOrPartition)
         })?;
-        self.settle_metadata(&[name], |seen| seen.topics.is_empty());
+        self.await_metadata(&[name], |seen| seen.topics.is_empty());
         Ok(())
     }
 
-    /// Retries a change. After an attempt whose answer was lost, `repeated` means that it worked.
-    pub(crate) fn change(
+    /// Retries a change that is not idempotent. After an attempt whose response was lost, the error
+    /// `repeated` means that the attempt succeeded.
+    pub(crate) fn retry_change(
         &mut self,
         repeated: Option<ResponseError>,
         mut attempt: impl FnMut(&mut Self) -> Result<()>,
@@ -90,9 +92,9 @@ impl Client {
         self.retry(|client| {
             let outcome = attempt(client);
             let harmless = repeated.filter(|_| is_in_doubt);
-            is_in_doubt |= outcome.as_ref().is_err_and(Error::leaves_doubt);
+            is_in_doubt |= outcome.as_ref().is_err_and(Error::may_have_applied);
             match harmless {
-                Some(code) => excuse(outcome, code),
+                Some(code) => ignore_code(outcome, code),
                 None => outcome,
             }
         })
@@ -100,7 +102,7 @@ impl Client {
 
     /// Waits for the partitions from `first` on to appear, and briefly for their leaders.
     pub(crate) fn await_partitions(&mut self, name: &str, first: usize) -> Result<Topic> {
-        self.settle_metadata(&[name], |seen| {
+        self.await_metadata(&[name], |seen| {
             let mut added = seen.partitions().skip(first).peekable();
             added.peek().is_some() && added.all(|partition| partition.leader.is_some())
         });

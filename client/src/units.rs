@@ -12,19 +12,19 @@ fn not_a(what: &str, text: &str) -> Error {
     Error::Invalid(format!("`{text}` is not {what}"))
 }
 
-/// Bytes, from `512`, `10kB` (powers of 1000) or `1.5GiB` (powers of 1024).
+/// Parses a size in bytes, such as `512`, `10kB` (powers of 1000) or `1.5GiB` (powers of 1024).
 pub fn parse_size(text: &str) -> Result<u64> {
     let size = text.parse::<ByteSize>().ok().map(|size| size.0);
     let size = size.filter(|bytes| i64::try_from(*bytes).is_ok());
     size.ok_or_else(|| not_a("a size such as 512, 10MB or 1GiB", text))
 }
 
-/// Bytes a second, from a size with or without `/s`.
+/// Parses a rate in bytes a second: a size, with or without `/s`.
 pub fn parse_byte_rate(text: &str) -> Result<u64> {
     parse_size(text.strip_suffix("/s").unwrap_or(text))
 }
 
-/// From `2000`, `2_000`, `2k` or `1.5M`.
+/// Parses a count, such as `2000`, `2_000`, `2k` or `1.5M`.
 pub fn parse_count(text: &str) -> Result<u64> {
     let plain = text.to_lowercase().replace('_', "");
     let scaled = |(suffix, scale)| Some(plain.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
@@ -34,7 +34,7 @@ pub fn parse_count(text: &str) -> Result<u64> {
     count.ok_or_else(|| not_a("a count such as 500, 2k or 1.5M", text))
 }
 
-/// From `0`, `500ms`, `90s`, `1h30m`, `7d` or `2w`. A day is 24 hours.
+/// Parses a duration, such as `0`, `500ms`, `90s`, `1h30m`, `7d` or `2w`. A day is 24 hours.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     if text == "0" {
         return Ok(Duration::ZERO);
@@ -45,11 +45,11 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     length.map_err(|_| not_a("a length of time such as 500ms, 30s, 1h30m or 7d", text))
 }
 
-/// Milliseconds since 1970, from that very number, a length of time before `now`, or a date with
-/// an optional time of day. A date without an offset is in the zone of `now`.
+/// Parses a time into Unix milliseconds. The text is that number itself, a duration before `now`,
+/// or a date with an optional time of day. A date without an offset is in the time zone of `now`.
 pub fn parse_time(text: &str, now: &ZonedDateTime) -> Result<i64> {
     if let Ok(ms @ 0..) = text.parse() {
-        // Fewer digits are more likely seconds, or a length of time that lacks its unit.
+        // A shorter number is more likely to be seconds, or a duration that lacks its unit.
         let what = "a time: a bare number is milliseconds since 1970, and has 12 digits or more";
         return if ms == 0 || text.len() >= 12 { Ok(ms) } else { Err(not_a(what, text)) };
     }
@@ -60,7 +60,8 @@ pub fn parse_time(text: &str, now: &ZonedDateTime) -> Result<i64> {
     time.map(Timestamp::as_millisecond).ok_or_else(|| not_a(what, text))
 }
 
-/// A setting's value as a broker wants it: those that count milliseconds or bytes may have units.
+/// Converts a setting's value to the form that brokers take. Settings in milliseconds or bytes may
+/// be typed with units.
 pub fn setting_value(key: &str, value: &str) -> Result<String> {
     if value.parse::<i64>().is_ok() {
         return Ok(value.into());
@@ -73,7 +74,7 @@ pub fn setting_value(key: &str, value: &str) -> Result<String> {
     })
 }
 
-/// As in "1 replica" and "3 replicas".
+/// A count with its noun, as in "1 replica" and "3 replicas".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
@@ -82,7 +83,7 @@ pub fn show_size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
 }
 
-/// In its two largest units, as `1d 4h`.
+/// Formats a duration in its two largest units, such as `1d 4h`.
 pub fn show_duration(length: Duration) -> String {
     const UNITS: [(&str, u128); 5] =
         [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];

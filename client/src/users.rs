@@ -17,14 +17,14 @@ use penstock_security::sasl::scram;
 use crate::error::check;
 use crate::{Client, Error, Result, text};
 
-/// One user's mechanisms, each with its iterations.
+/// One user's SCRAM mechanisms, each with its iteration count.
 pub type Credentials = BTreeMap<Scram, u32>;
 
-fn read(reply: &DescribeUserScramCredentialsResponse) -> Result<BTreeMap<String, Credentials>> {
-    check(reply.error_code, reply.error_message.as_ref(), "cannot list the users")?;
+fn read(response: &DescribeUserScramCredentialsResponse) -> Result<BTreeMap<String, Credentials>> {
+    check(response.error_code, response.error_message.as_ref(), "cannot list the users")?;
     let mut users = BTreeMap::new();
     let unknown = ResponseError::ResourceNotFound.code();
-    for user in reply.results.iter().filter(|user| user.error_code != unknown) {
+    for user in response.results.iter().filter(|user| user.error_code != unknown) {
         check(user.error_code, user.error_message.as_ref(), format_args!("user {}", &*user.user))?;
         let infos = user.credential_infos.iter();
         let credentials = infos
@@ -40,7 +40,8 @@ impl Client {
         self.retry(|client| read(&client.call_any(&request)?))
     }
 
-    /// Creates the user if need be. Its other mechanisms stay as they are.
+    /// Sets a password for these mechanisms, and creates the user if needed. The user's other
+    /// mechanisms are unchanged.
     pub fn set_password(&mut self, user: &str, password: &str, new: &Credentials) -> Result<()> {
         for (&mechanism, &iterations) in new {
             let salt = scram::random_text().into_bytes();
@@ -55,7 +56,7 @@ impl Client {
             let subject = format!("cannot set the {} password of {user}", mechanism.name());
             self.alter_credential(&request.with_upsertions(vec![upsertion]), &subject)?;
         }
-        self.settle_user(user, |seen| new.iter().all(|(key, count)| seen.get(key) == Some(count)));
+        self.await_user(user, |seen| new.iter().all(|(key, count)| seen.get(key) == Some(count)));
         Ok(())
     }
 
@@ -68,27 +69,27 @@ impl Client {
             let subject = format!("cannot delete the {} credential of {user}", mechanism.name());
             self.alter_credential(&request.with_deletions(vec![deletion]), &subject)?;
         }
-        self.settle_user(user, |seen| mechanisms.iter().all(|key| !seen.contains_key(key)));
+        self.await_user(user, |seen| mechanisms.iter().all(|key| !seen.contains_key(key)));
         Ok(())
     }
 
-    /// Kafka takes only one change for a user in a request.
+    /// Changes one credential. Kafka accepts only one change for a user in each request.
     fn alter_credential(
         &mut self,
         request: &AlterUserScramCredentialsRequest,
         subject: &str,
     ) -> Result<()> {
-        self.change(Some(ResponseError::ResourceNotFound), |client| {
+        self.retry_change(Some(ResponseError::ResourceNotFound), |client| {
             let result = client.call_any(request)?.results.pop();
             let result = result.ok_or_else(|| Error::omitted("the user"))?;
             check(result.error_code, result.error_message.as_ref(), subject)
         })
     }
 
-    fn settle_user(&mut self, user: &str, test: impl Fn(&Credentials) -> bool) {
+    fn await_user(&mut self, user: &str, test: impl Fn(&Credentials) -> bool) {
         let named = vec![UserName::default().with_name(text(user))];
         let request = DescribeUserScramCredentialsRequest::default().with_users(Some(named));
-        self.settle(|client, broker| {
+        self.await_propagation(|client, broker| {
             Ok(test(&read(&client.call(broker, &request)?)?.remove(user).unwrap_or_default()))
         });
     }

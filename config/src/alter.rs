@@ -1,13 +1,14 @@
-//! Checks and applies the changes that clients make to topic and broker settings.
+//! Validates and applies the changes that clients make to topic settings and dynamic broker
+//! configuration.
 
 use std::collections::BTreeSet;
 
 use penstock_core::{ApiError, ErrorCode};
 
-use super::channel::LIVE_LOCATIONS;
-use super::setting::{Change, Effect, Setting, ValueType, items, suggestion};
+use super::channel::DYNAMIC_LOCATIONS;
+use super::setting::{Effect, Setting, UpdateMode, ValueType, items, suggestion};
 use super::syntax::{ADDRESS_LIMITS, has_host_names};
-use super::{Overrides, broker_table, inert_table, topic_table};
+use super::{Overrides, broker_table, ignored_table, topic_table};
 
 /// The longest value that older versions of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -64,7 +65,7 @@ impl Resource {
                 None => suggestion(key, topics().map(|topic| topic.name)),
             };
             format!("{key} is not a topic setting{hint}")
-        } else if inert_table::effect_of(key).is_some() || key.starts_with("listener.name.") {
+        } else if ignored_table::effect_of(key).is_some() || key.starts_with("listener.name.") {
             format!("{key} has no effect on Penstock, so it cannot be changed")
         } else {
             format!("{key} is not a broker setting{}", broker_suggestion(key))
@@ -72,11 +73,11 @@ impl Resource {
     }
 }
 
-/// As [`suggestion`], for a key that was meant as a broker setting.
+/// Like [`suggestion`], for a key that was meant as a broker setting.
 pub(super) fn broker_suggestion(key: &str) -> String {
     match topic_table::find(key).and_then(|topic| topic.synonyms.first()) {
         Some((name, _)) => format!("; did you mean {name}?"),
-        None => suggestion(key, broker_table::ALL.keys().chain(inert_table::JVM_ONLY).copied()),
+        None => suggestion(key, broker_table::ALL.keys().chain(ignored_table::JVM_ONLY).copied()),
     }
 }
 
@@ -88,7 +89,7 @@ fn check(setting: &Setting, value: &str) -> Result<(), ApiError> {
     if value.len() > MAX_VALUE_BYTES {
         return Err(invalid(format!("{} is longer than {MAX_VALUE_BYTES} bytes", setting.name)));
     }
-    // The message quotes the value, and must itself fit in a reply.
+    // The message quotes the value, so it is truncated to fit in a response.
     setting.check(value).map_err(|message| invalid(message.chars().take(2000).collect()))
 }
 
@@ -105,7 +106,8 @@ pub fn validate_topic_overrides(overrides: &Overrides) -> Result<(), ApiError> {
     }
 }
 
-/// Checks the live settings of one broker, or with `cluster_wide` those of all.
+/// Validates the dynamic configuration of one broker, or with `cluster_wide` the defaults of all
+/// brokers.
 pub fn validate_broker_overrides(
     overrides: &Overrides,
     cluster_wide: bool,
@@ -113,8 +115,8 @@ pub fn validate_broker_overrides(
     for (key, value) in overrides {
         let for_listener = broker_table::without_listener_prefix(key).is_some();
         let setting = broker_table::find(key).map_or_else(|| Resource::Broker.setting(key), Ok)?;
-        let is_location = LIVE_LOCATIONS.contains(&setting.name) && *key == key.to_lowercase();
-        let refusal = match if for_listener { Change::AtStart } else { setting.change } {
+        let is_location = DYNAMIC_LOCATIONS.contains(&setting.name) && *key == key.to_lowercase();
+        let refusal = match if for_listener { UpdateMode::ReadOnly } else { setting.update_mode } {
             _ if is_location && (cluster_wide || !for_listener) => {
                 "can change only for one broker and one listener, as listener.name.NAME.SETTING"
             }
@@ -125,8 +127,10 @@ pub fn validate_broker_overrides(
             _ if key == ADDRESS_LIMITS && has_host_names(value) => {
                 "takes only IP addresses while a broker runs: host names are looked up at its start"
             }
-            Change::AtStart => "cannot change while a broker runs: set it in the file and restart",
-            Change::LiveForCluster if !cluster_wide => {
+            UpdateMode::ReadOnly => {
+                "cannot change while a broker runs: set it in the file and restart"
+            }
+            UpdateMode::ClusterWide if !cluster_wide => {
                 "must be the same on all brokers: set it as a cluster-wide default or on a topic"
             }
             _ => {
@@ -183,9 +187,10 @@ fn edit_list(
     Ok(after.collect::<Vec<_>>().join(","))
 }
 
-/// The keys that are stored and read back, but change nothing in this release.
+/// The keys that are stored and described, but have no effect in this release.
 pub fn overrides_without_effect(resource: Resource, overrides: &Overrides) -> Vec<&'static str> {
     let settings = overrides.keys().filter_map(|key| resource.find(key));
-    let inert = settings.filter(|setting| matches!(setting.effect, Effect::NotYet | Effect::Never));
-    inert.map(|setting| setting.name).collect()
+    let ignored = settings
+        .filter(|setting| matches!(setting.effect, Effect::Unimplemented | Effect::Inapplicable));
+    ignored.map(|setting| setting.name).collect()
 }

@@ -3,32 +3,32 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use super::setting::Effect::{Refused, Works};
-use super::setting::Kind::{self, AnyOf, Bool, Int, List, Long, OneOf, Shaped, Text};
-use super::setting::{Change, INT, LONG, NEVER, NO_PLUGINS, Setting, row};
+use super::setting::Effect::{Refused, Supported};
+use super::setting::Kind::{self, AnyOf, Bool, Custom, Int, List, Long, OneOf, Text};
+use super::setting::{INT, LONG, NO_PLUGINS, Setting, UNLIMITED, UpdateMode, row};
 use super::syntax::{
     PROTOCOLS, parse_cpus, parse_endpoints, parse_listeners, parse_protocol_map, parse_voters,
 };
-use super::{groups, inert_table, security_table, topic_table, transactions};
+use super::{groups, ignored_table, security_table, topic_table, transactions};
 
 const LISTENERS: Kind =
-    Shaped("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
+    Custom("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
 pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const SELECTORS: Kind =
-    Shaped("org.apache.kafka.common.replica.RackAwareReplicaSelector", |text| {
+    Custom("org.apache.kafka.common.replica.RackAwareReplicaSelector", |text| {
         text.is_empty() || text == RACK_SELECTOR
     });
-const PROTOCOL_MAP: Kind = Shaped(
+const PROTOCOL_MAP: Kind = Custom(
     "a list of NAME:PROTOCOL, with each name once and PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL as the protocol",
     |text| parse_protocol_map(text).is_some(),
 );
 const VOTERS: Kind =
-    Shaped("a list of ID@HOST:PORT with distinct ids", |text| parse_voters(text).is_some());
-const ENDPOINTS: Kind = Shaped("a list of HOST:PORT", |text| parse_endpoints(text).is_some());
+    Custom("a list of ID@HOST:PORT with distinct ids", |text| parse_voters(text).is_some());
+const ENDPOINTS: Kind = Custom("a list of HOST:PORT", |text| parse_endpoints(text).is_some());
 const HTTP_ADDRESS: Kind =
-    Shaped("HOST:PORT, or empty", |text| text.is_empty() || super::Endpoint::parse(text).is_some());
+    Custom("HOST:PORT, or empty", |text| text.is_empty() || super::Endpoint::parse(text).is_some());
 const CPUS: Kind =
-    Shaped("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
+    Custom("a list of distinct CPUs and ranges, such as 0,2-3", |text| parse_cpus(text).is_some());
 
 pub(super) static TABLES: &[&[Setting]] = &[
     SETTINGS,
@@ -36,7 +36,7 @@ pub(super) static TABLES: &[&[Setting]] = &[
     security_table::SETTINGS,
     groups::SETTINGS,
     transactions::SETTINGS,
-    inert_table::SETTINGS,
+    ignored_table::SETTINGS,
 ];
 
 /// Every broker setting by name.
@@ -49,7 +49,8 @@ pub(super) static ALL: LazyLock<BTreeMap<&str, Setting>> = LazyLock::new(|| {
 /// The setting in `listener.name.NAME.SETTING` or `listener.name.NAME.MECHANISM.SETTING`.
 pub(super) fn without_listener_prefix(key: &str) -> Option<&str> {
     let rest = key.strip_prefix("listener.name.")?;
-    // A listener's name may have dots, as may a mechanism's that came from a variable.
+    // The prefix may contain dots, in a listener's name or in a mechanism's name from an
+    // environment variable.
     let mut tails = rest.match_indices('.').map(|(dot, _)| &rest[dot + 1..]);
     let declared = tails.clone().find(|tail| ALL.contains_key(tail));
     declared.or(tails.clone().find(|tail| tail.starts_with("sasl."))).or(tails.next())
@@ -59,18 +60,18 @@ pub(super) fn is_secret(key: &str) -> bool {
     find(key).is_some_and(|setting| matches!(setting.kind, Kind::Secret))
 }
 
-/// By a key that may have a listener's prefix.
+/// Finds a setting by a key that may have a listener prefix.
 pub(super) fn find(key: &str) -> Option<&'static Setting> {
     ALL.get(without_listener_prefix(key).unwrap_or(key))
 }
 
-/// The broker settings behind one topic setting. As in Kafka, only the strongest may change live
-/// and only the weakest has a default.
+/// The broker settings that give one topic setting's default. As in Kafka, only the first synonym
+/// is dynamic, and only the last has a default value.
 fn topic_defaults(topic: &'static Setting) -> impl Iterator<Item = Setting> {
     topic.synonyms.iter().enumerate().map(|(rank, &(name, factor))| {
         let mut setting = Setting { name, synonyms: &[], ..*topic };
         if rank > 0 {
-            setting.change = Change::AtStart;
+            setting.update_mode = UpdateMode::ReadOnly;
         }
         if rank + 1 < topic.synonyms.len() {
             setting.default = None;
@@ -78,7 +79,7 @@ fn topic_defaults(topic: &'static Setting) -> impl Iterator<Item = Setting> {
         if let (Long(min, _), 2..) = (topic.kind, factor) {
             setting.kind = Int(min, INT);
             let default = setting.default.and_then(|default| default.parse::<i64>().ok());
-            // Leaked once, into a table that lasts as long as the process.
+            // The string is leaked once, into a table that lasts as long as the process.
             setting.default = default.map(|default| &*(default / factor).to_string().leak());
         }
         setting
@@ -87,139 +88,139 @@ fn topic_defaults(topic: &'static Setting) -> impl Iterator<Item = Setting> {
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(Works, "process.roles", AnyOf(&["broker", "controller"]), "",
-        "Whether this node holds partitions, votes in the controller quorum, or both."),
-    row(Works, "node.id", Int(0, INT), "",
+    row(Supported, "process.roles", AnyOf(&["broker", "controller"]), "",
+        "Whether this node is a broker, a voter in the controller quorum, or both."),
+    row(Supported, "node.id", Int(0, INT), "",
         "This node's number, unique in its cluster."),
-    row(Works, "broker.id", Int(-1, INT), "",
+    row(Supported, "broker.id", Int(-1, INT), "",
         "The older name of node.id."),
-    row(Works, "broker.rack", Text, "",
-        "This broker's failure domain. A partition's copies are spread over racks."),
-    row(Works, "log.dirs", List, "",
+    row(Supported, "broker.rack", Text, "",
+        "This broker's failure domain. Replica placement is rack-aware."),
+    row(Supported, "log.dirs", List, "",
         "The directories that hold partitions. A properties file must set it."),
-    row(Works, "log.dir", Text, "",
+    row(Supported, "log.dir", Text, "",
         "Used when log.dirs is not set."),
-    row(Works, "metadata.log.dir", Text, "",
+    row(Supported, "metadata.log.dir", Text, "",
         "The directory that holds the cluster's metadata; by default the first of log.dirs."),
-    row(Works, "num.shards", Int(1, 1024), "",
+    row(Supported, "num.shards", Int(1, 1024), "",
         "How many shards to run; by default one for each usable core. Penstock only."),
-    row(Works, "shard.cpus", CPUS, "",
+    row(Supported, "shard.cpus", CPUS, "",
         "The CPUs to pin shards to, one shard each. Penstock only."),
 
-    row(Works, "listeners", LISTENERS, "PLAINTEXT://:9092",
+    row(Supported, "listeners", LISTENERS, "PLAINTEXT://:9092",
         "Where this node accepts connections. An empty host means every interface."),
-    row(Works, "advertised.listeners", LISTENERS, "",
-        "Where others are told to connect; by default the listener's host, or the fully qualified host name."),
-    row(Works, "listener.security.protocol.map", PROTOCOL_MAP,
+    row(Supported, "advertised.listeners", LISTENERS, "",
+        "The addresses that clients and other nodes are told to connect to; by default the listener's host, or the fully qualified host name."),
+    row(Supported, "listener.security.protocol.map", PROTOCOL_MAP,
         "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL",
         "Each listener's protocol."),
-    row(Works, "inter.broker.listener.name", Text, "",
+    row(Supported, "inter.broker.listener.name", Text, "",
         "The listener that followers fetch from."),
-    row(Works, "security.inter.broker.protocol", OneOf(PROTOCOLS), "PLAINTEXT",
+    row(Supported, "security.inter.broker.protocol", OneOf(PROTOCOLS), "PLAINTEXT",
         "Names the listener that followers fetch from, when inter.broker.listener.name is not set."),
-    row(Works, "controller.listener.names", List, "",
+    row(Supported, "controller.listener.names", List, "",
         "The listeners that controllers are reached on."),
-    row(Works, "socket.request.max.bytes", Int(1, INT), "104857600",
+    row(Supported, "socket.request.max.bytes", Int(1, INT), "104857600",
         "The largest request. A larger one closes its connection."),
-    row(Works, "queued.max.request.bytes", Long(-1, LONG), "268435456",
-        "Memory for requests not yet handled. It is always finite: -1 and 0 mean the default."),
-    row(Works, "max.connections", Int(0, INT), "2147483647",
-        "The most client connections open at once.").live(),
-    row(Works, "connections.max.idle.ms", Long(-1, LONG), "600000",
-        "How long a silent connection stays open; -1 is no limit."),
-    row(Works, "socket.send.buffer.bytes", Int(-1, INT), "-1",
+    row(Supported, "queued.max.request.bytes", Long(-1, LONG), "268435456",
+        "Memory for requests not yet handled, beyond which backpressure applies. It is always finite: -1 and 0 mean the default."),
+    row(Supported, "max.connections", Int(0, INT), "2147483647",
+        "The most client connections open at once.").dynamic(),
+    row(Supported, "connections.max.idle.ms", Long(-1, LONG), "600000",
+        "How long an idle connection stays open; -1 is no limit."),
+    row(Supported, "socket.send.buffer.bytes", Int(-1, INT), "-1",
         "A socket's send buffer; -1 lets the kernel tune it."),
-    row(Works, "socket.receive.buffer.bytes", Int(-1, INT), "-1",
+    row(Supported, "socket.receive.buffer.bytes", Int(-1, INT), "-1",
         "A socket's receive buffer; -1 lets the kernel tune it."),
-    row(Works, "socket.listen.backlog.size", Int(1, INT), "50",
+    row(Supported, "socket.listen.backlog.size", Int(1, INT), "50",
         "How many connections may wait to be accepted."),
 
-    row(Works, "auto.create.topics.enable", Bool, "true",
-        "Whether asking for an unknown topic creates it."),
-    row(Works, "delete.topic.enable", Bool, "true",
+    row(Supported, "auto.create.topics.enable", Bool, "true",
+        "Whether a Metadata request for an unknown topic creates the topic."),
+    row(Supported, "delete.topic.enable", Bool, "true",
         "Whether topics may be deleted."),
-    row(Works, "num.partitions", Int(1, INT), "1",
+    row(Supported, "num.partitions", Int(1, INT), "1",
         "The partitions of a topic created without a count."),
-    row(Works, "default.replication.factor", Int(1, i16::MAX as i64), "3",
+    row(Supported, "default.replication.factor", Int(1, i16::MAX as i64), "3",
         "The replication factor of a topic created without one. Unless it is set, a cluster of \
          fewer brokers puts a replica on each."),
-    row(Works, "fetch.max.bytes", Int(1024, INT), "57671680",
+    row(Supported, "fetch.max.bytes", Int(1024, INT), "57671680",
         "The most that one fetch returns, unless its first batch is larger."),
-    row(Works, "fetch.send.path", OneOf(&["sendfile", "splice", "copy"]), "sendfile",
-        "How records go from the page cache to a socket. Penstock only."),
-    row(Works, "num.cold.readers", Int(1, 256), "4",
-        "How many reads from the disk may run at once for lagging readers. Penstock only."),
-    row(Works, "slow.request.threshold.ms", Long(0, LONG), "500",
+    row(Supported, "fetch.send.path", OneOf(&["sendfile", "splice", "copy"]), "sendfile",
+        "How records go from the page cache to a socket; sendfile and splice are zero-copy. Penstock only."),
+    row(Supported, "num.cold.readers", Int(1, 256), "4",
+        "How many reads from the disk may run at once for lagging consumers and followers. Penstock only."),
+    row(Supported, "slow.request.threshold.ms", Long(0, LONG), "500",
         "A request that takes this long, besides the wait that it asked for, is logged. Penstock only."),
-    row(Works, "http.listener", HTTP_ADDRESS, "",
+    row(Supported, "http.listener", HTTP_ADDRESS, "",
         "Where metrics and the console are served; 127.0.0.1:9644 without a properties file. Penstock only."),
-    row(Works, "http.allowed.hosts", List, "",
+    row(Supported, "http.allowed.hosts", List, "",
         "Names besides this node's own that the console may be reached by. Penstock only."),
-    row(Works, "max.incremental.fetch.session.cache.slots", Int(0, INT), "1000",
+    row(Supported, "max.incremental.fetch.session.cache.slots", Int(0, INT), "1000",
         "The most fetch sessions kept at once."),
-    row(Works, "producer.id.expiration.ms", Int(1, INT), "86400000",
-        "How long a partition remembers a silent idempotent producer."),
-    row(Works, "log.flush.offset.checkpoint.interval.ms", Int(0, INT), "60000",
-        "How often recovery points are written down."),
-    row(Works, "log.scrub.interval.ms", Long(-1, LONG), "86400000",
+    row(Supported, "producer.id.expiration.ms", Int(1, INT), "86400000",
+        "How long a partition keeps the state of an idle idempotent producer."),
+    row(Supported, "log.flush.offset.checkpoint.interval.ms", Int(0, INT), "60000",
+        "How often recovery points are checkpointed."),
+    row(Supported, "log.scrub.interval.ms", Long(-1, LONG), "86400000",
         "How often each segment is read from the disk and verified; -1 is never. Penstock only."),
-    row(Works, "log.scrub.max.bytes.per.second", Long(1, LONG), "16777216",
-        "How fast the node may read for that. Penstock only."),
+    row(Supported, "log.scrub.max.bytes.per.second", Long(1, LONG), "16777216",
+        "The most that the scrub reads from the disk in a second. Penstock only."),
 
-    row(Works, "replica.lag.time.max.ms", Long(1, LONG), "30000",
+    row(Supported, "replica.lag.time.max.ms", Long(1, LONG), "30000",
         "How long a follower may stay behind before it leaves the ISR."),
-    row(Works, "replica.fetch.wait.max.ms", Int(0, INT), "500",
+    row(Supported, "replica.fetch.wait.max.ms", Int(0, INT), "500",
         "How long a follower's fetch waits for data."),
-    row(Works, "replica.fetch.min.bytes", Int(0, INT), "1",
+    row(Supported, "replica.fetch.min.bytes", Int(0, INT), "1",
         "How much data a follower's fetch waits for."),
-    row(Works, "replica.fetch.max.bytes", Int(0, INT), "1048576",
+    row(Supported, "replica.fetch.max.bytes", Int(0, INT), "1048576",
         "The most that a follower fetches of one partition at once."),
-    row(Works, "replica.fetch.response.max.bytes", Int(0, INT), "10485760",
+    row(Supported, "replica.fetch.response.max.bytes", Int(0, INT), "10485760",
         "The most that a follower fetches at once."),
-    row(Works, "replica.fetch.backoff.ms", Int(0, INT), "1000",
+    row(Supported, "replica.fetch.backoff.ms", Int(0, INT), "1000",
         "How long a follower waits after a failed fetch."),
-    row(Works, "leader.replication.throttled.rate", Long(0, LONG), NEVER,
-        "Bytes a second that this broker's throttled leaders send.").live(),
-    row(Works, "follower.replication.throttled.rate", Long(0, LONG), NEVER,
-        "Bytes a second that this broker's throttled followers fetch.").live(),
+    row(Supported, "leader.replication.throttled.rate", Long(0, LONG), UNLIMITED,
+        "The replication throttle, in bytes a second, for what this broker sends as a leader.").dynamic(),
+    row(Supported, "follower.replication.throttled.rate", Long(0, LONG), UNLIMITED,
+        "The replication throttle, in bytes a second, for what this broker fetches as a follower.").dynamic(),
 
-    row(Works, "controller.quorum.voters", VOTERS, "",
+    row(Supported, "controller.quorum.voters", VOTERS, "",
         "Every controller, by id and address."),
-    row(Works, "controller.quorum.bootstrap.servers", ENDPOINTS, "",
+    row(Supported, "controller.quorum.bootstrap.servers", ENDPOINTS, "",
         "Where to find controllers when controller.quorum.voters is not set."),
-    row(Works, "controller.quorum.election.timeout.ms", Int(1, INT), "1000",
-        "How long a voter goes without a leader before it stands for election."),
-    row(Works, "broker.session.timeout.ms", Int(1, INT), "3000",
-        "How long a broker may be silent before it is fenced."),
-    row(Works, "broker.heartbeat.interval.ms", Int(1, INT), "500",
-        "How often a broker reports to the controller; at most 1000 unless broker.session.timeout.ms is set."),
-    row(Works, "auto.leader.rebalance.enable", Bool, "true",
-        "Whether leadership returns to preferred replicas on its own."),
-    row(Works, "leader.imbalance.check.interval.seconds", Long(1, LONG), "300",
-        "How often leadership is returned to preferred replicas."),
-    row(Works, "controlled.shutdown.enable", Bool, "true",
-        "Whether a stopping broker first hands over its leaderships."),
-    row(Works, "metadata.log.max.record.bytes.between.snapshots", Long(1, LONG), "20971520",
+    row(Supported, "controller.quorum.election.timeout.ms", Int(1, INT), "1000",
+        "How long a voter goes without a leader before it starts an election."),
+    row(Supported, "broker.session.timeout.ms", Int(1, INT), "3000",
+        "How long a broker may go without a heartbeat before it is fenced."),
+    row(Supported, "broker.heartbeat.interval.ms", Int(1, INT), "500",
+        "How often a broker sends a heartbeat to the controller; at most 1000 unless broker.session.timeout.ms is set."),
+    row(Supported, "auto.leader.rebalance.enable", Bool, "true",
+        "Whether preferred leader election runs automatically."),
+    row(Supported, "leader.imbalance.check.interval.seconds", Long(1, LONG), "300",
+        "How often automatic preferred leader election runs."),
+    row(Supported, "controlled.shutdown.enable", Bool, "true",
+        "Whether a stopping broker does a controlled shutdown, which first moves leadership to other replicas."),
+    row(Supported, "metadata.log.max.record.bytes.between.snapshots", Long(1, LONG), "20971520",
         "How much metadata log is written between two snapshots."),
 
-    row(Works, "log.retention.check.interval.ms", Long(1, LONG), "300000",
+    row(Supported, "log.retention.check.interval.ms", Long(1, LONG), "300000",
         "How often retention runs."),
-    row(Works, "log.initial.task.delay.ms", Long(0, LONG), "30000",
+    row(Supported, "log.initial.task.delay.ms", Long(0, LONG), "30000",
         "How long after start retention first runs."),
-    row(Works, "log.cleaner.enable", Bool, "true", "Whether compaction runs."),
-    row(Works, "log.cleaner.backoff.ms", Long(0, LONG), "15000",
-        "How long compaction rests when it has nothing to do.").live(),
-    row(Works, "log.cleaner.dedupe.buffer.size", Long(1, LONG), "134217728",
+    row(Supported, "log.cleaner.enable", Bool, "true", "Whether compaction runs."),
+    row(Supported, "log.cleaner.backoff.ms", Long(0, LONG), "15000",
+        "How long compaction waits when it has nothing to do.").dynamic(),
+    row(Supported, "log.cleaner.dedupe.buffer.size", Long(1, LONG), "134217728",
         "Memory for compaction's table of keys."),
-    row(Works, "max.request.partition.size.limit", Int(1, INT), "2000",
-        "The most partitions in one page of a topic description."),
-    row(Works, "replica.selector.class", SELECTORS, "",
-        "With RackAwareReplicaSelector, consumers that set client.rack read from a replica there."),
+    row(Supported, "max.request.partition.size.limit", Int(1, INT), "2000",
+        "The most partitions in one DescribeTopicPartitions response."),
+    row(Supported, "replica.selector.class", SELECTORS, "",
+        "With RackAwareReplicaSelector, consumers that set client.rack fetch from a follower in that rack."),
 
     row(Refused("Penstock has no tiered storage, so every record would stay on local disks"),
         "remote.log.storage.system.enable", Bool, "false", "Turns on tiered storage."),
     row(Refused("Penstock cannot join a ZooKeeper cluster; copy the topics over instead"),
         "zookeeper.metadata.migration.enable", Bool, "false", "Migrates from ZooKeeper."),
-    row(NO_PLUGINS, "create.topic.policy.class.name", Text, "", "A class that vets new topics."),
-    row(NO_PLUGINS, "alter.config.policy.class.name", Text, "", "A class that vets settings."),
+    row(NO_PLUGINS, "create.topic.policy.class.name", Text, "", "A class that validates new topics."),
+    row(NO_PLUGINS, "alter.config.policy.class.name", Text, "", "A class that validates configuration changes."),
 ];

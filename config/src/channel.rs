@@ -1,4 +1,4 @@
-//! How one side of a connection is secured, read from the settings that brokers and clients share.
+//! The TLS and SASL settings of one side of a connection, which brokers and clients share.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use penstock_core::access::Mechanism;
 use super::setting::items;
 use super::{Overrides, Secret, jaas};
 
-/// Gives a setting's value, which may be empty, by its name.
+/// Looks up a setting's value by name. The value may be empty.
 pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,11 +30,11 @@ pub enum ClientAuth {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tls {
     pub keystore: Store,
-    /// Set if the key is not in the key store.
+    /// The private key's own store, which is set only if the key is not in the key store.
     pub separate_key: Store,
     pub key_password: Secret,
     pub truststore: Store,
-    /// Empty for all, as is `suites`.
+    /// The enabled TLS versions. Here and in `suites`, an empty list allows everything supported.
     pub protocols: Vec<String>,
     pub suites: Vec<String>,
     pub verifies_host: bool,
@@ -49,7 +49,7 @@ pub struct Login {
     pub password: Secret,
 }
 
-/// How to connect. The default is plaintext, with no login.
+/// How to secure an outgoing connection. The default is plaintext, without SASL.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outgoing {
     pub tls: Option<Tls>,
@@ -62,14 +62,15 @@ impl Store {
     }
 }
 
-/// The settings of a listener's files that may change while a node runs.
-pub(super) const LIVE_LOCATIONS: [&str; 2] = ["ssl.keystore.location", "ssl.truststore.location"];
+/// The store locations that dynamic configuration may change for a listener.
+pub(super) const DYNAMIC_LOCATIONS: [&str; 2] =
+    ["ssl.keystore.location", "ssl.truststore.location"];
 
 impl Tls {
     pub(super) fn read(get: Lookup) -> Result<Self, String> {
         let text = |name: &str| get(name).unwrap_or_default();
         let list = |name| items(&text(name)).map(String::from).collect();
-        // Of two sources for one thing, either might be the one that was meant.
+        // Two sources for one store are an error, since either might be the one that was meant.
         let store = |sources: &[&'static str], password: &str| {
             let mut set = sources.iter().copied().filter(|name| !text(name).is_empty());
             let store = Store { password: Secret(text(password)), ..Store::default() };
@@ -111,16 +112,16 @@ impl Tls {
         })
     }
 
-    /// With the files that a broker's live settings give for its listener.
-    pub fn moved(mut self, listener: &str, live: &Overrides) -> Self {
+    /// Applies the store locations that a broker's dynamic configuration sets for a listener.
+    pub fn moved(mut self, listener: &str, dynamic: &Overrides) -> Self {
         for (name, store) in
-            LIVE_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
+            DYNAMIC_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
         {
             if let Some(path) =
-                live.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
+                dynamic.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
             {
                 (store.location, store.setting) = (Some(path.trim().into()), name);
-                if name == LIVE_LOCATIONS[0] {
+                if name == DYNAMIC_LOCATIONS[0] {
                     self.separate_key = Store::default();
                 }
             }
@@ -129,7 +130,7 @@ impl Tls {
     }
 }
 
-/// The error completes "SETTING ...".
+/// Parses a SASL mechanism. The error is a sentence that lacks the setting's name at its start.
 pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
     Mechanism::named(&name.to_uppercase()).ok_or_else(|| {
         format!("cannot have {name:?}: Penstock has PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512")
@@ -137,7 +138,7 @@ pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
 }
 
 impl Login {
-    /// `key` is the setting that the JAAS entry is, or should be, in.
+    /// Reads credentials from a JAAS entry. `key` names the entry's setting in errors.
     pub(super) fn read(mechanism: Mechanism, entry: &str, key: &str) -> Result<Self, String> {
         let mut options = jaas::options(entry).map_err(|why| format!("{key} {why}"))?;
         let module = jaas::module_for(mechanism);
@@ -152,7 +153,7 @@ impl Login {
 }
 
 impl Outgoing {
-    /// From a client's properties. Also gives the keys among them that are not about security.
+    /// Reads a client's properties. Also returns the keys that are not security settings.
     pub fn for_client(properties: &Overrides) -> Result<(Self, Vec<&str>), String> {
         let get = |name: &str| properties.get(name).map(|value| value.trim().to_string());
         let protocol = get("security.protocol").unwrap_or("PLAINTEXT".into()).to_uppercase();
@@ -175,7 +176,7 @@ impl Outgoing {
     }
 }
 
-/// Whether a client's property is about security, and is read.
+/// Whether a client property is one of the security settings that are read.
 pub(super) fn is_client_key(key: &str) -> bool {
     ["security.protocol", "sasl.mechanism"].contains(&key)
         || super::security_table::BY_LISTENER.iter().any(|setting| setting.name == key)

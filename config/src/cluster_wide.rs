@@ -1,5 +1,5 @@
-//! The settings that the active controller acts on for the whole cluster. Any node's file may set
-//! them, so that none is ignored for being in a broker's file rather than a controller's.
+//! The settings that the active controller applies to the whole cluster. Any node's file may set
+//! them, so that a setting is not ignored for being in a broker's file rather than a controller's.
 
 use penstock_core::Millis;
 use penstock_core::metadata::MIN_ISR;
@@ -36,13 +36,13 @@ pub fn default_replication_factor(brokers: usize) -> usize {
 }
 
 impl NodeConfig {
-    /// All that this node sets, with each secret left empty.
+    /// The node's static configuration, with each secret left empty.
     pub fn file(&self) -> &Overrides {
         &self.values
     }
 
-    /// The cluster-wide settings that this node sets. As in Kafka, only brokers have a say in the
-    /// internal topics.
+    /// The cluster-wide settings that this node sets. As in Kafka, only brokers set the replication
+    /// factors of the internal topics.
     pub fn cluster_wide(&self) -> Overrides {
         let has_say =
             |name: &&str| self.is_broker || ![OFFSETS_FACTOR, TRANSACTIONS_FACTOR].contains(name);
@@ -55,8 +55,8 @@ impl NodeConfig {
     }
 }
 
-/// Joins several nodes' [`cluster_wide`](NodeConfig::cluster_wide) settings. Where they differ the
-/// more careful value wins: the larger number, or false.
+/// Merges several nodes' [`cluster_wide`](NodeConfig::cluster_wide) settings. Where they differ,
+/// the safer value wins: the larger number, or false.
 pub fn merge_cluster_wide<'a>(files: impl IntoIterator<Item = &'a Overrides>) -> Overrides {
     let care = |value: &String| value.parse::<i64>().unwrap_or((value == "false").into());
     let mut merged = Overrides::new();
@@ -68,8 +68,8 @@ pub fn merge_cluster_wide<'a>(files: impl IntoIterator<Item = &'a Overrides>) ->
     merged
 }
 
-/// The cluster-wide settings, typed. `None` is one that is unset, and whose default depends on
-/// the cluster or the topic.
+/// The cluster-wide settings, typed. `None` means that a setting is unset, and that its default
+/// depends on the cluster or the topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClusterConfig {
     pub num_partitions: usize,
@@ -77,7 +77,7 @@ pub struct ClusterConfig {
     pub delete_topic_enable: bool,
     pub unclean_election: bool,
     pub session_ms: Millis,
-    /// How often preferred leaders are restored, if they are.
+    /// The interval of automatic preferred leader election, or `None` if that is disabled.
     pub rebalance_ms: Option<Millis>,
     default_factor: Option<usize>,
     offsets_factor: Option<usize>,
@@ -103,7 +103,7 @@ impl ClusterConfig {
         }
     }
 
-    /// The replication factor that is set for a topic which is created without one.
+    /// The configured replication factor for a topic that is created without one.
     pub fn replication_factor(&self, topic: &str) -> Option<usize> {
         match topic {
             OFFSETS_TOPIC => self.offsets_factor,

@@ -34,7 +34,8 @@ const ALIASES: &[(&str, Value, &[&str])] = &[
     ),
 ];
 
-/// Bitnami's scripts make users of these, and give each a well-known password by default.
+/// The variables from which Bitnami's scripts create users, each with a well-known default
+/// password.
 const USERS: &[&str] = &[
     "CLIENT_USERS",
     "CLIENT_PASSWORDS",
@@ -44,7 +45,7 @@ const USERS: &[&str] = &[
     "CONTROLLER_PASSWORD",
 ];
 
-/// Of two variables for one setting, the one of the later rank wins.
+/// The precedence of variables. Of two variables for one setting, the one with the later rank wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Alias,
@@ -54,28 +55,33 @@ enum Rank {
     Secrets,
 }
 
-/// The settings that a variable gives, or why it stops the start.
-type Meaning = Result<Vec<(String, String)>, String>;
+/// The settings that a variable gives, or the error that stops the node from starting.
+type Translation = Result<Vec<(String, String)>, String>;
 
-/// Each variable with its meaning, weakest first.
+/// Each variable with the settings that it gives, in rising order of precedence.
 pub(super) fn settings<'a>(
     env: &'a [(String, String)],
     host: &dyn Host,
-) -> impl Iterator<Item = (&'a str, Meaning)> {
+) -> impl Iterator<Item = (&'a str, Translation)> {
     let is_tls = |(name, value): &(String, String)| {
         name == "KAFKA_ADVERTISED_LISTENERS" && value.contains("SSL://")
     };
     let secrets = if env.iter().any(is_tls) { Rank::Secrets } else { Rank::Alias };
     let ranked = env.iter().filter_map(|(variable, value)| {
-        let (rank, meaning) = meaning(variable, value.trim(), secrets, host)?;
-        Some((rank, variable.as_str(), meaning))
+        let (rank, translation) = translation(variable, value.trim(), secrets, host)?;
+        Some((rank, variable.as_str(), translation))
     });
     let mut ranked: Vec<_> = ranked.collect();
     ranked.sort_by_key(|&(rank, variable, _)| (rank, variable));
-    ranked.into_iter().map(|(_, variable, meaning)| (variable, meaning))
+    ranked.into_iter().map(|(_, variable, translation)| (variable, translation))
 }
 
-fn meaning(variable: &str, value: &str, secrets: Rank, host: &dyn Host) -> Option<(Rank, Meaning)> {
+fn translation(
+    variable: &str,
+    value: &str,
+    secrets: Rank,
+    host: &dyn Host,
+) -> Option<(Rank, Translation)> {
     let name = variable.strip_prefix("KAFKA_")?;
     let read = |path: &Path| match host.read(path) {
         Ok(bytes) => Ok(secret_text(&bytes).trim().to_string()),
@@ -96,23 +102,23 @@ fn meaning(variable: &str, value: &str, secrets: Rank, host: &dyn Host) -> Optio
     if let Some(stem) = variable.strip_suffix("_FILE").filter(|stem| is_known(stem)) {
         return match read(Path::new(value)) {
             _ if value.is_empty() => None,
-            Ok(value) => meaning(stem, &value, secrets, host),
+            Ok(value) => translation(stem, &value, secrets, host),
             Err(problem) => Some((Rank::Alias, Err(problem))),
         };
     }
     if USERS.contains(&name) {
         let problem = "Penstock makes no users from variables. List users of PLAIN and this node's \
-                       own login in sasl.jaas.config, and give users of SCRAM to `penstock storage \
+                       own credentials in sasl.jaas.config, and give users of SCRAM to `penstock storage \
                        format --add-scram`";
         return (!value.is_empty()).then(|| (Rank::Alias, Err(problem.into())));
     }
     let key = setting_key(variable, value)?;
     if let Some(rest) = name.strip_prefix("TLS_") {
-        let meaning = match rest.strip_suffix("_CLIENT_AUTH").map(str::to_lowercase) {
+        let translation = match rest.strip_suffix("_CLIENT_AUTH").map(str::to_lowercase) {
             Some(own) => Ok(vec![(format!("listener.name.{own}.ssl.client.auth"), value.into())]),
             None => Err("Penstock does not know it, and TLS may depend on it".into()),
         };
-        return (!value.is_empty()).then_some((Rank::Alias, meaning));
+        return (!value.is_empty()).then_some((Rank::Alias, translation));
     }
     let rank = if variable.starts_with(BITNAMI_PREFIX) { Rank::Bitnami } else { Rank::Named };
     Some((rank, Ok(vec![(key, value.into())])))
@@ -124,7 +130,7 @@ fn is_known(variable: &str) -> bool {
         || setting_key(variable, "").is_some_and(|key| broker_table::find(&key).is_some())
 }
 
-/// The setting that a variable is named after, unless it is for something else.
+/// The setting that a variable is named after, or `None` if the variable is not a setting.
 pub(super) fn setting_key(variable: &str, value: &str) -> Option<String> {
     let name = variable.strip_prefix(BITNAMI_PREFIX).or(variable.strip_prefix("KAFKA_"))?;
     if is_for_the_launcher(name) || is_from_kubernetes(variable, value) {
@@ -139,7 +145,8 @@ fn is_for_the_launcher(name: &str) -> bool {
         || ["LOG4J", "TOOLS_LOG4J", "JMX_", "JVM_"].iter().any(|start| name.starts_with(start))
 }
 
-/// A pod gets these for every service whose name starts with `kafka`.
+/// Whether Kubernetes set the variable, as it does for every service whose name starts with
+/// `kafka`.
 fn is_from_kubernetes(variable: &str, value: &str) -> bool {
     let starts_with_number = |text: &str| text.starts_with(|c: char| c.is_ascii_digit());
     variable.ends_with("_SERVICE_HOST")

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use penstock_core::{Codec, Millis};
 
 use super::Overrides;
-use super::setting::Effect::Works;
+use super::setting::Effect::Supported;
 use super::setting::Kind::{AnyOf, Int, Long, Short};
 use super::setting::{Conflict, INT, LONG, Setting, Values, row};
 
@@ -13,37 +13,37 @@ const REPLICATION_FACTOR: &str = "offsets.topic.replication.factor";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(Works, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer"]),
-        "classic,consumer", "The group protocols on offer. The classic one always is."),
-    row(Works, "group.initial.rebalance.delay.ms", Int(0, INT), "3000",
+    row(Supported, "group.coordinator.rebalance.protocols", AnyOf(&["classic", "consumer"]),
+        "classic,consumer", "The enabled group protocols. The classic protocol is always enabled."),
+    row(Supported, "group.initial.rebalance.delay.ms", Int(0, INT), "3000",
         "How long a new classic group waits for more members."),
-    row(Works, "group.min.session.timeout.ms", Int(0, INT), "6000",
-        "The shortest session that a classic member may ask for."),
-    row(Works, "group.max.session.timeout.ms", Int(0, INT), "1800000",
-        "The longest session that a classic member may ask for."),
-    row(Works, "group.max.size", Int(1, INT), "2147483647", "The most members in a classic group."),
-    row(Works, "group.consumer.session.timeout.ms", Int(1, INT), "45000",
-        "How long a member on the consumer protocol may be silent."),
-    row(Works, "group.consumer.heartbeat.interval.ms", Int(1, INT), "5000",
-        "How often a member on the consumer protocol is told to report."),
-    row(Works, "group.consumer.max.size", Int(1, INT), "2147483647",
+    row(Supported, "group.min.session.timeout.ms", Int(0, INT), "6000",
+        "The shortest session timeout that a classic member may ask for."),
+    row(Supported, "group.max.session.timeout.ms", Int(0, INT), "1800000",
+        "The longest session timeout that a classic member may ask for."),
+    row(Supported, "group.max.size", Int(1, INT), "2147483647", "The most members in a classic group."),
+    row(Supported, "group.consumer.session.timeout.ms", Int(1, INT), "45000",
+        "The session timeout of a member on the consumer protocol."),
+    row(Supported, "group.consumer.heartbeat.interval.ms", Int(1, INT), "5000",
+        "The heartbeat interval of a member on the consumer protocol."),
+    row(Supported, "group.consumer.max.size", Int(1, INT), "2147483647",
         "The most members in a group on the consumer protocol."),
-    row(Works, "offset.metadata.max.bytes", Int(0, INT), "4096",
-        "The longest note on a committed offset."),
-    row(Works, "offsets.commit.timeout.ms", Int(1, INT), "5000",
+    row(Supported, "offset.metadata.max.bytes", Int(0, INT), "4096",
+        "The largest metadata string in an offset commit."),
+    row(Supported, "offsets.commit.timeout.ms", Int(1, INT), "5000",
         "How long a commit waits to be replicated."),
-    row(Works, "offsets.retention.minutes", Int(1, INT), "10080",
+    row(Supported, "offsets.retention.minutes", Int(1, INT), "10080",
         "How long a group keeps the offsets of a topic that it no longer reads."),
-    row(Works, "offsets.retention.check.interval.ms", Long(1, LONG), "600000",
+    row(Supported, "offsets.retention.check.interval.ms", Long(1, LONG), "600000",
         "How often offsets are expired."),
-    row(Works, "offsets.topic.compression.codec", Int(0, 4), "0",
+    row(Supported, "offsets.topic.compression.codec", Int(0, 4), "0",
         "The offsets topic's codec: 0 for none, then gzip, snappy, lz4 and zstd."),
-    row(Works, "offsets.topic.num.partitions", Int(1, INT), "50",
+    row(Supported, "offsets.topic.num.partitions", Int(1, INT), "50",
         "The partitions that the offsets topic is created with."),
-    row(Works, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
+    row(Supported, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
         "The replication factor of the offsets topic. Unless it is set, a cluster of fewer \
          brokers puts a replica on each, and adds more as brokers join."),
-    row(Works, "offsets.topic.segment.bytes", Int(1, INT), "104857600",
+    row(Supported, "offsets.topic.segment.bytes", Int(1, INT), "104857600",
         "The segment size that the offsets topic is created with."),
 ];
 
@@ -62,7 +62,7 @@ pub struct GroupConfig {
     pub expiry_check_interval_ms: Millis,
     pub codec: Codec,
     pub partitions: i32,
-    /// `None` fits the cluster.
+    /// `None` means that the replication factor follows the number of brokers.
     pub replication_factor: Option<i16>,
     pub segment_bytes: u32,
 }

@@ -1,11 +1,11 @@
-//! What loading settings asks of the machine, since this crate does no I/O.
+//! The I/O that loading settings needs, which the caller supplies.
 
 use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
 pub trait Host {
-    /// The name that a listener is advertised under if it has no host of its own.
+    /// The host name to advertise for a listener that has no host of its own.
     fn name(&self) -> String;
 
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;

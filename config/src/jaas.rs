@@ -34,8 +34,8 @@ pub(super) fn module_for(mechanism: Mechanism) -> &'static str {
     if mechanism == Mechanism::Plain { PLAIN } else { SCRAM }
 }
 
-/// The options of a setting's one entry, or none for an empty setting. The error completes
-/// "SETTING ...".
+/// The options of a setting's single JAAS entry, or none if the setting is empty. The error is a
+/// sentence that lacks the setting's name at its start.
 pub(super) fn options(setting: &str) -> Result<Options, String> {
     let read = || {
         let mut tokens = tokens(setting)?;
@@ -104,7 +104,7 @@ impl Entry {
         }
     }
 
-    /// As the value of a `sasl.jaas.config`.
+    /// Formats the entry as the value of `sasl.jaas.config`.
     pub fn to_setting(&self) -> String {
         let quoted = |text: &str| {
             let escapes = [("\\", "\\\\"), ("\"", "\\\""), ("\n", "\\n"), ("\r", "\\r")];
@@ -116,7 +116,7 @@ impl Entry {
     }
 }
 
-/// Comments, quotes and escapes are those of Java's `StreamTokenizer`, which Kafka reads JAAS with.
+/// Tokenises JAAS. Comments, quotes and escapes follow Java's `StreamTokenizer`, which Kafka uses.
 fn tokens(text: &str) -> Result<Tokens, &'static str> {
     const MARKS: &str = "=;{}";
     let (mut chars, mut tokens) = (text.chars().peekable(), Vec::new());

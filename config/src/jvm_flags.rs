@@ -1,4 +1,5 @@
-//! The `-D` flags of Kafka's JVM that bear on security. Each takes effect, or stops the start.
+//! The `-D` flags of Kafka's JVM that affect security. Each either takes effect or stops the node
+//! from starting.
 
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use super::providers::Providers;
 use super::syntax::{MAP, named_listeners, parse_protocol_map};
 use super::{Host, NodeConfig, Overrides, jaas};
 
-/// The variables whose flags reach Kafka's JVM, weakest first.
+/// The variables whose flags reach Kafka's JVM, in rising order of precedence.
 const VARIABLES: [&str; 3] = ["JAVA_TOOL_OPTIONS", "KAFKA_OPTS", "EXTRA_ARGS"];
 const JAAS_FILE: &str = "java.security.auth.login.config";
 
@@ -25,7 +26,7 @@ fn flags(env: &[(String, String)]) -> impl Iterator<Item = (&str, &str, &str)> {
     })
 }
 
-/// Gives each SASL listener the entries of the JAAS file, for the mechanisms that it has none for.
+/// Gives each SASL listener the JAAS file's entry for each mechanism that has no entry of its own.
 pub(super) fn add_jaas_file(
     values: &mut Overrides,
     env: &[(String, String)],
@@ -61,7 +62,8 @@ pub(super) fn add_jaas_file(
     Ok(())
 }
 
-/// Refuses a flag that would narrow whom this node's TLS accepts.
+/// Rejects a flag that would restrict which TLS peers are accepted, since Penstock cannot enforce
+/// it.
 pub(super) fn check_tls(config: &NodeConfig, env: &[(String, String)]) -> Result<(), String> {
     let outgoing = [&config.security.to_brokers.tls, &config.security.to_controllers.1.tls];
     let incoming = config.listeners.iter().map(|listener| &listener.security.tls);

@@ -1,36 +1,36 @@
-//! Finds the value in force: a topic's own, then this broker's live one, then the cluster's, then
-//! the file's, then the default.
+//! Resolves a setting's effective value, in Kafka's order of precedence: the topic's own value, the
+//! broker's dynamic value, the cluster-wide dynamic value, the static value, and the default.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::channel::LIVE_LOCATIONS;
-use super::setting::{Change, Setting, ValueType, Values};
+use super::channel::DYNAMIC_LOCATIONS;
+use super::setting::{Setting, UpdateMode, ValueType, Values};
 use super::syntax::address_limits;
 use super::{Overrides, TopicConfig, broker_table, topic_table};
 
-/// Everything that stands behind a topic's own settings on one broker.
+/// The layers of one broker's configuration, which supply the defaults of topics.
 #[derive(Clone, Copy, Debug)]
 pub struct Layers<'a> {
-    /// Set live for this broker.
+    /// This broker's dynamic configuration.
     pub node: &'a Overrides,
-    /// Set live for all brokers.
+    /// The cluster-wide dynamic configuration.
     pub cluster: &'a Overrides,
     pub file: &'a Overrides,
 }
 
-/// The broker settings that may change while it runs.
+/// The broker settings that dynamic configuration can change.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LiveConfig {
-    /// Bytes a second, or `None` for no limit.
+    /// The replication throttle of leaders in bytes a second, or `None` for no limit.
     pub leader_throttled_rate: Option<u64>,
-    /// Bytes a second, or `None` for no limit.
+    /// The replication throttle of followers in bytes a second, or `None` for no limit.
     pub follower_throttled_rate: Option<u64>,
     pub compaction_backoff_ms: u64,
     pub max_connections: usize,
     pub max_connections_per_address: usize,
-    /// In place of that, for some.
+    /// Overrides of `max_connections_per_address` for particular addresses.
     pub address_limits: BTreeMap<IpAddr, usize>,
 }
 
@@ -39,8 +39,8 @@ pub struct LiveConfig {
 #[repr(i8)]
 pub enum Source {
     Topic = 1,
-    LiveBroker = 2,
-    LiveCluster = 3,
+    DynamicBroker = 2,
+    DynamicDefault = 3,
     File = 4,
     Default = 5,
 }
@@ -49,14 +49,14 @@ pub enum Source {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Described {
     pub name: Cow<'static, str>,
-    /// `None` when it is unset or sensitive.
+    /// The value, or `None` if it is unset or sensitive.
     pub value: Option<String>,
     pub source: Source,
     pub value_type: ValueType,
     pub doc: &'static str,
     pub read_only: bool,
     pub sensitive: bool,
-    /// Every value that bears on this one, the winner first.
+    /// Every value that could apply to this setting, in order of precedence.
     pub synonyms: Vec<Synonym>,
 }
 
@@ -100,7 +100,7 @@ impl<'a> Layers<'a> {
         for (source, values) in stack.into_iter().rev() {
             for (key, value) in values.iter().filter(|(key, _)| key.starts_with("listener.name.")) {
                 let Some(setting) = broker_table::find(key) else { continue };
-                let read_only = !LIVE_LOCATIONS.contains(&setting.name);
+                let read_only = !DYNAMIC_LOCATIONS.contains(&setting.name);
                 let described = describe(setting, Some(value.clone()), &[], read_only);
                 by_listener
                     .insert(key, Described { name: key.clone().into(), source, ..described });
@@ -109,16 +109,17 @@ impl<'a> Layers<'a> {
         describe_brokers(&stack).into_iter().chain(by_listener.into_values()).collect()
     }
 
-    /// What DescribeConfigs shows for the broker with an empty name: only what is set for all.
+    /// What DescribeConfigs shows for the broker with an empty name: only the cluster-wide dynamic
+    /// values.
     pub fn describe_cluster(&self) -> Vec<Described> {
-        let mut described = describe_brokers(&[(Source::LiveCluster, self.cluster)]);
-        described.retain(|setting| setting.source == Source::LiveCluster);
+        let mut described = describe_brokers(&[(Source::DynamicDefault, self.cluster)]);
+        described.retain(|setting| setting.source == Source::DynamicDefault);
         described
     }
 
     fn broker_stack(&self) -> [Layer<'a>; 3] {
         let Self { node, cluster, file } = *self;
-        [(Source::LiveBroker, node), (Source::LiveCluster, cluster), (Source::File, file)]
+        [(Source::DynamicBroker, node), (Source::DynamicDefault, cluster), (Source::File, file)]
     }
 
     fn stack(&self, topic: &'a Overrides) -> [Layer<'a>; 4] {
@@ -129,17 +130,18 @@ impl<'a> Layers<'a> {
 
 type Layer<'a> = (Source, &'a Overrides);
 
-/// A value that one layer offers.
+/// A value from one layer.
 struct Candidate<'a> {
     name: &'static str,
     value: &'a str,
-    /// Turns the value into the unit of the topic setting.
+    /// The factor that converts the value to the topic setting's unit.
     factor: i64,
     source: Source,
 }
 
-/// A stored value that fails its check, as one from a later release might, is passed over.
-fn offered<'a>(setting: &Setting, factor: i64, layer: Layer<'a>) -> Option<Candidate<'a>> {
+/// A layer's value for a setting. A stored value that fails validation, as one from a later release
+/// might, is skipped.
+fn from_layer<'a>(setting: &Setting, factor: i64, layer: Layer<'a>) -> Option<Candidate<'a>> {
     let (source, values) = layer;
     let value = values.get(setting.name).filter(|value| setting.check(value).is_ok())?.trim();
     Some(Candidate { name: setting.name, value, factor, source })
@@ -150,7 +152,7 @@ fn by_default(setting: &Setting, factor: i64) -> Option<Candidate<'static>> {
     Some(Candidate { name: setting.name, value, factor, source: Source::Default })
 }
 
-/// What the broker's layers offer under any of `names`, strongest first.
+/// The values that the broker's layers have under any of `names`, in order of precedence.
 fn broker_candidates<'a>(
     names: &'a [(&'static str, i64)],
     stack: &'a [Layer<'a>],
@@ -158,7 +160,7 @@ fn broker_candidates<'a>(
     let settings = || names.iter().map(|&(name, factor)| (&broker_table::ALL[name], factor));
     let layers = stack.iter().filter(|(source, _)| *source != Source::Topic);
     let set = layers.flat_map(move |&layer| {
-        settings().filter_map(move |(setting, factor)| offered(setting, factor, layer))
+        settings().filter_map(move |(setting, factor)| from_layer(setting, factor, layer))
     });
     set.chain(settings().filter_map(|(setting, factor)| by_default(setting, factor)))
 }
@@ -168,7 +170,7 @@ fn topic_candidates<'a>(
     stack: &'a [Layer<'a>],
 ) -> impl Iterator<Item = Candidate<'a>> {
     let own = stack.iter().filter(|(source, _)| *source == Source::Topic);
-    let own = own.filter_map(|&layer| offered(setting, 1, layer));
+    let own = own.filter_map(|&layer| from_layer(setting, 1, layer));
     own.chain(broker_candidates(setting.synonyms, stack))
 }
 
@@ -190,7 +192,10 @@ fn describe_brokers(stack: &[Layer]) -> Vec<Described> {
         let own = found.iter().find(|candidate| candidate.name == setting.name);
         let value = own.map(|candidate| candidate.value.into());
         let source = own.map_or(Source::Default, |candidate| candidate.source);
-        Described { source, ..describe(setting, value, &found, setting.change == Change::AtStart) }
+        Described {
+            source,
+            ..describe(setting, value, &found, setting.update_mode == UpdateMode::ReadOnly)
+        }
     };
     broker_table::ALL.values().map(describe_one).collect()
 }

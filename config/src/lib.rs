@@ -1,7 +1,8 @@
 //! Kafka's settings. Each is declared once, in one of the tables; parsing, validation,
 //! DescribeConfigs and the reference page all derive from that declaration.
 //!
-//! No setting is accepted silently that does not work: it is refused, or named as having no effect.
+//! A setting that Penstock does not support is never accepted silently: it is rejected, or logged
+//! as having no effect.
 
 mod alter;
 mod broker_table;
@@ -11,7 +12,7 @@ mod consistency;
 mod environment;
 mod groups;
 mod host;
-mod inert_table;
+mod ignored_table;
 mod jaas;
 mod jvm_flags;
 mod layers;

@@ -1,19 +1,19 @@
-//! Works out a node's listeners, and refuses those that it could not serve as asked.
+//! Reads a node's listeners and their advertised addresses.
 
 use std::cell::OnceCell;
 
-use super::security::Scope;
+use super::security::ListenerSettings;
 use super::setting::{Conflict, Values};
 use super::syntax::{controller_names, parse_listeners};
 use super::{Endpoint, Host, Incoming, Overrides};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listener {
-    /// In upper case.
+    /// The listener's name, in upper case.
     pub name: String,
-    /// An empty host means every interface.
+    /// The address to bind. An empty host means every interface.
     pub bind: Endpoint,
-    /// Always has a host that others can connect to.
+    /// The advertised address, which always has a host that others can connect to.
     pub advertised: Endpoint,
     pub is_controller: bool,
     pub security: Incoming,
@@ -29,7 +29,7 @@ fn named(values: &impl Values, key: &'static str) -> Result<Vec<(String, Endpoin
     Ok(list)
 }
 
-/// `set` has the secrets.
+/// Reads the listeners. `set` holds the settings as given, including secrets.
 pub(super) fn read(
     values: &impl Values,
     set: &Overrides,
@@ -54,7 +54,7 @@ pub(super) fn read(
         if advertised.is_wildcard() {
             advertised.host = host_name.get_or_init(|| host.name()).clone();
         }
-        let security = Scope::new("listeners", &name, values, set)?.incoming()?;
+        let security = ListenerSettings::new("listeners", &name, values, set)?.incoming()?;
         Ok(Listener {
             is_controller: controller_names.contains(&name),
             name,

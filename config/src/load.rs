@@ -3,10 +3,10 @@
 use super::alter::broker_suggestion;
 use super::broker_table::{self, without_listener_prefix};
 use super::environment::BITNAMI_PREFIX;
-use super::inert_table::{self, PROTOCOL_VERSION};
+use super::ignored_table::{self, PROTOCOL_VERSION};
 use super::security::resolve_limited_hosts;
 use super::setting::{Effect, Kind};
-use super::sources::{Given, Inputs, Notice, Origin, gather, shown_key};
+use super::sources::{Inputs, Location, Notice, RawSettings, collect_settings, shown_key};
 use super::syntax::{MAP, parse_listeners};
 use super::{Isolated, NodeConfig, Overrides, consistency, jvm_flags, providers, security_table};
 
@@ -18,7 +18,8 @@ For a single node, replace the setting with these and run `penstock storage form
     listeners=PLAINTEXT://:9092,CONTROLLER://:9093
     controller.listener.names=CONTROLLER";
 
-/// Quotes around these, as a shell's file has them, would pass for a part of a path or a name.
+/// The settings whose values may not start with a quote, as they might in a shell script. The quote
+/// would become a part of a path or a name.
 const QUOTES_MISLEAD: [&str; 4] = ["log.dirs", "log.dir", "metadata.log.dir", "super.users"];
 
 #[derive(Debug)]
@@ -30,9 +31,9 @@ pub struct Loaded {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .problems.join("\n"))]
 pub struct SettingsError {
-    /// Every problem found, each saying where it is.
+    /// Every problem found, each with its location.
     pub problems: Vec<String>,
-    /// A setting that was passed over often explains why another is missing.
+    /// The notices so far. An ignored setting often explains why another setting is missing.
     pub notices: Vec<Notice>,
 }
 
@@ -55,21 +56,21 @@ impl NodeConfig {
 }
 
 fn read(inputs: Inputs, notices: &mut Vec<Notice>) -> Result<NodeConfig, Vec<String>> {
-    let given = gather(inputs, notices)?;
-    let mut values = screen(&given, notices)?;
+    let raw = collect_settings(inputs, notices)?;
+    let mut values = validate_each(&raw, notices)?;
     if inputs.file.is_none() {
         add_built_in(&mut values, notices);
     }
-    // Tools look the id up under either name.
+    // Tools look up the node's id under either name.
     for (from, to) in [("node.id", "broker.id"), ("broker.id", "node.id")] {
         if let Some(id) = values.get(from).cloned() {
             values.entry(to.into()).or_insert(id);
         }
     }
-    add_bitnami_default(&mut values, &given);
+    add_bitnami_default(&mut values, &raw);
     fit_heartbeat(&mut values, notices);
     jvm_flags::add_jaas_file(&mut values, inputs.env, inputs.host).map_err(|it| vec![it])?;
-    let place = |(key, problem): (&str, String)| match (given.get(key), inputs.file) {
+    let place = |(key, problem): (&str, String)| match (raw.get(key), inputs.file) {
         (Some(value), _) => vec![value.problem(&problem)],
         (None, Some((file, _))) => vec![format!("{file}: {problem}")],
         (None, None) => vec![problem],
@@ -79,29 +80,30 @@ fn read(inputs: Inputs, notices: &mut Vec<Notice>) -> Result<NodeConfig, Vec<Str
         NodeConfig::read(&values, inputs.file.is_some(), inputs.host).map_err(place)?;
     consistency::check(&config).map_err(place)?;
     jvm_flags::check_tls(&config, inputs.env).map_err(|it| vec![it])?;
-    // Free text from a provider may be a secret, and DescribeConfigs shows these values.
+    // Free text from a config provider may be a secret, so DescribeConfigs shows the placeholder
+    // instead.
     let is_free_text =
         |key| broker_table::find(key).is_some_and(|it| matches!(it.kind, Kind::Text | Kind::List));
-    let provided = given.iter().filter(|(key, it)| it.text != it.written && is_free_text(key));
+    let provided = raw.iter().filter(|(key, it)| it.text != it.written && is_free_text(key));
     for (key, value) in provided {
         config.values.entry(key.clone()).and_modify(|text| text.clone_from(&value.written));
     }
     Ok(config)
 }
 
-/// Bitnami's image requires client certificates unless it is told otherwise.
-fn add_bitnami_default(values: &mut Overrides, given: &Given) {
+/// Bitnami's image requires client certificates (mTLS) by default.
+fn add_bitnami_default(values: &mut Overrides, raw: &RawSettings) {
     let is_bitnami = |key: &str| {
-        let origin = given.get(key).map(|value| value.origin);
-        matches!(origin, Some(Origin::Variable(name)) if name.starts_with(BITNAMI_PREFIX))
+        let location = raw.get(key).map(|value| value.location);
+        matches!(location, Some(Location::Variable(name)) if name.starts_with(BITNAMI_PREFIX))
     };
     if is_bitnami("listeners") || is_bitnami(MAP) {
         values.entry("ssl.client.auth".into()).or_insert("required".into());
     }
 }
 
-/// A file for Kafka may have a heartbeat that fits Kafka's default session, and not our shorter one.
-/// The session cannot give way, since the controller takes it from its own file.
+/// Lowers a heartbeat interval that fits Kafka's default session timeout but not Penstock's shorter
+/// one. The session timeout cannot be raised here instead, since the controller decides it.
 fn fit_heartbeat(values: &mut Overrides, notices: &mut Vec<Notice>) {
     const HEARTBEAT: &str = "broker.heartbeat.interval.ms";
     const SESSION: &str = "broker.session.timeout.ms";
@@ -117,14 +119,14 @@ fn fit_heartbeat(values: &mut Overrides, notices: &mut Vec<Notice>) {
     }
 }
 
-/// Checks each value alone, and keeps those of declared settings.
-fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<String>> {
+/// Validates each value by itself, and keeps the values of declared settings.
+fn validate_each(raw: &RawSettings, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<String>> {
     let (mut values, mut errors) = (Overrides::new(), Vec::new());
-    let (mut not_yet, mut never) = (Vec::new(), Vec::new());
+    let (mut unimplemented, mut inapplicable) = (Vec::new(), Vec::new());
     for (key, entry) in
-        given.iter().filter(|(key, _)| !providers::is_key(key) || *key == providers::KEY)
+        raw.iter().filter(|(key, _)| !providers::is_key(key) || *key == providers::KEY)
     {
-        let (value, origin) = (&entry.text, entry.origin);
+        let (value, location) = (&entry.text, entry.location);
         let per_listener = without_listener_prefix(key);
         let name = per_listener.unwrap_or(key);
         let setting = broker_table::ALL.get(name);
@@ -142,27 +144,27 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<Str
         if let Some(meant) = security_table::misspelled(key, name).filter(|_| setting.is_none()) {
             let shown = shown_key(key).escape_debug();
             errors.push(format!(
-                "{origin}: {shown} is not a setting, and ignoring it could leave this node open; \
+                "{location}: {shown} is not a setting, and ignoring it could leave this node open; \
                  did you mean {meant}?"
             ));
             continue;
         }
-        match setting.map(|setting| setting.effect).or_else(|| inert_table::effect_of(name)) {
+        match setting.map(|setting| setting.effect).or_else(|| ignored_table::effect_of(name)) {
             _ if key == "zookeeper.connect" && !value.is_empty() => {
-                let problem = format!("{origin}: {key} cannot be used. {KRAFT_SETTINGS}");
-                match given.contains_key("process.roles") {
-                    true => never.push(key.as_str()),
+                let problem = format!("{location}: {key} cannot be used. {KRAFT_SETTINGS}");
+                match raw.contains_key("process.roles") {
+                    true => inapplicable.push(key.as_str()),
                     false => errors.push(problem),
                 }
             }
-            Some(Effect::Never) => never.push(key),
-            Some(Effect::NotYet) => not_yet.push(key.as_str()),
-            Some(_) if !is_in_place => not_yet.push(key),
+            Some(Effect::Inapplicable) => inapplicable.push(key),
+            Some(Effect::Unimplemented) => unimplemented.push(key.as_str()),
+            Some(_) if !is_in_place => unimplemented.push(key),
             Some(_) => {}
             None => {
                 let hint = broker_suggestion(name);
                 let warning =
-                    format!("{origin}: {} is not a setting and is ignored{hint}", shown_key(key));
+                    format!("{location}: {} is not a setting and is ignored{hint}", shown_key(key));
                 notices.push(Notice::Warning(warning));
             }
         }
@@ -174,8 +176,11 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<Str
         }
     }
     for (keys, why) in [
-        (not_yet, "no effect yet, as Penstock lacks their features"),
-        (never, "no effect, as they tune parts of Kafka's JVM broker that Penstock does not have"),
+        (unimplemented, "no effect yet, as Penstock lacks their features"),
+        (
+            inapplicable,
+            "no effect, as they tune parts of Kafka's JVM broker that Penstock does not have",
+        ),
     ] {
         if !keys.is_empty() {
             notices.push(Notice::Note(format!("these settings have {why}: {}", keys.join(", "))));
@@ -184,7 +189,8 @@ fn screen(given: &Given, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<Str
     if errors.is_empty() { Ok(values) } else { Err(errors) }
 }
 
-/// Stands in for the file: one combined node that only this machine can reach.
+/// Adds the defaults for a start without a file: one combined node that only this machine can
+/// reach.
 fn add_built_in(values: &mut Overrides, notices: &mut Vec<Notice>) {
     if values.contains_key("advertised.listeners") && !values.contains_key("listeners") {
         let warning = "advertised.listeners is set but listeners is not, so only this machine can \

@@ -1,4 +1,4 @@
-//! The settings that a node starts with, typed and checked against each other.
+//! A node's static configuration, typed.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use super::{
 
 /// Where a node without a properties file serves HTTP.
 pub const DEFAULT_HTTP_LISTENER: &str = "127.0.0.1:9644";
-/// The most addresses of controllers that a node dials.
+/// The most controller addresses that a node may be configured with.
 pub const MAX_CONTROLLERS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,13 +30,13 @@ pub struct NodeConfig {
     pub node_id: NodeId,
     pub is_broker: bool,
     pub is_controller: bool,
-    /// From `controller.quorum.voters`, in order of id. Empty when that is not set.
+    /// The voters in `controller.quorum.voters`, in order of id. Empty if that is not set.
     pub voters: Vec<(NodeId, Endpoint)>,
     pub bootstrap_controllers: Vec<Endpoint>,
     pub listeners: Vec<Listener>,
     pub inter_broker_listener: String,
     pub rack: Option<String>,
-    /// Never empty.
+    /// The log directories, of which there is at least one.
     pub log_dirs: Vec<PathBuf>,
     pub metadata_log_dir: PathBuf,
     pub num_shards: Option<usize>,
@@ -45,9 +45,9 @@ pub struct NodeConfig {
     pub queued_max_request_bytes: usize,
     pub max_connections: usize,
     pub connections_max_idle_ms: Option<u64>,
-    /// `None` leaves it to the kernel.
+    /// `None` lets the kernel tune the send buffer.
     pub socket_send_buffer_bytes: Option<usize>,
-    /// `None` leaves it to the kernel.
+    /// `None` lets the kernel tune the receive buffer.
     pub socket_receive_buffer_bytes: Option<usize>,
     pub socket_listen_backlog: i32,
     pub auto_create_topics: bool,
@@ -61,14 +61,14 @@ pub struct NodeConfig {
     pub http_allowed_hosts: Vec<String>,
     pub producer_id_expiration_ms: i64,
     pub checkpoint_interval_ms: u64,
-    /// `None` if segments are never scrubbed by the clock.
+    /// The interval of the periodic scrub, or `None` if it is disabled.
     pub scrub_interval_ms: Option<i64>,
     pub scrub_bytes_per_second: u64,
     pub retention_check_interval_ms: u64,
     pub initial_task_delay_ms: u64,
     pub compaction_enabled: bool,
     pub compaction_memory_bytes: usize,
-    /// Consumers may read from a follower in their own rack.
+    /// Whether consumers may fetch from a follower in their own rack (KIP-392).
     pub serves_nearest_replica: bool,
     pub partitions_per_page: usize,
     pub replica_lag_time_max_ms: u64,
@@ -87,7 +87,7 @@ pub struct NodeConfig {
     pub security: SecurityConfig,
     /// Whether there was a settings file, rather than the built-in one.
     pub has_file: bool,
-    /// What was set, as text. Each secret is left empty, and other free text keeps its placeholders.
+    /// The settings as text. Secrets are left empty, and other free text keeps its placeholders.
     pub(super) values: Overrides,
 }
 
@@ -97,7 +97,8 @@ impl NodeConfig {
         self.listeners.iter().find(|listener| listener.name == self.inter_broker_listener)
     }
 
-    /// Whether this is a combined node with no file and no word of a quorum: a cluster by itself.
+    /// Whether this is a combined node with no file and no quorum settings, which forms a cluster
+    /// by itself.
     pub fn is_alone_by_default(&self) -> bool {
         let no_quorum = self.voters.is_empty() && self.bootstrap_controllers.is_empty();
         !self.has_file && no_quorum && self.is_broker && self.is_controller
@@ -182,7 +183,7 @@ impl NodeConfig {
     }
 }
 
-/// What is not kept cannot reach a log.
+/// Blanks the value of a secret, so that it cannot reach a log.
 fn without_secret((key, value): (&String, &String)) -> (String, String) {
     let is_secret = super::broker_table::is_secret(key);
     (key.clone(), if is_secret { String::new() } else { value.clone() })

@@ -7,10 +7,10 @@ const MAX_FILE_MIB: u64 = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Property {
-    /// Where it starts, counted from 1.
+    /// The line on which the property starts, counted from 1.
     pub line: usize,
     pub key: String,
-    /// Without blanks around it.
+    /// The value, without surrounding whitespace.
     pub value: String,
 }
 
@@ -24,7 +24,8 @@ pub struct PropertyError {
 const BAD_ESCAPE: &str = "\\u must be followed by four hex digits; write a plain backslash as \\\\";
 const NOT_UTF_8: &str = "the line is not valid UTF-8; save the file as UTF-8";
 
-/// A properties file, or a store that one names. A log or a device given by mistake is refused.
+/// Reads a properties file or a key store. The size limit rejects a log or a device that was named
+/// by mistake.
 pub fn read_whole(file: impl Read) -> io::Result<Vec<u8>> {
     let (mut bytes, most) = (Vec::new(), MAX_FILE_MIB << 20);
     if file.take(most + 1).read_to_end(&mut bytes)? as u64 > most {
@@ -68,12 +69,14 @@ pub(super) fn secret_text(bytes: &[u8]) -> String {
     decode(bytes).trim_end_matches(['\r', '\n']).into()
 }
 
-/// A byte order mark counts as a blank, since joining files leaves them in the middle.
+/// Trims leading whitespace. A byte order mark counts as whitespace, since concatenating files
+/// leaves one in the middle.
 fn trim_start(line: &str) -> &str {
     line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
-/// The line without its last backslash, if that joins it to the next. Blanks after it are forgiven.
+/// The line without its final backslash, if that continues the line. Whitespace after the backslash
+/// is allowed.
 fn continued(line: &str) -> Option<&str> {
     let line = line.trim_end();
     let backslashes = line.len() - line.trim_end_matches('\\').len();
@@ -93,7 +96,7 @@ fn split(line: &str) -> (&str, &str) {
 }
 
 fn unescape(text: &str) -> Option<String> {
-    // In UTF-16, because two escapes may be the halves of one character.
+    // Collect UTF-16 code units, because two `\u` escapes may form a surrogate pair.
     let mut units = Vec::new();
     let mut chars = text.chars();
     while let Some(c) = chars.next() {

@@ -1,6 +1,6 @@
-//! Kafka's `config.providers`, which fill in placeholders such as `${file:/run/secrets:key}`.
+//! Kafka's `config.providers`, which resolve placeholders such as `${file:/run/secrets:key}`.
 //!
-//! A placeholder is filled in or refused. Kafka leaves one that it cannot resolve as it stands,
+//! A placeholder that cannot be resolved is an error. Kafka leaves such a placeholder in place,
 //! which makes its text the password.
 
 use std::collections::BTreeMap;
@@ -25,13 +25,13 @@ pub(super) struct Providers<'a> {
 enum Provider {
     File(AllowedPaths),
     Directory(AllowedPaths),
-    /// With `allowlist.pattern`.
+    /// `EnvVarConfigProvider`, with its `allowlist.pattern`.
     Env(Regex),
     /// A Java class that Penstock lacks. Declaring one does no harm until a setting uses it.
     Other(String),
 }
 
-/// Empty allows every path.
+/// A provider's `allowed.paths`. An empty list allows every path.
 struct AllowedPaths(Vec<PathBuf>);
 
 /// A value whose placeholders have been filled in.
@@ -48,7 +48,7 @@ pub(super) fn is_key(key: &str) -> bool {
 }
 
 impl<'a> Providers<'a> {
-    /// An error has the key that is at fault, and the message.
+    /// Reads the providers' declarations. An error has the key at fault, and the message.
     pub fn new(
         settings: &Overrides,
         env: &'a [(String, String)],
@@ -56,13 +56,15 @@ impl<'a> Providers<'a> {
     ) -> Result<Self, (String, String)> {
         let names = items(settings.get(KEY).map_or("", String::as_str));
         let by_name = names.map(|name| Provider::new(name, settings).map(|it| (name.into(), it)));
-        // Kafka's grammar, or else a shell variable that nothing has expanded.
+        // This matches Kafka's placeholder syntax, and also a shell variable that was never
+        // expanded.
         let placeholder = Regex::new(r"\$\{(?:([^}]*?):(?:([^}]*?):)?([^}]*?)|[A-Za-z_][\w.]*)\}");
         let placeholder = placeholder.expect("it is valid");
         Ok(Self { by_name: by_name.collect::<Result<_, _>>()?, placeholder, env, host })
     }
 
-    /// The error completes "SETTING ...". What a provider gives is not searched for placeholders.
+    /// Resolves a value's placeholders, but not placeholders within what a provider returns. The
+    /// error is a sentence that lacks the setting's name at its start.
     pub fn resolve(&self, written: &str, is_secret: bool) -> Result<Resolved, String> {
         let (mut resolved, mut end) = (Resolved::default(), 0);
         for found in self.placeholder.captures_iter(written) {
@@ -93,14 +95,14 @@ impl<'a> Providers<'a> {
         };
         let look_up = || match provider {
             Provider::File(allowed) => {
-                let properties = parse_properties(&read(&allowed.admit(path)?)?)
+                let properties = parse_properties(&read(&allowed.check(path)?)?)
                     .map_err(|error| format!("{path}, line {}: {error}", error.line))?;
                 let last = properties.into_iter().rfind(|property| property.key == key);
                 last.map(|property| property.value).ok_or(format!("{path} has no key {key}"))
             }
             Provider::Directory(_) if key.contains('/') => Err(format!("{key} is no file name")),
             Provider::Directory(allowed) => {
-                Ok(secret_text(&read(&allowed.admit(path)?.join(key))?))
+                Ok(secret_text(&read(&allowed.check(path)?.join(key))?))
             }
             Provider::Env(_) if !path.is_empty() => Err("a variable has no path".into()),
             Provider::Env(allowed) if !allowed.is_match(key) => {
@@ -158,8 +160,8 @@ impl AllowedPaths {
         paths.collect::<Result<_, _>>().map(Self)
     }
 
-    /// Gives the path to read.
-    fn admit(&self, path: &str) -> Result<PathBuf, String> {
+    /// Checks that a path is allowed, and returns the path to read.
+    fn check(&self, path: &str) -> Result<PathBuf, String> {
         let normal = normalized(path);
         match self.0.iter().any(|allowed| normal.starts_with(allowed)) {
             _ if path.is_empty() => Err("it names no path".into()),
@@ -170,7 +172,7 @@ impl AllowedPaths {
     }
 }
 
-/// Without `..`, which could otherwise lead out of an allowed path.
+/// Resolves `..`, which could otherwise lead out of an allowed path.
 fn normalized(path: &str) -> PathBuf {
     let mut normal = PathBuf::new();
     for component in Path::new(path).components() {

@@ -1,9 +1,11 @@
-//! Writes the reference tables of `docs/configuration.md`, and holds the page to them.
+//! Generates the reference tables of `docs/configuration.md`, and tests that the page is up to
+//! date.
 
-use super::setting::{Change, Effect, NEVER, Setting};
-use super::{broker_table, inert_table, topic_table};
+use super::setting::{Effect, Setting, UNLIMITED, UpdateMode};
+use super::{broker_table, ignored_table, topic_table};
 
-const MARKER: &str = "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-core -->\n";
+const MARKER: &str =
+    "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-config -->\n";
 
 fn code_list<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
@@ -14,13 +16,13 @@ fn table(title: &str, extra: &str, settings: &[Setting], cell: fn(&Setting) -> S
     text.push_str("|---|---|---|---|---|\n");
     for setting in settings {
         let default = match setting.default {
-            Some(NEVER) => "no limit".into(),
+            Some(UNLIMITED) => "no limit".into(),
             other => code_list(other.into_iter()),
         };
         let (allowed, status) = match setting.effect {
-            Effect::Works => (setting.kind.allowed(), ""),
-            Effect::NotYet => (setting.kind.allowed(), "**No effect yet.** "),
-            Effect::Never => (setting.kind.allowed(), "**No effect.** "),
+            Effect::Supported => (setting.kind.allowed(), ""),
+            Effect::Unimplemented => (setting.kind.allowed(), "**No effect yet.** "),
+            Effect::Inapplicable => (setting.kind.allowed(), "**No effect.** "),
             Effect::Refused(_) => ("only the default".into(), "**Refused.** "),
         };
         let (name, doc, cell) = (setting.name, setting.doc, cell(setting));
@@ -30,11 +32,12 @@ fn table(title: &str, extra: &str, settings: &[Setting], cell: fn(&Setting) -> S
 }
 
 fn reference() -> String {
-    let live =
-        |setting: &Setting| if setting.change == Change::AtStart { "" } else { "yes" }.into();
+    let dynamic = |setting: &Setting| {
+        if setting.update_mode == UpdateMode::ReadOnly { "" } else { "yes" }.into()
+    };
     let synonyms = |setting: &Setting| code_list(setting.synonyms.iter().map(|(name, _)| *name));
     let families = |wanted| {
-        let families = inert_table::FAMILIES.iter().filter(|(_, effect)| *effect == wanted);
+        let families = ignored_table::FAMILIES.iter().filter(|(_, effect)| *effect == wanted);
         code_list(families.map(|(start, _)| *start))
     };
     let unchecked = format!(
@@ -42,22 +45,22 @@ fn reference() -> String {
          - No effect yet: other names that start with {}.\n\
          - No effect: names that start with {}.\n\
          - No effect, being particular to the JVM broker: {}.\n",
-        families(Effect::NotYet),
-        families(Effect::Never),
-        code_list(inert_table::JVM_ONLY.iter().copied()),
+        families(Effect::Unimplemented),
+        families(Effect::Inapplicable),
+        code_list(ignored_table::JVM_ONLY.iter().copied()),
     );
-    table("Node settings", "Live", broker_table::SETTINGS, live)
-        + &table("Security settings", "Live", super::security_table::SETTINGS, live)
+    table("Node settings", "Dynamic", broker_table::SETTINGS, dynamic)
+        + &table("Security settings", "Dynamic", super::security_table::SETTINGS, dynamic)
         + &table(
-            "Security settings that a listener may have its own of",
-            "Live",
+            "Per-listener security settings",
+            "Dynamic",
             super::security_table::BY_LISTENER,
-            live,
+            dynamic,
         )
-        + &table("Group settings", "Live", super::groups::SETTINGS, live)
-        + &table("Transaction settings", "Live", super::transactions::SETTINGS, live)
+        + &table("Group settings", "Dynamic", super::groups::SETTINGS, dynamic)
+        + &table("Transaction settings", "Dynamic", super::transactions::SETTINGS, dynamic)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
-        + &table("Node settings without effect", "Live", inert_table::SETTINGS, live)
+        + &table("Node settings without effect", "Dynamic", ignored_table::SETTINGS, dynamic)
         + &unchecked
 }
 
@@ -69,6 +72,6 @@ fn the_reference_page_matches_the_declarations() {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, [prose, MARKER, &reference()].concat()).unwrap();
     } else {
-        assert!(tables == reference(), "run UPDATE_DOCS=1 cargo test -p penstock-core");
+        assert!(tables == reference(), "run UPDATE_DOCS=1 cargo test -p penstock-config");
     }
 }

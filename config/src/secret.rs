@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Text that no log may show.
+/// A password or key, which `Debug` hides.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secret(pub(super) String);
 

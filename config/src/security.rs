@@ -1,4 +1,4 @@
-//! What a node asks of those who connect, and what it shows when it connects to another node.
+//! The security settings of a node's listeners, and of its connections to other nodes.
 
 use std::collections::BTreeMap;
 
@@ -20,17 +20,17 @@ const ENABLED: &str = "sasl.enabled.mechanisms";
 pub struct SecurityConfig {
     pub authorizer: Option<Authorizer>,
     pub to_brokers: Outgoing,
-    /// With the name of the listener whose settings it has.
+    /// The controller listener's name, and how to connect to it.
     pub to_controllers: (String, Outgoing),
     pub login_timeout_ms: Millis,
     pub max_login_bytes: usize,
     pub failure_delay_ms: Millis,
-    /// Some listener asks who is calling, or ACLs are on.
+    /// Whether any listener authenticates clients, or ACLs are enabled.
     pub is_guarded: bool,
     pub has_console: bool,
 }
 
-/// What one listener asks.
+/// The TLS and SASL settings of one listener.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Incoming {
     pub tls: Option<Tls>,
@@ -39,17 +39,17 @@ pub struct Incoming {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sasl {
-    /// Never empty.
+    /// The enabled mechanisms, of which there is at least one.
     pub mechanisms: Vec<Mechanism>,
     /// The passwords that the settings give for PLAIN, by user.
     pub plain_users: BTreeMap<String, Secret>,
-    /// The shortest that is set for any of the mechanisms.
+    /// The shortest `connections.max.reauth.ms` among the enabled mechanisms.
     pub session_ms: Option<Millis>,
 }
 
 impl Sasl {
-    /// Whether PLAIN also takes the passwords of SCRAM users. A listener that lists its users, and
-    /// has no SCRAM for others to use, admits only those, as on Kafka.
+    /// Whether PLAIN also accepts the passwords of SCRAM users. As in Kafka, a listener that lists
+    /// its PLAIN users and does not enable SCRAM accepts only the listed users.
     pub fn plain_takes_scram_users(&self) -> bool {
         self.plain_users.is_empty() || self.mechanisms.iter().any(|it| *it != Mechanism::Plain)
     }
@@ -67,15 +67,15 @@ impl Incoming {
 }
 
 /// The settings as one listener sees them: its own, then the node's, then the defaults.
-pub(super) struct Scope<'a> {
+pub(super) struct ListenerSettings<'a> {
     listener: &'a str,
     protocol: String,
-    /// With the secrets.
+    /// The settings as given, including secrets.
     set: &'a Overrides,
 }
 
-impl<'a> Scope<'a> {
-    /// `key` is the setting that names the listener.
+impl<'a> ListenerSettings<'a> {
+    /// Finds a listener's protocol. `key` is the setting that names the listener, for errors.
     pub fn new(
         key: &'static str,
         listener: &'a str,
@@ -84,8 +84,8 @@ impl<'a> Scope<'a> {
     ) -> Result<Self, Conflict> {
         let map = parse_protocol_map(&values.get::<String>(MAP)).unwrap_or_default();
         let is_controller = controller_names(values).iter().any(|name| name == listener);
-        // Whoever reaches a controller's listener can change anything, so beside a secured one it
-        // is never open by default.
+        // Anyone who reaches a controller listener can change anything, so it defaults to plaintext
+        // only if every listener is plaintext.
         let is_all_plaintext = || match set.contains_key(MAP) {
             true => map.values().all(|protocol| protocol == "PLAINTEXT"),
             false => {
@@ -118,7 +118,7 @@ impl<'a> Scope<'a> {
         set.map(|value| value.trim()).or(broker_table::ALL[name].default).map(String::from)
     }
 
-    /// The key that gives the value, or that should, and the value.
+    /// A mechanism's value for a setting, with the key that gives the value or that should give it.
     fn for_mechanism(&self, mechanism: Mechanism, name: &str) -> (String, String) {
         let key = self.own_key(&format!("{}.{name}", mechanism.name().to_lowercase()));
         let keys = [key.clone(), self.own_key(name), name.into()];
@@ -178,7 +178,7 @@ impl<'a> Scope<'a> {
             Some(tls) if !tls.keystore.is_set() => {
                 lacks("ssl.keystore.location", "uses TLS, and has no key")
             }
-            // Any public authority could otherwise vouch for a user.
+            // Without a trust store, any public CA could issue a client certificate for any user.
             Some(tls) if tls.client_auth != ClientAuth::None && !tls.truststore.is_set() => {
                 lacks("ssl.truststore.location", "asks for certificates, and trusts none")
             }
@@ -186,7 +186,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// `key` is the setting that picks the mechanism.
+    /// How to connect to this listener. `key` is the setting that picks the SASL mechanism.
     fn outgoing(&self, key: &'static str, is_served_here: bool) -> Result<Outgoing, Conflict> {
         let login = |sasl: Sasl| {
             let named = self.get(key).filter(|name| !name.is_empty()).map(|name| mechanism(&name));
@@ -200,7 +200,7 @@ impl<'a> Scope<'a> {
             }
             let (key, entry) = self.for_mechanism(chosen, JAAS);
             Login::read(chosen, &entry, &key)
-                .map_err(|why| format!("nodes log in to each other, so {why}"))
+                .map_err(|why| format!("nodes authenticate to each other, so {why}"))
         };
         let login = self.sasl()?.map(login).transpose().map_err(|problem| (key, problem))?;
         Ok(Outgoing { tls: self.tls()?, login })
@@ -216,12 +216,13 @@ impl SecurityConfig {
     ) -> Result<Self, Conflict> {
         let is_here = |name: &str| listeners.contains_key(name);
         let outgoing = |named_by, name: &str, key| {
-            Scope::new(named_by, name, values, set)?.outgoing(key, is_here(name))
+            ListenerSettings::new(named_by, name, values, set)?.outgoing(key, is_here(name))
         };
         let to_brokers = is_here(inter_broker_listener).then(|| {
             outgoing("listeners", inter_broker_listener, "sasl.mechanism.inter.broker.protocol")
         });
-        // A broker that does not listen as a controller still connects to one, by the first name.
+        // A broker without a controller listener still connects to controllers, under the first
+        // controller listener name.
         let to_controllers = controller_names(values).into_iter().next().map(|name| {
             outgoing(CONTROLLER_NAMES, &name, "sasl.mechanism.controller.protocol")
                 .map(|how| (name.clone(), how))
@@ -259,7 +260,7 @@ fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
     }
 }
 
-/// Puts each host name's addresses in its place in `max.connections.per.ip.overrides`.
+/// Replaces each host name in `max.connections.per.ip.overrides` with its IP addresses.
 pub(super) fn resolve_limited_hosts(set: &mut Overrides, host: &dyn Host) -> Result<(), Conflict> {
     let text = set.get_mut(ADDRESS_LIMITS).filter(|text| has_host_names(text));
     let Some(text) = text else { return Ok(()) };

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 pub(super) const INT: i64 = i32::MAX as i64;
 pub(super) const LONG: i64 = i64::MAX;
-pub(super) const NEVER: &str = "9223372036854775807";
+pub(super) const UNLIMITED: &str = "9223372036854775807";
 pub(super) const NO_PLUGINS: Effect =
     Effect::Refused("Penstock cannot run Java classes, so it would not be enforced");
 
@@ -15,49 +15,49 @@ pub(super) struct Setting {
     pub default: Option<&'static str>,
     pub doc: &'static str,
     pub effect: Effect,
-    pub change: Change,
-    /// For a topic setting, the broker settings that give its default, strongest first, each with
-    /// the factor that turns it into the topic setting's unit.
+    pub update_mode: UpdateMode,
+    /// For a topic setting, the broker settings that give its default, in order of precedence. Each
+    /// has the factor that converts it to the topic setting's unit.
     pub synonyms: &'static [(&'static str, i64)],
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Kind {
     Bool,
-    /// Whole numbers carry their least and greatest value.
+    /// `Short`, `Int` and `Long` carry their minimum and maximum.
     Short(i64, i64),
     Int(i64, i64),
     Long(i64, i64),
     Double(f64, f64),
     Text,
-    /// Never shown.
+    /// A password or key, whose value is never shown.
     Secret,
     OneOf(&'static [&'static str]),
     AnyOf(&'static [&'static str]),
     List,
-    /// A list with a grammar of its own: what is allowed in words, and the test for it.
-    Shaped(&'static str, fn(&str) -> bool),
+    /// A value with a syntax of its own: a description of what is allowed, and the test for it.
+    Custom(&'static str, fn(&str) -> bool),
 }
 
-/// What setting a value does.
+/// Whether Penstock acts on a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
-    Works,
-    /// Its feature is still to come.
-    NotYet,
-    /// It tunes something that Penstock does not have and does not need.
-    Never,
-    /// Ignoring it would mislead, so only the default is accepted. Holds the reason.
+    Supported,
+    /// The setting's feature is not implemented yet.
+    Unimplemented,
+    /// The setting tunes something that Penstock does not have and does not need.
+    Inapplicable,
+    /// Ignoring the setting would mislead, so only the default is accepted. The text is the reason.
     Refused(&'static str),
 }
 
-/// When a broker setting may change.
+/// A broker setting's dynamic update mode, in Kafka's terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Change {
-    AtStart,
-    Live,
-    /// Live, but not for one broker alone, since all nodes must agree on it.
-    LiveForCluster,
+pub(super) enum UpdateMode {
+    ReadOnly,
+    PerBroker,
+    /// The setting is dynamic, but only for the whole cluster, since all nodes must agree on it.
+    ClusterWide,
 }
 
 /// A value's type, numbered as in DescribeConfigs.
@@ -83,24 +83,24 @@ pub(super) const fn row(
     doc: &'static str,
 ) -> Setting {
     let default = if default.is_empty() { None } else { Some(default) };
-    Setting { name, kind, default, doc, effect, change: Change::AtStart, synonyms: &[] }
+    Setting { name, kind, default, doc, effect, update_mode: UpdateMode::ReadOnly, synonyms: &[] }
 }
 
 impl Setting {
-    pub const fn live(self) -> Self {
-        Self { change: Change::Live, ..self }
+    pub const fn dynamic(self) -> Self {
+        Self { update_mode: UpdateMode::PerBroker, ..self }
     }
 
-    pub const fn live_for_cluster(self) -> Self {
-        Self { change: Change::LiveForCluster, ..self }
+    pub const fn cluster_wide(self) -> Self {
+        Self { update_mode: UpdateMode::ClusterWide, ..self }
     }
 
-    /// Names the broker settings behind a topic setting. The first of them may change live.
+    /// Names the broker settings that give a topic setting's default. The first of them is dynamic.
     pub const fn broker(self, synonyms: &'static [(&'static str, i64)]) -> Self {
-        Self { synonyms, change: Change::Live, ..self }
+        Self { synonyms, update_mode: UpdateMode::PerBroker, ..self }
     }
 
-    /// An error names the key, the value and what is allowed.
+    /// Validates a value. An error names the key, the value and what is allowed.
     pub fn check(&self, value: &str) -> Result<(), String> {
         let (name, value) = (self.name, value.trim());
         if !self.kind.accepts(value) {
@@ -128,11 +128,11 @@ impl Kind {
             Self::Text | Self::Secret | Self::List => true,
             Self::OneOf(words) => words.contains(&value),
             Self::AnyOf(words) => items(value).all(|item| words.contains(&item)),
-            Self::Shaped(_, accepts) => accepts(value),
+            Self::Custom(_, accepts) => accepts(value),
         }
     }
 
-    /// Completes "it must be ...".
+    /// Describes the allowed values, in words that can follow "it must be".
     pub fn allowed(self) -> String {
         match self {
             Self::Bool => "true or false".into(),
@@ -147,7 +147,7 @@ impl Kind {
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::AnyOf(words) => format!("a list of any of {}", words.join(", ")),
             Self::List => "a list".into(),
-            Self::Shaped(allowed, _) => allowed.into(),
+            Self::Custom(allowed, _) => allowed.into(),
         }
     }
 
@@ -160,7 +160,7 @@ impl Kind {
             Self::Double(..) => ValueType::Double,
             Self::Text | Self::OneOf(_) => ValueType::String,
             Self::Secret => ValueType::Password,
-            Self::AnyOf(_) | Self::List | Self::Shaped(..) => ValueType::List,
+            Self::AnyOf(_) | Self::List | Self::Custom(..) => ValueType::List,
         }
     }
 }
@@ -172,7 +172,7 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
 
 /// A question to append to a message about an unknown `key`, if one of `known` is close to it.
 pub(super) fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> String {
-    // The distance is quadratic to compute, and the key may come from the network.
+    // The edit distance takes quadratic time, and the key may come from the network.
     if key.len() > 100 {
         return String::new();
     }
@@ -188,7 +188,8 @@ pub(super) fn suggestion<'a>(key: &str, known: impl Iterator<Item = &'a str>) ->
 pub(super) trait Values {
     fn text(&self, name: &str) -> Option<String>;
 
-    /// `None` for no value, and for a negative one where `T` is unsigned.
+    /// Parses a value. Returns `None` if there is no value, or if it is negative and `T` is
+    /// unsigned.
     fn optional<T: FromStr>(&self, name: &str) -> Option<T> {
         self.text(name)?.parse().ok()
     }

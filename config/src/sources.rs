@@ -1,4 +1,5 @@
-//! Gathers what a node's file, environment and command line say, each value with its origin.
+//! Collects a node's settings from its file, the environment and the command line, and records
+//! where each value came from.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,19 +22,19 @@ pub struct Inputs<'a> {
 /// Something to tell the operator that does not stop the node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
-    /// Probably a mistake.
+    /// A probable mistake in the settings.
     Warning(String),
     Note(String),
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Origin<'a> {
+pub(super) enum Location<'a> {
     Line(&'a str, usize),
     Variable(&'a str),
     Override,
 }
 
-impl fmt::Display for Origin<'_> {
+impl fmt::Display for Location<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(file, line) => write!(f, "{file}, line {line}"),
@@ -44,16 +45,17 @@ impl fmt::Display for Origin<'_> {
 }
 
 pub(super) struct Value<'a> {
-    /// With its placeholders filled in.
+    /// The value with its placeholders resolved.
     pub text: String,
     pub written: String,
-    pub origin: Origin<'a>,
-    /// Each text that a provider gave, with its placeholder.
+    pub location: Location<'a>,
+    /// Each text that a config provider supplied, with its placeholder.
     provided: Vec<(String, String)>,
 }
 
 impl Value<'_> {
-    /// The problem with its place, and with placeholders in place of what providers gave.
+    /// Prefixes a problem with the value's location, and replaces any text from a config provider
+    /// with its placeholder.
     pub fn problem(&self, problem: &str) -> String {
         let mut problem =
             problem.replace(&format!("{:?}", self.text), &format!("{:?}", self.written));
@@ -66,63 +68,63 @@ impl Value<'_> {
                 problem = problem.replace(&form, placeholder);
             }
         }
-        format!("{}: {problem}", self.origin)
+        format!("{}: {problem}", self.location)
     }
 }
 
 /// The winning value of each key.
-pub(super) type Given<'a> = BTreeMap<String, Value<'a>>;
+pub(super) type RawSettings<'a> = BTreeMap<String, Value<'a>>;
 
-/// An error has every problem found.
-pub(super) fn gather<'a>(
+/// Merges all the sources. An error lists every problem found.
+pub(super) fn collect_settings<'a>(
     inputs: Inputs<'a>,
     notices: &mut Vec<Notice>,
-) -> Result<Given<'a>, Vec<String>> {
+) -> Result<RawSettings<'a>, Vec<String>> {
     let mut all = in_order(inputs)?;
     resolve(&mut all, inputs)?;
-    let (listeners, mut given) = (known_listeners(&texts(&all)), Given::new());
+    let (listeners, mut raw) = (known_listeners(&texts(&all)), RawSettings::new());
     for (mut key, value) in all {
-        let origin = value.origin;
+        let location = value.location;
         match with_own_prefix(&key, &listeners) {
             Some(spelled) => key = spelled,
             None => notices.push(Notice::Warning(format!(
-                "{origin}: {key} is for none of this node's listeners, and is ignored"
+                "{location}: {key} is for none of this node's listeners, and is ignored"
             ))),
         }
-        if let (Some(earlier), Origin::Line(..)) = (given.get(&key), origin)
-            && let Origin::Line(_, line) = earlier.origin
+        if let (Some(earlier), Location::Line(..)) = (raw.get(&key), location)
+            && let Location::Line(_, line) = earlier.location
             && earlier.written != value.written
         {
             let key = shown_key(&key);
             notices.push(Notice::Warning(format!(
-                "{origin}: {key} replaces the value on line {line}"
+                "{location}: {key} replaces the value on line {line}"
             )));
         }
-        given.insert(key, value);
+        raw.insert(key, value);
     }
-    Ok(given)
+    Ok(raw)
 }
 
-/// Every key and value, weakest first.
+/// Every key and value, in rising order of precedence.
 fn in_order(inputs: Inputs<'_>) -> Result<Vec<(String, Value<'_>)>, Vec<String>> {
     let (mut all, mut problems) = (Vec::new(), Vec::new());
-    let mut add = |key, text: String, origin| {
-        all.push((key, Value { written: text.clone(), text, origin, provided: Vec::new() }));
+    let mut add = |key, text: String, location| {
+        all.push((key, Value { written: text.clone(), text, location, provided: Vec::new() }));
     };
     if let Some((file, bytes)) = inputs.file {
         let properties = parse_properties(bytes)
-            .map_err(|error| vec![format!("{}: {error}", Origin::Line(file, error.line))])?;
-        properties.into_iter().for_each(|it| add(it.key, it.value, Origin::Line(file, it.line)));
+            .map_err(|error| vec![format!("{}: {error}", Location::Line(file, error.line))])?;
+        properties.into_iter().for_each(|it| add(it.key, it.value, Location::Line(file, it.line)));
     }
-    for (variable, meaning) in environment::settings(inputs.env, inputs.host) {
-        let origin = Origin::Variable(variable);
-        match meaning {
-            Ok(settings) => settings.into_iter().for_each(|(key, text)| add(key, text, origin)),
-            Err(problem) => problems.push(format!("{origin}: {problem}")),
+    for (variable, translation) in environment::settings(inputs.env, inputs.host) {
+        let location = Location::Variable(variable);
+        match translation {
+            Ok(settings) => settings.into_iter().for_each(|(key, text)| add(key, text, location)),
+            Err(problem) => problems.push(format!("{location}: {problem}")),
         }
     }
     for (key, value) in inputs.overrides {
-        add(key.trim().into(), value.trim().into(), Origin::Override);
+        add(key.trim().into(), value.trim().into(), Location::Override);
     }
     if problems.is_empty() { Ok(all) } else { Err(problems) }
 }
@@ -149,15 +151,16 @@ fn resolve(all: &mut [(String, Value)], inputs: Inputs) -> Result<(), Vec<String
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
 
-/// In lower case, those in use before those that are only mapped.
+/// The listener names in lower case: first those in use, then those that appear only in the
+/// protocol map.
 fn known_listeners(values: &Overrides) -> Vec<String> {
     let mapped = values.get(MAP).and_then(|map| parse_protocol_map(map)).unwrap_or_default();
     let names = named_listeners(values).into_iter().chain(mapped.into_keys());
     names.map(|name| name.to_lowercase()).collect()
 }
 
-/// The key with its listener and mechanism spelled as they are looked up, or `None` if it is for an
-/// unknown listener. In a variable's name, people write `_` for the `_` and `-` in both.
+/// Normalises the listener and mechanism in a key's prefix. Returns `None` if the listener is
+/// unknown. Environment variables often use `_` for the `_` and `-` in those names.
 fn with_own_prefix(key: &str, listeners: &[String]) -> Option<String> {
     let Some(name) = without_listener_prefix(key).filter(|_| broker_table::find(key).is_some())
     else {
@@ -179,7 +182,8 @@ fn with_own_prefix(key: &str, listeners: &[String]) -> Option<String> {
     alike.min_by_key(|spelled| *spelled != key)
 }
 
-/// A line of a PEM key that has lost its backslash reads as a setting's name, and must not be shown.
+/// A key as it may appear in a message. A line of a PEM key that has lost its backslash reads as a
+/// setting's name, and must not be shown.
 pub fn shown_key(key: &str) -> &str {
     if key.len() > 24 && !key.contains('.') { "a long word" } else { key }
 }

@@ -1,4 +1,5 @@
-//! The lists of endpoints that settings hold.
+//! Parses the settings whose values have a syntax of their own: endpoints, voters, listeners, CPUs
+//! and per-address limits.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -20,7 +21,7 @@ fn parse_remote(text: &str) -> Option<Endpoint> {
 }
 
 pub(super) fn parse_endpoints(text: &str) -> Option<Vec<Endpoint>> {
-    // A listener's name in front is a common habit, and harmless.
+    // A listener name before the address is a common habit, and is ignored.
     items(text).map(|item| parse_remote(item.rsplit("://").next()?)).collect()
 }
 
@@ -93,7 +94,7 @@ pub(super) fn parse_address_limits(text: &str) -> Option<Vec<(&str, usize)>> {
     limits.collect()
 }
 
-/// Whether such a list has a host that is not an address.
+/// Whether a list of per-address limits has a host name rather than an IP address.
 pub(super) fn has_host_names(text: &str) -> bool {
     let limits = parse_address_limits(text).unwrap_or_default();
     limits.iter().any(|(host, _)| host.parse::<IpAddr>().is_err())

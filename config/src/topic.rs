@@ -5,7 +5,7 @@ use penstock_core::{Codec, NodeId};
 
 use super::setting::{Values, items};
 
-/// Limits of `i64::MAX` are never reached.
+/// A topic's effective settings. A limit of `i64::MAX` means no limit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicConfig {
     pub segment_bytes: u32,
@@ -16,9 +16,9 @@ pub struct TopicConfig {
     pub max_message_bytes: u32,
     pub flush_messages: i64,
     pub flush_ms: i64,
-    /// `None` keeps the producer's codec.
+    /// The topic's codec. `None` keeps the producer's codec.
     pub compression: Option<Codec>,
-    /// -1 leaves the level to the codec.
+    /// The gzip level. -1 means the codec's default.
     pub gzip_level: i32,
     pub zstd_level: i32,
     pub log_append_time: bool,
@@ -27,9 +27,9 @@ pub struct TopicConfig {
     pub compact: bool,
     pub delete: bool,
     pub file_delete_delay_ms: u64,
-    /// `None` is no limit.
+    /// The retention time, or `None` for no limit.
     pub retention_ms: Option<u64>,
-    /// `None` is no limit.
+    /// The retention size, or `None` for no limit.
     pub retention_bytes: Option<u64>,
     pub delete_retention_ms: i64,
     pub min_compaction_lag_ms: i64,
@@ -104,7 +104,7 @@ impl TopicConfig {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ThrottledReplicas {
     all: bool,
-    /// Sorted.
+    /// The listed pairs of partition and broker, sorted.
     listed: Vec<(i32, NodeId)>,
 }
 

@@ -3,7 +3,7 @@
 use penstock_core::Millis;
 
 use super::Overrides;
-use super::setting::Effect::Works;
+use super::setting::Effect::Supported;
 use super::setting::Kind::{Bool, Int, Short};
 use super::setting::{INT, Setting, Values, row};
 
@@ -12,23 +12,23 @@ const REPLICATION_FACTOR: &str = "transaction.state.log.replication.factor";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(Works, "transaction.max.timeout.ms", Int(1, INT), "900000",
-        "The longest transaction that a producer may ask for."),
-    row(Works, "transactional.id.expiration.ms", Int(1, INT), "604800000",
+    row(Supported, "transaction.max.timeout.ms", Int(1, INT), "900000",
+        "The longest transaction timeout that a producer may ask for."),
+    row(Supported, "transactional.id.expiration.ms", Int(1, INT), "604800000",
         "How long an unused transactional id is kept."),
-    row(Works, "transaction.remove.expired.transaction.cleanup.interval.ms", Int(1, INT),
+    row(Supported, "transaction.remove.expired.transaction.cleanup.interval.ms", Int(1, INT),
         "3600000", "How often transactional ids are expired."),
-    row(Works, "transaction.partition.verification.enable", Bool, "true",
-        "Whether a partition asks the coordinator before it takes a transaction's first write."),
-    row(Works, MIN_ISR, Int(1, INT), "2",
+    row(Supported, "transaction.partition.verification.enable", Bool, "true",
+        "Whether a leader verifies a transaction with its coordinator before accepting the transaction's first write."),
+    row(Supported, MIN_ISR, Int(1, INT), "2",
         "The minimum ISR that the transaction topic is created with. Unless this or \
          min.insync.replicas is set, it is 1 while the topic has fewer than three replicas."),
-    row(Works, "transaction.state.log.num.partitions", Int(1, INT), "50",
+    row(Supported, "transaction.state.log.num.partitions", Int(1, INT), "50",
         "The partitions that the transaction topic is created with."),
-    row(Works, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
+    row(Supported, REPLICATION_FACTOR, Short(1, i16::MAX as i64), "3",
         "The replication factor of the transaction topic. Unless it is set, a cluster of fewer \
          brokers puts a replica on each, and adds more as brokers join."),
-    row(Works, "transaction.state.log.segment.bytes", Int(1, INT), "104857600",
+    row(Supported, "transaction.state.log.segment.bytes", Int(1, INT), "104857600",
         "The segment size that the transaction topic is created with."),
 ];
 
@@ -41,7 +41,7 @@ pub struct TransactionConfig {
     pub min_isr: u32,
     pub is_min_isr_set: bool,
     pub partitions: i32,
-    /// `None` fits the cluster.
+    /// `None` means that the replication factor follows the number of brokers.
     pub replication_factor: Option<i16>,
     pub segment_bytes: u32,
 }

@@ -1,4 +1,4 @@
-//! Sets of CPUs, as the kernel lists them and as it masks them.
+//! Sets of CPUs, in the kernel's list format and mask format.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::Root;
 
 pub type Cpus = BTreeSet<u16>;
 
-/// From `0,2-3`. A set is never empty.
+/// Parses a list such as `0,2-3`. An empty list is an error.
 fn parse(text: &str) -> Option<Cpus> {
     let mut cpus = Cpus::new();
     for range in text.trim().split(',') {
@@ -26,12 +26,12 @@ pub fn online(root: &Root) -> Result<Cpus> {
     read(root, "/sys/devices/system/cpu/online")
 }
 
-/// Those that this process may run on.
+/// The online CPUs that this process may run on.
 pub fn allowed(root: &Root) -> Result<Cpus> {
     let status = root.read("/proc/self/status")?;
     let list = status.lines().find_map(|line| parse(line.strip_prefix("Cpus_allowed_list:")?));
     let list = list.context("/proc/self/status does not list the allowed CPUs")?;
-    // The list may name CPUs that could be plugged in and are not.
+    // The allowed list may name hot-pluggable CPUs that are not present.
     Ok(&list & &online(root)?)
 }
 

@@ -1,4 +1,4 @@
-//! The table of mounts.
+//! The mount table of this process.
 
 use std::path::Path;
 
@@ -9,14 +9,14 @@ use crate::Root;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
-    /// As `MAJOR:MINOR`.
+    /// The device number, as `MAJOR:MINOR`.
     pub device: String,
     /// The directory of the filesystem that appears at `point`.
     pub subtree: String,
     pub point: String,
     pub kind: String,
     pub source: String,
-    /// The mount's own, and then its filesystem's.
+    /// The mount's own options, followed by the superblock's.
     options: Vec<String>,
 }
 
@@ -51,7 +51,7 @@ pub fn read(root: &Root) -> Result<Vec<Mount>> {
     Ok(root.read("/proc/self/mountinfo")?.lines().filter_map(Mount::parse).collect())
 }
 
-/// Of two at one point, the later hides the earlier.
+/// The mount that holds a path. Of two mounts at one point, the later hides the earlier.
 pub fn holding<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
     let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
     above.max_by_key(|mount| mount.point.len())

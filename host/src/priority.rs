@@ -1,15 +1,15 @@
-//! Who goes first where a shard and another thread want the same core. A refusal by the kernel
-//! costs only latency, so none is reported.
+//! Thread priorities, which decide who runs first when a shard and another thread share a core. If
+//! the kernel rejects a change, only latency suffers, so no error is reported.
 
 const NICENESS: i32 = 5;
-/// For one thread, the lowest level of the best-effort class.
+/// The arguments of `ioprio_set` that give one thread the lowest level of the best-effort class.
 const IO_PRIORITY: (i32, i32) = (1, 2 << 13 | 7);
 const SHARD_SLICE_NS: u64 = 300_000;
 
-/// Lowers the calling thread's priority, on the CPU and on devices, but not so far that it starves.
+/// Lowers the calling thread's CPU and I/O priority, but not so far that the thread starves.
 pub fn lower_priority() {
-    // SAFETY: a scheduling parameter is plain numbers. It outlives the call that points to it, and
-    // the others take no pointer.
+    // SAFETY: a `sched_param` is valid as all zeroes and outlives the call that points to it. The
+    // other calls take no pointer.
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         libc::nice(NICENESS);
@@ -17,14 +17,14 @@ pub fn lower_priority() {
     }
 }
 
-/// Leaves the calling thread only the CPU time that no other wants.
+/// Gives the calling thread only the CPU time that no other thread wants.
 pub fn run_only_when_idle() {
-    // SAFETY: a scheduling parameter is plain numbers, and outlives the call.
+    // SAFETY: a `sched_param` is valid as all zeroes, and outlives the call.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
 }
 
-/// Asks for a short time slice. From Linux 6.12 such a thread takes the core as it wakes, and does
-/// not wait for a helper's slice to end. Its share of the core stays the same.
+/// Asks for a short time slice. From Linux 6.12, a thread with a short slice preempts the running
+/// thread as soon as it wakes. The thread's share of the core stays the same.
 pub fn wake_promptly() {
     let size = size_of::<libc::sched_attr>();
     // SAFETY: the attributes are plain numbers of the size stated, and outlive both calls.

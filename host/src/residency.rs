@@ -1,4 +1,4 @@
-//! Which bytes of a file are in the page cache. Looking brings none in.
+//! Finds which bytes of a file are in the page cache, without reading any of them in.
 
 use std::fs::File;
 use std::io;
@@ -8,9 +8,10 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
-/// A piece that is wholly in or wholly out costs one `cachestat`. Any other is walked by the page.
+/// Files are examined in pieces of this size. A piece that is wholly cached or wholly uncached
+/// costs one `cachestat`, and any other piece is examined page by page.
 const PIECE_BYTES: u64 = 8 << 20;
-/// The same on every architecture. It came with Linux 6.5.
+/// The number of `cachestat`, which came with Linux 6.5 and is the same on every architecture.
 const SYS_CACHESTAT: libc::c_long = 451;
 
 fn page_bytes() -> u64 {
@@ -18,7 +19,8 @@ fn page_bytes() -> u64 {
     size.ok().flatten().unwrap_or(4096) as u64
 }
 
-/// In whole pages, those still being read included. `None` where the kernel will not say.
+/// How many bytes of `range` are cached, in whole pages and including pages still being read.
+/// `None` if `cachestat` fails.
 pub fn cached_bytes(file: &File, range: Range<u64>) -> Option<u64> {
     if range.is_empty() {
         return Some(0);
@@ -32,8 +34,8 @@ pub fn cached_bytes(file: &File, range: Range<u64>) -> Option<u64> {
     (result == 0).then(|| counts[0] * page_bytes())
 }
 
-/// The cached runs of `range`, in order. The kernel tells the truth only to a file's owner and to
-/// those who may write it: to others, every page looks cached.
+/// The cached runs of `range`, in order. The kernel reports residency only to a file's owner and to
+/// users who may write it. To other users every page looks cached.
 pub fn resident(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     let (page, mut runs) = (page_bytes(), Vec::<Range<u64>>::new());
     let mut add = |run: Range<u64>| {
@@ -58,7 +60,8 @@ pub fn resident(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     Ok(runs)
 }
 
-/// A byte for each page of a range of whole pages, whose lowest bit says that it is cached.
+/// One `mincore` byte for each page of a page-aligned range. The lowest bit is set if the page is
+/// cached.
 fn pages(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
     let size = NonZeroUsize::new((range.end - range.start) as usize).expect("a piece has a page");
     let mut flags = vec![0; size.get() / page_bytes() as usize];

@@ -1,7 +1,8 @@
 //! The tree that holds `/proc` and `/sys`: the host's own, or a directory that stands in for it.
 //!
-//! Under a stand-in the kernel resolves each path as if that directory were `/`, so no link or `..`
-//! leads out of it. Nor is anything written through a mount or a hard link, which might.
+//! Under a stand-in, the kernel resolves each path as if that directory were `/`, so no symbolic
+//! link or `..` leads outside. Writes through a mount or a hard link are rejected, since they
+//! might.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -15,7 +16,8 @@ use nix::errno::Errno;
 use nix::fcntl::{self, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::{Mode, mkdirat};
 
-/// `/proc/interrupts` on the largest machines is a fraction of this.
+/// The most that is read of one file. `/proc/interrupts` on the largest machines is a fraction of
+/// this.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
 pub struct Root {
@@ -41,7 +43,7 @@ impl Root {
         self.stand_in.is_none()
     }
 
-    /// What a path in the tree is called outside it.
+    /// Converts a path in the tree to the real path, for messages.
     pub fn shown(&self, path: &str) -> PathBuf {
         let inside = |(_, top): &(_, PathBuf)| top.join(path.trim_start_matches('/'));
         self.stand_in.as_ref().map_or(path.into(), inside)
@@ -62,7 +64,8 @@ impl Root {
         };
         let rules = rules | ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let open = || fcntl::openat2(top, path, OpenHow::new().flags(flags).resolve(rules));
-        // A rename anywhere on the machine during a `..` makes the kernel ask for another try.
+        // A rename anywhere on the machine while `..` is resolved makes `openat2` fail with
+        // `EAGAIN`.
         let mut tries = std::iter::repeat_with(open).take(100);
         match tries.find(|tried| !matches!(tried, Err(Errno::EAGAIN))) {
             Some(Err(Errno::EXDEV)) => Err(io::Error::other("it is on a mount inside the root")),
@@ -81,7 +84,8 @@ impl Root {
         Ok(Path::new("/").join(outside.strip_prefix(top).map_err(io::Error::other)?))
     }
 
-    /// The names in a directory, with `cpu2` before `cpu10`. One that cannot be read has none.
+    /// The names in a directory, with `cpu2` before `cpu10`. An unreadable directory counts as
+    /// empty.
     pub fn list(&self, dir: &str) -> Vec<String> {
         let handle = self.open(Path::new(dir), OFlag::O_DIRECTORY);
         let entries = handle.and_then(|handle| fs::read_dir(by_descriptor(&handle)));
@@ -118,7 +122,8 @@ impl Root {
         self.read(path)?.parse().map_err(|_| anyhow!("{path} does not hold a number"))
     }
 
-    /// A kernel setting as it would be written: of `a [b] c`, the chosen `b`.
+    /// Reads a kernel setting in the form that would be written. For `a [b] c`, that is the
+    /// selected `b`.
     pub fn value(&self, path: &str) -> Result<String> {
         let text = self.read(path)?;
         let chosen = text.split_once('[').and_then(|(_, rest)| rest.split_once(']'));
@@ -132,7 +137,7 @@ impl Root {
         Ok(self.read(path)?.split_whitespace().any(|word| word.trim_matches(['[', ']']) == choice))
     }
 
-    /// Sets a kernel setting. It creates no file.
+    /// Writes a kernel setting. A missing file is never created.
     pub fn write(&self, path: &str, value: &str) -> io::Result<()> {
         let flags = OFlag::O_WRONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
         let mut file = plain(self.open_to_change(Path::new(path), flags)?)?;

@@ -8,8 +8,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// SIGTERM, SIGINT, and SIGHUP unless it was inherited as ignored, as under `nohup`. A thread that
-/// blocks a signal and waits for it gets even an ignored one.
+/// SIGTERM, SIGINT and SIGHUP. SIGHUP is left out if it is ignored, as under `nohup`, because a
+/// thread that blocks a signal and waits for it receives even an ignored one.
 pub fn stop_signals() -> SigSet {
     let hangup = Some(Signal::SIGHUP).filter(|signal| !is_ignored(*signal));
     [Signal::SIGTERM, Signal::SIGINT].into_iter().chain(hangup).collect()

@@ -1,4 +1,4 @@
-//! A client's socket, with or without TLS. It blocks if the socket does.
+//! A client's socket, with or without TLS. The channel blocks if the socket does.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
@@ -10,7 +10,7 @@ pub struct Channel {
     pub tls: Option<ClientConnection>,
 }
 
-/// A failure of TLS, which trying again will not mend, has the kind `PermissionDenied`.
+/// Converts a TLS error, which a retry would not fix, to an error of the kind `PermissionDenied`.
 pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
     io::Error::new(
         ErrorKind::PermissionDenied,
@@ -18,8 +18,8 @@ pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
     )
 }
 
-/// The kernel does not restart a call on a socket that has a time-out, and closing an io_uring
-/// interrupts one even where no signal is handled.
+/// Retries a call after `EINTR`. The kernel does not restart a call on a socket that has a timeout,
+/// and closing an io_uring can interrupt a call even where no signal is handled.
 fn uninterrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
     loop {
         match call() {
@@ -30,12 +30,12 @@ fn uninterrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usiz
 }
 
 impl Channel {
-    /// Whether bytes that were written wait here for a [`flush`](Write::flush).
+    /// Whether TLS has buffered output that needs a [`flush`](Write::flush).
     pub fn has_unsent(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.wants_write())
     }
 
-    pub(crate) fn shake_hands(&mut self) -> io::Result<()> {
+    pub(crate) fn handshake(&mut self) -> io::Result<()> {
         while self.tls.as_ref().is_some_and(|tls| tls.is_handshaking()) {
             self.flush()?;
             let is_open = match self.receive() {
@@ -51,12 +51,12 @@ impl Channel {
         self.flush()
     }
 
-    /// Takes in records, and tells whether the socket is still open.
+    /// Reads TLS records, and returns whether the socket is still open.
     fn receive(&mut self) -> io::Result<bool> {
         let tls = self.tls.as_mut().expect("only TLS has records");
         let count = uninterrupted(|| tls.read_tls(&mut self.socket))?;
         if let Err(error) = tls.process_new_packets() {
-            // The alert tells the other side why.
+            // Send the TLS alert, which tells the peer what went wrong.
             let _ = self.flush();
             return Err(refusal(&error));
         }

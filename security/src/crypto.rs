@@ -3,7 +3,7 @@
 use rustls::crypto::CryptoProvider;
 
 pub(crate) fn ring_provider() -> CryptoProvider {
-    // The other provider adds post-quantum key exchange, and minutes to every build.
+    // rustls's other provider would add post-quantum key exchange, but also minutes to every build.
     #[allow(deprecated)]
     rustls::crypto::ring::default_provider()
 }

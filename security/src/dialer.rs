@@ -1,4 +1,4 @@
-//! Secures a connection that has just been made: the TLS handshake, then the login. It blocks.
+//! Secures a new connection with a blocking TLS handshake and SASL authentication.
 
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
@@ -12,16 +12,16 @@ use rustls::{ClientConfig, ClientConnection};
 use crate::Channel;
 use crate::sasl::{self, Dialect};
 
-/// The default is plaintext, with no login.
+/// How to secure outgoing connections. The default is plaintext, without SASL.
 #[derive(Clone, Debug, Default)]
 pub struct Dialer {
     tls: Option<Arc<ClientConfig>>,
-    login: Option<Arc<Login>>,
+    credentials: Option<Arc<Login>>,
 }
 
-pub struct Greeted {
+pub struct SecuredChannel {
     pub channel: Channel,
-    /// How long the login lasts, if the other side limits that.
+    /// The SASL session's lifetime, if the server limits it.
     pub session: Option<Duration>,
 }
 
@@ -29,32 +29,32 @@ impl Dialer {
     /// Reads the key and trust stores.
     pub fn new(settings: &Outgoing) -> Result<Self, String> {
         let tls = settings.tls.as_ref().map(crate::tls::client).transpose()?;
-        Ok(Self { tls, login: settings.login.clone().map(Arc::new) })
+        Ok(Self { tls, credentials: settings.login.clone().map(Arc::new) })
     }
 
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
     }
 
-    pub fn has_login(&self) -> bool {
-        self.login.is_some()
+    pub fn has_sasl(&self) -> bool {
+        self.credentials.is_some()
     }
 
     pub fn is_plain(&self) -> bool {
-        self.tls.is_none() && self.login.is_none()
+        self.tls.is_none() && self.credentials.is_none()
     }
 
-    /// No read or write waits longer than `patience`, which stays set on the socket. A refusal by
-    /// either side has the kind `PermissionDenied`.
+    /// Runs the TLS handshake and SASL authentication. Each read and write is limited to `timeout`,
+    /// which stays set on the socket. A rejection by either side has the kind `PermissionDenied`.
     pub fn greet(
         &self,
         socket: TcpStream,
         host: &str,
         dialect: Dialect,
-        patience: Duration,
-    ) -> io::Result<Greeted> {
-        socket.set_read_timeout(Some(patience))?;
-        socket.set_write_timeout(Some(patience))?;
+        timeout: Duration,
+    ) -> io::Result<SecuredChannel> {
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
         let start = |config: &Arc<ClientConfig>| {
             let name = ServerName::try_from(host.to_string()).map_err(|_| {
                 io::Error::new(
@@ -66,8 +66,11 @@ impl Dialer {
                 .map_err(|error| crate::channel::refusal(&error))
         };
         let mut channel = Channel { socket, tls: self.tls.as_ref().map(start).transpose()? };
-        channel.shake_hands()?;
-        let session = self.login.as_ref().map(|login| sasl::log_in(&mut channel, login, dialect));
-        Ok(Greeted { session: session.transpose()?.flatten(), channel })
+        channel.handshake()?;
+        let session = self
+            .credentials
+            .as_ref()
+            .map(|credentials| sasl::authenticate(&mut channel, credentials, dialect));
+        Ok(SecuredChannel { session: session.transpose()?.flatten(), channel })
     }
 }

@@ -2,7 +2,7 @@
 
 use rustls::{AlertDescription, CertificateError, Error};
 
-/// What went wrong, in words that say where to look.
+/// Describes a TLS error, with a hint at the setting to check.
 pub fn explain(error: &Error) -> String {
     use AlertDescription as Alert;
     let detail = error.to_string();
@@ -14,7 +14,7 @@ pub fn explain(error: &Error) -> String {
             "it does not speak TLS here; check security.protocol on both sides"
         }
         Error::NoCertificatesPresented => {
-            "it showed no certificate, and ssl.client.auth requires one"
+            "it presented no client certificate, and ssl.client.auth requires one"
         }
         Error::AlertReceived(Alert::CertificateRequired) => {
             "it requires a certificate; set ssl.keystore.location"

@@ -6,7 +6,7 @@ use pkcs8::der::asn1::AnyRef;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN, digest};
 
 pub(crate) const MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
-/// The format hashes this between the password and the contents.
+/// JKS hashes this constant between the password and the contents.
 const WHITENER: &[u8] = b"Mighty Aphrodite";
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub(crate) struct Jks {
 
 pub(crate) struct KeyEntry {
     encrypted: Vec<u8>,
-    /// The key's own certificate first.
+    /// The certificate chain, with the key's own certificate first.
     pub chain: Vec<Vec<u8>>,
 }
 
@@ -26,7 +26,7 @@ pub(crate) enum Fault {
     WrongPassword,
 }
 
-/// Hashes the password in UTF-16, and then the rest.
+/// The SHA-1 of the password in UTF-16, followed by `rest`.
 fn hash(password: &str, rest: &[&[u8]]) -> Vec<u8> {
     let mut input: Vec<_> = password.encode_utf16().flat_map(u16::to_be_bytes).collect();
     input.extend(rest.concat());
@@ -34,7 +34,7 @@ fn hash(password: &str, rest: &[&[u8]]) -> Vec<u8> {
 }
 
 impl Jks {
-    /// Without a password the checksum is not checked, as in Java.
+    /// Reads a store. As in Java, the checksum is not verified if the password is empty.
     pub fn read(file: &[u8], password: &str) -> Result<Self, Fault> {
         let (contents, sum) = file.split_last_chunk::<SHA1_OUTPUT_LEN>().ok_or(Fault::Damaged)?;
         let store = Self::parse(contents).ok_or(Fault::Damaged)?;
@@ -64,7 +64,7 @@ impl Jks {
         };
         for _ in 0..input.try_get_u32().ok()? {
             let kind = input.try_get_u32().ok()?;
-            // The alias, and the time of creation.
+            // Skip the alias and the creation time.
             skip_text(input)?;
             input.try_get_u64().ok()?;
             match kind {
@@ -82,8 +82,8 @@ impl Jks {
 }
 
 impl KeyEntry {
-    /// The key in PKCS#8, if the password is right. It is stored between a salt and a checksum, under
-    /// a key stream of hashes that each hash the one before.
+    /// Returns the key in PKCS#8, if the password is right. JKS stores the key between a salt and a
+    /// checksum, XORed with a stream in which each block is the hash of the block before.
     pub fn decrypt(&self, password: &str) -> Option<Vec<u8>> {
         let fields = Vec::<AnyRef>::from_der(&self.encrypted).ok()?;
         let (salt, rest) = fields.get(1)?.value().split_first_chunk::<SHA1_OUTPUT_LEN>()?;

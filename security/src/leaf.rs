@@ -1,9 +1,9 @@
-//! A peer's own certificate, in the form that webpki takes.
+//! Rewrites a peer's leaf certificate into a form that webpki accepts.
 //!
-//! Java and OpenSSL accept three kinds that webpki refuses: X.509 version 1, one marked `CA:TRUE`,
-//! and one that names its host only in its common name. So webpki is given a copy that is version 3,
-//! has no basic constraints and lists that name, and it makes every check on the copy. Only the
-//! issuer's signature is checked against the bytes that the issuer signed.
+//! Java and OpenSSL accept three kinds of leaf that webpki rejects: X.509 version 1, one marked
+//! `CA:TRUE`, and one that names its host only in its common name. So webpki makes every check on a
+//! copy that is version 3, has no basic constraints and lists that name. Only the issuer's
+//! signature is checked against the original bytes.
 
 use pkcs8::der::asn1::{Any, ObjectIdentifier};
 use pkcs8::der::{self, Decode, Encode, Tag, TagNumber, Tagged};
@@ -17,18 +17,19 @@ const SUBJECT_ALT_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.29.
 const VERSION: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(0) };
 const EXTENSIONS: Tag = Tag::ContextSpecific { constructed: true, number: TagNumber(3) };
 const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumber(2) };
-/// Versions count from 0.
+/// X.509 encodes version 3 as the number 2.
 const VERSION_3: u8 = 2;
 
 pub(crate) struct Leaf {
     pub copy: CertificateDer<'static>,
-    /// The part of the certificate that its issuer signed, and that part of the copy.
+    /// The signed part (`tbsCertificate`) of the original certificate, and of the copy.
     signed: Vec<u8>,
     signed_in_copy: Vec<u8>,
 }
 
 impl Leaf {
-    /// `host` is added to the certificate's names. `None` if the certificate is malformed.
+    /// Makes the copy, with `host` added to its names. Returns `None` if the certificate is
+    /// malformed.
     pub fn new(certificate: &[u8], host: Option<&str>) -> Option<Self> {
         let mut parts = Vec::<Any>::from_der(certificate).ok()?;
         let signed = parts.first()?.to_der().ok()?;
@@ -37,7 +38,7 @@ impl Leaf {
         Some(Self { copy: parts.to_der().ok()?.into(), signed, signed_in_copy })
     }
 
-    /// The algorithm, for a path that starts at the copy.
+    /// Wraps an algorithm so that it checks the copy's signature against the original bytes.
     pub fn through<'a>(
         &'a self,
         algorithm: &'a dyn SignatureVerificationAlgorithm,
@@ -46,7 +47,8 @@ impl Leaf {
     }
 }
 
-/// The common name that stands for a host, which it does only if the certificate lists no DNS name.
+/// The certificate's common name as a host name. It counts only if the certificate lists no DNS
+/// name.
 pub(crate) fn common_name_host(certificate: &[u8]) -> Option<String> {
     let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
     let listed = certificate.subject_alternative_name().ok()?;
@@ -62,7 +64,7 @@ fn rewritten(signed: &[u8], host: Option<&str>) -> der::Result<Vec<u8>> {
         fields.remove(0);
     }
     fields.insert(0, Any::new(VERSION, VERSION_3.to_der()?)?);
-    // Each extension is its id, whether it is critical if it is, and its value.
+    // Each extension is a sequence of its id, an optional critical flag, and its value.
     let mut extensions = match fields.pop_if(|field| field.tag() == EXTENSIONS) {
         Some(field) => Vec::<Vec<Any>>::from_der(field.value())?,
         None => Vec::new(),
@@ -103,8 +105,8 @@ impl SignatureVerificationAlgorithm for OverOriginal<'_> {
         message: &[u8],
         signature: &[u8],
     ) -> Result<(), InvalidSignature> {
-        // An intermediate with the copy's bytes gains nothing: the copy has no basic constraints,
-        // so it is no authority.
+        // An intermediate certificate with the copy's bytes gains nothing: the copy has no basic
+        // constraints, so it cannot be a CA.
         let Leaf { signed, signed_in_copy, .. } = self.leaf;
         let message = if message == signed_in_copy { signed } else { message };
         self.algorithm.verify_signature(key, message, signature)

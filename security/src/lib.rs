@@ -1,6 +1,6 @@
 //! Key stores, TLS settings and SASL mechanisms, for both ends of a connection.
 //!
-//! Errors are text for the operator. None holds a password or a key.
+//! Errors are text for the operator, and never contain a password or a key.
 
 mod channel;
 mod crypto;
@@ -16,6 +16,6 @@ pub mod tls;
 mod trust;
 
 pub use channel::Channel;
-pub use dialer::{Dialer, Greeted};
+pub use dialer::{Dialer, SecuredChannel};
 pub use principal::Mapper;
 pub use store::check_expiry;

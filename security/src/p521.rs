@@ -1,4 +1,5 @@
-//! ECDSA on the curve P-521, which ring lacks. Only handshakes with such a key come here.
+//! ECDSA on the curve P-521, which ring lacks. This code runs only in handshakes that use such a
+//! key.
 
 use std::sync::{Arc, LazyLock};
 
@@ -20,7 +21,7 @@ const SCHEME: SignatureScheme = SignatureScheme::ECDSA_NISTP521_SHA512;
 
 type Algorithm = &'static dyn SignatureVerificationAlgorithm;
 
-/// Those of ring, and then P-521.
+/// The signature algorithms of ring, followed by those for P-521.
 pub(crate) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::new(|| {
     static SHA256: Verification = Verification(&digest::SHA256, alg_id::ECDSA_SHA256);
     static SHA384: Verification = Verification(&digest::SHA384, alg_id::ECDSA_SHA384);
@@ -34,7 +35,7 @@ pub(crate) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::ne
             SCHEME => &[&SHA512],
             _ => &[],
         };
-        // Leaked once, into a table that lasts as long as the process.
+        // The list is leaked once, into a table that lasts as long as the process.
         (scheme, &*[algorithms, more].concat().leak())
     };
     let mapping = of_ring.mapping.iter().copied().chain([(SCHEME, &[][..])]).map(extended);
@@ -57,8 +58,8 @@ impl SignatureVerificationAlgorithm for Verification {
         let verify = || {
             let (hash, signature) =
                 (digest::digest(self.0, message), Signature::from_der(signature)?);
-            // A hash is a number, which zeros in front leave the same. SHA-256 alone is too short
-            // for the library.
+            // The library rejects a hash as short as SHA-256, so it is padded with leading zeros,
+            // which do not change its value.
             let padded = [&[0; 64][hash.as_ref().len()..], hash.as_ref()].concat();
             VerifyingKey::from_sec1_bytes(key)?.verify_prehash(&padded, &signature)
         };
@@ -77,7 +78,7 @@ impl SignatureVerificationAlgorithm for Verification {
 #[derive(Clone, Debug)]
 struct Key(ecdsa::SigningKey);
 
-/// `None` if the key is of another kind.
+/// Loads a P-521 key. Returns `None` for any other kind of key.
 pub(crate) fn signing_key(key: &PrivateKeyDer) -> Option<Arc<dyn SigningKey>> {
     let secret = match key {
         PrivateKeyDer::Sec1(key) => SecretKey::from_sec1_der(key.secret_sec1_der()).ok()?,

@@ -1,4 +1,4 @@
-//! Names a user after a certificate's subject, by `ssl.principal.mapping.rules`.
+//! Maps an mTLS client certificate's subject to a principal, by `ssl.principal.mapping.rules`.
 
 use regex_lite::Regex;
 use x509_parser::asn1_rs::{Tag, ToDer};
@@ -44,7 +44,7 @@ impl Mapper {
                 .captures(rest)
                 .ok_or_else(|| refusal(&"each must be RULE:PATTERN/REPLACEMENT/ or DEFAULT"))?;
             let part = |index, default| rule.get(index).map_or(default, |it| it.as_str());
-            // Java's `$1` and `\x`, as this library spells them.
+            // Translate Java's `$1` and `\x` to the replacement syntax of `regex_lite`.
             let respell = |found: &regex_lite::Captures| match found.get(1) {
                 Some(number) => format!("${{{}}}", number.as_str()),
                 None => found[2].replace('$', "$$"),
@@ -64,7 +64,7 @@ impl Mapper {
         Ok(Self(parsed))
     }
 
-    /// As in `User:alice`, for a certificate that has been verified.
+    /// The principal of a verified certificate, such as `User:alice`.
     pub fn principal(&self, certificate: &[u8]) -> Result<String, String> {
         let (_, certificate) = X509Certificate::from_der(certificate)
             .map_err(|_| "its certificate has no readable subject")?;
@@ -90,7 +90,7 @@ impl Mapper {
 pub(crate) fn text(attribute: &AttributeTypeAndValue) -> Option<String> {
     let bytes = attribute.attr_value().data;
     match attribute.attr_value().tag() {
-        // Authorities put Latin-1 in a T61String, and Java reads it so.
+        // CAs put Latin-1 in a T61String, and Java reads it as Latin-1.
         Tag::T61String | Tag::GeneralString => {
             Some(bytes.iter().copied().map(char::from).collect())
         }
@@ -113,7 +113,7 @@ pub(crate) fn text(attribute: &AttributeTypeAndValue) -> Option<String> {
     }
 }
 
-/// As Java writes it, so that ACLs made for Kafka still match.
+/// Formats an attribute as Java does, so that ACLs made for Kafka still match.
 fn attribute(attribute: &AttributeTypeAndValue) -> String {
     let id = attribute.attr_type().to_id_string();
     let keyword = KEYWORDS.iter().find(|known| known.0 == id).map(|known| known.1);

@@ -19,7 +19,7 @@ const JCEKS_MAGIC: [u8; 4] = [0xce; 4];
 type Certificates = Vec<Vec<u8>>;
 
 enum Contents {
-    /// Each block's label and bytes.
+    /// Each PEM block's label and bytes.
     Pem(Vec<(String, Vec<u8>)>),
     Pkcs12(KeyStore),
     Jks(Jks),
@@ -32,7 +32,7 @@ fn about(store: &Store, problem: &str) -> String {
     }
 }
 
-/// `kind` is `keystore` or `truststore`, as in the name of the password's setting.
+/// Reads a store. `kind` is `keystore` or `truststore`, as in the name of the password's setting.
 fn open(store: &Store, kind: &str) -> Result<Contents, String> {
     let Some(path) = &store.location else {
         return match store.inline.expose() {
@@ -52,7 +52,7 @@ fn open(store: &Store, kind: &str) -> Result<Contents, String> {
     }
     if bytes.starts_with(&jks::MAGIC) {
         return Jks::read(&bytes, password).map(Contents::Jks).map_err(|fault| match fault {
-            Fault::Damaged => "it is a JKS file that is damaged or cut short".into(),
+            Fault::Damaged => "it is a JKS file that is damaged or truncated".into(),
             Fault::WrongPassword => wrong,
         });
     }
@@ -63,8 +63,8 @@ fn open(store: &Store, kind: &str) -> Result<Contents, String> {
     if X509Certificate::from_der(&bytes).is_ok() {
         return Ok(Contents::Pem(vec![("CERTIFICATE".into(), bytes)]));
     }
-    // The strict reading has what Java's has: keys with their chains, and the certificates marked as
-    // trusted. OpenSSL marks none, so a file of certificates alone is then taken whole.
+    // The strict policy reads what Java reads: keys with their chains, and the certificates marked
+    // as trusted. OpenSSL marks no certificate, so if that finds nothing, all entries are read.
     let read = |policy| KeyStore::from_pkcs12(&bytes, password, policy);
     let store = read(Pkcs12ImportPolicy::Strict).and_then(|store| match store.entries_len() {
         0 => read(Pkcs12ImportPolicy::Raw),
@@ -86,7 +86,7 @@ fn conversion(path: &Path) -> String {
     )
 }
 
-/// Line breaks do not matter, since a properties file loses them.
+/// Parses PEM blocks. Line breaks are optional, since a properties file drops them.
 fn pem(text: &str) -> Result<Contents, String> {
     let block = |rest: &str| {
         let (label, rest) = rest.split_once("-----")?;
@@ -100,7 +100,7 @@ fn pem(text: &str) -> Result<Contents, String> {
         );
     }
     let blocks = text.split("-----BEGIN ").skip(1).map(block).collect::<Option<_>>();
-    blocks.map(Contents::Pem).ok_or("a PEM block in it is damaged or cut short".into())
+    blocks.map(Contents::Pem).ok_or("a PEM block in it is damaged or truncated".into())
 }
 
 fn certificates(blocks: &[(String, Vec<u8>)]) -> Certificates {
@@ -124,7 +124,7 @@ fn pem_key(blocks: &[(String, Vec<u8>)], password: &str) -> Result<Vec<u8>, Stri
 }
 
 impl Contents {
-    /// The certificates that go with the key, its own first.
+    /// The key's certificate chain, with the leaf certificate first.
     fn chain(&self) -> Certificates {
         match self {
             Self::Pem(blocks) => certificates(blocks),
@@ -151,7 +151,8 @@ impl Contents {
         }
     }
 
-    /// Of a key's chain, Java trusts only the key's own certificate.
+    /// The certificates that the store trusts. Of a key's chain, Java trusts only the leaf
+    /// certificate.
     fn trusted(self) -> Certificates {
         match self {
             Self::Pem(blocks) => certificates(&blocks),
@@ -172,7 +173,7 @@ impl Contents {
     }
 }
 
-/// The certificate chain and its key.
+/// Loads the key store's certificate chain and private key.
 pub(crate) fn identity(tls: &Tls) -> Result<CertifiedKey, String> {
     let refusal = |problem: &str| about(&tls.keystore, problem);
     let contents = open(&tls.keystore, "keystore").map_err(|problem| refusal(&problem))?;
@@ -197,7 +198,8 @@ pub(crate) fn identity(tls: &Tls) -> Result<CertifiedKey, String> {
     Ok(CertifiedKey::new(chain.into_iter().map(Into::into).collect(), key))
 }
 
-/// For a key store that is to replace one in use. One that cannot be read is left to its loading.
+/// Rejects a replacement key store whose certificate has expired. An unreadable store passes here,
+/// and fails when it is loaded.
 pub fn check_expiry(tls: &Tls) -> Result<(), String> {
     let Ok(identity) = identity(tls) else { return Ok(()) };
     match X509Certificate::from_der(&identity.cert[0]).map(|(_, own)| own.validity().not_after) {
@@ -208,7 +210,7 @@ pub fn check_expiry(tls: &Tls) -> Result<(), String> {
     }
 }
 
-/// The system's, unless a store is set.
+/// The certificates of a trust store, or the system's certificates if no store is set.
 pub(crate) fn trusted(store: &Store) -> Result<Vec<CertificateDer<'static>>, String> {
     if !store.is_set() {
         let found = rustls_native_certs::load_native_certs().certs;

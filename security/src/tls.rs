@@ -1,4 +1,4 @@
-//! Turns Kafka's `ssl.` settings into rustls configurations. Building one reads its files.
+//! Builds rustls configurations from Kafka's `ssl.` settings, and reads the stores that they name.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use rustls::{ClientConfig, Error, ServerConfig, SupportedCipherSuite, SupportedP
 use crate::crypto::ring_provider;
 pub use crate::error::explain;
 use crate::store;
-use crate::trust::Trust;
+use crate::trust::TrustVerifier;
 
 fn provider(tls: &Tls) -> Arc<CryptoProvider> {
     let mut provider = ring_provider();
@@ -29,7 +29,7 @@ fn versions(tls: &Tls) -> Vec<&'static SupportedProtocolVersion> {
 }
 
 fn no_overlap(_: Error) -> String {
-    "ssl.enabled.protocols and ssl.cipher.suites leave nothing to speak. Penstock has TLSv1.3, and \
+    "ssl.enabled.protocols and ssl.cipher.suites leave no usable cipher suite. Penstock has TLSv1.3, and \
      TLSv1.2 with ECDHE and AES-GCM or ChaCha20"
         .into()
 }
@@ -39,11 +39,12 @@ pub fn server(tls: &Tls) -> Result<Arc<ServerConfig>, String> {
     let builder = builder.with_protocol_versions(&versions(tls)).map_err(no_overlap)?;
     let builder = match tls.client_auth {
         ClientAuth::None => builder.with_no_client_auth(),
-        _ => builder.with_client_cert_verifier(Trust::new(tls)?),
+        _ => builder.with_client_cert_verifier(TrustVerifier::new(tls)?),
     };
     let mut config =
         builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(store::identity(tls)?)));
-    // A resumed session would skip the check of a certificate, and its cache would be a shared lock.
+    // A resumed session would skip certificate verification, and the session cache would be a
+    // shared lock.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(Arc::new(config))
 }
@@ -51,7 +52,7 @@ pub fn server(tls: &Tls) -> Result<Arc<ServerConfig>, String> {
 pub(crate) fn client(tls: &Tls) -> Result<Arc<ClientConfig>, String> {
     let builder = ClientConfig::builder_with_provider(provider(tls));
     let builder = builder.with_protocol_versions(&versions(tls)).map_err(no_overlap)?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Trust::new(tls)?);
+    let builder = builder.dangerous().with_custom_certificate_verifier(TrustVerifier::new(tls)?);
     let mut config = if tls.keystore.is_set() {
         builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(store::identity(tls)?)))
     } else {

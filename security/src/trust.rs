@@ -1,5 +1,5 @@
-//! Decides whether a peer's certificate is trusted, as Java does: it is itself in the trust store,
-//! or it has a path to an authority there. Any other certificate in the store vouches for nobody.
+//! Verifies a peer's certificate as Java does: the certificate must be in the trust store, or have
+//! a path to a CA in the store. A certificate in the store that is not a CA validates only itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,16 +23,18 @@ use crate::leaf::{Leaf, common_name_host};
 use crate::p521::ALGORITHMS;
 
 #[derive(Debug)]
-pub(crate) struct Trust {
+pub(crate) struct TrustVerifier {
     certificates: Vec<CertificateDer<'static>>,
     authorities: Vec<TrustAnchor<'static>>,
-    /// Clients show only a certificate whose issuer is among these.
+    /// The issuer names sent to mTLS clients, which present only a certificate from one of these
+    /// issuers.
     hints: Vec<DistinguishedName>,
     requires_client: bool,
     verifies_host: bool,
 }
 
-/// Version 1 cannot mark an authority, so there a self-issued certificate counts as one.
+/// Whether a certificate is a CA. Version 1 has no CA flag, so a self-issued version 1 certificate
+/// counts as one.
 fn is_authority(certificate: &X509Certificate) -> bool {
     let may_sign =
         certificate.key_usage().is_ok_and(|it| it.is_none_or(|it| it.value.key_cert_sign()));
@@ -50,7 +52,7 @@ fn leaf(certificate: &[u8], host: Option<&str>) -> Result<Leaf, CertificateError
     Leaf::new(certificate, host).ok_or(CertificateError::BadEncoding)
 }
 
-impl Trust {
+impl TrustVerifier {
     /// Reads the trust store.
     pub fn new(tls: &Tls) -> Result<Arc<Self>, String> {
         let certificates = crate::store::trusted(&tls.truststore)?;
@@ -76,7 +78,7 @@ impl Trust {
         }))
     }
 
-    fn holds(&self, certificate: &CertificateDer) -> bool {
+    fn is_in_store(&self, certificate: &CertificateDer) -> bool {
         self.certificates.iter().any(|trusted| trusted[..] == certificate[..])
     }
 
@@ -87,7 +89,7 @@ impl Trust {
         usage: KeyUsage,
         now: UnixTime,
     ) -> Result<(), CertificateError> {
-        if self.holds(own) {
+        if self.is_in_store(own) {
             return check_validity(&parse(own)?, now);
         }
         let algorithms: Vec<_> = ALGORITHMS.all.iter().map(|it| leaf.through(*it)).collect();
@@ -119,7 +121,7 @@ fn check_validity(certificate: &X509Certificate, time: UnixTime) -> Result<(), C
     }
 }
 
-/// The variant decides which alert the peer is sent.
+/// Converts webpki's error. The variant decides which TLS alert the peer is sent.
 fn path_error(error: webpki::Error) -> CertificateError {
     use webpki::Error::*;
     match error {
@@ -162,7 +164,7 @@ macro_rules! handshake_signatures {
     };
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for TrustVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer,
@@ -183,7 +185,7 @@ impl ServerCertVerifier for Trust {
     handshake_signatures!();
 }
 
-impl ClientCertVerifier for Trust {
+impl ClientCertVerifier for TrustVerifier {
     fn client_auth_mandatory(&self) -> bool {
         self.requires_client
     }
@@ -199,11 +201,12 @@ impl ClientCertVerifier for Trust {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         self.verify((own, &leaf(own, None)?), issuers, KeyUsage::client_auth(), now)?;
-        // A client proves itself by signing, which its certificate must allow. webpki does not look.
+        // A client authenticates by signing, so its key usage must allow that. webpki does not
+        // check this.
         let may_sign = parse(own)?
             .key_usage()
             .is_ok_and(|it| it.is_none_or(|it| it.value.digital_signature()));
-        match may_sign || self.holds(own) {
+        match may_sign || self.is_in_store(own) {
             true => Ok(ClientCertVerified::assertion()),
             false => Err(CertificateError::InvalidPurpose.into()),
         }

@@ -80,7 +80,7 @@ def test_on_a_terminal_it_shows_a_bar_and_then_the_figures(bench):
     text = bench.finish(process)
     assert re.search(rb"\[[=> ]{30}\] +\d+%", shown)
     for pattern in [
-        "3 brokers of Penstock .* in 3 copies",
+        "3 brokers of Penstock .*, replication factor 3",
         r"Produced +[\d,.]+ records/s, [\d,.]+ MiB/s",
         r"Broker .* CPU seconds per GiB, .* MiB of memory",
         r"p50 +p90 +p99 +p99\.9 +p99\.99 +max\nProduce( +[\d,.]+){6}\nEnd to end( +[\d,.]+){6}",

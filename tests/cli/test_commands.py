@@ -239,11 +239,11 @@ def offering_metadata(lowest, highest):
 @pytest.mark.parametrize(
     ("replies", "cause"),
     [
-        ([b"HTTP/1.1 400 Bad Request\r\n\r\n"], 'its answer begins "HTTP"'),
+        ([b"HTTP/1.1 400 Bad Request\r\n\r\n"], 'its response begins "HTTP"'),
         ([b"\x15\x03\x03\x00\x02\x02\x50"], "the listener speaks TLS"),
-        ([frame(">i", 77)], "not to the request"),
-        ([frame(">ihi", 1, 0, 2**31 - 1)], "ApiVersions answer is garbled"),
-        ([offering_metadata(0, 4), frame(">iii", 2, 0, 2**31 - 1)], "Metadata answer is garbled"),
+        ([frame(">ihi", 77, 0, 0)], "wrong correlation id"),
+        ([frame(">ihi", 1, 0, 2**31 - 1)], "ApiVersions response is garbled"),
+        ([offering_metadata(0, 4), frame(">iii", 2, 0, 2**31 - 1)], "Metadata response is garbled"),
         ([offering_metadata(0, 1)], "no version of Metadata"),
         ([], "timed out"),
     ],

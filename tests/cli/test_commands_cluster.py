@@ -1,4 +1,4 @@
-"""`penstock cluster` and `topic alter --replication-factor`, on clusters that grow, shrink and fail."""
+"""`penstock cluster` and replication factor changes, on clusters that grow, shrink and fail."""
 
 import re
 import threading
@@ -40,7 +40,9 @@ def test_replicas_are_added_and_with_consent_removed(shared_cluster):
     assert [p.replicas for p in placement(shared_cluster, name)] == [m["to"] for m in plan["moves"]]
     assert all(sorted(p.isrs) == [1, 2, 3] for p in placement(shared_cluster, name))
 
-    assert "Replicas will be deleted" in cli.refusal("topic", "alter", name, "--replication-factor", 2)
+    assert "Replicas will be deleted" in cli.refusal(
+        "topic", "alter", name, "--replication-factor", 2
+    )
     cli.raw("topic", "alter", name, "--replication-factor", 2, "--partitions", 9, "--yes")
     after = placement(shared_cluster, name)
     assert [len(p.replicas) for p in after] == [2] * 9
@@ -59,7 +61,7 @@ def test_a_slow_reassignment_shows_progress_and_is_resumed_after_an_interruption
     [move] = status["moves"]
     assert (move["topic"], move["from"], len(move["to"])) == (name, [1], 2)
     with cli.on_terminal("topic", "alter", name, "--replication-factor", 2) as terminal:
-        assert "Already under way: 1 move" in terminal.until("0/1 partitions")
+        assert "Already in progress: 1 reassignment" in terminal.until("0/1 partitions")
         Admin(shared_cluster.brokers[1]).change("1", {RATE: None}, BROKER_RESOURCE)
         assert terminal.finish() == 0
     assert sorted(placement(shared_cluster, name)[0].isrs) == sorted(move["to"])
@@ -68,7 +70,9 @@ def test_a_slow_reassignment_shows_progress_and_is_resumed_after_an_interruption
 def test_a_reassignment_to_a_broker_that_dies_fails_and_can_be_cancelled(start_cluster):
     cluster = start_cluster(2, dedicated_controller=True, settings=BY_HAND)
     cli, name = Commands(cluster), throttled_topic(cluster)
-    with cli.on_terminal("topic", "alter", name, "--replication-factor", 2, "--timeout", "1s") as terminal:
+    with cli.on_terminal(
+        "topic", "alter", name, "--replication-factor", 2, "--timeout", "1s"
+    ) as terminal:
         terminal.until("0/1 partitions")
         cluster.brokers[2].kill()
         assert terminal.finish() == 1 and "as broker 2 is down" in terminal.shown

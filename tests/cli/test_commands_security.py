@@ -114,11 +114,11 @@ def test_each_refusal_names_its_cause(trio, mutual, single, tmp_path):
         (As(trio, password="wrong"), "password"),
         (As(trio, changes={"ssl.truststore.location": stranger.path}), "not from an authority"),
         (As(trio, via=f"localhost:{trio.brokers[1].port}"), 'not valid for name "localhost"'),
-        (As(trio, changes=no_login), "wants a SASL login"),
+        (As(trio, changes=no_login), "wants SASL"),
         (As(trio, changes=no_tls), "security.protocol"),
         (As(trio, changes={"sasl.mechanism": "GSSAPI"}), "Penstock has PLAIN"),
         (As(trio, via=single.bootstrap), "plaintext"),
-        (As(trio, via=single.bootstrap, changes=no_tls), "takes no logins"),
+        (As(trio, via=single.bootstrap, changes=no_tls), "does not use SASL"),
         (Commands(trio), "--command-config"),
         (As(mutual, changes=no_keys), "requires a certificate"),
         (
@@ -309,7 +309,7 @@ def test_sessions_are_reauthenticated_and_a_quota_is_survived(tmp_path, bench):
     settings = {"listener.name.plaintext.connections.max.reauth.ms": 4000}
     with secured(tmp_path, "SASL_PLAINTEXT", settings=settings) as cluster:
         cli = As(cluster)
-        assert "wants TLS or a SASL login" in Commands(cluster).refusal("topic", "list")
+        assert "wants TLS or SASL" in Commands(cluster).refusal("topic", "list")
         cli.raw("topic", "create", "slow")
         with cli.started("consume", "slow", "-f", "-n", 1) as follower:
             flags = " ".join(cli.flags)

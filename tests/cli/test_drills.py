@@ -68,7 +68,7 @@ def test_the_safe_settings_lose_and_repeat_nothing_through_every_fault(bench):
 
 def test_the_timeline_ends_with_the_counts_and_the_settings_that_would_have_helped(bench):
     text = bench.text("retries", "drill")
-    assert re.search(r"\d\.\d\d s +[\d,]+ +fault +a reply from node \d", text)
+    assert re.search(r"\d\.\d\d s +[\d,]+ +fault +a response from node \d", text)
     assert re.search(r"^Lost +0\nDuplicated +[1-9]", text, re.MULTILINE)
     assert text.endswith("prevent the damage:\n  enable.idempotence=true\n")
 

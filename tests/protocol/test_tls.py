@@ -89,7 +89,7 @@ def test_a_bad_client_certificate_is_refused_with_its_cause(
     own = {"ssl.key.location": path, "ssl.certificate.location": path}
     # librdkafka shows no certificate unless it is from an authority that the broker names.
     if told == "unknown ca":
-        await_refusal(acl_cluster, own, "certificate required", "showed no certificate")
+        await_refusal(acl_cluster, own, "certificate required", "presented no client certificate")
     else:
         await_refusal(acl_cluster, own, told, logged)
 
@@ -188,7 +188,7 @@ def test_a_store_that_cannot_be_used_stops_the_start_and_says_what_to_do(tmp_pat
     (jks := tmp_path / "node.jks").write_bytes(b"\xfe\xed\xfe\xed\0\0\0\2")
     (jceks := tmp_path / "node.jceks").write_bytes(b"\xce\xce\xce\xce\0\0\0\2")
     for settings, words in [
-        ({"ssl.keystore.location": jks}, "damaged or cut short"),
+        ({"ssl.keystore.location": jks}, "damaged or truncated"),
         ({"ssl.keystore.location": jceks}, f"keytool -importkeystore -srckeystore '{jceks}'"),
         ({"ssl.keystore.location": tmp_path / "absent"}, "No such file"),
         ({"ssl.keystore.location": cluster.security.authority.path}, "no private key"),

@@ -1,11 +1,11 @@
-//! Checks of a host and of a cluster, tuning, and profiles of disk against page cache.
+//! The checks of `doctor`, the changes of `tune`, and the disk and page cache profiles.
 
 pub mod cache;
 pub mod cluster;
 pub mod disk;
 pub mod host;
 pub mod report;
+mod text;
 pub mod tune;
-mod words;
 
-pub use words::quoted;
+pub use text::quoted;

@@ -1,4 +1,5 @@
-//! What checks conclude. A check that lacks the facts says so, and never passes for want of them.
+//! The results of checks. A check that lacks information is reported as unchecked, and never passes
+//! by default.
 
 use std::cmp::Reverse;
 
@@ -6,9 +7,9 @@ use crate::quoted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
-    /// Worth trying, and not wrong as it is.
+    /// The change is worth trying, but nothing is wrong.
     Advice,
-    /// It costs speed or safety.
+    /// The finding costs performance or safety.
     Warning,
     /// A node will not start, or clients cannot reach it or write to it.
     Critical,
@@ -47,18 +48,18 @@ impl Change {
 
 #[derive(Clone, Debug)]
 pub struct Finding {
-    /// The check's. One check may have several findings, as for several disks.
+    /// The id of the check. One check may have several findings, such as one for each disk.
     pub id: &'static str,
     pub severity: Severity,
     pub found: String,
     pub why: &'static str,
-    /// Lines for a shell.
+    /// The fix, as shell commands.
     pub fix: Vec<String>,
-    /// The same fix, if `tune` can make it.
+    /// The fix as changes that `tune` can make. Empty if `tune` cannot fix the finding.
     pub changes: Vec<Change>,
 }
 
-/// What a check saw that was fine, or why it could not look.
+/// What a passing check found, or why a check could not run.
 #[derive(Clone, Debug)]
 pub struct Note {
     pub id: &'static str,
@@ -67,7 +68,7 @@ pub struct Note {
 
 #[derive(Debug, Default)]
 pub struct Report {
-    /// The most severe first.
+    /// The findings, with the most severe first.
     pub findings: Vec<Finding>,
     pub passed: Vec<Note>,
     pub unchecked: Vec<Note>,
@@ -78,31 +79,31 @@ impl Report {
         self.findings.iter().filter(|finding| finding.severity == severity).count()
     }
 
-    /// Advice does not count against it.
+    /// Whether there is no finding more severe than advice.
     pub fn is_ok(&self) -> bool {
         self.findings.iter().all(|finding| finding.severity == Severity::Advice)
     }
 
-    /// Runs one check. Its error is the reason that it could not be finished.
+    /// Runs one check. If the check returns an error, it is reported as unchecked for that reason.
     pub(crate) fn check(
         &mut self,
         id: &'static str,
         why: &'static str,
-        run: impl FnOnce(&mut Verdicts) -> anyhow::Result<()>,
+        run: impl FnOnce(&mut CheckResults) -> anyhow::Result<()>,
     ) {
-        Verdicts { id, why, report: self }.part(run);
+        CheckResults { id, why, report: self }.part(run);
         self.findings.sort_by_key(|finding| Reverse(finding.severity));
     }
 }
 
-/// Where one check puts its conclusions.
-pub(crate) struct Verdicts<'a> {
+/// Collects the results of one check into the report.
+pub(crate) struct CheckResults<'a> {
     id: &'static str,
     why: &'static str,
     report: &'a mut Report,
 }
 
-impl Verdicts<'_> {
+impl CheckResults<'_> {
     pub fn pass(&mut self, found: impl Into<String>) {
         self.report.passed.push(Note { id: self.id, text: found.into() });
     }
@@ -111,7 +112,7 @@ impl Verdicts<'_> {
         self.report.unchecked.push(Note { id: self.id, text: reason.into() });
     }
 
-    /// A finding that only a person should fix.
+    /// Adds a finding that must be fixed by hand.
     pub fn find(
         &mut self,
         severity: Severity,
@@ -121,7 +122,7 @@ impl Verdicts<'_> {
         self.add(severity, found.into(), fix.into_iter().map(Into::into).collect(), Vec::new());
     }
 
-    /// A finding that `tune` can fix.
+    /// Adds a finding that `tune` can fix.
     pub fn tune(
         &mut self,
         severity: Severity,

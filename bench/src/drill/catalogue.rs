@@ -1,4 +1,4 @@
-//! The drills: their settings, their faults and their lessons.
+//! Every drill, with its settings, its faults and its recommendation.
 
 use super::faults::{self, Script};
 use crate::{Acks, Settings};
@@ -48,7 +48,7 @@ pub static DRILLS: [Drill; 6] = [
         remedy: (
             &[ACKS, IDEMPOTENCE],
             "Under acks=0 a record counts as sent once the socket has it, so nobody is told which \
-             never arrived. A producer that awaits answers sends those again.",
+             never arrived. A producer that awaits responses retries those.",
         ),
     },
     Drill {
@@ -62,17 +62,17 @@ pub static DRILLS: [Drill; 6] = [
         }],
         remedy: (
             &[ACKS, MIN_ISR],
-            "Under acks=1 the leader answers before any follower has the record, and its successor \
-             never knows of it. Under acks=all the answer waits for every in-sync copy.",
+            "Under acks=1 the leader responds before any follower has the record, so the next \
+             leader lacks it. Under acks=all the response waits for every in-sync replica.",
         ),
     },
     Drill {
         name: "retries",
-        about: "With retries and no idempotence, a reply is lost",
-        acts: &[Setup { idempotence: false, faults: &[faults::reply_is_lost], ..SAFE }],
+        about: "With retries and no idempotence, a response is lost",
+        acts: &[Setup { idempotence: false, faults: &[faults::response_is_lost], ..SAFE }],
         remedy: (
             &[IDEMPOTENCE],
-            "The producer cannot tell a lost reply from a lost request, and sends the batch again. \
+            "The producer cannot tell a lost response from a lost request, and retries the batch. \
              An idempotent one numbers its batches, so that the broker writes each once.",
         ),
     },
@@ -88,22 +88,22 @@ pub static DRILLS: [Drill; 6] = [
         }],
         remedy: (
             &[CLEAN, REPLICATION_FACTOR, MIN_ISR],
-            "The stale replica's log became the truth, and the old leader gave up the rest. Without \
-             unclean elections the partition waits for a complete copy, and with a minimum of two \
-             there is always more than one.",
+            "The stale replica became the leader, and the old leader truncated its log to match. \
+             Without unclean elections the partition waits for a replica that has every record, \
+             and with min.insync.replicas=2 there is always more than one.",
         ),
     },
     Drill {
         name: "min-isr",
         about: "With a minimum ISR of two, the follower drops out and then the leader",
         acts: &[
-            Setup { replication_factor: 2, faults: &[faults::both_copies_drop_out], ..SAFE },
+            Setup { replication_factor: 2, faults: &[faults::both_replicas_drop_out], ..SAFE },
             Setup { faults: &[faults::follower_then_leader_drop_out], ..SAFE },
         ],
         remedy: (
             &[REPLICATION_FACTOR, MIN_ISR],
-            "With as many copies as the minimum, the first fault stops writes until that node is \
-             back. One copy more lets any one node be down at a time.",
+            "With a replication factor equal to min.insync.replicas, the first fault stops writes \
+             until that node is back. One more replica lets any one node be down at a time.",
         ),
     },
     Drill {
@@ -113,7 +113,7 @@ pub static DRILLS: [Drill; 6] = [
             faults: &[
                 faults::leader_restarts,
                 faults::leader_dies_ahead,
-                faults::reply_is_lost,
+                faults::response_is_lost,
                 faults::only_a_stale_replica_is_left,
                 faults::follower_then_leader_drop_out,
             ],
@@ -122,7 +122,7 @@ pub static DRILLS: [Drill; 6] = [
         remedy: (
             &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE, CLEAN],
             "Together these turn a fault into a pause: the producer keeps each record until two \
-             copies have it, and the broker writes it once.",
+             replicas have it, and the broker writes it once.",
         ),
     },
 ];
@@ -150,7 +150,7 @@ impl Setup {
         let Self { replication_factor, min_isr, acks, idempotence, allows_unclean, .. } = self;
         let unclean = if *allows_unclean { format!(", {}=true", CLEAN.0) } else { String::new() };
         format!(
-            "{replication_factor} copies, {}={min_isr}, acks={acks}, {}={idempotence}{unclean}",
+            "replication factor {replication_factor}, {}={min_isr}, acks={acks}, {}={idempotence}{unclean}",
             MIN_ISR.0, IDEMPOTENCE.0
         )
     }

@@ -1,11 +1,11 @@
-//! Fault drills: numbered records are written through a fault on a local cluster, and the damage is
-//! counted by reading the log back. These names are `--json`, and only ever gain fields.
+//! Fault drills: numbered records are written to a local cluster during a fault, and the damage is
+//! counted by reading the log back. The field names here are `--json` keys, and never change.
 
-mod act;
 mod catalogue;
+mod cluster;
 mod faults;
 mod proxy;
-mod stage;
+mod scenario;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,11 +15,11 @@ use serde::Serialize;
 
 use crate::Tally;
 use crate::results::{ErrorSeen, FORMAT_VERSION};
-use act::Act;
 pub use catalogue::{DRILLS, Drill};
-use stage::Stage;
+use cluster::DrillCluster;
+use scenario::Scenario;
 
-/// The counts are those of all its acts.
+/// A drill's result. The counts are totals over all its scenarios.
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub format_version: u32,
@@ -28,18 +28,18 @@ pub struct Outcome {
     pub tally: Tally,
     pub longest_pause_ms: f64,
     pub errors: Vec<ErrorSeen>,
-    pub acts: Vec<ActResult>,
+    pub acts: Vec<ScenarioResult>,
     pub recommended_settings: BTreeMap<&'static str, &'static str>,
     pub explanation: &'static str,
 }
 
-/// An act has a topic and a clock of its own.
+/// One scenario's result. Each scenario has its own topic, and its times count from its own start.
 #[derive(Debug, Serialize)]
-pub struct ActResult {
+pub struct ScenarioResult {
     pub setup: String,
     #[serde(flatten)]
     pub tally: Tally,
-    /// Between two acknowledgements.
+    /// The longest time between two acknowledgements.
     pub longest_pause_ms: f64,
     pub errors: Vec<ErrorSeen>,
     pub timeline: Vec<Event>,
@@ -50,7 +50,7 @@ pub struct Event {
     pub seconds: f64,
     pub kind: EventKind,
     pub text: String,
-    /// So far.
+    /// The number of records acknowledged before the event.
     pub acknowledged: u64,
 }
 
@@ -63,18 +63,18 @@ pub enum EventKind {
     State,
 }
 
-/// What happens, as it happens.
-pub enum News<'a> {
-    ActBegins(&'a str),
+/// A live report on a running drill.
+pub enum Update<'a> {
+    ScenarioStarted(&'a str),
     Event(&'a Event),
-    ActEnded(&'a ActResult),
+    ScenarioEnded(&'a ScenarioResult),
 }
 
 impl Drill {
-    /// Keeps its data in a new directory under `dir`. Only the main thread may call this: brokers
-    /// die with the thread that started them.
-    pub fn run(&self, dir: &Path, tell: &mut dyn FnMut(News)) -> Result<Outcome> {
-        let mut stage = Stage::start(dir)?;
+    /// Runs the drill, with its data in a new directory under `dir`. Only the main thread may call
+    /// this, because brokers die with the thread that started them.
+    pub fn run(&self, dir: &Path, notify: &mut dyn FnMut(Update)) -> Result<Outcome> {
+        let mut cluster = DrillCluster::start(dir)?;
         let mut outcome = Outcome {
             format_version: FORMAT_VERSION,
             drill: self.name,
@@ -87,12 +87,12 @@ impl Drill {
         };
         for setup in self.acts {
             let description = setup.describe();
-            tell(News::ActBegins(&description));
-            let mut tell_event = |event: &Event| tell(News::Event(event));
-            let mut act = Act::begin(&mut stage, setup.settings(), &mut tell_event)?;
-            setup.faults.iter().try_for_each(|fault| fault(&mut act))?;
-            let result = act.end(&description)?;
-            tell(News::ActEnded(&result));
+            notify(Update::ScenarioStarted(&description));
+            let mut notify_event = |event: &Event| notify(Update::Event(event));
+            let mut scenario = Scenario::begin(&mut cluster, setup.settings(), &mut notify_event)?;
+            setup.faults.iter().try_for_each(|fault| fault(&mut scenario))?;
+            let result = scenario.end(&description)?;
+            notify(Update::ScenarioEnded(&result));
             outcome.tally += result.tally;
             outcome.longest_pause_ms = outcome.longest_pause_ms.max(result.longest_pause_ms);
             result.errors.iter().for_each(|error| error.add_to(&mut outcome.errors));

@@ -1,4 +1,4 @@
-//! Stands between the clients and one broker, so that a reply can be lost on its way back.
+//! A proxy between the clients and one broker, which can drop a Produce response.
 
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -13,38 +13,42 @@ use penstock_protocol::frame;
 
 use crate::temp_cluster::HOST;
 
-/// It serves until the process ends.
+/// A proxy serves until the process ends.
 pub(super) struct Proxy {
     pub address: Endpoint,
-    loses_a_reply: Arc<AtomicBool>,
+    drops_next_response: Arc<AtomicBool>,
 }
 
 impl Proxy {
     pub fn to(broker: Endpoint) -> Result<Self> {
         let listener = TcpListener::bind((HOST, 0)).context("cannot listen for a proxy")?;
         let address = Endpoint { host: HOST.into(), port: listener.local_addr()?.port() };
-        let loses_a_reply = Arc::new(AtomicBool::new(false));
-        let order = loses_a_reply.clone();
+        let drops_next_response = Arc::new(AtomicBool::new(false));
+        let order = drops_next_response.clone();
         std::thread::Builder::new().name("proxy".into()).spawn(move || {
             for client in listener.incoming().flatten() {
-                // The client is hung up on, which is all that it would learn of a broker that is down.
+                // On an error the client's connection is closed, just as if the broker were down.
                 let _ = join(client, &broker, order.clone());
             }
         })?;
-        Ok(Self { address, loses_a_reply })
+        Ok(Self { address, drops_next_response })
     }
 
-    /// The next reply to a produce is not passed on, and its connection is cut.
-    pub fn lose_a_reply(&self) {
-        self.loses_a_reply.store(true, SeqCst);
+    /// Drops the next Produce response, and closes its connection.
+    pub fn drop_next_response(&self) {
+        self.drops_next_response.store(true, SeqCst);
     }
 
     pub fn is_armed(&self) -> bool {
-        self.loses_a_reply.load(SeqCst)
+        self.drops_next_response.load(SeqCst)
     }
 }
 
-fn join(client: TcpStream, broker: &Endpoint, loses_a_reply: Arc<AtomicBool>) -> io::Result<()> {
+fn join(
+    client: TcpStream,
+    broker: &Endpoint,
+    drops_next_response: Arc<AtomicBool>,
+) -> io::Result<()> {
     let broker = TcpStream::connect((broker.host.as_str(), broker.port))?;
     let produces = Arc::new(AtomicBool::new(false));
     let seen = produces.clone();
@@ -52,10 +56,12 @@ fn join(client: TcpStream, broker: &Endpoint, loses_a_reply: Arc<AtomicBool>) ->
         seen.fetch_or(request.starts_with(&(ApiKey::Produce as i16).to_be_bytes()), SeqCst);
         true
     })?;
-    relay(broker, client, move |_| !(produces.load(SeqCst) && loses_a_reply.swap(false, SeqCst)))
+    relay(broker, client, move |_| {
+        !(produces.load(SeqCst) && drops_next_response.swap(false, SeqCst))
+    })
 }
 
-/// Copies frames until either side ends or one does not pass, and then cuts both.
+/// Copies frames until either side closes or `passes` rejects a frame, and then closes both sides.
 fn relay(
     mut from: TcpStream,
     mut to: TcpStream,

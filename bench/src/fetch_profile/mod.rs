@@ -1,9 +1,9 @@
-//! What the page cache is worth to a fetch, measured on a broker started for the purpose: hot
-//! against cold reads by each send path, and the tail's latency with and without a backfill.
+//! Measures what the page cache does for fetches, on a broker started for the purpose: hot and cold
+//! reads by each send path, and the latency of tail reads with and without a backfill.
 
+mod broker;
 mod page;
 mod reader;
-mod rig;
 mod tail;
 
 use std::path::PathBuf;
@@ -13,30 +13,30 @@ use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use serde::Serialize;
 
-use crate::results::{Encoded, Latency};
+use crate::results::{Latency, LatencyHistogram};
 use crate::{Cores, Host};
+use broker::ProfiledBroker;
+pub use broker::RECORD_BYTES;
 pub use page::{page, read_table, tail_table};
-pub use rig::RECORD_BYTES;
-use rig::Rig;
 
 const FORMAT_VERSION: u32 = 1;
 const SEND_PATHS: [&str; 3] = ["sendfile", "splice", "copy"];
 const LEAST_BYTES: u64 = 16 << 20;
-/// Hot reads go round at most this much, so that it fits under a cap on memory.
+/// Hot reads loop over at most this many bytes, so that they stay cached under a memory limit.
 const HOT_BYTES: u64 = 256 << 20;
 const MIB: f64 = (1 << 20) as f64;
 
 pub struct Plan {
-    /// The broker gets a temporary directory in it.
+    /// The directory in which the broker's temporary directory is created.
     pub dir: PathBuf,
     pub size_bytes: u64,
-    /// Of each tail measurement. Each of the reads takes a quarter of it.
+    /// The length of each tail measurement. Each read measurement takes a quarter of this time.
     pub duration: Duration,
-    /// Records of 1 KiB a second, at the tail.
+    /// The produce rate of the tail measurements, in records of 1 KiB a second.
     pub rate: u64,
 }
 
-/// These names and units are `--json`, and only ever gain fields.
+/// A profile's results. The field names are `--json` keys, and never change.
 #[derive(Serialize)]
 pub struct Profile {
     pub format_version: u32,
@@ -47,22 +47,22 @@ pub struct Profile {
     pub rate: u64,
     pub duration_seconds: f64,
     pub reads: Vec<Reads>,
-    /// Without a backfill, then with one.
+    /// The tail measurement without a backfill, then the one with a backfill.
     pub tail: [Tail; 2],
     pub notes: Vec<String>,
 }
 
-/// One reader, with one fetch of 1 MiB in flight.
+/// The results of one reader that keeps one fetch of 1 MiB in flight.
 #[derive(Serialize)]
 pub struct Reads {
     pub send_path: &'static str,
-    /// `hot` or `cold`.
+    /// The state of the page cache: `hot` or `cold`.
     pub cache: &'static str,
     pub bytes: u64,
     pub mib_per_second: f64,
     pub broker_cpu_seconds_per_gib: f64,
     pub latency_ms: Latency,
-    /// By the broker's own count.
+    /// The page cache hit rate, as the broker counts it.
     pub hit_rate: Option<f64>,
 }
 
@@ -74,27 +74,27 @@ pub struct Tail {
     pub hit_rate: Option<f64>,
     pub backfill_mib_per_second: Option<f64>,
     pub backfill_hit_rate: Option<f64>,
-    pub end_to_end_histogram_us: Encoded,
+    pub end_to_end_histogram_us: LatencyHistogram,
 }
 
-/// Only the main thread may call this. `step` is told what comes next.
+/// Runs the profile, and passes `step` the title of each step. Only the main thread may call this.
 pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
     ensure!(plan.size_bytes >= LEAST_BYTES, "--size must be at least {}", show_size(LEAST_BYTES));
     let tail_settings = tail::settings(plan)?;
     let (cores, mut notes) = (Cores::split(None)?, Vec::new());
     step("Writing the backlog");
-    let mut rig = Rig::start(plan, &cores)?;
+    let mut broker = ProfiledBroker::start(plan, &cores)?;
     let mut reads = Vec::new();
-    // The default comes last, so that the tail is measured with it.
+    // The default send path comes last, so that the tail is measured with it.
     for send_path in SEND_PATHS.into_iter().rev() {
         step(&format!("Reading by {send_path}"));
-        rig.restart(send_path)?;
-        let read = |is_hot| rig.read(send_path, is_hot, plan.duration / 4);
+        broker.restart(send_path)?;
+        let read = |is_hot| broker.read(send_path, is_hot, plan.duration / 4);
         reads.splice(..0, [read(true)?, read(false)?]);
     }
     let mut tail = |with_backfill, title| {
         step(title);
-        tail::measure(&rig, &tail_settings, &cores, with_backfill, &mut notes)
+        tail::measure(&broker, &tail_settings, &cores, with_backfill, &mut notes)
     };
     let tail = [tail(false, "The tail alone")?, tail(true, "The tail beside a backfill")?];
     if reads.iter().any(|one| one.cache == "cold" && one.hit_rate > Some(0.5)) {

@@ -13,12 +13,12 @@ use penstock_core::Endpoint;
 use penstock_core::batch::Header;
 use penstock_protocol::{encode_request, frame, text};
 
-use super::rig::TOPIC;
+use super::broker::TOPIC;
 
 pub(super) const CLIENT_ID: &str = "penstock-profile";
 pub(super) const FETCH_BYTES: usize = 1 << 20;
 const VERSION: i16 = 4;
-/// In that version's response about one partition: where its error code is, and its records.
+/// The positions of the error code and of the records in a one-partition response of `VERSION`.
 const ERROR_AT: usize = 22 + TOPIC.len();
 const RECORDS_AT: usize = ERROR_AT + 26;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -40,7 +40,7 @@ impl Reader {
         Ok(Self { stream, buffer: vec![0; RECORDS_AT + FETCH_BYTES], offset: 0 })
     }
 
-    /// Gives how many bytes of whole batches came.
+    /// Fetches once, and returns how many bytes of whole batches arrived.
     pub fn fetch(&mut self) -> Result<u64> {
         let size = self.exchange().context("cannot fetch from the profile's broker")?;
         let (code, offset) = ((&self.buffer[ERROR_AT..]).get_i16(), self.offset);
@@ -50,7 +50,7 @@ impl Reader {
         }
         ensure!(
             self.offset > offset,
-            "the broker gave nothing at offset {offset} (error code {code})"
+            "the broker returned no records at offset {offset} (error code {code})"
         );
         Ok((size - RECORDS_AT - rest.len()) as u64)
     }
@@ -66,7 +66,7 @@ impl Reader {
         let mut prefix = [0; frame::PREFIX_BYTES];
         self.stream.read_exact(&mut prefix)?;
         let size = frame::size(&prefix).expect("the prefix is whole") - prefix.len();
-        ensure!((RECORDS_AT..=self.buffer.len()).contains(&size), "its answer has {size} bytes");
+        ensure!((RECORDS_AT..=self.buffer.len()).contains(&size), "its response has {size} bytes");
         self.stream.read_exact(&mut self.buffer[..size])?;
         Ok(size)
     }

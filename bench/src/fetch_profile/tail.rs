@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::broker::ProfiledBroker;
 use super::reader::{self, Reader};
-use super::rig::Rig;
 use super::{MIB, Plan, Tail};
 use crate::{Cores, Settings, Target};
 
-/// The benchmark's notes that bear on these figures.
+/// The codes of the benchmark's notes that also apply to the profile.
 const RELEVANT_NOTES: [&str; 4] =
     ["generator_limited", "rate_not_held", "shared_cores", "debug_build"];
 
@@ -26,24 +26,24 @@ pub(super) fn settings(plan: &Plan) -> Result<Settings> {
 }
 
 pub(super) fn measure(
-    rig: &Rig,
+    broker: &ProfiledBroker,
     settings: &Settings,
     cores: &Cores,
     with_backfill: bool,
     notes: &mut Vec<String>,
 ) -> Result<Tail> {
     let target = Target::Running {
-        bootstrap: vec![rig.address.clone()],
-        pids: rig.pids(),
+        bootstrap: vec![broker.address.clone()],
+        pids: broker.pids(),
         dialer: Default::default(),
     };
     let (settings, cores, is_over) = (settings.clone(), cores.clone(), AtomicBool::new(false));
     let plan = crate::Plan { settings, target, cores, start_at: None };
-    rig.evict()?;
+    broker.evict()?;
     let ((run, speed), [hit_rate, backfill_hit_rate]) =
-        rig.with_hit_rates([crate::load::CLIENT_ID, reader::CLIENT_ID], || {
+        broker.with_hit_rates([crate::load::CLIENT_ID, reader::CLIENT_ID], || {
             std::thread::scope(|scope| {
-                let reader = with_backfill.then(|| scope.spawn(|| backfill(rig, &is_over)));
+                let reader = with_backfill.then(|| scope.spawn(|| backfill(broker, &is_over)));
                 let run = crate::run(&plan, &mut |_| {});
                 is_over.store(true, Relaxed);
                 let speed = reader.map(|reader| reader.join().expect("a panic ends the process"));
@@ -51,7 +51,7 @@ pub(super) fn measure(
             })
         })?;
     ensure!(
-        !run.broke_a_promise(),
+        !run.violated_guarantee(),
         "records at the tail were lost, repeated, reordered or corrupted"
     );
     let relevant = run.notes.into_iter().filter(|note| RELEVANT_NOTES.contains(&&*note.code));
@@ -72,19 +72,20 @@ pub(super) fn measure(
     })
 }
 
-/// Gives its MiB a second.
-fn backfill(rig: &Rig, is_over: &AtomicBool) -> Result<f64> {
-    // It shares the clients' cores, and any delay that it caused there would be blamed on the broker.
+/// Reads the backlog from the disk until `is_over` is set, and returns the speed in MiB/s.
+fn backfill(broker: &ProfiledBroker, is_over: &AtomicBool) -> Result<f64> {
+    // This thread shares the clients' CPUs, and any delay that it caused them would count as broker
+    // latency.
     penstock_host::run_only_when_idle();
     let (started, mut bytes) = (Instant::now(), 0);
     loop {
-        let mut reader = Reader::connect(&rig.address)?;
-        while reader.offset < rig.records {
+        let mut reader = Reader::connect(&broker.address)?;
+        while reader.offset < broker.records {
             bytes += reader.fetch()?;
             if is_over.load(Relaxed) {
                 return Ok((bytes as f64 / MIB / started.elapsed().as_secs_f64()).round());
             }
         }
-        rig.evict()?;
+        broker.evict()?;
     }
 }

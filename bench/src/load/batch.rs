@@ -7,8 +7,8 @@ use penstock_core::ProducerId;
 use penstock_core::batch::{BatchBuilder, HEADER_BYTES, Header};
 
 use super::Nanos;
+use super::compressor::Compressor;
 use super::meter::add_due;
-use super::packer::Packer;
 use super::record::Stamp;
 
 const KEY_BYTES: usize = 8;
@@ -16,7 +16,7 @@ const KEY_BYTES: usize = 8;
 const RECORD_OVERHEAD: usize = 20;
 
 /// A batch that still takes records.
-pub(super) struct Open {
+pub(super) struct OpenBatch {
     builder: BatchBuilder,
     first_number: u64,
     /// Each time at which some of the batch's records were due, with the number of those records.
@@ -24,7 +24,7 @@ pub(super) struct Open {
 }
 
 /// A batch that is encoded and ready to send.
-pub(super) struct Sealed {
+pub(super) struct SealedBatch {
     pub bytes: Bytes,
     pub numbers: Range<u64>,
     pub dues: Vec<(Nanos, u32)>,
@@ -33,14 +33,14 @@ pub(super) struct Sealed {
 
 /// An idempotent producer's id and epoch in one partition.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Identity {
+pub(super) struct ProducerIdentity {
     pub producer_id: i64,
     pub epoch: i16,
     /// The number of the record that has sequence 0 in this epoch.
     pub first_number: u64,
 }
 
-impl Identity {
+impl ProducerIdentity {
     fn sequence(self, number: u64) -> i32 {
         (number - self.first_number) as i32 & i32::MAX
     }
@@ -52,7 +52,7 @@ pub(super) fn capacity(batch_bytes: usize, record_bytes: usize, has_keys: bool) 
     (batch_bytes.saturating_sub(HEADER_BYTES) / each).max(1) as u64
 }
 
-impl Open {
+impl OpenBatch {
     pub fn new(buffer: Vec<u8>, first_number: u64) -> Self {
         Self { builder: BatchBuilder::reusing(buffer), first_number, dues: Vec::new() }
     }
@@ -77,7 +77,11 @@ impl Open {
         add_due(&mut self.dues, stamp.due);
     }
 
-    pub fn seal(self, packer: &mut Packer, identity: Option<Identity>) -> Sealed {
+    pub fn seal(
+        self,
+        compressor: &mut Compressor,
+        identity: Option<ProducerIdentity>,
+    ) -> SealedBatch {
         let numbers = self.first_number..self.first_number + self.count();
         let builder = match identity {
             Some(it) => self.builder.with_producer(
@@ -87,17 +91,17 @@ impl Open {
             ),
             None => self.builder,
         };
-        Sealed { bytes: packer.pack(builder), numbers, dues: self.dues, failures: 0 }
+        SealedBatch { bytes: compressor.compress(builder), numbers, dues: self.dues, failures: 0 }
     }
 }
 
-impl Sealed {
+impl SealedBatch {
     pub fn count(&self) -> u64 {
         self.numbers.end - self.numbers.start
     }
 
     /// Rewrites the batch's producer id, epoch and base sequence, after an epoch bump.
-    pub fn set_identity(&mut self, identity: Identity) {
+    pub fn set_identity(&mut self, identity: ProducerIdentity) {
         let mut bytes = BytesMut::from(std::mem::take(&mut self.bytes));
         let mut header = Header::read(&bytes).ok().flatten().expect("the builder wrote a header");
         header.set_producer(
@@ -122,7 +126,7 @@ mod tests {
         let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
         for (codec, size) in codecs.into_iter().flat_map(|c| [0, 41, 1000, 9000].map(|s| (c, s))) {
             let (payload, has_keys) = (vec![7; size], size % 2 == 0);
-            let mut open = Open::new(vec![1; 100], 500);
+            let mut open = OpenBatch::new(vec![1; 100], 500);
             let mut expected = BatchBuilder::idempotent(ProducerId(9), 3, 100);
             for index in 0..capacity(20_000, STAMP_BYTES + size, has_keys) {
                 let stamp = Stamp { producer: 2, number: 500 + index, due: index / 2 };
@@ -134,8 +138,8 @@ mod tests {
                 expected = expected.record(timestamp, key.as_ref().map(|k| &k[..]), Some(&value));
             }
             assert!(HEADER_BYTES + open.builder.records().len() <= 20_000);
-            let mut sealed = open.seal(&mut Packer::new(codec, true), None);
-            sealed.set_identity(Identity { producer_id: 9, epoch: 3, first_number: 400 });
+            let mut sealed = open.seal(&mut Compressor::new(codec, true), None);
+            sealed.set_identity(ProducerIdentity { producer_id: 9, epoch: 3, first_number: 400 });
             assert_eq!(sealed.bytes, expected.build(codec).to_vec(), "{codec:?}, {size}");
         }
     }

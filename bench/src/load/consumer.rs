@@ -1,4 +1,5 @@
-//! Reads its share of a topic's partitions through fetch sessions, and checks every record.
+//! A consumer that reads its share of a topic's partitions with fetch sessions, and checks every
+//! record.
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
@@ -8,14 +9,14 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use kafka_protocol::protocol::Encodable;
 use penstock_core::batch::{HEADER_BYTES, Header, Records, decompress};
 
-use super::link::{Link, Outcome};
+use super::connection::{Connection, Outcome};
 use super::record::Stamp;
 use super::routes::Routes;
-use super::worker::Turn;
+use super::worker::StepContext;
 use super::{BACKOFF, MS, Nanos, Shared};
 use crate::check::Seen;
 
-/// Java's defaults.
+/// The Java consumer's default `fetch.max.wait.ms` and `fetch.max.bytes`.
 const MAX_WAIT: Nanos = 500 * MS;
 const MAX_RESPONSE_BYTES: i32 = 50 << 20;
 const MAX_PLAIN_BYTES: usize = 128 << 20;
@@ -23,12 +24,12 @@ const SESSIONS_FROM: i16 = 7;
 
 pub(super) struct Consumer {
     pub topic: usize,
-    /// In order of partition.
+    /// The position in each assigned partition, in order of partition.
     pub cursors: Vec<Cursor>,
-    pub links: Vec<Link<()>>,
-    /// One for each link.
+    pub connections: Vec<Connection<()>>,
+    /// The fetch session of each connection, at the same index.
     sessions: Vec<Session>,
-    /// How many closing records are still to come.
+    /// How many closing records are still to come, over all producers and partitions.
     open_streams: usize,
     pub corrupt: u64,
     scratch: Vec<u8>,
@@ -39,18 +40,18 @@ pub(super) struct Cursor {
     pub partition: usize,
     leader: i32,
     offset: i64,
-    /// For each producer: what has come, and whether that includes its closing record.
+    /// For each producer, the records read so far, and whether its closing record has been read.
     pub seen: Vec<(Seen, bool)>,
 }
 
 #[derive(Default)]
 struct Session {
     id: i32,
-    /// Zero starts a session, with every partition.
+    /// The session epoch. Zero makes the next request a full fetch, which starts a new session.
     epoch: i32,
     /// The cursors that have moved since the last request.
     moved: Vec<usize>,
-    /// Its partitions have changed since the request in flight was sent.
+    /// Whether the session's partitions have changed since the request in flight was sent.
     is_outdated: bool,
     not_before: Nanos,
     rotation: usize,
@@ -67,7 +68,7 @@ impl Consumer {
             topic,
             open_streams: cursors.len() * seen.len(),
             cursors,
-            links: Vec::new(),
+            connections: Vec::new(),
             sessions: Vec::new(),
             corrupt: 0,
             scratch: Vec::new(),
@@ -79,55 +80,57 @@ impl Consumer {
         self.open_streams == 0
     }
 
-    pub fn follow(&mut self, routes: &Routes) {
+    pub fn update_routes(&mut self, routes: &Routes) {
         for cursor in &mut self.cursors {
             let leader = routes.leaders[self.topic][cursor.partition];
             let former = std::mem::replace(&mut cursor.leader, leader);
-            if self.links.iter().all(|link| link.node() != leader) {
-                self.links.push(Link::closed(leader));
+            if self.connections.iter().all(|connection| connection.node() != leader) {
+                self.connections.push(Connection::closed(leader));
                 self.sessions.push(Session::default());
             }
-            for (link, session) in self.links.iter().zip(&mut self.sessions) {
-                session.is_outdated |= former != leader && [former, leader].contains(&link.node());
+            for (connection, session) in self.connections.iter().zip(&mut self.sessions) {
+                session.is_outdated |=
+                    former != leader && [former, leader].contains(&connection.node());
             }
         }
     }
 
-    pub fn step(&mut self, turn: &mut Turn) -> Result<()> {
-        let is_reading = turn.shared.board.is_reading() && !self.is_finished();
-        for at in 0..self.links.len() {
-            while let Some(((), outcome)) = self.links[at].next::<FetchRequest>(turn) {
+    pub fn step(&mut self, context: &mut StepContext) -> Result<()> {
+        let is_reading = context.shared.control.is_reading() && !self.is_finished();
+        for at in 0..self.connections.len() {
+            while let Some(((), outcome)) = self.connections[at].next::<FetchRequest>(context) {
                 match outcome {
-                    Outcome::Answered(response) => self.take(at, &response, turn)?,
+                    Outcome::Response(response) => self.take(at, &response, context)?,
                     _ => self.sessions[at].epoch = 0,
                 }
             }
-            let node = self.links[at].node();
-            let is_idle = is_reading && self.links[at].in_flight() == 0;
+            let node = self.connections[at].node();
+            let is_idle = is_reading && self.connections[at].in_flight() == 0;
             if is_idle && self.cursors.iter().any(|cursor| cursor.leader == node) {
-                if self.links[at].reopen(turn)? {
+                if self.connections[at].reopen(context)? {
                     self.sessions[at].epoch = 0;
                 }
-                if self.links[at].is_ready(turn.now) {
-                    self.fetch(at, turn);
+                if self.connections[at].is_ready(context.now) {
+                    self.fetch(at, context);
                 }
             }
-            self.links[at].flush(turn);
+            self.connections[at].flush(context);
         }
         Ok(())
     }
 
-    fn fetch(&mut self, at: usize, turn: &mut Turn) {
-        let (link, session) = (&mut self.links[at], &mut self.sessions[at]);
-        let Some(version) = link.socket().map(|socket| socket.fetch_version) else { return };
-        if turn.now < session.not_before {
-            return turn.wake_by(session.not_before);
+    fn fetch(&mut self, at: usize, context: &mut StepContext) {
+        let (connection, session) = (&mut self.connections[at], &mut self.sessions[at]);
+        let Some(version) = connection.socket().map(|socket| socket.fetch_version) else { return };
+        if context.now < session.not_before {
+            return context.wake_by(session.not_before);
         }
         let mut wanted = std::mem::take(&mut session.moved);
         if std::mem::take(&mut session.is_outdated) || session.epoch == 0 {
             let cursors = 0..self.cursors.len();
-            wanted = cursors.filter(|at| self.cursors[*at].leader == link.node()).collect();
-            // A broker that keeps no session fills its answer from the front of the list.
+            wanted = cursors.filter(|at| self.cursors[*at].leader == connection.node()).collect();
+            // A broker without fetch sessions fills its response from the front, so the list
+            // rotates.
             (session.epoch, session.rotation) = (0, (session.rotation + 1) % wanted.len());
             wanted.rotate_left(session.rotation);
         }
@@ -135,13 +138,13 @@ impl Consumer {
             FetchPartition::default()
                 .with_partition(cursor.partition as i32)
                 .with_fetch_offset(cursor.offset)
-                .with_partition_max_bytes(turn.shared.settings.fetch_bytes as i32)
+                .with_partition_max_bytes(context.shared.settings.fetch_bytes as i32)
         });
-        let name = penstock_protocol::text(&turn.shared.topics[self.topic]);
+        let name = penstock_protocol::text(&context.shared.topics[self.topic]);
         let topic = FetchTopic::default().with_topic(name.into());
         let topic = (!wanted.is_empty()).then(|| topic.with_partitions(partitions.collect()));
         let mut request = FetchRequest::default()
-            .with_max_wait_ms((MAX_WAIT.min(turn.shared.request_timeout / 2) / MS) as i32)
+            .with_max_wait_ms((MAX_WAIT.min(context.shared.request_timeout / 2) / MS) as i32)
             .with_min_bytes(1)
             .with_max_bytes(MAX_RESPONSE_BYTES)
             .with_topics(topic.into_iter().collect());
@@ -150,57 +153,64 @@ impl Consumer {
         }
         let mut body = Vec::new();
         request.encode(&mut body, version).expect("every version has the fields that are set");
-        link.send::<FetchRequest>(version, vec![body.into()], true, (), turn);
+        connection.send::<FetchRequest>(version, vec![body.into()], true, (), context);
     }
 
-    fn take(&mut self, at: usize, response: &FetchResponse, turn: &mut Turn) -> Result<()> {
-        self.links[at].throttle(response.throttle_time_ms, turn.now);
+    fn take(
+        &mut self,
+        at: usize,
+        response: &FetchResponse,
+        context: &mut StepContext,
+    ) -> Result<()> {
+        self.connections[at].throttle(response.throttle_time_ms, context.now);
         let session = &mut self.sessions[at];
         session.id = response.session_id;
         session.epoch = if session.id == 0 { 0 } else { session.epoch % i32::MAX + 1 };
-        self.heed(response.error_code, at, turn)?;
+        self.handle_error(response.error_code, at, context)?;
         for data in response.responses.iter().flat_map(|topic| &topic.partitions) {
-            self.heed(data.error_code, at, turn)?;
+            self.handle_error(data.error_code, at, context)?;
             let found = (self.cursors)
                 .binary_search_by_key(&data.partition_index, |cursor| cursor.partition as i32);
-            // Once a partition has a new leader, only that one moves its cursor.
-            let found = found.ok().filter(|it| self.cursors[*it].leader == self.links[at].node());
+            // After a leader change, a late response from the old leader is ignored.
+            let found =
+                found.ok().filter(|it| self.cursors[*it].leader == self.connections[at].node());
             if let Some((cursor, records)) = found.zip(data.records.as_ref()) {
-                self.read(cursor, records, turn)?;
+                self.read(cursor, records, context)?;
                 self.sessions[at].moved.push(cursor);
             }
         }
         Ok(())
     }
 
-    fn heed(&mut self, code: i16, at: usize, turn: &Turn) -> Result<()> {
+    fn handle_error(&mut self, code: i16, at: usize, context: &StepContext) -> Result<()> {
         let Some(error) = ResponseError::try_from_code(code) else { return Ok(()) };
         if error == ResponseError::OffsetOutOfRange {
             bail!(
                 "a consumer's offset is no longer in its log, so the run cannot be checked. \
                  Retention has deleted records before they were read, or an unclean election has \
-                 cut the log back"
+                 truncated the log"
             );
         }
         ensure!(error.is_retriable(), "a broker refused a fetch with {error}");
-        turn.shared.board.note_error(&error.to_string());
-        turn.shared.router.doubt();
-        (self.sessions[at].epoch, self.sessions[at].not_before) = (0, turn.now + BACKOFF);
+        context.shared.control.note_error(&error.to_string());
+        context.shared.router.request_refresh();
+        (self.sessions[at].epoch, self.sessions[at].not_before) = (0, context.now + BACKOFF);
         Ok(())
     }
 
-    /// The last batch may be cut short, and is then fetched again.
-    fn read(&mut self, at: usize, records: &Bytes, turn: &mut Turn) -> Result<()> {
+    /// Reads the batches of one partition. The last batch may be truncated, and is then fetched
+    /// again.
+    fn read(&mut self, at: usize, records: &Bytes, context: &mut StepContext) -> Result<()> {
         let mut rest = &records[..];
         while let Some(header) = Header::read(rest)?
             && let Some(batch) = rest.split_off(..header.size())
         {
             if header.next_offset().0 > self.cursors[at].offset {
                 self.cursors[at].offset = header.next_offset().0;
-                let intact = self.check(at, &header, &batch[HEADER_BYTES..], turn.shared);
+                let intact = self.check(at, &header, &batch[HEADER_BYTES..], context.shared);
                 self.corrupt +=
                     u64::try_from(header.record_count()).unwrap_or(0).saturating_sub(intact);
-                turn.meter.read(turn.now, &self.dues);
+                context.meter.read(context.now, &self.dues);
             }
         }
         Ok(())

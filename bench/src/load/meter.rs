@@ -1,5 +1,5 @@
-//! One thread's measurements. A latency belongs to the time when its record was due, and a count
-//! to the time when the record arrived.
+//! One thread's measurements. A latency is recorded under the time when its record was due, and a
+//! count under the time when the record arrived.
 
 use std::ops::Range;
 
@@ -8,21 +8,23 @@ use hdrhistogram::Histogram;
 use super::Nanos;
 
 const DIGITS: u8 = 3;
-/// There are hundreds of these, and a digit less makes each an eighth of the size.
+/// The precision of the per-interval histograms. There are hundreds of them, and one digit less
+/// makes each an eighth of the size.
 const INTERVAL_DIGITS: u8 = 2;
 
 pub(crate) struct Meter {
-    /// The measured time: after the warm-up, and before the end.
+    /// The measured time, from the end of the warm-up to the end of the run.
     pub window: Range<Nanos>,
     pub produced: Series,
     pub consumed: Series,
-    /// Of acknowledged batches, after compression.
+    /// The size of the acknowledged batches, after compression.
     pub stored_bytes: u64,
-    /// Due, and given up on before they were made.
+    /// Records that came due but were never generated, because the producer was too far behind.
     pub unsent: u64,
     /// How much of the window the thread spent waiting.
     pub idle: Nanos,
-    /// How late the thread came to its producers, each delay counted once for every microsecond.
+    /// How late the thread was in serving its producers. Each delay is weighted by its length in
+    /// microseconds.
     pub lateness: Histogram<u64>,
     /// The longest time without an acknowledgement.
     pub longest_pause: Nanos,
@@ -33,7 +35,7 @@ pub(crate) struct Series {
     interval: Nanos,
     pub total: u64,
     pub in_window: u64,
-    /// In microseconds.
+    /// The latencies within the window, in microseconds.
     pub latency: Histogram<u64>,
     pub intervals: Vec<Interval>,
 }
@@ -43,7 +45,7 @@ pub(crate) struct Interval {
     pub latency: Histogram<u64>,
 }
 
-/// Adds a record to a list of times and of how many records were due at each.
+/// Counts one record in a list of due times, each with its number of records.
 #[inline]
 pub(super) fn add_due(dues: &mut Vec<(Nanos, u32)>, due: Nanos) {
     match dues.last_mut() {
@@ -89,7 +91,8 @@ impl Meter {
         self.consumed.arrived(&self.window, now, dues);
     }
 
-    /// Records that were never sent have waited at least this long, and must not go uncounted.
+    /// Records the time that unsent records have waited, so that dropping them does not hide
+    /// latency.
     pub(super) fn gave_up(&mut self, now: Nanos, due: Nanos, count: u64, subscriptions: u64) {
         self.unsent += count;
         self.produced.waited(&self.window, now, due, count);

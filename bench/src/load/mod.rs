@@ -1,19 +1,20 @@
-//! The load generator: a pinned thread for each core, which shares no client and takes no lock.
+//! The load generator. It runs one pinned thread for each CPU, and the threads share no client and
+//! take no lock.
 
+mod accumulator;
 mod batch;
-mod board;
+mod compressor;
+mod connection;
 mod consumer;
-mod link;
 mod meter;
-mod opening;
-mod packer;
+mod partition_queue;
+mod pending_socket;
 mod produce_request;
 mod producer;
 mod record;
 mod routes;
+mod run_control;
 mod socket;
-mod source;
-mod stream;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -29,29 +30,29 @@ use penstock_client::{Client, Dialer, Error};
 
 use crate::Settings;
 use crate::check::Tally;
-use batch::Identity;
-pub use board::ErrorSeen;
-pub(crate) use board::{Board, Counts};
+use batch::ProducerIdentity;
 use consumer::Consumer;
 pub(crate) use meter::{Meter, Series};
 use producer::Producer;
 use record::Payloads;
 use routes::Router;
+pub use run_control::ErrorSeen;
+pub(crate) use run_control::{Counts, RunControl};
 use worker::Worker;
 
-/// Since the start of the run, where it is not a length of time.
+/// Nanoseconds: either a duration, or a time counted from the start of the run.
 pub(crate) type Nanos = u64;
 
 pub(crate) const MS: Nanos = 1_000_000;
 pub(crate) const CLIENT_ID: &str = "penstock-bench";
-/// Before a failed request or connection is tried again.
+/// The wait before a failed request or connection is retried.
 const BACKOFF: Nanos = 50 * MS;
-/// Of Produce and Fetch. Later ones name topics by id.
+/// The newest version of Produce and Fetch that is used. Later versions name topics by id.
 const NEWEST_VERSION: i16 = 12;
-/// Long enough for the threads to start.
-pub(crate) const HEAD_START: Duration = Duration::from_millis(20);
-/// The least that a cluster may take to show any progress, once the writing should have ended.
-const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+/// The delay before a run's clock starts, which gives the threads time to start.
+pub(crate) const START_DELAY: Duration = Duration::from_millis(20);
+/// The shortest time without progress after which a run fails, once its writes should have ended.
+const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn nanos(seconds: f64) -> Nanos {
     (seconds * 1e9).round() as Nanos
@@ -67,38 +68,39 @@ struct Shared {
     payloads: Payloads,
     router: Router,
     dialer: Dialer,
-    board: Board,
+    control: RunControl,
     origin_unix_ms: i64,
     request_timeout: Nanos,
 }
 
-/// A generator at work. It writes until its board's end, and reads while its board says so.
+/// A running load generator. Its `RunControl` says when the producers stop and whether the
+/// consumers read.
 pub(crate) struct Load {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<Result<Worker>>>,
     producers: u64,
     clients: u64,
-    /// The counts when they last changed, and when that was.
+    /// The latest counts, and when they last changed.
     progress: (Counts, Nanos),
 }
 
-pub(crate) struct Launch<'a> {
+pub(crate) struct LoadSpec<'a> {
     pub settings: &'a Settings,
     pub topics: &'a [String],
     pub cpus: &'a [usize],
-    /// Of the timeline.
+    /// The length of one interval of the timeline.
     pub interval: Nanos,
     pub start_at: Option<SystemTime>,
 }
 
 impl Load {
-    pub fn start(client: &mut Client, launch: Launch) -> Result<Self> {
-        let Launch { settings, topics, cpus, interval, start_at } = launch;
+    pub fn start(client: &mut Client, spec: LoadSpec) -> Result<Self> {
+        let LoadSpec { settings, topics, cpus, interval, start_at } = spec;
         let producers = topics.len() * usize::from(settings.producers);
         let readers = usize::from(settings.subscriptions) * settings.readers() as usize;
         let clients = producers + topics.len() * readers;
         let cpus = &cpus[..cpus.len().min(clients)];
-        // Where the limit stays too low, the connection that meets it says so.
+        // If the limit stays too low, the connection that exceeds it reports the error.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
         let mut shared = Shared {
@@ -107,22 +109,22 @@ impl Load {
             payloads: Payloads::new(settings)?,
             router: Router::start(client, topics, settings.partitions)?,
             dialer: client.dialer().clone(),
-            board: Board::new(Duration::ZERO, 0),
+            control: RunControl::new(Duration::ZERO, 0),
             origin_unix_ms: 0,
             request_timeout: nanos(settings.request_timeout_ms / 1e3),
         };
         let meter = || Meter::new(nanos(settings.warmup_seconds), interval);
         let workers = cpus.iter().map(|_| Worker::new(meter(), shared.router.routes()));
         let mut workers: Vec<_> = workers.collect();
-        deal_clients(&mut workers, client, &shared)?;
+        assign_clients(&mut workers, client, &shared)?;
         workers.iter_mut().try_for_each(|worker| worker.connect(&shared.dialer))?;
 
-        let delay = start_at.map_or(Ok(HEAD_START), |time| time.duration_since(SystemTime::now()));
+        let delay = start_at.map_or(Ok(START_DELAY), |time| time.duration_since(SystemTime::now()));
         let delay = delay.map_err(|late| {
             anyhow!("--start-at was {:.1?} ago when the topics were ready", late.duration())
         })?;
-        shared.board = Board::new(delay, workers.len());
-        shared.origin_unix_ms = shared.board.origin_unix_ms();
+        shared.control = RunControl::new(delay, workers.len());
+        shared.origin_unix_ms = shared.control.origin_unix_ms();
         let (shared, progress) = (Arc::new(shared), Default::default());
         let (producers, clients) = (producers as u64, clients as u64);
         let mut load = Self { shared, threads: Vec::new(), producers, clients, progress };
@@ -135,37 +137,38 @@ impl Load {
         Ok(load)
     }
 
-    pub fn board(&self) -> &Board {
-        &self.shared.board
+    pub fn control(&self) -> &RunControl {
+        &self.shared.control
     }
 
     pub fn threads(&self) -> usize {
         self.threads.len()
     }
 
-    /// Fails if the run is interrupted, a thread has failed, or the cluster leaves it unfinished.
+    /// Returns the current counts. Fails if the run is interrupted, a thread has failed, or the
+    /// cluster has stopped making progress.
     pub fn poll(&mut self) -> Result<Counts> {
         penstock_host::check_interrupt()?;
         if let Some(ended) = self.threads.iter().position(JoinHandle::is_finished) {
             join(self.threads.remove(ended))?;
         }
-        let board = &self.shared.board;
-        let (counts, now) = (board.counts(), board.now());
+        let control = &self.shared.control;
+        let (counts, now) = (control.counts(), control.now());
         if counts != self.progress.0 {
             self.progress = (counts, now);
         }
         let settings = &self.shared.settings;
-        let patience = LEAST_PATIENCE.max(settings.request_timeout() * 2)
+        let stall_timeout = MIN_STALL_TIMEOUT.max(settings.request_timeout() * 2)
             + Duration::from_secs_f64(settings.linger_ms / 1e3);
-        // A backlog has no end until it is built.
-        let since = match board.end() {
-            Nanos::MAX if counts.made > counts.acknowledged => self.progress.1,
+        // A run with a backlog has no end time until the backlog is built.
+        let since = match control.end() {
+            Nanos::MAX if counts.generated > counts.acknowledged => self.progress.1,
             end => end.max(self.progress.1),
         };
-        if Duration::from_nanos(now.saturating_sub(since)) > patience {
-            let errors: Vec<_> = board.errors().into_iter().map(|error| error.name).collect();
+        if Duration::from_nanos(now.saturating_sub(since)) > stall_timeout {
+            let errors: Vec<_> = control.errors().into_iter().map(|error| error.name).collect();
             bail!(
-                "the cluster has taken and given nothing for {patience:.0?}, so the run cannot be \
+                "the cluster has made no progress for {stall_timeout:.0?}, so the run cannot be \
                  checked. Errors seen: {}",
                 if errors.is_empty() { "none".into() } else { errors.join(", ") }
             );
@@ -173,7 +176,7 @@ impl Load {
         Ok(counts)
     }
 
-    /// No consumer can finish before its topic's producers have.
+    /// Whether every producer has finished. No consumer can finish before its topic's producers do.
     pub fn has_written_all(&self, counts: Counts) -> bool {
         counts.finished >= self.producers
     }
@@ -182,9 +185,9 @@ impl Load {
         counts.finished == self.clients
     }
 
-    /// Each thread's measurements, and the verdict of the check.
+    /// Stops the threads, and returns each one's measurements with the result of the record check.
     pub fn finish(mut self) -> Result<(Vec<Meter>, Tally)> {
-        self.shared.board.cancel();
+        self.shared.control.cancel();
         let mut workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
         let producers = workers.iter_mut().flat_map(|worker| worker.producers.drain(..));
         let written: BTreeMap<_, _> =
@@ -205,7 +208,7 @@ impl Load {
 
 impl Drop for Load {
     fn drop(&mut self) {
-        self.shared.board.cancel();
+        self.shared.control.cancel();
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
@@ -214,8 +217,9 @@ fn join(thread: JoinHandle<Result<Worker>>) -> Result<Worker> {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Producers first, so that they share a thread with consumers only when threads are few.
-fn deal_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) -> Result<()> {
+/// Assigns clients to threads round-robin. Producers come first, so that they share a thread with
+/// consumers only when threads are few.
+fn assign_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) -> Result<()> {
     let settings = &shared.settings;
     let mut turns = (0..workers.len()).cycle();
     for topic in 0..shared.topics.len() {
@@ -234,7 +238,7 @@ fn deal_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) ->
     Ok(())
 }
 
-fn identity(client: &mut Client) -> Result<Identity> {
+fn identity(client: &mut Client) -> Result<ProducerIdentity> {
     let request = InitProducerIdRequest::default().with_transactional_id(None);
     let brokers = client.metadata(Some(&[]))?.brokers;
     ensure!(!brokers.is_empty(), "the cluster has no live broker");
@@ -243,10 +247,10 @@ fn identity(client: &mut Client) -> Result<Identity> {
         attempts += 1;
         let response = client.call(brokers[attempts % brokers.len()].id, &request)?;
         if let Some(code) = ResponseError::try_from_code(response.error_code) {
-            return Err(Error::Refused { code, message: format!("the broker answers {code}") });
+            return Err(Error::Refused { code, message: format!("the broker returned {code}") });
         }
         let (producer_id, epoch) = (response.producer_id.0, response.producer_epoch);
-        Ok(Identity { producer_id, epoch, first_number: 0 })
+        Ok(ProducerIdentity { producer_id, epoch, first_number: 0 })
     });
     identity.context("cannot get a producer id; --idempotence false needs none")
 }

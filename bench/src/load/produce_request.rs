@@ -1,4 +1,4 @@
-//! Encodes a Produce request around its batches, which the library's encoder would copy.
+//! Encodes a Produce request around its batches, because the library's encoder would copy them.
 
 use bytes::{BufMut, Bytes, BytesMut};
 use integer_encoding::VarInt;
@@ -13,7 +13,7 @@ pub(super) struct Produce<'a> {
 }
 
 impl Produce<'_> {
-    /// The body, in pieces to be sent in order.
+    /// Encodes the request's body, as pieces to be sent in order.
     pub fn encode<'a>(
         &self,
         batches: impl ExactSizeIterator<Item = (i32, &'a Bytes)>,
@@ -30,7 +30,7 @@ impl Produce<'_> {
         let no_tags = usize::from(is_flexible);
         let mut pieces = Vec::with_capacity(2 * batches.len() + 1);
         let mut out = BytesMut::with_capacity(32 + self.topic.len() + 10 * batches.len());
-        // No transactional id.
+        // The transactional id is null.
         length(&mut out, -1, 2);
         out.put_i16(self.acks);
         out.put_i32(self.timeout_ms);

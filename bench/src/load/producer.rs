@@ -1,4 +1,4 @@
-//! Sends a source's batches to their leaders, and again until they are acknowledged.
+//! A producer that sends batches to their leaders, and retries them until they are acknowledged.
 
 use std::collections::BTreeSet;
 
@@ -6,177 +6,202 @@ use anyhow::{Result, bail};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
-use super::batch::{Identity, Sealed};
-use super::link::{Link, Outcome};
+use super::accumulator::Accumulator;
+use super::batch::{ProducerIdentity, SealedBatch};
+use super::connection::{Connection, Outcome};
 use super::produce_request::Produce;
 use super::routes::Routes;
-use super::source::Source;
-use super::worker::Turn;
+use super::worker::StepContext;
 use super::{BACKOFF, MS, Shared};
 use crate::Acks;
 use crate::check::Written;
 
 /// A request's batches, with their partitions.
-type Parcel = Vec<(usize, Sealed)>;
+type RequestBatches = Vec<(usize, SealedBatch)>;
 
 pub(super) struct Producer {
     pub topic: usize,
     pub id: u16,
-    source: Source,
-    pub links: Vec<Link<Parcel>>,
+    accumulator: Accumulator,
+    pub connections: Vec<Connection<RequestBatches>>,
     leaders: BTreeSet<i32>,
-    /// All its records are settled, and the closing ones are on their way.
+    /// Whether every record is acknowledged or has failed, so that only the closing records remain.
     is_closing: bool,
 }
 
 impl Producer {
-    pub fn new(topic: usize, id: u16, identity: Option<Identity>, shared: &Shared) -> Self {
-        let source = Source::new(topic, id, identity, shared);
-        Self { topic, id, source, links: Vec::new(), leaders: BTreeSet::new(), is_closing: false }
+    pub fn new(topic: usize, id: u16, identity: Option<ProducerIdentity>, shared: &Shared) -> Self {
+        let accumulator = Accumulator::new(topic, id, identity, shared);
+        Self {
+            topic,
+            id,
+            accumulator,
+            connections: Vec::new(),
+            leaders: BTreeSet::new(),
+            is_closing: false,
+        }
     }
 
-    pub fn made(&self) -> u64 {
-        self.source.made
+    pub fn generated(&self) -> u64 {
+        self.accumulator.generated
     }
 
     pub fn is_finished(&self) -> bool {
-        self.is_closing && self.source.buffered == 0
+        self.is_closing && self.accumulator.buffered == 0
     }
 
-    /// For each partition.
+    /// What this producer wrote to each partition.
     pub fn into_written(self) -> Vec<Written> {
-        self.source.streams.into_iter().map(|stream| stream.written).collect()
+        self.accumulator.queues.into_iter().map(|queue| queue.written).collect()
     }
 
-    pub fn follow(&mut self, routes: &Routes) {
+    pub fn update_routes(&mut self, routes: &Routes) {
         self.leaders = routes.leaders[self.topic].iter().copied().collect();
         for &node in &self.leaders {
-            if self.links.iter().all(|link| link.node() != node) {
-                self.links.push(Link::closed(node));
+            if self.connections.iter().all(|connection| connection.node() != node) {
+                self.connections.push(Connection::closed(node));
             }
         }
     }
 
-    pub fn step(&mut self, turn: &mut Turn) -> Result<()> {
-        for at in 0..self.links.len() {
-            while let Some((parcel, outcome)) = self.links[at].next::<ProduceRequest>(turn) {
-                if let Outcome::Answered(response) = &outcome {
-                    self.links[at].throttle(response.throttle_time_ms, turn.now);
+    pub fn step(&mut self, context: &mut StepContext) -> Result<()> {
+        for at in 0..self.connections.len() {
+            while let Some((batches, outcome)) =
+                self.connections[at].next::<ProduceRequest>(context)
+            {
+                if let Outcome::Response(response) = &outcome {
+                    self.connections[at].throttle(response.throttle_time_ms, context.now);
                 }
-                self.settle(parcel, &outcome, turn)?;
+                self.complete(batches, &outcome, context)?;
             }
         }
-        self.links.retain(|link| link.in_flight() > 0 || self.leaders.contains(&link.node()));
-        self.links.iter_mut().try_for_each(|link| link.reopen(turn).map(drop))?;
+        self.connections.retain(|connection| {
+            connection.in_flight() > 0 || self.leaders.contains(&connection.node())
+        });
+        self.connections
+            .iter_mut()
+            .try_for_each(|connection| connection.reopen(context).map(drop))?;
 
-        self.source.make(self.outlets(turn), turn);
-        if self.source.is_exhausted && self.source.buffered == 0 && !self.is_closing {
+        self.accumulator.generate(self.ready_brokers(context), context);
+        if self.accumulator.is_exhausted && self.accumulator.buffered == 0 && !self.is_closing {
             self.is_closing = true;
-            self.source.close(turn.shared.origin_unix_ms + (turn.now / MS) as i64);
+            self.accumulator.close(context.shared.origin_unix_ms + (context.now / MS) as i64);
         }
-        for at in 0..self.links.len() {
-            while self.send(at, turn) {}
-            self.links[at].flush(turn);
+        for at in 0..self.connections.len() {
+            while self.send(at, context) {}
+            self.connections[at].flush(context);
         }
-        self.source.plan(self.outlets(turn), turn);
+        self.accumulator.schedule_wakeup(self.ready_brokers(context), context);
         Ok(())
     }
 
-    fn has_room(link: &Link<Parcel>, turn: &Turn) -> bool {
-        link.is_ready(turn.now) && link.in_flight() < turn.shared.settings.in_flight
+    fn has_room(connection: &Connection<RequestBatches>, context: &StepContext) -> bool {
+        connection.is_ready(context.now)
+            && connection.in_flight() < context.shared.settings.in_flight
     }
 
     /// How many brokers could be sent a request now.
-    fn outlets(&self, turn: &Turn) -> usize {
-        self.links.iter().filter(|link| Self::has_room(link, turn)).count()
+    fn ready_brokers(&self, context: &StepContext) -> usize {
+        self.connections.iter().filter(|connection| Self::has_room(connection, context)).count()
     }
 
-    /// Returns whether a request left.
-    fn send(&mut self, at: usize, turn: &mut Turn) -> bool {
-        if !Self::has_room(&self.links[at], turn) {
+    /// Sends one request on a connection if it can, and returns whether it did.
+    fn send(&mut self, at: usize, context: &mut StepContext) -> bool {
+        if !Self::has_room(&self.connections[at], context) {
             return false;
         }
-        let parcel = self.gather(self.links[at].node(), turn);
-        let link = &mut self.links[at];
-        let Some(socket) = link.socket().filter(|_| !parcel.is_empty()) else { return false };
-        // Once the closing record is committed, so is all that came before it under any `acks`.
-        let acks = match turn.shared.settings.acks {
+        let batches = self.drain(self.connections[at].node(), context);
+        let connection = &mut self.connections[at];
+        let Some(socket) = connection.socket().filter(|_| !batches.is_empty()) else {
+            return false;
+        };
+        // The closing record uses `acks=all`, so its acknowledgement means that all earlier records
+        // are committed.
+        let acks = match context.shared.settings.acks {
             _ if self.is_closing => Acks::All,
-            Acks::None if link.is_renewing() => Acks::Leader,
+            Acks::None if connection.is_renewing() => Acks::Leader,
             acks => acks,
         };
         let request = Produce {
             version: socket.produce_version,
             acks: acks as i16,
-            timeout_ms: (turn.shared.request_timeout / MS) as i32,
-            topic: &turn.shared.topics[self.topic],
+            timeout_ms: (context.shared.request_timeout / MS) as i32,
+            topic: &context.shared.topics[self.topic],
         };
-        let body = request.encode(parcel.iter().map(|(at, batch)| (*at as i32, &batch.bytes)));
-        link.send::<ProduceRequest>(request.version, body, acks != Acks::None, parcel, turn);
+        let body = request.encode(batches.iter().map(|(at, batch)| (*at as i32, &batch.bytes)));
+        connection.send::<ProduceRequest>(
+            request.version,
+            body,
+            acks != Acks::None,
+            batches,
+            context,
+        );
         true
     }
 
-    /// One batch from each of the node's partitions. When one has lingered, all that are open go.
-    fn gather(&mut self, node: i32, turn: &mut Turn) -> Parcel {
-        let (source, settings) = (&mut self.source, &turn.shared.settings);
-        let (leaders, now) = (&turn.routes.leaders[self.topic], turn.now);
-        let may_send = |source: &Source, at: usize| {
-            leaders[at] == node && source.streams[at].may_send_to(node, now)
+    /// Takes one batch from each partition that `node` leads. Once one open batch has lingered, all
+    /// the open batches are sent.
+    fn drain(&mut self, node: i32, context: &mut StepContext) -> RequestBatches {
+        let (accumulator, settings) = (&mut self.accumulator, &context.shared.settings);
+        let (leaders, now) = (&context.routes.leaders[self.topic], context.now);
+        let may_send = |accumulator: &Accumulator, at: usize| {
+            leaders[at] == node && accumulator.queues[at].may_send_to(node, now)
         };
-        let takes_open = source.listed.iter().filter(|at| may_send(source, **at)).any(|at| {
-            let open = source.streams[*at].open.as_ref();
-            open.is_some_and(|open| open.first_due() + source.linger <= now)
-        });
-        let (mut parcel, mut bytes) = (Parcel::new(), 0);
-        for _ in 0..source.listed.len() {
-            let at = source.listed.pop_front().expect("that many are listed");
-            let is_wanted = bytes < settings.request_bytes && may_send(source, at);
-            if is_wanted && takes_open && source.streams[at].sealed.is_empty() {
-                source.seal(at, turn.packer);
+        let takes_open =
+            accumulator.listed.iter().filter(|at| may_send(accumulator, **at)).any(|at| {
+                let open = accumulator.queues[*at].open.as_ref();
+                open.is_some_and(|open| open.first_due() + accumulator.linger <= now)
+            });
+        let (mut batches, mut bytes) = (RequestBatches::new(), 0);
+        for _ in 0..accumulator.listed.len() {
+            let at = accumulator.listed.pop_front().expect("that many are listed");
+            let is_wanted = bytes < settings.request_bytes && may_send(accumulator, at);
+            if is_wanted && takes_open && accumulator.queues[at].sealed.is_empty() {
+                accumulator.seal(at, context.compressor);
             }
-            match is_wanted.then(|| source.streams[at].take_for(node)).flatten() {
+            match is_wanted.then(|| accumulator.queues[at].take_for(node)).flatten() {
                 Some(batch) => {
                     bytes += batch.bytes.len();
-                    parcel.push((at, batch));
+                    batches.push((at, batch));
                 }
-                None => source.listed.push_back(at),
+                None => accumulator.listed.push_back(at),
             }
         }
-        // Those served go to the back.
-        for (at, _) in &parcel {
-            let stream = &mut source.streams[*at];
-            stream.is_listed = stream.has_unsent();
-            source.listed.extend(stream.is_listed.then_some(*at));
+        // The partitions that were just served go to the back of the queue.
+        for (at, _) in &batches {
+            let queue = &mut accumulator.queues[*at];
+            queue.is_listed = queue.has_unsent();
+            accumulator.listed.extend(queue.is_listed.then_some(*at));
         }
-        parcel
+        batches
     }
 
-    fn settle(
+    fn complete(
         &mut self,
-        parcel: Parcel,
+        batches: RequestBatches,
         outcome: &Outcome<ProduceResponse>,
-        turn: &mut Turn,
+        context: &mut StepContext,
     ) -> Result<()> {
-        let mut answers = Vec::new();
-        if let Outcome::Answered(response) = outcome {
-            answers.extend(response.responses.iter().flat_map(|topic| &topic.partition_responses));
-            answers.sort_unstable_by_key(|answer| answer.index);
+        let mut results = Vec::new();
+        if let Outcome::Response(response) = outcome {
+            results.extend(response.responses.iter().flat_map(|topic| &topic.partition_responses));
+            results.sort_unstable_by_key(|result| result.index);
         }
-        for (at, batch) in parcel {
-            let found = answers.binary_search_by_key(&(at as i32), |answer| answer.index);
-            let answer = match (outcome, found) {
+        for (at, batch) in batches {
+            let found = results.binary_search_by_key(&(at as i32), |result| result.index);
+            let result = match (outcome, found) {
                 (Outcome::Written, _) => None,
-                (_, Ok(found)) => Some(answers[found]),
+                (_, Ok(found)) => Some(results[found]),
                 (_, Err(_)) => {
-                    self.retry(at, batch, false, turn);
+                    self.retry(at, batch, false, context);
                     continue;
                 }
             };
-            let Some(error) = answer
+            let Some(error) = result
                 .and_then(|it| ResponseError::try_from_code(it.error_code))
                 .filter(|error| *error != ResponseError::DuplicateSequenceNumber)
             else {
-                self.acknowledge(at, batch, turn);
+                self.acknowledge(at, batch, context);
                 continue;
             };
             let is_out_of_sequence = matches!(
@@ -184,35 +209,41 @@ impl Producer {
                 ResponseError::OutOfOrderSequenceNumber | ResponseError::UnknownProducerId
             );
             if !error.is_retriable() && !is_out_of_sequence {
-                let words = answer.and_then(|answer| answer.error_message.as_deref());
-                let words = words.map(|words| format!(": {words}")).unwrap_or_default();
-                bail!("a broker refused a batch with {error}{words}{}", advice(error));
+                let message = result.and_then(|result| result.error_message.as_deref());
+                let message = message.map(|message| format!(": {message}")).unwrap_or_default();
+                bail!("a broker refused a batch with {error}{message}{}", advice(error));
             }
-            turn.shared.board.note_error(&error.to_string());
-            turn.shared.router.doubt();
-            self.retry(at, batch, is_out_of_sequence, turn);
+            context.shared.control.note_error(&error.to_string());
+            context.shared.router.request_refresh();
+            self.retry(at, batch, is_out_of_sequence, context);
         }
         Ok(())
     }
 
-    fn acknowledge(&mut self, at: usize, batch: Sealed, turn: &mut Turn) {
-        self.source.streams[at].acknowledged();
+    fn acknowledge(&mut self, at: usize, batch: SealedBatch, context: &mut StepContext) {
+        self.accumulator.queues[at].acknowledged();
         if !self.is_closing {
-            turn.meter.acknowledged(turn.now, &batch.dues, batch.bytes.len());
+            context.meter.acknowledged(context.now, &batch.dues, batch.bytes.len());
         }
-        self.source.release(batch);
+        self.accumulator.release(batch);
     }
 
-    fn retry(&mut self, at: usize, mut batch: Sealed, is_out_of_sequence: bool, turn: &Turn) {
-        let stream = &mut self.source.streams[at];
+    fn retry(
+        &mut self,
+        at: usize,
+        mut batch: SealedBatch,
+        is_out_of_sequence: bool,
+        context: &StepContext,
+    ) {
+        let queue = &mut self.accumulator.queues[at];
         batch.failures = batch.failures.saturating_add(1);
-        if !self.is_closing && turn.shared.settings.retries.is_some_and(|n| batch.failures > n) {
-            stream.give_up(&batch);
-            return self.source.release(batch);
+        if !self.is_closing && context.shared.settings.retries.is_some_and(|n| batch.failures > n) {
+            queue.give_up(&batch);
+            return self.accumulator.release(batch);
         }
-        stream.retry(batch, turn.now + BACKOFF, is_out_of_sequence);
-        if !std::mem::replace(&mut stream.is_listed, true) {
-            self.source.listed.push_back(at);
+        queue.retry(batch, context.now + BACKOFF, is_out_of_sequence);
+        if !std::mem::replace(&mut queue.is_listed, true) {
+            self.accumulator.listed.push_back(at);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The generator's records: a stamp that numbers and dates each, then a payload from a pool.
+//! The generator's record values: a stamp with the record's number and due time, then a payload
+//! from a pool.
 
 use anyhow::{Context, Result, ensure};
 
@@ -6,20 +7,21 @@ use super::Nanos;
 use crate::settings::{STAMP_BYTES, Settings};
 
 const NUMBER_BITS: u32 = 48;
-/// No payload comes twice within two batches or this many bytes, where a codec could find it.
+/// The pool's minimum size. No payload repeats within this many bytes or two batches, where a codec
+/// could find the repeat.
 const POOL_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Stamp {
-    /// Among the producers of its topic.
+    /// The producer's index among the producers of its topic.
     pub producer: u16,
-    /// Among that producer's records in its partition.
+    /// The record's index among its producer's records in its partition.
     pub number: u64,
     pub due: Nanos,
 }
 
 impl Stamp {
-    /// The `due` of the record that closes a producer's part of a partition.
+    /// The `due` of a producer's last record in a partition, which tells consumers to stop.
     pub const CLOSING: Nanos = Nanos::MAX;
 
     #[inline]
@@ -37,7 +39,7 @@ impl Stamp {
     }
 }
 
-/// What follows the stamps.
+/// The pool of payloads. In each record's value, a payload follows the stamp.
 pub(super) struct Payloads {
     bytes: Vec<u8>,
     each: usize,
@@ -66,7 +68,7 @@ impl Payloads {
         Ok(Self { bytes, each })
     }
 
-    /// The payload at `cursor`, which starts at 0 and moves on.
+    /// Returns the payload at `cursor` and advances the cursor, which must start at 0.
     #[inline]
     pub fn next(&self, cursor: &mut usize) -> &[u8] {
         if *cursor == self.bytes.len() {

@@ -1,4 +1,5 @@
-//! Which broker leads each partition. A thread of its own asks the cluster, so no worker blocks.
+//! Tracks the leader of each partition. A separate thread fetches metadata, so that no worker
+//! blocks.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +11,7 @@ use anyhow::{Context, Result};
 use penstock_client::{Client, Dialer, Metadata, TopicPartition};
 use penstock_core::Endpoint;
 
-/// Short, so that a frozen broker is soon passed over.
+/// The metadata timeout is short, so that a frozen broker is soon skipped.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -18,13 +19,14 @@ const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 pub(super) struct Routes {
     pub version: u64,
     addresses: BTreeMap<i32, Endpoint>,
-    /// By topic and partition. One without a leader keeps its last, whose answer then says why.
+    /// Leader ids by topic and partition. A leaderless partition keeps its last leader, whose error
+    /// response then explains the failure.
     pub leaders: Vec<Vec<i32>>,
 }
 
 pub(super) struct Router {
     latest: Arc<Latest>,
-    doubts: SyncSender<()>,
+    refresh_requests: SyncSender<()>,
 }
 
 struct Latest {
@@ -54,24 +56,24 @@ impl Router {
         let mut routes = Routes { version: 0, addresses: BTreeMap::new(), leaders };
         routes.update(&client.metadata(Some(&names(topics)))?, topics);
         let latest = Arc::new(Latest { version: 0.into(), routes: Arc::new(routes).into() });
-        let (doubts, doubted) = mpsc::sync_channel(1);
+        let (refresh_requests, requested) = mpsc::sync_channel(1);
         let (shared, topics, dialer) = (latest.clone(), topics.to_vec(), client.dialer().clone());
         let refresh = move || {
             let mut client = None;
-            while doubted.recv().is_ok() {
-                // A failure leaves the routes wrong, so a worker will doubt them again.
+            while requested.recv().is_ok() {
+                // After a failure the routes stay stale, so a worker will request another refresh.
                 client = shared.refresh(client, &dialer, &topics).ok();
                 std::thread::sleep(LEAST_INTERVAL);
             }
         };
         let thread = std::thread::Builder::new().name("router".into());
         thread.spawn(refresh).context("cannot start a thread")?;
-        Ok(Self { latest, doubts })
+        Ok(Self { latest, refresh_requests })
     }
 
-    /// Asks for a refresh, unless one is waiting already.
-    pub fn doubt(&self) {
-        let _ = self.doubts.try_send(());
+    /// Asks for a metadata refresh, unless one is already pending.
+    pub fn request_refresh(&self) {
+        let _ = self.refresh_requests.try_send(());
     }
 
     pub fn routes(&self) -> Arc<Routes> {

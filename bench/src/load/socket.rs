@@ -1,4 +1,5 @@
-//! A non-blocking connection to a broker, as frames in and out. The generator opens none elsewhere.
+//! A non-blocking socket to a broker, which sends and receives frames. All of the load goes through
+//! these sockets.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
@@ -10,10 +11,10 @@ use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use nix::poll::{PollFd, PollFlags};
 use penstock_core::Endpoint;
 use penstock_protocol::frame;
-use penstock_security::{Channel, Dialer, Greeted};
+use penstock_security::{Channel, Dialer, SecuredChannel};
 use socket2::SockRef;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_FRAME_BYTES: usize = 1 << 30;
 const LEAST_ROOM: usize = 4 << 10;
 const MAX_IOVECS: usize = 256;
@@ -21,13 +22,13 @@ const TLS_RECORD_BYTES: usize = 16 << 10;
 
 pub(super) struct Socket {
     channel: Channel,
-    /// When it logged in and for how long, if that is limited.
-    login: Option<(Instant, Duration)>,
+    /// When the SASL session began and how long it lasts, if the broker limits it.
+    session: Option<(Instant, Duration)>,
     pub produce_version: i16,
     pub fetch_version: i16,
     inbound: BytesMut,
     outbound: VecDeque<Bytes>,
-    /// Since it opened.
+    /// The bytes queued since the socket opened.
     pub queued_bytes: u64,
     pub written_bytes: u64,
     is_readable: bool,
@@ -35,17 +36,19 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    /// Blocks. The admin client finds which versions both sides speak.
+    /// Connects and blocks until that is done. A separate blocking connection negotiates API
+    /// versions.
     pub fn open(address: &Endpoint, dialer: &Dialer) -> Result<Self> {
-        let greeted = penstock_client::Connection::open(address, &address.host, dialer, PATIENCE)?;
-        let Greeted { channel, session } =
-            penstock_client::dial(address, &address.host, dialer, PATIENCE)?;
+        let negotiated =
+            penstock_client::Connection::open(address, &address.host, dialer, TIMEOUT)?;
+        let SecuredChannel { channel, session } =
+            penstock_client::dial(address, &address.host, dialer, TIMEOUT)?;
         channel.socket.set_nonblocking(true)?;
         Ok(Self {
             channel,
-            login: session.map(|session| (Instant::now(), session)),
-            produce_version: greeted.version::<ProduceRequest>()?.min(super::NEWEST_VERSION),
-            fetch_version: greeted.version::<FetchRequest>()?.min(super::NEWEST_VERSION),
+            session: session.map(|session| (Instant::now(), session)),
+            produce_version: negotiated.version::<ProduceRequest>()?.min(super::NEWEST_VERSION),
+            fetch_version: negotiated.version::<FetchRequest>()?.min(super::NEWEST_VERSION),
             inbound: BytesMut::new(),
             outbound: VecDeque::new(),
             queued_bytes: 0,
@@ -55,9 +58,9 @@ impl Socket {
         })
     }
 
-    /// The share of its login that has passed, if that runs out.
-    pub fn wear(&self) -> Option<f64> {
-        self.login.map(|(began, length)| began.elapsed().div_duration_f64(length))
+    /// The fraction of the SASL session's lifetime that has passed, if the session expires.
+    pub fn session_progress(&self) -> Option<f64> {
+        self.session.map(|(began, length)| began.elapsed().div_duration_f64(length))
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -69,8 +72,9 @@ impl Socket {
         PollFd::new(std::os::fd::AsFd::as_fd(&self.channel.socket), PollFlags::POLLIN | room)
     }
 
-    /// A hang-up counts as something to read, which then tells of it.
-    pub fn became(&mut self, events: PollFlags) {
+    /// Records the events of a poll. A hang-up counts as readable, so that the next read reports
+    /// it.
+    pub fn set_events(&mut self, events: PollFlags) {
         self.is_readable |= events.intersects(!PollFlags::POLLOUT);
         self.is_writable |= events.contains(PollFlags::POLLOUT);
     }
@@ -86,7 +90,7 @@ impl Socket {
             let slices: Vec<_> = pieces.map(|piece| IoSlice::new(piece)).collect();
             let taken = unless_blocked(self.channel.write_vectored(&slices))?;
             let mut written = taken.unwrap_or(0);
-            // TLS takes only what its buffer holds, however much room the socket has.
+            // A short write under TLS means only that the TLS buffer is full, not the socket's.
             self.is_writable = match self.channel.tls {
                 Some(_) => taken.is_some(),
                 None => written == slices.iter().map(|slice| slice.len()).sum::<usize>(),
@@ -103,8 +107,8 @@ impl Socket {
         Ok(())
     }
 
-    /// Without its length. Reads a plaintext socket at most once for each time that it became
-    /// readable.
+    /// Returns the body of the next frame, if it has arrived. A plaintext socket is read at most
+    /// once each time it becomes readable.
     pub fn next_frame(&mut self) -> io::Result<Option<Bytes>> {
         loop {
             let end = frame::size(&self.inbound).unwrap_or(frame::PREFIX_BYTES);
@@ -122,7 +126,7 @@ impl Socket {
     }
 
     fn receive(&mut self, missing: usize) -> io::Result<()> {
-        // Between frames, going back to the start of the buffer keeps it in the cache.
+        // Between frames, reusing the start of the buffer keeps the buffer in the CPU cache.
         if self.inbound.is_empty() {
             let _ = self.inbound.try_reclaim(self.inbound.capacity() + 1);
         }
@@ -140,7 +144,8 @@ impl Socket {
         Ok(())
     }
 
-    /// TLS may hold bytes of which no poll tells, so it stays readable until it would block.
+    /// Reads through TLS. TLS may buffer bytes that no poll reports, so the socket counts as
+    /// readable until a read would block.
     fn decrypt(&mut self) -> io::Result<()> {
         let filled = self.inbound.len();
         self.inbound.resize(self.inbound.capacity().min(filled + TLS_RECORD_BYTES), 0);

@@ -1,4 +1,5 @@
-//! One pinned thread: it owns some producers and consumers, their sockets and its measurements.
+//! One pinned thread of the generator, which owns some producers and consumers, their sockets and
+//! its own measurements.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +9,18 @@ use nix::errno::Errno;
 use nix::poll::{PollFlags, ppoll};
 use penstock_client::Dialer;
 
-use super::board::Counts;
+use super::compressor::Compressor;
+use super::connection::Connection;
 use super::consumer::Consumer;
-use super::link::Link;
 use super::meter::Meter;
-use super::packer::Packer;
 use super::producer::Producer;
 use super::routes::Routes;
+use super::run_control::Counts;
 use super::socket::Socket;
 use super::{MS, Nanos, Shared};
 
-/// New routes, time-outs and the conductor's orders ring no bell, and are seen within this.
+/// The longest poll. New routes, timeouts and commands from the main thread do not wake a worker,
+/// so they are noticed within this time.
 const LONGEST_WAIT: Nanos = 10 * MS;
 
 pub(super) struct Worker {
@@ -28,17 +30,17 @@ pub(super) struct Worker {
     routes: Arc<Routes>,
 }
 
-/// What a client has at hand while it takes its step.
-pub(super) struct Turn<'a> {
+/// What a producer or consumer needs for one step of its worker's loop.
+pub(super) struct StepContext<'a> {
     pub now: Nanos,
     pub shared: &'a Shared,
     pub routes: &'a Routes,
     pub meter: &'a mut Meter,
-    pub packer: &'a mut Packer,
+    pub compressor: &'a mut Compressor,
     wake: Nanos,
 }
 
-impl Turn<'_> {
+impl StepContext<'_> {
     pub fn wake_by(&mut self, time: Nanos) {
         self.wake = self.wake.min(time);
     }
@@ -49,51 +51,61 @@ impl Worker {
         Self { producers: Vec::new(), consumers: Vec::new(), meter, routes }
     }
 
-    fn follow(&mut self, routes: Arc<Routes>) {
-        self.producers.iter_mut().for_each(|producer| producer.follow(&routes));
-        self.consumers.iter_mut().for_each(|consumer| consumer.follow(&routes));
+    fn update_routes(&mut self, routes: Arc<Routes>) {
+        self.producers.iter_mut().for_each(|producer| producer.update_routes(&routes));
+        self.consumers.iter_mut().for_each(|consumer| consumer.update_routes(&routes));
         self.routes = routes;
     }
 
     /// Blocks until every client is connected to its leaders.
     pub fn connect(&mut self, dialer: &Dialer) -> Result<()> {
-        fn open<T>(links: &mut [Link<T>], routes: &Routes, dialer: &Dialer) -> Result<()> {
-            for link in links {
+        fn open<T>(
+            connections: &mut [Connection<T>],
+            routes: &Routes,
+            dialer: &Dialer,
+        ) -> Result<()> {
+            for connection in connections {
                 penstock_host::check_interrupt()?;
-                *link = Link::open(link.node(), routes, dialer)?;
+                *connection = Connection::open(connection.node(), routes, dialer)?;
             }
             Ok(())
         }
-        self.follow(self.routes.clone());
-        self.producers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes, dialer))?;
-        self.consumers.iter_mut().try_for_each(|it| open(&mut it.links, &self.routes, dialer))
+        self.update_routes(self.routes.clone());
+        self.producers
+            .iter_mut()
+            .try_for_each(|it| open(&mut it.connections, &self.routes, dialer))?;
+        self.consumers.iter_mut().try_for_each(|it| open(&mut it.connections, &self.routes, dialer))
     }
 
     pub fn run(mut self, index: usize, cpu: usize, shared: &Shared) -> Result<Self> {
         penstock_host::cpus::set_affinity(&[cpu])?;
         // The kernel may otherwise end each wait 50 µs late, which would count as latency.
         nix::sys::prctl::set_timerslack(1).context("cannot set the timer slack")?;
-        let board = &shared.board;
-        while !board.until_origin().is_zero() && !board.is_cancelled() {
-            std::thread::sleep(board.until_origin().min(Duration::from_nanos(LONGEST_WAIT)));
+        let control = &shared.control;
+        while !control.until_origin().is_zero() && !control.is_cancelled() {
+            std::thread::sleep(control.until_origin().min(Duration::from_nanos(LONGEST_WAIT)));
         }
-        // A pool of a set size is cycled through as asked.
-        let mut packer = Packer::new(shared.settings.codec, shared.settings.payload_pool.is_none());
+        // A payload pool of a given size must really be cycled through, which templates would not
+        // do.
+        let mut compressor =
+            Compressor::new(shared.settings.codec, shared.settings.payload_pool.is_none());
         let mut producers_due = 0;
-        while !board.is_cancelled() {
+        while !control.is_cancelled() {
             if shared.router.version() != self.routes.version {
-                self.follow(shared.router.routes());
+                self.update_routes(shared.router.routes());
             }
-            self.meter.window.end = board.end();
-            let now = board.now();
+            self.meter.window.end = control.end();
+            let now = control.now();
             self.meter.was_late(producers_due..now);
-            let (routes, meter, packer) = (&*self.routes, &mut self.meter, &mut packer);
-            let mut turn = Turn { now, shared, routes, meter, packer, wake: now + LONGEST_WAIT };
-            self.producers.iter_mut().try_for_each(|producer| producer.step(&mut turn))?;
-            producers_due = if self.producers.is_empty() { Nanos::MAX } else { turn.wake.max(now) };
-            self.consumers.iter_mut().try_for_each(|consumer| consumer.step(&mut turn))?;
-            let wake = turn.wake;
-            board.publish(index, self.counts());
+            let (routes, meter, compressor) = (&*self.routes, &mut self.meter, &mut compressor);
+            let mut context =
+                StepContext { now, shared, routes, meter, compressor, wake: now + LONGEST_WAIT };
+            self.producers.iter_mut().try_for_each(|producer| producer.step(&mut context))?;
+            producers_due =
+                if self.producers.is_empty() { Nanos::MAX } else { context.wake.max(now) };
+            self.consumers.iter_mut().try_for_each(|consumer| consumer.step(&mut context))?;
+            let wake = context.wake;
+            control.publish(index, self.counts());
             self.wait(wake, shared)?;
         }
         Ok(self)
@@ -103,7 +115,7 @@ impl Worker {
         let finished = self.producers.iter().filter(|producer| producer.is_finished()).count()
             + self.consumers.iter().filter(|consumer| consumer.is_finished()).count();
         Counts {
-            made: self.producers.iter().map(Producer::made).sum(),
+            generated: self.producers.iter().map(Producer::generated).sum(),
             acknowledged: self.meter.produced.total,
             consumed: self.meter.consumed.total,
             finished: finished as u64,
@@ -111,15 +123,16 @@ impl Worker {
     }
 
     fn sockets(&mut self) -> impl Iterator<Item = &mut Socket> {
-        let writing = self.producers.iter_mut().flat_map(|it| &mut it.links);
-        let reading = self.consumers.iter_mut().flat_map(|it| &mut it.links);
-        writing.filter_map(Link::socket_mut).chain(reading.filter_map(Link::socket_mut))
+        let writing = self.producers.iter_mut().flat_map(|it| &mut it.connections);
+        let reading = self.consumers.iter_mut().flat_map(|it| &mut it.connections);
+        writing.filter_map(Connection::socket_mut).chain(reading.filter_map(Connection::socket_mut))
     }
 
-    /// `ppoll` is the one portable wait that is finer than a millisecond.
+    /// Waits for the sockets until `wake`. `ppoll` is the only portable wait finer than a
+    /// millisecond.
     fn wait(&mut self, wake: Nanos, shared: &Shared) -> Result<()> {
         let mut interests: Vec<_> = self.sockets().map(|socket| Socket::interest(socket)).collect();
-        let before = shared.board.now();
+        let before = shared.control.now();
         let timeout = Duration::from_nanos(wake.saturating_sub(before));
         match ppoll(&mut interests, Some(timeout.into()), None) {
             Ok(_) | Err(Errno::EINTR) => {}
@@ -127,9 +140,9 @@ impl Worker {
         }
         let events = interests.iter().map(|it| it.revents().unwrap_or(PollFlags::all()));
         let events: Vec<_> = events.collect();
-        self.sockets().zip(events).for_each(|(socket, events)| socket.became(events));
-        // Time past the wake-up is time without a core, and not time to spare.
-        self.meter.idled(before..shared.board.now().min(wake));
+        self.sockets().zip(events).for_each(|(socket, events)| socket.set_events(events));
+        // Time past the wake-up was spent waiting for a CPU, so it does not count as idle.
+        self.meter.idled(before..shared.control.now().min(wake));
         Ok(())
     }
 }

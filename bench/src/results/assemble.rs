@@ -1,16 +1,16 @@
 //! Adds up the threads' measurements into a run's results.
 
-use super::latency::{Encoded, ms_at};
+use super::latency::{LatencyHistogram, ms_at};
 use super::{Backlog, ErrorSeen, Note};
 use super::{
-    BrokerCost, ClusterFacts, FORMAT_VERSION, GeneratorCost, Histograms, MIB, Point, PointLatency,
+    BrokerCost, ClusterInfo, FORMAT_VERSION, GeneratorCost, Histograms, MIB, Point, PointLatency,
     Run, notes, rounded,
 };
 use crate::load::{Meter, Nanos, Series, seconds};
 use crate::{Host, Settings, Tally};
 
-/// All that a run has measured, before any sums.
-pub(crate) struct Observed {
+/// A run's raw measurements, before the threads' figures are added up.
+pub(crate) struct Measurements {
     pub started_at_unix_ms: i64,
     pub window: std::ops::Range<Nanos>,
     pub interval: Nanos,
@@ -28,27 +28,27 @@ pub(crate) struct Observed {
 
 pub(crate) fn assemble(
     settings: Settings,
-    cluster: ClusterFacts,
+    cluster: ClusterInfo,
     generator_cpus: Vec<usize>,
-    observed: Observed,
+    measurements: Measurements,
 ) -> Run {
-    let mut sum = Meter::new(observed.window.start, observed.interval);
-    for meter in &observed.meters {
+    let mut sum = Meter::new(measurements.window.start, measurements.interval);
+    for meter in &measurements.meters {
         sum.produced.add(&meter.produced);
         sum.consumed.add(&meter.consumed);
         sum.stored_bytes += meter.stored_bytes;
         sum.unsent += meter.unsent;
     }
     let (is_consuming, has_pids) = (settings.consumers > 0, !cluster.pids.is_empty());
-    let measured_seconds = seconds(observed.window.end - observed.window.start);
+    let measured_seconds = seconds(measurements.window.end - measurements.window.start);
     let rate = |series: &Series| rounded(series.in_window as f64 / measured_seconds);
     let histograms = Histograms {
-        produce_us: Encoded(sum.produced.latency.clone()),
-        end_to_end_us: is_consuming.then(|| Encoded(sum.consumed.latency.clone())),
+        produce_us: LatencyHistogram(sum.produced.latency.clone()),
+        end_to_end_us: is_consuming.then(|| LatencyHistogram(sum.consumed.latency.clone())),
     };
     let mut run = Run {
         format_version: FORMAT_VERSION,
-        started_at_unix_ms: observed.started_at_unix_ms,
+        started_at_unix_ms: measurements.started_at_unix_ms,
         settings,
         host: Host::this(),
         cluster,
@@ -58,39 +58,40 @@ pub(crate) fn assemble(
         consumed_records_per_second: rate(&sum.consumed),
         consumed_mib_per_second: 0.0,
         produce_latency_ms: histograms.produce_us.latency(),
-        end_to_end_latency_ms: histograms.end_to_end_us.as_ref().map(Encoded::latency),
-        tally: observed.tally,
+        end_to_end_latency_ms: histograms.end_to_end_us.as_ref().map(LatencyHistogram::latency),
+        tally: measurements.tally,
         unsent: sum.unsent,
         broker: has_pids.then(|| BrokerCost {
-            cpu_seconds: rounded(observed.broker_cpu_seconds),
+            cpu_seconds: rounded(measurements.broker_cpu_seconds),
             cpu_seconds_per_gib: None,
-            peak_memory_mib: rounded(observed.broker_memory_bytes as f64 / MIB),
+            peak_memory_mib: rounded(measurements.broker_memory_bytes as f64 / MIB),
         }),
-        generator: generator_cost(generator_cpus, &observed),
-        backlog: observed.backlog,
+        generator: generator_cost(generator_cpus, &measurements),
+        backlog: measurements.backlog,
         search: None,
-        timeline: timeline(&sum, &observed, is_consuming, has_pids),
+        timeline: timeline(&sum, &measurements, is_consuming, has_pids),
         histograms,
-        errors: observed.errors,
-        notes: observed.notes,
+        errors: measurements.errors,
+        notes: measurements.notes,
     };
     run.derive();
     notes::add(&mut run, sum.stored_bytes);
     run
 }
 
-fn generator_cost(cpus: Vec<usize>, observed: &Observed) -> GeneratorCost {
-    let length = observed.window.end - observed.window.start;
-    let least_idle = observed.meters.iter().map(|meter| meter.idle).min().unwrap_or(0);
-    let lateness = observed.meters.iter().map(|meter| {
-        // The histogram holds only the time spent late, and the rest of the window counts as none.
+fn generator_cost(cpus: Vec<usize>, measurements: &Measurements) -> GeneratorCost {
+    let length = measurements.window.end - measurements.window.start;
+    let least_idle = measurements.meters.iter().map(|meter| meter.idle).min().unwrap_or(0);
+    let lateness = measurements.meters.iter().map(|meter| {
+        // The histogram holds only the time spent late. The rest of the window counts as zero
+        // lateness.
         let late_share = meter.lateness.len() as f64 * 1e3 / length as f64;
         if late_share > 0.01 { ms_at(&meter.lateness, 1.0 - 0.01 / late_share) } else { 0.0 }
     });
     GeneratorCost {
         processes: 1,
         cpus,
-        cpu_seconds: rounded(observed.generator_cpu_seconds),
+        cpu_seconds: rounded(measurements.generator_cpu_seconds),
         cpu_seconds_per_gib: None,
         busy_share: rounded(1.0 - least_idle as f64 / length as f64),
         lateness_p99_ms: lateness.fold(0.0, f64::max),
@@ -98,18 +99,23 @@ fn generator_cost(cpus: Vec<usize>, observed: &Observed) -> GeneratorCost {
     }
 }
 
-fn timeline(sum: &Meter, observed: &Observed, is_consuming: bool, has_pids: bool) -> Vec<Point> {
-    let starts = (0..observed.window.end).step_by(observed.interval as usize).enumerate();
+fn timeline(
+    sum: &Meter,
+    measurements: &Measurements,
+    is_consuming: bool,
+    has_pids: bool,
+) -> Vec<Point> {
+    let starts = (0..measurements.window.end).step_by(measurements.interval as usize).enumerate();
     let points = starts.filter_map(|(index, start)| {
-        let length = observed.interval.min(observed.window.end - start);
+        let length = measurements.interval.min(measurements.window.end - start);
         let rate = |series: &Series| {
             let records = series.intervals.get(index).map_or(0, |interval| interval.records);
             rounded(records as f64 / seconds(length))
         };
         let latency = |series: &Series| PointLatency::of(&series.intervals.get(index)?.latency);
-        let marks = observed.broker_cpu_marks.get(index..index + 2).filter(|_| has_pids);
-        // A sliver at the end would show mostly chance.
-        (index == 0 || length >= observed.interval / 2).then(|| Point {
+        let marks = measurements.broker_cpu_marks.get(index..index + 2).filter(|_| has_pids);
+        // A very short last interval is dropped, since it would show mostly noise.
+        (index == 0 || length >= measurements.interval / 2).then(|| Point {
             start_seconds: seconds(start),
             seconds: seconds(length),
             records_per_second: rate(&sum.produced),

@@ -1,4 +1,4 @@
-//! Draws lines as SVG.
+//! Draws line charts as SVG.
 
 use anyhow::Result;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatter};
@@ -19,15 +19,16 @@ pub(super) struct Line {
 
 pub struct Chart {
     pub(super) x: Axis,
-    /// From the left edge to here is shaded.
+    /// The chart is shaded from its left edge to this x value.
     pub shaded: f64,
     pub is_logarithmic: bool,
-    /// Each second line mostly lies on the one before, which is drawn wider so that both show.
+    /// Whether every second line mostly covers the line before it, which is then drawn wider so
+    /// that both show.
     pub is_paired: bool,
     pub(super) lines: Vec<Line>,
 }
 
-/// Linear from its first tick to `end`.
+/// An axis that is linear from its first tick to `end`.
 #[derive(Clone)]
 pub(super) struct Axis {
     pub ticks: Vec<(f64, String)>,
@@ -39,7 +40,7 @@ fn plain(value: f64) -> String {
 }
 
 impl Axis {
-    /// From zero, in round steps.
+    /// An axis from zero, with ticks at round steps.
     pub fn linear(end: f64, most_steps: f64, unit: &str) -> Self {
         let end = if end.is_normal() && end > 0.0 { end } else { 1.0 };
         let decade = 10f64.powf((end / most_steps).log10().floor());
@@ -49,7 +50,7 @@ impl Axis {
         Self { ticks: ticks.map(|tick| (tick, format!("{}{unit}", plain(tick)))).collect(), end }
     }
 
-    /// For the logarithms of values from `least` to `most`.
+    /// An axis for the logarithms of values from `least` to `most`.
     fn logarithmic(least: f64, most: f64) -> Self {
         let factors: &[f64] = if most / least < 100.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
         let round =
@@ -89,7 +90,8 @@ impl ValueFormatter<f64> for Axis {
 
 impl Chart {
     pub fn svg(&self) -> Result<String> {
-        // A latency of nothing has no logarithm, and a microsecond is the least that is measured.
+        // Zero has no logarithm, so latencies are raised to one microsecond, the smallest that is
+        // measured.
         let floor = if self.is_logarithmic { 0.001 } else { 0.0 };
         let values = || self.lines.iter().flat_map(|line| &line.points).map(|it| it.1.max(floor));
         let most = values().fold(floor, f64::max);

@@ -1,7 +1,7 @@
-//! Sets results side by side, and tells a difference from noise by Welch's t-test at 95%.
+//! Compares results, and tells a difference from noise by Welch's t-test at 95%.
 //!
-//! The samples are a file's runs. One run alone is cut into slices, which show how it varied
-//! within itself, but not how the next run would differ.
+//! The samples are a file's runs. A single run is split into time slices, which show how it varied
+//! within itself, but not how another run would differ.
 
 use anyhow::{Result, ensure};
 
@@ -11,7 +11,7 @@ use super::{Point, Run};
 const SLICES: usize = 5;
 /// A difference below this is within what the histograms and clocks resolve.
 const LEAST_CHANGE: f64 = 0.02;
-/// Student's t at 97.5%, by degrees of freedom from one. More than these count as the last.
+/// Student's t at 97.5%, for 1 to 12 degrees of freedom. The last value is used for any more.
 const T: [f64; 12] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18];
 
 struct Metric {
@@ -40,7 +40,7 @@ const METRICS: [Metric; 7] = [
         of_run: |run| Some(run.produce_latency_ms.p50),
         of_slice: |_, points| mean(points.iter().filter_map(|it| Some(it.produce_latency_ms?.p50))),
     },
-    // A run's tail comes from its worst moments, so a slice stands for its worst.
+    // A run's tail latency comes from its worst moments, so each slice contributes its worst p99.
     Metric {
         name: "Produce p99, ms",
         more_is_better: false,
@@ -85,7 +85,7 @@ fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
 #[derive(Clone, Copy, Debug)]
 struct Estimate {
     value: f64,
-    /// The variance of that value, and its degrees of freedom. One sample has neither.
+    /// The variance of `value` and its degrees of freedom. `None` if there is only one sample.
     spread: Option<(f64, f64)>,
 }
 
@@ -140,7 +140,7 @@ impl Estimate {
     }
 }
 
-/// Holds each named set of runs against the first. Returns the table, and remarks on it.
+/// Compares each named set of runs with the first set. Returns the table, and remarks on it.
 pub fn compare(sets: &[(String, Vec<Run>)]) -> Result<(Table, Vec<String>)> {
     let mut head = vec![String::new()];
     for (index, (name, runs)) in sets.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! The JSON document: one run by itself, or several under `runs`.
+//! The `--json` result file, which holds one run by itself or several under `runs`.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ struct Several<'a> {
 }
 
 #[derive(Deserialize)]
-struct Outline {
+struct Envelope {
     format_version: u32,
     runs: Option<Vec<serde_json::Value>>,
 }
@@ -27,11 +27,11 @@ pub fn to_json(runs: &[Run]) -> Result<String> {
     }?)
 }
 
-/// At least one.
+/// Reads a result file, which must hold at least one run.
 pub fn read_runs(path: &Path) -> Result<Vec<Run>> {
     let text = text_file::read(path)?;
     let parse = || {
-        let Outline { format_version, runs } = serde_json::from_str(&text)?;
+        let Envelope { format_version, runs } = serde_json::from_str(&text)?;
         ensure!(
             format_version == FORMAT_VERSION,
             "it has format_version {format_version}, and this release reads {FORMAT_VERSION}"

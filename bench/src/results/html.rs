@@ -1,10 +1,10 @@
-//! The parts of an HTML page that needs nothing else: no script, font or image is fetched.
+//! The parts of a self-contained HTML page, which fetches no script, font or image.
 
 use anyhow::Result;
 use plotters::style::RGBColor;
 
 use super::chart::{Axis, Chart, Line};
-use super::latency::{Encoded, ms_at};
+use super::latency::{LatencyHistogram, ms_at};
 use super::summary::{Table, amount};
 
 const STYLE: &str = include_str!("report.css");
@@ -40,8 +40,9 @@ pub fn bars(title: &str, bars: &[(String, RGBColor, f64)]) -> String {
     )
 }
 
-/// Each step to the right is one more nine, as far as there are samples for.
-pub fn percentiles(curves: &[(&str, RGBColor, &Encoded)]) -> Chart {
+/// Charts latency by percentile. Each step to the right adds a nine, as far as the sample count
+/// allows.
+pub fn percentiles(curves: &[(&str, RGBColor, &LatencyHistogram)]) -> Chart {
     let samples = curves.iter().map(|curve| curve.2.0.len()).max().unwrap_or(0);
     let nines = (samples.max(10).ilog10() as usize).min(PERCENTILES.len() - 1);
     let mut ticks: Vec<_> = (0..=nines).map(|it| (it as f64, PERCENTILES[it].into())).collect();

@@ -23,19 +23,19 @@ pub struct Latency {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Histograms {
-    pub produce_us: Encoded,
-    pub end_to_end_us: Option<Encoded>,
+    pub produce_us: LatencyHistogram,
+    pub end_to_end_us: Option<LatencyHistogram>,
 }
 
-/// Of microseconds. In JSON it is compressed and in base64, as in an HdrHistogram log.
+/// A histogram of microseconds. In JSON it is compressed and in base64, as in an HdrHistogram log.
 #[derive(Clone, Debug)]
-pub struct Encoded(pub(super) Histogram<u64>);
+pub struct LatencyHistogram(pub(super) Histogram<u64>);
 
 pub(super) fn ms_at(histogram: &Histogram<u64>, quantile: f64) -> f64 {
     histogram.value_at_quantile(quantile) as f64 / 1e3
 }
 
-impl Encoded {
+impl LatencyHistogram {
     pub fn empty() -> Self {
         Self(Histogram::new(3).expect("three figures are allowed"))
     }
@@ -67,7 +67,7 @@ impl PointLatency {
     }
 }
 
-impl Serialize for Encoded {
+impl Serialize for LatencyHistogram {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut bytes = Vec::new();
         V2DeflateSerializer::new().serialize(&self.0, &mut bytes).map_err(ser::Error::custom)?;
@@ -75,7 +75,7 @@ impl Serialize for Encoded {
     }
 }
 
-impl<'de> Deserialize<'de> for Encoded {
+impl<'de> Deserialize<'de> for LatencyHistogram {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?).ok();
         let read =

@@ -2,13 +2,15 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::latency::Encoded;
+use super::latency::LatencyHistogram;
 use super::{Note, Point, PointLatency, Run, rounded};
 
-/// Rates add up only over a common time, so starts and ends may differ by this share of it at most.
+/// Rates can be added only over the same period, so starts and ends may differ by at most this
+/// fraction of the run.
 const MOST_SKEW: f64 = 0.05;
 
-/// Each run comes with a name for it. The settings and host are the first's.
+/// Merges runs, each with the name to use for it in messages. The result has the first run's
+/// settings and host.
 pub fn merge(runs: Vec<(String, Run)>) -> Result<Run> {
     if let [(_, only)] = &runs[..] {
         return Ok(only.clone());
@@ -29,7 +31,8 @@ pub fn merge(runs: Vec<(String, Run)>) -> Result<Run> {
         add(&mut sum, run).with_context(|| format!("cannot add {name} to {first}"))?;
     }
     sum.produce_latency_ms = sum.histograms.produce_us.latency();
-    sum.end_to_end_latency_ms = sum.histograms.end_to_end_us.as_ref().map(Encoded::latency);
+    sum.end_to_end_latency_ms =
+        sum.histograms.end_to_end_us.as_ref().map(LatencyHistogram::latency);
     sum.derive();
     let text =
         "The timeline shows the worst generator's percentiles. The others are of all records.";
@@ -80,7 +83,8 @@ fn add(sum: &mut Run, run: Run) -> Result<()> {
     generator.was_limit |= more.was_limit;
     (sum.backlog, sum.search) = (None, None);
 
-    // Generators that watched the same processes have each counted all of their CPU.
+    // Generators that watched the same broker processes have each counted all of those brokers' CPU
+    // time.
     let is_watched_twice = sum.host.name == run.host.name
         && run.cluster.pids.iter().any(|pid| sum.cluster.pids.contains(pid));
     match (&mut sum.broker, run.broker.filter(|_| !is_watched_twice)) {

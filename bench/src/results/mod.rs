@@ -1,4 +1,4 @@
-//! What a run found. These names and units are `--json`, and only ever gain fields.
+//! A run's results. The field names here are `--json` keys, and never change.
 
 mod assemble;
 mod chart;
@@ -16,25 +16,25 @@ use serde::{Deserialize, Serialize};
 pub use crate::load::ErrorSeen;
 use crate::temp_cluster::{TempCluster, is_on_tmpfs};
 use crate::{Host, Settings, Tally};
-pub(crate) use assemble::{Observed, assemble};
+pub(crate) use assemble::{Measurements, assemble};
 pub use file::{read_runs, to_json};
-pub use latency::{Encoded, Histograms, Latency};
+pub use latency::{Histograms, Latency, LatencyHistogram};
 pub use merge::merge;
 pub use report::report;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 const MIB: f64 = (1 << 20) as f64;
 
-/// Rates and latencies cover the time after the warm-up. Bytes are those of the records' values,
-/// before compression.
+/// One run's results. Rates and latencies cover the time after the warm-up. Byte counts are of
+/// record values, before compression.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Run {
     pub format_version: u32,
-    /// When the warm-up began, from which all other times count.
+    /// When the warm-up began. All other times count from this moment.
     pub started_at_unix_ms: i64,
     pub settings: Settings,
     pub host: Host,
-    pub cluster: ClusterFacts,
+    pub cluster: ClusterInfo,
     pub measured_seconds: f64,
     pub records_per_second: f64,
     pub mib_per_second: f64,
@@ -44,10 +44,10 @@ pub struct Run {
     pub end_to_end_latency_ms: Option<Latency>,
     #[serde(flatten)]
     pub tally: Tally,
-    /// Due before the end, but never made because the producer was so far behind.
+    /// Records that came due but were never generated, because the producer was too far behind.
     pub unsent: u64,
     pub errors: Vec<ErrorSeen>,
-    /// Known only for brokers on this host.
+    /// The brokers' CPU and memory use, which is known only for brokers on this host.
     pub broker: Option<BrokerCost>,
     pub generator: GeneratorCost,
     pub backlog: Option<Backlog>,
@@ -58,7 +58,7 @@ pub struct Run {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ClusterFacts {
+pub struct ClusterInfo {
     pub bootstrap: Vec<String>,
     pub brokers: usize,
     /// Whether the run started the brokers itself.
@@ -66,28 +66,30 @@ pub struct ClusterFacts {
     pub overrides: std::collections::BTreeMap<String, String>,
     pub pids: Vec<i32>,
     pub cpus: Vec<usize>,
-    /// Whether its own brokers' directory is on a file system in memory.
+    /// Whether the run started the brokers with their data on tmpfs.
     pub is_on_tmpfs: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BrokerCost {
     pub cpu_seconds: f64,
-    /// For each GiB produced, which includes copying it and serving it. `None` if none was.
+    /// The CPU time for each GiB produced, including its replication and consumption. `None` if
+    /// nothing was produced.
     pub cpu_seconds_per_gib: Option<f64>,
     pub peak_memory_mib: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GeneratorCost {
-    /// Above one after a merge, whose other figures are the sum or the worst.
+    /// The number of generator processes. After a merge, the other fields are totals or worst
+    /// cases.
     pub processes: usize,
     pub cpus: Vec<usize>,
     pub cpu_seconds: f64,
     pub cpu_seconds_per_gib: Option<f64>,
-    /// How much of the time its busiest thread had work.
+    /// The fraction of the time that the busiest thread had work.
     pub busy_share: f64,
-    /// For 1% of the time, a thread was later than this in coming to its producers.
+    /// For 1% of the time, a thread was later than this in serving its producers.
     pub lateness_p99_ms: f64,
     pub was_limit: bool,
 }
@@ -95,11 +97,11 @@ pub struct GeneratorCost {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Backlog {
     pub bytes: u64,
-    /// Until the consumers were within a hundredth of it.
+    /// How long the consumers took to bring the backlog down to 1% of its size.
     pub drain_seconds: f64,
-    /// What they read meanwhile, new records included.
+    /// The consumers' speed while they drained the backlog, including newly produced records.
     pub mib_per_second: f64,
-    /// False if the producers had stopped by then.
+    /// Whether the backlog was drained while the producers were still running.
     pub drained_under_load: bool,
 }
 
@@ -114,20 +116,21 @@ pub struct Search {
 pub struct Trial {
     pub rate: u64,
     pub records_per_second: f64,
-    /// The greater of produce and end to end.
+    /// The greater of the produce p99 and the end-to-end p99.
     pub p99_ms: f64,
     pub held: bool,
     pub generator_limited: bool,
 }
 
-/// Something to know before trusting the figures.
+/// A caveat on a run's figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
     pub code: String,
     pub text: String,
 }
 
-/// One interval. Its rates count what arrived in it, and its latencies what was due in it.
+/// One interval of the timeline. Rates count the records that arrived in the interval, and
+/// latencies the records that were due in it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Point {
     pub start_seconds: f64,
@@ -147,12 +150,13 @@ pub struct PointLatency {
 }
 
 impl Run {
-    /// Whether the check found what these settings rule out.
-    pub fn broke_a_promise(&self) -> bool {
+    /// Whether the check found damage that Kafka's guarantees rule out under the run's settings.
+    pub fn violated_guarantee(&self) -> bool {
         self.tally.corrupt > 0 || (self.settings.is_safe() && self.tally.is_damaged())
     }
 
-    /// Some records are always on their way. Only a warm-up makes up for those at the end.
+    /// Whether the run achieved its target rate. Some records are always in flight at the end,
+    /// which is allowed for unless the warm-up made up for them.
     pub(crate) fn kept_its_rate(&self) -> bool {
         let on_the_way = self.produce_latency_ms.p99.min(self.settings.linger_ms + 100.0) / 1e3;
         let on_the_way = (on_the_way - self.settings.warmup_seconds).max(0.0);
@@ -170,7 +174,7 @@ impl Run {
         (gib > 0.0).then(|| rounded(cpu_seconds / gib))
     }
 
-    /// Works out the figures that follow from the others.
+    /// Computes the fields that are derived from other fields.
     fn derive(&mut self) {
         self.mib_per_second = rounded(self.mib(self.records_per_second));
         self.consumed_mib_per_second = rounded(self.mib(self.consumed_records_per_second));
@@ -188,7 +192,7 @@ impl Note {
     }
 }
 
-impl ClusterFacts {
+impl ClusterInfo {
     pub(crate) fn running(
         cpus: &[usize],
         bootstrap: &[impl ToString],
@@ -221,7 +225,7 @@ impl ClusterFacts {
     }
 }
 
-/// To millionths, which is finer than anything measured and spares the reader a tail of noise.
+/// Rounds to millionths, which is finer than anything measured and drops floating-point noise.
 pub(crate) fn rounded(value: f64) -> f64 {
     (value * 1e6).round() / 1e6
 }

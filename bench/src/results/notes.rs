@@ -1,4 +1,4 @@
-//! Says where a run's figures do not mean what they seem to.
+//! Adds notes to a run whose figures could mislead.
 
 use penstock_client::units::show_size;
 
@@ -6,10 +6,10 @@ use super::summary::{amount, count};
 use super::{Note, Run};
 
 const SATURATED: f64 = 0.9;
-/// Less than this is the ordinary delay of waking a thread.
+/// A delay below this is the ordinary cost of waking a thread.
 const LATE_MS: f64 = 1.0;
 
-/// `stored_bytes` is what one copy of the records takes.
+/// Adds every note that applies. `stored_bytes` is the size of the records in one replica.
 pub(super) fn add(run: &mut Run, stored_bytes: u64) {
     let limit = generator_limit(run);
     run.generator.was_limit = limit.is_some();

@@ -10,7 +10,7 @@ use super::{Point, Run};
 
 const PALE_BLUE: RGBColor = RGBColor(0x8c, 0xc0, 0xe8);
 const PALE_ORANGE: RGBColor = RGBColor(0xf2, 0xbb, 0x8a);
-/// Okabe and Ito's, which most colour-blind readers can tell apart.
+/// Okabe and Ito's palette, whose colours most colour-blind readers can tell apart.
 const PALETTE: [RGBColor; 7] = [
     BLUE,
     ORANGE,

@@ -1,4 +1,4 @@
-//! Runs in words and rounded numbers, the same for the terminal and the report.
+//! Describes runs in words and rounded numbers, for both the terminal and the HTML report.
 
 use penstock_client::units::show_size;
 use serde_json::Value;
@@ -7,14 +7,14 @@ use super::{ErrorSeen, Latency, Run};
 
 pub type Table = Vec<Vec<String>>;
 
-/// With commas.
+/// Formats a number with thousands separators.
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
     let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
     groups.collect::<Vec<_>>().join(",")
 }
 
-/// To three figures, or to a whole number if that has more.
+/// Formats a number to three significant figures, or as a whole number if that has more.
 pub fn amount(value: f64) -> String {
     match value {
         99.95.. => count(value.round() as u64),
@@ -26,11 +26,7 @@ pub fn amount(value: f64) -> String {
 }
 
 pub fn counted(number: u64, noun: &str) -> String {
-    match (number, noun.strip_suffix('y')) {
-        (1, _) => format!("1 {noun}"),
-        (_, Some(stem)) => format!("{} {stem}ies", count(number)),
-        _ => format!("{} {noun}s", count(number)),
-    }
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
 pub fn errors(errors: &[ErrorSeen]) -> String {
@@ -48,7 +44,7 @@ fn cpus(cpus: &[usize]) -> String {
     format!("CPU {}", runs.collect::<Vec<_>>().join(","))
 }
 
-/// What was run, as labels and their lines.
+/// Describes a run's setup, as labelled lines.
 pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
     let (settings, cluster, host) = (&run.settings, &run.cluster, &run.host);
     let brokers = counted(cluster.brokers as u64, "broker");
@@ -59,10 +55,10 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         false => format!("{brokers} at {}", cluster.bootstrap.join(",")),
     };
     let topics = format!(
-        "{} of {} in {}",
+        "{} of {}, replication factor {}",
         counted(settings.topics.into(), "topic"),
         counted(settings.partitions.into(), "partition"),
-        counted(settings.replication_factor.unwrap_or(1).into(), "copy")
+        settings.replication_factor.unwrap_or(1)
     );
     let load = format!(
         "{} for {} s, {} each; {}, {}",
@@ -100,7 +96,7 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
     ]
 }
 
-/// What was found, but for latency.
+/// Describes a run's results other than latency, as labelled lines.
 pub fn findings(run: &Run) -> Vec<(&'static str, String)> {
     let rate = |records, mib| format!("{} records/s, {} MiB/s", amount(records), amount(mib));
     let cost = |per_gib: Option<f64>| {
@@ -176,8 +172,8 @@ pub fn trials(run: &Run) -> Option<Table> {
     Some(table)
 }
 
-/// What tells a run from others, by name.
-fn traits(run: &Run) -> Vec<(String, String)> {
+/// The named settings that can differ between runs.
+fn named_settings(run: &Run) -> Vec<(String, String)> {
     let settings = serde_json::to_value(&run.settings).ok();
     let settings = settings.as_ref().and_then(Value::as_object).into_iter().flatten();
     let text = |value: &Value| match value {
@@ -185,19 +181,20 @@ fn traits(run: &Run) -> Vec<(String, String)> {
         _ => value.to_string().trim_end_matches(".0").into(),
     };
     let plain = settings.filter(|(_, value)| !value.is_object());
-    let mut traits: Vec<_> = plain.map(|(name, value)| (name.clone(), text(value))).collect();
-    traits.extend(run.settings.topic_config.clone());
-    traits.extend(run.cluster.overrides.clone());
-    traits.push(("brokers".into(), run.cluster.brokers.to_string()));
-    traits.push(("threads".into(), run.generator.cpus.len().to_string()));
-    traits
+    let mut named_settings: Vec<_> =
+        plain.map(|(name, value)| (name.clone(), text(value))).collect();
+    named_settings.extend(run.settings.topic_config.clone());
+    named_settings.extend(run.cluster.overrides.clone());
+    named_settings.push(("brokers".into(), run.cluster.brokers.to_string()));
+    named_settings.push(("threads".into(), run.generator.cpus.len().to_string()));
+    named_settings
 }
 
-/// For each run, its settings that not all the runs share, as `name=value`.
+/// For each run, the settings in which it differs from the other runs, as `name=value`.
 pub(crate) fn differences<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
-    let all: Vec<_> = runs.into_iter().map(traits).collect();
-    let describe = |traits: &Vec<(String, String)>| {
-        let own = traits.iter().filter(|it| !all.iter().all(|others| others.contains(it)));
+    let all: Vec<_> = runs.into_iter().map(named_settings).collect();
+    let describe = |named_settings: &Vec<(String, String)>| {
+        let own = named_settings.iter().filter(|it| !all.iter().all(|others| others.contains(it)));
         let own = own.map(|(name, value)| match (name.as_str(), value.as_str()) {
             ("rate", "null") => "rate=max".into(),
             _ => format!("{name}={value}"),
@@ -213,7 +210,7 @@ pub fn labels(runs: &[Run]) -> Vec<String> {
     (1..).zip(differences(runs)).map(label).collect()
 }
 
-/// A line for each run.
+/// A table with one row for each run.
 pub fn overview(runs: &[Run]) -> Table {
     let head = [
         "",

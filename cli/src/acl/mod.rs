@@ -1,6 +1,6 @@
-//! `penstock acl`: who may do what.
+//! `penstock acl`: lists, adds and removes ACLs.
 
-mod terms;
+mod flags;
 
 use anyhow::{Result, ensure};
 use penstock_client::Client;
@@ -8,42 +8,42 @@ use penstock_client::units::counted;
 use penstock_core::access::{Acl, PatternType};
 use serde_json::{Value, json};
 
-use crate::consent::Review;
+use crate::confirmation::PlanFlags;
 use crate::output::{Output, table};
-use crate::remote::Family;
-use terms::{Terms, word};
+use crate::remote::RemoteCommand;
+use flags::{AclFlags, word};
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List ACLs: all, or those that bear on what the flags name
-    List(Terms),
+    /// List all ACLs, or those that apply to what the flags name
+    List(AclFlags),
     /// Allow or deny operations on resources
-    Add(Terms),
-    /// Remove the allowances that match every flag, or with --deny the denials
+    Add(AclFlags),
+    /// Remove the allow ACLs that match every flag, or with --deny the deny ACLs
     Remove(Removal),
 }
 
 #[derive(clap::Args)]
 pub struct Removal {
     #[command(flatten)]
-    terms: Terms,
-    /// Succeed even if none matches
+    flags: AclFlags,
+    /// Succeed even if no ACL matches
     #[arg(long)]
     if_exists: bool,
     #[command(flatten)]
-    review: Review,
+    plan_flags: PlanFlags,
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     match command {
-        Command::List(terms) => {
-            let acls = terms.bearing(remote.connect()?.acls()?)?;
+        Command::List(flags) => {
+            let acls = flags.applicable(remote.connect()?.acls()?)?;
             output.show(&text(&acls), &json!({ "acls": to_json(&acls) }))
         }
-        Command::Add(terms) => {
-            let acls = terms.acls()?;
+        Command::Add(flags) => {
+            let acls = flags.acls()?;
             remote.connect()?.add_acls(&acls)?;
             let text = format!("{}\n\nAdded {}.", text(&acls), counted(acls.len(), "ACL"));
             output.show(&text, &json!({ "added": to_json(&acls) }))
@@ -53,19 +53,19 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
 }
 
 fn remove(args: Removal, client: &mut Client, output: Output) -> Result<()> {
-    let acls = args.terms.matching(client.acls()?)?;
+    let acls = args.flags.matching(client.acls()?)?;
     ensure!(
         args.if_exists || !acls.is_empty(),
-        "no ACL matches. A denial needs --deny, and a prefix needs --prefix"
+        "no ACL matches. A deny ACL needs --deny, and a prefix needs --prefix"
     );
     let count = counted(acls.len(), "ACL");
     if !acls.is_empty()
-        && args.review.approve(output, &text(&acls), Some(&format!("Remove {count}?")))?
+        && args.plan_flags.approve(output, &text(&acls), Some(&format!("Remove {count}?")))?
     {
         client.remove_acls(&acls)?;
     }
-    let json = json!({ "dry_run": args.review.dry_run, "removed": to_json(&acls) });
-    output.show(args.review.closing(&format!("Removed {count}.")), &json)
+    let json = json!({ "dry_run": args.plan_flags.dry_run, "removed": to_json(&acls) });
+    output.show(args.plan_flags.closing(&format!("Removed {count}.")), &json)
 }
 
 fn text(acls: &[Acl]) -> String {

@@ -1,4 +1,4 @@
-//! The flags that describe a run. They come in layers, of which the last to set a thing wins: the
+//! The flags that describe a run. They come in layers, and the last layer to set a flag wins: the
 //! driver file, the workload file, the command line, and one value of a sweep.
 
 use std::path::PathBuf;
@@ -28,17 +28,18 @@ pub struct Flags {
     #[arg(help_heading = CLUSTER, short, long, value_name = "HOST:PORT", conflicts_with = "nodes")]
     #[arg(value_delimiter = ',', value_parser = parse_address)]
     pub bootstrap_server: Option<Vec<Endpoint>>,
-    /// With -b: its brokers on this host, whose CPU and memory are then measured
+    /// With -b: the process ids of the brokers on this host, to measure their CPU and memory
     #[arg(help_heading = CLUSTER, long, value_name = "PID", value_delimiter = ',')]
     #[arg(value_parser = value_parser!(i32).range(1..))]
     broker_pid: Option<Vec<i32>>,
     /// How many brokers to start [default: 1]
     #[arg(help_heading = CLUSTER, long, value_name = "N", value_parser = count_in(1..=100u16))]
     pub nodes: Option<u16>,
-    /// Where they make their temporary directory [default: $TMPDIR, /tmp, or /var/tmp if /tmp is tmpfs]
+    /// Where the started brokers make their temporary directory [default: $TMPDIR, /tmp, or
+    /// /var/tmp if /tmp is tmpfs]
     #[arg(help_heading = CLUSTER, long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// A setting for them
+    /// A setting for the started brokers
     #[arg(help_heading = CLUSTER, long = "override", value_name = "KEY=VALUE")]
     #[arg(value_parser = values::setting)]
     overrides: Vec<(String, String)>,
@@ -49,11 +50,12 @@ pub struct Flags {
     /// How long to measure [default: 15s]
     #[arg(help_heading = LOAD, long, value_name = "TIME", value_parser = numbers::seconds)]
     duration: Option<Duration>,
-    /// How long to run before that [default: 3s]
+    /// How long to run before measuring [default: 3s]
     #[arg(help_heading = LOAD, long, alias = "warm-up", value_name = "TIME")]
     #[arg(value_parser = numbers::seconds)]
     warmup: Option<Duration>,
-    /// Pause the consumers until this much is unread, then time them; --duration counts from there
+    /// Pause the consumers until consumer lag reaches this size, then time their catch-up;
+    /// --duration counts from there
     #[arg(help_heading = LOAD, long, value_name = "SIZE", value_parser = values::size)]
     backlog: Option<usize>,
     /// The generator's cores [default: half of them; with -b, all that --broker-pid leaves]
@@ -63,7 +65,7 @@ pub struct Flags {
     /// How many topics [default: 1]
     #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     topics: Option<u32>,
-    /// Partitions of each [default: 8]
+    /// Partitions per topic [default: 8]
     #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     partitions: Option<u32>,
     /// The replication factor [default: 3, or as many as there are brokers]
@@ -77,7 +79,8 @@ pub struct Flags {
     /// The size of a value [default: 1KiB]
     #[arg(help_heading = RECORDS, long, value_name = "SIZE", value_parser = values::size)]
     record_size: Option<usize>,
-    /// How many distinct keys to draw from; without any, partitions take turns by batch [default: 0]
+    /// How many distinct keys to draw from; without keys, batches go round-robin to the partitions
+    /// [default: 0]
     #[arg(help_heading = RECORDS, long, value_name = "N", value_parser = count::<u64>)]
     keys: Option<u64>,
     /// How much of a value is zeros, the rest being random [default: 0.5]
@@ -91,19 +94,20 @@ pub struct Flags {
     #[arg(conflicts_with_all = ["compressible", "payload_pool"])]
     payload_file: Option<PathBuf>,
 
-    /// Producers of each topic [default: one for every two threads]
+    /// Producers per topic [default: one for every two threads]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     producers: Option<u16>,
-    /// Consumers that share a topic; with 0 it is read only after the run [default: as above]
+    /// Consumers that share a topic; with 0 the topic is read only after the run [default: one for
+    /// every two threads]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     consumers: Option<u16>,
-    /// How many such sets of consumers each read everything [default: 1]
+    /// How many sets of consumers each read every record, like consumer groups [default: 1]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     subscriptions: Option<u16>,
-    /// 0, 1 or all [default: all]
+    /// The producers' acks: 0, 1 or all [default: all]
     #[arg(help_heading = CLIENTS, long, value_parser = values::acks, allow_negative_numbers = true)]
     acks: Option<Acks>,
-    /// true or false [default: true where --acks and --in-flight allow it]
+    /// Whether producers are idempotent [default: true where --acks and --in-flight allow it]
     #[arg(help_heading = CLIENTS, long, value_name = "BOOL", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
     idempotence: Option<bool>,
@@ -113,10 +117,10 @@ pub struct Flags {
     /// How long a batch waits to fill [default: 1ms]
     #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::millis)]
     linger: Option<Duration>,
-    /// none, gzip, snappy, lz4 or zstd [default: none]
+    /// The compression type: none, gzip, snappy, lz4 or zstd [default: none]
     #[arg(help_heading = CLIENTS, long, alias = "compression", value_parser = values::codec)]
     codec: Option<Codec>,
-    /// A producer's unanswered requests to one broker [default: 5]
+    /// The most requests that a producer has in flight to one broker [default: 5]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<usize>)]
     in_flight: Option<usize>,
     /// A request takes no more batches once it has this much [default: 1MiB]
@@ -125,16 +129,16 @@ pub struct Flags {
     /// The most to fetch of one partition at once [default: 1MiB]
     #[arg(help_heading = CLIENTS, long, value_name = "SIZE", value_parser = values::size)]
     fetch_size: Option<usize>,
-    /// How often to send a batch again before it counts as failed [default: no limit]
+    /// How often to retry a batch before it counts as failed [default: no limit]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u32>)]
     retries: Option<u32>,
-    /// How long to wait for an answer [default: 30s]
+    /// How long to wait for a response [default: 30s]
     #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::seconds)]
     request_timeout: Option<Duration>,
 }
 
 impl Flags {
-    /// A layer of one flag.
+    /// Parses a layer that consists of one flag.
     pub fn one(name: &str, value: &str) -> Result<Self> {
         Self::try_parse_from([format!("--{name}={value}")]).map_err(|error| {
             if error.kind() == clap::error::ErrorKind::UnknownArgument {
@@ -156,7 +160,7 @@ impl Layers {
     pub fn plan(&self) -> Result<Plan> {
         let (target, threads) = (self.target()?, self.last(|it| it.threads));
         let cores = match &target {
-            Target::Own { .. } => Cores::split(threads)?,
+            Target::Local { .. } => Cores::split(threads)?,
             Target::Running { pids, .. } => Cores::beside(pids, threads)?,
         };
         let settings = self.settings(cores.generator.len())?;
@@ -189,7 +193,7 @@ impl Layers {
             );
         }
         let nodes = choice.and_then(|it| it.nodes).unwrap_or(1);
-        Ok(Target::Own { nodes, dir: dir.unwrap_or_else(default_data_dir), overrides })
+        Ok(Target::Local { nodes, dir: dir.unwrap_or_else(default_data_dir), overrides })
     }
 
     fn settings(&self, threads: usize) -> Result<Settings> {

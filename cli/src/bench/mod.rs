@@ -1,7 +1,7 @@
 //! `penstock bench`: measures a broker, and compares or merges the results.
 
 mod flags;
-mod outlets;
+mod outputs;
 mod progress;
 pub mod values;
 
@@ -16,14 +16,14 @@ use penstock_core::metadata::Overrides;
 
 use crate::command_config::{self, CommandConfig};
 use crate::numbers;
-use crate::output::{columns, print, remark};
+use crate::output::{columns, print, print_stderr};
 use flags::{Flags, Layers};
-use outlets::Outlets;
+use outputs::Outputs;
 use progress::Bar;
 use values::Sweep;
 
 const SERIES: &str = "Series";
-/// A search makes up to eleven runs, so each is shorter unless it is told otherwise.
+/// A search makes up to eleven runs, so its runs are shorter by default.
 const SEARCH_DEFAULTS: [(&str, &str); 2] = [("duration", "5s"), ("warmup", "1s")];
 
 #[derive(clap::Args)]
@@ -35,13 +35,13 @@ pub struct Args {
     flags: Flags,
     #[command(flatten, next_help_heading = "Cluster")]
     command_config: CommandConfig,
-    /// OpenMessaging Benchmark's workload file, under the flags given here
+    /// An OpenMessaging Benchmark workload file. Flags on the command line override it
     #[arg(help_heading = "Load", long, value_name = "FILE")]
     workload: Option<PathBuf>,
-    /// Its Kafka driver file, likewise. The brokers that it names are used, unless --nodes is given
+    /// An OpenMessaging Benchmark Kafka driver file. Its brokers are used unless --nodes is given
     #[arg(help_heading = "Load", long, value_name = "FILE")]
     driver: Option<PathBuf>,
-    /// Search for the highest rate that holds --p99
+    /// Search for the highest rate whose latency stays within --p99
     #[arg(help_heading = SERIES, long, requires = "p99", conflicts_with_all = ["rate", "backlog"])]
     find_max: bool,
     /// The bound on produce and end-to-end latency, as 10ms
@@ -60,24 +60,24 @@ pub struct Args {
     #[arg(conflicts_with_all = ["find_max", "sweep", "runs"])]
     start_at: Option<SystemTime>,
     #[command(flatten)]
-    outlets: Outlets,
+    outputs: Outputs,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
     /// Set results side by side with their spread, and tell differences from noise
     Compare {
-        /// From --json. The others are held against the first
+        /// Result files from --json. The others are compared with the first
         #[arg(required = true, num_args = 2.., value_name = "FILE")]
         files: Vec<PathBuf>,
     },
     /// Add up generators that ran together, or show one saved run again
     Merge {
-        /// From --json
+        /// Result files from --json
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         #[command(flatten)]
-        outlets: Outlets,
+        outputs: Outputs,
     },
 }
 
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
             let (table, remarks) = compare(&read(files)?)?;
             print(&format!("{}\n\n{}", columns(&table), remarks.join("\n")))
         }
-        Some(Command::Merge { files, outlets }) => {
+        Some(Command::Merge { files, outputs }) => {
             let single = |(name, mut runs): (String, Vec<Run>)| {
                 ensure!(
                     runs.len() == 1,
@@ -98,7 +98,7 @@ pub fn run(args: Args) -> Result<()> {
                 Ok((name, runs.remove(0)))
             };
             let runs = read(files)?.into_iter().map(single).collect::<Result<_>>()?;
-            outlets.deliver(&[results::merge(runs)?])
+            outputs.deliver(&[results::merge(runs)?])
         }
     }
 }
@@ -108,14 +108,14 @@ fn read(files: &[PathBuf]) -> Result<Vec<(String, Vec<Run>)>> {
 }
 
 fn measure(args: &Args) -> Result<()> {
-    args.outlets.check()?;
+    args.outputs.check()?;
     let driver = args.driver.as_deref().map(omb::read_driver).transpose()?.unwrap_or_default();
     let mut plans = plans(args, &driver)?;
     secure(&mut plans, args, &driver.security)?;
     penstock_host::catch_interrupts()?;
     let total = plans.len() * usize::from(args.runs);
     let mut runs = Vec::new();
-    // A sweep's values take turns, so that a drift of the machine favours none.
+    // A sweep's values alternate, so that drift in the machine's speed favours none of them.
     for (plan, number) in plans.iter().cycle().zip(1..=total) {
         let title = if total == 1 { "Run".into() } else { format!("Run {number} of {total}") };
         let outcome = match args.p99 {
@@ -123,19 +123,19 @@ fn measure(args: &Args) -> Result<()> {
             Some(bound) => penstock_bench::find_max(bound, |rate| {
                 let mut plan = plan.clone();
                 plan.settings.rate = rate;
-                let pace =
+                let schedule =
                     rate.map_or("without a limit".into(), |it| format!("at {}/s", count(it)));
-                run_one(&plan, format!("{title} {pace}"))
+                run_one(&plan, format!("{title} {schedule}"))
             }),
         };
         match outcome {
             Ok(run) => runs.push(run),
             Err(error) if runs.is_empty() => return Err(error),
-            // What has been measured is not thrown away.
-            Err(error) => return args.outlets.deliver(&runs).and(Err(error)),
+            // The runs that finished are still reported.
+            Err(error) => return args.outputs.deliver(&runs).and(Err(error)),
         }
     }
-    args.outlets.deliver(&runs)
+    args.outputs.deliver(&runs)
 }
 
 fn run_one(plan: &Plan, title: String) -> Result<Run> {
@@ -143,7 +143,7 @@ fn run_one(plan: &Plan, title: String) -> Result<Run> {
     penstock_bench::run(plan, &mut |progress| bar.show(progress))
 }
 
-/// One, or one for each value of the sweep. All are checked before the first runs.
+/// One plan, or one for each value of the sweep. All plans are checked before the first one runs.
 fn plans(args: &Args, driver: &omb::Translation) -> Result<Vec<Plan>> {
     let mut layers = Vec::new();
     if let Some(path) = &args.driver {
@@ -171,11 +171,12 @@ fn plans(args: &Args, driver: &omb::Translation) -> Result<Vec<Plan>> {
     sweep.values.iter().map(plan).collect::<Result<_>>().context("--sweep")
 }
 
-/// Running brokers are reached as `--command-config` says, or else as the driver file does.
+/// Sets the TLS and SASL settings for running brokers, from `--command-config` or else from the
+/// driver file.
 fn secure(plans: &mut [Plan], args: &Args, of_driver: &Overrides) -> Result<()> {
     const OWN: &str = "brokers that the benchmark starts speak plaintext. -b names running ones";
-    if plans.iter().any(|plan| matches!(plan.target, Target::Own { .. })) {
-        ensure!(!args.command_config.is_typed(), "--command-config cannot be honoured: {OWN}");
+    if plans.iter().any(|plan| matches!(plan.target, Target::Local { .. })) {
+        ensure!(!args.command_config.is_from_flag(), "--command-config cannot be honoured: {OWN}");
         let protocol = of_driver.get("security.protocol").map_or("PLAINTEXT", String::as_str);
         ensure!(
             protocol.eq_ignore_ascii_case("PLAINTEXT"),
@@ -184,7 +185,7 @@ fn secure(plans: &mut [Plan], args: &Args, of_driver: &Overrides) -> Result<()> 
         return Ok(());
     }
     let config = &args.command_config;
-    let is_drivers = !of_driver.is_empty() && !config.is_typed();
+    let is_drivers = !of_driver.is_empty() && !config.is_from_flag();
     let chosen = match args.driver.as_deref().filter(|_| is_drivers) {
         Some(path) => command_config::dialer_of(of_driver, path)?,
         None => config.dialer()?,
@@ -198,7 +199,9 @@ fn secure(plans: &mut [Plan], args: &Args, of_driver: &Overrides) -> Result<()> 
 }
 
 fn layers_of(path: &Path, file: &omb::Translation) -> Result<Vec<Flags>> {
-    file.warnings.iter().for_each(|text| remark(&format!("warning: {}: {text}", path.display())));
+    file.warnings
+        .iter()
+        .for_each(|text| print_stderr(&format!("warning: {}: {text}", path.display())));
     let layer = |flag: &omb::Flag| {
         Flags::one(flag.name, &flag.value)
             .with_context(|| format!("{}: {}", path.display(), flag.key))

@@ -4,7 +4,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use penstock_bench::results::summary::amount;
 use penstock_bench::{Phase, Progress};
 
-use crate::output::remark;
+use crate::output::print_stderr;
 
 const STEPS: f64 = 1000.0;
 
@@ -32,7 +32,7 @@ impl Bar {
             Phase::ReadingBack => "reading the rest back",
         };
         if self.phase.replace(progress.phase) != Some(progress.phase) && self.bar.is_hidden() {
-            remark(&format!("{}: {doing}", self.title));
+            print_stderr(&format!("{}: {doing}", self.title));
         }
         self.bar.set_position((progress.share * STEPS) as u64);
         self.bar.set_message(match progress.phase {

@@ -4,8 +4,8 @@ use anyhow::Result;
 use penstock_client::{Client, NodeFeatures};
 use serde_json::{Value, json};
 
-use crate::consent::Review;
-use crate::output::{Output, facts, or_dash, table};
+use crate::confirmation::PlanFlags;
+use crate::output::{Output, labelled_present, or_dash, table};
 
 fn roles(node: &NodeFeatures) -> Vec<&'static str> {
     let roles = [(node.is_broker, "broker"), (node.is_controller, "controller")];
@@ -24,8 +24,8 @@ pub fn show(client: &mut Client, output: Output) -> Result<()> {
     });
     let text = format!(
         "{}\n\n{}",
-        facts([("Feature level", Some(features.level.to_string()))]),
-        table([">NODE", "ROLES", "STATE", ">READS UP TO"], rows)
+        labelled_present([("Feature level", Some(features.level.to_string()))]),
+        table([">NODE", "ROLES", "STATE", ">MAX LEVEL"], rows)
     );
     let nodes = features.nodes.iter().map(|node| {
         json!({
@@ -38,22 +38,22 @@ pub fn show(client: &mut Client, output: Output) -> Result<()> {
     output.show(&text, &json!({ "level": features.level, "nodes": Value::from_iter(nodes) }))
 }
 
-pub fn upgrade(review: &Review, client: &mut Client, output: Output) -> Result<()> {
+pub fn upgrade(plan_flags: &PlanFlags, client: &mut Client, output: Output) -> Result<()> {
     let features = client.features()?;
     let (from, to) = (features.level, features.newest_level());
-    let json = json!({ "from": from, "to": to, "dry_run": review.dry_run });
+    let json = json!({ "from": from, "to": to, "dry_run": plan_flags.dry_run });
     if from == to {
         let done =
-            format!("The cluster is at feature level {to}, the highest that its nodes read.");
+            format!("The cluster is at feature level {to}, the highest that its nodes support.");
         return output.show(&done, &json);
     }
     client.raise_level(to, true)?;
     let plan = format!(
         "The feature level rises from {from} to {to}. It cannot be lowered, so no node can go back \
-         to a release that does not read level {to}."
+         to a release that does not support level {to}."
     );
-    if review.approve(output, &plan, Some("Raise the feature level?"))? {
+    if plan_flags.approve(output, &plan, Some("Raise the feature level?"))? {
         client.raise_level(to, false)?;
     }
-    output.show(review.closing(&format!("The cluster is at feature level {to}.")), &json)
+    output.show(plan_flags.closing(&format!("The cluster is at feature level {to}.")), &json)
 }

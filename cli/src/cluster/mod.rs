@@ -1,4 +1,5 @@
-//! `penstock cluster`: the brokers' health, settings and feature level, and moving replicas between them.
+//! `penstock cluster`: the brokers' health, configuration and feature level, and partition
+//! reassignment.
 
 mod alter;
 mod features;
@@ -12,37 +13,38 @@ use penstock_client::Client;
 use penstock_client::plan::Goal;
 use penstock_core::NodeId;
 
-use crate::consent::Review;
-use crate::moves::{carry_out, plan_json, plan_text};
+use crate::confirmation::PlanFlags;
 use crate::output::{Output, commas};
-use crate::remote::Family;
+use crate::reassignments::{execute, plan_json, plan_text};
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the voters, the brokers, and the partitions that are under-replicated, offline or moving
+    /// Show the voters, the brokers, and the partitions that are under-replicated, offline or being
+    /// reassigned
     Status(status::Args),
     /// Show the brokers' settings
     Settings(settings::Args),
-    /// Change live settings, of every broker or of one
+    /// Change the dynamic configuration of every broker or of one
     Alter(alter::Args),
-    /// Spread replicas and leaders evenly, as after adding a broker
-    Rebalance(Review),
-    /// Move every replica off brokers, so that they can be removed
+    /// Reassign partitions to spread replicas and leaders evenly, as after adding a broker
+    Rebalance(PlanFlags),
+    /// Reassign every replica away from brokers, so that they can be decommissioned
     Drain {
-        /// Their ids
+        /// The ids of the brokers
         #[arg(required = true, value_name = "BROKER", value_parser = value_parser!(i32).range(0..))]
         brokers: Vec<i32>,
         #[command(flatten)]
-        review: Review,
+        plan_flags: PlanFlags,
     },
-    /// Forget a broker that has stopped for good
+    /// Remove the registration of a decommissioned broker
     Unregister(unregister::Args),
-    /// Show the feature level, and the highest that each node reads
+    /// Show the feature level, and the highest level that each node supports
     Features,
     /// Raise the feature level, once every node runs the new release
-    Upgrade(Review),
+    Upgrade(PlanFlags),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -53,45 +55,49 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Alter(args) => alter::run(args, client, output),
         Command::Unregister(args) => unregister::run(args, client, output),
         Command::Features => features::show(client, output),
-        Command::Upgrade(review) => features::upgrade(&review, client, output),
-        Command::Rebalance(review) => {
-            pursue(Goal::Rebalance, "The cluster is balanced.", &review, client, output)
+        Command::Upgrade(plan_flags) => features::upgrade(&plan_flags, client, output),
+        Command::Rebalance(plan_flags) => {
+            reassign(Goal::Rebalance, "The cluster is balanced.", &plan_flags, client, output)
         }
-        Command::Drain { brokers, review } => {
+        Command::Drain { brokers, plan_flags } => {
             let done = match &brokers[..] {
                 [broker] => format!("Broker {broker} holds no replicas."),
                 _ => format!("Brokers {} hold no replicas.", commas(&brokers)),
             };
             let brokers: Vec<_> = brokers.into_iter().map(NodeId).collect();
-            pursue(Goal::Drain(&brokers), &done, &review, client, output)
+            reassign(Goal::Drain(&brokers), &done, &plan_flags, client, output)
         }
     }
 }
 
-/// A broker alone answers for its own settings.
+/// Checks that a broker is live, since only the broker itself can describe its settings.
 fn live_broker(client: &mut Client, id: i32) -> Result<NodeId> {
     let is_live = client.metadata(Some(&[]))?.is_live(NodeId(id));
     ensure!(is_live, "the cluster has no live broker {id}");
     Ok(NodeId(id))
 }
 
-fn pursue(
+fn reassign(
     goal: Goal,
     done: &str,
-    review: &Review,
+    plan_flags: &PlanFlags,
     client: &mut Client,
     output: Output,
 ) -> Result<()> {
     let plan = client.plan(goal)?;
-    let json = plan_json(&plan, review.dry_run);
+    let json = plan_json(&plan, plan_flags.dry_run);
     if plan.is_empty() {
         return output.show(done, &json);
     }
-    if review.approve(output, &plan_text(&plan, review.dry_run), Some("Carry out this plan?"))? {
-        carry_out(client, &plan)?;
+    if plan_flags.approve(
+        output,
+        &plan_text(&plan, plan_flags.dry_run),
+        Some("Carry out this plan?"),
+    )? {
+        execute(client, &plan)?;
         if let Goal::Drain(brokers) = goal {
             client.require_empty(brokers)?;
         }
     }
-    output.show(review.closing(done), &json)
+    output.show(plan_flags.closing(done), &json)
 }

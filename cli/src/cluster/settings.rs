@@ -13,7 +13,8 @@ use crate::output::{Output, commas, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show these settings, wherever their values come from [default: those that were set live]
+    /// Show these settings, wherever their values come from [default: those set by dynamic
+    /// configuration]
     #[arg(value_name = "KEY", conflicts_with = "all")]
     keys: Vec<String>,
     /// Show every setting
@@ -46,7 +47,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         }
     }
     if args.broker.is_none() {
-        // One that every broker overrides is still set.
+        // A cluster-wide value is listed even if every broker overrides it.
         for config in client.configs(Resource::Cluster)? {
             if !found.keys().any(|it| it.name == config.name && it.source == Source::Cluster) {
                 found.insert(config, Vec::new());
@@ -70,8 +71,8 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         ]
     });
     let text = match found.is_empty() {
-        true => "No setting has a live value. --all shows the rest.".into(),
-        false => table(["SETTING", "SOURCE", "LIVE", "BROKERS", "VALUE"], rows),
+        true => "No setting has a dynamic value. --all shows the rest.".into(),
+        false => table(["SETTING", "SOURCE", "DYNAMIC", "BROKERS", "VALUE"], rows),
     };
     let settings = found.iter().map(|(config, brokers)| {
         json!({

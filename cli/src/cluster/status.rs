@@ -7,8 +7,8 @@ use penstock_client::{
 };
 use serde_json::{Value, json};
 
-use crate::moves::{ROWS_SHOWN, move_json, move_table};
-use crate::output::{Output, commas, facts, or_dash, table};
+use crate::output::{Output, commas, labelled_present, or_dash, table};
+use crate::reassignments::{ROWS_SHOWN, reassignment_json, reassignment_table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,12 +37,13 @@ fn address_and_rack(broker: &BrokerStatus) -> (Option<String>, Option<&str>) {
     (known.map(|known| known.address.to_string()), known.and_then(|known| known.rack.as_deref()))
 }
 
-/// As in "2 of 3 up: 101 is down".
+/// Summarises the voters, as in "2 of 3 up: 101 is down".
 fn voters(quorum: &Quorum) -> String {
-    let ailing = quorum.ailing().map(|voter| format!("{} is {}", voter.id, voter.state.name()));
-    let (ailing, all) = (Vec::from_iter(ailing), quorum.voters.len());
-    let up = format!("{} of {all} up", all - ailing.len());
-    if ailing.is_empty() { up } else { format!("{up}: {}", ailing.join(", ")) }
+    let unhealthy =
+        quorum.unhealthy().map(|voter| format!("{} is {}", voter.id, voter.state.name()));
+    let (unhealthy, all) = (Vec::from_iter(unhealthy), quorum.voters.len());
+    let up = format!("{} of {all} up", all - unhealthy.len());
+    if unhealthy.is_empty() { up } else { format!("{up}: {}", unhealthy.join(", ")) }
 }
 
 fn full_dirs(status: &Status) -> Option<String> {
@@ -54,7 +55,7 @@ fn full_dirs(status: &Status) -> Option<String> {
 
 fn text(status: &Status) -> String {
     let (offline, short) = (status.offline().count(), status.under_replicated().count());
-    let (all, moving) = (status.metadata.partitions().count(), status.moves.len());
+    let (all, moving) = (status.metadata.partitions().count(), status.reassignments.len());
     let damaged = status.damage.len();
     let up = status.brokers.iter().filter(|broker| broker.state == BrokerState::Up).count();
     let controller = match &status.controller {
@@ -62,7 +63,7 @@ fn text(status: &Status) -> String {
         Controller::Missing => Some("none, so the rest may be out of date".into()),
         Controller::Undisclosed => None,
     };
-    let mut sections = vec![facts([
+    let mut sections = vec![labelled_present([
         ("Cluster", status.metadata.cluster_id.clone()),
         ("Health", Some(if status.is_healthy() { "ok" } else { "DEGRADED" }.into())),
         ("Controller", controller),
@@ -73,7 +74,9 @@ fn text(status: &Status) -> String {
         ("Topics", Some(status.metadata.topics.len().to_string())),
         (
             "Partitions",
-            Some(format!("{all}: {offline} offline, {short} under-replicated, {moving} moving")),
+            Some(format!(
+                "{all}: {offline} offline, {short} under-replicated, {moving} reassigning"
+            )),
         ),
     ])];
 
@@ -100,13 +103,14 @@ fn text(status: &Status) -> String {
         [topic, index, problem.into(), or_dash(one.leader), commas(&one.replicas), commas(&one.isr)]
     });
     let problems = table(["TOPIC", ">PARTITION", "PROBLEM", ">LEADER", "REPLICAS", "ISR"], rows);
-    let moves = move_table(status.moves.iter().take(ROWS_SHOWN));
+    let reassignments = reassignment_table(status.reassignments.iter().take(ROWS_SHOWN));
     let rows = status.damage.iter().take(ROWS_SHOWN).map(|Damage { id, broker, offsets }| {
         let offsets = format!("{} to {}", offsets.start, offsets.end - 1);
         [id.topic.clone(), id.index.to_string(), broker.to_string(), offsets]
     });
     let damage = table(["TOPIC", ">PARTITION", ">BROKER", "DAMAGED OFFSETS"], rows);
-    for (table, count) in [(problems, offline + short), (damage, damaged), (moves, moving)] {
+    for (table, count) in [(problems, offline + short), (damage, damaged), (reassignments, moving)]
+    {
         match count {
             0 => {}
             1..=ROWS_SHOWN => sections.push(table),
@@ -166,6 +170,6 @@ fn json(status: &Status) -> Value {
         "offline": Value::from_iter(status.offline().map(partition)),
         "under_replicated": Value::from_iter(status.under_replicated().map(partition)),
         "damage": Value::from_iter(damage),
-        "moves": Value::from_iter(status.moves.iter().map(move_json)),
+        "moves": Value::from_iter(status.reassignments.iter().map(reassignment_json)),
     })
 }

@@ -7,16 +7,16 @@ use penstock_client::units::counted;
 use penstock_core::NodeId;
 use serde_json::json;
 
-use crate::consent::Consent;
+use crate::confirmation::Confirmation;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its id
+    /// The id of the broker
     #[arg(value_name = "BROKER", value_parser = value_parser!(i32).range(0..))]
     broker: i32,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
@@ -31,7 +31,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
             format!("Broker {id} still holds {replicas}, whose records may be lost. {question}");
         done += &format!(" It is listed until `cluster drain {id}` has moved its {replicas}.");
     }
-    args.consent.ask(&question)?;
+    args.confirmation.ask(&question)?;
     client.unregister_broker(id)?;
     output.show(&done, &json!({ "unregistered": id, "replica_count": held }))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use penstock_client::Client;
 
-use crate::consent::Consent;
+use crate::confirmation::Confirmation;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
@@ -21,6 +21,6 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     for name in &names {
         client.group(name)?.require_idle()?;
     }
-    args.consent.ask(&format!("Delete {}, with all committed offsets?", names.join(", ")))?;
+    args.confirmation.ask(&format!("Delete {}, with all committed offsets?", names.join(", ")))?;
     output.delete_each("group", &names, |name| Ok(client.delete_group(name)?))
 }

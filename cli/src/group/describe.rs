@@ -7,7 +7,7 @@ use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
 use super::list::{lag_cells, protocol, seconds, summary_json};
-use crate::output::{Output, facts, or_dash, table};
+use crate::output::{Output, labelled_present, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +31,7 @@ fn text(group: &Group, partitions: &[PartitionLag]) -> String {
             .map(|age| format!(", the oldest {} old", show_duration(age)));
         counted(records as usize, "record") + &age.unwrap_or_default()
     });
-    let mut sections = vec![facts([
+    let mut sections = vec![labelled_present([
         ("Group", Some(group.id.clone())),
         ("Type", Some(protocol(group).into())),
         ("Protocol type", group.protocol_type.clone().filter(|kind| kind != "consumer")),

@@ -14,12 +14,12 @@ pub fn protocol(group: &Group) -> &'static str {
     }
 }
 
-/// To the millisecond.
+/// The lag's age in seconds, to the millisecond.
 pub fn seconds(lag: Option<Lag>) -> Option<f64> {
     Some(lag?.age?.as_millis() as f64 / 1000.0)
 }
 
-/// In records, and in seconds.
+/// The table cells for consumer lag in records and in seconds.
 pub fn lag_cells(lag: Option<Lag>) -> [String; 2] {
     [or_dash(lag.map(|lag| lag.records)), or_dash(seconds(lag).map(|age| format!("{age:.1}")))]
 }
@@ -41,7 +41,7 @@ pub fn run(client: &mut Client, output: Output) -> Result<()> {
     let mut groups = Vec::new();
     for id in client.group_ids()? {
         let group = match client.group(&id) {
-            // It has gone since it was listed, or it is of a kind that has no offsets.
+            // The group has been deleted since it was listed, or is of a type that has no offsets.
             Err(Error::NoSuchGroup(_)) => continue,
             group => group?,
         };

@@ -7,17 +7,17 @@ mod reset;
 
 use anyhow::Result;
 
-use crate::remote::Family;
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List groups, with their lag
+    /// List consumer groups, with their consumer lag
     List,
-    /// Show a group's members, offsets, lag and last rebalance
+    /// Show a group's members, offsets, consumer lag and last rebalance
     Describe(describe::Args),
-    /// Move the offsets of a group that has no members
+    /// Reset the offsets of a group that has no members
     Reset(reset::Args),
     /// Delete groups that have no members, with their offsets
     Delete(delete::Args),

@@ -8,19 +8,20 @@ use penstock_client::{Client, Position};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 
-use crate::consent::Review;
-use crate::consume::parse_moment;
+use crate::confirmation::PlanFlags;
+use crate::consume::parse_time_position;
 use crate::output::{Output, or_dash, table};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("target").required(true))]
 pub struct Args {
     name: String,
-    /// earliest, latest or an offset
+    /// Reset to earliest, latest or an offset
     #[arg(long, group = "target", value_name = "OFFSET", value_parser = parse_target)]
     to: Option<Target>,
-    /// 2h (ago), 2025-01-31T08:00 (local), 2025-01-31T08:00Z, or epoch milliseconds
-    #[arg(long, group = "target", value_name = "TIME", value_parser = parse_moment)]
+    /// Reset to a time: 2h (ago), 2025-01-31T08:00 (local), 2025-01-31T08:00Z, or epoch
+    /// milliseconds
+    #[arg(long, group = "target", value_name = "TIME", value_parser = parse_time_position)]
     to_time: Option<Position>,
     /// Move forwards by this many offsets, or backwards if negative
     #[arg(long, group = "target", value_name = "N", allow_hyphen_values = true)]
@@ -29,11 +30,11 @@ pub struct Args {
     /// Only these topics, separated by commas [default: all that the group has offsets for]
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
     topic: Vec<String>,
-    /// Only these partitions of them, separated by commas
+    /// Only these partitions of the topics, separated by commas
     #[arg(short, long, value_name = "N", value_delimiter = ',', requires = "topic")]
     partition: Vec<i32>,
     #[command(flatten)]
-    review: Review,
+    plan_flags: PlanFlags,
 }
 
 fn parse_target(text: &str) -> Result<Target> {
@@ -48,7 +49,7 @@ fn parse_target(text: &str) -> Result<Target> {
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let Args { name, to, to_time, shift, topic, partition, review } = args;
+    let Args { name, to, to_time, shift, topic, partition, plan_flags } = args;
     let target = to.or(to_time.map(Target::At)).or(shift.map(Target::Shift));
     let plan = client.plan_reset(&name, &topic, &partition, target.context("give a target")?)?;
     let rows = plan.iter().map(|one| {
@@ -57,7 +58,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     });
     let text = table(["TOPIC", ">PARTITION", ">FROM", ">TO", ">NEW-LAG"], rows);
     let subject = format!("{} of group {name}", counted(plan.len(), "offset"));
-    if review.approve(output, &text, Some(&format!("Reset {subject}?")))? {
+    if plan_flags.approve(output, &text, Some(&format!("Reset {subject}?")))? {
         client.reset(&name, &plan)?;
     }
     let partitions = plan.iter().map(|one| {
@@ -70,7 +71,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         })
     });
     output.show(
-        review.closing(&format!("Reset {subject}.")),
-        &json!({ "name": name, "dry_run": review.dry_run, "partitions": Value::from_iter(partitions) }),
+        plan_flags.closing(&format!("Reset {subject}.")),
+        &json!({ "name": name, "dry_run": plan_flags.dry_run, "partitions": Value::from_iter(partitions) }),
     )
 }

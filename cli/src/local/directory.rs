@@ -1,5 +1,5 @@
-//! A local cluster's directory: `node-N/` and `node-N.properties` for each node, and nothing else.
-//! One that is refused stays untouched.
+//! A local cluster's directory, which holds only `node-N/` and `node-N.properties` for each node. A
+//! directory with other contents is rejected and left untouched.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -29,7 +29,8 @@ pub fn prepare(layout: &Layout) -> Result<String> {
     let initial_voters = InitialVoters::FromSettings;
     let options =
         FormatOptions { cluster_id, ignore_formatted: true, initial_voters, seed: Vec::new() };
-    // The last node first, so that an interrupted start leaves the cluster's size known.
+    // The last node is formatted first, so that an interrupted start still records the cluster's
+    // size.
     for config in configs.iter().rev() {
         match data_dirs::format(&RealDisk, config, &options, &mut system_rng()) {
             Err(DataDirError::Locked { path }) => bail!(
@@ -87,7 +88,8 @@ fn check_contents(nodes: u16) -> Result<()> {
     }
 }
 
-/// A file that cannot be read is left for formatting to report.
+/// The cluster id stored in a node's directory. An unreadable file is ignored here, and reported by
+/// formatting.
 fn stored_cluster_id(id: u16) -> Option<String> {
     let bytes = fs::read(Path::new(&data_dir(id)).join(IDENTITY)).ok()?;
     let found = parse_properties(&bytes).ok()?.into_iter().rfind(|it| it.key == "cluster.id")?;
@@ -100,7 +102,7 @@ fn write_settings(file: &str, settings: &[(String, String)]) -> std::io::Result<
     for (key, value) in settings {
         text += &format!("{}={}\n", escape(key), escape(value));
     }
-    // An override may be a password.
+    // Only the owner may read the file, since an override may be a password.
     let mut options = fs::File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
     options.open(file)?.write_all(text.as_bytes())

@@ -10,7 +10,8 @@ use penstock_host::local_cluster::{MAX_VOTERS, Properties, member_properties, pr
 
 pub const ROOT: &str = "penstock-data";
 
-/// The settings that tell the nodes apart or join them, which no common value can replace.
+/// The settings that identify or connect the nodes, so that one override cannot apply to all of
+/// them.
 pub const RESERVED: [&str; 12] = [
     "advertised.listeners",
     "broker.id",
@@ -33,7 +34,7 @@ pub struct Layout<'a> {
     pub overrides: &'a [(String, String)],
     first_port: u16,
     cpus: Vec<usize>,
-    /// The first node's HTTP listener. The others count up from its port.
+    /// The first node's HTTP listener. The other nodes count up from its port.
     console: Option<Endpoint>,
 }
 
@@ -45,13 +46,15 @@ pub fn settings_file(id: u16) -> String {
     format!("{}.properties", data_dir(id))
 }
 
-/// Names the program as the user did, since it may not be on their path.
+/// The command that starts one node. It names the program as the user did, since it may not be on
+/// the `PATH`.
 pub fn start_command(id: u16) -> String {
     let program = std::env::args_os().next().unwrap_or_else(|| "penstock".into());
     format!("{} start {}", program.display(), settings_file(id))
 }
 
-/// The one that is set, or else the default if the usual ports are in use and all of its are free.
+/// The first node's HTTP listener: the override if there is one, or else the default if `--port` is
+/// the default and every node's HTTP port is free.
 fn first_console(
     nodes: u16,
     first_port: u16,
@@ -123,12 +126,12 @@ impl<'a> Layout<'a> {
         format!("127.0.0.1:{}", self.first_port + (id - 1))
     }
 
-    /// The cores are dealt out in turn, and shared only when there are fewer than nodes.
+    /// A node's CPUs. CPUs are assigned round-robin, and shared only if there are fewer than nodes.
     fn cpus_of(&self, id: u16) -> impl Iterator<Item = &usize> {
         self.cpus.iter().skip(usize::from(id - 1) % self.cpus.len()).step_by(self.nodes.into())
     }
 
-    /// All of a node's settings, so that its file alone starts it again.
+    /// All of a node's settings, so that its file alone can start the node again.
     pub fn settings(&self, id: u16) -> Properties {
         let brokers: Vec<_> = self.ids().map(|id| self.address(id)).collect();
         let controllers = self.ids().take(MAX_VOTERS).map(|id| self.address(self.nodes + id));

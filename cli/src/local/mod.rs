@@ -1,4 +1,5 @@
-//! `penstock start --nodes`: a cluster on loopback for trying things out, one child process a node.
+//! `penstock start --nodes`: a cluster on loopback for trying things out, with one child process
+//! for each node.
 
 mod directory;
 mod layout;

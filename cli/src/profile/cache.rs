@@ -10,11 +10,11 @@ use penstock_core::NodeId;
 use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
 
 use crate::numbers::seconds;
-use crate::output::{Output, facts, or_dash, remark, table};
+use crate::output::{Output, labelled_present, or_dash, print_stderr, table};
 use crate::remote::Remote;
 
 const ROWS_SHOWN: usize = 40;
-/// Each shows two of the report's cells.
+/// The strip's width in characters. Each character shows two of the report's cells.
 const STRIP_WIDTH: usize = 32;
 const LEGEND: &str =
     "Oldest on the left: # cached, + mostly, - partly, . on disk. A letter is a group.";
@@ -24,10 +24,10 @@ pub struct Args {
     /// A log directory, Penstock's or Kafka's, to look at in place of a running node
     #[arg(conflicts_with_all = ["http", "broker"])]
     dir: Option<PathBuf>,
-    /// The node's http.listener. Without it, the broker at -b is asked for that
+    /// The node's http.listener. Without this, the broker at -b is asked for the address
     #[arg(long, value_name = "HOST:PORT", value_parser = parse_http)]
     http: Option<Endpoint>,
-    /// Which of the cluster's nodes, if not the one at -b
+    /// The broker to profile, if not the one at -b
     #[arg(long, value_name = "ID", conflicts_with = "http")]
     broker: Option<i32>,
     /// List only this topic's partitions
@@ -36,7 +36,8 @@ pub struct Args {
     /// List every partition, as --json does
     #[arg(long)]
     all: bool,
-    /// How long to watch the groups' pace, if the node has not been watched that long already
+    /// How long to measure the groups' read rates, if the node has not measured them that long
+    /// already
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = seconds)]
     watch: Duration,
     #[command(flatten)]
@@ -55,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     let limit = if args.all || output.json { usize::MAX } else { ROWS_SHOWN };
     let mut report = match &args.dir {
         Some(dir) => {
-            let mut report = cache::survey_directory(dir)?;
+            let mut report = cache::scan_directory(dir)?;
             report.narrow(args.topic.as_deref(), limit);
             report
         }
@@ -81,7 +82,7 @@ fn ask_node(args: &Args, limit: usize) -> Result<Report> {
     if first.groups.is_empty() || left.is_zero() {
         return Ok(first);
     }
-    remark(&format!("Watching the groups for {}...", show_duration(left)));
+    print_stderr(&format!("Watching the groups for {}...", show_duration(left)));
     std::thread::sleep(left);
     ask()
 }
@@ -99,7 +100,7 @@ fn share(part: u64, whole: u64) -> String {
     percent((whole > 0).then(|| part as f64 / whole as f64))
 }
 
-/// Groups past the alphabet share a mark.
+/// The letter that marks a group. Once the alphabet runs out, groups share `*`.
 fn letter(report: &Report, group: &str) -> char {
     let place = report.groups.iter().position(|one| one.group == group);
     place.and_then(|place| ('A'..='Z').chain('a'..='z').nth(place)).unwrap_or('*')
@@ -111,7 +112,7 @@ fn text(report: &Report) -> String {
         true => format!("{}, which is all there is", time(seconds)),
         false => time(seconds),
     });
-    let mut sections = vec![facts([
+    let mut sections = vec![labelled_present([
         ("Node", report.node_id.map(|id| id.to_string())),
         (
             "Cached",
@@ -140,7 +141,7 @@ fn text(report: &Report) -> String {
                 (Outlook::Out, _) => "reads from the disk".into(),
                 (Outlook::Falling, Some(seconds)) => format!("falls out in {}", time(seconds)),
                 (Outlook::Safe, _) => "keeps up".into(),
-                _ => "in the cache, pace unknown".into(),
+                _ => "in the cache, rate unknown".into(),
             };
             let mark = letter(report, &group.group).to_string();
             [mark, group.group.clone(), group.lag_records.to_string(), outlook]
@@ -153,7 +154,7 @@ fn text(report: &Report) -> String {
     sections.join("\n\n")
 }
 
-/// The strip, and under it as many rows as its groups' letters need.
+/// A partition's row with its strip, followed by as many rows as its groups' letters need.
 fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 5]> {
     let cells = partition.strip.chunks(partition.strip.len().div_ceil(STRIP_WIDTH).max(1));
     let strip = cells.map(|cells| match cells.iter().sum::<f64>() / cells.len() as f64 {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use penstock_client::units::{parse_size, show_duration, show_size};
-use penstock_tuning::disk::{self, Access, Figure, JOBS, Job, Limits, Mode, Profile};
+use penstock_tuning::disk::{self, Access, JOBS, Job, Limits, Measurement, Mode, Profile};
 use serde_json::{Value, json};
 
 use crate::numbers::seconds;
-use crate::output::{Output, facts, labelled, table};
+use crate::output::{Output, labelled, labelled_present, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Result<()> {
     bar.finish_and_clear();
     let mut profile = profile?;
     let place = |job: &Job| (job.access as u8, job.pattern as u8, job.mode as u8);
-    profile.figures.sort_by_key(|(job, _)| place(job));
+    profile.measurements.sort_by_key(|(job, _)| place(job));
     args.output.show(&text(&args, &profile), &json(&args, &profile))
 }
 
@@ -50,20 +50,20 @@ fn latency(time: Duration) -> String {
 
 fn text(args: &Args, profile: &Profile) -> String {
     let measured =
-        || profile.figures.iter().filter_map(|(job, one)| Some((*job, one.as_ref().ok()?)));
-    let rows = measured().map(|(job, figure)| {
+        || profile.measurements.iter().filter_map(|(job, one)| Some((*job, one.as_ref().ok()?)));
+    let rows = measured().map(|(job, measurement)| {
         [
             job.id(),
             show_size(job.block_bytes()),
-            format!("{}/s", show_size(figure.bytes_per_second() as u64)),
-            format!("{:.0}", figure.operations_per_second()),
-            latency(figure.p50),
-            latency(figure.p99),
-            latency(figure.max),
+            format!("{}/s", show_size(measurement.bytes_per_second() as u64)),
+            format!("{:.0}", measurement.operations_per_second()),
+            latency(measurement.p50),
+            latency(measurement.p99),
+            latency(measurement.max),
         ]
     });
     let mut sections = vec![
-        facts([
+        labelled_present([
             ("Directory", Some(args.dir.display().to_string())),
             ("File", Some(show_size(profile.file_bytes))),
             (
@@ -74,7 +74,7 @@ fn text(args: &Args, profile: &Profile) -> String {
         table(["MEASUREMENT", ">BLOCK", ">THROUGHPUT", ">OPS/S", ">P50", ">P99", ">MAX"], rows),
     ];
     let skipped =
-        profile.figures.iter().filter_map(|(job, one)| Some((job.id(), one.as_ref().err()?)));
+        profile.measurements.iter().filter_map(|(job, one)| Some((job.id(), one.as_ref().err()?)));
     let skipped: Vec<_> = skipped.collect();
     if !skipped.is_empty() {
         let rows = labelled(skipped.iter().map(|(id, reason)| (id.as_str(), reason.to_string())));
@@ -92,28 +92,29 @@ fn text(args: &Args, profile: &Profile) -> String {
 }
 
 fn json(args: &Args, profile: &Profile) -> Value {
-    let figures = profile.figures.iter().map(|(job, outcome)| {
-        let figure = outcome.as_ref().ok();
-        let micros =
-            |pick: fn(&Figure) -> Duration| figure.map(|f| pick(f).as_nanos() as f64 / 1e3);
+    let measurements = profile.measurements.iter().map(|(job, outcome)| {
+        let measurement = outcome.as_ref().ok();
+        let micros = |pick: fn(&Measurement) -> Duration| {
+            measurement.map(|f| pick(f).as_nanos() as f64 / 1e3)
+        };
         json!({
             "id": job.id(),
             "block_bytes": job.block_bytes(),
             "skipped": outcome.as_ref().err(),
-            "operations": figure.map(|figure| figure.operations),
-            "bytes": figure.map(|figure| figure.bytes),
-            "seconds": figure.map(|figure| figure.elapsed.as_secs_f64()),
-            "bytes_per_second": figure.map(Figure::bytes_per_second),
-            "operations_per_second": figure.map(Figure::operations_per_second),
-            "p50_us": micros(|figure| figure.p50),
-            "p99_us": micros(|figure| figure.p99),
-            "max_us": micros(|figure| figure.max),
+            "operations": measurement.map(|measurement| measurement.operations),
+            "bytes": measurement.map(|measurement| measurement.bytes),
+            "seconds": measurement.map(|measurement| measurement.elapsed.as_secs_f64()),
+            "bytes_per_second": measurement.map(Measurement::bytes_per_second),
+            "operations_per_second": measurement.map(Measurement::operations_per_second),
+            "p50_us": micros(|measurement| measurement.p50),
+            "p99_us": micros(|measurement| measurement.p99),
+            "max_us": micros(|measurement| measurement.max),
             "fio_options": job.fio_options(),
         })
     });
     json!({
         "directory": args.dir.to_string_lossy(),
         "file_bytes": profile.file_bytes,
-        "figures": Value::from_iter(figures),
+        "figures": Value::from_iter(measurements),
     })
 }

@@ -9,7 +9,7 @@ use penstock_client::units::{parse_size, show_size};
 
 use crate::bench::values::{self, Rate};
 use crate::numbers::seconds;
-use crate::output::{Output, columns, remark};
+use crate::output::{Output, columns, print_stderr};
 use crate::report_file;
 
 #[derive(clap::Args)]
@@ -20,7 +20,8 @@ pub struct Args {
     /// How large a backlog to write
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
-    /// How long to measure the tail, twice. Each of the six reads takes a quarter of this
+    /// The length of each of the two tail measurements. Each of the six reads takes a quarter of
+    /// this
     #[arg(long, value_name = "TIME", default_value = "8s", value_parser = seconds)]
     duration: Duration,
     /// Records of 1 KiB a second at the tail, as 20k, or bytes, as 20MiB/s
@@ -46,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     penstock_host::catch_interrupts()?;
     let dir = args.data_dir.unwrap_or_else(penstock_bench::default_data_dir);
     let plan = Plan { dir, size_bytes: args.size, duration: args.duration, rate: args.rate };
-    let profile = fetch_profile::profile(&plan, &mut |step| remark(&format!("{step}...")))?;
+    let profile = fetch_profile::profile(&plan, &mut |step| print_stderr(&format!("{step}...")))?;
     let mut parts = vec![
         format!("A backlog of {}, read 1 MiB at a time.", show_size(profile.size_bytes)),
         columns(&fetch_profile::read_table(&profile)),

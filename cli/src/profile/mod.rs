@@ -6,11 +6,13 @@ mod fetch;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show what of each partition is in the page cache, and when each group will fall out of it
+    /// Show which parts of each partition are in the page cache, and when each consumer group will
+    /// fall out of it
     Cache(cache::Args),
     /// Measure a directory's disk: sequential and random, buffered and direct, cold and warm
     Disk(disk::Args),
-    /// Measure hot against cold fetches, the send paths, and what a backfill does to the tail
+    /// Measure hot and cold fetches, the zero-copy and copying send paths, and how a backfill
+    /// affects tail reads
     Fetch(fetch::Args),
 }
 

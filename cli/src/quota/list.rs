@@ -5,12 +5,12 @@ use penstock_client::Client;
 use penstock_core::access::{Party, Rate};
 use serde_json::{Value, json};
 
-use super::whom::Whom;
+use super::entity::EntityFlags;
 use super::{show_limit, to_json};
 use crate::output::{Output, or_dash, table};
 
-pub fn run(whom: &Whom, client: &mut Client, output: Output) -> Result<()> {
-    let (mut quotas, wanted) = (client.quotas()?, whom.filter());
+pub fn run(flags: &EntityFlags, client: &mut Client, output: Output) -> Result<()> {
+    let (mut quotas, wanted) = (client.quotas()?, flags.filter());
     quotas.retain(|it, _| wanted.0.iter().all(|(party, name)| it.0.get(party) == Some(name)));
     let rows = quotas.iter().map(|(entity, limits)| {
         let name =

@@ -1,9 +1,9 @@
-//! `penstock quota`: limits on the rates of users, client ids and addresses.
+//! `penstock quota`: quotas for users, client ids and IP addresses.
 
+mod entity;
 mod list;
 mod remove;
 mod set;
-mod whom;
 
 use anyhow::Result;
 use penstock_client::Limits;
@@ -11,24 +11,24 @@ use penstock_client::units::show_size;
 use penstock_core::access::{Entity, Party, Rate};
 use serde_json::{Value, json};
 
-use crate::remote::Family;
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List quotas: all, or those that name a user, client id or address
-    List(whom::Whom),
-    /// Set limits, which each broker holds by itself
+    /// List all quotas, or those that name a user, client id or IP address
+    List(entity::EntityFlags),
+    /// Set quotas, which each broker enforces separately
     Set(set::Args),
-    /// Remove some limits, or all of them
+    /// Remove some of an entity's quotas, or all of them
     Remove(remove::Args),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     let client = &mut remote.connect()?;
     match command {
-        Command::List(whom) => list::run(&whom, client, output),
+        Command::List(flags) => list::run(&flags, client, output),
         Command::Set(args) => set::run(args, client, output),
         Command::Remove(args) => remove::run(args, client, output),
     }
@@ -38,7 +38,7 @@ fn show_limit(rate: Rate, limit: u64) -> String {
     if rate == Rate::Connections { format!("{limit}/s") } else { format!("{}/s", show_size(limit)) }
 }
 
-/// As in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
+/// Describes quotas, as in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
 fn in_words(limits: &Limits) -> String {
     let words = limits.iter().map(|(&rate, &limit)| {
         format!(
@@ -50,7 +50,7 @@ fn in_words(limits: &Limits) -> String {
     words.collect::<Vec<_>>().join(", ")
 }
 
-/// A default has the name `null`.
+/// An entity's quotas as JSON. A default entity has the name `null`.
 fn to_json(entity: &Entity, limits: &Limits) -> Value {
     let key = |party: &Party| party.name().replace('-', "_");
     json!({

@@ -3,32 +3,32 @@
 use anyhow::{Result, ensure};
 use penstock_client::Client;
 
-use super::whom::Whom;
-use crate::consent::Consent;
+use super::entity::EntityFlags;
+use crate::confirmation::Confirmation;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    whom: Whom,
-    /// Only the limit on writing
+    flags: EntityFlags,
+    /// Only the produce quota
     #[arg(long)]
     produce: bool,
-    /// Only the limit on reading
+    /// Only the fetch quota
     #[arg(long)]
     fetch: bool,
-    /// Only the limit on new connections
+    /// Only the connection rate quota
     #[arg(long)]
     connections: bool,
-    /// Succeed even if there is no such limit
+    /// Succeed even if there is no such quota
     #[arg(long)]
     if_exists: bool,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let (entity, chosen) = (args.whom.entity()?, [args.produce, args.fetch, args.connections]);
+    let (entity, chosen) = (args.flags.entity()?, [args.produce, args.fetch, args.connections]);
     let mut limits = client.quotas()?.remove(&entity).unwrap_or_default();
     limits.retain(|rate, _| chosen[*rate as usize] || !chosen.contains(&true));
     let json = super::to_json(&entity, &limits);
@@ -37,7 +37,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         return output.show("Removed no quota.", &json);
     }
     let what = format!("the quota of {entity} ({})", super::in_words(&limits));
-    args.consent.ask(&format!("Remove {what}?"))?;
+    args.confirmation.ask(&format!("Remove {what}?"))?;
     client.alter_quota(&entity, &Vec::from_iter(limits.keys().map(|rate| (*rate, None))))?;
     output.show(&format!("Removed {what}."), &json)
 }

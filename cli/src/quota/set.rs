@@ -5,18 +5,18 @@ use penstock_client::units::parse_byte_rate;
 use penstock_client::{Client, Limits};
 use penstock_core::access::{Party, Rate};
 
-use super::whom::Whom;
+use super::entity::EntityFlags;
 use crate::numbers::count_in;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    whom: Whom,
-    /// Bytes written a second, as 10MiB or 10MiB/s
+    flags: EntityFlags,
+    /// Bytes produced a second, as 10MiB or 10MiB/s
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     produce: Option<u64>,
-    /// Bytes read a second
+    /// Bytes fetched a second
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     fetch: Option<u64>,
     /// New connections a second, for an address
@@ -31,7 +31,7 @@ fn parse_rate(text: &str) -> Result<u64> {
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let entity = args.whom.entity()?;
+    let entity = args.flags.entity()?;
     let given = Rate::ALL.into_iter().zip([args.produce, args.fetch, args.connections]);
     let changes: Vec<_> = given.filter(|(_, limit)| limit.is_some()).collect();
     ensure!(!changes.is_empty(), "give --produce, --fetch or --connections");

@@ -28,7 +28,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut out = BufWriter::new(std::io::stdout().lock());
     let problems = dump(&RealDisk, &args.path, detail, &mut out);
     match problems.and_then(|problems| Ok(out.flush().map(|()| problems)?)) {
-        // As when piped into `head`.
+        // A closed pipe, as with `| head`, is not an error.
         Err(DumpError::Output(error)) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         Err(error) => bail!("{error}"),
         Ok(0) => Ok(writeln!(out, "No problems found.")?),

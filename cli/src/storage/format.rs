@@ -14,10 +14,10 @@ pub struct Args {
     /// The node's server.properties
     #[arg(short, long, value_name = "FILE")]
     config: PathBuf,
-    /// The same for every node; `penstock storage random-uuid` makes one
+    /// The cluster id, which is the same for every node; `penstock storage random-uuid` makes one
     #[arg(short = 't', long, value_name = "ID", allow_hyphen_values = true)]
     cluster_id: String,
-    /// Pass over directories that are already formatted
+    /// Skip directories that are already formatted
     #[arg(short = 'g', long)]
     ignore_formatted: bool,
     /// Make this node the only controller
@@ -29,16 +29,16 @@ pub struct Args {
     /// Find the controllers through controller.quorum.bootstrap.servers
     #[arg(short = 'N', long, group = "quorum")]
     no_initial_controllers: bool,
-    /// A user for a new cluster to start with. Give every controller the same ones
+    /// A SCRAM user for a new cluster to start with. Give every controller the same users
     #[arg(short = 'S', long, value_name = "SCRAM-SHA-256=[name=NAME,password=SECRET]")]
     add_scram: Vec<String>,
-    /// Taken for the sake of scripts written for Kafka; Penstock has one metadata format
+    /// Accepted for scripts written for Kafka; Penstock has one metadata format
     #[arg(short, long, value_name = "VERSION", value_parser = release)]
     release_version: Option<String>,
-    /// Taken for the sake of scripts written for Kafka; Kafka's features have fixed levels here
+    /// Accepted for scripts written for Kafka; Kafka's features have fixed levels here
     #[arg(short, long, value_name = "NAME=LEVEL", value_parser = feature)]
     feature: Vec<String>,
-    /// Set one setting, over the file and the environment
+    /// Set one setting, overriding the file and the environment
     #[arg(long = "override", value_name = "KEY=VALUE", value_parser = settings::key_and_value)]
     overrides: Vec<(String, String)>,
 }
@@ -72,7 +72,7 @@ fn feature(text: &str) -> Result<String, String> {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let loaded = settings::load(Some(&args.config), &args.overrides)?;
-    // A misspelt log.dirs matters here; what has no effect can wait for the start.
+    // Warnings, such as a misspelt log.dirs, matter here. Notes can wait until the node starts.
     for notice in &loaded.notices {
         if let Notice::Warning(text) = notice {
             tracing::warn!("{text}");
@@ -96,7 +96,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let seed = args
         .add_scram
         .iter()
-        .map(|text| super::seed::parse(text))
+        .map(|text| super::add_scram::parse(text))
         .collect::<Result<Vec<_>, _>>()?;
     let has_seed = !seed.is_empty();
     let options = FormatOptions { cluster_id, ignore_formatted, initial_voters, seed };

@@ -1,9 +1,9 @@
 //! `penstock storage`: commands that work on files, with no node running.
 
+mod add_scram;
 mod dump;
 mod format;
 mod random_uuid;
-mod seed;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

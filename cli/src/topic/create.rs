@@ -15,7 +15,7 @@ pub struct Args {
     /// How many partitions [default: the broker's num.partitions]
     #[arg(short, long, value_name = "N", value_parser = count_in(1..=i32::MAX))]
     partitions: Option<i32>,
-    /// How many copies of each [default: the cluster's default.replication.factor]
+    /// How many replicas each partition has [default: the cluster's default.replication.factor]
     #[arg(short, long, value_name = "N")]
     #[arg(value_parser = count_in(1..=i16::MAX))]
     replication_factor: Option<i16>,
@@ -38,7 +38,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let opening =
         if created { format!("Created topic {name}") } else { format!("Topic {name} exists") };
     output.show(
-        &format!("{opening}, with {} and {}.", counted(partitions, "partition"), counted(replication_factor, "replica")),
+        &format!("{opening}, with {} and replication factor {replication_factor}.", counted(partitions, "partition")),
         &json!({ "name": name, "created": created, "partition_count": partitions, "replication_factor": replication_factor }),
     )
 }

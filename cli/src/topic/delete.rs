@@ -6,18 +6,18 @@ use anyhow::{Result, ensure};
 use penstock_client::Client;
 use penstock_client::units::{counted, show_size};
 
-use crate::consent::Consent;
+use crate::confirmation::Confirmation;
 use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
-    /// Pass over topics that do not exist
+    /// Skip topics that do not exist
     #[arg(long)]
     if_exists: bool,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
@@ -33,7 +33,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     if !names.is_empty() {
         let sizes = client.sizes(found.partitions().map(|partition| &partition.id));
         let size: Option<u64> = found.partitions().map(|partition| sizes.of(partition)).sum();
-        args.consent.ask(&format!(
+        args.confirmation.ask(&format!(
             "Delete {}, with {} in {}?",
             names.join(", "),
             size.map_or("all records".into(), show_size),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::list::Summary;
 use crate::config_changes::setting_text;
-use crate::output::{Output, commas, facts, or_dash, table};
+use crate::output::{Output, commas, labelled_present, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,11 +27,11 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let partitions =
         || topic.partitions.iter().map(|one| (one, bounds.get(&one.id), sizes.of(one)));
 
-    let mut sections = vec![facts([
+    let mut sections = vec![labelled_present([
         ("Topic", Some(topic.name.clone())),
         ("Id", topic.id.map(|id| id.to_string())),
         ("Partitions", Some(topic.partitions.len().to_string())),
-        ("Replicas", Some(topic.replication_factor().to_string())),
+        ("Replication factor", Some(topic.replication_factor().to_string())),
         ("Size", summary.size_bytes.map(show_size)),
         ("Health", Some(summary.health())),
     ])];

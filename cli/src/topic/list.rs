@@ -14,10 +14,10 @@ pub struct Args {
     all: bool,
 }
 
-/// A topic in figures.
+/// A topic's size and health.
 pub struct Summary<'a> {
     topic: &'a Topic,
-    /// Of one copy. Unknown if any partition's is.
+    /// The total size of the leaders' replicas. `None` if any partition's size is unknown.
     pub size_bytes: Option<u64>,
     under_replicated: usize,
     offline: usize,

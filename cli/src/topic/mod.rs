@@ -9,9 +9,9 @@ mod trim;
 
 use anyhow::Result;
 
-use crate::remote::Family;
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -21,7 +21,7 @@ pub enum Command {
     List(list::Args),
     /// Show a topic's partitions and settings
     Describe(describe::Args),
-    /// Change a topic's settings, partitions or replicas
+    /// Change a topic's settings, partition count or replication factor
     Alter(alter::Args),
     /// Delete a topic's oldest records, or all of them, and free their space at once
     Trim(trim::Args),

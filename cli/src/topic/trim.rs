@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
 use penstock_client::units::counted;
-use penstock_client::{Client, Position, Resource, only_compacts};
+use penstock_client::{Client, Position, Resource, is_compact_only};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 
-use crate::consent::Review;
-use crate::consume::parse_moment;
+use crate::confirmation::PlanFlags;
+use crate::consume::parse_time_position;
 use crate::output::{Output, table};
 
 #[derive(clap::Args)]
@@ -24,24 +24,24 @@ pub struct Args {
     #[arg(long, group = "extent", value_name = "OFFSET")]
     #[arg(value_parser = value_parser!(i64).range(0..))]
     before: Option<i64>,
-    /// Delete those before a time: 2h (ago), 2025-01-31T08:00 (local), or epoch milliseconds
-    #[arg(long, group = "extent", value_name = "TIME", value_parser = parse_moment)]
+    /// Delete the records before a time: 2h (ago), 2025-01-31T08:00 (local), or epoch milliseconds
+    #[arg(long, group = "extent", value_name = "TIME", value_parser = parse_time_position)]
     before_time: Option<Position>,
     /// Only these partitions, separated by commas
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     partition: Vec<i32>,
     #[command(flatten)]
-    review: Review,
+    plan_flags: PlanFlags,
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let Args { name, before, before_time, partition, review, .. } = args;
+    let Args { name, before, before_time, partition, plan_flags, .. } = args;
     let topic = client.topic(&name)?;
     ensure!(!topic.is_internal, "{name} is an internal topic, which the brokers need");
     let configs = client.configs(Resource::Topic(&name)).unwrap_or_default();
     let policy = configs.into_iter().find(|config| config.name == "cleanup.policy");
     ensure!(
-        !policy.and_then(|policy| policy.value).is_some_and(|policy| only_compacts(&policy)),
+        !policy.and_then(|policy| policy.value).is_some_and(|policy| is_compact_only(&policy)),
         "topic {name} is only compacted, and trimming needs delete in its cleanup.policy"
     );
     let ids = topic.select(&partition)?;
@@ -57,7 +57,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     });
     let json = json!({
         "name": name,
-        "dry_run": review.dry_run,
+        "dry_run": plan_flags.dry_run,
         "partitions": Value::from_iter(partitions),
     });
     if plan.is_empty() {
@@ -69,8 +69,8 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let text = table([">PARTITION", ">START", ">NEW-START", ">END"], rows);
     let count: usize = plan.iter().map(|(_, log, start)| (*start - log.start) as usize).sum();
     let subject = format!("{} of topic {name}", counted(count, "record"));
-    if review.approve(output, &text, Some(&format!("Delete {subject}?")))? {
+    if plan_flags.approve(output, &text, Some(&format!("Delete {subject}?")))? {
         client.trim(&BTreeMap::from_iter(plan.into_iter().map(|(id, _, start)| (id, start))))?;
     }
-    output.show(review.closing(&format!("Deleted {subject}.")), &json)
+    output.show(plan_flags.closing(&format!("Deleted {subject}.")), &json)
 }

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use penstock_client::Client;
-use penstock_client::transactions::{Survey, Transaction};
+use penstock_client::transactions::{Transaction, TransactionListing};
 use penstock_client::units::show_duration;
 use serde_json::{Value, json};
 
-use super::show::{hanging_json, holds_table, offline_json, transaction_json, warn_of};
+use super::show::{
+    hanging_json, offline_json, open_transactions_table, transaction_json, warn_offline,
+};
 use crate::output::{Output, or_dash, table};
 
 #[derive(clap::Args)]
@@ -17,17 +19,20 @@ pub struct Args {
 }
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let survey = client.survey_transactions(args.all)?;
-    warn_of(&survey.offline);
+    let listing = client.list_transactions(args.all)?;
+    warn_offline(&listing.offline);
     let json = json!({
-        "transactions": Value::from_iter(survey.transactions.iter().map(transaction_json)),
-        "hanging": Value::from_iter(survey.hanging.iter().map(hanging_json)),
-        "offline": offline_json(&survey.offline),
+        "transactions": Value::from_iter(listing.transactions.iter().map(transaction_json)),
+        "hanging": Value::from_iter(listing.hanging.iter().map(hanging_json)),
+        "offline": offline_json(&listing.offline),
     });
-    output.show(&text(&survey, args.all), &json)
+    output.show(&text(&listing, args.all), &json)
 }
 
-fn text(Survey { transactions, hanging, .. }: &Survey, all: bool) -> String {
+fn text(
+    TransactionListing { transactions, hanging, .. }: &TransactionListing,
+    all: bool,
+) -> String {
     let mut sections = Vec::new();
     if !transactions.is_empty() {
         let rows = transactions.iter().map(|one| {
@@ -42,15 +47,15 @@ fn text(Survey { transactions, hanging, .. }: &Survey, all: bool) -> String {
             ]
         });
         sections.push(table(
-            ["ID", "STATE", ">PRODUCER", ">EPOCH", ">AGE", ">TIME-OUT", ">PARTITIONS"],
+            ["ID", "STATE", ">PRODUCER", ">EPOCH", ">AGE", ">TIMEOUT", ">PARTITIONS"],
             rows,
         ));
     }
-    let holding = transactions.iter().flat_map(Transaction::holds);
-    let holds: Vec<_> =
-        hanging.iter().chain(holding.filter(|hold| hold.held_back.is_some())).collect();
-    if !holds.is_empty() {
-        sections.push(holds_table(holds));
+    let holding = transactions.iter().flat_map(Transaction::open_transactions);
+    let open_txns: Vec<_> =
+        hanging.iter().chain(holding.filter(|open_txn| open_txn.held_back.is_some())).collect();
+    if !open_txns.is_empty() {
+        sections.push(open_transactions_table(open_txns));
     }
     if let Some(first) = hanging.first() {
         sections.push(format!(

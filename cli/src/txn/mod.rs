@@ -1,4 +1,4 @@
-//! `penstock txn`: transactions, and the partitions that they hold back.
+//! `penstock txn`: transactions, and the partitions in which they block `read_committed` consumers.
 
 mod abort;
 mod describe;
@@ -7,17 +7,18 @@ mod show;
 
 use anyhow::Result;
 
-use crate::remote::Family;
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List open and hanging transactions, with the partitions that they hold back
+    /// List open and hanging transactions, with the partitions in which they block read_committed
+    /// consumers
     List(list::Args),
     /// Show a transactional id's state, producer, age and partitions
     Describe(describe::Args),
-    /// Abort an id's open transaction and fence its producer, or abort one that hangs
+    /// Abort an id's open transaction and fence its producer, or abort a hanging transaction
     Abort(abort::Args),
 }
 

@@ -3,30 +3,32 @@
 use std::time::Duration;
 
 use penstock_client::TopicPartition;
-use penstock_client::transactions::{Hold, Transaction};
+use penstock_client::transactions::{OpenTransaction, Transaction};
 use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
-use crate::output::{or_dash, remark, table};
+use crate::output::{or_dash, print_stderr, table};
 
 const OFFLINE_NAMED: usize = 5;
 
-/// To the millisecond.
+/// A duration in seconds, to the millisecond.
 fn seconds(length: Option<Duration>) -> Option<f64> {
     Some(length?.as_millis() as f64 / 1000.0)
 }
 
-pub fn holds_table<'a>(holds: impl IntoIterator<Item = &'a Hold>) -> String {
-    let rows = holds.into_iter().map(|hold| {
+pub fn open_transactions_table<'a>(
+    open_txns: impl IntoIterator<Item = &'a OpenTransaction>,
+) -> String {
+    let rows = open_txns.into_iter().map(|open_txn| {
         [
-            hold.partition.topic.clone(),
-            hold.partition.index.to_string(),
-            hold.start.to_string(),
-            or_dash(hold.age().map(show_duration)),
-            or_dash(hold.held_back),
-            hold.producer.to_string(),
-            or_dash(hold.id.as_ref()),
-            if hold.is_hanging() { "yes" } else { "no" }.into(),
+            open_txn.partition.topic.clone(),
+            open_txn.partition.index.to_string(),
+            open_txn.start.to_string(),
+            or_dash(open_txn.age().map(show_duration)),
+            or_dash(open_txn.held_back),
+            open_txn.producer.to_string(),
+            or_dash(open_txn.id.as_ref()),
+            if open_txn.is_hanging() { "yes" } else { "no" }.into(),
         ]
     });
     table(
@@ -35,27 +37,27 @@ pub fn holds_table<'a>(holds: impl IntoIterator<Item = &'a Hold>) -> String {
     )
 }
 
-fn partition_json(id: &TopicPartition, hold: Option<&Hold>) -> Value {
+fn partition_json(id: &TopicPartition, open_txn: Option<&OpenTransaction>) -> Value {
     json!({
         "topic": id.topic,
         "partition": id.index,
-        "start_offset": hold.map(|hold| hold.start),
-        "open_seconds": seconds(hold.and_then(Hold::age)),
-        "held_back_records": hold.and_then(|hold| hold.held_back),
+        "start_offset": open_txn.map(|open_txn| open_txn.start),
+        "open_seconds": seconds(open_txn.and_then(OpenTransaction::age)),
+        "held_back_records": open_txn.and_then(|open_txn| open_txn.held_back),
     })
 }
 
-pub fn hanging_json(hold: &Hold) -> Value {
-    let mut json = partition_json(&hold.partition, Some(hold));
-    json["id"] = json!(hold.id);
-    json["producer_id"] = json!(hold.producer);
-    json["producer_epoch"] = json!(hold.epoch);
+pub fn hanging_json(open_txn: &OpenTransaction) -> Value {
+    let mut json = partition_json(&open_txn.partition, Some(open_txn));
+    json["id"] = json!(open_txn.id);
+    json["producer_id"] = json!(open_txn.producer);
+    json["producer_epoch"] = json!(open_txn.epoch);
     json
 }
 
 pub fn transaction_json(transaction: &Transaction) -> Value {
     let partitions =
-        transaction.partitions.iter().map(|(id, hold)| partition_json(id, hold.as_ref()));
+        transaction.partitions.iter().map(|(id, open_txn)| partition_json(id, open_txn.as_ref()));
     json!({
         "id": transaction.id,
         "state": transaction.state,
@@ -72,10 +74,10 @@ pub fn offline_json(offline: &[TopicPartition]) -> Value {
     offline.iter().map(|id| json!({ "topic": id.topic, "partition": id.index })).collect()
 }
 
-pub fn warn_of(offline: &[TopicPartition]) {
+pub fn warn_offline(offline: &[TopicPartition]) {
     if !offline.is_empty() {
         let names: Vec<_> = offline.iter().take(OFFLINE_NAMED).map(ToString::to_string).collect();
-        remark(&format!(
+        print_stderr(&format!(
             "warning: cannot tell what is open in {}: {}{}",
             counted(offline.len(), "offline partition"),
             names.join(", "),

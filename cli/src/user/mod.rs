@@ -1,4 +1,4 @@
-//! `penstock user`: the SCRAM credentials that users log in with.
+//! `penstock user`: the SCRAM credentials that users authenticate with.
 
 mod delete;
 mod list;
@@ -10,9 +10,9 @@ use penstock_client::Credentials;
 use penstock_core::access::Scram;
 use serde_json::{Value, json};
 
-use crate::remote::Family;
+use crate::remote::RemoteCommand;
 
-pub type Args = Family<Command>;
+pub type Args = RemoteCommand<Command>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,4 +1,5 @@
-//! Reads a new password. It is never a flag, which other users and the shell's history would see.
+//! Reads a new password. A password is never a flag, since the process list and the shell's history
+//! would show it.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -9,7 +10,8 @@ use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
 const MAX_BYTES: usize = 4096;
 
-/// From the file, or else from a prompt if there is a terminal, or else from standard input.
+/// Reads the password from the file, or else from a prompt if there is a terminal, or else from
+/// standard input.
 pub fn read(file: Option<&Path>, user: &str) -> Result<String> {
     let text = match file {
         Some(path) => File::open(path)

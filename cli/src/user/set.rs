@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use penstock_client::{Client, Credentials};
 use penstock_core::access::Scram;
 
-use crate::output::{Output, printable, remark};
+use crate::output::{Output, print_stderr, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let new = Credentials::from_iter(chosen.map(|scram| (scram, args.iterations)));
     client.set_password(name, &password, &new)?;
     for kept in old.keys().filter(|scram| !new.contains_key(scram)) {
-        remark(&format!("warning: {shown} keeps its earlier password for {}", kept.name()));
+        print_stderr(&format!("warning: {shown} keeps its earlier password for {}", kept.name()));
     }
     let mut json = super::to_json(name, &old.clone().into_iter().chain(new).collect());
     json["created"] = old.is_empty().into();

@@ -9,31 +9,32 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use kafka_protocol::protocol::Request;
 use penstock_core::Endpoint;
 use penstock_protocol::{decode_response, encode_request, frame};
-use penstock_security::{Channel, Dialer, Greeted};
+use penstock_security::{Channel, Dialer, SecuredChannel};
 
-use super::dial::{dial, lost};
+use super::dial::{connection_error, dial};
 use crate::error::check;
 use crate::{Error, Result};
 
 const CLIENT_ID: &str = "penstock-admin";
-const MAX_GREETING_BYTES: usize = 64 << 10;
-const MAX_REPLY_BYTES: usize = 1 << 30;
-/// How a TLS alert begins.
+const MAX_API_VERSIONS_BYTES: usize = 64 << 10;
+const MAX_RESPONSE_BYTES: usize = 1 << 30;
+/// The first bytes of a TLS alert record.
 const TLS_ALERT: [u8; 2] = [21, 3];
 
-/// After an error of the network or of decoding, it is out of step and must be dropped.
+/// A connection must be dropped after a network or decoding error, which leaves it out of step.
 pub struct Connection {
     address: Endpoint,
     channel: Channel,
-    /// Well before its login runs out, if that does.
-    spent_at: Option<Instant>,
+    /// When to replace the connection, well before its SASL session expires.
+    replace_at: Option<Instant>,
     versions: HashMap<i16, RangeInclusive<i16>>,
     correlation_id: i32,
-    patience: Duration,
+    timeout: Duration,
 }
 
-/// The versions whose fields this crate fills in. Later ones name topics by id, or batch their keys.
-fn spoken<R: Request>() -> RangeInclusive<i16> {
+/// The versions of a request that this crate supports. Later versions name topics by id, or batch
+/// their keys.
+fn supported_versions<R: Request>() -> RangeInclusive<i16> {
     match ApiKey::try_from(R::KEY) {
         Ok(ApiKey::Produce | ApiKey::Fetch) => R::VERSIONS.min..=12,
         Ok(ApiKey::Metadata) => 4..=12,
@@ -49,42 +50,43 @@ fn api_name<R: Request>() -> String {
 }
 
 impl Connection {
-    /// Connects and learns the broker's versions. No answer is awaited for longer than `patience`.
-    /// The broker's certificate must be for `name`.
+    /// Connects and negotiates API versions. Each request is limited to `timeout`. The broker's
+    /// certificate must be valid for `name`.
     pub fn open(
         address: &Endpoint,
         name: &str,
         dialer: &Dialer,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
-        let Greeted { channel, session } = dial(address, name, dialer, patience / 2)?;
+        let SecuredChannel { channel, session } = dial(address, name, dialer, timeout / 2)?;
         let mut connection = Self {
             address: address.clone(),
             channel,
-            spent_at: session.and_then(|session| Instant::now().checked_add(session / 4 * 3)),
+            replace_at: session.and_then(|session| Instant::now().checked_add(session / 4 * 3)),
             versions: HashMap::new(),
             correlation_id: 0,
-            patience: patience / 2,
+            timeout: timeout / 2,
         };
-        // Every broker answers version 0.
-        let greeting =
-            connection.exchange(&ApiVersionsRequest::default(), 0, MAX_GREETING_BYTES)?;
-        check(greeting.error_code, None, address)?;
-        let apis = greeting.api_keys.iter();
+        // Every broker supports version 0 of ApiVersions.
+        let api_versions =
+            connection.exchange(&ApiVersionsRequest::default(), 0, MAX_API_VERSIONS_BYTES)?;
+        check(api_versions.error_code, None, address)?;
+        let apis = api_versions.api_keys.iter();
         connection.versions = apis.map(|a| (a.api_key, a.min_version..=a.max_version)).collect();
-        connection.patience = patience;
+        connection.timeout = timeout;
         Ok(connection)
     }
 
-    /// Whether it should give way to one with a fresh login.
-    pub(super) fn is_spent(&self) -> bool {
-        self.spent_at.is_some_and(|time| time <= Instant::now())
+    /// Whether the SASL session is about to expire, so that a new connection is needed.
+    pub(super) fn is_expiring(&self) -> bool {
+        self.replace_at.is_some_and(|time| time <= Instant::now())
     }
 
-    /// The newest version of a request that both sides speak.
+    /// The newest version of a request that both sides support.
     pub fn version<R: Request>(&self) -> Result<i16> {
         let theirs = self.versions.get(&R::KEY);
-        let version = theirs.and_then(|theirs| spoken::<R>().rfind(|v| theirs.contains(v)));
+        let version =
+            theirs.and_then(|theirs| supported_versions::<R>().rfind(|v| theirs.contains(v)));
         version.ok_or_else(|| Error::Unsupported {
             address: self.address.clone(),
             api: api_name::<R>(),
@@ -92,7 +94,7 @@ impl Connection {
     }
 
     pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
-        self.exchange(request, self.version::<R>()?, MAX_REPLY_BYTES)
+        self.exchange(request, self.version::<R>()?, MAX_RESPONSE_BYTES)
     }
 
     fn exchange<R: Request>(
@@ -108,12 +110,12 @@ impl Connection {
             })?;
         let has_tls = self.channel.tls.is_some();
         let mut stream =
-            Timed { channel: &mut self.channel, deadline: Instant::now() + self.patience };
-        let lost = |cause: io::Error| lost(&self.address, &cause);
-        let alien = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
+            DeadlineStream { channel: &mut self.channel, deadline: Instant::now() + self.timeout };
+        let connection_error = |cause: io::Error| connection_error(&self.address, &cause);
+        let not_kafka = |cause: String| Error::NotKafka { address: self.address.clone(), cause };
 
-        stream.write_all(&request).and_then(|()| stream.flush()).map_err(lost)?;
-        let mut body = match frame::read(&mut stream, max_bytes).map_err(lost)? {
+        stream.write_all(&request).and_then(|()| stream.flush()).map_err(connection_error)?;
+        let mut body = match frame::read(&mut stream, max_bytes).map_err(connection_error)? {
             Ok(body) => body,
             Err(prefix) if !has_tls && prefix.starts_with(&TLS_ALERT) => {
                 let cause = "the listener speaks TLS. Set security.protocol to SSL or SASL_SSL in a \
@@ -121,40 +123,44 @@ impl Connection {
                 return Err(Error::Denied { address: self.address.clone(), cause: cause.into() });
             }
             Err(prefix) => {
-                return Err(alien(format!("its answer begins \"{}\"", prefix.escape_ascii())));
+                return Err(not_kafka(format!(
+                    "its response begins \"{}\"",
+                    prefix.escape_ascii()
+                )));
             }
         };
-        let garbled = |cause| alien(format!("its {} answer is garbled: {cause}", api_name::<R>()));
+        let garbled =
+            |cause| not_kafka(format!("its {} response is garbled: {cause}", api_name::<R>()));
         let (correlation_id, response) =
             decode_response::<R>(&mut body, version).map_err(garbled)?;
         if correlation_id != self.correlation_id {
-            return Err(alien("its answer is not to the request that was sent".into()));
+            return Err(not_kafka("its response has the wrong correlation id".into()));
         }
         Ok(response)
     }
 }
 
-/// Holds a whole exchange to one deadline, however slowly its bytes trickle.
-struct Timed<'a> {
+/// Applies one deadline to a whole request and response, however slowly the bytes arrive.
+struct DeadlineStream<'a> {
     channel: &'a mut Channel,
     deadline: Instant,
 }
 
-impl Timed<'_> {
+impl DeadlineStream<'_> {
     fn time_left(&self) -> io::Result<Duration> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
     }
 }
 
-impl Read for Timed<'_> {
+impl Read for DeadlineStream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.channel.socket.set_read_timeout(Some(self.time_left()?))?;
         self.channel.read(buffer)
     }
 }
 
-impl Write for Timed<'_> {
+impl Write for DeadlineStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.channel.socket.set_write_timeout(Some(self.time_left()?))?;
         self.channel.write(bytes)

@@ -1,4 +1,4 @@
-//! Opens and secures a socket, and says why that or its later use failed.
+//! Opens and authenticates a socket, and explains connection failures.
 
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -6,29 +6,30 @@ use std::time::Duration;
 
 use penstock_core::Endpoint;
 use penstock_security::sasl::Dialect;
-use penstock_security::{Dialer, Greeted};
+use penstock_security::{Dialer, SecuredChannel};
 
 use crate::{Error, Result};
 
 const CLOSED: &str = "it closed the connection";
 
-/// Blocks until TLS and the login are done. The broker's certificate must be for `name`.
+/// Connects, and blocks until the TLS handshake and SASL authentication are done. The broker's
+/// certificate must be valid for `name`.
 pub fn dial(
     address: &Endpoint,
     name: &str,
     dialer: &Dialer,
-    patience: Duration,
-) -> Result<Greeted> {
-    connect(address, patience)
-        .and_then(|socket| dialer.greet(socket, name, Dialect::Broker, patience))
-        .map_err(|cause| lost(address, &cause))
+    timeout: Duration,
+) -> Result<SecuredChannel> {
+    connect(address, timeout)
+        .and_then(|socket| dialer.greet(socket, name, Dialect::Broker, timeout))
+        .map_err(|cause| connection_error(address, &cause))
 }
 
-/// Tries each address of the host. Of their errors, the last is given.
-fn connect(address: &Endpoint, patience: Duration) -> io::Result<TcpStream> {
+/// Tries each address of the host. If all fail, returns the last error.
+fn connect(address: &Endpoint, timeout: Duration) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("the host has no address");
     for candidate in (address.host.as_str(), address.port).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&candidate, patience) {
+        match TcpStream::connect_timeout(&candidate, timeout) {
             Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
             Err(error) => failure = error,
         }
@@ -36,9 +37,9 @@ fn connect(address: &Endpoint, patience: Duration) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-pub(super) fn lost(address: &Endpoint, cause: &io::Error) -> Error {
+pub(super) fn connection_error(address: &Endpoint, cause: &io::Error) -> Error {
     let cause = match cause.kind() {
-        // The kernel's own refusals, as by a firewall, are faults of the network.
+        // A permission error from the kernel, as caused by a firewall, is a network error.
         ErrorKind::PermissionDenied if cause.raw_os_error().is_none() => {
             return Error::Denied { address: address.clone(), cause: cause.to_string() };
         }
@@ -50,12 +51,13 @@ pub(super) fn lost(address: &Endpoint, cause: &io::Error) -> Error {
     Error::Network { address: address.clone(), cause }
 }
 
-/// A listener that wants more than a new client offers just hangs up on it.
+/// Adds a hint to a closed connection, which is how a listener treats a client that lacks TLS or
+/// SASL.
 pub(super) fn explain_first_failure(mut error: Error, dialer: &Dialer) -> Error {
-    let wanted = match (dialer.has_tls(), dialer.has_login()) {
-        (false, false) => "TLS or a SASL login",
+    let wanted = match (dialer.has_tls(), dialer.has_sasl()) {
+        (false, false) => "TLS or SASL",
         (false, true) => "TLS",
-        (true, false) => "a SASL login",
+        (true, false) => "SASL",
         (true, true) => return error,
     };
     let all = match &mut error {

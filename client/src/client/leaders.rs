@@ -1,4 +1,4 @@
-//! Sends each partition's share of a request to its leader, and follows leaders that move.
+//! Sends each partition's part of a request to its leader, and follows leader changes.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,9 @@ use crate::metadata::topics_of;
 use crate::{Client, Error, Result, TopicPartition, text};
 
 impl Client {
-    /// Has `ask` put each leader's partitions to it, and again those that failed in a retriable way.
-    pub(crate) fn ask_leaders<'a, T>(
+    /// Calls `ask` with each leader and its partitions, and retries the partitions that fail with a
+    /// retriable error.
+    pub(crate) fn call_leaders<'a, T>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
         mut ask: impl FnMut(
@@ -25,10 +26,12 @@ impl Client {
             let mut failures = Vec::new();
             for (leader, led) in client.by_leader(&open)? {
                 let leaderless = || Error::Unavailable(format!("{} has no leader", led[0]));
-                let reply = leader.ok_or_else(leaderless).and_then(|id| ask(client, id, &led));
-                let Ok(mut reply) = reply.map_err(|error| failures.push(error)) else { continue };
+                let response = leader.ok_or_else(leaderless).and_then(|id| ask(client, id, &led));
+                let Ok(mut response) = response.map_err(|error| failures.push(error)) else {
+                    continue;
+                };
                 for id in led {
-                    match reply.remove(id).unwrap_or_else(|| Err(Error::omitted(id))) {
+                    match response.remove(id).unwrap_or_else(|| Err(Error::omitted(id))) {
                         Ok(answer) => drop(answers.insert(id.clone(), answer)),
                         Err(error) => failures.push(error),
                     }

@@ -7,12 +7,12 @@ use crate::metadata::{known, request, topics_of};
 use crate::{Error, Metadata, Result, Topic, TopicPartition};
 
 impl Client {
-    /// With those of the named topics that exist, or with all.
+    /// Fetches metadata for the named topics that exist, or for all topics.
     pub fn metadata(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
         self.retry(|client| client.refresh(topics))
     }
 
-    /// With the topics of these partitions.
+    /// Fetches metadata for the topics of these partitions.
     pub(crate) fn metadata_of<'a>(
         &mut self,
         partitions: impl Iterator<Item = &'a TopicPartition>,
@@ -25,12 +25,12 @@ impl Client {
         topic.ok_or_else(|| Error::NoSuchTopic(name.into()))
     }
 
-    /// The cluster of whoever answers at a broker's advertised address. Asks once.
+    /// The cluster id reported at a broker's advertised address, without retries.
     pub fn cluster_id_at(&mut self, broker: NodeId) -> Result<Option<String>> {
         Ok(self.call(broker, &request(Some(&[])))?.cluster_id.as_deref().map(String::from))
     }
 
-    /// Asks once, and notes where to send later requests.
+    /// Fetches metadata without retries, and updates the cached routes.
     pub(crate) fn refresh(&mut self, topics: Option<&[&str]>) -> Result<Metadata> {
         let response = self.call_any(&request(topics))?;
         let metadata = Metadata::read(&response)?;
@@ -46,10 +46,10 @@ impl Client {
         Ok(metadata)
     }
 
-    /// Waits a moment for every broker's metadata of these topics to pass a test.
-    pub(crate) fn settle_metadata(&mut self, topics: &[&str], test: impl Fn(&Metadata) -> bool) {
+    /// Waits briefly for every broker's metadata of these topics to pass `test`.
+    pub(crate) fn await_metadata(&mut self, topics: &[&str], test: impl Fn(&Metadata) -> bool) {
         let request = request(Some(topics));
-        self.settle(|client, broker| {
+        self.await_propagation(|client, broker| {
             Ok(Metadata::read(&client.call(broker, &request)?).is_ok_and(|seen| test(&seen)))
         });
     }

@@ -1,5 +1,5 @@
-//! A blocking client: it keeps a connection to each broker, finds the one to ask, and asks again
-//! after a retriable failure until its time-out has passed.
+//! A blocking client. It keeps a connection to each broker, routes each request, and retries
+//! retriable errors until its timeout.
 
 mod connection;
 mod dial;
@@ -23,7 +23,7 @@ pub(crate) use leaders::by_topic;
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// Reads `HOST[:PORT]`, with or without a listener's name in front.
@@ -41,23 +41,24 @@ pub struct Client {
     connections: HashMap<Endpoint, Connection>,
     /// A broker that is reached at the bootstrap address, whatever it advertises.
     pub(crate) host: Option<(NodeId, Endpoint)>,
-    /// The name in that broker's certificate.
+    /// The host name in the certificate of the broker in `host`.
     host_name: Option<String>,
-    /// Who last gave metadata.
-    guide: Option<Endpoint>,
-    /// What the latest metadata said. Leaders and the controller are forgotten on any retry.
+    /// The address that last responded to `call_any`, which is tried first next time.
+    last_responder: Option<Endpoint>,
+    /// The routes from the latest metadata. Every retry clears the leaders and the controller.
     pub(crate) brokers: BTreeMap<NodeId, Endpoint>,
     pub(crate) controller: Option<NodeId>,
     pub(crate) leaders: HashMap<TopicPartition, NodeId>,
 }
 
 impl Client {
-    /// Fails at once if no address answers. Later, each operation is retried for `timeout`.
+    /// Connects in plaintext, and fails at once if no address responds. Later operations are each
+    /// retried for `timeout`.
     pub fn connect(bootstrap: &[Endpoint], timeout: Duration) -> Result<Self> {
         Self::connect_with(bootstrap, Dialer::default(), timeout)
     }
 
-    /// The same, with whatever TLS and login the dialer has.
+    /// Like [`connect`](Self::connect), with the dialer's TLS and SASL settings.
     pub fn connect_with(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Result<Self> {
         let mut client = Self::new(bootstrap, dialer, timeout);
         let first = client.refresh(Some(&[]));
@@ -65,7 +66,8 @@ impl Client {
         Ok(client)
     }
 
-    /// For a client inside the broker `id`, which listens at `address` and advertises `name`.
+    /// Connects a client that runs inside broker `id`, which listens at `address` and advertises
+    /// `name`.
     pub fn connect_inside(
         id: NodeId,
         address: Endpoint,
@@ -87,7 +89,7 @@ impl Client {
             bootstrap: bootstrap.into(),
             timeout: timeout.min(LONGEST_TIMEOUT),
             connections: HashMap::new(),
-            guide: None,
+            last_responder: None,
             brokers: BTreeMap::new(),
             controller: None,
             leaders: HashMap::new(),
@@ -102,19 +104,20 @@ impl Client {
         self.timeout
     }
 
-    /// How long one answer may take, so that a silent broker leaves time to try another.
-    fn patience(&self) -> Duration {
-        (self.timeout / 3).max(LEAST_PATIENCE)
+    /// The timeout of one request, which leaves time to try another broker if this one hangs.
+    fn request_timeout(&self) -> Duration {
+        (self.timeout / 3).max(MIN_REQUEST_TIMEOUT)
     }
 
-    /// For a request's own time-out, so that the broker gives up before this client does.
+    /// The value for a request's timeout field, so that the broker gives up before this client
+    /// does.
     pub(crate) fn broker_timeout_ms(&self) -> i32 {
-        (self.patience() * 4 / 5).as_millis() as i32
+        (self.request_timeout() * 4 / 5).as_millis() as i32
     }
 
     pub(crate) fn connection(&mut self, address: &Endpoint) -> Result<&mut Connection> {
-        let patience = self.patience();
-        if self.connections.get(address).is_some_and(Connection::is_spent) {
+        let request_timeout = self.request_timeout();
+        if self.connections.get(address).is_some_and(Connection::is_expiring) {
             self.connections.remove(address);
         }
         let is_host = self.host.as_ref().is_some_and(|(_, own)| own == address);
@@ -122,7 +125,7 @@ impl Client {
         Ok(match self.connections.entry(address.clone()) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(slot) => {
-                slot.insert(Connection::open(address, name, &self.dialer, patience)?)
+                slot.insert(Connection::open(address, name, &self.dialer, request_timeout)?)
             }
         })
     }
@@ -132,14 +135,15 @@ impl Client {
         at: &Endpoint,
         request: &R,
     ) -> Result<R::Response> {
-        let reply = self.connection(at)?.call(request);
-        if let Err(Error::Network { .. } | Error::Denied { .. } | Error::NotKafka { .. }) = reply {
+        let response = self.connection(at)?.call(request);
+        if let Err(Error::Network { .. } | Error::Denied { .. } | Error::NotKafka { .. }) = response
+        {
             self.connections.remove(at);
         }
-        reply
+        response
     }
 
-    /// Asks one broker, once.
+    /// Sends a request to one broker, without retries.
     pub fn call<R: Request>(&mut self, broker: NodeId, request: &R) -> Result<R::Response> {
         let address = self.brokers.get(&broker).cloned();
         let address =
@@ -147,9 +151,9 @@ impl Client {
         self.call_at(&address, request)
     }
 
-    /// Asks each known address until one answers.
+    /// Sends a request to each known address until one responds.
     pub(crate) fn call_any<R: Request>(&mut self, request: &R) -> Result<R::Response> {
-        let mut candidates: Vec<_> = self.guide.take().into_iter().collect();
+        let mut candidates: Vec<_> = self.last_responder.take().into_iter().collect();
         for address in self.brokers.values().chain(&self.bootstrap) {
             if !candidates.contains(address) {
                 candidates.push(address.clone());
@@ -158,9 +162,9 @@ impl Client {
         let mut failures = Vec::new();
         for address in candidates {
             match self.call_at(&address, request) {
-                Ok(reply) => {
-                    self.guide = Some(address);
-                    return Ok(reply);
+                Ok(response) => {
+                    self.last_responder = Some(address);
+                    return Ok(response);
                 }
                 Err(error) => failures.push(error),
             }
@@ -168,15 +172,15 @@ impl Client {
         Err(Error::of_all(failures))
     }
 
-    /// Asks whoever last answered, once.
-    pub(crate) fn call_guide<R: Request>(&mut self, request: &R) -> Result<R::Response> {
-        match self.guide.clone() {
-            Some(guide) => self.call_at(&guide, request),
+    /// Sends a request to the address that last responded, without retries.
+    pub(crate) fn call_last_responder<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        match self.last_responder.clone() {
+            Some(last_responder) => self.call_at(&last_responder, request),
             None => self.call_any(request),
         }
     }
 
-    /// Asks the broker that metadata names as the controller, once.
+    /// Sends a request to the broker that metadata names as the controller, without retries.
     pub(crate) fn call_controller<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         if self.controller.is_none() {
             self.refresh(Some(&[]))?;
@@ -187,7 +191,7 @@ impl Client {
         }
     }
 
-    /// Repeats `attempt` while it fails in a retriable way and there is time.
+    /// Repeats `attempt` after retriable errors, until the client's timeout.
     pub fn retry<T>(&mut self, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         self.retry_for(self.timeout, attempt)
     }
@@ -212,11 +216,14 @@ impl Client {
         }
     }
 
-    /// Gives the brokers a moment to show a change, so that the next command sees it whichever it
-    /// asks. The change is made already, so a broker that fails or lags is no error.
-    pub(crate) fn settle(&mut self, mut shows: impl FnMut(&mut Self, NodeId) -> Result<bool>) {
+    /// Waits briefly for a change to reach every broker, so that the next command sees it on any of
+    /// them. The change is already committed, so a broker that fails or lags is not an error.
+    pub(crate) fn await_propagation(
+        &mut self,
+        mut shows: impl FnMut(&mut Self, NodeId) -> Result<bool>,
+    ) {
         let mut behind: Vec<_> = self.brokers.keys().copied().collect();
-        let _ = self.retry_for(self.patience() / 2, |client| {
+        let _ = self.retry_for(self.request_timeout() / 2, |client| {
             behind.retain(|broker| matches!(shows(client, *broker), Ok(false)));
             if behind.is_empty() { Ok(()) } else { Err(Error::Unavailable(String::new())) }
         });

@@ -19,7 +19,7 @@ const CONSUMER: &str = "consumer";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Classic,
-    /// KIP-848.
+    /// The consumer group protocol of KIP-848.
     Consumer,
 }
 
@@ -28,12 +28,13 @@ pub struct Group {
     pub id: String,
     pub coordinator: NodeId,
     pub protocol: Protocol,
-    /// `consumer`, `connect` and so on. A group that has only committed offsets has none.
+    /// The protocol type, such as `consumer` or `connect`. A group that only stores offsets has
+    /// none.
     pub protocol_type: Option<String>,
     pub state: String,
     pub assignor: Option<String>,
     pub members: Vec<Member>,
-    /// Which member caused it and why, if the broker says.
+    /// Which member caused the last rebalance and why, if the broker reports that.
     pub last_rebalance: Option<String>,
 }
 
@@ -47,18 +48,18 @@ pub struct Member {
 }
 
 impl Group {
-    /// Fails if it has members, who would overwrite its offsets.
+    /// Fails if the group has members, since they would overwrite its offsets.
     pub fn require_idle(&self) -> Result<()> {
         if self.members.is_empty() { Ok(()) } else { Err(Error::GroupIsLive(self.id.clone())) }
     }
 }
 
-fn filled(text: &str) -> Option<String> {
+fn non_empty(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.into())
 }
 
 fn last_rebalance(tags: &BTreeMap<i32, Bytes>) -> Option<String> {
-    filled(&String::from_utf8_lossy(tags.get(&LAST_REBALANCE_TAG)?))
+    non_empty(&String::from_utf8_lossy(tags.get(&LAST_REBALANCE_TAG)?))
 }
 
 fn partitions<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> Vec<TopicPartition> {
@@ -68,7 +69,8 @@ fn partitions<'a>(topics: impl Iterator<Item = (&'a str, &'a Vec<i32>)>) -> Vec<
     ids
 }
 
-/// The group's leader wrote these bytes, so they may be anything. Every version starts alike.
+/// Decodes a classic member's assignment. The group's leader wrote the bytes, so they may be
+/// invalid. Every version starts with the fields of version 0.
 fn classic_assignment(mut bytes: Bytes) -> Option<Vec<TopicPartition>> {
     let _version = bytes.try_get_i16().ok()?;
     let topics = decode::<ConsumerProtocolAssignment>(&mut bytes, 0).ok()?.assigned_partitions;
@@ -85,7 +87,7 @@ impl Client {
         Ok(group)
     }
 
-    /// Asks once.
+    /// Describes a group at a given coordinator, without retries.
     pub(super) fn group_at(&mut self, coordinator: NodeId, id: &str) -> Result<Group> {
         let described = match self.consumer_group(id, coordinator) {
             Err(
@@ -112,7 +114,7 @@ impl Client {
             let topics = member.assignment.topic_partitions.iter();
             Member {
                 id: member.member_id.to_string(),
-                instance_id: member.instance_id.as_deref().and_then(filled),
+                instance_id: member.instance_id.as_deref().and_then(non_empty),
                 client_id: member.client_id.to_string(),
                 host: member.client_host.to_string(),
                 assignment: partitions(topics.map(|t| (t.topic_name.as_str(), &t.partitions))),
@@ -124,7 +126,7 @@ impl Client {
             protocol: Protocol::Consumer,
             protocol_type: Some(CONSUMER.into()),
             state: group.group_state.to_string(),
-            assignor: filled(&group.assignor_name),
+            assignor: non_empty(&group.assignor_name),
             members: members.collect(),
             last_rebalance: last_rebalance(&group.unknown_tagged_fields),
         })
@@ -142,7 +144,7 @@ impl Client {
             let assignment = is_readable.then(|| member.member_assignment.clone());
             Member {
                 id: member.member_id.to_string(),
-                instance_id: member.group_instance_id.as_deref().and_then(filled),
+                instance_id: member.group_instance_id.as_deref().and_then(non_empty),
                 client_id: member.client_id.to_string(),
                 host: member.client_host.to_string(),
                 assignment: assignment.and_then(classic_assignment).unwrap_or_default(),
@@ -152,9 +154,9 @@ impl Client {
             id: id.into(),
             coordinator,
             protocol: Protocol::Classic,
-            protocol_type: filled(&group.protocol_type),
+            protocol_type: non_empty(&group.protocol_type),
             state: group.group_state.to_string(),
-            assignor: filled(&group.protocol_data),
+            assignor: non_empty(&group.protocol_data),
             members: members.collect(),
             last_rebalance: last_rebalance(&group.unknown_tagged_fields),
         })

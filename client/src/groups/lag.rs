@@ -1,4 +1,4 @@
-//! How far a group is behind, in records and in time.
+//! Consumer lag, in records and in time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,11 +10,11 @@ use crate::{Bounds, Client, Partition, Result, TopicPartition, age};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lag {
-    /// From the committed offset to the high watermark. It counts from the log's start if that is
-    /// later, or if there is no commit.
+    /// The offsets from the committed offset to the high watermark. The count starts at the log
+    /// start offset if that is later, or if there is no commit.
     pub records: u64,
-    /// The age of the first unread record, by its timestamp. `None` if it has none. Markers and
-    /// aborted records are passed over.
+    /// The age of the first unread record, or `None` if that record has no timestamp. Transaction
+    /// markers and aborted records are skipped.
     pub age: Option<Duration>,
 }
 
@@ -22,18 +22,18 @@ pub struct Lag {
 #[derive(Clone, Debug)]
 pub struct PartitionLag {
     pub id: TopicPartition,
-    /// The position of its owner among the group's members.
+    /// The index in the group's members of the member that is assigned the partition.
     pub owner: Option<usize>,
     pub committed: Option<Offset>,
-    /// `None` while the partition is offline.
+    /// The high watermark, or `None` while the partition is offline.
     pub end: Option<Offset>,
-    /// `None` while the partition is offline.
+    /// The consumer lag, or `None` while the partition is offline.
     pub lag: Option<Lag>,
 }
 
 impl Lag {
-    /// The sum of records and the greatest age. `None` if there are no
-    /// partitions, or if one is offline, since a part would understate the whole.
+    /// Adds up the records and takes the greatest age. Returns `None` if there are no partitions,
+    /// or if any is offline, since a partial sum would understate the lag.
     pub fn total(partitions: &[PartitionLag]) -> Option<Self> {
         partitions.iter().map(|one| one.lag).reduce(|left, right| {
             let (left, right) = left.zip(right)?;
@@ -45,7 +45,8 @@ impl Lag {
 
 impl Client {
     pub fn lag(&mut self, group: &Group) -> Result<Vec<PartitionLag>> {
-        // Offsets are read before ends, so that none is past its end.
+        // Committed offsets are read before high watermarks, so that no offset is past its log's
+        // end.
         let committed = self.committed(&group.id)?;
         let mut owners = BTreeMap::new();
         for (at, member) in group.members.iter().enumerate() {

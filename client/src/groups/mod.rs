@@ -1,6 +1,6 @@
 //! Consumer groups of either protocol: finding their coordinators, listing and deleting them.
 
-mod census;
+mod all_offsets;
 mod describe;
 mod lag;
 mod offsets;
@@ -14,21 +14,22 @@ use penstock_core::NodeId;
 
 use crate::error::check;
 use crate::{Broker, Client, Error, Result, text};
-pub use census::{Census, Counted};
+pub use all_offsets::{Census, GroupOffsets};
 pub use describe::{Group, Member, Protocol};
 pub use lag::{Lag, PartitionLag};
 pub use reset::{Reset, Target};
 
 impl Client {
-    /// Every broker is asked, since each knows only the groups that it coordinates.
+    /// Lists all groups. Every broker is asked, since each knows only the groups that it
+    /// coordinates.
     pub fn group_ids(&mut self) -> Result<BTreeSet<String>> {
         self.retry(|client| {
             let mut ids = BTreeSet::new();
             for broker in client.refresh(Some(&[]))?.brokers {
-                let reply = client.call(broker.id, &ListGroupsRequest::default())?;
+                let response = client.call(broker.id, &ListGroupsRequest::default())?;
                 let subject = format_args!("cannot list the groups of broker {}", broker.id);
-                check(reply.error_code, None, subject)?;
-                ids.extend(reply.groups.iter().map(|group| group.group_id.to_string()));
+                check(response.error_code, None, subject)?;
+                ids.extend(response.groups.iter().map(|group| group.group_id.to_string()));
             }
             Ok(ids)
         })
@@ -37,7 +38,7 @@ impl Client {
     /// Deletes a group that has no members, with its offsets.
     pub fn delete_group(&mut self, group: &str) -> Result<()> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
-        let deleted = self.change(Some(ResponseError::GroupIdNotFound), |client| {
+        let deleted = self.retry_change(Some(ResponseError::GroupIdNotFound), |client| {
             let coordinator = client.coordinator(group)?;
             let result = client.call(coordinator, &request)?.results.pop();
             let result = result.ok_or_else(|| Error::omitted(group))?;
@@ -50,7 +51,7 @@ impl Client {
         })
     }
 
-    /// Asks once.
+    /// Finds a group's coordinator, without retries.
     fn coordinator(&mut self, group: &str) -> Result<NodeId> {
         let found = self.call_any(&FindCoordinatorRequest::default().with_key(text(group)))?;
         let subject = format_args!("cannot find the coordinator of group {group}");

@@ -21,7 +21,7 @@ impl Client {
         })
     }
 
-    /// Asks once.
+    /// Fetches a group's committed offsets from a given coordinator, without retries.
     pub(super) fn committed_at(
         &mut self,
         coordinator: NodeId,
@@ -29,10 +29,10 @@ impl Client {
     ) -> Result<BTreeMap<TopicPartition, Offset>> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
         let subject = format!("cannot read the offsets of group {group}");
-        let reply = self.call(coordinator, &request)?;
-        check(reply.error_code, None, &subject)?;
+        let response = self.call(coordinator, &request)?;
+        check(response.error_code, None, &subject)?;
         let mut offsets = BTreeMap::new();
-        for topic in &reply.topics {
+        for topic in &response.topics {
             for one in &topic.partitions {
                 check(one.error_code, None, &subject)?;
                 let id = TopicPartition::new(&topic.name, one.partition_index);
@@ -43,7 +43,8 @@ impl Client {
         Ok(offsets)
     }
 
-    /// Commits from outside the group, which its coordinator allows only while it has no members.
+    /// Commits offsets from outside the group, which the coordinator allows only while the group is
+    /// empty.
     pub(super) fn commit(
         &mut self,
         group: &str,

@@ -1,15 +1,15 @@
-//! Moving the offsets of a group that has no members.
+//! Resets the offsets of an empty group.
 
 use penstock_core::Offset;
 
 use crate::{Client, Error, Position, Result, TopicPartition};
 
-/// An offset outside a log stands for the nearer end.
+/// Where a reset moves to. An offset outside the log is clamped to the log's start or end.
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     At(Position),
     Offset(Offset),
-    /// From the committed offset, backwards if negative.
+    /// A distance from the committed offset, backwards if negative.
     Shift(i64),
 }
 
@@ -18,13 +18,14 @@ pub struct Reset {
     pub id: TopicPartition,
     pub from: Option<Offset>,
     pub to: Offset,
-    /// The records left to read afterwards.
+    /// The consumer lag after the reset, in records.
     pub lag: u64,
 }
 
 impl Client {
-    /// Changes nothing. No `topics` means those that the group has offsets for, and no `partitions`
-    /// means all. With topics named, the group need not exist yet.
+    /// Plans a reset without changing anything. Empty `topics` means the topics that the group has
+    /// offsets for, and empty `partitions` means all. If topics are named, the group need not
+    /// exist.
     pub fn plan_reset(
         &mut self,
         group: &str,

@@ -1,27 +1,28 @@
-//! Decides where replicas should go. Nothing here does I/O.
+//! Plans partition reassignments, without I/O.
 //!
-//! The aims, in order: each partition on as many racks as it can be, an even count of replicas on
-//! each broker, few copies made, and each topic spread out.
+//! The aims, in order, are rack-aware placement on as many racks as possible, an even number of
+//! replicas on each broker, few replicas copied, and an even spread of each topic.
 
-mod layout;
-mod level;
+mod balance;
+mod placement;
 #[cfg(test)]
 mod tests;
 
 use penstock_core::NodeId;
 
 use crate::{Error, Metadata, Result, TopicPartition};
-use layout::{Layout, Role};
+use placement::{Placement, Role};
 
-/// A partition's replicas before and after. The first of each is the preferred leader.
+/// A partition's replicas before and after a reassignment. The first of each list is the preferred
+/// leader.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Move {
+pub struct Reassignment {
     pub id: TopicPartition,
     pub from: Vec<NodeId>,
     pub to: Vec<NodeId>,
 }
 
-impl Move {
+impl Reassignment {
     /// The brokers that must copy the partition.
     pub fn added(&self) -> impl Iterator<Item = NodeId> {
         self.to.iter().copied().filter(|broker| !self.from.contains(broker))
@@ -32,56 +33,59 @@ impl Move {
 pub enum Goal<'a> {
     /// Even out replicas and preferred leaders over the live brokers.
     Rebalance,
-    /// Leave no replica on these brokers, and move no other.
+    /// Move every replica off these brokers, to decommission them, and move no other replica.
     Drain(&'a [NodeId]),
-    /// Give each partition of a topic this many replicas, only adding or only removing.
-    Replicas(&'a str, usize),
+    /// Set a topic's replication factor, by only adding or only removing replicas.
+    ReplicationFactor(&'a str, usize),
 }
 
-pub fn moves(cluster: &Metadata, goal: Goal) -> Result<Vec<Move>> {
-    let moves = match goal {
+pub fn reassignments(cluster: &Metadata, goal: Goal) -> Result<Vec<Reassignment>> {
+    let reassignments = match goal {
         Goal::Rebalance => rebalance(cluster)?,
         Goal::Drain(leaving) => drain(cluster, leaving)?,
-        Goal::Replicas(topic, count) => resize(cluster, topic, count)?,
+        Goal::ReplicationFactor(topic, count) => set_replication_factor(cluster, topic, count)?,
     };
-    let is_offline = |one: &&Move| cluster.partition(&one.id).is_some_and(|p| p.leader.is_none());
-    match moves.iter().find(is_offline) {
-        Some(Move { id, from, .. }) => Err(Error::Invalid(format!(
-            "{id} is offline, so it cannot move. Start one of its brokers, {from:?}, first"
+    let is_offline =
+        |one: &&Reassignment| cluster.partition(&one.id).is_some_and(|p| p.leader.is_none());
+    match reassignments.iter().find(is_offline) {
+        Some(Reassignment { id, from, .. }) => Err(Error::Invalid(format!(
+            "{id} is offline, so it cannot be reassigned. Start one of its brokers, {from:?}, first"
         ))),
-        None => Ok(moves),
+        None => Ok(reassignments),
     }
 }
 
-fn rebalance(cluster: &Metadata) -> Result<Vec<Move>> {
+fn rebalance(cluster: &Metadata) -> Result<Vec<Reassignment>> {
     let holders = cluster.partitions().flat_map(|partition| &partition.replicas);
     if let Some(down) = holders.into_iter().find(|broker| !cluster.is_live(**broker)) {
         return Err(Error::Invalid(format!(
             "broker {down} holds replicas and is down. Start it or drain it first"
         )));
     }
-    let mut layout = Layout::new(cluster, &cluster.topics, &[]);
-    for slot in 0..layout.slots.len() {
-        while layout.misses_a_rack(slot)
-            && let Some(spare) = layout.most_spare(slot, |broker| layout.is_doubled(slot, broker))
+    let mut placement = Placement::new(cluster, &cluster.topics, &[]);
+    for slot in 0..placement.slots.len() {
+        while placement.misses_a_rack(slot)
+            && let Some(spare) =
+                placement.least_needed(slot, |broker| placement.has_rack_mate(slot, broker))
         {
-            layout.replace(slot, spare);
+            placement.replace(slot, spare);
         }
     }
-    layout.level(Role::Replica, |slot, from, to| Some(slot.copies(from, to)));
-    layout.level(Role::Leader, |slot, from, to| Some(slot.handovers(from, to)));
-    Ok(layout.moves())
+    placement.balance(Role::Replica, |slot, from, to| Some(slot.replicas_copied(from, to)));
+    placement.balance(Role::Leader, |slot, from, to| Some(slot.leader_changes(from, to)));
+    Ok(placement.reassignments())
 }
 
-fn drain(cluster: &Metadata, leaving: &[NodeId]) -> Result<Vec<Move>> {
-    let mut layout = Layout::new(cluster, &cluster.topics, leaving);
-    for index in 0..layout.slots.len() {
-        for broker in layout.slots[index].before.clone() {
-            if leaving.contains(&layout.brokers[broker].id) && !layout.replace(index, broker) {
-                let partition = layout.slots[index].partition;
+fn drain(cluster: &Metadata, leaving: &[NodeId]) -> Result<Vec<Reassignment>> {
+    let mut placement = Placement::new(cluster, &cluster.topics, leaving);
+    for index in 0..placement.slots.len() {
+        for broker in placement.slots[index].before.clone() {
+            if leaving.contains(&placement.brokers[broker].id) && !placement.replace(index, broker)
+            {
+                let partition = placement.slots[index].partition;
                 return Err(Error::Invalid(format!(
                     "{} has {} replicas, and too few live brokers would remain to hold them. Add \
-                     a broker, or lower the replicas of topic {}",
+                     a broker, or lower the replication factor of topic {}",
                     partition.id,
                     partition.replicas.len(),
                     partition.id.topic
@@ -89,25 +93,32 @@ fn drain(cluster: &Metadata, leaving: &[NodeId]) -> Result<Vec<Move>> {
             }
         }
     }
-    layout.level(Role::Replica, |slot, from, to| (slot.copies(from, to) <= 0).then_some(0));
-    layout.level(Role::Leader, |slot, from, to| (slot.handovers(from, to) <= 0).then_some(0));
-    Ok(layout.moves())
+    placement.balance(Role::Replica, |slot, from, to| {
+        (slot.replicas_copied(from, to) <= 0).then_some(0)
+    });
+    placement
+        .balance(Role::Leader, |slot, from, to| (slot.leader_changes(from, to) <= 0).then_some(0));
+    Ok(placement.reassignments())
 }
 
-fn resize(cluster: &Metadata, name: &str, count: usize) -> Result<Vec<Move>> {
+fn set_replication_factor(
+    cluster: &Metadata,
+    name: &str,
+    count: usize,
+) -> Result<Vec<Reassignment>> {
     let topic = cluster.topic(name).ok_or_else(|| Error::NoSuchTopic(name.into()))?;
     if count == 0 {
         return Err(Error::Invalid("a topic needs at least one replica".into()));
     }
-    let mut layout = Layout::new(cluster, std::slice::from_ref(topic), &[]);
-    for slot in 0..layout.slots.len() {
-        while layout.slots[slot].now.len() > count
-            && let Some(spare) = layout.most_spare(slot, |_| true)
+    let mut placement = Placement::new(cluster, std::slice::from_ref(topic), &[]);
+    for slot in 0..placement.slots.len() {
+        while placement.slots[slot].now.len() > count
+            && let Some(spare) = placement.least_needed(slot, |_| true)
         {
-            layout.remove(slot, spare);
+            placement.remove(slot, spare);
         }
-        while layout.slots[slot].now.len() < count {
-            if !layout.add(slot) {
+        while placement.slots[slot].now.len() < count {
+            if !placement.add(slot) {
                 return Err(Error::Invalid(format!(
                     "{count} replicas need {count} brokers, and the cluster has {} live",
                     cluster.brokers.len()
@@ -115,9 +126,9 @@ fn resize(cluster: &Metadata, name: &str, count: usize) -> Result<Vec<Move>> {
             }
         }
     }
-    layout.level(Role::Replica, |slot, from, to| {
+    placement.balance(Role::Replica, |slot, from, to| {
         let is_free = !slot.before.contains(&from) || slot.in_sync.contains(&to);
         (is_free && slot.leader != Some(from)).then_some(0)
     });
-    Ok(layout.moves())
+    Ok(placement.reassignments())
 }

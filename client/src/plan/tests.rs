@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::{Broker, Partition, Topic};
 
-/// Brokers count from 0, with a letter each for its rack, or `-` for none. All are in sync.
+/// Builds a cluster whose replicas are all in sync. Broker ids count from 0, and `racks` has each
+/// broker's rack as a letter, or `-` for none.
 fn cluster(racks: &str, topics: &[Vec<Vec<i32>>]) -> Metadata {
     let broker = |(id, rack): (i32, char)| Broker {
         id: NodeId(id),
@@ -30,7 +31,7 @@ fn cluster(racks: &str, topics: &[Vec<Vec<i32>>]) -> Metadata {
     }
 }
 
-/// Up to eight brokers, of which the last few may be empty.
+/// Generates clusters of up to eight brokers, of which the last few may be empty.
 fn clusters(
     rack: &str,
     replicas: std::ops::RangeInclusive<usize>,
@@ -45,10 +46,10 @@ fn clusters(
     })
 }
 
-fn after(cluster: &Metadata, moves: &[Move]) -> Metadata {
+fn after(cluster: &Metadata, reassignments: &[Reassignment]) -> Metadata {
     let mut next = cluster.clone();
     for partition in next.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
-        if let Some(one) = moves.iter().find(|one| one.id == partition.id) {
+        if let Some(one) = reassignments.iter().find(|one| one.id == partition.id) {
             assert_eq!(one.from, partition.replicas);
             assert_eq!(one.to.iter().collect::<BTreeSet<_>>().len(), one.to.len());
             assert!(one.added().all(|broker| cluster.is_live(broker)));
@@ -69,8 +70,8 @@ fn gap(counts: &[usize]) -> usize {
     counts.iter().max().unwrap() - counts.iter().min().unwrap()
 }
 
-fn copies(moves: &[Move]) -> usize {
-    moves.iter().flat_map(Move::added).count()
+fn replicas_copied(reassignments: &[Reassignment]) -> usize {
+    reassignments.iter().flat_map(Reassignment::added).count()
 }
 
 fn racks(cluster: &Metadata, brokers: &[NodeId]) -> usize {
@@ -85,25 +86,25 @@ fn all(cluster: &Metadata) -> Vec<NodeId> {
 proptest! {
     #[test]
     fn a_rebalance_is_even_and_copies_the_least_possible(before in clusters("-", 1..=4)) {
-        let moves = moves(&before, Goal::Rebalance).unwrap();
-        let even = counts(&after(&before, &moves), usize::MAX);
+        let reassignments = reassignments(&before, Goal::Rebalance).unwrap();
+        let even = counts(&after(&before, &reassignments), usize::MAX);
         prop_assert!(gap(&even) <= 1);
         let (mut had, mut has) = (counts(&before, usize::MAX), even);
         had.sort();
         has.sort();
         let least: usize = had.iter().zip(has).map(|(had, has)| had.saturating_sub(has)).sum();
-        prop_assert_eq!(copies(&moves), least);
+        prop_assert_eq!(replicas_copied(&reassignments), least);
     }
 
     #[test]
     fn a_rebalance_evens_out_leaders(before in (1..=4usize).prop_flat_map(|n| clusters("-", n..=n))) {
-        let leaders = counts(&after(&before, &moves(&before, Goal::Rebalance).unwrap()), 1);
+        let leaders = counts(&after(&before, &reassignments(&before, Goal::Rebalance).unwrap()), 1);
         prop_assert!(gap(&leaders) <= 1, "{leaders:?}");
     }
 
     #[test]
     fn a_rebalance_uses_every_rack_it_can_and_leaves_nothing_for_the_next(before in clusters("[abc-]", 1..=4)) {
-        let next = after(&before, &moves(&before, Goal::Rebalance).unwrap());
+        let next = after(&before, &reassignments(&before, Goal::Rebalance).unwrap());
         for (old, new) in before.partitions().zip(next.partitions()) {
             prop_assert_eq!(new.replicas.len(), old.replicas.len());
             prop_assert_eq!(racks(&next, &new.replicas), racks(&next, &all(&next)).min(old.replicas.len()));
@@ -114,17 +115,17 @@ proptest! {
             let within: Vec<_> = within.map(|(_, load)| *load).collect();
             prop_assert!(within.is_empty() || gap(&within) <= 1);
         }
-        prop_assert_eq!(moves(&next, Goal::Rebalance).unwrap(), []);
+        prop_assert_eq!(reassignments(&next, Goal::Rebalance).unwrap(), []);
     }
 
     #[test]
     fn a_drain_moves_only_that_brokers_replicas_and_loses_no_rack(before in clusters("[abc-]", 1..=3), leaving in 0..4) {
-        let moves = moves(&before, Goal::Drain(&[NodeId(leaving)])).unwrap();
-        prop_assert_eq!(copies(&moves), counts(&before, usize::MAX)[leaving as usize]);
-        prop_assert_eq!(counts(&after(&before, &moves), usize::MAX)[leaving as usize], 0);
+        let reassignments = reassignments(&before, Goal::Drain(&[NodeId(leaving)])).unwrap();
+        prop_assert_eq!(replicas_copied(&reassignments), counts(&before, usize::MAX)[leaving as usize]);
+        prop_assert_eq!(counts(&after(&before, &reassignments), usize::MAX)[leaving as usize], 0);
         let mut staying = all(&before);
         staying.remove(leaving as usize);
-        for Move { from, to, .. } in &moves {
+        for Reassignment { from, to, .. } in &reassignments {
             prop_assert_eq!(from.len(), to.len());
             prop_assert!(from[0] == to[0] || from[0] == NodeId(leaving));
             prop_assert!(racks(&before, to) >= racks(&before, from).min(racks(&before, &staying)));
@@ -133,9 +134,9 @@ proptest! {
 
     #[test]
     fn a_new_replica_count_only_adds_or_only_removes(before in clusters("[abc-]", 1..=4), count in 1..=4usize) {
-        let moves = moves(&before, Goal::Replicas("t0", count)).unwrap();
-        prop_assert!(after(&before, &moves).topics[0].partitions.iter().all(|p| p.replicas.len() == count));
-        for one @ Move { id, from, to } in &moves {
+        let reassignments = reassignments(&before, Goal::ReplicationFactor("t0", count)).unwrap();
+        prop_assert!(after(&before, &reassignments).topics[0].partitions.iter().all(|p| p.replicas.len() == count));
+        for one @ Reassignment { id, from, to } in &reassignments {
             prop_assert_eq!((id.topic.as_str(), from[0]), ("t0", to[0]));
             let added = one.added().count();
             prop_assert_eq!(added, count.saturating_sub(from.len()));
@@ -149,7 +150,7 @@ proptest! {
 fn a_new_broker_gets_its_share_of_each_topic() {
     let topic: Vec<_> = (0..12).map(|n| vec![n % 3, (n + 1) % 3]).collect();
     let before = cluster("----", &[topic.clone(), topic]);
-    let next = after(&before, &moves(&before, Goal::Rebalance).unwrap());
+    let next = after(&before, &reassignments(&before, Goal::Rebalance).unwrap());
     for topic in &next.topics {
         let alone = Metadata { topics: vec![topic.clone()], ..next.clone() };
         assert_eq!((counts(&alone, 2), counts(&alone, 1)), (vec![6; 4], vec![3; 4]));
@@ -159,17 +160,21 @@ fn a_new_broker_gets_its_share_of_each_topic() {
 #[test]
 fn a_large_cluster_is_evened_out_with_a_share_of_every_topic() {
     let topic: Vec<_> = (0..300).map(|n| vec![n % 3, (n + 1) % 3]).collect();
-    let moves = moves(&cluster("----", &vec![topic; 20]), Goal::Rebalance).unwrap();
-    assert_eq!(copies(&moves), 3000);
-    for topic in moves.chunk_by(|left, right| left.id.topic == right.id.topic) {
-        assert!((135..=165).contains(&copies(topic)), "{} of 600 moved", copies(topic));
+    let reassignments = reassignments(&cluster("----", &vec![topic; 20]), Goal::Rebalance).unwrap();
+    assert_eq!(replicas_copied(&reassignments), 3000);
+    for topic in reassignments.chunk_by(|left, right| left.id.topic == right.id.topic) {
+        assert!(
+            (135..=165).contains(&replicas_copied(topic)),
+            "{} of 600 moved",
+            replicas_copied(topic)
+        );
     }
 }
 
 #[test]
 fn a_drain_fills_the_emptiest_brokers() {
     let before = cluster("----", &[vec![vec![0]; 6], vec![vec![1]; 3]]);
-    let next = after(&before, &moves(&before, Goal::Drain(&[NodeId(0)])).unwrap());
+    let next = after(&before, &reassignments(&before, Goal::Drain(&[NodeId(0)])).unwrap());
     assert_eq!(counts(&next, 1), [0, 3, 3, 3]);
 }
 
@@ -179,8 +184,8 @@ fn fewer_replicas_keep_the_leader_and_those_in_sync() {
     for partition in &mut before.topics[0].partitions {
         (partition.leader, partition.isr) = (Some(NodeId(3)), vec![NodeId(1), NodeId(3)]);
     }
-    let moves = moves(&before, Goal::Replicas("t0", 2)).unwrap();
-    assert_eq!(counts(&after(&before, &moves), 2), [0, 4, 0, 4]);
+    let reassignments = reassignments(&before, Goal::ReplicationFactor("t0", 2)).unwrap();
+    assert_eq!(counts(&after(&before, &reassignments), 2), [0, 4, 0, 4]);
 }
 
 #[test]
@@ -191,11 +196,11 @@ fn what_cannot_be_done_is_refused_with_its_cause() {
         (Goal::Rebalance, "broker 2 holds replicas and is down"),
         (Goal::Drain(&[NodeId(0)]), "t0-0 has 2 replicas"),
         (Goal::Drain(&[NodeId(2)]), "t1-0 is offline"),
-        (Goal::Replicas("t0", 3), "3 replicas need 3 brokers"),
-        (Goal::Replicas("t0", 0), "at least one"),
-        (Goal::Replicas("t9", 1), "does not exist"),
+        (Goal::ReplicationFactor("t0", 3), "3 replicas need 3 brokers"),
+        (Goal::ReplicationFactor("t0", 0), "at least one"),
+        (Goal::ReplicationFactor("t9", 1), "does not exist"),
     ] {
-        let error = moves(&one_down, goal).unwrap_err().to_string();
+        let error = reassignments(&one_down, goal).unwrap_err().to_string();
         assert!(error.contains(cause), "{goal:?}: {error}");
     }
 }

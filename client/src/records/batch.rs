@@ -1,5 +1,5 @@
-//! Records with their headers, to and from batches. The codec crate's own records keep headers in
-//! a map, which would drop those that repeat a name.
+//! Converts records, with their headers, to and from batches. The records of `kafka_protocol` keep
+//! headers in a map, which would drop repeated header names.
 
 use bytes::{Buf, Bytes};
 use integer_encoding::VarInt;
@@ -10,18 +10,26 @@ use super::Record;
 
 const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 
-/// Who wrote a batch, so that the broker can drop a repeat of it.
+/// A batch's producer id, epoch and base sequence, by which the broker detects a duplicate.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stamp {
+pub(super) struct BatchIdentity {
     pub producer_id: i64,
     pub epoch: i16,
     pub sequence: i32,
 }
 
-/// Makes a batch of as many leading records as fit in `max_bytes`, but at least one. Gives how many.
-pub(super) fn encode(records: &[Record], stamp: Stamp, max_bytes: usize) -> (Bytes, usize) {
-    let builder =
-        BatchBuilder::idempotent(ProducerId(stamp.producer_id), stamp.epoch, stamp.sequence);
+/// Encodes as many leading records as fit in `max_bytes`, but at least one. Returns the batch and
+/// its record count.
+pub(super) fn encode(
+    records: &[Record],
+    identity: BatchIdentity,
+    max_bytes: usize,
+) -> (Bytes, usize) {
+    let builder = BatchBuilder::idempotent(
+        ProducerId(identity.producer_id),
+        identity.epoch,
+        identity.sequence,
+    );
     let mut builder = builder.with_max_bytes(max_bytes);
     for Record { timestamp_ms, key, value, headers } in records {
         if !builder.push(*timestamp_ms, key.as_deref(), value.as_deref().map(|it| [it]), headers) {
@@ -32,7 +40,7 @@ pub(super) fn encode(records: &[Record], stamp: Stamp, max_bytes: usize) -> (Byt
     (builder.encode(Codec::None), count)
 }
 
-/// The records that a consumer sees, which leaves out transaction markers.
+/// Decodes the records that a consumer sees. A control batch has none.
 pub(super) fn decode(batch: &Batch) -> Result<Vec<(Offset, Record)>, String> {
     let mut rest = match batch.header.codec().ok_or("its codec is unknown")? {
         _ if batch.header.is_control() => Bytes::new(),
@@ -94,8 +102,8 @@ mod tests {
     proptest! {
         #[test]
         fn a_batch_gives_back_the_records_that_fit(records in records(), max_bytes in 0..2000usize) {
-            let stamp = Stamp { producer_id: 7, epoch: 1, sequence: 40 };
-            let (mut bytes, count) = encode(&records, stamp, max_bytes);
+            let identity = BatchIdentity { producer_id: 7, epoch: 1, sequence: 40 };
+            let (mut bytes, count) = encode(&records, identity, max_bytes);
             prop_assert!(count == 1 || bytes.len() <= max_bytes);
             let mut batch = Batch::split_from(&mut bytes).unwrap().unwrap();
             prop_assert_eq!(batch.header.sequenced().unwrap().last, 39 + count as i32);

@@ -1,4 +1,5 @@
-//! Reads one topic, in order within each partition. It joins no group and commits nothing.
+//! A consumer of one topic, which reads each partition in order. It joins no group and commits no
+//! offsets.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -13,7 +14,8 @@ const PARTITION_BYTES: i32 = 1 << 20;
 const IDLE_WAIT: Duration = Duration::from_millis(250);
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Where to begin in each partition. An offset outside a log stands for the nearer end.
+/// Where to start in each partition. An offset outside the log is clamped to the log's start or
+/// end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     At(Position),
@@ -27,28 +29,29 @@ pub struct Consumer {
     isolation: Isolation,
     /// The next offset of each partition that has more to give.
     positions: BTreeMap<TopicPartition, Offset>,
-    /// Where to stop, unless following.
+    /// The offset to stop at in each partition, or `None` when following new records.
     ends: Option<BTreeMap<TopicPartition, Offset>>,
-    /// When following a whole topic: its name, and when it was last checked for new partitions.
+    /// When following a whole topic, the topic's name and the time of the last check for new
+    /// partitions.
     watched: Option<(String, Instant)>,
     fetched: VecDeque<(TopicPartition, Fetched)>,
-    /// Since when fetches have brought nothing.
+    /// When the current run of empty fetches began.
     idle_since: Option<Instant>,
 }
 
-/// What a poll brings.
+/// The result of one poll.
 pub enum Polled {
     Records(TopicPartition, Vec<(Offset, Record)>),
     /// These offsets were deleted before they could be read.
     Missed(TopicPartition, std::ops::Range<Offset>),
-    /// A fetch has been made, or is next.
+    /// There are no records yet, so the caller should poll again.
     Nothing,
     End,
 }
 
 impl Consumer {
-    /// Reads these partitions, or all if none is named. Unless it is to `follow` them, it stops at
-    /// the ends that they have now: for committed records, their last stable offsets.
+    /// Reads these partitions, or all if none is named. Without `follow`, the consumer stops at the
+    /// current high watermarks, or at the last stable offsets for `read_committed`.
     pub fn new(
         mut client: Client,
         topic: &str,
@@ -98,7 +101,7 @@ impl Consumer {
         self.fetched.is_empty()
     }
 
-    /// Gives at most one batch.
+    /// Returns the records of at most one batch.
     pub fn poll(&mut self) -> Result<Polled> {
         let Some((id, batches)) = self.fetched.front_mut() else { return self.fetch() };
         let position = self.positions.get_mut(id).expect("only open partitions are fetched");
@@ -123,7 +126,7 @@ impl Consumer {
             }
         }
         self.discover()?;
-        // While any leader has records, waiting on an idle one would hold it up.
+        // While any leader has records, a long poll on an idle leader would delay them.
         let wait = if self.idle_since.is_some() { IDLE_WAIT } else { Duration::ZERO };
         self.idle_since.get_or_insert_with(Instant::now);
         for (id, batches) in

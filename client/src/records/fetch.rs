@@ -1,4 +1,4 @@
-//! One round of fetches.
+//! Fetches from the leaders of a set of partitions.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use crate::{Client, Result, TopicPartition};
 const RESPONSE_BYTES: i32 = 16 << 20;
 
 impl Client {
-    /// Each partition's batches from its offset on, or `None` if the log lacks that offset.
-    /// Leaders are asked in turn, and share the `wait` for records to arrive.
+    /// Fetches each partition's batches from its offset on. A partition has `None` if its offset is
+    /// out of range. The leaders are asked one at a time, and divide `wait` among them.
     pub(super) fn fetch(
         &mut self,
         offsets: &BTreeMap<TopicPartition, Offset>,
@@ -26,9 +26,10 @@ impl Client {
         partition_bytes: i32,
         wait: Duration,
     ) -> Result<BTreeMap<TopicPartition, Option<Fetched>>> {
-        self.ask_leaders(offsets.keys(), |client, leader, led| {
+        self.call_leaders(offsets.keys(), |client, leader, led| {
             let wanted = FetchPartition::default().with_partition_max_bytes(partition_bytes);
-            // Only the first partition with records is sure to get a batch, so none stays last.
+            // Only the first partition with records is sure to get a batch, so the order is
+            // shuffled.
             let mut led = led.to_vec();
             fastrand::shuffle(&mut led);
             let topics = by_topic(
@@ -43,10 +44,10 @@ impl Client {
                 .with_min_bytes(1)
                 .with_max_bytes(RESPONSE_BYTES)
                 .with_topics(topics);
-            let reply = client.call(leader, &request)?;
-            check(reply.error_code, None, format_args!("cannot fetch from broker {leader}"))?;
+            let response = client.call(leader, &request)?;
+            check(response.error_code, None, format_args!("cannot fetch from broker {leader}"))?;
             let mut fetched = BTreeMap::new();
-            for topic in reply.responses {
+            for topic in response.responses {
                 for data in topic.partitions {
                     let id = TopicPartition::new(&topic.topic, data.partition_index);
                     let outcome =
@@ -69,7 +70,8 @@ impl Client {
         id: &TopicPartition,
         mut offset: Offset,
     ) -> Result<Option<i64>> {
-        // The first batch usually has it. Records past the last stable offset wait to be read too.
+        // One byte fetches just the first batch, which is usually enough. The second pass reads
+        // past the last stable offset, since those records count as unread too.
         let mut bytes = 1;
         for isolation in [Isolation::Committed, Isolation::Uncommitted] {
             loop {

@@ -1,4 +1,4 @@
-//! The records in what a fetch brought from one partition, without those that were aborted.
+//! Decodes the records that a fetch returned for one partition, and drops aborted records.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -14,10 +14,10 @@ use crate::{Error, Result, TopicPartition};
 #[derive(Default)]
 pub(super) struct Fetched {
     batches: Bytes,
-    /// The aborted transactions that have not been reached, the nearest last. A broker names
-    /// them only under [`Isolation::Committed`](super::Isolation::Committed).
+    /// The aborted transactions not yet reached, with the nearest last. A broker lists them only
+    /// under [`Isolation::Committed`](super::Isolation::Committed).
     aborted: Vec<(Offset, ProducerId)>,
-    /// The producers that are inside one.
+    /// The producers whose aborted transaction spans the current offset.
     aborting: HashSet<ProducerId>,
 }
 
@@ -30,7 +30,8 @@ impl Fetched {
         Self { batches: data.records.unwrap_or_default(), aborted, aborting: HashSet::new() }
     }
 
-    /// Takes a whole batch, gives its records from `position` on, and moves that past it.
+    /// Takes the next whole batch, returns its records from `position` on, and advances `position`
+    /// past the batch.
     pub fn next_batch(
         &mut self,
         id: &TopicPartition,
@@ -50,7 +51,8 @@ impl Fetched {
         Ok(Some(records))
     }
 
-    /// Must see every batch, in order.
+    /// Whether a batch belongs to an aborted transaction. This must be called for every batch, in
+    /// order.
     fn is_aborted(&mut self, Batch { header, records }: &Batch) -> bool {
         while let Some((_, producer)) = self.aborted.pop_if(|next| next.0 <= header.last_offset()) {
             self.aborting.insert(producer);

@@ -15,11 +15,11 @@ pub use producer::Producer;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {
-    /// Milliseconds since 1970, or negative for none.
+    /// Unix time in milliseconds, or negative for no timestamp.
     pub timestamp_ms: i64,
     pub key: Option<Bytes>,
-    /// `None` is a tombstone.
+    /// The value, or `None` for a tombstone.
     pub value: Option<Bytes>,
-    /// In order. A name may repeat.
+    /// The headers, in order. A name may repeat.
     pub headers: Vec<(Bytes, Option<Bytes>)>,
 }

@@ -1,4 +1,4 @@
-//! Writes to one topic, with `acks=all` and idempotence, so that a retry repeats nothing.
+//! A producer for one topic. It uses `acks=all` and idempotence, so a retry writes no duplicate.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,20 +9,21 @@ use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use penstock_core::NodeId;
 
 use super::Record;
-use super::batch::{Stamp, encode};
+use super::batch::{BatchIdentity, encode};
 use crate::client::by_topic;
 use crate::error::check;
 use crate::{Client, Error, Result, Topic, TopicPartition, metadata};
 
 const BATCH_BYTES: usize = 512 << 10;
-/// Kafka says that a topic is unknown both while it creates it and when it will not.
+/// How long to wait for an auto-created topic. Kafka reports an unknown topic both while it creates
+/// the topic and when it will not.
 const CREATION_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Producer {
     client: Client,
-    /// One for each partition that may be written to.
+    /// A queue for each partition that may be written to.
     queues: Vec<Queue>,
-    /// Whose turn it is to take a record that has no key.
+    /// The index of the queue that took the last record without a key.
     turn: usize,
     acknowledged: u64,
 }
@@ -30,9 +31,9 @@ pub struct Producer {
 struct Queue {
     id: TopicPartition,
     records: Vec<Record>,
-    /// For the first of the records.
-    stamp: Stamp,
-    /// Lowered when the broker finds a batch too large.
+    /// The producer id, epoch and sequence of the first queued record.
+    identity: BatchIdentity,
+    /// The batch size limit, which is lowered when the broker rejects a batch as too large.
     batch_bytes: usize,
 }
 
@@ -41,7 +42,8 @@ fn partition_for(key: &[u8], partitions: usize) -> usize {
     (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) as usize % partitions
 }
 
-/// As any producer does, has the broker create a missing topic if its settings allow.
+/// Finds a topic. Like any producer, this has the broker auto-create a missing topic if its
+/// settings allow.
 fn find_or_create(client: &mut Client, name: &str) -> Result<Topic> {
     match client.topic(name) {
         Err(Error::NoSuchTopic(_)) => {}
@@ -68,23 +70,27 @@ fn find_or_create(client: &mut Client, name: &str) -> Result<Topic> {
 }
 
 impl Producer {
-    /// With a `partition`, every record goes there.
+    /// Creates a producer. If `partition` is given, every record goes to that partition.
     pub fn new(mut client: Client, topic: &str, partition: Option<i32>) -> Result<Self> {
         let topic = find_or_create(&mut client, topic)?;
         let ids = topic.select(partition.as_slice())?;
         let request = InitProducerIdRequest::default().with_transactional_id(None);
-        let stamp = client.retry(|client| {
-            let reply = client.call_any(&request)?;
-            check(reply.error_code, None, "cannot get a producer id")?;
-            Ok(Stamp { producer_id: reply.producer_id.0, epoch: reply.producer_epoch, sequence: 0 })
+        let identity = client.retry(|client| {
+            let response = client.call_any(&request)?;
+            check(response.error_code, None, "cannot get a producer id")?;
+            Ok(BatchIdentity {
+                producer_id: response.producer_id.0,
+                epoch: response.producer_epoch,
+                sequence: 0,
+            })
         })?;
-        let queue = |id| Queue { id, records: Vec::new(), stamp, batch_bytes: BATCH_BYTES };
+        let queue = |id| Queue { id, records: Vec::new(), identity, batch_bytes: BATCH_BYTES };
         let queues: Vec<_> = ids.into_iter().map(queue).collect();
-        // Short runs would otherwise all write to the first partition.
+        // Start at a random partition, or short runs would all write to the first one.
         Ok(Self { client, turn: fastrand::usize(..queues.len()), queues, acknowledged: 0 })
     }
 
-    /// Holds a record until the next flush.
+    /// Queues a record until the next flush.
     pub fn push(&mut self, record: Record) {
         let at = match &record.key {
             Some(key) => partition_for(key, self.queues.len()),
@@ -96,7 +102,7 @@ impl Producer {
         self.queues[at].records.push(record);
     }
 
-    /// As [`push`](Self::push), for a record that has its partition. `None` if there is no such one.
+    /// Queues a record for a given partition. Returns `None` if there is no such partition.
     pub fn push_to(&mut self, partition: i32, record: Record) -> Option<()> {
         let at = self.queues.binary_search_by_key(&partition, |queue| queue.id.index).ok()?;
         self.queues[at].records.push(record);
@@ -107,7 +113,7 @@ impl Producer {
         self.acknowledged
     }
 
-    /// Returns once every record is acknowledged.
+    /// Sends the queued records, and returns once all are acknowledged.
     pub fn flush(&mut self) -> Result<()> {
         loop {
             let waiting = self.queues.iter_mut().filter(|queue| !queue.records.is_empty());
@@ -117,11 +123,11 @@ impl Producer {
                 return Ok(());
             }
             let ids: Vec<_> = waiting.keys().cloned().collect();
-            self.client.ask_leaders(&ids, |client, leader, led| {
+            self.client.call_leaders(&ids, |client, leader, led| {
                 let mut outcomes = BTreeMap::new();
                 for (id, sent, outcome) in send(client, leader, led, &waiting)? {
                     let Some(queue) = waiting.get_mut(&id) else { continue };
-                    let written = queue.conclude(sent, outcome);
+                    let written = queue.complete(sent, outcome);
                     outcomes.insert(id, written.map(|count| self.acknowledged += count as u64));
                 }
                 Ok(outcomes)
@@ -133,7 +139,8 @@ impl Producer {
 /// The size of a batch, in bytes and in records.
 type Sent = (usize, usize);
 
-/// Sends the front of each queue. Until a queue has concluded, that is the same batch each time.
+/// Sends a batch from the front of each queue. A retry sends the same batch, until
+/// `Queue::complete` has accepted a result.
 fn send(
     client: &mut Client,
     leader: NodeId,
@@ -145,7 +152,7 @@ fn send(
         led.iter().copied(),
         |id| {
             let queue = &queues[id];
-            let (batch, count) = encode(&queue.records, queue.stamp, queue.batch_bytes);
+            let (batch, count) = encode(&queue.records, queue.identity, queue.batch_bytes);
             sent.insert(id.index, (id, (batch.len(), count)));
             PartitionProduceData::default().with_index(id.index).with_records(Some(batch))
         },
@@ -155,8 +162,8 @@ fn send(
         .with_acks(-1)
         .with_timeout_ms(client.broker_timeout_ms())
         .with_topic_data(topics);
-    let reply = client.call(leader, &request)?;
-    let results = reply.responses.iter().flat_map(|topic| &topic.partition_responses);
+    let response = client.call(leader, &request)?;
+    let results = response.responses.iter().flat_map(|topic| &topic.partition_responses);
     let outcomes = results.filter_map(|result| {
         let (id, sent) = sent.remove(&result.index)?;
         let subject = format_args!("cannot write to {id}");
@@ -166,13 +173,14 @@ fn send(
 }
 
 impl Queue {
-    /// Acts on the broker's answer to a batch, and gives how many records it wrote.
-    fn conclude(&mut self, (bytes, count): Sent, outcome: Result<()>) -> Result<usize> {
+    /// Handles the broker's response to a batch, and returns how many records were written.
+    fn complete(&mut self, (bytes, count): Sent, outcome: Result<()>) -> Result<usize> {
         use ResponseError::{MessageTooLarge, RecordListTooLarge};
         match outcome {
             Ok(()) => {
                 self.records.drain(..count);
-                self.stamp.sequence = self.stamp.sequence.wrapping_add(count as i32) & i32::MAX;
+                self.identity.sequence =
+                    self.identity.sequence.wrapping_add(count as i32) & i32::MAX;
                 Ok(count)
             }
             Err(Error::Refused { code: MessageTooLarge | RecordListTooLarge, .. }) if count > 1 => {

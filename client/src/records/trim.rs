@@ -13,9 +13,9 @@ use crate::error::check;
 use crate::{Client, Result, TopicPartition};
 
 impl Client {
-    /// Makes each partition start at its offset.
+    /// Advances each partition's log start offset with DeleteRecords.
     pub fn trim(&mut self, starts: &BTreeMap<TopicPartition, Offset>) -> Result<()> {
-        let trimmed = self.ask_leaders(starts.keys(), |client, leader, led| {
+        let trimmed = self.call_leaders(starts.keys(), |client, leader, led| {
             let topics = by_topic(
                 led.iter().copied(),
                 |id| {

@@ -1,4 +1,4 @@
-//! Aborting a transaction: through its coordinator, or in one partition if it hangs there.
+//! Aborts a transaction through its coordinator, or a hanging transaction in one partition.
 
 use std::collections::BTreeMap;
 use std::slice;
@@ -10,12 +10,12 @@ use kafka_protocol::messages::write_txn_markers_request::{
 use kafka_protocol::messages::{InitProducerIdRequest, WriteTxnMarkersRequest};
 use penstock_core::{NodeId, Offset, ProducerId};
 
-use super::{Hold, ONGOING, Standing, Transaction};
+use super::{ONGOING, OpenStatus, OpenTransaction, Transaction};
 use crate::error::check;
 use crate::{Client, Error, Result, TopicPartition, text};
 
 impl Transaction {
-    /// Fails unless it can still be aborted.
+    /// Fails unless the transaction can still be aborted.
     pub fn require_ongoing(&self) -> Result<()> {
         let (id, state) = (self.id.escape_debug(), &self.state);
         Err(Error::Invalid(match self.is_open() {
@@ -27,10 +27,11 @@ impl Transaction {
 }
 
 impl Client {
-    /// Fences its producer, and waits for its markers. Fails if it has ended since it was seen.
+    /// Aborts a transaction by fencing its producer, and waits for the markers. Fails if the
+    /// transaction has ended since `seen` was described.
     pub fn abort_transaction(&mut self, seen: &Transaction) -> Result<()> {
         let (id, shown) = (&seen.id, seen.id.escape_debug());
-        let now = self.coordinated(id)?;
+        let now = self.describe_transaction(id)?;
         now.require_ongoing()?;
         if (now.producer, now.epoch, now.started_ms) != (seen.producer, seen.epoch, seen.started_ms)
         {
@@ -38,11 +39,12 @@ impl Client {
             return Err(Error::Invalid(cause));
         }
         let holder = match self.fence(id, seen.timeout.as_millis() as i32) {
-            // The limit has been lowered since. No producer is going to use this time-out.
+            // `transaction.max.timeout.ms` has been lowered since. Any timeout will do, as no
+            // producer uses it.
             Err(error) if error.code() == Some(InvalidTransactionTimeout) => self.fence(id, 1),
             outcome => outcome,
         }?;
-        // An abort takes an epoch of its own, before the one that is handed out.
+        // An abort bumps the epoch once more than fencing alone does.
         if holder == (seen.producer, seen.epoch.wrapping_add(1)) {
             return Err(Error::Invalid(format!(
                 "the producer of {shown} is fenced, but nothing was aborted: it had just ended the \
@@ -52,7 +54,7 @@ impl Client {
         Ok(())
     }
 
-    /// Gives the id's new producer and epoch.
+    /// Fences a transactional id with InitProducerId, and returns its new producer id and epoch.
     fn fence(&mut self, id: &str, timeout_ms: i32) -> Result<(ProducerId, i16)> {
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(id)))
@@ -60,27 +62,36 @@ impl Client {
         let shown = id.escape_debug();
         self.retry(|client| {
             let coordinator = client.transaction_coordinator(id)?;
-            let reply = client.call(coordinator, &request)?;
-            match reply.error_code {
+            let response = client.call(coordinator, &request)?;
+            match response.error_code {
                 code if code == ConcurrentTransactions.code() => Err(Error::Unavailable(format!(
                     "the transaction of {shown} is decided, and some partition still lacks its marker"
                 ))),
                 code => check(code, None, format_args!("cannot abort the transaction of {shown}")),
             }?;
-            Ok((ProducerId(reply.producer_id.0), reply.producer_epoch))
+            Ok((ProducerId(response.producer_id.0), response.producer_epoch))
         })
     }
 
-    /// The transaction that hangs in a partition: the only one, or that which starts at `start`.
-    pub fn hanging_in(&mut self, id: &TopicPartition, start: Option<Offset>) -> Result<Hold> {
+    /// Finds the hanging transaction in a partition: the only one, or the one that starts at
+    /// `start`.
+    pub fn hanging_in(
+        &mut self,
+        id: &TopicPartition,
+        start: Option<Offset>,
+    ) -> Result<OpenTransaction> {
         self.topic(&id.topic)?.partition(id.index)?;
-        let open = self.holds(slice::from_ref(id))?;
-        let starts = |holds: &[&Hold]| {
-            holds.iter().map(|hold| hold.start.to_string()).collect::<Vec<_>>().join(", ")
+        let open = self.open_transactions(slice::from_ref(id))?;
+        let starts = |open_txns: &[&OpenTransaction]| {
+            open_txns
+                .iter()
+                .map(|open_txn| open_txn.start.to_string())
+                .collect::<Vec<_>>()
+                .join(", ")
         };
         let (hanging, live): (Vec<_>, Vec<_>) = (open.iter())
-            .filter(|hold| start.is_none_or(|start| hold.start == start))
-            .partition(|hold| hold.is_hanging());
+            .filter(|open_txn| start.is_none_or(|start| open_txn.start == start))
+            .partition(|open_txn| open_txn.is_hanging());
         Err(Error::Invalid(match (&hanging[..], live.first(), start) {
             ([only], ..) => return Ok((*only).clone()),
             ([_, ..], ..) => format!(
@@ -96,49 +107,50 @@ impl Client {
         }))
     }
 
-    /// Writes its abort marker, provided that it still hangs.
-    pub fn abort_hanging(&mut self, seen: &Hold) -> Result<()> {
+    /// Writes an abort marker for a transaction, provided that it is still hanging.
+    pub fn abort_hanging(&mut self, seen: &OpenTransaction) -> Result<()> {
         let id = &seen.partition;
         self.hanging_in(id, Some(seen.start))?;
-        let outcome = self.ask_leaders([id], |client, leader, led| {
-            // A marker ends whatever its producer has open, so one that got through is not repeated.
+        let outcome = self.call_leaders([id], |client, leader, led| {
+            // A marker ends whatever its producer has open, so a retry must not repeat a marker
+            // that was written.
             let open = client.open_at(leader, led)?.remove(id);
             let open = open.ok_or_else(|| Error::omitted(id))??;
-            let hold = open.iter().find(|hold| hold.key() == seen.key());
-            let written = hold.map_or(Ok(()), |hold| client.write_abort(leader, hold));
+            let open_txn = open.iter().find(|open_txn| open_txn.key() == seen.key());
+            let written = open_txn.map_or(Ok(()), |open_txn| client.write_abort(leader, open_txn));
             Ok(BTreeMap::from([(id.clone(), written)]))
         });
         outcome.map(drop)
     }
 
-    fn write_abort(&mut self, leader: NodeId, hold: &Hold) -> Result<()> {
-        let id = &hold.partition;
+    fn write_abort(&mut self, leader: NodeId, open_txn: &OpenTransaction) -> Result<()> {
+        let id = &open_txn.partition;
         let topic = WritableTxnMarkerTopic::default()
             .with_name(text(&id.topic))
             .with_partition_indexes(vec![id.index]);
         let marker = WritableTxnMarker::default()
-            .with_producer_id(hold.producer.0.into())
-            .with_producer_epoch(hold.epoch)
+            .with_producer_id(open_txn.producer.0.into())
+            .with_producer_epoch(open_txn.epoch)
             .with_transaction_result(false)
-            .with_coordinator_epoch(hold.coordinator_epoch.max(0))
+            .with_coordinator_epoch(open_txn.coordinator_epoch.max(0))
             .with_topics(vec![topic]);
         let request = WriteTxnMarkersRequest::default().with_markers(vec![marker]);
-        let reply = self.call(leader, &request)?;
-        let topics = reply.markers.iter().flat_map(|marker| &marker.topics);
+        let response = self.call(leader, &request)?;
+        let topics = response.markers.iter().flat_map(|marker| &marker.topics);
         let result = topics.flat_map(|topic| &topic.partitions).next();
         let result = result.ok_or_else(|| Error::omitted(id))?;
         check(result.error_code, None, format_args!("cannot write the marker to {id}"))
     }
 }
 
-fn not_hanging(hold: &Hold) -> String {
-    let reason = match (hold.id.as_deref().map(str::escape_debug), hold.standing) {
-        (Some(id), Standing::Ending) => format!("the coordinator of {id} is ending it"),
+fn not_hanging(open_txn: &OpenTransaction) -> String {
+    let reason = match (open_txn.id.as_deref().map(str::escape_debug), open_txn.status) {
+        (Some(id), OpenStatus::Ending) => format!("the coordinator of {id} is ending it"),
         (Some(id), _) => format!("its coordinator still has it. Abort the id {id} instead"),
         (None, _) => "it has only just begun".into(),
     };
     format!(
         "the transaction at offset {} of {} does not hang: {reason}",
-        hold.start, hold.partition
+        open_txn.start, open_txn.partition
     )
 }

@@ -1,4 +1,5 @@
-//! What coordinators say of transactional ids. Nothing here makes a broker create their topic.
+//! Lists and describes transactional ids at their coordinators, without causing
+//! `__transaction_state` to be created.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -21,12 +22,13 @@ const IDS_PER_REQUEST: usize = 1000;
 pub(super) enum Filter {
     All,
     Open,
-    /// Not empty.
+    /// The transactional ids of these producers. The set must not be empty.
     Producers(BTreeSet<ProducerId>),
 }
 
 impl Client {
-    /// Fails unless every coordinator has answered, so an id that is left out does not exist.
+    /// Describes the transactional ids that match. Fails unless every coordinator responds, so an
+    /// id that is missing from the result does not exist.
     pub(super) fn transactions(&mut self, filter: Filter) -> Result<Vec<Transaction>> {
         let mut request = ListTransactionsRequest::default();
         match filter {
@@ -40,36 +42,37 @@ impl Client {
             let cluster = client.refresh(Some(&[TRANSACTIONS_TOPIC]))?;
             let mut leaders = BTreeSet::new();
             for partition in cluster.partitions() {
-                leaders.insert(partition.leader.ok_or_else(|| unheard(&partition.id))?);
+                leaders.insert(partition.leader.ok_or_else(|| no_coordinator(&partition.id))?);
             }
             let (mut found, mut heard) = (Vec::new(), BTreeSet::new());
             for broker in leaders {
-                // A broker lists what it coordinates, and does not say what that is.
+                // ListTransactions does not say which partitions it covered, so check leadership
+                // before and after.
                 let before = client.coordinated_by(broker)?;
-                let reply = client.call(broker, &request)?;
+                let response = client.call(broker, &request)?;
                 let subject = format_args!("cannot list the transactions of broker {broker}");
-                check(reply.error_code, None, subject)?;
+                check(response.error_code, None, subject)?;
                 heard.extend(&before & &client.coordinated_by(broker)?);
-                for listed in reply.transaction_states.chunks(IDS_PER_REQUEST) {
+                for listed in response.transaction_states.chunks(IDS_PER_REQUEST) {
                     let ids = listed.iter().map(|one| one.transactional_id.clone());
                     found.extend(client.describe_at(broker, ids.collect())?);
                 }
             }
             let missing = cluster.partitions().find(|one| !heard.contains(&one.id.index));
-            missing.map_or(Ok(found), |partition| Err(unheard(&partition.id)))
+            missing.map_or(Ok(found), |partition| Err(no_coordinator(&partition.id)))
         })
     }
 
-    /// The partitions of the state topic that a broker takes itself to lead.
+    /// The partitions of `__transaction_state` that a broker believes it leads.
     fn coordinated_by(&mut self, broker: NodeId) -> Result<BTreeSet<i32>> {
-        let reply = self.call(broker, &metadata::request(Some(&[TRANSACTIONS_TOPIC])))?;
-        let partitions = reply.topics.iter().flat_map(|topic| &topic.partitions);
+        let response = self.call(broker, &metadata::request(Some(&[TRANSACTIONS_TOPIC])))?;
+        let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
         let led = partitions.filter(|partition| partition.leader_id.0 == broker.0);
         Ok(led.map(|partition| partition.partition_index).collect())
     }
 
-    /// What one id's coordinator says of it.
-    pub(super) fn coordinated(&mut self, id: &str) -> Result<Transaction> {
+    /// Describes one transactional id at its coordinator.
+    pub(super) fn describe_transaction(&mut self, id: &str) -> Result<Transaction> {
         if id.is_empty() {
             return Err(Error::Invalid("a transactional id cannot be empty".into()));
         }
@@ -83,7 +86,8 @@ impl Client {
         })
     }
 
-    /// Asks once. This creates the state topic, so it is only for when that exists.
+    /// Finds a transaction coordinator, without retries. This would create `__transaction_state`,
+    /// so call it only if that topic exists.
     pub(super) fn transaction_coordinator(&mut self, id: &str) -> Result<NodeId> {
         let request = FindCoordinatorRequest::default().with_key_type(TRANSACTION_KEY);
         let found = self.call_any(&request.with_key(text(id)))?;
@@ -94,7 +98,7 @@ impl Client {
         Ok(id)
     }
 
-    /// Asks once, and leaves out the ids that do not exist.
+    /// Sends DescribeTransactions without retries, and leaves out the ids that do not exist.
     fn describe_at(
         &mut self,
         coordinator: NodeId,
@@ -110,7 +114,7 @@ impl Client {
     }
 }
 
-fn unheard(id: &TopicPartition) -> Error {
+fn no_coordinator(id: &TopicPartition) -> Error {
     Error::Unavailable(format!("{id} has no leader, so some transactions have no coordinator"))
 }
 

@@ -2,7 +2,7 @@
 
 mod abort;
 mod coordinators;
-mod holds;
+mod hanging;
 mod producers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +12,7 @@ use penstock_core::{NodeId, ProducerId};
 
 use crate::{Client, Partition, Result, TopicPartition, age};
 use coordinators::Filter;
-pub use holds::{Hold, Standing};
+pub use hanging::{OpenStatus, OpenTransaction};
 
 const ONGOING: &str = "Ongoing";
 /// The states in which partitions still wait for a marker.
@@ -28,17 +28,17 @@ pub struct Transaction {
     pub epoch: i16,
     pub timeout: Duration,
     pub started_ms: Option<i64>,
-    /// Those that are still to get its marker, each with what it has open there, if anything.
-    pub partitions: BTreeMap<TopicPartition, Option<Hold>>,
+    /// The partitions that still need a marker, each with what the transaction has open there.
+    pub partitions: BTreeMap<TopicPartition, Option<OpenTransaction>>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Survey {
-    /// The open ones, oldest first, and then the others by id.
+pub struct TransactionListing {
+    /// The ids with an open transaction, oldest first, and then the other ids by name.
     pub transactions: Vec<Transaction>,
-    /// In order of partition and offset.
-    pub hanging: Vec<Hold>,
-    /// The partitions that could not be asked.
+    /// The hanging transactions, in order of partition and offset.
+    pub hanging: Vec<OpenTransaction>,
+    /// The offline partitions, which could not be checked.
     pub offline: Vec<TopicPartition>,
 }
 
@@ -47,29 +47,29 @@ impl Transaction {
         OPEN_STATES.contains(&&*self.state)
     }
 
-    /// `None` unless it is open.
+    /// The transaction's age, or `None` unless it is open.
     pub fn age(&self) -> Option<Duration> {
         self.started_ms.filter(|_| self.is_open()).map(age)
     }
 
-    pub fn holds(&self) -> impl Iterator<Item = &Hold> {
+    pub fn open_transactions(&self) -> impl Iterator<Item = &OpenTransaction> {
         self.partitions.values().flatten()
     }
 
-    /// Whether its coordinator is going to write a marker to this partition.
+    /// Whether the coordinator is going to write a marker to this partition.
     fn covers(&self, id: &TopicPartition) -> bool {
         self.is_open() && self.partitions.contains_key(id)
     }
 
-    fn attach(&mut self, hold: Hold) {
-        if let Some(slot) = self.partitions.get_mut(&hold.partition) {
-            *slot = Some(hold);
+    fn attach(&mut self, open_txn: OpenTransaction) {
+        if let Some(slot) = self.partitions.get_mut(&open_txn.partition) {
+            *slot = Some(open_txn);
         }
     }
 }
 
-/// The ids of those that have a leader, and of those that have none.
-fn by_presence<'a>(
+/// Splits partitions into the online ones and the offline ones.
+fn split_online<'a>(
     partitions: impl Iterator<Item = &'a Partition>,
 ) -> (Vec<TopicPartition>, Vec<TopicPartition>) {
     let (mut online, mut offline) = (Vec::new(), Vec::new());
@@ -81,17 +81,18 @@ fn by_presence<'a>(
 }
 
 impl Client {
-    /// The open and the hanging transactions of the cluster, and with `all` the idle ids too.
-    pub fn survey_transactions(&mut self, all: bool) -> Result<Survey> {
-        let (online, offline) = by_presence(self.metadata(None)?.partitions());
+    /// Lists the cluster's open and hanging transactions, and with `all` the idle transactional ids
+    /// too.
+    pub fn list_transactions(&mut self, all: bool) -> Result<TransactionListing> {
+        let (online, offline) = split_online(self.metadata(None)?.partitions());
         let (hanging, live): (Vec<_>, Vec<_>) =
-            self.holds(&online)?.into_iter().partition(Hold::is_hanging);
+            self.open_transactions(&online)?.into_iter().partition(OpenTransaction::is_hanging);
         let found = self.transactions(if all { Filter::All } else { Filter::Open })?;
         let mut by_producer: BTreeMap<_, _> =
             found.into_iter().map(|one| (one.producer, one)).collect();
-        for hold in live {
-            if let Some(owner) = by_producer.get_mut(&hold.producer) {
-                owner.attach(hold);
+        for open_txn in live {
+            if let Some(owner) = by_producer.get_mut(&open_txn.producer) {
+                owner.attach(open_txn);
             }
         }
         let mut transactions: Vec<_> =
@@ -99,25 +100,26 @@ impl Client {
         transactions.sort_by_cached_key(|one| {
             (!one.is_open(), one.started_ms.filter(|_| one.is_open()), one.id.clone())
         });
-        Ok(Survey { transactions, hanging, offline })
+        Ok(TransactionListing { transactions, hanging, offline })
     }
 
-    /// One id, and those of its partitions that could not be asked.
+    /// Describes one transactional id. Also returns its offline partitions, which could not be
+    /// checked.
     pub fn transaction(&mut self, id: &str) -> Result<(Transaction, Vec<TopicPartition>)> {
-        let mut transaction = self.coordinated(id)?;
+        let mut transaction = self.describe_transaction(id)?;
         let cluster = self.metadata_of(transaction.partitions.keys())?;
         let (online, offline) =
-            by_presence(transaction.partitions.keys().filter_map(|id| cluster.partition(id)));
-        for mut hold in self.open_in(&online)? {
-            if hold.producer == transaction.producer {
-                hold.attribute(Some(&transaction), false);
-                transaction.attach(hold);
+            split_online(transaction.partitions.keys().filter_map(|id| cluster.partition(id)));
+        for mut open_txn in self.open_in(&online)? {
+            if open_txn.producer == transaction.producer {
+                open_txn.attribute(Some(&transaction), false);
+                transaction.attach(open_txn);
             }
         }
         Ok((transaction, offline))
     }
 
-    /// The ids that these producers hold.
+    /// Finds the transactional id of each of these producers.
     fn owners(
         &mut self,
         producers: BTreeSet<ProducerId>,

@@ -1,4 +1,4 @@
-//! From a file, variables and overrides to a node's settings.
+//! Tests loading a node's settings from a file, environment variables and overrides.
 
 use std::path::Path;
 
@@ -66,11 +66,11 @@ fn the_stock_files_of_kafka_3_and_4_load_with_two_notes_and_no_warning() {
             let Loaded { config, notices } = load_all(Some(text.as_bytes()), &[], &[]).unwrap();
             assert_eq!(config.listeners[0].advertised.host, "localhost");
             assert_eq!(config.socket_send_buffer_bytes, Some(102_400));
-            let [Notice::Note(not_yet), Notice::Note(never)] = &notices[..] else {
+            let [Notice::Note(unimplemented), Notice::Note(inapplicable)] = &notices[..] else {
                 panic!("{notices:?}");
             };
-            assert_says(not_yet, "share.coordinator.state.topic.min.isr");
-            assert_says(never, "num.io.threads, num.network.threads");
+            assert_says(unimplemented, "share.coordinator.state.topic.min.isr");
+            assert_says(inapplicable, "num.io.threads, num.network.threads");
         }
     }
 }

@@ -1,6 +1,6 @@
-mod guarding;
 mod loading;
 mod resolving;
+mod security;
 
 use super::*;
 
@@ -20,6 +20,6 @@ fn every_setting_is_declared_once_with_a_default_that_it_allows() {
     assert_eq!(broker_table::ALL.len(), derived + declared);
     for setting in broker_table::ALL.values().chain(topic_table::SETTINGS) {
         assert_eq!(setting.default.map_or(Ok(()), |default| setting.check(default)), Ok(()));
-        assert!(!inert_table::JVM_ONLY.contains(&setting.name));
+        assert!(!ignored_table::JVM_ONLY.contains(&setting.name));
     }
 }

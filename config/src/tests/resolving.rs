@@ -1,4 +1,4 @@
-//! Topic settings, live changes and what DescribeConfigs shows.
+//! Tests topic settings, dynamic configuration and what DescribeConfigs shows.
 
 use penstock_core::{Codec, ErrorCode, NodeId};
 
@@ -52,8 +52,8 @@ fn the_nearest_layer_wins_and_the_others_are_its_synonyms() {
         (&overrides(&[("log.roll.ms", "2")]), &overrides(&[("log.roll.ms", "3")]));
     for (topic, node, cluster, value, source, synonyms) in [
         (topic, node, cluster, 1, Source::Topic, 5),
-        (none, node, cluster, 2, Source::LiveBroker, 4),
-        (none, none, cluster, 3, Source::LiveCluster, 3),
+        (none, node, cluster, 2, Source::DynamicBroker, 4),
+        (none, none, cluster, 3, Source::DynamicDefault, 3),
         (none, none, none, 7_200_000, Source::File, 2),
     ] {
         let layers = Layers { node, cluster, file: file.file() };
@@ -67,7 +67,7 @@ fn the_nearest_layer_wins_and_the_others_are_its_synonyms() {
 }
 
 #[test]
-fn a_broker_shows_its_version_and_live_values_and_hides_secrets() {
+fn a_broker_shows_its_version_and_dynamic_values_and_hides_secrets() {
     let pairs = [("ssl.key.password", "hush"), ("inter.broker.protocol.version", "2.8")];
     let file = &NodeConfig::from_pairs(&pairs).unwrap();
     let cluster = &overrides(&[("leader.replication.throttled.rate", "1000")]);
@@ -102,7 +102,7 @@ fn a_bad_topic_setting_is_refused_with_what_is_allowed() {
 }
 
 #[test]
-fn only_some_broker_settings_change_live() {
+fn only_some_broker_settings_are_dynamic() {
     for (key, cluster_wide, allowed) in [
         ("log.retention.ms", false, true),
         ("log.retention.hours", true, false),

@@ -1,4 +1,5 @@
-//! The four codecs, in the framings that Kafka's clients use. Output is always bounded.
+//! Compression and decompression in the framings that Kafka's clients use. Decompressed output is
+//! always bounded.
 
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
@@ -6,7 +7,7 @@ use std::io::{self, Read, Write};
 use super::BatchConfig;
 use crate::Codec;
 
-/// Java's snappy framing: this magic, two version numbers, then blocks behind their lengths.
+/// Java's snappy framing is this magic, two version numbers, and then length-prefixed blocks.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_VERSIONS: &[u8] = &[0, 0, 0, 1, 0, 0, 0, 1];
 const XERIAL_BLOCK_BYTES: usize = 32 << 10;
@@ -14,7 +15,8 @@ const XERIAL_BLOCK_BYTES: usize = 32 << 10;
 const SNAPPY_MAX_RATIO: usize = 22;
 
 thread_local! {
-    /// Making a zstd context costs more than decompressing a small batch.
+    /// Each thread reuses one zstd context, since creating one costs more than decompressing a
+    /// small batch.
     static ZSTD: RefCell<Option<zstd::zstd_safe::DCtx<'static>>> = const { RefCell::new(None) };
 }
 
@@ -26,7 +28,7 @@ pub enum Undecodable {
     Corrupt(#[from] io::Error),
 }
 
-/// The records in the clear: `input` itself, or at most `limit` bytes held in `scratch`.
+/// Returns the uncompressed records: `input` itself, or at most `limit` bytes held in `scratch`.
 pub fn decompress<'a>(
     codec: Codec,
     input: &'a [u8],
@@ -54,7 +56,7 @@ fn unzstd(input: &[u8], limit: usize, out: &mut Vec<u8>) -> Result<(), Undecodab
     let context = ZSTD.take().or_else(zstd::zstd_safe::DCtx::try_create);
     let mut context = context.ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
     drain(zstd::stream::read::Decoder::with_context(input, &mut context), limit, out)?;
-    // A context that failed is mid-frame, and one that met a huge window holds it: keep neither.
+    // A context is dropped after an error, which leaves it mid-frame, and after a huge window.
     ZSTD.set(Some(context).filter(|context| context.sizeof() <= KEPT_CONTEXT_BYTES));
     Ok(())
 }
@@ -63,12 +65,12 @@ fn unsnap(input: &[u8], limit: usize, out: &mut Vec<u8>) -> Result<(), Undecodab
     let Some(framed) = input.strip_prefix(XERIAL_MAGIC) else {
         return unsnap_block(input, limit, out);
     };
-    let cut_short = || io::Error::other("a snappy block is cut short");
-    let mut rest = framed.get(XERIAL_VERSIONS.len()..).ok_or_else(cut_short)?;
+    let truncated = || io::Error::other("a snappy block is truncated");
+    let mut rest = framed.get(XERIAL_VERSIONS.len()..).ok_or_else(truncated)?;
     while !rest.is_empty() {
-        let (length, tail) = rest.split_first_chunk().ok_or_else(cut_short)?;
+        let (length, tail) = rest.split_first_chunk().ok_or_else(truncated)?;
         let length = u32::from_be_bytes(*length) as usize;
-        let (block, tail) = tail.split_at_checked(length).ok_or_else(cut_short)?;
+        let (block, tail) = tail.split_at_checked(length).ok_or_else(truncated)?;
         unsnap_block(block, limit, out)?;
         rest = tail;
     }
@@ -92,7 +94,7 @@ fn unsnap_block(block: &[u8], limit: usize, out: &mut Vec<u8>) -> Result<(), Und
 /// Compresses in the framing that every client can read, at the topic's level.
 pub(super) fn compress(codec: Codec, input: &[u8], config: &BatchConfig) -> io::Result<Vec<u8>> {
     let mut out = Vec::new();
-    // Reserved here, where running out is an error and not an abort.
+    // Reserving up front makes running out of memory an error instead of an abort.
     out.try_reserve(input.len() + input.len() / 5 + 1024)?;
     match codec {
         Codec::None => out.extend_from_slice(input),
@@ -119,7 +121,8 @@ pub(super) fn compress(codec: Codec, input: &[u8], config: &BatchConfig) -> io::
             encoder.write_all(input)?;
             encoder.finish()?;
         }
-        // Told the size, zstd sets up tables to suit it, where a stream would take the largest.
+        // Given the input's size, zstd sizes its tables to suit. A stream would use the largest
+        // tables.
         Codec::Zstd => {
             zstd::bulk::Compressor::new(config.zstd_level)?.compress_to_buffer(input, &mut out)?;
         }

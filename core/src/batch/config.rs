@@ -1,4 +1,4 @@
-//! The settings of a topic that decide which batches it takes, and how it stores them.
+//! The topic settings that decide which batches are valid, and how they are stored.
 
 use crate::Codec;
 
@@ -7,9 +7,9 @@ use crate::Codec;
 pub struct BatchConfig {
     pub max_message_bytes: u32,
     pub segment_bytes: u32,
-    /// `None` keeps the producer's codec.
+    /// The topic's codec. `None` keeps the producer's codec.
     pub compression: Option<Codec>,
-    /// -1 leaves the level to the codec.
+    /// The gzip level. -1 means the codec's default.
     pub gzip_level: i32,
     pub zstd_level: i32,
     pub log_append_time: bool,

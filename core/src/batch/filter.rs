@@ -1,4 +1,5 @@
-//! Rewrites a batch without some of its records. Those that stay keep their offsets and times.
+//! Rewrites a batch without some of its records, for compaction. The remaining records keep their
+//! offsets and timestamps.
 
 use std::io;
 
@@ -9,8 +10,8 @@ use super::{Batch, Header, Record};
 use crate::Codec;
 
 impl Batch {
-    /// The batch that `header` heads, with only `kept`. It still spans the same offsets and
-    /// sequences, even if that is none. A delete horizon takes the base timestamp's place.
+    /// Builds a batch from `header` and the records in `kept`. The batch spans the same offsets and
+    /// sequences as before, even if `kept` is empty. A delete horizon replaces the base timestamp.
     pub fn filtered(
         mut header: Header,
         kept: &[Record],

@@ -1,4 +1,5 @@
-//! A batch's first 61 bytes. Base offset and leader epoch lie outside the checksum.
+//! The 61-byte header of a record batch. The CRC does not cover the base offset or the leader
+//! epoch.
 
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -28,11 +29,11 @@ pub(super) const TRANSACTIONAL: u8 = 0x10;
 pub(super) const CONTROL: u8 = 0x20;
 const DELETE_HORIZON: u8 = 0x40;
 
-/// Its magic is 2, and its length covers at least itself.
+/// A batch header whose magic is 2, and whose stated length is at least that of a header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header([u8; HEADER_BYTES]);
 
-/// Where a batch stands among its idempotent producer's.
+/// An idempotent batch's producer id, producer epoch, and first and last sequence numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sequenced {
     pub producer: ProducerId,
@@ -52,7 +53,7 @@ pub enum Malformed {
 }
 
 impl Header {
-    /// Reads the header that `bytes` starts with, or `None` if they end too soon.
+    /// Reads the header at the start of `bytes`. Returns `None` if `bytes` is too short.
     pub fn read(bytes: &[u8]) -> Result<Option<Self>, Malformed> {
         if let Some(&magic) = bytes.get(MAGIC).filter(|&&magic| magic != 2) {
             return Err(Malformed::Magic(magic as i8));
@@ -72,13 +73,14 @@ impl Header {
         Some(LEADER_EPOCH + usize::try_from(length).ok()?).filter(|size| *size >= HEADER_BYTES)
     }
 
-    /// Whether `bytes` are one batch by their checksum, whatever length they state.
+    /// Whether the CRC matches when `bytes` is taken as one batch, whatever length the header
+    /// states.
     pub fn checksum_holds(bytes: &[u8]) -> bool {
         let split = bytes.split_first_chunk();
         split.is_some_and(|(header, records)| Self(*header).verify(records).is_ok())
     }
 
-    /// Whether `bytes` are one batch whose checksum holds, or would with one bit flipped.
+    /// Whether the CRC of the batch in `bytes` matches, or would match with one bit flipped.
     pub fn is_within_one_bit(bytes: &[u8]) -> bool {
         const CASTAGNOLI: u32 = 0x82f6_3b78;
         let Some((header, records)) = bytes.split_first_chunk() else { return false };
@@ -90,7 +92,7 @@ impl Header {
             || effects.take(8 * (bytes.len() - ATTRIBUTES)).any(|effect| effect == difference)
     }
 
-    /// A header for `count` records, still to be sealed.
+    /// A header for `count` records. `seal` must still set its length and CRC.
     pub(super) fn new(count: i32, timestamps: (i64, i64), producer: (i64, i16, i32)) -> Self {
         let mut header = Self([0; HEADER_BYTES]);
         header.0[MAGIC] = 2;
@@ -115,7 +117,7 @@ impl Header {
         &self.0
     }
 
-    /// Of the whole batch, this header included.
+    /// The size of the whole batch, including this header.
     pub fn size(&self) -> usize {
         LEADER_EPOCH + i32::from_be_bytes(self.field(LENGTH)) as usize
     }
@@ -128,7 +130,7 @@ impl Header {
         i32::from_be_bytes(self.field(LAST_OFFSET_DELTA))
     }
 
-    /// Whether it spans as many offsets as a batch can have records.
+    /// Whether the last offset delta is one that a valid batch can have.
     pub fn has_sound_span(&self) -> bool {
         (0..i32::MAX).contains(&self.last_offset_delta())
     }
@@ -149,7 +151,7 @@ impl Header {
         u32::from_be_bytes(self.field(CRC))
     }
 
-    /// `None` for a codec number that Kafka has not assigned.
+    /// The batch's codec, or `None` for a codec number that Kafka has not assigned.
     pub fn codec(&self) -> Option<Codec> {
         let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
         codecs.get(usize::from(self.0[FLAGS] & CODEC_BITS)).copied()
@@ -192,13 +194,13 @@ impl Header {
         i32::from_be_bytes(self.field(RECORD_COUNT))
     }
 
-    /// With its epoch, if the batch names one.
+    /// The producer id and epoch, if the batch has a producer id.
     pub fn producer(&self) -> Option<(ProducerId, i16)> {
         let producer = ProducerId(i64::from_be_bytes(self.field(PRODUCER_ID)));
         (producer.0 >= 0).then(|| (producer, i16::from_be_bytes(self.field(PRODUCER_EPOCH))))
     }
 
-    /// `None` unless an idempotent producer wrote the batch. A marker has no sequence.
+    /// The batch's sequence numbers. `None` for a control batch or a batch without a producer id.
     pub fn sequenced(&self) -> Option<Sequenced> {
         let (producer, epoch) = self.producer().filter(|_| !self.is_control())?;
         let first = i32::from_be_bytes(self.field(BASE_SEQUENCE));
@@ -210,7 +212,7 @@ impl Header {
         })
     }
 
-    /// Gives the batch its place in a log. The checksum stays valid.
+    /// Sets the base offset and the partition leader epoch. The CRC stays valid.
     pub fn assign(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
         self.set(BASE_OFFSET, base_offset.0.to_be_bytes());
         self.set(LEADER_EPOCH, leader_epoch.0.to_be_bytes());

@@ -1,5 +1,5 @@
-//! Reads an lz4 frame as strictly as Kafka's consumers do, so that none meets a batch it cannot
-//! get past: one frame, with independent blocks, an end mark, and nothing after it.
+//! Reads an lz4 frame as strictly as Kafka's consumers do, so that no stored batch can block a
+//! consumer. The input must be exactly one frame, with independent blocks and an end mark.
 
 use std::io;
 
@@ -15,12 +15,12 @@ const CONTENT_SIZE: u8 = 0x08;
 const CONTENT_CHECKSUM: u8 = 0x04;
 const STORED: u32 = 1 << 31;
 
-fn require(holds: bool, fault: &str) -> io::Result<()> {
-    if holds { Ok(()) } else { Err(io::Error::other(format!("the lz4 frame {fault}"))) }
+fn require(condition: bool, fault: &str) -> io::Result<()> {
+    if condition { Ok(()) } else { Err(io::Error::other(format!("the lz4 frame {fault}"))) }
 }
 
 fn take<'a>(input: &mut &'a [u8], size: usize) -> io::Result<&'a [u8]> {
-    input.split_off(..size).ok_or_else(|| io::Error::other("the lz4 frame is cut short"))
+    input.split_off(..size).ok_or_else(|| io::Error::other("the lz4 frame is truncated"))
 }
 
 fn word(input: &mut &[u8]) -> io::Result<u32> {
@@ -68,7 +68,8 @@ pub(super) fn decompress(
     Ok(require(input.is_empty(), "is followed by other bytes")?)
 }
 
-/// Room is guessed and then grown, since clearing 4 MiB for each small block would be slow.
+/// Decompresses one block onto `out`. The output size is guessed and then grown, since zeroing 4
+/// MiB for each small block would be slow.
 fn expand(block: &[u8], max_block: usize, out: &mut Vec<u8>) -> io::Result<()> {
     let (start, mut room) = (out.len(), block.len());
     loop {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Batch, BatchBuilder, Header, Records};
 use crate::{Codec, ProducerId};
 
-/// Of the key and of the value.
+/// The version of a control record's key and of its value.
 const VERSION: i16 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,13 +15,15 @@ pub struct Marker {
     pub epoch: i16,
     pub commits: bool,
     pub coordinator_epoch: i32,
-    /// Which of the producer's transactions it ends. These only rise, so a marker that is late or
-    /// repeated cannot end the next one. An operator's has none, and ends whichever is open.
+    /// Identifies which of the producer's transactions the marker ends. Serials only increase, so a
+    /// late or repeated marker cannot end the next transaction. A marker written by an operator has
+    /// no serial, and ends whichever transaction is open.
     pub serial: Option<u64>,
 }
 
 impl Marker {
-    /// Kafka's record, with the serial after its value, where Kafka's readers do not look.
+    /// Encodes Kafka's control record. The serial follows the value's fields, where Kafka's readers
+    /// ignore it.
     pub fn batch(&self, wall_ms: i64) -> Batch {
         let key = [VERSION.to_be_bytes(), i16::from(self.commits).to_be_bytes()].concat();
         let mut value = VERSION.to_be_bytes().to_vec();
@@ -31,7 +33,8 @@ impl Marker {
         builder.record(wall_ms, Some(&key), Some(&value)).build(Codec::None)
     }
 
-    /// `None` unless the batch is a marker. Those are never compressed.
+    /// Reads a transaction marker, or returns `None` for any other batch. Markers are never
+    /// compressed.
     pub fn read(header: &Header, records: &[u8]) -> Option<Self> {
         let (producer, epoch) = header.producer().filter(|_| header.is_control())?;
         let record = Records::new(records).next()?.ok()?;

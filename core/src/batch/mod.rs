@@ -3,12 +3,12 @@
 mod builder;
 mod compression;
 mod config;
+mod fast_path;
 mod filter;
 mod header;
 mod lz4_frame;
 mod marker;
 mod records;
-mod skim;
 #[cfg(test)]
 mod tests;
 mod validator;
@@ -23,11 +23,12 @@ pub use marker::Marker;
 pub use records::{Record, Records};
 pub use validator::{BatchError, LogValidator, RecordFault};
 
-/// A batch whose header is held apart, so that it can change while the records are never copied.
+/// A batch with its header stored separately, so that the header can change without copying the
+/// records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
     pub header: Header,
-    /// As the producer sent them, compressed or not.
+    /// The records as the producer sent them, compressed or not.
     pub records: Bytes,
 }
 
@@ -47,7 +48,7 @@ impl Batch {
         HEADER_BYTES + self.records.len()
     }
 
-    /// Dates every record of the batch by the broker's clock.
+    /// Sets the timestamp type to LogAppendTime, and the batch's timestamp to `wall_ms`.
     pub fn set_log_append_time(&mut self, wall_ms: i64) {
         self.header.set_max_timestamp(wall_ms, true);
         self.header.seal(&self.records);
@@ -58,7 +59,7 @@ impl Batch {
     }
 }
 
-/// The checksum of batches, and of Penstock's own files.
+/// The CRC-32C that protects batches and Penstock's own files.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }

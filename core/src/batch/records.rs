@@ -7,11 +7,11 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub header_count: i32,
-    /// Its bytes from the offset delta on.
+    /// The record's encoded bytes, from the offset delta on.
     pub(super) rest: &'a [u8],
 }
 
-/// Yields each record, or once the fault that ends the walk.
+/// Yields each record. A malformed record yields one error and ends the iteration.
 pub struct Records<'a>(&'a [u8]);
 
 type Fault = &'static str;
@@ -61,7 +61,7 @@ fn fields<'a>(body: &mut &'a [u8]) -> Option<Record<'a>> {
     Some(record)
 }
 
-/// Bytes behind a length, where a negative length stands for null.
+/// Reads a length-prefixed field. A negative length means null.
 #[inline(always)]
 fn sized<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match usize::try_from(varint(input)?) {
@@ -75,7 +75,7 @@ fn varint(input: &mut &[u8]) -> Option<i32> {
     varlong(input, 5)?.try_into().ok()
 }
 
-/// Nearly all have one or two bytes.
+/// Reads a zigzag varint. Nearly all varints have one or two bytes, so those cases are inlined.
 #[inline(always)]
 fn varlong(input: &mut &[u8], max_bytes: u32) -> Option<i64> {
     let zigzag;

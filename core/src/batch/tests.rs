@@ -10,7 +10,7 @@ const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4,
 
 type Fields = (i64, Option<Vec<u8>>, Option<Vec<u8>>);
 
-fn admit_within(bytes: &[u8], config: &BatchConfig, work: usize) -> Result<Batch, BatchError> {
+fn validate_within(bytes: &[u8], config: &BatchConfig, work: usize) -> Result<Batch, BatchError> {
     let mut validator = LogValidator {
         wall_ms: NOW,
         allows_zstd: true,
@@ -23,7 +23,7 @@ fn admit_within(bytes: &[u8], config: &BatchConfig, work: usize) -> Result<Batch
 }
 
 fn validate(bytes: &[u8], config: &BatchConfig) -> Result<Batch, BatchError> {
-    admit_within(bytes, config, usize::MAX)
+    validate_within(bytes, config, usize::MAX)
 }
 
 fn code(bytes: &[u8], config: &BatchConfig) -> Option<ErrorCode> {
@@ -55,7 +55,7 @@ fn read(batch: &Batch) -> Vec<Fields> {
     Records::new(plain).map(|record| fields(record.unwrap())).collect()
 }
 
-/// Edits a batch, then mends its length and its checksum with the reference implementation.
+/// Edits a batch, then corrects its length, and its CRC with the reference implementation.
 fn edited(mut bytes: Vec<u8>, edit: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     edit(&mut bytes);
     let (length, crc) = (bytes.len() as u32 - 12, crc32c::crc32c(&bytes[21..]));
@@ -97,7 +97,7 @@ proptest! {
     }
 
     #[test]
-    fn a_batch_cut_or_flipped_anywhere_is_refused(
+    fn a_batch_truncated_or_flipped_anywhere_is_rejected(
         records in any_records(), codec in any_codec(), at: prop::sample::Index, bit in 0..8
     ) {
         let mut bytes = build(&records, codec);
@@ -162,7 +162,7 @@ fn the_topics_settings_bound_size_keys_and_timestamps() {
     let late = build(&[(NOW + 11, None, None)], Codec::Lz4);
     check(|topic| topic.timestamp_after_max_ms = 10, &late, Some(ErrorCode::InvalidTimestamp));
     check(|topic| topic.timestamp_after_max_ms = 11, &late, None);
-    // Records with a value are skimmed, and those without are not.
+    // Records with a value take the fast path, and records without one do not.
     for value in [None, Some(vec![7; 10])] {
         let spread = [NOW - 11, NOW + 11, NOW].map(|timestamp| (timestamp, None, value.clone()));
         let (spread, refused) = (build(&spread, Codec::Lz4), Some(ErrorCode::InvalidTimestamp));
@@ -180,8 +180,8 @@ fn decompression_stops_at_its_bound_and_long_work_is_handed_back() {
         let bomb = one(&vec![0; 2 << 20], *codec);
         assert_eq!(code(&bomb, &config), Some(ErrorCode::MessageTooLarge));
         let large = one(&vec![0; 100_000], *codec);
-        assert_eq!(admit_within(&large, &config, 50_000), Err(BatchError::TooMuchWork));
-        assert!(admit_within(&large, &config, 200_000).is_ok());
+        assert_eq!(validate_within(&large, &config, 50_000), Err(BatchError::TooMuchWork));
+        assert!(validate_within(&large, &config, 200_000).is_ok());
     }
 }
 
@@ -220,7 +220,7 @@ fn lz4_is_taken_only_in_a_frame_that_every_consumer_reads() {
 
     use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
     let plain = one(&b"squeeze me ".repeat(20_000), Codec::None);
-    let verdict = |frame: FrameInfo, edit: fn(&mut Vec<u8>)| {
+    let outcome = |frame: FrameInfo, edit: fn(&mut Vec<u8>)| {
         let mut encoder = FrameEncoder::with_frame_info(frame, plain[..HEADER_BYTES].to_vec());
         encoder.write_all(&plain[HEADER_BYTES..]).unwrap();
         let mut bytes = encoder.finish().unwrap();
@@ -230,18 +230,21 @@ fn lz4_is_taken_only_in_a_frame_that_every_consumer_reads() {
     let (usual, refused) = (FrameInfo::new, Some(ErrorCode::InvalidRecord));
     let size = Some((plain.len() - HEADER_BYTES) as u64);
     let checked = usual().block_checksums(true).content_checksum(true).content_size(size);
-    assert_eq!(verdict(checked.clone(), |_| ()), None);
-    assert_eq!(verdict(usual().block_size(BlockSize::Max4MB), |_| ()), None);
-    assert_eq!(verdict(checked, |bytes| *bytes.last_mut().unwrap() ^= 1), refused);
-    assert_eq!(verdict(usual().block_mode(BlockMode::Linked), |_| ()), refused);
-    assert_eq!(verdict(usual(), |bytes| bytes.truncate(bytes.len() - 4)), refused);
-    assert_eq!(verdict(usual(), |bytes| bytes.push(0)), refused);
+    assert_eq!(outcome(checked.clone(), |_| ()), None);
+    assert_eq!(outcome(usual().block_size(BlockSize::Max4MB), |_| ()), None);
+    assert_eq!(outcome(checked, |bytes| *bytes.last_mut().unwrap() ^= 1), refused);
+    assert_eq!(outcome(usual().block_mode(BlockMode::Linked), |_| ()), refused);
+    assert_eq!(outcome(usual(), |bytes| bytes.truncate(bytes.len() - 4)), refused);
+    assert_eq!(outcome(usual(), |bytes| bytes.push(0)), refused);
 }
 
 #[test]
 fn even_tiny_batches_count_as_work() {
     let (tiny, config) = (one(b"x", Codec::Gzip), BatchConfig::default());
-    assert_eq!(admit_within(&tiny, &config, 1000), Err(BatchError::TooMuchWork));
+    assert_eq!(validate_within(&tiny, &config, 1000), Err(BatchError::TooMuchWork));
     let slow = BatchConfig { compression: Some(Codec::Zstd), zstd_level: 22, ..config };
-    assert_eq!(admit_within(&one(b"x", Codec::None), &slow, 100_000), Err(BatchError::TooMuchWork));
+    assert_eq!(
+        validate_within(&one(b"x", Codec::None), &slow, 100_000),
+        Err(BatchError::TooMuchWork)
+    );
 }

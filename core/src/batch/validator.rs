@@ -1,51 +1,52 @@
-//! The checks that a producer's batch passes before any log sees it.
+//! Validates a producer's batch before it is appended, as Kafka's `LogValidator` does.
 
 use bytes::{Buf, Bytes};
 
 use super::BatchConfig;
 use super::compression::compress;
+use super::fast_path::accept_simple_records;
 use super::header::ATTRIBUTES;
-use super::skim::skim;
 use super::{Batch, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress};
 use crate::{ApiError, Codec, ErrorCode, Offset};
 
 /// Compressing a byte costs about this many times as much as decompressing it.
 const COMPRESSION_COST: usize = 16;
-/// The same, for zstd above `FAST_ZSTD_LEVEL`.
+/// Replaces `COMPRESSION_COST` for zstd levels above `FAST_ZSTD_LEVEL`.
 const SLOW_COMPRESSION_COST: usize = 128;
 const FAST_ZSTD_LEVEL: i32 = 9;
-/// Setting up a codec costs as much as this many bytes.
+/// Setting up a codec costs as much as decompressing this many bytes.
 const SETUP_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BatchError {
     Refused {
         error: ApiError,
-        /// Every record at fault, or none: clients take those left out to be sound.
+        /// All the invalid records, or none of them. Clients assume that an unlisted record is
+        /// valid.
         records: Vec<RecordFault>,
     },
-    /// No verdict: reaching one takes more work than is left.
+    /// Validation was abandoned, because it needs more than the remaining work budget.
     TooMuchWork,
 }
 
-/// A record's place in its batch, and what is wrong with it.
+/// An invalid record's index in its batch, and what is wrong with the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordFault {
     pub index: i32,
     pub cause: &'static str,
 }
 
-/// What the batches of one request are held against.
+/// The limits and budgets that all the batches of one Produce request share.
 #[derive(Debug)]
 pub struct LogValidator<'a> {
     pub wall_ms: i64,
     /// Produce before v7 cannot carry zstd.
     pub allows_zstd: bool,
-    /// The most that one batch may decompress to.
+    /// The largest size that one batch may decompress to.
     pub max_decompressed_bytes: usize,
-    /// How much more decompression, in bytes, the caller can spare the time for.
+    /// The remaining work budget, in bytes of decompression.
     pub work_left: usize,
-    /// How many more records at fault the response has room for.
+    /// How many more record errors the response has room for.
     pub faults_left: usize,
     pub scratch: &'a mut Vec<u8>,
 }
@@ -102,7 +103,7 @@ impl LogValidator<'_> {
         let plain = match plain {
             Ok(plain) => plain,
             Err(error) => {
-                // Work that ends in a refusal is work too.
+                // A failed decompression is charged to the budget too.
                 self.work_left = self.work_left.saturating_sub(self.scratch.len());
                 return Err(error);
             }
@@ -176,7 +177,8 @@ fn check_size(size: usize, config: &BatchConfig) -> Result<(), BatchError> {
     Err(refused(code, format!("the batch has {size} bytes, and the topic's {setting} is {limit}")))
 }
 
-/// Returns the greatest timestamp, which some clients leave out of the header.
+/// Checks each record, and returns the maximum timestamp, which some clients leave out of the
+/// header.
 fn check_records(
     header: &Header,
     plain: &[u8],
@@ -191,12 +193,12 @@ fn check_records(
             ..=wall_ms.saturating_add(config.timestamp_after_max_ms)
     };
     let base_timestamp = header.base_timestamp();
-    let skimmed = skim(plain, config.compact);
-    let newest = base_timestamp.checked_add(skimmed.max_timestamp_delta).filter(|newest| {
-        skimmed.count > 0 && allowed.contains(&base_timestamp) && allowed.contains(newest)
+    let accepted = accept_simple_records(plain, config.compact);
+    let newest = base_timestamp.checked_add(accepted.max_timestamp_delta).filter(|newest| {
+        accepted.count > 0 && allowed.contains(&base_timestamp) && allowed.contains(newest)
     });
     let (mut count, mut max_timestamp, rest) = match newest {
-        Some(newest) => (skimmed.count, newest.max(-1), skimmed.rest),
+        Some(newest) => (accepted.count, newest.max(-1), accepted.rest),
         None => (0, -1, plain),
     };
     let mut faults = Faults { error: None, records: Vec::new(), room: faults_left };
@@ -225,7 +227,7 @@ fn check_records(
     }
 }
 
-/// Nothing after such a record can be judged.
+/// The error for a record that cannot be parsed. The records after it cannot be checked.
 #[cold]
 fn malformed(header: &Header, index: i32, cause: &'static str) -> BatchError {
     let error = ErrorCode::InvalidRecord
@@ -237,7 +239,7 @@ fn malformed(header: &Header, index: i32, cause: &'static str) -> BatchError {
 const NO_KEY: &str = "a compacted topic needs a key";
 const BAD_TIME: &str = "its timestamp is outside the topic's limits";
 
-/// The well-formed records of a batch that its topic does not take.
+/// Collects the records that are well formed but violate the topic's settings.
 struct Faults<'a> {
     error: Option<ApiError>,
     records: Vec<RecordFault>,
@@ -245,7 +247,8 @@ struct Faults<'a> {
 }
 
 impl Faults<'_> {
-    /// The first fault speaks for the batch, except that a timestamp outranks a key, as in Kafka.
+    /// The first fault becomes the batch's error, except that a bad timestamp outranks a missing
+    /// key, as in Kafka.
     #[cold]
     fn note(
         &mut self,

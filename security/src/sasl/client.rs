@@ -1,4 +1,5 @@
-//! The client's side of a login. It blocks, and it hashes the password on the calling thread.
+//! The client's side of SASL authentication. It blocks, and hashes the password on the calling
+//! thread.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::Duration;
@@ -13,33 +14,33 @@ use penstock_protocol::{decode_response, encode_request, frame, text};
 use super::controller;
 use super::scram::{self, attribute, binary_attribute};
 
-const MAX_REPLY_BYTES: usize = 64 << 10;
-/// More than any broker asks, and too few to hang a client.
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
+/// The most SCRAM iterations accepted: more than any broker uses, and too few to hang a client.
 const MAX_ITERATIONS: u32 = 1 << 20;
 const CLIENT_ID: &str = "penstock";
 /// The version of both SaslHandshake and SaslAuthenticate.
 const VERSION: i16 = 1;
 
-/// How tokens travel.
+/// How SASL tokens are framed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
-    /// In version 1 of Kafka's SaslHandshake and SaslAuthenticate.
+    /// Version 1 of Kafka's SaslHandshake and SaslAuthenticate requests.
     Broker,
     Controller,
 }
 
 fn denied(cause: impl std::fmt::Display) -> io::Error {
-    io::Error::new(ErrorKind::PermissionDenied, format!("the login failed: {cause}"))
+    io::Error::new(ErrorKind::PermissionDenied, format!("authentication failed: {cause}"))
 }
 
 fn garbled() -> io::Error {
-    denied("the answer is not that of a SASL listener; check security.protocol")
+    denied("the response is not that of a SASL listener; check security.protocol")
 }
 
-/// Gives how long the login lasts, if there is a limit.
-pub(crate) fn log_in(
+/// Authenticates, and returns the session's lifetime if the server limits it.
+pub(crate) fn authenticate(
     stream: &mut (impl Read + Write),
-    login: &Login,
+    credentials: &Login,
     dialect: Dialect,
 ) -> io::Result<Option<Duration>> {
     if dialect == Dialect::Controller {
@@ -47,12 +48,12 @@ pub(crate) fn log_in(
             let reply = round_trip(stream, &frame::of(&[body]))?;
             controller::read_reply(&reply).ok_or_else(garbled)?.map_err(denied)
         };
-        ask(&controller::opening(login.mechanism))?;
-        return prove(login, ask).map(|()| None);
+        ask(&controller::opening(credentials.mechanism))?;
+        return prove(credentials, ask).map(|()| None);
     }
-    handshake(stream, login.mechanism)?;
+    handshake(stream, credentials.mechanism)?;
     let mut lifetime_ms = 0;
-    prove(login, |token| {
+    prove(credentials, |token| {
         let request = SaslAuthenticateRequest::default().with_auth_bytes(token.to_vec().into());
         let response = call(stream, &request)?;
         lifetime_ms = response.session_lifetime_ms;
@@ -71,7 +72,7 @@ fn handshake(stream: &mut (impl Read + Write), mechanism: Mechanism) -> io::Resu
     match response.error_code {
         0 => Ok(()),
         _ if enabled.is_empty() => {
-            Err(denied("the listener takes no logins; check security.protocol"))
+            Err(denied("the listener does not use SASL; check security.protocol"))
         }
         _ => Err(denied(format!("the listener has {}, and not {name}", enabled.join(", ")))),
     }
@@ -86,15 +87,15 @@ fn call<R: Request>(stream: &mut (impl Read + Write), request: &R) -> io::Result
 fn round_trip(stream: &mut (impl Read + Write), request: &[u8]) -> io::Result<bytes::Bytes> {
     stream.write_all(request)?;
     stream.flush()?;
-    frame::read(stream, MAX_REPLY_BYTES)?.map_err(|_| garbled())
+    frame::read(stream, MAX_RESPONSE_BYTES)?.map_err(|_| garbled())
 }
 
 pub(super) fn prove(
-    login: &Login,
+    credentials: &Login,
     mut ask: impl FnMut(&[u8]) -> io::Result<Vec<u8>>,
 ) -> io::Result<()> {
-    let (user, password) = (&login.user, login.password.expose());
-    let Mechanism::Scram(scram) = login.mechanism else {
+    let (user, password) = (&credentials.user, credentials.password.expose());
+    let Mechanism::Scram(scram) = credentials.mechanism else {
         return ask(format!("\0{user}\0{password}").as_bytes()).map(drop);
     };
     let mut ask =
@@ -110,7 +111,7 @@ pub(super) fn prove(
         Some((nonce, binary_attribute(&challenge, "s")?, iterations))
     };
     let (nonce, salt, iterations) =
-        read().ok_or_else(|| denied("the server's challenge is unsound"))?;
+        read().ok_or_else(|| denied("the server's SCRAM challenge is invalid"))?;
     let salted = scram::salted_password(scram, password.as_bytes(), &salt, iterations);
     let (keys, last) =
         (scram::credential(scram, &salted, &salt, iterations), format!("c=biws,r={nonce}"));

@@ -1,5 +1,5 @@
-//! SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), as Kafka speaks them: passwords are taken as they
-//! are, and there is no channel binding.
+//! SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), as Kafka implements them: passwords are not
+//! normalised, and there is no channel binding.
 
 mod authenticator;
 mod client;
@@ -11,5 +11,5 @@ mod tests;
 
 pub use authenticator::Authenticator;
 pub use client::Dialect;
-pub(crate) use client::log_in;
+pub(crate) use client::authenticate;
 pub use server::{PasswordCheck, Realm, SaslStep};

@@ -1,4 +1,4 @@
-//! SCRAM's arithmetic.
+//! SCRAM's hashes, keys and message attributes.
 
 use std::num::NonZeroU32;
 
@@ -15,7 +15,7 @@ fn algorithms(scram: Scram) -> (hmac::Algorithm, pbkdf2::Algorithm) {
     }
 }
 
-/// Of a salted password, and of each key.
+/// The size of a salted password, and of each key derived from it.
 pub fn key_bytes(scram: Scram) -> usize {
     algorithms(scram).0.digest_algorithm().output_len()
 }
@@ -28,7 +28,8 @@ pub(super) fn hash(scram: Scram, bytes: &[u8]) -> Vec<u8> {
     digest::digest(algorithms(scram).0.digest_algorithm(), bytes).as_ref().into()
 }
 
-/// Takes the same time wherever they differ, and whatever their lengths have in common.
+/// Compares in constant time. Both sides are hashed first, so the timing does not reveal whether
+/// their lengths match.
 pub(super) fn are_equal(one: &[u8], other: &[u8]) -> bool {
     hash(Scram::Sha256, one).ct_eq(&hash(Scram::Sha256, other)).into()
 }
@@ -37,14 +38,14 @@ pub(super) fn xor(one: &[u8], other: &[u8]) -> Vec<u8> {
     one.iter().zip(other).map(|(a, b)| a ^ b).collect()
 }
 
-/// Printable, for a nonce or a salt.
+/// Random printable text, for a nonce or a salt.
 pub fn random_text() -> String {
     let mut bytes = [0; 24];
     SystemRandom::new().fill(&mut bytes).expect("the kernel gives random bytes");
     BASE64_STANDARD.encode(bytes)
 }
 
-/// Takes milliseconds, by design.
+/// Derives the salted password with PBKDF2, which takes milliseconds by design.
 pub fn salted_password(scram: Scram, password: &[u8], salt: &[u8], iterations: u32) -> Vec<u8> {
     let (mut salted, rounds) = (vec![0; key_bytes(scram)], NonZeroU32::new(iterations));
     pbkdf2::derive(
@@ -67,7 +68,7 @@ pub fn credential(scram: Scram, salted: &[u8], salt: &[u8], iterations: u32) -> 
     Credential { salt: salt.into(), iterations, stored_key, server_key }
 }
 
-/// The value in a message such as `r=nonce,s=salt`.
+/// The value of one attribute in a message such as `r=nonce,s=salt`.
 pub(super) fn attribute<'a>(message: &'a str, name: &str) -> Option<&'a str> {
     message.split(',').find_map(|part| part.strip_prefix(name)?.strip_prefix('='))
 }

@@ -1,4 +1,5 @@
-//! A bare log directory, Penstock's or Kafka's, known by its files' names, sizes and times alone.
+//! Scans a log directory of Penstock or Kafka without a running node, using only its files' names,
+//! sizes and times.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -10,8 +11,8 @@ use penstock_client::TopicPartition;
 
 use super::{Anchor, Log, Report, Segment};
 
-/// Takes a directory of partitions, or one partition's own.
-pub fn survey_directory(dir: &Path) -> Result<Report> {
+/// Reports on a directory of partitions, or on one partition's directory.
+pub fn scan_directory(dir: &Path) -> Result<Report> {
     let unreadable = |dir: &Path| format!("cannot read {}", dir.display());
     let dir = &dir.canonicalize().with_context(|| unreadable(dir))?;
     let (mut logs, mut is_formatted) = (Vec::new(), false);
@@ -36,7 +37,7 @@ fn unix_ms(time: SystemTime) -> i64 {
     time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
-/// `None` unless it is a directory named TOPIC-N with a segment in it.
+/// Lists a partition's segments. Returns `None` unless `dir` is named TOPIC-N and has a segment.
 fn log(dir: &Path) -> std::io::Result<Option<Log>> {
     let name = dir.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
     let id = name.and_then(|(topic, index)| Some(TopicPartition::new(topic, index.parse().ok()?)));
@@ -51,21 +52,21 @@ fn log(dir: &Path) -> std::io::Result<Option<Log>> {
         let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".log"));
         let Some(base) = name.and_then(|base| base.parse::<i64>().ok()) else { continue };
         match fs::metadata(&path) {
-            Ok(facts) if facts.is_file() => files.push((base, path, facts)),
+            Ok(metadata) if metadata.is_file() => files.push((base, path, metadata)),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
     }
     files.sort_by_key(|file| file.0);
     let mut last_written = None;
-    let segments = files.into_iter().map(|(base, path, facts)| {
-        let written = facts.modified().map_or(0, unix_ms);
+    let segments = files.into_iter().map(|(base, path, metadata)| {
+        let written = metadata.modified().map_or(0, unix_ms);
         // A file that was copied or compacted is younger than its contents.
-        let created = facts.created().ok().map(unix_ms).filter(|created| *created <= written);
+        let created = metadata.created().ok().map(unix_ms).filter(|created| *created <= written);
         let wall_ms = created.or(last_written).unwrap_or(written);
         last_written = Some(written);
         let anchors = vec![Anchor { position: 0, offset: Some(base), wall_ms }];
-        Segment { path, size: facts.len(), anchors, end_offset: None }
+        Segment { path, size: metadata.len(), anchors, end_offset: None }
     });
     let segments: Vec<_> = segments.collect();
     Ok((!segments.is_empty()).then_some(Log { id, is_leader: None, segments }))

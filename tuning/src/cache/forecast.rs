@@ -1,29 +1,30 @@
-//! When a group will fall out of the cache, if it and the producers keep their paces.
+//! Forecasts when each consumer group will fall out of the page cache, if consumers and producers
+//! keep their rates.
 //!
-//! The cached tail grows until free memory is used up. From then on its old edge moves as fast as
-//! the partition is written, and overtakes any group that reads more slowly.
+//! The cached tail of a log grows until free memory is used up. From then on the tail's oldest byte
+//! advances as fast as the partition is written, and overtakes any group that reads more slowly.
 
 use std::collections::HashMap;
 
 use penstock_client::TopicPartition;
 use penstock_client::groups::Census;
 
-use super::{Outlook, Reader, Surveyed};
+use super::{GroupPosition, Outlook, Surveyed};
 
-/// Where everything stood some time ago.
+/// The log end offsets and committed offsets at one moment. Rates come from comparing two of these.
 #[derive(Clone, Debug, Default)]
 pub struct Pace {
     ends: HashMap<TopicPartition, i64>,
-    /// By partition and group.
+    /// The committed offsets, by partition and then by group.
     committed: HashMap<TopicPartition, HashMap<String, i64>>,
 }
 
-/// The groups on a node's partitions, now and before.
+/// The offsets of the groups on a node's partitions, now and at an earlier time.
 pub struct Groups<'a> {
     now: &'a Pace,
-    /// With how many seconds before.
+    /// The earlier offsets, and how many seconds ago they were taken.
     before: Option<(&'a Pace, f64)>,
-    /// Until the free memory is full.
+    /// How long the current writes will take to fill the free memory.
     grace_seconds: f64,
 }
 
@@ -43,7 +44,8 @@ impl Pace {
     }
 }
 
-/// Offsets a second, as bytes. The log's records are taken to be of one size.
+/// Converts an advance in offsets to bytes a second, assuming that the log's records are all the
+/// same size.
 fn bytes_per_second(log: &Surveyed, offsets: i64, seconds: f64) -> Option<f64> {
     let (start, end) = log.offsets();
     Some(offsets.max(0) as f64 * log.size as f64 / (end? - start?).max(1) as f64 / seconds)
@@ -71,32 +73,33 @@ impl<'a> Groups<'a> {
         bytes_per_second(log, end? - earlier, seconds)
     }
 
-    /// In order of name.
-    pub(super) fn on(&self, log: &Surveyed) -> Vec<Reader> {
+    /// The position of each group on a partition, in order of group name.
+    pub(super) fn on(&self, log: &Surveyed) -> Vec<GroupPosition> {
         let groups = self.now.committed.get(&log.id).into_iter().flatten();
         let mut readers: Vec<_> = groups.map(|(group, at)| self.reader(log, group, *at)).collect();
         readers.sort_by(|a, b| a.group.cmp(&b.group));
         readers
     }
 
-    fn reader(&self, log: &Surveyed, group: &str, offset: i64) -> Reader {
-        let (position, edge) = (log.position_of(offset), log.edge());
+    fn reader(&self, log: &Surveyed, group: &str, offset: i64) -> GroupPosition {
+        let (position, tail_start) = (log.position_of(offset), log.tail_start());
         let earlier = self.before.and_then(|(before, seconds)| {
             Some((*before.committed.get(&log.id)?.get(group)?, before.ends[&log.id], seconds))
         });
         let pace = earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
-        // Commits come in steps, so one that has read all that there was counts as keeping up.
+        // Commits come in steps, so a group that has passed the earlier log end counts as keeping
+        // up.
         let keeps_up = earlier.is_some_and(|(at, end, _)| offset > at && offset >= end);
         let (outlook, falls_out_in_seconds) = match pace.zip(self.write_rate(log)) {
-            _ if position < edge => (Outlook::Out, Some(0.0)),
+            _ if position < tail_start => (Outlook::Out, Some(0.0)),
             None => (Outlook::Unknown, None),
             Some((reads, writes)) if keeps_up || reads >= writes => (Outlook::Safe, None),
             Some((reads, writes)) => {
-                let margin = (position - edge) as f64 + writes * self.grace_seconds;
+                let margin = (position - tail_start) as f64 + writes * self.grace_seconds;
                 (Outlook::Falling, Some((margin / (writes - reads)).round()))
             }
         };
-        Reader {
+        GroupPosition {
             group: group.into(),
             offset,
             position_bytes: position,
@@ -112,7 +115,7 @@ impl<'a> Groups<'a> {
 mod tests {
     use super::*;
 
-    /// The tail from 4,000 on is cached, and 100 bytes a second are written.
+    /// Forecasts for a log that is cached from offset 4,000 on and grows by 100 bytes a second.
     fn outlook(offsets: [i64; 2], headroom: u64) -> (Outlook, Option<f64>) {
         let logs = [Surveyed::example(10_000, &[0..10, 4000..10_000])];
         let pace = |end, offset| Pace {
@@ -126,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn the_edge_overtakes_a_slower_group_once_free_memory_is_used() {
+    fn eviction_overtakes_a_slower_group_once_free_memory_is_used() {
         assert_eq!(outlook([6000, 6000], 0), (Outlook::Falling, Some(20.0)));
         assert_eq!(outlook([5500, 6000], 0), (Outlook::Falling, Some(40.0)));
         assert_eq!(outlook([6000, 6000], 3000), (Outlook::Falling, Some(50.0)));

@@ -1,4 +1,4 @@
-//! One partition's segments as a single run of bytes, and what of it is cached.
+//! Treats one partition's segments as a single range of bytes, and finds which parts are cached.
 
 use std::fs::File;
 use std::io;
@@ -12,10 +12,11 @@ use nix::unistd::{AccessFlags, faccessat, geteuid};
 use penstock_client::TopicPartition;
 use penstock_host::residency::resident;
 
-/// The kernel leaves small holes as it reclaims. A tail may have this share of them.
+/// The kernel leaves small holes as it reclaims memory. One byte in this many may be uncached
+/// within a cached tail.
 const HOLE_SHARE: u64 = 100;
 
-/// A place in a segment with the offset there, and when the segment reached it.
+/// A position in a segment, with the offset there and the time when it was written.
 #[derive(Clone, Copy, Debug)]
 pub struct Anchor {
     pub position: u64,
@@ -27,7 +28,8 @@ pub struct Anchor {
 pub struct Segment {
     pub path: PathBuf,
     pub size: u64,
-    /// In order, from one at its start. Its end gets one from the file's time, if it has none.
+    /// Anchors in order of position, starting at position 0. The scan adds one for the segment's
+    /// end, from the file's modification time.
     pub anchors: Vec<Anchor>,
     pub end_offset: Option<i64>,
 }
@@ -35,12 +37,13 @@ pub struct Segment {
 #[derive(Clone, Debug)]
 pub struct Log {
     pub id: TopicPartition,
-    /// Known only to a running node.
+    /// Whether this replica is the leader. Only a running node knows.
     pub is_leader: Option<bool>,
     pub segments: Vec<Segment>,
 }
 
-/// Positions count from the start of the first segment. Between anchors they are estimates.
+/// A log's page cache residency. Positions count from the start of the first segment, and offsets
+/// and times between anchors are estimates.
 #[derive(Clone, Debug)]
 pub struct Surveyed {
     pub id: TopicPartition,
@@ -51,7 +54,7 @@ pub struct Surveyed {
 }
 
 impl Log {
-    /// Segments that have been deleted meanwhile are left out.
+    /// Scans the segments' residency. Segments that have been deleted meanwhile are left out.
     pub fn survey(self) -> Result<Surveyed> {
         let Self { id, is_leader, segments } = self;
         let mut log =
@@ -69,10 +72,10 @@ impl Log {
 
 impl Surveyed {
     fn add(&mut self, segment: &Segment, file: &File) -> Result<()> {
-        let (facts, user, start) = (file.metadata()?, geteuid(), self.size);
+        let (metadata, user, start) = (file.metadata()?, geteuid(), self.size);
         ensure!(
             user.is_root()
-                || facts.uid() == user.as_raw()
+                || metadata.uid() == user.as_raw()
                 || faccessat(AT_FDCWD, &segment.path, AccessFlags::W_OK, AtFlags::AT_EACCESS)
                     .is_ok(),
             "the kernel tells what is cached only to those who own a file or may write it. Run this \
@@ -85,7 +88,7 @@ impl Surveyed {
             }
         }
         let wall_ms =
-            facts.mtime().saturating_mul(1000).saturating_add(facts.mtime_nsec() / 1_000_000);
+            metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
         let end = Anchor { position: segment.size, offset: segment.end_offset, wall_ms };
         for anchor in segment.anchors.iter().chain([&end]) {
             let earliest = self.anchors.last().map_or(i64::MIN, |last| last.wall_ms);
@@ -100,26 +103,27 @@ impl Surveyed {
         self.resident.iter().map(|run| run.end - run.start).sum()
     }
 
-    /// The offsets that its files hold, as far as they are known.
+    /// The first offset and the end offset of the log's files, where they are known.
     pub(crate) fn offsets(&self) -> (Option<i64>, Option<i64>) {
         let offset = |anchor: Option<&Anchor>| anchor?.offset;
         (offset(self.anchors.first()), offset(self.anchors.last()))
     }
 
-    /// Where the cached tail begins: a reader from there on meets no disk to speak of.
-    pub(super) fn edge(&self) -> u64 {
-        let (mut edge, mut cached) = (self.size, 0);
+    /// The position where the cached tail begins. A consumer past this position reads almost
+    /// nothing from the disk.
+    pub(super) fn tail_start(&self) -> u64 {
+        let (mut tail_start, mut cached) = (self.size, 0);
         for run in self.resident.iter().rev() {
             let tail = self.size - run.start;
             cached += run.end - run.start;
             if (tail - cached) * HOLE_SHARE <= tail {
-                edge = run.start;
+                tail_start = run.start;
             }
         }
-        edge
+        tail_start
     }
 
-    /// The cached share of each of `cells` equal parts.
+    /// Divides the log into `cells` equal parts, and returns the cached fraction of each.
     pub(super) fn strip(&self, cells: u64) -> Vec<f64> {
         let cell = |index: u64| {
             let (start, end) = (self.size * index / cells, self.size * (index + 1) / cells);
@@ -127,7 +131,7 @@ impl Surveyed {
             let runs = &self.resident[self.resident.partition_point(|run| run.end <= start)..];
             let runs = runs.iter().take_while(|run| run.start < end);
             let cached: u64 = runs.map(|run| run.end.min(end) - run.start.max(start)).sum();
-            // A cell that is nearly full or nearly empty does not pass for one that is.
+            // Rounding never makes a partly cached cell look wholly cached or wholly uncached.
             match (cached * 100 + (end - start) / 2) / (end - start) {
                 _ if cached == 0 || cached == end - start => cached.min(1) as f64,
                 percent => percent.clamp(1, 99) as f64 / 100.0,
@@ -148,7 +152,8 @@ impl Surveyed {
     }
 }
 
-/// The points rise. Outside them the nearest holds, and of several at one place the last.
+/// Interpolates linearly between points sorted by x. Outside their range the nearest point applies,
+/// and among points with the same x the last applies.
 fn interpolate(points: impl Iterator<Item = (f64, f64)>, x: f64) -> Option<f64> {
     let mut before = None;
     for (next_x, next_y) in points {
@@ -163,7 +168,7 @@ fn interpolate(points: impl Iterator<Item = (f64, f64)>, x: f64) -> Option<f64> 
 
 #[cfg(test)]
 impl Surveyed {
-    /// One byte for each offset, and one written each millisecond.
+    /// A log with one byte for each offset, written at one byte a millisecond.
     pub(super) fn example(size: u64, resident: &[Range<u64>]) -> Self {
         let anchor = |at: u64| Anchor { position: at, offset: Some(at as i64), wall_ms: at as i64 };
         let (id, anchors) = (TopicPartition::new("logs", 0), vec![anchor(0), anchor(size)]);
@@ -178,9 +183,9 @@ mod tests {
     #[test]
     fn the_tail_spans_small_holes_and_ends_at_a_large_one() {
         let log = Surveyed::example(10_000, &[0..1000, 4000..6000, 6020..10_000]);
-        assert_eq!(log.edge(), 4000);
-        assert_eq!(Surveyed::example(10_000, &[0..9900, 9950..10_000]).edge(), 0);
+        assert_eq!(log.tail_start(), 4000);
+        assert_eq!(Surveyed::example(10_000, &[0..9900, 9950..10_000]).tail_start(), 0);
         assert_eq!(log.strip(5), [0.5, 0.0, 1.0, 0.99, 1.0]);
-        assert_eq!(Surveyed::example(10_000, &[0..10, 20..9000]).edge(), 10_000);
+        assert_eq!(Surveyed::example(10_000, &[0..10, 20..9000]).tail_start(), 10_000);
     }
 }

@@ -1,5 +1,5 @@
-//! Which parts of each partition are in the page cache, how much history that is, and when each
-//! group will fall out of it. Nothing here reads a byte of a log.
+//! Reports which parts of each partition are in the page cache, how much history they cover, and
+//! when each consumer group will fall out of the cache. No log data is read.
 
 mod directory;
 mod forecast;
@@ -9,10 +9,10 @@ mod report;
 
 pub use penstock_host::memory::headroom_bytes;
 
-pub use directory::survey_directory;
+pub use directory::scan_directory;
 pub use forecast::{Groups, Pace};
 pub use log::{Anchor, Log, Segment, Surveyed};
 pub use remote::{fetch_report, http_listener_of};
 pub use report::{
-    ClientHits, GroupOutlook, Hits, Outlook, PartitionReport, Reader, Report, TopicHits,
+    ClientHits, GroupOutlook, GroupPosition, Hits, Outlook, PartitionReport, Report, TopicHits,
 };

@@ -1,4 +1,4 @@
-//! A running node's report, which it makes itself and serves over HTTP.
+//! Fetches the cache report that a running node serves over HTTP.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use super::report::FORMAT_VERSION;
 
 const MAX_REPORT_BYTES: u64 = 1 << 30;
 
-/// Where a broker serves HTTP. It may be left out if the cluster has only one, or `via` is its address.
+/// Finds a broker's HTTP listener. `node` may be `None` if the cluster has only one broker, or if
+/// `via` is that broker's address.
 pub fn http_listener_of(
     client: &mut Client,
     node: Option<NodeId>,
@@ -44,7 +45,7 @@ pub fn http_listener_of(
     Ok(address)
 }
 
-/// Lists one topic's partitions or all, and at most `limit`.
+/// Fetches a report that lists at most `limit` partitions, of one topic or of all.
 pub fn fetch_report(
     at: &Endpoint,
     topic: Option<&str>,
@@ -58,7 +59,7 @@ pub fn fetch_report(
     let mut response = (request.query_pairs(topic.map(|topic| ("topic", topic))).call())
         .map_err(|error| anyhow!("cannot reach a node's http.listener at {at}: {error}"))?;
     let body = response.body_mut().with_config().limit(MAX_REPORT_BYTES).read_to_vec();
-    let body = body.map_err(|error| anyhow!("cannot read the answer from {at}: {error}"))?;
+    let body = body.map_err(|error| anyhow!("cannot read the response from {at}: {error}"))?;
     let said = String::from_utf8_lossy(&body[..body.len().min(300)]);
     let status = response.status();
     ensure!(status.is_success(), "{at} answers {status}: {}", said.trim().escape_debug());

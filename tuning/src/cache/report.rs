@@ -1,4 +1,4 @@
-//! What `profile cache` found. These names and units are `--json`, and only ever gain fields.
+//! The report of `profile cache`. The field names here are `--json` keys, and never change.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,8 @@ use super::{Groups, Surveyed};
 pub(crate) const FORMAT_VERSION: u32 = 1;
 const STRIP_CELLS: u64 = 64;
 
-/// What only a running node knows is `null` or empty for a directory.
+/// A page cache report. For a directory, the fields that only a running node knows are `null` or
+/// empty.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub format_version: u32,
@@ -18,22 +19,23 @@ pub struct Report {
     pub resident_bytes: u64,
     /// The memory that the cache may still grow into.
     pub headroom_bytes: Option<u64>,
-    /// The shortest tail among the partitions that have lost some of theirs, or else the longest.
+    /// The shortest cached history among the partly cached partitions. If everything is cached, the
+    /// longest history.
     pub history_seconds: Option<f64>,
     pub holds_everything: bool,
-    /// How long paces and recent hit rates were measured over.
+    /// The period over which rates and recent hit rates were measured.
     pub measured_seconds: Option<f64>,
     pub hits: Option<Hits>,
     pub topics: Vec<TopicHits>,
     pub clients: Vec<ClientHits>,
     pub groups: Vec<GroupOutlook>,
-    /// How many there are, should the list have been cut short.
+    /// The number of partitions, including any left out of `partitions`.
     pub partition_count: usize,
     pub partitions: Vec<PartitionReport>,
     pub notes: Vec<String>,
 }
 
-/// Bytes fetched since the node started.
+/// The bytes fetched from the page cache and from the disk since the node started.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Hits {
     pub cache_bytes: u64,
@@ -63,19 +65,19 @@ pub struct PartitionReport {
     pub is_leader: Option<bool>,
     pub size_bytes: u64,
     pub resident_bytes: u64,
-    /// The newest part, which is cached without a break.
+    /// The size of the cached tail: the newest part of the log that is cached without a gap.
     pub tail_bytes: u64,
-    /// How long ago the oldest byte of that was written.
+    /// How long ago the oldest byte of the cached tail was written.
     pub history_seconds: Option<f64>,
     pub write_bytes_per_second: Option<f64>,
-    /// The cached share of each 64th of the log, the oldest first.
+    /// The cached fraction of each 64th of the log, oldest first.
     pub strip: Vec<f64>,
-    pub groups: Vec<Reader>,
+    pub groups: Vec<GroupPosition>,
 }
 
-/// A group on one partition, by its committed offset.
+/// A group's position on one partition, by its committed offset.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reader {
+pub struct GroupPosition {
     pub group: String,
     pub offset: i64,
     pub position_bytes: u64,
@@ -85,7 +87,7 @@ pub struct Reader {
     pub falls_out_in_seconds: Option<f64>,
 }
 
-/// A group over the partitions that this node leads, by the one that is worst off.
+/// A group's total lag and worst outlook, over the partitions that this node leads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupOutlook {
     pub group: String,
@@ -94,19 +96,20 @@ pub struct GroupOutlook {
     pub falls_out_in_seconds: Option<f64>,
 }
 
-/// From best to worst.
+/// Whether a group will keep reading from the page cache, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outlook {
     Safe,
-    /// It is in the cache, and its pace has not been measured.
+    /// The group is reading from the cache, and its rate has not been measured.
     Unknown,
     Falling,
     Out,
 }
 
 impl Hits {
-    /// Each is bytes from the cache and from the disk.
+    /// Computes hit rates from the current and earlier counts. Each pair is bytes from the cache
+    /// and bytes from the disk.
     pub fn new([cache_bytes, disk_bytes]: [u64; 2], before: Option<[u64; 2]>) -> Self {
         let rate = |cache: u64, disk: u64| {
             (cache + disk > 0).then(|| (cache as f64 / (cache + disk) as f64 * 1e6).floor() / 1e6)
@@ -124,11 +127,11 @@ impl Report {
         let mut partitions: Vec<_> =
             logs.iter().map(|log| partition(log, groups, now_ms)).collect();
         partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
-        let cut = || partitions.iter().filter(|one| one.tail_bytes < one.size_bytes);
-        let holds_everything = cut().next().is_none();
+        let partial = || partitions.iter().filter(|one| one.tail_bytes < one.size_bytes);
+        let holds_everything = partial().next().is_none();
         let history_seconds = match holds_everything {
             true => partitions.iter().filter_map(|one| one.history_seconds).reduce(f64::max),
-            false => cut().filter_map(|one| one.history_seconds).reduce(f64::min).or(Some(0.0)),
+            false => partial().filter_map(|one| one.history_seconds).reduce(f64::min).or(Some(0.0)),
         };
         Self {
             format_version: FORMAT_VERSION,
@@ -144,14 +147,14 @@ impl Report {
         }
     }
 
-    /// Lists only one topic's partitions, or at most `limit`: those with a group in trouble, then
-    /// the largest. The totals stay the node's.
+    /// Keeps only one topic's partitions, and at most `limit`: first those where a group is falling
+    /// out of the cache, then the largest. The totals still cover the whole node.
     pub fn narrow(&mut self, topic: Option<&str>, limit: usize) {
         let partitions = &mut self.partitions;
         partitions.retain(|one| topic.is_none_or(|topic| one.topic == topic));
         self.partition_count = partitions.len();
         if partitions.len() > limit {
-            let is_troubled = |reader: &Reader| reader.outlook >= Outlook::Falling;
+            let is_troubled = |reader: &GroupPosition| reader.outlook >= Outlook::Falling;
             partitions.sort_by_key(|one| {
                 std::cmp::Reverse((one.groups.iter().any(is_troubled), one.size_bytes))
             });
@@ -162,15 +165,15 @@ impl Report {
 }
 
 fn partition(log: &Surveyed, groups: Option<&Groups>, now_ms: i64) -> PartitionReport {
-    let edge = log.edge();
-    let written_ms = log.written_ms(edge).filter(|_| edge < log.size);
+    let tail_start = log.tail_start();
+    let written_ms = log.written_ms(tail_start).filter(|_| tail_start < log.size);
     PartitionReport {
         topic: log.id.topic.clone(),
         partition: log.id.index,
         is_leader: log.is_leader,
         size_bytes: log.size,
         resident_bytes: log.resident_bytes(),
-        tail_bytes: log.size - edge,
+        tail_bytes: log.size - tail_start,
         history_seconds: written_ms.map(|ms| now_ms.saturating_sub(ms).max(0) as f64 / 1e3),
         write_bytes_per_second: groups.and_then(|groups| groups.write_rate(log)).map(f64::round),
         strip: log.strip(STRIP_CELLS),

@@ -1,4 +1,4 @@
-//! Whether clients can reach each broker, and whether the brokers share the lead.
+//! Checks that clients can reach each broker, and that leadership is balanced.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,10 @@ use penstock_client::{Client, Metadata};
 use penstock_core::NodeId;
 
 use super::{Check, Cluster};
+use crate::report::CheckResults;
 use crate::report::Severity::{Critical, Warning};
-use crate::report::Verdicts;
 
-/// Tries each live broker once, at the address that it advertises.
+/// Tries each live broker once at its advertised address, and describes each failure.
 pub fn unreachable(metadata: &Metadata, client: &mut Client) -> BTreeMap<NodeId, String> {
     let faults = metadata.brokers.iter().filter_map(|broker| {
         let (id, address) = (broker.id, &broker.address);
@@ -34,15 +34,15 @@ pub const ADVERTISED_ADDRESS: Check = Check {
     run: advertised_address,
 };
 
-fn advertised_address(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn advertised_address(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
     let live = cluster.metadata.brokers.len();
     ensure!(live > 0, "the cluster names no live broker");
     for (id, found) in &cluster.unreachable {
         let restart = "penstock start ... --override advertised.listeners=NAME://HOST:PORT";
-        verdicts.find(Critical, found, [format!("{restart}  # on broker {id}")]);
+        results.find(Critical, found, [format!("{restart}  # on broker {id}")]);
     }
     if cluster.unreachable.is_empty() {
-        verdicts.pass(format!("{} answered", counted(live, "live broker")));
+        results.pass(format!("{} answered", counted(live, "live broker")));
     }
     Ok(())
 }
@@ -54,18 +54,19 @@ pub const LEADER_SKEW: Check = Check {
     run: leader_skew,
 };
 
-/// Small counts cannot be even, so a lead of two over the idlest broker is allowed.
+/// Whether leadership is skewed. Small counts cannot be even, so a difference of two partitions is
+/// allowed.
 fn is_skewed(most: usize, fewest: usize, total: usize, brokers: usize) -> bool {
     most > fewest + 2 && most * brokers * 5 > total * 6
 }
 
-fn leader_skew(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn leader_skew(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
     let metadata = &cluster.metadata;
     let led = |id| metadata.partitions().filter(|partition| partition.leader == Some(id)).count();
     let mut counts: Vec<_> = metadata.brokers.iter().map(|one| (led(one.id), one.id)).collect();
     counts.sort();
     let [(fewest, idlest), .., (most, busiest)] = counts[..] else {
-        verdicts.pass("there is no other live broker to share with");
+        results.pass("there is no other live broker to share with");
         return Ok(());
     };
     let total = counts.iter().map(|(count, _)| count).sum();
@@ -73,9 +74,9 @@ fn leader_skew(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Re
     let found =
         format!("broker {busiest} leads {most} of {all}, and broker {idlest} leads {fewest}");
     if is_skewed(most, fewest, total, counts.len()) {
-        verdicts.find(Warning, found, [cluster.command("cluster rebalance")]);
+        results.find(Warning, found, [cluster.command("cluster rebalance")]);
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }

@@ -1,16 +1,16 @@
-//! Whether a data directory has no room left for produces.
+//! Checks whether a log directory is too full for produces.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use penstock_client::units::show_size;
-use penstock_client::{Client, LogDir, only_compacts};
+use penstock_client::{Client, LogDir, is_compact_only};
 
 use super::{Check, Cluster};
 use crate::quoted;
+use crate::report::CheckResults;
 use crate::report::Severity::Critical;
-use crate::report::Verdicts;
 
 pub const FULL: Check = Check {
     id: "disk-full",
@@ -19,8 +19,8 @@ pub const FULL: Check = Check {
     run: full,
 };
 
-fn full(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
-    cluster.each_log_dir(verdicts, |place, dir, verdicts| {
+fn full(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
+    cluster.each_log_dir(results, |place, dir, results| {
         let space = dir.space.with_context(|| format!("the free space of {place} is not given"))?;
         let left = show_size(space.free_bytes);
         if space.is_full() {
@@ -30,10 +30,10 @@ fn full(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()
                 show_size(held)
             );
             let others = format!("# Grow the filesystem of {place}, or remove other files from it");
-            let fix = deletion(cluster, dir, space.least_room());
-            verdicts.find(Critical, found, [others].into_iter().chain(fix));
+            let fix = deletion(cluster, dir, space.min_free_bytes());
+            results.find(Critical, found, [others].into_iter().chain(fix));
         } else {
-            verdicts.pass(format!("{place} has {left} left for records"));
+            results.pass(format!("{place} has {left} left for records"));
         }
         Ok(())
     })
@@ -54,7 +54,7 @@ fn deletion(cluster: &Cluster, dir: &LogDir, enough: u64) -> Option<String> {
     let (topic, held, mut indexes) = largest.filter(|(_, held, _)| *held >= enough)?;
     let policy = cluster.setting::<String>(topic, "cleanup.policy");
     let name = quoted(&topic.name);
-    let arguments = if policy.is_ok_and(|policy| only_compacts(&policy)) {
+    let arguments = if policy.is_ok_and(|policy| is_compact_only(&policy)) {
         format!("topic delete {name}")
     } else {
         indexes.sort();

@@ -1,4 +1,5 @@
-//! Whether a listener that other machines can reach lets anyone in, or gives passwords away.
+//! Checks for listeners beyond loopback that allow unauthenticated clients or send passwords in
+//! cleartext.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,12 +12,12 @@ use penstock_core::NodeId;
 
 use super::{Check, Cluster};
 use crate::quoted;
+use crate::report::CheckResults;
 use crate::report::Severity::Warning;
-use crate::report::Verdicts;
-use crate::words::some_of;
+use crate::text::some_of;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct ExposedListeners {
     /// The listeners beyond loopback, each with the brokers that have it and their addresses.
     exposed: BTreeMap<Listener, Vec<String>>,
     /// Why some nodes' listeners are unknown.
@@ -35,12 +36,12 @@ struct Listener {
 
 type Settings = BTreeMap<String, String>;
 
-pub fn survey(
+pub fn find_exposed(
     metadata: &Metadata,
     unreachable: &BTreeMap<NodeId, String>,
     client: &mut Client,
-) -> Survey {
-    let (mut survey, mut voters) = (Survey::default(), BTreeSet::new());
+) -> ExposedListeners {
+    let (mut all, mut voters) = (ExposedListeners::default(), BTreeSet::new());
     for id in metadata.brokers.iter().map(|broker| broker.id) {
         let mut ask = || {
             ensure!(!unreachable.contains_key(&id), "cannot reach broker {id}");
@@ -52,20 +53,20 @@ pub fn survey(
         };
         match ask() {
             Ok(listeners) => listeners.into_iter().for_each(|(listener, at)| {
-                survey.exposed.entry(listener).or_default().push(format!("{at} on broker {id}"));
+                all.exposed.entry(listener).or_default().push(format!("{at} on broker {id}"));
             }),
-            Err(cause) => survey.gaps.push(format!("{cause:#}")),
+            Err(cause) => all.gaps.push(format!("{cause:#}")),
         }
     }
     voters.retain(|id| !metadata.is_live(*id));
     if !voters.is_empty() {
         let ids = some_of(voters);
-        survey.gaps.push(format!("cannot ask a controller that is no live broker: node {ids}"));
+        all.gaps.push(format!("cannot ask a controller that is no live broker: node {ids}"));
     }
     if metadata.brokers.is_empty() {
-        survey.gaps.push("the cluster names no live broker".into());
+        all.gaps.push("the cluster names no live broker".into());
     }
-    survey
+    all
 }
 
 fn is_loopback(host: &str) -> bool {
@@ -73,7 +74,7 @@ fn is_loopback(host: &str) -> bool {
         || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
 
-/// One node's listeners beyond loopback.
+/// Reads one node's listeners that are not bound to loopback.
 fn read(settings: &Settings) -> Option<Vec<(Listener, Endpoint)>> {
     let map = settings.get("listener.security.protocol.map")?.to_uppercase();
     let pairs = items(&map).filter_map(|pair| pair.split_once(':'));
@@ -122,10 +123,10 @@ impl Listener {
     }
 }
 
-/// `judge` gives what is wrong with a listener, and the fix.
+/// Reports on every exposed listener. `judge` returns what is wrong with a listener, and the fix.
 fn conclude(
-    Survey { exposed, gaps }: &Survey,
-    verdicts: &mut Verdicts,
+    ExposedListeners { exposed, gaps }: &ExposedListeners,
+    results: &mut CheckResults,
     all_is_well: &str,
     judge: impl Fn(&Listener) -> Option<(&'static str, [String; 2])>,
 ) -> Result<()> {
@@ -133,12 +134,12 @@ fn conclude(
     for (listener, places) in exposed {
         let Some((fault, fix)) = judge(listener) else { continue };
         let found = format!("the listener {} {fault}, at {}", listener.name, some_of(places));
-        verdicts.find(Warning, found, fix);
+        results.find(Warning, found, fix);
         is_well = false;
     }
-    gaps.iter().for_each(|gap| verdicts.unchecked(gap));
+    gaps.iter().for_each(|gap| results.unchecked(gap));
     if is_well {
-        verdicts.pass(all_is_well);
+        results.pass(all_is_well);
     }
     Ok(())
 }
@@ -150,9 +151,9 @@ pub const UNAUTHENTICATED: Check = Check {
     run: unauthenticated,
 };
 
-fn unauthenticated(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
-    let well = "no listener beyond loopback takes a connection without a login or a certificate";
-    conclude(&cluster.listeners, verdicts, well, |listener| match &*listener.protocol {
+fn unauthenticated(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
+    let well = "no listener beyond loopback accepts a connection without SASL or mTLS";
+    conclude(&cluster.listeners, results, well, |listener| match &*listener.protocol {
         "PLAINTEXT" => {
             let near = format!("# or in listeners, bind {} to localhost", listener.name);
             Some(("takes anyone, in plaintext", [listener.secure_fully(), near]))
@@ -168,13 +169,13 @@ fn unauthenticated(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -
 
 pub const CLEAR_PASSWORDS: Check = Check {
     id: "cleartext-password",
-    why: "PLAIN sends the password itself, so whoever can watch the network can log in as that user.",
+    why: "PLAIN sends the password itself, so whoever can watch the network can impersonate that user.",
     run: clear_passwords,
 };
 
-fn clear_passwords(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn clear_passwords(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
     let well = "no listener beyond loopback takes PLAIN without TLS";
-    conclude(&cluster.listeners, verdicts, well, |listener| {
+    conclude(&cluster.listeners, results, well, |listener| {
         (listener.protocol == "SASL_PLAINTEXT" && listener.has_plain).then(|| {
             let setting =
                 listener.own_setting("sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512");

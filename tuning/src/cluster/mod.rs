@@ -1,10 +1,10 @@
-//! The checks of a cluster. They only read, and speak only Kafka's protocol.
+//! The doctor's checks of a cluster. They change nothing, and use only Kafka's protocol.
 
 mod brokers;
-mod copies;
 mod full_disk;
 mod listeners;
 mod quorum;
+mod replication;
 mod retention;
 mod transactions;
 
@@ -19,13 +19,13 @@ use penstock_core::Endpoint;
 use penstock_core::NodeId;
 
 use crate::quoted;
-use crate::report::{Note, Report, Verdicts};
+use crate::report::{CheckResults, Note, Report};
 
 struct Check {
-    /// Scripts depend on it, so it never changes.
+    /// The check's id. Scripts depend on it, so it never changes.
     id: &'static str,
     why: &'static str,
-    run: fn(&Cluster, &mut Client, &mut Verdicts) -> Result<()>,
+    run: fn(&Cluster, &mut Client, &mut CheckResults) -> Result<()>,
 }
 
 const BROKER_CHECKS: &[Check] = &[
@@ -37,11 +37,11 @@ const BROKER_CHECKS: &[Check] = &[
     full_disk::FULL,
 ];
 
-/// These cannot pass without a sight of every topic.
+/// The checks that cannot pass unless the user may describe every topic.
 const TOPIC_CHECKS: &[Check] = &[
-    copies::SINGLE_COPY,
-    copies::MIN_ISR,
-    copies::UNCLEAN_ELECTION,
+    replication::SINGLE_REPLICA,
+    replication::MIN_ISR,
+    replication::UNCLEAN_ELECTION,
     brokers::LEADER_SKEW,
     retention::OVERFILL,
     transactions::STUCK,
@@ -57,19 +57,20 @@ const SETTINGS: [&str; 7] = [
     "unclean.leader.election.enable",
 ];
 
-/// What several checks need, asked for once.
+/// The information that several checks need, fetched once.
 struct Cluster {
-    /// How to reach it, for the commands that fix things.
+    /// The flags that connect to the cluster, for the commands that fixes suggest.
     flags: String,
-    listeners: listeners::Survey,
+    listeners: listeners::ExposedListeners,
     metadata: Metadata,
     configs: penstock_client::Result<BTreeMap<String, Vec<Config>>>,
     quorum: penstock_client::Result<Quorum>,
-    /// Of each live broker that was reached.
+    /// The log directories of each live broker that was reached.
     log_dirs: BTreeMap<NodeId, penstock_client::Result<Vec<LogDir>>>,
-    /// What happened at the advertised address of each live broker that was not found there.
+    /// Why each unreachable live broker could not be reached at its advertised address.
     unreachable: BTreeMap<NodeId, String>,
-    /// How long a transaction may hold a partition back.
+    /// How long an open transaction may block a partition's last stable offset before it is
+    /// reported.
     max_transaction_age: Duration,
 }
 
@@ -98,16 +99,17 @@ pub fn examine(
         flags,
         quorum: client.quorum(),
         log_dirs: reached.map(|broker| (broker.id, client.log_dirs(broker.id))).collect(),
-        listeners: listeners::survey(&metadata, &unreachable, client),
+        listeners: listeners::find_exposed(&metadata, &unreachable, client),
         metadata,
         configs,
         unreachable,
         max_transaction_age,
     };
     for check in BROKER_CHECKS.iter().chain(TOPIC_CHECKS) {
-        report.check(check.id, check.why, |verdicts| (check.run)(&cluster, client, verdicts));
+        report.check(check.id, check.why, |results| (check.run)(&cluster, client, results));
     }
-    // Metadata leaves hidden topics out, but refuses one that is asked for, even if there is none.
+    // Metadata for all topics silently omits unauthorized topics. Asking for a topic by name
+    // returns an authorization error, even if the topic does not exist.
     if client.metadata(Some(&["penstock-doctor-probe"])).is_err_and(|it| it.is_acl_refusal()) {
         let is_partial = |note: &mut Note| TOPIC_CHECKS.iter().any(|check| check.id == note.id);
         for Note { id, text } in report.passed.extract_if(.., is_partial) {
@@ -127,20 +129,21 @@ impl Cluster {
         value.with_context(|| format!("the cluster does not give {key} for {}", topic.name))
     }
 
-    /// Has `judge` look at each live broker's data directories, with words for where each is.
+    /// Calls `judge` for each log directory of each live broker, with a description of the
+    /// directory's location.
     fn each_log_dir(
         &self,
-        verdicts: &mut Verdicts,
-        judge: impl Fn(&str, &LogDir, &mut Verdicts) -> Result<()>,
+        results: &mut CheckResults,
+        judge: impl Fn(&str, &LogDir, &mut CheckResults) -> Result<()>,
     ) -> Result<()> {
         ensure!(!self.metadata.brokers.is_empty(), "the cluster names no live broker");
         for id in self.metadata.brokers.iter().map(|broker| broker.id) {
-            verdicts.part(|verdicts| {
+            results.part(|results| {
                 let dirs = self.log_dirs.get(&id);
                 let dirs = dirs.with_context(|| format!("broker {id} cannot be reached"))?;
                 for dir in dirs.as_ref().map_err(|cause| anyhow!("{cause}"))? {
                     let place = format!("{} on broker {id}", dir.path);
-                    verdicts.part(|verdicts| judge(&place, dir, verdicts));
+                    results.part(|results| judge(&place, dir, results));
                 }
                 Ok(())
             });

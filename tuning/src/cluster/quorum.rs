@@ -1,12 +1,12 @@
-//! Whether the controllers' quorum would survive the loss of a voter.
+//! Checks whether the controller quorum would survive the loss of a voter.
 
 use anyhow::{Context, Result, anyhow};
 use penstock_client::units::counted;
 use penstock_client::{Client, VoterState};
 
 use super::{Check, Cluster};
+use crate::report::CheckResults;
 use crate::report::Severity::{Advice, Critical, Warning};
-use crate::report::Verdicts;
 
 pub const HEALTH: Check = Check {
     id: "quorum-health",
@@ -15,12 +15,12 @@ pub const HEALTH: Check = Check {
     run: health,
 };
 
-fn health(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn health(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
     let quorum = match &cluster.quorum {
         Ok(quorum) => quorum,
         Err(cause) if cause.is_retriable() => {
             let fix = "penstock start ...  # on each controller that is down";
-            verdicts.find(Critical, format!("no active controller answers: {cause}"), [fix]);
+            results.find(Critical, format!("no active controller answers: {cause}"), [fix]);
             return Ok(());
         }
         Err(cause) => return Err(anyhow!("{cause}")),
@@ -29,17 +29,17 @@ fn health(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<
         0 => "no other may stop".into(),
         spare => format!("only {spare} more may stop"),
     };
-    for voter in quorum.ailing() {
+    for voter in quorum.unhealthy() {
         let (id, all) = (voter.id, counted(quorum.voters.len(), "voter"));
         let fix = match voter.state {
             VoterState::Down => format!("penstock start ...  # on node {id}"),
             _ => cluster.command("cluster status --check") + "  # until it has caught up",
         };
         let found = format!("controller {id} is {}, and of {all} {margin}", voter.state.name());
-        verdicts.find(Warning, found, [fix]);
+        results.find(Warning, found, [fix]);
     }
-    if quorum.ailing().next().is_none() {
-        verdicts.pass(format!("{0} of {0} voters keep up", quorum.voters.len()));
+    if quorum.unhealthy().next().is_none() {
+        results.pass(format!("{0} of {0} voters keep up", quorum.voters.len()));
     }
     Ok(())
 }
@@ -51,19 +51,19 @@ pub const SIZE: Check = Check {
     run: size,
 };
 
-fn size(cluster: &Cluster, _: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn size(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result<()> {
     let quorum = cluster.quorum.as_ref().map_err(|cause| anyhow!("{cause}"));
     let voters = quorum.context("the voters are not known")?.voters.len();
     let found = format!("the quorum has {}", counted(voters, "voter"));
     if voters >= 3 {
-        verdicts.pass(found);
+        results.pass(found);
     } else {
         let severity = if cluster.metadata.brokers.len() > 1 { Warning } else { Advice };
         let fix = [
             "# List three nodes in every node's controller.quorum.voters, and restart each in turn",
             "penstock storage format ... --cluster-id ID && penstock start ...  # on each new voter",
         ];
-        verdicts.find(severity, found, fix);
+        results.find(severity, found, fix);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
-//! Whether retention will let the logs outgrow their disks.
+//! Checks whether retention will let the logs outgrow their disks.
 //!
-//! A partition's rate is the records dated in the last hour, times the mean size of its records.
+//! A partition's write rate is its number of records from the last hour, times its mean record
+//! size.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -8,14 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use penstock_client::units::{counted, show_duration, show_size};
-use penstock_client::{Client, LogDir, Position, Topic, TopicPartition, only_compacts};
+use penstock_client::{Client, LogDir, Position, Topic, TopicPartition, is_compact_only};
 
 use super::{Check, Cluster};
+use crate::report::CheckResults;
 use crate::report::Severity::{Advice, Warning};
-use crate::report::Verdicts;
 
 const WINDOW_MS: i64 = 3_600_000;
-/// How far ahead a log that is kept for longer, or for ever, is projected.
+/// How far ahead growth is projected for a log with longer or unlimited retention.
 const HORIZON_MS: f64 = 365.0 * 86_400_000.0;
 
 pub const OVERFILL: Check = Check {
@@ -25,7 +26,8 @@ pub const OVERFILL: Check = Check {
     run: overfill,
 };
 
-/// A topic's limits. Whole segments go, so a log peaks one segment above them.
+/// A topic's retention limits. Retention deletes whole segments, so a log peaks one segment above
+/// the limits.
 #[derive(Clone, Copy)]
 struct Retention {
     ms: Option<f64>,
@@ -35,7 +37,8 @@ struct Retention {
 }
 
 impl Retention {
-    /// `None` for a topic that is only compacted, whose size depends on its keys.
+    /// Reads a topic's limits. Returns `None` for a topic that is only compacted, whose size
+    /// depends on its keys.
     fn of(cluster: &Cluster, topic: &Topic) -> Result<Option<Self>> {
         let number = |key| cluster.setting::<i64>(topic, key);
         let limit = |key| number(key).map(|n| (0..i64::MAX).contains(&n).then_some(n as f64));
@@ -46,15 +49,15 @@ impl Retention {
             segment_bytes: number("segment.bytes")? as f64,
         };
         let policy: String = cluster.setting(topic, "cleanup.policy")?;
-        Ok((!only_compacts(&policy)).then_some(retention))
+        Ok((!is_compact_only(&policy)).then_some(retention))
     }
 
-    /// The most that a log may hold at any rate.
+    /// The largest size that a log can reach at any write rate.
     fn cap(self) -> Option<f64> {
         self.bytes.map(|bytes| bytes + self.segment_bytes)
     }
 
-    /// The most that a log will hold at this rate.
+    /// The largest size that a log will reach at this write rate.
     fn peak(self, bytes_per_ms: f64) -> f64 {
         let segment = self.segment_bytes.min(bytes_per_ms * self.segment_ms);
         let by_age = self.ms.map_or(f64::INFINITY, |ms| bytes_per_ms * ms + segment);
@@ -67,16 +70,17 @@ impl Retention {
 struct Growth {
     replicas: usize,
     held: f64,
-    /// The most that the open segments hold, one to each replica.
+    /// An upper bound on the size of the replicas' active segments.
     open: f64,
     bytes_per_ms: f64,
-    /// At the present rate.
+    /// The growth at the current write rate.
     expected: f64,
-    /// Were each log to reach its limit in bytes.
+    /// The growth if each log reached its `retention.bytes`.
     allowed: f64,
 }
 
-/// For each partition whose leader answers, the share of its records that came in the window.
+/// For each partition with a reachable leader, the fraction of its records written within
+/// `WINDOW_MS`.
 fn recent_shares(cluster: &Cluster, client: &mut Client) -> Result<HashMap<TopicPartition, f64>> {
     let answers = |id| cluster.metadata.is_live(id) && !cluster.unreachable.contains_key(&id);
     let led = cluster.metadata.partitions().filter(|one| one.leader.is_some_and(answers));
@@ -89,12 +93,12 @@ fn recent_shares(cluster: &Cluster, client: &mut Client) -> Result<HashMap<Topic
     Ok(shares.collect())
 }
 
-fn overfill(cluster: &Cluster, client: &mut Client, verdicts: &mut Verdicts) -> Result<()> {
+fn overfill(cluster: &Cluster, client: &mut Client, results: &mut CheckResults) -> Result<()> {
     let shares = recent_shares(cluster, client)?;
-    cluster.each_log_dir(verdicts, |at, dir, verdicts| judge(cluster, at, dir, &shares, verdicts))
+    cluster.each_log_dir(results, |at, dir, results| judge(cluster, at, dir, &shares, results))
 }
 
-/// By topic, with a count of the replicas whose rate is not known.
+/// A directory's growth by topic, and the number of replicas whose write rate is unknown.
 fn growth<'a>(
     cluster: &'a Cluster,
     dir: &LogDir,
@@ -124,7 +128,7 @@ fn judge(
     place: &str,
     dir: &LogDir,
     shares: &HashMap<TopicPartition, f64>,
-    verdicts: &mut Verdicts,
+    results: &mut CheckResults,
 ) -> Result<()> {
     let space = dir.space.with_context(|| format!("the free space of {place} is not given"))?;
     ensure!(!space.is_full(), "{place} is full already");
@@ -137,15 +141,15 @@ fn judge(
     if expected > free {
         let soonest = Duration::from_millis((free / total(|one| one.bytes_per_ms)) as u64);
         let found = format!("{grows}. It may be full in {}", show_duration(soonest));
-        verdicts.find(Warning, found, caps(cluster, &topics, free, |one| one.expected)?);
+        results.find(Warning, found, caps(cluster, &topics, free, |one| one.expected)?);
     } else if allowed > free {
         let found = format!("{has}, and retention.bytes lets its logs add {}", size(allowed));
-        verdicts.find(Advice, found, caps(cluster, &topics, free, |one| one.allowed)?);
+        results.find(Advice, found, caps(cluster, &topics, free, |one| one.allowed)?);
     } else if unknown > 0 {
         let replicas = counted(unknown, "replica");
-        verdicts.unchecked(format!("{has}, but no leader gives the rate of {replicas} in it"));
+        results.unchecked(format!("{has}, but no leader gives the rate of {replicas} in it"));
     } else {
-        verdicts.pass(grows);
+        results.pass(grows);
     }
     Ok(())
 }

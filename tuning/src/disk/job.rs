@@ -1,10 +1,10 @@
-//! What is measured, and how to ask fio for the same.
+//! The disk measurements, and the equivalent fio options for each.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
     Write,
-    /// An append and an fdatasync, of which the second is timed.
+    /// An append followed by an fdatasync. Only the fdatasync is timed.
     Sync,
 }
 
@@ -18,11 +18,11 @@ pub enum Pattern {
 pub enum Mode {
     /// Writes through the page cache.
     Buffered,
-    /// Past the page cache, with `O_DIRECT`.
+    /// Bypasses the page cache with `O_DIRECT`.
     Direct,
     /// Reads through a page cache that has none of the file.
     Cold,
-    /// Reads from a page cache that has it all.
+    /// Reads from a page cache that has the whole file.
     Warm,
 }
 
@@ -33,7 +33,8 @@ pub struct Job {
     pub mode: Mode,
 }
 
-/// In the order that they run: the first write makes the file, and the cold read warms it.
+/// The jobs, in the order that they run: the first write creates the file, and the cold read warms
+/// the cache.
 pub static JOBS: [Job; 11] = {
     use {Access::*, Mode::*, Pattern::*};
     const fn job(access: Access, pattern: Pattern, mode: Mode) -> Job {
@@ -55,7 +56,7 @@ pub static JOBS: [Job; 11] = {
 };
 
 impl Job {
-    /// As in `read-random-cold`.
+    /// The job's name, such as `read-random-cold`.
     pub fn id(&self) -> String {
         match self.access {
             Access::Sync => "fdatasync".into(),
@@ -68,8 +69,8 @@ impl Job {
         if is_large { 1 << 20 } else { 4096 }
     }
 
-    /// How many writes share an fdatasync. Without these a buffered write would measure memory, and
-    /// leave a backlog that takes any time to clear.
+    /// How many writes share an fdatasync. Without syncs, a buffered write would measure only
+    /// memory, and leave dirty pages that take an unbounded time to write back.
     pub(super) fn sync_interval(&self) -> Option<u64> {
         (self.mode == Mode::Buffered).then_some(match (self.access, self.pattern) {
             (Access::Sync, _) => 1,

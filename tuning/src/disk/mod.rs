@@ -1,4 +1,4 @@
-//! Measures a directory's disk, one request at a time, in one file that has no name.
+//! Measures the disk under a directory, with one request at a time, in one unnamed file.
 
 mod job;
 mod order;
@@ -14,7 +14,7 @@ use nix::sys::statvfs::statvfs;
 use penstock_client::units::show_size;
 
 pub use job::{Access, JOBS, Job, Mode, Pattern};
-pub use run::Figure;
+pub use run::Measurement;
 use scratch::Scratch;
 
 const MIB: u64 = 1 << 20;
@@ -22,18 +22,18 @@ const LONGEST_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The most that the file holds at any moment.
+    /// The file's maximum size.
     pub size_bytes: u64,
-    /// For each job.
+    /// The time limit of each job.
     pub time: Duration,
 }
 
 #[derive(Debug)]
 pub struct Profile {
-    /// Less than the limit if the disk could not write that much in time.
+    /// The file's size, which is below the limit if the disk could not write that much in time.
     pub file_bytes: u64,
-    /// Each job's figure, or why this filesystem has none.
-    pub figures: Vec<(&'static Job, Result<Figure, String>)>,
+    /// Each job's measurement, or why the job cannot run on this filesystem.
+    pub measurements: Vec<(&'static Job, Result<Measurement, String>)>,
 }
 
 /// Runs every job, calling `starting` before each.
@@ -41,26 +41,28 @@ pub fn profile(dir: &Path, limits: Limits, mut starting: impl FnMut(&Job)) -> Re
     let size_bytes = check(dir, limits)?;
     let scratch = Scratch::create(dir);
     let scratch = scratch.with_context(|| format!("cannot make a file in {}", dir.display()))?;
-    let (mut file_bytes, mut warm_bytes, mut figures) = (size_bytes, size_bytes, Vec::new());
+    let (mut file_bytes, mut warm_bytes, mut measurements) = (size_bytes, size_bytes, Vec::new());
     for job in &JOBS {
         starting(job);
         let span_bytes = if job.mode == Mode::Warm { warm_bytes } else { file_bytes };
-        let figure = measure(&scratch, job, span_bytes, limits.time);
-        let figure = figure.with_context(|| format!("{} failed in {}", job.id(), dir.display()))?;
-        match (job.access, job.pattern, job.mode, &figure) {
+        let measurement = measure(&scratch, job, span_bytes, limits.time);
+        let measurement =
+            measurement.with_context(|| format!("{} failed in {}", job.id(), dir.display()))?;
+        match (job.access, job.pattern, job.mode, &measurement) {
             (Access::Write, Pattern::Sequential, Mode::Buffered, Ok(written)) => {
                 (file_bytes, warm_bytes) = (written.bytes, written.bytes);
             }
-            // Warming more than this would take more than the time allowed.
+            // The warm jobs use only what the cold read covered, since warming more would exceed
+            // the time limit.
             (Access::Read, Pattern::Sequential, Mode::Cold, Ok(read)) => warm_bytes = read.bytes,
             _ => {}
         }
-        figures.push((job, figure));
+        measurements.push((job, measurement));
     }
-    Ok(Profile { file_bytes, figures })
+    Ok(Profile { file_bytes, measurements })
 }
 
-/// The size to use, in whole MiB.
+/// Checks the limits, and returns the file size to use, rounded down to whole MiB.
 fn check(dir: &Path, Limits { size_bytes, time }: Limits) -> Result<u64> {
     ensure!(size_bytes >= MIB, "--size must be at least 1MiB");
     ensure!(!time.is_zero() && time <= LONGEST_TIME, "--duration must be above 0 and at most 1h");
@@ -68,7 +70,7 @@ fn check(dir: &Path, Limits { size_bytes, time }: Limits) -> Result<u64> {
     let space = space.with_context(|| format!("cannot examine {}", dir.display()))?;
     let free = space.blocks_available().saturating_mul(space.fragment_size());
     let size = show_size(size_bytes);
-    // A node may be writing to the same disk.
+    // Leave half of the free space, since a node may be writing to the same disk.
     ensure!(
         size_bytes <= free / 2,
         "{size} is over half of the {} free in {}. Give a smaller --size",
@@ -80,13 +82,13 @@ fn check(dir: &Path, Limits { size_bytes, time }: Limits) -> Result<u64> {
     Ok(size_bytes / MIB * MIB)
 }
 
-/// Puts the file in the state that the job's name claims, and checks that it is, before running it.
+/// Puts the file in the cache state that the job needs, verifies that state, and runs the job.
 fn measure(
     scratch: &Scratch,
     job: &Job,
     span_bytes: u64,
     time: Duration,
-) -> Result<Result<Figure, String>> {
+) -> Result<Result<Measurement, String>> {
     let refuse = |reason: &str| Ok(Err(reason.into()));
     if let (Mode::Direct | Mode::Cold, Some(reason)) = (job.mode, scratch.own_cache()?) {
         return refuse(reason);
@@ -108,9 +110,9 @@ fn measure(
         }
         _ => {}
     }
-    let figure = run::run(scratch, job, span_bytes, time)?;
+    let measurement = run::run(scratch, job, span_bytes, time)?;
     if job.access == Access::Sync {
         scratch.file.set_len(0)?;
     }
-    Ok(Ok(figure))
+    Ok(Ok(measurement))
 }

@@ -1,6 +1,7 @@
-//! A random order of blocks that repeats none, in constant memory. A repeat would be a cache hit.
+//! A random order of blocks without repeats, in constant memory. A repeated block would be a cache
+//! hit.
 
-/// Each of `0..count` once.
+/// Yields each number in `0..count` once, in a random order.
 pub fn shuffled(count: u64, seed: u64) -> impl Iterator<Item = u64> {
     let span = count.next_power_of_two();
     let (mask, shift) = (span - 1, span.ilog2() / 2 + 1);

@@ -10,21 +10,21 @@ use super::job::{Access, Job, Mode, Pattern};
 use super::order::shuffled;
 use super::scratch::Scratch;
 
-/// What `O_DIRECT` asks of a buffer on any common device.
+/// The buffer alignment that `O_DIRECT` needs on any common device.
 const ALIGNMENT: usize = 4096;
 
 #[derive(Clone, Debug)]
-pub struct Figure {
+pub struct Measurement {
     pub operations: u64,
     pub bytes: u64,
-    /// With the syncs of buffered writes.
+    /// The total time, including the syncs of buffered writes.
     pub elapsed: Duration,
     pub p50: Duration,
     pub p99: Duration,
     pub max: Duration,
 }
 
-impl Figure {
+impl Measurement {
     pub fn bytes_per_second(&self) -> f64 {
         self.bytes as f64 / self.elapsed.as_secs_f64()
     }
@@ -34,7 +34,7 @@ impl Figure {
     }
 }
 
-/// One pass over the span, except that a warm one is too quick to time and so is repeated.
+/// The offsets of one pass over the file. A warm pass is too quick to time, so it repeats.
 fn offsets(job: &Job, span_bytes: u64) -> impl Iterator<Item = u64> {
     let (count, passes) =
         (span_bytes / job.block_bytes(), if job.mode == Mode::Warm { u64::MAX } else { 1 });
@@ -47,8 +47,13 @@ fn offsets(job: &Job, span_bytes: u64) -> impl Iterator<Item = u64> {
     blocks.map(|block| block * job.block_bytes())
 }
 
-/// Ends with the pass or the time, whichever is first, after at least one operation.
-pub fn run(scratch: &Scratch, job: &Job, span_bytes: u64, time: Duration) -> io::Result<Figure> {
+/// Runs a job until its pass or its time ends, but for at least one operation.
+pub fn run(
+    scratch: &Scratch,
+    job: &Job,
+    span_bytes: u64,
+    time: Duration,
+) -> io::Result<Measurement> {
     let (file, block_bytes) = (&scratch.file, job.block_bytes() as usize);
     let mut memory = vec![0; block_bytes + ALIGNMENT];
     fastrand::fill(&mut memory);
@@ -61,7 +66,7 @@ pub fn run(scratch: &Scratch, job: &Job, span_bytes: u64, time: Duration) -> io:
     let start = Instant::now();
     for offset in offsets(job, span_bytes) {
         if job.access != Access::Read {
-            // No two pages are alike, so that no layer can deduplicate them.
+            // Every page is made unique, so that no storage layer can deduplicate the writes.
             block.chunks_mut(ALIGNMENT).for_each(|page| fastrand::fill(&mut page[..8]));
         }
         if job.access == Access::Sync {
@@ -91,5 +96,5 @@ pub fn run(scratch: &Scratch, job: &Job, span_bytes: u64, time: Duration) -> io:
 
     let [p50, p99, max] =
         [0.5, 0.99, 1.0].map(|share| Duration::from_nanos(latencies.value_at_quantile(share)));
-    Ok(Figure { operations, bytes: operations * job.block_bytes(), elapsed, p50, p99, max })
+    Ok(Measurement { operations, bytes: operations * job.block_bytes(), elapsed, p50, p99, max })
 }

@@ -20,13 +20,13 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// With `O_TMPFILE`, or where that is lacking, by unlinking it at once.
+    /// Creates the file with `O_TMPFILE`, or by unlinking it at once where that is unsupported.
     pub fn create(dir: &Path) -> io::Result<Self> {
         Ok(Self { file: tempfile::tempfile_in(dir)? })
     }
 
-    /// Why reads would come from memory even past the page cache, if they would. Such a filesystem
-    /// may accept `O_DIRECT` all the same.
+    /// Why reads would come from memory even without the page cache, if they would. Such a
+    /// filesystem may still accept `O_DIRECT`.
     pub fn own_cache(&self) -> io::Result<Option<&'static str>> {
         Ok(match fstatfs(&self.file)?.filesystem_type().0 as u32 {
             TMPFS | RAMFS => Some("the filesystem is in memory"),
@@ -35,7 +35,7 @@ impl Scratch {
         })
     }
 
-    /// False if the filesystem refuses.
+    /// Turns `O_DIRECT` on or off. Returns false if the filesystem does not support it.
     pub fn set_direct(&self, is_direct: bool) -> io::Result<bool> {
         let flags = if is_direct { OFlag::O_DIRECT } else { OFlag::empty() };
         match fcntl(&self.file, FcntlArg::F_SETFL(flags)) {
@@ -53,13 +53,13 @@ impl Scratch {
         Ok(posix_fadvise(&self.file, 0, 0, advice)?)
     }
 
-    /// Drops this file's pages from the page cache, and no other's.
+    /// Drops only this file's pages from the page cache.
     pub fn evict(&self) -> io::Result<()> {
         self.file.sync_data()?;
         Ok(posix_fadvise(&self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
     }
 
-    /// The share of the file's first `bytes` that is in the page cache. Looking brings none in.
+    /// The fraction of the file's first `bytes` that is in the page cache.
     pub fn cached_share(&self, bytes: u64) -> io::Result<f64> {
         let cached = resident(&self.file, 0..bytes)?.into_iter().map(|run| run.end - run.start);
         Ok(cached.sum::<u64>() as f64 / bytes as f64)

@@ -1,4 +1,4 @@
-//! The block devices under the data: their schedulers and read-ahead.
+//! Checks the I/O scheduler and the read-ahead of the block devices that hold the data.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +8,9 @@ use penstock_host::mounts::Mount;
 
 use super::{Check, Host};
 use crate::report::Severity::{Advice, Warning};
-use crate::report::{Change, Verdicts};
+use crate::report::{Change, CheckResults};
 
-/// What a consumer asks of one partition by default.
+/// A consumer's default `max.partition.fetch.bytes`, in KiB.
 const READ_AHEAD_KIB: u64 = 1024;
 
 /// The name of the device at a path in `/sys`, or of the disk that it is a partition of.
@@ -23,18 +23,19 @@ fn whole_device(root: &Root, link: &str) -> Option<String> {
 }
 
 fn device_of(root: &Root, mount: &Mount) -> Option<String> {
-    // Btrfs gives its mounts numbers that no device has.
+    // Btrfs gives its mounts device numbers that no block device has, so the mount's source is
+    // tried too.
     whole_device(root, &format!("/sys/dev/block/{}", mount.device)).or_else(|| {
         let node = root.resolve(format!("/dev/{}", mount.source.strip_prefix("/dev/")?)).ok()?;
         whole_device(root, &format!("/sys/class/block/{}", node.file_name()?.to_str()?))
     })
 }
 
-/// Those that the data's filesystems are mounted from.
-fn data_devices(host: &Host, verdicts: &mut Verdicts) -> Result<BTreeSet<String>> {
+/// The block devices that the data's filesystems are mounted from.
+fn data_devices(host: &Host, results: &mut CheckResults) -> Result<BTreeSet<String>> {
     let mut devices = BTreeSet::new();
     for mount in host.data_mounts()? {
-        verdicts.part(|_| {
+        results.part(|_| {
             let lack = || format!("no block device is seen under {} ({})", mount.point, mount.kind);
             devices.insert(device_of(&host.root, &mount).with_context(lack)?);
             Ok(())
@@ -69,10 +70,10 @@ pub const SCHEDULER: Check = Check {
     run: scheduler,
 };
 
-fn scheduler(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn scheduler(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
-    for disk in disks_under(root, data_devices(host, verdicts)?) {
-        verdicts.part(|verdicts| {
+    for disk in disks_under(root, data_devices(host, results)?) {
+        results.part(|results| {
             let path = format!("/sys/block/{disk}/queue/scheduler");
             let current = root.value(&path)?;
             let spins = root.number::<u8>(&format!("/sys/block/{disk}/queue/rotational"))? == 1;
@@ -87,11 +88,11 @@ fn scheduler(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
             let severity = if current == "bfq" { Warning } else { Advice };
             let best = suited[0];
             if suited.contains(&&*current) {
-                verdicts.pass(found);
+                results.pass(found);
             } else if root.offers(&path, best)? {
-                verdicts.tune(severity, found, [Change::new(&path, current, best)]);
+                results.tune(severity, found, [Change::new(&path, current, best)]);
             } else {
-                verdicts.unchecked(format!("{found}, and is not offered {best}"));
+                results.unchecked(format!("{found}, and is not offered {best}"));
             }
             Ok(())
         });
@@ -107,17 +108,17 @@ pub const READ_AHEAD: Check = Check {
     run: read_ahead,
 };
 
-/// Only the top of a stack reads ahead.
-fn read_ahead(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
-    for device in data_devices(host, verdicts)? {
-        verdicts.part(|verdicts| {
+/// Only the top device of an LVM, RAID or encryption stack reads ahead.
+fn read_ahead(host: &Host, results: &mut CheckResults) -> Result<()> {
+    for device in data_devices(host, results)? {
+        results.part(|results| {
             let path = format!("/sys/block/{device}/queue/read_ahead_kb");
             let kib: u64 = host.root.number(&path)?;
             let found = format!("{device} reads {kib} KiB ahead");
             if kib < READ_AHEAD_KIB {
-                verdicts.tune(Advice, found, [Change::new(&path, kib, READ_AHEAD_KIB)]);
+                results.tune(Advice, found, [Change::new(&path, kib, READ_AHEAD_KIB)]);
             } else {
-                verdicts.pass(found);
+                results.pass(found);
             }
             Ok(())
         });

@@ -7,8 +7,8 @@ use penstock_host::{cpu_list, memory};
 
 use super::{Check, Host};
 use crate::quoted;
+use crate::report::CheckResults;
 use crate::report::Severity::{Advice, Warning};
-use crate::report::Verdicts;
 
 const LEAST_MEMORY_BYTES: u64 = 1 << 30;
 
@@ -25,24 +25,24 @@ pub const CPU_QUOTA: Check = Check {
     run: cpu_quota,
 };
 
-fn cpu_quota(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn cpu_quota(host: &Host, results: &mut CheckResults) -> Result<()> {
     let cgroup = Cgroup::find(&host.root, "cpu")?;
     let Some((cores, path)) = cgroup.cpu_quota()? else {
-        verdicts.pass("no quota");
+        results.pass("no quota");
         return Ok(());
     };
     let allowed = cpu_list::allowed(&host.root)?.len();
-    // Unless it is told otherwise, a node runs a shard for each whole core of the quota.
+    // By default a node runs one shard for each whole core of the quota.
     let listed = host.config.shard_cpus.as_ref().map(Vec::len);
     let shards = host.config.num_shards.or(listed).unwrap_or(cores as usize).max(1);
     let found = format!("a quota of {cores:.2} cores on {}", counted(allowed, "CPU"));
     if cores >= allowed as f64 {
-        verdicts.pass(found);
+        results.pass(found);
     } else {
         let severity = if shards as f64 > cores { Warning } else { Advice };
         let fix =
             format!("{}  # in Docker, --cpuset-cpus for --cpus", removal_command(&cgroup, &path));
-        verdicts.find(severity, format!("{found}, for {}", counted(shards, "shard")), [fix]);
+        results.find(severity, format!("{found}, for {}", counted(shards, "shard")), [fix]);
     }
     Ok(())
 }
@@ -55,19 +55,19 @@ pub const MEMORY_LIMIT: Check = Check {
     run: memory_limit,
 };
 
-fn memory_limit(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn memory_limit(host: &Host, results: &mut CheckResults) -> Result<()> {
     let cgroup = Cgroup::find(&host.root, "memory")?;
     let (limits, total) = (cgroup.memory_limits()?, memory::info(&host.root)?.mem_total);
     let Some((bytes, path)) = limits.into_iter().min().filter(|(bytes, _)| *bytes < total) else {
-        verdicts.pass(format!("no limit under the host's {}", show_size(total)));
+        results.pass(format!("no limit under the host's {}", show_size(total)));
         return Ok(());
     };
     let found = format!("the cgroup may use {} of {}", show_size(bytes), show_size(total));
     let fix = [format!("{}  # in Docker, a larger --memory", removal_command(&cgroup, &path))];
     match bytes {
-        ..LEAST_MEMORY_BYTES => verdicts.find(Warning, found, fix),
-        _ if bytes < total / 2 => verdicts.find(Advice, found, fix),
-        _ => verdicts.pass(found),
+        ..LEAST_MEMORY_BYTES => results.find(Warning, found, fix),
+        _ if bytes < total / 2 => results.find(Advice, found, fix),
+        _ => results.pass(found),
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The CPUs' frequency governor.
+//! Checks the CPU frequency governor.
 
 use std::collections::BTreeSet;
 
@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::{Check, Host};
 use crate::report::Severity::Warning;
-use crate::report::{Change, Verdicts};
-use crate::words::some_of;
+use crate::report::{Change, CheckResults};
+use crate::text::some_of;
 
 const POLICIES: &str = "/sys/devices/system/cpu/cpufreq";
 const BEST: &str = "performance";
@@ -20,7 +20,7 @@ pub const GOVERNOR: Check = Check {
     run: governor,
 };
 
-fn governor(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn governor(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
     let (mut count, mut changes, mut is_offered) = (0, Vec::new(), true);
     for policy in root.list(POLICIES).iter().filter(|name| name.starts_with("policy")) {
@@ -39,13 +39,13 @@ fn governor(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
     let names: BTreeSet<_> = changes.iter().map(|change| &change.from).collect();
     let found = format!("{} of {count} frequency policies use {}", changes.len(), some_of(names));
     if changes.is_empty() {
-        verdicts.pass(BEST);
+        results.pass(BEST);
     } else if is_offered {
-        verdicts.tune(Warning, found, changes);
+        results.tune(Warning, found, changes);
     } else {
         let load =
             "sudo modprobe cpufreq_performance && sudo cpupower frequency-set -g performance";
-        verdicts.find(Warning, found, [load]);
+        results.find(Warning, found, [load]);
     }
     Ok(())
 }

@@ -1,12 +1,12 @@
-//! The filesystems that hold data, and how they are mounted.
+//! Checks the type and the mount options of the filesystems that hold data.
 
 use anyhow::Result;
 use penstock_host::mounts::Mount;
 
 use super::{Check, Host};
 use crate::quoted;
+use crate::report::CheckResults;
 use crate::report::Severity::{self, Advice, Critical, Warning};
-use crate::report::Verdicts;
 
 const MOVE: &str = "penstock start ... --override log.dirs=DIR  # on a local XFS or ext4 disk, after copying the data there";
 
@@ -17,12 +17,12 @@ pub const KIND: Check = Check {
     run: kind,
 };
 
-fn kind(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn kind(host: &Host, results: &mut CheckResults) -> Result<()> {
     for mount in host.data_mounts()? {
         let found = format!("{} is {}", mount.point, mount.kind);
-        let mut find = |severity, flaw| verdicts.find(severity, format!("{found}, {flaw}"), [MOVE]);
+        let mut find = |severity, flaw| results.find(severity, format!("{found}, {flaw}"), [MOVE]);
         match mount.kind.split('.').next().unwrap_or_default() {
-            "xfs" | "ext4" => verdicts.pass(found),
+            "xfs" | "ext4" => results.pass(found),
             "tmpfs" | "ramfs" => find(Warning, "which a reboot empties"),
             "overlay" => find(Warning, "whose files go with their container"),
             "nfs" | "nfs4" | "cifs" | "smb3" | "ceph" | "9p" | "virtiofs" | "fuse" | "fuseblk" => {
@@ -30,13 +30,14 @@ fn kind(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
             }
             "btrfs" => find(Advice, "whose copy on write fragments logs and slows syncs"),
             "zfs" => find(Advice, "which keeps a cache of its own in place of the page cache"),
-            _ => verdicts.unchecked(format!("{found}, of which nothing is known")),
+            _ => results.unchecked(format!("{found}, of which nothing is known")),
         }
     }
     Ok(())
 }
 
-/// A remount lasts only until the next mount and can fail half-way, so `tune` leaves it to a person.
+/// A remount lasts only until the next mount and can fail half-way, so `tune` does not change mount
+/// options.
 pub const MOUNT_OPTIONS: Check = Check {
     id: "mount-options",
     why: "Mount options decide what each append, fetch and deletion costs, and whether a sync \
@@ -45,7 +46,7 @@ pub const MOUNT_OPTIONS: Check = Check {
     run: mount_options,
 };
 
-/// An option, what it does, and the one to use in its place.
+/// Each harmful option, with its severity, its effect, and the option to use instead.
 const HARMFUL: [(&str, Severity, &str, &str); 6] = [
     ("ro", Critical, "nothing can be written", "rw"),
     ("sync", Warning, "every append waits for the disk", "async"),
@@ -55,21 +56,21 @@ const HARMFUL: [(&str, Severity, &str, &str); 6] = [
     ("discard", Advice, "deleting a segment can hold up other I/O", "nodiscard"),
 ];
 
-fn mount_options(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn mount_options(host: &Host, results: &mut CheckResults) -> Result<()> {
     for mount in host.data_mounts()? {
         let point = &mount.point;
         let harmful: Vec<_> = HARMFUL.iter().filter(|(option, ..)| mount.has(option)).collect();
         for (option, severity, effect, better) in &harmful {
             let found = format!("{point} is mounted with {option}, so {effect}");
-            verdicts.find(*severity, found, [remount(&mount, better)]);
+            results.find(*severity, found, [remount(&mount, better)]);
         }
         if !mount.has("noatime") {
             // Even relatime updates a file that has been written since it was last read.
             let found =
                 format!("{point} lacks noatime, so a fetch after an append dirties an inode");
-            verdicts.find(Advice, found, [remount(&mount, "noatime")]);
+            results.find(Advice, found, [remount(&mount, "noatime")]);
         } else if harmful.is_empty() {
-            verdicts.pass(format!("{point} has noatime and no harmful option"));
+            results.pass(format!("{point} has noatime and no harmful option"));
         }
     }
     Ok(())
@@ -77,7 +78,7 @@ fn mount_options(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
 
 fn remount(mount: &Mount, option: &str) -> String {
     let point = quoted(&mount.point);
-    // A remount cannot change these.
+    // A remount cannot change ext4's data mode, or turn off discard on XFS.
     if option.starts_with("data=") || (option == "nodiscard" && mount.kind == "xfs") {
         format!("sudoedit /etc/fstab  # set {option} for {point}, and mount it afresh")
     } else {

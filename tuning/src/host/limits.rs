@@ -1,18 +1,19 @@
-//! The resource limits of this process. A node raises each to its hard limit, so only that counts.
+//! Checks this process's resource limits. A node raises each soft limit to the hard limit, so only
+//! the hard limit matters.
 
 use anyhow::{Context, Result};
 use penstock_client::units::show_size;
 
 use super::{Check, Host};
+use crate::report::CheckResults;
 use crate::report::Severity::{Critical, Warning};
-use crate::report::Verdicts;
 
 const ENOUGH_FILES: u64 = 100_000;
 const LEAST_LOCKED_BYTES: u64 = 512 << 10;
 pub const RAISE_LOCKED_MEMORY: &str =
     "sudo prlimit --pid $$ --memlock=67108864  # for a service, LimitMEMLOCK=64M";
 
-/// `None` if there is no limit.
+/// Reads a hard limit. Returns `None` if it is unlimited.
 fn hard_limit(host: &Host, name: &str) -> Result<Option<u64>> {
     let limits = host.root.read("/proc/self/limits")?;
     let hard = limits.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1));
@@ -31,11 +32,11 @@ pub const OPEN_FILES: Check = Check {
     run: open_files,
 };
 
-fn open_files(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn open_files(host: &Host, results: &mut CheckResults) -> Result<()> {
     match hard_limit(host, "Max open files")? {
-        None => verdicts.pass("no limit"),
-        Some(limit @ ENOUGH_FILES..) => verdicts.pass(format!("the hard limit is {limit}")),
-        Some(limit) => verdicts.find(
+        None => results.pass("no limit"),
+        Some(limit @ ENOUGH_FILES..) => results.pass(format!("the hard limit is {limit}")),
+        Some(limit) => results.find(
             Warning,
             format!("the hard limit on open files is {limit}, under {ENOUGH_FILES}"),
             ["sudo prlimit --pid $$ --nofile=1048576  # for a service, LimitNOFILE=1048576"],
@@ -51,13 +52,13 @@ pub const LOCKED_MEMORY: Check = Check {
     run: locked_memory,
 };
 
-fn locked_memory(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn locked_memory(host: &Host, results: &mut CheckResults) -> Result<()> {
     match hard_limit(host, "Max locked memory")? {
-        None => verdicts.pass("no limit"),
+        None => results.pass("no limit"),
         Some(limit @ LEAST_LOCKED_BYTES..) => {
-            verdicts.pass(format!("the hard limit is {}", show_size(limit)));
+            results.pass(format!("the hard limit is {}", show_size(limit)));
         }
-        Some(limit) => verdicts.find(
+        Some(limit) => results.find(
             Critical,
             format!("the hard limit on locked memory is {}", show_size(limit)),
             [RAISE_LOCKED_MEMORY],

@@ -1,4 +1,4 @@
-//! How the kernel spends memory: NUMA, huge pages, swap and dirty pages.
+//! Checks the kernel's memory settings: NUMA, huge pages, swap and dirty pages.
 
 use anyhow::Result;
 use penstock_client::units::show_size;
@@ -6,7 +6,7 @@ use penstock_host::{Root, cpu_list, memory};
 
 use super::{Check, Host};
 use crate::report::Severity::{Advice, Warning};
-use crate::report::{Change, Verdicts};
+use crate::report::{Change, CheckResults};
 
 const ZONE_RECLAIM: &str = "/proc/sys/vm/zone_reclaim_mode";
 const BALANCING: &str = "/proc/sys/kernel/numa_balancing";
@@ -24,22 +24,22 @@ pub const NUMA: Check = Check {
     run: numa,
 };
 
-fn numa(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn numa(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
-    // Nodes are listed as CPUs are.
+    // NUMA nodes are listed in the same format as CPUs.
     let nodes = cpu_list::read(root, "/sys/devices/system/node/online")?.len();
     if nodes == 1 {
-        verdicts.pass("one node");
+        results.pass("one node");
         return Ok(());
     }
     for (path, name, severity) in
         [(ZONE_RECLAIM, "zone reclaim", Warning), (BALANCING, "balancing", Advice)]
     {
-        verdicts.part(|verdicts| {
+        results.part(|results| {
             let found = |state| format!("{name} is {state} across {nodes} nodes");
             match root.number::<u64>(path)? {
-                0 => verdicts.pass(found("off")),
-                mode => verdicts.tune(severity, found("on"), [Change::new(path, mode, 0)]),
+                0 => results.pass(found("off")),
+                mode => results.tune(severity, found("on"), [Change::new(path, mode, 0)]),
             }
             Ok(())
         });
@@ -55,9 +55,9 @@ pub const HUGE_PAGES: Check = Check {
     run: huge_pages,
 };
 
-fn huge_pages(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn huge_pages(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
-    // A kernel that cannot reserve huge pages has no such lines.
+    // A kernel that cannot reserve huge pages leaves them out of `/proc/meminfo`.
     if let Ok(info) = memory::info(root)
         && let (Some(total), Some(free), Some(size)) =
             (info.hugepages_total, info.hugepages_free, info.hugepagesize)
@@ -66,15 +66,15 @@ fn huge_pages(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
         if idle > info.mem_total / 20 {
             let used = total.saturating_sub(free);
             let found = format!("{} of reserved huge pages are unused", show_size(idle));
-            verdicts.find(Advice, found, [format!("sudo sysctl -w vm.nr_hugepages={used}")]);
+            results.find(Advice, found, [format!("sudo sysctl -w vm.nr_hugepages={used}")]);
         }
     }
     let mode = root.value(TRANSPARENT)?;
     let found = format!("transparent huge pages are set to {mode}");
     if mode == "always" {
-        verdicts.tune(Advice, found, [Change::new(TRANSPARENT, mode, "madvise")]);
+        results.tune(Advice, found, [Change::new(TRANSPARENT, mode, "madvise")]);
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }
@@ -87,18 +87,18 @@ pub const SWAP: Check = Check {
     run: swap,
 };
 
-fn swap(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn swap(host: &Host, results: &mut CheckResults) -> Result<()> {
     let bytes = memory::info(&host.root)?.swap_total;
     if bytes == 0 {
-        verdicts.pass("no swap");
+        results.pass("no swap");
         return Ok(());
     }
     let swappiness: u64 = host.root.number(SWAPPINESS)?;
     let found = format!("vm.swappiness is {swappiness}, with {} of swap", show_size(bytes));
     if swappiness > MOST_SWAPPINESS {
-        verdicts.tune(Warning, found, [Change::new(SWAPPINESS, swappiness, 1)]);
+        results.tune(Warning, found, [Change::new(SWAPPINESS, swappiness, 1)]);
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }
@@ -121,7 +121,7 @@ pub const DIRTY_PAGES: Check = Check {
 struct Threshold {
     path: String,
     value: u64,
-    /// What the file would hold for 1% of memory.
+    /// The value that means 1% of memory, in the file's unit.
     percent: u64,
     shown: String,
 }
@@ -146,7 +146,7 @@ impl Threshold {
     }
 }
 
-fn dirty_pages(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn dirty_pages(host: &Host, results: &mut CheckResults) -> Result<()> {
     let start = Threshold::read(&host.root, "dirty_background")?;
     let limit = Threshold::read(&host.root, "dirty")?;
     let is_late = start.value > MOST_BACKGROUND_PERCENT * start.percent;
@@ -155,9 +155,9 @@ fn dirty_pages(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
     if is_late || is_tight {
         let earlier = is_late.then(|| start.change(MOST_BACKGROUND_PERCENT));
         let higher = is_tight.then(|| limit.change(LEAST_DIRTY_PERCENT));
-        verdicts.tune(Advice, found, earlier.into_iter().chain(higher));
+        results.tune(Advice, found, earlier.into_iter().chain(higher));
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }

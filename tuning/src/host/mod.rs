@@ -1,4 +1,5 @@
-//! The checks of a host. Each is declared once, for `doctor` to report and `tune` to act on.
+//! The doctor's checks of a host. Each is declared once, for `doctor` to report and `tune` to act
+//! on.
 
 mod block;
 mod cgroup;
@@ -16,15 +17,15 @@ use anyhow::{Context, Result, ensure};
 use penstock_config::NodeConfig;
 use penstock_host::{Root, mounts};
 
-use crate::report::{Report, Verdicts};
+use crate::report::{CheckResults, Report};
 
 struct Check {
-    /// Scripts depend on it, so it never changes.
+    /// The check's id. Scripts depend on it, so it never changes.
     id: &'static str,
     why: &'static str,
-    /// The files that `tune` may write for it. A `*` stands for one name.
+    /// The files that `tune` may write for this check. A `*` matches one path component.
     tunes: &'static [&'static str],
-    run: fn(&Host, &mut Verdicts) -> Result<()>,
+    run: fn(&Host, &mut CheckResults) -> Result<()>,
 }
 
 const CHECKS: &[Check] = &[
@@ -54,13 +55,13 @@ const CHECKS: &[Check] = &[
 pub struct Host {
     pub root: Root,
     config: NodeConfig,
-    /// With links followed. Empty if nobody has said where the data goes.
+    /// The data directories, with symbolic links resolved. Empty if none was given.
     data_dirs: Vec<PathBuf>,
 }
 
 impl Host {
-    /// Examines `data_dirs`, which must exist. With none, it examines those of the node's settings
-    /// file, or where they have yet to be made, their nearest parents.
+    /// Prepares to examine `data_dirs`, which must exist. If none is given, the directories in the
+    /// node's properties file are used, or their nearest existing ancestors.
     pub fn new(root: Root, config: NodeConfig, data_dirs: &[PathBuf]) -> Result<Self> {
         let resolve = |dir: &Path| {
             root.resolve(dir.join(".")).with_context(|| format!("cannot examine {}", dir.display()))
@@ -78,7 +79,7 @@ impl Host {
     pub fn examine(&self) -> Report {
         let mut report = Report::default();
         for check in CHECKS {
-            report.check(check.id, check.why, |verdicts| (check.run)(self, verdicts));
+            report.check(check.id, check.why, |results| (check.run)(self, results));
         }
         report
     }
@@ -102,7 +103,7 @@ impl Host {
 }
 
 /// The id of the check that may write this file, if any may.
-pub(crate) fn tuner_of(path: &str) -> Option<&'static str> {
+pub(crate) fn check_that_tunes(path: &str) -> Option<&'static str> {
     let fits = |pattern: &&str| {
         let mut names = path.split('/');
         let fits = |wanted| match names.next() {
@@ -130,7 +131,7 @@ mod tests {
             ("/proc/sys/vm", None),
             ("proc/sys/vm/swappiness", None),
         ] {
-            assert_eq!(tuner_of(path), id, "{path}");
+            assert_eq!(check_that_tunes(path), id, "{path}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Network cards: whether the work of receiving is spread over the CPUs.
+//! Checks that the work of receiving packets is spread over the CPUs.
 
 use anyhow::{Result, ensure};
 use penstock_client::units::counted;
@@ -7,12 +7,12 @@ use penstock_host::cpu_list::{self, Cpus};
 
 use super::{Check, Host};
 use crate::report::Severity::{Advice, Warning};
-use crate::report::{Change, Verdicts};
-use crate::words::some_of;
+use crate::report::{Change, CheckResults};
+use crate::text::some_of;
 
 const MOST_CPUS_PER_QUEUE: usize = 4;
 /// Words in the names of a card's interrupts that carry no packets.
-const HOUSEKEEPING: [&str; 6] = ["config", "async", "ctrl", "mgmnt", "mgmt", "misc"];
+const NON_PACKET_WORDS: [&str; 6] = ["config", "async", "ctrl", "mgmnt", "mgmt", "misc"];
 
 /// The interfaces that have a device behind them and are not down.
 fn cards(root: &Root) -> Result<Vec<String>> {
@@ -33,10 +33,10 @@ pub const QUEUES: Check = Check {
     run: queues,
 };
 
-fn queues(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn queues(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
     for card in cards(root)? {
-        verdicts.part(|verdicts| {
+        results.part(|results| {
             let (cpus, dir) = (cpu_list::online(root)?, format!("/sys/class/net/{card}/queues"));
             let mut queues = root.list(&dir);
             queues.retain(|queue| queue.starts_with("rx-"));
@@ -44,7 +44,7 @@ fn queues(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
             let has = counted(queues.len(), "receive queue");
             let found = format!("{card} has {has} for {}", counted(cpus.len(), "CPU"));
             if cpus.len() <= queues.len() * MOST_CPUS_PER_QUEUE {
-                verdicts.pass(found);
+                results.pass(found);
                 return Ok(());
             }
             let mut changes = Vec::new();
@@ -55,9 +55,9 @@ fn queues(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
                 }
             }
             if changes.is_empty() {
-                verdicts.pass(format!("{found}, with packet steering"));
+                results.pass(format!("{found}, with packet steering"));
             } else {
-                verdicts.tune(Advice, format!("{found}, without packet steering"), changes);
+                results.tune(Advice, format!("{found}, without packet steering"), changes);
             }
             Ok(())
         });
@@ -78,24 +78,25 @@ fn interrupts(root: &Root, card: &str) -> Result<Vec<String>> {
     let device = format!("/sys/class/net/{card}/device");
     let mut owned = root.list(&format!("{device}/msi_irqs"));
     if owned.is_empty() {
-        // A virtio card's belong to the PCI device above it.
+        // A virtio card's interrupts belong to the PCI device above it.
         owned = root.list(&format!("{device}/../msi_irqs"));
     }
     let table = root.read("/proc/interrupts")?;
     let rows = table.lines().filter_map(|line| line.trim_start().split_once(':'));
     let of_queues = rows.filter(|(irq, rest)| {
-        owned.iter().any(|own| own == irq) && !HOUSEKEEPING.iter().any(|word| rest.contains(word))
+        owned.iter().any(|own| own == irq)
+            && !NON_PACKET_WORDS.iter().any(|word| rest.contains(word))
     });
     let irqs: Vec<_> = of_queues.map(|(irq, _)| irq.to_string()).collect();
     ensure!(!irqs.is_empty(), "{card} does not show its interrupts");
     Ok(irqs)
 }
 
-/// Of the CPUs that an interrupt is allowed, the hardware often uses only one.
+/// The CPUs that serve an interrupt. The hardware often uses only one of the allowed CPUs.
 fn served_by(root: &Root, irq: &str) -> Result<Cpus> {
     let allowed = cpu_list::read(root, &format!("/proc/irq/{irq}/smp_affinity_list"))?;
     let effective = cpu_list::read(root, &format!("/proc/irq/{irq}/effective_affinity_list"));
-    // It lags behind a change until the next interrupt.
+    // After a change, the effective list stays stale until the next interrupt.
     Ok(effective.ok().filter(|cpus| cpus.is_subset(&allowed)).unwrap_or(allowed))
 }
 
@@ -104,10 +105,10 @@ fn runs_irqbalance(root: &Root) -> bool {
     ids.any(|id| root.read(&format!("/proc/{id}/comm")).is_ok_and(|name| name == "irqbalance"))
 }
 
-fn irq_affinity(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn irq_affinity(host: &Host, results: &mut CheckResults) -> Result<()> {
     let root = &host.root;
     for card in cards(root)? {
-        verdicts.part(|verdicts| {
+        results.part(|results| {
             let (irqs, online) = (interrupts(root, &card)?, cpu_list::online(root)?);
             let near = cpu_list::read(root, &format!("/sys/class/net/{card}/device/local_cpulist"));
             let near = near.map(|near| &near & &online).ok().filter(|near| !near.is_empty());
@@ -118,11 +119,11 @@ fn irq_affinity(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
             let (has, on) = (counted(irqs.len(), "interrupt"), some_of(&used));
             let found = format!("{card} has {has}, on CPU {on}");
             if used.len() * 2 >= irqs.len().min(usable.len()) {
-                verdicts.pass(found);
+                results.pass(found);
             } else if runs_irqbalance(root) {
-                // It would undo whatever `tune` set.
+                // irqbalance would undo whatever `tune` set.
                 let fix = "sudo systemctl stop irqbalance && sudo penstock tune --apply";
-                verdicts.find(Advice, format!("{found}, where irqbalance has put them"), [fix]);
+                results.find(Advice, format!("{found}, where irqbalance has put them"), [fix]);
             } else {
                 let changes = irqs.iter().zip(usable.iter().cycle()).map(|(irq, cpu)| {
                     let path = format!("/proc/irq/{irq}/smp_affinity_list");
@@ -130,7 +131,7 @@ fn irq_affinity(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
                 });
                 let mut changes = changes.collect::<Result<Vec<_>>>()?;
                 changes.retain(|change| change.from != change.to);
-                verdicts.tune(Warning, found, changes);
+                results.tune(Warning, found, changes);
             }
             Ok(())
         });

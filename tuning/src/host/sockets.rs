@@ -1,4 +1,4 @@
-//! The kernel's caps on socket buffers and the listen backlog, against what the node asks for.
+//! Checks the kernel's limits on socket buffers and the listen backlog against the node's settings.
 
 use anyhow::{Context, Result};
 use penstock_client::units::show_size;
@@ -6,7 +6,7 @@ use penstock_host::Root;
 
 use super::{Check, Host};
 use crate::report::Severity::{Advice, Warning};
-use crate::report::{Change, Verdicts};
+use crate::report::{Change, CheckResults};
 
 const RECEIVE_CAP: &str = "/proc/sys/net/core/rmem_max";
 const SEND_CAP: &str = "/proc/sys/net/core/wmem_max";
@@ -24,33 +24,33 @@ pub const BUFFERS: Check = Check {
     run: buffers,
 };
 
-fn buffers(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn buffers(host: &Host, results: &mut CheckResults) -> Result<()> {
     for (way, asked, cap, range) in [
         ("receive", host.config.socket_receive_buffer_bytes, RECEIVE_CAP, RECEIVE_RANGE),
         ("send", host.config.socket_send_buffer_bytes, SEND_CAP, SEND_RANGE),
     ] {
-        verdicts.part(|verdicts| match asked {
+        results.part(|results| match asked {
             Some(bytes) => {
                 let setting = format!("socket.{way}.buffer.bytes");
-                within_cap(&host.root, verdicts, &setting, bytes as u64, cap)
+                within_cap(&host.root, results, &setting, bytes as u64, cap)
             }
-            None => room_to_grow(&host.root, verdicts, way, range),
+            None => room_to_grow(&host.root, results, way, range),
         });
     }
     Ok(())
 }
 
-/// A buffer of no set size grows to the last of three numbers.
-fn room_to_grow(root: &Root, verdicts: &mut Verdicts, way: &str, path: &str) -> Result<()> {
+/// Checks an autotuned buffer, which can grow to the last of the file's three numbers.
+fn room_to_grow(root: &Root, results: &mut CheckResults, way: &str, path: &str) -> Result<()> {
     let range = root.value(path)?;
     let split = range.rsplit_once(' ').and_then(|(rest, most)| Some((rest, most.parse().ok()?)));
     let (rest, most) = split.with_context(|| format!("{path} does not hold three sizes"))?;
     let found = format!("{way} buffers grow to {}", show_size(most));
     if most < LEAST_BUFFER_BYTES {
         let change = Change::new(path, &range, format!("{rest} {AMPLE_BUFFER_BYTES}"));
-        verdicts.tune(Advice, found, [change]);
+        results.tune(Advice, found, [change]);
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }
@@ -63,14 +63,14 @@ pub const BACKLOG: Check = Check {
     run: backlog,
 };
 
-fn backlog(host: &Host, verdicts: &mut Verdicts) -> Result<()> {
+fn backlog(host: &Host, results: &mut CheckResults) -> Result<()> {
     let asked = host.config.socket_listen_backlog.unsigned_abs().into();
-    within_cap(&host.root, verdicts, "socket.listen.backlog.size", asked, BACKLOG_CAP)
+    within_cap(&host.root, results, "socket.listen.backlog.size", asked, BACKLOG_CAP)
 }
 
 fn within_cap(
     root: &Root,
-    verdicts: &mut Verdicts,
+    results: &mut CheckResults,
     setting: &str,
     asked: u64,
     path: &str,
@@ -78,9 +78,9 @@ fn within_cap(
     let cap: u64 = root.number(path)?;
     let found = format!("{setting} is {asked}, and the kernel allows {cap}");
     if asked > cap {
-        verdicts.tune(Warning, found, [Change::new(path, cap, asked)]);
+        results.tune(Warning, found, [Change::new(path, cap, asked)]);
     } else {
-        verdicts.pass(found);
+        results.pass(found);
     }
     Ok(())
 }

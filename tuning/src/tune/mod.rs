@@ -1,6 +1,7 @@
-//! Makes the changes that the host's checks ask for, and undoes them.
+//! Applies the changes that the host's checks recommend, and reverts them.
 //!
-//! No setting is written until its old value is on disk, and none is forgotten until it is back.
+//! No setting is written until its old value is saved on disk, and no saved value is dropped until
+//! it has been restored.
 
 mod state;
 
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use penstock_host::Root;
 
-use crate::host::tuner_of;
+use crate::host::check_that_tunes;
 use crate::report::{Change, Report};
 use state::StateFile;
 
@@ -18,17 +19,17 @@ use state::StateFile;
 pub enum Status {
     Planned,
     Changed,
-    /// A revert found the old value in place, or the setting's device gone.
+    /// A revert found the old value already in place, or found the setting's device gone.
     Unneeded,
     Failed(String),
 }
 
 #[derive(Debug)]
 pub struct Step {
-    /// The check that it belongs to.
+    /// The id of the check that the step belongs to.
     pub id: &'static str,
     pub path: String,
-    /// `None` if it cannot be read.
+    /// The current value, or `None` if it cannot be read.
     pub from: Option<String>,
     pub to: String,
     pub status: Status,
@@ -42,13 +43,13 @@ pub fn state_path(root: &Root) -> PathBuf {
 pub fn plan(report: &Report) -> Vec<Step> {
     let changes = report.findings.iter().flat_map(|finding| &finding.changes);
     let steps = changes.cloned().map(|Change { path, from, to }| {
-        let id = tuner_of(&path).expect("a check declares the files that it changes");
+        let id = check_that_tunes(&path).expect("a check declares the files that it changes");
         Step { id, path, from: Some(from), to, status: Status::Planned }
     });
     steps.collect()
 }
 
-/// Tries every step of a plan, whichever fail, and leaves the outcome in each.
+/// Tries every step of a plan, even after a failure, and records the outcome in each step.
 pub fn apply(root: &Root, steps: &mut [Step]) -> Result<()> {
     if steps.is_empty() {
         return Ok(());
@@ -71,7 +72,8 @@ pub fn apply(root: &Root, steps: &mut [Step]) -> Result<()> {
     file.save(&originals)
 }
 
-/// Puts back what `apply` found, and adds a step for each value. What fails stays saved.
+/// Restores the values that `apply` saved, and adds a step for each. A value that cannot be
+/// restored stays saved.
 pub fn revert(root: &Root, steps: &mut Vec<Step>) -> Result<()> {
     if root.read_if_any(&state::path())?.is_none() {
         return Ok(());
@@ -79,7 +81,7 @@ pub fn revert(root: &Root, steps: &mut Vec<Step>) -> Result<()> {
     let file = StateFile::lock(root)?;
     let mut originals = file.load()?;
     originals.retain(|path, original| {
-        let id = tuner_of(path).expect("loading refuses other paths");
+        let id = check_that_tunes(path).expect("loading refuses other paths");
         let from = root.value(path).ok();
         let is_gone = matches!(root.read_if_any(path), Ok(None));
         let is_needed = !is_gone && from.as_ref() != Some(original);
@@ -91,7 +93,7 @@ pub fn revert(root: &Root, steps: &mut Vec<Step>) -> Result<()> {
     file.save(&originals)
 }
 
-/// The kernel takes some values and then ignores them, so each is read back.
+/// Writes a setting and reads it back, since the kernel accepts some values and then ignores them.
 fn set(root: &Root, path: &str, value: &str) -> Status {
     Status::Failed(match root.write(path, value).map(|()| root.value(path)) {
         Ok(Ok(now)) if now == value => return Status::Changed,

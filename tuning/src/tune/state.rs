@@ -1,4 +1,5 @@
-//! The file of values from before the first change. It is replaced whole and durably, under a lock.
+//! The file of original values, from before the first change. It is replaced atomically and
+//! durably, under a lock.
 
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
@@ -14,15 +15,16 @@ use penstock_host::Root;
 use serde::{Deserialize, Serialize};
 
 use super::{explain, state_path};
-use crate::host::tuner_of;
+use crate::host::check_that_tunes;
 
-/// Not `/var/lib/penstock`, which is a likely data directory and must hold nothing else.
+/// The state is kept out of `/var/lib/penstock`, which is a likely data directory and must hold
+/// nothing else.
 const DIR: &str = "/var/lib/penstock-tune";
 const NAME: &str = "state.json";
-const DRAFT: &str = "state.json.new";
+const TEMPORARY_NAME: &str = "state.json.new";
 const VERSION: u64 = 1;
 
-/// By path.
+/// The original value of each changed setting, by path.
 pub type Originals = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
@@ -53,8 +55,8 @@ impl<'a> StateFile<'a> {
         Ok(Self { root, dir, boot_id: root.read_if_any("/proc/sys/kernel/random/boot_id")? })
     }
 
-    /// Values from an earlier boot are left out: the reboot undid the changes, and may have given
-    /// the names of disks and interrupts to others.
+    /// Loads the saved values. Values from an earlier boot are dropped, since the reboot undid the
+    /// changes and may have renumbered disks and interrupts.
     pub fn load(&self) -> Result<Originals> {
         let Some(text) = self.root.read_if_any(&path())? else { return Ok(Originals::new()) };
         let state = parse(&text);
@@ -64,7 +66,7 @@ impl<'a> StateFile<'a> {
         Ok(if has_rebooted { Originals::new() } else { state.originals })
     }
 
-    /// With no values, it removes the file.
+    /// Saves the values, or removes the file if there are none.
     pub fn save(&self, originals: &Originals) -> Result<()> {
         let saved = if originals.is_empty() { self.remove(NAME) } else { self.replace(originals) };
         saved.and_then(|()| self.dir.sync_all()).map_err(|cause| unwritable(self.root, &cause))
@@ -73,14 +75,14 @@ impl<'a> StateFile<'a> {
     fn replace(&self, originals: &Originals) -> io::Result<()> {
         let (boot_id, originals) = (self.boot_id.clone(), originals.clone());
         let text = serde_json::to_string_pretty(&State { version: VERSION, boot_id, originals })?;
-        // A draft that is made afresh cannot be a link to somewhere else.
-        self.remove(DRAFT)?;
+        // Creating the temporary file anew ensures that it is not a link to another file.
+        self.remove(TEMPORARY_NAME)?;
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        let mut draft =
-            File::from(openat(&self.dir, DRAFT, flags, Mode::from_bits_truncate(0o644))?);
-        writeln!(draft, "{text}")?;
-        draft.sync_all()?;
-        Ok(renameat(&self.dir, DRAFT, &self.dir, NAME)?)
+        let mut temporary =
+            File::from(openat(&self.dir, TEMPORARY_NAME, flags, Mode::from_bits_truncate(0o644))?);
+        writeln!(temporary, "{text}")?;
+        temporary.sync_all()?;
+        Ok(renameat(&self.dir, TEMPORARY_NAME, &self.dir, NAME)?)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -96,7 +98,7 @@ fn parse(text: &str) -> Result<State> {
     let version = document["version"].as_u64().context("it has no version")?;
     ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}");
     let state: State = serde_json::from_value(document).context("it is damaged")?;
-    if let Some(path) = state.originals.keys().find(|path| tuner_of(path).is_none()) {
+    if let Some(path) = state.originals.keys().find(|path| check_that_tunes(path).is_none()) {
         bail!("it names {path:?}, which tune never changes");
     }
     Ok(state)

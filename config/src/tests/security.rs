@@ -1,4 +1,5 @@
-//! Each setting that guards a Kafka broker takes effect, or stops the start.
+//! Tests that each of Kafka's security settings either takes effect or stops the node from
+//! starting.
 
 use std::io;
 use std::net::IpAddr;
@@ -212,7 +213,7 @@ fn client_certificates_are_asked_for_however_that_is_spelled() {
 }
 
 #[test]
-fn a_guard_that_would_not_hold_stops_the_start() {
+fn a_security_setting_that_cannot_be_enforced_stops_the_start() {
     const MAP: &str = "listener.security.protocol.map";
     for (lines, words) in [
         (&*format!("{MAP}=MY_USERS:SSL,PLAINTEXT:PLAINTEXT"), "CONTROLLER, which has no protocol"),

@@ -1,8 +1,9 @@
 //! Compresses batches, mostly without running the codec.
 //!
-//! Batches of one length differ only in their keys and stamps. So one is compressed with random
-//! bytes in those places, which lz4, snappy and zstd tend to leave as they are, and later batches
-//! are copies of it with their own keys and stamps written over them.
+//! Batches with the same number of records differ only in their keys and stamps. So one batch is
+//! compressed with random bytes in those places, which lz4, snappy and zstd tend to store as
+//! literals. Later batches copy that template and overwrite the literals with their own keys and
+//! stamps.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -13,64 +14,66 @@ use penstock_core::batch::{BatchBuilder, Record, Records, decompress};
 
 use crate::settings::STAMP_BYTES;
 
-/// A stencil costs a few compressions, so it is cut only for a length that comes this often.
-const WORTHWHILE: u32 = 4;
-/// A random byte extends a match now and then, and must be drawn again.
+/// A template costs a few compressions, so it is built only once a record count has occurred this
+/// often.
+const OCCURRENCES_BEFORE_TEMPLATE: u32 = 4;
+/// How often to try building a template. A random byte sometimes extends a match, and must then be
+/// drawn again.
 const ATTEMPTS: usize = 8;
 const MAX_PLAIN_BYTES: usize = 2 << 20;
-/// Of one thread's stencils.
+/// The most memory that one thread's templates may use.
 const MAX_KEPT_BYTES: usize = 64 << 20;
 
-/// For batches whose records all have the same size.
-pub(super) struct Packer {
+/// Compresses batches whose records all have the same size.
+pub(super) struct Compressor {
     pub codec: Codec,
     may_repeat_payloads: bool,
-    /// By number of records: how often it has come, and its stencil if it has one.
-    lengths: HashMap<usize, (u32, Option<Stencil>)>,
+    /// For each record count, how often it has occurred, and its template if it has one.
+    lengths: HashMap<usize, (u32, Option<Template>)>,
     kept_bytes: usize,
     fields: Vec<u8>,
 }
 
-struct Stencil {
+struct Template {
     compressed: Bytes,
-    /// Where each key and stamp lies in it, in order.
+    /// The position of each key and stamp in `compressed`, in order.
     slots: Vec<Range<usize>>,
 }
 
-impl Packer {
+impl Compressor {
     pub fn new(codec: Codec, may_repeat_payloads: bool) -> Self {
         let (lengths, kept_bytes, fields) = Default::default();
         Self { codec, may_repeat_payloads, lengths, kept_bytes, fields }
     }
 
     /// Compresses and encodes a batch. With a codec, all its records must have the same timestamp.
-    pub fn pack(&mut self, batch: BatchBuilder) -> Bytes {
+    pub fn compress(&mut self, batch: BatchBuilder) -> Bytes {
         let plain = batch.records();
-        // Gzip codes every byte anew, so nothing can be written over.
+        // Gzip's Huffman coding leaves no literal bytes to overwrite.
         let is_patchable = !matches!(self.codec, Codec::None | Codec::Gzip);
         if self.may_repeat_payloads && is_patchable && plain.len() <= MAX_PLAIN_BYTES {
-            let (times, stencil) = self.lengths.entry(batch.record_count()).or_default();
+            let (times, template) = self.lengths.entry(batch.record_count()).or_default();
             *times = times.saturating_add(1);
-            if *times == WORTHWHILE && self.kept_bytes < MAX_KEPT_BYTES {
-                *stencil = Stencil::cut(plain, self.codec);
-                self.kept_bytes += stencil.as_ref().map_or(0, Stencil::size);
+            if *times == OCCURRENCES_BEFORE_TEMPLATE && self.kept_bytes < MAX_KEPT_BYTES {
+                *template = Template::build(plain, self.codec);
+                self.kept_bytes += template.as_ref().map_or(0, Template::size);
             }
-            if let Some(stencil) = stencil {
+            if let Some(template) = template {
                 self.fields.clear();
                 for record in records(plain) {
                     self.fields.extend_from_slice(record.key.unwrap_or_default());
                     self.fields.extend_from_slice(&value(&record)[..STAMP_BYTES]);
                 }
-                let fill = |copy: &mut [u8]| stencil.fill(copy, &self.fields);
-                return batch.encode_precompressed(self.codec, &stencil.compressed, fill);
+                let fill = |copy: &mut [u8]| template.fill(copy, &self.fields);
+                return batch.encode_precompressed(self.codec, &template.compressed, fill);
             }
         }
         batch.encode(self.codec)
     }
 }
 
-impl Stencil {
-    fn cut(plain: &[u8], codec: Codec) -> Option<Self> {
+impl Template {
+    fn build(plain: &[u8], codec: Codec) -> Option<Self> {
         let widths = records(plain).flat_map(|it| [it.key.map(<[u8]>::len), Some(STAMP_BYTES)]);
         let widths: Vec<usize> = widths.flatten().collect();
         // The payloads were drawn from seed 0, and the marks must not repeat them.
@@ -95,9 +98,9 @@ impl Stencil {
                 }
             }
             if missing == 0 {
-                let stencil = Self { compressed, slots };
-                if stencil.is_sound(plain, &marks, codec) {
-                    return Some(stencil);
+                let template = Self { compressed, slots };
+                if template.is_valid(plain, &marks, codec) {
+                    return Some(template);
                 }
                 rng.fill(&mut marks);
             }
@@ -105,8 +108,9 @@ impl Stencil {
         None
     }
 
-    /// With every byte of every slot changed, a match that copies from one would show.
-    fn is_sound(&self, plain: &[u8], marks: &[u8], codec: Codec) -> bool {
+    /// Whether the template still decompresses correctly with every byte of every slot changed. It
+    /// does not if a match copies from a slot.
+    fn is_valid(&self, plain: &[u8], marks: &[u8], codec: Codec) -> bool {
         let others: Vec<u8> = marks.iter().map(|byte| !byte).collect();
         let mut filled = self.compressed.to_vec();
         self.fill(&mut filled, &others);
@@ -134,7 +138,7 @@ fn value<'a>(record: &Record<'a>) -> &'a [u8] {
     record.value.expect("we wrote it")
 }
 
-/// The same payloads, with other keys and stamps.
+/// Rebuilds the records of `plain` with the keys and stamps in `fields`.
 fn with_fields(plain: &[u8], mut fields: &[u8]) -> BatchBuilder {
     let mut take = |width| fields.split_off(..width).expect("there is a field for each slot");
     records(plain).fold(BatchBuilder::default(), |builder, record| {
@@ -161,25 +165,31 @@ mod tests {
         })
     }
 
-    /// Checks what each batch decompresses to. Returns the last one's size, if it had a stencil.
-    fn pack(mut packer: Packer, count: u64, size: usize, has_keys: bool) -> Option<usize> {
+    /// Checks what each batch decompresses to. Returns the last batch's size, if a template was
+    /// used.
+    fn compress(
+        mut compressor: Compressor,
+        count: u64,
+        size: usize,
+        has_keys: bool,
+    ) -> Option<usize> {
         let (mut bytes, mut scratch) = (Bytes::new(), Vec::new());
-        for round in 0..u64::from(WORTHWHILE) + 2 {
+        for round in 0..u64::from(OCCURRENCES_BEFORE_TEMPLATE) + 2 {
             let plain = batch(round, count, size, has_keys).build(Codec::None);
-            bytes = packer.pack(batch(round, count, size, has_keys));
-            let found = decompress(packer.codec, &bytes[HEADER_BYTES..], 1 << 30, &mut scratch);
-            assert!(found.unwrap() == plain.records, "{:?}, {count} of {size}", packer.codec);
+            bytes = compressor.compress(batch(round, count, size, has_keys));
+            let found = decompress(compressor.codec, &bytes[HEADER_BYTES..], 1 << 30, &mut scratch);
+            assert!(found.unwrap() == plain.records, "{:?}, {count} of {size}", compressor.codec);
         }
-        (packer.kept_bytes > 0).then_some(bytes.len())
+        (compressor.kept_bytes > 0).then_some(bytes.len())
     }
 
     #[test]
-    fn a_stencil_gives_each_record_its_own_key_and_stamp_at_nearly_the_codecs_size() {
+    fn a_template_gives_each_record_its_own_key_and_stamp_at_nearly_the_codecs_size() {
         for codec in [Codec::Snappy, Codec::Lz4, Codec::Zstd] {
             for has_keys in [false, true] {
-                let size = pack(Packer::new(codec, true), 120, 1024, has_keys);
+                let size = compress(Compressor::new(codec, true), 120, 1024, has_keys);
                 let usual = batch(0, 120, 1024, has_keys).build(codec).size();
-                // Each record has its key and stamp in the clear, and a little framing.
+                // Each record has an uncompressed key and stamp, and a little framing.
                 let is_near = |size| (usual..usual + 120 * 32).contains(&size);
                 assert!(size.is_some_and(is_near), "{codec:?}: {size:?} beside {usual}");
             }
@@ -187,27 +197,27 @@ mod tests {
     }
 
     #[test]
-    fn batches_of_any_shape_come_out_whole_with_a_stencil_or_without() {
+    fn batches_of_any_shape_come_out_whole_with_a_template_or_without() {
         for codec in [Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
             for (count, size) in [(1, 16), (500, 16), (3, 17), (400, 100), (2, 70_000)] {
-                pack(Packer::new(codec, true), count, size, count % 2 == 1);
+                compress(Compressor::new(codec, true), count, size, count % 2 == 1);
             }
         }
-        assert_eq!(pack(Packer::new(Codec::Lz4, false), 120, 1024, false), None);
+        assert_eq!(compress(Compressor::new(Codec::Lz4, false), 120, 1024, false), None);
     }
 
     #[test]
-    fn a_slot_that_a_match_copies_from_is_unsound() {
+    fn a_slot_that_a_match_copies_from_is_invalid() {
         let marks: Vec<u8> = (1..=STAMP_BYTES as u8).collect();
-        for (payload, is_sound) in [(vec![0; 64], true), (marks.repeat(4), false)] {
+        for (payload, is_valid) in [(vec![0; 64], true), (marks.repeat(4), false)] {
             let value = [&marks[..], &payload].concat();
             let builder = BatchBuilder::default().record(0, None, Some(&value));
             let compressed = builder.clone().build(Codec::Lz4).records;
             let at = compressed.windows(STAMP_BYTES).position(|it| it == marks).unwrap();
             let slots = std::iter::once(at..at + STAMP_BYTES).collect();
             let plain = builder.build(Codec::None).records;
-            let stencil = Stencil { compressed, slots };
-            assert_eq!(stencil.is_sound(&plain, &marks, Codec::Lz4), is_sound);
+            let template = Template { compressed, slots };
+            assert_eq!(template.is_valid(&plain, &marks, Codec::Lz4), is_valid);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What the generator's threads share with the one that conducts them. Only errors take a lock.
+//! The clock, commands and counters that the generator's threads share with the main thread. Only
+//! the error list takes a lock.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Nanos, seconds};
 
-pub(crate) struct Board {
+pub(crate) struct RunControl {
     origin: Instant,
     origin_wall: Duration,
-    /// Nothing that is due from then on is written.
+    /// When the run ends. Records that are due at or after this time are not written.
     end: AtomicU64,
     is_reading: AtomicBool,
     is_cancelled: AtomicBool,
@@ -20,22 +21,22 @@ pub(crate) struct Board {
     threads: Vec<Counters>,
 }
 
-/// One thread's, on cache lines of their own.
+/// One thread's counters, on cache lines of their own.
 #[derive(Default)]
 #[repr(align(128))]
 struct Counters([AtomicU64; 4]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counts {
-    pub made: u64,
+    pub generated: u64,
     pub acknowledged: u64,
     pub consumed: u64,
     /// Producers and consumers that have nothing left to do.
     pub finished: u64,
 }
 
-impl Board {
-    /// Time counts from `delay` ahead.
+impl RunControl {
+    /// Starts the run's clock `delay` from now.
     pub(super) fn new(delay: Duration, threads: usize) -> Self {
         let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
@@ -49,7 +50,7 @@ impl Board {
         }
     }
 
-    /// Zero until the origin.
+    /// The time since the run's start, or zero before the start.
     pub fn now(&self) -> Nanos {
         self.origin.elapsed().as_nanos() as Nanos
     }
@@ -66,7 +67,7 @@ impl Board {
         self.end.load(Relaxed)
     }
 
-    /// The end only ever comes nearer.
+    /// Moves the run's end to `end`, unless it is already earlier.
     pub fn end_by(&self, end: Nanos) {
         self.end.fetch_min(end, Relaxed);
     }
@@ -94,25 +95,25 @@ impl Board {
         error.add_to(&mut self.errors.lock().expect("no holder panics"));
     }
 
-    /// In the order first seen.
+    /// The errors so far, in the order in which they were first seen.
     pub fn errors(&self) -> Vec<ErrorSeen> {
         self.errors.lock().expect("no holder panics").clone()
     }
 
     pub(super) fn publish(&self, thread: usize, counts: Counts) {
-        let values = [counts.made, counts.acknowledged, counts.consumed, counts.finished];
+        let values = [counts.generated, counts.acknowledged, counts.consumed, counts.finished];
         self.threads[thread].0.iter().zip(values).for_each(|(to, value)| to.store(value, Relaxed));
     }
 
     pub fn counts(&self) -> Counts {
         let sum = |index: usize| self.threads.iter().map(|one| one.0[index].load(Relaxed)).sum();
-        Counts { made: sum(0), acknowledged: sum(1), consumed: sum(2), finished: sum(3) }
+        Counts { generated: sum(0), acknowledged: sum(1), consumed: sum(2), finished: sum(3) }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ErrorSeen {
-    /// Kafka's name for it, or for a failure of the connection one of our own.
+    /// Kafka's name for the error code, or Penstock's own name for a connection failure.
     pub name: String,
     pub count: u64,
     pub first_seconds: f64,
@@ -120,7 +121,7 @@ pub struct ErrorSeen {
 }
 
 impl ErrorSeen {
-    /// The list has each name once, in the order first added.
+    /// Adds this error to a list that has each name once, in the order first added.
     pub(crate) fn add_to(&self, list: &mut Vec<Self>) {
         let Some(seen) = list.iter_mut().find(|seen| seen.name == self.name) else {
             return list.push(self.clone());

@@ -1,4 +1,4 @@
-//! The flags that say whom a quota is for.
+//! The flags that name a quota's entity.
 
 use std::net::IpAddr;
 
@@ -8,7 +8,7 @@ use penstock_core::access::{Entity, Party};
 const CLIENTS: [&str; 4] = ["user", "default_user", "client_id", "default_client_id"];
 
 #[derive(clap::Args)]
-pub struct Whom {
+pub struct EntityFlags {
     /// A user, alone or with a client id
     #[arg(long, value_name = "NAME", conflicts_with = "default_user")]
     user: Option<String>,
@@ -29,8 +29,8 @@ pub struct Whom {
     default_ip: bool,
 }
 
-impl Whom {
-    /// It may have no party.
+impl EntityFlags {
+    /// The entity that the flags name, which is empty if no flag was given.
     pub fn filter(&self) -> Entity {
         let parts = [
             (Party::User, self.user.clone(), self.default_user),

@@ -1,30 +1,30 @@
-//! Asking before anything destructive.
+//! Asks for confirmation before anything destructive.
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::output::{Output, print, remark};
+use crate::output::{Output, print, print_stderr};
 
 #[derive(clap::Args)]
-pub struct Consent {
+pub struct Confirmation {
     /// Go ahead without asking
     #[arg(short, long)]
     yes: bool,
 }
 
-/// For commands that show a plan first.
+/// The flags of commands that show a plan before they act.
 #[derive(clap::Args)]
-pub struct Review {
+pub struct PlanFlags {
     /// Show the plan and change nothing
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
 }
 
-impl Consent {
-    /// Fails unless the answer is yes.
+impl Confirmation {
+    /// Asks a question on the terminal, and fails unless the answer is yes.
     pub fn ask(&self, question: &str) -> Result<()> {
         if self.yes {
             return Ok(());
@@ -45,20 +45,20 @@ impl Consent {
     }
 }
 
-impl Review {
-    /// Shows the plan, asks the question if there is one, and tells whether to go ahead.
+impl PlanFlags {
+    /// Shows the plan, asks the question if there is one, and returns whether to go ahead.
     pub fn approve(&self, output: Output, plan: &str, question: Option<&str>) -> Result<bool> {
-        let question = question.filter(|_| !self.dry_run && !self.consent.yes);
+        let question = question.filter(|_| !self.dry_run && !self.confirmation.yes);
         if !output.json && !plan.is_empty() {
             print(plan)?;
         } else if question.is_some() {
-            remark(plan);
+            print_stderr(plan);
         }
-        question.map_or(Ok(()), |question| self.consent.ask(question))?;
+        question.map_or(Ok(()), |question| self.confirmation.ask(question))?;
         Ok(!self.dry_run)
     }
 
-    /// The last line for people.
+    /// The last line of the text output: `done`, or a notice for a dry run.
     pub fn closing<'a>(&self, done: &'a str) -> &'a str {
         if self.dry_run { "Dry run: nothing changed." } else { done }
     }

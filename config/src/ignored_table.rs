@@ -1,50 +1,50 @@
-//! Kafka's broker settings that do nothing here. When a feature lands, its rows turn from `NotYet`
-//! to `Works`.
+//! Kafka's broker settings that Penstock accepts and ignores. When a feature is implemented, its
+//! rows change from `Unimplemented` to `Supported`.
 
-use super::setting::Effect::{self, Never, NotYet};
+use super::setting::Effect::{self, Inapplicable, Unimplemented};
 use super::setting::Kind::{Double, Int, Long, Short, Text};
-use super::setting::{INT, LONG, NEVER, Setting, row};
+use super::setting::{INT, LONG, Setting, UNLIMITED, row};
 
 const SHORT: i64 = i16::MAX as i64;
 pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
 
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
-    row(Never, PROTOCOL_VERSION, Text, "3.9-IV0", "The Kafka release that Penstock answers as."),
+    row(Inapplicable, PROTOCOL_VERSION, Text, "3.9-IV0", "The Kafka release that Penstock answers as."),
 
-    row(NotYet, "log.cleaner.io.max.bytes.per.second", Double(0.0, f64::MAX), "",
+    row(Unimplemented, "log.cleaner.io.max.bytes.per.second", Double(0.0, f64::MAX), "",
         "The disk bandwidth that compaction may use."),
 
-    row(NotYet, "share.coordinator.state.topic.replication.factor", Short(1, SHORT), "3",
-        "The share-group topic's copies."),
-    row(NotYet, "share.coordinator.state.topic.min.isr", Short(1, SHORT), "2",
+    row(Unimplemented, "share.coordinator.state.topic.replication.factor", Short(1, SHORT), "3",
+        "The share-group topic's replication factor."),
+    row(Unimplemented, "share.coordinator.state.topic.min.isr", Short(1, SHORT), "2",
         "The share-group topic's minimum ISR."),
 
-    row(NotYet, "max.connection.creation.rate", Int(0, INT), "2147483647",
+    row(Unimplemented, "max.connection.creation.rate", Int(0, INT), "2147483647",
         "The most new connections a second."),
-    row(NotYet, "replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), NEVER,
-        "Bytes a second moved between one broker's directories.").live(),
+    row(Unimplemented, "replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), UNLIMITED,
+        "Bytes a second moved between one broker's directories.").dynamic(),
 ];
 
-/// Whole families, by the start of their names. Their values are not kept.
+/// Families of ignored settings, by name prefix. Their values are not kept.
 pub(super) static FAMILIES: &[(&str, Effect)] = &[
-    ("controller.quota.", NotYet),
-    ("delegation.token.", NotYet),
-    ("group.consumer.", NotYet),
-    ("group.share.", NotYet),
-    ("group.streams.", NotYet),
-    ("sasl.", NotYet),
-    ("share.", NotYet),
-    ("alter.log.dirs.", Never),
-    ("kafka.metrics.", Never),
-    ("metrics.", Never),
-    ("password.encoder.", Never),
-    ("remote.", Never),
-    ("rlmm.config.", Never),
-    ("rsm.config.", Never),
-    ("ssl.", Never),
-    ("unstable.", Never),
-    ("zookeeper.", Never),
+    ("controller.quota.", Unimplemented),
+    ("delegation.token.", Unimplemented),
+    ("group.consumer.", Unimplemented),
+    ("group.share.", Unimplemented),
+    ("group.streams.", Unimplemented),
+    ("sasl.", Unimplemented),
+    ("share.", Unimplemented),
+    ("alter.log.dirs.", Inapplicable),
+    ("kafka.metrics.", Inapplicable),
+    ("metrics.", Inapplicable),
+    ("password.encoder.", Inapplicable),
+    ("remote.", Inapplicable),
+    ("rlmm.config.", Inapplicable),
+    ("rsm.config.", Inapplicable),
+    ("ssl.", Inapplicable),
+    ("unstable.", Inapplicable),
+    ("zookeeper.", Inapplicable),
 ];
 
 /// Settings of the JVM broker's threads, buffers, timers and plug-ins. Their values are not kept.
@@ -111,8 +111,8 @@ pub(super) static JVM_ONLY: &[&str] = &[
     "unclean.leader.election.interval.ms",
 ];
 
-/// What becomes of a key that has no row, if it is one of Kafka's.
+/// The effect of a Kafka setting that has no row in any table. `None` if the key is unknown.
 pub(super) fn effect_of(key: &str) -> Option<Effect> {
     let family = || FAMILIES.iter().find(|(start, _)| key.starts_with(start));
-    if JVM_ONLY.contains(&key) { Some(Never) } else { family().map(|&(_, effect)| effect) }
+    if JVM_ONLY.contains(&key) { Some(Inapplicable) } else { family().map(|&(_, effect)| effect) }
 }

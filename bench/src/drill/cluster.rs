@@ -12,17 +12,18 @@ use super::proxy::Proxy;
 use crate::temp_cluster::{TempCluster, free_addresses};
 
 pub(super) const BROKERS: usize = 3;
-/// A broker is then fenced only when it dies, so a slow machine cannot change a drill's course.
+/// A timeout so long that a broker is fenced only when it dies, so a slow machine cannot change a
+/// drill's result.
 const NEVER_MS: &str = "600000";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) struct Stage {
-    pub cluster: TempCluster,
-    /// One for each broker.
+pub(super) struct DrillCluster {
+    pub nodes: TempCluster,
+    /// The proxy in front of each broker, in order of broker id.
     pub proxies: Vec<Proxy>,
 }
 
-impl Stage {
+impl DrillCluster {
     pub fn start(dir: &Path) -> Result<Self> {
         let mut addresses = free_addresses(2 * BROKERS + 1)?;
         let controller = addresses.remove(0);
@@ -40,7 +41,7 @@ impl Stage {
             ("replica.fetch.backoff.ms", "100"),
             ("auto.leader.rebalance.enable", "false"),
         ]);
-        let mut stage = Self { cluster: TempCluster::empty(dir)?, proxies: Vec::new() };
+        let mut cluster = Self { nodes: TempCluster::empty(dir)?, proxies: Vec::new() };
         for [clients, peers] in addresses.as_chunks().0 {
             let proxy = Proxy::to(clients.clone())?;
             let own = properties([
@@ -48,18 +49,18 @@ impl Stage {
                 ("listeners", &format!("CLIENT://{clients},PEER://{peers}")),
                 ("advertised.listeners", &format!("CLIENT://{},PEER://{peers}", proxy.address)),
             ]);
-            stage.cluster.add([common.clone(), own].concat(), None);
-            stage.proxies.push(proxy);
+            cluster.nodes.add([common.clone(), own].concat(), None);
+            cluster.proxies.push(proxy);
         }
         let listener = format!("CONTROLLER://{controller}");
         let own = properties([("process.roles", "controller"), ("listeners", &listener)]);
-        stage.cluster.add([common, own].concat(), None);
-        stage.cluster.start(&[BROKERS + 1])?;
-        stage.cluster.start(&Vec::from_iter(1..=BROKERS))?;
-        Ok(stage)
+        cluster.nodes.add([common, own].concat(), None);
+        cluster.nodes.start(&[BROKERS + 1])?;
+        cluster.nodes.start(&Vec::from_iter(1..=BROKERS))?;
+        Ok(cluster)
     }
 
-    /// Once every broker has joined.
+    /// Connects a client, and waits until every broker has registered.
     pub fn client(&self) -> Result<Client> {
         let bootstrap: Vec<Endpoint> = self.proxies.iter().map(|it| it.address.clone()).collect();
         let mut client = Client::connect(&bootstrap, TIMEOUT)?;

@@ -1,4 +1,5 @@
-//! The value of `--add-scram`, as `kafka-storage.sh` takes it. No error repeats it.
+//! Parses the value of `--add-scram` as `kafka-storage.sh` does. No error quotes the value, which
+//! holds a password.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use penstock_security::sasl::scram;
 const FORM: &str = "--add-scram takes SCRAM-SHA-256=[name=NAME,password=SECRET], or SCRAM-SHA-512. \
                     iterations may follow, and salt with saltedpassword may replace the password";
 
-/// A value in double quotes may hold commas.
+/// Splits a list of `key=value` fields. A value in double quotes may hold commas.
 fn fields(mut rest: &str) -> Option<BTreeMap<&str, &str>> {
     let mut fields = BTreeMap::new();
     while !rest.is_empty() {

@@ -10,7 +10,7 @@ use crate::report_file;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
-pub struct Outlets {
+pub struct Outputs {
     /// Print the settings, the host and the results as one JSON document
     #[arg(long)]
     json: bool,
@@ -19,19 +19,20 @@ pub struct Outlets {
     report: Option<PathBuf>,
 }
 
-impl Outlets {
+impl Outputs {
     pub fn check(&self) -> Result<()> {
         self.report.as_deref().map_or(Ok(()), report_file::check)
     }
 
-    /// Fails afterwards if a run found damage that its settings rule out.
+    /// Prints and writes the results. Then fails if any run found damage that its settings rule
+    /// out.
     pub fn deliver(&self, runs: &[Run]) -> Result<()> {
         print(&if self.json { results::to_json(runs)? } else { text(runs) })?;
         if let Some(path) = &self.report {
             report_file::write(path, &results::report(runs)?)?;
         }
         ensure!(
-            !runs.iter().any(Run::broke_a_promise),
+            !runs.iter().any(Run::violated_guarantee),
             "records were lost, repeated, reordered or corrupted, which these settings rule out"
         );
         Ok(())

@@ -1,5 +1,5 @@
-//! Every group's committed offsets at once, for those who watch a cluster. It reads no record, so
-//! it brings nothing into a broker's page cache.
+//! The committed offsets of all groups, for monitoring consumer lag. No record is read, so nothing
+//! is brought into a broker's page cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,8 +11,8 @@ use crate::{Bounds, Client, Error, Result, TopicPartition};
 
 #[derive(Clone, Debug, Default)]
 pub struct Census {
-    /// In order of id.
-    pub groups: Vec<Counted>,
+    /// The groups, in order of id.
+    pub groups: Vec<GroupOffsets>,
     /// Every partition of the groups' topics, with its bounds unless it is offline.
     pub partitions: BTreeMap<TopicPartition, Option<Bounds>>,
     /// Why some groups or bounds are missing.
@@ -20,21 +20,21 @@ pub struct Census {
 }
 
 #[derive(Clone, Debug)]
-pub struct Counted {
+pub struct GroupOffsets {
     pub id: String,
     pub coordinator: NodeId,
     pub state: String,
     pub committed: BTreeMap<TopicPartition, Offset>,
-    /// The topics in which it has committed an offset, or has an assignment.
+    /// The topics in which the group has a committed offset or an assignment.
     pub topics: BTreeSet<String>,
 }
 
 impl Census {
-    /// Every partition of a group's topics, with the group's commit and its lag in records. The
-    /// lag is `None` while the partition is offline.
+    /// Every partition of a group's topics, with the committed offset and the consumer lag in
+    /// records. The lag is `None` while the partition is offline.
     pub fn lags<'a>(
         &'a self,
-        group: &'a Counted,
+        group: &'a GroupOffsets,
     ) -> impl Iterator<Item = (&'a TopicPartition, Option<Offset>, Option<u64>)> {
         let of = |topic: &String| {
             self.partitions
@@ -48,11 +48,12 @@ impl Census {
 }
 
 impl Client {
-    /// Asks each broker once, and goes on without those that fail.
+    /// Collects every group's offsets. Each broker is asked once, and brokers that fail are
+    /// skipped.
     pub fn census(&mut self) -> Result<Census> {
         let mut census = Census::default();
         for broker in self.refresh(Some(&[]))?.brokers {
-            let counted = self.count_groups(broker.id, &mut census.groups);
+            let counted = self.collect_groups(broker.id, &mut census.groups);
             census.problems.extend(counted.err().map(|error| error.to_string()));
         }
         census.groups.sort_by(|a, b| a.id.cmp(&b.id));
@@ -81,9 +82,13 @@ impl Client {
         Ok(census)
     }
 
-    fn count_groups(&mut self, coordinator: NodeId, groups: &mut Vec<Counted>) -> Result<()> {
-        let reply = self.call(coordinator, &ListGroupsRequest::default())?;
-        for listed in &reply.groups {
+    fn collect_groups(
+        &mut self,
+        coordinator: NodeId,
+        groups: &mut Vec<GroupOffsets>,
+    ) -> Result<()> {
+        let response = self.call(coordinator, &ListGroupsRequest::default())?;
+        for listed in &response.groups {
             let (id, state) = (listed.group_id.to_string(), listed.group_state.to_string());
             let committed = self.committed_at(coordinator, &id)?;
             let members = match (state != "Empty").then(|| self.group_at(coordinator, &id)) {
@@ -92,10 +97,10 @@ impl Client {
             };
             let read = committed.keys().chain(members.iter().flat_map(|it| &it.assignment));
             let topics = read.map(|partition| partition.topic.clone()).collect();
-            groups.push(Counted { id, coordinator, state, committed, topics });
+            groups.push(GroupOffsets { id, coordinator, state, committed, topics });
         }
         check(
-            reply.error_code,
+            response.error_code,
             None,
             format_args!("cannot list the groups of broker {coordinator}"),
         )

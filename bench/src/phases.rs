@@ -1,4 +1,4 @@
-//! Takes a load through its phases, and samples what its processes use meanwhile.
+//! Drives a load through its phases, and samples the CPU and memory of the processes involved.
 
 use std::time::Duration;
 
@@ -7,8 +7,8 @@ use penstock_client::units::show_size;
 use penstock_host::process::Usage;
 
 use crate::Settings;
-use crate::load::{Counts, HEAD_START, Load, MS, Nanos, nanos, seconds};
-use crate::results::{Backlog, Note, Observed};
+use crate::load::{Counts, Load, MS, Nanos, START_DELAY, nanos, seconds};
+use crate::results::{Backlog, Measurements, Note};
 use crate::temp_cluster::TempCluster;
 
 const TICK: Nanos = 20 * MS;
@@ -16,7 +16,7 @@ const MAX_INTERVALS: Nanos = 120;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// For `--start-at`.
+    /// The run is waiting for the time given by `--start-at`.
     Waiting,
     WarmingUp,
     BuildingBacklog,
@@ -27,13 +27,13 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
     pub phase: Phase,
-    /// Of the whole run, from 0 to 1.
+    /// How much of the whole run is done, from 0 to 1.
     pub share: f64,
-    /// Over the last interval of the timeline.
+    /// The produce rate over the latest interval of the timeline.
     pub records_per_second: f64,
 }
 
-pub(crate) struct Conductor<'a> {
+pub(crate) struct PhaseDriver<'a> {
     load: Load,
     settings: &'a Settings,
     own: Option<(&'a mut TempCluster, u64)>,
@@ -41,7 +41,7 @@ pub(crate) struct Conductor<'a> {
     generator: Usage,
     interval: Nanos,
     marks: Vec<f64>,
-    /// At the last mark.
+    /// The number of acknowledged records at the latest CPU sample.
     acknowledged: u64,
     progress: Progress,
     drain: Option<Drain>,
@@ -56,9 +56,9 @@ struct Drain {
     result: Option<Backlog>,
 }
 
-/// The shortest round length that leaves the timeline few enough points.
+/// The shortest round interval that keeps the timeline within `MAX_INTERVALS` points.
 pub(crate) fn timeline_interval(settings: &Settings) -> Nanos {
-    // Where the rate is not set, a guess will do.
+    // Without a set rate, a rough guess at the throughput is good enough.
     let bytes_per_second =
         settings.rate.map_or(5e8, |rate| rate as f64 * settings.record_bytes as f64);
     let building = settings.backlog_bytes as f64 / bytes_per_second;
@@ -73,7 +73,7 @@ fn free_bytes(cluster: &TempCluster) -> Result<u64> {
     Ok(space.blocks_available() * space.fragment_size())
 }
 
-impl<'a> Conductor<'a> {
+impl<'a> PhaseDriver<'a> {
     pub fn new(
         load: Load,
         settings: &'a Settings,
@@ -96,29 +96,29 @@ impl<'a> Conductor<'a> {
         })
     }
 
-    pub fn conduct(mut self, show: &mut dyn FnMut(Progress)) -> Result<Observed> {
+    pub fn run(mut self, show: &mut dyn FnMut(Progress)) -> Result<Measurements> {
         let settings = self.settings;
         let (start, duration) = (nanos(settings.warmup_seconds), nanos(settings.duration_seconds));
         if settings.backlog_bytes == 0 {
-            self.load.board().end_by(start + duration);
+            self.load.control().end_by(start + duration);
         }
-        self.load.board().set_reading(settings.consumers > 0);
-        while self.load.board().until_origin() > HEAD_START {
+        self.load.control().set_reading(settings.consumers > 0);
+        while self.load.control().until_origin() > START_DELAY {
             self.tick(Nanos::MAX, show)?;
         }
-        std::thread::sleep(self.load.board().until_origin());
+        std::thread::sleep(self.load.control().until_origin());
         self.progress.phase = Phase::WarmingUp;
-        while self.load.board().now() < start {
+        while self.load.control().now() < start {
             self.tick(start, show)?;
         }
         let before = [self.generator.cpu_seconds(), self.brokers.cpu_seconds()];
         if settings.backlog_bytes > 0 {
             self.build_backlog(show)?;
-            self.load.board().end_by(self.load.board().now() + duration);
+            self.load.control().end_by(self.load.control().now() + duration);
         }
         self.progress.phase = Phase::Measuring;
-        while self.load.board().now() < self.load.board().end() {
-            self.tick(self.load.board().end(), show)?;
+        while self.load.control().now() < self.load.control().end() {
+            self.tick(self.load.control().end(), show)?;
         }
         let after = [self.generator.cpu_seconds(), self.brokers.cpu_seconds()];
         self.marks.push(after[1]);
@@ -128,7 +128,7 @@ impl<'a> Conductor<'a> {
             && !self.load.has_read_all(counts)
         {
             self.load
-                .board()
+                .control()
                 .set_reading(settings.consumers > 0 || self.load.has_written_all(counts));
         }
         if self.brokers.any_has_exited && self.own.is_none() {
@@ -137,11 +137,11 @@ impl<'a> Conductor<'a> {
         }
         let backlog =
             self.drain.take().map(|drain| drain.result.unwrap_or_else(|| self.drained(&drain)));
-        let board = self.load.board();
+        let control = self.load.control();
         let (started_at_unix_ms, end, errors) =
-            (board.origin_unix_ms(), board.end(), board.errors());
+            (control.origin_unix_ms(), control.end(), control.errors());
         let (meters, tally) = self.load.finish()?;
-        Ok(Observed {
+        Ok(Measurements {
             started_at_unix_ms,
             window: start..end,
             interval: self.interval,
@@ -157,22 +157,22 @@ impl<'a> Conductor<'a> {
         })
     }
 
-    /// Records that the average subscription has yet to read.
+    /// The consumer lag of the average subscription, in records.
     fn unread(&self, counts: Counts) -> u64 {
         counts.acknowledged.saturating_sub(counts.consumed / u64::from(self.settings.subscriptions))
     }
 
     fn build_backlog(&mut self, show: &mut dyn FnMut(Progress)) -> Result<()> {
         self.progress.phase = Phase::BuildingBacklog;
-        self.load.board().set_reading(false);
+        self.load.control().set_reading(false);
         let wanted = self.settings.backlog_bytes.div_ceil(self.settings.record_bytes as u64);
         loop {
             let counts = self.tick(Nanos::MAX, show)?;
-            let (unread, board) = (self.unread(counts), self.load.board());
+            let (unread, control) = (self.unread(counts), self.load.control());
             self.progress.share = unread as f64 / wanted as f64;
             if unread >= wanted {
-                board.set_reading(true);
-                let (since, consumed_before) = (board.now(), counts.consumed);
+                control.set_reading(true);
+                let (since, consumed_before) = (control.now(), counts.consumed);
                 self.drain = Some(Drain { since, consumed_before, unread, result: None });
                 return Ok(());
             }
@@ -180,22 +180,22 @@ impl<'a> Conductor<'a> {
     }
 
     fn drained(&self, drain: &Drain) -> Backlog {
-        let (board, size) = (self.load.board(), self.settings.record_bytes as u64);
-        let drain_seconds = seconds(board.now() - drain.since);
-        let read = (board.counts().consumed - drain.consumed_before) * size;
+        let (control, size) = (self.load.control(), self.settings.record_bytes as u64);
+        let drain_seconds = seconds(control.now() - drain.since);
+        let read = (control.counts().consumed - drain.consumed_before) * size;
         Backlog {
             bytes: drain.unread * size,
             drain_seconds,
             mib_per_second: read as f64 / f64::from(1 << 20) / drain_seconds,
-            drained_under_load: board.now() < board.end(),
+            drained_under_load: control.now() < control.end(),
         }
     }
 
-    /// Does what is due, and then sleeps a little, but not past `until`.
+    /// Takes any samples that are due, and then sleeps briefly, but not past `until`.
     fn tick(&mut self, until: Nanos, show: &mut dyn FnMut(Progress)) -> Result<Counts> {
         let counts = self.load.poll()?;
         self.watch_own_cluster()?;
-        let (now, end) = (self.load.board().now(), self.load.board().end());
+        let (now, end) = (self.load.control().now(), self.load.control().end());
         let is_marking = !matches!(self.progress.phase, Phase::Waiting | Phase::ReadingBack);
         while is_marking && self.marks.len() as u64 * self.interval <= now.min(end - 1) {
             self.marks.push(self.brokers.cpu_seconds());
@@ -204,7 +204,7 @@ impl<'a> Conductor<'a> {
                 - std::mem::replace(&mut self.acknowledged, counts.acknowledged);
             self.progress.records_per_second = added as f64 / seconds(self.interval);
         }
-        // Within a hundredth, since the newest records are always on their way.
+        // The backlog counts as drained at 1%, since the newest records are always in flight.
         if let Some(drain) = self.drain.as_ref().filter(|drain| drain.result.is_none())
             && self.unread(counts) <= drain.unread / 100
         {
@@ -215,7 +215,7 @@ impl<'a> Conductor<'a> {
         }
         show(Progress { share: self.progress.share.min(1.0), ..self.progress });
         let next_mark = if is_marking { self.marks.len() as u64 * self.interval } else { until };
-        let pause = until.min(next_mark).saturating_sub(self.load.board().now()).min(TICK);
+        let pause = until.min(next_mark).saturating_sub(self.load.control().now()).min(TICK);
         std::thread::sleep(Duration::from_nanos(pause));
         Ok(counts)
     }
@@ -227,8 +227,8 @@ impl<'a> Conductor<'a> {
             self.notes
                 .push(Note::new("node_ended", format!("Node {id} ended during the run: {cause}.")));
         }
-        let (board, free) = (self.load.board(), free_bytes(cluster)?);
-        if free >= *reserve || board.now() >= board.end() {
+        let (control, free) = (self.load.control(), free_bytes(cluster)?);
+        if free >= *reserve || control.now() >= control.end() {
             return Ok(());
         }
         let full = format!(
@@ -239,8 +239,8 @@ impl<'a> Conductor<'a> {
         if self.progress.phase != Phase::Measuring {
             bail!("the run {full}. Choose a larger disk with --data-dir, or set a lower --rate");
         }
-        board.end_by(board.now());
-        let text = format!("The run was cut short: it {full}. --data-dir chooses another disk.");
+        control.end_by(control.now());
+        let text = format!("The run ended early: it {full}. --data-dir chooses another disk.");
         self.notes.push(Note::new("cut_short", text));
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The profile's own broker, with a backlog in it. Only that backlog's files are ever evicted.
+//! The broker that the profile measures, with its backlog. Only the backlog's files are ever
+//! evicted from the page cache.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -19,7 +20,7 @@ use penstock_tuning::cache::{Hits, fetch_report};
 use super::reader::{self, Reader};
 use super::{HOT_BYTES, MIB, Plan, Reads, hundredths};
 use crate::Cores;
-use crate::results::Encoded;
+use crate::results::LatencyHistogram;
 use crate::temp_cluster::{TempCluster, free_addresses};
 
 pub(super) const TOPIC: &str = "backlog";
@@ -27,14 +28,14 @@ pub const RECORD_BYTES: usize = 1 << 10;
 const RECORDS_PER_BATCH: u64 = 126;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Rig {
+pub(super) struct ProfiledBroker {
     cluster: TempCluster,
     pub address: Endpoint,
     http: Endpoint,
     pub records: i64,
 }
 
-impl Rig {
+impl ProfiledBroker {
     pub fn start(plan: &Plan, cores: &Cores) -> Result<Self> {
         let mut cluster = TempCluster::empty(&plan.dir)?;
         let tail_bytes =
@@ -53,9 +54,9 @@ impl Rig {
         let overrides = [("http.listener".into(), http.to_string())];
         let address = cluster.start_combined(1, &cores.brokers, &overrides)?.remove(0);
         let batches = plan.size_bytes.div_ceil(RECORDS_PER_BATCH * RECORD_BYTES as u64);
-        let rig = Self { cluster, address, http, records: (batches * RECORDS_PER_BATCH) as i64 };
-        rig.fill(batches)?;
-        Ok(rig)
+        let broker = Self { cluster, address, http, records: (batches * RECORDS_PER_BATCH) as i64 };
+        broker.fill(batches)?;
+        Ok(broker)
     }
 
     fn client(&self) -> Result<Client> {
@@ -72,7 +73,7 @@ impl Rig {
             configs: Default::default(),
         })?;
         let mut producer = Producer::new(client, TOPIC, None)?;
-        // Random, so that a filesystem which compresses has as much to read as any other.
+        // The values are random, so that a filesystem cannot compress them.
         let mut values = vec![0; RECORD_BYTES * RECORDS_PER_BATCH as usize];
         fastrand::fill(&mut values);
         let values = bytes::Bytes::from(values);
@@ -88,7 +89,7 @@ impl Rig {
         self.segments()?.iter().try_for_each(|(file, _)| Ok(file.sync_data()?))
     }
 
-    /// In order, each with its size.
+    /// The backlog's segment files in offset order, each with its size.
     fn segments(&self) -> Result<Vec<(File, u64)>> {
         let dir = self.cluster.dir().join("node-1").join(format!("{TOPIC}-0"));
         let open = || {
@@ -107,7 +108,8 @@ impl Rig {
         Ok(())
     }
 
-    /// Brings the start of the backlog into the cache, and gives the offset that is hot below.
+    /// Reads the start of the backlog into the page cache, and returns the offset where that part
+    /// ends.
     fn warm(&self) -> Result<i64> {
         self.evict()?;
         let (file, size) = self.segments()?.swap_remove(0);
@@ -127,7 +129,7 @@ impl Rig {
         self.cluster.processes.pids()
     }
 
-    /// What `work` returns, and the hit rate meanwhile of each of these clients.
+    /// Runs `work`, and returns its result with each client id's cache hit rate during the work.
     pub fn with_hit_rates<T, const N: usize>(
         &self,
         clients: [&str; N],
@@ -147,10 +149,10 @@ impl Rig {
         ))
     }
 
-    /// Goes round the backlog for this long. Only the fetches are timed.
+    /// Reads the backlog repeatedly for `duration`. Only the fetches are timed.
     pub fn read(&self, send_path: &'static str, is_hot: bool, duration: Duration) -> Result<Reads> {
         let end = if is_hot { self.warm()? } else { self.records };
-        let (mut broker, mut latencies) = (Usage::of(&self.pids()), Encoded::empty());
+        let (mut usage, mut latencies) = (Usage::of(&self.pids()), LatencyHistogram::empty());
         let (mut bytes, mut spent, mut cpu_seconds) = (0, Duration::ZERO, 0.0);
         let ((), [hit_rate]) = self.with_hit_rates([reader::CLIENT_ID], || {
             while spent < duration {
@@ -158,7 +160,7 @@ impl Rig {
                     self.evict()?;
                 }
                 let (mut reader, cpu_before) =
-                    (Reader::connect(&self.address)?, broker.cpu_seconds());
+                    (Reader::connect(&self.address)?, usage.cpu_seconds());
                 while reader.offset < end && spent < duration {
                     check_interrupt()?;
                     let started = Instant::now();
@@ -166,7 +168,7 @@ impl Rig {
                     latencies.record(started.elapsed());
                     spent += started.elapsed();
                 }
-                cpu_seconds += broker.cpu_seconds() - cpu_before;
+                cpu_seconds += usage.cpu_seconds() - cpu_before;
             }
             Ok(())
         })?;

@@ -1,4 +1,4 @@
-//! The flags of `penstock acl`, and the ACLs that they spell or select.
+//! The flags of `penstock acl`, and the ACLs that they define or select.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -12,14 +12,14 @@ use penstock_core::access::{
 };
 
 #[derive(clap::Args)]
-pub struct Terms {
+pub struct AclFlags {
     /// A user's name, or * for everyone
     #[arg(long, value_name = "NAME", value_parser = parse_user)]
     user: Vec<String>,
-    /// The same with its type, as User:alice
+    /// A principal with its type, such as User:alice
     #[arg(long, value_name = "TYPE:NAME", value_parser = parse_principal)]
     principal: Vec<String>,
-    /// Denials, which beat any allowance
+    /// Deny ACLs, which take precedence over allow ACLs
     #[arg(long)]
     deny: bool,
     /// The client's IP address, or * for any
@@ -48,7 +48,7 @@ pub struct Terms {
     /// The cluster itself
     #[arg(long)]
     cluster: bool,
-    /// The names of topics, groups and transactional ids are prefixes
+    /// Treat the names of topics, groups and transactional ids as prefixes
     #[arg(long)]
     prefix: bool,
 }
@@ -62,7 +62,7 @@ pub fn word(variant: impl Debug) -> String {
     letters.flatten().collect()
 }
 
-/// Kafka's spellings will do too.
+/// Parses an operation. Kafka's spellings, such as `DescribeConfigs`, are accepted too.
 fn parse_operation(text: &str) -> Result<Operation, &'static str> {
     let bare = text.trim().replace(['-', '_'], "");
     let found = Operation::ALL.iter().find(|it| format!("{it:?}").eq_ignore_ascii_case(&bare));
@@ -91,12 +91,12 @@ fn parse_host(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// An empty choice passes anything.
+/// Whether any chosen value passes `test`. An empty list matches anything.
 fn passes<T>(chosen: &[T], test: impl Fn(&T) -> bool) -> bool {
     chosen.is_empty() || chosen.iter().any(test)
 }
 
-impl Terms {
+impl AclFlags {
     fn principals(&self) -> Vec<&String> {
         self.user.iter().chain(&self.principal).collect()
     }
@@ -127,7 +127,7 @@ impl Terms {
         Ok(patterns)
     }
 
-    /// Those named, or those that the shortcuts stand for.
+    /// The operations named by `--operation`, or implied by `--producer` and `--consumer`.
     fn operations(&self, resource: ResourceType) -> Vec<Operation> {
         let (producing, consuming): (&[_], &[_]) = match resource {
             ResourceType::Topic => (&[Write, Describe, Create], &[Read, Describe]),
@@ -140,7 +140,7 @@ impl Terms {
         self.operation.iter().chain(producing).chain(consuming).copied().collect()
     }
 
-    /// Every combination, to be added.
+    /// The ACLs to add: every combination of the principals, hosts, operations and resources.
     pub fn acls(&self) -> Result<Vec<Acl>> {
         let (principals, patterns) = (self.principals(), self.patterns()?);
         ensure!(!principals.is_empty(), "say whom it is for, with --user or --principal");
@@ -173,7 +173,7 @@ impl Terms {
         self.producer || self.consumer || !self.operation.is_empty()
     }
 
-    /// Those that are spelt as the flags are, to be removed.
+    /// The ACLs to remove: those that match the flags exactly.
     pub fn matching(&self, all: BTreeSet<Acl>) -> Result<Vec<Acl>> {
         let (principals, patterns) = (self.principals(), self.patterns()?);
         ensure!(!principals.is_empty() || !patterns.is_empty(), "name a user or a resource");
@@ -188,8 +188,9 @@ impl Terms {
         Ok(all.into_iter().filter(matches).collect())
     }
 
-    /// Those too that reach what the flags name by a wildcard, a prefix or the operation `all`.
-    pub fn bearing(&self, all: BTreeSet<Acl>) -> Result<Vec<Acl>> {
+    /// The ACLs to list: the exact matches, and those that apply through a wildcard, a prefix or
+    /// the operation `all`.
+    pub fn applicable(&self, all: BTreeSet<Acl>) -> Result<Vec<Acl>> {
         let (principals, patterns) = (self.principals(), self.patterns()?);
         let bears = |Acl { pattern, rule }: &Acl| {
             let covers = |asked: &Pattern| match pattern.kind {
@@ -212,7 +213,7 @@ impl Terms {
     }
 }
 
-/// Refuses what a broker would store and never heed.
+/// Rejects an ACL that a broker would store but that could never match.
 fn check(Pattern { resource, kind, name }: &Pattern, operations: &[Operation]) -> Result<()> {
     let (noun, known) = (word(resource), resource.operations());
     ensure!(!operations.is_empty(), "--{noun} means nothing with this shortcut");

@@ -1,18 +1,20 @@
-//! Evens out a role over the brokers, by passing one partition at a time from a fuller to an
-//! emptier. Where none can pass directly, as racks or replica lists may forbid, a chain of brokers
-//! each passes one on. Every pass lowers the sum of the squared counts, so the work ends.
+//! Balances replicas or preferred leaders by moving one partition at a time from a more loaded
+//! broker to a less loaded one. Where racks or replica lists forbid a direct move, each broker in a
+//! chain passes one partition on. Every step lowers the sum of the squared counts, so the loop
+//! ends.
 
 use std::collections::VecDeque;
 
-use super::layout::{Layout, Role, Slot};
+use super::placement::{PartitionPlacement, Placement, Role};
 
-/// Comparing all of a broker's partitions for each pass would take minutes on a large cluster.
-const OFFERS_COMPARED: usize = 500;
+/// The most candidates compared for one step. Comparing all of a broker's partitions would take
+/// minutes on a large cluster.
+const CANDIDATES_COMPARED: usize = 500;
 
-/// What it costs to pass a slot from one broker to another, or `None` if that is not allowed.
-pub(super) trait Price: Fn(&Slot, usize, usize) -> Option<i32> {}
+/// The cost of moving a partition from one broker to another, or `None` if that is not allowed.
+pub(super) trait Cost: Fn(&PartitionPlacement, usize, usize) -> Option<i32> {}
 
-impl<F: Fn(&Slot, usize, usize) -> Option<i32>> Price for F {}
+impl<F: Fn(&PartitionPlacement, usize, usize) -> Option<i32>> Cost for F {}
 
 #[derive(Clone, Copy)]
 struct Hop {
@@ -21,8 +23,12 @@ struct Hop {
     to: usize,
 }
 
-impl Layout<'_> {
-    pub(super) fn level(&mut self, role: Role, price: impl Fn(&Slot, usize, usize) -> Option<i32>) {
+impl Placement<'_> {
+    pub(super) fn balance(
+        &mut self,
+        role: Role,
+        cost: impl Fn(&PartitionPlacement, usize, usize) -> Option<i32>,
+    ) {
         let mut open: Vec<_> =
             (0..self.brokers.len()).filter(|&b| self.brokers[b].is_open).collect();
         let mut stuck = Vec::new();
@@ -31,7 +37,7 @@ impl Layout<'_> {
             let Some(&source) = open.iter().rfind(|broker| !stuck.contains(*broker)) else {
                 return;
             };
-            let Some(chain) = self.chain(role, source, &open, &price) else {
+            let Some(chain) = self.chain(role, source, &open, &cost) else {
                 stuck.push(source);
                 continue;
             };
@@ -46,16 +52,17 @@ impl Layout<'_> {
     }
 
     fn count(&self, role: Role, broker: usize) -> usize {
-        self.tally(role).slots[broker].len()
+        self.role_index(role).slots[broker].len()
     }
 
-    /// The shortest way to a broker that has at least two fewer. `open` has the emptiest first.
+    /// The shortest chain of moves from `source` to a broker whose count is at least two lower.
+    /// `open` has the least loaded broker first.
     fn chain(
         &self,
         role: Role,
         source: usize,
         open: &[usize],
-        price: &impl Price,
+        cost: &impl Cost,
     ) -> Option<Vec<Hop>> {
         let is_short = |broker| self.count(role, broker) + 2 <= self.count(role, source);
         if !is_short(open[0]) {
@@ -65,7 +72,7 @@ impl Layout<'_> {
         let mut queue = VecDeque::from([(source, Vec::new())]);
         while let Some((from, chain)) = queue.pop_front() {
             for to in std::mem::take(&mut unreached) {
-                let Some(slot) = self.cheapest(role, from, to, &chain, price) else {
+                let Some(slot) = self.cheapest(role, from, to, &chain, cost) else {
                     unreached.push(to);
                     continue;
                 };
@@ -79,35 +86,36 @@ impl Layout<'_> {
         None
     }
 
-    /// Among equals, one from the topic that is most uneven between the two.
+    /// The cheapest partition to move. Ties go to the topic that is most uneven between the two
+    /// brokers.
     fn cheapest(
         &self,
         role: Role,
         from: usize,
         to: usize,
         chain: &[Hop],
-        price: &impl Price,
+        cost: &impl Cost,
     ) -> Option<usize> {
-        let tally = self.tally(role);
-        let held = &tally.slots[from];
-        // A large prime scatters the starts, so that every topic gets its turn.
+        let role_index = self.role_index(role);
+        let held = &role_index.slots[from];
+        // A large prime varies the starting point, so that every topic is considered.
         let start = held.len() * 1_000_003 % self.slots.len();
-        let offers = held.range(start..).chain(held.range(..start)).filter_map(|&index| {
+        let candidates = held.range(start..).chain(held.range(..start)).filter_map(|&index| {
             let slot = &self.slots[index];
             let fits = match role {
                 Role::Leader => slot.now.contains(&to),
                 Role::Replica => {
                     !slot.now.contains(&to)
-                        && (self.is_doubled(index, from)
+                        && (self.has_rack_mate(index, from)
                             || !self.shares_rack(to, &slot.now, Some(from)))
                 }
             };
             if !fits || chain.iter().any(|hop| hop.slot == index) {
                 return None;
             }
-            let counts = &tally.of_topic[slot.topic];
-            Some((price(slot, from, to)?, counts[to] - counts[from], slot.now[0] == from, index))
+            let counts = &role_index.of_topic[slot.topic];
+            Some((cost(slot, from, to)?, counts[to] - counts[from], slot.now[0] == from, index))
         });
-        offers.take(OFFERS_COMPARED).min().map(|(.., index)| index)
+        candidates.take(CANDIDATES_COMPARED).min().map(|(.., index)| index)
     }
 }
