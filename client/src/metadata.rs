@@ -10,8 +10,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::Endpoint;
-use penstock_core::{NodeId, TopicId};
+use penstock_core::{Endpoint, NodeId, TopicId};
 
 use crate::error::{check, ignore_code};
 use crate::{Error, Result, text};

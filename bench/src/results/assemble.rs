@@ -1,10 +1,9 @@
 //! Adds up the threads' measurements into a run's results.
 
 use super::latency::{LatencyHistogram, ms_at};
-use super::{Backlog, ErrorSeen, Note};
 use super::{
-    BrokerCost, ClusterInfo, FORMAT_VERSION, GeneratorCost, Histograms, MIB, Point, PointLatency,
-    Run, notes, rounded,
+    Backlog, BrokerCost, ClusterInfo, ErrorSeen, FORMAT_VERSION, GeneratorCost, Histograms, MIB,
+    Note, Point, PointLatency, Run, notes, rounded,
 };
 use crate::load::{Meter, Nanos, Series, seconds};
 use crate::{Host, Settings, Tally};

@@ -9,8 +9,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Parser, value_parser};
 use penstock_bench::{Acks, Cores, Plan, Settings, Target, default_data_dir};
 use penstock_client::parse_address;
-use penstock_core::Codec;
-use penstock_core::Endpoint;
+use penstock_core::{Codec, Endpoint};
 
 use super::values::{self, Rate};
 use crate::numbers::{self, count, count_in};

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use penstock_client::units::{show_duration, show_size};
-use penstock_core::Endpoint;
-use penstock_core::NodeId;
+use penstock_core::{Endpoint, NodeId};
 use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
 
 use crate::numbers::seconds;

@@ -12,8 +12,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::protocol::Request;
-use penstock_core::Endpoint;
-use penstock_core::NodeId;
+use penstock_core::{Endpoint, NodeId};
 
 use crate::{Dialer, Error, Result, TopicPartition};
 pub use connection::Connection;

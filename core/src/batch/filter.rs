@@ -3,10 +3,9 @@
 
 use std::io;
 
-use super::BatchConfig;
 use super::builder::put_varlong;
 use super::compression::compress;
-use super::{Batch, Header, Record};
+use super::{Batch, BatchConfig, Header, Record};
 use crate::Codec;
 
 impl Batch {

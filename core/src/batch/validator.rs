@@ -2,11 +2,12 @@
 
 use bytes::{Buf, Bytes};
 
-use super::BatchConfig;
 use super::compression::compress;
 use super::fast_path::accept_simple_records;
 use super::header::ATTRIBUTES;
-use super::{Batch, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress};
+use super::{
+    Batch, BatchConfig, HEADER_BYTES, Header, Malformed, Records, Undecodable, crc32c, decompress,
+};
 use crate::{ApiError, Codec, ErrorCode, Offset};
 
 /// Compressing a byte costs about this many times as much as decompressing it.

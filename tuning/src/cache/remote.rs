@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use penstock_client::{Client, Resource};
-use penstock_core::Endpoint;
-use penstock_core::NodeId;
+use penstock_core::{Endpoint, NodeId};
 
 use super::Report;
 use super::report::FORMAT_VERSION;

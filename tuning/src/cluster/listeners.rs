@@ -7,8 +7,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use penstock_client::{Client, Metadata, Resource};
 use penstock_config::{items, parse_voters};
-use penstock_core::Endpoint;
-use penstock_core::NodeId;
+use penstock_core::{Endpoint, NodeId};
 
 use super::{Check, Cluster};
 use crate::quoted;

@@ -15,8 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use penstock_client::{Client, Config, LogDir, Metadata, Quorum, Topic};
-use penstock_core::Endpoint;
-use penstock_core::NodeId;
+use penstock_core::{Endpoint, NodeId};
 
 use crate::quoted;
 use crate::report::{CheckResults, Note, Report};
