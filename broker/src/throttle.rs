@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use penstock_core::Millis;
-use penstock_core::access::{Entity, Rate};
+use penstock_core::access::{Entity, QuotaType};
 
 /// How much unused rate a bucket can save up.
 const BURST_MS: Millis = 1000;
@@ -45,12 +45,12 @@ pub(crate) struct ClientQuotaManager(Mutex<Throttles>);
 
 #[derive(Debug, Default)]
 struct Throttles {
-    by_quota: HashMap<(Rate, Entity, u64), Arc<Throttle>>,
+    by_quota: HashMap<(QuotaType, Entity, u64), Arc<Throttle>>,
     sweep_above: usize,
 }
 
 impl ClientQuotaManager {
-    pub fn throttle(&self, key: (Rate, Entity, u64), now_ms: Millis) -> Arc<Throttle> {
+    pub fn throttle(&self, key: (QuotaType, Entity, u64), now_ms: Millis) -> Arc<Throttle> {
         let mut all = self.0.lock().expect("a panic ends the process");
         if all.by_quota.len() > all.sweep_above {
             all.by_quota.retain(|_, it| Arc::strong_count(it) > 1 || !it.is_full(now_ms));

@@ -7,23 +7,23 @@ use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryDat
 use kafka_protocol::messages::{
     AlterClientQuotasRequest, DescribeClientQuotasRequest, DescribeClientQuotasResponse,
 };
-use penstock_core::access::{Entity, Party, Rate};
+use penstock_core::access::{Entity, EntityType, QuotaType};
 
 use crate::error::check;
 use crate::{Client, Error, Result, text};
 
 /// The quotas of one entity.
-pub type Limits = BTreeMap<Rate, u64>;
+pub type Limits = BTreeMap<QuotaType, u64>;
 
 fn read(response: &DescribeClientQuotasResponse) -> Result<BTreeMap<Entity, Limits>> {
     check(response.error_code, response.error_message.as_ref(), "cannot list the quotas")?;
     let quotas = response.entries.iter().flatten().filter_map(|entry| {
         let parts = entry.entity.iter().map(|part| {
-            let party = Party::ALL.into_iter().find(|it| it.name() == &*part.entity_type)?;
+            let party = EntityType::ALL.into_iter().find(|it| it.name() == &*part.entity_type)?;
             Some((party, part.entity_name.as_deref().map(String::from)))
         });
         let limits = Limits::from_iter(entry.values.iter().filter_map(|limit| {
-            let rate = Rate::ALL.into_iter().find(|it| it.name() == &*limit.key)?;
+            let rate = QuotaType::ALL.into_iter().find(|it| it.name() == &*limit.key)?;
             Some((rate, limit.value as u64))
         }));
         let entity = Entity(parts.collect::<Option<_>>()?);
@@ -38,7 +38,11 @@ impl Client {
     }
 
     /// Sets each quota, or removes it if it has no value.
-    pub fn alter_quota(&mut self, entity: &Entity, changes: &[(Rate, Option<u64>)]) -> Result<()> {
+    pub fn alter_quota(
+        &mut self,
+        entity: &Entity,
+        changes: &[(QuotaType, Option<u64>)],
+    ) -> Result<()> {
         let parts = entity.0.iter().map(|(party, name)| {
             EntityData::default()
                 .with_entity_type(text(party.name()))

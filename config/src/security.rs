@@ -255,7 +255,7 @@ fn authorizer(values: &impl Values) -> Result<Authorizer, Conflict> {
         }
         None => Ok(Authorizer {
             super_users: users.map(String::from).collect(),
-            allows_uncovered: values.flag("allow.everyone.if.no.acl.found"),
+            allows_if_no_acl: values.flag("allow.everyone.if.no.acl.found"),
         }),
     }
 }

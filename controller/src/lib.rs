@@ -8,7 +8,7 @@ mod log_end;
 mod quorum;
 mod request;
 
-pub use control_plane::{ControlPlane, FirstAccess};
+pub use control_plane::{ControlPlane, StartupAccess};
 pub use controller::{MAX_PARTITIONS, check_topic_name};
 pub use io::{Input, LinkId, MAX_FRAME_BYTES, Output, Status, Transport};
 pub use log_end::LogEnd;

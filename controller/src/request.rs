@@ -30,7 +30,7 @@ pub enum Request {
     /// Answered by [`Response::Each`].
     AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
     /// Answered by [`Response::Each`].
-    AlterReassignments { moves: Vec<Reassignment>, allow_replication_factor_change: bool },
+    AlterReassignments { reassignments: Vec<Reassignment>, allow_replication_factor_change: bool },
     /// `None` means every partition that needs it. Answered by [`Response::Elected`].
     ElectLeaders { election: Election, partitions: Option<Vec<NamedPartition>> },
     /// Answered by [`Response::Done`].
@@ -38,7 +38,7 @@ pub enum Request {
     /// Answered by [`Response::Quorum`].
     DescribeQuorum,
     /// Answered by [`Response::Each`].
-    CreatePartitions { topics: Vec<MorePartitions>, validate_only: bool },
+    CreatePartitions { topics: Vec<NewPartitions>, validate_only: bool },
     /// These logs on the asking broker are whole but take no writes. Answered by [`Response::Done`].
     ReplicaUnwritable { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
     /// Each set is made whole or not at all. Answered by [`Response::Each`].
@@ -119,7 +119,7 @@ pub struct NewTopic {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MorePartitions {
+pub struct NewPartitions {
     pub topic: String,
     /// How many the topic is to have.
     pub total: i32,

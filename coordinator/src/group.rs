@@ -12,8 +12,8 @@ use crate::context::LastRebalance;
 use crate::offsets::Offsets;
 use crate::record::Committed;
 use crate::{
-    Context, Description, Identity, Listing, MAX_STORED_BYTES, NamedPartition, Record, Request,
-    Response, Token, api_error,
+    Context, Description, Listing, MAX_STORED_BYTES, MemberIdentity, NamedPartition, Record,
+    Request, Response, Token, api_error,
 };
 
 #[derive(Default)]
@@ -157,22 +157,28 @@ impl Group {
             }
             (Request::Join(_), _) => return Err(api_error(ErrorCode::InconsistentGroupProtocol)),
             (
-                Request::Sync { who, protocol_type, protocol, assignments },
+                Request::Sync { identity, protocol_type, protocol, assignments },
                 Membership::Classic(group),
             ) => {
-                return group.sync(token, &who, (protocol_type, protocol), assignments, context);
+                return group.sync(
+                    token,
+                    &identity,
+                    (protocol_type, protocol),
+                    assignments,
+                    context,
+                );
             }
-            (Request::Heartbeat(who), Membership::Classic(group)) => {
-                group.heartbeat(&who, context).map(|()| Response::Done)?
+            (Request::Heartbeat(identity), Membership::Classic(group)) => {
+                group.heartbeat(&identity, context).map(|()| Response::Done)?
             }
             (Request::Leave(all), Membership::Classic(group)) => Response::Each(
                 all.into_iter()
-                    .map(|(who, reason)| group.leave(&who, reason, context).err())
+                    .map(|(identity, reason)| group.leave(&identity, reason, context).err())
                     .collect(),
             ),
-            (Request::Leave(all), Membership::Consumer(group)) => {
-                Response::Each(group.remove_members(all.iter().map(|(who, _)| who), context))
-            }
+            (Request::Leave(all), Membership::Consumer(group)) => Response::Each(
+                group.remove_members(all.iter().map(|(identity, _)| identity), context),
+            ),
             (Request::Sync { .. } | Request::Heartbeat(_), _) => {
                 return Err(api_error(ErrorCode::UnknownMemberId));
             }
@@ -180,7 +186,7 @@ impl Group {
                 group.heartbeat(*heartbeat, context)?
             }
             (Request::ConsumerHeartbeat(heartbeat), _)
-                if is_empty && heartbeat.who.generation == 0 =>
+                if is_empty && heartbeat.identity.generation == 0 =>
             {
                 ConsumerGroup::check(&heartbeat, context)?;
                 self.change_protocol(Membership::Consumer(ConsumerGroup::default()), context);
@@ -194,42 +200,44 @@ impl Group {
                     format!("group {id} has members on the classic protocol; stop them first");
                 return Err(ErrorCode::GroupIdNotFound.because(cause));
             }
-            (Request::Commit { who, positions, retention_ms }, _) => {
-                self.check_committer(&who, context)?;
-                let sizes = positions.iter().map(|(at, position)| position.stored_bytes(id, at));
+            (Request::Commit { identity, offsets, retention_ms }, _) => {
+                self.check_committer(&identity, context)?;
+                let sizes = offsets.iter().map(|(at, position)| position.stored_bytes(id, at));
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
                     return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
                 }
-                Response::Each(self.offsets.commit(positions, retention_ms, context))
+                Response::Each(self.offsets.commit(offsets, retention_ms, context))
             }
-            (Request::TxnOffsetCommit { who, positions, holder, serial }, _) => {
-                self.check_transactional_committer(&who, context)?;
+            (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
+                self.check_transactional_committer(&identity, context)?;
                 let (mut errors, mut taken) = (Vec::new(), Vec::new());
-                for (at, position) in positions {
+                for (at, position) in offsets {
                     let committed = Committed::new(&at, position, None, context);
                     errors.push(committed.as_ref().err().copied());
                     taken.extend(committed.map(|committed| (at, committed)));
                 }
                 context.pending.add(
                     id,
-                    (holder, serial),
+                    (id_and_epoch, serial),
                     taken,
                     context.now.wall_ms,
                     &mut context.effects.records,
                 )?;
                 Response::Each(errors)
             }
-            (Request::FetchOffsets { who, partitions, is_stable }, membership) => {
-                if let (Membership::Consumer(group), false) = (membership, who.member.is_empty()) {
-                    group.check_epoch(&who)?;
+            (Request::FetchOffsets { identity, partitions, require_stable }, membership) => {
+                if let (Membership::Consumer(group), false) =
+                    (membership, identity.member.is_empty())
+                {
+                    group.check_epoch(&identity)?;
                 }
                 // A deposed coordinator cannot commit this record, so it cannot serve stale
                 // offsets.
-                if is_stable && context.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
+                if require_stable && context.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
                     context.effects.records.push(Record::barrier());
                 }
                 let unstable =
-                    context.pending.unstable(id).filter(|_| is_stable).cloned().collect();
+                    context.pending.unstable(id).filter(|_| require_stable).cloned().collect();
                 Response::Offsets(self.offsets.fetch(partitions, context.image), unstable)
             }
             (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_dead => {
@@ -252,7 +260,7 @@ impl Group {
                 Response::Done
             }
             (Request::Delete, _) => return Err(api_error(ErrorCode::NonEmptyGroup)),
-            (Request::List | Request::Mark(_), _) => {
+            (Request::List | Request::WriteTxnMarker(_), _) => {
                 unreachable!("the coordinator handles requests that span groups")
             }
         };
@@ -266,13 +274,18 @@ impl Group {
         self.membership = fresh;
     }
 
-    fn check_committer(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
-        let (is_from_outside, is_dead) = (who.generation < 0 && self.is_empty(), self.is_dead());
+    fn check_committer(
+        &mut self,
+        identity: &MemberIdentity,
+        context: &Context,
+    ) -> Result<(), ApiError> {
+        let (is_from_outside, is_dead) =
+            (identity.generation < 0 && self.is_empty(), self.is_dead());
         match &mut self.membership {
             _ if is_from_outside => Ok(()),
             _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
-            Membership::Classic(group) => group.check_committer(who, context),
-            Membership::Consumer(group) => group.check_epoch(who),
+            Membership::Classic(group) => group.check_committer(identity, context),
+            Membership::Consumer(group) => group.check_epoch(identity),
         }
     }
 
@@ -280,13 +293,13 @@ impl Group {
     /// not block a transactional commit.
     fn check_transactional_committer(
         &mut self,
-        who: &Identity,
+        identity: &MemberIdentity,
         context: &Context,
     ) -> Result<(), ApiError> {
-        if who.generation < 0 && who.member.is_empty() && who.instance.is_none() {
+        if identity.generation < 0 && identity.member.is_empty() && identity.instance.is_none() {
             return Ok(());
         }
-        self.check_committer(who, context).or_else(|error| match error.code {
+        self.check_committer(identity, context).or_else(|error| match error.code {
             ErrorCode::RebalanceInProgress => Ok(()),
             ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
                 Err(api_error(ErrorCode::IllegalGeneration))

@@ -107,7 +107,7 @@ impl Coordinator {
             let listed = self.groups.iter().map(|(id, group)| group.listing(id)).collect();
             return self.effects.replies.push((token, Ok(Response::Listed(listed))));
         }
-        if let Request::Mark(marker) = &request {
+        if let Request::WriteTxnMarker(marker) = &request {
             let apply = |group: &str, at, committed| {
                 self.groups
                     .entry(group.into())

@@ -7,7 +7,7 @@ use penstock_core::metadata::Image;
 use penstock_core::{ErrorCode, TopicId};
 
 use crate::record::Committed;
-use crate::{Context, NamedPartition, Position, Record};
+use crate::{Context, NamedPartition, OffsetAndMetadata, Record};
 
 #[derive(Default)]
 pub(crate) struct Offsets(pub BTreeMap<NamedPartition, Committed>);
@@ -19,7 +19,7 @@ fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
 impl Committed {
     pub fn new(
         partition: &NamedPartition,
-        position: Position,
+        position: OffsetAndMetadata,
         retention_ms: Option<i64>,
         context: &Context,
     ) -> Result<Self, ErrorCode> {
@@ -36,12 +36,12 @@ impl Offsets {
     /// are pending in transactions.
     pub fn commit(
         &mut self,
-        positions: Vec<(NamedPartition, Position)>,
+        offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         retention_ms: Option<i64>,
         context: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let (mut errors, mut taken) = (Vec::new(), Vec::new());
-        for (partition, position) in positions {
+        for (partition, position) in offsets {
             let committed = Committed::new(&partition, position, retention_ms, context);
             errors.push(committed.as_ref().err().copied());
             taken.extend(committed.map(|committed| (partition, committed)));
@@ -70,7 +70,7 @@ impl Offsets {
         &self,
         asked: Option<Vec<NamedPartition>>,
         image: &Image,
-    ) -> Vec<(NamedPartition, Option<Position>)> {
+    ) -> Vec<(NamedPartition, Option<OffsetAndMetadata>)> {
         let lists_all = asked.is_none();
         let mut asked = asked.unwrap_or_else(|| self.0.keys().cloned().collect());
         asked.sort();

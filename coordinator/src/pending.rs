@@ -92,13 +92,13 @@ impl Pending {
     pub fn add(
         &mut self,
         group: &str,
-        (holder, serial): (ProducerIdAndEpoch, Option<u64>),
+        (id_and_epoch, serial): (ProducerIdAndEpoch, Option<u64>),
         offsets: Vec<(NamedPartition, Committed)>,
         wall_ms: i64,
         records: &mut Vec<Record>,
     ) -> Result<(), ApiError> {
-        let mut txn = self.producers.get(&holder.producer).cloned().unwrap_or_default();
-        if holder.epoch < txn.epoch {
+        let mut txn = self.producers.get(&id_and_epoch.producer).cloned().unwrap_or_default();
+        if id_and_epoch.epoch < txn.epoch {
             return Err(api_error(ErrorCode::InvalidProducerEpoch));
         }
         if serial.is_some_and(|serial| serial <= txn.serial) {
@@ -106,16 +106,17 @@ impl Pending {
                 ErrorCode::CoordinatorNotAvailable.because("the transaction has ended meanwhile")
             );
         }
-        (txn.epoch, txn.updated_ms) = (holder.epoch, wall_ms);
+        (txn.epoch, txn.updated_ms) = (id_and_epoch.epoch, wall_ms);
         let ordered =
             offsets.into_iter().map(|(at, committed)| (at, (self.last_order + 1, committed)));
         txn.offsets.entry(group.into()).or_default().extend(ordered);
-        let stored =
-            Record::pending_offsets(holder.producer, Some(&txn)).value.map_or(0, |it| it.len());
+        let stored = Record::pending_offsets(id_and_epoch.producer, Some(&txn))
+            .value
+            .map_or(0, |it| it.len());
         if stored.max(txn.committed_bytes()) > MAX_STORED_BYTES {
             return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
         }
-        self.store(holder.producer, txn, records);
+        self.store(id_and_epoch.producer, txn, records);
         Ok(())
     }
 
@@ -193,13 +194,16 @@ mod tests {
     use penstock_core::{LeaderEpoch, Offset, TopicId};
 
     use super::*;
-    use crate::Position;
+    use crate::OffsetAndMetadata;
 
     const PRODUCER: ProducerIdAndEpoch = ProducerIdAndEpoch { producer: ProducerId(7), epoch: 0 };
 
     fn add(pending: &mut Pending, group: &str, serial: u64, partitions: i32) -> Option<ErrorCode> {
-        let position =
-            Position { offset: Offset(5), leader_epoch: LeaderEpoch(0), metadata: String::new() };
+        let position = OffsetAndMetadata {
+            offset: Offset(5),
+            leader_epoch: LeaderEpoch(0),
+            metadata: String::new(),
+        };
         let topic = TopicId(Default::default());
         let committed = Committed { position, topic, wall_ms: 0, retention_ms: None };
         let offsets = (0..partitions).map(|index| (("t".into(), index), committed.clone()));

@@ -16,7 +16,7 @@ use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{NamedPartition, Position};
+use crate::{NamedPartition, OffsetAndMetadata};
 
 /// The most log bytes for one offset commit, one classic group's members, or one assignment.
 pub(crate) const MAX_STORED_BYTES: usize = 16 << 20;
@@ -54,14 +54,14 @@ pub(crate) enum Key {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Committed {
-    pub position: Position,
+    pub position: OffsetAndMetadata,
     pub topic: TopicId,
     pub wall_ms: i64,
     /// The retention that the commit asked for, which overrides the broker's.
     pub retention_ms: Option<i64>,
 }
 
-impl Position {
+impl OffsetAndMetadata {
     /// The size of the strings in this offset's record.
     pub(crate) fn stored_bytes(&self, group: &str, (topic, _): &NamedPartition) -> usize {
         group.len() + topic.len() + self.metadata.len()
@@ -200,6 +200,7 @@ fn committed(mut value: &[u8]) -> Option<Committed> {
     let (topic, rest) = value.get(1..)?.strip_prefix(&TOPIC_ID_TAG)?.split_first_chunk()?;
     let retention_ms =
         rest.strip_prefix(&RETENTION_TAG).and_then(|mut rest| rest.try_get_i64().ok());
-    let position = Position { offset: Offset(offset), leader_epoch: LeaderEpoch(epoch), metadata };
+    let position =
+        OffsetAndMetadata { offset: Offset(offset), leader_epoch: LeaderEpoch(epoch), metadata };
     Some(Committed { position, topic: TopicId(Uuid(*topic)), wall_ms, retention_ms })
 }

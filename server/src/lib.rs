@@ -107,7 +107,7 @@ pub fn run(
     let (control, raft_log) = Control::open(
         shared.node.clone(),
         dirs.voters.clone(),
-        dirs.seed.clone(),
+        dirs.credentials.clone(),
         rng.u64(..),
         now,
     )?;

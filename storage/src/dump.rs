@@ -13,7 +13,7 @@ use crate::index::{offset_entry, time_entry};
 use crate::log::{CHECKPOINT_FILE, StoredCheckpoint, txn_entry};
 use crate::partition_dir::{self, METADATA_FILE};
 use crate::segment::{self, Cursor, SCAN_BYTES, Wait};
-use crate::transactions::{Aborted, Open};
+use crate::transactions::{AbortedTxn, OpenTxn};
 use crate::{AtPath, StorageError};
 
 /// How much of the files to print. Everything is verified at every level.
@@ -287,7 +287,7 @@ impl Dump<'_> {
 
     fn transaction_index(&mut self, path: &Path, base: Offset) -> Result<()> {
         self.index(path, base, |entry, batches| {
-            let (Aborted { producer, first, last, last_stable }, is_known) = txn_entry(entry);
+            let (AbortedTxn { producer, first, last, last_stable }, is_known) = txn_entry(entry);
             let is_marked = batches.get(&last).is_some_and(|batch| batch.2 == Some(producer));
             let version = if is_known { "" } else { " (of an unknown version)" };
             let line = format!(
@@ -326,7 +326,7 @@ impl Dump<'_> {
             let (epoch, next) = (producer.epoch, producer.next_sequence);
             writeln!(self.out, "  producer={id}/{epoch} next sequence={next}")?;
         }
-        for (id, Open { epoch, first, since_ms }) in stored.transactions.open() {
+        for (id, OpenTxn { epoch, first, since_ms }) in stored.transactions.open() {
             writeln!(
                 self.out,
                 "  open transaction producer={id}/{epoch} first-offset={first} since={since_ms}"

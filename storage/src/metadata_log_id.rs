@@ -26,7 +26,7 @@ pub fn check(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<()> {
 
 /// Stores `metadata_log_id` in each directory. Stops at the first directory that holds partitions
 /// of another metadata log, and returns that directory.
-pub fn claim(
+pub fn bind(
     disk: &dyn Disk,
     log_dirs: &[PathBuf],
     metadata_log_id: Uuid,

@@ -74,7 +74,7 @@ fn parse_index(text: &str) -> Option<i32> {
     text.parse().ok().filter(|index: &i32| index.to_string() == text)
 }
 
-/// Whether [`retire`] could have made this name: `<topic>-<index>.<32 hex digits>-delete`.
+/// Whether [`rename_deleted`] could have made this name: `<topic>-<index>.<32 hex digits>-delete`.
 fn is_deleted_name(name: &str) -> bool {
     let parts = name.strip_suffix(DELETED).and_then(|rest| rest.rsplit_once('.'));
     parts.is_some_and(|(partition, tag)| {
@@ -171,7 +171,7 @@ fn holds_records(disk: &dyn Disk, dir: &Path) -> Result<bool> {
 }
 
 /// Renames a deleted partition's directory, and returns the new path for the caller to remove.
-pub fn retire(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>> {
+pub fn rename_deleted(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBuf>> {
     rename(disk, dir, tag, DELETED)
 }
 
@@ -192,7 +192,12 @@ pub fn set_aside(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBu
 /// Moves aside whatever has the name of a new replica's directory. Also syncs `earlier_homes`, the
 /// data directories that may have held the partition before, so that a power loss cannot bring the
 /// old directory back.
-pub fn make_way(disk: &dyn Disk, dir: &Path, tag: Uuid, earlier_homes: &[PathBuf]) -> Result<()> {
+pub fn clear_for_new_replica(
+    disk: &dyn Disk,
+    dir: &Path,
+    tag: Uuid,
+    earlier_homes: &[PathBuf],
+) -> Result<()> {
     if let Some(kept) = set_aside(disk, dir, tag)? {
         tracing::warn!(
             "a new replica needs {}; what was there is kept in {}",
@@ -228,7 +233,7 @@ mod tests {
             create_or_check(&disk, name.as_ref(), TopicId(TAG)).unwrap();
         }
         disk.create_dir("/backup-2024".as_ref()).unwrap();
-        let retired = retire(&disk, long.as_ref(), TAG).unwrap();
+        let retired = rename_deleted(&disk, long.as_ref(), TAG).unwrap();
         let found = scan(&disk, &["/".into()]).unwrap();
         assert_eq!(found.trash, Vec::from_iter(retired));
         assert_eq!(Vec::from_iter(found.partitions.iter().map(|it| &it.path)), ["/a-0"]);

@@ -15,21 +15,21 @@ const MAX_UNREPLICATED: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transactions {
-    open: BTreeMap<ProducerId, Open>,
+    open: BTreeMap<ProducerId, OpenTxn>,
     /// The first offset of each open transaction.
     firsts: BTreeSet<Offset>,
-    marks: BTreeMap<ProducerId, Mark>,
+    last_markers: BTreeMap<ProducerId, LastMarker>,
     /// The markers that may not be replicated yet, in order. Their transactions still hold back the
     /// last stable offset, and a truncation can undo them.
     unreplicated: VecDeque<UnreplicatedTxn>,
     /// The offset after the last marker that was removed from `unreplicated`.
     replicated_to: Offset,
     /// The aborted transactions, in the order of their markers.
-    aborted: Vec<Aborted>,
+    aborted: Vec<AbortedTxn>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Open {
+pub struct OpenTxn {
     pub epoch: i16,
     pub first: Offset,
     /// When this replica appended the transaction's first batch, by the broker's clock.
@@ -38,7 +38,7 @@ pub struct Open {
 
 /// A producer's last marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct LastMarker {
     pub offset: Offset,
     pub epoch: i16,
     pub coordinator_epoch: i32,
@@ -51,13 +51,13 @@ pub struct Mark {
 struct UnreplicatedTxn {
     producer: ProducerId,
     offset: Offset,
-    ended: Option<Open>,
-    replaced: Option<Mark>,
+    ended: Option<OpenTxn>,
+    replaced: Option<LastMarker>,
 }
 
 /// An entry of Kafka's `.txnindex`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Aborted {
+pub struct AbortedTxn {
     pub producer: ProducerId,
     pub first: Offset,
     /// The offset of the abort marker.
@@ -67,20 +67,20 @@ pub struct Aborted {
 }
 
 impl Transactions {
-    pub fn open_by(&self, producer: ProducerId) -> Option<&Open> {
+    pub fn open_by(&self, producer: ProducerId) -> Option<&OpenTxn> {
         self.open.get(&producer)
     }
 
-    pub fn open(&self) -> impl Iterator<Item = (ProducerId, &Open)> {
+    pub fn open(&self) -> impl Iterator<Item = (ProducerId, &OpenTxn)> {
         self.open.iter().map(|(producer, open)| (*producer, open))
     }
 
-    pub fn mark(&self, producer: ProducerId) -> Option<&Mark> {
-        self.marks.get(&producer)
+    pub fn last_marker(&self, producer: ProducerId) -> Option<&LastMarker> {
+        self.last_markers.get(&producer)
     }
 
-    pub fn marks(&self) -> impl Iterator<Item = (ProducerId, &Mark)> {
-        self.marks.iter().map(|(producer, mark)| (*producer, mark))
+    pub fn last_markers(&self) -> impl Iterator<Item = (ProducerId, &LastMarker)> {
+        self.last_markers.iter().map(|(producer, last_marker)| (*producer, last_marker))
     }
 
     /// The last stable offset. Every transaction with a record below that offset has a marker below
@@ -96,7 +96,7 @@ impl Transactions {
         &self,
         from: Offset,
         to: Offset,
-    ) -> impl Iterator<Item = &Aborted> {
+    ) -> impl Iterator<Item = &AbortedTxn> {
         let mut is_complete = false;
         let candidates = self.ending_between(from, Offset(i64::MAX)).iter();
         candidates
@@ -105,7 +105,7 @@ impl Transactions {
     }
 
     /// The aborted transactions whose markers lie from `from` up to `to`.
-    pub(crate) fn ending_between(&self, from: Offset, to: Offset) -> &[Aborted] {
+    pub(crate) fn ending_between(&self, from: Offset, to: Offset) -> &[AbortedTxn] {
         let at = |offset| self.aborted.partition_point(|one| one.last < offset);
         &self.aborted[at(from)..at(to)]
     }
@@ -125,11 +125,11 @@ impl Transactions {
             && header.record_count() > 0
             && !self.open.contains_key(&producer)
         {
-            self.begin(producer, Open { epoch, first, since_ms: wall_ms });
+            self.begin(producer, OpenTxn { epoch, first, since_ms: wall_ms });
         }
     }
 
-    fn begin(&mut self, producer: ProducerId, open: Open) {
+    fn begin(&mut self, producer: ProducerId, open: OpenTxn) {
         self.firsts.insert(open.first);
         self.open.insert(producer, open);
     }
@@ -137,27 +137,32 @@ impl Transactions {
     fn end(&mut self, marker: &Marker, offset: Offset, wall_ms: i64) {
         let Marker { producer, epoch, coordinator_epoch, .. } = *marker;
         let ended = self.open.remove(&producer);
-        if let Some(Open { first, .. }) = ended {
+        if let Some(OpenTxn { first, .. }) = ended {
             self.firsts.remove(&first);
             let last_stable = self.firsts.first().copied().unwrap_or(offset + 1);
-            let aborted = Aborted { producer, first, last: offset, last_stable };
+            let aborted = AbortedTxn { producer, first, last: offset, last_stable };
             self.aborted.extend((!marker.commits).then_some(aborted));
         }
-        if self.marks.len() >= MAX_LAST_MARKERS {
-            let mut offsets: Vec<_> = self.marks.values().map(|mark| mark.offset).collect();
+        if self.last_markers.len() >= MAX_LAST_MARKERS {
+            let mut offsets: Vec<_> =
+                self.last_markers.values().map(|last_marker| last_marker.offset).collect();
             let median = *offsets.select_nth_unstable(MAX_LAST_MARKERS / 2).1;
-            self.marks.retain(|_, mark| mark.offset >= median);
+            self.last_markers.retain(|_, last_marker| last_marker.offset >= median);
         }
-        let serial = marker.serial.max(self.mark(producer).map(|mark| mark.serial)).unwrap_or(0);
-        let replaced =
-            self.marks.insert(producer, Mark { offset, epoch, coordinator_epoch, serial, wall_ms });
+        let serial = marker
+            .serial
+            .max(self.last_marker(producer).map(|last_marker| last_marker.serial))
+            .unwrap_or(0);
+        let replaced = self
+            .last_markers
+            .insert(producer, LastMarker { offset, epoch, coordinator_epoch, serial, wall_ms });
         self.unreplicated.push_back(UnreplicatedTxn { producer, offset, ended, replaced });
         if self.unreplicated.len() > MAX_UNREPLICATED {
-            self.settle(self.unreplicated[0].offset + 1);
+            self.on_high_watermark(self.unreplicated[0].offset + 1);
         }
     }
 
-    pub(crate) fn settle(&mut self, high_watermark: Offset) {
+    pub(crate) fn on_high_watermark(&mut self, high_watermark: Offset) {
         while let Some(txn) = self.unreplicated.pop_front_if(|first| first.offset < high_watermark)
         {
             self.replicated_to = txn.offset + 1;
@@ -176,8 +181,8 @@ impl Transactions {
         self.aborted.truncate(self.aborted.partition_point(|one| one.last < end));
         while let Some(txn) = self.unreplicated.pop_back_if(|last| last.offset >= end) {
             match txn.replaced {
-                Some(mark) => self.marks.insert(txn.producer, mark),
-                None => self.marks.remove(&txn.producer),
+                Some(last_marker) => self.last_markers.insert(txn.producer, last_marker),
+                None => self.last_markers.remove(&txn.producer),
             };
             if let Some(open) = txn.ended.filter(|open| open.first < end) {
                 self.begin(txn.producer, open);
@@ -194,13 +199,13 @@ impl Transactions {
     /// Adds to a replay what `earlier` knew from the deleted batches below `start`.
     pub(crate) fn merge_earlier(&mut self, earlier: &Self, start: Offset) {
         for (producer, open) in earlier.open().filter(|(_, open)| open.first < start) {
-            if !self.marks.contains_key(&producer) {
+            if !self.last_markers.contains_key(&producer) {
                 self.open.remove(&producer).map(|later| self.firsts.remove(&later.first));
                 self.begin(producer, *open);
             }
         }
-        for (producer, mark) in earlier.marks() {
-            self.marks.entry(producer).or_insert(*mark);
+        for (producer, last_marker) in earlier.last_markers() {
+            self.last_markers.entry(producer).or_insert(*last_marker);
         }
     }
 
@@ -211,7 +216,8 @@ impl Transactions {
     }
 
     pub(crate) fn expire(&mut self, before_ms: i64) {
-        self.marks
-            .retain(|producer, mark| mark.wall_ms >= before_ms || self.open.contains_key(producer));
+        self.last_markers.retain(|producer, last_marker| {
+            last_marker.wall_ms >= before_ms || self.open.contains_key(producer)
+        });
     }
 }

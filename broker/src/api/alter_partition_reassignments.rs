@@ -24,13 +24,13 @@ impl Handler for AlterPartitionReassignmentsRequest {
         let allow_replication_factor_change = self.allow_replication_factor_change;
         let mut response = AlterPartitionReassignmentsResponse::default()
             .with_allow_replication_factor_change(allow_replication_factor_change);
-        let mut moves = Vec::new();
+        let mut reassignments = Vec::new();
         for topic in self.topics {
             let mut result =
                 ReassignableTopicResponse::default().with_name(text(&topic.name).into());
             for asked in topic.partitions {
                 let target = asked.replicas.map(|ids| ids.iter().map(|id| NodeId(id.0)).collect());
-                moves.push(Reassignment {
+                reassignments.push(Reassignment {
                     partition: named_partition(&topic.name, asked.partition_index),
                     target,
                 });
@@ -41,7 +41,8 @@ impl Handler for AlterPartitionReassignmentsRequest {
             }
             response.responses.push(result);
         }
-        let request = Request::AlterReassignments { moves, allow_replication_factor_change };
+        let request =
+            Request::AlterReassignments { reassignments, allow_replication_factor_change };
         ask_controller_if(Operation::Alter, request, self.timeout_ms, call, move |call, reply| {
             (response.error_code, response.error_message) = error_fields(&reply);
             let mut next = each_outcome(reply);

@@ -26,7 +26,7 @@ pub(super) fn ask_coordinator(
     ask_coordinators(vec![request], then)
 }
 
-pub(super) fn holder(producer: ProducerId, epoch: i16) -> ProducerIdAndEpoch {
+pub(super) fn id_and_epoch(producer: ProducerId, epoch: i16) -> ProducerIdAndEpoch {
     ProducerIdAndEpoch { producer: penstock_core::ProducerId(producer.0), epoch }
 }
 

@@ -3,7 +3,7 @@
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsAssignment;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
-use penstock_controller::{MorePartitions, Outcome, Request};
+use penstock_controller::{NewPartitions, Outcome, Request};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{ErrorCode, NodeId};
@@ -24,7 +24,7 @@ impl Handler for CreatePartitionsRequest {
         let (mut topics, mut asked) = (Vec::new(), Vec::new());
         for topic in &self.topics {
             let permitted = permit(&topic.name, call);
-            topics.extend(permitted.is_ok().then(|| MorePartitions {
+            topics.extend(permitted.is_ok().then(|| NewPartitions {
                 topic: topic.name.to_string(),
                 total: topic.count,
                 assignments: topic.assignments.as_ref().map(|all| all.iter().map(nodes).collect()),

@@ -91,7 +91,7 @@ fn describe(
             .with_leader_epoch(state.leader_epoch.0)
             .with_replica_nodes(broker_ids(&state.replicas))
             .with_isr_nodes(broker_ids(&state.isr))
-            .with_eligible_leader_replicas(Some(broker_ids(&state.eligible)))
+            .with_eligible_leader_replicas(Some(broker_ids(&state.elr)))
             .with_last_known_elr(Some(Vec::new()))
             .with_offline_replicas(broker_ids(&offline))
     };

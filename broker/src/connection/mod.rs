@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
-use penstock_core::access::{Operation, Rate};
+use penstock_core::access::{Operation, QuotaType};
 use penstock_core::{ErrorCode, Millis};
 use penstock_protocol::{ConnectionId, ReadInterest};
 
@@ -194,11 +194,11 @@ impl Connection {
         }
         let allowed = self.sasl.check_request(key, ctx.now.steady_ms);
         if key == ApiKey::Produce as i16 && allowed.is_ok() {
-            if self.quota.join(Rate::ProducedBytes, &self.client, ctx) {
+            if self.quota.join(QuotaType::ProducedBytes, &self.client, ctx) {
                 self.held = Some((frame, read_us));
                 return;
             }
-            self.quota.spend(Rate::ProducedBytes, frame.len(), &self.client, ctx);
+            self.quota.spend(QuotaType::ProducedBytes, frame.len(), &self.client, ctx);
         }
         let mut call = self.call(api::Header::default(), number, ctx);
         let step = if let Err(fault) = allowed {
@@ -235,7 +235,7 @@ impl Connection {
             }
             Step::Fetch(request)
                 if replica_id(&request, call.header.version) < 0
-                    && self.quota.join(Rate::FetchedBytes, &call.client, call.ctx) =>
+                    && self.quota.join(QuotaType::FetchedBytes, &call.client, call.ctx) =>
             {
                 State::Throttled(request)
             }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use penstock_core::Millis;
-use penstock_core::access::{Access, Rate};
+use penstock_core::access::{Access, QuotaType};
 
 use super::{Context, RequestContext};
 use crate::throttle::Throttle;
@@ -44,7 +44,12 @@ impl ConnectionQuota {
     }
 
     /// The limit, in bytes a second.
-    pub fn limit(&mut self, rate: Rate, client: &Rc<RequestContext>, ctx: &Context) -> Option<u64> {
+    pub fn limit(
+        &mut self,
+        rate: QuotaType,
+        client: &Rc<RequestContext>,
+        ctx: &Context,
+    ) -> Option<u64> {
         Some(self.refresh(client, ctx)?.limits[rate as usize].as_ref()?.0)
     }
 
@@ -52,7 +57,12 @@ impl ConnectionQuota {
     /// owe. Without this wait on its first request, a client could escape throttling by
     /// reconnecting.
     #[inline]
-    pub fn join(&mut self, rate: Rate, client: &Rc<RequestContext>, ctx: &mut Context) -> bool {
+    pub fn join(
+        &mut self,
+        rate: QuotaType,
+        client: &Rc<RequestContext>,
+        ctx: &mut Context,
+    ) -> bool {
         let Some(limited) = self.refresh(client, ctx) else { return false };
         !std::mem::replace(&mut limited.has_joined[rate as usize], true)
             && limited.pause_if_over(rate, ctx)
@@ -61,7 +71,7 @@ impl ConnectionQuota {
     #[inline]
     pub fn spend(
         &mut self,
-        rate: Rate,
+        rate: QuotaType,
         bytes: usize,
         client: &Rc<RequestContext>,
         ctx: &mut Context,
@@ -104,7 +114,7 @@ impl Limited {
         let (access, client_id) =
             (&ctx.view.image.access, String::from_utf8_lossy(&client.client_id));
         let user = client.principal.split_once(':').map_or("", |(_, name)| name);
-        let limits = [Rate::ProducedBytes, Rate::FetchedBytes].map(|rate| {
+        let limits = [QuotaType::ProducedBytes, QuotaType::FetchedBytes].map(|rate| {
             let (sharers, limit) = access.quotas.of_client(rate, user, &client_id)?;
             Some((limit, ctx.node.quotas.throttle((rate, sharers, limit), ctx.now.steady_ms)))
         });
@@ -116,7 +126,7 @@ impl Limited {
     }
 
     /// Returns true if the pause has grown.
-    fn pause_if_over(&mut self, rate: Rate, ctx: &mut Context) -> bool {
+    fn pause_if_over(&mut self, rate: QuotaType, ctx: &mut Context) -> bool {
         let now_ms = ctx.now.steady_ms;
         let before = self.pause.map_or(now_ms, |pause| pause.0.max(now_ms));
         let limit = self.limits[rate as usize].as_ref();

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use penstock_config::NodeConfig;
-use penstock_controller::{ControlPlane, FirstAccess, Input, LogEnd, Output, Status, Transport};
+use penstock_controller::{ControlPlane, Input, LogEnd, Output, StartupAccess, Status, Transport};
 use penstock_core::Endpoint;
 use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
@@ -81,7 +81,7 @@ impl NodeStatus {
 pub struct Control {
     node: Arc<Node>,
     control_plane: ControlPlane,
-    first_access: FirstAccess,
+    startup_access: StartupAccess,
     views: Views,
     image: Arc<Image>,
     status: Status,
@@ -144,10 +144,10 @@ impl Control {
             tracing::warn!("two voters survive no failure of either; use one or three");
         }
         let shards = node.capacity.shards;
-        let first_access =
-            config.security.is_guarded.then(|| FirstAccess::new(&stored, &credentials));
+        let startup_access =
+            config.security.is_guarded.then(|| StartupAccess::new(&stored, &credentials));
         let mut control = Self {
-            first_access: first_access.unwrap_or_default(),
+            startup_access: startup_access.unwrap_or_default(),
             control_plane: ControlPlane::new(
                 config,
                 &node.cluster_id,
@@ -183,8 +183,8 @@ impl Control {
     }
 
     /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
-    pub fn limit_founding_level(&mut self, level: FeatureLevel) {
-        self.control_plane.limit_founding_level(level);
+    pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
+        self.control_plane.limit_bootstrap_level(level);
     }
 
     pub fn image(&self) -> &Arc<Image> {
@@ -193,7 +193,7 @@ impl Control {
 
     /// The credentials and ACLs that peers on the controller listener are checked against.
     pub fn access(&self) -> &Access {
-        self.first_access.or_newer(&self.image)
+        self.startup_access.or_newer(&self.image)
     }
 
     pub fn status(&self) -> Status {
@@ -364,7 +364,7 @@ impl Control {
     /// Checks that the data directories belong to this metadata log, and marks them. This blocks,
     /// but only once, and before any shard has a replica.
     fn claim_dirs(&self) -> Result<(), String> {
-        match metadata_log_id::claim(
+        match metadata_log_id::bind(
             &*self.node.disk,
             &self.node.config.log_dirs,
             self.image.metadata_log_id,

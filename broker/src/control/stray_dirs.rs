@@ -75,7 +75,7 @@ fn of_replica(added_in: Option<i32>, state: &Partition, me: NodeId) -> Dispositi
 /// A log from an earlier assignment must not be resumed, because compaction has since dropped
 /// tombstones and markers without waiting for that log.
 fn is_catching_up(state: &Partition, me: NodeId) -> bool {
-    let relied_on = [&state.isr, &state.eligible, &state.last_known];
+    let relied_on = [&state.isr, &state.elr, &state.last_known_elr];
     state.adding.contains(&me) && !relied_on.iter().any(|nodes| nodes.contains(&me))
 }
 

@@ -44,12 +44,12 @@ impl LateRequests {
         // A late AddPartitionsToTxn opens at worst an empty transaction, so it is served when in
         // doubt.
         let (ProducerIdAndEpoch { producer, epoch }, does_harm) = match request {
-            CoordinatorRequest::Transaction(_, transactions::Request::Add(holder, _)) => {
-                (*holder, false)
+            CoordinatorRequest::Transaction(_, transactions::Request::Add(id_and_epoch, _)) => {
+                (*id_and_epoch, false)
             }
-            CoordinatorRequest::Transaction(_, transactions::Request::End(holder, _))
-            | CoordinatorRequest::Group(_, Request::TxnOffsetCommit { holder, .. }) => {
-                (*holder, true)
+            CoordinatorRequest::Transaction(_, transactions::Request::End(id_and_epoch, _))
+            | CoordinatorRequest::Group(_, Request::TxnOffsetCommit { id_and_epoch, .. }) => {
+                (*id_and_epoch, true)
             }
             _ => return false,
         };

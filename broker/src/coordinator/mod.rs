@@ -36,8 +36,10 @@ fn needs_min_isr(request: &CoordinatorRequest) -> bool {
     use transactions::Request::{Add, End, Init};
     matches!(
         request,
-        Group(_, Request::Commit { .. } | Request::TxnOffsetCommit { .. } | Request::Mark(_))
-            | Transaction(_, Init { .. } | Add(..) | End(..))
+        Group(
+            _,
+            Request::Commit { .. } | Request::TxnOffsetCommit { .. } | Request::WriteTxnMarker(_)
+        ) | Transaction(_, Init { .. } | Add(..) | End(..))
     )
 }
 

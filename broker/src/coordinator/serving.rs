@@ -62,7 +62,7 @@ impl Serving {
 
     pub fn marker_answered(&mut self, rpc: u64, outcome: Result<(), ErrorCode>, ctx: &mut Context) {
         if let Some(marker) = self.markers.answered(rpc, outcome, ctx) {
-            self.coordinator.delivered(&marker, ctx);
+            self.coordinator.marker_written(&marker, ctx);
             self.collect();
         }
     }

@@ -54,9 +54,9 @@ impl StateMachine {
         }
     }
 
-    pub fn delivered(&mut self, marker: &TxnMarker, ctx: &Context) {
+    pub fn marker_written(&mut self, marker: &TxnMarker, ctx: &Context) {
         if let Self::Transaction(transactions) = self {
-            transactions.delivered(marker, ctx.now, &ctx.view.image);
+            transactions.marker_written(marker, ctx.now, &ctx.view.image);
         }
     }
 

@@ -9,7 +9,7 @@ use penstock_core::{BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, Offset}
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::{FetchPosition, RepairRequest, RepairResponse};
 use penstock_storage::log::{Slice, TimestampAndOffset};
-use penstock_storage::transactions::Open;
+use penstock_storage::transactions::OpenTxn;
 
 use crate::metrics::AppendTimings;
 
@@ -181,5 +181,5 @@ pub(crate) struct ProducerState {
     pub last_sequence: i32,
     pub last_ms: i64,
     pub coordinator_epoch: i32,
-    pub open: Option<Open>,
+    pub open: Option<OpenTxn>,
 }

@@ -38,7 +38,7 @@ impl Replica {
         let Storage::Open(log) = &mut self.storage else { return false };
         let below = log.expired_below(&self.config, self.high_watermark, wall_ms);
         let has_expired = !self.is_leaving && log.advance_start(below);
-        let must_roll = log.close_if_ageless(&self.config, wall_ms);
+        let must_roll = log.roll_if_undated(&self.config, wall_ms);
         if has_expired {
             tracing::info!("{} now starts at offset {below}, by its retention", self.name());
         }

@@ -6,7 +6,7 @@ use penstock_replication::{
     FetchFault, FetchPosition, FetchState, FetchedPartition, RepairRequest, RepairResponse,
     Truncation,
 };
-use penstock_storage::log::{Log, Lost};
+use penstock_storage::log::{Log, LostRange};
 
 use super::storage::Storage;
 use super::{Replica, Role};
@@ -137,7 +137,7 @@ impl Replica {
             Truncation::To(offset) => tracing::info!(
                 "{name} truncates its log from {end} back to {offset}, to agree with node {leader}"
             ),
-            Truncation::SkipLost(Lost { until, .. }) => tracing::error!(
+            Truncation::SkipLost(LostRange { until, .. }) => tracing::error!(
                 "{name} goes on without offsets {end} to {}, which no replica has intact",
                 until + -1
             ),

@@ -102,7 +102,7 @@ impl Replica {
         let Some(log) = self.storage.log().filter(|log| !log.is_writing()) else { return };
         let flush = self.flush_at.is_some_and(|due| due <= ctx.now.steady_ms);
         let (next, wall_ms) = (self.next_header(), ctx.now.wall_ms);
-        if self.is_preparing || (next.is_none() && !flush && !log.is_untidy()) {
+        if self.is_preparing || (next.is_none() && !flush && !log.needs_prepare()) {
             return;
         }
         if let Some(work) = log.prepare(next.as_ref(), &self.config, flush, wall_ms) {

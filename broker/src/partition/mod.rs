@@ -25,8 +25,8 @@ use penstock_config::TopicConfig;
 use penstock_core::metadata::Partition;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
 use penstock_replication::{Follower, IsrTracker};
-use penstock_storage::log::{Log, SegmentOutline};
-use penstock_storage::transactions::Open;
+use penstock_storage::log::{Log, SegmentStats};
+use penstock_storage::transactions::OpenTxn;
 
 pub(crate) use table::Replicas;
 
@@ -47,9 +47,9 @@ pub struct PartitionStats {
     pub id: PartitionId,
     pub dir: Arc<Path>,
     pub is_leader: bool,
-    pub segments: Vec<SegmentOutline>,
+    pub segments: Vec<SegmentStats>,
     /// The open transactions, and how many records they hold back from `read_committed` consumers.
-    pub open: Vec<(ProducerId, Open)>,
+    pub open: Vec<(ProducerId, OpenTxn)>,
     pub unstable_records: i64,
 }
 
@@ -189,8 +189,8 @@ impl Replica {
         }
         if before.leader != Some(me) {
             let was_safe = before.isr.contains(&me)
-                || before.eligible.contains(&me)
-                || before.last_known.contains(&me);
+                || before.elr.contains(&me)
+                || before.last_known_elr.contains(&me);
             events.elections += 1;
             events.unclean_elections +=
                 u64::from(!was_safe && before.partition_epoch + 1 == after.partition_epoch);
@@ -282,7 +282,7 @@ impl Replica {
                 return false;
             }
             PartitionRequest::Reverify(offset) => {
-                self.storage.log_mut().into_iter().for_each(|log| log.distrust(offset));
+                self.storage.log_mut().into_iter().for_each(|log| log.mark_unverified(offset));
                 return true;
             }
             PartitionRequest::Offset(query) => self.look_up(reply_to, query, ctx),
@@ -319,7 +319,7 @@ impl Replica {
             id: self.id,
             dir: self.dir.clone(),
             is_leader: matches!(self.role, Role::Leader(_)),
-            segments: log.outline(),
+            segments: log.segment_stats(),
             open: log.transactions().open().map(|(producer, open)| (producer, *open)).collect(),
             unstable_records: self.high_watermark - self.visible_end(IsolationLevel::ReadCommitted),
         })
@@ -339,7 +339,10 @@ impl Replica {
         self.advance_repair(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
-        self.storage.log_mut().into_iter().for_each(|log| log.settle(self.high_watermark));
+        self.storage
+            .log_mut()
+            .into_iter()
+            .for_each(|log| log.on_high_watermark(self.high_watermark));
     }
 
     /// When the replica next needs to advance, if nothing happens to it before.

@@ -58,7 +58,7 @@ impl Replica {
             }
         };
         let Some(work) = work else { return no_match.map(Some) };
-        let generation = log.layout();
+        let generation = log.generation();
         let run = move || ReplicaJobResult::LookedUp(reply_to, query, generation, work.run());
         self.run(Pool::Urgent, ctx, run);
         Ok(None)

@@ -129,7 +129,7 @@ impl Replica {
         read: log::Read,
         ctx: &mut Context,
     ) {
-        let (reply_to, generation) = (watch.reply_to, self.log().map_or(0, Log::layout));
+        let (reply_to, generation) = (watch.reply_to, self.log().map_or(0, Log::generation));
         match read {
             log::Read::Closed(work) => self.run(Pool::Urgent, ctx, move || {
                 ReplicaJobResult::SegmentOpened(reply_to, generation, work.run())
@@ -178,7 +178,7 @@ impl Replica {
                 PartitionState { diverging, ..self.fetched(&watch.read, None).state }.into()
             );
         }
-        let first = if follower.is_some() { log.first_copyable() } else { log.start() };
+        let first = if follower.is_some() { log.first_replicable() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
             return Err(PartitionState {
@@ -299,9 +299,9 @@ impl Replica {
         };
         if let Some(log) = self.storage.log_mut()
             && let Some(read_ahead) =
-                log.served(reply_to.address.reader_id(), &mut slice, ctx.now.wall_ms)
+                log.record_read(reply_to.address.reader_id(), &mut slice, ctx.now.wall_ms)
         {
-            let generation = log.layout();
+            let generation = log.generation();
             self.run(Pool::Cold, ctx, move || {
                 ReplicaJobResult::ReadAhead(generation, read_ahead.run())
             });

@@ -10,7 +10,7 @@ use std::ops::Range;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ApiError, ErrorCode, Millis, NodeId, Offset};
 use penstock_replication::{Holding, RepairRequest, RepairResponse};
-use penstock_storage::log::{Excerpt, Lost, Patch, Repair};
+use penstock_storage::log::{Excerpt, LostRange, Patch, Repair};
 use penstock_storage::{Result, StorageError};
 
 use super::scrub::Scrubbing;
@@ -385,7 +385,7 @@ impl Replica {
             RepairRequest::Excerpt(_) if log.is_swapping() => {
                 return Err(ErrorCode::KafkaStorageError);
             }
-            RepairRequest::Excerpt(offsets) => match (log.excerpt(offsets), log.layout()) {
+            RepairRequest::Excerpt(offsets) => match (log.excerpt(offsets), log.generation()) {
                 (Some(work), generation) => {
                     let run = move || ReplicaJobResult::Excerpted(reply_to, generation, work.run());
                     self.run(Pool::Cold, ctx, run);
@@ -395,9 +395,11 @@ impl Replica {
             },
             RepairRequest::Recheck(offset) => {
                 match log.lost_at(offset).filter(|_| is_lost(&self.repairs, offset)) {
-                    Some(Lost { until, bytes, epoch }) => Holding::Lost { until, bytes, epoch },
+                    Some(LostRange { until, bytes, epoch }) => {
+                        Holding::Lost { until, bytes, epoch }
+                    }
                     None => {
-                        log.distrust(offset);
+                        log.mark_unverified(offset);
                         Holding::Missing
                     }
                 }
@@ -419,7 +421,7 @@ impl Replica {
             }
             Ok(Err(until)) => self.repair_response(Holding::Damaged { until }),
             Err(error) => {
-                if self.log().is_some_and(|log| log.layout() == generation) {
+                if self.log().is_some_and(|log| log.generation() == generation) {
                     self.read_failed(&error, ctx);
                 }
                 // The scrub that follows a failed read will tell whether this is damage.

@@ -128,7 +128,9 @@ impl Replica {
             (self.id.topic, ctx.view.image.level, self.state.leader_epoch);
         let context = OpenContext { level, leader_epoch, is_in_sync, wall_ms: ctx.now.wall_ms };
         let open = move |disk: SharedDisk, dir: &Path| {
-            leftover.map_or(Ok(()), |tag| partition_dir::make_way(&*disk, dir, tag, &log_dirs))?;
+            leftover.map_or(Ok(()), |tag| {
+                partition_dir::clear_for_new_replica(&*disk, dir, tag, &log_dirs)
+            })?;
             if let Some(tag) = set_aside
                 && let Some(kept) = partition_dir::set_aside(&*disk, dir, tag)?
             {
@@ -167,7 +169,7 @@ impl Replica {
                         }
                     }
                     Err(error) => {
-                        log.give_up_tidying();
+                        log.cancel_prepare();
                         self.write_failed(&error, ctx);
                     }
                 }
@@ -196,7 +198,7 @@ impl Replica {
                 self.read_finished(reply_to, failure.and_then(Result::err).map(Err), ctx);
             }
             ReplicaJobResult::Read(reply_to, generation, outcome) => {
-                let is_current = self.log().is_some_and(|log| log.layout() == generation);
+                let is_current = self.log().is_some_and(|log| log.generation() == generation);
                 let outcome = is_current.then_some(outcome).map(|outcome| {
                     let (slice, loaded) = outcome?;
                     self.loaded(generation, loaded, ctx);
@@ -214,7 +216,7 @@ impl Replica {
     /// Takes over a segment that a job has opened. Returns `None` if segments were dropped or
     /// replaced meanwhile, so that the job must be run again.
     fn adopt<T>(&mut self, generation: u64, outcome: Result<(T, Opened)>) -> Option<Result<T>> {
-        let log = self.storage.log_mut().filter(|log| log.layout() == generation)?;
+        let log = self.storage.log_mut().filter(|log| log.generation() == generation)?;
         Some(outcome.map(|(value, opened)| {
             log.adopt(opened);
             value
@@ -222,8 +224,8 @@ impl Replica {
     }
 
     fn loaded(&mut self, generation: u64, loaded: CacheFill, ctx: &Context) {
-        if let Some(log) = self.storage.log_mut().filter(|log| log.layout() == generation) {
-            log.loaded(loaded, ctx.now.wall_ms);
+        if let Some(log) = self.storage.log_mut().filter(|log| log.generation() == generation) {
+            log.apply_cache_fill(loaded, ctx.now.wall_ms);
         }
     }
 
@@ -252,7 +254,7 @@ impl Replica {
 
     /// Whether the controller takes this replica to hold every committed record.
     fn is_in_sync(&self, me: NodeId) -> bool {
-        self.state.isr.iter().chain(&self.state.eligible).any(|node| *node == me)
+        self.state.isr.iter().chain(&self.state.elr).any(|node| *node == me)
     }
 
     pub(super) fn is_one_of_several_in_sync(&self, ctx: &Context) -> bool {

@@ -43,7 +43,10 @@ pub(super) enum MarkerCheck {
 /// The epoch that a marker or an open transaction has raised a producer to.
 pub(super) fn transactional_epoch(log: &Log, producer: ProducerId) -> Option<i16> {
     let known = log.transactions();
-    known.mark(producer).map(|mark| mark.epoch).max(known.open_by(producer).map(|open| open.epoch))
+    known
+        .last_marker(producer)
+        .map(|mark| mark.epoch)
+        .max(known.open_by(producer).map(|open| open.epoch))
 }
 
 pub(super) fn check_append(
@@ -63,14 +66,14 @@ pub(super) fn check_append(
         (_, Some(open)) if open.epoch == epoch => AppendCheck::Write,
         _ if !ctx.node.config.transactions.verifies || is_removed(Rule::Verification) => AppendCheck::Write,
         (Some(TxnVerification { serial: None, .. }), _) => AppendCheck::Verify,
-        (Some(TxnVerification { serial, .. }), _) if known.mark(producer).map(|mark| mark.serial) < *serial => AppendCheck::Write,
+        (Some(TxnVerification { serial, .. }), _) if known.last_marker(producer).map(|mark| mark.serial) < *serial => AppendCheck::Write,
         _ => AppendCheck::Retry,
     }
 }
 
 pub(super) fn check_marker(log: &Log, marker: &Marker) -> MarkerCheck {
     let (known, producer) = (log.transactions(), marker.producer);
-    let last = known.mark(producer);
+    let last = known.last_marker(producer);
     let done = MarkerCheck::AwaitCommit(last.map_or(Offset(0), |last| last.offset + 1));
     match (marker.serial, known.open_by(producer)) {
         (Some(_), _) if is_removed(Rule::MarkerSerial) => MarkerCheck::Write,
@@ -95,10 +98,11 @@ pub(super) fn check_marker(log: &Log, marker: &Marker) -> MarkerCheck {
 pub(super) fn producers(log: &Log) -> Vec<ProducerState> {
     let known = log.transactions();
     let writers = log.producers().iter().map(|(id, _)| id);
-    let ids = writers.chain(known.marks().map(|(id, _)| id)).chain(known.open().map(|(id, _)| id));
+    let ids =
+        writers.chain(known.last_markers().map(|(id, _)| id)).chain(known.open().map(|(id, _)| id));
     let state = |producer| {
         let (writer, mark, open) =
-            (log.producers().get(producer), known.mark(producer), known.open_by(producer));
+            (log.producers().get(producer), known.last_marker(producer), known.open_by(producer));
         let epoch =
             writer.map(|writer| writer.epoch).max(transactional_epoch(log, producer)).unwrap_or(-1);
         let in_epoch = writer.filter(|writer| writer.epoch == epoch && !writer.batches.is_empty());

@@ -78,11 +78,11 @@ mod tests {
 
     #[test]
     fn requests_keep_their_bytes() {
-        let holder = ProducerIdAndEpoch { producer: ProducerId(3), epoch: 4 };
+        let id_and_epoch = ProducerIdAndEpoch { producer: ProducerId(3), epoch: 4 };
         let (named, excerpt) = ([&[7; 16][..], &[2]].concat(), Offset(5)..Offset(6));
         for (rpc, version, body) in [
             (
-                Rpc::VerifyTxn("a".into(), holder, PARTITION),
+                Rpc::VerifyTxn("a".into(), id_and_epoch, PARTITION),
                 1,
                 [&[0, 1, b'a', 6, 8], &named[..]].concat(),
             ),

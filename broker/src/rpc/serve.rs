@@ -57,9 +57,9 @@ pub(super) fn start(
             let request = transactions::Request::Verify(producer, written);
             to_coordinator(CoordinatorRequest::Transaction(id, request))
         }
-        (Rpc::WriteMarker(marker), Some(CoordinatorType::Group)) => {
-            to_coordinator(CoordinatorRequest::Group(String::new(), Request::Mark(marker)))
-        }
+        (Rpc::WriteMarker(marker), Some(CoordinatorType::Group)) => to_coordinator(
+            CoordinatorRequest::Group(String::new(), Request::WriteTxnMarker(marker)),
+        ),
         (Rpc::WriteMarker(marker), None) if marker.producer.0 >= 0 => {
             let deadline_ms = ctx.now.steady_ms + MARKER_TIMEOUT_MS;
             let append = Append::replicated(marker.batch(ctx.now.wall_ms), deadline_ms);

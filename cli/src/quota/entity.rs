@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use penstock_core::access::{Entity, Party};
+use penstock_core::access::{Entity, EntityType};
 
 const CLIENTS: [&str; 4] = ["user", "default_user", "client_id", "default_client_id"];
 
@@ -33,9 +33,9 @@ impl EntityFlags {
     /// The entity that the flags name, which is empty if no flag was given.
     pub fn filter(&self) -> Entity {
         let parts = [
-            (Party::User, self.user.clone(), self.default_user),
-            (Party::ClientId, self.client_id.clone(), self.default_client_id),
-            (Party::Address, self.ip.map(|ip| ip.to_canonical().to_string()), self.default_ip),
+            (EntityType::User, self.user.clone(), self.default_user),
+            (EntityType::ClientId, self.client_id.clone(), self.default_client_id),
+            (EntityType::Address, self.ip.map(|ip| ip.to_canonical().to_string()), self.default_ip),
         ];
         let given = parts.into_iter().filter(|(_, name, is_default)| name.is_some() || *is_default);
         Entity(given.map(|(party, name, _)| (party, name)).collect())

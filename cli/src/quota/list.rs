@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use penstock_client::Client;
-use penstock_core::access::{Party, Rate};
+use penstock_core::access::{EntityType, QuotaType};
 use serde_json::{Value, json};
 
 use super::entity::EntityFlags;
@@ -17,7 +17,7 @@ pub fn run(flags: &EntityFlags, client: &mut Client, output: Output) -> Result<(
             |party| or_dash(entity.0.get(&party).map(|it| it.as_deref().unwrap_or("(default)")));
         let limit = |rate| or_dash(limits.get(&rate).map(|limit| show_limit(rate, *limit)));
         let ([user, id, ip], [produce, fetch, connections]) =
-            (Party::ALL.map(name), Rate::ALL.map(limit));
+            (EntityType::ALL.map(name), QuotaType::ALL.map(limit));
         [user, id, ip, produce, fetch, connections]
     });
     let each = quotas.iter().map(|(entity, limits)| to_json(entity, limits));

@@ -8,7 +8,7 @@ mod set;
 use anyhow::Result;
 use penstock_client::Limits;
 use penstock_client::units::show_size;
-use penstock_core::access::{Entity, Party, Rate};
+use penstock_core::access::{Entity, EntityType, QuotaType};
 use serde_json::{Value, json};
 
 use crate::remote::RemoteCommand;
@@ -34,8 +34,12 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     }
 }
 
-fn show_limit(rate: Rate, limit: u64) -> String {
-    if rate == Rate::Connections { format!("{limit}/s") } else { format!("{}/s", show_size(limit)) }
+fn show_limit(rate: QuotaType, limit: u64) -> String {
+    if rate == QuotaType::Connections {
+        format!("{limit}/s")
+    } else {
+        format!("{}/s", show_size(limit))
+    }
 }
 
 /// Describes quotas, as in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
@@ -52,11 +56,11 @@ fn in_words(limits: &Limits) -> String {
 
 /// An entity's quotas as JSON. A default entity has the name `null`.
 fn to_json(entity: &Entity, limits: &Limits) -> Value {
-    let key = |party: &Party| party.name().replace('-', "_");
+    let key = |party: &EntityType| party.name().replace('-', "_");
     json!({
         "entity": Value::from_iter(entity.0.iter().map(|(party, name)| (key(party), name.clone()))),
-        "produce_bytes_per_second": limits.get(&Rate::ProducedBytes),
-        "fetch_bytes_per_second": limits.get(&Rate::FetchedBytes),
-        "connections_per_second": limits.get(&Rate::Connections),
+        "produce_bytes_per_second": limits.get(&QuotaType::ProducedBytes),
+        "fetch_bytes_per_second": limits.get(&QuotaType::FetchedBytes),
+        "connections_per_second": limits.get(&QuotaType::Connections),
     })
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use penstock_client::units::parse_byte_rate;
 use penstock_client::{Client, Limits};
-use penstock_core::access::{Party, Rate};
+use penstock_core::access::{EntityType, QuotaType};
 
 use super::entity::EntityFlags;
 use crate::numbers::count_in;
@@ -32,12 +32,12 @@ fn parse_rate(text: &str) -> Result<u64> {
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let entity = args.flags.entity()?;
-    let given = Rate::ALL.into_iter().zip([args.produce, args.fetch, args.connections]);
+    let given = QuotaType::ALL.into_iter().zip([args.produce, args.fetch, args.connections]);
     let changes: Vec<_> = given.filter(|(_, limit)| limit.is_some()).collect();
     ensure!(!changes.is_empty(), "give --produce, --fetch or --connections");
-    let is_address = entity.0.contains_key(&Party::Address);
+    let is_address = entity.0.contains_key(&EntityType::Address);
     ensure!(
-        changes.iter().all(|(rate, _)| (*rate == Rate::Connections) == is_address),
+        changes.iter().all(|(rate, _)| (*rate == QuotaType::Connections) == is_address),
         "--connections is for an address, and --produce and --fetch are for users and client ids"
     );
     client.alter_quota(&entity, &changes)?;

@@ -93,15 +93,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         None => InitialVoters::FromSettings,
     };
     let (cluster_id, ignore_formatted) = (args.cluster_id, args.ignore_formatted);
-    let seed = args
+    let credentials = args
         .add_scram
         .iter()
         .map(|text| super::add_scram::parse(text))
         .collect::<Result<Vec<_>, _>>()?;
-    let has_seed = !seed.is_empty();
-    let options = FormatOptions { cluster_id, ignore_formatted, initial_voters, seed };
+    let has_credentials = !credentials.is_empty();
+    let options = FormatOptions { cluster_id, ignore_formatted, initial_voters, credentials };
     let formatted = data_dirs::format(&RealDisk, &loaded.config, &options, &mut system_rng())?;
-    if has_seed
+    if has_credentials
         && !(loaded.config.is_controller && formatted.contains(&loaded.config.metadata_log_dir))
     {
         tracing::warn!(

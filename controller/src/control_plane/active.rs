@@ -76,7 +76,7 @@ fn process_of(broker: &Broker) -> Process {
 impl Active {
     pub fn new(
         term: u64,
-        founding: &Founding,
+        initial: &Founding,
         (quorum, links): (&mut Quorum, &Links),
         rng: fastrand::Rng,
         now: Millis,
@@ -86,9 +86,9 @@ impl Active {
         let settings = own.file_settings.clone();
         let mut controller = Controller::new(settings, quorum.image(), predecessor, rng, now);
         if quorum.image().metadata_log_id == Uuid::ZERO {
-            let level = levels::of_founders(quorum.image(), links).min(founding.max_level);
+            let level = levels::of_founders(quorum.image(), links).min(initial.max_level);
             controller.raise_level(level, |_| None, now);
-            controller.bootstrap(&founding.credentials);
+            controller.bootstrap(&initial.credentials);
         }
         Self {
             term,

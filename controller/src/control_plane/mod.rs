@@ -4,13 +4,13 @@
 mod active;
 mod broker;
 mod clock;
-mod first_access;
 mod inbox;
 mod levels;
 mod links;
 mod requests;
 mod seat;
 mod shutdown;
+mod startup_access;
 mod wire;
 #[cfg(test)]
 mod wire_tests;
@@ -25,7 +25,7 @@ use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
 use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
 
-pub use self::first_access::FirstAccess;
+pub use self::startup_access::StartupAccess;
 
 use self::active::{Active, Founding};
 use self::broker::BrokerRole;
@@ -43,7 +43,7 @@ use crate::{Output, Status, Transport};
 /// poll again by [`next_deadline`](Self::next_deadline).
 pub struct ControlPlane {
     process: Process,
-    founding: Founding,
+    initial: Founding,
     controlled_shutdown: bool,
     /// The voters whose address the settings give. The log gives the others'.
     configured: Vec<NodeId>,
@@ -110,7 +110,7 @@ impl ControlPlane {
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
         let mut plane = Self {
             process,
-            founding: Founding { credentials: Vec::new(), max_level: FeatureLevel::NEWEST },
+            initial: Founding { credentials: Vec::new(), max_level: FeatureLevel::NEWEST },
             controlled_shutdown: config.controlled_shutdown,
             configured,
             seat: config.is_controller.then(seat),
@@ -140,12 +140,12 @@ impl ControlPlane {
 
     /// Gives the credentials to start with, should this node be a new cluster's first controller.
     pub fn bootstrap(&mut self, seed: Vec<Change>) {
-        self.founding.credentials = seed;
+        self.initial.credentials = seed;
     }
 
     /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
-    pub fn limit_founding_level(&mut self, level: FeatureLevel) {
-        self.founding.max_level = level;
+    pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
+        self.initial.max_level = level;
     }
 
     /// Does what is due, and returns the next output. Call this until it returns `None`.
@@ -266,7 +266,7 @@ impl ControlPlane {
             let term = quorum.leading_term();
             if term != self.active.as_ref().map(|active| active.term) {
                 let activate = |term| {
-                    Active::new(term, &self.founding, (quorum, &self.links), self.rng.fork(), now)
+                    Active::new(term, &self.initial, (quorum, &self.links), self.rng.fork(), now)
                 };
                 self.active = term.map(activate);
             }

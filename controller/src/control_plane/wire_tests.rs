@@ -44,8 +44,9 @@ fn requests() -> Vec<Request> {
         IsrChange { partition: PARTITION, leader_epoch: LeaderEpoch(5), partition_epoch: 6, isr };
     let edits = vec![("k".into(), AlterOp::Append, Some("v".into()))];
     let config = ConfigChange { resource: ConfigResource::Cluster, replace: true, edits };
-    let moves = vec![Reassignment { partition: named(), target: Some(vec![NodeId(1)].into()) }];
-    let more = MorePartitions { topic: "t".into(), total: 9, assignments: Some(vec![vec![]]) };
+    let reassignments =
+        vec![Reassignment { partition: named(), target: Some(vec![NodeId(1)].into()) }];
+    let more = NewPartitions { topic: "t".into(), total: 9, assignments: Some(vec![vec![]]) };
     vec![
         Request::CreateTopics { topics: vec![topic], validate_only },
         Request::DeleteTopics(vec![TopicRef::Name("t".into()), TopicRef::Id(PARTITION.topic)]),
@@ -53,7 +54,7 @@ fn requests() -> Vec<Request> {
         Request::AlterIsr { broker_epoch, changes: vec![change] },
         Request::ReplicaFailed { broker_epoch, partitions: partitions.clone() },
         Request::AlterConfigs { changes: vec![config], validate_only },
-        Request::AlterReassignments { moves, allow_replication_factor_change: true },
+        Request::AlterReassignments { reassignments, allow_replication_factor_change: true },
         Request::ElectLeaders { election: Election::Unclean, partitions: Some(vec![named()]) },
         Request::UnregisterBroker(NodeId(1)),
         Request::DescribeQuorum,

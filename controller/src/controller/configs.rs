@@ -85,6 +85,6 @@ pub(super) fn review_eligibility(draft: &mut Draft, before: &Image) {
         let affected = |topic: &Topic, partition: &Partition| {
             partition.leader.is_some() && changed.contains(&topic.id)
         };
-        draft.edit_all(affected, |edit| edit.distrust(&edit.next.eligible.clone()));
+        draft.edit_all(affected, |edit| edit.distrust(&edit.next.elr.clone()));
     }
 }

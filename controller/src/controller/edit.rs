@@ -49,9 +49,9 @@ impl<'a> Edit<'a> {
     /// Those that leave become eligible. `finish` undoes that unless the high watermark now stands.
     pub fn set_isr(&mut self, isr: Nodes) {
         let next = &mut self.next;
-        next.eligible.extend_from_slice(&next.isr);
-        next.eligible = without(&next.eligible, &isr);
-        next.last_known = without(&next.last_known, &isr);
+        next.elr.extend_from_slice(&next.isr);
+        next.elr = without(&next.elr, &isr);
+        next.last_known_elr = without(&next.last_known_elr, &isr);
         next.damaged = without(&next.damaged, &isr);
         if next.leader.is_some_and(|leader| !isr.contains(&leader)) {
             next.leader = None;
@@ -67,9 +67,9 @@ impl<'a> Edit<'a> {
     /// For replicas that may no longer hold what they held.
     pub fn distrust(&mut self, nodes: &[NodeId]) {
         self.leave_isr(nodes);
-        let Partition { eligible, last_known, .. } = &mut self.next;
-        last_known.extend(eligible.iter().copied().filter(|node| nodes.contains(node)));
-        *eligible = without(eligible, nodes);
+        let Partition { elr, last_known_elr, .. } = &mut self.next;
+        last_known_elr.extend(elr.iter().copied().filter(|node| nodes.contains(node)));
+        *elr = without(elr, nodes);
     }
 
     /// Takes replicas out of the assignment, which ends a reassignment.
@@ -77,7 +77,7 @@ impl<'a> Edit<'a> {
         self.distrust(leaving);
         let next = &mut self.next;
         next.replicas = without(&next.replicas, leaving);
-        next.last_known = without(&next.last_known, leaving);
+        next.last_known_elr = without(&next.last_known_elr, leaving);
         next.damaged = without(&next.damaged, leaving);
         next.adding.clear();
         next.removing.clear();
@@ -93,8 +93,8 @@ impl<'a> Edit<'a> {
     pub fn start_over_from(&mut self, node: NodeId) {
         self.next.damaged = without(&self.next.damaged, &[node]);
         self.next.isr = Nodes::from_slice(&[node]);
-        self.next.eligible.clear();
-        self.next.last_known = without(&self.next.last_known, &[node]);
+        self.next.elr.clear();
+        self.next.last_known_elr = without(&self.next.last_known_elr, &[node]);
         self.next.leader = Some(node);
     }
 
@@ -107,8 +107,8 @@ impl<'a> Edit<'a> {
             tracing::info!("{self} has finished moving to brokers {:?}", self.next.replicas);
         }
         if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
-            self.next.eligible.clear();
-            self.next.last_known.clear();
+            self.next.elr.clear();
+            self.next.last_known_elr.clear();
         }
         if self.new_leader_epoch || self.next.leader != self.before.leader {
             self.next.leader_epoch = LeaderEpoch(self.before.leader_epoch.0 + 1);
@@ -118,9 +118,9 @@ impl<'a> Edit<'a> {
         }
         self.next.partition_epoch += 1;
         self.record_assignments();
-        let Partition { leader, leader_epoch, isr, eligible, .. } = &self.next;
+        let Partition { leader, leader_epoch, isr, elr, .. } = &self.next;
         tracing::debug!(
-            "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, eligible {eligible:?}"
+            "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, eligible {elr:?}"
         );
         Some(Arc::new(self.next))
     }
@@ -144,10 +144,10 @@ impl<'a> Edit<'a> {
         if self.next.leader.is_some() {
             return;
         }
-        let Partition { replicas, isr, eligible, .. } = &self.next;
+        let Partition { replicas, isr, elr, .. } = &self.next;
         // A sole replica has the best log by default.
         let sole = if replicas.len() == 1 { &replicas[..] } else { &[] };
-        let winner = [&isr[..], eligible, sole].into_iter().find_map(|pool| {
+        let winner = [&isr[..], elr, sole].into_iter().find_map(|pool| {
             replicas.iter().copied().find(|node| pool.contains(node) && self.can_lead(*node))
         });
         let Some(winner) = winner else { return };

@@ -5,17 +5,17 @@ use penstock_core::metadata::{Image, Nodes, Record, Topic};
 
 use super::draft::Draft;
 use super::topics::{check_count, check_new_partition, new_partition, occurrences, place};
-use crate::{MorePartitions, Outcome};
+use crate::{NewPartitions, Outcome};
 
 pub(super) fn grow(
     draft: &mut Draft,
     rng: &mut fastrand::Rng,
-    asked: &[MorePartitions],
+    asked: &[NewPartitions],
     validate_only: bool,
 ) -> Vec<Outcome> {
     let names = occurrences(asked.iter().map(|more| &more.topic));
     let mut added = 0;
-    let grow_one = |more: &MorePartitions| {
+    let grow_one = |more: &NewPartitions| {
         let (image, name) = (draft.image(), &more.topic);
         if names[name] > 1 {
             return Err(ErrorCode::InvalidRequest
@@ -48,7 +48,7 @@ pub(super) fn grow(
 fn assignments(
     image: &Image,
     topic: &Topic,
-    more: &MorePartitions,
+    more: &NewPartitions,
     count: usize,
     rng: &mut fastrand::Rng,
 ) -> Outcome<Vec<Nodes>> {

@@ -101,7 +101,7 @@ impl Controller {
     ) -> Self {
         let (mut draft, mut policy) = (Draft::new(image.clone()), Policy::new(own_file));
         if image.metadata_log_id == Uuid::ZERO {
-            draft.push(Record::History(Uuid::random(&mut rng)));
+            draft.push(Record::MetadataLogId(Uuid::random(&mut rng)));
         }
         policy.record(&mut draft);
         configs::review_eligibility(&mut draft, image);
@@ -238,8 +238,12 @@ impl Controller {
             Request::AlterConfigs { changes, validate_only } => {
                 Response::Each(configs::alter(draft, &changes, validate_only))
             }
-            Request::AlterReassignments { moves, allow_replication_factor_change: allow } => {
-                let each = moves.iter().map(|it| reassignment::alter(draft, policy, it, allow));
+            Request::AlterReassignments {
+                reassignments,
+                allow_replication_factor_change: allow,
+            } => {
+                let each =
+                    reassignments.iter().map(|it| reassignment::alter(draft, policy, it, allow));
                 Response::Each(each.collect())
             }
             Request::ElectLeaders { election, partitions } => {

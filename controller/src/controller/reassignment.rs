@@ -72,16 +72,16 @@ fn cancel(edit: &mut Edit, policy: &Policy) -> Outcome {
         let message = format!("{edit} is not being reassigned.");
         return Err(ErrorCode::NoReassignmentInProgress.because(message));
     }
-    let Partition { isr, eligible, last_known, adding, .. } = &edit.next;
+    let Partition { isr, elr, last_known_elr, adding, .. } = &edit.next;
     let allows_unclean = policy.allows_unclean(edit.image, edit.topic);
-    let complete = if isr.is_empty() { eligible } else { isr };
+    let complete = if isr.is_empty() { elr } else { isr };
     if without(complete, adding).is_empty() && !allows_unclean {
         return Err(ErrorCode::InvalidReplicaAssignment.because(format!(
             "None of the original replicas of {edit} is in sync, so cancelling could lose records."
         )));
     }
     // Records were acknowledged on the strength of the added copies.
-    let holders = [&isr[..], eligible, last_known].concat();
+    let holders = [&isr[..], elr, last_known_elr].concat();
     let factor = edit.next.replication_factor();
     let needed = edit.image.uncapped_min_isr(edit.topic, factor).min(factor);
     let kept = without(&holders, adding).len();

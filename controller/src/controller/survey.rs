@@ -52,7 +52,8 @@ impl Survey {
     /// with its writes uncopied has one, and lacks what its successor then committed from the epoch
     /// before. So first come the logs that hold all of the best one last known to be complete.
     fn rank(&self, edit: &Edit, node: NodeId) -> Option<(bool, &LogEnd)> {
-        let known = edit.next.last_known.iter().filter_map(|it| self.answer(edit.image, *it)).max();
+        let known =
+            edit.next.last_known_elr.iter().filter_map(|it| self.answer(edit.image, *it)).max();
         self.answer(edit.image, node).map(|end| (known.is_none_or(|it| end.contains(it)), end))
     }
 
@@ -64,10 +65,10 @@ impl Survey {
 
     fn conclude(&self, edit: &mut Edit, policy: &Policy, now: Millis) {
         let Some((winner, Some(best))) = self.best(edit) else { return };
-        let Partition { replicas, eligible, leader: None, .. } = &edit.next else { return };
+        let Partition { replicas, elr, leader: None, .. } = &edit.next else { return };
         let answer = |node: &NodeId| self.answer(edit.image, *node);
         let is_no_better = |node: &NodeId| self.rank(edit, *node).is_some_and(|it| it <= best);
-        if eligible.is_empty() && replicas.iter().all(is_no_better) {
+        if elr.is_empty() && replicas.iter().all(is_no_better) {
             let end = best.1.last();
             info!(
                 "broker {winner} leads {edit}: no replica stopped cleanly, and its log is the best, \
@@ -98,7 +99,7 @@ impl Survey {
             others.collect::<Vec<_>>().join(", ")
         );
         edit.start_over_from(winner);
-        edit.next.last_known.clear();
+        edit.next.last_known_elr.clear();
         true
     }
 }

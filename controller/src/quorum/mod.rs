@@ -26,7 +26,7 @@ use crate::contest::Contests;
 use crate::{QuorumReplica, QuorumReport};
 
 /// The term and index of the snapshot that all founders start from.
-const FOUNDING: u64 = 1;
+const INITIAL: u64 = 1;
 /// Raft ignores candidates while it counts fewer ticks than this since its leader spoke.
 const LOYALTY_TICKS: usize = 2;
 
@@ -66,17 +66,17 @@ pub(crate) struct Quorum {
 /// The log that a founder starts with. It is the same on each, but for the id.
 pub(crate) fn founding_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> RaftState {
     let seat = |(node, endpoint): &(NodeId, Endpoint)| Member {
-        raft_id: RaftId::founding(*node),
+        raft_id: RaftId::initial(*node),
         endpoint: endpoint.clone(),
         votes: true,
     };
     let quorum = voters.iter().map(seat).collect();
-    let image = Arc::new(Image { index: FOUNDING, quorum, ..Image::default() });
+    let image = Arc::new(Image { index: INITIAL, quorum, ..Image::default() });
     RaftState {
-        id: Some(RaftId::founding(node)),
-        term: FOUNDING,
-        commit: FOUNDING,
-        snapshot: Some(Snapshot { term: FOUNDING, image }),
+        id: Some(RaftId::initial(node)),
+        term: INITIAL,
+        commit: INITIAL,
+        snapshot: Some(Snapshot { term: INITIAL, image }),
         ..RaftState::default()
     }
 }
@@ -151,7 +151,7 @@ impl Quorum {
 
     /// Whether this node may have taken part in an election.
     pub fn has_begun(&self) -> bool {
-        self.raw.raft.term > FOUNDING || self.id != RaftId::founding(self.id.node())
+        self.raw.raft.term > INITIAL || self.id != RaftId::initial(self.id.node())
     }
 
     /// Whether this node votes and has a leader, and so needs no admitting.

@@ -27,7 +27,7 @@ pub(super) struct Batch {
 impl Writer {
     pub fn queue(&mut self, write: RaftState) -> &mut Batch {
         let (merged, batch) = self.next.get_or_insert_default();
-        merged.absorb(write);
+        merged.merge(write);
         batch
     }
 

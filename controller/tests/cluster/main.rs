@@ -165,7 +165,7 @@ fn a_wiped_voter_returns_under_a_new_id_and_votes_again() {
         world.wipe(at);
         world.start(at);
         world.within(5000, "it has its vote", |world| {
-            let founder = RaftId::founding(NodeId(at as i32));
+            let founder = RaftId::initial(NodeId(at as i32));
             world.is_whole() && world.nodes[0].image.quorum.iter().all(|it| it.raft_id != founder)
         });
     }

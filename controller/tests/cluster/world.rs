@@ -181,7 +181,7 @@ impl World {
         let (voters, clean) = (node.config.voters.clone(), node.clean_stop.take());
         let mut plane =
             ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
-        plane.limit_founding_level(self.founding_level);
+        plane.limit_bootstrap_level(self.founding_level);
         plane.handle(Input::MayRegister, now);
         node.running = Some((plane, log));
     }

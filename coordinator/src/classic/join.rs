@@ -7,14 +7,18 @@ use bytes::Bytes;
 use penstock_core::{ApiError, ErrorCode};
 
 use super::{ClassicGroup, Member, Phase, with_reason};
-use crate::{Client, Context, Join, Joined, MAX_STORED_BYTES, Response, Token, api_error};
+use crate::{ClientInfo, Context, Join, Joined, MAX_STORED_BYTES, Response, Token, api_error};
 
 /// The most protocols that a member may offer. Choosing among them takes quadratic time.
 const MAX_PROTOCOLS: usize = 64;
 /// The most member ids that have been issued but have not joined. A further new member must retry.
 const MAX_PENDING_MEMBERS: usize = 10_000;
 
-fn stored_size(instance: Option<&str>, client: &Client, protocols: &[(String, Bytes)]) -> usize {
+fn stored_size(
+    instance: Option<&str>,
+    client: &ClientInfo,
+    protocols: &[(String, Bytes)],
+) -> usize {
     let offered: usize = protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum();
     instance.map_or(0, str::len) + client.id.len() + offered
 }
@@ -27,20 +31,23 @@ impl ClassicGroup {
         context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
         let replaced = self
-            .with_instance(join.who.instance.as_deref())
+            .with_instance(join.identity.instance.as_deref())
             .cloned()
-            .filter(|_| join.who.member.is_empty());
-        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.who.member), context)?;
-        let id = match &*join.who.member {
-            "" => context.new_member_id(join.who.instance.as_ref().unwrap_or(&join.client.id)),
-            id if join.who.instance.is_none() && self.pending_members.remove(id).is_some() => {
+            .filter(|_| join.identity.member.is_empty());
+        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.identity.member), context)?;
+        let id = match &*join.identity.member {
+            "" => context.new_member_id(join.identity.instance.as_ref().unwrap_or(&join.client.id)),
+            id if join.identity.instance.is_none() && self.pending_members.remove(id).is_some() => {
                 id.into()
             }
-            id => self.member(&join.who).map(|_| id.to_string()).map_err(api_error)?,
+            id => self.member(&join.identity).map(|_| id.to_string()).map_err(api_error)?,
         };
         // Issue the id first (KIP-394), so that a client's retries do not each leave a member
         // behind.
-        if join.who.member.is_empty() && join.who.instance.is_none() && join.takes_member_id_first {
+        if join.identity.member.is_empty()
+            && join.identity.instance.is_none()
+            && join.requires_known_member_id
+        {
             self.pending_members
                 .insert(id.clone(), context.now.steady_ms + join.session_timeout_ms);
             return Ok(Some(Response::MemberIdRequired(id)));
@@ -58,7 +65,7 @@ impl ClassicGroup {
             session_timeout_ms: join.session_timeout_ms,
             rebalance_timeout_ms: join.rebalance_timeout_ms,
             protocols: join.protocols,
-            ..before.unwrap_or(Member { instance: join.who.instance, ..Member::default() })
+            ..before.unwrap_or(Member { instance: join.identity.instance, ..Member::default() })
         };
         member.keep_alive(context);
         let was_empty = self.is_empty() && has_changed.is_none();
@@ -117,7 +124,7 @@ impl ClassicGroup {
         let sizes = others()
             .map(|other| stored_size(other.instance.as_deref(), &other.client, &other.protocols));
         let size = sizes.sum::<usize>()
-            + stored_size(join.who.instance.as_deref(), &join.client, &join.protocols);
+            + stored_size(join.identity.instance.as_deref(), &join.client, &join.protocols);
         if others().count() >= context.config.max_members || size > MAX_STORED_BYTES {
             return Err(api_error(ErrorCode::GroupMaxSizeReached));
         }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::LastRebalance;
 use crate::{
-    Client, Context, DescribedMember, Identity, MAX_STORED_BYTES, Response, Token, api_error,
-    record,
+    ClientInfo, Context, DescribedMember, MAX_STORED_BYTES, MemberIdentity, Response, Token,
+    api_error, record,
 };
 
 #[derive(Default, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ enum Phase {
 #[derive(Default, Serialize, Deserialize)]
 struct Member {
     instance: Option<String>,
-    client: Client,
+    client: ClientInfo,
     session_timeout_ms: Millis,
     rebalance_timeout_ms: Millis,
     protocols: Vec<(String, Bytes)>,
@@ -97,14 +97,13 @@ impl ClassicGroup {
             .map(|found| found.0)
     }
 
-    fn member(&mut self, who: &Identity) -> Result<&mut Member, ErrorCode> {
-        let is_known = self
-            .members
-            .get(&who.member)
-            .is_some_and(|member| who.instance.is_none() || member.instance == who.instance);
+    fn member(&mut self, identity: &MemberIdentity) -> Result<&mut Member, ErrorCode> {
+        let is_known = self.members.get(&identity.member).is_some_and(|member| {
+            identity.instance.is_none() || member.instance == identity.instance
+        });
         match is_known {
-            true => Ok(self.members.get_mut(&who.member).expect("it was just found")),
-            false if self.with_instance(who.instance.as_deref()).is_some() => {
+            true => Ok(self.members.get_mut(&identity.member).expect("it was just found")),
+            false if self.with_instance(identity.instance.as_deref()).is_some() => {
                 Err(ErrorCode::FencedInstanceId)
             }
             false => Err(ErrorCode::UnknownMemberId),
@@ -112,17 +111,25 @@ impl ClassicGroup {
     }
 
     /// Finds a member of the current generation, and renews its session.
-    fn current(&mut self, who: &Identity, context: &Context) -> Result<&mut Member, ApiError> {
-        let is_current = who.generation == self.generation;
-        let member = self.member(who).map_err(api_error)?;
+    fn current(
+        &mut self,
+        identity: &MemberIdentity,
+        context: &Context,
+    ) -> Result<&mut Member, ApiError> {
+        let is_current = identity.generation == self.generation;
+        let member = self.member(identity).map_err(api_error)?;
         let member =
             is_current.then_some(member).ok_or_else(|| api_error(ErrorCode::IllegalGeneration))?;
         member.keep_alive(context);
         Ok(member)
     }
 
-    pub fn heartbeat(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
-        self.current(who, context)?;
+    pub fn heartbeat(
+        &mut self,
+        identity: &MemberIdentity,
+        context: &Context,
+    ) -> Result<(), ApiError> {
+        self.current(identity, context)?;
         if let Phase::Joining { .. } = self.phase {
             Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
@@ -130,8 +137,12 @@ impl ClassicGroup {
         }
     }
 
-    pub fn check_committer(&mut self, who: &Identity, context: &Context) -> Result<(), ApiError> {
-        self.current(who, context)?;
+    pub fn check_committer(
+        &mut self,
+        identity: &MemberIdentity,
+        context: &Context,
+    ) -> Result<(), ApiError> {
+        self.current(identity, context)?;
         if self.phase == Phase::Assigning {
             Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
@@ -142,12 +153,12 @@ impl ClassicGroup {
     pub fn sync(
         &mut self,
         token: Token,
-        who: &Identity,
+        identity: &MemberIdentity,
         (protocol_type, protocol): (Option<String>, Option<String>),
         assignments: Vec<(String, Bytes)>,
         context: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        self.heartbeat(who, context)?;
+        self.heartbeat(identity, context)?;
         if protocol_type.is_some_and(|it| it != self.protocol_type)
             || protocol.is_some_and(|it| it != self.protocol)
         {
@@ -156,10 +167,10 @@ impl ClassicGroup {
         if assignments.iter().map(|one| one.1.len()).sum::<usize>() > MAX_STORED_BYTES {
             return Err(ErrorCode::InvalidRequest.because("the assignment is too large to store"));
         }
-        let member = self.current(who, context)?;
+        let member = self.current(identity, context)?;
         member.needs_sync = false;
         context.reply_error(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
-        if self.phase == Phase::Assigning && who.member == self.leader {
+        if self.phase == Phase::Assigning && identity.member == self.leader {
             let mut assignments: BTreeMap<_, _> = assignments.into_iter().collect();
             for (id, member) in &mut self.members {
                 member.assignment = assignments.remove(id).unwrap_or_default();
@@ -186,14 +197,14 @@ impl ClassicGroup {
     /// Removes a member. An operator may name a static member by its instance id alone.
     pub fn leave(
         &mut self,
-        who: &Identity,
+        identity: &MemberIdentity,
         reason: Option<String>,
         context: &mut Context,
     ) -> Result<(), ErrorCode> {
-        if self.pending_members.remove(&who.member).is_none() {
-            let id = match self.with_instance(who.instance.as_deref()) {
-                Some(id) if who.member.is_empty() => id.clone(),
-                _ => self.member(who).map(|_| who.member.clone())?,
+        if self.pending_members.remove(&identity.member).is_none() {
+            let id = match self.with_instance(identity.instance.as_deref()) {
+                Some(id) if identity.member.is_empty() => id.clone(),
+                _ => self.member(identity).map(|_| identity.member.clone())?,
             };
             self.remove(&id, &with_reason("left", reason), context);
         }

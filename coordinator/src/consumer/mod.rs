@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::context::LastRebalance;
 use crate::pattern::compile;
 use crate::{
-    Client, ConsumerGroupHeartbeat, Context, DescribedMember, Identity, Partitions, Record,
-    Response, User, api_error,
+    ClientInfo, ConsumerGroupHeartbeat, Context, DescribedMember, MemberIdentity, Partitions,
+    Record, Response, User, api_error,
 };
 use assign::{ASSIGNORS, MemberSpec};
 use subscription::Subscription;
@@ -53,7 +53,7 @@ pub(crate) struct ConsumerGroup {
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Member {
     instance: Option<String>,
-    client: Client,
+    client: ClientInfo,
     rack: Option<String>,
     rebalance_timeout_ms: Millis,
     subscription: Subscription,
@@ -100,13 +100,13 @@ impl ConsumerGroup {
     pub fn check(heartbeat: &ConsumerGroupHeartbeat, context: &Context) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
         let subscribes = heartbeat.topics.is_some() || heartbeat.regex.is_some();
-        match heartbeat.who.generation {
+        match heartbeat.identity.generation {
             _ if !context.config.offers_consumer_protocol => {
                 let cause = "group.coordinator.rebalance.protocols does not list consumer";
                 return Err(ErrorCode::UnsupportedVersion.because(cause));
             }
             ..STATIC_LEAVING => return invalid("there is no such member epoch"),
-            STATIC_LEAVING if heartbeat.who.instance.is_none() => {
+            STATIC_LEAVING if heartbeat.identity.instance.is_none() => {
                 return invalid("only a static member can leave with epoch -2");
             }
             0 if !subscribes || heartbeat.rebalance_timeout_ms.is_none() => {
@@ -128,9 +128,9 @@ impl ConsumerGroup {
         heartbeat.regex.as_deref().map_or(Ok(()), |regex| compile(regex).map(drop))
     }
 
-    pub fn check_epoch(&self, who: &Identity) -> Result<(), ApiError> {
-        match self.members.get(&who.member) {
-            Some(member) if member.epoch == who.generation => Ok(()),
+    pub fn check_epoch(&self, identity: &MemberIdentity) -> Result<(), ApiError> {
+        match self.members.get(&identity.member) {
+            Some(member) if member.epoch == identity.generation => Ok(()),
             Some(_) => Err(api_error(ErrorCode::StaleMemberEpoch)),
             None => Err(api_error(ErrorCode::UnknownMemberId)),
         }
@@ -143,7 +143,7 @@ impl ConsumerGroup {
     ) -> Result<Response, ApiError> {
         Self::check(&heartbeat, context)?;
         let (epoch, interval_ms) =
-            (heartbeat.who.generation, context.config.consumer_heartbeat_interval_ms);
+            (heartbeat.identity.generation, context.config.consumer_heartbeat_interval_ms);
         let (id, is_new) = if epoch == 0 {
             self.add_member(&heartbeat, context)?
         } else {
@@ -214,16 +214,15 @@ impl ConsumerGroup {
         heartbeat: &ConsumerGroupHeartbeat,
         context: &mut Context,
     ) -> Result<(String, bool), ApiError> {
-        let who = &heartbeat.who;
-        let id = if who.member.is_empty() {
+        let identity = &heartbeat.identity;
+        let id = if identity.member.is_empty() {
             context.new_member_id(&heartbeat.client.id)
         } else {
-            who.member.clone()
+            identity.member.clone()
         };
-        let owner = self
-            .members
-            .iter()
-            .find(|(_, member)| who.instance.is_some() && member.instance == who.instance);
+        let owner = self.members.iter().find(|(_, member)| {
+            identity.instance.is_some() && member.instance == identity.instance
+        });
         let mut member = match owner.map(|(id, member)| (id.clone(), member.epoch)) {
             Some((other, epoch))
                 if other != id && (epoch != STATIC_LEAVING || self.members.contains_key(&id)) =>
@@ -245,7 +244,7 @@ impl ConsumerGroup {
             )));
         }
         let member = Member {
-            instance: who.instance.clone(),
+            instance: identity.instance.clone(),
             epoch: 0,
             ..member.take().unwrap_or_default()
         };
@@ -254,10 +253,10 @@ impl ConsumerGroup {
     }
 
     fn find_member(&self, heartbeat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
-        let who = &heartbeat.who;
-        let Some(member) = self.members.get(&who.member) else {
-            let is_replaced = who.instance.is_some()
-                && self.members.values().any(|member| member.instance == who.instance);
+        let identity = &heartbeat.identity;
+        let Some(member) = self.members.get(&identity.member) else {
+            let is_replaced = identity.instance.is_some()
+                && self.members.values().any(|member| member.instance == identity.instance);
             return Err(api_error(if is_replaced {
                 ErrorCode::FencedInstanceId
             } else {
@@ -265,33 +264,35 @@ impl ConsumerGroup {
             }));
         };
         // The response that gave the member its current epoch may have been lost.
-        let missed_one = who.generation == member.previous_epoch
+        let missed_one = identity.generation == member.previous_epoch
             && member.epoch != STATIC_LEAVING
             && heartbeat.owned.as_ref().is_some_and(|owned| owned.is_subset(&member.assigned));
-        if who.generation <= LEAVING || who.generation == member.epoch || missed_one {
-            return Ok(who.member.clone());
+        if identity.generation <= LEAVING || identity.generation == member.epoch || missed_one {
+            return Ok(identity.member.clone());
         }
-        Err(ErrorCode::FencedMemberEpoch
-            .because(format!("the member's epoch is {}, not {}", member.epoch, who.generation)))
+        Err(ErrorCode::FencedMemberEpoch.because(format!(
+            "the member's epoch is {}, not {}",
+            member.epoch, identity.generation
+        )))
     }
 
     /// Removes members for an operator, who names each by its id or by its instance id alone.
     pub fn remove_members<'a>(
         &mut self,
-        all: impl Iterator<Item = &'a Identity>,
+        all: impl Iterator<Item = &'a MemberIdentity>,
         context: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let statics =
             self.members.iter().filter_map(|(id, one)| Some((one.instance.as_ref()?, id)));
         let (statics, mut gone) = (statics.collect::<BTreeMap<_, _>>(), BTreeMap::new());
-        let outcome = |who: &Identity| {
-            let id = match &who.instance {
+        let outcome = |identity: &MemberIdentity| {
+            let id = match &identity.instance {
                 Some(instance) => statics.get(instance).copied(),
-                None => self.members.get_key_value(&who.member).map(|found| found.0),
+                None => self.members.get_key_value(&identity.member).map(|found| found.0),
             };
             match id.filter(|id| !gone.contains_key(*id)) {
                 None => Some(ErrorCode::UnknownMemberId),
-                Some(id) if !who.member.is_empty() && who.member != *id => {
+                Some(id) if !identity.member.is_empty() && identity.member != *id => {
                     Some(ErrorCode::FencedInstanceId)
                 }
                 Some(id) => {

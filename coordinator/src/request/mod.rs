@@ -24,42 +24,42 @@ pub enum Request {
     Join(Box<Join>),
     /// SyncGroup, answered by [`Response::Synced`].
     Sync {
-        who: Identity,
+        identity: MemberIdentity,
         protocol_type: Option<String>,
         protocol: Option<String>,
         assignments: Vec<(String, Bytes)>,
     },
     /// A classic member's heartbeat, answered by [`Response::Done`].
-    Heartbeat(Identity),
+    Heartbeat(MemberIdentity),
     /// LeaveGroup, with each member's reason, answered by [`Response::Each`].
-    Leave(Vec<(Identity, Option<String>)>),
+    Leave(Vec<(MemberIdentity, Option<String>)>),
     /// ConsumerGroupHeartbeat, answered by [`Response::ConsumerGroupHeartbeat`].
     ConsumerHeartbeat(Box<ConsumerGroupHeartbeat>),
     /// OffsetCommit, answered by [`Response::Each`].
     Commit {
-        who: Identity,
-        positions: Vec<(NamedPartition, Position)>,
+        identity: MemberIdentity,
+        offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         /// How long to keep the offsets, which only old clients send.
         retention_ms: Option<i64>,
     },
     /// An offset commit that takes effect when a transaction commits, answered by
     /// [`Response::Each`].
     TxnOffsetCommit {
-        who: Identity,
-        positions: Vec<(NamedPartition, Position)>,
-        holder: transactions::ProducerIdAndEpoch,
+        identity: MemberIdentity,
+        offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
+        id_and_epoch: transactions::ProducerIdAndEpoch,
         /// The transaction's serial, if it was verified with the transaction coordinator.
         serial: Option<u64>,
     },
     /// A marker that ends a transaction for every group, answered by [`Response::Done`].
-    Mark(Marker),
+    WriteTxnMarker(Marker),
     /// OffsetFetch, answered by [`Response::Offsets`].
     FetchOffsets {
-        who: Identity,
+        identity: MemberIdentity,
         /// The partitions to fetch, or `None` for all.
         partitions: Option<Vec<NamedPartition>>,
         /// Whether to report the partitions that have an offset pending in a transaction (KIP-447).
-        is_stable: bool,
+        require_stable: bool,
     },
     /// OffsetDelete, answered by [`Response::Each`].
     DeleteOffsets(Vec<NamedPartition>),
@@ -91,7 +91,7 @@ pub enum Response {
     },
     /// The committed offsets and, if stable offsets were required, the partitions that have an
     /// offset pending in a transaction.
-    Offsets(Vec<(NamedPartition, Option<Position>)>, BTreeSet<NamedPartition>),
+    Offsets(Vec<(NamedPartition, Option<OffsetAndMetadata>)>, BTreeSet<NamedPartition>),
     Described(Description),
     Listed(Vec<Listing>),
     Transaction(transactions::Response),
@@ -99,7 +99,7 @@ pub enum Response {
 
 /// The member that sends a request. A non-member has an empty id and a negative generation.
 #[derive(Clone, Debug, Default)]
-pub struct Identity {
+pub struct MemberIdentity {
     pub member: String,
     pub instance: Option<String>,
     /// The classic group's generation, or the member epoch in the consumer protocol.
@@ -107,7 +107,7 @@ pub struct Identity {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Client {
+pub struct ClientInfo {
     pub id: String,
     pub host: String,
 }
@@ -121,8 +121,8 @@ pub struct User {
 
 #[derive(Clone, Debug, Default)]
 pub struct Join {
-    pub who: Identity,
-    pub client: Client,
+    pub identity: MemberIdentity,
+    pub client: ClientInfo,
     pub session_timeout_ms: Millis,
     pub rebalance_timeout_ms: Millis,
     pub protocol_type: String,
@@ -130,7 +130,7 @@ pub struct Join {
     pub protocols: Vec<(String, Bytes)>,
     pub reason: Option<String>,
     /// Whether the request's version supports `MEMBER_ID_REQUIRED`.
-    pub takes_member_id_first: bool,
+    pub requires_known_member_id: bool,
     pub can_skip_assignment: bool,
 }
 
@@ -149,8 +149,8 @@ pub struct Joined {
 /// A heartbeat of the consumer protocol. A field that is `None` is unchanged.
 #[derive(Clone, Debug, Default)]
 pub struct ConsumerGroupHeartbeat {
-    pub who: Identity,
-    pub client: Client,
+    pub identity: MemberIdentity,
+    pub client: ClientInfo,
     /// The authenticated user, if ACLs are on.
     pub user: Option<User>,
     pub rack: Option<String>,
@@ -162,7 +162,7 @@ pub struct ConsumerGroupHeartbeat {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+pub struct OffsetAndMetadata {
     pub offset: Offset,
     pub leader_epoch: LeaderEpoch,
     pub metadata: String,
@@ -192,7 +192,7 @@ pub struct Description {
 pub struct DescribedMember {
     pub id: String,
     pub instance: Option<String>,
-    pub client: Client,
+    pub client: ClientInfo,
     /// The member's metadata. This field and `assignment` are set in the classic protocol.
     pub metadata: Bytes,
     pub assignment: Bytes,

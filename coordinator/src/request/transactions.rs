@@ -18,12 +18,12 @@ pub struct ProducerIdAndEpoch {
 
 #[derive(Clone, Debug)]
 pub enum Request {
-    /// InitProducerId, answered by [`Response::Initialised`].
+    /// InitProducerId, answered by [`Response::Initialized`].
     Init {
         timeout_ms: i32,
         /// The current id and epoch of a producer that bumps its own epoch. A new producer sends
         /// none, and fences the old one.
-        holder: Option<ProducerIdAndEpoch>,
+        id_and_epoch: Option<ProducerIdAndEpoch>,
         /// An unused producer id, in case one is needed.
         fresh: ProducerId,
     },
@@ -41,10 +41,12 @@ pub enum Request {
 
 impl Request {
     /// The producer that the request is for.
-    pub(crate) fn holder(&self) -> Option<ProducerIdAndEpoch> {
+    pub(crate) fn id_and_epoch(&self) -> Option<ProducerIdAndEpoch> {
         match *self {
-            Self::Init { holder, .. } => holder,
-            Self::Add(holder, _) | Self::End(holder, _) | Self::Verify(holder, _) => Some(holder),
+            Self::Init { id_and_epoch, .. } => id_and_epoch,
+            Self::Add(id_and_epoch, _)
+            | Self::End(id_and_epoch, _)
+            | Self::Verify(id_and_epoch, _) => Some(id_and_epoch),
             Self::Describe | Self::List(_) => None,
         }
     }
@@ -65,7 +67,7 @@ pub struct Filter {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Response {
-    Initialised(ProducerIdAndEpoch),
+    Initialized(ProducerIdAndEpoch),
     /// The partition is in the open transaction, which has this serial.
     Verified(u64),
     Described(Description),
@@ -75,7 +77,7 @@ pub enum Response {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
-    pub holder: ProducerIdAndEpoch,
+    pub id_and_epoch: ProducerIdAndEpoch,
     pub state: &'static str,
     pub timeout_ms: i32,
     pub started_ms: Option<i64>,

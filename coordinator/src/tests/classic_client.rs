@@ -8,13 +8,13 @@ use penstock_core::ErrorCode;
 
 use super::seeded::Client;
 use super::*;
-use crate::{Identity, Join, Joined, Reply, Request, Response};
+use crate::{Join, Joined, MemberIdentity, Reply, Request, Response};
 
 /// The partitions that a member could read, and those that it owns.
 type Metadata = (Partitions, Partitions);
 
 pub(super) struct ClassicClient<const COOPERATES: bool> {
-    who: Identity,
+    identity: MemberIdentity,
     next: Next,
     readable: Partitions,
     owned: Partitions,
@@ -59,7 +59,7 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
         let (readable, owned, is_fresh) =
             (Partitions::new(), Partitions::new(), instance.is_some());
         Self {
-            who: Identity { instance, ..Identity::default() },
+            identity: MemberIdentity { instance, ..MemberIdentity::default() },
             next: Next::Join,
             readable,
             claimed: Partitions::new(),
@@ -69,15 +69,15 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
     }
 
     fn request(&mut self, topics: &BTreeSet<String>, image: &Image) -> Request {
-        let (who, readable) =
-            (self.who.clone(), partitions_of(image, |name| topics.contains(name)));
+        let (identity, readable) =
+            (self.identity.clone(), partitions_of(image, |name| topics.contains(name)));
         match std::mem::replace(&mut self.next, Next::Join) {
             Next::Sync(assignments) => {
-                Request::Sync { who, protocol_type: None, protocol: None, assignments }
+                Request::Sync { identity, protocol_type: None, protocol: None, assignments }
             }
             Next::Heartbeat if readable == self.readable && !std::mem::take(&mut self.is_fresh) => {
                 self.next = Next::Heartbeat;
-                Request::Heartbeat(who)
+                Request::Heartbeat(identity)
             }
             _ => {
                 self.readable = readable;
@@ -85,14 +85,14 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
                 self.claimed.clone_from(&self.owned);
                 // Like Java's sticky assignors, send the generation that the owned partitions are
                 // from.
-                let metadata = encode(&(&self.readable, &self.owned, who.generation));
+                let metadata = encode(&(&self.readable, &self.owned, identity.generation));
                 Request::Join(Box::new(Join {
-                    who,
+                    identity,
                     session_timeout_ms: SESSION_MS,
                     rebalance_timeout_ms: REBALANCE_MS,
                     protocol_type: "test".into(),
                     protocols: vec![("by-index".into(), metadata)],
-                    takes_member_id_first: true,
+                    requires_known_member_id: true,
                     can_skip_assignment: COOPERATES,
                     ..Join::default()
                 }))
@@ -103,11 +103,12 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
     fn on_reply(&mut self, reply: Reply, _: &mut fastrand::Rng) -> bool {
         match reply.map_err(|error| error.code) {
             Ok(Response::Done) => return true,
-            Ok(Response::MemberIdRequired(id)) => self.who.member = id,
+            Ok(Response::MemberIdRequired(id)) => self.identity.member = id,
             Ok(Response::Joined(joined)) => {
                 self.next =
                     Next::Sync(if joined.skip_assignment { Vec::new() } else { assign(&joined) });
-                (self.who.member, self.who.generation) = (joined.member, joined.generation);
+                (self.identity.member, self.identity.generation) =
+                    (joined.member, joined.generation);
             }
             Ok(Response::Synced { assignment, .. }) => {
                 self.owned = postcard::from_bytes(&assignment).unwrap();
@@ -120,7 +121,8 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
             // A fenced process would exit, and be started again.
             Err(ErrorCode::UnknownMemberId | ErrorCode::FencedInstanceId) => {
                 self.lose_all();
-                (self.who.member, self.is_fresh) = (String::new(), self.who.instance.is_some());
+                (self.identity.member, self.is_fresh) =
+                    (String::new(), self.identity.instance.is_some());
             }
             Err(ErrorCode::NotCoordinator | ErrorCode::RequestTimedOut) => {}
             other => panic!("a client does not expect {other:?}"),
@@ -129,7 +131,7 @@ impl<const COOPERATES: bool> Client for ClassicClient<COOPERATES> {
     }
 
     fn leave_request(&self) -> Request {
-        Request::Leave(vec![(self.who.clone(), None)])
+        Request::Leave(vec![(self.identity.clone(), None)])
     }
 
     fn owned(&self) -> &Partitions {

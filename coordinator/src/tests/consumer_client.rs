@@ -6,10 +6,10 @@ use penstock_core::ErrorCode;
 
 use super::seeded::Client;
 use super::*;
-use crate::{ConsumerGroupHeartbeat, Identity, Reply, Request, Response};
+use crate::{ConsumerGroupHeartbeat, MemberIdentity, Reply, Request, Response};
 
 pub(super) struct ConsumerClient {
-    who: Identity,
+    identity: MemberIdentity,
     assignor: Option<String>,
     uses_regex: bool,
     owned: Partitions,
@@ -25,10 +25,10 @@ pub(super) struct ConsumerClient {
 
 impl Client for ConsumerClient {
     fn start(instance: Option<String>, rng: &mut fastrand::Rng) -> Self {
-        let who = Identity { member: rng.u64(..).to_string(), instance, generation: 0 };
+        let identity = MemberIdentity { member: rng.u64(..).to_string(), instance, generation: 0 };
         let (owned, assigned, told, telling) = Default::default();
         Self {
-            who,
+            identity,
             assignor: rng.bool().then(|| "range".into()),
             uses_regex: rng.bool(),
             owned,
@@ -45,7 +45,7 @@ impl Client for ConsumerClient {
         let news = Some(topics.clone())
             .filter(|topics| told.as_ref().is_none_or(|told| told.0 != *topics));
         Request::ConsumerHeartbeat(Box::new(ConsumerGroupHeartbeat {
-            who: self.who.clone(),
+            identity: self.identity.clone(),
             rebalance_timeout_ms: told.is_none().then_some(REBALANCE_MS),
             regex: news
                 .clone()
@@ -63,7 +63,7 @@ impl Client for ConsumerClient {
         match reply.map_err(|error| error.code) {
             _ if self.has_started_over => {}
             Ok(Response::ConsumerGroupHeartbeat { epoch, assignment, .. }) => {
-                (self.who.generation, self.told) = (epoch, self.telling.take());
+                (self.identity.generation, self.told) = (epoch, self.telling.take());
                 self.assigned = assignment.unwrap_or_else(|| self.assigned.clone());
                 let was_clear = self.owned.is_subset(&self.assigned);
                 if was_clear || rng.bool() {
@@ -87,12 +87,12 @@ impl Client for ConsumerClient {
     }
 
     fn leave_request(&self) -> Request {
-        let who = Identity {
-            generation: if self.who.instance.is_some() { -2 } else { -1 },
-            ..self.who.clone()
+        let identity = MemberIdentity {
+            generation: if self.identity.instance.is_some() { -2 } else { -1 },
+            ..self.identity.clone()
         };
         Request::ConsumerHeartbeat(Box::new(ConsumerGroupHeartbeat {
-            who,
+            identity,
             ..ConsumerGroupHeartbeat::default()
         }))
     }
@@ -102,7 +102,7 @@ impl Client for ConsumerClient {
     }
 
     fn lose_all(&mut self) {
-        (self.owned, self.assigned, self.told, self.who.generation) = Default::default();
+        (self.owned, self.assigned, self.told, self.identity.generation) = Default::default();
         self.has_started_over = true;
     }
 }

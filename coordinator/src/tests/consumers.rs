@@ -5,7 +5,7 @@ use penstock_core::ErrorCode;
 use super::fixture::Fixture;
 use super::*;
 use crate::topics_version::TopicsVersion;
-use crate::{Identity, Request, Response};
+use crate::{MemberIdentity, Request, Response};
 
 fn epoch_and_size(fixture: &mut Fixture) -> (i32, usize) {
     match fixture.request(Request::Describe) {
@@ -37,7 +37,8 @@ fn members_that_expire_or_are_removed_together_cause_one_rebalance() {
     for number in 0..10 {
         fixture.heartbeat_as(&number.to_string(), 0, None);
     }
-    let named = |id: &str| (Identity { member: id.into(), ..Identity::default() }, None);
+    let named =
+        |id: &str| (MemberIdentity { member: id.into(), ..MemberIdentity::default() }, None);
     let codes = fixture.request(Request::Leave(["0", "1", "1"].map(named).into()));
     assert_eq!(codes, Response::Each(vec![None, None, Some(ErrorCode::UnknownMemberId)]));
     assert_eq!(epoch_and_size(&mut fixture), (11, 8));

@@ -3,7 +3,7 @@
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::*;
-use crate::{ConsumerGroupHeartbeat, Identity, Position, Reply, Request, Response};
+use crate::{ConsumerGroupHeartbeat, MemberIdentity, OffsetAndMetadata, Reply, Request, Response};
 
 pub(super) struct Fixture {
     pub image: Image,
@@ -38,12 +38,15 @@ impl Fixture {
     }
 
     pub fn commit(&mut self, retention_ms: Option<i64>) {
-        let position =
-            Position { offset: Offset(258), leader_epoch: LeaderEpoch(3), metadata: "m".into() };
-        let who = Identity { generation: -1, ..Identity::default() };
+        let position = OffsetAndMetadata {
+            offset: Offset(258),
+            leader_epoch: LeaderEpoch(3),
+            metadata: "m".into(),
+        };
+        let identity = MemberIdentity { generation: -1, ..MemberIdentity::default() };
         self.request(Request::Commit {
-            who,
-            positions: vec![(("t7".into(), 1), position)],
+            identity,
+            offsets: vec![(("t7".into(), 1), position)],
             retention_ms,
         });
     }
@@ -60,7 +63,7 @@ impl Fixture {
         owned: Option<&Partitions>,
     ) -> (i32, Partitions) {
         let heartbeat = ConsumerGroupHeartbeat {
-            who: Identity { member: member.into(), instance: None, generation },
+            identity: MemberIdentity { member: member.into(), instance: None, generation },
             topics: Some(["t7".into()].into()),
             rebalance_timeout_ms: Some(1),
             owned: owned.cloned(),

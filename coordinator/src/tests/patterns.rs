@@ -6,7 +6,7 @@ use penstock_core::access::{
 
 use super::fixture::Fixture;
 use super::*;
-use crate::{ConsumerGroupHeartbeat, Identity, Request, Response, User};
+use crate::{ConsumerGroupHeartbeat, MemberIdentity, Request, Response, User};
 
 fn describing(user: &str, topic: &str) -> Acl {
     let (resource, kind) = (ResourceType::Topic, PatternType::Literal);
@@ -33,7 +33,11 @@ fn stabilize(fixture: &mut Fixture, members: &mut [(&str, i32, Partitions)]) {
     for _ in 0..3 {
         for (name, epoch, held) in members.iter_mut() {
             let heartbeat = ConsumerGroupHeartbeat {
-                who: Identity { member: (*name).into(), instance: None, generation: *epoch },
+                identity: MemberIdentity {
+                    member: (*name).into(),
+                    instance: None,
+                    generation: *epoch,
+                },
                 user: Some(User {
                     principal: format!("User:{name}"),
                     address: [127, 0, 0, 1].into(),

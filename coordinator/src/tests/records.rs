@@ -2,7 +2,7 @@ use penstock_core::metadata::FeatureLevel;
 
 use super::fixture::Fixture;
 use super::*;
-use crate::{Identity, Join, Request, Response, Unreadable};
+use crate::{Join, MemberIdentity, Request, Response, Unreadable};
 
 const WEEK_MS: Millis = 7 * 24 * 3_600_000;
 
@@ -36,10 +36,10 @@ fn groups_and_members_are_stored_in_their_first_format() {
     fixture.heartbeat(0);
     fixture.heartbeat(-1);
     fixture.request(Request::Delete);
-    let who = Identity { instance: Some("i".into()), ..Identity::default() };
+    let identity = MemberIdentity { instance: Some("i".into()), ..MemberIdentity::default() };
     let protocols = vec![("p".into(), "data".into())];
     let join = Join {
-        who,
+        identity,
         session_timeout_ms: SESSION_MS,
         protocol_type: "c".into(),
         protocols,
@@ -48,9 +48,9 @@ fn groups_and_members_are_stored_in_their_first_format() {
     let Response::Joined(joined) = fixture.request(Request::Join(Box::new(join))) else {
         panic!("it joins")
     };
-    let who = Identity { member: joined.member.clone(), instance: None, generation: 1 };
+    let identity = MemberIdentity { member: joined.member.clone(), instance: None, generation: 1 };
     fixture.request(Request::Sync {
-        who,
+        identity,
         protocol_type: None,
         protocol: None,
         assignments: vec![(joined.member, "all".into())],

@@ -22,7 +22,7 @@ const LAST_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Entry {
-    pub holder: ProducerIdAndEpoch,
+    pub id_and_epoch: ProducerIdAndEpoch,
     /// The producer that requested the current epoch. A retry of that request gets the same epoch.
     bumped_by: Option<ProducerIdAndEpoch>,
     pub timeout_ms: i32,
@@ -44,14 +44,14 @@ pub(super) enum State {
     Complete(bool),
 }
 
-fn fenced(holder: ProducerIdAndEpoch) -> ApiError {
-    let ProducerIdAndEpoch { producer, epoch } = holder;
+fn fenced(id_and_epoch: ProducerIdAndEpoch) -> ApiError {
+    let ProducerIdAndEpoch { producer, epoch } = id_and_epoch;
     ErrorCode::ProducerFenced
         .because(format!("epoch {epoch} of producer {producer} has been fenced"))
 }
 
-pub(super) fn unknown(holder: ProducerIdAndEpoch) -> ApiError {
-    let cause = format!("producer {} does not have this transactional id", holder.producer);
+pub(super) fn unknown(id_and_epoch: ProducerIdAndEpoch) -> ApiError {
+    let cause = format!("producer {} does not have this transactional id", id_and_epoch.producer);
     ErrorCode::InvalidProducerIdMapping.because(cause)
 }
 
@@ -63,7 +63,7 @@ pub(super) fn busy() -> ApiError {
 impl Entry {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
         Self {
-            holder: ProducerIdAndEpoch { producer, epoch: 0 },
+            id_and_epoch: ProducerIdAndEpoch { producer, epoch: 0 },
             bumped_by: None,
             timeout_ms,
             state: State::Empty,
@@ -88,11 +88,11 @@ impl Entry {
         matches!(self.state, State::Empty | State::Complete(_))
     }
 
-    fn check(&self, holder: ProducerIdAndEpoch) -> Result<(), ApiError> {
-        match holder {
-            _ if holder == self.holder && holder.epoch <= LAST_EPOCH => Ok(()),
-            _ if holder.producer == self.holder.producer => Err(fenced(holder)),
-            _ => Err(unknown(holder)),
+    fn check(&self, id_and_epoch: ProducerIdAndEpoch) -> Result<(), ApiError> {
+        match id_and_epoch {
+            _ if id_and_epoch == self.id_and_epoch && id_and_epoch.epoch <= LAST_EPOCH => Ok(()),
+            _ if id_and_epoch.producer == self.id_and_epoch.producer => Err(fenced(id_and_epoch)),
+            _ => Err(unknown(id_and_epoch)),
         }
     }
 
@@ -110,37 +110,37 @@ impl Entry {
         }
         match self.state {
             State::Prepare(_) => Err(busy()),
-            _ if is_repeat && self.holder.epoch <= LAST_EPOCH => Ok(self.holder),
+            _ if is_repeat && self.id_and_epoch.epoch <= LAST_EPOCH => Ok(self.id_and_epoch),
             State::Ongoing => {
                 self.fence(requester);
                 Err(busy())
             }
             State::Empty | State::Complete(_) => {
-                self.holder = match self.holder.epoch {
+                self.id_and_epoch = match self.id_and_epoch.epoch {
                     LAST_EPOCH.. => ProducerIdAndEpoch { producer: fresh, epoch: 0 },
-                    epoch => ProducerIdAndEpoch { epoch: epoch + 1, ..self.holder },
+                    epoch => ProducerIdAndEpoch { epoch: epoch + 1, ..self.id_and_epoch },
                 };
                 (self.bumped_by, self.timeout_ms) = (requester, timeout_ms);
                 (self.state, self.started_ms) = (State::Empty, None);
-                Ok(self.holder)
+                Ok(self.id_and_epoch)
             }
         }
     }
 
     /// Aborts the open transaction in a new epoch, whose markers fence the old epoch.
     pub fn fence(&mut self, bumped_by: Option<ProducerIdAndEpoch>) {
-        self.holder.epoch += 1;
+        self.id_and_epoch.epoch += 1;
         (self.state, self.bumped_by) = (State::Prepare(false), bumped_by);
     }
 
     pub fn add(
         &mut self,
-        holder: ProducerIdAndEpoch,
+        id_and_epoch: ProducerIdAndEpoch,
         partitions: &Partitions,
         now: Now,
         metadata_index: u64,
     ) -> Result<(), ApiError> {
-        self.check(holder)?;
+        self.check(id_and_epoch)?;
         match self.state {
             State::Prepare(_) => return Err(busy()),
             State::Ongoing if partitions.is_subset(&self.partitions) => return Ok(()),
@@ -157,8 +157,8 @@ impl Entry {
         Ok(())
     }
 
-    pub fn end(&mut self, holder: ProducerIdAndEpoch, commits: bool) -> Result<(), ApiError> {
-        self.check(holder)?;
+    pub fn end(&mut self, id_and_epoch: ProducerIdAndEpoch, commits: bool) -> Result<(), ApiError> {
+        self.check(id_and_epoch)?;
         match self.state {
             State::Ongoing => self.state = State::Prepare(commits),
             State::Prepare(decision) | State::Complete(decision) if decision == commits => {}
@@ -175,10 +175,10 @@ impl Entry {
 
     pub fn verify(
         &self,
-        holder: ProducerIdAndEpoch,
+        id_and_epoch: ProducerIdAndEpoch,
         partition: PartitionId,
     ) -> Result<u64, ApiError> {
-        self.check(holder)?;
+        self.check(id_and_epoch)?;
         match self.state {
             State::Ongoing if self.partitions.contains(&partition) => Ok(self.serial),
             State::Prepare(_) => Err(busy()),
@@ -190,8 +190,8 @@ impl Entry {
     }
 
     pub fn describe(&self) -> Description {
-        let Self { holder, timeout_ms, started_ms, .. } = *self;
+        let Self { id_and_epoch, timeout_ms, started_ms, .. } = *self;
         let (state, partitions) = (self.state_name(), self.partitions.clone());
-        Description { holder, state, timeout_ms, started_ms, partitions }
+        Description { id_and_epoch, state, timeout_ms, started_ms, partitions }
     }
 }

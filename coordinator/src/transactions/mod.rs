@@ -92,10 +92,10 @@ impl Coordinator {
         if is_busy(&reply) {
             self.waiting.insert((id.into(), token), (until_ms, request));
         } else {
-            if let (Some(holder), Err(error)) = (request.holder(), &reply)
+            if let (Some(id_and_epoch), Err(error)) = (request.id_and_epoch(), &reply)
                 && error.code != ErrorCode::ConcurrentTransactions
             {
-                self.confirm_leadership(id, holder);
+                self.confirm_leadership(id, id_and_epoch);
             }
             self.effects.replies.push((token, reply));
         }
@@ -105,10 +105,12 @@ impl Coordinator {
     /// cannot commit the record, so it cannot reject a producer that has moved on to the new
     /// coordinator. No record is needed if the producer's epoch is already superseded, since that
     /// holds everywhere.
-    fn confirm_leadership(&mut self, id: &str, holder: ProducerIdAndEpoch) {
+    fn confirm_leadership(&mut self, id: &str, id_and_epoch: ProducerIdAndEpoch) {
         let entry = self.entries.get(id);
-        let is_over =
-            |it: &Entry| it.holder.producer == holder.producer && it.holder.epoch > holder.epoch;
+        let is_over = |it: &Entry| {
+            it.id_and_epoch.producer == id_and_epoch.producer
+                && it.id_and_epoch.epoch > id_and_epoch.epoch
+        };
         if !id.is_empty() && !entry.is_some_and(is_over) {
             self.effects.records.push(Record::transaction(id, entry));
         }
@@ -132,12 +134,12 @@ impl Coordinator {
             }
             (&Request::Init { timeout_ms, fresh, .. }, None) => {
                 let entry = Entry::new(fresh, timeout_ms);
-                let holder = entry.holder;
+                let id_and_epoch = entry.id_and_epoch;
                 self.store(id, entry, now);
-                Response::Initialised(holder)
+                Response::Initialized(id_and_epoch)
             }
-            (&Request::Init { timeout_ms, holder, fresh }, _) => Response::Initialised(
-                self.change(id, now, |entry| entry.init(timeout_ms, holder, fresh))?,
+            (&Request::Init { timeout_ms, id_and_epoch, fresh }, _) => Response::Initialized(
+                self.change(id, now, |entry| entry.init(timeout_ms, id_and_epoch, fresh))?,
             ),
             (Request::Describe, None) => {
                 return Err(
@@ -145,21 +147,23 @@ impl Coordinator {
                 );
             }
             (
-                Request::Add(holder, _) | Request::End(holder, _) | Request::Verify(holder, _),
+                Request::Add(id_and_epoch, _)
+                | Request::End(id_and_epoch, _)
+                | Request::Verify(id_and_epoch, _),
                 None,
             ) => {
-                return Err(entry::unknown(*holder));
+                return Err(entry::unknown(*id_and_epoch));
             }
-            (Request::Add(holder, partitions), _) => {
+            (Request::Add(id_and_epoch, partitions), _) => {
                 return self
-                    .change(id, now, |entry| entry.add(*holder, partitions, now, image.index))
+                    .change(id, now, |entry| entry.add(*id_and_epoch, partitions, now, image.index))
                     .map(done);
             }
-            (&Request::End(holder, commits), _) => {
-                return self.change(id, now, |entry| entry.end(holder, commits)).map(done);
+            (&Request::End(id_and_epoch, commits), _) => {
+                return self.change(id, now, |entry| entry.end(id_and_epoch, commits)).map(done);
             }
-            (&Request::Verify(holder, partition), Some(entry)) => {
-                Response::Verified(entry.verify(holder, partition)?)
+            (&Request::Verify(id_and_epoch, partition), Some(entry)) => {
+                Response::Verified(entry.verify(id_and_epoch, partition)?)
             }
             (Request::Describe, Some(entry)) => Response::Described(entry.describe()),
         };
@@ -205,7 +209,7 @@ impl Coordinator {
             }
             State::Prepare(commits) => {
                 let Entry {
-                    holder: ProducerIdAndEpoch { producer, epoch },
+                    id_and_epoch: ProducerIdAndEpoch { producer, epoch },
                     serial,
                     metadata_index,
                     ..
@@ -225,7 +229,7 @@ impl Coordinator {
     }
 
     /// Records that a marker has committed or that its partition is deleted. Call once per marker.
-    pub fn delivered(&mut self, written: &TxnMarker, now: Now, image: &Image) {
+    pub fn marker_written(&mut self, written: &TxnMarker, now: Now, image: &Image) {
         let id = &*written.id;
         let entry =
             self.entries.get_mut(id).expect("an id stays until its transaction is complete");
@@ -247,12 +251,12 @@ impl Coordinator {
             let is_older = |ms| entry.started_ms.is_none_or(|started| now.wall_ms - started > ms);
             filter.states.as_ref().is_none_or(|states| states.contains(entry.state_name()))
                 && (filter.producers.is_empty()
-                    || filter.producers.contains(&entry.holder.producer))
+                    || filter.producers.contains(&entry.id_and_epoch.producer))
                 && filter.older_than_ms.is_none_or(is_older)
                 && pattern.as_ref().is_none_or(|pattern| pattern.is_match(id))
         });
-        let listed =
-            wanted.map(|(id, entry)| (id.to_string(), entry.holder.producer, entry.state_name()));
+        let listed = wanted
+            .map(|(id, entry)| (id.to_string(), entry.id_and_epoch.producer, entry.state_name()));
         Ok(Response::Listed(listed.collect()))
     }
 

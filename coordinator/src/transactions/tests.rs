@@ -53,36 +53,38 @@ impl Fixture {
         self.replies.pop()
     }
 
-    fn try_init(&mut self, holder: Option<ProducerIdAndEpoch>) -> Option<Reply> {
+    fn try_init(&mut self, id_and_epoch: Option<ProducerIdAndEpoch>) -> Option<Reply> {
         self.last_id += 1;
         self.request(Request::Init {
             timeout_ms: TIMEOUT_MS,
-            holder,
+            id_and_epoch,
             fresh: ProducerId(self.last_id),
         })
     }
 
-    fn init(&mut self, holder: Option<ProducerIdAndEpoch>) -> ProducerIdAndEpoch {
-        let reply = self.try_init(holder).or_else(|| {
+    fn init(&mut self, id_and_epoch: Option<ProducerIdAndEpoch>) -> ProducerIdAndEpoch {
+        let reply = self.try_init(id_and_epoch).or_else(|| {
             self.deliver();
             self.replies.pop()
         });
-        let Some(Ok(crate::Response::Transaction(Response::Initialised(holder)))) = reply else {
+        let Some(Ok(crate::Response::Transaction(Response::Initialized(id_and_epoch)))) = reply
+        else {
             panic!("{reply:?}")
         };
-        holder
+        id_and_epoch
     }
 
-    fn begin(&mut self, holder: ProducerIdAndEpoch) {
+    fn begin(&mut self, id_and_epoch: ProducerIdAndEpoch) {
         assert_eq!(
-            code(self.request(Request::Add(holder, [partition(0), partition(1)].into()))),
+            code(self.request(Request::Add(id_and_epoch, [partition(0), partition(1)].into()))),
             None
         );
     }
 
     fn deliver(&mut self) -> Vec<Marker> {
         let all = std::mem::take(&mut self.markers);
-        all.iter().for_each(|one| self.coordinator.delivered(one, self.now, &Image::default()));
+        all.iter()
+            .for_each(|one| self.coordinator.marker_written(one, self.now, &Image::default()));
         self.collect();
         all.iter().map(|one| one.marker).collect()
     }
@@ -115,41 +117,41 @@ impl Fixture {
 #[test]
 fn the_next_coordinator_completes_a_decided_transaction_under_the_same_serial() {
     let mut fixture = Fixture::new();
-    let holder = fixture.init(None);
-    fixture.begin(holder);
-    assert_eq!(code(fixture.request(Request::End(holder, true))), None);
+    let id_and_epoch = fixture.init(None);
+    fixture.begin(id_and_epoch);
+    assert_eq!(code(fixture.request(Request::End(id_and_epoch, true))), None);
     let first = fixture.markers[0].marker;
     fixture.fail_over();
     assert_eq!(
-        code(fixture.request(Request::End(holder, false))),
+        code(fixture.request(Request::End(id_and_epoch, false))),
         Some(ErrorCode::InvalidTxnState)
     );
     assert_eq!(fixture.deliver(), [Marker { coordinator_epoch: 1, ..first }; 2]);
     fixture.fail_over();
     assert_eq!((fixture.state(), fixture.markers.len()), (Some("CompleteCommit"), 0));
-    assert_eq!(code(fixture.request(Request::End(holder, true))), None);
+    assert_eq!(code(fixture.request(Request::End(id_and_epoch, true))), None);
     fixture.now.wall_ms = 0;
-    fixture.begin(holder);
-    fixture.request(Request::End(holder, true));
+    fixture.begin(id_and_epoch);
+    fixture.request(Request::End(id_and_epoch, true));
     assert!(fixture.markers[0].marker.serial > first.serial, "even if the clock goes back");
 }
 
 #[test]
 fn the_next_transaction_waits_for_the_markers_but_not_for_long() {
     let mut fixture = Fixture::new();
-    let holder = fixture.init(None);
-    fixture.begin(holder);
-    fixture.request(Request::End(holder, true));
-    let add = || Request::Add(holder, [partition(5)].into());
+    let id_and_epoch = fixture.init(None);
+    fixture.begin(id_and_epoch);
+    fixture.request(Request::End(id_and_epoch, true));
+    let add = || Request::Add(id_and_epoch, [partition(5)].into());
     assert!(fixture.request(add()).is_none());
     fixture.pass(MARKER_WAIT_MS);
     assert_eq!(code(fixture.replies.pop()), Some(ErrorCode::ConcurrentTransactions));
     assert!(fixture.request(add()).is_none());
     fixture.deliver();
     assert_eq!((code(fixture.replies.pop()), fixture.state()), (None, Some("Ongoing")));
-    assert_eq!(code(fixture.request(Request::Verify(holder, partition(5)))), None);
+    assert_eq!(code(fixture.request(Request::Verify(id_and_epoch, partition(5)))), None);
     assert_eq!(
-        code(fixture.request(Request::Verify(holder, partition(0)))),
+        code(fixture.request(Request::Verify(id_and_epoch, partition(0)))),
         Some(ErrorCode::InvalidTxnState)
     );
 }
@@ -157,16 +159,19 @@ fn the_next_transaction_waits_for_the_markers_but_not_for_long() {
 #[test]
 fn a_timeout_counts_from_the_start_across_a_failover_and_fences_the_producer() {
     let mut fixture = Fixture::new();
-    let holder = fixture.init(None);
-    fixture.begin(holder);
+    let id_and_epoch = fixture.init(None);
+    fixture.begin(id_and_epoch);
     fixture.pass(TIMEOUT_MS as u64 - 1);
     fixture.fail_over();
     fixture.pass(0);
     assert_eq!(fixture.state(), Some("Ongoing"));
     fixture.pass(1);
     assert!(matches!(fixture.deliver()[..], [Marker { commits: false, epoch: 1, .. }, _]));
-    assert_eq!(code(fixture.request(Request::End(holder, true))), Some(ErrorCode::ProducerFenced));
-    assert_eq!(code(fixture.try_init(Some(holder))), Some(ErrorCode::ProducerFenced));
+    assert_eq!(
+        code(fixture.request(Request::End(id_and_epoch, true))),
+        Some(ErrorCode::ProducerFenced)
+    );
+    assert_eq!(code(fixture.try_init(Some(id_and_epoch))), Some(ErrorCode::ProducerFenced));
 }
 
 #[test]
@@ -193,7 +198,7 @@ fn an_id_gets_a_new_producer_before_its_epochs_run_out() {
     for is_own in [false, true] {
         let mut fixture = Fixture::new();
         let last = ProducerIdAndEpoch { epoch: i16::MAX - 1, ..fixture.init(None) };
-        fixture.coordinator.entries.get_mut("t").unwrap().holder = last;
+        fixture.coordinator.entries.get_mut("t").unwrap().id_and_epoch = last;
         fixture.begin(last);
         let next = fixture.init(is_own.then_some(last));
         assert!(next.epoch == 0 && next.producer != last.producer);
@@ -208,10 +213,10 @@ fn an_id_gets_a_new_producer_before_its_epochs_run_out() {
 #[test]
 fn only_an_idle_id_expires() {
     let mut fixture = Fixture::new();
-    let (holder, week_ms) =
+    let (id_and_epoch, week_ms) =
         (fixture.init(None), fixture.coordinator.config.id_expiration_ms as u64);
-    fixture.begin(holder);
-    fixture.request(Request::End(holder, true));
+    fixture.begin(id_and_epoch);
+    fixture.request(Request::End(id_and_epoch, true));
     fixture.pass(week_ms);
     assert_eq!(fixture.state(), Some("PrepareCommit"));
     fixture.deliver();
@@ -232,12 +237,16 @@ fn an_error_that_a_new_coordinator_might_not_return_waits_for_a_record() {
         assert!(code(fixture.request(request)).is_some());
         fixture.log.len() - before
     };
-    for (holder, records) in [(over, 0), (later, 1)] {
+    for (id_and_epoch, records) in [(over, 0), (later, 1)] {
         let requests = [
-            Request::Init { timeout_ms: TIMEOUT_MS, holder: Some(holder), fresh: ProducerId(99) },
-            Request::Add(holder, [partition(0)].into()),
-            Request::Verify(holder, partition(0)),
-            Request::End(holder, true),
+            Request::Init {
+                timeout_ms: TIMEOUT_MS,
+                id_and_epoch: Some(id_and_epoch),
+                fresh: ProducerId(99),
+            },
+            Request::Add(id_and_epoch, [partition(0)].into()),
+            Request::Verify(id_and_epoch, partition(0)),
+            Request::End(id_and_epoch, true),
         ];
         assert_eq!(requests.map(&mut records_for), [records; 4]);
     }

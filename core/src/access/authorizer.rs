@@ -14,7 +14,7 @@ pub const EVERYONE: &str = "User:*";
 #[derive(Clone, Debug, Default)]
 pub struct Authorizer {
     pub super_users: BTreeSet<String>,
-    pub allows_uncovered: bool,
+    pub allows_if_no_acl: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +71,7 @@ impl Authorizer {
                 }
             }
         }
-        is_allowed || (!is_covered && self.allows_uncovered)
+        is_allowed || (!is_covered && self.allows_if_no_acl)
     }
 
     /// Whether there could be a resource of the type on which the operation is allowed.

@@ -17,7 +17,7 @@ pub use acl::{
     Rule, WILDCARD,
 };
 pub use authorizer::{ANONYMOUS, Authorizer, EVERYONE, Subject};
-pub use quota::{Entity, Party, Quotas, Rate};
+pub use quota::{Entity, EntityType, QuotaType, Quotas};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Access {
@@ -36,7 +36,7 @@ pub enum Change {
     AddAcl(Acl),
     RemoveAcl(Acl),
     /// Sets a quota, or removes it if `None`.
-    Quota(Entity, Rate, Option<u64>),
+    Quota(Entity, QuotaType, Option<u64>),
 }
 
 /// A SCRAM mechanism, numbered as in Kafka's requests.

@@ -8,7 +8,7 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Party {
+pub enum EntityType {
     User,
     ClientId,
     Address,
@@ -16,20 +16,20 @@ pub enum Party {
 
 /// The clients that a quota applies to. A part without a name is the default for its type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Entity(pub BTreeMap<Party, Option<String>>);
+pub struct Entity(pub BTreeMap<EntityType, Option<String>>);
 
 /// The type of a quota. Every quota is a rate per second, on each broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Rate {
+pub enum QuotaType {
     ProducedBytes,
     FetchedBytes,
     Connections,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Quotas(pub OrdMap<Entity, BTreeMap<Rate, u64>>);
+pub struct Quotas(pub OrdMap<Entity, BTreeMap<QuotaType, u64>>);
 
-impl Party {
+impl EntityType {
     pub const ALL: [Self; 3] = [Self::User, Self::ClientId, Self::Address];
 
     pub fn name(self) -> &'static str {
@@ -37,7 +37,7 @@ impl Party {
     }
 }
 
-impl Rate {
+impl QuotaType {
     pub const ALL: [Self; 3] = [Self::ProducedBytes, Self::FetchedBytes, Self::Connections];
 
     pub fn name(self) -> &'static str {
@@ -56,7 +56,7 @@ impl fmt::Display for Entity {
 }
 
 impl Quotas {
-    pub(super) fn set(&mut self, entity: Entity, rate: Rate, limit: Option<u64>) {
+    pub(super) fn set(&mut self, entity: Entity, rate: QuotaType, limit: Option<u64>) {
         let mut limits = self.0.remove(&entity).unwrap_or_default();
         limits.remove(&rate);
         limits.extend(limit.map(|limit| (rate, limit)));
@@ -65,11 +65,11 @@ impl Quotas {
 
     /// Returns a client's quota, and the entity that shares it. The user takes precedence over the
     /// client id. For each, an exact name precedes the default, which precedes no entry.
-    pub fn of_client(&self, rate: Rate, user: &str, client_id: &str) -> Option<(Entity, u64)> {
+    pub fn of_client(&self, rate: QuotaType, user: &str, client_id: &str) -> Option<(Entity, u64)> {
         let choices = |party, name| [Some((party, name, true)), Some((party, name, false)), None];
-        let mut levels = choices(Party::User, user)
+        let mut levels = choices(EntityType::User, user)
             .into_iter()
-            .flat_map(|user| choices(Party::ClientId, client_id).map(|client| [user, client]));
+            .flat_map(|user| choices(EntityType::ClientId, client_id).map(|client| [user, client]));
         levels.find_map(|level| {
             let entity = |always_named: bool| {
                 let part = |(party, name, is_named): (_, &str, bool)| {
@@ -84,8 +84,9 @@ impl Quotas {
 
     /// How many connections a second an address may open.
     pub fn of_address(&self, address: IpAddr) -> Option<u64> {
-        let limit =
-            |name| self.0.get(&Entity([(Party::Address, name)].into()))?.get(&Rate::Connections);
+        let limit = |name| {
+            self.0.get(&Entity([(EntityType::Address, name)].into()))?.get(&QuotaType::Connections)
+        };
         limit(Some(address.to_string())).or_else(|| limit(None)).copied()
     }
 }

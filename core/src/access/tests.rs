@@ -43,7 +43,7 @@ fn a_deny_overrides_any_allow_and_implies_nothing() {
 
 #[test]
 fn a_rule_for_anyone_ends_the_default_and_holds_only_for_its_own_principal_and_host() {
-    let open = Authorizer { allows_uncovered: true, ..Authorizer::default() };
+    let open = Authorizer { allows_if_no_acl: true, ..Authorizer::default() };
     for (principal, host, expected) in [
         ("User:bob", "*", false),
         ("User:*", "*", true),
@@ -93,7 +93,7 @@ proptest! {
 #[test]
 fn quotas_apply_in_kafkas_order_and_a_default_is_for_each_alone() {
     let entity = |user: &str, client: &str| {
-        let parts = [(Party::User, user), (Party::ClientId, client)].into_iter();
+        let parts = [(EntityType::User, user), (EntityType::ClientId, client)].into_iter();
         let parts = parts.filter(|part| !part.1.is_empty());
         Entity(parts.map(|(party, name)| (party, (name != "-").then(|| name.into()))).collect())
     };
@@ -109,8 +109,8 @@ fn quotas_apply_in_kafkas_order_and_a_default_is_for_each_alone() {
     ];
     let mut quotas = Quotas::default();
     for (limit, (set, sharers)) in (1..).zip(weakest_first) {
-        quotas.set(set, Rate::ProducedBytes, Some(limit));
-        assert_eq!(quotas.of_client(Rate::ProducedBytes, "u", "c"), Some((sharers, limit)));
-        assert_eq!(quotas.of_client(Rate::FetchedBytes, "u", "c"), None);
+        quotas.set(set, QuotaType::ProducedBytes, Some(limit));
+        assert_eq!(quotas.of_client(QuotaType::ProducedBytes, "u", "c"), Some((sharers, limit)));
+        assert_eq!(quotas.of_client(QuotaType::FetchedBytes, "u", "c"), None);
     }
 }

@@ -99,10 +99,10 @@ pub struct Partition {
     pub removing: Nodes,
     /// The eligible leader replicas (ELR): outside the ISR, but known to hold every committed
     /// record.
-    pub eligible: Nodes,
+    pub elr: Nodes,
     /// The last known ELR: replicas that left the ELR because they may have lost data. Any of them
     /// that lost nothing holds every committed record.
-    pub last_known: Nodes,
+    pub last_known_elr: Nodes,
     /// The replicas that reported a damaged log in their current broker epoch.
     pub damaged: Nodes,
     pub leader: Option<NodeId>,

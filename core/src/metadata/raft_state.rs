@@ -15,16 +15,16 @@ use crate::NodeId;
 pub struct RaftId(pub u64);
 
 impl RaftId {
-    const FOUNDING: u32 = 1;
+    const INITIAL: u32 = 1;
 
     /// The id of an initial voter, which bootstraps a cluster.
-    pub fn founding(node: NodeId) -> Self {
-        Self::new(node, Self::FOUNDING)
+    pub fn initial(node: NodeId) -> Self {
+        Self::new(node, Self::INITIAL)
     }
 
     /// An id for joining a cluster that is already running.
     pub fn fresh(node: NodeId, rng: &mut fastrand::Rng) -> Self {
-        Self::new(node, rng.u32(Self::FOUNDING + 1..))
+        Self::new(node, rng.u32(Self::INITIAL + 1..))
     }
 
     fn new(node: NodeId, incarnation: u32) -> Self {
@@ -76,7 +76,7 @@ pub struct RaftState {
 
 impl RaftState {
     /// Applies a later write.
-    pub fn absorb(&mut self, write: Self) {
+    pub fn merge(&mut self, write: Self) {
         (self.id, self.term, self.vote) = (write.id, write.term, write.vote);
         (self.level, self.commit) = (self.level.max(write.level), write.commit);
         if write.snapshot.is_some() {

@@ -10,7 +10,7 @@ use crate::{NodeId, TopicId, Uuid};
 /// nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
-    History(Uuid),
+    MetadataLogId(Uuid),
     Quorum(Vec<Member>),
     Broker(Arc<Broker>),
     RemoveBroker(NodeId),
@@ -37,7 +37,7 @@ impl Image {
     /// [`index`](Self::index), since an entry holds many records.
     pub fn replay(&mut self, record: &Record) {
         match record {
-            Record::History(id) => self.metadata_log_id = *id,
+            Record::MetadataLogId(id) => self.metadata_log_id = *id,
             Record::Quorum(members) => self.quorum.clone_from(members),
             Record::Broker(broker) => {
                 self.last_broker_epoch = self.last_broker_epoch.max(broker.epoch);

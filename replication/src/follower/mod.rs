@@ -11,7 +11,7 @@ use penstock_config::NodeConfig;
 use penstock_core::batch::Batch;
 use penstock_core::metadata::{FeatureLevel, Partition};
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
-use penstock_storage::log::{Log, Lost};
+use penstock_storage::log::{Log, LostRange};
 
 use crate::repair::{Holding, RepairResponse};
 use crate::timing::backoff_ms;
@@ -72,7 +72,7 @@ pub enum Truncation {
     /// follows the log's end.
     Fully(Offset),
     /// Skips the next offsets, which no replica has intact.
-    SkipLost(Lost),
+    SkipLost(LostRange),
 }
 
 /// Why a response was not accepted in full. The follower should back off.
@@ -298,7 +298,7 @@ impl Follower {
             && self.position(log) == Some(recheck.position)
             && until > recheck.position.offset
         {
-            self.truncation = Some(Truncation::SkipLost(Lost { until, bytes, epoch }));
+            self.truncation = Some(Truncation::SkipLost(LostRange { until, bytes, epoch }));
         }
         match recheck.gap {
             Some(gap) if gap > response.gaps_below => {

@@ -186,7 +186,7 @@ fn hits(
 
 fn survey(id: TopicPartition, outline: &PartitionStats) -> Result<Surveyed> {
     let segments = outline.segments.iter().map(|segment| {
-        let passed = segment.milestones.iter().filter(|it| it.position <= segment.size);
+        let passed = segment.samples.iter().filter(|it| it.position <= segment.size);
         let passed = passed.map(|it| Anchor {
             position: it.position.into(),
             offset: Some(it.offset.0),

@@ -35,7 +35,7 @@ pub struct DataDirs {
     /// The voters in order of id. Empty if only `controller.quorum.bootstrap.servers` is set.
     pub voters: Voters,
     /// The credentials that a new cluster starts with.
-    pub seed: Vec<Change>,
+    pub credentials: Vec<Change>,
     /// The directories that this start formatted.
     pub formatted: Vec<PathBuf>,
     _locks: Vec<File>,
@@ -53,7 +53,7 @@ pub struct FormatOptions {
     /// Whether to skip directories that are already formatted for this node, instead of failing.
     pub ignore_formatted: bool,
     pub initial_voters: InitialVoters,
-    pub seed: Vec<Change>,
+    pub credentials: Vec<Change>,
 }
 
 /// Formats the node's directories, and returns the paths of the newly formatted ones.
@@ -72,7 +72,7 @@ pub fn format(
             _ => Ok(()),
         }
     })?;
-    scan.format_empty(disk, config, &options.cluster_id, (&quorum, &options.seed), rng)
+    scan.format_empty(disk, config, &options.cluster_id, (&quorum, &options.credentials), rng)
 }
 
 /// Checks and locks the directories for a starting node.
@@ -107,7 +107,7 @@ pub fn open(
         log_dirs: config.log_dirs.iter().map(|path| scan.formatted(path)).collect(),
         metadata_dir: scan.formatted(&config.metadata_log_dir),
         voters: voters::effective(disk, config)?,
-        seed: credentials::read(disk, &config.metadata_log_dir)?,
+        credentials: credentials::read(disk, &config.metadata_log_dir)?,
         formatted,
         _locks: locks,
     })
@@ -188,7 +188,7 @@ impl FormatScan {
         disk: &dyn Disk,
         config: &NodeConfig,
         cluster_id: &str,
-        (quorum, seed): (&voters::Quorum, &[Change]),
+        (quorum, credentials): (&voters::Quorum, &[Change]),
         rng: &mut fastrand::Rng,
     ) -> Result<Vec<PathBuf>> {
         let mut formatted = Vec::new();
@@ -196,7 +196,7 @@ impl FormatScan {
             let mut directory_id = Uuid::random(rng);
             if *path == config.metadata_log_dir {
                 voters::store(disk, path, &quorum.voters)?;
-                credentials::store(disk, path, seed)?;
+                credentials::store(disk, path, credentials)?;
                 directory_id = quorum.own_directory_id.unwrap_or(directory_id);
             }
             sync_ancestors(disk, path)?;

@@ -21,7 +21,7 @@ fn run_format(disk: &dyn Disk, config: &NodeConfig, voters: InitialVoters) -> Re
         cluster_id: "c1".into(),
         ignore_formatted: false,
         initial_voters: voters,
-        seed: Vec::new(),
+        credentials: Vec::new(),
     };
     format(disk, config, &options, &mut fastrand::Rng::new())
 }
@@ -67,7 +67,7 @@ fn formatting_again_is_refused_unless_asked_to_fill_in_the_empty_ones() {
         cluster_id: "c1".into(),
         ignore_formatted: true,
         initial_voters,
-        seed: Vec::new(),
+        credentials: Vec::new(),
     };
     let formatted = format(&disk, &config, &options, &mut fastrand::Rng::new()).unwrap();
     assert_eq!(formatted, [Path::new("/d/two")]);
@@ -161,7 +161,7 @@ fn a_format_interrupted_by_power_loss_can_be_run_again() {
         cluster_id: "c1".into(),
         ignore_formatted: true,
         initial_voters,
-        seed: Vec::new(),
+        credentials: Vec::new(),
     };
     for seed in 0..400 {
         let (disk, rng) = (MemoryDisk::default(), &mut fastrand::Rng::with_seed(seed));

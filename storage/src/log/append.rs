@@ -179,7 +179,7 @@ impl Log {
         active.cache_hints.wrote(write.position as u32..active.summary.size, staged.wall_ms);
         let (offset, position) = (active.summary.end, active.summary.size);
         if !write.batches.is_empty() {
-            active.milestones.add(Sample { offset, position, wall_ms: staged.wall_ms });
+            active.samples.add(Sample { offset, position, wall_ms: staged.wall_ms });
         }
         if write.sync {
             self.synced_end = self.end();

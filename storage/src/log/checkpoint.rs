@@ -52,7 +52,7 @@ pub(super) struct CheckpointState {
 #[derive(Debug)]
 pub struct Checkpointed {
     state: CheckpointState,
-    layout: u64,
+    generation: u64,
     removed: usize,
     dir_synced_to: Offset,
     index_checksums: Vec<(Offset, IndexChecksums)>,
@@ -158,7 +158,7 @@ impl Log {
             expired: self.kept.iter().filter(|it| it.0 < start).map(|it| it.1.clone()).collect(),
             outcome: Checkpointed {
                 state,
-                layout: self.layout,
+                generation: self.generation,
                 removed: self.obsolete.len(),
                 dir_synced_to,
                 index_checksums,
@@ -175,7 +175,7 @@ impl Log {
         self.swapping.take_if(|_| done.state.compaction.serial == self.compaction.serial);
         self.dir_synced_to = self.dir_synced_to.max(Some(done.dir_synced_to));
         // If the generation has changed, the next checkpoint writes the same index entries again.
-        let is_current = done.layout == self.layout;
+        let is_current = done.generation == self.generation;
         for (base, checksums) in done.index_checksums.into_iter().filter(|_| is_current) {
             let at = self.segment_at(base);
             self.segments[at].stored = checksums;

@@ -62,7 +62,7 @@ impl SegmentView {
 
 impl Segment {
     /// Requires `bytes` to be verified before they are next served.
-    pub(super) fn distrust(&mut self, bytes: Range<u32>) {
+    pub(super) fn mark_unverified(&mut self, bytes: Range<u32>) {
         let bytes = bytes.start..bytes.end.min(self.summary.size);
         self.unverified.extend((!bytes.is_empty()).then_some(bytes));
     }
@@ -132,15 +132,18 @@ impl Log {
         if let Some((base, segment::LOG)) = name.and_then(segment::parse_name)
             && let Some(at) = self.find_segment(base)
         {
-            self.segments[at].distrust(0..u32::MAX);
+            self.segments[at].mark_unverified(0..u32::MAX);
             self.faults_mut().suspects.insert(base);
         }
     }
 
     /// Requires the segment that holds `offset` to be verified on its next read, cached or not.
-    pub fn distrust(&mut self, offset: Offset) {
+    pub fn mark_unverified(&mut self, offset: Offset) {
         let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
-        self.segments.get_mut(at).into_iter().for_each(|segment| segment.distrust(0..u32::MAX));
+        self.segments
+            .get_mut(at)
+            .into_iter()
+            .for_each(|segment| segment.mark_unverified(0..u32::MAX));
     }
 
     /// Forgets the faults of the segments for which `has_gone` holds.
@@ -153,7 +156,7 @@ impl Log {
     }
 
     /// The lowest offset from which a follower can replicate. The offset is a batch boundary.
-    pub fn first_copyable(&self) -> Offset {
+    pub fn first_replicable(&self) -> Offset {
         let deleted = self.all_damage().iter().take_while(|it| it.offsets.end <= self.start);
         deleted.last().map_or(self.first_offset(), |damage| damage.offsets.end)
     }

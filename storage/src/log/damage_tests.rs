@@ -81,7 +81,7 @@ impl Rig {
 
     /// Returns the numbers of the batches that can be read, and asserts that no read returns wrong
     /// bytes.
-    fn served(&mut self) -> Vec<usize> {
+    fn readable(&mut self) -> Vec<usize> {
         let count = self.batches.len();
         let is_served = |number: &usize| {
             let (offset, below) = (self.batches[*number].header.base_offset(), self.log.end());
@@ -127,7 +127,7 @@ fn damage_is_not_served_when_the_device_answers_a_read_that_must_not_wait() {
         rig.flip(damaged, 70, 1);
         rig.disk.answer_at_once();
         rig.wall_ms += 1000;
-        assert!(!rig.served().contains(&damaged), "batch {damaged} of {count}");
+        assert!(!rig.readable().contains(&damaged), "batch {damaged} of {count}");
     }
 }
 
@@ -142,13 +142,13 @@ fn any_flipped_bit_is_never_served_costs_one_batch_and_is_repaired() {
             for bit in if at < 17 { 0..8 } else { at % 8..at % 8 + 1 } {
                 let mut rig = intact.restarted();
                 rig.flip(number, at, 1 << bit);
-                assert!(!rig.served().contains(&number), "byte {at} of batch {number}");
+                assert!(!rig.readable().contains(&number), "byte {at} of batch {number}");
                 let (found, lost) = (rig.scrub(), span(&rig.batches[number]));
                 let others: Vec<_> = (0..12).filter(|other| *other != number).collect();
                 assert!(
                     found.len() == 1 && found[0].start <= lost.start && lost.end <= found[0].end
                 );
-                assert_eq!(rig.served(), others, "bit {bit} of byte {at} of batch {number}");
+                assert_eq!(rig.readable(), others, "bit {bit} of byte {at} of batch {number}");
                 rig.repair_from(&intact).unwrap();
                 assert!(!rig.log.has_faults());
                 assert_eq!(files(&rig.disk, ".log"), files(&intact.disk, ".log"));
@@ -172,7 +172,7 @@ fn what_was_cached_is_verified_again_once_it_has_been_evicted() {
     );
     rig.flip(30, 70, 1);
     rig.wall_ms = 1000;
-    assert!(!rig.served().contains(&30));
+    assert!(!rig.readable().contains(&30));
     let wanted = ReadRequest { below: Offset(60), ..wanted };
     assert!(matches!(rig.log.read(wanted, 200, 1000), Read::Ready(_)), "it is verified once");
 }
@@ -212,9 +212,9 @@ fn a_missing_or_short_segment_costs_only_its_records_and_is_repaired_with_its_in
         rig = rig.restarted();
         let lost = base + if is_missing { 0 } else { 2 }..end;
         assert_eq!((rig.log.end(), rig.scrub()), (intact.log.end(), vec![lost.clone()]));
-        assert_eq!(rig.served().len() as i64, 20 - (lost.end - lost.start) / 2);
+        assert_eq!(rig.readable().len() as i64, 20 - (lost.end - lost.start) / 2);
         rig.repair_from(&intact).unwrap();
-        assert_eq!(rig.served().len(), 20);
+        assert_eq!(rig.readable().len(), 20);
         assert_eq!(files(&rig.disk, ".index")[at], files(&intact.disk, ".index")[at]);
     }
 }
@@ -265,7 +265,7 @@ fn recovery_keeps_gaps_whatever_the_policy_and_the_level() {
         }
         filled(800, 12, &[2, 3, 10]).batches.into_iter().for_each(|batch| rig.copy(batch).unwrap());
         assert!(!rig.config.compact);
-        assert_eq!(rig.restarted().served().len(), 12);
+        assert_eq!(rig.restarted().readable().len(), 12);
     }
 }
 
@@ -291,7 +291,7 @@ fn a_flipped_bit_past_the_recovery_point_truncates_nothing_after_it() {
             let mut rig = rig.restarted();
             rig.scrub();
             rig.repair_from(&intact).unwrap();
-            assert_eq!((rig.served().len(), rig.log.epochs()), (12, intact.log.epochs()));
+            assert_eq!((rig.readable().len(), rig.log.epochs()), (12, intact.log.epochs()));
             let retry = rig.batches[7].header.sequenced().unwrap();
             assert!(matches!(rig.log.producers().check(&retry, 0), SequenceCheck::Duplicate(_)));
         }
@@ -309,7 +309,7 @@ fn a_flipped_bit_among_a_records_own_zeros_is_not_taken_for_a_power_loss() {
         let mut rig = intact.restarted();
         rig.flip(1, at, 1 << (at % 8));
         let mut rig = rig.restarted();
-        assert_eq!((rig.scrub().len(), rig.served()), (1, vec![0, 2]), "byte {at}");
+        assert_eq!((rig.scrub().len(), rig.readable()), (1, vec![0, 2]), "byte {at}");
     }
 }
 
@@ -340,7 +340,7 @@ fn damage_past_the_recovery_point_leaves_the_epochs_before_it_trusted() {
     let mut rig = rig.restarted();
     assert_eq!(rig.scrub(), [span(&rig.batches[5]), span(&rig.batches[25])]);
     rig.repair_from(&all).unwrap();
-    assert_eq!((rig.served().len(), rig.log.epochs()), (30, all.log.epochs()));
+    assert_eq!((rig.readable().len(), rig.log.epochs()), (30, all.log.epochs()));
 }
 
 /// Two transactions of one producer, the first aborted and the second committed, between plain records.
@@ -436,7 +436,7 @@ fn bytes_whose_sync_failed_are_on_the_disk_after_the_next_process_syncs() {
         }
         assert_eq!(rig.log.synced_end(), Offset(10));
         rig.disk.lose_power(&mut fastrand::Rng::with_seed(1));
-        assert_eq!(rig.restarted().served().len(), 5);
+        assert_eq!(rig.restarted().readable().len(), 5);
     }
 }
 
@@ -463,7 +463,7 @@ fn a_truncation_into_damage_keeps_the_damaged_offsets_below_it() {
     rig.checkpoint().unwrap();
     rig.batches.truncate(6);
     assert!(!rig.log.has_faults());
-    assert_eq!(rig.restarted().served().len(), 6);
+    assert_eq!(rig.restarted().readable().len(), 6);
 }
 
 #[test]
@@ -476,9 +476,9 @@ fn a_follower_takes_a_lost_range_as_damage_and_is_repaired_if_an_intact_replica_
     intact.batches[7..].iter().for_each(|batch| follower.copy(batch.clone()).unwrap());
     follower.batches.clone_from(&intact.batches);
     let mut follower = follower.restarted();
-    assert_eq!((follower.scrub(), follower.served().len()), (lost, 9));
+    assert_eq!((follower.scrub(), follower.readable().len()), (lost, 9));
     follower.repair_from(&intact).unwrap();
-    assert_eq!((follower.served().len(), follower.log.epochs()), (12, intact.log.epochs()));
+    assert_eq!((follower.readable().len(), follower.log.epochs()), (12, intact.log.epochs()));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{AtPath, Result};
 
 /// A range of offsets that no replica has intact, as the leader describes it to a follower.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lost {
+pub struct LostRange {
     pub until: Offset,
     pub bytes: u32,
     /// The leader epoch of the range's last offset.
@@ -20,15 +20,20 @@ pub struct Lost {
 
 impl Log {
     /// Describes the damage that holds `offset`, for a follower to record as lost.
-    pub fn lost_at(&self, offset: Offset) -> Option<Lost> {
+    pub fn lost_at(&self, offset: Offset) -> Option<LostRange> {
         let damage = self.damage().find(|damage| damage.offsets.contains(&offset))?;
         let (until, bytes) = (damage.offsets.end, damage.bytes.len() as u32);
-        Some(Lost { until, bytes, epoch: self.epochs.at(until + -1) })
+        Some(LostRange { until, bytes, epoch: self.epochs.at(until + -1) })
     }
 
     /// Appends a segment of zeros in place of the lost offsets, which start at the log end. Blocks,
     /// with the same conditions as [`truncate`](Self::truncate).
-    pub fn append_lost(mut self, lost: Lost, interval_bytes: u32, wall_ms: i64) -> Result<Self> {
+    pub fn append_lost(
+        mut self,
+        lost: LostRange,
+        interval_bytes: u32,
+        wall_ms: i64,
+    ) -> Result<Self> {
         let start = self.end();
         self.resize_active(self.active().summary.size, interval_bytes)?;
         if self.active().summary.size > 0 {
@@ -37,7 +42,7 @@ impl Log {
         self.resize_active(lost.bytes, interval_bytes)?;
         let hole = self.active_mut();
         (hole.summary.size, hole.summary.end) = (lost.bytes, lost.until);
-        hole.distrust(0..lost.bytes);
+        hole.mark_unverified(0..lost.bytes);
         self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
         self.mark_undecided(start..lost.until);
         let faults = self.faults_mut();

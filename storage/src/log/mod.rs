@@ -50,14 +50,14 @@ pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoint};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
 pub use excerpt::{Excerpt, ExcerptRead};
-pub use lost::Lost;
+pub use lost::LostRange;
 pub use prepare::{Prepare, Prepared};
 pub use read::{Read, ReadRequest, Records, Slice};
 pub use read_ahead::{CacheFill, ReadAhead};
 pub use recovery::OpenContext;
 pub use repair::{Mismatch, Patch, Recheck, Repair};
 pub use scrub::{Scrub, Scrubbed};
-pub use stats::{Sample, SegmentOutline};
+pub use stats::{Sample, SegmentStats};
 pub use time_lookup::{LookupResult, TimeLookup, TimestampAndOffset};
 pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
@@ -111,7 +111,7 @@ pub struct Log {
     /// Segments whose files the next checkpoint removes.
     obsolete: Vec<Offset>,
     lagging: Option<Box<read_ahead::LaggingReaders>>,
-    layout: u64,
+    generation: u64,
     /// The cluster's feature level, which decides the checkpoint's format.
     level: FeatureLevel,
     gaps_below: Offset,
@@ -134,7 +134,7 @@ struct Segment {
     used: bool,
     cache_hints: CacheHints,
     pages: Option<Box<read_ahead::PageState>>,
-    milestones: stats::Samples,
+    samples: stats::Samples,
     /// How many entries the segment's `.txnindex` has, if known.
     txn_indexed: Option<usize>,
     /// Bytes that this process has neither written nor verified since they last left the page
@@ -146,7 +146,7 @@ struct Segment {
 
 impl Segment {
     fn new(summary: Summary, stored: IndexChecksums) -> Self {
-        let (file, indexes, used, cache_hints, pages, milestones) = Default::default();
+        let (file, indexes, used, cache_hints, pages, samples) = Default::default();
         Self {
             summary,
             stored,
@@ -155,7 +155,7 @@ impl Segment {
             used,
             cache_hints,
             pages,
-            milestones,
+            samples,
             txn_indexed: Some(0),
             unverified: RangeSet::new(),
             scrubbed_ms: summary.created_ms,
@@ -249,8 +249,8 @@ impl Log {
 
     /// A counter that changes when segments are dropped or replaced. The result of a job from an
     /// earlier generation must be discarded, even if it is an error.
-    pub fn layout(&self) -> u64 {
-        self.layout
+    pub fn generation(&self) -> u64 {
+        self.generation
     }
 
     /// The offset after the last batch whose write has completed.
@@ -294,8 +294,8 @@ impl Log {
     }
 
     /// Drops the transaction state that only a truncation below the high watermark would need.
-    pub fn settle(&mut self, high_watermark: Offset) {
-        self.transactions.settle(high_watermark);
+    pub fn on_high_watermark(&mut self, high_watermark: Offset) {
+        self.transactions.on_high_watermark(high_watermark);
     }
 
     fn active(&self) -> &Segment {
@@ -341,7 +341,7 @@ impl Log {
             segment.stored = indexes.checksums();
             segment.indexes = Some(indexes);
         }
-        segment.distrust(opened.touched);
+        segment.mark_unverified(opened.touched);
         if opened.is_partly_indexed {
             self.faults_mut().partly_indexed.insert(base);
             self.faults_mut().suspects.insert(base);

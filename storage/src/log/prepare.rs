@@ -78,12 +78,12 @@ impl Log {
     }
 
     /// Whether a [`Prepare`] is due even without a write, to roll or to rewrite the epoch file.
-    pub fn is_untidy(&self) -> bool {
+    pub fn needs_prepare(&self) -> bool {
         self.epoch_file_is_stale || (self.wants_roll && self.active().summary.size > 0)
     }
 
     /// Drops the work of a failed [`Prepare`], so that an idle log does not retry it endlessly.
-    pub fn give_up_tidying(&mut self) {
+    pub fn cancel_prepare(&mut self) {
         (self.epoch_file_is_stale, self.wants_roll) = (false, false);
     }
 

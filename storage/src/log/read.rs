@@ -195,9 +195,9 @@ impl Log {
         let end = start.likely_position().saturating_add(wanted.max_bytes.min(1 << 30) as u32);
         if is_cold && !is_known {
             // Another reader may find the pages cached before the worker thread has reported them.
-            segment.distrust(start.offset..end.saturating_add(KERNEL_AHEAD_BYTES));
+            segment.mark_unverified(start.offset..end.saturating_add(KERNEL_AHEAD_BYTES));
         } else if is_cold {
-            segment.distrust(start.offset..end.saturating_add(2 * LOOKUP_BYTES as u32));
+            segment.mark_unverified(start.offset..end.saturating_add(2 * LOOKUP_BYTES as u32));
         }
         Read::Unverified(Box::new(VerifiedRead {
             path: segment::path(&self.dir, summary.base, segment::LOG),

@@ -145,11 +145,11 @@ impl ReadAhead {
 
 impl Log {
     /// Records what a job loaded. The log's generation must not have changed since the job began.
-    pub fn loaded(&mut self, loaded: CacheFill, wall_ms: i64) {
+    pub fn apply_cache_fill(&mut self, loaded: CacheFill, wall_ms: i64) {
         let at = self.segment_at(loaded.segment);
         let segment = &mut self.segments[at];
         let runs = loaded.warmed.iter().flat_map(|it| it.missing.iter().chain(&it.loaded_ranges));
-        runs.for_each(|run| segment.distrust(narrow(run)));
+        runs.for_each(|run| segment.mark_unverified(narrow(run)));
         take(&mut segment.unverified, &loaded.verified);
         let has_loaded = |warmed: &Warmed| !warmed.loaded_ranges.is_empty();
         if !loaded.awaited.is_empty() || loaded.warmed.iter().any(has_loaded) {
@@ -176,7 +176,7 @@ impl Log {
     /// Records that reader `id` was served `slice`, and sets how much of the slice came from the
     /// disk. Returns any read-ahead to start.
     #[inline]
-    pub fn served(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
+    pub fn record_read(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
         let lagging = self.lagging.as_ref().filter(|_| slice.records.size() > 0)?;
         if lagging.last_cold_ms.abs_diff(wall_ms) > READER_EXPIRY_MS {
             self.segments.iter_mut().for_each(|segment| segment.pages = None);

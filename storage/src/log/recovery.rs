@@ -110,7 +110,7 @@ impl Log {
             let first = create_segment(&*log.disk, dir, Summary::empty(log.synced_end, wall_ms))?;
             log.segments.push(Segment::new(first.summary, IndexChecksums::default()));
         }
-        log.segments.iter_mut().for_each(|segment| segment.distrust(0..u32::MAX));
+        log.segments.iter_mut().for_each(|segment| segment.mark_unverified(0..u32::MAX));
         log.segments.shrink_to_fit();
         log.writeback = Writeback::from(log.active().summary.size);
         if log.undecided().is_empty() {
@@ -150,7 +150,7 @@ impl Log {
             swapping: None,
             obsolete: Vec::new(),
             lagging: None,
-            layout: 0,
+            generation: 0,
             level: FeatureLevel::OLDEST,
             epoch_bounds: EpochBounds::up_to(LeaderEpoch::NONE),
             gaps_below: Offset(0),

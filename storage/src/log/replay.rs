@@ -47,7 +47,7 @@ impl Log {
             }
         }
         self.forget_faults(|_| false);
-        self.layout += 1;
+        self.generation += 1;
         self.checkpointed(self.checkpoint(self.start).run()?);
         Ok(self)
     }
@@ -62,7 +62,7 @@ impl Log {
         segment.summary = Summary { created_ms: segment.summary.created_ms, ..summary };
         segment.stored = indexes.checksums();
         segment.indexes = segment.indexes.is_some().then(|| Box::new(indexes));
-        segment.distrust(0..u32::MAX);
+        segment.mark_unverified(0..u32::MAX);
         if is_partial {
             self.faults_mut().partly_indexed.insert(summary.base);
             self.faults_mut().suspects.insert(summary.base);
@@ -76,7 +76,7 @@ impl Log {
         self.faults_mut().needs_replay = false;
         self.replay_batches(wall_ms, |header| _ = producers.add(header, wall_ms))?;
         self.producers.merge(producers);
-        self.transactions.merge_earlier(&earlier, self.first_copyable());
+        self.transactions.merge_earlier(&earlier, self.first_replicable());
         self.segments.iter_mut().for_each(|segment| segment.txn_indexed = None);
         Ok(())
     }
@@ -117,7 +117,7 @@ impl Log {
                 Err(_) if expected.size == 0 => {}
                 Err(_) => self.skip_damaged(at, expected.base..self.segments[at].summary.end),
             }
-            self.segments[at].distrust(0..u32::MAX);
+            self.segments[at].mark_unverified(0..u32::MAX);
         }
         Ok(())
     }

@@ -54,7 +54,7 @@ impl Log {
 
     /// Requests a roll after `segment.ms` if the active segment would never expire, because its
     /// timestamps are missing or in the future. Returns whether a roll was requested.
-    pub fn close_if_ageless(&mut self, config: &TopicConfig, wall_ms: i64) -> bool {
+    pub fn roll_if_undated(&mut self, config: &TopicConfig, wall_ms: i64) -> bool {
         let summary = &self.active().summary;
         let must_close = config.delete
             && config.retention_ms.is_some()
@@ -89,7 +89,7 @@ impl Log {
         self.held.retain(|base| *base >= first);
         self.transactions.forget_aborted(|marker| marker < first);
         self.forget_faults(|base| base < first);
-        self.layout += 1;
+        self.generation += 1;
         true
     }
 }

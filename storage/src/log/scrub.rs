@@ -95,7 +95,10 @@ impl Log {
             segment.summary.size = surplus.bytes.start;
         }
         segment.scrubbed_ms = wall_ms;
-        before.iter().chain(&scrub.found).for_each(|damage| segment.distrust(damage.bytes.clone()));
+        before
+            .iter()
+            .chain(&scrub.found)
+            .for_each(|damage| segment.mark_unverified(damage.bytes.clone()));
         // Roll a damaged active segment, or a restored backup would replace a file being written.
         self.wants_roll |= !is_closed && !scrub.found.is_empty();
         self.scrubs += 1;

@@ -18,16 +18,16 @@ pub struct Sample {
 }
 
 #[derive(Clone, Debug)]
-pub struct SegmentOutline {
+pub struct SegmentStats {
     pub base: Offset,
     pub end: Offset,
     pub size: u32,
     pub created_ms: i64,
     /// Samples of what this process has written, in order. They are densest at the segment's end.
-    pub milestones: Vec<Sample>,
+    pub samples: Vec<Sample>,
 }
 
-impl SegmentOutline {
+impl SegmentStats {
     /// The path of the segment's `.log` file in the partition directory `dir`.
     pub fn path(&self, dir: &Path) -> PathBuf {
         segment::path(dir, self.base, segment::LOG)
@@ -62,15 +62,15 @@ impl Samples {
 }
 
 impl Log {
-    pub fn outline(&self) -> Vec<SegmentOutline> {
-        let outlines = self.segments.iter().map(|segment| SegmentOutline {
+    pub fn segment_stats(&self) -> Vec<SegmentStats> {
+        let stats = self.segments.iter().map(|segment| SegmentStats {
             base: segment.summary.base,
             end: segment.summary.end,
             size: segment.summary.size,
             created_ms: segment.summary.created_ms,
-            milestones: segment.milestones.0.clone(),
+            samples: segment.samples.0.clone(),
         });
-        outlines.collect()
+        stats.collect()
     }
 }
 
@@ -80,13 +80,13 @@ mod tests {
 
     #[test]
     fn samples_stay_few_and_no_gap_is_wide_for_its_distance_from_the_end() {
-        let mut milestones = Samples::default();
+        let mut samples = Samples::default();
         for second in 1..=100_000 {
             let position = second as u32 * 10_000;
-            milestones.add(Sample { offset: Offset(second), position, wall_ms: second * 1000 });
+            samples.add(Sample { offset: Offset(second), position, wall_ms: second * 1000 });
         }
-        assert_eq!(milestones.0.len(), MAX_SAMPLES);
-        for pair in milestones.0.windows(2) {
+        assert_eq!(samples.0.len(), MAX_SAMPLES);
+        for pair in samples.0.windows(2) {
             let (gap, behind) = (pair[1].offset - pair[0].offset, 100_000 - pair[0].offset.0);
             assert!(gap == 1 || gap * 2 <= behind, "{pair:?}");
         }

@@ -108,8 +108,8 @@ impl Rig {
 
     pub fn try_read(&mut self, wanted: ReadRequest) -> Option<Slice> {
         let mut slice = self.log.read_blocking(wanted, 200, self.wall_ms).ok()??;
-        if let Some(read_ahead) = self.log.served(0, &mut slice, self.wall_ms) {
-            self.log.loaded(read_ahead.run(), self.wall_ms);
+        if let Some(read_ahead) = self.log.record_read(0, &mut slice, self.wall_ms) {
+            self.log.apply_cache_fill(read_ahead.run(), self.wall_ms);
         }
         Some(slice)
     }
@@ -422,7 +422,7 @@ fn an_active_segment_that_is_undated_or_dated_ahead_is_closed_and_then_ages() {
         let builder = BatchBuilder::default().record(timestamp, None, None);
         rig.write(builder.build(Codec::None)).unwrap();
         assert_eq!(
-            [1000, 1001].map(|now| rig.log.close_if_ageless(&rig.config, now)),
+            [1000, 1001].map(|now| rig.log.roll_if_undated(&rig.config, now)),
             [false, true]
         );
         let roll = rig.log.prepare(None, &rig.config, false, 1001).unwrap();

@@ -73,7 +73,7 @@ impl Log {
         lookup.start = segment.indexes.as_ref().map(|indexes| lookup.start_in(indexes));
         // A fetch could find the pages that the lookup loads before they are verified.
         if let Some((start, _)) = lookup.start {
-            segment.distrust(start..start.saturating_add(USUAL_SCAN_BYTES));
+            segment.mark_unverified(start..start.saturating_add(USUAL_SCAN_BYTES));
         }
         Some(lookup)
     }

@@ -182,7 +182,7 @@ fn readers_of_committed_records_get_just_those_whatever_happens_to_the_log() {
                 2 => model.fail_to_write(invent(rng)),
                 3 | 4 => {
                     replicated = rng.usize(replicated..=end);
-                    model.rig.log.settle(Offset(replicated as i64));
+                    model.rig.log.on_high_watermark(Offset(replicated as i64));
                 }
                 5 => {
                     let (cut, rig) = (rng.usize(end.saturating_sub(12)..=end), &mut model.rig);
@@ -207,8 +207,12 @@ fn readers_of_committed_records_get_just_those_whatever_happens_to_the_log() {
                     .written
                     .iter()
                     .rposition(|it| matches!(it, Written::Marker(by, _) if *by == producer));
-                let mark = model.rig.log.transactions().mark(ProducerId(producer));
-                assert_eq!(mark.map(|mark| mark.serial as usize - 1), last, "seed {seed}");
+                let last_marker = model.rig.log.transactions().last_marker(ProducerId(producer));
+                assert_eq!(
+                    last_marker.map(|last_marker| last_marker.serial as usize - 1),
+                    last,
+                    "seed {seed}"
+                );
             }
         }
         model.rig.checkpoint().unwrap();

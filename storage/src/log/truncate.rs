@@ -140,7 +140,7 @@ impl Segment {
         indexes.note_newest(&kept);
         // The next checkpoint rewrites both index files whole.
         (self.summary, self.stored) = (kept, IndexChecksums::default());
-        self.distrust(0..u32::MAX);
+        self.mark_unverified(0..u32::MAX);
         Ok(met_damage)
     }
 }

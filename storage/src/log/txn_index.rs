@@ -9,28 +9,31 @@ use super::{Log, Segment};
 use crate::Result;
 use crate::disk::Disk;
 use crate::segment::{self, TRANSACTION_INDEX};
-use crate::transactions::Aborted;
+use crate::transactions::AbortedTxn;
 
 const ENTRY_VERSION: [u8; 2] = [0, 0];
 
 /// Decodes an entry, and returns whether it has the one known version.
-pub(crate) fn txn_entry(entry: &[u8; 34]) -> (Aborted, bool) {
+pub(crate) fn txn_entry(entry: &[u8; 34]) -> (AbortedTxn, bool) {
     let (version, fields) = entry.split_at(ENTRY_VERSION.len());
     let field = |at: usize| i64::from_be_bytes(fields.as_chunks().0[at]);
     let [first, last, last_stable] = [1, 2, 3].map(|at| Offset(field(at)));
-    (Aborted { producer: ProducerId(field(0)), first, last, last_stable }, version == ENTRY_VERSION)
+    (
+        AbortedTxn { producer: ProducerId(field(0)), first, last, last_stable },
+        version == ENTRY_VERSION,
+    )
 }
 
 /// The contents of one segment's `.txnindex`. A segment without entries has no such file.
 #[derive(Debug)]
 pub(super) struct TxnIndex {
     pub base: Offset,
-    pub entries: Vec<Aborted>,
+    pub entries: Vec<AbortedTxn>,
 }
 
 impl TxnIndex {
     fn contents(&self) -> Option<Vec<u8>> {
-        let entry = |one: &Aborted| {
+        let entry = |one: &AbortedTxn| {
             let fields = [one.producer.0, one.first.0, one.last.0, one.last_stable.0];
             ENTRY_VERSION.into_iter().chain(fields.into_iter().flat_map(i64::to_be_bytes))
         };
@@ -47,7 +50,7 @@ impl TxnIndex {
 }
 
 impl Log {
-    fn aborted_in(&self, segment: &Segment) -> &[Aborted] {
+    fn aborted_in(&self, segment: &Segment) -> &[AbortedTxn] {
         self.transactions.ending_between(segment.summary.base, segment.summary.end)
     }
 

@@ -58,7 +58,7 @@ impl Log {
                 Read::Closed(opener) => self.adopt(opener.run()?),
                 Read::Unverified(work) => {
                     let (slice, loaded) = work.run()?;
-                    self.loaded(loaded, wall_ms);
+                    self.apply_cache_fill(loaded, wall_ms);
                     return Ok(Some(slice));
                 }
                 Read::Damaged => return Ok(None),

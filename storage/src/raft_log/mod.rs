@@ -165,7 +165,7 @@ fn replay(contents: &[u8], path: &Path) -> Result<(RaftState, Range<usize>)> {
     }
     let (mut state, mut start, mut end) = (RaftState::default(), PREAMBLE_BYTES, PREAMBLE_BYTES);
     while let Some(body) = frame_at(contents, end) {
-        state.absorb(metadata::decode(body).map_err(|error| match error {
+        state.merge(metadata::decode(body).map_err(|error| match error {
             FormatError::FromTheFuture(version) => from_the_future(version.into()),
             FormatError::Malformed => {
                 StorageError::damaged(path, format!("the write at byte {end} is malformed"))

@@ -25,7 +25,7 @@ fn next_write(state: &RaftState, rng: &mut fastrand::Rng) -> RaftState {
         records: vec![index as u8; 40].into(),
     });
     let snapshot = (rng.u8(..5) == 0).then_some(Snapshot { term, image });
-    let id = Some(RaftId::founding(NodeId(1)));
+    let id = Some(RaftId::initial(NodeId(1)));
     let (level, entries) = (state.level.max(FeatureLevel(rng.u8(1..=2))), entries.collect());
     RaftState { level, id, term, vote: id, commit: base, snapshot, entries }
 }
@@ -44,7 +44,7 @@ fn a_crash_keeps_every_finished_write_and_all_or_none_of_the_last() {
             loop {
                 finished = attempted.clone();
                 let write = next_write(&finished, &mut rng);
-                attempted.absorb(write.clone());
+                attempted.merge(write.clone());
                 if log.write(&write).is_err() {
                     break;
                 }

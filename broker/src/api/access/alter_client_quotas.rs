@@ -7,7 +7,7 @@ use kafka_protocol::messages::alter_client_quotas_request::{self as request, OpD
 use kafka_protocol::messages::alter_client_quotas_response::{EntityData, EntryData};
 use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
 use penstock_controller::Outcome;
-use penstock_core::access::{Change, Entity, Operation, Party, Rate};
+use penstock_core::access::{Change, Entity, EntityType, Operation, QuotaType};
 
 use super::{alter, invalid};
 use crate::api::{Call, Handler, Step};
@@ -49,18 +49,20 @@ impl Handler for AlterClientQuotasRequest {
     }
 }
 
-pub(super) fn party(name: &str) -> Outcome<Party> {
-    let found = Party::ALL.into_iter().find(|party| party.name() == name);
+pub(super) fn party(name: &str) -> Outcome<EntityType> {
+    let found = EntityType::ALL.into_iter().find(|party| party.name() == name);
     found.ok_or_else(|| {
         invalid(format!("a quota is for a user, a client-id or an ip, not {name:.100}"))
     })
 }
 
 /// An IP address is stored in its canonical spelling.
-pub(super) fn name(party: Party, name: &str) -> Outcome<String> {
+pub(super) fn name(party: EntityType, name: &str) -> Outcome<String> {
     match party {
-        Party::Address => (name.parse().map(|address: IpAddr| address.to_canonical().to_string()))
-            .map_err(|_| invalid(format!("{name:.100} is not an IP address"))),
+        EntityType::Address => {
+            (name.parse().map(|address: IpAddr| address.to_canonical().to_string()))
+                .map_err(|_| invalid(format!("{name:.100} is not an IP address")))
+        }
         _ if name.len() > 1024 => Err(invalid("a name may have at most 1024 bytes")),
         _ => Ok(name.into()),
     }
@@ -72,7 +74,7 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
         Ok((party, part.entity_name.as_deref().map(|text| name(party, text)).transpose()?))
     };
     let entity = Entity(entry.entity.iter().map(part).collect::<Outcome<_>>()?);
-    let is_address = entity.0.contains_key(&Party::Address);
+    let is_address = entity.0.contains_key(&EntityType::Address);
     if entity.0.is_empty()
         || entity.0.len() < entry.entity.len()
         || (is_address && entity.0.len() > 1)
@@ -81,10 +83,12 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
     }
     let mut seen = BTreeSet::new();
     let change = |op: &OpData| {
-        let fits = |rate: &Rate| (*rate == Rate::Connections) == is_address;
-        let Some(rate) = Rate::ALL.into_iter().filter(fits).find(|rate| *op.key == *rate.name())
+        let fits = |rate: &QuotaType| (*rate == QuotaType::Connections) == is_address;
+        let Some(rate) =
+            QuotaType::ALL.into_iter().filter(fits).find(|rate| *op.key == *rate.name())
         else {
-            let known: Vec<_> = Rate::ALL.into_iter().filter(fits).map(Rate::name).collect();
+            let known: Vec<_> =
+                QuotaType::ALL.into_iter().filter(fits).map(QuotaType::name).collect();
             return Err(invalid(format!(
                 "Penstock has no quota {:.100} for this; it has {}",
                 &*op.key,

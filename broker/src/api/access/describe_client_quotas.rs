@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
 use penstock_controller::Outcome;
-use penstock_core::access::{Entity, Operation, Party, Rate};
+use penstock_core::access::{Entity, EntityType, Operation, QuotaType};
 
 use super::alter_client_quotas::{name, party};
 use super::invalid;
@@ -16,7 +16,7 @@ use penstock_protocol::shape::{Field, INT8, TEXT};
 use penstock_protocol::{error_fields, text};
 
 /// For each entity type, the name or the default that a quota must have, unless any will do.
-type Filter = BTreeMap<Party, Option<Option<String>>>;
+type Filter = BTreeMap<EntityType, Option<Option<String>>>;
 
 impl Handler for DescribeClientQuotasRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, INT8, TEXT])), INT8];
@@ -27,7 +27,7 @@ impl Handler for DescribeClientQuotasRequest {
         let (code, cause) = error_fields(&filter);
         let entries = filter.ok().map(|filter| {
             let passes = |Entity(parts): &Entity| {
-                let has = |(party, wanted): (&Party, &Option<_>)| {
+                let has = |(party, wanted): (&EntityType, &Option<_>)| {
                     parts.get(party).is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
                 };
                 filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
@@ -57,7 +57,7 @@ fn filter(request: &DescribeClientQuotasRequest) -> Outcome<Filter> {
     Ok(filter)
 }
 
-fn entry((entity, limits): (&Entity, &BTreeMap<Rate, u64>)) -> EntryData {
+fn entry((entity, limits): (&Entity, &BTreeMap<QuotaType, u64>)) -> EntryData {
     let parts = entity.0.iter().map(|(party, name)| {
         EntityData::default()
             .with_entity_type(party.name().into())

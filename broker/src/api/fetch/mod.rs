@@ -9,7 +9,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::access::{Operation, Rate};
+use penstock_core::access::{Operation, QuotaType};
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_protocol::fetch_response::{self, Head, Part};
 use penstock_protocol::{ConnectionId, TopicKey};
@@ -156,7 +156,7 @@ impl ConnectionFetches {
         let max_bytes = request.max_bytes.max(0) as usize;
         // A response with more than a second's quota could throttle a client past its timeout.
         let quota =
-            quota.limit(Rate::FetchedBytes, &call.client, ctx).filter(|_| follower.is_none());
+            quota.limit(QuotaType::FetchedBytes, &call.client, ctx).filter(|_| follower.is_none());
         let max_bytes =
             max_bytes.min(ctx.node.config.fetch_max_bytes).min(quota.unwrap_or(u64::MAX) as usize);
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
@@ -338,7 +338,7 @@ impl ConnectionFetches {
         let left_out = self.apply_byte_limit(&fetch);
         let bytes = self.count(&fetch, call);
         if fetch.follower.is_none() {
-            quota.spend(Rate::FetchedBytes, bytes, &call.client, call.ctx);
+            quota.spend(QuotaType::FetchedBytes, bytes, &call.client, call.ctx);
         }
         if let Some(slot) = left_out.filter(|_| !self.session.is_incremental()) {
             self.ran_out = Some((self.session.request_hash(), slot));

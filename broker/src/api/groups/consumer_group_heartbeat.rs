@@ -46,7 +46,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             ids.collect()
         });
         let beat = ConsumerGroupHeartbeat {
-            who: identity(&self.member_id, &self.instance_id, self.member_epoch),
+            identity: identity(&self.member_id, &self.instance_id, self.member_epoch),
             client: client(call),
             user: call.ctx.node.config.security.authorizer.is_some().then(|| User {
                 principal: call.client.principal.to_string(),

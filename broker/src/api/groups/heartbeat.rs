@@ -12,8 +12,8 @@ impl Handler for HeartbeatRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT32, TEXT, since(3, &TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {
-        let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
-        ask_group(&self.group_id, Ok(Request::Heartbeat(who)), call, |call, reply| {
+        let identity = identity(&self.member_id, &self.group_instance_id, self.generation_id);
+        ask_group(&self.group_id, Ok(Request::Heartbeat(identity)), call, |call, reply| {
             // No session times out while the coordinator loads, so the member need do nothing.
             let code = reply
                 .err()

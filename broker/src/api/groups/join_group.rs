@@ -32,7 +32,7 @@ impl Handler for JoinGroupRequest {
             .iter()
             .map(|one| (one.name.to_string(), Bytes::copy_from_slice(&one.metadata)));
         let join = Join {
-            who: identity(&self.member_id, &self.group_instance_id, -1),
+            identity: identity(&self.member_id, &self.group_instance_id, -1),
             client: client(call),
             session_timeout_ms,
             rebalance_timeout_ms: self
@@ -42,7 +42,7 @@ impl Handler for JoinGroupRequest {
             protocol_type: self.protocol_type.to_string(),
             protocols: protocols.collect(),
             reason: owned(&self.reason),
-            takes_member_id_first: version >= 4,
+            requires_known_member_id: version >= 4,
             can_skip_assignment: version >= 9,
         };
         let refusal = JoinGroupResponse::default()

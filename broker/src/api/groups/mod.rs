@@ -21,7 +21,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::GroupId;
 use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{
-    Client, Description, Identity, NamedPartition, Reply, Request, Response,
+    ClientInfo, Description, MemberIdentity, NamedPartition, Reply, Request, Response,
 };
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
@@ -79,13 +79,13 @@ fn owned(text: &Option<StrBytes>) -> Option<String> {
     text.as_deref().map(String::from)
 }
 
-fn identity(member: &str, instance: &Option<StrBytes>, generation: i32) -> Identity {
-    Identity { member: member.into(), instance: owned(instance), generation }
+fn identity(member: &str, instance: &Option<StrBytes>, generation: i32) -> MemberIdentity {
+    MemberIdentity { member: member.into(), instance: owned(instance), generation }
 }
 
-fn client(call: &Call) -> Client {
+fn client(call: &Call) -> ClientInfo {
     let id = String::from_utf8_lossy(&call.client.client_id).into();
-    Client { id, host: format!("/{}", call.client.address) }
+    ClientInfo { id, host: format!("/{}", call.client.address) }
 }
 
 fn named(topic: &str, index: i32) -> NamedPartition {

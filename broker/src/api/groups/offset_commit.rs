@@ -4,7 +4,7 @@ use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
-use penstock_coordinator::{Position, Request};
+use penstock_coordinator::{OffsetAndMetadata, Request};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
@@ -26,18 +26,18 @@ impl Handler for OffsetCommitRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
-        let (mut positions, mut response) = (Vec::new(), OffsetCommitResponse::default());
+        let (mut offsets, mut response) = (Vec::new(), OffsetCommitResponse::default());
         for topic in &self.topics {
             let mut result =
                 OffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
             let code = topic_code(&topic.name, call);
             for asked in &topic.partitions {
-                let position = Position {
+                let position = OffsetAndMetadata {
                     offset: Offset(asked.committed_offset),
                     leader_epoch: LeaderEpoch(asked.committed_leader_epoch),
                     metadata: owned(&asked.committed_metadata).unwrap_or_default(),
                 };
-                positions.extend(
+                offsets.extend(
                     (code == 0).then(|| (named(&topic.name, asked.partition_index), position)),
                 );
                 result.partitions.push(
@@ -49,12 +49,12 @@ impl Handler for OffsetCommitRequest {
             response.topics.push(result);
         }
         let request = Request::Commit {
-            who: identity(
+            identity: identity(
                 &self.member_id,
                 &self.group_instance_id,
                 self.generation_id_or_member_epoch,
             ),
-            positions,
+            offsets,
             retention_ms: Some(self.retention_time_ms).filter(|ms| *ms != -1),
         };
         ask_group(&self.group_id, Ok(request), call, move |call, mut reply| {

@@ -7,7 +7,9 @@ use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseTopic, OffsetFetchResponseTopics,
 };
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
-use penstock_coordinator::{Identity, NamedPartition, Position, Reply, Request, Response};
+use penstock_coordinator::{
+    MemberIdentity, NamedPartition, OffsetAndMetadata, Reply, Request, Response,
+};
 use penstock_core::ErrorCode;
 use penstock_core::access::{Operation, ResourceType};
 
@@ -28,16 +30,19 @@ impl Handler for OffsetFetchRequest {
     ];
 
     fn handle(self, call: &mut Call) -> Step {
-        let is_stable = self.require_stable;
+        let require_stable = self.require_stable;
         if call.header.version >= 8 {
             let asked = self.groups.iter().map(|group| {
-                let who =
+                let identity =
                     identity(group.member_id.as_deref().unwrap_or(""), &None, group.member_epoch);
                 let topics = group
                     .topics
                     .as_ref()
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
-                (&group.group_id, Request::FetchOffsets { who, partitions: topics, is_stable })
+                (
+                    &group.group_id,
+                    Request::FetchOffsets { identity, partitions: topics, require_stable },
+                )
             });
             // As in `ask_groups`, the first mention of a group counts.
             let lists_all: BTreeMap<_, _> = self
@@ -64,7 +69,11 @@ impl Handler for OffsetFetchRequest {
         let lists_all = asked.is_none();
         ask_group(
             &self.group_id,
-            Ok(Request::FetchOffsets { who: Identity::default(), partitions: asked, is_stable }),
+            Ok(Request::FetchOffsets {
+                identity: MemberIdentity::default(),
+                partitions: asked,
+                require_stable,
+            }),
             call,
             move |call, reply| {
                 let code = code(&reply);
@@ -106,7 +115,7 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
 fn topics(reply: Reply, lists_all: bool, call: &Call) -> Vec<OffsetFetchResponseTopics> {
     let Ok(Response::Offsets(mut offsets, unstable)) = reply else { return Vec::new() };
     offsets.retain(|((topic, _), _)| !lists_all || call.auth().may_describe_topic(topic));
-    let partition = |(at, position): &(NamedPartition, Option<Position>)| {
+    let partition = |(at, position): &(NamedPartition, Option<OffsetAndMetadata>)| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
         if let Err(refusal) = call.auth().require(Operation::Describe, (ResourceType::Topic, &at.0))
         {

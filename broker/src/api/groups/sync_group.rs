@@ -27,7 +27,7 @@ impl Handler for SyncGroupRequest {
             .iter()
             .map(|one| (one.member_id.to_string(), Bytes::copy_from_slice(&one.assignment)));
         let request = Request::Sync {
-            who: identity(&self.member_id, &self.group_instance_id, self.generation_id),
+            identity: identity(&self.member_id, &self.group_instance_id, self.generation_id),
             protocol_type: owned(&self.protocol_type),
             protocol: owned(&self.protocol_name),
             assignments: assignments.collect(),

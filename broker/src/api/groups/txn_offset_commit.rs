@@ -5,12 +5,12 @@ use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
-use penstock_coordinator::{Position, Reply, Request};
+use penstock_coordinator::{OffsetAndMetadata, Reply, Request};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
-use crate::api::coordinated::holder;
+use crate::api::coordinated::id_and_epoch;
 use crate::api::gather::ask_leaders;
 use crate::api::{Call, Handler, Step};
 use crate::message::Rpc;
@@ -35,7 +35,7 @@ impl Handler for TxnOffsetCommitRequest {
     const NEWEST: i16 = 4;
 
     fn handle(self, call: &mut Call) -> Step {
-        let (mut positions, mut response) = (Vec::new(), TxnOffsetCommitResponse::default());
+        let (mut offsets, mut response) = (Vec::new(), TxnOffsetCommitResponse::default());
         for topic in &self.topics {
             let mut result =
                 TxnOffsetCommitResponseTopic::default().with_name(text(&topic.name).into());
@@ -44,10 +44,10 @@ impl Handler for TxnOffsetCommitRequest {
                 let (offset, leader_epoch) =
                     (Offset(asked.committed_offset), LeaderEpoch(asked.committed_leader_epoch));
                 let metadata = owned(&asked.committed_metadata).unwrap_or_default();
-                positions.extend((code == 0).then(|| {
+                offsets.extend((code == 0).then(|| {
                     (
                         named(&topic.name, asked.partition_index),
-                        Position { offset, leader_epoch, metadata },
+                        OffsetAndMetadata { offset, leader_epoch, metadata },
                     )
                 }));
                 result.partitions.push(
@@ -60,8 +60,8 @@ impl Handler for TxnOffsetCommitRequest {
         }
         let (id, group, view) =
             (self.transactional_id.to_string(), self.group_id.to_string(), &call.ctx.view);
-        let who = identity(&self.member_id, &self.group_instance_id, self.generation_id);
-        let holder = holder(self.producer_id, self.producer_epoch);
+        let identity = identity(&self.member_id, &self.group_instance_id, self.generation_id);
+        let id_and_epoch = id_and_epoch(self.producer_id, self.producer_epoch);
         let require = |operation, resource| call.auth().require(operation, resource);
         let permitted = require(Operation::Write, (ResourceType::TransactionalId, &id))
             .and_then(|()| require(Operation::Read, (ResourceType::Group, &group)));
@@ -75,13 +75,13 @@ impl Handler for TxnOffsetCommitRequest {
                 let coordinator = CoordinatorType::Transaction
                     .partition(&id, view)
                     .ok_or(ErrorCode::CoordinatorNotAvailable)?;
-                Ok((coordinator, Rpc::VerifyTxn(id, holder, route.partition)))
+                Ok((coordinator, Rpc::VerifyTxn(id, id_and_epoch, route.partition)))
             });
         let commit = move |call: &mut Call, mut serials: Vec<Result<u64, ErrorCode>>| {
             let request = serials.pop().transpose().map(|serial| Request::TxnOffsetCommit {
-                who,
-                positions,
-                holder,
+                identity,
+                offsets,
+                id_and_epoch,
                 serial,
             });
             let request = request.map_err(|code| {

@@ -6,7 +6,7 @@ use penstock_core::ErrorCode;
 use penstock_core::access::{Operation, ResourceType};
 
 use super::{ask, code, permit};
-use crate::api::coordinated::holder;
+use crate::api::coordinated::id_and_epoch;
 use crate::api::internal_topics::with_topic;
 use crate::api::{Call, Handler, Step};
 use crate::view::CoordinatorType;
@@ -17,7 +17,7 @@ impl Handler for AddOffsetsToTxnRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (id, group) = (self.transactional_id.to_string(), self.group_id.to_string());
-        let holder = holder(self.producer_id, self.producer_epoch);
+        let id_and_epoch = id_and_epoch(self.producer_id, self.producer_epoch);
         let respond = |call: &Call, code| {
             call.reply(&AddOffsetsToTxnResponse::default().with_error_code(code))
         };
@@ -27,11 +27,12 @@ impl Handler for AddOffsetsToTxnRequest {
         }
         with_topic(CoordinatorType::Group, call, move |call, _| {
             match CoordinatorType::Group.partition(&group, &call.ctx.view) {
-                Some(partition) => {
-                    ask(&id, Request::Add(holder, [partition].into()), call, move |call, reply| {
-                        respond(call, code(&reply, 2, call))
-                    })
-                }
+                Some(partition) => ask(
+                    &id,
+                    Request::Add(id_and_epoch, [partition].into()),
+                    call,
+                    move |call, reply| respond(call, code(&reply, 2, call)),
+                ),
                 None => respond(call, ErrorCode::CoordinatorNotAvailable.into()),
             }
         })

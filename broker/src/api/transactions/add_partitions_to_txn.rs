@@ -10,7 +10,7 @@ use penstock_core::access::{Operation, ResourceType};
 use penstock_core::{ErrorCode, PartitionId};
 
 use super::{ask, code, permit};
-use crate::api::coordinated::holder;
+use crate::api::coordinated::id_and_epoch;
 use crate::api::{Call, Handler, Step};
 use crate::view::CoordinatorType;
 use penstock_protocol::shape::Field::{Each, Struct};
@@ -42,7 +42,7 @@ impl Handler for AddPartitionsToTxnRequest {
             return respond(results, codes, call);
         };
         let request = Request::Add(
-            holder(self.v3_and_below_producer_id, self.v3_and_below_producer_epoch),
+            id_and_epoch(self.v3_and_below_producer_id, self.v3_and_below_producer_epoch),
             partitions,
         );
         ask(&self.v3_and_below_transactional_id, request, call, |call, reply| {

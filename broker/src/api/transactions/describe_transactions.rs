@@ -52,7 +52,7 @@ fn described(found: &Description, call: &Call) -> TransactionState {
         .with_transaction_state(found.state.into())
         .with_transaction_timeout_ms(found.timeout_ms)
         .with_transaction_start_time_ms(found.started_ms.unwrap_or(-1))
-        .with_producer_id(found.holder.producer.0.into())
-        .with_producer_epoch(found.holder.epoch)
+        .with_producer_id(found.id_and_epoch.producer.0.into())
+        .with_producer_epoch(found.id_and_epoch.epoch)
         .with_topics(topics.collect())
 }

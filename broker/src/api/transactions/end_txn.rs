@@ -4,7 +4,7 @@ use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 use penstock_coordinator::transactions::Request;
 
 use super::{ask, code};
-use crate::api::coordinated::holder;
+use crate::api::coordinated::id_and_epoch;
 use crate::api::{Call, Handler, Step};
 use penstock_protocol::shape::{Field, INT8, INT16, INT64, TEXT};
 
@@ -13,7 +13,8 @@ impl Handler for EndTxnRequest {
     const NEWEST: i16 = 4;
 
     fn handle(self, call: &mut Call) -> Step {
-        let request = Request::End(holder(self.producer_id, self.producer_epoch), self.committed);
+        let request =
+            Request::End(id_and_epoch(self.producer_id, self.producer_epoch), self.committed);
         ask(&self.transactional_id, request, call, |call, reply| {
             call.reply(&EndTxnResponse::default().with_error_code(code(&reply, 2, call)))
         })

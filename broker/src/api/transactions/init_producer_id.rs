@@ -8,7 +8,7 @@ use penstock_core::access::Operation;
 use penstock_core::{ErrorCode, ProducerId};
 
 use super::{ask, code, permit};
-use crate::api::coordinated::holder;
+use crate::api::coordinated::id_and_epoch;
 use crate::api::{Call, Handler, Step, ask_controller};
 use crate::context::CLUSTER;
 use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
@@ -19,7 +19,7 @@ const ALLOCATION_TIMEOUT_MS: i32 = 2000;
 struct Asked {
     id: Option<String>,
     timeout_ms: i32,
-    holder: Option<ProducerIdAndEpoch>,
+    id_and_epoch: Option<ProducerIdAndEpoch>,
 }
 
 impl Handler for InitProducerIdRequest {
@@ -39,8 +39,8 @@ impl Handler for InitProducerIdRequest {
         if let Err(refusal) = permitted {
             return refuse(call, refusal.code.into());
         }
-        let holder = (!is_new).then(|| holder(self.producer_id, self.producer_epoch));
-        let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, holder };
+        let id_and_epoch = (!is_new).then(|| id_and_epoch(self.producer_id, self.producer_epoch));
+        let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, id_and_epoch };
         if !call.ctx.producer_ids.is_empty() {
             return hand_out(asked, call);
         }
@@ -53,24 +53,28 @@ impl Handler for InitProducerIdRequest {
     }
 }
 
-fn hand_out(Asked { id, timeout_ms, holder }: Asked, call: &mut Call) -> Step {
+fn hand_out(Asked { id, timeout_ms, id_and_epoch }: Asked, call: &mut Call) -> Step {
     let Some(fresh) = call.ctx.producer_ids.next().map(ProducerId) else {
         return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
     };
     let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };
-    ask(&id, transactions::Request::Init { timeout_ms, holder, fresh }, call, |call, reply| {
-        match reply {
+    ask(
+        &id,
+        transactions::Request::Init { timeout_ms, id_and_epoch, fresh },
+        call,
+        |call, reply| match reply {
             Ok(penstock_coordinator::Response::Transaction(
-                transactions::Response::Initialised(holder),
-            )) => grant(call, holder),
+                transactions::Response::Initialized(id_and_epoch),
+            )) => grant(call, id_and_epoch),
             refusal => refuse(call, code(&refusal, 4, call)),
-        }
-    })
+        },
+    )
 }
 
-fn grant(call: &Call, holder: ProducerIdAndEpoch) -> Step {
-    let response = InitProducerIdResponse::default().with_producer_id(holder.producer.0.into());
-    call.reply(&response.with_producer_epoch(holder.epoch))
+fn grant(call: &Call, id_and_epoch: ProducerIdAndEpoch) -> Step {
+    let response =
+        InitProducerIdResponse::default().with_producer_id(id_and_epoch.producer.0.into());
+    call.reply(&response.with_producer_epoch(id_and_epoch.epoch))
 }
 
 fn refuse(call: &Call, code: i16) -> Step {

@@ -384,7 +384,7 @@ fn retire(
     ctx.run(Pool::Background, move || {
         drop(storage);
         let moved = match delete_after {
-            Some(_) => partition_dir::retire(&*disk, &dir, tag),
+            Some(_) => partition_dir::rename_deleted(&*disk, &dir, tag),
             None => partition_dir::set_aside(&*disk, &dir, tag),
         };
         match &moved {

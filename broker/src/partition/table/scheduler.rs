@@ -95,7 +95,7 @@ impl Replicas {
         self.wake_where(|slot, replica| {
             let need = replica.compaction_need(wall_ms).filter(|_| replica.compacting.is_none());
             needs.extend(need.map(|need| (need, slot)));
-            replica.log().is_some_and(Log::is_untidy)
+            replica.log().is_some_and(Log::needs_prepare)
         });
         needs.sort_by(|a, b| a.0.total_cmp(&b.0));
         self.compaction_queue = needs.into_iter().map(|need| need.1).collect();

@@ -29,7 +29,7 @@ const UNCLEAN: Step = Set("unclean.leader.election.enable", "true");
 fn take(bench: &mut Bench, step: Step) -> Outcome {
     let (now, partition) = (bench.now, NamedPartition { topic: "t".into(), index: 0 });
     let reassign = |target| Request::AlterReassignments {
-        moves: vec![Reassignment { partition: partition.clone(), target }],
+        reassignments: vec![Reassignment { partition: partition.clone(), target }],
         allow_replication_factor_change: true,
     };
     match step {
@@ -82,7 +82,7 @@ fn check(on: &[i32], steps: &[Step], expected: &str) {
     let state = bench.partition().1;
     let mut found = state.leader.map_or("none".into(), |leader| format!("{leader} leads"));
     let moved = if state.replicas == nodes(on) { Nodes::new() } else { state.replicas.clone() };
-    let lists = [("isr", &state.isr), ("eligible", &state.eligible), ("on", &moved)];
+    let lists = [("isr", &state.isr), ("eligible", &state.elr), ("on", &moved)];
     for (name, list) in lists.iter().filter(|(_, list)| !list.is_empty()) {
         found += &format!(", {name} {list:?}");
     }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{Format, Nested, Tags, nested};
 use crate::Endpoint;
 use crate::access::{
-    Access, Acl, AclFilter, Change, Credential, Entity, Pattern, PatternType, Rate, ResourceType,
-    Rule, Scram,
+    Access, Acl, AclFilter, Change, Credential, Entity, Pattern, PatternType, QuotaType,
+    ResourceType, Rule, Scram,
 };
 use crate::metadata::Overrides;
 use crate::metadata::{
@@ -194,8 +194,8 @@ pub struct StoredPartition<T> {
     isr: Nodes,
     adding: Nodes,
     removing: Nodes,
-    eligible: Nodes,
-    last_known: Nodes,
+    elr: Nodes,
+    last_known_elr: Nodes,
     damaged: Nodes,
     leader: Option<NodeId>,
     leader_epoch: LeaderEpoch,
@@ -214,8 +214,8 @@ impl Format for Partition {
             isr: self.isr.clone(),
             adding: self.adding.clone(),
             removing: self.removing.clone(),
-            eligible: self.eligible.clone(),
-            last_known: self.last_known.clone(),
+            elr: self.elr.clone(),
+            last_known_elr: self.last_known_elr.clone(),
             damaged: self.damaged.clone(),
             leader: self.leader,
             leader_epoch: self.leader_epoch,
@@ -232,8 +232,8 @@ impl Format for Partition {
             isr: stored.isr,
             adding: stored.adding,
             removing: stored.removing,
-            eligible: stored.eligible,
-            last_known: stored.last_known,
+            elr: stored.elr,
+            last_known_elr: stored.last_known_elr,
             damaged: stored.damaged,
             leader: stored.leader,
             leader_epoch: stored.leader_epoch,
@@ -250,7 +250,7 @@ type StoredRules = BTreeMap<String, BTreeMap<String, Vec<Rule>>>;
 pub struct StoredAccess<T> {
     credentials: Vec<((String, Scram), Arc<Credential>)>,
     acls: BTreeMap<(ResourceType, PatternType), StoredRules>,
-    quotas: Vec<(Entity, BTreeMap<Rate, u64>)>,
+    quotas: Vec<(Entity, BTreeMap<QuotaType, u64>)>,
     tags: T,
 }
 
@@ -291,7 +291,7 @@ impl Format for Access {
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Tags")]
 pub enum StoredRecord<T> {
-    History(Uuid),
+    MetadataLogId(Uuid),
     Quorum(Vec<(Member, T)>),
     Broker(Nested<Arc<Broker>, T>),
     RemoveBroker(NodeId),
@@ -315,7 +315,7 @@ impl Format for Record {
     fn to_layout<T: Tags>(&self) -> Self::Layout<T> {
         use StoredRecord as Stored;
         let stored = match self {
-            Self::History(id) => Stored::History(*id),
+            Self::MetadataLogId(id) => Stored::MetadataLogId(*id),
             Self::Quorum(members) => Stored::Quorum(stored_members(members)),
             Self::Broker(broker) => Stored::Broker(nested(broker)),
             Self::RemoveBroker(id) => Stored::RemoveBroker(*id),
@@ -340,7 +340,7 @@ impl Format for Record {
     fn from_layout<T: Tags>((stored, _): Self::Layout<T>) -> Option<Self> {
         use StoredRecord as Stored;
         Some(match stored {
-            Stored::History(id) => Self::History(id),
+            Stored::MetadataLogId(id) => Self::MetadataLogId(id),
             Stored::Quorum(members) => Self::Quorum(loaded_members(members)),
             Stored::Broker(broker) => Self::Broker(broker.0),
             Stored::RemoveBroker(id) => Self::RemoveBroker(id),

@@ -36,8 +36,8 @@ fn partition() -> Partition {
         isr: nodes(&[1]),
         adding: nodes(&[3]),
         removing: nodes(&[4]),
-        eligible: nodes(&[5]),
-        last_known: nodes(&[6]),
+        elr: nodes(&[5]),
+        last_known_elr: nodes(&[6]),
         damaged: nodes(&[7]),
         leader: Some(NodeId(1)),
         leader_epoch: LeaderEpoch(8),
@@ -68,9 +68,9 @@ fn records() -> Vec<Record> {
     let credential =
         Credential { salt: vec![1], iterations: 4096, stored_key: vec![2], server_key: vec![3] };
     let endpoint = Endpoint { host: "c".into(), port: 9093 };
-    let entity = Entity([(Party::ClientId, Some("c".into()))].into());
+    let entity = Entity([(EntityType::ClientId, Some("c".into()))].into());
     vec![
-        Record::History(Uuid([1; 16])),
+        Record::MetadataLogId(Uuid([1; 16])),
         Record::Quorum(vec![Member { raft_id: RaftId(5), endpoint, votes: true }]),
         Record::Broker(Arc::new(broker())),
         Record::RemoveBroker(NodeId(2)),
@@ -87,7 +87,7 @@ fn records() -> Vec<Record> {
         Record::Access(Change::AddAcl(acl("g", Operation::Describe))),
         Record::Access(Change::AddAcl(acl("g", Operation::Read))),
         Record::Access(Change::RemoveAcl(acl("h", Operation::Read))),
-        Record::Access(Change::Quota(entity, Rate::FetchedBytes, Some(300))),
+        Record::Access(Change::Quota(entity, QuotaType::FetchedBytes, Some(300))),
     ]
 }
 

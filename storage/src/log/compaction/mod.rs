@@ -194,7 +194,7 @@ impl Log {
                 .forget_aborted(|marker| round.removed_markers.binary_search(&marker).is_ok());
             self.compaction.serial = round.progress.serial;
             self.swapping = Some(base);
-            self.layout += 1;
+            self.generation += 1;
         }
         if round.segments.is_empty() {
             self.compaction = round.progress;

@@ -177,9 +177,9 @@ fn the_lag_settings_hold_compaction_back_and_force_it() {
         "it is not committed"
     );
     assert_eq!(rig.log.compaction_need(&config, end, 9000, true), Some(1.0));
-    assert!(!rig.log.is_untidy());
+    assert!(!rig.log.needs_prepare());
     (config.min_cleanable_dirty_ratio, config.max_compaction_lag_ms) = (2.0, 8000);
     assert_eq!(rig.log.compaction_need(&config, end, 7000, true), None);
     assert_eq!(rig.log.compaction_need(&config, end, 9001, true), Some(1.0));
-    assert!(rig.log.is_untidy(), "the active segment is overdue too");
+    assert!(rig.log.needs_prepare(), "the active segment is overdue too");
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use penstock_core::batch::Header;
 use penstock_core::{Offset, ProducerId};
 
-use crate::transactions::Aborted;
+use crate::transactions::AbortedTxn;
 
 #[derive(Debug, Default)]
 pub(super) struct AbortedRanges {
@@ -19,7 +19,7 @@ pub(super) struct AbortedRanges {
 pub(super) struct RetainedTxns(BTreeSet<ProducerId>);
 
 impl AbortedRanges {
-    pub fn new<'a>(aborted: impl Iterator<Item = &'a Aborted>) -> Self {
+    pub fn new<'a>(aborted: impl Iterator<Item = &'a AbortedTxn>) -> Self {
         Self { aborted: aborted.map(|one| ((one.producer, one.last), one.first)).collect() }
     }
 

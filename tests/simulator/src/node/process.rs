@@ -97,7 +97,7 @@ impl Process {
         let node = Arc::new(Node::new(config, "simulated".into(), disk, capacity));
         let (mut control, raft_log) =
             Control::open(node.clone(), voters, Vec::new(), stage.rng.u64(..), now)?;
-        control.limit_founding_level(stage.plan.founding_level);
+        control.limit_bootstrap_level(stage.plan.founding_level);
         let shards = (0..shards).map(|index| {
             let shard = Shard::new(node.clone(), index as u16, stage.rng.u64(..), now);
             ShardThread::new(Actor::Shard(run.node, index), shard)

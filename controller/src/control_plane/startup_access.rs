@@ -8,12 +8,12 @@ use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{self, Image, RaftState, Record};
 
 #[derive(Default)]
-pub struct FirstAccess {
+pub struct StartupAccess {
     index: u64,
     access: Arc<Access>,
 }
 
-impl FirstAccess {
+impl StartupAccess {
     /// As the log's last entry leaves it, committed or not. With no history yet, it is the `seed`.
     pub fn new(stored: &RaftState, seed: &[Change]) -> Self {
         let image =
@@ -24,7 +24,7 @@ impl FirstAccess {
             stored.entries.iter().map(|entry| metadata::decode::<Vec<Record>>(&entry.records));
         for record in entries.flatten().flatten() {
             match record {
-                Record::History(_) => has_history = true,
+                Record::MetadataLogId(_) => has_history = true,
                 Record::Access(change) => access.apply(&change),
                 _ => {}
             }
