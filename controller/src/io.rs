@@ -9,22 +9,22 @@ use penstock_core::{BrokerEpoch, Millis, NodeId, PartitionId};
 
 use crate::{LogEnd, Outcome, Request, Response};
 
-/// No frame is longer, so the transport may close a link that announces one.
+/// The size limit of a frame. The transport may close a link that announces a longer one.
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 
-/// One connection. Each side numbers the links that it opens, and never uses a number twice.
+/// Identifies one connection. Neither the control plane nor the transport ever reuses a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum LinkId {
-    /// Numbered by the control plane.
+    /// An outbound link, numbered by the control plane.
     Dialled(u64),
-    /// Numbered by the transport.
+    /// An inbound link, numbered by the transport.
     Accepted(u64),
 }
 
-/// Input about a link that the control plane has closed is ignored.
+/// An event for the control plane. Input about a link that the control plane has closed is ignored.
 #[derive(Clone, Debug)]
 pub enum Input {
-    /// The controller listener took a connection.
+    /// The controller listener accepted a connection.
     Accepted {
         link: LinkId,
     },
@@ -36,7 +36,8 @@ pub enum Input {
         link: LinkId,
         bytes: Bytes,
     },
-    /// The link broke, or could not be made. `refused` means that nothing listens on the port.
+    /// The link broke, or could not be established. `refused` means that nothing listens on the
+    /// port.
     Closed {
         link: LinkId,
         refused: bool,
@@ -44,21 +45,24 @@ pub enum Input {
     Persisted {
         seq: u64,
     },
-    /// Gets exactly one [`Output::Reply`]. `Millis::MAX` waits for ever.
+    /// A request, which gets exactly one [`Output::Reply`]. A timeout of `Millis::MAX` never
+    /// expires.
     Request {
         id: u64,
         request: Request,
         timeout_ms: Millis,
     },
-    /// `None` for a log that is not loaded yet, which is asked about again soon.
+    /// The response to [`Output::QueryLogEnds`]. A log that is not loaded yet has `None`, and is
+    /// queried again soon.
     LogEnds {
         id: u64,
         ends: Vec<(PartitionId, Option<LogEnd>)>,
     },
-    /// Nothing on this node stands in the way of its start. A broker registers only after this, so
-    /// that one which refuses to start is never listed.
+    /// The node has passed its startup checks. A broker registers only after this input, so a
+    /// broker that refuses to start is never listed.
     MayRegister,
-    /// While false, the node's heartbeats do not keep it unfenced. It starts out true.
+    /// Whether the shards are healthy, as they are at first. While they are not, the node's
+    /// heartbeats do not keep it unfenced.
     ShardsHealthy(bool),
     Shutdown,
 }
@@ -87,30 +91,31 @@ pub(crate) enum Io {
 #[derive(Clone, Debug)]
 pub enum Output {
     Image(Arc<Image>),
-    /// Comes after the image that it speaks of.
+    /// The node's status, which follows the image that it refers to.
     Status(Status),
-    /// Comes after an image that includes the change. After a `RequestTimedOut` error the request
-    /// may have been applied, or may yet be.
+    /// The reply to a request, which follows an image that includes the change. After a
+    /// `RequestTimedOut` error the request may have been applied, or may yet be.
     Reply {
         id: u64,
         response: Outcome<Response>,
     },
-    /// Answer with [`Input::LogEnds`], as the logs stand once the images before this are applied.
+    /// A query to answer with [`Input::LogEnds`], once the earlier images have been applied.
     QueryLogEnds {
         id: u64,
         partitions: Vec<PartitionId>,
     },
-    /// The node must stop, for this reason. Nothing follows.
+    /// The node must stop, for this reason. No output follows.
     Fatal(String),
-    /// The handover that [`Input::Shutdown`] began is over. Nothing follows.
+    /// The controlled shutdown that [`Input::Shutdown`] began is complete. No output follows.
     Stopped,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
-    /// This run's epoch, once its registration is in the image. It never changes after that.
+    /// This run's broker epoch, once its registration is in the image. The epoch then never
+    /// changes.
     pub broker_epoch: Option<BrokerEpoch>,
-    /// No controller has acknowledged a heartbeat sent within the last session.
+    /// Whether no heartbeat sent within the last session timeout has been acknowledged.
     pub controller_silent: bool,
     pub active_controller: Option<NodeId>,
 }

@@ -1,8 +1,8 @@
 //! The controller, its Raft quorum and each node's control plane, as plain state machines: no I/O and no clocks.
 
-mod contest;
 mod control_plane;
 mod controller;
+mod duplicate_id;
 mod io;
 mod log_end;
 mod quorum;

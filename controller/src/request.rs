@@ -1,7 +1,7 @@
-//! What a node may ask of the active controller, and the answers.
+//! The active controller's requests and responses.
 //!
-//! These cross the wire by position: add variants last, and give a new request its
-//! [level](Request::level). A list of results is in the order of the list that was asked.
+//! Postcard encodes these types by position, so add variants last, and give a new request its
+//! [level](Request::level). A list of results is in the order of the request's list.
 
 use penstock_config::AlterOp;
 use penstock_core::Endpoint;
@@ -17,48 +17,53 @@ pub type Outcome<T = ()> = Result<T, ApiError>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered by [`Response::Created`].
+    /// Creates topics, answered by [`Response::Created`].
     CreateTopics { topics: Vec<NewTopic>, validate_only: bool },
-    /// Answered by [`Response::Deleted`].
+    /// Deletes topics, answered by [`Response::Deleted`].
     DeleteTopics(Vec<TopicRef>),
-    /// Answered by [`Response::ProducerIds`].
+    /// Allocates a block of producer ids, answered by [`Response::ProducerIds`].
     AllocateProducerIds,
-    /// From a partition leader, with its own epoch. Answered by [`Response::Isr`].
+    /// A partition leader's ISR changes, with its broker epoch, answered by [`Response::Isr`].
     AlterIsr { broker_epoch: BrokerEpoch, changes: Vec<IsrChange> },
-    /// These logs on the asking broker are damaged. Answered by [`Response::Done`].
+    /// Reports that these logs on the sender are unusable, answered by [`Response::Done`].
     ReplicaFailed { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
-    /// Answered by [`Response::Each`].
+    /// Changes dynamic configuration, answered by [`Response::Each`].
     AlterConfigs { changes: Vec<ConfigChange>, validate_only: bool },
-    /// Answered by [`Response::Each`].
+    /// Starts or cancels reassignments, answered by [`Response::Each`].
     AlterReassignments { reassignments: Vec<Reassignment>, allow_replication_factor_change: bool },
-    /// `None` means every partition that needs it. Answered by [`Response::Elected`].
+    /// Elects leaders, for every partition that needs one if `partitions` is `None`. Answered by
+    /// [`Response::Elected`].
     ElectLeaders { election: Election, partitions: Option<Vec<NamedPartition>> },
-    /// Answered by [`Response::Done`].
+    /// Unregisters a fenced broker, answered by [`Response::Done`].
     UnregisterBroker(NodeId),
-    /// Answered by [`Response::Quorum`].
+    /// Describes the quorum, answered by [`Response::Quorum`].
     DescribeQuorum,
-    /// Answered by [`Response::Each`].
+    /// Adds partitions to topics, answered by [`Response::Each`].
     CreatePartitions { topics: Vec<NewPartitions>, validate_only: bool },
-    /// These logs on the asking broker are whole but take no writes. Answered by [`Response::Done`].
+    /// Reports that these logs on the sender are intact but unwritable, answered by
+    /// [`Response::Done`].
     ReplicaUnwritable { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
-    /// Each set is made whole or not at all. Answered by [`Response::Each`].
+    /// Applies each set of access changes atomically, answered by [`Response::Each`].
     AlterAccess(Vec<Vec<Change>>),
-    /// Answered by [`Response::DeletedAcls`].
+    /// Deletes the ACLs that match each filter, answered by [`Response::DeletedAcls`].
     DeleteAcls(Vec<AclFilter>),
-    /// Answered by [`Response::Done`]. It is sent only to a controller that reads level 2.
+    /// Raises the feature level, answered by [`Response::Done`]. Sent only to a controller that
+    /// reads level 2.
     RaiseLevel { level: FeatureLevel, validate_only: bool },
-    /// Answered by [`Response::Levels`], from what the asking node itself knows.
+    /// Lists the nodes' feature levels, answered by [`Response::Levels`] from the local node's
+    /// knowledge.
     DescribeLevels,
-    /// The asking leader's logs have records of these epochs, which the metadata has yet to reach
-    /// since it was restored from an older copy. Answered by [`Response::Done`].
+    /// Reports that the leader's logs have records of these epochs, which the metadata lacks
+    /// because it was restored from an older backup. Answered by [`Response::Done`].
     RaiseLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
-    /// The asking broker leads these partitions, and has damaged records in them. Answered by
+    /// Reports that the sender leads these partitions and has damaged records in them. Answered by
     /// [`Response::Done`].
     ReplicaDamaged { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
 }
 
 impl Request {
-    /// The feature level that the cluster must have. Below it the request is refused, and not sent.
+    /// The feature level that the request needs. Below that level the request fails without being
+    /// sent.
     pub fn level(&self) -> FeatureLevel {
         match self {
             Self::CreateTopics { .. }
@@ -109,11 +114,12 @@ pub struct NodeLevel {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
-    /// -1 for the default, or with `assignments`.
+    /// The partition count, or -1 for the default or with `assignments`.
     pub partitions: i32,
-    /// -1 for the default, or with `assignments`.
+    /// The replication factor, or -1 for the default or with `assignments`.
     pub replication_factor: i16,
-    /// Each partition's index and replicas. Empty to have them placed.
+    /// Each partition's index and replicas. If the list is empty, the controller places the
+    /// replicas.
     pub assignments: Vec<(i32, Vec<NodeId>)>,
     pub overrides: Overrides,
 }
@@ -121,15 +127,15 @@ pub struct NewTopic {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewPartitions {
     pub topic: String,
-    /// How many the topic is to have.
+    /// The topic's new partition count.
     pub total: i32,
-    /// The replicas of each new one. `None` to have them placed.
+    /// The replicas of each new partition, or `None` for the controller to place them.
     pub assignments: Option<Vec<Vec<NodeId>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CreatedTopic {
-    /// Zero under `validate_only`.
+    /// The topic's id, which is zero with `validate_only`.
     pub id: TopicId,
     pub partitions: i32,
     pub replication_factor: i16,
@@ -152,19 +158,20 @@ pub struct IsrChange {
     pub partition: PartitionId,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
-    /// Each member with the broker epoch it fetched under, which is checked for those that join.
+    /// Each ISR member with the broker epoch that it fetched in, which is checked for joining
+    /// members.
     pub isr: Vec<(NodeId, BrokerEpoch)>,
 }
 
-/// A change that is refused at the current partition epoch still uses that epoch up, so that no
-/// earlier copy of it can land later. After any answer, then, the image already output holds the
-/// committed ISR and a partition epoch to propose against.
+/// The result of an ISR change. A change that is rejected at the current partition epoch still
+/// bumps that epoch, so that no earlier attempt can be applied later. After any response, the
+/// latest image therefore holds the committed ISR and a partition epoch to propose against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum IsrOutcome {
     Applied,
     /// This request did not change the ISR, and never will.
     Refused(ErrorCode),
-    /// The request was sent more than once, and an earlier copy may have been applied.
+    /// The request was sent more than once, and an earlier attempt may have been applied.
     Unknown,
 }
 
@@ -179,7 +186,7 @@ pub enum ConfigResource {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ConfigChange {
     pub resource: ConfigResource,
-    /// Whether overrides that are not named are dropped, as AlterConfigs has it.
+    /// Whether the overrides that are not named are dropped, as in Kafka's AlterConfigs.
     pub replace: bool,
     pub edits: Vec<(String, AlterOp, Option<String>)>,
 }
@@ -187,7 +194,7 @@ pub struct ConfigChange {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reassignment {
     pub partition: NamedPartition,
-    /// `None` cancels.
+    /// The new replicas, or `None` to cancel the reassignment.
     pub target: Option<Nodes>,
 }
 
@@ -204,18 +211,18 @@ pub struct QuorumReport {
     /// One past the last committed entry.
     pub high_watermark: u64,
     pub voters: Vec<QuorumReplica>,
-    /// Learners, and brokers that follow the log.
+    /// The learners, and the brokers that follow the log.
     pub observers: Vec<QuorumReplica>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QuorumReplica {
     pub node: NodeId,
-    /// Controllers have both of these.
+    /// The Raft id. This field and `endpoint` are set only for controllers.
     pub raft_id: Option<RaftId>,
     pub endpoint: Option<Endpoint>,
-    /// One past the last entry that it holds.
+    /// One past the last entry that the replica holds.
     pub log_end: u64,
-    /// How long ago it was last heard from.
+    /// How long ago the replica was last heard from.
     pub silent_ms: Millis,
 }

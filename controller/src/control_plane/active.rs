@@ -1,5 +1,5 @@
-//! The active controller's dealings with other nodes. An answer leaves only once an entry proposed
-//! after it was decided has committed, so a deposed controller answers nothing.
+//! The active controller's exchanges with other nodes. A response is sent only after an entry
+//! proposed after the decision has committed, so a deposed controller sends no responses.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,34 +11,34 @@ use penstock_core::{Millis, NodeId, Uuid};
 use super::levels;
 use super::links::{Links, Peer};
 use super::wire::{ToController, ToNode};
-use crate::controller::{Controller, Holder, Process, Registration};
+use crate::controller::{Controller, Process, RegisteredProcess, Registration};
 use crate::quorum::Quorum;
 use crate::{LinkId, Outcome, QuorumReplica, Request, Response};
 
 /// A dying process may close its connections before its listener, so one probe is not enough.
 const PROBE_INTERVAL_MS: Millis = 100;
-/// How long a topic waits to be placed, for brokers that are linked and about to register.
+/// How long topic creation waits for brokers that are connected and about to register.
 const REGISTRATION_WAIT_MS: Millis = 1500;
-/// The index of an answer whose entry is yet to be proposed.
+/// The index of a response whose entry has not been proposed yet.
 const UNPROPOSED: u64 = u64::MAX;
 
 pub(super) struct Active {
     pub term: u64,
     controller: Controller,
-    /// In order of index.
-    answers: VecDeque<Answer>,
+    /// The responses that wait for their entries to commit, in order of index.
+    answers: VecDeque<PendingResponse>,
     observers: BTreeMap<LinkId, Observer>,
     probe_at: Option<Millis>,
     /// Requests that wait for brokers to register, the oldest first.
     deferred: VecDeque<Deferred>,
-    /// The last entry when this term began. Only a run that has been linked since saw a later one.
+    /// The last entry when this term began. Only a process connected in this term saw a later one.
     first_index: u64,
-    /// For each broker, the latest of its registered runs that has been linked in this term.
-    linked_runs: BTreeMap<NodeId, Uuid>,
+    /// Each broker's latest registered incarnation that has been connected in this term.
+    linked_incarnations: BTreeMap<NodeId, Uuid>,
 }
 
-/// What a cluster starts with, if this node is its first active controller.
-pub(super) struct Founding {
+/// What a new cluster starts with, if this node is its first active controller.
+pub(super) struct BootstrapOptions {
     pub credentials: Vec<Change>,
     pub max_level: FeatureLevel,
 }
@@ -50,15 +50,15 @@ struct Deferred {
     request: Request,
 }
 
-struct Answer {
+struct PendingResponse {
     to: Peer,
     index: u64,
-    content: Content,
+    content: ResponseKind,
 }
 
-enum Content {
+enum ResponseKind {
     Reply(u64, Outcome<Response>),
-    TurnedAway(String),
+    Rejected(String),
 }
 
 /// A node outside the quorum that follows the log.
@@ -76,19 +76,19 @@ fn process_of(broker: &Broker) -> Process {
 impl Active {
     pub fn new(
         term: u64,
-        initial: &Founding,
+        bootstrap: &BootstrapOptions,
         (quorum, links): (&mut Quorum, &Links),
         rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
         let predecessor = quorum.take_predecessor();
-        let own = links.hello_of(Peer::Local).expect("a node has its own greeting");
+        let own = links.hello_of(Peer::Local).expect("a node has its own Hello");
         let settings = own.file_settings.clone();
         let mut controller = Controller::new(settings, quorum.image(), predecessor, rng, now);
         if quorum.image().metadata_log_id == Uuid::ZERO {
-            let level = levels::of_founders(quorum.image(), links).min(initial.max_level);
+            let level = levels::of_initial_voters(quorum.image(), links).min(bootstrap.max_level);
             controller.raise_level(level, |_| None, now);
-            controller.bootstrap(&initial.credentials);
+            controller.bootstrap(&bootstrap.credentials);
         }
         Self {
             term,
@@ -98,11 +98,12 @@ impl Active {
             probe_at: None,
             deferred: VecDeque::new(),
             first_index: quorum.last_index(),
-            linked_runs: BTreeMap::new(),
+            linked_incarnations: BTreeMap::new(),
         }
     }
 
-    /// `listed` is whether this node's settings name the sender as a voter.
+    /// Handles a message from a node. `listed` is whether this node's settings name the sender as a
+    /// voter.
     pub fn receive(
         &mut self,
         (quorum, links): (&mut Quorum, &mut Links),
@@ -110,15 +111,15 @@ impl Active {
         message: ToController,
         now: Millis,
     ) {
-        let mut verdict = Ok(());
+        let mut result = Ok(());
         match message {
-            ToController::Join(member) => verdict = join(quorum, from.node, listed, member, now),
-            ToController::Register(offer) if process_of(&offer.broker) == from => {
-                verdict = self.register(links, peer, offer, now);
+            ToController::Join(member) => result = join(quorum, from.node, listed, member, now),
+            ToController::Register(registration) if process_of(&registration.broker) == from => {
+                result = self.register(links, peer, registration, now);
             }
             ToController::Register(_) => {}
-            ToController::Heartbeat { pulse, sent_at, applied } => {
-                if self.controller.heartbeat(from, pulse, now) {
+            ToController::Heartbeat { heartbeat, sent_at, applied } => {
+                if self.controller.heartbeat(from, heartbeat, now) {
                     links.tell_node(peer, ToNode::Acknowledged { sent_at });
                 }
                 if let Peer::Link(link) = peer {
@@ -128,7 +129,7 @@ impl Active {
                 }
             }
             ToController::Follow { metadata_log_id, applied } => {
-                verdict = self.follow((peer, from.node), (metadata_log_id, applied), quorum, now);
+                result = self.follow((peer, from.node), (metadata_log_id, applied), quorum, now);
             }
             ToController::Request { id, request: Request::DescribeQuorum } => {
                 let response = Ok(self.describe(quorum, now));
@@ -142,10 +143,10 @@ impl Active {
                     let settings_of = |it: &Broker| Some(hello_of(it)?.file_settings.clone());
                     self.controller.raise_level(level, settings_of, now);
                 }
-                self.answer(peer, Content::Reply(id, checked.map(|()| Response::Done)));
+                self.answer(peer, ResponseKind::Reply(id, checked.map(|()| Response::Done)));
             }
             ToController::Request { id, request }
-                if leaves_factor_open(&request) && self.expects_brokers(links) =>
+                if uses_default_replication_factor(&request) && self.expects_brokers(links) =>
             {
                 let (until, from) = (now + REGISTRATION_WAIT_MS, (peer, from.node));
                 self.deferred.push_back(Deferred { until, from, id, request });
@@ -157,19 +158,19 @@ impl Active {
                 self.controller.log_ends(from, index, &ends, now)
             }
         }
-        if let Err(reason) = verdict {
-            tracing::warn!("turning node {} away: {reason}", from.node);
-            links.tell_node(peer, ToNode::TurnedAway(reason));
+        if let Err(reason) = result {
+            tracing::warn!("rejecting node {}: {reason}", from.node);
+            links.tell_node(peer, ToNode::Rejected(reason));
         }
     }
 
     fn decide(&mut self, (peer, node): (Peer, NodeId), id: u64, request: Request, now: Millis) {
         let response = self.controller.decide(node, request, now);
-        self.answer(peer, Content::Reply(id, response));
+        self.answer(peer, ResponseKind::Reply(id, response));
     }
 
-    fn answer(&mut self, to: Peer, content: Content) {
-        self.answers.push_back(Answer { to, index: UNPROPOSED, content });
+    fn answer(&mut self, to: Peer, content: ResponseKind) {
+        self.answers.push_back(PendingResponse { to, index: UNPROPOSED, content });
     }
 
     /// Whether a broker that is about to register would raise the default replication factor. The
@@ -184,34 +185,36 @@ impl Active {
         &mut self,
         links: &Links,
         peer: Peer,
-        mut offer: Registration,
+        mut registration: Registration,
         now: Millis,
     ) -> Result<(), String> {
         let level = self.controller.image().level;
-        if offer.broker.newest_level < level {
+        if registration.broker.newest_level < level {
             return Err(format!("the cluster is at feature level {level}; run a newer release"));
         }
         if let Some(hello) = links.hello_of(peer).filter(|_| level >= FeatureLevel::V2) {
-            offer.broker.file_settings = hello.file_settings.clone();
+            registration.broker.file_settings = hello.file_settings.clone();
         }
         let (node, stopped_at) =
-            (offer.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
+            (registration.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
         let last = self.controller.image().brokers.get(&node).map(|last| process_of(last));
-        let was_linked = self.linked_runs.get(&node) == last.as_ref().map(|last| &last.incarnation);
-        if stopped_at > self.first_index && !was_linked && offer.clean_epoch.take().is_some() {
+        let was_linked =
+            self.linked_incarnations.get(&node) == last.as_ref().map(|last| &last.incarnation);
+        if stopped_at > self.first_index && !was_linked && registration.clean_epoch.take().is_some()
+        {
             tracing::warn!(
                 "broker {node} stopped at metadata entry {stopped_at}, which this log did not give \
-                 it, as if the log was restored from an older copy; its stop counts as unclean"
+                 it, as if the log was restored from an older copy; its shutdown counts as unclean"
             );
             self.controller.skip_producer_ids();
         }
-        let holder = match last.and_then(|last| links.to_process(last)) {
-            Some(_) if peer != Peer::Local => Holder::Linked,
+        let registered = match last.and_then(|last| links.to_process(last)) {
+            Some(_) if peer != Peer::Local => RegisteredProcess::Linked,
             // The quorum has chosen this process to be this node.
-            _ if peer == Peer::Local => Holder::Gone,
-            _ => Holder::Unlinked,
+            _ if peer == Peer::Local => RegisteredProcess::Gone,
+            _ => RegisteredProcess::Unlinked,
         };
-        self.controller.register(offer, holder, now)
+        self.controller.register(registration, registered, now)
     }
 
     fn follow(
@@ -226,12 +229,12 @@ impl Active {
         {
             return Err(
                 "the controllers have lost the metadata that this broker was following, and \
-                        begun anew; restore their disks, or its topics are gone"
+                        started a new log; restore their disks, or its topics are gone"
                     .into(),
             );
         }
         if applied > quorum.last_index() {
-            // A deposed controller may be this far behind too, but it commits nothing more.
+            // A deposed controller may be this far behind too, but its rejection never commits.
             let reason = format!(
                 "this broker has applied the metadata log up to entry {applied}, and the \
                  controllers' log ends at {}, as if restored from an older copy. Restore their \
@@ -239,7 +242,7 @@ impl Active {
                 quorum.last_index()
             );
             self.controller.skip_producer_ids();
-            self.answer(peer, Content::TurnedAway(reason));
+            self.answer(peer, ResponseKind::Rejected(reason));
         } else if let Peer::Link(link) = peer {
             self.observers.insert(link, Observer { node, sent: applied, applied, heard_at: now });
         }
@@ -264,15 +267,18 @@ impl Active {
         }
     }
 
-    /// Sends out what has committed, and proposes what was decided. Returns whether it proposed.
+    /// Sends what has committed, and proposes what was decided. Returns whether it proposed an
+    /// entry.
     pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
-        self.note_linked_runs(links);
+        self.note_linked_incarnations(links);
         self.feed_observers(quorum, links);
         while self.answers.front().is_some_and(|answer| answer.index <= quorum.image().index) {
-            let Some(Answer { to, index, content }) = self.answers.pop_front() else { break };
+            let Some(PendingResponse { to, index, content }) = self.answers.pop_front() else {
+                break;
+            };
             let message = match content {
-                Content::Reply(id, response) => ToNode::Reply { id, index, response },
-                Content::TurnedAway(reason) => ToNode::TurnedAway(reason),
+                ResponseKind::Reply(id, response) => ToNode::Reply { id, index, response },
+                ResponseKind::Rejected(reason) => ToNode::Rejected(reason),
             };
             links.tell_node(to, message);
         }
@@ -310,11 +316,11 @@ impl Active {
         true
     }
 
-    fn note_linked_runs(&mut self, links: &Links) {
+    fn note_linked_incarnations(&mut self, links: &Links) {
         let brokers = &self.controller.image().brokers;
         for Process { node, incarnation } in links.hellos().map(|hello| hello.process) {
             if brokers.get(&node).is_some_and(|broker| broker.incarnation == incarnation) {
-                self.linked_runs.insert(node, incarnation);
+                self.linked_incarnations.insert(node, incarnation);
             }
         }
     }
@@ -333,7 +339,8 @@ impl Active {
         }
     }
 
-    /// A live broker keeps a link to every controller, so one without is probed until it is fenced.
+    /// Probes each unfenced broker that has no link, since a live broker keeps a link to every
+    /// controller.
     fn probe_unlinked(&mut self, own: NodeId, links: &mut Links, now: Millis) {
         if self.probe_at.is_some_and(|at| now < at) {
             return;
@@ -357,7 +364,7 @@ impl Active {
 }
 
 /// Whether a request creates a topic with the default replication factor.
-fn leaves_factor_open(request: &Request) -> bool {
+fn uses_default_replication_factor(request: &Request) -> bool {
     let Request::CreateTopics { topics, .. } = request else { return false };
     topics.iter().any(|topic| topic.replication_factor == -1 && topic.assignments.is_empty())
 }
@@ -369,8 +376,8 @@ fn join(
     member: Member,
     now: Millis,
 ) -> Result<(), String> {
-    let seated = quorum.image().quorum.iter().any(|it| it.raft_id.node() == node);
-    if member.raft_id.node() != node || member.raft_id.0 == 0 || !(listed || seated) {
+    let is_member = quorum.image().quorum.iter().any(|it| it.raft_id.node() == node);
+    if member.raft_id.node() != node || member.raft_id.0 == 0 || !(listed || is_member) {
         return Err(format!("node {node} has the controller role, but is not one of the voters"));
     }
     quorum.admit(member, now)

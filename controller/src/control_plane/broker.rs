@@ -1,5 +1,5 @@
-//! A broker's side of its registration: it registers once in a run, then sends heartbeats. All that
-//! it believes about itself it learns from the image.
+//! A broker's side of its registration: it registers once per run, then sends heartbeats. The
+//! broker learns its own state only from the image.
 
 use penstock_config::NodeConfig;
 use penstock_core::metadata::{Broker, FeatureLevel, Image};
@@ -7,7 +7,7 @@ use penstock_core::{BrokerEpoch, Millis, Uuid};
 
 use super::clock::Time;
 use super::wire::ToController;
-use crate::controller::{Pulse, Registration};
+use crate::controller::{BrokerHeartbeat, Registration};
 
 pub(super) struct BrokerRole {
     description: Broker,
@@ -18,11 +18,12 @@ pub(super) struct BrokerRole {
     pub may_register: bool,
     pub healthy: bool,
     pub leaving: bool,
-    /// What was last sent and when to repeat it. A change goes out at once.
-    sent: Option<(Option<BrokerEpoch>, Pulse)>,
+    /// The epoch and heartbeat that were last sent. A change is sent at once, without waiting for
+    /// `repeat_at`.
+    sent: Option<(Option<BrokerEpoch>, BrokerHeartbeat)>,
     repeat_at: Option<Millis>,
-    /// On the steady clock, when the latest acknowledged heartbeat was sent.
-    vouched_at: Millis,
+    /// When the latest acknowledged heartbeat was sent, on the steady clock.
+    acknowledged_at: Millis,
 }
 
 impl BrokerRole {
@@ -56,11 +57,12 @@ impl BrokerRole {
             leaving: false,
             sent: None,
             repeat_at: None,
-            vouched_at: time.steady_ms,
+            acknowledged_at: time.steady_ms,
         }
     }
 
-    /// The error is why this run can no longer be the broker.
+    /// Reads this broker's registration from the image. An error means that this process has lost
+    /// it.
     pub fn observe(&mut self, image: &Image) -> Result<(), String> {
         let node = self.description.id;
         match (image.brokers.get(&node), self.epoch) {
@@ -74,28 +76,28 @@ impl BrokerRole {
         }
     }
 
-    /// The active controller has changed, or there is none.
+    /// Forgets what was sent, because the active controller has changed or there is none.
     pub fn reroute(&mut self) {
         (self.sent, self.repeat_at) = (None, None);
     }
 
-    /// What to tell the active controller now.
+    /// Returns the registration or heartbeat that is due, if any.
     pub fn tick(&mut self, image: &Image, time: Time) -> Option<ToController> {
         if !self.may_register {
             return None;
         }
         let registered = image.brokers.get(&self.description.id);
         let fenced = registered.is_some_and(|broker| broker.fenced);
-        let pulse = Pulse { healthy: self.healthy, leaving: self.leaving, fenced };
+        let heartbeat = BrokerHeartbeat { healthy: self.healthy, leaving: self.leaving, fenced };
         let replaces = registered.map(|broker| broker.epoch);
-        let unchanged = self.sent.replace((replaces, pulse)) == Some((replaces, pulse));
+        let unchanged = self.sent.replace((replaces, heartbeat)) == Some((replaces, heartbeat));
         if unchanged && self.repeat_at.is_some_and(|at| time.awake_ms < at) {
             return None;
         }
         self.repeat_at = Some(time.awake_ms + self.heartbeat_ms);
         if self.epoch.is_some() {
             return Some(ToController::Heartbeat {
-                pulse,
+                heartbeat,
                 sent_at: time.steady_ms,
                 applied: image.index,
             });
@@ -109,12 +111,13 @@ impl BrokerRole {
     }
 
     pub fn acknowledged(&mut self, sent_at: Millis, time: Time) {
-        self.vouched_at = self.vouched_at.max(sent_at.min(time.steady_ms));
+        self.acknowledged_at = self.acknowledged_at.max(sent_at.min(time.steady_ms));
     }
 
-    /// On the steady clock, since the controller does not know of this node's pauses.
+    /// When the session times out. This uses the steady clock, since the controller does not know
+    /// of this node's pauses.
     pub fn silent_at(&self) -> Millis {
-        self.vouched_at + self.session_ms
+        self.acknowledged_at + self.session_ms
     }
 
     pub fn deadline(&self) -> Option<Millis> {

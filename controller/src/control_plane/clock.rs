@@ -1,22 +1,22 @@
-//! A clock that stands still while the process does. Others' silence is measured on it, so a node
-//! that was frozen or starved does not wake up and blame them.
+//! A clock that stops while the process is paused. Other nodes' timeouts run on this clock, so a
+//! node that was frozen or starved does not time its peers out when it wakes.
 
 use penstock_core::{Millis, Now};
 
-/// Waking later than this after a deadline counts as a pause.
+/// A wake-up that is later than this after its deadline counts as a pause.
 const SLACK_MS: Millis = 100;
 
 #[derive(Clone, Copy)]
 pub(super) struct Time {
     pub steady_ms: Millis,
-    /// The steady clock less this node's pauses.
+    /// The steady clock minus this node's pauses.
     pub awake_ms: Millis,
 }
 
 #[derive(Default)]
 pub(super) struct Clock {
     paused_ms: Millis,
-    /// When the node next means to be running, in awake time.
+    /// When the node is next due to run, in awake time.
     due_ms: Option<Millis>,
 }
 

@@ -1,4 +1,4 @@
-//! Takes each input to the part of the control plane that it concerns.
+//! Routes each input to the part of the control plane that handles it.
 
 use penstock_core::metadata::{self, Image};
 use penstock_core::{ErrorCode, Now};
@@ -24,7 +24,7 @@ impl ControlPlane {
     }
 
     fn quorum(&mut self) -> Option<&mut Quorum> {
-        self.seat.as_mut()?.quorum.as_mut()
+        self.member.as_mut()?.quorum.as_mut()
     }
 
     fn take(&mut self, input: Input, time: Time) -> Result<(), String> {
@@ -77,7 +77,7 @@ impl ControlPlane {
 
     fn on_event(&mut self, link: LinkId, event: Event, time: Time) -> Result<(), String> {
         match event {
-            Event::Greeted => self.quorum().into_iter().for_each(Quorum::greet),
+            Event::HelloReceived => self.quorum().into_iter().for_each(Quorum::ping),
             Event::Message(from, message) => {
                 self.dispatch(Peer::Link(link), from, *message, time)?
             }
@@ -105,29 +105,34 @@ impl ControlPlane {
                 }
             }
             Message::ToController(message) => {
-                let Some(seat) = &mut self.seat else { return Ok(()) };
-                let sender = (peer, from, seat.lists(from.node));
-                if let (Some(active), Some(quorum)) = (&mut self.active, &mut seat.quorum)
+                let Some(member) = &mut self.member else { return Ok(()) };
+                let sender = (peer, from, member.lists(from.node));
+                if let (Some(active), Some(quorum)) = (&mut self.active, &mut member.quorum)
                     && quorum.leading_term() == Some(active.term)
                 {
                     active.receive((quorum, &mut self.links), sender, message, time.awake_ms);
                 }
             }
-            // Only a controller that this node chose to dial may tell it what to do.
+            // Accept instructions only from a controller that this node dialled.
             Message::ToNode(message) if !matches!(peer, Peer::Link(LinkId::Accepted(_))) => {
-                return self.obey(peer, message, time);
+                return self.on_controller_message(peer, message, time);
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn obey(&mut self, peer: Peer, message: ToNode, time: Time) -> Result<(), String> {
+    fn on_controller_message(
+        &mut self,
+        peer: Peer,
+        message: ToNode,
+        time: Time,
+    ) -> Result<(), String> {
         let current = self.route.is_some_and(|route| route.peer == peer);
-        let following = current && self.seat.is_none();
+        let following = current && self.member.is_none();
         match message {
-            ToNode::TurnedAway(why) => {
-                return Err(format!("the controller turned this node away: {why}"));
+            ToNode::Rejected(why) => {
+                return Err(format!("the controller rejected this node: {why}"));
             }
             ToNode::Acknowledged { sent_at } => {
                 self.broker.iter_mut().for_each(|broker| broker.acknowledged(sent_at, time));
@@ -145,13 +150,13 @@ impl ControlPlane {
             ToNode::EncodedSnapshot(bytes) if following => {
                 let image = metadata::decode::<Image>(&bytes)
                     .map_err(|why| format!("cannot load a metadata snapshot: {why}"))?;
-                return self.obey(peer, ToNode::Snapshot(image.into()), time);
+                return self.on_controller_message(peer, ToNode::Snapshot(image.into()), time);
             }
             ToNode::Committed(_) | ToNode::Snapshot(_) | ToNode::EncodedSnapshot(_) => {}
             ToNode::Reply { id, index, response } => self.requests.answered(id, index, response),
             // A deposed controller may name an index that the log never reaches.
             ToNode::QueryLogEnds { .. } if !current => {}
-            // Keeping the older question stops a lagging node from chasing an index for ever.
+            // Keep the older query, or a lagging node could chase a rising index for ever.
             ToNode::QueryLogEnds { index, partitions } => {
                 _ = self.query.get_or_insert((index, partitions))
             }

@@ -1,6 +1,6 @@
-//! Which feature levels the nodes read, and so whether the cluster's may be raised.
+//! Which feature levels the nodes read, and so whether the cluster's level may be raised.
 //!
-//! What a node registered counts only while that run of it lasts: a stopped node may come back as
+//! A node's registered level counts only while its process runs, since a stopped node may return as
 //! an older release.
 
 use std::collections::BTreeMap;
@@ -12,7 +12,7 @@ use super::links::Links;
 use crate::controller::Process;
 use crate::{NodeLevel, Outcome};
 
-/// Every broker and controller, and any other node that is linked to this one, in order of id.
+/// Lists every broker and controller, and any other node linked to this one, in order of id.
 pub(super) fn describe(image: &Image, links: &Links) -> Vec<NodeLevel> {
     let voters = image.quorum.iter().map(|member| member.raft_id.node());
     let linked = links.hellos().map(|hello| hello.process.node);
@@ -31,7 +31,8 @@ pub(super) fn describe(image: &Image, links: &Links) -> Vec<NodeLevel> {
     nodes.map(describe_one).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
-/// For the active controller, to which every running node has a link.
+/// Checks that every node reads `level`. Runs on the active controller, which every running node
+/// has a link to.
 pub(super) fn check_raise(image: &Image, links: &Links, level: FeatureLevel) -> Outcome {
     let refuse = |why: String| Err(ErrorCode::InvalidUpdateVersion.because(why));
     if level < image.level {
@@ -64,7 +65,8 @@ pub(super) fn check_raise(image: &Image, links: &Links, level: FeatureLevel) -> 
 }
 
 /// The highest level that all of a new cluster's voters read.
-pub(super) fn of_founders(image: &Image, links: &Links) -> FeatureLevel {
-    let founders = image.quorum.iter().map(|member| links.last_level_of(member.raft_id.node()));
-    founders.min().flatten().unwrap_or(FeatureLevel::OLDEST)
+pub(super) fn of_initial_voters(image: &Image, links: &Links) -> FeatureLevel {
+    let initial_voter_ids =
+        image.quorum.iter().map(|member| links.last_level_of(member.raft_id.node()));
+    initial_voter_ids.min().flatten().unwrap_or(FeatureLevel::OLDEST)
 }

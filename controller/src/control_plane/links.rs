@@ -1,5 +1,6 @@
-//! A node's connections. Every node keeps a link dialled to every controller, so that a change of
-//! active controller needs no new connection. Only a greeted peer of this cluster is listened to.
+//! A node's control-plane connections. Every node keeps a link to every controller, so that a
+//! change of active controller needs no new connection. Messages are accepted only from a peer
+//! whose `Hello` names this cluster.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -9,19 +10,19 @@ use penstock_core::Endpoint;
 use penstock_core::metadata::{self, FeatureLevel};
 use penstock_core::{Millis, NodeId, PeerLink};
 
-use super::wire::{self, Hello, Message, Standing, ToController, ToNode};
+use super::wire::{self, ControllerStatus, Hello, Message, ToController, ToNode};
 use crate::LinkId;
 use crate::controller::Process;
 use crate::io::Io;
 
 const KEEP_ALIVE_MS: Millis = 500;
-/// A link that is silent this long is given up, since TCP may take minutes to notice.
+/// A link that is silent for this long is closed, since TCP may take minutes to notice.
 const DIALLED_SILENCE_MS: Millis = 3000;
 const ACCEPTED_SILENCE_MS: Millis = 10_000;
 const MAX_REDIAL_MS: Millis = 400;
-const COMPLAINT_INTERVAL_MS: Millis = 10_000;
+const WARNING_INTERVAL_MS: Millis = 10_000;
 
-/// Where a message goes: a node may be its own controller.
+/// A message's destination, which is local if the node is its own controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Peer {
     Local,
@@ -29,7 +30,7 @@ pub(super) enum Peer {
 }
 
 pub(super) enum Event {
-    Greeted,
+    HelloReceived,
     Message(Process, Box<Message>),
     ControllerRefused(NodeId),
     BrokerRefused(Process),
@@ -41,29 +42,29 @@ pub(super) struct Links {
     open: BTreeMap<LinkId, Link>,
     dialled: u64,
     keep_alive_at: Millis,
-    complain_at: Millis,
-    standing: Option<Standing>,
+    warn_at: Millis,
+    status: Option<ControllerStatus>,
     pub io: VecDeque<Io>,
     pub loopback: VecDeque<Message>,
 }
 
-/// A controller's address.
+/// A controller's address, and the state of this node's link to it.
 struct Target {
     endpoint: Endpoint,
-    /// Who last answered there.
+    /// The node that last answered at this address.
     node: Option<NodeId>,
-    /// The highest level that it read then.
+    /// The highest feature level that the node read when it last answered.
     newest_level: FeatureLevel,
     link: PeerLink<LinkId>,
     refused: bool,
-    objection: Option<String>,
+    incompatibility: Option<String>,
 }
 
 #[derive(Default)]
 struct Link {
     peer: Option<Hello>,
-    standing: Option<Standing>,
-    /// Set on a connection made only to see whether this broker's port is open.
+    status: Option<ControllerStatus>,
+    /// The broker whose port this connection probes, if the connection is only a probe.
     probing: Option<Process>,
     heard_at: Millis,
     partial: Vec<u8>,
@@ -77,8 +78,8 @@ impl Links {
             open: BTreeMap::new(),
             dialled: 0,
             keep_alive_at: 0,
-            complain_at: 0,
-            standing: None,
+            warn_at: 0,
+            status: None,
             io: VecDeque::new(),
             loopback: VecDeque::new(),
         }
@@ -96,7 +97,7 @@ impl Links {
                 newest_level: FeatureLevel::OLDEST,
                 link: PeerLink::default(),
                 refused: false,
-                objection: None,
+                incompatibility: None,
             });
         }
     }
@@ -116,7 +117,7 @@ impl Links {
         self.open.insert(link, Link { probing, heard_at: now, ..Link::default() });
     }
 
-    /// Finds out whether a broker's port refuses, unless that is under way.
+    /// Checks whether a broker's port refuses connections, unless a probe is already running.
     pub fn probe(&mut self, broker: Process, endpoint: &Endpoint, now: Millis) {
         if self.open.values().all(|link| link.probing != Some(broker)) {
             self.dial(endpoint.clone(), Some(broker), now);
@@ -147,7 +148,7 @@ impl Links {
         }
         let target =
             self.targets.iter_mut().find(|target| target.link.connection() == Some(link))?;
-        // The first redial is immediate: a refusal is how a death is noticed.
+        // The first redial is immediate, because a refused connection reveals a dead node.
         target.link.fail(now, |failures| ((5 << failures.min(9)) - 10).min(MAX_REDIAL_MS));
         target.refused = refused;
         target.node.filter(|_| refused).map(Event::ControllerRefused)
@@ -155,8 +156,8 @@ impl Links {
 
     pub fn received(&mut self, link: LinkId, frame: Bytes, now: Millis) -> Option<Event> {
         self.read(link, frame, now).unwrap_or_else(|why| {
-            if now >= self.complain_at {
-                self.complain_at = now + COMPLAINT_INTERVAL_MS;
+            if now >= self.warn_at {
+                self.warn_at = now + WARNING_INTERVAL_MS;
                 tracing::warn!("closing a controller connection: {why}");
             }
             self.close(link, now);
@@ -168,7 +169,7 @@ impl Links {
         let Some(link) = self.open.get_mut(&id) else { return Ok(None) };
         let Some(peer) = link.peer.as_ref().map(|hello| hello.process) else {
             let bytes = wire::assemble(&mut link.partial, frame, wire::MAX_HELLO_BYTES)?;
-            return bytes.map_or(Ok(None), |bytes| self.greet(id, &bytes, now));
+            return bytes.map_or(Ok(None), |bytes| self.on_hello(id, &bytes, now));
         };
         link.heard_at = now;
         let Some(bytes) = wire::assemble(&mut link.partial, frame, wire::MAX_MESSAGE_BYTES)? else {
@@ -177,13 +178,13 @@ impl Links {
         let message = metadata::decode(&bytes);
         match message.map_err(|why| format!("cannot read what node {} sent: {why}", peer.node))? {
             Message::KeepAlive => {}
-            Message::Standing(standing) => link.standing = Some(standing),
+            Message::Status(status) => link.status = Some(status),
             message => return Ok(Some(Event::Message(peer, Box::new(message)))),
         }
         Ok(None)
     }
 
-    fn greet(&mut self, id: LinkId, bytes: &[u8], now: Millis) -> Result<Option<Event>, String> {
+    fn on_hello(&mut self, id: LinkId, bytes: &[u8], now: Millis) -> Result<Option<Event>, String> {
         let peer = Hello::decode(bytes).ok_or("the peer is not a Penstock node")?;
         if peer.process == self.hello.process {
             if let LinkId::Dialled(_) = id {
@@ -192,33 +193,33 @@ impl Links {
             }
             return Ok(None);
         }
-        let objection = self.hello.objection_to(&peer);
+        let incompatibility = self.hello.incompatibility_with(&peer);
         // A controller of too old a release is no reason for this node to stop.
         let is_rejection =
             peer.cluster != self.hello.cluster || peer.level > self.hello.newest_level;
         if let Some(target) =
             self.targets.iter_mut().find(|target| target.link.connection() == Some(id))
         {
-            (target.refused, target.objection) =
-                (false, objection.clone().filter(|_| is_rejection));
-            if objection.is_none() {
+            (target.refused, target.incompatibility) =
+                (false, incompatibility.clone().filter(|_| is_rejection));
+            if incompatibility.is_none() {
                 target.node = Some(peer.process.node);
                 target.link.succeeded();
                 target.newest_level = peer.newest_level;
             }
         }
-        objection.map_or(Ok(()), Err)?;
+        incompatibility.map_or(Ok(()), Err)?;
         self.open.entry(id).and_modify(|link| link.peer = Some(peer.clone()));
-        if let (LinkId::Accepted(_), Some(standing)) = (id, self.standing.clone()) {
-            self.send(Peer::Link(id), Message::Standing(standing));
-            // The caller may be a controller that has just come up.
+        if let (LinkId::Accepted(_), Some(status)) = (id, self.status.clone()) {
+            self.send(Peer::Link(id), Message::Status(status));
+            // The peer may be a controller that has just started, so dial it at once.
             let its = |target: &&mut Target| target.node.is_none_or(|it| it == peer.process.node);
             self.targets.iter_mut().filter(its).for_each(|target| target.link.redial_at(now));
         }
-        Ok(Some(Event::Greeted))
+        Ok(Some(Event::HelloReceived))
     }
 
-    /// Drops the message if the link is gone.
+    /// Sends a message, or drops it if the link is closed.
     pub fn send(&mut self, to: Peer, message: Message) {
         match to {
             Peer::Local => self.loopback.push_back(message),
@@ -245,11 +246,11 @@ impl Links {
         self.open.contains_key(&link)
     }
 
-    fn greeted(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
+    fn identified(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
         self.open.iter().filter_map(|(id, link)| Some((*id, link.peer.as_ref()?.process)))
     }
 
-    /// This node's greeting, and that of the peer on each link.
+    /// This node's `Hello`, and that of the peer on each link.
     pub fn hellos(&self) -> impl Iterator<Item = &Hello> {
         self.open.values().filter_map(|link| link.peer.as_ref()).chain([&self.hello])
     }
@@ -261,15 +262,15 @@ impl Links {
         }
     }
 
-    /// The highest level that a controller read when it last answered.
+    /// The highest feature level that a controller read when it last answered.
     pub fn last_level_of(&self, controller: NodeId) -> Option<FeatureLevel> {
         let target = self.targets.iter().find(|target| target.node == Some(controller));
         let own = (controller == self.hello.process.node).then_some(self.hello.newest_level);
         own.or(target.map(|target| target.newest_level))
     }
 
-    /// Takes the cluster's level, and hangs up on peers that do not read it. Each learns why from
-    /// the greeting on its next link.
+    /// Sets the cluster's feature level, and disconnects the peers that do not read it. Each peer
+    /// learns why from the `Hello` on its next link.
     pub fn set_level(&mut self, level: FeatureLevel, now: Millis) {
         if level <= self.hello.level {
             return;
@@ -281,49 +282,49 @@ impl Links {
     }
 
     fn callers(&self) -> impl DoubleEndedIterator<Item = (LinkId, Process)> {
-        self.greeted().filter(|(id, _)| matches!(id, LinkId::Accepted(_)))
+        self.identified().filter(|(id, _)| matches!(id, LinkId::Accepted(_)))
     }
 
-    /// A link to a controller, by preference the one dialled to it.
+    /// A link to a controller, preferring the one that this node dialled.
     pub fn to_controller(&self, node: NodeId) -> Option<Peer> {
-        self.greeted().find(|(_, peer)| peer.node == node).map(|(id, _)| Peer::Link(id))
+        self.identified().find(|(_, peer)| peer.node == node).map(|(id, _)| Peer::Link(id))
     }
 
-    /// The newest link that one run of a node has dialled to this one.
+    /// The newest link that `process` has dialled to this node.
     pub fn to_process(&self, process: Process) -> Option<Peer> {
         let link = self.callers().rfind(|(_, peer)| *peer == process).map(|(id, _)| Peer::Link(id));
         if process == self.hello.process { Some(Peer::Local) } else { link }
     }
 
-    /// What the controllers that this node dialled say of themselves.
-    pub fn standings(&self) -> impl Iterator<Item = (LinkId, NodeId, &Standing)> {
+    /// The status that each dialled controller has reported.
+    pub fn statuses(&self) -> impl Iterator<Item = (LinkId, NodeId, &ControllerStatus)> {
         let dialled = self.open.iter().take_while(|(id, _)| matches!(id, LinkId::Dialled(_)));
         dialled.filter_map(|(id, link)| {
-            Some((*id, link.peer.as_ref()?.process.node, link.standing.as_ref()?))
+            Some((*id, link.peer.as_ref()?.process.node, link.status.as_ref()?))
         })
     }
 
-    pub fn announce(&mut self, standing: Standing) {
-        if self.standing.as_ref() != Some(&standing) {
+    pub fn announce(&mut self, status: ControllerStatus) {
+        if self.status.as_ref() != Some(&status) {
             for (link, _) in self.callers().collect::<Vec<_>>() {
-                self.send(Peer::Link(link), Message::Standing(standing.clone()));
+                self.send(Peer::Link(link), Message::Status(status.clone()));
             }
-            self.standing = Some(standing);
+            self.status = Some(status);
         }
     }
 
     /// How many controllers there seem to be, counting this node if it is one.
     fn controllers(&self) -> usize {
-        self.targets.len() + usize::from(self.standing.is_some())
+        self.targets.len() + usize::from(self.status.is_some())
     }
 
-    /// Why most controllers will have nothing to do with this node, if that is so.
+    /// The reason why a majority of the controllers rejects this node, if one does.
     pub fn rejection(&self) -> Option<&String> {
-        let mut objections = self.targets.iter().filter_map(|target| target.objection.as_ref());
-        objections.nth(self.controllers() / 2)
+        let mut reasons = self.targets.iter().filter_map(|target| target.incompatibility.as_ref());
+        reasons.nth(self.controllers() / 2)
     }
 
-    /// Whether so many controllers' ports refuse that the rest are no majority.
+    /// Whether so many controllers refuse connections that the rest are not a majority.
     pub fn is_quorum_gone(&self) -> bool {
         2 * self.targets.iter().filter(|target| target.refused).count() >= self.controllers()
     }
@@ -333,12 +334,12 @@ impl Links {
             self.keep_alive_at = now + KEEP_ALIVE_MS;
             let links =
                 self.open.iter().map(|(id, link)| (*id, link.heard_at, link.peer.is_some()));
-            for (link, heard_at, greeted) in links.collect::<Vec<_>>() {
+            for (link, heard_at, identified) in links.collect::<Vec<_>>() {
                 let dialled = matches!(link, LinkId::Dialled(_));
                 if now >= heard_at + if dialled { DIALLED_SILENCE_MS } else { ACCEPTED_SILENCE_MS }
                 {
                     self.close(link, now);
-                } else if greeted {
+                } else if identified {
                     self.send(Peer::Link(link), Message::KeepAlive);
                 }
             }

@@ -1,5 +1,6 @@
-//! One node's control plane: its seat in the quorum, the controller while it is active, and its
-//! broker's registration. Inputs only take note; each turn then does all that has become possible.
+//! One node's control plane: its quorum membership, the controller while it is active, and its
+//! broker's registration. Inputs are only recorded, and each turn then does all the work that has
+//! become possible.
 
 mod active;
 mod broker;
@@ -7,8 +8,8 @@ mod clock;
 mod inbox;
 mod levels;
 mod links;
+mod quorum_member;
 mod requests;
-mod seat;
 mod shutdown;
 mod startup_access;
 mod wire;
@@ -27,50 +28,50 @@ use tracing::info;
 
 pub use self::startup_access::StartupAccess;
 
-use self::active::{Active, Founding};
+use self::active::{Active, BootstrapOptions};
 use self::broker::BrokerRole;
 use self::clock::{Clock, Time};
 use self::links::{Links, Peer};
+use self::quorum_member::QuorumMember;
 use self::requests::Requests;
-use self::seat::Seat;
 use self::shutdown::Shutdown;
 use self::wire::{Hello, ToController};
 use crate::controller::Process;
 use crate::io::Io;
 use crate::{Output, Status, Transport};
 
-/// Feed it with [`handle`](Self::handle), call [`poll`](Self::poll) until it returns `None`, and
-/// poll again by [`next_deadline`](Self::next_deadline).
+/// A node's control plane. Give it inputs with [`handle`](Self::handle), call [`poll`](Self::poll)
+/// until that returns `None`, and poll again by [`next_deadline`](Self::next_deadline).
 pub struct ControlPlane {
     process: Process,
-    initial: Founding,
+    bootstrap: BootstrapOptions,
     controlled_shutdown: bool,
-    /// The voters whose address the settings give. The log gives the others'.
+    /// The voters whose addresses are in the settings. Other voters' addresses come from the log.
     configured: Vec<NodeId>,
     rng: fastrand::Rng,
     clock: Clock,
     links: Links,
-    seat: Option<Seat>,
+    member: Option<QuorumMember>,
     active: Option<Active>,
     broker: Option<BrokerRole>,
     requests: Requests,
     route: Option<Route>,
-    /// What a node outside the quorum has been sent.
+    /// The image that a node outside the quorum has built from the active controller's messages.
     followed: Arc<Image>,
     /// The last image and status that were output.
     image: Arc<Image>,
     status: Status,
-    /// A question about log ends that waits for this index.
+    /// A query for log ends, which waits until the image has reached its index.
     query: Option<(u64, Vec<PartitionId>)>,
     shutdown: Option<Shutdown>,
     outputs: VecDeque<Output>,
     /// Whether another turn may find work.
-    stirred: bool,
+    has_work: bool,
     deadline: Option<Millis>,
     finished: bool,
 }
 
-/// The way to the active controller.
+/// The active controller, and the link to it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Route {
     term: u64,
@@ -79,9 +80,10 @@ struct Route {
 }
 
 impl ControlPlane {
-    /// `stored` is what the Raft log held, and empty on a node that is no controller. `clean_stop`
-    /// is given if the last run ended cleanly. `seed` must differ between runs.
-    /// The node's listeners must be bound already, or it will be taken for dead.
+    /// Creates the control plane. `stored` is the Raft log's state, which is empty unless the node
+    /// is a controller. `clean_stop` is set if the last run shut down cleanly. `seed` must differ
+    /// between runs. The node's listeners must already be bound, or the node will be taken for
+    /// dead.
     pub fn new(
         config: &NodeConfig,
         cluster_id: &str,
@@ -100,20 +102,24 @@ impl ControlPlane {
         let mut links = Links::new(Hello { stopped_at, ..Hello::new(cluster_id, process, config) });
         links.set_level(stored.level, time.awake_ms);
         let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
-        let is_founder = config.is_controller && configured.contains(&node);
-        let others = initial_voters.iter().filter(|voter| !is_founder || voter.0 != node);
-        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !is_founder);
+        let is_initial_voter = config.is_controller && configured.contains(&node);
+        let others = initial_voters.iter().filter(|voter| !is_initial_voter || voter.0 != node);
+        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !is_initial_voter);
         others.map(|voter| &voter.1).chain(bootstrap).for_each(|it| links.keep_dialled(it));
         let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
-        let seat = || Seat::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
+        let member =
+            || QuorumMember::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
         let clean_epoch = clean_stop.map(|stop| stop.epoch);
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
         let mut plane = Self {
             process,
-            initial: Founding { credentials: Vec::new(), max_level: FeatureLevel::NEWEST },
+            bootstrap: BootstrapOptions {
+                credentials: Vec::new(),
+                max_level: FeatureLevel::NEWEST,
+            },
             controlled_shutdown: config.controlled_shutdown,
             configured,
-            seat: config.is_controller.then(seat),
+            member: config.is_controller.then(member),
             broker: config.is_broker.then(broker),
             rng,
             clock,
@@ -127,7 +133,7 @@ impl ControlPlane {
             query: None,
             shutdown: None,
             outputs: VecDeque::new(),
-            stirred: true,
+            has_work: true,
             deadline: Some(now.steady_ms),
             finished: false,
         };
@@ -138,14 +144,14 @@ impl ControlPlane {
         plane
     }
 
-    /// Gives the credentials to start with, should this node be a new cluster's first controller.
+    /// Sets the initial credentials, which apply if this node is a new cluster's first controller.
     pub fn bootstrap(&mut self, seed: Vec<Change>) {
-        self.initial.credentials = seed;
+        self.bootstrap.credentials = seed;
     }
 
-    /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
+    /// Limits the feature level of a cluster that this node bootstraps, as an older release would.
     pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
-        self.initial.max_level = level;
+        self.bootstrap.max_level = level;
     }
 
     /// Does what is due, and returns the next output. Call this until it returns `None`.
@@ -154,8 +160,8 @@ impl ControlPlane {
             let is_drained = self.outputs.is_empty() && self.links.io.is_empty();
             if is_drained && self.deadline.is_some_and(|at| now.steady_ms >= at) {
                 let time = self.clock.read(now);
-                self.stirred = true;
-                while std::mem::take(&mut self.stirred) && !self.finished {
+                self.has_work = true;
+                while std::mem::take(&mut self.has_work) && !self.finished {
                     if let Err(reason) = self.turn(time) {
                         self.finish(Output::Fatal(reason));
                     }
@@ -182,7 +188,7 @@ impl ControlPlane {
     fn earliest_deadline(&mut self, time: Time) -> Option<Millis> {
         let awake = [
             self.links.deadline(),
-            self.seat.as_ref().and_then(|seat| seat.quorum.as_ref()?.deadline()),
+            self.member.as_ref().and_then(|member| member.quorum.as_ref()?.deadline()),
             self.active.as_ref().and_then(Active::deadline),
             self.broker.as_ref().and_then(BrokerRole::deadline),
             self.shutdown.map(Shutdown::deadline),
@@ -195,7 +201,7 @@ impl ControlPlane {
         steady.into_iter().flatten().min()
     }
 
-    /// Answers every request, and ends with `last`.
+    /// Replies to every pending request, and makes `last` the final output.
     fn finish(&mut self, last: Output) {
         self.requests.deliver(self.image.index, Millis::MAX, &mut self.outputs);
         self.outputs.push_back(last);
@@ -208,7 +214,7 @@ impl ControlPlane {
         self.links.tick(now);
         self.run_controller(now)?;
         if let Some(reason) = self.links.rejection().filter(|_| self.route.is_none()) {
-            return Err(format!("the controllers turned this node away: {reason}"));
+            return Err(format!("the controllers rejected this node: {reason}"));
         }
         self.publish_image()?;
         self.links.set_level(self.image.level, now);
@@ -221,7 +227,7 @@ impl ControlPlane {
             if let Some(message) = broker.and_then(|it| it.tick(&self.image, time)) {
                 self.links.tell_controller(peer, message);
             }
-            self.stirred |= self.requests.send(&mut self.links, peer);
+            self.has_work |= self.requests.send(&mut self.links, peer);
         }
         let answerable = self.status.broker_epoch.is_some();
         if let Some((id, partitions)) =
@@ -230,7 +236,7 @@ impl ControlPlane {
             self.outputs.push_back(Output::QueryLogEnds { id, partitions });
         }
         while let Some(message) = self.links.loopback.pop_front() {
-            self.stirred = true;
+            self.has_work = true;
             self.dispatch(Peer::Local, self.process, message, time)?;
         }
         if self.continue_shutdown(now) {
@@ -239,19 +245,19 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// False for a controller that the quorum may yet turn away, whose broker must not register.
+    /// False for a controller that the quorum may still reject, whose broker must not register yet.
     fn is_admitted(&self) -> bool {
-        self.seat.as_ref().is_none_or(|seat| {
-            let id = seat.quorum.as_ref().map(|quorum| quorum.id());
+        self.member.as_ref().is_none_or(|member| {
+            let id = member.quorum.as_ref().map(|quorum| quorum.id());
             self.image.quorum.iter().any(|member| Some(member.raft_id) == id)
         })
     }
 
-    /// Dials the controllers that the log or another controller knows of, and the settings do not.
+    /// Dials the controllers that are not in the settings but are known from the log or from a
+    /// peer.
     fn discover_controllers(&mut self) {
         let logged = self.image.quorum.iter().map(|it| (it.raft_id.node(), &it.endpoint));
-        let told =
-            self.links.standings().flat_map(|it| it.2.members.iter().map(|it| (it.0, &it.1)));
+        let told = self.links.statuses().flat_map(|it| it.2.members.iter().map(|it| (it.0, &it.1)));
         let is_new = |node| node != self.process.node && !self.configured.contains(&node);
         let new = logged.chain(told).filter(|it| is_new(it.0) && !self.links.is_dialling(it.1));
         for endpoint in new.map(|it| it.1.clone()).collect::<Vec<_>>() {
@@ -260,49 +266,50 @@ impl ControlPlane {
     }
 
     fn run_controller(&mut self, now: Millis) -> Result<(), String> {
-        let Some(seat) = &mut self.seat else { return Ok(()) };
-        seat.tick(&mut self.links, self.route.map(|route| route.peer), now)?;
-        if let Some(quorum) = &mut seat.quorum {
+        let Some(member) = &mut self.member else { return Ok(()) };
+        member.tick(&mut self.links, self.route.map(|route| route.peer), now)?;
+        if let Some(quorum) = &mut member.quorum {
             let term = quorum.leading_term();
             if term != self.active.as_ref().map(|active| active.term) {
                 let activate = |term| {
-                    Active::new(term, &self.initial, (quorum, &self.links), self.rng.fork(), now)
+                    Active::new(term, &self.bootstrap, (quorum, &self.links), self.rng.fork(), now)
                 };
                 self.active = term.map(activate);
             }
             if let Some(active) = &mut self.active {
-                self.stirred |= active.tick(quorum, &mut self.links, now);
+                self.has_work |= active.tick(quorum, &mut self.links, now);
             }
-            // Waiting for the last turn lets everything decided in the earlier ones share a write.
-            if !self.stirred
+            // Waiting for the last turn lets the decisions of all the earlier turns share one
+            // write.
+            if !self.has_work
                 && let Some((seq, write)) = quorum.take_write(now)
             {
                 self.links.io.push_back(Io::Persist { seq, write });
             }
         }
-        self.links.announce(seat.standing(self.active.as_ref().map(|active| active.term)));
+        self.links.announce(member.status(self.active.as_ref().map(|active| active.term)));
         Ok(())
     }
 
     fn publish_image(&mut self) -> Result<(), String> {
-        let quorum = self.seat.as_ref().and_then(|seat| seat.quorum.as_ref());
+        let quorum = self.member.as_ref().and_then(|member| member.quorum.as_ref());
         let latest = quorum.map_or(Some(&self.followed), |quorum| quorum.image_to_publish());
         let Some(latest) = latest.filter(|latest| latest.index != self.image.index) else {
             return Ok(());
         };
         self.image = latest.clone();
-        // Shards must never act on an image in which their node is another process.
+        // Shards must never act on an image in which another process has their node's id.
         self.broker.as_mut().map_or(Ok(()), |broker| broker.observe(&self.image))?;
         self.outputs.push_back(Output::Image(self.image.clone()));
         Ok(())
     }
 
-    /// Of those that claim to be active, the one with the latest term is.
+    /// Finds the active controller: the one with the latest term among all that claim the role.
     fn find_route(&mut self) {
         let (node, peer) = (self.process.node, Peer::Local);
         let local = self.active.as_ref().map(|active| Route { term: active.term, node, peer });
-        let remote = self.links.standings().filter_map(|(link, node, standing)| {
-            Some(Route { term: standing.active_term?, node, peer: Peer::Link(link) })
+        let remote = self.links.statuses().filter_map(|(link, node, status)| {
+            Some(Route { term: status.active_term?, node, peer: Peer::Link(link) })
         });
         let best = remote.chain(local).max_by_key(|route| (route.term, Some(*route) == self.route));
         if best == self.route {
@@ -312,12 +319,12 @@ impl ControlPlane {
             Some(Route { node, term, .. }) => {
                 info!("node {node} is the active controller, in term {term}")
             }
-            None => info!("no active controller is in reach"),
+            None => info!("no active controller is reachable"),
         }
         (self.route, self.query) = (best, None);
         self.requests.reroute();
         self.broker.iter_mut().for_each(BrokerRole::reroute);
-        if let (Some(route), None) = (best, &self.seat) {
+        if let (Some(route), None) = (best, &self.member) {
             let (metadata_log_id, applied) = (self.followed.metadata_log_id, self.followed.index);
             self.links
                 .tell_controller(route.peer, ToController::Follow { metadata_log_id, applied });

@@ -1,13 +1,13 @@
-//! Leaving in good order: first the partitions, then the active controller's role. Each step has a
-//! bound, so a node stops even with no quorum.
+//! Controlled shutdown: a node hands over its partitions, and then the active controller's role.
+//! Each step has a timeout, so a node stops even without a quorum.
 
 use penstock_core::Millis;
 use tracing::warn;
 
 use super::ControlPlane;
 
-const PARTITIONS_BOUND_MS: Millis = 5000;
-const ROLE_BOUND_MS: Millis = 1000;
+const PARTITIONS_TIMEOUT_MS: Millis = 5000;
+const ROLE_TIMEOUT_MS: Millis = 1000;
 
 #[derive(Clone, Copy)]
 pub(super) enum Shutdown {
@@ -24,19 +24,19 @@ impl Shutdown {
 
 impl ControlPlane {
     pub(super) fn begin_shutdown(&mut self, now: Millis) {
-        self.shutdown.get_or_insert(Shutdown::Partitions { until: now + PARTITIONS_BOUND_MS });
-        let has_company = self
+        self.shutdown.get_or_insert(Shutdown::Partitions { until: now + PARTITIONS_TIMEOUT_MS });
+        let has_other_brokers = self
             .image
             .brokers
             .keys()
             .any(|it| *it != self.process.node && self.image.is_active(*it));
-        let is_alone = !has_company && self.seat.is_some() && self.image.quorum.len() <= 1;
+        let is_alone = !has_other_brokers && self.member.is_some() && self.image.quorum.len() <= 1;
         if let Some(broker) = &mut self.broker {
             broker.leaving = self.controlled_shutdown && !is_alone;
         }
     }
 
-    /// Takes the next step, and returns whether there are none left.
+    /// Advances the controlled shutdown, and returns whether it is complete.
     pub(super) fn continue_shutdown(&mut self, now: Millis) -> bool {
         match self.shutdown {
             None => false,
@@ -47,14 +47,15 @@ impl ControlPlane {
                     if now < until && !self.links.is_quorum_gone() {
                         return false;
                     }
-                    warn!("stopping without handing over partitions: no controller has answered");
+                    warn!("stopping without a controlled shutdown: no controller has answered");
                 }
-                self.shutdown = Some(Shutdown::Role { until: now + ROLE_BOUND_MS });
-                self.stirred = true;
-                let quorum = self.seat.as_mut().and_then(|seat| seat.quorum.as_mut());
+                self.shutdown = Some(Shutdown::Role { until: now + ROLE_TIMEOUT_MS });
+                self.has_work = true;
+                let quorum = self.member.as_mut().and_then(|member| member.quorum.as_mut());
                 self.links.is_quorum_gone() || !quorum.is_some_and(|quorum| quorum.hand_over(now))
             }
-            // The successor may need this node's vote, and then its copy of the first entry.
+            // The successor may need this node's vote, and then this node's acknowledgement of its
+            // first entry.
             Some(Shutdown::Role { until }) => {
                 now >= until || self.route.is_some() || self.links.is_quorum_gone()
             }

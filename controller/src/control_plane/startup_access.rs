@@ -1,5 +1,5 @@
-//! What a controller checks logins against until it has caught up. It cannot wait for a quorum,
-//! since the quorum has to log in.
+//! The credentials and ACLs that a controller authenticates with until it has caught up. The
+//! controller cannot wait for a quorum, since the other voters must authenticate to form one.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ pub struct StartupAccess {
 }
 
 impl StartupAccess {
-    /// As the log's last entry leaves it, committed or not. With no history yet, it is the `seed`.
+    /// Takes the state after the log's last entry, committed or not. A new log has only `seed`.
     pub fn new(stored: &RaftState, seed: &[Change]) -> Self {
         let image =
             stored.snapshot.as_ref().map(|snapshot| snapshot.image.clone()).unwrap_or_default();

@@ -1,8 +1,8 @@
-//! What nodes say to each other's control planes.
+//! The messages between control planes.
 //!
-//! A link opens with a [`Hello`] each way, whose layout never changes and which names the feature
-//! levels that the sender works at. Every later message is written at the cluster's level, as far as
-//! its sender knows it. So releases that share a level can be rolled one node at a time.
+//! A link opens with a [`Hello`] each way, whose layout never changes and which names the sender's
+//! feature levels. Every later message is encoded at the cluster's level, as far as the sender
+//! knows it. So releases that share a level support a rolling upgrade.
 
 use std::sync::Arc;
 
@@ -15,13 +15,13 @@ use penstock_core::metadata::{Entry, FeatureLevel, Image, Member};
 use penstock_core::{Millis, NodeId, PartitionId, Uuid};
 use serde::{Deserialize, Serialize};
 
-use crate::controller::{Process, Pulse, Registration};
+use crate::controller::{BrokerHeartbeat, Process, Registration};
 use crate::quorum::RaftMessage;
 use crate::{LogEnd, MAX_FRAME_BYTES, Outcome, Request, Response};
 
 const MAGIC: &[u8] = b"PENSTOCK";
 pub(super) const MAX_HELLO_BYTES: usize = 4096;
-/// Room for a snapshot of the largest cluster.
+/// The size limit of a message, which has room for a snapshot of the largest cluster.
 pub(super) const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// A frame's first byte says whether it ends a message.
 const MORE: u8 = 0;
@@ -32,10 +32,11 @@ const IS_BROKER_TAG: u32 = 0;
 const FILE_SETTINGS_TAG: u32 = 1;
 const STOPPED_AT_TAG: u32 = 2;
 
-/// It ends with tagged fields, which release 0.1.0 neither sends nor looks at.
+/// The first message on a link. It ends with tagged fields, which release 0.1.0 neither sends nor
+/// reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
-    /// The cluster's level, as far as the sender knows it.
+    /// The cluster's feature level, as far as the sender knows it.
     pub level: FeatureLevel,
     pub newest_level: FeatureLevel,
     pub cluster: String,
@@ -43,7 +44,7 @@ pub(super) struct Hello {
     pub is_broker: bool,
     /// The cluster-wide settings in the sender's file.
     pub file_settings: Overrides,
-    /// The last metadata entry that the sender's last run applied, if that stopped cleanly.
+    /// The last metadata entry that the sender applied before a clean shutdown, or zero.
     pub stopped_at: u64,
 }
 
@@ -66,7 +67,7 @@ impl Hello {
             .with(FILE_SETTINGS_TAG, &self.file_settings)
             .with(STOPPED_AT_TAG, &self.stopped_at);
         let sent = (self.level, self.newest_level, &self.cluster, self.process, tags);
-        postcard::to_extend(&sent, MAGIC.to_vec()).expect("a greeting has no unsized part")
+        postcard::to_extend(&sent, MAGIC.to_vec()).expect("a Hello has no unsized part")
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -79,8 +80,8 @@ impl Hello {
         Some(Self { level, newest_level, cluster, process, is_broker, file_settings, stopped_at })
     }
 
-    /// Why the two cannot work together, if they cannot.
-    pub fn objection_to(&self, peer: &Self) -> Option<String> {
+    /// The reason why this node and `peer` cannot work together, if there is one.
+    pub fn incompatibility_with(&self, peer: &Self) -> Option<String> {
         let node = peer.process.node;
         if peer.cluster != self.cluster {
             Some(format!(
@@ -105,32 +106,33 @@ impl Hello {
     }
 }
 
-/// How far a controller has come since it had no log.
+/// How far a controller has come in bootstrapping its metadata log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Phase {
     Blank,
-    /// It holds the founding snapshot, and has seen no election.
-    Seated,
+    /// The controller holds the initial snapshot, and has seen no election.
+    Bootstrapped,
     Running,
 }
 
-/// What a controller tells everyone who dials it, at once and whenever it changes.
+/// What a controller tells every node that dials it, at once and on every change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct ControllerStatus {
     pub phase: Phase,
-    pub founders: Arc<[NodeId]>,
-    /// Where the quorum's members listen, for a node that was given only some of them.
+    pub initial_voter_ids: Arc<[NodeId]>,
+    /// The addresses of the quorum's members, for a node whose settings list only some of them.
     pub members: Arc<[(NodeId, Endpoint)]>,
-    /// Set while it is the active controller.
+    /// The sender's term, while the sender is the active controller.
     pub active_term: Option<u64>,
 }
 
-/// Fields and variants are known by position, in all that a message holds. A new variant goes last
-/// and needs a new level. From level 2 on a message ends with tagged fields.
+/// A message after the `Hello`. Postcard encodes fields and variants by position, here and in every
+/// nested type. A new variant goes last and needs a new level. From level 2 on a message ends with
+/// tagged fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     KeepAlive,
-    Standing(Standing),
+    Status(ControllerStatus),
     Raft(RaftMessage),
     ToController(ToController),
     ToNode(ToNode),
@@ -148,17 +150,18 @@ impl Format for Message {
     }
 }
 
-/// A controller that is not active drops these. The sender learns that from its standing.
+/// A message to the active controller. Any other controller drops it, and the sender learns that
+/// from the controller's status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum ToController {
     Join(Member),
     Register(Registration),
     Heartbeat {
-        pulse: Pulse,
+        heartbeat: BrokerHeartbeat,
         sent_at: Millis,
         applied: u64,
     },
-    /// From a node outside the quorum, to be sent everything after `applied`.
+    /// A node outside the quorum asks for every entry after `applied`.
     Follow {
         metadata_log_id: Uuid,
         applied: u64,
@@ -175,25 +178,25 @@ pub(super) enum ToController {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum ToNode {
-    TurnedAway(String),
+    Rejected(String),
     Acknowledged {
         sent_at: Millis,
     },
     Committed(Vec<Entry>),
-    /// At level 1.
+    /// A snapshot in the format of level 1.
     Snapshot(#[serde(with = "untagged")] Arc<Image>),
-    /// To be delivered once the node has applied `index`.
+    /// A response, which the node delivers once it has applied `index`.
     Reply {
         id: u64,
         index: u64,
         response: Outcome<Response>,
     },
-    /// To be answered once the node has applied `index`.
+    /// A query, which the node answers once it has applied `index`.
     QueryLogEnds {
         index: u64,
         partitions: Vec<PartitionId>,
     },
-    /// From level 2 on: an image, encoded at its own level.
+    /// A snapshot encoded at its own level. Used from level 2 on.
     EncodedSnapshot(Bytes),
 }
 
@@ -204,7 +207,7 @@ pub(super) fn frames(message: &[u8]) -> impl Iterator<Item = Bytes> {
     flags.zip(chunks).map(|(flag, chunk)| [&[flag], chunk].concat().into())
 }
 
-/// Adds a frame to the `partial` message, and returns the message if that ends it.
+/// Adds a frame to the `partial` message, and returns the message if the frame is its last.
 pub(super) fn assemble(
     partial: &mut Vec<u8>,
     frame: Bytes,

@@ -1,5 +1,5 @@
-//! Golden bytes of what control planes say. Those of level 1 were written by release 0.1.0, and
-//! none may ever change.
+//! Golden bytes of the control plane's messages, which may never change. Release 0.1.0 wrote the
+//! bytes of level 1.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use penstock_core::*;
 use raft::eraftpb::{self, MessageType};
 
 use super::wire::*;
-use crate::controller::{Process, Pulse, Registration};
+use crate::controller::{BrokerHeartbeat, Process, Registration};
 use crate::quorum::RaftMessage;
 use crate::*;
 
@@ -102,18 +102,18 @@ fn raft_messages() -> impl Iterator<Item = RaftMessage> {
 fn messages() -> Vec<Message> {
     let broker = Broker { id: NodeId(1), rack: Some("r".into()), ..Broker::default() };
     let (replaces, clean_epoch) = (Some(BrokerEpoch(6)), Some(BrokerEpoch(5)));
-    let pulse = Pulse { healthy: true, leaving: false, fenced: true };
+    let heartbeat = BrokerHeartbeat { healthy: true, leaving: false, fenced: true };
     let ends = vec![(PARTITION, LogEnd::new([(LeaderEpoch(1), Offset(9))]))];
     let to_controller = [
         ToController::Join(Member { raft_id: RaftId(5), endpoint: endpoint(), votes: false }),
         ToController::Register(Registration { broker, replaces, clean_epoch }),
-        ToController::Heartbeat { pulse, sent_at: 8, applied: 9 },
+        ToController::Heartbeat { heartbeat, sent_at: 8, applied: 9 },
         ToController::Follow { metadata_log_id: Uuid([1; 16]), applied: 9 },
         ToController::LogEnds { index: 4, ends },
     ];
     let entry = Entry { index: 11, term: 4, changes_quorum: true, records: "x".into() };
     let to_node = [
-        ToNode::TurnedAway("no".into()),
+        ToNode::Rejected("no".into()),
         ToNode::Acknowledged { sent_at: 8 },
         ToNode::Committed(vec![entry]),
         ToNode::Snapshot(Arc::new(Image { index: 10, ..Image::default() })),
@@ -122,13 +122,13 @@ fn messages() -> Vec<Message> {
     let requests = requests().into_iter().map(|request| ToController::Request { id: 1, request });
     let replies =
         responses().into_iter().map(|it| ToNode::Reply { id: 1, index: 2, response: Ok(it) });
-    let standing = Standing {
+    let status = ControllerStatus {
         phase: Phase::Running,
-        founders: [NodeId(1)].into(),
+        initial_voter_ids: [NodeId(1)].into(),
         members: [(NodeId(1), endpoint())].into(),
         active_term: Some(3),
     };
-    let mut messages = vec![Message::KeepAlive, Message::Standing(standing)];
+    let mut messages = vec![Message::KeepAlive, Message::Status(status)];
     messages.extend(raft_messages().map(Message::Raft));
     messages.extend(to_controller.into_iter().chain(requests).map(Message::ToController));
     messages.extend(to_node.into_iter().chain(replies).map(Message::ToNode));
@@ -167,7 +167,7 @@ fn the_messages_of_level_2_keep_their_bytes() {
 }
 
 #[test]
-fn a_greeting_begins_as_the_first_releases_did_and_bars_it_from_a_raised_cluster() {
+fn a_hello_begins_as_the_first_releases_did_and_bars_it_from_a_raised_cluster() {
     let config = NodeConfig::from_pairs(&[("num.partitions", "3")]).unwrap();
     let own = Hello::new("c", PROCESS, &config);
     let after_levels = [&b"\x01c\x02"[..], &[2; 16]].concat();
@@ -176,7 +176,7 @@ fn a_greeting_begins_as_the_first_releases_did_and_bars_it_from_a_raised_cluster
     assert_eq!(Hello::decode(&own.encode()).as_ref(), Some(&own));
 
     let old = Hello::decode(&[&b"PENSTOCK\x01\x01"[..], &after_levels].concat()).unwrap();
-    assert_eq!(own.objection_to(&old), None);
+    assert_eq!(own.incompatibility_with(&old), None);
     let raised = Hello { level: FeatureLevel::V2, ..own };
-    assert!(raised.objection_to(&old).unwrap().contains("node 1 reads only up to level 1"));
+    assert!(raised.incompatibility_with(&old).unwrap().contains("node 1 reads only up to level 1"));
 }

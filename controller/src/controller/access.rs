@@ -1,26 +1,26 @@
-//! Changes to credentials, ACLs and quotas. Brokers have checked each one's form.
+//! Changes to credentials, ACLs and quotas, each of which a broker has already validated.
 
 use penstock_core::ErrorCode;
 use penstock_core::access::{Acl, AclFilter, Change};
 use penstock_core::metadata::Record;
 
-use super::draft::Draft;
+use super::delta::MetadataDelta;
 use crate::Outcome;
 
-/// All of the changes are made, or none.
-pub(super) fn alter(draft: &mut Draft, changes: Vec<Change>) -> Outcome {
+/// Applies all of the changes, or none.
+pub(super) fn alter(delta: &mut MetadataDelta, changes: Vec<Change>) -> Outcome {
     for change in &changes {
         if let Change::Credential(user, scram, None) = change
-            && draft.image().access.credential(user, *scram).is_none()
+            && delta.image().access.credential(user, *scram).is_none()
         {
             let cause = format!("User {user:.200} has no {} credential.", scram.name());
             return Err(ErrorCode::ResourceNotFound.because(cause));
         }
     }
     if changes.iter().any(adds) {
-        draft.check_room()?;
+        delta.check_room()?;
     }
-    changes.into_iter().for_each(|change| push(draft, change));
+    changes.into_iter().for_each(|change| push(delta, change));
     Ok(())
 }
 
@@ -29,17 +29,18 @@ fn adds(change: &Change) -> bool {
     matches!(change, Credential(.., Some(_)) | AddAcl(_) | Quota(.., Some(_)))
 }
 
-/// Gives what each filter matched. One that an earlier filter removed is not listed again.
-pub(super) fn delete_acls(draft: &mut Draft, filters: &[AclFilter]) -> Vec<Vec<Acl>> {
+/// Deletes the ACLs that each filter matches, and returns them. An ACL is listed only for the first
+/// filter that matches it.
+pub(super) fn delete_acls(delta: &mut MetadataDelta, filters: &[AclFilter]) -> Vec<Vec<Acl>> {
     let delete = |filter| {
-        let found = draft.image().access.acls.matching(filter);
-        found.iter().for_each(|acl| push(draft, Change::RemoveAcl(acl.clone())));
+        let found = delta.image().access.acls.matching(filter);
+        found.iter().for_each(|acl| push(delta, Change::RemoveAcl(acl.clone())));
         found
     };
     filters.iter().map(delete).collect()
 }
 
-pub(super) fn push(draft: &mut Draft, change: Change) {
+pub(super) fn push(delta: &mut MetadataDelta, change: Change) {
     tracing::info!("{change:.2000}", change = change.to_string());
-    draft.push(Record::Access(change));
+    delta.push(Record::Access(change));
 }

@@ -1,4 +1,5 @@
-//! Changes to live settings. Eligibility rests on the minimum ISR, so a new minimum clears it.
+//! Changes to dynamic configuration. The ELR depends on `min.insync.replicas`, so a change to that
+//! setting clears the ELR.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,35 +9,35 @@ use penstock_core::ErrorCode;
 use penstock_core::metadata::Overrides;
 use penstock_core::metadata::{Image, Partition, Record, Topic};
 
-use super::draft::Draft;
+use super::delta::MetadataDelta;
 use super::topics;
 use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
 
 pub(super) fn alter(
-    draft: &mut Draft,
+    delta: &mut MetadataDelta,
     changes: &[ConfigChange],
     validate_only: bool,
 ) -> Vec<Outcome> {
     let mentions = topics::occurrences(changes.iter().map(|change| &change.resource));
-    let before = draft.image().clone();
+    let before = delta.image().clone();
     let alter_one = |change: &ConfigChange| {
         if mentions[&change.resource] > 1 {
             let message = "The request names this resource more than once.";
             return Err(ErrorCode::InvalidRequest.because(message));
         }
-        let record = plan(draft.image(), change)?;
+        let record = plan(delta.image(), change)?;
         if change.edits.iter().any(|edit| matches!(edit.1, AlterOp::Set | AlterOp::Append)) {
-            draft.check_room()?;
+            delta.check_room()?;
         }
         if !validate_only {
             let keys: Vec<_> = change.edits.iter().map(|edit| &edit.0).collect();
-            tracing::info!("changing the settings of {:?}: {keys:?}", change.resource);
-            draft.push(record);
+            tracing::info!("changing the dynamic configuration of {:?}: {keys:?}", change.resource);
+            delta.push(record);
         }
         Ok(())
     };
     let outcomes = changes.iter().map(alter_one).collect();
-    review_eligibility(draft, &before);
+    clear_stale_elrs(delta, &before);
     outcomes
 }
 
@@ -72,9 +73,10 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
     }
 }
 
-/// A partition with no leader keeps its eligible replicas: its high watermark cannot move.
-pub(super) fn review_eligibility(draft: &mut Draft, before: &Image) {
-    let now = draft.image();
+/// Clears the ELR wherever `min.insync.replicas` has changed since `before`. A partition without a
+/// leader keeps its ELR, since its high watermark cannot move.
+pub(super) fn clear_stale_elrs(delta: &mut MetadataDelta, before: &Image) {
+    let now = delta.image();
     let min_isr_before =
         |id| before.topics.get(id).map(|topic| before.configured_min_isr(&topic.overrides));
     let changed = now.topics.iter().filter(|(id, topic)| {
@@ -85,6 +87,6 @@ pub(super) fn review_eligibility(draft: &mut Draft, before: &Image) {
         let affected = |topic: &Topic, partition: &Partition| {
             partition.leader.is_some() && changed.contains(&topic.id)
         };
-        draft.edit_all(affected, |edit| edit.distrust(&edit.next.elr.clone()));
+        delta.edit_all(affected, |edit| edit.remove_from_elr(&edit.next.elr.clone()));
     }
 }

@@ -1,23 +1,24 @@
-//! Elections that nothing forces: those an operator asks for, and the return of preferred leaders.
+//! Elections that no failure forces: those that an operator requests, and preferred leader
+//! rebalancing.
 
 use penstock_core::metadata::Partition;
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
 
-use super::draft::Draft;
-use super::edit::Edit;
-use super::survey::Surveys;
+use super::delta::MetadataDelta;
+use super::partition_change::PartitionChange;
+use super::unclean_recovery::UncleanRecoveries;
 use crate::{Election, NamedPartition, Outcome};
 
 pub(super) fn elect_leaders(
-    draft: &mut Draft,
-    surveys: &Surveys,
+    delta: &mut MetadataDelta,
+    recoveries: &UncleanRecoveries,
     election: Election,
     partitions: Option<Vec<NamedPartition>>,
 ) -> Vec<(NamedPartition, Outcome)> {
-    let partitions = partitions.unwrap_or_else(|| in_need(draft, election));
+    let partitions = partitions.unwrap_or_else(|| needing_election(delta, election));
     let results = partitions.into_iter().map(|named| {
-        let outcome = draft.find(&named).and_then(|id| {
-            let outcome = draft.edit(id, |edit| elect(edit, id, surveys, election));
+        let outcome = delta.find(&named).and_then(|id| {
+            let outcome = delta.edit(id, |edit| elect(edit, id, recoveries, election));
             outcome.expect("the partition was just found")
         });
         (named, outcome)
@@ -32,15 +33,20 @@ fn is_needed(election: Election, partition: &Partition) -> bool {
     }
 }
 
-fn in_need(draft: &Draft, election: Election) -> Vec<NamedPartition> {
-    let all = draft.image().topics.values().flat_map(|topic| {
+fn needing_election(delta: &MetadataDelta, election: Election) -> Vec<NamedPartition> {
+    let all = delta.image().topics.values().flat_map(|topic| {
         let needy = topic.iter().filter(|(_, partition)| is_needed(election, partition));
         needy.map(|(id, _)| NamedPartition { topic: topic.name.to_string(), index: id.index })
     });
     all.collect()
 }
 
-fn elect(edit: &mut Edit, id: PartitionId, surveys: &Surveys, election: Election) -> Outcome {
+fn elect(
+    edit: &mut PartitionChange,
+    id: PartitionId,
+    recoveries: &UncleanRecoveries,
+    election: Election,
+) -> Outcome {
     if !is_needed(election, &edit.next) {
         return Err(ErrorCode::ElectionNotNeeded.because(format!("{edit} needs no election.")));
     }
@@ -48,7 +54,7 @@ fn elect(edit: &mut Edit, id: PartitionId, surveys: &Surveys, election: Election
         Election::Preferred if prefer(edit) => Ok(()),
         Election::Preferred => Err(ErrorCode::PreferredLeaderNotAvailable
             .because(format!("The preferred leader of {edit} is not in sync."))),
-        Election::Unclean if surveys.elect_unclean(id, edit) => Ok(()),
+        Election::Unclean if recoveries.elect_unclean(id, edit) => Ok(()),
         Election::Unclean => {
             Err(ErrorCode::EligibleLeadersNotAvailable
                 .because(format!("No replica of {edit} is up.")))
@@ -56,30 +62,31 @@ fn elect(edit: &mut Edit, id: PartitionId, surveys: &Surveys, election: Election
     }
 }
 
-fn prefer(edit: &mut Edit) -> bool {
+fn prefer(edit: &mut PartitionChange) -> bool {
     let preferred = edit.next.replicas.first().filter(|node| edit.next.isr.contains(node));
     edit.next.leader = preferred.copied().or(edit.next.leader);
     preferred.is_some()
 }
 
-pub(super) fn restore_preferred_leaders(draft: &mut Draft) {
+pub(super) fn restore_preferred_leaders(delta: &mut MetadataDelta) {
     let displaced = |_: &_, partition: &_| is_needed(Election::Preferred, partition);
-    let moved = draft.edit_all(displaced, |edit| _ = prefer(edit));
+    let moved = delta.edit_all(displaced, |edit| _ = prefer(edit));
     if moved > 0 {
         tracing::info!("{moved} partitions go back to their preferred leaders, now in sync");
     }
 }
 
-/// Gives a leader an epoch beyond `stored`, the latest in its log. Returns whether it lacked one.
-pub(super) fn pass_epoch(
-    draft: &mut Draft,
+/// Raises the leader epoch above `stored`, the latest in the leader's log. Returns whether the
+/// epoch was behind.
+pub(super) fn raise_leader_epoch(
+    delta: &mut MetadataDelta,
     leader: NodeId,
     id: PartitionId,
     stored: LeaderEpoch,
 ) -> bool {
-    /// No real epoch comes near this, and the rest of the range is left for later elections.
+    /// No real epoch comes near this limit, and the rest of the range is left for later elections.
     const LIMIT: LeaderEpoch = LeaderEpoch(1 << 30);
-    let pass = |edit: &mut Edit| {
+    let pass = |edit: &mut PartitionChange| {
         let is_behind =
             edit.next.leader == Some(leader) && (edit.next.leader_epoch..LIMIT).contains(&stored);
         if is_behind {
@@ -90,5 +97,5 @@ pub(super) fn pass_epoch(
         }
         is_behind
     };
-    draft.edit(id, pass) == Some(true)
+    delta.edit(id, pass) == Some(true)
 }

@@ -1,32 +1,33 @@
-//! ISR changes that brokers ask for. One is applied only against the very state that its leader
-//! saw, and admits only the run of a broker that did the fetching (KIP-841, KIP-903).
+//! ISR changes that brokers request. A change applies only to the exact partition state that its
+//! leader saw, and admits a broker only in the epoch in which the broker fetched (KIP-841,
+//! KIP-903).
 
 use penstock_core::metadata::Nodes;
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId, PartitionId};
 
-use super::draft::Draft;
-use super::edit::{Edit, without};
+use super::delta::MetadataDelta;
+use super::partition_change::{PartitionChange, without};
 use crate::{IsrChange, IsrOutcome, Outcome};
 
-/// Of one request's changes, this many get a line of their own.
+/// How many of one request's changes are logged individually.
 const LOGGED_CHANGES: usize = 10;
 
-fn is_current(draft: &Draft, node: NodeId, epoch: BrokerEpoch) -> bool {
-    draft.image().brokers.get(&node).is_some_and(|broker| broker.epoch == epoch)
+fn is_current(delta: &MetadataDelta, node: NodeId, epoch: BrokerEpoch) -> bool {
+    delta.image().brokers.get(&node).is_some_and(|broker| broker.epoch == epoch)
 }
 
 pub(super) fn alter(
-    draft: &mut Draft,
+    delta: &mut MetadataDelta,
     leader: NodeId,
     epoch: BrokerEpoch,
     changes: &[IsrChange],
 ) -> Vec<IsrOutcome> {
-    if !is_current(draft, leader, epoch) {
+    if !is_current(delta, leader, epoch) {
         return vec![IsrOutcome::Refused(ErrorCode::StaleBrokerEpoch); changes.len()];
     }
     let mut applied = 0;
     let outcomes = changes.iter().map(|change| {
-        let alter = |edit: &mut Edit| {
+        let alter = |edit: &mut PartitionChange| {
             let before = edit.next.isr.clone();
             alter_one(edit, leader, change)?;
             applied += 1;
@@ -35,7 +36,7 @@ pub(super) fn alter(
             }
             Ok(())
         };
-        match draft.edit(change.partition, alter) {
+        match delta.edit(change.partition, alter) {
             Some(Ok(())) => IsrOutcome::Applied,
             Some(Err(code)) => IsrOutcome::Refused(code),
             None => IsrOutcome::Refused(ErrorCode::UnknownTopicId),
@@ -51,7 +52,7 @@ pub(super) fn alter(
     outcomes
 }
 
-fn explain(edit: &Edit, leader: NodeId, before: &[NodeId]) {
+fn explain(edit: &PartitionChange, leader: NodeId, before: &[NodeId]) {
     let isr = &edit.next.isr;
     match &without(before, isr)[..] {
         [] => tracing::info!("the ISR of {edit} grows from {before:?} to {isr:?}"),
@@ -62,7 +63,11 @@ fn explain(edit: &Edit, leader: NodeId, before: &[NodeId]) {
     }
 }
 
-fn alter_one(edit: &mut Edit, leader: NodeId, change: &IsrChange) -> Result<(), ErrorCode> {
+fn alter_one(
+    edit: &mut PartitionChange,
+    leader: NodeId,
+    change: &IsrChange,
+) -> Result<(), ErrorCode> {
     if change.leader_epoch != edit.next.leader_epoch {
         return Err(ErrorCode::FencedLeaderEpoch);
     }
@@ -72,7 +77,7 @@ fn alter_one(edit: &mut Edit, leader: NodeId, change: &IsrChange) -> Result<(), 
     if change.partition_epoch != edit.next.partition_epoch {
         return Err(ErrorCode::InvalidUpdateVersion);
     }
-    edit.void_proposals();
+    edit.bump_partition_epoch();
     let proposed = |node: &NodeId| change.isr.iter().any(|(member, _)| member == node);
     let isr: Nodes = edit.next.replicas.iter().copied().filter(proposed).collect();
     if isr.len() != change.isr.len() || !isr.contains(&leader) {
@@ -90,24 +95,27 @@ fn alter_one(edit: &mut Edit, leader: NodeId, change: &IsrChange) -> Result<(), 
 }
 
 pub(super) fn replica_failed(
-    draft: &mut Draft,
+    delta: &mut MetadataDelta,
     node: NodeId,
     epoch: BrokerEpoch,
     partitions: &[PartitionId],
 ) -> Outcome {
-    if !is_current(draft, node, epoch) {
+    if !is_current(delta, node, epoch) {
         let message = format!("Epoch {epoch} is not the current one of broker {node}.");
         return Err(ErrorCode::StaleBrokerEpoch.because(message));
     }
     for partition in partitions {
-        draft.edit(*partition, |edit| {
+        delta.edit(*partition, |edit| {
             if !edit.next.replicas.contains(&node) {
                 return;
             }
-            tracing::warn!("broker {node} gives up its part in {edit}: its log cannot be used");
-            // Its log is about to be set aside, so its earlier fetches must not admit it again.
-            edit.void_fetches();
-            edit.distrust(&[node]);
+            tracing::warn!(
+                "broker {node} leaves the ISR and the ELR of {edit}: its log cannot be used"
+            );
+            // The log is about to be set aside, so the replica's earlier fetches must not readmit
+            // it.
+            edit.bump_leader_epoch();
+            edit.remove_from_elr(&[node]);
             if !edit.next.damaged.contains(&node) {
                 edit.next.damaged.push(node);
             }
@@ -116,51 +124,36 @@ pub(super) fn replica_failed(
     Ok(())
 }
 
-/// A damaged leader hands over to the next replica in the ISR, and stays in the ISR itself. Going
-/// round in order brings the lead to an intact replica in the end.
-pub(super) fn replica_damaged(
-    draft: &mut Draft,
-    node: NodeId,
-    epoch: BrokerEpoch,
+/// Applies `react` to each partition that a broker reports, unless the broker's epoch is stale.
+pub(super) fn on_report(
+    delta: &mut MetadataDelta,
+    (node, epoch): (NodeId, BrokerEpoch),
     partitions: &[PartitionId],
+    react: fn(&mut PartitionChange, NodeId),
 ) {
-    if !is_current(draft, node, epoch) {
-        return;
-    }
-    for partition in partitions {
-        draft.edit(*partition, |edit| {
-            let (isr, is_leader) = (&edit.next.isr, edit.next.leader == Some(node));
-            let mut later = isr.iter().chain(isr).skip_while(|member| **member != node);
-            let next = later.find(|member| **member != node && edit.can_lead(**member)).copied();
-            if let Some(next) = next.filter(|_| is_leader) {
-                tracing::warn!(
-                    "broker {next} takes over {edit}: broker {node} has damaged records"
-                );
-                edit.next.leader = Some(next);
-            }
-        });
+    if is_current(delta, node, epoch) {
+        partitions.iter().for_each(|id| _ = delta.edit(*id, |edit| react(edit, node)));
     }
 }
 
-/// The replica leaves the ISR, and the lead, where that lets the others go on taking writes.
-pub(super) fn replica_unwritable(
-    draft: &mut Draft,
-    node: NodeId,
-    epoch: BrokerEpoch,
-    partitions: &[PartitionId],
-) {
-    if !is_current(draft, node, epoch) {
-        return;
+/// Moves leadership from a damaged leader to the next replica in the ISR, where the old leader
+/// stays. Rotating in order eventually reaches an intact replica.
+pub(super) fn replica_damaged(edit: &mut PartitionChange, node: NodeId) {
+    let (isr, is_leader) = (&edit.next.isr, edit.next.leader == Some(node));
+    let mut later = isr.iter().chain(isr).skip_while(|member| **member != node);
+    let next = later.find(|member| **member != node && edit.can_lead(**member)).copied();
+    if let Some(next) = next.filter(|_| is_leader) {
+        tracing::warn!("broker {next} takes over {edit}: broker {node} has damaged records");
+        edit.next.leader = Some(next);
     }
-    for partition in partitions {
-        draft.edit(*partition, |edit| {
-            let isr = &edit.next.isr;
-            if isr.contains(&node) && isr.len() > edit.image.min_isr(edit.topic, &edit.next) {
-                tracing::warn!(
-                    "broker {node} leaves the ISR of {edit}: it cannot write or read its log"
-                );
-                edit.leave_isr(&[node]);
-            }
-        });
+}
+
+/// Removes an unwritable replica from the ISR and from leadership, if the other replicas still
+/// satisfy `min.insync.replicas`.
+pub(super) fn replica_unwritable(edit: &mut PartitionChange, node: NodeId) {
+    let isr = &edit.next.isr;
+    if isr.contains(&node) && isr.len() > edit.image.min_isr(edit.topic, &edit.next) {
+        tracing::warn!("broker {node} leaves the ISR of {edit}: it cannot write or read its log");
+        edit.leave_isr(&[node]);
     }
 }

@@ -1,22 +1,22 @@
-//! The active controller. It turns requests and the passing of time into records, and lives for
-//! one Raft term: all that must outlast it is in the log.
+//! The active controller, which turns requests and timeouts into metadata records. It lives for one
+//! Raft term, so all state that must last longer is in the log.
 
 mod access;
 mod brokers;
+mod cluster_settings;
 mod configs;
-mod draft;
-mod edit;
+mod create_partitions;
+mod delta;
 mod elections;
-mod growth;
 mod internal_topics;
 mod isr;
+mod partition_change;
 mod placement;
-mod policy;
 mod reassignment;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod unclean_recovery;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,20 +30,20 @@ use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{BrokerEpoch, ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
 use serde::{Deserialize, Serialize};
 
-use self::draft::Draft;
-use self::policy::Policy;
-use self::survey::{Queries, Surveys};
+use self::cluster_settings::ClusterSettings;
+use self::delta::MetadataDelta;
 pub use self::topics::{MAX_PARTITIONS, check_topic_name};
-use crate::contest::Contests;
+use self::unclean_recovery::{Queries, UncleanRecoveries};
+use crate::duplicate_id::DuplicateIdDetector;
 use crate::{LogEnd, Outcome, Request, Response};
 
 const PRODUCER_ID_BLOCK: u32 = 1000;
-/// More producer ids than a cluster gives out between two copies of its metadata.
+/// More producer ids than a cluster allocates between two backups of its metadata.
 const LOST_PRODUCER_IDS: i64 = 1 << 32;
-/// The least time that a predecessor gets to find the new controller.
+/// The least time that the previous active controller's broker gets to find the new controller.
 const PREDECESSOR_GRACE_MS: Millis = 300;
 
-/// One run of one node's process.
+/// One incarnation of a node: one run of its process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub node: NodeId,
@@ -52,46 +52,46 @@ pub(crate) struct Process {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Registration {
-    /// Its epoch is the controller's to fill in, and its settings come from its greeting.
+    /// The broker. The controller fills in its epoch, and takes its settings from its `Hello`.
     #[serde(with = "untagged")]
     pub broker: Broker,
-    /// The registration that the broker sees under its id. Naming it keeps a late message from a
-    /// dead run from displacing a live one.
+    /// The epoch of the registration that the broker sees under its id. The epoch keeps a late
+    /// message from a dead process from displacing a live one.
     pub replaces: Option<BrokerEpoch>,
-    /// The epoch of its last run, if that ended cleanly.
+    /// The epoch of the broker's last run, if that run shut down cleanly.
     pub clean_epoch: Option<BrokerEpoch>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Pulse {
+pub(crate) struct BrokerHeartbeat {
     pub healthy: bool,
     pub leaving: bool,
-    /// It has seen its fencing, and so knows what it has lost.
+    /// Whether the broker has seen its own fencing, and so knows which partitions it has lost.
     pub fenced: bool,
 }
 
-/// What the transport knows of the process that holds a registration.
+/// What the transport knows of the process that holds the current registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Holder {
+pub(crate) enum RegisteredProcess {
     Linked,
     Unlinked,
     Gone,
 }
 
 pub(crate) struct Controller {
-    policy: Policy,
-    draft: Draft,
+    settings: ClusterSettings,
+    delta: MetadataDelta,
     rng: fastrand::Rng,
-    /// When each unfenced broker last vouched for itself.
+    /// When each unfenced broker last sent a healthy heartbeat.
     heard_at: BTreeMap<NodeId, Millis>,
-    contests: Contests<Uuid>,
-    surveys: Surveys,
+    duplicate_ids: DuplicateIdDetector<Uuid>,
+    recoveries: UncleanRecoveries,
     rebalance_at: Option<Millis>,
 }
 
 impl Controller {
-    /// `own_file` has the cluster-wide settings of this node. `predecessor` is the last active
-    /// controller, and when Raft last heard from it.
+    /// Creates the controller for a new term. `own_file` has this node's cluster-wide settings.
+    /// `predecessor` is the previous active controller, and when Raft last heard from it.
     pub fn new(
         own_file: Overrides,
         image: &Image,
@@ -99,13 +99,14 @@ impl Controller {
         mut rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
-        let (mut draft, mut policy) = (Draft::new(image.clone()), Policy::new(own_file));
+        let (mut delta, mut settings) =
+            (MetadataDelta::new(image.clone()), ClusterSettings::new(own_file));
         if image.metadata_log_id == Uuid::ZERO {
-            draft.push(Record::MetadataLogId(Uuid::random(&mut rng)));
+            delta.push(Record::MetadataLogId(Uuid::random(&mut rng)));
         }
-        policy.record(&mut draft);
-        configs::review_eligibility(&mut draft, image);
-        let ClusterConfig { session_ms, rebalance_ms, .. } = policy.in_force;
+        settings.record(&mut delta);
+        configs::clear_stale_elrs(&mut delta, image);
+        let ClusterConfig { session_ms, rebalance_ms, .. } = settings.effective;
         let earliest = (now + PREDECESSOR_GRACE_MS).saturating_sub(session_ms);
         let active = image.brokers.keys().filter(|node| image.is_active(**node));
         let heard_at = active.map(|node| match predecessor {
@@ -113,161 +114,161 @@ impl Controller {
             _ => (*node, now),
         });
         Self {
-            policy,
-            draft,
+            settings,
+            delta,
             rng,
             heard_at: heard_at.collect(),
-            contests: Contests::new(session_ms),
-            surveys: Surveys::new(image, now),
+            duplicate_ids: DuplicateIdDetector::new(session_ms),
+            recoveries: UncleanRecoveries::new(image, now),
             rebalance_at: rebalance_ms.map(|interval| now.saturating_add(interval)),
         }
     }
 
-    /// Puts what a new cluster starts with in its first entry.
+    /// Puts a new cluster's initial credentials in its first entry.
     pub fn bootstrap(&mut self, seed: &[Change]) {
-        seed.iter().for_each(|change| access::push(&mut self.draft, change.clone()));
+        seed.iter().for_each(|change| access::push(&mut self.delta, change.clone()));
     }
 
-    /// Every node must read `level`. `settings_of` gives the cluster-wide settings in a broker's
-    /// file, which level 1 has no room for.
+    /// Raises the feature level to `level`, which every node must read. `settings_of` gives the
+    /// cluster-wide settings in a broker's file, which level 1 does not store.
     pub fn raise_level(
         &mut self,
         level: FeatureLevel,
         settings_of: impl Fn(&Broker) -> Option<Overrides>,
         now: Millis,
     ) {
-        let before = self.draft.image().clone();
+        let before = self.delta.image().clone();
         if level <= before.level {
             return;
         }
         tracing::info!("the cluster's feature level is now {level}");
-        self.draft.push(Record::Level(level));
+        self.delta.push(Record::Level(level));
         for broker in before.brokers.values() {
             if let Some(file_settings) = settings_of(broker) {
                 let broker = Broker { file_settings, ..Broker::clone(broker) };
-                self.draft.push(Record::Broker(Arc::new(broker)));
+                self.delta.push(Record::Broker(Arc::new(broker)));
             }
         }
         self.review_settings(&before, now);
     }
 
-    /// Acts on a change, since `before`, of the level or of the registered brokers.
+    /// Reacts to any change of the feature level or of the registered brokers since `before`.
     fn review_settings(&mut self, before: &Image, now: Millis) {
-        let old = self.policy.in_force;
-        self.policy.record(&mut self.draft);
-        let (new, image) = (self.policy.in_force, self.draft.image());
+        let old = self.settings.effective;
+        self.settings.record(&mut self.delta);
+        let (new, image) = (self.settings.effective, self.delta.image());
         let is_raised = image.level > before.level;
         let has_grown = image.brokers.len() > before.brokers.len();
         if new.session_ms != old.session_ms {
-            self.contests = Contests::new(new.session_ms);
+            self.duplicate_ids = DuplicateIdDetector::new(new.session_ms);
         }
         if new.rebalance_ms != old.rebalance_ms {
             self.rebalance_at = new.rebalance_ms.map(|interval| now.saturating_add(interval));
         }
         if is_raised || new.min_isr != old.min_isr {
-            configs::review_eligibility(&mut self.draft, before);
+            configs::clear_stale_elrs(&mut self.delta, before);
         }
-        // Not on every restart, which would undo an operator's shrinking of these topics.
+        // Doing this on every restart would undo an operator's lowering of the replication factor.
         let has_new_factor =
             |name: &&str| new.replication_factor(name) != old.replication_factor(name);
         if is_raised || has_grown || INTERNAL_TOPICS.iter().any(has_new_factor) {
-            internal_topics::replicate(&mut self.draft, &self.policy);
+            internal_topics::replicate(&mut self.delta, &self.settings);
         }
     }
 
-    /// For when the log shows signs of being an older copy. The ids that it has yet to give out may
-    /// be in partitions already, where a new producer's first batch would pass for a retry.
+    /// Skips producer ids, for a log that seems restored from an older backup. The log's next ids
+    /// may already be in partitions, where a new producer's first batch would pass for a retry.
     pub fn skip_producer_ids(&mut self) {
-        let next = self.draft.image().next_producer_id;
-        self.draft.push(Record::NextProducerId(next + LOST_PRODUCER_IDS));
+        let next = self.delta.image().next_producer_id;
+        self.delta.push(Record::NextProducerId(next + LOST_PRODUCER_IDS));
     }
 
     /// The metadata as it will be once everything decided has committed.
     pub fn image(&self) -> &Image {
-        self.draft.image()
+        self.delta.image()
     }
 
     pub fn has_records(&self) -> bool {
-        self.draft.has_records()
+        self.delta.has_records()
     }
 
-    /// What was decided since the last call, to be proposed as the entry at `index`.
+    /// Takes the records decided since the last call, to be proposed as the entry at `index`.
     pub fn take_records(&mut self, index: u64, now: Millis) -> Vec<Record> {
-        let records = self.draft.take_records();
-        self.surveys.observe(&records, index, now);
+        let records = self.delta.take_records();
+        self.recoveries.observe(&records, index, now);
         records
     }
 
-    /// The answer holds only once the records so far have committed.
+    /// Handles a request. The response is valid only once all the records so far have committed.
     pub fn decide(&mut self, from: NodeId, request: Request, now: Millis) -> Outcome<Response> {
-        let Self { draft, policy, rng, surveys, .. } = self;
+        let Self { delta, settings, rng, recoveries, .. } = self;
         Ok(match request {
             Request::CreateTopics { topics, validate_only } => {
-                Response::Created(topics::create(draft, policy, rng, &topics, validate_only))
+                Response::Created(topics::create(delta, settings, rng, &topics, validate_only))
             }
             Request::DeleteTopics(named) => {
-                Response::Deleted(topics::delete(draft, policy, &named))
+                Response::Deleted(topics::delete(delta, settings, &named))
             }
             Request::CreatePartitions { topics, validate_only } => {
-                Response::Each(growth::grow(draft, rng, &topics, validate_only))
+                Response::Each(create_partitions::grow(delta, rng, &topics, validate_only))
             }
             Request::AllocateProducerIds => {
-                let first = draft.image().next_producer_id;
-                draft.push(Record::NextProducerId(first + i64::from(PRODUCER_ID_BLOCK)));
+                let first = delta.image().next_producer_id;
+                delta.push(Record::NextProducerId(first + i64::from(PRODUCER_ID_BLOCK)));
                 Response::ProducerIds { first: ProducerId(first), count: PRODUCER_ID_BLOCK }
             }
             Request::AlterIsr { broker_epoch, changes } => {
-                Response::Isr(isr::alter(draft, from, broker_epoch, &changes))
+                Response::Isr(isr::alter(delta, from, broker_epoch, &changes))
             }
             Request::ReplicaFailed { broker_epoch, partitions } => {
-                isr::replica_failed(draft, from, broker_epoch, &partitions)?;
+                isr::replica_failed(delta, from, broker_epoch, &partitions)?;
                 let is_replica = |id: &&PartitionId| {
-                    draft.image().partition(**id).is_some_and(|it| it.1.replicas.contains(&from))
+                    delta.image().partition(**id).is_some_and(|it| it.1.replicas.contains(&from))
                 };
-                partitions.iter().filter(is_replica).for_each(|id| surveys.start_over(*id));
+                partitions.iter().filter(is_replica).for_each(|id| recoveries.restart(*id));
                 Response::Done
             }
             Request::ReplicaUnwritable { broker_epoch, partitions } => {
-                isr::replica_unwritable(draft, from, broker_epoch, &partitions);
+                isr::on_report(delta, (from, broker_epoch), &partitions, isr::replica_unwritable);
                 Response::Done
             }
             Request::ReplicaDamaged { broker_epoch, partitions } => {
-                isr::replica_damaged(draft, from, broker_epoch, &partitions);
+                isr::on_report(delta, (from, broker_epoch), &partitions, isr::replica_damaged);
                 Response::Done
             }
             Request::AlterConfigs { changes, validate_only } => {
-                Response::Each(configs::alter(draft, &changes, validate_only))
+                Response::Each(configs::alter(delta, &changes, validate_only))
             }
             Request::AlterReassignments {
                 reassignments,
                 allow_replication_factor_change: allow,
             } => {
                 let each =
-                    reassignments.iter().map(|it| reassignment::alter(draft, policy, it, allow));
+                    reassignments.iter().map(|it| reassignment::alter(delta, settings, it, allow));
                 Response::Each(each.collect())
             }
             Request::ElectLeaders { election, partitions } => {
-                Response::Elected(elections::elect_leaders(draft, surveys, election, partitions))
+                Response::Elected(elections::elect_leaders(delta, recoveries, election, partitions))
             }
             Request::UnregisterBroker(node) => {
-                let before = draft.image().clone();
-                brokers::unregister(draft, node)?;
+                let before = delta.image().clone();
+                brokers::unregister(delta, node)?;
                 self.heard_at.remove(&node);
                 self.review_settings(&before, now);
                 Response::Done
             }
             Request::RaiseLeaderEpochs(stored) => {
-                let passes = |it: &(_, _)| elections::pass_epoch(draft, from, it.0, it.1);
+                let passes = |it: &(_, _)| elections::raise_leader_epoch(delta, from, it.0, it.1);
                 if stored.into_iter().filter(passes).count() > 0 {
                     self.skip_producer_ids();
                 }
                 Response::Done
             }
             Request::AlterAccess(sets) => {
-                Response::Each(sets.into_iter().map(|set| access::alter(draft, set)).collect())
+                Response::Each(sets.into_iter().map(|set| access::alter(delta, set)).collect())
             }
             Request::DeleteAcls(filters) => {
-                Response::DeletedAcls(access::delete_acls(draft, &filters))
+                Response::DeletedAcls(access::delete_acls(delta, &filters))
             }
             Request::DescribeQuorum | Request::RaiseLevel { .. } | Request::DescribeLevels => {
                 return Err(ErrorCode::InvalidRequest.because("The control plane answers this."));
@@ -275,17 +276,17 @@ impl Controller {
         })
     }
 
-    /// Registers a broker unless its id may still be in use, in which case it will ask again.
-    /// The error is the reason to turn it away.
+    /// Registers a broker, unless its id may still be in use, in which case the broker retries. An
+    /// error is the reason to reject the broker.
     pub fn register(
         &mut self,
-        offer: Registration,
-        holder: Holder,
+        registration: Registration,
+        registered: RegisteredProcess,
         now: Millis,
     ) -> Result<(), String> {
-        let Registration { broker, replaces, clean_epoch } = offer;
+        let Registration { broker, replaces, clean_epoch } = registration;
         let node = broker.id;
-        let last = self.draft.image().brokers.get(&node);
+        let last = self.delta.image().brokers.get(&node);
         if last.map(|last| last.epoch) != replaces
             || last.is_some_and(|last| last.incarnation == broker.incarnation)
         {
@@ -293,9 +294,10 @@ impl Controller {
         }
         if let (Some(last), Some(heard_at)) = (last, self.heard_at.get(&node)) {
             // Two processes cannot listen at one address.
-            let same_port = holder == Holder::Unlinked && last.endpoints == broker.endpoints;
-            if !(holder == Holder::Gone || same_port || clean_epoch == replaces) {
-                if self.contests.is_duplicate(broker.incarnation, *heard_at, now) {
+            let same_port =
+                registered == RegisteredProcess::Unlinked && last.endpoints == broker.endpoints;
+            if !(registered == RegisteredProcess::Gone || same_port || clean_epoch == replaces) {
+                if self.duplicate_ids.is_duplicate(broker.incarnation, *heard_at, now) {
                     let at = last.inter_broker_endpoint().map(|it| format!(", at {it}"));
                     return Err(format!(
                         "another broker with node.id {node} is running{}; give each node its own id",
@@ -306,29 +308,29 @@ impl Controller {
             }
         }
         let broker = Broker { fenced: false, shutting_down: false, ..broker };
-        let before = self.draft.image().clone();
-        brokers::register(&mut self.draft, broker, clean_epoch);
+        let before = self.delta.image().clone();
+        brokers::register(&mut self.delta, broker, clean_epoch);
         self.heard_at.insert(node, now);
         self.review_settings(&before, now);
         Ok(())
     }
 
     fn registration(&self, process: Process) -> Option<&Broker> {
-        let broker = self.draft.image().brokers.get(&process.node)?;
+        let broker = self.delta.image().brokers.get(&process.node)?;
         (broker.incarnation == process.incarnation).then_some(broker)
     }
 
-    /// Returns whether the process holds its node's registration.
-    pub fn heartbeat(&mut self, from: Process, pulse: Pulse, now: Millis) -> bool {
+    /// Handles a heartbeat, and returns whether the process holds its node's registration.
+    pub fn heartbeat(&mut self, from: Process, heartbeat: BrokerHeartbeat, now: Millis) -> bool {
         let Some(&Broker { fenced, shutting_down, .. }) = self.registration(from) else {
             return false;
         };
-        if pulse.leaving && !shutting_down {
-            brokers::let_leave(&mut self.draft, from.node);
+        if heartbeat.leaving && !shutting_down {
+            brokers::begin_controlled_shutdown(&mut self.delta, from.node);
             self.heard_at.remove(&from.node);
-        } else if pulse.healthy && !shutting_down && (pulse.fenced || !fenced) {
+        } else if heartbeat.healthy && !shutting_down && (heartbeat.fenced || !fenced) {
             if fenced {
-                brokers::unfence(&mut self.draft, from.node);
+                brokers::unfence(&mut self.delta, from.node);
             }
             self.heard_at.insert(from.node, now);
         }
@@ -337,16 +339,16 @@ impl Controller {
 
     pub fn port_refused(&mut self, process: Process) {
         if self.registration(process).is_some() {
-            self.fence(process.node, "its connection is gone and its port refuses");
+            self.fence(process.node, "its connection is gone and its port refuses connections");
         }
     }
 
     fn fence(&mut self, node: NodeId, reason: &str) {
         self.heard_at.remove(&node);
-        brokers::fence(&mut self.draft, node, reason);
+        brokers::fence(&mut self.delta, node, reason);
     }
 
-    /// Takes a broker's log ends, as of the entry at `index`.
+    /// Handles a broker's log ends, which are as of the entry at `index`.
     pub fn log_ends(
         &mut self,
         from: Process,
@@ -355,27 +357,33 @@ impl Controller {
         now: Millis,
     ) {
         if let Some(epoch) = self.registration(from).map(|broker| broker.epoch) {
-            self.surveys.hear(&mut self.draft, &self.policy, (from.node, epoch, index), ends, now);
+            self.recoveries.on_log_ends(
+                &mut self.delta,
+                &self.settings,
+                (from.node, epoch, index),
+                ends,
+                now,
+            );
         }
     }
 
-    /// Does what is due, and returns the logs to ask each broker about.
+    /// Runs the timers that are due, and returns the logs to query on each broker.
     pub fn tick(&mut self, now: Millis) -> Queries {
-        let session_ms = self.policy.in_force.session_ms;
+        let session_ms = self.settings.effective.session_ms;
         while let Some((&node, at)) = self.heard_at.iter().find(|it| now >= it.1 + session_ms) {
             let reason = format!("it has not reported itself healthy for {} ms", now - at);
             self.fence(node, &reason);
         }
         if self.rebalance_at.is_some_and(|at| now >= at) {
-            elections::restore_preferred_leaders(&mut self.draft);
+            elections::restore_preferred_leaders(&mut self.delta);
             self.rebalance_at =
-                self.policy.in_force.rebalance_ms.map(|every| now.saturating_add(every));
+                self.settings.effective.rebalance_ms.map(|every| now.saturating_add(every));
         }
-        self.surveys.tick(&mut self.draft, &self.policy, now)
+        self.recoveries.tick(&mut self.delta, &self.settings, now)
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        let expiry = self.heard_at.values().min().map(|at| at + self.policy.in_force.session_ms);
-        [expiry, self.rebalance_at, self.surveys.deadline()].into_iter().flatten().min()
+        let expiry = self.heard_at.values().min().map(|at| at + self.settings.effective.session_ms);
+        [expiry, self.rebalance_at, self.recoveries.deadline()].into_iter().flatten().min()
     }
 }

@@ -1,5 +1,5 @@
-//! Where a new topic's replicas go: each partition across racks, each topic evenly across brokers,
-//! and what does not divide evenly to the brokers that hold least.
+//! Rack-aware replica placement. Each partition is spread across racks and each topic evenly across
+//! brokers, and any remainder goes to the least loaded brokers.
 
 use penstock_core::NodeId;
 use penstock_core::metadata::{Image, Load, Nodes};
@@ -8,17 +8,18 @@ struct Candidate<'a> {
     node: NodeId,
     rack: Option<&'a str>,
     fenced: bool,
-    /// From other topics.
+    /// The broker's load from other topics.
     load: Load,
-    /// Replicas of this topic so far.
+    /// How many replicas of this topic the broker has so far.
     placed: usize,
 }
 
-/// There must be `copies` registered brokers, one of them unfenced. Fenced ones are a last resort.
+/// Places replicas. At least `replication_factor` brokers must be registered, one of them unfenced.
+/// Fenced brokers are a last resort.
 pub(super) fn place(
     image: &Image,
     partitions: usize,
-    copies: usize,
+    replication_factor: usize,
     rng: &mut fastrand::Rng,
 ) -> Vec<Nodes> {
     let mut ring = candidates(image, rng);
@@ -28,12 +29,12 @@ pub(super) fn place(
     let first_shift = rng.usize(..active);
     let place_one = |partition: usize| {
         let leader = partition % active;
-        // Turning the ring each round gives a leader's partitions different successors.
+        // Rotating the ring each round gives a leader's partitions different successors.
         let shift = (first_shift + partition / active) % (active - 1).max(1);
         let size = ring.len();
         let distance = |at: usize| (at + 2 * size - leader - 1 - shift) % size;
         let mut chosen = vec![leader];
-        while chosen.len() < copies {
+        while chosen.len() < replication_factor {
             let rank = |at: &usize| {
                 let it = &ring[*at];
                 let in_rack = |other: &&usize| it.rack.is_some() && ring[**other].rack == it.rack;
@@ -51,7 +52,7 @@ pub(super) fn place(
     (0..partitions).map(place_one).collect()
 }
 
-/// The unfenced first, and of those, the ones that lead least.
+/// The brokers, with the unfenced ones first, ordered by how few preferred leaderships they have.
 fn candidates<'a>(image: &'a Image, rng: &mut fastrand::Rng) -> Vec<Candidate<'a>> {
     let all = image.brokers.values().map(|broker| Candidate {
         node: broker.id,

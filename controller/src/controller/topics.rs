@@ -10,8 +10,8 @@ use penstock_core::protocol::METADATA_TOPIC;
 use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 
-use super::draft::Draft;
-use super::policy::Policy;
+use super::cluster_settings::ClusterSettings;
+use super::delta::MetadataDelta;
 use super::{placement, reassignment};
 use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
 
@@ -25,30 +25,31 @@ pub(super) fn occurrences<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T,
 }
 
 pub(super) fn create(
-    draft: &mut Draft,
-    policy: &Policy,
+    delta: &mut MetadataDelta,
+    settings: &ClusterSettings,
     rng: &mut fastrand::Rng,
     topics: &[NewTopic],
     validate_only: bool,
 ) -> Vec<Outcome<CreatedTopic>> {
-    let wanted: usize = topics.iter().map(|topic| partition_count(policy, topic)).sum();
-    if let Err(error) = check_count(draft.image(), wanted) {
+    let wanted: usize = topics.iter().map(|topic| partition_count(settings, topic)).sum();
+    if let Err(error) = check_count(delta.image(), wanted) {
         return vec![Err(error); topics.len()];
     }
-    // A rehearsal runs on a draft that is thrown away, so that its topics still meet each other.
-    let mut rehearsal = validate_only.then(|| draft.fork());
-    let draft = rehearsal.as_mut().unwrap_or(draft);
+    // Validation runs on a throwaway delta, so that the topics are still checked against each
+    // other.
+    let mut scratch = validate_only.then(|| delta.fork());
+    let delta = scratch.as_mut().unwrap_or(delta);
     let names = occurrences(topics.iter().map(|topic| &topic.name));
     let create_one = |new: &NewTopic| {
         if names[&new.name] > 1 {
             let message = format!("The request names topic {} more than once.", new.name);
             return Err(ErrorCode::InvalidRequest.because(message));
         }
-        let topic = Arc::new(plan(draft.image(), policy, rng, new)?);
-        draft.check_room()?;
-        draft.push(Record::CreateTopic(topic.clone()));
+        let topic = Arc::new(plan(delta.image(), settings, rng, new)?);
+        delta.check_room()?;
+        delta.push(Record::CreateTopic(topic.clone()));
         if !validate_only {
-            announce(draft.image(), &topic);
+            announce(delta.image(), &topic);
         }
         Ok(CreatedTopic {
             id: if validate_only { TopicId::default() } else { topic.id },
@@ -59,10 +60,10 @@ pub(super) fn create(
     topics.iter().map(create_one).collect()
 }
 
-fn partition_count(policy: &Policy, new: &NewTopic) -> usize {
+fn partition_count(settings: &ClusterSettings, new: &NewTopic) -> usize {
     match new.partitions {
         _ if !new.assignments.is_empty() => new.assignments.len(),
-        -1 => policy.in_force.num_partitions,
+        -1 => settings.effective.num_partitions,
         count => count.max(0) as usize,
     }
 }
@@ -79,11 +80,16 @@ pub(super) fn check_count(image: &Image, wanted: usize) -> Outcome {
     Err(ErrorCode::PolicyViolation.because(message))
 }
 
-fn plan(image: &Image, policy: &Policy, rng: &mut fastrand::Rng, new: &NewTopic) -> Outcome<Topic> {
+fn plan(
+    image: &Image,
+    settings: &ClusterSettings,
+    rng: &mut fastrand::Rng,
+    new: &NewTopic,
+) -> Outcome<Topic> {
     check_name(image, &new.name)?;
     validate_topic_overrides(&new.overrides)?;
     let assignments = match new.assignments.is_empty() {
-        true => placed(image, policy, rng, new)?,
+        true => placed(image, settings, rng, new)?,
         false => assigned(image, new)?,
     };
     let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
@@ -103,17 +109,20 @@ pub(super) fn new_partition(image: &Image, replicas: Nodes) -> Arc<Partition> {
 
 fn announce(image: &Image, topic: &Topic) {
     let (name, count, first) = (&topic.name, topic.partitions.len(), &topic.partitions[0]);
-    let copies = first.replicas.len();
-    info!("creating topic {name} ({}): {count} partitions, replication factor {copies}", topic.id);
-    if copies > 1 && image.min_isr(topic, first) == copies {
+    let replication_factor = first.replicas.len();
+    info!(
+        "creating topic {name} ({}): {count} partitions, replication factor {replication_factor}",
+        topic.id
+    );
+    if replication_factor > 1 && image.min_isr(topic, first) == replication_factor {
         warn!(
-            "topic {name} has {copies} copies and min.insync.replicas needs them all, so one fault \
+            "topic {name} has {replication_factor} replicas and min.insync.replicas needs them all, so one fault \
              will stop its acks=all writes"
         );
     }
 }
 
-/// Checks what can be told from a topic's name alone.
+/// Validates a topic's name, regardless of which topics exist.
 pub fn check_topic_name(name: &str) -> Outcome {
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     let message = if name.is_empty() || name.len() > MAX_NAME_BYTES {
@@ -139,7 +148,7 @@ fn check_name(image: &Image, name: &str) -> Outcome {
         let message = format!("Topic '{name}' already exists.");
         return Err(ErrorCode::TopicAlreadyExists.because(message));
     }
-    match lookalike(image, name) {
+    match colliding_name(image, name) {
         None => Ok(()),
         Some(other) => Err(ErrorCode::InvalidTopic.because(format!(
             "Topic {name} collides with {other}: metric names do not tell '.' from '_'."
@@ -147,8 +156,8 @@ fn check_name(image: &Image, name: &str) -> Outcome {
     }
 }
 
-/// A topic whose name differs only in '.' and '_'. It follows only prefixes that some name has.
-fn lookalike(image: &Image, name: &str) -> Option<String> {
+/// Finds a topic whose name differs only in '.' and '_'. The search follows only existing prefixes.
+fn colliding_name(image: &Image, name: &str) -> Option<String> {
     let is_taken = |prefix: &String| {
         image.names.get_next(prefix.as_str()).is_some_and(|(next, _)| next.starts_with(prefix))
     };
@@ -163,13 +172,13 @@ fn lookalike(image: &Image, name: &str) -> Option<String> {
 
 fn placed(
     image: &Image,
-    policy: &Policy,
+    settings: &ClusterSettings,
     rng: &mut fastrand::Rng,
     new: &NewTopic,
 ) -> Outcome<Vec<Nodes>> {
     let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
-    let copies = match new.replication_factor {
-        -1 => (policy.in_force.replication_factor(&new.name))
+    let replication_factor = match new.replication_factor {
+        -1 => (settings.effective.replication_factor(&new.name))
             .unwrap_or(default_replication_factor(image.brokers.len())),
         count @ 1.. => count as usize,
         _ => {
@@ -178,31 +187,31 @@ fn placed(
             );
         }
     };
-    let partitions = partition_count(policy, new);
+    let partitions = partition_count(settings, new);
     if partitions == 0 {
         let message = "The number of partitions must be positive, or -1 for the default.";
         return Err(ErrorCode::InvalidPartitions.because(message));
     }
-    place(image, partitions, copies, rng)
+    place(image, partitions, replication_factor, rng)
 }
 
 pub(super) fn place(
     image: &Image,
     partitions: usize,
-    copies: usize,
+    replication_factor: usize,
     rng: &mut fastrand::Rng,
 ) -> Outcome<Vec<Nodes>> {
     let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
     let brokers = image.brokers.len();
-    if copies > brokers {
+    if replication_factor > brokers {
         return refuse(format!(
-            "A replication factor of {copies} needs as many brokers, and the cluster has {brokers}."
+            "A replication factor of {replication_factor} needs as many brokers, and the cluster has {brokers}."
         ));
     }
     if image.brokers.values().all(|broker| broker.fenced) {
         return refuse("Every broker is fenced.".into());
     }
-    Ok(placement::place(image, partitions, copies, rng))
+    Ok(placement::place(image, partitions, replication_factor, rng))
 }
 
 fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
@@ -216,10 +225,10 @@ fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
         let message = "Partitions must be numbered from 0, with no gap or repeat.";
         return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
-    let copies = sorted[0].1.len();
+    let replication_factor = sorted[0].1.len();
     sorted
         .iter()
-        .map(|(index, replicas)| check_new_partition(image, *index, replicas, copies))
+        .map(|(index, replicas)| check_new_partition(image, *index, replicas, replication_factor))
         .collect()
 }
 
@@ -227,11 +236,11 @@ pub(super) fn check_new_partition(
     image: &Image,
     index: i32,
     replicas: &[NodeId],
-    copies: usize,
+    replication_factor: usize,
 ) -> Outcome<Nodes> {
     let refuse = |why: String| Err(ErrorCode::InvalidReplicaAssignment.because(why));
     reassignment::check_replicas(image, replicas)?;
-    if replicas.len() != copies {
+    if replicas.len() != replication_factor {
         return refuse("Every partition must have the same number of replicas.".into());
     }
     if !replicas.iter().any(|node| image.is_active(*node)) {
@@ -241,15 +250,15 @@ pub(super) fn check_new_partition(
 }
 
 pub(super) fn delete(
-    draft: &mut Draft,
-    policy: &Policy,
+    delta: &mut MetadataDelta,
+    settings: &ClusterSettings,
     topics: &[TopicRef],
 ) -> Vec<Outcome<(TopicId, String)>> {
-    if !policy.in_force.delete_topic_enable {
+    if !settings.effective.delete_topic_enable {
         let message = "Topics cannot be deleted while delete.topic.enable is false.";
         return vec![Err(ErrorCode::TopicDeletionDisabled.because(message)); topics.len()];
     }
-    let found: Vec<_> = topics.iter().map(|topic| find(draft.image(), topic)).collect();
+    let found: Vec<_> = topics.iter().map(|topic| find(delta.image(), topic)).collect();
     let mentions = occurrences(found.iter().flatten().map(|topic| topic.id));
     let delete_one = |topic: Outcome<Arc<Topic>>| {
         let Topic { id, name, .. } = &*topic?;
@@ -258,7 +267,7 @@ pub(super) fn delete(
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         info!("deleting topic {name} ({id})");
-        draft.push(Record::DeleteTopic(*id));
+        delta.push(Record::DeleteTopic(*id));
         Ok((*id, name.to_string()))
     };
     found.into_iter().map(delete_one).collect()

@@ -1,5 +1,5 @@
-//! Raft's messages as they cross the wire. The library panics on some that no honest peer sends,
-//! so each is checked against the log before it gets there.
+//! The wire form of Raft's messages. The `raft` crate panics on some messages that no correct peer
+//! sends, so each message is checked against the log first.
 
 use bytes::Bytes;
 use penstock_core::metadata::{self, Entry, Image, RaftId};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store;
 
-/// Far beyond any real term or index, and far from overflow.
+/// A bound far above any real term or index, and far from overflow.
 const LIMIT: u64 = 1 << 60;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,11 +25,11 @@ enum Body {
     Append { after: (u64, u64), entries: Vec<Entry> },
     Appended { index: u64, rejected: Option<(u64, u64)> },
     Heartbeat,
-    HeartbeatAnswer,
-    Ask { pre: bool, last: (u64, u64), commit_term: u64, transfer: bool },
+    HeartbeatResponse,
+    VoteRequest { pre: bool, last: (u64, u64), commit_term: u64, transfer: bool },
     Vote { pre: bool, reject: bool, commit_term: u64 },
     Snapshot { term: u64, image: Bytes },
-    TakeOver,
+    TimeoutNow,
 }
 
 impl RaftMessage {
@@ -47,9 +47,9 @@ impl RaftMessage {
                 Body::Appended { index: m.index, rejected }
             }
             MsgHeartbeat => Body::Heartbeat,
-            MsgHeartbeatResponse => Body::HeartbeatAnswer,
+            MsgHeartbeatResponse => Body::HeartbeatResponse,
             MsgRequestVote | MsgRequestPreVote => {
-                Body::Ask { pre, last: at, commit_term, transfer: !m.context.is_empty() }
+                Body::VoteRequest { pre, last: at, commit_term, transfer: !m.context.is_empty() }
             }
             MsgRequestVoteResponse | MsgRequestPreVoteResponse => {
                 Body::Vote { pre, reject: m.reject, commit_term }
@@ -58,28 +58,29 @@ impl RaftMessage {
                 let snapshot = m.take_snapshot();
                 Body::Snapshot { term: snapshot.get_metadata().term, image: snapshot.data }
             }
-            MsgTimeoutNow => Body::TakeOver,
+            MsgTimeoutNow => Body::TimeoutNow,
             _ => return None,
         };
         Some(Self { from: RaftId(m.from), to: RaftId(m.to), term: m.term, commit: m.commit, body })
     }
 
-    /// Whether its leader counts on more of the log than a node in `own_term` has. Only a
-    /// heartbeat shows that, since its commit index is one that the node has acknowledged.
+    /// Whether the leader assumes more of the log than a node in `own_term` has. Only a heartbeat
+    /// shows this, since its commit index is one that the node has acknowledged.
     pub(super) fn outruns(&self, own_term: u64, last_index: u64) -> bool {
         matches!(self.body, Body::Heartbeat) && self.term >= own_term && self.commit > last_index
     }
 
-    /// `None` for a message that makes no sense to a node in `own_term` with this `last_index`.
-    /// One that [outruns](Self::outruns) the log must not get this far, since Raft would panic.
+    /// Converts the message, or returns `None` if it is invalid for a node in `own_term` with this
+    /// `last_index`. The caller must first drop a message that [outruns](Self::outruns) the log,
+    /// since Raft would panic.
     pub(super) fn into_raft(self, own_term: u64, last_index: u64) -> Option<Message> {
         use MessageType::*;
         let Self { from, to, term, commit, body } = self;
         let mut m = Message { from: from.0, to: to.0, term, commit, ..Default::default() };
-        let mut sound = (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
+        let mut valid = (1..LIMIT).contains(&term) && from.0 != raft::INVALID_ID && from != to;
         m.msg_type = match body {
             Body::Append { after, entries } => {
-                sound &= after.0 < LIMIT && follow_on(after, &entries, term);
+                valid &= after.0 < LIMIT && follow_on(after, &entries, term);
                 (m.index, m.log_term) = after;
                 m.entries = entries.iter().map(store::to_raft).collect();
                 MsgAppend
@@ -87,12 +88,12 @@ impl RaftMessage {
             Body::Appended { index, rejected } => {
                 (m.index, m.reject) = (index, rejected.is_some());
                 (m.reject_hint, m.log_term) = rejected.unwrap_or_default();
-                sound &= term != own_term || index.max(m.reject_hint) <= last_index;
+                valid &= term != own_term || index.max(m.reject_hint) <= last_index;
                 MsgAppendResponse
             }
             Body::Heartbeat => MsgHeartbeat,
-            Body::HeartbeatAnswer => MsgHeartbeatResponse,
-            Body::Ask { pre, last, commit_term, transfer } => {
+            Body::HeartbeatResponse => MsgHeartbeatResponse,
+            Body::VoteRequest { pre, last, commit_term, transfer } => {
                 ((m.index, m.log_term), m.commit_term) = (last, commit_term);
                 m.context = if transfer { raft::CAMPAIGN_TRANSFER.into() } else { Bytes::new() };
                 if pre { MsgRequestPreVote } else { MsgRequestVote }
@@ -102,14 +103,14 @@ impl RaftMessage {
                 if pre { MsgRequestPreVoteResponse } else { MsgRequestVoteResponse }
             }
             Body::Snapshot { term: last_term, image: data } => {
-                let image = metadata::decode(&data).ok().filter(is_sound)?;
-                sound &= (1..=term).contains(&last_term);
+                let image = metadata::decode(&data).ok().filter(is_valid)?;
+                valid &= (1..=term).contains(&last_term);
                 m.set_snapshot(store::to_raft_snapshot(&image, last_term, data));
                 MsgSnapshot
             }
-            Body::TakeOver => MsgTimeoutNow,
+            Body::TimeoutNow => MsgTimeoutNow,
         };
-        sound.then_some(m)
+        valid.then_some(m)
     }
 }
 
@@ -121,6 +122,6 @@ fn follow_on(after: (u64, u64), entries: &[Entry], term: u64) -> bool {
     after.1 > 0 && last.is_some_and(|last| last.1 <= term)
 }
 
-fn is_sound(image: &Image) -> bool {
-    (1..LIMIT).contains(&image.index) && super::roster::is_sound(&image.quorum)
+fn is_valid(image: &Image) -> bool {
+    (1..LIMIT).contains(&image.index) && super::voter_set::is_valid(&image.quorum)
 }

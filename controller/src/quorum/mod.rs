@@ -1,10 +1,11 @@
-//! One controller's part in the Raft quorum, and the only module that knows the `raft` crate.
-//! No promise leaves before it is durable, and nothing that shows mere liveness waits for the disk.
+//! One controller's part in the Raft quorum, and the only module that uses the `raft` crate. No
+//! vote or acknowledgement is sent before it is durable, and no liveness message waits for the
+//! disk.
 
 mod message;
-mod roster;
 mod store;
 mod timer;
+mod voter_set;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -22,16 +23,16 @@ pub(crate) use self::message::RaftMessage;
 use self::store::Store;
 pub(crate) use self::store::replay;
 use self::writer::{Batch, Writer};
-use crate::contest::Contests;
+use crate::duplicate_id::DuplicateIdDetector;
 use crate::{QuorumReplica, QuorumReport};
 
-/// The term and index of the snapshot that all founders start from.
+/// The term and index of the snapshot that all initial voters start from.
 const INITIAL: u64 = 1;
-/// Raft ignores candidates while it counts fewer ticks than this since its leader spoke.
-const LOYALTY_TICKS: usize = 2;
+/// The leader lease: Raft ignores candidates for this many ticks after it heard from its leader.
+const LEASE_TICKS: usize = 2;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tuning {
+pub(crate) struct QuorumConfig {
     pub election_ms: Millis,
     pub snapshot_bytes: u64,
 }
@@ -46,31 +47,31 @@ pub(crate) struct Quorum {
     snapshot_bytes: u64,
     /// Whether the disk holds this node's id.
     durable: bool,
-    /// Whether it has reported that its log went backwards.
-    has_forgotten: bool,
-    /// The next heartbeat of a leader, or the next election of anyone else.
+    /// Whether this node has logged that its log lost acknowledged entries.
+    has_reported_loss: bool,
+    /// When a leader sends its next heartbeat, or any other node starts its next election.
     timer_at: Millis,
-    /// Until then candidates are ignored, since the leader was heard from.
-    loyal_until: Millis,
+    /// When the leader lease ends. Candidates are ignored until then.
+    lease_until: Millis,
     leader_since: Millis,
-    /// Rounds of pre-votes, and of votes, since there was a leader.
-    canvasses: u32,
-    ballots: u32,
+    /// The rounds of pre-votes since there was a leader. `vote_rounds` counts the rounds of votes.
+    pre_vote_rounds: u32,
+    vote_rounds: u32,
     /// The state, term and vote that the timer was set for.
     role: (StateRole, u64, u64),
     heard: BTreeMap<RaftId, Millis>,
     predecessor: Option<RaftId>,
-    contests: Contests<RaftId>,
+    duplicate_ids: DuplicateIdDetector<RaftId>,
 }
 
-/// The log that a founder starts with. It is the same on each, but for the id.
-pub(crate) fn founding_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> RaftState {
-    let seat = |(node, endpoint): &(NodeId, Endpoint)| Member {
+/// The log that an initial voter starts with, which differs between voters only in the id.
+pub(crate) fn initial_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> RaftState {
+    let member = |(node, endpoint): &(NodeId, Endpoint)| Member {
         raft_id: RaftId::initial(*node),
         endpoint: endpoint.clone(),
         votes: true,
     };
-    let quorum = voters.iter().map(seat).collect();
+    let quorum = voters.iter().map(member).collect();
     let image = Arc::new(Image { index: INITIAL, quorum, ..Image::default() });
     RaftState {
         id: Some(RaftId::initial(node)),
@@ -82,15 +83,16 @@ pub(crate) fn founding_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> Raf
 }
 
 impl Quorum {
-    /// `state` must have an id. Unless it is `durable`, it is written first.
+    /// Starts Raft from `state`, which must have an id. Unless it is `durable`, the state is
+    /// written first.
     pub fn new(
         state: RaftState,
         durable: bool,
-        tuning: Tuning,
+        tuning: QuorumConfig,
         rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
-        let id = state.id.expect("a seat has an id");
+        let id = state.id.expect("a quorum member has an id");
         let mut writer = Writer::default();
         if !durable {
             writer.queue(state.clone());
@@ -99,7 +101,7 @@ impl Quorum {
         let config = raft::Config {
             id: id.0,
             applied: store.image.index,
-            election_tick: LOYALTY_TICKS,
+            election_tick: LEASE_TICKS,
             heartbeat_tick: 1,
             check_quorum: true,
             pre_vote: true,
@@ -119,15 +121,15 @@ impl Quorum {
             election_ms: tuning.election_ms,
             snapshot_bytes: tuning.snapshot_bytes,
             durable,
-            has_forgotten: false,
+            has_reported_loss: false,
             timer_at: now,
-            loyal_until: 0,
+            lease_until: 0,
             leader_since: now,
-            canvasses: 0,
-            ballots: 0,
+            pre_vote_rounds: 0,
+            vote_rounds: 0,
             heard: BTreeMap::new(),
             predecessor: None,
-            contests: Contests::new(3 * tuning.election_ms),
+            duplicate_ids: DuplicateIdDetector::new(3 * tuning.election_ms),
         }
     }
 
@@ -139,10 +141,10 @@ impl Quorum {
         &self.raw.store().image
     }
 
-    /// The image, unless it shows a quorum that this node would forget in a crash. An operator who
-    /// sees a voter restored may go on to replace the next disk.
+    /// The image, unless it shows a voter set that this node would forget in a crash. An operator
+    /// who sees a voter restored may go on to replace the next disk.
     pub fn image_to_publish(&self) -> Option<&Arc<Image>> {
-        (!self.writer.is_writing_roster()).then(|| self.image())
+        (!self.writer.is_writing_voter_set()).then(|| self.image())
     }
 
     pub fn is_durable(&self) -> bool {
@@ -154,8 +156,8 @@ impl Quorum {
         self.raw.raft.term > INITIAL || self.id != RaftId::initial(self.id.node())
     }
 
-    /// Whether this node votes and has a leader, and so needs no admitting.
-    pub fn is_at_home(&self) -> bool {
+    /// Whether this node is a voter and has a leader, and so need not ask to join.
+    pub fn is_voter_with_leader(&self) -> bool {
         self.raw.raft.promotable() && self.leader().is_some()
     }
 
@@ -168,14 +170,15 @@ impl Quorum {
         self.raw.raft.state == StateRole::Leader
     }
 
-    /// The term, while this node leads, takes proposals and has applied all of earlier terms.
+    /// The term, while this node leads, takes proposals and has applied every entry of earlier
+    /// terms.
     pub fn leading_term(&self) -> Option<u64> {
         let raft = &self.raw.raft;
         let leads = self.is_leader() && raft.lead_transferee.is_none();
         (leads && self.raw.store().applied_term() == raft.term).then_some(raft.term)
     }
 
-    /// The last leader that this node followed, and their last contact.
+    /// Takes the last leader that this node followed, and when it last heard from that leader.
     pub fn take_predecessor(&mut self) -> Option<(NodeId, Millis)> {
         let id = self.predecessor.take()?;
         Some((id.node(), *self.heard.get(&id)?))
@@ -196,12 +199,13 @@ impl Quorum {
         self.raw.propose(bytes, Vec::new()).expect("a leader takes proposals");
     }
 
-    /// A new link may reach a follower that is waiting to hear of this leader.
-    pub fn greet(&mut self) {
+    /// Sends heartbeats at once, since a new link may reach a follower that has not heard of this
+    /// leader.
+    pub fn ping(&mut self) {
         self.raw.ping();
     }
 
-    /// A leader starts everyone's silence from its own election.
+    /// When a member was last heard from. A new leader counts from its own election.
     fn heard_at(&self, id: RaftId, now: Millis) -> Millis {
         let heard_at = self.heard.get(&id).copied().unwrap_or_default();
         if id == self.id { now } else { heard_at.max(self.leader_since) }
@@ -211,8 +215,8 @@ impl Quorum {
         self.raw.raft.prs().get(id.0).map_or(0, |progress| progress.matched)
     }
 
-    /// Whether the log and the vote are on disk, as they must be to stand or to win.
-    fn is_settled(&self) -> bool {
+    /// Whether the log and the vote are on disk, as they must be to campaign or to win.
+    fn is_persisted(&self) -> bool {
         self.raw.raft.raft_log.persisted == self.last_index() && !self.writer.is_writing_vote()
     }
 
@@ -221,11 +225,11 @@ impl Quorum {
         let (from, log) = (message.from, &self.raw.raft.raft_log);
         let (own_term, last_index) = (self.raw.raft.term, log.last_index());
         if message.to != self.id {
-            // It is meant for this node's former life.
+            // The message is for this node's previous incarnation.
             return;
         }
         if message.outruns(own_term, last_index) {
-            if !std::mem::replace(&mut self.has_forgotten, true) {
+            if !std::mem::replace(&mut self.has_reported_loss, true) {
                 tracing::error!(
                     "this voter's metadata log lacks entries that it had acknowledged, as if \
                      restored from an older copy; stop it, empty its directories, and format it \
@@ -237,15 +241,15 @@ impl Quorum {
         let Some(message) = message.into_raft(own_term, last_index) else { return };
         let kind = message.msg_type;
         match kind {
-            MsgRequestVoteResponse if !self.is_settled() => return,
+            MsgRequestVoteResponse if !self.is_persisted() => return,
             MsgTimeoutNow if log.applied + 1 < log.first_index() => return,
             _ => {}
         }
         if self.image().quorum.iter().any(|member| member.raft_id == from) {
             self.heard.insert(from, now);
         }
-        let loyal = self.is_leader() || now < self.loyal_until;
-        self.raw.raft.election_elapsed = if loyal { 0 } else { LOYALTY_TICKS };
+        let has_lease = self.is_leader() || now < self.lease_until;
+        self.raw.raft.election_elapsed = if has_lease { 0 } else { LEASE_TICKS };
         let term = message.term;
         if self.raw.step(message).is_err() {
             return;
@@ -267,7 +271,7 @@ impl Quorum {
         self.raw.on_persist_ready(batch.ready);
         batch.held.into_iter().for_each(|message| self.send(message));
         if batch.has_vote && !self.is_leader() {
-            // The election only now goes on, and other disks may be as slow as this one.
+            // The election continues only now, and other disks may be as slow as this one.
             self.timer_at = self.timer_at.max(now + 2 * (now - batch.started_at));
         }
     }
@@ -278,13 +282,13 @@ impl Quorum {
 
     fn send(&mut self, message: Message) {
         if message.msg_type == MessageType::MsgSnapshot {
-            // Links keep order, so the next append finds out whether it arrived.
+            // Links keep order, so the next append finds out whether the snapshot arrived.
             self.raw.report_snapshot(message.to, raft::SnapshotStatus::Finish);
         }
         self.outgoing.extend(RaftMessage::from_raft(message));
     }
 
-    /// Carries out all that Raft has ready. The error is a reason to stop the node.
+    /// Processes everything that Raft has ready. An error is a reason to stop the node.
     pub fn drive(&mut self, now: Millis) -> Result<(), String> {
         loop {
             let applied = self.image().index.min(self.raw.raft.raft_log.persisted);
@@ -302,10 +306,11 @@ impl Quorum {
                 let level = self.image().level;
                 self.raw.mut_store().apply(&entry)?;
                 if self.image().level > level {
-                    // A write at the new level makes an older release refuse the file untouched.
+                    // A write at the new level makes an older release reject the file without
+                    // changing it.
                     self.queue(None, Vec::new());
                 }
-                before.map_or(Ok(()), |before| self.apply_roster(&before))?;
+                before.map_or(Ok(()), |before| self.apply_voter_set(&before))?;
             }
         }
         if let Some((snapshot, entries)) = self.raw.mut_store().compact(self.snapshot_bytes) {
@@ -314,7 +319,7 @@ impl Quorum {
         Ok(())
     }
 
-    /// Puts a ready's snapshot and entries in the store, and on their way to the disk.
+    /// Puts a `Ready`'s snapshot and entries in the store, and queues them for the disk.
     fn stage(&mut self, ready: &mut Ready) -> Result<(), String> {
         let mut snapshot = None;
         if !ready.snapshot().is_empty() {
@@ -331,10 +336,10 @@ impl Quorum {
         self.raw.mut_store().append(&entries);
         if ready.must_sync() {
             let has_vote = self.raw.mut_store().note_vote(ready.hs());
-            let has_roster = snapshot.is_some();
+            let has_voter_set = snapshot.is_some();
             let batch = self.queue(snapshot, entries);
             batch.has_vote |= has_vote;
-            batch.has_roster |= has_roster;
+            batch.has_voter_set |= has_voter_set;
         }
         Ok(())
     }
@@ -347,14 +352,15 @@ impl Quorum {
         self.writer.queue(RaftState { level, id, term, vote, commit, snapshot, entries })
     }
 
-    /// Sends a ready's messages, or holds them behind the writes that they depend on.
+    /// Sends a `Ready`'s messages, or holds them behind the writes that they depend on.
     fn release(&mut self, mut ready: Ready) {
         use MessageType::*;
         let (mut free, mut held) = (ready.take_messages(), ready.take_persisted_messages());
         if self.writer.is_writing_vote() {
             held.append(&mut free);
         }
-        // These promise nothing, and holding them would make a slow disk look like a dead node.
+        // These messages promise nothing, and holding them would make a slow disk look like a dead
+        // node.
         free.extend(held.extract_if(.., |it| {
             matches!(
                 it.msg_type,

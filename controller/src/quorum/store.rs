@@ -1,5 +1,5 @@
-//! The Raft log in memory, and the image that its applied entries add up to. It may run ahead of
-//! the disk; Raft keeps track of what is durable.
+//! The Raft log in memory, and the image built from its applied entries. The store may be ahead of
+//! the disk, and Raft tracks what is durable.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use penstock_core::metadata::{self, Entry, Image, RaftState, Record, Snapshot};
 use raft::eraftpb::{self, ConfState, EntryType, HardState};
 use raft::{GetEntriesContext, StorageError};
 
-/// What an entry costs besides its records, so that empty ones also lead to a snapshot.
+/// The size charged for an entry besides its records, so that empty entries also lead to a
+/// snapshot.
 const ENTRY_OVERHEAD_BYTES: u64 = 128;
 
 pub(super) struct Store {
@@ -32,7 +33,8 @@ pub(crate) fn replay(image: &mut Arc<Image>, entry: &Entry) -> Result<(), String
     Ok(())
 }
 
-/// Records ride in the context, since Raft reads the data of a quorum change as protobuf.
+/// Converts an entry. Its records go in the context, since Raft reads a quorum change's data as
+/// protobuf.
 pub(super) fn to_raft(entry: &Entry) -> eraftpb::Entry {
     let Entry { index, term, changes_quorum, records } = entry.clone();
     let entry_type =
@@ -72,7 +74,7 @@ impl Store {
         Self { image, base, entries: state.entries, hard_state, snapshot_index, applied_bytes: 0 }
     }
 
-    /// Takes Raft's latest state, and returns whether the term or the vote has changed.
+    /// Stores Raft's latest hard state, and returns whether the term or the vote has changed.
     pub fn note_vote(&mut self, latest: Option<&HardState>) -> bool {
         let Some(latest) = latest else { return false };
         let before = std::mem::replace(&mut self.hard_state, latest.clone());
@@ -119,8 +121,9 @@ impl Store {
         self.term_at(self.image.index).expect("compaction stops at the image")
     }
 
-    /// Once `threshold_bytes` are applied, a snapshot and the entries after it. Entries since the
-    /// snapshot before stay in memory, so that a follower a little behind needs no snapshot.
+    /// Returns a snapshot and the entries after it, once `threshold_bytes` have been applied.
+    /// Entries since the previous snapshot stay in memory, so that a slightly lagging follower
+    /// needs no snapshot.
     pub fn compact(&mut self, threshold_bytes: u64) -> Option<(Snapshot, Vec<Entry>)> {
         if self.applied_bytes < threshold_bytes {
             return None;

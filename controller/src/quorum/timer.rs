@@ -1,5 +1,6 @@
-//! Raft's timing. The library's tick is never called: its timeouts come from an unseeded generator
-//! and would need steady wake-ups. One deadline, drawn from the seed, stands in for it.
+//! Raft's timers. The `raft` crate's tick is never called, because its timeouts come from an
+//! unseeded generator and need periodic wake-ups. One deadline from the seeded generator replaces
+//! it.
 
 use penstock_core::metadata::RaftId;
 use penstock_core::{Millis, NodeId};
@@ -8,20 +9,23 @@ use tracing::{info, warn};
 
 use super::Quorum;
 
-/// The first wait before asking again for pre-votes, and for votes. Each doubles with failure.
-const CANVASS_RETRY_MS: Millis = 80;
-const BALLOT_RETRY_MS: Millis = 250;
-/// Voters that find the leader dead at one instant stand this far apart, so as not to split.
+/// The first backoff before another pre-vote round. Like `VOTE_RETRY_MS`, it doubles with each
+/// failure.
+const PRE_VOTE_RETRY_MS: Millis = 80;
+const VOTE_RETRY_MS: Millis = 250;
+/// Voters that detect a dead leader at the same time campaign this far apart, to avoid a split
+/// vote.
 const STAGGER_MS: Millis = 50;
 
 impl Quorum {
-    /// `None` for a leader with no one to lead.
+    /// The next timer, or `None` for a leader without followers.
     pub fn deadline(&self) -> Option<Millis> {
         (!self.is_leader() || self.image().quorum.len() > 1).then_some(self.timer_at)
     }
 
-    /// `may_stand` is false while the cluster is being founded.
-    pub fn tick(&mut self, may_stand: bool, now: Millis) {
+    /// Runs the timer if it is due. `may_campaign` is false while the cluster is being
+    /// bootstrapped.
+    pub fn tick(&mut self, may_campaign: bool, now: Millis) {
         if self.deadline().is_none_or(|at| now < at) {
             return;
         }
@@ -29,13 +33,14 @@ impl Quorum {
             self.timer_at = now + (self.election_ms / 5).max(1);
             return self.keep_leading(now);
         }
-        let wait_ms = (CANVASS_RETRY_MS << self.canvasses.min(8)).min(self.election_ms / 2 + 1);
+        let wait_ms =
+            (PRE_VOTE_RETRY_MS << self.pre_vote_rounds.min(8)).min(self.election_ms / 2 + 1);
         self.timer_at = now + self.rng.u64(wait_ms..2 * wait_ms);
-        if may_stand && self.raw.raft.promotable() && self.is_settled() {
+        if may_campaign && self.raw.raft.promotable() && self.is_persisted() {
             if let Some(leader) = self.leader() {
                 info!("calling an election: active controller {leader} is not answering");
             }
-            self.canvasses += 1;
+            self.pre_vote_rounds += 1;
             self.raw.campaign().expect("any node may campaign");
             self.note_role(now);
         }
@@ -59,11 +64,11 @@ impl Quorum {
 
     pub(super) fn note_leader_contact(&mut self, leader: RaftId, now: Millis) {
         self.wait_for_leader(now);
-        self.loyal_until = now + self.election_ms * 9 / 10;
-        (self.canvasses, self.ballots, self.predecessor) = (0, 0, Some(leader));
+        self.lease_until = now + self.election_ms * 9 / 10;
+        (self.pre_vote_rounds, self.vote_rounds, self.predecessor) = (0, 0, Some(leader));
     }
 
-    /// Sets the timer anew if the role or the vote has changed.
+    /// Resets the timer if the role or the vote has changed.
     pub(super) fn note_role(&mut self, now: Millis) {
         let raft = &self.raw.raft;
         let role = (raft.state, raft.term, raft.vote);
@@ -72,14 +77,15 @@ impl Quorum {
             _ if role == before => {}
             StateRole::Leader => {
                 (self.timer_at, self.leader_since) = (now, now);
-                self.contests.clear();
-                (self.canvasses, self.ballots) = (0, 0);
+                self.duplicate_ids.clear();
+                (self.pre_vote_rounds, self.vote_rounds) = (0, 0);
             }
-            // Votes wait for the voters' disks, so the wait must come to outlast the slowest.
+            // Votes wait for the voters' disks, so the timeout must grow to outlast the slowest
+            // disk.
             StateRole::Candidate => {
-                let wait_ms = BALLOT_RETRY_MS << self.ballots.min(5);
+                let wait_ms = VOTE_RETRY_MS << self.vote_rounds.min(5);
                 self.timer_at = now + self.rng.u64(wait_ms..2 * wait_ms);
-                self.ballots += 1;
+                self.vote_rounds += 1;
             }
             _ if before.0 == StateRole::Leader => self.wait_for_leader(now),
             _ if role.2 != raft::INVALID_ID && (role.1, role.2) != (before.1, before.2) => {
@@ -89,25 +95,27 @@ impl Quorum {
         }
     }
 
-    /// Nothing listens on this controller's port, so if it led there is no point in waiting.
+    /// Handles a controller whose port refuses connections. If it was the leader, the election
+    /// starts at once.
     pub fn port_refused(&mut self, node: NodeId, now: Millis) {
-        if self.leader() == Some(node) && !self.is_leader() && now < self.loyal_until {
+        if self.leader() == Some(node) && !self.is_leader() && now < self.lease_until {
             let voters =
                 self.image().quorum.iter().filter(|it| it.votes).map(|it| it.raft_id.node());
             let rank = voters.filter(|it| *it != node && *it < self.id.node()).count() as Millis;
-            (self.loyal_until, self.timer_at) = (0, now + rank * STAGGER_MS);
+            (self.lease_until, self.timer_at) = (0, now + rank * STAGGER_MS);
         }
     }
 
-    /// Asks the best placed voter to take over. False if this node does not lead or has no heir.
+    /// Transfers leadership to the most up-to-date voter. Returns false if this node does not lead
+    /// or no other voter is alive.
     pub fn hand_over(&mut self, now: Millis) -> bool {
         let others = self.image().quorum.iter().filter(|it| it.votes && it.raft_id != self.id);
         let present = others.filter(|it| now < self.heard_at(it.raft_id, now) + self.election_ms);
         let rank = |id: &RaftId| (self.matched(*id), self.heard_at(*id, now));
-        let heir = present.map(|member| member.raft_id).max_by_key(rank);
-        let Some(heir) = heir.filter(|_| self.is_leader()) else { return false };
-        info!("handing the active controller's role to controller {}", heir.node());
-        self.raw.transfer_leader(heir.0);
+        let successor = present.map(|member| member.raft_id).max_by_key(rank);
+        let Some(successor) = successor.filter(|_| self.is_leader()) else { return false };
+        info!("handing the active controller's role to controller {}", successor.node());
+        self.raw.transfer_leader(successor.0);
         true
     }
 }

@@ -1,5 +1,5 @@
-//! Writes on their way to the disk, and the messages that must not leave before them. One write is
-//! out at a time and later ones merge, so a slow disk builds no queue.
+//! Raft log writes in progress, and the messages that must wait for them. One write is in flight at
+//! a time and later writes merge, so a slow disk builds no queue.
 
 use penstock_core::Millis;
 use penstock_core::metadata::RaftState;
@@ -14,13 +14,13 @@ pub(super) struct Writer {
 
 #[derive(Default)]
 pub(super) struct Batch {
-    /// The last of Raft's readies that it covers.
+    /// The number of the last `Ready` that the write covers.
     pub ready: u64,
     pub held: Vec<Message>,
-    /// Whether it changes the term or the vote.
+    /// Whether the write changes the term or the vote.
     pub has_vote: bool,
-    /// Whether a change to the quorum would be forgotten without it.
-    pub has_roster: bool,
+    /// Whether a crash before the write would lose a change to the voter set.
+    pub has_voter_set: bool,
     pub started_at: Millis,
 }
 
@@ -44,8 +44,8 @@ impl Writer {
         self.unfinished().any(|batch| batch.has_vote)
     }
 
-    pub fn is_writing_roster(&self) -> bool {
-        self.unfinished().any(|batch| batch.has_roster)
+    pub fn is_writing_voter_set(&self) -> bool {
+        self.unfinished().any(|batch| batch.has_voter_set)
     }
 
     pub fn start(&mut self, now: Millis) -> Option<(u64, RaftState)> {

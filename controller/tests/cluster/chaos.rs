@@ -1,4 +1,4 @@
-//! Random faults from a seed, then calm, in which the cluster must converge.
+//! Random faults from a seed, then a period without faults, in which the cluster must converge.
 
 use std::collections::BTreeSet;
 
@@ -31,14 +31,15 @@ fn request(world: &mut World, at: usize) {
     world.submit(at, request);
 }
 
-/// A voter may lose its disk only once the last to do so has its vote back, as all nodes see it.
+/// Whether a voter may lose its disk: only once all nodes see that the last wiped voter has its
+/// vote back.
 fn may_wipe(world: &World, wiped_at: u64) -> bool {
-    let roster = |index| world.images.range(..=index).next_back().map(|it| &it.1.quorum);
+    let voter_set = |index| world.images.range(..=index).next_back().map(|it| &it.1.quorum);
     let quorum = &world.nodes[0].image.quorum;
     quorum.len() >= 3
         && quorum.len() == world.nodes[0].config.voters.len()
         && quorum.iter().all(|member| member.votes)
-        && (wiped_at == 0 || roster(wiped_at) != Some(quorum))
+        && (wiped_at == 0 || voter_set(wiped_at) != Some(quorum))
         && world
             .nodes
             .iter()
@@ -59,8 +60,8 @@ fn storm(seed: u64) -> World {
             1 => world.vanish(at),
             2 => world.input(at, Input::Shutdown),
             3 => world.nodes[at].frozen = true,
-            4 => _ = world.cuts.insert((at, world.rng.usize(..count))),
-            5 | 6 => world.cuts.clear(),
+            4 => _ = world.network_partitions.insert((at, world.rng.usize(..count))),
+            5 | 6 => world.network_partitions.clear(),
             7 => world.nodes[at].fsync_ms = [1, 20, 1500][world.rng.usize(..3)],
             8 | 9 if world.nodes[at].config.is_controller && may_wipe(&world, wiped_at) => {
                 wiped_at = *world.images.keys().next_back().unwrap();
@@ -76,7 +77,7 @@ fn storm(seed: u64) -> World {
 }
 
 fn calm(world: &mut World) {
-    world.cuts.clear();
+    world.network_partitions.clear();
     world.max_delay_ms = 2;
     for at in 0..world.nodes.len() {
         world.nodes[at].fsync_ms = 5;
@@ -92,7 +93,7 @@ fn calm(world: &mut World) {
     }
     world.within(30_000, "the cluster converges", |world| {
         let mut partitions = world.nodes[0].image.topics.values().flat_map(|it| &it.partitions);
-        world.is_whole() && partitions.all(|partition| partition.leader.is_some())
+        world.is_converged() && partitions.all(|partition| partition.leader.is_some())
     });
 }
 

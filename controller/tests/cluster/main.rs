@@ -52,7 +52,7 @@ fn an_idle_lone_node_wakes_only_for_its_heartbeat() {
 }
 
 #[test]
-fn a_partition_finds_a_new_leader_in_time_whatever_befalls_the_old() {
+fn a_partition_finds_a_new_leader_in_time_whatever_happens_to_the_old() {
     type Fault = fn(&mut World, usize);
     let faults: [(Fault, u64); 3] = [
         (|world, at| world.input(at, Input::Shutdown), 50),
@@ -139,7 +139,7 @@ fn a_broker_is_fenced_while_its_shards_are_stuck() {
     world.input(1, Input::ShardsHealthy(false));
     world.within(3100, "it is fenced", |world| !world.nodes[1].image.is_active(NodeId(1)));
     world.input(1, Input::ShardsHealthy(true));
-    world.within(100, "it is back", World::is_whole);
+    world.within(100, "it is back", World::is_converged);
 }
 
 #[test]
@@ -165,15 +165,15 @@ fn a_wiped_voter_returns_under_a_new_id_and_votes_again() {
         world.wipe(at);
         world.start(at);
         world.within(5000, "it has its vote", |world| {
-            let founder = RaftId::initial(NodeId(at as i32));
-            world.is_whole() && world.nodes[0].image.quorum.iter().all(|it| it.raft_id != founder)
+            let voter = RaftId::initial(NodeId(at as i32));
+            world.is_converged() && world.nodes[0].image.quorum.iter().all(|it| it.raft_id != voter)
         });
     }
     assert!(world.nodes[0].image.topic_named("t").is_some());
 }
 
 #[test]
-fn a_blank_majority_does_not_found_a_second_cluster() {
+fn a_blank_majority_does_not_bootstrap_a_second_cluster() {
     let mut world = World::formed(1, TRIO);
     world.kill(0);
     for at in 1..3 {
@@ -185,7 +185,7 @@ fn a_blank_majority_does_not_found_a_second_cluster() {
 }
 
 #[test]
-fn a_second_process_with_a_live_id_is_turned_away() {
+fn a_second_process_with_a_live_id_is_rejected() {
     for (roles, id) in [("broker", 3), (BOTH, 0), (BOTH, 1), (BOTH, 2)] {
         let mut world = World::formed(1, &[BOTH, BOTH, BOTH, "broker"]);
         let before = world.nodes[0].image.index;
@@ -198,7 +198,7 @@ fn a_second_process_with_a_live_id_is_turned_away() {
 }
 
 #[test]
-fn a_node_of_another_cluster_is_turned_away_and_the_rest_carry_on() {
+fn a_node_of_another_cluster_is_rejected_and_the_rest_carry_on() {
     let mut world = World::formed(1, TRIO);
     world.kill(2);
     world.nodes[2].cluster = "theirs";
@@ -216,11 +216,11 @@ fn a_broker_finds_the_quorum_through_one_bootstrap_address() {
     let config = &mut world.nodes[broker].config;
     config.bootstrap_controllers = vec![std::mem::take(&mut config.voters).remove(standby).1];
     world.start(broker);
-    world.within(1000, "it registers", World::is_whole);
+    world.within(1000, "it registers", World::is_converged);
 }
 
 #[test]
-fn a_broker_stops_rather_than_follow_a_controller_that_began_anew() {
+fn a_broker_stops_rather_than_follow_a_controller_with_a_new_metadata_log() {
     let mut world = World::formed(1, &["controller", "broker"]);
     world.wipe(0);
     world.images.clear();
@@ -235,16 +235,16 @@ fn a_change_larger_than_a_frame_reaches_every_node() {
     (topics[0].partitions, topics[0].replication_factor) = (80_000, 3);
     topics[0].assignments.clear();
     world.ask(3, Request::CreateTopics { topics, validate_only: false }).unwrap();
-    world.within(100, "all have it", World::is_whole);
+    world.within(100, "all have it", World::is_converged);
     assert_eq!(world.nodes[0].image.topic_named("t").unwrap().partitions.len(), 80_000);
 }
 
 #[test]
 fn a_request_of_level_2_is_refused_until_every_node_is_up_and_the_level_is_raised() {
     let mut world = World::new(1, &["controller", "controller", "controller", "broker"]);
-    world.founding_level = FeatureLevel::V1;
+    world.bootstrap_level = FeatureLevel::V1;
     (0..4).for_each(|at| world.start(at));
-    world.within(3000, "the cluster forms", World::is_whole);
+    world.within(3000, "the cluster forms", World::is_converged);
     let needs_2 = || Request::RaiseLeaderEpochs(Vec::new());
     let raise = || Request::RaiseLevel { level: FeatureLevel::V2, validate_only: false };
     assert!(world.ask(3, needs_2()).unwrap_err().message.contains("penstock cluster upgrade"));
@@ -255,7 +255,7 @@ fn a_request_of_level_2_is_refused_until_every_node_is_up_and_the_level_is_raise
     let refusal = world.ask(3, raise()).unwrap_err();
     assert!(refusal.message.contains(&format!("node {standby} is not running")), "{refusal}");
     world.start(standby);
-    world.within(3000, "it is back", World::is_whole);
+    world.within(3000, "it is back", World::is_converged);
     assert_eq!(world.ask(3, raise()), Ok(Response::Done));
     assert_eq!(world.ask(3, needs_2()), Ok(Response::Done));
 }

@@ -1,5 +1,5 @@
-//! Control planes joined by a pretend network, with real Raft logs on disks in memory. It checks as
-//! it runs that all images of one index agree, and that replies follow their images.
+//! Control planes on a simulated network, with real Raft logs on in-memory disks. The world checks
+//! that all images of one index agree, and that replies follow their images.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -47,11 +47,11 @@ pub struct World {
     pub now: Millis,
     pub rng: fastrand::Rng,
     pub nodes: Vec<Node>,
-    /// Nothing passes from the first to the second.
-    pub cuts: BTreeSet<(usize, usize)>,
+    /// The network partitions. No message passes from the first node of a pair to the second.
+    pub network_partitions: BTreeSet<(usize, usize)>,
     pub max_delay_ms: Millis,
-    pub founding_level: FeatureLevel,
-    /// Changes about one frame in this many.
+    pub bootstrap_level: FeatureLevel,
+    /// Corrupts about one frame in this many.
     pub garble: Option<u32>,
     pub replies: BTreeMap<u64, Outcome<Response>>,
     pub images: BTreeMap<u64, Arc<Image>>,
@@ -87,15 +87,15 @@ impl Node {
 }
 
 impl World {
-    /// Node `n` has id `n`, and the roles given for it. None is started.
+    /// Creates a world in which node `n` has id `n` and `roles[n]`. No node is started.
     pub fn new(seed: u64, roles: &[&str]) -> Self {
         let mut world = Self {
             now: 0,
             rng: fastrand::Rng::with_seed(seed),
             nodes: Vec::new(),
-            cuts: BTreeSet::new(),
+            network_partitions: BTreeSet::new(),
             max_delay_ms: 2,
-            founding_level: FeatureLevel::NEWEST,
+            bootstrap_level: FeatureLevel::NEWEST,
             garble: None,
             replies: BTreeMap::new(),
             images: BTreeMap::new(),
@@ -147,12 +147,13 @@ impl World {
     pub fn formed(seed: u64, roles: &[&str]) -> Self {
         let mut world = Self::new(seed, roles);
         (0..roles.len()).for_each(|at| world.start(at));
-        world.within(3000, "the cluster forms", Self::is_whole);
+        world.within(3000, "the cluster forms", Self::is_converged);
         world
     }
 
-    /// Every node is up, votes if it should, is unfenced if it is a broker, and has the same image.
-    pub fn is_whole(&self) -> bool {
+    /// Whether every node is up, votes if it should, is unfenced if it is a broker, and has the
+    /// same image.
+    pub fn is_converged(&self) -> bool {
         let image = &self.nodes[0].image;
         let voters = self.nodes[0].config.voters.len();
         image.quorum.len() == voters
@@ -181,7 +182,7 @@ impl World {
         let (voters, clean) = (node.config.voters.clone(), node.clean_stop.take());
         let mut plane =
             ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
-        plane.limit_bootstrap_level(self.founding_level);
+        plane.limit_bootstrap_level(self.bootstrap_level);
         plane.handle(Input::MayRegister, now);
         node.running = Some((plane, log));
     }
@@ -196,7 +197,7 @@ impl World {
         node.disk.lose_power(&mut self.rng);
     }
 
-    /// Loses power, so that no peer sees its connections close.
+    /// Cuts a machine's power, so that no peer sees its connections close.
     pub fn vanish(&mut self, at: usize) {
         self.ends.retain(|end, _| end.0.0 != at);
         self.kill(at);
@@ -298,7 +299,9 @@ impl World {
 
     fn connect(&mut self, run: Run, link: LinkId, port: u16) {
         let at = usize::from(port % 1000);
-        if self.cuts.contains(&(run.0, at)) || self.cuts.contains(&(at, run.0)) {
+        if self.network_partitions.contains(&(run.0, at))
+            || self.network_partitions.contains(&(at, run.0))
+        {
             return;
         }
         if !self.nodes.get(at).is_some_and(Node::is_running) {
@@ -314,10 +317,11 @@ impl World {
         self.deliver(run, Event::Input(Input::Connected { link }));
     }
 
-    /// A cut breaks a connection for good and in silence, since TCP never skips a part.
+    /// Sends on a link. A network partition breaks the link silently and for good, since TCP never
+    /// skips bytes.
     fn transmit(&mut self, run: Run, link: LinkId, input: impl FnOnce(LinkId) -> Input) {
         let Some((peer, far_link, last)) = self.ends.get_mut(&(run, link)) else { return };
-        if self.cuts.contains(&(run.0, peer.0)) {
+        if self.network_partitions.contains(&(run.0, peer.0)) {
             self.ends.remove(&(run, link));
             return;
         }

@@ -19,7 +19,7 @@ const COUNTED: [(&str, &str); 4] = [
     ("penstock_broker::partition::scrub", "damage found or repaired"),
     ("penstock_broker::partition::storage", "logs taken offline or copied again"),
     ("penstock_broker::partition::follower", "truncations"),
-    ("penstock_controller::controller::survey", "elections by comparing logs"),
+    ("penstock_controller::controller::unclean_recovery", "elections by comparing logs"),
 ];
 
 thread_local! {

@@ -1,4 +1,4 @@
-//! A controller on a bench, where every record commits at once.
+//! A fixture with one controller, whose records commit at once.
 
 mod partitions;
 mod requests;
@@ -13,9 +13,9 @@ use penstock_core::{LeaderEpoch, Offset};
 use super::*;
 use crate::*;
 
-const HEALTHY: Pulse = Pulse { healthy: true, leaving: false, fenced: true };
+const HEALTHY: BrokerHeartbeat = BrokerHeartbeat { healthy: true, leaving: false, fenced: true };
 
-struct Bench {
+struct Fixture {
     controller: Controller,
     index: u64,
     now: Millis,
@@ -39,27 +39,27 @@ fn code<T>(outcome: &Outcome<T>) -> Option<ErrorCode> {
     outcome.as_ref().err().map(|error| error.code)
 }
 
-impl Bench {
-    /// Brokers are numbered from 1. An empty rack is none.
+impl Fixture {
+    /// Registers a broker for each rack, with ids from 1. An empty name means no rack.
     fn new(racks: &[&str], settings: &[(&str, &str)]) -> Self {
         let own_file = NodeConfig::from_pairs(settings).unwrap().cluster_wide();
         let rng = fastrand::Rng::with_seed(1);
         let mut controller = Controller::new(own_file, &Image::default(), None, rng, 0);
         controller.raise_level(FeatureLevel::NEWEST, |_| None, 0);
-        let mut bench = Self { controller, index: 0, now: 0 };
+        let mut fixture = Self { controller, index: 0, now: 0 };
         for (id, rack) in (1..).zip(racks) {
-            let mut offer = bench.offer(id, false);
+            let mut offer = fixture.offer(id, false);
             offer.broker.rack = Some(rack.to_string()).filter(|rack| !rack.is_empty());
-            bench.controller.register(offer, Holder::Gone, 0).unwrap();
+            fixture.controller.register(offer, RegisteredProcess::Gone, 0).unwrap();
         }
-        bench
+        fixture
     }
 
     /// Five brokers, a minimum ISR of 2, and topic `t` with one partition.
     fn with_partition(on: &[i32]) -> Self {
-        let mut bench = Self::new(&[""; 5], &[("min.insync.replicas", "2")]);
-        bench.create(vec![assigned("t", &[(0, on)])], false)[0].as_ref().unwrap();
-        bench
+        let mut fixture = Self::new(&[""; 5], &[("min.insync.replicas", "2")]);
+        fixture.create(vec![assigned("t", &[(0, on)])], false)[0].as_ref().unwrap();
+        fixture
     }
 
     fn commit(&mut self) {
@@ -124,7 +124,7 @@ impl Bench {
         (id, partition.clone())
     }
 
-    /// What the leader of `t` would send, knowing all that the controller does.
+    /// The ISR change that the leader of `t` would send if its metadata were current.
     fn proposal(&self, isr: &[i32]) -> IsrChange {
         let (partition, state) = self.partition();
         let isr = nodes(isr).iter().map(|node| (*node, self.epoch(*node))).collect();

@@ -1,6 +1,6 @@
-//! One change to one partition. Whatever its cause, it ends in [`Edit::finish`], which keeps these:
-//! the ISR holds the leader and no fenced broker; an eligible replica holds everything committed;
-//! and every new leadership has a new epoch.
+//! One change to one partition. Every change ends in [`PartitionChange::finish`], which keeps three
+//! invariants: the ISR holds the leader and no fenced broker, every replica in the ELR holds every
+//! committed record, and every new leadership has a new epoch.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use penstock_core::metadata::{FeatureLevel, Image, Nodes, Partition, Topic};
 use penstock_core::{LeaderEpoch, NodeId};
 
-pub(super) struct Edit<'a> {
+pub(super) struct PartitionChange<'a> {
     pub image: &'a Image,
     pub topic: &'a Topic,
     index: i32,
@@ -22,7 +22,7 @@ pub(super) fn without(nodes: &[NodeId], unwanted: &[NodeId]) -> Nodes {
     nodes.iter().copied().filter(|node| !unwanted.contains(node)).collect()
 }
 
-impl<'a> Edit<'a> {
+impl<'a> PartitionChange<'a> {
     pub fn new(image: &'a Image, topic: &'a Topic, index: i32, before: &'a Partition) -> Self {
         let next = before.clone();
         Self {
@@ -36,17 +36,19 @@ impl<'a> Edit<'a> {
         }
     }
 
-    /// Raises the partition epoch even if nothing else changes, which voids proposals in flight.
-    pub fn void_proposals(&mut self) {
+    /// Bumps the partition epoch even if nothing else changes, which fences ISR proposals in
+    /// flight.
+    pub fn bump_partition_epoch(&mut self) {
         self.new_partition_epoch = true;
     }
 
-    /// Starts a new leader epoch, in which the leader counts no earlier fetch.
-    pub fn void_fetches(&mut self) {
+    /// Bumps the leader epoch, so that the leader counts no earlier fetch.
+    pub fn bump_leader_epoch(&mut self) {
         self.new_leader_epoch = true;
     }
 
-    /// Those that leave become eligible. `finish` undoes that unless the high watermark now stands.
+    /// Sets the ISR. Replicas that leave it join the ELR, which `finish` clears unless the ISR is
+    /// below `min.insync.replicas`.
     pub fn set_isr(&mut self, isr: Nodes) {
         let next = &mut self.next;
         next.elr.extend_from_slice(&next.isr);
@@ -64,17 +66,18 @@ impl<'a> Edit<'a> {
         self.set_isr(without(&self.next.isr, nodes));
     }
 
-    /// For replicas that may no longer hold what they held.
-    pub fn distrust(&mut self, nodes: &[NodeId]) {
+    /// Removes replicas that may have lost records from the ISR and the ELR. Any that were in
+    /// either join the last known ELR.
+    pub fn remove_from_elr(&mut self, nodes: &[NodeId]) {
         self.leave_isr(nodes);
         let Partition { elr, last_known_elr, .. } = &mut self.next;
         last_known_elr.extend(elr.iter().copied().filter(|node| nodes.contains(node)));
         *elr = without(elr, nodes);
     }
 
-    /// Takes replicas out of the assignment, which ends a reassignment.
+    /// Removes replicas from the assignment, and ends the reassignment.
     pub fn end_reassignment(&mut self, leaving: &[NodeId]) {
-        self.distrust(leaving);
+        self.remove_from_elr(leaving);
         let next = &mut self.next;
         next.replicas = without(&next.replicas, leaving);
         next.last_known_elr = without(&next.last_known_elr, leaving);
@@ -89,8 +92,8 @@ impl<'a> Edit<'a> {
         self.image.is_active(node) && !self.next.damaged.contains(&node)
     }
 
-    /// Makes `node`'s log the partition's history, whatever other replicas hold.
-    pub fn start_over_from(&mut self, node: NodeId) {
+    /// Makes `node` the leader and the only in-sync replica, whatever the other replicas hold.
+    pub fn elect_sole_leader(&mut self, node: NodeId) {
         self.next.damaged = without(&self.next.damaged, &[node]);
         self.next.isr = Nodes::from_slice(&[node]);
         self.next.elr.clear();
@@ -104,7 +107,10 @@ impl<'a> Edit<'a> {
         if self.reassignment_is_complete() {
             self.end_reassignment(&self.next.removing.clone());
             self.elect();
-            tracing::info!("{self} has finished moving to brokers {:?}", self.next.replicas);
+            tracing::info!(
+                "{self} has completed its reassignment to brokers {:?}",
+                self.next.replicas
+            );
         }
         if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
             self.next.elr.clear();
@@ -120,12 +126,13 @@ impl<'a> Edit<'a> {
         self.record_assignments();
         let Partition { leader, leader_epoch, isr, elr, .. } = &self.next;
         tracing::debug!(
-            "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, eligible {elr:?}"
+            "{self} has leader {leader:?} in epoch {leader_epoch}, ISR {isr:?}, ELR {elr:?}"
         );
         Some(Arc::new(self.next))
     }
 
-    /// Lets a broker that missed this change tell later what has become of its replica.
+    /// Records added and removed replicas, so that a broker that missed this change can tell later
+    /// what became of its replica.
     fn record_assignments(&mut self) {
         if self.image.level < FeatureLevel::V2 {
             return;
@@ -139,7 +146,7 @@ impl<'a> Edit<'a> {
         }
     }
 
-    /// Fills a vacancy from the replicas known to hold everything committed.
+    /// Elects a leader from the ISR or else the ELR, if the partition has none.
     fn elect(&mut self) {
         if self.next.leader.is_some() {
             return;
@@ -157,7 +164,8 @@ impl<'a> Edit<'a> {
         self.next.leader = Some(winner);
     }
 
-    /// The old replicas stay until the new ones are in sync, and enough to take writes alone.
+    /// Whether the new replicas are in sync, and enough of the target replicas are in sync to take
+    /// writes.
     fn reassignment_is_complete(&self) -> bool {
         let Partition { replicas, isr, adding, removing, .. } = &self.next;
         if !self.next.is_reassigning() {
@@ -170,7 +178,7 @@ impl<'a> Edit<'a> {
     }
 }
 
-impl fmt::Display for Edit<'_> {
+impl fmt::Display for PartitionChange<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}", self.topic.name, self.index)
     }

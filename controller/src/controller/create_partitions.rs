@@ -3,12 +3,12 @@
 use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Nodes, Record, Topic};
 
-use super::draft::Draft;
+use super::delta::MetadataDelta;
 use super::topics::{check_count, check_new_partition, new_partition, occurrences, place};
 use crate::{NewPartitions, Outcome};
 
 pub(super) fn grow(
-    draft: &mut Draft,
+    delta: &mut MetadataDelta,
     rng: &mut fastrand::Rng,
     asked: &[NewPartitions],
     validate_only: bool,
@@ -16,7 +16,7 @@ pub(super) fn grow(
     let names = occurrences(asked.iter().map(|more| &more.topic));
     let mut added = 0;
     let grow_one = |more: &NewPartitions| {
-        let (image, name) = (draft.image(), &more.topic);
+        let (image, name) = (delta.image(), &more.topic);
         if names[name] > 1 {
             return Err(ErrorCode::InvalidRequest
                 .because(format!("The request names topic {name} more than once.")));
@@ -38,7 +38,7 @@ pub(super) fn grow(
             tracing::info!("topic {name} grows from {held} partitions to {}", more.total);
             let changed = (held..)
                 .zip(assignments.into_iter().map(|replicas| new_partition(image, replicas)));
-            draft.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
+            delta.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
         }
         Ok(())
     };
@@ -52,8 +52,10 @@ fn assignments(
     count: usize,
     rng: &mut fastrand::Rng,
 ) -> Outcome<Vec<Nodes>> {
-    let copies = topic.partitions[0].replication_factor();
-    let Some(given) = &more.assignments else { return place(image, count, copies, rng) };
+    let replication_factor = topic.partitions[0].replication_factor();
+    let Some(given) = &more.assignments else {
+        return place(image, count, replication_factor, rng);
+    };
     if given.len() != count {
         let message =
             format!("{count} partitions are to be added, and {} are assigned.", given.len());
@@ -62,6 +64,6 @@ fn assignments(
     let indexes = topic.partitions.len() as i32..;
     indexes
         .zip(given)
-        .map(|(index, replicas)| check_new_partition(image, index, replicas, copies))
+        .map(|(index, replicas)| check_new_partition(image, index, replicas, replication_factor))
         .collect()
 }

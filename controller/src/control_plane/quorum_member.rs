@@ -1,9 +1,10 @@
-//! How a controller comes by its place in the quorum.
+//! How a controller becomes a member of the quorum.
 //!
-//! A first boot and a wiped disk look the same from inside, so a controller with no log asks. It
-//! takes its founding id only if *every* other founder has seen no election, which proves that the
-//! id never voted. A majority would not do: a wiped node and one that never started make a majority
-//! that knows nothing of the data on the third. If any controller is running, it takes a fresh id.
+//! A first boot and a wiped disk look the same, so a controller without a log asks its peers. It
+//! takes its initial Raft id only if *every* other initial voter has seen no election, which proves
+//! that the id never voted. A majority is not enough: a wiped node and one that never started are a
+//! majority that knows nothing of the data on the third. If any controller is running, the node
+//! takes a fresh id.
 
 use std::sync::Arc;
 
@@ -14,28 +15,28 @@ use penstock_core::{Millis, NodeId};
 use tracing::{info, warn};
 
 use super::links::{Links, Peer};
-use super::wire::{Message, Phase, Standing, ToController};
-use crate::quorum::{self, Quorum, Tuning};
+use super::wire::{ControllerStatus, Message, Phase, ToController};
+use crate::quorum::{self, Quorum, QuorumConfig};
 
 const JOIN_INTERVAL_MS: Millis = 300;
 const REMINDER_INTERVAL_MS: Millis = 10_000;
 
-pub(super) struct Seat {
+pub(super) struct QuorumMember {
     node: NodeId,
     endpoint: Option<Endpoint>,
-    /// Sorted by id.
+    /// The initial voters with their addresses, sorted by id.
     voters: Vec<(NodeId, Endpoint)>,
-    founders: Arc<[NodeId]>,
+    initial_voter_ids: Arc<[NodeId]>,
     members: Arc<[(NodeId, Endpoint)]>,
-    tuning: Tuning,
+    tuning: QuorumConfig,
     rng: fastrand::Rng,
     join_at: Millis,
     remind_at: Millis,
-    /// `None` until this node has an id.
+    /// The Raft state machine, or `None` until this node has a Raft id.
     pub quorum: Option<Quorum>,
 }
 
-impl Seat {
+impl QuorumMember {
     pub fn new(
         config: &NodeConfig,
         mut voters: Vec<(NodeId, Endpoint)>,
@@ -46,14 +47,14 @@ impl Seat {
         voters.sort();
         let listed = voters.iter().find(|voter| voter.0 == config.node_id).map(|voter| &voter.1);
         let listener = config.listeners.iter().find(|listener| listener.is_controller);
-        let tuning = Tuning {
+        let tuning = QuorumConfig {
             election_ms: config.controller_election_timeout_ms,
             snapshot_bytes: config.metadata_snapshot_bytes,
         };
         Self {
             node: config.node_id,
             endpoint: listed.or(listener.map(|listener| &listener.advertised)).cloned(),
-            founders: voters.iter().map(|voter| voter.0).collect(),
+            initial_voter_ids: voters.iter().map(|voter| voter.0).collect(),
             voters,
             members: Arc::default(),
             tuning,
@@ -66,46 +67,51 @@ impl Seat {
 
     /// Whether this node's settings name `node` as a voter.
     pub fn lists(&self, node: NodeId) -> bool {
-        self.founders.contains(&node)
+        self.initial_voter_ids.contains(&node)
     }
 
-    pub fn standing(&self, active_term: Option<u64>) -> Standing {
+    pub fn status(&self, active_term: Option<u64>) -> ControllerStatus {
         let phase = match &self.quorum {
             Some(quorum) if quorum.has_begun() => Phase::Running,
-            Some(quorum) if quorum.is_durable() => Phase::Seated,
+            Some(quorum) if quorum.is_durable() => Phase::Bootstrapped,
             _ => Phase::Blank,
         };
-        Standing {
+        ControllerStatus {
             phase,
-            founders: self.founders.clone(),
+            initial_voter_ids: self.initial_voter_ids.clone(),
             members: self.members.clone(),
             active_term,
         }
     }
 
-    /// The other founders that have not reported one of `phases` and the same list of founders.
+    /// The other initial voters that have not reported one of `phases` and the same list of voters.
     fn awaited(&self, links: &Links, phases: &[Phase]) -> Vec<NodeId> {
-        let agrees = |founder: NodeId| {
-            links.standings().any(|(_, node, standing)| {
-                node == founder
-                    && phases.contains(&standing.phase)
-                    && standing.founders == self.founders
+        let agrees = |voter: NodeId| {
+            links.statuses().any(|(_, node, status)| {
+                node == voter
+                    && phases.contains(&status.phase)
+                    && status.initial_voter_ids == self.initial_voter_ids
             })
         };
-        self.founders.iter().copied().filter(|node| *node != self.node && !agrees(*node)).collect()
+        self.initial_voter_ids
+            .iter()
+            .copied()
+            .filter(|node| *node != self.node && !agrees(*node))
+            .collect()
     }
 
-    fn take_seat(&mut self, links: &mut Links, now: Millis) {
-        let awaited = self.awaited(links, &[Phase::Blank, Phase::Seated]);
-        let state = if links.standings().any(|it| it.2.phase == Phase::Running) {
+    fn bootstrap(&mut self, links: &mut Links, now: Millis) {
+        let awaited = self.awaited(links, &[Phase::Blank, Phase::Bootstrapped]);
+        let state = if links.statuses().any(|it| it.2.phase == Phase::Running) {
             let id = RaftId::fresh(self.node, &mut self.rng);
             info!("the cluster is running and this node has no metadata log, so it joins as {id}");
-            // If another process answers at this node's address, it may be the active controller.
+            // If another process answers at this node's address, that process may be the active
+            // controller.
             self.endpoint.iter().for_each(|endpoint| links.keep_dialled(endpoint));
             RaftState { id: Some(id), ..RaftState::default() }
         } else if awaited.is_empty() && self.lists(self.node) {
-            info!("founding a new cluster with controllers {:?}", self.founders);
-            quorum::founding_state(self.node, &self.voters)
+            info!("bootstrapping a new cluster with controllers {:?}", self.initial_voter_ids);
+            quorum::initial_state(self.node, &self.voters)
         } else {
             return self.remind(&awaited, now);
         };
@@ -116,13 +122,13 @@ impl Seat {
         if now >= self.remind_at {
             self.remind_at = now + REMINDER_INTERVAL_MS;
             warn!(
-                "no running controller is in reach, and a new cluster forms only once all its \
+                "no running controller is reachable, and a new cluster forms only once all its \
                  voters are up with the same list of voters; waiting for {awaited:?}"
             );
         }
     }
 
-    /// Runs Raft. `controller` is the way to the active controller, if there is one.
+    /// Runs Raft. `controller` is the link to the active controller, if there is one.
     pub fn tick(
         &mut self,
         links: &mut Links,
@@ -130,21 +136,22 @@ impl Seat {
         now: Millis,
     ) -> Result<(), String> {
         if self.quorum.is_none() {
-            self.take_seat(links, now);
+            self.bootstrap(links, now);
         }
-        // The first election waits for every founder's seat, or the late ones would have no vote.
+        // The first election waits until every initial voter has a log, or the late ones could not
+        // vote.
         let awaited = match &self.quorum {
             Some(quorum) if quorum.has_begun() => Vec::new(),
-            _ => self.awaited(links, &[Phase::Seated, Phase::Running]),
+            _ => self.awaited(links, &[Phase::Bootstrapped, Phase::Running]),
         };
-        let begun_elsewhere = || links.standings().any(|it| it.2.phase == Phase::Running);
-        let may_stand = awaited.is_empty() || begun_elsewhere();
-        if !may_stand {
+        let begun_elsewhere = || links.statuses().any(|it| it.2.phase == Phase::Running);
+        let may_campaign = awaited.is_empty() || begun_elsewhere();
+        if !may_campaign {
             self.remind(&awaited, now);
         }
         let Some(quorum) = &mut self.quorum else { return Ok(()) };
         quorum.drive(now)?;
-        quorum.tick(may_stand, now);
+        quorum.tick(may_campaign, now);
         quorum.drive(now)?;
         let members = quorum.image().quorum.iter().map(|it| (it.raft_id.node(), &it.endpoint));
         if !members.clone().eq(self.members.iter().map(|(node, endpoint)| (*node, endpoint))) {
@@ -156,7 +163,7 @@ impl Seat {
             }
         }
         if let (Some(peer), Some(endpoint)) = (controller, &self.endpoint)
-            && !quorum.is_at_home()
+            && !quorum.is_voter_with_leader()
             && now >= self.join_at
         {
             self.join_at = now + JOIN_INTERVAL_MS;

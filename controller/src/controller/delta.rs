@@ -1,26 +1,27 @@
-//! Where decisions put their records. The draft's image runs ahead of the committed one by every
-//! record proposed so far, so each decision sees those before it. Only replay changes it.
+//! The records that the controller has decided on, and the image that results. This image is ahead
+//! of the committed one by every record proposed so far, so each decision sees the earlier ones.
+//! Only replaying a record changes the image.
 
 use std::sync::Arc;
 
 use penstock_core::metadata::{Image, Partition, Record, Topic, encoded_len};
 use penstock_core::{ErrorCode, PartitionId, TopicId};
 
-use super::edit::Edit;
+use super::partition_change::PartitionChange;
 use crate::{NamedPartition, Outcome};
 
-/// Half of the longest message between nodes, which must hold a snapshot. The rest is for what
-/// cannot be refused, such as elections.
+/// The size limit of the image: half of the longest message between nodes, which must hold a
+/// snapshot. The other half is for changes that cannot be rejected, such as elections.
 const MAX_IMAGE_BYTES: usize = 512 << 20;
 
-pub(super) struct Draft {
+pub(super) struct MetadataDelta {
     image: Image,
     records: Vec<Record>,
     max_bytes: usize,
     size: Size,
 }
 
-/// What is known of the image's encoded length, which takes a walk over it to find.
+/// What is known of the image's encoded length, which is expensive to compute.
 #[derive(Clone, Copy)]
 enum Size {
     Unknown,
@@ -28,22 +29,23 @@ enum Size {
     AtMost(usize),
 }
 
-impl Draft {
+impl MetadataDelta {
     pub fn new(image: Image) -> Self {
         Self { image, records: Vec::new(), max_bytes: MAX_IMAGE_BYTES, size: Size::Unknown }
     }
 
-    /// One to rehearse on, and throw away.
+    /// A throwaway copy, for requests with `validate_only`.
     pub fn fork(&self) -> Self {
         Self { image: self.image.clone(), records: Vec::new(), ..*self }
     }
 
     #[cfg(test)]
-    pub fn hold_to(&mut self, max_bytes: usize) {
+    pub fn set_max_bytes(&mut self, max_bytes: usize) {
         self.max_bytes = max_bytes;
     }
 
-    /// To be asked before a client's request adds to the image.
+    /// Fails if the image has reached its size limit. Call before a client's request adds to the
+    /// image.
     pub fn check_room(&mut self) -> Outcome {
         let bytes = match self.size {
             Size::Exactly(bytes) => bytes,
@@ -69,7 +71,8 @@ impl Draft {
         if let Record::Level(_) = record {
             self.size = Size::Unknown;
         } else if let Size::Exactly(bytes) | Size::AtMost(bytes) = self.size {
-            // The image holds a topic's name and id twice, and nothing more often.
+            // A record adds at most twice its size, since the image holds a topic's name and id
+            // twice.
             self.size =
                 Size::AtMost(bytes.saturating_add(2 * encoded_len(self.image.level, &record)));
         }
@@ -96,10 +99,14 @@ impl Draft {
         }
     }
 
-    /// Edits one partition, or returns `None` if there is no such partition.
-    pub fn edit<T>(&mut self, id: PartitionId, change: impl FnOnce(&mut Edit) -> T) -> Option<T> {
+    /// Changes one partition, or returns `None` if there is no such partition.
+    pub fn edit<T>(
+        &mut self,
+        id: PartitionId,
+        change: impl FnOnce(&mut PartitionChange) -> T,
+    ) -> Option<T> {
         let (topic, partition) = self.image.partition(id)?;
-        let mut edit = Edit::new(&self.image, topic, id.index, partition);
+        let mut edit = PartitionChange::new(&self.image, topic, id.index, partition);
         let result = change(&mut edit);
         if let Some(next) = edit.finish() {
             self.push_partitions(id.topic, vec![(id.index, next)]);
@@ -107,17 +114,17 @@ impl Draft {
         Some(result)
     }
 
-    /// Edits every partition that `wanted` picks, and returns how many changed.
+    /// Applies `change` to every partition that `wanted` picks, and returns how many changed.
     pub fn edit_all(
         &mut self,
         wanted: impl Fn(&Topic, &Partition) -> bool,
-        change: impl Fn(&mut Edit),
+        change: impl Fn(&mut PartitionChange),
     ) -> usize {
         let mut count = 0;
         for topic in self.image.topics.clone().values() {
             let picked = topic.iter().filter(|(_, partition)| wanted(topic, partition));
             let edited = picked.filter_map(|(id, partition)| {
-                let mut edit = Edit::new(&self.image, topic, id.index, partition);
+                let mut edit = PartitionChange::new(&self.image, topic, id.index, partition);
                 change(&mut edit);
                 Some((id.index, edit.finish()?))
             });

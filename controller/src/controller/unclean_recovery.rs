@@ -1,5 +1,6 @@
-//! Elections for partitions that have no replica known to be complete. The replicas are asked
-//! where their logs end, and only an unclean election goes ahead without an answer from each.
+//! Unclean recovery (KIP-966): elections for partitions with an empty ISR and no usable ELR. The
+//! controller asks the replicas where their logs end, and only an unclean election proceeds without
+//! a response from each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,62 +9,65 @@ use penstock_core::metadata::{Image, Partition, Record};
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, PartitionId};
 use tracing::{info, warn};
 
-use super::draft::Draft;
-use super::edit::Edit;
-use super::policy::Policy;
+use super::cluster_settings::ClusterSettings;
+use super::delta::MetadataDelta;
+use super::partition_change::PartitionChange;
 use crate::LogEnd;
 
 const RETRY_MS: Millis = 100;
 /// How long an unclean election waits for the replicas that are up.
-const UNCLEAN_PATIENCE_MS: Millis = 1000;
+const UNCLEAN_WAIT_MS: Millis = 1000;
 
 pub(super) type Queries = BTreeMap<NodeId, Vec<PartitionId>>;
 
-/// One survey for each partition without a leader.
+/// One recovery for each partition without a leader.
 #[derive(Default)]
-pub(super) struct Surveys {
-    open: BTreeMap<PartitionId, Survey>,
+pub(super) struct UncleanRecoveries {
+    open: BTreeMap<PartitionId, UncleanRecovery>,
     ask_at: Option<Millis>,
 }
 
 #[derive(Default)]
-struct Survey {
+struct UncleanRecovery {
     leader_epoch: LeaderEpoch,
-    /// From this entry on the logs stand still. An answer as of an earlier one is worthless.
+    /// The entry from which the logs no longer change. A log end as of an earlier entry is stale.
     since_index: u64,
     first_answer_at: Option<Millis>,
     answers: Vec<(NodeId, BrokerEpoch, LogEnd)>,
 }
 
-impl Survey {
-    /// Only an open log answers, so one reported as damaged that does has recovered since.
-    fn can_lead(&self, edit: &Edit, node: NodeId) -> bool {
+impl UncleanRecovery {
+    /// Whether `node` can lead. Only an open log responds, so a damaged replica that responds has
+    /// recovered.
+    fn can_lead(&self, edit: &PartitionChange, node: NodeId) -> bool {
         let has_answered = self.answer(edit.image, node).is_some();
         edit.can_lead(node) || (has_answered && edit.image.is_active(node))
     }
 
-    /// A restart may shorten a log, so an answer holds for one broker epoch.
+    /// The log end that `node` reported in its current broker epoch, since a restart may shorten a
+    /// log.
     fn answer(&self, image: &Image, node: NodeId) -> Option<&LogEnd> {
         let epoch = image.brokers.get(&node)?.epoch;
         self.answers.iter().find(|it| (it.0, it.1) == (node, epoch)).map(|it| &it.2)
     }
 
-    /// Orders the logs that have answered. A later epoch alone proves nothing: a leader that died
-    /// with its writes uncopied has one, and lacks what its successor then committed from the epoch
-    /// before. So first come the logs that hold all of the best one last known to be complete.
-    fn rank(&self, edit: &Edit, node: NodeId) -> Option<(bool, &LogEnd)> {
+    /// Ranks a reported log. A later epoch alone proves nothing: a leader that died with
+    /// unreplicated writes has one, yet lacks what its successor committed from the previous epoch.
+    /// So the logs that contain the best log in the last known ELR rank first.
+    fn rank(&self, edit: &PartitionChange, node: NodeId) -> Option<(bool, &LogEnd)> {
         let known =
             edit.next.last_known_elr.iter().filter_map(|it| self.answer(edit.image, *it)).max();
         self.answer(edit.image, node).map(|end| (known.is_none_or(|it| end.contains(it)), end))
     }
 
-    /// The best log that can lead. Ties and unknowns go to the earlier replica.
-    fn best(&self, edit: &Edit) -> Option<(NodeId, Option<(bool, &LogEnd)>)> {
+    /// The replica with the best log that can lead. Ties and unknown logs go to the earlier
+    /// replica.
+    fn best(&self, edit: &PartitionChange) -> Option<(NodeId, Option<(bool, &LogEnd)>)> {
         let able = edit.next.replicas.iter().filter(|node| self.can_lead(edit, **node));
         able.map(|node| (*node, self.rank(edit, *node))).min_by_key(|it| Reverse(it.1))
     }
 
-    fn conclude(&self, edit: &mut Edit, policy: &Policy, now: Millis) {
+    fn try_elect(&self, edit: &mut PartitionChange, settings: &ClusterSettings, now: Millis) {
         let Some((winner, Some(best))) = self.best(edit) else { return };
         let Partition { replicas, elr, leader: None, .. } = &edit.next else { return };
         let answer = |node: &NodeId| self.answer(edit.image, *node);
@@ -71,25 +75,25 @@ impl Survey {
         if elr.is_empty() && replicas.iter().all(is_no_better) {
             let end = best.1.last();
             info!(
-                "broker {winner} leads {edit}: no replica stopped cleanly, and its log is the best, \
+                "broker {winner} leads {edit}: no replica shut down cleanly, and its log is the best, \
                  ending at offset {} in epoch {}",
                 end.1, end.0
             );
-            return edit.start_over_from(winner);
+            return edit.elect_sole_leader(winner);
         }
         let awaited = replicas.iter().any(|it| edit.can_lead(*it) && answer(it).is_none());
-        let patient = self.first_answer_at.is_some_and(|at| now < at + UNCLEAN_PATIENCE_MS);
-        if !(awaited && patient) && policy.allows_unclean(edit.image, edit.topic) {
+        let may_wait = self.first_answer_at.is_some_and(|at| now < at + UNCLEAN_WAIT_MS);
+        if !(awaited && may_wait) && settings.allows_unclean(edit.image, edit.topic) {
             self.elect_unclean(edit);
         }
     }
 
-    fn elect_unclean(&self, edit: &mut Edit) -> bool {
+    fn elect_unclean(&self, edit: &mut PartitionChange) -> bool {
         let Some((winner, end)) = self.best(edit) else { return false };
         let others = edit.next.replicas.iter().filter(|node| **node != winner);
         let others = others.map(|node| match self.answer(edit.image, *node) {
             Some(end) => format!("broker {node} ends at {}", end.last().1),
-            None => format!("broker {node} has not said where it ends"),
+            None => format!("broker {node} has not reported its log end"),
         });
         let from =
             end.map_or("the end of its log".into(), |end| format!("offset {}", end.1.last().1));
@@ -98,22 +102,22 @@ impl Survey {
              ({})",
             others.collect::<Vec<_>>().join(", ")
         );
-        edit.start_over_from(winner);
+        edit.elect_sole_leader(winner);
         edit.next.last_known_elr.clear();
         true
     }
 }
 
-impl Surveys {
+impl UncleanRecoveries {
     pub fn new(image: &Image, now: Millis) -> Self {
-        let mut surveys = Self { open: BTreeMap::new(), ask_at: Some(now) };
+        let mut recoveries = Self { open: BTreeMap::new(), ask_at: Some(now) };
         for (id, partition) in image.topics.values().flat_map(|topic| topic.iter()) {
-            surveys.track(id, partition, image.index);
+            recoveries.track(id, partition, image.index);
         }
-        surveys
+        recoveries
     }
 
-    /// Takes note of records proposed as the entry at `index`.
+    /// Opens and closes recoveries for the records proposed as the entry at `index`.
     pub fn observe(&mut self, records: &[Record], index: u64, now: Millis) {
         for record in records {
             match record {
@@ -124,7 +128,7 @@ impl Surveys {
                 _ => {}
             }
         }
-        // A broker that returns or a setting that changes may unblock any survey.
+        // A broker that returns or a setting that changes may unblock any recovery.
         if !records.is_empty() && !self.open.is_empty() {
             self.ask_at.get_or_insert(now);
         }
@@ -134,13 +138,16 @@ impl Surveys {
         let leader_epoch = partition.leader_epoch;
         if partition.leader.is_some() || partition.replicas.len() == 1 {
             self.open.remove(&id);
-        } else if self.open.get(&id).is_none_or(|survey| survey.leader_epoch != leader_epoch) {
-            self.open.insert(id, Survey { leader_epoch, since_index: index, ..Survey::default() });
+        } else if self.open.get(&id).is_none_or(|recovery| recovery.leader_epoch != leader_epoch) {
+            self.open.insert(
+                id,
+                UncleanRecovery { leader_epoch, since_index: index, ..UncleanRecovery::default() },
+            );
         }
     }
 
-    /// Drops the answers so far. The partition's next record opens its survey anew.
-    pub fn start_over(&mut self, id: PartitionId) {
+    /// Drops the log ends reported so far. The partition's next record starts a new recovery.
+    pub fn restart(&mut self, id: PartitionId) {
         self.open.remove(&id);
     }
 
@@ -148,18 +155,23 @@ impl Surveys {
         self.ask_at
     }
 
-    /// Holds the elections that can be held, and returns what to ask of each broker.
-    pub fn tick(&mut self, draft: &mut Draft, policy: &Policy, now: Millis) -> Queries {
+    /// Holds the elections that are possible, and returns the logs to query on each broker.
+    pub fn tick(
+        &mut self,
+        delta: &mut MetadataDelta,
+        settings: &ClusterSettings,
+        now: Millis,
+    ) -> Queries {
         let mut queries = Queries::new();
         if self.ask_at.is_none_or(|at| now < at) {
             return queries;
         }
-        for (id, survey) in &self.open {
-            Self::conclude(draft, policy, *id, survey, now);
-            let image = draft.image();
+        for (id, recovery) in &self.open {
+            Self::try_elect(delta, settings, *id, recovery, now);
+            let image = delta.image();
             let Some((_, partition)) = image.partition(*id) else { continue };
             for node in partition.replicas.iter().filter(|_| partition.leader.is_none()) {
-                if image.is_active(*node) && survey.answer(image, *node).is_none() {
+                if image.is_active(*node) && recovery.answer(image, *node).is_none() {
                     queries.entry(*node).or_default().push(*id);
                 }
             }
@@ -169,37 +181,43 @@ impl Surveys {
         queries
     }
 
-    /// Takes a broker's answers, given as of the entry at `index`.
-    pub fn hear(
+    /// Records a broker's log ends, which are as of the entry at `index`.
+    pub fn on_log_ends(
         &mut self,
-        draft: &mut Draft,
-        policy: &Policy,
+        delta: &mut MetadataDelta,
+        settings: &ClusterSettings,
         (node, epoch, index): (NodeId, BrokerEpoch, u64),
         ends: &[(PartitionId, LogEnd)],
         now: Millis,
     ) {
         for (id, end) in ends {
-            let Some(survey) = self.open.get_mut(id) else { continue };
-            if index >= survey.since_index {
-                survey.answers.retain(|it| it.0 != node);
-                survey.answers.push((node, epoch, end.clone()));
-                survey.first_answer_at.get_or_insert(now);
-                Self::conclude(draft, policy, *id, survey, now);
+            let Some(recovery) = self.open.get_mut(id) else { continue };
+            if index >= recovery.since_index {
+                recovery.answers.retain(|it| it.0 != node);
+                recovery.answers.push((node, epoch, end.clone()));
+                recovery.first_answer_at.get_or_insert(now);
+                Self::try_elect(delta, settings, *id, recovery, now);
             }
         }
     }
 
-    fn conclude(draft: &mut Draft, policy: &Policy, id: PartitionId, survey: &Survey, now: Millis) {
-        draft.edit(id, |edit| {
-            // The draft may have had a leader and lost it since the survey was last brought up to date.
-            if edit.next.leader_epoch == survey.leader_epoch {
-                survey.conclude(edit, policy, now);
+    fn try_elect(
+        delta: &mut MetadataDelta,
+        settings: &ClusterSettings,
+        id: PartitionId,
+        recovery: &UncleanRecovery,
+        now: Millis,
+    ) {
+        delta.edit(id, |edit| {
+            // The partition may have gained and lost a leader since this recovery was last updated.
+            if edit.next.leader_epoch == recovery.leader_epoch {
+                recovery.try_elect(edit, settings, now);
             }
         });
     }
 
-    /// Elects the best log known, at an operator's word. False if no replica is up.
-    pub fn elect_unclean(&self, id: PartitionId, edit: &mut Edit) -> bool {
-        self.open.get(&id).unwrap_or(&Survey::default()).elect_unclean(edit)
+    /// Elects the best known log at an operator's request. Returns false if no replica is up.
+    pub fn elect_unclean(&self, id: PartitionId, edit: &mut PartitionChange) -> bool {
+        self.open.get(&id).unwrap_or(&UncleanRecovery::default()).elect_unclean(edit)
     }
 }

@@ -1,6 +1,6 @@
-//! Who sits in the quorum. A controller with a new log enters as a learner. Once it has caught up,
-//! its former self is removed and then it is promoted: one change at a time, and never two votes
-//! for one node.
+//! Changes to the voter set. A controller with a new log joins as a learner. Once the learner has
+//! caught up, the node's previous incarnation is removed and then the learner is promoted. So there
+//! is one change at a time, and a node never has two votes.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use tracing::info;
 
 use super::Quorum;
 
-pub(super) fn is_sound(members: &[Member]) -> bool {
+pub(super) fn is_valid(members: &[Member]) -> bool {
     let ids: BTreeSet<_> = members.iter().map(|member| member.raft_id.0).collect();
     ids.len() == members.len()
         && !ids.contains(&raft::INVALID_ID)
@@ -19,16 +19,18 @@ pub(super) fn is_sound(members: &[Member]) -> bool {
 }
 
 impl Quorum {
-    /// Hears a controller that has no vote or no leader. The error is the reason to turn it away.
+    /// Handles a join request from a controller without a vote or a leader. An error is the reason
+    /// to reject that controller.
     pub fn admit(&mut self, newcomer: Member, now: Millis) -> Result<(), String> {
         let (id, node) = (newcomer.raft_id, newcomer.raft_id.node());
         let mut members = self.image().quorum.clone();
-        if !self.may_change_roster() || members.iter().any(|member| member.raft_id == id) {
+        if !self.may_change_voter_set() || members.iter().any(|member| member.raft_id == id) {
             return Ok(());
         }
-        let namesakes = members.iter().filter(|member| member.raft_id.node() == node);
-        if let Some(heard_at) = namesakes.map(|member| self.heard_at(member.raft_id, now)).max() {
-            if self.contests.is_duplicate(id, heard_at, now) {
+        let incarnations = members.iter().filter(|member| member.raft_id.node() == node);
+        if let Some(heard_at) = incarnations.map(|member| self.heard_at(member.raft_id, now)).max()
+        {
+            if self.duplicate_ids.is_duplicate(id, heard_at, now) {
                 return Err(format!(
                     "another controller with node.id {node} is running; give each node its own id"
                 ));
@@ -40,7 +42,7 @@ impl Quorum {
         info!("controller {node} has a new metadata log, and joins as learner {id}");
         members.retain(|member| member.votes || member.raft_id.node() != node);
         members.push(Member { votes: false, ..newcomer });
-        self.propose_roster(members);
+        self.propose_voter_set(members);
         Ok(())
     }
 
@@ -53,7 +55,7 @@ impl Quorum {
                 && now < self.heard_at(member.raft_id, now) + self.election_ms
         };
         let learner =
-            self.image().quorum.iter().find(is_ready).filter(|_| self.may_change_roster());
+            self.image().quorum.iter().find(is_ready).filter(|_| self.may_change_voter_set());
         let Some(id) = learner.map(|member| member.raft_id) else { return };
         let mut members = self.image().quorum.clone();
         match members.iter().position(|it| it.votes && it.raft_id.node() == id.node()) {
@@ -67,24 +69,24 @@ impl Quorum {
                 members.iter_mut().for_each(|member| member.votes |= member.raft_id == id);
             }
         }
-        self.propose_roster(members);
+        self.propose_voter_set(members);
     }
 
-    fn may_change_roster(&self) -> bool {
+    fn may_change_voter_set(&self) -> bool {
         self.leading_term().is_some() && !self.raw.raft.has_pending_conf()
     }
 
-    fn propose_roster(&mut self, members: Vec<Member>) {
+    fn propose_voter_set(&mut self, members: Vec<Member>) {
         let records = metadata::encode(self.image().level, &vec![Record::Quorum(members)]);
         let proposed = self.raw.propose_conf_change(records, ConfChange::default());
         proposed.expect("a leader that is not handing over takes proposals");
     }
 
-    /// Tells Raft how the image's roster differs from `before`.
-    pub(super) fn apply_roster(&mut self, before: &[Member]) -> Result<(), String> {
+    /// Tells Raft how the image's voter set differs from `before`.
+    pub(super) fn apply_voter_set(&mut self, before: &[Member]) -> Result<(), String> {
         let after = self.image().quorum.clone();
         let stays = |id: RaftId| after.iter().any(|member| member.raft_id == id);
-        if !is_sound(&after) || (self.is_leader() && !stays(self.id)) {
+        if !is_valid(&after) || (self.is_leader() && !stays(self.id)) {
             return Err(format!("the metadata log holds an impossible quorum: {after:?}"));
         }
         let gone = before.iter().filter(|member| !stays(member.raft_id));
@@ -99,7 +101,7 @@ impl Quorum {
             applied.map_err(|why| format!("cannot change the quorum: {why}"))?;
         }
         // Unless the commit index is saved, a restart goes back to a quorum that may be gone.
-        self.queue(None, Vec::new()).has_roster = true;
+        self.queue(None, Vec::new()).has_voter_set = true;
         self.heard.retain(|id, _| stays(*id));
         Ok(())
     }
