@@ -51,10 +51,10 @@ pub(crate) struct LastRebalance {
 }
 
 impl LastRebalance {
-    pub fn record(&mut self, cause: String, context: &Context) {
+    pub fn record(&mut self, cause: String, ctx: &Context) {
         let (group, shown) =
-            (context.group.escape_debug().to_string(), cause.escape_debug().to_string());
+            (ctx.group.escape_debug().to_string(), cause.escape_debug().to_string());
         tracing::info!("group {group:.255} rebalances: {shown:.1000}");
-        (self.cause, self.wall_ms) = (cause, context.now.wall_ms);
+        (self.cause, self.wall_ms) = (cause, ctx.now.wall_ms);
     }
 }

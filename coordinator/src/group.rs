@@ -86,10 +86,10 @@ impl Group {
         }
     }
 
-    pub fn resume(&mut self, context: &mut Context) {
+    pub fn resume(&mut self, ctx: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.resume(context),
-            Membership::Consumer(group) => group.resume(context),
+            Membership::Classic(group) => group.resume(ctx),
+            Membership::Consumer(group) => group.resume(ctx),
         }
     }
 
@@ -100,29 +100,29 @@ impl Group {
         }
     }
 
-    pub fn tick(&mut self, context: &mut Context) {
+    pub fn tick(&mut self, ctx: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.tick(context),
-            Membership::Consumer(group) => group.tick(context),
+            Membership::Classic(group) => group.tick(ctx),
+            Membership::Consumer(group) => group.tick(ctx),
         }
-        self.store(context);
+        self.store(ctx);
     }
 
-    fn store(&mut self, context: &mut Context) {
+    fn store(&mut self, ctx: &mut Context) {
         if std::mem::take(&mut self.last_rebalance().must_store) {
-            context.effects.records.push(Record::group(context.group, Some(&self.membership)));
+            ctx.effects.records.push(Record::group(ctx.group, Some(&self.membership)));
         }
     }
 
-    /// Handles a request. Returns `None` if the reply is sent through `context`, now or later.
+    /// Handles a request. Returns `None` if the reply is sent through `ctx`, now or later.
     pub fn handle(
         &mut self,
         token: Token,
         request: Request,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        let outcome = self.decide(token, request, context);
-        self.store(context);
+        let outcome = self.decide(token, request, ctx);
+        self.store(ctx);
         outcome
     }
 
@@ -130,9 +130,9 @@ impl Group {
         &mut self,
         token: Token,
         request: Request,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        let (is_dead, is_empty, id) = (self.is_dead(), self.is_empty(), context.group);
+        let (is_dead, is_empty, id) = (self.is_dead(), self.is_empty(), ctx.group);
         let response = match (request, &mut self.membership) {
             (
                 Request::Join(_)
@@ -145,7 +145,7 @@ impl Group {
                 return Err(ErrorCode::InvalidGroupId.because("a group needs a name"));
             }
             (Request::Join(join), Membership::Classic(group)) => {
-                return group.join(token, *join, context);
+                return group.join(token, *join, ctx);
             }
             (Request::Join(join), _) if is_empty => {
                 // The join may fail, and offsets expire from the time when the group became empty.
@@ -153,44 +153,38 @@ impl Group {
                 let mut fresh = ClassicGroup::default();
                 fresh.last_rebalance = std::mem::take(self.last_rebalance());
                 self.membership = Membership::Classic(fresh);
-                return self.decide(token, Request::Join(join), context);
+                return self.decide(token, Request::Join(join), ctx);
             }
             (Request::Join(_), _) => return Err(api_error(ErrorCode::InconsistentGroupProtocol)),
             (
                 Request::Sync { identity, protocol_type, protocol, assignments },
                 Membership::Classic(group),
             ) => {
-                return group.sync(
-                    token,
-                    &identity,
-                    (protocol_type, protocol),
-                    assignments,
-                    context,
-                );
+                return group.sync(token, &identity, (protocol_type, protocol), assignments, ctx);
             }
             (Request::Heartbeat(identity), Membership::Classic(group)) => {
-                group.heartbeat(&identity, context).map(|()| Response::Done)?
+                group.heartbeat(&identity, ctx).map(|()| Response::Done)?
             }
             (Request::Leave(all), Membership::Classic(group)) => Response::Each(
                 all.into_iter()
-                    .map(|(identity, reason)| group.leave(&identity, reason, context).err())
+                    .map(|(identity, reason)| group.leave(&identity, reason, ctx).err())
                     .collect(),
             ),
-            (Request::Leave(all), Membership::Consumer(group)) => Response::Each(
-                group.remove_members(all.iter().map(|(identity, _)| identity), context),
-            ),
+            (Request::Leave(all), Membership::Consumer(group)) => {
+                Response::Each(group.remove_members(all.iter().map(|(identity, _)| identity), ctx))
+            }
             (Request::Sync { .. } | Request::Heartbeat(_), _) => {
                 return Err(api_error(ErrorCode::UnknownMemberId));
             }
             (Request::ConsumerHeartbeat(heartbeat), Membership::Consumer(group)) => {
-                group.heartbeat(*heartbeat, context)?
+                group.heartbeat(*heartbeat, ctx)?
             }
             (Request::ConsumerHeartbeat(heartbeat), _)
                 if is_empty && heartbeat.identity.generation == 0 =>
             {
-                ConsumerGroup::check(&heartbeat, context)?;
-                self.change_protocol(Membership::Consumer(ConsumerGroup::default()), context);
-                return self.decide(token, Request::ConsumerHeartbeat(heartbeat), context);
+                ConsumerGroup::check(&heartbeat, ctx)?;
+                self.change_protocol(Membership::Consumer(ConsumerGroup::default()), ctx);
+                return self.decide(token, Request::ConsumerHeartbeat(heartbeat), ctx);
             }
             (Request::ConsumerHeartbeat(_), _) if is_empty => {
                 return Err(api_error(ErrorCode::UnknownMemberId));
@@ -201,27 +195,27 @@ impl Group {
                 return Err(ErrorCode::GroupIdNotFound.because(cause));
             }
             (Request::Commit { identity, offsets, retention_ms }, _) => {
-                self.check_committer(&identity, context)?;
+                self.check_committer(&identity, ctx)?;
                 let sizes = offsets.iter().map(|(at, position)| position.stored_bytes(id, at));
                 if sizes.sum::<usize>() > MAX_STORED_BYTES {
                     return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
                 }
-                Response::Each(self.offsets.commit(offsets, retention_ms, context))
+                Response::Each(self.offsets.commit(offsets, retention_ms, ctx))
             }
             (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
-                self.check_transactional_committer(&identity, context)?;
+                self.check_transactional_committer(&identity, ctx)?;
                 let (mut errors, mut taken) = (Vec::new(), Vec::new());
                 for (at, position) in offsets {
-                    let committed = Committed::new(&at, position, None, context);
+                    let committed = Committed::new(&at, position, None, ctx);
                     errors.push(committed.as_ref().err().copied());
                     taken.extend(committed.map(|committed| (at, committed)));
                 }
-                context.pending.add(
+                ctx.pending.add(
                     id,
                     (id_and_epoch, serial),
                     taken,
-                    context.now.wall_ms,
-                    &mut context.effects.records,
+                    ctx.now.wall_ms,
+                    &mut ctx.effects.records,
                 )?;
                 Response::Each(errors)
             }
@@ -233,30 +227,29 @@ impl Group {
                 }
                 // A deposed coordinator cannot commit this record, so it cannot serve stale
                 // offsets.
-                if require_stable && context.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
-                    context.effects.records.push(Record::barrier());
+                if require_stable && ctx.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
+                    ctx.effects.records.push(Record::barrier());
                 }
                 let unstable =
-                    context.pending.unstable(id).filter(|_| require_stable).cloned().collect();
-                Response::Offsets(self.offsets.fetch(partitions, context.image), unstable)
+                    ctx.pending.unstable(id).filter(|_| require_stable).cloned().collect();
+                Response::Offsets(self.offsets.fetch(partitions, ctx.image), unstable)
             }
             (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_dead => {
                 return Err(ErrorCode::GroupIdNotFound.because(format!("there is no group {id}")));
             }
             (Request::DeleteOffsets(partitions), _) => {
-                let subscribed =
-                    self.subscribed(context).ok_or(api_error(ErrorCode::NonEmptyGroup))?;
+                let subscribed = self.subscribed(ctx).ok_or(api_error(ErrorCode::NonEmptyGroup))?;
                 let delete = |partition: &(String, i32)| match subscribed.contains(&partition.0) {
                     true => Some(ErrorCode::GroupSubscribedToTopic),
-                    false => self.offsets.delete(partition, context),
+                    false => self.offsets.delete(partition, ctx),
                 };
                 Response::Each(partitions.iter().map(delete).collect())
             }
             (Request::Describe, _) => Response::Described(self.describe(id)),
             (Request::Delete, _) if is_empty => {
-                context.pending.drop_where(id, |_, _| true, &mut context.effects.records);
-                self.offsets.delete_where(context, |_, _| true);
-                self.change_protocol(Membership::default(), context);
+                ctx.pending.drop_where(id, |_, _| true, &mut ctx.effects.records);
+                self.offsets.delete_where(ctx, |_, _| true);
+                self.change_protocol(Membership::default(), ctx);
                 Response::Done
             }
             (Request::Delete, _) => return Err(api_error(ErrorCode::NonEmptyGroup)),
@@ -267,9 +260,9 @@ impl Group {
         Ok(Some(response))
     }
 
-    fn change_protocol(&mut self, fresh: Membership, context: &mut Context) {
+    fn change_protocol(&mut self, fresh: Membership, ctx: &mut Context) {
         if !matches!(&self.membership, Membership::Classic(old) if old.is_unused()) {
-            context.effects.records.push(Record::group::<Membership>(context.group, None));
+            ctx.effects.records.push(Record::group::<Membership>(ctx.group, None));
         }
         self.membership = fresh;
     }
@@ -277,14 +270,14 @@ impl Group {
     fn check_committer(
         &mut self,
         identity: &MemberIdentity,
-        context: &Context,
+        ctx: &Context,
     ) -> Result<(), ApiError> {
         let (is_from_outside, is_dead) =
             (identity.generation < 0 && self.is_empty(), self.is_dead());
         match &mut self.membership {
             _ if is_from_outside => Ok(()),
             _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
-            Membership::Classic(group) => group.check_committer(identity, context),
+            Membership::Classic(group) => group.check_committer(identity, ctx),
             Membership::Consumer(group) => group.check_epoch(identity),
         }
     }
@@ -294,12 +287,12 @@ impl Group {
     fn check_transactional_committer(
         &mut self,
         identity: &MemberIdentity,
-        context: &Context,
+        ctx: &Context,
     ) -> Result<(), ApiError> {
         if identity.generation < 0 && identity.member.is_empty() && identity.instance.is_none() {
             return Ok(());
         }
-        self.check_committer(identity, context).or_else(|error| match error.code {
+        self.check_committer(identity, ctx).or_else(|error| match error.code {
             ErrorCode::RebalanceInProgress => Ok(()),
             ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch => {
                 Err(api_error(ErrorCode::IllegalGeneration))
@@ -309,20 +302,20 @@ impl Group {
     }
 
     /// The topics that the members subscribe to, or `None` if their protocol does not tell.
-    fn subscribed(&self, context: &Context) -> Option<BTreeSet<String>> {
+    fn subscribed(&self, ctx: &Context) -> Option<BTreeSet<String>> {
         match &self.membership {
             Membership::Classic(group) => group.subscribed(),
-            Membership::Consumer(group) => Some(group.subscribed(context.image)),
+            Membership::Consumer(group) => Some(group.subscribed(ctx.image)),
         }
     }
 
     /// Expires old offsets of topics without subscribers. An empty group is deleted with its last
     /// offset.
-    pub fn expire(&mut self, context: &mut Context) {
-        let (subscribed, is_empty) = (self.subscribed(context), self.is_empty());
+    pub fn expire(&mut self, ctx: &mut Context) {
+        let (subscribed, is_empty) = (self.subscribed(ctx), self.is_empty());
         let emptied_ms = if is_empty { self.last_rebalance().wall_ms } else { 0 };
-        let (now_ms, usual_ms) = (context.now.wall_ms, context.config.offsets_retention_ms);
-        self.offsets.delete_where(context, |topic, committed| {
+        let (now_ms, usual_ms) = (ctx.now.wall_ms, ctx.config.offsets_retention_ms);
+        self.offsets.delete_where(ctx, |topic, committed| {
             let is_old = match committed.retention_ms {
                 Some(own_ms) => now_ms - committed.wall_ms >= own_ms,
                 None => now_ms - committed.wall_ms.max(emptied_ms) >= usual_ms,
@@ -330,7 +323,7 @@ impl Group {
             is_old && subscribed.as_ref().is_some_and(|topics| !topics.contains(topic))
         });
         if is_empty && self.offsets.0.is_empty() && self.deadline().is_none() {
-            self.change_protocol(Membership::default(), context);
+            self.change_protocol(Membership::default(), ctx);
         }
     }
 

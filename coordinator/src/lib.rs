@@ -117,9 +117,9 @@ impl Coordinator {
             self.pending.end(marker, now.wall_ms, image.level, &mut self.effects.records, apply);
             return self.effects.replies.push((token, Ok(Response::Done)));
         }
-        self.with_group(group, now, image, |group, context| {
-            if let Some(reply) = group.handle(token, request, context).transpose() {
-                context.reply(token, reply);
+        self.with_group(group, now, image, |group, ctx| {
+            if let Some(reply) = group.handle(token, request, ctx).transpose() {
+                ctx.reply(token, reply);
             }
         });
     }

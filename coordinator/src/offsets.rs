@@ -21,13 +21,13 @@ impl Committed {
         partition: &NamedPartition,
         position: OffsetAndMetadata,
         retention_ms: Option<i64>,
-        context: &Context,
+        ctx: &Context,
     ) -> Result<Self, ErrorCode> {
-        let topic = topic_id(context.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        if position.metadata.len() > context.config.max_metadata_bytes {
+        let topic = topic_id(ctx.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        if position.metadata.len() > ctx.config.max_metadata_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
-        Ok(Self { position, topic, wall_ms: context.now.wall_ms, retention_ms })
+        Ok(Self { position, topic, wall_ms: ctx.now.wall_ms, retention_ms })
     }
 }
 
@@ -38,28 +38,28 @@ impl Offsets {
         &mut self,
         offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         retention_ms: Option<i64>,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let (mut errors, mut taken) = (Vec::new(), Vec::new());
         for (partition, position) in offsets {
-            let committed = Committed::new(&partition, position, retention_ms, context);
+            let committed = Committed::new(&partition, position, retention_ms, ctx);
             errors.push(committed.as_ref().err().copied());
             taken.extend(committed.map(|committed| (partition, committed)));
         }
-        if context.pending.unstable(context.group).next().is_some() {
+        if ctx.pending.unstable(ctx.group).next().is_some() {
             let replaced: BTreeSet<_> = taken.iter().map(|one| &one.0).collect();
-            context.pending.drop_where(
-                context.group,
+            ctx.pending.drop_where(
+                ctx.group,
                 |at, _| replaced.contains(at),
-                &mut context.effects.records,
+                &mut ctx.effects.records,
             );
         }
         for (partition, committed) in taken {
-            context.effects.records.push(Record::offset(
-                context.group,
+            ctx.effects.records.push(Record::offset(
+                ctx.group,
                 &partition,
                 &committed,
-                context.image.level,
+                ctx.image.level,
             ));
             self.0.insert(partition, committed);
         }
@@ -83,35 +83,26 @@ impl Offsets {
         found.filter(|(_, position)| position.is_some() || !lists_all).collect()
     }
 
-    pub fn delete(
-        &mut self,
-        partition: &NamedPartition,
-        context: &mut Context,
-    ) -> Option<ErrorCode> {
-        context.pending.drop_where(
-            context.group,
-            |at, _| at == partition,
-            &mut context.effects.records,
-        );
+    pub fn delete(&mut self, partition: &NamedPartition, ctx: &mut Context) -> Option<ErrorCode> {
+        ctx.pending.drop_where(ctx.group, |at, _| at == partition, &mut ctx.effects.records);
         if self.0.remove(partition).is_some() {
-            context.effects.records.push(Record::offset_tombstone(context.group, partition));
+            ctx.effects.records.push(Record::offset_tombstone(ctx.group, partition));
         }
-        topic_id(context.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
+        topic_id(ctx.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
     }
 
     /// Deletes the offsets that `should_delete` picks, and the offsets of deleted topics.
     pub fn delete_where(
         &mut self,
-        context: &mut Context,
+        ctx: &mut Context,
         should_delete: impl Fn(&str, &Committed) -> bool,
     ) {
         self.0.retain(|partition, committed| {
-            let stays = context.image.topics.contains_key(&committed.topic)
+            let stays = ctx.image.topics.contains_key(&committed.topic)
                 && !should_delete(&partition.0, committed);
-            context
-                .effects
+            ctx.effects
                 .records
-                .extend((!stays).then(|| Record::offset_tombstone(context.group, partition)));
+                .extend((!stays).then(|| Record::offset_tombstone(ctx.group, partition)));
             stays
         });
     }

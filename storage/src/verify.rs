@@ -16,7 +16,7 @@ use crate::error::is_unreadable;
 use crate::index::{Indexes, OffsetEntry, entries_within, offset_entry};
 use crate::segment::{self, Cursor, SCAN_BYTES, Summary, Wait};
 
-/// How far past a batch with a damaged length its true end is sought.
+/// How far to search for the true end of a batch whose length is damaged.
 const LONGEST_BATCH_SOUGHT: u32 = 16 << 20;
 /// How many apparent headers are tried as a damaged batch's end. Records may resemble headers.
 const ENDS_TRIED: usize = 16;

@@ -210,7 +210,7 @@ impl Active {
         }
         let registered = match last.and_then(|last| links.to_process(last)) {
             Some(_) if peer != Peer::Local => RegisteredProcess::Linked,
-            // The quorum has chosen this process to be this node.
+            // The quorum has already accepted this process as the node.
             _ if peer == Peer::Local => RegisteredProcess::Gone,
             _ => RegisteredProcess::Unlinked,
         };

@@ -144,7 +144,7 @@ fn check_name(image: &Image, name: &str) -> Outcome {
         return Err(ErrorCode::InvalidRequest.because(message));
     }
     if image.names.contains_key(name) {
-        // Clients match on these words.
+        // Clients match on the text of this message.
         let message = format!("Topic '{name}' already exists.");
         return Err(ErrorCode::TopicAlreadyExists.because(message));
     }

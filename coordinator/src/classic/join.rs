@@ -28,15 +28,15 @@ impl ClassicGroup {
         &mut self,
         token: Token,
         join: Join,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
         let replaced = self
             .with_instance(join.identity.instance.as_deref())
             .cloned()
             .filter(|_| join.identity.member.is_empty());
-        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.identity.member), context)?;
+        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.identity.member), ctx)?;
         let id = match &*join.identity.member {
-            "" => context.new_member_id(join.identity.instance.as_ref().unwrap_or(&join.client.id)),
+            "" => ctx.new_member_id(join.identity.instance.as_ref().unwrap_or(&join.client.id)),
             id if join.identity.instance.is_none() && self.pending_members.remove(id).is_some() => {
                 id.into()
             }
@@ -48,8 +48,7 @@ impl ClassicGroup {
             && join.identity.instance.is_none()
             && join.requires_known_member_id
         {
-            self.pending_members
-                .insert(id.clone(), context.now.steady_ms + join.session_timeout_ms);
+            self.pending_members.insert(id.clone(), ctx.now.steady_ms + join.session_timeout_ms);
             return Ok(Some(Response::MemberIdRequired(id)));
         }
         let mut before = self.members.remove(replaced.as_ref().unwrap_or(&id));
@@ -58,7 +57,7 @@ impl ClassicGroup {
         } else {
             ErrorCode::RebalanceInProgress
         };
-        context.reply_error(before.as_mut().and_then(|before| before.waiting.take()), code);
+        ctx.reply_error(before.as_mut().and_then(|before| before.waiting.take()), code);
         let has_changed = before.as_ref().map(|before| before.protocols != join.protocols);
         let mut member = Member {
             client: join.client,
@@ -67,7 +66,7 @@ impl ClassicGroup {
             protocols: join.protocols,
             ..before.unwrap_or(Member { instance: join.identity.instance, ..Member::default() })
         };
-        member.keep_alive(context);
+        member.keep_alive(ctx);
         let was_empty = self.is_empty() && has_changed.is_none();
         self.members.insert(id.clone(), member);
         self.protocol_type = join.protocol_type;
@@ -96,19 +95,19 @@ impl ClassicGroup {
             // The member missed the JoinGroup response that the other members got.
             _ => return Ok(Some(Response::Joined(self.joined(&id)))),
         };
-        self.rebalance(&id, &with_reason(why, join.reason), context);
+        self.rebalance(&id, &with_reason(why, join.reason), ctx);
         if let Phase::Joining { not_before, .. } = &mut self.phase
             && (was_empty || (not_before.is_some() && has_changed.is_none()))
         {
-            *not_before = Some(context.now.steady_ms + context.config.initial_rebalance_delay_ms);
+            *not_before = Some(ctx.now.steady_ms + ctx.config.initial_rebalance_delay_ms);
         }
         self.members.get_mut(&id).expect("it was just added").waiting = Some(token);
-        self.finish_joining(context);
+        self.finish_joining(ctx);
         Ok(None)
     }
 
-    fn check_joiner(&self, join: &Join, id: &str, context: &Context) -> Result<(), ApiError> {
-        if !context.config.session_timeouts_ms.contains(&join.session_timeout_ms) {
+    fn check_joiner(&self, join: &Join, id: &str, ctx: &Context) -> Result<(), ApiError> {
+        if !ctx.config.session_timeouts_ms.contains(&join.session_timeout_ms) {
             return Err(api_error(ErrorCode::InvalidSessionTimeout));
         }
         let others = || self.members.iter().filter(|(other, _)| *other != id).map(|other| other.1);
@@ -125,7 +124,7 @@ impl ClassicGroup {
             .map(|other| stored_size(other.instance.as_deref(), &other.client, &other.protocols));
         let size = sizes.sum::<usize>()
             + stored_size(join.identity.instance.as_deref(), &join.client, &join.protocols);
-        if others().count() >= context.config.max_members || size > MAX_STORED_BYTES {
+        if others().count() >= ctx.config.max_members || size > MAX_STORED_BYTES {
             return Err(api_error(ErrorCode::GroupMaxSizeReached));
         }
         if id.is_empty() && self.pending_members.len() >= MAX_PENDING_MEMBERS {
@@ -135,30 +134,30 @@ impl ClassicGroup {
     }
 
     /// Starts a rebalance, unless the group is already waiting for members to join.
-    pub(super) fn rebalance(&mut self, member: &str, why: &str, context: &mut Context) {
+    pub(super) fn rebalance(&mut self, member: &str, why: &str, ctx: &mut Context) {
         if let Phase::Joining { .. } = self.phase {
             return;
         }
-        self.last_rebalance.record(format!("member {member} {why}"), context);
+        self.last_rebalance.record(format!("member {member} {why}"), ctx);
         for member in self.members.values_mut() {
             if let waiting @ Some(_) = member.waiting.take() {
-                member.keep_alive(context);
-                context.reply_error(waiting, ErrorCode::RebalanceInProgress);
+                member.keep_alive(ctx);
+                ctx.reply_error(waiting, ErrorCode::RebalanceInProgress);
             }
         }
         (self.phase, self.sync_by) =
-            (Phase::Joining { not_before: None, deadline: self.rebalance_deadline(context) }, None);
+            (Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) }, None);
     }
 
-    fn rebalance_deadline(&self, context: &Context) -> u64 {
+    fn rebalance_deadline(&self, ctx: &Context) -> u64 {
         let longest = self.members.values().map(|member| member.rebalance_timeout_ms).max();
-        context.now.steady_ms + longest.unwrap_or(0).max(1)
+        ctx.now.steady_ms + longest.unwrap_or(0).max(1)
     }
 
     /// Starts the next generation, if every member has joined or the rebalance timeout has passed.
-    pub(super) fn finish_joining(&mut self, context: &mut Context) {
+    pub(super) fn finish_joining(&mut self, ctx: &mut Context) {
         let Phase::Joining { not_before, deadline } = &mut self.phase else { return };
-        let now_ms = context.now.steady_ms;
+        let now_ms = ctx.now.steady_ms;
         not_before.take_if(|due| *due <= now_ms);
         let are_all_here = self.pending_members.is_empty()
             && self.members.values().all(|member| member.waiting.is_some());
@@ -172,7 +171,7 @@ impl ClassicGroup {
         let leader = here.clone().find(|id| **id == self.leader).or_else(|| here.next()).cloned();
         if leader.is_none() && !self.is_empty() {
             self.phase =
-                Phase::Joining { not_before: None, deadline: self.rebalance_deadline(context) };
+                Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) };
             return;
         }
         self.generation = self.generation % i32::MAX + 1;
@@ -181,18 +180,18 @@ impl ClassicGroup {
             (self.phase, self.last_rebalance.must_store) = (Phase::Stable, true);
             return;
         }
-        (self.phase, self.sync_by) = (Phase::Assigning, Some(self.rebalance_deadline(context)));
+        (self.phase, self.sync_by) = (Phase::Assigning, Some(self.rebalance_deadline(ctx)));
         let mut waiting = Vec::new();
         for (id, member) in &mut self.members {
             member.needs_sync = member.waiting.is_some();
             if let Some(token) = member.waiting.take() {
-                member.keep_alive(context);
+                member.keep_alive(ctx);
                 waiting.push((token, id.clone()));
             }
         }
         waiting
             .into_iter()
-            .for_each(|(token, id)| context.reply(token, Ok(Response::Joined(self.joined(&id)))));
+            .for_each(|(token, id)| ctx.reply(token, Ok(Response::Joined(self.joined(&id)))));
     }
 
     /// Chooses, among the protocols that every member supports, the one that most members prefer.

@@ -67,8 +67,8 @@ impl Member {
         self.protocols.iter().find(|one| one.0 == protocol).map(|one| &one.1)
     }
 
-    fn keep_alive(&mut self, context: &Context) {
-        self.expires_ms = context.now.steady_ms + self.session_timeout_ms;
+    fn keep_alive(&mut self, ctx: &Context) {
+        self.expires_ms = ctx.now.steady_ms + self.session_timeout_ms;
     }
 }
 
@@ -85,8 +85,8 @@ impl ClassicGroup {
             && self.phase == Phase::Stable
     }
 
-    pub fn resume(&mut self, context: &Context) {
-        self.members.values_mut().for_each(|member| member.keep_alive(context));
+    pub fn resume(&mut self, ctx: &Context) {
+        self.members.values_mut().for_each(|member| member.keep_alive(ctx));
     }
 
     fn with_instance(&self, instance: Option<&str>) -> Option<&String> {
@@ -114,22 +114,18 @@ impl ClassicGroup {
     fn current(
         &mut self,
         identity: &MemberIdentity,
-        context: &Context,
+        ctx: &Context,
     ) -> Result<&mut Member, ApiError> {
         let is_current = identity.generation == self.generation;
         let member = self.member(identity).map_err(api_error)?;
         let member =
             is_current.then_some(member).ok_or_else(|| api_error(ErrorCode::IllegalGeneration))?;
-        member.keep_alive(context);
+        member.keep_alive(ctx);
         Ok(member)
     }
 
-    pub fn heartbeat(
-        &mut self,
-        identity: &MemberIdentity,
-        context: &Context,
-    ) -> Result<(), ApiError> {
-        self.current(identity, context)?;
+    pub fn heartbeat(&mut self, identity: &MemberIdentity, ctx: &Context) -> Result<(), ApiError> {
+        self.current(identity, ctx)?;
         if let Phase::Joining { .. } = self.phase {
             Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
@@ -140,9 +136,9 @@ impl ClassicGroup {
     pub fn check_committer(
         &mut self,
         identity: &MemberIdentity,
-        context: &Context,
+        ctx: &Context,
     ) -> Result<(), ApiError> {
-        self.current(identity, context)?;
+        self.current(identity, ctx)?;
         if self.phase == Phase::Assigning {
             Err(api_error(ErrorCode::RebalanceInProgress))
         } else {
@@ -156,9 +152,9 @@ impl ClassicGroup {
         identity: &MemberIdentity,
         (protocol_type, protocol): (Option<String>, Option<String>),
         assignments: Vec<(String, Bytes)>,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        self.heartbeat(identity, context)?;
+        self.heartbeat(identity, ctx)?;
         if protocol_type.is_some_and(|it| it != self.protocol_type)
             || protocol.is_some_and(|it| it != self.protocol)
         {
@@ -167,9 +163,9 @@ impl ClassicGroup {
         if assignments.iter().map(|one| one.1.len()).sum::<usize>() > MAX_STORED_BYTES {
             return Err(ErrorCode::InvalidRequest.because("the assignment is too large to store"));
         }
-        let member = self.current(identity, context)?;
+        let member = self.current(identity, ctx)?;
         member.needs_sync = false;
-        context.reply_error(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
+        ctx.reply_error(member.waiting.replace(token), ErrorCode::RebalanceInProgress);
         if self.phase == Phase::Assigning && identity.member == self.leader {
             let mut assignments: BTreeMap<_, _> = assignments.into_iter().collect();
             for (id, member) in &mut self.members {
@@ -179,9 +175,9 @@ impl ClassicGroup {
         }
         for member in self.members.values_mut().filter(|_| self.phase == Phase::Stable) {
             if let Some(token) = member.waiting.take() {
-                member.keep_alive(context);
+                member.keep_alive(ctx);
                 let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
-                context.reply(
+                ctx.reply(
                     token,
                     Ok(Response::Synced {
                         protocol_type,
@@ -199,23 +195,23 @@ impl ClassicGroup {
         &mut self,
         identity: &MemberIdentity,
         reason: Option<String>,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<(), ErrorCode> {
         if self.pending_members.remove(&identity.member).is_none() {
             let id = match self.with_instance(identity.instance.as_deref()) {
                 Some(id) if identity.member.is_empty() => id.clone(),
                 _ => self.member(identity).map(|_| identity.member.clone())?,
             };
-            self.remove(&id, &with_reason("left", reason), context);
+            self.remove(&id, &with_reason("left", reason), ctx);
         }
-        self.finish_joining(context);
+        self.finish_joining(ctx);
         Ok(())
     }
 
-    fn remove(&mut self, id: &str, why: &str, context: &mut Context) {
+    fn remove(&mut self, id: &str, why: &str, ctx: &mut Context) {
         if let Some(member) = self.members.remove(id) {
-            context.reply_error(member.waiting, ErrorCode::UnknownMemberId);
-            self.rebalance(id, why, context);
+            ctx.reply_error(member.waiting, ErrorCode::UnknownMemberId);
+            self.rebalance(id, why, ctx);
         }
     }
 
@@ -233,8 +229,8 @@ impl ClassicGroup {
             .min()
     }
 
-    pub fn tick(&mut self, context: &mut Context) {
-        let now_ms = context.now.steady_ms;
+    pub fn tick(&mut self, ctx: &mut Context) {
+        let now_ms = ctx.now.steady_ms;
         self.pending_members.retain(|_, expires_ms| *expires_ms > now_ms);
         let is_sync_over = self.sync_by.take_if(|due| *due <= now_ms).is_some();
         let gone = self.members.iter().filter_map(|(id, member)| match member.waiting {
@@ -247,9 +243,9 @@ impl ClassicGroup {
             _ => None,
         });
         for (id, why) in gone.collect::<Vec<_>>() {
-            self.remove(&id, why, context);
+            self.remove(&id, why, ctx);
         }
-        self.finish_joining(context);
+        self.finish_joining(ctx);
     }
 
     pub fn subscribed(&self) -> Option<BTreeSet<String>> {

@@ -88,20 +88,20 @@ impl ConsumerGroup {
         };
     }
 
-    pub fn resume(&mut self, context: &Context) {
+    pub fn resume(&mut self, ctx: &Context) {
         for member in self.members.values_mut() {
-            member.expires_ms = context.now.steady_ms + context.config.consumer_session_timeout_ms;
+            member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
             member.revoke_by = (!member.revoking.is_empty())
-                .then_some(context.now.steady_ms + member.rebalance_timeout_ms);
+                .then_some(ctx.now.steady_ms + member.rebalance_timeout_ms);
         }
     }
 
     /// Validates the parts of a heartbeat that do not depend on the group.
-    pub fn check(heartbeat: &ConsumerGroupHeartbeat, context: &Context) -> Result<(), ApiError> {
+    pub fn check(heartbeat: &ConsumerGroupHeartbeat, ctx: &Context) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
         let subscribes = heartbeat.topics.is_some() || heartbeat.regex.is_some();
         match heartbeat.identity.generation {
-            _ if !context.config.offers_consumer_protocol => {
+            _ if !ctx.config.offers_consumer_protocol => {
                 let cause = "group.coordinator.rebalance.protocols does not list consumer";
                 return Err(ErrorCode::UnsupportedVersion.because(cause));
             }
@@ -139,25 +139,25 @@ impl ConsumerGroup {
     pub fn heartbeat(
         &mut self,
         heartbeat: ConsumerGroupHeartbeat,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<Response, ApiError> {
-        Self::check(&heartbeat, context)?;
+        Self::check(&heartbeat, ctx)?;
         let (epoch, interval_ms) =
-            (heartbeat.identity.generation, context.config.consumer_heartbeat_interval_ms);
+            (heartbeat.identity.generation, ctx.config.consumer_heartbeat_interval_ms);
         let (id, is_new) = if epoch == 0 {
-            self.add_member(&heartbeat, context)?
+            self.add_member(&heartbeat, ctx)?
         } else {
             (self.find_member(&heartbeat)?, false)
         };
         let member = self.members.get_mut(&id).expect("it has been admitted or recognized");
-        member.expires_ms = context.now.steady_ms + context.config.consumer_session_timeout_ms;
+        member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
         if epoch < 0 {
             if epoch == STATIC_LEAVING {
                 (member.epoch, member.revoking, member.revoke_by) =
                     (STATIC_LEAVING, Partitions::new(), None);
-                self.store_member(&id, context);
+                self.store_member(&id, ctx);
             } else {
-                self.remove([(id.clone(), "left")], context);
+                self.remove([(id.clone(), "left")], ctx);
             }
             return Ok(Response::ConsumerGroupHeartbeat {
                 member: id,
@@ -183,14 +183,14 @@ impl ConsumerGroup {
             (&member.subscription, &member.assignor) != (&before.subscription, &before.assignor);
         let why =
             if is_new { Some("joined") } else { has_changed.then_some("changed its subscription") };
-        self.update_target(why.map(|why| format!("member {id} {why}")), context);
+        self.update_target(why.map(|why| format!("member {id} {why}")), ctx);
         // A joining member owns no partitions, whatever it owned before.
         let owned = if epoch == 0 { Some(Partitions::new()) } else { heartbeat.owned };
-        self.reconcile(&id, owned.as_ref(), context);
+        self.reconcile(&id, owned.as_ref(), ctx);
 
         let member = &self.members[&id];
         if *member != before || epoch == 0 {
-            self.store_member(&id, context);
+            self.store_member(&id, ctx);
         }
         let has_new_assignment =
             epoch != member.epoch || member.assigned != *owned.as_ref().unwrap_or(&before.assigned);
@@ -212,11 +212,11 @@ impl ConsumerGroup {
     fn add_member(
         &mut self,
         heartbeat: &ConsumerGroupHeartbeat,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Result<(String, bool), ApiError> {
         let identity = &heartbeat.identity;
         let id = if identity.member.is_empty() {
-            context.new_member_id(&heartbeat.client.id)
+            ctx.new_member_id(&heartbeat.client.id)
         } else {
             identity.member.clone()
         };
@@ -231,13 +231,13 @@ impl ConsumerGroup {
                     .because(format!("member {other} has that instance id")));
             }
             Some((other, _)) if other != id => {
-                context.effects.records.push(Record::member::<Member>(context.group, &other, None));
+                ctx.effects.records.push(Record::member::<Member>(ctx.group, &other, None));
                 self.members.remove(&other)
             }
             _ => self.members.remove(&id),
         };
         let is_new = member.is_none();
-        if is_new && self.members.len() >= context.config.max_consumers {
+        if is_new && self.members.len() >= ctx.config.max_consumers {
             return Err(ErrorCode::GroupMaxSizeReached.because(format!(
                 "the group has reached its limit of {} members",
                 self.members.len()
@@ -280,7 +280,7 @@ impl ConsumerGroup {
     pub fn remove_members<'a>(
         &mut self,
         all: impl Iterator<Item = &'a MemberIdentity>,
-        context: &mut Context,
+        ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
         let statics =
             self.members.iter().filter_map(|(id, one)| Some((one.instance.as_ref()?, id)));
@@ -302,12 +302,12 @@ impl ConsumerGroup {
             }
         };
         let codes = all.map(outcome).collect();
-        self.remove(gone, context);
+        self.remove(gone, ctx);
         codes
     }
 
-    fn store_member(&self, id: &str, context: &mut Context) {
-        context.effects.records.push(Record::member(context.group, id, self.members.get(id)));
+    fn store_member(&self, id: &str, ctx: &mut Context) {
+        ctx.effects.records.push(Record::member(ctx.group, id, self.members.get(id)));
     }
 
     /// Removes members, and computes one new target assignment. The first member is named as the
@@ -315,40 +315,38 @@ impl ConsumerGroup {
     fn remove(
         &mut self,
         gone: impl IntoIterator<Item = (String, &'static str)>,
-        context: &mut Context,
+        ctx: &mut Context,
     ) {
         let mut cause = None;
         for (id, why) in gone {
             self.members.remove(&id);
-            self.store_member(&id, context);
+            self.store_member(&id, ctx);
             cause.get_or_insert_with(|| format!("member {id} {why}"));
         }
         if cause.is_some() {
-            self.update_target(cause, context);
+            self.update_target(cause, ctx);
         }
     }
 
     /// Computes a new target assignment, if there is a `cause` or the subscribed topics have
     /// changed.
-    fn update_target(&mut self, cause: Option<String>, context: &mut Context) {
-        if cause.is_none() && self.version == Some(context.version) && !self.has_new_user {
+    fn update_target(&mut self, cause: Option<String>, ctx: &mut Context) {
+        if cause.is_none() && self.version == Some(ctx.version) && !self.has_new_user {
             return;
         }
         // After a load, wait until every user is known, to spare a consistent group a rebalance.
         let is_consistent =
             self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
         let is_loaded = cause.is_none() && self.version.is_none();
-        if is_loaded
-            && is_consistent
-            && self.members.values().any(|member| member.lacks_user(context))
+        if is_loaded && is_consistent && self.members.values().any(|member| member.lacks_user(ctx))
         {
             return;
         }
-        let last_version = self.version.replace(context.version);
-        let resolved = subscription::resolve(self.members.values(), context);
+        let last_version = self.version.replace(ctx.version);
+        let resolved = subscription::resolve(self.members.values(), ctx);
         let has_same_topics = resolved == self.resolved;
         (self.resolved, self.has_new_user) = (resolved.clone(), false);
-        let count = |id: &TopicId| (*id, context.image.topics[id].partitions.len() as i32);
+        let count = |id: &TopicId| (*id, ctx.image.topics[id].partitions.len() as i32);
         let topics: BTreeMap<_, _> =
             resolved.iter().flat_map(|topics| topics.iter().map(count)).collect();
         let cause = cause.or_else(|| {
@@ -380,19 +378,19 @@ impl ConsumerGroup {
         };
         let cause = cause.or_else(|| is_incomplete().then(|| why.into()));
         let Some(cause) = cause else { return };
-        self.last_rebalance.record(cause, context);
+        self.last_rebalance.record(cause, ctx);
         (self.assignor, self.topics) = (assignor.into(), topics);
         (self.epoch, self.last_rebalance.must_store) = (self.epoch % i32::MAX + 1, true);
         for ((id, member), target) in self.members.iter_mut().zip(targets) {
             if member.target != target {
                 member.target = target;
-                context.effects.records.push(Record::member(context.group, id, Some(member)));
+                ctx.effects.records.push(Record::member(ctx.group, id, Some(member)));
             }
         }
     }
 
     /// Moves a member one step towards its target assignment.
-    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, context: &Context) {
+    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, ctx: &Context) {
         let (id, mut member) = self.members.remove_entry(id).expect("it is a member");
         if owned.is_some_and(|owned| owned.is_disjoint(&member.revoking)) {
             (member.revoking, member.revoke_by) = (Partitions::new(), None);
@@ -403,7 +401,7 @@ impl ConsumerGroup {
             // A member that reports never owning these partitions has no revocation to acknowledge.
             if owned.is_none_or(|owned| !owned.is_disjoint(&surplus)) {
                 (member.revoking, member.revoke_by) =
-                    (surplus, Some(context.now.steady_ms + member.rebalance_timeout_ms));
+                    (surplus, Some(ctx.now.steady_ms + member.rebalance_timeout_ms));
             }
         }
         if member.revoking.is_empty() {
@@ -429,8 +427,8 @@ impl ConsumerGroup {
             .min()
     }
 
-    pub fn tick(&mut self, context: &mut Context) {
-        let now_ms = context.now.steady_ms;
+    pub fn tick(&mut self, ctx: &mut Context) {
+        let now_ms = ctx.now.steady_ms;
         let gone = self.members.iter().filter_map(|(id, member)| match member.revoke_by {
             _ if member.expires_ms <= now_ms => {
                 Some((id.clone(), "sent no heartbeat within the session timeout"))
@@ -440,7 +438,7 @@ impl ConsumerGroup {
             }
             _ => None,
         });
-        self.remove(gone.collect::<Vec<_>>(), context);
+        self.remove(gone.collect::<Vec<_>>(), ctx);
     }
 
     pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {

@@ -42,8 +42,8 @@ impl Subscription {
 impl Member {
     /// Whether the member's regex cannot be resolved yet. A member's user is not stored, so a new
     /// coordinator learns the user from the next heartbeat.
-    pub(super) fn lacks_user(&self, context: &Context) -> bool {
-        context.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
+    pub(super) fn lacks_user(&self, ctx: &Context) -> bool {
+        ctx.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
     }
 }
 
@@ -54,9 +54,9 @@ impl Member {
 /// authorized when the member subscribed.
 pub(super) fn resolve<'a>(
     members: impl Iterator<Item = &'a Member>,
-    context: &Context,
+    ctx: &Context,
 ) -> Vec<Arc<BTreeSet<TopicId>>> {
-    let (image, mut matched, mut allowed) = (context.image, BTreeMap::new(), BTreeMap::new());
+    let (image, mut matched, mut allowed) = (ctx.image, BTreeMap::new(), BTreeMap::new());
     let topics_of = |member: &'a Member| {
         let wanted = &member.subscription;
         let all = matched.entry(wanted).or_insert_with(|| Arc::new(wanted.resolve(image)));
@@ -67,7 +67,7 @@ pub(super) fn resolve<'a>(
             };
             Arc::new(all.iter().copied().filter(stays).collect())
         };
-        match (context.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
+        match (ctx.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
             (None, _) => all.clone(),
             (Some(_), None) => {
                 let held: BTreeSet<_> = member.target.iter().map(|it| it.topic).collect();

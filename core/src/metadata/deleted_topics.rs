@@ -7,7 +7,7 @@ use imbl::{OrdMap, Vector};
 
 use crate::TopicId;
 
-/// A broker that misses more deletions than this keeps the files of the earlier ones.
+/// The most deletions remembered. A broker that misses more keeps the files of the earlier topics.
 const MAX_TOPICS: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

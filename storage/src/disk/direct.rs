@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-/// Positions, sizes and buffers must be multiples of the device's block, which is at most this.
+/// The largest device block. Positions, sizes and buffers must be multiples of the block.
 const ALIGNMENT: usize = 4096;
 
 pub(super) fn open(path: &Path) -> io::Result<File> {

@@ -217,16 +217,16 @@ impl Contents {
         if from == to && from == self.synced.len() {
             return;
         }
-        let cut = rng.usize(from..=to);
+        let torn_at = rng.usize(from..=to);
         match rng.u8(..4) {
             0 => self.current.clone_from(&self.synced),
             1 => {
-                self.current.truncate(cut);
-                self.current.extend_from_slice(self.synced.get(cut..).unwrap_or_default());
+                self.current.truncate(torn_at);
+                self.current.extend_from_slice(self.synced.get(torn_at..).unwrap_or_default());
             }
             2 => {
-                let end = rng.usize(cut..=to).max(cut + MIN_HOLE_BYTES);
-                (cut..end.next_multiple_of(SECTOR_BYTES).min(to))
+                let end = rng.usize(torn_at..=to).max(torn_at + MIN_HOLE_BYTES);
+                (torn_at..end.next_multiple_of(SECTOR_BYTES).min(to))
                     .for_each(|at| self.current[at] = self.synced.get(at).copied().unwrap_or(0));
             }
             _ => {}

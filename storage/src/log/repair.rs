@@ -34,7 +34,7 @@ pub struct Repair {
     is_dense: bool,
     /// Whether the range ends its segment, where a truncation may have left surplus bytes.
     is_last: bool,
-    /// Where the next patch starts: a position, and an offset in the batch there or before it.
+    /// The position where the next patch starts, and an offset in or before the batch there.
     proven: (u32, Offset),
     /// The batches from `proven` on, which have not yet reached an index entry or the range's end.
     unproven: Vec<u8>,

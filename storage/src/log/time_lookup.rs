@@ -24,7 +24,7 @@ pub struct TimeLookup {
     /// Where to start, and the index entries from there on, if the log had its indexes loaded.
     start: Option<(u32, Vec<OffsetEntry>)>,
     known: Vec<Damage>,
-    /// In a search for the greatest timestamp: the greatest in the segments after this one.
+    /// In a search for the max timestamp, the greatest timestamp in the later segments.
     greatest_later: Option<i64>,
 }
 

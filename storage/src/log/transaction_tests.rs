@@ -185,11 +185,11 @@ fn readers_of_committed_records_get_just_those_whatever_happens_to_the_log() {
                     model.rig.log.on_high_watermark(Offset(replicated as i64));
                 }
                 5 => {
-                    let (cut, rig) = (rng.usize(end.saturating_sub(12)..=end), &mut model.rig);
+                    let (new_end, rig) = (rng.usize(end.saturating_sub(12)..=end), &mut model.rig);
                     let log = std::mem::replace(&mut rig.log, Rig::new(500).log);
-                    rig.log = log.truncate(Offset(cut as i64), &rig.config, 0).unwrap();
-                    model.written.truncate(cut);
-                    replicated = replicated.min(cut);
+                    rig.log = log.truncate(Offset(new_end as i64), &rig.config, 0).unwrap();
+                    model.written.truncate(new_end);
+                    replicated = replicated.min(new_end);
                 }
                 _ => model.write(invent(rng)),
             }

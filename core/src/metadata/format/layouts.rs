@@ -1,6 +1,6 @@
-//! The stored form of each metadata type. No positional field here may ever change, and neither
-//! may the plain values that they hold (ids, endpoints, members, entries, ACLs, credentials and
-//! quotas): the golden bytes in `tests.rs` pin them all. Postcard writes a map as a list of pairs.
+//! The stored form of each metadata type. No positional field may ever change, here or in the
+//! values that the fields hold (ids, endpoints, members, entries, ACLs, credentials and quotas).
+//! The golden bytes in `tests.rs` pin them all. Postcard writes a map as a list of pairs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

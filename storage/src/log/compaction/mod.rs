@@ -53,7 +53,7 @@ pub struct Compaction {
     segments: VecDeque<(Summary, SegmentView)>,
     /// The last offset of each producer's last batch, whose header must stay.
     last_batches: BTreeSet<Offset>,
-    /// `None` until the first step has mapped the keys up to `progress.compacted_to`.
+    /// The key map, which the first step fills up to `progress.compacted_to`.
     keys: Option<KeyMap>,
     aborted: AbortedRanges,
     retained: RetainedTxns,
