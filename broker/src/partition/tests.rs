@@ -2,7 +2,7 @@
 
 use penstock_config::NodeConfig;
 use penstock_core::batch::{Batch, BatchBuilder};
-use penstock_core::metadata::{Broker, Image, Topic};
+use penstock_core::metadata::{Broker, FeatureLevel, Image, Topic};
 use penstock_core::{BrokerEpoch, Codec, Now, TopicId, Uuid};
 use penstock_protocol::ConnectionId;
 use penstock_replication::{FetchPosition, Fetchers};
@@ -48,7 +48,8 @@ impl Rig {
     }
 
     fn assign(&mut self, leader: i32, isr: &[i32], change: ReplicaChange) {
-        let mut image = Image { index: self.ctx.view.image.index + 1, ..Image::default() };
+        let index = self.ctx.view.image.index + 1;
+        let mut image = Image { index, level: FeatureLevel::V2, ..Image::default() };
         let state = Partition {
             replicas: [1, 2, 3].map(NodeId).into_iter().collect(),
             isr: isr.iter().copied().map(NodeId).collect(),
