@@ -1,5 +1,5 @@
-//! The checks on a produced batch. The first byte picks the topic's settings. The length and the
-//! checksum are mended, or hardly any input would get past them.
+//! Fuzzes the validation of a produced batch. The first byte picks the topic's settings. The length
+//! and the checksum are corrected, since hardly any input would pass them otherwise.
 
 use bytes::Bytes;
 use penstock_config::{Layers, NodeConfig, TopicConfig};
@@ -12,8 +12,8 @@ use penstock_core::{Codec, ProducerId};
 const MAX_BYTES: usize = 1 << 20;
 const CODECS: [Codec; 5] = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
 
-/// Makes `bytes` one batch, as far as its length and checksum go.
-pub fn sealed(bytes: &[u8]) -> Vec<u8> {
+/// Returns `bytes` with the length and checksum of one batch.
+pub fn with_valid_checksum(bytes: &[u8]) -> Vec<u8> {
     let mut batch = bytes.to_vec();
     if batch.len() >= HEADER_BYTES {
         let (length, crc) = (batch.len() as u32 - 12, crc32c(&batch[21..]));
@@ -23,7 +23,7 @@ pub fn sealed(bytes: &[u8]) -> Vec<u8> {
     batch
 }
 
-/// Plain, in each codec, idempotent, transactional, and a marker.
+/// Sample batches: one in each codec, an idempotent one, a transactional one and a marker.
 pub fn samples() -> Vec<Batch> {
     let fill = |builder: BatchBuilder| {
         builder.record(5, Some(b"key"), Some(&[7; 40])).record(9, Some(b""), None)
@@ -49,7 +49,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 fn configs() -> Vec<TopicConfig> {
     let (file, none) =
-        (NodeConfig::from_pairs(&[]).expect("the defaults are sound"), Overrides::new());
+        (NodeConfig::from_pairs(&[]).expect("the defaults are valid"), Overrides::new());
     let codecs = ["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]
         .map(|it| ("compression.type", it));
     let others = [
@@ -77,16 +77,16 @@ pub fn run(input: &[u8]) {
         scratch: &mut scratch,
     };
     let Ok(batch) = validator.validate(
-        Bytes::from(sealed(bytes)),
+        Bytes::from(with_valid_checksum(bytes)),
         &CONFIGS[usize::from(*choice) % CONFIGS.len()].batch_config(),
     ) else {
         return;
     };
-    // Whatever is admitted, a consumer must be able to read.
-    batch.header.verify(&batch.records).expect("its checksum holds");
-    let codec = batch.header.codec().expect("its codec is known");
+    // A consumer must be able to read every batch that passes validation.
+    batch.header.verify(&batch.records).expect("the checksum holds");
+    let codec = batch.header.codec().expect("the codec is known");
     let plain =
-        decompress(codec, &batch.records, MAX_BYTES, &mut scratch).expect("it decompresses");
+        decompress(codec, &batch.records, MAX_BYTES, &mut scratch).expect("the batch decompresses");
     let deltas =
         Records::new(plain).map(|record| record.expect("each record is whole").offset_delta);
     assert!(deltas.eq(0..batch.header.record_count()));

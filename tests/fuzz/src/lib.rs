@@ -1,10 +1,10 @@
-//! Fuzz targets for all that Penstock reads. Each takes any bytes, and panics only for a fault.
+//! Fuzz targets for everything that Penstock reads. Each takes any bytes, and panics only on a bug.
 
 mod batches;
+mod cluster;
 mod messages;
 mod properties;
 mod requests;
-mod rig;
 mod segments;
 
 use std::path::Path;
@@ -12,7 +12,7 @@ use std::path::Path;
 pub struct Target {
     pub name: &'static str,
     pub run: fn(&[u8]),
-    /// Sound inputs to start from, besides those in `corpus/NAME`.
+    /// Valid inputs to start from, besides those in `corpus/NAME`.
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
@@ -25,7 +25,7 @@ const TARGETS: [Target; 5] = [
 ];
 
 impl Target {
-    /// The one in `FUZZ_TARGET`. Its corpus is written to the directory in `FUZZ_CORPUS`.
+    /// Returns the target that `FUZZ_TARGET` names, and writes its corpus to `FUZZ_CORPUS`.
     pub fn from_environment() -> &'static Self {
         let [name, dir] = ["FUZZ_TARGET", "FUZZ_CORPUS"].map(|key| std::env::var(key).expect(key));
         let target = TARGETS.iter().find(|target| target.name == name).expect("a target's name");
@@ -40,12 +40,12 @@ impl Target {
         let mut paths: Vec<_> =
             dir.read_dir().into_iter().flatten().flatten().map(|it| it.path()).collect();
         paths.sort();
-        let kept = paths.iter().map(|path| std::fs::read(path).expect("a readable corpus"));
-        (self.seeds)().into_iter().chain(kept).collect()
+        let stored = paths.iter().map(|path| std::fs::read(path).expect("a readable corpus"));
+        (self.seeds)().into_iter().chain(stored).collect()
     }
 }
 
-/// Cuts an input into pieces that each have a 16-bit length in front. The last may fall short.
+/// Splits an input into pieces that each have a 16-bit length prefix. The last may be short.
 fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (size, rest) = input.split_first_chunk()?;

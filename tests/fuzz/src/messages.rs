@@ -1,47 +1,48 @@
-//! What nodes say to each other: Raft, the controller's messages, and replicas' fetches. Each piece
-//! of the input is a byte that picks one end of a connection in a running cluster, then its frame.
+//! Fuzzes the messages between nodes: Raft, the controller's messages, and replicas' fetches. Each
+//! piece of the input is a byte that picks one end of a connection in a running cluster, and a
+//! frame.
 
-use crate::requests::{creation, production};
-use crate::rig::Rig;
+use crate::cluster::Cluster;
+use crate::requests::{create_topic, produce};
 
 const NODES: usize = 3;
 
-fn cluster() -> Rig {
-    let mut rig = Rig::start(NODES);
-    let client = rig.connect(0);
-    rig.inject(client, &creation(NODES as i16));
-    rig.pass(50);
-    rig
+fn start_with_topic() -> Cluster {
+    let mut cluster = Cluster::start(NODES);
+    let client = cluster.connect(0);
+    cluster.inject(client, &create_topic(NODES as i16));
+    cluster.advance(50);
+    cluster
 }
 
-fn go_on(rig: &mut Rig) {
+fn produce_on_each_node(cluster: &mut Cluster) {
     for node in 0..NODES {
-        let client = rig.connect(node);
-        rig.inject(client, &production());
-        rig.pass(300);
+        let client = cluster.connect(node);
+        cluster.inject(client, &produce());
+        cluster.advance(300);
     }
 }
 
-/// One frame of each size that the cluster has sent, to whichever end could take it now.
+/// One frame of each size that the cluster has sent, addressed to an end that is open at the start.
 pub fn seeds() -> Vec<Vec<u8>> {
-    let mut rig = cluster();
-    let ends = rig.inner_ends();
-    go_on(&mut rig);
-    rig.heard.sort_by_key(|(_, frame)| frame.len());
-    rig.heard.dedup_by_key(|(_, frame)| frame.len());
+    let mut cluster = start_with_topic();
+    let ends = cluster.inter_node_ends();
+    produce_on_each_node(&mut cluster);
+    cluster.received.sort_by_key(|(_, frame)| frame.len());
+    cluster.received.dedup_by_key(|(_, frame)| frame.len());
     let seed = |(end, frame): &(_, bytes::Bytes)| {
         Some(crate::joined(
             &[[&[ends.iter().position(|it| it == end)? as u8], &frame[..]].concat()],
         ))
     };
-    rig.heard.iter().filter_map(seed).collect()
+    cluster.received.iter().filter_map(seed).collect()
 }
 
 pub fn run(input: &[u8]) {
-    let mut rig = cluster();
-    let ends = rig.inner_ends();
+    let mut cluster = start_with_topic();
+    let ends = cluster.inter_node_ends();
     for (choice, frame) in crate::pieces(input).filter_map(<[u8]>::split_first) {
-        rig.inject(ends[usize::from(*choice) % ends.len()], frame);
+        cluster.inject(ends[usize::from(*choice) % ends.len()], frame);
     }
-    go_on(&mut rig);
+    produce_on_each_node(&mut cluster);
 }

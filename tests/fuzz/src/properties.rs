@@ -1,4 +1,4 @@
-//! A node's properties file, and a client's.
+//! Fuzzes the properties files of a node and of a client.
 
 use penstock_config::{Inputs, Isolated, Layers, Outgoing, load, parse_properties};
 use penstock_core::metadata::Overrides;
@@ -16,8 +16,9 @@ const SECURED: &str = "listener.security.protocol.map=PLAINTEXT:SASL_SSL,CONTROL
 pub fn seeds() -> Vec<Vec<u8>> {
     let wide = "\u{feff}".encode_utf16().chain(PLAIN.encode_utf16()).flat_map(u16::to_le_bytes);
     let mut seeds = vec![PLAIN.into(), [PLAIN, SECURED].concat().into(), wide.collect()];
-    // Each setting that has a default, so that every name is known to the fuzzer.
-    let (loaded, none) = (load(inputs(PLAIN.as_bytes())).expect("it is sound"), Overrides::new());
+    // Add each setting that has a default, so that the fuzzer knows every name.
+    let (loaded, none) =
+        (load(inputs(PLAIN.as_bytes())).expect("the sample is valid"), Overrides::new());
     let all = Layers { node: &none, cluster: &none, file: loaded.config.file() }.describe_broker();
     for some in all.chunks(20) {
         let lines =

@@ -1,4 +1,4 @@
-//! Clients' requests, decoded and served by a node. Each piece of the input is one.
+//! Fuzzes the decoding and serving of clients' requests. Each piece of the input is one request.
 
 use bytes::Bytes;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -11,7 +11,7 @@ use penstock_core::batch::BatchBuilder;
 use penstock_protocol::encode_request;
 use penstock_protocol::frame::PREFIX_BYTES;
 
-use crate::rig::Rig;
+use crate::cluster::Cluster;
 
 const TOPIC: StrBytes = StrBytes::from_static_str("topic-00000000");
 
@@ -19,7 +19,7 @@ fn frame<R: Request>(request: &R, version: i16) -> Vec<u8> {
     encode_request(request, version, 0, "").expect("the request is valid")[PREFIX_BYTES..].into()
 }
 
-pub fn creation(replication_factor: i16) -> Vec<u8> {
+pub fn create_topic(replication_factor: i16) -> Vec<u8> {
     let topic = CreatableTopic::default().with_name(TOPIC.into()).with_num_partitions(2);
     frame(
         &CreateTopicsRequest::default()
@@ -28,7 +28,7 @@ pub fn creation(replication_factor: i16) -> Vec<u8> {
     )
 }
 
-pub fn production() -> Vec<u8> {
+pub fn produce() -> Vec<u8> {
     let batch = BatchBuilder::default().record(0, Some(b"key"), Some(b"value")).build(Codec::None);
     let partition = |index| {
         PartitionProduceData::default()
@@ -44,26 +44,26 @@ pub fn production() -> Vec<u8> {
     )
 }
 
-/// Has the node create the topic that groups, or transactions, are kept in.
-fn search(key_type: i8) -> Vec<u8> {
+/// A FindCoordinator, which makes the node create the offsets or the transaction state topic.
+fn find_coordinator(key_type: i8) -> Vec<u8> {
     frame(&FindCoordinatorRequest::default().with_key_type(key_type), 3)
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    vec![crate::joined(&[production()]), crate::joined(&[creation(1), search(0)])]
+    vec![crate::joined(&[produce()]), crate::joined(&[create_topic(1), find_coordinator(0)])]
 }
 
 pub fn run(input: &[u8]) {
-    let mut rig = Rig::start(1);
-    let mut client = rig.connect(0);
-    let setup = [creation(1), production(), search(0), search(1)];
+    let mut cluster = Cluster::start(1);
+    let mut client = cluster.connect(0);
+    let setup = [create_topic(1), produce(), find_coordinator(0), find_coordinator(1)];
     for request in setup.iter().map(Vec::as_slice).chain(crate::pieces(input)) {
-        // The last request is left waiting, so that members of a group can meet.
-        if !rig.is_idle(client) {
-            client = rig.connect(0);
+        // Leave an unanswered request waiting, so that several members can join one group.
+        if !cluster.is_idle(client) {
+            client = cluster.connect(0);
         }
-        rig.inject(client, request);
+        cluster.inject(client, request);
     }
-    // Long enough for sessions and transactions to time out.
-    [100, 2000, 70_000].into_iter().for_each(|ms| rig.pass(ms));
+    // Advance far enough for sessions and transactions to time out.
+    [100, 2000, 70_000].into_iter().for_each(|ms| cluster.advance(ms));
 }

@@ -1,5 +1,6 @@
-//! Recovery of a partition's directory after a crash. The input's pieces are its offset index, its
-//! time index, then the batches of its segment. A batch's first byte says whether to mend its checksum.
+//! Fuzzes the recovery of a partition's directory after a crash. The input's pieces are the offset
+//! index, the time index, and then the segment's batches. A batch's first byte says whether to
+//! correct its checksum.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use penstock_storage::disk::{Disk, MemoryDisk};
 use penstock_storage::dump::{Detail, dump};
 use penstock_storage::log::{Log, ReadRequest, Scrubbed};
 
-use crate::batches::{samples, sealed};
+use crate::batches::{samples, with_valid_checksum};
 
 const DIR: &str = "data/events-0";
 
@@ -44,15 +45,16 @@ pub fn run(input: &[u8]) {
     open().expect("a new log opens");
     let mut pieces = crate::pieces(input);
     let indexes = [pieces.next(), pieces.next()].map(|piece| piece.unwrap_or_default().to_vec());
-    let batch =
-        |(mends, bytes): (&u8, &[u8])| if mends % 2 == 1 { sealed(bytes) } else { bytes.into() };
+    let batch = |(fixes_checksum, bytes): (&u8, &[u8])| {
+        if fixes_checksum % 2 == 1 { with_valid_checksum(bytes) } else { bytes.into() }
+    };
     let segment: Vec<u8> = pieces.filter_map(<[u8]>::split_first).flat_map(batch).collect();
     for (extension, contents) in
         [("index", &indexes[0]), ("timeindex", &indexes[1]), ("log", &segment)]
     {
         let path = Path::new(DIR).join(format!("{:020}.{extension}", 0));
         disk.write(&path, contents).expect("memory takes writes");
-        // It may well find fault, but must come to an end.
+        // The dump may report damage, but must terminate.
         let _ = dump(&disk, &path, Detail::Records, &mut std::io::sink());
     }
     let Ok(mut log) = open() else { return };
@@ -74,10 +76,10 @@ pub fn run(input: &[u8]) {
 fn read_all(log: &mut Log) -> Vec<u8> {
     let (mut offset, mut all) = (log.start(), Vec::new());
     while offset < log.end() {
-        let wanted = ReadRequest { offset, below: log.end(), max_bytes: 1, at_least_one: true };
-        let slice = log.read_blocking(wanted, 100, 0).expect("a recovered log reads");
-        let slice = slice.expect("it has no damage");
-        let mut bytes = slice.records.load().expect("its range is there");
+        let request = ReadRequest { offset, below: log.end(), max_bytes: 1, at_least_one: true };
+        let slice = log.read_blocking(request, 100, 0).expect("a recovered log reads");
+        let slice = slice.expect("the log has no damage");
+        let mut bytes = slice.records.load().expect("the range is there");
         let batch = Batch::split_from(&mut bytes).ok().flatten().expect("each batch is whole");
         assert!(batch.header.next_offset() > offset);
         offset = batch.header.next_offset();

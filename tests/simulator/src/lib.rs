@@ -6,17 +6,15 @@
 //! [`Shard`]: penstock_broker::Shard
 //! [`Control`]: penstock_broker::Control
 
-mod agenda;
+mod actor;
 mod check;
 mod client;
-mod echo;
+mod convergence;
+mod environment;
 mod faults;
-mod flips;
-mod journal;
-mod network;
+mod logging;
 mod node;
 mod plan;
-mod stage;
 mod totals;
 mod world;
 
@@ -29,20 +27,20 @@ pub use totals::Totals;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Report {
     pub failure: Option<Failure>,
-    /// Of every frame that was delivered, with its time and its connection.
+    /// A hash of every delivered frame, with its time and its connection.
     pub trace_hash: u64,
     pub totals: Totals,
 }
 
 /// Runs one seed on this thread. With `prints_trace`, the nodes' logs go to standard output.
 pub fn run(seed: u64, workload: Workload, prints_trace: bool) -> Report {
-    journal::begin(prints_trace);
+    logging::begin(prints_trace);
     let mut world = world::World::new(seed, workload);
     let outcome = catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Checker::Panic.fails(text.or(panic.downcast_ref().copied()).unwrap_or("no message"))
     });
-    let mut totals = std::mem::take(&mut world.stage.totals);
-    journal::count_into(&mut totals);
-    Report { failure: outcome.err(), trace_hash: world.stage.network.trace_hash, totals }
+    let mut totals = std::mem::take(&mut world.env.totals);
+    logging::count_into(&mut totals);
+    Report { failure: outcome.err(), trace_hash: world.env.network.trace_hash, totals }
 }

@@ -1,4 +1,4 @@
-//! Runs a range of seeds, and prints each failure and what the runs did in all.
+//! Runs a range of seeds, and prints each failure and the totals.
 
 use std::ops::Range;
 use std::process::ExitCode;
@@ -19,10 +19,10 @@ struct Arguments {
     /// Run transactions too, with requests that come late or twice
     #[arg(long)]
     transactions: bool,
-    /// Take out a safety rule, to see that it is missed (needs --features sabotage)
+    /// Remove a safety rule, to see that a check fails (needs --features sabotage)
     #[arg(long, value_name = "RULE")]
     remove: Option<Removal>,
-    /// Print the faults, the clients' answers and the nodes' logs
+    /// Print the faults, the responses to clients and the nodes' logs
     #[arg(long, conflicts_with = "threads")]
     trace: bool,
 }
@@ -51,14 +51,14 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     let (started, left) = (Instant::now(), Mutex::new(seeds.clone()));
-    let next = || left.lock().expect("no holder panics").next();
+    let next = || left.lock().expect("no thread panics").next();
     let results = Mutex::new((Totals::default(), Totals::default()));
     let work = || {
         #[cfg(feature = "sabotage")]
         penstock_core::sabotage::remove(remove.map(rule));
         while let Some(seed) = next() {
             let report = penstock_simulator::run(seed, workload, trace);
-            let (totals, failures) = &mut *results.lock().expect("no holder panics");
+            let (totals, failures) = &mut *results.lock().expect("no thread panics");
             totals.merge(&report.totals);
             if let Some(failure) = report.failure {
                 println!("seed {seed} fails {failure}");
@@ -68,7 +68,7 @@ fn main() -> ExitCode {
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
 
-    let (totals, failures) = results.into_inner().expect("no holder panics");
+    let (totals, failures) = results.into_inner().expect("no thread panics");
     let (count, seconds) = (seeds.count(), started.elapsed().as_secs_f64());
     let each_ms = seconds * 1000.0 * f64::from(threads) / count.max(1) as f64;
     println!("{totals}{count} seeds in {seconds:.1} s, {each_ms:.1} ms a seed on each thread");

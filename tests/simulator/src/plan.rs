@@ -1,4 +1,4 @@
-//! What a seed fixes before anything runs: the cluster, its settings and the pace of things.
+//! What a seed fixes before anything runs: the cluster, its settings and the timing.
 
 use std::ops::Range;
 
@@ -9,17 +9,17 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 pub const TOPIC: &str = "events";
-/// Each with its number of partitions.
+/// The internal topics, each with its number of partitions.
 const OFFSETS: (&str, usize) = (OFFSETS_TOPIC, 1);
 const TRANSACTIONS: (&str, usize) = (TRANSACTIONS_TOPIC, 2);
 const RACK_AWARE: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 pub const TRANSACTIONAL_IDS: usize = 3;
 pub const MAX_NODES: usize = 7;
-/// A node's ports are these plus its id.
+/// The base ports, to which a node adds its id.
 pub const BROKER_PORTS: u16 = 1000;
 pub const CONTROLLER_PORTS: u16 = 2000;
 
-/// What the clients do. A seed tells another story with each.
+/// What the clients do. A seed gives a different run with each workload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Workload {
     Plain,
@@ -31,37 +31,37 @@ pub enum Workload {
 pub struct Plan {
     pub workload: Workload,
     pub nodes: usize,
-    /// The first this many nodes vote.
+    /// The number of voters, which are the first nodes.
     pub voters: usize,
     pub brokers: Range<usize>,
     pub partitions: usize,
-    pub copies: usize,
-    /// The setting may rise by one and come back, and never goes below this.
+    pub replication_factor: usize,
+    /// The lowest `min.insync.replicas`. The admin client may raise the setting by one.
     pub min_isr: usize,
     pub flushes_every_write: bool,
-    /// The setting may double and come back.
+    /// The initial `segment.bytes`. The admin client may double the setting.
     pub segment_bytes: usize,
     /// Any number of disks may lose data, and elections may be unclean. Records may then be lost,
     /// but an epoch must still have one leader, and the cluster must still converge.
-    pub is_reckless: bool,
-    /// Below the newest level, the operator raises it at some point.
-    pub founding_level: FeatureLevel,
-    /// The topic is compacted for some of the time. That removes the batches of the producers with
-    /// `acks=1`, which all have one key, and leaves gaps.
+    pub allows_data_loss: bool,
+    /// The cluster's first feature level. The admin client raises it if it is not the newest.
+    pub bootstrap_level: FeatureLevel,
+    /// The topic is compacted for some of the time. Compaction removes the batches of the producers
+    /// with `acks=1`, which all have one key, and leaves gaps.
     pub compacts: bool,
-    /// Files that lie idle leave the page cache.
+    /// Idle files are evicted from the page cache.
     pub evicts: bool,
     scrub_ms: Millis,
-    pub storm_ms: Millis,
-    /// The gaps between faults are this many times as long. A transaction needs many steps to succeed.
+    pub fault_phase_ms: Millis,
+    /// A multiplier for the gaps between faults, since a transaction needs many steps to succeed.
     pub fault_spacing: Millis,
     pub network_ms: Millis,
     pub disk_ms: Millis,
     pub mailbox_ms: Millis,
     /// One delay in this many is a long one.
     pub spike_odds: u32,
-    /// One request in this many comes late or twice, of those that may.
-    pub echo_odds: u32,
+    /// One eligible request in this many arrives late or twice.
+    pub late_request_odds: u32,
     /// How many writes in a hundred complete within the turn that starts them.
     pub inline_write_percent: u8,
     /// One turn of a shard in this many has backpressure.
@@ -83,7 +83,7 @@ impl Plan {
         let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
         let (nodes, voters, first_broker) = pick(rng, &shapes);
         let replication = [(3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (3, 3), (3, 1), (2, 1)];
-        let (copies, min_isr) = pick(rng, &replication);
+        let (replication_factor, min_isr) = pick(rng, &replication);
         let is_plain = workload == Workload::Plain;
         let compacts = is_plain && rng.u8(..3) == 0;
         Self {
@@ -92,22 +92,22 @@ impl Plan {
             voters,
             brokers: first_broker..nodes,
             partitions: pick(rng, if is_plain { &[1, 1, 2, 2, 3] } else { &[2, 2, 3] }),
-            copies,
+            replication_factor,
             min_isr,
             flushes_every_write: rng.u8(..4) == 0,
             compacts,
             evicts: rng.bool(),
             scrub_ms: pick(rng, &[700, 3000]),
             segment_bytes: pick(rng, if compacts { &[400, 1000] } else { &[400, 5000, 1 << 20] }),
-            is_reckless: rng.u8(..10) == 0,
-            founding_level: pick(rng, &[FeatureLevel::V1, FeatureLevel::V2, FeatureLevel::V2]),
-            storm_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
+            allows_data_loss: rng.u8(..10) == 0,
+            bootstrap_level: pick(rng, &[FeatureLevel::V1, FeatureLevel::V2, FeatureLevel::V2]),
+            fault_phase_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
             fault_spacing: if is_plain { 1 } else { pick(rng, &[1, 2, 4]) },
             network_ms: pick(rng, &[1, 3, 10]),
             disk_ms: pick(rng, &[1, 3, 10]),
             mailbox_ms: pick(rng, &[0, 1, 3]),
             spike_odds: pick(rng, &[30, 200, 5000]),
-            echo_odds: if is_plain { u32::MAX } else { pick(rng, &[4, 10, 50]) },
+            late_request_odds: if is_plain { u32::MAX } else { pick(rng, &[4, 10, 50]) },
             inline_write_percent: pick(rng, &[0, 50, 95]),
             backpressure_odds: pick(rng, &[10, 100, u32::MAX]),
             session_ms: pick(rng, &[400, 600, 900]),
@@ -122,7 +122,7 @@ impl Plan {
         if self.workload == Workload::Plain { 1 } else { 3 }
     }
 
-    /// A topic and an index. Those that store the coordinators count, if they are used.
+    /// Picks a topic and a partition index. The internal topics are included if they are used.
     pub fn any_partition(&self, rng: &mut Rng) -> (&'static str, usize) {
         let events = (TOPIC, self.partitions);
         let (topic, partitions) = match self.workload {
@@ -167,17 +167,17 @@ impl Plan {
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
             ("metadata.log.max.record.bytes.between.snapshots", "1500"),
             ("offsets.topic.num.partitions", &OFFSETS.1.to_string()),
-            ("offsets.topic.replication.factor", &self.copies.to_string()),
+            ("offsets.topic.replication.factor", &self.replication_factor.to_string()),
             ("transaction.state.log.num.partitions", &TRANSACTIONS.1.to_string()),
-            ("transaction.state.log.replication.factor", &self.copies.to_string()),
+            ("transaction.state.log.replication.factor", &self.replication_factor.to_string()),
             ("transaction.state.log.min.isr", &self.min_isr.to_string()),
         ];
         let min_isr = self.min_isr.to_string();
         let mut pairs = pairs.to_vec();
         if self.workload == Workload::Transactions {
-            // So that followers can be read.
+            // The selector lets the auditor fetch from followers.
             pairs.push(("replica.selector.class", RACK_AWARE));
-            // The internal topics must be as safe as the other.
+            // The internal topics must be as durable as the test topic.
             pairs.push(("min.insync.replicas", &min_isr));
             pairs.extend(self.flushes_every_write.then_some(("log.flush.interval.messages", "1")));
         }

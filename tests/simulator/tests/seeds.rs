@@ -11,13 +11,13 @@ fn passes(seed: u64, workload: Workload) -> Totals {
     report.totals
 }
 
-/// A run that merely fails to converge does not count.
+/// The safety checkers. A run that merely fails to converge breaks no safety rule.
 const SAFETY: &[Checker] =
     &[Checker::Leadership, Checker::Durability, Checker::Sequence, Checker::HighWatermark];
 
-/// The seed must pass with the rule in.
+/// Finds a seed that fails one of the checkers `by` without `rule`, and passes with it.
 #[track_caller]
-fn is_missed(rule: Rule, workload: Workload, by: &[Checker]) {
+fn assert_caught(rule: Rule, workload: Workload, by: &[Checker]) {
     let is_unsafe = |seed: &u64| {
         run(*seed, workload, false).failure.is_some_and(|failure| by.contains(&failure.checker))
     };
@@ -28,7 +28,7 @@ fn is_missed(rule: Rule, workload: Workload, by: &[Checker]) {
 }
 
 #[test]
-fn a_quick_batch_of_eventful_seeds_keeps_every_promise() {
+fn a_quick_batch_of_eventful_seeds_keeps_every_guarantee() {
     const SEEDS: u64 = 300;
     let mut totals = Totals::default();
     (0..SEEDS).for_each(|seed| totals.merge(&passes(seed, Plain)));
@@ -61,7 +61,7 @@ fn a_seed_replays_exactly() {
     assert_ne!(run(0, Plain, false).trace_hash, run(1, Plain, false).trace_hash);
 }
 
-// A change to the simulator or to what nodes send makes a seed tell another story.
+// A change to the simulator or to what nodes send changes what a pinned seed does.
 #[test]
 fn a_fetch_delayed_on_an_abandoned_connection_does_not_strand_an_idle_follower() {
     passes(2412, Plain);
@@ -74,17 +74,17 @@ fn a_power_cut_does_not_change_a_surviving_batchs_epoch() {
 
 #[test]
 fn without_epoch_truncation_a_safety_checker_fails() {
-    is_missed(Rule::EpochTruncation, Plain, SAFETY);
+    assert_caught(Rule::EpochTruncation, Plain, SAFETY);
 }
 
 #[test]
 fn without_the_isr_union_a_safety_checker_fails() {
-    is_missed(Rule::IsrUnion, Plain, SAFETY);
+    assert_caught(Rule::IsrUnion, Plain, SAFETY);
 }
 
 #[test]
 fn without_the_unclean_restart_rule_a_safety_checker_fails() {
-    is_missed(Rule::UncleanRestart, Plain, SAFETY);
+    assert_caught(Rule::UncleanRestart, Plain, SAFETY);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_stale_refusal_does_not_hold_a_producer_back_after_its_records_were_lost() {
 }
 
 #[test]
-fn a_quick_batch_of_seeds_with_transactions_keeps_every_promise() {
+fn a_quick_batch_of_seeds_with_transactions_keeps_every_guarantee() {
     const SEEDS: u64 = 100;
     let mut totals = Totals::default();
     (0..SEEDS).for_each(|seed| totals.merge(&passes(seed, Transactions)));
@@ -107,8 +107,8 @@ fn a_quick_batch_of_seeds_with_transactions_keeps_every_promise() {
         ("batches from zombies", SEEDS / 2),
         ("batches outside transactions", SEEDS),
         ("producers killed", SEEDS),
-        ("faults: errands delayed", SEEDS),
-        ("faults: errands repeated", SEEDS),
+        ("faults: RPCs delayed", SEEDS),
+        ("faults: RPCs repeated", SEEDS),
         ("faults: requests delayed", SEEDS),
         ("faults: requests repeated", SEEDS),
     ] {
@@ -119,13 +119,13 @@ fn a_quick_batch_of_seeds_with_transactions_keeps_every_promise() {
 #[test]
 fn without_verification_a_transaction_hangs_or_a_stray_write_commits() {
     for checker in [Checker::Completion, Checker::Atomicity] {
-        is_missed(Rule::Verification, Transactions, &[checker]);
+        assert_caught(Rule::Verification, Transactions, &[checker]);
     }
 }
 
 #[test]
 fn without_serials_a_late_marker_ends_the_wrong_transaction() {
-    is_missed(Rule::MarkerSerial, Transactions, &[Checker::Atomicity]);
+    assert_caught(Rule::MarkerSerial, Transactions, &[Checker::Atomicity]);
 }
 
 #[test]

@@ -1,34 +1,36 @@
-//! A transaction is all or nothing. Every sign of how it ended must agree: the answer to its EndTxn,
-//! each batch that a reader of committed records keeps or drops, and its offsets. One that committed
-//! is visible whole, once and in order, and none commits unless its producer asked for that.
+//! Checks that a transaction is all or nothing. All evidence of its outcome must agree: the
+//! response to its EndTxn, each batch that a `read_committed` consumer keeps or drops, and its
+//! offsets. A committed transaction is visible whole, once and in order, and no transaction commits
+//! unless its producer asked for that.
 
 use std::ops::{Index, IndexMut};
 
 use penstock_core::Offset;
 
-use super::fencing::Holder;
-use super::{Checker, Verdict};
+use super::fencing::ProducerIdAndEpoch;
+use super::{CheckResult, Checker};
 
-/// Of a transaction, in the order that they began. Its records and its offsets carry it.
-pub type Number = usize;
+/// Numbers the transactions in the order that they began. Their records and offsets carry the
+/// number.
+pub type TxnNumber = usize;
 
 #[derive(Default)]
 pub struct Transactions(Vec<Transaction>);
 
 pub struct Transaction {
-    /// Which transactional id it is of, and so which group its offsets are for.
+    /// The index of the transactional id, which also selects the group of the offsets.
     pub id: usize,
-    pub holder: Holder,
+    pub id_and_epoch: ProducerIdAndEpoch,
     pub has_offsets: bool,
-    /// Its producer asked to commit it, before any successor had an epoch.
+    /// The producer asked to commit before it was fenced.
     pub may_commit: bool,
-    /// Its producer has begun another in the same epoch.
-    pub has_sequel: bool,
-    /// Of its EndTxn and TxnOffsetCommit, whose answers its producer has not had.
-    pub loose_copies: u32,
-    /// Whether it committed, and the first sign of that.
+    /// The producer has begun another transaction in the same epoch.
+    pub has_next_in_epoch: bool,
+    /// The EndTxn and TxnOffsetCommit requests whose responses the producer has not seen.
+    pub unanswered_requests: u32,
+    /// Whether the transaction committed, and the first evidence of that.
     outcome: Option<(bool, &'static str)>,
-    /// Each one's partition, and where it has been visible.
+    /// Each batch's partition, and the offset at which the batch has been visible.
     batches: Vec<(usize, Option<Offset>)>,
 }
 
@@ -37,7 +39,7 @@ impl Transaction {
         matches!(self.outcome, Some((true, _)))
     }
 
-    /// Gives the batch's place in the transaction.
+    /// Returns the batch's position in the transaction.
     pub fn add_batch(&mut self, partition: usize) -> usize {
         self.batches.push((partition, None));
         self.batches.len() - 1
@@ -45,16 +47,16 @@ impl Transaction {
 }
 
 impl Transactions {
-    pub fn begin(&mut self, id: usize, holder: Holder) -> Number {
-        let (has_offsets, may_commit, has_sequel, loose_copies, outcome, batches) =
+    pub fn begin(&mut self, id: usize, id_and_epoch: ProducerIdAndEpoch) -> TxnNumber {
+        let (has_offsets, may_commit, has_next_in_epoch, unanswered_requests, outcome, batches) =
             Default::default();
         self.0.push(Transaction {
             id,
-            holder,
+            id_and_epoch,
             has_offsets,
             may_commit,
-            has_sequel,
-            loose_copies,
+            has_next_in_epoch,
+            unanswered_requests,
             outcome,
             batches,
         });
@@ -65,42 +67,48 @@ impl Transactions {
         &self.0
     }
 
-    pub fn ended(&mut self, number: Number, commits: bool, sign: &'static str) -> Verdict {
-        let Transaction { holder, may_commit, outcome, .. } = &mut self.0[number];
-        let (committed, first) = *outcome.get_or_insert((commits, sign));
+    pub fn ended(
+        &mut self,
+        number: TxnNumber,
+        commits: bool,
+        evidence: &'static str,
+    ) -> CheckResult {
+        let Transaction { id_and_epoch, may_commit, outcome, .. } = &mut self.0[number];
+        let (committed, first) = *outcome.get_or_insert((commits, evidence));
         let contradiction = match commits {
             _ if committed != commits => first,
-            true if !*may_commit => "no rightful producer asked to commit it",
+            true if !*may_commit => "no unfenced producer asked to commit it",
             _ => return Ok(()),
         };
-        Checker::Atomicity
-            .fails(format!("of transaction {number} by {holder:?}, {contradiction}, and {sign}"))
+        Checker::Atomicity.fails(format!(
+            "of transaction {number} by {id_and_epoch:?}, {contradiction}, and {evidence}"
+        ))
     }
 
-    /// A reader of committed records kept this batch.
-    pub fn visible(&mut self, number: Number, place: usize, offset: Offset) -> Verdict {
+    /// Records that a `read_committed` consumer kept a batch.
+    pub fn visible(&mut self, number: TxnNumber, position: usize, offset: Offset) -> CheckResult {
         self.ended(number, true, "a batch was visible")?;
-        let (partition, seen) = &mut self.0[number].batches[place];
+        let (partition, seen) = &mut self.0[number].batches[position];
         match *seen.get_or_insert(offset) {
             first if first == offset => Ok(()),
             first => Checker::Atomicity.fails(format!(
-                "batch {place} of transaction {number} is visible at offsets {first} and {offset} \
+                "batch {position} of transaction {number} is visible at offsets {first} and {offset} \
                  of partition {partition}"
             )),
         }
     }
 
-    /// Once the readers have read everything.
-    pub(super) fn are_whole(&self) -> Verdict {
+    /// Checks every committed transaction, once the consumers have read everything.
+    pub(super) fn check_committed(&self) -> CheckResult {
         for (number, transaction) in self.0.iter().enumerate() {
-            let Transaction { outcome: Some((true, sign)), batches, .. } = transaction else {
+            let Transaction { outcome: Some((true, evidence)), batches, .. } = transaction else {
                 continue;
             };
-            for (place, &(partition, seen)) in batches.iter().enumerate() {
-                let before = batches[..place].iter().rfind(|other| other.0 == partition);
+            for (position, &(partition, seen)) in batches.iter().enumerate() {
+                let before = batches[..position].iter().rfind(|other| other.0 == partition);
                 if seen <= before.and_then(|other| other.1) {
                     return Checker::Atomicity.fails(format!(
-                        "of transaction {number}, {sign}, and batch {place} is missing or out of \
+                        "of transaction {number}, {evidence}, and batch {position} is missing or out of \
                          order: {batches:?}"
                     ));
                 }
@@ -110,16 +118,16 @@ impl Transactions {
     }
 }
 
-impl Index<Number> for Transactions {
+impl Index<TxnNumber> for Transactions {
     type Output = Transaction;
 
-    fn index(&self, number: Number) -> &Transaction {
+    fn index(&self, number: TxnNumber) -> &Transaction {
         &self.0[number]
     }
 }
 
-impl IndexMut<Number> for Transactions {
-    fn index_mut(&mut self, number: Number) -> &mut Transaction {
+impl IndexMut<TxnNumber> for Transactions {
+    fn index_mut(&mut self, number: TxnNumber) -> &mut Transaction {
         &mut self.0[number]
     }
 }

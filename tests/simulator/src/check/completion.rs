@@ -1,26 +1,27 @@
-//! Once faults stop and producers are done, no transaction hangs: every id is idle, every offset is
-//! stable, every last stable offset is at its high watermark, and a partition's replicas agree that
-//! nothing is open and on each producer's last marker. Each may take its time.
+//! Checks that no transaction hangs once the faults have stopped and the producers are done.
+//! Eventually every id is idle, every offset is stable, every last stable offset is at its high
+//! watermark, and a partition's replicas agree that nothing is open and on each producer's last
+//! marker.
 
 use kafka_protocol::messages::describe_producers_response::ProducerState;
 
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
 /// Each producer that has had a transaction, its epoch, and its last marker's coordinator epoch.
-pub type Marks = Vec<(i64, i32, i32)>;
+pub type LastMarkers = Vec<(i64, i32, i32)>;
 
-pub fn is_idle(id: usize, state: &str) -> Verdict {
+pub fn is_idle(id: usize, state: &str) -> CheckResult {
     match state {
         "Empty" | "CompleteAbort" | "CompleteCommit" => Ok(()),
         _ => Checker::Completion.fails(format!("id {id} stays in state {state}")),
     }
 }
 
-pub fn unstable_offsets(id: usize) -> Verdict {
+pub fn unstable_offsets(id: usize) -> CheckResult {
     Checker::Completion.fails(format!("the offsets of id {id} stay unstable"))
 }
 
-pub fn is_stable(index: usize, last_stable: i64, high_watermark: i64) -> Verdict {
+pub fn is_stable(index: usize, last_stable: i64, high_watermark: i64) -> CheckResult {
     if last_stable == high_watermark {
         return Ok(());
     }
@@ -32,8 +33,8 @@ pub fn is_stable(index: usize, last_stable: i64, high_watermark: i64) -> Verdict
 pub fn agrees(
     (index, node): (usize, usize),
     producers: &[ProducerState],
-    agreed: &mut Option<Marks>,
-) -> Verdict {
+    agreed: &mut Option<LastMarkers>,
+) -> CheckResult {
     if let Some(open) = producers.iter().find(|it| it.current_txn_start_offset >= 0) {
         return Checker::Completion.fails(format!(
             "on node {node}, producer {} keeps partition {index} open from offset {}",
@@ -41,12 +42,12 @@ pub fn agrees(
         ));
     }
     let marked = producers.iter().filter(|it| it.coordinator_epoch >= 0);
-    let marks: Marks =
+    let markers: LastMarkers =
         marked.map(|it| (it.producer_id.0, it.producer_epoch, it.coordinator_epoch)).collect();
-    match agreed.get_or_insert_with(|| marks.clone()) {
-        others if *others == marks => Ok(()),
+    match agreed.get_or_insert_with(|| markers.clone()) {
+        others if *others == markers => Ok(()),
         others => Checker::Completion.fails(format!(
-            "the producers of partition {index} are {marks:?} on node {node}, and {others:?} on \
+            "the producers of partition {index} are {markers:?} on node {node}, and {others:?} on \
              another"
         )),
     }

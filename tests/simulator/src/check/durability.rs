@@ -1,5 +1,5 @@
-//! Nothing committed is lost: a batch that was acknowledged under `acks=all`, or shown to a
-//! consumer, stays at its offset for good. A batch is known by its checksum.
+//! Checks that nothing committed is lost: a batch that was acknowledged under `acks=all`, or shown
+//! to a consumer, stays at its offset. A batch is identified by its checksum.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,14 +7,20 @@ use std::ops::Range;
 use penstock_core::Offset;
 use penstock_core::batch::Header;
 
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
-/// By partition and offset, each with how a client came to know of it.
+/// The checksum of each committed batch and how a client learned of it, by partition and offset.
 #[derive(Default)]
-pub struct Ledger(BTreeMap<(usize, Offset), (u32, &'static str)>);
+pub struct CommittedBatches(BTreeMap<(usize, Offset), (u32, &'static str)>);
 
-impl Ledger {
-    pub fn add(&mut self, index: usize, at: Offset, batch: &Header, how: &'static str) -> Verdict {
+impl CommittedBatches {
+    pub fn add(
+        &mut self,
+        index: usize,
+        at: Offset,
+        batch: &Header,
+        how: &'static str,
+    ) -> CheckResult {
         let (crc, first) = *self.0.entry((index, at)).or_insert((batch.crc(), how));
         if crc != batch.crc() {
             return Checker::Durability.fails(format!(
@@ -24,10 +30,10 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn is_within(&self, logs: &[Vec<Header>]) -> Verdict {
+    pub fn is_within(&self, logs: &[Vec<Header>]) -> CheckResult {
         for (&(index, offset), &(crc, how)) in &self.0 {
             let found = logs[index].binary_search_by_key(&offset, Header::base_offset);
-            if !found.is_ok_and(|place| logs[index][place].crc() == crc) {
+            if !found.is_ok_and(|position| logs[index][position].crc() == crc) {
                 return Checker::Durability.fails(format!(
                     "the batch {how} at offset {offset} of partition {index} is gone"
                 ));
@@ -38,7 +44,7 @@ impl Ledger {
 }
 
 /// `log` has only the batches that compaction must leave alone.
-pub fn was_gap(index: usize, skipped: &Range<Offset>, log: &[Header]) -> Verdict {
+pub fn was_gap(index: usize, skipped: &Range<Offset>, log: &[Header]) -> CheckResult {
     match log.iter().find(|batch| skipped.contains(&batch.base_offset())) {
         Some(batch) => Checker::Durability.fails(format!(
             "a consumer of partition {index} was led past the batch at offset {}",
@@ -48,7 +54,7 @@ pub fn was_gap(index: usize, skipped: &Range<Offset>, log: &[Header]) -> Verdict
     }
 }
 
-pub fn read_is_gone(index: usize, offset: Offset) -> Verdict {
+pub fn read_is_gone(index: usize, offset: Offset) -> CheckResult {
     Checker::Durability
         .fails(format!("partition {index} no longer has what was consumed up to offset {offset}"))
 }

@@ -1,49 +1,55 @@
-//! A fenced producer writes nothing. No epoch is given out twice, no log goes back to an older one,
-//! and no log holds a batch that was made after a later epoch had been given out.
+//! Checks that a fenced producer writes nothing. No epoch is given out twice, no log goes back to
+//! an older epoch, and no log holds a batch that was built after a later epoch had been given out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_core::ProducerId;
 use penstock_core::batch::Header;
 
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
-/// A producer and its epoch.
-pub type Holder = (ProducerId, i16);
+pub type ProducerIdAndEpoch = (ProducerId, i16);
 
 #[derive(Default)]
 pub struct Fences {
-    granted: BTreeSet<Holder>,
-    /// Each with its partition and its first sequence.
-    too_late: BTreeSet<(Holder, usize, i32)>,
+    granted: BTreeSet<ProducerIdAndEpoch>,
+    /// The producer, partition and first sequence of each batch that was built by a fenced
+    /// producer.
+    zombie_batches: BTreeSet<(ProducerIdAndEpoch, usize, i32)>,
 }
 
 impl Fences {
-    /// An InitProducerId was answered.
-    pub fn granted(&mut self, holder: Holder) -> Verdict {
-        match self.granted.insert(holder) {
+    /// Records a successful InitProducerId.
+    pub fn granted(&mut self, id_and_epoch: ProducerIdAndEpoch) -> CheckResult {
+        match self.granted.insert(id_and_epoch) {
             true => Ok(()),
-            false => Checker::Fencing.fails(format!("{holder:?} was given out twice")),
+            false => Checker::Fencing.fails(format!("{id_and_epoch:?} was given out twice")),
         }
     }
 
-    pub fn is_superseded(&self, (producer, epoch): Holder) -> bool {
+    pub fn is_superseded(&self, (producer, epoch): ProducerIdAndEpoch) -> bool {
         self.granted.range((producer, epoch + 1)..=(producer, i16::MAX)).next().is_some()
     }
 
-    /// Notes a new batch, and tells whether it is too late.
-    pub fn made(&mut self, holder: Holder, partition: usize, sequence: i32) -> bool {
-        self.is_superseded(holder) && self.too_late.insert((holder, partition, sequence))
+    /// Records a new batch. Returns true if its producer is already fenced.
+    pub fn record_batch(
+        &mut self,
+        id_and_epoch: ProducerIdAndEpoch,
+        partition: usize,
+        sequence: i32,
+    ) -> bool {
+        self.is_superseded(id_and_epoch)
+            && self.zombie_batches.insert((id_and_epoch, partition, sequence))
     }
 
-    pub(super) fn hold_in(&self, index: usize, log: &[Header]) -> Verdict {
+    pub(super) fn check_log(&self, index: usize, log: &[Header]) -> CheckResult {
         let mut epochs = BTreeMap::new();
         for batch in log {
-            let Some(holder @ (producer, epoch)) = batch.producer() else { continue };
-            let is_too_late = batch
+            let Some(id_and_epoch @ (producer, epoch)) = batch.producer() else { continue };
+            let is_from_zombie = batch
                 .sequenced()
-                .is_some_and(|it| self.too_late.contains(&(holder, index, it.first)));
-            if epochs.insert(producer, epoch) > Some(epoch) || is_too_late {
+                .is_some_and(|it| self.zombie_batches.contains(&(id_and_epoch, index, it.first)));
+            if epochs.insert(producer, epoch) > Some(epoch) || is_from_zombie {
                 return Checker::Fencing.fails(format!(
                     "offset {} of partition {index} is from epoch {epoch} of producer {producer}, \
                      which was over",
@@ -71,11 +77,11 @@ mod tests {
             builder.record(0, None, Some(b"v")).build(Codec::None).header
         };
         let mut fences = Fences::default();
-        assert!(!fences.made((producer, 0), 0, 0));
+        assert!(!fences.record_batch((producer, 0), 0, 0));
         fences.granted((producer, 1)).unwrap();
-        assert!(fences.made((producer, 0), 0, 1));
-        assert!(fences.hold_in(0, &[batch(0, 0), batch(1, 0)]).is_ok());
-        assert!(fences.hold_in(0, &[batch(1, 0), batch(0, 0)]).is_err());
-        assert!(fences.hold_in(0, &[batch(0, 0), batch(0, 1)]).is_err());
+        assert!(fences.record_batch((producer, 0), 0, 1));
+        assert!(fences.check_log(0, &[batch(0, 0), batch(1, 0)]).is_ok());
+        assert!(fences.check_log(0, &[batch(1, 0), batch(0, 0)]).is_err());
+        assert!(fences.check_log(0, &[batch(0, 0), batch(0, 1)]).is_err());
     }
 }

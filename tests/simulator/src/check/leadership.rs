@@ -1,5 +1,6 @@
-//! One leader per epoch: in the metadata, in who serves consumers, and in what reaches the logs.
-//! A leader is one run of one broker, since the next run may have forgotten what this one wrote.
+//! Checks that each epoch has one leader: in the metadata, in who serves consumers, and in what
+//! reaches the logs. A leader is one incarnation of a broker, since the next incarnation may have
+//! lost what the last one wrote.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,20 +9,20 @@ use penstock_core::batch::Header;
 use penstock_core::metadata::Image;
 use penstock_core::{BrokerEpoch, LeaderEpoch, NodeId};
 
-use super::{Checker, Verdict};
-use crate::agenda::Run;
+use super::{CheckResult, Checker};
+use crate::actor::Incarnation;
 use crate::plan::TOPIC;
 
 #[derive(Default)]
 pub struct Leaders {
     images: BTreeMap<u64, Arc<Image>>,
-    /// By topic too.
-    named: BTreeMap<(String, usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
-    serving: BTreeMap<(usize, LeaderEpoch), Run>,
+    /// The leader that the metadata assigns, by topic, partition and epoch.
+    assigned: BTreeMap<(String, usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
+    serving: BTreeMap<(usize, LeaderEpoch), Incarnation>,
 }
 
 impl Leaders {
-    pub(super) fn image(&mut self, image: &Arc<Image>) -> Verdict {
+    pub(super) fn image(&mut self, image: &Arc<Image>) -> CheckResult {
         match self.images.insert(image.index, image.clone()) {
             Some(other) if Arc::ptr_eq(&other, image) || other == *image => return Ok(()),
             Some(_) => return Checker::Leadership.fails(format!("images {} differ", image.index)),
@@ -31,7 +32,7 @@ impl Leaders {
             let topic = &image.topics[&id.topic].name;
             let (index, epoch) = (id.index as usize, state.leader_epoch);
             let leader = state.leader.map(|node| (node, image.brokers[&node].epoch));
-            let first = *self.named.entry((topic.to_string(), index, epoch)).or_insert(leader);
+            let first = *self.assigned.entry((topic.to_string(), index, epoch)).or_insert(leader);
             if first != leader {
                 return Checker::Leadership.fails(format!(
                     "epoch {epoch} of {topic}-{index} was given to {first:?} and to {leader:?}"
@@ -41,13 +42,20 @@ impl Leaders {
         Ok(())
     }
 
-    /// A read that named `epoch` was answered without an error.
-    pub fn served(&mut self, index: usize, epoch: LeaderEpoch, run: Run) -> Verdict {
-        let first = *self.serving.entry((index, epoch)).or_insert(run);
-        let named = self.named.get(&(TOPIC.into(), index, epoch)).copied().flatten();
-        if first != run || named.is_none_or(|named| named.0 != NodeId(run.node as i32)) {
+    /// Records that a read in `epoch` was answered without an error.
+    pub fn served(
+        &mut self,
+        index: usize,
+        epoch: LeaderEpoch,
+        incarnation: Incarnation,
+    ) -> CheckResult {
+        let first = *self.serving.entry((index, epoch)).or_insert(incarnation);
+        let assigned = self.assigned.get(&(TOPIC.into(), index, epoch)).copied().flatten();
+        if first != incarnation
+            || assigned.is_none_or(|assigned| assigned.0 != NodeId(incarnation.node as i32))
+        {
             return Checker::Leadership.fails(format!(
-                "{run:?} served epoch {epoch} of partition {index}, which was given to {named:?} \
+                "{incarnation:?} served epoch {epoch} of partition {index}, which was given to {assigned:?} \
                  and first served by {first:?}"
             ));
         }
@@ -56,7 +64,7 @@ impl Leaders {
 }
 
 /// No two logs of a partition ever hold different batches at one offset in one epoch.
-pub(super) fn one_writer<'a>(logs: impl Iterator<Item = (usize, &'a Vec<Header>)>) -> Verdict {
+pub(super) fn one_writer<'a>(logs: impl Iterator<Item = (usize, &'a Vec<Header>)>) -> CheckResult {
     let mut written = BTreeMap::new();
     for (index, batch) in logs.flat_map(|(index, log)| log.iter().map(move |it| (index, it))) {
         let (epoch, offset) = (batch.leader_epoch(), batch.base_offset());

@@ -12,8 +12,8 @@ pub fn dir(topic: &str, partition: usize) -> PathBuf {
     Path::new("/data").join(format!("{topic}-{partition}"))
 }
 
-/// The batches on the device, up to the first that is torn or does not follow on from the last.
-/// Where the log `may_have_gaps`, any later offset follows on.
+/// The batches on the device, up to the first that is torn or out of sequence. If the log
+/// `may_have_gaps`, any later offset is in sequence.
 pub fn read(disk: &MemoryDisk, partition: usize, may_have_gaps: bool) -> Vec<Header> {
     let (dir, mut log) = (dir(TOPIC, partition), Vec::<Header>::new());
     for name in disk.list(&dir).unwrap_or_default().iter().filter(|name| name.ends_with(".log")) {

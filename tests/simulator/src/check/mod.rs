@@ -1,11 +1,11 @@
-//! The checkers. They see what clients see, the metadata images and the files on the disks, and
-//! nothing of a shard's insides.
+//! The checkers. They see what clients see, the metadata images and the files on the disks, but no
+//! internal state of a shard.
 
 pub mod atomicity;
 pub mod completion;
-pub mod convergence;
 mod durability;
 pub mod fencing;
+mod flip;
 mod leadership;
 pub mod logs;
 pub mod offsets;
@@ -22,6 +22,8 @@ use penstock_core::batch::Header;
 use penstock_core::metadata::{Image, Partition};
 use penstock_storage::disk::MemoryDisk;
 
+pub use flip::Flip;
+
 use crate::Totals;
 use crate::plan::{Plan, TOPIC};
 
@@ -35,7 +37,7 @@ pub enum Checker {
     Fencing,
     Completion,
     Convergence,
-    /// A client got an answer that it has no way to handle.
+    /// A client got a response that it cannot handle.
     Protocol,
     /// A node gave up or could not start, though its disk worked.
     Exit,
@@ -48,7 +50,7 @@ pub struct Failure {
     pub what: String,
 }
 
-pub type Verdict<T = ()> = Result<T, Failure>;
+pub type CheckResult<T = ()> = Result<T, Failure>;
 
 impl Checker {
     pub fn name(self) -> &'static str {
@@ -67,7 +69,7 @@ impl Checker {
         }
     }
 
-    pub(crate) fn fails<T>(self, what: impl Into<String>) -> Verdict<T> {
+    pub(crate) fn fails<T>(self, what: impl Into<String>) -> CheckResult<T> {
         Err(Failure { checker: self, what: what.into() })
     }
 }
@@ -87,13 +89,13 @@ pub struct Checks {
     pub fences: fencing::Fences,
     /// The stable offset that was last fetched for each transactional id.
     pub last_offsets: BTreeMap<usize, i64>,
-    /// What the last audit found, which is a failure if it lasts.
+    /// The problem that the last audit found, which is a failure if it persists.
     pub left_open: Option<Failure>,
-    ledger: durability::Ledger,
+    committed: durability::CommittedBatches,
     /// Each partition's log as a process left it, on any node.
     old_logs: Vec<(usize, Vec<Header>)>,
     partitions: usize,
-    may_lose_records: bool,
+    allows_data_loss: bool,
     compacts: bool,
     /// By partition, the offsets that consumers were led past.
     skipped: Vec<(usize, Range<Offset>)>,
@@ -104,15 +106,15 @@ impl Checks {
         Self {
             newest: Arc::default(),
             leaders: Default::default(),
-            watermarks: watermark::Watermarks::new(plan.is_reckless),
+            watermarks: watermark::Watermarks::new(plan.allows_data_loss),
             transactions: Default::default(),
             fences: Default::default(),
             last_offsets: BTreeMap::new(),
             left_open: None,
-            ledger: Default::default(),
+            committed: Default::default(),
             old_logs: Vec::new(),
             partitions: plan.partitions,
-            may_lose_records: plan.is_reckless,
+            allows_data_loss: plan.allows_data_loss,
             compacts: plan.compacts,
             skipped: Vec::new(),
         }
@@ -126,12 +128,12 @@ impl Checks {
         self.newest.topic_named(topic)?.partition(index as i32)
     }
 
-    /// Passes anything where records may be lost.
-    pub fn if_durable(&self, verdict: Verdict) -> Verdict {
-        if self.may_lose_records { Ok(()) } else { verdict }
+    /// Returns `result`, or success if the plan allows data loss.
+    pub fn if_durable(&self, result: CheckResult) -> CheckResult {
+        if self.allows_data_loss { Ok(()) } else { result }
     }
 
-    pub fn image(&mut self, image: &Arc<Image>, totals: &mut Totals) -> Verdict {
+    pub fn image(&mut self, image: &Arc<Image>, totals: &mut Totals) -> CheckResult {
         if image.index > self.newest.index {
             count_changes(&self.newest, image, totals);
             self.newest = image.clone();
@@ -146,11 +148,11 @@ impl Checks {
         offset: Offset,
         batch: &Header,
         how: &'static str,
-    ) -> Verdict {
-        if self.may_lose_records || !self.is_permanent(batch) {
+    ) -> CheckResult {
+        if self.allows_data_loss || !self.is_permanent(batch) {
             return Ok(());
         }
-        self.ledger.add(partition, offset, batch, how)
+        self.committed.add(partition, offset, batch, how)
     }
 
     /// False for a batch that compaction may remove or rewrite.
@@ -158,8 +160,8 @@ impl Checks {
         !self.compacts || batch.producer().is_some()
     }
 
-    /// A consumer was given a batch that lies past these offsets, and nothing for them.
-    pub fn skipped(&mut self, partition: usize, offsets: Range<Offset>) -> Verdict {
+    /// Records that a fetch response skipped `offsets`.
+    pub fn skipped(&mut self, partition: usize, offsets: Range<Offset>) -> CheckResult {
         if !self.compacts {
             let what = format!("a consumer of partition {partition} was led past {offsets:?}");
             return Checker::Protocol.fails(what);
@@ -169,17 +171,17 @@ impl Checks {
     }
 
     /// A consumer was told that the log no longer holds what it read up to `offset`.
-    pub fn read_is_gone(&self, partition: usize, offset: Offset) -> Verdict {
-        if self.may_lose_records { Ok(()) } else { durability::read_is_gone(partition, offset) }
+    pub fn read_is_gone(&self, partition: usize, offset: Offset) -> CheckResult {
+        if self.allows_data_loss { Ok(()) } else { durability::read_is_gone(partition, offset) }
     }
 
     /// A producer's oldest batch was refused as out of order.
-    pub fn out_of_order(&self, partition: usize, batch: &Header) -> Verdict {
-        if self.may_lose_records { Ok(()) } else { sequence::out_of_order(partition, batch) }
+    pub fn out_of_order(&self, partition: usize, batch: &Header) -> CheckResult {
+        if self.allows_data_loss { Ok(()) } else { sequence::out_of_order(partition, batch) }
     }
 
-    /// Notes what a disk holds, before that is lost or cut.
-    pub fn keep_for_later(&mut self, disk: &MemoryDisk) {
+    /// Records the logs on a disk, before they are lost or truncated.
+    pub fn record_logs(&mut self, disk: &MemoryDisk) {
         for index in 0..self.partitions {
             let mut log = logs::read(disk, index, self.compacts);
             log.retain(|batch| self.is_permanent(batch));
@@ -187,18 +189,20 @@ impl Checks {
         }
     }
 
-    /// Takes the log that each partition's replicas have converged on.
-    pub fn finish(&mut self, logs: &[Vec<Header>]) -> Verdict {
+    /// Runs the final checks on the log that each partition's replicas have converged on.
+    pub fn finish(&mut self, logs: &[Vec<Header>]) -> CheckResult {
         let old = self.old_logs.iter().map(|(index, log)| (*index, log));
         leadership::one_writer(old.chain(logs.iter().enumerate()))?;
-        if !self.may_lose_records {
-            self.ledger.is_within(logs)?;
+        if !self.allows_data_loss {
+            self.committed.is_within(logs)?;
             for (index, offsets) in &self.skipped {
                 durability::was_gap(*index, offsets, &logs[*index])?;
             }
             logs.iter().enumerate().try_for_each(|(index, log)| sequence::is_dense(index, log))?;
-            logs.iter().enumerate().try_for_each(|(index, log)| self.fences.hold_in(index, log))?;
-            self.transactions.are_whole()?;
+            logs.iter()
+                .enumerate()
+                .try_for_each(|(index, log)| self.fences.check_log(index, log))?;
+            self.transactions.check_committed()?;
             for (&id, &offset) in &self.last_offsets {
                 let floor = offsets::floor(&self.transactions, id);
                 offsets::fetched(&mut self.transactions, id, &[offset], floor)?;

@@ -1,16 +1,22 @@
-//! Offsets commit with their transaction. Each commits its own number for every partition, so a
-//! stable offset names a transaction: one that committed, and no older than any known to have.
+//! Checks that offsets commit with their transaction. A transaction commits its own number as the
+//! offset of every partition, so a stable offset names a transaction. That transaction must have
+//! committed, and be no older than any other that is known to have committed.
 
 use super::atomicity::{Transaction, Transactions};
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
-/// The least that a request for the id's stable offsets, sent now, may be shown.
+/// The lowest stable offset that a fetch sent now may return for the id.
 pub fn floor(transactions: &Transactions, id: usize) -> i64 {
     let counts = |it: &Transaction| it.id == id && it.has_offsets && it.is_committed();
     transactions.all().iter().rposition(counts).map_or(-1, |number| number as i64)
 }
 
-pub fn fetched(transactions: &mut Transactions, id: usize, offsets: &[i64], floor: i64) -> Verdict {
+pub fn fetched(
+    transactions: &mut Transactions,
+    id: usize,
+    offsets: &[i64],
+    floor: i64,
+) -> CheckResult {
     let offset = offsets[0];
     let named = usize::try_from(offset).ok().and_then(|number| transactions.all().get(number));
     let is_known = offset == -1 || named.is_some_and(|it| it.id == id && it.has_offsets);

@@ -1,13 +1,13 @@
-//! An idempotent producer's records are in the log once each and in order, and it is never told
-//! that its oldest batch is out of order, which real clients take as fatal.
+//! Checks that an idempotent producer's records are in the log once each and in order, and that its
+//! oldest batch is never rejected as out of order, which real clients treat as fatal.
 
 use std::collections::BTreeMap;
 
 use penstock_core::batch::{Header, Sequenced};
 
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
-pub fn is_dense(index: usize, log: &[Header]) -> Verdict {
+pub fn is_dense(index: usize, log: &[Header]) -> CheckResult {
     let mut next = BTreeMap::new();
     for batch in log.iter().filter(|batch| !batch.is_transactional()) {
         let Some(Sequenced { producer, first, last, .. }) = batch.sequenced() else { continue };
@@ -23,8 +23,8 @@ pub fn is_dense(index: usize, log: &[Header]) -> Verdict {
     Ok(())
 }
 
-pub fn out_of_order(index: usize, batch: &Header) -> Verdict {
-    let Sequenced { producer, first, .. } = batch.sequenced().expect("it is idempotent");
+pub fn out_of_order(index: usize, batch: &Header) -> CheckResult {
+    let Sequenced { producer, first, .. } = batch.sequenced().expect("the batch is idempotent");
     Checker::Sequence.fails(format!(
         "partition {index} refused sequence {first} of producer {producer} as out of order, \
          though all before it were acknowledged"

@@ -1,38 +1,39 @@
-//! The high watermark never goes back: a consumer is never shown less than it was shown before, nor
-//! less than any consumer had been shown in an earlier epoch by the time it asked.
+//! Checks that the high watermark never goes back: a consumer is never shown less than it was shown
+//! before, nor less than any consumer had been shown in an earlier epoch by the time it asked.
 
 use std::collections::BTreeMap;
 
 use penstock_core::{LeaderEpoch, Offset};
 
-use super::{Checker, Verdict};
+use super::{CheckResult, Checker};
 
 pub struct Watermarks {
-    /// By partition and epoch.
+    /// The highest high watermark that was shown, by partition and epoch.
     highest: BTreeMap<(usize, LeaderEpoch), Offset>,
-    may_lose_records: bool,
+    allows_data_loss: bool,
 }
 
 impl Watermarks {
-    pub(super) fn new(may_lose_records: bool) -> Self {
-        Self { highest: BTreeMap::new(), may_lose_records }
+    pub(super) fn new(allows_data_loss: bool) -> Self {
+        Self { highest: BTreeMap::new(), allows_data_loss }
     }
 
-    /// The least that a request sent now, in `epoch`, may be shown.
+    /// The lowest high watermark that a request sent now, in `epoch`, may be shown.
     pub fn floor(&self, index: usize, epoch: LeaderEpoch) -> Offset {
         let earlier = self.highest.range((index, LeaderEpoch::NONE)..(index, epoch));
         earlier.map(|(_, offset)| *offset).max().unwrap_or_default()
     }
 
-    /// `floor` is the consumer's own, which this raises. A leader that does not know shows -1.
+    /// Checks a high watermark against the consumer's own `floor`, and raises that floor. A leader
+    /// that does not know its high watermark shows -1.
     pub fn shown(
         &mut self,
         index: usize,
         epoch: LeaderEpoch,
         offset: Offset,
         floor: &mut Offset,
-    ) -> Verdict {
-        if offset == Offset::NONE || self.may_lose_records {
+    ) -> CheckResult {
+        if offset == Offset::NONE || self.allows_data_loss {
             return Ok(());
         }
         if offset < *floor {

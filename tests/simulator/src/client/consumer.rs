@@ -1,5 +1,6 @@
-//! A consumer. It goes to the leader of its own partition and reads all that node leads, with a
-//! fetch session or without. Now and then it asks for the latest offset, or starts from the top.
+//! A consumer. It connects to the leader of its home partition and reads every partition of that
+//! leader, with or without a fetch session. Occasionally it lists the latest offset or seeks to the
+//! beginning.
 
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -8,19 +9,19 @@ use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest};
 use penstock_core::batch::Batch;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset};
 
-use super::line::Reply;
-use super::{Link, Role, next_batch, topic_name};
-use crate::agenda::Run;
-use crate::check::{Checker, Verdict};
+use super::connection::Reply;
+use super::{NetworkClient, Role, next_batch, topic_name};
+use crate::actor::Incarnation;
+use crate::check::{CheckResult, Checker};
+use crate::environment::Environment;
 use crate::plan::pick;
-use crate::stage::Stage;
 
 pub struct Consumer {
     home: usize,
     version: i16,
     max_bytes: i32,
     wants_session: bool,
-    /// Its id and next epoch.
+    /// The fetch session's id and next epoch.
     session: Option<(i32, i32)>,
     cursors: Vec<Cursor>,
     next_at: Millis,
@@ -30,33 +31,33 @@ pub struct Consumer {
 struct Cursor {
     offset: Offset,
     last_epoch: Option<LeaderEpoch>,
-    /// The offset that the session has.
-    told: Option<Offset>,
-    /// The least that the next answer may show as the high watermark.
+    /// The fetch offset that the session has cached.
+    session_offset: Option<Offset>,
+    /// The lowest high watermark that the next response may show.
     floor: Offset,
 }
 
 impl Consumer {
-    pub fn new(home: usize, stage: &mut Stage) -> Self {
+    pub fn new(home: usize, env: &mut Environment) -> Self {
         Self {
             home,
-            version: pick(&mut stage.rng, &[11, 12]),
-            max_bytes: pick(&mut stage.rng, &[1000, 1 << 20]),
-            wants_session: stage.rng.bool(),
+            version: pick(&mut env.rng, &[11, 12]),
+            max_bytes: pick(&mut env.rng, &[1000, 1 << 20]),
+            wants_session: env.rng.bool(),
             session: None,
-            cursors: vec![Cursor::default(); stage.plan.partitions],
+            cursors: vec![Cursor::default(); env.plan.partitions],
             next_at: 0,
         }
     }
 
-    fn fetch(&mut self, leader: usize, link: &mut Link, stage: &mut Stage) {
+    fn fetch(&mut self, leader: usize, network: &mut NetworkClient, env: &mut Environment) {
         let mut topic = FetchTopic::default().with_topic(topic_name());
         for (index, cursor) in self.cursors.iter_mut().enumerate() {
-            let (node, epoch) = link.leaders[index];
-            let is_new = cursor.told != Some(cursor.offset) || self.session.is_none();
+            let (node, epoch) = network.leaders[index];
+            let is_new = cursor.session_offset != Some(cursor.offset) || self.session.is_none();
             if node == Some(leader) && is_new {
-                cursor.told = Some(cursor.offset);
-                cursor.floor = cursor.floor.max(stage.checks.watermarks.floor(index, epoch));
+                cursor.session_offset = Some(cursor.offset);
+                cursor.floor = cursor.floor.max(env.checks.watermarks.floor(index, epoch));
                 let last_epoch = cursor.last_epoch.filter(|_| self.version >= 12);
                 let partition = FetchPartition::default()
                     .with_partition(index as i32)
@@ -75,12 +76,17 @@ impl Consumer {
             .with_session_id(id)
             .with_session_epoch(epoch)
             .with_topics(vec![topic]);
-        link.line.send(leader, &request, self.version, stage);
+        network.connection.send(leader, &request, self.version, env);
     }
 
-    fn ask_for_latest(&mut self, leader: usize, link: &mut Link, stage: &mut Stage) {
-        let (cursor, epoch) = (&mut self.cursors[self.home], link.leaders[self.home].1);
-        cursor.floor = cursor.floor.max(stage.checks.watermarks.floor(self.home, epoch));
+    fn list_latest_offset(
+        &mut self,
+        leader: usize,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) {
+        let (cursor, epoch) = (&mut self.cursors[self.home], network.leaders[self.home].1);
+        cursor.floor = cursor.floor.max(env.checks.watermarks.floor(self.home, epoch));
         let partition = ListOffsetsPartition::default()
             .with_partition_index(self.home as i32)
             .with_current_leader_epoch(epoch.0)
@@ -89,25 +95,25 @@ impl Consumer {
         let request = ListOffsetsRequest::default()
             .with_replica_id((-1).into())
             .with_topics(vec![topic.with_partitions(vec![partition])]);
-        link.line.send(leader, &request, 7, stage);
+        network.connection.send(leader, &request, 7, env);
     }
 
-    /// Takes the part that a fetch and an offset look-up share, and tells whether it succeeded.
-    fn take_answer(
+    /// Checks the error code and high watermark of a Fetch or ListOffsets. Returns true on success.
+    fn check_response(
         &mut self,
-        (index, from): (usize, Run),
+        (index, from): (usize, Incarnation),
         (code, high_watermark): (i16, Offset),
-        link: &mut Link,
-        stage: &mut Stage,
-    ) -> Verdict<bool> {
-        let (cursor, epoch) = (&mut self.cursors[index], link.leaders[index].1);
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) -> CheckResult<bool> {
+        let (cursor, epoch) = (&mut self.cursors[index], network.leaders[index].1);
         if code == 0 {
-            stage.checks.leaders.served(index, epoch, from)?;
-            stage.checks.watermarks.shown(index, epoch, high_watermark, &mut cursor.floor)?;
+            env.checks.leaders.served(index, epoch, from)?;
+            env.checks.watermarks.shown(index, epoch, high_watermark, &mut cursor.floor)?;
             return Ok(true);
         }
         match ErrorCode::from(code) {
-            ErrorCode::OffsetOutOfRange => self.find_log_shorter(index, stage)?,
+            ErrorCode::OffsetOutOfRange => self.handle_truncation(index, env)?,
             ErrorCode::NotLeaderOrFollower
             | ErrorCode::UnknownTopicOrPartition
             | ErrorCode::FencedLeaderEpoch
@@ -116,35 +122,35 @@ impl Consumer {
             | ErrorCode::KafkaStorageError => {}
             code => return Checker::Protocol.fails(format!("a read was answered with {code:?}")),
         }
-        link.back_off(stage);
+        network.back_off(env);
         Ok(false)
     }
 
-    fn find_log_shorter(&mut self, index: usize, stage: &Stage) -> Verdict {
+    fn handle_truncation(&mut self, index: usize, env: &Environment) -> CheckResult {
         let cursor = &mut self.cursors[index];
-        stage.checks.read_is_gone(index, cursor.offset)?;
+        env.checks.read_is_gone(index, cursor.offset)?;
         (cursor.offset, cursor.last_epoch) = (Offset(0), None);
         Ok(())
     }
 
-    fn take_records(&mut self, part: PartitionData, stage: &mut Stage) -> Verdict {
+    fn consume_records(&mut self, part: PartitionData, env: &mut Environment) -> CheckResult {
         let (index, mut records) =
             (part.partition_index as usize, part.records.unwrap_or_default());
-        // A copy of a compacted log lacks the epochs that have no batch left. Kafka's consumer sees
-        // a truncation only in an end offset below its position.
-        if stage.plan.compacts && part.diverging_epoch.end_offset >= self.cursors[index].offset.0 {
+        // A replica of a compacted log lacks the epochs that have no batch left. Kafka's consumer
+        // sees a truncation only in an end offset below its position.
+        if env.plan.compacts && part.diverging_epoch.end_offset >= self.cursors[index].offset.0 {
             self.cursors[index].last_epoch = None;
             return Ok(());
         }
         if part.diverging_epoch.end_offset >= 0 {
-            return self.find_log_shorter(index, stage);
+            return self.handle_truncation(index, env);
         }
         let (cursor, mut count) = (&mut self.cursors[index], 0);
         while let Some(Batch { header, .. }) = next_batch(&mut records)? {
             let (base, next) = (header.base_offset(), header.next_offset());
             if base > cursor.offset {
-                stage.checks.skipped(index, cursor.offset..base)?;
-                stage.totals.add("gaps consumed", 1);
+                env.checks.skipped(index, cursor.offset..base)?;
+                env.totals.add("gaps consumed", 1);
             }
             if next <= cursor.offset || (0..next.0).contains(&part.high_watermark) {
                 return Checker::Protocol.fails(format!(
@@ -152,43 +158,48 @@ impl Consumer {
                     cursor.offset, part.high_watermark
                 ));
             }
-            stage.checks.committed(index, base, &header, "consumed")?;
+            env.checks.committed(index, base, &header, "consumed")?;
             (cursor.offset, cursor.last_epoch) = (next, Some(header.leader_epoch()));
             count += header.record_count() as u64;
         }
-        stage.totals.add("records consumed", count);
+        env.totals.add("records consumed", count);
         Ok(())
     }
 }
 
 impl Role for Consumer {
-    fn act(&mut self, link: &mut Link, stage: &mut Stage) -> Millis {
-        if !link.line.is_idle() {
+    fn send_due(&mut self, network: &mut NetworkClient, env: &mut Environment) -> Millis {
+        if !network.connection.is_idle() {
             return Millis::MAX;
         }
-        if stage.agenda.now < self.next_at {
+        if env.clock.now < self.next_at {
             return self.next_at;
         }
-        let Some(leader) = link.leader(self.home, stage) else { return Millis::MAX };
-        if !stage.is_calm() && stage.rng.u8(..60) == 0 {
+        let Some(leader) = network.leader(self.home, env) else { return Millis::MAX };
+        if !env.faults_are_over() && env.rng.u8(..60) == 0 {
             let cursor = &mut self.cursors[self.home];
             (cursor.offset, cursor.last_epoch) = (Offset(0), None);
         }
-        match stage.rng.u8(..6) {
-            0 => self.ask_for_latest(leader, link, stage),
-            _ => self.fetch(leader, link, stage),
+        match env.rng.u8(..6) {
+            0 => self.list_latest_offset(leader, network, env),
+            _ => self.fetch(leader, network, env),
         }
         Millis::MAX
     }
 
-    fn hear(&mut self, reply: Reply, link: &mut Link, stage: &mut Stage) -> Verdict {
+    fn handle_reply(
+        &mut self,
+        reply: Reply,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) -> CheckResult {
         let from = reply.from;
-        self.next_at = stage.agenda.now + if stage.is_calm() { 0 } else { stage.rng.u64(..150) };
+        self.next_at = env.clock.now + if env.faults_are_over() { 0 } else { env.rng.u64(..150) };
         if reply.is::<ListOffsetsRequest>() {
             let response = reply.decode::<ListOffsetsRequest>();
             let found = &response.topics[0].partitions[0];
             let answer = (found.error_code, Offset(found.offset));
-            return self.take_answer((self.home, from), answer, link, stage).map(drop);
+            return self.check_response((self.home, from), answer, network, env).map(drop);
         }
         let response = reply.decode::<FetchRequest>();
         if response.error_code != 0 {
@@ -199,14 +210,14 @@ impl Role for Consumer {
         self.session = (response.session_id != 0).then_some((response.session_id, epoch));
         for part in response.responses.into_iter().flat_map(|topic| topic.partitions) {
             let answer = (part.error_code, Offset(part.high_watermark));
-            if self.take_answer((part.partition_index as usize, from), answer, link, stage)? {
-                self.take_records(part, stage)?;
+            if self.check_response((part.partition_index as usize, from), answer, network, env)? {
+                self.consume_records(part, env)?;
             }
         }
         Ok(())
     }
 
-    fn start_over(&mut self, _: &mut Stage) {
+    fn forget_in_flight(&mut self, _: &mut Environment) {
         self.session = None;
     }
 

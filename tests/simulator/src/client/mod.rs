@@ -1,14 +1,14 @@
-//! Kafka clients. Each has one connection at a time, and after any trouble it drains what is in
-//! flight, backs off and asks for metadata before its role sends anything more.
+//! Kafka clients. Each has one connection at a time. After an error, a client drains its requests
+//! in flight, backs off and refreshes its metadata before its role sends anything more.
 
 mod admin;
 mod auditor;
+mod connection;
 mod consumer;
-mod directory;
-mod line;
+mod coordinators;
 mod producer;
-mod reader;
-mod transactor;
+mod read_committed;
+mod transactional;
 
 use bytes::Bytes;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -17,37 +17,42 @@ use kafka_protocol::protocol::StrBytes;
 use penstock_core::batch::Batch;
 use penstock_core::{LeaderEpoch, Millis, Offset};
 
-use crate::agenda::Actor;
-use crate::check::{Checker, Verdict};
+use crate::actor::Actor;
+use crate::check::{CheckResult, Checker};
+use crate::environment::Environment;
 use crate::plan::{TOPIC, Workload};
-use crate::stage::Stage;
-use line::{Heard, Line, Reply};
-use transactor::{Character, Transactor};
+use connection::{Connection, Polled, Reply};
+use transactional::{Behavior, TransactionalProducer};
 
 const METADATA_VERSION: i16 = 12;
 
 trait Role {
-    /// Sends what it has to send, and says when it will next have something.
-    fn act(&mut self, link: &mut Link, stage: &mut Stage) -> Millis;
+    /// Sends the requests that are due, and returns when the next one is due.
+    fn send_due(&mut self, network: &mut NetworkClient, env: &mut Environment) -> Millis;
 
-    fn hear(&mut self, reply: Reply, link: &mut Link, stage: &mut Stage) -> Verdict;
+    fn handle_reply(
+        &mut self,
+        reply: Reply,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) -> CheckResult;
 
-    /// Nothing sent so far will be answered.
-    fn start_over(&mut self, _: &mut Stage) {}
+    /// Forgets the requests in flight, none of which will be answered.
+    fn forget_in_flight(&mut self, _: &mut Environment) {}
 
-    /// What it has yet to do, given where each partition's log ends if that is known.
+    /// Describes the role's remaining work. `ends` has each partition's log end offset, if known.
     fn unfinished(&self, ends: Option<&[Offset]>) -> Option<String>;
 }
 
 pub struct Client {
-    link: Link,
+    network: NetworkClient,
     role: Box<dyn Role>,
 }
 
-/// A client's way to the cluster.
-struct Link {
-    line: Line,
-    /// By partition. As in real clients, metadata from an older epoch is ignored.
+/// A client's connection and metadata.
+struct NetworkClient {
+    connection: Connection,
+    /// Each partition's leader. As in real clients, metadata from an older epoch is ignored.
     leaders: Vec<(Option<usize>, LeaderEpoch)>,
     /// When to ask for metadata, if it is needed.
     refresh_at: Option<Millis>,
@@ -57,72 +62,73 @@ fn topic_name() -> TopicName {
     StrBytes::from_static_str(TOPIC).into()
 }
 
-fn next_batch(records: &mut Bytes) -> Verdict<Option<Batch>> {
+fn next_batch(records: &mut Bytes) -> CheckResult<Option<Batch>> {
     Batch::split_from(records)
         .or_else(|fault| Checker::Durability.fails(format!("damage was served: {fault}")))
 }
 
-/// An admin, and for each partition some of: two idempotent producers, one with `acks=1`, and two
-/// consumers. With transactions only the first partition has those, and all have a reader.
-pub fn cast(stage: &mut Stage) -> Vec<Client> {
-    let mut roles: Vec<Box<dyn Role>> = vec![Box::new(admin::Admin::new(stage))];
-    let has_transactions = stage.plan.workload == Workload::Transactions;
+/// Creates an admin client, and for each partition up to two idempotent producers, one producer
+/// with `acks=1` and two consumers. With transactions, only the first partition has these, and
+/// every partition has a `read_committed` consumer.
+pub fn create_all(env: &mut Environment) -> Vec<Client> {
+    let mut roles: Vec<Box<dyn Role>> = vec![Box::new(admin::Admin::new(env))];
+    let has_transactions = env.plan.workload == Workload::Transactions;
     if has_transactions {
-        use Character::{Mortal, Rival, Rogue, Steady};
-        for (id, character) in [(0, Steady), (0, Rival), (1, Mortal), (2, Rogue)] {
-            roles.push(Box::new(Transactor::new(id, character, stage)));
+        use Behavior::{Abandoning, Competing, Misbehaving, Normal};
+        for (id, behavior) in [(0, Normal), (0, Competing), (1, Abandoning), (2, Misbehaving)] {
+            roles.push(Box::new(TransactionalProducer::new(id, behavior, env)));
         }
-        for partition in 0..stage.plan.partitions {
-            roles.push(Box::new(reader::Reader::new(partition, stage)));
+        for partition in 0..env.plan.partitions {
+            roles.push(Box::new(read_committed::ReadCommittedConsumer::new(partition, env)));
         }
-        if !stage.plan.is_reckless {
+        if !env.plan.allows_data_loss {
             roles.push(Box::new(auditor::Auditor::default()));
         }
     }
-    for partition in 0..if has_transactions { 1 } else { stage.plan.partitions } {
-        let has_seconds = partition == 0 && stage.rng.bool();
-        for _ in 0..=usize::from(has_seconds) {
-            roles.push(Box::new(producer::Producer::new(partition, true, stage)));
-            roles.push(Box::new(consumer::Consumer::new(partition, stage)));
+    for partition in 0..if has_transactions { 1 } else { env.plan.partitions } {
+        let has_second_pair = partition == 0 && env.rng.bool();
+        for _ in 0..=usize::from(has_second_pair) {
+            roles.push(Box::new(producer::Producer::new(partition, true, env)));
+            roles.push(Box::new(consumer::Consumer::new(partition, env)));
         }
-        if stage.plan.compacts || stage.rng.bool() {
-            roles.push(Box::new(producer::Producer::new(partition, false, stage)));
+        if env.plan.compacts || env.rng.bool() {
+            roles.push(Box::new(producer::Producer::new(partition, false, env)));
         }
     }
     let clients = roles.into_iter().enumerate().map(|(index, role)| {
         let (me, leaders) = (Actor::Client(index), (None, LeaderEpoch::NONE));
-        stage.agenda.wake(me, 100);
-        let (line, leaders) = (Line::new(me, stage), vec![leaders; stage.plan.partitions]);
-        Client { link: Link { line, leaders, refresh_at: None }, role }
+        env.clock.wake(me, 100);
+        let (connection, leaders) = (Connection::new(me, env), vec![leaders; env.plan.partitions]);
+        Client { network: NetworkClient { connection, leaders, refresh_at: None }, role }
     });
     clients.collect()
 }
 
-impl Link {
-    fn back_off(&mut self, stage: &mut Stage) {
-        self.refresh_at.get_or_insert(stage.agenda.now + stage.rng.u64(5..200));
+impl NetworkClient {
+    fn back_off(&mut self, env: &mut Environment) {
+        self.refresh_at.get_or_insert(env.clock.now + env.rng.u64(5..200));
     }
 
-    /// Backs off if there is none.
-    fn leader(&mut self, partition: usize, stage: &mut Stage) -> Option<usize> {
+    /// Returns the partition's leader, or backs off if the partition has none.
+    fn leader(&mut self, partition: usize, env: &mut Environment) -> Option<usize> {
         let leader = self.leaders[partition].0;
         if leader.is_none() {
-            self.back_off(stage);
+            self.back_off(env);
         }
         leader
     }
 
-    fn ask_for_metadata(&mut self, stage: &mut Stage) {
+    fn refresh_metadata(&mut self, env: &mut Environment) {
         let topic = MetadataRequestTopic::default().with_name(Some(topic_name()));
         let request = MetadataRequest::default()
             .with_topics(Some(vec![topic]))
             .with_allow_auto_topic_creation(false);
-        let any = stage.rng.usize(stage.plan.brokers.clone());
-        let node = self.line.node().filter(|_| stage.rng.u8(..4) > 0).unwrap_or(any);
-        self.line.send(node, &request, METADATA_VERSION, stage);
+        let any = env.rng.usize(env.plan.brokers.clone());
+        let node = self.connection.node().filter(|_| env.rng.u8(..4) > 0).unwrap_or(any);
+        self.connection.send(node, &request, METADATA_VERSION, env);
     }
 
-    fn take_metadata(&mut self, reply: Reply) {
+    fn update_metadata(&mut self, reply: Reply) {
         let response = reply.decode::<MetadataRequest>();
         for partition in response.topics.iter().flat_map(|topic| &topic.partitions) {
             let known = &mut self.leaders[partition.partition_index as usize];
@@ -140,28 +146,29 @@ impl Client {
         self.role.unfinished(ends)
     }
 
-    pub fn turn(&mut self, stage: &mut Stage) -> Verdict {
-        let Self { link, role } = self;
-        while let Some(heard) = link.line.poll(stage) {
-            match heard {
-                Heard::Reply(reply) if reply.is::<MetadataRequest>() => {
-                    link.take_metadata(reply);
-                    role.start_over(stage);
+    pub fn turn(&mut self, env: &mut Environment) -> CheckResult {
+        let Self { network, role } = self;
+        while let Some(polled) = network.connection.poll(env) {
+            match polled {
+                Polled::Reply(reply) if reply.is::<MetadataRequest>() => {
+                    network.update_metadata(reply);
+                    role.forget_in_flight(env);
                 }
-                Heard::Reply(reply) => role.hear(reply, link, stage)?,
-                Heard::Lost => {
-                    link.refresh_at = None;
-                    link.back_off(stage);
+                Polled::Reply(reply) => role.handle_reply(reply, network, env)?,
+                Polled::Disconnected => {
+                    network.refresh_at = None;
+                    network.back_off(env);
                 }
             }
         }
-        let mut next = if link.refresh_at.is_none() { role.act(link, stage) } else { Millis::MAX };
-        match link.refresh_at.filter(|_| link.line.is_idle()) {
-            Some(due) if due <= stage.agenda.now => link.ask_for_metadata(stage),
+        let mut next =
+            if network.refresh_at.is_none() { role.send_due(network, env) } else { Millis::MAX };
+        match network.refresh_at.filter(|_| network.connection.is_idle()) {
+            Some(due) if due <= env.clock.now => network.refresh_metadata(env),
             Some(due) => next = due,
             None => {}
         }
-        stage.agenda.wake(link.line.owner, next.min(link.line.deadline()));
+        env.clock.wake(network.connection.owner, next.min(network.connection.deadline()));
         Ok(())
     }
 }

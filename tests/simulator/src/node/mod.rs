@@ -1,5 +1,5 @@
-//! A node's machine: its disk, and the process that runs on it. This is to the simulator what the
-//! broker's runtime is to a real host.
+//! A node's machine: its disk, and the process that runs on it. This module takes the place of the
+//! server's runtime.
 
 mod control_thread;
 mod process;
@@ -7,54 +7,33 @@ mod shard_thread;
 
 use std::sync::Arc;
 
-use penstock_broker::{Control, Job, Message, Slot, ToControl};
+use penstock_broker::Control;
 use penstock_config::NodeConfig;
 use penstock_core::Millis;
-use penstock_core::metadata::RaftState;
 use penstock_storage::disk::{Disk, MemoryDisk};
-use penstock_storage::log::{Write, WriteError};
 
-use crate::agenda::{Actor, Event, Run};
-use crate::check::{Checker, Verdict};
-use crate::network::{HOSTS, Packet, Socket};
+use crate::actor::{Actor, Incarnation};
+use crate::check::{CheckResult, Checker};
+use crate::environment::{DiskWork, Envelope, Environment, Event, HOSTS, Packet, Socket};
 use crate::plan::Plan;
-use crate::stage::Stage;
 use process::{Exit, Process};
 
-/// What a thread finds in its mailbox.
-pub enum Letter {
-    Messages(Vec<Message>),
-    Written(Slot, Write, Result<(), WriteError>),
-    /// With its serial.
-    Connection(Socket, u64),
-    Reports(Vec<ToControl>),
-    Persisted(u64),
-    Shutdown,
-}
-
-/// What the ring and the helpers do. Each happens at an instant, and is reported later.
-pub enum DiskWork {
-    Write(Slot, Write),
-    Job(Job),
-    Persist(u64, RaftState),
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// The page cache is kept, and the kernel closes the sockets.
+pub enum Termination {
+    /// The process exits. The page cache is kept, and the kernel closes the sockets.
     Exit,
     PowerCut,
     Wipe,
 }
 
 pub struct Machine {
-    pub run: Run,
+    pub incarnation: Incarnation,
     pub disk: MemoryDisk,
     config: NodeConfig,
     process: Option<Process>,
     stalled_until: Millis,
     next_eviction: Millis,
-    /// Whether this run has had a reason to give up.
+    /// Whether the disk has failed during this incarnation, which excuses a fatal exit.
     has_disk_failed: bool,
     sync_may_fail: bool,
     /// Set once the process has been asked to stop.
@@ -71,7 +50,7 @@ impl Machine {
     pub fn new(node: usize, plan: &Plan) -> Self {
         let config = plan.config(node);
         Self {
-            run: Run { node, number: 0 },
+            incarnation: Incarnation { node, number: 0 },
             disk: formatted_disk(&config),
             config,
             process: None,
@@ -97,49 +76,55 @@ impl Machine {
         self.restart_at.is_some()
     }
 
-    pub fn start(&mut self, stage: &mut Stage) -> Verdict {
-        tracing::info!("node {} starts", self.run.node);
-        self.mend();
+    pub fn start(&mut self, env: &mut Environment) -> CheckResult {
+        tracing::info!("node {} starts", self.incarnation.node);
+        self.repair_disk();
         let disk = Arc::new(self.disk.clone());
-        match Process::start(self.run, self.config.clone(), disk, stage) {
+        match Process::start(self.incarnation, self.config.clone(), disk, env) {
             Ok(process) => self.process = Some(process),
-            Err(error) => return Checker::Exit.fails(format!("{:?}: {error}", self.run)),
+            Err(error) => return Checker::Exit.fails(format!("{:?}: {error}", self.incarnation)),
         }
         Ok(())
     }
 
-    /// SIGTERM. It starts again at `restart_at`, or as soon after as it has stopped.
-    pub fn stop(&mut self, restart_at: Millis, stage: &mut Stage) {
+    /// Sends SIGTERM. The node starts again at `restart_at`, or as soon after as it has stopped.
+    pub fn stop(&mut self, restart_at: Millis, env: &mut Environment) {
         self.restart_at = Some(restart_at);
-        self.deliver(self.run, Actor::Control(self.run.node), Letter::Shutdown, stage);
+        self.deliver(
+            self.incarnation,
+            Actor::Control(self.incarnation.node),
+            Envelope::Shutdown,
+            env,
+        );
     }
 
-    /// A machine that is down already keeps its time to start, and only its disk suffers.
-    pub fn end(&mut self, ending: Ending, restart_at: Millis, stage: &mut Stage) {
-        let node = self.run.node;
+    /// Ends the process. A machine that is already down keeps its restart time, and only its disk
+    /// is affected.
+    pub fn end(&mut self, termination: Termination, restart_at: Millis, env: &mut Environment) {
+        let node = self.incarnation.node;
         if self.process.take().is_some() {
-            for socket in stage.network.open_sockets(node) {
-                match ending {
-                    Ending::PowerCut => stage.network.abandon(socket),
-                    _ => stage.close(socket),
+            for socket in env.network.open_sockets(node) {
+                match termination {
+                    Termination::PowerCut => env.network.abandon(socket),
+                    _ => env.close(socket),
                 }
             }
-            if ending == Ending::PowerCut {
-                (0..HOSTS).for_each(|other| stage.network.cut(other, node, restart_at));
+            if termination == Termination::PowerCut {
+                (0..HOSTS).for_each(|other| env.network.cut(other, node, restart_at));
             }
-            Actor::threads_of(node).for_each(|thread| stage.agenda.forget(thread));
-            stage.agenda.schedule(restart_at, Event::Start(node));
-            self.run.number += 1;
+            Actor::threads_of(node).for_each(|thread| env.clock.forget(thread));
+            env.clock.schedule(restart_at, Event::Start(node));
+            self.incarnation.number += 1;
             (self.stalled_until, self.has_disk_failed, self.restart_at) = (0, false, None);
             // A flipped offset or epoch would look like a second writer's batch.
-            if stage.flips.iter().all(|flip| flip.node != node) {
-                stage.checks.keep_for_later(&self.disk);
+            if env.flips.iter().all(|flip| flip.node != node) {
+                env.checks.record_logs(&self.disk);
             }
         }
-        match ending {
-            Ending::Exit => {}
-            Ending::PowerCut => self.disk.lose_power(&mut stage.rng),
-            Ending::Wipe => self.disk = formatted_disk(&self.config),
+        match termination {
+            Termination::Exit => {}
+            Termination::PowerCut => self.disk.lose_power(&mut env.rng),
+            Termination::Wipe => self.disk = formatted_disk(&self.config),
         }
     }
 
@@ -157,8 +142,9 @@ impl Machine {
         (self.has_disk_failed, self.sync_may_fail) = (true, true);
     }
 
-    /// Evicts the files that have lain idle for longer than a node trusts its last look at them.
-    /// A stall spares them, because a response that waits behind it has been verified already.
+    /// Evicts the files that have been idle for longer than a node trusts its last check of them. A
+    /// stalled disk evicts nothing, because a response that waits behind the stall has been
+    /// verified already.
     pub fn evict_idle(&mut self, now: Millis) {
         const IDLE_MS: Millis = 200;
         if self.next_eviction.max(self.stalled_until + IDLE_MS) <= now {
@@ -167,66 +153,80 @@ impl Machine {
         }
     }
 
-    pub fn mend(&mut self) {
+    pub fn repair_disk(&mut self) {
         self.disk.fail_next_sync(false);
         self.sync_may_fail = false;
         self.disk.fail_after(None);
         self.disk.set_cold(false);
     }
 
-    pub fn dialled(&mut self, socket: Socket, port: u16, stage: &mut Stage) {
-        if !self.process.as_mut().is_some_and(|process| process.accept(socket, port, stage)) {
-            stage.send(socket, Packet::Refused);
+    pub fn dialled(&mut self, socket: Socket, port: u16, env: &mut Environment) {
+        if !self.process.as_mut().is_some_and(|process| process.accept(socket, port, env)) {
+            env.send(socket, Packet::Refused);
         }
     }
 
-    pub fn deliver(&mut self, run: Run, to: Actor, letter: Letter, stage: &mut Stage) {
-        if let Some(process) = self.process.as_mut().filter(|_| run == self.run) {
-            process.deliver(to, letter);
-            stage.agenda.wake(to, stage.agenda.now);
+    pub fn deliver(
+        &mut self,
+        incarnation: Incarnation,
+        to: Actor,
+        envelope: Envelope,
+        env: &mut Environment,
+    ) {
+        if let Some(process) = self.process.as_mut().filter(|_| incarnation == self.incarnation) {
+            process.deliver(to, envelope);
+            env.clock.wake(to, env.clock.now);
         }
     }
 
-    pub fn work(&mut self, run: Run, owner: Actor, work: DiskWork, stage: &mut Stage) -> Verdict {
-        let Some(process) = self.process.as_mut().filter(|_| run == self.run) else {
+    pub fn work(
+        &mut self,
+        incarnation: Incarnation,
+        owner: Actor,
+        work: DiskWork,
+        env: &mut Environment,
+    ) -> CheckResult {
+        let Some(process) = self.process.as_mut().filter(|_| incarnation == self.incarnation)
+        else {
             return Ok(());
         };
-        if stage.agenda.now < self.stalled_until {
-            let at = self.stalled_until + stage.delay(stage.plan.disk_ms);
-            stage.agenda.schedule(at, Event::Disk(run, owner, work));
+        if env.clock.now < self.stalled_until {
+            let at = self.stalled_until + env.delay(env.plan.disk_ms);
+            env.clock.schedule(at, Event::Disk(incarnation, owner, work));
             return Ok(());
         }
         match process.work(work) {
-            Ok(letter) => {
-                let at = stage.agenda.now + stage.delay(stage.plan.mailbox_ms);
-                stage.agenda.schedule(at, Event::Letter(run, owner, letter));
+            Ok(envelope) => {
+                let at = env.clock.now + env.delay(env.plan.mailbox_ms);
+                env.clock.schedule(at, Event::Envelope(incarnation, owner, envelope));
                 Ok(())
             }
-            Err(exit) => self.exit(exit, stage),
+            Err(exit) => self.exit(exit, env),
         }
     }
 
-    pub fn turn(&mut self, thread: Actor, stage: &mut Stage) -> Verdict {
+    pub fn turn(&mut self, thread: Actor, env: &mut Environment) -> CheckResult {
         let Some(process) = &mut self.process else { return Ok(()) };
         process.shared.stalled_until = self.stalled_until;
-        let outcome = process.turn(thread, stage);
+        let outcome = process.turn(thread, env);
         if let Actor::Control(_) = thread {
-            stage.checks.image(process.control().image(), &mut stage.totals)?;
+            env.checks.image(process.control().image(), &mut env.totals)?;
         }
-        outcome.or_else(|exit| self.exit(exit, stage))
+        outcome.or_else(|exit| self.exit(exit, env))
     }
 
-    fn exit(&mut self, exit: Exit, stage: &mut Stage) -> Verdict {
+    fn exit(&mut self, exit: Exit, env: &mut Environment) -> CheckResult {
         let outcome = match exit {
             Exit::Stopped => Ok(()),
             Exit::Fatal(reason) => Err(reason),
         };
-        tracing::info!("node {} exits: {outcome:?}", self.run.node);
+        tracing::info!("node {} exits: {outcome:?}", self.incarnation.node);
         if let (Err(reason), false) = (outcome, self.has_disk_failed) {
-            return Checker::Exit.fails(format!("node {} gave up: {reason}", self.run.node));
+            return Checker::Exit
+                .fails(format!("node {} gave up: {reason}", self.incarnation.node));
         }
-        let soon = stage.agenda.now + stage.rng.u64(1..200);
-        self.end(Ending::Exit, self.restart_at.unwrap_or(0).max(soon), stage);
+        let soon = env.clock.now + env.rng.u64(1..200);
+        self.end(Termination::Exit, self.restart_at.unwrap_or(0).max(soon), env);
         Ok(())
     }
 }

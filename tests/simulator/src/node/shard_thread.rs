@@ -11,14 +11,11 @@ use penstock_protocol::{ConnectionId, ReadInterest, frame};
 use penstock_storage::log::Write;
 
 use super::process::Shared;
-use super::{DiskWork, Letter};
-use crate::agenda::Actor;
-use crate::echo;
-use crate::network::{Packet, Socket};
-use crate::stage::Stage;
+use crate::actor::Actor;
+use crate::environment::{DiskWork, Envelope, Environment, Packet, Socket, is_rpc};
 
 pub struct ShardThread {
-    pub mailbox: Vec<Letter>,
+    pub mailbox: Vec<Envelope>,
     me: Actor,
     shard: Shard,
     connections: Vec<Connection>,
@@ -29,7 +26,7 @@ struct Connection {
     socket: Socket,
     /// The shard muted the connection, which is not read again until the shard resumes it.
     is_muted: bool,
-    /// A send has failed, and the shard has yet to hear of that.
+    /// A send has failed, and the shard has not been told yet.
     is_broken: bool,
     /// The start of a frame that is being sent in pieces.
     partial: BytesMut,
@@ -37,10 +34,10 @@ struct Connection {
 
 struct Io<'a> {
     me: Actor,
-    mailbox: &'a mut Vec<Letter>,
+    mailbox: &'a mut Vec<Envelope>,
     connections: &'a mut Vec<Connection>,
     shared: &'a mut Shared,
-    stage: &'a mut Stage,
+    env: &'a mut Environment,
     /// In this turn no socket is read, and memory and descriptors are short.
     has_backpressure: bool,
 }
@@ -50,12 +47,12 @@ impl Connection {
         Self { id, socket, is_muted: false, is_broken: false, partial: BytesMut::new() }
     }
 
-    fn send(&mut self, piece: Bytes, stage: &mut Stage) {
+    fn send(&mut self, piece: Bytes, env: &mut Environment) {
         self.partial.extend_from_slice(&piece);
         let Some(frame) = frame::split(&mut self.partial) else { return };
-        match echo::is_errand(&frame) && stage.network.port(self.socket) > 0 {
-            true => stage.send_with_echo(self.socket, frame, None),
-            false => stage.send(self.socket, Packet::Frame(frame)),
+        match is_rpc(&frame) && env.network.port(self.socket) > 0 {
+            true => env.send_unreliably(self.socket, frame, None),
+            false => env.send(self.socket, Packet::Frame(frame)),
         }
     }
 }
@@ -65,36 +62,36 @@ impl ShardThread {
         Self { mailbox: Vec::new(), me, shard, connections: Vec::new() }
     }
 
-    pub fn turn(&mut self, shared: &mut Shared, stage: &mut Stage) {
-        let (Self { mailbox, me, shard, connections }, now) = (self, shared.now(stage));
-        let has_backpressure = stage.rng.u32(..stage.plan.backpressure_odds) == 0;
+    pub fn turn(&mut self, shared: &mut Shared, env: &mut Environment) {
+        let (Self { mailbox, me, shard, connections }, now) = (self, shared.now(env));
+        let has_backpressure = env.rng.u32(..env.plan.backpressure_odds) == 0;
         if has_backpressure {
-            stage.totals.add("turns with backpressure", 1);
-            stage.agenda.wake(*me, stage.agenda.now + 1);
+            env.totals.add("turns with backpressure", 1);
+            env.clock.wake(*me, env.clock.now + 1);
         }
-        let mut io = Io { me: *me, mailbox, connections, shared, stage, has_backpressure };
+        let mut io = Io { me: *me, mailbox, connections, shared, env, has_backpressure };
         let deadline_ms = shard.turn(now, now.steady_ms * 1000, &mut io);
-        shared.wake(*me, deadline_ms, stage);
+        shared.wake(*me, deadline_ms, env);
     }
 }
 
 impl Io<'_> {
     fn wake_again(&mut self) {
-        self.stage.agenda.wake(self.me, self.stage.agenda.now);
+        self.env.clock.wake(self.me, self.env.clock.now);
     }
 }
 
 impl ShardIo for Io<'_> {
     fn clock_us(&self) -> u64 {
-        self.shared.now(self.stage).steady_ms * 1000
+        self.shared.now(self.env).steady_ms * 1000
     }
 
     fn deliver(&mut self, shard: &mut Shard) {
-        for letter in self.mailbox.drain(..) {
-            match letter {
-                Letter::Messages(all) => all.into_iter().for_each(|one| shard.receive(one)),
-                Letter::Written(slot, write, outcome) => shard.written(slot, write, outcome),
-                Letter::Connection(socket, serial) => {
+        for envelope in self.mailbox.drain(..) {
+            match envelope {
+                Envelope::ToShard(all) => all.into_iter().for_each(|one| shard.receive(one)),
+                Envelope::Written(slot, write, outcome) => shard.written(slot, write, outcome),
+                Envelope::Connection(socket, serial) => {
                     let id = shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), serial);
                     self.connections.push(Connection::new(id, socket));
                 }
@@ -102,7 +99,7 @@ impl ShardIo for Io<'_> {
             }
         }
         self.connections.retain(|&Connection { id, socket, is_broken, .. }| {
-            let network = &mut self.stage.network;
+            let network = &mut self.env.network;
             if let Some(Packet::Connected) = network.peek(socket) {
                 network.read(socket);
                 shard.connected(id);
@@ -119,19 +116,18 @@ impl ShardIo for Io<'_> {
 
     fn next_frame(&mut self, shard: &Shard) -> Option<Frame> {
         for connection in self.connections.iter_mut().filter(|_| !self.has_backpressure) {
-            match self.stage.network.peek(connection.socket) {
+            match self.env.network.peek(connection.socket) {
                 Some(Packet::Frame(_)) => {
                     connection.is_muted |=
                         shard.read_interest(connection.id) == ReadInterest::Muted;
                     if !connection.is_muted
-                        && let Some(Packet::Frame(body)) =
-                            self.stage.network.read(connection.socket)
+                        && let Some(Packet::Frame(body)) = self.env.network.read(connection.socket)
                     {
                         return Some(Frame { connection: connection.id, body, read_us: None });
                     }
                 }
                 // The end of a connection that follows its frames is delivered in the next turn.
-                Some(_) => self.stage.agenda.wake(self.me, self.stage.agenda.now),
+                Some(_) => self.env.clock.wake(self.me, self.env.clock.now),
                 None => {}
             }
         }
@@ -139,12 +135,12 @@ impl ShardIo for Io<'_> {
     }
 
     fn write(&mut self, slot: Slot, write: Write) -> Option<Written> {
-        let is_stalled = self.stage.agenda.now < self.shared.stalled_until;
-        if is_stalled || self.stage.rng.u8(..100) >= self.stage.plan.inline_write_percent {
-            self.shared.submit(self.me, DiskWork::Write(slot, write), self.stage);
+        let is_stalled = self.env.clock.now < self.shared.stalled_until;
+        if is_stalled || self.env.rng.u8(..100) >= self.env.plan.inline_write_percent {
+            self.shared.submit(self.me, DiskWork::Write(slot, write), self.env);
             return None;
         }
-        self.stage.totals.add("writes completed within their turn", 1);
+        self.env.totals.add("writes completed within their turn", 1);
         Some(Written { outcome: write.run(), write, done_us: self.clock_us() })
     }
 
@@ -157,18 +153,18 @@ impl ShardIo for Io<'_> {
         let index = self.connections.iter().position(|it| it.id == id && !it.is_broken);
         match (action, index) {
             (Network::Connect(_, endpoint), _) => {
-                self.connections.push(Connection::new(id, self.stage.dial(self.me, endpoint.port)));
+                self.connections.push(Connection::new(id, self.env.dial(self.me, endpoint.port)));
             }
             (Network::Authenticated(_), _) | (_, None) => {}
             (Network::Send(_, bytes, slice), Some(index)) => {
                 let connection = &mut self.connections[index];
-                connection.send(bytes, self.stage);
+                connection.send(bytes, self.env);
                 match slice.map(|slice| slice.records.load()) {
-                    Some(Ok(records)) => connection.send(records, self.stage),
+                    Some(Ok(records)) => connection.send(records, self.env),
                     // A range that a truncation has cut short ends its connection.
                     Some(Err(_)) => {
                         connection.is_broken = true;
-                        self.stage.close(connection.socket);
+                        self.env.close(connection.socket);
                         self.wake_again();
                     }
                     None => {}
@@ -179,23 +175,24 @@ impl ShardIo for Io<'_> {
                 self.wake_again();
             }
             (Network::Close(_), Some(index)) => {
-                self.stage.close(self.connections.remove(index).socket)
+                self.env.close(self.connections.remove(index).socket)
             }
         }
     }
 
     fn run(&mut self, job: Job) {
-        self.shared.submit(self.me, DiskWork::Job(job), self.stage);
+        self.shared.submit(self.me, DiskWork::Job(job), self.env);
     }
 
     fn post(&mut self, to: usize, messages: &mut Vec<Message>) {
-        let (to, messages) = (Actor::Shard(self.shared.run.node, to), std::mem::take(messages));
-        self.shared.post(self.me, to, Letter::Messages(messages), self.stage);
+        let (to, messages) =
+            (Actor::Shard(self.shared.incarnation.node, to), std::mem::take(messages));
+        self.shared.post(self.me, to, Envelope::ToShard(messages), self.env);
     }
 
     fn tell_control(&mut self, messages: Vec<ToControl>) {
-        let to = Actor::Control(self.shared.run.node);
-        self.shared.post(self.me, to, Letter::Reports(messages), self.stage);
+        let to = Actor::Control(self.shared.incarnation.node);
+        self.shared.post(self.me, to, Envelope::ToControl(messages), self.env);
     }
 
     fn flush(&mut self) -> Pressure {

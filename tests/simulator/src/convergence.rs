@@ -1,34 +1,34 @@
-//! Once faults stop: every node is up with the same image, every voter votes, every move has ended,
-//! every ISR is full, all damage is repaired, the replicas' logs are identical but for compaction,
-//! and clients have written and read it all.
+//! Checks that the cluster converges once the faults stop: every node is up with the same image,
+//! every voter votes, every reassignment has ended, every ISR is full, all damage is repaired, the
+//! replicas' logs are identical but for compaction, and the clients have finished.
 
 use penstock_core::Offset;
 use penstock_core::batch::Header;
 use penstock_core::metadata::Partition;
 
-use super::logs;
+use crate::check::logs;
 use crate::client::Client;
+use crate::environment::Environment;
 use crate::node::Machine;
-use crate::stage::Stage;
 
-/// Each partition's log, or what still stands in the way.
-pub fn settled_logs(
+/// Returns each partition's log, or the reason why the cluster has not converged.
+pub fn converged_logs(
     machines: &[Machine],
     clients: &[Client],
-    stage: &Stage,
+    env: &Environment,
 ) -> Result<Vec<Vec<Header>>, String> {
-    check_nodes(machines, stage)?;
-    if let Some(flip) = stage
+    check_nodes(machines, env)?;
+    if let Some(flip) = env
         .flips
         .iter()
-        .find(|flip| flip.must_heal(&stage.checks) && flip.is_on(&machines[flip.node].disk))
+        .find(|flip| flip.needs_repair(&env.checks) && flip.is_on(&machines[flip.node].disk))
     {
         return Err(format!("node {} still has a flipped bit in {:?}", flip.node, flip.path));
     }
-    let state = |index| &**stage.checks.partition(index).expect("the topic exists");
-    let states: Vec<_> = (0..stage.plan.partitions).map(state).collect();
+    let state = |index| &**env.checks.partition(index).expect("the topic exists");
+    let states: Vec<_> = (0..env.plan.partitions).map(state).collect();
     let is_whole = |it: &Partition| it.isr.len() == it.replicas.len() && !it.is_reassigning();
-    for topic in stage.checks.newest.topics.values() {
+    for topic in env.checks.newest.topics.values() {
         if let Some((id, state)) = topic.iter().find(|(_, state)| !is_whole(state)) {
             return Err(format!("{}-{} is {state:?}", topic.name, id.index));
         }
@@ -37,14 +37,14 @@ pub fn settled_logs(
         |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);
     check_clients(None)?;
     let logs =
-        states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines, stage));
+        states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines, env));
     let (logs, ends): (Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
     check_clients(Some(&ends))?;
     Ok(logs)
 }
 
-fn check_nodes(machines: &[Machine], stage: &Stage) -> Result<(), String> {
-    let newest = &stage.checks.newest;
+fn check_nodes(machines: &[Machine], env: &Environment) -> Result<(), String> {
+    let newest = &env.checks.newest;
     for (node, machine) in machines.iter().enumerate() {
         let control = machine.control().filter(|_| !machine.is_stopping());
         let control = control.ok_or_else(|| format!("node {node} is not up"))?;
@@ -57,11 +57,11 @@ fn check_nodes(machines: &[Machine], stage: &Stage) -> Result<(), String> {
         }
         let serves = control.status().broker_epoch.is_some()
             && newest.is_active(penstock_core::NodeId(node as i32));
-        if stage.plan.brokers.contains(&node) && !serves {
+        if env.plan.brokers.contains(&node) && !serves {
             return Err(format!("broker {node} is fenced or not registered"));
         }
     }
-    if newest.quorum.len() != stage.plan.voters || newest.quorum.iter().any(|it| !it.votes) {
+    if newest.quorum.len() != env.plan.voters || newest.quorum.iter().any(|it| !it.votes) {
         return Err(format!("the quorum is {:?}", newest.quorum));
     }
     Ok(())
@@ -72,18 +72,18 @@ fn agreed_log(
     index: usize,
     state: &Partition,
     machines: &[Machine],
-    stage: &Stage,
+    env: &Environment,
 ) -> Result<(Vec<Header>, Offset), String> {
-    let read = |place: usize| {
-        let disk = &machines[state.replicas[place].0 as usize].disk;
-        let mut log = logs::read(disk, index, stage.plan.compacts);
+    let read = |position: usize| {
+        let disk = &machines[state.replicas[position].0 as usize].disk;
+        let mut log = logs::read(disk, index, env.plan.compacts);
         let end = log.last().map(Header::next_offset).unwrap_or_default();
-        log.retain(|batch| stage.checks.is_permanent(batch));
+        log.retain(|batch| env.checks.is_permanent(batch));
         (log, end)
     };
     let (first, end) = read(0);
-    for place in 1..state.replicas.len() {
-        let (other, other_end) = read(place);
+    for position in 1..state.replicas.len() {
+        let (other, other_end) = read(position);
         let length = first.len().max(other.len());
         if let Some(at) = (0..length).find(|at| first.get(*at) != other.get(*at)) {
             let brief = |it: &Header| (it.base_offset(), it.leader_epoch(), it.crc());
@@ -91,7 +91,7 @@ fn agreed_log(
             return Err(format!(
                 "the offset, epoch and checksum of batch {at} of partition {index} are {ours:?} on \
                  node {} and {theirs:?} on node {}",
-                state.replicas[0], state.replicas[place]
+                state.replicas[0], state.replicas[position]
             ));
         }
         if other_end != end {

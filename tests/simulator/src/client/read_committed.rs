@@ -1,5 +1,6 @@
-//! A consumer of one partition's committed records, which drops aborted ones as Java's does: by each
-//! response's list, and the markers. Now and then it goes back, often into a transaction's middle.
+//! A `read_committed` consumer of one partition. Like Java's, it drops aborted records using each
+//! response's aborted transactions and the markers. Occasionally it seeks back, often into the
+//! middle of a transaction.
 
 use std::collections::BTreeSet;
 
@@ -9,23 +10,23 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use penstock_core::batch::{Batch, Marker};
 use penstock_core::{ErrorCode, Millis, Offset};
 
-use super::line::Reply;
-use super::transactor::read_label;
-use super::{Link, Role, next_batch, topic_name};
-use crate::check::{Checker, Verdict};
+use super::connection::Reply;
+use super::transactional::read_label;
+use super::{NetworkClient, Role, next_batch, topic_name};
+use crate::check::{CheckResult, Checker};
+use crate::environment::Environment;
 use crate::plan::pick;
-use crate::stage::Stage;
 
-pub struct Reader {
+pub struct ReadCommittedConsumer {
     partition: usize,
     max_bytes: i32,
     offset: Offset,
     next_at: Millis,
-    /// Where records may be lost, a transaction may hang, and hold it back for good.
+    /// False if the plan allows data loss, since a hanging transaction may then block the consumer.
     must_finish: bool,
 }
 
-/// Answered at once if `max_bytes` is zero.
+/// Builds a fetch, which is answered at once if `max_bytes` is zero.
 pub fn fetch(partition: usize, offset: Offset, max_bytes: i32) -> FetchRequest {
     let partition = FetchPartition::default()
         .with_partition(partition as i32)
@@ -43,8 +44,8 @@ pub fn fetched(reply: Reply) -> PartitionData {
     reply.decode::<FetchRequest>().responses.remove(0).partitions.remove(0)
 }
 
-/// Shows the checkers what is kept and what is dropped, and moves `offset` past it.
-pub fn filter(part: PartitionData, offset: &mut Offset, stage: &mut Stage) -> Verdict {
+/// Shows the checkers which batches are kept and which are dropped, and advances `offset`.
+pub fn filter(part: PartitionData, offset: &mut Offset, env: &mut Environment) -> CheckResult {
     let (index, mut records) = (part.partition_index as usize, part.records.unwrap_or_default());
     let mut listed = part.aborted_transactions.unwrap_or_default();
     let mut aborting = BTreeSet::new();
@@ -57,59 +58,70 @@ pub fn filter(part: PartitionData, offset: &mut Offset, stage: &mut Stage) -> Ve
             ));
         }
         *offset = next;
-        stage.checks.committed(index, base, &header, "consumed")?;
+        env.checks.committed(index, base, &header, "consumed")?;
         let begun = listed.extract_if(.., |one| one.first_offset < next.0);
         aborting.extend(begun.map(|one| one.producer_id.0));
         if let Some(marker) = Marker::read(&header, &records) {
             aborting.retain(|producer| marker.commits || *producer != marker.producer.0);
         } else if let Some((producer, _)) = header.producer().filter(|_| header.is_transactional())
         {
-            let (number, place) = read_label(&records);
-            let transactions = &mut stage.checks.transactions;
-            let (verdict, total) = match aborting.contains(&producer.0) {
+            let (number, position) = read_label(&records);
+            let transactions = &mut env.checks.transactions;
+            let (result, total) = match aborting.contains(&producer.0) {
                 true => (
                     transactions.ended(number, false, "a batch was dropped"),
                     "aborted batches dropped",
                 ),
-                false => (transactions.visible(number, place, base), "committed batches kept"),
+                false => (transactions.visible(number, position, base), "committed batches kept"),
             };
-            stage.checks.if_durable(verdict)?;
-            stage.totals.add(total, 1);
+            env.checks.if_durable(result)?;
+            env.totals.add(total, 1);
         }
     }
     Ok(())
 }
 
-impl Reader {
-    pub fn new(partition: usize, stage: &mut Stage) -> Self {
+impl ReadCommittedConsumer {
+    pub fn new(partition: usize, env: &mut Environment) -> Self {
         let (max_bytes, must_finish) =
-            (pick(&mut stage.rng, &[300, 1000, 1 << 20]), !stage.plan.is_reckless);
+            (pick(&mut env.rng, &[300, 1000, 1 << 20]), !env.plan.allows_data_loss);
         Self { partition, max_bytes, offset: Offset(0), next_at: 0, must_finish }
     }
 }
 
-impl Role for Reader {
-    fn act(&mut self, link: &mut Link, stage: &mut Stage) -> Millis {
-        if !link.line.is_idle() {
+impl Role for ReadCommittedConsumer {
+    fn send_due(&mut self, network: &mut NetworkClient, env: &mut Environment) -> Millis {
+        if !network.connection.is_idle() {
             return Millis::MAX;
         }
-        if stage.agenda.now < self.next_at {
+        if env.clock.now < self.next_at {
             return self.next_at;
         }
-        let Some(leader) = link.leader(self.partition, stage) else { return Millis::MAX };
-        if !stage.is_calm() && stage.rng.u8(..10) == 0 {
-            self.offset = Offset(stage.rng.i64(0..=self.offset.0));
+        let Some(leader) = network.leader(self.partition, env) else { return Millis::MAX };
+        if !env.faults_are_over() && env.rng.u8(..10) == 0 {
+            self.offset = Offset(env.rng.i64(0..=self.offset.0));
         }
-        link.line.send(leader, &fetch(self.partition, self.offset, self.max_bytes), 10, stage);
+        network.connection.send(
+            leader,
+            &fetch(self.partition, self.offset, self.max_bytes),
+            10,
+            env,
+        );
         Millis::MAX
     }
 
-    fn hear(&mut self, reply: Reply, link: &mut Link, stage: &mut Stage) -> Verdict {
-        self.next_at = stage.agenda.now + if stage.is_calm() { 0 } else { stage.rng.u64(..100) };
+    fn handle_reply(
+        &mut self,
+        reply: Reply,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) -> CheckResult {
+        self.next_at = env.clock.now + if env.faults_are_over() { 0 } else { env.rng.u64(..100) };
         let part = fetched(reply);
         match ErrorCode::from(part.error_code) {
-            _ if part.error_code == 0 => return filter(part, &mut self.offset, stage),
-            // It names no epoch, so this may be from a leader that has been replaced.
+            _ if part.error_code == 0 => return filter(part, &mut self.offset, env),
+            // The fetch names no epoch, so this error may come from a leader that has been
+            // replaced.
             ErrorCode::OffsetOutOfRange => self.offset = Offset(0),
             ErrorCode::NotLeaderOrFollower
             | ErrorCode::UnknownTopicOrPartition
@@ -117,13 +129,14 @@ impl Role for Reader {
             | ErrorCode::KafkaStorageError => {}
             code => return Checker::Protocol.fails(format!("a read was answered with {code:?}")),
         }
-        link.back_off(stage);
+        network.back_off(env);
         Ok(())
     }
 
     fn unfinished(&self, ends: Option<&[Offset]>) -> Option<String> {
         let (index, offset, end) = (self.partition, self.offset, ends?[self.partition]);
-        (self.must_finish && offset != end)
-            .then(|| format!("a reader of partition {index} is at {offset} of {end}"))
+        (self.must_finish && offset != end).then(|| {
+            format!("a read_committed consumer of partition {index} is at {offset} of {end}")
+        })
     }
 }

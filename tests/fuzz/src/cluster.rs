@@ -21,9 +21,10 @@ use penstock_storage::raft_log::RaftLog;
 const BROKER_PORTS: usize = 9000;
 const CONTROLLER_PORTS: usize = 9100;
 const TICK_MS: Millis = 50;
-/// A connection that never rests must not keep the clock from moving.
+/// A limit, so that a connection that is always busy cannot stop the clock.
 const ROUNDS_PER_TICK: usize = 40;
-/// A node with more is left there: a disk in memory copies a directory for each change to it.
+/// A node with more partitions is stopped, since a disk in memory copies a directory on each
+/// change.
 const MAX_PARTITIONS: usize = 200;
 
 /// One end of a connection, on the node with that index.
@@ -62,20 +63,20 @@ enum Action {
 
 #[derive(Default)]
 struct Socket {
-    /// `None` for a client's.
+    /// The other end, or `None` if a client is there.
     peer: Option<End>,
     unread: VecDeque<Bytes>,
-    /// The start of a frame that it is sending.
+    /// The start of a frame that is being sent.
     partial: BytesMut,
 }
 
-pub struct Rig {
+pub struct Cluster {
     hosts: Vec<Host>,
     sockets: BTreeMap<End, Socket>,
     now: Now,
     accepted: u64,
-    /// Every frame that has been read, and by whom.
-    pub heard: Vec<(End, Bytes)>,
+    /// Every frame that has been read, with the end that read it.
+    pub received: Vec<(End, Bytes)>,
 }
 
 fn config(index: usize, nodes: usize) -> NodeConfig {
@@ -99,11 +100,11 @@ fn config(index: usize, nodes: usize) -> NodeConfig {
         ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
         ("allow.everyone.if.no.acl.found", "true"),
     ];
-    NodeConfig::from_pairs(&settings).expect("the settings are sound")
+    NodeConfig::from_pairs(&settings).expect("the settings are valid")
 }
 
-impl Rig {
-    /// The same on every call, and serving.
+impl Cluster {
+    /// Starts a cluster, deterministically, and runs it until every node is ready.
     pub fn start(nodes: usize) -> Self {
         let now = Now { steady_ms: 3_600_000, wall_ms: 1_700_000_000_000 };
         let host = |index| {
@@ -114,7 +115,8 @@ impl Rig {
             let node = Arc::new(Node::new(config, "fuzzed".into(), Arc::new(disk), capacity));
             let (control, raft_log) = Control::open(node.clone(), voters, Vec::new(), 1, now)
                 .expect("an empty disk opens");
-            let (raft_log, shard) = (raft_log.expect("each votes"), Shard::new(node, 0, 1, now));
+            let (raft_log, shard) =
+                (raft_log.expect("each node votes"), Shard::new(node, 0, 1, now));
             let (is_ready, for_control, persisted, for_shard, frames, network) = Default::default();
             let queues = Queues {
                 raft_log,
@@ -128,20 +130,20 @@ impl Rig {
             };
             Host { control, shard, has_stopped: false, queues }
         };
-        let mut rig = Self {
+        let mut cluster = Self {
             hosts: (0..nodes).map(host).collect(),
             sockets: BTreeMap::new(),
             now,
             accepted: 0,
-            heard: Vec::new(),
+            received: Vec::new(),
         };
-        while !rig.hosts.iter().all(|host| host.queues.is_ready) {
-            rig.pass(TICK_MS);
+        while !cluster.hosts.iter().all(|host| host.queues.is_ready) {
+            cluster.advance(TICK_MS);
         }
-        rig
+        cluster
     }
 
-    /// A new client of a node.
+    /// Connects a new client to a node.
     pub fn connect(&mut self, node: usize) -> End {
         let end = End::Shard(
             node,
@@ -158,7 +160,7 @@ impl Rig {
     }
 
     /// Both ends of every connection between nodes.
-    pub fn inner_ends(&self) -> Vec<End> {
+    pub fn inter_node_ends(&self) -> Vec<End> {
         self.sockets
             .iter()
             .filter(|(_, socket)| socket.peer.is_some())
@@ -170,17 +172,17 @@ impl Rig {
         self.sockets
             .entry(to)
             .and_modify(|socket| socket.unread.push_back(Bytes::copy_from_slice(frame)));
-        self.settle();
+        self.run_until_idle();
     }
 
-    /// Moves the clock in one leap.
-    pub fn pass(&mut self, ms: Millis) {
+    /// Moves the clock in one step.
+    pub fn advance(&mut self, ms: Millis) {
         self.now =
             Now { steady_ms: self.now.steady_ms + ms, wall_ms: self.now.wall_ms + ms as i64 };
-        self.settle();
+        self.run_until_idle();
     }
 
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         for _ in 0..ROUNDS_PER_TICK {
             let mut is_busy = self.read();
             for node in 0..self.hosts.len() {
@@ -195,7 +197,7 @@ impl Rig {
     }
 
     fn read(&mut self) -> bool {
-        let before = self.heard.len();
+        let before = self.received.len();
         for (&end, socket) in &mut self.sockets {
             let (End::Control(node, _) | End::Shard(node, _)) = end;
             let host = &mut self.hosts[node];
@@ -203,7 +205,7 @@ impl Rig {
             let Some(bytes) = socket.unread.pop_front_if(|_| !is_full && !host.has_stopped) else {
                 continue;
             };
-            self.heard.push((end, bytes.clone()));
+            self.received.push((end, bytes.clone()));
             match end {
                 End::Control(_, link) => {
                     host.control.handle(Input::Received { link, bytes }, self.now)
@@ -213,10 +215,10 @@ impl Rig {
                 }
             }
         }
-        self.heard.len() > before
+        self.received.len() > before
     }
 
-    /// Runs a turn of the node's control thread and of its shard. Returns true if either did anything.
+    /// Runs a turn of the node's control thread and shard. Returns true if either did anything.
     fn turn(&mut self, node: usize) -> bool {
         let (Host { control, shard, has_stopped, queues }, now) = (&mut self.hosts[node], self.now);
         queues.for_control.drain(..).for_each(|message| control.receive(message, now));
@@ -282,7 +284,9 @@ impl Rig {
             End::Control(node, link) => {
                 self.hosts[node].control.handle(Input::Closed { link, refused: false }, self.now)
             }
-            End::Shard(node, id) => self.hosts[node].shard.closed(id, &"it was closed", false),
+            End::Shard(node, id) => {
+                self.hosts[node].shard.closed(id, &"the peer closed the connection", false)
+            }
         }
     }
 }

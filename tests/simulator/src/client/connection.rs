@@ -1,4 +1,4 @@
-//! A client's connection: requests out, and their responses back in order or not at all.
+//! A client's connection, whose responses arrive in order or not at all.
 
 use std::collections::VecDeque;
 
@@ -7,13 +7,12 @@ use kafka_protocol::protocol::Request;
 use penstock_core::Millis;
 use penstock_protocol::{decode_response, encode_request, frame};
 
-use crate::agenda::{Actor, Run};
-use crate::check::atomicity::Number;
-use crate::network::{Packet, Socket};
+use crate::actor::{Actor, Incarnation};
+use crate::check::atomicity::TxnNumber;
+use crate::environment::{Environment, Packet, Socket};
 use crate::plan::{BROKER_PORTS, pick};
-use crate::stage::Stage;
 
-pub struct Line {
+pub struct Connection {
     pub owner: Actor,
     timeout_ms: Millis,
     open: Option<(usize, Socket)>,
@@ -28,13 +27,13 @@ struct Sent {
     deadline: Millis,
 }
 
-pub enum Heard {
+pub enum Polled {
     Reply(Reply),
-    Lost,
+    Disconnected,
 }
 
 pub struct Reply {
-    pub from: Run,
+    pub from: Incarnation,
     sent: Sent,
     frame: Bytes,
 }
@@ -47,16 +46,16 @@ impl Reply {
     pub fn decode<R: Request>(mut self) -> R::Response {
         let Sent { version, id, .. } = self.sent;
         let (answered, response) =
-            decode_response::<R>(&mut self.frame, version).expect("it decodes");
+            decode_response::<R>(&mut self.frame, version).expect("the response decodes");
         assert_eq!(answered, id, "responses keep order");
         assert!(self.frame.is_empty(), "a response fills its frame");
         response
     }
 }
 
-impl Line {
-    pub fn new(owner: Actor, stage: &mut Stage) -> Self {
-        let timeout_ms = pick(&mut stage.rng, &[350, 600, 1200]);
+impl Connection {
+    pub fn new(owner: Actor, env: &mut Environment) -> Self {
+        let timeout_ms = pick(&mut env.rng, &[350, 600, 1200]);
         Self { owner, timeout_ms, open: None, in_flight: VecDeque::new(), last_id: 0 }
     }
 
@@ -72,22 +71,29 @@ impl Line {
         self.in_flight.front().map_or(Millis::MAX, |sent| sent.deadline)
     }
 
-    pub fn send<R: Request>(&mut self, node: usize, request: &R, version: i16, stage: &mut Stage) {
-        let (socket, frame) = self.prepare(node, request, version, stage);
-        stage.send(socket, Packet::Frame(frame));
-    }
-
-    /// The request may come late or twice, but not in the sequel to the transaction `tie`.
-    pub fn send_with_echo<R: Request>(
+    pub fn send<R: Request>(
         &mut self,
         node: usize,
         request: &R,
         version: i16,
-        tie: Option<Number>,
-        stage: &mut Stage,
+        env: &mut Environment,
     ) {
-        let (socket, frame) = self.prepare(node, request, version, stage);
-        stage.send_with_echo(socket, frame, tie);
+        let (socket, frame) = self.prepare(node, request, version, env);
+        env.send(socket, Packet::Frame(frame));
+    }
+
+    /// Sends a request that may arrive late or twice, but not in the transaction that follows
+    /// `txn`.
+    pub fn send_unreliably<R: Request>(
+        &mut self,
+        node: usize,
+        request: &R,
+        version: i16,
+        txn: Option<TxnNumber>,
+        env: &mut Environment,
+    ) {
+        let (socket, frame) = self.prepare(node, request, version, env);
+        env.send_unreliably(socket, frame, txn);
     }
 
     fn prepare<R: Request>(
@@ -95,35 +101,36 @@ impl Line {
         node: usize,
         request: &R,
         version: i16,
-        stage: &mut Stage,
+        env: &mut Environment,
     ) -> (Socket, Bytes) {
         if let Some((_, socket)) = self.open.take_if(|open| open.0 != node) {
             assert!(self.is_idle(), "a client drains before it changes node");
-            stage.close(socket);
+            env.close(socket);
         }
-        let dial = || (node, stage.dial(self.owner, BROKER_PORTS + node as u16));
+        let dial = || (node, env.dial(self.owner, BROKER_PORTS + node as u16));
         let socket = self.open.get_or_insert_with(dial).1;
         self.last_id += 1;
-        let frame = encode_request(request, version, self.last_id, "").expect("it encodes");
-        let deadline = stage.agenda.now + self.timeout_ms;
+        let frame =
+            encode_request(request, version, self.last_id, "").expect("the request encodes");
+        let deadline = env.clock.now + self.timeout_ms;
         self.in_flight.push_back(Sent { key: R::KEY, version, id: self.last_id, deadline });
         (socket, frame.slice(frame::PREFIX_BYTES..))
     }
 
-    pub fn poll(&mut self, stage: &mut Stage) -> Option<Heard> {
+    pub fn poll(&mut self, env: &mut Environment) -> Option<Polled> {
         let (_, socket) = self.open?;
-        match stage.network.read(socket) {
-            Some(Packet::Connected) => self.poll(stage),
+        match env.network.read(socket) {
+            Some(Packet::Connected) => self.poll(env),
             Some(Packet::Frame(frame)) => {
                 let sent = self.in_flight.pop_front().expect("a response has a request");
-                Some(Heard::Reply(Reply { from: stage.network.server(socket), sent, frame }))
+                Some(Polled::Reply(Reply { from: env.network.server(socket), sent, frame }))
             }
-            None if stage.agenda.now < self.deadline() => None,
+            None if env.clock.now < self.deadline() => None,
             _ => {
-                stage.close(socket);
+                env.close(socket);
                 self.open = None;
                 self.in_flight.clear();
-                Some(Heard::Lost)
+                Some(Polled::Disconnected)
             }
         }
     }

@@ -1,13 +1,13 @@
-//! What a transactional producer sets out to do in one transaction.
+//! The steps that a transactional producer plans for one transaction.
 
 use std::collections::VecDeque;
 
+use crate::environment::Environment;
 use crate::plan::pick;
-use crate::stage::Stage;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Raises the epoch that it has, or takes the id from whoever has it.
+    /// InitProducerId, which bumps the producer's epoch or fences the id's current owner.
     Init,
     Add(Vec<usize>),
     /// Some batches to one partition, all in flight at once.
@@ -17,14 +17,14 @@ pub enum Step {
     /// Commits or aborts.
     End(bool),
     /// A batch that is in no transaction, and whether it may yet slip in ahead of a commit marker.
-    Trespass(usize, bool),
+    StrayWrite(usize, bool),
     Die,
 }
 
-/// Once it is calm every transaction is meant to commit.
-pub fn draw(is_rogue: bool, stage: &mut Stage) -> VecDeque<Step> {
-    let (is_calm, rng) = (stage.is_calm(), &mut stage.rng);
-    let mut added: Vec<_> = (0..stage.plan.partitions).collect();
+/// Draws the steps of one transaction. After the faults, every transaction is meant to commit.
+pub fn draw(misbehaves: bool, env: &mut Environment) -> VecDeque<Step> {
+    let (faults_are_over, rng) = (env.faults_are_over(), &mut env.rng);
+    let mut added: Vec<_> = (0..env.plan.partitions).collect();
     rng.shuffle(&mut added);
     let others = added.split_off(rng.usize(1..=added.len()));
     let mut steps = VecDeque::new();
@@ -38,17 +38,18 @@ pub fn draw(is_rogue: bool, stage: &mut Stage) -> VecDeque<Step> {
     if rng.bool() {
         steps.extend([Step::AddOffsets, Step::CommitOffsets]);
     }
-    let commits = is_calm || rng.u8(..3) > 0;
+    let commits = faults_are_over || rng.u8(..3) > 0;
     steps.push_back(Step::End(commits));
-    if is_rogue {
+    if misbehaves {
         match others.first().filter(|_| rng.bool()) {
-            Some(other) => steps.insert(rng.usize(..=steps.len()), Step::Trespass(*other, false)),
-            None => steps.push_back(Step::Trespass(added[0], commits)),
+            Some(other) => steps.insert(rng.usize(..=steps.len()), Step::StrayWrite(*other, false)),
+            None => steps.push_back(Step::StrayWrite(added[0], commits)),
         }
-        // A partition could not tell that batch from the first of the epoch's next transaction.
+        // A partition could not tell the stray batch from the first of the epoch's next
+        // transaction.
         steps.push_back(Step::Init);
     }
-    if !is_calm && rng.u8(..10) == 0 {
+    if !faults_are_over && rng.u8(..10) == 0 {
         steps.truncate(rng.usize(1..steps.len()));
         steps.push_back(Step::Die);
     }

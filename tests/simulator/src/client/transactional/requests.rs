@@ -1,4 +1,4 @@
-//! A transactional producer's requests, and what their answers come to.
+//! Builds a transactional producer's requests, and reads their error codes.
 
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
@@ -12,25 +12,29 @@ use kafka_protocol::messages::{
 };
 use penstock_core::batch::Records;
 
-use crate::check::atomicity::Number;
-use crate::check::fencing::Holder;
-use crate::client::directory::Key;
-use crate::client::line::Reply;
+use crate::check::atomicity::TxnNumber;
+use crate::check::fencing::ProducerIdAndEpoch;
+use crate::client::connection::Reply;
+use crate::client::coordinators::Key;
 use crate::client::topic_name;
 
-/// A record's value: its transaction, and its batch's place in that.
-pub fn label(number: Number, place: usize) -> Vec<u8> {
-    [number, place].iter().flat_map(|it| (*it as u32).to_be_bytes()).collect()
+/// A record's value: its transaction's number, and its batch's position in the transaction.
+pub fn label(number: TxnNumber, position: usize) -> Vec<u8> {
+    [number, position].iter().flat_map(|it| (*it as u32).to_be_bytes()).collect()
 }
 
-pub fn read_label(records: &[u8]) -> (Number, usize) {
+pub fn read_label(records: &[u8]) -> (TxnNumber, usize) {
     let first = Records::new(records).next().and_then(|record| record.ok()?.value);
     let mut value = first.expect("a transaction's records have labels");
     (value.get_u32() as usize, value.get_u32() as usize)
 }
 
-pub fn init(id: usize, holder: Option<Holder>, timeout_ms: i32) -> InitProducerIdRequest {
-    let (producer, epoch) = holder.map_or((-1, -1), |(producer, epoch)| (producer.0, epoch));
+pub fn init(
+    id: usize,
+    id_and_epoch: Option<ProducerIdAndEpoch>,
+    timeout_ms: i32,
+) -> InitProducerIdRequest {
+    let (producer, epoch) = id_and_epoch.map_or((-1, -1), |(producer, epoch)| (producer.0, epoch));
     InitProducerIdRequest::default()
         .with_transactional_id(Some(Key::Id(id).name()))
         .with_transaction_timeout_ms(timeout_ms)
@@ -40,7 +44,7 @@ pub fn init(id: usize, holder: Option<Holder>, timeout_ms: i32) -> InitProducerI
 
 pub fn add(
     id: usize,
-    (producer, epoch): Holder,
+    (producer, epoch): ProducerIdAndEpoch,
     partitions: &[usize],
 ) -> AddPartitionsToTxnRequest {
     let topic = AddPartitionsToTxnTopic::default()
@@ -65,7 +69,7 @@ pub fn produce(id: usize, partition: usize, records: Bytes, timeout_ms: i32) -> 
         .with_topic_data(vec![topic])
 }
 
-pub fn add_offsets(id: usize, (producer, epoch): Holder) -> AddOffsetsToTxnRequest {
+pub fn add_offsets(id: usize, (producer, epoch): ProducerIdAndEpoch) -> AddOffsetsToTxnRequest {
     AddOffsetsToTxnRequest::default()
         .with_transactional_id(Key::Id(id).name())
         .with_producer_id(producer.0.into())
@@ -75,8 +79,8 @@ pub fn add_offsets(id: usize, (producer, epoch): Holder) -> AddOffsetsToTxnReque
 
 pub fn commit_offsets(
     id: usize,
-    (producer, epoch): Holder,
-    number: Number,
+    (producer, epoch): ProducerIdAndEpoch,
+    number: TxnNumber,
     partitions: usize,
 ) -> TxnOffsetCommitRequest {
     let partitions = (0..partitions as i32).map(|index| {
@@ -92,7 +96,7 @@ pub fn commit_offsets(
         .with_topics(vec![topic.with_partitions(partitions.collect())])
 }
 
-pub fn end(id: usize, (producer, epoch): Holder, commits: bool) -> EndTxnRequest {
+pub fn end(id: usize, (producer, epoch): ProducerIdAndEpoch, commits: bool) -> EndTxnRequest {
     EndTxnRequest::default()
         .with_transactional_id(Key::Id(id).name())
         .with_producer_id(producer.0.into())
@@ -100,7 +104,7 @@ pub fn end(id: usize, (producer, epoch): Holder, commits: bool) -> EndTxnRequest
         .with_committed(commits)
 }
 
-/// Of an answer that has nothing else to say. Every partition in one fares the same.
+/// The error code of a response that holds nothing else. All its partitions have the same code.
 pub fn code(reply: Reply) -> i16 {
     if reply.is::<AddPartitionsToTxnRequest>() {
         let topics = reply.decode::<AddPartitionsToTxnRequest>().results_by_topic_v3_and_below;

@@ -1,5 +1,5 @@
-//! TCP between the hosts. A connection keeps its order and skips nothing: what meets a cut link
-//! arrives once the link is back. Between connections there is no order.
+//! TCP between the hosts. A connection keeps its order and loses nothing: a packet that meets a cut
+//! link arrives once the link is back. There is no order between connections.
 
 use std::collections::VecDeque;
 
@@ -7,34 +7,34 @@ use bytes::Bytes;
 use penstock_core::Millis;
 use penstock_core::batch::crc32c;
 
-use crate::agenda::{Actor, Event, Run};
+use super::{Environment, Event};
+use crate::actor::{Actor, Incarnation};
 use crate::plan::{BROKER_PORTS, MAX_NODES};
-use crate::stage::Stage;
 
-/// The nodes', and two for clients.
+/// One host for each node, and two for clients.
 pub const HOSTS: usize = MAX_NODES + 2;
 
-/// One end of a connection. The dialling end is even, and its peer is the next.
+/// One end of a connection. The dialling end has an even number, and its peer has the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Socket(usize);
 
 pub enum Packet {
     Connected,
     Refused,
-    /// Without its length.
+    /// A frame without its length prefix.
     Frame(Bytes),
     Closed,
-    /// Unlike `Closed`, it overtakes frames that have not been read.
+    /// A TCP reset, which discards the frames that have not been read.
     Reset,
 }
 
 #[derive(Default)]
 struct End {
     host: usize,
-    /// `None` until it is accepted, and once it is closed.
+    /// `None` before the connection is accepted, and after it is closed.
     owner: Option<Actor>,
-    accepted_by: Run,
-    /// That it was dialled at.
+    accepted_by: Incarnation,
+    /// The port on which this end was dialled.
     port: u16,
     unread: VecDeque<Packet>,
     last_arrival: Millis,
@@ -43,7 +43,7 @@ struct End {
 #[derive(Default)]
 pub struct Network {
     ends: Vec<End>,
-    /// By sender, then by receiver.
+    /// When each cut link comes back, by sender and then by receiver.
     cut_until: [[Millis; HOSTS]; HOSTS],
     pub trace_hash: u64,
 }
@@ -72,7 +72,7 @@ impl Network {
     }
 
     /// The process at the far end of a dialled socket.
-    pub fn server(&self, socket: Socket) -> Run {
+    pub fn server(&self, socket: Socket) -> Incarnation {
         self.ends[socket.peer().0].accepted_by
     }
 
@@ -84,37 +84,37 @@ impl Network {
     pub fn open_sockets(&self, host: usize) -> Vec<Socket> {
         let ends = self.ends.iter().enumerate();
         let open = ends.filter(|(_, end)| end.host == host && end.owner.is_some());
-        open.map(|(place, _)| Socket(place)).collect()
+        open.map(|(position, _)| Socket(position)).collect()
     }
 
-    /// Closes without a word. The peer finds out when it next sends.
+    /// Closes a socket silently. The peer finds out when it next sends.
     pub fn abandon(&mut self, socket: Socket) {
         let end = &mut self.ends[socket.0];
         (end.owner, end.unread) = (None, VecDeque::new());
     }
 }
 
-impl Stage {
-    /// Frames may be sent at once, and follow the handshake.
+impl Environment {
+    /// Opens a connection. Frames may be sent at once, and arrive after the handshake.
     pub fn dial(&mut self, owner: Actor, port: u16) -> Socket {
         let socket = Socket(self.network.ends.len());
         let near = End { host: owner.host(), owner: Some(owner), ..End::default() };
         let far = End { host: usize::from(port % BROKER_PORTS), port, ..End::default() };
         self.network.ends.extend([near, far]);
         let at = self.arrival(socket);
-        self.agenda.schedule(at, Event::Dial(socket.peer(), port));
+        self.clock.schedule(at, Event::Dial(socket.peer(), port));
         socket
     }
 
-    pub fn accept(&mut self, socket: Socket, owner: Actor, run: Run) {
+    pub fn accept(&mut self, socket: Socket, owner: Actor, incarnation: Incarnation) {
         let end = &mut self.network.ends[socket.0];
-        (end.owner, end.accepted_by) = (Some(owner), run);
+        (end.owner, end.accepted_by) = (Some(owner), incarnation);
         self.send(socket, Packet::Connected);
     }
 
     pub fn send(&mut self, from: Socket, packet: Packet) {
         let at = self.arrival(from);
-        self.agenda.schedule(at, Event::Packet(from.peer(), packet));
+        self.clock.schedule(at, Event::Packet(from.peer(), packet));
     }
 
     pub fn close(&mut self, socket: Socket) {
@@ -122,7 +122,7 @@ impl Stage {
         self.send(socket, Packet::Closed);
     }
 
-    /// Both ends are told, each in its own time.
+    /// Resets both ends of a connection, each after its own delay.
     pub fn reset(&mut self, socket: Socket) {
         self.send(socket, Packet::Reset);
         self.send(socket.peer(), Packet::Reset);
@@ -132,13 +132,13 @@ impl Stage {
         let delay = self.delay(self.plan.network_ms);
         let sender = self.network.ends[from.0].host;
         let end = &mut self.network.ends[from.peer().0];
-        let leaves = self.agenda.now.max(self.network.cut_until[sender][end.host]);
+        let leaves = self.clock.now.max(self.network.cut_until[sender][end.host]);
         end.last_arrival = end.last_arrival.max(leaves + delay);
         end.last_arrival
     }
 
     pub fn arrive(&mut self, socket: Socket, packet: Packet) {
-        let (now, network) = (self.agenda.now, &mut self.network);
+        let (now, network) = (self.clock.now, &mut self.network);
         let end = &mut network.ends[socket.0];
         let Some(owner) = end.owner else {
             if matches!(packet, Packet::Frame(_) | Packet::Connected) {
@@ -155,6 +155,6 @@ impl Stage {
             _ => {}
         }
         end.unread.push_back(packet);
-        self.agenda.wake(owner, now);
+        self.clock.wake(owner, now);
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::FindCoordinatorRequest;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Link;
-use super::line::Reply;
-use crate::stage::Stage;
+use super::NetworkClient;
+use super::connection::Reply;
+use crate::environment::Environment;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
@@ -16,9 +16,9 @@ pub enum Key {
 }
 
 #[derive(Default)]
-pub struct Directory {
+pub struct Coordinators {
     nodes: BTreeMap<Key, usize>,
-    sought: Option<Key>,
+    pending_key: Option<Key>,
 }
 
 impl Key {
@@ -31,26 +31,36 @@ impl Key {
     }
 }
 
-impl Directory {
-    /// Asks, if it does not know.
-    pub fn find(&mut self, key: Key, link: &mut Link, stage: &mut Stage) -> Option<usize> {
+impl Coordinators {
+    /// Returns the key's coordinator, or sends FindCoordinator if the coordinator is unknown.
+    pub fn find(
+        &mut self,
+        key: Key,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) -> Option<usize> {
         let known = self.nodes.get(&key).copied();
         if known.is_none() {
-            self.sought = Some(key);
+            self.pending_key = Some(key);
             let request = FindCoordinatorRequest::default()
                 .with_key(key.name())
                 .with_key_type(matches!(key, Key::Id(_)).into());
-            link.line.send(stage.rng.usize(stage.plan.brokers.clone()), &request, 3, stage);
+            network.connection.send(env.rng.usize(env.plan.brokers.clone()), &request, 3, env);
         }
         known
     }
 
-    pub fn hear(&mut self, reply: Reply, link: &mut Link, stage: &mut Stage) {
+    pub fn handle_reply(
+        &mut self,
+        reply: Reply,
+        network: &mut NetworkClient,
+        env: &mut Environment,
+    ) {
         let response = reply.decode::<FindCoordinatorRequest>();
-        let key = self.sought.take().expect("a response has a request");
+        let key = self.pending_key.take().expect("a response has a request");
         match response.error_code {
             0 => drop(self.nodes.insert(key, response.node_id.0 as usize)),
-            _ => link.back_off(stage),
+            _ => network.back_off(env),
         }
     }
 

@@ -1,5 +1,5 @@
-//! Takes the nodes' log lines: it prints them under the simulated time, and counts the few that
-//! tell of something no client sees.
+//! Prints the nodes' log lines with the simulated time, and counts the lines that report events
+//! which no client sees.
 
 use std::cell::Cell;
 use std::fmt::{Debug, Write};
@@ -12,33 +12,33 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Metadata, Subscriber};
 
 use crate::Totals;
-use crate::agenda::Actor;
+use crate::actor::Actor;
 
-/// Modules that log only one kind of thing, and that thing.
+/// The modules that log only one kind of event, each with that event's name in the totals.
 const COUNTED: [(&str, &str); 4] = [
     ("penstock_broker::partition::scrub", "damage found or repaired"),
-    ("penstock_broker::partition::storage", "logs taken offline or copied again"),
+    ("penstock_broker::partition::storage", "logs taken offline or replicated again"),
     ("penstock_broker::partition::follower", "truncations"),
     ("penstock_controller::controller::unclean_recovery", "elections by comparing logs"),
 ];
 
 thread_local! {
     static PRINTS: Cell<bool> = const { Cell::new(false) };
-    static SPEAKER: Cell<(Millis, Option<Actor>)> = const { Cell::new((0, None)) };
+    static CONTEXT: Cell<(Millis, Option<Actor>)> = const { Cell::new((0, None)) };
     static COUNTS: [Cell<u64>; COUNTED.len()] = Default::default();
 }
 
-struct Journal;
+struct LogSubscriber;
 
 pub fn begin(prints: bool) {
     static INSTALL: Once = Once::new();
-    INSTALL.call_once(|| _ = tracing::subscriber::set_global_default(Journal));
+    INSTALL.call_once(|| _ = tracing::subscriber::set_global_default(LogSubscriber));
     PRINTS.set(prints);
-    set_speaker(0, None);
+    set_context(0, None);
 }
 
-pub fn set_speaker(now: Millis, actor: Option<Actor>) {
-    SPEAKER.set((now, actor));
+pub fn set_context(now: Millis, actor: Option<Actor>) {
+    CONTEXT.set((now, actor));
 }
 
 pub fn count_into(totals: &mut Totals) {
@@ -49,7 +49,7 @@ fn counted(metadata: &Metadata) -> Option<usize> {
     COUNTED.iter().position(|(module, _)| *module == metadata.target())
 }
 
-impl Subscriber for Journal {
+impl Subscriber for LogSubscriber {
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         counted(metadata).map_or(Interest::sometimes(), |_| Interest::always())
     }
@@ -59,11 +59,11 @@ impl Subscriber for Journal {
     }
 
     fn event(&self, event: &Event) {
-        if let Some(place) = counted(event.metadata()) {
-            COUNTS.with(|counts| counts[place].update(|count| count + 1));
+        if let Some(position) = counted(event.metadata()) {
+            COUNTS.with(|counts| counts[position].update(|count| count + 1));
         }
         if PRINTS.get() {
-            let ((now, actor), mut text) = (SPEAKER.get(), String::new());
+            let ((now, actor), mut text) = (CONTEXT.get(), String::new());
             event.record(&mut |_: &Field, value: &dyn Debug| _ = write!(text, " {value:?}"));
             let actor = actor.map(|actor| actor.to_string()).unwrap_or_default();
             println!("{now:>6} {actor:<15}{text}");

@@ -1,0 +1,73 @@
+//! The environment that nodes and clients share: the clock, the network, the random number
+//! generator and the checkers.
+
+mod clock;
+mod event;
+mod late_requests;
+mod network;
+
+use fastrand::Rng;
+use penstock_core::Millis;
+
+pub use event::{DiskWork, Envelope, Event};
+pub use late_requests::{LATE_SENDER, is_rpc};
+pub use network::{HOSTS, Packet, Socket};
+
+use crate::Totals;
+use crate::check::{Checks, Flip};
+use crate::plan::{Plan, Workload};
+use clock::Clock;
+use network::Network;
+
+const SPIKE_MS: Millis = 120;
+const FIRST_WALL_MS: i64 = 1_750_000_000_000;
+
+pub struct Environment {
+    pub plan: Plan,
+    pub rng: Rng,
+    pub clock: Clock,
+    pub network: Network,
+    pub checks: Checks,
+    pub totals: Totals,
+    /// When the last fault ends, or `Millis::MAX` while more faults may come.
+    pub faults_end_at: Millis,
+    /// The number of transactional producers that have more to do.
+    pub busy_txn_producers: usize,
+    /// The flipped bits that their nodes may not have repaired yet.
+    pub flips: Vec<Flip>,
+}
+
+impl Environment {
+    pub fn new(seed: u64, workload: Workload) -> Self {
+        // Neighbouring seeds would otherwise start from neighbouring states.
+        let mut rng = Rng::with_seed(seed).fork();
+        let plan = Plan::new(workload, &mut rng);
+        let (clock, checks) = (Clock::new(), Checks::new(&plan));
+        let (network, totals) = Default::default();
+        Self {
+            plan,
+            rng,
+            clock,
+            network,
+            checks,
+            totals,
+            faults_end_at: Millis::MAX,
+            busy_txn_producers: 0,
+            flips: Vec::new(),
+        }
+    }
+
+    pub fn faults_are_over(&self) -> bool {
+        self.clock.now >= self.faults_end_at
+    }
+
+    pub fn wall_ms(&self) -> i64 {
+        FIRST_WALL_MS + self.clock.now as i64
+    }
+
+    /// Draws a delay of up to `usual_ms`, or occasionally a far longer one.
+    pub fn delay(&mut self, usual_ms: Millis) -> Millis {
+        let spikes = !self.faults_are_over() && self.rng.u32(..self.plan.spike_odds) == 0;
+        self.rng.u64(..=if spikes { SPIKE_MS } else { usual_ms })
+    }
+}
