@@ -55,7 +55,8 @@ pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
         let keys: Vec<_> = unused.into_iter().map(shown_key).map(printable).collect();
         warn(&format!("no effect here: {}", keys.join(", ")));
     }
-    for (prefix, is_used) in [("ssl.", outgoing.tls.is_some()), ("sasl.", outgoing.login.is_some())]
+    for (prefix, is_used) in
+        [("ssl.", outgoing.tls.is_some()), ("sasl.", outgoing.credentials.is_some())]
     {
         if !is_used && properties.keys().any(|key| key.starts_with(prefix)) {
             warn(&format!("its {prefix}* settings have no effect under its security.protocol"));

@@ -43,7 +43,7 @@ pub struct Tls {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Login {
+pub struct SaslCredentials {
     pub mechanism: Mechanism,
     pub user: String,
     pub password: Secret,
@@ -53,7 +53,7 @@ pub struct Login {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Outgoing {
     pub tls: Option<Tls>,
-    pub login: Option<Login>,
+    pub credentials: Option<SaslCredentials>,
 }
 
 impl Store {
@@ -113,7 +113,7 @@ impl Tls {
     }
 
     /// Applies the store locations that a broker's dynamic configuration sets for a listener.
-    pub fn moved(mut self, listener: &str, dynamic: &Overrides) -> Self {
+    pub fn with_dynamic_locations(mut self, listener: &str, dynamic: &Overrides) -> Self {
         for (name, store) in
             DYNAMIC_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
         {
@@ -137,7 +137,7 @@ pub(super) fn mechanism(name: &str) -> Result<Mechanism, String> {
     })
 }
 
-impl Login {
+impl SaslCredentials {
     /// Reads credentials from a JAAS entry. `key` names the entry's setting in errors.
     pub(super) fn read(mechanism: Mechanism, entry: &str, key: &str) -> Result<Self, String> {
         let mut options = jaas::options(entry).map_err(|why| format!("{key} {why}"))?;
@@ -162,14 +162,18 @@ impl Outgoing {
                 "security.protocol cannot be {protocol:?}: it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"
             ));
         }
-        let login = || {
+        let credentials = || {
             let named = mechanism(&get("sasl.mechanism").ok_or("sasl.mechanism is not set")?);
             let named = named.map_err(|why| format!("sasl.mechanism {why}"))?;
-            Login::read(named, &get("sasl.jaas.config").unwrap_or_default(), "sasl.jaas.config")
+            SaslCredentials::read(
+                named,
+                &get("sasl.jaas.config").unwrap_or_default(),
+                "sasl.jaas.config",
+            )
         };
         let outgoing = Self {
             tls: protocol.ends_with("SSL").then(|| Tls::read(&get)).transpose()?,
-            login: protocol.starts_with("SASL").then(login).transpose()?,
+            credentials: protocol.starts_with("SASL").then(credentials).transpose()?,
         };
         let unread = properties.keys().map(String::as_str).filter(|key| !is_client_key(key));
         Ok((outgoing, unread.collect()))

@@ -22,7 +22,7 @@ pub struct Layers<'a> {
 
 /// The broker settings that dynamic configuration can change.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LiveConfig {
+pub struct DynamicConfig {
     /// The replication throttle of leaders in bytes a second, or `None` for no limit.
     pub leader_throttled_rate: Option<u64>,
     /// The replication throttle of followers in bytes a second, or `None` for no limit.
@@ -72,10 +72,10 @@ impl<'a> Layers<'a> {
         resolve_topic(&self.stack(overrides))
     }
 
-    pub fn live(&self) -> LiveConfig {
+    pub fn dynamic(&self) -> DynamicConfig {
         let values = BrokerValues(&self.broker_stack());
         let rate = |name| values.optional(name).filter(|&rate| rate != i64::MAX as u64);
-        LiveConfig {
+        DynamicConfig {
             leader_throttled_rate: rate("leader.replication.throttled.rate"),
             follower_throttled_rate: rate("follower.replication.throttled.rate"),
             compaction_backoff_ms: values.get("log.cleaner.backoff.ms"),

@@ -42,14 +42,14 @@ pub use alter::{
     AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
     validate_topic_overrides,
 };
-pub use channel::{ClientAuth, Login, Outgoing, Store, Tls};
+pub use channel::{ClientAuth, Outgoing, SaslCredentials, Store, Tls};
 pub use cluster_wide::{
     CLUSTER_WIDE, ClusterConfig, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_replication_factor,
     merge_cluster_wide,
 };
 pub use groups::GroupConfig;
 pub use host::{Host, Isolated};
-pub use layers::{Described, Layers, LiveConfig, Source, Synonym};
+pub use layers::{Described, DynamicConfig, Layers, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Loaded, SettingsError, load};
 pub use node::{DEFAULT_HTTP_LISTENER, MAX_CONTROLLERS, NodeConfig, SendPath};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use penstock_core::Millis;
 use penstock_core::access::{Authorizer, Mechanism};
 
-use super::channel::{ClientAuth, Login, Outgoing, Tls, mechanism};
+use super::channel::{ClientAuth, Outgoing, SaslCredentials, Tls, mechanism};
 use super::setting::{Conflict, Values, items};
 use super::syntax::{
     ADDRESS_LIMITS, CONTROLLER_NAMES, MAP, PROTOCOLS, controller_names, has_host_names,
@@ -22,11 +22,11 @@ pub struct SecurityConfig {
     pub to_brokers: Outgoing,
     /// The controller listener's name, and how to connect to it.
     pub to_controllers: (String, Outgoing),
-    pub login_timeout_ms: Millis,
-    pub max_login_bytes: usize,
+    pub auth_timeout_ms: Millis,
+    pub max_pre_auth_bytes: usize,
     pub failure_delay_ms: Millis,
     /// Whether any listener authenticates clients, or ACLs are enabled.
-    pub is_guarded: bool,
+    pub is_secured: bool,
     pub has_console: bool,
 }
 
@@ -188,7 +188,7 @@ impl<'a> ListenerSettings<'a> {
 
     /// How to connect to this listener. `key` is the setting that picks the SASL mechanism.
     fn outgoing(&self, key: &'static str, is_served_here: bool) -> Result<Outgoing, Conflict> {
-        let login = |sasl: Sasl| {
+        let credentials = |sasl: Sasl| {
             let named = self.get(key).filter(|name| !name.is_empty()).map(|name| mechanism(&name));
             let chosen =
                 named.unwrap_or(Ok(sasl.mechanisms[0])).map_err(|why| format!("{key} {why}"))?;
@@ -199,11 +199,12 @@ impl<'a> ListenerSettings<'a> {
                 ));
             }
             let (key, entry) = self.for_mechanism(chosen, JAAS);
-            Login::read(chosen, &entry, &key)
+            SaslCredentials::read(chosen, &entry, &key)
                 .map_err(|why| format!("nodes authenticate to each other, so {why}"))
         };
-        let login = self.sasl()?.map(login).transpose().map_err(|problem| (key, problem))?;
-        Ok(Outgoing { tls: self.tls()?, login })
+        let credentials =
+            self.sasl()?.map(credentials).transpose().map_err(|problem| (key, problem))?;
+        Ok(Outgoing { tls: self.tls()?, credentials })
     }
 }
 
@@ -229,18 +230,18 @@ impl SecurityConfig {
         });
         let authorizer =
             values.text("authorizer.class.name").map(|_| authorizer(values)).transpose()?;
-        let is_guarded = authorizer.is_some() || listeners.values().any(|it| it.authenticates());
+        let is_secured = authorizer.is_some() || listeners.values().any(|it| it.authenticates());
         Ok(Self {
             authorizer,
             to_brokers: to_brokers.transpose()?.unwrap_or_default(),
             to_controllers: to_controllers.transpose()?.unwrap_or_default(),
-            login_timeout_ms: values.get("authentication.timeout.ms"),
-            max_login_bytes: values.get("sasl.server.max.receive.size"),
+            auth_timeout_ms: values.get("authentication.timeout.ms"),
+            max_pre_auth_bytes: values.get("sasl.server.max.receive.size"),
             failure_delay_ms: values.get("connection.failed.authentication.delay.ms"),
-            is_guarded,
+            is_secured,
             has_console: values
                 .text("http.console.enable")
-                .map_or(!is_guarded, |_| values.flag("http.console.enable")),
+                .map_or(!is_secured, |_| values.flag("http.console.enable")),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use penstock_config::{Login, Outgoing};
+use penstock_config::{Outgoing, SaslCredentials};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 
@@ -16,7 +16,7 @@ use crate::sasl::{self, Dialect};
 #[derive(Clone, Debug, Default)]
 pub struct Dialer {
     tls: Option<Arc<ClientConfig>>,
-    credentials: Option<Arc<Login>>,
+    credentials: Option<Arc<SaslCredentials>>,
 }
 
 pub struct SecuredChannel {
@@ -29,7 +29,7 @@ impl Dialer {
     /// Reads the key and trust stores.
     pub fn new(settings: &Outgoing) -> Result<Self, String> {
         let tls = settings.tls.as_ref().map(crate::tls::client).transpose()?;
-        Ok(Self { tls, credentials: settings.login.clone().map(Arc::new) })
+        Ok(Self { tls, credentials: settings.credentials.clone().map(Arc::new) })
     }
 
     pub fn has_tls(&self) -> bool {
@@ -46,7 +46,7 @@ impl Dialer {
 
     /// Runs the TLS handshake and SASL authentication. Each read and write is limited to `timeout`,
     /// which stays set on the socket. A rejection by either side has the kind `PermissionDenied`.
-    pub fn greet(
+    pub fn secure(
         &self,
         socket: TcpStream,
         host: &str,

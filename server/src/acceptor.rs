@@ -50,7 +50,7 @@ impl Acceptor {
                 && self.listeners.iter().any(|other| *other != listener);
             let total: usize = counts.iter().map(|count| count.load(Relaxed)).sum();
             total < shared.node.capacity.connections
-                && (is_protected || total < view.live.max_connections)
+                && (is_protected || total < view.dynamic.max_connections)
         })?;
         let permit =
             match self.addresses.admit(peer.ip(), view, shared.now(reactor.now()).steady_ms) {

@@ -29,9 +29,10 @@ impl AddressLimits {
             });
             self.sweep_above = 2 * self.known.len() + 64;
         }
-        let (address, live) = (address.to_canonical(), &view.live);
+        let (address, dynamic) = (address.to_canonical(), &view.dynamic);
         let (open, rate_limit) = self.known.entry(address).or_default();
-        let limit = *live.address_limits.get(&address).unwrap_or(&live.max_connections_per_address);
+        let limit =
+            *dynamic.address_limits.get(&address).unwrap_or(&dynamic.max_connections_per_address);
         if Arc::strong_count(open) > limit {
             return Err(format!(
                 "its address has the {limit} connections that max.connections.per.ip allows"

@@ -62,7 +62,8 @@ impl<T: Clone> Reloadable<T> {
 
     /// `role` completes "the certificates that this node ... the listener".
     fn reload(&self, overrides: &Overrides, role: &str) {
-        let settings = self.settings.clone().map(|tls| tls.moved(&self.listener, overrides));
+        let settings =
+            self.settings.clone().map(|tls| tls.with_dynamic_locations(&self.listener, overrides));
         let (seen, listener) = (fingerprint(&settings), &self.listener);
         if seen == self.current.read().expect("a panic ends the process").1 {
             return;
@@ -91,11 +92,13 @@ impl Certificates {
             let mapper = Mapper::new(&settings.mapping_rules).map_err(|why| anyhow!(why))?;
             Ok(Some((Reloadable::new(&listener.name, Some(settings.clone()), load)?, mapper)))
         });
-        let dialer = |listener: &str, Outgoing { tls, login }: Outgoing| {
+        let dialer = |listener: &str, Outgoing { tls, credentials }: Outgoing| {
             Reloadable::new(
                 listener,
                 tls,
-                Box::new(move |tls| Dialer::new(&Outgoing { tls, login: login.clone() })),
+                Box::new(move |tls| {
+                    Dialer::new(&Outgoing { tls, credentials: credentials.clone() })
+                }),
             )
         };
         let (controllers, to_controllers) = config.security.to_controllers.clone();
@@ -128,7 +131,7 @@ impl Certificates {
         let (dialer, host) =
             (Some(self.dialer(dialect)).filter(|it| !it.is_plain())?, host.to_string());
         Some(Box::new(move |socket| {
-            let channel = dialer.greet(socket, &host, dialect, HANDSHAKE_TIMEOUT)?.channel;
+            let channel = dialer.secure(socket, &host, dialect, HANDSHAKE_TIMEOUT)?.channel;
             Ok((channel.socket, channel.tls.map(Into::into)))
         }))
     }
@@ -143,8 +146,8 @@ impl Certificates {
             config.listeners[listener].security.sasl.is_some(),
         );
         let pre_auth = (tls.is_some() || has_sasl).then(|| PreAuthLimits {
-            max_frame_bytes: if has_sasl { config.security.max_login_bytes } else { usize::MAX },
-            timeout: Duration::from_millis(config.security.login_timeout_ms),
+            max_frame_bytes: if has_sasl { config.security.max_pre_auth_bytes } else { usize::MAX },
+            timeout: Duration::from_millis(config.security.auth_timeout_ms),
         });
         ConnectionOptions { tls, pre_auth, permit: None }
     }

@@ -84,7 +84,7 @@ impl Shared {
             }
             CloseCause::Stalled => return Some(cause.to_string()),
             CloseCause::Oversized { limit, .. }
-                if *limit == self.node.config.security.max_login_bytes =>
+                if *limit == self.node.config.security.max_pre_auth_bytes =>
             {
                 "sasl.server.max.receive.size, before authentication; TLS on this port looks the same"
             }

@@ -101,7 +101,7 @@ fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> 
             .and_then(|it| Some((&it.name, it.security.tls.clone()?)));
         let (name, tls) =
             found.ok_or_else(|| format!("{key:.200} is not for a TLS listener of this broker"))?;
-        let tls = tls.moved(name, &set);
+        let tls = tls.with_dynamic_locations(name, &set);
         penstock_security::tls::server(&tls)?;
         penstock_security::check_expiry(&tls)?;
     }

@@ -145,7 +145,7 @@ impl Control {
         }
         let shards = node.capacity.shards;
         let startup_access =
-            config.security.is_guarded.then(|| StartupAccess::new(&stored, &credentials));
+            config.security.is_secured.then(|| StartupAccess::new(&stored, &credentials));
         let mut control = Self {
             startup_access: startup_access.unwrap_or_default(),
             control_plane: ControlPlane::new(

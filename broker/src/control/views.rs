@@ -57,11 +57,11 @@ impl Views {
         let (last, node) = (self.last.clone(), self.node.clone());
         let layers = layers(image, &node.config);
         let mut view =
-            View { image: image.clone(), status, live: layers.live(), ..View::clone(&last) };
-        if view.live.leader_throttled_rate != last.live.leader_throttled_rate {
+            View { image: image.clone(), status, dynamic: layers.dynamic(), ..View::clone(&last) };
+        if view.dynamic.leader_throttled_rate != last.dynamic.leader_throttled_rate {
             node.leader_throttle.reset();
         }
-        if view.live.follower_throttled_rate != last.live.follower_throttled_rate {
+        if view.dynamic.follower_throttled_rate != last.dynamic.follower_throttled_rate {
             node.follower_throttle.reset();
         }
         let mut changes: Changes = (0..node.capacity.shards).map(|_| Vec::new()).collect();

@@ -80,7 +80,7 @@ impl Replica {
 
     /// The rate that this follower's fetches count against, if they are throttled.
     fn follower_throttle_rate(&self, ctx: &Context) -> Option<u64> {
-        let rate = ctx.view.live.follower_throttled_rate?;
+        let rate = ctx.view.dynamic.follower_throttled_rate?;
         self.config.follower_throttled_replicas.contains(self.id.index, ctx.me()).then_some(rate)
     }
 

@@ -274,7 +274,7 @@ impl Replica {
 
     /// The rate that a follower's read counts against, if it is throttled.
     fn throttled_rate(&self, read: &Read, ctx: &Context) -> Option<u64> {
-        let rate = read.follower.and(ctx.view.live.leader_throttled_rate)?;
+        let rate = read.follower.and(ctx.view.dynamic.leader_throttled_rate)?;
         self.config.leader_throttled_replicas.contains(self.id.index, ctx.me()).then_some(rate)
     }
 

@@ -5,7 +5,7 @@ mod coordinator_type;
 
 use std::sync::Arc;
 
-use penstock_config::{Layers, LiveConfig, NodeConfig, TopicConfig};
+use penstock_config::{DynamicConfig, Layers, NodeConfig, TopicConfig};
 use penstock_controller::Status;
 use penstock_core::Endpoint;
 use penstock_core::metadata::Overrides;
@@ -23,7 +23,7 @@ pub type ShardId = u16;
 pub struct View {
     pub image: Arc<Image>,
     pub status: Status,
-    pub live: LiveConfig,
+    pub dynamic: DynamicConfig,
     /// Both maps are empty until this run of the node is registered. Their order differs between
     /// runs, so no decision may depend on it.
     pub by_id: imbl::HashMap<TopicId, Arc<TopicView>>,
@@ -62,9 +62,9 @@ pub fn layers<'a>(image: &'a Image, file: &'a NodeConfig) -> Layers<'a> {
 impl View {
     pub fn empty(config: &NodeConfig) -> Self {
         let image = Arc::<Image>::default();
-        let live = layers(&image, config).live();
+        let dynamic = layers(&image, config).dynamic();
         let (status, by_id, by_name) = Default::default();
-        Self { image, status, live, by_id, by_name }
+        Self { image, status, dynamic, by_id, by_name }
     }
 
     pub fn topic(&self, key: &TopicKey) -> Result<&TopicView, ErrorCode> {

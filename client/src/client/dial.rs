@@ -21,7 +21,7 @@ pub fn dial(
     timeout: Duration,
 ) -> Result<SecuredChannel> {
     connect(address, timeout)
-        .and_then(|socket| dialer.greet(socket, name, Dialect::Broker, timeout))
+        .and_then(|socket| dialer.secure(socket, name, Dialect::Broker, timeout))
         .map_err(|cause| connection_error(address, &cause))
 }
 

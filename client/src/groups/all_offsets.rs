@@ -10,7 +10,7 @@ use crate::error::check;
 use crate::{Bounds, Client, Error, Result, TopicPartition};
 
 #[derive(Clone, Debug, Default)]
-pub struct Census {
+pub struct AllOffsets {
     /// The groups, in order of id.
     pub groups: Vec<GroupOffsets>,
     /// Every partition of the groups' topics, with its bounds unless it is offline.
@@ -29,7 +29,7 @@ pub struct GroupOffsets {
     pub topics: BTreeSet<String>,
 }
 
-impl Census {
+impl AllOffsets {
     /// Every partition of a group's topics, with the committed offset and the consumer lag in
     /// records. The lag is `None` while the partition is offline.
     pub fn lags<'a>(
@@ -50,19 +50,19 @@ impl Census {
 impl Client {
     /// Collects every group's offsets. Each broker is asked once, and brokers that fail are
     /// skipped.
-    pub fn census(&mut self) -> Result<Census> {
-        let mut census = Census::default();
+    pub fn all_offsets(&mut self) -> Result<AllOffsets> {
+        let mut all_offsets = AllOffsets::default();
         for broker in self.refresh(Some(&[]))?.brokers {
-            let counted = self.collect_groups(broker.id, &mut census.groups);
-            census.problems.extend(counted.err().map(|error| error.to_string()));
+            let counted = self.collect_groups(broker.id, &mut all_offsets.groups);
+            all_offsets.problems.extend(counted.err().map(|error| error.to_string()));
         }
-        census.groups.sort_by(|a, b| a.id.cmp(&b.id));
-        census.groups.dedup_by(|a, b| a.id == b.id);
-        let names = census.groups.iter().flat_map(|group| &group.topics).map(String::as_str);
+        all_offsets.groups.sort_by(|a, b| a.id.cmp(&b.id));
+        all_offsets.groups.dedup_by(|a, b| a.id == b.id);
+        let names = all_offsets.groups.iter().flat_map(|group| &group.topics).map(String::as_str);
         let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
         let (cluster, mut by_leader) = (self.metadata(Some(&names))?, BTreeMap::new());
         for partition in cluster.partitions() {
-            census.partitions.insert(partition.id.clone(), None);
+            all_offsets.partitions.insert(partition.id.clone(), None);
             if let Some(leader) = partition.leader {
                 by_leader.entry(leader).or_insert_with(Vec::new).push(partition.id.clone());
             }
@@ -70,16 +70,16 @@ impl Client {
         for ids in by_leader.values() {
             match self.bounds(ids) {
                 Ok(bounds) => {
-                    census.partitions.extend(bounds.into_iter().map(|(id, it)| (id, Some(it))))
+                    all_offsets.partitions.extend(bounds.into_iter().map(|(id, it)| (id, Some(it))))
                 }
-                Err(error) => census.problems.push(error.to_string()),
+                Err(error) => all_offsets.problems.push(error.to_string()),
             }
         }
-        for group in &mut census.groups {
+        for group in &mut all_offsets.groups {
             group.committed.retain(|id, _| cluster.partition(id).is_some());
             group.topics.retain(|name| cluster.topic(name).is_some());
         }
-        Ok(census)
+        Ok(all_offsets)
     }
 
     fn collect_groups(

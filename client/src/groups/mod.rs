@@ -14,7 +14,7 @@ use penstock_core::NodeId;
 
 use crate::error::check;
 use crate::{Broker, Client, Error, Result, text};
-pub use all_offsets::{Census, GroupOffsets};
+pub use all_offsets::{AllOffsets, GroupOffsets};
 pub use describe::{Group, Member, Protocol};
 pub use lag::{Lag, PartitionLag};
 pub use reset::{Reset, Target};

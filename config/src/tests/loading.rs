@@ -169,10 +169,14 @@ fn a_listener_has_its_own_security_settings_before_the_nodes() {
     let shown = |tls: Tls| (tls.keystore.location.unwrap(), tls.client_auth);
     assert_eq!(shown(clients.tls.unwrap()), ("/all.pem".into(), ClientAuth::None));
     assert_eq!(shown(controllers.tls.unwrap()), ("/own.pem".into(), ClientAuth::Required));
-    let (sasl, login) = (clients.sasl.unwrap(), config.security.to_brokers.login.unwrap());
+    let (sasl, credentials) =
+        (clients.sasl.unwrap(), config.security.to_brokers.credentials.unwrap());
     assert_eq!((sasl.session_ms, sasl.plain_users["bob"].expose()), (Some(5000), "hush"));
-    assert_eq!((login.mechanism.name(), login.password.expose()), ("SCRAM-SHA-256", "hush \"x"));
-    assert!(config.security.is_guarded && !config.security.has_console);
+    assert_eq!(
+        (credentials.mechanism.name(), credentials.password.expose()),
+        ("SCRAM-SHA-256", "hush \"x")
+    );
+    assert!(config.security.is_secured && !config.security.has_console);
 }
 
 #[test]

@@ -79,9 +79,12 @@ fn a_broker_shows_its_version_and_dynamic_values_and_hides_secrets() {
     assert!(secret.sensitive && secret.value.is_none() && secret.source == Source::File);
     assert!(!format!("{file:?} {secret:?}").contains("hush"));
     assert_eq!(layers.describe_cluster().len(), 1);
-    let live = layers.live();
-    assert_eq!((live.leader_throttled_rate, live.follower_throttled_rate), (Some(1000), None));
-    assert_eq!(live.max_connections, 5);
+    let dynamic = layers.dynamic();
+    assert_eq!(
+        (dynamic.leader_throttled_rate, dynamic.follower_throttled_rate),
+        (Some(1000), None)
+    );
+    assert_eq!(dynamic.max_connections, 5);
 }
 
 #[test]

@@ -251,9 +251,9 @@ fn a_limit_for_a_host_name_holds_for_each_of_its_addresses() {
     const KEY: &str = "max.connections.per.ip.overrides";
     let config = try_with(&format!("{KEY}=gateway:5,[::1]:6"), &[]).unwrap().config;
     let none = &Overrides::new();
-    let limits = Layers { node: none, cluster: none, file: config.file() }.live().address_limits;
+    let limits = Layers { node: none, cluster: none, file: config.file() }.dynamic().address_limits;
     assert_eq!(format!("{limits:?}"), "{10.0.0.1: 5, 10.0.0.2: 5, ::1: 6}");
     assert_refused(&format!("{KEY}=nowhere:5"), &[], "nowhere, which has no address");
-    let live = validate_broker_overrides(&overrides(&[(KEY, "gateway:5")]), true);
-    assert_says(&live.unwrap_err().message, "only IP addresses");
+    let dynamic = validate_broker_overrides(&overrides(&[(KEY, "gateway:5")]), true);
+    assert_says(&dynamic.unwrap_err().message, "only IP addresses");
 }

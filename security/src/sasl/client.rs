@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 use kafka_protocol::protocol::Request;
-use penstock_config::Login;
+use penstock_config::SaslCredentials;
 use penstock_core::access::{Mechanism, Scram};
 use penstock_protocol::{decode_response, encode_request, frame, text};
 
@@ -40,7 +40,7 @@ fn garbled() -> io::Error {
 /// Authenticates, and returns the session's lifetime if the server limits it.
 pub(crate) fn authenticate(
     stream: &mut (impl Read + Write),
-    credentials: &Login,
+    credentials: &SaslCredentials,
     dialect: Dialect,
 ) -> io::Result<Option<Duration>> {
     if dialect == Dialect::Controller {
@@ -91,7 +91,7 @@ fn round_trip(stream: &mut (impl Read + Write), request: &[u8]) -> io::Result<by
 }
 
 pub(super) fn prove(
-    credentials: &Login,
+    credentials: &SaslCredentials,
     mut ask: impl FnMut(&[u8]) -> io::Result<Vec<u8>>,
 ) -> io::Result<()> {
     let (user, password) = (&credentials.user, credentials.password.expose());

@@ -2,7 +2,7 @@ use std::io;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use penstock_config::{Login, Sasl};
+use penstock_config::{Sasl, SaslCredentials};
 use penstock_core::access::{Access, Change, Mechanism, Scram};
 
 use super::server::Exchange;
@@ -29,10 +29,11 @@ fn attempt(
     password: &str,
     mut tamper: impl FnMut(&mut Vec<u8>),
 ) -> Result<String, String> {
-    let login = Login { mechanism, user: user.into(), password: password.to_string().into() };
+    let credentials =
+        SaslCredentials { mechanism, user: user.into(), password: password.to_string().into() };
     let (mut exchange, mut accepted) = (Exchange::new(mechanism), None);
     let outcome = with_realm(|realm| {
-        client::prove(&login, |token| {
+        client::prove(&credentials, |token| {
             let mut token = token.to_vec();
             tamper(&mut token);
             let turn = match exchange.step(&token, realm) {

@@ -12,7 +12,7 @@ pub(crate) struct Guard {
     /// Then no scraper or probe comes by a name that this node cannot know.
     pub is_loopback: bool,
     has_console: bool,
-    is_guarded: bool,
+    is_secured: bool,
 }
 
 fn plain(host: &str) -> String {
@@ -25,10 +25,10 @@ impl Guard {
         let own = config.listeners.iter().map(|it| &it.advertised).chain(&config.http_listener);
         let names = own.map(|address| &address.host).chain(&config.http_allowed_hosts);
         let names = names.map(String::as_str).chain(machine.to_str()).chain(["localhost"]);
-        let (has_console, is_guarded) = (config.security.has_console, config.security.is_guarded);
+        let (has_console, is_secured) = (config.security.has_console, config.security.is_secured);
         Self {
             has_console,
-            is_guarded,
+            is_secured,
             names: names.map(plain).filter(|name| !name.is_empty()).collect(),
             is_loopback,
         }
@@ -37,7 +37,7 @@ impl Guard {
     /// The console shows any record to anyone who reaches it, whatever the ACLs say.
     pub fn opens_console(&self, local: IpAddr, peer: IpAddr) -> Result<(), &'static str> {
         let is_near = [local, peer].iter().all(|address| address.to_canonical().is_loopback());
-        match (self.has_console, self.is_guarded) {
+        match (self.has_console, self.is_secured) {
             (false, _) => Err(
                 "the console is off, as it is by default with authentication or ACLs. http.console.enable=true turns it on",
             ),

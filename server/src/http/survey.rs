@@ -11,10 +11,11 @@ use nix::time::ClockId;
 use penstock_broker::PartitionStats;
 use penstock_broker::metrics::FetchedBytes;
 use penstock_client::TopicPartition;
-use penstock_client::groups::Census;
+use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
 use penstock_tuning::cache::{
-    self, Anchor, ClientHits, Groups, Hits, Log, Pace, Report, Segment, Surveyed, TopicHits,
+    self, Anchor, ClientHits, Groups, Hits, Log, OffsetSnapshot, Report, ScannedLog, Segment,
+    TopicHits,
 };
 
 use crate::http::client;
@@ -29,7 +30,7 @@ const LEAST_WINDOW: Duration = Duration::from_millis(500);
 
 pub(crate) struct Survey {
     pub report: Report,
-    pub census: Census,
+    pub all_offsets: AllOffsets,
     /// The partitions led here that have an open transaction.
     pub held: Vec<Held>,
     /// Whether nothing is missing from those.
@@ -57,7 +58,7 @@ pub(crate) struct Surveys {
 
 struct Past {
     at: Instant,
-    pace: Pace,
+    snapshot: OffsetSnapshot,
     topics: BTreeMap<String, FetchedBytes>,
     clients: BTreeMap<String, FetchedBytes>,
 }
@@ -92,29 +93,45 @@ impl Surveys {
     fn take(&self) -> Survey {
         let (began, node, mut notes) = (Instant::now(), self.inspector.node(), Vec::new());
         // Groups before logs, so that none is past its log's end.
-        let census = match crate::http::health::openness(&self.inspector.node_status().0) {
-            _ if !node.config.is_broker => Ok(Census::default()),
-            Ok(()) => client::connect(&self.inspector).and_then(|mut client| Ok(client.census()?)),
+        let all_offsets = match crate::http::health::openness(&self.inspector.node_status().0) {
+            _ if !node.config.is_broker => Ok(AllOffsets::default()),
+            Ok(()) => {
+                client::connect(&self.inspector).and_then(|mut client| Ok(client.all_offsets()?))
+            }
             Err(reason) => Err(anyhow!(reason)),
         };
-        let census = census.unwrap_or_else(|error| Census {
+        let all_offsets = all_offsets.unwrap_or_else(|error| AllOffsets {
             problems: vec![format!("{error:#}")],
-            ..Census::default()
+            ..AllOffsets::default()
         });
-        notes.extend(census.problems.iter().map(|why| format!("Some groups are missing: {why}")));
+        notes.extend(
+            all_offsets.problems.iter().map(|why| format!("Some groups are missing: {why}")),
+        );
         let (at, reading) = (Instant::now(), self.counters.read());
         let mut held = Vec::new();
         let logs = self.logs(&mut held, &mut notes);
         let topics = reading.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
-        let now = Past { at, pace: Pace::of(&logs, &census), topics, clients: reading.clients };
+        let now = Past {
+            at,
+            snapshot: OffsetSnapshot::of(&logs, &all_offsets),
+            topics,
+            clients: reading.clients,
+        };
         let is_complete = notes.is_empty();
         let report =
             Report { node_id: Some(node.config.node_id.0), notes, ..self.compare(now, &logs) };
         let cpu_time = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
-        Survey { report, census, held, is_complete, began, cpu_time: cpu_time.unwrap_or_default() }
+        Survey {
+            report,
+            all_offsets,
+            held,
+            is_complete,
+            began,
+            cpu_time: cpu_time.unwrap_or_default(),
+        }
     }
 
-    fn logs(&self, held: &mut Vec<Held>, notes: &mut Vec<String>) -> Vec<Surveyed> {
+    fn logs(&self, held: &mut Vec<Held>, notes: &mut Vec<String>) -> Vec<ScannedLog> {
         let partition_stats = self.inspector.partition_stats().unwrap_or_else(|shard| {
             notes.push(format!("The partitions are missing, as shard {shard} does not answer"));
             Vec::new()
@@ -142,7 +159,7 @@ impl Surveys {
     }
 
     /// Holds the present against an earlier survey, and keeps it for a later one.
-    fn compare(&self, now: Past, logs: &[Surveyed]) -> Report {
+    fn compare(&self, now: Past, logs: &[ScannedLog]) -> Report {
         let mut past = self.past.lock().expect("a panic ends the process");
         past.retain(|earlier| now.at - earlier.at < MEMORY);
         while past.get(1).is_some_and(|second| now.at - second.at >= WINDOW) {
@@ -150,8 +167,9 @@ impl Surveys {
         }
         let before = past.front().filter(|earlier| now.at - earlier.at >= LEAST_WINDOW);
         let seconds = |earlier: &Past| (now.at - earlier.at).as_millis() as f64 / 1e3;
-        let (headroom, paced) = (cache::headroom_bytes(), before.map(|it| (&it.pace, seconds(it))));
-        let groups = Groups::new(&now.pace, paced, logs, headroom.unwrap_or(0));
+        let (headroom, paced) =
+            (cache::headroom_bytes(), before.map(|it| (&it.snapshot, seconds(it))));
+        let groups = Groups::new(&now.snapshot, paced, logs, headroom.unwrap_or(0));
         let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
         let topics = hits(&now.topics, before.map(|it| &it.topics));
         let clients = hits(&now.clients, before.map(|it| &it.clients));
@@ -184,7 +202,7 @@ fn hits(
     })
 }
 
-fn survey(id: TopicPartition, outline: &PartitionStats) -> Result<Surveyed> {
+fn survey(id: TopicPartition, outline: &PartitionStats) -> Result<ScannedLog> {
     let segments = outline.segments.iter().map(|segment| {
         let passed = segment.samples.iter().filter(|it| it.position <= segment.size);
         let passed = passed.map(|it| Anchor {
@@ -201,5 +219,5 @@ fn survey(id: TopicPartition, outline: &PartitionStats) -> Result<Surveyed> {
             end_offset: Some(segment.end.0),
         }
     });
-    Log { id, is_leader: Some(outline.is_leader), segments: segments.collect() }.survey()
+    Log { id, is_leader: Some(outline.is_leader), segments: segments.collect() }.scan()
 }

@@ -42,7 +42,7 @@ pub fn run(input: &[u8]) {
                 cluster: &Overrides::new(),
                 file: loaded.config.file(),
             };
-            let _ = (layers.live(), layers.topic(&Overrides::new()));
+            let _ = (layers.dynamic(), layers.topic(&Overrides::new()));
             assert!(layers.describe_broker().iter().all(|it| !it.sensitive || it.value.is_none()));
         }
         Err(error) => {

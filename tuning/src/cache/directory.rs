@@ -29,7 +29,7 @@ pub fn scan_directory(dir: &Path) -> Result<Report> {
         "{} holds no partitions. Name one of a broker's log.dirs, or a TOPIC-N directory in it",
         dir.display()
     );
-    let logs = logs.into_iter().map(Log::survey).collect::<Result<Vec<_>>>()?;
+    let logs = logs.into_iter().map(Log::scan).collect::<Result<Vec<_>>>()?;
     Ok(Report::new(&logs, None, unix_ms(SystemTime::now())))
 }
 

@@ -7,13 +7,13 @@
 use std::collections::HashMap;
 
 use penstock_client::TopicPartition;
-use penstock_client::groups::Census;
+use penstock_client::groups::AllOffsets;
 
-use super::{GroupPosition, Outlook, Surveyed};
+use super::{GroupPosition, Outlook, ScannedLog};
 
 /// The log end offsets and committed offsets at one moment. Rates come from comparing two of these.
 #[derive(Clone, Debug, Default)]
-pub struct Pace {
+pub struct OffsetSnapshot {
     ends: HashMap<TopicPartition, i64>,
     /// The committed offsets, by partition and then by group.
     committed: HashMap<TopicPartition, HashMap<String, i64>>,
@@ -21,41 +21,46 @@ pub struct Pace {
 
 /// The offsets of the groups on a node's partitions, now and at an earlier time.
 pub struct Groups<'a> {
-    now: &'a Pace,
+    now: &'a OffsetSnapshot,
     /// The earlier offsets, and how many seconds ago they were taken.
-    before: Option<(&'a Pace, f64)>,
+    before: Option<(&'a OffsetSnapshot, f64)>,
     /// How long the current writes will take to fill the free memory.
     grace_seconds: f64,
 }
 
-impl Pace {
-    pub fn of(logs: &[Surveyed], census: &Census) -> Self {
+impl OffsetSnapshot {
+    pub fn of(logs: &[ScannedLog], all_offsets: &AllOffsets) -> Self {
         let ends = logs.iter().filter_map(|log| Some((log.id.clone(), log.offsets().1?)));
-        let mut pace = Self { ends: ends.collect(), committed: HashMap::new() };
-        for group in &census.groups {
-            for (id, offset) in group.committed.iter().filter(|(id, _)| pace.ends.contains_key(id))
+        let mut snapshot = Self { ends: ends.collect(), committed: HashMap::new() };
+        for group in &all_offsets.groups {
+            for (id, offset) in
+                group.committed.iter().filter(|(id, _)| snapshot.ends.contains_key(id))
             {
-                let log = census.partitions.get(id).copied().flatten();
+                let log = all_offsets.partitions.get(id).copied().flatten();
                 let offset = log.map_or(*offset, |log| log.start.max(*offset));
-                pace.committed.entry(id.clone()).or_default().insert(group.id.clone(), offset.0);
+                snapshot
+                    .committed
+                    .entry(id.clone())
+                    .or_default()
+                    .insert(group.id.clone(), offset.0);
             }
         }
-        pace
+        snapshot
     }
 }
 
 /// Converts an advance in offsets to bytes a second, assuming that the log's records are all the
 /// same size.
-fn bytes_per_second(log: &Surveyed, offsets: i64, seconds: f64) -> Option<f64> {
+fn bytes_per_second(log: &ScannedLog, offsets: i64, seconds: f64) -> Option<f64> {
     let (start, end) = log.offsets();
     Some(offsets.max(0) as f64 * log.size as f64 / (end? - start?).max(1) as f64 / seconds)
 }
 
 impl<'a> Groups<'a> {
     pub fn new(
-        now: &'a Pace,
-        before: Option<(&'a Pace, f64)>,
-        logs: &[Surveyed],
+        now: &'a OffsetSnapshot,
+        before: Option<(&'a OffsetSnapshot, f64)>,
+        logs: &[ScannedLog],
         headroom: u64,
     ) -> Self {
         let groups = Self { now, before, grace_seconds: 0.0 };
@@ -67,30 +72,31 @@ impl<'a> Groups<'a> {
         Some(self.before?.1)
     }
 
-    pub(super) fn write_rate(&self, log: &Surveyed) -> Option<f64> {
+    pub(super) fn write_rate(&self, log: &ScannedLog) -> Option<f64> {
         let ((before, seconds), (start, end)) = (self.before?, log.offsets());
         let earlier = before.ends.get(&log.id).copied().or(start)?;
         bytes_per_second(log, end? - earlier, seconds)
     }
 
     /// The position of each group on a partition, in order of group name.
-    pub(super) fn on(&self, log: &Surveyed) -> Vec<GroupPosition> {
+    pub(super) fn on(&self, log: &ScannedLog) -> Vec<GroupPosition> {
         let groups = self.now.committed.get(&log.id).into_iter().flatten();
         let mut readers: Vec<_> = groups.map(|(group, at)| self.reader(log, group, *at)).collect();
         readers.sort_by(|a, b| a.group.cmp(&b.group));
         readers
     }
 
-    fn reader(&self, log: &Surveyed, group: &str, offset: i64) -> GroupPosition {
+    fn reader(&self, log: &ScannedLog, group: &str, offset: i64) -> GroupPosition {
         let (position, tail_start) = (log.position_of(offset), log.tail_start());
         let earlier = self.before.and_then(|(before, seconds)| {
             Some((*before.committed.get(&log.id)?.get(group)?, before.ends[&log.id], seconds))
         });
-        let pace = earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
+        let snapshot =
+            earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
         // Commits come in steps, so a group that has passed the earlier log end counts as keeping
         // up.
         let keeps_up = earlier.is_some_and(|(at, end, _)| offset > at && offset >= end);
-        let (outlook, falls_out_in_seconds) = match pace.zip(self.write_rate(log)) {
+        let (outlook, falls_out_in_seconds) = match snapshot.zip(self.write_rate(log)) {
             _ if position < tail_start => (Outlook::Out, Some(0.0)),
             None => (Outlook::Unknown, None),
             Some((reads, writes)) if keeps_up || reads >= writes => (Outlook::Safe, None),
@@ -104,7 +110,7 @@ impl<'a> Groups<'a> {
             offset,
             position_bytes: position,
             lag_records: log.offsets().1.map_or(0, |end| end.saturating_sub(offset).max(0) as u64),
-            read_bytes_per_second: pace.map(f64::round),
+            read_bytes_per_second: snapshot.map(f64::round),
             outlook,
             falls_out_in_seconds,
         }
@@ -117,12 +123,12 @@ mod tests {
 
     /// Forecasts for a log that is cached from offset 4,000 on and grows by 100 bytes a second.
     fn outlook(offsets: [i64; 2], headroom: u64) -> (Outlook, Option<f64>) {
-        let logs = [Surveyed::example(10_000, &[0..10, 4000..10_000])];
-        let pace = |end, offset| Pace {
+        let logs = [ScannedLog::example(10_000, &[0..10, 4000..10_000])];
+        let snapshot = |end, offset| OffsetSnapshot {
             ends: [(logs[0].id.clone(), end)].into(),
             committed: [(logs[0].id.clone(), [("group".into(), offset)].into())].into(),
         };
-        let (before, now) = (pace(9000, offsets[0]), pace(10_000, offsets[1]));
+        let (before, now) = (snapshot(9000, offsets[0]), snapshot(10_000, offsets[1]));
         let reader =
             Groups::new(&now, Some((&before, 10.0)), &logs, headroom).on(&logs[0]).remove(0);
         (reader.outlook, reader.falls_out_in_seconds)

@@ -45,7 +45,7 @@ pub struct Log {
 /// A log's page cache residency. Positions count from the start of the first segment, and offsets
 /// and times between anchors are estimates.
 #[derive(Clone, Debug)]
-pub struct Surveyed {
+pub struct ScannedLog {
     pub id: TopicPartition,
     pub is_leader: Option<bool>,
     pub size: u64,
@@ -55,10 +55,10 @@ pub struct Surveyed {
 
 impl Log {
     /// Scans the segments' residency. Segments that have been deleted meanwhile are left out.
-    pub fn survey(self) -> Result<Surveyed> {
+    pub fn scan(self) -> Result<ScannedLog> {
         let Self { id, is_leader, segments } = self;
         let mut log =
-            Surveyed { id, is_leader, size: 0, resident: Vec::new(), anchors: Vec::new() };
+            ScannedLog { id, is_leader, size: 0, resident: Vec::new(), anchors: Vec::new() };
         for segment in segments.into_iter().filter(|segment| segment.size > 0) {
             let name = || format!("cannot look at {}", segment.path.display());
             match File::open(&segment.path) {
@@ -70,7 +70,7 @@ impl Log {
     }
 }
 
-impl Surveyed {
+impl ScannedLog {
     fn add(&mut self, segment: &Segment, file: &File) -> Result<()> {
         let (metadata, user, start) = (file.metadata()?, geteuid(), self.size);
         ensure!(
@@ -167,7 +167,7 @@ fn interpolate(points: impl Iterator<Item = (f64, f64)>, x: f64) -> Option<f64> 
 }
 
 #[cfg(test)]
-impl Surveyed {
+impl ScannedLog {
     /// A log with one byte for each offset, written at one byte a millisecond.
     pub(super) fn example(size: u64, resident: &[Range<u64>]) -> Self {
         let anchor = |at: u64| Anchor { position: at, offset: Some(at as i64), wall_ms: at as i64 };
@@ -182,10 +182,10 @@ mod tests {
 
     #[test]
     fn the_tail_spans_small_holes_and_ends_at_a_large_one() {
-        let log = Surveyed::example(10_000, &[0..1000, 4000..6000, 6020..10_000]);
+        let log = ScannedLog::example(10_000, &[0..1000, 4000..6000, 6020..10_000]);
         assert_eq!(log.tail_start(), 4000);
-        assert_eq!(Surveyed::example(10_000, &[0..9900, 9950..10_000]).tail_start(), 0);
+        assert_eq!(ScannedLog::example(10_000, &[0..9900, 9950..10_000]).tail_start(), 0);
         assert_eq!(log.strip(5), [0.5, 0.0, 1.0, 0.99, 1.0]);
-        assert_eq!(Surveyed::example(10_000, &[0..10, 20..9000]).tail_start(), 10_000);
+        assert_eq!(ScannedLog::example(10_000, &[0..10, 20..9000]).tail_start(), 10_000);
     }
 }

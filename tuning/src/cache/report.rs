@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Groups, Surveyed};
+use super::{Groups, ScannedLog};
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 const STRIP_CELLS: u64 = 64;
@@ -123,7 +123,7 @@ impl Hits {
 }
 
 impl Report {
-    pub fn new(logs: &[Surveyed], groups: Option<&Groups>, now_ms: i64) -> Self {
+    pub fn new(logs: &[ScannedLog], groups: Option<&Groups>, now_ms: i64) -> Self {
         let mut partitions: Vec<_> =
             logs.iter().map(|log| partition(log, groups, now_ms)).collect();
         partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
@@ -164,7 +164,7 @@ impl Report {
     }
 }
 
-fn partition(log: &Surveyed, groups: Option<&Groups>, now_ms: i64) -> PartitionReport {
+fn partition(log: &ScannedLog, groups: Option<&Groups>, now_ms: i64) -> PartitionReport {
     let tail_start = log.tail_start();
     let written_ms = log.written_ms(tail_start).filter(|_| tail_start < log.size);
     PartitionReport {

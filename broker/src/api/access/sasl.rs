@@ -20,7 +20,7 @@ impl Handler for SaslAuthenticateRequest {
     fn handle(self, call: &mut Call) -> Step {
         // A connection that re-authenticates is no longer held to small frames, so the size is
         // checked here.
-        match self.auth_bytes.len() > call.ctx.node.config.security.max_login_bytes {
+        match self.auth_bytes.len() > call.ctx.node.config.security.max_pre_auth_bytes {
             true => Step::Close("its token is larger than sasl.server.max.receive.size".into()),
             false => Step::Sasl(SaslInput::Token(self.auth_bytes)),
         }

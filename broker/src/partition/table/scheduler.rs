@@ -69,7 +69,7 @@ impl Replicas {
             self.wake_where(|_, replica| replica.apply_retention(now.wall_ms));
         }
         // `log.cleaner.backoff.ms` is dynamic, and a shorter value cuts the present pause short.
-        let backoff_ms = ctx.view.live.compaction_backoff_ms.max(MIN_INTERVAL_MS);
+        let backoff_ms = ctx.view.dynamic.compaction_backoff_ms.max(MIN_INTERVAL_MS);
         self.schedule.compaction =
             self.schedule.compaction.min(now.steady_ms.saturating_add(backoff_ms));
         if is_due(&mut self.schedule.compaction, backoff_ms, ctx) && config.compaction_enabled {

@@ -31,16 +31,17 @@ pub(crate) fn cache(monitor: &Monitor, query: &Query) -> Answer {
 
 pub(crate) fn groups(monitor: &Monitor, query: &Query) -> Answer {
     let (survey, wanted) = (survey(monitor)?, query.text("name").ok());
-    let (census, outlooks) = (&survey.census, &survey.report.groups);
-    let groups = census.groups.iter().filter(|group| wanted.is_none_or(|name| group.id == name));
+    let (all_offsets, outlooks) = (&survey.all_offsets, &survey.report.groups);
+    let groups =
+        all_offsets.groups.iter().filter(|group| wanted.is_none_or(|name| group.id == name));
     let groups = groups.map(|group| {
-        let lags = || census.lags(group);
+        let lags = || all_offsets.lags(group);
         let partitions = lags().map(|(id, offset, lag)| {
             json!({
                 "topic": id.topic,
                 "partition": id.index,
                 "committed_offset": offset,
-                "end_offset": census.partitions[id].map(|log| log.end),
+                "end_offset": all_offsets.partitions[id].map(|log| log.end),
                 "lag_records": lag,
             })
         });

@@ -167,10 +167,10 @@ fn storage(facts: &Facts, out: &mut Exposition) {
 fn groups(facts: &Facts, out: &mut Exposition) {
     out.family("penstock_group_lag_records", &["group", "topic"],
         "Records that are in the log and past a commit, if any, of the groups that this node coordinates.");
-    for census in facts.survey.iter().map(|survey| &survey.census) {
-        for group in census.groups.iter().filter(|group| group.coordinator.0 == facts.node_id) {
+    for all_offsets in facts.survey.iter().map(|survey| &survey.all_offsets) {
+        for group in all_offsets.groups.iter().filter(|group| group.coordinator.0 == facts.node_id) {
             let mut topics = BTreeMap::new();
-            for (id, _, lag) in census.lags(group) {
+            for (id, _, lag) in all_offsets.lags(group) {
                 let sum = topics.entry(&id.topic).or_insert(Some(0u64));
                 *sum = sum.zip(lag).map(|(sum, lag)| sum.saturating_add(lag));
             }
