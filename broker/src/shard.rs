@@ -288,7 +288,7 @@ impl Shard {
         let ctx = &mut self.ctx;
         match result {
             JobResult::Replica(slot, result) => self.replicas.job_done(slot, result, ctx),
-            JobResult::Retired(dir, trash) => self.replicas.retired(dir, trash, ctx),
+            JobResult::Removed(dir, trash) => self.replicas.removed(dir, trash, ctx),
             JobResult::Offloaded(reply_to, result) => {
                 self.handle_response(reply_to, ShardResponse::Job(result))
             }

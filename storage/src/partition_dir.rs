@@ -233,9 +233,9 @@ mod tests {
             create_or_check(&disk, name.as_ref(), TopicId(TAG)).unwrap();
         }
         disk.create_dir("/backup-2024".as_ref()).unwrap();
-        let retired = rename_deleted(&disk, long.as_ref(), TAG).unwrap();
+        let renamed = rename_deleted(&disk, long.as_ref(), TAG).unwrap();
         let found = scan(&disk, &["/".into()]).unwrap();
-        assert_eq!(found.trash, Vec::from_iter(retired));
+        assert_eq!(found.trash, Vec::from_iter(renamed));
         assert_eq!(Vec::from_iter(found.partitions.iter().map(|it| &it.path)), ["/a-0"]);
     }
 

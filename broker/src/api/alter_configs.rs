@@ -1,23 +1,15 @@
 //! AlterConfigs and IncrementalAlterConfigs, which differ only in what happens to the settings
 //! that they do not name.
 
-use kafka_protocol::messages::{
-    AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
-    IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
-};
+use kafka_protocol::messages::{alter_configs_response, incremental_alter_configs_response};
 use kafka_protocol::protocol::StrBytes;
 use penstock_config::{AlterOp, Listener, NodeConfig};
-use penstock_controller::{ConfigChange, ConfigResource, Outcome, Request};
-use penstock_core::access::{Operation, ResourceType};
+use penstock_controller::{ConfigChange, ConfigResource, Request};
 use penstock_core::metadata::Overrides;
-use penstock_core::{ErrorCode, NodeId};
 
-use super::{Call, Handler, Step, ask_controller, each_outcome};
-use crate::context::CLUSTER;
+use super::{ask_controller, each_outcome};
+use crate::api::prelude::*;
 use crate::message::Pool;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, TEXT};
-use penstock_protocol::{error_fields, text};
 
 /// The resource that a request names, if the client is authorized for the operation on it.
 pub(super) fn resource(

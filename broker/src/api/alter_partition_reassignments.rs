@@ -3,18 +3,11 @@
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
 };
-use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
-};
 use penstock_controller::{Reassignment, Request};
-use penstock_core::NodeId;
-use penstock_core::access::Operation;
 
 use super::elect_leaders::named_partition;
-use super::{Call, Handler, Step, ask_controller_if, each_outcome};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since};
-use penstock_protocol::{error_fields, text};
+use super::{ask_controller_if, each_outcome};
+use crate::api::prelude::*;
 
 impl Handler for AlterPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] =

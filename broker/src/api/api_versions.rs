@@ -3,14 +3,12 @@
 use kafka_protocol::messages::api_versions_response::{
     ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
 };
-use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::ErrorCode;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::LEVEL_FEATURE;
 
-use super::{APIS, Call, Handler, Step};
-use penstock_protocol::shape::{Field, TEXT, since};
+use super::APIS;
+use crate::api::prelude::*;
 
 /// Tools take the broker's release from this feature. The level is Kafka's for 3.9.
 pub(super) const METADATA_VERSION: (&str, i16) = ("metadata.version", 21);

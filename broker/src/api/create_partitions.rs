@@ -2,16 +2,11 @@
 
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsAssignment;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
-use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
-use penstock_controller::{NewPartitions, Outcome, Request};
-use penstock_core::access::{Operation, ResourceType};
+use penstock_controller::{NewPartitions, Request};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::{ErrorCode, NodeId};
 
-use super::{Call, Handler, Step, ask_controller, each_outcome};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
-use penstock_protocol::{error_fields, text};
+use super::{ask_controller, each_outcome};
+use crate::api::prelude::*;
 
 impl Handler for CreatePartitionsRequest {
     const SHAPE: &'static [Field] =

@@ -5,18 +5,12 @@ use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
-use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
-use penstock_controller::{CreatedTopic, NewTopic, Outcome, Request, Response};
-use penstock_core::access::{Operation, ResourceType};
+use penstock_controller::{CreatedTopic, NewTopic, Request};
 use penstock_core::metadata::Overrides;
-use penstock_core::{ErrorCode, NodeId};
 
 use super::describe_configs::max_described;
-use super::{Call, Handler, Step, ask_controller, each};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT};
-use penstock_protocol::{error_fields, text};
+use super::{ask_controller, each_created};
+use crate::api::prelude::*;
 
 const TOPIC: &[Field] =
     &[TEXT, INT32, INT16, Each(&Struct(&[INT32, Each(&INT32)])), Each(&Struct(&[TEXT, TEXT]))];
@@ -40,11 +34,7 @@ impl Handler for CreateTopicsRequest {
         }
         let request = Request::CreateTopics { topics, validate_only: self.validate_only };
         ask_controller(request, self.timeout_ms, move |call, reply| {
-            let mut next =
-                each(
-                    reply,
-                    |response| if let Response::Created(all) = response { Some(all) } else { None },
-                );
+            let mut next = each_created(reply);
             let results = asked.into_iter().map(|(name, overrides)| {
                 result(&name, overrides.and_then(|overrides| Ok((next()?, overrides))), call)
                     .with_name(name.into())

@@ -4,16 +4,11 @@
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
-use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use penstock_core::Offset;
-use penstock_core::access::Operation;
 
-use super::{Call, Handler, Step};
 use crate::api::gather::ask_partitions;
+use crate::api::prelude::*;
 use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, INT64, TEXT};
-use penstock_protocol::text;
 
 impl Handler for DeleteRecordsRequest {
     const SHAPE: &'static [Field] =

@@ -2,17 +2,11 @@
 
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
-use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse};
-use penstock_controller::{Outcome, Request, Response, TopicRef};
-use penstock_core::access::Operation;
-use penstock_core::{ErrorCode, TopicId};
+use penstock_controller::{Request, Response, TopicRef};
+use penstock_core::TopicId;
 
-use super::{Call, Handler, Step, ask_controller, each};
-use crate::context::CLUSTER;
-use penstock_protocol::TopicKey;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT, UUID, since, until};
-use penstock_protocol::{error_fields, text};
+use super::{ask_controller, each};
+use crate::api::prelude::*;
 
 impl Handler for DeleteTopicsRequest {
     const SHAPE: &'static [Field] =
@@ -33,11 +27,8 @@ impl Handler for DeleteTopicsRequest {
         let asked: Vec<_> = asked.collect();
         let topics = asked.iter().filter_map(|(_, reference)| reference.clone().ok()).collect();
         ask_controller(Request::DeleteTopics(topics), self.timeout_ms, |call, reply| {
-            let mut next =
-                each(
-                    reply,
-                    |response| if let Response::Deleted(all) = response { Some(all) } else { None },
-                );
+            let deleted = |it| if let Response::Deleted(all) = it { Some(all) } else { None };
+            let mut next = each(reply, deleted);
             let results = asked.into_iter().map(|(mut result, reference)| {
                 let outcome = reference.and_then(|_| next());
                 (result.error_code, result.error_message) = error_fields(&outcome);

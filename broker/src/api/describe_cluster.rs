@@ -1,16 +1,13 @@
 //! DescribeCluster: the cluster id and the brokers, and on request the nodes' feature levels.
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
-use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 use penstock_controller::{NodeLevel, Request, Response};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
 use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
 
-use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::{Field, INT8, since};
-use penstock_protocol::{error_message, text};
+use super::{ask_controller_if, unexpected_reply};
+use penstock_protocol::error_message;
+
+use crate::api::prelude::*;
 
 const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;

@@ -4,18 +4,13 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use penstock_config::Described;
-use penstock_controller::{ConfigResource, Outcome, check_topic_name};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
+use penstock_controller::{ConfigResource, check_topic_name};
 
 use super::alter_configs::resource;
-use super::{Call, Handler, Step, settings_in_force};
+use super::settings_in_force;
+use crate::api::prelude::*;
 use crate::view::layers;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, TEXT, since};
-use penstock_protocol::{error_fields, text};
 
 /// How many resources one response may list the settings of. Each resource has some dozens of
 /// settings.

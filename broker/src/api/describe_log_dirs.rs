@@ -5,19 +5,13 @@ use std::collections::BTreeSet;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
-use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
 use penstock_core::protocol::DAMAGE_TAG;
 
-use super::{Call, Handler, Step};
 use crate::api::gather::ask_partitions;
-use crate::context::CLUSTER;
 use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::text;
+
+use crate::api::prelude::*;
 
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

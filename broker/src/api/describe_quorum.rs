@@ -3,16 +3,13 @@
 use kafka_protocol::messages::describe_quorum_response::{
     Listener, Node, PartitionData, ReplicaState, TopicData,
 };
-use kafka_protocol::messages::{DescribeQuorumRequest, DescribeQuorumResponse};
 use penstock_controller::{QuorumReplica, QuorumReport, Request, Response};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
 use penstock_core::protocol::METADATA_TOPIC;
 
-use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::{error_message, text};
+use super::{ask_controller_if, unexpected_reply};
+use penstock_protocol::error_message;
+
+use crate::api::prelude::*;
 
 impl Handler for DescribeQuorumRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&Struct(&[INT32]))]))];

@@ -5,17 +5,12 @@ use std::collections::BTreeSet;
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
-use kafka_protocol::messages::{DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 use penstock_controller::check_topic_name;
-use penstock_core::access::{Operation, ResourceType};
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::{ErrorCode, NodeId};
 
-use super::{Call, Handler, Step, broker_ids};
-use penstock_protocol::shape::Field::{Each, Maybe, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::text;
+use super::broker_ids;
+use crate::api::prelude::*;
 
 impl Handler for DescribeTopicPartitionsRequest {
     const SHAPE: &'static [Field] =

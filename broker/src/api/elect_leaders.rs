@@ -3,15 +3,10 @@
 use std::collections::BTreeMap;
 
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
-use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
-use penstock_controller::{Election, NamedPartition, Outcome, Request, Response};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
+use penstock_controller::{Election, NamedPartition, Request, Response};
 
-use super::{Call, Handler, Step, ask_controller_if, unexpected_reply};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since};
-use penstock_protocol::{error_fields, text};
+use super::{ask_controller_if, unexpected_reply};
+use crate::api::prelude::*;
 
 pub(super) fn named_partition(topic: &str, index: i32) -> NamedPartition {
     NamedPartition { topic: penstock_protocol::bounded_name(topic).into(), index }

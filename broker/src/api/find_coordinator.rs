@@ -1,17 +1,11 @@
 //! FindCoordinator: the leader of the partition that a group or a transactional id is kept in.
 
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
-use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::access::{Operation, ResourceType};
-use penstock_core::{ApiError, ErrorCode};
 
 use super::internal_topics::with_topic;
-use super::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, INT8, TEXT, since, until};
-use penstock_protocol::{error_fields, text};
 
 impl Handler for FindCoordinatorRequest {
     const SHAPE: &'static [Field] = &[until(3, &TEXT), since(1, &INT8), since(4, &Each(&TEXT))];

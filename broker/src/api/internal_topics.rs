@@ -1,20 +1,20 @@
 //! The topics that coordinators are stored in. Each is created by the first request that needs it.
 
 use penstock_config::default_replication_factor;
-use penstock_controller::{NewTopic, Request, Response};
+use penstock_controller::{NewTopic, Request};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::metadata::MIN_ISR;
 use penstock_core::metadata::Overrides;
 use penstock_core::{ApiError, ErrorCode, Millis};
 
-use super::{Call, Step, ask_controller, each};
+use super::{Call, Step, ask_controller, each_created};
 use crate::context::{Context, Warning};
 use crate::view::CoordinatorType;
 
 /// The client retries if creating the topic takes longer than this.
 const CREATION_TIMEOUT_MS: i32 = 2000;
-/// At level 1, how long a node that has just started expects its fellow voters to register as brokers.
-const GATHERING_MS: Millis = 10_000;
+/// At level 1, how long a node that has just started expects the other voters to register as brokers.
+const REGISTRATION_WAIT_MS: Millis = 10_000;
 
 /// Calls `then` once the topic exists, or with the reason why it does not.
 pub(super) fn with_topic(
@@ -33,11 +33,7 @@ pub(super) fn with_topic(
         Request::CreateTopics { topics, validate_only: false },
         CREATION_TIMEOUT_MS,
         move |call, reply| {
-            let created =
-                each(
-                    reply,
-                    |response| if let Response::Created(all) = response { Some(all) } else { None },
-                )();
+            let created = each_created(reply)();
             let Some(error) =
                 created.err().filter(|error| error.code != ErrorCode::TopicAlreadyExists)
             else {
@@ -58,7 +54,7 @@ fn new_topic(kind: CoordinatorType, ctx: &Context) -> Result<NewTopic, ApiError>
     let (groups, transactions) = (&config.groups, &config.transactions);
     let mut overrides =
         vec![("cleanup.policy", "compact".to_string()), ("compression.type", "producer".into())];
-    let (partitions, copies, segment_bytes) = match kind {
+    let (partitions, configured, segment_bytes) = match kind {
         CoordinatorType::Group => {
             (groups.partitions, groups.replication_factor, groups.segment_bytes)
         }
@@ -75,12 +71,13 @@ fn new_topic(kind: CoordinatorType, ctx: &Context) -> Result<NewTopic, ApiError>
     overrides.push(("segment.bytes", segment_bytes.to_string()));
     let expected =
         if config.is_controller { default_replication_factor(config.voters.len()) } else { 1 };
-    let is_gathering = brokers < expected && ctx.now.steady_ms < ctx.started_ms + GATHERING_MS;
-    let replication_factor = match copies {
+    let is_registering =
+        brokers < expected && ctx.now.steady_ms < ctx.started_ms + REGISTRATION_WAIT_MS;
+    let replication_factor = match configured {
         // The controller knows the replication factor, and adds replicas as brokers join.
         _ if image.level >= FeatureLevel::V2 => -1,
-        Some(copies) => copies,
-        None if is_gathering => {
+        Some(configured) => configured,
+        None if is_registering => {
             return Err(ErrorCode::CoordinatorNotAvailable
                 .because("the cluster's brokers are still starting"));
         }

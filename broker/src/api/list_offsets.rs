@@ -6,19 +6,15 @@ use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
-use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
-use penstock_core::access::Operation;
-use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_core::{LeaderEpoch, Offset};
 
-use super::{Call, Handler, Step};
 use crate::api::gather::ask_partitions;
 use crate::message::{
     IsolationLevel, OffsetQuery, OffsetSpec, PartitionRequest, QueryOutcome, QueryResult,
 };
 use penstock_protocol::bounded_name;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, INT64, TEXT, since};
-use penstock_protocol::text;
+
+use crate::api::prelude::*;
 
 const CONSUMER: i32 = -1;
 

@@ -5,17 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use kafka_protocol::messages::list_partition_reassignments_response::{
     OngoingPartitionReassignment, OngoingTopicReassignment,
 };
-use kafka_protocol::messages::{
-    ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
-};
-use penstock_core::access::Operation;
 use penstock_core::metadata::Topic;
 
-use super::{Call, Handler, Step, broker_ids};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::{error_message, text};
+use super::broker_ids;
+use penstock_protocol::error_message;
+
+use crate::api::prelude::*;
 
 impl Handler for ListPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] = &[INT32, Each(&Struct(&[TEXT, Each(&INT32)]))];

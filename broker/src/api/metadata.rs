@@ -5,27 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 use penstock_config::ClusterConfig;
-use penstock_controller::{NewTopic, Request, Response, check_topic_name};
-use penstock_core::access::{Operation, ResourceType};
+use penstock_controller::{NewTopic, Request, check_topic_name};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::metadata::{Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::{ErrorCode, NodeId};
 
 use super::create_topics::permit_creation;
 use super::describe_cluster::cluster_operations;
-use super::{Call, Handler, Step, ask_controller, broker_ids, each};
-use penstock_protocol::TopicKey;
-use penstock_protocol::shape::Field::{During, Each, Struct};
-use penstock_protocol::shape::{Field, INT8, TEXT, UUID, since};
-use penstock_protocol::text;
+use super::{ask_controller, broker_ids, each_created};
+use crate::api::prelude::*;
 
 /// The client retries if creating topics takes longer than this. Its other requests wait meanwhile.
 const CREATION_TIMEOUT_MS: i32 = 2000;
 
-struct CoordinatorRequest {
+struct MetadataQuery {
     /// `None` asks for all topics.
     topics: Option<Vec<TopicKey>>,
     cluster_operations: bool,
@@ -63,15 +57,15 @@ impl Handler for MetadataRequest {
             missing.filter(is_open).partition(|name| permit_creation(name, call).is_ok());
         let failures =
             refused.into_iter().map(|name| (name, ErrorCode::TopicAuthorizationFailed)).collect();
-        let question = CoordinatorRequest {
+        let query = MetadataQuery {
             topics,
             cluster_operations: self.include_cluster_authorized_operations,
             topic_operations: self.include_topic_authorized_operations,
         };
         if missing.is_empty() {
-            question.answer(call, &failures)
+            query.respond(call, &failures)
         } else {
-            create(missing, failures, question, call)
+            create(missing, failures, query, call)
         }
     }
 }
@@ -79,7 +73,7 @@ impl Handler for MetadataRequest {
 fn create(
     names: Vec<String>,
     mut failures: BTreeMap<String, ErrorCode>,
-    question: CoordinatorRequest,
+    query: MetadataQuery,
     call: &Call,
 ) -> Step {
     // Only from level 2 on does the controller know what this broker's file sets.
@@ -96,11 +90,7 @@ fn create(
     });
     let request = Request::CreateTopics { topics: topics.collect(), validate_only: false };
     ask_controller(request, CREATION_TIMEOUT_MS, move |call, reply| {
-        let mut next =
-            each(
-                reply,
-                |response| if let Response::Created(all) = response { Some(all) } else { None },
-            );
+        let mut next = each_created(reply);
         let failed = names.into_iter().filter_map(|name| match next().err()?.code {
             code @ (ErrorCode::InvalidTopic | ErrorCode::InvalidReplicationFactor) => {
                 Some((name, code))
@@ -108,12 +98,12 @@ fn create(
             _ => None,
         });
         failures.extend(failed);
-        question.answer(call, &failures)
+        query.respond(call, &failures)
     })
 }
 
-impl CoordinatorRequest {
-    fn answer(self, call: &Call, failures: &BTreeMap<String, ErrorCode>) -> Step {
+impl MetadataQuery {
+    fn respond(self, call: &Call, failures: &BTreeMap<String, ErrorCode>) -> Step {
         let (view, node) = (&call.ctx.view, &call.ctx.node);
         let brokers = view.brokers(call.listener_name()).filter(|(broker, _)| !broker.fenced);
         let brokers = brokers.map(|(broker, endpoint)| {

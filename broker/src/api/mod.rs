@@ -27,6 +27,7 @@ mod list_partition_reassignments;
 mod metadata;
 mod offset_for_leader_epoch;
 mod old_versions;
+mod prelude;
 pub(crate) mod produce;
 mod settings_in_force;
 #[cfg(test)]
@@ -38,7 +39,7 @@ mod update_features;
 use bytes::{Buf, Bytes};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::VersionRange;
-use penstock_controller::{Outcome, Request, Response};
+use penstock_controller::{CreatedTopic, Outcome, Request, Response};
 use penstock_core::access::Operation;
 use penstock_core::{ApiError, ErrorCode};
 use penstock_protocol::shape::{Fault, Field, Walker};
@@ -176,6 +177,10 @@ fn each<T>(
 
 fn each_outcome(reply: Outcome<Response>) -> impl FnMut() -> Outcome {
     each(reply, |response| if let Response::Each(all) = response { Some(all) } else { None })
+}
+
+fn each_created(reply: Outcome<Response>) -> impl FnMut() -> Outcome<CreatedTopic> {
+    each(reply, |response| if let Response::Created(all) = response { Some(all) } else { None })
 }
 
 fn unexpected_reply() -> ApiError {

@@ -3,17 +3,11 @@
 use kafka_protocol::messages::offset_for_leader_epoch_response::{
     EpochEndOffset, OffsetForLeaderTopicResult,
 };
-use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 use penstock_core::LeaderEpoch;
-use penstock_core::access::Operation;
 
-use super::{Call, Handler, Step};
 use crate::api::gather::ask_partitions;
-use crate::context::CLUSTER;
+use crate::api::prelude::*;
 use crate::message::{OffsetQuery, OffsetSpec, PartitionRequest, QueryOutcome, QueryResult};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT, since};
-use penstock_protocol::text;
 
 impl Handler for OffsetForLeaderEpochRequest {
     const SHAPE: &'static [Field] =

@@ -67,10 +67,7 @@ impl OldVersion {
     pub(super) fn response(&self, frame: &[u8]) -> Option<Bytes> {
         let mut rewriter = Rewriter { from: &frame[8..], to: frame[..8].into() };
         (self.response)(&mut rewriter)?;
-        let mut frame = rewriter.finish();
-        let size = frame.len() as u32 - 4;
-        frame[..4].copy_from_slice(&size.to_be_bytes());
-        Some(frame.into())
+        Some(penstock_protocol::frame::finish(rewriter.finish(), 0))
     }
 }
 

@@ -9,19 +9,14 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
     TopicProduceResponse,
 };
-use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse};
 use penstock_config::TopicConfig;
-use penstock_core::access::{Operation, ResourceType};
+use penstock_core::Millis;
 use penstock_core::batch::{Batch, BatchError, Header, LogValidator, RecordFault, Sequenced};
 use penstock_core::protocol::INTERNAL_TOPICS;
-use penstock_core::{ApiError, ErrorCode, Millis};
-use penstock_protocol::TopicKey;
 use penstock_protocol::fetch_response::CurrentLeader;
-use penstock_protocol::shape::Field::{Blob, Each, Struct};
-use penstock_protocol::shape::{Field, INT16, INT32, TEXT, UUID, since, until};
 use smallvec::SmallVec;
 
-use super::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::context::{AuthHelper, Context, Warning};
 use crate::message::{
     Append, Appended, PartitionRequest, Pool, ReplyTo, ShardResponse, TxnVerification,

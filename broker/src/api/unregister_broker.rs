@@ -1,13 +1,9 @@
 //! UnregisterBroker: forgets a broker that has left for good.
 
-use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use penstock_controller::Request;
-use penstock_core::NodeId;
-use penstock_core::access::Operation;
 
-use super::{Call, Handler, Step, ask_controller_if};
-use penstock_protocol::error_fields;
-use penstock_protocol::shape::{Field, INT32};
+use super::ask_controller_if;
+use crate::api::prelude::*;
 
 impl Handler for UnregisterBrokerRequest {
     const SHAPE: &'static [Field] = &[INT32];

@@ -2,19 +2,13 @@
 
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
-use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
-use penstock_controller::{Outcome, Request};
-use penstock_core::ErrorCode;
-use penstock_core::access::Operation;
+use penstock_controller::Request;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::LEVEL_FEATURE;
 
 use super::api_versions::METADATA_VERSION;
-use super::{Call, Handler, Step, ask_controller};
-use crate::context::CLUSTER;
-use penstock_protocol::error_fields;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT16, INT32, TEXT, since};
+use super::ask_controller;
+use crate::api::prelude::*;
 
 /// The upgrade types that a request may name, from an upgrade to an unsafe downgrade.
 const UPGRADE_TYPES: std::ops::RangeInclusive<i8> = 1..=3;

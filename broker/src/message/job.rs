@@ -30,7 +30,7 @@ pub enum Pool {
 pub(crate) enum JobResult {
     Replica(Slot, ReplicaJobResult),
     /// A directory's name is free. Its contents are now at the path, to be removed after the delay.
-    Retired(Arc<Path>, Option<(PathBuf, Millis)>),
+    Removed(Arc<Path>, Option<(PathBuf, Millis)>),
     /// The result of [`Context::offload`](crate::context::Context::offload).
     Offloaded(ReplyTo, Box<dyn Any + Send>),
     Stopped {

@@ -175,7 +175,7 @@ impl<F> Reactor<F> {
         self.memory.swept = self.now;
         self.pool.shrink_if_idle();
         self.own_pool.shrink_if_idle();
-        let verdict = |(id, connection): (&ConnectionId, &Connection<F>)| {
+        let close_cause = |(id, connection): (&ConnectionId, &Connection<F>)| {
             let (Connection { inbound, activity, .. }, now) = (connection, self.now);
             let owes_bytes = inbound.partial_bytes() > 0 && !connection.readable;
             let holds_input = inbound.partial_bytes() > 0 || !inbound.frames.is_empty();
@@ -197,8 +197,8 @@ impl<F> Reactor<F> {
                 is_idle.then_some((*id, CloseCause::Idle))
             }
         };
-        let doomed: Vec<_> = self.connections.iter().filter_map(verdict).collect();
-        doomed.into_iter().for_each(|(id, cause)| self.remove(id, cause));
+        let to_close: Vec<_> = self.connections.iter().filter_map(close_cause).collect();
+        to_close.into_iter().for_each(|(id, cause)| self.remove(id, cause));
     }
 
     /// Keeps unsent responses within the budget, by closing the connections that have read least

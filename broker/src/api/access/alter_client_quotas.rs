@@ -5,16 +5,10 @@ use std::net::IpAddr;
 
 use kafka_protocol::messages::alter_client_quotas_request::{self as request, OpData};
 use kafka_protocol::messages::alter_client_quotas_response::{EntityData, EntryData};
-use kafka_protocol::messages::{AlterClientQuotasRequest, AlterClientQuotasResponse};
-use penstock_controller::Outcome;
-use penstock_core::access::{Change, Entity, EntityType, Operation, QuotaType};
+use penstock_core::access::{Change, Entity, EntityType, QuotaType};
 
 use super::{alter, invalid};
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT64, TEXT};
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 impl Handler for AlterClientQuotasRequest {
     const SHAPE: &'static [Field] = &[
@@ -49,16 +43,16 @@ impl Handler for AlterClientQuotasRequest {
     }
 }
 
-pub(super) fn party(name: &str) -> Outcome<EntityType> {
-    let found = EntityType::ALL.into_iter().find(|party| party.name() == name);
+pub(super) fn entity_type(name: &str) -> Outcome<EntityType> {
+    let found = EntityType::ALL.into_iter().find(|kind| kind.name() == name);
     found.ok_or_else(|| {
         invalid(format!("a quota is for a user, a client-id or an ip, not {name:.100}"))
     })
 }
 
 /// An IP address is stored in its canonical spelling.
-pub(super) fn name(party: EntityType, name: &str) -> Outcome<String> {
-    match party {
+pub(super) fn entity_name(kind: EntityType, name: &str) -> Outcome<String> {
+    match kind {
         EntityType::Address => {
             (name.parse().map(|address: IpAddr| address.to_canonical().to_string()))
                 .map_err(|_| invalid(format!("{name:.100} is not an IP address")))
@@ -70,8 +64,8 @@ pub(super) fn name(party: EntityType, name: &str) -> Outcome<String> {
 
 fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
     let part = |part: &request::EntityData| {
-        let party = party(&part.entity_type)?;
-        Ok((party, part.entity_name.as_deref().map(|text| name(party, text)).transpose()?))
+        let kind = entity_type(&part.entity_type)?;
+        Ok((kind, part.entity_name.as_deref().map(|text| entity_name(kind, text)).transpose()?))
     };
     let entity = Entity(entry.entity.iter().map(part).collect::<Outcome<_>>()?);
     let is_address = entity.0.contains_key(&EntityType::Address);
@@ -83,9 +77,9 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
     }
     let mut seen = BTreeSet::new();
     let change = |op: &OpData| {
-        let fits = |rate: &QuotaType| (*rate == QuotaType::Connections) == is_address;
-        let Some(rate) =
-            QuotaType::ALL.into_iter().filter(fits).find(|rate| *op.key == *rate.name())
+        let fits = |quota: &QuotaType| (*quota == QuotaType::Connections) == is_address;
+        let Some(quota) =
+            QuotaType::ALL.into_iter().filter(fits).find(|quota| *op.key == *quota.name())
         else {
             let known: Vec<_> =
                 QuotaType::ALL.into_iter().filter(fits).map(QuotaType::name).collect();
@@ -95,14 +89,14 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
                 known.join(" and ")
             )));
         };
-        if !seen.insert(rate) {
-            return Err(invalid(format!("{} is changed twice", rate.name())));
+        if !seen.insert(quota) {
+            return Err(invalid(format!("{} is changed twice", quota.name())));
         }
         let is_sound = (1.0..=i64::MAX as f64).contains(&op.value) && op.value.fract() == 0.0;
         if !op.remove && !is_sound {
-            return Err(invalid(format!("{} must be a whole number above 0", rate.name())));
+            return Err(invalid(format!("{} must be a whole number above 0", quota.name())));
         }
-        Ok(Change::Quota(entity.clone(), rate, (!op.remove).then_some(op.value as u64)))
+        Ok(Change::Quota(entity.clone(), quota, (!op.remove).then_some(op.value as u64)))
     };
     entry.ops.iter().map(change).collect()
 }

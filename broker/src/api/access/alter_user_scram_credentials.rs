@@ -6,20 +6,11 @@ use std::sync::Arc;
 
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
-use kafka_protocol::messages::{
-    AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse,
-};
-use penstock_controller::Outcome;
-use penstock_core::ErrorCode;
-use penstock_core::access::{Change, Credential, Operation, Scram};
+use penstock_core::access::{Change, Credential, Scram};
 use penstock_security::sasl::scram;
 
 use super::{MAX_CHANGES, alter, check_count};
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Blob, Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, TEXT};
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 /// The limit on a user name or a salt, so that authentication fits in small frames.
 const MAX_BYTES: usize = 1024;

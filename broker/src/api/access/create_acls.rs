@@ -2,17 +2,11 @@
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
-use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
-use penstock_controller::Outcome;
-use penstock_core::access::{
-    Acl, Change, Operation, Pattern, PatternType, Permission, ResourceType, Rule,
-};
+use penstock_core::access::{Acl, Change, Pattern, PatternType, Permission, Rule};
 
 use super::acl_fields::{FIELDS, known, permit};
 use super::{alter, invalid};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::error_fields;
-use penstock_protocol::shape::Field::{self, Each, Struct};
+use crate::api::prelude::*;
 
 impl Handler for CreateAclsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(FIELDS))];

@@ -3,15 +3,13 @@
 use kafka_protocol::messages::delete_acls_response::{
     DeleteAclsFilterResult, DeleteAclsMatchingAcl,
 };
-use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
-use penstock_controller::{Outcome, Request, Response};
-use penstock_core::access::{Acl, AclFilter, Operation};
+use penstock_controller::{Request, Response};
+use penstock_core::access::{Acl, AclFilter};
 
 use super::acl_fields::{FIELDS, filter, permit};
 use super::check_count;
-use crate::api::{Call, Handler, Step, ask_controller, each};
-use penstock_protocol::error_fields;
-use penstock_protocol::shape::Field::{self, Each, Struct};
+use crate::api::prelude::*;
+use crate::api::{ask_controller, each};
 
 /// The limit on filters, since the controller goes through all ACLs once for each filter.
 const MAX_FILTERS: usize = 1000;

@@ -1,13 +1,10 @@
 //! DescribeAcls, from this node's metadata.
 
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
-use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
-use penstock_core::access::{Acl, Operation};
+use penstock_core::access::Acl;
 
 use super::acl_fields::{FIELDS, filter, permit};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field;
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 impl Handler for DescribeAclsRequest {
     const SHAPE: &'static [Field] = FIELDS;

@@ -3,17 +3,11 @@
 use std::collections::BTreeMap;
 
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
-use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
-use penstock_controller::Outcome;
-use penstock_core::access::{Entity, EntityType, Operation, QuotaType};
+use penstock_core::access::{Entity, EntityType, QuotaType};
 
-use super::alter_client_quotas::{name, party};
+use super::alter_client_quotas::{entity_name, entity_type};
 use super::invalid;
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, TEXT};
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 /// For each entity type, the name or the default that a quota must have, unless any will do.
 type Filter = BTreeMap<EntityType, Option<Option<String>>>;
@@ -27,8 +21,8 @@ impl Handler for DescribeClientQuotasRequest {
         let (code, cause) = error_fields(&filter);
         let entries = filter.ok().map(|filter| {
             let passes = |Entity(parts): &Entity| {
-                let has = |(party, wanted): (&EntityType, &Option<_>)| {
-                    parts.get(party).is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
+                let has = |(kind, wanted): (&EntityType, &Option<_>)| {
+                    parts.get(kind).is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
                 };
                 filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
             };
@@ -43,28 +37,28 @@ impl Handler for DescribeClientQuotasRequest {
 fn filter(request: &DescribeClientQuotasRequest) -> Outcome<Filter> {
     let mut filter = Filter::new();
     for component in &request.components {
-        let party = party(&component.entity_type)?;
+        let kind = entity_type(&component.entity_type)?;
         let wanted = match (component.match_type, &component._match) {
-            (0, Some(text)) => Some(Some(name(party, text)?)),
+            (0, Some(text)) => Some(Some(entity_name(kind, text)?)),
             (1, None) => Some(None),
             (2, None) => None,
             _ => return Err(invalid("a filter has a name if it is exact, and otherwise none")),
         };
-        if filter.insert(party, wanted).is_some() {
-            return Err(invalid(format!("{} is in the filter twice", party.name())));
+        if filter.insert(kind, wanted).is_some() {
+            return Err(invalid(format!("{} is in the filter twice", kind.name())));
         }
     }
     Ok(filter)
 }
 
 fn entry((entity, limits): (&Entity, &BTreeMap<QuotaType, u64>)) -> EntryData {
-    let parts = entity.0.iter().map(|(party, name)| {
+    let parts = entity.0.iter().map(|(kind, name)| {
         EntityData::default()
-            .with_entity_type(party.name().into())
+            .with_entity_type(kind.name().into())
             .with_entity_name(name.as_deref().map(text))
     });
-    let values = limits.iter().map(|(rate, limit)| {
-        ValueData::default().with_key(rate.name().into()).with_value(*limit as f64)
+    let values = limits.iter().map(|(quota, limit)| {
+        ValueData::default().with_key(quota.name().into()).with_value(*limit as f64)
     });
     EntryData::default().with_entity(parts.collect()).with_values(values.collect())
 }

@@ -5,18 +5,9 @@ use std::collections::BTreeMap;
 use kafka_protocol::messages::describe_user_scram_credentials_response::{
     CredentialInfo, DescribeUserScramCredentialsResult,
 };
-use kafka_protocol::messages::{
-    DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
-};
-use penstock_controller::Outcome;
-use penstock_core::ErrorCode;
-use penstock_core::access::{Access, Operation, Scram};
+use penstock_core::access::{Access, Scram};
 
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, TEXT};
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 impl Handler for DescribeUserScramCredentialsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT]))];

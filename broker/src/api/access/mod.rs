@@ -40,12 +40,12 @@ fn alter(
     let fits = check_count(asked.iter().flatten().map(Vec::len).sum(), MAX_CHANGES);
     let mut sets = Vec::new();
     let keep = |one: Outcome<_>| one.and_then(|set| fits.clone().map(|()| sets.push(set)));
-    let verdicts: Vec<_> = asked.into_iter().map(keep).collect();
+    let checks: Vec<_> = asked.into_iter().map(keep).collect();
     if sets.iter().all(Vec::is_empty) {
-        return then(call, verdicts);
+        return then(call, checks);
     }
     ask_controller(Request::AlterAccess(sets), 0, |call, reply| {
         let mut next = each_outcome(reply);
-        then(call, verdicts.into_iter().map(|verdict| verdict.and_then(|()| next())).collect())
+        then(call, checks.into_iter().map(|check| check.and_then(|()| next())).collect())
     })
 }

@@ -1,10 +1,9 @@
 //! SaslHandshake and SaslAuthenticate. The connection keeps their state and does their work.
 
-use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
-
-use crate::api::{Call, Handler, SaslInput, Step};
+use crate::api::SaslInput;
 use penstock_protocol::bounded_name;
-use penstock_protocol::shape::{Field, TEXT};
+
+use crate::api::prelude::*;
 
 impl Handler for SaslHandshakeRequest {
     const SHAPE: &'static [Field] = &[TEXT];

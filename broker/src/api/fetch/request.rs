@@ -1,11 +1,7 @@
 //! The layout of a Fetch request. A fetch session outlives a request, so the connection keeps the
 //! state and starts the work.
 
-use kafka_protocol::messages::FetchRequest;
-
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Each, Struct, Tag};
-use penstock_protocol::shape::{Field, INT8, INT32, INT64, TEXT, UUID, since, until};
+use crate::api::prelude::*;
 
 const PARTITION: &[Field] = &[
     INT32,

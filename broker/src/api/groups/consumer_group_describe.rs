@@ -3,20 +3,13 @@
 use kafka_protocol::messages::consumer_group_describe_response::{
     Assignment, DescribedGroup, Member, TopicPartitions,
 };
-use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, TopicName,
-};
 use penstock_coordinator::{DescribedMember, Description, Partitions, Request};
 use penstock_core::metadata::Image;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
-use penstock_core::{ApiError, ErrorCode};
 
 use super::{ask_groups, described, last_rebalance, operations};
 use crate::api::coordinated::by_topic;
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, INT8, TEXT};
-use penstock_protocol::{error_fields, text};
+use crate::api::prelude::*;
 
 /// The member type of the consumer protocol. Such a group never has a classic member.
 const CONSUMER_MEMBER: i8 = 1;

@@ -1,18 +1,14 @@
 //! ConsumerGroupHeartbeat: the one request of the consumer protocol (KIP-848).
 
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
-use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use penstock_coordinator::{ConsumerGroupHeartbeat, Partitions, Request, Response, User};
-use penstock_core::access::{Operation, ResourceType};
-use penstock_core::{ErrorCode, PartitionId, TopicId};
+use penstock_core::{PartitionId, TopicId};
 
 use super::{ask_group, client, identity, owned};
 use crate::api::coordinated::by_topic;
-use crate::api::{Call, Handler, Step};
 use penstock_protocol::bounded_name;
-use penstock_protocol::error_fields;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT, UUID, since};
+
+use crate::api::prelude::*;
 
 impl Handler for ConsumerGroupHeartbeatRequest {
     const SHAPE: &'static [Field] = &[

@@ -1,13 +1,10 @@
 //! DeleteGroups: forgets empty groups and their offsets.
 
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
-use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse};
 use penstock_coordinator::Request;
 
 use super::{ask_groups, code};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, TEXT};
+use crate::api::prelude::*;
 
 impl Handler for DeleteGroupsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT)];

@@ -1,16 +1,13 @@
 //! DescribeGroups, for classic groups.
 
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
-use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse};
 use penstock_coordinator::{Description, Request};
-use penstock_core::ErrorCode;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 
 use super::{ask_groups, described, last_rebalance, operations};
-use crate::api::{Call, Handler, Step};
 use penstock_protocol::error_message;
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, INT8, TEXT, since};
+
+use crate::api::prelude::*;
 
 impl Handler for DescribeGroupsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT), since(3, &INT8)];

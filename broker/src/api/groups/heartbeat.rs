@@ -1,12 +1,9 @@
 //! Heartbeat, of a classic group's member.
 
-use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 use penstock_coordinator::Request;
-use penstock_core::ErrorCode;
 
 use super::{ask_group, identity};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::{Field, INT32, TEXT, since};
+use crate::api::prelude::*;
 
 impl Handler for HeartbeatRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT32, TEXT, since(3, &TEXT)];

@@ -2,15 +2,11 @@
 
 use bytes::Bytes;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
-use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use penstock_coordinator::{Join, Joined, Request, Response};
-use penstock_core::{ErrorCode, Millis};
+use penstock_core::Millis;
 
 use super::{ask_group, client, code, identity, owned};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Blob, Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT, since};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 impl Handler for JoinGroupRequest {
     const SHAPE: &'static [Field] = &[

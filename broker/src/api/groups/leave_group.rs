@@ -1,14 +1,10 @@
 //! LeaveGroup: a classic member leaves, or an operator removes members of either protocol.
 
 use kafka_protocol::messages::leave_group_response::MemberResponse;
-use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 use penstock_coordinator::Request;
 
 use super::{ask_group, code, codes, identity, owned};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, TEXT, since, until};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 impl Handler for LeaveGroupRequest {
     const SHAPE: &'static [Field] =

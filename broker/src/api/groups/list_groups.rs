@@ -3,19 +3,13 @@
 use std::collections::BTreeSet;
 
 use kafka_protocol::messages::list_groups_response::ListedGroup;
-use kafka_protocol::messages::{GroupId, ListGroupsRequest, ListGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{Reply, Request, Response};
-use penstock_core::ErrorCode;
-use penstock_core::access::{Operation, ResourceType};
 
 use crate::api::gather::ask_coordinators;
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
+use crate::api::prelude::*;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, TEXT, since};
 
 /// An empty filter passes everything, and case does not matter.
 fn filter(words: &[StrBytes]) -> impl Fn(&str) -> bool + use<> {

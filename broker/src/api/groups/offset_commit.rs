@@ -3,15 +3,11 @@
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
-use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use penstock_coordinator::{OffsetAndMetadata, Request};
-use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_core::{LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{During, Each, Struct};
-use penstock_protocol::shape::{Field, INT32, INT64, TEXT, since};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 const PARTITION: &[Field] = &[INT32, INT64, since(6, &INT32), TEXT];
 

@@ -3,14 +3,10 @@
 use kafka_protocol::messages::offset_delete_response::{
     OffsetDeleteResponsePartition, OffsetDeleteResponseTopic,
 };
-use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 use penstock_coordinator::Request;
 
 use super::{ask_group, code, fill_in, named, topic_code};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 impl Handler for OffsetDeleteRequest {
     const SHAPE: &'static [Field] = &[TEXT, Each(&Struct(&[TEXT, Each(&Struct(&[INT32]))]))];

@@ -6,18 +6,12 @@ use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
     OffsetFetchResponseTopic, OffsetFetchResponseTopics,
 };
-use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 use penstock_coordinator::{
     MemberIdentity, NamedPartition, OffsetAndMetadata, Reply, Request, Response,
 };
-use penstock_core::ErrorCode;
-use penstock_core::access::{Operation, ResourceType};
 
 use super::{ask_group, ask_groups, identity, named};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT32, TEXT, since, until};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 const TOPICS: Field = Each(&Struct(&[TEXT, Each(&INT32)]));
 

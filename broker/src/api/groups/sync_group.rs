@@ -1,14 +1,10 @@
 //! SyncGroup, which is answered when the leader's assignment has been stored.
 
 use bytes::Bytes;
-use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 use penstock_coordinator::{Request, Response};
-use penstock_core::ErrorCode;
 
 use super::{ask_group, code, identity, owned};
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::{Blob, Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT, since};
+use crate::api::prelude::*;
 
 impl Handler for SyncGroupRequest {
     const SHAPE: &'static [Field] = &[

@@ -4,20 +4,15 @@
 use kafka_protocol::messages::txn_offset_commit_response::{
     TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
 };
-use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 use penstock_coordinator::{OffsetAndMetadata, Reply, Request};
-use penstock_core::access::{Operation, ResourceType};
-use penstock_core::{ErrorCode, LeaderEpoch, Offset};
+use penstock_core::{LeaderEpoch, Offset};
 
 use super::{ask_group, fill_in, identity, named, owned, topic_code};
 use crate::api::coordinated::id_and_epoch;
 use crate::api::gather::ask_leaders;
-use crate::api::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::message::Rpc;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
-use penstock_protocol::text;
 
 const PARTITION: &[Field] = &[INT32, INT64, since(2, &INT32), TEXT];
 

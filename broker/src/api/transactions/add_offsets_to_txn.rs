@@ -1,16 +1,12 @@
 //! AddOffsetsToTxn: adds the group's partition of the offsets topic, which it creates if need be.
 
-use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 use penstock_coordinator::transactions::Request;
-use penstock_core::ErrorCode;
-use penstock_core::access::{Operation, ResourceType};
 
 use super::{ask, code, permit};
 use crate::api::coordinated::id_and_epoch;
 use crate::api::internal_topics::with_topic;
-use crate::api::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::{Field, INT16, INT64, TEXT};
 
 impl Handler for AddOffsetsToTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, TEXT];

@@ -4,18 +4,13 @@
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
 };
-use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
 use penstock_coordinator::transactions::Request;
-use penstock_core::access::{Operation, ResourceType};
-use penstock_core::{ErrorCode, PartitionId};
+use penstock_core::PartitionId;
 
 use super::{ask, code, permit};
 use crate::api::coordinated::id_and_epoch;
-use crate::api::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT};
-use penstock_protocol::text;
 
 impl Handler for AddPartitionsToTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, Each(&Struct(&[TEXT, Each(&INT32)]))];

@@ -6,17 +6,13 @@ use bytes::Bytes;
 use kafka_protocol::messages::describe_producers_response::{
     self, PartitionResponse, TopicResponse,
 };
-use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
-use penstock_core::access::Operation;
 use penstock_core::protocol::OPEN_SINCE_TAG;
 
 use crate::api::gather::ask_partitions;
-use crate::api::{Call, Handler, Step};
 use crate::message::{PartitionRequest, ProducerState, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT32, TEXT};
-use penstock_protocol::text;
+
+use crate::api::prelude::*;
 
 impl Handler for DescribeProducersRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

@@ -3,17 +3,13 @@
 use std::collections::BTreeSet;
 
 use kafka_protocol::messages::describe_transactions_response::{TopicData, TransactionState};
-use kafka_protocol::messages::{DescribeTransactionsRequest, DescribeTransactionsResponse};
 use penstock_coordinator::transactions::{self, Description, Request};
 use penstock_coordinator::{Reply, Response};
 
 use super::{addressed, code};
 use crate::api::coordinated::by_topic;
 use crate::api::gather::ask_coordinators;
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, TEXT};
-use penstock_protocol::text;
+use crate::api::prelude::*;
 
 impl Handler for DescribeTransactionsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT)];

@@ -1,12 +1,10 @@
 //! EndTxn, which is answered once the decision is replicated. The markers follow.
 
-use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 use penstock_coordinator::transactions::Request;
 
 use super::{ask, code};
 use crate::api::coordinated::id_and_epoch;
-use crate::api::{Call, Handler, Step};
-use penstock_protocol::shape::{Field, INT8, INT16, INT64, TEXT};
+use crate::api::prelude::*;
 
 impl Handler for EndTxnRequest {
     const SHAPE: &'static [Field] = &[TEXT, INT64, INT16, INT8];

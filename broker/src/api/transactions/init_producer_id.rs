@@ -1,17 +1,14 @@
 //! InitProducerId. Each shard hands out ids from a block of its own, and offers one to the
 //! coordinator of a transactional id, which takes it if the id is new.
 
-use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 use penstock_controller::{Request, Response};
 use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
-use penstock_core::access::Operation;
-use penstock_core::{ErrorCode, ProducerId};
+use penstock_core::ProducerId;
 
 use super::{ask, code, permit};
+use crate::api::ask_controller;
 use crate::api::coordinated::id_and_epoch;
-use crate::api::{Call, Handler, Step, ask_controller};
-use crate::context::CLUSTER;
-use penstock_protocol::shape::{Field, INT16, INT32, INT64, TEXT, since};
+use crate::api::prelude::*;
 
 /// The client is told to retry if the controller takes longer than this to allocate ids.
 const ALLOCATION_TIMEOUT_MS: i32 = 2000;

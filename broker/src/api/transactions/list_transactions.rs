@@ -3,21 +3,14 @@
 use std::sync::Arc;
 
 use kafka_protocol::messages::list_transactions_response::TransactionState;
-use kafka_protocol::messages::{
-    ListTransactionsRequest, ListTransactionsResponse, TransactionalId,
-};
 use penstock_coordinator::transactions::{self, Filter, Request, STATES};
 use penstock_coordinator::{Reply, Response};
-use penstock_core::access::{Operation, ResourceType};
-use penstock_core::{ErrorCode, ProducerId};
+use penstock_core::ProducerId;
 
 use crate::api::gather::ask_coordinators;
-use crate::api::{Call, Handler, Step};
+use crate::api::prelude::*;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
-use penstock_protocol::shape::Field::Each;
-use penstock_protocol::shape::{Field, INT64, TEXT, since};
-use penstock_protocol::text;
 
 impl Handler for ListTransactionsRequest {
     const SHAPE: &'static [Field] = &[Each(&TEXT), Each(&INT64), since(1, &INT64), since(2, &TEXT)];

@@ -4,18 +4,12 @@
 use kafka_protocol::messages::write_txn_markers_response::{
     WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
 };
-use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
-use penstock_core::access::Operation;
+use penstock_core::ProducerId;
 use penstock_core::batch::Marker;
-use penstock_core::{ErrorCode, ProducerId};
 
 use crate::api::gather::ask_leaders;
-use crate::api::{Call, Handler, Step};
-use crate::context::CLUSTER;
+use crate::api::prelude::*;
 use crate::message::Rpc;
-use penstock_protocol::shape::Field::{Each, Struct};
-use penstock_protocol::shape::{Field, INT8, INT16, INT32, INT64, TEXT};
-use penstock_protocol::text;
 
 impl Handler for WriteTxnMarkersRequest {
     const SHAPE: &'static [Field] =

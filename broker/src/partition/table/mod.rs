@@ -110,7 +110,7 @@ impl Replicas {
             }
             ReplicaChange::Stray { dir, is_unwanted } => {
                 self.retiring.entry(dir_name(&dir)).or_default().0 += 1;
-                retire(dir, None, is_unwanted.then_some(0), ctx);
+                remove(dir, None, is_unwanted.then_some(0), ctx);
             }
             ReplicaChange::Trash(path) => drop(self.trash.insert((0, path))),
         }
@@ -197,7 +197,7 @@ impl Replicas {
         }
     }
 
-    pub fn retired(&mut self, dir: Arc<Path>, trash: Option<(PathBuf, Millis)>, ctx: &mut Context) {
+    pub fn removed(&mut self, dir: Arc<Path>, trash: Option<(PathBuf, Millis)>, ctx: &mut Context) {
         let name = dir_name(&dir);
         let (left, _) = self.retiring.get_mut(&name).expect("it was counted");
         *left -= 1;
@@ -284,7 +284,7 @@ impl Replicas {
             let is_replaced = !ctx.view.by_id.contains_key(&replica.id.topic)
                 || replica.log().is_none_or(|log| log.is_intact());
             let delay = (is_unwanted && is_replaced).then_some(replica.config.file_delete_delay_ms);
-            retire(replica.dir, Some(replica.storage), delay, ctx);
+            remove(replica.dir, Some(replica.storage), delay, ctx);
         } else if !entry.is_active && is_active(replica) {
             entry.is_active = true;
             self.active.push_back(slot);
@@ -374,7 +374,7 @@ fn absence(id: PartitionId, ctx: &Context) -> ErrorCode {
 }
 
 /// Frees a directory's name. Without `delete_after`, the directory is set aside with its records.
-fn retire(
+fn remove(
     dir: Arc<Path>,
     storage: Option<Storage>,
     delete_after: Option<Millis>,
@@ -399,6 +399,6 @@ fn retire(
             Ok(_) => {}
             Err(error) => tracing::error!("{error}"),
         }
-        JobResult::Retired(dir, moved.ok().flatten().zip(delete_after))
+        JobResult::Removed(dir, moved.ok().flatten().zip(delete_after))
     });
 }
