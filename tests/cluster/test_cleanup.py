@@ -181,7 +181,7 @@ def test_a_follower_that_retention_has_left_behind_starts_empty(start_cluster):
     cluster.start(follower)
     cluster.await_isr(name, [1, 2])
     assert follower.log_bytes(name) == leader.log_bytes(name)
-    assert "starts afresh" in follower.output.read_text()
+    assert "truncates its log fully" in follower.output.read_text()
 
 
 def test_a_new_replica_copies_a_compacted_log_and_recovers_it(start_cluster):

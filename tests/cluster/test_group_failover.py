@@ -90,14 +90,14 @@ def test_another_node_does_not_describe_a_group_and_says_so(shared_cluster, vers
     assert Group(other, group.name).described(version).error_code == wire.NOT_COORDINATOR
 
 
-@pytest.mark.parametrize(("brokers", "copies"), [(1, 1), (2, 2), (4, 3)])
-def test_the_offsets_topic_fits_the_cluster(start_cluster, brokers, copies):
+@pytest.mark.parametrize(("brokers", "replicas"), [(1, 1), (2, 2), (4, 3)])
+def test_the_offsets_topic_fits_the_cluster(start_cluster, brokers, replicas):
     def unset(cluster):
         for node in cluster.nodes.values():
             node.configure({"offsets.topic.replication.factor": None})
 
     group = Group(start_cluster(brokers, prepare=unset).brokers[1])
-    assert {len(p.replica_nodes) for p in group.describe(OFFSETS).partitions} == {copies}
+    assert {len(p.replica_nodes) for p in group.describe(OFFSETS).partitions} == {replicas}
 
 
 def test_more_replicas_than_brokers_is_explained_to_the_client_and_in_the_log(start_node):

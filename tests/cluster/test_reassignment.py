@@ -151,7 +151,7 @@ def test_an_unclean_election_on_request_logs_the_offsets_given_up(start_cluster,
     cluster.start(first)
     await_replicas(cluster, topic, [1, 2])
     assert admin.values(topic) == [b"a", b"b", b"new"]
-    assert cluster.logged("WARN", topic.name, "gives up offsets 2 to 4")
+    assert cluster.logged("WARN", topic.name, "truncates offsets 2 to 4")
 
 
 def test_allowing_unclean_elections_for_the_cluster_revives_a_partition_at_once(start_cluster):

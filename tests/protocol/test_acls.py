@@ -374,18 +374,18 @@ def test_a_fetch_session_gets_nothing_once_its_acl_has_gone(acl_cluster, operato
         assert (result.error_code, result.records, result.high_watermark) == (NO_TOPIC, b"", -1)
 
 
-def test_replica_fetches_and_errands_need_cluster_action(acl_cluster, operator, user):
+def test_replica_fetches_and_rpcs_need_cluster_action(acl_cluster, operator, user):
     topic, node = operator.create(), seen_by(acl_cluster, user)
     operator.grant(acl(user, ALL, TOPIC, topic.name))
     assert RawClient(node).read(topic, version=12, replica_id=2).error_code == NO_TOPIC
 
-    def send_errand(node):
+    def send_rpc(node):
         client = RawClient(node)
         client.send(RELAY_KEY, 1, b"")
         assert client.is_dropped()
 
-    await_log(acl_cluster, lambda: send_errand(node), "closed the", user, "lacks ClusterAction")
-    await_log(acl_cluster, lambda: send_errand(seen_by(acl_cluster, None)), "before logging in")
+    await_log(acl_cluster, lambda: send_rpc(node), "closed the", user, "lacks ClusterAction")
+    await_log(acl_cluster, lambda: send_rpc(seen_by(acl_cluster, None)), "before authenticating")
     operator.grant(acl(user, CLUSTER_ACTION, *THE_CLUSTER))
     assert RawClient(node).read(topic, version=12, replica_id=2).error_code != NO_TOPIC
 

@@ -74,7 +74,9 @@ def test_each_client_authenticates(acl_cluster, mechanism):
 @every_mechanism
 def test_each_client_is_told_of_a_wrong_password(acl_cluster, caplog, mechanism):
     wrong = {"sasl.mechanism": mechanism, "sasl.password": "mistaken"}
-    await_refusal(acl_cluster, wrong, INVALID, f'{mechanism} login as "admin" failed: {INVALID}')
+    await_refusal(
+        acl_cluster, wrong, INVALID, f'{mechanism} authentication as "admin" failed: {INVALID}'
+    )
 
     def attempt():
         with pytest.raises(KafkaError) as raised:

@@ -329,7 +329,7 @@ def test_an_unused_id_expires_and_starts_empty(start_node):
     assert txn.init() == wire.NONE and txn.id != old and txn.epoch == 0
 
 
-def test_a_garbled_errand_closes_only_its_connection(sharded, client):
+def test_a_garbled_rpc_closes_only_its_connection(sharded, client):
     client.socket.sendall(pack("ihh", 4, 10_000, 2))
     assert client.is_dropped()
     RawClient(sharded).check_round_trip()
