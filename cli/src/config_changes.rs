@@ -2,10 +2,10 @@
 
 use anyhow::{Result, anyhow, ensure};
 use penstock_client::units::{setting_value, show_setting};
-use penstock_client::{Client, Config, Resource};
+use penstock_client::{Client, Config, ConfigChange, Resource};
 
-/// A key, and its new value or else `None` for the default.
-pub type Change = (String, Option<String>);
+use crate::confirmation::PlanFlags;
+use crate::output::Output;
 
 pub fn parse_setting(text: &str) -> Result<(String, String)> {
     let (key, value) = crate::settings::key_and_value(text).map_err(|cause| anyhow!(cause))?;
@@ -19,7 +19,7 @@ pub fn setting_text(key: &str, value: &str) -> String {
 }
 
 /// Combines the values of `--config` and `--delete-config`.
-pub fn changes(set: Vec<(String, String)>, deleted: Vec<String>) -> Vec<Change> {
+pub fn changes(set: Vec<(String, String)>, deleted: Vec<String>) -> Vec<ConfigChange> {
     let set = set.into_iter().map(|(key, value)| (key, Some(value)));
     set.chain(deleted.into_iter().map(|key| (key, None))).collect()
 }
@@ -33,7 +33,7 @@ pub struct Preview {
 
 impl Preview {
     /// Previews the changes. Fails if the cluster would reject them.
-    pub fn of(client: &mut Client, resource: Resource, changes: &[Change]) -> Result<Self> {
+    pub fn of(client: &mut Client, resource: Resource, changes: &[ConfigChange]) -> Result<Self> {
         let mut preview = Self::default();
         if changes.is_empty() {
             return Ok(preview);
@@ -52,7 +52,8 @@ impl Preview {
                     "{resource} has no dynamic value of its own for {key}. See `cluster settings`"
                 ),
             }
-            let old = old.cloned().unwrap_or_else(|| Config::unset(key));
+            let old =
+                old.cloned().unwrap_or_else(|| Config { name: key.clone(), ..Config::default() });
             if old.may_delete_records(value.as_deref()) {
                 preview.risks.push(format!("Changing {key} may delete records."));
             }
@@ -67,8 +68,10 @@ impl Preview {
         Ok(preview)
     }
 
-    /// The confirmation question, if any change could delete data.
-    pub fn question(&self, resource: Resource) -> Option<String> {
-        (!self.risks.is_empty()).then(|| format!("{} Alter {resource}?", self.risks.join(" ")))
+    /// Shows the changes, and asks for confirmation if any could delete data. Returns whether to go
+    /// ahead.
+    pub fn approve(&self, resource: Resource, flags: &PlanFlags, output: Output) -> Result<bool> {
+        let question = format!("{} Alter {resource}?", self.risks.join(" "));
+        flags.approve(output, &self.lines.join("\n"), (!self.risks.is_empty()).then_some(&question))
     }
 }

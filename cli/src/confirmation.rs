@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::output::{Output, print, print_stderr};
 
@@ -29,18 +29,15 @@ impl Confirmation {
         if self.yes {
             return Ok(());
         }
-        if !io::stdin().is_terminal() {
-            bail!(
-                "nothing changed, as there is no terminal to ask on. Add --yes to answer: {question}"
-            );
-        }
+        ensure!(
+            io::stdin().is_terminal(),
+            "nothing changed, as there is no terminal to ask on. Add --yes to answer: {question}"
+        );
         write!(io::stderr(), "{question} [y/N] ")?;
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
-        ensure!(
-            matches!(&*answer.trim().to_lowercase(), "y" | "yes"),
-            "declined, so nothing changed"
-        );
+        let is_confirmed = matches!(&*answer.trim().to_lowercase(), "y" | "yes");
+        ensure!(is_confirmed, "declined, so nothing changed");
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use penstock_client::records::{Consumer, Isolation, Polled, Record, Start};
 use penstock_client::units::parse_time;
@@ -49,15 +49,12 @@ pub struct Args {
 }
 
 fn parse_start(text: &str) -> Result<Start> {
-    Ok(match text {
-        "earliest" => Start::At(Position::Earliest),
-        "latest" => Start::At(Position::Latest),
-        _ => {
-            match signed_count(text).ok().context("expected earliest, latest or a whole number")? {
-                offset @ 0.. => Start::Offset(Offset(offset)),
-                back => Start::Last(i64::saturating_neg(back)),
-            }
-        }
+    Ok(match (text, signed_count(text)) {
+        ("earliest", _) => Start::At(Position::Earliest),
+        ("latest", _) => Start::At(Position::Latest),
+        (_, Ok(offset @ 0..)) => Start::Offset(Offset(offset)),
+        (_, Ok(back)) => Start::Last(back.saturating_neg()),
+        (_, Err(_)) => bail!("expected earliest, latest or a whole number"),
     })
 }
 

@@ -47,13 +47,8 @@ pub fn run(args: Args) -> Result<()> {
         let (dialer, file) = (args.command_config.dialer()?, args.command_config.path());
         let mut client = Client::connect_with(bootstrap, dialer, args.timeout)
             .context("cannot reach a broker")?;
-        cluster::examine(
-            &mut client,
-            bootstrap,
-            file.as_deref(),
-            args.max_transaction_age,
-            &mut report,
-        )?;
+        let max_age = args.max_transaction_age;
+        cluster::examine(&mut client, bootstrap, file.as_deref(), max_age, &mut report)?;
     }
     args.output.show(&text(&report, &args.target), &json(&report))?;
     ensure!(!args.check || report.is_ok(), "there are findings more severe than advice");

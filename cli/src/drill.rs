@@ -5,7 +5,7 @@ use clap::builder::PossibleValuesParser;
 use penstock_bench::drill::{DRILLS, Event, EventKind, Outcome, ScenarioResult, Update};
 use penstock_bench::results::summary::{amount, count, errors};
 
-use crate::output::{labelled, print};
+use crate::output::{labelled, print, word};
 
 #[derive(clap::Args)]
 #[command(arg_required_else_help = true, after_help = catalogue())]
@@ -41,12 +41,7 @@ fn describe(update: Update) -> String {
     match update {
         Update::ScenarioStarted(setup) => format!("\n{setup}\n\n{:>8}  Acknowledged", "Time"),
         Update::Event(Event { seconds, kind, text, acknowledged }) => {
-            let kind = match kind {
-                EventKind::Fault => "fault",
-                EventKind::Repair => "repair",
-                EventKind::Error => "error",
-                EventKind::State => "",
-            };
+            let kind = if matches!(kind, EventKind::State) { String::new() } else { word(kind) };
             format!("{seconds:>6.2} s  {:>12}  {kind:<6}  {text}", count(*acknowledged))
         }
         Update::ScenarioEnded(scenario) => format!("\n{}", counts(scenario)),
@@ -67,9 +62,6 @@ fn counts(scenario: &ScenarioResult) -> String {
 fn remedy(outcome: &Outcome) -> String {
     let settings =
         outcome.recommended_settings.iter().map(|(key, value)| format!("  {key}={value}\n"));
-    format!(
-        "\n{}\n\nSettings that prevent the damage:\n{}",
-        outcome.explanation,
-        settings.collect::<String>()
-    )
+    let (explanation, settings) = (&outcome.explanation, settings.collect::<String>());
+    format!("\n{explanation}\n\nSettings that prevent the damage:\n{settings}")
 }

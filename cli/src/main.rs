@@ -4,7 +4,7 @@ mod acl;
 mod bench;
 mod cluster;
 mod command_config;
-mod completions;
+
 mod config_changes;
 mod confirmation;
 mod consume;
@@ -62,9 +62,13 @@ enum Command {
     /// List, set and remove quotas for users, client ids and IP addresses
     Quota(quota::Args),
     /// Print a completion script for a shell
-    Completions(completions::Args),
+    #[command(after_help = "For bash, add to ~/.bashrc: source <(penstock completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// Write a man page for each command
-    Manuals(manuals::Args),
+    Manuals {
+        /// The directory to write the pages to, such as /usr/local/share/man/man1
+        dir: std::path::PathBuf,
+    },
     /// Measure throughput, latency and cost, of a broker started for it or of any Kafka cluster
     Bench(Box<bench::Args>),
     /// Inject a fault into a local cluster while writing to it, and count the damage
@@ -103,8 +107,8 @@ fn main() -> ExitCode {
         Command::User(args) => user::run(args),
         Command::Acl(args) => acl::run(args),
         Command::Quota(args) => quota::run(args),
-        Command::Completions(args) => completions::run(args),
-        Command::Manuals(args) => manuals::run(args),
+        Command::Completions { shell } => manuals::print_completions(shell),
+        Command::Manuals { dir } => manuals::write_manuals(&dir),
         Command::Bench(args) => bench::run(*args),
         Command::Drill(args) => drill::run(args),
         Command::Doctor(args) => doctor::run(args),

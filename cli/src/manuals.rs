@@ -1,23 +1,24 @@
-//! `penstock manuals`: writes a man page for each command, for packagers.
+//! `penstock completions` and `penstock manuals`, which are generated from the commands' help.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The directory to write the pages to, such as /usr/local/share/man/man1
-    dir: PathBuf,
+pub fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics if a write fails, so it writes to memory.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::Command::command(), "penstock", &mut script);
+    crate::output::print(&String::from_utf8_lossy(&script))
 }
 
-pub fn run(Args { dir }: Args) -> Result<()> {
+pub fn write_manuals(dir: &Path) -> Result<()> {
     let mut command = crate::Command::command().disable_help_subcommand(true);
     command.build();
-    std::fs::create_dir_all(&dir)
-        .and_then(|()| write_pages(&command, &dir))
+    std::fs::create_dir_all(dir)
+        .and_then(|()| write_pages(&command, dir))
         .with_context(|| format!("cannot write man pages to {}", dir.display()))
 }
 

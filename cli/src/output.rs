@@ -2,11 +2,13 @@
 //!
 //! A closed pipe silences a command but does not stop it, so its exit status still tells what it did.
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::io::{self, ErrorKind, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use comfy_table::{CellAlignment, Table};
+use comfy_table::CellAlignment::{Left, Right};
+use comfy_table::Table;
 use serde_json::{Value, json};
 
 #[derive(clap::Args, Clone, Copy)]
@@ -72,11 +74,7 @@ fn grid<Row: AsRef<[String]>>(
     }
     for (column, is_right) in table.column_iter_mut().zip(right) {
         column.set_padding((0, 2));
-        column.set_cell_alignment(if is_right {
-            CellAlignment::Right
-        } else {
-            CellAlignment::Left
-        });
+        column.set_cell_alignment(if is_right { Right } else { Left });
     }
     table.trim_fmt()
 }
@@ -101,8 +99,26 @@ pub fn labelled<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String
 }
 
 /// Formats labels with their values, and leaves out the labels that have no value.
-pub fn labelled_present<const N: usize>(labelled_present: [(&str, Option<String>); N]) -> String {
-    labelled(labelled_present.into_iter().filter_map(|(label, value)| Some((label, value?))))
+pub fn labelled_present<const N: usize>(rows: [(&str, Option<String>); N]) -> String {
+    labelled(rows.into_iter().filter_map(|(label, value)| Some((label, value?))))
+}
+
+/// A variant's name as flags and output spell it, such as `describe-configs`.
+pub fn word(variant: impl Debug) -> String {
+    let name = format!("{variant:?}");
+    let letters = name.char_indices().flat_map(|(at, letter)| {
+        [(at > 0 && letter.is_uppercase()).then_some('-'), Some(letter.to_ascii_lowercase())]
+    });
+    letters.flatten().collect()
+}
+
+/// A duration in seconds, to the millisecond.
+pub fn in_seconds(length: Duration) -> f64 {
+    length.as_millis() as f64 / 1000.0
+}
+
+pub fn cells<const N: usize>(values: [&dyn Display; N]) -> [String; N] {
+    values.map(ToString::to_string)
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{NonEmptyStringValueParser, TypedValueParser};
 use penstock_client::records::{Producer, Record};
 use penstock_client::units::{counted, show_size};
 
@@ -44,8 +44,7 @@ pub struct Args {
     remote: Remote,
 }
 
-pub fn separator() -> impl clap::builder::TypedValueParser<Value = String> {
-    use clap::builder::TypedValueParser;
+pub fn separator() -> impl TypedValueParser<Value = String> {
     NonEmptyStringValueParser::new().map(|text| text.replace("\\t", "\t"))
 }
 
@@ -120,10 +119,8 @@ fn push(args: &Args, line: Bytes, producer: &mut Producer) -> Result<()> {
         producer.push(record);
         return Ok(());
     };
+    let topic = &args.topic;
     producer.push_to(partition, record).with_context(|| {
-        format!(
-            "{} has no partition {partition}. --repartition places records by their keys",
-            args.topic
-        )
+        format!("{topic} has no partition {partition}. --repartition places records by their keys")
     })
 }

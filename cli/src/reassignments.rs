@@ -20,10 +20,6 @@ pub fn reassignment_table<'a>(reassignments: impl Iterator<Item = &'a Reassignme
     table(["TOPIC", ">PARTITION", "FROM", "TO"], rows)
 }
 
-pub fn reassignment_json(Reassignment { id, from, to }: &Reassignment) -> Value {
-    json!({ "topic": id.topic, "partition": id.index, "from": from, "to": to })
-}
-
 pub fn plan_text(plan: &Plan, is_whole: bool) -> String {
     let mut lines = Vec::new();
     let count = plan.all_reassignments().count();
@@ -41,27 +37,21 @@ pub fn plan_text(plan: &Plan, is_whole: bool) -> String {
         ));
     }
     if !plan.in_progress.is_empty() {
-        lines.push(format!(
-            "Already in progress: {}.",
-            counted(plan.in_progress.len(), "reassignment")
-        ));
+        let reassignments = counted(plan.in_progress.len(), "reassignment");
+        lines.push(format!("Already in progress: {reassignments}."));
     }
     if !plan.elections.is_empty() {
-        lines.push(format!(
-            "Leadership of {} will pass to the first replica.",
-            counted(plan.elections.len(), "partition")
-        ));
+        let partitions = counted(plan.elections.len(), "partition");
+        lines.push(format!("Leadership of {partitions} will pass to the first replica."));
     }
     lines.join("\n")
 }
 
 pub fn plan_json(plan: &Plan, dry_run: bool) -> Value {
-    let elections =
-        plan.elections.iter().map(|id| json!({ "topic": id.topic, "partition": id.index }));
     json!({
         "dry_run": dry_run,
-        "moves": Value::from_iter(plan.all_reassignments().map(reassignment_json)),
-        "elections": Value::from_iter(elections),
+        "moves": Vec::from_iter(plan.all_reassignments()),
+        "elections": plan.elections,
         "bytes_to_copy": plan.bytes_to_copy,
     })
 }
@@ -70,18 +60,15 @@ pub fn plan_json(plan: &Plan, dry_run: bool) -> Value {
 pub fn execute(client: &mut Client, plan: &Plan) -> Result<()> {
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template(BAR)?.progress_chars("=> "));
-    let outcome = client.execute(
-        plan,
-        |Progress { reassignments, reassignments_done, bytes, bytes_done }| {
-            // Each reassignment counts as one byte more, so that empty partitions advance the bar too.
-            bar.set_length(bytes + reassignments as u64);
-            bar.set_position(bytes_done + reassignments_done as u64);
-            let (copied, all) = (show_size(bytes_done), show_size(bytes));
-            bar.set_message(format!(
-                "{reassignments_done}/{reassignments} partitions, {copied} of {all}"
-            ));
-        },
-    );
+    let outcome = client.execute(plan, |progress| {
+        let Progress { reassignments: count, reassignments_done: done, bytes, bytes_done } =
+            progress;
+        // Each reassignment counts as one byte more, so that empty partitions advance the bar too.
+        bar.set_length(bytes + count as u64);
+        bar.set_position(bytes_done + done as u64);
+        let (copied, all) = (show_size(bytes_done), show_size(bytes));
+        bar.set_message(format!("{done}/{count} partitions, {copied} of {all}"));
+    });
     bar.finish_and_clear();
     Ok(outcome?)
 }

@@ -45,13 +45,11 @@ impl Data {
 }
 
 fn bytes(data: Option<Data>) -> anyhow::Result<Option<Bytes>> {
-    Ok(match data {
-        None => None,
-        Some(Data::Text(text)) => Some(text.into()),
-        Some(Data::Binary { base64 }) => Some(
-            STANDARD.decode(base64).map_err(|fault| anyhow::anyhow!("bad base64: {fault}"))?.into(),
-        ),
-    })
+    let decode = |data| match data {
+        Data::Text(text) => Ok(text.into()),
+        Data::Binary { base64 } => STANDARD.decode(base64).map(Bytes::from),
+    };
+    data.map(decode).transpose().map_err(|fault| anyhow::anyhow!("bad base64: {fault}"))
 }
 
 impl Line {

@@ -33,16 +33,12 @@ pub struct Remote {
     /// How long to keep trying each request
     #[arg(long, global = true, display_order = 101, value_name = "TIME")]
     #[arg(default_value = "30s", value_parser = parse_duration)]
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Remote {
     pub fn first_address(&self) -> &Endpoint {
         &self.bootstrap_server[0]
-    }
-
-    pub fn timeout(&self) -> Duration {
-        self.timeout
     }
 
     pub fn connect(&self) -> Result<Client> {

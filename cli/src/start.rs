@@ -66,12 +66,12 @@ fn banner(
         }
     }
     if let Some(listener) = config.listeners.iter().find(|listener| !listener.is_controller) {
-        let list = |items: Vec<String>| items.join(", ");
+        let numbers = Vec::from_iter(cpus.iter().map(usize::to_string)).join(", ");
+        row("Shards", format!("{} (CPU {numbers})", cpus.len()));
         row(
-            "Shards",
-            format!("{} (CPU {})", cpus.len(), list(cpus.iter().map(usize::to_string).collect())),
+            "Data",
+            Vec::from_iter(config.log_dirs.iter().map(|dir| dir.to_string_lossy())).join(", "),
         );
-        row("Data", list(config.log_dirs.iter().map(|dir| dir.display().to_string()).collect()));
         let kcat = format!("kcat -b {} -t greetings", listener.advertised);
         if listener.security == Incoming::default() {
             row("Try", format!("echo hello | {kcat} -P && {kcat} -C -e"));

@@ -10,8 +10,7 @@ use kafka_protocol::messages::{
 };
 use penstock_core::access::{Acl, Operation, Pattern, PatternType, Permission, ResourceType, Rule};
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Error, Result, check, text};
 
 const ANY: i8 = 1;
 const ACLS_PER_REQUEST: usize = 500;

@@ -13,8 +13,7 @@ use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRe
 use kafka_protocol::protocol::Request;
 use penstock_core::NodeId;
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Result, check, sole_result, text};
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -25,6 +24,9 @@ pub fn is_compact_only(policy: &str) -> bool {
     policy.contains("compact") && !policy.contains("delete")
 }
 
+/// A key and its new value, or `None` to return the key to its default.
+pub type ConfigChange = (String, Option<String>);
+
 #[derive(Clone, Copy, Debug)]
 pub enum Resource<'a> {
     Topic(&'a str),
@@ -34,13 +36,14 @@ pub enum Resource<'a> {
 }
 
 /// Where a value comes from, in order of precedence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
 pub enum Source {
     Topic,
     Broker,
     Cluster,
     /// The broker's static configuration.
     File,
+    #[default]
     Default,
 }
 
@@ -54,19 +57,9 @@ impl Source {
             _ => Self::Default,
         }
     }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Topic => "topic",
-            Self::Broker => "broker",
-            Self::Cluster => "cluster",
-            Self::File => "file",
-            Self::Default => "default",
-        }
-    }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
 pub struct Config {
     pub name: String,
     pub source: Source,
@@ -79,12 +72,6 @@ pub struct Config {
 }
 
 impl Config {
-    /// Stands in for a setting that DescribeConfigs did not list.
-    pub fn unset(name: &str) -> Self {
-        let (name, source) = (name.into(), Source::Default);
-        Self { name, source, value: None, is_override: false, is_read_only: false }
-    }
-
     /// Whether changing the value to `new`, or to the default for `None`, may delete records.
     pub fn may_delete_records(&self, new: Option<&str>) -> bool {
         let old = self.value.as_deref().unwrap_or_default();
@@ -131,8 +118,8 @@ impl Resource<'_> {
         DescribeConfigsRequest::default().with_resources(vec![resource])
     }
 
-    fn read(self, result: Option<DescribeConfigsResult>) -> Result<Vec<Config>> {
-        let result = result.ok_or_else(|| Error::omitted(self))?;
+    fn read(self, results: Vec<DescribeConfigsResult>) -> Result<Vec<Config>> {
+        let result = sole_result(results, self)?;
         check(result.error_code, result.error_message.as_ref(), self)?;
         let own_source = match self {
             Self::Topic(_) => Source::Topic,
@@ -156,7 +143,7 @@ impl Client {
     /// Describes every setting of a resource, in order of name.
     pub fn configs(&mut self, resource: Resource) -> Result<Vec<Config>> {
         let request = resource.description();
-        self.retry(|client| resource.read(client.call_about(resource, &request)?.results.pop()))
+        self.retry(|client| resource.read(client.call_about(resource, &request)?.results))
     }
 
     /// Describes some settings of many topics. A topic that has been deleted is left out.
@@ -175,7 +162,7 @@ impl Client {
                 for result in client.call_any(&request)?.results {
                     if result.error_code != ResponseError::UnknownTopicOrPartition.code() {
                         let name = result.resource_name.to_string();
-                        let configs = Resource::Topic(&name).read(Some(result))?;
+                        let configs = Resource::Topic(&name).read(vec![result])?;
                         found.insert(name, configs);
                     }
                 }
@@ -185,37 +172,28 @@ impl Client {
         Ok(found)
     }
 
-    /// Sets each key, or resets it to its default if it has no value. The changes are atomic.
-    pub fn alter_configs(
-        &mut self,
-        resource: Resource,
-        changes: &[(String, Option<String>)],
-    ) -> Result<()> {
+    /// Applies changes atomically.
+    pub fn alter_configs(&mut self, resource: Resource, changes: &[ConfigChange]) -> Result<()> {
         self.submit_configs(resource, changes, false)?;
         self.await_propagation(|client, broker| {
             if matches!(resource, Resource::Broker(id) if id != broker) {
                 return Ok(true);
             }
-            let seen =
-                resource.read(client.call(broker, &resource.description())?.results.pop())?;
+            let seen = resource.read(client.call(broker, &resource.description())?.results)?;
             Ok(changes.iter().all(|(key, value)| shows(&seen, key, value.as_deref())))
         });
         Ok(())
     }
 
     /// Has the broker validate changes without making them.
-    pub fn check_configs(
-        &mut self,
-        resource: Resource,
-        changes: &[(String, Option<String>)],
-    ) -> Result<()> {
+    pub fn check_configs(&mut self, resource: Resource, changes: &[ConfigChange]) -> Result<()> {
         self.submit_configs(resource, changes, true)
     }
 
     fn submit_configs(
         &mut self,
         resource: Resource,
-        changes: &[(String, Option<String>)],
+        changes: &[ConfigChange],
         validate_only: bool,
     ) -> Result<()> {
         let configs = changes.iter().map(|(key, value)| {
@@ -233,8 +211,7 @@ impl Client {
             .with_resources(vec![altered])
             .with_validate_only(validate_only);
         self.retry(|client| {
-            let result = client.call_about(resource, &request)?.responses.pop();
-            let result = result.ok_or_else(|| Error::omitted(resource))?;
+            let result = sole_result(client.call_about(resource, &request)?.responses, resource)?;
             let subject = format_args!("cannot configure {resource}");
             check(result.error_code, result.error_message.as_ref(), subject)
         })

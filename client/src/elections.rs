@@ -4,10 +4,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
-use crate::client::by_topic;
-use crate::error::{check, ignore_code};
 use crate::metadata::topics_of;
-use crate::{Client, Result, TopicPartition};
+use crate::{Client, Result, TopicPartition, by_topic, check, ignore_code};
 
 impl Client {
     /// Makes each partition's first replica its leader, waiting for it to be in sync.

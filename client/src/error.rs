@@ -113,6 +113,11 @@ pub(crate) fn check(code: i16, text: Option<&StrBytes>, subject: impl Display) -
     Err(Error::Refused { code, message })
 }
 
+/// Takes the result from the response to a request about one `subject`.
+pub(crate) fn sole_result<T>(mut results: Vec<T>, subject: impl Display) -> Result<T> {
+    results.pop().ok_or_else(|| Error::omitted(subject))
+}
+
 /// Treats one error code as success.
 pub(crate) fn ignore_code(outcome: Result<()>, code: ResponseError) -> Result<()> {
     outcome.or_else(|error| if error.code() == Some(code) { Ok(()) } else { Err(error) })

@@ -7,8 +7,7 @@ use penstock_core::NodeId;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::{FEATURE_LEVELS_TAG, LEVEL_FEATURE, node_flags};
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Error, Result, check, text};
 
 pub struct Features {
     pub level: FeatureLevel,
@@ -59,13 +58,9 @@ impl Client {
                     Err(error) => failure = Some(error),
                 }
             }
-            Err(failure.unwrap_or_else(|| {
-                Error::Invalid(
-                    "no broker reports its feature level: they run Penstock 0.1.0, whose level is 1, \
-                     or are not Penstock"
-                        .into(),
-                )
-            }))
+            let cause = "no broker reports its feature level: they run Penstock 0.1.0, whose level \
+                         is 1, or are not Penstock";
+            Err(failure.unwrap_or_else(|| Error::Invalid(cause.into())))
         })
     }
 
@@ -73,11 +68,8 @@ impl Client {
         let request = DescribeClusterRequest::default()
             .with_unknown_tagged_field(FEATURE_LEVELS_TAG, Bytes::new());
         let response = self.call(broker, &request)?;
-        check(
-            response.error_code,
-            response.error_message.as_ref(),
-            "cannot describe the features",
-        )?;
+        let subject = "cannot describe the features";
+        check(response.error_code, response.error_message.as_ref(), subject)?;
         let tagged = response.unknown_tagged_fields.get(&FEATURE_LEVELS_TAG);
         Ok(tagged.and_then(|tagged| Features::read(broker, tagged)))
     }

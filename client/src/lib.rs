@@ -24,7 +24,7 @@ pub mod units;
 mod users;
 
 pub use client::{Client, Connection, dial, parse_address};
-pub use configs::{Config, Resource, Source, is_compact_only};
+pub use configs::{Config, ConfigChange, Resource, Source, is_compact_only};
 pub use error::{Error, Result};
 pub use features::{Features, NodeFeatures};
 pub use log_dirs::{LogDir, Sizes, Space};
@@ -42,6 +42,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kafka_protocol::protocol::StrBytes;
+
+use client::by_topic;
+use error::{check, ignore_code, sole_result};
+use offsets::Offsets;
 
 /// Converts a string to any of the string types that requests use.
 fn text<T: From<StrBytes>>(text: &str) -> T {

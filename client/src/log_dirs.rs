@@ -9,9 +9,7 @@ use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
 use penstock_core::protocol::DAMAGE_TAG;
 
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Partition, Result, TopicPartition};
+use crate::{Client, Partition, Result, TopicPartition, by_topic, check};
 
 /// For each live broker, the size of each of its replicas, or the error that it returned.
 pub struct Sizes(pub BTreeMap<NodeId, Result<HashMap<TopicPartition, u64>>>);

@@ -11,13 +11,14 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::{Endpoint, NodeId, TopicId};
+use serde::Serialize;
 
-use crate::error::{check, ignore_code};
-use crate::{Error, Result, text};
+use crate::{Error, Result, check, ignore_code, text};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct TopicPartition {
     pub topic: String,
+    #[serde(rename = "partition")]
     pub index: i32,
 }
 
@@ -58,8 +59,9 @@ pub struct Topic {
     pub partitions: Vec<Partition>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Partition {
+    #[serde(flatten)]
     pub id: TopicPartition,
     pub leader: Option<NodeId>,
     /// The replicas. The first is the preferred leader.

@@ -6,9 +6,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 use penstock_core::Offset;
 
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Partition, Result, TopicPartition};
+use crate::{Client, Partition, Result, TopicPartition, by_topic, check};
 
 /// Kafka's `isolation.level`, numbered as in requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +34,9 @@ pub struct Bounds {
     pub end: Offset,
 }
 
+/// An offset for each of several partitions.
+pub(crate) type Offsets = BTreeMap<TopicPartition, Offset>;
+
 impl Bounds {
     pub fn nearest(self, offset: Offset) -> Offset {
         offset.max(self.start).min(self.end)
@@ -60,11 +61,8 @@ impl Client {
     ) -> Result<BTreeMap<TopicPartition, Bounds>> {
         let starts = self.list_offsets(partitions, Position::Earliest)?;
         let ends = self.list_offsets(partitions, Position::Latest)?;
-        Ok(ends
-            .into_iter()
-            .zip(starts.into_values())
-            .map(|((id, end), start)| (id, Bounds { start, end }))
-            .collect())
+        let both = ends.into_iter().zip(starts.into_values());
+        Ok(both.map(|((id, end), start)| (id, Bounds { start, end })).collect())
     }
 
     /// Like [`bounds`](Self::bounds), but skips leaderless partitions instead of waiting for a
@@ -81,7 +79,7 @@ impl Client {
         &mut self,
         partitions: &[TopicPartition],
         position: Position,
-    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+    ) -> Result<Offsets> {
         match position {
             Position::Earliest => self.look_up(partitions, -2, Isolation::Uncommitted),
             Position::Latest => self.look_up(partitions, -1, Isolation::Uncommitted),
@@ -97,10 +95,7 @@ impl Client {
     }
 
     /// The last stable offsets, below which every transaction has ended.
-    pub(crate) fn stable_ends(
-        &mut self,
-        partitions: &[TopicPartition],
-    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+    pub(crate) fn stable_ends(&mut self, partitions: &[TopicPartition]) -> Result<Offsets> {
         self.look_up(partitions, -1, Isolation::Committed)
     }
 
@@ -109,7 +104,7 @@ impl Client {
         partitions: &[TopicPartition],
         timestamp: i64,
         isolation: Isolation,
-    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+    ) -> Result<Offsets> {
         let wanted = ListOffsetsPartition::default().with_timestamp(timestamp);
         self.call_leaders(partitions, |client, leader, led| {
             let topics = by_topic(

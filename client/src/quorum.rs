@@ -11,8 +11,7 @@ use kafka_protocol::messages::describe_quorum_response::{
 use penstock_core::NodeId;
 use penstock_core::protocol::METADATA_TOPIC;
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Error, Result, check, text};
 
 /// A voter that has been silent this long is down. This is Kafka's default
 /// `controller.quorum.fetch.timeout.ms`, within which a voter fetches several times.

@@ -9,8 +9,7 @@ use kafka_protocol::messages::{
 };
 use penstock_core::access::{Entity, EntityType, QuotaType};
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Result, check, sole_result, text};
 
 /// The quotas of one entity.
 pub type Limits = BTreeMap<QuotaType, u64>;
@@ -57,8 +56,7 @@ impl Client {
         let entry = EntryData::default().with_entity(parts.collect()).with_ops(ops.collect());
         let request = AlterClientQuotasRequest::default().with_entries(vec![entry]);
         self.retry(|client| {
-            let result = client.call_any(&request)?.entries.pop();
-            let result = result.ok_or_else(|| Error::omitted(entity))?;
+            let result = sole_result(client.call_any(&request)?.entries, entity)?;
             let subject = format_args!("cannot change the quota of {entity}");
             check(result.error_code, result.error_message.as_ref(), subject)
         })?;

@@ -15,11 +15,9 @@ use kafka_protocol::messages::{
 };
 use penstock_core::NodeId;
 
-use crate::client::by_topic;
-use crate::error::check;
 use crate::metadata::{node_ids, topics_of};
 use crate::plan::{self, Goal, Reassignment};
-use crate::{Client, Error, Metadata, Partition, Result, Sizes, TopicPartition};
+use crate::{Client, Error, Metadata, Partition, Result, Sizes, TopicPartition, by_topic, check};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -118,11 +116,7 @@ fn blocker(one: &Reassignment, cluster: &Metadata, is_listed: bool) -> Option<St
 }
 
 impl Client {
-    /// Lists the reassignments in progress.
-    fn reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
-        self.retry(Self::list_reassignments)
-    }
-
+    /// Lists the reassignments in progress, without retries.
     pub(crate) fn list_reassignments(&mut self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
         let request = ListPartitionReassignmentsRequest::default()
             .with_topics(None)
@@ -146,14 +140,13 @@ impl Client {
 
     /// Makes a plan for a goal, without changing anything.
     pub fn plan(&mut self, goal: Goal) -> Result<Plan> {
-        let (in_progress, cluster) = (self.reassignments()?, self.metadata(None)?);
+        let (in_progress, cluster) = (self.retry(Self::list_reassignments)?, self.metadata(None)?);
         if let Goal::Drain(leaving) = goal {
             let known = self.known_brokers(&cluster);
             if let Some(unknown) = leaving.iter().find(|id| !known.contains_key(id)) {
                 let known: Vec<_> = known.keys().collect();
-                return Err(Error::Invalid(format!(
-                    "there is no broker {unknown}, only {known:?}"
-                )));
+                let cause = format!("there is no broker {unknown}, only {known:?}");
+                return Err(Error::Invalid(cause));
             }
         }
         let mut plan = Plan::new(cluster.clone(), in_progress, goal)?;
@@ -175,7 +168,8 @@ impl Client {
         };
         let mut unblocked_at = Instant::now();
         loop {
-            let (listed, cluster) = (self.reassignments()?, self.metadata(Some(&topics))?);
+            let listed = self.retry(Self::list_reassignments)?;
+            let cluster = self.metadata(Some(&topics))?;
             let sizes = self.sizes(plan.all_reassignments().map(|one| &one.id));
             let (mut progress, mut blocked) = (Progress::default(), None);
             for one in plan.all_reassignments() {
@@ -215,9 +209,8 @@ impl Client {
         let cluster = self.metadata(None)?;
         let held = cluster.partitions().find(|p| p.replicas.iter().any(|id| brokers.contains(id)));
         held.map_or(Ok(()), |Partition { id, replicas, .. }| {
-            Err(Error::Invalid(format!(
-                "{id} was put on brokers {replicas:?} meanwhile. Drain again"
-            )))
+            let cause = format!("{id} was put on brokers {replicas:?} meanwhile. Drain again");
+            Err(Error::Invalid(cause))
         })
     }
 
@@ -241,11 +234,8 @@ impl Client {
                 .with_topics(topics);
             self.retry(|client| {
                 let response = client.call_controller(&request)?;
-                check(
-                    response.error_code,
-                    response.error_message.as_ref(),
-                    "cannot reassign partitions",
-                )?;
+                let subject = "cannot reassign partitions";
+                check(response.error_code, response.error_message.as_ref(), subject)?;
                 for topic in &response.responses {
                     for result in &topic.partitions {
                         let id = TopicPartition::new(&topic.name, result.partition_index);

@@ -6,8 +6,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DescribeClusterRequest, UnregisterBrokerRequest};
 use penstock_core::NodeId;
 
-use crate::error::check;
-use crate::{Broker, Client, Error, Metadata, Result};
+use crate::{Broker, Client, Error, Metadata, Result, check};
 
 /// A request for all registered brokers, including fenced ones. Older brokers do not support it.
 fn all_registered() -> DescribeClusterRequest {

@@ -109,13 +109,11 @@ impl Client {
             BrokerStatus { id, registration, state, leaders, replicas, size_bytes, full_dirs }
         });
         let brokers = brokers.collect();
-        let dirs = described
-            .iter()
-            .flat_map(|(id, dirs)| dirs.iter().flatten().map(move |dir| (*id, dir)));
-        let damage = dirs.flat_map(|(broker, dir)| {
-            dir.damage.iter().cloned().map(move |(id, offsets)| Damage { id, broker, offsets })
-        });
-        let mut damage: Vec<_> = damage.collect();
+        let mut damage = Vec::new();
+        for (&broker, dirs) in &described {
+            let ranges = dirs.iter().flatten().flat_map(|dir| dir.damage.iter().cloned());
+            damage.extend(ranges.map(|(id, offsets)| Damage { id, broker, offsets }));
+        }
         damage.sort_by(|a, b| (&a.id, a.offsets.start).cmp(&(&b.id, b.offsets.start)));
         let reassignments = self.list_reassignments().unwrap_or_default().into_values().collect();
         let controller = match self.quorum() {

@@ -5,8 +5,7 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 
-use crate::error::{check, ignore_code};
-use crate::{Client, Error, Result, Topic, text};
+use crate::{Client, Error, Result, Topic, check, ignore_code, sole_result, text};
 
 /// A topic to create. Whatever is unset takes the broker's default.
 #[derive(Clone, Debug, Default)]
@@ -35,8 +34,7 @@ impl Client {
         let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
         let created =
             self.retry_change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
-                let result = client.call_controller(&request)?.topics.pop();
-                let result = result.ok_or_else(|| Error::omitted(&new.name))?;
+                let result = sole_result(client.call_controller(&request)?.topics, &new.name)?;
                 check(result.error_code, result.error_message.as_ref(), &subject)
             });
         match created {
@@ -55,8 +53,7 @@ impl Client {
             .with_topics(vec![topic.with_assignments(None)])
             .with_timeout_ms(self.broker_timeout_ms());
         self.retry_change(Some(ResponseError::InvalidPartitions), |client| {
-            let result = client.call_controller(&request)?.results.pop();
-            let result = result.ok_or_else(|| Error::omitted(name))?;
+            let result = sole_result(client.call_controller(&request)?.results, name)?;
             let subject = format_args!("cannot add partitions to topic {name}");
             check(result.error_code, result.error_message.as_ref(), subject)
         })?;
@@ -69,8 +66,7 @@ impl Client {
             .with_timeout_ms(self.broker_timeout_ms());
         self.topic(name)?;
         self.retry(|client| {
-            let result = client.call_controller(&request)?.responses.pop();
-            let result = result.ok_or_else(|| Error::omitted(name))?;
+            let result = sole_result(client.call_controller(&request)?.responses, name)?;
             let subject = format_args!("cannot delete topic {name}");
             let outcome = check(result.error_code, result.error_message.as_ref(), subject);
             // The topic existed a moment ago, so an attempt whose response was lost may have

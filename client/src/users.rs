@@ -14,8 +14,7 @@ use kafka_protocol::messages::{
 use penstock_core::access::Scram;
 use penstock_security::sasl::scram;
 
-use crate::error::check;
-use crate::{Client, Error, Result, text};
+use crate::{Client, Result, check, sole_result, text};
 
 /// One user's SCRAM mechanisms, each with its iteration count.
 pub type Credentials = BTreeMap<Scram, u32>;
@@ -80,8 +79,7 @@ impl Client {
         subject: &str,
     ) -> Result<()> {
         self.retry_change(Some(ResponseError::ResourceNotFound), |client| {
-            let result = client.call_any(request)?.results.pop();
-            let result = result.ok_or_else(|| Error::omitted("the user"))?;
+            let result = sole_result(client.call_any(request)?.results, "the user")?;
             check(result.error_code, result.error_message.as_ref(), subject)
         })
     }

@@ -1,7 +1,6 @@
 //! The flags of `penstock acl`, and the ACLs that they define or select.
 
 use std::collections::BTreeSet;
-use std::fmt::Debug;
 use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
@@ -10,6 +9,8 @@ use penstock_core::access::Operation::{self, All, Create, Describe, Read, Write}
 use penstock_core::access::{
     Acl, CLUSTER_NAME, EVERYONE, Pattern, PatternType, Permission, ResourceType, Rule, WILDCARD,
 };
+
+use crate::output::word;
 
 #[derive(clap::Args)]
 pub struct AclFlags {
@@ -51,15 +52,6 @@ pub struct AclFlags {
     /// Treat the names of topics, groups and transactional ids as prefixes
     #[arg(long)]
     prefix: bool,
-}
-
-/// A variant's name as flags spell it, such as `describe-configs`.
-pub fn word(variant: impl Debug) -> String {
-    let name = format!("{variant:?}");
-    let letters = name.char_indices().flat_map(|(at, letter)| {
-        [(at > 0 && letter.is_uppercase()).then_some('-'), Some(letter.to_ascii_lowercase())]
-    });
-    letters.flatten().collect()
 }
 
 /// Parses an operation. Kafka's spellings, such as `DescribeConfigs`, are accepted too.

@@ -9,9 +9,9 @@ use penstock_core::access::{Acl, PatternType};
 use serde_json::{Value, json};
 
 use crate::confirmation::PlanFlags;
-use crate::output::{Output, table};
+use crate::output::{Output, cells, table, word};
 use crate::remote::RemoteCommand;
-use flags::{AclFlags, word};
+use flags::AclFlags;
 
 pub type Args = RemoteCommand<Command>;
 
@@ -71,14 +71,9 @@ fn remove(args: Removal, client: &mut Client, output: Output) -> Result<()> {
 fn text(acls: &[Acl]) -> String {
     let rows = acls.iter().map(|Acl { pattern, rule }| {
         let mark = if pattern.kind == PatternType::Prefixed { " (prefix)" } else { "" };
-        [
-            rule.principal.clone(),
-            word(rule.permission),
-            word(rule.operation),
-            word(pattern.resource),
-            format!("{}{mark}", pattern.name),
-            rule.host.clone(),
-        ]
+        let (permission, operation) = (word(rule.permission), word(rule.operation));
+        let (resource, name) = (word(pattern.resource), pattern.name.clone() + mark);
+        cells([&rule.principal, &permission, &operation, &resource, &name, &rule.host])
     });
     table(["PRINCIPAL", "PERMISSION", "OPERATION", "RESOURCE", "NAME", "HOST"], rows)
 }

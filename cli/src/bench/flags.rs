@@ -68,8 +68,7 @@ pub struct Flags {
     #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]
     partitions: Option<u32>,
     /// The replication factor [default: 3, or as many as there are brokers]
-    #[arg(help_heading = TOPICS, long,  value_name = "N")]
-    #[arg(value_parser = count::<u16>)]
+    #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u16>)]
     replication_factor: Option<u16>,
     /// A setting for the topics
     #[arg(help_heading = TOPICS, long, value_name = "KEY=VALUE", value_parser = values::setting)]

@@ -90,11 +90,8 @@ pub fn run(args: Args) -> Result<()> {
         }
         Some(Command::Merge { files, outputs }) => {
             let single = |(name, mut runs): (String, Vec<Run>)| {
-                ensure!(
-                    runs.len() == 1,
-                    "{name} holds {} runs, and not one generator's",
-                    runs.len()
-                );
+                let count = runs.len();
+                ensure!(count == 1, "{name} holds {count} runs, and not one generator's");
                 Ok((name, runs.remove(0)))
             };
             let runs = read(files)?.into_iter().map(single).collect::<Result<_>>()?;
@@ -162,10 +159,8 @@ fn plans(args: &Args, driver: &omb::Translation) -> Result<Vec<Plan>> {
     let plan = |value: &String| {
         let last = Flags::one(&sweep.flag, value)?;
         ensure!(!args.find_max || last.rate.is_none(), "--find-max chooses the rate");
-        ensure!(
-            args.flags.bootstrap_server.is_none() || last.nodes.is_none(),
-            "-b starts no nodes"
-        );
+        let is_remote = args.flags.bootstrap_server.is_some();
+        ensure!(!is_remote || last.nodes.is_none(), "-b starts no nodes");
         Layers([&layers[..], &[last]].concat()).plan()
     };
     sweep.values.iter().map(plan).collect::<Result<_>>().context("--sweep")

@@ -33,12 +33,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         None => Resource::Cluster,
     };
     let changes = changes(config, delete_config);
-    let preview = Preview::of(client, resource, &changes)?;
-    if plan_flags.approve(
-        output,
-        &preview.lines.join("\n"),
-        preview.question(resource).as_deref(),
-    )? {
+    if Preview::of(client, resource, &changes)?.approve(resource, &plan_flags, output)? {
         client.alter_configs(resource, &changes)?;
     }
     let configs = Value::from_iter(changes);

@@ -5,7 +5,7 @@ use penstock_client::{Client, NodeFeatures};
 use serde_json::{Value, json};
 
 use crate::confirmation::PlanFlags;
-use crate::output::{Output, labelled_present, or_dash, table};
+use crate::output::{Output, commas, labelled, or_dash, table};
 
 fn roles(node: &NodeFeatures) -> Vec<&'static str> {
     let roles = [(node.is_broker, "broker"), (node.is_controller, "controller")];
@@ -19,14 +19,10 @@ fn state(node: &NodeFeatures) -> &'static str {
 pub fn show(client: &mut Client, output: Output) -> Result<()> {
     let features = client.features()?;
     let rows = features.nodes.iter().map(|node| {
-        let roles = Some(roles(node).join(",")).filter(|roles| !roles.is_empty());
-        [node.id.to_string(), or_dash(roles), state(node).into(), or_dash(node.newest_level)]
+        [node.id.to_string(), commas(roles(node)), state(node).into(), or_dash(node.newest_level)]
     });
-    let text = format!(
-        "{}\n\n{}",
-        labelled_present([("Feature level", Some(features.level.to_string()))]),
-        table([">NODE", "ROLES", "STATE", ">MAX LEVEL"], rows)
-    );
+    let level = labelled([("Feature level", features.level.to_string())]);
+    let text = format!("{level}\n\n{}", table([">NODE", "ROLES", "STATE", ">MAX LEVEL"], rows));
     let nodes = features.nodes.iter().map(|node| {
         json!({
             "id": node.id,

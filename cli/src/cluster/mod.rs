@@ -24,7 +24,11 @@ pub type Args = RemoteCommand<Command>;
 pub enum Command {
     /// Show the voters, the brokers, and the partitions that are under-replicated, offline or being
     /// reassigned
-    Status(status::Args),
+    Status {
+        /// Exit with status 1 unless the cluster is healthy
+        #[arg(long)]
+        check: bool,
+    },
     /// Show the brokers' settings
     Settings(settings::Args),
     /// Change the dynamic configuration of every broker or of one
@@ -50,7 +54,7 @@ pub enum Command {
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     let client = &mut remote.connect()?;
     match command {
-        Command::Status(args) => status::run(args, client, output),
+        Command::Status { check } => status::run(check, client, output),
         Command::Settings(args) => settings::run(args, client, output),
         Command::Alter(args) => alter::run(args, client, output),
         Command::Unregister(args) => unregister::run(args, client, output),
@@ -89,11 +93,8 @@ fn reassign(
     if plan.is_empty() {
         return output.show(done, &json);
     }
-    if plan_flags.approve(
-        output,
-        &plan_text(&plan, plan_flags.dry_run),
-        Some("Carry out this plan?"),
-    )? {
+    let text = plan_text(&plan, plan_flags.dry_run);
+    if plan_flags.approve(output, &text, Some("Carry out this plan?"))? {
         execute(client, &plan)?;
         if let Goal::Drain(brokers) = goal {
             client.require_empty(brokers)?;

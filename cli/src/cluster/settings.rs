@@ -9,7 +9,7 @@ use penstock_core::NodeId;
 use serde_json::{Value, json};
 
 use crate::config_changes::setting_text;
-use crate::output::{Output, commas, or_dash, table};
+use crate::output::{Output, cells, commas, or_dash, table, word};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,13 +62,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let rows = found.iter().map(|(config, brokers)| {
         let value = config.value.as_deref().map(|value| setting_text(&config.name, value));
         let live = if config.is_read_only { "no" } else { "yes" };
-        [
-            config.name.clone(),
-            config.source.name().into(),
-            live.into(),
-            commas(brokers),
-            or_dash(value),
-        ]
+        cells([&config.name, &word(config.source), &live, &commas(brokers), &or_dash(value)])
     });
     let text = match found.is_empty() {
         true => "No setting has a dynamic value. --all shows the rest.".into(),
@@ -78,7 +72,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         json!({
             "name": config.name,
             "value": config.value,
-            "source": config.source.name(),
+            "source": word(config.source),
             "live": !config.is_read_only,
             "brokers": brokers,
         })

@@ -3,33 +3,18 @@
 use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use penstock_client::{
-    BrokerState, BrokerStatus, Client, Controller, Damage, Partition, Quorum, Status,
+    BrokerState, BrokerStatus, Client, Controller, Damage, Quorum, Status, Voter,
 };
 use serde_json::{Value, json};
 
-use crate::output::{Output, commas, labelled_present, or_dash, table};
-use crate::reassignments::{ROWS_SHOWN, reassignment_json, reassignment_table};
+use crate::output::{Output, cells, commas, labelled_present, or_dash, table, word};
+use crate::reassignments::{ROWS_SHOWN, reassignment_table};
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Exit with status 1 unless the cluster is healthy
-    #[arg(long)]
-    check: bool,
-}
-
-pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
+pub fn run(check: bool, client: &mut Client, output: Output) -> Result<()> {
     let status = client.status()?;
     output.show(&text(&status), &json(&status))?;
-    ensure!(!args.check || status.is_healthy(), "the cluster is not healthy");
+    ensure!(!check || status.is_healthy(), "the cluster is not healthy");
     Ok(())
-}
-
-fn state(broker: &BrokerStatus) -> &'static str {
-    match broker.state {
-        BrokerState::Up => "up",
-        BrokerState::Unreachable => "unreachable",
-        BrokerState::Down => "down",
-    }
 }
 
 fn address_and_rack(broker: &BrokerStatus) -> (Option<String>, Option<&str>) {
@@ -63,6 +48,8 @@ fn text(status: &Status) -> String {
         Controller::Missing => Some("none, so the rest may be out of date".into()),
         Controller::Undisclosed => None,
     };
+    let partitions =
+        format!("{all}: {offline} offline, {short} under-replicated, {moving} reassigning");
     let mut sections = vec![labelled_present([
         ("Cluster", status.metadata.cluster_id.clone()),
         ("Health", Some(if status.is_healthy() { "ok" } else { "DEGRADED" }.into())),
@@ -72,30 +59,17 @@ fn text(status: &Status) -> String {
         ("Disk full", full_dirs(status)),
         ("Damaged ranges", Some(damaged).filter(|count| *count > 0).map(|it| it.to_string())),
         ("Topics", Some(status.metadata.topics.len().to_string())),
-        (
-            "Partitions",
-            Some(format!(
-                "{all}: {offline} offline, {short} under-replicated, {moving} reassigning"
-            )),
-        ),
+        ("Partitions", Some(partitions)),
     ])];
 
     let rows = status.brokers.iter().map(|broker| {
-        let (address, rack) = address_and_rack(broker);
-        [
-            broker.id.to_string(),
-            or_dash(address),
-            or_dash(rack),
-            state(broker).into(),
-            broker.leaders.to_string(),
-            broker.replicas.to_string(),
-            or_dash(broker.size_bytes.map(show_size)),
-        ]
+        let BrokerStatus { id, state, leaders, replicas, size_bytes, .. } = broker;
+        let ((address, rack), size) =
+            (address_and_rack(broker), or_dash(size_bytes.map(show_size)));
+        cells([id, &or_dash(address), &or_dash(rack), &word(state), leaders, replicas, &size])
     });
-    sections.push(table(
-        [">BROKER", "ADDRESS", "RACK", "STATE", ">LEADERS", ">REPLICAS", ">SIZE"],
-        rows,
-    ));
+    let headings = [">BROKER", "ADDRESS", "RACK", "STATE", ">LEADERS", ">REPLICAS", ">SIZE"];
+    sections.push(table(headings, rows));
 
     let rows = status.offline().chain(status.under_replicated()).take(ROWS_SHOWN).map(|one| {
         let problem = if one.leader.is_none() { "offline" } else { "under-replicated" };
@@ -122,22 +96,13 @@ fn text(status: &Status) -> String {
 }
 
 fn json(status: &Status) -> Value {
-    let partition = |one: &Partition| {
-        json!({
-            "topic": one.id.topic,
-            "partition": one.id.index,
-            "leader": one.leader,
-            "replicas": one.replicas,
-            "isr": one.isr,
-        })
-    };
     let brokers = status.brokers.iter().map(|broker| {
         let (address, rack) = address_and_rack(broker);
         json!({
             "id": broker.id,
             "address": address,
             "rack": rack,
-            "state": state(broker),
+            "state": word(broker.state),
             "leader_count": broker.leaders,
             "replica_count": broker.replicas,
             "size_bytes": broker.size_bytes,
@@ -153,23 +118,18 @@ fn json(status: &Status) -> Value {
             "last_offset": offsets.end - 1,
         })
     });
-    let voters = status.quorum().map(|quorum| {
-        let voters = quorum.voters.iter();
-        Value::from_iter(
-            voters.map(|it| json!({ "id": it.id, "state": it.state.name(), "lag": it.lag })),
-        )
-    });
+    let voter = |it: &Voter| json!({ "id": it.id, "state": it.state.name(), "lag": it.lag });
     json!({
         "cluster_id": status.metadata.cluster_id,
         "healthy": status.is_healthy(),
         "controller": status.quorum().map(|quorum| quorum.leader),
-        "voters": voters,
+        "voters": status.quorum().map(|quorum| Value::from_iter(quorum.voters.iter().map(voter))),
         "topic_count": status.metadata.topics.len(),
         "partition_count": status.metadata.partitions().count(),
         "brokers": Value::from_iter(brokers),
-        "offline": Value::from_iter(status.offline().map(partition)),
-        "under_replicated": Value::from_iter(status.under_replicated().map(partition)),
+        "offline": Vec::from_iter(status.offline()),
+        "under_replicated": Vec::from_iter(status.under_replicated()),
         "damage": Value::from_iter(damage),
-        "moves": Value::from_iter(status.reassignments.iter().map(reassignment_json)),
+        "moves": status.reassignments,
     })
 }

@@ -6,16 +6,11 @@ use penstock_client::groups::{Group, Lag, PartitionLag};
 use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
-use super::list::{lag_cells, protocol, seconds, summary_json};
-use crate::output::{Output, labelled_present, or_dash, table};
+use super::list::{lag_cells, seconds, summary_json};
+use crate::output::{Output, cells, labelled_present, or_dash, table, word};
 
-#[derive(clap::Args)]
-pub struct Args {
-    name: String,
-}
-
-pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let group = client.group(&args.name)?;
+pub fn run(name: &str, client: &mut Client, output: Output) -> Result<()> {
+    let group = client.group(name)?;
     let partitions = client.lag(&group)?;
     output.show(&text(&group, &partitions), &json(&group, &partitions))
 }
@@ -33,7 +28,7 @@ fn text(group: &Group, partitions: &[PartitionLag]) -> String {
     });
     let mut sections = vec![labelled_present([
         ("Group", Some(group.id.clone())),
-        ("Type", Some(protocol(group).into())),
+        ("Type", Some(word(group.protocol))),
         ("Protocol type", group.protocol_type.clone().filter(|kind| kind != "consumer")),
         ("State", Some(group.state.clone())),
         ("Assignor", group.assignor.clone()),
@@ -44,34 +39,28 @@ fn text(group: &Group, partitions: &[PartitionLag]) -> String {
     if !group.members.is_empty() {
         let rows = group.members.iter().map(|member| {
             let (instance, owned) = (or_dash(member.instance_id.as_ref()), member.assignment.len());
-            [
-                member.id.clone(),
-                instance,
-                member.client_id.clone(),
-                member.host.clone(),
-                owned.to_string(),
-            ]
+            cells([&member.id, &instance, &member.client_id, &member.host, &owned])
         });
         sections.push(table(["MEMBER", "INSTANCE", "CLIENT", "HOST", ">PARTITIONS"], rows));
     }
     if !partitions.is_empty() {
         let rows = partitions.iter().map(|one| {
             let [records, seconds] = lag_cells(one.lag);
-            let (topic, index) = (one.id.topic.clone(), one.id.index.to_string());
-            [
-                topic,
-                index,
-                or_dash(one.committed),
-                or_dash(one.end),
-                records,
-                seconds,
-                or_dash(owner(group, one)),
-            ]
+            let (committed, end, owner) =
+                (or_dash(one.committed), or_dash(one.end), owner(group, one));
+            cells([
+                &one.id.topic,
+                &one.id.index,
+                &committed,
+                &end,
+                &records,
+                &seconds,
+                &or_dash(owner),
+            ])
         });
-        sections.push(table(
-            ["TOPIC", ">PARTITION", ">COMMITTED", ">END", ">LAG", ">LAG-SECONDS", "MEMBER"],
-            rows,
-        ));
+        let headings =
+            ["TOPIC", ">PARTITION", ">COMMITTED", ">END", ">LAG", ">LAG-SECONDS", "MEMBER"];
+        sections.push(table(headings, rows));
     }
     sections.join("\n\n")
 }
@@ -80,14 +69,7 @@ fn json(group: &Group, partitions: &[PartitionLag]) -> Value {
     let mut json = summary_json(group, Lag::total(partitions));
     json["assignor"] = json!(group.assignor);
     json["last_rebalance"] = json!(group.last_rebalance);
-    json["members"] = Value::from_iter(group.members.iter().map(|member| {
-        json!({
-            "member_id": member.id,
-            "instance_id": member.instance_id,
-            "client_id": member.client_id,
-            "host": member.host,
-        })
-    }));
+    json["members"] = json!(group.members);
     json["partitions"] = Value::from_iter(partitions.iter().map(|one| {
         json!({
             "topic": one.id.topic,

@@ -1,22 +1,15 @@
 //! `penstock group list`.
 
 use anyhow::Result;
-use penstock_client::groups::{Group, Lag, Protocol};
+use penstock_client::groups::{Group, Lag};
 use penstock_client::{Client, Error};
 use serde_json::{Value, json};
 
-use crate::output::{Output, or_dash, table};
-
-pub fn protocol(group: &Group) -> &'static str {
-    match group.protocol {
-        Protocol::Classic => "classic",
-        Protocol::Consumer => "consumer",
-    }
-}
+use crate::output::{Output, in_seconds, or_dash, table, word};
 
 /// The lag's age in seconds, to the millisecond.
 pub fn seconds(lag: Option<Lag>) -> Option<f64> {
-    Some(lag?.age?.as_millis() as f64 / 1000.0)
+    lag?.age.map(in_seconds)
 }
 
 /// The table cells for consumer lag in records and in seconds.
@@ -27,7 +20,7 @@ pub fn lag_cells(lag: Option<Lag>) -> [String; 2] {
 pub fn summary_json(group: &Group, lag: Option<Lag>) -> Value {
     json!({
         "name": group.id,
-        "type": protocol(group),
+        "type": word(group.protocol),
         "protocol_type": group.protocol_type,
         "state": group.state,
         "coordinator": group.coordinator,
@@ -49,7 +42,7 @@ pub fn run(client: &mut Client, output: Output) -> Result<()> {
     }
     let rows = groups.iter().map(|(lag, group)| {
         let ([records, seconds], members) = (lag_cells(*lag), group.members.len().to_string());
-        [group.id.clone(), protocol(group).into(), group.state.clone(), members, records, seconds]
+        [group.id.clone(), word(group.protocol), group.state.clone(), members, records, seconds]
     });
     let summaries = groups.iter().map(|(lag, group)| summary_json(group, *lag));
     output.show(

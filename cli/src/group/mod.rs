@@ -1,12 +1,16 @@
 //! `penstock group`: consumer groups, their lag and their offsets.
 
-mod delete;
 mod describe;
 mod list;
 mod reset;
 
-use anyhow::Result;
+use std::collections::BTreeSet;
 
+use anyhow::Result;
+use penstock_client::Client;
+
+use crate::confirmation::Confirmation;
+use crate::output::Output;
 use crate::remote::RemoteCommand;
 
 pub type Args = RemoteCommand<Command>;
@@ -16,19 +20,36 @@ pub enum Command {
     /// List consumer groups, with their consumer lag
     List,
     /// Show a group's members, offsets, consumer lag and last rebalance
-    Describe(describe::Args),
+    Describe { name: String },
     /// Reset the offsets of a group that has no members
     Reset(reset::Args),
     /// Delete groups that have no members, with their offsets
-    Delete(delete::Args),
+    Delete(DeleteArgs),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     let client = &mut remote.connect()?;
     match command {
         Command::List => list::run(client, output),
-        Command::Describe(args) => describe::run(args, client, output),
+        Command::Describe { name } => describe::run(&name, client, output),
         Command::Reset(args) => reset::run(args, client, output),
-        Command::Delete(args) => delete::run(args, client, output),
+        Command::Delete(args) => delete(args, client, output),
     }
+}
+
+#[derive(clap::Args)]
+pub struct DeleteArgs {
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
+    #[command(flatten)]
+    confirmation: Confirmation,
+}
+
+fn delete(args: DeleteArgs, client: &mut Client, output: Output) -> Result<()> {
+    let names = Vec::from_iter(BTreeSet::from_iter(args.names.iter().map(String::as_str)));
+    for name in &names {
+        client.group(name)?.require_idle()?;
+    }
+    args.confirmation.ask(&format!("Delete {}, with all committed offsets?", names.join(", ")))?;
+    output.delete_each("group", &names, |name| Ok(client.delete_group(name)?))
 }

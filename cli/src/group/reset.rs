@@ -1,16 +1,16 @@
 //! `penstock group reset`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ArgGroup;
-use penstock_client::groups::Target;
+use penstock_client::groups::{Reset, Target};
 use penstock_client::units::counted;
 use penstock_client::{Client, Position};
 use penstock_core::Offset;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::confirmation::PlanFlags;
 use crate::consume::parse_time_position;
-use crate::output::{Output, or_dash, table};
+use crate::output::{Output, cells, or_dash, table};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("target").required(true))]
@@ -38,13 +38,11 @@ pub struct Args {
 }
 
 fn parse_target(text: &str) -> Result<Target> {
-    Ok(match text {
-        "earliest" => Target::At(Position::Earliest),
-        "latest" => Target::At(Position::Latest),
-        _ => {
-            let offset = text.parse().ok().filter(|offset| *offset >= 0);
-            Target::Offset(Offset(offset.context("expected earliest, latest or an offset")?))
-        }
+    Ok(match (text, text.parse()) {
+        ("earliest", _) => Target::At(Position::Earliest),
+        ("latest", _) => Target::At(Position::Latest),
+        (_, Ok(offset @ 0..)) => Target::Offset(Offset(offset)),
+        _ => bail!("expected earliest, latest or an offset"),
     })
 }
 
@@ -52,26 +50,14 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let Args { name, to, to_time, shift, topic, partition, plan_flags } = args;
     let target = to.or(to_time.map(Target::At)).or(shift.map(Target::Shift));
     let plan = client.plan_reset(&name, &topic, &partition, target.context("give a target")?)?;
-    let rows = plan.iter().map(|one| {
-        let (topic, index) = (one.id.topic.clone(), one.id.index.to_string());
-        [topic, index, or_dash(one.from), one.to.to_string(), one.lag.to_string()]
+    let rows = plan.iter().map(|Reset { id, from_offset, to_offset, lag_records }| {
+        cells([&id.topic, &id.index, &or_dash(*from_offset), to_offset, lag_records])
     });
     let text = table(["TOPIC", ">PARTITION", ">FROM", ">TO", ">NEW-LAG"], rows);
     let subject = format!("{} of group {name}", counted(plan.len(), "offset"));
     if plan_flags.approve(output, &text, Some(&format!("Reset {subject}?")))? {
         client.reset(&name, &plan)?;
     }
-    let partitions = plan.iter().map(|one| {
-        json!({
-            "topic": one.id.topic,
-            "partition": one.id.index,
-            "from_offset": one.from,
-            "to_offset": one.to,
-            "lag_records": one.lag,
-        })
-    });
-    output.show(
-        plan_flags.closing(&format!("Reset {subject}.")),
-        &json!({ "name": name, "dry_run": plan_flags.dry_run, "partitions": Value::from_iter(partitions) }),
-    )
+    let json = json!({ "name": name, "dry_run": plan_flags.dry_run, "partitions": plan });
+    output.show(plan_flags.closing(&format!("Reset {subject}.")), &json)
 }

@@ -26,13 +26,8 @@ pub fn prepare(layout: &Layout) -> Result<String> {
     let cluster_id = settings::cluster_id()
         .or_else(|| layout.ids().find_map(stored_cluster_id))
         .unwrap_or_else(|| Uuid::random(&mut system_rng()).to_string());
-    let initial_voters = InitialVoters::FromSettings;
-    let options = FormatOptions {
-        cluster_id,
-        ignore_formatted: true,
-        initial_voters,
-        credentials: Vec::new(),
-    };
+    let (initial_voters, credentials) = (InitialVoters::FromSettings, Vec::new());
+    let options = FormatOptions { cluster_id, ignore_formatted: true, initial_voters, credentials };
     // The last node is formatted first, so that an interrupted start still records the cluster's
     // size.
     for config in configs.iter().rev() {

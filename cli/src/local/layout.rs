@@ -74,10 +74,9 @@ fn first_console(
         return Ok(usual.filter(are_free));
     };
     let first = Endpoint::parse(given.trim());
+    let fits = |first: &Endpoint| first.port > 0 && first.port.checked_add(nodes - 1).is_some();
     ensure!(
-        first
-            .as_ref()
-            .is_none_or(|first| first.port > 0 && first.port.checked_add(nodes - 1).is_some()),
+        first.as_ref().is_none_or(fits),
         "--override: {HTTP_LISTENER} needs {nodes} ports, one for each node, between 1 and 65535"
     );
     Ok(first)

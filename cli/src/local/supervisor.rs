@@ -43,10 +43,8 @@ fn watch(cluster: &mut LocalCluster, banner: impl Fn(&[i32]) -> String) -> Resul
             }
             Event::Exited { id, cause, .. } if !is_ready => {
                 // The node's own advice names a setting that --nodes reserves.
-                bail!(
-                    "node {id} did not start: {}",
-                    cause.replace("in `listeners`", "with --port")
-                );
+                let cause = cause.replace("in `listeners`", "with --port");
+                bail!("node {id} did not start: {cause}");
             }
             Event::Exited { .. } if cluster.ids().is_empty() => break,
             Event::Exited { id, status, .. } => tracing::warn!(

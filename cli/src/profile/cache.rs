@@ -9,7 +9,7 @@ use penstock_core::{Endpoint, NodeId};
 use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
 
 use crate::numbers::seconds;
-use crate::output::{Output, labelled_present, or_dash, print_stderr, table};
+use crate::output::{Output, cells, labelled_present, or_dash, print_stderr, table};
 use crate::remote::Remote;
 
 const ROWS_SHOWN: usize = 40;
@@ -74,7 +74,7 @@ fn ask_node(args: &Args, limit: usize) -> Result<Report> {
         Some(address) => address.clone(),
         None => cache::http_listener_of(&mut remote.connect()?, node, remote.first_address())?,
     };
-    let ask = || cache::fetch_report(&address, args.topic.as_deref(), limit, remote.timeout());
+    let ask = || cache::fetch_report(&address, args.topic.as_deref(), limit, remote.timeout);
     let first = ask()?;
     let watched = Duration::try_from_secs_f64(first.measured_seconds.unwrap_or(0.0));
     let left = args.watch.saturating_sub(watched.unwrap_or_default());
@@ -111,17 +111,11 @@ fn text(report: &Report) -> String {
         true => format!("{}, which is all there is", time(seconds)),
         false => time(seconds),
     });
+    let cached =
+        format!("{} of {} ({})", show_size(resident), show_size(size), share(resident, size));
     let mut sections = vec![labelled_present([
         ("Node", report.node_id.map(|id| id.to_string())),
-        (
-            "Cached",
-            Some(format!(
-                "{} of {} ({})",
-                show_size(resident),
-                show_size(size),
-                share(resident, size)
-            )),
-        ),
+        ("Cached", Some(cached)),
         ("History in cache", history),
         ("Room to grow", report.headroom_bytes.map(show_size)),
         ("Hit rate", report.hits.and_then(|hits| hits.hit_rate).map(|rate| percent(Some(rate)))),
@@ -155,8 +149,8 @@ fn text(report: &Report) -> String {
 
 /// A partition's row with its strip, followed by as many rows as its groups' letters need.
 fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 5]> {
-    let cells = partition.strip.chunks(partition.strip.len().div_ceil(STRIP_WIDTH).max(1));
-    let strip = cells.map(|cells| match cells.iter().sum::<f64>() / cells.len() as f64 {
+    let chunks = partition.strip.chunks(partition.strip.len().div_ceil(STRIP_WIDTH).max(1));
+    let strip = chunks.map(|cells| match cells.iter().sum::<f64>() / cells.len() as f64 {
         1.0.. => '#',
         0.5.. => '+',
         0.0 => '.',
@@ -177,9 +171,7 @@ fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 
         or_dash(partition.history_seconds.map(time)),
         strip.collect(),
     ];
-    let under = |row: &[char; STRIP_WIDTH]| {
-        ["".into(), "".into(), "".into(), "".into(), row.iter().collect()]
-    };
+    let under = |row| cells([&"", &"", &"", &"", &String::from_iter(row)]);
     [first].into_iter().chain(marks.iter().map(under)).collect()
 }
 

@@ -10,7 +10,7 @@ use penstock_tuning::disk::{self, Access, JOBS, Job, Limits, Measurement, Mode, 
 use serde_json::{Value, json};
 
 use crate::numbers::seconds;
-use crate::output::{Output, labelled, labelled_present, table};
+use crate::output::{Output, labelled, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,24 +52,16 @@ fn text(args: &Args, profile: &Profile) -> String {
     let measured =
         || profile.measurements.iter().filter_map(|(job, one)| Some((*job, one.as_ref().ok()?)));
     let rows = measured().map(|(job, measurement)| {
-        [
-            job.id(),
-            show_size(job.block_bytes()),
-            format!("{}/s", show_size(measurement.bytes_per_second() as u64)),
-            format!("{:.0}", measurement.operations_per_second()),
-            latency(measurement.p50),
-            latency(measurement.p99),
-            latency(measurement.max),
-        ]
+        let throughput = format!("{}/s", show_size(measurement.bytes_per_second() as u64));
+        let operations = format!("{:.0}", measurement.operations_per_second());
+        let [p50, p99, max] = [measurement.p50, measurement.p99, measurement.max].map(latency);
+        [job.id(), show_size(job.block_bytes()), throughput, operations, p50, p99, max]
     });
     let mut sections = vec![
-        labelled_present([
-            ("Directory", Some(args.dir.display().to_string())),
-            ("File", Some(show_size(profile.file_bytes))),
-            (
-                "Time",
-                Some(format!("up to {} each, one request at a time", show_duration(args.duration))),
-            ),
+        labelled([
+            ("Directory", args.dir.display().to_string()),
+            ("File", show_size(profile.file_bytes)),
+            ("Time", format!("up to {} each, one request at a time", show_duration(args.duration))),
         ]),
         table(["MEASUREMENT", ">BLOCK", ">THROUGHPUT", ">OPS/S", ">P50", ">P99", ">MAX"], rows),
     ];

@@ -34,25 +34,16 @@ pub(super) fn parse(text: &str) -> Result<Change> {
     let Some(Mechanism::Scram(scram)) = Mechanism::named(mechanism) else { bail!(FORM) };
     let mut fields =
         list.strip_prefix('[').and_then(|it| fields(it.strip_suffix(']')?)).context(FORM)?;
-    let (name, password) = (
-        fields.remove("name").filter(|it| !it.is_empty()).context(FORM)?,
-        fields.remove("password"),
-    );
-    let allowed = Scram::ITERATIONS;
-    let iterations =
-        fields.remove("iterations").map_or(Some(*allowed.start()), |it| it.parse().ok());
-    let iterations = iterations.filter(|count| allowed.contains(count)).with_context(|| {
-        format!(
-            "the iterations of --add-scram must be from {} to {}",
-            allowed.start(),
-            allowed.end()
-        )
-    })?;
+    let name = fields.remove("name").filter(|it| !it.is_empty()).context(FORM)?;
+    let password = fields.remove("password");
+    let (min, max) = Scram::ITERATIONS.into_inner();
+    let iterations = fields.remove("iterations").map_or(Some(min), |it| it.parse().ok());
+    let iterations = iterations
+        .filter(|count| (min..=max).contains(count))
+        .with_context(|| format!("the iterations of --add-scram must be from {min} to {max}"))?;
     let mut binary = |key| {
-        let decoded = fields.remove(key).map(|text| BASE64_STANDARD.decode(text).ok());
-        decoded
-            .map(|bytes| bytes.with_context(|| format!("the {key} of --add-scram must be base64")))
-            .transpose()
+        let decoded = fields.remove(key).map(|text| BASE64_STANDARD.decode(text)).transpose();
+        decoded.ok().with_context(|| format!("the {key} of --add-scram must be base64"))
     };
     let (salt, salted) = match (password, binary("salt")?, binary("saltedpassword")?) {
         (Some(password), salt, None) if !password.is_empty() => {

@@ -93,11 +93,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         None => InitialVoters::FromSettings,
     };
     let (cluster_id, ignore_formatted) = (args.cluster_id, args.ignore_formatted);
-    let credentials = args
-        .add_scram
-        .iter()
-        .map(|text| super::add_scram::parse(text))
-        .collect::<Result<Vec<_>, _>>()?;
+    let credentials = args.add_scram.iter().map(|text| super::add_scram::parse(text));
+    let credentials = credentials.collect::<Result<Vec<_>, _>>()?;
     let has_credentials = !credentials.is_empty();
     let options = FormatOptions { cluster_id, ignore_formatted, initial_voters, credentials };
     let formatted = data_dirs::format(&RealDisk, &loaded.config, &options, &mut system_rng())?;

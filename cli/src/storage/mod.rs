@@ -3,7 +3,12 @@
 mod add_scram;
 mod dump;
 mod format;
-mod random_uuid;
+
+use std::io::{Write, stdout};
+
+use penstock_core::Uuid;
+
+use crate::system_rng;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -17,7 +22,7 @@ pub enum Command {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::RandomUuid => random_uuid::run(),
+        Command::RandomUuid => Ok(writeln!(stdout(), "{}", Uuid::random(&mut system_rng()))?),
         Command::Format(args) => format::run(args),
         Command::Dump(args) => dump::run(args),
     }

@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use penstock_client::plan::Goal;
-use penstock_client::{Client, Plan, Resource};
+use penstock_client::{Client, Resource};
 use serde_json::{Value, json};
 
 use crate::config_changes::{Preview, changes, parse_setting};
@@ -35,13 +35,6 @@ pub struct Args {
     plan_flags: PlanFlags,
 }
 
-fn add_reassignments(preview: &mut Preview, plan: &Plan, is_whole: bool) {
-    if plan.reassignments.iter().any(|one| one.to.len() < one.from.len()) {
-        preview.risks.push("Replicas will be deleted.".into());
-    }
-    preview.lines.extend((!plan.is_empty()).then(|| plan_text(plan, is_whole)));
-}
-
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let Args { name, partitions, replication_factor, config, delete_config, plan_flags } = args;
     let topic = client.topic(&name)?;
@@ -55,9 +48,11 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
 
     let mut preview = Preview::of(client, Resource::Topic(&name), &changes)?;
     preview.lines.extend((count > had).then(|| format!("partitions: {had} -> {count}")));
-    add_reassignments(&mut preview, &plan, plan_flags.dry_run);
-    let (question, lines) = (preview.question(Resource::Topic(&name)), preview.lines);
-    if plan_flags.approve(output, &lines.join("\n"), question.as_deref())? {
+    if plan.reassignments.iter().any(|one| one.to.len() < one.from.len()) {
+        preview.risks.push("Replicas will be deleted.".into());
+    }
+    preview.lines.extend((!plan.is_empty()).then(|| plan_text(&plan, plan_flags.dry_run)));
+    if preview.approve(Resource::Topic(&name), &plan_flags, output)? {
         if !changes.is_empty() {
             client.alter_configs(Resource::Topic(&name), &changes)?;
         }
@@ -76,8 +71,6 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         json!(replication_factor.map_or(topic.replication_factor(), usize::from));
     json["configs"] = Value::from_iter(changes);
     let done = format!("Altered topic {name}.");
-    output.show(
-        if lines.is_empty() { "Nothing to change." } else { plan_flags.closing(&done) },
-        &json,
-    )
+    let is_unchanged = preview.lines.is_empty();
+    output.show(if is_unchanged { "Nothing to change." } else { plan_flags.closing(&done) }, &json)
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::list::Summary;
 use crate::config_changes::setting_text;
-use crate::output::{Output, commas, labelled_present, or_dash, table};
+use crate::output::{Output, cells, commas, labelled_present, or_dash, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,22 +29,24 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
 
     let mut sections = vec![labelled_present([
         ("Topic", Some(topic.name.clone())),
-        ("Id", topic.id.map(|id| id.to_string())),
+        ("Id", summary.id.clone()),
         ("Partitions", Some(topic.partitions.len().to_string())),
         ("Replication factor", Some(topic.replication_factor().to_string())),
         ("Size", summary.size_bytes.map(show_size)),
         ("Health", Some(summary.health())),
     ])];
     let rows = partitions().map(|(one, log, size)| {
-        [
-            one.id.index.to_string(),
-            or_dash(one.leader),
-            commas(&one.replicas),
-            commas(&one.isr),
-            or_dash(log.map(|log| log.start)),
-            or_dash(log.map(|log| log.end)),
-            or_dash(size.map(show_size)),
-        ]
+        let (leader, size) = (or_dash(one.leader), or_dash(size.map(show_size)));
+        let (start, end) = (or_dash(log.map(|log| log.start)), or_dash(log.map(|log| log.end)));
+        cells([
+            &one.id.index,
+            &leader,
+            &commas(&one.replicas),
+            &commas(&one.isr),
+            &start,
+            &end,
+            &size,
+        ])
     });
     sections
         .push(table([">PARTITION", ">LEADER", "REPLICAS", "ISR", ">START", ">END", ">SIZE"], rows));
@@ -57,7 +59,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
         sections.push(table(["SETTING", "VALUE", "SOURCE"], rows));
     }
 
-    let mut json = summary.json();
+    let mut json = json!(summary);
     json["partitions"] = Value::from_iter(partitions().map(|(one, log, size)| {
         json!({
             "partition": one.id.index,

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::confirmation::PlanFlags;
 use crate::consume::parse_time_position;
-use crate::output::{Output, table};
+use crate::output::{Output, cells, table};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("extent").required(true))]
@@ -63,9 +63,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     if plan.is_empty() {
         return output.show("Nothing to delete.", &json);
     }
-    let rows = plan.iter().map(|(id, log, start)| {
-        [id.index.to_string(), log.start.to_string(), start.to_string(), log.end.to_string()]
-    });
+    let rows = plan.iter().map(|(id, log, start)| cells([&id.index, &log.start, start, &log.end]));
     let text = table([">PARTITION", ">START", ">NEW-START", ">END"], rows);
     let count: usize = plan.iter().map(|(_, log, start)| (*start - log.start) as usize).sum();
     let subject = format!("{} of topic {name}", counted(count, "record"));

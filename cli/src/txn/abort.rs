@@ -49,11 +49,8 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
             let id = TopicPartition::new(&topic, index);
             let open_txn = client.hanging_in(&id, start_offset.map(Offset))?;
             let subject = format!("the hanging transaction at offset {} of {id}", open_txn.start);
-            if plan_flags.approve(
-                output,
-                &open_transactions_table([&open_txn]),
-                Some(&format!("Abort {subject}?")),
-            )? {
+            let text = open_transactions_table([&open_txn]);
+            if plan_flags.approve(output, &text, Some(&format!("Abort {subject}?")))? {
                 client.abort_hanging(&open_txn)?;
             }
             (subject, hanging_json(&open_txn))

@@ -4,21 +4,16 @@ use anyhow::Result;
 use penstock_client::Client;
 use penstock_client::transactions::{OpenTransaction, Transaction};
 use penstock_client::units::{counted, show_duration};
+use serde_json::json;
 
-use super::show::{offline_json, transaction_json, warn_offline};
-use crate::output::{Output, labelled_present, or_dash, table};
+use super::show::{transaction_json, warn_offline};
+use crate::output::{Output, cells, labelled_present, or_dash, table};
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// A transactional id
-    id: String,
-}
-
-pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let (transaction, offline) = client.transaction(&args.id)?;
+pub fn run(id: &str, client: &mut Client, output: Output) -> Result<()> {
+    let (transaction, offline) = client.transaction(id)?;
     warn_offline(&offline);
     let mut json = transaction_json(&transaction);
-    json["offline"] = offline_json(&offline);
+    json["offline"] = json!(offline);
     output.show(&text(&transaction), &json)
 }
 
@@ -40,14 +35,10 @@ pub fn text(transaction: &Transaction) -> String {
         return summary;
     }
     let rows = transaction.partitions.iter().map(|(id, open_txn)| {
-        let open_txn = open_txn.as_ref();
-        [
-            id.topic.clone(),
-            id.index.to_string(),
-            or_dash(open_txn.map(|open_txn| open_txn.start)),
-            or_dash(open_txn.and_then(OpenTransaction::age).map(show_duration)),
-            or_dash(open_txn.and_then(|open_txn| open_txn.held_back)),
-        ]
+        let start = or_dash(open_txn.as_ref().map(|open_txn| open_txn.start));
+        let age = or_dash(open_txn.as_ref().and_then(OpenTransaction::age).map(show_duration));
+        let held = or_dash(open_txn.as_ref().and_then(|open_txn| open_txn.held_back));
+        cells([&id.topic, &id.index, &start, &age, &held])
     });
     let partitions = table(["TOPIC", ">PARTITION", ">START", ">OPEN-FOR", ">HELD-BACK"], rows);
     format!("{summary}\n\n{partitions}")

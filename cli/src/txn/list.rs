@@ -6,50 +6,39 @@ use penstock_client::transactions::{Transaction, TransactionListing};
 use penstock_client::units::show_duration;
 use serde_json::{Value, json};
 
-use super::show::{
-    hanging_json, offline_json, open_transactions_table, transaction_json, warn_offline,
-};
-use crate::output::{Output, or_dash, table};
+use super::show::{hanging_json, open_transactions_table, transaction_json, warn_offline};
+use crate::output::{Output, cells, or_dash, table};
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Also list the transactional ids that have no open transaction
-    #[arg(long)]
-    all: bool,
-}
-
-pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
-    let listing = client.list_transactions(args.all)?;
+pub fn run(all: bool, client: &mut Client, output: Output) -> Result<()> {
+    let listing = client.list_transactions(all)?;
     warn_offline(&listing.offline);
     let json = json!({
         "transactions": Value::from_iter(listing.transactions.iter().map(transaction_json)),
         "hanging": Value::from_iter(listing.hanging.iter().map(hanging_json)),
-        "offline": offline_json(&listing.offline),
+        "offline": listing.offline,
     });
-    output.show(&text(&listing, args.all), &json)
+    output.show(&text(&listing, all), &json)
 }
 
-fn text(
-    TransactionListing { transactions, hanging, .. }: &TransactionListing,
-    all: bool,
-) -> String {
+fn text(listing: &TransactionListing, all: bool) -> String {
+    let TransactionListing { transactions, hanging, .. } = listing;
     let mut sections = Vec::new();
     if !transactions.is_empty() {
         let rows = transactions.iter().map(|one| {
-            [
-                one.id.clone(),
-                one.state.clone(),
-                one.producer.to_string(),
-                one.epoch.to_string(),
-                or_dash(one.age().map(show_duration)),
-                show_duration(one.timeout),
-                one.partitions.len().to_string(),
-            ]
+            let (age, timeout) =
+                (or_dash(one.age().map(show_duration)), show_duration(one.timeout));
+            cells([
+                &one.id,
+                &one.state,
+                &one.producer,
+                &one.epoch,
+                &age,
+                &timeout,
+                &one.partitions.len(),
+            ])
         });
-        sections.push(table(
-            ["ID", "STATE", ">PRODUCER", ">EPOCH", ">AGE", ">TIMEOUT", ">PARTITIONS"],
-            rows,
-        ));
+        let headings = ["ID", "STATE", ">PRODUCER", ">EPOCH", ">AGE", ">TIMEOUT", ">PARTITIONS"];
+        sections.push(table(headings, rows));
     }
     let holding = transactions.iter().flat_map(Transaction::open_transactions);
     let open_txns: Vec<_> =

@@ -15,9 +15,16 @@ pub type Args = RemoteCommand<Command>;
 pub enum Command {
     /// List open and hanging transactions, with the partitions in which they block read_committed
     /// consumers
-    List(list::Args),
+    List {
+        /// Also list the transactional ids that have no open transaction
+        #[arg(long)]
+        all: bool,
+    },
     /// Show a transactional id's state, producer, age and partitions
-    Describe(describe::Args),
+    Describe {
+        /// A transactional id
+        id: String,
+    },
     /// Abort an id's open transaction and fence its producer, or abort a hanging transaction
     Abort(abort::Args),
 }
@@ -25,8 +32,8 @@ pub enum Command {
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
     let client = &mut remote.connect()?;
     match command {
-        Command::List(args) => list::run(args, client, output),
-        Command::Describe(args) => describe::run(args, client, output),
+        Command::List { all } => list::run(all, client, output),
+        Command::Describe { id } => describe::run(&id, client, output),
         Command::Abort(args) => abort::run(args, client, output),
     }
 }

@@ -1,35 +1,23 @@
 //! The cells and the JSON that the `txn` commands share.
 
-use std::time::Duration;
-
 use penstock_client::TopicPartition;
 use penstock_client::transactions::{OpenTransaction, Transaction};
 use penstock_client::units::{counted, show_duration};
 use serde_json::{Value, json};
 
-use crate::output::{or_dash, print_stderr, table};
+use crate::output::{cells, in_seconds, or_dash, print_stderr, table};
 
 const OFFLINE_NAMED: usize = 5;
-
-/// A duration in seconds, to the millisecond.
-fn seconds(length: Option<Duration>) -> Option<f64> {
-    Some(length?.as_millis() as f64 / 1000.0)
-}
 
 pub fn open_transactions_table<'a>(
     open_txns: impl IntoIterator<Item = &'a OpenTransaction>,
 ) -> String {
     let rows = open_txns.into_iter().map(|open_txn| {
-        [
-            open_txn.partition.topic.clone(),
-            open_txn.partition.index.to_string(),
-            open_txn.start.to_string(),
-            or_dash(open_txn.age().map(show_duration)),
-            or_dash(open_txn.held_back),
-            open_txn.producer.to_string(),
-            or_dash(open_txn.id.as_ref()),
-            if open_txn.is_hanging() { "yes" } else { "no" }.into(),
-        ]
+        let OpenTransaction { partition, start, producer, .. } = open_txn;
+        let (age, held) = (or_dash(open_txn.age().map(show_duration)), or_dash(open_txn.held_back));
+        let (id, hangs) =
+            (or_dash(open_txn.id.as_ref()), if open_txn.is_hanging() { "yes" } else { "no" });
+        cells([&partition.topic, &partition.index, start, &age, &held, producer, &id, &hangs])
     });
     table(
         ["TOPIC", ">PARTITION", ">START", ">OPEN-FOR", ">HELD-BACK", ">PRODUCER", "ID", "HANGING"],
@@ -42,7 +30,7 @@ fn partition_json(id: &TopicPartition, open_txn: Option<&OpenTransaction>) -> Va
         "topic": id.topic,
         "partition": id.index,
         "start_offset": open_txn.map(|open_txn| open_txn.start),
-        "open_seconds": seconds(open_txn.and_then(OpenTransaction::age)),
+        "open_seconds": open_txn.and_then(OpenTransaction::age).map(in_seconds),
         "held_back_records": open_txn.and_then(|open_txn| open_txn.held_back),
     })
 }
@@ -64,14 +52,10 @@ pub fn transaction_json(transaction: &Transaction) -> Value {
         "coordinator": transaction.coordinator,
         "producer_id": transaction.producer,
         "producer_epoch": transaction.epoch,
-        "timeout_seconds": seconds(Some(transaction.timeout)),
-        "age_seconds": seconds(transaction.age()),
+        "timeout_seconds": in_seconds(transaction.timeout),
+        "age_seconds": transaction.age().map(in_seconds),
         "partitions": Value::from_iter(partitions),
     })
-}
-
-pub fn offline_json(offline: &[TopicPartition]) -> Value {
-    offline.iter().map(|id| json!({ "topic": id.topic, "partition": id.index })).collect()
 }
 
 pub fn warn_offline(offline: &[TopicPartition]) {

@@ -12,8 +12,7 @@ use penstock_protocol::{decode_response, encode_request, frame};
 use penstock_security::{Channel, Dialer, SecuredChannel};
 
 use super::dial::{connection_error, dial};
-use crate::error::check;
-use crate::{Error, Result};
+use crate::{Error, Result, check};
 
 const CLIENT_ID: &str = "penstock-admin";
 const MAX_API_VERSIONS_BYTES: usize = 64 << 10;
@@ -87,10 +86,9 @@ impl Connection {
         let theirs = self.versions.get(&R::KEY);
         let version =
             theirs.and_then(|theirs| supported_versions::<R>().rfind(|v| theirs.contains(v)));
-        version.ok_or_else(|| Error::Unsupported {
-            address: self.address.clone(),
-            api: api_name::<R>(),
-        })
+        let unsupported =
+            || Error::Unsupported { address: self.address.clone(), api: api_name::<R>() };
+        version.ok_or_else(unsupported)
     }
 
     pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
@@ -123,10 +121,8 @@ impl Connection {
                 return Err(Error::Denied { address: self.address.clone(), cause: cause.into() });
             }
             Err(prefix) => {
-                return Err(not_kafka(format!(
-                    "its response begins \"{}\"",
-                    prefix.escape_ascii()
-                )));
+                let start = prefix.escape_ascii();
+                return Err(not_kafka(format!("its response begins \"{start}\"")));
             }
         };
         let garbled =

@@ -8,17 +8,16 @@ use penstock_core::NodeId;
 use crate::metadata::topics_of;
 use crate::{Client, Error, Result, TopicPartition, text};
 
+/// A leader's result for each of its partitions.
+type Outcomes<T> = BTreeMap<TopicPartition, Result<T>>;
+
 impl Client {
     /// Calls `ask` with each leader and its partitions, and retries the partitions that fail with a
     /// retriable error.
     pub(crate) fn call_leaders<'a, T>(
         &mut self,
         partitions: impl IntoIterator<Item = &'a TopicPartition>,
-        mut ask: impl FnMut(
-            &mut Self,
-            NodeId,
-            &[&'a TopicPartition],
-        ) -> Result<BTreeMap<TopicPartition, Result<T>>>,
+        mut ask: impl FnMut(&mut Self, NodeId, &[&'a TopicPartition]) -> Result<Outcomes<T>>,
     ) -> Result<BTreeMap<TopicPartition, T>> {
         let mut open: Vec<_> = partitions.into_iter().collect();
         let mut answers = BTreeMap::new();

@@ -1,10 +1,11 @@
 //! Fetches metadata, and caches the addresses and leaders that route later requests.
 
+use kafka_protocol::messages::FindCoordinatorRequest;
 use penstock_core::NodeId;
 
 use super::Client;
 use crate::metadata::{known, request, topics_of};
-use crate::{Error, Metadata, Result, Topic, TopicPartition};
+use crate::{Broker, Error, Metadata, Result, Topic, TopicPartition, check};
 
 impl Client {
     /// Fetches metadata for the named topics that exist, or for all topics.
@@ -44,6 +45,20 @@ impl Client {
             };
         }
         Ok(metadata)
+    }
+
+    /// Finds the coordinator of `key` and caches its address, without retries.
+    pub(crate) fn find_coordinator(
+        &mut self,
+        request: &FindCoordinatorRequest,
+        key: &str,
+    ) -> Result<NodeId> {
+        let found = self.call_any(request)?;
+        let subject = format_args!("cannot find the coordinator of {key}");
+        check(found.error_code, found.error_message.as_ref(), subject)?;
+        let Broker { id, address, .. } = Broker::new(found.node_id, &found.host, found.port, None);
+        self.brokers.insert(id, address);
+        Ok(id)
     }
 
     /// Waits briefly for every broker's metadata of these topics to pass `test`.

@@ -33,6 +33,7 @@ pub fn parse_address(text: &str) -> Result<Endpoint> {
     address.ok_or_else(|| Error::Invalid(format!("`{text}` is not HOST or HOST:PORT")))
 }
 
+#[derive(Default)]
 pub struct Client {
     bootstrap: Vec<Endpoint>,
     dialer: Dialer,
@@ -81,18 +82,8 @@ impl Client {
     }
 
     fn new(bootstrap: &[Endpoint], dialer: Dialer, timeout: Duration) -> Self {
-        Self {
-            host: None,
-            host_name: None,
-            dialer,
-            bootstrap: bootstrap.into(),
-            timeout: timeout.min(LONGEST_TIMEOUT),
-            connections: HashMap::new(),
-            last_responder: None,
-            brokers: BTreeMap::new(),
-            controller: None,
-            leaders: HashMap::new(),
-        }
+        let timeout = timeout.min(LONGEST_TIMEOUT);
+        Self { bootstrap: bootstrap.into(), dialer, timeout, ..Self::default() }
     }
 
     pub fn dialer(&self) -> &Dialer {
@@ -129,11 +120,7 @@ impl Client {
         })
     }
 
-    pub(crate) fn call_at<R: Request>(
-        &mut self,
-        at: &Endpoint,
-        request: &R,
-    ) -> Result<R::Response> {
+    fn call_at<R: Request>(&mut self, at: &Endpoint, request: &R) -> Result<R::Response> {
         let response = self.connection(at)?.call(request);
         if let Err(Error::Network { .. } | Error::Denied { .. } | Error::NotKafka { .. }) = response
         {

@@ -6,8 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use kafka_protocol::messages::ListGroupsRequest;
 use penstock_core::{NodeId, Offset};
 
-use crate::error::check;
-use crate::{Bounds, Client, Error, Result, TopicPartition};
+use crate::{Bounds, Client, Error, Result, TopicPartition, check};
 
 #[derive(Clone, Debug, Default)]
 pub struct AllOffsets {
@@ -58,8 +57,8 @@ impl Client {
         }
         all_offsets.groups.sort_by(|a, b| a.id.cmp(&b.id));
         all_offsets.groups.dedup_by(|a, b| a.id == b.id);
-        let names = all_offsets.groups.iter().flat_map(|group| &group.topics).map(String::as_str);
-        let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
+        let topics = all_offsets.groups.iter().flat_map(|group| &group.topics);
+        let names = Vec::from_iter(BTreeSet::from_iter(topics.map(String::as_str)));
         let (cluster, mut by_leader) = (self.metadata(Some(&names))?, BTreeMap::new());
         for partition in cluster.partitions() {
             all_offsets.partitions.insert(partition.id.clone(), None);
@@ -99,10 +98,7 @@ impl Client {
             let topics = read.map(|partition| partition.topic.clone()).collect();
             groups.push(GroupOffsets { id, coordinator, state, committed, topics });
         }
-        check(
-            response.error_code,
-            None,
-            format_args!("cannot list the groups of broker {coordinator}"),
-        )
+        let subject = format_args!("cannot list the groups of broker {coordinator}");
+        check(response.error_code, None, subject)
     }
 }

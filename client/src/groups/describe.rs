@@ -11,8 +11,7 @@ use penstock_core::NodeId;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_protocol::decode;
 
-use crate::error::check;
-use crate::{Client, Error, Result, TopicPartition, text};
+use crate::{Client, Error, Result, TopicPartition, check, sole_result, text};
 
 const CONSUMER: &str = "consumer";
 
@@ -38,12 +37,14 @@ pub struct Group {
     pub last_rebalance: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Member {
+    #[serde(rename = "member_id")]
     pub id: String,
     pub instance_id: Option<String>,
     pub client_id: String,
     pub host: String,
+    #[serde(skip)]
     pub assignment: Vec<TopicPartition>,
 }
 
@@ -107,8 +108,7 @@ impl Client {
         let request = ConsumerGroupDescribeRequest::default()
             .with_group_ids(vec![text(id)])
             .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());
-        let group = self.call(coordinator, &request)?.groups.pop();
-        let group = group.ok_or_else(|| Error::omitted(id))?;
+        let group = sole_result(self.call(coordinator, &request)?.groups, id)?;
         check(group.error_code, group.error_message.as_ref(), format_args!("group {id}"))?;
         let members = group.members.iter().map(|member| {
             let topics = member.assignment.topic_partitions.iter();
@@ -136,8 +136,7 @@ impl Client {
         let request = DescribeGroupsRequest::default()
             .with_groups(vec![text(id)])
             .with_unknown_tagged_field(LAST_REBALANCE_TAG, Bytes::new());
-        let group = self.call(coordinator, &request)?.groups.pop();
-        let group = group.ok_or_else(|| Error::omitted(id))?;
+        let group = sole_result(self.call(coordinator, &request)?.groups, id)?;
         check(group.error_code, group.error_message.as_ref(), format_args!("group {id}"))?;
         let members = group.members.iter().map(|member| {
             let is_readable = group.protocol_type.as_str() == CONSUMER;

@@ -12,8 +12,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
 use penstock_core::NodeId;
 
-use crate::error::check;
-use crate::{Broker, Client, Error, Result, text};
+use crate::{Client, Error, Result, check, sole_result, text};
 pub use all_offsets::{AllOffsets, GroupOffsets};
 pub use describe::{Group, Member, Protocol};
 pub use lag::{Lag, PartitionLag};
@@ -40,8 +39,7 @@ impl Client {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
         let deleted = self.retry_change(Some(ResponseError::GroupIdNotFound), |client| {
             let coordinator = client.coordinator(group)?;
-            let result = client.call(coordinator, &request)?.results.pop();
-            let result = result.ok_or_else(|| Error::omitted(group))?;
+            let result = sole_result(client.call(coordinator, &request)?.results, group)?;
             check(result.error_code, None, format_args!("cannot delete group {group}"))
         });
         deleted.map_err(|error| match error.code() {
@@ -53,11 +51,7 @@ impl Client {
 
     /// Finds a group's coordinator, without retries.
     fn coordinator(&mut self, group: &str) -> Result<NodeId> {
-        let found = self.call_any(&FindCoordinatorRequest::default().with_key(text(group)))?;
-        let subject = format_args!("cannot find the coordinator of group {group}");
-        check(found.error_code, found.error_message.as_ref(), subject)?;
-        let Broker { id, address, .. } = Broker::new(found.node_id, &found.host, found.port, None);
-        self.brokers.insert(id, address);
-        Ok(id)
+        let request = FindCoordinatorRequest::default().with_key(text(group));
+        self.find_coordinator(&request, &format!("group {group}"))
     }
 }

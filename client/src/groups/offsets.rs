@@ -9,12 +9,11 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
 use penstock_core::{NodeId, Offset};
 
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Error, Result, TopicPartition, text};
+use super::Reset;
+use crate::{Client, Error, Offsets, Result, TopicPartition, by_topic, check, text};
 
 impl Client {
-    pub(super) fn committed(&mut self, group: &str) -> Result<BTreeMap<TopicPartition, Offset>> {
+    pub(super) fn committed(&mut self, group: &str) -> Result<Offsets> {
         self.retry(|client| {
             let coordinator = client.coordinator(group)?;
             client.committed_at(coordinator, group)
@@ -22,11 +21,7 @@ impl Client {
     }
 
     /// Fetches a group's committed offsets from a given coordinator, without retries.
-    pub(super) fn committed_at(
-        &mut self,
-        coordinator: NodeId,
-        group: &str,
-    ) -> Result<BTreeMap<TopicPartition, Offset>> {
+    pub(super) fn committed_at(&mut self, coordinator: NodeId, group: &str) -> Result<Offsets> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
         let subject = format!("cannot read the offsets of group {group}");
         let response = self.call(coordinator, &request)?;
@@ -43,13 +38,9 @@ impl Client {
         Ok(offsets)
     }
 
-    /// Commits offsets from outside the group, which the coordinator allows only while the group is
-    /// empty.
-    pub(super) fn commit(
-        &mut self,
-        group: &str,
-        offsets: &BTreeMap<&TopicPartition, Offset>,
-    ) -> Result<()> {
+    /// Commits planned offsets, which the coordinator allows only while the group is empty.
+    pub fn reset(&mut self, group: &str, plan: &[Reset]) -> Result<()> {
+        let offsets: BTreeMap<_, _> = plan.iter().map(|one| (&one.id, one.to_offset)).collect();
         let topics = by_topic(
             offsets.keys().copied(),
             |id| {
@@ -65,11 +56,8 @@ impl Client {
             for topic in client.call(coordinator, &request)?.topics {
                 for one in topic.partitions {
                     let id = TopicPartition::new(&topic.name, one.partition_index);
-                    check(
-                        one.error_code,
-                        None,
-                        format_args!("cannot commit {id} for group {group}"),
-                    )?;
+                    let subject = format_args!("cannot commit {id} for group {group}");
+                    check(one.error_code, None, subject)?;
                 }
             }
             Ok(())

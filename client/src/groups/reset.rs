@@ -1,6 +1,7 @@
 //! Resets the offsets of an empty group.
 
 use penstock_core::Offset;
+use serde::Serialize;
 
 use crate::{Client, Error, Position, Result, TopicPartition};
 
@@ -13,13 +14,14 @@ pub enum Target {
     Shift(i64),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Reset {
+    #[serde(flatten)]
     pub id: TopicPartition,
-    pub from: Option<Offset>,
-    pub to: Offset,
-    /// The consumer lag after the reset, in records.
-    pub lag: u64,
+    pub from_offset: Option<Offset>,
+    pub to_offset: Offset,
+    /// The consumer lag after the reset.
+    pub lag_records: u64,
 }
 
 impl Client {
@@ -56,21 +58,18 @@ impl Client {
             _ => committed.clone(),
         };
         let resets = self.bounds(&ids)?.into_iter().map(|(id, log)| {
-            let to = log.nearest(match (target, found.get(&id)) {
+            let to_offset = log.nearest(match (target, found.get(&id)) {
                 (Target::Offset(offset), _) | (Target::At(_), Some(&offset)) => offset,
                 (Target::Shift(by), Some(from)) => Offset(from.0.saturating_add(by)),
                 (_, None) => {
-                    return Err(Error::Invalid(format!(
-                        "group {group} has no offset for {id} to shift"
-                    )));
+                    let cause = format!("group {group} has no offset for {id} to shift");
+                    return Err(Error::Invalid(cause));
                 }
             });
-            Ok(Reset { from: committed.get(&id).copied(), to, lag: (log.end - to) as u64, id })
+            let (from_offset, lag_records) =
+                (committed.get(&id).copied(), log.lag(Some(to_offset)));
+            Ok(Reset { id, from_offset, to_offset, lag_records })
         });
         resets.collect()
-    }
-
-    pub fn reset(&mut self, group: &str, plan: &[Reset]) -> Result<()> {
-        self.commit(group, &plan.iter().map(|one| (&one.id, one.to)).collect())
     }
 }

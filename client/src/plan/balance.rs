@@ -12,9 +12,7 @@ use super::placement::{PartitionPlacement, Placement, Role};
 const CANDIDATES_COMPARED: usize = 500;
 
 /// The cost of moving a partition from one broker to another, or `None` if that is not allowed.
-pub(super) trait Cost: Fn(&PartitionPlacement, usize, usize) -> Option<i32> {}
-
-impl<F: Fn(&PartitionPlacement, usize, usize) -> Option<i32>> Cost for F {}
+type Cost = fn(&PartitionPlacement, usize, usize) -> Option<i32>;
 
 #[derive(Clone, Copy)]
 struct Hop {
@@ -24,11 +22,7 @@ struct Hop {
 }
 
 impl Placement<'_> {
-    pub(super) fn balance(
-        &mut self,
-        role: Role,
-        cost: impl Fn(&PartitionPlacement, usize, usize) -> Option<i32>,
-    ) {
+    pub(super) fn balance(&mut self, role: Role, cost: Cost) {
         let mut open: Vec<_> =
             (0..self.brokers.len()).filter(|&b| self.brokers[b].is_open).collect();
         let mut stuck = Vec::new();
@@ -37,7 +31,7 @@ impl Placement<'_> {
             let Some(&source) = open.iter().rfind(|broker| !stuck.contains(*broker)) else {
                 return;
             };
-            let Some(chain) = self.chain(role, source, &open, &cost) else {
+            let Some(chain) = self.chain(role, source, &open, cost) else {
                 stuck.push(source);
                 continue;
             };
@@ -57,13 +51,7 @@ impl Placement<'_> {
 
     /// The shortest chain of moves from `source` to a broker whose count is at least two lower.
     /// `open` has the least loaded broker first.
-    fn chain(
-        &self,
-        role: Role,
-        source: usize,
-        open: &[usize],
-        cost: &impl Cost,
-    ) -> Option<Vec<Hop>> {
+    fn chain(&self, role: Role, source: usize, open: &[usize], cost: Cost) -> Option<Vec<Hop>> {
         let is_short = |broker| self.count(role, broker) + 2 <= self.count(role, source);
         if !is_short(open[0]) {
             return None;
@@ -94,7 +82,7 @@ impl Placement<'_> {
         from: usize,
         to: usize,
         chain: &[Hop],
-        cost: &impl Cost,
+        cost: Cost,
     ) -> Option<usize> {
         let role_index = self.role_index(role);
         let held = &role_index.slots[from];

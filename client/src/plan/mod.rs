@@ -9,14 +9,16 @@ mod placement;
 mod tests;
 
 use penstock_core::NodeId;
+use serde::Serialize;
 
-use crate::{Error, Metadata, Result, TopicPartition};
+use crate::{Error, Metadata, Partition, Result, TopicPartition};
 use placement::{Placement, Role};
 
 /// A partition's replicas before and after a reassignment. The first of each list is the preferred
 /// leader.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Reassignment {
+    #[serde(flatten)]
     pub id: TopicPartition,
     pub from: Vec<NodeId>,
     pub to: Vec<NodeId>,
@@ -56,8 +58,8 @@ pub fn reassignments(cluster: &Metadata, goal: Goal) -> Result<Vec<Reassignment>
 }
 
 fn rebalance(cluster: &Metadata) -> Result<Vec<Reassignment>> {
-    let holders = cluster.partitions().flat_map(|partition| &partition.replicas);
-    if let Some(down) = holders.into_iter().find(|broker| !cluster.is_live(**broker)) {
+    let mut holders = cluster.partitions().flat_map(|partition| &partition.replicas);
+    if let Some(down) = holders.find(|broker| !cluster.is_live(**broker)) {
         return Err(Error::Invalid(format!(
             "broker {down} holds replicas and is down. Start it or drain it first"
         )));
@@ -82,13 +84,11 @@ fn drain(cluster: &Metadata, leaving: &[NodeId]) -> Result<Vec<Reassignment>> {
         for broker in placement.slots[index].before.clone() {
             if leaving.contains(&placement.brokers[broker].id) && !placement.replace(index, broker)
             {
-                let partition = placement.slots[index].partition;
+                let Partition { id, replicas, .. } = placement.slots[index].partition;
+                let (count, topic) = (replicas.len(), &id.topic);
                 return Err(Error::Invalid(format!(
-                    "{} has {} replicas, and too few live brokers would remain to hold them. Add \
-                     a broker, or lower the replication factor of topic {}",
-                    partition.id,
-                    partition.replicas.len(),
-                    partition.id.topic
+                    "{id} has {count} replicas, and too few live brokers would remain to hold them. \
+                     Add a broker, or lower the replication factor of topic {topic}"
                 )));
             }
         }

@@ -5,7 +5,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Broker, Partition, Topic};
+use crate::{Broker, Topic};
 
 /// Builds a cluster whose replicas are all in sync. Broker ids count from 0, and `racks` has each
 /// broker's rack as a letter, or `-` for none.

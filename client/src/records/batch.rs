@@ -13,7 +13,7 @@ const MAX_DECOMPRESSED_BYTES: usize = 1 << 30;
 /// A batch's producer id, epoch and base sequence, by which the broker detects a duplicate.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BatchIdentity {
-    pub producer_id: i64,
+    pub producer: ProducerId,
     pub epoch: i16,
     pub sequence: i32,
 }
@@ -25,12 +25,8 @@ pub(super) fn encode(
     identity: BatchIdentity,
     max_bytes: usize,
 ) -> (Bytes, usize) {
-    let builder = BatchBuilder::idempotent(
-        ProducerId(identity.producer_id),
-        identity.epoch,
-        identity.sequence,
-    );
-    let mut builder = builder.with_max_bytes(max_bytes);
+    let BatchIdentity { producer, epoch, sequence } = identity;
+    let mut builder = BatchBuilder::idempotent(producer, epoch, sequence).with_max_bytes(max_bytes);
     for Record { timestamp_ms, key, value, headers } in records {
         if !builder.push(*timestamp_ms, key.as_deref(), value.as_deref().map(|it| [it]), headers) {
             break;
@@ -102,7 +98,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_batch_gives_back_the_records_that_fit(records in records(), max_bytes in 0..2000usize) {
-            let identity = BatchIdentity { producer_id: 7, epoch: 1, sequence: 40 };
+            let identity = BatchIdentity { producer: ProducerId(7), epoch: 1, sequence: 40 };
             let (mut bytes, count) = encode(&records, identity, max_bytes);
             prop_assert!(count == 1 || bytes.len() <= max_bytes);
             let mut batch = Batch::split_from(&mut bytes).unwrap().unwrap();

@@ -1,14 +1,14 @@
 //! A consumer of one topic, which reads each partition in order. It joins no group and commits no
 //! offsets.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use penstock_core::Offset;
 
 use super::fetched::Fetched;
 use super::{Isolation, Record};
-use crate::{Client, Error, Position, Result, TopicPartition};
+use crate::{Bounds, Client, Error, Offsets, Position, Result, TopicPartition};
 
 const PARTITION_BYTES: i32 = 1 << 20;
 const IDLE_WAIT: Duration = Duration::from_millis(250);
@@ -28,9 +28,9 @@ pub struct Consumer {
     client: Client,
     isolation: Isolation,
     /// The next offset of each partition that has more to give.
-    positions: BTreeMap<TopicPartition, Offset>,
+    positions: Offsets,
     /// The offset to stop at in each partition, or `None` when following new records.
-    ends: Option<BTreeMap<TopicPartition, Offset>>,
+    ends: Option<Offsets>,
     /// When following a whole topic, the topic's name and the time of the last check for new
     /// partitions.
     watched: Option<(String, Instant)>,
@@ -68,22 +68,17 @@ impl Consumer {
                 bounds.iter().map(|(id, log)| (id.clone(), log.end)).collect()
             }
         };
+        let wanted = |id: &TopicPartition, log: &Bounds| match start {
+            Start::At(Position::Earliest) => log.start,
+            Start::Offset(offset) => offset,
+            Start::Last(count) => Offset(ends[id].0.saturating_sub(count)),
+            Start::At(_) => ends[id],
+        };
         let positions = match start {
             Start::At(time @ Position::Time(_)) => client.list_offsets(&ids, time)?,
-            _ => bounds
-                .iter()
-                .map(|(id, log)| {
-                    (
-                        id.clone(),
-                        log.nearest(match start {
-                            Start::At(Position::Earliest) => log.start,
-                            Start::Offset(offset) => offset,
-                            Start::Last(count) => Offset(ends[id].0.saturating_sub(count)),
-                            Start::At(_) => ends[id],
-                        }),
-                    )
-                })
-                .collect(),
+            _ => {
+                bounds.iter().map(|(id, log)| (id.clone(), log.nearest(wanted(id, log)))).collect()
+            }
         };
         Ok(Self {
             client,
@@ -163,10 +158,7 @@ impl Consumer {
             )));
         }
         self.positions.insert(id.clone(), log.nearest(position));
-        Ok(if position < log.start {
-            Polled::Missed(id, position..log.start)
-        } else {
-            Polled::Nothing
-        })
+        let missed = position..log.start;
+        Ok(if missed.is_empty() { Polled::Nothing } else { Polled::Missed(id, missed) })
     }
 }

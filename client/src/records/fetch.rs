@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::OffsetOutOfRange;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use penstock_core::Offset;
 
 use super::Isolation;
 use super::fetched::Fetched;
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Result, TopicPartition};
+use crate::{Client, Offsets, Result, TopicPartition, by_topic, check, ignore_code};
 
 const RESPONSE_BYTES: i32 = 16 << 20;
 
@@ -21,7 +19,7 @@ impl Client {
     /// out of range. The leaders are asked one at a time, and divide `wait` among them.
     pub(super) fn fetch(
         &mut self,
-        offsets: &BTreeMap<TopicPartition, Offset>,
+        offsets: &Offsets,
         isolation: Isolation,
         partition_bytes: i32,
         wait: Duration,
@@ -50,14 +48,9 @@ impl Client {
             for topic in response.responses {
                 for data in topic.partitions {
                     let id = TopicPartition::new(&topic.topic, data.partition_index);
-                    let outcome =
-                        match check(data.error_code, None, format_args!("cannot read {id}")) {
-                            Err(error) if error.code() == Some(ResponseError::OffsetOutOfRange) => {
-                                Ok(None)
-                            }
-                            outcome => outcome.map(|()| Some(Fetched::new(data))),
-                        };
-                    fetched.insert(id, outcome);
+                    let outcome = check(data.error_code, None, format_args!("cannot read {id}"));
+                    let batches = outcome.is_ok().then(|| Fetched::new(data));
+                    fetched.insert(id, ignore_code(outcome, OffsetOutOfRange).map(|()| batches));
                 }
             }
             Ok(fetched)

@@ -6,13 +6,11 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
-use penstock_core::NodeId;
+use penstock_core::{NodeId, ProducerId};
 
 use super::Record;
 use super::batch::{BatchIdentity, encode};
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Error, Result, Topic, TopicPartition, metadata};
+use crate::{Client, Error, Result, Topic, TopicPartition, by_topic, check, metadata, sole_result};
 
 const BATCH_BYTES: usize = 512 << 10;
 /// How long to wait for an auto-created topic. Kafka reports an unknown topic both while it creates
@@ -51,12 +49,8 @@ fn find_or_create(client: &mut Client, name: &str) -> Result<Topic> {
     }
     let request = metadata::request(Some(&[name])).with_allow_auto_topic_creation(true);
     let created = client.retry_for(CREATION_WAIT, |client| {
-        let topic = client.call_any(&request)?.topics.pop();
-        check(
-            topic.ok_or_else(|| Error::omitted(name))?.error_code,
-            None,
-            format_args!("topic {name}"),
-        )
+        let topic = sole_result(client.call_any(&request)?.topics, name)?;
+        check(topic.error_code, None, format_args!("topic {name}"))
     });
     match created {
         Err(Error::TimedOut { last, .. })
@@ -78,11 +72,8 @@ impl Producer {
         let identity = client.retry(|client| {
             let response = client.call_any(&request)?;
             check(response.error_code, None, "cannot get a producer id")?;
-            Ok(BatchIdentity {
-                producer_id: response.producer_id.0,
-                epoch: response.producer_epoch,
-                sequence: 0,
-            })
+            let producer = ProducerId(response.producer_id.0);
+            Ok(BatchIdentity { producer, epoch: response.producer_epoch, sequence: 0 })
         })?;
         let queue = |id| Queue { id, records: Vec::new(), identity, batch_bytes: BATCH_BYTES };
         let queues: Vec<_> = ids.into_iter().map(queue).collect();

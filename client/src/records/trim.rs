@@ -6,15 +6,12 @@ use kafka_protocol::messages::DeleteRecordsRequest;
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
 };
-use penstock_core::Offset;
 
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Result, TopicPartition};
+use crate::{Client, Offsets, Result, TopicPartition, by_topic, check};
 
 impl Client {
     /// Advances each partition's log start offset with DeleteRecords.
-    pub fn trim(&mut self, starts: &BTreeMap<TopicPartition, Offset>) -> Result<()> {
+    pub fn trim(&mut self, starts: &Offsets) -> Result<()> {
         let trimmed = self.call_leaders(starts.keys(), |client, leader, led| {
             let topics = by_topic(
                 led.iter().copied(),

@@ -11,8 +11,7 @@ use kafka_protocol::messages::{InitProducerIdRequest, WriteTxnMarkersRequest};
 use penstock_core::{NodeId, Offset, ProducerId};
 
 use super::{ONGOING, OpenStatus, OpenTransaction, Transaction};
-use crate::error::check;
-use crate::{Client, Error, Result, TopicPartition, text};
+use crate::{Client, Error, Result, TopicPartition, check, text};
 
 impl Transaction {
     /// Fails unless the transaction can still be aborted.
@@ -38,14 +37,14 @@ impl Client {
             let cause = format!("nothing changed, as {shown} has begun another transaction");
             return Err(Error::Invalid(cause));
         }
-        let holder = match self.fence(id, seen.timeout.as_millis() as i32) {
+        let id_and_epoch = match self.fence(id, seen.timeout.as_millis() as i32) {
             // `transaction.max.timeout.ms` has been lowered since. Any timeout will do, as no
             // producer uses it.
             Err(error) if error.code() == Some(InvalidTransactionTimeout) => self.fence(id, 1),
             outcome => outcome,
         }?;
         // An abort bumps the epoch once more than fencing alone does.
-        if holder == (seen.producer, seen.epoch.wrapping_add(1)) {
+        if id_and_epoch == (seen.producer, seen.epoch.wrapping_add(1)) {
             return Err(Error::Invalid(format!(
                 "the producer of {shown} is fenced, but nothing was aborted: it had just ended the \
                  transaction itself, and may have committed it"
@@ -83,11 +82,7 @@ impl Client {
         self.topic(&id.topic)?.partition(id.index)?;
         let open = self.open_transactions(slice::from_ref(id))?;
         let starts = |open_txns: &[&OpenTransaction]| {
-            open_txns
-                .iter()
-                .map(|open_txn| open_txn.start.to_string())
-                .collect::<Vec<_>>()
-                .join(", ")
+            Vec::from_iter(open_txns.iter().map(|open_txn| open_txn.start.to_string())).join(", ")
         };
         let (hanging, live): (Vec<_>, Vec<_>) = (open.iter())
             .filter(|open_txn| start.is_none_or(|start| open_txn.start == start))
@@ -149,8 +144,6 @@ fn not_hanging(open_txn: &OpenTransaction) -> String {
         (Some(id), _) => format!("its coordinator still has it. Abort the id {id} instead"),
         (None, _) => "it has only just begun".into(),
     };
-    format!(
-        "the transaction at offset {} of {} does not hang: {reason}",
-        open_txn.start, open_txn.partition
-    )
+    let OpenTransaction { start, partition, .. } = open_txn;
+    format!("the transaction at offset {start} of {partition} does not hang: {reason}")
 }

@@ -13,8 +13,7 @@ use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{NodeId, ProducerId};
 
 use super::{OPEN_STATES, Transaction};
-use crate::error::check;
-use crate::{Broker, Client, Error, Result, TopicPartition, metadata, text};
+use crate::{Client, Error, Result, TopicPartition, check, metadata, text};
 
 const TRANSACTION_KEY: i8 = 1;
 const IDS_PER_REQUEST: usize = 1000;
@@ -77,9 +76,7 @@ impl Client {
             return Err(Error::Invalid("a transactional id cannot be empty".into()));
         }
         let unknown = || Error::NoSuchTransaction(id.into());
-        self.metadata(Some(&[TRANSACTIONS_TOPIC]))?
-            .topic(TRANSACTIONS_TOPIC)
-            .ok_or_else(unknown)?;
+        self.metadata(Some(&[TRANSACTIONS_TOPIC]))?.topics.first().ok_or_else(unknown)?;
         self.retry(|client| {
             let coordinator = client.transaction_coordinator(id)?;
             client.describe_at(coordinator, vec![text(id)])?.pop().ok_or_else(unknown)
@@ -90,12 +87,7 @@ impl Client {
     /// so call it only if that topic exists.
     pub(super) fn transaction_coordinator(&mut self, id: &str) -> Result<NodeId> {
         let request = FindCoordinatorRequest::default().with_key_type(TRANSACTION_KEY);
-        let found = self.call_any(&request.with_key(text(id)))?;
-        let subject = format_args!("cannot find the coordinator of {}", id.escape_debug());
-        check(found.error_code, found.error_message.as_ref(), subject)?;
-        let Broker { id, address, .. } = Broker::new(found.node_id, &found.host, found.port, None);
-        self.brokers.insert(id, address);
-        Ok(id)
+        self.find_coordinator(&request.with_key(text(id)), &id.escape_debug().to_string())
     }
 
     /// Sends DescribeTransactions without retries, and leaves out the ids that do not exist.

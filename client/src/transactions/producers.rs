@@ -10,9 +10,7 @@ use penstock_core::protocol::OPEN_SINCE_TAG;
 use penstock_core::{NodeId, Offset, ProducerId};
 
 use super::{OpenStatus, OpenTransaction};
-use crate::client::by_topic;
-use crate::error::check;
-use crate::{Client, Error, Position, Result, TopicPartition};
+use crate::{Client, Error, Position, Result, TopicPartition, by_topic, check};
 
 /// Requests are kept small, since a response lists every producer of each partition, transactional
 /// or not.

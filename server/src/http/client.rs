@@ -1,16 +1,17 @@
-//! A Kafka client inside the node, to ask for groups and records.
+//! A Kafka client inside the node, which fetches groups' offsets and records.
 
 use std::time::Duration;
 
-use crate::inspector::Inspector;
 use anyhow::{Context, Result};
 use penstock_client::Client;
 
-/// How long a request of the client is tried for.
+use crate::inspector::Inspector;
+
+/// How long the client retries a request.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Through the listener that brokers use, and to this node by the address that it is bound to,
-/// since the advertised one may lead here only from outside.
+/// Connects through the inter-broker listener. This node is reached at its bind address, since its
+/// advertised address may work only from outside.
 pub(crate) fn connect(inspector: &Inspector) -> Result<Client> {
     let config = &inspector.node().config;
     let listener = config.listener_for_brokers().filter(|_| config.is_broker);

@@ -1,10 +1,12 @@
-//! The shards' counts, added up. A shard that does not answer keeps its last, so no counter falls.
+//! Adds up the shards' counters. A shard that does not respond keeps its last sample, so no counter
+//! falls.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use crate::inspector::{Inspector, ShardSample};
 use penstock_broker::metrics::{Counts, FetchedBytes, TopicCounts};
+
+use crate::inspector::{Inspector, ShardSample};
 
 pub(crate) struct Counters {
     inspector: Inspector,
@@ -12,16 +14,17 @@ pub(crate) struct Counters {
 }
 
 #[derive(Default)]
-pub(crate) struct Reading {
-    pub total: Counts,
+pub(crate) struct Totals {
+    pub counts: Counts,
     pub shards: Vec<ShardLoad>,
-    /// Of the topics that still exist.
+    /// The counters of the topics that still exist.
     pub topics: BTreeMap<String, TopicCounts>,
     pub clients: BTreeMap<String, FetchedBytes>,
     /// How many offsets are damaged, by topic and partition.
     pub damage: BTreeMap<(String, i32), i64>,
 }
 
+#[derive(serde::Serialize)]
 pub(crate) struct ShardLoad {
     pub cpu: usize,
     pub is_responsive: bool,
@@ -29,6 +32,7 @@ pub(crate) struct ShardLoad {
     pub connections: usize,
     pub replicas: usize,
     pub stalls: u64,
+    #[serde(skip)]
     pub stalled_seconds: f64,
 }
 
@@ -37,17 +41,17 @@ impl Counters {
         Self { last: Mutex::new(vec![ShardSample::default(); inspector.cpus().len()]), inspector }
     }
 
-    pub fn read(&self) -> Reading {
-        let (samples, mut reading) = (self.inspector.samples(), Reading::default());
+    pub fn read(&self) -> Totals {
+        let (samples, mut totals) = (self.inspector.samples(), Totals::default());
         let mut last = self.last.lock().expect("a panic ends the process");
         for ((last, sample), &cpu) in last.iter_mut().zip(samples).zip(self.inspector.cpus()) {
             let is_responsive = sample.is_some();
-            // Another request may have brought a later one meanwhile.
+            // A concurrent request may have stored a later sample already.
             if let Some(sample) = sample.filter(|sample| sample.cpu_time >= last.cpu_time) {
                 *last = sample;
             }
-            reading.total.merge(&last.counts);
-            reading.shards.push(ShardLoad {
+            totals.counts.merge(&last.counts);
+            totals.shards.push(ShardLoad {
                 cpu,
                 is_responsive,
                 cpu_seconds: last.cpu_time.as_secs_f64(),
@@ -60,21 +64,21 @@ impl Counters {
         let image = self.inspector.node_status().0.image;
         let named =
             |(id, counts): (&_, &_)| Some((image.topics.get(id)?.name.to_string(), *counts));
-        reading.topics = reading.total.topics.iter().filter_map(named).collect();
+        totals.topics = totals.counts.topics.iter().filter_map(named).collect();
         for (id, offsets) in last.iter().flat_map(|sample| &sample.damage) {
             let topic = image.topics.get(&id.topic);
-            reading.damage.extend(topic.map(|it| ((it.name.to_string(), id.index), *offsets)));
+            totals.damage.extend(topic.map(|it| ((it.name.to_string(), id.index), *offsets)));
         }
-        for (id, client) in &reading.total.clients {
-            *reading.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
+        for (id, client) in &totals.counts.clients {
+            *totals.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
                 client.fetched;
         }
-        reading
+        totals
     }
 }
 
-impl Reading {
-    /// By consumers and followers together.
+impl Totals {
+    /// The bytes that consumers and followers together fetched from each topic.
     pub fn fetched(&self) -> impl Iterator<Item = (&String, FetchedBytes)> {
         self.topics.iter().map(|(name, topic)| {
             let mut both = topic.by_consumers;

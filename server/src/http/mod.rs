@@ -1,42 +1,43 @@
-//! A node's HTTP listener: metrics, health and the console. It runs on threads of its own, which
-//! give way to the shards, and it changes nothing.
+//! A node's read-only HTTP listener, for metrics, health checks and the console. It runs on its own
+//! threads, at a lower priority than the shards.
 
+mod access;
 mod api;
 mod client;
 mod counters;
-mod guard;
+mod data_dirs;
 mod health;
 mod metrics;
+mod partition_counts;
 mod routes;
+mod scan;
 mod server;
-mod space;
-mod survey;
-mod tally;
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use crate::inspector::Inspector;
 use anyhow::{Context, Result, anyhow};
 use penstock_config::DEFAULT_HTTP_LISTENER;
 use penstock_core::Endpoint;
 use penstock_net::SocketOptions;
 
-/// All that the routes share.
+use crate::inspector::Inspector;
+
+/// The state that the routes share.
 struct Monitor {
     inspector: Inspector,
     counters: Arc<counters::Counters>,
-    surveys: Arc<survey::Surveys>,
-    guard: guard::Guard,
+    scanner: Arc<scan::Scanner>,
+    access: access::AccessPolicy,
 }
 
-/// Serves `http.listener`, if there is one, for as long as the process lasts. Gives its address.
+/// Serves `http.listener`, if it is set, until the process ends. Returns the bound address.
 pub fn start(inspector: Inspector) -> Result<Option<SocketAddr>> {
     let config = &inspector.node().config;
     let Some(address) = &config.http_listener else { return Ok(None) };
     let sockets = match listen(address) {
         Ok(sockets) => sockets,
-        // Several nodes on one machine all have this default.
+        // Nodes that share a machine all have this default address, and only one can bind it.
         Err(error) if !config.has_file && address.to_string() == DEFAULT_HTTP_LISTENER => {
             tracing::warn!("{error}. This node goes on without metrics and the console");
             return Ok(None);
@@ -46,8 +47,8 @@ pub fn start(inspector: Inspector) -> Result<Option<SocketAddr>> {
     let bound = sockets[0].local_addr().context("cannot read the address of http.listener")?;
     let counters = Arc::new(counters::Counters::new(inspector.clone()));
     let monitor = Monitor {
-        guard: guard::Guard::new(config, bound.ip().is_loopback()),
-        surveys: Arc::new(survey::Surveys::new(inspector.clone(), counters.clone())),
+        access: access::AccessPolicy::new(config, bound.ip().is_loopback()),
+        scanner: Arc::new(scan::Scanner::new(inspector.clone(), counters.clone())),
         counters,
         inspector,
     };

@@ -1,4 +1,4 @@
-//! The table of paths. Everything is read-only.
+//! Routes requests by their path. Every route is read-only.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 
-use crate::http::api::{self, Query, Refusal};
+use crate::http::api::{self, HttpError, Query};
 use crate::http::{Monitor, health, metrics};
 
 type Response = hyper::Response<Full<Bytes>>;
@@ -17,10 +17,11 @@ type Response = hyper::Response<Full<Bytes>>;
 const TEXT: &str = "text/plain; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const STYLE: &str = "text/css; charset=utf-8";
-/// Even if a record's text were taken for markup, it could run and fetch nothing.
+/// The content security policy: even if a record were taken for markup, it could run and fetch
+/// nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
                       img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-/// Those that scrapers and probes ask for.
+/// The paths that scrapers and probes request.
 const OPEN_PATHS: [&str; 3] = ["/metrics", "/health", "/ready"];
 
 macro_rules! asset {
@@ -64,27 +65,27 @@ const ASSETS: &[(&str, &str, &str)] = &[
     asset!("styles/theme.css", STYLE),
 ];
 
-pub(crate) async fn answer(
+pub(crate) async fn handle(
     monitor: Arc<Monitor>,
     request: Request<Incoming>,
     local: IpAddr,
     peer: IpAddr,
 ) -> Response {
-    let (path, guard) = (request.uri().path(), &monitor.guard);
+    let (path, access) = (request.uri().path(), &monitor.access);
     let host = request.headers().get(header::HOST).map(|host| host.to_str().unwrap_or_default());
-    let is_open = OPEN_PATHS.contains(&path) && (!guard.is_loopback || host.is_none());
-    if !is_open && !host.is_some_and(|host| guard.admits(host, local)) {
+    let is_open = OPEN_PATHS.contains(&path) && (!access.is_loopback || host.is_none());
+    if !is_open && !host.is_some_and(|host| access.allows_host(host, local)) {
         let why = "the Host header does not name this node. To allow a name, add it to http.allowed.hosts";
-        return refuse(Refusal(StatusCode::FORBIDDEN, why.into()));
+        return error_response(HttpError(StatusCode::FORBIDDEN, why.into()));
     }
-    if let Err(why) = guard.opens_console(local, peer)
+    if let Err(why) = access.allows_console(local, peer)
         && !OPEN_PATHS.contains(&path)
     {
-        return refuse(Refusal(StatusCode::FORBIDDEN, why.into()));
+        return error_response(HttpError(StatusCode::FORBIDDEN, why.into()));
     }
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         let mut response =
-            refuse(Refusal(StatusCode::METHOD_NOT_ALLOWED, "this is read-only".into()));
+            error_response(HttpError(StatusCode::METHOD_NOT_ALLOWED, "this is read-only".into()));
         response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
         return response;
     }
@@ -93,11 +94,14 @@ pub(crate) async fn answer(
     }
     let query = Query::parse(request.uri().query().unwrap_or_default());
     let route = match path {
-        "/health" => return verdict(health::health(&monitor.inspector)),
-        "/ready" => return verdict(health::readiness(&monitor.inspector)),
+        "/health" => return probe_response(health::health(&monitor.inspector)),
+        "/ready" => return probe_response(health::readiness(&monitor.inspector)),
         "/metrics" => {
             let kind = "text/plain; version=0.0.4; charset=utf-8";
-            return work(move || respond(StatusCode::OK, kind, metrics::render(&monitor))).await;
+            return on_worker_thread(move || {
+                respond(StatusCode::OK, kind, metrics::render(&monitor))
+            })
+            .await;
         }
         "/api/node" => api::node,
         "/api/topics" => api::topics,
@@ -105,14 +109,20 @@ pub(crate) async fn answer(
         "/api/groups" => api::groups,
         "/api/cache" => api::cache,
         "/api/records" => api::records,
-        _ => return refuse(Refusal(StatusCode::NOT_FOUND, "there is no such page".into())),
+        _ => {
+            return error_response(HttpError(
+                StatusCode::NOT_FOUND,
+                "there is no such page".into(),
+            ));
+        }
     };
     let json = |body: String| respond(StatusCode::OK, "application/json", body);
-    work(move || route(&monitor, &query).map_or_else(refuse, json)).await
+    on_worker_thread(move || route(&monitor, &query).map_or_else(error_response, json)).await
 }
 
-/// Work that has not begun is dropped with its connection, so none piles up.
-async fn work(respond: impl FnOnce() -> Response + Send + 'static) -> Response {
+/// Builds a response on a worker thread. A job that has not begun is cancelled when its connection
+/// closes, so that jobs cannot pile up.
+async fn on_worker_thread(respond: impl FnOnce() -> Response + Send + 'static) -> Response {
     struct Abort(tokio::task::AbortHandle);
     impl Drop for Abort {
         fn drop(&mut self) {
@@ -124,14 +134,14 @@ async fn work(respond: impl FnOnce() -> Response + Send + 'static) -> Response {
     task.await.expect("a panic ends the process")
 }
 
-fn verdict(outcome: Result<(), &str>) -> Response {
+fn probe_response(outcome: Result<(), &str>) -> Response {
     match outcome {
         Ok(()) => respond(StatusCode::OK, TEXT, "ok\n"),
-        Err(why) => refuse(Refusal(StatusCode::SERVICE_UNAVAILABLE, why.into())),
+        Err(why) => error_response(HttpError(StatusCode::SERVICE_UNAVAILABLE, why.into())),
     }
 }
 
-fn refuse(Refusal(status, why): Refusal) -> Response {
+fn error_response(HttpError(status, why): HttpError) -> Response {
     respond(status, TEXT, why + "\n")
 }
 

@@ -1,4 +1,4 @@
-//! HTTP/1.1 on one thread, with a bound on connections, on their headers and on their lives.
+//! Serves HTTP/1.1 on one thread, with limits on connections, header size and idle time.
 
 use std::convert::Infallible;
 use std::io;
@@ -13,12 +13,13 @@ use tokio::task::JoinHandle;
 
 use crate::http::{Monitor, routes};
 
-/// For each address. One more closes the oldest, so that idle ones cannot shut out a probe.
+/// The limit for each listening socket. One more connection closes the oldest, so that idle
+/// connections cannot shut out a probe.
 const MAX_CONNECTIONS: usize = 32;
 const MAX_HEADER_BYTES: usize = 32 << 10;
-/// Also how long a connection may stay idle.
-const HEADER_PATIENCE: Duration = Duration::from_secs(30);
-/// Requests that make their answers at once.
+/// The time to read a request's headers, which is also how long a connection may stay idle.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// The number of worker threads that build responses.
 const WORKERS: usize = 4;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -31,7 +32,7 @@ pub(crate) fn spawn(sockets: Vec<std::net::TcpListener>, monitor: Arc<Monitor>) 
     }
     drop(entered);
     let serve = move || {
-        // The threads that it starts inherit this.
+        // The worker threads inherit this priority.
         penstock_host::lower_priority();
         runtime.block_on(std::future::pending::<()>());
     };
@@ -60,11 +61,11 @@ async fn serve(socket: TcpStream, monitor: Arc<Monitor>) {
     let (Ok(local), Ok(peer)) = (socket.local_addr(), socket.peer_addr()) else { return };
     let service = service_fn(|request| {
         let monitor = monitor.clone();
-        async move { Ok::<_, Infallible>(routes::answer(monitor, request, local.ip(), peer.ip()).await) }
+        async move { Ok::<_, Infallible>(routes::handle(monitor, request, local.ip(), peer.ip()).await) }
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE);
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
     http.max_buf_size(MAX_HEADER_BYTES).half_close(true);
-    // A fault has had its answer from the library, and concerns only this client.
+    // Hyper has already answered a bad request, and the error concerns only this client.
     let _ = http.serve_connection(TokioIo::new(socket), service).await;
 }

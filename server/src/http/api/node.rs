@@ -1,23 +1,23 @@
-//! This node's load and running totals, and the brokers of its cluster. Rates are the reader's to
-//! work out, from two answers.
+//! `/api/node`: this node's load and running totals, and the cluster's brokers. The client computes
+//! rates from two responses.
 
 use penstock_broker::metrics::{Histogram, RequestKind, Stage};
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Query};
-use crate::http::counters::Reading;
-use crate::http::space::data_dirs;
-use crate::http::tally::Tally;
+use super::{ApiResult, Query};
+use crate::http::counters::Totals;
+use crate::http::data_dirs::data_dirs;
+use crate::http::partition_counts::PartitionCounts;
 use crate::http::{Monitor, health};
 
 const PRODUCE_KEY: usize = 0;
 const FETCH_KEY: usize = 1;
 
-pub(crate) fn node(monitor: &Monitor, _: &Query) -> Answer {
-    let (inspector, reading) = (&monitor.inspector, monitor.counters.read());
+pub(crate) fn node(monitor: &Monitor, _: &Query) -> ApiResult {
+    let (inspector, totals) = (&monitor.inspector, monitor.counters.read());
     let (node, node_status) = (inspector.node(), inspector.node_status().0);
-    let (image, tallies) = (&node_status.image, Tally::by_leader(&node_status.image));
-    let sum = |part: fn(&Tally) -> usize| tallies.values().map(part).sum::<usize>();
+    let (image, by_leader) = (&node_status.image, PartitionCounts::by_leader(&node_status.image));
+    let sum = |part: fn(&PartitionCounts) -> usize| by_leader.values().map(part).sum::<usize>();
     let brokers = image.brokers.values().map(|broker| {
         let leaving = if broker.fenced { "down" } else { "stopping" };
         json!({
@@ -25,23 +25,11 @@ pub(crate) fn node(monitor: &Monitor, _: &Query) -> Answer {
             "address": broker.inter_broker_endpoint().map(ToString::to_string),
             "rack": broker.rack,
             "state": if image.is_active(broker.id) { "up" } else { leaving },
-            "leader_count": tallies.get(&Some(broker.id)).map_or(0, |tally| tally.partitions),
+            "leader_count": by_leader.get(&Some(broker.id)).map_or(0, |counts| counts.partitions),
             "replica_count": image.load.get(&broker.id).map_or(0, |load| load.replicas),
         })
     });
-    let shards = reading.shards.iter().map(|shard| {
-        json!({
-            "cpu": shard.cpu,
-            "is_responsive": shard.is_responsive,
-            "cpu_seconds": shard.cpu_seconds,
-            "connections": shard.connections,
-            "replicas": shard.replicas,
-            "stalls": shard.stalls,
-        })
-    });
-    let dirs = data_dirs(node).into_iter().map(|dir| {
-        json!({ "path": dir.path, "total_bytes": dir.total_bytes, "free_bytes": dir.free_bytes })
-    });
+
     let page = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "node_id": node.config.node_id,
@@ -52,36 +40,36 @@ pub(crate) fn node(monitor: &Monitor, _: &Query) -> Answer {
         "controller": node_status.status.active_controller,
         "brokers": Value::from_iter(brokers),
         "topic_count": image.topics.len(),
-        "partition_count": sum(|tally| tally.partitions),
-        "offline_count": sum(|tally| tally.offline),
-        "under_replicated_count": sum(|tally| tally.under_replicated),
-        "under_min_isr_count": sum(|tally| tally.under_min_isr),
-        "shards": Value::from_iter(shards),
-        "data_dirs": Value::from_iter(dirs),
-        "totals": totals(&reading),
-        "latency": latency(&reading),
+        "partition_count": sum(|counts| counts.partitions),
+        "offline_count": sum(|counts| counts.offline),
+        "under_replicated_count": sum(|counts| counts.under_replicated),
+        "under_min_isr_count": sum(|counts| counts.under_min_isr),
+        "shards": totals.shards,
+        "data_dirs": data_dirs(node),
+        "totals": totals_json(&totals),
+        "latency": latency(&totals),
     });
     Ok(page.to_string())
 }
 
-fn totals(reading: &Reading) -> Value {
-    let topics = || reading.topics.values();
+fn totals_json(totals: &Totals) -> Value {
+    let topics = || totals.topics.values();
     json!({
         "produced_bytes": topics().map(|it| it.produced_bytes).sum::<u64>(),
         "produced_records": topics().map(|it| it.produced_records).sum::<u64>(),
         "consumed_bytes": topics().map(|it| it.by_consumers.cache + it.by_consumers.disk).sum::<u64>(),
-        "cache_bytes": reading.fetched().map(|(_, bytes)| bytes.cache).sum::<u64>(),
-        "disk_bytes": reading.fetched().map(|(_, bytes)| bytes.disk).sum::<u64>(),
-        "slow_requests": reading.total.slow_requests.iter().sum::<u64>(),
-        "errors": reading.total.errors.values().sum::<u64>(),
+        "cache_bytes": totals.fetched().map(|(_, bytes)| bytes.cache).sum::<u64>(),
+        "disk_bytes": totals.fetched().map(|(_, bytes)| bytes.disk).sum::<u64>(),
+        "slow_requests": totals.counts.slow_requests.iter().sum::<u64>(),
+        "errors": totals.counts.errors.values().sum::<u64>(),
     })
 }
 
-fn latency(reading: &Reading) -> Value {
+fn latency(totals: &Totals) -> Value {
     let none = Histogram::default();
     let of = |key: usize, kind: RequestKind| {
-        let buckets = reading.total.requests.get(key).unwrap_or(&none).buckets();
-        let stages = Stage::ALL.iter().zip(&reading.total.stages[kind as usize]);
+        let buckets = totals.counts.requests.get(key).unwrap_or(&none).buckets();
+        let stages = Stage::ALL.iter().zip(&totals.counts.stages[kind as usize]);
         let stages = stages.map(|(stage, spent)| (stage.name().into(), json!(spent.sum_us)));
         json!({
             "counts": Value::from_iter(buckets.map(|(_, count)| count)),

@@ -1,4 +1,4 @@
-//! A page of one partition's records, read as any consumer would, and made fit to show as text.
+//! `/api/records`: a page of one partition's records, read by a consumer and converted to text.
 
 use std::sync::Mutex;
 
@@ -9,34 +9,34 @@ use penstock_client::{Error, TopicPartition};
 use penstock_core::Offset;
 use serde_json::{Value, json};
 
-use super::{Answer, Query, Refusal};
+use super::{ApiResult, HttpError, Query};
 use crate::http::{Monitor, client};
 
 const MAX_RECORDS: usize = 200;
-/// Of one key, value or header.
+/// The most bytes shown of one key, value or header.
 const MAX_SHOWN_BYTES: usize = 8 << 10;
 const MAX_HEADERS: usize = 20;
 
 /// One page is read at a time, since a batch is decompressed whole.
-static READING: Mutex<()> = Mutex::new(());
+static PAGE_LOCK: Mutex<()> = Mutex::new(());
 
-/// Without an offset, the last records.
-pub(crate) fn records(monitor: &Monitor, query: &Query) -> Answer {
+/// Returns the records from the query's offset, or the last records if it has no offset.
+pub(crate) fn records(monitor: &Monitor, query: &Query) -> ApiResult {
     let id = TopicPartition::new(query.text("topic")?, query.number("partition")?.unwrap_or(0));
     let count = query.number("count")?.unwrap_or(50).min(MAX_RECORDS);
     let start =
         query.number("offset")?.map(Offset).map_or(Start::Last(count as i64), Start::Offset);
     if monitor.inspector.node_status().0.image.topic_named(&id.topic).is_none() {
-        return Err(Refusal(StatusCode::NOT_FOUND, Error::NoSuchTopic(id.topic).to_string()));
+        return Err(HttpError(StatusCode::NOT_FOUND, Error::NoSuchTopic(id.topic).to_string()));
     }
-    let _reading = READING.lock().expect("a panic ends the process");
+    let _lock = PAGE_LOCK.lock().expect("a panic ends the process");
     let page = read(monitor, &id, start, count).map_err(|error| {
         let status = match error.downcast_ref() {
             Some(Error::NoSuchTopic(_)) => StatusCode::NOT_FOUND,
             Some(Error::Invalid(_)) => StatusCode::BAD_REQUEST,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Refusal(status, format!("{error:#}"))
+        HttpError(status, format!("{error:#}"))
     })?;
     Ok(page.to_string())
 }
@@ -50,10 +50,9 @@ fn read(
     let mut client = client::connect(&monitor.inspector)?;
     client.topic(&id.topic)?.partition(id.index)?;
     let bounds = client.bounds(std::slice::from_ref(id))?[id];
-    let (mut consumer, mut page) = (
-        Consumer::new(client, &id.topic, &[id.index], start, false, Isolation::Uncommitted)?,
-        Vec::new(),
-    );
+    let isolation = Isolation::Uncommitted;
+    let mut consumer = Consumer::new(client, &id.topic, &[id.index], start, false, isolation)?;
+    let mut page = Vec::new();
     while page.len() < count {
         match consumer.poll()? {
             Polled::Records(_, records) => {
@@ -80,7 +79,7 @@ fn record((offset, record): &(Offset, Record)) -> Value {
     })
 }
 
-/// What is not UTF-8 is spelt with escapes.
+/// Converts a key, value or header to JSON. Bytes that are not UTF-8 are escaped.
 fn shown(bytes: &Bytes) -> Value {
     let text = str::from_utf8(bytes).ok();
     let start = match text {

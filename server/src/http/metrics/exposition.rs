@@ -7,7 +7,7 @@ use penstock_broker::metrics::Histogram;
 #[derive(Default)]
 pub(super) struct Exposition {
     pub text: String,
-    /// Every family so far. Samples go to the last.
+    /// The families declared so far. A sample belongs to the last family.
     pub families: Vec<Family>,
 }
 
@@ -19,7 +19,7 @@ pub(super) struct Family {
 }
 
 impl Exposition {
-    /// A name that ends in `_total` is a counter's.
+    /// Declares a counter if the name ends in `_total`, and otherwise a gauge.
     pub fn family(
         &mut self,
         name: &'static str,
@@ -41,7 +41,7 @@ impl Exposition {
         self
     }
 
-    /// A family with one sample and no labels, or with none where the value is not known.
+    /// Declares a family without labels, with one sample if the value is known.
     pub fn single(&mut self, name: &'static str, help: &'static str, value: Option<impl Display>) {
         self.family(name, &[], help);
         value.into_iter().for_each(|value| self.sample(&[], value));
@@ -66,10 +66,8 @@ impl Exposition {
         let family = self.families.last().expect("a sample follows its family");
         let labels = family.labels.iter().copied().zip(values.iter().copied());
         let labels = labels.chain(bound.map(|bound| ("le", bound))).map(|(name, value)| {
-            format!(
-                "{name}=\"{}\"",
-                value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
-            )
+            let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            format!("{name}=\"{value}\"")
         });
         let labels = labels.collect::<Vec<_>>().join(",");
         let (open, close) = if labels.is_empty() { ("", "") } else { ("{", "}") };

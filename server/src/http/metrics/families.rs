@@ -6,64 +6,64 @@ use penstock_broker::metrics::{FetchedBytes, RequestKind, Stage, api_name};
 use penstock_core::ErrorCode;
 use penstock_tuning::cache::Outlook;
 
-use super::Facts;
+use super::Scrape;
 use super::exposition::Exposition;
 use crate::http::counters::ShardLoad;
 
-pub(super) fn expose(facts: &Facts) -> Exposition {
+pub(super) fn expose(scrape: &Scrape) -> Exposition {
     let mut out = Exposition::default();
     for part in
         [node, traffic, requests, shards, replication, storage, groups, transactions, process]
     {
-        part(facts, &mut out);
+        part(scrape, &mut out);
     }
     out
 }
 
 #[rustfmt::skip]
-fn node(facts: &Facts, out: &mut Exposition) {
+fn node(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_info", &["version", "node_id", "cluster_id"], "Always 1.")
-        .sample(&[env!("CARGO_PKG_VERSION"), &facts.node_id.to_string(), &facts.cluster_id], 1);
-    out.single("penstock_ready", "1 while /ready answers 200.", Some(u8::from(facts.is_ready)));
+        .sample(&[env!("CARGO_PKG_VERSION"), &scrape.node_id.to_string(), &scrape.cluster_id], 1);
+    out.single("penstock_ready", "1 while /ready answers 200.", Some(u8::from(scrape.is_ready)));
     out.single("penstock_survey_complete",
-        "1 if the last survey of the cache and the groups missed nothing.",
-        Some(u8::from(facts.survey.as_ref().is_some_and(|survey| survey.is_complete))));
-    out.single("penstock_survey_age_seconds", "How long ago that survey began.",
-        facts.survey.as_ref().map(|survey| survey.began.elapsed().as_secs_f64()));
+        "1 if the last scan of the page cache and the groups missed nothing.",
+        Some(u8::from(scrape.scan.as_ref().is_some_and(|scan| scan.is_complete))));
+    out.single("penstock_survey_age_seconds", "Time since the last scan began.",
+        scrape.scan.as_ref().map(|scan| scan.began.elapsed().as_secs_f64()));
 }
 
 #[rustfmt::skip]
-fn traffic(facts: &Facts, out: &mut Exposition) {
-    let (topics, clients) = (&facts.reading.topics, &facts.reading.clients);
+fn traffic(scrape: &Scrape, out: &mut Exposition) {
+    let (topics, clients) = (&scrape.totals.topics, &scrape.totals.clients);
     let sources = |bytes: FetchedBytes| [("cache", bytes.cache), ("disk", bytes.disk)];
-    out.family("penstock_produced_bytes_total", &["topic"], "Bytes of batches taken as leader.");
+    out.family("penstock_produced_bytes_total", &["topic"], "Bytes of batches appended as leader.");
     topics.iter().for_each(|(name, topic)| out.sample(&[name], topic.produced_bytes));
-    out.family("penstock_produced_records_total", &["topic"], "Records in those batches.");
+    out.family("penstock_produced_records_total", &["topic"], "Records appended as leader.");
     topics.iter().for_each(|(name, topic)| out.sample(&[name], topic.produced_records));
     out.family("penstock_fetched_bytes_total", &["topic", "reader", "source"],
-        "Bytes sent to a consumer or follower, from the cache or the disk.");
+        "Bytes fetched by consumers or followers, from the page cache or the disk.");
     for (name, topic) in topics {
         for (reader, bytes) in [("consumer", topic.by_consumers), ("follower", topic.by_followers)] {
             sources(bytes).iter().for_each(|(source, bytes)| out.sample(&[name, reader, source], bytes));
         }
     }
     out.family("penstock_client_fetched_bytes_total", &["client_id", "source"],
-        "The same bytes, by client.");
+        "Bytes fetched by each client id, from the page cache or the disk.");
     for (id, bytes) in clients {
         sources(*bytes).iter().for_each(|(source, bytes)| out.sample(&[id, source], bytes));
     }
 }
 
 #[rustfmt::skip]
-fn requests(facts: &Facts, out: &mut Exposition) {
-    let total = &facts.reading.total;
+fn requests(scrape: &Scrape, out: &mut Exposition) {
+    let total = &scrape.totals.counts;
     out.histograms("penstock_request_duration_seconds", &["api"],
-        "From reading a request to sending the last of its response, less the wait that it asked for.");
+        "Time from reading a request to sending the end of its response, less any long poll.");
     for (key, histogram) in (0..).zip(&total.requests).filter(|(_, it)| it.count() > 0) {
         out.histogram(&[&api_name(key)], histogram);
     }
     out.histograms("penstock_request_stage_seconds", &["kind", "stage"],
-        "Time in one stage, of the requests that spent any there.");
+        "Time in one stage, for the requests that spent any time in it.");
     for (kind, stages) in RequestKind::ALL.iter().zip(&total.stages) {
         for (stage, histogram) in Stage::ALL.iter().zip(stages).filter(|(_, it)| it.count() > 0) {
             out.histogram(&[kind.name(), stage.name()], histogram);
@@ -75,74 +75,74 @@ fn requests(facts: &Facts, out: &mut Exposition) {
         out.sample(&[stage.name()], count);
     }
     out.family("penstock_request_errors_total", &["api", "error"],
-        "Refusals by a partition, a coordinator or the controller.");
+        "Error codes returned by a partition, a coordinator or the controller.");
     for ((api, code), count) in &total.errors {
         out.sample(&[&api_name(*api), &format!("{:?}", ErrorCode::from(*code))], count);
     }
     out.single("penstock_connection_faults_total",
         "Connections closed for a bad request, a failed handshake or a limit, or for stalling.", Some(total.events.connection_faults));
-    out.single("penstock_failed_logins_total", "SASL logins that failed on client listeners.", Some(total.events.failed_logins));
-    out.single("penstock_acl_denials_total", "Operations that the ACLs refused.", Some(total.events.denials));
+    out.single("penstock_failed_logins_total", "Failed SASL authentications on client listeners.", Some(total.events.failed_logins));
+    out.single("penstock_acl_denials_total", "Operations that the ACLs denied.", Some(total.events.denials));
     out.single("penstock_quota_pause_seconds_total",
-        "How long connections were paused for being over a quota.", Some(total.events.throttled_ms as f64 / 1000.0));
+        "Time for which quotas throttled connections.", Some(total.events.throttled_ms as f64 / 1000.0));
 }
 
 #[rustfmt::skip]
-fn shards(facts: &Facts, out: &mut Exposition) {
+fn shards(scrape: &Scrape, out: &mut Exposition) {
     let mut each = |name, help, value: fn(&ShardLoad) -> f64| {
         out.family(name, &["shard"], help);
-        for (index, shard) in facts.reading.shards.iter().enumerate() {
+        for (index, shard) in scrape.totals.shards.iter().enumerate() {
             out.sample(&[&index.to_string()], value(shard));
         }
     };
     each("penstock_shard_cpu_seconds_total", "CPU time of the shard's thread. Its rate is the load.",
         |it| it.cpu_seconds);
-    each("penstock_shard_stalls_total", "Turns that took 50 ms or more.", |it| it.stalls as f64);
-    each("penstock_shard_stalled_seconds_total", "Time in those turns.", |it| it.stalled_seconds);
-    each("penstock_shard_responsive", "0 if it did not answer within 1 s, so that its counts are old.",
+    each("penstock_shard_stalls_total", "Turns of the shard's event loop that took 50 ms or more.", |it| it.stalls as f64);
+    each("penstock_shard_stalled_seconds_total", "Time in turns that took 50 ms or more.", |it| it.stalled_seconds);
+    each("penstock_shard_responsive", "0 if the shard did not respond within 1 s, so that its metrics are stale.",
         |it| u8::from(it.is_responsive).into());
-    each("penstock_shard_connections", "Client connections that it serves.", |it| it.connections as f64);
-    each("penstock_shard_replicas", "Replicas that it owns.", |it| it.replicas as f64);
+    each("penstock_shard_connections", "Client connections that the shard serves.", |it| it.connections as f64);
+    each("penstock_shard_replicas", "Replicas that the shard owns.", |it| it.replicas as f64);
 }
 
 #[rustfmt::skip]
-fn replication(facts: &Facts, out: &mut Exposition) {
-    let (events, led) = (facts.reading.total.events, facts.led);
+fn replication(scrape: &Scrape, out: &mut Exposition) {
+    let (events, led) = (scrape.totals.counts.events, scrape.led);
     out.single("penstock_leader_partitions", "Partitions that this node leads.", Some(led.partitions));
-    out.single("penstock_under_replicated_partitions", "Those of them with a replica out of sync.",
+    out.single("penstock_under_replicated_partitions", "Partitions led by this node that have a replica outside the ISR.",
         Some(led.under_replicated));
-    out.single("penstock_under_min_isr_partitions", "Those of them that refuse acks=all.",
+    out.single("penstock_under_min_isr_partitions", "Partitions led by this node that are below min.insync.replicas, and so reject acks=all.",
         Some(led.under_min_isr));
     out.single("penstock_offline_partitions", "Partitions of the whole cluster without a leader.",
-        Some(facts.offline));
-    out.single("penstock_isr_shrinks_total", "Times that the ISR of a partition led here lost a member.",
+        Some(scrape.offline));
+    out.single("penstock_isr_shrinks_total", "ISR shrinks of partitions led by this node.",
         Some(events.isr_shrinks));
-    out.single("penstock_isr_expansions_total", "Times that one gained a member.",
+    out.single("penstock_isr_expansions_total", "ISR expansions of partitions led by this node.",
         Some(events.isr_expansions));
-    out.single("penstock_leader_elections_total", "Times that this node took over a partition.",
+    out.single("penstock_leader_elections_total", "Leader elections that this node won.",
         Some(events.elections));
     out.single("penstock_unclean_leader_elections_total",
-        "Those in which it was not known to hold every committed record.", Some(events.unclean_elections));
+        "Leader elections that this node won without being known to hold every committed record.", Some(events.unclean_elections));
     out.family("penstock_brokers", &["state"], "Registered brokers that are up or down.");
-    ["up", "down"].iter().zip(facts.brokers).for_each(|(state, count)| out.sample(&[state], count));
+    ["up", "down"].iter().zip(scrape.brokers).for_each(|(state, count)| out.sample(&[state], count));
     out.single("penstock_active_controller", "1 on the active controller.",
-        Some(u8::from(facts.controller == Some(facts.node_id))));
-    out.single("penstock_controller_changes_total", "Times that this node learnt of a new controller.",
-        Some(facts.controller_changes));
+        Some(u8::from(scrape.controller == Some(scrape.node_id))));
+    out.single("penstock_controller_changes_total", "Changes of the active controller that this node saw.",
+        Some(scrape.controller_changes));
 }
 
 #[rustfmt::skip]
-fn storage(facts: &Facts, out: &mut Exposition) {
+fn storage(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_disk_size_bytes", &["dir"], "Size of a data directory's filesystem.");
-    facts.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.total_bytes));
-    out.family("penstock_disk_free_bytes", &["dir"], "What is free of it, less the reserve that produces may not use.");
-    facts.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.free_bytes));
+    scrape.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.total_bytes));
+    out.family("penstock_disk_free_bytes", &["dir"], "Free space of a data directory's filesystem, less the reserve that produces may not use.");
+    scrape.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.free_bytes));
     out.single("penstock_storage_errors_total", "Reads and writes of logs that failed.",
-        Some(facts.reading.total.events.storage_errors));
-    let events = facts.reading.total.events;
+        Some(scrape.totals.counts.events.storage_errors));
+    let events = scrape.totals.counts.events;
     out.family("penstock_damaged_records", &["topic", "partition"],
         "Offsets that a replica on this node cannot serve, until they are repaired.");
-    for ((topic, index), offsets) in &facts.reading.damage {
+    for ((topic, index), offsets) in &scrape.totals.damage {
         out.sample(&[topic, &index.to_string()], offsets);
     }
     out.single("penstock_damage_found_total", "Damaged ranges that were found.", Some(events.damaged_ranges));
@@ -150,25 +150,25 @@ fn storage(facts: &Facts, out: &mut Exposition) {
         Some(events.repaired_records));
     out.single("penstock_scrubbed_bytes_total", "Bytes read from the disk only to verify them.",
         Some(events.scrubbed_bytes));
-    let (report, mut topics) = (facts.survey.as_ref().map(|it| &it.report), BTreeMap::new());
+    let (report, mut topics) = (scrape.scan.as_ref().map(|it| &it.report), BTreeMap::new());
     for partition in report.iter().flat_map(|report| &report.partitions) {
         let (size, resident) = topics.entry(&partition.topic).or_insert((0, 0));
         (*size, *resident) = (*size + partition.size_bytes, *resident + partition.resident_bytes);
     }
     out.family("penstock_log_bytes", &["topic"], "Size of a topic's replicas on this node.");
     topics.iter().for_each(|(name, sizes)| out.sample(&[name], sizes.0));
-    out.family("penstock_cache_resident_bytes", &["topic"], "What of that is in the page cache.");
+    out.family("penstock_cache_resident_bytes", &["topic"], "Bytes of a topic's replicas that are in this node's page cache.");
     topics.iter().for_each(|(name, sizes)| out.sample(&[name], sizes.1));
-    out.single("penstock_cache_history_seconds", "How far back a reader can go without the disk.",
+    out.single("penstock_cache_history_seconds", "How far back a consumer can fetch without reading the disk.",
         report.and_then(|report| report.history_seconds));
 }
 
 #[rustfmt::skip]
-fn groups(facts: &Facts, out: &mut Exposition) {
+fn groups(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_group_lag_records", &["group", "topic"],
-        "Records that are in the log and past a commit, if any, of the groups that this node coordinates.");
-    for all_offsets in facts.survey.iter().map(|survey| &survey.all_offsets) {
-        for group in all_offsets.groups.iter().filter(|group| group.coordinator.0 == facts.node_id) {
+        "Consumer lag of the groups that this node coordinates, from the log start offset where there is no commit.");
+    for all_offsets in scrape.scan.iter().map(|scan| &scan.all_offsets) {
+        for group in all_offsets.groups.iter().filter(|group| group.coordinator.0 == scrape.node_id) {
             let mut topics = BTreeMap::new();
             for (id, _, lag) in all_offsets.lags(group) {
                 let sum = topics.entry(&id.topic).or_insert(Some(0u64));
@@ -179,8 +179,8 @@ fn groups(facts: &Facts, out: &mut Exposition) {
         }
     }
     out.family("penstock_group_cache_seconds_left", &["group"],
-        "Until a group falls out of this node's cache: 0 if it has, +Inf if it keeps up.");
-    for group in facts.survey.iter().flat_map(|survey| &survey.report.groups) {
+        "Time until a group falls out of this node's page cache: 0 if it has, +Inf if it keeps up.");
+    for group in scrape.scan.iter().flat_map(|scan| &scan.report.groups) {
         match group.falls_out_in_seconds {
             Some(seconds) => out.sample(&[&group.group], seconds),
             None if group.outlook == Outlook::Safe => out.sample(&[&group.group], "+Inf"),
@@ -190,25 +190,33 @@ fn groups(facts: &Facts, out: &mut Exposition) {
 }
 
 #[rustfmt::skip]
-fn transactions(facts: &Facts, out: &mut Exposition) {
-    let held = || facts.survey.iter().flat_map(|survey| &survey.held);
+fn transactions(scrape: &Scrape, out: &mut Exposition) {
+    let blocking = || scrape.scan.iter().flat_map(|scan| &scan.blocking);
     let now_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
     out.family("penstock_oldest_transaction_seconds", &["topic", "partition", "producer_id"],
-        "How long the first open transaction of a partition led here has held it back.");
-    for one in held() {
+        "Age of the oldest open transaction in a partition led by this node.");
+    for one in blocking() {
         let (index, producer) = (one.id.index.to_string(), one.producer.to_string());
         out.sample(&[&one.id.topic, &index, &producer], (now_ms - one.since_ms).max(0) as f64 / 1e3);
     }
     out.family("penstock_unstable_records", &["topic", "partition"],
-        "The records that it keeps from read_committed consumers.");
-    held().for_each(|one| out.sample(&[&one.id.topic, &one.id.index.to_string()], one.unstable_records));
+        "Records past the last stable offset, which read_committed consumers cannot fetch yet.");
+    blocking().for_each(|one| out.sample(&[&one.id.topic, &one.id.index.to_string()], one.unstable_records));
 }
 
-fn process(facts: &Facts, out: &mut Exposition) {
-    let process = &facts.process;
-    out.single("process_start_time_seconds", "Since 1970.", process.started_unix_seconds);
+fn process(scrape: &Scrape, out: &mut Exposition) {
+    let process = &scrape.process;
+    out.single(
+        "process_start_time_seconds",
+        "Start time of the process, as Unix time.",
+        process.started_unix_seconds,
+    );
     out.single("process_cpu_seconds_total", "CPU time of all threads.", process.cpu_seconds);
-    out.single("process_resident_memory_bytes", "Without the page cache.", process.resident_bytes);
-    out.single("process_open_fds", "Open descriptors.", process.descriptors);
-    out.single("process_max_fds", "The limit on them.", process.max_descriptors);
+    out.single(
+        "process_resident_memory_bytes",
+        "Resident memory, without the page cache.",
+        process.resident_bytes,
+    );
+    out.single("process_open_fds", "Open file descriptors.", process.descriptors);
+    out.single("process_max_fds", "The limit on open file descriptors.", process.max_descriptors);
 }

@@ -3,60 +3,61 @@
 
 mod exposition;
 mod families;
-mod process;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::http::counters::Reading;
-use crate::http::space::{DataDir, data_dirs};
-use crate::http::survey::Survey;
-use crate::http::tally::Tally;
+use penstock_host::process::ProcessStats;
+
+use crate::http::counters::Totals;
+use crate::http::data_dirs::{DataDir, data_dirs};
+use crate::http::partition_counts::PartitionCounts;
+use crate::http::scan::Scan;
 use crate::http::{Monitor, health};
-use process::Process;
 
-/// Surveys for scrapes take at most a hundredth of a core.
-const THRIFT: u32 = 100;
-const PATIENCE: Duration = Duration::from_secs(1);
+/// The share of a core that scans for scrapes may use.
+const MAX_CPU_PERCENT: u32 = 1;
+const SCAN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// All that one scrape tells.
+/// The values that one scrape reports.
 #[derive(Default)]
-struct Facts {
+struct Scrape {
     node_id: i32,
     cluster_id: String,
     is_ready: bool,
-    reading: Reading,
-    led: Tally,
+    totals: Totals,
+    led: PartitionCounts,
     offline: usize,
-    /// Those that are up, and the rest.
+    /// The numbers of brokers that are up and down.
     brokers: [usize; 2],
     controller: Option<i32>,
     controller_changes: u64,
     data_dirs: Vec<DataDir>,
-    survey: Option<Arc<Survey>>,
-    process: Process,
+    scan: Option<Arc<Scan>>,
+    process: ProcessStats,
 }
 
 pub(crate) fn render(monitor: &Monitor) -> String {
-    let (inspector, survey) = (&monitor.inspector, monitor.surveys.get(THRIFT, PATIENCE));
+    let (inspector, scan) =
+        (&monitor.inspector, monitor.scanner.get(MAX_CPU_PERCENT, SCAN_TIMEOUT));
     let (node, node_status) = (inspector.node(), inspector.node_status().0);
-    let (image, tallies) = (&node_status.image, Tally::by_leader(&node_status.image));
+    let (image, by_leader) = (&node_status.image, PartitionCounts::by_leader(&node_status.image));
     let up = image.brokers.keys().filter(|id| image.is_active(**id)).count();
-    let facts = Facts {
+    let scrape = Scrape {
         node_id: node.config.node_id.0,
         cluster_id: node.cluster_id.clone(),
         is_ready: health::readiness(inspector).is_ok(),
-        reading: monitor.counters.read(),
-        led: tallies.get(&Some(node.config.node_id)).copied().unwrap_or_default(),
-        offline: tallies.get(&None).map_or(0, |tally| tally.offline),
+        totals: monitor.counters.read(),
+        led: by_leader.get(&Some(node.config.node_id)).copied().unwrap_or_default(),
+        offline: by_leader.get(&None).map_or(0, |counts| counts.offline),
         brokers: [up, image.brokers.len() - up],
         controller: node_status.status.active_controller.map(|id| id.0),
         controller_changes: node_status.controller_changes,
         data_dirs: data_dirs(node),
-        survey,
-        process: Process::read(inspector.uptime()),
+        scan,
+        process: ProcessStats::of_this_process(),
     };
-    families::expose(&facts).text
+    families::expose(&scrape).text
 }
 
 #[cfg(test)]
@@ -69,7 +70,7 @@ mod tests {
     #[test]
     fn the_manual_lists_every_metric_as_it_is_declared() {
         let mut table = "\n| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n".to_string();
-        for family in families::expose(&Facts::default()).families {
+        for family in families::expose(&Scrape::default()).families {
             let (name, labels) = (family.name, family.labels.join(", "));
             table += &format!("| `{name}` | {} | {labels} | {} |\n", family.kind, family.help);
         }

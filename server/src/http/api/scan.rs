@@ -1,4 +1,4 @@
-//! The pages that come from the node's survey: its cache, and its groups.
+//! `/api/cache` and `/api/groups`, which report the latest scan.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,32 +6,30 @@ use std::time::Duration;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Answer, Query, Refusal};
+use super::{ApiResult, HttpError, Query};
 use crate::http::Monitor;
-use crate::http::survey::Survey;
+use crate::http::scan::Scan;
 
-/// Surveys for these pages take at most a tenth of a core.
-const THRIFT: u32 = 10;
-const PATIENCE: Duration = Duration::from_secs(8);
+/// The share of a core that scans for these routes may use.
+const MAX_CPU_PERCENT: u32 = 10;
+const SCAN_TIMEOUT: Duration = Duration::from_secs(8);
 
-fn survey(monitor: &Monitor) -> Result<Arc<Survey>, Refusal> {
+fn latest(monitor: &Monitor) -> Result<Arc<Scan>, HttpError> {
     let why = "the node's first survey is still under way; ask again";
-    monitor
-        .surveys
-        .get(THRIFT, PATIENCE)
-        .ok_or(Refusal(StatusCode::SERVICE_UNAVAILABLE, why.into()))
+    let scan = monitor.scanner.get(MAX_CPU_PERCENT, SCAN_TIMEOUT);
+    scan.ok_or(HttpError(StatusCode::SERVICE_UNAVAILABLE, why.into()))
 }
 
-pub(crate) fn cache(monitor: &Monitor, query: &Query) -> Answer {
+pub(crate) fn cache(monitor: &Monitor, query: &Query) -> ApiResult {
     let limit = query.number("limit")?.unwrap_or(usize::MAX);
-    let mut report = survey(monitor)?.report.clone();
+    let mut report = latest(monitor)?.report.clone();
     report.narrow(query.text("topic").ok(), limit);
     Ok(serde_json::to_string(&report).expect("a report has only plain fields"))
 }
 
-pub(crate) fn groups(monitor: &Monitor, query: &Query) -> Answer {
-    let (survey, wanted) = (survey(monitor)?, query.text("name").ok());
-    let (all_offsets, outlooks) = (&survey.all_offsets, &survey.report.groups);
+pub(crate) fn groups(monitor: &Monitor, query: &Query) -> ApiResult {
+    let (scan, wanted) = (latest(monitor)?, query.text("name").ok());
+    let (all_offsets, outlooks) = (&scan.all_offsets, &scan.report.groups);
     let groups =
         all_offsets.groups.iter().filter(|group| wanted.is_none_or(|name| group.id == name));
     let groups = groups.map(|group| {
@@ -57,5 +55,5 @@ pub(crate) fn groups(monitor: &Monitor, query: &Query) -> Answer {
             "partitions": wanted.map(|_| Value::from_iter(partitions)),
         })
     });
-    Ok(json!({ "groups": Value::from_iter(groups), "notes": survey.report.notes }).to_string())
+    Ok(json!({ "groups": Value::from_iter(groups), "notes": scan.report.notes }).to_string())
 }

@@ -1,15 +1,16 @@
-//! The room in this node's data directories.
+//! The size and free space of this node's data directories.
 
 use penstock_broker::Node;
 
+#[derive(serde::Serialize)]
 pub(crate) struct DataDir {
     pub path: String,
     pub total_bytes: u64,
-    /// Without the reserve, where there are logs to keep it from.
+    /// The free space, less the reserve if the directory holds partitions.
     pub free_bytes: u64,
 }
 
-/// Those that can be measured, the metadata's included.
+/// The log directories and the metadata directory, leaving out any that cannot be measured.
 pub(crate) fn data_dirs(node: &Node) -> Vec<DataDir> {
     let config = &node.config;
     let mut paths = if config.is_broker { config.log_dirs.clone() } else { Vec::new() };

@@ -1,0 +1,212 @@
+//! The costly part of monitoring: a scan of the page cache and of the groups' offsets. One thread
+//! scans on demand, and a result is reused for long enough to bound that thread's CPU use. The
+//! thread's name and the metrics call a scan a survey.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use nix::time::ClockId;
+use penstock_broker::PartitionStats;
+use penstock_broker::metrics::FetchedBytes;
+use penstock_client::TopicPartition;
+use penstock_client::groups::AllOffsets;
+use penstock_core::ProducerId;
+use penstock_tuning::cache::{
+    self, Anchor, ClientHits, Groups, Hits, Log, OffsetSnapshot, Report, ScannedLog, Segment,
+    TopicHits,
+};
+
+use crate::http::counters::Counters;
+use crate::http::{client, health};
+use crate::inspector::Inspector;
+
+/// Rates are measured over at least this long where possible, which spans two auto-commits.
+const WINDOW: Duration = Duration::from_secs(10);
+/// The least time between two kept samples.
+const SAMPLE_SPACING: Duration = Duration::from_secs(2);
+const SAMPLE_RETENTION: Duration = Duration::from_secs(600);
+const MIN_WINDOW: Duration = Duration::from_millis(500);
+
+pub(crate) struct Scan {
+    pub report: Report,
+    pub all_offsets: AllOffsets,
+    /// The oldest open transaction of each partition that this node leads.
+    pub blocking: Vec<BlockingTxn>,
+    /// Whether every group and partition was scanned.
+    pub is_complete: bool,
+    pub began: Instant,
+    cpu_time: Duration,
+}
+
+/// A partition's oldest open transaction, which blocks `read_committed` consumers.
+pub(crate) struct BlockingTxn {
+    pub id: TopicPartition,
+    pub producer: ProducerId,
+    pub since_ms: i64,
+    pub unstable_records: i64,
+}
+
+pub(crate) struct Scanner {
+    inspector: Inspector,
+    counters: Arc<Counters>,
+    /// The latest scan, and whether the next is under way.
+    state: Mutex<(Option<Arc<Scan>>, bool)>,
+    done: Condvar,
+    samples: Mutex<VecDeque<Sample>>,
+}
+
+/// The offsets and counters at one scan, from which later scans compute rates.
+struct Sample {
+    at: Instant,
+    offsets: OffsetSnapshot,
+    topics: BTreeMap<String, FetchedBytes>,
+    clients: BTreeMap<String, FetchedBytes>,
+}
+
+impl Scanner {
+    pub fn new(inspector: Inspector, counters: Arc<Counters>) -> Self {
+        let (state, done, samples) = Default::default();
+        Self { inspector, counters, state, done, samples }
+    }
+
+    /// Returns a new scan, or the latest if scanning now would use more than `max_cpu_percent` of a
+    /// core or takes longer than `timeout`.
+    pub fn get(self: &Arc<Self>, max_cpu_percent: u32, timeout: Duration) -> Option<Arc<Scan>> {
+        let mut state = self.state.lock().expect("a panic ends the process");
+        let is_fresh =
+            |last: &Arc<Scan>| last.began.elapsed() * max_cpu_percent < last.cpu_time * 100;
+        if state.0.as_ref().is_some_and(is_fresh) {
+            return state.0.clone();
+        }
+        if !state.1 {
+            let scanner = self.clone();
+            let scan = move || {
+                let scan = Arc::new(scanner.run());
+                *scanner.state.lock().expect("a panic ends the process") = (Some(scan), false);
+                scanner.done.notify_all();
+            };
+            state.1 = std::thread::Builder::new().name("survey".into()).spawn(scan).is_ok();
+        }
+        let waited = self.done.wait_timeout_while(state, timeout, |state| state.1);
+        waited.expect("a panic ends the process").0.0.clone()
+    }
+
+    fn run(&self) -> Scan {
+        let (began, node) = (Instant::now(), self.inspector.node());
+        // Offsets are read before logs, so that no committed offset is past its log's end.
+        let all_offsets = self.all_offsets().unwrap_or_else(|error| AllOffsets {
+            problems: vec![format!("{error:#}")],
+            ..AllOffsets::default()
+        });
+        let problems = all_offsets.problems.iter();
+        let mut notes = problems.map(|why| format!("Some groups are missing: {why}")).collect();
+        let (at, totals) = (Instant::now(), self.counters.read());
+        let mut blocking = Vec::new();
+        let logs = self.logs(&mut blocking, &mut notes);
+        let topics = totals.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
+        let offsets = OffsetSnapshot::of(&logs, &all_offsets);
+        let now = Sample { at, offsets, topics, clients: totals.clients };
+        let is_complete = notes.is_empty();
+        let report =
+            Report { node_id: Some(node.config.node_id.0), notes, ..self.compare(now, &logs) };
+        let cpu_time =
+            ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
+        Scan { report, all_offsets, blocking, is_complete, began, cpu_time }
+    }
+
+    fn all_offsets(&self) -> Result<AllOffsets> {
+        if !self.inspector.node().config.is_broker {
+            return Ok(AllOffsets::default());
+        }
+        health::check_listening(&self.inspector.node_status().0).map_err(anyhow::Error::msg)?;
+        Ok(client::connect(&self.inspector)?.all_offsets()?)
+    }
+
+    fn logs(&self, blocking: &mut Vec<BlockingTxn>, notes: &mut Vec<String>) -> Vec<ScannedLog> {
+        let partition_stats = self.inspector.partition_stats().unwrap_or_else(|shard| {
+            notes.push(format!("The partitions are missing, as shard {shard} does not answer"));
+            Vec::new()
+        });
+        let (image, mut failure) = (self.inspector.node_status().0.image, None);
+        let scan = |stats: PartitionStats| {
+            let id = TopicPartition::new(&image.topics.get(&stats.id.topic)?.name, stats.id.index);
+            let first = stats.open.iter().min_by_key(|(_, open)| open.first);
+            let first = first.filter(|_| stats.is_leader);
+            blocking.extend(first.map(|&(producer, open)| BlockingTxn {
+                id: id.clone(),
+                producer,
+                since_ms: open.since_ms,
+                unstable_records: stats.unstable_records,
+            }));
+            scan_log(id, &stats).map_err(|error| failure = Some(error)).ok()
+        };
+        let logs = partition_stats.into_iter().filter_map(scan).collect();
+        notes.extend(failure.map(|error| format!("Some partitions are missing: {error:#}")));
+        logs
+    }
+
+    /// Computes rates against an earlier sample, and keeps `now` for later scans.
+    fn compare(&self, now: Sample, logs: &[ScannedLog]) -> Report {
+        let mut samples = self.samples.lock().expect("a panic ends the process");
+        samples.retain(|earlier| now.at - earlier.at < SAMPLE_RETENTION);
+        while samples.get(1).is_some_and(|second| now.at - second.at >= WINDOW) {
+            samples.pop_front();
+        }
+        let before = samples.front().filter(|earlier| now.at - earlier.at >= MIN_WINDOW);
+        let seconds = |earlier: &Sample| (now.at - earlier.at).as_millis() as f64 / 1e3;
+        let (headroom, baseline) =
+            (cache::headroom_bytes(), before.map(|it| (&it.offsets, seconds(it))));
+        let groups = Groups::new(&now.offsets, baseline, logs, headroom.unwrap_or(0));
+        let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+        let topics = hits(&now.topics, before.map(|it| &it.topics));
+        let clients = hits(&now.clients, before.map(|it| &it.clients));
+        let sum = |sample: &Sample| {
+            let add =
+                |[cache, disk]: [u64; 2], one: &FetchedBytes| [cache + one.cache, disk + one.disk];
+            sample.topics.values().fold([0; 2], add)
+        };
+        let report = Report {
+            headroom_bytes: headroom,
+            hits: Some(Hits::new(sum(&now), before.map(sum))),
+            topics: topics.map(|(topic, hits)| TopicHits { topic, hits }).collect(),
+            clients: clients.map(|(client_id, hits)| ClientHits { client_id, hits }).collect(),
+            ..Report::new(logs, Some(&groups), now_ms)
+        };
+        if samples.back().is_none_or(|last| now.at - last.at >= SAMPLE_SPACING) {
+            samples.push_back(now);
+        }
+        report
+    }
+}
+
+fn hits(
+    now: &BTreeMap<String, FetchedBytes>,
+    before: Option<&BTreeMap<String, FetchedBytes>>,
+) -> impl Iterator<Item = (String, Hits)> {
+    now.iter().filter(|(_, bytes)| bytes.cache + bytes.disk > 0).map(move |(name, bytes)| {
+        let before = before.map(|before| before.get(name).copied().unwrap_or_default());
+        (name.clone(), Hits::new([bytes.cache, bytes.disk], before.map(|it| [it.cache, it.disk])))
+    })
+}
+
+fn scan_log(id: TopicPartition, stats: &PartitionStats) -> Result<ScannedLog> {
+    let segments = stats.segments.iter().map(|segment| {
+        let sampled = segment.samples.iter().filter(|it| it.position <= segment.size);
+        let sampled = sampled.map(|it| Anchor {
+            position: it.position.into(),
+            offset: Some(it.offset.0),
+            wall_ms: it.wall_ms,
+        });
+        let start =
+            Anchor { position: 0, offset: Some(segment.base.0), wall_ms: segment.created_ms };
+        Segment {
+            path: segment.path(&stats.dir),
+            size: segment.size.into(),
+            anchors: [start].into_iter().chain(sampled).collect(),
+            end_offset: Some(segment.end.0),
+        }
+    });
+    Log { id, is_leader: Some(stats.is_leader), segments: segments.collect() }.scan()
+}
