@@ -1,6 +1,6 @@
 // The part of the URL after `#`, which holds the page and every choice made on it.
 
-/** @typedef {Record<string, string | number | null>} Query Null leaves a name out. */
+/** @typedef {Record<string, string | number | null>} Query A null value leaves its name out. */
 
 /** @returns {{path: string, query: URLSearchParams}} */
 export function here() {
@@ -15,7 +15,7 @@ export function href(path, query = {}) {
 }
 
 /**
- * Keeps a choice that needs nothing new from the node, such as a table's order, and redraws.
+ * Stores a choice that needs no new data, such as a table's order, in the URL and redraws.
  * @param {Query} changes
  */
 export function choose(changes) {

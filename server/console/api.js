@@ -1,4 +1,4 @@
-// Asks the node, and describes what it answers.
+// Calls the node's JSON API, and declares the types of its responses.
 
 /**
  * @typedef {{counts: number[], stage_us: Record<string, number>}} Timings
@@ -7,18 +7,17 @@
  * @typedef {{cpu: number, is_responsive: boolean, cpu_seconds: number, connections: number,
  *   replicas: number, stalls: number}} Shard
  * @typedef {{offline_count: number, under_min_isr_count: number,
- *   under_replicated_count: number, partition_count: number}} Tally
- * @typedef {Tally & {version: string, node_id: number, cluster_id: string, is_broker: boolean,
- *   uptime_seconds: number, not_ready_because: ?string, controller: ?number, brokers: Broker[],
- *   topic_count: number, shards: Shard[], totals: Record<string, number>,
+ *   under_replicated_count: number, partition_count: number}} PartitionCounts
+ * @typedef {PartitionCounts & {version: string, node_id: number, cluster_id: string,
+ *   is_broker: boolean, uptime_seconds: number, not_ready_because: ?string, controller: ?number,
+ *   brokers: Broker[], topic_count: number, shards: Shard[], totals: Record<string, number>,
  *   data_dirs: {path: string, total_bytes: number, free_bytes: number}[],
  *   latency: {bounds_us: (?number)[], produce: Timings, fetch: Timings}}} NodeStatus
  *
- * @typedef {Tally & {name: string, replication_factor: ?number, produced_bytes: number,
+ * @typedef {PartitionCounts & {name: string, replication_factor: ?number, produced_bytes: number,
  *   consumed_bytes: number}} Topic
  * @typedef {{partition: number, leader: ?number, leader_epoch: number, replicas: number[],
- *   adding: number[],
- *   isr: number[], min_isr: number}} Partition
+ *   adding: number[], isr: number[], min_isr: number}} Partition
  *
  * @typedef {{outlook: ?("safe" | "unknown" | "falling" | "out"),
  *   falls_out_in_seconds: ?number}} Forecast
@@ -45,8 +44,8 @@
  * @typedef {{start_offset: number, end_offset: number, records: KafkaRecord[]}} RecordPage
  */
 
-/** The node answered, but not with what was asked for. */
-export class Refusal extends Error {
+/** The node responded with an error status. */
+export class HttpError extends Error {
   /** @param {number} status @param {string} why */
   constructor(status, why) {
     super(why);
@@ -54,25 +53,25 @@ export class Refusal extends Error {
   }
 }
 
-/** No answer came. */
-export class Silence extends Error {}
+/** The node did not respond. */
+export class NetworkError extends Error {}
 
 /**
  * @param {string} route
- * @param {Record<string, string | number | null>} [query] Null leaves a name out.
- * @param {number} [patienceMs]
+ * @param {Record<string, string | number | null>} [query] A null value leaves its name out.
+ * @param {number} [timeoutMs]
  * @returns {Promise<any>}
  */
-export async function ask(route, query = {}, patienceMs = 20_000) {
+export async function ask(route, query = {}, timeoutMs = 20_000) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
   const url = `api/${route}?${search}`.replace(/\?$/, "");
   let response, body;
   try {
-    response = await fetch(url, { signal: AbortSignal.timeout(patienceMs) });
+    response = await fetch(url, { signal: AbortSignal.timeout(timeoutMs) });
     body = await response.text();
   } catch (cause) {
-    throw new Silence("the node does not answer", { cause });
+    throw new NetworkError("the node does not answer", { cause });
   }
-  if (!response.ok) throw new Refusal(response.status, body.trim().slice(0, 500));
+  if (!response.ok) throw new HttpError(response.status, body.trim().slice(0, 500));
   return JSON.parse(body);
 }

@@ -1,7 +1,7 @@
-// Starts the console: watches the node, and keeps the page that the address names up to date.
+// Starts the console: polls the node, and keeps the page that the URL names up to date.
 
 import { here, href } from "./address.js";
-import { Refusal, Silence, ask } from "./api.js";
+import { HttpError, NetworkError, ask } from "./api.js";
 import { h, update } from "./dom.js";
 import { showNode, showTab, showTitle } from "./frame.js";
 import { cache } from "./pages/cache.js";
@@ -21,8 +21,8 @@ import { text } from "./text.js";
  * @property {string} title
  * @property {() => Promise<any>} load
  * @property {(data: any, timeline: Timeline) => import("./dom.js").Child} draw
- * @property {boolean} [isLive] Drawn at each answer of the node, even before `load` has given data.
- * @property {boolean} [isStill] Loaded once.
+ * @property {boolean} [isLive] The page is drawn at each poll of the node, even without its data.
+ * @property {boolean} [isStill] The page is loaded only once.
  * @typedef {(query: URLSearchParams, timeline: Timeline) => Page} Opener
  */
 
@@ -37,21 +37,21 @@ const ROUTES = new Map([
   ["records", { open: records, tab: "records", needsBroker: true }],
 ]);
 const NODE_EVERY_MS = 1000;
-const NODE_PATIENCE_MS = 6000;
+const NODE_TIMEOUT_MS = 6000;
 const PAGE_EVERY_MS = 2000;
 
 const main = document.querySelector("main");
 const timeline = new Timeline();
-/** @type {?{path: string, page: Page, data: any, refusal: ?Refusal, stop: AbortController}} */
+/** @type {?{path: string, page: Page, data: any, httpError: ?HttpError, stop: AbortController}} */
 let visit = null;
 
 /**
- * @param {string} title @param {string} what @param {string} advice Leads up to "overview".
+ * @param {string} title @param {string} what @param {string} advice Precedes a link to the overview.
  * @returns {Page}
  */
 function notice(title, what, advice) {
   const way = () => [advice, " ", h("a", { href: href("") }, "overview"), "."];
-  const draw = () => [heading(text(title)), h("section.card", null, empty(what, way()))];
+  const draw = () => [heading(text(title)), h("section.card", empty(what, way()))];
   return { title, isStill: true, load: async () => true, draw };
 }
 
@@ -73,13 +73,13 @@ function open() {
   const [{ path, query }, last] = [here(), visit];
   last?.stop.abort();
   const page = pageAt(path, query);
-  const mine = (visit = { path, page, data: null, refusal: null, stop: new AbortController() });
+  const mine = (visit = { path, page, data: null, httpError: null, stop: new AbortController() });
   showTab(ROUTES.get(path)?.tab);
   showTitle(page.title, timeline.node);
   main.setAttribute("aria-busy", "true");
-  // Within one page the old content stays until the new is ready, and so does the focus.
+  // Within one page the old content and the focus stay until the new content is ready.
   if (last?.path !== path) {
-    main.replaceChildren(heading(text(page.title)), h("p.loading", null, "Loading…"));
+    main.replaceChildren(heading(text(page.title)), h("p.loading", "Loading…"));
     if (last) main.focus({ preventScroll: true });
     scrollTo(0, 0);
   }
@@ -88,29 +88,29 @@ function open() {
     PAGE_EVERY_MS,
     async () => {
       try {
-        [mine.data, mine.refusal] = [await page.load(), null];
+        [mine.data, mine.httpError] = [await page.load(), null];
       } catch (error) {
-        if (error instanceof Silence) return true;
-        if (!(error instanceof Refusal)) throw error;
-        mine.refusal = error;
+        if (error instanceof NetworkError) return true;
+        if (!(error instanceof HttpError)) throw error;
+        mine.httpError = error;
         if (error.status === 404) mine.data = null;
       }
       if (mine === visit) draw();
-      return !page.isStill || mine.refusal !== null;
+      return !page.isStill || mine.httpError !== null;
     },
     mine.stop.signal,
   );
 }
 
 function draw() {
-  const { page, data, refusal } = visit;
+  const { page, data, httpError } = visit;
   if (data !== null || page.isLive) {
-    const why = refusal && `Some figures are old or missing: ${refusal.message}`;
+    const why = httpError && `Some figures are old or missing: ${httpError.message}`;
     update(main, notes(why ? [why] : []), page.draw(data, timeline));
-  } else if (refusal) {
-    const what = refusal.status === 404 ? "Not found" : "The node cannot show this now";
-    const why = ["The node says: ", text(refusal.message), ". The console keeps asking."];
-    update(main, heading(text(page.title)), h("section.card", null, empty(what, why)));
+  } else if (httpError) {
+    const what = httpError.status === 404 ? "Not found" : "The node cannot show this now";
+    const why = ["The node says: ", text(httpError.message), ". The console keeps asking."];
+    update(main, heading(text(page.title)), h("section.card", empty(what, why)));
   } else {
     return;
   }
@@ -120,7 +120,7 @@ function draw() {
 async function watchNode() {
   let failure = null;
   try {
-    timeline.add(await ask("node", {}, NODE_PATIENCE_MS), Date.now());
+    timeline.add(await ask("node", {}, NODE_TIMEOUT_MS), Date.now());
   } catch (error) {
     failure = error;
     timeline.interrupt();

@@ -1,4 +1,4 @@
-// Builds elements, and brings those on the page up to date. A string only ever becomes a text node.
+// Builds elements, and updates the page in place. A string only ever becomes a text node.
 
 /** @typedef {Node | string | number | false | null | undefined | Child[]} Child */
 
@@ -16,17 +16,18 @@ const HANDLERS = [
 
 /**
  * @param {string} spec A tag and its classes, as in `span.badge.good`.
- * @param {?Record<string, any>} [props] Attributes, handlers, and `style` as an object.
- * @param {...Child} children One that is absent keeps its place, so that `update` matches the rest.
+ * @param {...(Record<string, any> | Child)} children The first may be a plain object of attributes,
+ *   handlers, and `style`. An absent child keeps its place, so that `update` matches the rest.
  * @returns {HTMLElement}
  */
-export function h(spec, props, ...children) {
+export function h(spec, ...children) {
+  const props = children[0]?.constructor === Object ? children.shift() : {};
   const [tag, ...classes] = spec.split(".");
   const element = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  for (const name of [...classes, props?.class]) if (name) element.classList.add(name);
-  for (const [name, value] of Object.entries(props ?? {})) {
+  for (const name of [...classes, props.class]) if (name) element.classList.add(name);
+  for (const [name, value] of Object.entries(props)) {
     if (name === "class" || value === false || value == null) continue;
     if (name === "style") Object.assign(element.style, value);
     else if (HANDLERS.includes(name)) element[name] = value;
@@ -44,7 +45,7 @@ export function h(spec, props, ...children) {
  * @param {...Child} children
  */
 export function update(parent, ...children) {
-  matchChildren(parent, h("div", null, children));
+  matchChildren(parent, h("div", children));
 }
 
 /** @param {Node} old @param {Node} fresh */
@@ -61,7 +62,7 @@ function match(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  // What has been typed stays until the page itself asks for another value.
+  // Typed text stays until the page itself sets another value.
   const isSet = old.nodeName === "SELECT" || old.defaultValue !== fresh.defaultValue;
   const value = fresh.value;
   for (const name of old.getAttributeNames()) {

@@ -1,4 +1,4 @@
-// Figures as people read them. One that is not known is a dash.
+// Formats figures for display. An unknown figure is shown as a dash.
 
 export const UNKNOWN = "–";
 
@@ -43,7 +43,7 @@ export const duration = known((seconds) => {
   return `${count(amount)} ${name}${rest ? ` ${rest} ${smaller[1]}` : ""}`;
 });
 
-/** Rounded down, so that only all of something is 100%. */
+/** A share as a percentage, rounded down so that only the whole is 100%. */
 export const percent = known((share) =>
   share > 0 && share < 0.001 ? "<0.1%" : `${Math.floor(share * 1000 + 1e-6) / 10}%`,
 );
@@ -53,13 +53,13 @@ export const length = (share) => `${(100 * Math.min(1, Math.max(0, share))).toFi
 
 const pad = (number, width = 2) => String(number).padStart(width, "0");
 
-/** In the browser's time zone. */
+/** A time of day, in the browser's time zone. */
 export const clock = known((ms) => {
   const at = new Date(ms);
   return `${pad(at.getHours())}:${pad(at.getMinutes())}:${pad(at.getSeconds())}`;
 });
 
-/** A producer may send a time that no calendar has. */
+/** A date and time. A producer may send a timestamp that is outside the calendar. */
 export const timestamp = known((ms) => {
   const at = new Date(ms);
   if (Number.isNaN(at.getTime())) return `${ms} ms`;

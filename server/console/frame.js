@@ -1,6 +1,6 @@
-// What surrounds every page: the tabs, which node this is, and whether it still answers.
+// The frame of every page: the tabs, the node's identity, and a warning if the node is down.
 
-import { Refusal } from "./api.js";
+import { HttpError } from "./api.js";
 import { h, update } from "./dom.js";
 import { clock, duration } from "./format.js";
 import { plain, text } from "./text.js";
@@ -30,8 +30,8 @@ export function showNode({ node, at }, failure) {
   update(
     document.getElementById("identity"),
     h("span.dot", { class: tone }),
-    h("strong", null, `Node ${node.node_id}`),
-    h("span.muted", null, `${state} · v${node.version}`),
+    h("strong", `Node ${node.node_id}`),
+    h("span.muted", `${state} · v${node.version}`),
   );
 }
 
@@ -39,11 +39,9 @@ export function showNode({ node, at }, failure) {
 function outage(failure, lastHeard) {
   return h(
     "p",
-    null,
     h(
       "strong",
-      null,
-      failure instanceof Refusal
+      failure instanceof HttpError
         ? ["The node refuses the console: ", text(failure.message), ". "]
         : "The node does not answer. ",
     ),

@@ -1,4 +1,4 @@
-// Repeats a task, one run at a time, and only while the tab can be seen.
+// Repeats a task, one run at a time, and only while the tab is visible.
 
 const LONGEST_REST_MS = 10_000;
 
@@ -11,9 +11,9 @@ async function visible() {
 }
 
 /**
- * A slow task rests for longer, so that a busy node is asked less.
+ * Waits longer after a slow run, so that a busy node is polled less.
  * @param {number} everyMs
- * @param {() => Promise<boolean>} task Says whether to go on.
+ * @param {() => Promise<boolean>} task Returns whether to continue.
  * @param {AbortSignal} [stop]
  */
 export async function poll(everyMs, task, stop) {

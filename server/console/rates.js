@@ -1,9 +1,9 @@
-// Turns the node's running totals into rates, by holding each answer against an earlier one.
+// Turns the node's running totals into rates, by comparing each response with an earlier one.
 
 /**
  * @typedef {import("./api.js").NodeStatus} NodeStatus
  * @typedef {{p50: ?number, p99: ?number, stages: Map<string, number>}} Latency In microseconds.
- * @typedef {object} Rates What happened between two answers. Amounts are per second.
+ * @typedef {object} Rates What happened between two responses. Amounts are per second.
  * @property {?number} produced
  * @property {?number} records
  * @property {?number} consumed
@@ -12,7 +12,7 @@
  * @property {Latency} produce
  * @property {Latency} fetch
  * @property {(?number)[]} loads Each shard's share of a core.
- * @typedef {{at: number, rates: ?Rates}} Point No rates mark a break in the line.
+ * @typedef {{at: number, rates: ?Rates}} Point Null rates mark a break in the line.
  */
 
 const KEPT_MS = 16 * 60_000;
@@ -67,17 +67,17 @@ function between(before, now) {
   };
 }
 
-/** What this tab has seen of the node. */
+/** The history of the node's status, as this tab has seen it. */
 export class Timeline {
-  /** The latest answer. @type {?NodeStatus} */
+  /** The latest response. @type {?NodeStatus} */
   node = null;
-  /** When that came. */
+  /** When the latest response arrived. */
   at = 0;
   /** @type {Point[]} */
   points = [];
-  /** Over the last ten seconds. @type {?Rates} */
+  /** The rates over the last ten seconds. @type {?Rates} */
   recent = null;
-  /** The answers that those ten seconds span. @type {NodeStatus[]} */
+  /** The responses of the last ten seconds. @type {NodeStatus[]} */
   #run = [];
 
   /** @param {NodeStatus} node @param {number} at */
@@ -95,7 +95,7 @@ export class Timeline {
     [this.node, this.at] = [node, at];
   }
 
-  /** The next answer is not held against the last. */
+  /** Breaks the line, so that the next response is not compared with the last. */
   interrupt() {
     this.#run = [];
   }

@@ -29,7 +29,7 @@ export async function readBefore(topic, partition, before) {
   let page = await read(before === null ? null : Math.max(0, before - PAGE), PAGE);
   const end = Math.min(before ?? Infinity, page.end_offset);
   const within = ({ records }) => records.filter(({ offset }) => offset < end);
-  // From `near` there is at most a page, which is `records`. From `far` there is more.
+  // At most a page, `records`, lies between `near` and `end`. More lies between `far` and `end`.
   let [near, far, records] = [
     before > end ? end : end - PAGE,
     null,

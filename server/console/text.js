@@ -18,10 +18,10 @@ function spell(run) {
 
 /** @param {string} raw @param {RegExp} unseen */
 function marked(raw, unseen) {
-  return raw.split(unseen).map((run, at) => (at % 2 ? h("span.escape", null, spell(run)) : run));
+  return raw.split(unseen).map((run, at) => (at % 2 ? h("span.escape", spell(run)) : run));
 }
 
-/** For a title or a label, where there can be no elements. @param {string} raw */
+/** Escapes text for a title or a label, which cannot hold elements. @param {string} raw */
 export function plain(raw) {
   return raw
     .split(UNSEEN)
@@ -29,18 +29,18 @@ export function plain(raw) {
     .join("");
 }
 
-/** On one line. @param {string} raw */
+/** Shows text on one line. @param {string} raw */
 export function text(raw) {
-  if (raw === "") return h("span.absent", null, "empty");
-  return h("bdi.text", null, marked(raw.trim() ? raw : `"${raw}"`, UNSEEN));
+  if (raw === "") return h("span.absent", "empty");
+  return h("bdi.text", marked(raw.trim() ? raw : `"${raw}"`, UNSEEN));
 }
 
-/** On one line, and cut to fit, with the whole as its tooltip. @param {string} raw */
+/** Shows text on one line, cut to fit, with the whole as its tooltip. @param {string} raw */
 export function name(raw) {
   return h("span.name", { title: plain(raw) }, text(raw));
 }
 
-/** With its lines and tabs kept. @param {string} raw */
+/** Shows text with its lines and tabs kept. @param {string} raw */
 export function block(raw) {
   return h("pre", { tabindex: 0 }, marked(raw, UNSEEN_IN_BLOCK));
 }

@@ -1,10 +1,10 @@
-// Light or dark. A classic script, so that it runs before the first paint.
+// Picks the light or dark theme. A classic script, so that it runs before the first paint.
 {
   const KEY = "penstock.theme";
   const system = matchMedia("(prefers-color-scheme: dark)");
   const systemTheme = () => (system.matches ? "dark" : "light");
 
-  /** Null follows the system. @type {string | null} */
+  /** The chosen theme, or null to follow the system. @type {string | null} */
   let chosen = null;
   try {
     chosen = localStorage.getItem(KEY);

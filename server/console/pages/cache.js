@@ -1,4 +1,4 @@
-// This node's page cache: what it holds, who is about to fall out of it, and who misses it.
+// This node's page cache: its contents, the groups about to fall out of it, and its hit rates.
 
 import { href } from "../address.js";
 import { ask } from "../api.js";
@@ -38,15 +38,9 @@ export function cache(query) {
       ),
       notes(report.notes),
       summary(report),
-      h(
-        "div.grid.thirds.ragged",
-        null,
-        h("div.wide", null, logs(report, topic, node)),
-        forecasts(report),
-      ),
+      h("div.grid.thirds.ragged", h("div.wide", logs(report, topic, node)), forecasts(report)),
       h(
         "div.grid.halves",
-        null,
         hits("Hits by topic", "Topic", report.topics, (it) => it.topic, topicLink),
         hits("Hits by client", "Client", report.clients, (it) => it.client_id, name),
       ),
@@ -59,7 +53,6 @@ function summary({ hits, ...report }) {
   const span = report.measured_seconds ? `, last ${duration(report.measured_seconds)}` : "";
   return h(
     "div.tiles",
-    null,
     tile(
       `Hit rate${span}`,
       percent(hits.recent_hit_rate),
@@ -108,15 +101,13 @@ function logs({ partitions, partition_count }, topic, node) {
   return card(
     "Partitions",
     [filter, searchBox("logs", "Search topics and groups")],
-    h("div.padded", null, stripLegend()),
+    h("div.padded", stripLegend()),
     paged("logs", rows, 12, strips),
     partitions.length < partition_count &&
       h(
         "footer.detail",
-        null,
         h(
           "span",
-          null,
           `These are ${count(partitions.length)} of ${count(partition_count)}: `,
           "those with a group in trouble, then the largest. ",
           topic === null && [
@@ -131,32 +122,18 @@ function logs({ partitions, partition_count }, topic, node) {
 
 /** @param {CacheReport} report */
 function forecasts({ groups }) {
+  const group = (it) => [groupLink(it.group), h("div.detail", `${count(it.lag_records)} behind`)];
+  const order = "At its present pace";
+  const columns = [
+    { title: "Group", cell: group, by: (it) => it.group },
+    { title: order, cell: outlookBadge, by: (it) => outlook(it).rank, isNumber: true },
+  ];
   return card(
     "Groups",
     "on partitions led here",
     groups.length === 0
       ? empty("No group reads from this node", "A group appears once it commits an offset.")
-      : table(
-          "forecasts",
-          groups,
-          [
-            {
-              title: "Group",
-              by: (it) => it.group,
-              cell: (it) => [
-                groupLink(it.group),
-                h("div.detail", null, `${count(it.lag_records)} behind`),
-              ],
-            },
-            {
-              title: "At its present pace",
-              cell: outlookBadge,
-              by: (it) => outlook(it).rank,
-              isNumber: true,
-            },
-          ],
-          { size: 10, order: "At its present pace" },
-        ),
+      : table("forecasts", groups, columns, { size: 10, order }),
   );
 }
 
@@ -166,22 +143,18 @@ function forecasts({ groups }) {
  * @param {(row: Row) => string} key @param {(key: string) => Node} show
  */
 function hits(title, kind, rows, key, show) {
+  const columns = [
+    { title: kind, cell: (it) => show(key(it)), by: key },
+    figures("From cache", (it) => it.cache_bytes, bytes),
+    figures("From disk", (it) => it.disk_bytes, bytes),
+    figures("Hit rate", (it) => it.hit_rate, percent),
+    figures("Lately", (it) => it.recent_hit_rate, percent),
+  ];
   return card(
     title,
     "bytes since the start",
     rows.length === 0
       ? empty("Nothing has been fetched", "Consumers and followers are counted as they read.")
-      : table(
-          `by${kind}`,
-          rows,
-          [
-            { title: kind, cell: (it) => show(key(it)), by: key },
-            figures("From cache", (it) => it.cache_bytes, bytes),
-            figures("From disk", (it) => it.disk_bytes, bytes),
-            figures("Hit rate", (it) => it.hit_rate, percent),
-            figures("Lately", (it) => it.recent_hit_rate, percent),
-          ],
-          { size: 10, order: "From disk" },
-        ),
+      : table(`by${kind}`, rows, columns, { size: 10, order: "From disk" }),
   );
 }

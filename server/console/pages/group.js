@@ -1,4 +1,4 @@
-// One group: where it stands on each partition.
+// One group: its committed offset and consumer lag in each partition.
 
 import { href } from "../address.js";
 import { ask } from "../api.js";
@@ -25,7 +25,6 @@ export function group(query) {
         ? [summary(group, node), commits(group.partitions)]
         : h(
             "section.card",
-            null,
             empty(
               "There is no such group",
               "It may have been deleted, or its offsets may have expired.",
@@ -39,7 +38,6 @@ export function group(query) {
 function summary(group, node) {
   return h(
     "div.tiles",
-    null,
     tile(
       "Lag",
       count(group.lag_records),
@@ -58,28 +56,22 @@ function summary(group, node) {
 /** @param {import("../api.js").Commit[]} all */
 function commits(all) {
   if (all.length === 0) {
-    return card(
-      "Partitions",
-      null,
-      empty("It reads nothing yet", "Its lag is known from its first assignment or commit."),
-    );
+    const advice = "Its lag is known from its first assignment or commit.";
+    return card("Partitions", null, empty("It reads nothing yet", advice));
   }
+  const rows = found("commits", all, (it) => `${it.topic}-${it.partition}`);
   const next = ({ topic, partition, committed_offset: offset }) =>
     h("a", { href: href("records", { topic, partition, offset: offset ?? 0 }) }, "Next to read");
   return card(
     "Partitions",
     searchBox("commits", "Search partitions"),
-    table(
-      "commits",
-      found("commits", all, (it) => `${it.topic}-${it.partition}`),
-      [
-        { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
-        { title: "Partition", cell: (it) => it.partition, by: (it) => it.partition },
-        { ...figures("Committed", (it) => it.committed_offset), isMinor: true },
-        { ...figures("End", (it) => it.end_offset), isMinor: true },
-        lagColumn(all),
-        { title: "Records", cell: next, isNumber: true },
-      ],
-    ),
+    table("commits", rows, [
+      { title: "Topic", cell: (it) => topicLink(it.topic), by: (it) => it.topic },
+      { title: "Partition", cell: (it) => it.partition, by: (it) => it.partition },
+      { ...figures("Committed", (it) => it.committed_offset), isMinor: true },
+      { ...figures("End", (it) => it.end_offset), isMinor: true },
+      lagColumn(all),
+      { title: "Records", cell: next, isNumber: true },
+    ]),
   );
 }

@@ -47,14 +47,27 @@ function topics({ topics }) {
   const more = topics.length - LISTED_TOPICS;
   return [
     topics.slice(0, LISTED_TOPICS).map((topic, at) => [at > 0 && ", ", topicLink(topic)]),
-    more > 0 && h("span.tag", null, `+${count(more)}`),
+    more > 0 && h("span.tag", `+${count(more)}`),
     topics.length === 0 && UNKNOWN,
   ];
 }
 
+/** @param {import("../api.js").Group[]} all */
+function list(all) {
+  const describe = (group) => [group.name, group.state, ...group.topics].join(" ");
+  const coordinator = (group) => `Broker ${group.coordinator}`;
+  return table("groups", found("groups", all, describe), [
+    { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
+    { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
+    { title: "Topics", cell: topics, isMinor: true },
+    { title: "Coordinator", cell: coordinator, by: (it) => it.coordinator, isMinor: true },
+    { title: "Cache here", cell: outlookBadge, by: (it) => outlook(it).rank, isDescending: true },
+    lagColumn(all),
+  ]);
+}
+
 /** @type {import("../console.js").Opener} */
 export function groups() {
-  const describe = (group) => [group.name, group.state, ...group.topics].join(" ");
   return {
     title: "Groups",
     load: () => ask("groups"),
@@ -72,24 +85,7 @@ export function groups() {
               "There are no groups yet",
               "One appears when a consumer with a group.id joins or commits.",
             )
-          : table("groups", found("groups", answer.groups, describe), [
-              { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
-              { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
-              { title: "Topics", cell: topics, isMinor: true },
-              {
-                title: "Coordinator",
-                cell: (it) => `Broker ${it.coordinator}`,
-                by: (it) => it.coordinator,
-                isMinor: true,
-              },
-              {
-                title: "Cache here",
-                cell: outlookBadge,
-                by: (it) => outlook(it).rank,
-                isDescending: true,
-              },
-              lagColumn(answer.groups),
-            ]),
+          : list(answer.groups),
       ),
     ],
   };

@@ -78,25 +78,21 @@ export function overview(_, timeline) {
       const role = node.is_broker
         ? `Traffic, cache and load of node ${node.node_id} alone`
         : `Node ${node.node_id} is only a controller`;
+      const plot = (it) => chart(it, timeline, minutes * 60_000);
       return [
-        h("h1.unseen", null, "Overview"),
-        h("div.grid.thirds", null, health(node), h("div.wide", null, brokers(node))),
+        h("h1.unseen", "Overview"),
+        h("div.grid.thirds", health(node), h("div.wide", brokers(node))),
         h(
           "header.divider",
-          null,
-          h("h2", null, "This node"),
-          h("span.muted", null, role),
+          h("h2", "This node"),
+          h("span.muted", role),
           node.is_broker && spans(minutes),
         ),
         node.is_broker && [
-          h(
-            "div.grid.thirds",
-            null,
-            CHARTS.map((it) => chart(it, timeline, minutes * 60_000)),
-          ),
-          h("div.grid.thirds", null, h("div.wide", null, cached(report, node)), stages(timeline)),
+          h("div.grid.thirds", CHARTS.map(plot)),
+          h("div.grid.thirds", h("div.wide", cached(report, node)), stages(timeline)),
         ],
-        h("div.grid.thirds", null, h("div.wide", null, shards(timeline)), disks(node)),
+        h("div.grid.thirds", h("div.wide", shards(timeline)), disks(node)),
       ];
     },
   };
@@ -104,16 +100,11 @@ export function overview(_, timeline) {
 
 /** @param {number} chosen */
 function spans(chosen) {
-  const button = (minutes) =>
-    h(
-      "button",
-      {
-        type: "button",
-        "aria-pressed": String(minutes === chosen),
-        onclick: () => choose({ minutes }),
-      },
-      `${minutes} min`,
-    );
+  const button = (minutes) => {
+    const onclick = () => choose({ minutes });
+    const props = { type: "button", "aria-pressed": String(minutes === chosen), onclick };
+    return h("button", props, `${minutes} min`);
+  };
   return h("div.segments", { role: "group", "aria-label": "Time span" }, SPAN_MINUTES.map(button));
 }
 
@@ -123,27 +114,19 @@ function health(node) {
   const tone = all[0]?.tone ?? "good";
   const verdict = { good: "Healthy", warn: "Degraded", bad: "Needs attention" }[tone];
   const up = node.brokers.filter(({ state }) => state === "up").length;
-  const fact = (label, value) => h("div", null, h("dt", null, label), h("dd", null, value));
+  const items = all.map(({ words }) => h("li", words));
+  const allClear =
+    node.partition_count > 0
+      ? "Every partition has a leader and is in sync."
+      : "Ready for its first topic.";
+  const fact = (label, value) => h("div", h("dt", label), h("dd", value));
   return card(
     "Cluster",
     h("span.mono", { title: "Cluster id" }, text(node.cluster_id)),
-    h("div.verdict", null, h("span.dot", { class: tone }), verdict),
-    all.length > 0
-      ? h(
-          "ul.problems",
-          null,
-          all.map(({ words }) => h("li", null, words)),
-        )
-      : h(
-          "p.all-clear.muted",
-          null,
-          node.partition_count > 0
-            ? "Every partition has a leader and is in sync."
-            : "Ready for its first topic.",
-        ),
+    h("div.verdict", h("span.dot", { class: tone }), verdict),
+    all.length > 0 ? h("ul.problems", items) : h("p.all-clear.muted", allClear),
     h(
       "dl.facts",
-      null,
       fact("Brokers up", `${up} of ${node.brokers.length}`),
       fact("Controller", node.controller === null ? "none" : `Node ${node.controller}`),
       fact("Topics", count(node.topic_count)),
@@ -156,37 +139,31 @@ function health(node) {
 function brokers(node) {
   const states = { up: ["good", "Up"], stopping: ["warn", "Stopping"], down: ["bad", "Down"] };
   const identity = ({ id }) => [
-    h("strong", null, id),
-    id === node.node_id && h("span.tag", null, "this node"),
-    id === node.controller && h("span.tag", null, "controller"),
+    h("strong", id),
+    id === node.node_id && h("span.tag", "this node"),
+    id === node.controller && h("span.tag", "controller"),
+  ];
+  const hasRacks = node.brokers.some((it) => it.rack);
+  const columns = [
+    { title: "Broker", cell: identity, by: (it) => it.id },
+    { title: "State", cell: (it) => badge(...states[it.state]), by: (it) => it.state },
+    { title: "Address", cell: (it) => name(it.address ?? ""), isMinor: true },
+    hasRacks && { title: "Rack", cell: (it) => it.rack && name(it.rack) },
+    figures("Leaders", (it) => it.leader_count),
+    figures("Replicas", (it) => it.replica_count),
   ];
   return card(
     "Brokers",
     "whole cluster",
     node.brokers.length === 0
       ? empty("No broker has registered", "Start a node with process.roles=broker.")
-      : table(
-          "brokers",
-          node.brokers,
-          [
-            { title: "Broker", cell: identity, by: (it) => it.id },
-            { title: "State", cell: (it) => badge(...states[it.state]), by: (it) => it.state },
-            { title: "Address", cell: (it) => name(it.address ?? ""), isMinor: true },
-            node.brokers.some((it) => it.rack) && {
-              title: "Rack",
-              cell: (it) => it.rack && name(it.rack),
-            },
-            figures("Leaders", (it) => it.leader_count),
-            figures("Replicas", (it) => it.replica_count),
-          ],
-          { size: 6 },
-        ),
+      : table("brokers", node.brokers, columns, { size: 6 }),
   );
 }
 
 /** @param {?import("../api.js").CacheReport} report @param {NodeStatus} node */
 function cached(report, node) {
-  if (!report) return card("Page cache", null, h("p.loading", null, "Looking at the cache…"));
+  if (!report) return card("Page cache", null, h("p.loading", "Looking at the cache…"));
   const logs = report.partitions.filter((log) => log.size_bytes > 0);
   if (logs.length === 0) {
     return card(
@@ -209,7 +186,6 @@ function cached(report, node) {
     strips(byConcern(logs)),
     h(
       "footer",
-      null,
       stripLegend(),
       h("a", { href: href("cache") }, `See ${plural(report.partition_count, "partition")}`),
     ),
@@ -221,28 +197,18 @@ function shards({ node, recent }) {
   const rows = node.shards.map((shard, index) => ({ ...shard, index, load: recent?.loads[index] }));
   const load = (it) =>
     it.is_responsive
-      ? h("div.gauge", null, meter(it.load, it.load > 0.85 && "warn"), percent(it.load))
+      ? h("div.gauge", meter(it.load, it.load > 0.85 && "warn"), percent(it.load))
       : badge("bad", "Not answering");
-  return card(
-    "Shards",
-    "load over the last 10 s, stalls since the start",
-    table(
-      "shards",
-      rows,
-      [
-        {
-          title: "Shard",
-          by: (it) => it.index,
-          cell: (it) => [h("strong", null, it.index), h("span.tag", null, `CPU ${it.cpu}`)],
-        },
-        { title: "Load", cell: load, by: (it) => it.load, isDescending: true },
-        figures("Connections", (it) => it.connections),
-        figures("Replicas", (it) => it.replicas),
-        figures("Stalls", (it) => it.stalls),
-      ],
-      { size: 16 },
-    ),
-  );
+  const identity = (it) => [h("strong", it.index), h("span.tag", `CPU ${it.cpu}`)];
+  const columns = [
+    { title: "Shard", cell: identity, by: (it) => it.index },
+    { title: "Load", cell: load, by: (it) => it.load, isDescending: true },
+    figures("Connections", (it) => it.connections),
+    figures("Replicas", (it) => it.replicas),
+    figures("Stalls", (it) => it.stalls),
+  ];
+  const about = "load over the last 10 s, stalls since the start";
+  return card("Shards", about, table("shards", rows, columns, { size: 16 }));
 }
 
 /** @param {NodeStatus} node */
@@ -250,16 +216,15 @@ function disks(node) {
   const disk = (dir) =>
     h(
       "li",
-      null,
       name(dir.path),
       meter(1 - dir.free_bytes / dir.total_bytes, diskTone(dir)),
-      h("div.detail", null, `${bytes(dir.free_bytes)} free of ${bytes(dir.total_bytes)}`),
+      h("div.detail", `${bytes(dir.free_bytes)} free of ${bytes(dir.total_bytes)}`),
     );
   return card(
     "Disk space",
     null,
     node.data_dirs.length > 0
-      ? h("ul.disks", null, node.data_dirs.map(disk))
+      ? h("ul.disks", node.data_dirs.map(disk))
       : empty("No data directory can be measured", "The node's log tells why."),
   );
 }

@@ -1,7 +1,7 @@
-// The record browser. It reads when asked, and not by the clock.
+// The record browser. It fetches on request, and does not poll.
 
 import { go, href, redraw } from "../address.js";
-import { Refusal, ask } from "../api.js";
+import { HttpError, ask } from "../api.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { bootstrap, card, empty, heading } from "../parts/blocks.js";
@@ -17,10 +17,10 @@ import { isInternal, noTopics } from "./topics.js";
  * @property {string} topic
  * @property {string} partition
  * @property {?string} offset
- * @property {(import("../api.js").RecordPage & {isFirst?: boolean, isLast: boolean}) | Refusal} page
+ * @property {HttpError | import("../api.js").RecordPage & {isFirst?: boolean, isLast: boolean}} page
  */
 
-/** With more topics than this, the name is typed. */
+/** With more topics than this, a text field replaces the list of topics. */
 const MOST_OPTIONS = 1000;
 
 /** @type {import("../console.js").Opener} */
@@ -40,7 +40,7 @@ export function records(query) {
       const reading =
         offset === null ? readBefore(topic, partition, before) : readFrom(topic, partition, offset);
       const page = await reading.catch((error) => {
-        if (error instanceof Refusal) return error;
+        if (error instanceof HttpError) return error;
         throw error;
       });
       return { topics, topic, partition, offset, page };
@@ -51,7 +51,7 @@ export function records(query) {
         "Read from the partition's leader, wherever it is. No offset is committed.",
       ),
       view.topics.length === 0
-        ? h("section.card", null, noTopics(node))
+        ? h("section.card", noTopics(node))
         : [picker(view), list(view, opened, node)],
     ],
   };
@@ -63,7 +63,7 @@ function picker({ topics, topic, partition, offset }) {
   const onchange = ({ target }) => go(href("records", { topic: target.value }));
   const names = [...(known ? [] : [topic]), ...topics.map(({ name }) => name)];
   const option = (name) => h("option", { value: name, selected: name === topic }, plain(name));
-  const field = (label, input) => h("label", null, h("span.muted", null, label), input);
+  const field = (label, input) => h("label", h("span.muted", label), input);
   const onsubmit = (event) => {
     event.preventDefault();
     const { topic, partition, offset } = Object.fromEntries(new FormData(event.target));
@@ -101,8 +101,8 @@ function picker({ topics, topic, partition, offset }) {
 
 /** @param {View} view @param {Set<number>} opened @param {import("../api.js").NodeStatus} node */
 function list({ topic, partition, page }, opened, node) {
-  if (page instanceof Refusal) {
-    return h("section.card", null, empty("These records cannot be read", text(page.message)));
+  if (page instanceof HttpError) {
+    return h("section.card", empty("These records cannot be read", text(page.message)));
   }
   const { start_offset: start, end_offset: end, records } = page;
   const [first, last] = [records[0]?.offset ?? end, records.at(-1)?.offset];
@@ -111,7 +111,6 @@ function list({ topic, partition, page }, opened, node) {
   const hasOlder = first > start && !page.isFirst;
   const moves = h(
     "div.segments",
-    null,
     move("Oldest", hasOlder, { offset: start }),
     move("Older", hasOlder, { before: first }),
     move("Newer", last + 1 < end && !page.isLast, { offset: last + 1 }),
@@ -133,12 +132,12 @@ function list({ topic, partition, page }, opened, node) {
       ),
     );
   }
-  const range = h("span", null, `The log has offsets ${count(start)} to ${count(end - 1)}`);
+  const range = h("span", `The log has offsets ${count(start)} to ${count(end - 1)}`);
   return records.length === 0
     ? card("No records", [range, moves], empty("There are no records here", "Go to the newest."))
     : card(
         `Offsets ${count(first)} to ${count(last)}`,
         [range, moves],
-        h("div.scroll", null, recordHead(), h("ol.records", null, records.map(row))),
+        h("div.scroll", recordHead(), h("ol.records", records.map(row))),
       );
 }

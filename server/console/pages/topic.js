@@ -10,7 +10,7 @@ import { text } from "../text.js";
 
 /** @typedef {import("../api.js").Partition} Partition */
 
-/** From best to worst. */
+/** A partition's states, from best to worst. */
 const STATES = [
   ["good", "In sync"],
   ["warn", "Under-replicated"],
@@ -43,7 +43,6 @@ function summary(partitions) {
   const least = (of) => partitions.reduce((low, it) => Math.min(low, of(it)), Infinity);
   return h(
     "div.tiles",
-    null,
     tile(
       "Partitions",
       count(partitions.length),
@@ -55,18 +54,37 @@ function summary(partitions) {
   );
 }
 
+/** @param {Partition[]} all @param {false | ((partition: number) => string)} browse */
+function list(all, browse) {
+  const rows = found("partitions", all, (it) => `${it.partition} ${STATES[state(it)][1]}`);
+  const link = (it) => h("a", { href: browse(it.partition) }, "Browse");
+  return card(
+    "Partitions",
+    searchBox("partitions", "Search by number or state"),
+    table("partitions", rows, [
+      { title: "Partition", cell: (it) => h("strong", it.partition), by: (it) => it.partition },
+      { title: "State", cell: (it) => badge(...STATES[state(it)]), by: state, isDescending: true },
+      { title: "Leader", cell: (it) => it.leader ?? UNKNOWN, by: (it) => it.leader },
+      { title: "Replicas", cell: replicas },
+      { title: "ISR", cell: (it) => it.isr.join(", ") || UNKNOWN, isMinor: true },
+      { ...figures("Leader epoch", (it) => it.leader_epoch), isMinor: true },
+      browse && { title: "Records", cell: link, isNumber: true },
+    ]),
+  );
+}
+
 /** @param {Record<string, string>} overrides */
 function settings(overrides) {
   const rows = Object.entries(overrides).map(([key, value]) => [
-    h("dt", null, text(key)),
-    h("dd", null, text(String(value))),
+    h("dt", text(key)),
+    h("dd", text(String(value))),
   ]);
   return card(
     "Settings",
     "set on this topic",
     rows.length > 0
-      ? h("dl.pairs.mono", null, rows)
-      : h("p.padded.muted", null, "None. It follows the brokers' defaults."),
+      ? h("dl.pairs.mono", rows)
+      : h("p.padded.muted", "None. It follows the brokers' defaults."),
   );
 }
 
@@ -87,36 +105,7 @@ export function topic(query) {
         ],
       ),
       summary(partitions),
-      card(
-        "Partitions",
-        searchBox("partitions", "Search by number or state"),
-        table(
-          "partitions",
-          found("partitions", partitions, (it) => `${it.partition} ${STATES[state(it)][1]}`),
-          [
-            {
-              title: "Partition",
-              cell: (it) => h("strong", null, it.partition),
-              by: (it) => it.partition,
-            },
-            {
-              title: "State",
-              cell: (it) => badge(...STATES[state(it)]),
-              by: state,
-              isDescending: true,
-            },
-            { title: "Leader", cell: (it) => it.leader ?? UNKNOWN, by: (it) => it.leader },
-            { title: "Replicas", cell: replicas },
-            { title: "ISR", cell: (it) => it.isr.join(", ") || UNKNOWN, isMinor: true },
-            { ...figures("Leader epoch", (it) => it.leader_epoch), isMinor: true },
-            node.is_broker && {
-              title: "Records",
-              isNumber: true,
-              cell: (it) => h("a", { href: browse(it.partition) }, "Browse"),
-            },
-          ],
-        ),
-      ),
+      list(partitions, node.is_broker && browse),
       settings(overrides),
     ],
   };

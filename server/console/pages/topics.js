@@ -41,10 +41,8 @@ export function topics() {
       const about = node.is_broker
         ? `Every topic of the cluster. Traffic is only what passes through node ${node.node_id}.`
         : "Every topic of the cluster.";
-      const title = ({ name }) => [
-        topicLink(name),
-        isInternal(name) && h("span.tag", null, "internal"),
-      ];
+      const title = ({ name }) => [topicLink(name), isInternal(name) && h("span.tag", "internal")];
+      const matches = found("topics", rows, (it) => it.name);
       return [
         heading("Topics", about),
         card(
@@ -52,18 +50,14 @@ export function topics() {
           rows.length > 0 && searchBox("topics", "Search topics"),
           rows.length === 0
             ? noTopics(node)
-            : table(
-                "topics",
-                found("topics", rows, (it) => it.name),
-                [
-                  { title: "Topic", cell: title, by: (it) => it.name },
-                  { title: "Health", cell: healthBadge, by: severity, isDescending: true },
-                  figures("Partitions", (it) => it.partition_count),
-                  figures("Copies", (it) => it.replication_factor),
-                  node.is_broker && figures("Produced here", (it) => it.produced, byteRate),
-                  node.is_broker && figures("Consumed here", (it) => it.consumed, byteRate),
-                ],
-              ),
+            : table("topics", matches, [
+                { title: "Topic", cell: title, by: (it) => it.name },
+                { title: "Health", cell: healthBadge, by: severity, isDescending: true },
+                figures("Partitions", (it) => it.partition_count),
+                figures("Copies", (it) => it.replication_factor),
+                node.is_broker && figures("Produced here", (it) => it.produced, byteRate),
+                node.is_broker && figures("Consumed here", (it) => it.consumed, byteRate),
+              ]),
         ),
       ];
     },

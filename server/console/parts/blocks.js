@@ -14,9 +14,8 @@ import { name, text } from "../text.js";
 export function heading(title, about, actions) {
   return h(
     "header.heading",
-    null,
-    h("div", null, h("h1", null, title), about && h("p.muted", null, about)),
-    h("div.actions", null, actions),
+    h("div", h("h1", title), about && h("p.muted", about)),
+    h("div.actions", actions),
   );
 }
 
@@ -25,7 +24,7 @@ export function card(title, aside, ...body) {
   return h(
     "section.card",
     { "aria-label": title },
-    h("header", null, h("h2", null, title), h("div.aside", null, aside)),
+    h("header", h("h2", title), h("div.aside", aside)),
     body,
   );
 }
@@ -35,9 +34,9 @@ export function tile(label, value, detail) {
   return h(
     "div.tile",
     { role: "group", "aria-label": label },
-    h("div.muted", null, label),
-    h("div.figure", null, value),
-    h("div.detail", null, detail),
+    h("div.muted", label),
+    h("div.figure", value),
+    h("div.detail", detail),
   );
 }
 
@@ -54,25 +53,13 @@ export function meter(share, tone) {
 
 /** @param {string} what @param {Child} [advice] @param {string} [command] A next step. */
 export function empty(what, advice, command) {
-  return h(
-    "div.empty",
-    null,
-    h("strong", null, what),
-    h("p.muted", null, advice),
-    command && h("code", null, command),
-  );
+  return h("div.empty", h("strong", what), h("p.muted", advice), command && h("code", command));
 }
 
 /** Warnings from the node. @param {string[]} lines */
 export function notes(lines) {
-  return (
-    lines.length > 0 &&
-    h(
-      "ul.notes",
-      null,
-      lines.map((line) => h("li", null, text(line))),
-    )
-  );
+  const item = (line) => h("li", text(line));
+  return lines.length > 0 && h("ul.notes", lines.map(item));
 }
 
 /** @param {string} topic */
@@ -86,7 +73,7 @@ export function groupLink(group) {
 }
 
 /**
- * What to add to a command so that it reaches this cluster.
+ * The `-b` flag that makes a command reach this cluster.
  * @param {import("../api.js").NodeStatus} node
  */
 export function bootstrap({ brokers, node_id }) {
@@ -96,7 +83,7 @@ export function bootstrap({ brokers, node_id }) {
 }
 
 /**
- * How a group stands with this node's cache. A higher rank is worse.
+ * Whether a group will stay in this node's page cache. A higher rank is worse.
  * @param {import("../api.js").Forecast} forecast
  * @returns {{tone: Tone, words: string, rank: number}}
  */

@@ -16,7 +16,7 @@ import { card } from "./blocks.js";
  * @property {Series[]} series
  * @property {(value: ?number) => string} format
  * @property {(most: number) => number} top The top of the scale, for the highest value.
- * @property {string} idle What to say when there is nothing to draw.
+ * @property {string} idle The text to show when there is nothing to draw.
  */
 
 const [WIDTH, HEIGHT] = [1000, 100];
@@ -24,13 +24,13 @@ const [WIDTH, HEIGHT] = [1000, 100];
 /** How long before the latest point the cursor stands, in milliseconds. @type {?number} */
 let cursor = null;
 
-/** The next number that halves neatly. @param {number} value */
+/** Rounds up to a number that halves neatly. @param {number} value */
 export function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-/** The same, in the binary unit that it will be shown in. @param {number} value */
+/** Rounds a size up in the binary unit that will show it. @param {number} value */
 export function roundUpBytes(value) {
   const unit = 1024 ** Math.floor(Math.log2(value) / 10);
   const rounded = roundUp(value / unit);
@@ -44,7 +44,7 @@ function moveCursor(ageMs) {
   redraw();
 }
 
-/** Each unbroken stretch, as its corners. @param {{x: number, y: ?number}[]} places */
+/** Splits a line into its unbroken stretches. @param {{x: number, y: ?number}[]} places */
 function stretches(places) {
   const all = [[]];
   for (const place of places) {
@@ -84,9 +84,9 @@ export function chart({ title, series, format, top, idle }, timeline, spanMs) {
     h(
       "div.readout",
       { role: "group", "aria-label": label },
-      h("div.muted", null, h("span.swatch", { class: `series-${index}` }), label),
-      h("div.figure", null, format(shown && value(shown))),
-      h("div.detail", null, detail?.(shown)),
+      h("div.muted", h("span.swatch", { class: `series-${index}` }), label),
+      h("div.figure", format(shown && value(shown))),
+      h("div.detail", detail?.(shown)),
     ),
   );
   const plot = h(
@@ -113,21 +113,20 @@ export function chart({ title, series, format, top, idle }, timeline, spanMs) {
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" }, lines),
     picked && h("span.cursor", { style: { left: length(across(picked.at)) } }),
     values.flat().every((value) => value === null) &&
-      h("span.idle", null, timeline.recent ? idle : "Measuring…"),
+      h("span.idle", timeline.recent ? idle : "Measuring…"),
   );
 
   return card(
     title,
     picked ? `at ${clock(picked.at)}` : "last 10 s",
-    h("div.readouts", null, readouts),
+    h("div.readouts", readouts),
     h(
       "div.chart",
-      null,
-      h("div.scale", null, [format(ceiling), format(ceiling / 2), "0"].map(label)),
+      h("div.scale", [format(ceiling), format(ceiling / 2), "0"].map(label)),
       plot,
-      h("div.times", null, [`${duration(spanMs / 1000)} ago`, "now"].map(label)),
+      h("div.times", [`${duration(spanMs / 1000)} ago`, "now"].map(label)),
     ),
   );
 }
 
-const label = (words) => h("span", null, words);
+const label = (words) => h("span", words);

@@ -41,14 +41,14 @@ export function problems(node) {
   return all.sort((a, b) => (b.tone === "bad") - (a.tone === "bad"));
 }
 
-/** @param {import("../api.js").Tally} tally @returns {number} Higher is worse. */
-export function severity(tally) {
+/** @param {import("../api.js").PartitionCounts} counts @returns {number} Higher is worse. */
+export function severity(counts) {
   return (
-    (tally.offline_count * 1e5 + tally.under_min_isr_count) * 1e5 + tally.under_replicated_count
+    (counts.offline_count * 1e5 + counts.under_min_isr_count) * 1e5 + counts.under_replicated_count
   );
 }
 
-/** @param {import("../api.js").Tally} tally */
+/** @param {import("../api.js").PartitionCounts} counts */
 export function healthBadge({ offline_count, under_min_isr_count, under_replicated_count }) {
   if (offline_count) return badge("bad", `${count(offline_count)} offline`);
   if (under_min_isr_count) return badge("bad", `${count(under_min_isr_count)} below minimum ISR`);

@@ -1,4 +1,4 @@
-// One record: a line of the list, and all that it holds once that is opened.
+// One record: a line of the list, and the record's contents when the line is expanded.
 
 import { h } from "../dom.js";
 import { bytes, count, timestamp } from "../format.js";
@@ -10,7 +10,7 @@ const PREVIEW_CHARACTERS = 240;
 const DEEPEST_INDENT = 16;
 const JSON_TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s"{}[\],:]+/g;
 
-/** Changes only the spacing: parsing would round long numbers and drop repeated keys. */
+/** Indents JSON textually, since parsing would round long numbers and drop repeated keys. */
 function indented(source) {
   try {
     if (!(JSON.parse(source) instanceof Object)) return null;
@@ -31,17 +31,17 @@ function indented(source) {
 
 /** @param {?Field} field @param {string} absence @param {number} [most] Characters. */
 function inline(field, absence, most) {
-  if (!field) return h("span.absent", null, absence);
+  if (!field) return h("span.absent", absence);
   return [
-    !field.is_utf8 && h("span.tag", null, "binary"),
-    field.is_cut && h("span.tag", null, "cut"),
+    !field.is_utf8 && h("span.tag", "binary"),
+    field.is_cut && h("span.tag", "cut"),
     text(field.text.slice(0, most)),
   ];
 }
 
 /** @param {string} label @param {?Field} field @param {string} absence */
 function whole(label, field, absence) {
-  if (!field) return h("section", null, h("h3", null, label), h("span.absent", null, absence));
+  if (!field) return h("section", h("h3", label), h("span.absent", absence));
   const json = field.is_utf8 && !field.is_cut ? indented(field.text) : null;
   const remarks = [
     bytes(field.size_bytes),
@@ -51,8 +51,7 @@ function whole(label, field, absence) {
   ];
   return h(
     "section",
-    null,
-    h("h3", null, label, h("span.detail", null, remarks.filter(Boolean).join(" · "))),
+    h("h3", label, h("span.detail", remarks.filter(Boolean).join(" · "))),
     field.text ? block(json ?? field.text) : text(""),
   );
 }
@@ -60,22 +59,20 @@ function whole(label, field, absence) {
 /** @param {import("../api.js").KafkaRecord} record */
 function contents({ key, value, headers, header_count }) {
   const pair = (header) => [
-    h("dt", null, inline(header.name, "")),
-    h("dd", null, inline(header.value, "null")),
+    h("dt", inline(header.name, "")),
+    h("dd", inline(header.value, "null")),
   ];
   const cut =
     headers.length < header_count && `the first ${headers.length} of ${count(header_count)}`;
   return h(
     "div.contents",
-    null,
     whole("Key", key, "null"),
     whole("Value", value, "null: a tombstone, which deletes its key from a compacted topic"),
     header_count > 0 &&
       h(
         "section",
-        null,
-        h("h3", null, "Headers", h("span.detail", null, cut)),
-        h("dl.pairs.mono", null, headers.map(pair)),
+        h("h3", "Headers", h("span.detail", cut)),
+        h("dl.pairs.mono", headers.map(pair)),
       ),
   );
 }
@@ -84,7 +81,7 @@ export function recordHead() {
   return h(
     "div.record-line.record-head",
     { "aria-hidden": "true" },
-    ["Offset", "Local time", "Key", "Value", "Headers", "Size"].map((it) => h("span", null, it)),
+    ["Offset", "Local time", "Key", "Value", "Headers", "Size"].map((it) => h("span", it)),
   );
 }
 
@@ -101,12 +98,12 @@ export function recordRow(record, isOpen, toggle) {
     h(
       "button.record-line",
       { type: "button", "aria-expanded": String(isOpen), onclick: toggle },
-      h("span.offset", null, offset),
-      h("span.muted", null, timestamp(record.timestamp_ms)),
-      h("span.key.mono", null, inline(key, "null", PREVIEW_CHARACTERS)),
-      h("span.value.mono", null, inline(value, "tombstone", PREVIEW_CHARACTERS)),
-      h("span.muted", null, record.header_count > 0 && count(record.header_count)),
-      h("span.muted", null, bytes((key?.size_bytes ?? 0) + (value?.size_bytes ?? 0))),
+      h("span.offset", offset),
+      h("span.muted", timestamp(record.timestamp_ms)),
+      h("span.key.mono", inline(key, "null", PREVIEW_CHARACTERS)),
+      h("span.value.mono", inline(value, "tombstone", PREVIEW_CHARACTERS)),
+      h("span.muted", record.header_count > 0 && count(record.header_count)),
+      h("span.muted", bytes((key?.size_bytes ?? 0) + (value?.size_bytes ?? 0))),
     ),
     isOpen && contents(record),
   );

@@ -25,13 +25,11 @@ export function stages({ node, recent }) {
   const cell = (value, index) =>
     h(
       "td",
-      null,
       h("div.gauge", { class: !value && "muted" }, meter(value, `series-${index}`), percent(value)),
     );
   const row = ([stage, label, title]) =>
     h(
       "tr",
-      null,
       h("th", { scope: "row", title }, label),
       ["produce", "fetch"].map((kind, index) => cell(share(kind, stage), index)),
     );
@@ -40,16 +38,7 @@ export function stages({ node, recent }) {
   return card(
     "Where request time goes",
     "last 10 s",
-    h(
-      "table.stages",
-      null,
-      h("thead", null, h("tr", null, head)),
-      h("tbody", null, STAGES.map(row)),
-    ),
-    h(
-      "footer.detail",
-      null,
-      `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`,
-    ),
+    h("table.stages", h("thead", h("tr", head)), h("tbody", STAGES.map(row))),
+    h("footer.detail", `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`),
   );
 }

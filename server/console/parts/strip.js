@@ -1,4 +1,4 @@
-// A partition's log as a strip: what of it is cached, and where each group stands on it.
+// A partition's log as a strip: its cached parts, and each group's position.
 
 import { href } from "../address.js";
 import { h } from "../dom.js";
@@ -30,7 +30,7 @@ function groupsOn(log) {
     if (near) near.push(reader);
     else crowds.push([reader]);
   }
-  // The worst is drawn last, and so on top.
+  // The worst group is drawn last, and so on top.
   const pins = worstFirst.toReversed().map((reader) =>
     h("span.pin", {
       class: outlook(reader).tone,
@@ -49,7 +49,7 @@ function groupsOn(log) {
         style: { left: length(place(first)) },
       },
       text(first.group),
-      rest.length > 0 && h("span.more", null, `+${count(rest.length)}`),
+      rest.length > 0 && h("span.more", `+${count(rest.length)}`),
     ),
   );
   return [pins, labels];
@@ -59,7 +59,7 @@ function groupsOn(log) {
 function row(log) {
   const share = log.size_bytes > 0 ? Math.min(1, log.resident_bytes / log.size_bytes) : null;
   const cells = log.strip.map((cached) =>
-    h("span", null, cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })),
+    h("span", cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })),
   );
   const id = `${log.topic}-${log.partition}`;
   const history = log.history_seconds === null ? "no history" : duration(log.history_seconds);
@@ -68,24 +68,21 @@ function row(log) {
     { "aria-label": id },
     h(
       "div.log-name",
-      null,
       h(
         "a",
         { href: href("topic", { name: log.topic }), title: id },
         text(log.topic),
-        h("span.muted", null, `-${log.partition}`),
+        h("span.muted", `-${log.partition}`),
       ),
-      h("div.detail", null, `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`),
+      h("div.detail", `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`),
     ),
     h(
       "div.track",
-      null,
       h("div.strip", { role: "img", "aria-label": `${percent(share)} cached` }, cells),
       groupsOn(log),
     ),
     h(
       "div.number",
-      null,
       percent(share),
       h("div.detail", { title: "How far back the cached tail goes" }, share !== null && history),
     ),
@@ -94,22 +91,21 @@ function row(log) {
 
 /** @param {Log[]} logs */
 export function strips(logs) {
-  return h("ul.logs", null, logs.map(row));
+  return h("ul.logs", logs.map(row));
 }
 
 export function stripLegend() {
-  const key = (kind, words) => h("span", null, h("span.swatch", { class: kind }), words);
+  const key = (kind, words) => h("span", h("span.swatch", { class: kind }), words);
   return h(
     "div.legend",
-    null,
     key("cached", "Cached"),
     key("on-disk", "Only on disk"),
     key("reader", "Group"),
-    h("span", null, "Oldest → newest"),
+    h("span", "Oldest → newest"),
   );
 }
 
-/** Those with a group in trouble first. @param {Log[]} logs */
+/** Sorts first the logs that have a group in trouble. @param {Log[]} logs */
 export function byConcern(logs) {
   const rank = (log) => Math.max(0, ...log.groups.map((it) => Math.floor(outlook(it).rank / 2)));
   return logs.toSorted((a, b) => rank(b) - rank(a));

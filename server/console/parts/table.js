@@ -1,4 +1,4 @@
-// Long lists: searched, sorted, and drawn one page at a time. The choices live in the address.
+// Long lists: searched, sorted, and drawn one page at a time. The choices live in the URL.
 
 import { choose, here } from "../address.js";
 import { h } from "../dom.js";
@@ -12,15 +12,15 @@ import { empty } from "./blocks.js";
  * @typedef {object} Column
  * @property {string} title
  * @property {(row: Row) => Child} cell
- * @property {(row: Row) => string | number | null} [by] What it sorts by, if it does.
- * @property {boolean} [isNumber] Set to the right.
- * @property {boolean} [isMinor] Left out on a narrow screen.
- * @property {boolean} [isDescending] Sorts the largest first, as numbers do unless told otherwise.
+ * @property {(row: Row) => string | number | null} [by] The sort key, if the column is sortable.
+ * @property {boolean} [isNumber] The column is aligned to the right.
+ * @property {boolean} [isMinor] The column is hidden on a narrow screen.
+ * @property {boolean} [isDescending] The column sorts the largest first. Defaults to `isNumber`.
  */
 
 const collator = new Intl.Collator("en", { numeric: true });
 
-/** @param {string} id Names the list in the address. @param {string} label */
+/** @param {string} id Names the list in the URL. @param {string} label */
 export function searchBox(id, label) {
   return h("input", {
     type: "search",
@@ -46,7 +46,7 @@ export function found(id, rows, describe) {
 }
 
 /**
- * A button that keeps the focus when it has nothing more to do.
+ * A button that keeps the focus when it becomes disabled.
  * @param {string} label @param {boolean} isPossible @param {() => void} onclick
  */
 export function step(label, isPossible, onclick) {
@@ -69,8 +69,7 @@ export function paged(id, rows, size, draw) {
     pages > 1 &&
       h(
         "footer.pager",
-        null,
-        h("span.muted", null, `${count(start + 1)}–${count(end)} of ${count(rows.length)}`),
+        h("span.muted", `${count(start + 1)}–${count(end)} of ${count(rows.length)}`),
         pages > 2 && turn("First", 1),
         turn("Previous", Math.max(1, page - 1)),
         turn("Next", Math.min(pages, page + 1)),
@@ -106,23 +105,10 @@ export function table(id, rows, wanted, { size = 50, order } = {}) {
       column.by ? h("button", { type: "button", onclick }, column.title) : column.title,
     );
   };
-  const line = (row) =>
-    h(
-      "tr",
-      null,
-      columns.map((column) => h(spec("td", column), null, column.cell(row))),
-    );
+  const cells = (row) => columns.map((column) => h(spec("td", column), column.cell(row)));
+  const line = (row) => h("tr", cells(row));
   return paged(id, sorted ? sort(rows, sorted.by, isDescending) : rows, size, (page) =>
-    h(
-      "div.scroll",
-      null,
-      h(
-        "table",
-        null,
-        h("thead", null, h("tr", null, columns.map(head))),
-        h("tbody", null, page.map(line)),
-      ),
-    ),
+    h("div.scroll", h("table", h("thead", h("tr", columns.map(head))), h("tbody", page.map(line)))),
   );
 }
 
@@ -131,7 +117,7 @@ function spec(tag, { isNumber, isMinor }) {
   return [tag, isNumber && "number", isMinor && "minor"].filter(Boolean).join(".");
 }
 
-/** What is not known counts as the least. */
+/** Sorts rows. An unknown key counts as the smallest. */
 function sort(rows, by, isDescending) {
   const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
   const keyed = rows.map((row) => [by(row) ?? -Number.MAX_VALUE, row]);
