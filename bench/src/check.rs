@@ -101,16 +101,12 @@ impl Tally {
 
 impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
-        for (sum, more) in [
-            (&mut self.acknowledged, other.acknowledged),
-            (&mut self.failed, other.failed),
-            (&mut self.lost, other.lost),
-            (&mut self.duplicated, other.duplicated),
-            (&mut self.reordered, other.reordered),
-            (&mut self.corrupt, other.corrupt),
-        ] {
-            *sum = sum.saturating_add(more);
-        }
+        self.acknowledged = self.acknowledged.saturating_add(other.acknowledged);
+        self.failed = self.failed.saturating_add(other.failed);
+        self.lost = self.lost.saturating_add(other.lost);
+        self.duplicated = self.duplicated.saturating_add(other.duplicated);
+        self.reordered = self.reordered.saturating_add(other.reordered);
+        self.corrupt = self.corrupt.saturating_add(other.corrupt);
     }
 }
 

@@ -127,9 +127,8 @@ impl<'a> PhaseDriver<'a> {
         while let counts = self.tick(Nanos::MAX, show)?
             && !self.load.has_read_all(counts)
         {
-            self.load
-                .control()
-                .set_reading(settings.consumers > 0 || self.load.has_written_all(counts));
+            let is_reading = settings.consumers > 0 || self.load.has_written_all(counts);
+            self.load.control().set_reading(is_reading);
         }
         if self.brokers.any_has_exited && self.own.is_none() {
             let text = "A process named by --broker-pid has ended, and counts only until then.";

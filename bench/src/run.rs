@@ -10,7 +10,7 @@ use penstock_core::Endpoint;
 use crate::load::{Load, LoadSpec};
 use crate::phases::{PhaseDriver, Progress, timeline_interval};
 use crate::results::{self, ClusterInfo, Note, Run};
-use crate::temp_cluster::TempCluster;
+use crate::temp_cluster::{TempCluster, is_on_tmpfs};
 use crate::topics::{self, ADMIN_TIMEOUT};
 use crate::{Cores, Settings};
 
@@ -37,6 +37,12 @@ pub struct Plan {
 pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
     plan.settings.check()?;
     penstock_host::cpus::set_affinity(&plan.cores.generator)?;
+    let info = |bootstrap: &[Endpoint], brokers, pids| {
+        let bootstrap = bootstrap.iter().map(Endpoint::to_string).collect();
+        let cpus = plan.cores.brokers.clone();
+        ClusterInfo { bootstrap, brokers, pids, cpus, ..ClusterInfo::default() }
+    };
+    let names = topics::names(plan.settings.topics);
     match &plan.target {
         Target::Local { nodes, dir, overrides } => {
             let settings = with_replication_factor(&plan.settings, usize::from(*nodes))?;
@@ -46,8 +52,12 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
 
             let mut client = Client::connect(&bootstrap, ADMIN_TIMEOUT)?;
             topics::await_brokers(&mut client, bootstrap.len())?;
-            let info = ClusterInfo::own(&plan.cores.brokers, &cluster, &bootstrap, overrides);
-            let names = topics::names(settings.topics);
+            let info = ClusterInfo {
+                is_own: true,
+                overrides: overrides.iter().cloned().collect(),
+                is_on_tmpfs: is_on_tmpfs(cluster.dir()),
+                ..info(&bootstrap, bootstrap.len(), cluster.processes.pids())
+            };
             let mut run =
                 measure(&mut client, plan, settings, &names, info, Some(&mut cluster), progress)?;
             let keys: Vec<_> = overrides.iter().map(|(key, _)| key.trim()).collect();
@@ -59,8 +69,7 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
             let mut client = Client::connect_with(bootstrap, dialer.clone(), ADMIN_TIMEOUT)?;
             let brokers = client.metadata(Some(&[]))?.brokers.len();
             let settings = with_replication_factor(&plan.settings, brokers)?;
-            let info = ClusterInfo::running(&plan.cores.brokers, bootstrap, brokers, pids);
-            let names = topics::names(settings.topics);
+            let info = info(bootstrap, brokers, pids.clone());
             let run = measure(&mut client, plan, settings, &names, info, None, progress);
             match (run, topics::remove(&mut client, &names)) {
                 (Ok(mut run), Err(left)) => {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use penstock_core::Codec;
 use serde::{Deserialize, Serialize};
 
 /// The size of the stamp that starts each record's value, and so the smallest record size.
@@ -35,16 +35,6 @@ impl fmt::Display for Acks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if *self == Self::All { f.write_str("all") } else { write!(f, "{}", *self as i16) }
     }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "penstock_core::Codec", rename_all = "lowercase")]
-enum CodecName {
-    None,
-    Gzip,
-    Snappy,
-    Lz4,
-    Zstd,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,8 +70,7 @@ pub struct Settings {
     pub batch_bytes: usize,
     pub request_bytes: usize,
     pub linger_ms: f64,
-    #[serde(with = "CodecName")]
-    pub codec: penstock_core::Codec,
+    pub codec: Codec,
     pub fetch_bytes: usize,
 }
 
@@ -112,7 +101,7 @@ impl Default for Settings {
             batch_bytes: 128 << 10,
             request_bytes: 1 << 20,
             linger_ms: 1.0,
-            codec: penstock_core::Codec::None,
+            codec: Codec::None,
             fetch_bytes: 1 << 20,
         }
     }
@@ -201,10 +190,6 @@ impl Settings {
     pub(crate) fn readers(&self) -> u32 {
         let wanted = if self.consumers == 0 { self.producers } else { self.consumers };
         u32::from(wanted).min(self.partitions)
-    }
-
-    pub(crate) fn request_timeout(&self) -> Duration {
-        Duration::from_secs_f64(self.request_timeout_ms / 1e3)
     }
 
     /// Whether Kafka promises that nothing is lost, repeated or reordered.

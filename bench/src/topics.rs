@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use penstock_client::{Client, Error, NewTopic, Position, TopicPartition};
 
 use crate::Settings;
@@ -47,13 +47,9 @@ pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
             Err(error) if error.is_acl_refusal() => continue,
             found => found.and_then(|_| client.delete_topic(name)).err(),
         };
-        let failure = failure.filter(|error| !matches!(error, Error::NoSuchTopic(_)));
-        ensure!(
-            failure.is_none(),
-            "these topics are left on the cluster: {}. {}",
-            names[index..].join(", "),
-            failure.map(|error| error.to_string()).unwrap_or_default()
-        );
+        if let Some(error) = failure.filter(|error| !matches!(error, Error::NoSuchTopic(_))) {
+            bail!("these topics are left on the cluster: {}. {error}", names[index..].join(", "));
+        }
     }
     Ok(())
 }

@@ -116,18 +116,15 @@ pub fn validate_broker_overrides(
         let for_listener = broker_table::without_listener_prefix(key).is_some();
         let setting = broker_table::find(key).map_or_else(|| Resource::Broker.setting(key), Ok)?;
         let is_location = DYNAMIC_LOCATIONS.contains(&setting.name) && *key == key.to_lowercase();
-        let refusal = match if for_listener { UpdateMode::ReadOnly } else { setting.update_mode } {
+        let mode = if for_listener { UpdateMode::ReadOnly } else { setting.update_mode };
+        let refusal = match mode {
             _ if is_location && (cluster_wide || !for_listener) => {
                 "can change only for one broker and one listener, as listener.name.NAME.SETTING"
-            }
-            _ if is_location => {
-                check(setting, value)?;
-                continue;
             }
             _ if key == ADDRESS_LIMITS && has_host_names(value) => {
                 "takes only IP addresses while a broker runs: host names are looked up at its start"
             }
-            UpdateMode::ReadOnly => {
+            UpdateMode::ReadOnly if !is_location => {
                 "cannot change while a broker runs: set it in the file and restart"
             }
             UpdateMode::ClusterWide if !cluster_wide => {

@@ -14,10 +14,7 @@ use super::{groups, ignored_table, security_table, topic_table, transactions};
 const LISTENERS: Kind =
     Custom("a list of NAME://HOST:PORT", |text| parse_listeners(text).is_some());
 pub(super) const RACK_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
-const SELECTORS: Kind =
-    Custom("org.apache.kafka.common.replica.RackAwareReplicaSelector", |text| {
-        text.is_empty() || text == RACK_SELECTOR
-    });
+const SELECTORS: Kind = Custom(RACK_SELECTOR, |text| text.is_empty() || text == RACK_SELECTOR);
 const PROTOCOL_MAP: Kind = Custom(
     "a list of NAME:PROTOCOL, with each name once and PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL as the protocol",
     |text| parse_protocol_map(text).is_some(),

@@ -114,12 +114,10 @@ impl Tls {
 
     /// Applies the store locations that a broker's dynamic configuration sets for a listener.
     pub fn with_dynamic_locations(mut self, listener: &str, dynamic: &Overrides) -> Self {
-        for (name, store) in
-            DYNAMIC_LOCATIONS.into_iter().zip([&mut self.keystore, &mut self.truststore])
-        {
-            if let Some(path) =
-                dynamic.get(&format!("listener.name.{}.{name}", listener.to_lowercase()))
-            {
+        let prefix = format!("listener.name.{}", listener.to_lowercase());
+        let stores = [&mut self.keystore, &mut self.truststore];
+        for (name, store) in DYNAMIC_LOCATIONS.into_iter().zip(stores) {
+            if let Some(path) = dynamic.get(&format!("{prefix}.{name}")) {
                 (store.location, store.setting) = (Some(path.trim().into()), name);
                 if name == DYNAMIC_LOCATIONS[0] {
                     self.separate_key = Store::default();
@@ -165,11 +163,8 @@ impl Outgoing {
         let credentials = || {
             let named = mechanism(&get("sasl.mechanism").ok_or("sasl.mechanism is not set")?);
             let named = named.map_err(|why| format!("sasl.mechanism {why}"))?;
-            SaslCredentials::read(
-                named,
-                &get("sasl.jaas.config").unwrap_or_default(),
-                "sasl.jaas.config",
-            )
+            let entry = get("sasl.jaas.config").unwrap_or_default();
+            SaslCredentials::read(named, &entry, "sasl.jaas.config")
         };
         let outgoing = Self {
             tls: protocol.ends_with("SSL").then(|| Tls::read(&get)).transpose()?,

@@ -69,28 +69,20 @@ pub struct GroupConfig {
 
 impl GroupConfig {
     pub(super) fn read(values: &impl Values, set: &Overrides) -> Result<Self, Conflict> {
-        const CODECS: [Codec; 5] =
-            [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
         let ordered = |lesser: &'static str, greater: &str| {
             let (low, high): (Millis, Millis) = (values.get(lesser), values.get(greater));
-            match low <= high {
-                true => Ok(low..=high),
-                false => Err((
-                    lesser,
-                    format!("{lesser} cannot be {low}: it must be at most {greater}, {high}"),
-                )),
-            }
+            let problem =
+                || format!("{lesser} cannot be {low}: it must be at most {greater}, {high}");
+            if low <= high { Ok(low..=high) } else { Err((lesser, problem())) }
         };
         let consumer =
             ordered("group.consumer.heartbeat.interval.ms", "group.consumer.session.timeout.ms")?;
+        let classic = ordered("group.min.session.timeout.ms", "group.max.session.timeout.ms")?;
         let protocols = values.list("group.coordinator.rebalance.protocols");
         Ok(Self {
             offers_consumer_protocol: protocols.iter().any(|name| name == "consumer"),
             initial_rebalance_delay_ms: values.get("group.initial.rebalance.delay.ms"),
-            session_timeouts_ms: ordered(
-                "group.min.session.timeout.ms",
-                "group.max.session.timeout.ms",
-            )?,
+            session_timeouts_ms: classic,
             max_members: values.get("group.max.size"),
             consumer_session_timeout_ms: *consumer.end(),
             consumer_heartbeat_interval_ms: *consumer.start(),
@@ -99,7 +91,7 @@ impl GroupConfig {
             commit_timeout_ms: values.get("offsets.commit.timeout.ms"),
             offsets_retention_ms: values.get::<i64>("offsets.retention.minutes") * 60_000,
             expiry_check_interval_ms: values.get("offsets.retention.check.interval.ms"),
-            codec: CODECS[values.get::<usize>("offsets.topic.compression.codec")],
+            codec: Codec::ALL[values.get::<usize>("offsets.topic.compression.codec")],
             partitions: values.get("offsets.topic.num.partitions"),
             replication_factor: values
                 .optional(REPLICATION_FACTOR)

@@ -69,7 +69,7 @@ pub struct Synonym {
 
 impl<'a> Layers<'a> {
     pub fn topic(&self, overrides: &Overrides) -> TopicConfig {
-        resolve_topic(&self.stack(overrides))
+        TopicConfig::read(&TopicValues(&self.stack(overrides)))
     }
 
     pub fn dynamic(&self) -> DynamicConfig {
@@ -192,10 +192,8 @@ fn describe_brokers(stack: &[Layer]) -> Vec<Described> {
         let own = found.iter().find(|candidate| candidate.name == setting.name);
         let value = own.map(|candidate| candidate.value.into());
         let source = own.map_or(Source::Default, |candidate| candidate.source);
-        Described {
-            source,
-            ..describe(setting, value, &found, setting.update_mode == UpdateMode::ReadOnly)
-        }
+        let read_only = setting.update_mode == UpdateMode::ReadOnly;
+        Described { source, ..describe(setting, value, &found, read_only) }
     };
     broker_table::ALL.values().map(describe_one).collect()
 }
@@ -225,10 +223,6 @@ fn describe(
     }
 }
 
-fn resolve_topic(stack: &[Layer]) -> TopicConfig {
-    TopicConfig::read(&TopicValues(stack))
-}
-
 struct TopicValues<'a>(&'a [Layer<'a>]);
 
 impl Values for TopicValues<'_> {
@@ -250,6 +244,6 @@ impl Values for BrokerValues<'_> {
 
 impl Default for TopicConfig {
     fn default() -> Self {
-        resolve_topic(&[])
+        Self::read(&TopicValues(&[]))
     }
 }

@@ -55,13 +55,8 @@ pub(super) fn read(
             advertised.host = host_name.get_or_init(|| host.name()).clone();
         }
         let security = ListenerSettings::new("listeners", &name, values, set)?.incoming()?;
-        Ok(Listener {
-            is_controller: controller_names.contains(&name),
-            name,
-            bind,
-            advertised,
-            security,
-        })
+        let is_controller = controller_names.contains(&name);
+        Ok(Listener { name, bind, advertised, is_controller, security })
     };
     bound.into_iter().map(listener).collect()
 }

@@ -123,9 +123,8 @@ fn fit_heartbeat(values: &mut Overrides, notices: &mut Vec<Notice>) {
 fn validate_each(raw: &RawSettings, notices: &mut Vec<Notice>) -> Result<Overrides, Vec<String>> {
     let (mut values, mut errors) = (Overrides::new(), Vec::new());
     let (mut unimplemented, mut inapplicable) = (Vec::new(), Vec::new());
-    for (key, entry) in
-        raw.iter().filter(|(key, _)| !providers::is_key(key) || *key == providers::KEY)
-    {
+    let is_read = |key: &str| !providers::is_key(key) || key == providers::KEY;
+    for (key, entry) in raw.iter().filter(|(key, _)| is_read(key)) {
         let (value, location) = (&entry.text, entry.location);
         let per_listener = without_listener_prefix(key);
         let name = per_listener.unwrap_or(key);
@@ -169,10 +168,8 @@ fn validate_each(raw: &RawSettings, notices: &mut Vec<Notice>) -> Result<Overrid
             }
         }
         if setting.is_some() && is_in_place && key != PROTOCOL_VERSION {
-            values.insert(
-                if per_listener.is_some() { key.to_lowercase() } else { key.clone() },
-                value.clone(),
-            );
+            let key = if per_listener.is_some() { key.to_lowercase() } else { key.clone() };
+            values.insert(key, value.clone());
         }
     }
     for (keys, why) in [

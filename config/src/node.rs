@@ -43,7 +43,6 @@ pub struct NodeConfig {
     pub shard_cpus: Option<Vec<usize>>,
     pub socket_request_max_bytes: usize,
     pub queued_max_request_bytes: usize,
-    pub max_connections: usize,
     pub connections_max_idle_ms: Option<u64>,
     /// `None` lets the kernel tune the send buffer.
     pub socket_send_buffer_bytes: Option<usize>,
@@ -51,7 +50,6 @@ pub struct NodeConfig {
     pub socket_receive_buffer_bytes: Option<usize>,
     pub socket_listen_backlog: i32,
     pub auto_create_topics: bool,
-    pub num_partitions: i32,
     pub fetch_max_bytes: usize,
     pub fetch_session_slots: usize,
     pub send_path: SendPath,
@@ -135,13 +133,11 @@ impl NodeConfig {
             socket_request_max_bytes: values.get("socket.request.max.bytes"),
             queued_max_request_bytes: positive("queued.max.request.bytes")
                 .unwrap_or_else(|| BrokerValues(&[]).get("queued.max.request.bytes")),
-            max_connections: values.get("max.connections"),
             connections_max_idle_ms: positive("connections.max.idle.ms").map(|ms| ms as u64),
             socket_send_buffer_bytes: positive("socket.send.buffer.bytes"),
             socket_receive_buffer_bytes: positive("socket.receive.buffer.bytes"),
             socket_listen_backlog: values.get("socket.listen.backlog.size"),
             auto_create_topics: values.flag("auto.create.topics.enable"),
-            num_partitions: values.get("num.partitions"),
             fetch_max_bytes: values.get("fetch.max.bytes"),
             fetch_session_slots: values.get("max.incremental.fetch.session.cache.slots"),
             send_path: match &*text("fetch.send.path") {

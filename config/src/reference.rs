@@ -2,7 +2,7 @@
 //! date.
 
 use super::setting::{Effect, Setting, UNLIMITED, UpdateMode};
-use super::{broker_table, ignored_table, topic_table};
+use super::{broker_table, groups, ignored_table, security_table, topic_table, transactions};
 
 const MARKER: &str =
     "<!-- Generated from here on: UPDATE_DOCS=1 cargo test -p penstock-config -->\n";
@@ -50,15 +50,10 @@ fn reference() -> String {
         code_list(ignored_table::JVM_ONLY.iter().copied()),
     );
     table("Node settings", "Dynamic", broker_table::SETTINGS, dynamic)
-        + &table("Security settings", "Dynamic", super::security_table::SETTINGS, dynamic)
-        + &table(
-            "Per-listener security settings",
-            "Dynamic",
-            super::security_table::BY_LISTENER,
-            dynamic,
-        )
-        + &table("Group settings", "Dynamic", super::groups::SETTINGS, dynamic)
-        + &table("Transaction settings", "Dynamic", super::transactions::SETTINGS, dynamic)
+        + &table("Security settings", "Dynamic", security_table::SETTINGS, dynamic)
+        + &table("Per-listener security settings", "Dynamic", security_table::BY_LISTENER, dynamic)
+        + &table("Group settings", "Dynamic", groups::SETTINGS, dynamic)
+        + &table("Transaction settings", "Dynamic", transactions::SETTINGS, dynamic)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)
         + &table("Node settings without effect", "Dynamic", ignored_table::SETTINGS, dynamic)
         + &unchecked

@@ -100,10 +100,9 @@ impl<'a> ListenerSettings<'a> {
             None => {
                 let is_unnamed = listener == "CONTROLLER" && !is_controller;
                 let place = if is_unnamed { CONTROLLER_NAMES } else { MAP };
-                return Err((
-                    key,
-                    format!("{key} names {listener}, which has no protocol: add it to {place}"),
-                ));
+                let problem =
+                    format!("{key} names {listener}, which has no protocol: add it to {place}");
+                return Err((key, problem));
             }
         };
         Ok(Self { listener, protocol, set })
@@ -154,18 +153,14 @@ impl<'a> ListenerSettings<'a> {
         for mechanism in &mechanisms {
             let (key, entry) = self.for_mechanism(*mechanism, JAAS);
             let options = jaas::options(&entry).map_err(|why| (JAAS, format!("{key} {why}")))?;
-            let users = options.into_iter().filter(|_| *mechanism == Mechanism::Plain);
-            plain_users.extend(
-                users.filter_map(|(key, secret)| Some((key.strip_prefix("user_")?.into(), secret))),
-            );
+            let user =
+                |(key, secret): (String, _)| Some((key.strip_prefix("user_")?.into(), secret));
+            let users = options.into_iter().filter_map(user);
+            plain_users.extend(users.filter(|_| *mechanism == Mechanism::Plain));
         }
-        let session_ms = mechanisms
-            .iter()
-            .filter_map(|mechanism| {
-                let ms = self.for_mechanism(*mechanism, "connections.max.reauth.ms").1.parse();
-                ms.ok().filter(|ms| *ms > 0)
-            })
-            .min();
+        let reauth_ms =
+            |it: &Mechanism| self.for_mechanism(*it, "connections.max.reauth.ms").1.parse().ok();
+        let session_ms = mechanisms.iter().filter_map(reauth_ms).filter(|ms| *ms > 0).min();
         Ok(Some(Sasl { mechanisms, plain_users, session_ms }))
     }
 

@@ -5,15 +5,9 @@ use super::setting::Kind::{self, Bool, Custom, Int, List, Long, OneOf, Secret, T
 use super::setting::{INT, LONG, NO_PLUGINS, Setting, row};
 use super::syntax::parse_address_limits;
 
-const AUTHORIZERS: &[&str] = &[
-    "",
-    "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-    "kafka.security.authorizer.AclAuthorizer",
-];
-const AUTHORIZER: Kind =
-    Custom("org.apache.kafka.metadata.authorizer.StandardAuthorizer", |text| {
-        AUTHORIZERS.contains(&text)
-    });
+const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+const AUTHORIZERS: &[&str] = &["", STANDARD_AUTHORIZER, "kafka.security.authorizer.AclAuthorizer"];
+const AUTHORIZER: Kind = Custom(STANDARD_AUTHORIZER, |text| AUTHORIZERS.contains(&text));
 const ADDRESS_LIMITS: Kind =
     Custom("a list of HOST:COUNT", |text| parse_address_limits(text).is_some());
 const STORE_TYPE: Kind =

@@ -13,17 +13,10 @@ pub struct TopicConfig {
     pub segment_jitter_ms: i64,
     pub segment_index_bytes: u32,
     pub index_interval_bytes: u32,
-    pub max_message_bytes: u32,
+    /// The settings that validate a batch, among them copies of `segment_bytes` and `compact`.
+    pub batch: BatchConfig,
     pub flush_messages: i64,
     pub flush_ms: i64,
-    /// The topic's codec. `None` keeps the producer's codec.
-    pub compression: Option<Codec>,
-    /// The gzip level. -1 means the codec's default.
-    pub gzip_level: i32,
-    pub zstd_level: i32,
-    pub log_append_time: bool,
-    pub timestamp_before_max_ms: i64,
-    pub timestamp_after_max_ms: i64,
     pub compact: bool,
     pub delete: bool,
     pub file_delete_delay_ms: u64,
@@ -40,21 +33,6 @@ pub struct TopicConfig {
 }
 
 impl TopicConfig {
-    #[inline]
-    pub fn batch_config(&self) -> BatchConfig {
-        BatchConfig {
-            max_message_bytes: self.max_message_bytes,
-            segment_bytes: self.segment_bytes,
-            compression: self.compression,
-            gzip_level: self.gzip_level,
-            zstd_level: self.zstd_level,
-            log_append_time: self.log_append_time,
-            timestamp_before_max_ms: self.timestamp_before_max_ms,
-            timestamp_after_max_ms: self.timestamp_after_max_ms,
-            compact: self.compact,
-        }
-    }
-
     pub(super) fn read(values: &impl Values) -> Self {
         let policy = values.list("cleanup.policy");
         let timestamp_limit = |name| match values.get(name) {
@@ -63,15 +41,9 @@ impl TopicConfig {
         };
         let throttled =
             |name| ThrottledReplicas::parse(&values.get::<String>(name)).unwrap_or_default();
-        Self {
-            segment_bytes: values.get("segment.bytes"),
-            segment_ms: values.get("segment.ms"),
-            segment_jitter_ms: values.get("segment.jitter.ms"),
-            segment_index_bytes: values.get("segment.index.bytes"),
-            index_interval_bytes: values.get("index.interval.bytes"),
+        let batch = BatchConfig {
             max_message_bytes: values.get("max.message.bytes"),
-            flush_messages: values.get("flush.messages"),
-            flush_ms: values.get("flush.ms"),
+            segment_bytes: values.get("segment.bytes"),
             compression: match values.get::<String>("compression.type").as_str() {
                 "uncompressed" => Some(Codec::None),
                 "gzip" => Some(Codec::Gzip),
@@ -86,6 +58,17 @@ impl TopicConfig {
             timestamp_before_max_ms: timestamp_limit("message.timestamp.before.max.ms"),
             timestamp_after_max_ms: timestamp_limit("message.timestamp.after.max.ms"),
             compact: policy.iter().any(|word| word == "compact"),
+        };
+        Self {
+            segment_bytes: batch.segment_bytes,
+            segment_ms: values.get("segment.ms"),
+            segment_jitter_ms: values.get("segment.jitter.ms"),
+            segment_index_bytes: values.get("segment.index.bytes"),
+            index_interval_bytes: values.get("index.interval.bytes"),
+            batch,
+            flush_messages: values.get("flush.messages"),
+            flush_ms: values.get("flush.ms"),
+            compact: batch.compact,
             delete: policy.iter().any(|word| word == "delete"),
             file_delete_delay_ms: values.get("file.delete.delay.ms"),
             retention_ms: values.optional("retention.ms"),

@@ -12,10 +12,8 @@ pub struct Channel {
 
 /// Converts a TLS error, which a retry would not fix, to an error of the kind `PermissionDenied`.
 pub(crate) fn refusal(error: &rustls::Error) -> io::Error {
-    io::Error::new(
-        ErrorKind::PermissionDenied,
-        format!("TLS failed: {}", crate::error::explain(error)),
-    )
+    let cause = format!("TLS failed: {}", crate::error::explain(error));
+    io::Error::new(ErrorKind::PermissionDenied, cause)
 }
 
 /// Retries a call after `EINTR`. The kernel does not restart a call on a socket that has a timeout,

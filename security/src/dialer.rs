@@ -9,7 +9,7 @@ use penstock_config::{Outgoing, SaslCredentials};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 
-use crate::Channel;
+use crate::channel::{Channel, refusal};
 use crate::sasl::{self, Dialect};
 
 /// How to secure outgoing connections. The default is plaintext, without SASL.
@@ -57,20 +57,17 @@ impl Dialer {
         socket.set_write_timeout(Some(timeout))?;
         let start = |config: &Arc<ClientConfig>| {
             let name = ServerName::try_from(host.to_string()).map_err(|_| {
-                io::Error::new(
-                    ErrorKind::PermissionDenied,
-                    format!("no certificate can name the host {host:?}"),
-                )
+                let cause = format!("no certificate can name the host {host:?}");
+                io::Error::new(ErrorKind::PermissionDenied, cause)
             })?;
-            ClientConnection::new(config.clone(), name)
-                .map_err(|error| crate::channel::refusal(&error))
+            ClientConnection::new(config.clone(), name).map_err(|error| refusal(&error))
         };
         let mut channel = Channel { socket, tls: self.tls.as_ref().map(start).transpose()? };
         channel.handshake()?;
-        let session = self
-            .credentials
-            .as_ref()
-            .map(|credentials| sasl::authenticate(&mut channel, credentials, dialect));
-        Ok(SecuredChannel { session: session.transpose()?.flatten(), channel })
+        let session = match &self.credentials {
+            Some(credentials) => sasl::authenticate(&mut channel, credentials, dialect)?,
+            None => None,
+        };
+        Ok(SecuredChannel { channel, session })
     }
 }

@@ -20,6 +20,7 @@ const DNS_NAME: Tag = Tag::ContextSpecific { constructed: false, number: TagNumb
 /// X.509 encodes version 3 as the number 2.
 const VERSION_3: u8 = 2;
 
+#[derive(Debug)]
 pub(crate) struct Leaf {
     pub copy: CertificateDer<'static>,
     /// The signed part (`tbsCertificate`) of the original certificate, and of the copy.
@@ -36,14 +37,6 @@ impl Leaf {
         let signed_in_copy = rewritten(&signed, host).ok()?;
         parts[0] = Any::from_der(&signed_in_copy).ok()?;
         Some(Self { copy: parts.to_der().ok()?.into(), signed, signed_in_copy })
-    }
-
-    /// Wraps an algorithm so that it checks the copy's signature against the original bytes.
-    pub fn through<'a>(
-        &'a self,
-        algorithm: &'a dyn SignatureVerificationAlgorithm,
-    ) -> impl SignatureVerificationAlgorithm + 'a {
-        OverOriginal { leaf: self, algorithm }
     }
 }
 
@@ -87,15 +80,11 @@ fn rewritten(signed: &[u8], host: Option<&str>) -> der::Result<Vec<u8>> {
     fields.to_der()
 }
 
-struct OverOriginal<'a> {
-    leaf: &'a Leaf,
-    algorithm: &'a dyn SignatureVerificationAlgorithm,
-}
-
-impl std::fmt::Debug for OverOriginal<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.algorithm.fmt(f)
-    }
+/// An algorithm that checks the copy's signature against the original bytes.
+#[derive(Debug)]
+pub(crate) struct OverOriginal<'a> {
+    pub leaf: &'a Leaf,
+    pub algorithm: &'a dyn SignatureVerificationAlgorithm,
 }
 
 impl SignatureVerificationAlgorithm for OverOriginal<'_> {

@@ -68,11 +68,9 @@ impl Mapper {
     pub fn principal(&self, certificate: &[u8]) -> Result<String, String> {
         let (_, certificate) = X509Certificate::from_der(certificate)
             .map_err(|_| "its certificate has no readable subject")?;
-        let parts = certificate
-            .subject()
-            .iter()
-            .map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+"));
-        let mut parts: Vec<_> = parts.collect();
+        let parts = certificate.subject().iter();
+        let mut parts: Vec<_> =
+            parts.map(|part| part.iter().map(attribute).collect::<Vec<_>>().join("+")).collect();
         parts.reverse();
         self.map(&parts.join(",")).map(|user| format!("User:{user}"))
     }
@@ -96,9 +94,7 @@ pub(crate) fn text(attribute: &AttributeTypeAndValue) -> Option<String> {
         }
         Tag::BmpString => {
             let (units, []) = bytes.as_chunks() else { return None };
-            char::decode_utf16(units.iter().copied().map(u16::from_be_bytes))
-                .map(Result::ok)
-                .collect()
+            String::from_utf16(&Vec::from_iter(units.iter().copied().map(u16::from_be_bytes))).ok()
         }
         Tag::UniversalString => {
             let (units, []) = bytes.as_chunks() else { return None };

@@ -94,10 +94,9 @@ fn pem(text: &str) -> Result<Contents, String> {
         Some((label.into(), BASE64_STANDARD.decode(body).ok()?))
     };
     if text.contains("Proc-Type:") {
-        return Err(
-            "its key is encrypted in OpenSSL's old way. Convert it with `openssl pkcs8 -topk8`"
-                .into(),
-        );
+        let problem =
+            "its key is encrypted in OpenSSL's old way. Convert it with `openssl pkcs8 -topk8`";
+        return Err(problem.into());
     }
     let blocks = text.split("-----BEGIN ").skip(1).map(block).collect::<Option<_>>();
     blocks.map(Contents::Pem).ok_or("a PEM block in it is damaged or truncated".into())
@@ -156,11 +155,10 @@ impl Contents {
     fn trusted(self) -> Certificates {
         match self {
             Self::Pem(blocks) => certificates(&blocks),
-            Self::Jks(Jks { keys, trusted }) => keys
-                .into_iter()
-                .filter_map(|key| key.chain.into_iter().next())
-                .chain(trusted)
-                .collect(),
+            Self::Jks(Jks { keys, trusted }) => {
+                let leaves = keys.into_iter().filter_map(|key| key.chain.into_iter().next());
+                leaves.chain(trusted).collect()
+            }
             Self::Pkcs12(store) => {
                 let found = store.entries().filter_map(|(_, entry)| match entry {
                     KeyStoreEntry::Certificate(one) => Some(one),

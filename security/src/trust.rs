@@ -1,6 +1,7 @@
 //! Verifies a peer's certificate as Java does: the certificate must be in the trust store, or have
 //! a path to a CA in the store. A certificate in the store that is not a CA validates only itself.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use rustls::{
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate, X509Version};
 
-use crate::leaf::{Leaf, common_name_host};
+use crate::leaf::{Leaf, OverOriginal, common_name_host};
 use crate::p521::ALGORITHMS;
 
 #[derive(Debug)]
@@ -56,19 +57,14 @@ impl TrustVerifier {
     /// Reads the trust store.
     pub fn new(tls: &Tls) -> Result<Arc<Self>, String> {
         let certificates = crate::store::trusted(&tls.truststore)?;
-        let (mut authorities, mut hints) = (Vec::new(), Vec::new());
+        let (mut authorities, mut hints) = (Vec::new(), BTreeSet::new());
         for (der, certificate) in certificates.iter().filter_map(|it| Some((it, parse(it).ok()?))) {
             let is_authority = is_authority(&certificate);
             let anchor = webpki::anchor_from_trusted_cert(der).ok().filter(|_| is_authority);
             authorities.extend(anchor.map(|anchor| anchor.to_owned()));
-            hints.push(
-                if is_authority { certificate.subject() } else { certificate.issuer() }
-                    .as_raw()
-                    .to_vec(),
-            );
+            let hint = if is_authority { certificate.subject() } else { certificate.issuer() };
+            hints.insert(hint.as_raw().to_vec());
         }
-        hints.sort();
-        hints.dedup();
         Ok(Arc::new(Self {
             hints: hints.into_iter().map(Into::into).collect(),
             certificates,
@@ -92,7 +88,8 @@ impl TrustVerifier {
         if self.is_in_store(own) {
             return check_validity(&parse(own)?, now);
         }
-        let algorithms: Vec<_> = ALGORITHMS.all.iter().map(|it| leaf.through(*it)).collect();
+        let algorithms: Vec<_> =
+            ALGORITHMS.all.iter().map(|&algorithm| OverOriginal { leaf, algorithm }).collect();
         let algorithms: Vec<_> =
             algorithms.iter().map(|it| it as &dyn SignatureVerificationAlgorithm).collect();
         let copy = EndEntityCert::try_from(&leaf.copy).map_err(path_error)?;
@@ -203,9 +200,9 @@ impl ClientCertVerifier for TrustVerifier {
         self.verify((own, &leaf(own, None)?), issuers, KeyUsage::client_auth(), now)?;
         // A client authenticates by signing, so its key usage must allow that. webpki does not
         // check this.
-        let may_sign = parse(own)?
-            .key_usage()
-            .is_ok_and(|it| it.is_none_or(|it| it.value.digital_signature()));
+        let certificate = parse(own)?;
+        let usage = certificate.key_usage();
+        let may_sign = usage.is_ok_and(|it| it.is_none_or(|it| it.value.digital_signature()));
         match may_sign || self.is_in_store(own) {
             true => Ok(ClientCertVerified::assertion()),
             false => Err(CertificateError::InvalidPurpose.into()),

@@ -133,6 +133,14 @@ impl CheckResults<'_> {
         self.add(severity, found.into(), changes.iter().map(Change::command).collect(), changes);
     }
 
+    /// Adds a finding that `tune` can fix, or passes if there is nothing to change.
+    pub fn tune_or_pass(&mut self, severity: Severity, found: String, change: Option<Change>) {
+        match change {
+            Some(change) => self.tune(severity, found, [change]),
+            None => self.pass(found),
+        }
+    }
+
     /// Runs a part of the check whose failure should not stop the rest.
     pub fn part(&mut self, run: impl FnOnce(&mut Self) -> anyhow::Result<()>) {
         if let Err(reason) = run(self) {

@@ -23,10 +23,8 @@ fn observe(scenario: &mut Scenario, running_replicas: usize) -> Result<()> {
         scenario.settings.topic_config.get("min.insync.replicas").and_then(|it| it.parse().ok());
     if scenario.settings.acks == Acks::All && Some(running_replicas) < minimum {
         scenario.await_error("NotEnoughReplicas")?;
-        scenario.log(
-            State,
-            format!("node {leader} leads with too few in-sync replicas, and rejects writes"),
-        );
+        let text = format!("node {leader} leads with too few in-sync replicas, and rejects writes");
+        scenario.log(State, text);
     } else {
         scenario.await_writes()?;
         scenario.log(State, format!("node {leader} leads without it, and writes go on"));
@@ -38,11 +36,10 @@ fn observe(scenario: &mut Scenario, running_replicas: usize) -> Result<()> {
 pub(super) fn leader_restarts(scenario: &mut Scenario) -> Result<()> {
     let leader = scenario.await_full_isr()?;
     scenario.freeze(leader, "the leader");
-    if scenario.settings.acks == Acks::None {
-        scenario.await_writes()
-    } else {
-        scenario.await_attempts()
-    }?;
+    match scenario.settings.acks {
+        Acks::None => scenario.await_writes()?,
+        _ => scenario.await_attempts()?,
+    }
     scenario.kill(leader, "the leader");
     scenario.restart(leader)?;
     recover(scenario)
@@ -54,11 +51,10 @@ pub(super) fn leader_dies_ahead(scenario: &mut Scenario) -> Result<()> {
     followers.iter().for_each(|id| scenario.freeze(*id, "a follower"));
     // Two steps, because a follower's pending fetch may still receive records of the first step.
     for _ in 0..2 {
-        if scenario.settings.acks == Acks::All {
-            scenario.await_attempts()
-        } else {
-            scenario.await_writes()
-        }?;
+        match scenario.settings.acks {
+            Acks::All => scenario.await_attempts()?,
+            _ => scenario.await_writes()?,
+        }
     }
     scenario.kill(leader, "the leader");
     followers.iter().for_each(|id| scenario.thaw(*id));
@@ -69,10 +65,8 @@ pub(super) fn leader_dies_ahead(scenario: &mut Scenario) -> Result<()> {
 
 pub(super) fn response_is_lost(scenario: &mut Scenario) -> Result<()> {
     let leader = scenario.await_full_isr()?;
-    scenario.log(
-        Fault,
-        format!("a response from node {leader}, the leader, is lost with its connection"),
-    );
+    let text = format!("a response from node {leader}, the leader, is lost with its connection");
+    scenario.log(Fault, text);
     scenario.cluster.proxies[leader - 1].drop_next_response();
     scenario.until("a response to drop", |scenario, _| {
         (!scenario.cluster.proxies[leader - 1].is_armed()).then_some(())

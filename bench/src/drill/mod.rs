@@ -20,7 +20,7 @@ use cluster::DrillCluster;
 use scenario::Scenario;
 
 /// A drill's result. The counts are totals over all its scenarios.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Outcome {
     pub format_version: u32,
     pub drill: &'static str,
@@ -78,12 +78,9 @@ impl Drill {
         let mut outcome = Outcome {
             format_version: FORMAT_VERSION,
             drill: self.name,
-            tally: Tally::default(),
-            longest_pause_ms: 0.0,
-            errors: Vec::new(),
-            acts: Vec::new(),
             recommended_settings: self.remedy.0.iter().copied().collect(),
             explanation: self.remedy.1,
+            ..Outcome::default()
         };
         for setup in self.acts {
             let description = setup.describe();
@@ -91,7 +88,7 @@ impl Drill {
             let mut notify_event = |event: &Event| notify(Update::Event(event));
             let mut scenario = Scenario::begin(&mut cluster, setup.settings(), &mut notify_event)?;
             setup.faults.iter().try_for_each(|fault| fault(&mut scenario))?;
-            let result = scenario.end(&description)?;
+            let result = scenario.end(description)?;
             notify(Update::ScenarioEnded(&result));
             outcome.tally += result.tally;
             outcome.longest_pause_ms = outcome.longest_pause_ms.max(result.longest_pause_ms);

@@ -54,14 +54,9 @@ impl<'a> Scenario<'a> {
         topics::create(&mut client, &topics, &settings)?;
         let partition = TopicPartition::new(&topics[0], 0);
         let replicas = numbers(&client.topic(&topics[0])?.partition(0)?.replicas);
-        let cpus = &Cores::split(Some(1))?.generator;
-        let spec = LoadSpec {
-            settings: &settings,
-            topics: &topics,
-            cpus,
-            interval: 1000 * MS,
-            start_at: None,
-        };
+        let (cpus, interval) = (&Cores::split(Some(1))?.generator, 1000 * MS);
+        let spec =
+            LoadSpec { settings: &settings, topics: &topics, cpus, interval, start_at: None };
         let load = Load::start(&mut client, spec)?;
         let (absent, events) = Default::default();
         let mut scenario = Self {
@@ -92,11 +87,8 @@ impl<'a> Scenario<'a> {
     fn log_new_errors(&mut self) {
         for error in self.load.control().errors().split_off(self.errors_logged) {
             self.errors_logged += 1;
-            self.push(
-                error.first_seconds,
-                EventKind::Error,
-                format!("the client first sees {}", error.name),
-            );
+            let text = format!("the client first sees {}", error.name);
+            self.push(error.first_seconds, EventKind::Error, text);
         }
     }
 
@@ -122,10 +114,8 @@ impl<'a> Scenario<'a> {
             if let Some(found) = probe(self, counts) {
                 return Ok(found);
             }
-            ensure!(
-                started.elapsed() < TIMEOUT,
-                "the drill has waited a minute in vain for {what}"
-            );
+            let is_in_time = started.elapsed() < TIMEOUT;
+            ensure!(is_in_time, "the drill has waited a minute in vain for {what}");
             std::thread::sleep(Duration::from_millis(10));
         }
     }
@@ -211,7 +201,7 @@ impl<'a> Scenario<'a> {
     }
 
     /// Stops the producer, reads the log back, and counts the damage.
-    pub fn end(mut self, setup: &str) -> Result<ScenarioResult> {
+    pub fn end(mut self, setup: String) -> Result<ScenarioResult> {
         self.load.control().end_by(self.load.control().now());
         self.until("the last acknowledgements", |scenario, counts| {
             scenario.load.has_written_all(counts).then_some(())
@@ -225,12 +215,6 @@ impl<'a> Scenario<'a> {
         let (meters, tally) = self.load.finish()?;
         let pauses = meters.iter().map(|meter| meter.longest_pause);
         let longest_pause_ms = rounded(seconds(pauses.max().unwrap_or(0)) * 1e3);
-        Ok(ScenarioResult {
-            setup: setup.into(),
-            tally,
-            longest_pause_ms,
-            errors,
-            timeline: self.events,
-        })
+        Ok(ScenarioResult { setup, tally, longest_pause_ms, errors, timeline: self.events })
     }
 }

@@ -18,7 +18,7 @@ use penstock_storage::disk::{Disk, DiskFile, RealDisk};
 use penstock_tuning::cache::{Hits, fetch_report};
 
 use super::reader::{self, Reader};
-use super::{HOT_BYTES, MIB, Plan, Reads, hundredths};
+use super::{HOT_BYTES, MIB, Plan, Reads};
 use crate::Cores;
 use crate::results::LatencyHistogram;
 use crate::temp_cluster::{TempCluster, free_addresses};
@@ -66,12 +66,8 @@ impl ProfiledBroker {
     fn fill(&self, batches: u64) -> Result<()> {
         let mut client = self.client()?;
         let (name, partitions, replication_factor) = (TOPIC.into(), Some(1), Some(1));
-        client.create_topic(&NewTopic {
-            name,
-            partitions,
-            replication_factor,
-            configs: Default::default(),
-        })?;
+        let topic = NewTopic { name, partitions, replication_factor, configs: Vec::new() };
+        client.create_topic(&topic)?;
         let mut producer = Producer::new(client, TOPIC, None)?;
         // The values are random, so that a filesystem cannot compress them.
         let mut values = vec![0; RECORD_BYTES * RECORDS_PER_BATCH as usize];
@@ -143,10 +139,8 @@ impl ProfiledBroker {
             }))
         };
         let (before, outcome, after) = (counts()?, work()?, counts()?);
-        Ok((
-            outcome,
-            std::array::from_fn(|at| Hits::new(after[at], Some(before[at])).recent_hit_rate),
-        ))
+        let hit_rate = |at: usize| Hits::new(after[at], Some(before[at])).recent_hit_rate;
+        Ok((outcome, std::array::from_fn(hit_rate)))
     }
 
     /// Reads the backlog repeatedly for `duration`. Only the fetches are timed.
@@ -173,12 +167,13 @@ impl ProfiledBroker {
             Ok(())
         })?;
         let mib = bytes as f64 / MIB;
+        let cpu_seconds_per_gib = cpu_seconds / mib * 1024.0;
         Ok(Reads {
             send_path,
             cache: if is_hot { "hot" } else { "cold" },
             bytes,
             mib_per_second: (mib / spent.as_secs_f64()).round(),
-            broker_cpu_seconds_per_gib: hundredths(cpu_seconds / mib * 1024.0),
+            broker_cpu_seconds_per_gib: (cpu_seconds_per_gib * 100.0).round() / 100.0,
             latency_ms: latencies.latency(),
             hit_rate,
         })

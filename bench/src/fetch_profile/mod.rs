@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use serde::Serialize;
 
-use crate::results::{Latency, LatencyHistogram};
+use crate::results::{Latency, LatencyHistogram, MIB};
 use crate::{Cores, Host};
 use broker::ProfiledBroker;
 pub use broker::RECORD_BYTES;
@@ -24,7 +24,6 @@ const SEND_PATHS: [&str; 3] = ["sendfile", "splice", "copy"];
 const LEAST_BYTES: u64 = 16 << 20;
 /// Hot reads loop over at most this many bytes, so that they stay cached under a memory limit.
 const HOT_BYTES: u64 = 256 << 20;
-const MIB: f64 = (1 << 20) as f64;
 
 pub struct Plan {
     /// The directory in which the broker's temporary directory is created.
@@ -115,8 +114,4 @@ pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
         tail,
         notes,
     })
-}
-
-fn hundredths(value: f64) -> f64 {
-    (value * 100.0).round() / 100.0
 }

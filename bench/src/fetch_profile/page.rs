@@ -31,10 +31,9 @@ pub fn tail_table(profile: &Profile) -> Table {
         ["Tail, end to end", "p50 ms", "p99 ms", "p99.9 ms", "Cache hits", "Backfill MiB/s"];
     let rows = profile.tail.iter().map(|tail| {
         let latency = tail.end_to_end_latency_ms;
-        let rest =
-            [percent(tail.hit_rate), tail.backfill_mib_per_second.map_or("-".into(), amount)];
-        [&[title(tail).into()][..], &[latency.p50, latency.p99, latency.p99_9].map(amount), &rest]
-            .concat()
+        let figures = [latency.p50, latency.p99, latency.p99_9].map(amount);
+        let backfill = tail.backfill_mib_per_second.map_or("-".into(), amount);
+        [&[title(tail).into()][..], &figures, &[percent(tail.hit_rate), backfill]].concat()
     });
     [headings.map(String::from).into()].into_iter().chain(rows).collect()
 }
@@ -50,29 +49,14 @@ pub fn page(profile: &Profile) -> Result<String> {
     let curves = profile.tail.iter().zip([BLUE, ORANGE]);
     let curves: Vec<_> =
         curves.map(|(tail, colour)| (title(tail), colour, &tail.end_to_end_histogram_us)).collect();
-    let host = &profile.host;
+    let Profile { host, broker_cpus, client_cpus, rate, duration_seconds, .. } = profile;
+    let model = host.cpu_model.as_deref().unwrap_or(&host.name);
     let body = [
         html::list(&[
-            (
-                "Host",
-                format!(
-                    "{}, Linux {}",
-                    host.cpu_model.as_deref().unwrap_or(&host.name),
-                    host.kernel
-                ),
-            ),
-            (
-                "Cores",
-                format!("broker {:?}, clients {:?}", profile.broker_cpus, profile.client_cpus),
-            ),
+            ("Host", format!("{model}, Linux {}", host.kernel)),
+            ("Cores", format!("broker {broker_cpus:?}, clients {client_cpus:?}")),
             ("Backlog", format!("{}, read 1 MiB at a time", show_size(profile.size_bytes))),
-            (
-                "Tail",
-                format!(
-                    "{} records of 1 KiB a second, for {} s",
-                    profile.rate, profile.duration_seconds
-                ),
-            ),
+            ("Tail", format!("{rate} records of 1 KiB a second, for {duration_seconds} s")),
         ]),
         profile.notes.iter().map(|text| html::note(text)).collect(),
         "<h2>Hot against cold, by send path</h2>".into(),

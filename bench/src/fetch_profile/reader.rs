@@ -48,10 +48,8 @@ impl Reader {
         while let Some(header) = Header::read(rest)?.filter(|header| header.size() <= rest.len()) {
             (self.offset, rest) = (header.next_offset().0, &rest[header.size()..]);
         }
-        ensure!(
-            self.offset > offset,
-            "the broker returned no records at offset {offset} (error code {code})"
-        );
+        let has_moved = self.offset > offset;
+        ensure!(has_moved, "the broker returned no records at offset {offset} (error code {code})");
         Ok((size - RECORDS_AT - rest.len()) as u64)
     }
 

@@ -32,11 +32,8 @@ pub(super) fn measure(
     with_backfill: bool,
     notes: &mut Vec<String>,
 ) -> Result<Tail> {
-    let target = Target::Running {
-        bootstrap: vec![broker.address.clone()],
-        pids: broker.pids(),
-        dialer: Default::default(),
-    };
+    let (bootstrap, pids) = (vec![broker.address.clone()], broker.pids());
+    let target = Target::Running { bootstrap, pids, dialer: Default::default() };
     let (settings, cores, is_over) = (settings.clone(), cores.clone(), AtomicBool::new(false));
     let plan = crate::Plan { settings, target, cores, start_at: None };
     broker.evict()?;
@@ -50,14 +47,11 @@ pub(super) fn measure(
                 Ok((run?, speed.transpose()?))
             })
         })?;
-    ensure!(
-        !run.violated_guarantee(),
-        "records at the tail were lost, repeated, reordered or corrupted"
-    );
+    let is_intact = !run.violated_guarantee();
+    ensure!(is_intact, "records at the tail were lost, repeated, reordered or corrupted");
     let relevant = run.notes.into_iter().filter(|note| RELEVANT_NOTES.contains(&&*note.code));
-    notes.extend(
-        relevant.map(|note| note.text).filter(|text| !notes.contains(text)).collect::<Vec<_>>(),
-    );
+    let new: Vec<_> = relevant.map(|note| note.text).filter(|text| !notes.contains(text)).collect();
+    notes.extend(new);
     let measured = run.end_to_end_latency_ms.zip(run.histograms.end_to_end_us);
     let (end_to_end_latency_ms, end_to_end_histogram_us) =
         measured.context("nothing was read at the tail")?;

@@ -24,6 +24,7 @@ const GRACE: Nanos = 1000 * MS;
 /// histogram update serves them all.
 const TICK: Nanos = 10_000;
 
+#[derive(Default)]
 pub(super) struct Accumulator {
     /// The producer's index among the producers of its topic.
     id: u16,
@@ -76,16 +77,11 @@ impl Accumulator {
             id,
             schedule,
             queues: (0..partitions).map(|_| PartitionQueue::new(identity)).collect(),
-            listed: VecDeque::new(),
-            generated: 0,
-            buffered: 0,
-            is_exhausted: false,
             sticky: usize::from(id) * partitions / producers,
             batch_records: batch::capacity(settings.batch_bytes, settings.record_bytes, has_keys),
             linger: nanos(settings.linger_ms / 1e3),
-            payload_cursor: 0,
             rng: fastrand::Rng::with_seed(place as u64),
-            spare_buffers: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -102,9 +98,8 @@ impl Accumulator {
         let batches = (shared.settings.request_bytes as u64 / record_bytes / self.batch_records)
             .clamp(1, self.queues.len() as u64);
         let sealed: usize = self.listed.iter().map(|at| self.queues[*at].sealed.len()).sum();
-        room.min(
-            (batches * ready_brokers as u64).saturating_sub(sealed as u64) * self.batch_records,
-        )
+        let wanted = (batches * ready_brokers as u64).saturating_sub(sealed as u64);
+        room.min(wanted * self.batch_records)
     }
 
     pub fn generate(&mut self, ready_brokers: usize, context: &mut StepContext) {
@@ -123,9 +118,8 @@ impl Accumulator {
         }
         self.is_exhausted =
             now >= end && self.schedule.is_none_or(|schedule| schedule.due(self.generated) >= end);
-        if let Some(schedule) =
-            self.schedule.filter(|_| !self.is_exhausted && now >= end.saturating_add(GRACE))
-        {
+        let is_overdue = !self.is_exhausted && now >= end.saturating_add(GRACE);
+        if let Some(schedule) = self.schedule.filter(|_| is_overdue) {
             self.abandon(schedule, context);
         }
     }
@@ -181,12 +175,10 @@ impl Accumulator {
         let mut fullest = 0;
         for queue in self.listed.iter().map(|at| &self.queues[*at]) {
             let lingered = queue.open.as_ref().map(|open| open.first_due() + self.linger);
-            let times = [lingered, queue.held_until()].into_iter().flatten();
-            times
-                .filter(|time| *time > context.now)
-                .min()
-                .into_iter()
-                .for_each(|t| context.wake_by(t));
+            let times = [lingered, queue.held_until].into_iter().flatten();
+            if let Some(time) = times.filter(|time| *time > context.now).min() {
+                context.wake_by(time);
+            }
             fullest = fullest.max(queue.open.as_ref().map_or(0, OpenBatch::count));
         }
         if self.is_exhausted || ready_brokers == 0 || self.room(ready_brokers, context.shared) == 0

@@ -34,7 +34,7 @@ pub(super) struct SealedBatch {
 /// An idempotent producer's id and epoch in one partition.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ProducerIdentity {
-    pub producer_id: i64,
+    pub id: ProducerId,
     pub epoch: i16,
     /// The number of the record that has sequence 0 in this epoch.
     pub first_number: u64,
@@ -68,12 +68,8 @@ impl OpenBatch {
     #[inline]
     pub fn push(&mut self, stamp: Stamp, timestamp: i64, key: Option<u64>, payload: &[u8]) {
         let key = key.map(u64::to_be_bytes);
-        self.builder.push(
-            timestamp,
-            key.as_ref().map(|it| &it[..]),
-            Some([&stamp.to_bytes(), payload]),
-            &[],
-        );
+        let key = key.as_ref().map(|it| &it[..]);
+        self.builder.push(timestamp, key, Some([&stamp.to_bytes(), payload]), &[]);
         add_due(&mut self.dues, stamp.due);
     }
 
@@ -84,11 +80,7 @@ impl OpenBatch {
     ) -> SealedBatch {
         let numbers = self.first_number..self.first_number + self.count();
         let builder = match identity {
-            Some(it) => self.builder.with_producer(
-                ProducerId(it.producer_id),
-                it.epoch,
-                it.sequence(numbers.start),
-            ),
+            Some(it) => self.builder.with_producer(it.id, it.epoch, it.sequence(numbers.start)),
             None => self.builder,
         };
         SealedBatch { bytes: compressor.compress(builder), numbers, dues: self.dues, failures: 0 }
@@ -104,11 +96,7 @@ impl SealedBatch {
     pub fn set_identity(&mut self, identity: ProducerIdentity) {
         let mut bytes = BytesMut::from(std::mem::take(&mut self.bytes));
         let mut header = Header::read(&bytes).ok().flatten().expect("the builder wrote a header");
-        header.set_producer(
-            ProducerId(identity.producer_id),
-            identity.epoch,
-            identity.sequence(self.numbers.start),
-        );
+        header.set_producer(identity.id, identity.epoch, identity.sequence(self.numbers.start));
         header.seal_into(&mut bytes);
         self.bytes = bytes.freeze();
     }
@@ -123,8 +111,9 @@ mod tests {
 
     #[test]
     fn a_batch_keeps_to_its_size_and_is_intact_after_an_epoch_bump() {
-        let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
-        for (codec, size) in codecs.into_iter().flat_map(|c| [0, 41, 1000, 9000].map(|s| (c, s))) {
+        for (codec, size) in
+            Codec::ALL.into_iter().flat_map(|c| [0, 41, 1000, 9000].map(|s| (c, s)))
+        {
             let (payload, has_keys) = (vec![7; size], size % 2 == 0);
             let mut open = OpenBatch::new(vec![1; 100], 500);
             let mut expected = BatchBuilder::idempotent(ProducerId(9), 3, 100);
@@ -139,7 +128,11 @@ mod tests {
             }
             assert!(HEADER_BYTES + open.builder.records().len() <= 20_000);
             let mut sealed = open.seal(&mut Compressor::new(codec, true), None);
-            sealed.set_identity(ProducerIdentity { producer_id: 9, epoch: 3, first_number: 400 });
+            sealed.set_identity(ProducerIdentity {
+                id: ProducerId(9),
+                epoch: 3,
+                first_number: 400,
+            });
             assert_eq!(sealed.bytes, expected.build(codec).to_vec(), "{codec:?}, {size}");
         }
     }

@@ -22,7 +22,7 @@ const RENEW_AT: f64 = 0.5;
 const DRAIN_AT: f64 = 0.75;
 
 pub(super) struct Connection<T> {
-    node: i32,
+    pub node: i32,
     state: State,
     pending: VecDeque<Pending<T>>,
     last_id: i32,
@@ -73,15 +73,15 @@ impl<T> Connection<T> {
     }
 
     /// Connects and blocks until that is done, so that a run starts with its connections made.
-    pub fn open(node: i32, routes: &Routes, dialer: &Dialer) -> Result<Self> {
-        let address = routes.address(node).with_context(|| format!("broker {node} is down"))?;
+    pub fn open(&mut self, routes: &Routes, dialer: &Dialer) -> Result<()> {
+        penstock_host::check_interrupt()?;
+        let node = self.node;
+        let address =
+            routes.addresses.get(&node).with_context(|| format!("broker {node} is down"))?;
         let socket = Socket::open(address, dialer)
             .with_context(|| format!("cannot reach broker {node} where it advertises itself"))?;
-        Ok(Self { state: State::Open(socket.into()), ..Self::closed(node) })
-    }
-
-    pub fn node(&self) -> i32 {
-        self.node
+        self.state = State::Open(socket.into());
+        Ok(())
     }
 
     pub fn socket(&self) -> Option<&Socket> {
@@ -122,12 +122,9 @@ impl<T> Connection<T> {
         }
         match &mut self.state {
             State::Open(socket) => {
-                if let Some(session_progress) = socket
-                    .session_progress()
-                    .filter(|session_progress| *session_progress >= RENEW_AT)
-                {
+                if let Some(progress) = socket.session_progress().filter(|it| *it >= RENEW_AT) {
                     let is_idle = self.pending.is_empty() && !socket.has_unsent();
-                    return self.renew(session_progress, is_idle, context);
+                    return self.renew(progress, is_idle, context);
                 }
             }
             State::Closed { until } if context.now < *until => context.wake_by(*until),
@@ -153,17 +150,12 @@ impl<T> Connection<T> {
 
     /// Keeps using the old socket while its replacement authenticates, and switches once the old
     /// socket is idle.
-    fn renew(
-        &mut self,
-        session_progress: f64,
-        is_idle: bool,
-        context: &mut StepContext,
-    ) -> Result<bool> {
+    fn renew(&mut self, progress: f64, is_idle: bool, context: &mut StepContext) -> Result<bool> {
         if self.replacement.is_none() {
             self.replacement = PendingSocket::start(self.node, context);
         }
         let has_ended = self.replacement.as_mut().is_none_or(|it| it.has_ended(context));
-        self.is_draining = (has_ended && !self.is_unconfirmed) || session_progress >= DRAIN_AT;
+        self.is_draining = (has_ended && !self.is_unconfirmed) || progress >= DRAIN_AT;
         if !(has_ended && self.is_draining && is_idle) {
             return Ok(false);
         }
@@ -203,14 +195,8 @@ impl<T> Connection<T> {
         let socket = self.socket_mut().expect("the caller has seen it open");
         [header].into_iter().chain(body).for_each(|piece| socket.queue(piece));
         let done_at_byte = (!expects_response).then_some(socket.queued_bytes);
-        let deadline = context.now + context.shared.request_timeout;
-        self.pending.push_back(Pending {
-            token,
-            id: self.last_id,
-            version,
-            deadline,
-            done_at_byte,
-        });
+        let (id, deadline) = (self.last_id, context.now + context.shared.request_timeout);
+        self.pending.push_back(Pending { token, id, version, deadline, done_at_byte });
     }
 
     pub fn flush(&mut self, context: &mut StepContext) {

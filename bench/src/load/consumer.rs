@@ -1,7 +1,7 @@
 //! A consumer that reads its share of a topic's partitions with fetch sessions, and checks every
 //! record.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -22,6 +22,7 @@ const MAX_RESPONSE_BYTES: i32 = 50 << 20;
 const MAX_PLAIN_BYTES: usize = 128 << 20;
 const SESSIONS_FROM: i16 = 7;
 
+#[derive(Default)]
 pub(super) struct Consumer {
     pub topic: usize,
     /// The position in each assigned partition, in order of partition.
@@ -64,16 +65,7 @@ impl Consumer {
         let partitions = (place..settings.partitions as usize).step_by(settings.readers() as usize);
         let cursor = |partition| Cursor { partition, leader: -1, offset: 0, seen: seen.clone() };
         let cursors: Vec<_> = partitions.map(cursor).collect();
-        Self {
-            topic,
-            open_streams: cursors.len() * seen.len(),
-            cursors,
-            connections: Vec::new(),
-            sessions: Vec::new(),
-            corrupt: 0,
-            scratch: Vec::new(),
-            dues: Vec::new(),
-        }
+        Self { topic, open_streams: cursors.len() * seen.len(), cursors, ..Self::default() }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -84,13 +76,13 @@ impl Consumer {
         for cursor in &mut self.cursors {
             let leader = routes.leaders[self.topic][cursor.partition];
             let former = std::mem::replace(&mut cursor.leader, leader);
-            if self.connections.iter().all(|connection| connection.node() != leader) {
+            if self.connections.iter().all(|connection| connection.node != leader) {
                 self.connections.push(Connection::closed(leader));
                 self.sessions.push(Session::default());
             }
             for (connection, session) in self.connections.iter().zip(&mut self.sessions) {
                 session.is_outdated |=
-                    former != leader && [former, leader].contains(&connection.node());
+                    former != leader && [former, leader].contains(&connection.node);
             }
         }
     }
@@ -104,7 +96,7 @@ impl Consumer {
                     _ => self.sessions[at].epoch = 0,
                 }
             }
-            let node = self.connections[at].node();
+            let node = self.connections[at].node;
             let is_idle = is_reading && self.connections[at].in_flight() == 0;
             if is_idle && self.cursors.iter().any(|cursor| cursor.leader == node) {
                 if self.connections[at].reopen(context)? {
@@ -128,7 +120,7 @@ impl Consumer {
         let mut wanted = std::mem::take(&mut session.moved);
         if std::mem::take(&mut session.is_outdated) || session.epoch == 0 {
             let cursors = 0..self.cursors.len();
-            wanted = cursors.filter(|at| self.cursors[*at].leader == connection.node()).collect();
+            wanted = cursors.filter(|at| self.cursors[*at].leader == connection.node).collect();
             // A broker without fetch sessions fills its response from the front, so the list
             // rotates.
             (session.epoch, session.rotation) = (0, (session.rotation + 1) % wanted.len());
@@ -173,7 +165,7 @@ impl Consumer {
                 .binary_search_by_key(&data.partition_index, |cursor| cursor.partition as i32);
             // After a leader change, a late response from the old leader is ignored.
             let found =
-                found.ok().filter(|it| self.cursors[*it].leader == self.connections[at].node());
+                found.ok().filter(|it| self.cursors[*it].leader == self.connections[at].node);
             if let Some((cursor, records)) = found.zip(data.records.as_ref()) {
                 self.read(cursor, records, context)?;
                 self.sessions[at].moved.push(cursor);
@@ -184,13 +176,12 @@ impl Consumer {
 
     fn handle_error(&mut self, code: i16, at: usize, context: &StepContext) -> Result<()> {
         let Some(error) = ResponseError::try_from_code(code) else { return Ok(()) };
-        if error == ResponseError::OffsetOutOfRange {
-            bail!(
-                "a consumer's offset is no longer in its log, so the run cannot be checked. \
-                 Retention has deleted records before they were read, or an unclean election has \
-                 truncated the log"
-            );
-        }
+        ensure!(
+            error != ResponseError::OffsetOutOfRange,
+            "a consumer's offset is no longer in its log, so the run cannot be checked. \
+             Retention has deleted records before they were read, or an unclean election has \
+             truncated the log"
+        );
         ensure!(error.is_retriable(), "a broker refused a fetch with {error}");
         context.shared.control.note_error(&error.to_string());
         context.shared.router.request_refresh();

@@ -115,10 +115,7 @@ impl Meter {
 
 impl Series {
     fn interval_at(&mut self, time: Nanos) -> &mut Interval {
-        self.interval_number((time / self.interval) as usize)
-    }
-
-    fn interval_number(&mut self, index: usize) -> &mut Interval {
+        let index = (time / self.interval) as usize;
         while self.intervals.len() <= index {
             self.intervals.push(Interval { records: 0, latency: histogram(INTERVAL_DIGITS) });
         }
@@ -154,8 +151,8 @@ impl Series {
         self.total += other.total;
         self.in_window += other.in_window;
         self.latency.add(&other.latency).expect("the histogram grows");
-        for (index, more) in other.intervals.iter().enumerate() {
-            let sum = self.interval_number(index);
+        for (index, more) in (0..).zip(&other.intervals) {
+            let sum = self.interval_at(index * self.interval);
             sum.records += more.records;
             sum.latency.add(&more.latency).expect("the histogram grows");
         }

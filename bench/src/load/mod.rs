@@ -27,6 +27,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use penstock_client::{Client, Dialer, Error};
+use penstock_core::ProducerId;
 
 use crate::Settings;
 use crate::check::Tally;
@@ -157,9 +158,9 @@ impl Load {
         if counts != self.progress.0 {
             self.progress = (counts, now);
         }
-        let settings = &self.shared.settings;
-        let stall_timeout = MIN_STALL_TIMEOUT.max(settings.request_timeout() * 2)
-            + Duration::from_secs_f64(settings.linger_ms / 1e3);
+        let stall_timeout = MIN_STALL_TIMEOUT
+            .max(Duration::from_nanos(self.shared.request_timeout) * 2)
+            + Duration::from_secs_f64(self.shared.settings.linger_ms / 1e3);
         // A run with a backlog has no end time until the backlog is built.
         let since = match control.end() {
             Nanos::MAX if counts.generated > counts.acknowledged => self.progress.1,
@@ -188,17 +189,17 @@ impl Load {
     /// Stops the threads, and returns each one's measurements with the result of the record check.
     pub fn finish(mut self) -> Result<(Vec<Meter>, Tally)> {
         self.shared.control.cancel();
-        let mut workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
-        let producers = workers.iter_mut().flat_map(|worker| worker.producers.drain(..));
-        let written: BTreeMap<_, _> =
-            producers.map(|it| ((it.topic, it.id), it.into_written())).collect();
+        let workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
+        let producers = workers.iter().flat_map(|worker| &worker.producers);
+        let queues: BTreeMap<_, _> =
+            producers.map(|it| ((it.topic, it.id), &it.accumulator.queues)).collect();
         let mut tally = Tally::default();
-        written.values().flatten().for_each(|written| tally += written.tally());
+        queues.values().copied().flatten().for_each(|queue| tally += queue.written.tally());
         for consumer in workers.iter().flat_map(|worker| &worker.consumers) {
             tally.corrupt += consumer.corrupt;
             for cursor in &consumer.cursors {
                 for ((seen, _), id) in cursor.seen.iter().zip(0..=u16::MAX) {
-                    tally += seen.damage(&written[&(consumer.topic, id)][cursor.partition]);
+                    tally += seen.damage(&queues[&(consumer.topic, id)][cursor.partition].written);
                 }
             }
         }
@@ -249,8 +250,8 @@ fn identity(client: &mut Client) -> Result<ProducerIdentity> {
         if let Some(code) = ResponseError::try_from_code(response.error_code) {
             return Err(Error::Refused { code, message: format!("the broker returned {code}") });
         }
-        let (producer_id, epoch) = (response.producer_id.0, response.producer_epoch);
-        Ok(ProducerIdentity { producer_id, epoch, first_number: 0 })
+        let (id, epoch) = (ProducerId(response.producer_id.0), response.producer_epoch);
+        Ok(ProducerIdentity { id, epoch, first_number: 0 })
     });
     identity.context("cannot get a producer id; --idempotence false needs none")
 }

@@ -19,7 +19,7 @@ pub(super) struct PartitionQueue {
     in_flight: usize,
     /// The broker that the batches in flight were sent to.
     node: i32,
-    held_until: Option<Nanos>,
+    pub held_until: Option<Nanos>,
     needs_new_epoch: bool,
 }
 
@@ -41,10 +41,6 @@ impl PartitionQueue {
             Some(until) => self.in_flight == 0 && until <= now,
             None => self.in_flight == 0 || self.node == node,
         }
-    }
-
-    pub fn held_until(&self) -> Option<Nanos> {
-        self.held_until
     }
 
     pub fn take_for(&mut self, node: i32) -> Option<SealedBatch> {
@@ -91,7 +87,8 @@ mod tests {
 
     /// Returns two batches of one record each, both in flight to node 1.
     fn in_flight() -> (PartitionQueue, [SealedBatch; 2]) {
-        let identity = Some(ProducerIdentity { producer_id: 7, epoch: 0, first_number: 0 });
+        let identity =
+            Some(ProducerIdentity { id: penstock_core::ProducerId(7), epoch: 0, first_number: 0 });
         let mut queue = PartitionQueue::new(identity);
         let batches = [10, 11].map(|number| {
             let open = queue.open.insert(OpenBatch::new(Vec::new(), number));

@@ -23,8 +23,8 @@ pub(super) enum ConnectStatus {
 impl PendingSocket {
     /// Starts connecting. Returns `None` if the broker has no known address.
     pub fn start(node: i32, context: &mut StepContext) -> Option<Self> {
-        let (address, dialer) =
-            (context.routes.address(node)?.clone(), context.shared.dialer.clone());
+        let address = context.routes.addresses.get(&node)?.clone();
+        let dialer = context.shared.dialer.clone();
         let (opened, thread) = mpsc::channel();
         // A thread that cannot start drops its sender, which counts as a failure.
         let _ = std::thread::Builder::new()

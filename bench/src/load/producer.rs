@@ -14,15 +14,15 @@ use super::routes::Routes;
 use super::worker::StepContext;
 use super::{BACKOFF, MS, Shared};
 use crate::Acks;
-use crate::check::Written;
 
 /// A request's batches, with their partitions.
 type RequestBatches = Vec<(usize, SealedBatch)>;
 
+#[derive(Default)]
 pub(super) struct Producer {
     pub topic: usize,
     pub id: u16,
-    accumulator: Accumulator,
+    pub accumulator: Accumulator,
     pub connections: Vec<Connection<RequestBatches>>,
     leaders: BTreeSet<i32>,
     /// Whether every record is acknowledged or has failed, so that only the closing records remain.
@@ -32,33 +32,17 @@ pub(super) struct Producer {
 impl Producer {
     pub fn new(topic: usize, id: u16, identity: Option<ProducerIdentity>, shared: &Shared) -> Self {
         let accumulator = Accumulator::new(topic, id, identity, shared);
-        Self {
-            topic,
-            id,
-            accumulator,
-            connections: Vec::new(),
-            leaders: BTreeSet::new(),
-            is_closing: false,
-        }
-    }
-
-    pub fn generated(&self) -> u64 {
-        self.accumulator.generated
+        Self { topic, id, accumulator, ..Self::default() }
     }
 
     pub fn is_finished(&self) -> bool {
         self.is_closing && self.accumulator.buffered == 0
     }
 
-    /// What this producer wrote to each partition.
-    pub fn into_written(self) -> Vec<Written> {
-        self.accumulator.queues.into_iter().map(|queue| queue.written).collect()
-    }
-
     pub fn update_routes(&mut self, routes: &Routes) {
         self.leaders = routes.leaders[self.topic].iter().copied().collect();
         for &node in &self.leaders {
-            if self.connections.iter().all(|connection| connection.node() != node) {
+            if self.connections.iter().all(|connection| connection.node != node) {
                 self.connections.push(Connection::closed(node));
             }
         }
@@ -76,11 +60,11 @@ impl Producer {
             }
         }
         self.connections.retain(|connection| {
-            connection.in_flight() > 0 || self.leaders.contains(&connection.node())
+            connection.in_flight() > 0 || self.leaders.contains(&connection.node)
         });
-        self.connections
-            .iter_mut()
-            .try_for_each(|connection| connection.reopen(context).map(drop))?;
+        for connection in &mut self.connections {
+            connection.reopen(context)?;
+        }
 
         self.accumulator.generate(self.ready_brokers(context), context);
         if self.accumulator.is_exhausted && self.accumulator.buffered == 0 && !self.is_closing {
@@ -110,7 +94,7 @@ impl Producer {
         if !Self::has_room(&self.connections[at], context) {
             return false;
         }
-        let batches = self.drain(self.connections[at].node(), context);
+        let batches = self.drain(self.connections[at].node, context);
         let connection = &mut self.connections[at];
         let Some(socket) = connection.socket().filter(|_| !batches.is_empty()) else {
             return false;
@@ -129,13 +113,8 @@ impl Producer {
             topic: &context.shared.topics[self.topic],
         };
         let body = request.encode(batches.iter().map(|(at, batch)| (*at as i32, &batch.bytes)));
-        connection.send::<ProduceRequest>(
-            request.version,
-            body,
-            acks != Acks::None,
-            batches,
-            context,
-        );
+        let version = request.version;
+        connection.send::<ProduceRequest>(version, body, acks != Acks::None, batches, context);
         true
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use penstock_client::{Client, Dialer, Metadata, TopicPartition};
+use penstock_client::{Client, Dialer, TopicPartition};
 use penstock_core::Endpoint;
 
 /// The metadata timeout is short, so that a frozen broker is soon skipped.
@@ -18,7 +18,7 @@ const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Routes {
     pub version: u64,
-    addresses: BTreeMap<i32, Endpoint>,
+    pub addresses: BTreeMap<i32, Endpoint>,
     /// Leader ids by topic and partition. A leaderless partition keeps its last leader, whose error
     /// response then explains the failure.
     pub leaders: Vec<Vec<i32>>,
@@ -35,11 +35,9 @@ struct Latest {
 }
 
 impl Routes {
-    pub fn address(&self, node: i32) -> Option<&Endpoint> {
-        self.addresses.get(&node)
-    }
-
-    fn update(&mut self, metadata: &Metadata, topics: &[String]) {
+    fn update(&mut self, client: &mut Client, topics: &[String]) -> Result<()> {
+        let names: Vec<_> = topics.iter().map(String::as_str).collect();
+        let metadata = client.metadata(Some(&names))?;
         self.addresses.extend(metadata.brokers.iter().map(|it| (it.id.0, it.address.clone())));
         for (name, leaders) in topics.iter().zip(&mut self.leaders) {
             for (index, leader) in (0..).zip(leaders) {
@@ -47,6 +45,7 @@ impl Routes {
                 *leader = found.and_then(|found| found.leader).map_or(*leader, |id| id.0);
             }
         }
+        Ok(())
     }
 }
 
@@ -54,7 +53,7 @@ impl Router {
     pub fn start(client: &mut Client, topics: &[String], partitions: u32) -> Result<Self> {
         let leaders = vec![vec![-1; partitions as usize]; topics.len()];
         let mut routes = Routes { version: 0, addresses: BTreeMap::new(), leaders };
-        routes.update(&client.metadata(Some(&names(topics)))?, topics);
+        routes.update(client, topics)?;
         let latest = Arc::new(Latest { version: 0.into(), routes: Arc::new(routes).into() });
         let (refresh_requests, requested) = mpsc::sync_channel(1);
         let (shared, topics, dialer) = (latest.clone(), topics.to_vec(), client.dialer().clone());
@@ -101,7 +100,7 @@ impl Latest {
         let connect = || Client::connect_with(&addresses, dialer.clone(), TIMEOUT);
         let mut client = client.map_or_else(connect, Ok)?;
         let mut new = Routes::clone(&old);
-        new.update(&client.metadata(Some(&names(topics)))?, topics);
+        new.update(&mut client, topics)?;
         if new != *old {
             new.version += 1;
             *self.routes.lock().expect("no holder panics") = Arc::new(new);
@@ -109,8 +108,4 @@ impl Latest {
         }
         Ok(client)
     }
-}
-
-fn names(topics: &[String]) -> Vec<&str> {
-    topics.iter().map(String::as_str).collect()
 }

@@ -59,22 +59,11 @@ impl Worker {
 
     /// Blocks until every client is connected to its leaders.
     pub fn connect(&mut self, dialer: &Dialer) -> Result<()> {
-        fn open<T>(
-            connections: &mut [Connection<T>],
-            routes: &Routes,
-            dialer: &Dialer,
-        ) -> Result<()> {
-            for connection in connections {
-                penstock_host::check_interrupt()?;
-                *connection = Connection::open(connection.node(), routes, dialer)?;
-            }
-            Ok(())
-        }
         self.update_routes(self.routes.clone());
-        self.producers
-            .iter_mut()
-            .try_for_each(|it| open(&mut it.connections, &self.routes, dialer))?;
-        self.consumers.iter_mut().try_for_each(|it| open(&mut it.connections, &self.routes, dialer))
+        let mut writing = self.producers.iter_mut().flat_map(|it| &mut it.connections);
+        writing.try_for_each(|connection| connection.open(&self.routes, dialer))?;
+        let mut reading = self.consumers.iter_mut().flat_map(|it| &mut it.connections);
+        reading.try_for_each(|connection| connection.open(&self.routes, dialer))
     }
 
     pub fn run(mut self, index: usize, cpu: usize, shared: &Shared) -> Result<Self> {
@@ -115,7 +104,7 @@ impl Worker {
         let finished = self.producers.iter().filter(|producer| producer.is_finished()).count()
             + self.consumers.iter().filter(|consumer| consumer.is_finished()).count();
         Counts {
-            generated: self.producers.iter().map(Producer::generated).sum(),
+            generated: self.producers.iter().map(|producer| producer.accumulator.generated).sum(),
             acknowledged: self.meter.produced.total,
             consumed: self.meter.consumed.total,
             finished: finished as u64,

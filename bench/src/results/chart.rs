@@ -110,17 +110,11 @@ impl Chart {
                 .x_label_area_size(26)
                 .y_label_area_size(68)
                 .build_cartesian_2d(self.x.clone(), y.clone())?;
-            chart.draw_series([Rectangle::new(
-                [(0.0, y.ticks[0].0), (self.shaded, y.end)],
-                SHADE.filled(),
-            )])?;
+            let shaded = [(0.0, y.ticks[0].0), (self.shaded, y.end)];
+            chart.draw_series([Rectangle::new(shaded, SHADE.filled())])?;
             let font = ("sans-serif", 15).into_font().color(&INK);
-            chart
-                .configure_mesh()
-                .bold_line_style(GRID)
-                .axis_style(GRID)
-                .label_style(font)
-                .draw()?;
+            let mut mesh = chart.configure_mesh();
+            mesh.bold_line_style(GRID).axis_style(GRID).label_style(font).draw()?;
             for (index, line) in self.lines.iter().enumerate() {
                 let width = if self.is_paired && index % 2 == 0 { 5 } else { 2 };
                 let points = line.points.iter().map(|(x, value)| (*x, height(*value)));

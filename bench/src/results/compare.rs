@@ -97,10 +97,8 @@ impl Estimate {
     fn new(value: f64, samples: &[f64]) -> Self {
         let (count, centre) = (samples.len() as f64, mean(samples.iter().copied()).unwrap_or(0.0));
         let squares: f64 = samples.iter().map(|sample| (sample - centre).powi(2)).sum();
-        Self {
-            value,
-            spread: (count > 1.0).then(|| (squares / (count - 1.0) / count, count - 1.0)),
-        }
+        let spread = (count > 1.0).then(|| (squares / (count - 1.0) / count, count - 1.0));
+        Self { value, spread }
     }
 
     fn of(metric: &Metric, runs: &[Run]) -> Option<Self> {

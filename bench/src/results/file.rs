@@ -3,16 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_json::json;
 
 use super::{FORMAT_VERSION, Run};
 use crate::text_file;
-
-#[derive(Serialize)]
-struct Several<'a> {
-    format_version: u32,
-    runs: &'a [Run],
-}
 
 #[derive(Deserialize)]
 struct Envelope {
@@ -21,10 +16,11 @@ struct Envelope {
 }
 
 pub fn to_json(runs: &[Run]) -> Result<String> {
-    Ok(match runs {
-        [run] => serde_json::to_string_pretty(run),
-        _ => serde_json::to_string_pretty(&Several { format_version: FORMAT_VERSION, runs }),
-    }?)
+    if let [run] = runs {
+        return Ok(serde_json::to_string_pretty(run)?);
+    }
+    let runs = serde_json::to_value(runs)?;
+    Ok(format!("{:#}", json!({ "format_version": FORMAT_VERSION, "runs": runs })))
 }
 
 /// Reads a result file, which must hold at least one run.

@@ -52,13 +52,8 @@ pub fn percentiles(curves: &[(&str, RGBColor, &LatencyHistogram)]) -> Chart {
         let points = steps.map(|nines| (nines, ms_at(&histogram.0, 1.0 - 10f64.powf(-nines))));
         Line { name: name.into(), colour, points: points.collect() }
     });
-    Chart {
-        x: Axis { ticks, end: nines as f64 },
-        shaded: 0.0,
-        is_logarithmic: true,
-        is_paired: false,
-        lines: lines.collect(),
-    }
+    let x = Axis { ticks, end: nines as f64 };
+    Chart { x, shaded: 0.0, is_logarithmic: true, is_paired: false, lines: lines.collect() }
 }
 
 pub fn figure(title: &str, chart: &Chart) -> Result<String> {
@@ -69,10 +64,8 @@ pub fn figure(title: &str, chart: &Chart) -> Result<String> {
     if chart.shaded > 0.0 {
         legend += "<span><i class=\"shade\"></i>Warm-up</span>";
     }
-    Ok(format!(
-        "<figure><figcaption><b>{title}</b>{legend}</figcaption>{}</figure>\n",
-        chart.svg()?
-    ))
+    let svg = chart.svg()?;
+    Ok(format!("<figure><figcaption><b>{title}</b>{legend}</figcaption>{svg}</figure>\n"))
 }
 
 pub fn list(rows: &[(&str, String)]) -> String {

@@ -14,7 +14,6 @@ pub mod summary;
 use serde::{Deserialize, Serialize};
 
 pub use crate::load::ErrorSeen;
-use crate::temp_cluster::{TempCluster, is_on_tmpfs};
 use crate::{Host, Settings, Tally};
 pub(crate) use assemble::{Measurements, assemble};
 pub use file::{read_runs, to_json};
@@ -23,7 +22,7 @@ pub use merge::merge;
 pub use report::report;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
-const MIB: f64 = (1 << 20) as f64;
+pub(crate) const MIB: f64 = (1 << 20) as f64;
 
 /// One run's results. Rates and latencies cover the time after the warm-up. Byte counts are of
 /// record values, before compression.
@@ -57,7 +56,7 @@ pub struct Run {
     pub histograms: Histograms,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ClusterInfo {
     pub bootstrap: Vec<String>,
     pub brokers: usize,
@@ -179,49 +178,14 @@ impl Run {
         self.mib_per_second = rounded(self.mib(self.records_per_second));
         self.consumed_mib_per_second = rounded(self.mib(self.consumed_records_per_second));
         self.generator.cpu_seconds_per_gib = self.per_gib(self.generator.cpu_seconds);
-        self.broker = self.broker.take().map(|broker| BrokerCost {
-            cpu_seconds_per_gib: self.per_gib(broker.cpu_seconds),
-            ..broker
-        });
+        let per_gib = self.broker.as_ref().and_then(|broker| self.per_gib(broker.cpu_seconds));
+        self.broker.iter_mut().for_each(|broker| broker.cpu_seconds_per_gib = per_gib);
     }
 }
 
 impl Note {
     pub fn new(code: &str, text: String) -> Self {
         Self { code: code.into(), text }
-    }
-}
-
-impl ClusterInfo {
-    pub(crate) fn running(
-        cpus: &[usize],
-        bootstrap: &[impl ToString],
-        brokers: usize,
-        pids: &[i32],
-    ) -> Self {
-        Self {
-            bootstrap: bootstrap.iter().map(ToString::to_string).collect(),
-            brokers,
-            is_own: false,
-            overrides: Default::default(),
-            pids: pids.into(),
-            cpus: cpus.into(),
-            is_on_tmpfs: false,
-        }
-    }
-
-    pub(crate) fn own(
-        cpus: &[usize],
-        cluster: &TempCluster,
-        bootstrap: &[impl ToString],
-        overrides: &[(String, String)],
-    ) -> Self {
-        Self {
-            is_own: true,
-            overrides: overrides.iter().cloned().collect(),
-            is_on_tmpfs: is_on_tmpfs(cluster.dir()),
-            ..Self::running(cpus, bootstrap, bootstrap.len(), &cluster.processes.pids())
-        }
     }
 }
 

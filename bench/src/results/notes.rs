@@ -92,17 +92,14 @@ fn disk_not_tested(run: &Run, stored_bytes: u64) -> Option<String> {
         false => "the disk was never tested: writes could wait in the page cache, and reads hit it",
     };
     let size = show_size(held);
-    match run.host.memory_bytes.filter(|_| is_here) {
-        Some(memory) => (held < memory).then(|| {
-            format!(
-                "The {size} written fitted in {} of memory, so {consequence}.",
-                show_size(memory)
-            )
-        }),
-        None => Some(format!(
+    let Some(memory) = run.host.memory_bytes.filter(|_| is_here) else {
+        return Some(format!(
             "Each broker took about {size}. If that fitted in its memory, {consequence}."
-        )),
-    }
+        ));
+    };
+    let shown = show_size(memory);
+    (held < memory)
+        .then(|| format!("The {size} written fitted in {shown} of memory, so {consequence}."))
 }
 
 fn shared_cores(run: &Run) -> Option<String> {

@@ -20,18 +20,17 @@ const PALETTE: [RGBColor; 7] = [
     RGBColor(0x56, 0xb4, 0xe9),
     RGBColor(0x00, 0x00, 0x00),
 ];
+
 pub fn report(runs: &[Run]) -> Result<String> {
     let (labels, mut body) = (summary::labels(runs), String::new());
     if runs.len() > 1 {
         let curves = runs.iter().zip(&labels).zip(PALETTE.into_iter().cycle());
-        let curves = curves
-            .map(|((run, label), colour)| (label.as_str(), colour, &run.histograms.produce_us));
-        body +=
-            &format!("<h2>Overview, with latency in ms</h2>{}", table(&summary::overview(runs)));
-        body += &figure(
-            "Produce latency by percentile, ms",
-            &percentiles(&curves.collect::<Vec<_>>()),
-        )?;
+        let curves: Vec<_> = curves
+            .map(|((run, label), colour)| (label.as_str(), colour, &run.histograms.produce_us))
+            .collect();
+        body += "<h2>Overview, with latency in ms</h2>";
+        body += &table(&summary::overview(runs));
+        body += &figure("Produce latency by percentile, ms", &percentiles(&curves))?;
     }
     for (run, label) in runs.iter().zip(&labels) {
         if runs.len() > 1 {
@@ -44,11 +43,8 @@ pub fn report(runs: &[Run]) -> Result<String> {
 
 fn section(run: &Run) -> Result<String> {
     let mut html = tiles(run);
-    html += &format!(
-        "<div class=\"facts\">{}{}</div>\n",
-        list(&summary::setup(run)),
-        list(&summary::findings(run))
-    );
+    let (setup, findings) = (list(&summary::setup(run)), list(&summary::findings(run)));
+    html += &format!("<div class=\"facts\">{setup}{findings}</div>\n");
     for note in &run.notes {
         html += &html::note(&note.text);
     }
@@ -96,21 +92,13 @@ fn tiles(run: &Run) -> String {
 }
 
 fn line(run: &Run, name: &str, colour: RGBColor, value: impl Fn(&Point) -> Option<f64>) -> Line {
-    let points = run
-        .timeline
-        .iter()
-        .filter_map(|it| Some((it.start_seconds + it.seconds / 2.0, value(it)?)));
-    Line { name: name.into(), colour, points: points.collect() }
+    let point = |it: &Point| Some((it.start_seconds + it.seconds / 2.0, value(it)?));
+    Line { name: name.into(), colour, points: run.timeline.iter().filter_map(point).collect() }
 }
 
 fn over_time(run: &Run, is_logarithmic: bool, mut lines: Vec<Line>) -> Chart {
     lines.retain(|line| !line.points.is_empty());
     let shaded = run.settings.warmup_seconds;
-    Chart {
-        x: Axis::linear(shaded + run.measured_seconds, 12.0, " s"),
-        shaded,
-        is_logarithmic,
-        is_paired: run.settings.consumers > 0,
-        lines,
-    }
+    let x = Axis::linear(shaded + run.measured_seconds, 12.0, " s");
+    Chart { x, shaded, is_logarithmic, is_paired: run.settings.consumers > 0, lines }
 }

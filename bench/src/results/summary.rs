@@ -60,20 +60,15 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         counted(settings.partitions.into(), "partition"),
         settings.replication_factor.unwrap_or(1)
     );
+    let rate = settings.rate.map(|rate| format!("{} records/s", count(rate)));
+    let in_all = |per_topic: u64, noun| counted(u64::from(settings.topics) * per_topic, noun);
     let load = format!(
         "{} for {} s, {} each; {}, {}",
-        settings
-            .rate
-            .map_or("Records at full speed".into(), |rate| format!("{} records/s", count(rate))),
+        rate.unwrap_or("Records at full speed".into()),
         amount(run.measured_seconds),
         show_size(settings.record_bytes as u64),
-        counted(u64::from(settings.topics) * u64::from(settings.producers), "producer"),
-        counted(
-            u64::from(settings.topics)
-                * u64::from(settings.subscriptions)
-                * u64::from(settings.consumers),
-            "consumer"
-        ),
+        in_all(settings.producers.into(), "producer"),
+        in_all(u64::from(settings.subscriptions) * u64::from(settings.consumers), "consumer"),
     );
     let producer = format!(
         "acks={}, {}, batches of {}, linger {} ms, codec {}",
@@ -88,12 +83,8 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         host.memory_bytes.map(|bytes| format!(", {}", show_size(bytes))).unwrap_or_default();
     let host =
         format!("{} of {model}{memory}, Linux {}", counted(host.cpus as u64, "core"), host.kernel);
-    vec![
-        ("Cluster", format!("{place}; {topics}")),
-        ("Load", load),
-        ("Producers", producer),
-        ("Host", host),
-    ]
+    let cluster = format!("{place}; {topics}");
+    vec![("Cluster", cluster), ("Load", load), ("Producers", producer), ("Host", host)]
 }
 
 /// Describes a run's results other than latency, as labelled lines.
@@ -108,10 +99,8 @@ pub fn findings(run: &Run) -> Vec<(&'static str, String)> {
     }
     rows.extend(run.backlog.map(|backlog| {
         let (seconds, speed) = (amount(backlog.drain_seconds), amount(backlog.mib_per_second));
-        (
-            "Backlog",
-            format!("{} drained in {seconds} s, at {speed} MiB/s", show_size(backlog.bytes)),
-        )
+        let size = show_size(backlog.bytes);
+        ("Backlog", format!("{size} drained in {seconds} s, at {speed} MiB/s"))
     }));
     rows.extend(run.broker.as_ref().map(|broker| {
         let cores = amount(broker.cpu_seconds / run.measured_seconds);
@@ -231,11 +220,8 @@ pub fn overview(runs: &[Run]) -> Table {
         let cost = run.broker.as_ref().and_then(|broker| broker.cpu_seconds_per_gib);
         let more = [end_to_end.map(|it| it.p50), end_to_end.map(|it| it.p99), cost];
         let values = values.into_iter().chain(more).map(|value| value.map_or("-".into(), amount));
-        [label]
-            .into_iter()
-            .chain(values)
-            .chain([run.tally.lost, run.tally.duplicated].map(count))
-            .collect()
+        let damage = [run.tally.lost, run.tally.duplicated].map(count);
+        [label].into_iter().chain(values).chain(damage).collect()
     });
     [row(head)].into_iter().chain(lines).collect()
 }

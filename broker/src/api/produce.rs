@@ -221,14 +221,12 @@ fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     // A request may grow by recompression, but not past what it could have been sent as.
     let mut room = max_decompressed_bytes;
     let validate = |Unvalidated { part, route, records, config }: &Unvalidated<C>| {
-        let batch = validator.validate(records.clone(), &config.borrow().batch_config()).and_then(
-            |batch| {
-                room = room
-                    .checked_sub(batch.size())
-                    .ok_or_else(|| too_large("recompressed, the request is too large"))?;
-                Ok(batch)
-            },
-        );
+        let batch = validator.validate(records.clone(), &config.borrow().batch).and_then(|batch| {
+            room = room
+                .checked_sub(batch.size())
+                .ok_or_else(|| too_large("recompressed, the request is too large"))?;
+            Ok(batch)
+        });
         let batch = match batch {
             Err(BatchError::TooMuchWork) if work_limit.is_some() => return None,
             Err(BatchError::TooMuchWork) => {

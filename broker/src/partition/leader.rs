@@ -234,7 +234,7 @@ impl Replica {
                         }
                     }
                     let mut batch = queued.append.batch;
-                    if self.config.log_append_time {
+                    if self.config.batch.log_append_time {
                         batch.set_log_append_time(ctx.now.wall_ms);
                     }
                     batch.header.assign(log.assigned_end(), self.state.leader_epoch);
@@ -246,7 +246,7 @@ impl Replica {
                     (header.base_offset(), header.record_count(), header.max_timestamp())
                 }
             };
-        let log_append_time = if self.config.log_append_time { timestamp } else { -1 };
+        let log_append_time = if self.config.batch.log_append_time { timestamp } else { -1 };
         let appended = Appended { base_offset, log_append_time, log_start: log.start(), timings };
         let end = base_offset + records.into();
         let produce =

@@ -55,8 +55,8 @@ pub fn acks(text: &str) -> Result<Acks> {
 }
 
 pub fn codec(text: &str) -> Result<Codec> {
-    let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
-    let found = codecs.into_iter().find(|codec| format!("{codec:?}").eq_ignore_ascii_case(text));
+    let found =
+        Codec::ALL.into_iter().find(|codec| format!("{codec:?}").eq_ignore_ascii_case(text));
     found.context("it must be none, gzip, snappy, lz4 or zstd")
 }
 

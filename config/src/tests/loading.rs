@@ -110,6 +110,16 @@ fn a_file_may_be_written_in_any_of_javas_ways() {
 }
 
 #[test]
+fn a_latin_1_byte_in_a_comment_does_not_stop_a_start() {
+    let file = [b"# caf\xe9\nlog.dirs=/data\n", COMBINED.as_bytes()].concat();
+    let file = Some(("server.properties", &file[..]));
+    let loaded =
+        load(Inputs { file, env: &[], overrides: &[], host: &Isolated("localhost") }).unwrap();
+    assert_eq!(loaded.config.log_dirs, [Path::new("/data")]);
+    assert_eq!(loaded.notices, []);
+}
+
+#[test]
 fn a_bad_setting_is_refused_with_its_place_and_what_is_allowed() {
     for (lines, words) in [
         ("a=\\\n1\r\nnum.partitions=x", "f, line 8: num.partitions cannot be \"x\": it must be a"),
@@ -281,7 +291,10 @@ fn variables_override_the_file_and_flags_override_both() {
     let file = format!("{COMBINED}num.partitions=2\nbroker.rack=a\nlog.dirs=/a");
     let env = [("KAFKA_NUM_PARTITIONS", "3"), ("KAFKA_BROKER_RACK", "b")];
     let config = load_all(Some(file.as_bytes()), &env, &[("broker.rack", "c")]).unwrap().config;
-    assert_eq!((config.num_partitions, config.rack.as_deref()), (3, Some("c")));
+    assert_eq!(
+        (ClusterConfig::read(config.file()).num_partitions, config.rack.as_deref()),
+        (3, Some("c"))
+    );
     let error = load_all(None, &[("KAFKA_NODE_ID", "x")], &[]).unwrap_err();
     assert_says(&error.to_string(), "variable KAFKA_NODE_ID: node.id cannot be");
 }

@@ -14,7 +14,7 @@ fn a_topic_has_kafkas_defaults() {
     assert_eq!((config.segment_bytes, config.segment_ms), (1 << 30, 604_800_000));
     assert_eq!((config.retention_ms, config.retention_bytes), (Some(604_800_000), None));
     assert_eq!((config.flush_messages, config.flush_ms), (i64::MAX, i64::MAX));
-    assert_eq!((config.max_message_bytes, config.compression), (1_048_588, None));
+    assert_eq!((config.batch.max_message_bytes, config.batch.compression), (1_048_588, None));
     assert!(config.delete && !config.compact);
 }
 
@@ -36,9 +36,9 @@ fn a_topics_values_are_typed() {
     let file = &NodeConfig::from_pairs(&[("log.retention.hours", "-1")]).unwrap();
     let config = Layers { node: &Overrides::new(), cluster: &Overrides::new(), file: file.file() }
         .topic(&set);
-    assert_eq!((config.compression, config.retention_ms), (Some(Codec::None), None));
+    assert_eq!((config.batch.compression, config.retention_ms), (Some(Codec::None), None));
     assert!(config.compact && config.delete);
-    assert_eq!((config.timestamp_before_max_ms, config.timestamp_after_max_ms), (5, 7));
+    assert_eq!((config.batch.timestamp_before_max_ms, config.batch.timestamp_after_max_ms), (5, 7));
     assert!(config.leader_throttled_replicas.contains(0, NodeId(3)));
     assert!(!config.leader_throttled_replicas.contains(0, NodeId(2)));
     assert!(config.follower_throttled_replicas.contains(9, NodeId(9)));

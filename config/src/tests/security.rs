@@ -126,7 +126,10 @@ fn what_a_provider_gave_is_in_no_error_and_no_description() {
     let lines =
         format!("broker.rack={secret}\nssl.key.password={secret}\nnum.partitions=${{env:APP_N}}");
     let (config, none) = (try_with(&lines, &[("APP_N", "7")]).unwrap().config, &Overrides::new());
-    assert_eq!((config.rack.as_deref(), config.num_partitions), (Some("hush-one"), 7));
+    assert_eq!(
+        (config.rack.as_deref(), ClusterConfig::read(config.file()).num_partitions),
+        (Some("hush-one"), 7)
+    );
     let described = Layers { node: none, cluster: none, file: config.file() }.describe_broker();
     assert!(!format!("{described:?}").contains("hush"));
 }

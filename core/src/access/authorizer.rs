@@ -29,11 +29,8 @@ impl Subject<'_> {
             rule.host == WILDCARD
                 || rule.host.parse().is_ok_and(|host: IpAddr| host.to_canonical() == self.address)
         };
-        [rules.get(self.principal), rules.get(EVERYONE)]
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(is_here)
+        let applicable = [rules.get(self.principal), rules.get(EVERYONE)];
+        applicable.into_iter().flatten().flatten().filter(is_here)
     }
 }
 

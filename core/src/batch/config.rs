@@ -3,7 +3,7 @@
 use crate::Codec;
 
 /// Each field has the meaning of the topic setting that it is named after.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchConfig {
     pub max_message_bytes: u32,
     pub segment_bytes: u32,

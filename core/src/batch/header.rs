@@ -59,12 +59,11 @@ impl Header {
             return Err(Malformed::Magic(magic as i8));
         }
         let Some(header) = bytes.first_chunk().copied().map(Self) else { return Ok(None) };
-        match i32::from_be_bytes(header.field(LENGTH)) {
-            length if length < (HEADER_BYTES - LEADER_EPOCH) as i32 => {
-                Err(Malformed::Length(length))
-            }
-            _ => Ok(Some(header)),
+        let length = i32::from_be_bytes(header.field(LENGTH));
+        if length < (HEADER_BYTES - LEADER_EPOCH) as i32 {
+            return Err(Malformed::Length(length));
         }
+        Ok(Some(header))
     }
 
     /// The size that a header states, whatever else is wrong with it.
@@ -153,8 +152,7 @@ impl Header {
 
     /// The batch's codec, or `None` for a codec number that Kafka has not assigned.
     pub fn codec(&self) -> Option<Codec> {
-        let codecs = [Codec::None, Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd];
-        codecs.get(usize::from(self.0[FLAGS] & CODEC_BITS)).copied()
+        Codec::ALL.get(usize::from(self.0[FLAGS] & CODEC_BITS)).copied()
     }
 
     pub fn has_log_append_time(&self) -> bool {
@@ -204,12 +202,8 @@ impl Header {
     pub fn sequenced(&self) -> Option<Sequenced> {
         let (producer, epoch) = self.producer().filter(|_| !self.is_control())?;
         let first = i32::from_be_bytes(self.field(BASE_SEQUENCE));
-        Some(Sequenced {
-            producer,
-            epoch,
-            first,
-            last: first.wrapping_add(self.last_offset_delta()) & i32::MAX,
-        })
+        let last = first.wrapping_add(self.last_offset_delta()) & i32::MAX;
+        Some(Sequenced { producer, epoch, first, last })
     }
 
     /// Sets the base offset and the partition leader epoch. The CRC stays valid.

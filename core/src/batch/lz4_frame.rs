@@ -40,10 +40,8 @@ pub(super) fn decompress(
     let descriptor = take(input, if flags & CONTENT_SIZE == 0 { 2 } else { 10 })?;
     require(matches!(descriptor[1], 0x40 | 0x50 | 0x60 | 0x70), "has no valid block size")?;
     let max_block = 1 << (8 + 2 * (descriptor[1] >> 4));
-    require(
-        take(input, 1)? == [(XxHash32::oneshot(0, descriptor) >> 8) as u8],
-        "has a damaged header",
-    )?;
+    let checksum = (XxHash32::oneshot(0, descriptor) >> 8) as u8;
+    require(take(input, 1)? == [checksum], "has a damaged header")?;
     while let stated @ 1.. = word(input)? {
         let block = take(input, (stated & !STORED) as usize)?;
         require((1..=max_block).contains(&block.len()), "has a block of an impossible size")?;

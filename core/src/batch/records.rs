@@ -93,8 +93,6 @@ fn varlong(input: &mut &[u8], max_bytes: u32) -> Option<i64> {
 #[cold]
 fn long_varlong(input: &[u8], max_bytes: u32) -> Option<(u64, usize)> {
     let size = 1 + input.iter().take(max_bytes as usize).position(|byte| *byte < 0x80)?;
-    Some((
-        input[..size].iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)),
-        size,
-    ))
+    let value = input[..size].iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
+    Some((value, size))
 }

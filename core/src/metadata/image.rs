@@ -8,11 +8,9 @@ use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{DeletedTopics, FeatureLevel, RaftId};
-use super::{MIN_ISR, Overrides, default_min_isr};
-use crate::Endpoint;
+use super::{DeletedTopics, FeatureLevel, MIN_ISR, Overrides, RaftId, default_min_isr};
 use crate::access::Access;
-use crate::{BrokerEpoch, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
+use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, PartitionId, TopicId, Uuid};
 
 pub type Nodes = SmallVec<[NodeId; 4]>;
 

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Broker, FeatureLevel, Image, Load, Member, Partition, Topic};
-use crate::metadata::Overrides;
+use super::{Broker, FeatureLevel, Image, Load, Member, Overrides, Partition, Topic};
 use crate::{NodeId, TopicId, Uuid};
 
 /// A metadata change. Each record holds the whole new state of its subject, so replay decides

@@ -47,14 +47,9 @@ pub fn random_text() -> String {
 
 /// Derives the salted password with PBKDF2, which takes milliseconds by design.
 pub fn salted_password(scram: Scram, password: &[u8], salt: &[u8], iterations: u32) -> Vec<u8> {
-    let (mut salted, rounds) = (vec![0; key_bytes(scram)], NonZeroU32::new(iterations));
-    pbkdf2::derive(
-        algorithms(scram).1,
-        rounds.unwrap_or(NonZeroU32::MIN),
-        salt,
-        password,
-        &mut salted,
-    );
+    let rounds = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
+    let mut salted = vec![0; key_bytes(scram)];
+    pbkdf2::derive(algorithms(scram).1, rounds, salt, password, &mut salted);
     salted
 }
 

@@ -116,11 +116,8 @@ impl Exchange {
         let user = name.replace("=2C", ",").replace("=3D", "=");
         let credential = realm.credential(&user, scram);
         let nonce = format!("{}{}", attribute(bare, "r")?, scram::random_text());
-        let challenge = format!(
-            "r={nonce},s={},i={}",
-            BASE64_STANDARD.encode(&credential.salt),
-            credential.iterations
-        );
+        let salt = BASE64_STANDARD.encode(&credential.salt);
+        let challenge = format!("r={nonce},s={salt},i={}", credential.iterations);
         let (header, transcript) =
             (first[..first.len() - bare.len()].into(), format!("{bare},{challenge}"));
         self.challenged =

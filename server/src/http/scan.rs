@@ -14,8 +14,7 @@ use penstock_client::TopicPartition;
 use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
 use penstock_tuning::cache::{
-    self, Anchor, ClientHits, Groups, Hits, Log, OffsetSnapshot, Report, ScannedLog, Segment,
-    TopicHits,
+    self, Anchor, ClientHits, Groups, Hits, OffsetSnapshot, Report, ScannedLog, Segment, TopicHits,
 };
 
 use crate::http::counters::Counters;
@@ -208,5 +207,5 @@ fn scan_log(id: TopicPartition, stats: &PartitionStats) -> Result<ScannedLog> {
             end_offset: Some(segment.end.0),
         }
     });
-    Log { id, is_leader: Some(stats.is_leader), segments: segments.collect() }.scan()
+    ScannedLog::scan(id, Some(stats.is_leader), &Vec::from_iter(segments))
 }

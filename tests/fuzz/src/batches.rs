@@ -78,7 +78,7 @@ pub fn run(input: &[u8]) {
     };
     let Ok(batch) = validator.validate(
         Bytes::from(with_valid_checksum(bytes)),
-        &CONFIGS[usize::from(*choice) % CONFIGS.len()].batch_config(),
+        &CONFIGS[usize::from(*choice) % CONFIGS.len()].batch,
     ) else {
         return;
     };

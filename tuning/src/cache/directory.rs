@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use penstock_client::TopicPartition;
 
-use super::{Anchor, Log, Report, Segment};
+use super::{Anchor, Report, ScannedLog, Segment};
 
 /// Reports on a directory of partitions, or on one partition's directory.
 pub fn scan_directory(dir: &Path) -> Result<Report> {
@@ -29,8 +29,8 @@ pub fn scan_directory(dir: &Path) -> Result<Report> {
         "{} holds no partitions. Name one of a broker's log.dirs, or a TOPIC-N directory in it",
         dir.display()
     );
-    let logs = logs.into_iter().map(Log::scan).collect::<Result<Vec<_>>>()?;
-    Ok(Report::new(&logs, None, unix_ms(SystemTime::now())))
+    let logs = logs.into_iter().map(|(id, segments)| ScannedLog::scan(id, None, &segments));
+    Ok(Report::new(&logs.collect::<Result<Vec<_>>>()?, None, unix_ms(SystemTime::now())))
 }
 
 fn unix_ms(time: SystemTime) -> i64 {
@@ -38,7 +38,7 @@ fn unix_ms(time: SystemTime) -> i64 {
 }
 
 /// Lists a partition's segments. Returns `None` unless `dir` is named TOPIC-N and has a segment.
-fn log(dir: &Path) -> std::io::Result<Option<Log>> {
+fn log(dir: &Path) -> std::io::Result<Option<(TopicPartition, Vec<Segment>)>> {
     let name = dir.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
     let id = name.and_then(|(topic, index)| Some(TopicPartition::new(topic, index.parse().ok()?)));
     let Some(id) = id.filter(|_| dir.is_dir()) else { return Ok(None) };
@@ -69,5 +69,5 @@ fn log(dir: &Path) -> std::io::Result<Option<Log>> {
         Segment { path, size: metadata.len(), anchors, end_offset: None }
     });
     let segments: Vec<_> = segments.collect();
-    Ok((!segments.is_empty()).then_some(Log { id, is_leader: None, segments }))
+    Ok((!segments.is_empty()).then_some((id, segments)))
 }

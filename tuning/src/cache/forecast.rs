@@ -91,12 +91,12 @@ impl<'a> Groups<'a> {
         let earlier = self.before.and_then(|(before, seconds)| {
             Some((*before.committed.get(&log.id)?.get(group)?, before.ends[&log.id], seconds))
         });
-        let snapshot =
+        let read_rate =
             earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
         // Commits come in steps, so a group that has passed the earlier log end counts as keeping
         // up.
         let keeps_up = earlier.is_some_and(|(at, end, _)| offset > at && offset >= end);
-        let (outlook, falls_out_in_seconds) = match snapshot.zip(self.write_rate(log)) {
+        let (outlook, falls_out_in_seconds) = match read_rate.zip(self.write_rate(log)) {
             _ if position < tail_start => (Outlook::Out, Some(0.0)),
             None => (Outlook::Unknown, None),
             Some((reads, writes)) if keeps_up || reads >= writes => (Outlook::Safe, None),
@@ -110,7 +110,7 @@ impl<'a> Groups<'a> {
             offset,
             position_bytes: position,
             lag_records: log.offsets().1.map_or(0, |end| end.saturating_sub(offset).max(0) as u64),
-            read_bytes_per_second: snapshot.map(f64::round),
+            read_bytes_per_second: read_rate.map(f64::round),
             outlook,
             falls_out_in_seconds,
         }

@@ -34,43 +34,32 @@ pub struct Segment {
     pub end_offset: Option<i64>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Log {
-    pub id: TopicPartition,
-    /// Whether this replica is the leader. Only a running node knows.
-    pub is_leader: Option<bool>,
-    pub segments: Vec<Segment>,
-}
-
 /// A log's page cache residency. Positions count from the start of the first segment, and offsets
 /// and times between anchors are estimates.
 #[derive(Clone, Debug)]
 pub struct ScannedLog {
     pub id: TopicPartition,
+    /// Whether this replica is the leader. Only a running node knows.
     pub is_leader: Option<bool>,
     pub size: u64,
     pub(super) resident: Vec<Range<u64>>,
     pub(super) anchors: Vec<Anchor>,
 }
 
-impl Log {
+impl ScannedLog {
     /// Scans the segments' residency. Segments that have been deleted meanwhile are left out.
-    pub fn scan(self) -> Result<ScannedLog> {
-        let Self { id, is_leader, segments } = self;
-        let mut log =
-            ScannedLog { id, is_leader, size: 0, resident: Vec::new(), anchors: Vec::new() };
-        for segment in segments.into_iter().filter(|segment| segment.size > 0) {
+    pub fn scan(id: TopicPartition, is_leader: Option<bool>, segments: &[Segment]) -> Result<Self> {
+        let mut log = Self { id, is_leader, size: 0, resident: Vec::new(), anchors: Vec::new() };
+        for segment in segments.iter().filter(|segment| segment.size > 0) {
             let name = || format!("cannot look at {}", segment.path.display());
             match File::open(&segment.path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                file => log.add(&segment, &file.with_context(name)?).with_context(name)?,
+                file => log.add(segment, &file.with_context(name)?).with_context(name)?,
             }
         }
         Ok(log)
     }
-}
 
-impl ScannedLog {
     fn add(&mut self, segment: &Segment, file: &File) -> Result<()> {
         let (metadata, user, start) = (file.metadata()?, geteuid(), self.size);
         ensure!(

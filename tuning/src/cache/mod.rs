@@ -11,7 +11,7 @@ pub use penstock_host::memory::headroom_bytes;
 
 pub use directory::scan_directory;
 pub use forecast::{Groups, OffsetSnapshot};
-pub use log::{Anchor, Log, ScannedLog, Segment};
+pub use log::{Anchor, ScannedLog, Segment};
 pub use remote::{fetch_report, http_listener_of};
 pub use report::{
     ClientHits, GroupOutlook, GroupPosition, Hits, Outlook, PartitionReport, Report, TopicHits,

@@ -178,10 +178,8 @@ fn clear_passwords(cluster: &Cluster, _: &mut Client, results: &mut CheckResults
         (listener.protocol == "SASL_PLAINTEXT" && listener.has_plain).then(|| {
             let setting =
                 listener.own_setting("sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512");
-            (
-                "takes PLAIN without TLS",
-                [restart_with(&setting, "or else:"), listener.secure_fully()],
-            )
+            let fix = [restart_with(&setting, "or else:"), listener.secure_fully()];
+            ("takes PLAIN without TLS", fix)
         })
     })
 }

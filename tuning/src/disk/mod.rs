@@ -39,7 +39,7 @@ pub struct Profile {
 /// Runs every job, calling `starting` before each.
 pub fn profile(dir: &Path, limits: Limits, mut starting: impl FnMut(&Job)) -> Result<Profile> {
     let size_bytes = check(dir, limits)?;
-    let scratch = Scratch::create(dir);
+    let scratch = tempfile::tempfile_in(dir).map(|file| Scratch { file });
     let scratch = scratch.with_context(|| format!("cannot make a file in {}", dir.display()))?;
     let (mut file_bytes, mut warm_bytes, mut measurements) = (size_bytes, size_bytes, Vec::new());
     for job in &JOBS {

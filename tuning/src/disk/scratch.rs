@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
@@ -20,11 +19,6 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Creates the file with `O_TMPFILE`, or by unlinking it at once where that is unsupported.
-    pub fn create(dir: &Path) -> io::Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(dir)? })
-    }
-
     /// Why reads would come from memory even without the page cache, if they would. Such a
     /// filesystem may still accept `O_DIRECT`.
     pub fn own_cache(&self) -> io::Result<Option<&'static str>> {

@@ -54,9 +54,8 @@ fn disks_under(root: &Root, devices: BTreeSet<String>) -> BTreeSet<String> {
         if below.is_empty() {
             disks.insert(device);
         } else if seen.insert(device) {
-            open.extend(
-                below.iter().filter_map(|name| whole_device(root, &format!("{dir}/{name}"))),
-            );
+            let whole = |name| whole_device(root, &format!("{dir}/{name}"));
+            open.extend(below.iter().filter_map(whole));
         }
     }
     disks
@@ -115,11 +114,8 @@ fn read_ahead(host: &Host, results: &mut CheckResults) -> Result<()> {
             let path = format!("/sys/block/{device}/queue/read_ahead_kb");
             let kib: u64 = host.root.number(&path)?;
             let found = format!("{device} reads {kib} KiB ahead");
-            if kib < READ_AHEAD_KIB {
-                results.tune(Advice, found, [Change::new(&path, kib, READ_AHEAD_KIB)]);
-            } else {
-                results.pass(found);
-            }
+            let change = (kib < READ_AHEAD_KIB).then(|| Change::new(&path, kib, READ_AHEAD_KIB));
+            results.tune_or_pass(Advice, found, change);
             Ok(())
         });
     }

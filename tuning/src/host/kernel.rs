@@ -1,6 +1,6 @@
 //! Checks the kernel's version, io_uring and the clock source.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use penstock_net::{RingRefused, check_io_uring};
 
 use super::{Check, Host};
@@ -88,9 +88,7 @@ fn clock_source(host: &Host, results: &mut CheckResults) -> Result<()> {
         results.pass(current);
         return Ok(());
     }
-    if !SLOW_CLOCKS.contains(&&*current) {
-        bail!("the cost of reading {current} is not known");
-    }
+    ensure!(SLOW_CLOCKS.contains(&&*current), "the cost of reading {current} is not known");
     let found = format!("the clock source is {current}");
     match FAST_CLOCKS.iter().find(|clock| host.root.offers(CLOCKS, clock).unwrap_or(false)) {
         Some(fast) => results.tune(Warning, found, [Change::new(CLOCK, current, fast)]),

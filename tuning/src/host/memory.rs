@@ -71,11 +71,8 @@ fn huge_pages(host: &Host, results: &mut CheckResults) -> Result<()> {
     }
     let mode = root.value(TRANSPARENT)?;
     let found = format!("transparent huge pages are set to {mode}");
-    if mode == "always" {
-        results.tune(Advice, found, [Change::new(TRANSPARENT, mode, "madvise")]);
-    } else {
-        results.pass(found);
-    }
+    let change = (mode == "always").then(|| Change::new(TRANSPARENT, mode, "madvise"));
+    results.tune_or_pass(Advice, found, change);
     Ok(())
 }
 
@@ -95,11 +92,8 @@ fn swap(host: &Host, results: &mut CheckResults) -> Result<()> {
     }
     let swappiness: u64 = host.root.number(SWAPPINESS)?;
     let found = format!("vm.swappiness is {swappiness}, with {} of swap", show_size(bytes));
-    if swappiness > MOST_SWAPPINESS {
-        results.tune(Warning, found, [Change::new(SWAPPINESS, swappiness, 1)]);
-    } else {
-        results.pass(found);
-    }
+    let change = (swappiness > MOST_SWAPPINESS).then(|| Change::new(SWAPPINESS, swappiness, 1));
+    results.tune_or_pass(Warning, found, change);
     Ok(())
 }
 

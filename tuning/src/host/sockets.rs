@@ -46,12 +46,8 @@ fn room_to_grow(root: &Root, results: &mut CheckResults, way: &str, path: &str) 
     let split = range.rsplit_once(' ').and_then(|(rest, most)| Some((rest, most.parse().ok()?)));
     let (rest, most) = split.with_context(|| format!("{path} does not hold three sizes"))?;
     let found = format!("{way} buffers grow to {}", show_size(most));
-    if most < LEAST_BUFFER_BYTES {
-        let change = Change::new(path, &range, format!("{rest} {AMPLE_BUFFER_BYTES}"));
-        results.tune(Advice, found, [change]);
-    } else {
-        results.pass(found);
-    }
+    let change = Change::new(path, &range, format!("{rest} {AMPLE_BUFFER_BYTES}"));
+    results.tune_or_pass(Advice, found, (most < LEAST_BUFFER_BYTES).then_some(change));
     Ok(())
 }
 
@@ -77,10 +73,6 @@ fn within_cap(
 ) -> Result<()> {
     let cap: u64 = root.number(path)?;
     let found = format!("{setting} is {asked}, and the kernel allows {cap}");
-    if asked > cap {
-        results.tune(Warning, found, [Change::new(path, cap, asked)]);
-    } else {
-        results.pass(found);
-    }
+    results.tune_or_pass(Warning, found, (asked > cap).then(|| Change::new(path, cap, asked)));
     Ok(())
 }

@@ -235,7 +235,7 @@ impl ConnectionFetches {
                 .permit(&entry.topic, ctx)
                 .and_then(|()| ctx.view.topic(&entry.topic))
                 .and_then(|topic| {
-                    if fetch.version < 10 && topic.config.compression == Some(Codec::Zstd) {
+                    if fetch.version < 10 && topic.config.batch.compression == Some(Codec::Zstd) {
                         return Err(ErrorCode::UnsupportedCompressionType);
                     }
                     topic.route(entry.index)

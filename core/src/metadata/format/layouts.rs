@@ -8,17 +8,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Format, Nested, Tags, nested};
-use crate::Endpoint;
 use crate::access::{
     Access, Acl, AclFilter, Change, Credential, Entity, Pattern, PatternType, QuotaType,
     ResourceType, Rule, Scram,
 };
-use crate::metadata::Overrides;
 use crate::metadata::{
-    Assignment, Broker, Entry, FeatureLevel, Image, Load, Member, Nodes, Partition, RaftId,
-    RaftState, Record, Snapshot, Topic,
+    Assignment, Broker, Entry, FeatureLevel, Image, Load, Member, Nodes, Overrides, Partition,
+    RaftId, RaftState, Record, Snapshot, Topic,
 };
-use crate::{BrokerEpoch, LeaderEpoch, NodeId, TopicId, Uuid};
+use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, TopicId, Uuid};
 
 /// The numbers of the tagged fields. Each structure counts from 0, and never reuses a number.
 mod tag {

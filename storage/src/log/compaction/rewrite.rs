@@ -231,8 +231,7 @@ impl Compaction {
         } else if kept.len() == batch.records.len() && new_horizon.is_none() {
             cleaned.add(&header, batch.stored, self.config.index_interval_bytes)?;
         } else {
-            let filtered =
-                Batch::filtered(header, &kept, new_horizon, &self.config.batch_config())?;
+            let filtered = Batch::filtered(header, &kept, new_horizon, &self.config.batch)?;
             cleaned.add(&filtered.header, &filtered.records, self.config.index_interval_bytes)?;
             cleaned.has_changed = true;
         }
@@ -261,8 +260,7 @@ impl Compaction {
         cleaned.tombstones_due_ms =
             Some(cleaned.tombstones_due_ms.map_or(due, |other| other.min(due)));
         cleaned.has_changed |= horizon.is_none();
-        let dated =
-            Batch::filtered(header, &batch.records, Some(due), &self.config.batch_config())?;
+        let dated = Batch::filtered(header, &batch.records, Some(due), &self.config.batch)?;
         cleaned.add(&dated.header, &dated.records, interval_bytes)
     }
 
