@@ -1,6 +1,7 @@
 //! What a node's threads share: things fixed at start, and the throttles.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use penstock_config::NodeConfig;
 use penstock_storage::disk::SharedDisk;

@@ -23,12 +23,19 @@ pub mod transactions;
 pub mod units;
 mod users;
 
+use std::time::Duration;
+
+use client::by_topic;
 pub use client::{Client, Connection, dial, parse_address};
 pub use configs::{Config, ConfigChange, Resource, Source, is_compact_only};
 pub use error::{Error, Result};
+use error::{check, ignore_code, sole_result};
 pub use features::{Features, NodeFeatures};
+use jiff::Timestamp;
+use kafka_protocol::protocol::StrBytes;
 pub use log_dirs::{LogDir, Sizes, Space};
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
+use offsets::Offsets;
 pub use offsets::{Bounds, Position};
 pub use penstock_security::Dialer;
 pub use quorum::{Quorum, Voter, VoterState};
@@ -37,15 +44,6 @@ pub use reassignment::{Plan, Progress};
 pub use status::{BrokerState, BrokerStatus, Controller, Damage, Status};
 pub use topics::NewTopic;
 pub use users::Credentials;
-
-use std::time::Duration;
-
-use jiff::Timestamp;
-use kafka_protocol::protocol::StrBytes;
-
-use client::by_topic;
-use error::{check, ignore_code, sole_result};
-use offsets::Offsets;
 
 /// Converts a string to any of the string types that requests use.
 fn text<T: From<StrBytes>>(text: &str) -> T {

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use penstock_core::Endpoint;
 use penstock_core::metadata::{Image, RaftState};
-use penstock_core::{BrokerEpoch, Millis, NodeId, PartitionId};
+use penstock_core::{BrokerEpoch, Endpoint, Millis, NodeId, PartitionId};
 
 use crate::{LogEnd, Outcome, Request, Response};
 

@@ -4,12 +4,11 @@
 //! [level](Request::level). A list of results is in the order of the request's list.
 
 use penstock_config::AlterOp;
-use penstock_core::Endpoint;
 use penstock_core::access::{Acl, AclFilter, Change};
-use penstock_core::metadata::Overrides;
-use penstock_core::metadata::{FeatureLevel, Nodes, RaftId};
+use penstock_core::metadata::{FeatureLevel, Nodes, Overrides, RaftId};
 use penstock_core::{
-    ApiError, BrokerEpoch, ErrorCode, LeaderEpoch, Millis, NodeId, PartitionId, ProducerId, TopicId,
+    ApiError, BrokerEpoch, Endpoint, ErrorCode, LeaderEpoch, Millis, NodeId, PartitionId,
+    ProducerId, TopicId,
 };
 use serde::{Deserialize, Serialize};
 

@@ -24,19 +24,17 @@ pub mod transactions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use context::Context;
+pub use effects::Effects;
+use group::{Change, Group};
+use pending::Pending;
 use penstock_config::GroupConfig;
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
 use penstock_core::{Millis, Now};
-
-pub use effects::Effects;
+use record::{Key, MAX_STORED_BYTES};
 pub use record::{Record, Unreadable};
 pub use request::*;
-
-use context::Context;
-use group::{Change, Group};
-use pending::Pending;
-use record::{Key, MAX_STORED_BYTES};
 use topics_version::TopicsVersion;
 
 pub struct Coordinator {

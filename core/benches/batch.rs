@@ -5,8 +5,7 @@ use std::hint::black_box;
 use bytes::Bytes;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use penstock_core::Codec;
-use penstock_core::batch::BatchConfig;
-use penstock_core::batch::{BatchBuilder, LogValidator, crc32c, decompress};
+use penstock_core::batch::{BatchBuilder, BatchConfig, LogValidator, crc32c, decompress};
 
 const BATCH_BYTES: usize = 128 << 10;
 

@@ -3,12 +3,11 @@
 
 use std::ops::Range;
 
+use penstock_controller::IsrChange;
 use penstock_core::metadata::{Image, Nodes, Partition};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{BrokerEpoch, LeaderEpoch, Millis, NodeId, Offset, PartitionId};
 use smallvec::SmallVec;
-
-use penstock_controller::IsrChange;
-use penstock_core::sabotage::{Rule, is_removed};
 
 /// Under steady writes a follower is always a little behind, and would never reach the high
 /// watermark to join the ISR. So the high watermark waits for a follower for this long after it has

@@ -1,7 +1,8 @@
 //! The benchmark's load at a set rate, alone or beside a reader that takes the backlog from the
 //! disk as fast as it can.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};

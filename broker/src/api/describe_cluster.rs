@@ -3,10 +3,9 @@
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use penstock_controller::{NodeLevel, Request, Response};
 use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
-
-use super::{ask_controller_if, unexpected_reply};
 use penstock_protocol::error_message;
 
+use super::{ask_controller_if, unexpected_reply};
 use crate::api::prelude::*;
 
 const BROKERS: i8 = 1;

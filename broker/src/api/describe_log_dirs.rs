@@ -6,12 +6,11 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use penstock_core::protocol::DAMAGE_TAG;
-
-use crate::api::gather::ask_partitions;
-use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
 
+use crate::api::gather::ask_partitions;
 use crate::api::prelude::*;
+use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
 
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

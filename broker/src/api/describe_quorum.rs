@@ -5,10 +5,9 @@ use kafka_protocol::messages::describe_quorum_response::{
 };
 use penstock_controller::{QuorumReplica, QuorumReport, Request, Response};
 use penstock_core::protocol::METADATA_TOPIC;
-
-use super::{ask_controller_if, unexpected_reply};
 use penstock_protocol::error_message;
 
+use super::{ask_controller_if, unexpected_reply};
 use crate::api::prelude::*;
 
 impl Handler for DescribeQuorumRequest {

@@ -2,9 +2,7 @@
 
 use penstock_config::default_replication_factor;
 use penstock_controller::{NewTopic, Request};
-use penstock_core::metadata::FeatureLevel;
-use penstock_core::metadata::MIN_ISR;
-use penstock_core::metadata::Overrides;
+use penstock_core::metadata::{FeatureLevel, MIN_ISR, Overrides};
 use penstock_core::{ApiError, ErrorCode, Millis};
 
 use super::{Call, Step, ask_controller, each_created};

@@ -7,14 +7,13 @@ use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
 use penstock_core::{LeaderEpoch, Offset};
+use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
+use crate::api::prelude::*;
 use crate::message::{
     IsolationLevel, OffsetQuery, OffsetSpec, PartitionRequest, QueryOutcome, QueryResult,
 };
-use penstock_protocol::bounded_name;
-
-use crate::api::prelude::*;
 
 const CONSUMER: i32 = -1;
 

@@ -6,10 +6,9 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
     OngoingPartitionReassignment, OngoingTopicReassignment,
 };
 use penstock_core::metadata::Topic;
-
-use super::broker_ids;
 use penstock_protocol::error_message;
 
+use super::broker_ids;
 use crate::api::prelude::*;
 
 impl Handler for ListPartitionReassignmentsRequest {

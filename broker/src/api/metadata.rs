@@ -7,8 +7,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use penstock_config::ClusterConfig;
 use penstock_controller::{NewTopic, Request, check_topic_name};
-use penstock_core::metadata::FeatureLevel;
-use penstock_core::metadata::{Partition, Topic};
+use penstock_core::metadata::{FeatureLevel, Partition, Topic};
 use penstock_core::protocol::INTERNAL_TOPICS;
 
 use super::create_topics::permit_creation;

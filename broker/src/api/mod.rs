@@ -37,6 +37,9 @@ mod unregister_broker;
 mod update_features;
 
 use bytes::{Buf, Bytes};
+pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
+pub(crate) use gather::Gather;
+use gather::ask_controller;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::VersionRange;
 use penstock_controller::{CreatedTopic, Outcome, Request, Response};
@@ -44,12 +47,8 @@ use penstock_core::access::Operation;
 use penstock_core::{ApiError, ErrorCode};
 use penstock_protocol::shape::{Fault, Field, Walker};
 
-pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
-pub(crate) use gather::Gather;
-
 use crate::context::CLUSTER;
 use crate::metrics::api_name;
-use gather::ask_controller;
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),

@@ -5,10 +5,7 @@ use penstock_config::{
     CLUSTER_WIDE, ClusterConfig, Described, Layers, NodeConfig, REPLICATION_FACTORS, Source,
     default_replication_factor,
 };
-use penstock_core::metadata::MIN_ISR;
-use penstock_core::metadata::Overrides;
-use penstock_core::metadata::default_min_isr;
-use penstock_core::metadata::{FeatureLevel, Image};
+use penstock_core::metadata::{FeatureLevel, Image, MIN_ISR, Overrides, default_min_isr};
 
 use crate::context::Context;
 use crate::view::layers;

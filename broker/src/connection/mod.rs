@@ -14,8 +14,9 @@ use kafka_protocol::messages::{ApiKey, FetchRequest};
 use penstock_core::access::{Operation, QuotaType};
 use penstock_core::{ErrorCode, Millis};
 use penstock_protocol::{ConnectionId, ReadInterest};
-
+use sasl::SaslSession;
 pub(crate) use table::{Connections, report_fault};
+use timing::Unsent;
 
 use crate::api::fetch::{ConnectionFetches, replica_id};
 use crate::api::produce::Producing;
@@ -26,8 +27,6 @@ use crate::metrics::{Micros, RequestKind, Stage, Stopwatch};
 use crate::node::ConnectionSerial;
 use crate::outbox::Network;
 use crate::rpc;
-use sasl::SaslSession;
-use timing::Unsent;
 
 const MAX_REQUESTS: usize = 128;
 /// The most partitions that a connection's produce requests in flight may name together.

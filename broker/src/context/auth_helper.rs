@@ -4,11 +4,10 @@ use std::cell::{Cell, RefCell};
 
 use penstock_core::access::{CLUSTER_NAME, Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
+use penstock_protocol::{TopicKey, bounded_name};
 
 use super::{Context, RequestContext};
 use crate::view::Route;
-use penstock_protocol::TopicKey;
-use penstock_protocol::bounded_name;
 
 pub type Resource<'a> = (ResourceType, &'a str);
 pub const CLUSTER: Resource = (ResourceType::Cluster, CLUSTER_NAME);

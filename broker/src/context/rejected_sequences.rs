@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 
 use penstock_core::batch::Sequenced;
 use penstock_core::{ErrorCode, Millis, ProducerId};
-
 use penstock_protocol::TopicKey;
 
 const MAX_ENTRIES: usize = 20_000;

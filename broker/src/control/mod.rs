@@ -11,19 +11,18 @@ use std::sync::Arc;
 
 use penstock_config::NodeConfig;
 use penstock_controller::{ControlPlane, Input, LogEnd, Output, StartupAccess, Status, Transport};
-use penstock_core::Endpoint;
 use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
-use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
+use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_stop, metadata_log_id, partition_dir};
+use views::Views;
 
 use crate::message::{
     ControlMessage, ControllerReplyTo, Message, ShardMessage, ShardResponse, ToControl,
 };
 use crate::node::Node;
 use crate::view::{ShardId, View};
-use views::Views;
 
 /// What [`Control::turn`] uses besides the control plane's connections and Raft log.
 pub trait ControlIo: Transport {

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use penstock_config::{Resource, overrides_without_effect};
 use penstock_controller::Status;
 use penstock_core::PartitionId;
-use penstock_core::metadata::Overrides;
-use penstock_core::metadata::{FeatureLevel, Image, Topic};
+use penstock_core::metadata::{FeatureLevel, Image, Overrides, Topic};
 use penstock_storage::partition_dir::DirScan;
 
 use super::placement::Placement;

@@ -4,9 +4,8 @@
 use penstock_core::batch::{Batch, Records, decompress};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_protocol::fetch_response::PartitionState;
-use penstock_storage::log::Slice;
-
 use penstock_replication::FetchPosition;
+use penstock_storage::log::Slice;
 
 use super::shard::PartitionHandle;
 use super::state_machine::StateMachine;

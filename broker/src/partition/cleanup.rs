@@ -2,7 +2,8 @@
 //! cleans its own log, and only below the high watermark.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, Offset};
 use penstock_storage::Result;

@@ -11,9 +11,9 @@ use penstock_storage::log::{self, Log, ReadRequest, Slice};
 use super::offsets::end_of_epoch;
 use super::{Replica, Role};
 use crate::context::Context;
-use crate::message::Pool;
-use crate::message::ReplicaJobResult;
-use crate::message::{Fetched, IsolationLevel, Read, ReplyTo, ShardResponse};
+use crate::message::{
+    Fetched, IsolationLevel, Pool, Read, ReplicaJobResult, ReplyTo, ShardResponse,
+};
 use crate::metrics::Micros;
 
 pub(super) struct Watch {

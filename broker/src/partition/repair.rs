@@ -17,8 +17,7 @@ use super::scrub::Scrubbing;
 use super::storage::{Storage, end_of};
 use super::{Replica, Role};
 use crate::context::{Context, Warning};
-use crate::message::ReplicaJobResult;
-use crate::message::{Pool, QueryOutcome, QueryResult, ReplyTo, ShardResponse};
+use crate::message::{Pool, QueryOutcome, QueryResult, ReplicaJobResult, ReplyTo, ShardResponse};
 
 const FIRST_PAUSE_MS: Millis = 100;
 const LONGEST_PAUSE_MS: Millis = 10_000;

@@ -7,8 +7,7 @@ use penstock_storage::log::{Damage, Scrub, Scrubbed};
 use super::Replica;
 use super::storage::Storage;
 use crate::context::Context;
-use crate::message::Pool;
-use crate::message::ReplicaJobResult;
+use crate::message::{Pool, ReplicaJobResult};
 
 /// The pause between two urgent scrubs of a log, if the first found nothing.
 const PAUSE_MS: Millis = 1000;

@@ -12,8 +12,7 @@ use penstock_storage::{Result, StorageError, partition_dir};
 
 use super::{Replica, Role};
 use crate::context::Context;
-use crate::message::Pool;
-use crate::message::{JobResult, ReplicaJobResult};
+use crate::message::{JobResult, Pool, ReplicaJobResult};
 
 const RETRY_MS: Millis = 1000;
 

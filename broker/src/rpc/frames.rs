@@ -70,9 +70,9 @@ pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
 mod tests {
     use penstock_coordinator::transactions::ProducerIdAndEpoch;
     use penstock_core::{LeaderEpoch, NodeId, Offset, ProducerId, TopicId, Uuid};
+    use penstock_replication::{Holding, RepairRequest, RepairResponse};
 
     use super::*;
-    use penstock_replication::{Holding, RepairRequest, RepairResponse};
 
     const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid([7; 16])), index: 1 };
 

@@ -6,7 +6,6 @@ mod layout;
 mod supervisor;
 
 use anyhow::{Result, anyhow};
-
 pub use directory::nodes_in;
 use layout::Layout;
 pub use layout::RESERVED;

@@ -8,15 +8,15 @@ mod reset;
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
-use penstock_core::NodeId;
-
-use crate::{Client, Error, Result, check, sole_result, text};
 pub use all_offsets::{AllOffsets, GroupOffsets};
 pub use describe::{Group, Member, Protocol};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
 pub use lag::{Lag, PartitionLag};
+use penstock_core::NodeId;
 pub use reset::{Reset, Target};
+
+use crate::{Client, Error, Result, check, sole_result, text};
 
 impl Client {
     /// Lists all groups. Every broker is asked, since each knows only the groups that it

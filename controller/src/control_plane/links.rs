@@ -6,9 +6,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use penstock_config::MAX_CONTROLLERS;
-use penstock_core::Endpoint;
 use penstock_core::metadata::{self, FeatureLevel};
-use penstock_core::{Millis, NodeId, PeerLink};
+use penstock_core::{Endpoint, Millis, NodeId, PeerLink};
 
 use super::wire::{self, ControllerStatus, Hello, Message, ToController, ToNode};
 use crate::LinkId;

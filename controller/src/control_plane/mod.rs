@@ -20,13 +20,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use penstock_config::NodeConfig;
-use penstock_core::Endpoint;
 use penstock_core::access::Change;
 use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
-use penstock_core::{Millis, NodeId, Now, PartitionId, Uuid};
+use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
-
-pub use self::startup_access::StartupAccess;
 
 use self::active::{Active, BootstrapOptions};
 use self::broker::BrokerRole;
@@ -35,6 +32,7 @@ use self::links::{Links, Peer};
 use self::quorum_member::QuorumMember;
 use self::requests::Requests;
 use self::shutdown::Shutdown;
+pub use self::startup_access::StartupAccess;
 use self::wire::{Hello, ToController};
 use crate::controller::Process;
 use crate::io::Io;

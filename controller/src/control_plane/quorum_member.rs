@@ -9,9 +9,8 @@
 use std::sync::Arc;
 
 use penstock_config::NodeConfig;
-use penstock_core::Endpoint;
 use penstock_core::metadata::{Member, RaftId, RaftState};
-use penstock_core::{Millis, NodeId};
+use penstock_core::{Endpoint, Millis, NodeId};
 use tracing::{info, warn};
 
 use super::links::{Links, Peer};

@@ -8,11 +8,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use penstock_config::NodeConfig;
-use penstock_core::Endpoint;
-use penstock_core::metadata::Overrides;
 use penstock_core::metadata::format::{Format, TaggedFields, Tags, untagged};
-use penstock_core::metadata::{Entry, FeatureLevel, Image, Member};
-use penstock_core::{Millis, NodeId, PartitionId, Uuid};
+use penstock_core::metadata::{Entry, FeatureLevel, Image, Member, Overrides};
+use penstock_core::{Endpoint, Millis, NodeId, PartitionId, Uuid};
 use serde::{Deserialize, Serialize};
 
 use crate::controller::{BrokerHeartbeat, Process, Registration};

@@ -4,10 +4,9 @@
 use std::sync::Arc;
 
 use penstock_config::{AlterOp, NodeConfig};
-use penstock_core::Endpoint;
 use penstock_core::access::{AclFilter, Change, Scram};
 use penstock_core::metadata::{self, Broker, Entry, FeatureLevel, Image, Member, RaftId};
-use penstock_core::*;
+use penstock_core::{Endpoint, *};
 use raft::eraftpb::{self, MessageType};
 
 use super::wire::*;

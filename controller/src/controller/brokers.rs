@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use penstock_core::metadata::{Broker, Partition, Record, Topic};
+use penstock_core::sabotage::{self, Rule};
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId};
 use tracing::{info, warn};
 
 use super::delta::MetadataDelta;
 use super::partition_change::without;
 use crate::Outcome;
-use penstock_core::sabotage::{self, Rule};
 
 fn on(node: NodeId) -> impl Fn(&Topic, &Partition) -> bool {
     move |_, partition| partition.replicas.contains(&node)

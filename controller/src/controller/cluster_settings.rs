@@ -5,8 +5,7 @@
 use std::sync::Arc;
 
 use penstock_config::{ClusterConfig, UNCLEAN_ELECTION, merge_cluster_wide};
-use penstock_core::metadata::Overrides;
-use penstock_core::metadata::{FeatureLevel, Image, Record, Topic};
+use penstock_core::metadata::{FeatureLevel, Image, Overrides, Record, Topic};
 
 use super::delta::MetadataDelta;
 

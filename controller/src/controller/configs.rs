@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use penstock_config::{AlterOp, Resource};
 use penstock_core::ErrorCode;
-use penstock_core::metadata::Overrides;
-use penstock_core::metadata::{Image, Partition, Record, Topic};
+use penstock_core::metadata::{Image, Overrides, Partition, Record, Topic};
 
 use super::delta::MetadataDelta;
 use super::topics;

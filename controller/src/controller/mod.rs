@@ -23,9 +23,8 @@ use std::sync::Arc;
 
 use penstock_config::ClusterConfig;
 use penstock_core::access::Change;
-use penstock_core::metadata::Overrides;
 use penstock_core::metadata::format::untagged;
-use penstock_core::metadata::{Broker, FeatureLevel, Image, Record};
+use penstock_core::metadata::{Broker, FeatureLevel, Image, Overrides, Record};
 use penstock_core::protocol::INTERNAL_TOPICS;
 use penstock_core::{BrokerEpoch, ErrorCode, Millis, NodeId, PartitionId, ProducerId, Uuid};
 use serde::{Deserialize, Serialize};

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use penstock_config::{default_replication_factor, validate_topic_overrides};
 use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
-use penstock_core::protocol::MAX_NAME_BYTES;
-use penstock_core::protocol::METADATA_TOPIC;
+use penstock_core::protocol::{MAX_NAME_BYTES, METADATA_TOPIC};
 use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 

@@ -11,11 +11,10 @@ mod writer;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use penstock_core::Endpoint;
 use penstock_core::metadata::{
     self, Entry, FeatureLevel, Image, Member, RaftId, RaftState, Record, Snapshot,
 };
-use penstock_core::{Millis, NodeId};
+use penstock_core::{Endpoint, Millis, NodeId};
 use raft::eraftpb::{Message, MessageType};
 use raft::{RawNode, Ready, StateRole};
 

@@ -9,17 +9,16 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use entry::STATES;
+use entry::{Entry, State};
 use penstock_config::TransactionConfig;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 
-pub use crate::request::transactions::*;
-pub use entry::STATES;
-
 use crate::pattern::compile;
+pub use crate::request::transactions::*;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
-use entry::{Entry, State};
 
 /// How long a request waits for the previous transaction's markers. Kafka rejects such a request at
 /// once, which costs a busy producer a retry backoff in every transaction.

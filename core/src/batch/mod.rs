@@ -13,9 +13,8 @@ mod records;
 mod tests;
 mod validator;
 
-use bytes::Bytes;
-
 pub use builder::BatchBuilder;
+use bytes::Bytes;
 pub use compression::{Undecodable, decompress};
 pub use config::BatchConfig;
 pub use header::{HEADER_BYTES, Header, Malformed, Sequenced};

@@ -1,8 +1,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::BatchConfig;
-use super::*;
+use super::{BatchConfig, *};
 use crate::{Codec, ErrorCode, ProducerId};
 
 const NOW: i64 = 1_700_000_000_000;

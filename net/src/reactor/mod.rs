@@ -20,10 +20,9 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use io_uring::{cqueue, squeue};
-use penstock_protocol::{ConnectionId, ReadInterest};
-
 pub use limits::Limits;
 pub use options::{ConnectionOptions, PreAuthLimits};
+use penstock_protocol::{ConnectionId, ReadInterest};
 
 use crate::buffers::Pool;
 use crate::dial::{Dialled, Handshake};

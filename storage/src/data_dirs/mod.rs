@@ -12,12 +12,11 @@ mod voters;
 
 use std::path::{Path, PathBuf};
 
+pub use error::DataDirError;
+use identity::Identity;
 use penstock_config::NodeConfig;
 use penstock_core::Uuid;
 use penstock_core::access::Change;
-
-pub use error::DataDirError;
-use identity::Identity;
 pub use voters::{InitialVoters, Voters};
 
 use crate::disk::{Disk, File, parent};

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use penstock_config::{NodeConfig, parse_voters};
-use penstock_core::Endpoint;
-use penstock_core::{NodeId, Uuid};
+use penstock_core::{Endpoint, NodeId, Uuid};
 
 use super::identity::VersionedFile;
 use super::{DataDirError, Result};

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use penstock_host::residency::{cached_bytes, resident};
 use rangemap::RangeSet;
 
 use super::Warmed;
-use penstock_host::residency::{cached_bytes, resident};
 
 /// How far past the range residency is checked, which is further than the kernel reads ahead.
 const HORIZON_BYTES: u64 = 32 << 20;

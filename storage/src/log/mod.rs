@@ -41,17 +41,17 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use penstock_core::Offset;
-use penstock_core::metadata::FeatureLevel;
-use rangemap::RangeSet;
-
 pub use append::{Write, WriteError};
+use cache_hints::CacheHints;
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoint};
 pub use compaction::{Compacted, Compaction, CompactionLimits};
 pub use excerpt::{Excerpt, ExcerptRead};
 pub use lost::LostRange;
+use penstock_core::Offset;
+use penstock_core::metadata::FeatureLevel;
 pub use prepare::{Prepare, Prepared};
+use rangemap::RangeSet;
 pub use read::{Read, ReadRequest, Records, Slice};
 pub use read_ahead::{CacheFill, ReadAhead};
 pub use recovery::OpenContext;
@@ -61,6 +61,7 @@ pub use stats::{Sample, SegmentStats};
 pub use time_lookup::{LookupResult, TimeLookup, TimestampAndOffset};
 pub(crate) use txn_index::txn_entry;
 pub use verified_read::VerifiedRead;
+use writeback::Writeback;
 
 use crate::disk::{Access, File, SharedDisk};
 use crate::epochs::{EpochBounds, Epochs};
@@ -71,8 +72,6 @@ use crate::transactions::Transactions;
 pub use crate::verify::Damage;
 use crate::verify::{Expected, build_indexes};
 use crate::{AtPath, Result};
-use cache_hints::CacheHints;
-use writeback::Writeback;
 
 /// How many closed segments of one log stay open for their readers.
 const OPEN_CLOSED_SEGMENTS: usize = 4;

@@ -7,7 +7,6 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
 use penstock_core::Codec;
 use penstock_core::batch::BatchBuilder;
-
 use penstock_protocol::encode_request;
 use penstock_protocol::frame::PREFIX_BYTES;
 

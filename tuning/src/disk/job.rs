@@ -36,7 +36,9 @@ pub struct Job {
 /// The jobs, in the order that they run: the first write creates the file, and the cold read warms
 /// the cache.
 pub static JOBS: [Job; 11] = {
-    use {Access::*, Mode::*, Pattern::*};
+    use Access::*;
+    use Mode::*;
+    use Pattern::*;
     const fn job(access: Access, pattern: Pattern, mode: Mode) -> Job {
         Job { access, pattern, mode }
     }

@@ -4,11 +4,11 @@ use kafka_protocol::protocol::StrBytes;
 use penstock_controller::Outcome;
 use penstock_core::ErrorCode;
 use penstock_core::access::{AclFilter, Operation, PatternType, Permission, ResourceType};
+use penstock_protocol::shape::{Field, INT8, TEXT};
 
 use super::invalid;
 use crate::api::Call;
 use crate::context::CLUSTER;
-use penstock_protocol::shape::{Field, INT8, TEXT};
 
 pub(super) const FIELDS: &[Field] = &[INT8, TEXT, INT8, TEXT, TEXT, INT8, INT8];
 const ANY: i8 = 1;

@@ -1,8 +1,8 @@
 //! SaslHandshake and SaslAuthenticate. The connection keeps their state and does their work.
 
-use crate::api::SaslInput;
 use penstock_protocol::bounded_name;
 
+use crate::api::SaslInput;
 use crate::api::prelude::*;
 
 impl Handler for SaslHandshakeRequest {

@@ -11,15 +11,13 @@ use foldhash::HashMap;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::FetchPartition;
 use penstock_core::{ErrorCode, LeaderEpoch, Offset, TopicId};
-
+use penstock_protocol::{TopicKey, bounded_name};
 use penstock_replication::FetchPosition;
 
 use crate::api::Call;
 use crate::context::Context;
 use crate::message::{Address, Fetched, PartitionRequest, ReplyTo};
 use crate::view::Route;
-use penstock_protocol::TopicKey;
-use penstock_protocol::bounded_name;
 
 /// The limit on entries in all of a shard's sessions, as a multiple of what one request may list.
 const ENTRIES_PER_ELEMENT: usize = 2;

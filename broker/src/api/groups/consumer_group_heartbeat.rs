@@ -3,11 +3,10 @@
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use penstock_coordinator::{ConsumerGroupHeartbeat, Partitions, Request, Response, User};
 use penstock_core::{PartitionId, TopicId};
+use penstock_protocol::bounded_name;
 
 use super::{ask_group, client, identity, owned};
 use crate::api::coordinated::by_topic;
-use penstock_protocol::bounded_name;
-
 use crate::api::prelude::*;
 
 impl Handler for ConsumerGroupHeartbeatRequest {

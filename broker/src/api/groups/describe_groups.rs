@@ -3,10 +3,9 @@
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use penstock_coordinator::{Description, Request};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
-
-use super::{ask_groups, described, last_rebalance, operations};
 use penstock_protocol::error_message;
 
+use super::{ask_groups, described, last_rebalance, operations};
 use crate::api::prelude::*;
 
 impl Handler for DescribeGroupsRequest {

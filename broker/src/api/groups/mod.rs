@@ -26,14 +26,13 @@ use penstock_coordinator::{
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_core::{ApiError, ErrorCode};
+use penstock_protocol::{bounded_name, text};
 
 use super::coordinated::ask_coordinator;
 use super::{Call, Step};
 use crate::api::gather::ask_coordinators;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
-use penstock_protocol::bounded_name;
-use penstock_protocol::text;
 
 fn ask_group(
     group: &str,

@@ -7,12 +7,11 @@ use kafka_protocol::messages::describe_producers_response::{
     self, PartitionResponse, TopicResponse,
 };
 use penstock_core::protocol::OPEN_SINCE_TAG;
-
-use crate::api::gather::ask_partitions;
-use crate::message::{PartitionRequest, ProducerState, QueryOutcome, QueryResult};
 use penstock_protocol::bounded_name;
 
+use crate::api::gather::ask_partitions;
 use crate::api::prelude::*;
+use crate::message::{PartitionRequest, ProducerState, QueryOutcome, QueryResult};
 
 impl Handler for DescribeProducersRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];

@@ -17,8 +17,7 @@ use penstock_core::{ApiError, ErrorCode};
 use super::coordinated::ask_coordinator;
 use super::{Call, Step};
 use crate::message::CoordinatorRequest;
-use crate::view::CoordinatorType;
-use crate::view::Route;
+use crate::view::{CoordinatorType, Route};
 
 fn permit(operation: Operation, id: &str, call: &Call) -> Result<(), ApiError> {
     call.auth().require(operation, (ResourceType::TransactionalId, id))

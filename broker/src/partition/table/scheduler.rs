@@ -5,8 +5,7 @@ use penstock_storage::log::Log;
 
 use super::{Replica, Replicas, Slot};
 use crate::context::Context;
-use crate::message::JobResult;
-use crate::message::Pool;
+use crate::message::{JobResult, Pool};
 
 /// A segment that nobody uses from one sweep to the next is closed.
 const SWEEP_MS: Millis = 15_000;

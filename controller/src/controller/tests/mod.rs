@@ -6,9 +6,8 @@ mod requests;
 use std::sync::Arc;
 
 use penstock_config::{AlterOp, NodeConfig};
-use penstock_core::Endpoint;
 use penstock_core::metadata::{Nodes, Partition};
-use penstock_core::{LeaderEpoch, Offset};
+use penstock_core::{Endpoint, LeaderEpoch, Offset};
 
 use super::*;
 use crate::*;

@@ -3,11 +3,9 @@
 use std::fmt::Debug;
 
 use super::*;
-use crate::Endpoint;
 use crate::access::*;
-use crate::metadata::Overrides;
-use crate::metadata::*;
-use crate::{BrokerEpoch, LeaderEpoch, NodeId, TopicId, Uuid};
+use crate::metadata::{Overrides, *};
+use crate::{BrokerEpoch, Endpoint, LeaderEpoch, NodeId, TopicId, Uuid};
 
 const KEPT: TopicId = TopicId(Uuid([3; 16]));
 const DELETED: TopicId = TopicId(Uuid([4; 16]));

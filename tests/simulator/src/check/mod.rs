@@ -17,12 +17,11 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use flip::Flip;
 use penstock_core::Offset;
 use penstock_core::batch::Header;
 use penstock_core::metadata::{Image, Partition};
 use penstock_storage::disk::MemoryDisk;
-
-pub use flip::Flip;
 
 use crate::Totals;
 use crate::plan::{Plan, TOPIC};
