@@ -48,7 +48,7 @@ function summary(partitions) {
       count(partitions.length),
       ailing ? `${count(ailing)} not in sync` : "all in sync",
     ),
-    tile("Copies", count(least((it) => it.replicas.length)), "of each partition"),
+    tile("Replication factor", count(least((it) => it.replicas.length)), "replicas of each partition"),
     tile("Minimum ISR", count(least((it) => it.min_isr)), "for acks=all"),
     tile("Led by", plural(led.size, "broker"), led.size > 1 && spread),
   );

@@ -54,7 +54,7 @@ export function topics() {
                 { title: "Topic", cell: title, by: (it) => it.name },
                 { title: "Health", cell: healthBadge, by: severity, isDescending: true },
                 figures("Partitions", (it) => it.partition_count),
-                figures("Copies", (it) => it.replication_factor),
+                figures("Replication factor", (it) => it.replication_factor),
                 node.is_broker && figures("Produced here", (it) => it.produced, byteRate),
                 node.is_broker && figures("Consumed here", (it) => it.consumed, byteRate),
               ]),
