@@ -1,4 +1,4 @@
-name: Three copies, compressed
+name: Replication factor 3, compressed
 driverClass: io.openmessaging.benchmark.driver.kafka.KafkaBenchmarkDriver
 replicationFactor: 3
 topicConfig: |
