@@ -25,7 +25,7 @@ mod view;
 pub use context::{CLUSTER, Pressure};
 pub use control::{Control, ControlIo, NodeState, NodeStatus};
 pub use message::{Message, Pool, Slot, ToControl};
-pub use node::{Capacity, ConnectionSerial, Node};
+pub use node::{Capacity, ConnectionNumber, Node};
 pub use outbox::{Job, Network};
 pub use partition::PartitionStats;
 pub use shard::{Frame, Shard, ShardIo, Written};

@@ -9,7 +9,7 @@ use penstock_storage::disk::SharedDisk;
 use crate::throttle::{ClientQuotaManager, Throttle};
 
 /// Numbers a node's client connections from 1, in the order that it accepted them.
-pub type ConnectionSerial = u64;
+pub type ConnectionNumber = u64;
 
 #[derive(Debug)]
 pub struct Node {
@@ -59,11 +59,11 @@ impl Node {
     }
 
     /// Numbers a connection. Call this at accept, since the connection may then wait for its shard.
-    pub fn next_connection(&self) -> ConnectionSerial {
+    pub fn next_connection(&self) -> ConnectionNumber {
         self.last_connection.fetch_add(1, Relaxed) + 1
     }
 
-    pub(crate) fn last_connection(&self) -> ConnectionSerial {
+    pub(crate) fn last_connection(&self) -> ConnectionNumber {
         self.last_connection.load(Relaxed)
     }
 }

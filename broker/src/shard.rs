@@ -21,7 +21,7 @@ use crate::message::{
     ShardMessage, ShardResponse, Slot, ToControl,
 };
 use crate::metrics::{Counts, Micros};
-use crate::node::{ConnectionSerial, Node};
+use crate::node::{ConnectionNumber, Node};
 use crate::outbox::{Job, Network, Outbound};
 use crate::partition::{PartitionStats, Replicas};
 use crate::rpc::RpcChannel;
@@ -314,9 +314,9 @@ impl Shard {
         &mut self,
         listener: usize,
         peer: SocketAddr,
-        serial: ConnectionSerial,
+        number: ConnectionNumber,
     ) -> ConnectionId {
-        self.connections.add(listener, peer, serial, &mut self.ctx)
+        self.connections.add(listener, peer, number, &mut self.ctx)
     }
 
     /// Counts and logs a connection that was closed as soon as it was accepted.

@@ -42,7 +42,7 @@ impl Parking {
         Self(PollableFd::new(reactor.ring_descriptor()).expect("this runs on a shard"))
     }
 
-    /// Waits as [`Reactor::wait`] does, but lets the executor's other tasks run.
+    /// Waits as [`Reactor::wait`] does, but parks in the executor after `LINGER`.
     pub async fn wait<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
         glommio::yield_if_needed().await;
         let timeout = reactor.begin_wait(timeout);

@@ -12,5 +12,5 @@ pub use follower::{
     FetchFault, FetchPosition, FetchState, FetchedPartition, Follower, Recheck, Truncation,
 };
 pub use isr::{IsrTracker, LeaderContext};
-pub use repair::{Holding, RepairRequest, RepairResponse};
+pub use repair::{RangeStatus, RepairRequest, RepairResponse};
 pub use timing::{backoff_ms, renewal_ms};

@@ -22,12 +22,12 @@ pub struct RepairResponse {
     pub is_intact: bool,
     /// Any offset gaps in that log are below this offset.
     pub gaps_below: Offset,
-    pub holding: Holding,
+    pub holding: RangeStatus,
 }
 
 /// What a replica has of the offsets that it was asked for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Holding {
+pub enum RangeStatus {
     Missing,
     Damaged {
         until: Offset,

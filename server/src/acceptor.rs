@@ -62,10 +62,10 @@ impl Acceptor {
             shards.min_by_key(|shard| counts[*shard].load(Relaxed)).expect("there is a shard");
         counts[shard].fetch_add(1, Relaxed);
         self.next_shard = shard + 1;
-        let serial = shared.node.next_connection();
+        let number = shared.node.next_connection();
         Some(Ok((
             shard,
-            Accepted { listener: self.listeners[socket_index], socket, peer, serial, permit },
+            Accepted { listener: self.listeners[socket_index], socket, peer, number, permit },
         )))
     }
 }

@@ -68,10 +68,8 @@ impl<T: Clone> Reloadable<T> {
         if seen == self.current.read().expect("a panic ends the process").1 {
             return;
         }
-        let outcome = settings
-            .iter()
-            .try_for_each(penstock_security::check_expiry)
-            .and_then(|()| (self.load)(settings));
+        let unexpired = settings.iter().try_for_each(penstock_security::check_expiry);
+        let outcome = unexpired.and_then(|()| (self.load)(settings));
         let kept = outcome.as_ref().cloned().unwrap_or_else(|_| self.get());
         *self.current.write().expect("a panic ends the process") = (kept, seen);
         match outcome {
@@ -93,13 +91,8 @@ impl Certificates {
             Ok(Some((Reloadable::new(&listener.name, Some(settings.clone()), load)?, mapper)))
         });
         let dialer = |listener: &str, Outgoing { tls, credentials }: Outgoing| {
-            Reloadable::new(
-                listener,
-                tls,
-                Box::new(move |tls| {
-                    Dialer::new(&Outgoing { tls, credentials: credentials.clone() })
-                }),
-            )
+            let load = move |tls| Dialer::new(&Outgoing { tls, credentials: credentials.clone() });
+            Reloadable::new(listener, tls, Box::new(load))
         };
         let (controllers, to_controllers) = config.security.to_controllers.clone();
         Ok(Self {
@@ -141,10 +134,8 @@ impl Certificates {
         let start = |(served, _): &(Reloadable<_>, _)| {
             ServerConnection::new(served.get()).expect("its configuration is sound").into()
         };
-        let (tls, has_sasl) = (
-            self.served[listener].as_ref().map(start),
-            config.listeners[listener].security.sasl.is_some(),
-        );
+        let tls = self.served[listener].as_ref().map(start);
+        let has_sasl = config.listeners[listener].security.sasl.is_some();
         let pre_auth = (tls.is_some() || has_sasl).then(|| PreAuthLimits {
             max_frame_bytes: if has_sasl { config.security.max_pre_auth_bytes } else { usize::MAX },
             timeout: Duration::from_millis(config.security.auth_timeout_ms),

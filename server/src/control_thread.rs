@@ -127,11 +127,8 @@ impl ControlThread {
             self.last_accepted += 1;
             let (id, listener) =
                 (connection(LinkId::Accepted(self.last_accepted)), self.listeners[index]);
-            self.reactor.adopt(
-                id,
-                socket,
-                shared.certificates.options(listener, &shared.node.config),
-            );
+            let options = shared.certificates.options(listener, &shared.node.config);
+            self.reactor.adopt(id, socket, options);
             self.authenticate(id, control, now, |it, ctx| {
                 it.accepted(id, listener, peer.ip(), ctx)
             });

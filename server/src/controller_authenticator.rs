@@ -111,11 +111,8 @@ impl ControllerAuthenticator {
         ctx: AuthContext,
     ) -> Decision {
         let Some(peer) = self.peers.get(&id) else { return Decision::Wait };
-        match self.shared.certificates.principal(
-            peer.listener,
-            certificate,
-            &self.shared.node.config,
-        ) {
+        let Shared { certificates, node, .. } = &*self.shared;
+        match certificates.principal(peer.listener, certificate, &node.config) {
             Some(Ok(principal)) => self.accept(id, principal, None, ctx),
             Some(Err(cause)) => self.reject(id, &cause, ctx),
             None => Decision::Wait,

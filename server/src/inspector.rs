@@ -92,12 +92,12 @@ impl Inspector {
         question: impl FnOnce(&Shard) -> T + Send + 'static,
     ) -> PendingAnswer<T> {
         let slot = Arc::new(ArrayQueue::new(1));
-        let (answer, unanswered, asker) =
+        let (answer, unanswered, caller) =
             (slot.clone(), self.unanswered.clone(), std::thread::current());
         let inspect = move |inspected: &Shard| {
             answer.force_push(question(inspected));
             unanswered[shard].fetch_sub(1, Relaxed);
-            asker.unpark();
+            caller.unpark();
         };
         let envelope = ShardEnvelope::Inspect(Box::new(inspect));
         if self.unanswered[shard].fetch_add(1, Relaxed) < MAX_UNANSWERED

@@ -103,13 +103,9 @@ pub fn run(
     });
     let http_address = http::start(Inspector::new(shared.clone(), &cpus))?;
     let now = shared.now(Instant::now());
-    let (control, raft_log) = Control::open(
-        shared.node.clone(),
-        dirs.voters.clone(),
-        dirs.credentials.clone(),
-        rng.u64(..),
-        now,
-    )?;
+    let (voters, credentials) = (dirs.voters.clone(), dirs.credentials.clone());
+    let (control, raft_log) =
+        Control::open(shared.node.clone(), voters, credentials, rng.u64(..), now)?;
     let mut acceptor = Some(Acceptor::new(for_clients));
     for (index, &cpu) in (0..).zip(&cpus) {
         shard_thread::spawn(shared.clone(), index, cpu, rng.u64(..), acceptor.take())

@@ -142,12 +142,12 @@ impl ShardThread {
                 }
                 (ShardEnvelope::Inspect(inspect), _) => inspect(shard),
                 (ShardEnvelope::Connection(accepted), _) => {
-                    let Accepted { listener, socket, peer, serial, permit } = accepted;
+                    let Accepted { listener, socket, peer, number, permit } = accepted;
                     let options =
                         self.shared.certificates.options(listener, &self.shared.node.config);
                     let options = ConnectionOptions { permit: Some(permit), ..options };
                     self.counted_connections += 1;
-                    self.reactor.adopt(shard.accept(listener, peer, serial), socket, options);
+                    self.reactor.adopt(shard.accept(listener, peer, number), socket, options);
                 }
                 (ShardEnvelope::Listen, Some(acceptor)) => {
                     if let Err(error) = acceptor.open(&mut self.reactor) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use nix::sys::signal::Signal;
-use penstock_broker::{ConnectionSerial, Message, Node, NodeStatus, Shard, ToControl};
+use penstock_broker::{ConnectionNumber, Message, Node, NodeStatus, Shard, ToControl};
 use penstock_core::Now;
 use penstock_net::{CloseCause, Mailbox, ThreadPool};
 use penstock_protocol::ConnectionId;
@@ -54,7 +54,7 @@ pub(crate) struct Accepted {
     pub listener: usize,
     pub socket: TcpStream,
     pub peer: SocketAddr,
-    pub serial: ConnectionSerial,
+    pub number: ConnectionNumber,
     /// Counts the connection against its address's limit, until it is dropped.
     pub permit: Arc<()>,
 }

@@ -33,7 +33,7 @@ pub(super) fn resource(
 }
 
 /// A resource's type and name, and the change to it.
-type Asked = (i8, StrBytes, Outcome<ConfigChange>);
+type ResourceChange = (i8, StrBytes, Outcome<ConfigChange>);
 /// A resource's type and name, and its error code and message.
 type Answered = (i8, StrBytes, (i16, Option<StrBytes>));
 
@@ -42,7 +42,7 @@ fn asked<'a>(
     replace: bool,
     edits: impl Iterator<Item = (&'a StrBytes, i8, &'a Option<StrBytes>)>,
     call: &Call,
-) -> Asked {
+) -> ResourceChange {
     let edits = edits.map(|(key, number, value)| {
         let operations = [AlterOp::Set, AlterOp::Delete, AlterOp::Append, AlterOp::Subtract];
         let unknown =
@@ -59,7 +59,12 @@ fn asked<'a>(
 type Respond = fn(&Call, Vec<Answered>) -> Step;
 
 /// A worker thread first loads any key store or trust store that the request sets for this broker.
-fn alter(mut asked: Vec<Asked>, validate_only: bool, respond: Respond, call: &Call) -> Step {
+fn alter(
+    mut asked: Vec<ResourceChange>,
+    validate_only: bool,
+    respond: Respond,
+    call: &Call,
+) -> Step {
     let node = call.ctx.node.clone();
     let is_own = move |change: &ConfigChange, me| change.resource == ConfigResource::Broker(me);
     if !asked.iter().flat_map(|one| &one.2).any(|change| is_own(change, node.config.node_id)) {
@@ -86,11 +91,8 @@ fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> 
         let is_its = |listener: &&Listener| {
             key.starts_with(&format!("listener.name.{}.", listener.name.to_lowercase()))
         };
-        let found = config
-            .listeners
-            .iter()
-            .find(is_its)
-            .and_then(|it| Some((&it.name, it.security.tls.clone()?)));
+        let listener = config.listeners.iter().find(is_its);
+        let found = listener.and_then(|it| Some((&it.name, it.security.tls.clone()?)));
         let (name, tls) =
             found.ok_or_else(|| format!("{key:.200} is not for a TLS listener of this broker"))?;
         let tls = tls.with_dynamic_locations(name, &set);
@@ -100,12 +102,13 @@ fn try_stores(change: &ConfigChange, config: &NodeConfig) -> Result<(), String> 
     Ok(())
 }
 
-fn forward(asked: Vec<Asked>, validate_only: bool, respond: Respond) -> Step {
+fn forward(asked: Vec<ResourceChange>, validate_only: bool, respond: Respond) -> Step {
     let changes = asked.iter().filter_map(|(.., change)| change.clone().ok()).collect();
     ask_controller(Request::AlterConfigs { changes, validate_only }, 0, move |call, reply| {
         let mut next = each_outcome(reply);
-        let answer =
-            |(kind, name, change): Asked| (kind, name, error_fields(&change.and_then(|_| next())));
+        let answer = |(kind, name, change): ResourceChange| {
+            (kind, name, error_fields(&change.and_then(|_| next())))
+        };
         respond(call, asked.into_iter().map(answer).collect())
     })
 }
@@ -113,7 +116,7 @@ fn forward(asked: Vec<Asked>, validate_only: bool, respond: Respond) -> Step {
 /// The two responses have the same fields under different types.
 macro_rules! respond {
     ($response:ty, $module:ident) => {
-        |call, answered| {
+        |call: &Call, answered: Vec<_>| {
             let results = answered.into_iter().map(|(kind, name, (code, cause))| {
                 let result = $module::AlterConfigsResourceResponse::default();
                 let result = result.with_resource_type(kind).with_resource_name(name);
@@ -133,12 +136,8 @@ impl Handler for AlterConfigsRequest {
             let edits = one.configs.iter().map(|config| (&config.name, 0, &config.value));
             asked((one.resource_type, &one.resource_name), true, edits, call)
         });
-        alter(
-            asked.collect(),
-            self.validate_only,
-            respond!(AlterConfigsResponse, alter_configs_response),
-            call,
-        )
+        let respond = respond!(AlterConfigsResponse, alter_configs_response);
+        alter(asked.collect(), self.validate_only, respond, call)
     }
 }
 

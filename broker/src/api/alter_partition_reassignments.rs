@@ -27,10 +27,8 @@ impl Handler for AlterPartitionReassignmentsRequest {
                     partition: named_partition(&topic.name, asked.partition_index),
                     target,
                 });
-                result.partitions.push(
-                    ReassignablePartitionResponse::default()
-                        .with_partition_index(asked.partition_index),
-                );
+                let partition = ReassignablePartitionResponse::default();
+                result.partitions.push(partition.with_partition_index(asked.partition_index));
             }
             response.responses.push(result);
         }

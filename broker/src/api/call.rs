@@ -12,7 +12,7 @@ use penstock_security::sasl::SaslStep;
 
 use super::Gather;
 use super::old_versions::OldVersion;
-use super::produce::Producing;
+use super::produce::ProduceState;
 use crate::context::{AuthHelper, Context, RequestContext};
 use crate::message::ReplyTo;
 
@@ -43,7 +43,7 @@ pub(crate) enum Step {
     Close(String),
     DelayedClose(DelayedClose),
     Sasl(SaslInput),
-    Produce(Producing),
+    Produce(ProduceState),
     Fetch(Box<FetchRequest>),
     Gather(Gather),
 }
@@ -79,9 +79,7 @@ impl Call<'_> {
                 Some(old) => old.response(&frame).context("it does not fit the old version"),
                 None => Ok(frame),
             });
-        frame.map_or_else(
-            |cause| Step::Close(format!("its response cannot be encoded: {cause}")),
-            Step::Reply,
-        )
+        let close = |cause| Step::Close(format!("its response cannot be encoded: {cause}"));
+        frame.map_or_else(close, Step::Reply)
     }
 }

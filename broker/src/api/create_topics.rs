@@ -84,11 +84,8 @@ fn result(
     if !call.auth().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.into());
     }
-    let settings = super::settings_in_force::of_topic(
-        &overrides,
-        created.replication_factor as usize,
-        call.ctx,
-    );
+    let replicas = created.replication_factor as usize;
+    let settings = super::settings_in_force::of_topic(&overrides, replicas, call.ctx);
     let settings = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(text(&setting.name))

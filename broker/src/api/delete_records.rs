@@ -23,15 +23,11 @@ impl Handler for DeleteRecordsRequest {
             for asked in topic.partitions {
                 let offset = (asked.offset != -1).then_some(Offset(asked.offset));
                 let request = PartitionRequest::DeleteRecords { offset, deadline_ms };
-                requests.push(
-                    call.auth()
-                        .route(Operation::Delete, &topic.name, asked.partition_index)
-                        .map(|route| (route, request)),
-                );
-                result.partitions.push(
-                    DeleteRecordsPartitionResult::default()
-                        .with_partition_index(asked.partition_index),
-                );
+                let index = asked.partition_index;
+                let route = call.auth().route(Operation::Delete, &topic.name, index);
+                requests.push(route.map(|route| (route, request)));
+                let partition = DeleteRecordsPartitionResult::default();
+                result.partitions.push(partition.with_partition_index(index));
             }
             response.topics.push(result);
         }

@@ -13,16 +13,12 @@ impl Handler for DeleteTopicsRequest {
         &[since(6, &Each(&Struct(&[TEXT, UUID]))), until(5, &Each(&TEXT)), INT32];
 
     fn handle(self, call: &mut Call) -> Step {
-        let named = self
-            .topic_names
-            .into_iter()
-            .map(|name| DeleteTopicState::default().with_name(Some(name)));
+        let by_name = |name| DeleteTopicState::default().with_name(Some(name));
+        let named = self.topic_names.into_iter().map(by_name);
         let asked = named.chain(self.topics).map(|topic| {
             let name = topic.name.as_ref().map(|name| text(name).into());
-            (
-                DeletableTopicResult::default().with_name(name).with_topic_id(topic.topic_id),
-                reference(&topic).and_then(|topic| permit(topic, call)),
-            )
+            let result = DeletableTopicResult::default().with_topic_id(topic.topic_id);
+            (result.with_name(name), reference(&topic).and_then(|topic| permit(topic, call)))
         });
         let asked: Vec<_> = asked.collect();
         let topics = asked.iter().filter_map(|(_, reference)| reference.clone().ok()).collect();

@@ -50,10 +50,8 @@ fn describe(
 ) -> Outcome<Vec<Described>> {
     /// A broker has about this many times a topic's settings.
     const BROKER_WEIGHT: usize = 8;
-    let (ctx, resource) = (
-        &call.ctx,
-        resource(asked.resource_type, &asked.resource_name, Operation::DescribeConfigs, call)?,
-    );
+    let (ctx, operation) = (&call.ctx, Operation::DescribeConfigs);
+    let resource = resource(asked.resource_type, &asked.resource_name, operation, call)?;
     let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
     *room = room.checked_sub(weight).ok_or_else(|| {
         ErrorCode::InvalidRequest
@@ -62,10 +60,8 @@ fn describe(
     match resource {
         ConfigResource::Topic(name) => {
             check_topic_name(&name)?;
-            let topic = ctx
-                .view
-                .named(&name)
-                .map_err(|code| code.because(format!("there is no topic {name}")))?;
+            let unknown = |code: ErrorCode| code.because(format!("there is no topic {name}"));
+            let topic = ctx.view.named(&name).map_err(unknown)?;
             // Where partitions differ, the smallest gives the minimum ISR that holds for all.
             let factors = topic.topic.partitions.iter().map(|it| it.replication_factor());
             Ok(settings_in_force::of_topic(&topic.topic.overrides, factors.min().unwrap_or(1), ctx))

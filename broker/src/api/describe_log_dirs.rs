@@ -34,10 +34,8 @@ impl Handler for DescribeLogDirsRequest {
                 .collect(),
         };
         let here = asked.into_iter().filter_map(|(name, index)| {
-            Some((
-                (text(name), index),
-                Ok((view.route(name, index).ok()?, PartitionRequest::DescribeLog)),
-            ))
+            let route = view.route(name, index).ok()?;
+            Some(((text(name), index), Ok((route, PartitionRequest::DescribeLog))))
         });
         let (names, requests): (Vec<_>, _) = here.unzip();
         let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {

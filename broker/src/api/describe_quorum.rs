@@ -20,10 +20,8 @@ impl Handler for DescribeQuorumRequest {
             let unknown =
                 PartitionData::default().with_error_code(ErrorCode::UnknownTopicOrPartition.into());
             let topics = self.topics.into_iter().map(|topic| {
-                let partitions = topic
-                    .partitions
-                    .iter()
-                    .map(|p| unknown.clone().with_partition_index(p.partition_index));
+                let indexes = topic.partitions.iter().map(|p| p.partition_index);
+                let partitions = indexes.map(|index| unknown.clone().with_partition_index(index));
                 TopicData::default()
                     .with_partitions(partitions.collect())
                     .with_topic_name(topic.topic_name)

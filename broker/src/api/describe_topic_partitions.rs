@@ -18,17 +18,13 @@ impl Handler for DescribeTopicPartitionsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let image = &call.ctx.view.image;
-        let from = self
-            .cursor
-            .as_ref()
-            .map_or(("", 0), |cursor| (&**cursor.topic_name, cursor.partition_index));
+        let cursor = self.cursor.as_ref();
+        let from = cursor.map_or(("", 0), |it| (&**it.topic_name, it.partition_index));
         let names: BTreeSet<&str> = match &self.topics[..] {
-            [] => image
-                .names
-                .keys()
-                .map(|name| &**name)
-                .filter(|name| call.auth().may_describe_topic(name))
-                .collect(),
+            [] => {
+                let names = image.names.keys().map(|name| &**name);
+                names.filter(|name| call.auth().may_describe_topic(name)).collect()
+            }
             topics => topics.iter().map(|topic| &**topic.name).collect(),
         };
         let is_lost = from.1 < 0

@@ -51,10 +51,8 @@ fn respond(call: &Call, asked: Vec<NamedPartition>, reply: Outcome<Response>) ->
     for (NamedPartition { topic, index }, outcome) in outcomes {
         let (code, cause) = error_fields(&outcome);
         let result = PartitionResult::default().with_partition_id(index);
-        topics
-            .entry(topic)
-            .or_default()
-            .push(result.with_error_code(code).with_error_message(cause));
+        let result = result.with_error_code(code).with_error_message(cause);
+        topics.entry(topic).or_default().push(result);
     }
     let topics = topics.into_iter().map(|(name, results)| {
         ReplicaElectionResult::default()

@@ -27,14 +27,10 @@ impl Handler for FindCoordinatorRequest {
 }
 
 fn resource(kind: CoordinatorType, key: &str) -> (ResourceType, &str) {
-    (
-        if kind == CoordinatorType::Group {
-            ResourceType::Group
-        } else {
-            ResourceType::TransactionalId
-        },
-        key,
-    )
+    match kind {
+        CoordinatorType::Group => (ResourceType::Group, key),
+        CoordinatorType::Transaction => (ResourceType::TransactionalId, key),
+    }
 }
 
 fn unavailable(cause: &str) -> ApiError {

@@ -15,7 +15,7 @@ use crate::message::{
     PartitionRequest, Pool, QueryOutcome, ReplyTo, Rpc, RpcResponse, ShardMessage, ShardResponse,
 };
 use crate::metrics::{Stage, Stopwatch};
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 use crate::view::Route;
 
 /// The timeout at the controller for a request that carries none of its own, or zero.
@@ -62,7 +62,7 @@ impl Gather {
         Self { unsent, responses, missing, stage, awaits_coordinator: false, then }
     }
 
-    pub fn scatter(&mut self, reply_to: ReplyTo, connection: ConnectionSerial, ctx: &mut Context) {
+    pub fn scatter(&mut self, reply_to: ReplyTo, connection: ConnectionNumber, ctx: &mut Context) {
         for (number, part) in (0..).zip(std::mem::take(&mut self.unsent)) {
             let reply_to = ReplyTo { part: number, ..reply_to };
             match part {
@@ -90,10 +90,10 @@ impl Gather {
         self.missing == 0
     }
 
-    pub fn finish(self, watch: &mut Stopwatch, call: &mut Call) -> Step {
+    pub fn finish(self, stopwatch: &mut Stopwatch, call: &mut Call) -> Step {
         let is_rebalance =
-            [ApiKey::JoinGroup as i16, ApiKey::SyncGroup as i16].contains(&watch.api);
-        watch.lap(if is_rebalance { Stage::Wait } else { self.stage }, call.ctx.now_us);
+            [ApiKey::JoinGroup as i16, ApiKey::SyncGroup as i16].contains(&stopwatch.api);
+        stopwatch.lap(if is_rebalance { Stage::Wait } else { self.stage }, call.ctx.now_us);
         (self.then)(call, self.responses)
     }
 }

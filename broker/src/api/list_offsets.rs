@@ -28,10 +28,8 @@ impl Handler for ListOffsetsRequest {
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
         let isolation = IsolationLevel::of(self.isolation_level, self.replica_id.0 == CONSUMER);
-        let asked = self
-            .topics
-            .iter()
-            .flat_map(|t| t.partitions.iter().map(move |p| (bounded_name(&t.name), p)));
+        let named = self.topics.iter().map(|topic| (bounded_name(&topic.name), &topic.partitions));
+        let asked = named.flat_map(|(name, partitions)| partitions.iter().map(move |p| (name, p)));
         let mut counts = BTreeMap::<_, usize>::new();
         asked
             .clone()

@@ -30,10 +30,8 @@ impl Handler for ListPartitionReassignmentsRequest {
                 topics
                     .iter()
                     .for_each(|t| asked.entry(&t.name).or_default().extend(&t.partition_indexes));
-                asked
-                    .into_iter()
-                    .filter_map(|(name, indexes)| ongoing(image.topic_named(name)?, indexes))
-                    .collect()
+                let describe = |(name, indexes)| ongoing(image.topic_named(name)?, indexes);
+                asked.into_iter().filter_map(describe).collect()
             }
         };
         call.reply(

@@ -118,25 +118,17 @@ impl MetadataQuery {
         let describe = |topic: &Topic| self.describe(topic, call, &is_reachable);
         let auth = call.auth();
         let topics = match &self.topics {
-            None => view
-                .image
-                .topics
-                .values()
-                .filter(|topic| auth.may_describe_topic(&topic.name))
-                .map(|topic| describe(topic))
-                .collect(),
-            Some(keys) => (keys.iter())
-                .map(|key| {
-                    match auth
-                        .require_topic(Operation::Describe, key)
-                        .map_err(|it| it.code)
-                        .and(view.topic(key))
-                    {
-                        Ok(found) => describe(&found.topic),
-                        Err(code) => absent(key, code, failures, call.header.version),
-                    }
-                })
-                .collect(),
+            None => {
+                let all = view.image.topics.values().map(|topic| &**topic);
+                all.filter(|topic| auth.may_describe_topic(&topic.name)).map(describe).collect()
+            }
+            Some(keys) => Vec::from_iter(keys.iter().map(|key| {
+                let allowed = auth.require_topic(Operation::Describe, key).map_err(|it| it.code);
+                match allowed.and(view.topic(key)) {
+                    Ok(found) => describe(&found.topic),
+                    Err(code) => absent(key, code, failures, call.header.version),
+                }
+            })),
         };
         call.reply(
             &MetadataResponse::default()

@@ -55,7 +55,7 @@ struct Unvalidated<C> {
 }
 
 /// A produce request in progress. It holds nothing of its frame.
-pub(crate) struct Producing {
+pub(crate) struct ProduceState {
     acks: i16,
     deadline_ms: Millis,
     transactional_id: Option<Arc<str>>,
@@ -88,7 +88,7 @@ impl Handler for ProduceRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (ctx, client, version) = (&mut *call.ctx, &*call.client, call.header.version);
-        let mut producing = Producing {
+        let mut produce = ProduceState {
             acks: self.acks,
             deadline_ms: ctx.now.steady_ms + self.timeout_ms.max(0) as u64,
             transactional_id: self
@@ -101,7 +101,7 @@ impl Handler for ProduceRequest {
             is_offloaded: false,
         };
         let mut unvalidated = SmallVec::<[_; 1]>::new();
-        let may_transact = producing.transactional_id.as_ref().map_or(Ok(()), |id| {
+        let may_transact = produce.transactional_id.as_ref().map_or(Ok(()), |id| {
             AuthHelper { ctx, client }
                 .require(Operation::Write, (ResourceType::TransactionalId, id))
         });
@@ -118,7 +118,7 @@ impl Handler for ProduceRequest {
             });
             for data in topic.partition_data {
                 let (part, records) =
-                    (producing.parts.len() as u32, data.records.unwrap_or_default());
+                    (produce.parts.len() as u32, data.records.unwrap_or_default());
                 let routed = match self.acks {
                     -1..=1 => found.and_then(|found| Ok((found.route(data.index)?, &found.config))),
                     _ => Err(ErrorCode::InvalidRequiredAcks),
@@ -133,28 +133,24 @@ impl Handler for ProduceRequest {
                         if let Some(batch) =
                             sequenced(&records).filter(|_| (-1..=1).contains(&self.acks))
                         {
-                            ctx.connection_rejections.record(
-                                &key,
-                                data.index,
-                                &batch,
-                                code,
-                                ctx.now.steady_ms,
-                            );
+                            let now_ms = ctx.now.steady_ms;
+                            ctx.connection_rejections
+                                .record(&key, data.index, &batch, code, now_ms);
                         }
                         Some(Err(unrouted(code)))
                     }
                 };
-                let topic = producing.topics.len();
-                producing.parts.push(Part {
+                let topic = produce.topics.len();
+                produce.parts.push(Part {
                     topic,
                     index: data.index,
                     outcome,
                     records_at_fault: Vec::new(),
                 });
             }
-            producing.topics.push(key);
+            produce.topics.push(key);
         }
-        producing.missing = unvalidated.len();
+        produce.missing = unvalidated.len();
 
         let rules = (ctx.now.wall_ms, version >= 7, ctx.node.capacity.request_bytes);
         let is_small =
@@ -163,7 +159,7 @@ impl Handler for ProduceRequest {
             |scratch: &mut _| validate(&unvalidated, rules, Some(INLINE_WORK_BYTES), scratch);
         if let Some(batches) = is_small.then(|| SCRATCH.with_borrow_mut(inline)).flatten() {
             drop(unvalidated);
-            producing.dispatch(batches, call.reply_to, ctx);
+            produce.dispatch(batches, call.reply_to, ctx);
         } else {
             let own = |Unvalidated { part, route, records, config }| Unvalidated {
                 part,
@@ -173,13 +169,13 @@ impl Handler for ProduceRequest {
             };
             let (unvalidated, reply_to): (Vec<_>, _) =
                 (unvalidated.into_iter().map(own).collect(), call.reply_to);
-            producing.is_offloaded = true;
+            produce.is_offloaded = true;
             ctx.offload(Pool::Validation, reply_to, move || {
                 let batches = validate(&unvalidated, rules, None, &mut Vec::new());
                 Box::new(batches.expect("without a limit, every batch is validated").into_vec())
             });
         }
-        Step::Produce(producing)
+        Step::Produce(produce)
     }
 }
 
@@ -239,7 +235,7 @@ fn validate<C: std::borrow::Borrow<Arc<TopicConfig>>>(
     unvalidated.iter().map(validate).collect()
 }
 
-impl Producing {
+impl ProduceState {
     pub fn partitions(&self) -> usize {
         self.parts.len()
     }
@@ -270,10 +266,8 @@ impl Producing {
                 Ok(batch) if batch.header.is_transactional() && self.transactional_id.is_none() => {
                     let cause =
                         "the batch is transactional, and its request names no transactional id";
-                    self.answer(
-                        part,
-                        Err(ErrorCode::TransactionalIdAuthorizationFailed.because(cause)),
-                    );
+                    let error = ErrorCode::TransactionalIdAuthorizationFailed.because(cause);
+                    self.answer(part, Err(error));
                 }
                 Ok(batch) => {
                     let earlier_rejection = sequenced.and_then(|batch| {
@@ -291,11 +285,8 @@ impl Producing {
                         earlier_rejection,
                         verification,
                     };
-                    ctx.out.request(
-                        route,
-                        ReplyTo { part, ..reply_to },
-                        PartitionRequest::Append(append),
-                    );
+                    let reply_to = ReplyTo { part, ..reply_to };
+                    ctx.out.request(route, reply_to, PartitionRequest::Append(append));
                 }
                 Err(BatchError::Refused { error, records }) => {
                     // Clients retry a batch with either error, whole or split. The producer's later
@@ -319,7 +310,7 @@ impl Producing {
         &mut self,
         reply_to: ReplyTo,
         response: ShardResponse,
-        watch: &mut Stopwatch,
+        stopwatch: &mut Stopwatch,
         ctx: &mut Context,
     ) {
         use ErrorCode::{NotEnoughReplicasAfterAppend, RequestTimedOut};
@@ -327,7 +318,7 @@ impl Producing {
             ShardResponse::Appended(outcome) => outcome,
             ShardResponse::Job(batches) => {
                 let batches: Box<Vec<Validated>> = batches.downcast().expect("the job validates");
-                watch.lap(Stage::Queue, ctx.now_us);
+                stopwatch.lap(Stage::Queue, ctx.now_us);
                 return self.dispatch(*batches, reply_to, ctx);
             }
             _ => unreachable!("a produce only appends and validates"),
@@ -335,11 +326,11 @@ impl Producing {
         // A request's stages are those of the last of its batches to be answered.
         match &outcome {
             _ if self.missing > 1 => {}
-            Ok(appended) => watch.follow(&appended.timings, ctx.now_us),
+            Ok(appended) => stopwatch.follow(&appended.timings, ctx.now_us),
             Err(ApiError { code: RequestTimedOut | NotEnoughReplicasAfterAppend, .. }) => {
-                watch.lap(Stage::Replication, ctx.now_us)
+                stopwatch.lap(Stage::Replication, ctx.now_us)
             }
-            Err(_) => watch.lap(Stage::Append, ctx.now_us),
+            Err(_) => stopwatch.lap(Stage::Append, ctx.now_us),
         }
         self.answer(reply_to.part, outcome);
     }
@@ -396,13 +387,11 @@ impl Producing {
         for Part { topic, index, outcome: result, .. } in &self.parts {
             if let Some(Err(error)) = result {
                 let (topic, code) = (&self.topics[*topic], error.code);
-                ctx.warn_throttled(
-                    Warning::LostProduce,
-                    format_args!(
-                        "dropped a batch for {topic}-{index} that was sent with acks=0, and closed \
-                         its connection: {code:?}, {error}"
-                    ),
+                let text = format_args!(
+                    "dropped a batch for {topic}-{index} that was sent with acks=0, and closed its \
+                     connection: {code:?}, {error}"
                 );
+                ctx.warn_throttled(Warning::LostProduce, text);
                 outcome = Err(CloseConnection);
             }
         }

@@ -49,7 +49,8 @@ fn describe(
     described
 }
 
-/// This node's file, with the log's values in place of its own. At level 1 the log has only one.
+/// This node's file, overridden by the metadata's cluster-wide settings. At level 1 the metadata
+/// has only `min.insync.replicas`.
 fn file_in_force(image: &Image, config: &NodeConfig) -> Overrides {
     let mut file = config.file().clone();
     if image.level >= FeatureLevel::V2 {

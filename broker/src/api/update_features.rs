@@ -20,11 +20,12 @@ impl Handler for UpdateFeaturesRequest {
         let Self { feature_updates: updates, validate_only, timeout_ms, .. } = self;
         let permitted = call.auth().require(Operation::Alter, CLUSTER);
         match permitted.and_then(|()| wanted_level(&updates)) {
-            Ok(Some(level)) => ask_controller(
-                Request::RaiseLevel { level, validate_only },
-                timeout_ms,
-                move |call, reply| answer(&updates, &reply.map(drop), call),
-            ),
+            Ok(Some(level)) => {
+                let respond = move |call: &mut Call, reply: Outcome<_>| {
+                    answer(&updates, &reply.map(drop), call)
+                };
+                ask_controller(Request::RaiseLevel { level, validate_only }, timeout_ms, respond)
+            }
             other => answer(&updates, &other.map(drop), call),
         }
     }

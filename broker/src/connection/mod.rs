@@ -19,12 +19,12 @@ pub(crate) use table::{Connections, report_fault};
 use timing::Unsent;
 
 use crate::api::fetch::{ConnectionFetches, replica_id};
-use crate::api::produce::Producing;
+use crate::api::produce::ProduceState;
 use crate::api::{self, Call, DelayedClose, Gather, SaslInput, Step};
 use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
 use crate::message::{Recipient, ReplyTo, ShardResponse};
 use crate::metrics::{Micros, RequestKind, Stage, Stopwatch};
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 use crate::outbox::Network;
 use crate::rpc;
 
@@ -37,13 +37,13 @@ const COPIED_FRAME_BYTES: usize = 16 << 10;
 pub(crate) struct Connection {
     id: ConnectionId,
     peer: SocketAddr,
-    serial: ConnectionSerial,
+    connection_number: ConnectionNumber,
     /// An index into the `listeners` setting.
     pub listener: usize,
     client: Rc<RequestContext>,
     sasl: SaslSession,
     quota: ConnectionQuota,
-    requests: VecDeque<Pending>,
+    requests: VecDeque<InFlight>,
     /// The number of the request at the front of `requests`.
     first: u64,
     partitions_in_flight: usize,
@@ -52,20 +52,20 @@ pub(crate) struct Connection {
     unsent: Unsent,
     fetches: ConnectionFetches,
     was_muted: bool,
-    /// The client was told to find another leader while this node could not know of one.
+    /// The client got a not-leader error while this node could not reach the controller.
     was_redirected_blindly: bool,
 }
 
 /// A request in progress.
-struct Pending {
+struct InFlight {
     header: api::Header,
     state: State,
-    watch: Stopwatch,
+    stopwatch: Stopwatch,
 }
 
 enum State {
     Ready(Bytes),
-    Produce(Producing),
+    Produce(ProduceState),
     /// A fetch that waits until the earlier use of its quota has been paid for.
     Throttled(Box<FetchRequest>),
     Fetch,
@@ -90,13 +90,13 @@ impl Connection {
         id: ConnectionId,
         listener: usize,
         peer: SocketAddr,
-        serial: ConnectionSerial,
+        connection_number: ConnectionNumber,
         ctx: &Context,
     ) -> Self {
         Self {
             id,
             peer,
-            serial,
+            connection_number,
             listener,
             client: RequestContext::new(peer.ip(), &ctx.node),
             sasl: SaslSession::new(&ctx.node.config.listeners[listener]),
@@ -119,8 +119,8 @@ impl Connection {
     }
 
     fn read_interest(&self) -> ReadInterest {
-        let blocks_others = |last: &Pending| match &last.state {
-            State::Produce(producing) => producing.is_offloaded(),
+        let blocks_others = |last: &InFlight| match &last.state {
+            State::Produce(produce) => produce.is_offloaded(),
             state => matches!(state, State::Fault(_) | State::DelayedClose(_)),
         };
         match self.requests.back() {
@@ -134,7 +134,7 @@ impl Connection {
             {
                 ReadInterest::Muted
             }
-            Some(Pending { state: State::Fetch, .. }) if self.fetches.deadline().is_some() => {
+            Some(InFlight { state: State::Fetch, .. }) if self.fetches.deadline().is_some() => {
                 ReadInterest::Polling
             }
             Some(last) if last.state.awaits_coordinator() => ReadInterest::Polling,
@@ -152,8 +152,8 @@ impl Connection {
             && config.listeners[self.listener].name == config.inter_broker_listener
         {
             if let Err(fault) = self.serve_rpc(&frame, ctx) {
-                let (header, watch) = (api::Header::default(), Stopwatch::new(0, read_us));
-                self.requests.push_back(Pending { header, state: State::Fault(fault), watch });
+                let (header, stopwatch) = (api::Header::default(), Stopwatch::new(0, read_us));
+                self.requests.push_back(InFlight { header, state: State::Fault(fault), stopwatch });
             }
         } else if may_start {
             self.start(frame, read_us, ctx);
@@ -180,8 +180,8 @@ impl Connection {
             true => ApiKey::SaslAuthenticate as i16,
             false => frame.first_chunk().map_or(0, |key| i16::from_be_bytes(*key)),
         };
-        let mut watch = Stopwatch::new(key, read_us);
-        watch.lap(Stage::Queue, ctx.now_us);
+        let mut stopwatch = Stopwatch::new(key, read_us);
+        stopwatch.lap(Stage::Queue, ctx.now_us);
         // A node that cannot reach the controller has stale metadata, which would send the client
         // straight back here. Closing the connection makes the client ask another broker.
         let would_mislead = self.was_redirected_blindly
@@ -213,7 +213,7 @@ impl Connection {
         };
         let header = call.header;
         let state = self.begin(step, call);
-        self.requests.push_back(Pending { header, state, watch });
+        self.requests.push_back(InFlight { header, state, stopwatch });
     }
 
     fn call<'a>(&self, header: api::Header, request: u64, ctx: &'a mut Context) -> Call<'a> {
@@ -228,9 +228,9 @@ impl Connection {
             Step::Reply(bytes) => State::Ready(bytes),
             Step::Close(fault) => State::Fault(fault),
             Step::DelayedClose(close) => State::DelayedClose(close),
-            Step::Produce(producing) => {
-                self.partitions_in_flight += producing.partitions();
-                State::Produce(producing)
+            Step::Produce(produce) => {
+                self.partitions_in_flight += produce.partitions();
+                State::Produce(produce)
             }
             Step::Fetch(request)
                 if replica_id(&request, call.header.version) < 0
@@ -243,7 +243,7 @@ impl Connection {
                 rejection.map_or(State::Fetch, State::Ready)
             }
             Step::Gather(mut gather) => {
-                gather.scatter(call.reply_to, self.serial, call.ctx);
+                gather.scatter(call.reply_to, self.connection_number, call.ctx);
                 State::Gather(gather)
             }
             Step::Sasl(input) => {
@@ -274,17 +274,17 @@ impl Connection {
         }
         let pending = self.requests.get_mut((reply_to.request - self.first) as usize);
         match pending.expect("a request stays until all its responses are in") {
-            Pending { state: State::Produce(producing), watch, .. } => {
-                producing.handle_response(reply_to, response, watch, ctx)
+            InFlight { state: State::Produce(produce), stopwatch, .. } => {
+                produce.handle_response(reply_to, response, stopwatch, ctx)
             }
-            Pending { state: State::Gather(gather), .. } => gather.put(reply_to.part, response),
+            InFlight { state: State::Gather(gather), .. } => gather.put(reply_to.part, response),
             _ => unreachable!("no other state has sent a request"),
         }
     }
 
     fn deadline(&self) -> Option<Millis> {
         let request = match self.requests.front() {
-            Some(Pending { state: State::DelayedClose(close), .. }) => Some(close.at_ms),
+            Some(InFlight { state: State::DelayedClose(close), .. }) => Some(close.at_ms),
             _ => self.fetches.deadline(),
         };
         request.into_iter().chain(self.quota.deadline()).min()
@@ -320,7 +320,7 @@ impl Connection {
     fn is_first_ready(&mut self, ctx: &Context) -> bool {
         self.requests.front().is_some_and(|first| match &first.state {
             State::Ready(_) | State::Fault(_) => true,
-            State::Produce(producing) => producing.is_complete(),
+            State::Produce(produce) => produce.is_complete(),
             State::Fetch => self.fetches.is_ready(self.held.is_some(), ctx),
             State::Gather(gather) => gather.is_complete(),
             State::Throttled(_) => self.quota.deadline().is_none(),
@@ -330,7 +330,8 @@ impl Connection {
 
     /// Responds to the first request, or begins its next step if it has another.
     fn finish_first(&mut self, ctx: &mut Context) -> Result<(), Option<String>> {
-        let Pending { header, state, mut watch } = self.requests.pop_front().expect("it is ready");
+        let InFlight { header, state, mut stopwatch } =
+            self.requests.pop_front().expect("it is ready");
         let mut call = self.call(header, self.first, ctx);
         self.first += 1;
         let step = match state {
@@ -340,38 +341,37 @@ impl Connection {
                 call.ctx.out.send(self.id, response);
                 Step::Close(cause)
             }
-            State::Produce(producing) => {
-                self.partitions_in_flight -= producing.partitions();
-                watch.kind = RequestKind::Produce;
-                watch.lap(Stage::Queue, call.ctx.now_us);
+            State::Produce(produce) => {
+                self.partitions_in_flight -= produce.partitions();
+                stopwatch.kind = RequestKind::Produce;
+                stopwatch.lap(Stage::Queue, call.ctx.now_us);
                 let throttle_ms = self.quota.throttle_ms(call.ctx.now.steady_ms);
-                let Some(step) = producing.respond(throttle_ms, &mut call).map_err(|_| None)?
-                else {
+                let Some(step) = produce.respond(throttle_ms, &mut call).map_err(|_| None)? else {
                     // Under acks=0 no send will resume the socket, so an explicit resume must.
                     self.was_muted |= self.requests.is_empty();
-                    timing::finish(watch, &self.client, ctx);
+                    timing::finish(stopwatch, &self.client, ctx);
                     return Ok(());
                 };
                 step
             }
             State::Throttled(request) => Step::Fetch(request),
             State::Fetch => {
-                self.fetches.respond(&mut self.quota, &mut watch, &mut call);
-                self.unsent.push(watch, &self.client, ctx);
+                self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call);
+                self.unsent.push(stopwatch, &self.client, ctx);
                 return Ok(());
             }
-            State::Gather(gather) => gather.finish(&mut watch, &mut call),
+            State::Gather(gather) => gather.finish(&mut stopwatch, &mut call),
         };
         match step {
             Step::Reply(bytes) => {
                 ctx.out.send(self.id, bytes);
-                self.unsent.push(watch, &self.client, ctx);
+                self.unsent.push(stopwatch, &self.client, ctx);
             }
             Step::Close(fault) => return Err(Some(fault)),
             next => {
                 self.first -= 1;
                 let state = self.begin(next, call);
-                self.requests.push_front(Pending { header, state, watch });
+                self.requests.push_front(InFlight { header, state, stopwatch });
             }
         }
         Ok(())

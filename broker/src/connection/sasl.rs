@@ -97,11 +97,10 @@ impl SaslSession {
             SaslStep::Check(_) if call.ctx.jobs_waiting(Pool::Passwords) >= MAX_WAITING => {
                 Step::Close("too many authentications are waiting".into())
             }
-            SaslStep::Check(check) => Step::offload(
-                Pool::Passwords,
-                || check.run(),
-                |_, step| Step::Sasl(SaslInput::Checked(step)),
-            ),
+            SaslStep::Check(check) => {
+                let checked = |_: &mut Call, step| Step::Sasl(SaslInput::Checked(step));
+                Step::offload(Pool::Passwords, || check.run(), checked)
+            }
             SaslStep::Accepted { principal, token } => {
                 call.client = call.client.with_principal(&principal, &call.ctx.node);
                 call.ctx.out.network.push(Network::Authenticated(call.connection));

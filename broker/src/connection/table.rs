@@ -10,7 +10,7 @@ use penstock_protocol::{ConnectionId, ReadInterest};
 
 use super::Connection;
 use crate::context::{Context, Warning};
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 
 /// While memory is short, connections that hold a frame are looked at this often.
 const MEMORY_CHECK_MS: Millis = 100;
@@ -46,11 +46,11 @@ impl Connections {
         &mut self,
         listener: usize,
         peer: SocketAddr,
-        serial: ConnectionSerial,
+        number: ConnectionNumber,
         ctx: &mut Context,
     ) -> ConnectionId {
         let id = ctx.out.new_connection();
-        let connection = Connection::new(id, listener, peer, serial, ctx);
+        let connection = Connection::new(id, listener, peer, number, ctx);
         self.entries.insert(id, Entry { connection, is_woken: false, timer: None });
         id
     }

@@ -33,12 +33,8 @@ impl AuthHelper<'_> {
     #[inline]
     pub fn may(self, operation: Operation, resource: Resource) -> bool {
         let allows = |authorizer: &penstock_core::access::Authorizer| {
-            authorizer.allows(
-                &self.ctx.view.image.access.acls,
-                self.client.subject(),
-                operation,
-                resource,
-            )
+            let acls = &self.ctx.view.image.access.acls;
+            authorizer.allows(acls, self.client.subject(), operation, resource)
         };
         self.client.may_do_anything
             || self.ctx.node.config.security.authorizer.as_ref().is_some_and(allows)
@@ -62,11 +58,8 @@ impl AuthHelper<'_> {
 
     #[cold]
     fn deny(self, operation: Operation, (kind, name): Resource) -> ApiError {
-        let cause = format!(
-            "{:?} lacks {operation:?} on {kind:?} {:?}",
-            bounded_name(&self.client.principal),
-            bounded_name(name)
-        );
+        let (principal, name) = (bounded_name(&self.client.principal), bounded_name(name));
+        let cause = format!("{principal:?} lacks {operation:?} on {kind:?} {name:?}");
         let Denials(count, first) = &self.ctx.denials;
         if count.replace(count.get() + 1) == 0 {
             first.replace(format!("{cause}, from {}", self.client.address));

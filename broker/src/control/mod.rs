@@ -181,7 +181,7 @@ impl Control {
         Ok((control, raft_log))
     }
 
-    /// Keeps a cluster that this node founds from starting above `level`, as an older founder does.
+    /// Limits the feature level of a cluster that this node bootstraps, as an older release would.
     pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
         self.control_plane.limit_bootstrap_level(level);
     }
@@ -363,11 +363,8 @@ impl Control {
     /// Checks that the data directories belong to this metadata log, and marks them. This blocks,
     /// but only once, and before any shard has a replica.
     fn claim_dirs(&self) -> Result<(), String> {
-        match metadata_log_id::bind(
-            &*self.node.disk,
-            &self.node.config.log_dirs,
-            self.image.metadata_log_id,
-        ) {
+        let Node { disk, config, .. } = &*self.node;
+        match metadata_log_id::bind(&**disk, &config.log_dirs, self.image.metadata_log_id) {
             Ok(None) => Ok(()),
             Ok(Some(dir)) => Err(format!(
                 "{} holds partitions of an earlier metadata log: the controllers have lost theirs and \

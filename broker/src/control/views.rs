@@ -158,17 +158,15 @@ impl Views {
         scan.partitions.sort_by_key(|found| Reverse(found.added_in));
         for found in scan.partitions {
             let id = found.topic.map(|topic| PartitionId { topic, index: found.index });
-            let (disposition, path) = (
-                stray_dirs::of_found(&found, image, self.node.config.node_id),
-                found.path.display(),
-            );
+            let disposition = stray_dirs::of_found(&found, image, self.node.config.node_id);
+            let path = found.path.display();
             match disposition {
                 Disposition::Use if id.is_some_and(|id| self.placement.reuse(id, &found)) => {
                     continue;
                 }
                 Disposition::Use | Disposition::SetAside => {}
                 Disposition::Delete => {
-                    tracing::info!("removing {path}, which was deleted or moved")
+                    tracing::info!("removing {path}, which was deleted or reassigned")
                 }
                 Disposition::Leave => {
                     tracing::warn!(
@@ -190,10 +188,7 @@ impl Views {
 fn warn_of_inert_settings(topic: &Topic) {
     let inert = overrides_without_effect(Resource::Topic, &topic.overrides);
     if !inert.is_empty() {
-        tracing::warn!(
-            "topic {} sets {}, which Penstock does not act on",
-            topic.name,
-            inert.join(", ")
-        );
+        let (name, settings) = (&topic.name, inert.join(", "));
+        tracing::warn!("topic {name} sets {settings}, which Penstock does not act on");
     }
 }

@@ -12,7 +12,7 @@ use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
 use penstock_core::{LeaderEpoch, ProducerId};
 
 use crate::message::CoordinatorRequest;
-use crate::node::{ConnectionSerial, Node};
+use crate::node::{ConnectionNumber, Node};
 
 /// The most producers that one coordinator tracks. Past this many, all are forgotten, as after a
 /// change of coordinator.
@@ -20,10 +20,10 @@ const MAX_PRODUCERS: usize = 100_000;
 
 pub(super) struct LateRequests {
     /// The connection of each producer's latest request, by producer id and epoch.
-    latest: BTreeMap<(ProducerId, i16), ConnectionSerial>,
+    latest: BTreeMap<(ProducerId, i16), ConnectionNumber>,
     /// A connection with a serial up to this may have been abandoned for one that is not in
     /// `latest`.
-    doubtful_to: ConnectionSerial,
+    doubtful_to: ConnectionNumber,
 }
 
 impl LateRequests {
@@ -38,7 +38,7 @@ impl LateRequests {
     pub fn is_late(
         &mut self,
         request: &CoordinatorRequest,
-        connection: ConnectionSerial,
+        connection: ConnectionNumber,
         node: &Node,
     ) -> bool {
         // A late AddPartitionsToTxn opens at worst an empty transaction, so it is served when in

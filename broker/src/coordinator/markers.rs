@@ -52,12 +52,10 @@ impl Markers {
             let topic = image.topics.get(&marker.partition.topic).map(|topic| topic.name.clone());
             let (topic, index) = (topic.unwrap_or_default(), marker.partition.index);
             let id = marker.id.escape_debug().to_string();
-            ctx.warn_throttled(
-                Warning::Coordinator,
-                format_args!(
-                    "the transaction of {id:.255} waits for its marker in {topic}-{index}: {code:?}"
-                ),
+            let text = format_args!(
+                "the transaction of {id:.255} waits for its marker in {topic}-{index}: {code:?}"
             );
+            ctx.warn_throttled(Warning::Coordinator, text);
         }
         None
     }

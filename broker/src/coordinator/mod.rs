@@ -17,7 +17,7 @@ use shard::CoordinatorShard;
 
 use crate::context::Context;
 use crate::message::{CoordinatorRequest, ReplyTo, ShardResponse};
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 use crate::view::{CoordinatorType, not_coordinator};
 
 #[derive(Default)]
@@ -33,14 +33,12 @@ pub(crate) struct Coordinators {
 /// Whether a request is rejected at once while its partition is below the minimum ISR.
 fn needs_min_isr(request: &CoordinatorRequest) -> bool {
     use CoordinatorRequest::{Group, Transaction};
+    use Request::{Commit, TxnOffsetCommit, WriteTxnMarker};
     use transactions::Request::{Add, End, Init};
-    matches!(
-        request,
-        Group(
-            _,
-            Request::Commit { .. } | Request::TxnOffsetCommit { .. } | Request::WriteTxnMarker(_)
-        ) | Transaction(_, Init { .. } | Add(..) | End(..))
-    )
+    match request {
+        Group(_, it) => matches!(it, Commit { .. } | TxnOffsetCommit { .. } | WriteTxnMarker(_)),
+        Transaction(_, it) => matches!(it, Init { .. } | Add(..) | End(..)),
+    }
 }
 
 fn shard_number(kind: CoordinatorType, index: i32) -> u32 {
@@ -72,10 +70,8 @@ impl Coordinators {
             shard.reject_all(&not_coordinator(), ctx);
         }
         for (partition, (kind, epoch)) in led {
-            self.shards.insert(
-                shard_number(kind, partition.index),
-                CoordinatorShard::new(kind, partition, epoch, ctx),
-            );
+            let shard = CoordinatorShard::new(kind, partition, epoch, ctx);
+            self.shards.insert(shard_number(kind, partition.index), shard);
             self.due_ms = Some(0);
         }
     }
@@ -91,7 +87,7 @@ impl Coordinators {
         &mut self,
         reply_to: ReplyTo,
         partition: PartitionId,
-        (request, connection): (CoordinatorRequest, ConnectionSerial),
+        (request, connection): (CoordinatorRequest, ConnectionNumber),
         check_writable: impl FnOnce(bool, &Context) -> Result<(), ErrorCode>,
         ctx: &mut Context,
     ) {

@@ -116,6 +116,6 @@ impl Serving {
         }
         let deadline_ms = ctx.now.steady_ms + ctx.node.config.groups.commit_timeout_ms;
         let batch = builder.build(self.coordinator.codec(ctx));
-        handle.send(PartitionRequest::Append(Append::replicated(batch, deadline_ms)), ctx);
+        handle.send(PartitionRequest::Append(Append::acks_all(batch, deadline_ms)), ctx);
     }
 }

@@ -14,7 +14,7 @@ use crate::context::{Context, Warning};
 use crate::message::{
     CoordinatorRequest, PartitionRequest, Recipient, ReplyTo, ShardMessage, ShardResponse,
 };
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 use crate::view::{CoordinatorType, not_coordinator};
 
 /// How long a request waits for the load. Most loads take far less than a client's backoff.
@@ -50,10 +50,8 @@ pub(super) struct PartitionHandle {
 
 impl PartitionHandle {
     pub fn send(self, request: PartitionRequest, ctx: &mut Context) {
-        ctx.out.post(
-            self.reply_to.address.shard,
-            ShardMessage::Partition(self.reply_to, self.partition, request),
-        );
+        let message = ShardMessage::Partition(self.reply_to, self.partition, request);
+        ctx.out.post(self.reply_to.address.shard, message);
     }
 }
 
@@ -87,7 +85,7 @@ impl CoordinatorShard {
     pub fn handle(
         &mut self,
         reply_to: ReplyTo,
-        (request, connection): (CoordinatorRequest, ConnectionSerial),
+        (request, connection): (CoordinatorRequest, ConnectionNumber),
         writable: Result<(), ErrorCode>,
         ctx: &mut Context,
     ) {
@@ -141,10 +139,9 @@ impl CoordinatorShard {
     fn fail(&mut self, error: &ApiError, ctx: &mut Context) {
         if error.code != ErrorCode::NotLeaderOrFollower {
             let (topic, index) = (self.kind.topic(), self.partition.index);
-            ctx.warn_throttled(
-                Warning::Coordinator,
-                format_args!("the coordinator of {topic}-{index} must be loaded again: {error}"),
-            );
+            let text =
+                format_args!("the coordinator of {topic}-{index} must be loaded again: {error}");
+            ctx.warn_throttled(Warning::Coordinator, text);
         }
         self.reject_all(&unwritable(error.code), ctx);
         self.state = State::BackingOff { until_ms: ctx.retry_at(&mut self.failures) };

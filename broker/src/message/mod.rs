@@ -17,7 +17,7 @@ use penstock_core::{ApiError, ErrorCode, Millis, NodeId, PartitionId};
 use penstock_protocol::ConnectionId;
 pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
 
-use crate::node::ConnectionSerial;
+use crate::node::ConnectionNumber;
 use crate::view::{ShardId, View};
 
 slotmap::new_key_type! {
@@ -33,7 +33,7 @@ pub(crate) enum ShardMessage {
     Partition(ReplyTo, PartitionId, PartitionRequest),
     /// A request to the shard that owns the partition in which a group or a transactional id is
     /// stored. The serial is that of the client's connection, or 0 if a broker asks.
-    Coordinator(ReplyTo, PartitionId, Box<CoordinatorRequest>, ConnectionSerial),
+    Coordinator(ReplyTo, PartitionId, Box<CoordinatorRequest>, ConnectionNumber),
     Response(ReplyTo, ShardResponse),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),

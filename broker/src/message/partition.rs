@@ -56,7 +56,7 @@ pub(crate) struct TxnVerification {
 
 impl Append {
     /// An append under `acks=all` of a batch that the broker has made itself.
-    pub fn replicated(batch: Batch, deadline_ms: Millis) -> Self {
+    pub fn acks_all(batch: Batch, deadline_ms: Millis) -> Self {
         Self {
             batch,
             waits_for_isr: true,

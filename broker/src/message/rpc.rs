@@ -12,9 +12,10 @@ pub(crate) enum Rpc {
     /// Asks a coordinator whether a partition is in the open transaction of a transactional id. The
     /// response has that transaction's serial.
     VerifyTxn(String, ProducerIdAndEpoch, PartitionId),
-    /// Has a leader append a transaction's marker. The response follows the marker's commit.
+    /// Has a leader append a transaction's marker, or a group coordinator apply it to its pending
+    /// offsets. The response follows the commit.
     WriteMarker(Marker),
-    /// Asks the replica on this node about damaged records.
+    /// Asks the replica on the given node about damaged records.
     Repair(NodeId, RepairRequest),
 }
 

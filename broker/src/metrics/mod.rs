@@ -105,13 +105,15 @@ impl std::ops::AddAssign for FetchedBytes {
 }
 
 impl Counts {
-    pub(crate) fn request(&mut self, watch: &Stopwatch) {
-        let key = watch.api as usize;
+    pub(crate) fn request(&mut self, stopwatch: &Stopwatch) {
+        let key = stopwatch.api as usize;
         if self.requests.len() <= key {
             self.requests.resize(key + 1, Histogram::default());
         }
-        self.requests[key].observe(watch.worked_us());
-        for (histogram, &spent) in self.stages[watch.kind as usize].iter_mut().zip(&watch.spent) {
+        self.requests[key].observe(stopwatch.worked_us());
+        for (histogram, &spent) in
+            self.stages[stopwatch.kind as usize].iter_mut().zip(&stopwatch.spent)
+        {
             if spent > 0 {
                 histogram.observe(spent.into());
             }

@@ -143,7 +143,7 @@ impl Replica {
             ),
             Truncation::Fully(offset) => tracing::info!(
                 "{name} truncates its log fully and restarts at offset {offset}: node {leader} has \
-                 nothing to follow {end}"
+                 no records that continue from offset {end}"
             ),
         }
         self.compacting = None;
@@ -154,7 +154,9 @@ impl Replica {
                     log.keep_from(offset, wall_ms).and_then(|kept| {
                         if let Some(path) = kept {
                             let path = path.display();
-                            tracing::warn!("what {name} truncates is kept, from {path} on");
+                            tracing::warn!(
+                                "{name} keeps the records that it truncates, from {path} on"
+                            );
                         }
                         log.truncate(offset, &config, wall_ms)
                     })

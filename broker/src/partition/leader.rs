@@ -88,7 +88,8 @@ impl Replica {
         self.queue.push_back(QueuedAppend { reply_to, append, timings });
     }
 
-    /// The header of the next batch to write, whether a producer's or a leader's.
+    /// The header of the next batch to write: a producer's on a leader, a fetched one on a
+    /// follower.
     fn next_header(&self) -> Option<Header> {
         match &self.role {
             Role::Leader(_) => self.queue.front().map(|queued| queued.append.batch.header),
@@ -186,7 +187,7 @@ impl Replica {
         if let Err(code) = self.check_writable(waits_for_isr, ctx) {
             return self.reject(reply_to, sequenced, code, ctx);
         }
-        if sequenced.is_some() && self.awaits_hidden_batches() {
+        if sequenced.is_some() && self.producer_state_awaits_repair() {
             self.give_up_leadership(ctx);
             return self.reject(reply_to, sequenced, ErrorCode::KafkaStorageError, ctx);
         }

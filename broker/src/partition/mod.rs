@@ -83,7 +83,7 @@ pub(crate) struct Replica {
     reported_unwritable: Option<i32>,
     /// The leader epoch in which the controller was last told that the log has a later one.
     reported_later_epoch: Option<LeaderEpoch>,
-    /// How many jobs are on worker threads. The log is neither truncated nor removed while any is.
+    /// How many jobs are on worker threads. A log with a job is neither truncated nor removed.
     jobs: u32,
     is_preparing: bool,
     checkpoint: storage::CheckpointState,
@@ -338,10 +338,9 @@ impl Replica {
         self.advance_repair(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
-        self.storage
-            .log_mut()
-            .into_iter()
-            .for_each(|log| log.on_high_watermark(self.high_watermark));
+        if let Some(log) = self.storage.log_mut() {
+            log.on_high_watermark(self.high_watermark);
+        }
     }
 
     /// When the replica next needs to advance, if nothing happens to it before.

@@ -49,8 +49,7 @@ impl Replica {
         let is_that_followers =
             |_: &_, watch: &mut Watch| watch.read.follower.is_some_and(|it| it.0 == node);
         for (_, watch) in self.watches.extract_if(.., is_that_followers).collect::<Vec<_>>() {
-            ctx.out
-                .respond(watch.reply_to, ShardResponse::Fetched(self.fetched(&watch.read, None)));
+            respond(watch.reply_to, self.fetched(&watch.read, None), ctx);
         }
     }
 
@@ -84,10 +83,7 @@ impl Replica {
             Ok(Some(request))
                 if request.offset < request.below && self.is_throttled(&watch.read, ctx) =>
             {
-                return ctx.out.respond(
-                    watch.reply_to,
-                    ShardResponse::Fetched(self.fetched(&watch.read, None)),
-                );
+                return respond(watch.reply_to, self.fetched(&watch.read, None), ctx);
             }
             Ok(Some(request)) if request.offset >= request.below => Ok(Slice::default()),
             Ok(Some(ReadRequest { max_bytes: 0, at_least_one: false, .. })) => {
@@ -102,7 +98,7 @@ impl Replica {
                 {
                     Some(range) if range.start <= request.offset => {
                         let rejection = Fetched::error(self.damage_error(range.end + -1));
-                        return ctx.out.respond(watch.reply_to, ShardResponse::Fetched(rejection));
+                        return respond(watch.reply_to, rejection, ctx);
                     }
                     Some(range) => request.below = request.below.min(range.start),
                     None => {}
@@ -113,9 +109,7 @@ impl Replica {
                 }
             }
             Err(rejection) => {
-                return ctx
-                    .out
-                    .respond(watch.reply_to, ShardResponse::Fetched((*rejection).into()));
+                return respond(watch.reply_to, (*rejection).into(), ctx);
             }
         };
         self.respond_to_read(watch, fetched, ctx);
@@ -142,7 +136,7 @@ impl Replica {
             }
             log::Read::Damaged | log::Read::Ready(_) => {
                 let rejection = Fetched::error(self.damage_error(request.offset));
-                return ctx.out.respond(reply_to, ShardResponse::Fetched(rejection));
+                return respond(reply_to, rejection, ctx);
             }
         }
         watch.state = State::Cold(request.below, ctx.now_us);
@@ -156,15 +150,11 @@ impl Replica {
         ctx: &Context,
     ) -> Result<Option<ReadRequest>, Box<PartitionState>> {
         let Read { position, follower, max_bytes, at_least_one, .. } = watch.read;
+        let offset = position.offset;
         if watch.read.may_use_follower && matches!(self.role, Role::Follower(_)) {
             self.check_follower_read(position).map_err(PartitionState::error)?;
             let below = self.visible_end(watch.read.isolation);
-            return Ok(Some(ReadRequest {
-                offset: position.offset,
-                below,
-                max_bytes,
-                at_least_one,
-            }));
+            return Ok(Some(ReadRequest { offset, below, max_bytes, at_least_one }));
         }
         self.check_leader(position.leader_epoch, ctx.me()).map_err(PartitionState::error)?;
         let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
@@ -174,39 +164,30 @@ impl Replica {
             return Err(PartitionState::error(ErrorCode::UnknownLeaderEpoch).into());
         }
         if let diverging @ Some(_) = divergence(log, position, leader.isr.epoch()) {
-            return Err(
-                PartitionState { diverging, ..self.fetched(&watch.read, None).state }.into()
-            );
+            let state = PartitionState { diverging, ..self.fetched(&watch.read, None).state };
+            return Err(state.into());
         }
         let first = if follower.is_some() { log.first_replicable() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
-            return Err(PartitionState {
-                log_start,
-                ..PartitionState::error(ErrorCode::OffsetOutOfRange)
-            }
-            .into());
+            let state =
+                PartitionState { log_start, ..PartitionState::error(ErrorCode::OffsetOutOfRange) };
+            return Err(state.into());
         }
         if let preferred_replica @ Some(_) =
             watch.read.nearest.filter(|node| leader.isr.can_serve_consumer(*node, position.offset))
         {
-            return Err(PartitionState {
-                preferred_replica,
-                ..self.fetched(&watch.read, None).state
-            }
-            .into());
+            let state =
+                PartitionState { preferred_replica, ..self.fetched(&watch.read, None).state };
+            return Err(state.into());
         }
         if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
-            leader.isr.fetched(
-                node,
-                epoch,
-                position.log_start..position.offset,
-                ctx.leader_context(log),
-            );
+            let held = position.log_start..position.offset;
+            leader.isr.fetched(node, epoch, held, ctx.leader_context(log));
             self.raise_high_watermark(ctx);
         }
         let below = self.readable_end(&watch.read);
-        Ok(Some(ReadRequest { offset: position.offset, below, max_bytes, at_least_one }))
+        Ok(Some(ReadRequest { offset, below, max_bytes, at_least_one }))
     }
 
     fn readable_end(&self, read: &Read) -> Offset {
@@ -226,10 +207,8 @@ impl Replica {
 
     /// The offset at which consumers stop.
     pub(super) fn visible_end(&self, isolation: IsolationLevel) -> Offset {
-        let stable = self
-            .log()
-            .filter(|_| isolation == IsolationLevel::ReadCommitted)
-            .map(|log| log.last_stable(self.high_watermark));
+        let log = self.log().filter(|_| isolation == IsolationLevel::ReadCommitted);
+        let stable = log.map(|log| log.last_stable(self.high_watermark));
         stable.unwrap_or(self.high_watermark)
     }
 
@@ -257,11 +236,8 @@ impl Replica {
                         (Some(log), Some(slice))
                             if read.isolation == IsolationLevel::ReadCommitted =>
                         {
-                            log.aborted_in_slice(
-                                slice,
-                                read.position.offset,
-                                self.visible_end(IsolationLevel::ReadCommitted),
-                            )
+                            let end = self.visible_end(IsolationLevel::ReadCommitted);
+                            log.aborted_in_slice(slice, read.position.offset, end)
                         }
                         _ => Vec::new(),
                     },
@@ -290,10 +266,7 @@ impl Replica {
         let mut slice = match slice {
             Ok(slice) => slice,
             Err(error) => {
-                ctx.out.respond(
-                    reply_to,
-                    ShardResponse::Fetched(Fetched::error(ErrorCode::KafkaStorageError)),
-                );
+                respond(reply_to, Fetched::error(ErrorCode::KafkaStorageError), ctx);
                 return self.read_failed(&error, ctx);
             }
         };
@@ -319,7 +292,7 @@ impl Replica {
             self.watches.insert(reply_to.address, Watch { state: State::Answered, ..watch });
         }
         let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
-        ctx.out.respond(reply_to, ShardResponse::Fetched(fetched));
+        respond(reply_to, fetched, ctx);
     }
 
     pub(super) fn read_finished(
@@ -343,6 +316,10 @@ impl Replica {
         }
         self.respond_to_read(watch, slice, ctx);
     }
+}
+
+fn respond(reply_to: ReplyTo, fetched: Fetched, ctx: &mut Context) {
+    ctx.out.respond(reply_to, ShardResponse::Fetched(fetched));
 }
 
 /// Where a reader must truncate to, if its last batch is not in this log.

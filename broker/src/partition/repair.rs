@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ApiError, ErrorCode, Millis, NodeId, Offset};
-use penstock_replication::{Holding, RepairRequest, RepairResponse};
+use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
 use penstock_storage::log::{Excerpt, LostRange, Patch, Repair};
 use penstock_storage::{Result, StorageError};
 
@@ -83,7 +83,8 @@ pub(super) fn is_lost(repairs: &Option<Box<Repairs>>, offset: Offset) -> bool {
 
 /// What a producer is told of a batch that was lost before it could be acknowledged.
 pub(super) fn lost_batch() -> ApiError {
-    ErrorCode::CorruptMessage.because("the batch was damaged on the leader's disk, and has no copy")
+    ErrorCode::CorruptMessage
+        .because("the batch was damaged on the leader's disk, and no replica has it")
 }
 
 impl Replica {
@@ -199,10 +200,8 @@ impl Replica {
         let others: Vec<_> = self.other_replicas(ctx).collect();
         let repairs = self.repairs.as_deref_mut();
         let Some(Repairs { attempt: Some(attempt), round, .. }) = repairs.filter(|repairs| {
-            repairs
-                .attempt
-                .as_ref()
-                .is_some_and(|it| matches!(it.step, Step::Asking(n) if n == rpc))
+            let attempt = repairs.attempt.as_ref();
+            attempt.is_some_and(|it| matches!(it.step, Step::Asking(n) if n == rpc))
         }) else {
             return self.leader_rechecked(rpc, response.ok().as_deref(), ctx);
         };
@@ -214,11 +213,11 @@ impl Replica {
         round.intact.retain(|other| *other != node);
         round.intact.extend(response.is_intact.then_some(node));
         match response.holding {
-            Holding::Missing | Holding::Lost { .. } => {}
-            Holding::Damaged { until } => {
+            RangeStatus::Missing | RangeStatus::Lost { .. } => {}
+            RangeStatus::Damaged { until } => {
                 attempt.resumes_at = Some(attempt.resumes_at.map_or(until, |at| at.min(until)));
             }
-            Holding::Intact { batches, reached, epoch_after } => {
+            RangeStatus::Intact { batches, reached, epoch_after } => {
                 let excerpt = Excerpt { batches, reached, epoch_after };
                 let Ok(patch) = log.patch(&mut attempt.repair, excerpt, ctx.now.wall_ms) else {
                     return attempt.skipped.push(node);
@@ -302,13 +301,11 @@ impl Replica {
             self.give_up_leadership(ctx);
         } else if ctx.view.image.level < FeatureLevel::V2 && self.state.replicas.len() > 1 {
             let name = self.name();
-            ctx.warn_throttled(
-                Warning::Storage,
-                format_args!(
-                    "{name} is repaired only once `penstock cluster upgrade` has raised the \
-                     feature level to 2"
-                ),
+            let text = format_args!(
+                "{name} is repaired only once `penstock cluster upgrade` has raised the feature \
+                 level to 2"
             );
+            ctx.warn_throttled(Warning::Storage, text);
         }
         self.scrub_urgently(ctx);
     }
@@ -337,7 +334,7 @@ impl Replica {
 
     /// Whether batches that a repair may yet bring back are missing from the producers' state.
     #[inline]
-    pub(super) fn awaits_hidden_batches(&self) -> bool {
+    pub(super) fn producer_state_awaits_repair(&self) -> bool {
         self.log().is_some_and(|log| {
             let mut hidden = log.undecided().iter().filter(|range| range.end > log.start());
             hidden.any(|range| !is_lost(&self.repairs, range.end + -1))
@@ -390,16 +387,16 @@ impl Replica {
                     self.run(Pool::Cold, ctx, run);
                     return Ok(None);
                 }
-                (None, _) => Holding::Missing,
+                (None, _) => RangeStatus::Missing,
             },
             RepairRequest::Recheck(offset) => {
                 match log.lost_at(offset).filter(|_| is_lost(&self.repairs, offset)) {
                     Some(LostRange { until, bytes, epoch }) => {
-                        Holding::Lost { until, bytes, epoch }
+                        RangeStatus::Lost { until, bytes, epoch }
                     }
                     None => {
                         log.mark_unverified(offset);
-                        Holding::Missing
+                        RangeStatus::Missing
                     }
                 }
             }
@@ -416,9 +413,9 @@ impl Replica {
     ) {
         let outcome = match outcome {
             Ok(Ok(Excerpt { batches, reached, epoch_after })) => {
-                self.repair_response(Holding::Intact { batches, reached, epoch_after })
+                self.repair_response(RangeStatus::Intact { batches, reached, epoch_after })
             }
-            Ok(Err(until)) => self.repair_response(Holding::Damaged { until }),
+            Ok(Err(until)) => self.repair_response(RangeStatus::Damaged { until }),
             Err(error) => {
                 if self.log().is_some_and(|log| log.generation() == generation) {
                     self.read_failed(&error, ctx);
@@ -430,7 +427,7 @@ impl Replica {
         ctx.out.respond(reply_to, ShardResponse::Query(outcome));
     }
 
-    fn repair_response(&self, holding: Holding) -> QueryOutcome {
+    fn repair_response(&self, holding: RangeStatus) -> QueryOutcome {
         let log = self.log().ok_or(ErrorCode::KafkaStorageError)?;
         let (is_intact, gaps_below) = (log.is_intact(), log.gaps_below());
         Ok(QueryResult::Repair(Box::new(RepairResponse { is_intact, gaps_below, holding })))

@@ -133,10 +133,9 @@ impl Replica {
             if let Some(tag) = set_aside
                 && let Some(kept) = partition_dir::set_aside(&*disk, dir, tag)?
             {
+                let (dir, kept) = (dir.display(), kept.display());
                 tracing::warn!(
-                    "replicating {} again from its leader; the damaged files are in {}",
-                    dir.display(),
-                    kept.display()
+                    "replicating {dir} again from its leader; the damaged files are in {kept}"
                 );
             }
             partition_dir::mark_assignment(&*disk, dir, added_in)?;

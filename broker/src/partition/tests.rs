@@ -108,7 +108,7 @@ impl Rig {
     /// Queues a batch for each sequence, so that all go into one write.
     fn produce(&mut self, sequences: &[i32], waits_for_isr: bool) {
         for &sequence in sequences {
-            let append = Append::replicated(batch(sequence), self.ctx.now.steady_ms + TIMEOUT_MS);
+            let append = Append::acks_all(batch(sequence), self.ctx.now.steady_ms + TIMEOUT_MS);
             self.send(1, PartitionRequest::Append(Append { waits_for_isr, ..append }));
         }
         self.run();

@@ -43,10 +43,8 @@ pub(super) enum MarkerCheck {
 /// The epoch that a marker or an open transaction has raised a producer to.
 pub(super) fn transactional_epoch(log: &Log, producer: ProducerId) -> Option<i16> {
     let known = log.transactions();
-    known
-        .last_marker(producer)
-        .map(|mark| mark.epoch)
-        .max(known.open_by(producer).map(|open| open.epoch))
+    let marked = known.last_marker(producer).map(|marker| marker.epoch);
+    marked.max(known.open_by(producer).map(|open| open.epoch))
 }
 
 pub(super) fn check_append(
@@ -85,10 +83,8 @@ pub(super) fn check_marker(log: &Log, marker: &Marker) -> MarkerCheck {
                 .because(format!("producer {producer} is in epoch {}", open.epoch)),
         ),
         (None, _) if last.is_some_and(|last| marker.coordinator_epoch < last.coordinator_epoch) => {
-            MarkerCheck::Reject(
-                ErrorCode::TransactionCoordinatorFenced
-                    .because("a later coordinator has written here"),
-            )
+            let cause = "a later coordinator has written here";
+            MarkerCheck::Reject(ErrorCode::TransactionCoordinatorFenced.because(cause))
         }
         (None, _) => MarkerCheck::Write,
     }
@@ -180,7 +176,7 @@ impl Replica {
         ctx: &mut Context,
     ) {
         let error = ErrorCode::NotEnoughReplicas
-            .because("the transaction's coordinator cannot confirm it now");
+            .because("the transaction's coordinator cannot verify it now");
         reject_append(self.id, reply_to, sequenced, error, ctx);
     }
 

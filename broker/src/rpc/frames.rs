@@ -70,7 +70,7 @@ pub(super) fn read_response(frame: &[u8]) -> Option<(u64, RpcOutcome)> {
 mod tests {
     use penstock_coordinator::transactions::ProducerIdAndEpoch;
     use penstock_core::{LeaderEpoch, NodeId, Offset, ProducerId, TopicId, Uuid};
-    use penstock_replication::{Holding, RepairRequest, RepairResponse};
+    use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
 
     use super::*;
 
@@ -108,13 +108,13 @@ mod tests {
         for (outcome, bytes) in [
             (Ok(RpcResponse::Serial(5)), &[0, 1, 9, 0, 5][..]),
             (
-                repair(Holding::Lost { until: Offset(2), bytes: 7, epoch: epoch_after }),
+                repair(RangeStatus::Lost { until: Offset(2), bytes: 7, epoch: epoch_after }),
                 &[0, 2, 9, 1, 2, 3, 4, 7, 6, 0],
             ),
-            (repair(Holding::Missing), &[0, 2, 9, 1, 2, 0, 0]),
-            (repair(Holding::Damaged { until: Offset(2) }), &[0, 2, 9, 1, 2, 1, 4, 0]),
+            (repair(RangeStatus::Missing), &[0, 2, 9, 1, 2, 0, 0]),
+            (repair(RangeStatus::Damaged { until: Offset(2) }), &[0, 2, 9, 1, 2, 1, 4, 0]),
             (
-                repair(Holding::Intact { batches, reached, epoch_after }),
+                repair(RangeStatus::Intact { batches, reached, epoch_after }),
                 &[0, 2, 9, 1, 2, 2, 1, b'b', 4, 6, 0],
             ),
         ] {

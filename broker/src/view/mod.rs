@@ -88,12 +88,8 @@ impl View {
         let is_near = |node: &NodeId| {
             self.image.brokers.get(node).is_some_and(|broker| broker.rack.as_deref() == Some(rack))
         };
-        state
-            .isr
-            .iter()
-            .copied()
-            .find(is_near)
-            .filter(|_| !state.leader.as_ref().is_some_and(is_near))
+        let is_leader_near = state.leader.as_ref().is_some_and(is_near);
+        state.isr.iter().copied().find(is_near).filter(|_| !is_leader_near)
     }
 
     /// The leader of a partition that was rejected with `code`, if the client cannot know of that

@@ -13,7 +13,7 @@ use penstock_core::metadata::{FeatureLevel, Partition};
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
 use penstock_storage::log::{Log, LostRange};
 
-use crate::repair::{Holding, RepairResponse};
+use crate::repair::{RangeStatus, RepairResponse};
 use crate::timing::backoff_ms;
 
 pub struct Follower {
@@ -294,7 +294,7 @@ impl Follower {
         let (Some((_, recheck)), Some(response), Some(log)) = (sent, response, log) else {
             return Ok(());
         };
-        if let Holding::Lost { until, bytes, epoch } = response.holding
+        if let RangeStatus::Lost { until, bytes, epoch } = response.holding
             && self.position(log) == Some(recheck.position)
             && until > recheck.position.offset
         {

@@ -136,7 +136,8 @@ fn a_gap_is_accepted_only_once_the_leader_has_confirmed_it_and_a_checkpoint_reco
         let recheck = rig.fetch(skip).unwrap_err().recheck.unwrap();
         rig.follower.recheck_sent(1, recheck);
         assert_eq!(rig.fetch(skip), Err(FetchFault::default()), "one recheck is in flight");
-        let response = RepairResponse { is_intact: true, gaps_below, holding: Holding::Missing };
+        let response =
+            RepairResponse { is_intact: true, gaps_below, holding: RangeStatus::Missing };
         let outcome = rig.follower.rechecked(1, Some(&response), Some(&mut rig.log));
         assert_eq!(outcome.is_ok(), is_confirmed);
     }

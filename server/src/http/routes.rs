@@ -110,10 +110,8 @@ pub(crate) async fn handle(
         "/api/cache" => api::cache,
         "/api/records" => api::records,
         _ => {
-            return error_response(HttpError(
-                StatusCode::NOT_FOUND,
-                "there is no such page".into(),
-            ));
+            let message = "there is no such page".into();
+            return error_response(HttpError(StatusCode::NOT_FOUND, message));
         }
     };
     let json = |body: String| respond(StatusCode::OK, "application/json", body);

@@ -83,10 +83,9 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
         else {
             let known: Vec<_> =
                 QuotaType::ALL.into_iter().filter(fits).map(QuotaType::name).collect();
+            let (key, known) = (&*op.key, known.join(" and "));
             return Err(invalid(format!(
-                "Penstock has no quota {:.100} for this; it has {}",
-                &*op.key,
-                known.join(" and ")
+                "Penstock has no quota {key:.100} for this; it has {known}"
             )));
         };
         if !seen.insert(quota) {

@@ -23,10 +23,8 @@ impl Handler for AlterUserScramCredentialsRequest {
         &[Each(&Struct(&[TEXT, INT8])), Each(&Struct(&[TEXT, INT8, INT32, Blob, Blob]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        let permitted = call
-            .auth()
-            .require(Operation::Alter, CLUSTER)
-            .and(check_count(self.upsertions.len(), MAX_CHANGES));
+        let count = check_count(self.upsertions.len(), MAX_CHANGES);
+        let permitted = call.auth().require(Operation::Alter, CLUSTER).and(count);
         let mut users = BTreeMap::<&str, Vec<Edit>>::new();
         self.deletions
             .iter()
@@ -73,11 +71,8 @@ fn changes(user: &str, edits: &[Edit]) -> Outcome<Vec<Change>> {
                 .because("a credential is changed twice in one request"));
         }
         seen.push(scram);
-        Ok(Change::Credential(
-            user.into(),
-            scram,
-            new.map(|new| credential(scram, new)).transpose()?,
-        ))
+        let new = new.map(|new| credential(scram, new)).transpose()?;
+        Ok(Change::Credential(user.into(), scram, new))
     };
     edits.iter().map(change).collect()
 }
@@ -89,11 +84,8 @@ fn credential(scram: Scram, new: &ScramCredentialUpsertion) -> Outcome<Arc<Crede
     } else if !(1..=MAX_BYTES).contains(&new.salt.len()) {
         unacceptable(format!("a salt must have from 1 to {MAX_BYTES} bytes"))
     } else if new.salted_password.len() != scram::key_bytes(scram) {
-        unacceptable(format!(
-            "a salted password of {} has {} bytes",
-            scram.name(),
-            scram::key_bytes(scram)
-        ))
+        let (name, bytes) = (scram.name(), scram::key_bytes(scram));
+        unacceptable(format!("a salted password of {name} has {bytes} bytes"))
     } else {
         Ok(Arc::new(scram::credential(scram, &new.salted_password, &new.salt, iterations)))
     }

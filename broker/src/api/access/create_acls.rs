@@ -13,10 +13,8 @@ impl Handler for CreateAclsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let permitted = permit(Operation::Alter, call);
-        let asked = self
-            .creations
-            .iter()
-            .map(|one| permitted.clone().and_then(|()| Ok(vec![Change::AddAcl(acl(one)?)])));
+        let change = |one| permitted.clone().and_then(|()| Ok(vec![Change::AddAcl(acl(one)?)]));
+        let asked = self.creations.iter().map(change);
         alter(asked.collect(), call, |call, outcomes| {
             let results = outcomes.iter().map(error_fields).map(|(code, cause)| {
                 AclCreationResult::default().with_error_code(code).with_error_message(cause)

@@ -102,14 +102,14 @@ impl InProgress {
         }
     }
 
-    fn time(&self, watch: &mut Stopwatch, now: Micros) {
-        watch.kind =
+    fn time(&self, stopwatch: &mut Stopwatch, now: Micros) {
+        stopwatch.kind =
             if self.follower.is_some() { RequestKind::FollowerFetch } else { RequestKind::Fetch };
         let answered = self.answered_us.unwrap_or(now);
         let asking = if self.is_remote { Stage::CrossCore } else { Stage::Queue };
-        watch.lap(asking, answered.saturating_sub(self.cold_us.into()));
-        watch.lap(Stage::ColdRead, answered);
-        watch.lap(Stage::Wait, now);
+        stopwatch.lap(asking, answered.saturating_sub(self.cold_us.into()));
+        stopwatch.lap(Stage::ColdRead, answered);
+        stopwatch.lap(Stage::Wait, now);
     }
 }
 
@@ -231,15 +231,13 @@ impl ConnectionFetches {
             }
             self.last_read += 1;
             entry.read = self.last_read;
-            let route = fetch
-                .permit(&entry.topic, ctx)
-                .and_then(|()| ctx.view.topic(&entry.topic))
-                .and_then(|topic| {
-                    if fetch.version < 10 && topic.config.batch.compression == Some(Codec::Zstd) {
-                        return Err(ErrorCode::UnsupportedCompressionType);
-                    }
-                    topic.route(entry.index)
-                });
+            let route = fetch.permit(&entry.topic, ctx).and_then(|()| {
+                let topic = ctx.view.topic(&entry.topic)?;
+                if fetch.version < 10 && topic.config.batch.compression == Some(Codec::Zstd) {
+                    return Err(ErrorCode::UnsupportedCompressionType);
+                }
+                topic.route(entry.index)
+            });
             let route = match route {
                 Ok(route) => route,
                 Err(code) => {
@@ -329,9 +327,14 @@ impl ConnectionFetches {
             && (fetch.deadline.is_none() || fetch.is_urgent || fetch.found_bytes >= fetch.min_bytes)
     }
 
-    pub fn respond(&mut self, quota: &mut ConnectionQuota, watch: &mut Stopwatch, call: &mut Call) {
+    pub fn respond(
+        &mut self,
+        quota: &mut ConnectionQuota,
+        stopwatch: &mut Stopwatch,
+        call: &mut Call,
+    ) {
         let mut fetch = self.fetch.take().expect("a fetch is in progress");
-        fetch.time(watch, call.ctx.now_us);
+        fetch.time(stopwatch, call.ctx.now_us);
         if !fetch.client.may_do_anything {
             self.reauthorize(&fetch, call.ctx);
         }

@@ -75,11 +75,8 @@ impl RequestHash {
 impl Entry {
     pub fn unwatch(&mut self, address: Address, ctx: &mut Context) {
         if let Some(route) = self.watched.take() {
-            ctx.out.request(
-                route,
-                ReplyTo { address, request: 0, part: 0 },
-                PartitionRequest::Unwatch,
-            );
+            let reply_to = ReplyTo { address, request: 0, part: 0 };
+            ctx.out.request(route, reply_to, PartitionRequest::Unwatch);
         }
     }
 
@@ -92,11 +89,8 @@ impl Entry {
 
     /// Tells whether an incremental response must list the partition.
     pub fn note_sent(&mut self, fetched: &Fetched) -> bool {
-        let offsets = fetched
-            .state
-            .error
-            .is_none()
-            .then_some((fetched.state.high_watermark, fetched.state.log_start));
+        let state = &fetched.state;
+        let offsets = state.error.is_none().then_some((state.high_watermark, state.log_start));
         std::mem::replace(&mut self.sent, offsets) != offsets
             || offsets.is_none()
             || fetched.slice.records.size() > 0
@@ -141,10 +135,9 @@ impl Session {
         }
         for topic in request.forgotten_topics_data.iter().filter(|_| !is_full) {
             let key = TopicKey::new(bounded_name(&topic.topic), topic.topic_id, by_id);
-            topic
-                .partitions
-                .iter()
-                .for_each(|index| self.forget((key.clone(), *index), address, ctx));
+            for index in &topic.partitions {
+                self.forget((key.clone(), *index), address, ctx);
+            }
         }
 
         let (capacity, max_sessions) = (&ctx.node.capacity, ctx.node.config.fetch_session_slots);

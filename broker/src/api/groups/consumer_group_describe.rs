@@ -60,10 +60,8 @@ fn unless_hidden(group: Description, call: &Call) -> Result<Description, ApiErro
     let is_visible = |member: &DescribedMember| {
         let assigned =
             member.assigned.iter().chain(&member.target).filter_map(|id| topics.get(&id.topic));
-        assigned
-            .map(|topic| &*topic.name)
-            .chain(member.topics.iter().map(|name| &**name))
-            .all(|name| auth.may_describe_topic(name))
+        let named = member.topics.iter().map(|name| &**name);
+        assigned.map(|topic| &*topic.name).chain(named).all(|name| auth.may_describe_topic(name))
     };
     match call.client.may_do_anything || group.members.iter().all(is_visible) {
         true => Ok(group),

@@ -27,10 +27,8 @@ impl Handler for ConsumerGroupHeartbeatRequest {
         let require = |operation, resource| call.auth().require(operation, resource);
         let permitted =
             require(Operation::Read, (ResourceType::Group, &self.group_id)).and_then(|()| {
-                self.subscribed_topic_names
-                    .iter()
-                    .flatten()
-                    .try_for_each(|name| require(Operation::Describe, (ResourceType::Topic, name)))
+                let mut names = self.subscribed_topic_names.iter().flatten();
+                names.try_for_each(|name| require(Operation::Describe, (ResourceType::Topic, name)))
             });
         let held = self.topic_partitions.map(|topics| {
             let ids = topics.iter().flat_map(|one| {

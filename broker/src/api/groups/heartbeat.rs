@@ -12,10 +12,8 @@ impl Handler for HeartbeatRequest {
         let identity = identity(&self.member_id, &self.group_instance_id, self.generation_id);
         ask_group(&self.group_id, Ok(Request::Heartbeat(identity)), call, |call, reply| {
             // No session times out while the coordinator loads, so the member need do nothing.
-            let code = reply
-                .err()
-                .map(|error| error.code)
-                .filter(|code| *code != ErrorCode::CoordinatorLoadInProgress);
+            let code = reply.err().map(|error| error.code);
+            let code = code.filter(|code| *code != ErrorCode::CoordinatorLoadInProgress);
             call.reply(&HeartbeatResponse::default().with_error_code(code.map_or(0, i16::from)))
         })
     }

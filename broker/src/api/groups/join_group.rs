@@ -1,6 +1,5 @@
 //! JoinGroup, which is answered when the classic group's next generation begins.
 
-use bytes::Bytes;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use penstock_coordinator::{Join, Joined, Request, Response};
 use penstock_core::Millis;
@@ -23,10 +22,8 @@ impl Handler for JoinGroupRequest {
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
         let session_timeout_ms = self.session_timeout_ms.max(0) as Millis;
-        let protocols = self
-            .protocols
-            .iter()
-            .map(|one| (one.name.to_string(), Bytes::copy_from_slice(&one.metadata)));
+        let protocols =
+            self.protocols.iter().map(|it| (it.name.to_string(), it.metadata.to_vec().into()));
         let join = Join {
             identity: identity(&self.member_id, &self.group_instance_id, -1),
             client: client(call),

@@ -29,10 +29,8 @@ impl Handler for LeaveGroupRequest {
                 return call
                     .reply(&response.with_error_code(codes(reply).next().unwrap_or_default()));
             }
-            let members = members
-                .into_iter()
-                .zip(codes(reply))
-                .map(|(member, code)| member.with_error_code(code));
+            let members =
+                std::iter::zip(members, codes(reply)).map(|(it, code)| it.with_error_code(code));
             call.reply(&response.with_members(members.collect()))
         })
     }

@@ -68,10 +68,8 @@ fn addressed(
         _ => Operation::Read,
     };
     call.auth().require(operation, (ResourceType::Group, group))?;
-    Ok((
-        CoordinatorType::Group.route(group, &call.ctx.view)?,
-        CoordinatorRequest::Group(group.into(), request),
-    ))
+    let route = CoordinatorType::Group.route(group, &call.ctx.view)?;
+    Ok((route, CoordinatorRequest::Group(group.into(), request)))
 }
 
 fn owned(text: &Option<StrBytes>) -> Option<String> {
@@ -127,14 +125,11 @@ fn topic_code(topic: &str, call: &Call) -> i16 {
 /// the group or the transactional id replaces every result.
 fn fill_in<'a>(results: impl Iterator<Item = &'a mut i16>, reply: Reply) {
     use ErrorCode::{GroupAuthorizationFailed, TransactionalIdAuthorizationFailed};
-    let is_for_all = matches!(
-        reply,
-        Err(ApiError { code: GroupAuthorizationFailed | TransactionalIdAuthorizationFailed, .. })
-    );
-    results
-        .filter(|code| **code == 0 || is_for_all)
-        .zip(codes(reply))
-        .for_each(|(result, code)| *result = code);
+    let code = reply.as_ref().err().map(|error| error.code);
+    let is_for_all =
+        matches!(code, Some(GroupAuthorizationFailed | TransactionalIdAuthorizationFailed));
+    let open = results.filter(|code| **code == 0 || is_for_all);
+    open.zip(codes(reply)).for_each(|(result, code)| *result = code);
 }
 
 fn last_rebalance(group: &Description, is_asked: bool) -> BTreeMap<i32, Bytes> {

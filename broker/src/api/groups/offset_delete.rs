@@ -14,10 +14,8 @@ impl Handler for OffsetDeleteRequest {
     fn handle(self, call: &mut Call) -> Step {
         let (mut asked, mut topics) = (Vec::new(), Vec::new());
         for topic in &self.topics {
-            let (code, indexes) = (
-                topic_code(&topic.name, call),
-                topic.partitions.iter().map(|one| one.partition_index),
-            );
+            let code = topic_code(&topic.name, call);
+            let indexes = topic.partitions.iter().map(|one| one.partition_index);
             asked.extend(
                 indexes.clone().filter(|_| code == 0).map(|index| named(&topic.name, index)),
             );

@@ -33,18 +33,13 @@ impl Handler for OffsetFetchRequest {
                     .topics
                     .as_ref()
                     .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
-                (
-                    &group.group_id,
-                    Request::FetchOffsets { identity, partitions: topics, require_stable },
-                )
+                let request =
+                    Request::FetchOffsets { identity, partitions: topics, require_stable };
+                (&group.group_id, request)
             });
             // As in `ask_groups`, the first mention of a group counts.
-            let lists_all: BTreeMap<_, _> = self
-                .groups
-                .iter()
-                .rev()
-                .map(|it| (text(&it.group_id), it.topics.is_none()))
-                .collect();
+            let lists_all = self.groups.iter().map(|it| (text(&it.group_id), it.topics.is_none()));
+            let lists_all: BTreeMap<_, _> = lists_all.rev().collect();
             return ask_groups(asked, call, move |call, replies| {
                 let groups = replies.into_iter().map(|(id, reply)| {
                     OffsetFetchResponseGroup::default()
@@ -72,10 +67,8 @@ impl Handler for OffsetFetchRequest {
             move |call, reply| {
                 let code = code(&reply);
                 let none = || {
-                    Response::Offsets(
-                        bearers.into_iter().map(|partition| (partition, None)).collect(),
-                        Default::default(),
-                    )
+                    let absent = bearers.into_iter().map(|partition| (partition, None));
+                    Response::Offsets(absent.collect(), Default::default())
                 };
                 let topics = topics(reply.or_else(|_| Ok(none())), lists_all, call)
                     .into_iter()

@@ -1,6 +1,5 @@
 //! SyncGroup, which is answered when the leader's assignment has been stored.
 
-use bytes::Bytes;
 use penstock_coordinator::{Request, Response};
 
 use super::{ask_group, code, identity, owned};
@@ -21,7 +20,7 @@ impl Handler for SyncGroupRequest {
         let assignments = self
             .assignments
             .iter()
-            .map(|one| (one.member_id.to_string(), Bytes::copy_from_slice(&one.assignment)));
+            .map(|it| (it.member_id.to_string(), it.assignment.to_vec().into()));
         let request = Request::Sync {
             identity: identity(&self.member_id, &self.group_instance_id, self.generation_id),
             protocol_type: owned(&self.protocol_type),

@@ -40,10 +40,8 @@ impl Handler for TxnOffsetCommitRequest {
                     (Offset(asked.committed_offset), LeaderEpoch(asked.committed_leader_epoch));
                 let metadata = owned(&asked.committed_metadata).unwrap_or_default();
                 offsets.extend((code == 0).then(|| {
-                    (
-                        named(&topic.name, asked.partition_index),
-                        OffsetAndMetadata { offset, leader_epoch, metadata },
-                    )
+                    let position = OffsetAndMetadata { offset, leader_epoch, metadata };
+                    (named(&topic.name, asked.partition_index), position)
                 }));
                 result.partitions.push(
                     TxnOffsetCommitResponsePartition::default()
@@ -63,15 +61,12 @@ impl Handler for TxnOffsetCommitRequest {
         if let Err(refusal) = permitted {
             return respond(response, Err(refusal), call);
         }
-        let check = CoordinatorType::Group
-            .route(&group, view)
-            .map_err(|error| error.code)
-            .and_then(|route| {
-                let coordinator = CoordinatorType::Transaction
-                    .partition(&id, view)
-                    .ok_or(ErrorCode::CoordinatorNotAvailable)?;
-                Ok((coordinator, Rpc::VerifyTxn(id, id_and_epoch, route.partition)))
-            });
+        let route = CoordinatorType::Group.route(&group, view).map_err(|error| error.code);
+        let check = route.and_then(|route| {
+            let coordinator = CoordinatorType::Transaction.partition(&id, view);
+            let rpc = Rpc::VerifyTxn(id, id_and_epoch, route.partition);
+            Ok((coordinator.ok_or(ErrorCode::CoordinatorNotAvailable)?, rpc))
+        });
         let commit = move |call: &mut Call, mut serials: Vec<Result<u64, ErrorCode>>| {
             let request = serials.pop().transpose().map(|serial| Request::TxnOffsetCommit {
                 identity,
@@ -84,10 +79,8 @@ impl Handler for TxnOffsetCommitRequest {
             });
             ask_group(&group, request, call, |call, reply| respond(response, reply, call))
         };
-        ask_leaders(
-            Vec::from_iter(call.ctx.node.config.transactions.verifies.then_some(check)),
-            commit,
-        )
+        let check = call.ctx.node.config.transactions.verifies.then_some(check);
+        ask_leaders(Vec::from_iter(check), commit)
     }
 }
 

@@ -23,12 +23,10 @@ impl Handler for AddOffsetsToTxnRequest {
         }
         with_topic(CoordinatorType::Group, call, move |call, _| {
             match CoordinatorType::Group.partition(&group, &call.ctx.view) {
-                Some(partition) => ask(
-                    &id,
-                    Request::Add(id_and_epoch, [partition].into()),
-                    call,
-                    move |call, reply| respond(call, code(&reply, 2, call)),
-                ),
+                Some(partition) => {
+                    let request = Request::Add(id_and_epoch, [partition].into());
+                    ask(&id, request, call, move |call, reply| respond(call, code(&reply, 2, call)))
+                }
                 None => respond(call, ErrorCode::CoordinatorNotAvailable.into()),
             }
         })

@@ -36,10 +36,8 @@ impl Handler for AddPartitionsToTxnRequest {
                 .map(|one| one.err().unwrap_or(ErrorCode::OperationNotAttempted).into());
             return respond(results, codes, call);
         };
-        let request = Request::Add(
-            id_and_epoch(self.v3_and_below_producer_id, self.v3_and_below_producer_epoch),
-            partitions,
-        );
+        let (producer, epoch) = (self.v3_and_below_producer_id, self.v3_and_below_producer_epoch);
+        let request = Request::Add(id_and_epoch(producer, epoch), partitions);
         ask(&self.v3_and_below_transactional_id, request, call, |call, reply| {
             respond(results, std::iter::repeat(code(&reply, 2, call)), call)
         })

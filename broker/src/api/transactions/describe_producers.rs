@@ -22,16 +22,12 @@ impl Handler for DescribeProducersRequest {
             topic.partition_indexes.iter().map(|index| (bounded_name(&topic.name), *index))
         });
         // Each partition is asked once, since its response may be long.
-        let (names, requests): (Vec<_>, _) = (asked.collect::<BTreeSet<_>>().into_iter())
-            .map(|(name, index)| {
-                (
-                    (text(name), index),
-                    call.auth()
-                        .route(Operation::Read, name, index)
-                        .map(|route| (route, PartitionRequest::DescribeProducers)),
-                )
-            })
-            .unzip();
+        let request = |(name, index)| {
+            let route = call.auth().route(Operation::Read, name, index);
+            ((text(name), index), route.map(|route| (route, PartitionRequest::DescribeProducers)))
+        };
+        let (names, requests): (Vec<_>, _) =
+            BTreeSet::from_iter(asked).into_iter().map(request).unzip();
         let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
             let mut topics = Vec::<TopicResponse>::new();
             for ((name, index), found) in names.into_iter().zip(found) {
@@ -56,10 +52,8 @@ fn producer(
     state: &ProducerState,
     wants_since: bool,
 ) -> describe_producers_response::ProducerState {
-    let since = state
-        .open
-        .filter(|_| wants_since)
-        .map(|open| Bytes::copy_from_slice(&open.since_ms.to_be_bytes()));
+    let open = state.open.filter(|_| wants_since);
+    let since = open.map(|open| Bytes::copy_from_slice(&open.since_ms.to_be_bytes()));
     describe_producers_response::ProducerState::default()
         .with_producer_id(state.id.producer.0.into())
         .with_producer_epoch(state.id.epoch.into())

@@ -13,7 +13,7 @@ use crate::api::prelude::*;
 /// The client is told to retry if the controller takes longer than this to allocate ids.
 const ALLOCATION_TIMEOUT_MS: i32 = 2000;
 
-struct Asked {
+struct InitRequest {
     id: Option<String>,
     timeout_ms: i32,
     id_and_epoch: Option<ProducerIdAndEpoch>,
@@ -37,7 +37,7 @@ impl Handler for InitProducerIdRequest {
             return refuse(call, refusal.code.into());
         }
         let id_and_epoch = (!is_new).then(|| id_and_epoch(self.producer_id, self.producer_epoch));
-        let asked = Asked { id, timeout_ms: self.transaction_timeout_ms, id_and_epoch };
+        let asked = InitRequest { id, timeout_ms: self.transaction_timeout_ms, id_and_epoch };
         if !call.ctx.producer_ids.is_empty() {
             return hand_out(asked, call);
         }
@@ -50,22 +50,18 @@ impl Handler for InitProducerIdRequest {
     }
 }
 
-fn hand_out(Asked { id, timeout_ms, id_and_epoch }: Asked, call: &mut Call) -> Step {
+fn hand_out(InitRequest { id, timeout_ms, id_and_epoch }: InitRequest, call: &mut Call) -> Step {
     let Some(fresh) = call.ctx.producer_ids.next().map(ProducerId) else {
         return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
     };
     let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };
-    ask(
-        &id,
-        transactions::Request::Init { timeout_ms, id_and_epoch, fresh },
-        call,
-        |call, reply| match reply {
-            Ok(penstock_coordinator::Response::Transaction(
-                transactions::Response::Initialized(id_and_epoch),
-            )) => grant(call, id_and_epoch),
-            refusal => refuse(call, code(&refusal, 4, call)),
-        },
-    )
+    let request = transactions::Request::Init { timeout_ms, id_and_epoch, fresh };
+    ask(&id, request, call, |call, reply| match reply {
+        Ok(penstock_coordinator::Response::Transaction(transactions::Response::Initialized(
+            id_and_epoch,
+        ))) => grant(call, id_and_epoch),
+        refusal => refuse(call, code(&refusal, 4, call)),
+    })
 }
 
 fn grant(call: &Call, id_and_epoch: ProducerIdAndEpoch) -> Step {

@@ -31,10 +31,8 @@ fn addressed(
     let operation =
         if let Request::Describe = request { Operation::Describe } else { Operation::Write };
     permit(operation, id, call)?;
-    Ok((
-        CoordinatorType::Transaction.route(id, &call.ctx.view)?,
-        CoordinatorRequest::Transaction(id.into(), request),
-    ))
+    let route = CoordinatorType::Transaction.route(id, &call.ctx.view)?;
+    Ok((route, CoordinatorRequest::Transaction(id.into(), request)))
 }
 
 fn ask(

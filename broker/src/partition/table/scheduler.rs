@@ -60,10 +60,8 @@ impl Replicas {
                 self.entries.values_mut().filter_map(|entry| entry.replica.storage.log_mut());
             logs.for_each(|log| log.expire_producers(idle_since_ms));
         }
-        let retention = self
-            .schedule
-            .retention
-            .get_or_insert(now.steady_ms.saturating_add(config.initial_task_delay_ms));
+        let first_ms = now.steady_ms.saturating_add(config.initial_task_delay_ms);
+        let retention = self.schedule.retention.get_or_insert(first_ms);
         if is_due(retention, config.retention_check_interval_ms, ctx) {
             self.wake_where(|_, replica| replica.apply_retention(now.wall_ms));
         }

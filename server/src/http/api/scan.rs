@@ -15,7 +15,7 @@ const MAX_CPU_PERCENT: u32 = 10;
 const SCAN_TIMEOUT: Duration = Duration::from_secs(8);
 
 fn latest(monitor: &Monitor) -> Result<Arc<Scan>, HttpError> {
-    let why = "the node's first survey is still under way; ask again";
+    let why = "the node's first scan is still under way; ask again";
     let scan = monitor.scanner.get(MAX_CPU_PERCENT, SCAN_TIMEOUT);
     scan.ok_or(HttpError(StatusCode::SERVICE_UNAVAILABLE, why.into()))
 }

@@ -206,17 +206,11 @@ fn transactions(scrape: &Scrape, out: &mut Exposition) {
 
 fn process(scrape: &Scrape, out: &mut Exposition) {
     let process = &scrape.process;
-    out.single(
-        "process_start_time_seconds",
-        "Start time of the process, as Unix time.",
-        process.started_unix_seconds,
-    );
+    let (started, resident) = (process.started_unix_seconds, process.resident_bytes);
+    out.single("process_start_time_seconds", "Start time of the process, as Unix time.", started);
     out.single("process_cpu_seconds_total", "CPU time of all threads.", process.cpu_seconds);
-    out.single(
-        "process_resident_memory_bytes",
-        "Resident memory, without the page cache.",
-        process.resident_bytes,
-    );
+    let help = "Resident memory, without the page cache.";
+    out.single("process_resident_memory_bytes", help, resident);
     out.single("process_open_fds", "Open file descriptors.", process.descriptors);
     out.single("process_max_fds", "The limit on open file descriptors.", process.max_descriptors);
 }
