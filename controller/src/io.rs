@@ -24,45 +24,26 @@ pub enum LinkId {
 #[derive(Clone, Debug)]
 pub enum Input {
     /// The controller listener accepted a connection.
-    Accepted {
-        link: LinkId,
-    },
-    Connected {
-        link: LinkId,
-    },
+    Accepted { link: LinkId },
+    /// A connection that [`Transport::connect`] started is established.
+    Connected { link: LinkId },
     /// One whole frame.
-    Received {
-        link: LinkId,
-        bytes: Bytes,
-    },
-    /// The link broke, or could not be established. `refused` means that nothing listens on the
-    /// port.
-    Closed {
-        link: LinkId,
-        refused: bool,
-    },
-    Persisted {
-        seq: u64,
-    },
-    /// A request, which gets exactly one [`Output::Reply`]. A timeout of `Millis::MAX` never
-    /// expires.
-    Request {
-        id: u64,
-        request: Request,
-        timeout_ms: Millis,
-    },
-    /// The response to [`Output::QueryLogEnds`]. A log that is not loaded yet has `None`, and is
-    /// queried again soon.
-    LogEnds {
-        id: u64,
-        ends: Vec<(PartitionId, Option<LogEnd>)>,
-    },
+    Received { link: LinkId, bytes: Bytes },
+    /// The link broke or was never established. `refused` means that nothing listens on the port.
+    Closed { link: LinkId, refused: bool },
+    /// A write that [`Transport::persist`] started is durable.
+    Persisted { seq: u64 },
+    /// A request, which gets exactly one [`Output::Reply`]. A timeout of `Millis::MAX` means none.
+    Request { id: u64, request: Request, timeout_ms: Millis },
+    /// The response to [`Output::QueryLogEnds`]. An unloaded log has `None`, and is queried again.
+    LogEnds { id: u64, ends: Vec<(PartitionId, Option<LogEnd>)> },
     /// The node has passed its startup checks. A broker registers only after this input, so a
     /// broker that refuses to start is never listed.
     MayRegister,
     /// Whether the shards are healthy, as they are at first. While they are not, the node's
     /// heartbeats do not keep it unfenced.
     ShardsHealthy(bool),
+    /// Begins a controlled shutdown, which ends in [`Output::Stopped`].
     Shutdown,
 }
 
@@ -89,20 +70,15 @@ pub(crate) enum Io {
 
 #[derive(Clone, Debug)]
 pub enum Output {
+    /// A newer image of the committed metadata.
     Image(Arc<Image>),
     /// The node's status, which follows the image that it refers to.
     Status(Status),
     /// The reply to a request, which follows an image that includes the change. After a
     /// `RequestTimedOut` error the request may have been applied, or may yet be.
-    Reply {
-        id: u64,
-        response: Outcome<Response>,
-    },
+    Reply { id: u64, response: Outcome<Response> },
     /// A query to answer with [`Input::LogEnds`], once the earlier images have been applied.
-    QueryLogEnds {
-        id: u64,
-        partitions: Vec<PartitionId>,
-    },
+    QueryLogEnds { id: u64, partitions: Vec<PartitionId> },
     /// The node must stop, for this reason. No output follows.
     Fatal(String),
     /// The controlled shutdown that [`Input::Shutdown`] began is complete. No output follows.
@@ -111,8 +87,7 @@ pub enum Output {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
-    /// This run's broker epoch, once its registration is in the image. The epoch then never
-    /// changes.
+    /// This run's broker epoch, once its registration is in the image. The epoch never changes.
     pub broker_epoch: Option<BrokerEpoch>,
     /// Whether no heartbeat sent within the last session timeout has been acknowledged.
     pub controller_silent: bool,

@@ -39,8 +39,7 @@ pub enum Request {
     DescribeQuorum,
     /// Adds partitions to topics, answered by [`Response::Each`].
     CreatePartitions { topics: Vec<NewPartitions>, validate_only: bool },
-    /// Reports that these logs on the sender are intact but unwritable, answered by
-    /// [`Response::Done`].
+    /// Reports logs on the sender that are intact but unwritable, answered by [`Response::Done`].
     ReplicaUnwritable { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
     /// Applies each set of access changes atomically, answered by [`Response::Each`].
     AlterAccess(Vec<Vec<Change>>),
@@ -49,8 +48,7 @@ pub enum Request {
     /// Raises the feature level, answered by [`Response::Done`]. Sent only to a controller that
     /// reads level 2.
     RaiseLevel { level: FeatureLevel, validate_only: bool },
-    /// Lists the nodes' feature levels, answered by [`Response::Levels`] from the local node's
-    /// knowledge.
+    /// Lists the feature levels that the local node knows of, answered by [`Response::Levels`].
     DescribeLevels,
     /// Reports that the leader's logs have records of these epochs, which the metadata lacks
     /// because it was restored from an older backup. Answered by [`Response::Done`].
@@ -61,8 +59,7 @@ pub enum Request {
 }
 
 impl Request {
-    /// The feature level that the request needs. Below that level the request fails without being
-    /// sent.
+    /// The feature level that the request needs. At a lower level the request fails unsent.
     pub fn level(&self) -> FeatureLevel {
         match self {
             Self::CreateTopics { .. }
@@ -117,8 +114,7 @@ pub struct NewTopic {
     pub partitions: i32,
     /// The replication factor, or -1 for the default or with `assignments`.
     pub replication_factor: i16,
-    /// Each partition's index and replicas. If the list is empty, the controller places the
-    /// replicas.
+    /// Each partition's index and replicas, or empty for the controller to place the replicas.
     pub assignments: Vec<(i32, Vec<NodeId>)>,
     pub overrides: Overrides,
 }
@@ -157,8 +153,7 @@ pub struct IsrChange {
     pub partition: PartitionId,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
-    /// Each ISR member with the broker epoch that it fetched in, which is checked for joining
-    /// members.
+    /// Each ISR member with the broker epoch that it fetched in, which is checked if it is joining.
     pub isr: Vec<(NodeId, BrokerEpoch)>,
 }
 

@@ -52,8 +52,8 @@ pub(crate) struct LastRebalance {
 
 impl LastRebalance {
     pub fn record(&mut self, cause: String, ctx: &Context) {
-        let (group, shown) =
-            (ctx.group.escape_debug().to_string(), cause.escape_debug().to_string());
+        let group = ctx.group.escape_debug().to_string();
+        let shown = cause.escape_debug().to_string();
         tracing::info!("group {group:.255} rebalances: {shown:.1000}");
         (self.cause, self.wall_ms) = (cause, ctx.now.wall_ms);
     }

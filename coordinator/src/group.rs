@@ -6,6 +6,7 @@ use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
+use self::Membership::{Classic, Consumer};
 use crate::classic::ClassicGroup;
 use crate::consumer::{self, ConsumerGroup};
 use crate::context::LastRebalance;
@@ -45,42 +46,35 @@ pub(crate) enum Change {
 impl Group {
     /// Whether the group has no members, offsets or stored state, and so does not exist.
     pub fn is_dead(&self) -> bool {
-        self.offsets.0.is_empty()
-            && matches!(&self.membership, Membership::Classic(group) if group.is_unused())
+        self.offsets.0.is_empty() && matches!(&self.membership, Classic(group) if group.is_unused())
     }
 
     fn is_empty(&self) -> bool {
         match &self.membership {
-            Membership::Classic(group) => group.is_empty(),
-            Membership::Consumer(group) => group.is_empty(),
+            Classic(group) => group.is_empty(),
+            Consumer(group) => group.is_empty(),
         }
     }
 
     fn last_rebalance(&mut self) -> &mut LastRebalance {
         match &mut self.membership {
-            Membership::Classic(group) => &mut group.last_rebalance,
-            Membership::Consumer(group) => &mut group.last_rebalance,
+            Classic(group) => &mut group.last_rebalance,
+            Consumer(group) => &mut group.last_rebalance,
         }
     }
 
     pub fn replay(&mut self, change: Change) {
         match (change, &mut self.membership) {
-            (Change::Offset(partition, Some(committed)), _) => {
-                drop(self.offsets.0.insert(partition, committed))
-            }
+            (Change::Offset(at, Some(committed)), _) => drop(self.offsets.0.insert(at, committed)),
             (Change::Offset(partition, None), _) => drop(self.offsets.0.remove(&partition)),
-            (Change::Group(Some(Membership::Consumer(new))), Membership::Consumer(old)) => {
-                old.replay(new)
-            }
+            (Change::Group(Some(Consumer(new))), Consumer(old)) => old.replay(new),
             (Change::Group(new), membership) => *membership = new.unwrap_or_default(),
-            (Change::Member(id, member), Membership::Consumer(group)) => {
-                group.replay_member(id, member)
-            }
+            (Change::Member(id, member), Consumer(group)) => group.replay_member(id, member),
             // Compaction may have left a member's record ahead of its group's.
             (Change::Member(id, member @ Some(_)), membership) => {
                 let mut group = ConsumerGroup::default();
                 group.replay_member(id, member);
-                *membership = Membership::Consumer(group);
+                *membership = Consumer(group);
             }
             (Change::Member(_, None), _) => {}
         }
@@ -88,22 +82,22 @@ impl Group {
 
     pub fn resume(&mut self, ctx: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.resume(ctx),
-            Membership::Consumer(group) => group.resume(ctx),
+            Classic(group) => group.resume(ctx),
+            Consumer(group) => group.resume(ctx),
         }
     }
 
     pub fn deadline(&self) -> Option<Millis> {
         match &self.membership {
-            Membership::Classic(group) => group.deadline(),
-            Membership::Consumer(group) => group.deadline(),
+            Classic(group) => group.deadline(),
+            Consumer(group) => group.deadline(),
         }
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
         match &mut self.membership {
-            Membership::Classic(group) => group.tick(ctx),
-            Membership::Consumer(group) => group.tick(ctx),
+            Classic(group) => group.tick(ctx),
+            Consumer(group) => group.tick(ctx),
         }
         self.store(ctx);
     }
@@ -144,46 +138,40 @@ impl Group {
             ) if id.is_empty() => {
                 return Err(ErrorCode::InvalidGroupId.because("a group needs a name"));
             }
-            (Request::Join(join), Membership::Classic(group)) => {
-                return group.join(token, *join, ctx);
-            }
+            (Request::Join(join), Classic(group)) => return group.join(token, *join, ctx),
             (Request::Join(join), _) if is_empty => {
                 // The join may fail, and offsets expire from the time when the group became empty.
                 // So keep that time, and keep the stored group until the new group replaces it.
                 let mut fresh = ClassicGroup::default();
                 fresh.last_rebalance = std::mem::take(self.last_rebalance());
-                self.membership = Membership::Classic(fresh);
+                self.membership = Classic(fresh);
                 return self.decide(token, Request::Join(join), ctx);
             }
             (Request::Join(_), _) => return Err(api_error(ErrorCode::InconsistentGroupProtocol)),
-            (
-                Request::Sync { identity, protocol_type, protocol, assignments },
-                Membership::Classic(group),
-            ) => {
+            (Request::Sync { identity, protocol_type, protocol, assignments }, Classic(group)) => {
                 return group.sync(token, &identity, (protocol_type, protocol), assignments, ctx);
             }
-            (Request::Heartbeat(identity), Membership::Classic(group)) => {
+            (Request::Heartbeat(identity), Classic(group)) => {
                 group.heartbeat(&identity, ctx).map(|()| Response::Done)?
             }
-            (Request::Leave(all), Membership::Classic(group)) => Response::Each(
-                all.into_iter()
-                    .map(|(identity, reason)| group.leave(&identity, reason, ctx).err())
-                    .collect(),
-            ),
-            (Request::Leave(all), Membership::Consumer(group)) => {
+            (Request::Leave(all), Classic(group)) => {
+                let leave = |(identity, reason)| group.leave(&identity, reason, ctx).err();
+                Response::Each(all.into_iter().map(leave).collect())
+            }
+            (Request::Leave(all), Consumer(group)) => {
                 Response::Each(group.remove_members(all.iter().map(|(identity, _)| identity), ctx))
             }
             (Request::Sync { .. } | Request::Heartbeat(_), _) => {
                 return Err(api_error(ErrorCode::UnknownMemberId));
             }
-            (Request::ConsumerHeartbeat(heartbeat), Membership::Consumer(group)) => {
+            (Request::ConsumerHeartbeat(heartbeat), Consumer(group)) => {
                 group.heartbeat(*heartbeat, ctx)?
             }
             (Request::ConsumerHeartbeat(heartbeat), _)
                 if is_empty && heartbeat.identity.generation == 0 =>
             {
                 ConsumerGroup::check(&heartbeat, ctx)?;
-                self.change_protocol(Membership::Consumer(ConsumerGroup::default()), ctx);
+                self.change_protocol(Consumer(ConsumerGroup::default()), ctx);
                 return self.decide(token, Request::ConsumerHeartbeat(heartbeat), ctx);
             }
             (Request::ConsumerHeartbeat(_), _) if is_empty => {
@@ -204,29 +192,16 @@ impl Group {
             }
             (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
                 self.check_transactional_committer(&identity, ctx)?;
-                let (mut errors, mut taken) = (Vec::new(), Vec::new());
-                for (at, position) in offsets {
-                    let committed = Committed::new(&at, position, None, ctx);
-                    errors.push(committed.as_ref().err().copied());
-                    taken.extend(committed.map(|committed| (at, committed)));
-                }
-                ctx.pending.add(
-                    id,
-                    (id_and_epoch, serial),
-                    taken,
-                    ctx.now.wall_ms,
-                    &mut ctx.effects.records,
-                )?;
+                let (errors, taken) = Committed::check_all(offsets, None, ctx);
+                let records = &mut ctx.effects.records;
+                ctx.pending.add(id, (id_and_epoch, serial), taken, ctx.now.wall_ms, records)?;
                 Response::Each(errors)
             }
             (Request::FetchOffsets { identity, partitions, require_stable }, membership) => {
-                if let (Membership::Consumer(group), false) =
-                    (membership, identity.member.is_empty())
-                {
+                if let (Consumer(group), false) = (membership, identity.member.is_empty()) {
                     group.check_epoch(&identity)?;
                 }
-                // A deposed coordinator cannot commit this record, so it cannot serve stale
-                // offsets.
+                // A deposed coordinator cannot commit this record, so it serves no stale offsets.
                 if require_stable && ctx.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
                     ctx.effects.records.push(Record::barrier());
                 }
@@ -261,7 +236,7 @@ impl Group {
     }
 
     fn change_protocol(&mut self, fresh: Membership, ctx: &mut Context) {
-        if !matches!(&self.membership, Membership::Classic(old) if old.is_unused()) {
+        if !matches!(&self.membership, Classic(old) if old.is_unused()) {
             ctx.effects.records.push(Record::group::<Membership>(ctx.group, None));
         }
         self.membership = fresh;
@@ -272,13 +247,13 @@ impl Group {
         identity: &MemberIdentity,
         ctx: &Context,
     ) -> Result<(), ApiError> {
-        let (is_from_outside, is_dead) =
-            (identity.generation < 0 && self.is_empty(), self.is_dead());
+        let is_from_outside = identity.generation < 0 && self.is_empty();
+        let is_dead = self.is_dead();
         match &mut self.membership {
             _ if is_from_outside => Ok(()),
             _ if is_dead => Err(api_error(ErrorCode::GroupIdNotFound)),
-            Membership::Classic(group) => group.check_committer(identity, ctx),
-            Membership::Consumer(group) => group.check_epoch(identity),
+            Classic(group) => group.check_committer(identity, ctx),
+            Consumer(group) => group.check_epoch(identity),
         }
     }
 
@@ -304,13 +279,12 @@ impl Group {
     /// The topics that the members subscribe to, or `None` if their protocol does not tell.
     fn subscribed(&self, ctx: &Context) -> Option<BTreeSet<String>> {
         match &self.membership {
-            Membership::Classic(group) => group.subscribed(),
-            Membership::Consumer(group) => Some(group.subscribed(ctx.image)),
+            Classic(group) => group.subscribed(),
+            Consumer(group) => Some(group.subscribed(ctx.image)),
         }
     }
 
-    /// Expires old offsets of topics without subscribers. An empty group is deleted with its last
-    /// offset.
+    /// Expires old offsets of topics without subscribers. An empty group goes with its last offset.
     pub fn expire(&mut self, ctx: &mut Context) {
         let (subscribed, is_empty) = (self.subscribed(ctx), self.is_empty());
         let emptied_ms = if is_empty { self.last_rebalance().wall_ms } else { 0 };
@@ -329,16 +303,16 @@ impl Group {
 
     pub fn listing(&self, id: &str) -> Listing {
         let (kind, protocol_type, state) = match &self.membership {
-            Membership::Classic(group) => ("classic", &*group.protocol_type, group.state_name()),
-            Membership::Consumer(group) => ("consumer", "consumer", group.state_name()),
+            Classic(group) => ("classic", &*group.protocol_type, group.state_name()),
+            Consumer(group) => ("consumer", "consumer", group.state_name()),
         };
         Listing { id: id.into(), kind, protocol_type: protocol_type.into(), state }
     }
 
     fn describe(&self, id: &str) -> Description {
         let ((epoch, protocol, members), last_rebalance) = match &self.membership {
-            Membership::Classic(group) => (group.describe(), &group.last_rebalance),
-            Membership::Consumer(group) => (group.describe(), &group.last_rebalance),
+            Classic(group) => (group.describe(), &group.last_rebalance),
+            Consumer(group) => (group.describe(), &group.last_rebalance),
         };
         let last_rebalance = last_rebalance.cause.clone();
         Description { listing: self.listing(id), epoch, protocol, last_rebalance, members }

@@ -17,17 +17,24 @@ fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
 }
 
 impl Committed {
-    pub fn new(
-        partition: &NamedPartition,
-        position: OffsetAndMetadata,
+    /// Returns each offset's error, if any, and the offsets that are valid.
+    pub fn check_all(
+        offsets: Vec<(NamedPartition, OffsetAndMetadata)>,
         retention_ms: Option<i64>,
         ctx: &Context,
-    ) -> Result<Self, ErrorCode> {
-        let topic = topic_id(ctx.image, partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        if position.metadata.len() > ctx.config.max_metadata_bytes {
-            return Err(ErrorCode::OffsetMetadataTooLarge);
-        }
-        Ok(Self { position, topic, wall_ms: ctx.now.wall_ms, retention_ms })
+    ) -> (Vec<Option<ErrorCode>>, Vec<(NamedPartition, Self)>) {
+        let (mut valid, wall_ms) = (Vec::new(), ctx.now.wall_ms);
+        let check = |(partition, position): (_, OffsetAndMetadata)| {
+            let Some(topic) = topic_id(ctx.image, &partition) else {
+                return Some(ErrorCode::UnknownTopicOrPartition);
+            };
+            if position.metadata.len() > ctx.config.max_metadata_bytes {
+                return Some(ErrorCode::OffsetMetadataTooLarge);
+            }
+            valid.push((partition, Self { position, topic, wall_ms, retention_ms }));
+            None
+        };
+        (offsets.into_iter().map(check).collect(), valid)
     }
 }
 
@@ -40,27 +47,14 @@ impl Offsets {
         retention_ms: Option<i64>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let (mut errors, mut taken) = (Vec::new(), Vec::new());
-        for (partition, position) in offsets {
-            let committed = Committed::new(&partition, position, retention_ms, ctx);
-            errors.push(committed.as_ref().err().copied());
-            taken.extend(committed.map(|committed| (partition, committed)));
-        }
+        let (errors, taken) = Committed::check_all(offsets, retention_ms, ctx);
+        let records = &mut ctx.effects.records;
         if ctx.pending.unstable(ctx.group).next().is_some() {
             let replaced: BTreeSet<_> = taken.iter().map(|one| &one.0).collect();
-            ctx.pending.drop_where(
-                ctx.group,
-                |at, _| replaced.contains(at),
-                &mut ctx.effects.records,
-            );
+            ctx.pending.drop_where(ctx.group, |at, _| replaced.contains(at), records);
         }
         for (partition, committed) in taken {
-            ctx.effects.records.push(Record::offset(
-                ctx.group,
-                &partition,
-                &committed,
-                ctx.image.level,
-            ));
+            records.push(Record::offset(ctx.group, &partition, &committed, ctx.image.level));
             self.0.insert(partition, committed);
         }
         errors
@@ -91,19 +85,11 @@ impl Offsets {
         topic_id(ctx.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
     }
 
-    /// Deletes the offsets that `should_delete` picks, and the offsets of deleted topics.
-    pub fn delete_where(
-        &mut self,
-        ctx: &mut Context,
-        should_delete: impl Fn(&str, &Committed) -> bool,
-    ) {
-        self.0.retain(|partition, committed| {
-            let stays = ctx.image.topics.contains_key(&committed.topic)
-                && !should_delete(&partition.0, committed);
-            ctx.effects
-                .records
-                .extend((!stays).then(|| Record::offset_tombstone(ctx.group, partition)));
-            stays
+    /// Deletes the offsets that `picks` accepts, and the offsets of deleted topics.
+    pub fn delete_where(&mut self, ctx: &mut Context, picks: impl Fn(&str, &Committed) -> bool) {
+        let gone = self.0.extract_if(.., |(name, _), committed| {
+            !ctx.image.topics.contains_key(&committed.topic) || picks(name, committed)
         });
+        ctx.effects.records.extend(gone.map(|(at, _)| Record::offset_tombstone(ctx.group, &at)));
     }
 }

@@ -37,8 +37,7 @@ pub(crate) struct PendingTxnOffsets {
 }
 
 impl PendingTxnOffsets {
-    /// The size of the strings in the records that a commit would write, each of which repeats its
-    /// group's name.
+    /// The size of the strings in the records that a commit would write, each with its group name.
     fn committed_bytes(&self) -> usize {
         let sizes = self.offsets.iter().flat_map(|(group, offsets)| {
             offsets.iter().map(|(at, (_, one))| one.position.stored_bytes(group, at))
@@ -70,15 +69,10 @@ impl Pending {
         txn
     }
 
-    fn store(
-        &mut self,
-        producer: ProducerId,
-        mut txn: PendingTxnOffsets,
-        records: &mut Vec<Record>,
-    ) {
+    fn store(&mut self, id: ProducerId, mut txn: PendingTxnOffsets, records: &mut Vec<Record>) {
         txn.offsets.retain(|_, offsets| !offsets.is_empty());
-        records.push(Record::pending_offsets(producer, Some(&txn)));
-        self.replay(producer, Some(txn));
+        records.push(Record::pending_offsets(id, Some(&txn)));
+        self.replay(id, Some(txn));
     }
 
     /// The partitions of a group whose committed offset may be about to change.
@@ -102,17 +96,14 @@ impl Pending {
             return Err(api_error(ErrorCode::InvalidProducerEpoch));
         }
         if serial.is_some_and(|serial| serial <= txn.serial) {
-            return Err(
-                ErrorCode::CoordinatorNotAvailable.because("the transaction has ended meanwhile")
-            );
+            let cause = "the transaction has ended meanwhile";
+            return Err(ErrorCode::CoordinatorNotAvailable.because(cause));
         }
         (txn.epoch, txn.updated_ms) = (id_and_epoch.epoch, wall_ms);
-        let ordered =
-            offsets.into_iter().map(|(at, committed)| (at, (self.last_order + 1, committed)));
+        let ordered = offsets.into_iter().map(|(at, one)| (at, (self.last_order + 1, one)));
         txn.offsets.entry(group.into()).or_default().extend(ordered);
-        let stored = Record::pending_offsets(id_and_epoch.producer, Some(&txn))
-            .value
-            .map_or(0, |it| it.len());
+        let record = Record::pending_offsets(id_and_epoch.producer, Some(&txn));
+        let stored = record.value.map_or(0, |it| it.len());
         if stored.max(txn.committed_bytes()) > MAX_STORED_BYTES {
             return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
         }
@@ -128,10 +119,8 @@ impl Pending {
         records: &mut Vec<Record>,
     ) {
         for producer in self.by_group.get(group).cloned().unwrap_or_default() {
-            if self.producers[&producer].offsets[group]
-                .iter()
-                .any(|(at, one)| is_superseded(at, one.0))
-            {
+            let offsets = &self.producers[&producer].offsets[group];
+            if offsets.iter().any(|(at, one)| is_superseded(at, one.0)) {
                 let mut txn = self.take(producer);
                 let offsets = txn.offsets.get_mut(group).expect("it was just looked at");
                 offsets.retain(|at, one| !is_superseded(at, one.0));
@@ -156,9 +145,8 @@ impl Pending {
             return;
         }
         let mut txn = self.take(marker.producer);
-        for (group, offsets) in
-            std::mem::take(&mut txn.offsets).into_iter().filter(|_| marker.commits)
-        {
+        let pending = std::mem::take(&mut txn.offsets);
+        for (group, offsets) in pending.into_iter().filter(|_| marker.commits) {
             let is_superseded =
                 |at: &_, order| offsets.get(at).is_some_and(|one: &(u64, _)| one.0 > order);
             self.drop_where(&group, is_superseded, records);
@@ -174,12 +162,8 @@ impl Pending {
     /// Expires idle producers. Offsets whose marker was lost expire when committed offsets would.
     pub fn expire(&mut self, wall_ms: i64, retention_ms: i64, records: &mut Vec<Record>) {
         let is_old = |txn: &PendingTxnOffsets| {
-            wall_ms - txn.updated_ms
-                > if txn.offsets.is_empty() {
-                    PRODUCER_EXPIRY_MS
-                } else {
-                    retention_ms.max(PRODUCER_EXPIRY_MS)
-                }
+            let kept_ms = if txn.offsets.is_empty() { 0 } else { retention_ms };
+            wall_ms - txn.updated_ms > kept_ms.max(PRODUCER_EXPIRY_MS)
         };
         let old = self.producers.iter().filter(|(_, txn)| is_old(txn));
         for producer in old.map(|(producer, _)| *producer).collect::<Vec<_>>() {

@@ -1,6 +1,5 @@
-//! Detects changes to the set of topics, partitions and ACLs. Only these changes require
-//! subscriptions to be resolved again, unlike the far more frequent changes of leaders and
-//! replicas.
+//! Detects changes to the set of topics, partitions and ACLs. Only these require subscriptions to
+//! be resolved again, unlike the far more frequent changes of leaders and replicas.
 
 use std::sync::Arc;
 

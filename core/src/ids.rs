@@ -9,8 +9,8 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde::{Deserialize, Serialize};
 
-macro_rules! id {
-    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(Serialize, Deserialize)]
@@ -27,33 +27,23 @@ macro_rules! id {
                 fmt::Display::fmt(&self.0, f)
             }
         }
-    };
+    )*};
 }
 
-id!(
+ids! {
     /// A node's `node.id`.
-    NodeId(i32)
-);
-id!(
+    NodeId(i32);
     /// A record's position in its partition.
-    Offset(i64)
-);
-id!(
+    Offset(i64);
     /// A counter of a partition's leader changes.
-    LeaderEpoch(i32)
-);
-id!(
+    LeaderEpoch(i32);
     /// Identifies one registration of a broker, and so one run of its process.
-    BrokerEpoch(i64)
-);
-id!(
+    BrokerEpoch(i64);
     /// Identifies an idempotent producer.
-    ProducerId(i64)
-);
-id!(
+    ProducerId(i64);
     /// Identifies a topic. A name may be reused, but an id never is.
-    TopicId(Uuid)
-);
+    TopicId(Uuid);
+}
 
 impl Offset {
     pub const NONE: Self = Self(-1);

@@ -1,5 +1,4 @@
-//! The types that Penstock's crates share. Nothing here does I/O, reads a clock or uses the
-//! runtime.
+//! The types that Penstock's crates share. Nothing here does I/O, reads a clock or uses a runtime.
 
 pub mod access;
 pub mod batch;

@@ -1,5 +1,4 @@
-//! Connects to another node. Name resolution and authentication block, so each attempt has a
-//! thread.
+//! Connects to another node. Name resolution and authentication block, so each dial has a thread.
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};

@@ -1,6 +1,5 @@
 //! The three ways from the page cache to a socket: zero-copy by `sendfile` or `splice`, or a copy.
-//! None keeps bytes from one call to the next, so what a full socket does not take is read again
-//! later.
+//! None keeps bytes between calls, so what a full socket does not take is read again later.
 
 use std::fs::File;
 use std::io;
@@ -8,6 +7,7 @@ use std::net::TcpStream;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
+use nix::sys::sendfile::sendfile;
 
 const PIPE_BYTES: i32 = 1 << 20;
 /// The copy buffer is small enough to stay in the CPU cache between the two copies.
@@ -50,9 +50,7 @@ impl FileSender {
         // SAFETY: the chunk that this range belongs to keeps the descriptor open.
         let (file, mut at) = (unsafe { BorrowedFd::borrow_raw(file) }, position as i64);
         match &mut self.0 {
-            Path::Sendfile => {
-                whole(nix::sys::sendfile::sendfile(socket, file, Some(&mut at), size)?)
-            }
+            Path::Sendfile => whole(sendfile(socket, file, Some(&mut at), size)?),
             Path::Splice { pipe, sink } => {
                 let flags = SpliceFFlags::SPLICE_F_NONBLOCK;
                 let piped = whole(splice(file, Some(&mut at), &pipe.1, None, size, flags)?)?;
@@ -80,8 +78,7 @@ pub(crate) fn read_range(file: RawFd, position: u64, buffer: &mut [u8]) -> io::R
     whole(nix::sys::uio::pread(unsafe { BorrowedFd::borrow_raw(file) }, buffer, position as i64)?)
 }
 
-/// The error for a file that ends early. The frame's length has been sent, so the connection cannot
-/// go on.
+/// Fails if a file ends early. The frame's length has been sent, so the connection cannot go on.
 fn whole(read: usize) -> io::Result<usize> {
     match read {
         0 => Err(io::Error::other("the log was truncated while it was being sent")),

@@ -147,8 +147,8 @@ impl Inbound {
 
 /// Adds at most `room` bytes, which the buffer has to spare.
 fn read(socket: &TcpStream, buffer: &mut Vec<u8>, room: usize) -> Result<usize, CloseCause> {
-    let bytes = match socket2::SockRef::from(socket).recv(&mut buffer.spare_capacity_mut()[..room])
-    {
+    let spare = &mut buffer.spare_capacity_mut()[..room];
+    let bytes = match socket2::SockRef::from(socket).recv(spare) {
         Ok(0) => return Err(CloseCause::Hangup),
         Ok(bytes) => bytes,
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,

@@ -34,8 +34,7 @@ impl Doorbell {
         }
     }
 
-    /// Returns false if the doorbell has rung since its owner last woke. The owner must then not
-    /// sleep.
+    /// Returns whether the owner may sleep: false if the doorbell has rung since it last woke.
     pub(crate) fn fall_asleep(&self) -> bool {
         self.state.compare_exchange(AWAKE, ASLEEP, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }

@@ -25,8 +25,7 @@ pub enum Chunk<F> {
         descriptor: RawFd,
         position: u64,
         size: usize,
-        /// The range's reader is far behind, so the range is sent in small steps that delay nobody
-        /// else.
+        /// Whether the reader lags far behind, and so gets small steps that delay nobody else.
         is_bulk: bool,
     },
 }

@@ -76,8 +76,7 @@ impl Tls {
         self.send(socket).map(drop)
     }
 
-    /// Reads once, and stops at the end of the handshake. Returns true if there may be more to
-    /// read.
+    /// Reads once, and stops at the end of the handshake. Returns true if more may be readable.
     pub fn continue_handshake(
         &mut self,
         socket: &TcpStream,

@@ -44,7 +44,7 @@ pub struct Head {
 }
 
 /// What a response says of one partition, apart from its records.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct PartitionState {
     pub error: Option<ErrorCode>,
     pub high_watermark: Offset,
@@ -83,15 +83,7 @@ pub type Pieces<F> = SmallVec<[(Bytes, Option<F>); 2]>;
 
 impl PartitionState {
     pub fn new(high_watermark: Offset, log_start: Offset) -> Self {
-        Self {
-            error: None,
-            high_watermark,
-            last_stable: high_watermark,
-            log_start,
-            aborted: Vec::new(),
-            diverging: None,
-            preferred_replica: None,
-        }
+        Self { high_watermark, last_stable: high_watermark, log_start, ..Self::default() }
     }
 
     pub fn error(code: ErrorCode) -> Self {

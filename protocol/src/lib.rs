@@ -1,5 +1,4 @@
-//! Kafka's wire protocol, for brokers and clients alike. Nothing is decoded before its lengths have
-//! been checked.
+//! Kafka's wire protocol, for brokers and clients. Lengths are checked before anything is decoded.
 
 mod connection;
 pub mod fetch_response;

@@ -6,6 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
+use penstock_core::TopicId;
 use penstock_core::batch::crc32c;
 use penstock_core::metadata::CleanStop;
 
@@ -18,9 +19,9 @@ const VERSION: u32 = 1;
 
 fn sum(scan: &DirScan) -> u64 {
     let identified = scan.partitions.iter().filter_map(|found| Some((found.topic?, found.index)));
-    identified
-        .map(|(topic, index)| u64::from(crc32c(&[&topic.0.0[..], &index.to_be_bytes()].concat())))
-        .sum()
+    let checksum =
+        |(topic, index): (TopicId, i32)| crc32c(&[&topic.0.0[..], &index.to_be_bytes()].concat());
+    identified.map(checksum).map(u64::from).sum()
 }
 
 pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()> {

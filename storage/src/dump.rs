@@ -145,9 +145,8 @@ impl Dump<'_> {
                 Ok((header, records)) => {
                     each(self, position, &header, records)?;
                     let abort = Marker::read(&header, records).filter(|marker| !marker.commits);
-                    let aborts = abort.map(|marker| marker.producer);
-                    batches
-                        .insert(header.last_offset(), (position, header.max_timestamp(), aborts));
+                    let entry = (position, header.max_timestamp(), abort.map(|it| it.producer));
+                    batches.insert(header.last_offset(), entry);
                     position += header.size() as u32;
                 }
                 Err(error) => fault = Some(error),
@@ -181,8 +180,8 @@ impl Dump<'_> {
     }
 
     fn batch(&mut self, position: u32, header: &Header, body: &[u8]) -> Result<()> {
-        let (first, last, epoch) =
-            (header.base_offset(), header.last_offset(), header.leader_epoch());
+        let (first, last) = (header.base_offset(), header.last_offset());
+        let epoch = header.leader_epoch();
         if self.detail >= Detail::Batches {
             let codec = header.codec().map_or("unknown".into(), |codec| format!("{codec:?}"));
             let clock = if header.has_log_append_time() { "LogAppendTime" } else { "CreateTime" };
@@ -327,10 +326,8 @@ impl Dump<'_> {
             writeln!(self.out, "  producer={id}/{epoch} next sequence={next}")?;
         }
         for (id, OpenTxn { epoch, first, since_ms }) in stored.transactions.open() {
-            writeln!(
-                self.out,
-                "  open transaction producer={id}/{epoch} first-offset={first} since={since_ms}"
-            )?;
+            let line = format!("producer={id}/{epoch} first-offset={first} since={since_ms}");
+            writeln!(self.out, "  open transaction {line}")?;
         }
         for (summary, _) in &stored.segments {
             let path = segment::path(dir, summary.base, segment::LOG);

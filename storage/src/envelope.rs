@@ -26,8 +26,6 @@ pub fn decode<T: DeserializeOwned>(version: u32, bytes: &[u8], path: &Path) -> R
     if found > version {
         return Err(StorageError::FromTheFuture { path: path.into(), version: found });
     }
-    postcard::from_bytes(body)
-        .ok()
-        .filter(|_| found == version)
-        .ok_or(damaged("it does not decode"))
+    let value = postcard::from_bytes(body).ok().filter(|_| found == version);
+    value.ok_or(damaged("it does not decode"))
 }

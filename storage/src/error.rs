@@ -8,20 +8,17 @@ pub type Result<T> = std::result::Result<T, StorageError>;
 #[derive(Debug, thiserror::Error)]
 pub enum StorageError {
     /// An I/O operation failed, and may be retried.
-    #[error("cannot {action} {}: {cause}", path.display())]
+    #[error("cannot {action} {path}: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     /// A sync failed, and the node must stop. The kernel may have dropped the dirty pages, so a
     /// retry could report success without writing them.
-    #[error("cannot sync {} to disk: {cause}", path.display())]
+    #[error("cannot sync {path} to disk: {cause}")]
     Sync { path: PathBuf, cause: io::Error },
     /// Data that was once durable is corrupt or missing.
-    #[error("{} is damaged: {what}", path.display())]
+    #[error("{path} is damaged: {what}")]
     Damaged { path: PathBuf, what: String },
     /// A newer release wrote the file, so the file is left untouched.
-    #[error(
-        "{} has format version {version}, which only a newer Penstock can read",
-        path.display()
-    )]
+    #[error("{path} has format version {version}, which only a newer Penstock can read")]
     FromTheFuture { path: PathBuf, version: u32 },
 }
 
@@ -43,8 +40,7 @@ impl StorageError {
     }
 }
 
-/// Whether an error is the file's fault, and not the process's, like a lack of descriptors or
-/// memory.
+/// Whether an error is the file's fault. A lack of descriptors or memory is the process's.
 pub(crate) fn is_unreadable(error: &io::Error) -> bool {
     use io::ErrorKind::{InvalidData, IsADirectory, NotFound, PermissionDenied, UnexpectedEof};
     matches!(error.kind(), InvalidData | UnexpectedEof | NotFound | IsADirectory | PermissionDenied)

@@ -50,8 +50,7 @@ pub struct Indexes {
     times: Vec<TimeEntry>,
     /// The batch sizes for the offset entries that were added since the files were read.
     sizes: Vec<u32>,
-    /// The position of the last batch, if that batch has no entry and was added since the files
-    /// were read.
+    /// The position of the last batch, if it has no entry and was added since the files were read.
     unindexed: Option<u32>,
     /// Whether the next batch follows damage, and so can be found only through an index entry.
     is_after_damage: bool,

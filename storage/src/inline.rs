@@ -22,8 +22,7 @@ const JOINED_BYTES: usize = 4 << 10;
 /// A write that takes longer may have stalled. The largest write takes about a twentieth of this.
 const STALL: Duration = Duration::from_millis(1);
 /// A write that takes longer has certainly stalled. A shorter delay may only mean that another
-/// thread or the hypervisor had the core, so for `WATCH` afterwards each write is checked for
-/// whether it slept.
+/// thread or the hypervisor had the core, so for `WATCH` afterwards writes are checked for sleeps.
 const CERTAIN_STALL: Duration = Duration::from_millis(20);
 const WATCH: Duration = Duration::from_millis(50);
 /// After a stall, writes use the ring for this many times the stall's duration.
@@ -69,9 +68,8 @@ impl InlineWrites {
             pwritev(file, &parts, write.position as i64)
         };
         let now = Instant::now();
-        self.record_duration(now - started, now, || {
-            before.is_some_and(|before| sleeps() != before)
-        });
+        let has_slept = || before.is_some_and(|before| sleeps() != before);
+        self.record_duration(now - started, now, has_slept);
         (written == Ok(size)).then_some(now)
     }
 

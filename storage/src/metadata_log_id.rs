@@ -31,6 +31,7 @@ pub fn bind(
     log_dirs: &[PathBuf],
     metadata_log_id: Uuid,
 ) -> Result<Option<PathBuf>> {
+    let contents = envelope::encode(VERSION, &metadata_log_id);
     for dir in log_dirs {
         let holds_partitions = |found: DirScan| !found.partitions.is_empty();
         match read(disk, dir)? {
@@ -38,9 +39,7 @@ pub fn bind(
             Some(_) if holds_partitions(scan(disk, std::slice::from_ref(dir))?) => {
                 return Ok(Some(dir.clone()));
             }
-            _ => match disk
-                .replace(&dir.join(FILE_NAME), &envelope::encode(VERSION, &metadata_log_id))
-            {
+            _ => match disk.replace(&dir.join(FILE_NAME), &contents) {
                 Err(error @ StorageError::Io { .. }) => {
                     tracing::warn!("{error}; the next start tries again")
                 }

@@ -1,6 +1,6 @@
-//! Partition directories, `<topic>-<index>`: which topic id and which assignment each belongs to,
-//! and their removal.
+//! Partition directories, `<topic>-<index>`: their topic ids, their assignments and their removal.
 
+use std::io::ErrorKind::NotADirectory;
 use std::path::{Path, PathBuf};
 
 use penstock_core::{TopicId, Uuid};
@@ -24,8 +24,7 @@ pub struct FoundDir {
     pub index: i32,
     /// The topic id, or `None` if `partition.metadata` is missing or unreadable.
     pub topic: Option<TopicId>,
-    /// The epoch that [`mark_assignment`] stored: zero if there is none, `None` if it is
-    /// unreadable.
+    /// The epoch that [`mark_assignment`] stored: zero if there is none, `None` if unreadable.
     pub added_in: Option<i32>,
 }
 
@@ -45,23 +44,16 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
             if is_deleted_name(&name) {
                 scan.trash.push(path);
             } else if let Some(index) = parse_index(index) {
-                match topic_id(disk, &path) {
-                    Err(StorageError::Io { cause, .. })
-                        if cause.kind() == std::io::ErrorKind::NotADirectory => {}
-                    topic => {
-                        let (topic_name, topic) = (topic_name.into(), topic?);
-                        let added_in = assignment(disk, &path);
-                        // A directory with neither a topic id nor records is not a partition's.
-                        if topic.is_some() || holds_records(disk, &path).unwrap_or(true) {
-                            scan.partitions.push(FoundDir {
-                                path,
-                                topic_name,
-                                index,
-                                topic,
-                                added_in,
-                            });
-                        }
+                let topic = match topic_id(disk, &path) {
+                    Err(StorageError::Io { cause, .. }) if cause.kind() == NotADirectory => {
+                        continue;
                     }
+                    topic => topic?,
+                };
+                let (topic_name, added_in) = (topic_name.into(), assignment(disk, &path));
+                // A directory with neither a topic id nor records is not a partition's.
+                if topic.is_some() || holds_records(disk, &path).unwrap_or(true) {
+                    scan.partitions.push(FoundDir { path, topic_name, index, topic, added_in });
                 }
             }
         }
@@ -98,8 +90,8 @@ pub fn mark_assignment(disk: &dyn Disk, dir: &Path, added_in: i32) -> Result<()>
     }
     if assignment(disk, dir) != Some(added_in) {
         disk.create_dir(dir)?;
-        return disk
-            .replace(&dir.join(ASSIGNMENT_FILE), &envelope::encode(ASSIGNMENT_VERSION, &added_in));
+        let contents = envelope::encode(ASSIGNMENT_VERSION, &added_in);
+        return disk.replace(&dir.join(ASSIGNMENT_FILE), &contents);
     }
     // An earlier run may have ended between renaming the file and syncing its name.
     disk.sync_dir(dir)
@@ -107,10 +99,9 @@ pub fn mark_assignment(disk: &dyn Disk, dir: &Path, added_in: i32) -> Result<()>
 
 pub(crate) fn topic_id(disk: &dyn Disk, dir: &Path) -> Result<Option<TopicId>> {
     let contents = disk.read(&dir.join(METADATA_FILE))?.unwrap_or_default();
-    let id = str::from_utf8(&contents).ok().and_then(|text| {
-        text.strip_prefix("version: 0\ntopic_id: ")?.trim_end().parse().ok().map(TopicId)
-    });
-    Ok(id)
+    let text = str::from_utf8(&contents).unwrap_or_default();
+    let id = text.strip_prefix("version: 0\ntopic_id: ");
+    Ok(id.and_then(|id| id.trim_end().parse().ok()).map(TopicId))
 }
 
 /// Creates the directory for `topic`, or checks that the existing directory belongs to `topic`.
@@ -136,12 +127,10 @@ pub(crate) fn rewrite_topic_id(disk: &dyn Disk, dir: &Path, topic: TopicId) -> R
 
 /// Fails if the next start would not recognize the directory as belonging to `topic`.
 pub fn confirm(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
-    match topic_id(disk, dir)? == Some(topic) {
-        true => Ok(()),
-        false => {
-            Err(StorageError::damaged(dir, format!("its {METADATA_FILE} has lost the topic id")))
-        }
+    if topic_id(disk, dir)? == Some(topic) {
+        return Ok(());
     }
+    Err(StorageError::damaged(dir, format!("its {METADATA_FILE} has lost the topic id")))
 }
 
 fn metadata(topic: TopicId) -> String {
@@ -190,8 +179,7 @@ pub fn set_aside(disk: &dyn Disk, dir: &Path, tag: Uuid) -> Result<Option<PathBu
 }
 
 /// Moves aside whatever has the name of a new replica's directory. Also syncs `earlier_homes`, the
-/// data directories that may have held the partition before, so that a power loss cannot bring the
-/// old directory back.
+/// data directories that may have held the partition, so that a power loss cannot bring it back.
 pub fn clear_for_new_replica(
     disk: &dyn Disk,
     dir: &Path,
@@ -199,11 +187,8 @@ pub fn clear_for_new_replica(
     earlier_homes: &[PathBuf],
 ) -> Result<()> {
     if let Some(kept) = set_aside(disk, dir, tag)? {
-        tracing::warn!(
-            "a new replica needs {}; what was there is kept in {}",
-            dir.display(),
-            kept.display()
-        );
+        let (dir, kept) = (dir.display(), kept.display());
+        tracing::warn!("a new replica needs {dir}; what was there is kept in {kept}");
     }
     earlier_homes.iter().try_for_each(|home| disk.sync_dir(home))
 }

@@ -49,13 +49,12 @@ pub enum SequenceCheck {
     /// The batch has a sequence above 0, and its producer has never written to this log. The
     /// producer's earlier batches went to another leader or were lost.
     UnknownProducer,
+    /// The batch repeats this recent one.
     Duplicate(BatchMetadata),
-    OutOfOrder {
-        expected: i32,
-    },
-    Fenced {
-        epoch: i16,
-    },
+    /// The batch's first sequence is not the producer's next.
+    OutOfOrder { expected: i32 },
+    /// The producer has already written in this later epoch.
+    Fenced { epoch: i16 },
 }
 
 /// What a producer's entry was before a write, in case the write fails.
@@ -126,17 +125,14 @@ impl Producers {
     /// five batches had already received the response to every earlier one.
     pub(crate) fn truncate(&mut self, end: Offset) {
         for producer in self.known.values_mut() {
-            if let Some(first_truncated) =
-                producer.batches.iter().position(|recent| recent.base_offset >= end)
-            {
-                producer.next_sequence = producer.batches[first_truncated].first_sequence;
-                producer.batches.truncate(first_truncated);
+            if let Some(first) = producer.batches.iter().position(|it| it.base_offset >= end) {
+                producer.next_sequence = producer.batches[first].first_sequence;
+                producer.batches.truncate(first);
             }
         }
     }
 
-    /// Merges the producers of a replay. A producer whose batches have all been deleted is
-    /// unchanged.
+    /// Merges the producers of a replay. A producer whose batches are all deleted is unchanged.
     pub(crate) fn merge(&mut self, replayed: Self) {
         self.known.extend(replayed.known);
         while self.known.len() > MAX_PRODUCERS {

@@ -45,14 +45,8 @@ impl<T> RingWrites<T> {
         for part in write.parts() {
             iovecs.push(libc::iovec { iov_base: part.as_ptr() as _, iov_len: part.len() });
         }
-        let flight = InFlight {
-            token,
-            position: write.position,
-            _syncing: write.sync.then(Syncing::begin),
-            write,
-            iovecs,
-        };
-
+        let (position, _syncing) = (write.position, write.sync.then(Syncing::begin));
+        let flight = InFlight { token, write, iovecs, position, _syncing };
         let entry = flight.next_entry();
         submit(entry, tag(self.0.insert(flight)));
     }
@@ -102,18 +96,13 @@ fn key(tag: u64) -> DefaultKey {
 }
 
 impl<T> InFlight<T> {
-    fn descriptor(&self) -> types::Fd {
-        types::Fd(self.write.descriptor())
-    }
-
     fn next_entry(&self) -> squeue::Entry {
+        let file = types::Fd(self.write.descriptor());
         if self.iovecs.is_empty() {
-            return opcode::Fsync::new(self.descriptor())
-                .flags(types::FsyncFlags::DATASYNC)
-                .build();
+            return opcode::Fsync::new(file).flags(types::FsyncFlags::DATASYNC).build();
         }
         let (iovecs, count) = (self.iovecs.as_ptr(), self.iovecs.len() as u32);
-        opcode::Writev::new(self.descriptor(), iovecs, count).offset(self.position).build()
+        opcode::Writev::new(file, iovecs, count).offset(self.position).build()
     }
 
     fn advance(&mut self, mut written: usize) {

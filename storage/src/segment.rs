@@ -35,7 +35,7 @@ pub fn parse_name(name: &str) -> Option<(Offset, &str)> {
     Some((Offset(digits.parse().ok().filter(|_| well_formed)?), extension))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub base: Offset,
     /// The offset after the last batch.
@@ -107,17 +107,8 @@ pub fn damage(position: u32, what: impl std::fmt::Display) -> io::Error {
 
 impl<'a> Cursor<'a> {
     pub fn new(file: &'a dyn DiskFile, size: u32, read_ahead: usize, wait: Wait) -> Self {
-        let window = SPARE_WINDOW.take();
-        Self {
-            file,
-            size,
-            wait,
-            read_ahead,
-            read_ahead_limit: size,
-            window,
-            filled: 0,
-            window_at: 0,
-        }
+        let (window, read_ahead_limit) = (SPARE_WINDOW.take(), size);
+        Self { file, size, wait, read_ahead, read_ahead_limit, window, filled: 0, window_at: 0 }
     }
 
     pub fn limit_read_ahead(&mut self, position: u32) {
@@ -176,8 +167,7 @@ impl<'a> Cursor<'a> {
         Ok(records)
     }
 
-    /// Returns the position of the first batch from `position` on that `wanted` rejects, or the
-    /// end.
+    /// The position of the first batch from `position` on that `wanted` rejects, or else the end.
     pub fn run_end(&mut self, position: u32, wanted: impl Fn(&Header) -> bool) -> io::Result<u32> {
         Ok(self.find(position, |header| !wanted(header))?.map_or(self.size, |found| found.0))
     }

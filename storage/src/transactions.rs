@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// The most producers whose last marker is remembered. Past this many, the older half is forgotten.
 const MAX_LAST_MARKERS: usize = 100_000;
-/// The most unreplicated markers. Only a scan of a whole log, which has no high watermark, nears
-/// it.
+/// The most unreplicated markers. Only a whole log's scan, which has no high watermark, nears it.
 const MAX_UNREPLICATED: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,18 +143,13 @@ impl Transactions {
             self.aborted.extend((!marker.commits).then_some(aborted));
         }
         if self.last_markers.len() >= MAX_LAST_MARKERS {
-            let mut offsets: Vec<_> =
-                self.last_markers.values().map(|last_marker| last_marker.offset).collect();
+            let mut offsets: Vec<_> = self.last_markers.values().map(|it| it.offset).collect();
             let median = *offsets.select_nth_unstable(MAX_LAST_MARKERS / 2).1;
             self.last_markers.retain(|_, last_marker| last_marker.offset >= median);
         }
-        let serial = marker
-            .serial
-            .max(self.last_marker(producer).map(|last_marker| last_marker.serial))
-            .unwrap_or(0);
-        let replaced = self
-            .last_markers
-            .insert(producer, LastMarker { offset, epoch, coordinator_epoch, serial, wall_ms });
+        let serial = marker.serial.max(self.last_marker(producer).map(|it| it.serial)).unwrap_or(0);
+        let last_marker = LastMarker { offset, epoch, coordinator_epoch, serial, wall_ms };
+        let replaced = self.last_markers.insert(producer, last_marker);
         self.unreplicated.push_back(UnreplicatedTxn { producer, offset, ended, replaced });
         if self.unreplicated.len() > MAX_UNREPLICATED {
             self.on_high_watermark(self.unreplicated[0].offset + 1);
@@ -163,8 +157,7 @@ impl Transactions {
     }
 
     pub(crate) fn on_high_watermark(&mut self, high_watermark: Offset) {
-        while let Some(txn) = self.unreplicated.pop_front_if(|first| first.offset < high_watermark)
-        {
+        while let Some(txn) = self.unreplicated.pop_front_if(|it| it.offset < high_watermark) {
             self.replicated_to = txn.offset + 1;
         }
     }

@@ -1,8 +1,7 @@
 //! Scans a segment's batches, verifies each one, and finds where damage ends.
 //!
-//! A batch's checksum leaves out its base offset, its length and its leader epoch. The base offset
-//! is checked against the adjacent batches and the offset index, and the epoch against the log's
-//! list of epochs.
+//! A batch's checksum omits its base offset, length and leader epoch. The base offset is checked
+//! against the adjacent batches and the offset index, and the epoch against the log's epochs.
 
 use std::io;
 use std::ops::Range;
@@ -91,8 +90,7 @@ impl Damage {
     }
 }
 
-/// Indexes a segment from its batches. Also returns the segment's summary, and whether the
-/// segment has damage.
+/// Indexes a segment from its batches. Also returns its summary, and whether it has damage.
 pub(crate) fn build_indexes(
     log: &dyn DiskFile,
     expected: &Expected,
@@ -187,8 +185,8 @@ impl<'a> Verifier<'a> {
 
     /// The header of the batch at a boundary, if that batch is intact.
     fn check(&mut self, at: Boundary) -> io::Result<Header> {
-        let (Expected { base, size, end, gaps_below, epochs, bounds }, position) =
-            (self.expected, at.position);
+        let Expected { base, size, end, gaps_below, epochs, bounds } = self.expected;
+        let position = at.position;
         let header = self.cursor.header(position)?;
         let (first, epoch) = (header.base_offset(), header.leader_epoch());
         let out_of_place = || Err(out_of_place(position, &header));
@@ -261,8 +259,7 @@ impl<'a> Verifier<'a> {
     }
 
     /// The position and base offset of the first intact batch past the damaged one. The search
-    /// follows only lengths, checksums and the index, so it never takes a record's contents for a
-    /// batch.
+    /// follows only lengths, checksums and the index, so it never mistakes a record for a batch.
     fn next_intact(&mut self) -> io::Result<Option<(u32, Offset)>> {
         let (from, size) = (self.at.position, self.expected.size);
         let later = entries_within(self.entries, from + 1..size);
@@ -287,12 +284,8 @@ impl<'a> Verifier<'a> {
     }
 
     fn intact_at(&mut self, position: u32) -> io::Result<Option<(u32, Offset)>> {
-        match self.check(Boundary {
-            position,
-            offset: self.at.offset + 1,
-            is_exact: false,
-            ..self.at
-        }) {
+        let at = Boundary { position, offset: self.at.offset + 1, is_exact: false, ..self.at };
+        match self.check(at) {
             Ok(header) => Ok(Some((position, header.base_offset()))),
             Err(fault) if is_unreadable(&fault) => Ok(None),
             Err(error) => Err(error),

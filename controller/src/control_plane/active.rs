@@ -102,8 +102,7 @@ impl Active {
         }
     }
 
-    /// Handles a message from a node. `listed` is whether this node's settings name the sender as a
-    /// voter.
+    /// Handles a message. `listed` is whether this node's settings name the sender as a voter.
     pub fn receive(
         &mut self,
         (quorum, links): (&mut Quorum, &mut Links),
@@ -111,7 +110,7 @@ impl Active {
         message: ToController,
         now: Millis,
     ) {
-        let mut result = Ok(());
+        let (sender, mut result) = ((peer, from.node), Ok(()));
         match message {
             ToController::Join(member) => result = join(quorum, from.node, listed, member, now),
             ToController::Register(registration) if process_of(&registration.broker) == from => {
@@ -129,7 +128,7 @@ impl Active {
                 }
             }
             ToController::Follow { metadata_log_id, applied } => {
-                result = self.follow((peer, from.node), (metadata_log_id, applied), quorum, now);
+                result = self.follow(sender, (metadata_log_id, applied), quorum, now);
             }
             ToController::Request { id, request: Request::DescribeQuorum } => {
                 let response = Ok(self.describe(quorum, now));
@@ -148,12 +147,10 @@ impl Active {
             ToController::Request { id, request }
                 if uses_default_replication_factor(&request) && self.expects_brokers(links) =>
             {
-                let (until, from) = (now + REGISTRATION_WAIT_MS, (peer, from.node));
-                self.deferred.push_back(Deferred { until, from, id, request });
+                let until = now + REGISTRATION_WAIT_MS;
+                self.deferred.push_back(Deferred { until, from: sender, id, request });
             }
-            ToController::Request { id, request } => {
-                self.decide((peer, from.node), id, request, now)
-            }
+            ToController::Request { id, request } => self.decide(sender, id, request, now),
             ToController::LogEnds { index, ends } => {
                 self.controller.log_ends(from, index, &ends, now)
             }
@@ -195,13 +192,13 @@ impl Active {
         if let Some(hello) = links.hello_of(peer).filter(|_| level >= FeatureLevel::V2) {
             registration.broker.file_settings = hello.file_settings.clone();
         }
-        let (node, stopped_at) =
-            (registration.broker.id, links.hello_of(peer).map_or(0, |it| it.stopped_at));
+        let node = registration.broker.id;
+        let stopped_at = links.hello_of(peer).map_or(0, |it| it.stopped_at);
         let last = self.controller.image().brokers.get(&node).map(|last| process_of(last));
         let was_linked =
-            self.linked_incarnations.get(&node) == last.as_ref().map(|last| &last.incarnation);
-        if stopped_at > self.first_index && !was_linked && registration.clean_epoch.take().is_some()
-        {
+            self.linked_incarnations.get(&node).copied() == last.map(|it| it.incarnation);
+        let seems_restored = stopped_at > self.first_index && !was_linked;
+        if seems_restored && registration.clean_epoch.take().is_some() {
             tracing::warn!(
                 "broker {node} stopped at metadata entry {stopped_at}, which this log did not give \
                  it, as if the log was restored from an older copy; its shutdown counts as unclean"
@@ -224,14 +221,11 @@ impl Active {
         quorum: &Quorum,
         now: Millis,
     ) -> Result<(), String> {
-        if metadata_log_id != Uuid::ZERO
-            && metadata_log_id != self.controller.image().metadata_log_id
-        {
-            return Err(
-                "the controllers have lost the metadata that this broker was following, and \
-                        started a new log; restore their disks, or its topics are gone"
-                    .into(),
-            );
+        let own_id = self.controller.image().metadata_log_id;
+        if metadata_log_id != Uuid::ZERO && metadata_log_id != own_id {
+            let reason = "the controllers have lost the metadata that this broker was following, \
+                          and started a new log; restore their disks, or its topics are gone";
+            return Err(reason.into());
         }
         if applied > quorum.last_index() {
             // A deposed controller may be this far behind too, but its rejection never commits.
@@ -267,25 +261,20 @@ impl Active {
         }
     }
 
-    /// Sends what has committed, and proposes what was decided. Returns whether it proposed an
-    /// entry.
+    /// Sends what has committed, and proposes what was decided. Returns true after a proposal.
     pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
         self.note_linked_incarnations(links);
         self.feed_observers(quorum, links);
-        while self.answers.front().is_some_and(|answer| answer.index <= quorum.image().index) {
-            let Some(PendingResponse { to, index, content }) = self.answers.pop_front() else {
-                break;
-            };
+        while let Some(answer) = self.answers.pop_front_if(|it| it.index <= quorum.image().index) {
+            let PendingResponse { to, index, content } = answer;
             let message = match content {
                 ResponseKind::Reply(id, response) => ToNode::Reply { id, index, response },
                 ResponseKind::Rejected(reason) => ToNode::Rejected(reason),
             };
             links.tell_node(to, message);
         }
-        while self
-            .deferred
-            .front()
-            .is_some_and(|it| now >= it.until || !self.expects_brokers(links))
+        while let Some(first) = self.deferred.front()
+            && (now >= first.until || !self.expects_brokers(links))
         {
             let Some(Deferred { from, id, request, .. }) = self.deferred.pop_front() else { break };
             self.decide(from, id, request, now);
@@ -295,10 +284,8 @@ impl Active {
         for (node, partitions) in self.controller.tick(now) {
             let broker = self.controller.image().brokers.get(&node);
             if let Some(peer) = broker.and_then(|broker| links.to_process(process_of(broker))) {
-                links.tell_node(
-                    peer,
-                    ToNode::QueryLogEnds { index: quorum.last_index(), partitions },
-                );
+                let index = quorum.last_index();
+                links.tell_node(peer, ToNode::QueryLogEnds { index, partitions });
             }
         }
         self.propose(quorum, now) || proposed
@@ -339,8 +326,7 @@ impl Active {
         }
     }
 
-    /// Probes each unfenced broker that has no link, since a live broker keeps a link to every
-    /// controller.
+    /// Probes each unfenced broker without a link, since a live broker links to every controller.
     fn probe_unlinked(&mut self, own: NodeId, links: &mut Links, now: Millis) {
         if self.probe_at.is_some_and(|at| now < at) {
             return;

@@ -18,8 +18,7 @@ pub(super) struct BrokerRole {
     pub may_register: bool,
     pub healthy: bool,
     pub leaving: bool,
-    /// The epoch and heartbeat that were last sent. A change is sent at once, without waiting for
-    /// `repeat_at`.
+    /// The epoch and heartbeat last sent. A change is sent at once, before `repeat_at`.
     sent: Option<(Option<BrokerEpoch>, BrokerHeartbeat)>,
     repeat_at: Option<Millis>,
     /// When the latest acknowledged heartbeat was sent, on the steady clock.
@@ -36,15 +35,12 @@ impl BrokerRole {
         let listeners = config.listeners.iter().filter(|listener| !listener.is_controller);
         let description = Broker {
             id: config.node_id,
-            epoch: BrokerEpoch::default(),
             incarnation,
             endpoints: listeners.map(|it| (it.name.clone(), it.advertised.clone())).collect(),
             inter_broker_listener: config.inter_broker_listener.clone(),
             rack: config.rack.clone(),
             newest_level: FeatureLevel::NEWEST,
-            file_settings: Default::default(),
-            fenced: false,
-            shutting_down: false,
+            ..Broker::default()
         };
         Self {
             description,
@@ -61,8 +57,7 @@ impl BrokerRole {
         }
     }
 
-    /// Reads this broker's registration from the image. An error means that this process has lost
-    /// it.
+    /// Reads this broker's registration from the image. Fails if this process has lost it.
     pub fn observe(&mut self, image: &Image) -> Result<(), String> {
         let node = self.description.id;
         match (image.brokers.get(&node), self.epoch) {
@@ -96,26 +91,20 @@ impl BrokerRole {
         }
         self.repeat_at = Some(time.awake_ms + self.heartbeat_ms);
         if self.epoch.is_some() {
-            return Some(ToController::Heartbeat {
-                heartbeat,
-                sent_at: time.steady_ms,
-                applied: image.index,
-            });
+            let (sent_at, applied) = (time.steady_ms, image.index);
+            return Some(ToController::Heartbeat { heartbeat, sent_at, applied });
         }
         let (broker, clean_epoch) = (self.description.clone(), self.clean_epoch);
-        (self.healthy && !self.leaving).then_some(ToController::Register(Registration {
-            broker,
-            replaces,
-            clean_epoch,
-        }))
+        let registration = Registration { broker, replaces, clean_epoch };
+        (self.healthy && !self.leaving).then_some(ToController::Register(registration))
     }
 
     pub fn acknowledged(&mut self, sent_at: Millis, time: Time) {
         self.acknowledged_at = self.acknowledged_at.max(sent_at.min(time.steady_ms));
     }
 
-    /// When the session times out. This uses the steady clock, since the controller does not know
-    /// of this node's pauses.
+    /// When the session times out, on the steady clock, since the controller does not know of this
+    /// node's pauses.
     pub fn silent_at(&self) -> Millis {
         self.acknowledged_at + self.session_ms
     }

@@ -78,9 +78,7 @@ impl ControlPlane {
     fn on_event(&mut self, link: LinkId, event: Event, time: Time) -> Result<(), String> {
         match event {
             Event::HelloReceived => self.quorum().into_iter().for_each(Quorum::ping),
-            Event::Message(from, message) => {
-                self.dispatch(Peer::Link(link), from, *message, time)?
-            }
+            Event::Message(from, sent) => self.dispatch(Peer::Link(link), from, *sent, time)?,
             Event::ControllerRefused(node) => {
                 self.quorum().into_iter().for_each(|it| it.port_refused(node, time.awake_ms));
             }
@@ -115,19 +113,14 @@ impl ControlPlane {
             }
             // Accept instructions only from a controller that this node dialled.
             Message::ToNode(message) if !matches!(peer, Peer::Link(LinkId::Accepted(_))) => {
-                return self.on_controller_message(peer, message, time);
+                return self.on_instruction(peer, message, time);
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn on_controller_message(
-        &mut self,
-        peer: Peer,
-        message: ToNode,
-        time: Time,
-    ) -> Result<(), String> {
+    fn on_instruction(&mut self, peer: Peer, message: ToNode, time: Time) -> Result<(), String> {
         let current = self.route.is_some_and(|route| route.peer == peer);
         let following = current && self.member.is_none();
         match message {
@@ -150,7 +143,7 @@ impl ControlPlane {
             ToNode::EncodedSnapshot(bytes) if following => {
                 let image = metadata::decode::<Image>(&bytes)
                     .map_err(|why| format!("cannot load a metadata snapshot: {why}"))?;
-                return self.on_controller_message(peer, ToNode::Snapshot(image.into()), time);
+                return self.on_instruction(peer, ToNode::Snapshot(image.into()), time);
             }
             ToNode::Committed(_) | ToNode::Snapshot(_) | ToNode::EncodedSnapshot(_) => {}
             ToNode::Reply { id, index, response } => self.requests.answered(id, index, response),

@@ -31,15 +31,13 @@ pub(super) fn describe(image: &Image, links: &Links) -> Vec<NodeLevel> {
     nodes.map(describe_one).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
-/// Checks that every node reads `level`. Runs on the active controller, which every running node
-/// has a link to.
+/// Checks that every node reads `level`. Runs on the active controller, to which every running node
+/// has a link.
 pub(super) fn check_raise(image: &Image, links: &Links, level: FeatureLevel) -> Outcome {
     let refuse = |why: String| Err(ErrorCode::InvalidUpdateVersion.because(why));
     if level < image.level {
-        return refuse(format!(
-            "The cluster is at feature level {}, which cannot be lowered.",
-            image.level
-        ));
+        let now = image.level;
+        return refuse(format!("The cluster is at feature level {now}, which cannot be lowered."));
     }
     let obstacle = |NodeLevel { node, is_up, newest, .. }| {
         let is_linked = image.brokers.get(&node).is_none_or(|broker| {
@@ -66,7 +64,6 @@ pub(super) fn check_raise(image: &Image, links: &Links, level: FeatureLevel) -> 
 
 /// The highest level that all of a new cluster's voters read.
 pub(super) fn of_initial_voters(image: &Image, links: &Links) -> FeatureLevel {
-    let initial_voter_ids =
-        image.quorum.iter().map(|member| links.last_level_of(member.raft_id.node()));
-    initial_voter_ids.min().flatten().unwrap_or(FeatureLevel::OLDEST)
+    let levels = image.quorum.iter().map(|member| links.last_level_of(member.raft_id.node()));
+    levels.min().flatten().unwrap_or(FeatureLevel::OLDEST)
 }

@@ -35,6 +35,7 @@ pub(super) enum Event {
     BrokerRefused(Process),
 }
 
+#[derive(Default)]
 pub(super) struct Links {
     hello: Hello,
     targets: Vec<Target>,
@@ -71,17 +72,7 @@ struct Link {
 
 impl Links {
     pub fn new(hello: Hello) -> Self {
-        Self {
-            hello,
-            targets: Vec::new(),
-            open: BTreeMap::new(),
-            dialled: 0,
-            keep_alive_at: 0,
-            warn_at: 0,
-            status: None,
-            io: VecDeque::new(),
-            loopback: VecDeque::new(),
-        }
+        Self { hello, ..Self::default() }
     }
 
     pub fn is_dialling(&self, endpoint: &Endpoint) -> bool {
@@ -145,8 +136,7 @@ impl Links {
         if let Some(broker) = self.open.remove(&link)?.probing {
             return refused.then_some(Event::BrokerRefused(broker));
         }
-        let target =
-            self.targets.iter_mut().find(|target| target.link.connection() == Some(link))?;
+        let target = self.targets.iter_mut().find(|it| it.link.connection() == Some(link))?;
         // The first redial is immediate, because a refused connection reveals a dead node.
         target.link.fail(now, |failures| ((5 << failures.min(9)) - 10).min(MAX_REDIAL_MS));
         target.refused = refused;
@@ -196,11 +186,9 @@ impl Links {
         // A controller of too old a release is no reason for this node to stop.
         let is_rejection =
             peer.cluster != self.hello.cluster || peer.level > self.hello.newest_level;
-        if let Some(target) =
-            self.targets.iter_mut().find(|target| target.link.connection() == Some(id))
-        {
-            (target.refused, target.incompatibility) =
-                (false, incompatibility.clone().filter(|_| is_rejection));
+        if let Some(target) = self.targets.iter_mut().find(|it| it.link.connection() == Some(id)) {
+            target.refused = false;
+            target.incompatibility = incompatibility.clone().filter(|_| is_rejection);
             if incompatibility.is_none() {
                 target.node = Some(peer.process.node);
                 target.link.succeeded();
@@ -212,8 +200,8 @@ impl Links {
         if let (LinkId::Accepted(_), Some(status)) = (id, self.status.clone()) {
             self.send(Peer::Link(id), Message::Status(status));
             // The peer may be a controller that has just started, so dial it at once.
-            let its = |target: &&mut Target| target.node.is_none_or(|it| it == peer.process.node);
-            self.targets.iter_mut().filter(its).for_each(|target| target.link.redial_at(now));
+            let may_be_peer = |it: &&mut Target| it.node.is_none_or(|it| it == peer.process.node);
+            self.targets.iter_mut().filter(may_be_peer).for_each(|it| it.link.redial_at(now));
         }
         Ok(Some(Event::HelloReceived))
     }
@@ -331,12 +319,11 @@ impl Links {
     pub fn tick(&mut self, now: Millis) {
         if !self.open.is_empty() && now >= self.keep_alive_at {
             self.keep_alive_at = now + KEEP_ALIVE_MS;
-            let links =
-                self.open.iter().map(|(id, link)| (*id, link.heard_at, link.peer.is_some()));
+            let links = self.open.iter().map(|(id, it)| (*id, it.heard_at, it.peer.is_some()));
             for (link, heard_at, identified) in links.collect::<Vec<_>>() {
                 let dialled = matches!(link, LinkId::Dialled(_));
-                if now >= heard_at + if dialled { DIALLED_SILENCE_MS } else { ACCEPTED_SILENCE_MS }
-                {
+                let silence_ms = if dialled { DIALLED_SILENCE_MS } else { ACCEPTED_SILENCE_MS };
+                if now >= heard_at + silence_ms {
                     self.close(link, now);
                 } else if identified {
                     self.send(Peer::Link(link), Message::KeepAlive);

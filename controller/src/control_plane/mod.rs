@@ -1,6 +1,5 @@
 //! One node's control plane: its quorum membership, the controller while it is active, and its
-//! broker's registration. Inputs are only recorded, and each turn then does all the work that has
-//! become possible.
+//! broker's registration. Inputs are only recorded, and each turn does all the work then possible.
 
 mod active;
 mod broker;
@@ -78,10 +77,9 @@ struct Route {
 }
 
 impl ControlPlane {
-    /// Creates the control plane. `stored` is the Raft log's state, which is empty unless the node
-    /// is a controller. `clean_stop` is set if the last run shut down cleanly. `seed` must differ
-    /// between runs. The node's listeners must already be bound, or the node will be taken for
-    /// dead.
+    /// Creates the control plane. `stored` is the Raft log's state, empty except on a controller.
+    /// `clean_stop` is set if the last run shut down cleanly. `seed` must differ between runs. The
+    /// node's listeners must already be bound, or the node will be taken for dead.
     pub fn new(
         config: &NodeConfig,
         cluster_id: &str,
@@ -109,12 +107,10 @@ impl ControlPlane {
             || QuorumMember::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
         let clean_epoch = clean_stop.map(|stop| stop.epoch);
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
+        let max_level = FeatureLevel::NEWEST;
         let mut plane = Self {
             process,
-            bootstrap: BootstrapOptions {
-                credentials: Vec::new(),
-                max_level: FeatureLevel::NEWEST,
-            },
+            bootstrap: BootstrapOptions { credentials: Vec::new(), max_level },
             controlled_shutdown: config.controlled_shutdown,
             configured,
             member: config.is_controller.then(member),
@@ -136,8 +132,8 @@ impl ControlPlane {
             finished: false,
         };
         if let Some(owner) = misplaced {
-            plane
-                .finish(Output::Fatal(format!("the metadata log is node {owner}'s, not {node}'s")));
+            let reason = format!("the metadata log is node {owner}'s, not {node}'s");
+            plane.finish(Output::Fatal(reason));
         }
         plane
     }
@@ -228,9 +224,8 @@ impl ControlPlane {
             self.has_work |= self.requests.send(&mut self.links, peer);
         }
         let answerable = self.status.broker_epoch.is_some();
-        if let Some((id, partitions)) =
-            self.query.take_if(|it| answerable && it.0 <= self.image.index)
-        {
+        let query = self.query.take_if(|it| answerable && it.0 <= self.image.index);
+        if let Some((id, partitions)) = query {
             self.outputs.push_back(Output::QueryLogEnds { id, partitions });
         }
         while let Some(message) = self.links.loopback.pop_front() {
@@ -251,8 +246,7 @@ impl ControlPlane {
         })
     }
 
-    /// Dials the controllers that are not in the settings but are known from the log or from a
-    /// peer.
+    /// Dials the controllers that the log or a peer names, and the settings do not.
     fn discover_controllers(&mut self) {
         let logged = self.image.quorum.iter().map(|it| (it.raft_id.node(), &it.endpoint));
         let told = self.links.statuses().flat_map(|it| it.2.members.iter().map(|it| (it.0, &it.1)));
@@ -277,8 +271,7 @@ impl ControlPlane {
             if let Some(active) = &mut self.active {
                 self.has_work |= active.tick(quorum, &mut self.links, now);
             }
-            // Waiting for the last turn lets the decisions of all the earlier turns share one
-            // write.
+            // Waiting for the last turn lets all the earlier turns' decisions share one write.
             if !self.has_work
                 && let Some((seq, write)) = quorum.take_write(now)
             {
@@ -324,8 +317,8 @@ impl ControlPlane {
         self.broker.iter_mut().for_each(BrokerRole::reroute);
         if let (Some(route), None) = (best, &self.member) {
             let (metadata_log_id, applied) = (self.followed.metadata_log_id, self.followed.index);
-            self.links
-                .tell_controller(route.peer, ToController::Follow { metadata_log_id, applied });
+            let follow = ToController::Follow { metadata_log_id, applied };
+            self.links.tell_controller(route.peer, follow);
         }
     }
 

@@ -92,11 +92,8 @@ impl QuorumMember {
                     && status.initial_voter_ids == self.initial_voter_ids
             })
         };
-        self.initial_voter_ids
-            .iter()
-            .copied()
-            .filter(|node| *node != self.node && !agrees(*node))
-            .collect()
+        let others = self.initial_voter_ids.iter().copied().filter(|node| *node != self.node);
+        others.filter(|node| !agrees(*node)).collect()
     }
 
     fn bootstrap(&mut self, links: &mut Links, now: Millis) {
@@ -104,8 +101,7 @@ impl QuorumMember {
         let state = if links.statuses().any(|it| it.2.phase == Phase::Running) {
             let id = RaftId::fresh(self.node, &mut self.rng);
             info!("the cluster is running and this node has no metadata log, so it joins as {id}");
-            // If another process answers at this node's address, that process may be the active
-            // controller.
+            // Another process that answers at this node's address may be the active controller.
             self.endpoint.iter().for_each(|endpoint| links.keep_dialled(endpoint));
             RaftState { id: Some(id), ..RaftState::default() }
         } else if awaited.is_empty() && self.lists(self.node) {
@@ -137,8 +133,7 @@ impl QuorumMember {
         if self.quorum.is_none() {
             self.bootstrap(links, now);
         }
-        // The first election waits until every initial voter has a log, or the late ones could not
-        // vote.
+        // The first election waits until all initial voters have logs, or late ones could not vote.
         let awaited = match &self.quorum {
             Some(quorum) if quorum.has_begun() => Vec::new(),
             _ => self.awaited(links, &[Phase::Bootstrapped, Phase::Running]),

@@ -31,8 +31,8 @@ struct Pending {
 impl Requests {
     pub fn add(&mut self, id: u64, request: Request, deadline: Millis) {
         self.issued += 1;
-        self.pending
-            .insert(self.issued, Pending { id, request, deadline, attempts: 0, answer: None });
+        let pending = Pending { id, request, deadline, attempts: 0, answer: None };
+        self.pending.insert(self.issued, pending);
     }
 
     pub fn reroute(&mut self) {

@@ -25,11 +25,8 @@ impl Shutdown {
 impl ControlPlane {
     pub(super) fn begin_shutdown(&mut self, now: Millis) {
         self.shutdown.get_or_insert(Shutdown::Partitions { until: now + PARTITIONS_TIMEOUT_MS });
-        let has_other_brokers = self
-            .image
-            .brokers
-            .keys()
-            .any(|it| *it != self.process.node && self.image.is_active(*it));
+        let mut others = self.image.brokers.keys().filter(|it| **it != self.process.node);
+        let has_other_brokers = others.any(|it| self.image.is_active(*it));
         let is_alone = !has_other_brokers && self.member.is_some() && self.image.quorum.len() <= 1;
         if let Some(broker) = &mut self.broker {
             broker.leaving = self.controlled_shutdown && !is_alone;
@@ -41,9 +38,8 @@ impl ControlPlane {
         match self.shutdown {
             None => false,
             Some(Shutdown::Partitions { until }) => {
-                let leaving =
-                    self.broker.as_ref().is_some_and(|it| it.leaving && it.epoch.is_some());
-                if leaving && self.image.is_active(self.process.node) {
+                let broker = self.broker.as_ref().filter(|it| it.leaving && it.epoch.is_some());
+                if broker.is_some() && self.image.is_active(self.process.node) {
                     if now < until && !self.links.is_quorum_gone() {
                         return false;
                     }
@@ -54,8 +50,7 @@ impl ControlPlane {
                 let quorum = self.member.as_mut().and_then(|member| member.quorum.as_mut());
                 self.links.is_quorum_gone() || !quorum.is_some_and(|quorum| quorum.hand_over(now))
             }
-            // The successor may need this node's vote, and then this node's acknowledgement of its
-            // first entry.
+            // The successor may need this node to vote, and then to acknowledge its first entry.
             Some(Shutdown::Role { until }) => {
                 now >= until || self.route.is_some() || self.links.is_quorum_gone()
             }

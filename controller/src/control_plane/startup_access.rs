@@ -16,12 +16,10 @@ pub struct StartupAccess {
 impl StartupAccess {
     /// Takes the state after the log's last entry, committed or not. A new log has only `seed`.
     pub fn new(stored: &RaftState, seed: &[Change]) -> Self {
-        let image =
-            stored.snapshot.as_ref().map(|snapshot| snapshot.image.clone()).unwrap_or_default();
-        let (mut access, mut has_history) =
-            (Access::clone(&image.access), image.metadata_log_id != Uuid::ZERO);
-        let entries =
-            stored.entries.iter().map(|entry| metadata::decode::<Vec<Record>>(&entry.records));
+        let image = stored.snapshot.as_ref().map(|it| it.image.clone()).unwrap_or_default();
+        let mut access = Access::clone(&image.access);
+        let mut has_history = image.metadata_log_id != Uuid::ZERO;
+        let entries = stored.entries.iter().map(|it| metadata::decode::<Vec<Record>>(&it.records));
         for record in entries.flatten().flatten() {
             match record {
                 Record::MetadataLogId(_) => has_history = true,
@@ -30,10 +28,8 @@ impl StartupAccess {
             }
         }
         seed.iter().filter(|_| !has_history).for_each(|change| access.apply(change));
-        Self {
-            index: stored.entries.last().map_or(image.index, |last| last.index),
-            access: Arc::new(access),
-        }
+        let index = stored.entries.last().map_or(image.index, |last| last.index);
+        Self { index, access: Arc::new(access) }
     }
 
     pub fn or_newer<'a>(&'a self, image: &'a Image) -> &'a Arc<Access> {

@@ -30,9 +30,8 @@ const IS_BROKER_TAG: u32 = 0;
 const FILE_SETTINGS_TAG: u32 = 1;
 const STOPPED_AT_TAG: u32 = 2;
 
-/// The first message on a link. It ends with tagged fields, which release 0.1.0 neither sends nor
-/// reads.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A link's first message. It ends with tagged fields, which release 0.1.0 neither sends nor reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Hello {
     /// The cluster's feature level, as far as the sender knows it.
     pub level: FeatureLevel,
@@ -82,10 +81,8 @@ impl Hello {
     pub fn incompatibility_with(&self, peer: &Self) -> Option<String> {
         let node = peer.process.node;
         if peer.cluster != self.cluster {
-            Some(format!(
-                "node {node} belongs to cluster {:?} and this node to {:?}",
-                peer.cluster, self.cluster
-            ))
+            let (theirs, ours) = (&peer.cluster, &self.cluster);
+            Some(format!("node {node} belongs to cluster {theirs:?} and this node to {ours:?}"))
         } else if peer.level > self.newest_level {
             Some(format!(
                 "node {node} is at feature level {}, and this node reads only up to level {}; run \
@@ -124,9 +121,8 @@ pub(super) struct ControllerStatus {
     pub active_term: Option<u64>,
 }
 
-/// A message after the `Hello`. Postcard encodes fields and variants by position, here and in every
-/// nested type. A new variant goes last and needs a new level. From level 2 on a message ends with
-/// tagged fields.
+/// A message after the `Hello`. Postcard encodes fields and variants by position, in nested types
+/// too. A new variant goes last and needs a new level. From level 2 on, tagged fields follow.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     KeepAlive,
@@ -152,48 +148,34 @@ impl Format for Message {
 /// from the controller's status.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum ToController {
+    /// A controller without a vote or a leader asks to join the quorum.
     Join(Member),
+    /// A broker asks to be registered for this run.
     Register(Registration),
-    Heartbeat {
-        heartbeat: BrokerHeartbeat,
-        sent_at: Millis,
-        applied: u64,
-    },
+    /// A registered broker reports its health, and the last entry that it has applied.
+    Heartbeat { heartbeat: BrokerHeartbeat, sent_at: Millis, applied: u64 },
     /// A node outside the quorum asks for every entry after `applied`.
-    Follow {
-        metadata_log_id: Uuid,
-        applied: u64,
-    },
-    Request {
-        id: u64,
-        request: Request,
-    },
-    LogEnds {
-        index: u64,
-        ends: Vec<(PartitionId, LogEnd)>,
-    },
+    Follow { metadata_log_id: Uuid, applied: u64 },
+    /// A request, which [`ToNode::Reply`] answers under the same `id`.
+    Request { id: u64, request: Request },
+    /// The response to [`ToNode::QueryLogEnds`].
+    LogEnds { index: u64, ends: Vec<(PartitionId, LogEnd)> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum ToNode {
+    /// The node must stop, for this reason.
     Rejected(String),
-    Acknowledged {
-        sent_at: Millis,
-    },
+    /// The controller has received the heartbeat that was sent at this time.
+    Acknowledged { sent_at: Millis },
+    /// The next committed entries, for a node outside the quorum.
     Committed(Vec<Entry>),
     /// A snapshot in the format of level 1.
     Snapshot(#[serde(with = "untagged")] Arc<Image>),
     /// A response, which the node delivers once it has applied `index`.
-    Reply {
-        id: u64,
-        index: u64,
-        response: Outcome<Response>,
-    },
+    Reply { id: u64, index: u64, response: Outcome<Response> },
     /// A query, which the node answers once it has applied `index`.
-    QueryLogEnds {
-        index: u64,
-        partitions: Vec<PartitionId>,
-    },
+    QueryLogEnds { index: u64, partitions: Vec<PartitionId> },
     /// A snapshot encoded at its own level. Used from level 2 on.
     EncodedSnapshot(Bytes),
 }

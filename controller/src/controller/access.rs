@@ -29,8 +29,7 @@ fn adds(change: &Change) -> bool {
     matches!(change, Credential(.., Some(_)) | AddAcl(_) | Quota(.., Some(_)))
 }
 
-/// Deletes the ACLs that each filter matches, and returns them. An ACL is listed only for the first
-/// filter that matches it.
+/// Deletes and returns the ACLs that each filter matches. An ACL is listed under its first filter.
 pub(super) fn delete_acls(delta: &mut MetadataDelta, filters: &[AclFilter]) -> Vec<Vec<Acl>> {
     let delete = |filter| {
         let found = delta.image().access.acls.matching(filter);

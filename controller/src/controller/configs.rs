@@ -76,10 +76,9 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
 /// leader keeps its ELR, since its high watermark cannot move.
 pub(super) fn clear_stale_elrs(delta: &mut MetadataDelta, before: &Image) {
     let now = delta.image();
-    let min_isr_before =
-        |id| before.topics.get(id).map(|topic| before.configured_min_isr(&topic.overrides));
+    let min_isr_in = |image: &Image, topic: &Topic| image.configured_min_isr(&topic.overrides);
     let changed = now.topics.iter().filter(|(id, topic)| {
-        min_isr_before(*id) != Some(now.configured_min_isr(&topic.overrides))
+        before.topics.get(*id).map(|old| min_isr_in(before, old)) != Some(min_isr_in(now, topic))
     });
     let changed: BTreeSet<_> = changed.map(|(id, _)| *id).collect();
     if !changed.is_empty() {

@@ -18,17 +18,17 @@ pub(super) fn grow(
     let grow_one = |more: &NewPartitions| {
         let (image, name) = (delta.image(), &more.topic);
         if names[name] > 1 {
-            return Err(ErrorCode::InvalidRequest
-                .because(format!("The request names topic {name} more than once.")));
+            let message = format!("The request names topic {name} more than once.");
+            return Err(ErrorCode::InvalidRequest.because(message));
         }
         let topic = image.topic_named(name).ok_or_else(|| {
             ErrorCode::UnknownTopicOrPartition.because(format!("There is no topic {name}."))
         })?;
         let held = topic.partitions.len() as i32;
         if more.total <= held {
-            return Err(ErrorCode::InvalidPartitions.because(format!(
-                "Topic {name} has {held} partitions, and their number can only grow."
-            )));
+            let message =
+                format!("Topic {name} has {held} partitions, and their number can only grow.");
+            return Err(ErrorCode::InvalidPartitions.because(message));
         }
         let count = (more.total - held) as usize;
         check_count(image, added + count)?;
@@ -36,8 +36,8 @@ pub(super) fn grow(
         added += count;
         if !validate_only {
             tracing::info!("topic {name} grows from {held} partitions to {}", more.total);
-            let changed = (held..)
-                .zip(assignments.into_iter().map(|replicas| new_partition(image, replicas)));
+            let partitions = assignments.into_iter().map(|replicas| new_partition(image, replicas));
+            let changed = (held..).zip(partitions);
             delta.push(Record::Partitions { topic: topic.id, changed: changed.collect() });
         }
         Ok(())
@@ -52,18 +52,13 @@ fn assignments(
     count: usize,
     rng: &mut fastrand::Rng,
 ) -> Outcome<Vec<Nodes>> {
-    let replication_factor = topic.partitions[0].replication_factor();
-    let Some(given) = &more.assignments else {
-        return place(image, count, replication_factor, rng);
-    };
+    let factor = topic.partitions[0].replication_factor();
+    let Some(given) = &more.assignments else { return place(image, count, factor, rng) };
     if given.len() != count {
         let message =
             format!("{count} partitions are to be added, and {} are assigned.", given.len());
         return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
-    let indexes = topic.partitions.len() as i32..;
-    indexes
-        .zip(given)
-        .map(|(index, replicas)| check_new_partition(image, index, replicas, replication_factor))
-        .collect()
+    let indexed = (topic.partitions.len() as i32..).zip(given);
+    indexed.map(|(index, replicas)| check_new_partition(image, index, replicas, factor)).collect()
 }

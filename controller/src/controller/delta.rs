@@ -2,10 +2,8 @@
 //! of the committed one by every record proposed so far, so each decision sees the earlier ones.
 //! Only replaying a record changes the image.
 
-use std::sync::Arc;
-
 use penstock_core::metadata::{Image, Partition, Record, Topic, encoded_len};
-use penstock_core::{ErrorCode, PartitionId, TopicId};
+use penstock_core::{ErrorCode, PartitionId};
 
 use super::partition_change::PartitionChange;
 use crate::{NamedPartition, Outcome};
@@ -44,8 +42,7 @@ impl MetadataDelta {
         self.max_bytes = max_bytes;
     }
 
-    /// Fails if the image has reached its size limit. Call before a client's request adds to the
-    /// image.
+    /// Fails if the image has reached its size limit. Call before a client's request adds to it.
     pub fn check_room(&mut self) -> Outcome {
         let bytes = match self.size {
             Size::Exactly(bytes) => bytes,
@@ -71,10 +68,9 @@ impl MetadataDelta {
         if let Record::Level(_) = record {
             self.size = Size::Unknown;
         } else if let Size::Exactly(bytes) | Size::AtMost(bytes) = self.size {
-            // A record adds at most twice its size, since the image holds a topic's name and id
-            // twice.
-            self.size =
-                Size::AtMost(bytes.saturating_add(2 * encoded_len(self.image.level, &record)));
+            // A record adds at most twice its size: the image holds a topic's name and id twice.
+            let added = 2 * encoded_len(self.image.level, &record);
+            self.size = Size::AtMost(bytes.saturating_add(added));
         }
         self.image.replay(&record);
         self.records.push(record);
@@ -109,7 +105,7 @@ impl MetadataDelta {
         let mut edit = PartitionChange::new(&self.image, topic, id.index, partition);
         let result = change(&mut edit);
         if let Some(next) = edit.finish() {
-            self.push_partitions(id.topic, vec![(id.index, next)]);
+            self.push(Record::Partitions { topic: id.topic, changed: vec![(id.index, next)] });
         }
         Some(result)
     }
@@ -130,14 +126,10 @@ impl MetadataDelta {
             });
             let changed: Vec<_> = edited.collect();
             count += changed.len();
-            self.push_partitions(topic.id, changed);
+            if !changed.is_empty() {
+                self.push(Record::Partitions { topic: topic.id, changed });
+            }
         }
         count
-    }
-
-    fn push_partitions(&mut self, topic: TopicId, changed: Vec<(i32, Arc<Partition>)>) {
-        if !changed.is_empty() {
-            self.push(Record::Partitions { topic, changed });
-        }
     }
 }

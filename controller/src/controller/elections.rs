@@ -1,8 +1,9 @@
-//! Elections that no failure forces: those that an operator requests, and preferred leader
-//! rebalancing.
+//! Elections that no failure forces: an operator's requests, and preferred leader rebalancing.
 
+use penstock_core::ErrorCode::{EligibleLeadersNotAvailable, PreferredLeaderNotAvailable};
 use penstock_core::metadata::Partition;
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use tracing::{info, warn};
 
 use super::delta::MetadataDelta;
 use super::partition_change::PartitionChange;
@@ -52,12 +53,11 @@ fn elect(
     }
     match election {
         Election::Preferred if prefer(edit) => Ok(()),
-        Election::Preferred => Err(ErrorCode::PreferredLeaderNotAvailable
+        Election::Preferred => Err(PreferredLeaderNotAvailable
             .because(format!("The preferred leader of {edit} is not in sync."))),
         Election::Unclean if recoveries.elect_unclean(id, edit) => Ok(()),
         Election::Unclean => {
-            Err(ErrorCode::EligibleLeadersNotAvailable
-                .because(format!("No replica of {edit} is up.")))
+            Err(EligibleLeadersNotAvailable.because(format!("No replica of {edit} is up.")))
         }
     }
 }
@@ -72,12 +72,11 @@ pub(super) fn restore_preferred_leaders(delta: &mut MetadataDelta) {
     let displaced = |_: &_, partition: &_| is_needed(Election::Preferred, partition);
     let moved = delta.edit_all(displaced, |edit| _ = prefer(edit));
     if moved > 0 {
-        tracing::info!("{moved} partitions go back to their preferred leaders, now in sync");
+        info!("{moved} partitions go back to their preferred leaders, now in sync");
     }
 }
 
-/// Raises the leader epoch above `stored`, the latest in the leader's log. Returns whether the
-/// epoch was behind.
+/// Raises the leader epoch above `stored`, the latest in the leader's log. Returns true if it rose.
 pub(super) fn raise_leader_epoch(
     delta: &mut MetadataDelta,
     leader: NodeId,
@@ -90,9 +89,7 @@ pub(super) fn raise_leader_epoch(
         let is_behind =
             edit.next.leader == Some(leader) && (edit.next.leader_epoch..LIMIT).contains(&stored);
         if is_behind {
-            tracing::warn!(
-                "the leader epoch of {edit} skips past {stored}, which its log has reached"
-            );
+            warn!("the leader epoch of {edit} skips past {stored}, which its log has reached");
             edit.next.leader_epoch = LeaderEpoch(stored.0 + 1);
         }
         is_behind

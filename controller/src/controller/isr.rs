@@ -1,9 +1,9 @@
 //! ISR changes that brokers request. A change applies only to the exact partition state that its
-//! leader saw, and admits a broker only in the epoch in which the broker fetched (KIP-841,
-//! KIP-903).
+//! leader saw, and admits a broker only in the epoch in which it fetched (KIP-841, KIP-903).
 
 use penstock_core::metadata::Nodes;
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId, PartitionId};
+use tracing::{info, warn};
 
 use super::delta::MetadataDelta;
 use super::partition_change::{PartitionChange, without};
@@ -44,10 +44,7 @@ pub(super) fn alter(
     });
     let outcomes = outcomes.collect();
     if applied > LOGGED_CHANGES {
-        tracing::info!(
-            "leader {leader} changes the ISR of {} more partitions",
-            applied - LOGGED_CHANGES
-        );
+        info!("leader {leader} changes the ISR of {} more partitions", applied - LOGGED_CHANGES);
     }
     outcomes
 }
@@ -55,8 +52,8 @@ pub(super) fn alter(
 fn explain(edit: &PartitionChange, leader: NodeId, before: &[NodeId]) {
     let isr = &edit.next.isr;
     match &without(before, isr)[..] {
-        [] => tracing::info!("the ISR of {edit} grows from {before:?} to {isr:?}"),
-        left => tracing::warn!(
+        [] => info!("the ISR of {edit} grows from {before:?} to {isr:?}"),
+        left => warn!(
             "the ISR of {edit} shrinks to {isr:?}: {left:?} did not catch up with leader {leader} \
              within replica.lag.time.max.ms"
         ),
@@ -109,11 +106,8 @@ pub(super) fn replica_failed(
             if !edit.next.replicas.contains(&node) {
                 return;
             }
-            tracing::warn!(
-                "broker {node} leaves the ISR and the ELR of {edit}: its log cannot be used"
-            );
-            // The log is about to be set aside, so the replica's earlier fetches must not readmit
-            // it.
+            warn!("broker {node} leaves the ISR and the ELR of {edit}: its log cannot be used");
+            // The log is about to be set aside, so earlier fetches must not readmit the replica.
             edit.bump_leader_epoch();
             edit.remove_from_elr(&[node]);
             if !edit.next.damaged.contains(&node) {
@@ -143,7 +137,7 @@ pub(super) fn replica_damaged(edit: &mut PartitionChange, node: NodeId) {
     let mut later = isr.iter().chain(isr).skip_while(|member| **member != node);
     let next = later.find(|member| **member != node && edit.can_lead(**member)).copied();
     if let Some(next) = next.filter(|_| is_leader) {
-        tracing::warn!("broker {next} takes over {edit}: broker {node} has damaged records");
+        warn!("broker {next} takes over {edit}: broker {node} has damaged records");
         edit.next.leader = Some(next);
     }
 }
@@ -153,7 +147,7 @@ pub(super) fn replica_damaged(edit: &mut PartitionChange, node: NodeId) {
 pub(super) fn replica_unwritable(edit: &mut PartitionChange, node: NodeId) {
     let isr = &edit.next.isr;
     if isr.contains(&node) && isr.len() > edit.image.min_isr(edit.topic, &edit.next) {
-        tracing::warn!("broker {node} leaves the ISR of {edit}: it cannot write or read its log");
+        warn!("broker {node} leaves the ISR of {edit}: it cannot write or read its log");
         edit.leave_isr(&[node]);
     }
 }

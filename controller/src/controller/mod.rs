@@ -43,7 +43,7 @@ const LOST_PRODUCER_IDS: i64 = 1 << 32;
 const PREDECESSOR_GRACE_MS: Millis = 300;
 
 /// One incarnation of a node: one run of its process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub node: NodeId,
     pub incarnation: Uuid,
@@ -98,8 +98,8 @@ impl Controller {
         mut rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
-        let (mut delta, mut settings) =
-            (MetadataDelta::new(image.clone()), ClusterSettings::new(own_file));
+        let mut delta = MetadataDelta::new(image.clone());
+        let mut settings = ClusterSettings::new(own_file);
         if image.metadata_log_id == Uuid::ZERO {
             delta.push(Record::MetadataLogId(Uuid::random(&mut rng)));
         }
@@ -168,8 +168,7 @@ impl Controller {
             configs::clear_stale_elrs(&mut self.delta, before);
         }
         // Doing this on every restart would undo an operator's lowering of the replication factor.
-        let has_new_factor =
-            |name: &&str| new.replication_factor(name) != old.replication_factor(name);
+        let has_new_factor = |it: &&str| new.replication_factor(it) != old.replication_factor(it);
         if is_raised || has_grown || INTERNAL_TOPICS.iter().any(has_new_factor) {
             internal_topics::replicate(&mut self.delta, &self.settings);
         }
@@ -205,9 +204,7 @@ impl Controller {
             Request::CreateTopics { topics, validate_only } => {
                 Response::Created(topics::create(delta, settings, rng, &topics, validate_only))
             }
-            Request::DeleteTopics(named) => {
-                Response::Deleted(topics::delete(delta, settings, &named))
-            }
+            Request::DeleteTopics(all) => Response::Deleted(topics::delete(delta, settings, &all)),
             Request::CreatePartitions { topics, validate_only } => {
                 Response::Each(create_partitions::grow(delta, rng, &topics, validate_only))
             }
@@ -238,13 +235,10 @@ impl Controller {
             Request::AlterConfigs { changes, validate_only } => {
                 Response::Each(configs::alter(delta, &changes, validate_only))
             }
-            Request::AlterReassignments {
-                reassignments,
-                allow_replication_factor_change: allow,
-            } => {
-                let each =
-                    reassignments.iter().map(|it| reassignment::alter(delta, settings, it, allow));
-                Response::Each(each.collect())
+            Request::AlterReassignments { reassignments, allow_replication_factor_change } => {
+                let alter =
+                    |it| reassignment::alter(delta, settings, it, allow_replication_factor_change);
+                Response::Each(reassignments.iter().map(alter).collect())
             }
             Request::ElectLeaders { election, partitions } => {
                 Response::Elected(elections::elect_leaders(delta, recoveries, election, partitions))
@@ -266,9 +260,7 @@ impl Controller {
             Request::AlterAccess(sets) => {
                 Response::Each(sets.into_iter().map(|set| access::alter(delta, set)).collect())
             }
-            Request::DeleteAcls(filters) => {
-                Response::DeletedAcls(access::delete_acls(delta, &filters))
-            }
+            Request::DeleteAcls(all) => Response::DeletedAcls(access::delete_acls(delta, &all)),
             Request::DescribeQuorum | Request::RaiseLevel { .. } | Request::DescribeLevels => {
                 return Err(ErrorCode::InvalidRequest.because("The control plane answers this."));
             }
@@ -356,27 +348,21 @@ impl Controller {
         now: Millis,
     ) {
         if let Some(epoch) = self.registration(from).map(|broker| broker.epoch) {
-            self.recoveries.on_log_ends(
-                &mut self.delta,
-                &self.settings,
-                (from.node, epoch, index),
-                ends,
-                now,
-            );
+            let source = (from.node, epoch, index);
+            self.recoveries.on_log_ends(&mut self.delta, &self.settings, source, ends, now);
         }
     }
 
     /// Runs the timers that are due, and returns the logs to query on each broker.
     pub fn tick(&mut self, now: Millis) -> Queries {
-        let session_ms = self.settings.effective.session_ms;
+        let ClusterConfig { session_ms, rebalance_ms, .. } = self.settings.effective;
         while let Some((&node, at)) = self.heard_at.iter().find(|it| now >= it.1 + session_ms) {
             let reason = format!("it has not reported itself healthy for {} ms", now - at);
             self.fence(node, &reason);
         }
         if self.rebalance_at.is_some_and(|at| now >= at) {
             elections::restore_preferred_leaders(&mut self.delta);
-            self.rebalance_at =
-                self.settings.effective.rebalance_ms.map(|every| now.saturating_add(every));
+            self.rebalance_at = rebalance_ms.map(|every| now.saturating_add(every));
         }
         self.recoveries.tick(&mut self.delta, &self.settings, now)
     }

@@ -24,20 +24,11 @@ pub(super) fn without(nodes: &[NodeId], unwanted: &[NodeId]) -> Nodes {
 
 impl<'a> PartitionChange<'a> {
     pub fn new(image: &'a Image, topic: &'a Topic, index: i32, before: &'a Partition) -> Self {
-        let next = before.clone();
-        Self {
-            image,
-            topic,
-            index,
-            before,
-            next,
-            new_leader_epoch: false,
-            new_partition_epoch: false,
-        }
+        let (next, new_leader_epoch, new_partition_epoch) = (before.clone(), false, false);
+        Self { image, topic, index, before, next, new_leader_epoch, new_partition_epoch }
     }
 
-    /// Bumps the partition epoch even if nothing else changes, which fences ISR proposals in
-    /// flight.
+    /// Bumps the partition epoch even if nothing else changes, to fence ISR proposals in flight.
     pub fn bump_partition_epoch(&mut self) {
         self.new_partition_epoch = true;
     }
@@ -107,10 +98,8 @@ impl<'a> PartitionChange<'a> {
         if self.reassignment_is_complete() {
             self.end_reassignment(&self.next.removing.clone());
             self.elect();
-            tracing::info!(
-                "{self} has completed its reassignment to brokers {:?}",
-                self.next.replicas
-            );
+            let replicas = &self.next.replicas;
+            tracing::info!("{self} has completed its reassignment to brokers {replicas:?}");
         }
         if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
             self.next.elr.clear();
@@ -164,8 +153,7 @@ impl<'a> PartitionChange<'a> {
         self.next.leader = Some(winner);
     }
 
-    /// Whether the new replicas are in sync, and enough of the target replicas are in sync to take
-    /// writes.
+    /// Whether the new replicas are in sync, with enough target replicas in sync to take writes.
     fn reassignment_is_complete(&self) -> bool {
         let Partition { replicas, isr, adding, removing, .. } = &self.next;
         if !self.next.is_reassigning() {

@@ -40,15 +40,11 @@ pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Outcome {
     Ok(())
 }
 
-fn start(
-    edit: &mut PartitionChange,
-    target: &[NodeId],
-    allow_replication_factor_change: bool,
-) -> Outcome {
+fn start(edit: &mut PartitionChange, target: &[NodeId], may_change_factor: bool) -> Outcome {
     check_replicas(edit.image, target)?;
     let Partition { replicas, removing, .. } = &edit.next;
     let replication_factor = without(replicas, removing).len();
-    if !allow_replication_factor_change && target.len() != replication_factor {
+    if !may_change_factor && target.len() != replication_factor {
         return Err(ErrorCode::InvalidReplicationFactor.because(format!(
             "This would change the replication factor from {replication_factor} to {}, which the request \
              does not allow.",
@@ -96,9 +92,7 @@ fn cancel(edit: &mut PartitionChange, settings: &ClusterSettings) -> Outcome {
         )));
     }
     edit.end_reassignment(&adding.clone());
-    tracing::info!(
-        "{edit} stays on brokers {:?}: its reassignment is cancelled",
-        edit.next.replicas
-    );
+    let replicas = &edit.next.replicas;
+    tracing::info!("{edit} stays on brokers {replicas:?}: its reassignment is cancelled");
     Ok(())
 }

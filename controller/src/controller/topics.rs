@@ -34,8 +34,7 @@ pub(super) fn create(
     if let Err(error) = check_count(delta.image(), wanted) {
         return vec![Err(error); topics.len()];
     }
-    // Validation runs on a throwaway delta, so that the topics are still checked against each
-    // other.
+    // Validation uses a throwaway delta, so that the topics are still checked against each other.
     let mut scratch = validate_only.then(|| delta.fork());
     let delta = scratch.as_mut().unwrap_or(delta);
     let names = occurrences(topics.iter().map(|topic| &topic.name));
@@ -108,15 +107,12 @@ pub(super) fn new_partition(image: &Image, replicas: Nodes) -> Arc<Partition> {
 
 fn announce(image: &Image, topic: &Topic) {
     let (name, count, first) = (&topic.name, topic.partitions.len(), &topic.partitions[0]);
-    let replication_factor = first.replicas.len();
-    info!(
-        "creating topic {name} ({}): {count} partitions, replication factor {replication_factor}",
-        topic.id
-    );
-    if replication_factor > 1 && image.min_isr(topic, first) == replication_factor {
+    let (id, factor) = (topic.id, first.replicas.len());
+    info!("creating topic {name} ({id}): {count} partitions, replication factor {factor}");
+    if factor > 1 && image.min_isr(topic, first) == factor {
         warn!(
-            "topic {name} has {replication_factor} replicas and min.insync.replicas needs them all, so one fault \
-             will stop its acks=all writes"
+            "topic {name} has {factor} replicas and min.insync.replicas needs them all, so one \
+             fault will stop its acks=all writes"
         );
     }
 }
@@ -147,12 +143,10 @@ fn check_name(image: &Image, name: &str) -> Outcome {
         let message = format!("Topic '{name}' already exists.");
         return Err(ErrorCode::TopicAlreadyExists.because(message));
     }
-    match colliding_name(image, name) {
-        None => Ok(()),
-        Some(other) => Err(ErrorCode::InvalidTopic.because(format!(
-            "Topic {name} collides with {other}: metric names do not tell '.' from '_'."
-        ))),
-    }
+    let Some(other) = colliding_name(image, name) else { return Ok(()) };
+    let message =
+        format!("Topic {name} collides with {other}: metric names do not tell '.' from '_'.");
+    Err(ErrorCode::InvalidTopic.because(message))
 }
 
 /// Finds a topic whose name differs only in '.' and '_'. The search follows only existing prefixes.
@@ -175,15 +169,13 @@ fn placed(
     rng: &mut fastrand::Rng,
     new: &NewTopic,
 ) -> Outcome<Vec<Nodes>> {
-    let refuse = |why: String| Err(ErrorCode::InvalidReplicationFactor.because(why));
     let replication_factor = match new.replication_factor {
         -1 => (settings.effective.replication_factor(&new.name))
             .unwrap_or(default_replication_factor(image.brokers.len())),
         count @ 1.. => count as usize,
         _ => {
-            return refuse(
-                "The replication factor must be positive, or -1 for the default.".into(),
-            );
+            let message = "The replication factor must be positive, or -1 for the default.";
+            return Err(ErrorCode::InvalidReplicationFactor.because(message));
         }
     };
     let partitions = partition_count(settings, new);
@@ -224,11 +216,8 @@ fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
         let message = "Partitions must be numbered from 0, with no gap or repeat.";
         return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
-    let replication_factor = sorted[0].1.len();
-    sorted
-        .iter()
-        .map(|(index, replicas)| check_new_partition(image, *index, replicas, replication_factor))
-        .collect()
+    let factor = sorted[0].1.len();
+    sorted.iter().map(|(index, nodes)| check_new_partition(image, *index, nodes, factor)).collect()
 }
 
 pub(super) fn check_new_partition(

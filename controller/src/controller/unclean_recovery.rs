@@ -37,15 +37,13 @@ struct UncleanRecovery {
 }
 
 impl UncleanRecovery {
-    /// Whether `node` can lead. Only an open log responds, so a damaged replica that responds has
-    /// recovered.
+    /// Whether `node` can lead. Only an open log responds, so a response shows that damage is gone.
     fn can_lead(&self, edit: &PartitionChange, node: NodeId) -> bool {
         let has_answered = self.answer(edit.image, node).is_some();
         edit.can_lead(node) || (has_answered && edit.image.is_active(node))
     }
 
-    /// The log end that `node` reported in its current broker epoch, since a restart may shorten a
-    /// log.
+    /// The log end that `node` reported in its current broker epoch. A restart may shorten a log.
     fn answer(&self, image: &Image, node: NodeId) -> Option<&LogEnd> {
         let epoch = image.brokers.get(&node)?.epoch;
         self.answers.iter().find(|it| (it.0, it.1) == (node, epoch)).map(|it| &it.2)
@@ -60,8 +58,7 @@ impl UncleanRecovery {
         self.answer(edit.image, node).map(|end| (known.is_none_or(|it| end.contains(it)), end))
     }
 
-    /// The replica with the best log that can lead. Ties and unknown logs go to the earlier
-    /// replica.
+    /// The replica with the best log that can lead. Ties and unknown logs go to the earlier one.
     fn best(&self, edit: &PartitionChange) -> Option<(NodeId, Option<(bool, &LogEnd)>)> {
         let able = edit.next.replicas.iter().filter(|node| self.can_lead(edit, **node));
         able.map(|node| (*node, self.rank(edit, *node))).min_by_key(|it| Reverse(it.1))
@@ -139,10 +136,9 @@ impl UncleanRecoveries {
         if partition.leader.is_some() || partition.replicas.len() == 1 {
             self.open.remove(&id);
         } else if self.open.get(&id).is_none_or(|recovery| recovery.leader_epoch != leader_epoch) {
-            self.open.insert(
-                id,
-                UncleanRecovery { leader_epoch, since_index: index, ..UncleanRecovery::default() },
-            );
+            let recovery =
+                UncleanRecovery { leader_epoch, since_index: index, ..Default::default() };
+            self.open.insert(id, recovery);
         }
     }
 

@@ -71,8 +71,7 @@ impl RaftMessage {
     }
 
     /// Converts the message, or returns `None` if it is invalid for a node in `own_term` with this
-    /// `last_index`. The caller must first drop a message that [outruns](Self::outruns) the log,
-    /// since Raft would panic.
+    /// `last_index`. Raft panics on a message that [outruns](Self::outruns) the log: drop it first.
     pub(super) fn into_raft(self, own_term: u64, last_index: u64) -> Option<Message> {
         use MessageType::*;
         let Self { from, to, term, commit, body } = self;

@@ -1,6 +1,5 @@
-//! One controller's part in the Raft quorum, and the only module that uses the `raft` crate. No
-//! vote or acknowledgement is sent before it is durable, and no liveness message waits for the
-//! disk.
+//! One controller's part in the Raft quorum, and the only user of the `raft` crate. No vote or
+//! acknowledgement is sent before it is durable, and no liveness message waits for the disk.
 
 mod message;
 mod store;
@@ -82,8 +81,7 @@ pub(crate) fn initial_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> Raft
 }
 
 impl Quorum {
-    /// Starts Raft from `state`, which must have an id. Unless it is `durable`, the state is
-    /// written first.
+    /// Starts Raft from `state`, which must have an id, and is written first unless `durable`.
     pub fn new(
         state: RaftState,
         durable: bool,
@@ -169,8 +167,7 @@ impl Quorum {
         self.raw.raft.state == StateRole::Leader
     }
 
-    /// The term, while this node leads, takes proposals and has applied every entry of earlier
-    /// terms.
+    /// The term, while this node leads, takes proposals and has applied all earlier terms' entries.
     pub fn leading_term(&self) -> Option<u64> {
         let raft = &self.raw.raft;
         let leads = self.is_leader() && raft.lead_transferee.is_none();
@@ -198,8 +195,7 @@ impl Quorum {
         self.raw.propose(bytes, Vec::new()).expect("a leader takes proposals");
     }
 
-    /// Sends heartbeats at once, since a new link may reach a follower that has not heard of this
-    /// leader.
+    /// Sends heartbeats at once, since a new link may reach a follower that knows of no leader.
     pub fn ping(&mut self) {
         self.raw.ping();
     }
@@ -305,8 +301,7 @@ impl Quorum {
                 let level = self.image().level;
                 self.raw.mut_store().apply(&entry)?;
                 if self.image().level > level {
-                    // A write at the new level makes an older release reject the file without
-                    // changing it.
+                    // A write at the new level makes an older release reject the file untouched.
                     self.queue(None, Vec::new());
                 }
                 before.map_or(Ok(()), |before| self.apply_voter_set(&before))?;
@@ -326,10 +321,8 @@ impl Quorum {
             let image = image.map_err(|why| format!("cannot load a metadata snapshot: {why}"))?;
             let term = ready.snapshot().get_metadata().term;
             self.raw.mut_store().restore(snapshot.insert(Snapshot { term, image }));
-            tracing::info!(
-                "loaded the metadata up to entry {} from a snapshot",
-                self.image().index
-            );
+            let index = self.image().index;
+            tracing::info!("loaded the metadata up to entry {index} from a snapshot");
         }
         let entries: Vec<_> = ready.take_entries().into_iter().map(store::from_raft).collect();
         self.raw.mut_store().append(&entries);
@@ -358,14 +351,9 @@ impl Quorum {
         if self.writer.is_writing_vote() {
             held.append(&mut free);
         }
-        // These messages promise nothing, and holding them would make a slow disk look like a dead
-        // node.
-        free.extend(held.extract_if(.., |it| {
-            matches!(
-                it.msg_type,
-                MsgHeartbeatResponse | MsgRequestPreVote | MsgRequestPreVoteResponse
-            )
-        }));
+        // These messages promise nothing, and holding them would make a slow disk look dead.
+        let liveness = [MsgHeartbeatResponse, MsgRequestPreVote, MsgRequestPreVoteResponse];
+        free.extend(held.extract_if(.., |it| liveness.contains(&it.msg_type)));
         let number = ready.number();
         self.raw.advance_append_async(ready);
         match self.writer.last() {

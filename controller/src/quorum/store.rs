@@ -7,8 +7,7 @@ use penstock_core::metadata::{self, Entry, Image, RaftState, Record, Snapshot};
 use raft::eraftpb::{self, ConfState, EntryType, HardState};
 use raft::{GetEntriesContext, StorageError};
 
-/// The size charged for an entry besides its records, so that empty entries also lead to a
-/// snapshot.
+/// The size charged for an entry besides its records, so that empty entries lead to a snapshot too.
 const ENTRY_OVERHEAD_BYTES: u64 = 128;
 
 pub(super) struct Store {
@@ -33,8 +32,7 @@ pub(crate) fn replay(image: &mut Arc<Image>, entry: &Entry) -> Result<(), String
     Ok(())
 }
 
-/// Converts an entry. Its records go in the context, since Raft reads a quorum change's data as
-/// protobuf.
+/// Converts an entry. Records go in the context, as Raft reads a quorum change's data as protobuf.
 pub(super) fn to_raft(entry: &Entry) -> eraftpb::Entry {
     let Entry { index, term, changes_quorum, records } = entry.clone();
     let entry_type =
@@ -122,8 +120,7 @@ impl Store {
     }
 
     /// Returns a snapshot and the entries after it, once `threshold_bytes` have been applied.
-    /// Entries since the previous snapshot stay in memory, so that a slightly lagging follower
-    /// needs no snapshot.
+    /// Entries since the previous snapshot stay in memory, to spare a lagging follower a snapshot.
     pub fn compact(&mut self, threshold_bytes: u64) -> Option<(Snapshot, Vec<Entry>)> {
         if self.applied_bytes < threshold_bytes {
             return None;

@@ -1,6 +1,5 @@
 //! Raft's timers. The `raft` crate's tick is never called, because its timeouts come from an
-//! unseeded generator and need periodic wake-ups. One deadline from the seeded generator replaces
-//! it.
+//! unseeded generator and need periodic wake-ups. One seeded deadline replaces the tick.
 
 use penstock_core::metadata::RaftId;
 use penstock_core::{Millis, NodeId};
@@ -9,12 +8,10 @@ use tracing::{info, warn};
 
 use super::Quorum;
 
-/// The first backoff before another pre-vote round. Like `VOTE_RETRY_MS`, it doubles with each
-/// failure.
+/// The first backoff between pre-vote rounds. Like `VOTE_RETRY_MS`, it doubles with each failure.
 const PRE_VOTE_RETRY_MS: Millis = 80;
 const VOTE_RETRY_MS: Millis = 250;
-/// Voters that detect a dead leader at the same time campaign this far apart, to avoid a split
-/// vote.
+/// Voters that detect a dead leader together campaign this far apart, to avoid a split vote.
 const STAGGER_MS: Millis = 50;
 
 impl Quorum {
@@ -23,8 +20,7 @@ impl Quorum {
         (!self.is_leader() || self.image().quorum.len() > 1).then_some(self.timer_at)
     }
 
-    /// Runs the timer if it is due. `may_campaign` is false while the cluster is being
-    /// bootstrapped.
+    /// Runs the timer if it is due. `may_campaign` is false during the cluster's bootstrap.
     pub fn tick(&mut self, may_campaign: bool, now: Millis) {
         if self.deadline().is_none_or(|at| now < at) {
             return;
@@ -80,8 +76,7 @@ impl Quorum {
                 self.duplicate_ids.clear();
                 (self.pre_vote_rounds, self.vote_rounds) = (0, 0);
             }
-            // Votes wait for the voters' disks, so the timeout must grow to outlast the slowest
-            // disk.
+            // Votes wait for the voters' disks, so the timeout must grow to outlast the slowest.
             StateRole::Candidate => {
                 let wait_ms = VOTE_RETRY_MS << self.vote_rounds.min(5);
                 self.timer_at = now + self.rng.u64(wait_ms..2 * wait_ms);
@@ -95,8 +90,7 @@ impl Quorum {
         }
     }
 
-    /// Handles a controller whose port refuses connections. If it was the leader, the election
-    /// starts at once.
+    /// Handles a controller whose port refuses connections. If it led, the election starts at once.
     pub fn port_refused(&mut self, node: NodeId, now: Millis) {
         if self.leader() == Some(node) && !self.is_leader() && now < self.lease_until {
             let voters =

@@ -27,9 +27,8 @@ impl Quorum {
         if !self.may_change_voter_set() || members.iter().any(|member| member.raft_id == id) {
             return Ok(());
         }
-        let incarnations = members.iter().filter(|member| member.raft_id.node() == node);
-        if let Some(heard_at) = incarnations.map(|member| self.heard_at(member.raft_id, now)).max()
-        {
+        let incarnations = members.iter().map(|it| it.raft_id).filter(|it| it.node() == node);
+        if let Some(heard_at) = incarnations.map(|it| self.heard_at(it, now)).max() {
             if self.duplicate_ids.is_duplicate(id, heard_at, now) {
                 return Err(format!(
                     "another controller with node.id {node} is running; give each node its own id"

@@ -1,12 +1,12 @@
-//! The JoinGroup phase of a classic rebalance: gathering the members, and choosing a protocol and a
-//! leader.
+//! The JoinGroup phase of a classic rebalance: gathering members, and choosing protocol and leader.
 
 use std::cmp::Reverse;
 
 use bytes::Bytes;
+use penstock_core::ErrorCode::{FencedInstanceId, RebalanceInProgress};
 use penstock_core::{ApiError, ErrorCode};
 
-use super::{ClassicGroup, Member, Phase, with_reason};
+use super::{ClassicGroup, Member, MemberIdentity, Phase, with_reason};
 use crate::{ClientInfo, Context, Join, Joined, MAX_STORED_BYTES, Response, Token, api_error};
 
 /// The most protocols that a member may offer. Choosing among them takes quadratic time.
@@ -14,13 +14,9 @@ const MAX_PROTOCOLS: usize = 64;
 /// The most member ids that have been issued but have not joined. A further new member must retry.
 const MAX_PENDING_MEMBERS: usize = 10_000;
 
-fn stored_size(
-    instance: Option<&str>,
-    client: &ClientInfo,
-    protocols: &[(String, Bytes)],
-) -> usize {
+fn stored_size(instance: Option<&str>, by: &ClientInfo, protocols: &[(String, Bytes)]) -> usize {
     let offered: usize = protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum();
-    instance.map_or(0, str::len) + client.id.len() + offered
+    instance.map_or(0, str::len) + by.id.len() + offered
 }
 
 impl ClassicGroup {
@@ -30,33 +26,22 @@ impl ClassicGroup {
         join: Join,
         ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
-        let replaced = self
-            .with_instance(join.identity.instance.as_deref())
-            .cloned()
-            .filter(|_| join.identity.member.is_empty());
-        self.check_joiner(&join, replaced.as_ref().unwrap_or(&join.identity.member), ctx)?;
-        let id = match &*join.identity.member {
-            "" => ctx.new_member_id(join.identity.instance.as_ref().unwrap_or(&join.client.id)),
-            id if join.identity.instance.is_none() && self.pending_members.remove(id).is_some() => {
-                id.into()
-            }
+        let MemberIdentity { member: given, instance, .. } = &join.identity;
+        let replaced =
+            self.with_instance(instance.as_deref()).cloned().filter(|_| given.is_empty());
+        self.check_joiner(&join, replaced.as_ref().unwrap_or(given), ctx)?;
+        let id = match &**given {
+            "" => ctx.new_member_id(instance.as_ref().unwrap_or(&join.client.id)),
+            id if instance.is_none() && self.pending_members.remove(id).is_some() => id.into(),
             id => self.member(&join.identity).map(|_| id.to_string()).map_err(api_error)?,
         };
-        // Issue the id first (KIP-394), so that a client's retries do not each leave a member
-        // behind.
-        if join.identity.member.is_empty()
-            && join.identity.instance.is_none()
-            && join.requires_known_member_id
-        {
+        // Issue the id first (KIP-394), so that a client's retries do not each leave a member.
+        if given.is_empty() && instance.is_none() && join.requires_known_member_id {
             self.pending_members.insert(id.clone(), ctx.now.steady_ms + join.session_timeout_ms);
             return Ok(Some(Response::MemberIdRequired(id)));
         }
         let mut before = self.members.remove(replaced.as_ref().unwrap_or(&id));
-        let code = if replaced.is_some() {
-            ErrorCode::FencedInstanceId
-        } else {
-            ErrorCode::RebalanceInProgress
-        };
+        let code = if replaced.is_some() { FencedInstanceId } else { RebalanceInProgress };
         ctx.reply_error(before.as_mut().and_then(|before| before.waiting.take()), code);
         let has_changed = before.as_ref().map(|before| before.protocols != join.protocols);
         let mut member = Member {
@@ -82,8 +67,7 @@ impl ClassicGroup {
                 let mut joined = self.joined(&id);
                 joined.skip_assignment = id == self.leader && join.can_skip_assignment;
                 if !joined.skip_assignment {
-                    // An older client cannot be told to skip the assignment, so it is not named the
-                    // leader.
+                    // An older client cannot be told to skip assigning, so it is not named leader.
                     (joined.leader, joined.members) = (last_leader, Vec::new());
                 }
                 return Ok(Some(Response::Joined(joined)));
@@ -120,8 +104,8 @@ impl ClassicGroup {
         {
             return Err(api_error(ErrorCode::InconsistentGroupProtocol));
         }
-        let sizes = others()
-            .map(|other| stored_size(other.instance.as_deref(), &other.client, &other.protocols));
+        let sizes =
+            others().map(|it| stored_size(it.instance.as_deref(), &it.client, &it.protocols));
         let size = sizes.sum::<usize>()
             + stored_size(join.identity.instance.as_deref(), &join.client, &join.protocols);
         if others().count() >= ctx.config.max_members || size > MAX_STORED_BYTES {
@@ -142,11 +126,11 @@ impl ClassicGroup {
         for member in self.members.values_mut() {
             if let waiting @ Some(_) = member.waiting.take() {
                 member.keep_alive(ctx);
-                ctx.reply_error(waiting, ErrorCode::RebalanceInProgress);
+                ctx.reply_error(waiting, RebalanceInProgress);
             }
         }
-        (self.phase, self.sync_by) =
-            (Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) }, None);
+        self.phase = Phase::Joining { not_before: None, deadline: self.rebalance_deadline(ctx) };
+        self.sync_by = None;
     }
 
     fn rebalance_deadline(&self, ctx: &Context) -> u64 {
@@ -166,8 +150,7 @@ impl ClassicGroup {
         }
         // A static member stays in the group until its session times out.
         self.members.retain(|_, member| member.waiting.is_some() || member.instance.is_some());
-        let mut here =
-            self.members.iter().filter(|(_, member)| member.waiting.is_some()).map(|one| one.0);
+        let mut here = self.members.iter().filter(|it| it.1.waiting.is_some()).map(|it| it.0);
         let leader = here.clone().find(|id| **id == self.leader).or_else(|| here.next()).cloned();
         if leader.is_none() && !self.is_empty() {
             self.phase =
@@ -197,11 +180,9 @@ impl ClassicGroup {
     /// Chooses, among the protocols that every member supports, the one that most members prefer.
     fn choose_protocol(&self) -> String {
         let members = || self.members.values();
-        let offered =
-            members().take(1).flat_map(|first| &first.protocols).map(|protocol| &protocol.0);
-        let shared: Vec<_> = offered
-            .filter(|name| members().all(|member| member.metadata(name).is_some()))
-            .collect();
+        let offered = members().take(1).flat_map(|first| &first.protocols).map(|it| &it.0);
+        let is_shared = |name: &&String| members().all(|member| member.metadata(name).is_some());
+        let shared: Vec<_> = offered.filter(is_shared).collect();
         let favourite = |member: &Member| {
             member.protocols.iter().find_map(|one| shared.iter().position(|name| **name == one.0))
         };
@@ -212,11 +193,8 @@ impl ClassicGroup {
 
     fn joined(&self, id: &str) -> Joined {
         let members = self.members.iter().take_while(|_| id == self.leader).map(|(id, member)| {
-            (
-                id.clone(),
-                member.instance.clone(),
-                member.metadata(&self.protocol).cloned().unwrap_or_default(),
-            )
+            let metadata = member.metadata(&self.protocol).cloned().unwrap_or_default();
+            (id.clone(), member.instance.clone(), metadata)
         });
         Joined {
             generation: self.generation,

@@ -1,6 +1,5 @@
-//! The classic group protocol: members join, the leader assigns, and all members sync. Metadata and
-//! assignments are opaque, so any protocol type works. The group is stored when it is stable or
-//! empty.
+//! The classic group protocol: members join, the leader assigns, and all sync. Metadata and
+//! assignments are opaque, so any protocol type works. The group is stored when stable or empty.
 
 mod join;
 
@@ -91,10 +90,7 @@ impl ClassicGroup {
 
     fn with_instance(&self, instance: Option<&str>) -> Option<&String> {
         let instance = Some(instance?);
-        self.members
-            .iter()
-            .find(|(_, member)| member.instance.as_deref() == instance)
-            .map(|found| found.0)
+        self.members.iter().find(|it| it.1.instance.as_deref() == instance).map(|found| found.0)
     }
 
     fn member(&mut self, identity: &MemberIdentity) -> Result<&mut Member, ErrorCode> {
@@ -126,11 +122,8 @@ impl ClassicGroup {
 
     pub fn heartbeat(&mut self, identity: &MemberIdentity, ctx: &Context) -> Result<(), ApiError> {
         self.current(identity, ctx)?;
-        if let Phase::Joining { .. } = self.phase {
-            Err(api_error(ErrorCode::RebalanceInProgress))
-        } else {
-            Ok(())
-        }
+        let is_joining = matches!(self.phase, Phase::Joining { .. });
+        if is_joining { Err(api_error(ErrorCode::RebalanceInProgress)) } else { Ok(()) }
     }
 
     pub fn check_committer(
@@ -139,11 +132,8 @@ impl ClassicGroup {
         ctx: &Context,
     ) -> Result<(), ApiError> {
         self.current(identity, ctx)?;
-        if self.phase == Phase::Assigning {
-            Err(api_error(ErrorCode::RebalanceInProgress))
-        } else {
-            Ok(())
-        }
+        let is_assigning = self.phase == Phase::Assigning;
+        if is_assigning { Err(api_error(ErrorCode::RebalanceInProgress)) } else { Ok(()) }
     }
 
     pub fn sync(
@@ -177,14 +167,8 @@ impl ClassicGroup {
             if let Some(token) = member.waiting.take() {
                 member.keep_alive(ctx);
                 let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone());
-                ctx.reply(
-                    token,
-                    Ok(Response::Synced {
-                        protocol_type,
-                        protocol,
-                        assignment: member.assignment.clone(),
-                    }),
-                );
+                let assignment = member.assignment.clone();
+                ctx.reply(token, Ok(Response::Synced { protocol_type, protocol, assignment }));
             }
         }
         Ok(None)
@@ -223,10 +207,8 @@ impl ClassicGroup {
             }
             _ => self.sync_by,
         };
-        idle.map(|member| member.expires_ms)
-            .chain(self.pending_members.values().copied())
-            .chain(phase)
-            .min()
+        let sessions = idle.map(|member| member.expires_ms);
+        sessions.chain(self.pending_members.values().copied()).chain(phase).min()
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
@@ -283,11 +265,8 @@ impl ClassicGroup {
             assignment: shown(Some(&member.assignment)),
             ..DescribedMember::default()
         });
-        (
-            self.generation,
-            if is_stable { self.protocol.clone() } else { String::new() },
-            members.collect(),
-        )
+        let protocol = if is_stable { self.protocol.clone() } else { String::new() };
+        (self.generation, protocol, members.collect())
     }
 }
 

@@ -25,10 +25,8 @@ pub(crate) fn assign(
     sizes: &BTreeMap<TopicId, i32>,
 ) -> Vec<Partitions> {
     let owners_before = specs.iter().enumerate().flat_map(|(member, spec)| {
-        spec.held
-            .iter()
-            .filter(|held| spec.topics.contains(&held.topic))
-            .map(move |held| (*held, member))
+        let subscribed = spec.held.iter().filter(|held| spec.topics.contains(&held.topic));
+        subscribed.map(move |held| (*held, member))
     });
     let owners_before: BTreeMap<_, _> = owners_before.collect();
     let readers = |topic: &TopicId| {
@@ -89,17 +87,13 @@ fn share(items: Vec<(usize, Option<usize>)>, pools: &[Vec<usize>], members: usiz
     loop {
         let takers: Vec<_> = (0..pools.len()).map(|pool| lightest(pool, &loads)).collect();
         let moves = held.iter().enumerate().flat_map(|(giver, by_pool)| {
-            by_pool
-                .iter()
-                .filter(|(_, items)| !items.is_empty())
-                .map(move |(pool, _)| (giver, *pool))
+            let filled = by_pool.iter().filter(|(_, items)| !items.is_empty());
+            filled.map(move |(pool, _)| (giver, *pool))
         });
         let useful = moves.filter(|(giver, pool)| loads[*giver] >= loads[takers[*pool]] + 2);
-        let Some((giver, pool)) =
-            useful.max_by_key(|(giver, pool)| (loads[*giver], usize::MAX - loads[takers[*pool]]))
-        else {
-            break;
-        };
+        let gain =
+            |&(giver, pool): &(usize, usize)| (loads[giver], usize::MAX - loads[takers[pool]]);
+        let Some((giver, pool)) = useful.max_by_key(gain) else { break };
         let item = held[giver].get_mut(&pool).and_then(Vec::pop).expect("it has one");
         held[takers[pool]].entry(pool).or_default().push(item);
         loads[giver] -= 1;

@@ -1,6 +1,5 @@
 //! The consumer group protocol (KIP-848). The coordinator computes each member's target assignment,
-//! and reconciles the member with it through heartbeats. A partition is assigned to a member only
-//! after its previous owner has revoked it.
+//! and heartbeats reconcile it. A partition is assigned only once its last owner has revoked it.
 
 pub(crate) mod assign;
 mod subscription;
@@ -9,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use assign::{ASSIGNORS, MemberSpec};
+use penstock_core::ErrorCode::{FencedInstanceId, UnknownMemberId};
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
 use serde::{Deserialize, Serialize};
@@ -100,6 +100,7 @@ impl ConsumerGroup {
     pub fn check(heartbeat: &ConsumerGroupHeartbeat, ctx: &Context) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
         let subscribes = heartbeat.topics.is_some() || heartbeat.regex.is_some();
+        let name_bytes: usize = heartbeat.topics.iter().flatten().map(String::len).sum();
         match heartbeat.identity.generation {
             _ if !ctx.config.offers_consumer_protocol => {
                 let cause = "group.coordinator.rebalance.protocols does not list consumer";
@@ -112,16 +113,12 @@ impl ConsumerGroup {
             0 if !subscribes || heartbeat.rebalance_timeout_ms.is_none() => {
                 return invalid("a member joins with a subscription and a rebalance timeout");
             }
-            _ if heartbeat.topics.iter().flatten().map(String::len).sum::<usize>()
-                > MAX_SUBSCRIPTION_BYTES =>
-            {
+            _ if name_bytes > MAX_SUBSCRIPTION_BYTES => {
                 return invalid("the subscription's names take more than 1 MiB");
             }
             _ => {}
         }
-        if let Some(name) =
-            heartbeat.assignor.as_ref().filter(|name| !ASSIGNORS.contains(&name.as_str()))
-        {
+        if let Some(name) = heartbeat.assignor.as_deref().filter(|it| !ASSIGNORS.contains(it)) {
             let cause = format!("there is no assignor {name}, only {}", ASSIGNORS.join(" and "));
             return Err(ErrorCode::UnsupportedAssignor.because(cause));
         }
@@ -132,7 +129,7 @@ impl ConsumerGroup {
         match self.members.get(&identity.member) {
             Some(member) if member.epoch == identity.generation => Ok(()),
             Some(_) => Err(api_error(ErrorCode::StaleMemberEpoch)),
-            None => Err(api_error(ErrorCode::UnknownMemberId)),
+            None => Err(api_error(UnknownMemberId)),
         }
     }
 
@@ -142,8 +139,8 @@ impl ConsumerGroup {
         ctx: &mut Context,
     ) -> Result<Response, ApiError> {
         Self::check(&heartbeat, ctx)?;
-        let (epoch, interval_ms) =
-            (heartbeat.identity.generation, ctx.config.consumer_heartbeat_interval_ms);
+        let epoch = heartbeat.identity.generation;
+        let interval_ms = ctx.config.consumer_heartbeat_interval_ms;
         let (id, is_new) = if epoch == 0 {
             self.add_member(&heartbeat, ctx)?
         } else {
@@ -159,12 +156,8 @@ impl ConsumerGroup {
             } else {
                 self.remove([(id.clone(), "left")], ctx);
             }
-            return Ok(Response::ConsumerGroupHeartbeat {
-                member: id,
-                epoch,
-                interval_ms,
-                assignment: None,
-            });
+            let (member, assignment) = (id, None);
+            return Ok(Response::ConsumerGroupHeartbeat { member, epoch, interval_ms, assignment });
         }
         self.has_new_user |= member.subscription.regex.is_some() && member.user != heartbeat.user;
         member.user = heartbeat.user;
@@ -200,12 +193,8 @@ impl ConsumerGroup {
         .then(|| member.assigned.clone());
         let is_waiting = member.assigned != member.target;
         let interval_ms = if is_waiting { interval_ms.min(EAGER_INTERVAL_MS) } else { interval_ms };
-        Ok(Response::ConsumerGroupHeartbeat {
-            epoch: member.epoch,
-            member: id,
-            interval_ms,
-            assignment,
-        })
+        let epoch = member.epoch;
+        Ok(Response::ConsumerGroupHeartbeat { member: id, epoch, interval_ms, assignment })
     }
 
     /// Adds a joining member. Returns the member's id, and whether the member is new to the group.
@@ -223,7 +212,7 @@ impl ConsumerGroup {
         let owner = self.members.iter().find(|(_, member)| {
             identity.instance.is_some() && member.instance == identity.instance
         });
-        let mut member = match owner.map(|(id, member)| (id.clone(), member.epoch)) {
+        let member = match owner.map(|(id, member)| (id.clone(), member.epoch)) {
             Some((other, epoch))
                 if other != id && (epoch != STATIC_LEAVING || self.members.contains_key(&id)) =>
             {
@@ -236,18 +225,13 @@ impl ConsumerGroup {
             }
             _ => self.members.remove(&id),
         };
-        let is_new = member.is_none();
-        if is_new && self.members.len() >= ctx.config.max_consumers {
-            return Err(ErrorCode::GroupMaxSizeReached.because(format!(
-                "the group has reached its limit of {} members",
-                self.members.len()
-            )));
+        let (is_new, count) = (member.is_none(), self.members.len());
+        if is_new && count >= ctx.config.max_consumers {
+            let cause = format!("the group has reached its limit of {count} members");
+            return Err(ErrorCode::GroupMaxSizeReached.because(cause));
         }
-        let member = Member {
-            instance: identity.instance.clone(),
-            epoch: 0,
-            ..member.take().unwrap_or_default()
-        };
+        let instance = identity.instance.clone();
+        let member = Member { instance, epoch: 0, ..member.unwrap_or_default() };
         self.members.insert(id.clone(), member);
         Ok((id, is_new))
     }
@@ -257,11 +241,7 @@ impl ConsumerGroup {
         let Some(member) = self.members.get(&identity.member) else {
             let is_replaced = identity.instance.is_some()
                 && self.members.values().any(|member| member.instance == identity.instance);
-            return Err(api_error(if is_replaced {
-                ErrorCode::FencedInstanceId
-            } else {
-                ErrorCode::UnknownMemberId
-            }));
+            return Err(api_error(if is_replaced { FencedInstanceId } else { UnknownMemberId }));
         };
         // The response that gave the member its current epoch may have been lost.
         let missed_one = identity.generation == member.previous_epoch
@@ -270,10 +250,8 @@ impl ConsumerGroup {
         if identity.generation <= LEAVING || identity.generation == member.epoch || missed_one {
             return Ok(identity.member.clone());
         }
-        Err(ErrorCode::FencedMemberEpoch.because(format!(
-            "the member's epoch is {}, not {}",
-            member.epoch, identity.generation
-        )))
+        let cause = format!("the member's epoch is {}, not {}", member.epoch, identity.generation);
+        Err(ErrorCode::FencedMemberEpoch.because(cause))
     }
 
     /// Removes members for an operator, who names each by its id or by its instance id alone.
@@ -282,8 +260,7 @@ impl ConsumerGroup {
         all: impl Iterator<Item = &'a MemberIdentity>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let statics =
-            self.members.iter().filter_map(|(id, one)| Some((one.instance.as_ref()?, id)));
+        let statics = self.members.iter().filter_map(|(id, it)| Some((it.instance.as_ref()?, id)));
         let (statics, mut gone) = (statics.collect::<BTreeMap<_, _>>(), BTreeMap::new());
         let outcome = |identity: &MemberIdentity| {
             let id = match &identity.instance {
@@ -291,9 +268,9 @@ impl ConsumerGroup {
                 None => self.members.get_key_value(&identity.member).map(|found| found.0),
             };
             match id.filter(|id| !gone.contains_key(*id)) {
-                None => Some(ErrorCode::UnknownMemberId),
+                None => Some(UnknownMemberId),
                 Some(id) if !identity.member.is_empty() && identity.member != *id => {
-                    Some(ErrorCode::FencedInstanceId)
+                    Some(FencedInstanceId)
                 }
                 Some(id) => {
                     gone.insert(id.clone(), "was removed by an operator");
@@ -310,8 +287,7 @@ impl ConsumerGroup {
         ctx.effects.records.push(Record::member(ctx.group, id, self.members.get(id)));
     }
 
-    /// Removes members, and computes one new target assignment. The first member is named as the
-    /// cause.
+    /// Removes members, and computes one new target assignment, with the first as its cause.
     fn remove(
         &mut self,
         gone: impl IntoIterator<Item = (String, &'static str)>,
@@ -328,8 +304,7 @@ impl ConsumerGroup {
         }
     }
 
-    /// Computes a new target assignment, if there is a `cause` or the subscribed topics have
-    /// changed.
+    /// Computes a new target assignment, if there is a `cause` or the subscribed topics changed.
     fn update_target(&mut self, cause: Option<String>, ctx: &mut Context) {
         if cause.is_none() && self.version == Some(ctx.version) && !self.has_new_user {
             return;
@@ -338,8 +313,7 @@ impl ConsumerGroup {
         let is_consistent =
             self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
         let is_loaded = cause.is_none() && self.version.is_none();
-        if is_loaded && is_consistent && self.members.values().any(|member| member.lacks_user(ctx))
-        {
+        if is_loaded && is_consistent && self.members.values().any(|it| it.lacks_user(ctx)) {
             return;
         }
         let last_version = self.version.replace(ctx.version);
@@ -360,17 +334,12 @@ impl ConsumerGroup {
             self.members.values().filter(|member| member.assignor.as_deref() == Some(name)).count()
         };
         let assignor = ASSIGNORS.into_iter().rev().max_by_key(votes).expect("there is an assignor");
-        let specs = self
-            .members
-            .values()
-            .zip(&resolved)
-            .map(|(member, topics)| MemberSpec { topics, held: &member.target });
+        let specs = self.members.values().zip(&resolved);
+        let specs = specs.map(|(member, topics)| MemberSpec { topics, held: &member.target });
         let targets = assign::assign(assignor, &specs.collect::<Vec<_>>(), &topics);
         let is_incomplete = || {
             let mut members = self.members.values().zip(&targets);
-            self.epoch == 0
-                || members
-                    .any(|(member, target)| member.target != *target || member.epoch > self.epoch)
+            self.epoch == 0 || members.any(|(it, new)| it.target != *new || it.epoch > self.epoch)
         };
         let why = match last_version {
             Some(_) => "the topics that its members may describe changed",
@@ -407,9 +376,7 @@ impl ConsumerGroup {
         if member.revoking.is_empty() {
             let mut free = &member.target - &member.assigned;
             for other in self.members.values() {
-                free.retain(|partition| {
-                    !other.assigned.contains(partition) && !other.revoking.contains(partition)
-                });
+                free.retain(|it| !other.assigned.contains(it) && !other.revoking.contains(it));
             }
             member.assigned.extend(free);
             if member.epoch != self.epoch {
@@ -420,11 +387,7 @@ impl ConsumerGroup {
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        self.members
-            .values()
-            .flat_map(|member| [Some(member.expires_ms), member.revoke_by])
-            .flatten()
-            .min()
+        self.members.values().flat_map(|it| [Some(it.expires_ms), it.revoke_by]).flatten().min()
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
@@ -444,11 +407,8 @@ impl ConsumerGroup {
     pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {
         let matched =
             self.topics.keys().filter_map(|id| Some(image.topics.get(id)?.name.to_string()));
-        matched
-            .chain(
-                self.members.values().flat_map(|member| member.subscription.topics.iter().cloned()),
-            )
-            .collect()
+        let named = self.members.values().flat_map(|it| it.subscription.topics.iter().cloned());
+        matched.chain(named).collect()
     }
 
     pub fn state_name(&self) -> &'static str {

@@ -31,9 +31,8 @@ impl Subscription {
         let mut ids: BTreeSet<_> =
             self.topics.iter().filter_map(|name| image.names.get(name.as_str())).copied().collect();
         if let Some(regex) = self.regex.as_deref().and_then(|regex| compile(regex).ok()) {
-            ids.extend(
-                image.names.iter().filter(|(name, _)| regex.is_match(name)).map(|(_, id)| *id),
-            );
+            let matched = image.names.iter().filter(|(name, _)| regex.is_match(name));
+            ids.extend(matched.map(|(_, id)| *id));
         }
         ids
     }
@@ -60,7 +59,7 @@ pub(super) fn resolve<'a>(
     let topics_of = |member: &'a Member| {
         let wanted = &member.subscription;
         let all = matched.entry(wanted).or_insert_with(|| Arc::new(wanted.resolve(image)));
-        let those = |is_allowed: &dyn Fn(TopicId, &str) -> bool| {
+        let keeping = |is_allowed: &dyn Fn(TopicId, &str) -> bool| {
             let stays = |id: &TopicId| {
                 let name = &*image.topics[id].name;
                 wanted.topics.contains(name) || is_allowed(*id, name)
@@ -71,20 +70,15 @@ pub(super) fn resolve<'a>(
             (None, _) => all.clone(),
             (Some(_), None) => {
                 let held: BTreeSet<_> = member.target.iter().map(|it| it.topic).collect();
-                those(&|id, _| held.contains(&id))
+                keeping(&|id, _| held.contains(&id))
             }
             (Some(authorizer), Some(user @ User { principal, address })) => {
-                let (acls, subject) =
-                    (&image.access.acls, Subject { principal, address: *address });
+                let subject = Subject { principal, address: *address };
                 let may_describe = |_, name: &str| {
-                    authorizer.allows(
-                        acls,
-                        subject,
-                        Operation::Describe,
-                        (ResourceType::Topic, name),
-                    )
+                    let topic = (ResourceType::Topic, name);
+                    authorizer.allows(&image.access.acls, subject, Operation::Describe, topic)
                 };
-                Arc::clone(allowed.entry((wanted, user)).or_insert_with(|| those(&may_describe)))
+                Arc::clone(allowed.entry((wanted, user)).or_insert_with(|| keeping(&may_describe)))
             }
         }
     };

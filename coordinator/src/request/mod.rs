@@ -42,8 +42,7 @@ pub enum Request {
         /// How long to keep the offsets, which only old clients send.
         retention_ms: Option<i64>,
     },
-    /// An offset commit that takes effect when a transaction commits, answered by
-    /// [`Response::Each`].
+    /// An offset commit that takes effect with its transaction, answered by [`Response::Each`].
     TxnOffsetCommit {
         identity: MemberIdentity,
         offsets: Vec<(NamedPartition, OffsetAndMetadata)>,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Partitions;
 
 /// A producer id with one of its epochs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProducerIdAndEpoch {
     pub producer: ProducerId,
     pub epoch: i16,
@@ -44,9 +44,7 @@ impl Request {
     pub(crate) fn id_and_epoch(&self) -> Option<ProducerIdAndEpoch> {
         match *self {
             Self::Init { id_and_epoch, .. } => id_and_epoch,
-            Self::Add(id_and_epoch, _)
-            | Self::End(id_and_epoch, _)
-            | Self::Verify(id_and_epoch, _) => Some(id_and_epoch),
+            Self::Add(id, _) | Self::End(id, _) | Self::Verify(id, _) => Some(id),
             Self::Describe | Self::List(_) => None,
         }
     }

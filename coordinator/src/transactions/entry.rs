@@ -1,5 +1,6 @@
 //! The stored state of one transactional id: its producer, and its current transaction.
 
+use penstock_core::ErrorCode::InvalidTxnState;
 use penstock_core::{ApiError, ErrorCode, Now, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +21,7 @@ pub const STATES: [&str; 8] = [
 /// The last usable producer epoch. The next one is reserved for fencing the producer.
 const LAST_EPOCH: i16 = i16::MAX - 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub id_and_epoch: ProducerIdAndEpoch,
     /// The producer that requested the current epoch. A retry of that request gets the same epoch.
@@ -35,8 +36,9 @@ pub(super) struct Entry {
     pub updated_ms: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum State {
+    #[default]
     Empty,
     Ongoing,
     /// PrepareCommit if true and PrepareAbort if false. The markers are being written.
@@ -44,8 +46,7 @@ pub(super) enum State {
     Complete(bool),
 }
 
-fn fenced(id_and_epoch: ProducerIdAndEpoch) -> ApiError {
-    let ProducerIdAndEpoch { producer, epoch } = id_and_epoch;
+fn fenced(ProducerIdAndEpoch { producer, epoch }: ProducerIdAndEpoch) -> ApiError {
     ErrorCode::ProducerFenced
         .because(format!("epoch {epoch} of producer {producer} has been fenced"))
 }
@@ -62,17 +63,8 @@ pub(super) fn busy() -> ApiError {
 
 impl Entry {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
-        Self {
-            id_and_epoch: ProducerIdAndEpoch { producer, epoch: 0 },
-            bumped_by: None,
-            timeout_ms,
-            state: State::Empty,
-            serial: 0,
-            started_ms: None,
-            partitions: Partitions::new(),
-            metadata_index: 0,
-            updated_ms: 0,
-        }
+        let id_and_epoch = ProducerIdAndEpoch { producer, epoch: 0 };
+        Self { id_and_epoch, timeout_ms, ..Self::default() }
     }
 
     pub fn state_name(&self) -> &'static str {
@@ -96,8 +88,7 @@ impl Entry {
         }
     }
 
-    /// Handles InitProducerId. An open transaction is aborted first, and the request must be
-    /// retried.
+    /// Handles InitProducerId. An open transaction is aborted first, and the producer must retry.
     pub fn init(
         &mut self,
         timeout_ms: i32,
@@ -146,8 +137,7 @@ impl Entry {
             State::Ongoing if partitions.is_subset(&self.partitions) => return Ok(()),
             State::Ongoing => {}
             State::Empty | State::Complete(_) => {
-                // The clock is a floor, so the serial rises even if an unclean election lost the
-                // last one.
+                // The clock is a floor, so serials rise even if an unclean election lost the last.
                 self.serial = (self.serial + 1).max(now.wall_ms.max(0) as u64 * 1000);
                 (self.state, self.started_ms) = (State::Ongoing, Some(now.wall_ms));
             }
@@ -163,29 +153,21 @@ impl Entry {
             State::Ongoing => self.state = State::Prepare(commits),
             State::Prepare(decision) | State::Complete(decision) if decision == commits => {}
             _ => {
-                let cause = format!(
-                    "the transaction cannot be committed or aborted in state {}",
-                    self.state_name()
-                );
-                return Err(ErrorCode::InvalidTxnState.because(cause));
+                let state = self.state_name();
+                let cause =
+                    format!("the transaction cannot be committed or aborted in state {state}");
+                return Err(InvalidTxnState.because(cause));
             }
         }
         Ok(())
     }
 
-    pub fn verify(
-        &self,
-        id_and_epoch: ProducerIdAndEpoch,
-        partition: PartitionId,
-    ) -> Result<u64, ApiError> {
-        self.check(id_and_epoch)?;
+    pub fn verify(&self, by: ProducerIdAndEpoch, partition: PartitionId) -> Result<u64, ApiError> {
+        self.check(by)?;
         match self.state {
             State::Ongoing if self.partitions.contains(&partition) => Ok(self.serial),
             State::Prepare(_) => Err(busy()),
-            _ => {
-                Err(ErrorCode::InvalidTxnState
-                    .because("the partition is not in an open transaction"))
-            }
+            _ => Err(InvalidTxnState.because("the partition is not in an open transaction")),
         }
     }
 

@@ -31,8 +31,7 @@ pub struct Coordinator {
     /// When each open transaction times out.
     timeouts: BTreeSet<(Millis, Arc<str>)>,
     due: BTreeMap<Arc<str>, Millis>,
-    /// The requests that wait for markers, by transactional id and in order, each with its
-    /// deadline.
+    /// The requests that wait for markers, by transactional id and in order, with their deadlines.
     waiting: BTreeMap<(Arc<str>, Token), (Millis, Request)>,
     next_expiry_ms: Millis,
     effects: Effects,
@@ -62,8 +61,7 @@ impl Coordinator {
         }
     }
 
-    /// Handles a request. Its one reply comes from [`take_effects`](Self::take_effects), now or
-    /// later.
+    /// Handles a request. Its one reply comes from [`Self::take_effects`], now or later.
     pub fn handle(&mut self, token: Token, id: &str, request: Request, now: Now, image: &Image) {
         self.try_request(token, id, (now.steady_ms + MARKER_WAIT_MS, request), now, image);
     }
@@ -79,10 +77,7 @@ impl Coordinator {
         let mut reply = self.decide(id, &request, now, image);
         let is_busy = |reply: &Reply| {
             let may_wait = matches!(request, Request::Init { .. } | Request::Add(..));
-            may_wait
-                && reply
-                    .as_ref()
-                    .is_err_and(|error| error.code == ErrorCode::ConcurrentTransactions)
+            may_wait && matches!(reply, Err(it) if it.code == ErrorCode::ConcurrentTransactions)
         };
         // The request aborted a transaction without partitions, which completes at once.
         if is_busy(&reply) && self.entries[id].is_idle() {
@@ -101,14 +96,12 @@ impl Coordinator {
     }
 
     /// Writes a record ahead of an error that is fatal to the producer. A deposed coordinator
-    /// cannot commit the record, so it cannot reject a producer that has moved on to the new
-    /// coordinator. No record is needed if the producer's epoch is already superseded, since that
-    /// holds everywhere.
-    fn confirm_leadership(&mut self, id: &str, id_and_epoch: ProducerIdAndEpoch) {
+    /// cannot commit the record, so it cannot reject a producer that has moved on to the new one.
+    /// No record is needed if the producer's epoch is superseded, since that holds everywhere.
+    fn confirm_leadership(&mut self, id: &str, by: ProducerIdAndEpoch) {
         let entry = self.entries.get(id);
         let is_over = |it: &Entry| {
-            it.id_and_epoch.producer == id_and_epoch.producer
-                && it.id_and_epoch.epoch > id_and_epoch.epoch
+            it.id_and_epoch.producer == by.producer && it.id_and_epoch.epoch > by.epoch
         };
         if !id.is_empty() && !entry.is_some_and(is_over) {
             self.effects.records.push(Record::transaction(id, entry));
@@ -141,22 +134,16 @@ impl Coordinator {
                 self.change(id, now, |entry| entry.init(timeout_ms, id_and_epoch, fresh))?,
             ),
             (Request::Describe, None) => {
-                return Err(
-                    ErrorCode::TransactionalIdNotFound.because("there is no such transactional id")
-                );
+                let cause = "there is no such transactional id";
+                return Err(ErrorCode::TransactionalIdNotFound.because(cause));
             }
-            (
-                Request::Add(id_and_epoch, _)
-                | Request::End(id_and_epoch, _)
-                | Request::Verify(id_and_epoch, _),
-                None,
-            ) => {
-                return Err(entry::unknown(*id_and_epoch));
+            (Request::Add(by, _) | Request::End(by, _) | Request::Verify(by, _), None) => {
+                return Err(entry::unknown(*by));
             }
             (Request::Add(id_and_epoch, partitions), _) => {
-                return self
-                    .change(id, now, |entry| entry.add(*id_and_epoch, partitions, now, image.index))
-                    .map(done);
+                let add =
+                    |entry: &mut Entry| entry.add(*id_and_epoch, partitions, now, image.index);
+                return self.change(id, now, add).map(done);
             }
             (&Request::End(id_and_epoch, commits), _) => {
                 return self.change(id, now, |entry| entry.end(id_and_epoch, commits)).map(done);
@@ -207,14 +194,10 @@ impl Coordinator {
                 self.change(&id.clone(), now, |entry| entry.state = State::Complete(commits));
             }
             State::Prepare(commits) => {
-                let Entry {
-                    id_and_epoch: ProducerIdAndEpoch { producer, epoch },
-                    serial,
-                    metadata_index,
-                    ..
-                } = *entry;
-                let (coordinator_epoch, serial) = (self.epoch.0, Some(serial));
+                let ProducerIdAndEpoch { producer, epoch } = entry.id_and_epoch;
+                let (coordinator_epoch, serial) = (self.epoch.0, Some(entry.serial));
                 let marker = Marker { producer, epoch, commits, coordinator_epoch, serial };
+                let metadata_index = entry.metadata_index;
                 let marker_for = |&partition| TxnMarker {
                     id: id.to_string(),
                     partition,
@@ -235,10 +218,9 @@ impl Coordinator {
         entry.partitions.remove(&written.partition);
         if entry.partitions.is_empty() {
             self.enter_state(id, now);
-            let its = (id.into(), Token::MIN)..=(id.into(), Token::MAX);
-            for ((_, token), request) in
-                self.waiting.extract_if(its, |_, _| true).collect::<Vec<_>>()
-            {
+            let tokens = (id.into(), Token::MIN)..=(id.into(), Token::MAX);
+            let resumed: Vec<_> = self.waiting.extract_if(tokens, |_, _| true).collect();
+            for ((_, token), request) in resumed {
                 self.try_request(token, id, request, now, image);
             }
         }
@@ -260,15 +242,12 @@ impl Coordinator {
     }
 
     pub fn next_deadline(&self) -> Millis {
-        let others = self.waiting.values().map(|waiting| waiting.0);
-        others
-            .chain(self.timeouts.first().map(|first| first.0))
-            .fold(self.next_expiry_ms, Millis::min)
+        let waits = self.waiting.values().map(|waiting| waiting.0);
+        waits.chain(self.timeouts.first().map(|it| it.0)).fold(self.next_expiry_ms, Millis::min)
     }
 
     pub fn tick(&mut self, now: Now) {
-        while let Some((_, id)) =
-            self.timeouts.first().filter(|first| first.0 <= now.steady_ms).cloned()
+        while let Some((_, id)) = self.timeouts.first().filter(|it| it.0 <= now.steady_ms).cloned()
         {
             let (shown, timeout_ms) = (id.escape_debug().to_string(), self.entries[&id].timeout_ms);
             tracing::info!(
@@ -282,12 +261,10 @@ impl Coordinator {
         if self.next_expiry_ms <= now.steady_ms {
             self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
             let oldest_ms = now.wall_ms - self.config.id_expiration_ms;
-            let expired = self
-                .entries
-                .extract_if(.., |_, entry| entry.is_idle() && entry.updated_ms <= oldest_ms);
-            self.effects
-                .records
-                .extend(expired.map(|(id, _)| Record::transaction::<Entry>(&id, None)));
+            let expired =
+                self.entries.extract_if(.., |_, it| it.is_idle() && it.updated_ms <= oldest_ms);
+            let tombstones = expired.map(|(id, _)| Record::transaction::<Entry>(&id, None));
+            self.effects.records.extend(tombstones);
         }
     }
 

@@ -83,8 +83,7 @@ pub struct AclFilter {
     pub resource: Option<ResourceType>,
     pub kind: Option<PatternType>,
     pub name: Option<String>,
-    /// Whether to match every pattern that covers `name`, and not only patterns with that exact
-    /// name.
+    /// Whether to match every pattern that covers `name`, and not only those of that exact name.
     pub is_covering: bool,
     pub principal: Option<String>,
     pub host: Option<String>,
@@ -229,8 +228,7 @@ impl Acls {
         let literals = self.0.get(&(resource, PatternType::Literal));
         let literals = [name, WILDCARD].into_iter().filter_map(move |name| literals?.get(name));
         let (prefixes, mut rest) = (self.0.get(&(resource, PatternType::Prefixed)), name);
-        // Any shorter prefix of the name is also a prefix of the pattern that sorts just before the
-        // name.
+        // Any shorter prefix of the name also prefixes the pattern that sorts just before the name.
         let prefixes = std::iter::from_fn(move || {
             loop {
                 let (nearest, rules) = prefixes?.get_prev(rest)?;

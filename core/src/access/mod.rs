@@ -26,8 +26,7 @@ pub struct Access {
     pub quotas: Quotas,
 }
 
-/// One change to credentials, ACLs or quotas. Postcard stores variants by position, so add new ones
-/// last.
+/// A change to credentials, ACLs or quotas. Postcard stores variants by position: new ones go last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     /// Sets a user's credential, or removes it if `None`.

@@ -77,8 +77,8 @@ impl BatchBuilder {
         if self.count == 0 {
             self.timestamps = (timestamp, timestamp);
         }
-        let (timestamp_delta, offset_delta) =
-            (timestamp.wrapping_sub(self.timestamps.0), self.count.into());
+        let timestamp_delta = timestamp.wrapping_sub(self.timestamps.0);
+        let offset_delta = self.count.into();
         let header_fields =
             || headers.iter().flat_map(|(name, value)| [Some(&name[..]), value.as_deref()]);
         let key = key.map(|key| [key]);

@@ -1,5 +1,4 @@
-//! Compression and decompression in the framings that Kafka's clients use. Decompressed output is
-//! always bounded.
+//! Compression in the framings that Kafka's clients use. Decompressed output is always bounded.
 
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
@@ -15,8 +14,8 @@ const XERIAL_BLOCK_BYTES: usize = 32 << 10;
 const SNAPPY_MAX_RATIO: usize = 22;
 
 thread_local! {
-    /// Each thread reuses one zstd context, since creating one costs more than decompressing a
-    /// small batch.
+    /// Each thread reuses a zstd context, since creating one costs more than decoding a small
+    /// batch.
     static ZSTD: RefCell<Option<zstd::zstd_safe::DCtx<'static>>> = const { RefCell::new(None) };
 }
 
@@ -121,8 +120,7 @@ pub(super) fn compress(codec: Codec, input: &[u8], config: &BatchConfig) -> io::
             encoder.write_all(input)?;
             encoder.finish()?;
         }
-        // Given the input's size, zstd sizes its tables to suit. A stream would use the largest
-        // tables.
+        // Given the input's size, zstd sizes its tables to suit. A stream would use the largest.
         Codec::Zstd => {
             zstd::bulk::Compressor::new(config.zstd_level)?.compress_to_buffer(input, &mut out)?;
         }

@@ -1,5 +1,4 @@
-//! The 61-byte header of a record batch. The CRC does not cover the base offset or the leader
-//! epoch.
+//! The 61-byte header of a record batch. The CRC covers neither base offset nor leader epoch.
 
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -72,8 +71,7 @@ impl Header {
         Some(LEADER_EPOCH + usize::try_from(length).ok()?).filter(|size| *size >= HEADER_BYTES)
     }
 
-    /// Whether the CRC matches when `bytes` is taken as one batch, whatever length the header
-    /// states.
+    /// Whether the CRC matches when `bytes` is taken as one batch, whatever length it states.
     pub fn checksum_holds(bytes: &[u8]) -> bool {
         let split = bytes.split_first_chunk();
         split.is_some_and(|(header, records)| Self(*header).verify(records).is_ok())

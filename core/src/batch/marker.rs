@@ -33,8 +33,7 @@ impl Marker {
         builder.record(wall_ms, Some(&key), Some(&value)).build(Codec::None)
     }
 
-    /// Reads a transaction marker, or returns `None` for any other batch. Markers are never
-    /// compressed.
+    /// Reads a transaction marker, which is never compressed. Returns `None` for any other batch.
     pub fn read(header: &Header, records: &[u8]) -> Option<Self> {
         let (producer, epoch) = header.producer().filter(|_| header.is_control())?;
         let record = Records::new(records).next()?.ok()?;

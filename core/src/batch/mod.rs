@@ -22,8 +22,7 @@ pub use marker::Marker;
 pub use records::{Record, Records};
 pub use validator::{BatchError, LogValidator, RecordFault};
 
-/// A batch with its header stored separately, so that the header can change without copying the
-/// records.
+/// A batch with its header stored separately, so that changing the header copies no records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
     pub header: Header,

@@ -22,8 +22,7 @@ const SETUP_BYTES: usize = 4 << 10;
 pub enum BatchError {
     Refused {
         error: ApiError,
-        /// All the invalid records, or none of them. Clients assume that an unlisted record is
-        /// valid.
+        /// All the invalid records or none, since clients assume that an unlisted record is valid.
         records: Vec<RecordFault>,
     },
     /// Validation was abandoned, because it needs more than the remaining work budget.
@@ -139,9 +138,9 @@ impl LogValidator<'_> {
     fn check_header(&self, header: &Header) -> Result<Codec, BatchError> {
         let (count, delta) = (header.record_count(), header.last_offset_delta());
         if count <= 0 || delta != count - 1 {
-            return Err(invalid(format!(
-                "the batch states {count} records and a last offset delta of {delta}"
-            )));
+            let cause =
+                format!("the batch states {count} records and a last offset delta of {delta}");
+            return Err(invalid(cause));
         }
         if header.is_control() || header.has_delete_horizon() {
             return Err(invalid("only a broker may write control batches and delete horizons"));
@@ -178,8 +177,7 @@ fn check_size(size: usize, config: &BatchConfig) -> Result<(), BatchError> {
     Err(refused(code, format!("the batch has {size} bytes, and the topic's {setting} is {limit}")))
 }
 
-/// Checks each record, and returns the maximum timestamp, which some clients leave out of the
-/// header.
+/// Checks each record, and returns the maximum timestamp, which some clients' headers leave out.
 fn check_records(
     header: &Header,
     plain: &[u8],

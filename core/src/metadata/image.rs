@@ -95,8 +95,7 @@ pub struct Partition {
     pub isr: Nodes,
     pub adding: Nodes,
     pub removing: Nodes,
-    /// The eligible leader replicas (ELR): outside the ISR, but known to hold every committed
-    /// record.
+    /// The eligible leader replicas (ELR): outside the ISR, yet known to hold all committed data.
     pub elr: Nodes,
     /// The last known ELR: replicas that left the ELR because they may have lost data. Any of them
     /// that lost nothing holds every committed record.
@@ -153,8 +152,7 @@ impl Image {
     }
 
     /// The `min.insync.replicas` of a topic with these settings, or `None` if the default applies.
-    /// At level 1 the default never applies, since a leader of release 0.1.0 would count
-    /// differently.
+    /// Level 1 always has a value, since a leader of release 0.1.0 would count differently.
     pub fn configured_min_isr(&self, topic: &Overrides) -> Option<usize> {
         let layers = [topic, &self.cluster_overrides, &self.file_settings];
         let set = layers.iter().find_map(|layer| layer.get(MIN_ISR));

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::{Broker, FeatureLevel, Image, Load, Member, Overrides, Partition, Topic};
 use crate::{NodeId, TopicId, Uuid};
 
-/// A metadata change. Each record holds the whole new state of its subject, so replay decides
-/// nothing.
+/// A metadata change. A record holds its subject's whole new state, so replay decides nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     MetadataLogId(Uuid),

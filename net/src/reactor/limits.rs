@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{CloseCause, Connection, ConnectionId, Reactor, ReadInterest};
+use super::{CloseCause, Connection, ConnectionId, PreAuthLimits, Reactor, ReadInterest};
 use crate::buffers::capacity_for;
 use crate::outbound::Pinned;
 
@@ -66,14 +66,8 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(now: Instant) -> Self {
-        Self {
-            partial_bytes: 0,
-            unsent_bytes: 0,
-            pinned: Pinned::default(),
-            starved: Vec::new(),
-            overdraft: None,
-            swept: now,
-        }
+        let (pinned, starved) = Default::default();
+        Self { partial_bytes: 0, unsent_bytes: 0, pinned, starved, overdraft: None, swept: now }
     }
 
     pub fn is_short(&self) -> bool {
@@ -145,8 +139,7 @@ impl<F> Reactor<F> {
         {
             return Some(target);
         }
-        // Whole frames free their memory by themselves, but partial frames could wait for each
-        // other for ever.
+        // Whole frames free their memory unaided, but partial frames could deadlock each other.
         let whole_bytes = lent.saturating_sub(self.memory.partial_bytes);
         if held > 0 && self.memory.overdraft.is_none() && whole_bytes <= budget / 2 {
             self.memory.overdraft = Some(id);
@@ -184,12 +177,10 @@ impl<F> Reactor<F> {
                 || (connection.outbound.holds_files() && self.files_to_spare() == 0);
             let is_idle = self.limits.max_idle.is_some_and(|limit| now - activity.last > limit)
                 && (connection.hung_up || !connection.writable || !is_waiting(*id));
+            let is_late = |(limits, since): (PreAuthLimits, _)| now - since > limits.timeout;
             if connection.is_outbound {
                 None
-            } else if connection
-                .pre_auth
-                .is_some_and(|(options, since)| now - since > options.timeout)
-            {
+            } else if connection.pre_auth.is_some_and(is_late) {
                 Some((*id, CloseCause::AuthTimeout))
             } else if is_in_the_way && now - activity.stride_started > STALL {
                 Some((*id, CloseCause::Stalled))

@@ -46,16 +46,14 @@ const RETRY: Duration = Duration::from_millis(2);
 
 #[derive(Debug)]
 pub enum Event {
+    /// A connection that [`Reactor::connect`] started is established.
     Connected(ConnectionId),
     /// An accepted connection has finished its TLS handshake, with this certificate.
     Secured(ConnectionId, Option<Vec<u8>>),
     /// A connection has ended. This is not reported for a connection that the caller closed.
     Closed(ConnectionId, CloseCause),
     /// An entry given to [`Reactor::submit`] has completed.
-    Completed {
-        tag: u64,
-        result: i32,
-    },
+    Completed { tag: u64, result: i32 },
 }
 
 struct Connection<F> {
@@ -66,8 +64,7 @@ struct Connection<F> {
     _permit: Option<Arc<()>>,
     inbound: Inbound,
     outbound: Outbound<F>,
-    /// This node dialled the connection, so it carries responses to this node's requests, outside
-    /// the memory budget.
+    /// This node dialled the connection, so it carries responses, outside the memory budget.
     is_outbound: bool,
     readable: bool,
     writable: bool,
@@ -262,8 +259,7 @@ impl<F> Reactor<F> {
         let Some(connection) = self.connections.remove(&id) else { return };
         self.memory.forget(id, &connection);
         self.ring.unwatch(CONNECTION | id.0, UNWATCHED);
-        // The socket's watch may still be queued. It must be submitted before the descriptor's
-        // number is reused.
+        // A queued watch of the socket must be submitted before the descriptor's number is reused.
         self.ring.submit();
         if !connection.closing {
             self.events.push_back(Event::Closed(id, cause));
@@ -356,12 +352,10 @@ impl<F> Reactor<F> {
                 let Some(at) = self.dialling.iter().position(|one| *one == id) else { continue };
                 self.dialling.swap_remove(at);
                 match outcome {
-                    Ok((socket, tls)) => self.add(
-                        id,
-                        socket,
-                        ConnectionOptions { tls, ..ConnectionOptions::default() },
-                        true,
-                    ),
+                    Ok((socket, tls)) => {
+                        let options = ConnectionOptions { tls, ..ConnectionOptions::default() };
+                        self.add(id, socket, options, true);
+                    }
                     Err(error) => self.events.push_back(Event::Closed(id, CloseCause::Io(error))),
                 }
             }

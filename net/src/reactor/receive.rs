@@ -73,8 +73,7 @@ impl<F> Reactor<F> {
             self.frame_read_at = connection.read_at;
             return Step::Frame(frame);
         }
-        // The requests before the end of input, or before a frame over the limit, get their
-        // responses.
+        // Requests that precede the end of input or an oversized frame get their responses.
         let owes_answers = interest == ReadInterest::Busy
             || connection.outbound.unsent_bytes > 0
             || connection.has_tls_output();

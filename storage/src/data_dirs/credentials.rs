@@ -1,5 +1,4 @@
-//! The credentials that a new cluster starts with, so that its nodes can authenticate to each
-//! other.
+//! The credentials that a new cluster starts with, so that its nodes can authenticate each other.
 
 use std::path::Path;
 

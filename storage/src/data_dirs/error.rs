@@ -68,13 +68,9 @@ pub enum DataDirError {
 impl From<StorageError> for DataDirError {
     fn from(error: StorageError) -> Self {
         use ErrorKind::{NotADirectory, PermissionDenied, ReadOnlyFilesystem};
+        let denials = [PermissionDenied, ReadOnlyFilesystem, NotADirectory];
         match error {
-            StorageError::Io { action, path, cause }
-                if matches!(
-                    cause.kind(),
-                    PermissionDenied | ReadOnlyFilesystem | NotADirectory
-                ) =>
-            {
+            StorageError::Io { action, path, cause } if denials.contains(&cause.kind()) => {
                 Self::NoAccess { action, path, cause }
             }
             other => Self::Storage(other),

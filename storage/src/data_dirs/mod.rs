@@ -76,9 +76,8 @@ pub fn format(
 
 /// Checks and locks the directories for a starting node.
 ///
-/// Empty directories are formatted if `cluster_id` is given. They are also formatted if the node is
-/// a cluster by itself and has no settings file, since a generated id then cannot conflict with
-/// another node's.
+/// Empty directories are formatted if `cluster_id` is given, or if the node is a cluster by itself
+/// and has no settings file, since a generated id then cannot conflict with another node's.
 pub fn open(
     disk: &dyn Disk,
     config: &NodeConfig,

@@ -74,8 +74,7 @@ struct MemoryFile {
 
 impl Default for MemoryDisk {
     fn default() -> Self {
-        let dirs = vec![Directory::default()];
-        let state = State { dirs, ..State::default() };
+        let state = State { dirs: vec![Directory::default()], ..State::default() };
         Self(Arc::new(Mutex::new(state)))
     }
 }
@@ -127,8 +126,7 @@ impl MemoryDisk {
     pub fn has_stale_cache(&self) -> bool {
         let state = self.state();
         let mut inodes = state.dirs.iter().flat_map(|dir| dir.current.values());
-        inodes
-            .any(|inode| matches!(inode, Inode::File(at) if !state.files[*at].on_device.is_empty()))
+        inodes.any(|it| matches!(it, Inode::File(at) if !state.files[*at].on_device.is_empty()))
     }
 
     /// Returns a file's contents as the device has them, or will have them after a sync.
@@ -413,8 +411,8 @@ impl DiskFile for MemoryFile {
         self.read_at(&mut [], position + size as u64)?;
         let (mut state, range) = (self.disk.state(), position as usize..position as usize + size);
         let is_cold = state.cold && size > 0;
-        let (file, wide) =
-            (&mut state.files[self.inode], |it: &Range<usize>| it.start as u64..it.end as u64);
+        let file = &mut state.files[self.inode];
+        let wide = |it: &Range<usize>| it.start as u64..it.end as u64;
         let loaded_ranges = file.mark_cached(range.clone());
         let loaded_ranges =
             if is_cold { vec![wide(&range)] } else { loaded_ranges.iter().map(wide).collect() };

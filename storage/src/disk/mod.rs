@@ -1,8 +1,7 @@
-//! The interface for all file access, which lets tests tear writes, fail them, and drop unsynced
-//! data.
+//! The interface for all file access, so that tests can tear or fail writes and drop unsynced data.
 //!
-//! Every call may block except [`DiskFile::read_cached`] and [`Disk::space`], so shards leave the
-//! other calls to worker threads.
+//! Every call but [`DiskFile::read_cached`] and [`Disk::space`] may block, so shards leave the rest
+//! to worker threads.
 
 mod direct;
 mod memory;
@@ -123,9 +122,8 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Fills `buffer`, or fails with `UnexpectedEof`.
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Reads like [`read_at`](Self::read_at), but fails with `WouldBlock` instead of waiting for
-    /// the device. The kernel still starts to read a missing page, and returns the page if the
-    /// device answers before the thread runs again. Only [`device_reads`](Self::device_reads)
-    /// reveals that case.
+    /// the device. The kernel still starts to read a missing page, and returns it if the device
+    /// answers before the thread runs again. Only [`Self::device_reads`] reveals that case.
     fn read_cached(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// A counter that rises whenever the calling thread starts a read from a device.
     fn device_reads(&self) -> u64;

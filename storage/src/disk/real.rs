@@ -96,10 +96,8 @@ impl Disk for RealDisk {
             0 => i64::MAX as u64,
             _ => blocks.saturating_mul(stats.fragment_size()),
         };
-        Ok(Space {
-            total_bytes: bytes(stats.blocks()),
-            free_bytes: bytes(stats.blocks_available()),
-        })
+        let (total_bytes, free_bytes) = (bytes(stats.blocks()), bytes(stats.blocks_available()));
+        Ok(Space { total_bytes, free_bytes })
     }
 }
 
@@ -166,10 +164,9 @@ impl DiskFile for fs::File {
 
     fn start_writeback(&self, range: Range<u64>) {
         let (start, size) = (range.start as i64, (range.end - range.start) as i64);
+        let flags = libc::SYNC_FILE_RANGE_WRITE;
         // SAFETY: the descriptor is open, and the call takes no pointer.
-        unsafe {
-            libc::sync_file_range(self.as_raw_fd(), start, size, libc::SYNC_FILE_RANGE_WRITE)
-        };
+        unsafe { libc::sync_file_range(self.as_raw_fd(), start, size, flags) };
     }
 
     /// Preallocates on ext4 only. Otherwise ext4 reserves each block as it is written and places

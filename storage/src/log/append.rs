@@ -90,8 +90,7 @@ impl Log {
         self.in_flight.is_some()
     }
 
-    /// The offset of the next batch to be staged. A batch replicated from a compacted log may start
-    /// later.
+    /// The offset of the next batch to be staged. A batch from a compacted log may start later.
     pub fn assigned_end(&self) -> Offset {
         self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
     }
@@ -136,8 +135,8 @@ impl Log {
             return None;
         }
         let staged = self.staging(config);
-        let (batches, end, wall_ms) =
-            (std::mem::take(&mut staged.batches), staged.summary.size, staged.wall_ms);
+        let batches = std::mem::take(&mut staged.batches);
+        let (end, wall_ms) = (staged.summary.size, staged.wall_ms);
         let position = self.active().summary.size;
         let writeback = self.writeback.take_due(position);
         let allocation = (end > position)

@@ -1,8 +1,7 @@
 //! Hints about which bytes of a segment are in the page cache.
 //!
 //! The kernel reads and evicts in runs, so a cold page rarely lies between cached ones, and a page
-//! that was just seen is rarely evicted at once. A wrong hint costs the shard one wait for the
-//! device.
+//! just seen is rarely evicted at once. A wrong hint costs the shard one wait for the device.
 
 use std::io;
 use std::ops::Range;

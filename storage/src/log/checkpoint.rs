@@ -60,12 +60,10 @@ pub struct Checkpointed {
 }
 
 impl Log {
-    /// Reads each epoch's end offset from a log's checkpoint, which works even if the log cannot be
-    /// opened.
+    /// Reads each epoch's end offset from a log's checkpoint, even if the log cannot be opened.
     pub fn stored_ends(disk: &dyn Disk, dir: &Path) -> Option<Vec<(LeaderEpoch, Offset)>> {
-        StoredCheckpoint::read(disk, dir)
-            .ok()?
-            .map(|stored| stored.epochs.ends(stored.recovery_point).collect())
+        let stored = StoredCheckpoint::read(disk, dir).ok()??;
+        Some(stored.epochs.ends(stored.recovery_point).collect())
     }
 
     pub fn needs_checkpoint(&self, high_watermark: Offset) -> bool {
@@ -115,17 +113,12 @@ impl Log {
             segments.push((segment.summary, stored));
         }
         let state = self.state(high_watermark);
-        let CheckpointState {
-            start, recovery_point, high_watermark, compaction, gaps_below, ..
-        } = state;
+        let CheckpointState { start, recovery_point, high_watermark, compaction, .. } = state;
         let faults = self.faults.as_deref();
         if let Some(faults) = faults.filter(|it| it.needs_replay && self.level < FeatureLevel::V2) {
             let partial = segments.iter().position(|it| faults.partly_indexed.contains(&it.0.base));
             let at = partial.unwrap_or(segments.len().saturating_sub(1));
-            segments
-                .get_mut(at)
-                .into_iter()
-                .for_each(|segment| segment.1 = IndexChecksums::INVALID);
+            segments.get_mut(at).into_iter().for_each(|it| it.1 = IndexChecksums::INVALID);
         }
         let stored = StoredCheckpoint {
             log_start: start,
@@ -137,7 +130,7 @@ impl Log {
             producers: self.producers.clone(),
             transactions: self.transactions.clone(),
             integrity: Some(Integrity {
-                gaps_below,
+                gaps_below: state.gaps_below,
                 scrubbed_ms,
                 suspects: self.segments_to_scrub(),
                 partly_indexed: faults.map(|it| it.partly_indexed.clone()).unwrap_or_default(),
@@ -145,7 +138,6 @@ impl Log {
                 undecided: self.undecided().into(),
             }),
         };
-        let dir_synced_to = self.active().summary.base;
         Checkpoint {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
@@ -160,7 +152,7 @@ impl Log {
                 state,
                 generation: self.generation,
                 removed: self.obsolete.len(),
-                dir_synced_to,
+                dir_synced_to: self.active().summary.base,
                 index_checksums,
                 txn_indexes: self.stale_txn_indexes(),
             },
@@ -234,10 +226,8 @@ impl Checkpoint {
     }
 
     fn write_indexes(&self) -> Result<()> {
-        self.outcome
-            .txn_indexes
-            .iter()
-            .try_for_each(|index| index.write(&*self.disk, &self.dir))?;
-        self.tails.iter().try_for_each(|(base, tails)| tails.write(&*self.disk, &self.dir, *base))
+        let (disk, dir) = (&*self.disk, &*self.dir);
+        self.outcome.txn_indexes.iter().try_for_each(|index| index.write(disk, dir))?;
+        self.tails.iter().try_for_each(|(base, tails)| tails.write(disk, dir, *base))
     }
 }

@@ -111,6 +111,12 @@ impl Log {
         faults.undecided.extend(is_readable.then_some(range));
     }
 
+    /// Records that a segment was indexed while it was damaged, and schedules a scrub of it.
+    pub(super) fn mark_partly_indexed(&mut self, base: Offset) {
+        self.faults_mut().partly_indexed.insert(base);
+        self.faults_mut().suspects.insert(base);
+    }
+
     pub fn has_suspects(&self) -> bool {
         self.faults.as_ref().is_some_and(|faults| !faults.suspects.is_empty())
     }
@@ -139,11 +145,8 @@ impl Log {
 
     /// Requires the segment that holds `offset` to be verified on its next read, cached or not.
     pub fn mark_unverified(&mut self, offset: Offset) {
-        let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
-        self.segments
-            .get_mut(at)
-            .into_iter()
-            .for_each(|segment| segment.mark_unverified(0..u32::MAX));
+        let at = self.segment_holding(offset);
+        self.segments.get_mut(at).into_iter().for_each(|it| it.mark_unverified(0..u32::MAX));
     }
 
     /// Forgets the faults of the segments for which `has_gone` holds.

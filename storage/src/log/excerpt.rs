@@ -43,7 +43,7 @@ impl Log {
         if !covered.contains(&offsets.start) || self.swapping.is_some() {
             return None;
         }
-        let at = self.segments.partition_point(|segment| segment.summary.end <= offsets.start);
+        let at = self.segment_holding(offsets.start);
         let has_end = offsets.end < self.end();
         Some(ExcerptRead {
             view: self.view(at),
@@ -63,8 +63,8 @@ impl ExcerptRead {
             return Ok(Err(damage.offsets.end));
         }
         self.view.load_entries();
-        let (path, expected, entries) =
-            (self.view.path(), &self.view.expected, self.view.entries());
+        let (path, entries) = (self.view.path(), self.view.entries());
+        let expected = &self.view.expected;
         let file = self.view.disk.open(&path, Access::Direct)?;
         let cursor = Cursor::new(&*file, expected.size, SCAN_BYTES, Wait::Direct);
         let at = Boundary::at(expected.base, position_before(entries, start - expected.base));

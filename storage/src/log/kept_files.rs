@@ -57,9 +57,7 @@ impl Log {
             self.checkpointed(self.checkpoint(self.start).run()?);
         }
         let mut first = None;
-        for at in
-            self.segments.partition_point(|one| one.summary.end <= offset)..self.segments.len()
-        {
+        for at in self.segment_holding(offset)..self.segments.len() {
             let (mut view, summary) = (self.view(at), self.segments[at].summary);
             view.load_entries();
             let from = crate::index::position_before(view.entries(), offset - summary.base);
@@ -70,9 +68,8 @@ impl Log {
             };
             let bytes = from.into()..file.size().at("read", &source)?.min(summary.size.into());
             if !bytes.is_empty() {
-                let kept =
-                    self.keep((&source, &*file), bytes, offset.max(summary.base), wall_ms)?;
-                first.get_or_insert(kept);
+                let start = offset.max(summary.base);
+                first.get_or_insert(self.keep((&source, &*file), bytes, start, wall_ms)?);
             }
         }
         Ok(first)

@@ -1,6 +1,5 @@
 //! Replicates past a range that no replica has intact. The follower records damage of the same
-//! size, so that it rejects reads of the same offsets as its leader, and can be repaired if an
-//! intact replica appears.
+//! size, so it rejects the same reads as its leader, and can be repaired if an intact copy appears.
 
 use penstock_core::{LeaderEpoch, Offset};
 
@@ -45,9 +44,7 @@ impl Log {
         hole.mark_unverified(0..lost.bytes);
         self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
         self.mark_undecided(start..lost.until);
-        let faults = self.faults_mut();
-        faults.partly_indexed.insert(start);
-        faults.suspects.insert(start);
+        self.mark_partly_indexed(start);
         self.roll(create_segment(&*self.disk, &self.dir, Summary::empty(lost.until, wall_ms))?);
         self.needs_trim = false;
         self.checkpointed(self.checkpoint(self.start).run()?);

@@ -121,14 +121,13 @@ pub struct Log {
     kept: Vec<(Offset, PathBuf)>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Segment {
     summary: Summary,
     /// The sizes and checksums of the index files on disk.
     stored: IndexChecksums,
     file: Option<File>,
-    /// The indexes, which are loaded on first use and kept at least until the files have every
-    /// entry.
+    /// The indexes, loaded on first use and kept at least until the files have every entry.
     indexes: Option<Box<Indexes>>,
     used: bool,
     cache_hints: CacheHints,
@@ -145,20 +144,8 @@ struct Segment {
 
 impl Segment {
     fn new(summary: Summary, stored: IndexChecksums) -> Self {
-        let (file, indexes, used, cache_hints, pages, samples) = Default::default();
-        Self {
-            summary,
-            stored,
-            file,
-            indexes,
-            used,
-            cache_hints,
-            pages,
-            samples,
-            txn_indexed: Some(0),
-            unverified: RangeSet::new(),
-            scrubbed_ms: summary.created_ms,
-        }
+        let scrubbed_ms = summary.created_ms;
+        Self { summary, stored, txn_indexed: Some(0), scrubbed_ms, ..Self::default() }
     }
 
     fn has_unstored_entries(&self) -> bool {
@@ -309,6 +296,11 @@ impl Log {
         self.segments.binary_search_by_key(&base, |segment| segment.summary.base).ok()
     }
 
+    /// The index of the first segment that ends above `offset`.
+    fn segment_holding(&self, offset: Offset) -> usize {
+        self.segments.partition_point(|segment| segment.summary.end <= offset)
+    }
+
     fn segment_at(&self, base: Offset) -> usize {
         self.find_segment(base).expect("work done under an earlier generation is discarded")
     }
@@ -342,8 +334,7 @@ impl Log {
         }
         segment.mark_unverified(opened.touched);
         if opened.is_partly_indexed {
-            self.faults_mut().partly_indexed.insert(base);
-            self.faults_mut().suspects.insert(base);
+            self.mark_partly_indexed(base);
         }
         self.held.retain(|held| *held != base);
         self.held.push(base);

@@ -181,8 +181,7 @@ impl Prepare {
     }
 }
 
-/// Creates a segment's files. The `.log` is last, so that a failure leaves no segment unknown to
-/// the log.
+/// Creates a segment's files, the `.log` last, so that a failure leaves no unknown segment.
 pub(super) fn create_segment(disk: &dyn Disk, dir: &Path, summary: Summary) -> Result<Opened> {
     let indexes = Box::<Indexes>::default();
     indexes.tails(IndexChecksums::default()).write(disk, dir, summary.base)?;

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
+use penstock_core::batch::Header;
 use penstock_core::{Offset, ProducerId};
 
 use super::cache_hints::CacheHints;
@@ -14,8 +15,7 @@ use crate::disk::{File, Warmed};
 use crate::index::Indexes;
 use crate::segment::{self, Cursor, Summary, Wait};
 
-/// Up to this size a range is copied, which costs no more than `sendfile` and lets several ranges
-/// share one send.
+/// Up to this size a copy costs no more than `sendfile`, and lets several ranges share one send.
 const COPIED_BYTES: usize = 2 << 10;
 /// How much a lookup reads: the default index interval plus a copied range, so that one read serves
 /// a small fetch.
@@ -34,13 +34,10 @@ pub struct ReadRequest {
 /// Batches as they are stored in the log. The last may be partial, as Kafka's clients expect.
 #[derive(Clone, Debug)]
 pub enum Records {
+    /// Bytes in memory, for a range too small to send from its file.
     Copied(Bytes),
     /// A file range for zero-copy sending. The file stays open, so the segment may be unlinked.
-    Range {
-        file: File,
-        position: u64,
-        size: usize,
-    },
+    Range { file: File, position: u64, size: usize },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -149,7 +146,7 @@ impl Log {
     /// Reads from the first batch that ends at or after the offset, within that batch's segment.
     pub fn read(&mut self, wanted: ReadRequest, interval_bytes: u32, wall_ms: i64) -> Read {
         assert!(wanted.offset < wanted.below && wanted.below <= self.end());
-        let at = self.segments.partition_point(|segment| segment.summary.end <= wanted.offset);
+        let at = self.segment_holding(wanted.offset);
         let Some((floor, summary)) = self.intact_stretch(at, wanted.offset) else {
             return Read::Damaged;
         };
@@ -157,15 +154,8 @@ impl Log {
         let recent = is_at_tail.then(|| self.among_recent(&wanted)).flatten();
         let segment = &mut self.segments[at];
         segment.used = true;
-        let Segment {
-            file: Some(file),
-            indexes: Some(indexes),
-            cache_hints,
-            pages,
-            unverified,
-            ..
-        } = segment
-        else {
+        let Segment { file, indexes, cache_hints, pages, unverified, .. } = segment;
+        let (Some(file), Some(indexes)) = (file, indexes) else {
             return Read::Closed(Box::new(self.opener(at, interval_bytes)));
         };
         cache_hints.prepare(&**file);
@@ -224,14 +214,9 @@ impl Log {
         let (behind, ahead) =
             damage.split_at(damage.partition_point(|it| it.offsets.end <= offset));
         let floor = behind.last().map_or(0, |damage| damage.bytes.end);
-        match ahead.first() {
-            Some(next) if next.offsets.start <= offset => None,
-            Some(next) => Some((
-                floor,
-                Summary { size: next.bytes.start, end: next.offsets.start, ..summary },
-            )),
-            None => Some((floor, summary)),
-        }
+        let Some(next) = ahead.first() else { return Some((floor, summary)) };
+        let (size, end) = (next.bytes.start, next.offsets.start);
+        (offset < end).then_some((floor, Summary { size, end, ..summary }))
     }
 
     /// The producer and the first offset of each aborted transaction that may have a record in a
@@ -284,16 +269,13 @@ impl Start {
     /// The approximate position of the read's first batch.
     pub fn likely_position(&self) -> u32 {
         match self.first {
-            First::Before(Some(ahead)) => {
-                self.offset.max(ahead.saturating_sub(LOOKUP_BYTES as u32))
-            }
+            First::Before(Some(at)) => self.offset.max(at.saturating_sub(LOOKUP_BYTES as u32)),
             _ => self.offset,
         }
     }
 
-    /// Returns the cursor that found the first batch, the bytes scanned up to that batch, and the
-    /// batch's size. Index entries that lie far apart most likely have no batch between them, and
-    /// then only one header is read.
+    /// Returns the cursor that found the first batch, the bytes scanned up to it, and its size.
+    /// Index entries far apart most likely have no batch between them, so one header may do.
     fn find_first<'a>(
         self,
         file: &'a File,
@@ -333,11 +315,11 @@ impl Start {
             self.find_first(file, segment, wanted.offset, cache.wait())?;
         let is_far =
             self.below as usize > position as usize + wanted.max_bytes.max(first_batch_bytes);
+        let is_wanted = |header: &Header| header.last_offset() < wanted.below;
         let end = if is_far {
             self.below
         } else {
-            cursor
-                .run_end(self.below.max(position), |header| header.last_offset() < wanted.below)?
+            cursor.run_end(self.below.max(position), is_wanted)?
         };
         let goes_on = wanted.below > segment.end;
         let span = Span { segment: segment.base, position, first_batch_bytes, end, goes_on };
@@ -373,8 +355,8 @@ impl Span {
         let records = if size > COPIED_BYTES {
             match cache {
                 Cache::Check(cache_hints, pages, wall_ms) => {
-                    let (bytes, rest) =
-                        (self.position..self.position + size as u32, self.position..self.end);
+                    let bytes = self.position..self.position + size as u32;
+                    let rest = self.position..self.end;
                     let missing = pages.and_then(|pages| pages.missing.overlapping(&rest).next());
                     match missing.map_or(self.end, |missing| missing.start) {
                         limit if limit < bytes.end => return Err(io::ErrorKind::WouldBlock.into()),

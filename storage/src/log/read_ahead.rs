@@ -13,13 +13,11 @@ use crate::disk::{File, Warmed};
 
 /// Pages stay cached for another reader that is at most this far behind.
 const NEAR_BYTES: u64 = 64 << 20;
-/// The granularity of eviction: the size of the largest folio, since the kernel evicts whole
-/// folios.
+/// The unit of eviction: the size of the largest folio, since the kernel evicts whole folios.
 const EVICTION_STEP: u32 = 2 << 20;
 /// A reader that has been idle for this long is forgotten.
 const READER_EXPIRY_MS: u64 = 30_000;
-/// How many loaded ranges are remembered, which is more than the worker threads can load into one
-/// segment at once.
+/// How many loaded ranges are remembered: more than worker threads load into a segment at once.
 const REMEMBERED_LOADS: usize = 64;
 const MAX_READERS: usize = 64;
 /// The read-ahead is four times the reader's fetch size, between this and `MAX_AHEAD`.
@@ -100,9 +98,8 @@ fn take(set: &mut RangeSet<u32>, range: &Range<u32>) -> Vec<Range<u32>> {
 }
 
 impl PageState {
-    /// The ranges loaded since the count was `loads`. Two concurrent jobs may report the same
-    /// range, which must count once. A range loaded before the job began has since been evicted,
-    /// and counts again.
+    /// The ranges loaded since the count was `loads`. A range that two concurrent jobs report
+    /// counts once. A range loaded before the job began has since been evicted, and counts again.
     fn loaded_since(&self, loads: usize) -> RangeSet<u32> {
         self.latest.iter().rev().take(self.loads.saturating_sub(loads)).cloned().collect()
     }
@@ -163,8 +160,7 @@ impl Log {
             let were_missing = take(&mut pages.missing, &narrow(checked));
             missing.iter().for_each(|run| pages.missing.extend(counted.gaps(&narrow(run))));
             loaded_ranges.iter().for_each(|run| pages.add_prefetched(narrow(run), &counted));
-            // The kernel may have read ahead for a job that is still verifying and has not
-            // reported.
+            // The kernel may have read ahead for a job that has not finished verifying yet.
             let mut came = RangeSet::from_iter(were_missing);
             missing.iter().for_each(|run| _ = take(&mut came, &narrow(run)));
             let came: Vec<_> = came.iter().flat_map(|run| pages.prefetched.gaps(run)).collect();
@@ -192,8 +188,8 @@ impl Log {
         readers.retain(|reader| reader.seen_ms.abs_diff(wall_ms) <= READER_EXPIRY_MS);
         let before = readers.iter().position(|reader| reader.id == id).map(|at| readers.remove(at));
         let (segment, position) = slice.place;
-        let (at, last) =
-            (self.segment_at(segment), position..position + slice.records.size() as u32);
+        let at = self.segment_at(segment);
+        let last = position..position + slice.records.size() as u32;
         let evicted_to = position / EVICTION_STEP * EVICTION_STEP;
         let mut reader =
             Reader { id, segment, last, was_cold: false, evicted_to, ahead: 0, seen_ms: wall_ms };
@@ -226,12 +222,9 @@ impl Log {
         readers.drain(..readers.len().saturating_sub(MAX_READERS - 1));
         readers.push(reader);
         self.lagging = Some(lagging);
-        (read_ahead.is_some() || !drops.is_empty()).then_some(ReadAhead {
-            segment,
-            loads: self.segments[at].loads(),
-            read_ahead,
-            drops,
-        })
+        let loads = self.segments[at].loads();
+        let has_work = read_ahead.is_some() || !drops.is_empty();
+        has_work.then_some(ReadAhead { segment, loads, read_ahead, drops })
     }
 
     /// Takes the prefetched pages that a reader has passed and no other reader is about to need.

@@ -38,12 +38,8 @@ pub struct OpenContext {
 /// The context for a log outside any cluster.
 impl Default for OpenContext {
     fn default() -> Self {
-        Self {
-            level: FeatureLevel::NEWEST,
-            leader_epoch: LeaderEpoch(i32::MAX),
-            is_in_sync: true,
-            wall_ms: 0,
-        }
+        let (level, leader_epoch) = (FeatureLevel::NEWEST, LeaderEpoch(i32::MAX));
+        Self { level, leader_epoch, is_in_sync: true, wall_ms: 0 }
     }
 }
 
@@ -74,10 +70,8 @@ impl Log {
         let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text)).unwrap_or_default();
         let epoch_bounds = EpochBounds { latest: leader_epoch, recorded };
         let mut log = Self { level, epoch_bounds, ..Self::at_checkpoint(disk, dir, stored) };
-        let invalid_index =
-            log.segments.iter().find(|segment| segment.stored == IndexChecksums::INVALID);
-        let invalid_index =
-            invalid_index.filter(|_| gaps_below.is_none()).map(|segment| segment.summary.base);
+        let invalid = log.segments.iter().find(|it| it.stored == IndexChecksums::INVALID);
+        let invalid_index = invalid.filter(|_| gaps_below.is_none()).map(|it| it.summary.base);
         let names = if has_checkpoint { log.finish_checkpoint()? } else { log.start_from_files()? };
         let kept = |name: &String| Some((kept_files::parse_name(name)?, dir.join(name)));
         log.kept = names.iter().filter_map(kept).collect();
@@ -158,47 +152,33 @@ impl Log {
             scrubs: 0,
             kept: Vec::new(),
         };
-        if let Some(stored) = stored {
-            let segments = stored.segments.into_iter();
-            log.segments = segments.map(|(summary, files)| Segment::new(summary, files)).collect();
-            (log.epochs, log.producers) = (stored.epochs, stored.producers);
-            log.transactions = stored.transactions;
-            log.synced_end = stored.recovery_point;
-            log.dir_synced_to = log.segments.last().map(|last| last.summary.base);
-            let StoredCheckpoint {
-                log_start: start,
-                recovery_point,
-                high_watermark,
-                compaction,
-                ..
-            } = stored;
-            (log.start, log.compaction) = (start, compaction);
-            // Version 2 does not say whether the log has gaps, so it may have them anywhere.
-            let unknown = || Integrity { gaps_below: recovery_point, ..Integrity::default() };
-            log.take_integrity(stored.integrity.unwrap_or_else(unknown));
-            let gaps_below = log.gaps_below;
-            log.checkpointed = CheckpointState {
-                start,
-                recovery_point,
-                high_watermark,
-                compaction,
-                gaps_below,
-                scrubs: 0,
-            };
-        }
+        let Some(stored) = stored else { return log };
+        let StoredCheckpoint { log_start: start, recovery_point, high_watermark, .. } = stored;
+        let segments = stored.segments.into_iter();
+        log.segments = segments.map(|(summary, files)| Segment::new(summary, files)).collect();
+        (log.epochs, log.producers) = (stored.epochs, stored.producers);
+        (log.transactions, log.compaction) = (stored.transactions, stored.compaction);
+        (log.start, log.synced_end) = (start, recovery_point);
+        log.dir_synced_to = log.segments.last().map(|last| last.summary.base);
+        // Version 2 does not say whether the log has gaps, so it may have them anywhere.
+        let unknown = || Integrity { gaps_below: recovery_point, ..Integrity::default() };
+        log.take_integrity(stored.integrity.unwrap_or_else(unknown));
+        let (compaction, gaps_below) = (log.compaction, log.gaps_below);
+        log.checkpointed = CheckpointState {
+            start,
+            recovery_point,
+            high_watermark,
+            compaction,
+            gaps_below,
+            scrubs: 0,
+        };
         log
     }
 
     fn take_integrity(&mut self, integrity: Integrity) {
-        let Integrity {
-            gaps_below,
-            scrubbed_ms,
-            suspects,
-            partly_indexed,
-            needs_replay,
-            undecided,
-        } = integrity;
-        self.gaps_below = gaps_below;
+        let Integrity { scrubbed_ms, suspects, partly_indexed, needs_replay, undecided, .. } =
+            integrity;
+        self.gaps_below = integrity.gaps_below;
         self.segments.iter_mut().zip(scrubbed_ms).for_each(|(one, ms)| one.scrubbed_ms = ms);
         let listed = |bases: BTreeSet<_>| {
             bases.into_iter().filter(|base| self.find_segment(*base).is_some()).collect()
@@ -241,8 +221,7 @@ impl Log {
     }
 
     /// Checks that every checkpointed segment exists at its full size, and marks any other for
-    /// repair. Returns the last segment's base offset if that segment is damaged, since it cannot
-    /// be appended to.
+    /// repair. Returns the last segment's base offset if it is damaged, and so takes no appends.
     fn check_stored_segments(
         &mut self,
         names: &[String],

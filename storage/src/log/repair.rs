@@ -27,8 +27,7 @@ const MAX_UNPROVEN_BYTES: usize = 128 << 20;
 pub struct Repair {
     damage: Damage,
     epochs: Epochs,
-    /// Whether the log's epochs were rebuilt over this damage, so that only the next epoch is
-    /// certain.
+    /// Whether the log's epochs were rebuilt over this damage, so only the next epoch is certain.
     has_unsure_epochs: bool,
     /// Whether the range had no offset gap, so that batches without gaps must be the same batches.
     is_dense: bool,
@@ -147,8 +146,8 @@ impl Repair {
     }
 
     fn go_on_from(&mut self, proven: (u32, Offset)) {
-        (self.proven, self.next, self.unproven, self.may_skip) =
-            (proven, proven.1, Vec::new(), true);
+        (self.proven, self.next) = (proven, proven.1);
+        (self.unproven, self.may_skip) = (Vec::new(), true);
     }
 
     /// Skips the offsets below `offset`, which no replica has intact. The repair resumes at the
@@ -253,7 +252,7 @@ impl Recheck {
     pub fn run(self) -> bool {
         let Ok(file) = self.disk.open(&self.path, Access::Direct) else { return false };
         let cursor = Cursor::new(&*file, self.expected.size, 0, Wait::Direct);
-        let Damage { entries, .. } = &self.damage;
-        Verifier::new(cursor, &self.expected, entries, self.damage.start()).next_batch().is_ok()
+        let (entries, start) = (&self.damage.entries, self.damage.start());
+        Verifier::new(cursor, &self.expected, entries, start).next_batch().is_ok()
     }
 }

@@ -64,8 +64,7 @@ impl Log {
         segment.indexes = segment.indexes.is_some().then(|| Box::new(indexes));
         segment.mark_unverified(0..u32::MAX);
         if is_partial {
-            self.faults_mut().partly_indexed.insert(summary.base);
-            self.faults_mut().suspects.insert(summary.base);
+            self.mark_partly_indexed(summary.base);
         }
         Ok(())
     }

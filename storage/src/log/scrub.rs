@@ -30,13 +30,10 @@ pub struct Scrub {
 /// The result of one step of a scrub.
 #[derive(Debug)]
 pub enum Scrubbed {
+    /// The scrub has more steps to run.
     Unfinished(Box<Scrub>),
-    /// The scrub is done. `found` is the new damage, and `healed` counts the offsets that are no
-    /// longer damaged.
-    Finished {
-        found: Vec<Damage>,
-        healed: i64,
-    },
+    /// The scrub is done, with the new damage and the number of offsets that are damaged no longer.
+    Finished { found: Vec<Damage>, healed: i64 },
 }
 
 impl Log {
@@ -62,17 +59,12 @@ impl Log {
     }
 
     fn scrub(&self, at: usize, is_suspect: bool) -> Option<Box<Scrub>> {
-        self.swapping.is_none().then(|| {
-            Box::new(Scrub {
-                view: self.view(at),
-                serial: self.compaction.serial,
-                is_suspect,
-                file: None,
-                at: Boundary::at(self.segments[at].summary.base, 0),
-                found: Vec::new(),
-                step_bytes: 0,
-            })
-        })
+        if self.swapping.is_some() {
+            return None;
+        }
+        let (view, serial) = (self.view(at), self.compaction.serial);
+        let (at, found) = (Boundary::at(view.expected.base, 0), Vec::new());
+        Some(Box::new(Scrub { view, serial, is_suspect, file: None, at, found, step_bytes: 0 }))
     }
 
     /// Applies a step's result. The log must not have been truncated since the scrub began.
@@ -88,17 +80,13 @@ impl Log {
         let before = self.damage_in(base).to_vec();
         let is_closed = at + 1 < self.segments.len();
         let segment = &mut self.segments[at];
-        // A truncation into damage leaves surplus bytes, with no offsets, once the rest is
-        // repaired.
+        // A truncation into damage leaves surplus bytes without offsets once the rest is repaired.
         let is_surplus = |last: &mut Damage| is_closed && last.offsets.start == segment.summary.end;
         if let Some(surplus) = scrub.found.pop_if(is_surplus) {
             segment.summary.size = surplus.bytes.start;
         }
         segment.scrubbed_ms = wall_ms;
-        before
-            .iter()
-            .chain(&scrub.found)
-            .for_each(|damage| segment.mark_unverified(damage.bytes.clone()));
+        before.iter().chain(&scrub.found).for_each(|it| segment.mark_unverified(it.bytes.clone()));
         // Roll a damaged active segment, or a restored backup would replace a file being written.
         self.wants_roll |= !is_closed && !scrub.found.is_empty();
         self.scrubs += 1;
@@ -112,11 +100,10 @@ impl Log {
         let first = faults.damage.partition_point(|damage| damage.segment < base);
         faults.damage.splice(first..first + before.len(), scrub.found.iter().cloned());
         self.forget_faults(|_| false);
-        let outside = |some: &[Damage], others: &[Damage]| -> Vec<_> {
+        let outside = |some: &[Damage], others: &[Damage]| -> Vec<i64> {
             let others: rangemap::RangeSet<Offset> = others.iter().map(Damage::span).collect();
-            some.iter()
-                .map(|one| others.gaps(&one.span()).map(|it| it.end - it.start).sum::<i64>())
-                .collect()
+            let count = |one: &Damage| others.gaps(&one.span()).map(|it| it.end - it.start).sum();
+            some.iter().map(count).collect()
         };
         let healed = outside(&before, &scrub.found).into_iter().sum();
         let news = outside(&scrub.found, &before);

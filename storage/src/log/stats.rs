@@ -40,16 +40,14 @@ pub(super) struct Samples(Vec<Sample>);
 impl Samples {
     /// Adds a sample if the segment has grown enough. A nearly empty log keeps no samples.
     pub fn add(&mut self, next: Sample) {
-        let (position, wall_ms) =
-            self.0.last().map_or((0, 0), |last| (last.position, last.wall_ms));
+        let (position, wall_ms) = self.0.last().map_or((0, 0), |it| (it.position, it.wall_ms));
         let grown = next.position.saturating_sub(position);
         if grown < (64 << 10) + position / 64 && (grown < 4 << 10 || next.wall_ms < wall_ms + 1000)
         {
             return;
         }
         if self.0.len() == MAX_SAMPLES {
-            // Drop the sample whose neighbours are closest, relative to their distance from the
-            // end.
+            // Drop the sample whose neighbours are closest, for their distance from the end.
             let loss = |at: &usize| {
                 let (before, after) = (self.0[at - 1].position, self.0[at + 1].position);
                 (u64::from(after - before) << 32) / u64::from(next.position - before)

@@ -1,13 +1,11 @@
 //! Recovers the batches past a log's recovery point.
 //!
 //! A crash tears only the end of the log, or leaves runs of zeros where pages never reached the
-//! disk. The log is truncated at that point. Any other fault that intact batches follow is damage,
-//! and stays in the log to be repaired. Truncated bytes are saved in a `.kept` file unless they are
-//! plainly torn.
+//! disk. The log is truncated there. Any other fault that intact batches follow is damage, and
+//! stays to be repaired. Truncated bytes are saved in a `.kept` file unless they are plainly torn.
 //!
-//! When a sync fails, Linux marks the pages clean and keeps serving them. The next process then
-//! reads bytes that the disk lacks, and its own sync writes nothing. So recovery rewrites all the
-//! bytes that it recovers.
+//! When a sync fails, Linux marks the pages clean and keeps serving them. The next process reads
+//! bytes that the disk lacks, and its sync writes nothing. So recovery rewrites what it recovers.
 
 use std::io;
 use std::ops::Range;
@@ -81,8 +79,7 @@ impl Tail<'_> {
         opener.is_closed = false;
         let opened = opener.run()?;
         if opened.is_partly_indexed {
-            self.log.faults_mut().partly_indexed.insert(summary.base);
-            self.log.faults_mut().suspects.insert(summary.base);
+            self.log.mark_partly_indexed(summary.base);
         }
         let mut indexes = opened.indexes.unwrap_or_default();
         let fault = match self.scan(&*file, size, next_base, &mut summary, &mut indexes) {
@@ -97,8 +94,7 @@ impl Tail<'_> {
         }
         indexes.store(&*self.log.disk, &self.log.dir, summary.base);
         let segment = &mut self.log.segments[at];
-        // Without a checkpoint the whole log is read. Nearly all of it was synced, so skip the
-        // rewrite.
+        // Without a checkpoint the whole log is read. Nearly all was synced, so skip the rewrite.
         if self.lost_checkpoint.is_none() {
             write_again(&*file, segment.summary.size..summary.size).at("write", &path)?;
         }
@@ -156,9 +152,8 @@ impl Tail<'_> {
         Ok(())
     }
 
-    /// Returns the next batch's header if the batch is doubtful and no later header confirms it. A
-    /// doubtful batch starts an epoch that has not begun, overlaps the next segment, or follows an
-    /// unexplained gap.
+    /// Returns the next batch's header if no later header confirms it, and the batch starts an
+    /// epoch that has not begun, overlaps the next segment, or follows an unexplained gap.
     fn doubtful_at(
         &self,
         verifier: &mut Verifier,
@@ -180,9 +175,7 @@ impl Tail<'_> {
     fn note(&mut self, damage: Damage) {
         self.damage_start.get_or_insert(damage.offsets.start);
         self.log.mark_undecided(damage.offsets);
-        let faults = self.log.faults_mut();
-        faults.partly_indexed.insert(damage.segment);
-        faults.suspects.insert(damage.segment);
+        self.log.mark_partly_indexed(damage.segment);
     }
 
     fn truncate(
@@ -229,9 +222,8 @@ impl Tail<'_> {
         segment::remove(&*disk, &dir, base)
     }
 
-    /// Fails if the checkpoint is lost and the replica is in sync. Without a checkpoint a
-    /// truncation may remove synced records, which is safe only if the cluster does not rely on
-    /// this log.
+    /// Fails if the checkpoint is lost and the replica is in sync. A truncation may then remove
+    /// synced records, which is safe only if the cluster does not rely on this log.
     fn check_truncation_is_safe(&self, path: &Path, fault: &dyn std::fmt::Display) -> Result<()> {
         match self.lost_checkpoint.filter(|_| self.is_in_sync) {
             Some(lost) => Err(StorageError::damaged(path, format!("{fault}; and {lost}"))),

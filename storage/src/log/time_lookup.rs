@@ -7,7 +7,7 @@ use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Opened, Opener};
 use crate::disk::DiskFile;
-use crate::index::{Indexes, OffsetEntry, entries_within, position_before};
+use crate::index::{Indexes, OffsetEntry, entries_within};
 use crate::segment::{Cursor, Summary, Wait};
 use crate::verify::{Boundary, Damage, Verifier};
 use crate::{AtPath, Result};
@@ -93,13 +93,10 @@ impl Log {
 impl TimeLookup {
     fn start_in(&self, indexes: &Indexes) -> (u32, Vec<OffsetEntry>) {
         let base = self.opener.summary.base;
-        let start = indexes
-            .position_before_time(base, self.timestamp)
-            .max(position_before(indexes.offsets(), self.from - base));
-        (
-            start,
-            entries_within(indexes.offsets(), start..start.saturating_add(USUAL_SCAN_BYTES)).into(),
-        )
+        let start = indexes.position_before_time(base, self.timestamp);
+        let start = start.max(indexes.position_before(base, self.from));
+        let scanned = start..start.saturating_add(USUAL_SCAN_BYTES);
+        (start, entries_within(indexes.offsets(), scanned).into())
     }
 
     pub fn run(mut self) -> Result<(LookupResult, Opened)> {
@@ -112,19 +109,16 @@ impl TimeLookup {
         // The segment's newest record was deleted, so the index cannot locate the next newest.
         if let (LookupResult::TryFrom(_), Some(later)) = (result, self.greatest_later) {
             let (whole, mut greatest) = ((0, Vec::new()), later);
-            (result, end) = self
-                .scan(file, &whole, |header, records| {
-                    let is_whole = header.base_offset() >= self.from && header.record_count() > 0;
-                    greatest = match is_whole {
-                        true => greatest.max(header.max_timestamp()),
-                        false => {
-                            let left = self.records(header, records)?;
-                            left.iter().map(|record| record.timestamp).fold(greatest, i64::max)
-                        }
-                    };
-                    Ok(None)
-                })
-                .at("read", &path)?;
+            let raise_greatest = |header: &Header, records: &[u8]| {
+                if header.base_offset() >= self.from && header.record_count() > 0 {
+                    greatest = greatest.max(header.max_timestamp());
+                } else {
+                    let left = self.records(header, records)?;
+                    greatest = left.iter().map(|record| record.timestamp).fold(greatest, i64::max);
+                }
+                Ok(None)
+            };
+            (result, end) = self.scan(file, &whole, raise_greatest).at("read", &path)?;
             if result != LookupResult::Damaged {
                 self.timestamp = greatest;
                 result = self.first_late(file, &whole).at("read", &path)?.0;
@@ -184,12 +178,10 @@ impl TimeLookup {
         // The batch's decompressed size was bounded when the batch was validated.
         let plain = decompress(codec, records, i32::MAX as usize, &mut scratch)
             .map_err(io::Error::other)?;
-        let timed = Records::new(plain).map_while(std::result::Result::ok).map(|record| {
-            TimestampAndOffset {
-                offset: header.base_offset() + record.offset_delta.into(),
-                timestamp: header.timestamp_at(record.timestamp_delta),
-                leader_epoch: header.leader_epoch(),
-            }
+        let timed = Records::new(plain).map_while(|it| it.ok()).map(|record| TimestampAndOffset {
+            offset: header.base_offset() + record.offset_delta.into(),
+            timestamp: header.timestamp_at(record.timestamp_delta),
+            leader_epoch: header.leader_epoch(),
         });
         Ok(timed.filter(|record| record.offset >= self.from).collect())
     }

@@ -27,7 +27,7 @@ impl Log {
         if self.needs_checkpoint_soon() {
             self.checkpointed(self.checkpoint(self.start).run()?);
         }
-        let at = self.segments.partition_point(|segment| segment.summary.end <= offset);
+        let at = self.segment_holding(offset);
         let base = self.segments[at].summary.base;
         let path = segment::path(&self.dir, base, segment::LOG);
         self.segments[at].file = Some(self.disk.open(&path, Access::Write)?);
@@ -39,9 +39,7 @@ impl Log {
         let Summary { end, size, .. } = self.active().summary;
         self.forget_faults(|gone| gone > base || (gone == base && size == 0));
         if ends_in_damage || !self.damage_in(base).is_empty() {
-            self.faults_mut()
-                .damage
-                .retain(|damage| damage.bytes.end <= size || damage.segment < base);
+            self.faults_mut().damage.retain(|it| it.bytes.end <= size || it.segment < base);
             self.faults_mut().suspects.insert(base);
         }
         self.epochs.truncate(end);
@@ -56,18 +54,14 @@ impl Log {
         self.dir_synced_to = self.dir_synced_to.min(Some(base));
         self.checkpointed(self.checkpoint(self.start()).run()?);
 
-        later
-            .into_iter()
-            .rev()
-            .try_for_each(|base| segment::remove(&*self.disk, &self.dir, base))?;
+        later.iter().rev().try_for_each(|base| segment::remove(&*self.disk, &self.dir, *base))?;
         let file = self.active().file.clone().expect("the segment was opened");
         file.set_size(size.into()).at("truncate", &path)?;
         file.sync().synced(&path)?;
         if size == 0 {
             segment::remove(&*self.disk, &self.dir, base)?;
         }
-        // The removal of the old segments must be durable before a new segment can reach their
-        // offsets.
+        // The old segments' removal must be durable before a new segment can reach their offsets.
         self.disk.sync_dir(&self.dir)?;
         let next = create_segment(&*self.disk, &self.dir, Summary::empty(end, wall_ms))?;
         if size == 0 {
@@ -108,8 +102,7 @@ impl Log {
 
 impl Segment {
     /// Truncates the summary and the indexes before the batch that holds `offset`. Damage that
-    /// spans the offset stays, for the records below the offset. Returns whether any damage was
-    /// found.
+    /// spans the offset stays, for the records below it. Returns whether any damage was found.
     fn truncate(&mut self, offset: Offset, expected: &Expected) -> std::io::Result<bool> {
         let (Some(file), Some(indexes)) = (&self.file, &mut self.indexes) else {
             unreachable!("the segment was opened");
@@ -123,8 +116,8 @@ impl Segment {
             size = 0;
         }
         verifier.move_to(Boundary::at(whole.base, size));
-        let (mut kept, mut met_damage) =
-            (Summary { size, newest, end: whole.base, ..whole }, false);
+        let mut kept = Summary { size, newest, end: whole.base, ..whole };
+        let mut met_damage = false;
         while kept.end < offset {
             match verifier.next_batch() {
                 Ok(Some((header, _))) if header.last_offset() < offset => kept.add(&header),

@@ -18,10 +18,8 @@ pub(crate) fn txn_entry(entry: &[u8; 34]) -> (AbortedTxn, bool) {
     let (version, fields) = entry.split_at(ENTRY_VERSION.len());
     let field = |at: usize| i64::from_be_bytes(fields.as_chunks().0[at]);
     let [first, last, last_stable] = [1, 2, 3].map(|at| Offset(field(at)));
-    (
-        AbortedTxn { producer: ProducerId(field(0)), first, last, last_stable },
-        version == ENTRY_VERSION,
-    )
+    let aborted = AbortedTxn { producer: ProducerId(field(0)), first, last, last_stable };
+    (aborted, version == ENTRY_VERSION)
 }
 
 /// The contents of one segment's `.txnindex`. A segment without entries has no such file.
@@ -64,8 +62,7 @@ impl Log {
         stale.collect()
     }
 
-    /// Rewrites missing or wrong transaction indexes. `names` is the sorted directory listing.
-    /// Blocks.
+    /// Rewrites missing or wrong transaction indexes, given the directory's sorted `names`. Blocks.
     pub(super) fn repair_txn_indexes(&mut self, names: &[String]) -> Result<()> {
         for at in 0..self.segments.len() {
             let base = self.segments[at].summary.base;

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use penstock_core::batch::HEADER_BYTES;
+use penstock_core::batch::{HEADER_BYTES, Header};
 
 use super::Log;
 use super::read::{Cache, LOOKUP_BYTES, Read, ReadRequest, Slice, Start};
@@ -93,11 +93,8 @@ impl RangeCheck {
             let position = verifier.boundary().position;
             let overruns = |verifier: &mut Verifier| {
                 let has_header = position as usize + HEADER_BYTES <= limit as usize;
-                !has_header
-                    || verifier
-                        .cursor()
-                        .header(position)
-                        .is_ok_and(|it| it.size() > (limit - position) as usize)
+                let is_longer = |header: Header| header.size() > (limit - position) as usize;
+                !has_header || verifier.cursor().header(position).is_ok_and(is_longer)
             };
             if position >= needed && overruns(&mut verifier) {
                 return (position, None);
@@ -110,8 +107,7 @@ impl RangeCheck {
     }
 }
 
-/// Loads a range into the page cache. A failure is ignored, since verifying the range will report
-/// what is wrong and where.
+/// Loads a range into the page cache. A failure is left for the range's verification to report.
 pub(super) fn warm(file: &dyn DiskFile, position: u64, size: usize) -> Warmed {
     file.warm(position, size).unwrap_or_default()
 }
@@ -140,12 +136,8 @@ impl VerifiedRead {
         let cached_to = missing.map(|run| run.start as u32).filter(|start| *start >= end).min();
         let limit = end.saturating_add(VERIFIED_AHEAD_BYTES).min(summary.size);
         let needed = (from + 1).min(slice.decided_by());
-        let (intact_to, fault) = self.check.run(
-            &**file,
-            slice.scanned_from,
-            needed,
-            cached_to.unwrap_or(limit).min(limit),
-        );
+        let limit = cached_to.unwrap_or(limit).min(limit);
+        let (intact_to, fault) = self.check.run(&**file, slice.scanned_from, needed, limit);
         if intact_to < needed {
             let fault = fault.unwrap_or_else(|| segment::damage(intact_to, "a batch is missing"));
             return Err(fault).at("read", path);

@@ -31,8 +31,7 @@ const PREAMBLE_BYTES: usize = MAGIC.len() + 4;
 const HEADER_BYTES: usize = 16;
 const REMEDY: &str = "If a majority of the controllers is running, remove the file and this node will replicate the log from them";
 
-/// The open Raft log. Every call blocks. After an error the node must stop, because Raft has relied
-/// on the write.
+/// The open Raft log. Every call blocks. An error must stop the node, as Raft relied on the write.
 #[derive(Debug)]
 pub struct RaftLog {
     disk: SharedDisk,
@@ -114,8 +113,7 @@ impl RaftLog {
         Ok(())
     }
 
-    /// Stores the recovery point. A failure leaves an earlier recovery point or none, which is
-    /// safe.
+    /// Stores the recovery point. A failure leaves an earlier one or none, which is safe.
     fn advance_recovery_point(&self) {
         let _ = recovery_point::write(&*self.disk, parent(&self.path), self.generation, self.end);
     }

@@ -171,13 +171,10 @@ impl Format for Topic {
     type Layout<T: Tags> = StoredTopic<T>;
 
     fn to_layout<T: Tags>(&self) -> StoredTopic<T> {
-        StoredTopic {
-            id: self.id,
-            name: self.name.clone(),
-            overrides: self.overrides.clone(),
-            partitions: self.partitions.iter().map(nested).collect(),
-            tags: T::default(),
-        }
+        let Self { id, name, overrides, partitions } = self;
+        let (name, overrides) = (name.clone(), overrides.clone());
+        let partitions = partitions.iter().map(nested).collect();
+        StoredTopic { id: *id, name, overrides, partitions, tags: T::default() }
     }
 
     fn from_layout<T: Tags>(stored: StoredTopic<T>) -> Option<Self> {

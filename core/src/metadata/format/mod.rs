@@ -85,8 +85,7 @@ pub mod untagged {
     }
 }
 
-/// A value within a layout, converted only when postcard reaches it, so that a large image is never
-/// held twice.
+/// A value in a layout, converted only as postcard reaches it, so that no image is held twice.
 pub struct Nested<V, T>(V, PhantomData<T>);
 
 fn nested<V: Clone, T>(value: &V) -> Nested<V, T> {

@@ -1,7 +1,6 @@
 //! The latest offset of each key, in fixed memory.
 //!
-//! Keys are identified by a 128-bit hash with a random seed, so a producer cannot force a
-//! collision.
+//! Keys are identified by a randomly seeded 128-bit hash, so a producer cannot force a collision.
 
 use penstock_core::Offset;
 use siphasher::sip128::SipHasher13;
@@ -27,11 +26,8 @@ impl KeyMap {
         let mut slots = Vec::new();
         slots.try_reserve_exact(size)?;
         slots.resize(size, Slot::default());
-        Ok(Self {
-            hasher: SipHasher13::new_with_key(&seed.to_be_bytes()),
-            slots,
-            room: size / 8 * 7,
-        })
+        let hasher = SipHasher13::new_with_key(&seed.to_be_bytes());
+        Ok(Self { hasher, slots, room: size / 8 * 7 })
     }
 
     /// Returns the key's hash, and the slot that holds the key or would hold it.

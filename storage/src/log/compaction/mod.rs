@@ -87,8 +87,7 @@ pub(super) fn cleaned_path(dir: &Path, base: Offset, serial: u64) -> PathBuf {
 
 impl Log {
     /// How many leading segments may be compacted: those that are closed, below the last stable
-    /// offset, old enough and intact. A damaged batch may hold a record that a later tombstone must
-    /// outlive.
+    /// offset, old enough and intact. Damage may hide a record that a later tombstone must outlive.
     fn compactable(&self, config: &TopicConfig, high_watermark: Offset, wall_ms: i64) -> usize {
         let last_stable = self.last_stable(high_watermark);
         let first_damaged = self.segments_to_scrub().first().copied();
@@ -142,8 +141,7 @@ impl Log {
     ) -> Box<Compaction> {
         let segments = &self.segments[..self.compactable(config, high_watermark, wall_ms)];
         let end = segments.last().map_or(Offset(0), |last| last.summary.end);
-        let last_batches =
-            self.producers.iter().filter_map(|(_, producer)| producer.batches.last());
+        let lasts = self.producers.iter().filter_map(|(_, producer)| producer.batches.last());
         Box::new(Compaction {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
@@ -151,9 +149,7 @@ impl Log {
             wall_ms,
             limits,
             segments: (0..).zip(segments).map(|(at, one)| (one.summary, self.view(at))).collect(),
-            last_batches: last_batches
-                .map(|last| last.base_offset + i64::from(last.records - 1))
-                .collect(),
+            last_batches: lasts.map(|it| it.base_offset + i64::from(it.records - 1)).collect(),
             keys: None,
             aborted: AbortedRanges::new(self.transactions.aborted_between(Offset(0), end)),
             retained: RetainedTxns::default(),
@@ -169,10 +165,8 @@ impl Log {
 
     /// Applies a step's result, and returns the rest of the round, if any. The next step may run
     /// once no swap is pending.
-    pub fn compacted(
-        &mut self,
-        Compacted { rewritten, round }: Compacted,
-    ) -> Option<Box<Compaction>> {
+    pub fn compacted(&mut self, step: Compacted) -> Option<Box<Compaction>> {
+        let Compacted { rewritten, round } = step;
         if let Some(new) = rewritten {
             let Summary { base, end, .. } = new.summary;
             let first = self.segment_at(base);

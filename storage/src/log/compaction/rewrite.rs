@@ -51,22 +51,18 @@ impl Compaction {
             None => self.map_keys()?,
         };
         let mut group = self.next_group();
-        let rewritten = match group.first().map(|first| first.0.base) {
-            Some(base) => {
-                // An unfinished file has no serial in its name, so recovery can never commit it.
-                let path = segment::path(&self.dir, base, CLEANED);
-                let rewritten = self.rewrite(&mut group, &keys, &path);
-                match rewritten {
-                    Ok(Some(_)) => {
-                        let serial = self.progress.serial + 1;
-                        self.disk.rename(&path, &cleaned_path(&self.dir, base, serial))?;
-                    }
-                    _ => self.disk.remove(&path)?,
-                }
-                rewritten?
+        let mut rewritten = None;
+        if let Some(base) = group.first().map(|first| first.0.base) {
+            // An unfinished file has no serial in its name, so recovery can never commit it.
+            let path = segment::path(&self.dir, base, CLEANED);
+            let outcome = self.rewrite(&mut group, &keys, &path);
+            let finished = cleaned_path(&self.dir, base, self.progress.serial + 1);
+            match outcome {
+                Ok(Some(_)) => self.disk.rename(&path, &finished)?,
+                _ => self.disk.remove(&path)?,
             }
-            None => None,
-        };
+            rewritten = outcome?;
+        }
         self.progress.serial += u64::from(rewritten.is_some());
         self.keys = Some(keys);
         Ok(Compacted { rewritten, round: self })
@@ -131,11 +127,9 @@ impl Compaction {
                 return Err(io::ErrorKind::Interrupted.into()).at("compact", &path);
             }
             // The batch's decompressed size was bounded when the batch was validated.
-            let plain = header
-                .codec()
-                .map(|codec| decompress(codec, stored, i32::MAX as usize, &mut scratch));
-            let records =
-                plain.and_then(|plain| Records::new(plain.ok()?).map(|r| r.ok()).collect());
+            let limit = i32::MAX as usize;
+            let plain = header.codec().map(|codec| decompress(codec, stored, limit, &mut scratch));
+            let records = plain.and_then(|it| Records::new(it.ok()?).map(|r| r.ok()).collect());
             let unreadable =
                 || io::Error::other(format!("the records at byte {position} cannot be read"));
             let records = records.ok_or_else(unreadable).at("compact", &path)?;
@@ -257,15 +251,13 @@ impl Compaction {
             return Ok(());
         }
         let due = horizon.unwrap_or(self.wall_ms.saturating_add(self.config.delete_retention_ms));
-        cleaned.tombstones_due_ms =
-            Some(cleaned.tombstones_due_ms.map_or(due, |other| other.min(due)));
+        cleaned.tombstones_due_ms = cleaned.tombstones_due_ms.into_iter().chain([due]).min();
         cleaned.has_changed |= horizon.is_none();
         let dated = Batch::filtered(header, &batch.records, Some(due), &self.config.batch)?;
         cleaned.add(&dated.header, &dated.records, interval_bytes)
     }
 
-    /// Writes the buffered batches. Compaction may use half of the disk reserve, since it frees
-    /// space.
+    /// Writes the buffered batches. Compaction frees space, so it may use half of the disk reserve.
     fn write_out(&self, cleaned: &mut CleanedSegment, path: &std::path::Path) -> Result<()> {
         let space = self.disk.space(&self.dir)?;
         if space.free_bytes < space.reserve_bytes() / 2 + cleaned.unwritten.len() as u64 {
