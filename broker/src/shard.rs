@@ -405,7 +405,7 @@ impl Shard {
         };
         for changes in std::mem::take(&mut updates.isr_changes).chunks(ISR_CHANGES_PER_REQUEST) {
             let epochs = changes.iter().map(|change| (change.partition, change.partition_epoch));
-            let request = Request::AlterIsr { broker_epoch, changes: changes.into() };
+            let request = Request::AlterPartition { broker_epoch, changes: changes.into() };
             send(ControllerReplyTo::Leaders(epochs.collect()), request);
         }
         let mut report = |request| send(ControllerReplyTo::Nobody, request);

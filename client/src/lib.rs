@@ -25,19 +25,20 @@ mod users;
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use kafka_protocol::protocol::StrBytes;
+pub use penstock_security::Dialer;
+
 use client::by_topic;
 pub use client::{Client, Connection, dial, parse_address};
 pub use configs::{Config, ConfigChange, Resource, Source, is_compact_only};
 pub use error::{Error, Result};
 use error::{check, ignore_code, sole_result};
 pub use features::{Features, NodeFeatures};
-use jiff::Timestamp;
-use kafka_protocol::protocol::StrBytes;
 pub use log_dirs::{LogDir, Sizes, Space};
 pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
 use offsets::Offsets;
 pub use offsets::{Bounds, Position};
-pub use penstock_security::Dialer;
 pub use quorum::{Quorum, Voter, VoterState};
 pub use quotas::Limits;
 pub use reassignment::{Plan, Progress};

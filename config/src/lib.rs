@@ -35,6 +35,9 @@ mod topic;
 mod topic_table;
 mod transactions;
 
+use penstock_core::Endpoint;
+use penstock_core::metadata::Overrides;
+
 pub use alter::{
     AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
     validate_topic_overrides,
@@ -50,8 +53,6 @@ pub use layers::{Described, DynamicConfig, Layers, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Loaded, SettingsError, load};
 pub use node::{DEFAULT_HTTP_LISTENER, MAX_CONTROLLERS, NodeConfig, SendPath};
-use penstock_core::Endpoint;
-use penstock_core::metadata::Overrides;
 pub use properties::{Property, PropertyError, parse_properties, read_whole};
 pub use providers::resolve_for_client;
 pub use secret::Secret;

@@ -23,7 +23,7 @@ pub enum Request {
     /// Allocates a block of producer ids, answered by [`Response::ProducerIds`].
     AllocateProducerIds,
     /// A partition leader's ISR changes, with its broker epoch, answered by [`Response::Isr`].
-    AlterIsr { broker_epoch: BrokerEpoch, changes: Vec<IsrChange> },
+    AlterPartition { broker_epoch: BrokerEpoch, changes: Vec<IsrChange> },
     /// Reports that these logs on the sender are unusable, answered by [`Response::Done`].
     ReplicaFailed { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
     /// Changes dynamic configuration, answered by [`Response::Each`].
@@ -65,7 +65,7 @@ impl Request {
             Self::CreateTopics { .. }
             | Self::DeleteTopics(_)
             | Self::AllocateProducerIds
-            | Self::AlterIsr { .. }
+            | Self::AlterPartition { .. }
             | Self::ReplicaFailed { .. }
             | Self::AlterConfigs { .. }
             | Self::AlterReassignments { .. }

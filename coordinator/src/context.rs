@@ -7,7 +7,7 @@ use penstock_core::{ErrorCode, Now};
 use serde::{Deserialize, Serialize};
 
 use crate::effects::Effects;
-use crate::pending::Pending;
+use crate::pending::PendingOffsets;
 use crate::request::{Reply, Token, api_error};
 
 /// What a group can read and change while it handles a request or a timer.
@@ -20,7 +20,7 @@ pub(crate) struct Context<'a> {
     pub config: &'a GroupConfig,
     pub authorizer: Option<&'a Authorizer>,
     pub rng: &'a mut fastrand::Rng,
-    pub pending: &'a mut Pending,
+    pub pending: &'a mut PendingOffsets,
     pub effects: &'a mut Effects,
 }
 

@@ -24,14 +24,15 @@ pub mod transactions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use context::Context;
-pub use effects::Effects;
-use group::{Change, Group};
-use pending::Pending;
 use penstock_config::GroupConfig;
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
 use penstock_core::{Millis, Now};
+
+use context::Context;
+pub use effects::Effects;
+use group::{Change, Group};
+use pending::PendingOffsets;
 use record::{Key, MAX_STORED_BYTES};
 pub use record::{Record, Unreadable};
 pub use request::*;
@@ -45,7 +46,7 @@ pub struct Coordinator {
     topics_version: TopicsVersion,
     groups: BTreeMap<Arc<str>, Group>,
     timers: BTreeSet<(Millis, Arc<str>)>,
-    pending: Pending,
+    pending: PendingOffsets,
     next_expiry_ms: Millis,
     effects: Effects,
 }
@@ -60,7 +61,7 @@ impl Coordinator {
             topics_version,
             groups,
             timers,
-            pending: Pending::default(),
+            pending: PendingOffsets::default(),
             next_expiry_ms: 0,
             effects,
         }

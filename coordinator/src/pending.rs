@@ -16,7 +16,7 @@ use crate::{MAX_STORED_BYTES, NamedPartition, Record, api_error};
 const PRODUCER_EXPIRY_MS: i64 = 86_400_000;
 
 #[derive(Default)]
-pub(crate) struct Pending {
+pub(crate) struct PendingOffsets {
     producers: BTreeMap<ProducerId, PendingTxnOffsets>,
     /// The producers that have offsets pending for each group.
     by_group: BTreeMap<String, BTreeSet<ProducerId>>,
@@ -46,7 +46,7 @@ impl PendingTxnOffsets {
     }
 }
 
-impl Pending {
+impl PendingOffsets {
     pub fn replay(&mut self, producer: ProducerId, txn: Option<PendingTxnOffsets>) {
         self.take(producer);
         let Some(txn) = txn else { return };
@@ -182,7 +182,12 @@ mod tests {
 
     const PRODUCER: ProducerIdAndEpoch = ProducerIdAndEpoch { producer: ProducerId(7), epoch: 0 };
 
-    fn add(pending: &mut Pending, group: &str, serial: u64, partitions: i32) -> Option<ErrorCode> {
+    fn add(
+        pending: &mut PendingOffsets,
+        group: &str,
+        serial: u64,
+        partitions: i32,
+    ) -> Option<ErrorCode> {
         let position = OffsetAndMetadata {
             offset: Offset(5),
             leader_epoch: LeaderEpoch(0),
@@ -197,7 +202,7 @@ mod tests {
     }
 
     /// Applies a commit marker, and returns how many offsets it commits.
-    fn commit(pending: &mut Pending, serial: u64) -> usize {
+    fn commit(pending: &mut PendingOffsets, serial: u64) -> usize {
         let (ProducerIdAndEpoch { producer, epoch }, serial, mut count) =
             (PRODUCER, Some(serial), 0);
         let marker = Marker { producer, epoch, commits: true, coordinator_epoch: 0, serial };
@@ -207,7 +212,7 @@ mod tests {
 
     #[test]
     fn offsets_that_arrive_after_their_marker_are_rejected() {
-        let pending = &mut Pending::default();
+        let pending = &mut PendingOffsets::default();
         assert_eq!(commit(pending, 1), 0);
         assert_eq!(add(pending, "g", 1, 1), Some(ErrorCode::CoordinatorNotAvailable));
         assert_eq!(pending.unstable("g").count(), 0);
@@ -215,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_repeated_marker_does_not_end_the_next_transaction() {
-        let pending = &mut Pending::default();
+        let pending = &mut PendingOffsets::default();
         assert_eq!((add(pending, "g", 1, 1), commit(pending, 1)), (None, 1));
         assert_eq!((add(pending, "g", 2, 3), commit(pending, 1)), (None, 0));
         assert_eq!((pending.unstable("g").count(), commit(pending, 2)), (3, 3));
@@ -223,7 +228,8 @@ mod tests {
 
     #[test]
     fn offsets_are_bounded_by_what_their_commit_would_write() {
-        let (pending, long) = (&mut Pending::default(), |letter: &str| letter.repeat(32_000));
+        let (pending, long) =
+            (&mut PendingOffsets::default(), |letter: &str| letter.repeat(32_000));
         assert_eq!(add(pending, &long("a"), 1, 300), None);
         assert_eq!(add(pending, &long("b"), 1, 300), Some(ErrorCode::InvalidCommitOffsetSize));
         assert_eq!(commit(pending, 1), 300);

@@ -16,10 +16,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use acceptor::Acceptor;
 use anyhow::{Context, Result, anyhow};
-use certificates::Certificates;
-use inspector::Inspector;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use penstock_broker::{Capacity, Control, Node, NodeStatus, layers};
@@ -27,6 +24,10 @@ use penstock_config::NodeConfig;
 use penstock_net::{Doorbell, Mailbox, SocketOptions, ThreadPool};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
+
+use acceptor::Acceptor;
+use certificates::Certificates;
+use inspector::Inspector;
 use shared::{ControlEnvelope, Shared};
 
 /// How many envelopes a mailbox holds. A shard sends another shard at most one in each turn.

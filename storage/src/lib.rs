@@ -1,6 +1,6 @@
 //! Partition logs, the Raft log and data directories. This crate knows nothing of the network.
 
-pub mod clean_stop;
+pub mod clean_shutdown;
 pub mod data_dirs;
 pub mod disk;
 pub mod dump;

@@ -11,13 +11,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-pub use catalogue::{DRILLS, Drill};
-use cluster::DrillCluster;
-use scenario::Scenario;
 use serde::Serialize;
 
 use crate::Tally;
 use crate::results::{ErrorSeen, FORMAT_VERSION};
+pub use catalogue::{DRILLS, Drill};
+use cluster::DrillCluster;
+use scenario::Scenario;
 
 /// A drill's result. The counts are totals over all its scenarios.
 #[derive(Debug, Default, Serialize)]

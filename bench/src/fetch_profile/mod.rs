@@ -10,14 +10,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use broker::ProfiledBroker;
-pub use broker::RECORD_BYTES;
-pub use page::{page, read_table, tail_table};
 use penstock_client::units::show_size;
 use serde::Serialize;
 
 use crate::results::{Latency, LatencyHistogram, MIB};
 use crate::{Cores, Host};
+use broker::ProfiledBroker;
+pub use broker::RECORD_BYTES;
+pub use page::{page, read_table, tail_table};
 
 const FORMAT_VERSION: u32 = 1;
 const SEND_PATHS: [&str; 3] = ["sendfile", "splice", "copy"];

@@ -23,23 +23,23 @@ use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use batch::ProducerIdentity;
-use consumer::Consumer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
-pub(crate) use meter::{Meter, Series};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use penstock_client::{Client, Dialer, Error};
 use penstock_core::ProducerId;
+
+use crate::Settings;
+use crate::check::Tally;
+use batch::ProducerIdentity;
+use consumer::Consumer;
+pub(crate) use meter::{Meter, Series};
 use producer::Producer;
 use record::Payloads;
 use routes::Router;
 pub use run_control::ErrorSeen;
 pub(crate) use run_control::{Counts, RunControl};
 use worker::Worker;
-
-use crate::Settings;
-use crate::check::Tally;
 
 /// Nanoseconds: either a duration, or a time counted from the start of the run.
 pub(crate) type Nanos = u64;

@@ -11,15 +11,15 @@ mod notes;
 mod report;
 pub mod summary;
 
+use serde::{Deserialize, Serialize};
+
+pub use crate::load::ErrorSeen;
+use crate::{Host, Settings, Tally};
 pub(crate) use assemble::{Measurements, assemble};
 pub use file::{read_runs, to_json};
 pub use latency::{Histograms, Latency, LatencyHistogram};
 pub use merge::merge;
 pub use report::report;
-use serde::{Deserialize, Serialize};
-
-pub use crate::load::ErrorSeen;
-use crate::{Host, Settings, Tally};
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 pub(crate) const MIB: f64 = (1 << 20) as f64;

@@ -37,9 +37,6 @@ mod unregister_broker;
 mod update_features;
 
 use bytes::{Buf, Bytes};
-pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
-pub(crate) use gather::Gather;
-use gather::ask_controller;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::VersionRange;
 use penstock_controller::{CreatedTopic, Outcome, Request, Response};
@@ -49,6 +46,9 @@ use penstock_protocol::shape::{Fault, Field, Walker};
 
 use crate::context::CLUSTER;
 use crate::metrics::api_name;
+pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
+pub(crate) use gather::Gather;
+use gather::ask_controller;
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),

@@ -14,9 +14,6 @@ use kafka_protocol::messages::{ApiKey, FetchRequest};
 use penstock_core::access::{Operation, QuotaType};
 use penstock_core::{ErrorCode, Millis};
 use penstock_protocol::{ConnectionId, ReadInterest};
-use sasl::SaslSession;
-pub(crate) use table::{Connections, report_fault};
-use timing::Unsent;
 
 use crate::api::fetch::{ConnectionFetches, replica_id};
 use crate::api::produce::ProduceState;
@@ -27,6 +24,9 @@ use crate::metrics::{Micros, RequestKind, Stage, Stopwatch};
 use crate::node::ConnectionNumber;
 use crate::outbox::Network;
 use crate::rpc;
+use sasl::SaslSession;
+pub(crate) use table::{Connections, report_fault};
+use timing::Unsent;
 
 const MAX_REQUESTS: usize = 128;
 /// The most partitions that a connection's produce requests in flight may name together.

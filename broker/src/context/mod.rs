@@ -12,20 +12,11 @@ use std::fmt::Arguments;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use auth_helper::AuthHelper;
-pub use auth_helper::CLUSTER;
-use auth_helper::Denials;
-use disk_budget::DiskBudget;
 use penstock_controller::IsrChange;
 use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
 use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, backoff_ms};
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
-pub(crate) use quota::ConnectionQuota;
-use rejected_sequences::RejectedSequences;
-pub(crate) use request_context::RequestContext;
-pub(crate) use warnings::Warning;
-use warnings::Warnings;
 
 use crate::message::{
     ControlMessage, JobResult, Message, Pool, Recipient, ReplyTo, Rpc, ShardMessage, Slot,
@@ -34,6 +25,15 @@ use crate::metrics::{Counts, Micros};
 use crate::node::Node;
 use crate::outbox::{Job, Outbox};
 use crate::view::{ShardId, View};
+pub(crate) use auth_helper::AuthHelper;
+pub use auth_helper::CLUSTER;
+use auth_helper::Denials;
+use disk_budget::DiskBudget;
+pub(crate) use quota::ConnectionQuota;
+use rejected_sequences::RejectedSequences;
+pub(crate) use request_context::RequestContext;
+pub(crate) use warnings::Warning;
+use warnings::Warnings;
 
 /// How many jobs a shard may have running in each [`Pool`]. A job may hold a descriptor until the
 /// shard has handled its result.

@@ -12,17 +12,17 @@ use std::sync::Arc;
 use penstock_config::NodeConfig;
 use penstock_controller::{ControlPlane, Input, LogEnd, Output, StartupAccess, Status, Transport};
 use penstock_core::access::{Access, Change};
-use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
+use penstock_core::metadata::{CleanShutdown, FeatureLevel, Image, RaftState};
 use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_storage::raft_log::RaftLog;
-use penstock_storage::{StorageError, clean_stop, metadata_log_id, partition_dir};
-use views::Views;
+use penstock_storage::{StorageError, clean_shutdown, metadata_log_id, partition_dir};
 
 use crate::message::{
     ControlMessage, ControllerReplyTo, Message, ShardMessage, ShardResponse, ToControl,
 };
 use crate::node::Node;
 use crate::view::{ShardId, View};
+use views::Views;
 
 /// What [`Control::turn`] uses besides the control plane's connections and Raft log.
 pub trait ControlIo: Transport {
@@ -40,7 +40,7 @@ enum ControlOutput {
     Ready,
     Leaving,
     /// The node has stopped, with the mark to leave if it stopped cleanly.
-    Stopped(Option<CleanStop>),
+    Stopped(Option<CleanShutdown>),
     Fatal(String),
 }
 
@@ -132,7 +132,7 @@ impl Control {
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
         metadata_log_id::check(&**disk, log_dirs)?;
         let scan = partition_dir::scan(&**disk, log_dirs)?;
-        let last_stop = clean_stop::read(&**disk, log_dirs, &scan)?;
+        let last_stop = clean_shutdown::read(&**disk, log_dirs, &scan)?;
         let (raft_log, stored) = match config.is_controller {
             true => {
                 RaftLog::open(disk.clone(), &config.metadata_log_dir).map(|(l, s)| (Some(l), s))?
@@ -251,7 +251,7 @@ impl Control {
                 ControlOutput::Stopped(None) => return Ok(None),
                 ControlOutput::Stopped(Some(stop)) => {
                     let marked =
-                        clean_stop::mark(&*self.node.disk, &self.node.config.log_dirs, stop);
+                        clean_shutdown::mark(&*self.node.disk, &self.node.config.log_dirs, stop);
                     return marked.map(|()| None).map_err(|error| error.to_string());
                 }
                 ControlOutput::Fatal(reason) => return Err(reason),
@@ -319,7 +319,7 @@ impl Control {
             let epoch = self.status.broker_epoch.filter(|_| is_clean);
             let image = &self.views.last().image;
             let metadata_index = if image.level >= FeatureLevel::V2 { image.index } else { 0 };
-            let stop = epoch.map(|epoch| CleanStop { epoch, metadata_index });
+            let stop = epoch.map(|epoch| CleanShutdown { epoch, metadata_index });
             self.outputs.push_back(ControlOutput::Stopped(stop));
         }
     }

@@ -13,12 +13,12 @@ use std::collections::BTreeMap;
 
 use penstock_coordinator::{Reply, Request, transactions};
 use penstock_core::{ErrorCode, Millis, PartitionId};
-use shard::CoordinatorShard;
 
 use crate::context::Context;
 use crate::message::{CoordinatorRequest, ReplyTo, ShardResponse};
 use crate::node::ConnectionNumber;
 use crate::view::{CoordinatorType, not_coordinator};
+use shard::CoordinatorShard;
 
 #[derive(Default)]
 pub(crate) struct Coordinators {

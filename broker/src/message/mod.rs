@@ -8,17 +8,17 @@ use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use job::Pool;
-pub(crate) use job::{JobResult, ReplicaJobResult};
-pub(crate) use partition::*;
 use penstock_controller::{LogEnd, Outcome, Request, Response};
 use penstock_coordinator::transactions;
 use penstock_core::{ApiError, ErrorCode, Millis, NodeId, PartitionId};
 use penstock_protocol::ConnectionId;
-pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
 
 use crate::node::ConnectionNumber;
 use crate::view::{ShardId, View};
+pub use job::Pool;
+pub(crate) use job::{JobResult, ReplicaJobResult};
+pub(crate) use partition::*;
+pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
 
 slotmap::new_key_type! {
     /// A replica's key in its shard's table.

@@ -7,9 +7,10 @@ mod stopwatch;
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-pub use histogram::Histogram;
 use kafka_protocol::messages::ApiKey;
 use penstock_core::{ErrorCode, Millis, TopicId};
+
+pub use histogram::Histogram;
 pub use stopwatch::Stage;
 pub(crate) use stopwatch::{AppendTimings, Micros, Stopwatch, SyncClock};
 

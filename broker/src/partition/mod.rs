@@ -21,14 +21,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 
-use leader::{Leader, QueuedAppend};
 use penstock_config::TopicConfig;
 use penstock_core::metadata::Partition;
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, PartitionId, ProducerId};
 use penstock_replication::{Follower, IsrTracker};
 use penstock_storage::log::{Log, SegmentStats};
 use penstock_storage::transactions::OpenTxn;
-pub(crate) use table::Replicas;
 
 use crate::context::Context;
 use crate::message::{
@@ -36,6 +34,8 @@ use crate::message::{
 };
 use crate::metrics::SyncClock;
 use crate::view::{CoordinatorType, View};
+use leader::{Leader, QueuedAppend};
+pub(crate) use table::Replicas;
 
 /// How often a leader checks for followers that lag, and for requests that have timed out.
 const LEADER_CHECK_MS: Millis = 100;

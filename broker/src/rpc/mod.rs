@@ -10,15 +10,15 @@ mod serve;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-pub(crate) use frames::{API_KEY, is_request};
 use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, PeerLink};
 use penstock_protocol::ConnectionId;
 use penstock_replication::renewal_ms;
-pub(crate) use serve::serve;
 
 use crate::context::{Context, OutgoingRpc};
 use crate::message::{Recipient, ReplyTo, Rpc, RpcOutcome, ShardResponse};
 use crate::outbox::Outbound;
+pub(crate) use frames::{API_KEY, is_request};
+pub(crate) use serve::serve;
 
 const TIMEOUT_MS: Millis = 5000;
 

@@ -5,7 +5,6 @@ mod coordinator_type;
 
 use std::sync::Arc;
 
-pub(crate) use coordinator_type::{CoordinatorType, not_coordinator};
 use penstock_config::{DynamicConfig, Layers, NodeConfig, TopicConfig};
 use penstock_controller::Status;
 use penstock_core::metadata::{Broker, Image, Overrides, Partition, Topic};
@@ -13,6 +12,8 @@ use penstock_core::protocol::MAX_NAME_BYTES;
 use penstock_core::{Endpoint, ErrorCode, NodeId, PartitionId, TopicId};
 use penstock_protocol::TopicKey;
 use penstock_protocol::fetch_response::CurrentLeader;
+
+pub(crate) use coordinator_type::{CoordinatorType, not_coordinator};
 
 pub type ShardId = u16;
 

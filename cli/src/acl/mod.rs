@@ -3,7 +3,6 @@
 mod flags;
 
 use anyhow::{Result, ensure};
-use flags::AclFlags;
 use penstock_client::Client;
 use penstock_client::units::counted;
 use penstock_core::access::{Acl, PatternType};
@@ -12,6 +11,7 @@ use serde_json::{Value, json};
 use crate::confirmation::PlanFlags;
 use crate::output::{Output, cells, table, word};
 use crate::remote::RemoteCommand;
+use flags::AclFlags;
 
 pub type Args = RemoteCommand<Command>;
 

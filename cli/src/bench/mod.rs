@@ -9,19 +9,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use flags::{Flags, Layers};
-use outputs::Outputs;
 use penstock_bench::results::compare::compare;
 use penstock_bench::results::summary::count;
 use penstock_bench::results::{self, Run};
 use penstock_bench::{Plan, Target, omb};
 use penstock_core::metadata::Overrides;
-use progress::Bar;
-use values::Sweep;
 
 use crate::command_config::{self, CommandConfig};
 use crate::numbers;
 use crate::output::{columns, print, print_stderr};
+use flags::{Flags, Layers};
+use outputs::Outputs;
+use progress::Bar;
+use values::Sweep;
 
 const SERIES: &str = "Series";
 /// A search makes up to eleven runs, so its runs are shorter by default.

@@ -6,6 +6,7 @@ mod layout;
 mod supervisor;
 
 use anyhow::{Result, anyhow};
+
 pub use directory::nodes_in;
 use layout::Layout;
 pub use layout::RESERVED;

@@ -3,7 +3,6 @@
 mod entity;
 
 use anyhow::{Result, ensure};
-use entity::EntityFlags;
 use penstock_client::units::{parse_byte_rate, show_size};
 use penstock_client::{Client, Limits};
 use penstock_core::access::{Entity, EntityType, QuotaType};
@@ -13,6 +12,7 @@ use crate::confirmation::Confirmation;
 use crate::numbers::count_in;
 use crate::output::{Output, or_dash, table};
 use crate::remote::RemoteCommand;
+use entity::EntityFlags;
 
 pub type Args = RemoteCommand<Command>;
 

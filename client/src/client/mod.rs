@@ -11,13 +11,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use connection::Connection;
-pub use dial::dial;
 use kafka_protocol::protocol::Request;
-pub(crate) use leaders::by_topic;
 use penstock_core::{Endpoint, NodeId};
 
 use crate::{Dialer, Error, Result, TopicPartition};
+pub use connection::Connection;
+pub use dial::dial;
+pub(crate) use leaders::by_topic;
 
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);

@@ -8,15 +8,15 @@ mod reset;
 
 use std::collections::BTreeSet;
 
-pub use all_offsets::{AllOffsets, GroupOffsets};
-pub use describe::{Group, Member, Protocol};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{DeleteGroupsRequest, FindCoordinatorRequest, ListGroupsRequest};
-pub use lag::{Lag, PartitionLag};
 use penstock_core::NodeId;
-pub use reset::{Reset, Target};
 
 use crate::{Client, Error, Result, check, sole_result, text};
+pub use all_offsets::{AllOffsets, GroupOffsets};
+pub use describe::{Group, Member, Protocol};
+pub use lag::{Lag, PartitionLag};
+pub use reset::{Reset, Target};
 
 impl Client {
     /// Lists all groups. Every broker is asked, since each knows only the groups that it

@@ -9,10 +9,10 @@ mod placement;
 mod tests;
 
 use penstock_core::NodeId;
-use placement::{Placement, Role};
 use serde::Serialize;
 
 use crate::{Error, Metadata, Partition, Result, TopicPartition};
+use placement::{Placement, Role};
 
 /// A partition's replicas before and after a reassignment. The first of each list is the preferred
 /// leader.

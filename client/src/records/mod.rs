@@ -8,10 +8,10 @@ mod producer;
 mod trim;
 
 use bytes::Bytes;
-pub use consumer::{Consumer, Polled, Start};
-pub use producer::Producer;
 
 pub use crate::offsets::Isolation;
+pub use consumer::{Consumer, Polled, Start};
+pub use producer::Producer;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {

@@ -8,11 +8,11 @@ mod producers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coordinators::Filter;
-pub use hanging::{OpenStatus, OpenTransaction};
 use penstock_core::{NodeId, ProducerId};
 
 use crate::{Client, Partition, Result, TopicPartition, age};
+use coordinators::Filter;
+pub use hanging::{OpenStatus, OpenTransaction};
 
 const ONGOING: &str = "Ongoing";
 /// The states in which partitions still wait for a marker.

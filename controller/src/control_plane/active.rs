@@ -31,7 +31,7 @@ pub(super) struct Active {
     probe_at: Option<Millis>,
     /// Requests that wait for brokers to register, the oldest first.
     deferred: VecDeque<Deferred>,
-    /// The last entry when this term began. Only a process connected in this term saw a later one.
+    /// The last index when this term began. Only a broker connected in this term saw a higher one.
     first_index: u64,
     /// Each broker's latest registered incarnation that has been connected in this term.
     linked_incarnations: BTreeMap<NodeId, Uuid>,

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use penstock_config::NodeConfig;
 use penstock_core::access::Change;
-use penstock_core::metadata::{CleanStop, FeatureLevel, Image, RaftState};
+use penstock_core::metadata::{CleanShutdown, FeatureLevel, Image, RaftState};
 use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use tracing::info;
 
@@ -78,14 +78,14 @@ struct Route {
 
 impl ControlPlane {
     /// Creates the control plane. `stored` is the Raft log's state, empty except on a controller.
-    /// `clean_stop` is set if the last run shut down cleanly. `seed` must differ between runs. The
+    /// `clean_shutdown` is set if the last run shut down cleanly. `seed` must differ between runs. The
     /// node's listeners must already be bound, or the node will be taken for dead.
     pub fn new(
         config: &NodeConfig,
         cluster_id: &str,
         initial_voters: Vec<(NodeId, Endpoint)>,
         stored: RaftState,
-        clean_stop: Option<CleanStop>,
+        clean_shutdown: Option<CleanShutdown>,
         seed: u64,
         now: Now,
     ) -> Self {
@@ -94,7 +94,7 @@ impl ControlPlane {
         let process = Process { node, incarnation: Uuid::random(&mut rng) };
         let mut clock = Clock::default();
         let time = clock.read(now);
-        let stopped_at = clean_stop.map_or(0, |stop| stop.metadata_index);
+        let stopped_at = clean_shutdown.map_or(0, |stop| stop.metadata_index);
         let mut links = Links::new(Hello { stopped_at, ..Hello::new(cluster_id, process, config) });
         links.set_level(stored.level, time.awake_ms);
         let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
@@ -105,7 +105,7 @@ impl ControlPlane {
         let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
         let member =
             || QuorumMember::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
-        let clean_epoch = clean_stop.map(|stop| stop.epoch);
+        let clean_epoch = clean_shutdown.map(|stop| stop.epoch);
         let broker = || BrokerRole::new(config, process.incarnation, clean_epoch, time);
         let max_level = FeatureLevel::NEWEST;
         let mut plane = Self {

@@ -18,16 +18,16 @@ impl StartupAccess {
     pub fn new(stored: &RaftState, seed: &[Change]) -> Self {
         let image = stored.snapshot.as_ref().map(|it| it.image.clone()).unwrap_or_default();
         let mut access = Access::clone(&image.access);
-        let mut has_history = image.metadata_log_id != Uuid::ZERO;
+        let mut has_metadata_log_id = image.metadata_log_id != Uuid::ZERO;
         let entries = stored.entries.iter().map(|it| metadata::decode::<Vec<Record>>(&it.records));
         for record in entries.flatten().flatten() {
             match record {
-                Record::MetadataLogId(_) => has_history = true,
+                Record::MetadataLogId(_) => has_metadata_log_id = true,
                 Record::Access(change) => access.apply(&change),
                 _ => {}
             }
         }
-        seed.iter().filter(|_| !has_history).for_each(|change| access.apply(change));
+        seed.iter().filter(|_| !has_metadata_log_id).for_each(|change| access.apply(change));
         let index = stored.entries.last().map_or(image.index, |last| last.index);
         Self { index, access: Arc::new(access) }
     }

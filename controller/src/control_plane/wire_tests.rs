@@ -50,7 +50,7 @@ fn requests() -> Vec<Request> {
         Request::CreateTopics { topics: vec![topic], validate_only },
         Request::DeleteTopics(vec![TopicRef::Name("t".into()), TopicRef::Id(PARTITION.topic)]),
         Request::AllocateProducerIds,
-        Request::AlterIsr { broker_epoch, changes: vec![change] },
+        Request::AlterPartition { broker_epoch, changes: vec![change] },
         Request::ReplicaFailed { broker_epoch, partitions: partitions.clone() },
         Request::AlterConfigs { changes: vec![config], validate_only },
         Request::AlterReassignments { reassignments, allow_replication_factor_change: true },

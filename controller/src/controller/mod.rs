@@ -213,7 +213,7 @@ impl Controller {
                 delta.push(Record::NextProducerId(first + i64::from(PRODUCER_ID_BLOCK)));
                 Response::ProducerIds { first: ProducerId(first), count: PRODUCER_ID_BLOCK }
             }
-            Request::AlterIsr { broker_epoch, changes } => {
+            Request::AlterPartition { broker_epoch, changes } => {
                 Response::Isr(isr::alter(delta, from, broker_epoch, &changes))
             }
             Request::ReplicaFailed { broker_epoch, partitions } => {

@@ -6,6 +6,7 @@ mod world;
 use penstock_controller::{Input, Request, Response};
 use penstock_core::metadata::{FeatureLevel, RaftId};
 use penstock_core::{ErrorCode, NodeId};
+
 use world::{World, topic};
 
 const BOTH: &str = "broker,controller";

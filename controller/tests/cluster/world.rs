@@ -11,7 +11,7 @@ use penstock_controller::{
     ControlPlane, Input, LinkId, LogEnd, NewTopic, Outcome, Output, Request, Response, Status,
     Transport,
 };
-use penstock_core::metadata::{CleanStop, FeatureLevel, Image, Partition, RaftState};
+use penstock_core::metadata::{CleanShutdown, FeatureLevel, Image, Partition, RaftState};
 use penstock_core::{Endpoint, LeaderEpoch, Millis, NodeId, Now, Offset};
 use penstock_storage::disk::MemoryDisk;
 use penstock_storage::raft_log::RaftLog;
@@ -39,7 +39,7 @@ pub struct Node {
     pub wake_ups: u64,
     running: Option<(ControlPlane, RaftLog)>,
     run: u64,
-    clean_stop: Option<CleanStop>,
+    clean_shutdown: Option<CleanShutdown>,
     backlog: Vec<Event>,
 }
 
@@ -137,7 +137,7 @@ impl World {
             wake_ups: 0,
             running: None,
             run: 0,
-            clean_stop: None,
+            clean_shutdown: None,
             backlog: Vec::new(),
         });
         at
@@ -179,7 +179,7 @@ impl World {
         let (now, seed) = (self.clock(), self.rng.u64(..));
         let node = &mut self.nodes[at];
         let (log, stored) = RaftLog::open(Arc::new(node.disk.clone()), Path::new("/")).unwrap();
-        let (voters, clean) = (node.config.voters.clone(), node.clean_stop.take());
+        let (voters, clean) = (node.config.voters.clone(), node.clean_shutdown.take());
         let mut plane =
             ControlPlane::new(&node.config, node.cluster, voters, stored, clean, seed, now);
         plane.limit_bootstrap_level(self.bootstrap_level);
@@ -206,7 +206,7 @@ impl World {
     pub fn wipe(&mut self, at: usize) {
         self.kill(at);
         let node = &mut self.nodes[at];
-        (node.disk, node.clean_stop, node.log_end) = Default::default();
+        (node.disk, node.clean_shutdown, node.log_end) = Default::default();
     }
 
     pub fn thaw(&mut self, at: usize) {
@@ -379,8 +379,8 @@ impl World {
             }
             Output::Stopped => {
                 let metadata_index = node.image.index;
-                node.clean_stop =
-                    node.status.broker_epoch.map(|epoch| CleanStop { epoch, metadata_index });
+                node.clean_shutdown =
+                    node.status.broker_epoch.map(|epoch| CleanShutdown { epoch, metadata_index });
                 self.kill(at);
             }
         }

@@ -7,12 +7,10 @@ mod subscription;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use assign::{ASSIGNORS, MemberSpec};
 use penstock_core::ErrorCode::{FencedInstanceId, UnknownMemberId};
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
 use serde::{Deserialize, Serialize};
-use subscription::Subscription;
 
 use crate::context::LastRebalance;
 use crate::pattern::compile;
@@ -20,6 +18,8 @@ use crate::{
     ClientInfo, ConsumerGroupHeartbeat, Context, DescribedMember, MemberIdentity, Partitions,
     Record, Response, User, api_error,
 };
+use assign::{ASSIGNORS, MemberSpec};
+use subscription::Subscription;
 
 const LEAVING: i32 = -1;
 /// The epoch of a static member that has left but will return. The member keeps its partitions

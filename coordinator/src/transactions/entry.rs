@@ -22,7 +22,7 @@ pub const STATES: [&str; 8] = [
 const LAST_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct TxnMetadata {
     pub id_and_epoch: ProducerIdAndEpoch,
     /// The producer that requested the current epoch. A retry of that request gets the same epoch.
     bumped_by: Option<ProducerIdAndEpoch>,
@@ -61,7 +61,7 @@ pub(super) fn busy() -> ApiError {
         .because("the last transaction's markers are still being written")
 }
 
-impl Entry {
+impl TxnMetadata {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
         let id_and_epoch = ProducerIdAndEpoch { producer, epoch: 0 };
         Self { id_and_epoch, timeout_ms, ..Self::default() }

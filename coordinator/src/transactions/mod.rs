@@ -9,8 +9,6 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use entry::STATES;
-use entry::{Entry, State};
 use penstock_config::TransactionConfig;
 use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
@@ -19,6 +17,8 @@ use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 use crate::pattern::compile;
 pub use crate::request::transactions::*;
 use crate::{Effects, Record, Reply, Token, Unreadable, record};
+pub use entry::STATES;
+use entry::{State, TxnMetadata};
 
 /// How long a request waits for the previous transaction's markers. Kafka rejects such a request at
 /// once, which costs a busy producer a retry backoff in every transaction.
@@ -27,7 +27,7 @@ const MARKER_WAIT_MS: Millis = 1000;
 pub struct Coordinator {
     config: TransactionConfig,
     epoch: LeaderEpoch,
-    entries: BTreeMap<Arc<str>, Entry>,
+    entries: BTreeMap<Arc<str>, TxnMetadata>,
     /// When each open transaction times out.
     timeouts: BTreeSet<(Millis, Arc<str>)>,
     due: BTreeMap<Arc<str>, Millis>,
@@ -100,7 +100,7 @@ impl Coordinator {
     /// No record is needed if the producer's epoch is superseded, since that holds everywhere.
     fn confirm_leadership(&mut self, id: &str, by: ProducerIdAndEpoch) {
         let entry = self.entries.get(id);
-        let is_over = |it: &Entry| {
+        let is_over = |it: &TxnMetadata| {
             it.id_and_epoch.producer == by.producer && it.id_and_epoch.epoch > by.epoch
         };
         if !id.is_empty() && !entry.is_some_and(is_over) {
@@ -125,7 +125,7 @@ impl Coordinator {
                 return Err(ErrorCode::InvalidTransactionTimeout.because(cause));
             }
             (&Request::Init { timeout_ms, fresh, .. }, None) => {
-                let entry = Entry::new(fresh, timeout_ms);
+                let entry = TxnMetadata::new(fresh, timeout_ms);
                 let id_and_epoch = entry.id_and_epoch;
                 self.store(id, entry, now);
                 Response::Initialized(id_and_epoch)
@@ -141,8 +141,9 @@ impl Coordinator {
                 return Err(entry::unknown(*by));
             }
             (Request::Add(id_and_epoch, partitions), _) => {
-                let add =
-                    |entry: &mut Entry| entry.add(*id_and_epoch, partitions, now, image.index);
+                let add = |entry: &mut TxnMetadata| {
+                    entry.add(*id_and_epoch, partitions, now, image.index)
+                };
                 return self.change(id, now, add).map(done);
             }
             (&Request::End(id_and_epoch, commits), _) => {
@@ -157,7 +158,7 @@ impl Coordinator {
     }
 
     /// Runs `act` on an entry, stores any change, and starts the work that a new state requires.
-    fn change<T>(&mut self, id: &str, now: Now, act: impl FnOnce(&mut Entry) -> T) -> T {
+    fn change<T>(&mut self, id: &str, now: Now, act: impl FnOnce(&mut TxnMetadata) -> T) -> T {
         let before = &self.entries[id];
         let mut entry = before.clone();
         let outcome = act(&mut entry);
@@ -171,7 +172,7 @@ impl Coordinator {
         outcome
     }
 
-    fn store(&mut self, id: &str, mut entry: Entry, now: Now) {
+    fn store(&mut self, id: &str, mut entry: TxnMetadata, now: Now) {
         entry.updated_ms = now.wall_ms;
         self.effects.records.push(Record::transaction(id, Some(&entry)));
         self.entries.insert(id.into(), entry);
@@ -263,7 +264,7 @@ impl Coordinator {
             let oldest_ms = now.wall_ms - self.config.id_expiration_ms;
             let expired =
                 self.entries.extract_if(.., |_, it| it.is_idle() && it.updated_ms <= oldest_ms);
-            let tombstones = expired.map(|(id, _)| Record::transaction::<Entry>(&id, None));
+            let tombstones = expired.map(|(id, _)| Record::transaction::<TxnMetadata>(&id, None));
             self.effects.records.extend(tombstones);
         }
     }

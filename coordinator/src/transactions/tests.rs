@@ -110,7 +110,7 @@ impl Fixture {
     }
 
     fn state(&self) -> Option<&'static str> {
-        self.coordinator.entries.get("t").map(Entry::state_name)
+        self.coordinator.entries.get("t").map(TxnMetadata::state_name)
     }
 }
 

@@ -9,14 +9,15 @@ mod tests;
 use std::fmt;
 use std::sync::Arc;
 
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
 pub use acl::{
     Acl, AclFilter, Acls, CLUSTER_NAME, Operation, Pattern, PatternType, Permission, ResourceType,
     Rule, WILDCARD,
 };
 pub use authorizer::{ANONYMOUS, Authorizer, EVERYONE, Subject};
-use imbl::OrdMap;
 pub use quota::{Entity, EntityType, QuotaType, Quotas};
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Access {

@@ -13,8 +13,9 @@ mod records;
 mod tests;
 mod validator;
 
-pub use builder::BatchBuilder;
 use bytes::Bytes;
+
+pub use builder::BatchBuilder;
 pub use compression::{Undecodable, decompress};
 pub use config::BatchConfig;
 pub use header::{HEADER_BYTES, Header, Malformed, Sequenced};

@@ -1,6 +1,6 @@
 //! The cluster's metadata: the records of the controllers' Raft log, and the image they add up to.
 
-mod clean_stop;
+mod clean_shutdown;
 mod deleted_topics;
 pub mod format;
 mod image;
@@ -9,7 +9,7 @@ mod overrides;
 mod raft_state;
 mod record;
 
-pub use clean_stop::CleanStop;
+pub use clean_shutdown::CleanShutdown;
 pub use deleted_topics::DeletedTopics;
 pub use format::{FormatError, decode, encode, encoded_len};
 pub use image::{Assignment, Broker, Image, Load, Member, Nodes, Partition, Topic, TopicChange};

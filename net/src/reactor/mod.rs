@@ -20,8 +20,6 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use io_uring::{cqueue, squeue};
-pub use limits::Limits;
-pub use options::{ConnectionOptions, PreAuthLimits};
 use penstock_protocol::{ConnectionId, ReadInterest};
 
 use crate::buffers::Pool;
@@ -31,6 +29,8 @@ use crate::outbound::{Flushed, Outbound};
 use crate::ring::Ring;
 use crate::tls::{PIECE_BYTES, Tls};
 use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox, RingRefused};
+pub use limits::Limits;
+pub use options::{ConnectionOptions, PreAuthLimits};
 
 /// The top two bits of a ring entry's tag say what kind of entry it is.
 const KIND: u64 = 3 << 62;

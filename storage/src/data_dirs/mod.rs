@@ -12,14 +12,14 @@ mod voters;
 
 use std::path::{Path, PathBuf};
 
-pub use error::DataDirError;
-use identity::Identity;
 use penstock_config::NodeConfig;
 use penstock_core::Uuid;
 use penstock_core::access::Change;
-pub use voters::{InitialVoters, Voters};
 
 use crate::disk::{Disk, File, parent};
+pub use error::DataDirError;
+use identity::Identity;
+pub use voters::{InitialVoters, Voters};
 
 type Result<T> = std::result::Result<T, DataDirError>;
 

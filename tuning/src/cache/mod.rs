@@ -7,10 +7,11 @@ mod log;
 mod remote;
 mod report;
 
+pub use penstock_host::memory::headroom_bytes;
+
 pub use directory::scan_directory;
 pub use forecast::{Groups, OffsetSnapshot};
 pub use log::{Anchor, ScannedLog, Segment};
-pub use penstock_host::memory::headroom_bytes;
 pub use remote::{fetch_report, http_listener_of};
 pub use report::{
     ClientHits, GroupOutlook, GroupPosition, Hits, Outlook, PartitionReport, Report, TopicHits,

@@ -9,10 +9,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-pub use job::{Access, JOBS, Job, Mode, Pattern};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::statvfs;
 use penstock_client::units::show_size;
+
+pub use job::{Access, JOBS, Job, Mode, Pattern};
 pub use run::Measurement;
 use scratch::Scratch;
 

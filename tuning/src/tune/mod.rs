@@ -10,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use penstock_host::Root;
-use state::StateFile;
 
 use crate::host::check_that_tunes;
 use crate::report::{Change, Report};
+use state::StateFile;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {

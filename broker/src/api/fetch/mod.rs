@@ -14,7 +14,6 @@ use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_protocol::fetch_response::{self, Head, Part};
 use penstock_protocol::{ConnectionId, TopicKey};
 use penstock_storage::log::Records;
-use session::{RequestHash, Session};
 
 use super::Call;
 use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
@@ -23,6 +22,7 @@ use crate::message::{
 };
 use crate::metrics::{FetchedBytes, Micros, RequestKind, Stage, Stopwatch};
 use crate::outbox::Network;
+use session::{RequestHash, Session};
 
 /// This many reads may be in flight even if together they could exceed the byte limit.
 const MIN_READS_OUT: usize = 16;

@@ -133,7 +133,8 @@ impl Fixture {
 
     fn alter_isr(&mut self, from: i32, change: IsrChange) -> IsrOutcome {
         let broker_epoch = self.epoch(NodeId(from));
-        let response = self.ask(from, Request::AlterIsr { broker_epoch, changes: vec![change] });
+        let response =
+            self.ask(from, Request::AlterPartition { broker_epoch, changes: vec![change] });
         let Response::Isr(outcomes) = response else { panic!("{response:?}") };
         outcomes[0]
     }

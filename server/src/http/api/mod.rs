@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use hyper::StatusCode;
+
 pub(crate) use node::node;
 pub(crate) use records::records;
 pub(crate) use scan::{cache, groups};

@@ -16,17 +16,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use key_map::KeyMap;
 use penstock_config::TopicConfig;
 use penstock_core::Offset;
 use serde::{Deserialize, Serialize};
-use transactions::{AbortedRanges, RetainedTxns};
 
 use super::damage::SegmentView;
 use super::{Log, Opened, Segment};
 use crate::disk::SharedDisk;
 use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
+use key_map::KeyMap;
+use transactions::{AbortedRanges, RetainedTxns};
 
 pub(super) const CLEANED: &str = "cleaned";
 

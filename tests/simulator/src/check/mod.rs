@@ -17,7 +17,6 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use flip::Flip;
 use penstock_core::Offset;
 use penstock_core::batch::Header;
 use penstock_core::metadata::{Image, Partition};
@@ -25,6 +24,7 @@ use penstock_storage::disk::MemoryDisk;
 
 use crate::Totals;
 use crate::plan::{Plan, TOPIC};
+pub use flip::Flip;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Checker {

@@ -11,18 +11,18 @@ mod read_committed;
 mod transactional;
 
 use bytes::Bytes;
-use connection::{Connection, Polled, Reply};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::batch::Batch;
 use penstock_core::{LeaderEpoch, Millis, Offset};
-use transactional::{Behavior, TransactionalProducer};
 
 use crate::actor::Actor;
 use crate::check::{CheckResult, Checker};
 use crate::environment::Environment;
 use crate::plan::{TOPIC, Workload};
+use connection::{Connection, Polled, Reply};
+use transactional::{Behavior, TransactionalProducer};
 
 const METADATA_VERSION: i16 = 12;
 

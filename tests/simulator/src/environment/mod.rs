@@ -6,17 +6,17 @@ mod event;
 mod late_requests;
 mod network;
 
-use clock::Clock;
-pub use event::{DiskWork, Envelope, Event};
 use fastrand::Rng;
-pub use late_requests::{LATE_SENDER, is_rpc};
-use network::Network;
-pub use network::{HOSTS, Packet, Socket};
 use penstock_core::Millis;
 
 use crate::Totals;
 use crate::check::{Checks, Flip};
 use crate::plan::{Plan, Workload};
+use clock::Clock;
+pub use event::{DiskWork, Envelope, Event};
+pub use late_requests::{LATE_SENDER, is_rpc};
+use network::Network;
+pub use network::{HOSTS, Packet, Socket};
 
 const SPIKE_MS: Millis = 120;
 const FIRST_WALL_MS: i64 = 1_750_000_000_000;

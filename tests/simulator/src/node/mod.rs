@@ -11,12 +11,12 @@ use penstock_broker::Control;
 use penstock_config::NodeConfig;
 use penstock_core::Millis;
 use penstock_storage::disk::{Disk, MemoryDisk};
-use process::{Exit, Process};
 
 use crate::actor::{Actor, Incarnation};
 use crate::check::{CheckResult, Checker};
 use crate::environment::{DiskWork, Envelope, Environment, Event, HOSTS, Packet, Socket};
 use crate::plan::Plan;
+use process::{Exit, Process};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Termination {

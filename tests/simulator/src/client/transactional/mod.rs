@@ -10,8 +10,6 @@ use std::collections::VecDeque;
 use kafka_protocol::messages::{FindCoordinatorRequest, InitProducerIdRequest, ProduceRequest};
 use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::{Codec, ErrorCode, Millis, Offset, ProducerId};
-pub use requests::read_label;
-use script::Step;
 
 use super::connection::Reply;
 use super::coordinators::{Coordinators, Key};
@@ -21,6 +19,8 @@ use crate::check::fencing::ProducerIdAndEpoch;
 use crate::check::{CheckResult, Checker};
 use crate::environment::Environment;
 use crate::plan::pick;
+pub use requests::read_label;
+use script::Step;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Behavior {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use penstock_core::TopicId;
 use penstock_core::batch::crc32c;
-use penstock_core::metadata::CleanStop;
+use penstock_core::metadata::CleanShutdown;
 
 use crate::disk::Disk;
 use crate::partition_dir::{DirScan, scan};
@@ -24,7 +24,7 @@ fn sum(scan: &DirScan) -> u64 {
     identified.map(checksum).map(u64::from).sum()
 }
 
-pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()> {
+pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanShutdown) -> Result<()> {
     let left = sum(&scan(disk, log_dirs)?);
     let contents = match stop.metadata_index {
         0 => envelope::encode(VERSION, &(stop.epoch, left)),
@@ -35,15 +35,19 @@ pub fn mark(disk: &dyn Disk, log_dirs: &[PathBuf], stop: CleanStop) -> Result<()
 
 /// Returns the clean shutdown and the checksum of the partition directories. A file written at
 /// feature level 1 has no metadata index.
-fn decode(bytes: &[u8], path: &Path) -> Result<(CleanStop, u64)> {
+fn decode(bytes: &[u8], path: &Path) -> Result<(CleanShutdown, u64)> {
     let (epoch, left, metadata_index) = envelope::decode(VERSION, bytes, path).or_else(|_| {
         envelope::decode(VERSION, bytes, path).map(|(epoch, left)| (epoch, left, 0))
     })?;
-    Ok((CleanStop { epoch, metadata_index }, left))
+    Ok((CleanShutdown { epoch, metadata_index }, left))
 }
 
 /// Returns the last run's clean shutdown, if every directory records the same one.
-pub fn read(disk: &dyn Disk, log_dirs: &[PathBuf], found: &DirScan) -> Result<Option<CleanStop>> {
+pub fn read(
+    disk: &dyn Disk,
+    log_dirs: &[PathBuf],
+    found: &DirScan,
+) -> Result<Option<CleanShutdown>> {
     let (mut stops, found) = (Vec::new(), sum(found));
     for path in log_dirs.iter().map(|dir| dir.join(FILE_NAME)) {
         let mark = disk.read(&path)?;
@@ -73,7 +77,7 @@ mod tests {
         disk.create_dir("b".as_ref()).unwrap();
         assert_eq!(read(&disk), None);
         for metadata_index in [0, 9] {
-            let stop = CleanStop { epoch: BrokerEpoch(5), metadata_index };
+            let stop = CleanShutdown { epoch: BrokerEpoch(5), metadata_index };
             mark(&disk, &dirs, stop).unwrap();
             assert_eq!(read(&disk), Some(stop));
         }
