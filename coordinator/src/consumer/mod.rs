@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use penstock_core::ErrorCode::{FencedInstanceId, UnknownMemberId};
 use penstock_core::metadata::Image;
-use penstock_core::{ApiError, ErrorCode, Millis, TopicId};
+use penstock_core::{ApiError, ErrorCode, Millis, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::context::LastRebalance;
@@ -19,7 +19,7 @@ use crate::{
     Record, Response, User, api_error,
 };
 use assign::{ASSIGNORS, MemberSpec};
-use subscription::Subscription;
+use subscription::{RegexMatches, Subscription};
 
 const LEAVING: i32 = -1;
 /// The epoch of a static member that has left but will return. The member keeps its partitions
@@ -28,6 +28,11 @@ const STATIC_LEAVING: i32 = -2;
 /// The heartbeat interval for a member that waits for other members to revoke its partitions.
 const EAGER_INTERVAL_MS: Millis = 250;
 const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
+/// A group waits a millisecond for this many members between two target assignments, so that the
+/// members of a large group share rebalances as they join and leave.
+const MEMBERS_PER_MS: usize = 5;
+/// A group smaller than this computes each target assignment at once.
+const LARGE_GROUP: usize = 100;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ConsumerGroup {
@@ -48,6 +53,22 @@ pub(crate) struct ConsumerGroup {
     /// Whether a member with a regex has changed its user since subscriptions were last resolved.
     #[serde(skip)]
     has_new_user: bool,
+    /// Why a new target assignment is needed, while it waits for `next_assignment_ms`.
+    #[serde(skip)]
+    waiting_cause: Option<String>,
+    #[serde(skip)]
+    next_assignment_ms: Millis,
+    #[serde(skip)]
+    matches: RegexMatches,
+    /// Every partition that a member is assigned or has yet to revoke.
+    #[serde(skip)]
+    held: Partitions,
+    /// The member id of each static member, by its instance id.
+    #[serde(skip)]
+    instances: BTreeMap<String, String>,
+    /// No member times out before this.
+    #[serde(skip)]
+    next_timeout_ms: Option<Millis>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +93,16 @@ pub(crate) struct Member {
     revoke_by: Option<Millis>,
 }
 
+impl Member {
+    fn held(&self) -> impl Iterator<Item = &PartitionId> {
+        self.assigned.iter().chain(&self.revoking)
+    }
+
+    fn timeout_ms(&self) -> Millis {
+        self.revoke_by.map_or(self.expires_ms, |due| due.min(self.expires_ms))
+    }
+}
+
 impl ConsumerGroup {
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
@@ -89,11 +120,28 @@ impl ConsumerGroup {
     }
 
     pub fn resume(&mut self, ctx: &Context) {
-        for member in self.members.values_mut() {
+        for (id, mut member) in std::mem::take(&mut self.members) {
             member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
             member.revoke_by = (!member.revoking.is_empty())
                 .then_some(ctx.now.steady_ms + member.rebalance_timeout_ms);
+            self.insert_member(id, member);
         }
+    }
+
+    /// Adds a member to the group and its indexes. To change a member's partitions or its instance
+    /// id, or to shorten a timeout, first call [`take_member`](Self::take_member).
+    fn insert_member(&mut self, id: String, member: Member) {
+        self.held.extend(member.held());
+        self.instances.extend(member.instance.clone().map(|instance| (instance, id.clone())));
+        self.next_timeout_ms = self.next_timeout_ms.into_iter().chain([member.timeout_ms()]).min();
+        self.members.insert(id, member);
+    }
+
+    fn take_member(&mut self, id: &str) -> Option<Member> {
+        let member = self.members.remove(id)?;
+        member.held().for_each(|partition| _ = self.held.remove(partition));
+        member.instance.iter().for_each(|instance| _ = self.instances.remove(instance));
+        Some(member)
     }
 
     /// Validates the parts of a heartbeat that do not depend on the group.
@@ -150,8 +198,10 @@ impl ConsumerGroup {
         member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
         if epoch < 0 {
             if epoch == STATIC_LEAVING {
+                let mut member = self.take_member(&id).expect("it is a member");
                 (member.epoch, member.revoking, member.revoke_by) =
                     (STATIC_LEAVING, Partitions::new(), None);
+                self.insert_member(id.clone(), member);
                 self.store_member(&id, ctx);
             } else {
                 self.remove([(id.clone(), "left")], ctx);
@@ -191,7 +241,7 @@ impl ConsumerGroup {
             || !member.revoking.is_empty()
             || heartbeat.rebalance_timeout_ms.is_some())
         .then(|| member.assigned.clone());
-        let is_waiting = member.assigned != member.target;
+        let is_waiting = member.assigned != member.target || (epoch == 0 && self.is_target_stale());
         let interval_ms = if is_waiting { interval_ms.min(EAGER_INTERVAL_MS) } else { interval_ms };
         let epoch = member.epoch;
         Ok(Response::ConsumerGroupHeartbeat { member: id, epoch, interval_ms, assignment })
@@ -209,10 +259,8 @@ impl ConsumerGroup {
         } else {
             identity.member.clone()
         };
-        let owner = self.members.iter().find(|(_, member)| {
-            identity.instance.is_some() && member.instance == identity.instance
-        });
-        let member = match owner.map(|(id, member)| (id.clone(), member.epoch)) {
+        let owner = identity.instance.as_ref().and_then(|instance| self.instances.get(instance));
+        let member = match owner.map(|id| (id.clone(), self.members[id].epoch)) {
             Some((other, epoch))
                 if other != id && (epoch != STATIC_LEAVING || self.members.contains_key(&id)) =>
             {
@@ -221,26 +269,30 @@ impl ConsumerGroup {
             }
             Some((other, _)) if other != id => {
                 ctx.effects.records.push(Record::member::<Member>(ctx.group, &other, None));
-                self.members.remove(&other)
+                self.take_member(&other)
             }
-            _ => self.members.remove(&id),
+            _ => self.take_member(&id),
         };
         let (is_new, count) = (member.is_none(), self.members.len());
         if is_new && count >= ctx.config.max_consumers {
             let cause = format!("the group has reached its limit of {count} members");
             return Err(ErrorCode::GroupMaxSizeReached.because(cause));
         }
-        let instance = identity.instance.clone();
-        let member = Member { instance, epoch: 0, ..member.unwrap_or_default() };
-        self.members.insert(id.clone(), member);
+        let member = Member {
+            instance: identity.instance.clone(),
+            epoch: 0,
+            expires_ms: ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms,
+            ..member.unwrap_or_default()
+        };
+        self.insert_member(id.clone(), member);
         Ok((id, is_new))
     }
 
     fn find_member(&self, heartbeat: &ConsumerGroupHeartbeat) -> Result<String, ApiError> {
         let identity = &heartbeat.identity;
         let Some(member) = self.members.get(&identity.member) else {
-            let is_replaced = identity.instance.is_some()
-                && self.members.values().any(|member| member.instance == identity.instance);
+            let is_replaced =
+                identity.instance.as_ref().is_some_and(|it| self.instances.contains_key(it));
             return Err(api_error(if is_replaced { FencedInstanceId } else { UnknownMemberId }));
         };
         // The response that gave the member its current epoch may have been lost.
@@ -260,11 +312,10 @@ impl ConsumerGroup {
         all: impl Iterator<Item = &'a MemberIdentity>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let statics = self.members.iter().filter_map(|(id, it)| Some((it.instance.as_ref()?, id)));
-        let (statics, mut gone) = (statics.collect::<BTreeMap<_, _>>(), BTreeMap::new());
+        let mut gone = BTreeMap::new();
         let outcome = |identity: &MemberIdentity| {
             let id = match &identity.instance {
-                Some(instance) => statics.get(instance).copied(),
+                Some(instance) => self.instances.get(instance),
                 None => self.members.get_key_value(&identity.member).map(|found| found.0),
             };
             match id.filter(|id| !gone.contains_key(*id)) {
@@ -295,7 +346,7 @@ impl ConsumerGroup {
     ) {
         let mut cause = None;
         for (id, why) in gone {
-            self.members.remove(&id);
+            self.take_member(&id);
             self.store_member(&id, ctx);
             cause.get_or_insert_with(|| format!("member {id} {why}"));
         }
@@ -304,11 +355,16 @@ impl ConsumerGroup {
         }
     }
 
-    /// Computes a new target assignment, if there is a `cause` or the subscribed topics changed.
+    /// Computes a new target assignment, if there is a `cause` or the subscribed topics have
+    /// changed. A large group may leave that to a later tick.
     fn update_target(&mut self, cause: Option<String>, ctx: &mut Context) {
-        if cause.is_none() && self.version == Some(ctx.version) && !self.has_new_user {
+        self.waiting_cause = self.waiting_cause.take().or(cause);
+        let may_wait =
+            self.members.len() >= LARGE_GROUP && ctx.now.steady_ms < self.next_assignment_ms;
+        if self.version == Some(ctx.version) && (may_wait || !self.is_target_stale()) {
             return;
         }
+        let cause = self.waiting_cause.take();
         // After a load, wait until every user is known, to spare a consistent group a rebalance.
         let is_consistent =
             self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
@@ -317,12 +373,14 @@ impl ConsumerGroup {
             return;
         }
         let last_version = self.version.replace(ctx.version);
-        let resolved = subscription::resolve(self.members.values(), ctx);
+        self.next_assignment_ms = ctx.now.steady_ms + (self.members.len() / MEMBERS_PER_MS) as u64;
+        let resolved = subscription::resolve(self.members.values(), &mut self.matches, ctx);
         let has_same_topics = resolved == self.resolved;
         (self.resolved, self.has_new_user) = (resolved.clone(), false);
         let count = |id: &TopicId| (*id, ctx.image.topics[id].partitions.len() as i32);
+        let distinct: BTreeMap<_, _> = resolved.iter().map(|it| (Arc::as_ptr(it), it)).collect();
         let topics: BTreeMap<_, _> =
-            resolved.iter().flat_map(|topics| topics.iter().map(count)).collect();
+            distinct.values().flat_map(|topics| topics.iter().map(count)).collect();
         let cause = cause.or_else(|| {
             (topics != self.topics).then(|| "its topics or their partitions changed".into())
         });
@@ -358,9 +416,13 @@ impl ConsumerGroup {
         }
     }
 
+    fn is_target_stale(&self) -> bool {
+        self.waiting_cause.is_some() || (self.has_new_user && self.version.is_some())
+    }
+
     /// Moves a member one step towards its target assignment.
     fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, ctx: &Context) {
-        let (id, mut member) = self.members.remove_entry(id).expect("it is a member");
+        let mut member = self.take_member(id).expect("it is a member");
         if owned.is_some_and(|owned| owned.is_disjoint(&member.revoking)) {
             (member.revoking, member.revoke_by) = (Partitions::new(), None);
         }
@@ -374,20 +436,17 @@ impl ConsumerGroup {
             }
         }
         if member.revoking.is_empty() {
-            let mut free = &member.target - &member.assigned;
-            for other in self.members.values() {
-                free.retain(|it| !other.assigned.contains(it) && !other.revoking.contains(it));
-            }
-            member.assigned.extend(free);
+            member.assigned.extend(member.target.iter().filter(|it| !self.held.contains(it)));
             if member.epoch != self.epoch {
                 member.previous_epoch = std::mem::replace(&mut member.epoch, self.epoch);
             }
         }
-        self.members.insert(id, member);
+        self.insert_member(id.into(), member);
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        self.members.values().flat_map(|it| [Some(it.expires_ms), it.revoke_by]).flatten().min()
+        let assignment = self.is_target_stale().then_some(self.next_assignment_ms);
+        self.next_timeout_ms.into_iter().chain(assignment).min().filter(|_| !self.is_empty())
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
@@ -402,6 +461,10 @@ impl ConsumerGroup {
             _ => None,
         });
         self.remove(gone.collect::<Vec<_>>(), ctx);
+        self.next_timeout_ms = self.members.values().map(Member::timeout_ms).min();
+        if self.is_target_stale() {
+            self.update_target(None, ctx);
+        }
     }
 
     pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {
@@ -416,6 +479,7 @@ impl ConsumerGroup {
             |member: &Member| member.epoch == self.epoch && member.assigned == member.target;
         match self.members.values().all(has_arrived) {
             _ if self.is_empty() => "Empty",
+            _ if self.waiting_cause.is_some() => "Assigning",
             true => "Stable",
             false => "Reconciling",
         }

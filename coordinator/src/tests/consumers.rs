@@ -57,3 +57,28 @@ fn subscriptions_are_resolved_again_only_when_a_topic_comes_grows_or_goes() {
     versions.push(topics_version.update(&Image { index: 9, ..Image::default() }));
     assert_eq!(versions, [1, 1, 2, 3]);
 }
+
+#[test]
+fn members_that_join_a_large_group_together_share_one_rebalance_even_across_a_failover() {
+    for fails_over in [false, true] {
+        let mut fixture = Fixture::new();
+        set_topic(&mut fixture.image, 7, 300);
+        let ids = Vec::from_iter((0..300).map(|number| number.to_string()));
+        let mut members = Vec::from_iter(ids.iter().map(|id| fixture.heartbeat_as(id, 0, None)));
+        assert_eq!(epoch_and_size(&mut fixture), (99, 300));
+        if fails_over {
+            fixture.coordinator = loaded(&fixture.log, config(), 0, &fixture.image);
+        } else {
+            fixture.tick(fixture.coordinator.next_deadline());
+            assert_eq!(epoch_and_size(&mut fixture), (100, 300));
+        }
+        for _ in 0..3 {
+            for (id, member) in ids.iter().zip(&mut members) {
+                *member = fixture.heartbeat_as(id, member.0, Some(&member.1));
+            }
+        }
+        let owned: Partitions = members.iter().flat_map(|member| member.1.clone()).collect();
+        assert_eq!(owned.len(), 300);
+        assert!(members.iter().all(|(epoch, owned)| (*epoch, owned.len()) == (100, 1)));
+    }
+}
