@@ -7,7 +7,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use penstock_core::{Endpoint, NodeId};
 use penstock_protocol::ConnectionId;
-use penstock_replication::FetcherNetwork;
+use penstock_replication::{FetcherNetwork, Source};
 use penstock_storage::log::{Slice, Write};
 
 use crate::message::{
@@ -37,7 +37,7 @@ pub enum Network {
 /// What a connection that this shard has opened to another broker is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Outbound {
-    Fetcher(NodeId),
+    Fetcher(Source),
     Rpc(NodeId),
 }
 
@@ -119,8 +119,8 @@ impl Outbox {
 }
 
 impl FetcherNetwork for Outbox {
-    fn connect(&mut self, leader: NodeId, endpoint: &Endpoint) -> ConnectionId {
-        self.connect(Outbound::Fetcher(leader), endpoint)
+    fn connect(&mut self, source: Source, endpoint: &Endpoint) -> ConnectionId {
+        self.connect(Outbound::Fetcher(source), endpoint)
     }
 
     fn send(&mut self, id: ConnectionId, frame: Bytes) {

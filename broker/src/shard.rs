@@ -194,11 +194,11 @@ impl Shard {
                 }
             }
             Some(Outbound::Rpc(node)) => self.rpcs.handle_frame(node, &body, ctx),
-            Some(Outbound::Fetcher(leader)) => {
-                let fetched = self.fetchers.handle_frame(leader, body, &mut ctx.fetcher_context());
+            Some(Outbound::Fetcher(source)) => {
+                let fetched = self.fetchers.handle_frame(source, body, &mut ctx.fetcher_context());
                 for (id, fetched) in fetched {
                     if let Some(replica) = self.replicas.wake_partition(id) {
-                        replica.fetched_from_leader(leader, fetched, ctx);
+                        replica.fetched_from_leader(source.leader, fetched, ctx);
                     }
                 }
             }
@@ -341,8 +341,8 @@ impl Shard {
 
     pub fn connected(&mut self, id: ConnectionId) {
         match self.ctx.out.outbound.get(&id).copied() {
-            Some(Outbound::Fetcher(leader)) => {
-                self.fetchers.connected(leader, &self.ctx.fetcher_context())
+            Some(Outbound::Fetcher(source)) => {
+                self.fetchers.connected(source, &self.ctx.fetcher_context())
             }
             Some(Outbound::Rpc(node)) => self.rpcs.connected(node, &mut self.ctx),
             None => {}
@@ -353,8 +353,8 @@ impl Shard {
     pub fn closed(&mut self, id: ConnectionId, cause: &dyn Display, is_fault: bool) {
         let ctx = &mut self.ctx;
         match ctx.out.outbound.get(&id).copied() {
-            Some(Outbound::Fetcher(leader)) => {
-                self.fetchers.fail(leader, cause, &mut ctx.fetcher_context())
+            Some(Outbound::Fetcher(source)) => {
+                self.fetchers.fail(source, cause, &mut ctx.fetcher_context())
             }
             Some(Outbound::Rpc(node)) => self.rpcs.disconnect(node, ctx),
             None => self.connections.remove(id, is_fault.then_some(cause), ctx),

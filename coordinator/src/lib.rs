@@ -2,9 +2,9 @@
 //! clocks.
 //!
 //! A [`Coordinator`] holds the groups of one partition of `__consumer_offsets`. A request changes
-//! the state at once, and produces records and replies. The caller sends a reply only after every
-//! earlier record has committed. If a record fails, the caller drops the coordinator and replays
-//! the log.
+//! the state at once, and produces records and replies. The caller sends a reply only after its
+//! group's earlier records have committed. If a record does not reach the log, the caller drops the
+//! coordinator and replays the log.
 
 mod classic;
 mod consumer;

@@ -82,6 +82,15 @@ fn encode_state(value: &impl Serialize) -> Vec<u8> {
 }
 
 impl Record {
+    /// The group id or transactional id that the record is about. A producer's pending offsets
+    /// have neither.
+    pub fn id(&self) -> Option<&[u8]> {
+        let (kind, rest) = self.key.split_first_chunk()?;
+        let (size, rest) = rest.split_first_chunk()?;
+        let id = rest.get(..u16::from_be_bytes(*size).into());
+        id.filter(|_| i16::from_be_bytes(*kind) != PENDING_OFFSETS_KEY)
+    }
+
     pub(crate) fn group<T: Serialize>(group: &str, state: Option<&T>) -> Self {
         Self { key: key(GROUP_KEY, &[group]), value: state.map(encode_state) }
     }

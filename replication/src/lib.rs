@@ -7,7 +7,7 @@ mod isr;
 mod repair;
 mod timing;
 
-pub use fetcher::{FetcherContext, FetcherNetwork, Fetchers};
+pub use fetcher::{FetcherContext, FetcherNetwork, Fetchers, Source};
 pub use follower::{
     FetchFault, FetchPosition, FetchState, FetchedPartition, Follower, Recheck, Truncation,
 };

@@ -273,7 +273,7 @@ impl ProduceState {
                     let earlier_rejection = sequenced.and_then(|batch| {
                         rejections.earlier_rejection(topic, index, &batch, ctx.now.steady_ms)
                     });
-                    let (waits_for_isr, deadline_ms) = (self.acks == -1, self.deadline_ms);
+                    let (waits_for_isr, deadline_ms) = (self.acks == -1, Some(self.deadline_ms));
                     let id =
                         self.transactional_id.as_ref().filter(|_| batch.header.is_transactional());
                     let verification =

@@ -139,6 +139,7 @@ impl Load {
             max_bytes: READ_BYTES,
             at_least_one: true,
             watch_below: 0,
+            may_defer: false,
         };
         handle.send(PartitionRequest::Read(read), ctx);
     }

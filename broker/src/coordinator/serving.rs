@@ -1,8 +1,14 @@
-//! A loaded coordinator at work. Its records go to the log one batch at a time, under `acks=all`,
-//! and no reply or marker leaves before every record made ahead of it has committed.
+//! A loaded coordinator at work. Its records go to the log one batch at a time, under `acks=all`.
+//!
+//! A reply waits until the records made so far for its group or transactional id have committed, so
+//! one group's stalled commit holds up no other. A reply that waits too long becomes an error,
+//! while its records stay on their way to the log.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
 
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use penstock_coordinator::transactions::TxnMarker;
 use penstock_coordinator::{Record, Reply, Token};
 use penstock_core::batch::BatchBuilder;
@@ -17,83 +23,134 @@ use crate::message::{Append, CoordinatorRequest, PartitionRequest, ReplyTo};
 
 /// A batch takes no further record once it has this many bytes.
 const BATCH_BYTES: usize = 4 << 20;
+/// Requests are rejected while this much waits behind a batch that has yet to commit.
+const MAX_UNSENT_BYTES: usize = 64 << 20;
+
+/// The hash of a group id or a transactional id. A collision only makes a reply wait longer.
+type IdHash = u64;
 
 pub(super) struct Serving {
     coordinator: StateMachine,
-    /// Every request that has not been answered.
-    pending: BTreeMap<Token, ReplyTo>,
+    /// Every request that has not been answered. One without an id concerns all groups.
+    pending: BTreeMap<Token, (ReplyTo, Option<IdHash>)>,
     last_token: Token,
     unsent: VecDeque<Record>,
+    unsent_bytes: usize,
     /// How many records have been sent to the log, and have committed, since the load.
     sent: usize,
     committed: usize,
+    /// For each id with uncommitted records, how many records must commit to include its last.
+    uncommitted: HashMap<IdHash, usize>,
     /// Replies and markers, each with how many records must have committed before it leaves.
-    replies: VecDeque<(usize, Token, Reply)>,
+    replies: BTreeMap<(usize, Token), Reply>,
     decided: VecDeque<(usize, TxnMarker)>,
+    /// When each of `replies` times out.
+    deadlines: VecDeque<(Millis, (usize, Token))>,
     markers: Markers,
+}
+
+fn hash(id: &[u8]) -> IdHash {
+    FixedState::default().hash_one(id)
+}
+
+fn size(record: &Record) -> usize {
+    record.key.len() + record.value.as_ref().map_or(0, Vec::len)
 }
 
 impl Serving {
     pub fn new(mut coordinator: StateMachine, ctx: &Context) -> Self {
         coordinator.start(ctx);
-        let (pending, last_token, unsent, sent, committed, replies, decided, markers) =
-            Default::default();
         let mut serving = Self {
             coordinator,
-            pending,
-            last_token,
-            unsent,
-            sent,
-            committed,
-            replies,
-            decided,
-            markers,
+            pending: BTreeMap::new(),
+            last_token: 0,
+            unsent: VecDeque::new(),
+            unsent_bytes: 0,
+            sent: 0,
+            committed: 0,
+            uncommitted: HashMap::default(),
+            replies: BTreeMap::new(),
+            decided: VecDeque::new(),
+            deadlines: VecDeque::new(),
+            markers: Markers::default(),
         };
-        serving.collect();
+        serving.collect(None, ctx);
         serving
     }
 
     pub fn handle(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, ctx: &Context) {
+        let (CoordinatorRequest::Group(id, _) | CoordinatorRequest::Transaction(id, _)) = &request;
+        let id = (!id.is_empty()).then(|| hash(id.as_bytes()));
         self.last_token += 1;
-        self.pending.insert(self.last_token, reply_to);
+        self.pending.insert(self.last_token, (reply_to, id));
         self.coordinator.handle(self.last_token, request, ctx);
-        self.collect();
+        self.collect(id, ctx);
     }
 
     pub fn marker_answered(&mut self, rpc: u64, outcome: Result<(), ErrorCode>, ctx: &mut Context) {
         if let Some(marker) = self.markers.answered(rpc, outcome, ctx) {
             self.coordinator.marker_written(&marker, ctx);
-            self.collect();
+            self.collect(None, ctx);
         }
     }
 
-    fn collect(&mut self) {
+    /// Takes the coordinator's effects. `cause` is the id of the request that led to them.
+    fn collect(&mut self, cause: Option<IdHash>, ctx: &Context) {
         let effects = self.coordinator.take_effects();
-        self.unsent.extend(effects.records);
-        let made = self.sent + self.unsent.len();
-        self.replies.extend(effects.replies.into_iter().map(|(token, reply)| (made, token, reply)));
+        let made = self.sent + self.unsent.len() + effects.records.len();
+        for record in effects.records {
+            self.uncommitted.extend(record.id().map(hash).or(cause).map(|id| (id, made)));
+            self.unsent_bytes += size(&record);
+            self.unsent.push_back(record);
+        }
+        let deadline_ms = ctx.now.steady_ms + ctx.node.config.groups.commit_timeout_ms;
+        for (token, reply) in effects.replies {
+            let needed = |id| self.uncommitted.get(&id).copied().unwrap_or(0);
+            let key = (self.pending[&token].1.map_or(made, needed), token);
+            self.replies.insert(key, reply);
+            self.deadlines.extend((key.0 > self.committed).then_some((deadline_ms, key)));
+        }
         self.decided.extend(effects.markers.into_iter().map(|marker| (made, marker)));
     }
 
     pub fn committed(&mut self) {
         self.committed = self.sent;
+        self.uncommitted.retain(|_, needed| *needed > self.committed);
+        self.uncommitted.shrink_to(1024);
+    }
+
+    pub fn is_overloaded(&self) -> bool {
+        self.sent > self.committed && self.unsent_bytes > MAX_UNSENT_BYTES
     }
 
     pub fn reject_all(&mut self, error: &ApiError, ctx: &mut Context) {
         std::mem::take(&mut self.pending)
             .into_values()
-            .for_each(|reply_to| respond(reply_to, Err(error.clone()), ctx));
+            .for_each(|(reply_to, _)| respond(reply_to, Err(error.clone()), ctx));
+    }
+
+    fn reply(&mut self, token: Token, reply: Reply, ctx: &mut Context) {
+        respond(self.pending.remove(&token).expect("a request is answered once").0, reply, ctx);
     }
 
     pub fn advance(&mut self, handle: PartitionHandle, ctx: &mut Context) -> Millis {
-        if self.coordinator.next_deadline() <= ctx.now.steady_ms {
+        let now_ms = ctx.now.steady_ms;
+        if self.coordinator.next_deadline() <= now_ms {
             self.coordinator.tick(ctx);
-            self.collect();
+            self.collect(None, ctx);
         }
-        while let Some((_, token, reply)) =
-            self.replies.pop_front_if(|reply| reply.0 <= self.committed)
+        while let Some(first) = self.replies.first_entry().filter(|it| it.key().0 <= self.committed)
         {
-            respond(self.pending.remove(&token).expect("a request is answered once"), reply, ctx);
+            let ((_, token), reply) = first.remove_entry();
+            self.reply(token, reply, ctx);
+        }
+        while let Some((_, key)) =
+            self.deadlines.pop_front_if(|(due, key)| *due <= now_ms || key.0 <= self.committed)
+        {
+            if self.replies.remove(&key).is_some() {
+                let cause = "the followers of the coordinator's partition did not fetch in time";
+                self.reply(key.1, Err(ErrorCode::CoordinatorNotAvailable.because(cause)), ctx);
+            }
         }
         while let Some((_, marker)) = self.decided.pop_front_if(|first| first.0 <= self.committed) {
             self.markers.send(marker, 0, handle, ctx);
@@ -101,21 +158,19 @@ impl Serving {
         if self.sent == self.committed && !self.unsent.is_empty() {
             self.append(handle, ctx);
         }
-        self.markers
-            .advance(handle, ctx)
-            .unwrap_or(Millis::MAX)
-            .min(self.coordinator.next_deadline())
+        let deadlines = [self.markers.advance(handle, ctx), self.deadlines.front().map(|it| it.0)];
+        deadlines.into_iter().flatten().fold(self.coordinator.next_deadline(), Millis::min)
     }
 
     fn append(&mut self, handle: PartitionHandle, ctx: &mut Context) {
-        let (mut builder, mut size) = (BatchBuilder::default(), 0);
-        while let Some(Record { key, value }) = self.unsent.pop_front_if(|_| size < BATCH_BYTES) {
-            size += key.len() + value.as_ref().map_or(0, Vec::len);
-            builder = builder.record(ctx.now.wall_ms, Some(&key), value.as_deref());
+        let (mut builder, mut bytes) = (BatchBuilder::default(), 0);
+        while let Some(record) = self.unsent.pop_front_if(|_| bytes < BATCH_BYTES) {
+            bytes += size(&record);
+            builder = builder.record(ctx.now.wall_ms, Some(&record.key), record.value.as_deref());
             self.sent += 1;
         }
-        let deadline_ms = ctx.now.steady_ms + ctx.node.config.groups.commit_timeout_ms;
+        self.unsent_bytes -= bytes;
         let batch = builder.build(self.coordinator.codec(ctx));
-        handle.send(PartitionRequest::Append(Append::acks_all(batch, deadline_ms)), ctx);
+        handle.send(PartitionRequest::Append(Append::acks_all(batch, None)), ctx);
     }
 }

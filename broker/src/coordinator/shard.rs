@@ -1,6 +1,6 @@
 //! The coordinator of one partition of an internal topic, for one leader epoch. It loads the
-//! partition and then serves. When a write fails, its memory may be ahead of the log, so it is
-//! discarded and loaded again.
+//! partition and then serves. When a write does not reach the log, the coordinator's memory is
+//! ahead of the log, so it is discarded and loaded again.
 
 use std::collections::VecDeque;
 
@@ -95,6 +95,9 @@ impl CoordinatorShard {
             return respond(reply_to, Err(ErrorCode::NetworkException.because(cause)), ctx);
         }
         match (&mut self.state, writable) {
+            (State::Serving(serving), _) if serving.is_overloaded() => {
+                respond(reply_to, Err(unwritable(ErrorCode::RequestTimedOut)), ctx)
+            }
             (State::Serving(serving), Ok(())) => serving.handle(reply_to, request, ctx),
             (State::Serving(_), Err(code)) => respond(reply_to, Err(unwritable(code)), ctx),
             _ => self.early.push_back((ctx.now.steady_ms + LOAD_TIMEOUT_MS, reply_to, request)),

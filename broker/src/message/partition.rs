@@ -40,7 +40,9 @@ pub(crate) struct Append {
     pub batch: Batch,
     /// True under `acks=all`.
     pub waits_for_isr: bool,
-    pub deadline_ms: Millis,
+    /// When the wait for the high watermark fails. An append without a deadline is written even
+    /// below the minimum ISR, and waits until it commits or the leadership ends.
+    pub deadline_ms: Option<Millis>,
     /// Set if the connection's shard rejected an earlier batch of this producer, to that error code.
     pub earlier_rejection: Option<ErrorCode>,
     /// Set for a transactional batch.
@@ -56,7 +58,7 @@ pub(crate) struct TxnVerification {
 
 impl Append {
     /// An append under `acks=all` of a batch that the broker has made itself.
-    pub fn acks_all(batch: Batch, deadline_ms: Millis) -> Self {
+    pub fn acks_all(batch: Batch, deadline_ms: Option<Millis>) -> Self {
         Self {
             batch,
             waits_for_isr: true,
@@ -105,6 +107,8 @@ pub(crate) struct Read {
     /// If the read finds fewer bytes than this, the owner keeps it as a watch, and responds again
     /// whenever the partition changes.
     pub watch_below: usize,
+    /// True for a follower's fetch session, which can go on without a read that has to wait.
+    pub may_defer: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -112,13 +116,16 @@ pub(crate) struct Fetched {
     pub state: PartitionState,
     pub slice: Slice,
     pub is_watched: bool,
+    /// The read waits for its log or for the disk, and will be answered by its watch. The other
+    /// fields mean nothing.
+    pub is_deferred: bool,
     /// How long a worker thread took to bring the slice into the page cache.
     pub cold_us: u32,
 }
 
 impl From<PartitionState> for Fetched {
     fn from(state: PartitionState) -> Self {
-        Self { state, slice: Slice::default(), is_watched: false, cold_us: 0 }
+        Self { state, slice: Slice::default(), is_watched: false, is_deferred: false, cold_us: 0 }
     }
 }
 

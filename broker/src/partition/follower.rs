@@ -3,7 +3,7 @@
 
 use penstock_core::{ErrorCode, Millis, NodeId};
 use penstock_replication::{
-    FetchFault, FetchPosition, FetchState, FetchedPartition, RepairRequest, RepairResponse,
+    FetchFault, FetchPosition, FetchState, FetchedPartition, RepairRequest, RepairResponse, Source,
     Truncation,
 };
 use penstock_storage::log::{Log, LostRange};
@@ -21,10 +21,12 @@ impl Replica {
         matches!(&self.role, Role::Follower(follower) if follower.truncation.is_some())
     }
 
-    /// The leader that this replica follows, and what to fetch from it.
-    pub(super) fn fetch_state(&self, now_ms: Millis) -> Option<(NodeId, FetchState)> {
+    /// Where this replica fetches from, and what.
+    pub(super) fn fetch_state(&self, ctx: &Context) -> Option<(Source, FetchState)> {
         let Role::Follower(follower) = &self.role else { return None };
-        Some((follower.leader, follower.fetch_state(self.log(), self.is_preparing, now_ms)))
+        let source =
+            Source { leader: follower.leader, is_in_sync: self.state.isr.contains(&ctx.me()) };
+        Some((source, follower.fetch_state(self.log(), self.is_preparing, ctx.now.steady_ms)))
     }
 
     /// Takes a leader's response. One that is not for the present leader, epoch and position is stale.

@@ -20,7 +20,7 @@ use super::transactional::{
     AppendCheck, MarkerCheck, Verifying, check_append, check_marker, transactional_epoch,
 };
 use super::{Replica, Role};
-use crate::context::Context;
+use crate::context::{Context, Warning};
 use crate::message::{Append, Appended, Pool, ReplicaJobResult, ReplyTo, ShardResponse};
 use crate::metrics::AppendTimings;
 
@@ -28,6 +28,8 @@ use crate::metrics::AppendTimings;
 const ISR_RESEND_MS: Millis = 200;
 /// How long a log whose write has failed waits before it tries to flush again.
 const FLUSH_RETRY_MS: Millis = 1000;
+/// A replica whose write has been in flight for this long asks to leave the ISR.
+const WRITE_TIMEOUT_MS: Millis = 10_000;
 
 /// The state that only a leader has. Every request in it is rejected when the leadership ends.
 pub(super) struct Leader {
@@ -53,7 +55,7 @@ pub(super) struct PendingProduce {
     pub reply_to: ReplyTo,
     pub appended: Appended,
     end: Offset,
-    deadline_ms: Millis,
+    deadline_ms: Option<Millis>,
     sequenced: Option<Sequenced>,
     waits_for_isr: bool,
 }
@@ -137,6 +139,7 @@ impl Replica {
                 if flush && write.size() == 0 {
                     self.sync_clock.start(ctx.now_us);
                 }
+                self.write_deadline = Some(ctx.now.steady_ms + WRITE_TIMEOUT_MS);
                 ctx.out.writes.push((self.slot, write));
             }
             // Every batch so far was rejected or a duplicate, and the next needs a new segment.
@@ -184,7 +187,7 @@ impl Replica {
                 .earlier_rejection(&topic, self.id.index, &batch, now_ms)
                 .or(earlier_rejection)
         });
-        if let Err(code) = self.check_writable(waits_for_isr, ctx) {
+        if let Err(code) = self.check_writable(waits_for_isr && deadline_ms.is_some(), ctx) {
             return self.reject(reply_to, sequenced, code, ctx);
         }
         if sequenced.is_some() && self.producer_state_awaits_repair() {
@@ -263,6 +266,7 @@ impl Replica {
         let log = self.storage.log_mut().expect("a log stays open while it is written");
         let (old_end, now_ms) = (log.end(), ctx.now.steady_ms);
         self.sync_clock.stop(ctx.now_us);
+        self.write_deadline = None;
         if let Err(error) = log.end_write(write, outcome) {
             return self.write_failed(&error, ctx);
         }
@@ -320,7 +324,11 @@ impl Replica {
             produce.acknowledge(ctx);
         }
         if !leader.isr.has_min_isr() {
-            self.expire_produces(Millis::MAX, ErrorCode::NotEnoughReplicasAfterAppend, ctx);
+            self.reject_replicating(
+                |deadline| deadline.is_some(),
+                ErrorCode::NotEnoughReplicasAfterAppend,
+                ctx,
+            );
         }
         self.wake_readers(ctx);
         self.complete_deletions(ctx);
@@ -332,13 +340,18 @@ impl Replica {
         }
     }
 
-    /// Rejects the produces that wait for the high watermark and whose deadline is at or before
-    /// `due_ms`. Their batches stay in the log.
-    pub(super) fn expire_produces(&mut self, due_ms: Millis, code: ErrorCode, ctx: &mut Context) {
+    /// Rejects the produces that wait for the high watermark and whose deadline `is_over`. Their
+    /// batches stay in the log.
+    pub(super) fn reject_replicating(
+        &mut self,
+        is_over: impl Fn(Option<Millis>) -> bool,
+        code: ErrorCode,
+        ctx: &mut Context,
+    ) {
         let Role::Leader(leader) = &mut self.role else { return };
         let all = std::mem::take(&mut leader.replicating).into_iter();
         let expired: VecDeque<_>;
-        (expired, leader.replicating) = all.partition(|produce| produce.deadline_ms <= due_ms);
+        (expired, leader.replicating) = all.partition(|produce| is_over(produce.deadline_ms));
         expired.iter().for_each(|it| self.reject(it.reply_to, it.sequenced, code, ctx));
     }
 
@@ -346,18 +359,33 @@ impl Replica {
     pub(super) fn write_failed(&mut self, error: &StorageError, ctx: &mut Context) {
         ctx.storage_failed(error);
         self.reject_unwritten(ErrorCode::KafkaStorageError, ctx);
-        // The controller is told once for each partition epoch, so a replica that has rejoined the
-        // ISR and still cannot write leaves it again.
+        self.report_unwritable(ctx);
+        self.flush_at = self.flush_at.map(|due| due.max(ctx.now.steady_ms + FLUSH_RETRY_MS));
+        if let Role::Follower(follower) = &mut self.role {
+            follower.queue.clear();
+            follower.back_off(&ctx.node.config, ctx.now.steady_ms);
+        }
+    }
+
+    /// Gives up the replica's place in the ISR, and so any leadership, while its write hangs.
+    pub(super) fn check_write_deadline(&mut self, ctx: &mut Context) {
+        if self.write_deadline.is_some_and(|due| due <= ctx.now.steady_ms) {
+            let (dir, seconds) = (self.dir.display(), WRITE_TIMEOUT_MS / 1000);
+            let text =
+                format_args!("a write to {dir} has taken over {seconds} s. Check the device");
+            ctx.warn_throttled(Warning::Storage, text);
+            self.report_unwritable(ctx);
+        }
+    }
+
+    /// Tells the controller once for each partition epoch, so a replica that has rejoined the ISR
+    /// and still cannot write leaves it again.
+    fn report_unwritable(&mut self, ctx: &mut Context) {
         let epoch = Some(self.state.partition_epoch);
         if self.is_one_of_several_in_sync(ctx)
             && std::mem::replace(&mut self.reported_unwritable, epoch) != epoch
         {
             ctx.for_controller.unwritable.push(self.id);
-        }
-        self.flush_at = self.flush_at.map(|due| due.max(ctx.now.steady_ms + FLUSH_RETRY_MS));
-        if let Role::Follower(follower) = &mut self.role {
-            follower.queue.clear();
-            follower.back_off(&ctx.node.config, ctx.now.steady_ms);
         }
     }
 

@@ -79,6 +79,8 @@ pub(crate) struct Replica {
     /// When `flush.ms` runs out for the oldest unsynced write.
     flush_at: Option<Millis>,
     sync_clock: SyncClock,
+    /// When the write in flight counts as hung.
+    write_deadline: Option<Millis>,
     /// The partition epoch in which the controller was last told that a write failed.
     reported_unwritable: Option<i32>,
     /// The leader epoch in which the controller was last told that the log has a later one.
@@ -136,6 +138,7 @@ impl Replica {
             early_requests: Vec::new(),
             flush_at: None,
             sync_clock: Default::default(),
+            write_deadline: None,
             reported_unwritable: None,
             reported_later_epoch: None,
             jobs: 0,
@@ -202,7 +205,7 @@ impl Replica {
     /// Ends the present role, and rejects every request that waits with `code`, the oldest first.
     fn step_down(&mut self, code: ErrorCode, ctx: &mut Context) {
         ctx.send_leader_hint();
-        self.expire_produces(Millis::MAX, code, ctx);
+        self.reject_replicating(|_| true, code, ctx);
         self.reject_unwritten(code, ctx);
         let deletions = match std::mem::replace(&mut self.role, Role::None) {
             Role::Leader(leader) => leader.deletions,
@@ -336,6 +339,7 @@ impl Replica {
         self.advance_follower(ctx);
         self.advance_cleanup(ctx);
         self.advance_repair(ctx);
+        self.check_write_deadline(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
         if let Some(log) = self.storage.log_mut() {
@@ -357,8 +361,10 @@ impl Replica {
             _ => None,
         };
         let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()];
-        let times =
-            times.into_iter().chain([self.scrub_deadline(), self.repair_deadline()]).flatten();
+        let times = times
+            .into_iter()
+            .chain([self.write_deadline, self.scrub_deadline(), self.repair_deadline()])
+            .flatten();
         times.filter(|time| *time > now_ms).min()
     }
 

@@ -76,10 +76,7 @@ impl Replica {
 
     fn serve(&mut self, watch: Watch, ctx: &mut Context) {
         let fetched = match self.check_reader(&watch, ctx) {
-            Ok(None) => {
-                self.watches.insert(watch.reply_to.address, watch);
-                return;
-            }
+            Ok(None) => return self.defer(watch, ctx),
             Ok(Some(request))
                 if request.offset < request.below && self.is_throttled(&watch.read, ctx) =>
             {
@@ -140,7 +137,18 @@ impl Replica {
             }
         }
         watch.state = State::Cold(request.below, ctx.now_us);
-        self.watches.insert(reply_to.address, watch);
+        self.defer(watch, ctx);
+    }
+
+    /// Keeps a read that has to wait. An in-sync follower's fetch is told to go on without it, since
+    /// producers to its other partitions wait for that fetch.
+    fn defer(&mut self, watch: Watch, ctx: &mut Context) {
+        let Read { may_defer, follower, .. } = watch.read;
+        if may_defer && follower.is_some_and(|follower| self.state.isr.contains(&follower.0)) {
+            let deferred = Fetched { is_deferred: true, ..self.fetched(&watch.read, None) };
+            ctx.out.respond(watch.reply_to, ShardResponse::Fetched(deferred));
+        }
+        self.watches.insert(watch.reply_to.address, watch);
     }
 
     /// Checks the reader and its position. Returns what to read, or `None` if the log is not ready.

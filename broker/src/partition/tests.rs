@@ -108,7 +108,8 @@ impl Rig {
     /// Queues a batch for each sequence, so that all go into one write.
     fn produce(&mut self, sequences: &[i32], waits_for_isr: bool) {
         for &sequence in sequences {
-            let append = Append::acks_all(batch(sequence), self.ctx.now.steady_ms + TIMEOUT_MS);
+            let append =
+                Append::acks_all(batch(sequence), Some(self.ctx.now.steady_ms + TIMEOUT_MS));
             self.send(1, PartitionRequest::Append(Append { waits_for_isr, ..append }));
         }
         self.run();
@@ -126,6 +127,7 @@ impl Rig {
             max_bytes: 1 << 20,
             at_least_one: true,
             watch_below: usize::from(id == 0),
+            may_defer: false,
         };
         self.send(10 + id as u64, PartitionRequest::Read(read));
         self.run();
@@ -206,4 +208,35 @@ fn a_failed_write_is_reported_and_no_later_batch_overtakes_its_retry() {
     rig.produce(&[0, 1], false);
     let failed = Err(ErrorCode::KafkaStorageError);
     assert_eq!(rig.produced, [failed, failed, Ok(0), Ok(1)]);
+}
+
+#[test]
+fn an_append_without_a_deadline_outlasts_timeouts_and_an_isr_below_the_minimum() {
+    let mut rig = Rig::new();
+    rig.assign(1, &[1], ReplicaChange::Update(ID));
+    rig.send(1, PartitionRequest::Append(Append::acks_all(batch(0), None)));
+    rig.pass(100 * TIMEOUT_MS);
+    assert_eq!(rig.produced, []);
+    rig.assign(1, &[1, 2], ReplicaChange::Update(ID));
+    rig.fetch(2, 1);
+    assert_eq!(rig.produced, [Ok(0)]);
+}
+
+#[test]
+fn a_replica_whose_write_hangs_asks_to_leave_the_isr_and_later_takes_the_result() {
+    let mut rig = Rig::new();
+    rig.produce(&[0], false);
+    rig.send(1, PartitionRequest::Append(Append::acks_all(batch(1), None)));
+    rig.replicas.advance(&mut Fetchers::default(), &mut rig.ctx);
+    let hung = rig.ctx.out.writes.pop().unwrap();
+    rig.pass(9_999);
+    assert_eq!(rig.ctx.for_controller.unwritable, []);
+    rig.pass(1);
+    assert_eq!(rig.ctx.for_controller.unwritable, [ID]);
+    rig.assign(2, &[2, 3], ReplicaChange::Update(ID));
+    assert_eq!(rig.produced, [Ok(0), Err(ErrorCode::NotLeaderOrFollower)]);
+    rig.replicas.wake(hung.0);
+    rig.ctx.out.writes.push(hung);
+    rig.run();
+    assert!(matches!(rig.replicas.get(ID).unwrap().role, Role::Follower(_)));
 }

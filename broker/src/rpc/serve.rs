@@ -62,7 +62,7 @@ pub(super) fn start(
         ),
         (Rpc::WriteMarker(marker), None) if marker.producer.0 >= 0 => {
             let deadline_ms = ctx.now.steady_ms + MARKER_TIMEOUT_MS;
-            let append = Append::acks_all(marker.batch(ctx.now.wall_ms), deadline_ms);
+            let append = Append::acks_all(marker.batch(ctx.now.wall_ms), Some(deadline_ms));
             to_partition(PartitionRequest::Append(append))
         }
         (Rpc::Repair(_, request), _) => to_partition(PartitionRequest::Repair(request)),

@@ -1,5 +1,5 @@
-//! A shard's connections to the leaders that it follows. Each has one fetch session, with one fetch
-//! in flight. A request lists only the partitions whose position has changed.
+//! A shard's connections to the leaders that it follows, one for each [`Source`]. Each has one fetch
+//! session, with one fetch in flight. A request lists only the partitions whose position has changed.
 
 #[cfg(test)]
 mod tests;
@@ -30,12 +30,22 @@ const FETCH_VERSION: i16 = 15;
 const FETCH_ID: i32 = 1;
 const WAKEUP_ID: i32 = 2;
 const MAX_TIMEOUT_MS: Millis = 60_000;
+/// How long the next fetch waits for the last one's batches to be written.
+const WRITE_WAIT_MS: Millis = 20;
 /// A leader that has just died is replaced within this many tries, which need no warning.
 const QUIET_FAILURES: u32 = 6;
 
+/// Which fetcher a replica uses. Replicas outside the ISR have a fetcher of their own, so that their
+/// large responses and disk reads delay no `acks=all` produce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub leader: NodeId,
+    pub is_in_sync: bool,
+}
+
 pub trait FetcherNetwork {
     /// Starts to connect. This ends in [`Fetchers::connected`] or [`Fetchers::fail`].
-    fn connect(&mut self, leader: NodeId, endpoint: &Endpoint) -> ConnectionId;
+    fn connect(&mut self, source: Source, endpoint: &Endpoint) -> ConnectionId;
     fn send(&mut self, id: ConnectionId, frame: Bytes);
     fn close(&mut self, id: ConnectionId);
 }
@@ -52,7 +62,7 @@ pub struct FetcherContext<'a> {
 /// `K` tells a replica that is being removed from a new replica of the same partition.
 #[derive(Default)]
 pub struct Fetchers<K> {
-    by_leader: BTreeMap<NodeId, Fetcher<K>>,
+    by_source: BTreeMap<Source, Fetcher<K>>,
     /// Lines for the caller to log.
     pub warnings: Vec<String>,
 }
@@ -62,6 +72,8 @@ struct Fetcher<K> {
     partitions: BTreeMap<PartitionId, (K, FetchState)>,
     /// How many partitions are [`FetchState::Writing`].
     writing: usize,
+    /// When the next fetch goes ahead without the partitions that are still writing.
+    write_deadline: Option<Millis>,
     /// The partitions whose position may differ from the one in the session.
     changed: BTreeSet<PartitionId>,
     /// A partition has a position to fetch from, and should not have to wait out a long poll.
@@ -86,8 +98,8 @@ struct Session {
 }
 
 impl<K: Copy + Default + PartialEq> Fetchers<K> {
-    pub fn set(&mut self, leader: NodeId, id: PartitionId, key: K, state: FetchState) {
-        let fetcher = self.by_leader.entry(leader).or_default();
+    pub fn set(&mut self, source: Source, id: PartitionId, key: K, state: FetchState) {
+        let fetcher = self.by_source.entry(source).or_default();
         let before = fetcher.partitions.insert(id, (key, state)).map(|(_, state)| state);
         if before != Some(state) {
             fetcher.writing += usize::from(state == FetchState::Writing);
@@ -97,8 +109,8 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
         }
     }
 
-    pub fn remove(&mut self, leader: NodeId, id: PartitionId, key: K) {
-        let Some(fetcher) = self.by_leader.get_mut(&leader) else { return };
+    pub fn remove(&mut self, source: Source, id: PartitionId, key: K) {
+        let Some(fetcher) = self.by_source.get_mut(&source) else { return };
         if fetcher.partitions.get(&id).is_some_and(|partition| partition.0 == key) {
             let before = fetcher.partitions.remove(&id).map(|(_, state)| state);
             fetcher.writing -= usize::from(before == Some(FetchState::Writing));
@@ -106,28 +118,28 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
         }
     }
 
-    pub fn connected(&mut self, leader: NodeId, ctx: &FetcherContext) {
-        if let Some(fetcher) = self.by_leader.get_mut(&leader) {
+    pub fn connected(&mut self, source: Source, ctx: &FetcherContext) {
+        if let Some(fetcher) = self.by_source.get_mut(&source) {
             fetcher.link.connected(renewal_ms(ctx.config, ctx.now_ms));
             fetcher.deadline = None;
         }
     }
 
     /// Closes the connection to a leader, and dials again after a backoff.
-    pub fn fail(&mut self, leader: NodeId, cause: &dyn Display, ctx: &mut FetcherContext) {
-        let fetcher = self.by_leader.get_mut(&leader);
-        self.warnings.extend(fetcher.and_then(|fetcher| fetcher.fail(leader, cause, ctx)));
+    pub fn fail(&mut self, source: Source, cause: &dyn Display, ctx: &mut FetcherContext) {
+        let fetcher = self.by_source.get_mut(&source);
+        self.warnings.extend(fetcher.and_then(|fetcher| fetcher.fail(source, cause, ctx)));
     }
 
     /// Takes a leader's frame, and returns the partitions in it.
     pub fn handle_frame(
         &mut self,
-        leader: NodeId,
+        source: Source,
         frame: Bytes,
         ctx: &mut FetcherContext,
     ) -> Vec<(PartitionId, FetchedPartition)> {
         let is_fetch = !frame.starts_with(&WAKEUP_ID.to_be_bytes());
-        let Some(fetcher) = self.by_leader.get_mut(&leader).filter(|_| is_fetch) else {
+        let Some(fetcher) = self.by_source.get_mut(&source).filter(|_| is_fetch) else {
             return Vec::new();
         };
         let cause = match fetch_response::decode(frame, FETCH_VERSION) {
@@ -135,24 +147,26 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
             Ok(response) => format!("it answered {:?}", ErrorCode::from(response.error_code)),
             Err(cause) => cause,
         };
-        self.fail(leader, &cause, ctx);
+        self.fail(source, &cause, ctx);
         Vec::new()
     }
 
     pub fn next_deadline(&self) -> Option<Millis> {
-        let deadline = |fetcher: &Fetcher<K>| fetcher.link.next_dial_ms().or(fetcher.deadline);
-        self.by_leader.values().filter_map(deadline).min()
+        let deadline = |fetcher: &Fetcher<K>| {
+            fetcher.link.next_dial_ms().or(fetcher.deadline).or(fetcher.write_deadline)
+        };
+        self.by_source.values().filter_map(deadline).min()
     }
 
     /// Dials, fetches and disconnects as needed. Call this after the replicas have advanced.
     pub fn advance(&mut self, ctx: &mut FetcherContext) {
-        self.by_leader.retain(|&leader, fetcher| {
+        self.by_source.retain(|&source, fetcher| {
             if fetcher.partitions.is_empty() {
                 fetcher.disconnect(ctx);
                 return false;
             }
-            if let Err(cause) = fetcher.advance(leader, ctx) {
-                self.warnings.extend(fetcher.fail(leader, &cause, ctx));
+            if let Err(cause) = fetcher.advance(source, ctx) {
+                self.warnings.extend(fetcher.fail(source, &cause, ctx));
             }
             true
         });
@@ -167,14 +181,14 @@ impl<K> Fetcher<K> {
     /// Returns a warning, once the failures have gone on for longer than a failover takes.
     fn fail(
         &mut self,
-        leader: NodeId,
+        source: Source,
         cause: &dyn Display,
         ctx: &mut FetcherContext,
     ) -> Option<String> {
         let closed = self.link.fail(ctx.now_ms, |failures| backoff_ms(failures, ctx.config));
         closed.into_iter().for_each(|id| ctx.network.close(id));
         (self.link.failures() > QUIET_FAILURES)
-            .then(|| format!("cannot fetch from node {leader}: {cause}"))
+            .then(|| format!("cannot fetch from node {}: {cause}", source.leader))
     }
 
     fn new_deadline(&self, ctx: &FetcherContext) -> Option<Millis> {
@@ -182,8 +196,8 @@ impl<K> Fetcher<K> {
         Some(ctx.now_ms + ctx.config.replica_fetch_wait_max_ms + timeout_ms.min(MAX_TIMEOUT_MS))
     }
 
-    fn advance(&mut self, leader: NodeId, ctx: &mut FetcherContext) -> Result<(), &'static str> {
-        let broker = ctx.image.brokers.get(&leader);
+    fn advance(&mut self, source: Source, ctx: &mut FetcherContext) -> Result<(), &'static str> {
+        let broker = ctx.image.brokers.get(&source.leader);
         let address =
             broker.and_then(|broker| Some((broker.epoch, broker.inter_broker_endpoint()?)));
         if address != self.dialled.as_ref().map(|(epoch, endpoint)| (*epoch, endpoint)) {
@@ -191,8 +205,9 @@ impl<K> Fetcher<K> {
             self.disconnect(ctx);
             self.link = PeerLink::default();
         }
+        self.pause_slow_writers(ctx.now_ms);
         match self.link.established() {
-            None if self.link.is_dial_due(ctx.now_ms) => return self.dial(leader, ctx),
+            None if self.link.is_dial_due(ctx.now_ms) => return self.dial(source, ctx),
             None if self.link.connection().is_none() => {}
             established if self.deadline.is_some_and(|deadline| deadline <= ctx.now_ms) => {
                 self.timeouts += u32::from(established.is_some());
@@ -211,7 +226,7 @@ impl<K> Fetcher<K> {
             Some(_) if self.deadline.is_some() || self.writing > 0 => {}
             Some(_) if self.link.is_renewal_due(ctx.now_ms) => {
                 self.disconnect(ctx);
-                return self.dial(leader, ctx);
+                return self.dial(source, ctx);
             }
             Some(id) => {
                 let request = self.next_request(ctx);
@@ -223,9 +238,23 @@ impl<K> Fetcher<K> {
         Ok(())
     }
 
-    fn dial(&mut self, leader: NodeId, ctx: &mut FetcherContext) -> Result<(), &'static str> {
+    /// Keeps one partition's slow write from holding up the next fetch of the others.
+    fn pause_slow_writers(&mut self, now_ms: Millis) {
+        if self.writing == 0 || self.deadline.is_some() {
+            self.write_deadline = None;
+        } else if *self.write_deadline.get_or_insert(now_ms + WRITE_WAIT_MS) <= now_ms {
+            for id in &self.changed {
+                if let Some((_, state @ FetchState::Writing)) = self.partitions.get_mut(id) {
+                    *state = FetchState::Paused;
+                }
+            }
+            (self.writing, self.write_deadline) = (0, None);
+        }
+    }
+
+    fn dial(&mut self, source: Source, ctx: &mut FetcherContext) -> Result<(), &'static str> {
         let (_, endpoint) = self.dialled.as_ref().ok_or("it has no inter-broker listener")?;
-        self.link.dialled(ctx.network.connect(leader, endpoint));
+        self.link.dialled(ctx.network.connect(source, endpoint));
         (self.deadline, self.session) = (self.new_deadline(ctx), Session::default());
         Ok(())
     }

@@ -8,7 +8,7 @@ use penstock_protocol::{decode, encode_response};
 
 use super::*;
 
-const LEADER: NodeId = NodeId(2);
+const LEADER: Source = Source { leader: NodeId(2), is_in_sync: true };
 const TOPIC: TopicId = TopicId(Uuid([7; 16]));
 
 #[derive(Debug, PartialEq)]
@@ -21,7 +21,7 @@ enum Sent {
 }
 
 impl FetcherNetwork for Vec<Sent> {
-    fn connect(&mut self, _: NodeId, _: &Endpoint) -> ConnectionId {
+    fn connect(&mut self, _: Source, _: &Endpoint) -> ConnectionId {
         self.push(Sent::Connect);
         ConnectionId(1)
     }
@@ -79,13 +79,13 @@ impl Rig {
     fn register(&mut self, epoch: i64) {
         let endpoint = Endpoint { host: "leader".into(), port: 9092 };
         let broker = Broker {
-            id: LEADER,
+            id: LEADER.leader,
             epoch: BrokerEpoch(epoch),
             endpoints: [("B".into(), endpoint)].into(),
             inter_broker_listener: "B".into(),
             ..Broker::default()
         };
-        self.image.brokers.insert(LEADER, Arc::new(broker));
+        self.image.brokers.insert(LEADER.leader, Arc::new(broker));
     }
 
     fn with<T>(&mut self, act: impl FnOnce(&mut Fetchers<u8>, &mut FetcherContext) -> T) -> T {
@@ -137,6 +137,29 @@ fn the_next_fetch_waits_for_writes_and_lists_only_what_has_changed() {
     rig.respond(0, &[]);
     rig.fetchers.set(LEADER, id(0), 0, FetchState::Paused);
     assert_eq!(rig.advance(), [Sent::Fetch(2, vec![], vec![0])]);
+}
+
+#[test]
+fn a_write_that_hangs_delays_only_one_fetch_of_the_other_partitions() {
+    let mut rig = Rig::fetching();
+    rig.respond(0, &[1]);
+    rig.fetchers.set(LEADER, id(1), 0, FetchState::Writing);
+    assert_eq!(rig.advance(), []);
+    assert_eq!(rig.await_deadline(), [Sent::Fetch(1, vec![], vec![1])]);
+    assert_eq!(rig.now_ms, WRITE_WAIT_MS);
+    rig.respond(0, &[]);
+    assert_eq!(rig.advance(), [Sent::Fetch(2, vec![], vec![])]);
+    rig.fetchers.set(LEADER, id(1), 0, at(25));
+    assert_eq!(rig.advance(), [Sent::Wakeup]);
+}
+
+#[test]
+fn a_replica_that_is_catching_up_has_a_connection_of_its_own() {
+    let mut rig = Rig::fetching();
+    rig.fetchers.set(Source { is_in_sync: false, ..LEADER }, id(2), 0, at(0));
+    assert_eq!(rig.advance(), [Sent::Connect]);
+    rig.respond(0, &[]);
+    assert_eq!(rig.advance(), [Sent::Fetch(1, vec![], vec![])]);
 }
 
 #[test]

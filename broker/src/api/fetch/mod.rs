@@ -22,7 +22,7 @@ use crate::message::{
 };
 use crate::metrics::{FetchedBytes, Micros, RequestKind, Stage, Stopwatch};
 use crate::outbox::Network;
-use session::{RequestHash, Session};
+use session::{Entry, RequestHash, Session};
 
 /// This many reads may be in flight even if together they could exceed the byte limit.
 const MIN_READS_OUT: usize = 16;
@@ -62,6 +62,9 @@ struct InProgress {
     watch_below: usize,
     /// When `max_wait_ms` runs out. `None` once that time has passed.
     deadline: Option<Millis>,
+    /// When a follower's session stops waiting for its unanswered reads. Their watches deliver
+    /// them to a later fetch.
+    defer_at: Option<Millis>,
     /// The session entries that this fetch has read or heard from, in the order that they are
     /// served.
     served: Vec<u32>,
@@ -100,6 +103,14 @@ impl InProgress {
                 .require_topic(Operation::Read, topic)
                 .map_err(|error| error.code),
         }
+    }
+
+    /// Returns false if the entry has no unanswered read.
+    fn stop_awaiting(&mut self, entry: &mut Entry) -> bool {
+        let Some(promised) = entry.promised_bytes.take() else { return false };
+        self.reads_out -= 1;
+        self.promised_bytes -= promised;
+        true
     }
 
     fn time(&self, stopwatch: &mut Stopwatch, now: Micros) {
@@ -165,6 +176,7 @@ impl ConnectionFetches {
             && (self.session.is_incremental() || !self.session.is_empty());
         let may_use_follower =
             ctx.node.config.serves_nearest_replica && follower.is_none() && version >= 11;
+        let deadline = may_wait.then_some(ctx.now.steady_ms + wait_ms);
         self.fetch = Some(InProgress {
             address,
             client: call.client.clone(),
@@ -177,7 +189,8 @@ impl ConnectionFetches {
             min_bytes,
             max_bytes,
             watch_below: if may_wait { min_bytes } else { self.session.is_incremental().into() },
-            deadline: may_wait.then_some(ctx.now.steady_ms + wait_ms),
+            deadline,
+            defer_at: deadline.filter(|_| follower.is_some() && self.session.is_incremental()),
             served: Vec::new(),
             reads_out: 0,
             promised_bytes: 0,
@@ -258,6 +271,7 @@ impl ConnectionFetches {
                 max_bytes: entry.max_bytes.min(room),
                 at_least_one: fetch.found_bytes == 0,
                 watch_below: fetch.watch_below,
+                may_defer: fetch.defer_at.is_some(),
             };
             (entry.promised_bytes, entry.watched) = (Some(read.max_bytes), Some(route));
             entry.topic_id = Some(route.partition.topic);
@@ -276,6 +290,11 @@ impl ConnectionFetches {
         else {
             return;
         };
+        if fetched.is_deferred {
+            self.fetch.iter_mut().for_each(|fetch| _ = fetch.stop_awaiting(entry));
+            self.send_reads(ctx);
+            return self.note_answered(ctx);
+        }
         entry.watched.take_if(|_| !fetched.is_watched);
         let Some(fetch) = &mut self.fetch else { return self.session.make_due(reply_to.part) };
         if entry.promised_bytes.is_none()
@@ -286,10 +305,9 @@ impl ConnectionFetches {
             self.session.make_due(reply_to.part);
             return self.send_reads(ctx);
         }
-        if let Some(promised) = entry.promised_bytes.take() {
-            fetch.reads_out -= 1;
-            fetch.promised_bytes -= promised;
-        }
+        // A follower whose watch has ended must fetch again to hear of new records.
+        let was_awaited = fetch.stop_awaiting(entry);
+        fetch.is_urgent |= !was_awaited && !fetched.is_watched && fetch.follower.is_some();
         if !std::mem::replace(&mut entry.is_served, true) {
             fetch.served.push(reply_to.part);
         }
@@ -311,7 +329,7 @@ impl ConnectionFetches {
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        self.fetch.as_ref()?.deadline
+        self.fetch.as_ref().and_then(|fetch| fetch.deadline.or(fetch.defer_at))
     }
 
     /// Whether to respond now. A follower ends its own wait by sending another request. A
@@ -323,7 +341,7 @@ impl ConnectionFetches {
                 || (has_next_request
                     && (fetch.follower.is_some() || ctx.pressure.is_short_of_memory))
         });
-        fetch.reads_out == 0
+        (fetch.reads_out == 0 || fetch.defer_at.is_some_and(|due| due <= ctx.now.steady_ms))
             && (fetch.deadline.is_none() || fetch.is_urgent || fetch.found_bytes >= fetch.min_bytes)
     }
 
@@ -335,6 +353,9 @@ impl ConnectionFetches {
     ) {
         let mut fetch = self.fetch.take().expect("a fetch is in progress");
         fetch.time(stopwatch, call.ctx.now_us);
+        if fetch.defer_at.is_some() {
+            self.leave_out_unanswered(&mut fetch);
+        }
         if !fetch.client.may_do_anything {
             self.reauthorize(&fetch, call.ctx);
         }
@@ -375,6 +396,14 @@ impl ConnectionFetches {
         if !self.session.is_incremental() {
             self.session.close(fetch.address, call.ctx);
         }
+    }
+
+    fn leave_out_unanswered(&mut self, fetch: &mut InProgress) {
+        fetch.served.retain(|slot| {
+            let entry = self.session.entry(*slot).expect("entries go only between fetches");
+            (entry.promised_bytes, entry.is_served) = (None, entry.fetched.is_some());
+            entry.is_served
+        });
     }
 
     /// Checks the ACLs again, since a watch may deliver records after the ACL that allowed it has

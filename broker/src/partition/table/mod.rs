@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use penstock_controller::LogEnd;
-use penstock_core::{ErrorCode, Millis, NodeId, PartitionId, TopicId, Uuid};
-use penstock_replication::Fetchers;
+use penstock_core::{ErrorCode, Millis, PartitionId, TopicId, Uuid};
+use penstock_replication::{Fetchers, Source};
 use penstock_storage::log::{Checkpoint, Log};
 use penstock_storage::partition_dir;
 use slotmap::SlotMap;
@@ -59,8 +59,8 @@ struct Entry {
     is_unwanted: bool,
     timer: Option<Millis>,
     open_files: usize,
-    /// The leader whose fetcher has this replica.
-    follows: Option<NodeId>,
+    /// The fetcher that has this replica.
+    follows: Option<Source>,
 }
 
 fn dir_name(dir: &Path) -> OsString {
@@ -249,15 +249,15 @@ impl Replicas {
         }
         replica.advance(ctx);
 
-        let fetch = replica.fetch_state(ctx.now.steady_ms);
-        let leader = fetch.map(|(leader, _)| leader);
+        let fetch = replica.fetch_state(ctx);
+        let source = fetch.map(|(source, _)| source);
         if let Some(former) =
-            std::mem::replace(&mut entry.follows, leader).filter(|n| Some(*n) != leader)
+            std::mem::replace(&mut entry.follows, source).filter(|it| Some(*it) != source)
         {
             fetchers.remove(former, replica.id, slot);
         }
-        if let Some((leader, state)) = fetch {
-            fetchers.set(leader, replica.id, slot, state);
+        if let Some((source, state)) = fetch {
+            fetchers.set(source, replica.id, slot, state);
         }
         if let Some(due) =
             replica.next_deadline(ctx).filter(|due| entry.timer.is_none_or(|set| *due < set))

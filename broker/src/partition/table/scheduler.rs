@@ -103,7 +103,8 @@ impl Replicas {
         while let Some(&(_, slot)) = self.timers.first().filter(|timer| timer.0 <= now_ms) {
             self.timers.pop_first();
             if let Some(replica) = self.wake(slot) {
-                replica.expire_produces(now_ms, ErrorCode::RequestTimedOut, ctx);
+                let is_due = |deadline: Option<Millis>| deadline.is_some_and(|due| due <= now_ms);
+                replica.reject_replicating(is_due, ErrorCode::RequestTimedOut, ctx);
                 self.entries[slot].timer = None;
             }
         }
