@@ -35,6 +35,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use penstock_server::LogWriter;
 
 /// A Kafka-compatible broker.
 #[derive(Parser)]
@@ -95,7 +96,7 @@ fn main() -> ExitCode {
     };
     // After a hangup the terminal is gone, and reporting a failed write to it would panic.
     let log = tracing_subscriber::fmt().log_internal_errors(false);
-    log.with_writer(std::io::stderr).with_target(false).init();
+    log.with_writer(|| LogWriter).with_target(false).init();
     let outcome = match command {
         Command::Start(args) => start::run(args),
         Command::Topic(args) => topic::run(args),
@@ -116,13 +117,11 @@ fn main() -> ExitCode {
         Command::Profile(command) => profile::run(command),
         Command::Storage(command) => storage::run(command),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
-        }
+    if let Err(error) = &outcome {
+        let _ = LogWriter.write_all(format!("error: {error:#}\n").as_bytes());
     }
+    let _ = LogWriter.flush();
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// A generator seeded by the system, since ids must differ between machines that boot identically.

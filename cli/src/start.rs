@@ -37,8 +37,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (config, dirs) = prepare(&args)?;
     let announce = |cpus: &[usize], console| {
-        // A closed standard output is no reason to stop the node.
-        let _ = std::io::stdout().write_all(banner(&config, &dirs, cpus, console).as_bytes());
+        let text = banner(&config, &dirs, cpus, console);
+        // Neither a closed nor a full standard output may stop the node.
+        let _ =
+            std::thread::Builder::new().spawn(move || std::io::stdout().write_all(text.as_bytes()));
     };
     penstock_server::run(config.clone(), &dirs, system_rng().u64(..), announce)
 }

@@ -129,8 +129,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "A socket's send buffer; -1 lets the kernel tune it."),
     row(Supported, "socket.receive.buffer.bytes", Int(-1, INT), "-1",
         "A socket's receive buffer; -1 lets the kernel tune it."),
-    row(Supported, "socket.listen.backlog.size", Int(1, INT), "50",
-        "How many connections may wait to be accepted."),
+    row(Supported, "socket.listen.backlog.size", Int(1, INT), "65535",
+        "How many connections may wait to be accepted. The kernel caps this at net.core.somaxconn."),
 
     row(Supported, "auto.create.topics.enable", Bool, "true",
         "Whether a Metadata request for an unknown topic creates the topic."),

@@ -19,7 +19,7 @@ pub use close_cause::CloseCause;
 pub use dial::Handshake;
 pub use executor::{Parking, spawn_shard};
 pub use file_sender::FileSender;
-pub use listener::{ListenError, SocketOptions, listen};
+pub use listener::{BoundSocket, ListenError, SocketOptions, bind, listen};
 pub use mailbox::{Doorbell, Mailbox};
 pub use outbound::Chunk;
 pub use reactor::{ConnectionOptions, Event, Limits, PreAuthLimits, Reactor};

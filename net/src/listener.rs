@@ -36,13 +36,35 @@ impl ListenError {
     }
 }
 
-/// Listens on each of the host's addresses that this machine has. An empty host means every
-/// address.
+/// A socket that has its port, and refuses connections until it listens.
+pub struct BoundSocket {
+    socket: Socket,
+    address: SocketAddr,
+    backlog: i32,
+}
+
+impl BoundSocket {
+    pub fn listen(self) -> Result<TcpListener, ListenError> {
+        let failed = |cause| ListenError { address: self.address.to_string(), cause };
+        self.socket.listen(self.backlog).map_err(failed)?;
+        Ok(self.socket.into())
+    }
+}
+
 pub fn listen(
     host: &str,
     port: u16,
     options: SocketOptions,
 ) -> Result<Vec<TcpListener>, ListenError> {
+    bind(host, port, options)?.into_iter().map(BoundSocket::listen).collect()
+}
+
+/// Binds each of the host's addresses that this machine has. An empty host means every address.
+pub fn bind(
+    host: &str,
+    port: u16,
+    options: SocketOptions,
+) -> Result<Vec<BoundSocket>, ListenError> {
     let failed = |cause| {
         let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
         ListenError { address: format!("{host}:{port}"), cause }
@@ -51,8 +73,10 @@ pub fn listen(
         matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT))
     };
     if host.is_empty() {
-        return match bind((Ipv6Addr::UNSPECIFIED, port).into(), options) {
-            Err(error) if is_absent(&error) => bind((Ipv4Addr::UNSPECIFIED, port).into(), options),
+        return match bind_one((Ipv6Addr::UNSPECIFIED, port).into(), options) {
+            Err(error) if is_absent(&error) => {
+                bind_one((Ipv4Addr::UNSPECIFIED, port).into(), options)
+            }
             other => other,
         }
         .map(|listener| vec![listener])
@@ -63,7 +87,7 @@ pub fn listen(
     addresses.dedup();
     let (mut listeners, mut absent) = (Vec::new(), io::Error::other("it has no address"));
     for address in addresses {
-        match bind(address, options) {
+        match bind_one(address, options) {
             Ok(listener) => listeners.push(listener),
             Err(error) if is_absent(&error) => absent = error,
             Err(error) => return Err(failed(error)),
@@ -72,7 +96,7 @@ pub fn listen(
     if listeners.is_empty() { Err(failed(absent)) } else { Ok(listeners) }
 }
 
-fn bind(address: SocketAddr, options: SocketOptions) -> io::Result<TcpListener> {
+fn bind_one(address: SocketAddr, options: SocketOptions) -> io::Result<BoundSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -87,6 +111,5 @@ fn bind(address: SocketAddr, options: SocketOptions) -> io::Result<TcpListener> 
         socket.set_recv_buffer_size(bytes)?;
     }
     socket.bind(&address.into())?;
-    socket.listen(options.backlog)?;
-    Ok(socket.into())
+    Ok(BoundSocket { socket, address, backlog: options.backlog })
 }

@@ -3,16 +3,18 @@
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyhow::{Context, Result};
 use penstock_broker::View;
-use penstock_net::Reactor;
+use penstock_net::{BoundSocket, Reactor};
 
 use crate::address_limits::AddressLimits;
-use crate::shared::{Accepted, Shared};
+use crate::shared::{Accepted, PortState, Shared};
 
 pub(super) struct Acceptor {
-    /// The sockets are bound from the start, so that clients wait in the backlog until the node is
-    /// ready.
-    sockets: Vec<TcpListener>,
+    /// The ports are bound from the start, and refuse clients until the cluster has a quorum.
+    bound: Vec<BoundSocket>,
+    /// From then on, clients wait in the backlog for the moment that the node takes to catch up.
+    listening: Vec<TcpListener>,
     /// Each socket's index in the `listeners` setting.
     listeners: Vec<usize>,
     next_shard: usize,
@@ -20,18 +22,26 @@ pub(super) struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(sockets: Vec<(usize, TcpListener)>) -> Self {
-        let (listeners, sockets) = sockets.into_iter().unzip();
-        Self { sockets, listeners, next_shard: 0, addresses: AddressLimits::default() }
+    pub fn new(sockets: Vec<(usize, BoundSocket)>) -> Self {
+        let ((listeners, bound), listening) = (sockets.into_iter().unzip(), Vec::new());
+        Self { bound, listening, listeners, next_shard: 0, addresses: AddressLimits::default() }
     }
 
-    pub fn open<F>(&mut self, reactor: &mut Reactor<F>) -> std::io::Result<()> {
-        self.sockets.drain(..).try_for_each(|socket| reactor.listen(socket))
-    }
-
-    pub fn close<F>(&mut self, reactor: &mut Reactor<F>) {
-        self.sockets.clear();
-        reactor.stop_listening();
+    pub fn set_state<F>(&mut self, state: PortState, reactor: &mut Reactor<F>) -> Result<()> {
+        if state == PortState::Closed {
+            (self.bound, self.listening) = Default::default();
+            reactor.stop_listening();
+        }
+        for socket in self.bound.drain(..) {
+            self.listening.push(socket.listen()?);
+        }
+        if state == PortState::Accepting {
+            self.listening
+                .drain(..)
+                .try_for_each(|it| reactor.listen(it))
+                .context("cannot listen")?;
+        }
+        Ok(())
     }
 
     /// Returns the next connection with the shard that is to serve it. An error is a peer that has

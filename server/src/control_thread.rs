@@ -19,7 +19,7 @@ use penstock_storage::raft_log::RaftLog;
 
 use crate::controller_authenticator::{AuthContext, ControllerAuthenticator, Decision};
 use crate::send_queue::{RETRY, SendQueues};
-use crate::shared::{ControlEnvelope, ShardEnvelope, Shared};
+use crate::shared::{ControlEnvelope, PortState, ShardEnvelope, Shared};
 
 const MEMORY_BYTES: usize = 64 << 20;
 /// How often to say that the node is still waiting for its cluster.
@@ -35,6 +35,7 @@ struct ControlThread {
     /// Each listening socket's index in the `listeners` setting.
     listeners: Vec<usize>,
     last_accepted: u64,
+    has_seen_quorum: bool,
     is_listening: bool,
     is_stopping: bool,
     remind_at: u64,
@@ -75,6 +76,7 @@ pub(super) fn run(
         authenticator: ControllerAuthenticator::new(shared.clone()),
         listeners,
         last_accepted: 0,
+        has_seen_quorum: false,
         is_listening: false,
         is_stopping: false,
         remind_at: shared.now(reactor.now()).steady_ms + REMINDER_MS,
@@ -107,12 +109,16 @@ pub(super) fn run(
 }
 
 impl ControlThread {
-    fn publish(&self, control: &Control) {
+    fn publish(&mut self, control: &Control) {
         let status = control.node_status(match self.is_listening {
             _ if self.is_stopping => NodeState::Stopping,
             true => NodeState::Open,
             false => NodeState::Joining,
         });
+        if !self.has_seen_quorum && status.status.active_controller.is_some() {
+            self.has_seen_quorum = true;
+            self.to_shards.push_to_all(|| ShardEnvelope::Ports(PortState::Listening));
+        }
         *self.shared.status.lock().expect("a panic ends the process") =
             (status, self.reactor.now());
     }
@@ -261,12 +267,12 @@ impl ControlIo for ControlThread {
     }
 
     fn start_listening(&mut self) {
-        self.to_shards.push_to_all(|| ShardEnvelope::Listen);
+        self.to_shards.push_to_all(|| ShardEnvelope::Ports(PortState::Accepting));
         self.is_listening = true;
     }
 
     fn stop_listening(&mut self) {
-        self.to_shards.push_to_all(|| ShardEnvelope::StopListening);
+        self.to_shards.push_to_all(|| ShardEnvelope::Ports(PortState::Closed));
         self.reactor.stop_listening();
     }
 }

@@ -7,10 +7,12 @@ mod control_thread;
 mod controller_authenticator;
 mod http;
 mod inspector;
+mod logging;
 mod send_queue;
 mod shard_thread;
 mod shared;
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
@@ -21,6 +23,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use penstock_broker::{Capacity, Control, Node, NodeStatus, layers};
 use penstock_config::NodeConfig;
+use penstock_core::Endpoint;
 use penstock_net::{Doorbell, Mailbox, SocketOptions, ThreadPool};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
@@ -28,6 +31,7 @@ use penstock_storage::disk::RealDisk;
 use acceptor::Acceptor;
 use certificates::Certificates;
 use inspector::Inspector;
+pub use logging::LogWriter;
 use shared::{ControlEnvelope, Shared};
 
 /// How many envelopes a mailbox holds. A shard sends another shard at most one in each turn.
@@ -47,13 +51,16 @@ pub fn run(
     // A panic aborts in every build profile, because a node with a dead thread must not look alive.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        if LogWriter.flush().is_ok() {
+            report(panic);
+        }
         std::process::abort();
     }));
     let signals = penstock_host::stop_signals();
     signals.thread_block().context("cannot block signals")?;
     // With SIGXFSZ blocked, a write past `ulimit -f` fails as it would on a full disk.
     SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
+    logging::start_thread().context("cannot start a thread")?;
     penstock_net::check_io_uring()?;
     let cpus = match config.is_broker {
         true => penstock_host::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
@@ -70,10 +77,14 @@ pub fn run(
             receive_buffer_bytes: config.socket_receive_buffer_bytes,
             backlog: config.socket_listen_backlog,
         };
-        let sockets = penstock_net::listen(&listener.bind.host, listener.bind.port, options)?;
-        let list: &mut Vec<_> =
-            if listener.is_controller { &mut for_controllers } else { &mut for_clients };
-        list.extend(sockets.into_iter().map(|socket| (place, socket)));
+        let Endpoint { host, port } = &listener.bind;
+        if listener.is_controller {
+            let sockets = penstock_net::listen(host, *port, options)?;
+            for_controllers.extend(sockets.into_iter().map(|socket| (place, socket)));
+        } else {
+            let sockets = penstock_net::bind(host, *port, options)?;
+            for_clients.extend(sockets.into_iter().map(|socket| (place, socket)));
+        }
     }
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");

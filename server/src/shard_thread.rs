@@ -149,14 +149,12 @@ impl ShardThread {
                     self.counted_connections += 1;
                     self.reactor.adopt(shard.accept(listener, peer, number), socket, options);
                 }
-                (ShardEnvelope::Listen, Some(acceptor)) => {
-                    if let Err(error) = acceptor.open(&mut self.reactor) {
-                        self.to_control
-                            .push(ControlEnvelope::Fatal(format!("cannot listen: {error}")));
+                (ShardEnvelope::Ports(state), Some(acceptor)) => {
+                    if let Err(error) = acceptor.set_state(state, &mut self.reactor) {
+                        self.to_control.push(ControlEnvelope::Fatal(format!("{error:#}")));
                     }
                 }
-                (ShardEnvelope::StopListening, Some(acceptor)) => acceptor.close(&mut self.reactor),
-                (ShardEnvelope::Listen | ShardEnvelope::StopListening, None) => {}
+                (ShardEnvelope::Ports(_), None) => {}
             }
         }
     }

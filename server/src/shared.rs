@@ -36,8 +36,16 @@ pub(crate) enum ShardEnvelope {
     Connection(Accepted),
     /// Monitoring runs this on the shard's thread, to copy what it wants to know.
     Inspect(Box<dyn FnOnce(&Shard) + Send>),
-    Listen,
-    StopListening,
+    Ports(PortState),
+}
+
+/// What the ports for clients do with a new connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PortState {
+    /// The connection waits in the backlog.
+    Listening,
+    Accepting,
+    Closed,
 }
 
 pub(crate) enum ControlEnvelope {

@@ -83,7 +83,7 @@ FAULTS = [
     ("irq-affinity", "warning", "4 interrupts, on CPU 0", ON_ONE_CPU),
     ("irq-affinity", "advice", "irqbalance", ON_ONE_CPU | {"proc/7/comm": "irqbalance"}),
     ("socket-buffers", "advice", "'1 2 16777216'", {"proc/sys/net/ipv4/tcp_wmem": "1\t2\t65536"}),
-    ("listen-backlog", "warning", "somaxconn=50", {"proc/sys/net/core/somaxconn": 16}),
+    ("listen-backlog", "warning", "somaxconn=4096", {"proc/sys/net/core/somaxconn": 16}),
     ("clock-source", "warning", "echo tsc", {f"{CLOCK}/current_clocksource": "hpet"}),
 ]
 HOST_CHECKS = {check for check, *_ in FAULTS}

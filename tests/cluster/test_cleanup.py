@@ -181,7 +181,7 @@ def test_a_follower_that_retention_has_left_behind_starts_empty(start_cluster):
     cluster.start(follower)
     cluster.await_isr(name, [1, 2])
     assert follower.log_bytes(name) == leader.log_bytes(name)
-    assert "truncates its log fully" in follower.output.read_text()
+    assert "truncates its log fully" in follower.log()
 
 
 def test_a_new_replica_copies_a_compacted_log_and_recovers_it(start_cluster):
@@ -230,7 +230,7 @@ def test_a_full_disk_refuses_writes_serves_reads_restarts_and_resumes(small_disk
         while not (error := client.try_append(big, batch([value])).error_code):
             count += 1
         assert error == wire.KAFKA_STORAGE_ERROR and count > 250
-        assert "in reserve" in node.output.read_text()
+        assert "in reserve" in node.log()
         node.kill()
         client = restart(node, big, other)
         assert client.values(big) == [value] * count

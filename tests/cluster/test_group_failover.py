@@ -105,7 +105,7 @@ def test_more_replicas_than_brokers_is_explained_to_the_client_and_in_the_log(st
     [found] = RawClient(node).request("FindCoordinator", coordinator_keys=["a"]).coordinators
     assert found.error_code == wire.COORDINATOR_NOT_AVAILABLE
     assert "offsets.topic" in found.error_message
-    eventually(lambda: found.error_message in node.output.read_text(), "the error is logged")
+    eventually(lambda: found.error_message in node.log(), "the error is logged")
 
 
 def test_below_the_minimum_isr_commits_are_refused_and_members_stay(start_cluster):

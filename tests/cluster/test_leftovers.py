@@ -117,7 +117,7 @@ def test_a_start_on_older_metadata_deletes_nothing_and_the_newer_brings_it_back(
     controller.start()
     for node in (first, second):
         assert node.process.wait(60) == 1
-        assert "restored from an older copy" in node.output.read_text().split("error: ")[-1]
+        assert "restored from an older copy" in node.log().split("error: ")[-1]
     cluster.start(first, second)
     eventually(
         lambda: list(second.data.glob(f"{moved.name}-0.*-stray")), "the directory is set aside"
@@ -177,7 +177,7 @@ def test_damage_to_the_metadata_logs_last_write_stops_the_start_and_truncates_no
         log.write_bytes(damaged)
         node.start()
         assert node.process.wait(60) == 1
-        assert "raft.log is damaged" in node.output.read_text().split("error: ")[-1]
+        assert "raft.log is damaged" in node.log().split("error: ")[-1]
         assert log.read_bytes() == damaged
     log.write_bytes(whole)
     cluster.start(node)

@@ -23,7 +23,7 @@ def test_brokers_keep_their_partitions_when_the_only_controller_is_wiped(start_c
     controller.start()
     broker.start()
     assert broker.process.wait(60) == 1
-    assert "earlier metadata log" in broker.output.read_text()
+    assert "earlier metadata log" in broker.log()
     assert b"precious" in broker.log_bytes(topic)
     assert len(cluster.logged("broker 1 registers")) == 1, "a refused broker must not register"
 

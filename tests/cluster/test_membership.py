@@ -145,7 +145,7 @@ def test_a_broker_that_has_left_is_listed_as_fenced_until_it_is_unregistered(sta
 def test_a_node_of_another_cluster_is_turned_away_with_the_reason(shared_cluster, newcomer):
     stranger = newcomer(shared_cluster, 4, "another-cluster")
     assert stranger.process.wait(60) == 1
-    message = stranger.output.read_text().split("error: ")[-1]
+    message = stranger.log().split("error: ")[-1]
     assert "another-cluster" in message and shared_cluster.id in message
     assert Admin(shared_cluster.brokers[1]).live_brokers() == {1, 2, 3}
 
@@ -153,7 +153,7 @@ def test_a_node_of_another_cluster_is_turned_away_with_the_reason(shared_cluster
 def test_a_node_that_the_quorum_turns_away_is_not_registered_as_a_broker(shared_cluster, newcomer):
     unlisted = newcomer(shared_cluster, 4, shared_cluster.id, votes=True)
     assert unlisted.process.wait(60) == 1
-    assert "not one of the voters" in unlisted.output.read_text().split("error: ")[-1]
+    assert "not one of the voters" in unlisted.log().split("error: ")[-1]
     for node in shared_cluster.brokers.values():
         listed = Admin(node).request("DescribeCluster", include_fenced_brokers=True).brokers
         assert {broker.broker_id for broker in listed} == {1, 2, 3}
@@ -165,7 +165,7 @@ def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(start_c
     admin = leading(holder, topic)
     before, twin = admin.state(topic), newcomer(cluster, 1, cluster.id)
     assert twin.process.wait(60) == 1
-    message = twin.output.read_text().split("error: ")[-1]
+    message = twin.log().split("error: ")[-1]
     assert "node.id 1" in message and str(holder.port) in message
     assert admin.state(topic) == before
     assert admin.append(topic, batch([b"undisturbed"])) == 0
@@ -181,7 +181,7 @@ def test_a_second_voter_with_the_same_id_is_turned_away_with_the_reason(
     topic = place(cluster, [holder.id])
     twin = newcomer(cluster, holder.id, cluster.id, votes=True)
     assert twin.process.wait(60) == 1
-    assert f"node.id {holder.id}" in twin.output.read_text().split("error: ")[-1]
+    assert f"node.id {holder.id}" in twin.log().split("error: ")[-1]
     admin = leading(holder, topic)
     assert voters(admin) == [1, 2, 3] and not cluster.logged("leaves the quorum")
     assert admin.append(topic, batch([b"undisturbed"])) == 0
@@ -252,7 +252,7 @@ def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(start_cluster)
     admin, absent = Admin(cluster.brokers[1]), cluster.brokers[3]
     doomed = place(cluster, [3, 1])
     absent.stop()
-    logged = len(absent.output.read_text())
+    logged = len(absent.log())
     assert admin.delete(doomed.name).error_code == wire.NONE
     names = {admin.create(config={"segment.ms": 123_456}).name for _ in range(60)}
 
@@ -263,7 +263,7 @@ def test_a_node_that_was_away_catches_up_from_a_metadata_snapshot(start_cluster)
 
     cluster.start(absent)
     knows_all(absent)
-    assert "from a snapshot" in absent.output.read_text()[logged:]
+    assert "from a snapshot" in absent.log()[logged:]
     eventually(lambda: not absent.segments(doomed.name), "the deleted topic's files go")
     for node in cluster.nodes.values():
         node.kill()
@@ -345,7 +345,7 @@ def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):
         before = Admin(first).create().name
         others[0].start()
         assert others[0].process.wait(60) == 1
-        assert "not one of the voters" in others[0].output.read_text()
+        assert "not one of the voters" in others[0].log()
         first.stop()
         first.configure({key: all_three})
         cluster.start(first)

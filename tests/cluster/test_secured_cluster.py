@@ -57,7 +57,7 @@ def test_users_acls_and_quotas_survive_a_snapshot_and_a_restart_with_a_new_passw
     for _ in range(20):
         operator.new_user()
     cluster.start(absent)
-    assert "from a snapshot" in absent.output.read_text()
+    assert "from a snapshot" in absent.log()
 
     assert operator.alter_users(credential("node", "changed")) == [wire.NONE]
     for i in cluster.brokers:
@@ -119,9 +119,7 @@ def test_a_node_with_a_wrong_password_is_told_so(start_cluster):
     broker.kill()
     broker.configure({"sasl.jaas.config": jaas("node", "mistaken")})
     broker.start()
-    eventually(
-        lambda: "invalid user name or password" in broker.output.read_text(), "the broker is told"
-    )
+    eventually(lambda: "invalid user name or password" in broker.log(), "the broker is told")
     assert not cluster.logged("mistaken")
 
 
@@ -213,5 +211,5 @@ def test_no_secret_reaches_the_log_the_metrics_or_a_response(start_cluster):
     assert RawClient(seen_by(cluster, "alice")).describe("hidden").error_code
     scrape = Scrape(node)
     assert scrape("failed_logins_total") == 1 and scrape("acl_denials_total") >= 1
-    text = f"{shown} {scrape.text} {node.output.read_text()}"
+    text = f"{shown} {scrape.text} {node.log()}"
     assert "hush" not in text and "-secret" not in text

@@ -178,7 +178,7 @@ def test_a_failed_write_is_taken_back_and_writing_resumes_without_a_gap(start_no
         client.append(topic, records)
     assert client.values(topic) == VALUES[:3]
     assert len(node.log_bytes(topic.name)) == 3 * len(first)
-    assert "cannot write" in node.output.read_text()
+    assert "cannot write" in node.log()
 
 
 def test_records_that_have_left_the_page_cache_are_served(start_node):
@@ -240,12 +240,12 @@ def test_a_torn_tail_is_truncated_and_reported(start_node, tail):
     topic = client.create()
     client.append(topic, batch([b"whole"]))
     node.kill()
-    [segment], logged = node.segments(topic.name), len(node.output.read_text())
+    [segment], logged = node.segments(topic.name), len(node.log())
     whole = segment.read_bytes()
     segment.write_bytes(whole + tail)
     client = restart(node, topic)
     assert segment.read_bytes() == whole
-    assert f"{topic.name}-0" in node.output.read_text()[logged:]
+    assert f"{topic.name}-0" in node.log()[logged:]
     assert client.append(topic, batch([b"next"])) == 1
 
 

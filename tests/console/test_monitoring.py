@@ -30,7 +30,7 @@ def node(watched):
 
 
 def slow_lines(node, *words):
-    lines = node.output.read_text().splitlines()
+    lines = node.log().splitlines()
     return [line for line in lines if "a slow " in line and all(word in line for word in words)]
 
 
@@ -270,7 +270,7 @@ def test_a_node_with_a_file_serves_no_http_unless_told_and_says_why_it_cannot(st
         node.configure({"http.listener": f"127.0.0.1:{taken.getsockname()[1]}"})
         node.start()
         assert node.process.wait(60) == 1
-    assert re.search("cannot serve HTTP on .*in use.*http.listener", node.output.read_text())
+    assert re.search("cannot serve HTTP on .*in use.*http.listener", node.log())
 
 
 def test_a_node_that_waits_for_its_cluster_is_healthy_and_not_ready(tmp_path):

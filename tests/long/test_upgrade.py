@@ -40,7 +40,7 @@ def running(command, *ids):
 
 def switch(cluster, node, command):
     node.stop()
-    assert node.process.returncode == 0, node.output.read_text()
+    assert node.process.returncode == 0, node.log()
     node.command = command
     cluster.start(node)
 
@@ -62,7 +62,7 @@ def refusal_to_start(node, command):
     node.start()
     assert node.process.wait(60) == 1
     assert contents(node.data) == before
-    return node.output.read_text().split("error: ")[-1]
+    return node.log().split("error: ")[-1]
 
 
 @contextlib.contextmanager

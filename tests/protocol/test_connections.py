@@ -138,12 +138,12 @@ def test_nonsense_closes_its_own_connection_and_no_other(sharded, client, name):
 
 def test_a_flood_of_nonsense_is_logged_but_not_line_for_line(start_node):
     node = start_node()
-    before = len(node.output.read_text())
+    before = len(node.log())
     for _ in range(300):
         stranger = RawClient(node)
         stranger.socket.sendall(NONSENSE["unknown-api"])
         assert stranger.is_dropped()
-    logged = eventually(lambda: node.output.read_text()[before:], "a line is logged", 30)
+    logged = eventually(lambda: node.log()[before:], "a line is logged", 30)
     assert "127.0.0.1" in logged
     assert len(logged.splitlines()) < 100
 
@@ -169,7 +169,7 @@ def test_a_batch_that_is_too_large_under_acks_zero_is_logged(start_node):
     assert client.is_dropped()
 
     def is_logged():
-        lines = node.output.read_text().splitlines()
+        lines = node.log().splitlines()
         return any(topic.name in line and "max.message.bytes" in line for line in lines)
 
     eventually(is_logged, "the topic and its limit are logged", 30)

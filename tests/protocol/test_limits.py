@@ -44,7 +44,7 @@ def peak_memory(node):
 
 
 def check_others_go_on(node):
-    assert node.running, node.output.read_text()
+    assert node.running, node.log()
     for _ in range(2):
         RawClient(node).check_round_trip()
 
@@ -357,7 +357,7 @@ def test_mutated_requests_never_kill_the_process(start_node):
             with contextlib.closing(RawClient(node)) as mutant:
                 mutant.socket.settimeout(0.1)
                 mutant.call(codec.key, version, body)
-        assert node.running, f"{n}: {api} v{version} {body.hex()}\n{node.output.read_text()}"
+        assert node.running, f"{n}: {api} v{version} {body.hex()}\n{node.log()}"
     check_others_go_on(node)
 
 

@@ -47,7 +47,7 @@ def test_passwords_come_from_providers_and_jaas_files_and_show_nowhere(tmp_path)
         operator.alter_users(credential("stored", "secret"))
         assert not authenticates(listed, "stored", "secret")
         configs = operator.configs("1", BROKER_RESOURCE, include_synonyms=True)
-        assert "hush" not in f"{configs} {node.output.read_text()}"
+        assert "hush" not in f"{configs} {node.log()}"
 
         properties = providers | {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN"}
         properties["sasl.jaas.config"] = (

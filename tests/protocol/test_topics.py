@@ -277,7 +277,7 @@ def test_a_brokers_settings_give_its_version_and_hide_its_secrets(start_node):
     configs = RawClient(node).configs("1", BROKER_RESOURCE, include_synonyms=True)
     secret = configs["ssl.key.password"]
     assert (secret.value, secret.is_sensitive, secret.config_type) == (None, True, PASSWORD)
-    assert "hunter2" not in repr(configs) + node.output.read_text()
+    assert "hunter2" not in repr(configs) + node.log()
     assert configs["inter.broker.protocol.version"].value.startswith("3.9")
     assert (configs["node.id"].value, configs["node.id"].read_only) == ("1", True)
 

@@ -235,7 +235,7 @@ def restart(node, *topics, partitions=(0,)):
     node.start()
 
     def serving():
-        assert node.running, node.output.read_text()
+        assert node.running, node.log()
         client = RawClient(node)
         ends = (client.offset_at(topic, LATEST, index) for topic in topics for index in partitions)
         is_up = client.request("Metadata").brokers and not any(end.error_code for end in ends)

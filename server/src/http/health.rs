@@ -1,6 +1,8 @@
 //! The liveness and readiness checks.
 
 use penstock_broker::{NodeState, NodeStatus};
+use penstock_core::NodeId;
+use penstock_core::metadata::{Image, Partition};
 
 use crate::inspector::Inspector;
 
@@ -33,18 +35,40 @@ pub(crate) fn check_listening(node_status: &NodeStatus) -> Result<(), &'static s
     }
 }
 
-pub(crate) fn readiness(inspector: &Inspector) -> Result<(), &'static str> {
+/// Whether the node serves clients and is in sync, so that another node may be restarted.
+pub(crate) fn readiness(inspector: &Inspector) -> Result<(), String> {
     health(inspector)?;
     let (node_status, config) = (inspector.node_status().0, &inspector.node().config);
     check_listening(&node_status)?;
+    let NodeStatus { status, image, .. } = node_status;
     match config.is_broker {
-        true if node_status.status.controller_silent => Err("no controller answers this node"),
-        true if !node_status.image.is_active(config.node_id) => {
-            Err("the controller has fenced this node")
+        true if status.controller_silent => Err("no controller answers this node".into()),
+        true if !image.is_active(config.node_id) => {
+            Err("the controller has fenced this node".into())
         }
-        false if node_status.status.active_controller.is_none() => {
-            Err("there is no active controller")
-        }
-        _ => Ok(()),
+        true => check_replicas(&image, config.node_id),
+        false if status.active_controller.is_none() => Err("there is no active controller".into()),
+        false => Ok(()),
     }
+}
+
+/// Fails if the node has a replica that should be in the ISR and is not. A partition that has no
+/// leader while another of its brokers is down does not count, since a cluster that starts its nodes
+/// one at a time would wait for ever.
+fn check_replicas(image: &Image, node: NodeId) -> Result<(), String> {
+    let is_behind = |partition: &Partition| {
+        partition.replicas.contains(&node)
+            && !partition.isr.contains(&node)
+            && !partition.adding.contains(&node)
+            && (partition.leader.is_some()
+                || partition.replicas.iter().all(|it| image.is_active(*it)))
+    };
+    let mut behind = image.topics.values().flat_map(|topic| {
+        topic.iter().filter(|(_, it)| is_behind(it)).map(|(id, _)| (&topic.name, id.index))
+    });
+    let Some((topic, index)) = behind.next() else { return Ok(()) };
+    let count = 1 + behind.count();
+    Err(format!(
+        "replicas of this node are offline or out of the ISR: {count}, such as {topic}-{index}"
+    ))
 }

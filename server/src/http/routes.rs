@@ -132,7 +132,7 @@ async fn on_worker_thread(respond: impl FnOnce() -> Response + Send + 'static) -
     task.await.expect("a panic ends the process")
 }
 
-fn probe_response(outcome: Result<(), &str>) -> Response {
+fn probe_response(outcome: Result<(), impl Into<String>>) -> Response {
     match outcome {
         Ok(()) => respond(StatusCode::OK, TEXT, "ok\n"),
         Err(why) => error_response(HttpError(StatusCode::SERVICE_UNAVAILABLE, why.into())),

@@ -60,8 +60,12 @@ pub const BACKLOG: Check = Check {
 };
 
 fn backlog(host: &Host, results: &mut CheckResults) -> Result<()> {
-    let asked = host.config.socket_listen_backlog.unsigned_abs().into();
-    within_cap(&host.root, results, "socket.listen.backlog.size", asked, BACKLOG_CAP)
+    // The default asks for all that the kernel allows, so the kernel's own default will do.
+    let (name, asked) = match host.config.socket_listen_backlog {
+        65535 => ("the advised backlog", 4096),
+        asked => ("socket.listen.backlog.size", asked.unsigned_abs().into()),
+    };
+    within_cap(&host.root, results, name, asked, BACKLOG_CAP)
 }
 
 fn within_cap(

@@ -25,6 +25,8 @@ fn node(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_info", &["version", "node_id", "cluster_id"], "Always 1.")
         .sample(&[env!("CARGO_PKG_VERSION"), &scrape.node_id.to_string(), &scrape.cluster_id], 1);
     out.single("penstock_ready", "1 while /ready answers 200.", Some(u8::from(scrape.is_ready)));
+    out.single("penstock_log_lines_dropped_total",
+        "Log lines dropped because standard error was too slow.", Some(crate::logging::dropped_lines()));
     out.single("penstock_survey_complete",
         "1 if the last scan of the page cache and the groups missed nothing.",
         Some(u8::from(scrape.scan.as_ref().is_some_and(|scan| scan.is_complete))));
