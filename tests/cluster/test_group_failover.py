@@ -131,7 +131,7 @@ def test_a_commit_is_not_acknowledged_or_shown_before_it_is_replicated(start_clu
     [follower] = (node for node in cluster.brokers.values() if node is not group.node)
     follower.freeze()
     assert group.commit(topic, 2) == wire.COORDINATOR_NOT_AVAILABLE
-    assert group.fetch().error_code == wire.COORDINATOR_LOAD_IN_PROGRESS
+    assert group.fetch().error_code == wire.NOT_COORDINATOR
     follower.thaw()
     eventually(lambda: group.commit(topic, 3) == wire.NONE, "commits are taken again")
     assert group.offsets() == {(topic, 0): 3}

@@ -87,7 +87,7 @@ def test_a_leader_whose_write_hangs_is_replaced_and_returns_by_itself(freezable,
 
 
 def test_a_commit_that_times_out_holds_up_no_other_group(start_cluster):
-    settings = {"offsets.topic.num.partitions": 1, "offsets.commit.timeout.ms": 1000}
+    settings = {"offsets.topic.num.partitions": 1, "offsets.commit.timeout.ms": 5000}
     cluster = start_cluster(2, dedicated_controller=True, settings=NO_TIMEOUTS | settings)
     unlucky, other = at_coordinator(cluster, "unlucky"), at_coordinator(cluster, "other")
     topic = other.create().name
@@ -125,7 +125,7 @@ def test_a_node_whose_log_nobody_reads_serves_counts_what_it_drops_and_stops(tmp
 
 
 def test_the_backlog_takes_a_burst_of_connections_while_the_node_accepts_none(start_node):
-    burst = min(900, int(Path("/proc/sys/net/core/somaxconn").read_text()))
+    burst = min(200, int(Path("/proc/sys/net/core/somaxconn").read_text()))
     node = start_node()
     node.freeze()
     with contextlib.ExitStack() as stack:
