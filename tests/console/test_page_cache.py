@@ -28,6 +28,8 @@ pytestmark = pytest.mark.skipif(
 # Eight batches with a value of this size make exactly a MiB.
 VALUE_BYTES = (128 << 10) - 72
 NOBODY = 65534
+# What may stay of a trail: the kernel keeps a folio, of up to 2 MiB, that is in use when evicted.
+IN_USE = 4 * MIB
 
 
 @pytest.fixture(scope="module")
@@ -137,9 +139,11 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
         "the range is read ahead",
     )
     assert resident_bytes(log.file, 44 * MIB) == 0
-    log.read(2, 41)
-    eventually(lambda: resident_bytes(log.file, 16 * MIB, 40 * MIB) < MIB, "its trail is dropped")
-    assert resident_bytes(log.file, 0, 8 * MIB) < MIB
+    log.read(2, 43)
+    eventually(
+        lambda: resident_bytes(log.file, 16 * MIB, 40 * MIB) <= IN_USE, "its trail is dropped"
+    )
+    assert resident_bytes(log.file, 0, 8 * MIB) <= IN_USE
     assert resident_bytes(log.file, 8 * MIB, 16 * MIB) == most_of(8 * MIB)
 
 
@@ -153,7 +157,7 @@ def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
     assert log.fetched_mib() == [pytest.approx(1, abs=1), most_of(32)]
     log.read(1, 32, second)
     assert log.fetched_mib() == [most_of(32), most_of(32)]
-    eventually(lambda: sum(map(resident_bytes, segments[:3])) < MIB, "the trail is dropped")
+    eventually(lambda: sum(map(resident_bytes, segments[:3])) <= IN_USE, "the trail is dropped")
 
 
 def test_pages_that_were_kept_and_then_evicted_count_as_disk_again(cached):
@@ -171,8 +175,10 @@ def test_a_reader_far_behind_keeps_nothing_for_itself(cached):
     log = Log(cached.brokers[1], 96)
     log.evict()
     log.read(0, 1, RawClient(log.node))
-    log.read(72, 95)
-    eventually(lambda: resident_bytes(log.file, 72 * MIB, 94 * MIB) < MIB, "the trail is dropped")
+    log.read(72, 96)
+    eventually(
+        lambda: resident_bytes(log.file, 72 * MIB, 94 * MIB) <= IN_USE, "the trail is dropped"
+    )
     assert resident_bytes(log.file, 0, 4 * MIB) == most_of(4 * MIB)
 
 

@@ -6,7 +6,7 @@ use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::FetchPosition;
 use penstock_storage::Result as StorageResult;
-use penstock_storage::log::{self, Log, ReadRequest, Slice};
+use penstock_storage::log::{self, Log, ReadAhead, ReadRequest, Slice};
 
 use super::offsets::end_of_epoch;
 use super::{Replica, Role};
@@ -278,15 +278,10 @@ impl Replica {
                 return self.read_failed(&error, ctx);
             }
         };
-        if let Some(log) = self.storage.log_mut()
-            && let Some(read_ahead) =
-                log.record_read(reply_to.address.reader_id(), &mut slice, ctx.now.wall_ms)
-        {
-            let generation = log.generation();
-            self.run(Pool::Cold, ctx, move || {
-                ReplicaJobResult::ReadAhead(generation, read_ahead.run())
-            });
-        }
+        let (reader, wall_ms) = (reply_to.address.reader_id(), ctx.now.wall_ms);
+        let job =
+            self.storage.log_mut().and_then(|log| log.record_read(reader, &mut slice, wall_ms));
+        self.start_read_ahead(job, ctx);
         let cold_us = match watch.state {
             State::Cold(_, since) => ctx.now_us.saturating_sub(since) as u32,
             _ => 0,
@@ -301,6 +296,14 @@ impl Replica {
         }
         let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
         respond(reply_to, fetched, ctx);
+    }
+
+    #[inline]
+    pub(super) fn start_read_ahead(&mut self, job: Option<ReadAhead>, ctx: &mut Context) {
+        if let Some(job) = job {
+            let generation = self.log().map_or(0, Log::generation);
+            self.run(Pool::Cold, ctx, move || ReplicaJobResult::ReadAhead(generation, job.run()));
+        }
     }
 
     pub(super) fn read_finished(

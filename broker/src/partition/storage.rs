@@ -184,7 +184,11 @@ impl Replica {
                 }
             }
             ReplicaJobResult::Compacted(outcome) => self.compacted(outcome.map(|step| *step), ctx),
-            ReplicaJobResult::ReadAhead(generation, loaded) => self.loaded(generation, loaded, ctx),
+            ReplicaJobResult::ReadAhead(generation, loaded) => {
+                self.loaded(generation, loaded, ctx);
+                let eviction = self.storage.log_mut().and_then(Log::evict_passed);
+                self.start_read_ahead(eviction, ctx);
+            }
             ReplicaJobResult::Scrubbed(was_urgent, step) => self.scrubbed(was_urgent, step, ctx),
             ReplicaJobResult::Rechecked(is_intact) => self.rechecked(is_intact),
             ReplicaJobResult::Patched(outcome) => self.patched(outcome, ctx),

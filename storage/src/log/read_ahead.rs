@@ -20,6 +20,8 @@ const READER_EXPIRY_MS: u64 = 30_000;
 /// How many loaded ranges are remembered: more than worker threads load into a segment at once.
 const REMEMBERED_LOADS: usize = 64;
 const MAX_READERS: usize = 64;
+/// How many segments behind a reader are checked for pages that a slow job has loaded too late.
+const PASSED_SEGMENTS: usize = 4;
 /// The read-ahead is four times the reader's fetch size, between this and `MAX_AHEAD`.
 const MIN_AHEAD: u32 = 512 << 10;
 const MAX_AHEAD: u32 = 8 << 20;
@@ -52,8 +54,9 @@ struct Reader {
     /// The bytes that the reader was served last. `was_cold` is true if any came from the disk.
     last: Range<u32>,
     was_cold: bool,
-    /// Pages before this position have already been considered for eviction.
-    evicted_to: u32,
+    /// The bytes that the reader has passed in each of its latest segments, up to its last slice but
+    /// one. The kernel cannot evict a page that a socket holds, as it may until the next send.
+    passed: VecDeque<(Offset, Range<u32>)>,
     /// Read-ahead has been started up to this position.
     ahead: u32,
     seen_ms: i64,
@@ -114,6 +117,22 @@ impl PageState {
         self.latest.drain(..self.latest.len().saturating_sub(REMEMBERED_LOADS));
         self.latest.push_back(run);
         self.loads += 1;
+    }
+}
+
+impl Reader {
+    /// What the reader has passed once it asks for the slice after `last`.
+    fn into_passed(mut self) -> VecDeque<(Offset, Range<u32>)> {
+        let end = self.last.start / EVICTION_STEP * EVICTION_STEP;
+        match self.passed.back_mut() {
+            Some((segment, passed)) if *segment == self.segment => passed.end = end,
+            earlier => {
+                earlier.into_iter().for_each(|(_, passed)| passed.end = u32::MAX);
+                self.passed.push_back((self.segment, end..end));
+                self.passed.drain(..self.passed.len().saturating_sub(PASSED_SEGMENTS));
+            }
+        }
+        self.passed
     }
 }
 
@@ -190,10 +209,10 @@ impl Log {
         let (segment, position) = slice.place;
         let at = self.segment_at(segment);
         let last = position..position + slice.records.size() as u32;
-        let evicted_to = position / EVICTION_STEP * EVICTION_STEP;
+        let passed = VecDeque::new();
         let mut reader =
-            Reader { id, segment, last, was_cold: false, evicted_to, ahead: 0, seen_ms: wall_ms };
-        let mut drops = Vec::new();
+            Reader { id, segment, last, was_cold: false, passed, ahead: 0, seen_ms: wall_ms };
+        let previous = at.checked_sub(1).map(|at| self.segments[at].summary.base);
         match before {
             Some(before) if before.segment == segment && before.last.start <= position => {
                 // The reader's last slice ended in a partial batch, which this slice repeats.
@@ -201,15 +220,14 @@ impl Log {
                     slice.disk_bytes =
                         before.last.end.min(reader.last.end).saturating_sub(position);
                 }
-                reader.ahead = before.ahead;
-                drops = self.take_evictable(at, before.evicted_to..evicted_to, readers);
+                (reader.ahead, reader.passed) = (before.ahead, before.into_passed());
             }
-            Some(before) if at > 0 && before.segment == self.segments[at - 1].summary.base => {
-                let rest = before.evicted_to..self.segments[at - 1].summary.size;
-                drops = self.take_evictable(at - 1, rest, readers);
+            Some(before) if Some(before.segment) == previous => {
+                reader.passed = before.into_passed()
             }
             _ => {}
         }
+        let drops = self.take_passed(&reader, readers);
         let read_ahead = self.segments[at].serve(&mut reader, slice).map(|(file, range)| {
             let indexes = self.segments[at].indexes.as_ref();
             let indexed = indexes.map_or(0, |indexes| indexes.indexed_at_or_before(range.start));
@@ -227,26 +245,42 @@ impl Log {
         has_work.then_some(ReadAhead { segment, loads, read_ahead, drops })
     }
 
+    /// A job that evicts what another job has loaded only after its reader had passed.
+    pub fn evict_passed(&mut self) -> Option<ReadAhead> {
+        let (mut lagging, mut drops) = (self.lagging.take()?, Vec::new());
+        for at in 0..lagging.readers.len() {
+            let reader = lagging.readers.remove(at);
+            drops.extend(self.take_passed(&reader, &lagging.readers));
+            lagging.readers.insert(at, reader);
+        }
+        self.lagging = Some(lagging);
+        let segment = self.segments.last().filter(|_| !drops.is_empty())?.summary.base;
+        Some(ReadAhead { segment, loads: 0, read_ahead: None, drops })
+    }
+
+    fn take_passed(&mut self, reader: &Reader, others: &[Reader]) -> Vec<(File, Range<u32>)> {
+        let take = |(segment, passed): &(Offset, Range<u32>)| {
+            Some(self.take_evictable(self.find_segment(*segment)?, passed, others))
+        };
+        reader.passed.iter().filter(|it| !it.1.is_empty()).filter_map(take).flatten().collect()
+    }
+
     /// Takes the prefetched pages that a reader has passed and no other reader is about to need.
     fn take_evictable(
         &mut self,
         at: usize,
-        mut passed: Range<u32>,
+        passed: &Range<u32>,
         others: &[Reader],
     ) -> Vec<(File, Range<u32>)> {
-        if passed.is_empty() {
-            return Vec::new();
-        }
-        let (mut distance, start) = (u64::from(passed.start), passed.start);
+        // `distance` runs from the start of each earlier segment to the start of the one at `at`.
+        let (mut kept, mut distance) = (RangeSet::new(), 0);
         for (steps, segment) in self.segments[..=at].iter().rev().enumerate() {
-            distance += if steps > 0 { segment.summary.size.into() } else { 0 };
+            distance += if steps > 0 { u64::from(segment.summary.size) } else { 0 };
             for other in others.iter().filter(|other| other.segment == segment.summary.base) {
-                let position = other.last.start;
-                if distance.saturating_sub(position.into()) <= NEAR_BYTES {
-                    let kept_from =
-                        if steps > 0 { start } else { position / EVICTION_STEP * EVICTION_STEP };
-                    passed.end = passed.end.min(kept_from);
-                }
+                let from = other.last.start / EVICTION_STEP * EVICTION_STEP;
+                let to = (u64::from(from) + NEAR_BYTES).saturating_sub(distance) as u32;
+                let near = if steps > 0 { 0 } else { from }..to.next_multiple_of(EVICTION_STEP);
+                kept.extend(Some(near).filter(|near| !near.is_empty()));
             }
             if distance > NEAR_BYTES {
                 break;
@@ -257,7 +291,8 @@ impl Log {
         else {
             return Vec::new();
         };
-        let runs = take(&mut pages.prefetched, &passed);
+        let runs = kept.gaps(passed).flat_map(|range| take(&mut pages.prefetched, &range));
+        let runs: Vec<_> = runs.collect();
         for run in &runs {
             pages.unread.remove(run.clone());
             pages.missing.insert(run.clone());
