@@ -146,7 +146,7 @@ impl Replica {
         let Read { may_defer, follower, .. } = watch.read;
         if may_defer && follower.is_some_and(|follower| self.state.isr.contains(&follower.0)) {
             let deferred = Fetched { is_deferred: true, ..self.fetched(&watch.read, None) };
-            ctx.out.respond(watch.reply_to, ShardResponse::Fetched(deferred));
+            respond(watch.reply_to, deferred, ctx);
         }
         self.watches.insert(watch.reply_to.address, watch);
     }
