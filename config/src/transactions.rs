@@ -4,8 +4,8 @@ use penstock_core::Millis;
 
 use super::Overrides;
 use super::setting::Effect::Supported;
-use super::setting::Kind::{Bool, Int, Short};
-use super::setting::{INT, Setting, Values, row};
+use super::setting::Kind::{Bool, Int, Long, Short};
+use super::setting::{INT, LONG, Setting, Values, row};
 
 const MIN_ISR: &str = "transaction.state.log.min.isr";
 const REPLICATION_FACTOR: &str = "transaction.state.log.replication.factor";
@@ -14,6 +14,8 @@ const REPLICATION_FACTOR: &str = "transaction.state.log.replication.factor";
 pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "transaction.max.timeout.ms", Int(1, INT), "900000",
         "The longest transaction timeout that a producer may ask for."),
+    row(Supported, "transaction.memory.max.bytes", Long(1, LONG), "536870912",
+        "The memory for transactional ids, beyond which a node refuses new ones. Penstock only."),
     row(Supported, "transactional.id.expiration.ms", Int(1, INT), "604800000",
         "How long an unused transactional id is kept."),
     row(Supported, "transaction.remove.expired.transaction.cleanup.interval.ms", Int(1, INT),
@@ -35,6 +37,7 @@ pub(super) static SETTINGS: &[Setting] = &[
 #[derive(Clone, Debug)]
 pub struct TransactionConfig {
     pub max_timeout_ms: i32,
+    pub memory_bytes: usize,
     pub id_expiration_ms: i64,
     pub expiry_check_interval_ms: Millis,
     pub verifies: bool,
@@ -50,6 +53,7 @@ impl TransactionConfig {
     pub(super) fn read(values: &impl Values, set: &Overrides) -> Self {
         Self {
             max_timeout_ms: values.get("transaction.max.timeout.ms"),
+            memory_bytes: values.get("transaction.memory.max.bytes"),
             id_expiration_ms: values.get("transactional.id.expiration.ms"),
             expiry_check_interval_ms: values
                 .get("transaction.remove.expired.transaction.cleanup.interval.ms"),

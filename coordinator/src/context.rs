@@ -1,5 +1,7 @@
 //! What groups of both protocols share: the context that they run in, and their last rebalance.
 
+use std::sync::Arc;
+
 use penstock_config::GroupConfig;
 use penstock_core::access::Authorizer;
 use penstock_core::metadata::Image;
@@ -7,18 +9,24 @@ use penstock_core::{ErrorCode, Now};
 use serde::{Deserialize, Serialize};
 
 use crate::effects::Effects;
+use crate::memory::Account;
 use crate::pending::PendingOffsets;
 use crate::request::{Reply, Token, api_error};
+use crate::work::Work;
 
 /// What a group can read and change while it handles a request or a timer.
 pub(crate) struct Context<'a> {
     pub group: &'a str,
     pub now: Now,
-    pub image: &'a Image,
+    pub image: &'a Arc<Image>,
     /// The version of the image's topics and ACLs.
     pub version: u64,
     pub config: &'a GroupConfig,
-    pub authorizer: Option<&'a Authorizer>,
+    pub authorizer: Option<&'a Arc<Authorizer>>,
+    /// The most work on a target assignment that is done at once, before it becomes a job.
+    pub inline_work: Work,
+    pub group_memory: &'a mut Account,
+    pub offset_memory: &'a mut Account,
     pub rng: &'a mut fastrand::Rng,
     pub pending: &'a mut PendingOffsets,
     pub effects: &'a mut Effects,

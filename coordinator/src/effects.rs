@@ -3,6 +3,7 @@
 use crate::record::Record;
 use crate::request::transactions::TxnMarker;
 use crate::request::{Reply, Token};
+use crate::work::Work;
 
 #[derive(Default)]
 pub struct Effects {
@@ -10,4 +11,15 @@ pub struct Effects {
     pub records: Vec<Record>,
     pub replies: Vec<(Token, Reply)>,
     pub markers: Vec<TxnMarker>,
+    /// The work that the coordinator did, apart from encoding `records`.
+    pub work: Work,
+    /// A warning for the log, if a limit on memory caused a refusal.
+    pub refusal: Option<String>,
+}
+
+impl Effects {
+    /// A measure of the work so far, which tells a long task when to pause.
+    pub(crate) fn progress(&self) -> Work {
+        self.work + self.records.len()
+    }
 }

@@ -1,33 +1,53 @@
 //! One group: its offsets, and its members under either protocol. An empty group may change protocol.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
+use penstock_core::metadata::Image;
 use penstock_core::protocol::TRANSACTIONS_TOPIC;
 use penstock_core::{ApiError, ErrorCode, Millis};
 use serde::{Deserialize, Serialize};
 
 use self::Membership::{Classic, Consumer};
 use crate::classic::ClassicGroup;
-use crate::consumer::{self, ConsumerGroup};
+use crate::consumer::{self, ConsumerGroup, Job, Priority};
 use crate::context::LastRebalance;
 use crate::offsets::Offsets;
-use crate::record::Committed;
+use crate::request::offsets::Committed;
+use crate::work::{self, Work};
 use crate::{
     Context, Description, Listing, MAX_STORED_BYTES, MemberIdentity, NamedPartition, Record,
     Request, Response, Token, api_error,
 };
+
+/// The memory of a group apart from its id, members and offsets.
+const GROUP_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Group {
     membership: Membership,
     offsets: Offsets,
     pub timer: Option<Millis>,
+    /// The group's key in the coordinator's queue of jobs.
+    pub queued: Option<(Priority, u64)>,
+    /// The bytes that the accounts of groups and of offsets have for this group.
+    counted: (usize, usize),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Membership {
     Classic(ClassicGroup),
     Consumer(ConsumerGroup),
+}
+
+impl Membership {
+    /// The topics that the members subscribe to, or `None` if that is not known.
+    fn subscribed(&self, image: &Image) -> Option<BTreeSet<String>> {
+        match self {
+            Classic(group) => group.subscribed(),
+            Consumer(group) => group.subscribed(image),
+        }
+    }
 }
 
 impl Default for Membership {
@@ -46,7 +66,7 @@ pub(crate) enum Change {
 impl Group {
     /// Whether the group has no members, offsets or stored state, and so does not exist.
     pub fn is_dead(&self) -> bool {
-        self.offsets.0.is_empty() && matches!(&self.membership, Classic(group) if group.is_unused())
+        self.offsets.is_empty() && matches!(&self.membership, Classic(group) if group.is_unused())
     }
 
     fn is_empty(&self) -> bool {
@@ -56,6 +76,71 @@ impl Group {
         }
     }
 
+    /// How many members there are, which is what a pass over the group costs.
+    fn size(&self) -> usize {
+        match &self.membership {
+            Classic(group) => group.size(),
+            Consumer(group) => group.size(),
+        }
+    }
+
+    /// Brings the accounts up to date with the group's memory.
+    pub fn count_bytes(&mut self, ctx: &mut Context) {
+        let members = match &self.membership {
+            Classic(group) => {
+                // A classic group's deadline takes a pass over its members after every request.
+                ctx.effects.work += work::for_scan(group.size());
+                group.bytes()
+            }
+            Consumer(group) => group.bytes(),
+        };
+        let own = GROUP_BYTES + ctx.group.len() + self.last_rebalance().cause.len();
+        let bytes = (if self.is_dead() { 0 } else { own + members }, self.offsets.bytes());
+        let before = std::mem::replace(&mut self.counted, bytes);
+        ctx.group_memory.resize(before.0, bytes.0);
+        ctx.offset_memory.resize(before.1, bytes.1);
+    }
+
+    /// Fails if there is no memory for what a request would add to the group, offsets aside.
+    fn admit(&self, request: &Request, ctx: &mut Context) -> Result<(), ApiError> {
+        use ErrorCode::{GroupMaxSizeReached, InvalidCommitOffsetSize};
+        let (growth, code) = match (request, &self.membership) {
+            (Request::Join(join), Classic(group)) => (group.join_growth(join), GroupMaxSizeReached),
+            (Request::Sync { assignments, .. }, Classic(group)) if !assignments.is_empty() => {
+                (group.sync_growth(assignments), GroupMaxSizeReached)
+            }
+            (Request::ConsumerHeartbeat(heartbeat), Consumer(group)) => {
+                (group.growth(heartbeat), GroupMaxSizeReached)
+            }
+            (Request::ConsumerHeartbeat(heartbeat), _) if heartbeat.identity.generation == 0 => {
+                (ConsumerGroup::default().growth(heartbeat), GroupMaxSizeReached)
+            }
+            (Request::Commit { .. } | Request::TxnOffsetCommit { .. }, _) => {
+                (0, InvalidCommitOffsetSize)
+            }
+            _ => return Ok(()),
+        };
+        match self.is_dead() {
+            true => ctx.group_memory.admit(GROUP_BYTES + ctx.group.len() + growth, None, code),
+            false => ctx.group_memory.admit(growth, Some(self.counted.0), code),
+        }
+    }
+
+    pub fn job_priority(&self) -> Option<Priority> {
+        if let Consumer(group) = &self.membership { group.job_priority() } else { None }
+    }
+
+    pub fn take_job(&mut self) -> Option<Box<Job>> {
+        if let Consumer(group) = &mut self.membership { Some(group.take_job()) } else { None }
+    }
+
+    pub fn job_returned(&mut self, job: Box<Job>, ctx: &mut Context) {
+        if let Consumer(group) = &mut self.membership {
+            group.job_returned(job, !self.offsets.is_empty(), ctx);
+        }
+        self.store(ctx);
+    }
+
     fn last_rebalance(&mut self) -> &mut LastRebalance {
         match &mut self.membership {
             Classic(group) => &mut group.last_rebalance,
@@ -63,10 +148,10 @@ impl Group {
         }
     }
 
-    pub fn replay(&mut self, change: Change) {
+    pub fn replay(&mut self, id: &str, change: Change) {
         match (change, &mut self.membership) {
-            (Change::Offset(at, Some(committed)), _) => drop(self.offsets.0.insert(at, committed)),
-            (Change::Offset(partition, None), _) => drop(self.offsets.0.remove(&partition)),
+            (Change::Offset(at, Some(committed)), _) => self.offsets.insert(id, at, committed),
+            (Change::Offset(partition, None), _) => _ = self.offsets.remove(id, &partition),
             (Change::Group(Some(Consumer(new))), Consumer(old)) => old.replay(new),
             (Change::Group(new), membership) => *membership = new.unwrap_or_default(),
             (Change::Member(id, member), Consumer(group)) => group.replay_member(id, member),
@@ -115,7 +200,14 @@ impl Group {
         request: Request,
         ctx: &mut Context,
     ) -> Result<Option<Response>, ApiError> {
+        self.admit(&request, ctx)?;
+        let may_resize =
+            matches!(request, Request::Join(_) | Request::Sync { .. } | Request::Leave(_));
         let outcome = self.decide(token, request, ctx);
+        if let (true, Classic(group)) = (may_resize, &mut self.membership) {
+            ctx.effects.work += work::for_scan(4 * group.size());
+            group.recount();
+        }
         self.store(ctx);
         outcome
     }
@@ -143,6 +235,8 @@ impl Group {
                 // The join may fail, and offsets expire from the time when the group became empty.
                 // So keep that time, and keep the stored group until the new group replaces it.
                 let mut fresh = ClassicGroup::default();
+                let (growth, held) = (fresh.join_growth(&join), Some(self.counted.0));
+                ctx.group_memory.admit(growth, held, ErrorCode::GroupMaxSizeReached)?;
                 fresh.last_rebalance = std::mem::take(self.last_rebalance());
                 self.membership = Classic(fresh);
                 return self.decide(token, Request::Join(join), ctx);
@@ -193,8 +287,13 @@ impl Group {
             (Request::TxnOffsetCommit { identity, offsets, id_and_epoch, serial }, _) => {
                 self.check_transactional_committer(&identity, ctx)?;
                 let (errors, taken) = Committed::check_all(offsets, None, ctx);
-                let records = &mut ctx.effects.records;
-                ctx.pending.add(id, (id_and_epoch, serial), taken, ctx.now.wall_ms, records)?;
+                // Pending offsets are brief, so a group of any size may use the headroom for them.
+                let held = (!self.offsets.is_empty()).then_some(0);
+                let admit = |growth| {
+                    ctx.offset_memory.admit(growth, held, ErrorCode::InvalidCommitOffsetSize)
+                };
+                let (by, records) = ((id_and_epoch, serial), &mut ctx.effects.records);
+                ctx.pending.add(id, by, taken, ctx.now.wall_ms, records, admit)?;
                 Response::Each(errors)
             }
             (Request::FetchOffsets { identity, partitions, require_stable }, membership) => {
@@ -205,30 +304,36 @@ impl Group {
                 if require_stable && ctx.image.topic_named(TRANSACTIONS_TOPIC).is_some() {
                     ctx.effects.records.push(Record::barrier());
                 }
-                let unstable =
-                    ctx.pending.unstable(id).filter(|_| require_stable).cloned().collect();
-                Response::Offsets(self.offsets.fetch(partitions, ctx.image), unstable)
+                let unstable: BTreeSet<_> =
+                    ctx.pending.unstable(id).take_while(|_| require_stable).cloned().collect();
+                ctx.effects.work += unstable.len() / 4;
+                Response::Offsets(self.offsets.fetch(partitions, unstable, ctx.image))
             }
             (Request::DeleteOffsets(_) | Request::Describe | Request::Delete, _) if is_dead => {
                 return Err(ErrorCode::GroupIdNotFound.because(format!("there is no group {id}")));
             }
             (Request::DeleteOffsets(partitions), _) => {
-                let subscribed = self.subscribed(ctx).ok_or(api_error(ErrorCode::NonEmptyGroup))?;
+                ctx.effects.work += work::for_bytes(self.counted.0);
+                let subscribed = self.membership.subscribed(ctx.image);
+                let subscribed = subscribed.ok_or(api_error(ErrorCode::NonEmptyGroup))?;
                 let delete = |partition: &(String, i32)| match subscribed.contains(&partition.0) {
                     true => Some(ErrorCode::GroupSubscribedToTopic),
                     false => self.offsets.delete(partition, ctx),
                 };
                 Response::Each(partitions.iter().map(delete).collect())
             }
-            (Request::Describe, _) => Response::Described(self.describe(id)),
+            (Request::Describe, _) => {
+                ctx.effects.work += self.size() / 2;
+                Response::Described(self.describe(id))
+            }
             (Request::Delete, _) if is_empty => {
                 ctx.pending.drop_where(id, |_, _| true, &mut ctx.effects.records);
-                self.offsets.delete_where(ctx, |_, _| true);
+                self.offsets.delete_all(ctx);
                 self.change_protocol(Membership::default(), ctx);
                 Response::Done
             }
             (Request::Delete, _) => return Err(api_error(ErrorCode::NonEmptyGroup)),
-            (Request::List | Request::WriteTxnMarker(_), _) => {
+            (Request::List { .. } | Request::WriteTxnMarker(_), _) => {
                 unreachable!("the coordinator handles requests that span groups")
             }
         };
@@ -276,29 +381,35 @@ impl Group {
         })
     }
 
-    /// The topics that the members subscribe to, or `None` if their protocol does not tell.
-    fn subscribed(&self, ctx: &Context) -> Option<BTreeSet<String>> {
-        match &self.membership {
-            Classic(group) => group.subscribed(),
-            Consumer(group) => Some(group.subscribed(ctx.image)),
-        }
-    }
-
-    /// Expires old offsets of topics without subscribers. An empty group goes with its last offset.
-    pub fn expire(&mut self, ctx: &mut Context) {
-        let (subscribed, is_empty) = (self.subscribed(ctx), self.is_empty());
+    /// Expires old offsets of topics without subscribers, in a piece that starts at `from`. Returns
+    /// where the next piece starts, if there is one. An empty group goes with its last offset.
+    pub fn expire(
+        &mut self,
+        from: Option<NamedPartition>,
+        ctx: &mut Context,
+    ) -> Option<NamedPartition> {
+        let is_empty = self.is_empty();
         let emptied_ms = if is_empty { self.last_rebalance().wall_ms } else { 0 };
         let (now_ms, usual_ms) = (ctx.now.wall_ms, ctx.config.offsets_retention_ms);
-        self.offsets.delete_where(ctx, |topic, committed| {
+        let (image, membership) = (ctx.image, &self.membership);
+        let subscribed = LazyCell::new(|| membership.subscribed(image));
+        let next = self.offsets.expire(from, ctx, |topic, committed| {
             let is_old = match committed.retention_ms {
                 Some(own_ms) => now_ms - committed.wall_ms >= own_ms,
                 None => now_ms - committed.wall_ms.max(emptied_ms) >= usual_ms,
             };
             is_old && subscribed.as_ref().is_some_and(|topics| !topics.contains(topic))
         });
-        if is_empty && self.offsets.0.is_empty() && self.deadline().is_none() {
+        ctx.effects.work +=
+            LazyCell::get(&subscribed).map_or(0, |_| work::for_bytes(self.counted.0));
+        if is_empty && self.offsets.is_empty() && self.deadline().is_none() {
             self.change_protocol(Membership::default(), ctx);
         }
+        next
+    }
+
+    pub fn listing_work(&self, id: &str) -> Work {
+        1 + work::for_scan(self.size()) + work::for_bytes(id.len())
     }
 
     pub fn listing(&self, id: &str) -> Listing {

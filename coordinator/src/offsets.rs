@@ -1,19 +1,22 @@
 //! A group's committed offsets. Each offset carries its topic's id, so it never applies to a new
 //! topic of the same name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use imbl::OrdMap;
+use penstock_core::ErrorCode;
 use penstock_core::metadata::Image;
-use penstock_core::{ErrorCode, TopicId};
 
-use crate::record::Committed;
+use crate::request::offsets::{Committed, FetchedOffsets, MAP_BYTES, topic_id};
+use crate::work::{self, PIECE};
 use crate::{Context, NamedPartition, OffsetAndMetadata, Record};
 
 #[derive(Default)]
-pub(crate) struct Offsets(pub BTreeMap<NamedPartition, Committed>);
-
-fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {
-    image.topic_named(name).filter(|topic| topic.partition(*index).is_some()).map(|topic| topic.id)
+pub(crate) struct Offsets {
+    by_partition: OrdMap<NamedPartition, Committed>,
+    /// The sum of [`Committed::bytes`].
+    bytes: usize,
 }
 
 impl Committed {
@@ -39,6 +42,28 @@ impl Committed {
 }
 
 impl Offsets {
+    pub fn is_empty(&self) -> bool {
+        self.by_partition.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        if self.is_empty() { 0 } else { MAP_BYTES + self.bytes }
+    }
+
+    pub fn insert(&mut self, group: &str, at: NamedPartition, committed: Committed) {
+        let fixed = committed.bytes(group, &at) - committed.position.metadata.len();
+        self.bytes += committed.bytes(group, &at);
+        let replaced = self.by_partition.insert(at, committed);
+        self.bytes -= replaced.map_or(0, |old| fixed + old.position.metadata.len());
+    }
+
+    /// Returns whether the partition had an offset.
+    pub fn remove(&mut self, group: &str, at: &NamedPartition) -> bool {
+        let removed = self.by_partition.remove(at);
+        self.bytes -= removed.as_ref().map_or(0, |old| old.bytes(group, at));
+        removed.is_some()
+    }
+
     /// Commits offsets, and returns each one's error, if any. The offsets also supersede any that
     /// are pending in transactions.
     pub fn commit(
@@ -47,7 +72,8 @@ impl Offsets {
         retention_ms: Option<i64>,
         ctx: &mut Context,
     ) -> Vec<Option<ErrorCode>> {
-        let (errors, taken) = Committed::check_all(offsets, retention_ms, ctx);
+        let (mut errors, mut taken) = Committed::check_all(offsets, retention_ms, ctx);
+        self.refuse_growth(&mut errors, &mut taken, ctx);
         let records = &mut ctx.effects.records;
         if ctx.pending.unstable(ctx.group).next().is_some() {
             let replaced: BTreeSet<_> = taken.iter().map(|one| &one.0).collect();
@@ -55,41 +81,82 @@ impl Offsets {
         }
         for (partition, committed) in taken {
             records.push(Record::offset(ctx.group, &partition, &committed, ctx.image.level));
-            self.0.insert(partition, committed);
+            self.insert(ctx.group, partition, committed);
         }
         errors
+    }
+
+    /// Refuses the offsets that need more memory, unless there is room for all of them. `errors`
+    /// has a `None` for each of `taken`.
+    fn refuse_growth(
+        &self,
+        errors: &mut [Option<ErrorCode>],
+        taken: &mut Vec<(NamedPartition, Committed)>,
+        ctx: &mut Context,
+    ) {
+        let (group, code) = (ctx.group, ErrorCode::InvalidCommitOffsetSize);
+        let held = (!self.is_empty()).then(|| self.bytes());
+        let map = if held.is_none() && !taken.is_empty() { MAP_BYTES } else { 0 };
+        let at_most: usize = taken.iter().map(|(at, one)| one.bytes(group, at)).sum();
+        if ctx.offset_memory.has_room(map + at_most, held) {
+            return;
+        }
+        let growth = |(at, one): &(NamedPartition, Committed)| {
+            let old = self.by_partition.get(at).map_or(0, |old| old.bytes(group, at));
+            one.bytes(group, at).saturating_sub(old)
+        };
+        let total: usize = taken.iter().map(growth).sum();
+        if ctx.offset_memory.admit(map + total, held, code).is_err() {
+            let open = errors.iter_mut().filter(|error| error.is_none());
+            open.zip(&*taken).for_each(|(error, one)| *error = (growth(one) > 0).then_some(code));
+            taken.retain(|one| growth(one) == 0);
+        }
     }
 
     pub fn fetch(
         &self,
         asked: Option<Vec<NamedPartition>>,
-        image: &Image,
-    ) -> Vec<(NamedPartition, Option<OffsetAndMetadata>)> {
-        let lists_all = asked.is_none();
-        let mut asked = asked.unwrap_or_else(|| self.0.keys().cloned().collect());
-        asked.sort();
-        asked.dedup();
-        let found = asked.into_iter().map(|partition| {
-            let committed =
-                self.0.get(&partition).filter(|one| Some(one.topic) == topic_id(image, &partition));
-            (partition, committed.map(|committed| committed.position.clone()))
-        });
-        found.filter(|(_, position)| position.is_some() || !lists_all).collect()
+        unstable: BTreeSet<NamedPartition>,
+        image: &Arc<Image>,
+    ) -> FetchedOffsets {
+        let (committed, image) = (self.by_partition.clone(), image.clone());
+        FetchedOffsets { committed, image, asked, unstable }
     }
 
     pub fn delete(&mut self, partition: &NamedPartition, ctx: &mut Context) -> Option<ErrorCode> {
         ctx.pending.drop_where(ctx.group, |at, _| at == partition, &mut ctx.effects.records);
-        if self.0.remove(partition).is_some() {
+        if self.remove(ctx.group, partition) {
             ctx.effects.records.push(Record::offset_tombstone(ctx.group, partition));
         }
         topic_id(ctx.image, partition).is_none().then_some(ErrorCode::UnknownTopicOrPartition)
     }
 
-    /// Deletes the offsets that `picks` accepts, and the offsets of deleted topics.
-    pub fn delete_where(&mut self, ctx: &mut Context, picks: impl Fn(&str, &Committed) -> bool) {
-        let gone = self.0.extract_if(.., |(name, _), committed| {
-            !ctx.image.topics.contains_key(&committed.topic) || picks(name, committed)
-        });
-        ctx.effects.records.extend(gone.map(|(at, _)| Record::offset_tombstone(ctx.group, &at)));
+    pub fn delete_all(&mut self, ctx: &mut Context) {
+        let all = std::mem::take(self).by_partition;
+        ctx.effects.records.extend(all.keys().map(|at| Record::offset_tombstone(ctx.group, at)));
+    }
+
+    /// Checks a piece of the offsets, starting at `from`. Deletes those that `is_expired` accepts,
+    /// and those of deleted topics. Returns where the next piece starts, if there is one.
+    pub fn expire(
+        &mut self,
+        from: Option<NamedPartition>,
+        ctx: &mut Context,
+        is_expired: impl Fn(&str, &Committed) -> bool,
+    ) -> Option<NamedPartition> {
+        let mut rest = self.by_partition.range(from.unwrap_or((String::new(), i32::MIN))..);
+        let mut gone = Vec::new();
+        for (at, one) in rest.by_ref().take(PIECE / (1 + work::for_bytes(ctx.group.len()))) {
+            ctx.effects.work += 1;
+            if !ctx.image.topics.contains_key(&one.topic) || is_expired(&at.0, one) {
+                gone.push(at.clone());
+            }
+        }
+        let next = rest.next().map(|(at, _)| at.clone());
+        for at in gone {
+            self.remove(ctx.group, &at);
+            ctx.effects.records.push(Record::offset_tombstone(ctx.group, &at));
+        }
+        next
     }
 }

@@ -8,12 +8,15 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ApiError, ErrorCode, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use crate::record::Committed;
+use crate::request::offsets::{Committed, MAP_BYTES};
 use crate::request::transactions::ProducerIdAndEpoch;
+use crate::work::PIECE;
 use crate::{MAX_STORED_BYTES, NamedPartition, Record, api_error};
 
 /// How long a producer's last marker is remembered, to detect a late marker or offset commit.
 const PRODUCER_EXPIRY_MS: i64 = 86_400_000;
+/// The memory of a producer that has no offsets pending.
+const PRODUCER_BYTES: usize = 128;
 
 #[derive(Default)]
 pub(crate) struct PendingOffsets {
@@ -21,6 +24,8 @@ pub(crate) struct PendingOffsets {
     /// The producers that have offsets pending for each group.
     by_group: BTreeMap<String, BTreeSet<ProducerId>>,
     last_order: u64,
+    /// The memory that `producers` counts as.
+    bytes: usize,
 }
 
 /// One producer's pending offsets and last marker in this partition of the offsets topic.
@@ -44,9 +49,23 @@ impl PendingTxnOffsets {
         });
         sizes.sum()
     }
+
+    /// The memory that the producer counts as, which covers what its commit would add to groups.
+    fn bytes(&self) -> usize {
+        let groups = self.offsets.iter().filter(|(_, offsets)| !offsets.is_empty());
+        let sizes = groups.map(|(group, offsets)| {
+            let each = offsets.iter().map(|(at, (_, one))| one.bytes(group, at));
+            2 * (MAP_BYTES + group.len()) + each.sum::<usize>()
+        });
+        PRODUCER_BYTES + sizes.sum::<usize>()
+    }
 }
 
 impl PendingOffsets {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn replay(&mut self, producer: ProducerId, txn: Option<PendingTxnOffsets>) {
         self.take(producer);
         let Some(txn) = txn else { return };
@@ -54,11 +73,13 @@ impl PendingOffsets {
             self.by_group.entry(group.clone()).or_default().insert(producer);
             self.last_order = offsets.values().map(|one| one.0).fold(self.last_order, u64::max);
         }
+        self.bytes += txn.bytes();
         self.producers.insert(producer, txn);
     }
 
     fn take(&mut self, producer: ProducerId) -> PendingTxnOffsets {
-        let txn = self.producers.remove(&producer).unwrap_or_default();
+        let Some(txn) = self.producers.remove(&producer) else { return Default::default() };
+        self.bytes -= txn.bytes();
         for group in txn.offsets.keys() {
             let producers = self.by_group.get_mut(group).expect("every producer is indexed");
             producers.remove(&producer);
@@ -82,7 +103,7 @@ impl PendingOffsets {
     }
 
     /// Adds pending offsets. `serial` is that of the open transaction, if it was verified with the
-    /// transaction coordinator.
+    /// transaction coordinator. `admit` may refuse the bytes by which the memory would grow.
     pub fn add(
         &mut self,
         group: &str,
@@ -90,6 +111,7 @@ impl PendingOffsets {
         offsets: Vec<(NamedPartition, Committed)>,
         wall_ms: i64,
         records: &mut Vec<Record>,
+        admit: impl FnOnce(usize) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         let mut txn = self.producers.get(&id_and_epoch.producer).cloned().unwrap_or_default();
         if id_and_epoch.epoch < txn.epoch {
@@ -107,6 +129,8 @@ impl PendingOffsets {
         if stored.max(txn.committed_bytes()) > MAX_STORED_BYTES {
             return Err(api_error(ErrorCode::InvalidCommitOffsetSize));
         }
+        let before = self.producers.get(&id_and_epoch.producer).map_or(0, PendingTxnOffsets::bytes);
+        admit(txn.bytes().saturating_sub(before))?;
         self.store(id_and_epoch.producer, txn, records);
         Ok(())
     }
@@ -159,17 +183,26 @@ impl PendingOffsets {
         self.store(marker.producer, PendingTxnOffsets { updated_ms: wall_ms, ..txn }, records);
     }
 
-    /// Expires idle producers. Offsets whose marker was lost expire when committed offsets would.
-    pub fn expire(&mut self, wall_ms: i64, retention_ms: i64, records: &mut Vec<Record>) {
+    /// Expires the idle producers in a piece that starts at `from`, and returns where any next
+    /// piece starts. Offsets whose marker was lost expire when committed offsets would.
+    pub fn expire(
+        &mut self,
+        from: ProducerId,
+        wall_ms: i64,
+        retention_ms: i64,
+        records: &mut Vec<Record>,
+    ) -> Option<ProducerId> {
         let is_old = |txn: &PendingTxnOffsets| {
             let kept_ms = if txn.offsets.is_empty() { 0 } else { retention_ms };
             wall_ms - txn.updated_ms > kept_ms.max(PRODUCER_EXPIRY_MS)
         };
-        let old = self.producers.iter().filter(|(_, txn)| is_old(txn));
+        let next = self.producers.range(from..).nth(PIECE).map(|(producer, _)| *producer);
+        let old = self.producers.range(from..).take(PIECE).filter(|(_, txn)| is_old(txn));
         for producer in old.map(|(producer, _)| *producer).collect::<Vec<_>>() {
             self.take(producer);
             records.push(Record::pending_offsets::<PendingTxnOffsets>(producer, None));
         }
+        next
     }
 }
 
@@ -196,8 +229,8 @@ mod tests {
         let topic = TopicId(Default::default());
         let committed = Committed { position, topic, wall_ms: 0, retention_ms: None };
         let offsets = (0..partitions).map(|index| (("t".into(), index), committed.clone()));
-        let outcome =
-            pending.add(group, (PRODUCER, Some(serial)), offsets.collect(), 0, &mut vec![]);
+        let by = (PRODUCER, Some(serial));
+        let outcome = pending.add(group, by, offsets.collect(), 0, &mut vec![], |_| Ok(()));
         outcome.err().map(|error| error.code)
     }
 

@@ -13,13 +13,11 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{LeaderEpoch, Offset, ProducerId, TopicId, Uuid};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use crate::request::offsets::Committed;
 use crate::{NamedPartition, OffsetAndMetadata};
-
-/// The most log bytes for one offset commit, one classic group's members, or one assignment.
-pub(crate) const MAX_STORED_BYTES: usize = 16 << 20;
 
 const OFFSET_KEY: i16 = 1;
 const OFFSET_V3: i16 = 3;
@@ -50,22 +48,6 @@ pub(crate) enum Key {
     Group(Arc<str>),
     Member(Arc<str>, String),
     PendingOffsets(ProducerId),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Committed {
-    pub position: OffsetAndMetadata,
-    pub topic: TopicId,
-    pub wall_ms: i64,
-    /// The retention that the commit asked for, which overrides the broker's.
-    pub retention_ms: Option<i64>,
-}
-
-impl OffsetAndMetadata {
-    /// The size of the strings in this offset's record.
-    pub(crate) fn stored_bytes(&self, group: &str, (topic, _): &NamedPartition) -> usize {
-        group.len() + topic.len() + self.metadata.len()
-    }
 }
 
 fn key(kind: i16, names: &[&str]) -> Vec<u8> {

@@ -73,13 +73,19 @@ impl Call<'_> {
     }
 
     pub fn reply<R: Encodable + HeaderVersion>(&self, response: &R) -> Step {
-        let Header { version, correlation_id, old, .. } = self.header;
+        self.header.encode(response).map_or_else(Step::Close, Step::Reply)
+    }
+}
+
+impl Header {
+    /// The frame of the response to this request. An error is why the connection must close.
+    pub fn encode<R: Encodable + HeaderVersion>(self, response: &R) -> Result<Bytes, String> {
+        let Self { version, correlation_id, old, .. } = self;
         let frame =
             encode_response(response, version, correlation_id).and_then(|frame| match old {
                 Some(old) => old.response(&frame).context("it does not fit the old version"),
                 None => Ok(frame),
             });
-        let close = |cause| Step::Close(format!("its response cannot be encoded: {cause}"));
-        frame.map_or_else(close, Step::Reply)
+        frame.map_err(|cause| format!("its response cannot be encoded: {cause}"))
     }
 }

@@ -8,7 +8,7 @@ use kafka_protocol::messages::create_topics_response::{
 use penstock_controller::{CreatedTopic, NewTopic, Request};
 use penstock_core::metadata::Overrides;
 
-use super::describe_configs::max_described;
+use super::describe_configs::{SETTINGS_PER_TOPIC, max_described};
 use super::{ask_controller, each_created};
 use crate::api::prelude::*;
 
@@ -34,16 +34,18 @@ impl Handler for CreateTopicsRequest {
         }
         let request = Request::CreateTopics { topics, validate_only: self.validate_only };
         ask_controller(request, self.timeout_ms, move |call, reply| {
-            let mut next = each_created(reply);
-            let results = asked.into_iter().map(|(name, overrides)| {
-                result(&name, overrides.and_then(|overrides| Ok((next()?, overrides))), call)
-                    .with_name(name.into())
-            });
-            let mut results: Vec<_> = results.collect();
-            // A name that was asked twice has failed twice, and is answered once.
-            let mut seen = std::collections::BTreeSet::new();
-            results.retain(|result| seen.insert(result.name.clone()));
-            call.reply(&CreateTopicsResponse::default().with_topics(results))
+            call.reply_with(asked.len() * SETTINGS_PER_TOPIC, |snapshot| {
+                let mut next = each_created(reply);
+                let results = asked.into_iter().map(|(name, overrides)| {
+                    let outcome = overrides.and_then(|overrides| Ok((next()?, overrides)));
+                    result(&name, outcome, snapshot).with_name(name.into())
+                });
+                let mut results: Vec<_> = results.collect();
+                // A name that was asked twice has failed twice, and is answered once.
+                let mut seen = std::collections::BTreeSet::new();
+                results.retain(|result| seen.insert(result.name.clone()));
+                CreateTopicsResponse::default().with_topics(results)
+            })
         })
     }
 }
@@ -75,17 +77,17 @@ fn new_topic(topic: &CreatableTopic) -> Outcome<NewTopic> {
 fn result(
     name: &str,
     outcome: Outcome<(CreatedTopic, Overrides)>,
-    call: &Call,
+    snapshot: &Snapshot,
 ) -> CreatableTopicResult {
     let (code, cause) = error_fields(&outcome);
     let result = CreatableTopicResult::default().with_error_code(code).with_error_message(cause);
     let Ok((created, overrides)) = outcome else { return result };
     let result = result.with_topic_id(created.id.0.into());
-    if !call.auth().may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
+    if !snapshot.may(Operation::DescribeConfigs, (ResourceType::Topic, name)) {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.into());
     }
     let replicas = created.replication_factor as usize;
-    let settings = super::settings_in_force::of_topic(&overrides, replicas, call.ctx);
+    let settings = super::settings_in_force::of_topic(&overrides, replicas, snapshot);
     let settings = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(text(&setting.name))

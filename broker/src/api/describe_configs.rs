@@ -12,6 +12,9 @@ use super::settings_in_force;
 use crate::api::prelude::*;
 use crate::view::layers;
 
+/// About how many items a topic's settings count as in a response.
+pub(super) const SETTINGS_PER_TOPIC: usize = 100;
+
 /// How many resources one response may list the settings of. Each resource has some dozens of
 /// settings.
 pub(super) fn max_described(call: &Call) -> usize {
@@ -24,52 +27,70 @@ impl Handler for DescribeConfigsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let mut room = max_described(call);
-        let results = self.resources.iter().map(|asked| {
-            let outcome = describe(asked, &mut room, call);
-            let (code, cause) = error_fields(&outcome);
-            let keys = asked.configuration_keys.as_deref().unwrap_or_default();
-            let is_asked = |setting: &Described| {
-                keys.is_empty() || keys.iter().any(|key| **key == *setting.name)
-            };
-            let settings = outcome.unwrap_or_default().into_iter().filter(is_asked);
-            DescribeConfigsResult::default()
-                .with_error_code(code)
-                .with_error_message(cause)
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name.clone())
-                .with_configs(settings.map(|setting| entry(setting, &self)).collect())
-        });
-        call.reply(&DescribeConfigsResponse::default().with_results(results.collect()))
+        let resources = Vec::from_iter(self.resources.iter().map(|it| admit(it, &mut room, call)));
+        let items = resources.len() + (max_described(call) - room) * SETTINGS_PER_TOPIC;
+        call.reply_with(items, move |snapshot| {
+            let results = self.resources.iter().zip(resources).map(|(asked, resource)| {
+                let outcome = resource.and_then(|resource| describe(resource, snapshot));
+                let (code, cause) = error_fields(&outcome);
+                let keys = asked.configuration_keys.as_deref().unwrap_or_default();
+                let is_asked = |setting: &Described| {
+                    keys.is_empty() || keys.iter().any(|key| **key == *setting.name)
+                };
+                let settings = outcome.unwrap_or_default().into_iter().filter(is_asked);
+                DescribeConfigsResult::default()
+                    .with_error_code(code)
+                    .with_error_message(cause)
+                    .with_resource_type(asked.resource_type)
+                    .with_resource_name(asked.resource_name.clone())
+                    .with_configs(settings.map(|setting| entry(setting, &self)).collect())
+            });
+            DescribeConfigsResponse::default().with_results(results.collect())
+        })
     }
 }
 
-fn describe(
+/// The resource, if the client may describe it and the response has room for it.
+fn admit(
     asked: &DescribeConfigsResource,
     room: &mut usize,
     call: &Call,
-) -> Outcome<Vec<Described>> {
+) -> Outcome<ConfigResource> {
     /// A broker has about this many times a topic's settings.
     const BROKER_WEIGHT: usize = 8;
-    let (ctx, operation) = (&call.ctx, Operation::DescribeConfigs);
+    let operation = Operation::DescribeConfigs;
     let resource = resource(asked.resource_type, &asked.resource_name, operation, call)?;
     let weight = if let ConfigResource::Topic(_) = resource { 1 } else { BROKER_WEIGHT };
     *room = room.checked_sub(weight).ok_or_else(|| {
         ErrorCode::InvalidRequest
             .because(format!("a request may describe at most {} topics", max_described(call)))
     })?;
+    Ok(resource)
+}
+
+fn describe(resource: ConfigResource, snapshot: &Snapshot) -> Outcome<Vec<Described>> {
+    let (view, config) = (snapshot.view, &snapshot.node.config);
     match resource {
         ConfigResource::Topic(name) => {
             check_topic_name(&name)?;
             let unknown = |code: ErrorCode| code.because(format!("there is no topic {name}"));
-            let topic = ctx.view.named(&name).map_err(unknown)?;
+            let topic = view.named(&name).map_err(unknown)?;
             // Where partitions differ, the smallest gives the minimum ISR that holds for all.
             let factors = topic.topic.partitions.iter().map(|it| it.replication_factor());
-            Ok(settings_in_force::of_topic(&topic.topic.overrides, factors.min().unwrap_or(1), ctx))
+            Ok(settings_in_force::of_topic(
+                &topic.topic.overrides,
+                factors.min().unwrap_or(1),
+                snapshot,
+            ))
         }
-        ConfigResource::Cluster => Ok(layers(&ctx.view.image, &ctx.node.config).describe_cluster()),
-        ConfigResource::Broker(node) if node == ctx.me() => Ok(settings_in_force::of_broker(ctx)),
-        ConfigResource::Broker(node) => Err(ErrorCode::InvalidRequest
-            .because(format!("this is node {}; ask node {node} for its own settings", ctx.me()))),
+        ConfigResource::Cluster => Ok(layers(&view.image, config).describe_cluster()),
+        ConfigResource::Broker(node) if node == config.node_id => {
+            Ok(settings_in_force::of_broker(snapshot))
+        }
+        ConfigResource::Broker(node) => Err(ErrorCode::InvalidRequest.because(format!(
+            "this is node {}; ask node {node} for its own settings",
+            config.node_id
+        ))),
     }
 }
 

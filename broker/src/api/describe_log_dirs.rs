@@ -5,12 +5,15 @@ use std::collections::BTreeSet;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
+use kafka_protocol::protocol::StrBytes;
 use penstock_core::protocol::DAMAGE_TAG;
 use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
 use crate::api::prelude::*;
-use crate::message::{PartitionRequest, QueryOutcome, QueryResult};
+use crate::message::{PartitionRequest, Pool, QueryOutcome, QueryResult};
+use crate::node::Node;
+use crate::view::{Route, View};
 
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
@@ -20,50 +23,64 @@ impl Handler for DescribeLogDirsRequest {
             return call
                 .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
         }
-        let view = &call.ctx.view;
-        let asked: BTreeSet<(&str, i32)> = match &self.topics {
-            Some(topics) => topics
-                .iter()
-                .flat_map(|t| t.partitions.iter().map(|index| (bounded_name(&t.topic), *index)))
-                .collect(),
-            None => view
-                .image
-                .topics
-                .values()
-                .flat_map(|t| t.iter().map(|(id, _)| (&*t.name, id.index)))
-                .collect(),
-        };
-        let here = asked.into_iter().filter_map(|(name, index)| {
-            let route = view.route(name, index).ok()?;
-            Some(((text(name), index), Ok((route, PartitionRequest::DescribeLog))))
-        });
-        let (names, requests): (Vec<_>, _) = here.unzip();
-        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
-            let mut dirs = directories(call);
-            for ((name, index), found) in names.into_iter().zip(found) {
-                let Ok(QueryResult::Log { log_dir, bytes, lag, damaged }) = found else { continue };
-                let topics = &mut dirs[log_dir].topics;
-                if topics.last().is_none_or(|last| last.name.0 != name) {
-                    topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
-                }
-                let partition = DescribeLogDirsPartition::default().with_partition_index(index);
-                let mut partition =
-                    partition.with_partition_size(bytes as i64).with_offset_lag(lag);
-                if !damaged.is_empty() {
-                    let ends = damaged.iter().flat_map(|range| [range.start, range.end]);
-                    let ends = ends.flat_map(|offset| offset.0.to_be_bytes()).collect();
-                    partition.unknown_tagged_fields.insert(DAMAGE_TAG, ends);
-                }
-                topics.last_mut().expect("it has one").partitions.push(partition);
-            }
-            call.reply(&DescribeLogDirsResponse::default().with_results(dirs))
-        };
-        ask_partitions(requests, respond)
+        let (view, node) = (call.ctx.view.clone(), call.ctx.node.clone());
+        // Asking a filesystem for its free space may block.
+        let survey = move || (directories(&node), replicas(&self, &view));
+        Step::offload(Pool::Urgent, survey, |_, (dirs, (names, requests))| {
+            ask_partitions(requests, |call, found| {
+                call.reply_with(found.len(), |_| response(dirs, names, found))
+            })
+        })
     }
 }
 
-fn directories(call: &Call) -> Vec<DescribeLogDirsResult> {
-    let node = &call.ctx.node;
+type Query = Result<(Route, PartitionRequest), ErrorCode>;
+
+/// The name of each requested replica that is on this node, and the query for its size.
+fn replicas(request: &DescribeLogDirsRequest, view: &View) -> (Vec<(StrBytes, i32)>, Vec<Query>) {
+    let asked: BTreeSet<(&str, i32)> = match &request.topics {
+        Some(topics) => topics
+            .iter()
+            .flat_map(|t| t.partitions.iter().map(|index| (bounded_name(&t.topic), *index)))
+            .collect(),
+        None => view
+            .image
+            .topics
+            .values()
+            .flat_map(|t| t.iter().map(|(id, _)| (&*t.name, id.index)))
+            .collect(),
+    };
+    let here = asked.into_iter().filter_map(|(name, index)| {
+        let route = view.route(name, index).ok()?;
+        Some(((text(name), index), Ok((route, PartitionRequest::DescribeLog))))
+    });
+    here.unzip()
+}
+
+fn response(
+    mut dirs: Vec<DescribeLogDirsResult>,
+    names: Vec<(StrBytes, i32)>,
+    found: Vec<QueryOutcome>,
+) -> DescribeLogDirsResponse {
+    for ((name, index), found) in names.into_iter().zip(found) {
+        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged }) = found else { continue };
+        let topics = &mut dirs[log_dir].topics;
+        if topics.last().is_none_or(|last| last.name.0 != name) {
+            topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
+        }
+        let partition = DescribeLogDirsPartition::default().with_partition_index(index);
+        let mut partition = partition.with_partition_size(bytes as i64).with_offset_lag(lag);
+        if !damaged.is_empty() {
+            let ends = damaged.iter().flat_map(|range| [range.start, range.end]);
+            let ends = ends.flat_map(|offset| offset.0.to_be_bytes()).collect();
+            partition.unknown_tagged_fields.insert(DAMAGE_TAG, ends);
+        }
+        topics.last_mut().expect("it has one").partitions.push(partition);
+    }
+    DescribeLogDirsResponse::default().with_results(dirs)
+}
+
+fn directories(node: &Node) -> Vec<DescribeLogDirsResult> {
     let dirs = node.config.log_dirs.iter().map(|dir| {
         let shown = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
         let result = DescribeLogDirsResult::default().with_log_dir(text(&shown.to_string_lossy()));

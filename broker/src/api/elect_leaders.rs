@@ -47,18 +47,21 @@ fn respond(call: &Call, asked: Vec<NamedPartition>, reply: Outcome<Response>) ->
             (error.code.into(), asked.into_iter().map(|one| (one, Err(error.clone()))).collect())
         }
     };
-    let mut topics = BTreeMap::<_, Vec<_>>::new();
-    for (NamedPartition { topic, index }, outcome) in outcomes {
-        let (code, cause) = error_fields(&outcome);
-        let result = PartitionResult::default().with_partition_id(index);
-        let result = result.with_error_code(code).with_error_message(cause);
-        topics.entry(topic).or_default().push(result);
-    }
-    let topics = topics.into_iter().map(|(name, results)| {
-        ReplicaElectionResult::default()
-            .with_topic(text(&name).into())
-            .with_partition_result(results)
-    });
-    let response = ElectLeadersResponse::default().with_replica_election_results(topics.collect());
-    call.reply(&response.with_error_code(if call.header.version > 0 { code } else { 0 }))
+    call.reply_with(outcomes.len(), move |snapshot| {
+        let mut topics = BTreeMap::<_, Vec<_>>::new();
+        for (NamedPartition { topic, index }, outcome) in outcomes {
+            let (code, cause) = error_fields(&outcome);
+            let result = PartitionResult::default().with_partition_id(index);
+            let result = result.with_error_code(code).with_error_message(cause);
+            topics.entry(topic).or_default().push(result);
+        }
+        let topics = topics.into_iter().map(|(name, results)| {
+            ReplicaElectionResult::default()
+                .with_topic(text(&name).into())
+                .with_partition_result(results)
+        });
+        let response =
+            ElectLeadersResponse::default().with_replica_election_results(topics.collect());
+        response.with_error_code(if snapshot.version > 0 { code } else { 0 })
+    })
 }

@@ -20,6 +20,10 @@ use crate::view::Route;
 
 /// The timeout at the controller for a request that carries none of its own, or zero.
 const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
+/// The pool for handlers' work that needs no disk.
+pub(super) const CPU_POOL: Pool = Pool::Validation;
+/// The most partitions or coordinators that one request asks in one turn.
+const PARTS_PER_TURN: usize = 1000;
 
 enum Part {
     Partition(Route, PartitionRequest),
@@ -106,8 +110,40 @@ fn codes<'a, T: 'a>(results: impl IntoIterator<Item = &'a Outcome<T>>) -> Vec<Er
     results.into_iter().filter_map(|result| Some(result.as_ref().err()?.code)).collect()
 }
 
+type Then<T> = Box<dyn FnOnce(&mut Call, Vec<T>) -> Step>;
+
+/// Has `ask` send `requests` a piece at a time. `then` gets `results` with every piece's appended.
+fn ask_in_pieces<R: 'static, T: 'static>(
+    mut requests: std::vec::IntoIter<R>,
+    mut results: Vec<T>,
+    ask: fn(Vec<R>, Then<T>) -> Step,
+    then: Then<T>,
+) -> Step {
+    let piece = requests.by_ref().take(PARTS_PER_TURN).collect();
+    let go_on = move |call: &mut Call, more| {
+        results.extend(more);
+        if requests.len() == 0 {
+            return then(call, results);
+        }
+        // A shard answers its own messages within the turn, so only a job makes the turn end.
+        Step::offload(CPU_POOL, || (), move |_, ()| ask_in_pieces(requests, results, ask, then))
+    };
+    ask(piece, Box::new(go_on))
+}
+
 /// Asks partitions on this node.
 pub(super) fn ask_partitions(
+    requests: Vec<Result<(Route, PartitionRequest), ErrorCode>>,
+    then: impl FnOnce(&mut Call, Vec<QueryOutcome>) -> Step + 'static,
+) -> Step {
+    if requests.len() <= PARTS_PER_TURN {
+        return ask_partitions_at_once(requests, then);
+    }
+    let results = Vec::with_capacity(requests.len());
+    ask_in_pieces(requests.into_iter(), results, ask_partitions_at_once, Box::new(then))
+}
+
+fn ask_partitions_at_once(
     requests: Vec<Result<(Route, PartitionRequest), ErrorCode>>,
     then: impl FnOnce(&mut Call, Vec<QueryOutcome>) -> Step + 'static,
 ) -> Step {
@@ -132,6 +168,17 @@ pub(super) fn ask_partitions(
 
 /// Asks coordinators on this node.
 pub(super) fn ask_coordinators(
+    requests: Vec<Result<(Route, CoordinatorRequest), ApiError>>,
+    then: impl FnOnce(&mut Call, Vec<Reply>) -> Step + 'static,
+) -> Step {
+    if requests.len() <= PARTS_PER_TURN {
+        return ask_coordinators_at_once(requests, then);
+    }
+    let results = Vec::with_capacity(requests.len());
+    ask_in_pieces(requests.into_iter(), results, ask_coordinators_at_once, Box::new(then))
+}
+
+fn ask_coordinators_at_once(
     requests: Vec<Result<(Route, CoordinatorRequest), ApiError>>,
     then: impl FnOnce(&mut Call, Vec<Reply>) -> Step + 'static,
 ) -> Step {

@@ -1,7 +1,6 @@
 //! ListOffsets: a partition's ends, or the first record at or after a time.
 
-use std::collections::BTreeMap;
-
+use foldhash::HashMap;
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
@@ -28,27 +27,35 @@ impl Handler for ListOffsetsRequest {
     fn handle(self, call: &mut Call) -> Step {
         let version = call.header.version;
         let isolation = IsolationLevel::of(self.isolation_level, self.replica_id.0 == CONSUMER);
-        let named = self.topics.iter().map(|topic| (bounded_name(&topic.name), &topic.partitions));
-        let asked = named.flat_map(|(name, partitions)| partitions.iter().map(move |p| (name, p)));
-        let mut counts = BTreeMap::<_, usize>::new();
-        asked
-            .clone()
-            .for_each(|(name, p)| *counts.entry((name, p.partition_index)).or_default() += 1);
-        let requests = asked.map(|(name, partition)| {
-            if counts[&(name, partition.partition_index)] > 1 {
-                return Err(ErrorCode::InvalidRequest);
-            }
-            let spec = spec(partition, self.replica_id.0, version)?;
-            let route = call.auth().route(Operation::Describe, name, partition.partition_index)?;
-            let leader_epoch = LeaderEpoch(partition.current_leader_epoch);
-            Ok((route, PartitionRequest::Offset(OffsetQuery { leader_epoch, spec, isolation })))
+        let mut mentions = HashMap::<&str, Vec<i32>>::default();
+        for topic in &self.topics {
+            let indexes = topic.partitions.iter().map(|p| p.partition_index);
+            mentions.entry(bounded_name(&topic.name)).or_default().extend(indexes);
+        }
+        mentions.values_mut().for_each(|indexes| indexes.sort_unstable());
+        let (auth, view) = (call.auth(), &call.ctx.view);
+        let requests = self.topics.iter().flat_map(|topic| {
+            let name = bounded_name(&topic.name);
+            let allowed = auth.require(Operation::Describe, (ResourceType::Topic, name));
+            let (found, indexes) =
+                (allowed.map_err(|it| it.code).and(view.named(name)), &mentions[name]);
+            topic.partitions.iter().map(move |partition| {
+                let index = partition.partition_index;
+                if indexes.get(indexes.partition_point(|it| *it < index) + 1) == Some(&index) {
+                    return Err(ErrorCode::InvalidRequest);
+                }
+                let spec = spec(partition, self.replica_id.0, version)?;
+                let leader_epoch = LeaderEpoch(partition.current_leader_epoch);
+                let query = OffsetQuery { leader_epoch, spec, isolation };
+                Ok((found?.route(index)?, PartitionRequest::Offset(query)))
+            })
         });
         let layout: Vec<(_, Vec<_>)> = (self.topics.iter())
             .map(|topic| {
                 (text(&topic.name), topic.partitions.iter().map(|p| p.partition_index).collect())
             })
             .collect();
-        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
+        let build = move |found: Vec<QueryOutcome>| {
             let mut found = found.into_iter();
             let topics = layout.into_iter().map(|(name, indexes)| {
                 let partitions =
@@ -57,9 +64,11 @@ impl Handler for ListOffsetsRequest {
                     .with_name(name.into())
                     .with_partitions(partitions.collect())
             });
-            call.reply(&ListOffsetsResponse::default().with_topics(topics.collect()))
+            ListOffsetsResponse::default().with_topics(topics.collect())
         };
-        ask_partitions(requests.collect(), respond)
+        ask_partitions(requests.collect(), |call, found| {
+            call.reply_with(found.len(), |_| build(found))
+        })
     }
 }
 

@@ -20,25 +20,29 @@ impl Handler for ListPartitionReassignmentsRequest {
                 ListPartitionReassignmentsResponse::default().with_error_code(refusal.code.into());
             return call.reply(&response.with_error_message(error_message(&refusal)));
         }
-        let image = &call.ctx.view.image;
-        let topics = match &self.topics {
-            None => (image.topics.values())
-                .filter_map(|topic| ongoing(topic, 0..topic.partitions.len() as i32))
-                .collect(),
-            Some(topics) => {
-                let mut asked = BTreeMap::<&str, BTreeSet<i32>>::new();
-                topics
-                    .iter()
-                    .for_each(|t| asked.entry(&t.name).or_default().extend(&t.partition_indexes));
-                let describe = |(name, indexes)| ongoing(image.topic_named(name)?, indexes);
-                asked.into_iter().filter_map(describe).collect()
-            }
+        let items = match &self.topics {
+            Some(topics) => topics.iter().map(|topic| 1 + topic.partition_indexes.len()).sum(),
+            None => call.ctx.view.partition_count(),
         };
-        call.reply(
-            &ListPartitionReassignmentsResponse::default()
+        call.reply_with(items, move |snapshot| {
+            let image = &snapshot.view.image;
+            let topics = match &self.topics {
+                None => (image.topics.values())
+                    .filter_map(|topic| ongoing(topic, 0..topic.partitions.len() as i32))
+                    .collect(),
+                Some(topics) => {
+                    let mut asked = BTreeMap::<&str, BTreeSet<i32>>::new();
+                    topics.iter().for_each(|t| {
+                        asked.entry(&t.name).or_default().extend(&t.partition_indexes)
+                    });
+                    let describe = |(name, indexes)| ongoing(image.topic_named(name)?, indexes);
+                    asked.into_iter().filter_map(describe).collect()
+                }
+            };
+            ListPartitionReassignmentsResponse::default()
                 .with_error_message(None)
-                .with_topics(topics),
-        )
+                .with_topics(topics)
+        })
     }
 }
 

@@ -62,7 +62,7 @@ impl Handler for MetadataRequest {
             topic_operations: self.include_topic_authorized_operations,
         };
         if missing.is_empty() {
-            query.respond(call, &failures)
+            query.respond(failures, call)
         } else {
             create(missing, failures, query, call)
         }
@@ -97,14 +97,38 @@ fn create(
             _ => None,
         });
         failures.extend(failed);
-        query.respond(call, &failures)
+        query.respond(failures, call)
     })
 }
 
 impl MetadataQuery {
-    fn respond(self, call: &Call, failures: &BTreeMap<String, ErrorCode>) -> Step {
-        let (view, node) = (&call.ctx.view, &call.ctx.node);
-        let brokers = view.brokers(call.listener_name()).filter(|(broker, _)| !broker.fenced);
+    fn respond(self, failures: BTreeMap<String, ErrorCode>, call: &Call) -> Step {
+        let (view, mut denied) = (&call.ctx.view, BTreeSet::new());
+        let items_of = |(place, key)| {
+            if call.auth().require_topic(Operation::Describe, key).is_err() {
+                denied.insert(place);
+            }
+            1 + view.topic(key).map_or(0, |found| found.topic.partitions.len())
+        };
+        let items = match &self.topics {
+            Some(keys) => keys.iter().enumerate().map(items_of).sum(),
+            None => view.image.topics.len() + view.partition_count(),
+        };
+        let operations = cluster_operations(self.cluster_operations, call);
+        call.reply_with(items, move |snapshot| {
+            self.build(&denied, &failures, snapshot).with_cluster_authorized_operations(operations)
+        })
+    }
+
+    /// `denied` has the places in `topics` of those that the client may not describe.
+    fn build(
+        &self,
+        denied: &BTreeSet<usize>,
+        failures: &BTreeMap<String, ErrorCode>,
+        snapshot: &Snapshot,
+    ) -> MetadataResponse {
+        let Snapshot { view, node, version, .. } = *snapshot;
+        let brokers = view.brokers(snapshot.listener_name()).filter(|(broker, _)| !broker.fenced);
         let brokers = brokers.map(|(broker, endpoint)| {
             MetadataResponseBroker::default()
                 .with_node_id(broker.id.0.into())
@@ -115,50 +139,45 @@ impl MetadataQuery {
         let brokers: Vec<_> = brokers.collect();
         let is_reachable =
             |node: NodeId| brokers.binary_search_by_key(&node.0, |one| one.node_id.0).is_ok();
-        let describe = |topic: &Topic| self.describe(topic, call, &is_reachable);
-        let auth = call.auth();
+        let describe = |topic: &Topic| self.describe(topic, snapshot, &is_reachable);
         let topics = match &self.topics {
             None => {
                 let all = view.image.topics.values().map(|topic| &**topic);
-                all.filter(|topic| auth.may_describe_topic(&topic.name)).map(describe).collect()
+                all.filter(|topic| snapshot.may_describe_topic(&topic.name)).map(describe).collect()
             }
-            Some(keys) => Vec::from_iter(keys.iter().map(|key| {
-                let allowed = auth.require_topic(Operation::Describe, key).map_err(|it| it.code);
-                match allowed.and(view.topic(key)) {
+            Some(keys) => {
+                Vec::from_iter(keys.iter().enumerate().map(|(place, key)| match view.topic(key) {
+                    _ if denied.contains(&place) => {
+                        absent(key, ErrorCode::TopicAuthorizationFailed, failures, version)
+                    }
                     Ok(found) => describe(&found.topic),
-                    Err(code) => absent(key, code, failures, call.header.version),
-                }
-            })),
+                    Err(code) => absent(key, code, failures, version),
+                }))
+            }
         };
-        call.reply(
-            &MetadataResponse::default()
-                .with_cluster_id(Some(text(&node.cluster_id)))
-                .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
-                .with_topics(topics)
-                .with_brokers(brokers)
-                .with_cluster_authorized_operations(cluster_operations(
-                    self.cluster_operations,
-                    call,
-                )),
-        )
+        MetadataResponse::default()
+            .with_cluster_id(Some(text(&node.cluster_id)))
+            .with_controller_id(view.controller_for_clients(node.config.node_id).0.into())
+            .with_topics(topics)
+            .with_brokers(brokers)
     }
 
     fn describe(
         &self,
         topic: &Topic,
-        call: &Call,
+        snapshot: &Snapshot,
         is_reachable: &dyn Fn(NodeId) -> bool,
     ) -> MetadataResponseTopic {
         let partitions = topic
             .iter()
-            .map(|(id, state)| partition(id.index, state, call.header.version, is_reachable));
+            .map(|(id, state)| partition(id.index, state, snapshot.version, is_reachable));
         MetadataResponseTopic::default()
             .with_name(Some(text(&topic.name).into()))
             .with_topic_id(topic.id.0.into())
             .with_is_internal(INTERNAL_TOPICS.contains(&&*topic.name))
             .with_partitions(partitions.collect())
             .with_topic_authorized_operations(
-                call.auth().operations(self.topic_operations, (ResourceType::Topic, &topic.name)),
+                snapshot.operations(self.topic_operations, (ResourceType::Topic, &topic.name)),
             )
     }
 }

@@ -30,6 +30,7 @@ mod old_versions;
 mod prelude;
 pub(crate) mod produce;
 mod settings_in_force;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transactions;
@@ -49,6 +50,7 @@ use crate::metrics::api_name;
 pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
 pub(crate) use gather::Gather;
 use gather::ask_controller;
+use snapshot::Snapshot;
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),

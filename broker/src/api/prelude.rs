@@ -8,5 +8,5 @@ pub(super) use penstock_protocol::shape::Field::*;
 pub(super) use penstock_protocol::shape::*;
 pub(super) use penstock_protocol::{TopicKey, error_fields, text};
 
-pub(super) use super::{Call, Handler, Step};
+pub(super) use super::{Call, Handler, Snapshot, Step};
 pub(super) use crate::context::CLUSTER;

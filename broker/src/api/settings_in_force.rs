@@ -7,27 +7,31 @@ use penstock_config::{
 };
 use penstock_core::metadata::{FeatureLevel, Image, MIN_ISR, Overrides, default_min_isr};
 
-use crate::context::Context;
+use super::Snapshot;
 use crate::view::layers;
 
-pub(super) fn of_topic(overrides: &Overrides, factor: usize, ctx: &Context) -> Vec<Described> {
-    describe(ctx, factor, |layers| layers.describe_topic(overrides))
+pub(super) fn of_topic(
+    overrides: &Overrides,
+    factor: usize,
+    snapshot: &Snapshot,
+) -> Vec<Described> {
+    describe(snapshot, factor, |layers| layers.describe_topic(overrides))
 }
 
 /// An unset `min.insync.replicas` is shown as a topic of the default replication factor gets it.
-pub(super) fn of_broker(ctx: &Context) -> Vec<Described> {
-    let image = &ctx.view.image;
+pub(super) fn of_broker(snapshot: &Snapshot) -> Vec<Described> {
+    let image = &snapshot.view.image;
     let factor = ClusterConfig::read(&image.file_settings).replication_factor("");
     let factor = factor.unwrap_or(default_replication_factor(image.brokers.len()));
-    describe(ctx, factor, |layers| layers.describe_broker())
+    describe(snapshot, factor, |layers| layers.describe_broker())
 }
 
 fn describe(
-    ctx: &Context,
+    snapshot: &Snapshot,
     factor: usize,
     list: impl Fn(Layers) -> Vec<Described>,
 ) -> Vec<Described> {
-    let (image, config) = (&ctx.view.image, &ctx.node.config);
+    let (image, config) = (&snapshot.view.image, &snapshot.node.config);
     let file = file_in_force(image, config);
     let mut described = list(Layers { file: &file, ..layers(image, config) });
     for setting in &mut described {

@@ -1,5 +1,6 @@
 //! Reads a partition of an internal topic into a coordinator, up to where the log ended when the
-//! load began, and waits for all of that to commit. A worker thread does the decoding.
+//! load began, and waits for all of that to commit. A worker thread does the decoding,
+//! and starts the coordinator.
 
 use penstock_core::batch::{Batch, Records, decompress};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset};
@@ -7,6 +8,7 @@ use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::FetchPosition;
 use penstock_storage::log::Slice;
 
+use super::CPU_POOL;
 use super::shard::PartitionHandle;
 use super::state_machine::StateMachine;
 use crate::context::Context;
@@ -21,7 +23,7 @@ const MAX_BATCH_BYTES: usize = 256 << 20;
 /// The longest pause between two checks of a high watermark that has not reached that end.
 const LONGEST_PAUSE_MS: Millis = 100;
 
-/// The coordinator, once it is fully loaded.
+/// The coordinator, once it is fully loaded and started.
 pub(super) type Progress = Result<Option<StateMachine>, ApiError>;
 /// The coordinator, back from a worker thread, and the offset that it has reached.
 type Replayed = Result<(StateMachine, Offset), String>;
@@ -31,6 +33,7 @@ pub(super) struct Load {
     coordinator: Option<StateMachine>,
     end: Option<Offset>,
     next: Offset,
+    has_records: bool,
     pause_ms: Millis,
     resume_ms: Option<Millis>,
 }
@@ -47,6 +50,7 @@ impl Load {
             coordinator: Some(coordinator),
             end: None,
             next: Offset(0),
+            has_records: false,
             pause_ms: 1,
             resume_ms: None,
         }
@@ -74,13 +78,16 @@ impl Load {
                     Box::<Replayed>::new(reached.map(|next| (coordinator, next)))
                 });
             }
+            ShardResponse::Job(started) if started.is::<StateMachine>() => {
+                return Ok(started.downcast().ok().map(|coordinator| *coordinator));
+            }
             ShardResponse::Job(replayed) => {
                 let replayed: Box<Replayed> = replayed.downcast().expect("the job is a replay");
                 let (coordinator, next) = replayed.map_err(|cause| {
                     handle.send(PartitionRequest::Reverify(self.next), ctx);
                     ErrorCode::CorruptMessage.because(cause)
                 })?;
-                self.coordinator = Some(coordinator);
+                (self.coordinator, self.has_records) = (Some(coordinator), true);
                 return self.continue_from(next, handle, ctx);
             }
             // Compaction has left nothing between here and the end.
@@ -89,7 +96,7 @@ impl Load {
                     && Some(state.high_watermark) >= self.end
                     && !slice.has_more =>
             {
-                return Ok(self.coordinator.take());
+                return Ok(self.finish(handle, ctx));
             }
             ShardResponse::Fetched(Fetched { state, .. })
                 if matches!(state.error, None | Some(ErrorCode::OffsetNotAvailable)) =>
@@ -117,10 +124,25 @@ impl Load {
     ) -> Progress {
         self.next = next;
         if Some(next) >= self.end {
-            return Ok(self.coordinator.take());
+            return Ok(self.finish(handle, ctx));
         }
         self.read(handle, ctx);
         Ok(None)
+    }
+
+    /// Starts the coordinator. An empty one is returned at once, and any other by a worker thread.
+    fn finish(&mut self, handle: PartitionHandle, ctx: &mut Context) -> Option<StateMachine> {
+        let mut coordinator = self.coordinator.take().expect("it is back");
+        let (now, image) = (ctx.now, ctx.view.image.clone());
+        let start = move || {
+            coordinator.start(now, &image);
+            coordinator
+        };
+        if !self.has_records {
+            return Some(start());
+        }
+        ctx.offload(CPU_POOL, handle.reply_to, || Box::new(start()));
+        None
     }
 
     fn read(&self, handle: PartitionHandle, ctx: &mut Context) {

@@ -7,6 +7,7 @@ use penstock_coordinator::transactions::TxnMarker;
 use penstock_core::{ErrorCode, Millis};
 
 use super::shard::PartitionHandle;
+use super::turn_budget::{SEND_WORK, TurnBudget};
 use crate::context::{Context, Warning};
 use crate::message::Rpc;
 
@@ -61,10 +62,16 @@ impl Markers {
     }
 
     /// Sends again the markers whose retry is due, and returns when the next retry is.
-    pub fn advance(&mut self, handle: PartitionHandle, ctx: &mut Context) -> Option<Millis> {
+    pub fn advance(
+        &mut self,
+        handle: PartitionHandle,
+        budget: &mut TurnBudget,
+        ctx: &mut Context,
+    ) -> Option<Millis> {
         while let Some(&(_, number)) =
-            self.retries.first().filter(|first| first.0 <= ctx.now.steady_ms)
+            self.retries.first().filter(|first| first.0 <= ctx.now.steady_ms && budget.has_room())
         {
+            budget.spend(SEND_WORK);
             self.retries.pop_first();
             let (marker, failures) = self.all.remove(&number).expect("it stays until it is done");
             self.send(marker, failures, handle, ctx);

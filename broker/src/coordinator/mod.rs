@@ -1,6 +1,8 @@
 //! The groups and transactions that a shard coordinates: those stored in the partitions of the two
 //! internal topics that the shard owns and leads. A coordinator reads and writes its partition with
 //! the same requests as a client's connection does.
+//!
+//! The coordinators share a budget of work for each turn, and take turns at one worker thread.
 
 mod late_requests;
 mod load;
@@ -8,17 +10,22 @@ mod markers;
 mod serving;
 mod shard;
 mod state_machine;
+mod turn_budget;
 
 use std::collections::BTreeMap;
 
-use penstock_coordinator::{Reply, Request, transactions};
+use penstock_coordinator::{Job, Reply, Request, transactions};
 use penstock_core::{ErrorCode, Millis, PartitionId};
 
 use crate::context::Context;
-use crate::message::{CoordinatorRequest, ReplyTo, ShardResponse};
+use crate::message::{CoordinatorRequest, JobResult, Pool, ReplyTo, ShardResponse};
 use crate::node::ConnectionNumber;
 use crate::view::{CoordinatorType, not_coordinator};
 use shard::CoordinatorShard;
+use turn_budget::TurnBudget;
+
+/// The pool for the coordinators' work that needs no disk.
+const CPU_POOL: Pool = Pool::Validation;
 
 #[derive(Default)]
 pub(crate) struct Coordinators {
@@ -28,6 +35,13 @@ pub(crate) struct Coordinators {
     attempts: u64,
     /// When a coordinator next has something to do.
     due_ms: Option<Millis>,
+    budget: TurnBudget,
+    /// The coordinator that last used up the budget, and so goes last in the next turn.
+    last_served: u32,
+    /// The coordinator whose job last went to a worker thread.
+    last_job: u32,
+    /// Whether a worker thread has a job. With only one out, other users of the pool wait little.
+    is_job_running: bool,
 }
 
 /// Whether a request is rejected at once while its partition is below the minimum ISR.
@@ -49,6 +63,14 @@ fn respond(reply_to: ReplyTo, reply: Reply, ctx: &mut Context) {
     ctx.out.respond(reply_to, ShardResponse::Coordinator(Box::new(reply)));
 }
 
+/// Frees a coordinator's state on a worker thread, since that takes time in proportion to its size.
+fn discard(state: impl Send + 'static, ctx: &mut Context) {
+    ctx.run(CPU_POOL, move || {
+        drop(state);
+        JobResult::Nothing
+    });
+}
+
 impl Coordinators {
     /// Starts and stops coordinators, to match the partitions that the present view has this shard
     /// lead.
@@ -67,7 +89,7 @@ impl Coordinators {
             !(goes_on && led.remove(&shard.partition).is_some())
         };
         for (_, mut shard) in self.shards.extract_if(.., is_over) {
-            shard.reject_all(&not_coordinator(), ctx);
+            shard.unload(&not_coordinator(), 0, ctx);
         }
         for (partition, (kind, epoch)) in led {
             let shard = CoordinatorShard::new(kind, partition, epoch, ctx);
@@ -109,8 +131,11 @@ impl Coordinators {
         response: ShardResponse,
         ctx: &mut Context,
     ) {
-        if let Some(shard) = self.wake(reply_to.part).filter(|it| it.attempt == reply_to.request) {
-            shard.handle_response(response, ctx);
+        self.is_job_running &= !matches!(&response, ShardResponse::Job(it) if it.is::<Job>());
+        match (self.wake(reply_to.part).filter(|it| it.attempt == reply_to.request), response) {
+            (Some(shard), response) => shard.handle_response(response, ctx),
+            (None, ShardResponse::Job(result)) => discard(result, ctx),
+            (None, _) => {}
         }
     }
 
@@ -118,14 +143,39 @@ impl Coordinators {
         self.due_ms
     }
 
-    /// Does what is due, and returns true if anything was.
+    /// Does what is due, as far as the budget allows, and returns true if anything was due.
     pub fn advance(&mut self, ctx: &mut Context) -> bool {
         if self.due_ms.is_none_or(|due| due > ctx.now.steady_ms) {
             return false;
         }
-        let deadlines =
-            self.shards.values_mut().filter_map(|shard| shard.advance(&mut self.attempts, ctx));
-        self.due_ms = deadlines.min().map(|due| due.max(ctx.now.steady_ms + 1));
+        self.budget.renew(ctx.now.steady_ms);
+        let (first, mut due_ms) = (self.last_served + 1, Millis::MAX);
+        for numbers in [first..u32::MAX, 0..first] {
+            for (number, shard) in self.shards.range_mut(numbers) {
+                let had_room = self.budget.has_room();
+                let due = shard.advance(&mut self.attempts, &mut self.budget, ctx);
+                due_ms = due.map_or(due_ms, |due| due.min(due_ms));
+                if had_room && !self.budget.has_room() {
+                    self.last_served = *number;
+                }
+            }
+        }
+        self.due_ms = (due_ms < Millis::MAX).then(|| due_ms.max(ctx.now.steady_ms + 1));
+        self.start_job(ctx);
         true
+    }
+
+    /// Sends the most urgent job to a worker thread. Coordinators of equal urgency take turns.
+    fn start_job(&mut self, ctx: &mut Context) {
+        if self.is_job_running {
+            return;
+        }
+        let waiting = self.shards.iter_mut().filter_map(|(&number, shard)| {
+            Some(((shard.next_job()?, number <= self.last_job), number, shard))
+        });
+        if let Some((_, number, shard)) = waiting.min_by_key(|it| it.0) {
+            shard.start_job(ctx);
+            (self.last_job, self.is_job_running) = (number, true);
+        }
     }
 }

@@ -10,27 +10,34 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use penstock_coordinator::transactions::TxnMarker;
-use penstock_coordinator::{Record, Reply, Token};
+use penstock_coordinator::work::{self, Work};
+use penstock_coordinator::{Job, Record, Reply, Token};
 use penstock_core::batch::BatchBuilder;
-use penstock_core::{ApiError, ErrorCode, Millis};
+use penstock_core::{ApiError, Codec, ErrorCode, Millis};
 
 use super::markers::Markers;
 use super::respond;
 use super::shard::PartitionHandle;
 use super::state_machine::StateMachine;
-use crate::context::Context;
+use super::turn_budget::{SEND_WORK, TurnBudget};
+use crate::context::{Context, Warning};
 use crate::message::{Append, CoordinatorRequest, PartitionRequest, ReplyTo};
 
 /// A batch takes no further record once it has this many bytes.
-const BATCH_BYTES: usize = 4 << 20;
+const BATCH_BYTES: usize = 512 << 10;
 /// Requests are rejected while this much waits behind a batch that has yet to commit.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
+/// The work of taking a request, apart from what the coordinator reports.
+const REQUEST_WORK: Work = 2;
+
+/// Requests that a coordinator has yet to handle, each with its deadline.
+pub(super) type RequestQueue = VecDeque<(Millis, ReplyTo, CoordinatorRequest)>;
 
 /// The hash of a group id or a transactional id. A collision only makes a reply wait longer.
 type IdHash = u64;
 
 pub(super) struct Serving {
-    coordinator: StateMachine,
+    pub coordinator: StateMachine,
     /// Every request that has not been answered. One without an id concerns all groups.
     pending: BTreeMap<Token, (ReplyTo, Option<IdHash>)>,
     last_token: Token,
@@ -47,6 +54,13 @@ pub(super) struct Serving {
     /// When each of `replies` times out.
     deadlines: VecDeque<(Millis, (usize, Token))>,
     markers: Markers,
+    /// The coordinator's work that has yet to be taken from the shard's budget.
+    unpaid: Work,
+    /// Whether a batch, a reply or a marker was ready to leave when the budget ran out.
+    is_behind: bool,
+    /// While a tick is due, how many requests were queued before it. They go first, so that no
+    /// member times out with its heartbeat in the queue.
+    requests_before_tick: Option<usize>,
 }
 
 fn hash(id: &[u8]) -> IdHash {
@@ -58,8 +72,8 @@ fn size(record: &Record) -> usize {
 }
 
 impl Serving {
-    pub fn new(mut coordinator: StateMachine, ctx: &Context) -> Self {
-        coordinator.start(ctx);
+    /// The coordinator must have been started.
+    pub fn new(coordinator: StateMachine, ctx: &mut Context) -> Self {
         let mut serving = Self {
             coordinator,
             pending: BTreeMap::new(),
@@ -73,12 +87,15 @@ impl Serving {
             decided: VecDeque::new(),
             deadlines: VecDeque::new(),
             markers: Markers::default(),
+            unpaid: 0,
+            is_behind: false,
+            requests_before_tick: None,
         };
         serving.collect(None, ctx);
         serving
     }
 
-    pub fn handle(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, ctx: &Context) {
+    fn handle(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, ctx: &mut Context) {
         let (CoordinatorRequest::Group(id, _) | CoordinatorRequest::Transaction(id, _)) = &request;
         let id = (!id.is_empty()).then(|| hash(id.as_bytes()));
         self.last_token += 1;
@@ -94,13 +111,23 @@ impl Serving {
         }
     }
 
+    pub fn job_returned(&mut self, job: Box<Job>, ctx: &mut Context) {
+        self.coordinator.job_returned(job, ctx);
+        self.collect(None, ctx);
+    }
+
     /// Takes the coordinator's effects. `cause` is the id of the request that led to them.
-    fn collect(&mut self, cause: Option<IdHash>, ctx: &Context) {
+    fn collect(&mut self, cause: Option<IdHash>, ctx: &mut Context) {
         let effects = self.coordinator.take_effects();
+        if let Some(refusal) = effects.refusal {
+            ctx.warn_throttled(Warning::Coordinator, format_args!("{refusal}"));
+        }
+        self.unpaid += effects.work;
         let made = self.sent + self.unsent.len() + effects.records.len();
         for record in effects.records {
             self.uncommitted.extend(record.id().map(hash).or(cause).map(|id| (id, made)));
             self.unsent_bytes += size(&record);
+            self.unpaid += 1 + work::for_bytes(size(&record));
             self.unsent.push_back(record);
         }
         let deadline_ms = ctx.now.steady_ms + ctx.node.config.groups.commit_timeout_ms;
@@ -133,36 +160,81 @@ impl Serving {
         respond(self.pending.remove(&token).expect("a request is answered once").0, reply, ctx);
     }
 
-    pub fn advance(&mut self, handle: PartitionHandle, ctx: &mut Context) -> Millis {
+    /// Does what is due and handles the queued requests, as far as `budget` allows. Returns when
+    /// there is more to do, apart from the queue.
+    pub fn advance(
+        &mut self,
+        queue: &mut RequestQueue,
+        handle: PartitionHandle,
+        budget: &mut TurnBudget,
+        ctx: &mut Context,
+    ) -> Millis {
         let now_ms = ctx.now.steady_ms;
+        budget.spend(std::mem::take(&mut self.unpaid));
+        // What an earlier turn left goes first, so that new requests cannot starve it.
+        if std::mem::take(&mut self.is_behind) {
+            self.send(handle, budget, ctx);
+        }
         if self.coordinator.next_deadline() <= now_ms {
-            self.coordinator.tick(ctx);
-            self.collect(None, ctx);
+            self.requests_before_tick.get_or_insert(queue.len());
         }
-        while let Some(first) = self.replies.first_entry().filter(|it| it.key().0 <= self.committed)
-        {
-            let ((_, token), reply) = first.remove_entry();
-            self.reply(token, reply, ctx);
+        while budget.has_room() {
+            if self.requests_before_tick.take_if(|count| *count == 0 || queue.is_empty()).is_some()
+            {
+                self.coordinator.tick(ctx);
+                self.collect(None, ctx);
+            } else if let Some((_, reply_to, request)) = queue.pop_front() {
+                self.requests_before_tick.iter_mut().for_each(|count| *count -= 1);
+                self.handle(reply_to, request, ctx);
+            } else {
+                break;
+            }
+            budget.spend(REQUEST_WORK + std::mem::take(&mut self.unpaid));
         }
+        self.send(handle, budget, ctx);
         while let Some((_, key)) =
             self.deadlines.pop_front_if(|(due, key)| *due <= now_ms || key.0 <= self.committed)
         {
-            if self.replies.remove(&key).is_some() {
+            if key.0 > self.committed && self.replies.remove(&key).is_some() {
                 let cause = "the followers of the coordinator's partition did not fetch in time";
                 self.reply(key.1, Err(ErrorCode::CoordinatorNotAvailable.because(cause)), ctx);
             }
         }
-        while let Some((_, marker)) = self.decided.pop_front_if(|first| first.0 <= self.committed) {
-            self.markers.send(marker, 0, handle, ctx);
-        }
-        if self.sent == self.committed && !self.unsent.is_empty() {
-            self.append(handle, ctx);
-        }
-        let deadlines = [self.markers.advance(handle, ctx), self.deadlines.front().map(|it| it.0)];
+        let deadlines = [
+            self.markers.advance(handle, budget, ctx),
+            self.deadlines.front().map(|it| it.0),
+            self.is_behind.then_some(now_ms),
+        ];
         deadlines.into_iter().flatten().fold(self.coordinator.next_deadline(), Millis::min)
     }
 
-    fn append(&mut self, handle: PartitionHandle, ctx: &mut Context) {
+    /// Sends the next batch, and the replies and markers whose records have committed.
+    fn send(&mut self, handle: PartitionHandle, budget: &mut TurnBudget, ctx: &mut Context) {
+        let committed = self.committed;
+        self.is_behind = loop {
+            let has_batch = self.sent == committed && !self.unsent.is_empty();
+            let has_reply = self.replies.first_key_value().is_some_and(|it| it.0.0 <= committed);
+            let has_marker = self.decided.front().is_some_and(|first| first.0 <= committed);
+            if !(has_batch || has_reply || has_marker) {
+                break false;
+            } else if !budget.has_room() {
+                break true;
+            } else if has_batch {
+                self.append(handle, budget, ctx);
+                continue;
+            }
+            if has_reply && let Some(((_, token), reply)) = self.replies.pop_first() {
+                self.reply(token, reply, ctx);
+                budget.spend(SEND_WORK);
+            }
+            if has_marker && let Some((_, marker)) = self.decided.pop_front() {
+                self.markers.send(marker, 0, handle, ctx);
+                budget.spend(SEND_WORK);
+            }
+        };
+    }
+
+    fn append(&mut self, handle: PartitionHandle, budget: &mut TurnBudget, ctx: &mut Context) {
         let (mut builder, mut bytes) = (BatchBuilder::default(), 0);
         while let Some(record) = self.unsent.pop_front_if(|_| bytes < BATCH_BYTES) {
             bytes += size(&record);
@@ -170,7 +242,9 @@ impl Serving {
             self.sent += 1;
         }
         self.unsent_bytes -= bytes;
-        let batch = builder.build(self.coordinator.codec(ctx));
+        let codec = self.coordinator.codec(ctx);
+        budget.spend(work::for_bytes(bytes) * if codec == Codec::None { 1 } else { 4 });
+        let batch = builder.build(codec);
         handle.send(PartitionRequest::Append(Append::acks_all(batch, None)), ctx);
     }
 }

@@ -4,12 +4,14 @@
 
 use std::collections::VecDeque;
 
+use penstock_coordinator::Priority;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, PartitionId};
 
 use super::late_requests::LateRequests;
 use super::load::{Load, Progress};
-use super::serving::Serving;
-use super::{respond, shard_number};
+use super::serving::{RequestQueue, Serving};
+use super::turn_budget::TurnBudget;
+use super::{CPU_POOL, discard, respond, shard_number};
 use crate::context::{Context, Warning};
 use crate::message::{
     CoordinatorRequest, PartitionRequest, Recipient, ReplyTo, ShardMessage, ShardResponse,
@@ -17,8 +19,9 @@ use crate::message::{
 use crate::node::ConnectionNumber;
 use crate::view::{CoordinatorType, not_coordinator};
 
-/// How long a request waits for the load. Most loads take far less than a client's backoff.
-const LOAD_TIMEOUT_MS: Millis = 2000;
+/// How long a request waits for the load, or for its turn. Most loads take far less than a client's
+/// backoff.
+const QUEUE_TIMEOUT_MS: Millis = 2000;
 
 pub(super) struct CoordinatorShard {
     pub kind: CoordinatorType,
@@ -28,8 +31,8 @@ pub(super) struct CoordinatorShard {
     state: State,
     /// How many loads or writes have failed since the last write that committed.
     failures: u32,
-    /// Requests that came before the load had finished, each with its deadline.
-    early: VecDeque<(Millis, ReplyTo, CoordinatorRequest)>,
+    /// The requests that wait for the load or for the shard's budget.
+    queue: RequestQueue,
     late_requests: LateRequests,
 }
 
@@ -72,8 +75,8 @@ impl CoordinatorShard {
         ctx: &Context,
     ) -> Self {
         let state = State::BackingOff { until_ms: 0 };
-        let (early, late_requests) = (VecDeque::new(), LateRequests::new(epoch, &ctx.node));
-        Self { kind, partition, epoch, attempt: 0, state, failures: 0, early, late_requests }
+        let (queue, late_requests) = (VecDeque::new(), LateRequests::new(epoch, &ctx.node));
+        Self { kind, partition, epoch, attempt: 0, state, failures: 0, queue, late_requests }
     }
 
     fn partition_handle(&self, ctx: &Context) -> PartitionHandle {
@@ -98,9 +101,8 @@ impl CoordinatorShard {
             (State::Serving(serving), _) if serving.is_overloaded() => {
                 respond(reply_to, Err(unwritable(ErrorCode::RequestTimedOut)), ctx)
             }
-            (State::Serving(serving), Ok(())) => serving.handle(reply_to, request, ctx),
             (State::Serving(_), Err(code)) => respond(reply_to, Err(unwritable(code)), ctx),
-            _ => self.early.push_back((ctx.now.steady_ms + LOAD_TIMEOUT_MS, reply_to, request)),
+            _ => self.queue.push_back((ctx.now.steady_ms + QUEUE_TIMEOUT_MS, reply_to, request)),
         }
     }
 
@@ -117,6 +119,11 @@ impl CoordinatorShard {
             }
             // A write has failed since the marker was sent. The next load sends the marker again.
             (_, ShardResponse::Rpc(..)) => {}
+            (State::Serving(serving), ShardResponse::Job(job)) => {
+                serving.job_returned(job.downcast().expect("the job is the coordinator's"), ctx)
+            }
+            // A write has failed since the job started.
+            (State::BackingOff { .. }, ShardResponse::Job(job)) => discard(job, ctx),
             (State::Loading(load), response) => {
                 let progress = load.handle_response(response, handle, ctx);
                 self.progressed(progress, ctx);
@@ -129,11 +136,7 @@ impl CoordinatorShard {
         match progress {
             Ok(None) => {}
             Ok(Some(coordinator)) => {
-                let mut serving = Box::new(Serving::new(coordinator, ctx));
-                self.early
-                    .drain(..)
-                    .for_each(|(_, reply_to, request)| serving.handle(reply_to, request, ctx));
-                self.state = State::Serving(serving);
+                self.state = State::Serving(Box::new(Serving::new(coordinator, ctx)))
             }
             Err(error) => self.fail(&error, ctx),
         }
@@ -146,29 +149,53 @@ impl CoordinatorShard {
                 format_args!("the coordinator of {topic}-{index} must be loaded again: {error}");
             ctx.warn_throttled(Warning::Coordinator, text);
         }
-        self.reject_all(&unwritable(error.code), ctx);
-        self.state = State::BackingOff { until_ms: ctx.retry_at(&mut self.failures) };
+        let until_ms = ctx.retry_at(&mut self.failures);
+        self.unload(&unwritable(error.code), until_ms, ctx);
     }
 
-    /// Rejects every request that the coordinator holds.
-    pub fn reject_all(&mut self, error: &ApiError, ctx: &mut Context) {
-        if let State::Serving(serving) = &mut self.state {
-            serving.reject_all(error, ctx);
+    /// Rejects every request that the coordinator holds, and discards its state. The next load
+    /// starts at `until_ms`.
+    pub fn unload(&mut self, error: &ApiError, until_ms: Millis, ctx: &mut Context) {
+        match std::mem::replace(&mut self.state, State::BackingOff { until_ms }) {
+            State::Serving(mut serving) => {
+                serving.reject_all(error, ctx);
+                discard(serving, ctx);
+            }
+            State::Loading(load) => discard(load, ctx),
+            State::BackingOff { .. } => {}
         }
-        self.early
+        self.queue
             .drain(..)
             .for_each(|(_, reply_to, _)| respond(reply_to, Err(error.clone()), ctx));
     }
 
-    /// Does what is due, and returns when the coordinator next has something to do.
-    pub fn advance(&mut self, attempts: &mut u64, ctx: &mut Context) -> Option<Millis> {
-        while let Some((_, reply_to, _)) =
-            self.early.pop_front_if(|early| early.0 <= ctx.now.steady_ms)
-        {
-            let error = ErrorCode::CoordinatorLoadInProgress
-                .because("the coordinator is loading its partition");
-            respond(reply_to, Err(error), ctx);
+    pub fn next_job(&self) -> Option<Priority> {
+        if let State::Serving(serving) = &self.state {
+            serving.coordinator.next_job()
+        } else {
+            None
         }
+    }
+
+    /// Has a worker thread do a piece of the job that [`Self::next_job`] told of.
+    pub fn start_job(&mut self, ctx: &mut Context) {
+        let reply_to = self.partition_handle(ctx).reply_to;
+        let State::Serving(serving) = &mut self.state else { unreachable!("there is a job") };
+        let mut job = serving.coordinator.take_job().expect("there is a job");
+        ctx.offload(CPU_POOL, reply_to, move || {
+            job.run();
+            job
+        });
+    }
+
+    /// Does what is due, as far as `budget` allows. Returns when the coordinator next has something
+    /// to do.
+    pub fn advance(
+        &mut self,
+        attempts: &mut u64,
+        budget: &mut TurnBudget,
+        ctx: &mut Context,
+    ) -> Option<Millis> {
         if matches!(self.state, State::BackingOff { until_ms } if until_ms <= ctx.now.steady_ms) {
             *attempts += 1;
             self.attempt = *attempts;
@@ -178,8 +205,16 @@ impl CoordinatorShard {
         let due = match &mut self.state {
             State::BackingOff { until_ms } => Some(*until_ms),
             State::Loading(load) => load.advance(handle, ctx),
-            State::Serving(serving) => Some(serving.advance(handle, ctx)),
+            State::Serving(serving) => {
+                let due = serving.advance(&mut self.queue, handle, budget, ctx);
+                Some(if self.queue.is_empty() { due } else { ctx.now.steady_ms })
+            }
         };
-        due.into_iter().chain(self.early.front().map(|early| early.0)).min()
+        while let Some((_, reply_to, _)) = self.queue.pop_front_if(|it| it.0 <= ctx.now.steady_ms) {
+            let error = ErrorCode::CoordinatorLoadInProgress
+                .because("the coordinator is loading its partition, or is overloaded");
+            respond(reply_to, Err(error), ctx);
+        }
+        due.into_iter().chain(self.queue.front().map(|first| first.0)).min()
     }
 }

@@ -1,8 +1,9 @@
 //! The two kinds of coordinator, behind the one interface that loading and serving need.
 
 use penstock_coordinator::transactions::{self, TxnMarker};
-use penstock_coordinator::{Coordinator, Effects, Token, Unreadable};
-use penstock_core::{Codec, LeaderEpoch, Millis};
+use penstock_coordinator::{Coordinator, Effects, Job, Priority, Token, Unreadable};
+use penstock_core::metadata::Image;
+use penstock_core::{Codec, LeaderEpoch, Millis, Now};
 
 use crate::context::Context;
 use crate::message::CoordinatorRequest;
@@ -15,14 +16,14 @@ pub(crate) enum StateMachine {
 
 impl StateMachine {
     pub fn new(kind: CoordinatorType, epoch: LeaderEpoch, ctx: &mut Context) -> Self {
-        let config = &ctx.node.config;
+        let (config, memory) = (&ctx.node.config, &ctx.view.coordinator_memory);
         match kind {
             CoordinatorType::Group => {
-                let groups = Coordinator::new(config.groups.clone(), ctx.rng.u64(..));
+                let groups = Coordinator::new(config.groups.clone(), memory, ctx.rng.u64(..));
                 Self::Group(Box::new(groups.with_authorizer(config.security.authorizer.clone())))
             }
             CoordinatorType::Transaction => Self::Transaction(Box::new(
-                transactions::Coordinator::new(config.transactions.clone(), epoch),
+                transactions::Coordinator::new(config.transactions.clone(), memory, epoch),
             )),
         }
     }
@@ -34,10 +35,10 @@ impl StateMachine {
         }
     }
 
-    pub fn start(&mut self, ctx: &Context) {
+    pub fn start(&mut self, now: Now, image: &Image) {
         match self {
-            Self::Group(groups) => groups.start(ctx.now, &ctx.view.image),
-            Self::Transaction(transactions) => transactions.start(ctx.now),
+            Self::Group(groups) => groups.start(now, image),
+            Self::Transaction(transactions) => transactions.start(now),
         }
     }
 
@@ -57,6 +58,20 @@ impl StateMachine {
     pub fn marker_written(&mut self, marker: &TxnMarker, ctx: &Context) {
         if let Self::Transaction(transactions) = self {
             transactions.marker_written(marker, ctx.now, &ctx.view.image);
+        }
+    }
+
+    pub fn next_job(&self) -> Option<Priority> {
+        if let Self::Group(groups) = self { groups.next_job() } else { None }
+    }
+
+    pub fn take_job(&mut self) -> Option<Box<Job>> {
+        if let Self::Group(groups) = self { groups.take_job() } else { None }
+    }
+
+    pub fn job_returned(&mut self, job: Box<Job>, ctx: &Context) {
+        if let Self::Group(groups) = self {
+            groups.job_returned(job, ctx.now, &ctx.view.image);
         }
     }
 

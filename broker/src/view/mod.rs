@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use penstock_config::{DynamicConfig, Layers, NodeConfig, TopicConfig};
 use penstock_controller::Status;
+use penstock_coordinator::Memory;
 use penstock_core::metadata::{Broker, Image, Overrides, Partition, Topic};
 use penstock_core::protocol::MAX_NAME_BYTES;
 use penstock_core::{Endpoint, ErrorCode, NodeId, PartitionId, TopicId};
@@ -26,6 +27,8 @@ pub struct View {
     /// runs, so no decision may depend on it.
     pub by_id: imbl::HashMap<TopicId, Arc<TopicView>>,
     pub by_name: imbl::HashMap<Arc<str>, Arc<TopicView>>,
+    /// What the node's coordinators hold. Every view of one node shares the same counts.
+    pub coordinator_memory: Memory,
 }
 
 #[derive(Debug)]
@@ -61,8 +64,8 @@ impl View {
     pub fn empty(config: &NodeConfig) -> Self {
         let image = Arc::<Image>::default();
         let dynamic = layers(&image, config).dynamic();
-        let (status, by_id, by_name) = Default::default();
-        Self { image, status, dynamic, by_id, by_name }
+        let (status, by_id, by_name, coordinator_memory) = Default::default();
+        Self { image, status, dynamic, by_id, by_name, coordinator_memory }
     }
 
     pub fn topic(&self, key: &TopicKey) -> Result<&TopicView, ErrorCode> {
@@ -81,6 +84,11 @@ impl View {
 
     pub fn route(&self, topic: &str, index: i32) -> Result<Route, ErrorCode> {
         self.named(topic)?.route(index)
+    }
+
+    /// How many partitions the cluster has. Each has exactly one preferred leader.
+    pub fn partition_count(&self) -> usize {
+        self.image.load.values().map(|load| load.preferred as usize).sum()
     }
 
     /// An in-sync follower in the consumer's rack, unless the leader is there too.

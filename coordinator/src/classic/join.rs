@@ -14,7 +14,11 @@ const MAX_PROTOCOLS: usize = 64;
 /// The most member ids that have been issued but have not joined. A further new member must retry.
 const MAX_PENDING_MEMBERS: usize = 10_000;
 
-fn stored_size(instance: Option<&str>, by: &ClientInfo, protocols: &[(String, Bytes)]) -> usize {
+pub(super) fn stored_size(
+    instance: Option<&str>,
+    by: &ClientInfo,
+    protocols: &[(String, Bytes)],
+) -> usize {
     let offered: usize = protocols.iter().map(|(name, metadata)| name.len() + metadata.len()).sum();
     instance.map_or(0, str::len) + by.id.len() + offered
 }

@@ -11,9 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::LastRebalance;
 use crate::{
-    ClientInfo, Context, DescribedMember, MAX_STORED_BYTES, MemberIdentity, Response, Token,
+    ClientInfo, Context, DescribedMember, Join, MAX_STORED_BYTES, MemberIdentity, Response, Token,
     api_error, record,
 };
+
+/// The memory of a group's maps of members, of each member apart from its strings, and of each
+/// protocol that a member offers or id that has been issued.
+const MAPS_BYTES: usize = 3072;
+const MEMBER_BYTES: usize = 768;
+const ENTRY_BYTES: usize = 128;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ClassicGroup {
@@ -31,6 +37,9 @@ pub(crate) struct ClassicGroup {
     /// The deadline for each member's SyncGroup in this generation.
     #[serde(skip)]
     sync_by: Option<Millis>,
+    /// The memory of the members and the group's strings, as of the last [`Self::recount`].
+    #[serde(skip)]
+    bytes: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -61,7 +70,16 @@ struct Member {
     needs_sync: bool,
 }
 
+/// The memory of a member, apart from its id and its assignment.
+fn member_bytes(instance: Option<&str>, by: &ClientInfo, protocols: &[(String, Bytes)]) -> usize {
+    MEMBER_BYTES + ENTRY_BYTES * protocols.len() + join::stored_size(instance, by, protocols)
+}
+
 impl Member {
+    fn bytes(&self) -> usize {
+        member_bytes(self.instance.as_deref(), &self.client, &self.protocols)
+    }
+
     fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         self.protocols.iter().find(|one| one.0 == protocol).map(|one| &one.1)
     }
@@ -86,6 +104,44 @@ impl ClassicGroup {
 
     pub fn resume(&mut self, ctx: &Context) {
         self.members.values_mut().for_each(|member| member.keep_alive(ctx));
+        self.recount();
+    }
+
+    /// How many members and issued ids there are, which is what a pass over the group costs.
+    pub fn size(&self) -> usize {
+        self.members.len() + self.pending_members.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Updates [`Self::bytes`], after members may have come, gone or changed.
+    pub fn recount(&mut self) {
+        let members =
+            self.members.iter().map(|(id, it)| id.len() + it.bytes() + it.assignment.len());
+        let issued = self.pending_members.keys().map(|id| ENTRY_BYTES + id.len());
+        let strings = [&self.protocol_type, &self.protocol, &self.leader].map(String::len);
+        let maps = if self.size() == 0 { 0 } else { MAPS_BYTES };
+        self.bytes = maps + members.chain(issued).chain(strings).sum::<usize>();
+    }
+
+    /// The memory that a JoinGroup would add.
+    pub fn join_growth(&self, join: &Join) -> usize {
+        let instance = join.identity.instance.as_deref();
+        let id = self.with_instance(instance).unwrap_or(&join.identity.member);
+        let bytes = member_bytes(instance, &join.client, &join.protocols);
+        match self.members.get(id) {
+            Some(member) => bytes.saturating_sub(member.bytes()),
+            None if self.size() == 0 => MAPS_BYTES + join.protocol_type.len() + bytes,
+            None => bytes,
+        }
+    }
+
+    /// The memory that a SyncGroup would add.
+    pub fn sync_growth(&self, assignments: &[(String, Bytes)]) -> usize {
+        let new: usize = assignments.iter().map(|one| one.1.len()).sum();
+        new.saturating_sub(self.members.values().map(|member| member.assignment.len()).sum())
     }
 
     fn with_instance(&self, instance: Option<&str>) -> Option<&String> {
@@ -228,17 +284,23 @@ impl ClassicGroup {
             self.remove(&id, why, ctx);
         }
         self.finish_joining(ctx);
+        self.recount();
     }
 
     pub fn subscribed(&self) -> Option<BTreeSet<String>> {
-        let mut topics = BTreeSet::new();
+        let (mut topics, mut last_list) = (BTreeSet::new(), None);
         for member in self.members.values() {
             let first = member.protocols.first().filter(|_| self.protocol_type == "consumer")?;
             // A consumer's subscription starts with a version, followed by the topics.
-            let mut subscription = member.metadata(&self.protocol).unwrap_or(&first.1).get(2..)?;
-            for _ in 0..subscription.try_get_i32().ok()? {
-                topics.insert(record::name(&mut subscription)?);
+            let subscription = member.metadata(&self.protocol).unwrap_or(&first.1).get(2..)?;
+            if last_list.is_some_and(|list| subscription.starts_with(list)) {
+                continue;
             }
+            let mut rest = subscription;
+            for _ in 0..rest.try_get_i32().ok()? {
+                topics.insert(record::name(&mut rest)?);
+            }
+            last_list = Some(&subscription[..subscription.len() - rest.len()]);
         }
         Some(topics)
     }
@@ -257,13 +319,14 @@ impl ClassicGroup {
         let is_stable = self.phase == Phase::Stable;
         let shown =
             |bytes: Option<&Bytes>| bytes.filter(|_| is_stable).cloned().unwrap_or_default();
+        let blank = DescribedMember::default();
         let members = self.members.iter().map(|(id, member)| DescribedMember {
             id: id.clone(),
             instance: member.instance.clone(),
             client: member.client.clone(),
             metadata: shown(member.metadata(&self.protocol)),
             assignment: shown(Some(&member.assignment)),
-            ..DescribedMember::default()
+            ..blank.clone()
         });
         let protocol = if is_stable { self.protocol.clone() } else { String::new() };
         (self.generation, protocol, members.collect())

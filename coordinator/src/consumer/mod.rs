@@ -3,23 +3,27 @@
 
 pub(crate) mod assign;
 mod subscription;
+mod target;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use penstock_core::ErrorCode::{FencedInstanceId, UnknownMemberId};
 use penstock_core::metadata::Image;
-use penstock_core::{ApiError, ErrorCode, Millis, PartitionId, TopicId};
+use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::context::LastRebalance;
-use crate::pattern::compile;
+use crate::pattern::Pattern;
+use crate::work;
 use crate::{
     ClientInfo, ConsumerGroupHeartbeat, Context, DescribedMember, MemberIdentity, Partitions,
     Record, Response, User, api_error,
 };
-use assign::{ASSIGNORS, MemberSpec};
-use subscription::{RegexMatches, Subscription};
+use assign::ASSIGNORS;
+use subscription::{RegexMatches, Subscription, Topics};
+pub use target::{Job, Priority};
+use target::{JobState, LARGE_GROUP, PartitionCounts};
 
 const LEAVING: i32 = -1;
 /// The epoch of a static member that has left but will return. The member keeps its partitions
@@ -28,11 +32,11 @@ const STATIC_LEAVING: i32 = -2;
 /// The heartbeat interval for a member that waits for other members to revoke its partitions.
 const EAGER_INTERVAL_MS: Millis = 250;
 const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
-/// A group waits a millisecond for this many members between two target assignments, so that the
-/// members of a large group share rebalances as they join and leave.
-const MEMBERS_PER_MS: usize = 5;
-/// A group smaller than this computes each target assignment at once.
-const LARGE_GROUP: usize = 100;
+/// The memory of a group's maps of members, of each member apart from its strings and partitions,
+/// and of each subscribed name apart from its text.
+const MAPS_BYTES: usize = 3072;
+const MEMBER_BYTES: usize = 1536;
+const NAME_BYTES: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ConsumerGroup {
@@ -40,7 +44,7 @@ pub(crate) struct ConsumerGroup {
     epoch: i32,
     assignor: String,
     /// The partition counts that the target assignment was computed for.
-    topics: BTreeMap<TopicId, i32>,
+    topics: Arc<PartitionCounts>,
     /// The members, each of which is stored in its own record.
     #[serde(skip)]
     members: BTreeMap<String, Member>,
@@ -49,17 +53,29 @@ pub(crate) struct ConsumerGroup {
     version: Option<u64>,
     /// Each member's topics when subscriptions were last resolved, in the order of `members`.
     #[serde(skip)]
-    resolved: Vec<Arc<BTreeSet<TopicId>>>,
-    /// Whether a member with a regex has changed its user since subscriptions were last resolved.
+    resolved: Arc<Vec<Topics>>,
+    /// Whether subscriptions must be resolved again although no member has joined, left or changed
+    /// its subscription, as when a member with a regex has changed its user.
     #[serde(skip)]
-    has_new_user: bool,
+    must_resolve: bool,
     /// Why a new target assignment is needed, while it waits for `next_assignment_ms`.
     #[serde(skip)]
     waiting_cause: Option<String>,
     #[serde(skip)]
     next_assignment_ms: Millis,
     #[serde(skip)]
+    job: JobState,
+    /// Whether the last job began with a cause for a new group epoch.
+    #[serde(skip)]
+    job_has_cause: bool,
+    #[serde(skip)]
     matches: RegexMatches,
+    /// The sum of the members' `bytes`.
+    #[serde(skip)]
+    member_bytes: usize,
+    /// The memory of the assignment, and of the matches and resolved subscriptions behind it.
+    #[serde(skip)]
+    assignment_bytes: usize,
     /// Every partition that a member is assigned or has yet to revoke.
     #[serde(skip)]
     held: Partitions,
@@ -81,21 +97,44 @@ pub(crate) struct Member {
     assignor: Option<String>,
     epoch: i32,
     previous_epoch: i32,
-    assigned: Partitions,
+    assigned: Arc<Partitions>,
     /// The partitions that the member was told to revoke, and has not yet confirmed revoking.
-    revoking: Partitions,
-    target: Partitions,
+    revoking: Arc<Partitions>,
+    target: Arc<Partitions>,
     #[serde(skip)]
-    user: Option<User>,
+    user: Option<Arc<User>>,
+    /// The member's memory apart from its partitions, as of when the member was last counted.
+    #[serde(skip)]
+    bytes: usize,
     #[serde(skip)]
     expires_ms: Millis,
     #[serde(skip)]
     revoke_by: Option<Millis>,
 }
 
+/// The memory of a member that has these strings and subscribes to these names.
+fn member_bytes(strings: [Option<&str>; 5], names: &BTreeSet<String>) -> usize {
+    // A member's id and its instance id are each kept in several places.
+    let strings = strings.into_iter().flatten().map(|string| 3 * string.len());
+    MEMBER_BYTES + strings.chain(names.iter().map(|name| NAME_BYTES + name.len())).sum::<usize>()
+}
+
 impl Member {
+    fn count_bytes(&self, id: &str) -> usize {
+        let Self { instance, client, rack, subscription: Subscription { topics, regex }, .. } =
+            self;
+        let (instance, rack, regex) = (instance.as_deref(), rack.as_deref(), regex.as_deref());
+        member_bytes([Some(id), instance, Some(&client.id), rack, regex], topics)
+    }
+
+    /// Whether the member's regex cannot be resolved yet. A member's user is not stored, so a new
+    /// coordinator learns the user from the next heartbeat.
+    fn lacks_user(&self, ctx: &Context) -> bool {
+        ctx.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
+    }
+
     fn held(&self) -> impl Iterator<Item = &PartitionId> {
-        self.assigned.iter().chain(&self.revoking)
+        self.assigned.iter().chain(self.revoking.iter())
     }
 
     fn timeout_ms(&self) -> Millis {
@@ -106,6 +145,35 @@ impl Member {
 impl ConsumerGroup {
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        let maps = if self.is_empty() { 0 } else { MAPS_BYTES };
+        maps + self.member_bytes + self.assignment_bytes
+    }
+
+    /// The memory that a heartbeat would add, apart from any partitions that it leads to.
+    pub fn growth(&self, heartbeat: &ConsumerGroupHeartbeat) -> usize {
+        let ConsumerGroupHeartbeat { identity, client, rack, topics, regex, .. } = heartbeat;
+        let is_unchanged = rack.is_none() && topics.is_none() && regex.is_none();
+        let instance = identity.instance.as_deref();
+        let id =
+            instance.and_then(|it| self.instances.get(it)).filter(|_| identity.generation == 0);
+        let old = self.members.get(id.unwrap_or(&identity.member));
+        if identity.generation != 0 && (identity.generation < 0 || is_unchanged || old.is_none()) {
+            return 0;
+        }
+        let (none, kept) = (BTreeSet::new(), old.filter(|_| identity.generation != 0));
+        let rack = rack.as_deref().or(kept.and_then(|it| it.rack.as_deref()));
+        let regex = regex.as_deref().or(kept.and_then(|it| it.subscription.regex.as_deref()));
+        let names = topics.as_ref().or(kept.map(|it| &*it.subscription.topics)).unwrap_or(&none);
+        let strings = [Some(&*identity.member), instance, Some(&client.id), rack, regex];
+        let maps = if self.is_empty() { MAPS_BYTES } else { 0 };
+        maps + member_bytes(strings, names).saturating_sub(old.map_or(0, |old| old.bytes))
     }
 
     pub fn replay(&mut self, new: Self) {
@@ -124,13 +192,19 @@ impl ConsumerGroup {
             member.expires_ms = ctx.now.steady_ms + ctx.config.consumer_session_timeout_ms;
             member.revoke_by = (!member.revoking.is_empty())
                 .then_some(ctx.now.steady_ms + member.rebalance_timeout_ms);
+            if member.assigned == member.target {
+                member.assigned = member.target.clone();
+            }
             self.insert_member(id, member);
         }
+        self.assignment_bytes = target::assignment_bytes(&self.topics, 0);
     }
 
-    /// Adds a member to the group and its indexes. To change a member's partitions or its instance
-    /// id, or to shorten a timeout, first call [`take_member`](Self::take_member).
-    fn insert_member(&mut self, id: String, member: Member) {
+    /// Adds a member to the group and its indexes. To change a member's instance id, first call
+    /// [`take_member`](Self::take_member).
+    fn insert_member(&mut self, id: String, mut member: Member) {
+        member.bytes = member.count_bytes(&id);
+        self.member_bytes += member.bytes;
         self.held.extend(member.held());
         self.instances.extend(member.instance.clone().map(|instance| (instance, id.clone())));
         self.next_timeout_ms = self.next_timeout_ms.into_iter().chain([member.timeout_ms()]).min();
@@ -139,13 +213,14 @@ impl ConsumerGroup {
 
     fn take_member(&mut self, id: &str) -> Option<Member> {
         let member = self.members.remove(id)?;
+        self.member_bytes -= member.bytes;
         member.held().for_each(|partition| _ = self.held.remove(partition));
         member.instance.iter().for_each(|instance| _ = self.instances.remove(instance));
         Some(member)
     }
 
     /// Validates the parts of a heartbeat that do not depend on the group.
-    pub fn check(heartbeat: &ConsumerGroupHeartbeat, ctx: &Context) -> Result<(), ApiError> {
+    pub fn check(heartbeat: &ConsumerGroupHeartbeat, ctx: &mut Context) -> Result<(), ApiError> {
         let invalid = |cause: &str| Err(ErrorCode::InvalidRequest.because(cause));
         let subscribes = heartbeat.topics.is_some() || heartbeat.regex.is_some();
         let name_bytes: usize = heartbeat.topics.iter().flatten().map(String::len).sum();
@@ -170,7 +245,14 @@ impl ConsumerGroup {
             let cause = format!("there is no assignor {name}, only {}", ASSIGNORS.join(" and "));
             return Err(ErrorCode::UnsupportedAssignor.because(cause));
         }
-        heartbeat.regex.as_deref().map_or(Ok(()), |regex| compile(regex).map(drop))
+        let Some(regex) = heartbeat.regex.as_deref().filter(|it| !it.is_empty()) else {
+            return Ok(());
+        };
+        let pattern = Pattern::compile(regex);
+        // A regex that is refused may have been compiled up to the size limit.
+        let large = pattern.as_ref().map_or(work::PIECE, Pattern::first_match_work);
+        ctx.effects.work += Pattern::compile_work(regex) + large;
+        pattern.map(drop)
     }
 
     pub fn check_epoch(&self, identity: &MemberIdentity) -> Result<(), ApiError> {
@@ -200,7 +282,7 @@ impl ConsumerGroup {
             if epoch == STATIC_LEAVING {
                 let mut member = self.take_member(&id).expect("it is a member");
                 (member.epoch, member.revoking, member.revoke_by) =
-                    (STATIC_LEAVING, Partitions::new(), None);
+                    (STATIC_LEAVING, Arc::default(), None);
                 self.insert_member(id.clone(), member);
                 self.store_member(&id, ctx);
             } else {
@@ -209,8 +291,10 @@ impl ConsumerGroup {
             let (member, assignment) = (id, None);
             return Ok(Response::ConsumerGroupHeartbeat { member, epoch, interval_ms, assignment });
         }
-        self.has_new_user |= member.subscription.regex.is_some() && member.user != heartbeat.user;
-        member.user = heartbeat.user;
+        if member.user.as_deref() != heartbeat.user.as_ref() {
+            self.must_resolve |= member.subscription.regex.is_some();
+            member.user = heartbeat.user.map(Arc::new);
+        }
         let before = member.clone();
         if epoch == 0 {
             // A joining member inherits its predecessor's partitions, but not its subscription.
@@ -226,7 +310,12 @@ impl ConsumerGroup {
             (&member.subscription, &member.assignor) != (&before.subscription, &before.assignor);
         let why =
             if is_new { Some("joined") } else { has_changed.then_some("changed its subscription") };
-        self.update_target(why.map(|why| format!("member {id} {why}")), ctx);
+        if *member != before {
+            self.member_bytes -= member.bytes;
+            member.bytes = member.count_bytes(&id);
+            self.member_bytes += member.bytes;
+        }
+        let has_started_job = self.update_target(why.map(|why| format!("member {id} {why}")), ctx);
         // A joining member owns no partitions, whatever it owned before.
         let owned = if epoch == 0 { Some(Partitions::new()) } else { heartbeat.owned };
         self.reconcile(&id, owned.as_ref(), ctx);
@@ -235,14 +324,25 @@ impl ConsumerGroup {
         if *member != before || epoch == 0 {
             self.store_member(&id, ctx);
         }
-        let has_new_assignment =
-            epoch != member.epoch || member.assigned != *owned.as_ref().unwrap_or(&before.assigned);
+        let has_new_assignment = epoch != member.epoch
+            || owned
+                .as_ref()
+                .map_or_else(|| member.assigned != before.assigned, |it| *it != *member.assigned);
         let assignment = (has_new_assignment
             || !member.revoking.is_empty()
             || heartbeat.rebalance_timeout_ms.is_some())
         .then(|| member.assigned.clone());
-        let is_waiting = member.assigned != member.target || (epoch == 0 && self.is_target_stale());
-        let interval_ms = if is_waiting { interval_ms.min(EAGER_INTERVAL_MS) } else { interval_ms };
+        let expects_target = match epoch {
+            0 => self.is_assigning() || self.is_target_stale(),
+            _ => self.is_assigning() && member.assigned.is_empty(),
+        };
+        let is_waiting = member.assigned != member.target || expects_target || has_started_job;
+        let interval_ms = match self.members.len() {
+            _ if !is_waiting => interval_ms,
+            ..LARGE_GROUP => interval_ms.min(EAGER_INTERVAL_MS),
+            // A large group's members would otherwise keep arriving all at once.
+            count => interval_ms.min(EAGER_INTERVAL_MS + ctx.rng.u64(..count as Millis / 2)),
+        };
         let epoch = member.epoch;
         Ok(Response::ConsumerGroupHeartbeat { member: id, epoch, interval_ms, assignment })
     }
@@ -355,101 +455,57 @@ impl ConsumerGroup {
         }
     }
 
-    /// Computes a new target assignment, if there is a `cause` or the subscribed topics have
-    /// changed. A large group may leave that to a later tick.
-    fn update_target(&mut self, cause: Option<String>, ctx: &mut Context) {
-        self.waiting_cause = self.waiting_cause.take().or(cause);
-        let may_wait =
-            self.members.len() >= LARGE_GROUP && ctx.now.steady_ms < self.next_assignment_ms;
-        if self.version == Some(ctx.version) && (may_wait || !self.is_target_stale()) {
-            return;
-        }
-        let cause = self.waiting_cause.take();
-        // After a load, wait until every user is known, to spare a consistent group a rebalance.
-        let is_consistent =
-            self.epoch > 0 && self.members.values().all(|it| it.epoch <= self.epoch);
-        let is_loaded = cause.is_none() && self.version.is_none();
-        if is_loaded && is_consistent && self.members.values().any(|it| it.lacks_user(ctx)) {
-            return;
-        }
-        let last_version = self.version.replace(ctx.version);
-        self.next_assignment_ms = ctx.now.steady_ms + (self.members.len() / MEMBERS_PER_MS) as u64;
-        let resolved = subscription::resolve(self.members.values(), &mut self.matches, ctx);
-        let has_same_topics = resolved == self.resolved;
-        (self.resolved, self.has_new_user) = (resolved.clone(), false);
-        let count = |id: &TopicId| (*id, ctx.image.topics[id].partitions.len() as i32);
-        let distinct: BTreeMap<_, _> = resolved.iter().map(|it| (Arc::as_ptr(it), it)).collect();
-        let topics: BTreeMap<_, _> =
-            distinct.values().flat_map(|topics| topics.iter().map(count)).collect();
-        let cause = cause.or_else(|| {
-            (topics != self.topics).then(|| "its topics or their partitions changed".into())
-        });
-        // After a load, always check the targets, since the log may hold only part of a rebalance.
-        if cause.is_none() && last_version.is_some() && has_same_topics {
-            return;
-        }
-        let votes = |name: &&str| {
-            self.members.values().filter(|member| member.assignor.as_deref() == Some(name)).count()
-        };
-        let assignor = ASSIGNORS.into_iter().rev().max_by_key(votes).expect("there is an assignor");
-        let specs = self.members.values().zip(&resolved);
-        let specs = specs.map(|(member, topics)| MemberSpec { topics, held: &member.target });
-        let targets = assign::assign(assignor, &specs.collect::<Vec<_>>(), &topics);
-        let is_incomplete = || {
-            let mut members = self.members.values().zip(&targets);
-            self.epoch == 0 || members.any(|(it, new)| it.target != *new || it.epoch > self.epoch)
-        };
-        let why = match last_version {
-            Some(_) => "the topics that its members may describe changed",
-            None => "its coordinator changed during a rebalance",
-        };
-        let cause = cause.or_else(|| is_incomplete().then(|| why.into()));
-        let Some(cause) = cause else { return };
-        self.last_rebalance.record(cause, ctx);
-        (self.assignor, self.topics) = (assignor.into(), topics);
-        (self.epoch, self.last_rebalance.must_store) = (self.epoch % i32::MAX + 1, true);
-        for ((id, member), target) in self.members.iter_mut().zip(targets) {
-            if member.target != target {
-                member.target = target;
-                ctx.effects.records.push(Record::member(ctx.group, id, Some(member)));
-            }
-        }
-    }
-
-    fn is_target_stale(&self) -> bool {
-        self.waiting_cause.is_some() || (self.has_new_user && self.version.is_some())
-    }
-
     /// Moves a member one step towards its target assignment.
-    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, ctx: &Context) {
-        let mut member = self.take_member(id).expect("it is a member");
-        if owned.is_some_and(|owned| owned.is_disjoint(&member.revoking)) {
-            (member.revoking, member.revoke_by) = (Partitions::new(), None);
+    fn reconcile(&mut self, id: &str, owned: Option<&Partitions>, ctx: &mut Context) {
+        let (member, held) = (self.members.get_mut(id).expect("it is a member"), &mut self.held);
+        ctx.effects.work += work::for_scan(owned.map_or(0, Partitions::len));
+        let mut release = |partitions: &Partitions| {
+            ctx.effects.work += partitions.len() / 8;
+            partitions.iter().for_each(|partition| _ = held.remove(partition));
+        };
+        if !member.revoking.is_empty() {
+            if owned.is_none_or(|owned| !owned.is_disjoint(&member.revoking)) {
+                return;
+            }
+            release(&member.revoking);
+            (member.revoking, member.revoke_by) = (Arc::default(), None);
         }
-        let surplus = &member.assigned - &member.target;
-        if member.revoking.is_empty() && !surplus.is_empty() {
-            member.assigned = &member.assigned - &surplus;
-            // A member that reports never owning these partitions has no revocation to acknowledge.
-            if owned.is_none_or(|owned| !owned.is_disjoint(&surplus)) {
-                (member.revoking, member.revoke_by) =
-                    (surplus, Some(ctx.now.steady_ms + member.rebalance_timeout_ms));
+        if member.assigned != member.target {
+            let surplus = &*member.assigned - &member.target;
+            if !surplus.is_empty() {
+                member.assigned = Arc::new(&*member.assigned - &surplus);
+                // A member that reports never owning these partitions has no revocation to
+                // acknowledge.
+                if owned.is_none_or(|owned| !owned.is_disjoint(&surplus)) {
+                    let due = ctx.now.steady_ms + member.rebalance_timeout_ms;
+                    (member.revoking, member.revoke_by) = (Arc::new(surplus), Some(due));
+                    self.next_timeout_ms = self.next_timeout_ms.into_iter().chain([due]).min();
+                    return;
+                }
+                release(&surplus);
+            }
+            ctx.effects.work += member.target.len() / 8;
+            let missing = member.target.difference(&member.assigned).copied();
+            let free = Vec::from_iter(missing.filter(|partition| held.insert(*partition)));
+            if member.assigned.len() + free.len() == member.target.len() {
+                member.assigned = member.target.clone();
+            } else if !free.is_empty() {
+                Arc::make_mut(&mut member.assigned).extend(free);
             }
         }
-        if member.revoking.is_empty() {
-            member.assigned.extend(member.target.iter().filter(|it| !self.held.contains(it)));
-            if member.epoch != self.epoch {
-                member.previous_epoch = std::mem::replace(&mut member.epoch, self.epoch);
-            }
+        if member.epoch != self.epoch {
+            member.previous_epoch = std::mem::replace(&mut member.epoch, self.epoch);
         }
-        self.insert_member(id.into(), member);
     }
 
     pub fn deadline(&self) -> Option<Millis> {
-        let assignment = self.is_target_stale().then_some(self.next_assignment_ms);
+        let is_due = self.is_target_stale() && !self.has_job();
+        let assignment = is_due.then_some(self.next_assignment_ms);
         self.next_timeout_ms.into_iter().chain(assignment).min().filter(|_| !self.is_empty())
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
+        ctx.effects.work += work::for_scan(2 * self.members.len());
         let now_ms = ctx.now.steady_ms;
         let gone = self.members.iter().filter_map(|(id, member)| match member.revoke_by {
             _ if member.expires_ms <= now_ms => {
@@ -467,11 +523,18 @@ impl ConsumerGroup {
         }
     }
 
-    pub fn subscribed(&self, image: &Image) -> BTreeSet<String> {
+    /// The topics that the members subscribe to, or `None` while a regex has yet to be matched.
+    pub fn subscribed(&self, image: &Image) -> Option<BTreeSet<String>> {
+        let subscriptions = || self.members.values().map(|member| &member.subscription);
+        let is_unsettled = self.has_job() || self.is_target_stale();
+        if is_unsettled && subscriptions().any(|it| it.regex.is_some()) {
+            return None;
+        }
+        let mut lists = Vec::from_iter(subscriptions().map(|it| &it.topics));
+        lists.dedup();
         let matched =
             self.topics.keys().filter_map(|id| Some(image.topics.get(id)?.name.to_string()));
-        let named = self.members.values().flat_map(|it| it.subscription.topics.iter().cloned());
-        matched.chain(named).collect()
+        Some(matched.chain(lists.into_iter().flat_map(|names| names.iter().cloned())).collect())
     }
 
     pub fn state_name(&self) -> &'static str {
@@ -479,13 +542,14 @@ impl ConsumerGroup {
             |member: &Member| member.epoch == self.epoch && member.assigned == member.target;
         match self.members.values().all(has_arrived) {
             _ if self.is_empty() => "Empty",
-            _ if self.waiting_cause.is_some() => "Assigning",
+            _ if self.is_assigning() => "Assigning",
             true => "Stable",
             false => "Reconciling",
         }
     }
 
     pub fn describe(&self) -> (i32, String, Vec<DescribedMember>) {
+        let blank = DescribedMember::default();
         let members = self.members.iter().map(|(id, member)| DescribedMember {
             id: id.clone(),
             instance: member.instance.clone(),
@@ -496,7 +560,7 @@ impl ConsumerGroup {
             regex: member.subscription.regex.clone(),
             assigned: member.assigned.clone(),
             target: member.target.clone(),
-            ..DescribedMember::default()
+            ..blank.clone()
         });
         (self.epoch, self.assignor.clone(), members.collect())
     }

@@ -1,4 +1,5 @@
-//! The topics that a member subscribes to, by name and by regular expression.
+//! The topics that a member subscribes to, by name and by regular expression. Resolving them can
+//! pause after any step, and resume on another thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,81 +7,90 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use penstock_core::TopicId;
-use penstock_core::access::{Operation, ResourceType, Subject};
+use penstock_core::access::{Authorizer, Operation, ResourceType, Subject};
 use penstock_core::metadata::Image;
 use serde::{Deserialize, Serialize};
 
-use super::Member;
-use crate::pattern::compile;
-use crate::{Context, User};
+use crate::pattern::Pattern;
+use crate::work::{self, Budget};
+use crate::{Partitions, User};
+
+/// The memory of a topic id in a set, and of a set or a regex's entry apart from its ids.
+const ID_BYTES: usize = 40;
+const SET_BYTES: usize = 512;
+
+/// The memory of a set of this many topics.
+pub(super) fn set_bytes(topics: usize) -> usize {
+    SET_BYTES + topics * ID_BYTES
+}
+
+pub(super) type Topics = Arc<BTreeSet<TopicId>>;
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Subscription {
-    pub topics: BTreeSet<String>,
-    pub regex: Option<String>,
+    pub topics: Arc<BTreeSet<String>>,
+    pub regex: Option<Arc<str>>,
 }
 
 impl Subscription {
     /// Applies a heartbeat's changes. An empty regex removes the previous one.
     pub fn update(&mut self, topics: Option<BTreeSet<String>>, regex: Option<String>) {
         if let Some(topics) = topics {
-            self.topics = topics;
+            self.topics = Arc::new(topics);
         }
-        self.regex = regex.or(self.regex.take()).filter(|regex| !regex.is_empty());
-    }
-
-    fn resolve(&self, image: &Image, matches: &RegexMatches) -> BTreeSet<TopicId> {
-        let mut ids: BTreeSet<_> =
-            self.topics.iter().filter_map(|name| image.names.get(name.as_str())).copied().collect();
-        ids.extend(self.regex.iter().flat_map(|regex| &matches.by_regex[regex]));
-        ids
+        self.regex = regex.map(Arc::from).or(self.regex.take()).filter(|regex| !regex.is_empty());
     }
 }
 
-/// The topics that each of a group's regexes matches. A regex is tried once on each name.
+/// What a target assignment needs to know of a member.
+pub(super) struct Subscriber {
+    pub id: String,
+    pub instance: Option<String>,
+    pub subscription: Subscription,
+    pub user: Option<Arc<User>>,
+    pub target: Arc<Partitions>,
+}
+
+/// The topics that each of a group's regexes matches.
+pub(super) type RegexMatches = BTreeMap<Arc<str>, Matches>;
+
+/// The topics that one regex matches. The regex is tried once on each name.
 #[derive(Default)]
-pub(super) struct RegexMatches {
-    /// The topics that `by_regex` covers.
+pub(super) struct Matches {
+    /// The topics that `ids` covers.
     names: OrdMap<Arc<str>, TopicId>,
-    by_regex: BTreeMap<String, BTreeSet<TopicId>>,
+    /// How many of the changes since `names` a paused update has applied to `ids`.
+    applied: usize,
+    ids: BTreeSet<TopicId>,
 }
 
-impl RegexMatches {
-    fn update(&mut self, regexes: BTreeSet<&str>, image: &Image) {
-        let mut before = std::mem::take(self);
-        if regexes.is_empty() {
-            return;
-        }
-        let (mut added, mut removed) = (Vec::new(), Vec::new());
-        for change in before.names.diff(&image.names) {
+impl Matches {
+    /// Catches up with the image. After a pause, the next call must pass the same image.
+    fn update(&mut self, regex: &str, image: &Image, budget: &mut Budget) -> Option<()> {
+        let mut compiled = None;
+        for change in self.names.diff(&image.names).skip(self.applied) {
             let (old, new) = match change {
                 DiffItem::Add(name, id) => (None, Some((name, id))),
                 DiffItem::Update { old, new } => (Some(old.1), Some(new)),
                 DiffItem::Remove(_, id) => (Some(id), None),
             };
-            added.extend(new);
-            removed.extend(old);
-        }
-        for regex in regexes {
-            let (mut ids, untried) = match before.by_regex.remove(regex) {
-                Some(ids) => (ids, added.clone()),
-                None => (BTreeSet::new(), image.names.iter().collect()),
-            };
-            removed.iter().for_each(|id| _ = ids.remove(*id));
-            if let Some(Ok(compiled)) = (!untried.is_empty()).then(|| compile(regex)) {
-                ids.extend(untried.iter().filter(|it| compiled.is_match(it.0)).map(|it| it.1));
+            let mut work = 1;
+            if new.is_some() && compiled.is_none() {
+                work += Pattern::compile_work(regex);
+                budget.allows(work).then_some(())?;
+                let pattern = compiled.insert(Pattern::compile(regex).ok());
+                work += pattern.as_ref().map_or(0, Pattern::first_match_work);
             }
-            self.by_regex.insert(regex.into(), ids);
+            let tried = new.zip(compiled.as_ref().and_then(Option::as_ref));
+            budget
+                .spend(work + tried.map_or(0, |((name, _), pattern)| pattern.match_work(name)))?;
+            old.map(|id| self.ids.remove(id));
+            let matched = tried.filter(|((name, _), pattern)| pattern.is_match(name));
+            self.ids.extend(matched.map(|((_, id), _)| *id));
+            self.applied += 1;
         }
-        self.names = image.names.clone();
-    }
-}
-
-impl Member {
-    /// Whether the member's regex cannot be resolved yet. A member's user is not stored, so a new
-    /// coordinator learns the user from the next heartbeat.
-    pub(super) fn lacks_user(&self, ctx: &Context) -> bool {
-        ctx.authorizer.is_some() && self.subscription.regex.is_some() && self.user.is_none()
+        (self.names, self.applied) = (image.names.clone(), 0);
+        Some(())
     }
 }
 
@@ -89,39 +99,95 @@ impl Member {
 /// With ACLs, a regex matches only the topics that the member's user may describe. While the user
 /// is unknown, it matches only the topics in the member's target. Topics listed by name were
 /// authorized when the member subscribed.
-pub(super) fn resolve<'a>(
-    members: impl Iterator<Item = &'a Member> + Clone,
-    matches: &mut RegexMatches,
-    ctx: &Context,
-) -> Vec<Arc<BTreeSet<TopicId>>> {
-    let regexes = members.clone().filter_map(|member| member.subscription.regex.as_deref());
-    matches.update(regexes.collect(), ctx.image);
-    let (image, mut matched, mut allowed) = (ctx.image, BTreeMap::new(), BTreeMap::new());
-    let topics_of = |member: &'a Member| {
-        let wanted = &member.subscription;
-        let all = matched.entry(wanted).or_insert_with(|| Arc::new(wanted.resolve(image, matches)));
-        let keeping = |is_allowed: &dyn Fn(TopicId, &str) -> bool| {
-            let stays = |id: &TopicId| {
-                let name = &*image.topics[id].name;
-                wanted.topics.contains(name) || is_allowed(*id, name)
-            };
-            Arc::new(all.iter().copied().filter(stays).collect())
-        };
-        match (ctx.authorizer.filter(|_| wanted.regex.is_some()), &member.user) {
-            (None, _) => all.clone(),
+#[derive(Default)]
+pub(super) struct Resolver {
+    /// The matches from the last resolution that no member has needed so far.
+    unused: RegexMatches,
+    pub matches: RegexMatches,
+    known: BTreeMap<(Subscription, Option<Arc<User>>), Topics>,
+    /// Each different result, which all members that have it share.
+    pub distinct: BTreeSet<Topics>,
+    /// The topics of the members that have been resolved, in order.
+    pub resolved: Vec<Topics>,
+    /// Whether the resolver paused in the middle of a regex's matches.
+    pub is_matching: bool,
+}
+
+impl Resolver {
+    pub fn new(matches: RegexMatches) -> Self {
+        Self { unused: matches, ..Self::default() }
+    }
+
+    /// The memory of the matches and the results so far.
+    pub fn bytes(&self) -> usize {
+        let matches = self.matches.values().map(|matches| matches.ids.len());
+        let sizes = matches.chain(self.distinct.iter().map(|topics| topics.len()));
+        sizes.map(set_bytes).sum()
+    }
+
+    /// Resolves the remaining members. Returns `None` for a pause.
+    pub fn advance(
+        &mut self,
+        members: &[Subscriber],
+        image: &Image,
+        authorizer: Option<&Authorizer>,
+        budget: &mut Budget,
+    ) -> Option<()> {
+        for member in &members[self.resolved.len()..] {
+            let topics = self.resolve(member, image, authorizer, budget)?;
+            self.resolved.push(topics);
+        }
+        self.unused.clear();
+        self.known.clear();
+        Some(())
+    }
+
+    fn resolve(
+        &mut self,
+        member: &Subscriber,
+        image: &Image,
+        authorizer: Option<&Authorizer>,
+        budget: &mut Budget,
+    ) -> Option<Topics> {
+        let Subscription { topics: names, regex } = &member.subscription;
+        let authorizer = authorizer.filter(|_| regex.is_some());
+        let key = (member.subscription.clone(), authorizer.and(member.user.clone()));
+        let look_up_work = 1 + work::for_scan(names.len());
+        budget.allows(look_up_work).then_some(())?;
+        if let Some(topics) = self.known.get(&key) {
+            return budget.spend(look_up_work).map(|()| topics.clone());
+        }
+        let mut matched = &BTreeSet::new();
+        if let Some(regex) = regex {
+            let matches = (self.matches.entry(regex.clone()))
+                .or_insert_with(|| self.unused.remove(regex).unwrap_or_default());
+            self.is_matching = true;
+            matches.update(regex, image, budget)?;
+            (self.is_matching, matched) = (false, &matches.ids);
+        }
+        let lacks_user = authorizer.is_some() && member.user.is_none();
+        let held = if lacks_user { member.target.len() } else { 0 };
+        budget.spend(1 + names.len() + matched.len() + work::for_scan(held))?;
+        let mut ids = match (authorizer, member.user.as_deref()) {
+            (None, _) => matched.clone(),
             (Some(_), None) => {
-                let held: BTreeSet<_> = member.target.iter().map(|it| it.topic).collect();
-                keeping(&|id, _| held.contains(&id))
+                member.target.iter().map(|it| it.topic).filter(|id| matched.contains(id)).collect()
             }
-            (Some(authorizer), Some(user @ User { principal, address })) => {
+            (Some(authorizer), Some(User { principal, address })) => {
                 let subject = Subject { principal, address: *address };
-                let may_describe = |_, name: &str| {
-                    let topic = (ResourceType::Topic, name);
+                let may_describe = |id: &TopicId| {
+                    let topic = (ResourceType::Topic, &*image.topics[id].name);
                     authorizer.allows(&image.access.acls, subject, Operation::Describe, topic)
                 };
-                Arc::clone(allowed.entry((wanted, user)).or_insert_with(|| keeping(&may_describe)))
+                matched.iter().copied().filter(may_describe).collect()
             }
+        };
+        ids.extend(names.iter().filter_map(|name| image.names.get(name.as_str())));
+        let topics = self.distinct.get(&ids).cloned().unwrap_or_else(|| Arc::new(ids));
+        self.distinct.insert(topics.clone());
+        if !lacks_user {
+            self.known.insert(key, topics.clone());
         }
-    };
-    members.map(topics_of).collect()
+        Some(topics)
+    }
 }

@@ -1,14 +1,22 @@
 //! The group coordinator's requests and responses.
 
+pub(crate) mod offsets;
 pub(crate) mod transactions;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use penstock_core::batch::Marker;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
+
+use crate::work::PIECE;
+pub use offsets::FetchedOffsets;
+
+/// The most log bytes for one offset commit, one classic group's members, or one assignment.
+pub(crate) const MAX_STORED_BYTES: usize = 16 << 20;
 
 /// Identifies a request, so that the caller can route its reply.
 pub type Token = u64;
@@ -66,8 +74,33 @@ pub enum Request {
     Describe,
     /// Deletes the group, answered by [`Response::Done`].
     Delete,
-    /// Lists every group, answered by [`Response::Listed`].
-    List,
+    /// Lists a page of the groups, answered by [`Response::Listed`].
+    List {
+        /// The lowest group id to list.
+        from: String,
+    },
+}
+
+impl Request {
+    /// Splits a large OffsetCommit into requests that a shard can handle in separate turns. A
+    /// commit that is too large to store stays whole, to be refused.
+    pub fn into_pieces(self, group: &str) -> Vec<Self> {
+        let bytes = |(at, position): &(_, OffsetAndMetadata)| position.stored_bytes(group, at);
+        match self {
+            Self::Commit { identity, offsets, retention_ms }
+                if offsets.len() > PIECE
+                    && offsets.iter().map(bytes).sum::<usize>() <= MAX_STORED_BYTES =>
+            {
+                let (count, mut rest) = (offsets.len().div_ceil(PIECE), offsets.into_iter());
+                let piece = |_| {
+                    let offsets = rest.by_ref().take(PIECE).collect();
+                    Self::Commit { identity: identity.clone(), offsets, retention_ms }
+                };
+                (0..count).map(piece).collect()
+            }
+            whole => vec![whole],
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,14 +119,20 @@ pub enum Response {
         member: String,
         epoch: i32,
         interval_ms: Millis,
-        assignment: Option<Partitions>,
+        assignment: Option<Arc<Partitions>>,
     },
-    /// The committed offsets and, if stable offsets were required, the partitions that have an
-    /// offset pending in a transaction.
-    Offsets(Vec<(NamedPartition, Option<OffsetAndMetadata>)>, BTreeSet<NamedPartition>),
+    Offsets(FetchedOffsets),
     Described(Description),
-    Listed(Vec<Listing>),
+    Listed(Page<Listing>),
     Transaction(transactions::Response),
+}
+
+/// One page of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// The id that the next page starts from, unless this page is the last.
+    pub next: Option<String>,
 }
 
 /// The member that sends a request. A non-member has an empty id and a negative generation.
@@ -198,10 +237,10 @@ pub struct DescribedMember {
     /// The member epoch. This field and the later ones are set in the consumer protocol.
     pub epoch: i32,
     pub rack: Option<String>,
-    pub topics: BTreeSet<String>,
-    pub regex: Option<String>,
-    pub assigned: Partitions,
-    pub target: Partitions,
+    pub topics: Arc<BTreeSet<String>>,
+    pub regex: Option<Arc<str>>,
+    pub assigned: Arc<Partitions>,
+    pub target: Arc<Partitions>,
 }
 
 /// An error without further explanation, for codes that are a routine part of the protocol.

@@ -7,7 +7,7 @@ use penstock_core::batch::Marker;
 use penstock_core::{PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::Partitions;
+use super::{Page, Partitions};
 
 /// A producer id with one of its epochs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,8 +35,12 @@ pub enum Request {
     Verify(ProducerIdAndEpoch, PartitionId),
     /// Describes the transactional id, answered by [`Response::Described`].
     Describe,
-    /// Lists transactional ids, answered by [`Response::Listed`].
-    List(Arc<Filter>),
+    /// Lists a page of the transactional ids, answered by [`Response::Listed`].
+    List {
+        filter: Arc<Filter>,
+        /// The lowest transactional id to list.
+        from: String,
+    },
 }
 
 impl Request {
@@ -45,7 +49,7 @@ impl Request {
         match *self {
             Self::Init { id_and_epoch, .. } => id_and_epoch,
             Self::Add(id, _) | Self::End(id, _) | Self::Verify(id, _) => Some(id),
-            Self::Describe | Self::List(_) => None,
+            Self::Describe | Self::List { .. } => None,
         }
     }
 }
@@ -59,8 +63,6 @@ pub struct Filter {
     pub producers: BTreeSet<ProducerId>,
     /// Matches only the ids whose last transaction began longer ago than this.
     pub older_than_ms: Option<i64>,
-    /// A regex that must match the whole transactional id.
-    pub pattern: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,8 +71,14 @@ pub enum Response {
     /// The partition is in the open transaction, which has this serial.
     Verified(u64),
     Described(Description),
-    /// Each transactional id with its producer and its state.
-    Listed(Vec<(String, ProducerId, &'static str)>),
+    Listed(Page<Listing>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listing {
+    pub id: Arc<str>,
+    pub producer: ProducerId,
+    pub state: &'static str,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

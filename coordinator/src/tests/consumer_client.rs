@@ -64,7 +64,7 @@ impl Client for ConsumerClient {
             _ if self.has_started_over => {}
             Ok(Response::ConsumerGroupHeartbeat { epoch, assignment, .. }) => {
                 (self.identity.generation, self.told) = (epoch, self.telling.take());
-                self.assigned = assignment.unwrap_or_else(|| self.assigned.clone());
+                self.assigned = assignment.as_deref().unwrap_or(&self.assigned).clone();
                 let was_clear = self.owned.is_subset(&self.assigned);
                 if was_clear || rng.bool() {
                     self.owned = self.assigned.clone();

@@ -62,12 +62,14 @@ fn subscriptions_are_resolved_again_only_when_a_topic_comes_grows_or_goes() {
 fn members_that_join_a_large_group_together_share_one_rebalance_even_across_a_failover() {
     for fails_over in [false, true] {
         let mut fixture = Fixture::new();
+        fixture.coordinator.inline_work = usize::MAX;
         set_topic(&mut fixture.image, 7, 300);
         let ids = Vec::from_iter((0..300).map(|number| number.to_string()));
         let mut members = Vec::from_iter(ids.iter().map(|id| fixture.heartbeat_as(id, 0, None)));
         assert_eq!(epoch_and_size(&mut fixture), (99, 300));
         if fails_over {
             fixture.coordinator = loaded(&fixture.log, config(), 0, &fixture.image);
+            fixture.coordinator.inline_work = usize::MAX;
         } else {
             fixture.tick(fixture.coordinator.next_deadline());
             assert_eq!(epoch_and_size(&mut fixture), (100, 300));

@@ -3,7 +3,9 @@
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::*;
-use crate::{ConsumerGroupHeartbeat, MemberIdentity, OffsetAndMetadata, Reply, Request, Response};
+use crate::{
+    ConsumerGroupHeartbeat, Job, MemberIdentity, OffsetAndMetadata, Reply, Request, Response,
+};
 
 pub(super) struct Fixture {
     pub image: Image,
@@ -21,7 +23,11 @@ impl Fixture {
     }
 
     pub fn try_request(&mut self, request: Request) -> Reply {
-        self.coordinator.handle(0, "g", request, at(self.now_ms), &self.image);
+        self.try_request_to("g", request)
+    }
+
+    pub fn try_request_to(&mut self, group: &str, request: Request) -> Reply {
+        self.coordinator.handle(0, group, request, at(self.now_ms), &self.image);
         let mut effects = self.coordinator.take_effects();
         self.log.append(&mut effects.records);
         effects.replies.pop().unwrap().1
@@ -34,6 +40,22 @@ impl Fixture {
     pub fn tick(&mut self, now_ms: Millis) {
         self.now_ms = now_ms;
         self.coordinator.tick(at(now_ms), &self.image);
+        self.log.append(&mut self.coordinator.take_effects().records);
+    }
+
+    /// Runs jobs until none is left, and returns how many pieces they took.
+    pub fn run_jobs(&mut self) -> usize {
+        let mut pieces = 0;
+        while let Some(job) = self.coordinator.take_job() {
+            self.run_job(job);
+            pieces += 1;
+        }
+        pieces
+    }
+
+    pub fn run_job(&mut self, mut job: Box<Job>) {
+        job.run();
+        self.coordinator.job_returned(job, at(self.now_ms), &self.image);
         self.log.append(&mut self.coordinator.take_effects().records);
     }
 
@@ -71,7 +93,7 @@ impl Fixture {
         };
         match self.request(Request::ConsumerHeartbeat(Box::new(heartbeat))) {
             Response::ConsumerGroupHeartbeat { epoch, assignment, .. } => {
-                (epoch, assignment.unwrap_or_default())
+                (epoch, Arc::unwrap_or_clone(assignment.unwrap_or_default()))
             }
             other => panic!("a heartbeat got {other:?}"),
         }

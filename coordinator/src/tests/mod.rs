@@ -3,7 +3,10 @@ mod classic_client;
 mod consumer_client;
 mod consumers;
 mod fixture;
+mod jobs;
+mod limits;
 mod patterns;
+mod pieces;
 mod records;
 mod seeded;
 
@@ -13,7 +16,7 @@ use penstock_config::{GroupConfig, NodeConfig};
 use penstock_core::metadata::{Image, Topic};
 use penstock_core::{Millis, Now, TopicId, Uuid};
 
-use crate::{Coordinator, Partitions, Record};
+use crate::{Coordinator, Memory, Partitions, Record};
 
 const SESSION_MS: Millis = 6000;
 const REBALANCE_MS: Millis = 4000;
@@ -52,7 +55,17 @@ fn partitions_of(image: &Image, is_wanted: impl Fn(&str) -> bool) -> Partitions 
 }
 
 fn loaded(log: &[Record], config: GroupConfig, now_ms: Millis, image: &Image) -> Coordinator {
-    let mut coordinator = Coordinator::new(config, now_ms);
+    loaded_into(&Memory::default(), log, config, now_ms, image)
+}
+
+fn loaded_into(
+    memory: &Memory,
+    log: &[Record],
+    config: GroupConfig,
+    now_ms: Millis,
+    image: &Image,
+) -> Coordinator {
+    let mut coordinator = Coordinator::new(config, memory, now_ms);
     log.iter().for_each(|record| coordinator.replay(&record.key, record.value.as_deref()).unwrap());
     coordinator.start(at(now_ms), image);
     coordinator

@@ -8,7 +8,7 @@ use super::fixture::Fixture;
 use super::*;
 use crate::{ConsumerGroupHeartbeat, MemberIdentity, Request, Response, User};
 
-fn describing(user: &str, topic: &str) -> Acl {
+pub(super) fn describing(user: &str, topic: &str) -> Acl {
     let (resource, kind) = (ResourceType::Topic, PatternType::Literal);
     let (operation, permission) = (Operation::Describe, Permission::Allow);
     Acl {
@@ -17,12 +17,12 @@ fn describing(user: &str, topic: &str) -> Acl {
     }
 }
 
-fn change(fixture: &mut Fixture, change: Change) {
+pub(super) fn change(fixture: &mut Fixture, change: Change) {
     Arc::make_mut(&mut fixture.image.access).apply(&change);
     fixture.image.index += 1;
 }
 
-fn take_over(fixture: &mut Fixture) {
+pub(super) fn take_over(fixture: &mut Fixture) {
     let next = loaded(&fixture.log, config(), fixture.now_ms, &fixture.image);
     fixture.coordinator = next.with_authorizer(Some(Authorizer::default()));
 }
@@ -53,7 +53,7 @@ fn stabilize(fixture: &mut Fixture, members: &mut [(&str, i32, Partitions)]) {
             else {
                 panic!("a full heartbeat gets an assignment")
             };
-            (*epoch, *held) = (next, assigned);
+            (*epoch, *held) = (next, Arc::unwrap_or_clone(assigned));
         }
     }
 }

@@ -69,7 +69,8 @@ fn a_truncated_record_or_one_from_a_later_release_is_refused() {
     fixture.commit(None);
     fixture.heartbeat(0);
     for Record { key, value } in &fixture.log {
-        let (value, mut next) = (value.clone().unwrap(), Coordinator::new(config(), 0));
+        let (value, mut next) =
+            (value.clone().unwrap(), Coordinator::new(config(), &Memory::default(), 0));
         for size in 0..value.len() {
             assert_eq!(next.replay(key, Some(&value[..size])), Err(Unreadable));
         }

@@ -13,7 +13,7 @@ use penstock_core::{ErrorCode, Millis};
 use super::classic_client::ClassicClient;
 use super::consumer_client::ConsumerClient;
 use super::*;
-use crate::{Description, Reply, Request, Response, Token, api_error};
+use crate::{Description, Job, Reply, Request, Response, Token, api_error};
 
 const STEP_MS: Millis = 50;
 const FAULTS_END_MS: Millis = 60_000;
@@ -46,6 +46,10 @@ struct World<C> {
     config: GroupConfig,
     image: Image,
     coordinator: Coordinator,
+    /// How much of a target assignment the coordinator computes before it makes a job of it.
+    inline_work: usize,
+    /// The job that a worker thread has.
+    job: Option<Box<Job>>,
     log: Vec<Record>,
     committed: usize,
     /// The held replies, each with how much of the log must commit before it is sent.
@@ -59,7 +63,9 @@ impl<C: Client> World<C> {
     fn new(seed: u64, config: &GroupConfig) -> Self {
         let (mut rng, mut image) = (fastrand::Rng::with_seed(seed), Image::default());
         (0..3).for_each(|number| set_topic(&mut image, number, rng.usize(1..8)));
-        let coordinator = loaded(&[], config.clone(), 0, &image);
+        let mut coordinator = loaded(&[], config.clone(), 0, &image);
+        let inline_work = [coordinator.inline_work, 30, 0][seed as usize % 3];
+        coordinator.inline_work = inline_work;
         let (log, replies, unanswered, processes) = Default::default();
         Self {
             rng,
@@ -67,6 +73,8 @@ impl<C: Client> World<C> {
             config: config.clone(),
             image,
             coordinator,
+            inline_work,
+            job: None,
             log,
             committed: 0,
             replies,
@@ -110,6 +118,7 @@ impl<C: Client> World<C> {
         self.log.extend(dirty);
         self.committed = self.log.len();
         self.coordinator = loaded(&self.log, self.config.clone(), self.now_ms, &self.image);
+        (self.coordinator.inline_work, self.job) = (self.inline_work, None);
         let held = std::mem::take(&mut self.unanswered)
             .into_iter()
             .chain(self.replies.drain(..).map(|reply| reply.1));
@@ -182,6 +191,14 @@ impl<C: Client> World<C> {
             self.coordinator.tick(at(self.now_ms), &self.image);
             self.collect();
         }
+        if self.rng.usize(..4) == 0
+            && let Some(mut job) = self.job.take()
+        {
+            job.run();
+            self.coordinator.job_returned(job, at(self.now_ms), &self.image);
+            self.collect();
+        }
+        self.job = self.job.take().or_else(|| self.coordinator.take_job());
         for place in self.processes.keys().copied().collect::<Vec<_>>() {
             let process = self.processes.get_mut(&place).unwrap();
             if let Some((token, _)) =

@@ -20,6 +20,11 @@ pub const STATES: [&str; 8] = [
 ];
 /// The last usable producer epoch. The next one is reserved for fencing the producer.
 const LAST_EPOCH: i16 = i16::MAX - 1;
+/// The memory of an entry apart from its id, of an open transaction apart from its partitions, and
+/// of each partition with its marker, apart from the marker's copy of the id.
+const ENTRY_BYTES: usize = 320;
+const OPEN_BYTES: usize = 512;
+const PARTITION_BYTES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct TxnMetadata {
@@ -65,6 +70,22 @@ impl TxnMetadata {
     pub fn new(producer: ProducerId, timeout_ms: i32) -> Self {
         let id_and_epoch = ProducerIdAndEpoch { producer, epoch: 0 };
         Self { id_and_epoch, timeout_ms, ..Self::default() }
+    }
+
+    fn bytes_with(id: &str, partitions: usize) -> usize {
+        let open = if partitions == 0 { 0 } else { OPEN_BYTES };
+        ENTRY_BYTES + id.len() + open + partitions * (PARTITION_BYTES + id.len())
+    }
+
+    /// The memory that the entry counts as.
+    pub fn bytes(&self, id: &str) -> usize {
+        Self::bytes_with(id, self.partitions.len())
+    }
+
+    /// The memory that adding these partitions would take.
+    pub fn growth(&self, id: &str, partitions: &Partitions) -> usize {
+        let added = partitions.difference(&self.partitions).count();
+        Self::bytes_with(id, self.partitions.len() + added) - self.bytes(id)
     }
 
     pub fn state_name(&self) -> &'static str {

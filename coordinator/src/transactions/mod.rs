@@ -7,6 +7,7 @@ mod entry;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::sync::Arc;
 
 use penstock_config::TransactionConfig;
@@ -14,15 +15,18 @@ use penstock_core::batch::Marker;
 use penstock_core::metadata::Image;
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Now};
 
-use crate::pattern::compile;
+use crate::memory::Account;
 pub use crate::request::transactions::*;
-use crate::{Effects, Record, Reply, Token, Unreadable, record};
+use crate::work::{self, PIECE};
+use crate::{Effects, Memory, Page, Record, Reply, Token, Unreadable, record};
 pub use entry::STATES;
 use entry::{State, TxnMetadata};
 
 /// How long a request waits for the previous transaction's markers. Kafka rejects such a request at
 /// once, which costs a busy producer a retry backoff in every transaction.
 const MARKER_WAIT_MS: Millis = 1000;
+
+type Entry<'a> = (&'a Arc<str>, &'a TxnMetadata);
 
 pub struct Coordinator {
     config: TransactionConfig,
@@ -34,14 +38,31 @@ pub struct Coordinator {
     /// The requests that wait for markers, by transactional id and in order, with their deadlines.
     waiting: BTreeMap<(Arc<str>, Token), (Millis, Request)>,
     next_expiry_ms: Millis,
+    /// The transactional id that the next piece of the expiry check starts at.
+    expiry_from: Arc<str>,
+    memory: Account,
     effects: Effects,
 }
 
 impl Coordinator {
     /// Creates a coordinator for a partition whose leader epoch is `epoch`.
-    pub fn new(config: TransactionConfig, epoch: LeaderEpoch) -> Self {
-        let (entries, timeouts, due, waiting, effects) = Default::default();
-        Self { config, epoch, entries, timeouts, due, waiting, next_expiry_ms: 0, effects }
+    pub fn new(config: TransactionConfig, memory: &Memory, epoch: LeaderEpoch) -> Self {
+        let (entries, timeouts, due, waiting, next_expiry_ms, expiry_from, effects) =
+            Default::default();
+        let memory =
+            Account::new(&memory.transactions, "transaction.memory.max.bytes", config.memory_bytes);
+        Self {
+            config,
+            epoch,
+            entries,
+            timeouts,
+            due,
+            waiting,
+            next_expiry_ms,
+            expiry_from,
+            memory,
+            effects,
+        }
     }
 
     /// Applies a record of the log. Every record must be replayed before [`start`](Self::start).
@@ -53,7 +74,11 @@ impl Coordinator {
         Ok(())
     }
 
+    /// Resumes the transactions that are under way. Like a replay, this takes time in proportion to
+    /// the state, and so belongs on a worker thread.
     pub fn start(&mut self, now: Now) {
+        self.memory.resize(0, self.entries.iter().map(|(id, entry)| entry.bytes(id)).sum());
+        self.memory.is_loading = false;
         self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
         let busy = self.entries.iter().filter(|(_, entry)| !entry.is_idle());
         for id in busy.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
@@ -111,7 +136,7 @@ impl Coordinator {
     fn decide(&mut self, id: &str, request: &Request, now: Now, image: &Image) -> Reply {
         let done = |()| crate::Response::Done;
         let response = match (request, self.entries.get(id)) {
-            (Request::List(filter), _) => self.list(filter, now)?,
+            (Request::List { filter, from }, _) => Response::Listed(self.list(filter, from, now)),
             _ if id.is_empty() => {
                 return Err(ErrorCode::InvalidRequest.because("the transactional id is empty"));
             }
@@ -127,6 +152,7 @@ impl Coordinator {
             (&Request::Init { timeout_ms, fresh, .. }, None) => {
                 let entry = TxnMetadata::new(fresh, timeout_ms);
                 let id_and_epoch = entry.id_and_epoch;
+                self.admit(id, entry.bytes(id), None)?;
                 self.store(id, entry, now);
                 Response::Initialized(id_and_epoch)
             }
@@ -140,7 +166,8 @@ impl Coordinator {
             (Request::Add(by, _) | Request::End(by, _) | Request::Verify(by, _), None) => {
                 return Err(entry::unknown(*by));
             }
-            (Request::Add(id_and_epoch, partitions), _) => {
+            (Request::Add(id_and_epoch, partitions), Some(entry)) => {
+                self.admit(id, entry.growth(id, partitions), Some(entry.bytes(id)))?;
                 let add = |entry: &mut TxnMetadata| {
                     entry.add(*id_and_epoch, partitions, now, image.index)
                 };
@@ -152,9 +179,20 @@ impl Coordinator {
             (&Request::Verify(id_and_epoch, partition), Some(entry)) => {
                 Response::Verified(entry.verify(id_and_epoch, partition)?)
             }
-            (Request::Describe, Some(entry)) => Response::Described(entry.describe()),
+            (Request::Describe, Some(entry)) => {
+                self.effects.work += work::for_scan(entry.partitions.len());
+                Response::Described(entry.describe())
+            }
         };
         Ok(crate::Response::Transaction(response))
+    }
+
+    fn admit(&mut self, id: &str, growth: usize, held: Option<usize>) -> Result<(), ApiError> {
+        self.memory.admit(growth, held, ErrorCode::PolicyViolation).inspect_err(|cause| {
+            let shown = id.escape_debug().take(255).collect::<String>();
+            self.effects.refusal =
+                Some(format!("transactional id {shown} is refused memory: {cause}"));
+        })
     }
 
     /// Runs `act` on an entry, stores any change, and starts the work that a new state requires.
@@ -175,7 +213,9 @@ impl Coordinator {
     fn store(&mut self, id: &str, mut entry: TxnMetadata, now: Now) {
         entry.updated_ms = now.wall_ms;
         self.effects.records.push(Record::transaction(id, Some(&entry)));
-        self.entries.insert(id.into(), entry);
+        let bytes = entry.bytes(id);
+        let before = self.entries.insert(id.into(), entry).map_or(0, |old| old.bytes(id));
+        self.memory.resize(before, bytes);
     }
 
     fn enter_state(&mut self, id: &str, now: Now) {
@@ -216,7 +256,9 @@ impl Coordinator {
         let id = &*written.id;
         let entry =
             self.entries.get_mut(id).expect("an id stays until its transaction is complete");
+        let before = entry.bytes(id);
         entry.partitions.remove(&written.partition);
+        self.memory.resize(before, entry.bytes(id));
         if entry.partitions.is_empty() {
             self.enter_state(id, now);
             let tokens = (id.into(), Token::MIN)..=(id.into(), Token::MAX);
@@ -227,29 +269,69 @@ impl Coordinator {
         }
     }
 
-    fn list(&self, filter: &Filter, now: Now) -> Result<Response, ApiError> {
-        let pattern = filter.pattern.as_deref().map(compile).transpose()?;
-        let wanted = self.entries.iter().filter(|(id, entry)| {
+    /// The entries of a piece that starts at `from`, and the id that the next piece starts at.
+    fn piece(&self, from: &str) -> (Vec<Entry<'_>>, Option<Arc<str>>) {
+        let (mut entries, mut work) = (Vec::new(), 0);
+        for (id, entry) in self.entries.range::<str, _>((Bound::Included(from), Bound::Unbounded)) {
+            if work >= PIECE {
+                return (entries, Some(id.clone()));
+            }
+            work += 1 + work::for_bytes(id.len());
+            entries.push((id, entry));
+        }
+        (entries, None)
+    }
+
+    fn list(&mut self, filter: &Filter, from: &str, now: Now) -> Page<Listing> {
+        let (entries, next) = self.piece(from);
+        let work = entries.len() / 4;
+        let wanted = entries.into_iter().filter(|(_, entry)| {
             let is_older = |ms| entry.started_ms.is_none_or(|started| now.wall_ms - started > ms);
             filter.states.as_ref().is_none_or(|states| states.contains(entry.state_name()))
                 && (filter.producers.is_empty()
                     || filter.producers.contains(&entry.id_and_epoch.producer))
                 && filter.older_than_ms.is_none_or(is_older)
-                && pattern.as_ref().is_none_or(|pattern| pattern.is_match(id))
         });
-        let listed = wanted
-            .map(|(id, entry)| (id.to_string(), entry.id_and_epoch.producer, entry.state_name()));
-        Ok(Response::Listed(listed.collect()))
+        let listed = wanted.map(|(id, entry)| Listing {
+            id: id.clone(),
+            producer: entry.id_and_epoch.producer,
+            state: entry.state_name(),
+        });
+        let page = Page { items: listed.collect(), next: next.as_deref().map(String::from) };
+        self.effects.work += work;
+        page
     }
 
+    /// Expires the idle transactional ids in the next piece of the check.
+    fn expire(&mut self, now: Now) {
+        let oldest_ms = now.wall_ms - self.config.id_expiration_ms;
+        let (entries, next) = self.piece(&self.expiry_from);
+        let work = entries.len() / 4;
+        let old = entries.into_iter().filter(|(_, it)| it.is_idle() && it.updated_ms <= oldest_ms);
+        for id in Vec::from_iter(old.map(|(id, _)| id.clone())) {
+            self.memory.resize(self.entries.remove(&id).map_or(0, |entry| entry.bytes(&id)), 0);
+            self.effects.records.push(Record::transaction::<TxnMetadata>(&id, None));
+        }
+        self.effects.work += work;
+        if next.is_none() {
+            self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
+        }
+        self.expiry_from = next.unwrap_or_default();
+    }
+
+    /// When [`Self::tick`] next has work, which is at once if its last call left some.
     pub fn next_deadline(&self) -> Millis {
         let waits = self.waiting.values().map(|waiting| waiting.0);
         waits.chain(self.timeouts.first().map(|it| it.0)).fold(self.next_expiry_ms, Millis::min)
     }
 
+    /// Does a piece of the work that is due.
     pub fn tick(&mut self, now: Now) {
-        while let Some((_, id)) = self.timeouts.first().filter(|it| it.0 <= now.steady_ms).cloned()
+        let end = self.effects.progress() + PIECE;
+        while self.effects.progress() < end
+            && let Some((_, id)) = self.timeouts.first().filter(|it| it.0 <= now.steady_ms).cloned()
         {
+            self.effects.work += 10 + self.entries[&id].partitions.len();
             let (shown, timeout_ms) = (id.escape_debug().to_string(), self.entries[&id].timeout_ms);
             tracing::info!(
                 "aborting the transaction of {shown:.255}, which exceeded its timeout of \
@@ -260,12 +342,7 @@ impl Coordinator {
         let overdue = self.waiting.extract_if(.., |_, waiting| waiting.0 <= now.steady_ms);
         self.effects.replies.extend(overdue.map(|((_, token), _)| (token, Err(entry::busy()))));
         if self.next_expiry_ms <= now.steady_ms {
-            self.next_expiry_ms = now.steady_ms + self.config.expiry_check_interval_ms;
-            let oldest_ms = now.wall_ms - self.config.id_expiration_ms;
-            let expired =
-                self.entries.extract_if(.., |_, it| it.is_idle() && it.updated_ms <= oldest_ms);
-            let tombstones = expired.map(|(id, _)| Record::transaction::<TxnMetadata>(&id, None));
-            self.effects.records.extend(tombstones);
+            self.expire(now);
         }
     }
 

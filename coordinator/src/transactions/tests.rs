@@ -30,7 +30,7 @@ impl Fixture {
         let (log, markers, replies) = Default::default();
         let now = Now { steady_ms: 0, wall_ms: 1000 };
         Self {
-            coordinator: Coordinator::new(config, LeaderEpoch(0)),
+            coordinator: Coordinator::new(config, &Memory::default(), LeaderEpoch(0)),
             log,
             markers,
             replies,
@@ -99,6 +99,7 @@ impl Fixture {
     fn fail_over(&mut self) {
         let mut next = Coordinator::new(
             self.coordinator.config.clone(),
+            &Memory::default(),
             LeaderEpoch(self.coordinator.epoch.0 + 1),
         );
         self.log
@@ -251,4 +252,29 @@ fn an_error_that_a_new_coordinator_might_not_return_waits_for_a_record() {
         assert_eq!(requests.map(&mut records_for), [records; 4]);
     }
     assert_eq!(records_for(Request::Verify(present, partition(0))), 1);
+}
+
+#[test]
+fn many_ids_expire_in_pieces_and_give_their_memory_back() {
+    let (mut fixture, memory) = (Fixture::new(), Memory::default());
+    let config = fixture.coordinator.config.clone();
+    fixture.coordinator = Coordinator::new(config, &memory, LeaderEpoch(0));
+    fixture.coordinator.start(fixture.now);
+    let id_and_epoch = fixture.init(None);
+    fixture.begin(id_and_epoch);
+    fixture.request(Request::End(id_and_epoch, true));
+    fixture.deliver();
+    for number in 0..2500 {
+        let (timeout_ms, fresh) = (TIMEOUT_MS, ProducerId(100 + number));
+        let init = Request::Init { timeout_ms, id_and_epoch: None, fresh };
+        fixture.coordinator.handle(0, &number.to_string(), init, fixture.now, &Image::default());
+    }
+    let mut left = Vec::new();
+    for ms in [1 << 40, 0, 0] {
+        assert!(memory.transactions.bytes() > 0);
+        fixture.pass(ms);
+        left.push(fixture.coordinator.entries.len());
+    }
+    assert_eq!((left, memory.transactions.bytes()), (vec![1501, 501, 0], 0));
+    assert!(fixture.coordinator.next_deadline() > fixture.now.steady_ms);
 }

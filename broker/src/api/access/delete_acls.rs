@@ -40,18 +40,21 @@ impl Handler for DeleteAclsRequest {
 }
 
 fn respond(asked: Vec<Outcome<AclFilter>>, reply: Outcome<Response>, call: &Call) -> Step {
-    let mut next = each(reply, |response| {
-        let Response::DeletedAcls(all) = response else { return None };
-        Some(all.into_iter().map(Ok).collect())
-    });
-    let results = asked.into_iter().map(|filter| {
-        let outcome = filter.and_then(|_| next());
-        let (code, cause) = error_fields(&outcome);
-        let result =
-            DeleteAclsFilterResult::default().with_error_code(code).with_error_message(cause);
-        result.with_matching_acls(outcome.unwrap_or_default().into_iter().map(listed).collect())
-    });
-    call.reply(&DeleteAclsResponse::default().with_filter_results(results.collect()))
+    let deleted = if let Ok(Response::DeletedAcls(all)) = &reply { &all[..] } else { &[] };
+    call.reply_with(asked.len() + deleted.iter().map(Vec::len).sum::<usize>(), |_| {
+        let mut next = each(reply, |response| {
+            let Response::DeletedAcls(all) = response else { return None };
+            Some(all.into_iter().map(Ok).collect())
+        });
+        let results = asked.into_iter().map(|filter| {
+            let outcome = filter.and_then(|_| next());
+            let (code, cause) = error_fields(&outcome);
+            let result =
+                DeleteAclsFilterResult::default().with_error_code(code).with_error_message(cause);
+            result.with_matching_acls(outcome.unwrap_or_default().into_iter().map(listed).collect())
+        });
+        DeleteAclsResponse::default().with_filter_results(results.collect())
+    })
 }
 
 fn listed(Acl { pattern, rule }: Acl) -> DeleteAclsMatchingAcl {

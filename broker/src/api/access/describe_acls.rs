@@ -18,14 +18,17 @@ impl Handler for DescribeAclsRequest {
         ];
         let texts = [&self.resource_name_filter, &self.principal_filter, &self.host_filter];
         let filter = permit(Operation::Describe, call).and_then(|()| filter(codes, texts));
-        let (code, cause) = error_fields(&filter);
-        let found = filter
-            .map(|filter| call.ctx.view.image.access.acls.matching(&filter))
-            .unwrap_or_default();
-        let resources = found.chunk_by(|one, next| one.pattern == next.pattern).map(resource);
-        let response =
-            DescribeAclsResponse::default().with_error_code(code).with_error_message(cause);
-        call.reply(&response.with_resources(resources.collect()))
+        // The ACLs are not counted, and a single resource may have any number.
+        call.reply_with(if filter.is_ok() { usize::MAX } else { 0 }, |snapshot| {
+            let (code, cause) = error_fields(&filter);
+            let found = filter
+                .map(|filter| snapshot.view.image.access.acls.matching(&filter))
+                .unwrap_or_default();
+            let resources = found.chunk_by(|one, next| one.pattern == next.pattern).map(resource);
+            let response =
+                DescribeAclsResponse::default().with_error_code(code).with_error_message(cause);
+            response.with_resources(resources.collect())
+        })
     }
 }
 

@@ -18,19 +18,23 @@ impl Handler for DescribeClientQuotasRequest {
     fn handle(self, call: &mut Call) -> Step {
         let filter =
             call.auth().require(Operation::DescribeConfigs, CLUSTER).and_then(|()| filter(&self));
-        let (code, cause) = error_fields(&filter);
-        let entries = filter.ok().map(|filter| {
-            let passes = |Entity(parts): &Entity| {
-                let has = |(kind, wanted): (&EntityType, &Option<_>)| {
-                    parts.get(kind).is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
+        call.reply_with(call.ctx.view.image.access.quotas.0.len(), move |snapshot| {
+            let (code, cause) = error_fields(&filter);
+            let entries = filter.ok().map(|filter| {
+                let passes = |Entity(parts): &Entity| {
+                    let has = |(kind, wanted): (&EntityType, &Option<_>)| {
+                        parts
+                            .get(kind)
+                            .is_some_and(|name| wanted.as_ref().is_none_or(|it| it == name))
+                    };
+                    filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
                 };
-                filter.iter().all(has) && (!self.strict || parts.len() == filter.len())
-            };
-            let quotas = call.ctx.view.image.access.quotas.0.iter();
-            quotas.filter(|(entity, _)| passes(entity)).map(entry).collect()
-        });
-        let response = DescribeClientQuotasResponse::default().with_error_code(code);
-        call.reply(&response.with_error_message(cause).with_entries(entries))
+                let quotas = snapshot.view.image.access.quotas.0.iter();
+                quotas.filter(|(entity, _)| passes(entity)).map(entry).collect()
+            });
+            let response = DescribeClientQuotasResponse::default().with_error_code(code);
+            response.with_error_message(cause).with_entries(entries)
+        })
     }
 }
 

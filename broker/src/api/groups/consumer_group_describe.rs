@@ -7,7 +7,7 @@ use penstock_coordinator::{DescribedMember, Description, Partitions, Request};
 use penstock_core::metadata::Image;
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 
-use super::{ask_groups, described, last_rebalance, operations};
+use super::{ask_groups, described, described_items, last_rebalance, operations};
 use crate::api::coordinated::by_topic;
 use crate::api::prelude::*;
 
@@ -24,46 +24,51 @@ impl Handler for ConsumerGroupDescribeRequest {
             self.group_ids.iter().map(|id| (id, Request::Describe)),
             call,
             move |call, replies| {
-                let groups = replies.into_iter().map(|(id, reply)| {
-                    let group =
-                        described(reply, "consumer").and_then(|group| unless_hidden(group, call));
-                    let (code, cause) = error_fields(&group);
-                    let result = DescribedGroup::default()
-                        .with_authorized_operations(operations(wants_operations, &id, call))
-                        .with_group_id(id)
-                        .with_error_code(code)
-                        .with_error_message(cause);
-                    let Ok(group) = group else { return result };
-                    result
-                        .with_unknown_tagged_fields(last_rebalance(&group, wants_cause))
-                        .with_group_state(group.listing.state.into())
-                        .with_group_epoch(group.epoch)
-                        .with_assignment_epoch(group.epoch)
-                        .with_assignor_name(group.protocol.into())
-                        .with_members(
-                            group
-                                .members
-                                .into_iter()
-                                .map(|one| member(one, &call.ctx.view.image))
-                                .collect(),
-                        )
-                });
-                call.reply(&ConsumerGroupDescribeResponse::default().with_groups(groups.collect()))
+                call.reply_with(described_items(&replies), move |snapshot| {
+                    let groups = replies.into_iter().map(|(id, reply)| {
+                        let group = described(reply, "consumer")
+                            .and_then(|group| unless_hidden(group, snapshot));
+                        let (code, cause) = error_fields(&group);
+                        let result = DescribedGroup::default()
+                            .with_authorized_operations(operations(wants_operations, &id, snapshot))
+                            .with_group_id(id)
+                            .with_error_code(code)
+                            .with_error_message(cause);
+                        let Ok(group) = group else { return result };
+                        result
+                            .with_unknown_tagged_fields(last_rebalance(&group, wants_cause))
+                            .with_group_state(group.listing.state.into())
+                            .with_group_epoch(group.epoch)
+                            .with_assignment_epoch(group.epoch)
+                            .with_assignor_name(group.protocol.into())
+                            .with_members(
+                                group
+                                    .members
+                                    .into_iter()
+                                    .map(|one| member(one, &snapshot.view.image))
+                                    .collect(),
+                            )
+                    });
+                    ConsumerGroupDescribeResponse::default().with_groups(groups.collect())
+                })
             },
         )
     }
 }
 
 /// A description names its members' topics, so the client must be authorized to describe them.
-fn unless_hidden(group: Description, call: &Call) -> Result<Description, ApiError> {
-    let (auth, topics) = (call.auth(), &call.ctx.view.image.topics);
+fn unless_hidden(group: Description, snapshot: &Snapshot) -> Result<Description, ApiError> {
+    let topics = &snapshot.view.image.topics;
     let is_visible = |member: &DescribedMember| {
         let assigned =
-            member.assigned.iter().chain(&member.target).filter_map(|id| topics.get(&id.topic));
+            member.assigned.iter().chain(&*member.target).filter_map(|id| topics.get(&id.topic));
         let named = member.topics.iter().map(|name| &**name);
-        assigned.map(|topic| &*topic.name).chain(named).all(|name| auth.may_describe_topic(name))
+        assigned
+            .map(|topic| &*topic.name)
+            .chain(named)
+            .all(|name| snapshot.may_describe_topic(name))
     };
-    match call.client.may_do_anything || group.members.iter().all(is_visible) {
+    match snapshot.may_do_anything() || group.members.iter().all(is_visible) {
         true => Ok(group),
         false => Err(ErrorCode::TopicAuthorizationFailed
             .because("the group reads a topic that the user may not describe")),
@@ -79,9 +84,9 @@ fn member(member: DescribedMember, image: &Image) -> Member {
         .with_client_id(member.client.id.into())
         .with_client_host(member.client.host.into())
         .with_subscribed_topic_names(
-            member.topics.into_iter().map(|name| TopicName(name.into())).collect(),
+            member.topics.iter().map(|name| TopicName(text(name))).collect(),
         )
-        .with_subscribed_topic_regex(member.regex.map(Into::into))
+        .with_subscribed_topic_regex(member.regex.as_deref().map(text))
         .with_assignment(assignment(&member.assigned, image))
         .with_target_assignment(assignment(&member.target, image))
         .with_member_type(CONSUMER_MEMBER)

@@ -68,21 +68,22 @@ impl Handler for ConsumerGroupHeartbeatRequest {
             else {
                 return call.reply(&response);
             };
-            call.reply(
-                &response
+            // An assigned partition is only an index, so several count as one item.
+            call.reply_with(assignment.as_ref().map_or(0, |it| it.len() / 8), move |snapshot| {
+                response
                     .with_member_id(Some(member.into()))
                     .with_member_epoch(epoch)
                     .with_heartbeat_interval_ms(interval_ms as i32)
-                    .with_assignment(assignment.as_ref().map(|it| listed(it, call))),
-            )
+                    .with_assignment(assignment.as_ref().map(|it| listed(it, snapshot)))
+            })
         })
     }
 }
 
 /// A member may have lost the right to describe a topic that it is assigned.
-fn listed(partitions: &Partitions, call: &Call) -> Assignment {
+fn listed(partitions: &Partitions, snapshot: &Snapshot) -> Assignment {
     let is_visible = |id: &TopicId| {
-        call.ctx.view.image.topics.get(id).is_none_or(|it| call.auth().may_describe_topic(&it.name))
+        snapshot.view.image.topics.get(id).is_none_or(|it| snapshot.may_describe_topic(&it.name))
     };
     let topics =
         by_topic(partitions).into_iter().filter(|(id, _)| is_visible(id)).map(|(id, indexes)| {

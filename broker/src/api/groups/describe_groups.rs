@@ -1,11 +1,11 @@
 //! DescribeGroups, for classic groups.
 
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
-use penstock_coordinator::{Description, Request};
+use penstock_coordinator::{Description, Reply, Request};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
 use penstock_protocol::error_message;
 
-use super::{ask_groups, described, last_rebalance, operations};
+use super::{ask_groups, described, described_items, last_rebalance, operations};
 use crate::api::prelude::*;
 
 impl Handler for DescribeGroupsRequest {
@@ -14,33 +14,30 @@ impl Handler for DescribeGroupsRequest {
     fn handle(self, call: &mut Call) -> Step {
         let wants_operations = self.include_authorized_operations;
         let wants_cause = self.unknown_tagged_fields.contains_key(&LAST_REBALANCE_TAG);
-        ask_groups(
-            self.groups.iter().map(|id| (id, Request::Describe)),
-            call,
-            move |call, replies| {
-                let groups = replies.into_iter().map(|(id, reply)| {
-                    let result = DescribedGroup::default()
-                        .with_authorized_operations(operations(wants_operations, &id, call))
-                        .with_group_id(id);
-                    match described(reply, "classic") {
-                        Ok(group) => fill(
-                            result.with_unknown_tagged_fields(last_rebalance(&group, wants_cause)),
-                            group,
-                        ),
-                        Err(error)
-                            if error.code == ErrorCode::GroupIdNotFound
-                                && call.header.version < 6 =>
-                        {
-                            result.with_group_state("Dead".into())
-                        }
-                        Err(error) => result.with_error_code(error.code.into()).with_error_message(
-                            error_message(&error).filter(|_| call.header.version >= 6),
-                        ),
-                    }
-                });
-                call.reply(&DescribeGroupsResponse::default().with_groups(groups.collect()))
-            },
-        )
+        let describe = move |(id, reply): (GroupId, Reply), snapshot: &Snapshot| {
+            let result = DescribedGroup::default()
+                .with_authorized_operations(operations(wants_operations, &id, snapshot))
+                .with_group_id(id);
+            match described(reply, "classic") {
+                Ok(group) => {
+                    let cause = last_rebalance(&group, wants_cause);
+                    fill(result.with_unknown_tagged_fields(cause), group)
+                }
+                Err(error) if error.code == ErrorCode::GroupIdNotFound && snapshot.version < 6 => {
+                    result.with_group_state("Dead".into())
+                }
+                Err(error) => result
+                    .with_error_code(error.code.into())
+                    .with_error_message(error_message(&error).filter(|_| snapshot.version >= 6)),
+            }
+        };
+        let asked = self.groups.iter().map(|id| (id, Request::Describe));
+        ask_groups(asked, call, move |call, replies| {
+            call.reply_with(described_items(&replies), move |snapshot| {
+                let groups = replies.into_iter().map(|reply| describe(reply, snapshot));
+                DescribeGroupsResponse::default().with_groups(groups.collect())
+            })
+        })
     }
 }
 

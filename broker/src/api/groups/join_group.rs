@@ -6,6 +6,7 @@ use penstock_core::Millis;
 
 use super::{ask_group, client, code, identity, owned};
 use crate::api::prelude::*;
+use crate::api::snapshot::BYTES_PER_ITEM;
 
 impl Handler for JoinGroupRequest {
     const SHAPE: &'static [Field] = &[
@@ -43,7 +44,10 @@ impl Handler for JoinGroupRequest {
             .with_protocol_name((version < 7).then(Default::default));
         ask_group(&self.group_id, Ok(Request::Join(Box::new(join))), call, |call, reply| {
             call.reply(&match reply {
-                Ok(Response::Joined(joined)) => response(joined),
+                Ok(Response::Joined(joined)) => {
+                    let items = joined.members.iter().map(|it| 1 + it.2.len() / BYTES_PER_ITEM);
+                    return call.reply_with(items.sum(), |_| response(joined));
+                }
                 Ok(Response::MemberIdRequired(id)) => refusal
                     .with_error_code(ErrorCode::MemberIdRequired.into())
                     .with_member_id(id.into()),

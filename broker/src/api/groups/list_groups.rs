@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::protocol::StrBytes;
-use penstock_coordinator::{Reply, Request, Response};
+use penstock_coordinator::{Listing, Request, Response};
 
-use crate::api::gather::ask_coordinators;
+use crate::api::coordinated::{Listed, Lister};
 use crate::api::prelude::*;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
@@ -22,36 +22,28 @@ impl Handler for ListGroupsRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let (is_state, is_kind) = (filter(&self.states_filter), filter(&self.types_filter));
-        let routes = CoordinatorType::Group.routes_here(&call.ctx.view, call.ctx.me());
-        let requests = routes
-            .map(|route| Ok((route, CoordinatorRequest::Group(String::new(), Request::List))));
-        let respond = move |call: &mut Call, replies: Vec<Reply>| {
-            let (mut response, auth) = (ListGroupsResponse::default(), call.auth());
-            let sees_all = auth.may(Operation::Describe, CLUSTER);
-            let is_visible =
-                |id: &str| sees_all || auth.may(Operation::Describe, (ResourceType::Group, id));
-            for reply in replies {
-                match reply {
-                    Ok(Response::Listed(groups)) => {
-                        let wanted = groups.into_iter().filter(|group| {
-                            is_state(group.state) && is_kind(group.kind) && is_visible(&group.id)
-                        });
-                        response.groups.extend(wanted.map(|group| {
-                            ListedGroup::default()
-                                .with_group_id(GroupId(group.id.into()))
-                                .with_protocol_type(group.protocol_type.into())
-                                .with_group_state(group.state.into())
-                                .with_group_type(group.kind.into())
-                        }));
-                    }
-                    Err(error) if error.code != ErrorCode::NotCoordinator => {
-                        response.error_code = error.code.into()
-                    }
-                    _ => {}
-                }
-            }
-            call.reply(&response)
+        let request = |from| CoordinatorRequest::Group(String::new(), Request::List { from });
+        let page = |response| if let Response::Listed(page) = response { Some(page) } else { None };
+        let respond = move |call: &mut Call, Listed { pages, error_code }: Listed<Listing>| {
+            call.reply_with(pages.iter().map(Vec::len).sum(), move |snapshot| {
+                let sees_all = snapshot.may(Operation::Describe, CLUSTER);
+                let is_visible = |id: &str| {
+                    sees_all || snapshot.may(Operation::Describe, (ResourceType::Group, id))
+                };
+                let wanted = pages.into_iter().flatten().filter(|group| {
+                    is_state(group.state) && is_kind(group.kind) && is_visible(&group.id)
+                });
+                let groups = wanted.map(|group| {
+                    ListedGroup::default()
+                        .with_group_id(GroupId(group.id.into()))
+                        .with_protocol_type(group.protocol_type.into())
+                        .with_group_state(group.state.into())
+                        .with_group_type(group.kind.into())
+                });
+                let response = ListGroupsResponse::default().with_error_code(error_code);
+                response.with_groups(groups.collect())
+            })
         };
-        ask_coordinators(requests.collect(), respond)
+        Lister::list(CoordinatorType::Group, request, page, call, respond)
     }
 }

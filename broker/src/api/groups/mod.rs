@@ -21,7 +21,8 @@ use bytes::Bytes;
 use kafka_protocol::messages::GroupId;
 use kafka_protocol::protocol::StrBytes;
 use penstock_coordinator::{
-    ClientInfo, Description, MemberIdentity, NamedPartition, Reply, Request, Response,
+    ClientInfo, DescribedMember, Description, MemberIdentity, NamedPartition, Reply, Request,
+    Response,
 };
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::LAST_REBALANCE_TAG;
@@ -29,7 +30,8 @@ use penstock_core::{ApiError, ErrorCode};
 use penstock_protocol::{bounded_name, text};
 
 use super::coordinated::ask_coordinator;
-use super::{Call, Step};
+use super::snapshot::BYTES_PER_ITEM;
+use super::{Call, Snapshot, Step};
 use crate::api::gather::ask_coordinators;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
@@ -112,8 +114,21 @@ fn described(reply: Reply, kind: &str) -> Result<Description, ApiError> {
     }
 }
 
-fn operations(is_asked: bool, group: &str, call: &Call) -> i32 {
-    call.auth().operations(is_asked, (ResourceType::Group, group))
+/// About how many items the descriptions of these groups have.
+fn described_items(replies: &[(GroupId, Reply)]) -> usize {
+    let member = |it: &DescribedMember| {
+        let bytes = it.metadata.len() + it.assignment.len();
+        1 + it.topics.len() + it.assigned.len() + it.target.len() + bytes / BYTES_PER_ITEM
+    };
+    let group = |(_, reply): &(GroupId, Reply)| match reply {
+        Ok(Response::Described(group)) => 1 + group.members.iter().map(member).sum::<usize>(),
+        _ => 1,
+    };
+    replies.iter().map(group).sum()
+}
+
+fn operations(is_asked: bool, group: &str, snapshot: &Snapshot) -> i32 {
+    snapshot.operations(is_asked, (ResourceType::Group, group))
 }
 
 /// Zero if the client may read the topic, and so may commit or delete its offsets.

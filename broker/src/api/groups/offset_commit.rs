@@ -3,10 +3,11 @@
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
-use penstock_coordinator::{OffsetAndMetadata, Request};
+use penstock_coordinator::{OffsetAndMetadata, Reply, Request, Response};
 use penstock_core::{LeaderEpoch, Offset};
 
-use super::{ask_group, fill_in, identity, named, owned, topic_code};
+use super::{addressed, fill_in, identity, named, owned, topic_code};
+use crate::api::gather::ask_coordinators;
 use crate::api::prelude::*;
 
 const PARTITION: &[Field] = &[INT32, INT64, since(6, &INT32), TEXT];
@@ -53,7 +54,10 @@ impl Handler for OffsetCommitRequest {
             offsets,
             retention_ms: Some(self.retention_time_ms).filter(|ms| *ms != -1),
         };
-        ask_group(&self.group_id, Ok(request), call, move |call, mut reply| {
+        let pieces = request.into_pieces(&self.group_id).into_iter();
+        let requests = pieces.map(|piece| addressed(&self.group_id, piece, call)).collect();
+        ask_coordinators(requests, move |call, replies| {
+            let mut reply = replies.into_iter().reduce(merge).expect("a commit has a piece");
             if let Err(error) = &mut reply
                 && call.header.version < 9
                 && matches!(error.code, ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch)
@@ -62,7 +66,19 @@ impl Handler for OffsetCommitRequest {
             }
             let results = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
             fill_in(results.map(|result| &mut result.error_code), reply);
-            call.reply(&response)
+            let items = response.topics.iter().map(|topic| 1 + topic.partitions.len() / 8);
+            call.reply_with(items.sum(), |_| response)
         })
+    }
+}
+
+/// Joins the replies to two pieces of a commit. If either piece failed, the commit has failed.
+fn merge(first: Reply, second: Reply) -> Reply {
+    match (first?, second?) {
+        (Response::Each(mut all), Response::Each(more)) => {
+            all.extend(more);
+            Ok(Response::Each(all))
+        }
+        _ => unreachable!("a commit is answered for each partition"),
     }
 }

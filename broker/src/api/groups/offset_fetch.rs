@@ -1,6 +1,6 @@
 //! OffsetFetch, of one group or, from v8, of several. A partition with no commit has offset -1.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
@@ -37,25 +37,25 @@ impl Handler for OffsetFetchRequest {
                     Request::FetchOffsets { identity, partitions: topics, require_stable };
                 (&group.group_id, request)
             });
-            // As in `ask_groups`, the first mention of a group counts.
-            let lists_all = self.groups.iter().map(|it| (text(&it.group_id), it.topics.is_none()));
-            let lists_all: BTreeMap<_, _> = lists_all.rev().collect();
             return ask_groups(asked, call, move |call, replies| {
-                let groups = replies.into_iter().map(|(id, reply)| {
-                    OffsetFetchResponseGroup::default()
-                        .with_error_code(code(&reply))
-                        .with_topics(topics(reply, lists_all[&id.0], call))
-                        .with_group_id(id)
-                });
-                call.reply(&OffsetFetchResponse::default().with_groups(groups.collect()))
+                let items = replies.iter().map(|(_, reply)| authorize(reply, call)).sum();
+                call.reply_with(items, |snapshot| {
+                    let groups = replies.into_iter().map(|(id, reply)| {
+                        OffsetFetchResponseGroup::default()
+                            .with_error_code(code(&reply))
+                            .with_topics(topics(&reply, snapshot))
+                            .with_group_id(id)
+                    });
+                    OffsetFetchResponse::default().with_groups(groups.collect())
+                })
             });
         }
         let asked = self
             .topics
             .map(|all| flatten(all.iter().map(|one| (&one.name, &one.partition_indexes))));
         // v1 has no place for an error but the partitions.
-        let bearers = asked.clone().filter(|_| call.header.version < 2).unwrap_or_default();
-        let lists_all = asked.is_none();
+        let bearers =
+            asked.as_ref().filter(|_| call.header.version < 2).cloned().unwrap_or_default();
         ask_group(
             &self.group_id,
             Ok(Request::FetchOffsets {
@@ -65,19 +65,20 @@ impl Handler for OffsetFetchRequest {
             }),
             call,
             move |call, reply| {
-                let code = code(&reply);
-                let none = || {
-                    let absent = bearers.into_iter().map(|partition| (partition, None));
-                    Response::Offsets(absent.collect(), Default::default())
-                };
-                let topics = topics(reply.or_else(|_| Ok(none())), lists_all, call)
-                    .into_iter()
-                    .map(|topic| older(topic, code));
-                call.reply(
-                    &OffsetFetchResponse::default()
+                call.reply_with(bearers.len() + authorize(&reply, call), move |snapshot| {
+                    let (code, none) = (code(&reply), BTreeSet::new());
+                    let topics = match &reply {
+                        Ok(_) => topics(&reply, snapshot),
+                        Err(_) => {
+                            let absent = bearers.iter().map(|partition| (partition, None));
+                            listed(&Vec::from_iter(absent), &none, snapshot)
+                        }
+                    };
+                    let topics = topics.into_iter().map(|topic| older(topic, code));
+                    OffsetFetchResponse::default()
                         .with_error_code(code)
-                        .with_topics(topics.collect()),
-                )
+                        .with_topics(topics.collect())
+                })
             },
         )
     }
@@ -98,31 +99,54 @@ fn flatten<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> V
     topics.flat_map(|(name, indexes)| indexes.iter().map(|index| named(name, *index))).collect()
 }
 
+/// Logs and counts the named topics that the client may not describe. Returns about how many items
+/// the group's part of the response has.
+fn authorize(reply: &Reply, call: &Call) -> usize {
+    let Ok(Response::Offsets(offsets)) = reply else { return 1 };
+    let asked = offsets.asked.as_deref().filter(|_| !call.client.may_do_anything);
+    for topic in asked.unwrap_or_default().chunk_by(|one, next| one.0 == next.0) {
+        _ = call.auth().require(Operation::Describe, (ResourceType::Topic, &topic[0].0));
+    }
+    1 + offsets.count()
+}
+
+fn topics(reply: &Reply, snapshot: &Snapshot) -> Vec<OffsetFetchResponseTopics> {
+    let Ok(Response::Offsets(offsets)) = reply else { return Vec::new() };
+    let mut positions = offsets.positions();
+    positions
+        .retain(|((topic, _), _)| offsets.asked.is_some() || snapshot.may_describe_topic(topic));
+    listed(&positions, &offsets.unstable, snapshot)
+}
+
+type Position<'a> = (&'a NamedPartition, Option<&'a OffsetAndMetadata>);
+
 /// The client is to ask again for an offset that is unstable.
-fn topics(reply: Reply, lists_all: bool, call: &Call) -> Vec<OffsetFetchResponseTopics> {
-    let Ok(Response::Offsets(mut offsets, unstable)) = reply else { return Vec::new() };
-    offsets.retain(|((topic, _), _)| !lists_all || call.auth().may_describe_topic(topic));
-    let partition = |(at, position): &(NamedPartition, Option<OffsetAndMetadata>)| {
+fn listed(
+    positions: &[Position],
+    unstable: &BTreeSet<NamedPartition>,
+    snapshot: &Snapshot,
+) -> Vec<OffsetFetchResponseTopics> {
+    let partition = |&(at, position): &Position, is_allowed: bool| {
         let result = OffsetFetchResponsePartitions::default().with_partition_index(at.1);
-        if let Err(refusal) = call.auth().require(Operation::Describe, (ResourceType::Topic, &at.0))
-        {
-            return result.with_committed_offset(-1).with_error_code(refusal.code.into());
+        let absent = result.with_committed_offset(-1);
+        match position {
+            _ if !is_allowed => absent.with_error_code(ErrorCode::TopicAuthorizationFailed.into()),
+            _ if unstable.contains(at) => {
+                absent.with_error_code(ErrorCode::UnstableOffsetCommit.into())
+            }
+            None => absent,
+            Some(position) => absent
+                .with_committed_offset(position.offset.0)
+                .with_committed_leader_epoch(position.leader_epoch.0)
+                .with_metadata(Some(text(&position.metadata))),
         }
-        if unstable.contains(at) {
-            return result
-                .with_committed_offset(-1)
-                .with_error_code(ErrorCode::UnstableOffsetCommit.into());
-        }
-        let Some(position) = position else { return result.with_committed_offset(-1) };
-        result
-            .with_committed_offset(position.offset.0)
-            .with_committed_leader_epoch(position.leader_epoch.0)
-            .with_metadata(Some(text(&position.metadata)))
     };
-    let topics = offsets.chunk_by(|one, next| one.0.0 == next.0.0).map(|all| {
+    let topics = positions.chunk_by(|one, next| one.0.0 == next.0.0).map(|all| {
+        let (name, _) = all[0].0;
+        let is_allowed = snapshot.may_describe_topic(name);
         OffsetFetchResponseTopics::default()
-            .with_name(text(&all[0].0.0).into())
-            .with_partitions(all.iter().map(partition).collect())
+            .with_name(text(name).into())
+            .with_partitions(all.iter().map(|one| partition(one, is_allowed)).collect())
     });
     topics.collect()
 }

@@ -28,7 +28,7 @@ impl Handler for DescribeProducersRequest {
         };
         let (names, requests): (Vec<_>, _) =
             BTreeSet::from_iter(asked).into_iter().map(request).unzip();
-        let respond = move |call: &mut Call, found: Vec<QueryOutcome>| {
+        let build = move |found: Vec<QueryOutcome>| {
             let mut topics = Vec::<TopicResponse>::new();
             for ((name, index), found) in names.into_iter().zip(found) {
                 if topics.last().is_none_or(|last| last.name.0 != name) {
@@ -42,9 +42,15 @@ impl Handler for DescribeProducersRequest {
                     other => partition.with_error_code(other.err().map_or(0, i16::from)),
                 });
             }
-            call.reply(&DescribeProducersResponse::default().with_topics(topics))
+            DescribeProducersResponse::default().with_topics(topics)
         };
-        ask_partitions(requests, respond)
+        ask_partitions(requests, |call, found| {
+            let items = found.iter().map(|one| match one {
+                Ok(QueryResult::Producers(all)) => 1 + all.len(),
+                _ => 1,
+            });
+            call.reply_with(items.sum(), |_| build(found))
+        })
     }
 }
 

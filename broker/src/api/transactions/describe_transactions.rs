@@ -6,7 +6,7 @@ use kafka_protocol::messages::describe_transactions_response::{TopicData, Transa
 use penstock_coordinator::transactions::{self, Description, Request};
 use penstock_coordinator::{Reply, Response};
 
-use super::{addressed, code};
+use super::addressed;
 use crate::api::coordinated::by_topic;
 use crate::api::gather::ask_coordinators;
 use crate::api::prelude::*;
@@ -20,27 +20,33 @@ impl Handler for DescribeTransactionsRequest {
         let (ids, requests): (Vec<_>, _) =
             ids.map(|id| (text(id), addressed(id, Request::Describe, call))).unzip();
         let respond = move |call: &mut Call, replies: Vec<Reply>| {
-            let states = ids.into_iter().zip(replies).map(|(id, reply)| {
-                let state = match &reply {
-                    Ok(Response::Transaction(transactions::Response::Described(found))) => {
-                        described(found, call)
-                    }
-                    _ => TransactionState::default().with_error_code(code(&reply, 0, call)),
-                };
-                state.with_transactional_id(id.into())
-            });
-            call.reply(
-                &DescribeTransactionsResponse::default().with_transaction_states(states.collect()),
-            )
+            let items = replies.iter().map(|it| 1 + found(it).map_or(0, |it| it.partitions.len()));
+            call.reply_with(items.sum(), |snapshot| {
+                let states = ids.into_iter().zip(replies).map(|(id, reply)| {
+                    let state = match found(&reply) {
+                        Some(found) => described(found, snapshot),
+                        None => TransactionState::default().with_error_code(error_fields(&reply).0),
+                    };
+                    state.with_transactional_id(id.into())
+                });
+                DescribeTransactionsResponse::default().with_transaction_states(states.collect())
+            })
         };
         ask_coordinators(requests, respond)
     }
 }
 
-fn described(found: &Description, call: &Call) -> TransactionState {
+fn found(reply: &Reply) -> Option<&Description> {
+    match reply {
+        Ok(Response::Transaction(transactions::Response::Described(found))) => Some(found),
+        _ => None,
+    }
+}
+
+fn described(found: &Description, snapshot: &Snapshot) -> TransactionState {
     let topics = by_topic(&found.partitions).into_iter().filter_map(|(id, indexes)| {
-        let name = text(&call.ctx.view.image.topics.get(&id)?.name);
-        call.auth()
+        let name = text(&snapshot.view.image.topics.get(&id)?.name);
+        snapshot
             .may_describe_topic(&name)
             .then(|| TopicData::default().with_topic(name.into()).with_partitions(indexes))
     });

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use kafka_protocol::messages::list_transactions_response::TransactionState;
-use penstock_coordinator::transactions::{self, Filter, Request, STATES};
-use penstock_coordinator::{Reply, Response};
+use penstock_coordinator::transactions::{self, Filter, Listing, Request, STATES};
+use penstock_coordinator::work::JOB_PIECE;
+use penstock_coordinator::{Pattern, Response};
 use penstock_core::ProducerId;
 
-use crate::api::gather::ask_coordinators;
+use crate::api::coordinated::{Listed, Lister};
+use crate::api::gather::CPU_POOL;
 use crate::api::prelude::*;
 use crate::message::CoordinatorRequest;
 use crate::view::CoordinatorType;
@@ -25,43 +27,74 @@ impl Handler for ListTransactionsRequest {
                 .then(|| known.iter().map(|state| state.to_string()).collect()),
             producers: self.producer_id_filters.iter().map(|id| ProducerId(id.0)).collect(),
             older_than_ms: Some(self.duration_filter).filter(|ms| *ms >= 0),
-            pattern: self
-                .transactional_id_pattern
-                .filter(|it| !it.is_empty())
-                .map(|it| it.to_string()),
         });
-        let request =
-            || CoordinatorRequest::Transaction(String::new(), Request::List(filter.clone()));
-        let requests = CoordinatorType::Transaction
-            .routes_here(&call.ctx.view, call.ctx.me())
-            .map(|route| Ok((route, request())));
-        let respond = move |call: &mut Call, replies: Vec<Reply>| {
-            for reply in replies {
-                match reply {
-                    Ok(Response::Transaction(transactions::Response::Listed(all))) => {
-                        let is_visible = |id: &str| {
-                            call.auth()
-                                .may(Operation::Describe, (ResourceType::TransactionalId, id))
-                        };
-                        response.transaction_states.extend(
-                            all.into_iter().filter(|one| is_visible(&one.0)).map(
-                                |(id, producer, state)| {
-                                    TransactionState::default()
-                                        .with_transactional_id(TransactionalId(id.into()))
-                                        .with_producer_id(producer.0.into())
-                                        .with_transaction_state(state.into())
-                                },
-                            ),
-                        );
-                    }
-                    Err(error) if error.code != ErrorCode::NotCoordinator => {
-                        response.error_code = error.code.into()
-                    }
-                    _ => {}
-                }
-            }
-            call.reply(&response)
+        let regex =
+            self.transactional_id_pattern.filter(|it| !it.is_empty()).map(|it| it.to_string());
+        let request = move |from| {
+            let filter = filter.clone();
+            CoordinatorRequest::Transaction(String::new(), Request::List { filter, from })
         };
-        ask_coordinators(requests.collect(), respond)
+        let page = |response| match response {
+            Response::Transaction(transactions::Response::Listed(page)) => Some(page),
+            _ => None,
+        };
+        let then = move |call: &mut Call, Listed { pages, error_code }| {
+            let response = response.with_error_code(error_code);
+            let Some(regex) = regex else { return respond(response, pages, call) };
+            Step::offload(
+                CPU_POOL,
+                move || Pattern::compile(&regex),
+                |call, pattern| match pattern {
+                    Ok(pattern) => keep_matching(pattern, pages, Vec::new(), response),
+                    Err(error) => call.reply(&response.with_error_code(error.code.into())),
+                },
+            )
+        };
+        Lister::list(CoordinatorType::Transaction, request, page, call, then)
     }
+}
+
+/// Moves the ids that match from `pages` to `matched`, in one job for each piece, and responds.
+fn keep_matching(
+    pattern: Pattern,
+    mut pages: Vec<Vec<Listing>>,
+    mut matched: Vec<Listing>,
+    response: ListTransactionsResponse,
+) -> Step {
+    let work = move || {
+        let mut work = 0;
+        while work < JOB_PIECE
+            && let Some(page) = pages.last_mut()
+        {
+            let Some(one) = page.pop() else {
+                pages.pop();
+                continue;
+            };
+            work += 1 + pattern.match_work(&one.id);
+            matched.extend(pattern.is_match(&one.id).then_some(one));
+        }
+        if pages.is_empty() {
+            matched.reverse();
+        }
+        (pattern, pages, matched)
+    };
+    Step::offload(CPU_POOL, work, |call, (pattern, pages, matched)| match pages.is_empty() {
+        true => respond(response, vec![matched], call),
+        false => keep_matching(pattern, pages, matched, response),
+    })
+}
+
+fn respond(response: ListTransactionsResponse, pages: Vec<Vec<Listing>>, call: &Call) -> Step {
+    call.reply_with(pages.iter().map(Vec::len).sum(), |snapshot| {
+        let is_visible = |one: &Listing| {
+            snapshot.may(Operation::Describe, (ResourceType::TransactionalId, &one.id))
+        };
+        let states = pages.into_iter().flatten().filter(is_visible).map(|one| {
+            TransactionState::default()
+                .with_transactional_id(TransactionalId(text(&one.id)))
+                .with_producer_id(one.producer.0.into())
+                .with_transaction_state(one.state.into())
+        });
+        response.with_transaction_states(states.collect())
+    })
 }
