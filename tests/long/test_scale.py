@@ -1,10 +1,13 @@
-"""Measures a node at a large size and at a tenth of it: connections, partitions and metadata."""
+"""Measures a node at a large size and at a tenth of it: connections, partitions, metadata and
+the state of coordinators."""
 
 import contextlib
 import resource
 import tempfile
 import time
 
+import busy_groups
+import floods
 import pytest
 
 import wire
@@ -103,3 +106,31 @@ def test_a_node_works_at_a_large_size(measure, size, divisor):
     with tempfile.TemporaryDirectory() as root:
         measure(root, size // divisor, figures := {})
     print(measure.__name__, size // divisor, figures)
+
+
+@pytest.mark.timeout(1800)
+def test_a_bystander_produces_beside_busy_groups():
+    with tempfile.TemporaryDirectory() as root:
+        busy_groups.measure(root)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [(floods.groups, 50_000), (floods.offsets, 10_000), (floods.transactional_ids, 1_000_000)],
+)
+def test_ten_times_the_usual_coordinator_state_fits_the_default_limits(tmp_path, kind, count):
+    assert floods.measure(tmp_path, kind, count, padding=0, cap_mib=1024) == 0
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("kind", "count", "padding"),
+    [
+        (floods.groups, 22_000, 32_000),
+        (floods.offsets, 1700, 4000),
+        (floods.transactional_ids, 22_000, 32_000),
+    ],
+)
+def test_a_flood_of_ten_times_a_limit_is_refused(tmp_path, kind, count, padding):
+    assert floods.measure(tmp_path, kind, count, padding, cap_mib=512, limit_mib=64) > count * 0.8
