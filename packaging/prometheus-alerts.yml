@@ -96,6 +96,13 @@ groups:
           summary: "{{ $labels.dir }} on {{ $labels.instance }} will be full within six hours."
           action: Check retention against the disks with `penstock doctor -b`, then shorten it or add space.
 
+      - alert: PenstockLogDirHung
+        expr: penstock_log_dir_hung > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Log directory {{ $labels.dir }} on {{ $labels.instance }} hangs."
+          action: Read dmesg. The directory has given up its leaderships, and returns by itself if the device answers.
+
       - alert: PenstockDamagedRecords
         expr: penstock_damaged_records > 0
         for: 5m

@@ -1,9 +1,11 @@
 //! What a node's threads share: things fixed at start, and the throttles.
 
-use std::sync::atomic::AtomicU64;
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use penstock_config::NodeConfig;
+use penstock_coordinator::Memory;
 use penstock_storage::disk::SharedDisk;
 
 use crate::throttle::{ClientQuotaManager, Throttle};
@@ -17,9 +19,12 @@ pub struct Node {
     pub cluster_id: String,
     pub disk: SharedDisk,
     pub capacity: Capacity,
+    pub coordinator_memory: Memory,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) quotas: ClientQuotaManager,
+    /// For each log directory, how many shards have overdue I/O in it.
+    pub(crate) overdue_shards: Vec<AtomicUsize>,
     last_connection: AtomicU64,
 }
 
@@ -36,6 +41,8 @@ pub struct Capacity {
     pub compaction_memory_per_shard: usize,
     /// How many array elements one request may have in all.
     pub request_elements: usize,
+    /// How many replicas a turn visits for a new view, and for each periodic task.
+    pub replicas_per_turn: usize,
 }
 
 impl Node {
@@ -47,6 +54,8 @@ impl Node {
     ) -> Self {
         let (leader_throttle, follower_throttle, quotas, last_connection) = Default::default();
         Self {
+            coordinator_memory: Memory::default(),
+            overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),
             config,
             cluster_id,
             disk,
@@ -56,6 +65,17 @@ impl Node {
             quotas,
             last_connection,
         }
+    }
+
+    /// Whether the directory with this index into `log.dirs` hangs.
+    pub fn is_hung(&self, log_dir: usize) -> bool {
+        self.overdue_shards[log_dir].load(Relaxed) > 0
+    }
+
+    /// The index into `log.dirs` of the directory that holds a partition's directory.
+    pub(crate) fn log_dir_of(&self, dir: &Path) -> usize {
+        let found = self.config.log_dirs.iter().position(|one| Some(&**one) == dir.parent());
+        found.expect("a replica is placed in a log directory")
     }
 
     /// Numbers a connection. Call this at accept, since the connection may then wait for its shard.
@@ -84,6 +104,7 @@ impl Capacity {
             request_memory_per_shard: (config.queued_max_request_bytes / sharers).min(affordable),
             compaction_memory_per_shard: (config.compaction_memory_bytes / sharers).min(affordable),
             request_elements: ELEMENTS.min(affordable / ELEMENT_BYTES),
+            replicas_per_turn: 500,
         }
     }
 }

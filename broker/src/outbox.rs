@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use penstock_core::{Endpoint, NodeId};
+use penstock_core::{Endpoint, NodeId, PartitionId};
 use penstock_protocol::ConnectionId;
 use penstock_replication::{FetcherNetwork, Source};
 use penstock_storage::log::{Slice, Write};
@@ -19,6 +19,10 @@ use crate::view::{Route, ShardId};
 /// Blocking work for a worker thread. Its result goes to [`Shard::receive`](crate::Shard::receive).
 pub struct Job {
     pub pool: Pool,
+    /// The index into `log.dirs` of the directory that the job uses, which has threads of its own.
+    pub log_dir: Option<usize>,
+    /// The partition whose files the job uses.
+    pub partition: Option<PartitionId>,
     pub run: Box<dyn FnOnce() -> Message + Send>,
 }
 
@@ -46,7 +50,8 @@ pub(crate) struct Outbox {
     pub shard: ShardId,
     pub network: Vec<Network>,
     pub control: Vec<ToControl>,
-    pub writes: Vec<(Slot, Write)>,
+    /// Each write has its replica, and the index of its log directory.
+    pub writes: Vec<(Slot, usize, Write)>,
     pub jobs: Vec<Job>,
     /// The shard's messages to itself, which it handles before its turn ends.
     pub local: VecDeque<ShardMessage>,

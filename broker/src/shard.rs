@@ -1,6 +1,7 @@
 //! One core's part of a node: the partitions that it owns and the connections that it serves. This
 //! file runs a shard's turn, and routes each input to the part that handles it.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,11 +15,11 @@ use penstock_storage::log::{Checkpoint, Write, WriteError};
 use penstock_storage::partition_dir;
 
 use crate::connection::{self, Connections};
-use crate::context::{Context, Pressure, Warning};
+use crate::context::{Context, Lateness, Pressure, Warning};
 use crate::coordinator::Coordinators;
 use crate::message::{
-    ControlMessage, ControllerReplyTo, JobResult, Message, Pool, Recipient, ReplyTo, RpcResponse,
-    ShardMessage, ShardResponse, Slot, ToControl,
+    ControlMessage, ControllerReplyTo, JobResult, Message, Pool, Recipient, ReplicaChange, ReplyTo,
+    RpcResponse, ShardMessage, ShardResponse, Slot, ToControl,
 };
 use crate::metrics::{Counts, Micros};
 use crate::node::{ConnectionNumber, Node};
@@ -41,8 +42,9 @@ pub trait ShardIo {
     fn deliver(&mut self, shard: &mut Shard);
     /// The turn's next frame, from a connection whose [`Shard::read_interest`] is not muted.
     fn next_frame(&mut self, shard: &Shard) -> Option<Frame>;
-    /// Starts a write. A write that is not returned at once goes to [`Shard::written`] later.
-    fn write(&mut self, slot: Slot, write: Write) -> Option<Written>;
+    /// Starts a write in the directory with that index into `log.dirs`. A write that is not returned
+    /// at once goes to [`Shard::written`] later.
+    fn write(&mut self, slot: Slot, log_dir: usize, write: Write) -> Option<Written>;
     fn network(&mut self, action: Network);
     fn run(&mut self, job: Job);
     /// Takes all of `messages`, to deliver them in order to the shard with index `to`.
@@ -78,7 +80,11 @@ pub struct Shard {
     rpcs: RpcChannel,
     phase: Phase,
     /// Trades places with the outbox's writes in each turn, so that neither list is reallocated.
-    writes: Vec<(Slot, Write)>,
+    writes: Vec<(Slot, usize, Write)>,
+    /// The changes of the present view that have yet to be applied. A turn applies only so many.
+    changes: std::vec::IntoIter<ReplicaChange>,
+    /// The control thread's messages that wait for those changes.
+    from_control: VecDeque<ShardMessage>,
 }
 
 /// The steps of a shard's shutdown.
@@ -94,20 +100,34 @@ enum Phase {
 
 impl Shard {
     pub fn new(node: Arc<Node>, index: u16, seed: u64, now: Now) -> Self {
-        let (connections, replicas, fetchers, coordinators, rpcs, writes) = Default::default();
+        let (connections, replicas, fetchers, coordinators, rpcs, writes, changes, from_control) =
+            Default::default();
         let (ctx, phase) = (Context::new(node, index, seed, now), Phase::Serving);
-        Self { ctx, connections, replicas, fetchers, coordinators, rpcs, phase, writes }
+        Self {
+            ctx,
+            connections,
+            replicas,
+            fetchers,
+            coordinators,
+            rpcs,
+            phase,
+            writes,
+            changes,
+            from_control,
+        }
     }
 
     /// Handles all input that is waiting, and carries out everything that follows from it. Returns
     /// the latest time for the next turn. `started_us` is `now` by [`ShardIo::clock_us`].
     pub fn turn(&mut self, now: Now, started_us: Micros, io: &mut impl ShardIo) -> Millis {
         (self.ctx.now, self.ctx.now_us) = (now, started_us);
+        self.continue_view();
         io.deliver(self);
         while let Some(frame) = io.next_frame(self) {
             self.handle_frame(frame);
         }
         self.ctx.now_us = io.clock_us();
+        self.replicas.run_tasks(&mut self.ctx);
         self.advance();
         while self.start_writes(io) {
             self.advance();
@@ -115,7 +135,7 @@ impl Shard {
 
         let out = &mut self.ctx.out;
         out.network.drain(..).for_each(|action| io.network(action));
-        out.jobs.drain(..).for_each(|job| io.run(job));
+        out.jobs.drain(..).filter(|_| !self.ctx.has_failed_sync).for_each(|job| io.run(job));
         out.take_messages(|to, messages| io.post(to, messages));
         if !out.control.is_empty() {
             io.tell_control(std::mem::take(&mut out.control));
@@ -135,8 +155,10 @@ impl Shard {
         let mut writes = std::mem::take(&mut self.writes);
         std::mem::swap(&mut writes, &mut self.ctx.out.writes);
         let mut is_any_done = false;
-        for (slot, write) in writes.drain(..) {
-            if let Some(Written { write, outcome, done_us }) = io.write(slot, write) {
+        for (slot, log_dir, write) in writes.drain(..) {
+            if !self.ctx.has_failed_sync
+                && let Some(Written { write, outcome, done_us }) = io.write(slot, log_dir, write)
+            {
                 (self.ctx.now_us, is_any_done) = (done_us, true);
                 self.written(slot, write, outcome);
             }
@@ -151,6 +173,8 @@ impl Shard {
             self.fetchers.next_deadline(),
             self.coordinators.next_deadline(),
             self.rpcs.next_deadline(),
+            self.ctx.io_check_ms,
+            self.is_applying_view().then_some(0),
         ];
         others.into_iter().flatten().fold(self.replicas.next_deadline(), Millis::min)
     }
@@ -210,8 +234,18 @@ impl Shard {
     }
 
     fn handle(&mut self, message: ShardMessage) {
+        let is_applying_view = self.is_applying_view();
         let ctx = &mut self.ctx;
         match message {
+            ShardMessage::View(..)
+            | ShardMessage::IsrAnswered(_)
+            | ShardMessage::QueryLogEnds(..)
+            | ShardMessage::Ping(_)
+            | ShardMessage::Stop
+                if is_applying_view =>
+            {
+                self.from_control.push_back(message)
+            }
             ShardMessage::Partition(reply_to, id, request) => {
                 self.replicas.handle(reply_to, id, request, ctx)
             }
@@ -223,14 +257,16 @@ impl Shard {
             }
             ShardMessage::Response(reply_to, response) => self.handle_response(reply_to, response),
             ShardMessage::FollowerSeen(node) => ctx.saw_follower(node),
-            ShardMessage::JobDone(pool, result) => {
-                ctx.job_returned(pool);
-                self.handle_job_result(*result);
+            ShardMessage::JobDone(number, result) => {
+                let lateness = ctx.job_returned(number).lateness;
+                self.handle_job_result(*result, lateness);
             }
+            ShardMessage::DirHealth(log_dir) => self.replicas.dir_health_changed(log_dir, ctx),
             ShardMessage::View(view, changes) => {
                 ctx.take_leader_hint(view.clone());
-                ctx.view = view;
-                changes.into_iter().for_each(|change| self.replicas.change(change, ctx));
+                (ctx.view, self.changes) = (view, changes.into_iter());
+                self.apply_changes();
+                let ctx = &mut self.ctx;
                 self.coordinators.follow_view(ctx);
                 self.rpcs.follow_view(ctx);
                 if ctx.counts.topics.len() > 2 * ctx.view.by_id.len() {
@@ -251,6 +287,32 @@ impl Shard {
             }
             ShardMessage::Ping(number) => ctx.out.tell_control(ControlMessage::Pong(number)),
             ShardMessage::Stop => self.phase = Phase::Draining,
+        }
+    }
+
+    fn is_applying_view(&self) -> bool {
+        self.changes.len() > 0
+    }
+
+    /// Applies a turn's share of the view's changes. Until its own change is applied, a replica acts
+    /// as if the view had not arrived yet.
+    fn apply_changes(&mut self) {
+        let ctx = &mut self.ctx;
+        let share = self.changes.by_ref().take(ctx.node.capacity.replicas_per_turn);
+        share.for_each(|change| self.replicas.change(change, ctx));
+        if self.changes.len() == 0 {
+            self.changes = Default::default();
+        }
+    }
+
+    fn continue_view(&mut self) {
+        if self.is_applying_view() {
+            self.apply_changes();
+        }
+        while !self.is_applying_view()
+            && let Some(message) = self.from_control.pop_front()
+        {
+            self.handle(message);
         }
     }
 
@@ -284,11 +346,16 @@ impl Shard {
         }
     }
 
-    fn handle_job_result(&mut self, result: JobResult) {
+    fn handle_job_result(&mut self, result: JobResult, lateness: Lateness) {
         let ctx = &mut self.ctx;
         match result {
-            JobResult::Replica(slot, result) => self.replicas.job_done(slot, result, ctx),
-            JobResult::Removed(dir, trash) => self.replicas.removed(dir, trash, ctx),
+            JobResult::Replica(slot, result) => self.replicas.job_done(slot, result, lateness, ctx),
+            JobResult::Measured(log_dir, space) => ctx
+                .measured(log_dir, space)
+                .into_iter()
+                .for_each(|slot| _ = self.replicas.wake(slot)),
+            JobResult::Probed(log_dir) => ctx.probed(log_dir),
+            JobResult::Renamed(removal, outcome) => self.replicas.renamed(removal, outcome, ctx),
             JobResult::Offloaded(reply_to, result) => {
                 self.handle_response(reply_to, ShardResponse::Job(result))
             }
@@ -432,7 +499,7 @@ impl Shard {
             }
             Phase::AwaitingJobs if let Some(checkpoints) = self.replicas.last_checkpoints() => {
                 let (disk, dirs) = (self.ctx.node.disk.clone(), self.replicas.open_dirs());
-                self.ctx.run(Pool::Background, move || {
+                self.ctx.run(Pool::Background, 0, None, move || {
                     // The next start sets aside a directory whose topic id is missing. The empty
                     // log that then takes its place must not pass for a cleanly stopped one.
                     let confirm =

@@ -59,6 +59,8 @@ pub struct NodeConfig {
     pub http_allowed_hosts: Vec<String>,
     pub producer_id_expiration_ms: i64,
     pub checkpoint_interval_ms: u64,
+    pub io_timeout_ms: u64,
+    pub max_producer_entries_per_shard: usize,
     /// The interval of the periodic scrub, or `None` if it is disabled.
     pub scrub_interval_ms: Option<i64>,
     pub scrub_bytes_per_second: u64,
@@ -151,6 +153,8 @@ impl NodeConfig {
             http_allowed_hosts: values.list("http.allowed.hosts"),
             producer_id_expiration_ms: values.get("producer.id.expiration.ms"),
             checkpoint_interval_ms: values.get("log.flush.offset.checkpoint.interval.ms"),
+            io_timeout_ms: values.get("log.io.timeout.ms"),
+            max_producer_entries_per_shard: values.get("producer.state.max.entries.per.shard"),
             scrub_interval_ms: Some(values.get("log.scrub.interval.ms")).filter(|ms| *ms >= 0),
             scrub_bytes_per_second: values.get("log.scrub.max.bytes.per.second"),
             retention_check_interval_ms: values.get("log.retention.check.interval.ms"),

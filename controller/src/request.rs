@@ -53,8 +53,8 @@ pub enum Request {
     /// Reports that the leader's logs have records of these epochs, which the metadata lacks
     /// because it was restored from an older backup. Answered by [`Response::Done`].
     RaiseLeaderEpochs(Vec<(PartitionId, LeaderEpoch)>),
-    /// Reports that the sender leads these partitions and has damaged records in them. Answered by
-    /// [`Response::Done`].
+    /// Reports that the sender leads these partitions and has damaged records or overdue I/O in
+    /// them. Answered by [`Response::Done`].
     ReplicaDamaged { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
 }
 

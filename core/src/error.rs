@@ -97,6 +97,7 @@ error_codes! {
     GroupSubscribedToTopic = 86,
     InvalidRecord = 87,
     UnstableOffsetCommit = 88,
+    ThrottlingQuotaExceeded = 89,
     ProducerFenced = 90,
     ResourceNotFound = 91,
     DuplicateResource = 92,

@@ -33,3 +33,6 @@ pub const LEVEL_FEATURE: &str = "penstock.version";
 /// A Penstock tagged field on a damaged replica in DescribeLogDirs. It has 16 bytes for each
 /// damaged range: the first offset, and the offset after the last.
 pub const DAMAGE_TAG: i32 = 10_000;
+/// A Penstock tagged field on a follower in DescribeLogDirs. It says, in UTF-8, why the follower keeps
+/// failing to fetch from its leader.
+pub const FETCH_FAILURE_TAG: i32 = 10_001;

@@ -13,6 +13,42 @@ pub enum Rule {
     Verification,
     /// A late or repeated marker is recognized by its serial, and ends no transaction.
     MarkerSerial,
+    /// Recovery allows an offset gap where the checkpoint records compaction.
+    RecordedGaps,
+    /// A gap anywhere else is damage.
+    GapCheck,
+    /// A replica that was moved away and back starts with an empty log.
+    FreshAssignment,
+    /// A directory is deleted only on a record of its deletion, never for being unknown.
+    RecordedDeletion,
+    /// Only a name that Penstock could have made marks a directory for removal.
+    OwnTrashOnly,
+    /// A fault in the synced part of the Raft log is damage, not a torn write.
+    RaftRecoveryPoint,
+    /// Recovery writes again what it finds past the recovery point, in case a sync has failed.
+    RewrittenTail,
+    /// No sync of a log overlaps another or follows a failed one.
+    SyncExclusion,
+    /// Bytes from the device are verified before they are served.
+    VerifiedReads,
+    /// An epoch that the epoch file does not list needs a later batch to confirm it.
+    AnnouncedEpochs,
+    /// No follower truncates to the end of an epoch that the leader has only guessed.
+    GuessedEpochs,
+    /// A tombstone is removed only once every replica has removed the records that it deletes.
+    AgreedExpiry,
+    /// The controller applies the `min.insync.replicas` of the brokers' files.
+    BrokersMinIsr,
+    /// A transactional request is refused on a connection that its client has abandoned.
+    LateRequests,
+    /// A fetch does not wait for a slow read, and replicas that catch up have their own fetcher.
+    DeferredReads,
+    /// A directory whose I/O is overdue gives up its leaderships.
+    IoTimeout,
+    /// A coordinator keeps its state when a commit times out.
+    KeptCoordinator,
+    /// A new leader takes an unknown producer's retry if its first records may have been deleted.
+    IdleProducer,
 }
 
 #[cfg(feature = "sabotage")]

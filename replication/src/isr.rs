@@ -105,7 +105,8 @@ impl IsrTracker {
         for follower in &mut self.followers {
             match (self.isr.contains(&follower.id), state.isr.contains(&follower.id)) {
                 (false, true) => follower.caught_up_ms = Some(now_ms),
-                (true, false) => follower.caught_up_ms = None,
+                // A replica may have left because its disk hangs, so only a new fetch readmits it.
+                (true, false) => (follower.caught_up_ms, follower.fetch) = (None, None),
                 _ => {}
             }
         }

@@ -1,4 +1,4 @@
-//! What one replica asks another about damage. Postcard knows these fields and variants by
+//! What one replica asks another about damage and compaction. Postcard knows these fields and variants by
 //! position, and they are sent only from feature level 2 on.
 
 use std::ops::Range;
@@ -14,6 +14,9 @@ pub enum RepairRequest {
     /// A follower was sent a bad batch, a gap or `CORRUPT_MESSAGE` for this offset. The leader
     /// verifies that segment before it serves the segment again.
     Recheck(Offset),
+    /// Asks whether the log is compacted up to this offset. A replica that answers `Missing` compacts
+    /// that far soon.
+    Compact(Offset),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,4 +47,5 @@ pub enum RangeStatus {
         bytes: u32,
         epoch: LeaderEpoch,
     },
+    Compacted,
 }

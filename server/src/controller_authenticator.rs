@@ -226,7 +226,7 @@ impl ControllerAuthenticator {
                 let shared = self.shared.clone();
                 let run =
                     move || shared.control.post(ControlEnvelope::PasswordChecked(id, check.run()));
-                self.shared.pools[Pool::Passwords as usize].run(run);
+                self.shared.pools.get(Pool::Passwords, None).run(run);
             }
         }
         Decision::Wait

@@ -8,6 +8,7 @@ mod controller_authenticator;
 mod http;
 mod inspector;
 mod logging;
+mod pools;
 mod send_queue;
 mod shard_thread;
 mod shared;
@@ -24,7 +25,7 @@ use nix::sys::signal::{SigSet, Signal};
 use penstock_broker::{Capacity, Control, Node, NodeStatus, layers};
 use penstock_config::NodeConfig;
 use penstock_core::Endpoint;
-use penstock_net::{Doorbell, Mailbox, SocketOptions, ThreadPool};
+use penstock_net::{Doorbell, Mailbox, SocketOptions};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
 
@@ -32,11 +33,11 @@ use acceptor::Acceptor;
 use certificates::Certificates;
 use inspector::Inspector;
 pub use logging::LogWriter;
+use pools::Pools;
 use shared::{ControlEnvelope, Shared};
 
 /// How many envelopes a mailbox holds. A shard sends another shard at most one in each turn.
 const MAILBOX_CAPACITY: usize = 256;
-const URGENT_THREADS: usize = 4;
 
 /// Runs a node on the calling thread until a signal to stop or a fatal error. Once clients can
 /// connect, `ready` is given each shard's CPU and the address of the HTTP listener. No other thread
@@ -69,7 +70,6 @@ pub fn run(
     };
     let capacity = capacity(&config, cpus.len())?;
     let certificates = Certificates::load(&config)?;
-    let has_sasl = config.listeners.iter().any(|listener| listener.security.sasl.is_some());
     let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
     for (place, listener) in config.listeners.iter().enumerate() {
         let options = SocketOptions {
@@ -88,9 +88,7 @@ pub fn run(
     }
 
     let mailbox = || Doorbell::new().context("cannot make an eventfd");
-    let pool = |name, threads| ThreadPool::start(name, threads).context("cannot start a thread");
-    let cold = ThreadPool::start_low_priority("cold", config.cold_readers)
-        .context("cannot start a thread")?;
+    let pools = Pools::start(&config, cpus.len()).context("cannot start a thread")?;
     let shared = Arc::new(Shared {
         status: Mutex::new((NodeStatus::new(&config), Instant::now())),
         node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
@@ -101,17 +99,8 @@ pub fn run(
             .collect::<Result<_>>()?,
         control: Mailbox::new(MAILBOX_CAPACITY, mailbox()?),
         connections: cpus.iter().map(|_| AtomicUsize::new(0)).collect(),
-        // Each shard may have a compaction and a checkpoint running for a long time.
-        pools: [
-            pool("helper", URGENT_THREADS)?,
-            pool("background", 2 * cpus.len() + 1)?,
-            pool("checker", cpus.len())?,
-            cold,
-            pool("passwords", if has_sasl { cpus.len().div_ceil(4).max(1) } else { 0 })?,
-        ],
+        pools,
         certificates,
-        writeback: pool("writeback", cpus.len().div_ceil(4))?,
-        allocation: pool("allocation", cpus.len().div_ceil(4))?,
     });
     let http_address = http::start(Inspector::new(shared.clone(), &cpus))?;
     let now = shared.now(Instant::now());

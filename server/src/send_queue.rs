@@ -22,6 +22,10 @@ impl<T> SendQueue<T> {
         self.0.push_back(envelope);
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// Returns true if every envelope fitted.
     pub fn deliver(&mut self, mailbox: &Mailbox<T>) -> bool {
         while let Some(envelope) = self.0.pop_front() {
@@ -48,6 +52,10 @@ impl<T> SendQueues<T> {
     pub fn push(&mut self, to: usize, envelope: T) {
         self.filled.extend(self.all[to].0.is_empty().then_some(to));
         self.all[to].push(envelope);
+    }
+
+    pub fn len(&self) -> usize {
+        self.filled.iter().map(|to| self.all[*to].len()).sum()
     }
 
     pub fn push_to_all(&mut self, envelope: impl Fn() -> T) {

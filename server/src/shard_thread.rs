@@ -23,6 +23,7 @@ use crate::send_queue::{RETRY, SendQueue, SendQueues};
 use crate::shared::{Accepted, ControlEnvelope, ShardEnvelope, Shared};
 
 const ACCEPTS_PER_TURN: usize = 64;
+const MAX_UNDELIVERED: usize = 100_000;
 
 struct ShardThread {
     shared: Arc<Shared>,
@@ -140,6 +141,7 @@ impl ShardThread {
                 (ShardEnvelope::Several(all), _) => {
                     all.into_iter().for_each(|it| shard.receive(it))
                 }
+                (ShardEnvelope::Written(done), _) => shard.written(done.0, done.1, done.2),
                 (ShardEnvelope::Inspect(inspect), _) => inspect(shard),
                 (ShardEnvelope::Connection(accepted), _) => {
                     let Accepted { listener, socket, peer, number, permit } = accepted;
@@ -193,13 +195,23 @@ impl ShardIo for ShardThread {
         Some(Frame { connection, body, read_us: read_at.map(|at| self.shared.micros(at)) })
     }
 
-    /// A small write is made at once, while the device keeps up. Any other goes to the ring.
-    fn write(&mut self, slot: Slot, mut write: Write) -> Option<Written> {
+    /// With one log directory, a small write is made at once while the device keeps up, and any other
+    /// goes to the ring. With several, every write goes to its directory's threads.
+    fn write(&mut self, slot: Slot, log_dir: usize, mut write: Write) -> Option<Written> {
+        let pools = &self.shared.pools.dirs[log_dir];
         if let Some(writeback) = write.take_writeback() {
-            self.shared.writeback.run(writeback);
+            pools.writeback.run(writeback);
         }
         if let Some(allocation) = write.take_allocation() {
-            self.shared.allocation.run(allocation);
+            pools.allocation.run(allocation);
+        }
+        if let Some(writers) = &pools.writers {
+            let (shared, index) = (self.shared.clone(), self.index);
+            writers.run(move || {
+                let outcome = write.run();
+                shared.shards[index].post(ShardEnvelope::Written(Box::new((slot, write, outcome))));
+            });
+            return None;
         }
         if let Some(done) = self.inline.try_write(&write) {
             return Some(Written { write, outcome: Ok(()), done_us: self.shared.micros(done) });
@@ -227,7 +239,7 @@ impl ShardIo for ShardThread {
 
     fn run(&mut self, job: Job) {
         let (shared, index) = (self.shared.clone(), self.index);
-        let pool = &self.shared.pools[job.pool as usize];
+        let pool = self.shared.pools.get(job.pool, job.log_dir);
         pool.run(move || shared.shards[index].post(ShardEnvelope::One((job.run)())));
     }
 
@@ -243,11 +255,12 @@ impl ShardIo for ShardThread {
         self.to_control.push(ControlEnvelope::FromShard(messages));
     }
 
-    /// While another thread's mailbox is full no socket is read, which is backpressure on clients.
+    /// A connection may have only so many requests in flight, so those that feed a slow shard stop by
+    /// themselves. Every socket is paused only if envelopes pile up all the same.
     fn flush(&mut self) -> Pressure {
         let Shared { shards, control, .. } = &*self.shared;
         self.is_backed_up = !(self.to_shards.deliver(shards) & self.to_control.deliver(control));
-        self.reactor.pause_reading(self.is_backed_up);
+        self.reactor.pause_reading(self.to_shards.len() + self.to_control.len() > MAX_UNDELIVERED);
         self.reactor.flush();
         Pressure {
             is_short_of_memory: self.reactor.is_short_of_memory(),

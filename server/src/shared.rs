@@ -6,13 +6,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use nix::sys::signal::Signal;
-use penstock_broker::{ConnectionNumber, Message, Node, NodeStatus, Shard, ToControl};
+use penstock_broker::{ConnectionNumber, Message, Node, NodeStatus, Shard, Slot, ToControl};
 use penstock_core::Now;
-use penstock_net::{CloseCause, Mailbox, ThreadPool};
+use penstock_net::{CloseCause, Mailbox};
 use penstock_protocol::ConnectionId;
 use penstock_security::sasl::SaslStep;
+use penstock_storage::ring::Completed;
 
 use crate::certificates::Certificates;
+use crate::pools::Pools;
 
 pub(crate) struct Shared {
     pub node: Arc<Node>,
@@ -21,11 +23,8 @@ pub(crate) struct Shared {
     pub control: Mailbox<ControlEnvelope>,
     /// How many client connections each shard has.
     pub connections: Vec<AtomicUsize>,
-    /// The worker threads of each [`Pool`](penstock_broker::Pool).
-    pub pools: [ThreadPool; 5],
+    pub pools: Pools,
     pub certificates: Certificates,
-    pub writeback: ThreadPool,
-    pub allocation: ThreadPool,
     /// The node's status, and when the control thread last set it. No shard takes this lock.
     pub status: Mutex<(NodeStatus, Instant)>,
 }
@@ -34,6 +33,7 @@ pub(crate) enum ShardEnvelope {
     One(Message),
     Several(Vec<Message>),
     Connection(Accepted),
+    Written(Box<Completed<Slot>>),
     /// Monitoring runs this on the shard's thread, to copy what it wants to know.
     Inspect(Box<dyn FnOnce(&Shard) + Send>),
     Ports(PortState),

@@ -60,6 +60,10 @@ impl Epochs {
         }
     }
 
+    pub(crate) fn contains(&self, epoch: LeaderEpoch) -> bool {
+        self.0.binary_search_by_key(&epoch, |entry| entry.0).is_ok()
+    }
+
     pub(crate) fn truncate(&mut self, end: Offset) {
         self.0.retain(|entry| entry.1 < end);
     }
@@ -84,11 +88,14 @@ impl Epochs {
         (found, self.0.get(after).map_or(log_end, |entry| entry.1))
     }
 
-    /// Each epoch and the offset after its last record, the newest first.
+    /// Each epoch and the offset after its last record, the newest first. An empty log that starts
+    /// above offset 0 may know no epoch, and still has its end listed.
     pub fn ends(&self, log_end: Offset) -> impl Iterator<Item = (LeaderEpoch, Offset)> {
         let with_end =
             |end: &mut Offset, &(epoch, start)| Some((epoch, std::mem::replace(end, start)));
-        self.0.iter().rev().scan(log_end, with_end)
+        let unknown =
+            (self.0.is_empty() && log_end > Offset(0)).then_some((LeaderEpoch::NONE, log_end));
+        self.0.iter().rev().scan(log_end, with_end).chain(unknown)
     }
 
     /// Formats the epochs as Kafka's checkpoint file: a version, a count, and a line per epoch.

@@ -3,6 +3,7 @@
 use std::io::ErrorKind::NotADirectory;
 use std::path::{Path, PathBuf};
 
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{TopicId, Uuid};
 
 use crate::disk::{Access, Disk, parent};
@@ -41,7 +42,8 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
         for name in disk.list(log_dir)? {
             let path = log_dir.join(&name);
             let Some((topic_name, index)) = name.rsplit_once('-') else { continue };
-            if is_deleted_name(&name) {
+            if is_deleted_name(&name) || (is_removed(Rule::OwnTrashOnly) && name.ends_with(DELETED))
+            {
                 scan.trash.push(path);
             } else if let Some(index) = parse_index(index) {
                 let topic = match topic_id(disk, &path) {

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 /// How many batches are remembered per producer, which is as many as a producer may have in flight.
 const RETAINED_BATCHES: usize = 5;
-/// The most producers per log, since clients can invent ids. Past this many, the longest idle
-/// quarter expires early.
-const MAX_PRODUCERS: usize = 100_000;
+/// Past this many producers, the longest idle quarter expires early. A leader admits far fewer, so
+/// this bounds only a recovery or a replay, which meets every producer in the log.
+const MAX_PRODUCERS: usize = 200_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Producers {
@@ -145,12 +145,19 @@ impl Producers {
         self.greatest_expired = self.greatest_expired.max(expired.map(|(id, _)| id).max());
     }
 
-    fn expire_longest_idle(&mut self) {
+    pub(crate) fn expire_longest_idle(&mut self) {
         let mut by_age: Vec<_> =
             self.known.iter().map(|(id, producer)| (producer.last_write_ms, *id)).collect();
-        let (idle, ..) = by_age.select_nth_unstable(MAX_PRODUCERS / 4);
+        if by_age.is_empty() {
+            return;
+        }
+        let (idle, ..) = by_age.select_nth_unstable(self.known.len() / 4);
         self.greatest_expired = self.greatest_expired.max(idle.iter().map(|(_, id)| *id).max());
         idle.iter().for_each(|(_, id)| drop(self.known.remove(id)));
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.known.len()
     }
 
     pub fn get(&self, id: ProducerId) -> Option<&Producer> {

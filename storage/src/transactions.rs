@@ -78,6 +78,10 @@ impl Transactions {
         self.last_markers.get(&producer)
     }
 
+    pub(crate) fn last_marker_count(&self) -> usize {
+        self.last_markers.len()
+    }
+
     pub fn last_markers(&self) -> impl Iterator<Item = (ProducerId, &LastMarker)> {
         self.last_markers.iter().map(|(producer, last_marker)| (*producer, last_marker))
     }

@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 
 use penstock_core::batch::{HEADER_BYTES, Header};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Offset};
 
 use crate::disk::DiskFile;
@@ -190,6 +191,9 @@ impl<'a> Verifier<'a> {
         let header = self.cursor.header(position)?;
         let (first, epoch) = (header.base_offset(), header.leader_epoch());
         let out_of_place = || Err(out_of_place(position, &header));
+        if first > at.offset && is_removed(Rule::GapCheck) {
+            return self.cursor.records(position, &header).map(|_| header);
+        }
         let latest = Offset(at.offset.0.saturating_add(u32::MAX.into()));
         if !(at.offset..=latest).contains(&first) || !header.has_sound_span() {
             return out_of_place();

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import socket
 import subprocess
@@ -10,15 +11,16 @@ from pathlib import Path
 import pytest
 
 import wire
-from admin import Admin, await_replicas, leading, place
-from cluster import Cluster, eventually
+from admin import Admin, active_controller, await_replicas, leading, place
+from cluster import Cluster, eventually, free_ports, penstock
 from members import RETRIABLE, Classic, at_coordinator
 from monitoring import Scrape, get, give_each_http, with_http
-from raw_client import MIB, RawClient
+from raw_client import MIB, RawClient, by_partition, fetch_request, new_topic
 from wire import batch
 
 # Nothing times out by itself, so a test that has to wait for a stuck part fails.
 NO_TIMEOUTS = {"broker.session.timeout.ms": 600_000, "replica.lag.time.max.ms": 600_000}
+PROTOCOLS = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT"
 
 
 def make_first_segment_hang(cluster, node, topic):
@@ -45,6 +47,81 @@ def test_a_read_that_hangs_stops_neither_acks_all_nor_another_reassignment(start
     assert admin.state(stuck).isr_nodes == [1]
 
 
+def test_a_consumer_goes_on_with_its_other_partitions_however_often_it_asks_for_a_stuck_one(
+    start_cluster,
+):
+    cluster = start_cluster(1, settings={"log.io.timeout.ms": 30_000})
+    node = cluster.brokers[1]
+    topic = RawClient(node).create(2, {"segment.bytes": MIB})
+    for partition in 0, 0, 1, 1:
+        RawClient(node).append(topic, batch([bytes(MIB * 2 // 3)]), partition)
+    make_first_segment_hang(cluster, node, topic)
+    client = RawClient(node)
+    eventually(lambda: not client.read(topic, 2, 1).error_code, "the logs are open")
+
+    for _ in range(10):  # More often than the directory has threads.
+        request = fetch_request(topic, {0: 0, 1: 0}, max_wait_ms=30_000)
+        stuck, healthy = by_partition(client.request("Fetch", **request)).values()
+        assert not stuck.records and healthy.records
+    assert client.append(topic, batch([bytes(MIB * 2 // 3)]), 1) == 2
+
+
+def test_an_idle_producer_needs_one_retry_after_its_emptied_partition_has_moved(start_cluster):
+    cluster = start_cluster(4, dedicated_controller=True, settings=NO_TIMEOUTS)
+    topic = place(cluster, [1, 2])
+    admin = leading(cluster.brokers[1], topic)
+    producer = wire.Connection(cluster.brokers[1]).new_producer_id()
+    admin.append(topic, batch([b"first"], producer, 0, 0))
+    below = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": 1}]}]
+    admin.request("DeleteRecords", topics=below, timeout_ms=30_000)
+    eventually(lambda: not cluster.brokers[1].log_bytes(topic.name), "the record is deleted")
+    assert admin.try_reassign(topic, [3, 4]) == wire.NONE
+    moved = Admin(cluster.brokers[3])
+    moved.await_state(topic, leader=3, isr=[3, 4])
+
+    second, third = (batch([b"later"], producer, 0, sequence) for sequence in (1, 2))
+    assert [moved.refusal(topic, it) for it in (second, third)] == [wire.NOT_LEADER_OR_FOLLOWER] * 2
+    assert [moved.append(topic, it) for it in (second, third)] == [1, 2]
+
+
+def test_a_flood_of_producer_ids_closes_only_its_own_topic_to_new_producers(start_node):
+    node = start_node({"num.shards": 1, "producer.state.max.entries.per.shard": 100})
+    client = RawClient(node)
+    flooded, other = client.create(), client.create()
+    client.append(other, batch([b"x"], 1000, 0, 0))
+    results = [client.try_append(flooded, batch([b"x"], producer, 0, 0)) for producer in range(200)]
+    assert [it.error_code for it in results] == [0] * 99 + [wire.THROTTLING_QUOTA_EXCEEDED] * 101
+    assert "producer.state.max.entries.per.shard" in results[-1].error_message
+    assert client.append(flooded, batch([b"x"], 0, 0, 0)) == 0, "a retry is still recognised"
+    assert client.append(flooded, batch([b"x"], 0, 0, 1)) == 99
+    assert client.append(other, batch([b"x"], 1001, 0, 0)) == 1
+
+
+def test_the_status_check_names_a_follower_that_cannot_log_in(start_cluster):
+    def give_each_its_own_password(cluster):
+        module = "org.apache.kafka.common.security.plain.PlainLoginModule required"
+        for node, port in zip(cluster.brokers.values(), free_ports(2), strict=True):
+            users = f'username="n" password="p{node.id}" user_n="p{node.id}"'
+            listeners = f"PLAINTEXT://{node.host}:{node.port},SASL_PLAINTEXT://{node.host}:{port}"
+            node.configure(
+                {
+                    "listeners": listeners,
+                    "inter.broker.listener.name": "SASL_PLAINTEXT",
+                    "listener.security.protocol.map": PROTOCOLS,
+                    "sasl.enabled.mechanisms": "PLAIN",
+                    "sasl.jaas.config": f"{module} {users};",
+                }
+            )
+
+    def failed_check():
+        checked = penstock("cluster", "status", "--check", "-b", cluster.bootstrap)
+        return checked.returncode == 1 and checked.stdout
+
+    cluster = start_cluster(2, True, NO_TIMEOUTS, give_each_its_own_password)
+    place(cluster, [1, 2], {"min.insync.replicas": 2})
+    assert "cannot fetch from node 1" in eventually(failed_check, "the check fails")
+
+
 @pytest.fixture
 def freezable(tmp_path):
     """The mount point of a small filesystem of its own."""
@@ -63,6 +140,15 @@ def freezable(tmp_path):
         image.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def frozen(mount):
+    subprocess.run(["fsfreeze", "--freeze", mount], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", mount], check=True)
+
+
 def test_a_leader_whose_write_hangs_is_replaced_and_returns_by_itself(freezable, start_cluster):
     def store_on_it(cluster):
         node = cluster.brokers[1]
@@ -73,17 +159,78 @@ def test_a_leader_whose_write_hangs_is_replaced_and_returns_by_itself(freezable,
     topic, large = place(cluster, [1, 2, 3]), batch([bytes(MIB // 2)])
     producer, watcher = leading(cluster.brokers[1], topic), Admin(cluster.brokers[2])
     producer.append(topic, large)
-    subprocess.run(["fsfreeze", "--freeze", freezable], check=True)
-    try:
+    with frozen(freezable):
         hung = wire.Connection(cluster.brokers[1])
         sent = hung.send_produce(topic.name, large, timeout_ms=600_000)
         watcher.await_state(topic, leader=2, isr=[2, 3])
-        assert hung.produced(sent).error == wire.NOT_LEADER_OR_FOLLOWER
+        assert hung.produced(sent).error == wire.KAFKA_STORAGE_ERROR
         assert leading(cluster.brokers[2], topic).append(topic, batch([b"meanwhile"])) == 1
-    finally:
-        subprocess.run(["fsfreeze", "--unfreeze", freezable], check=True)
     watcher.await_state(topic, isr=[1, 2, 3])
-    assert cluster.logged("a write to", topic.name, "has taken over 10 s")
+    assert cluster.logged("log directory", "hangs", "10000 ms")
+
+
+def test_a_hung_directory_gives_up_its_idle_partitions_too_and_the_other_goes_on(
+    freezable, start_cluster
+):
+    def add_it(cluster):
+        give_each_http(cluster)
+        node = cluster.brokers[1]
+        node.configure({"metadata.log.dir": node.data, "log.dirs": f"{sick_dir},{node.data}"})
+        node.format(cluster.id, "--ignore-formatted")
+
+    def status():
+        return json.loads(penstock("cluster", "status", "--json", "-b", cluster.bootstrap).stdout)
+
+    sick_dir, settings = freezable / "logs", NO_TIMEOUTS | {"log.io.timeout.ms": 3000}
+    cluster = start_cluster(dedicated_controller=True, settings=settings, prepare=add_it)
+    node, watcher = cluster.brokers[1], Admin(cluster.brokers[2])
+    # Replicas go to the two directories in turn.
+    written, healthy, idle, _, at_minimum = (
+        place(cluster, on, {"min.insync.replicas": 2}) for on in [[1, 2, 3]] * 4 + [[1, 2]]
+    )
+    for topic in written, healthy, idle, at_minimum:
+        leading(node, topic).append(topic, batch([b"before"]))
+    producer = Admin(node)
+    with frozen(freezable):
+        assert producer.refusal(written, batch([b"small"])) == wire.KAFKA_STORAGE_ERROR
+        for topic in written, idle:
+            watcher.await_state(topic, leader=2, isr=[2, 3])
+        watcher.await_state(at_minimum, leader=2)
+        added = place(cluster, [1, 2, 3])
+        assert leading(node, added).append(added, batch([b"placed on the other"])) == 0
+        assert producer.append(healthy, batch([b"meanwhile"])) == 1
+        assert watcher.state(idle).isr_nodes == [2, 3]
+        assert Scrape(node)("log_dir_hung", dir=str(sick_dir)) == 1
+        assert f"{sick_dir} hangs" in get(node, "/ready").text
+        assert status()["brokers"][0]["offline_dirs"] == [str(sick_dir)]
+    for topic in written, idle:
+        watcher.await_state(topic, isr=[1, 2, 3])
+    eventually(lambda: status()["healthy"], "the cluster is healthy")
+
+
+def test_an_active_controller_whose_disk_hangs_is_replaced_and_its_broker_keeps_up(
+    freezable, start_cluster
+):
+    def store_metadata_on_it(cluster):
+        cluster.brokers[1].configure({"metadata.log.dir": freezable / "metadata"})
+        cluster.brokers[1].format(cluster.id, "--ignore-formatted")
+
+    def is_active():
+        active = active_controller(cluster, via=node)
+        if active is not node:
+            active.stop()
+            cluster.start(active)
+        return active is node
+
+    cluster = start_cluster(prepare=store_metadata_on_it)
+    node = cluster.brokers[1]
+    eventually(is_active, "node 1 is the active controller")
+    with frozen(freezable):
+        # The request's outcome is unknown, since its controller is replaced.
+        Admin(node).try_create(new_topic("first", 1, 3), timeout_ms=30_000)
+        eventually(lambda: active_controller(cluster, via=node) is not node, "it has handed over")
+        topic = place(cluster, [1, 2, 3])
+        assert leading(node, topic).append(topic, batch([b"served"])) == 0
 
 
 def test_a_commit_that_times_out_holds_up_no_other_group(start_cluster):

@@ -1,7 +1,7 @@
 //! The broker that the profile measures, with its backlog. Only the backlog's files are ever
 //! evicted from the page cache.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use penstock_host::check_interrupt;
 use penstock_host::cpus::set_affinity;
 use penstock_host::local_cluster::Signal;
 use penstock_host::process::Usage;
-use penstock_storage::disk::{Disk, DiskFile, RealDisk};
+use penstock_storage::disk::{Access, Disk, File, RealDisk};
 use penstock_tuning::cache::{Hits, fetch_report};
 
 use super::reader::{self, Reader};
@@ -82,7 +82,7 @@ impl ProfiledBroker {
             producer.flush()?;
         }
         // Dirty pages cannot be evicted.
-        self.segments()?.iter().try_for_each(|(file, _)| Ok(file.sync_data()?))
+        self.segments()?.iter().try_for_each(|(file, _)| Ok(file.sync()?))
     }
 
     /// The backlog's segment files in offset order, each with its size.
@@ -93,8 +93,10 @@ impl ProfiledBroker {
             let mut paths = paths.collect::<std::io::Result<Vec<PathBuf>>>()?;
             paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
             paths.sort();
-            let sized = |path| Ok((File::open(path)?, fs::metadata(path)?.len()));
-            paths.iter().map(sized).collect::<std::io::Result<_>>()
+            let sized = |path: &PathBuf| {
+                Ok((RealDisk.open(path, Access::Read)?, fs::metadata(path)?.len()))
+            };
+            paths.iter().map(sized).collect::<Result<_>>()
         };
         open().with_context(|| format!("cannot open the segments in {}", dir.display()))
     }

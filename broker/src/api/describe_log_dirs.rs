@@ -6,7 +6,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::protocol::DAMAGE_TAG;
+use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG};
 use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
@@ -63,7 +63,9 @@ fn response(
     found: Vec<QueryOutcome>,
 ) -> DescribeLogDirsResponse {
     for ((name, index), found) in names.into_iter().zip(found) {
-        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged }) = found else { continue };
+        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged, fetch_failure }) = found else {
+            continue;
+        };
         let topics = &mut dirs[log_dir].topics;
         if topics.last().is_none_or(|last| last.name.0 != name) {
             topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
@@ -75,20 +77,22 @@ fn response(
             let ends = ends.flat_map(|offset| offset.0.to_be_bytes()).collect();
             partition.unknown_tagged_fields.insert(DAMAGE_TAG, ends);
         }
+        let fetch_failure = fetch_failure.map(|text| (FETCH_FAILURE_TAG, text.into()));
+        partition.unknown_tagged_fields.extend(fetch_failure);
         topics.last_mut().expect("it has one").partitions.push(partition);
     }
     DescribeLogDirsResponse::default().with_results(dirs)
 }
 
 fn directories(node: &Node) -> Vec<DescribeLogDirsResult> {
-    let dirs = node.config.log_dirs.iter().map(|dir| {
+    let dirs = node.config.log_dirs.iter().enumerate().map(|(index, dir)| {
         let shown = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
         let result = DescribeLogDirsResult::default().with_log_dir(text(&shown.to_string_lossy()));
-        match node.disk.space(dir) {
-            Ok(space) => result
+        match (!node.is_hung(index)).then(|| node.disk.space(dir)) {
+            Some(Ok(space)) => result
                 .with_total_bytes(space.total_bytes as i64)
                 .with_usable_bytes(space.usable_bytes() as i64),
-            Err(_) => result.with_error_code(ErrorCode::KafkaStorageError.into()),
+            _ => result.with_error_code(ErrorCode::KafkaStorageError.into()),
         }
     });
     dirs.collect()

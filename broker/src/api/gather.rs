@@ -20,8 +20,6 @@ use crate::view::Route;
 
 /// The timeout at the controller for a request that carries none of its own, or zero.
 const CONTROLLER_TIMEOUT_MS: Millis = 20_000;
-/// The pool for handlers' work that needs no disk.
-pub(super) const CPU_POOL: Pool = Pool::Validation;
 /// The most partitions or coordinators that one request asks in one turn.
 const PARTS_PER_TURN: usize = 1000;
 
@@ -126,7 +124,11 @@ fn ask_in_pieces<R: 'static, T: 'static>(
             return then(call, results);
         }
         // A shard answers its own messages within the turn, so only a job makes the turn end.
-        Step::offload(CPU_POOL, || (), move |_, ()| ask_in_pieces(requests, results, ask, then))
+        Step::offload(
+            Pool::Compute,
+            || (),
+            move |_, ()| ask_in_pieces(requests, results, ask, then),
+        )
     };
     ask(piece, Box::new(go_on))
 }

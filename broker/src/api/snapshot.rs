@@ -4,8 +4,8 @@
 use kafka_protocol::protocol::{Encodable, HeaderVersion};
 use penstock_core::access::{Operation, ResourceType, Subject};
 
-use super::gather::CPU_POOL;
 use super::{Call, Header, Step};
+use crate::message::Pool;
 use crate::node::Node;
 use crate::view::View;
 
@@ -72,7 +72,7 @@ impl Call<'_> {
         if items <= MAX_ITEMS_ON_SHARD {
             return self.reply(&build(&Snapshot { view, node, version, listener, subject }));
         }
-        if self.ctx.jobs_waiting(CPU_POOL) >= MAX_WAITING {
+        if self.ctx.jobs_waiting(Pool::Compute) >= MAX_WAITING {
             return Step::Close("too many large responses are waiting to be built".into());
         }
         let (view, node) = (view.clone(), node.clone());
@@ -89,6 +89,6 @@ impl Call<'_> {
                 subject,
             }))
         };
-        Step::offload(CPU_POOL, work, |_, frame| frame.map_or_else(Step::Close, Step::Reply))
+        Step::offload(Pool::Compute, work, |_, frame| frame.map_or_else(Step::Close, Step::Reply))
     }
 }

@@ -2,42 +2,42 @@
 
 mod auth_helper;
 mod disk_budget;
+mod hung_dirs;
+mod jobs;
 mod quota;
 mod rejected_sequences;
 mod request_context;
 mod warnings;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt::Arguments;
 use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_controller::IsrChange;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Millis, NodeId, Now, PartitionId};
-use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, backoff_ms};
+use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, Source, backoff_ms};
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
 
-use crate::message::{
-    ControlMessage, JobResult, Message, Pool, Recipient, ReplyTo, Rpc, ShardMessage, Slot,
-};
+use crate::message::{ControlMessage, Recipient, ReplyTo, Rpc, ShardMessage, Slot};
 use crate::metrics::{Counts, Micros};
 use crate::node::Node;
-use crate::outbox::{Job, Outbox};
+use crate::outbox::Outbox;
 use crate::view::{ShardId, View};
 pub(crate) use auth_helper::AuthHelper;
 pub use auth_helper::CLUSTER;
 use auth_helper::Denials;
 use disk_budget::DiskBudget;
+use hung_dirs::DirHealth;
+use jobs::Jobs;
+pub(crate) use jobs::Lateness;
 pub(crate) use quota::ConnectionQuota;
 use rejected_sequences::RejectedSequences;
 pub(crate) use request_context::RequestContext;
 pub(crate) use warnings::Warning;
 use warnings::Warnings;
-
-/// How many jobs a shard may have running in each [`Pool`]. A job may hold a descriptor until the
-/// shard has handled its result.
-const MAX_JOBS_RUNNING: [usize; 5] = [32, 16, 1, 16, 4];
 
 pub(crate) struct Context {
     pub node: Arc<Node>,
@@ -66,12 +66,20 @@ pub(crate) struct Context {
     /// What is left of the block of producer ids that the controller gave this shard.
     pub producer_ids: Range<i64>,
     pub fetch_sessions: FetchSessionUsage,
-    /// For each data directory: the budget of clients, and that of coordinators and markers.
-    disk_budgets: Vec<[DiskBudget; 2]>,
+    /// In the order of `log.dirs`, as is `dir_health`.
+    disk_budgets: Vec<DiskBudget>,
+    pub dir_health: Vec<DirHealth>,
+    /// When the age of the running jobs is next checked.
+    pub io_check_ms: Option<Millis>,
+    /// After a failed sync the shard starts no more I/O, since another sync would seem to succeed.
+    pub has_failed_sync: bool,
+    /// The entries of producer state in all of this shard's logs, and how many logs have any.
+    pub producer_entries: (usize, usize),
+    /// Why each fetcher keeps failing to reach its leader.
+    pub fetch_failures: BTreeMap<Source, String>,
     followers_seen: BTreeMap<NodeId, Millis>,
     warnings: Warnings,
-    /// For each pool: how many jobs are running, and the jobs that wait.
-    jobs: [(usize, VecDeque<Job>); 5],
+    jobs: Jobs,
     pub pressure: Pressure,
     pub denials: Denials,
 }
@@ -138,10 +146,15 @@ impl Context {
             rpcs_being_served: 0,
             producer_ids: 0..0,
             fetch_sessions: FetchSessionUsage::default(),
-            disk_budgets: vec![Default::default(); node.config.log_dirs.len()],
+            disk_budgets: node.config.log_dirs.iter().map(|_| DiskBudget::default()).collect(),
+            dir_health: vec![DirHealth::default(); node.config.log_dirs.len()],
+            io_check_ms: None,
+            has_failed_sync: false,
+            producer_entries: (0, 0),
+            fetch_failures: BTreeMap::new(),
             followers_seen: BTreeMap::new(),
             warnings: Warnings::default(),
-            jobs: Default::default(),
+            jobs: Jobs::new(node.config.log_dirs.len()),
             pressure: Pressure::default(),
             denials: Denials::default(),
             node,
@@ -204,6 +217,7 @@ impl Context {
             broker_epoch: self.view.status.broker_epoch,
             now_ms: self.now.steady_ms,
             network: &mut self.out,
+            failures: &mut self.fetch_failures,
         }
     }
 
@@ -211,18 +225,6 @@ impl Context {
     pub fn retry_at(&self, failures: &mut u32) -> Millis {
         *failures = failures.saturating_add(1);
         self.now.steady_ms + backoff_ms(*failures, &self.node.config)
-    }
-
-    /// Fails if the data directory has no room for that many bytes.
-    pub fn take_space(
-        &mut self,
-        log_dir: usize,
-        bytes: usize,
-        is_privileged: bool,
-    ) -> Result<(), StorageError> {
-        let path = &self.node.config.log_dirs[log_dir];
-        let budget = &mut self.disk_budgets[log_dir][usize::from(is_privileged)];
-        budget.take(bytes, is_privileged, path, &self.node, self.now.steady_ms)
     }
 
     pub fn saw_follower(&mut self, node: NodeId) {
@@ -234,40 +236,6 @@ impl Context {
         self.followers_seen.get(&node).is_none_or(|seen| seen + session_ms < self.now.steady_ms)
     }
 
-    /// Runs `work` on a worker thread, now or when fewer of the pool's jobs are running.
-    pub fn run(&mut self, pool: Pool, work: impl FnOnce() -> JobResult + Send + 'static) {
-        let run = Box::new(move || Message(ShardMessage::JobDone(pool, Box::new(work()))));
-        let (running, waiting) = &mut self.jobs[pool as usize];
-        if *running < MAX_JOBS_RUNNING[pool as usize] {
-            *running += 1;
-            self.out.jobs.push(Job { pool, run });
-        } else {
-            waiting.push_back(Job { pool, run });
-        }
-    }
-
-    /// Runs `work` on a worker thread, and delivers its result to `reply_to` on this shard.
-    pub fn offload(
-        &mut self,
-        pool: Pool,
-        reply_to: ReplyTo,
-        work: impl FnOnce() -> Box<dyn std::any::Any + Send> + Send + 'static,
-    ) {
-        self.run(pool, move || JobResult::Offloaded(reply_to, work()));
-    }
-
-    pub fn jobs_waiting(&self, pool: Pool) -> usize {
-        self.jobs[pool as usize].1.len()
-    }
-
-    pub fn job_returned(&mut self, pool: Pool) {
-        let (running, waiting) = &mut self.jobs[pool as usize];
-        match waiting.pop_front() {
-            Some(next) => self.out.jobs.push(next),
-            None => *running -= 1,
-        }
-    }
-
     /// Logs a warning, unless one of its kind was logged within the last second.
     pub fn warn_throttled(&mut self, kind: Warning, text: Arguments) {
         self.warnings.log(kind, text, self.now.steady_ms);
@@ -277,6 +245,7 @@ impl Context {
     pub fn storage_failed(&mut self, error: &StorageError) {
         self.counts.events.storage_errors += 1;
         if let StorageError::Sync { .. } = error {
+            self.has_failed_sync = !is_removed(Rule::SyncExclusion);
             return self.out.tell_control(ControlMessage::Fatal(format!(
                 "{error}. The kernel may have dropped the data, so this node stops and leaves its \
                  partitions to their other replicas. Check the device before starting it again"

@@ -83,6 +83,12 @@ impl RejectedSequences {
         }
     }
 
+    /// Whether `batch` is the retry of the producer's earliest rejected batch.
+    pub fn is_retry(&self, topic: &TopicKey, index: i32, batch: &Sequenced) -> bool {
+        let rejection = self.entries.get(&(batch.producer, index, topic.clone()));
+        rejection.is_some_and(|it| (it.epoch, it.sequence) == (batch.epoch, batch.first))
+    }
+
     /// The error code of a rejected batch that `batch` would overtake. The retry of the rejected
     /// batch clears the entry.
     pub fn earlier_rejection(

@@ -181,9 +181,9 @@ impl Control {
         Ok((control, raft_log))
     }
 
-    /// Limits the feature level of a cluster that this node bootstraps, as an older release would.
-    pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
-        self.control_plane.limit_bootstrap_level(level);
+    /// Makes the node claim to read only up to `level`, as an older release would.
+    pub fn limit_level(&mut self, level: FeatureLevel) {
+        self.control_plane.limit_level(level);
     }
 
     pub fn image(&self) -> &Arc<Image> {

@@ -70,7 +70,14 @@ impl Placement {
         self.placed.get(&id).map(|placed| placed.shard)
     }
 
-    pub fn add(&mut self, id: PartitionId, topic: &str, leads: bool) -> (ShardId, Arc<Path>) {
+    /// Places a replica. A new one avoids the log directories for whose index `is_hung` holds.
+    pub fn add(
+        &mut self,
+        id: PartitionId,
+        topic: &str,
+        leads: bool,
+        is_hung: impl Fn(usize) -> bool,
+    ) -> (ShardId, Arc<Path>) {
         let name = PathBuf::from(format!("{topic}-{}", id.index));
         let lightest = || {
             let load = |shard: &usize| {
@@ -82,8 +89,9 @@ impl Placement {
         let shard = self.releasing.get(&name).map_or_else(lightest, |releasing| releasing.0);
         self.shard_loads[usize::from(shard)][usize::from(leads)] += 1;
         let dir = self.found.remove(&id).unwrap_or_else(|| {
-            let emptiest = self.log_dirs.iter_mut().min_by_key(|(_, count)| *count);
-            let (log_dir, count) = emptiest.expect("a broker has a data directory");
+            let dirs = self.log_dirs.iter_mut().enumerate();
+            let emptiest = dirs.min_by_key(|(index, (_, count))| (is_hung(*index), *count));
+            let (_, (log_dir, count)) = emptiest.expect("a broker has a data directory");
             *count += 1;
             log_dir.join(name)
         });
@@ -131,18 +139,27 @@ mod tests {
     #[test]
     fn leaders_spread_over_the_shards_even_when_every_other_partition_is_led_here() {
         let mut placement = Placement::new(2, &["a".into(), "b".into()]);
-        (0..8).for_each(|index| drop(placement.add(id(1, index), "events", index % 2 == 0)));
+        (0..8).for_each(|index| {
+            drop(placement.add(id(1, index), "events", index % 2 == 0, |_| false))
+        });
         assert_eq!(placement.shard_loads, [[2, 2], [2, 2]]);
         assert_eq!(placement.log_dirs, [("a".into(), 4), ("b".into(), 4)]);
     }
 
     #[test]
+    fn new_replicas_avoid_a_hung_directory() {
+        let mut placement = Placement::new(1, &["a".into(), "b".into()]);
+        (0..3).for_each(|index| drop(placement.add(id(1, index), "events", true, |dir| dir == 0)));
+        assert_eq!(placement.log_dirs, [("a".into(), 0), ("b".into(), 3)]);
+    }
+
+    #[test]
     fn a_name_stays_with_its_shard_until_the_old_directory_is_out_of_the_way() {
         let mut placement = Placement::new(2, &["data".into()]);
-        let (shard, dir) = placement.add(id(1, 0), "events", true);
+        let (shard, dir) = placement.add(id(1, 0), "events", true, |_| false);
         placement.remove(id(1, 0));
-        assert_eq!(placement.add(id(2, 0), "other", true).0, shard);
-        assert_eq!(placement.add(id(3, 0), "events", true), (shard, dir.clone()));
+        assert_eq!(placement.add(id(2, 0), "other", true, |_| false).0, shard);
+        assert_eq!(placement.add(id(3, 0), "events", true, |_| false), (shard, dir.clone()));
         placement.released(&dir);
         assert!(placement.releasing.is_empty());
     }

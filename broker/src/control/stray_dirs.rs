@@ -5,6 +5,7 @@
 //! have been restored from a copy that is older than the directory.
 
 use penstock_core::metadata::{FeatureLevel, Image, Partition};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{NodeId, PartitionId};
 use penstock_storage::partition_dir::FoundDir;
 
@@ -28,6 +29,7 @@ pub(super) fn of_found(found: &FoundDir, image: &Image, me: NodeId) -> Dispositi
         Some((topic, _)) if *topic.name != found.topic_name => Disposition::SetAside,
         Some((_, state)) => of_replica(found.added_in, state, me),
         None if image.deleted_topics.contains(topic, &found.topic_name) => Disposition::Delete,
+        None if is_removed(Rule::RecordedDeletion) => Disposition::Delete,
         None => Disposition::Leave,
     }
 }
@@ -59,7 +61,8 @@ pub(super) fn of_changed(
 /// `added_in` says which assignment the directory was made for, if that can be told.
 fn of_replica(added_in: Option<i32>, state: &Partition, me: NodeId) -> Disposition {
     let assignment = state.assignment(me);
-    let is_marked_current = assignment.added_in > 0 && added_in == Some(assignment.added_in);
+    let is_marked_current = (assignment.added_in > 0 && added_in == Some(assignment.added_in))
+        || is_removed(Rule::FreshAssignment);
     if state.replicas.contains(&me) && (is_marked_current || !is_catching_up(state, me)) {
         Disposition::Use
     } else if added_in.is_some_and(|added_in| added_in < assignment.removed_in) {

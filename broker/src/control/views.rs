@@ -136,7 +136,10 @@ impl Views {
                 Some(shard) => (shard, ReplicaChange::Update(id)),
                 None => {
                     let is_found = self.placement.is_found(id);
-                    let (shard, dir) = self.placement.add(id, &topic.name, state.replicas[0] == me);
+                    let (shard, dir) =
+                        self.placement.add(id, &topic.name, state.replicas[0] == me, |dir| {
+                            self.node.is_hung(dir)
+                        });
                     (shard, ReplicaChange::Add { id, dir, is_found })
                 }
             };

@@ -8,7 +8,6 @@ use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::FetchPosition;
 use penstock_storage::log::Slice;
 
-use super::CPU_POOL;
 use super::shard::PartitionHandle;
 use super::state_machine::StateMachine;
 use crate::context::Context;
@@ -141,7 +140,7 @@ impl Load {
         if !self.has_records {
             return Some(start());
         }
-        ctx.offload(CPU_POOL, handle.reply_to, || Box::new(start()));
+        ctx.offload(Pool::Compute, handle.reply_to, || Box::new(start()));
         None
     }
 

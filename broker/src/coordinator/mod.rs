@@ -24,9 +24,6 @@ use crate::view::{CoordinatorType, not_coordinator};
 use shard::CoordinatorShard;
 use turn_budget::TurnBudget;
 
-/// The pool for the coordinators' work that needs no disk.
-const CPU_POOL: Pool = Pool::Validation;
-
 #[derive(Default)]
 pub(crate) struct Coordinators {
     /// Each coordinator, by the part number in its return address.
@@ -65,7 +62,7 @@ fn respond(reply_to: ReplyTo, reply: Reply, ctx: &mut Context) {
 
 /// Frees a coordinator's state on a worker thread, since that takes time in proportion to its size.
 fn discard(state: impl Send + 'static, ctx: &mut Context) {
-    ctx.run(CPU_POOL, move || {
+    ctx.run_apart(Pool::Compute, move || {
         drop(state);
         JobResult::Nothing
     });

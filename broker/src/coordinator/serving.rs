@@ -13,6 +13,7 @@ use penstock_coordinator::transactions::TxnMarker;
 use penstock_coordinator::work::{self, Work};
 use penstock_coordinator::{Job, Record, Reply, Token};
 use penstock_core::batch::BatchBuilder;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, Codec, ErrorCode, Millis};
 
 use super::markers::Markers;
@@ -245,6 +246,9 @@ impl Serving {
         let codec = self.coordinator.codec(ctx);
         budget.spend(work::for_bytes(bytes) * if codec == Codec::None { 1 } else { 4 });
         let batch = builder.build(codec);
-        handle.send(PartitionRequest::Append(Append::acks_all(batch, None)), ctx);
+        let timeout_ms =
+            is_removed(Rule::KeptCoordinator).then_some(ctx.node.config.groups.commit_timeout_ms);
+        let deadline_ms = timeout_ms.map(|timeout_ms| ctx.now.steady_ms + timeout_ms);
+        handle.send(PartitionRequest::Append(Append::acks_all(batch, deadline_ms)), ctx);
     }
 }

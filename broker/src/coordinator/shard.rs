@@ -5,14 +5,16 @@
 use std::collections::VecDeque;
 
 use penstock_coordinator::Priority;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, PartitionId};
 
 use super::late_requests::LateRequests;
 use super::load::{Load, Progress};
 use super::serving::{RequestQueue, Serving};
 use super::turn_budget::TurnBudget;
-use super::{CPU_POOL, discard, respond, shard_number};
+use super::{discard, respond, shard_number};
 use crate::context::{Context, Warning};
+use crate::message::Pool;
 use crate::message::{
     CoordinatorRequest, PartitionRequest, Recipient, ReplyTo, ShardMessage, ShardResponse,
 };
@@ -92,7 +94,9 @@ impl CoordinatorShard {
         writable: Result<(), ErrorCode>,
         ctx: &mut Context,
     ) {
-        if self.late_requests.is_late(&request, connection, &ctx.node) {
+        if self.late_requests.is_late(&request, connection, &ctx.node)
+            && !is_removed(Rule::LateRequests)
+        {
             let cause = "its transactional request may be a delayed one, since the connection is \
                          older than its producer's latest request or than its coordinator";
             return respond(reply_to, Err(ErrorCode::NetworkException.because(cause)), ctx);
@@ -182,7 +186,7 @@ impl CoordinatorShard {
         let reply_to = self.partition_handle(ctx).reply_to;
         let State::Serving(serving) = &mut self.state else { unreachable!("there is a job") };
         let mut job = serving.coordinator.take_job().expect("there is a job");
-        ctx.offload(CPU_POOL, reply_to, move || {
+        ctx.offload(Pool::Compute, reply_to, move || {
             job.run();
             job
         });

@@ -16,7 +16,7 @@ pub(crate) enum StateMachine {
 
 impl StateMachine {
     pub fn new(kind: CoordinatorType, epoch: LeaderEpoch, ctx: &mut Context) -> Self {
-        let (config, memory) = (&ctx.node.config, &ctx.view.coordinator_memory);
+        let (config, memory) = (&ctx.node.config, &ctx.node.coordinator_memory);
         match kind {
             CoordinatorType::Group => {
                 let groups = Coordinator::new(config.groups.clone(), memory, ctx.rng.u64(..));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use penstock_controller::LogEnd;
 use penstock_core::{Millis, Offset};
+use penstock_storage::disk::Space;
 use penstock_storage::log::{
     CacheFill, Checkpointed, Compacted, Excerpt, Log, LookupResult, Opened, Prepared, Scrub, Slice,
 };
@@ -13,7 +14,8 @@ use penstock_storage::{Result, StorageError};
 
 use super::{OffsetQuery, ReplyTo, Slot};
 
-/// Each pool has worker threads of its own, so that one kind of work cannot hold up another.
+/// Each pool has worker threads of its own, so that one kind of work cannot hold up another. Each log
+/// directory has its own urgent, background and cold pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
     /// Short work that a client is waiting for.
@@ -25,18 +27,38 @@ pub enum Pool {
     Cold,
     /// Hashing of SASL PLAIN passwords.
     Passwords,
+    /// Computing that grows with the cluster: large responses, regex matches and assignments.
+    Compute,
 }
 
 pub(crate) enum JobResult {
     Replica(Slot, ReplicaJobResult),
-    /// A directory's name is free. Its contents are now at the path, to be removed after the delay.
-    Removed(Arc<Path>, Option<(PathBuf, Millis)>),
+    /// The directory's new path, or `None` if there was no directory.
+    Renamed(Removal, Result<Option<PathBuf>>),
     /// The result of [`Context::offload`](crate::context::Context::offload).
     Offloaded(ReplyTo, Box<dyn Any + Send>),
+    /// The free space of the log directory with this index.
+    Measured(usize, Result<Space>),
+    /// The log directory with this index has answered a probe.
+    Probed(usize),
     Stopped {
         is_clean: bool,
     },
     Nothing,
+}
+
+/// A partition's directory that must give up its name.
+pub(crate) struct Removal {
+    pub dir: Arc<Path>,
+    /// The delay before the files are deleted. Without one, they are set aside and kept.
+    pub delete_after: Option<Millis>,
+    pub attempt: u32,
+}
+
+impl Removal {
+    pub fn new(dir: Arc<Path>, delete_after: Option<Millis>) -> Self {
+        Self { dir, delete_after, attempt: 1 }
+    }
 }
 
 /// Each `u64` is the log's generation when the job started. If the generation has changed since,

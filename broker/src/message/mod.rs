@@ -16,7 +16,7 @@ use penstock_protocol::ConnectionId;
 use crate::node::ConnectionNumber;
 use crate::view::{ShardId, View};
 pub use job::Pool;
-pub(crate) use job::{JobResult, ReplicaJobResult};
+pub(crate) use job::{JobResult, Removal, ReplicaJobResult};
 pub(crate) use partition::*;
 pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
 
@@ -37,7 +37,10 @@ pub(crate) enum ShardMessage {
     Response(ReplyTo, ShardResponse),
     /// A follower has fetched through some shard of this node.
     FollowerSeen(NodeId),
-    JobDone(Pool, Box<JobResult>),
+    /// The result of the shard's job with this number.
+    JobDone(u64, Box<JobResult>),
+    /// The log directory with this index has begun or ceased to hang.
+    DirHealth(usize),
     View(Arc<View>, Vec<ReplicaChange>),
     /// A view that another shard has acted on, and that this shard may not have received yet. It is
     /// used only to tell clients who the new leaders are.
@@ -82,7 +85,7 @@ pub(crate) enum Recipient {
     Rpc(Option<ConnectionId>),
     /// A leader that is verifying a transaction. The request's number is the producer id.
     Verification(Slot),
-    /// A replica that has asked another replica about damage.
+    /// A replica that has asked another replica about damage or compaction.
     Repair(Slot),
 }
 

@@ -29,7 +29,7 @@ pub(crate) enum PartitionRequest {
     DescribeLog,
     /// The state of each producer, for DescribeProducers. Followers answer too.
     DescribeProducers,
-    /// Another replica's request about damaged records. Followers answer too.
+    /// Another replica's request about damage or compaction. Followers answer too.
     Repair(RepairRequest),
     /// What was read from this offset was bad, so its segment must be verified again. This gets no
     /// response.
@@ -178,6 +178,8 @@ pub(crate) enum QueryResult {
         bytes: u64,
         lag: i64,
         damaged: Vec<Range<Offset>>,
+        /// Why a follower cannot fetch from its leader.
+        fetch_failure: Option<String>,
     },
     Repair(Box<RepairResponse>),
 }

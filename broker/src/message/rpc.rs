@@ -15,7 +15,7 @@ pub(crate) enum Rpc {
     /// Has a leader append a transaction's marker, or a group coordinator apply it to its pending
     /// offsets. The response follows the commit.
     WriteMarker(Marker),
-    /// Asks the replica on the given node about damaged records.
+    /// Asks the replica on the given node about damage or compaction.
     Repair(NodeId, RepairRequest),
 }
 

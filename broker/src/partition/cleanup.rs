@@ -98,23 +98,20 @@ impl Replica {
         });
     }
 
-    /// Whether compaction may drop tombstones and markers. A replica that is out of sync may have a
-    /// record and lack the tombstone or marker that ends it. If that were dropped meanwhile, the
-    /// replica would keep the key, or keep the transaction open, for good.
-    fn may_expire(&self) -> bool {
-        self.state.isr.len() == self.state.replicas.len()
-    }
-
     /// How urgent a round of compaction is, if one is due.
-    pub(super) fn compaction_need(&mut self, wall_ms: i64) -> Option<f64> {
-        let may_expire = self.may_expire();
+    pub(super) fn compaction_need(&mut self, ctx: &mut Context) -> Option<f64> {
+        if !self.config.compact || self.compacting.is_some() {
+            return None;
+        }
+        self.inquire(ctx);
+        let others = (self.expiry(ctx), self.compaction_wanted_to);
         let Storage::Open(log) = &mut self.storage else { return None };
-        log.compaction_need(&self.config, self.high_watermark, wall_ms, may_expire)
+        log.compaction_need(&self.config, self.high_watermark, ctx.now.wall_ms, others)
     }
 
     pub(super) fn start_compaction(&mut self, ctx: &mut Context) {
         let Storage::Open(log) = &self.storage else { return };
-        if !self.config.compact || log.is_swapping() {
+        if !self.config.compact || log.is_swapping() || self.compacting.is_some() {
             return;
         }
         let (cancelled, capacity) = (Arc::<AtomicBool>::default(), &ctx.node.capacity);
@@ -122,11 +119,12 @@ impl Replica {
         let limits = CompactionLimits {
             memory_bytes,
             seed,
-            may_expire: self.may_expire(),
+            expiry: self.expiry(ctx),
             cancelled: cancelled.clone(),
         };
         let next = Some(log.compaction(&self.config, self.high_watermark, ctx.now.wall_ms, limits));
         self.compacting = Some(Compacting { cancelled, next });
+        self.inquiry.take_if(|inquiry| inquiry.is_agreed());
     }
 
     pub(super) fn compacted(&mut self, outcome: Result<Compacted>, ctx: &mut Context) {
@@ -135,6 +133,10 @@ impl Replica {
             (Ok(step), Storage::Open(log)) => {
                 self.compacting =
                     log.compacted(step).map(|next| Compacting { next: Some(next), ..round });
+                // Only progress that a checkpoint has recorded counts toward a tombstone's removal.
+                if self.compacting.is_none() && self.state.replicas.len() > 1 {
+                    self.want_checkpoint();
+                }
             }
             (Err(error), _) if !round.cancelled.load(Relaxed) => self.read_failed(&error, ctx),
             _ => {}
@@ -146,6 +148,7 @@ impl Replica {
         let must_stop = self.will_truncate()
             || self.is_leaving
             || self.storage.has_failed()
+            || self.is_dir_hung(ctx)
             || !self.config.compact;
         if let Some(round) = self.compacting.as_ref().filter(|_| must_stop) {
             round.cancelled.store(true, Relaxed);

@@ -1,6 +1,7 @@
 //! A replica in the follower role. [`Follower`](penstock_replication::Follower) decides what to
 //! accept and when to truncate; this file carries that out, and applies the replication throttle.
 
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ErrorCode, Millis, NodeId};
 use penstock_replication::{
     FetchFault, FetchPosition, FetchState, FetchedPartition, RepairRequest, RepairResponse, Source,
@@ -24,8 +25,16 @@ impl Replica {
     /// Where this replica fetches from, and what.
     pub(super) fn fetch_state(&self, ctx: &Context) -> Option<(Source, FetchState)> {
         let Role::Follower(follower) = &self.role else { return None };
-        let source =
-            Source { leader: follower.leader, is_in_sync: self.state.isr.contains(&ctx.me()) };
+        let is_in_sync = self.state.isr.contains(&ctx.me());
+        let source = Source {
+            leader: follower.leader,
+            is_in_sync: is_in_sync || is_removed(Rule::DeferredReads),
+        };
+        // A fetch would bring an idle replica back into the ISR while its disk still hangs. A replica
+        // that the minimum ISR needs goes on trying.
+        if self.has_overdue_io(ctx) && (!is_in_sync || self.state.isr.len() > self.min_isr) {
+            return Some((source, FetchState::Paused));
+        }
         Some((source, follower.fetch_state(self.log(), self.is_preparing, ctx.now.steady_ms)))
     }
 
@@ -143,7 +152,7 @@ impl Replica {
                 "{name} goes on without offsets {end} to {}, which no replica has intact",
                 until + -1
             ),
-            Truncation::Fully(offset) => tracing::info!(
+            Truncation::Fully(offset, _) => tracing::info!(
                 "{name} truncates its log fully and restarts at offset {offset}: node {leader} has \
                  no records that continue from offset {end}"
             ),
@@ -164,7 +173,9 @@ impl Replica {
                     })
                 }
                 Truncation::To(offset) => log.truncate(offset, &config, wall_ms),
-                Truncation::Fully(offset) => log.restart_at(offset, wall_ms),
+                Truncation::Fully(offset, last_epoch) => {
+                    log.restart_at(offset, last_epoch, wall_ms)
+                }
                 Truncation::SkipLost(lost) => {
                     log.append_lost(lost, config.index_interval_bytes, wall_ms)
                 }

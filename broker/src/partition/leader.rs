@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use penstock_core::batch::{Header, Marker, Sequenced};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, LeaderEpoch, Millis, Offset, ProducerId};
 use penstock_protocol::TopicKey;
 use penstock_replication::IsrTracker;
@@ -20,7 +21,7 @@ use super::transactional::{
     AppendCheck, MarkerCheck, Verifying, check_append, check_marker, transactional_epoch,
 };
 use super::{Replica, Role};
-use crate::context::{Context, Warning};
+use crate::context::Context;
 use crate::message::{Append, Appended, Pool, ReplicaJobResult, ReplyTo, ShardResponse};
 use crate::metrics::AppendTimings;
 
@@ -28,8 +29,6 @@ use crate::metrics::AppendTimings;
 const ISR_RESEND_MS: Millis = 200;
 /// How long a log whose write has failed waits before it tries to flush again.
 const FLUSH_RETRY_MS: Millis = 1000;
-/// A replica whose write has been in flight for this long asks to leave the ISR.
-const WRITE_TIMEOUT_MS: Millis = 10_000;
 
 /// The state that only a leader has. Every request in it is rejected when the leadership ends.
 pub(super) struct Leader {
@@ -90,11 +89,15 @@ impl Replica {
         self.queue.push_back(QueuedAppend { reply_to, append, timings });
     }
 
-    /// The header of the next batch to write: a producer's on a leader, a fetched one on a
-    /// follower.
+    /// The header of the next batch to write, with the offset and epoch that it will have: a
+    /// producer's batch on a leader, and a fetched one on a follower.
     fn next_header(&self) -> Option<Header> {
         match &self.role {
-            Role::Leader(_) => self.queue.front().map(|queued| queued.append.batch.header),
+            Role::Leader(_) => {
+                let mut header = self.queue.front()?.append.batch.header;
+                header.assign(self.log()?.assigned_end(), self.state.leader_epoch);
+                Some(header)
+            }
             Role::Follower(follower) => follower.queue.front().map(|batch| batch.header),
             Role::None => None,
         }
@@ -108,23 +111,28 @@ impl Replica {
         if self.is_preparing || (next.is_none() && !flush && !log.needs_prepare()) {
             return;
         }
+        if self.is_checkpoint_syncing() && log.may_sync(&self.config, flush) {
+            return;
+        }
         if let Some(work) = log.prepare(next.as_ref(), &self.config, flush, wall_ms) {
             self.is_preparing = true;
             return self.run(Pool::Urgent, ctx, move || ReplicaJobResult::Prepared(work.run()));
         }
-        let mut is_first = true;
+        let (mut is_first, mut awaits_space) = (true, false);
         while let Some(next) = self.next_header() {
             let log = self.storage.log_mut().expect("the log is open");
             if !std::mem::take(&mut is_first) && !log.has_room(&next, &self.config, wall_ms) {
                 break;
             }
             let is_privileged = self.stores_coordinators || next.is_control();
-            if let Err(error) = ctx.take_space(self.log_dir, next.size(), is_privileged) {
-                // The staged batches go ahead, and the rest are rejected after that write.
-                if log.is_writing() {
+            match ctx.take_space((self.log_dir, self.slot), next.size(), is_privileged) {
+                Ok(true) => {}
+                Err(error) if !log.is_writing() => return self.write_failed(&error, ctx),
+                // The staged batches go ahead, and the rest wait or are rejected after that write.
+                _ => {
+                    awaits_space = true;
                     break;
                 }
-                return self.write_failed(&error, ctx);
             }
             if let Role::Follower(follower) = &mut self.role {
                 log.stage(follower.queue.pop_front().expect("it has one"), &self.config, wall_ms);
@@ -139,11 +147,13 @@ impl Replica {
                 if flush && write.size() == 0 {
                     self.sync_clock.start(ctx.now_us);
                 }
-                self.write_deadline = Some(ctx.now.steady_ms + WRITE_TIMEOUT_MS);
-                ctx.out.writes.push((self.slot, write));
+                self.write_began(ctx);
+                ctx.out.writes.push((self.slot, self.log_dir, write));
             }
             // Every batch so far was rejected or a duplicate, and the next needs a new segment.
-            None if !is_first && self.next_header().is_some() => self.start_write(ctx),
+            None if !is_first && !awaits_space && self.next_header().is_some() => {
+                self.start_write(ctx)
+            }
             None => {}
         }
     }
@@ -181,6 +191,15 @@ impl Replica {
         // unknown producers that start above sequence 0, for longer than their request timeout.
         let is_new =
             leader.isr.took_over_within(2 * ctx.node.config.replica_lag_time_max_ms, now_ms);
+        // If records have been deleted, this replica may never have seen an idle producer's. A
+        // producer retries a batch only once the earlier ones are settled, so its retry is taken.
+        let may_be_idle = is_new
+            && self.log().is_some_and(|log| log.start() > Offset(0))
+            && !is_removed(Rule::IdleProducer);
+        let is_retry = |batch| {
+            ctx.partition_rejections.is_retry(&TopicKey::Id(self.id.topic), self.id.index, &batch)
+        };
+        let is_suspicious = is_new && !(may_be_idle && sequenced.is_some_and(is_retry));
         let earlier = sequenced.and_then(|batch| {
             let (topic, rejections) = (TopicKey::Id(self.id.topic), &mut ctx.partition_rejections);
             rejections
@@ -193,6 +212,14 @@ impl Replica {
         if sequenced.is_some() && self.producer_state_awaits_repair() {
             self.give_up_leadership(ctx);
             return self.reject(reply_to, sequenced, ErrorCode::KafkaStorageError, ctx);
+        }
+        let is_unknown = |batch: Sequenced| {
+            self.log().is_some_and(|log| log.producers().get(batch.producer).is_none())
+        };
+        if sequenced.is_some_and(is_unknown)
+            && let Err(error) = self.admit_producer(ctx)
+        {
+            return reject_append(self.id, reply_to, sequenced, error, ctx);
         }
         let log = self.storage.log_mut().expect("a leader's log is open");
         let expired_before = ctx.now.wall_ms - ctx.node.config.producer_id_expiration_ms;
@@ -213,12 +240,14 @@ impl Replica {
                     (original.base_offset, original.records, original.max_timestamp)
                 }
                 (Some((SequenceCheck::UnknownProducer, Sequenced { producer, .. })), _)
-                    if is_new =>
+                    if is_suspicious =>
                 {
                     let cause = format!(
                         "the first batch of producer {producer} has yet to reach this new leader"
                     );
-                    return fail(ErrorCode::NotLeaderOrFollower.because(cause), ctx);
+                    let error = ErrorCode::NotLeaderOrFollower.because(cause);
+                    let retried = sequenced.filter(|_| may_be_idle);
+                    return reject_append(self.id, reply_to, retried, error, ctx);
                 }
                 (Some((check, batch)), _)
                     if let Some(error) = sequence_error(check, &batch, earlier) =>
@@ -263,10 +292,10 @@ impl Replica {
 
     /// Takes the outcome of the log's write.
     pub fn written(&mut self, write: Write, outcome: Result<(), WriteError>, ctx: &mut Context) {
+        self.write_ended(ctx);
         let log = self.storage.log_mut().expect("a log stays open while it is written");
         let (old_end, now_ms) = (log.end(), ctx.now.steady_ms);
         self.sync_clock.stop(ctx.now_us);
-        self.write_deadline = None;
         if let Err(error) = log.end_write(write, outcome) {
             return self.write_failed(&error, ctx);
         }
@@ -367,20 +396,9 @@ impl Replica {
         }
     }
 
-    /// Gives up the replica's place in the ISR, and so any leadership, while its write hangs.
-    pub(super) fn check_write_deadline(&mut self, ctx: &mut Context) {
-        if self.write_deadline.is_some_and(|due| due <= ctx.now.steady_ms) {
-            let (dir, seconds) = (self.dir.display(), WRITE_TIMEOUT_MS / 1000);
-            let text =
-                format_args!("a write to {dir} has taken over {seconds} s. Check the device");
-            ctx.warn_throttled(Warning::Storage, text);
-            self.report_unwritable(ctx);
-        }
-    }
-
     /// Tells the controller once for each partition epoch, so a replica that has rejoined the ISR
     /// and still cannot write leaves it again.
-    fn report_unwritable(&mut self, ctx: &mut Context) {
+    pub(super) fn report_unwritable(&mut self, ctx: &mut Context) {
         let epoch = Some(self.state.partition_epoch);
         if self.is_one_of_several_in_sync(ctx)
             && std::mem::replace(&mut self.reported_unwritable, epoch) != epoch
@@ -401,6 +419,24 @@ impl Replica {
         let held = verifying.into_values().flat_map(|verifying| verifying.held);
         for QueuedAppend { reply_to, append, .. } in held.chain(std::mem::take(&mut self.queue)) {
             self.reject(reply_to, append.batch.header.sequenced(), code, ctx);
+        }
+    }
+
+    /// Rejects the batches that wait for a hung disk. Those without a deadline stay, since a
+    /// coordinator must not take a write for failed that may yet reach the log.
+    pub(super) fn reject_unwritten_produces(&mut self, ctx: &mut Context) {
+        let mut rejected = Vec::new();
+        if let Role::Leader(leader) = &mut self.role {
+            let writing = leader.writing.extract_if(.., |it| it.deadline_ms.is_some());
+            rejected.extend(writing.map(|it| (it.reply_to, it.sequenced)));
+        }
+        self.queue.retain(|QueuedAppend { reply_to, append, .. }| {
+            rejected
+                .extend(append.deadline_ms.map(|_| (*reply_to, append.batch.header.sequenced())));
+            append.deadline_ms.is_none()
+        });
+        for (reply_to, sequenced) in rejected {
+            self.reject(reply_to, sequenced, ErrorCode::KafkaStorageError, ctx);
         }
     }
 

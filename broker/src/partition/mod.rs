@@ -5,9 +5,12 @@
 //! possible, so that all of a turn's appends make one write.
 
 mod cleanup;
+mod expiry;
 mod follower;
 mod leader;
 mod offsets;
+mod overdue;
+mod producer_limit;
 mod read;
 mod repair;
 mod scrub;
@@ -74,13 +77,20 @@ pub(crate) struct Replica {
     /// The log end offset, high watermark and log start offset that watches were last told of.
     announced: Option<(Offset, Offset, Offset)>,
     compacting: Option<cleanup::Compacting>,
+    inquiry: Option<Box<expiry::Inquiry>>,
+    /// How far another replica needs this log to be compacted.
+    compaction_wanted_to: Offset,
     scrubbing: scrub::Scrubbing,
     repairs: Option<Box<repair::Repairs>>,
     /// When `flush.ms` runs out for the oldest unsynced write.
     flush_at: Option<Millis>,
     sync_clock: SyncClock,
-    /// When the write in flight counts as hung.
-    write_deadline: Option<Millis>,
+    late_io: overdue::LateIo,
+    /// When a consumer's read that waits for the disk or for the log is next due an answer.
+    answer_reads_at: Option<Millis>,
+    /// How many of the shard's entries of producer state are this log's.
+    producer_entries: usize,
+    next_producer_expiry_ms: Millis,
     /// The partition epoch in which the controller was last told that a write failed.
     reported_unwritable: Option<i32>,
     /// The leader epoch in which the controller was last told that the log has a later one.
@@ -113,11 +123,10 @@ impl Role {
 impl Replica {
     fn new(slot: Slot, id: PartitionId, dir: Arc<Path>, ctx: &Context) -> Self {
         let (config, state, min_isr) = Self::assignment(id, &ctx.view);
-        let log_dir = ctx.node.config.log_dirs.iter().position(|one| Some(&**one) == dir.parent());
         Self {
             slot,
             id,
-            log_dir: log_dir.expect("a replica is placed in a data directory"),
+            log_dir: ctx.node.log_dir_of(&dir),
             dir,
             owns_dir: false,
             stores_coordinators: CoordinatorType::stored_in(&ctx.view.by_id[&id.topic].topic.name)
@@ -132,13 +141,18 @@ impl Replica {
             watches: BTreeMap::new(),
             announced: None,
             compacting: None,
+            inquiry: None,
+            compaction_wanted_to: Offset(0),
             scrubbing: Default::default(),
             repairs: None,
             checkpoint_retry_at: 0,
             early_requests: Vec::new(),
             flush_at: None,
             sync_clock: Default::default(),
-            write_deadline: None,
+            late_io: Default::default(),
+            answer_reads_at: None,
+            producer_entries: 0,
+            next_producer_expiry_ms: 0,
             reported_unwritable: None,
             reported_later_epoch: None,
             jobs: 0,
@@ -176,6 +190,14 @@ impl Replica {
             (Role::Leader(leader), Some(end)) if leader.isr.continues_in(&self.state) => {
                 leader.isr.update(&self.state, self.min_isr, end, ctx.now.steady_ms);
                 self.announced = None;
+                for node in before
+                    .isr
+                    .iter()
+                    .filter(|node| !self.state.isr.contains(node))
+                    .collect::<Vec<_>>()
+                {
+                    self.end_watches_of(*node, ctx);
+                }
             }
             (Role::Follower(follower), _) if follower.continues_in(&self.state) => {}
             (Role::None, _) if self.state.leader == Some(ctx.me()) => {}
@@ -291,7 +313,7 @@ impl Replica {
             PartitionRequest::DeleteRecords { offset, deadline_ms } => {
                 self.delete_records(reply_to, offset, deadline_ms, ctx).map(|()| None)
             }
-            PartitionRequest::DescribeLog => self.describe_log().map(Some),
+            PartitionRequest::DescribeLog => self.describe_log(ctx).map(Some),
             PartitionRequest::DescribeProducers => {
                 let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower);
                 log.map(|log| Some(QueryResult::Producers(transactional::producers(log))))
@@ -304,7 +326,7 @@ impl Replica {
         true
     }
 
-    fn describe_log(&self) -> Result<QueryResult, ErrorCode> {
+    fn describe_log(&self, ctx: &Context) -> Result<QueryResult, ErrorCode> {
         let log = self.log().ok_or(ErrorCode::KafkaStorageError)?;
         let damaged = log.damage().map(|damage| damage.offsets.clone()).collect();
         Ok(QueryResult::Log {
@@ -312,6 +334,9 @@ impl Replica {
             bytes: log.size(),
             lag: self.lag(log),
             damaged,
+            fetch_failure: self
+                .fetch_state(ctx)
+                .and_then(|it| ctx.fetch_failures.get(&it.0).cloned()),
         })
     }
 
@@ -331,6 +356,7 @@ impl Replica {
         self.storage.log_mut().into_iter().for_each(|log| log.set_level(ctx.view.image.level));
         self.start_checkpoint(ctx);
         if self.is_leaving || self.storage.has_failed() {
+            self.recount_producers(ctx);
             return self.advance_cleanup(ctx);
         }
         if matches!(self.role, Role::None) {
@@ -339,9 +365,11 @@ impl Replica {
         self.advance_follower(ctx);
         self.advance_cleanup(ctx);
         self.advance_repair(ctx);
-        self.check_write_deadline(ctx);
+        self.advance_late_io(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
+        self.answer_waiting_reads(ctx);
+        self.count_producers(ctx);
         if let Some(log) = self.storage.log_mut() {
             log.on_high_watermark(self.high_watermark);
         }
@@ -363,7 +391,8 @@ impl Replica {
         let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()];
         let times = times
             .into_iter()
-            .chain([self.write_deadline, self.scrub_deadline(), self.repair_deadline()])
+            .chain([self.answer_reads_at, self.scrub_deadline(), self.repair_deadline()])
+            .chain(self.late_io.deadlines())
             .flatten();
         times.filter(|time| *time > now_ms).min()
     }

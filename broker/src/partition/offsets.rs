@@ -32,6 +32,18 @@ impl Replica {
         ctx: &mut Context,
     ) -> Result<Option<QueryResult>, ErrorCode> {
         self.check_leader(query.leader_epoch, ctx.me())?;
+        let needs_disk =
+            matches!(query.spec, OffsetSpec::Timestamp(..) | OffsetSpec::MaxTimestamp(_));
+        let is_guess = match (query.spec, self.log()) {
+            (OffsetSpec::EndOfEpoch(epoch), Some(log)) => {
+                let (_, end) = end_of_epoch(log, epoch, self.state.leader_epoch);
+                self.is_epoch_end_guessed(end, None)
+            }
+            _ => false,
+        };
+        if is_guess || (needs_disk && self.has_overdue_io(ctx)) {
+            return Err(ErrorCode::KafkaStorageError);
+        }
         let (no_match, visible_end) = (self.no_match(), self.visible_end(query.isolation));
         let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log_mut()) else {
             self.early_requests.push((reply_to, PartitionRequest::Offset(query)));

@@ -2,7 +2,7 @@
 //! again when the partition changes, so a fetch session's idle partitions cost nothing.
 
 use penstock_core::sabotage::{Rule, is_removed};
-use penstock_core::{ErrorCode, LeaderEpoch, NodeId, Offset};
+use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset};
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::FetchPosition;
 use penstock_storage::Result as StorageResult;
@@ -12,7 +12,7 @@ use super::offsets::end_of_epoch;
 use super::{Replica, Role};
 use crate::context::Context;
 use crate::message::{
-    Fetched, IsolationLevel, Pool, Read, ReplicaJobResult, ReplyTo, ShardResponse,
+    Fetched, IsolationLevel, Pool, Read, Recipient, ReplicaJobResult, ReplyTo, ShardResponse,
 };
 use crate::metrics::Micros;
 
@@ -20,6 +20,8 @@ pub(super) struct Watch {
     pub reply_to: ReplyTo,
     read: Read,
     state: State,
+    /// When a consumer's read began to wait, if it has had no answer yet.
+    unanswered_since: Option<Millis>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,20 +34,25 @@ enum State {
 }
 
 impl Replica {
-    /// Returns true if the read was a follower's, which may have raised the high watermark.
+    /// Returns true if the replica then needs to advance: a follower's read may have raised the high
+    /// watermark, and a consumer's may have set a timer.
     pub(super) fn read(&mut self, reply_to: ReplyTo, read: Read, ctx: &mut Context) -> bool {
         self.watches.remove(&reply_to.address);
         if let Some((node, _)) = read.follower {
             self.end_watches_of(node, ctx);
         }
-        self.serve(Watch { reply_to, read, state: State::Early }, ctx);
-        read.follower.is_some()
+        let is_consumer = read.follower.is_none()
+            && matches!(reply_to.address.recipient, Recipient::Connection(_));
+        let (timer, unanswered_since) =
+            (self.answer_reads_at, is_consumer.then_some(ctx.now.steady_ms));
+        self.serve(Watch { reply_to, read, state: State::Early, unanswered_since }, ctx);
+        read.follower.is_some() || self.answer_reads_at != timer
     }
 
     /// Ends a follower's other watches. A fetch delayed on a connection that the follower has
     /// abandoned may arrive after a newer one, and set the follower's position back. With its watch
     /// ended, the live session states its position again.
-    fn end_watches_of(&mut self, node: NodeId, ctx: &mut Context) {
+    pub(super) fn end_watches_of(&mut self, node: NodeId, ctx: &mut Context) {
         let is_that_followers =
             |_: &_, watch: &mut Watch| watch.read.follower.is_some_and(|it| it.0 == node);
         for (_, watch) in self.watches.extract_if(.., is_that_followers).collect::<Vec<_>>() {
@@ -112,7 +119,7 @@ impl Replica {
         self.respond_to_read(watch, fetched, ctx);
     }
 
-    /// Hands a read to a worker thread, unless the read has met damage.
+    /// Hands a read to a worker thread, unless the read has met damage or late I/O.
     fn offload_read(
         &mut self,
         mut watch: Watch,
@@ -121,12 +128,23 @@ impl Replica {
         ctx: &mut Context,
     ) {
         let (reply_to, generation) = (watch.reply_to, self.log().map_or(0, Log::generation));
+        // Producers wait for an in-sync follower, so its reads go before all others.
+        let is_urgent = watch.read.follower.is_some_and(|it| self.state.isr.contains(&it.0));
         match read {
+            log::Read::Closed(_) | log::Read::Unverified(_) if self.has_overdue_io(ctx) => {
+                return respond(reply_to, Fetched::error(ErrorCode::KafkaStorageError), ctx);
+            }
+            // Each retry of a stuck read would take another of the directory's threads.
+            log::Read::Closed(_) | log::Read::Unverified(_)
+                if self.late_io.has_slow_job() && !is_urgent =>
+            {
+                return self.defer(Watch { state: State::Answered, ..watch }, ctx);
+            }
             log::Read::Closed(work) => self.run(Pool::Urgent, ctx, move || {
                 ReplicaJobResult::SegmentOpened(reply_to, generation, work.run())
             }),
             log::Read::Unverified(work) => {
-                let pool = if work.is_cold() { Pool::Cold } else { Pool::Urgent };
+                let pool = if work.is_cold() && !is_urgent { Pool::Cold } else { Pool::Urgent };
                 self.run(pool, ctx, move || {
                     ReplicaJobResult::Read(reply_to, generation, work.run())
                 });
@@ -144,11 +162,53 @@ impl Replica {
     /// producers to its other partitions wait for that fetch.
     fn defer(&mut self, watch: Watch, ctx: &mut Context) {
         let Read { may_defer, follower, .. } = watch.read;
-        if may_defer && follower.is_some_and(|follower| self.state.isr.contains(&follower.0)) {
+        if may_defer
+            && follower.is_some_and(|follower| self.state.isr.contains(&follower.0))
+            && !is_removed(Rule::DeferredReads)
+        {
             let deferred = Fetched { is_deferred: true, ..self.fetched(&watch.read, None) };
             respond(watch.reply_to, deferred, ctx);
         }
+        if let Some(due) = self.answer_due(&watch, ctx) {
+            self.answer_reads_at = Some(self.answer_reads_at.map_or(due, |other| other.min(due)));
+        }
         self.watches.insert(watch.reply_to.address, watch);
+    }
+
+    /// When a consumer's fetch must be able to go on without this read. A fetch that polls is soon
+    /// told that there is nothing yet, and any other gets an error in the end.
+    fn answer_due(&self, watch: &Watch, ctx: &Context) -> Option<Millis> {
+        let wait_ms = match watch.read.watch_below {
+            0 => ctx.node.config.io_timeout_ms,
+            _ if self.late_io.has_slow_job() => 0,
+            _ => ctx.slow_io_ms(),
+        };
+        watch.unanswered_since.filter(|_| !is_removed(Rule::DeferredReads)).map(|it| it + wait_ms)
+    }
+
+    /// Answers the consumers' reads that have waited too long. Their watches deliver the records.
+    #[inline]
+    pub(super) fn answer_waiting_reads(&mut self, ctx: &mut Context) {
+        if self.answer_reads_at.take_if(|due| *due <= ctx.now.steady_ms).is_none() {
+            return;
+        }
+        let is_waiting = |_: &_, watch: &mut Watch| watch.unanswered_since.is_some();
+        for (_, mut watch) in self.watches.extract_if(.., is_waiting).collect::<Vec<_>>() {
+            if self.answer_due(&watch, ctx).is_some_and(|due| due <= ctx.now.steady_ms) {
+                let nothing_yet = match watch.state {
+                    _ if watch.read.watch_below == 0 => {
+                        respond(watch.reply_to, Fetched::error(ErrorCode::KafkaStorageError), ctx);
+                        continue;
+                    }
+                    _ if self.log().is_none() => Fetched::error(ErrorCode::OffsetNotAvailable),
+                    State::Early => Fetched::error(ErrorCode::OffsetNotAvailable),
+                    _ => self.fetched(&watch.read, Some(Slice::default())),
+                };
+                respond(watch.reply_to, Fetched { is_watched: true, ..nothing_yet }, ctx);
+                watch.unanswered_since = None;
+            }
+            self.defer(watch, ctx);
+        }
     }
 
     /// Checks the reader and its position. Returns what to read, or `None` if the log is not ready.
@@ -165,21 +225,28 @@ impl Replica {
             return Ok(Some(ReadRequest { offset, below, max_bytes, at_least_one }));
         }
         self.check_leader(position.leader_epoch, ctx.me()).map_err(PartitionState::error)?;
-        let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log()) else {
+        let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log()) else {
             return Ok(None);
         };
         if follower.is_some_and(|follower| !leader.isr.has_follower(follower.0)) {
             return Err(PartitionState::error(ErrorCode::UnknownLeaderEpoch).into());
         }
-        if let diverging @ Some(_) = divergence(log, position, leader.isr.epoch()) {
+        if let diverging @ Some((_, end)) = divergence(log, position, leader.isr.epoch()) {
+            if self.is_epoch_end_guessed(end, follower.map(|follower| follower.0)) {
+                return Err(PartitionState::error(ErrorCode::KafkaStorageError).into());
+            }
             let state = PartitionState { diverging, ..self.fetched(&watch.read, None).state };
             return Err(state.into());
         }
         let first = if follower.is_some() { log.first_replicable() } else { log.start() };
         if !(first..=log.end()).contains(&position.offset) {
             let log_start = follower.map_or(Offset::NONE, |_| first);
-            let state =
-                PartitionState { log_start, ..PartitionState::error(ErrorCode::OffsetOutOfRange) };
+            let diverging = follower.map(|_| (log.epochs().at(first + -1), first));
+            let state = PartitionState {
+                log_start,
+                diverging,
+                ..PartitionState::error(ErrorCode::OffsetOutOfRange)
+            };
             return Err(state.into());
         }
         if let preferred_replica @ Some(_) =
@@ -191,7 +258,8 @@ impl Replica {
         }
         if let (Some((node, epoch)), State::Early) = (follower, watch.state) {
             let held = position.log_start..position.offset;
-            leader.isr.fetched(node, epoch, held, ctx.leader_context(log));
+            let context = ctx.leader_context(log);
+            self.role.expect_leader().isr.fetched(node, epoch, held, context);
             self.raise_high_watermark(ctx);
         }
         let below = self.readable_end(&watch.read);
@@ -292,7 +360,8 @@ impl Replica {
         }
         let is_watched = size < read.watch_below && !slice.has_more;
         if is_watched {
-            self.watches.insert(reply_to.address, Watch { state: State::Answered, ..watch });
+            let watch = Watch { state: State::Answered, unanswered_since: None, ..watch };
+            self.watches.insert(reply_to.address, watch);
         }
         let fetched = Fetched { is_watched, cold_us, ..self.fetched(&read, Some(slice)) };
         respond(reply_to, fetched, ctx);

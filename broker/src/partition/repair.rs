@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use penstock_core::metadata::FeatureLevel;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, Millis, NodeId, Offset};
 use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
 use penstock_storage::log::{Excerpt, LostRange, Patch, Repair};
@@ -39,6 +40,8 @@ pub(super) struct Repairs {
     resume_ms: Millis,
     /// The ranges that every other replica has said it lacks.
     lost: Vec<Range<Offset>>,
+    /// The replicas that have sent batches which differ from the damaged ones.
+    mismatched: Vec<NodeId>,
 }
 
 #[derive(Default)]
@@ -162,6 +165,7 @@ impl Replica {
 
     fn continue_attempt(&mut self, ctx: &mut Context) {
         let others: Vec<_> = self.other_replicas(ctx).collect();
+        let is_checkpoint_syncing = self.is_checkpoint_syncing();
         let (Some(repairs), Storage::Open(log)) = (&mut self.repairs, &self.storage) else {
             return;
         };
@@ -170,7 +174,9 @@ impl Replica {
             step @ (Step::Asking(_) | Step::Working) => attempt.step = step,
             _ if !log.needs(&attempt.repair) => self.end_attempt(ctx),
             // A round of compaction that began before the damage was known may replace the file.
-            step @ Step::Write(_) if self.compacting.is_some() || log.is_swapping() => {
+            step @ Step::Write(_)
+                if self.compacting.is_some() || log.is_swapping() || is_checkpoint_syncing =>
+            {
                 attempt.step = step;
             }
             Step::Write(patch) => {
@@ -199,10 +205,13 @@ impl Replica {
     ) {
         let others: Vec<_> = self.other_replicas(ctx).collect();
         let repairs = self.repairs.as_deref_mut();
-        let Some(Repairs { attempt: Some(attempt), round, .. }) = repairs.filter(|repairs| {
-            let attempt = repairs.attempt.as_ref();
-            attempt.is_some_and(|it| matches!(it.step, Step::Asking(n) if n == rpc))
-        }) else {
+        let Some(Repairs { attempt: Some(attempt), round, mismatched, .. }) =
+            repairs.filter(|repairs| {
+                let attempt = repairs.attempt.as_ref();
+                attempt.is_some_and(|it| matches!(it.step, Step::Asking(n) if n == rpc))
+            })
+        else {
+            self.inquiry_answered(rpc, response.as_deref().ok());
             return self.leader_rechecked(rpc, response.ok().as_deref(), ctx);
         };
         attempt.step = Step::Ask;
@@ -213,13 +222,14 @@ impl Replica {
         round.intact.retain(|other| *other != node);
         round.intact.extend(response.is_intact.then_some(node));
         match response.holding {
-            RangeStatus::Missing | RangeStatus::Lost { .. } => {}
+            RangeStatus::Missing | RangeStatus::Lost { .. } | RangeStatus::Compacted => {}
             RangeStatus::Damaged { until } => {
                 attempt.resumes_at = Some(attempt.resumes_at.map_or(until, |at| at.min(until)));
             }
             RangeStatus::Intact { batches, reached, epoch_after } => {
                 let excerpt = Excerpt { batches, reached, epoch_after };
                 let Ok(patch) = log.patch(&mut attempt.repair, excerpt, ctx.now.wall_ms) else {
+                    mismatched.extend((!mismatched.contains(&node)).then_some(node));
                     return attempt.skipped.push(node);
                 };
                 attempt.step = patch.map_or(Step::Ask, |patch| Step::Write(Box::new(patch)));
@@ -323,13 +333,35 @@ impl Replica {
     }
 
     /// Asks the controller for another leader, if this node is the leader and there could be one.
-    pub(super) fn give_up_leadership(&mut self, ctx: &mut Context) {
-        if matches!(self.role, Role::Leader(_)) && self.is_one_of_several_in_sync(ctx) {
+    /// Returns true if it has asked.
+    pub(super) fn give_up_leadership(&mut self, ctx: &mut Context) -> bool {
+        let asks = self.state.leader == Some(ctx.me()) && self.is_one_of_several_in_sync(ctx);
+        if asks {
             match ctx.view.image.level >= FeatureLevel::V2 {
                 true => ctx.for_controller.damaged.push(self.id),
                 false => ctx.for_controller.unwritable.push(self.id),
             }
         }
+        asks
+    }
+
+    /// Whether a worker thread may be writing a patch.
+    pub(super) fn is_patching(&self) -> bool {
+        let attempt = self.repairs.as_ref().and_then(|repairs| repairs.attempt.as_ref());
+        attempt.is_some_and(|attempt| matches!(attempt.step, Step::Working))
+    }
+
+    /// Whether the end of an epoch at `end` may be a guess, because damage next to it hid batches
+    /// from recovery. A reader that truncated there could destroy the only intact copy, so it must
+    /// wait until the damage is repaired, is lost, or is known to differ from the `follower`'s log.
+    pub(super) fn is_epoch_end_guessed(&self, end: Offset, follower: Option<NodeId>) -> bool {
+        let differs = |node| self.repairs.iter().any(|it| it.mismatched.contains(&node));
+        let hides = |range: &Range<Offset>| {
+            (range.start..=range.end).contains(&end) && !is_lost(&self.repairs, range.end + -1)
+        };
+        self.log().is_some_and(|log| log.undecided().iter().any(hides))
+            && !follower.is_some_and(differs)
+            && !is_removed(Rule::GuessedEpochs)
     }
 
     /// Whether batches that a repair may yet bring back are missing from the producers' state.
@@ -389,6 +421,7 @@ impl Replica {
                 }
                 (None, _) => RangeStatus::Missing,
             },
+            RepairRequest::Compact(offset) => self.compact_up_to(offset),
             RepairRequest::Recheck(offset) => {
                 match log.lost_at(offset).filter(|_| is_lost(&self.repairs, offset)) {
                     Some(LostRange { until, bytes, epoch }) => {

@@ -35,7 +35,9 @@ impl Replica {
 
     /// Starts the next step of a routine scrub, and returns true if there was one.
     pub(super) fn scrub_step(&mut self, ctx: &mut Context) -> bool {
-        let Some(log) = self.log().filter(|_| self.allows_jobs()) else { return false };
+        let may_start =
+            self.allows_jobs() && !self.is_dir_hung(ctx) && !self.late_io.has_slow_job();
+        let Some(log) = self.log().filter(|_| may_start) else { return false };
         let next = match &self.scrubbing {
             Scrubbing::Running => None,
             Scrubbing::Ready(_) => self.take_scrub(),

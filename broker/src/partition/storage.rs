@@ -5,6 +5,7 @@ use std::path::Path;
 
 use penstock_controller::LogEnd;
 use penstock_core::metadata::FeatureLevel;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, Uuid};
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::log::{CacheFill, Log, OpenContext, Opened};
@@ -48,9 +49,11 @@ pub(super) enum CheckpointState {
     /// The replica should join the shard's queue, from which one checkpoint runs at a time.
     Wanted,
     Queued,
-    /// The checkpoint starts as soon as no write is in flight.
+    /// The checkpoint starts as soon as nothing else writes to the log.
     Due,
-    Running,
+    Running {
+        syncs_segments: bool,
+    },
 }
 
 impl Storage {
@@ -90,7 +93,9 @@ impl Replica {
     ) {
         let slot = self.slot;
         self.jobs += 1;
-        ctx.run(pool, move || JobResult::Replica(slot, work()));
+        ctx.run(pool, self.log_dir, Some((slot, self.id)), move || {
+            JobResult::Replica(slot, work())
+        });
     }
 
     /// Opens the log if that is due. The directory's name must be free.
@@ -308,14 +313,27 @@ impl Replica {
         }
     }
 
+    /// Whether no other sync of the log may start now.
+    pub(super) fn is_checkpoint_syncing(&self) -> bool {
+        self.checkpoint == CheckpointState::Running { syncs_segments: true }
+            && !is_removed(Rule::SyncExclusion)
+    }
+
     pub(super) fn start_checkpoint(&mut self, ctx: &mut Context) {
         match &self.storage {
             _ if self.checkpoint != CheckpointState::Due => {}
-            Storage::Open(log) if log.is_writing() && !self.is_leaving => {}
+            Storage::Open(log)
+                if (log.is_writing() || self.is_preparing || self.is_patching())
+                    && !self.is_leaving => {}
             Storage::Open(log) if !self.is_leaving => {
                 let work = log.checkpoint(self.high_watermark);
-                self.checkpoint = CheckpointState::Running;
-                self.run(Pool::Background, ctx, move || ReplicaJobResult::Checkpointed(work.run()));
+                let syncs_segments = work.syncs_segments();
+                // Writes that sync will wait for this checkpoint.
+                let is_awaited =
+                    syncs_segments && log.may_sync(&self.config, self.flush_at.is_some());
+                let pool = if is_awaited { Pool::Urgent } else { Pool::Background };
+                self.checkpoint = CheckpointState::Running { syncs_segments };
+                self.run(pool, ctx, move || ReplicaJobResult::Checkpointed(work.run()));
             }
             _ => self.checkpoint = CheckpointState::Idle,
         }

@@ -20,6 +20,9 @@ struct Rig {
     ctx: Context,
     replicas: Replicas,
     disk: MemoryDisk,
+    /// The leader and its epoch.
+    leader: i32,
+    epoch: i32,
     /// Each produce's base offset or error, in the order of the responses.
     produced: Vec<Result<i64, ErrorCode>>,
     /// How many bytes each response to a read has.
@@ -27,7 +30,11 @@ struct Rig {
 }
 
 fn batch(sequence: i32) -> Batch {
-    BatchBuilder::idempotent(ProducerId(1), 0, sequence)
+    batch_of(1, sequence)
+}
+
+fn batch_of(producer: i64, sequence: i32) -> Batch {
+    BatchBuilder::idempotent(ProducerId(producer), 0, sequence)
         .record(1, None, Some(b"v"))
         .build(Codec::None)
 }
@@ -35,26 +42,29 @@ fn batch(sequence: i32) -> Batch {
 impl Rig {
     /// Node 1 leads replicas 1 to 3, which are all in sync, and the minimum ISR is 2.
     fn new() -> Self {
-        let config = NodeConfig::from_pairs(&[("node.id", "1"), ("log.dirs", "data")]).unwrap();
+        let limit = ("producer.state.max.entries.per.shard", "3");
+        let config =
+            NodeConfig::from_pairs(&[("node.id", "1"), ("log.dirs", "data"), limit]).unwrap();
         let (capacity, disk) = (Capacity::new(&config, 1, 1024, u64::MAX), MemoryDisk::default());
         disk.create_dir("data".as_ref()).unwrap();
         let node = Node::new(config, "test".into(), Arc::new(disk.clone()), capacity);
         let ctx = Context::new(Arc::new(node), 0, 1, Now { steady_ms: 1, wall_ms: 1 });
         let (replicas, produced, fetched) = Default::default();
-        let mut rig = Self { ctx, replicas, disk, produced, fetched };
+        let mut rig = Self { ctx, replicas, disk, leader: 1, epoch: 0, produced, fetched };
         let dir = Path::new("data/t-0").into();
         rig.assign(1, &[1, 2, 3], ReplicaChange::Add { id: ID, dir, is_found: false });
         rig
     }
 
     fn assign(&mut self, leader: i32, isr: &[i32], change: ReplicaChange) {
+        self.epoch += i32::from(std::mem::replace(&mut self.leader, leader) != leader);
         let index = self.ctx.view.image.index + 1;
         let mut image = Image { index, level: FeatureLevel::V2, ..Image::default() };
         let state = Partition {
             replicas: [1, 2, 3].map(NodeId).into_iter().collect(),
             isr: isr.iter().copied().map(NodeId).collect(),
             leader: Some(NodeId(leader)),
-            leader_epoch: LeaderEpoch(leader - 1),
+            leader_epoch: LeaderEpoch(self.epoch),
             partition_epoch: image.index as i32,
             ..Partition::default()
         };
@@ -76,15 +86,25 @@ impl Rig {
         let Self { ctx, replicas, .. } = self;
         replicas.tick(ctx);
         while replicas.advance(&mut Fetchers::default(), ctx) {
-            for (slot, write) in std::mem::take(&mut ctx.out.writes) {
+            for (slot, _, write) in std::mem::take(&mut ctx.out.writes) {
                 let outcome = write.run();
                 replicas.wake(slot).unwrap().written(write, outcome, ctx);
             }
             for job in std::mem::take(&mut ctx.out.jobs) {
-                let ShardMessage::JobDone(pool, result) = (job.run)().0 else { unreachable!() };
-                let JobResult::Replica(slot, result) = *result else { unreachable!() };
-                ctx.job_returned(pool);
-                replicas.job_done(slot, result, ctx);
+                let ShardMessage::JobDone(number, result) = (job.run)().0 else { unreachable!() };
+                let lateness = ctx.job_returned(number).lateness;
+                match *result {
+                    JobResult::Replica(slot, result) => {
+                        replicas.job_done(slot, result, lateness, ctx)
+                    }
+                    JobResult::Measured(dir, space) => {
+                        ctx.measured(dir, space).into_iter().for_each(|it| _ = replicas.wake(it))
+                    }
+                    _ => unreachable!(),
+                }
+            }
+            if ctx.refresh_dir_health(0) {
+                replicas.wake_partition(ID);
             }
         }
         for message in ctx.out.local.drain(..) {
@@ -115,6 +135,14 @@ impl Rig {
         self.run();
     }
 
+    /// Produces one batch under `acks=1`, and returns the response.
+    fn produce_as(&mut self, producer: i64, sequence: i32) -> Result<i64, ErrorCode> {
+        let append = Append::acks_all(batch_of(producer, sequence), Some(Millis::MAX));
+        self.send(1, PartitionRequest::Append(Append { waits_for_isr: false, ..append }));
+        self.run();
+        self.produced.pop().unwrap()
+    }
+
     /// Reads as the follower with that id, or as a consumer if the id is 0.
     fn fetch(&mut self, id: i32, offset: i64) {
         let (epoch, offset, log_start) = (LeaderEpoch::NONE, Offset(offset), Offset(0));
@@ -135,6 +163,7 @@ impl Rig {
 
     fn pass(&mut self, ms: Millis) {
         self.ctx.now.steady_ms += ms;
+        self.ctx.now.wall_ms += ms as i64;
         self.run();
     }
 }
@@ -223,20 +252,47 @@ fn an_append_without_a_deadline_outlasts_timeouts_and_an_isr_below_the_minimum()
 }
 
 #[test]
-fn a_replica_whose_write_hangs_asks_to_leave_the_isr_and_later_takes_the_result() {
+fn a_replica_whose_write_hangs_rejects_produces_asks_to_leave_the_isr_and_later_takes_the_result() {
     let mut rig = Rig::new();
     rig.produce(&[0], false);
-    rig.send(1, PartitionRequest::Append(Append::acks_all(batch(1), None)));
+    rig.send(1, PartitionRequest::Append(Append::acks_all(batch(1), Some(Millis::MAX))));
     rig.replicas.advance(&mut Fetchers::default(), &mut rig.ctx);
     let hung = rig.ctx.out.writes.pop().unwrap();
     rig.pass(9_999);
     assert_eq!(rig.ctx.for_controller.unwritable, []);
     rig.pass(1);
     assert_eq!(rig.ctx.for_controller.unwritable, [ID]);
+    rig.produce(&[2], false);
+    assert_eq!(rig.produced[1..], [Err(ErrorCode::KafkaStorageError); 2]);
     rig.assign(2, &[2, 3], ReplicaChange::Update(ID));
-    assert_eq!(rig.produced, [Ok(0), Err(ErrorCode::NotLeaderOrFollower)]);
     rig.replicas.wake(hung.0);
     rig.ctx.out.writes.push(hung);
     rig.run();
     assert!(matches!(rig.replicas.get(ID).unwrap().role, Role::Follower(_)));
+    assert!(!rig.ctx.node.is_hung(0));
+}
+
+#[test]
+fn at_the_limit_known_producers_go_on_and_a_new_one_waits_until_another_is_long_idle() {
+    let mut rig = Rig::new();
+    assert_eq!([1, 2, 3].map(|producer| rig.produce_as(producer, 0)), [Ok(0), Ok(1), Ok(2)]);
+    rig.pass(290_000);
+    assert_eq!(rig.produce_as(4, 0), Err(ErrorCode::ThrottlingQuotaExceeded));
+    assert_eq!([rig.produce_as(1, 0), rig.produce_as(2, 1)], [Ok(0), Ok(3)]);
+    rig.pass(20_000);
+    assert_eq!([rig.produce_as(4, 0), rig.produce_as(2, 1)], [Ok(4), Ok(3)]);
+    assert_eq!(rig.ctx.producer_entries, (2, 1));
+}
+
+#[test]
+fn a_new_leader_takes_an_unknown_producers_retry_only_if_records_were_deleted() {
+    let mut rig = Rig::new();
+    rig.assign(2, &[1, 2, 3], ReplicaChange::Update(ID));
+    rig.assign(1, &[1, 2, 3], ReplicaChange::Update(ID));
+    let refused = Err(ErrorCode::NotLeaderOrFollower);
+    assert_eq!([rig.produce_as(7, 5), rig.produce_as(7, 5)], [refused; 2]);
+    assert_eq!(rig.produce_as(1, 0), Ok(0));
+    rig.replicas.wake_partition(ID).unwrap().storage.log_mut().unwrap().advance_start(Offset(1));
+    assert_eq!([rig.produce_as(7, 5), rig.produce_as(7, 6)], [refused; 2]);
+    assert_eq!([rig.produce_as(7, 5), rig.produce_as(7, 6)], [Ok(1), Ok(2)]);
 }

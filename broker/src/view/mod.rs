@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use penstock_config::{DynamicConfig, Layers, NodeConfig, TopicConfig};
 use penstock_controller::Status;
-use penstock_coordinator::Memory;
 use penstock_core::metadata::{Broker, Image, Overrides, Partition, Topic};
 use penstock_core::protocol::MAX_NAME_BYTES;
 use penstock_core::{Endpoint, ErrorCode, NodeId, PartitionId, TopicId};
@@ -27,8 +26,6 @@ pub struct View {
     /// runs, so no decision may depend on it.
     pub by_id: imbl::HashMap<TopicId, Arc<TopicView>>,
     pub by_name: imbl::HashMap<Arc<str>, Arc<TopicView>>,
-    /// What the node's coordinators hold. Every view of one node shares the same counts.
-    pub coordinator_memory: Memory,
 }
 
 #[derive(Debug)]
@@ -64,8 +61,8 @@ impl View {
     pub fn empty(config: &NodeConfig) -> Self {
         let image = Arc::<Image>::default();
         let dynamic = layers(&image, config).dynamic();
-        let (status, by_id, by_name, coordinator_memory) = Default::default();
-        Self { image, status, dynamic, by_id, by_name, coordinator_memory }
+        let (status, by_id, by_name) = Default::default();
+        Self { image, status, dynamic, by_id, by_name }
     }
 
     pub fn topic(&self, key: &TopicKey) -> Result<&TopicView, ErrorCode> {

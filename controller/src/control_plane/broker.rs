@@ -57,6 +57,10 @@ impl BrokerRole {
         }
     }
 
+    pub fn limit_level(&mut self, level: FeatureLevel) {
+        self.description.newest_level = level;
+    }
+
     /// Reads this broker's registration from the image. Fails if this process has lost it.
     pub fn observe(&mut self, image: &Image) -> Result<(), String> {
         let node = self.description.id;

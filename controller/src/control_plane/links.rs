@@ -237,6 +237,10 @@ impl Links {
         self.open.iter().filter_map(|(id, link)| Some((*id, link.peer.as_ref()?.process)))
     }
 
+    pub fn limit_level(&mut self, level: FeatureLevel) {
+        self.hello.newest_level = level;
+    }
+
     /// This node's `Hello`, and that of the peer on each link.
     pub fn hellos(&self) -> impl Iterator<Item = &Hello> {
         self.open.values().filter_map(|link| link.peer.as_ref()).chain([&self.hello])

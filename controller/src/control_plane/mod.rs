@@ -143,9 +143,15 @@ impl ControlPlane {
         self.bootstrap.credentials = seed;
     }
 
-    /// Limits the feature level of a cluster that this node bootstraps, as an older release would.
+    /// Limits the feature level of a cluster that this node bootstraps.
     pub fn limit_bootstrap_level(&mut self, level: FeatureLevel) {
         self.bootstrap.max_level = level;
+    }
+
+    /// Makes the node claim to read only up to `level`, as an older release would.
+    pub fn limit_level(&mut self, level: FeatureLevel) {
+        self.links.limit_level(level);
+        self.broker.iter_mut().for_each(|broker| broker.limit_level(level));
     }
 
     /// Does what is due, and returns the next output. Call this until it returns `None`.

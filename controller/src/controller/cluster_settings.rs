@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use penstock_config::{ClusterConfig, UNCLEAN_ELECTION, merge_cluster_wide};
 use penstock_core::metadata::{FeatureLevel, Image, Overrides, Record, Topic};
+use penstock_core::sabotage::{Rule, is_removed};
 
 use super::delta::MetadataDelta;
 
@@ -30,6 +31,7 @@ impl ClusterSettings {
             return;
         }
         let brokers = image.brokers.values().map(|broker| &broker.file_settings);
+        let brokers = brokers.filter(|_| !is_removed(Rule::BrokersMinIsr));
         let merged = merge_cluster_wide(brokers.chain([&self.own_file]));
         self.effective = ClusterConfig::read(&merged);
         if merged != *image.file_settings {

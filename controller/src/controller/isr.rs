@@ -130,14 +130,14 @@ pub(super) fn on_report(
     }
 }
 
-/// Moves leadership from a damaged leader to the next replica in the ISR, where the old leader
-/// stays. Rotating in order eventually reaches an intact replica.
+/// Moves leadership from a leader with damage or overdue I/O to the next replica in the ISR, where
+/// the old leader stays. Rotating in order eventually reaches a healthy replica.
 pub(super) fn replica_damaged(edit: &mut PartitionChange, node: NodeId) {
     let (isr, is_leader) = (&edit.next.isr, edit.next.leader == Some(node));
     let mut later = isr.iter().chain(isr).skip_while(|member| **member != node);
     let next = later.find(|member| **member != node && edit.can_lead(**member)).copied();
     if let Some(next) = next.filter(|_| is_leader) {
-        warn!("broker {next} takes over {edit}: broker {node} has damaged records");
+        warn!("broker {next} takes over {edit}: broker {node} cannot serve all of its log");
         edit.next.leader = Some(next);
     }
 }

@@ -39,6 +39,8 @@ pub(crate) struct Quorum {
     id: RaftId,
     raw: RawNode<Store>,
     writer: Writer,
+    /// The image with the committed entries that Raft withholds until this node's disk has them.
+    ahead: Option<Arc<Image>>,
     outgoing: Vec<RaftMessage>,
     rng: fastrand::Rng,
     election_ms: Millis,
@@ -52,6 +54,8 @@ pub(crate) struct Quorum {
     /// When the leader lease ends. Candidates are ignored until then.
     lease_until: Millis,
     leader_since: Millis,
+    /// When a leader gives up the transfer that its slow disk has started.
+    transfer_until: Option<Millis>,
     /// The rounds of pre-votes since there was a leader. `vote_rounds` counts the rounds of votes.
     pre_vote_rounds: u32,
     vote_rounds: u32,
@@ -113,6 +117,7 @@ impl Quorum {
             role: (raw.raft.state, raw.raft.term, raw.raft.vote),
             raw,
             writer,
+            ahead: None,
             outgoing: Vec::new(),
             rng,
             election_ms: tuning.election_ms,
@@ -122,6 +127,7 @@ impl Quorum {
             timer_at: now,
             lease_until: 0,
             leader_since: now,
+            transfer_until: None,
             pre_vote_rounds: 0,
             vote_rounds: 0,
             heard: BTreeMap::new(),
@@ -141,7 +147,7 @@ impl Quorum {
     /// The image, unless it shows a voter set that this node would forget in a crash. An operator
     /// who sees a voter restored may go on to replace the next disk.
     pub fn image_to_publish(&self) -> Option<&Arc<Image>> {
-        (!self.writer.is_writing_voter_set()).then(|| self.image())
+        (!self.writer.is_writing_voter_set()).then(|| self.ahead.as_ref().unwrap_or(self.image()))
     }
 
     pub fn is_durable(&self) -> bool {
@@ -310,7 +316,22 @@ impl Quorum {
         if let Some((snapshot, entries)) = self.raw.mut_store().compact(self.snapshot_bytes) {
             self.queue(Some(snapshot), entries);
         }
-        Ok(())
+        self.apply_ahead_of_disk(now)
+    }
+
+    /// Keeps the node's view of the cluster current while its Raft log's disk hangs, so that its
+    /// other disks can go on serving. A committed entry is already durable on a majority.
+    fn apply_ahead_of_disk(&mut self, now: Millis) -> Result<(), String> {
+        let (store, committed) = (self.raw.store(), self.raw.raft.raft_log.committed);
+        self.ahead.take_if(|ahead| ahead.index <= store.image.index);
+        if self.writer.pending_ms(now) < self.election_ms / 5 {
+            return Ok(());
+        }
+        let applied = self.ahead.as_ref().unwrap_or(&store.image).index;
+        let entries = store.after(applied).unwrap_or_default().iter();
+        entries
+            .take_while(|entry| entry.index <= committed && !entry.changes_quorum)
+            .try_for_each(|it| replay(self.ahead.get_or_insert_with(|| store.image.clone()), it))
     }
 
     /// Puts a `Ready`'s snapshot and entries in the store, and queues them for the disk.

@@ -99,7 +99,7 @@ impl Store {
     }
 
     /// The entries after `index`, unless some are compacted.
-    fn after(&self, index: u64) -> Option<&[Entry]> {
+    pub fn after(&self, index: u64) -> Option<&[Entry]> {
         self.entries.get(index.checked_sub(self.base.0)? as usize..)
     }
 

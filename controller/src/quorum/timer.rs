@@ -45,10 +45,26 @@ impl Quorum {
     fn keep_leading(&mut self, now: Millis) {
         let voters = self.image().quorum.iter().filter(|member| member.votes);
         let present = |id: RaftId| now < self.heard_at(id, now) + 2 * self.election_ms;
-        if 2 * voters.clone().filter(|member| present(member.raft_id)).count() > voters.count() {
+        let has_majority =
+            2 * voters.clone().filter(|member| present(member.raft_id)).count() > voters.count();
+        // A leader applies nothing that its own disk lacks, even if the other voters have committed it.
+        let log = &self.raw.raft.raft_log;
+        let lags_ms = if log.committed > log.persisted { self.writer.pending_ms(now) } else { 0 };
+        let is_transferring = self.raw.raft.lead_transferee.is_some();
+        if has_majority && lags_ms < 2 * self.election_ms {
+            if is_transferring && self.transfer_until.is_some_and(|until| until <= now) {
+                self.transfer_until = None;
+                self.raw.raft.abort_leader_transfer();
+            } else if lags_ms >= self.election_ms && !is_transferring {
+                self.transfer_until = Some(now + self.election_ms);
+                warn!("a write to the metadata log has taken {lags_ms} ms. Check the device");
+                self.hand_over(now);
+            }
             return self.raw.ping();
         }
-        warn!("stepping down as active controller: a majority of the voters is silent");
+        let cause =
+            if has_majority { "its disk hangs" } else { "a majority of the voters is silent" };
+        warn!("stepping down as active controller: {cause}");
         let term = self.raw.raft.term;
         self.raw.raft.become_follower(term, raft::INVALID_ID);
         self.note_role(now);
@@ -72,6 +88,7 @@ impl Quorum {
         match role.0 {
             _ if role == before => {}
             StateRole::Leader => {
+                self.transfer_until = None;
                 (self.timer_at, self.leader_since) = (now, now);
                 self.duplicate_ids.clear();
                 (self.pre_vote_rounds, self.vote_rounds) = (0, 0);

@@ -48,6 +48,11 @@ impl Writer {
         self.unfinished().any(|batch| batch.has_voter_set)
     }
 
+    /// How long the write in flight has taken so far.
+    pub fn pending_ms(&self, now: Millis) -> Millis {
+        self.out.as_ref().map_or(0, |batch| now - batch.started_at)
+    }
+
     pub fn start(&mut self, now: Millis) -> Option<(u64, RaftState)> {
         let (write, batch) = self.next.take_if(|_| self.out.is_none())?;
         self.out = Some(Batch { started_at: now, ..batch });

@@ -57,6 +57,8 @@ pub struct FetcherContext<'a> {
     pub broker_epoch: Option<BrokerEpoch>,
     pub now_ms: Millis,
     pub network: &'a mut dyn FetcherNetwork,
+    /// The last error of each fetcher that has failed for longer than a failover takes.
+    pub failures: &'a mut BTreeMap<Source, String>,
 }
 
 /// `K` tells a replica that is being removed from a new replica of the same partition.
@@ -143,7 +145,10 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
             return Vec::new();
         };
         let cause = match fetch_response::decode(frame, FETCH_VERSION) {
-            Ok(response) if response.error_code == 0 => return fetcher.fetched(response),
+            Ok(response) if response.error_code == 0 => {
+                ctx.failures.remove(&source);
+                return fetcher.fetched(response);
+            }
             Ok(response) => format!("it answered {:?}", ErrorCode::from(response.error_code)),
             Err(cause) => cause,
         };
@@ -163,6 +168,7 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
         self.by_source.retain(|&source, fetcher| {
             if fetcher.partitions.is_empty() {
                 fetcher.disconnect(ctx);
+                ctx.failures.remove(&source);
                 return false;
             }
             if let Err(cause) = fetcher.advance(source, ctx) {
@@ -187,8 +193,10 @@ impl<K> Fetcher<K> {
     ) -> Option<String> {
         let closed = self.link.fail(ctx.now_ms, |failures| backoff_ms(failures, ctx.config));
         closed.into_iter().for_each(|id| ctx.network.close(id));
-        (self.link.failures() > QUIET_FAILURES)
-            .then(|| format!("cannot fetch from node {}: {cause}", source.leader))
+        let warning = (self.link.failures() > QUIET_FAILURES)
+            .then(|| format!("cannot fetch from node {}: {cause}", source.leader))?;
+        ctx.failures.insert(source, warning.clone());
+        Some(warning)
     }
 
     fn new_deadline(&self, ctx: &FetcherContext) -> Option<Millis> {

@@ -91,8 +91,15 @@ impl Rig {
     fn with<T>(&mut self, act: impl FnOnce(&mut Fetchers<u8>, &mut FetcherContext) -> T) -> T {
         let Self { fetchers, config, image, now_ms, sent } = self;
         let (cluster_id, broker_epoch, now_ms) = ("cluster", None, *now_ms);
-        let mut ctx =
-            FetcherContext { config, cluster_id, image, broker_epoch, now_ms, network: sent };
+        let mut ctx = FetcherContext {
+            config,
+            cluster_id,
+            image,
+            broker_epoch,
+            now_ms,
+            network: sent,
+            failures: &mut BTreeMap::new(),
+        };
         act(fetchers, &mut ctx)
     }
 

@@ -60,6 +60,7 @@ pub struct FetchedPartition {
     pub high_watermark: Offset,
     /// Under `OffsetOutOfRange`, this is where the follower's log must restart.
     pub log_start: Offset,
+    /// Under `OffsetOutOfRange`, this has the epoch of the record before `log_start`.
     pub diverging: Option<(LeaderEpoch, Offset)>,
     pub records: Bytes,
 }
@@ -69,8 +70,8 @@ pub enum Truncation {
     /// Truncates to the offset at which the log last agrees with the leader's.
     To(Offset),
     /// Truncates the whole log and restarts it at this offset, since the leader has no batch that
-    /// follows the log's end.
-    Fully(Offset),
+    /// follows the log's end. The epoch is that of the record before the offset, if known.
+    Fully(Offset, LeaderEpoch),
     /// Skips the next offsets, which no replica has intact.
     SkipLost(LostRange),
 }
@@ -181,7 +182,9 @@ impl Follower {
                 ),
                 _,
             ) => return Err(FetchFault::default()),
-            (Some(OffsetOutOfRange), _) => self.truncate_fully(log_start, log)?,
+            (Some(OffsetOutOfRange), before) => {
+                self.truncate_fully(log_start, before.map_or(LeaderEpoch::NONE, |it| it.0), log)?
+            }
             (Some(CorruptMessage), _) => {
                 let rejection = Rejection::BadBatch("its replica is damaged".into());
                 return Err(self.fault(rejection, position, log, level));
@@ -210,10 +213,15 @@ impl Follower {
     }
 
     /// Only a log that is empty, or that lies wholly below the leader's, may be truncated fully.
-    fn truncate_fully(&mut self, offset: Offset, log: &Log) -> Result<(), String> {
+    fn truncate_fully(
+        &mut self,
+        offset: Offset,
+        last_epoch: LeaderEpoch,
+        log: &Log,
+    ) -> Result<(), String> {
         let is_empty = log.first_offset() == log.end();
         if offset > log.end() || (is_empty && (Offset(0)..log.end()).contains(&offset)) {
-            self.truncation = Some(Truncation::Fully(offset));
+            self.truncation = Some(Truncation::Fully(offset, last_epoch));
             return Ok(());
         }
         Err(format!("its log goes on from offset {offset}, and ours ends at {}", log.end()))
@@ -238,7 +246,9 @@ impl Follower {
                 break;
             }
             if offset < next && self.queue.is_empty() {
-                return self.truncate_fully(offset, log).map_err(Rejection::BadBatch);
+                return self
+                    .truncate_fully(offset, LeaderEpoch::NONE, log)
+                    .map_err(Rejection::BadBatch);
             }
             if !(next..=next + i32::MAX.into()).contains(&offset)
                 || !(epoch..=position.leader_epoch).contains(&found)

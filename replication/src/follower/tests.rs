@@ -103,7 +103,8 @@ fn a_diverging_epoch_truncates_to_where_that_epoch_ends_in_the_shorter_log() {
 
 #[test]
 fn a_log_with_records_is_truncated_fully_only_if_the_leaders_starts_after_its_end() {
-    for (leader_start, expected) in [(4, Some(Truncation::Fully(Offset(4)))), (3, None), (1, None)]
+    for (leader_start, expected) in
+        [(4, Some(Truncation::Fully(Offset(4), LeaderEpoch::NONE))), (3, None), (1, None)]
     {
         let (mut rig, error) = (Rig::new(), Some(ErrorCode::OffsetOutOfRange));
         let _ = rig.fetch(|it| (it.error, it.log_start) = (error, Offset(leader_start)));

@@ -4,6 +4,7 @@ use penstock_broker::{NodeState, NodeStatus};
 use penstock_core::NodeId;
 use penstock_core::metadata::{Image, Partition};
 
+use super::data_dirs::hung_dirs;
 use crate::inspector::Inspector;
 
 /// The liveness check. An error means that only a restart, or time, can help.
@@ -45,6 +46,9 @@ pub(crate) fn readiness(inspector: &Inspector) -> Result<(), String> {
         true if status.controller_silent => Err("no controller answers this node".into()),
         true if !image.is_active(config.node_id) => {
             Err("the controller has fenced this node".into())
+        }
+        true if let Some(dir) = hung_dirs(inspector.node()).iter().find(|dir| dir.1) => {
+            Err(format!("log directory {} hangs", dir.0))
         }
         true => check_replicas(&image, config.node_id),
         false if status.active_controller.is_none() => Err("there is no active controller".into()),

@@ -1,7 +1,6 @@
 //! The interface for all file access, so that tests can tear or fail writes and drop unsynced data.
 //!
-//! Every call but [`DiskFile::read_cached`] and [`Disk::space`] may block, so shards leave the rest
-//! to worker threads.
+//! Every call but [`DiskFile::read_cached`] may block, so shards leave the rest to worker threads.
 
 mod direct;
 mod memory;
@@ -9,7 +8,7 @@ mod real;
 mod warm;
 
 use std::fmt::Debug;
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::Path;
@@ -108,6 +107,13 @@ pub trait Disk: Debug + Send + Sync {
         Ok(file)
     }
 
+    /// Creates and removes an empty file, which returns only if the filesystem still takes changes.
+    fn probe(&self, dir: &Path) -> Result<()> {
+        let path = dir.join("penstock.probe");
+        drop(self.open(&path, Access::Create)?);
+        self.remove(&path)
+    }
+
     /// Sets a file's contents durably. A crash leaves the old contents or the new.
     fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
         let temporary = path.with_added_extension("tmp");
@@ -138,6 +144,10 @@ pub trait DiskFile: Debug + Send + Sync {
     /// Disables kernel read-ahead for every call but [`warm`](Self::warm). Never blocks.
     fn stop_read_ahead(&self) {}
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
+    /// Writes all of `parts`, one after the other.
+    fn write_vectored_at(&self, parts: &mut [IoSlice], position: u64) -> io::Result<()> {
+        self.write_at(&parts.iter().map(|part| &**part).collect::<Vec<_>>().concat(), position)
+    }
     fn set_size(&self, size: u64) -> io::Result<()>;
     /// Makes the contents durable, but not the file's name.
     fn sync(&self) -> io::Result<()>;

@@ -1,10 +1,10 @@
 //! The disk of a running node.
 
 use std::fs::{self, OpenOptions};
-use std::io::{self, ErrorKind};
-use std::ops::Range;
+use std::io::{self, ErrorKind, IoSlice};
+use std::ops::{Deref, Range};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -46,11 +46,11 @@ pub(crate) fn is_syncing() -> bool {
 impl Disk for RealDisk {
     fn open(&self, path: &Path, access: Access) -> Result<File> {
         if access == Access::Direct {
-            return Ok(Arc::new(super::direct::open(path).at("open", path)?));
+            return Ok(Arc::new(RealFile(Some(super::direct::open(path).at("open", path)?))));
         }
         let mut options = OpenOptions::new();
         options.read(true).write(access != Access::Read).create(access == Access::Create);
-        Ok(Arc::new(options.open(path).at("open", path)?))
+        Ok(Arc::new(RealFile(Some(options.open(path).at("open", path)?))))
     }
 
     fn list(&self, dir: &Path) -> Result<Vec<String>> {
@@ -101,7 +101,31 @@ impl Disk for RealDisk {
     }
 }
 
-impl DiskFile for fs::File {
+/// An open file, which is `None` only while it is dropped.
+#[derive(Debug)]
+struct RealFile(Option<fs::File>);
+
+impl Deref for RealFile {
+    type Target = fs::File;
+
+    fn deref(&self) -> &fs::File {
+        self.0.as_ref().expect("the file is open")
+    }
+}
+
+/// The last close of a deleted file frees its blocks, which waits for the device. A shard may hold
+/// the last reference, through a response that was slow to leave, so another thread closes the file.
+impl Drop for RealFile {
+    fn drop(&mut self) {
+        let deleted = self.0.take().filter(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
+        if let Some(file) = deleted {
+            // If no thread can be started, the file is closed here.
+            _ = std::thread::Builder::new().name("close".into()).spawn(move || drop(file));
+        }
+    }
+}
+
+impl DiskFile for RealFile {
     fn size(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
     }
@@ -142,15 +166,30 @@ impl DiskFile for fs::File {
     fn evict(&self, range: Range<u64>) {
         let (start, size) = (range.start as i64, (range.end - range.start) as i64);
         // The call is only a hint, so its failure is harmless.
-        let _ = posix_fadvise(self, start, size, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        let _ = posix_fadvise(&**self, start, size, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
     }
 
     fn stop_read_ahead(&self) {
-        let _ = posix_fadvise(self, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+        let _ = posix_fadvise(&**self, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
     }
 
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
         self.write_all_at(bytes, position)
+    }
+
+    fn write_vectored_at(&self, mut parts: &mut [IoSlice], mut position: u64) -> io::Result<()> {
+        while !parts.is_empty() {
+            match nix::sys::uio::pwritev(&**self, parts, position as i64) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Ok(written) => {
+                    IoSlice::advance_slices(&mut parts, written);
+                    position += written as u64;
+                }
+                Err(nix::errno::Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
     }
 
     fn set_size(&self, size: u64) -> io::Result<()> {
@@ -173,13 +212,13 @@ impl DiskFile for fs::File {
     /// the block during writeback, under a lock that appends need.
     fn allocate(&self, range: Range<u64>) {
         const AMPLE_BYTES: u64 = 2 << 30;
-        let Ok(stats) = statfs::fstatfs(self) else { return };
+        let Ok(stats) = statfs::fstatfs(&**self) else { return };
         let (free, block) = (stats.blocks_available(), stats.block_size() as u64);
         let is_ample = free > stats.blocks() / 10 && free.saturating_mul(block) > AMPLE_BYTES;
         if stats.filesystem_type() == statfs::EXT4_SUPER_MAGIC && is_ample {
             let (start, size) = (range.start as i64, (range.end - range.start) as i64);
             // If preallocation fails, appends allocate their own blocks and report a full disk.
-            let _ = fallocate(self, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, size);
+            let _ = fallocate(&**self, FallocateFlags::FALLOC_FL_KEEP_SIZE, start, size);
         }
     }
 

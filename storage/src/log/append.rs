@@ -1,6 +1,6 @@
 //! Appends to a log. Batches are staged into one [`Write`], and are visible once it completes.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::RawFd;
 
@@ -66,10 +66,10 @@ impl Write {
         self.file.descriptor().expect("only real files meet the kernel")
     }
 
-    /// Performs the write on the calling thread, as the ring does for a shard.
+    /// Performs the write on the calling thread, which blocks.
     pub fn run(&self) -> std::result::Result<(), WriteError> {
-        let bytes: Vec<u8> = self.batches.iter().flat_map(Batch::to_vec).collect();
-        self.file.write_at(&bytes, self.position).map_err(WriteError::Write)?;
+        let mut parts: Vec<_> = self.parts().map(IoSlice::new).collect();
+        self.file.write_vectored_at(&mut parts, self.position).map_err(WriteError::Write)?;
         if self.sync { self.file.sync().map_err(WriteError::Sync) } else { Ok(()) }
     }
 }
@@ -95,11 +95,13 @@ impl Log {
         self.in_flight.as_ref().map_or(self.end(), |write| write.summary.end)
     }
 
-    /// Whether a batch fits in the active segment and in the write that is being staged.
+    /// Whether a batch fits in the write that is being staged, with no [`Prepare`](super::Prepare)
+    /// before it.
     pub fn has_room(&self, header: &Header, config: &TopicConfig, wall_ms: i64) -> bool {
         let staged = self.in_flight.as_ref();
         let summary = staged.map_or(&self.active().summary, |write| &write.summary);
         staged.is_none_or(|write| write.batches.len() < MAX_BATCHES)
+            && !self.must_announce(header)
             && !self.must_roll(summary, header, config, wall_ms)
     }
 
@@ -171,8 +173,9 @@ impl Log {
             }
             self.recent.push_back((active.summary.end, active.summary.size));
             indexes.add(&mut active.summary, header, staged.interval_bytes);
-            self.epoch_file_is_stale |=
-                self.epochs.add(header.leader_epoch(), header.base_offset());
+            if self.epochs.add(header.leader_epoch(), header.base_offset()) {
+                self.epoch_file.began(header.leader_epoch());
+            }
         }
         active.used = true;
         active.cache_hints.wrote(write.position as u32..active.summary.size, staged.wall_ms);

@@ -25,7 +25,8 @@ const SYNC_TOGETHER: usize = 32;
 pub struct Checkpoint {
     disk: SharedDisk,
     dir: Arc<Path>,
-    contents: Vec<u8>,
+    contents: StoredCheckpoint,
+    level: FeatureLevel,
     tails: Vec<(Offset, IndexTails)>,
     unsynced_segments: Vec<Offset>,
     is_first: bool,
@@ -141,7 +142,8 @@ impl Log {
         Checkpoint {
             disk: self.disk.clone(),
             dir: self.dir.clone(),
-            contents: stored.encode(self.level),
+            contents: stored,
+            level: self.level,
             tails,
             unsynced_segments: self.unsynced_segments(recovery_point),
             is_first: self.dir_synced_to.is_none(),
@@ -181,12 +183,19 @@ impl Log {
 }
 
 impl Checkpoint {
+    /// Whether the checkpoint syncs segments. No other sync of this log may then overlap it: Linux
+    /// reports a failed write to the descriptors that were open at the time, so the later of two
+    /// syncs could succeed over bytes that the earlier one has lost.
+    pub fn syncs_segments(&self) -> bool {
+        !self.unsynced_segments.is_empty()
+    }
+
     pub fn run(self) -> Result<Checkpointed> {
         let disk = &*self.disk;
         self.write_indexes()?;
         sync_segments(disk, &self.dir, &self.unsynced_segments)?;
         partition_dir::sync_names(disk, &self.dir, self.is_first)?;
-        disk.replace(&self.dir.join(FILE_NAME), &self.contents)?;
+        disk.replace(&self.dir.join(FILE_NAME), &self.contents.encode(self.level))?;
         self.finish()
     }
 
@@ -215,7 +224,7 @@ impl Checkpoint {
         let sync = || log_dirs.iter().try_for_each(|dir| disk.sync_filesystem(dir));
         for one in &all {
             one.write_indexes()?;
-            disk.write(&one.dir.join(TEMPORARY_NAME), &one.contents)?;
+            disk.write(&one.dir.join(TEMPORARY_NAME), &one.contents.encode(one.level))?;
         }
         sync()?;
         for one in &all {

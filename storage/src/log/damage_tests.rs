@@ -324,6 +324,42 @@ fn an_epoch_beyond_the_partitions_is_damage_though_it_ends_its_segment() {
 }
 
 #[test]
+fn an_emptied_log_still_says_where_and_in_which_epoch_it_ends() {
+    for epoch in [LeaderEpoch(3), LeaderEpoch::NONE] {
+        let mut rig = Rig::new(1000);
+        rig.log = rig.log.restart_at(Offset(11), epoch, 0).unwrap();
+        let log = rig.restarted().log;
+        assert!(log.epochs().ends(log.end()).eq([(epoch, Offset(11))]));
+    }
+}
+
+#[test]
+fn a_last_batch_keeps_a_new_epoch_only_if_the_epoch_file_lists_it() {
+    let mut begun = Rig::new(10_000);
+    begun.config.flush_messages = 1;
+    for epoch in [0, 2] {
+        begun.epoch = epoch;
+        begun
+            .write(BatchBuilder::default().record(1, None, Some(b"v")).build(Codec::None))
+            .unwrap();
+    }
+    for seed in 0..20 {
+        let disk = begun.disk.fork();
+        disk.lose_power(&mut fastrand::Rng::with_seed(seed));
+        let log = open(&disk, &begun.config).unwrap();
+        assert_eq!((log.epochs().latest(), log.end()), (LeaderEpoch(2), Offset(2)));
+    }
+
+    let mut flipped = filled(10_000, 3, &[]);
+    flipped.flip(2, 15, 2);
+    let at_level_1 = open_at(&flipped.disk.fork(), &flipped.config, FeatureLevel::V1).unwrap();
+    assert_eq!(at_level_1.end(), Offset(6), "release 0.1.0 lists an epoch only afterwards");
+    let Rig { log, disk, .. } = flipped.restarted();
+    assert_eq!((log.epochs().latest(), log.end()), (LeaderEpoch(0), Offset(4)));
+    assert_eq!(files(&disk, ".kept").len(), 1);
+}
+
+#[test]
 fn an_epoch_that_starts_before_the_file_says_so_is_damage() {
     let mut rig = filled(1 << 20, 12, &[]);
     rig.flip(4, 15, 1);

@@ -42,7 +42,7 @@ impl Log {
         let hole = self.active_mut();
         (hole.summary.size, hole.summary.end) = (lost.bytes, lost.until);
         hole.mark_unverified(0..lost.bytes);
-        self.epoch_file_is_stale |= self.epochs.add(lost.epoch, start);
+        self.epoch_file.is_stale |= self.epochs.add(lost.epoch, start);
         self.mark_undecided(start..lost.until);
         self.mark_partly_indexed(start);
         self.roll(create_segment(&*self.disk, &self.dir, Summary::empty(lost.until, wall_ms))?);

@@ -13,6 +13,7 @@ mod compaction;
 mod damage;
 #[cfg(test)]
 mod damage_tests;
+mod epoch_file;
 mod excerpt;
 mod kept_files;
 mod lost;
@@ -58,7 +59,7 @@ pub use append::{Write, WriteError};
 use cache_hints::CacheHints;
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoint};
-pub use compaction::{Compacted, Compaction, CompactionLimits};
+pub use compaction::{Compacted, Compaction, CompactionLimits, Expiry};
 pub use excerpt::{Excerpt, ExcerptRead};
 pub use lost::LostRange;
 pub use prepare::{Prepare, Prepared};
@@ -87,7 +88,7 @@ pub struct Log {
     /// The base offsets of the segments that have an open file or loaded indexes, oldest first.
     held: Vec<Offset>,
     epochs: Epochs,
-    epoch_file_is_stale: bool,
+    epoch_file: epoch_file::EpochFile,
     producers: Producers,
     transactions: Transactions,
     /// The previous log end and the position of each of the active segment's last batches, so that
@@ -261,6 +262,16 @@ impl Log {
     /// The state of idempotent producers, including the batches of a write in flight.
     pub fn producers(&self) -> &Producers {
         &self.producers
+    }
+
+    /// How many entries the log has for producers: their sequences, and their last markers.
+    pub fn producer_entries(&self) -> usize {
+        self.producers.count() + self.transactions.last_marker_count()
+    }
+
+    /// Forgets the quarter of the producers that has been idle longest, however briefly.
+    pub fn expire_longest_idle_producers(&mut self) {
+        self.producers.expire_longest_idle();
     }
 
     pub fn expire_producers(&mut self, idle_since_ms: i64) {

@@ -1,5 +1,5 @@
 //! The blocking steps that may precede a write: opening the active segment, trimming what a failed
-//! write left, rolling, and syncing directory entries if the write must be durable.
+//! write left, listing a new epoch, rolling, and syncing directory entries for a durable write.
 
 use std::path::Path;
 
@@ -7,19 +7,20 @@ use penstock_config::TopicConfig;
 use penstock_core::Offset;
 use penstock_core::batch::{Header, crc32c};
 
+use super::epoch_file::{EpochFile, EpochFileWrite};
 use super::writeback::{SMALLEST_STEP, Writeback};
 use super::{Log, Opened, Opener, Segment};
 use crate::disk::{Access, Disk};
 use crate::index::{IndexChecksums, Indexes};
 use crate::segment::{self, Summary};
-use crate::{AtPath, Result, epochs, partition_dir};
+use crate::{AtPath, Result, partition_dir};
 
 #[derive(Debug)]
 pub struct Prepare {
     active: Opener,
     trim: bool,
     roll: Option<Summary>,
-    epoch_file: Option<String>,
+    epoch_file: Option<EpochFileWrite>,
     barrier: Option<Barrier>,
 }
 
@@ -35,6 +36,7 @@ pub struct Prepared {
     active: Opened,
     rolled: Option<Opened>,
     passed_barrier: bool,
+    epoch_file: Option<EpochFile>,
 }
 
 impl Prepared {
@@ -44,8 +46,8 @@ impl Prepared {
 }
 
 impl Log {
-    /// Returns the job that must run before `next` can be staged or, if `next` is `None`, before a
-    /// sync alone. `flush` is true if the write will sync.
+    /// Returns the job that must run before `next`, which has its offset and epoch, can be staged
+    /// or, if `next` is `None`, before a sync alone. `flush` is true if the write will sync.
     pub fn prepare(
         &self,
         next: Option<&Header>,
@@ -61,7 +63,8 @@ impl Log {
         let barrier = may_sync
             && (roll || self.dir_synced_to != Some(summary.base) || self.synced_end < summary.base);
         let is_open = active.file.is_some() && active.indexes.is_some();
-        if is_open && !(roll || barrier || self.needs_trim || self.epoch_file_is_stale) {
+        let epoch_file = self.epoch_file_write(next, may_sync);
+        if is_open && !(roll || barrier || self.needs_trim || epoch_file.is_some()) {
             return None;
         }
         let closed_end = if roll { summary.end } else { summary.base };
@@ -69,7 +72,7 @@ impl Log {
             active: self.opener(self.segments.len() - 1, config.index_interval_bytes),
             trim: self.needs_trim,
             roll: roll.then(|| Summary::empty(summary.end, wall_ms)),
-            epoch_file: self.epoch_file_is_stale.then(|| self.epochs.to_text()),
+            epoch_file,
             barrier: barrier.then(|| Barrier {
                 unsynced_segments: self.unsynced_segments(closed_end),
                 is_first: self.dir_synced_to.is_none(),
@@ -77,14 +80,19 @@ impl Log {
         })
     }
 
+    /// Whether the next write, or its [`Prepare`], may sync a segment.
+    pub fn may_sync(&self, config: &TopicConfig, flush: bool) -> bool {
+        flush || config.flush_messages < i64::MAX || self.needs_trim
+    }
+
     /// Whether a [`Prepare`] is due even without a write, to roll or to rewrite the epoch file.
     pub fn needs_prepare(&self) -> bool {
-        self.epoch_file_is_stale || (self.wants_roll && self.active().summary.size > 0)
+        self.epoch_file.is_stale || (self.wants_roll && self.active().summary.size > 0)
     }
 
     /// Drops the work of a failed [`Prepare`], so that an idle log does not retry it endlessly.
     pub fn cancel_prepare(&mut self) {
-        (self.epoch_file_is_stale, self.wants_roll) = (false, false);
+        (self.epoch_file, self.wants_roll) = Default::default();
     }
 
     /// The segments below `end` that hold unsynced batches.
@@ -130,7 +138,8 @@ impl Log {
     }
 
     pub fn prepared(&mut self, prepared: Prepared) {
-        (self.needs_trim, self.epoch_file_is_stale) = (false, false);
+        (self.needs_trim, self.epoch_file) =
+            (false, prepared.epoch_file.unwrap_or(self.epoch_file));
         self.adopt(prepared.active);
         if let Some(rolled) = prepared.rolled {
             self.roll(rolled);
@@ -166,18 +175,14 @@ impl Prepare {
                 active.file.sync().synced(&path)?;
             }
         }
-        // The epoch file is only for Kafka's tools. Penstock uses its checkpoint and the batches.
-        if let Some(text) = self.epoch_file
-            && let Err(error) = disk.write(&dir.join(epochs::FILE_NAME), text.as_bytes())
-        {
-            tracing::warn!("{error}; it will be written again at the next start");
-        }
+        self.epoch_file.iter().try_for_each(|write| write.run(disk, dir))?;
         let rolled = self.roll.map(|summary| create_segment(disk, dir, summary)).transpose()?;
         if let Some(barrier) = &self.barrier {
             sync_segments(disk, dir, &barrier.unsynced_segments)?;
             partition_dir::sync_names(disk, dir, barrier.is_first)?;
         }
-        Ok(Prepared { active, rolled, passed_barrier: self.barrier.is_some() })
+        let epoch_file = self.epoch_file.map(|write| write.outcome);
+        Ok(Prepared { active, rolled, passed_barrier: self.barrier.is_some(), epoch_file })
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use penstock_core::batch::Header;
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{Offset, ProducerId};
 
 use super::cache_hints::CacheHints;
@@ -174,7 +175,10 @@ impl Log {
         };
         let is_verified = |slice: &Slice| {
             let bytes = slice.scanned_from..slice.decided_by();
-            unverified.is_empty() || bytes.is_empty() || !unverified.overlaps(&bytes)
+            is_removed(Rule::VerifiedReads)
+                || unverified.is_empty()
+                || bytes.is_empty()
+                || !unverified.overlaps(&bytes)
         };
         // After any error but `WouldBlock`, a worker thread finds out what is wrong.
         let is_cold = match cached {

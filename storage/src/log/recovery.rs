@@ -67,8 +67,11 @@ impl Log {
         let gaps_below = stored.as_ref().and_then(|it| Some(it.integrity.as_ref()?.gaps_below));
         let epoch_file = dir.join(epochs::FILE_NAME);
         let epoch_text = disk.read(&epoch_file)?.unwrap_or_default();
-        let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text)).unwrap_or_default();
-        let epoch_bounds = EpochBounds { latest: leader_epoch, recorded };
+        let recorded = Epochs::from_text(&String::from_utf8_lossy(&epoch_text));
+        // Release 0.1.0, which may run at feature level 1, lists an epoch after its first batch.
+        let are_epochs_announced = recorded.is_some() && level >= FeatureLevel::V2;
+        let epoch_bounds =
+            EpochBounds { latest: leader_epoch, recorded: recorded.unwrap_or_default() };
         let mut log = Self { level, epoch_bounds, ..Self::at_checkpoint(disk, dir, stored) };
         let invalid = log.segments.iter().find(|it| it.stored == IndexChecksums::INVALID);
         let invalid_index = invalid.filter(|_| gaps_below.is_none()).map(|it| it.summary.base);
@@ -87,6 +90,7 @@ impl Log {
             interval_bytes,
             wall_ms,
             leader_epoch,
+            are_epochs_announced,
             gaps_below,
             lost_checkpoint,
             is_in_sync,
@@ -112,7 +116,7 @@ impl Log {
         }
         let text = log.epochs.to_text();
         if epoch_text != text.as_bytes() {
-            log.epoch_file_is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
+            log.epoch_file.is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
         }
         // If writes must be synced, so must a write that survived a crash only in the page cache.
         if log.end() - log.synced_end >= config.flush_messages {
@@ -129,7 +133,7 @@ impl Log {
             segments: Vec::new(),
             held: Vec::new(),
             epochs: Default::default(),
-            epoch_file_is_stale: false,
+            epoch_file: Default::default(),
             producers: Default::default(),
             transactions: Default::default(),
             recent: VecDeque::new(),

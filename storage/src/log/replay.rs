@@ -88,7 +88,7 @@ impl Log {
         mut each: impl FnMut(&Header),
     ) -> Result<()> {
         let views: Vec<_> = (0..self.segments.len()).map(|at| self.view(at)).collect();
-        (self.transactions, self.epoch_file_is_stale) = (Transactions::default(), true);
+        (self.transactions, self.epoch_file.is_stale) = (Transactions::default(), true);
         self.faults.iter_mut().for_each(|faults| faults.undecided.clear());
         for (at, mut view) in views.into_iter().enumerate() {
             view.load_entries();

@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use penstock_core::batch::{HEADER_BYTES, Header};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{LeaderEpoch, Offset};
 
 use super::{Log, Segment, kept_files};
@@ -33,6 +34,8 @@ pub(super) struct Tail<'a> {
     pub wall_ms: i64,
     /// The partition's current leader epoch, which no batch can exceed.
     pub leader_epoch: LeaderEpoch,
+    /// Whether `leader-epoch-checkpoint` lists every epoch that has begun in this log.
+    pub are_epochs_announced: bool,
     /// The log's bound on offset gaps, or `None` if the checkpoint does not record it.
     pub gaps_below: Option<Offset>,
     /// The checkpoint's error, if the checkpoint is unreadable.
@@ -95,7 +98,7 @@ impl Tail<'_> {
         indexes.store(&*self.log.disk, &self.log.dir, summary.base);
         let segment = &mut self.log.segments[at];
         // Without a checkpoint the whole log is read. Nearly all was synced, so skip the rewrite.
-        if self.lost_checkpoint.is_none() {
+        if self.lost_checkpoint.is_none() && !is_removed(Rule::RewrittenTail) {
             write_again(&*file, segment.summary.size..summary.size).at("write", &path)?;
         }
         (segment.summary, segment.stored) = (summary, indexes.checksums());
@@ -139,13 +142,15 @@ impl Tail<'_> {
                 Err(error) => return Err(error),
             };
             let (offset, epoch) = (header.base_offset(), header.leader_epoch());
-            if offset > summary.end {
+            if offset > summary.end && is_removed(Rule::RecordedGaps) {
+                return Err(out_of_place(at.position, &header));
+            } else if offset > summary.end {
                 self.log.allow_gaps_below(offset);
                 self.has_met_gap = true;
             }
             self.log.transactions.add(&header, records, self.wall_ms);
             indexes.add(summary, &header, self.interval_bytes);
-            // Starting an epoch too early only makes a follower replicate some batches twice.
+            // The epochs of damaged batches are guesses, which a repair corrects.
             self.log.epochs.add(epoch, self.damage_start.take().unwrap_or(offset));
             self.log.producers.add(&header, self.wall_ms);
         }
@@ -165,7 +170,13 @@ impl Tail<'_> {
         let end = Offset(offset.0.saturating_add(span));
         let is_gap_unexplained =
             self.gaps_below.is_none() && !self.has_met_gap && next_base != Some(end);
-        let is_doubtful = header.leader_epoch() > self.leader_epoch.max(self.log.epochs.latest())
+        let epoch = header.leader_epoch();
+        let is_unannounced = self.are_epochs_announced
+            && next_base.is_none()
+            && !is_removed(Rule::AnnouncedEpochs)
+            && !self.log.epoch_bounds.recorded.contains(epoch);
+        let is_doubtful = (epoch > self.log.epochs.latest()
+            && (epoch > self.leader_epoch || is_unannounced))
             || (offset > summary.end
                 && (is_gap_unexplained || next_base.is_some_and(|next| next < end)));
         (is_doubtful && verifier.cursor().header(summary.size + header.size() as u32).is_err())

@@ -442,7 +442,7 @@ fn a_crash_at_any_step_of_dropping_or_restarting_leaves_the_old_log_or_the_new()
         let new = if restarts { (end + 5, end + 5) } else { (start, end) };
         rig.disk.fail_after(Some(steps));
         let is_done = if restarts {
-            rig.log.restart_at(end + 5, 0).is_ok()
+            rig.log.restart_at(end + 5, LeaderEpoch::NONE, 0).is_ok()
         } else {
             assert!(rig.log.advance_start(start) && rig.log.drop_hidden_segments());
             rig.checkpoint().is_ok()

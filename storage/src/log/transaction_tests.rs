@@ -123,14 +123,10 @@ impl Model {
     }
 
     fn compact(&mut self) {
+        let expiry = Expiry::at(self.rig.wall_ms);
         let (rig, limits) = (
             &mut self.rig,
-            CompactionLimits {
-                memory_bytes: 1 << 16,
-                seed: 1,
-                may_expire: true,
-                cancelled: Arc::default(),
-            },
+            CompactionLimits { memory_bytes: 1 << 16, seed: 1, expiry, cancelled: Arc::default() },
         );
         let mut round = Some(rig.log.compaction(&rig.config, rig.log.end(), rig.wall_ms, limits));
         while let Some(step) = round {

@@ -4,7 +4,7 @@
 //! range that is still being sent is never overwritten with different batches.
 
 use penstock_config::TopicConfig;
-use penstock_core::Offset;
+use penstock_core::{LeaderEpoch, Offset};
 
 use super::prepare::create_segment;
 use super::{Log, Segment};
@@ -22,7 +22,8 @@ impl Log {
             return Ok(self);
         }
         if offset < self.first_offset() {
-            return self.restart_at(offset, wall_ms);
+            let last_epoch = self.epochs.at(offset + -1);
+            return self.restart_at(offset, last_epoch, wall_ms);
         }
         if self.needs_checkpoint_soon() {
             self.checkpointed(self.checkpoint(self.start).run()?);
@@ -73,14 +74,21 @@ impl Log {
             self.roll(next);
         }
         self.disk.write(&self.dir.join(epochs::FILE_NAME), self.epochs.to_text().as_bytes())?;
+        self.epoch_file = Default::default();
         self.disk.sync_dir(&self.dir)?;
         (self.dir_synced_to, self.needs_trim) = (Some(end), false);
         Ok(self)
     }
 
-    /// Empties the log and restarts it at `offset`, which must lie outside the log. Blocks, with
-    /// the same conditions as [`truncate`](Self::truncate).
-    pub fn restart_at(mut self, offset: Offset, wall_ms: i64) -> Result<Self> {
+    /// Empties the log and restarts it at `offset`, which must lie outside the log. `last_epoch` is
+    /// that of the record before the offset, if known, by which an election ranks the empty log.
+    /// Blocks, with the same conditions as [`truncate`](Self::truncate).
+    pub fn restart_at(
+        mut self,
+        offset: Offset,
+        last_epoch: LeaderEpoch,
+        wall_ms: i64,
+    ) -> Result<Self> {
         assert!(!(self.first_offset()..=self.end()).contains(&offset), "no file has that name");
         let empty = Segment::new(Summary::empty(offset, wall_ms), IndexChecksums::default());
         let old = std::mem::replace(&mut self.segments, vec![empty]);
@@ -88,6 +96,7 @@ impl Log {
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
         (self.transactions, self.faults) = Default::default();
+        self.epochs.add(last_epoch, offset + -1);
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);
         self.writeback = Default::default();
         (self.compaction.compacted_to, self.compaction.tombstones_due_ms) = (offset, None);
@@ -95,7 +104,7 @@ impl Log {
         self.disk.sync_dir(&self.dir)?;
         self.adopt(create_segment(&*self.disk, &self.dir, self.active().summary)?);
         self.disk.sync_dir(&self.dir)?;
-        (self.dir_synced_to, self.epoch_file_is_stale) = (Some(offset), true);
+        (self.dir_synced_to, self.epoch_file.is_stale) = (Some(offset), true);
         Ok(self)
     }
 }

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use penstock_core::metadata::{self, FormatError, RaftState};
+use penstock_core::sabotage::{Rule, is_removed};
 
 use self::recovery_point::Generation;
 use crate::disk::{Access, File, SharedDisk, parent};
@@ -59,7 +60,7 @@ impl RaftLog {
         let (state, last) = replay(&contents, &path)?;
         let generation = recovery_point::generation(&contents);
         let (synced, end) = (recovery_point::read(&*disk, &folder, generation)?, last.end);
-        if end < synced {
+        if end < synced && !is_removed(Rule::RaftRecoveryPoint) {
             let what = format!(
                 "it was synced up to byte {synced}, and is intact only up to byte {end}. {REMEDY}. \
                  Otherwise restore it, or remove {} to give up the changes after that byte",

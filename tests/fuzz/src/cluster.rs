@@ -335,7 +335,7 @@ impl ShardIo for Queues {
         self.frames.pop_front()
     }
 
-    fn write(&mut self, _: Slot, write: Write) -> Option<Written> {
+    fn write(&mut self, _: Slot, _: usize, write: Write) -> Option<Written> {
         Some(Written { outcome: write.run(), write, done_us: 0 })
     }
 

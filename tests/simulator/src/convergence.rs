@@ -1,22 +1,27 @@
 //! Checks that the cluster converges once the faults stop: every node is up with the same image,
 //! every voter votes, every reassignment has ended, every ISR is full, all damage is repaired, the
-//! replicas' logs are identical but for compaction, and the clients have finished.
+//! replicas' logs are identical but for compaction and deletion, no deleted topic has a directory,
+//! and the clients have finished.
 
-use penstock_core::Offset;
+use std::path::PathBuf;
+
 use penstock_core::batch::Header;
 use penstock_core::metadata::Partition;
+use penstock_core::{NodeId, Offset};
+use penstock_storage::partition_dir;
 
-use crate::check::logs;
+use crate::check::logs::{self, StoredLog};
 use crate::client::Client;
 use crate::environment::Environment;
 use crate::node::Machine;
+use crate::plan::LOG_DIRS;
 
-/// Returns each partition's log, or the reason why the cluster has not converged.
+/// Returns each partition's log and the offset from which it is complete, or the reason why the cluster has not converged.
 pub fn converged_logs(
     machines: &[Machine],
     clients: &[Client],
     env: &Environment,
-) -> Result<Vec<Vec<Header>>, String> {
+) -> Result<(Vec<Vec<Header>>, Vec<Offset>), String> {
     check_nodes(machines, env)?;
     if let Some(flip) = env
         .flips
@@ -36,11 +41,28 @@ pub fn converged_logs(
     let check_clients =
         |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);
     check_clients(None)?;
+    if env.plan.group.is_some() {
+        env.checks.groups.unsettled(env.plan.partitions).map_or(Ok(()), Err)?;
+    }
+    // Feature level 1 keeps no record of deletions.
+    if env.plan.recreates_topic && !env.plan.has_old_nodes {
+        machines.iter().try_for_each(|machine| check_deleted_dirs(machine, env))?;
+    }
     let logs =
         states.iter().enumerate().map(|(index, state)| agreed_log(index, state, machines, env));
-    let (logs, ends): (Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
+    let (logs, starts, ends): (Vec<_>, Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
     check_clients(Some(&ends))?;
-    Ok(logs)
+    Ok((logs, starts))
+}
+
+fn check_deleted_dirs(machine: &Machine, env: &Environment) -> Result<(), String> {
+    let dirs: Vec<_> = LOG_DIRS[..env.plan.log_dirs].iter().map(PathBuf::from).collect();
+    let found = partition_dir::scan(&machine.disk, &dirs).map_err(|error| error.to_string())?;
+    let is_deleted = |id| !env.checks.newest.topics.contains_key(&id);
+    match found.partitions.iter().find(|dir| dir.topic.is_some_and(is_deleted)) {
+        Some(dir) => Err(format!("node {} still has {:?}", machine.incarnation.node, dir.path)),
+        None => Ok(()),
+    }
 }
 
 fn check_nodes(machines: &[Machine], env: &Environment) -> Result<(), String> {
@@ -55,8 +77,8 @@ fn check_nodes(machines: &[Machine], env: &Environment) -> Result<(), String> {
                 newest.index
             ));
         }
-        let serves = control.status().broker_epoch.is_some()
-            && newest.is_active(penstock_core::NodeId(node as i32));
+        let serves =
+            control.status().broker_epoch.is_some() && newest.is_active(NodeId(node as i32));
         if env.plan.brokers.contains(&node) && !serves {
             return Err(format!("broker {node} is fenced or not registered"));
         }
@@ -67,36 +89,49 @@ fn check_nodes(machines: &[Machine], env: &Environment) -> Result<(), String> {
     Ok(())
 }
 
-/// The batches that compaction must leave alone, and the log's end.
+/// The batches that compaction must leave alone, the offset from which every replica has them, and
+/// the log's end.
 fn agreed_log(
     index: usize,
     state: &Partition,
     machines: &[Machine],
     env: &Environment,
-) -> Result<(Vec<Header>, Offset), String> {
-    let read = |position: usize| {
-        let disk = &machines[state.replicas[position].0 as usize].disk;
-        let mut log = logs::read(disk, index, env.plan.compacts);
-        let end = log.last().map(Header::next_offset).unwrap_or_default();
-        log.retain(|batch| env.checks.is_permanent(batch));
-        (log, end)
+) -> Result<(Vec<Header>, Offset, Offset), String> {
+    let read =
+        |node: &NodeId| logs::read(&machines[node.0 as usize].disk, index, env.plan.compacts);
+    let all: Vec<_> = state.replicas.iter().map(read).collect();
+    let start = all.iter().map(|log| log.first).max().expect("a partition has a replica");
+    let permanent = |log: &StoredLog| -> Vec<_> {
+        log.headers()
+            .filter(|it| it.base_offset() >= start && env.checks.is_permanent(it))
+            .collect()
     };
-    let (first, end) = read(0);
-    for position in 1..state.replicas.len() {
-        let (other, other_end) = read(position);
+    let (first, end) = (permanent(&all[0]), all[0].end);
+    for (log, node) in all.iter().zip(&state.replicas).skip(1) {
+        let other = permanent(log);
         let length = first.len().max(other.len());
         if let Some(at) = (0..length).find(|at| first.get(*at) != other.get(*at)) {
             let brief = |it: &Header| (it.base_offset(), it.leader_epoch(), it.crc());
             let (ours, theirs) = (first.get(at).map(brief), other.get(at).map(brief));
             return Err(format!(
                 "the offset, epoch and checksum of batch {at} of partition {index} are {ours:?} on \
-                 node {} and {theirs:?} on node {}",
-                state.replicas[0], state.replicas[position]
+                 node {} and {theirs:?} on node {node}",
+                state.replicas[0]
             ));
         }
-        if other_end != end {
-            return Err(format!("replicas of partition {index} end at {end} and at {other_end}"));
+        if log.end != end {
+            return Err(format!("replicas of partition {index} end at {end} and at {}", log.end));
+        }
+        let kept = start.max(env.checks.deletions.requested[index]);
+        // At feature level 1 each replica removes tombstones without asking the others.
+        if env.plan.compacts
+            && !env.plan.has_old_nodes
+            && !env.plan.allows_data_loss
+            && log.table(kept) != all[0].table(kept)
+        {
+            let first = state.replicas[0];
+            return Err(format!("partition {index} has other keys on node {node} than on {first}"));
         }
     }
-    Ok((first, end))
+    Ok((first, start, end))
 }

@@ -40,6 +40,9 @@ pub fn run(seed: u64, workload: Workload, prints_trace: bool) -> Report {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Checker::Panic.fails(text.or(panic.downcast_ref().copied()).unwrap_or("no message"))
     });
+    if prints_trace && outcome.is_err() {
+        world.log_files();
+    }
     let mut totals = std::mem::take(&mut world.env.totals);
     logging::count_into(&mut totals);
     Report { failure: outcome.err(), trace_hash: world.env.network.trace_hash, totals }

@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use clap::Parser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use penstock_core::sabotage::Rule;
 use penstock_simulator::{Totals, Workload};
 
 /// Runs Penstock clusters through seeded faults, and checks what they promise.
@@ -19,21 +21,46 @@ struct Arguments {
     /// Run transactions too, with requests that come late or twice
     #[arg(long)]
     transactions: bool,
-    /// Remove a safety rule, to see that a check fails (needs --features sabotage)
-    #[arg(long, value_name = "RULE")]
-    remove: Option<Removal>,
+    /// Run steady traffic while one part at a time is sick, and check that the rest goes on
+    #[arg(long, conflicts_with = "transactions")]
+    liveness: bool,
+    /// Remove a rule, to see that a check fails (needs --features sabotage)
+    #[arg(long, value_name = "RULE", value_parser = rule_parser())]
+    remove: Option<Rule>,
     /// Print the faults, the responses to clients and the nodes' logs
     #[arg(long, conflicts_with = "threads")]
     trace: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Removal {
-    EpochTruncation,
-    IsrUnion,
-    UncleanRestart,
-    Verification,
-    MarkerSerial,
+const RULES: [(&str, Rule); 23] = [
+    ("epoch-truncation", Rule::EpochTruncation),
+    ("isr-union", Rule::IsrUnion),
+    ("unclean-restart", Rule::UncleanRestart),
+    ("verification", Rule::Verification),
+    ("marker-serial", Rule::MarkerSerial),
+    ("recorded-gaps", Rule::RecordedGaps),
+    ("gap-check", Rule::GapCheck),
+    ("fresh-assignment", Rule::FreshAssignment),
+    ("recorded-deletion", Rule::RecordedDeletion),
+    ("own-trash-only", Rule::OwnTrashOnly),
+    ("raft-recovery-point", Rule::RaftRecoveryPoint),
+    ("rewritten-tail", Rule::RewrittenTail),
+    ("sync-exclusion", Rule::SyncExclusion),
+    ("verified-reads", Rule::VerifiedReads),
+    ("announced-epochs", Rule::AnnouncedEpochs),
+    ("guessed-epochs", Rule::GuessedEpochs),
+    ("agreed-expiry", Rule::AgreedExpiry),
+    ("brokers-min-isr", Rule::BrokersMinIsr),
+    ("late-requests", Rule::LateRequests),
+    ("deferred-reads", Rule::DeferredReads),
+    ("io-timeout", Rule::IoTimeout),
+    ("kept-coordinator", Rule::KeptCoordinator),
+    ("idle-producer", Rule::IdleProducer),
+];
+
+fn rule_parser() -> impl TypedValueParser<Value = Rule> {
+    let find = |name: String| RULES.iter().find(|rule| rule.0 == name).expect("it was checked").1;
+    PossibleValuesParser::new(RULES.map(|rule| rule.0)).map(find)
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
@@ -44,8 +71,12 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, transactions, remove, trace } = Arguments::parse();
-    let workload = if transactions { Workload::Transactions } else { Workload::Plain };
+    let Arguments { seeds, threads, transactions, liveness, remove, trace } = Arguments::parse();
+    let workload = match (transactions, liveness) {
+        (true, _) => Workload::Transactions,
+        (_, true) => Workload::Liveness,
+        _ => Workload::Plain,
+    };
     if remove.is_some() && !cfg!(feature = "sabotage") {
         eprintln!("error: --remove needs a build with --features sabotage");
         return ExitCode::from(2);
@@ -55,7 +86,7 @@ fn main() -> ExitCode {
     let results = Mutex::new((Totals::default(), Totals::default()));
     let work = || {
         #[cfg(feature = "sabotage")]
-        penstock_core::sabotage::remove(remove.map(rule));
+        penstock_core::sabotage::remove(remove);
         while let Some(seed) = next() {
             let report = penstock_simulator::run(seed, workload, trace);
             let (totals, failures) = &mut *results.lock().expect("no thread panics");
@@ -78,16 +109,4 @@ fn main() -> ExitCode {
     }
     print!("failures, by checker:\n{failures}");
     ExitCode::FAILURE
-}
-
-#[cfg(feature = "sabotage")]
-fn rule(removal: Removal) -> penstock_core::sabotage::Rule {
-    use penstock_core::sabotage::Rule;
-    match removal {
-        Removal::EpochTruncation => Rule::EpochTruncation,
-        Removal::IsrUnion => Rule::IsrUnion,
-        Removal::UncleanRestart => Rule::UncleanRestart,
-        Removal::Verification => Rule::Verification,
-        Removal::MarkerSerial => Rule::MarkerSerial,
-    }
 }

@@ -5,12 +5,14 @@ use std::ops::Range;
 use fastrand::Rng;
 use penstock_config::NodeConfig;
 use penstock_core::Millis;
-use penstock_core::metadata::FeatureLevel;
 use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 pub const TOPIC: &str = "events";
+/// A topic that is deleted and created again.
+pub const SCRATCH_TOPIC: &str = "scratch";
+pub const LOG_DIRS: [&str; 2] = ["/data", "/more"];
 /// The internal topics, each with its number of partitions.
-const OFFSETS: (&str, usize) = (OFFSETS_TOPIC, 1);
+pub const OFFSETS: (&str, usize) = (OFFSETS_TOPIC, 1);
 const TRANSACTIONS: (&str, usize) = (TRANSACTIONS_TOPIC, 2);
 const RACK_AWARE: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 pub const TRANSACTIONAL_IDS: usize = 3;
@@ -25,6 +27,23 @@ pub enum Workload {
     Plain,
     /// Transactions beside some plain traffic, with requests that come late or twice.
     Transactions,
+    /// Steady traffic on a quiet network, while one part at a time is sick for a long time.
+    Liveness,
+}
+
+/// What moves the log start offset of the test topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    Never,
+    DeleteRecords,
+    RetentionMs(i64),
+    RetentionBytes(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupProtocol {
+    Classic,
+    Consumer,
 }
 
 #[derive(Debug)]
@@ -44,11 +63,20 @@ pub struct Plan {
     /// Any number of disks may lose data, and elections may be unclean. Records may then be lost,
     /// but an epoch must still have one leader, and the cluster must still converge.
     pub allows_data_loss: bool,
-    /// The cluster's first feature level. The admin client raises it if it is not the newest.
-    pub bootstrap_level: FeatureLevel,
+    /// Some nodes begin as a release that reads only feature level 1. The admin client keeps trying
+    /// to raise the level, which must wait until all of them have restarted as the newest release.
+    pub has_old_nodes: bool,
     /// The topic is compacted for some of the time. Compaction removes the batches of the producers
-    /// with `acks=1`, which all have one key, and leaves gaps.
+    /// with `acks=1`, which delete their own keys, and leaves gaps.
     pub compacts: bool,
+    pub deletion: Deletion,
+    /// The protocol of the consumer group, if there is one.
+    pub group: Option<GroupProtocol>,
+    pub recreates_topic: bool,
+    /// How many of [`LOG_DIRS`] each broker has. The first holds the Raft log too.
+    pub log_dirs: usize,
+    pub io_timeout_ms: Millis,
+    pub replicas_per_turn: usize,
     /// Idle files are evicted from the page cache.
     pub evicts: bool,
     scrub_ms: Millis,
@@ -86,7 +114,21 @@ impl Plan {
         let (replication_factor, min_isr) = pick(rng, &replication);
         let is_plain = workload == Workload::Plain;
         let compacts = is_plain && rng.u8(..3) == 0;
-        Self {
+        let retention_ms =
+            if compacts { Deletion::Never } else { Deletion::RetentionMs(rng.i64(500..3000)) };
+        let retention_bytes =
+            if compacts { Deletion::Never } else { Deletion::RetentionBytes(rng.usize(800..4000)) };
+        let deletions = [
+            Deletion::Never,
+            Deletion::Never,
+            Deletion::DeleteRecords,
+            retention_ms,
+            retention_bytes,
+        ];
+        let deletion = if is_plain { pick(rng, &deletions) } else { Deletion::Never };
+        let has_small_segments = compacts || deletion != Deletion::Never;
+        let protocol = pick(rng, &[GroupProtocol::Classic, GroupProtocol::Consumer]);
+        let plan = Self {
             workload,
             nodes,
             voters,
@@ -96,11 +138,20 @@ impl Plan {
             min_isr,
             flushes_every_write: rng.u8(..4) == 0,
             compacts,
+            deletion,
+            group: (is_plain && rng.u8(..4) == 0).then_some(protocol),
+            recreates_topic: is_plain && rng.u8(..4) == 0,
+            log_dirs: pick(rng, &[1, 1, 2]),
+            io_timeout_ms: pick(rng, &[200, 600, 10_000]),
+            replicas_per_turn: pick(rng, &[1, 500]),
             evicts: rng.bool(),
             scrub_ms: pick(rng, &[700, 3000]),
-            segment_bytes: pick(rng, if compacts { &[400, 1000] } else { &[400, 5000, 1 << 20] }),
+            segment_bytes: pick(
+                rng,
+                if has_small_segments { &[400, 1000] } else { &[400, 5000, 1 << 20] },
+            ),
             allows_data_loss: rng.u8(..10) == 0,
-            bootstrap_level: pick(rng, &[FeatureLevel::V1, FeatureLevel::V2, FeatureLevel::V2]),
+            has_old_nodes: rng.u8(..3) == 0,
             fault_phase_ms: rng.u64(if is_plain { 2000..6000 } else { 4000..9000 }),
             fault_spacing: if is_plain { 1 } else { pick(rng, &[1, 2, 4]) },
             network_ms: pick(rng, &[1, 3, 10]),
@@ -115,23 +166,67 @@ impl Plan {
             checkpoint_ms: pick(rng, &[300, 1500, 60_000]),
             fetch_bytes: pick(rng, &[200, 2000, 1 << 20]),
             restores_leaders: rng.bool(),
+        };
+        if workload == Workload::Liveness { plan.for_liveness(protocol, rng) } else { plan }
+    }
+
+    /// Fixes what the liveness checker's time limits depend on. Followers may lag for longer than any
+    /// ailment lasts, so no partition recovers by merely waiting.
+    fn for_liveness(self, protocol: GroupProtocol, rng: &mut Rng) -> Self {
+        let (nodes, voters, first_broker) = pick(rng, &[(4, 3, 0), (4, 3, 0), (5, 1, 1)]);
+        Self {
+            nodes,
+            voters,
+            brokers: first_broker..nodes,
+            partitions: 4,
+            replication_factor: 3,
+            min_isr: 2,
+            group: Some(protocol),
+            log_dirs: pick(rng, &[1, 2, 2]),
+            io_timeout_ms: 600,
+            segment_bytes: pick(rng, &[2000, 1 << 20]),
+            allows_data_loss: false,
+            has_old_nodes: false,
+            network_ms: pick(rng, &[1, 3]),
+            disk_ms: pick(rng, &[1, 3]),
+            spike_odds: u32::MAX,
+            late_request_odds: u32::MAX,
+            session_ms: 450,
+            lag_ms: 10_000,
+            fetch_bytes: 1 << 20,
+            restores_leaders: false,
+            ..self
         }
     }
 
-    pub fn topics(&self) -> usize {
-        if self.workload == Workload::Plain { 1 } else { 3 }
+    /// The topics that must exist before the faults begin.
+    pub fn topics(&self) -> &'static [&'static str] {
+        match self.workload {
+            Workload::Transactions => &[TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC],
+            _ if self.group.is_some() => &[TOPIC, OFFSETS_TOPIC],
+            _ => &[TOPIC],
+        }
     }
 
     /// Picks a topic and a partition index. The internal topics are included if they are used.
     pub fn any_partition(&self, rng: &mut Rng) -> (&'static str, usize) {
         let events = (TOPIC, self.partitions);
         let (topic, partitions) = match self.workload {
-            Workload::Plain => events,
             Workload::Transactions => {
                 pick(rng, &[events, events, OFFSETS, TRANSACTIONS, TRANSACTIONS])
             }
+            _ if self.group.is_some() => pick(rng, &[events, OFFSETS]),
+            _ => events,
         };
         (topic, rng.usize(..partitions))
+    }
+
+    pub fn has_retention(&self) -> bool {
+        matches!(self.deletion, Deletion::RetentionMs(_) | Deletion::RetentionBytes(_))
+    }
+
+    pub fn group_session_ms(&self) -> Millis {
+        if self.workload == Workload::Liveness { 5000 } else { 700 }
     }
 
     pub fn config(&self, node: usize) -> NodeConfig {
@@ -161,7 +256,17 @@ impl Plan {
             ("replica.fetch.max.bytes", &self.fetch_bytes.to_string()),
             ("auto.leader.rebalance.enable", &self.restores_leaders.to_string()),
             ("leader.imbalance.check.interval.seconds", "1"),
-            ("log.dirs", "/data"),
+            ("log.dirs", &LOG_DIRS[..self.log_dirs].join(",")),
+            ("log.io.timeout.ms", &self.io_timeout_ms.to_string()),
+            ("log.initial.task.delay.ms", "0"),
+            (
+                "log.retention.check.interval.ms",
+                if self.has_retention() { "250" } else { "300000" },
+            ),
+            ("group.initial.rebalance.delay.ms", "20"),
+            ("group.min.session.timeout.ms", "100"),
+            ("group.consumer.session.timeout.ms", &self.group_session_ms().to_string()),
+            ("group.consumer.heartbeat.interval.ms", "100"),
             ("log.cleaner.backoff.ms", if self.compacts { "300" } else { "15000" }),
             ("log.scrub.interval.ms", &self.scrub_ms.to_string()),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
@@ -177,10 +282,18 @@ impl Plan {
         if self.workload == Workload::Transactions {
             // The selector lets the auditor fetch from followers.
             pairs.push(("replica.selector.class", RACK_AWARE));
-            // The internal topics must be as durable as the test topic.
-            pairs.push(("min.insync.replicas", &min_isr));
-            pairs.extend(self.flushes_every_write.then_some(("log.flush.interval.messages", "1")));
+        } else {
+            pairs.extend([
+                ("offsets.topic.segment.bytes", "1000"),
+                ("offsets.commit.timeout.ms", "200"),
+            ]);
         }
+        // The other topics must be as durable as the test topic. At feature level 1 the controller
+        // needs the setting in its own file.
+        if self.brokers.contains(&node) || self.has_old_nodes {
+            pairs.push(("min.insync.replicas", &min_isr));
+        }
+        pairs.extend(self.flushes_every_write.then_some(("log.flush.interval.messages", "1")));
         NodeConfig::from_pairs(&pairs).expect("the settings are valid")
     }
 }

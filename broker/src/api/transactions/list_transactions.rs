@@ -9,9 +9,9 @@ use penstock_coordinator::{Pattern, Response};
 use penstock_core::ProducerId;
 
 use crate::api::coordinated::{Listed, Lister};
-use crate::api::gather::CPU_POOL;
 use crate::api::prelude::*;
 use crate::message::CoordinatorRequest;
+use crate::message::Pool;
 use crate::view::CoordinatorType;
 
 impl Handler for ListTransactionsRequest {
@@ -42,7 +42,7 @@ impl Handler for ListTransactionsRequest {
             let response = response.with_error_code(error_code);
             let Some(regex) = regex else { return respond(response, pages, call) };
             Step::offload(
-                CPU_POOL,
+                Pool::Compute,
                 move || Pattern::compile(&regex),
                 |call, pattern| match pattern {
                     Ok(pattern) => keep_matching(pattern, pages, Vec::new(), response),
@@ -78,7 +78,7 @@ fn keep_matching(
         }
         (pattern, pages, matched)
     };
-    Step::offload(CPU_POOL, work, |call, (pattern, pages, matched)| match pages.is_empty() {
+    Step::offload(Pool::Compute, work, |call, (pattern, pages, matched)| match pages.is_empty() {
         true => respond(response, vec![matched], call),
         false => keep_matching(pattern, pages, matched, response),
     })

@@ -1,29 +1,28 @@
 //! A shard's replicas, and what they share: timers, the descriptor budget, the checkpoint queue and
 //! the names of directories that are being removed. An idle replica is in none of the lists.
 
+mod removals;
 mod scheduler;
 mod scrubs;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use penstock_controller::LogEnd;
-use penstock_core::{ErrorCode, Millis, PartitionId, TopicId, Uuid};
+use penstock_core::{ErrorCode, Millis, PartitionId, TopicId};
 use penstock_replication::{Fetchers, Source};
 use penstock_storage::log::{Checkpoint, Log};
-use penstock_storage::partition_dir;
 use slotmap::SlotMap;
 
 use super::leader::reject_append;
 use super::storage::{CheckpointState, Storage, end_of};
 use super::{Replica, Role};
-use crate::context::Context;
+use crate::context::{Context, Lateness};
 use crate::message::{
-    ControlMessage, Fetched, JobResult, PartitionRequest, Pool, ReplicaChange, ReplicaJobResult,
-    ReplyTo, ShardResponse, Slot,
+    Fetched, PartitionRequest, Removal, ReplicaChange, ReplicaJobResult, ReplyTo, ShardResponse,
+    Slot,
 };
 
 #[derive(Default)]
@@ -39,12 +38,9 @@ pub(crate) struct Replicas {
     open_files: usize,
     checkpoint_queue: VecDeque<Slot>,
     checkpointing: Option<Slot>,
-    /// For each directory name: how many such directories have yet to be moved away, and which
-    /// replicas wait for the name.
-    retiring: BTreeMap<OsString, (usize, Vec<Slot>)>,
-    trash: BTreeSet<(Millis, PathBuf)>,
-    /// The replicas that are due for compaction, the most urgent last. One is compacted at a time.
-    compaction_queue: Vec<Slot>,
+    removals: removals::Removals,
+    /// The replicas that are due for compaction, by urgency. One is compacted at a time.
+    compaction_queue: BinaryHeap<(u64, Slot)>,
     compacting: Option<Slot>,
     schedule: scheduler::Schedule,
     scrubs: scrubs::Scrubs,
@@ -61,10 +57,6 @@ struct Entry {
     open_files: usize,
     /// The fetcher that has this replica.
     follows: Option<Source>,
-}
-
-fn dir_name(dir: &Path) -> OsString {
-    dir.file_name().unwrap_or_default().into()
 }
 
 impl Replicas {
@@ -105,14 +97,14 @@ impl Replicas {
                 let replica = self.wake(slot).expect("it is in the table");
                 replica.is_leaving = true;
                 replica.step_down(absence(id, ctx), ctx);
-                let name = dir_name(&replica.dir);
-                self.retiring.entry(name).or_default().0 += 1;
+                let dir = replica.dir.clone();
+                self.removals.hold_name(&dir);
             }
             ReplicaChange::Stray { dir, is_unwanted } => {
-                self.retiring.entry(dir_name(&dir)).or_default().0 += 1;
-                remove(dir, None, is_unwanted.then_some(0), ctx);
+                self.removals.hold_name(&dir);
+                removals::start(Removal::new(dir, is_unwanted.then_some(0)), None, ctx);
             }
-            ReplicaChange::Trash(path) => drop(self.trash.insert((0, path))),
+            ReplicaChange::Trash(path) => self.removals.delete_at(0, path),
         }
     }
 
@@ -156,14 +148,30 @@ impl Replicas {
         Some(&self.entries[*self.slots.get(&id)?].replica)
     }
 
-    pub fn job_done(&mut self, slot: Slot, result: ReplicaJobResult, ctx: &mut Context) {
+    pub fn job_done(
+        &mut self,
+        slot: Slot,
+        result: ReplicaJobResult,
+        lateness: Lateness,
+        ctx: &mut Context,
+    ) {
         if let ReplicaJobResult::Scrubbed(_, step) = &result {
             let (bytes, has_ended) =
                 step.as_ref().map_or((0, true), |scrub| (scrub.step_bytes(), scrub.has_ended()));
             self.pace_scrubs(slot, bytes, has_ended, ctx);
         }
-        self.wake(slot).expect("a replica outlasts its jobs").job_done(result, ctx);
+        let replica = self.wake(slot).expect("a replica outlasts its jobs");
+        replica.job_returned(lateness);
+        replica.job_done(result, ctx);
         self.count_files(slot);
+    }
+
+    /// Has every replica in a log directory advanced, if the directory has begun or ceased to hang.
+    pub fn dir_health_changed(&mut self, log_dir: usize, ctx: &mut Context) {
+        if ctx.refresh_dir_health(log_dir) {
+            let inside = self.entries.iter().filter(|(_, entry)| entry.replica.log_dir == log_dir);
+            self.schedule.add(scheduler::Task::Advance, inside.map(|(slot, _)| slot));
+        }
     }
 
     /// Each replica that has damage, with how many offsets are damaged.
@@ -197,20 +205,6 @@ impl Replicas {
         }
     }
 
-    pub fn removed(&mut self, dir: Arc<Path>, trash: Option<(PathBuf, Millis)>, ctx: &mut Context) {
-        let name = dir_name(&dir);
-        let (left, _) = self.retiring.get_mut(&name).expect("it was counted");
-        *left -= 1;
-        if *left == 0 {
-            for slot in self.retiring.remove(&name).into_iter().flat_map(|(_, waiting)| waiting) {
-                self.wake(slot);
-            }
-        }
-        self.trash
-            .extend(trash.map(|(path, delay)| (ctx.now.steady_ms.saturating_add(delay), path)));
-        ctx.out.tell_control(ControlMessage::Released(dir));
-    }
-
     /// Advances every replica that was woken, and returns true if there was one.
     pub fn advance(&mut self, fetchers: &mut Fetchers<Slot>, ctx: &mut Context) -> bool {
         while self.checkpointing.is_none()
@@ -222,7 +216,7 @@ impl Replicas {
             }
         }
         while self.compacting.is_none()
-            && let Some(slot) = self.compaction_queue.pop()
+            && let Some((_, slot)) = self.compaction_queue.pop()
         {
             self.compacting =
                 self.wake(slot).map(|replica| replica.start_compaction(ctx)).and(Some(slot));
@@ -241,11 +235,10 @@ impl Replicas {
         let entry = &mut self.entries[slot];
         let replica = &mut entry.replica;
         entry.is_woken = false;
-        if !matches!(replica.storage, Storage::Open(_)) {
-            match self.retiring.get_mut(&dir_name(&replica.dir)) {
-                Some((_, waiting)) => waiting.push(slot),
-                None => replica.start_opening(ctx),
-            }
+        if !matches!(replica.storage, Storage::Open(_))
+            && !self.removals.awaits_name(&replica.dir, slot)
+        {
+            replica.start_opening(ctx);
         }
         replica.advance(ctx);
 
@@ -265,11 +258,18 @@ impl Replicas {
             self.timers.insert((due, slot));
             entry.timer.replace(due).map(|later| self.timers.remove(&(later, slot)));
         }
-        if !matches!(replica.checkpoint, CheckpointState::Due | CheckpointState::Running) {
+        // A replica whose I/O hangs does not keep the others from their turn.
+        let hangs = replica.has_overdue_io(ctx);
+        if hangs
+            || !matches!(replica.checkpoint, CheckpointState::Due | CheckpointState::Running { .. })
+        {
             self.checkpointing.take_if(|current| *current == slot);
         }
-        if replica.compacting.is_none() {
+        if hangs || replica.compacting.is_none() {
             self.compacting.take_if(|current| *current == slot);
+        }
+        if hangs || replica.late_io.has_slow_job() {
+            self.scrubs.go_on_without(slot);
         }
         if replica.checkpoint == CheckpointState::Wanted {
             replica.checkpoint = CheckpointState::Queued;
@@ -284,7 +284,7 @@ impl Replicas {
             let is_replaced = !ctx.view.by_id.contains_key(&replica.id.topic)
                 || replica.log().is_none_or(|log| log.is_intact());
             let delay = (is_unwanted && is_replaced).then_some(replica.config.file_delete_delay_ms);
-            remove(replica.dir, Some(replica.storage), delay, ctx);
+            removals::start(Removal::new(replica.dir, delay), Some(replica.storage), ctx);
         } else if !entry.is_active && is_active(replica) {
             entry.is_active = true;
             self.active.push_back(slot);
@@ -353,7 +353,7 @@ impl Replicas {
     /// until every replica is idle.
     pub fn last_checkpoints(&self) -> Option<Vec<Checkpoint>> {
         let replicas = self.entries.values().map(|entry| &entry.replica);
-        if !self.retiring.is_empty() || !replicas.clone().all(Replica::is_idle) {
+        if self.removals.holds_names() || !replicas.clone().all(Replica::is_idle) {
             return None;
         }
         let unsynced = replicas.filter(|replica| replica.needs_checkpoint());
@@ -371,34 +371,4 @@ fn absence(id: PartitionId, ctx: &Context) -> ErrorCode {
         true => ErrorCode::NotLeaderOrFollower,
         false => ErrorCode::UnknownTopicOrPartition,
     }
-}
-
-/// Frees a directory's name. Without `delete_after`, the directory is set aside with its records.
-fn remove(
-    dir: Arc<Path>,
-    storage: Option<Storage>,
-    delete_after: Option<Millis>,
-    ctx: &mut Context,
-) {
-    let (disk, tag) = (ctx.node.disk.clone(), Uuid::random(&mut ctx.rng));
-    ctx.run(Pool::Background, move || {
-        drop(storage);
-        let moved = match delete_after {
-            Some(_) => partition_dir::rename_deleted(&*disk, &dir, tag),
-            None => partition_dir::set_aside(&*disk, &dir, tag),
-        };
-        match &moved {
-            Ok(Some(kept)) if delete_after.is_none() => {
-                tracing::warn!(
-                    "{} is not known to be a present replica's, nor to be unwanted; its files are \
-                     kept in {}",
-                    dir.display(),
-                    kept.display()
-                );
-            }
-            Ok(_) => {}
-            Err(error) => tracing::error!("{error}"),
-        }
-        JobResult::Removed(dir, moved.ok().flatten().zip(delete_after))
-    });
 }

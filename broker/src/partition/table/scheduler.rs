@@ -1,15 +1,19 @@
-//! A shard's periodic tasks: checkpoints, retention, compaction, and the release of idle state.
+//! A shard's periodic tasks: checkpoints, retention, compaction, and the release of idle state. A
+//! task that visits every replica takes as many turns as it needs.
 
 use penstock_core::{ErrorCode, Millis};
 use penstock_storage::log::Log;
 
-use super::{Replica, Replicas, Slot};
+use super::super::producer_limit::EXPIRY_INTERVAL_MS;
+use super::super::scrub::due_ms;
+use super::{Replicas, Slot};
 use crate::context::Context;
-use crate::message::{JobResult, Pool};
 
 /// A segment that nobody uses from one sweep to the next is closed.
 const SWEEP_MS: Millis = 15_000;
 const EXPIRE_PRODUCERS_MS: Millis = 600_000;
+/// Checking this many producers costs about as much as visiting one replica.
+const PRODUCERS_PER_VISIT: usize = 100;
 /// The shortest interval of any task, so that the shard gets to sleep whatever the settings say.
 const MIN_INTERVAL_MS: Millis = 10;
 
@@ -21,6 +25,48 @@ pub(super) struct Schedule {
     /// `None` before the first tick.
     retention: Option<Millis>,
     compaction: Millis,
+    /// The replicas that each task has yet to visit.
+    left: [Vec<Slot>; Task::ALL.len()],
+    /// How many active replicas the sweep has yet to visit.
+    releases: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Task {
+    Advance,
+    Checkpoint,
+    ExpireProducers,
+    Retention,
+    Compaction,
+    Scrub,
+}
+
+impl Task {
+    const ALL: [Self; 6] = [
+        Self::Advance,
+        Self::Checkpoint,
+        Self::ExpireProducers,
+        Self::Retention,
+        Self::Compaction,
+        Self::Scrub,
+    ];
+}
+
+impl Schedule {
+    /// Starts a round of a task, unless the last round is still under way.
+    pub fn begin(&mut self, task: Task, slots: impl Iterator<Item = Slot>) {
+        if self.left[task as usize].is_empty() {
+            self.add(task, slots);
+        }
+    }
+
+    pub fn add(&mut self, task: Task, slots: impl Iterator<Item = Slot>) {
+        self.left[task as usize].extend(slots);
+    }
+
+    fn has_work(&self) -> bool {
+        self.releases > 0 || self.left.iter().any(|slots| !slots.is_empty())
+    }
 }
 
 /// Returns true if a task is due, and then sets its next time.
@@ -37,65 +83,102 @@ impl Replicas {
         let Schedule { sweep, checkpoints, retention, compaction, .. } = self.schedule;
         let others = [
             self.timers.first().map(|timer| timer.0),
-            self.trash.first().map(|trash| trash.0),
+            self.removals.next_deadline(),
             retention,
             Some(self.scrubs.due_ms),
+            self.schedule.has_work().then_some(0),
         ];
         others.into_iter().flatten().fold(sweep.min(checkpoints).min(compaction), Millis::min)
     }
 
     pub fn tick(&mut self, ctx: &mut Context) {
-        let (now, config) = (ctx.now, &ctx.node.config);
-        if is_due(&mut self.schedule.checkpoints, config.checkpoint_interval_ms, ctx) {
-            for slot in self.active.clone() {
-                self.wake(slot).map(Replica::want_checkpoint);
-            }
+        let (now, config, schedule) = (ctx.now, &ctx.node.config, &mut self.schedule);
+        if is_due(&mut schedule.checkpoints, config.checkpoint_interval_ms, ctx) {
+            schedule.begin(Task::Checkpoint, self.active.iter().copied());
         }
-        if is_due(&mut self.schedule.sweep, SWEEP_MS, ctx) {
-            (0..self.active.len()).for_each(|_| self.release_first(false));
+        if is_due(&mut schedule.sweep, SWEEP_MS, ctx) {
+            schedule.releases = self.active.len();
         }
-        if is_due(&mut self.schedule.expiry, EXPIRE_PRODUCERS_MS, ctx) {
-            let idle_since_ms = now.wall_ms - config.producer_id_expiration_ms;
-            let logs =
-                self.entries.values_mut().filter_map(|entry| entry.replica.storage.log_mut());
-            logs.for_each(|log| log.expire_producers(idle_since_ms));
+        if ctx.producer_entries.0 >= config.max_producer_entries_per_shard {
+            schedule.expiry = schedule.expiry.min(now.steady_ms + EXPIRY_INTERVAL_MS);
+        }
+        if is_due(&mut schedule.expiry, EXPIRE_PRODUCERS_MS, ctx) {
+            schedule.begin(Task::ExpireProducers, self.entries.keys());
         }
         let first_ms = now.steady_ms.saturating_add(config.initial_task_delay_ms);
-        let retention = self.schedule.retention.get_or_insert(first_ms);
+        let retention = schedule.retention.get_or_insert(first_ms);
         if is_due(retention, config.retention_check_interval_ms, ctx) {
-            self.wake_where(|_, replica| replica.apply_retention(now.wall_ms));
+            schedule.begin(Task::Retention, self.entries.keys());
         }
         // `log.cleaner.backoff.ms` is dynamic, and a shorter value cuts the present pause short.
         let backoff_ms = ctx.view.dynamic.compaction_backoff_ms.max(MIN_INTERVAL_MS);
-        self.schedule.compaction =
-            self.schedule.compaction.min(now.steady_ms.saturating_add(backoff_ms));
-        if is_due(&mut self.schedule.compaction, backoff_ms, ctx) && config.compaction_enabled {
-            self.queue_compactions(now.wall_ms);
+        schedule.compaction = schedule.compaction.min(now.steady_ms.saturating_add(backoff_ms));
+        if is_due(&mut schedule.compaction, backoff_ms, ctx) && config.compaction_enabled {
+            self.compaction_queue.clear();
+            schedule.begin(Task::Compaction, self.entries.keys());
         }
         self.tick_scrubs(ctx);
         self.run_timers(ctx);
-        self.empty_trash(ctx);
-    }
-
-    fn wake_where(&mut self, mut has_work: impl FnMut(Slot, &mut Replica) -> bool) {
-        let entries = self.entries.iter_mut();
-        let slots: Vec<_> = entries
-            .filter_map(|(slot, entry)| has_work(slot, &mut entry.replica).then_some(slot))
-            .collect();
-        for slot in slots {
-            self.wake(slot);
+        self.removals.tick(ctx);
+        for (slot, lateness) in ctx.check_jobs() {
+            self.wake(slot).expect("a replica outlasts its jobs").job_became_late(lateness, ctx);
         }
     }
 
-    fn queue_compactions(&mut self, wall_ms: i64) {
-        let mut needs = Vec::new();
-        self.wake_where(|slot, replica| {
-            let need = replica.compaction_need(wall_ms).filter(|_| replica.compacting.is_none());
-            needs.extend(need.map(|need| (need, slot)));
-            replica.log().is_some_and(Log::needs_prepare)
-        });
-        needs.sort_by(|a, b| a.0.total_cmp(&b.0));
-        self.compaction_queue = needs.into_iter().map(|need| need.1).collect();
+    /// Takes the periodic tasks through their next replicas. Call this once in a turn.
+    pub fn run_tasks(&mut self, ctx: &mut Context) {
+        if !self.schedule.has_work() {
+            return;
+        }
+        let share = ctx.node.capacity.replicas_per_turn;
+        for task in Task::ALL {
+            let mut cost = 0;
+            while cost < share
+                && let Some(slot) = self.schedule.left[task as usize].pop()
+            {
+                cost += self.run_task(task, slot, ctx);
+            }
+        }
+        let releases = self.schedule.releases.min(share);
+        self.schedule.releases -= releases;
+        (0..releases).for_each(|_| self.release_first(false));
+    }
+
+    /// Returns the cost, where a visit to an ordinary replica counts as 1.
+    fn run_task(&mut self, task: Task, slot: Slot, ctx: &mut Context) -> usize {
+        let Some(replica) = self.entries.get_mut(slot).map(|entry| &mut entry.replica) else {
+            return 1;
+        };
+        let (wall_ms, mut cost) = (ctx.now.wall_ms, 1);
+        let must_advance = match task {
+            Task::Advance => true,
+            Task::Checkpoint => {
+                replica.want_checkpoint();
+                true
+            }
+            Task::ExpireProducers => {
+                cost += replica.producer_entries / PRODUCERS_PER_VISIT;
+                replica.expire_producers(ctx);
+                false
+            }
+            Task::Retention => replica.apply_retention(wall_ms),
+            Task::Compaction => {
+                let need = replica.compaction_need(ctx);
+                // Numbers that are not negative have the order of their bits.
+                self.compaction_queue.extend(need.map(|need| (need.to_bits(), slot)));
+                replica.log().is_some_and(Log::needs_prepare)
+            }
+            Task::Scrub => {
+                if replica.log().zip(due_ms(ctx)).is_some_and(|(log, due)| log.needs_scrub(due)) {
+                    self.scrubs.enqueue(slot);
+                }
+                false
+            }
+        };
+        if must_advance {
+            self.wake(slot);
+        }
+        cost
     }
 
     fn run_timers(&mut self, ctx: &mut Context) {
@@ -107,17 +190,6 @@ impl Replicas {
                 replica.reject_replicating(is_due, ErrorCode::RequestTimedOut, ctx);
                 self.entries[slot].timer = None;
             }
-        }
-    }
-
-    fn empty_trash(&mut self, ctx: &mut Context) {
-        while self.trash.first().is_some_and(|trash| trash.0 <= ctx.now.steady_ms) {
-            let ((_, path), disk) =
-                (self.trash.pop_first().expect("it has one"), ctx.node.disk.clone());
-            ctx.run(Pool::Background, move || {
-                disk.remove(&path).unwrap_or_else(|error| tracing::warn!("{error}"));
-                JobResult::Nothing
-            });
         }
     }
 }

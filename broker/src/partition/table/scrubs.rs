@@ -1,11 +1,11 @@
 //! The pace of a shard's routine scrubs: one step at a time, each followed by a pause that keeps
 //! the node within `log.scrub.max.bytes.per.second`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use penstock_core::Millis;
 
-use super::super::scrub::due_ms;
+use super::scheduler::Task;
 use super::{Replicas, Slot};
 use crate::context::Context;
 
@@ -18,12 +18,33 @@ const LEAST_STEP_BYTES: u64 = 64 << 10;
 #[derive(Default)]
 pub(super) struct Scrubs {
     /// The replicas with a segment that is due, the next one last.
-    queue: Vec<Slot>,
+    queue: VecDeque<Slot>,
+    queued: BTreeSet<Slot>,
     /// The replica whose step is running.
     running: Option<Slot>,
     sweep_ms: Millis,
     /// When to take the next step, or to sweep.
     pub due_ms: Millis,
+}
+
+impl Scrubs {
+    /// Queues a replica that is due. A scrub that is behind never empties the queue, so the replica
+    /// joins its end.
+    pub fn enqueue(&mut self, slot: Slot) {
+        if self.queued.insert(slot) {
+            self.queue.push_front(slot);
+            if self.queue.len() == 1 && self.running.is_none() {
+                self.due_ms = 0;
+            }
+        }
+    }
+
+    /// Stops waiting for a replica's step, if that is the one running.
+    pub fn go_on_without(&mut self, slot: Slot) {
+        if self.running.take_if(|running| *running == slot).is_some() {
+            self.due_ms = 0;
+        }
+    }
 }
 
 impl Replicas {
@@ -32,27 +53,23 @@ impl Replicas {
         if now_ms < self.scrubs.due_ms {
             return;
         }
-        let Some((interval_ms, due_ms)) = ctx.node.config.scrub_interval_ms.zip(due_ms(ctx)) else {
+        let Some(interval_ms) = ctx.node.config.scrub_interval_ms else {
             self.scrubs.due_ms = Millis::MAX;
             return;
         };
         if self.scrubs.sweep_ms <= now_ms {
             let pause_ms = (interval_ms as Millis).clamp(SHORTEST_SWEEP_MS, SWEEP_MS);
             self.scrubs.sweep_ms = now_ms + pause_ms;
-            let logs = self.entries.iter().filter_map(|(slot, it)| Some((slot, it.replica.log()?)));
-            // A scrub that is behind never empties the queue, so replicas that become due join its
-            // end.
-            let queued: BTreeSet<_> = self.scrubs.queue.iter().copied().collect();
-            let due = logs.filter(|(slot, log)| !queued.contains(slot) && log.needs_scrub(due_ms));
-            self.scrubs.queue.splice(..0, due.map(|(slot, _)| slot));
+            self.schedule.begin(Task::Scrub, self.entries.keys());
         }
         self.scrubs.due_ms = self.scrubs.sweep_ms;
-        while let Some(&slot) = self.scrubs.queue.last() {
+        while let Some(&slot) = self.scrubs.queue.back() {
             if self.entries.get_mut(slot).is_some_and(|entry| entry.replica.scrub_step(ctx)) {
                 (self.scrubs.running, self.scrubs.due_ms) = (Some(slot), Millis::MAX);
                 return;
             }
-            self.scrubs.queue.pop();
+            self.scrubs.queue.pop_back();
+            self.scrubs.queued.remove(&slot);
         }
     }
 

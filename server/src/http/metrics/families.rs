@@ -139,6 +139,10 @@ fn storage(scrape: &Scrape, out: &mut Exposition) {
     scrape.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.total_bytes));
     out.family("penstock_disk_free_bytes", &["dir"], "Free space of a data directory's filesystem, less the reserve that produces may not use.");
     scrape.data_dirs.iter().for_each(|dir| out.sample(&[&dir.path], dir.free_bytes));
+    out.family("penstock_coordinator_memory_bytes", &["kind"], "What the coordinators hold, counted against `KIND.memory.max.bytes`.");
+    scrape.coordinator_bytes.iter().for_each(|(kind, bytes)| out.sample(&[kind], bytes));
+    out.family("penstock_log_dir_hung", &["dir"], "1 while a write to a log directory has taken longer than `log.io.timeout.ms`.");
+    scrape.hung_dirs.iter().for_each(|(dir, is_hung)| out.sample(&[dir], u8::from(*is_hung)));
     out.single("penstock_storage_errors_total", "Reads and writes of logs that failed.",
         Some(scrape.totals.counts.events.storage_errors));
     let events = scrape.totals.counts.events;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use penstock_host::process::ProcessStats;
 
 use crate::http::counters::Totals;
-use crate::http::data_dirs::{DataDir, data_dirs};
+use crate::http::data_dirs::{DataDir, data_dirs, hung_dirs};
 use crate::http::partition_counts::PartitionCounts;
 use crate::http::scan::Scan;
 use crate::http::{Monitor, health};
@@ -33,6 +33,8 @@ struct Scrape {
     controller: Option<i32>,
     controller_changes: u64,
     data_dirs: Vec<DataDir>,
+    hung_dirs: Vec<(String, bool)>,
+    coordinator_bytes: [(&'static str, usize); 3],
     scan: Option<Arc<Scan>>,
     process: ProcessStats,
 }
@@ -54,6 +56,12 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         controller: node_status.status.active_controller.map(|id| id.0),
         controller_changes: node_status.controller_changes,
         data_dirs: data_dirs(node),
+        hung_dirs: hung_dirs(node),
+        coordinator_bytes: [
+            ("group", node.coordinator_memory.groups.bytes()),
+            ("offsets", node.coordinator_memory.offsets.bytes()),
+            ("transaction", node.coordinator_memory.transactions.bytes()),
+        ],
         scan,
         process: ProcessStats::of_this_process(),
     };

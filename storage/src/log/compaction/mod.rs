@@ -67,10 +67,24 @@ pub struct CompactionLimits {
     pub memory_bytes: usize,
     /// The seed of the key map's hash.
     pub seed: u128,
-    /// Whether tombstones and markers past `delete.retention.ms` may be removed.
-    pub may_expire: bool,
+    pub expiry: Expiry,
     /// Once this flag is set, a running step stops at its next batch.
     pub cancelled: Arc<AtomicBool>,
+}
+
+/// Which tombstones and markers may be removed: those below an offset whose `delete.retention.ms` had
+/// run out by a time. The default allows none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expiry {
+    pub below: Offset,
+    pub by_ms: i64,
+}
+
+impl Expiry {
+    /// Allows whatever is due at `wall_ms`.
+    pub fn at(wall_ms: i64) -> Self {
+        Self { below: Offset(i64::MAX), by_ms: wall_ms }
+    }
 }
 
 /// The outcome of one step, for [`Log::compacted`].
@@ -100,14 +114,25 @@ impl Log {
         (0..self.segments.len() - 1).take_while(may_go).count()
     }
 
-    /// Returns the dirty ratio if a round is due. Also requests a roll if the active segment has
-    /// passed `max.compaction.lag.ms`. `may_expire` is as in [`CompactionLimits`].
+    /// The offset up to which the log is durably compacted.
+    pub fn compacted_to(&self) -> Offset {
+        self.compaction.compacted_to.min(self.checkpointed.compaction.compacted_to)
+    }
+
+    /// Whether a tombstone or a marker had passed `delete.retention.ms` by `wall_ms`.
+    pub fn has_due_tombstones(&self, wall_ms: i64) -> bool {
+        self.compaction.tombstones_due_ms.is_some_and(|due| due <= wall_ms)
+    }
+
+    /// Returns the dirty ratio if a round is due, which it is at any ratio while the log is not
+    /// compacted up to `wanted_to`. Also requests a roll if the active segment has records below that
+    /// offset, or has passed `max.compaction.lag.ms`.
     pub fn compaction_need(
         &mut self,
         config: &TopicConfig,
         high_watermark: Offset,
         wall_ms: i64,
-        may_expire: bool,
+        (expiry, wanted_to): (Expiry, Offset),
     ) -> Option<f64> {
         if !config.compact || self.swapping.is_some() {
             return None;
@@ -117,15 +142,16 @@ impl Log {
             let since = first.unwrap_or(i64::MAX).min(summary.created_ms);
             summary.size > 0 && wall_ms.saturating_sub(since) > config.max_compaction_lag_ms
         };
-        self.wants_roll |= is_overdue(&self.active().summary);
+        let active = &self.active().summary;
+        self.wants_roll |= is_overdue(active) || (active.size > 0 && active.base < wanted_to);
         let segments = &self.segments[..self.compactable(config, high_watermark, wall_ms)];
         let summaries = || segments.iter().map(|segment| &segment.summary);
         let dirty = || summaries().filter(|summary| summary.end > self.compaction.compacted_to);
         let size = |summary: &Summary| f64::from(summary.size);
         let ratio = dirty().map(size).sum::<f64>() / summaries().map(size).sum::<f64>().max(1.0);
-        let has_old_tombstones =
-            may_expire && self.compaction.tombstones_due_ms.is_some_and(|due| due <= wall_ms);
-        let is_due = (ratio > 0.0 && ratio >= config.min_cleanable_dirty_ratio)
+        let has_old_tombstones = self.has_due_tombstones(expiry.by_ms);
+        let is_wanted = self.compaction.compacted_to < wanted_to;
+        let is_due = (ratio > 0.0 && (is_wanted || ratio >= config.min_cleanable_dirty_ratio))
             || dirty().any(is_overdue)
             || (has_old_tombstones && !segments.is_empty());
         is_due.then_some(ratio)

@@ -181,8 +181,9 @@ impl Compaction {
         Ok(Some(Opened::new(cleaned.summary, cleaned.file, Some(cleaned.indexes))))
     }
 
-    fn has_expired(&self, horizon: Option<i64>) -> bool {
-        self.limits.may_expire && horizon.is_some_and(|due| due <= self.wall_ms)
+    fn has_expired(&self, header: &Header, horizon: Option<i64>) -> bool {
+        let expiry = self.limits.expiry;
+        header.next_offset() <= expiry.below && horizon.is_some_and(|due| due <= expiry.by_ms)
     }
 
     /// Adds a batch's retained records to the cleaned segment. The group's last batch always stays,
@@ -205,7 +206,7 @@ impl Compaction {
             _ if !is_visible => false,
             _ if !is_mapped(record) => true,
             Some(key) if keys.supersedes(key, batch.offset(record)) => false,
-            Some(_) => record.value.is_some() || !self.has_expired(horizon),
+            Some(_) => record.value.is_some() || !self.has_expired(&batch.header, horizon),
             None => false,
         };
         let kept: Vec<_> = batch.records.iter().filter(stays).copied().collect();
@@ -245,7 +246,7 @@ impl Compaction {
             return cleaned.add(&header, batch.stored, interval_bytes);
         }
         let horizon = header.has_delete_horizon().then(|| header.base_timestamp());
-        if self.has_expired(horizon) {
+        if self.has_expired(&batch.header, horizon) {
             cleaned.removed_markers.push(header.base_offset());
             cleaned.has_changed = true;
             return Ok(());

@@ -70,11 +70,19 @@ fn latest(contents: &Contents) -> BTreeMap<u8, u8> {
 /// Runs a round if one is due, and returns whether one was.
 fn compact(rig: &mut Rig, memory_bytes: usize) -> crate::Result<bool> {
     let end = rig.log.end();
-    if rig.log.compaction_need(&rig.config, end, rig.wall_ms, true).is_none() {
+    if rig
+        .log
+        .compaction_need(&rig.config, end, rig.wall_ms, (Expiry::at(rig.wall_ms), Offset(0)))
+        .is_none()
+    {
         return Ok(false);
     }
-    let limits =
-        CompactionLimits { memory_bytes, seed: 1, may_expire: true, cancelled: Arc::default() };
+    let limits = CompactionLimits {
+        memory_bytes,
+        seed: 1,
+        expiry: Expiry::at(rig.wall_ms),
+        cancelled: Arc::default(),
+    };
     let mut round = Some(rig.log.compaction(&rig.config, end, rig.wall_ms, limits));
     while let Some(step) = round {
         round = rig.log.compacted(step.run()?);
@@ -170,16 +178,22 @@ fn the_lag_settings_hold_compaction_back_and_force_it() {
     close_segment(&mut rig);
     let (end, mut config) = (rig.log.end(), rig.config.clone());
     config.min_compaction_lag_ms = 5000;
-    assert_eq!(rig.log.compaction_need(&config, end, 4000, true), None);
+    assert_eq!(rig.log.compaction_need(&config, end, 4000, (Expiry::at(4000), Offset(0))), None);
     assert_eq!(
-        rig.log.compaction_need(&config, Offset(1), 9000, true),
+        rig.log.compaction_need(&config, Offset(1), 9000, (Expiry::at(9000), Offset(0))),
         None,
         "it is not committed"
     );
-    assert_eq!(rig.log.compaction_need(&config, end, 9000, true), Some(1.0));
+    assert_eq!(
+        rig.log.compaction_need(&config, end, 9000, (Expiry::at(9000), Offset(0))),
+        Some(1.0)
+    );
     assert!(!rig.log.needs_prepare());
     (config.min_cleanable_dirty_ratio, config.max_compaction_lag_ms) = (2.0, 8000);
-    assert_eq!(rig.log.compaction_need(&config, end, 7000, true), None);
-    assert_eq!(rig.log.compaction_need(&config, end, 9001, true), Some(1.0));
+    assert_eq!(rig.log.compaction_need(&config, end, 7000, (Expiry::at(7000), Offset(0))), None);
+    assert_eq!(
+        rig.log.compaction_need(&config, end, 9001, (Expiry::at(9001), Offset(0))),
+        Some(1.0)
+    );
     assert!(rig.log.needs_prepare(), "the active segment is overdue too");
 }

@@ -1,5 +1,6 @@
 //! Checks that nothing committed is lost: a batch that was acknowledged under `acks=all`, or shown
-//! to a consumer, stays at its offset. A batch is identified by its checksum.
+//! to a consumer, stays at its offset until a deletion or retention is due to remove it. A batch is
+//! identified by its checksum.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,9 +10,9 @@ use penstock_core::batch::Header;
 
 use super::{CheckResult, Checker};
 
-/// The checksum of each committed batch and how a client learned of it, by partition and offset.
+/// Each committed batch and how a client learned of it, by partition and offset.
 #[derive(Default)]
-pub struct CommittedBatches(BTreeMap<(usize, Offset), (u32, &'static str)>);
+pub struct CommittedBatches(BTreeMap<(usize, Offset), (Header, &'static str)>);
 
 impl CommittedBatches {
     pub fn add(
@@ -21,8 +22,8 @@ impl CommittedBatches {
         batch: &Header,
         how: &'static str,
     ) -> CheckResult {
-        let (crc, first) = *self.0.entry((index, at)).or_insert((batch.crc(), how));
-        if crc != batch.crc() {
+        let (known, first) = *self.0.entry((index, at)).or_insert((*batch, how));
+        if known.crc() != batch.crc() {
             return Checker::Durability.fails(format!(
                 "one batch was {first} at offset {at} of partition {index}, and another {how} there"
             ));
@@ -30,10 +31,24 @@ impl CommittedBatches {
         Ok(())
     }
 
-    pub fn is_within(&self, logs: &[Vec<Header>]) -> CheckResult {
-        for (&(index, offset), &(crc, how)) in &self.0 {
+    /// The last committed batch that lies wholly below `offset`, with its own offset.
+    pub fn last_below(&self, index: usize, offset: Offset) -> Option<(Offset, &Header)> {
+        let before = self.0.range((index, Offset(0))..(index, offset)).rev();
+        before
+            .map(|(key, it)| (key.1, &it.0))
+            .find(|(at, it)| *at + it.record_count().into() <= offset)
+    }
+
+    pub fn bytes_up_to(&self, index: usize, offset: Offset) -> usize {
+        self.0.range((index, Offset(0))..=(index, offset)).map(|(_, it)| it.0.size()).sum()
+    }
+
+    /// `starts` has the offset from which each of the `logs` is complete.
+    pub fn is_within(&self, logs: &[Vec<Header>], starts: &[Offset]) -> CheckResult {
+        for (&(index, offset), &(batch, how)) in self.0.iter().filter(|it| it.0.1 >= starts[it.0.0])
+        {
             let found = logs[index].binary_search_by_key(&offset, Header::base_offset);
-            if !found.is_ok_and(|position| logs[index][position].crc() == crc) {
+            if !found.is_ok_and(|position| logs[index][position].crc() == batch.crc()) {
                 return Checker::Durability.fails(format!(
                     "the batch {how} at offset {offset} of partition {index} is gone"
                 ));

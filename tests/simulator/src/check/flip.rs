@@ -6,14 +6,19 @@ use penstock_core::{NodeId, Offset};
 use penstock_storage::disk::MemoryDisk;
 
 use super::Checks;
+use crate::plan::TOPIC;
 
 /// A flipped bit that may still be on its disk.
 pub struct Flip {
     pub node: usize,
     pub partition: (&'static str, usize),
     pub path: PathBuf,
-    /// The offset of the damaged batch. If `None`, the whole log may have to be replicated again.
-    pub offset: Option<Offset>,
+    /// The offset of the damaged batch, or the greatest offset if the file holds no batches.
+    pub batch_offset: Offset,
+    /// The repair may need the whole log to be replicated again.
+    pub risks_whole_log: bool,
+    /// The position and the mask of the bit.
+    pub bit: (usize, u8),
     /// A position in the file, and the bytes that the flip left there.
     pub left: (usize, Vec<u8>),
 }
@@ -32,10 +37,24 @@ impl Flip {
             && state.is_some_and(|state| state.replicas.contains(&NodeId(self.node as i32)))
     }
 
+    /// Flips the bit back if its batch may have been deleted, since no node repairs such a batch and
+    /// the checkers could not read past it.
+    pub fn undo_if_deleted(&self, disk: &MemoryDisk, checks: &Checks) {
+        let (topic, index) = self.partition;
+        if topic == TOPIC
+            && checks.deletions.requested[index] > self.batch_offset
+            && self.is_on(disk)
+        {
+            disk.flip(&self.path, self.bit.0, self.bit.1);
+        }
+    }
+
     /// Whether the two flips could damage one record on two replicas.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.partition == other.partition
             && self.node != other.node
-            && (self.offset == other.offset || self.offset.is_none() || other.offset.is_none())
+            && (self.batch_offset == other.batch_offset
+                || self.risks_whole_log
+                || other.risks_whole_log)
     }
 }

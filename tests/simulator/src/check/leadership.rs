@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use penstock_core::batch::Header;
 use penstock_core::metadata::Image;
-use penstock_core::{BrokerEpoch, LeaderEpoch, NodeId};
+use penstock_core::{BrokerEpoch, LeaderEpoch, NodeId, TopicId};
 
 use super::{CheckResult, Checker};
 use crate::actor::Incarnation;
@@ -17,7 +17,8 @@ use crate::plan::TOPIC;
 pub struct Leaders {
     images: BTreeMap<u64, Arc<Image>>,
     /// The leader that the metadata assigns, by topic, partition and epoch.
-    assigned: BTreeMap<(String, usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
+    assigned: BTreeMap<(TopicId, usize, LeaderEpoch), Option<(NodeId, BrokerEpoch)>>,
+    test_topic: Option<TopicId>,
     serving: BTreeMap<(usize, LeaderEpoch), Incarnation>,
 }
 
@@ -32,7 +33,8 @@ impl Leaders {
             let topic = &image.topics[&id.topic].name;
             let (index, epoch) = (id.index as usize, state.leader_epoch);
             let leader = state.leader.map(|node| (node, image.brokers[&node].epoch));
-            let first = *self.assigned.entry((topic.to_string(), index, epoch)).or_insert(leader);
+            self.test_topic = self.test_topic.or((&**topic == TOPIC).then_some(id.topic));
+            let first = *self.assigned.entry((id.topic, index, epoch)).or_insert(leader);
             if first != leader {
                 return Checker::Leadership.fails(format!(
                     "epoch {epoch} of {topic}-{index} was given to {first:?} and to {leader:?}"
@@ -50,7 +52,8 @@ impl Leaders {
         incarnation: Incarnation,
     ) -> CheckResult {
         let first = *self.serving.entry((index, epoch)).or_insert(incarnation);
-        let assigned = self.assigned.get(&(TOPIC.into(), index, epoch)).copied().flatten();
+        let assigned =
+            self.test_topic.and_then(|topic| *self.assigned.get(&(topic, index, epoch))?);
         if first != incarnation
             || assigned.is_none_or(|assigned| assigned.0 != NodeId(incarnation.node as i32))
         {

@@ -3,10 +3,14 @@
 
 pub mod atomicity;
 pub mod completion;
+mod deletions;
 mod durability;
 pub mod fencing;
+pub mod files;
 mod flip;
+pub mod groups;
 mod leadership;
+pub mod liveness;
 pub mod logs;
 pub mod offsets;
 mod sequence;
@@ -17,9 +21,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_core::Offset;
 use penstock_core::batch::Header;
 use penstock_core::metadata::{Image, Partition};
+use penstock_core::{Offset, PartitionId};
 use penstock_storage::disk::MemoryDisk;
 
 use crate::Totals;
@@ -36,6 +40,9 @@ pub enum Checker {
     Fencing,
     Completion,
     Convergence,
+    Liveness,
+    Groups,
+    Files,
     /// A client got a response that it cannot handle.
     Protocol,
     /// A node gave up or could not start, though its disk worked.
@@ -62,6 +69,9 @@ impl Checker {
             Self::Fencing => "fencing",
             Self::Completion => "completion",
             Self::Convergence => "convergence",
+            Self::Liveness => "liveness",
+            Self::Groups => "groups",
+            Self::Files => "files",
             Self::Protocol => "protocol",
             Self::Exit => "unexpected exit",
             Self::Panic => "panic",
@@ -86,6 +96,9 @@ pub struct Checks {
     pub watermarks: watermark::Watermarks,
     pub transactions: atomicity::Transactions,
     pub fences: fencing::Fences,
+    pub groups: groups::Groups,
+    pub liveness: liveness::Liveness,
+    pub deletions: deletions::Deletions,
     /// The stable offset that was last fetched for each transactional id.
     pub last_offsets: BTreeMap<usize, i64>,
     /// The problem that the last audit found, which is a failure if it persists.
@@ -108,6 +121,9 @@ impl Checks {
             watermarks: watermark::Watermarks::new(plan.allows_data_loss),
             transactions: Default::default(),
             fences: Default::default(),
+            groups: Default::default(),
+            liveness: Default::default(),
+            deletions: deletions::Deletions::new(plan),
             last_offsets: BTreeMap::new(),
             left_open: None,
             committed: Default::default(),
@@ -125,6 +141,22 @@ impl Checks {
 
     pub fn partition_of(&self, topic: &str, index: usize) -> Option<&Arc<Partition>> {
         self.newest.topic_named(topic)?.partition(index as i32)
+    }
+
+    pub fn partition_id(&self, index: usize) -> PartitionId {
+        let topic = self.newest.topic_named(TOPIC).expect("the topic exists").id;
+        PartitionId { topic, index: index as i32 }
+    }
+
+    /// The offset after the last batch that a client knows to be committed.
+    pub fn committed_end(&self, index: usize) -> Offset {
+        let last = self.committed.last_below(index, Offset(i64::MAX));
+        last.map_or(Offset(0), |(at, batch)| at + batch.record_count().into())
+    }
+
+    /// A client was told that the partition's log starts at `start`.
+    pub fn log_starts(&self, index: usize, start: Offset, wall_ms: i64) -> CheckResult {
+        self.deletions.check_start((index, start), &self.committed, wall_ms)
     }
 
     /// Returns `result`, or success if the plan allows data loss.
@@ -182,25 +214,26 @@ impl Checks {
     /// Records the logs on a disk, before they are lost or truncated.
     pub fn record_logs(&mut self, disk: &MemoryDisk) {
         for index in 0..self.partitions {
-            let mut log = logs::read(disk, index, self.compacts);
-            log.retain(|batch| self.is_permanent(batch));
+            let log = logs::read(disk, index, self.compacts);
+            let log = log.headers().filter(|batch| self.is_permanent(batch)).collect();
             self.old_logs.push((index, log));
         }
     }
 
     /// Runs the final checks on the log that each partition's replicas have converged on.
-    pub fn finish(&mut self, logs: &[Vec<Header>]) -> CheckResult {
+    pub fn finish(&mut self, logs: &[Vec<Header>], starts: &[Offset], wall_ms: i64) -> CheckResult {
         let old = self.old_logs.iter().map(|(index, log)| (*index, log));
         leadership::one_writer(old.chain(logs.iter().enumerate()))?;
         if !self.allows_data_loss {
-            self.committed.is_within(logs)?;
+            self.committed.is_within(logs, starts)?;
+            for (index, (log, &start)) in logs.iter().zip(starts).enumerate() {
+                self.log_starts(index, start, wall_ms)?;
+                sequence::is_dense(index, log, start == Offset(0))?;
+                self.fences.check_log(index, log)?;
+            }
             for (index, offsets) in &self.skipped {
                 durability::was_gap(*index, offsets, &logs[*index])?;
             }
-            logs.iter().enumerate().try_for_each(|(index, log)| sequence::is_dense(index, log))?;
-            logs.iter()
-                .enumerate()
-                .try_for_each(|(index, log)| self.fences.check_log(index, log))?;
             self.transactions.check_committed()?;
             for (&id, &offset) in &self.last_offsets {
                 let floor = offsets::floor(&self.transactions, id);

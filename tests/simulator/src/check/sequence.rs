@@ -7,11 +7,12 @@ use penstock_core::batch::{Header, Sequenced};
 
 use super::{CheckResult, Checker};
 
-pub fn is_dense(index: usize, log: &[Header]) -> CheckResult {
+/// If the log `is_whole`, each producer must start at sequence 0.
+pub fn is_dense(index: usize, log: &[Header], is_whole: bool) -> CheckResult {
     let mut next = BTreeMap::new();
     for batch in log.iter().filter(|batch| !batch.is_transactional()) {
         let Some(Sequenced { producer, first, last, .. }) = batch.sequenced() else { continue };
-        let expected = next.insert(producer, last + 1).unwrap_or(0);
+        let expected = next.insert(producer, last + 1).unwrap_or(if is_whole { 0 } else { first });
         if first != expected {
             return Checker::Sequence.fails(format!(
                 "offset {} of partition {index} has sequence {first} of producer {producer}, \

@@ -1,18 +1,21 @@
-//! An admin client. It creates the topic, then reassigns partitions, elects leaders and changes
-//! settings until the faults stop, and raises the feature level by then or soon after. It ignores
-//! errors and timeouts.
+//! An admin client. It creates the topic, then reassigns partitions, elects leaders, deletes records
+//! and changes settings until the faults stop, and raises the feature level by then or soon after. It
+//! ignores errors and timeouts.
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
 use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
 use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, BrokerId, CreateTopicsRequest, ElectLeadersRequest,
-    IncrementalAlterConfigsRequest, UpdateFeaturesRequest,
+    AlterPartitionReassignmentsRequest, BrokerId, CreateTopicsRequest, DeleteRecordsRequest,
+    ElectLeadersRequest, IncrementalAlterConfigsRequest, UpdateFeaturesRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::metadata::FeatureLevel;
@@ -22,10 +25,11 @@ use penstock_core::{Millis, Offset};
 use super::connection::Reply;
 use super::{NetworkClient, Role, topic_name};
 use crate::check::CheckResult;
-use crate::environment::Environment;
-use crate::plan::pick;
+use crate::environment::{Environment, Errand};
+use crate::plan::{Deletion, TOPIC, Workload, pick};
 
 const TIMEOUT_MS: i32 = 300;
+const ERRAND_CHECK_MS: Millis = 50;
 const TOPIC_RESOURCE: i8 = 2;
 
 pub struct Admin {
@@ -47,14 +51,35 @@ impl Role for Admin {
         if !network.connection.is_idle() || (is_over && !must_raise) {
             return Millis::MAX;
         }
-        if env.clock.now < self.next_at {
-            return self.next_at;
+        let (now, connection, node) = (env.clock.now, &mut network.connection, env.any_broker());
+        match env.errands.pop_front_if(|errand| errand.0 <= now && !is_over) {
+            Some((_, Errand::Reassign(index, target))) => {
+                let target = target.into_iter().map(|id| BrokerId(id as i32)).collect();
+                connection.send(node, &reassignment(TOPIC, index, Some(target)), 0, env);
+                return Millis::MAX;
+            }
+            Some((_, Errand::Empty(index))) => {
+                let (leader, request) = delete_records(index, env.checks.committed_end(index), env);
+                connection.send(leader.unwrap_or(node), &request, 2, env);
+                return Millis::MAX;
+            }
+            None => {}
         }
-        let (connection, node) = (&mut network.connection, env.rng.usize(env.plan.brokers.clone()));
+        let is_quiet = env.plan.workload == Workload::Liveness && env.checks.partition(0).is_some();
+        if now < self.next_at || is_quiet {
+            return now + ERRAND_CHECK_MS;
+        }
         match env.rng.u8(..8) {
             _ if env.checks.partition(0).is_none() => connection.send(node, &create(env), 5, env),
             _ if must_raise && (is_over || env.rng.u8(..3) == 0) => {
                 connection.send(node, &raise_level(), 1, env)
+            }
+            0..3 if env.plan.deletion == Deletion::DeleteRecords => {
+                let index = env.rng.usize(..env.plan.partitions);
+                let end = env.checks.committed_end(index);
+                let any = Offset(env.rng.i64(0..=end.0));
+                let (leader, request) = delete_records(index, pick(&mut env.rng, &[any, end]), env);
+                connection.send(leader.unwrap_or(node), &request, 2, env)
             }
             0..4 => connection.send(node, &reassign(env), 0, env),
             4..6 => connection.send(node, &elect(env), 2, env),
@@ -89,6 +114,12 @@ fn create(env: &mut Environment) -> CreateTopicsRequest {
         ("segment.bytes", plan.segment_bytes.to_string()),
         ("index.interval.bytes", pick(rng, &[100, 4096]).to_string()),
         ("file.delete.delay.ms", "200".into()),
+        ("delete.retention.ms", "100".into()),
+        match plan.deletion {
+            Deletion::RetentionMs(ms) => ("retention.ms", ms.to_string()),
+            Deletion::RetentionBytes(bytes) => ("retention.bytes", bytes.to_string()),
+            Deletion::Never | Deletion::DeleteRecords => ("retention.ms", "-1".into()),
+        },
         ("cleanup.policy", if plan.compacts { "compact" } else { "delete" }.into()),
         ("min.cleanable.dirty.ratio", "0.1".into()),
         ("unclean.leader.election.enable", (plan.allows_data_loss && rng.bool()).to_string()),
@@ -114,6 +145,33 @@ fn reassign(env: &mut Environment) -> AlterPartitionReassignmentsRequest {
     let any = env.rng.usize(env.plan.min_isr..=target.len());
     target.truncate(pick(&mut env.rng, &[env.plan.replication_factor, any]));
     let target = (!is_reassigning || env.rng.bool()).then_some(target);
+    reassignment(name, index, target)
+}
+
+/// Returns the request with the leader that it is for.
+fn delete_records(
+    index: usize,
+    below: Offset,
+    env: &mut Environment,
+) -> (Option<usize>, DeleteRecordsRequest) {
+    let requested = &mut env.checks.deletions.requested[index];
+    *requested = below.max(*requested);
+    tracing::info!("deleting the records of partition {index} below offset {below}");
+    let partition =
+        DeleteRecordsPartition::default().with_partition_index(index as i32).with_offset(below.0);
+    let topic =
+        DeleteRecordsTopic::default().with_name(topic_name()).with_partitions(vec![partition]);
+    let leader = env.checks.partition(index).and_then(|state| state.leader);
+    let request =
+        DeleteRecordsRequest::default().with_timeout_ms(TIMEOUT_MS).with_topics(vec![topic]);
+    (leader.map(|node| node.0 as usize), request)
+}
+
+fn reassignment(
+    name: &'static str,
+    index: usize,
+    target: Option<Vec<BrokerId>>,
+) -> AlterPartitionReassignmentsRequest {
     let partition = ReassignablePartition::default().with_partition_index(index as i32);
     let topic = ReassignableTopic::default()
         .with_name(StrBytes::from_static_str(name).into())

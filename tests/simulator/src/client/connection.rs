@@ -10,7 +10,7 @@ use penstock_protocol::{decode_response, encode_request, frame};
 use crate::actor::{Actor, Incarnation};
 use crate::check::atomicity::TxnNumber;
 use crate::environment::{Environment, Packet, Socket};
-use crate::plan::{BROKER_PORTS, pick};
+use crate::plan::{BROKER_PORTS, Workload, pick};
 
 pub struct Connection {
     pub owner: Actor,
@@ -55,7 +55,8 @@ impl Reply {
 
 impl Connection {
     pub fn new(owner: Actor, env: &mut Environment) -> Self {
-        let timeout_ms = pick(&mut env.rng, &[350, 600, 1200]);
+        let is_liveness = env.plan.workload == Workload::Liveness;
+        let timeout_ms = pick(&mut env.rng, if is_liveness { &[350] } else { &[350, 600, 1200] });
         Self { owner, timeout_ms, open: None, in_flight: VecDeque::new(), last_id: 0 }
     }
 

@@ -35,6 +35,8 @@ struct Cursor {
     session_offset: Option<Offset>,
     /// The lowest high watermark that the next response may show.
     floor: Offset,
+    /// The cursor was out of range, and waits to learn where the log starts.
+    is_lost: bool,
 }
 
 impl Consumer {
@@ -79,18 +81,19 @@ impl Consumer {
         network.connection.send(leader, &request, self.version, env);
     }
 
-    fn list_latest_offset(
+    /// Lists the earliest offset of a partition whose cursor is lost, or else its latest.
+    fn list_offset(
         &mut self,
-        leader: usize,
+        (leader, index): (usize, usize),
         network: &mut NetworkClient,
         env: &mut Environment,
     ) {
-        let (cursor, epoch) = (&mut self.cursors[self.home], network.leaders[self.home].1);
-        cursor.floor = cursor.floor.max(env.checks.watermarks.floor(self.home, epoch));
+        let (cursor, epoch) = (&mut self.cursors[index], network.leaders[index].1);
+        cursor.floor = cursor.floor.max(env.checks.watermarks.floor(index, epoch));
         let partition = ListOffsetsPartition::default()
-            .with_partition_index(self.home as i32)
+            .with_partition_index(index as i32)
             .with_current_leader_epoch(epoch.0)
-            .with_timestamp(-1);
+            .with_timestamp(if cursor.is_lost { -2 } else { -1 });
         let topic = ListOffsetsTopic::default().with_name(topic_name());
         let request = ListOffsetsRequest::default()
             .with_replica_id((-1).into())
@@ -113,7 +116,10 @@ impl Consumer {
             return Ok(true);
         }
         match ErrorCode::from(code) {
-            ErrorCode::OffsetOutOfRange => self.handle_truncation(index, env)?,
+            ErrorCode::OffsetOutOfRange => {
+                cursor.is_lost = true;
+                return Ok(false);
+            }
             ErrorCode::NotLeaderOrFollower
             | ErrorCode::UnknownTopicOrPartition
             | ErrorCode::FencedLeaderEpoch
@@ -126,6 +132,21 @@ impl Consumer {
         Ok(false)
     }
 
+    /// Moves a cursor that was out of range, which it may be only below the log start offset.
+    fn seek_to_start(&mut self, index: usize, start: Offset, env: &mut Environment) -> CheckResult {
+        let cursor = &mut self.cursors[index];
+        env.checks.log_starts(index, start, env.wall_ms())?;
+        // A new leader may start lower than the one that refused the cursor.
+        let may_be_deleted =
+            env.plan.has_retention() || cursor.offset < env.checks.deletions.requested[index];
+        if start <= cursor.offset && !may_be_deleted {
+            env.checks.read_is_gone(index, cursor.offset)?;
+        }
+        env.totals.add("consumers reset to the log start", 1);
+        (cursor.offset, cursor.last_epoch, cursor.is_lost) = (start, None, false);
+        Ok(())
+    }
+
     fn handle_truncation(&mut self, index: usize, env: &Environment) -> CheckResult {
         let cursor = &mut self.cursors[index];
         env.checks.read_is_gone(index, cursor.offset)?;
@@ -136,15 +157,17 @@ impl Consumer {
     fn consume_records(&mut self, part: PartitionData, env: &mut Environment) -> CheckResult {
         let (index, mut records) =
             (part.partition_index as usize, part.records.unwrap_or_default());
-        // A replica of a compacted log lacks the epochs that have no batch left. Kafka's consumer
-        // sees a truncation only in an end offset below its position.
-        if env.plan.compacts && part.diverging_epoch.end_offset >= self.cursors[index].offset.0 {
+        // A replica lacks the epochs that compaction or deletion has left no batch of. Kafka's
+        // consumer sees a truncation only in an end offset below its position.
+        let diverging = Offset(part.diverging_epoch.end_offset);
+        if diverging >= self.cursors[index].offset {
             self.cursors[index].last_epoch = None;
             return Ok(());
         }
-        if part.diverging_epoch.end_offset >= 0 {
+        if diverging >= Offset(0) {
             return self.handle_truncation(index, env);
         }
+        env.checks.log_starts(index, Offset(part.log_start_offset.max(0)), env.wall_ms())?;
         let (cursor, mut count) = (&mut self.cursors[index], 0);
         while let Some(Batch { header, .. }) = next_batch(&mut records)? {
             let (base, next) = (header.base_offset(), header.next_offset());
@@ -180,9 +203,13 @@ impl Role for Consumer {
             let cursor = &mut self.cursors[self.home];
             (cursor.offset, cursor.last_epoch) = (Offset(0), None);
         }
-        match env.rng.u8(..6) {
-            0 => self.list_latest_offset(leader, network, env),
-            _ => self.fetch(leader, network, env),
+        let is_lost = |index: &usize| {
+            self.cursors[*index].is_lost && network.leaders[*index].0 == Some(leader)
+        };
+        match (0..self.cursors.len()).find(is_lost) {
+            Some(index) => self.list_offset((leader, index), network, env),
+            None if env.rng.u8(..6) == 0 => self.list_offset((leader, self.home), network, env),
+            None => self.fetch(leader, network, env),
         }
         Millis::MAX
     }
@@ -198,8 +225,13 @@ impl Role for Consumer {
         if reply.is::<ListOffsetsRequest>() {
             let response = reply.decode::<ListOffsetsRequest>();
             let found = &response.topics[0].partitions[0];
-            let answer = (found.error_code, Offset(found.offset));
-            return self.check_response((self.home, from), answer, network, env).map(drop);
+            let (index, offset) = (found.partition_index as usize, Offset(found.offset));
+            if self.cursors[index].is_lost && found.error_code == 0 {
+                return self.seek_to_start(index, offset, env);
+            }
+            return self
+                .check_response((index, from), (found.error_code, offset), network, env)
+                .map(drop);
         }
         let response = reply.decode::<FetchRequest>();
         if response.error_code != 0 {

@@ -45,7 +45,7 @@ impl Coordinators {
             let request = FindCoordinatorRequest::default()
                 .with_key(key.name())
                 .with_key_type(matches!(key, Key::Id(_)).into());
-            network.connection.send(env.rng.usize(env.plan.brokers.clone()), &request, 3, env);
+            network.connection.send(env.any_broker(), &request, 3, env);
         }
         known
     }

@@ -6,8 +6,11 @@ mod auditor;
 mod connection;
 mod consumer;
 mod coordinators;
+mod group_member;
+mod inspector;
 mod producer;
 mod read_committed;
+mod recreator;
 mod transactional;
 
 use bytes::Bytes;
@@ -69,7 +72,8 @@ fn next_batch(records: &mut Bytes) -> CheckResult<Option<Batch>> {
 
 /// Creates an admin client, and for each partition up to two idempotent producers, one producer
 /// with `acks=1` and two consumers. With transactions, only the first partition has these, and
-/// every partition has a `read_committed` consumer.
+/// every partition has a `read_committed` consumer. The plan may add a group, and a client that
+/// deletes and creates its topic.
 pub fn create_all(env: &mut Environment) -> Vec<Client> {
     let mut roles: Vec<Box<dyn Role>> = vec![Box::new(admin::Admin::new(env))];
     let has_transactions = env.plan.workload == Workload::Transactions;
@@ -85,7 +89,25 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
             roles.push(Box::new(auditor::Auditor::default()));
         }
     }
+    if let Some(protocol) = env.plan.group {
+        use group_member::GroupMember;
+        (0..2).for_each(|number| roles.push(Box::new(GroupMember::new(Some(number), protocol))));
+        if env.plan.workload == Workload::Liveness {
+            roles.push(Box::new(GroupMember::new(None, protocol)));
+        }
+    }
+    if env.plan.recreates_topic {
+        roles.push(Box::new(recreator::Recreator::default()));
+    }
+    if env.plan.workload != Workload::Liveness && env.rng.u8(..4) == 0 {
+        roles.push(Box::new(inspector::Inspector::default()));
+    }
     for partition in 0..if has_transactions { 1 } else { env.plan.partitions } {
+        if env.plan.workload == Workload::Liveness {
+            roles.push(Box::new(producer::Producer::new(partition, true, env)));
+            roles.extend((partition == 0).then(|| Box::new(consumer::Consumer::new(0, env)) as _));
+            continue;
+        }
         let has_second_pair = partition == 0 && env.rng.bool();
         for _ in 0..=usize::from(has_second_pair) {
             roles.push(Box::new(producer::Producer::new(partition, true, env)));
@@ -106,7 +128,8 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
 
 impl NetworkClient {
     fn back_off(&mut self, env: &mut Environment) {
-        self.refresh_at.get_or_insert(env.clock.now + env.rng.u64(5..200));
+        let longest_ms = if env.plan.workload == Workload::Liveness { 50 } else { 200 };
+        self.refresh_at.get_or_insert(env.clock.now + env.rng.u64(5..longest_ms));
     }
 
     /// Returns the partition's leader, or backs off if the partition has none.
@@ -123,14 +146,20 @@ impl NetworkClient {
         let request = MetadataRequest::default()
             .with_topics(Some(vec![topic]))
             .with_allow_auto_topic_creation(false);
-        let any = env.rng.usize(env.plan.brokers.clone());
-        let node = self.connection.node().filter(|_| env.rng.u8(..4) > 0).unwrap_or(any);
+        let any = env.any_broker();
+        let stays = |node: &usize| env.rng.u8(..4) > 0 && env.shunned != Some(*node);
+        let node = self.connection.node().filter(stays).unwrap_or(any);
         self.connection.send(node, &request, METADATA_VERSION, env);
     }
 
     fn update_metadata(&mut self, reply: Reply) {
         let response = reply.decode::<MetadataRequest>();
-        for partition in response.topics.iter().flat_map(|topic| &topic.partitions) {
+        for partition in response
+            .topics
+            .iter()
+            .filter(|it| it.name == Some(topic_name()))
+            .flat_map(|topic| &topic.partitions)
+        {
             let known = &mut self.leaders[partition.partition_index as usize];
             if partition.leader_epoch >= known.1.0 {
                 let leader = usize::try_from(partition.leader_id.0).ok();

@@ -13,9 +13,10 @@ use penstock_core::{Codec, ErrorCode, LeaderEpoch, Millis, Offset, ProducerId};
 
 use super::connection::Reply;
 use super::{NetworkClient, Role, topic_name};
+use crate::check::liveness::Subject;
 use crate::check::{CheckResult, Checker};
 use crate::environment::Environment;
-use crate::plan::pick;
+use crate::plan::{Workload, pick};
 
 const MAX_IN_FLIGHT: usize = 5;
 const LARGE_BYTES: usize = 1200;
@@ -35,12 +36,18 @@ pub struct Producer {
     window: VecDeque<Pending>,
     next_at: Millis,
     has_written_after_faults: bool,
+    /// The last key that an `acks=1` producer has written to a compacted topic.
+    last_key: u64,
 }
 
 struct Pending {
     header: Header,
     bytes: Bytes,
     state: State,
+    /// The batch cannot be written below this offset.
+    lowest: Offset,
+    /// An earlier attempt has failed in a way that may have left the batch in a log.
+    may_be_written: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,12 +66,16 @@ impl Producer {
             is_idempotent,
             version: pick(rng, &[7, 10]),
             broker_timeout_ms: pick(rng, &[100, 5000]),
-            gap_ms: pick(rng, &[80, 200, 500]) * env.plan.partitions as Millis,
+            gap_ms: match env.plan.workload {
+                Workload::Liveness => 150,
+                _ => pick(rng, &[80, 200, 500]) * env.plan.partitions as Millis,
+            },
             id: None,
             batches_left: 0,
             window: VecDeque::new(),
             next_at: 0,
             has_written_after_faults: false,
+            last_key: 0,
         }
     }
 
@@ -81,13 +92,31 @@ impl Producer {
         let mut value = vec![1; if is_large { LARGE_BYTES } else { 8 }];
         value[..8].copy_from_slice(&env.rng.u64(..).to_be_bytes());
         for _ in 0..records {
-            let key = if self.is_idempotent { env.rng.u64(..) } else { 1 << 60 }.to_be_bytes();
-            let key = env.plan.compacts.then_some(&key[..]);
-            builder = builder.record(env.wall_ms(), key, Some(&value));
+            // The `acks=1` producer overwrites or deletes one of its recent keys, or takes a new one.
+            let (key, value) = match env.rng.u8(..3) {
+                _ if self.is_idempotent || !env.plan.compacts => {
+                    (env.rng.u64(..), Some(&value[..]))
+                }
+                0 => (self.last_key.saturating_sub(env.rng.u64(..4)), None),
+                step => {
+                    self.last_key += u64::from(step - 1);
+                    (self.last_key, Some(&value[..]))
+                }
+            };
+            let key = key.to_be_bytes();
+            builder = builder.record(env.wall_ms(), env.plan.compacts.then_some(&key[..]), value);
         }
-        let batch = builder.build(Codec::None);
+        let (batch, lowest) =
+            (builder.build(Codec::None), env.checks.committed_end(self.partition));
+        env.checks.deletions.bytes_made[self.partition] += batch.size();
         let (header, bytes) = (batch.header, batch.to_vec().into());
-        self.window.push_back(Pending { header, bytes, state: State::Unsent });
+        self.window.push_back(Pending {
+            header,
+            bytes,
+            state: State::Unsent,
+            lowest,
+            may_be_written: false,
+        });
     }
 
     fn write_burst(&mut self, env: &mut Environment) {
@@ -136,7 +165,14 @@ impl Producer {
             if self.is_idempotent { State::Rejected } else { State::Done };
         match code {
             ErrorCode::OutOfOrderSequenceNumber if position == 0 => {
-                env.checks.out_of_order(self.partition, &self.window[0].header)?;
+                // As on Kafka, a replica that never had a deleted batch cannot tell its retry.
+                let (Pending { header, lowest, .. }, deletions) =
+                    (&self.window[0], &env.checks.deletions);
+                if !(self.window[0].may_be_written
+                    && deletions.may_have_removed(self.partition, *lowest, header, env.wall_ms()))
+                {
+                    env.checks.out_of_order(self.partition, header)?;
+                }
                 // After data loss, the producer can only drop its batches and take a new id.
                 self.batches_left = 0;
                 self.window[0].state = State::Done;
@@ -156,6 +192,9 @@ impl Producer {
 
 impl Role for Producer {
     fn send_due(&mut self, network: &mut NetworkClient, env: &mut Environment) -> Millis {
+        if let Some((_, until)) = env.checks.liveness.idle.filter(|it| it.0 == self.partition) {
+            self.next_at = self.next_at.max(until);
+        }
         let Some(leader) = network.leader(self.partition, env) else { return Millis::MAX };
         if self.is_idempotent && self.batches_left == 0 && self.window.is_empty() {
             if network.connection.is_idle() && !self.has_written_after_faults {
@@ -207,6 +246,7 @@ impl Role for Producer {
             let mut total = "records acknowledged with acks=1";
             if self.is_idempotent {
                 env.checks.committed(partition, offset, &header, "acknowledged")?;
+                env.checks.liveness.served(Subject::Partition(partition), env.clock.now);
                 total = "records acknowledged with acks=all";
             }
             env.totals.add(total, header.record_count() as u64);
@@ -218,7 +258,8 @@ impl Role for Producer {
     fn forget_in_flight(&mut self, _: &mut Environment) {
         self.window.retain(|_| self.is_idempotent);
         let unanswered = self.window.iter_mut().filter(|pending| pending.state != State::Done);
-        unanswered.for_each(|pending| pending.state = State::Unsent);
+        unanswered
+            .for_each(|pending| (pending.state, pending.may_be_written) = (State::Unsent, true));
     }
 
     fn unfinished(&self, _: Option<&[Offset]>) -> Option<String> {

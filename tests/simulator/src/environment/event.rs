@@ -39,7 +39,8 @@ pub enum Envelope {
 /// The work of io_uring and the worker threads. Each piece runs at one instant, and its result is
 /// delivered later.
 pub enum DiskWork {
-    Write(Slot, Write),
+    /// A write, with the index of its log directory.
+    Write(Slot, usize, Write),
     Job(Job),
     Persist(u64, RaftState),
 }

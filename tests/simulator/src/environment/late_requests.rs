@@ -1,9 +1,11 @@
 //! Repeats or delays the requests of transactional producers, and the transaction RPCs between
-//! nodes. Each late request arrives on a new connection, and nobody reads its response.
+//! nodes. Nobody reads a late request's response.
 //!
-//! An EndTxn or a TxnOffsetCommit does not say which transaction of an epoch it is for, so neither
-//! may land in the next transaction. A late request that would land there waits until the epoch is
-//! over, and a producer with a request still in transit bumps its epoch before it begins again.
+//! An EndTxn or a TxnOffsetCommit does not say which transaction of an epoch it is for. One that is
+//! delayed on its own connection may arrive at any time, and the broker must notice. One that comes
+//! on a new connection cannot be told from a current one, so it must not land in the next
+//! transaction: it waits until the epoch is over, and a producer with such a request still in
+//! transit bumps its epoch before it begins again.
 
 use bytes::Bytes;
 use penstock_core::Millis;
@@ -35,6 +37,12 @@ impl Environment {
     pub fn send_unreliably(&mut self, from: Socket, frame: Bytes, txn: Option<TxnNumber>) {
         if self.faults_are_over() || self.rng.u32(..self.plan.late_request_odds) > 0 {
             return self.send(from, Packet::Frame(frame));
+        }
+        if let Some(txn) = txn.filter(|_| self.network.is_accepted(from) && self.rng.bool()) {
+            self.totals.add("faults: requests delayed on their connection", 1);
+            self.checks.transactions[txn].unanswered_requests -= 1;
+            let delay_ms = self.rng.u64(..600);
+            return self.send_after_reset(from, frame, delay_ms);
         }
         let is_late = self.rng.u8(..4) == 0;
         let what = match (is_rpc(&frame), is_late) {

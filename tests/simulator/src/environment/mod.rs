@@ -6,6 +6,8 @@ mod event;
 mod late_requests;
 mod network;
 
+use std::collections::VecDeque;
+
 use fastrand::Rng;
 use penstock_core::Millis;
 
@@ -34,6 +36,17 @@ pub struct Environment {
     pub busy_txn_producers: usize,
     /// The flipped bits that their nodes may not have repaired yet.
     pub flips: Vec<Flip>,
+    /// The changes that a fault has asked the admin client for, each with its earliest time.
+    pub errands: VecDeque<(Millis, Errand)>,
+    /// A node that clients do not ask for metadata, since it cannot answer.
+    pub shunned: Option<usize>,
+}
+
+/// A change to a partition of the test topic.
+pub enum Errand {
+    Reassign(usize, Vec<usize>),
+    /// Deletes every committed record.
+    Empty(usize),
 }
 
 impl Environment {
@@ -53,6 +66,8 @@ impl Environment {
             faults_end_at: Millis::MAX,
             busy_txn_producers: 0,
             flips: Vec::new(),
+            errands: VecDeque::new(),
+            shunned: None,
         }
     }
 
@@ -62,6 +77,16 @@ impl Environment {
 
     pub fn wall_ms(&self) -> i64 {
         FIRST_WALL_MS + self.clock.now as i64
+    }
+
+    /// Picks a broker to ask for metadata or for a coordinator.
+    pub fn any_broker(&mut self) -> usize {
+        loop {
+            let node = self.rng.usize(self.plan.brokers.clone());
+            if Some(node) != self.shunned {
+                return node;
+            }
+        }
     }
 
     /// Draws a delay of up to `usual_ms`, or occasionally a far longer one.

@@ -76,6 +76,10 @@ impl Network {
         self.ends[socket.peer().0].accepted_by
     }
 
+    pub fn is_accepted(&self, socket: Socket) -> bool {
+        self.ends[socket.peer().0].owner.is_some()
+    }
+
     /// The port that a socket dialled, or zero if it was accepted.
     pub fn port(&self, socket: Socket) -> u16 {
         self.ends[socket.peer().0].port
@@ -126,6 +130,16 @@ impl Environment {
     pub fn reset(&mut self, socket: Socket) {
         self.send(socket, Packet::Reset);
         self.send(socket.peer(), Packet::Reset);
+    }
+
+    /// Resets only the sender's end, as a proxy might. The peer still gets the frame, `delay_ms` later.
+    pub fn send_after_reset(&mut self, from: Socket, frame: Bytes, delay_ms: Millis) {
+        self.send(from.peer(), Packet::Reset);
+        let far = &mut self.network.ends[from.peer().0];
+        far.last_arrival = far.last_arrival.max(self.clock.now + delay_ms);
+        self.send(from, Packet::Frame(frame));
+        // The end of the connection follows the frame only after the broker has read that frame.
+        self.network.ends[from.peer().0].last_arrival += 200;
     }
 
     fn arrival(&mut self, from: Socket) -> Millis {

@@ -6,14 +6,15 @@
 //! [flipped bits](bit_flips) together count as one lossy broker. A voter is wiped only while every
 //! voter is up and knows that the last wiped voter has its vote back.
 
+pub mod ailments;
 mod bit_flips;
 
 use penstock_core::metadata::RaftId;
 use penstock_core::{Millis, NodeId};
 
 use crate::actor::Actor;
-use crate::environment::{Environment, Event, HOSTS};
-use crate::node::{Machine, Termination};
+use crate::environment::{Environment, Errand, Event, HOSTS};
+use crate::node::{Machine, Scope, Termination};
 use crate::plan::{MAX_NODES, pick};
 
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +25,9 @@ enum Fault {
     Isolate,
     PauseNode,
     PauseShard,
-    StallDisk,
+    /// All storage, one log directory or one partition's files hang.
+    Hang,
+    SlowDisk,
     FailWrites,
     FailSync,
     FlipBit,
@@ -35,16 +38,19 @@ enum Fault {
     Wipe,
     /// Every broker goes down, and as many as the limit allows lose power.
     Blackout,
+    /// A broker goes down, and meanwhile one of its replicas is moved away and back.
+    MoveAwayAndBack,
 }
 
 /// Each fault, with its name in the totals and its usual weight.
-const FAULTS: [(Fault, &str, usize); 15] = [
+const FAULTS: [(Fault, &str, usize); 17] = [
     (Fault::Reset, "faults: connections reset", 2),
     (Fault::CutOneWay, "faults: one-way partitions", 3),
     (Fault::Isolate, "faults: nodes isolated", 4),
     (Fault::PauseNode, "faults: nodes paused", 2),
     (Fault::PauseShard, "faults: shards paused", 2),
-    (Fault::StallDisk, "faults: disks stalled", 1),
+    (Fault::Hang, "faults: disks hung", 4),
+    (Fault::SlowDisk, "faults: disks slowed", 1),
     (Fault::FailWrites, "faults: failing writes", 2),
     (Fault::FailSync, "faults: failed syncs", 2),
     (Fault::FlipBit, "faults: bits flipped", 8),
@@ -54,6 +60,7 @@ const FAULTS: [(Fault, &str, usize); 15] = [
     (Fault::PowerCut, "faults: power cuts", 4),
     (Fault::Wipe, "faults: disks wiped", 2),
     (Fault::Blackout, "faults: blackouts", 1),
+    (Fault::MoveAwayAndBack, "faults: replicas moved away and back", 1),
 ];
 
 pub struct Faults {
@@ -91,6 +98,10 @@ impl Faults {
     pub fn inject_next(&mut self, machines: &mut [Machine], env: &mut Environment) {
         let now = env.clock.now;
         if now >= self.until {
+            for machine in machines.iter_mut().filter(|it| it.is_old || it.stays_old) {
+                machine.stays_old = false;
+                machine.end(Termination::Exit, now + 1, env);
+            }
             env.faults_end_at = self.last_end.max(now);
             return tracing::info!("the last fault ends at {}", env.faults_end_at);
         }
@@ -101,6 +112,7 @@ impl Faults {
         });
         env.flips = flips;
         let ((fault, name), node) = (pick(&mut env.rng, &self.weighted), pick_node(machines, env));
+        upgrade_some(machines, env);
         let longest_ms = pick(&mut env.rng, &[60, 400, 1500, 1500]);
         let end = now + env.rng.u64(1..longest_ms);
         if self.inject(fault, node, end, machines, env) {
@@ -136,7 +148,9 @@ impl Faults {
                 env.clock.schedule(end, Event::RepairDisk(node));
             }
             Fault::FlipBit
-                if !env.plan.allows_data_loss && self.lossy.len() + 1 < env.plan.min_isr =>
+                if !env.plan.allows_data_loss
+                    && !env.plan.has_retention()
+                    && self.lossy.len() + 1 < env.plan.min_isr =>
             {
                 let mut flips = std::mem::take(&mut env.flips);
                 let before = flips.len();
@@ -157,6 +171,7 @@ impl Faults {
                     machines[node].end(termination, env.rng.u64(now..=end), env);
                 }
             }
+            Fault::MoveAwayAndBack => return move_away_and_back(&mut machines[node], end, env),
             Fault::CutOneWay => {
                 let other = (node + env.rng.usize(1..HOSTS)) % HOSTS;
                 let other = if other < MAX_NODES { other % env.plan.nodes } else { other };
@@ -223,10 +238,16 @@ fn inject_into_process(fault: Fault, machine: &mut Machine, end: Millis, env: &m
         }
         Fault::PauseNode => {
             Actor::threads_of(node).for_each(|thread| env.clock.pause(thread, end));
-            machine.stall_disk(end);
+            machine.hang(Scope::Everything, end);
         }
         Fault::PauseShard => env.clock.pause(Actor::Shard(node, env.rng.usize(..2)), end),
-        Fault::StallDisk => machine.stall_disk(end),
+        Fault::Hang => {
+            let dir = Scope::Dir(env.rng.usize(..env.plan.log_dirs));
+            let index = env.rng.usize(..env.plan.partitions);
+            let partition = Scope::Partition(env.checks.partition_id(index));
+            machine.hang(pick(&mut env.rng, &[Scope::Everything, dir, dir, partition]), end);
+        }
+        Fault::SlowDisk => machine.slow_down(end),
         Fault::FailWrites => {
             machine.fail_writes_after(env.rng.u64(..12));
             env.clock.schedule(end, Event::RepairDisk(node));
@@ -238,6 +259,32 @@ fn inject_into_process(fault: Fault, machine: &mut Machine, end: Millis, env: &m
         Fault::Stop => machine.stop(end, env),
         Fault::Kill => machine.end(Termination::Exit, end, env),
         _ => unreachable!("the others need no process"),
+    }
+}
+
+fn move_away_and_back(machine: &mut Machine, end: Millis, env: &mut Environment) -> bool {
+    let (node, index) = (machine.incarnation.node, env.rng.usize(..env.plan.partitions));
+    let replicas = &env.checks.partition(index).expect("the topic exists").replicas;
+    let all: Vec<_> = replicas.iter().map(|id| id.0 as usize).collect();
+    let others: Vec<_> = all.iter().copied().filter(|id| *id != node).collect();
+    if others.len() == all.len() || others.len() < env.plan.min_isr {
+        return false;
+    }
+    machine.end(Termination::Exit, end, env);
+    let (away, back) = (Errand::Reassign(index, others), Errand::Reassign(index, all));
+    env.errands.extend([(env.clock.now, away), (end.saturating_sub(100), back)]);
+    true
+}
+
+/// Installs the other release on a machine, for its next start. No node goes back once the level may
+/// have been raised.
+fn upgrade_some(machines: &mut [Machine], env: &mut Environment) {
+    let node = env.rng.usize(..machines.len());
+    let may_go_back = machines.iter().any(|it| it.is_old && it.stays_old) && env.rng.u8(..8) == 0;
+    if may_go_back {
+        machines[node].stays_old = true;
+    } else if machines.iter().all(|it| it.is_old || !it.stays_old) {
+        machines.iter_mut().for_each(|machine| machine.stays_old &= env.rng.bool());
     }
 }
 

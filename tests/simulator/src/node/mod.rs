@@ -2,6 +2,7 @@
 //! server's runtime.
 
 mod control_thread;
+mod hangs;
 mod process;
 mod shard_thread;
 
@@ -13,9 +14,10 @@ use penstock_core::Millis;
 use penstock_storage::disk::{Disk, MemoryDisk};
 
 use crate::actor::{Actor, Incarnation};
+use crate::check::files::FOREIGN_DIR;
 use crate::check::{CheckResult, Checker};
 use crate::environment::{DiskWork, Envelope, Environment, Event, HOSTS, Packet, Socket};
-use crate::plan::Plan;
+pub use hangs::Scope;
 use process::{Exit, Process};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +33,10 @@ pub struct Machine {
     pub disk: MemoryDisk,
     config: NodeConfig,
     process: Option<Process>,
-    stalled_until: Millis,
+    /// Whether the process is a release that reads only feature level 1.
+    pub is_old: bool,
+    /// Whether the next process will be such a release.
+    pub stays_old: bool,
     next_eviction: Millis,
     /// Whether the disk has failed during this incarnation, which excuses a fatal exit.
     has_disk_failed: bool,
@@ -41,20 +46,24 @@ pub struct Machine {
 }
 
 fn formatted_disk(config: &NodeConfig) -> MemoryDisk {
-    let (disk, dir) = (MemoryDisk::default(), &config.log_dirs[0]);
-    disk.create_dir(dir).and_then(|()| disk.sync_filesystem(dir)).expect("a new disk works");
+    let disk = MemoryDisk::default();
+    for dir in config.log_dirs.iter().map(|dir| dir.join(FOREIGN_DIR)) {
+        disk.create_dir(&dir).and_then(|()| disk.sync_filesystem(&dir)).expect("a new disk works");
+    }
     disk
 }
 
 impl Machine {
-    pub fn new(node: usize, plan: &Plan) -> Self {
-        let config = plan.config(node);
+    pub fn new(node: usize, env: &mut Environment) -> Self {
+        let config = env.plan.config(node);
+        let stays_old = env.plan.has_old_nodes && (node == 0 || env.rng.u8(..4) == 0);
         Self {
             incarnation: Incarnation { node, number: 0 },
             disk: formatted_disk(&config),
             config,
             process: None,
-            stalled_until: 0,
+            is_old: stays_old,
+            stays_old,
             next_eviction: 0,
             has_disk_failed: false,
             sync_may_fail: false,
@@ -80,7 +89,8 @@ impl Machine {
         tracing::info!("node {} starts", self.incarnation.node);
         self.repair_disk();
         let disk = Arc::new(self.disk.clone());
-        match Process::start(self.incarnation, self.config.clone(), disk, env) {
+        self.is_old = self.stays_old;
+        match Process::start(self.incarnation, self.config.clone(), disk, self.is_old, env) {
             Ok(process) => self.process = Some(process),
             Err(error) => return Checker::Exit.fails(format!("{:?}: {error}", self.incarnation)),
         }
@@ -115,7 +125,7 @@ impl Machine {
             Actor::threads_of(node).for_each(|thread| env.clock.forget(thread));
             env.clock.schedule(restart_at, Event::Start(node));
             self.incarnation.number += 1;
-            (self.stalled_until, self.has_disk_failed, self.restart_at) = (0, false, None);
+            (self.has_disk_failed, self.restart_at) = (false, None);
             // A flipped offset or epoch would look like a second writer's batch.
             if env.flips.iter().all(|flip| flip.node != node) {
                 env.checks.record_logs(&self.disk);
@@ -128,8 +138,13 @@ impl Machine {
         }
     }
 
-    pub fn stall_disk(&mut self, until: Millis) {
-        self.stalled_until = self.stalled_until.max(until);
+    /// Makes a part of the storage hang until that time, or until the process ends.
+    pub fn hang(&mut self, scope: Scope, until: Millis) {
+        self.process.iter_mut().for_each(|process| process.shared.hangs.add(scope, until));
+    }
+
+    pub fn slow_down(&mut self, until: Millis) {
+        self.process.iter_mut().for_each(|process| process.shared.hangs.slow_until = until);
     }
 
     pub fn fail_writes_after(&mut self, changes: u64) {
@@ -147,7 +162,8 @@ impl Machine {
     /// verified already.
     pub fn evict_idle(&mut self, now: Millis) {
         const IDLE_MS: Millis = 200;
-        if self.next_eviction.max(self.stalled_until + IDLE_MS) <= now {
+        let stalled_until = self.process.as_ref().map_or(0, |process| process.shared.hangs.end());
+        if self.next_eviction.max(stalled_until + IDLE_MS) <= now {
             self.next_eviction = now + IDLE_MS;
             self.disk.evict_idle();
         }
@@ -190,8 +206,9 @@ impl Machine {
         else {
             return Ok(());
         };
-        if env.clock.now < self.stalled_until {
-            let at = self.stalled_until + env.delay(env.plan.disk_ms);
+        let until = process.shared.hangs.until(&work);
+        if env.clock.now < until {
+            let at = until + env.delay(env.plan.disk_ms);
             env.clock.schedule(at, Event::Disk(incarnation, owner, work));
             return Ok(());
         }
@@ -207,7 +224,6 @@ impl Machine {
 
     pub fn turn(&mut self, thread: Actor, env: &mut Environment) -> CheckResult {
         let Some(process) = &mut self.process else { return Ok(()) };
-        process.shared.stalled_until = self.stalled_until;
         let outcome = process.turn(thread, env);
         if let Actor::Control(_) = thread {
             env.checks.image(process.control().image(), &mut env.totals)?;

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use penstock_broker::{Capacity, Control, Node, Shard};
 use penstock_config::NodeConfig;
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::{Millis, Now};
 use penstock_storage::StorageError;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::raft_log::RaftLog;
 
 use super::control_thread::ControlThread;
+use super::hangs::Hangs;
 use super::shard_thread::ShardThread;
 use crate::actor::{Actor, Incarnation, THREADS};
 use crate::environment::{DiskWork, Envelope, Environment, Event, Socket};
@@ -17,6 +19,7 @@ use crate::plan::{CONTROLLER_PORTS, pick};
 
 /// What the steady clock reads as a process starts, as in the real runtime.
 const HEAD_START_MS: Millis = 3_600_000;
+const SLOW_DISK_MS: Millis = 100;
 
 pub enum Exit {
     Stopped,
@@ -35,8 +38,7 @@ pub struct Process {
 pub struct Shared {
     pub incarnation: Incarnation,
     pub is_listening: bool,
-    /// The disk completes nothing before this time.
-    pub stalled_until: Millis,
+    pub hangs: Hangs,
     /// Connections that wait for the node to be ready, each with the shard that will take it.
     backlog: Option<Vec<(Actor, Envelope)>>,
     started: Millis,
@@ -61,7 +63,8 @@ impl Shared {
     }
 
     pub fn submit(&self, owner: Actor, work: DiskWork, env: &mut Environment) {
-        let at = env.clock.now + env.delay(env.plan.disk_ms);
+        let is_slow = env.clock.now < self.hangs.slow_until;
+        let at = env.clock.now + env.delay(if is_slow { SLOW_DISK_MS } else { env.plan.disk_ms });
         env.clock.schedule(at, Event::Disk(self.incarnation, owner, work));
     }
 
@@ -78,24 +81,30 @@ impl Process {
         incarnation: Incarnation,
         config: NodeConfig,
         disk: SharedDisk,
+        is_old: bool,
         env: &mut Environment,
     ) -> Result<Self, StorageError> {
         let shared = Shared {
             incarnation,
             is_listening: true,
-            stalled_until: 0,
+            hangs: Hangs::default(),
             backlog: Some(Vec::new()),
             started: env.clock.now,
             last_arrival: Default::default(),
         };
         let shards = if config.is_broker { env.rng.usize(1..THREADS) } else { 0 };
         let descriptors = pick(&mut env.rng, &[24, 4096, 4096]);
-        let capacity = Capacity::new(&config, shards, descriptors, u64::MAX);
+        let capacity = Capacity {
+            replicas_per_turn: env.plan.replicas_per_turn,
+            ..Capacity::new(&config, shards, descriptors, u64::MAX)
+        };
         let (voters, now) = (config.voters.clone(), shared.now(env));
         let node = Arc::new(Node::new(config, "simulated".into(), disk, capacity));
         let (mut control, raft_log) =
             Control::open(node.clone(), voters, Vec::new(), env.rng.u64(..), now)?;
-        control.limit_bootstrap_level(env.plan.bootstrap_level);
+        if is_old {
+            control.limit_level(FeatureLevel::V1);
+        }
         let shards = (0..shards).map(|index| {
             let shard = Shard::new(node.clone(), index as u16, env.rng.u64(..), now);
             ShardThread::new(Actor::Shard(incarnation.node, index), shard)
@@ -136,7 +145,7 @@ impl Process {
 
     pub fn work(&mut self, work: DiskWork) -> Result<Envelope, Exit> {
         Ok(match work {
-            DiskWork::Write(slot, write) => {
+            DiskWork::Write(slot, _, write) => {
                 let outcome = write.run();
                 Envelope::Written(slot, write, outcome)
             }

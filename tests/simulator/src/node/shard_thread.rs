@@ -134,12 +134,22 @@ impl ShardIo for Io<'_> {
         None
     }
 
-    fn write(&mut self, slot: Slot, write: Write) -> Option<Written> {
-        let is_stalled = self.env.clock.now < self.shared.stalled_until;
-        if is_stalled || self.env.rng.u8(..100) >= self.env.plan.inline_write_percent {
-            self.shared.submit(self.me, DiskWork::Write(slot, write), self.env);
-            return None;
+    /// As on a real node, only a broker with one log directory writes within the turn.
+    fn write(&mut self, slot: Slot, log_dir: usize, write: Write) -> Option<Written> {
+        let (work, plan) = (DiskWork::Write(slot, log_dir, write), &self.env.plan);
+        let is_inline = plan.log_dirs == 1 && self.env.rng.u8(..100) < plan.inline_write_percent;
+        let hangs_until = self.shared.hangs.until(&work);
+        if is_inline && hangs_until > self.env.clock.now {
+            self.env.totals.add("shards blocked by a write", 1);
+            self.env.clock.pause(self.me, hangs_until);
         }
+        let write = match work {
+            DiskWork::Write(.., write) if is_inline && hangs_until <= self.env.clock.now => write,
+            work => {
+                self.shared.submit(self.me, work, self.env);
+                return None;
+            }
+        };
         self.env.totals.add("writes completed within their turn", 1);
         Some(Written { outcome: write.run(), write, done_us: self.clock_us() })
     }

@@ -1,0 +1,148 @@
+//! A shard's jobs on worker threads. Each log directory has pools and queues of its own, so that a
+//! hung disk uses up only its own.
+
+use std::collections::VecDeque;
+
+use penstock_core::{Millis, PartitionId};
+
+use super::Context;
+use crate::message::{JobResult, Message, Pool, ReplyTo, ShardMessage, Slot};
+use crate::outbox::Job;
+
+/// How many jobs a shard may have running in each [`Pool`], for one log directory. A job may hold a
+/// descriptor until the shard has handled its result.
+const MAX_RUNNING: [usize; 6] = [32, 16, 1, 16, 4, 2];
+
+pub(crate) struct Jobs {
+    /// The queues of the jobs that use no log directory, and then those of each directory.
+    queues: Vec<[Queue; MAX_RUNNING.len()]>,
+    pub running: Vec<RunningJob>,
+    last: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    running: usize,
+    waiting: VecDeque<(RunningJob, Job)>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RunningJob {
+    number: u64,
+    pub pool: Pool,
+    pub log_dir: Option<usize>,
+    /// The replica that the job works for.
+    pub slot: Option<Slot>,
+    pub started_ms: Millis,
+    /// How late the job's replica has been told that the job is.
+    pub lateness: Lateness,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lateness {
+    OnTime,
+    /// Readers should not wait for the job.
+    Slow,
+    /// The job has taken `log.io.timeout.ms`.
+    Overdue,
+}
+
+impl Jobs {
+    pub fn new(log_dirs: usize) -> Self {
+        let queues = (0..=log_dirs).map(|_| Default::default()).collect();
+        Self { queues, running: Vec::new(), last: 0 }
+    }
+
+    fn queue(&mut self, job: &RunningJob) -> &mut Queue {
+        &mut self.queues[job.log_dir.map_or(0, |dir| dir + 1)][job.pool as usize]
+    }
+
+    fn create(
+        &mut self,
+        pool: Pool,
+        (log_dir, replica): (Option<usize>, Option<(Slot, PartitionId)>),
+        work: impl FnOnce() -> JobResult + Send + 'static,
+    ) -> (RunningJob, Job) {
+        self.last += 1;
+        let (number, (slot, partition), lateness) = (self.last, replica.unzip(), Lateness::OnTime);
+        let run = Box::new(move || Message(ShardMessage::JobDone(number, Box::new(work()))));
+        let running = RunningJob { number, pool, log_dir, slot, started_ms: 0, lateness };
+        (running, Job { pool, log_dir, partition, run })
+    }
+}
+
+impl Context {
+    /// Runs `work`, which uses no log directory, and delivers its result to `reply_to` on this
+    /// shard.
+    pub fn offload(
+        &mut self,
+        pool: Pool,
+        reply_to: ReplyTo,
+        work: impl FnOnce() -> Box<dyn std::any::Any + Send> + Send + 'static,
+    ) {
+        self.run_apart(pool, move || JobResult::Offloaded(reply_to, work()));
+    }
+
+    /// Runs `work`, which uses no log directory.
+    pub fn run_apart(&mut self, pool: Pool, work: impl FnOnce() -> JobResult + Send + 'static) {
+        let job = self.jobs.create(pool, (None, None), work);
+        self.enqueue(job);
+    }
+
+    /// Runs `work` on a thread of a log directory, now or when fewer of the pool's jobs are running.
+    pub fn run(
+        &mut self,
+        pool: Pool,
+        log_dir: usize,
+        replica: Option<(Slot, PartitionId)>,
+        work: impl FnOnce() -> JobResult + Send + 'static,
+    ) {
+        let job = self.jobs.create(pool, (Some(log_dir), replica), work);
+        self.enqueue(job);
+    }
+
+    /// Runs `work` ahead of the log directory's urgent jobs that wait on this shard.
+    pub(super) fn run_at_once(
+        &mut self,
+        log_dir: usize,
+        work: impl FnOnce() -> JobResult + Send + 'static,
+    ) {
+        let job = self.jobs.create(Pool::Urgent, (Some(log_dir), None), work);
+        self.dispatch(job);
+    }
+
+    fn enqueue(&mut self, job: (RunningJob, Job)) {
+        let queue = self.jobs.queue(&job.0);
+        match queue.running < MAX_RUNNING[job.0.pool as usize] {
+            true => self.dispatch(job),
+            false => queue.waiting.push_back(job),
+        }
+    }
+
+    fn dispatch(&mut self, (running, job): (RunningJob, Job)) {
+        self.jobs.queue(&running).running += 1;
+        self.jobs.running.push(RunningJob { started_ms: self.now.steady_ms, ..running });
+        self.out.jobs.push(job);
+        if running.log_dir.is_some() {
+            self.schedule_io_check();
+        }
+    }
+
+    /// How many jobs that use no log directory wait for `pool`.
+    pub fn jobs_waiting(&self, pool: Pool) -> usize {
+        self.jobs.queues[0][pool as usize].waiting.len()
+    }
+
+    pub fn job_returned(&mut self, number: u64) -> RunningJob {
+        let at = self.jobs.running.iter().position(|job| job.number == number);
+        let job = self.jobs.running.swap_remove(at.expect("a job returns once"));
+        let queue = self.jobs.queue(&job);
+        queue.running -= 1;
+        if queue.running < MAX_RUNNING[job.pool as usize]
+            && let Some(next) = queue.waiting.pop_front()
+        {
+            self.dispatch(next);
+        }
+        job
+    }
+}

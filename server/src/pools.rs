@@ -1,0 +1,74 @@
+//! A node's worker threads. Each log directory has its own, so that a hung disk holds up no other.
+
+use std::io;
+
+use penstock_broker::Pool;
+use penstock_config::NodeConfig;
+use penstock_net::ThreadPool;
+
+const URGENT_THREADS: usize = 4;
+/// Each shard's share of a directory's writers. A write that syncs holds its thread until it is done.
+const WRITERS_PER_SHARD: usize = 8;
+
+pub(crate) struct Pools {
+    urgent: ThreadPool,
+    validation: ThreadPool,
+    passwords: ThreadPool,
+    compute: ThreadPool,
+    /// In the order of `log.dirs`.
+    pub dirs: Vec<DirPools>,
+}
+
+pub(crate) struct DirPools {
+    urgent: ThreadPool,
+    background: ThreadPool,
+    cold: ThreadPool,
+    pub writeback: ThreadPool,
+    pub allocation: ThreadPool,
+    /// The threads that append, on a node with several log directories. A shard that wrote to a hung
+    /// disk itself would stop. Its ring is no help, since the kernel queues a thread's buffered writes
+    /// by a 6-bit hash of the inode, whatever the device.
+    pub writers: Option<ThreadPool>,
+}
+
+impl Pools {
+    pub fn start(config: &NodeConfig, shards: usize) -> io::Result<Self> {
+        let has_sasl = config.listeners.iter().any(|listener| listener.security.sasl.is_some());
+        let dirs = if config.is_broker { config.log_dirs.len() } else { 0 };
+        let start_dir = |dir| {
+            let pool = |name, threads| ThreadPool::start(&format!("{name}-{dir}"), threads);
+            Ok(DirPools {
+                urgent: pool("helper", URGENT_THREADS)?,
+                // Each shard may have a compaction and a checkpoint running for a long time.
+                background: pool("background", 2 * shards + 1)?,
+                cold: ThreadPool::start_low_priority(&format!("cold-{dir}"), config.cold_readers)?,
+                writeback: pool("writeback", shards.div_ceil(4))?,
+                allocation: pool("allocation", shards.div_ceil(4))?,
+                writers: (dirs > 1)
+                    .then(|| pool("writer", WRITERS_PER_SHARD * shards))
+                    .transpose()?,
+            })
+        };
+        let hashers = if has_sasl { shards.div_ceil(4).max(1) } else { 0 };
+        Ok(Self {
+            urgent: ThreadPool::start("worker", URGENT_THREADS)?,
+            validation: ThreadPool::start("checker", shards)?,
+            passwords: ThreadPool::start("passwords", hashers)?,
+            compute: ThreadPool::start_low_priority("compute", 2 * shards)?,
+            dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
+        })
+    }
+
+    /// The threads for a job that uses the log directory with this index, or none.
+    pub fn get(&self, pool: Pool, log_dir: Option<usize>) -> &ThreadPool {
+        match (pool, log_dir.map(|index| &self.dirs[index])) {
+            (Pool::Validation, _) => &self.validation,
+            (Pool::Passwords, _) => &self.passwords,
+            (Pool::Compute, _) => &self.compute,
+            (_, None) => &self.urgent,
+            (Pool::Urgent, Some(dir)) => &dir.urgent,
+            (Pool::Background, Some(dir)) => &dir.background,
+            (Pool::Cold, Some(dir)) => &dir.cold,
+        }
+    }
+}
