@@ -1,13 +1,13 @@
 //! DescribeLogDirs: the size of each replica on disk, and the free space.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use kafka_protocol::messages::DescribeLogDirsRequest;
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_log_dirs_response::DescribeLogDirsResult;
 use penstock_core::NodeId;
-use penstock_core::protocol::DAMAGE_TAG;
+use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG};
 
 use crate::{Client, Partition, Result, TopicPartition, by_topic, check};
 
@@ -27,6 +27,10 @@ impl Sizes {
 
 pub struct LogDir {
     pub path: String,
+    /// The directory has failed or hangs.
+    pub is_offline: bool,
+    /// Why followers in the directory cannot fetch from their leaders. Only Penstock reports this.
+    pub fetch_failures: BTreeSet<String>,
     /// `None` if the broker is too old to report space, or if the directory has failed.
     pub space: Option<Space>,
     pub replicas: HashMap<TopicPartition, u64>,
@@ -57,6 +61,7 @@ impl Space {
 impl LogDir {
     fn read(dir: &DescribeLogDirsResult) -> Self {
         let (mut replicas, mut damage) = (HashMap::new(), Vec::new());
+        let mut fetch_failures = BTreeSet::new();
         for topic in &dir.topics {
             for replica in topic.partitions.iter().filter(|replica| !replica.is_future_key) {
                 let id = TopicPartition::new(&topic.name, replica.partition_index);
@@ -65,12 +70,21 @@ impl LogDir {
                     let [start, end] = ends.map(i64::from_be_bytes);
                     damage.push((id.clone(), start..end));
                 }
+                let failure = replica.unknown_tagged_fields.get(&FETCH_FAILURE_TAG);
+                fetch_failures.extend(failure.map(|text| String::from_utf8_lossy(text).into()));
                 replicas.insert(id, replica.partition_size.max(0) as u64);
             }
         }
         let space = dir.total_bytes.try_into().ok().zip(dir.usable_bytes.try_into().ok());
         let space = space.map(|(total_bytes, free_bytes)| Space { total_bytes, free_bytes });
-        Self { path: dir.log_dir.to_string(), space, replicas, damage }
+        Self {
+            path: dir.log_dir.to_string(),
+            is_offline: dir.error_code != 0,
+            fetch_failures,
+            space,
+            replicas,
+            damage,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The cluster's health. Most requests are not retried, since the status matters most when parts of
 //! the cluster are not responding.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use penstock_core::NodeId;
@@ -51,6 +52,10 @@ pub struct BrokerStatus {
     /// The log directories that are too full for produces, or `None` if the broker does not report
     /// free space.
     pub full_dirs: Option<Vec<String>>,
+    /// The log directories that have failed or hang.
+    pub offline_dirs: Vec<String>,
+    /// Why the broker cannot replicate from other brokers.
+    pub fetch_failures: BTreeSet<String>,
 }
 
 impl Status {
@@ -77,7 +82,11 @@ impl Status {
     /// harm unless it is a voter.
     pub fn is_healthy(&self) -> bool {
         let is_fine = |broker: &BrokerStatus| match broker.state {
-            BrokerState::Up => broker.full_dirs.as_ref().is_none_or(Vec::is_empty),
+            BrokerState::Up => {
+                broker.full_dirs.as_ref().is_none_or(Vec::is_empty)
+                    && broker.offline_dirs.is_empty()
+                    && broker.fetch_failures.is_empty()
+            }
             BrokerState::Unreachable => false,
             BrokerState::Down => broker.replicas == 0,
         };
@@ -104,9 +113,24 @@ impl Client {
             };
             let size_bytes = dirs.map(|dirs| dirs.iter().flat_map(|d| d.replicas.values()).sum());
             let full_dirs = dirs.and_then(|dirs| full_dirs(dirs));
+            let each = || dirs.into_iter().flatten();
+            let offline_dirs =
+                each().filter(|dir| dir.is_offline).map(|dir| dir.path.clone()).collect();
+            let fetch_failures =
+                each().flat_map(|dir| dir.fetch_failures.iter().cloned()).collect();
             let leaders = metadata.partitions().filter(|p| p.leader == Some(id)).count();
             let replicas = metadata.partitions().filter(|p| p.replicas.contains(&id)).count();
-            BrokerStatus { id, registration, state, leaders, replicas, size_bytes, full_dirs }
+            BrokerStatus {
+                id,
+                registration,
+                state,
+                leaders,
+                replicas,
+                size_bytes,
+                full_dirs,
+                offline_dirs,
+                fetch_failures,
+            }
         });
         let brokers = brokers.collect();
         let mut damage = Vec::new();

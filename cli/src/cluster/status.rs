@@ -31,11 +31,13 @@ fn voters(quorum: &Quorum) -> String {
     if unhealthy.is_empty() { up } else { format!("{up}: {}", unhealthy.join(", ")) }
 }
 
-fn full_dirs(status: &Status) -> Option<String> {
-    let full = status.brokers.iter().flat_map(|broker| {
-        broker.full_dirs.iter().flatten().map(|path| format!("{path} on broker {}", broker.id))
-    });
-    full.reduce(|left, right| format!("{left}, {right}"))
+/// Lists the directories that `of` picks from each broker, as in "/data on broker 1".
+fn dirs(status: &Status, of: fn(&BrokerStatus) -> &[String]) -> Option<String> {
+    let all = status
+        .brokers
+        .iter()
+        .flat_map(|broker| of(broker).iter().map(|path| format!("{path} on broker {}", broker.id)));
+    all.reduce(|left, right| format!("{left}, {right}"))
 }
 
 fn text(status: &Status) -> String {
@@ -56,7 +58,8 @@ fn text(status: &Status) -> String {
         ("Controller", controller),
         ("Voters", status.quorum().map(voters)),
         ("Brokers", Some(format!("{up} of {} up", status.brokers.len()))),
-        ("Disk full", full_dirs(status)),
+        ("Disk full", dirs(status, |broker| broker.full_dirs.as_deref().unwrap_or_default())),
+        ("Disk offline", dirs(status, |broker| &broker.offline_dirs)),
         ("Damaged ranges", Some(damaged).filter(|count| *count > 0).map(|it| it.to_string())),
         ("Topics", Some(status.metadata.topics.len().to_string())),
         ("Partitions", Some(partitions)),
@@ -70,6 +73,12 @@ fn text(status: &Status) -> String {
     });
     let headings = [">BROKER", "ADDRESS", "RACK", "STATE", ">LEADERS", ">REPLICAS", ">SIZE"];
     sections.push(table(headings, rows));
+    let failures = status.brokers.iter().flat_map(|broker| {
+        broker.fetch_failures.iter().map(|failure| cells([&broker.id, failure]))
+    });
+    if failures.clone().next().is_some() {
+        sections.push(table([">BROKER", "REPLICATION FAILURE"], failures));
+    }
 
     let rows = status.offline().chain(status.under_replicated()).take(ROWS_SHOWN).map(|one| {
         let problem = if one.leader.is_none() { "offline" } else { "under-replicated" };
@@ -107,6 +116,8 @@ fn json(status: &Status) -> Value {
             "replica_count": broker.replicas,
             "size_bytes": broker.size_bytes,
             "full_dirs": broker.full_dirs,
+            "offline_dirs": broker.offline_dirs,
+            "fetch_failures": broker.fetch_failures,
         })
     });
     let damage = status.damage.iter().map(|Damage { id, broker, offsets }| {
