@@ -12,8 +12,10 @@ pub mod process;
 pub mod residency;
 mod root;
 mod signals;
+mod suspended_threads;
 
 pub use cpus::shard_cpus;
 pub use priority::{lower_priority, run_only_when_idle, wake_promptly};
 pub use root::Root;
 pub use signals::{catch_interrupts, check_interrupt, stop_signals};
+pub use suspended_threads::SuspendedThreads;

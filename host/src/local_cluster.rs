@@ -178,7 +178,7 @@ impl LocalCluster {
         self.children.values().map(|child| child.id().cast_signed()).collect()
     }
 
-    fn pid(&self, id: usize) -> Option<Pid> {
+    pub fn pid(&self, id: usize) -> Option<Pid> {
         self.children.get(&id).map(|child| Pid::from_raw(child.id().cast_signed()))
     }
 

@@ -58,6 +58,19 @@ def test_two_replicas_with_a_minimum_of_two_stop_writes_where_three_go_on(bench)
     assert damage(outcome) == [0, 0, 0]
 
 
+def test_a_hung_disk_costs_a_pause_and_no_record(bench):
+    outcome = drill(bench, "hung-disk")
+    before = acknowledged_at(outcome, "hangs")
+    assert acknowledged_at(outcome, "still runs") >= before + 150
+    assert damage(outcome) == [0, 0, 0]
+
+
+def test_a_damaged_segment_is_repaired_and_costs_no_record(bench):
+    outcome = drill(bench, "damaged-segment")
+    assert acknowledged_at(outcome, "has restored") < outcome["acknowledged"]
+    assert damage(outcome) == [0, 0, 0]
+
+
 def test_the_safe_settings_lose_and_repeat_nothing_through_every_fault(bench):
     outcome = drill(bench, "safe")
     batch_summary = " ".join(event["text"] for event in outcome["acts"][0]["timeline"])

@@ -1,11 +1,14 @@
 //! Every drill, with its settings, its faults and its recommendation.
 
+use super::disk_faults;
 use super::faults::{self, Script};
 use crate::{Acks, Settings};
 
 pub struct Drill {
     pub name: &'static str,
     pub about: &'static str,
+    /// What the brokers' files add. `{id}` stands for the broker's id.
+    pub(super) broker_settings: &'static [(&'static str, &'static str)],
     pub(super) acts: &'static [Setup],
     /// The settings that prevent the damage, and why.
     pub(super) remedy: (&'static [(&'static str, &'static str)], &'static str),
@@ -35,10 +38,11 @@ const REPLICATION_FACTOR: (&str, &str) = ("replication.factor", "3");
 const MIN_ISR: (&str, &str) = ("min.insync.replicas", "2");
 const CLEAN: (&str, &str) = ("unclean.leader.election.enable", "false");
 
-pub static DRILLS: [Drill; 6] = [
+pub static DRILLS: [Drill; 8] = [
     Drill {
         name: "acks-0",
         about: "With acks=0, the leader hangs and restarts",
+        broker_settings: &[],
         acts: &[Setup {
             acks: Acks::None,
             idempotence: false,
@@ -54,6 +58,7 @@ pub static DRILLS: [Drill; 6] = [
     Drill {
         name: "acks-1",
         about: "With acks=1, the leader dies ahead of its followers",
+        broker_settings: &[],
         acts: &[Setup {
             acks: Acks::Leader,
             idempotence: false,
@@ -69,6 +74,7 @@ pub static DRILLS: [Drill; 6] = [
     Drill {
         name: "retries",
         about: "With retries and no idempotence, a response is lost",
+        broker_settings: &[],
         acts: &[Setup { idempotence: false, faults: &[faults::response_is_lost], ..SAFE }],
         remedy: (
             &[IDEMPOTENCE],
@@ -79,6 +85,7 @@ pub static DRILLS: [Drill; 6] = [
     Drill {
         name: "unclean-election",
         about: "With unclean elections, a stale replica becomes the leader",
+        broker_settings: &[],
         acts: &[Setup {
             replication_factor: 2,
             min_isr: 1,
@@ -96,6 +103,7 @@ pub static DRILLS: [Drill; 6] = [
     Drill {
         name: "min-isr",
         about: "With a minimum ISR of two, the follower drops out and then the leader",
+        broker_settings: &[],
         acts: &[
             Setup { replication_factor: 2, faults: &[faults::both_replicas_drop_out], ..SAFE },
             Setup { faults: &[faults::follower_then_leader_drop_out], ..SAFE },
@@ -109,6 +117,7 @@ pub static DRILLS: [Drill; 6] = [
     Drill {
         name: "safe",
         about: "With the safe settings, all of those faults",
+        broker_settings: &[],
         acts: &[Setup {
             faults: &[
                 faults::leader_restarts,
@@ -123,6 +132,30 @@ pub static DRILLS: [Drill; 6] = [
             &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE, CLEAN],
             "Together these turn a fault into a pause: the producer keeps each record until two \
              replicas have it, and the broker writes it once.",
+        ),
+    },
+    Drill {
+        name: "hung-disk",
+        about: "With the safe settings, one of the leader's two disks stops answering",
+        broker_settings: &[("log.dirs", "node-{id}/0,node-{id}/1"), ("log.io.timeout.ms", "2000")],
+        acts: &[Setup { faults: &[disk_faults::leaders_disk_hangs], ..SAFE }],
+        remedy: (
+            &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE],
+            "A log directory whose write has taken log.io.timeout.ms gives up its leaderships, and \
+             comes back when the write completes. The pause is that timeout, which is 2 s here and \
+             10 s by default.",
+        ),
+    },
+    Drill {
+        name: "damaged-segment",
+        about: "With the safe settings, acknowledged bytes change on the leader's disk",
+        broker_settings: &[("log.scrub.interval.ms", "500")],
+        acts: &[Setup { faults: &[disk_faults::leaders_segment_is_damaged], ..SAFE }],
+        remedy: (
+            &[REPLICATION_FACTOR, MIN_ISR, ACKS],
+            "A read or the scrub finds the damage. The replica stops leading, and rewrites the \
+             damaged batches from another replica. The scrub runs every 0.5 s here, and daily by \
+             default.",
         ),
     },
 ];

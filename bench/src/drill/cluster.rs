@@ -24,7 +24,7 @@ pub(super) struct DrillCluster {
 }
 
 impl DrillCluster {
-    pub fn start(dir: &Path) -> Result<Self> {
+    pub fn start(dir: &Path, broker_settings: &[(&str, &str)]) -> Result<Self> {
         let mut addresses = free_addresses(2 * BROKERS + 1)?;
         let controller = addresses.remove(0);
         let common = properties([
@@ -51,6 +51,10 @@ impl DrillCluster {
             ]);
             cluster.nodes.add([common.clone(), own].concat(), None);
             cluster.proxies.push(proxy);
+            let id = cluster.proxies.len();
+            for (key, value) in broker_settings {
+                cluster.nodes.set(id, key, &value.replace("{id}", &id.to_string()));
+            }
         }
         let listener = format!("CONTROLLER://{controller}");
         let own = properties([("process.roles", "controller"), ("listeners", &listener)]);

@@ -9,7 +9,7 @@ use crate::Acks;
 
 pub(super) type Script = fn(&mut Scenario) -> Result<()>;
 
-fn recover(scenario: &mut Scenario) -> Result<()> {
+pub(super) fn recover(scenario: &mut Scenario) -> Result<()> {
     let leader = scenario.await_full_isr()?;
     scenario.await_writes()?;
     scenario.log(State, format!("node {leader} leads, every replica is in sync, and writes go on"));

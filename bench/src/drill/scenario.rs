@@ -171,6 +171,11 @@ impl<'a> Scenario<'a> {
         Ok(self.await_state("the replicas to be in sync", is_full)?.leader.expect("it was tested"))
     }
 
+    /// The name of the partition's directory.
+    pub fn dir_name(&self) -> String {
+        format!("{}-{}", self.partition.topic, self.partition.index)
+    }
+
     pub fn replicas_but(&self, id: usize) -> Vec<usize> {
         self.replicas.iter().copied().filter(|replica| *replica != id).collect()
     }
