@@ -84,6 +84,16 @@ pub(crate) fn initial_state(node: NodeId, voters: &[(NodeId, Endpoint)]) -> Raft
     }
 }
 
+/// Drops the committed entries from the front of an append. Raft ignores an append that starts below
+/// the commit index, and a leader repeats one until it is acknowledged, which a hung disk prevents.
+fn skip_committed(message: &mut Message, committed: u64) {
+    let count = message.entries.iter().take_while(|entry| entry.index <= committed).count();
+    if let Some(last) = message.entries.as_slice()[..count].last() {
+        (message.index, message.log_term) = (last.index, last.term);
+        message.entries = message.entries.as_slice()[count..].into();
+    }
+}
+
 impl Quorum {
     /// Starts Raft from `state`, which must have an id, and is written first unless `durable`.
     pub fn new(
@@ -239,7 +249,8 @@ impl Quorum {
             }
             return;
         }
-        let Some(message) = message.into_raft(own_term, last_index) else { return };
+        let Some(mut message) = message.into_raft(own_term, last_index) else { return };
+        skip_committed(&mut message, log.committed);
         let kind = message.msg_type;
         match kind {
             MsgRequestVoteResponse if !self.is_persisted() => return,

@@ -37,6 +37,15 @@ pub fn converged_logs(
         if let Some((id, state)) = topic.iter().find(|(_, state)| !is_whole(state)) {
             return Err(format!("{}-{} is {state:?}", topic.name, id.index));
         }
+        let is_weak = |it: &Partition| {
+            env.checks.newest.min_isr(topic, it) < env.plan.min_isr.min(it.replicas.len())
+        };
+        if topic.iter().any(|(_, state)| is_weak(state)) {
+            return Err(format!(
+                "{} has a lower minimum ISR than the brokers' files set",
+                topic.name
+            ));
+        }
     }
     let check_clients =
         |ends| clients.iter().find_map(|it| it.unfinished(ends)).map_or(Ok(()), Err);

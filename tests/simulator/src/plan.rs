@@ -267,7 +267,7 @@ impl Plan {
             ("group.min.session.timeout.ms", "100"),
             ("group.consumer.session.timeout.ms", &self.group_session_ms().to_string()),
             ("group.consumer.heartbeat.interval.ms", "100"),
-            ("log.cleaner.backoff.ms", if self.compacts { "300" } else { "15000" }),
+            ("log.cleaner.backoff.ms", if self.compacts { "200" } else { "15000" }),
             ("log.scrub.interval.ms", &self.scrub_ms.to_string()),
             ("log.flush.offset.checkpoint.interval.ms", &self.checkpoint_ms.to_string()),
             ("metadata.log.max.record.bytes.between.snapshots", "1500"),

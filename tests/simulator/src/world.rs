@@ -7,6 +7,7 @@ use penstock_core::metadata::FeatureLevel;
 use penstock_storage::disk::{Disk, MemoryDisk};
 
 use crate::actor::Actor;
+use crate::check::liveness::Subject;
 use crate::check::{CheckResult, Checker, Checks, files};
 use crate::client::{self, Client};
 use crate::environment::{Environment, Event, LATE_SENDER};
@@ -120,6 +121,9 @@ impl World {
     fn check_files(&mut self) -> CheckResult {
         let Self { env, machines, .. } = self;
         machines.iter().try_for_each(|it| files::has_foreign_dirs(&it.disk, &env.plan))?;
+        let mut unharmed =
+            machines.iter().filter(|it| !it.was_harmed && !env.plan.allows_data_loss);
+        unharmed.try_for_each(|it| files::has_no_kept_files(&it.disk, &env.plan))?;
         files::raft_log_notices_damage(&machines[0].disk)?;
         // If the backup has the topic after all, its logs must not shrink for other reasons.
         let is_static =
@@ -162,6 +166,11 @@ impl World {
         env.clock.schedule(now + INSPECT_MS, Event::Inspect);
         if env.plan.evicts {
             machines.iter_mut().for_each(|machine| machine.evict_idle(now));
+        }
+        for (node, machine) in machines.iter().enumerate() {
+            if machine.control().is_some_and(|it| it.image().index == env.checks.newest.index) {
+                env.checks.liveness.served(Subject::Metadata(node), now);
+            }
         }
         env.checks.liveness.check(now)?;
         let newest = &env.checks.newest;

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::access::{Operation, QuotaType};
+use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_protocol::fetch_response::{self, Head, Part};
 use penstock_protocol::{ConnectionId, TopicKey};
@@ -190,7 +191,11 @@ impl ConnectionFetches {
             max_bytes,
             watch_below: if may_wait { min_bytes } else { self.session.is_incremental().into() },
             deadline,
-            defer_at: deadline.filter(|_| follower.is_some() && self.session.is_incremental()),
+            defer_at: deadline.filter(|_| {
+                follower.is_some()
+                    && self.session.is_incremental()
+                    && !is_removed(Rule::DeferredReads)
+            }),
             served: Vec::new(),
             reads_out: 0,
             promised_bytes: 0,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_storage::disk::{Access, Disk, MemoryDisk};
+use penstock_storage::log::Log;
 use penstock_storage::raft_log::RaftLog;
 
 use super::{CheckResult, Checker, logs};
@@ -32,9 +33,38 @@ pub fn is_at_level_1(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
     Ok(())
 }
 
+/// For a disk that has lost nothing, where recovery has had no cause to set records aside.
+pub fn has_no_kept_files(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
+    let mut dirs = (0..plan.partitions).filter_map(|index| logs::dir(disk, TOPIC, index));
+    match dirs.find(|dir| disk.list(dir).unwrap_or_default().iter().any(|it| it.ends_with(".kept")))
+    {
+        Some(dir) => Checker::Files.fails(format!("intact records were removed from {dir:?}")),
+        None => Ok(()),
+    }
+}
+
+/// For a disk that has had no damage but a failed sync: no checkpoint may vouch for the bytes that the
+/// sync has lost.
+pub fn has_what_was_checkpointed(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
+    for index in 0..plan.partitions {
+        let ends = logs::dir(disk, TOPIC, index).and_then(|dir| Log::stored_ends(disk, &dir));
+        if let Some(&(_, synced)) = ends.unwrap_or_default().first()
+            && let Some(offset) =
+                logs::read(disk, index, plan.compacts).first_fault.filter(|it| *it < synced)
+        {
+            return Checker::Durability.fails(format!(
+                "partition {index} is checkpointed up to offset {synced}, and the device lacks {offset}"
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// Flips a bit in the last write of a copy of a voter's Raft log, which must then refuse to open.
 pub fn raft_log_notices_damage(disk: &MemoryDisk) -> CheckResult {
     let (disk, dir) = (disk.fork(), Path::new(LOG_DIRS[0]));
+    // Opening the log records how much of it is synced, which a failing disk may have prevented.
+    RaftLog::open(Arc::new(disk.clone()), dir).expect("the log is intact");
     let path = dir.join("metadata/raft.log");
     let size = disk.on_device(&path).expect("a voter has a Raft log").len();
     disk.flip(&path, size - 1, 1);

@@ -1,6 +1,7 @@
 //! Checks that one sick part holds up nothing else. A partition with a healthy majority keeps
 //! acknowledging: at its usual pace if it has no replica on the sick part, and after a failover if it
-//! has. The same holds for the heartbeats of a group that commits nothing.
+//! has. The same holds for the heartbeats of a group that commits nothing. A node with a hung disk
+//! goes on learning of metadata changes.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,8 @@ const RECOVERY_MS: Millis = 1700;
 pub enum Subject {
     Partition(usize),
     QuietGroup,
+    /// A node, which counts as served whenever it has the newest metadata.
+    Metadata(usize),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -18,6 +18,8 @@ pub struct StoredLog {
     pub first: Offset,
     pub end: Offset,
     pub batches: Vec<Batch>,
+    /// The offset at which a segment first has bytes that are no batch.
+    pub first_fault: Option<Offset>,
 }
 
 pub fn dir(disk: &MemoryDisk, topic: &str, partition: usize) -> Option<PathBuf> {
@@ -34,7 +36,7 @@ pub fn read(disk: &MemoryDisk, partition: usize, may_have_gaps: bool) -> StoredL
     let names = disk.list(&dir).unwrap_or_default();
     let base = |name: &String| Some(Offset(name.strip_suffix(".log")?.parse().ok()?));
     let first = names.iter().find_map(base).unwrap_or_default();
-    let mut log = StoredLog { first, end: first, batches: Vec::new() };
+    let mut log = StoredLog { first, end: first, ..StoredLog::default() };
     for name in names.iter().filter(|name| name.ends_with(".log")) {
         let mut bytes = Bytes::from(disk.on_device(&dir.join(name)).unwrap_or_default());
         while let Ok(Some(batch)) = Batch::split_from(&mut bytes) {
@@ -45,6 +47,7 @@ pub fn read(disk: &MemoryDisk, partition: usize, may_have_gaps: bool) -> StoredL
             log.end = batch.header.next_offset();
             log.batches.push(batch);
         }
+        log.first_fault = log.first_fault.or((!bytes.is_empty()).then_some(log.end));
     }
     log
 }

@@ -88,6 +88,7 @@ fn begin(ailment: Ailment, machines: &mut [Machine], env: &mut Environment) {
         Ailment::HungDir => {
             let index = env.rng.usize(..env.plan.log_dirs);
             machines[node].hang(Scope::Dir(index), end);
+            env.checks.liveness.expect(Subject::Metadata(node), Expectation::Recovers, now);
             // With one directory, a write within the turn may block a whole shard.
             (dir, env.shunned) = (Some(LOG_DIRS[index]), (env.plan.log_dirs == 1).then_some(node));
         }

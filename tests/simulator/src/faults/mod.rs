@@ -60,7 +60,7 @@ const FAULTS: [(Fault, &str, usize); 17] = [
     (Fault::PowerCut, "faults: power cuts", 4),
     (Fault::Wipe, "faults: disks wiped", 2),
     (Fault::Blackout, "faults: blackouts", 1),
-    (Fault::MoveAwayAndBack, "faults: replicas moved away and back", 1),
+    (Fault::MoveAwayAndBack, "faults: replicas moved away and back", 2),
 ];
 
 pub struct Faults {
@@ -114,7 +114,9 @@ impl Faults {
         let ((fault, name), node) = (pick(&mut env.rng, &self.weighted), pick_node(machines, env));
         upgrade_some(machines, env);
         let longest_ms = pick(&mut env.rng, &[60, 400, 1500, 1500]);
-        let end = now + env.rng.u64(1..longest_ms);
+        // A replica stays away until the others may have removed tombstones.
+        let is_long = matches!(fault, Fault::MoveAwayAndBack) && env.plan.compacts;
+        let end = now + if is_long { 2500 } else { env.rng.u64(1..longest_ms) };
         if self.inject(fault, node, end, machines, env) {
             tracing::info!("FAULT {fault:?} on node {node} until {end}");
             env.totals.add(name, 1);
@@ -145,6 +147,9 @@ impl Faults {
                 if machines[node].control().is_some() && self.may_cut_power(node, env) =>
             {
                 machines[node].fail_next_sync();
+                // A busy control thread gives the shards time to act after the failure.
+                env.clock
+                    .pause(Actor::Control(node), pick(&mut env.rng, &[now, end.min(now + 300)]));
                 env.clock.schedule(end, Event::RepairDisk(node));
             }
             Fault::FlipBit
@@ -157,6 +162,7 @@ impl Faults {
                 for _ in 0..pick(&mut env.rng, &[1, 3, 6]) {
                     flips.extend(bit_flips::flip(machines, &flips, env));
                 }
+                flips.iter().for_each(|flip| machines[flip.node].was_harmed = true);
                 env.flips = flips;
                 return env.flips.len() > before;
             }

@@ -14,7 +14,7 @@ use penstock_core::Millis;
 use penstock_storage::disk::{Disk, MemoryDisk};
 
 use crate::actor::{Actor, Incarnation};
-use crate::check::files::FOREIGN_DIR;
+use crate::check::files::{self, FOREIGN_DIR};
 use crate::check::{CheckResult, Checker};
 use crate::environment::{DiskWork, Envelope, Environment, Event, HOSTS, Packet, Socket};
 pub use hangs::Scope;
@@ -40,6 +40,10 @@ pub struct Machine {
     next_eviction: Millis,
     /// Whether the disk has failed during this incarnation, which excuses a fatal exit.
     has_disk_failed: bool,
+    /// Whether the disk has ever lost power, had a bit flipped, or been due to fail a sync.
+    pub was_harmed: bool,
+    /// Whether a failed sync in this incarnation is the only harm so far.
+    is_first_harm_a_sync: bool,
     sync_may_fail: bool,
     /// Set once the process has been asked to stop.
     restart_at: Option<Millis>,
@@ -66,6 +70,8 @@ impl Machine {
             stays_old,
             next_eviction: 0,
             has_disk_failed: false,
+            was_harmed: false,
+            is_first_harm_a_sync: false,
             sync_may_fail: false,
             restart_at: None,
         }
@@ -125,7 +131,8 @@ impl Machine {
             Actor::threads_of(node).for_each(|thread| env.clock.forget(thread));
             env.clock.schedule(restart_at, Event::Start(node));
             self.incarnation.number += 1;
-            (self.has_disk_failed, self.restart_at) = (false, None);
+            (self.has_disk_failed, self.is_first_harm_a_sync, self.restart_at) =
+                (false, false, None);
             // A flipped offset or epoch would look like a second writer's batch.
             if env.flips.iter().all(|flip| flip.node != node) {
                 env.checks.record_logs(&self.disk);
@@ -133,7 +140,10 @@ impl Machine {
         }
         match termination {
             Termination::Exit => {}
-            Termination::PowerCut => self.disk.lose_power(&mut env.rng),
+            Termination::PowerCut => {
+                self.was_harmed = true;
+                self.disk.lose_power(&mut env.rng)
+            }
             Termination::Wipe => self.disk = formatted_disk(&self.config),
         }
     }
@@ -154,6 +164,7 @@ impl Machine {
 
     pub fn fail_next_sync(&mut self) {
         self.disk.fail_next_sync(true);
+        self.is_first_harm_a_sync |= !std::mem::replace(&mut self.was_harmed, true);
         (self.has_disk_failed, self.sync_may_fail) = (true, true);
     }
 
@@ -240,6 +251,9 @@ impl Machine {
         if let (Err(reason), false) = (outcome, self.has_disk_failed) {
             return Checker::Exit
                 .fails(format!("node {} gave up: {reason}", self.incarnation.node));
+        }
+        if self.is_first_harm_a_sync && env.flips.is_empty() && !env.plan.allows_data_loss {
+            files::has_what_was_checkpointed(&self.disk, &env.plan)?;
         }
         let soon = env.clock.now + env.rng.u64(1..200);
         self.end(Termination::Exit, self.restart_at.unwrap_or(0).max(soon), env);
