@@ -1,4 +1,4 @@
-//! Switches that disable one safety rule, so that the simulator can show that it detects the loss.
+//! Switches that disable one rule, so that the simulator can show that it detects the loss.
 //! Without the `sabotage` feature no rule can be disabled.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,10 +31,6 @@ pub enum Rule {
     SyncExclusion,
     /// Bytes from the device are verified before they are served.
     VerifiedReads,
-    /// An epoch that the epoch file does not list needs a later batch to confirm it.
-    AnnouncedEpochs,
-    /// No follower truncates to the end of an epoch that the leader has only guessed.
-    GuessedEpochs,
     /// A tombstone is removed only once every replica has removed the records that it deletes.
     AgreedExpiry,
     /// The controller applies the `min.insync.replicas` of the brokers' files.

@@ -142,6 +142,8 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_clus
                 "replica_count": replicas,
                 "size_bytes": 0,
                 "full_dirs": [],
+                "offline_dirs": [],
+                "fetch_failures": [],
             }
             for broker, leaders, replicas in [(1, 1, 1), (2, 0, 0), (3, 1, 2)]
         ],

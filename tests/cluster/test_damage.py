@@ -255,6 +255,8 @@ def test_a_group_is_served_though_its_coordinators_log_is_damaged(start_cluster)
     intact = successor.log_bytes(OFFSETS)
     flip_value(successor, OFFSETS, b"readers", cached=True)
     leader.stop()
+    # librdkafka does not retry a look-up that a change of coordinator interrupts.
+    eventually(lambda: cluster.leader(OFFSETS) is not successor, "the successor hands over")
     consumer = Consumer(cluster.client(group_id="readers"))
     assert consumer.committed([TopicPartition(topic, 0)], 60)[0].offset == 7
     consumer.close()

@@ -1,5 +1,5 @@
 """Measures a node at a large size and at a tenth of it: connections, partitions, metadata and
-the state of coordinators."""
+the state of coordinators and producers."""
 
 import contextlib
 import resource
@@ -8,6 +8,7 @@ import time
 
 import busy_groups
 import floods
+import producer_flood
 import pytest
 
 import wire
@@ -134,3 +135,9 @@ def test_ten_times_the_usual_coordinator_state_fits_the_default_limits(tmp_path,
 )
 def test_a_flood_of_ten_times_a_limit_is_refused(tmp_path, kind, count, padding):
     assert floods.measure(tmp_path, kind, count, padding, cap_mib=512, limit_mib=64) > count * 0.8
+
+
+@pytest.mark.timeout(1800)
+def test_a_flood_of_ten_times_the_limit_on_producers_is_refused(tmp_path):
+    codes = producer_flood.measure(tmp_path, producers=10_000, cap_mib=1024)
+    assert codes == {wire.NONE: 1_000_000, wire.THROTTLING_QUOTA_EXCEEDED: 9_000_000}

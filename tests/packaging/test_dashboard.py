@@ -195,6 +195,7 @@ CASES = {
         "penstock_disk_size_bytes": ("1000x60", "1000x60"),
     },
     "StorageErrors": {"penstock_storage_errors_total": ("5x60", "0x55 1x4")},
+    "LogDirHung": {"penstock_log_dir_hung": (FLAT, ONE)},
     "DamagedRecords": {"penstock_damaged_records": ("0x57 10x2", "10x60")},
     "DamageFound": {"penstock_damage_found_total": ("5x60", "0x55 1x4")},
     "ShardUnresponsive": {"penstock_shard_responsive": (ONE, FLAT)},

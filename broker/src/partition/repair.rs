@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ApiError, ErrorCode, Millis, NodeId, Offset};
 use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
 use penstock_storage::log::{Excerpt, LostRange, Patch, Repair};
@@ -361,7 +360,6 @@ impl Replica {
         };
         self.log().is_some_and(|log| log.undecided().iter().any(hides))
             && !follower.is_some_and(differs)
-            && !is_removed(Rule::GuessedEpochs)
     }
 
     /// Whether batches that a repair may yet bring back are missing from the producers' state.

@@ -5,6 +5,7 @@ use penstock_core::batch::{Batch, BatchBuilder};
 use penstock_core::metadata::{Broker, FeatureLevel, Image, Topic};
 use penstock_core::{BrokerEpoch, Codec, Now, TopicId, Uuid};
 use penstock_protocol::ConnectionId;
+use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::{FetchPosition, Fetchers};
 use penstock_storage::disk::{Disk, MemoryDisk};
 
@@ -27,6 +28,7 @@ struct Rig {
     produced: Vec<Result<i64, ErrorCode>>,
     /// How many bytes each response to a read has.
     fetched: Vec<usize>,
+    last_state: Option<PartitionState>,
 }
 
 fn batch(sequence: i32) -> Batch {
@@ -50,7 +52,8 @@ impl Rig {
         let node = Node::new(config, "test".into(), Arc::new(disk.clone()), capacity);
         let ctx = Context::new(Arc::new(node), 0, 1, Now { steady_ms: 1, wall_ms: 1 });
         let (replicas, produced, fetched) = Default::default();
-        let mut rig = Self { ctx, replicas, disk, leader: 1, epoch: 0, produced, fetched };
+        let mut rig =
+            Self { ctx, replicas, disk, leader: 1, epoch: 0, produced, fetched, last_state: None };
         let dir = Path::new("data/t-0").into();
         rig.assign(1, &[1, 2, 3], ReplicaChange::Add { id: ID, dir, is_found: false });
         rig
@@ -113,7 +116,8 @@ impl Rig {
                     self.produced.push(outcome.map(|it| it.base_offset.0).map_err(|it| it.code))
                 }
                 ShardMessage::Response(_, ShardResponse::Fetched(it)) => {
-                    self.fetched.push(it.slice.records.size())
+                    self.fetched.push(it.slice.records.size());
+                    self.last_state = Some(it.state);
                 }
                 _ => {}
             }
@@ -145,9 +149,13 @@ impl Rig {
 
     /// Reads as the follower with that id, or as a consumer if the id is 0.
     fn fetch(&mut self, id: i32, offset: i64) {
+        self.fetch_after(id, offset, LeaderEpoch::NONE);
+    }
+
+    fn fetch_after(&mut self, id: i32, offset: i64, last_epoch: LeaderEpoch) {
         let (epoch, offset, log_start) = (LeaderEpoch::NONE, Offset(offset), Offset(0));
         let read = Read {
-            position: FetchPosition { offset, last_epoch: epoch, leader_epoch: epoch, log_start },
+            position: FetchPosition { offset, last_epoch, leader_epoch: epoch, log_start },
             follower: (id > 0).then_some((NodeId(id), BrokerEpoch(0))),
             may_use_follower: false,
             nearest: None,
@@ -270,6 +278,25 @@ fn a_replica_whose_write_hangs_rejects_produces_asks_to_leave_the_isr_and_later_
     rig.run();
     assert!(matches!(rig.replicas.get(ID).unwrap().role, Role::Follower(_)));
     assert!(!rig.ctx.node.is_hung(0));
+}
+
+#[test]
+fn no_follower_is_told_to_truncate_batches_that_are_damaged_on_the_leader() {
+    let mut rig = Rig::new();
+    rig.produce(&[0, 1], false);
+    rig.assign(2, &[1, 2, 3], ReplicaChange::Update(ID));
+    rig.assign(1, &[1, 2, 3], ReplicaChange::Update(ID));
+    rig.produce(&[2], false);
+    let dir = Path::new("data/t-0");
+    rig.disk.sync_filesystem(dir).unwrap();
+    assert!(rig.disk.flip(&dir.join("00000000000000000000.log"), 2 * batch(0).size() - 2, 1));
+    rig.disk.lose_power(&mut fastrand::Rng::with_seed(0));
+    rig.replicas = Replicas::default();
+    rig.assign(1, &[1], ReplicaChange::Add { id: ID, dir: dir.into(), is_found: true });
+
+    rig.fetch_after(2, 2, LeaderEpoch(0));
+    let PartitionState { error, diverging, .. } = rig.last_state.take().unwrap();
+    assert_eq!((error, diverging), (Some(ErrorCode::KafkaStorageError), None));
 }
 
 #[test]

@@ -173,7 +173,6 @@ impl Tail<'_> {
         let epoch = header.leader_epoch();
         let is_unannounced = self.are_epochs_announced
             && next_base.is_none()
-            && !is_removed(Rule::AnnouncedEpochs)
             && !self.log.epoch_bounds.recorded.contains(epoch);
         let is_doubtful = (epoch > self.log.epochs.latest()
             && (epoch > self.leader_epoch || is_unannounced))

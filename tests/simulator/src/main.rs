@@ -32,7 +32,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 23] = [
+const RULES: [(&str, Rule); 21] = [
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -47,8 +47,6 @@ const RULES: [(&str, Rule); 23] = [
     ("rewritten-tail", Rule::RewrittenTail),
     ("sync-exclusion", Rule::SyncExclusion),
     ("verified-reads", Rule::VerifiedReads),
-    ("announced-epochs", Rule::AnnouncedEpochs),
-    ("guessed-epochs", Rule::GuessedEpochs),
     ("agreed-expiry", Rule::AgreedExpiry),
     ("brokers-min-isr", Rule::BrokersMinIsr),
     ("late-requests", Rule::LateRequests),

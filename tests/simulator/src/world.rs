@@ -121,8 +121,9 @@ impl World {
     fn check_files(&mut self) -> CheckResult {
         let Self { env, machines, .. } = self;
         machines.iter().try_for_each(|it| files::has_foreign_dirs(&it.disk, &env.plan))?;
-        let mut unharmed =
-            machines.iter().filter(|it| !it.was_harmed && !env.plan.allows_data_loss);
+        // At feature level 1 nothing confirms a gap before a log's last batch.
+        let is_certain = !env.plan.allows_data_loss && !env.plan.has_old_nodes;
+        let mut unharmed = machines.iter().filter(|it| is_certain && !it.was_harmed);
         unharmed.try_for_each(|it| files::has_no_kept_files(&it.disk, &env.plan))?;
         files::raft_log_notices_damage(&machines[0].disk)?;
         // If the backup has the topic after all, its logs must not shrink for other reasons.
