@@ -19,6 +19,7 @@ pub struct ThreadPool(Sender<Job>);
 struct Workers {
     name: String,
     jobs: Receiver<Job>,
+    /// Runs in the first thread. The others inherit what it sets.
     prepare: fn(),
     max_threads: usize,
     started: AtomicUsize,
@@ -57,14 +58,18 @@ impl Workers {
         self.idle.fetch_add(1, Relaxed);
         let thread = std::thread::Builder::new().name(format!("{}-{index}", self.name));
         let workers = self.clone();
-        thread.stack_size(STACK_BYTES).spawn(move || workers.work()).map(drop).inspect_err(|_| {
-            self.idle.fetch_sub(1, Relaxed);
-            self.started.fetch_sub(1, Relaxed);
-        })
+        thread.stack_size(STACK_BYTES).spawn(move || workers.work(index)).map(drop).inspect_err(
+            |_| {
+                self.idle.fetch_sub(1, Relaxed);
+                self.started.fetch_sub(1, Relaxed);
+            },
+        )
     }
 
-    fn work(self: Arc<Self>) {
-        (self.prepare)();
+    fn work(self: Arc<Self>, index: usize) {
+        if index == 0 {
+            (self.prepare)();
+        }
         for job in &self.jobs {
             if self.idle.fetch_sub(1, Relaxed) == 1 {
                 // If no thread can be started, the pool goes on with those that it has.
@@ -95,5 +100,21 @@ mod tests {
         }
         let names: std::collections::BTreeSet<_> = names.iter().take(9).collect();
         assert!(names.iter().eq(["test-0", "test-1", "test-2"]));
+    }
+
+    #[test]
+    fn the_threads_of_a_low_priority_pool_have_the_same_niceness() {
+        let pool = ThreadPool::start_low_priority("test", 3).unwrap();
+        let (all, (report, values)) = (Arc::new(Barrier::new(3)), crossbeam_channel::unbounded());
+        for _ in 0..3 {
+            let (all, report) = (all.clone(), report.clone());
+            pool.run(move || {
+                all.wait();
+                let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
+                report.send(stat.split(' ').nth(18).unwrap().to_string()).unwrap();
+            });
+        }
+        let values: std::collections::BTreeSet<_> = values.iter().take(3).collect();
+        assert_eq!(values.len(), 1, "{values:?}");
     }
 }

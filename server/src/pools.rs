@@ -6,7 +6,7 @@ use penstock_broker::Pool;
 use penstock_config::NodeConfig;
 use penstock_net::ThreadPool;
 
-const URGENT_THREADS: usize = 4;
+const URGENT_THREADS: usize = 8;
 /// Each shard's share of a directory's writers. A write that syncs holds its thread until it is done.
 const WRITERS_PER_SHARD: usize = 8;
 
@@ -15,6 +15,7 @@ pub(crate) struct Pools {
     validation: ThreadPool,
     passwords: ThreadPool,
     compute: ThreadPool,
+    large_responses: ThreadPool,
     /// In the order of `log.dirs`.
     pub dirs: Vec<DirPools>,
 }
@@ -23,6 +24,7 @@ pub(crate) struct DirPools {
     urgent: ThreadPool,
     background: ThreadPool,
     cold: ThreadPool,
+    health: ThreadPool,
     pub writeback: ThreadPool,
     pub allocation: ThreadPool,
     /// The threads that append, on a node with several log directories. A shard that wrote to a hung
@@ -42,6 +44,8 @@ impl Pools {
                 // Each shard may have a compaction and a checkpoint running for a long time.
                 background: pool("background", 2 * shards + 1)?,
                 cold: ThreadPool::start_low_priority(&format!("cold-{dir}"), config.cold_readers)?,
+                // Each shard may have a probe and a measurement running.
+                health: pool("health", 2 * shards)?,
                 writeback: pool("writeback", shards.div_ceil(4))?,
                 allocation: pool("allocation", shards.div_ceil(4))?,
                 writers: (dirs > 1)
@@ -55,6 +59,7 @@ impl Pools {
             validation: ThreadPool::start("checker", shards)?,
             passwords: ThreadPool::start("passwords", hashers)?,
             compute: ThreadPool::start_low_priority("compute", 2 * shards)?,
+            large_responses: ThreadPool::start_low_priority("responses", 2 * shards)?,
             dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
         })
     }
@@ -65,10 +70,12 @@ impl Pools {
             (Pool::Validation, _) => &self.validation,
             (Pool::Passwords, _) => &self.passwords,
             (Pool::Compute, _) => &self.compute,
+            (Pool::LargeResponses, _) => &self.large_responses,
             (_, None) => &self.urgent,
             (Pool::Urgent, Some(dir)) => &dir.urgent,
             (Pool::Background, Some(dir)) => &dir.background,
             (Pool::Cold, Some(dir)) => &dir.cold,
+            (Pool::Health, Some(dir)) => &dir.health,
         }
     }
 }

@@ -16,6 +16,7 @@ from cluster import Cluster, eventually, free_ports, penstock
 from members import RETRIABLE, Classic, at_coordinator
 from monitoring import Scrape, get, give_each_http, with_http
 from raw_client import MIB, RawClient, by_partition, fetch_request, new_topic
+from txn_producer import TxnProducer
 from wire import batch
 
 # Nothing times out by itself, so a test that has to wait for a stuck part fails.
@@ -66,18 +67,78 @@ def test_a_consumer_goes_on_with_its_other_partitions_however_often_it_asks_for_
     assert client.append(topic, batch([bytes(MIB * 2 // 3)]), 1) == 2
 
 
+def test_many_readers_of_a_stuck_segment_leave_threads_for_the_other_partitions(start_cluster):
+    cluster = start_cluster(1, settings={"log.io.timeout.ms": 600_000, "num.shards": 1})
+    node, large = cluster.brokers[1], batch([bytes(MIB * 2 // 3)])
+    topic = RawClient(node).create(2, {"segment.bytes": MIB})
+    for partition in 0, 0, 1:
+        RawClient(node).append(topic, large, partition)
+    make_first_segment_hang(cluster, node, topic)
+    client, readers = RawClient(node), [RawClient(node) for _ in range(40)]
+    for partition in 0, 1:
+        eventually(lambda it=partition: not client.read(topic, 1, it).error_code, "it is open")
+
+    for reader in readers:
+        reader.send_request("Fetch", **fetch_request(topic, {0: 0}, max_wait_ms=30_000))
+    assert [client.append(topic, large, 1) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_log_that_never_opens_refuses_its_producers(start_cluster):
+    cluster = start_cluster(1, settings={"log.io.timeout.ms": 2000})
+    node = cluster.brokers[1]
+    topic = RawClient(node).create(2)
+    RawClient(node).append(topic, batch([b"first"]))
+    node.stop()
+    epochs = node.segments(topic.name)[0].with_name("leader-epoch-checkpoint")
+    epochs.unlink()
+    os.mkfifo(epochs)
+    cluster.start(node)
+    client = RawClient(node)
+    eventually(lambda: not client.try_append(topic, batch([b"x"]), 1).error_code, "one is open")
+    assert client.refusal(topic, batch([b"second"])) == wire.KAFKA_STORAGE_ERROR
+
+
+def move_once_emptied(cluster, topic, end):
+    """Deletes the topic's records, moves it from nodes 1 and 2 to 3 and 4, and connects to 3."""
+    admin, moved = Admin(cluster.brokers[1]), Admin(cluster.brokers[3])
+    below = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": end}]}]
+    admin.request("DeleteRecords", topics=below, timeout_ms=30_000)
+    eventually(lambda: not cluster.brokers[1].log_bytes(topic.name), "the records are deleted")
+    assert admin.try_reassign(topic, [3, 4]) == wire.NONE
+    moved.await_state(topic, leader=3, isr=[3, 4])
+    return moved
+
+
+def test_an_idle_transactional_producer_needs_one_retry_too(start_cluster):
+    cluster = start_cluster(4, dedicated_controller=True, settings=NO_TIMEOUTS)
+    topic, asker = place(cluster, [1, 2]), Admin(cluster.brokers[1])
+
+    def coordinator():
+        found = asker.request("FindCoordinator", key_type=1, coordinator_keys=["idle"])
+        return cluster.brokers.get(found.coordinators[0].node_id)
+
+    def write(leader, request):
+        return leader.request("Produce", **request).responses[0].partition_responses[0].error_code
+
+    producer = TxnProducer(eventually(coordinator, "there is a coordinator"), "idle")
+    producer.add(topic)
+    first = producer.next_produce(topic, b"first")
+    eventually(lambda: write(asker, first) == wire.NONE, "the first batch is written")
+    producer.finish(True)
+    moved = move_once_emptied(cluster, topic, 2)
+
+    producer.add(topic)
+    second = producer.next_produce(topic, b"later")
+    assert [write(moved, second) for _ in range(2)] == [wire.NOT_LEADER_OR_FOLLOWER, wire.NONE]
+
+
 def test_an_idle_producer_needs_one_retry_after_its_emptied_partition_has_moved(start_cluster):
     cluster = start_cluster(4, dedicated_controller=True, settings=NO_TIMEOUTS)
     topic = place(cluster, [1, 2])
     admin = leading(cluster.brokers[1], topic)
     producer = wire.Connection(cluster.brokers[1]).new_producer_id()
     admin.append(topic, batch([b"first"], producer, 0, 0))
-    below = [{"name": topic.name, "partitions": [{"partition_index": 0, "offset": 1}]}]
-    admin.request("DeleteRecords", topics=below, timeout_ms=30_000)
-    eventually(lambda: not cluster.brokers[1].log_bytes(topic.name), "the record is deleted")
-    assert admin.try_reassign(topic, [3, 4]) == wire.NONE
-    moved = Admin(cluster.brokers[3])
-    moved.await_state(topic, leader=3, isr=[3, 4])
+    moved = move_once_emptied(cluster, topic, 1)
 
     second, third = (batch([b"later"], producer, 0, sequence) for sequence in (1, 2))
     assert [moved.refusal(topic, it) for it in (second, third)] == [wire.NOT_LEADER_OR_FOLLOWER] * 2
@@ -212,8 +273,8 @@ def test_an_active_controller_whose_disk_hangs_is_replaced_and_its_broker_keeps_
     freezable, start_cluster
 ):
     def store_metadata_on_it(cluster):
-        cluster.brokers[1].configure({"metadata.log.dir": freezable / "metadata"})
-        cluster.brokers[1].format(cluster.id, "--ignore-formatted")
+        cluster.brokers[3].configure({"metadata.log.dir": freezable / "metadata"})
+        cluster.brokers[3].format(cluster.id, "--ignore-formatted")
 
     def is_active():
         active = active_controller(cluster, via=node)
@@ -223,13 +284,13 @@ def test_an_active_controller_whose_disk_hangs_is_replaced_and_its_broker_keeps_
         return active is node
 
     cluster = start_cluster(prepare=store_metadata_on_it)
-    node = cluster.brokers[1]
-    eventually(is_active, "node 1 is the active controller")
+    node = cluster.brokers[3]
+    eventually(is_active, "node 3 is the active controller")
     with frozen(freezable):
         # The request's outcome is unknown, since its controller is replaced.
         Admin(node).try_create(new_topic("first", 1, 3), timeout_ms=30_000)
         eventually(lambda: active_controller(cluster, via=node) is not node, "it has handed over")
-        topic = place(cluster, [1, 2, 3])
+        topic = place(cluster, [3, 1, 2])
         assert leading(node, topic).append(topic, batch([b"served"])) == 0
 
 

@@ -124,11 +124,7 @@ fn ask_in_pieces<R: 'static, T: 'static>(
             return then(call, results);
         }
         // A shard answers its own messages within the turn, so only a job makes the turn end.
-        Step::offload(
-            Pool::Compute,
-            || (),
-            move |_, ()| ask_in_pieces(requests, results, ask, then),
-        )
+        Step::offload(Pool::Urgent, || (), move |_, ()| ask_in_pieces(requests, results, ask, then))
     };
     ask(piece, Box::new(go_on))
 }

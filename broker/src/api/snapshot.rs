@@ -11,6 +11,8 @@ use crate::view::View;
 
 /// The most items in a response that a shard builds itself.
 const MAX_ITEMS_ON_SHARD: usize = 500;
+/// A response with more items waits in a queue of its own, so that it holds up no smaller one.
+const MAX_ITEMS_IN_SHARED_QUEUE: usize = 5000;
 /// This many bytes that are only copied cost as much as an item.
 pub(super) const BYTES_PER_ITEM: usize = 1024;
 /// The most jobs that a shard lets wait ahead of a response. A job outlives its connection, so a
@@ -72,7 +74,9 @@ impl Call<'_> {
         if items <= MAX_ITEMS_ON_SHARD {
             return self.reply(&build(&Snapshot { view, node, version, listener, subject }));
         }
-        if self.ctx.jobs_waiting(Pool::Compute) >= MAX_WAITING {
+        let pool =
+            if items <= MAX_ITEMS_IN_SHARED_QUEUE { Pool::Compute } else { Pool::LargeResponses };
+        if self.ctx.jobs_waiting(pool) >= MAX_WAITING {
             return Step::Close("too many large responses are waiting to be built".into());
         }
         let (view, node) = (view.clone(), node.clone());
@@ -89,6 +93,6 @@ impl Call<'_> {
                 subject,
             }))
         };
-        Step::offload(Pool::Compute, work, |_, frame| frame.map_or_else(Step::Close, Step::Reply))
+        Step::offload(pool, work, |_, frame| frame.map_or_else(Step::Close, Step::Reply))
     }
 }

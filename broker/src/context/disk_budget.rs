@@ -8,7 +8,7 @@ use penstock_storage::disk::Space;
 use penstock_storage::{AtPath, Result};
 
 use super::Context;
-use crate::message::{JobResult, Slot};
+use crate::message::{JobResult, Pool, Slot};
 
 /// How long a measurement is current, since other programs may fill or free the same disk.
 const CURRENT_MS: Millis = 200;
@@ -75,7 +75,7 @@ impl Context {
         }
         if must_measure && !std::mem::replace(&mut budget.is_measuring, true) {
             let node = self.node.clone();
-            self.run_at_once(log_dir, move || {
+            self.run(Pool::Health, log_dir, None, move || {
                 JobResult::Measured(log_dir, node.disk.space(&node.config.log_dirs[log_dir]))
             });
         }

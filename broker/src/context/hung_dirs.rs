@@ -43,8 +43,8 @@ impl Context {
     }
 
     /// Checks the age of the running jobs, if that is due. Returns each replica whose job has become
-    /// later, once for each step of lateness.
-    pub fn check_jobs(&mut self) -> Vec<(Slot, Lateness)> {
+    /// later, with how late the job was and is.
+    pub fn check_jobs(&mut self) -> Vec<(Slot, [Lateness; 2])> {
         let (now_ms, mut late) = (self.now.steady_ms, Vec::new());
         if self.io_check_ms.take_if(|due| *due <= now_ms).is_none() {
             return late;
@@ -54,14 +54,17 @@ impl Context {
             let job = &mut self.jobs.running[at];
             let (Some(log_dir), age_ms) = (job.log_dir, now_ms - job.started_ms) else { continue };
             // Background work is long, and a cold read yields to all other work on its device.
-            for (lateness, applies) in [
-                (Lateness::Slow, job.pool != Pool::Background && age_ms >= slow_ms),
-                (Lateness::Overdue, job.pool == Pool::Urgent && age_ms >= timeout_ms),
-            ] {
-                if applies && job.lateness < lateness {
-                    job.lateness = lateness;
-                    late.extend(job.slot.map(|slot| (slot, lateness)));
+            let lateness = match (job.pool, age_ms / timeout_ms) {
+                (Pool::Urgent, 1..) | (Pool::Cold, 6..) | (Pool::Background, 60..) => {
+                    Lateness::Overdue
                 }
+                (Pool::Background, 1..) => Lateness::Long,
+                (Pool::Urgent | Pool::Cold, _) if age_ms >= slow_ms => Lateness::Slow,
+                _ => Lateness::OnTime,
+            };
+            if job.lateness < lateness {
+                let before = std::mem::replace(&mut job.lateness, lateness);
+                late.extend(job.slot.map(|slot| (slot, [before, lateness])));
             }
             self.schedule_io_check();
             if age_ms >= slow_ms {
@@ -84,7 +87,7 @@ impl Context {
             None if health.next_probe_ms <= now_ms => {
                 health.probe = Some(Probe { started_ms: now_ms, is_overdue: false });
                 let node = self.node.clone();
-                self.run_at_once(log_dir, move || {
+                self.run(Pool::Health, log_dir, None, move || {
                     // An error is an answer too, and appends report errors of their own.
                     _ = node.disk.probe(&node.config.log_dirs[log_dir]);
                     JobResult::Probed(log_dir)

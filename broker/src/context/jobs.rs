@@ -11,13 +11,16 @@ use crate::outbox::Job;
 
 /// How many jobs a shard may have running in each [`Pool`], for one log directory. A job may hold a
 /// descriptor until the shard has handled its result.
-const MAX_RUNNING: [usize; 6] = [32, 16, 1, 16, 4, 2];
+const MAX_RUNNING: [usize; 8] = [32, 16, 1, 16, 4, 2, 2, 2];
+/// How many urgent jobs one replica may have running, so that a stuck file leaves threads free.
+const MAX_URGENT_PER_REPLICA: usize = 3;
 
 pub(crate) struct Jobs {
     /// The queues of the jobs that use no log directory, and then those of each directory.
     queues: Vec<[Queue; MAX_RUNNING.len()]>,
     pub running: Vec<RunningJob>,
     last: u64,
+    max_cold_per_replica: usize,
 }
 
 #[derive(Default)]
@@ -41,20 +44,37 @@ pub(crate) struct RunningJob {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lateness {
     OnTime,
+    /// A background job has taken `log.io.timeout.ms`, so other replicas should not wait for it.
+    Long,
     /// Readers should not wait for the job.
     Slow,
-    /// The job has taken `log.io.timeout.ms`.
+    /// The job counts as stuck.
     Overdue,
 }
 
 impl Jobs {
-    pub fn new(log_dirs: usize) -> Self {
+    pub fn new(log_dirs: usize, cold_readers: usize) -> Self {
         let queues = (0..=log_dirs).map(|_| Default::default()).collect();
-        Self { queues, running: Vec::new(), last: 0 }
+        let max_cold_per_replica = (cold_readers * 3 / 4).max(1);
+        Self { queues, running: Vec::new(), last: 0, max_cold_per_replica }
     }
 
-    fn queue(&mut self, job: &RunningJob) -> &mut Queue {
+    fn queue(&self, job: &RunningJob) -> &Queue {
+        &self.queues[job.log_dir.map_or(0, |dir| dir + 1)][job.pool as usize]
+    }
+
+    fn queue_mut(&mut self, job: &RunningJob) -> &mut Queue {
         &mut self.queues[job.log_dir.map_or(0, |dir| dir + 1)][job.pool as usize]
+    }
+
+    fn may_start(&self, job: &RunningJob) -> bool {
+        let share = match job.pool {
+            Pool::Urgent if job.slot.is_some() => MAX_URGENT_PER_REPLICA,
+            Pool::Cold => self.max_cold_per_replica,
+            _ => usize::MAX,
+        };
+        let alike = self.running.iter().filter(|it| (it.pool, it.slot) == (job.pool, job.slot));
+        self.queue(job).running < MAX_RUNNING[job.pool as usize] && alike.count() < share
     }
 
     fn create(
@@ -101,26 +121,15 @@ impl Context {
         self.enqueue(job);
     }
 
-    /// Runs `work` ahead of the log directory's urgent jobs that wait on this shard.
-    pub(super) fn run_at_once(
-        &mut self,
-        log_dir: usize,
-        work: impl FnOnce() -> JobResult + Send + 'static,
-    ) {
-        let job = self.jobs.create(Pool::Urgent, (Some(log_dir), None), work);
-        self.dispatch(job);
-    }
-
     fn enqueue(&mut self, job: (RunningJob, Job)) {
-        let queue = self.jobs.queue(&job.0);
-        match queue.running < MAX_RUNNING[job.0.pool as usize] {
+        match self.jobs.may_start(&job.0) {
             true => self.dispatch(job),
-            false => queue.waiting.push_back(job),
+            false => self.jobs.queue_mut(&job.0).waiting.push_back(job),
         }
     }
 
     fn dispatch(&mut self, (running, job): (RunningJob, Job)) {
-        self.jobs.queue(&running).running += 1;
+        self.jobs.queue_mut(&running).running += 1;
         self.jobs.running.push(RunningJob { started_ms: self.now.steady_ms, ..running });
         self.out.jobs.push(job);
         if running.log_dir.is_some() {
@@ -136,11 +145,9 @@ impl Context {
     pub fn job_returned(&mut self, number: u64) -> RunningJob {
         let at = self.jobs.running.iter().position(|job| job.number == number);
         let job = self.jobs.running.swap_remove(at.expect("a job returns once"));
-        let queue = self.jobs.queue(&job);
-        queue.running -= 1;
-        if queue.running < MAX_RUNNING[job.pool as usize]
-            && let Some(next) = queue.waiting.pop_front()
-        {
+        self.jobs.queue_mut(&job).running -= 1;
+        let next = self.jobs.queue(&job).waiting.iter().position(|it| self.jobs.may_start(&it.0));
+        if let Some(next) = next.and_then(|at| self.jobs.queue_mut(&job).waiting.remove(at)) {
             self.dispatch(next);
         }
         job

@@ -154,7 +154,7 @@ impl Context {
             fetch_failures: BTreeMap::new(),
             followers_seen: BTreeMap::new(),
             warnings: Warnings::default(),
-            jobs: Jobs::new(node.config.log_dirs.len()),
+            jobs: Jobs::new(node.config.log_dirs.len(), node.config.cold_readers),
             pressure: Pressure::default(),
             denials: Denials::default(),
             node,

@@ -15,7 +15,7 @@ use penstock_storage::{Result, StorageError};
 use super::{OffsetQuery, ReplyTo, Slot};
 
 /// Each pool has worker threads of its own, so that one kind of work cannot hold up another. Each log
-/// directory has its own urgent, background and cold pools.
+/// directory has its own urgent, background, cold and health pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
     /// Short work that a client is waiting for.
@@ -27,8 +27,12 @@ pub enum Pool {
     Cold,
     /// Hashing of SASL PLAIN passwords.
     Passwords,
-    /// Computing that grows with the cluster: large responses, regex matches and assignments.
+    /// Computing that grows with the cluster: responses, regex matches and assignments.
     Compute,
+    /// Responses that take milliseconds to build, such as a large cluster's metadata.
+    LargeResponses,
+    /// Probes and measurements of free space, which must not wait behind a stuck file.
+    Health,
 }
 
 pub(crate) enum JobResult {

@@ -199,7 +199,10 @@ impl Replica {
         let is_retry = |batch| {
             ctx.partition_rejections.is_retry(&TopicKey::Id(self.id.topic), self.id.index, &batch)
         };
-        let is_suspicious = is_new && !(may_be_idle && sequenced.is_some_and(is_retry));
+        // A batch that is back from verification has passed this check already.
+        let is_verified = queued.append.verification.as_ref().is_some_and(|it| it.serial.is_some());
+        let is_suspicious =
+            is_new && !(may_be_idle && (is_verified || sequenced.is_some_and(is_retry)));
         let earlier = sequenced.and_then(|batch| {
             let (topic, rejections) = (TopicKey::Id(self.id.topic), &mut ctx.partition_rejections);
             rejections

@@ -12,16 +12,23 @@ pub(super) struct LateIo {
     /// When the write in flight becomes overdue.
     write_deadline: Option<Millis>,
     is_write_overdue: bool,
-    /// How many of the replica's jobs are slow, and how many of those are overdue.
-    slow_jobs: u32,
-    overdue_jobs: u32,
+    /// How many of the replica's jobs are late, by [`Lateness`].
+    jobs: [u32; 4],
     /// The replica does not ask for another leader before this time, in case that one hangs too.
     next_handover_ms: Millis,
 }
 
 impl LateIo {
+    pub fn has_job(&self, lateness: Lateness) -> bool {
+        self.jobs[lateness as usize] > 0
+    }
+
     pub fn has_slow_job(&self) -> bool {
-        self.slow_jobs > 0
+        self.has_job(Lateness::Slow) || self.has_job(Lateness::Overdue)
+    }
+
+    fn forget_job(&mut self, lateness: Lateness) {
+        self.jobs[lateness as usize] -= u32::from(lateness != Lateness::OnTime);
     }
 
     pub fn deadlines(&self) -> [Option<Millis>; 2] {
@@ -35,7 +42,9 @@ impl Replica {
     }
 
     pub(super) fn has_overdue_io(&self, ctx: &Context) -> bool {
-        self.is_dir_hung(ctx) || self.late_io.overdue_jobs > 0
+        self.is_dir_hung(ctx)
+            || self.late_io.has_job(Lateness::Overdue)
+            || (self.late_io.has_job(Lateness::Long) && self.log().is_none())
     }
 
     pub(super) fn write_began(&mut self, ctx: &Context) {
@@ -49,21 +58,20 @@ impl Replica {
         }
     }
 
-    pub(super) fn job_became_late(&mut self, lateness: Lateness, ctx: &mut Context) {
+    pub(super) fn job_became_late(&mut self, [before, lateness]: [Lateness; 2], ctx: &mut Context) {
+        self.late_io.forget_job(before);
+        self.late_io.jobs[lateness as usize] += 1;
         if lateness == Lateness::Slow {
-            self.late_io.slow_jobs += 1;
             return;
         }
-        self.late_io.overdue_jobs += 1;
         let (dir, timeout_ms) = (self.dir.display(), ctx.node.config.io_timeout_ms);
         let text = format_args!("I/O in {dir} has taken over {timeout_ms} ms (log.io.timeout.ms)");
         ctx.warn_throttled(Warning::Storage, text);
     }
 
     pub(super) fn job_returned(&mut self, lateness: Lateness) {
-        self.late_io.overdue_jobs -= u32::from(lateness == Lateness::Overdue);
+        self.late_io.forget_job(lateness);
         if lateness >= Lateness::Slow {
-            self.late_io.slow_jobs -= 1;
             // The reads that waited behind the job are served again.
             self.announced = None;
         }
@@ -82,7 +90,11 @@ impl Replica {
 
     fn stand_aside(&mut self, ctx: &mut Context) {
         self.report_unwritable(ctx);
-        if self.is_dir_hung(ctx) || self.is_preparing || self.is_checkpoint_syncing() {
+        if self.is_dir_hung(ctx)
+            || self.log().is_none()
+            || self.is_preparing
+            || self.is_checkpoint_syncing()
+        {
             self.reject_unwritten_produces(ctx);
             for (reply_to, _) in self.early_requests.drain(..) {
                 ctx.out.respond(reply_to, ShardResponse::query_error(ErrorCode::KafkaStorageError));

@@ -5,7 +5,7 @@
 
 use penstock_core::{ApiError, ErrorCode, Millis};
 
-use super::Replica;
+use super::{Replica, Role};
 use crate::context::{Context, Warning};
 
 const MAX_ENTRIES_PER_LOG: usize = 100_000;
@@ -50,7 +50,7 @@ impl Replica {
         if self.next_producer_expiry_ms <= ctx.now.steady_ms {
             self.next_producer_expiry_ms = ctx.now.steady_ms + EXPIRY_INTERVAL_MS;
             log.expire_producers(ctx.now.wall_ms - MIN_IDLE_MS);
-        } else if percent >= 200 {
+        } else if percent >= 200 && !matches!(self.role, Role::Leader(_)) {
             // A follower cannot refuse what its leaders have taken, and a recovery meets every
             // producer in the log.
             log.expire_longest_idle_producers();

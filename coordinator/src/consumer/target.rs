@@ -235,7 +235,7 @@ impl ConsumerGroup {
     /// The priority of the job that waits for a worker thread, if there is one.
     pub fn job_priority(&self) -> Option<Priority> {
         let JobState::Waiting(job) = &self.job else { return None };
-        Some(match (job.resolver.is_matching, &job.cause) {
+        Some(match (job.resolver.is_matching, job.cause.as_ref().or(self.waiting_cause.as_ref())) {
             (false, _) => Priority::Assignment,
             (true, Some(_)) => Priority::RequestedMatch,
             (true, None) => Priority::BackgroundMatch,

@@ -107,11 +107,14 @@ pub trait Disk: Debug + Send + Sync {
         Ok(file)
     }
 
-    /// Creates and removes an empty file, which returns only if the filesystem still takes changes.
+    /// Creates and removes an empty file, and reads `meta.properties` past the page cache. This
+    /// returns only if the filesystem still takes changes and the device still answers.
     fn probe(&self, dir: &Path) -> Result<()> {
         let path = dir.join("penstock.probe");
         drop(self.open(&path, Access::Create)?);
-        self.remove(&path)
+        self.remove(&path)?;
+        let path = dir.join("meta.properties");
+        self.open(&path, Access::Direct)?.read_direct(&mut [0], 0).at("read", &path)
     }
 
     /// Sets a file's contents durably. A crash leaves the old contents or the new.

@@ -261,6 +261,7 @@ impl Replicas {
         // A replica whose I/O hangs does not keep the others from their turn.
         let hangs = replica.has_overdue_io(ctx);
         if hangs
+            || replica.late_io.has_job(Lateness::Long)
             || !matches!(replica.checkpoint, CheckpointState::Due | CheckpointState::Running { .. })
         {
             self.checkpointing.take_if(|current| *current == slot);
