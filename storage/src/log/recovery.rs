@@ -201,8 +201,11 @@ impl Log {
             let Some((base, extension)) = segment::parse_name(name) else { continue };
             let path = self.dir.join(name);
             let is_listed = self.find_segment(base).is_some();
-            let is_obsolete =
-                !is_listed && base < self.synced_end && segment::EXTENSIONS.contains(&extension);
+            // A removal that was cut short leaves indexes without their segment.
+            let lacks_log = names.binary_search(&format!("{base:020}.{}", segment::LOG)).is_err();
+            let is_obsolete = !is_listed
+                && (base < self.synced_end || lacks_log)
+                && segment::EXTENSIONS.contains(&extension);
             if is_listed && path == cleaned_path(&self.dir, base, self.compaction.serial) {
                 self.disk.rename(&path, &segment::path(&self.dir, base, segment::LOG))?;
             } else if extension.ends_with(CLEANED) || is_obsolete {

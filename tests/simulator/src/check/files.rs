@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_storage::disk::{Access, Disk, MemoryDisk};
+use penstock_storage::dump::{Detail, dump};
 use penstock_storage::log::Log;
 use penstock_storage::raft_log::RaftLog;
 
@@ -41,6 +42,20 @@ pub fn has_no_kept_files(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
         Some(dir) => Checker::Files.fails(format!("intact records were removed from {dir:?}")),
         None => Ok(()),
     }
+}
+
+/// For a disk that has lost nothing: `storage dump` must find the indexes, the epochs and the
+/// checkpoint in agreement with the segments.
+pub fn has_consistent_files(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
+    for dir in (0..plan.partitions).filter_map(|index| logs::dir(disk, TOPIC, index)) {
+        let mut text = Vec::new();
+        if dump(disk, &dir, Detail::Records, &mut text).is_ok_and(|problems| problems > 0) {
+            let text = String::from_utf8_lossy(&text);
+            let problem = text.lines().find(|line| line.contains("PROBLEM")).unwrap_or_default();
+            return Checker::Files.fails(format!("the dump of {dir:?} says {}", problem.trim()));
+        }
+    }
+    Ok(())
 }
 
 /// For a disk that has had no damage but a failed sync: no checkpoint may vouch for the bytes that the

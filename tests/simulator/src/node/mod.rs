@@ -8,9 +8,11 @@ mod shard_thread;
 
 use std::sync::Arc;
 
+use fastrand::Rng;
 use penstock_broker::Control;
 use penstock_config::NodeConfig;
 use penstock_core::Millis;
+use penstock_storage::data_dirs::{self, FormatOptions, InitialVoters};
 use penstock_storage::disk::{Disk, MemoryDisk};
 
 use crate::actor::{Actor, Incarnation};
@@ -51,6 +53,13 @@ pub struct Machine {
 
 fn formatted_disk(config: &NodeConfig) -> MemoryDisk {
     let disk = MemoryDisk::default();
+    let options = FormatOptions {
+        cluster_id: "simulated".into(),
+        ignore_formatted: false,
+        initial_voters: InitialVoters::FromSettings,
+        credentials: Vec::new(),
+    };
+    data_dirs::format(&disk, config, &options, &mut Rng::with_seed(0)).expect("the disk is empty");
     for dir in config.log_dirs.iter().map(|dir| dir.join(FOREIGN_DIR)) {
         disk.create_dir(&dir).and_then(|()| disk.sync_filesystem(&dir)).expect("a new disk works");
     }

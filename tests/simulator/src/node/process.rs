@@ -1,12 +1,13 @@
 //! One incarnation of a node: its threads, its listeners, and the mailboxes between the threads.
 
+use std::error::Error;
 use std::sync::Arc;
 
 use penstock_broker::{Capacity, Control, Node, Shard};
 use penstock_config::NodeConfig;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{Millis, Now};
-use penstock_storage::StorageError;
+use penstock_storage::data_dirs;
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::raft_log::RaftLog;
 
@@ -83,7 +84,7 @@ impl Process {
         disk: SharedDisk,
         is_old: bool,
         env: &mut Environment,
-    ) -> Result<Self, StorageError> {
+    ) -> Result<Self, Box<dyn Error>> {
         let shared = Shared {
             incarnation,
             is_listening: true,
@@ -98,10 +99,10 @@ impl Process {
             replicas_per_turn: env.plan.replicas_per_turn,
             ..Capacity::new(&config, shards, descriptors, u64::MAX)
         };
-        let (voters, now) = (config.voters.clone(), shared.now(env));
-        let node = Arc::new(Node::new(config, "simulated".into(), disk, capacity));
+        let (dirs, now) = (data_dirs::open(&*disk, &config, None, &mut env.rng)?, shared.now(env));
+        let node = Arc::new(Node::new(config, dirs.cluster_id, disk, capacity));
         let (mut control, raft_log) =
-            Control::open(node.clone(), voters, Vec::new(), env.rng.u64(..), now)?;
+            Control::open(node.clone(), dirs.voters, dirs.credentials, env.rng.u64(..), now)?;
         if is_old {
             control.limit_level(FeatureLevel::V1);
         }
