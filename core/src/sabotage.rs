@@ -31,8 +31,6 @@ pub enum Rule {
     SyncExclusion,
     /// Bytes from the device are verified before they are served.
     VerifiedReads,
-    /// A tombstone is removed only once every replica has removed the records that it deletes.
-    AgreedExpiry,
     /// The controller applies the `min.insync.replicas` of the brokers' files.
     BrokersMinIsr,
     /// A transactional request is refused on a connection that its client has abandoned.

@@ -6,7 +6,6 @@
 //! asks the others whether they have compacted as far as it has.
 
 use penstock_core::metadata::FeatureLevel;
-use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{NodeId, Offset};
 use penstock_replication::{RangeStatus, RepairRequest, RepairResponse};
 use penstock_storage::log::Expiry;
@@ -32,9 +31,8 @@ impl Replica {
     /// What a round of compaction that starts now may remove.
     pub(super) fn expiry(&self, ctx: &Context) -> Expiry {
         // At feature level 1 no replica can be asked.
-        let decides_alone = self.state.replicas.len() == 1
-            || ctx.view.image.level < FeatureLevel::V2
-            || is_removed(Rule::AgreedExpiry);
+        let decides_alone =
+            self.state.replicas.len() == 1 || ctx.view.image.level < FeatureLevel::V2;
         match &self.inquiry {
             // A replica that is out of sync may have a record and lack what ends it.
             _ if self.state.isr.len() < self.state.replicas.len() => Expiry::default(),

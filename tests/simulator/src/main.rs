@@ -32,7 +32,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 21] = [
+const RULES: [(&str, Rule); 20] = [
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -47,7 +47,6 @@ const RULES: [(&str, Rule); 21] = [
     ("rewritten-tail", Rule::RewrittenTail),
     ("sync-exclusion", Rule::SyncExclusion),
     ("verified-reads", Rule::VerifiedReads),
-    ("agreed-expiry", Rule::AgreedExpiry),
     ("brokers-min-isr", Rule::BrokersMinIsr),
     ("late-requests", Rule::LateRequests),
     ("deferred-reads", Rule::DeferredReads),

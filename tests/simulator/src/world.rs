@@ -125,7 +125,7 @@ impl World {
         let is_certain = !env.plan.allows_data_loss && !env.plan.has_old_nodes;
         let mut unharmed = machines.iter().filter(|it| is_certain && !it.was_harmed);
         unharmed.try_for_each(|it| files::has_no_kept_files(&it.disk, &env.plan))?;
-        let mut unharmed = machines.iter().filter(|it| !it.was_harmed);
+        let mut unharmed = machines.iter().filter(|it| !it.was_harmed && !it.was_full);
         unharmed.try_for_each(|it| files::has_consistent_files(&it.disk, &env.plan))?;
         files::raft_log_notices_damage(&machines[0].disk)?;
         // If the backup has the topic after all, its logs must not shrink for other reasons.

@@ -44,8 +44,8 @@ pub fn has_no_kept_files(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
     }
 }
 
-/// For a disk that has lost nothing: `storage dump` must find the indexes, the epochs and the
-/// checkpoint in agreement with the segments.
+/// For a disk that has lost and refused nothing: `storage dump` must find the indexes, the epochs
+/// and the checkpoint in agreement with the segments.
 pub fn has_consistent_files(disk: &MemoryDisk, plan: &Plan) -> CheckResult {
     for dir in (0..plan.partitions).filter_map(|index| logs::dir(disk, TOPIC, index)) {
         let mut text = Vec::new();

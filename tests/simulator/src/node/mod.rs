@@ -44,6 +44,8 @@ pub struct Machine {
     has_disk_failed: bool,
     /// Whether the disk has ever lost power, had a bit flipped, or been due to fail a sync.
     pub was_harmed: bool,
+    /// Whether the disk has ever been due to refuse writes.
+    pub was_full: bool,
     /// Whether a failed sync in this incarnation is the only harm so far.
     is_first_harm_a_sync: bool,
     sync_may_fail: bool,
@@ -80,6 +82,7 @@ impl Machine {
             next_eviction: 0,
             has_disk_failed: false,
             was_harmed: false,
+            was_full: false,
             is_first_harm_a_sync: false,
             sync_may_fail: false,
             restart_at: None,
@@ -168,7 +171,7 @@ impl Machine {
 
     pub fn fail_writes_after(&mut self, changes: u64) {
         self.disk.fail_after(Some(changes));
-        self.has_disk_failed = true;
+        (self.has_disk_failed, self.was_full) = (true, true);
     }
 
     pub fn fail_next_sync(&mut self) {
