@@ -47,6 +47,24 @@ impl Epochs {
         starts
     }
 
+    /// Records the batch that follows `damaged` offsets. Their epochs are those in `recorded`, if that
+    /// knows where `epoch` began. Otherwise they are guessed to be `epoch`, until a repair.
+    pub(crate) fn add_after_damage(
+        &mut self,
+        epoch: LeaderEpoch,
+        damaged: Range<Offset>,
+        recorded: &Self,
+    ) {
+        let is_within = |start| damaged.start < start && start <= damaged.end;
+        if recorded.0.iter().any(|entry| entry.0 == epoch && is_within(entry.1)) {
+            let known = recorded.between(damaged.start, damaged.end + 1).0;
+            for (earlier, start) in known.into_iter().filter(|entry| entry.0 <= epoch) {
+                self.add(earlier, start.max(damaged.start));
+            }
+        }
+        self.add(epoch, damaged.start);
+    }
+
     /// Records a batch whose epoch may have been guessed while the batch was damaged.
     pub(crate) fn correct(&mut self, epoch: LeaderEpoch, offsets: Range<Offset>) {
         if self.at(offsets.start) == epoch {
@@ -127,6 +145,17 @@ impl Epochs {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn damaged_batches_take_their_epochs_from_the_file_if_it_has_the_next_one() {
+        let after = |text| {
+            let (mut epochs, recorded) = (Epochs::default(), Epochs::from_text(text).unwrap());
+            epochs.add_after_damage(LeaderEpoch(3), Offset(0)..Offset(4), &recorded);
+            epochs.to_text()
+        };
+        assert_eq!(after("0\n4\n0 0\n1 2\n3 4\n5 9\n"), "0\n3\n0 0\n1 2\n3 4\n");
+        assert_eq!(after("0\n1\n0 0\n"), "0\n1\n3 0\n");
+    }
 
     #[test]
     fn an_epoch_ends_where_the_next_one_that_wrote_starts() {

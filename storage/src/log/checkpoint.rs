@@ -13,9 +13,9 @@ use super::checkpoint_format::{FILE_NAME, Integrity, StoredCheckpoint};
 use super::compaction::{Progress, cleaned_path};
 use super::prepare::sync_segments;
 use super::txn_index::TxnIndex;
-use crate::disk::{Disk, SharedDisk, parent};
+use crate::disk::{Access, Disk, SharedDisk, parent};
 use crate::index::{IndexChecksums, IndexTails};
-use crate::{Result, partition_dir, segment};
+use crate::{AtPath, Result, partition_dir, segment};
 
 const TEMPORARY_NAME: &str = "penstock.checkpoint.tmp";
 /// From this many logs on, syncing their whole filesystem twice is quicker than syncing each log.
@@ -193,6 +193,7 @@ impl Checkpoint {
     pub fn run(self) -> Result<Checkpointed> {
         let disk = &*self.disk;
         self.write_indexes()?;
+        self.sync_gap_indexes()?;
         sync_segments(disk, &self.dir, &self.unsynced_segments)?;
         partition_dir::sync_names(disk, &self.dir, self.is_first)?;
         disk.replace(&self.dir.join(FILE_NAME), &self.contents.encode(self.level))?;
@@ -238,5 +239,15 @@ impl Checkpoint {
         let (disk, dir) = (&*self.disk, &*self.dir);
         self.outcome.txn_indexes.iter().try_for_each(|index| index.write(disk, dir))?;
         self.tails.iter().try_for_each(|(base, tails)| tails.write(disk, dir, *base))
+    }
+
+    /// Syncs the offset indexes of the segments that may have gaps. Any other index can be rebuilt,
+    /// but only its index entry shows that the base offset of a batch beside a gap is intact.
+    fn sync_gap_indexes(&self) -> Result<()> {
+        for (base, _) in self.tails.iter().filter(|it| it.0 < self.outcome.state.gaps_below) {
+            let path = segment::path(&self.dir, *base, segment::OFFSET_INDEX);
+            self.disk.open(&path, Access::Write)?.sync().synced(&path)?;
+        }
+        Ok(())
     }
 }

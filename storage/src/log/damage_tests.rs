@@ -314,6 +314,35 @@ fn a_flipped_bit_among_a_records_own_zeros_is_not_taken_for_a_power_loss() {
 }
 
 #[test]
+fn a_hole_that_ends_before_a_batchs_checksum_is_taken_for_a_power_loss() {
+    let batch = |size| {
+        let builder = BatchBuilder::default().record(1, None, Some(&vec![1; size]));
+        builder.build(Codec::None)
+    };
+    for lead in [12, 16] {
+        let mut rig = Rig::new(1 << 20);
+        let first = (0..512).map(batch).find(|it| it.size() == 512 - lead).unwrap();
+        [first, batch(30), batch(30)].into_iter().for_each(|it| rig.write(it).unwrap());
+        for (at, byte) in rig.batches[1].to_vec().into_iter().enumerate().take(lead) {
+            rig.flip(1, at, byte);
+        }
+        assert_eq!(rig.restarted().log.end(), Offset(1), "{lead} bytes");
+    }
+}
+
+#[test]
+fn a_base_offset_that_flips_into_a_gap_is_found_after_a_power_loss() {
+    for seed in 0..20 {
+        let mut rig = filled(1 << 20, 3, &[0]);
+        rig.checkpoint().unwrap();
+        rig.disk.lose_power(&mut fastrand::Rng::with_seed(seed));
+        let mut rig = rig.restarted();
+        rig.flip(0, 7, 2);
+        assert_eq!((rig.scrub().len(), rig.readable()), (1, vec![1, 2]), "seed {seed}");
+    }
+}
+
+#[test]
 fn an_epoch_beyond_the_partitions_is_damage_though_it_ends_its_segment() {
     let mut rig = filled(800, 12, &[]);
     let last = rig.batches.iter().position(|it| span(it).end == rig.log.segments[0].summary.end);

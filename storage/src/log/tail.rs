@@ -150,8 +150,13 @@ impl Tail<'_> {
             }
             self.log.transactions.add(&header, records, self.wall_ms);
             indexes.add(summary, &header, self.interval_bytes);
-            // The epochs of damaged batches are guesses, which a repair corrects.
-            self.log.epochs.add(epoch, self.damage_start.take().unwrap_or(offset));
+            match self.damage_start.take() {
+                Some(start) => {
+                    let recorded = &self.log.epoch_bounds.recorded;
+                    self.log.epochs.add_after_damage(epoch, start..offset, recorded);
+                }
+                None => _ = self.log.epochs.add(epoch, offset),
+            }
             self.log.producers.add(&header, self.wall_ms);
         }
         Ok(())
@@ -267,7 +272,7 @@ fn damage_at(
         is_forbidden: false,
     });
     match within.or(at_end) {
-        Some(damage) if !has_hole(verifier.cursor(), &damage.bytes, expected.size)? => Ok(damage),
+        Some(damage) if !has_hole(verifier.cursor(), &damage, expected.size)? => Ok(damage),
         _ => Err(fault),
     }
 }
@@ -284,7 +289,17 @@ fn write_again(file: &dyn DiskFile, bytes: Range<u32>) -> io::Result<()> {
 
 /// Whether the bytes have a run of zeros such as a power loss leaves. Records may hold zeros too,
 /// so a batch that is within one bit of its checksum has no hole.
-fn has_hole(cursor: &mut Cursor, bytes: &Range<u32>, file_size: u32) -> io::Result<bool> {
+fn has_hole(cursor: &mut Cursor, damage: &Damage, file_size: u32) -> io::Result<bool> {
+    let bytes = &damage.bytes;
+    // The checksum omits a batch's first fields, so it holds over a hole that ends within them.
+    let lead = (SECTOR_BYTES - bytes.start as usize % SECTOR_BYTES).min(bytes.len());
+    let length = (bytes.len() as u32).saturating_sub(12);
+    let fields = damage.offsets.start.0.to_be_bytes().into_iter().chain(length.to_be_bytes());
+    if fields.take(lead).map(u8::count_ones).sum::<u32>() > 1
+        && cursor.bytes(bytes.start, lead)?.iter().all(|byte| *byte == 0)
+    {
+        return Ok(true);
+    }
     if Header::is_within_one_bit(cursor.bytes(bytes.start, bytes.len())?) {
         return Ok(false);
     }
