@@ -83,6 +83,7 @@ fn begin(ailment: Ailment, machines: &mut [Machine], env: &mut Environment) {
     let spare = env.plan.brokers.clone().find(|node| !replicas.clone().any(|it| it == *node));
     let followers = replicas.filter(|node| *node != leader);
     let moved: Vec<_> = spare.into_iter().chain(followers).collect();
+    let controller = machines[leader].control().and_then(|it| it.status().active_controller);
     let (mut node, mut dir) = (env.rng.usize(env.plan.brokers.clone()), None);
     match ailment {
         Ailment::HungDir => {
@@ -137,8 +138,11 @@ fn begin(ailment: Ailment, machines: &mut [Machine], env: &mut Environment) {
         env.checks.liveness.expect(Subject::Partition(other), expectation, now);
     }
     let coordinator = env.checks.partition_of(OFFSETS.0, 0).and_then(|state| state.leader);
-    let is_affected =
-        !is_moving && coordinator == Some(NodeId(node as i32)) && is_on_sick_part(OFFSETS.0, 0);
+    // A coordinator that hears from neither the controller nor a follower may be the one that is cut
+    // off, so it pauses if the election of a controller takes a second round.
+    let is_affected = !is_moving
+        && [coordinator, controller].contains(&Some(NodeId(node as i32)))
+        && is_on_sick_part(OFFSETS.0, 0);
     let expectation = if is_affected { Expectation::Recovers } else { Expectation::Undisturbed };
     env.checks.liveness.expect(Subject::QuietGroup, expectation, now);
 }
