@@ -11,7 +11,9 @@ use super::{CheckResult, Checker};
 
 /// The longest gaps between two answers, which include the client's own pauses.
 const UNDISTURBED_MS: Millis = 300;
-const RECOVERY_MS: Millis = 1700;
+/// The slowest failover is that of an active controller whose disk hangs: its session times out, it
+/// hands over, its successor waits a session too, and then the client's request times out.
+const RECOVERY_MS: Millis = 2100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
