@@ -282,12 +282,21 @@ fn a_replica_whose_write_hangs_rejects_produces_asks_to_leave_the_isr_and_later_
 
 #[test]
 fn no_follower_is_told_to_truncate_batches_that_are_damaged_on_the_leader() {
+    assert_eq!(fetch_after_damage(true), (None, None));
+    assert_eq!(fetch_after_damage(false), (Some(ErrorCode::KafkaStorageError), None));
+}
+
+/// The error and the divergence that a follower is told, whose log ends with the damaged batch.
+fn fetch_after_damage(has_epoch_file: bool) -> (Option<ErrorCode>, Option<(LeaderEpoch, Offset)>) {
     let mut rig = Rig::new();
     rig.produce(&[0, 1], false);
     rig.assign(2, &[1, 2, 3], ReplicaChange::Update(ID));
     rig.assign(1, &[1, 2, 3], ReplicaChange::Update(ID));
     rig.produce(&[2], false);
     let dir = Path::new("data/t-0");
+    if !has_epoch_file {
+        rig.disk.remove(&dir.join("leader-epoch-checkpoint")).unwrap();
+    }
     rig.disk.sync_filesystem(dir).unwrap();
     assert!(rig.disk.flip(&dir.join("00000000000000000000.log"), 2 * batch(0).size() - 2, 1));
     rig.disk.lose_power(&mut fastrand::Rng::with_seed(0));
@@ -296,7 +305,7 @@ fn no_follower_is_told_to_truncate_batches_that_are_damaged_on_the_leader() {
 
     rig.fetch_after(2, 2, LeaderEpoch(0));
     let PartitionState { error, diverging, .. } = rig.last_state.take().unwrap();
-    assert_eq!((error, diverging), (Some(ErrorCode::KafkaStorageError), None));
+    (error, diverging)
 }
 
 #[test]
