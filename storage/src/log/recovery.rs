@@ -202,9 +202,10 @@ impl Log {
             let path = self.dir.join(name);
             let is_listed = self.find_segment(base).is_some();
             // A removal that was cut short leaves indexes without their segment.
-            let lacks_log = names.binary_search(&format!("{base:020}.{}", segment::LOG)).is_err();
+            let lacks_log =
+                || names.binary_search(&format!("{base:020}.{}", segment::LOG)).is_err();
             let is_obsolete = !is_listed
-                && (base < self.synced_end || lacks_log)
+                && (base < self.synced_end || lacks_log())
                 && segment::EXTENSIONS.contains(&extension);
             if is_listed && path == cleaned_path(&self.dir, base, self.compaction.serial) {
                 self.disk.rename(&path, &segment::path(&self.dir, base, segment::LOG))?;

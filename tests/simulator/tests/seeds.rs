@@ -3,19 +3,24 @@
 use penstock_simulator::Workload::{Liveness, Plain, Transactions};
 use penstock_simulator::{Totals, Workload, run};
 
+/// Runs the first `seeds` seeds. Each must pass, and together they must reach the `minimums`.
 #[track_caller]
-fn passes(seed: u64, workload: Workload) -> Totals {
-    let report = run(seed, workload, false);
-    assert_eq!(report.failure, None, "seed {seed}");
-    report.totals
+fn assert_batch_passes(workload: Workload, seeds: u64, minimums: &[(&str, u64)]) {
+    let mut totals = Totals::default();
+    for seed in 0..seeds {
+        let report = run(seed, workload, false);
+        assert_eq!(report.failure, None, "seed {seed}");
+        totals.merge(&report.totals);
+    }
+    for (what, least) in minimums {
+        assert!(totals.get(what) >= *least, "too few {what}:\n{totals}");
+    }
 }
 
 #[test]
 fn a_quick_batch_of_eventful_seeds_keeps_every_guarantee() {
     const SEEDS: u64 = 300;
-    let mut totals = Totals::default();
-    (0..SEEDS).for_each(|seed| totals.merge(&passes(seed, Plain)));
-    for (what, least) in [
+    let minimums = [
         ("records acknowledged with acks=all", 50 * SEEDS),
         ("elections", 3 * SEEDS),
         ("changes of replicas", SEEDS),
@@ -35,9 +40,8 @@ fn a_quick_batch_of_eventful_seeds_keeps_every_guarantee() {
         ("group commits acknowledged", SEEDS),
         ("topics recreated", SEEDS / 4),
         ("inspections answered", SEEDS),
-    ] {
-        assert!(totals.get(what) >= least, "too few {what}:\n{totals}");
-    }
+    ];
+    assert_batch_passes(Plain, SEEDS, &minimums);
 }
 
 #[test]
@@ -53,26 +57,21 @@ fn a_seed_replays_exactly() {
 #[test]
 fn a_quick_batch_of_seeds_with_one_sick_part_keeps_the_rest_going() {
     const SEEDS: u64 = 80;
-    let mut totals = Totals::default();
-    (0..SEEDS).for_each(|seed| totals.merge(&passes(seed, Liveness)));
-    for (what, least) in [
+    let minimums = [
         ("records acknowledged with acks=all", 500 * SEEDS),
         ("group commits acknowledged", 50 * SEEDS),
         ("ailments: hung directories", SEEDS / 4),
         ("ailments: stuck partitions", SEEDS / 10),
         ("ailments: isolated nodes", SEEDS / 10),
         ("ailments: moves under an idle producer", SEEDS / 10),
-    ] {
-        assert!(totals.get(what) >= least, "too few {what}:\n{totals}");
-    }
+    ];
+    assert_batch_passes(Liveness, SEEDS, &minimums);
 }
 
 #[test]
 fn a_quick_batch_of_seeds_with_transactions_keeps_every_guarantee() {
     const SEEDS: u64 = 100;
-    let mut totals = Totals::default();
-    (0..SEEDS).for_each(|seed| totals.merge(&passes(seed, Transactions)));
-    for (what, least) in [
+    let minimums = [
         ("commits acknowledged", 5 * SEEDS),
         ("aborts acknowledged", SEEDS),
         ("aborted batches dropped", 10 * SEEDS),
@@ -86,7 +85,6 @@ fn a_quick_batch_of_seeds_with_transactions_keeps_every_guarantee() {
         ("faults: RPCs repeated", SEEDS),
         ("faults: requests delayed", SEEDS),
         ("faults: requests repeated", SEEDS),
-    ] {
-        assert!(totals.get(what) >= least, "too few {what}:\n{totals}");
-    }
+    ];
+    assert_batch_passes(Transactions, SEEDS, &minimums);
 }
