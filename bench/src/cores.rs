@@ -43,7 +43,7 @@ impl Cores {
 
 /// The usable CPUs, with a core's hardware threads adjacent so that a split seldom divides a core.
 fn usable(threads: Option<usize>) -> Result<Vec<usize>> {
-    let mut cpus = penstock_host::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
+    let mut cpus = penstock_host::usable_cpus()?;
     ensure!(
         threads.is_none_or(|threads| (1..=cpus.len()).contains(&threads)),
         "--threads must be from 1 to {}, the cores that this process may use",

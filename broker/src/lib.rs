@@ -8,24 +8,29 @@
 //! then `partition`, `coordinator` and `rpc`, then `api`, `connection` and `shard`.
 
 mod api;
+mod capacity;
 mod connection;
 mod context;
 mod control;
 mod coordinator;
+mod load;
 mod message;
 pub mod metrics;
 mod node;
 mod outbox;
 mod partition;
 mod rpc;
+mod semaphore;
 mod shard;
 mod throttle;
 mod view;
 
+pub use capacity::{Capacity, Resources};
+pub use connection::MovedConnection;
 pub use context::{CLUSTER, Pressure};
 pub use control::{Control, ControlIo, NodeState, NodeStatus};
 pub use message::{Message, Pool, Slot, ToControl};
-pub use node::{Capacity, ConnectionNumber, Node};
+pub use node::{ConnectionNumber, Node};
 pub use outbox::{Job, Network};
 pub use partition::PartitionStats;
 pub use shard::{Frame, Shard, ShardIo, Written};

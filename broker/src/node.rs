@@ -1,14 +1,22 @@
-//! What a node's threads share: things fixed at start, and the throttles.
+//! What a node's threads share: things fixed at start, the throttles, and the few facts and counts
+//! that belong to no one shard.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use penstock_config::NodeConfig;
 use penstock_coordinator::Memory;
+use penstock_core::{Millis, NodeId};
 use penstock_storage::disk::SharedDisk;
 
+use crate::capacity::Capacity;
+use crate::load::ShardLoads;
+use crate::semaphore::Semaphore;
 use crate::throttle::{ClientQuotaManager, Throttle};
+use crate::view::View;
 
 /// Numbers a node's client connections from 1, in the order that it accepted them.
 pub type ConnectionNumber = u64;
@@ -19,30 +27,27 @@ pub struct Node {
     pub cluster_id: String,
     pub disk: SharedDisk,
     pub capacity: Capacity,
+    /// Each shard's NUMA node. Empty if that is not known.
+    pub numa_nodes: Vec<usize>,
     pub coordinator_memory: Memory,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) quotas: ClientQuotaManager,
     /// For each log directory, how many shards have overdue I/O in it.
     pub(crate) overdue_shards: Vec<AtomicUsize>,
+    pub(crate) loads: ShardLoads,
+    pub(crate) compactions: Semaphore,
+    /// Consumers' fetch sessions, and the partitions that all fetch sessions list.
+    pub(crate) fetch_sessions: Semaphore,
+    pub(crate) session_entries: Semaphore,
+    newest_view: Mutex<Arc<View>>,
+    /// When each follower last fetched, through any shard.
+    followers_seen: Mutex<BTreeMap<NodeId, Millis>>,
     last_connection: AtomicU64,
 }
 
-/// The settings' limits, lowered to fit this process's resource limits.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    /// Zero on a node that is only a controller.
-    pub shards: usize,
-    pub open_files_per_shard: usize,
-    pub connections: usize,
-    /// The largest request, and also the most that a batch may decompress to.
-    pub request_bytes: usize,
-    pub request_memory_per_shard: usize,
-    pub compaction_memory_per_shard: usize,
-    /// How many array elements one request may have in all.
-    pub request_elements: usize,
-    /// How many replicas a turn visits for a new view, and for each periodic task.
-    pub replicas_per_turn: usize,
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
 }
 
 impl Node {
@@ -54,8 +59,15 @@ impl Node {
     ) -> Self {
         let (leader_throttle, follower_throttle, quotas, last_connection) = Default::default();
         Self {
+            numa_nodes: Vec::new(),
             coordinator_memory: Memory::default(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),
+            loads: ShardLoads::new(capacity.shards),
+            compactions: Semaphore::new(capacity.compactions),
+            fetch_sessions: Semaphore::new(config.fetch_session_slots),
+            session_entries: Semaphore::new(capacity.session_entries),
+            newest_view: Mutex::new(Arc::new(View::empty(&config))),
+            followers_seen: Mutex::default(),
             config,
             cluster_id,
             disk,
@@ -86,25 +98,24 @@ impl Node {
     pub(crate) fn last_connection(&self) -> ConnectionNumber {
         self.last_connection.load(Relaxed)
     }
-}
 
-impl Capacity {
-    pub fn new(config: &NodeConfig, shards: usize, descriptors: u64, address_space: u64) -> Self {
-        const ELEMENTS: usize = 250_000;
-        /// A generous size for one decoded element and its part of the response.
-        const ELEMENT_BYTES: usize = 1 << 10;
-        let (sharers, descriptors) = (shards.max(1), descriptors as usize);
-        // Requests, responses, decompression and the allocator's own reserves all need their part.
-        let affordable = address_space as usize / 32 / sharers;
-        Self {
-            shards,
-            open_files_per_shard: (descriptors / 4 / sharers).max(1),
-            connections: descriptors / 16 * 9 - (8 * sharers).min(descriptors / 8),
-            request_bytes: config.socket_request_max_bytes.min(affordable),
-            request_memory_per_shard: (config.queued_max_request_bytes / sharers).min(affordable),
-            compaction_memory_per_shard: (config.compaction_memory_bytes / sharers).min(affordable),
-            request_elements: ELEMENTS.min(affordable / ELEMENT_BYTES),
-            replicas_per_turn: 500,
-        }
+    /// The last view that the control thread made, which a shard may not have received yet. A client
+    /// that another shard has rejected learns the next leader from it.
+    pub(crate) fn newest_view(&self) -> Arc<View> {
+        lock(&self.newest_view).clone()
+    }
+
+    /// Returns the view that is replaced, so that it is freed outside the lock.
+    pub(crate) fn set_newest_view(&self, view: Arc<View>) -> Arc<View> {
+        std::mem::replace(&mut lock(&self.newest_view), view)
+    }
+
+    pub(crate) fn saw_follower(&self, node: NodeId, now_ms: Millis) {
+        lock(&self.followers_seen).insert(node, now_ms);
+    }
+
+    pub(crate) fn is_follower_silent(&self, node: NodeId, now_ms: Millis) -> bool {
+        let session_ms = self.config.broker_session_timeout_ms;
+        lock(&self.followers_seen).get(&node).is_none_or(|seen| seen + session_ms < now_ms)
     }
 }

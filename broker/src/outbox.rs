@@ -45,6 +45,15 @@ pub(crate) enum Outbound {
     Rpc(NodeId),
 }
 
+/// The shards whose partitions a client's request has asked.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Asked {
+    #[default]
+    Nobody,
+    One(ShardId),
+    Several,
+}
+
 #[derive(Default)]
 pub(crate) struct Outbox {
     pub shard: ShardId,
@@ -61,6 +70,8 @@ pub(crate) struct Outbox {
     addressed: Vec<usize>,
     pub outbound: HashMap<ConnectionId, Outbound>,
     last_connection: u64,
+    /// A connection clears this before it starts a request.
+    pub asked: Asked,
 }
 
 impl Outbox {
@@ -90,6 +101,9 @@ impl Outbox {
     }
 
     pub fn request(&mut self, route: Route, reply_to: ReplyTo, request: PartitionRequest) {
+        let only = Asked::One(route.shard);
+        self.asked =
+            if [Asked::Nobody, only].contains(&self.asked) { only } else { Asked::Several };
         self.post(route.shard, ShardMessage::Partition(reply_to, route.partition, request));
     }
 

@@ -14,12 +14,12 @@ use penstock_replication::Fetchers;
 use penstock_storage::log::{Checkpoint, Write, WriteError};
 use penstock_storage::partition_dir;
 
-use crate::connection::{self, Connections};
+use crate::connection::{self, Connections, MovedConnection};
 use crate::context::{Context, Lateness, Pressure, Warning};
 use crate::coordinator::Coordinators;
 use crate::message::{
-    ControlMessage, ControllerReplyTo, JobResult, Message, Pool, Recipient, ReplicaChange, ReplyTo,
-    RpcResponse, ShardMessage, ShardResponse, Slot, ToControl,
+    ControlMessage, ControllerReplyTo, JobResult, Message, MoveMessage, Pool, Recipient,
+    ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot, ToControl,
 };
 use crate::metrics::{Counts, Micros};
 use crate::node::{ConnectionNumber, Node};
@@ -38,6 +38,8 @@ const STALL_US: Micros = 50_000;
 pub trait ShardIo {
     /// The steady clock in microseconds, which is used only to time requests.
     fn clock_us(&self) -> Micros;
+    /// The CPU time that the shard has used on its core, which is read a few times a second.
+    fn cpu_us(&mut self) -> Micros;
     /// Gives the shard every input but frames: connection events, completed writes and messages.
     fn deliver(&mut self, shard: &mut Shard);
     /// The turn's next frame, from a connection whose [`Shard::read_interest`] is not muted.
@@ -46,6 +48,9 @@ pub trait ShardIo {
     /// at once goes to [`Shard::written`] later.
     fn write(&mut self, slot: Slot, log_dir: usize, write: Write) -> Option<Written>;
     fn network(&mut self, action: Network);
+    /// Takes a connection's socket, with all that is unread or unsent, to the shard with index `to`,
+    /// and gives `state` to [`Shard::adopt`] there.
+    fn move_connection(&mut self, id: ConnectionId, to: usize, state: MovedConnection);
     fn run(&mut self, job: Job);
     /// Takes all of `messages`, to deliver them in order to the shard with index `to`.
     fn post(&mut self, to: usize, messages: &mut Vec<Message>);
@@ -121,6 +126,7 @@ impl Shard {
     /// the latest time for the next turn. `started_us` is `now` by [`ShardIo::clock_us`].
     pub fn turn(&mut self, now: Now, started_us: Micros, io: &mut impl ShardIo) -> Millis {
         (self.ctx.now, self.ctx.now_us) = (now, started_us);
+        self.ctx.measure_load(|| io.cpu_us());
         self.continue_view();
         io.deliver(self);
         while let Some(frame) = io.next_frame(self) {
@@ -128,15 +134,25 @@ impl Shard {
         }
         self.ctx.now_us = io.clock_us();
         self.replicas.run_tasks(&mut self.ctx);
+        self.replicas.tick(&mut self.ctx);
+        self.connections.tick(&self.ctx);
         self.advance();
         while self.start_writes(io) {
             self.advance();
         }
+        self.end_turn();
 
-        let out = &mut self.ctx.out;
+        let (out, events) = (&mut self.ctx.out, &mut self.ctx.counts.events);
+        events.turns += 1;
         out.network.drain(..).for_each(|action| io.network(action));
+        for (id, to, state) in self.connections.leaving.drain(..) {
+            io.move_connection(id, to.into(), state);
+        }
         out.jobs.drain(..).filter(|_| !self.ctx.has_failed_sync).for_each(|job| io.run(job));
-        out.take_messages(|to, messages| io.post(to, messages));
+        out.take_messages(|to, messages| {
+            events.cross_core_messages += messages.len() as u64;
+            io.post(to, messages)
+        });
         if !out.control.is_empty() {
             io.tell_control(std::mem::take(&mut out.control));
         }
@@ -174,15 +190,13 @@ impl Shard {
             self.coordinators.next_deadline(),
             self.rpcs.next_deadline(),
             self.ctx.io_check_ms,
-            self.is_applying_view().then_some(0),
+            self.can_continue_view().then_some(0),
         ];
         others.into_iter().flatten().fold(self.replicas.next_deadline(), Millis::min)
     }
 
-    /// Runs the timers that are due, and everything that follows from them and from the input.
+    /// Runs everything that follows from the input and the timers.
     fn advance(&mut self) {
-        self.replicas.tick(&mut self.ctx);
-        self.connections.tick(&self.ctx);
         loop {
             while let Some(message) = self.ctx.out.local.pop_front() {
                 self.handle(message);
@@ -197,6 +211,10 @@ impl Shard {
                 break;
             }
         }
+    }
+
+    /// Sends what gathers over a whole turn: fetches, warnings and requests to the controller.
+    fn end_turn(&mut self) {
         let ctx = &mut self.ctx;
         self.fetchers.advance(&mut ctx.fetcher_context());
         for warning in self.fetchers.warnings.drain(..) {
@@ -234,21 +252,34 @@ impl Shard {
     }
 
     fn handle(&mut self, message: ShardMessage) {
-        let is_applying_view = self.is_applying_view();
+        let is_for_later = || self.is_applying_view() || !self.from_control.is_empty();
+        let is_from_control = matches!(
+            message,
+            ShardMessage::View(..)
+                | ShardMessage::IsrAnswered(_)
+                | ShardMessage::QueryLogEnds(..)
+                | ShardMessage::Ping(_)
+                | ShardMessage::Stop
+                | ShardMessage::Move(
+                    MoveMessage::Depart(_) | MoveMessage::Await(_) | MoveMessage::Reroute(_)
+                )
+        );
+        match is_from_control && is_for_later() {
+            true => self.from_control.push_back(message),
+            false => self.dispatch(message),
+        }
+    }
+
+    fn dispatch(&mut self, message: ShardMessage) {
         let ctx = &mut self.ctx;
         match message {
-            ShardMessage::View(..)
-            | ShardMessage::IsrAnswered(_)
-            | ShardMessage::QueryLogEnds(..)
-            | ShardMessage::Ping(_)
-            | ShardMessage::Stop
-                if is_applying_view =>
-            {
-                self.from_control.push_back(message)
-            }
             ShardMessage::Partition(reply_to, id, request) => {
+                self.replicas.route(reply_to, id, request, ctx)
+            }
+            ShardMessage::Forwarded(reply_to, id, request) => {
                 self.replicas.handle(reply_to, id, request, ctx)
             }
+            ShardMessage::Move(message) => self.replicas.handle_move(message, ctx),
             ShardMessage::Coordinator(reply_to, id, request, connection) => {
                 let writable = |waits_for_isr, ctx: &Context| {
                     self.replicas.check_writable(id, waits_for_isr, ctx)
@@ -256,14 +287,12 @@ impl Shard {
                 self.coordinators.handle(reply_to, id, (*request, connection), writable, ctx);
             }
             ShardMessage::Response(reply_to, response) => self.handle_response(reply_to, response),
-            ShardMessage::FollowerSeen(node) => ctx.saw_follower(node),
             ShardMessage::JobDone(number, result) => {
                 let lateness = ctx.job_returned(number).lateness;
                 self.handle_job_result(*result, lateness);
             }
             ShardMessage::DirHealth(log_dir) => self.replicas.dir_health_changed(log_dir, ctx),
             ShardMessage::View(view, changes) => {
-                ctx.take_leader_hint(view.clone());
                 (ctx.view, self.changes) = (view, changes.into_iter());
                 self.apply_changes();
                 let ctx = &mut self.ctx;
@@ -273,7 +302,6 @@ impl Shard {
                     ctx.counts.topics.retain(|id, _| ctx.view.by_id.contains_key(id));
                 }
             }
-            ShardMessage::LeaderHint(view) => ctx.take_leader_hint(view),
             ShardMessage::IsrAnswered(proposals) => {
                 for (id, partition_epoch) in proposals {
                     if let Some(replica) = self.replicas.wake_partition(id) {
@@ -291,7 +319,11 @@ impl Shard {
     }
 
     fn is_applying_view(&self) -> bool {
-        self.changes.len() > 0
+        self.changes.len() > 0 || self.replicas.awaits_arrival()
+    }
+
+    fn can_continue_view(&self) -> bool {
+        self.changes.len() > 0 || !(self.from_control.is_empty() || self.replicas.awaits_arrival())
     }
 
     /// Applies a turn's share of the view's changes. Until its own change is applied, a replica acts
@@ -306,13 +338,13 @@ impl Shard {
     }
 
     fn continue_view(&mut self) {
-        if self.is_applying_view() {
+        if self.changes.len() > 0 {
             self.apply_changes();
         }
         while !self.is_applying_view()
             && let Some(message) = self.from_control.pop_front()
         {
-            self.handle(message);
+            self.dispatch(message);
         }
     }
 
@@ -372,8 +404,7 @@ impl Shard {
     }
 
     pub fn written(&mut self, slot: Slot, write: Write, outcome: Result<(), WriteError>) {
-        let replica = self.replicas.wake(slot).expect("a replica outlasts its write");
-        replica.written(write, outcome, &mut self.ctx);
+        self.replicas.written(slot, write, outcome, &mut self.ctx);
     }
 
     /// Takes on a client's connection. `listener` is an index into the `listeners` setting.
@@ -384,6 +415,11 @@ impl Shard {
         number: ConnectionNumber,
     ) -> ConnectionId {
         self.connections.add(listener, peer, number, &mut self.ctx)
+    }
+
+    /// Takes on a client's connection that another shard has served until now.
+    pub fn adopt(&mut self, connection: MovedConnection) -> ConnectionId {
+        self.connections.adopt(connection, &mut self.ctx)
     }
 
     /// Counts and logs a connection that was closed as soon as it was accepted.

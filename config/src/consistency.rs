@@ -61,6 +61,13 @@ fn check_limits(config: &NodeConfig) -> Result<(), Conflict> {
             let rule = format!("the number of CPUs in shard.cpus, {}", cpus.len());
             conflict("num.shards", shards as u64, rule)
         }
+        (_, Some(_)) if !(config.shards_use_smt_siblings && config.shards_use_irq_cpus) => {
+            let other = match config.shards_use_smt_siblings {
+                true => "shard.irq.cpus.enable",
+                false => "shard.smt.siblings.enable",
+            };
+            Err((other, format!("{other}=false has no effect beside shard.cpus: remove one")))
+        }
         _ => Ok(()),
     }
 }

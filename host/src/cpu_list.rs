@@ -11,7 +11,8 @@ pub type Cpus = BTreeSet<u16>;
 /// Parses a list such as `0,2-3`. An empty list is an error.
 fn parse(text: &str) -> Option<Cpus> {
     let mut cpus = Cpus::new();
-    for range in text.trim().split(',') {
+    // Some kernels end the list with a NUL.
+    for range in text.trim_end_matches('\0').trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         cpus.extend(first.parse::<u16>().ok()?..=last.parse().ok()?);
     }
@@ -56,6 +57,7 @@ mod tests {
             ("0-1", "0", Some("3")),
             ("0,2-3,7", "0000", Some("008d")),
             ("1-35", "00,00000000", Some("0f,fffffffe")),
+            ("0-1\n\0", "0", Some("3")),
             ("", "0", None),
             ("3-1", "0", None),
             ("0-99999999999", "0", None),

@@ -1,4 +1,4 @@
-//! CPU affinity and topology, and the choice of CPUs for shards.
+//! CPU affinity and topology.
 
 use anyhow::Context;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -35,43 +35,4 @@ pub fn sort_by_core(cpus: &mut [usize]) {
 
 pub fn model_name() -> Option<String> {
     CpuInfo::current().ok()?.model_name(0).map(String::from)
-}
-
-/// The CPU of each shard: those listed, or else one for each CPU that the affinity mask and the
-/// cgroup's quota allow. With more shards than CPUs, the CPUs are assigned round-robin.
-pub fn shard_cpus(count: Option<usize>, listed: Option<&[usize]>) -> Result<Vec<usize>, String> {
-    let allowed =
-        affinity(0).map_err(|cause| format!("cannot read this process's CPU affinity: {cause}"))?;
-    let quota = std::thread::available_parallelism().map_or(1, usize::from);
-    choose(&allowed, quota, count, listed)
-}
-
-fn choose(
-    allowed: &[usize],
-    quota: usize,
-    count: Option<usize>,
-    listed: Option<&[usize]>,
-) -> Result<Vec<usize>, String> {
-    if let Some(cpu) = listed.into_iter().flatten().find(|cpu| !allowed.contains(cpu)) {
-        return Err(format!(
-            "shard.cpus names CPU {cpu}, but this process may run only on {allowed:?}. Choose \
-             among those, or widen its affinity (taskset, cpuset)"
-        ));
-    }
-    let count = count.or(listed.map(<[usize]>::len)).unwrap_or(quota);
-    Ok(listed.unwrap_or(allowed).iter().copied().cycle().take(count).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::choose;
-
-    #[test]
-    fn shards_follow_the_quota_unless_told_otherwise() {
-        let allowed = [2, 3, 6];
-        assert_eq!(choose(&allowed, 2, None, None).unwrap(), [2, 3]);
-        assert_eq!(choose(&allowed, 2, Some(4), None).unwrap(), [2, 3, 6, 2]);
-        assert_eq!(choose(&allowed, 1, None, Some(&[6, 2])).unwrap(), [6, 2]);
-        assert!(choose(&allowed, 3, None, Some(&[0])).unwrap_err().contains("CPU 0"));
-    }
 }

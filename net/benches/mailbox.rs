@@ -6,7 +6,7 @@ use std::time::Duration;
 use criterion::{Criterion, criterion_group, criterion_main};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use penstock_host::shard_cpus;
+use penstock_host::{ShardSettings, shard_cpus};
 use penstock_net::{Doorbell, Limits, Mailbox, Reactor};
 
 /// `false` tells the other side to stop.
@@ -23,8 +23,7 @@ impl Core {
         let mut mask = CpuSet::new();
         mask.set(cpu).unwrap();
         sched_setaffinity(Pid::from_raw(0), &mask).unwrap();
-        let limits =
-            Limits { max_frame_bytes: 0, memory_bytes: 0, pinned_files: 0, max_idle: None };
+        let limits = Limits::alone(0, 0);
         let reactor = Reactor::new(inbox.doorbell().clone(), limits, Some(cpu)).unwrap();
         Self { reactor, inbox, sleeps }
     }
@@ -43,7 +42,8 @@ impl Core {
 }
 
 fn round_trip(criterion: &mut Criterion) {
-    let cpus = shard_cpus(Some(2), None).unwrap();
+    let cpus = shard_cpus(&ShardSettings { count: Some(2), ..Default::default() }).unwrap();
+    let cpus: Vec<_> = cpus.iter().map(|it| it.cpu).collect();
     let (here, there) = (cpus[0], cpus[1]);
     if here == there {
         return eprintln!("skipped: a cross-core round trip needs two cores");

@@ -8,9 +8,8 @@ use bytes::Bytes;
 use crossbeam_queue::SegQueue;
 
 pub(crate) const SMALLEST: usize = 4 << 10;
-const LARGEST_KEPT: usize = 4 << 20;
+pub(crate) const LARGEST_KEPT: usize = 4 << 20;
 const CLASSES: usize = (LARGEST_KEPT / SMALLEST).ilog2() as usize + 1;
-const SPARE_BYTES: usize = 48 << 20;
 
 #[derive(Default)]
 struct Shared {
@@ -25,6 +24,7 @@ pub(crate) struct Pool {
     /// in the CPU cache.
     spare: [Vec<Vec<u8>>; CLASSES],
     spare_bytes: usize,
+    max_spare_bytes: usize,
     was_used: bool,
 }
 
@@ -43,6 +43,10 @@ fn class(capacity: usize) -> usize {
 }
 
 impl Pool {
+    pub fn new(max_spare_bytes: usize) -> Self {
+        Self { max_spare_bytes, ..Self::default() }
+    }
+
     pub fn lent_bytes(&self) -> usize {
         self.shared.lent_bytes.load(Ordering::Relaxed)
     }
@@ -64,7 +68,7 @@ impl Pool {
 
     fn collect(&mut self) {
         while let Some(bytes) = self.shared.returned.pop() {
-            if self.spare_bytes + bytes.capacity() <= SPARE_BYTES {
+            if self.spare_bytes + bytes.capacity() <= self.max_spare_bytes {
                 self.spare_bytes += bytes.capacity();
                 self.spare[class(bytes.capacity())].push(bytes);
             }

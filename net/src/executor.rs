@@ -1,11 +1,12 @@
 //! A shard's thread: a pinned glommio executor. This is the only module that knows glommio.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use glommio::io::PollableFd;
 use glommio::{LocalExecutorBuilder, Placement};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::Reactor;
 
@@ -33,13 +34,20 @@ pub fn spawn_shard(
     })
 }
 
-/// Lets a reactor wait from inside a shard's executor.
-pub struct Parking(PollableFd<RawFd>);
+/// Lets a reactor wait from inside a shard's executor. The executor watches an eventfd, since a ring
+/// that defers its completions does not show them to a poll of its own descriptor.
+pub struct Parking {
+    watched: PollableFd<RawFd>,
+    event: EventFd,
+}
 
 impl Parking {
-    /// `reactor` must outlive this value.
-    pub fn new<F>(reactor: &Reactor<F>) -> Self {
-        Self(PollableFd::new(reactor.ring_descriptor()).expect("this runs on a shard"))
+    pub fn new() -> io::Result<Self> {
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self {
+            watched: PollableFd::new(event.as_raw_fd()).expect("this runs on a shard"),
+            event,
+        })
     }
 
     /// Waits as [`Reactor::wait`] does, but parks in the executor after `LINGER`.
@@ -47,10 +55,24 @@ impl Parking {
         glommio::yield_if_needed().await;
         let timeout = reactor.begin_wait(timeout);
         if !reactor.poll(timeout.min(LINGER)) && timeout > LINGER {
-            // Whether the ring or the timer ended the wait, the next poll tells.
-            let _ = glommio::future::timeout(timeout - LINGER, self.0.readable()).await;
-            reactor.poll(Duration::ZERO);
+            self.park(reactor, timeout - LINGER).await;
         }
         reactor.end_wait();
+    }
+
+    async fn park<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
+        // If the kernel has no memory for this, the shard takes a turn and waits in its ring again.
+        if reactor.signal_events(Some(self.event.as_raw_fd())).is_err() {
+            return;
+        }
+        // An event from before the registration signals nothing, so this poll looks for one.
+        if !reactor.poll(Duration::ZERO) {
+            // Whether the ring or the timer ended the wait, the next poll tells.
+            let _ = glommio::future::timeout(timeout, self.watched.readable()).await;
+            reactor.poll(Duration::ZERO);
+        }
+        reactor.signal_events(None).expect("an eventfd is registered");
+        // The read clears the count, and fails if that is zero already.
+        _ = self.event.read();
     }
 }

@@ -1,7 +1,7 @@
 //! Splits a socket's bytes into length-prefixed frames.
 //!
-//! A length alone reserves nothing: a frame's buffer grows with the bytes that have come, or starts
-//! at the size of the connection's last frame. An idle connection holds no buffer.
+//! A request's length alone reserves nothing: its buffer grows with the bytes that have come, or
+//! starts at the size of the connection's last frame. An idle connection holds no buffer.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,7 +11,7 @@ use bytes::{Buf, Bytes};
 use penstock_protocol::frame::{self, PREFIX_BYTES};
 
 use crate::CloseCause;
-use crate::buffers::{Buffer, Pool, SMALLEST, capacity_for};
+use crate::buffers::{Buffer, LARGEST_KEPT, Pool, SMALLEST, capacity_for};
 use crate::tls::Tls;
 
 /// Small frames are read this many bytes at a time.
@@ -19,14 +19,18 @@ const READ_BYTES: usize = 128 << 10;
 /// A frame above this size is read on its own, so that the next frame need not be moved.
 const LARGE_FRAME: usize = 32 << 10;
 const GROWTH: usize = 8;
+/// A response up to this size gets its whole buffer at once.
+const TRUSTED_RESPONSE: usize = 16 << 20;
 
-#[derive(Default)]
 pub(crate) struct Inbound {
     pub frames: VecDeque<Bytes>,
     /// The start of the next frame.
     partial: Option<Buffer>,
     /// The size of the last whole frame, with its prefix.
     last_frame: usize,
+    /// On a connection that carries responses, the size of the largest recent one. The next response
+    /// starts in a buffer of that size, so that it is seldom copied to a larger one.
+    largest_response: Option<usize>,
 }
 
 pub(crate) struct Received {
@@ -36,6 +40,18 @@ pub(crate) struct Received {
 }
 
 impl Inbound {
+    pub fn new(carries_responses: bool) -> Self {
+        let largest_response = carries_responses.then_some(0);
+        Self { frames: VecDeque::new(), partial: None, last_frame: 0, largest_response }
+    }
+
+    /// Copies the partial frame into a buffer of `pool`.
+    pub fn change_pool(&mut self, pool: &mut Pool) -> Result<(), CloseCause> {
+        let copy = self.partial.take().map(|old| lend(pool, old.bytes.len(), &old.bytes));
+        self.partial = copy.transpose()?;
+        Ok(())
+    }
+
     fn started(&self) -> &[u8] {
         self.partial.as_ref().map_or(&[], |partial| &partial.bytes)
     }
@@ -57,6 +73,12 @@ impl Inbound {
 
     fn target_after(&self, started: &[u8]) -> usize {
         match frame::size(started) {
+            Some(size @ READ_BYTES..=TRUSTED_RESPONSE) if self.largest_response.is_some() => {
+                size + PREFIX_BYTES
+            }
+            None if let Some(largest) = self.largest_response => {
+                capacity_for(largest.clamp(READ_BYTES, LARGEST_KEPT))
+            }
             Some(size) if size > LARGE_FRAME => {
                 let backed = capacity_for(self.last_frame + PREFIX_BYTES).max(READ_BYTES);
                 let backed = match self.partial_bytes() {
@@ -115,12 +137,14 @@ impl Inbound {
                 break;
             }
             (whole, self.last_frame) = (whole + size, size);
+            self.largest_response = self.largest_response.map(|it| size.max(it - it / 16));
         }
         let rest = &buffer.bytes[whole..];
         if whole == 0 {
             let backed = (rest.len() * GROWTH).max(self.last_frame + PREFIX_BYTES);
             self.partial = match rest.len() {
                 0 => None,
+                _ if self.largest_response.is_some() => Some(buffer),
                 _ if capacity_for(backed) >= buffer.capacity() => Some(buffer),
                 size => Some(lend(pool, size, rest)?),
             };

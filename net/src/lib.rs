@@ -1,5 +1,6 @@
 //! Shard threads, mailboxes and sockets. Nothing here knows what a frame means.
 
+mod budget;
 mod buffers;
 mod close_cause;
 mod dial;
@@ -14,6 +15,7 @@ mod ring;
 mod thread_pool;
 mod tls;
 
+pub use budget::Budget;
 pub use buffers::spare_address_space;
 pub use close_cause::CloseCause;
 pub use dial::Handshake;
@@ -22,6 +24,6 @@ pub use file_sender::FileSender;
 pub use listener::{BoundSocket, ListenError, SocketOptions, bind, listen};
 pub use mailbox::{Doorbell, Mailbox};
 pub use outbound::Chunk;
-pub use reactor::{ConnectionOptions, Event, Limits, PreAuthLimits, Reactor};
+pub use reactor::{ConnectionOptions, Detached, Event, Limits, PreAuthLimits, Reactor};
 pub use ring::{RingRefused, check_io_uring};
 pub use thread_pool::ThreadPool;

@@ -6,12 +6,14 @@ use std::net::TcpStream;
 use std::os::fd::RawFd;
 
 use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
 
 use crate::FileSender;
 use crate::file_sender::read_range;
 use crate::tls::Tls;
 
-const MAX_IOVECS: usize = 64;
+/// The kernel takes 1024 iovecs in one call. A chunk that starts below this many ends within that.
+const MAX_IOVECS: usize = 512;
 /// After sending this many bytes, a connection lets the other connections have their turn.
 const BYTES_PER_TURN: usize = 4 << 20;
 const SEALED_BYTES_PER_TURN: usize = 1 << 20;
@@ -27,10 +29,21 @@ pub enum Chunk<F> {
         size: usize,
         /// Whether the reader lags far behind, and so gets small steps that delay nobody else.
         is_bulk: bool,
+        /// At least the same bytes, if they are in memory as well. They are used only in the next
+        /// flush, so that a slow reader holds no memory.
+        in_memory: Vec<Bytes>,
     },
 }
 
 impl<F> Chunk<F> {
+    /// The bytes to send, unless they must come from the file.
+    fn parts(&self) -> Option<&[Bytes]> {
+        match self {
+            Self::Memory(bytes) => Some(std::slice::from_ref(bytes)),
+            Self::File { in_memory, .. } => Some(&in_memory[..]).filter(|it| !it.is_empty()),
+        }
+    }
+
     fn size(&self) -> usize {
         match self {
             Self::Memory(bytes) => bytes.len(),
@@ -46,6 +59,12 @@ pub(crate) struct Pinned(foldhash::HashMap<RawFd, usize>);
 impl Pinned {
     pub fn files(&self) -> usize {
         self.0.len()
+    }
+
+    fn hold<F>(&mut self, chunk: &Chunk<F>) {
+        if let Chunk::File { descriptor, .. } = chunk {
+            *self.0.entry(*descriptor).or_default() += 1;
+        }
     }
 
     fn release<F>(&mut self, chunk: &Chunk<F>) {
@@ -83,6 +102,20 @@ impl<F> Outbound<F> {
         self.unsent_bytes > self.memory_bytes
     }
 
+    /// Frees the copies in memory of the ranges that a flush has left.
+    pub fn drop_copies(&mut self) {
+        for chunk in &mut self.chunks {
+            if let Chunk::File { in_memory, .. } = chunk {
+                in_memory.clear();
+            }
+        }
+    }
+
+    /// Counts the queued ranges, which another reactor has [abandoned](Self::abandon).
+    pub fn pin(&self, pinned: &mut Pinned) {
+        self.chunks.iter().for_each(|chunk| pinned.hold(chunk));
+    }
+
     /// Releases the queued ranges. Call this before dropping output that was not sent.
     pub fn abandon(&self, pinned: &mut Pinned) {
         self.chunks.iter().for_each(|chunk| pinned.release(chunk));
@@ -91,15 +124,33 @@ impl<F> Outbound<F> {
     pub fn push(&mut self, chunk: Chunk<F>, pinned: &mut Pinned) {
         if chunk.size() > 0 {
             self.unsent_bytes += chunk.size();
-            match &chunk {
-                Chunk::Memory(bytes) => self.memory_bytes += bytes.len(),
-                Chunk::File { descriptor, .. } => *pinned.0.entry(*descriptor).or_default() += 1,
+            if let Chunk::Memory(bytes) = &chunk {
+                self.memory_bytes += bytes.len();
             }
+            pinned.hold(&chunk);
             self.chunks.push_back(chunk);
         }
     }
 
+    /// `sendfile` pushes a packet at the end of each range, and wakes the peer for it. So the socket
+    /// is corked while anything follows a range.
     pub fn flush(
+        &mut self,
+        socket: &TcpStream,
+        files: &mut FileSender,
+        pinned: &mut Pinned,
+    ) -> io::Result<Flushed> {
+        let is_range = |chunk: &Chunk<F>| chunk.parts().is_none();
+        if !(self.holds_files() && self.chunks.iter().rev().skip(1).any(is_range)) {
+            return self.send_chunks(socket, files, pinned);
+        }
+        let options = socket2::SockRef::from(socket);
+        options.set_tcp_cork(true)?;
+        let flushed = self.send_chunks(socket, files, pinned)?;
+        options.set_tcp_cork(false).map(|()| flushed)
+    }
+
+    fn send_chunks(
         &mut self,
         socket: &TcpStream,
         files: &mut FileSender,
@@ -113,10 +164,10 @@ impl<F> Outbound<F> {
                 return Ok(Flushed::ForThisTurn);
             }
             let sent = match *first {
-                Chunk::Memory(_) => self.send_memory(socket),
-                Chunk::File { descriptor, position, size, .. } => {
+                Chunk::File { descriptor, position, size, .. } if first.parts().is_none() => {
                     files.send(socket, descriptor, position, size.min(limit))
                 }
+                _ => self.send_memory(socket),
             };
             match sent {
                 Ok(sent) => self.advance(sent, pinned),
@@ -167,14 +218,20 @@ impl<F> Outbound<F> {
     }
 
     fn send_memory(&self, socket: &TcpStream) -> io::Result<usize> {
-        let (mut slices, mut count) = ([IoSlice::new(&[]); MAX_IOVECS], 0);
-        for (slice, chunk) in slices.iter_mut().zip(&self.chunks) {
-            let Chunk::Memory(bytes) = chunk else { break };
-            (*slice, count) = (IoSlice::new(bytes), count + 1);
+        let (mut slices, mut count) = (SmallVec::<[_; 16]>::new(), 0);
+        for chunk in &self.chunks {
+            let Some(parts) = chunk.parts().filter(|_| slices.len() < MAX_IOVECS) else { break };
+            let mut left = chunk.size();
+            for part in parts {
+                let taken = part.len().min(left);
+                slices.push(IoSlice::new(&part[..taken]));
+                left -= taken;
+            }
+            count += 1;
         }
         let more = if count < self.chunks.len() { libc::MSG_MORE } else { 0 };
         let (socket, flags) = (socket2::SockRef::from(socket), libc::MSG_NOSIGNAL | more);
-        match &slices[..count] {
+        match &slices[..] {
             [only] => socket.send_with_flags(only, flags),
             several => socket.send_vectored_with_flags(several, flags),
         }
@@ -190,7 +247,8 @@ impl<F> Outbound<F> {
                     bytes.advance(taken);
                     self.memory_bytes -= taken;
                 }
-                Chunk::File { position, size, .. } => {
+                Chunk::File { position, size, in_memory, .. } => {
+                    in_memory.clear();
                     (*position, *size) = (*position + taken as u64, *size - taken);
                 }
             }

@@ -1,7 +1,7 @@
 //! A thread's own io_uring ring, and why the kernel may refuse one.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
@@ -89,9 +89,14 @@ impl Ring {
     pub fn new(cpu: Option<usize>) -> Result<Self, RingRefused> {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(COMPLETIONS);
-        // Completions wait for the next turn instead of interrupting this one, from Linux 5.19.
-        let cooperative = builder.clone().setup_coop_taskrun().build(SUBMISSIONS);
-        let ring = cooperative.or_else(|_| builder.build(SUBMISSIONS))?;
+        // Completions wait for the next turn instead of interrupting this one, from Linux 5.19. From
+        // 6.1 they also stay out of the turn's other system calls.
+        let mut cooperative = builder.clone();
+        cooperative.setup_coop_taskrun().setup_taskrun_flag();
+        let ring =
+            (cooperative.clone().setup_single_issuer().setup_defer_taskrun().build(SUBMISSIONS))
+                .or_else(|_| cooperative.build(SUBMISSIONS))
+                .or_else(|_| builder.build(SUBMISSIONS))?;
         if let Some(cpu) = cpu {
             // SAFETY: a CPU set is plain bits, and `CPU_SET` checks `cpu` against its size.
             let cpus = unsafe {
@@ -105,8 +110,9 @@ impl Ring {
         Ok(Self { ring, backlog: Vec::new() })
     }
 
-    pub fn descriptor(&self) -> RawFd {
-        self.ring.as_raw_fd()
+    pub fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
+        let submitter = self.ring.submitter();
+        eventfd.map_or_else(|| submitter.unregister_eventfd(), |it| submitter.register_eventfd(it))
     }
 
     /// # Safety
@@ -144,9 +150,14 @@ impl Ring {
             unsafe { self.push(entry) };
         }
         let may_wait = !timeout.is_zero() && self.backlog.is_empty();
-        let timeout = types::Timespec::from(timeout);
-        let args = types::SubmitArgs::new().timespec(&timeout);
-        tolerate(self.ring.submitter().submit_with_args(may_wait.into(), &args));
+        let queue = self.ring.submission();
+        let needs_kernel = may_wait || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if needs_kernel {
+            let timeout = types::Timespec::from(timeout);
+            let args = types::SubmitArgs::new().timespec(&timeout);
+            tolerate(self.ring.submitter().submit_with_args(may_wait.into(), &args));
+        }
         reaped.extend(self.ring.completion());
     }
 }

@@ -2,11 +2,11 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --profile dist && strip target/dist/penstock
+RUN cargo build --locked --release && strip target/release/penstock
 
 FROM debian:bookworm-slim
 RUN useradd --system --uid 900 --user-group penstock && install -d -o penstock -g penstock /var/lib/penstock
-COPY --from=build /source/target/dist/penstock /usr/bin/penstock
+COPY --from=build /source/target/release/penstock /usr/bin/penstock
 USER penstock
 ENV KAFKA_LOG_DIRS=/var/lib/penstock \
     KAFKA_LISTENERS=PLAINTEXT://:9092 \

@@ -59,12 +59,7 @@ pub(super) fn run(
     sockets: Vec<(usize, TcpListener)>,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let limits = Limits {
-        max_frame_bytes: MAX_FRAME_BYTES,
-        memory_bytes: MEMORY_BYTES,
-        pinned_files: usize::MAX,
-        max_idle: None,
-    };
+    let limits = Limits::alone(MAX_FRAME_BYTES, MEMORY_BYTES);
     let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
     let (listeners, sockets): (_, Vec<_>) = sockets.into_iter().unzip();
     sockets.into_iter().try_for_each(|socket| reactor.listen(socket)).context("cannot listen")?;

@@ -19,12 +19,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use penstock_broker::{Capacity, Control, Node, NodeStatus, layers};
+use penstock_broker::{Capacity, Control, Node, NodeStatus, Resources, layers};
 use penstock_config::NodeConfig;
 use penstock_core::Endpoint;
+use penstock_host::{ShardCpu, ShardSettings, numa};
 use penstock_net::{Doorbell, Mailbox, SocketOptions};
 use penstock_storage::data_dirs::DataDirs;
 use penstock_storage::disk::RealDisk;
@@ -36,7 +37,9 @@ pub use logging::LogWriter;
 use pools::Pools;
 use shared::{ControlEnvelope, Shared};
 
-/// How many envelopes a mailbox holds. A shard sends another shard at most one in each turn.
+/// A mailbox holds this many envelopes for each shard, and at least `MAILBOX_CAPACITY`. A shard sends
+/// another shard one envelope of messages in a turn.
+const ENVELOPES_PER_SHARD: usize = 4;
 const MAILBOX_CAPACITY: usize = 256;
 
 /// Runs a node on the calling thread until a signal to stop or a fatal error. Once clients can
@@ -63,11 +66,8 @@ pub fn run(
     SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
     logging::start_thread().context("cannot start a thread")?;
     penstock_net::check_io_uring()?;
-    let cpus = match config.is_broker {
-        true => penstock_host::shard_cpus(config.num_shards, config.shard_cpus.as_deref())
-            .map_err(|e| anyhow!(e))?,
-        false => Vec::new(),
-    };
+    let placed = if config.is_broker { place_shards(&config)? } else { Vec::new() };
+    let cpus: Vec<_> = placed.iter().map(|it| it.cpu).collect();
     let capacity = capacity(&config, cpus.len())?;
     let certificates = Certificates::load(&config)?;
     let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
@@ -87,17 +87,20 @@ pub fn run(
         }
     }
 
-    let mailbox = || Doorbell::new().context("cannot make an eventfd");
-    let pools = Pools::start(&config, cpus.len()).context("cannot start a thread")?;
+    let pools = Pools::start(&config, &capacity).context("cannot start a thread")?;
+    let mut node = Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity);
+    node.numa_nodes = placed.iter().filter_map(|it| it.numa_node).collect();
+    // A memory policy that the operator has set stays in force.
+    let memory_nodes: Vec<_> =
+        placed.iter().map(|it| it.numa_node.filter(|_| !numa::has_policy())).collect();
+    let limits = shard_thread::limits(&node);
     let shared = Arc::new(Shared {
-        status: Mutex::new((NodeStatus::new(&config), Instant::now())),
-        node: Arc::new(Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity)),
+        status: Mutex::new((NodeStatus::new(&node.config), Instant::now())),
+        node: Arc::new(node),
         started: Instant::now(),
-        shards: cpus
-            .iter()
-            .map(|_| Ok(Mailbox::new(MAILBOX_CAPACITY, mailbox()?)))
-            .collect::<Result<_>>()?,
-        control: Mailbox::new(MAILBOX_CAPACITY, mailbox()?),
+        shards: memory_nodes.iter().map(|it| mailbox(cpus.len(), *it)).collect::<Result<_>>()?,
+        control: mailbox(cpus.len(), None)?,
+        memory_nodes,
         connections: cpus.iter().map(|_| AtomicUsize::new(0)).collect(),
         pools,
         certificates,
@@ -109,19 +112,43 @@ pub fn run(
         Control::open(shared.node.clone(), voters, credentials, rng.u64(..), now)?;
     let mut acceptor = Some(Acceptor::new(for_clients));
     for (index, &cpu) in (0..).zip(&cpus) {
-        shard_thread::spawn(shared.clone(), index, cpu, rng.u64(..), acceptor.take())
-            .context("cannot start a thread")?;
+        shard_thread::spawn(
+            shared.clone(),
+            (index, cpu),
+            limits.clone(),
+            rng.u64(..),
+            acceptor.take(),
+        )
+        .context("cannot start a thread")?;
     }
     forward_signals(signals, shared.clone())?;
     watch_certificates(shared.clone())?;
     control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_address))
 }
 
+fn place_shards(config: &NodeConfig) -> Result<Vec<ShardCpu>> {
+    penstock_host::shard_cpus(&ShardSettings {
+        count: config.num_shards,
+        listed: config.shard_cpus.as_deref(),
+        avoids_smt_siblings: !config.shards_use_smt_siblings,
+        avoids_irq_cores: !config.shards_use_irq_cpus,
+    })
+}
+
+fn mailbox<T>(shards: usize, numa_node: Option<usize>) -> Result<Mailbox<T>> {
+    let doorbell = Doorbell::new().context("cannot make an eventfd")?;
+    numa::prefer(numa_node);
+    let mailbox = Mailbox::new(MAILBOX_CAPACITY.max(ENVELOPES_PER_SHARD * shards), doorbell);
+    numa::prefer(None);
+    Ok(mailbox)
+}
+
 fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read ulimit -n")?;
     let descriptors = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
     let (address_space, _) = getrlimit(Resource::RLIMIT_AS).context("cannot read ulimit -v")?;
-    let capacity = Capacity::new(config, shards, descriptors, address_space);
+    let memory = penstock_host::memory::usable_bytes().unwrap_or(u64::MAX);
+    let capacity = Capacity::new(config, shards, Resources { descriptors, address_space, memory });
     if address_space != nix::sys::resource::RLIM_INFINITY {
         penstock_net::spare_address_space();
     }

@@ -2,13 +2,14 @@
 
 use std::io;
 
-use penstock_broker::Pool;
+use penstock_broker::{Capacity, Pool};
 use penstock_config::NodeConfig;
 use penstock_net::ThreadPool;
 
-const URGENT_THREADS: usize = 8;
 /// Each shard's share of a directory's writers. A write that syncs holds its thread until it is done.
 const WRITERS_PER_SHARD: usize = 8;
+/// More threads than this on one device only lengthen its queue.
+const MAX_THREADS_PER_DEVICE: usize = 64;
 
 pub(crate) struct Pools {
     urgent: ThreadPool,
@@ -34,32 +35,41 @@ pub(crate) struct DirPools {
 }
 
 impl Pools {
-    pub fn start(config: &NodeConfig, shards: usize) -> io::Result<Self> {
+    pub fn start(config: &NodeConfig, capacity: &Capacity) -> io::Result<Self> {
+        let shards = capacity.shards;
+        let urgent = shards.clamp(8, MAX_THREADS_PER_DEVICE);
+        // A shard may have two jobs in each of these pools, but they need a core to make progress.
+        let computing = shards + shards.min(8);
         let has_sasl = config.listeners.iter().any(|listener| listener.security.sasl.is_some());
         let dirs = if config.is_broker { config.log_dirs.len() } else { 0 };
         let start_dir = |dir| {
             let pool = |name, threads| ThreadPool::start(&format!("{name}-{dir}"), threads);
             Ok(DirPools {
-                urgent: pool("helper", URGENT_THREADS)?,
-                // Each shard may have a compaction and a checkpoint running for a long time.
-                background: pool("background", 2 * shards + 1)?,
-                cold: ThreadPool::start_low_priority(&format!("cold-{dir}"), config.cold_readers)?,
+                urgent: pool("helper", urgent)?,
+                // Compactions and the shards' checkpoints may each run for a long time.
+                background: pool("background", capacity.compactions + shards.min(16) + 1)?,
+                cold: ThreadPool::start_low_priority(
+                    &format!("cold-{dir}"),
+                    capacity.cold_readers,
+                )?,
                 // Each shard may have a probe and a measurement running.
-                health: pool("health", 2 * shards)?,
+                health: pool("health", 2 * shards.min(8))?,
                 writeback: pool("writeback", shards.div_ceil(4))?,
                 allocation: pool("allocation", shards.div_ceil(4))?,
                 writers: (dirs > 1)
-                    .then(|| pool("writer", WRITERS_PER_SHARD * shards))
+                    .then(|| {
+                        pool("writer", (WRITERS_PER_SHARD * shards).min(MAX_THREADS_PER_DEVICE))
+                    })
                     .transpose()?,
             })
         };
         let hashers = if has_sasl { shards.div_ceil(4).max(1) } else { 0 };
         Ok(Self {
-            urgent: ThreadPool::start("worker", URGENT_THREADS)?,
+            urgent: ThreadPool::start("worker", urgent)?,
             validation: ThreadPool::start("checker", shards)?,
             passwords: ThreadPool::start("passwords", hashers)?,
-            compute: ThreadPool::start_low_priority("compute", 2 * shards)?,
-            large_responses: ThreadPool::start_low_priority("responses", 2 * shards)?,
+            compute: ThreadPool::start_low_priority("compute", computing)?,
+            large_responses: ThreadPool::start_low_priority("responses", computing)?,
             dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
         })
     }

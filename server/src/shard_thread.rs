@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
 use penstock_broker::{
-    Frame, Job, Message, Network, Pressure, Shard, ShardIo, Slot, ToControl, Written,
+    Frame, Job, Message, MovedConnection, Network, Node, Pressure, Shard, ShardIo, Slot, ToControl,
+    Written,
 };
 use penstock_config::SendPath;
-use penstock_net::{Chunk, ConnectionOptions, Event, FileSender, Limits, Parking, Reactor};
+use penstock_host::numa;
+use penstock_net::{Budget, Chunk, ConnectionOptions, Event, FileSender, Limits, Parking, Reactor};
 use penstock_protocol::{ConnectionId, ReadInterest};
 use penstock_security::sasl::Dialect;
 use penstock_storage::disk::File;
@@ -23,6 +26,8 @@ use crate::send_queue::{RETRY, SendQueue, SendQueues};
 use crate::shared::{Accepted, ControlEnvelope, ShardEnvelope, Shared};
 
 const ACCEPTS_PER_TURN: usize = 64;
+/// The kernel workers that write for the ring run on the shard's core, and copy about this fast.
+const RING_BYTES_PER_US: u64 = 3000;
 const MAX_UNDELIVERED: usize = 100_000;
 
 struct ShardThread {
@@ -30,6 +35,8 @@ struct ShardThread {
     index: usize,
     reactor: Reactor<File>,
     writes: RingWrites<Slot>,
+    /// How many bytes the shard has written through the ring.
+    ring_bytes: u64,
     inline: InlineWrites,
     /// Only the first shard accepts connections.
     acceptor: Option<Acceptor>,
@@ -43,16 +50,17 @@ struct ShardThread {
 
 pub(super) fn spawn(
     shared: Arc<Shared>,
-    index: u16,
-    cpu: usize,
+    (index, cpu): (u16, usize),
+    limits: Limits,
     seed: u64,
     acceptor: Option<Acceptor>,
 ) -> io::Result<()> {
     let for_failure = shared.clone();
     let failed = move |reason| for_failure.control.post(ControlEnvelope::Fatal(reason));
     let main = async move || {
-        let reactor = match reactor(&shared, index.into(), cpu) {
-            Ok(reactor) => reactor,
+        numa::prefer(shared.memory_nodes[usize::from(index)]);
+        let (reactor, parking) = match reactor(&shared, index.into(), cpu, limits) {
+            Ok(made) => made,
             Err(reason) => return shared.control.post(ControlEnvelope::Fatal(reason)),
         };
         let mut shard = Shard::new(shared.node.clone(), index, seed, shared.now(reactor.now()));
@@ -61,6 +69,7 @@ pub(super) fn spawn(
             inline: InlineWrites::new(reactor.now()),
             reactor,
             writes: RingWrites::default(),
+            ring_bytes: 0,
             acceptor,
             counted_connections: 0,
             to_shards: SendQueues::new(shared.shards.len()),
@@ -68,7 +77,6 @@ pub(super) fn spawn(
             is_backed_up: false,
             shared,
         };
-        let parking = Parking::new(&thread.reactor);
         loop {
             let timeout = thread.turn(&mut shard);
             parking.wait(&mut thread.reactor, timeout).await;
@@ -77,14 +85,25 @@ pub(super) fn spawn(
     penstock_net::spawn_shard(format!("shard-{index}"), cpu, main, failed).map(drop)
 }
 
-fn reactor(shared: &Shared, index: usize, cpu: usize) -> Result<Reactor<File>, String> {
+/// One shard's limits. Its clones share the node's budgets.
+pub(super) fn limits(Node { capacity, config, .. }: &Node) -> Limits {
+    Limits {
+        max_frame_bytes: capacity.request_bytes,
+        requests: Budget::new(capacity.request_memory, capacity.shards),
+        responses: Budget::new(capacity.request_memory, capacity.shards),
+        spare_bytes: capacity.spare_buffer_bytes,
+        pinned_files: capacity.open_files_per_shard.div_ceil(2),
+        max_idle: config.connections_max_idle_ms.map(Duration::from_millis),
+    }
+}
+
+fn reactor(
+    shared: &Shared,
+    index: usize,
+    cpu: usize,
+    limits: Limits,
+) -> Result<(Reactor<File>, Parking), String> {
     let (node, doorbell) = (&shared.node, shared.shards[index].doorbell().clone());
-    let limits = Limits {
-        max_frame_bytes: node.capacity.request_bytes,
-        memory_bytes: node.capacity.request_memory_per_shard,
-        pinned_files: node.capacity.open_files_per_shard.div_ceil(2),
-        max_idle: node.config.connections_max_idle_ms.map(Duration::from_millis),
-    };
     let mut reactor = Reactor::new(doorbell, limits, Some(cpu)).map_err(|it| it.to_string())?;
     reactor.send_files_by(match node.config.send_path {
         SendPath::Sendfile => FileSender::default(),
@@ -92,7 +111,7 @@ fn reactor(shared: &Shared, index: usize, cpu: usize) -> Result<Reactor<File>, S
         SendPath::Splice => FileSender::splicing()
             .map_err(|error| format!("cannot make a pipe for fetch.send.path=splice: {error}"))?,
     });
-    Ok(reactor)
+    Ok((reactor, Parking::new().map_err(|error| format!("cannot make an eventfd: {error}"))?))
 }
 
 impl ShardThread {
@@ -151,6 +170,10 @@ impl ShardThread {
                     self.counted_connections += 1;
                     self.reactor.adopt(shard.accept(listener, peer, number), socket, options);
                 }
+                (ShardEnvelope::Moved(moved), _) => {
+                    self.counted_connections += 1;
+                    self.reactor.attach(shard.adopt(moved.0), moved.1);
+                }
                 (ShardEnvelope::Ports(state), Some(acceptor)) => {
                     if let Err(error) = acceptor.set_state(state, &mut self.reactor) {
                         self.to_control.push(ControlEnvelope::Fatal(format!("{error:#}")));
@@ -178,6 +201,11 @@ impl ShardThread {
 impl ShardIo for ShardThread {
     fn clock_us(&self) -> u64 {
         self.shared.micros(Instant::now())
+    }
+
+    fn cpu_us(&mut self) -> u64 {
+        let own = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
+        own.as_micros() as u64 + self.ring_bytes / RING_BYTES_PER_US
     }
 
     fn deliver(&mut self, shard: &mut Shard) {
@@ -208,6 +236,7 @@ impl ShardIo for ShardThread {
         if let Some(writers) = &pools.writers {
             let (shared, index) = (self.shared.clone(), self.index);
             writers.run(move || {
+                numa::prefer(shared.memory_nodes[index]);
                 let outcome = write.run();
                 shared.shards[index].post(ShardEnvelope::Written(Box::new((slot, write, outcome))));
             });
@@ -216,6 +245,7 @@ impl ShardIo for ShardThread {
         if let Some(done) = self.inline.try_write(&write) {
             return Some(Written { write, outcome: Ok(()), done_us: self.shared.micros(done) });
         }
+        self.ring_bytes += write.size() as u64;
         self.writes.start(slot, write, submitter(&mut self.reactor));
         None
     }
@@ -237,10 +267,20 @@ impl ShardIo for ShardThread {
         }
     }
 
+    fn move_connection(&mut self, id: ConnectionId, to: usize, state: MovedConnection) {
+        if let Some(socket) = self.reactor.detach(id) {
+            self.shared.connections[to].fetch_add(1, Relaxed);
+            self.to_shards.push(to, ShardEnvelope::Moved(Box::new((state, socket))));
+        }
+    }
+
     fn run(&mut self, job: Job) {
         let (shared, index) = (self.shared.clone(), self.index);
         let pool = self.shared.pools.get(job.pool, job.log_dir);
-        pool.run(move || shared.shards[index].post(ShardEnvelope::One((job.run)())));
+        pool.run(move || {
+            numa::prefer(shared.memory_nodes[index]);
+            shared.shards[index].post(ShardEnvelope::One((job.run)()))
+        });
     }
 
     fn post(&mut self, to: usize, messages: &mut Vec<Message>) {
@@ -283,9 +323,10 @@ fn submitter(reactor: &mut Reactor<File>) -> impl FnMut(io_uring::squeue::Entry,
 fn chunk(slice: Slice) -> Chunk<File> {
     match slice.records {
         Records::Copied(bytes) => Chunk::Memory(bytes),
-        Records::Range { file, position, size } => {
+        Records::Range { file, position, size, in_memory } => {
             let descriptor = file.descriptor().expect("a running node's files are real");
-            Chunk::File { file, descriptor, position, size, is_bulk: slice.disk_bytes > 0 }
+            let (is_bulk, in_memory) = (slice.disk_bytes > 0, in_memory.into_vec());
+            Chunk::File { file, descriptor, position, size, is_bulk, in_memory }
         }
     }
 }

@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use nix::sys::signal::Signal;
-use penstock_broker::{ConnectionNumber, Message, Node, NodeStatus, Shard, Slot, ToControl};
+use penstock_broker::{
+    ConnectionNumber, Message, MovedConnection, Node, NodeStatus, Shard, Slot, ToControl,
+};
 use penstock_core::Now;
-use penstock_net::{CloseCause, Mailbox};
+use penstock_net::{CloseCause, Detached, Mailbox};
 use penstock_protocol::ConnectionId;
 use penstock_security::sasl::SaslStep;
+use penstock_storage::disk::File;
 use penstock_storage::ring::Completed;
 
 use crate::certificates::Certificates;
@@ -23,6 +26,8 @@ pub(crate) struct Shared {
     pub control: Mailbox<ControlEnvelope>,
     /// How many client connections each shard has.
     pub connections: Vec<AtomicUsize>,
+    /// The NUMA node that each shard and its jobs take their memory from.
+    pub memory_nodes: Vec<Option<usize>>,
     pub pools: Pools,
     pub certificates: Certificates,
     /// The node's status, and when the control thread last set it. No shard takes this lock.
@@ -33,6 +38,7 @@ pub(crate) enum ShardEnvelope {
     One(Message),
     Several(Vec<Message>),
     Connection(Accepted),
+    Moved(Box<(MovedConnection, Detached<File>)>),
     Written(Box<Completed<Slot>>),
     /// Monitoring runs this on the shard's thread, to copy what it wants to know.
     Inspect(Box<dyn FnOnce(&Shard) + Send>),

@@ -2,8 +2,9 @@
 //!
 //! On ext4, io_uring hands every buffered write to a kernel worker, which costs several times as
 //! much as copying a small batch into the page cache. But a direct `pwrite` may block on the
-//! journal or on writeback, and a shard must not block. So no write is inline while this process
-//! syncs, and after a stall all writes use the ring for long enough to bound the time lost.
+//! journal or on writeback, and a shard must not block. So no write is inline while its own log
+//! syncs. While another log syncs, the shortest sleep counts as a stall. After a stall the shard's
+//! writes use the ring for long enough to bound the time lost.
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
@@ -21,6 +22,8 @@ const MAX_BYTES: usize = 256 << 10;
 const JOINED_BYTES: usize = 4 << 10;
 /// A write that takes longer may have stalled. The largest write takes about a twentieth of this.
 const STALL: Duration = Duration::from_millis(1);
+/// A sync commits the journal, which makes writes to other files wait briefly but often.
+const STALL_BESIDE_SYNC: Duration = Duration::from_micros(100);
 /// A write that takes longer has certainly stalled. A shorter delay may only mean that another
 /// thread or the hypervisor had the core, so for `WATCH` afterwards writes are checked for sleeps.
 const CERTAIN_STALL: Duration = Duration::from_millis(20);
@@ -49,14 +52,15 @@ impl InlineWrites {
     /// the whole write to the ring, which reports any error.
     pub fn try_write(&mut self, write: &Write) -> Option<Instant> {
         let size = write.size();
-        if size > MAX_BYTES || write.sync || is_syncing() {
+        if size > MAX_BYTES || write.sync || write.is_beside_sync {
             return None;
         }
         let started = Instant::now();
         if started < self.ring_only_until {
             return None;
         }
-        let before = (started < self.watching_until).then(sleeps);
+        let stall = if is_syncing() { STALL_BESIDE_SYNC } else { STALL };
+        let before = (stall < STALL || started < self.watching_until).then(sleeps);
         // SAFETY: `write` holds the file open.
         let file = unsafe { BorrowedFd::borrow_raw(write.descriptor()) };
         let written = if size <= JOINED_BYTES {
@@ -69,12 +73,17 @@ impl InlineWrites {
         };
         let now = Instant::now();
         let has_slept = || before.is_some_and(|before| sleeps() != before);
-        self.record_duration(now - started, now, has_slept);
+        self.record_duration((now - started, stall), now, has_slept);
         (written == Ok(size)).then_some(now)
     }
 
-    fn record_duration(&mut self, took: Duration, now: Instant, has_slept: impl FnOnce() -> bool) {
-        if took > CERTAIN_STALL || (took > STALL && has_slept()) {
+    fn record_duration(
+        &mut self,
+        (took, stall): (Duration, Duration),
+        now: Instant,
+        has_slept: impl FnOnce() -> bool,
+    ) {
+        if took > CERTAIN_STALL || (took > stall && has_slept()) {
             self.ring_only_until = now + (took * BACKOFF_FACTOR).min(MAX_BACKOFF);
         } else if took > STALL {
             self.watching_until = now + WATCH;
@@ -95,7 +104,7 @@ mod tests {
         let rest = |took_ms, has_slept| {
             let now = Instant::now();
             let mut inline = InlineWrites::new(now);
-            inline.record_duration(Duration::from_millis(took_ms), now, || has_slept);
+            inline.record_duration((Duration::from_millis(took_ms), STALL), now, || has_slept);
             (inline.ring_only_until - now).as_secs()
         };
         assert_eq!([rest(0, true), rest(3, false), rest(3, true)], [0, 0, 3]);
@@ -110,8 +119,15 @@ mod tests {
             let batch = BatchBuilder::default().record(1, None, Some(&vec![7; size]));
             let (file, batches) =
                 (RealDisk.open(&path, access).unwrap(), vec![batch.build(Codec::None)]);
-            let write =
-                Write { file, position: 0, batches, sync, writeback: None, allocation: None };
+            let write = Write {
+                file,
+                position: 0,
+                batches,
+                sync,
+                is_beside_sync: false,
+                writeback: None,
+                allocation: None,
+            };
             InlineWrites::new(Instant::now()).try_write(&write).is_some()
         };
         assert!(!is_taken(Access::Create, MAX_BYTES, false));

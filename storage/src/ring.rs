@@ -136,6 +136,7 @@ mod tests {
             position: 7,
             batches: vec![batch],
             sync: true,
+            is_beside_sync: false,
             writeback: None,
             allocation: None,
         };

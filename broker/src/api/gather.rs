@@ -68,7 +68,9 @@ impl Gather {
         for (number, part) in (0..).zip(std::mem::take(&mut self.unsent)) {
             let reply_to = ReplyTo { part: number, ..reply_to };
             match part {
-                Part::Partition(route, request) => ctx.out.request(route, reply_to, request),
+                Part::Partition(route, request) => {
+                    ctx.out.request(ctx.view.current(route), reply_to, request)
+                }
                 Part::Coordinator(Route { shard, partition }, request) => ctx.out.post(
                     shard,
                     ShardMessage::Coordinator(reply_to, partition, Box::new(request), connection),

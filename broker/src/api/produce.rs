@@ -1,7 +1,7 @@
 //! Produce. Batches are validated on the connection's shard, while they are hot in its CPU cache,
 //! and then sent to their partitions' shards in request order.
 
-use std::cell::RefCell;
+use std::cell::{LazyCell, RefCell};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -317,7 +317,9 @@ impl ProduceState {
         let outcome = match response {
             ShardResponse::Appended(outcome) => outcome,
             ShardResponse::Job(batches) => {
-                let batches: Box<Vec<Validated>> = batches.downcast().expect("the job validates");
+                let mut batches: Box<Vec<Validated>> =
+                    batches.downcast().expect("the job validates");
+                batches.iter_mut().for_each(|batch| batch.route = ctx.view.current(batch.route));
                 stopwatch.lap(Stage::Queue, ctx.now_us);
                 return self.dispatch(*batches, reply_to, ctx);
             }
@@ -355,6 +357,7 @@ impl ProduceState {
             return self.log_losses(call.ctx).map(|()| None);
         }
         let (ctx, version) = (&*call.ctx, call.header.version);
+        let newest_view = LazyCell::new(|| ctx.node.newest_view());
         let (mut response, mut parts) = (ProduceResponse::default(), self.parts.iter().peekable());
         for (place, key) in self.topics.iter().enumerate() {
             let mut topic = match key {
@@ -366,7 +369,7 @@ impl ProduceState {
             while let Some(part) = parts.next_if(|part| part.topic == place) {
                 let mut answer = part.response(version);
                 if let Some(Err(error)) = &part.outcome
-                    && let Some(next) = ctx.newest_view.current_leader(
+                    && let Some(next) = newest_view.current_leader(
                         (key, part.index),
                         error.code,
                         call.listener_name(),

@@ -1,6 +1,7 @@
 //! One client connection, from a request's frame to its response. Responses leave in request order.
 //! Consecutive produce requests overlap, and any other request waits for those before it.
 
+mod moves;
 mod sasl;
 mod table;
 mod timing;
@@ -22,8 +23,11 @@ use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestConte
 use crate::message::{Recipient, ReplyTo, ShardResponse};
 use crate::metrics::{Micros, RequestKind, Stage, Stopwatch};
 use crate::node::ConnectionNumber;
-use crate::outbox::Network;
+use crate::outbox::{Asked, Network};
 use crate::rpc;
+use crate::view::ShardId;
+pub use moves::MovedConnection;
+use moves::Usage;
 use sasl::SaslSession;
 pub(crate) use table::{Connections, report_fault};
 use timing::Unsent;
@@ -54,6 +58,9 @@ pub(crate) struct Connection {
     was_muted: bool,
     /// The client got a not-leader error while this node could not reach the controller.
     was_redirected_blindly: bool,
+    usage: Usage,
+    /// The shard that the connection moves to, once its requests in flight are done.
+    destination: Option<ShardId>,
 }
 
 /// A request in progress.
@@ -109,6 +116,8 @@ impl Connection {
             fetches: ConnectionFetches::default(),
             was_muted: false,
             was_redirected_blindly: false,
+            usage: Usage::default(),
+            destination: None,
         }
     }
 
@@ -129,6 +138,7 @@ impl Connection {
             Some(last)
                 if blocks_others(last)
                     || self.held.is_some()
+                    || self.destination.is_some()
                     || self.requests.len() >= MAX_REQUESTS
                     || self.partitions_in_flight >= MAX_PARTITIONS =>
             {
@@ -198,7 +208,10 @@ impl Connection {
                 return;
             }
             self.quota.spend(QuotaType::ProducedBytes, frame.len(), &self.client, ctx);
+            self.usage.produced(frame.len(), ctx);
+            self.destination = self.destination.or_else(|| self.usage.destination(ctx));
         }
+        ctx.out.asked = Asked::Nobody;
         let mut call = self.call(api::Header::default(), number, ctx);
         let step = if let Err(fault) = allowed {
             Step::Close(fault)
@@ -213,6 +226,7 @@ impl Connection {
         };
         let header = call.header;
         let state = self.begin(step, call);
+        self.usage.asked(ctx);
         self.requests.push_back(InFlight { header, state, stopwatch });
     }
 
@@ -290,14 +304,18 @@ impl Connection {
         request.into_iter().chain(self.quota.deadline()).min()
     }
 
-    /// Sends the responses that are ready. An error closes the connection, and its text is logged.
-    fn advance(&mut self, ctx: &mut Context) -> Result<(), Option<String>> {
+    /// Sends the responses that are ready, and returns the shard that the connection must now move
+    /// to, if any. An error closes the connection, and its text is logged.
+    fn advance(&mut self, ctx: &mut Context) -> Result<Option<ShardId>, Option<String>> {
         self.quota.tick(&self.client, ctx);
         loop {
             while self.is_first_ready(ctx) {
                 self.finish_first(ctx)?;
             }
             let is_free = self.requests.is_empty() && self.quota.deadline().is_none();
+            if is_free && self.destination.is_some() {
+                return Ok(self.destination);
+            }
             let Some((frame, read_us)) = self.held.take_if(|_| is_free) else { break };
             self.start(frame, read_us, ctx);
         }
@@ -314,7 +332,7 @@ impl Connection {
         if std::mem::replace(&mut self.was_muted, is_muted) && !is_muted {
             ctx.out.network.push(Network::Resume(self.id));
         }
-        Ok(())
+        Ok(None)
     }
 
     fn is_first_ready(&mut self, ctx: &Context) -> bool {
@@ -356,7 +374,9 @@ impl Connection {
             }
             State::Throttled(request) => Step::Fetch(request),
             State::Fetch => {
-                self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call);
+                let bytes = self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call);
+                self.usage.count(bytes, ctx);
+                self.destination = self.destination.or_else(|| self.usage.destination(ctx));
                 self.unsent.push(stopwatch, &self.client, ctx);
                 return Ok(());
             }

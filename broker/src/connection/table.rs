@@ -8,9 +8,10 @@ use foldhash::HashMap;
 use penstock_core::Millis;
 use penstock_protocol::{ConnectionId, ReadInterest};
 
-use super::Connection;
+use super::{Connection, MovedConnection};
 use crate::context::{Context, Warning};
 use crate::node::ConnectionNumber;
+use crate::view::ShardId;
 
 /// While memory is short, connections that hold a frame are looked at this often.
 const MEMORY_CHECK_MS: Millis = 100;
@@ -22,6 +23,8 @@ pub(crate) struct Connections {
     woken: Vec<ConnectionId>,
     timers: BTreeSet<(Millis, ConnectionId)>,
     next_memory_check_ms: Millis,
+    /// The connections that leave at the end of this turn, each with its new shard.
+    pub leaving: Vec<(ConnectionId, ShardId, MovedConnection)>,
 }
 
 struct Entry {
@@ -53,6 +56,21 @@ impl Connections {
         let connection = Connection::new(id, listener, peer, number, ctx);
         self.entries.insert(id, Entry { connection, is_woken: false, timer: None });
         id
+    }
+
+    pub fn adopt(&mut self, moved: MovedConnection, ctx: &mut Context) -> ConnectionId {
+        let id = ctx.out.new_connection();
+        let connection = Connection::arrive(id, moved, ctx);
+        self.entries.insert(id, Entry { connection, is_woken: false, timer: None });
+        self.wake(id).expect("it was just added").was_muted = true;
+        ctx.counts.events.connections_moved += 1;
+        id
+    }
+
+    fn send_away(&mut self, id: ConnectionId, to: ShardId, ctx: &mut Context) {
+        let Entry { connection, timer, .. } = self.entries.remove(&id).expect("it has advanced");
+        timer.map(|due| self.timers.remove(&(due, id)));
+        self.leaving.push((id, to, connection.leave(ctx)));
     }
 
     pub fn close(&mut self, id: ConnectionId, fault: Option<&dyn Display>, ctx: &mut Context) {
@@ -103,6 +121,7 @@ impl Connections {
         }
         while let Some(&(_, id)) = self.timers.first().filter(|timer| timer.0 <= now_ms) {
             self.timers.pop_first();
+            self.entries.get_mut(&id).expect("a timer goes with its connection").timer = None;
             self.wake(id);
         }
     }
@@ -116,14 +135,17 @@ impl Connections {
         for id in woken.drain(..) {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
             entry.is_woken = false;
-            if let Err(fault) = entry.connection.advance(ctx) {
-                self.close(id, fault.as_ref().map(|fault| fault as _), ctx);
-                continue;
-            }
-            let due = entry.connection.deadline();
-            if due != entry.timer {
-                std::mem::replace(&mut entry.timer, due).map(|old| self.timers.remove(&(old, id)));
-                self.timers.extend(due.map(|due| (due, id)));
+            match entry.connection.advance(ctx) {
+                Err(fault) => self.close(id, fault.as_ref().map(|fault| fault as _), ctx),
+                Ok(Some(shard)) => self.send_away(id, shard, ctx),
+                // An earlier timer is left in place, so that most long polls set none.
+                Ok(None) => {
+                    let is_sooner = |due: &Millis| entry.timer.is_none_or(|set| *due < set);
+                    if let Some(due) = entry.connection.deadline().filter(is_sooner) {
+                        entry.timer.replace(due).map(|later| self.timers.remove(&(later, id)));
+                        self.timers.insert((due, id));
+                    }
+                }
             }
         }
         self.woken = woken;

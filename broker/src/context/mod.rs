@@ -4,6 +4,7 @@ mod auth_helper;
 mod disk_budget;
 mod hung_dirs;
 mod jobs;
+mod load_meter;
 mod quota;
 mod rejected_sequences;
 mod request_context;
@@ -21,7 +22,7 @@ use penstock_replication::{FetcherContext, LeaderContext, RepairRequest, Source,
 use penstock_storage::StorageError;
 use penstock_storage::log::Log;
 
-use crate::message::{ControlMessage, Recipient, ReplyTo, Rpc, ShardMessage, Slot};
+use crate::message::{ControlMessage, Recipient, ReplyTo, Rpc, Slot};
 use crate::metrics::{Counts, Micros};
 use crate::node::Node;
 use crate::outbox::Outbox;
@@ -33,8 +34,9 @@ use disk_budget::DiskBudget;
 use hung_dirs::DirHealth;
 use jobs::Jobs;
 pub(crate) use jobs::Lateness;
+use load_meter::LoadMeter;
 pub(crate) use quota::ConnectionQuota;
-use rejected_sequences::RejectedSequences;
+pub(crate) use rejected_sequences::RejectedSequences;
 pub(crate) use request_context::RequestContext;
 pub(crate) use warnings::Warning;
 use warnings::Warnings;
@@ -42,10 +44,6 @@ use warnings::Warnings;
 pub(crate) struct Context {
     pub node: Arc<Node>,
     pub view: Arc<View>,
-    /// The newest view that any shard has told of. Rejected clients learn the next leader from it.
-    pub newest_view: Arc<View>,
-    /// The image index of the last view that this shard sent the others as a leader hint.
-    hinted: u64,
     pub now: Now,
     pub now_us: Micros,
     pub counts: Counts,
@@ -65,7 +63,7 @@ pub(crate) struct Context {
     pub rpcs_being_served: usize,
     /// What is left of the block of producer ids that the controller gave this shard.
     pub producer_ids: Range<i64>,
-    pub fetch_sessions: FetchSessionUsage,
+    pub load: LoadMeter,
     /// In the order of `log.dirs`, as is `dir_health`.
     disk_budgets: Vec<DiskBudget>,
     pub dir_health: Vec<DirHealth>,
@@ -77,7 +75,6 @@ pub(crate) struct Context {
     pub producer_entries: (usize, usize),
     /// Why each fetcher keeps failing to reach its leader.
     pub fetch_failures: BTreeMap<Source, String>,
-    followers_seen: BTreeMap<NodeId, Millis>,
     warnings: Warnings,
     jobs: Jobs,
     pub pressure: Pressure,
@@ -103,13 +100,6 @@ pub(crate) struct OutgoingRpc {
     pub rpc: Rpc,
 }
 
-/// How many incremental fetch sessions a shard has, and how many partitions they list in all.
-#[derive(Default)]
-pub(crate) struct FetchSessionUsage {
-    pub sessions: usize,
-    pub entries: usize,
-}
-
 /// How close a shard's connections are to their limits on memory and open files.
 #[derive(Clone, Copy, Debug)]
 pub struct Pressure {
@@ -126,11 +116,8 @@ impl Default for Pressure {
 
 impl Context {
     pub fn new(node: Arc<Node>, index: ShardId, seed: u64, now: Now) -> Self {
-        let view = Arc::new(View::empty(&node.config));
         Self {
-            newest_view: view.clone(),
-            hinted: 0,
-            view,
+            view: Arc::new(View::empty(&node.config)),
             now,
             now_us: now.steady_ms * 1000,
             counts: Counts::default(),
@@ -145,16 +132,15 @@ impl Context {
             repair_rpcs_in_flight: 0,
             rpcs_being_served: 0,
             producer_ids: 0..0,
-            fetch_sessions: FetchSessionUsage::default(),
+            load: LoadMeter::new(now.steady_ms),
             disk_budgets: node.config.log_dirs.iter().map(|_| DiskBudget::default()).collect(),
             dir_health: vec![DirHealth::default(); node.config.log_dirs.len()],
             io_check_ms: None,
             has_failed_sync: false,
             producer_entries: (0, 0),
             fetch_failures: BTreeMap::new(),
-            followers_seen: BTreeMap::new(),
             warnings: Warnings::default(),
-            jobs: Jobs::new(node.config.log_dirs.len(), node.config.cold_readers),
+            jobs: Jobs::new(node.config.log_dirs.len(), node.capacity.cold_readers),
             pressure: Pressure::default(),
             denials: Denials::default(),
             node,
@@ -163,22 +149,6 @@ impl Context {
 
     pub fn me(&self) -> NodeId {
         self.node.config.node_id
-    }
-
-    pub fn take_leader_hint(&mut self, view: Arc<View>) {
-        if view.image.index >= self.newest_view.image.index {
-            self.newest_view = view;
-        }
-    }
-
-    /// Sends the present view to every shard. Call this before rejecting requests because of that
-    /// view, so that the responses can name the new leader.
-    pub fn send_leader_hint(&mut self) {
-        if std::mem::replace(&mut self.hinted, self.view.image.index) != self.view.image.index {
-            for shard in 0..self.node.capacity.shards as ShardId {
-                self.out.post(shard, ShardMessage::LeaderHint(self.view.clone()));
-            }
-        }
     }
 
     /// Queues an RPC, and returns the number that its outcome will come back with.
@@ -225,15 +195,6 @@ impl Context {
     pub fn retry_at(&self, failures: &mut u32) -> Millis {
         *failures = failures.saturating_add(1);
         self.now.steady_ms + backoff_ms(*failures, &self.node.config)
-    }
-
-    pub fn saw_follower(&mut self, node: NodeId) {
-        self.followers_seen.insert(node, self.now.steady_ms);
-    }
-
-    pub fn is_follower_silent(&self, node: NodeId) -> bool {
-        let session_ms = self.node.config.broker_session_timeout_ms;
-        self.followers_seen.get(&node).is_none_or(|seen| seen + session_ms < self.now.steady_ms)
     }
 
     /// Logs a warning, unless one of its kind was logged within the last second.

@@ -20,6 +20,8 @@ const MAX_FRESH_STARTS: u8 = 8;
 pub(crate) struct RejectedSequences {
     entries: BTreeMap<(ProducerId, i32, TopicKey), Rejection>,
     max_age_ms: Millis,
+    /// When the last entry will have expired.
+    expires_ms: Millis,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +49,24 @@ impl RejectedSequences {
     /// An entry does not outlast its producer id, since an expired producer may resume at any
     /// sequence.
     pub fn new(producer_expiration_ms: i64) -> Self {
-        Self { entries: BTreeMap::new(), max_age_ms: MAX_AGE_MS.min(producer_expiration_ms as u64) }
+        let max_age_ms = MAX_AGE_MS.min(producer_expiration_ms as u64);
+        Self { entries: BTreeMap::new(), max_age_ms, expires_ms: 0 }
+    }
+
+    /// Whether any batch may still be held back.
+    pub fn is_in_force(&self, now_ms: Millis) -> bool {
+        !self.entries.is_empty() && now_ms <= self.expires_ms
+    }
+
+    /// Takes out one partition's entries.
+    pub fn split_off(&mut self, topic: &TopicKey, index: i32) -> Self {
+        let entries = self.entries.extract_if(.., |key, _| key.1 == index && key.2 == *topic);
+        Self { entries: entries.collect(), ..*self }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.entries.extend(other.entries);
+        self.expires_ms = self.expires_ms.max(other.expires_ms);
     }
 
     /// Records that `batch` was rejected. The producer's later batches will be rejected with
@@ -69,6 +88,7 @@ impl RejectedSequences {
             let median = *times.select_nth_unstable(MAX_ENTRIES / 2).1;
             self.entries.retain(|_, rejection| rejection.at_ms > median);
         }
+        self.expires_ms = at_ms + self.max_age_ms;
         let rejection = Rejection {
             epoch: batch.epoch,
             sequence: batch.first,

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use penstock_core::access::{ANONYMOUS, Subject};
 
@@ -16,7 +17,7 @@ pub(crate) struct RequestContext {
     /// The client id of the latest request.
     pub client_id: Box<[u8]>,
     /// For example `User:alice`.
-    pub principal: Rc<str>,
+    pub principal: Arc<str>,
     /// True if ACLs are off, or the principal is a super user.
     pub may_do_anything: bool,
 }
@@ -24,7 +25,7 @@ pub(crate) struct RequestContext {
 impl RequestContext {
     pub fn new(address: IpAddr, node: &Node) -> Rc<Self> {
         let (address, client_id, principal) =
-            (address.to_canonical(), Box::default(), Rc::default());
+            (address.to_canonical(), Box::default(), Arc::default());
         Self { address, client_id, principal, may_do_anything: false }
             .with_principal(ANONYMOUS, node)
     }

@@ -2,6 +2,8 @@
 //! shards get. The controller's response reaches a client only once every shard has the view that
 //! includes the change.
 
+mod balancer;
+mod moves;
 mod placement;
 mod stray_dirs;
 mod views;
@@ -18,10 +20,11 @@ use penstock_storage::raft_log::RaftLog;
 use penstock_storage::{StorageError, clean_shutdown, metadata_log_id, partition_dir};
 
 use crate::message::{
-    ControlMessage, ControllerReplyTo, Message, ShardMessage, ShardResponse, ToControl,
+    ControlMessage, ControllerReplyTo, Message, MoveMessage, ShardMessage, ShardResponse, ToControl,
 };
 use crate::node::Node;
 use crate::view::{ShardId, View};
+use moves::Moves;
 use views::Views;
 
 /// What [`Control::turn`] uses besides the control plane's connections and Raft log.
@@ -36,7 +39,7 @@ pub trait ControlIo: Transport {
 
 /// What a turn has yet to carry out.
 enum ControlOutput {
-    Shard(ShardId, Message),
+    Shard(ShardId, Box<ShardMessage>),
     Ready,
     Leaving,
     /// The node has stopped, with the mark to leave if it stopped cleanly.
@@ -82,6 +85,7 @@ pub struct Control {
     control_plane: ControlPlane,
     startup_access: StartupAccess,
     views: Views,
+    moves: Moves,
     image: Arc<Image>,
     status: Status,
     /// The last known active controller, and how often that has changed.
@@ -102,6 +106,8 @@ pub struct Control {
 
 struct Pings {
     last: u64,
+    /// The ping that followed the last view.
+    after_view: u64,
     answered: Vec<u64>,
     /// When each ping that some shard has not answered was sent, the oldest first.
     sent_ms: VecDeque<Millis>,
@@ -157,6 +163,7 @@ impl Control {
                 now,
             ),
             views: Views::new(node.clone(), scan),
+            moves: Moves::new(&node),
             image: Arc::default(),
             status: Status::default(),
             controller: (None, 0),
@@ -166,6 +173,7 @@ impl Control {
             held: VecDeque::new(),
             pings: Pings {
                 last: 0,
+                after_view: 0,
                 answered: vec![0; shards],
                 sent_ms: VecDeque::new(),
                 next_ms: now.steady_ms,
@@ -184,6 +192,11 @@ impl Control {
     /// Makes the node claim to read only up to `level`, as an older release would.
     pub fn limit_level(&mut self, level: FeatureLevel) {
         self.control_plane.limit_level(level);
+    }
+
+    /// Makes busy replicas move between shards at random, instead of by load.
+    pub fn shuffle_replicas(&mut self, seed: u64) {
+        self.moves.shuffle = Some(fastrand::Rng::with_seed(seed));
     }
 
     pub fn image(&self) -> &Arc<Image> {
@@ -231,7 +244,17 @@ impl Control {
                 self.finish_query(id, now);
             }
             ControlMessage::Pong(number) => self.pings.answered[usize::from(shard)] = number,
-            ControlMessage::Released(dir) => self.views.released(&dir),
+            ControlMessage::Released(dir) => self.views.placement.released(&dir),
+            ControlMessage::Load(report) => {
+                let have_one_view = self.stopping.is_none()
+                    && self.pings.answered_by_all() >= self.pings.after_view;
+                let (node, placement) = (&self.node, &self.views.placement);
+                self.moves.reported((shard, report), node, placement, have_one_view);
+            }
+            ControlMessage::Arrived(id) => {
+                self.moves.replica_arrived(id, &mut self.views.placement)
+            }
+            ControlMessage::Moved(id) => self.moves.ended(id),
             ControlMessage::Stopped { is_clean } => {
                 let (left, were_clean) = self.stopping.expect("a shard stops when it is told to");
                 self.count_stopped(left - 1, were_clean && is_clean);
@@ -245,7 +268,7 @@ impl Control {
     pub fn turn(&mut self, now: Now, io: &mut impl ControlIo) -> Result<Option<Millis>, String> {
         while let Some(output) = self.poll(now, io) {
             match output {
-                ControlOutput::Shard(shard, message) => io.post(shard.into(), message),
+                ControlOutput::Shard(shard, message) => io.post(shard.into(), Message(*message)),
                 ControlOutput::Ready => io.start_listening(),
                 ControlOutput::Leaving => io.stop_listening(),
                 ControlOutput::Stopped(None) => return Ok(None),
@@ -257,12 +280,15 @@ impl Control {
                 ControlOutput::Fatal(reason) => return Err(reason),
             }
         }
-        Ok(Some(self.control_plane.next_deadline().unwrap_or(Millis::MAX).min(self.pings.next_ms)))
+        let own = self.pings.next_ms.min(self.moves.next_round_ms);
+        Ok(Some(self.control_plane.next_deadline().unwrap_or(Millis::MAX).min(own)))
     }
 
     fn poll(&mut self, now: Now, transport: &mut impl Transport) -> Option<ControlOutput> {
         if self.outputs.is_empty() {
             self.watch_shards(now);
+            self.moves.tick(&self.node, &mut self.views.placement, now.steady_ms);
+            self.send_move_messages();
             while let Some(output) = self.control_plane.poll(now, transport) {
                 self.carry_out(output, now);
             }
@@ -296,8 +322,7 @@ impl Control {
                     ControllerReplyTo::Nobody => return,
                 };
                 self.publish(now);
-                self.held
-                    .push_back((self.pings.last, ControlOutput::Shard(shard, Message(message))));
+                self.held.push_back((self.pings.last, ControlOutput::Shard(shard, message.into())));
             }
             Output::QueryLogEnds { id, partitions } => {
                 self.publish(now);
@@ -306,6 +331,7 @@ impl Control {
             Output::Fatal(reason) => self.outputs.push_back(ControlOutput::Fatal(reason)),
             Output::Stopped => {
                 self.publish(now);
+                self.settle_moves();
                 self.outputs.push_back(ControlOutput::Leaving);
                 self.tell_shards(|| ShardMessage::Stop);
                 self.count_stopped(self.node.capacity.shards, true);
@@ -326,7 +352,17 @@ impl Control {
 
     fn tell_shards(&mut self, mut message: impl FnMut() -> ShardMessage) {
         let shards = 0..self.node.capacity.shards as ShardId;
-        self.outputs.extend(shards.map(|shard| ControlOutput::Shard(shard, Message(message()))));
+        self.outputs.extend(shards.map(|shard| ControlOutput::Shard(shard, message().into())));
+    }
+
+    fn settle_moves(&mut self) {
+        self.moves.settle(&mut self.views.placement);
+        self.send_move_messages();
+    }
+
+    fn send_move_messages(&mut self) {
+        let output = |(shard, it)| ControlOutput::Shard(shard, ShardMessage::Move(it).into());
+        self.outputs.extend(self.moves.messages.drain(..).map(output));
     }
 
     fn publish(&mut self, now: Now) {
@@ -346,12 +382,21 @@ impl Control {
             }
             self.control_plane.handle(Input::MayRegister, now);
         }
-        if let Some((view, changes)) = self.views.next(&self.image, self.status) {
+        if !self.moves.arrived.is_empty() {
+            let arrived: Arc<[_]> = std::mem::take(&mut self.moves.arrived).into();
+            let view = self.views.rerouted(arrived.iter().map(|one| one.id));
+            self.tell_shards(|| ShardMessage::View(view.clone(), Vec::new()));
+            self.tell_shards(|| ShardMessage::Move(MoveMessage::Reroute(arrived.clone())));
+        }
+        if self.views.is_news(&self.image, self.status) {
+            self.settle_moves();
+            let (view, changes) = self.views.next(&self.image, self.status);
             let mut changes = changes.into_iter();
             self.tell_shards(|| {
                 ShardMessage::View(view.clone(), changes.next().unwrap_or_default())
             });
             self.ping(now);
+            self.pings.after_view = self.pings.last;
         }
         let config = &self.node.config;
         let serves = self.status.broker_epoch.is_some() && self.image.is_active(config.node_id);
@@ -413,7 +458,7 @@ impl Control {
     fn start_query(&mut self, id: u64, partitions: Vec<PartitionId>, now: Now) {
         let (mut ends, mut by_shard) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for partition in partitions {
-            match self.views.owner(partition) {
+            match self.views.placement.owner(partition) {
                 Some(shard) => by_shard.entry(shard).or_default().push(partition),
                 None => {
                     let is_known = self.status.broker_epoch.is_some();
@@ -425,7 +470,7 @@ impl Control {
         let number = self.last_request;
         self.queries.insert(number, Query { id, ends, missing: by_shard.len() });
         for (shard, partitions) in by_shard {
-            let query = Message(ShardMessage::QueryLogEnds(number, partitions));
+            let query = Box::new(ShardMessage::QueryLogEnds(number, partitions));
             self.outputs.push_back(ControlOutput::Shard(shard, query));
         }
         self.finish_query(number, now);

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use penstock_core::PartitionId;
+use penstock_core::{NodeId, PartitionId};
 use penstock_storage::partition_dir::FoundDir;
 
 use crate::view::ShardId;
 
 pub(super) struct Placement {
     placed: BTreeMap<PartitionId, Placed>,
-    /// For each shard, how many of its replicas are not the preferred leader, and how many are.
-    shard_loads: Vec<[usize; 2]>,
+    /// How many replicas each shard has, in all and of each preferred leader.
+    counts: Vec<usize>,
+    counts_by_leader: BTreeMap<NodeId, Vec<usize>>,
     log_dirs: Vec<(PathBuf, usize)>,
     /// Directories found at start that no replica has claimed yet.
     found: BTreeMap<PartitionId, PathBuf>,
@@ -24,7 +25,9 @@ pub(super) struct Placement {
 
 struct Placed {
     shard: ShardId,
-    leads: bool,
+    /// The shard that gets the requests. It is the last owner until a moved replica has arrived.
+    route: ShardId,
+    leader: NodeId,
     dir: Arc<Path>,
 }
 
@@ -36,7 +39,8 @@ impl Placement {
     pub fn new(shards: usize, log_dirs: &[PathBuf]) -> Self {
         Self {
             placed: BTreeMap::new(),
-            shard_loads: vec![[0; 2]; shards],
+            counts: vec![0; shards],
+            counts_by_leader: BTreeMap::new(),
             log_dirs: log_dirs.iter().map(|dir| (dir.clone(), 0)).collect(),
             found: BTreeMap::new(),
             releasing: BTreeMap::new(),
@@ -70,24 +74,48 @@ impl Placement {
         self.placed.get(&id).map(|placed| placed.shard)
     }
 
-    /// Places a replica. A new one avoids the log directories for whose index `is_hung` holds.
+    pub fn route(&self, id: PartitionId) -> Option<ShardId> {
+        self.placed.get(&id).map(|placed| placed.route)
+    }
+
+    /// Gives a replica to another shard. Its requests keep their route until [`Self::reroute`].
+    pub fn transfer(&mut self, id: PartitionId, to: ShardId) {
+        let placed = self.placed.get_mut(&id).expect("a removal settles the moves first");
+        let (from, leader) = (std::mem::replace(&mut placed.shard, to), placed.leader);
+        self.count(from, leader, -1);
+        self.count(to, leader, 1);
+    }
+
+    pub fn reroute(&mut self, id: PartitionId) {
+        self.placed.entry(id).and_modify(|placed| placed.route = placed.shard);
+    }
+
+    fn count(&mut self, shard: ShardId, leader: NodeId, change: isize) {
+        let of_leader = self.counts_by_leader.entry(leader).or_insert(vec![0; self.counts.len()]);
+        for counts in [of_leader, &mut self.counts] {
+            let count = &mut counts[usize::from(shard)];
+            *count = count.saturating_add_signed(change);
+        }
+    }
+
+    /// Places a replica. Each preferred leader's partitions are spread evenly, so nodes that have the
+    /// same partitions place them alike, and a follower's fetch needs only one shard of its leader. A
+    /// new replica avoids the log directories for whose index `is_hung` holds.
     pub fn add(
         &mut self,
         id: PartitionId,
         topic: &str,
-        leads: bool,
+        leader: NodeId,
         is_hung: impl Fn(usize) -> bool,
     ) -> (ShardId, Arc<Path>) {
         let name = PathBuf::from(format!("{topic}-{}", id.index));
         let lightest = || {
-            let load = |shard: &usize| {
-                let load = self.shard_loads[*shard];
-                (load[usize::from(leads)], load[0] + load[1])
-            };
-            (0..self.shard_loads.len()).min_by_key(load).expect("a broker has a shard") as ShardId
+            let of_leader = self.counts_by_leader.get(&leader);
+            let load = |shard: &usize| (of_leader.map(|it| it[*shard]), self.counts[*shard]);
+            (0..self.counts.len()).min_by_key(load).expect("a broker has a shard") as ShardId
         };
         let shard = self.releasing.get(&name).map_or_else(lightest, |releasing| releasing.0);
-        self.shard_loads[usize::from(shard)][usize::from(leads)] += 1;
+        self.count(shard, leader, 1);
         let dir = self.found.remove(&id).unwrap_or_else(|| {
             let dirs = self.log_dirs.iter_mut().enumerate();
             let emptiest = dirs.min_by_key(|(index, (_, count))| (is_hung(*index), *count));
@@ -96,13 +124,13 @@ impl Placement {
             log_dir.join(name)
         });
         let dir = Arc::<Path>::from(dir);
-        self.placed.insert(id, Placed { shard, leads, dir: dir.clone() });
+        self.placed.insert(id, Placed { shard, route: shard, leader, dir: dir.clone() });
         (shard, dir)
     }
 
     pub fn remove(&mut self, id: PartitionId) -> Option<ShardId> {
-        let Placed { shard, leads, dir } = self.placed.remove(&id)?;
-        self.shard_loads[usize::from(shard)][usize::from(leads)] -= 1;
+        let Placed { shard, leader, dir, .. } = self.placed.remove(&id)?;
+        self.count(shard, leader, -1);
         self.count_in_log_dir(&dir, -1);
         self.releasing.entry(name(&dir)).or_insert((shard, 0)).1 += 1;
         Some(shard)
@@ -110,7 +138,7 @@ impl Placement {
 
     /// Picks the shard that is to move a stray directory out of the way.
     pub fn add_stray(&mut self, dir: &Path) -> ShardId {
-        let spread = (self.releasing.len() % self.shard_loads.len()) as ShardId;
+        let spread = (self.releasing.len() % self.counts.len()) as ShardId;
         let (shard, count) = self.releasing.entry(name(dir)).or_insert((spread, 0));
         *count += 1;
         *shard
@@ -140,26 +168,28 @@ mod tests {
     fn leaders_spread_over_the_shards_even_when_every_other_partition_is_led_here() {
         let mut placement = Placement::new(2, &["a".into(), "b".into()]);
         (0..8).for_each(|index| {
-            drop(placement.add(id(1, index), "events", index % 2 == 0, |_| false))
+            drop(placement.add(id(1, index), "events", NodeId(index % 2), |_| false))
         });
-        assert_eq!(placement.shard_loads, [[2, 2], [2, 2]]);
+        assert!(placement.counts_by_leader.values().eq([&[2, 2], &[2, 2]]));
         assert_eq!(placement.log_dirs, [("a".into(), 4), ("b".into(), 4)]);
     }
 
     #[test]
     fn new_replicas_avoid_a_hung_directory() {
         let mut placement = Placement::new(1, &["a".into(), "b".into()]);
-        (0..3).for_each(|index| drop(placement.add(id(1, index), "events", true, |dir| dir == 0)));
+        (0..3).for_each(|index| {
+            drop(placement.add(id(1, index), "events", NodeId(1), |dir| dir == 0))
+        });
         assert_eq!(placement.log_dirs, [("a".into(), 0), ("b".into(), 3)]);
     }
 
     #[test]
     fn a_name_stays_with_its_shard_until_the_old_directory_is_out_of_the_way() {
         let mut placement = Placement::new(2, &["data".into()]);
-        let (shard, dir) = placement.add(id(1, 0), "events", true, |_| false);
+        let (shard, dir) = placement.add(id(1, 0), "events", NodeId(1), |_| false);
         placement.remove(id(1, 0));
-        assert_eq!(placement.add(id(2, 0), "other", true, |_| false).0, shard);
-        assert_eq!(placement.add(id(3, 0), "events", true, |_| false), (shard, dir.clone()));
+        assert_eq!(placement.add(id(2, 0), "other", NodeId(1), |_| false).0, shard);
+        assert_eq!(placement.add(id(3, 0), "events", NodeId(1), |_| false), (shard, dir.clone()));
         placement.released(&dir);
         assert!(placement.releasing.is_empty());
     }

@@ -1,7 +1,7 @@
 //! Turns each image into a view, and into the changes that it means for each shard.
 
 use std::cmp::Reverse;
-use std::path::Path;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use penstock_config::{Resource, overrides_without_effect};
@@ -19,7 +19,7 @@ use crate::view::{ShardId, TopicView, View, layers};
 pub(super) struct Views {
     node: Arc<Node>,
     last: Arc<View>,
-    placement: Placement,
+    pub placement: Placement,
     /// The directories found at start, until the first view has said which of them are wanted.
     scan: Option<DirScan>,
 }
@@ -37,22 +37,32 @@ impl Views {
         &self.last
     }
 
-    pub fn owner(&self, id: PartitionId) -> Option<ShardId> {
-        self.placement.owner(id)
-    }
-
-    pub fn released(&mut self, dir: &Path) {
-        self.placement.released(dir);
-    }
-
-    /// The next view, if anything has changed. There is no view before this run's registration,
+    /// Whether these make a new view. There is no view before this run's registration,
     /// since an older image could make the node lead in an epoch that it has led in before, or
     /// delete a directory that is wanted.
-    pub fn next(&mut self, image: &Arc<Image>, status: Status) -> Option<(Arc<View>, Changes)> {
-        status.broker_epoch?;
-        if Arc::ptr_eq(image, &self.last.image) && status == self.last.status {
-            return None;
+    pub fn is_news(&self, image: &Arc<Image>, status: Status) -> bool {
+        status.broker_epoch.is_some()
+            && !(Arc::ptr_eq(image, &self.last.image) && status == self.last.status)
+    }
+
+    /// The last view, with the present routes of these partitions.
+    pub fn rerouted(&mut self, ids: impl Iterator<Item = PartitionId>) -> Arc<View> {
+        let mut view = View::clone(&self.last);
+        for id in ids.map(|id| id.topic).collect::<BTreeSet<_>>() {
+            let Some(old) = view.by_id.get(&id) else { continue };
+            let owners = old.topic.iter().map(|(id, _)| self.placement.route(id)).collect();
+            view.insert(TopicView { topic: old.topic.clone(), config: old.config.clone(), owners });
         }
+        self.set_last(view)
+    }
+
+    fn set_last(&mut self, view: View) -> Arc<View> {
+        self.last = Arc::new(view);
+        self.node.set_newest_view(self.last.clone());
+        self.last.clone()
+    }
+
+    pub fn next(&mut self, image: &Arc<Image>, status: Status) -> (Arc<View>, Changes) {
         let (last, node) = (self.last.clone(), self.node.clone());
         let layers = layers(image, &node.config);
         let mut view =
@@ -100,12 +110,9 @@ impl Views {
             let config = same
                 .map_or_else(|| Arc::new(layers.topic(&topic.overrides)), |old| old.config.clone());
             let owners = self.place(topic, same.map(|old| &**old), &mut changes);
-            let new = Arc::new(TopicView { topic: topic.clone(), config, owners });
-            view.by_id.insert(topic.id, new.clone());
-            view.by_name.insert(topic.name.clone(), new);
+            view.insert(TopicView { topic: topic.clone(), config, owners });
         }
-        self.last = Arc::new(view);
-        Some((self.last.clone(), changes))
+        (self.set_last(view), changes)
     }
 
     /// Places a topic's replicas on shards. `same` is the topic in the last view, if its settings
@@ -137,14 +144,13 @@ impl Views {
                 None => {
                     let is_found = self.placement.is_found(id);
                     let (shard, dir) =
-                        self.placement.add(id, &topic.name, state.replicas[0] == me, |dir| {
-                            self.node.is_hung(dir)
-                        });
+                        self.placement
+                            .add(id, &topic.name, state.replicas[0], |dir| self.node.is_hung(dir));
                     (shard, ReplicaChange::Add { id, dir, is_found })
                 }
             };
             changes[usize::from(shard)].push(change);
-            Some(shard)
+            self.placement.route(id)
         });
         owners.collect()
     }

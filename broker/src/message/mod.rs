@@ -1,6 +1,7 @@
 //! Everything that passes between a node's threads, and between the parts of one shard.
 
 mod job;
+mod moves;
 mod partition;
 mod rpc;
 
@@ -10,13 +11,15 @@ use std::sync::Arc;
 
 use penstock_controller::{LogEnd, Outcome, Request, Response};
 use penstock_coordinator::transactions;
-use penstock_core::{ApiError, ErrorCode, Millis, NodeId, PartitionId};
+use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 use penstock_protocol::ConnectionId;
 
+use crate::load::LoadReport;
 use crate::node::ConnectionNumber;
 use crate::view::{ShardId, View};
 pub use job::Pool;
 pub(crate) use job::{JobResult, Removal, ReplicaJobResult};
+pub(crate) use moves::{Move, MoveMessage};
 pub(crate) use partition::*;
 pub(crate) use rpc::{Rpc, RpcOutcome, RpcResponse};
 
@@ -35,16 +38,14 @@ pub(crate) enum ShardMessage {
     /// stored. The serial is that of the client's connection, or 0 if a broker asks.
     Coordinator(ReplyTo, PartitionId, Box<CoordinatorRequest>, ConnectionNumber),
     Response(ReplyTo, ShardResponse),
-    /// A follower has fetched through some shard of this node.
-    FollowerSeen(NodeId),
+    /// A request that has come by way of the partition's last owner.
+    Forwarded(ReplyTo, PartitionId, PartitionRequest),
+    Move(MoveMessage),
     /// The result of the shard's job with this number.
     JobDone(u64, Box<JobResult>),
     /// The log directory with this index has begun or ceased to hang.
     DirHealth(usize),
     View(Arc<View>, Vec<ReplicaChange>),
-    /// A view that another shard has acted on, and that this shard may not have received yet. It is
-    /// used only to tell clients who the new leaders are.
-    LeaderHint(Arc<View>),
     /// The controller has answered ISR changes, which were proposed against these partition epochs.
     IsrAnswered(Vec<(PartitionId, i32)>),
     QueryLogEnds(u64, Vec<PartitionId>),
@@ -148,6 +149,11 @@ pub(crate) enum ControlMessage {
     },
     LogEnds(u64, Vec<(PartitionId, Option<LogEnd>)>),
     Pong(u64),
+    Load(LoadReport),
+    /// This replica has reached the shard that it was moving to.
+    Arrived(PartitionId),
+    /// Every shard now sends this partition's requests straight to its new owner.
+    Moved(PartitionId),
     /// The name of this directory may now be given to another shard.
     Released(Arc<Path>),
     Stopped {

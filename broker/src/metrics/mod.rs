@@ -51,9 +51,13 @@ pub struct ClientCounts {
     seen_ms: Millis,
 }
 
-/// Counts of rare events.
+/// Counts of events other than requests.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Events {
+    pub turns: u64,
+    pub cross_core_messages: u64,
+    pub connections_moved: u64,
+    pub replicas_moved: u64,
     pub stalls: u64,
     pub stalled_us: u64,
     pub elections: u64,
@@ -169,6 +173,10 @@ impl Counts {
             self.clients.entry(id.clone()).or_default().fetched += theirs.fetched;
         }
         let (mine, theirs) = (&mut self.events, other.events);
+        mine.turns += theirs.turns;
+        mine.cross_core_messages += theirs.cross_core_messages;
+        mine.connections_moved += theirs.connections_moved;
+        mine.replicas_moved += theirs.replicas_moved;
         mine.stalls += theirs.stalls;
         mine.stalled_us += theirs.stalled_us;
         mine.elections += theirs.elections;

@@ -115,7 +115,7 @@ impl Replica {
             return;
         }
         let (cancelled, capacity) = (Arc::<AtomicBool>::default(), &ctx.node.capacity);
-        let (memory_bytes, seed) = (capacity.compaction_memory_per_shard, ctx.rng.u128(..));
+        let (memory_bytes, seed) = (capacity.compaction_memory, ctx.rng.u128(..));
         let limits = CompactionLimits {
             memory_bytes,
             seed,

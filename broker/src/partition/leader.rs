@@ -27,6 +27,8 @@ use crate::metrics::AppendTimings;
 
 /// How long to wait before proposing again an ISR change that the controller did not apply.
 const ISR_RESEND_MS: Millis = 200;
+/// New batches stay in memory for the followers, unless the high watermark has been stuck this long.
+const KEEP_IN_MEMORY_MS: Millis = 50;
 /// How long a log whose write has failed waits before it tries to flush again.
 const FLUSH_RETRY_MS: Millis = 1000;
 
@@ -40,6 +42,8 @@ pub(super) struct Leader {
     /// Produces that wait for the high watermark, in the order of their end offsets.
     pub replicating: VecDeque<PendingProduce>,
     pub deletions: Vec<PendingDeletion>,
+    /// When the high watermark last rose or stood at the log's end.
+    progress_ms: Millis,
 }
 
 /// A batch that has no offset yet.
@@ -62,7 +66,7 @@ pub(super) struct PendingProduce {
 impl Leader {
     pub fn new(isr: IsrTracker) -> Self {
         let (verifying, writing, replicating, deletions) = Default::default();
-        Self { isr, verifying, writing, replicating, deletions }
+        Self { isr, verifying, writing, replicating, deletions, progress_ms: 0 }
     }
 }
 
@@ -143,7 +147,8 @@ impl Replica {
         let log = self.storage.log_mut().expect("the log is open");
         self.flush_at.take_if(|_| flush);
         match log.begin_write(&self.config, flush) {
-            Some(write) => {
+            Some(mut write) => {
+                write.is_beside_sync = self.is_checkpoint_syncing();
                 if flush && write.size() == 0 {
                     self.sync_clock.start(ctx.now_us);
                 }
@@ -167,7 +172,8 @@ impl Replica {
         let Role::Leader(leader) = &self.role else { return Err(ErrorCode::NotLeaderOrFollower) };
         // Without word from the controller and from an in-sync follower, this leader has probably
         // been replaced, and its successor would truncate whatever it accepted now.
-        let is_silent = |node: &_| *node != ctx.me() && ctx.is_follower_silent(*node);
+        let is_silent =
+            |node: &_| *node != ctx.me() && ctx.node.is_follower_silent(*node, ctx.now.steady_ms);
         if ctx.view.status.controller_silent && self.state.isr.iter().any(is_silent) {
             return Err(ErrorCode::NotLeaderOrFollower);
         }
@@ -328,12 +334,22 @@ impl Replica {
         }
     }
 
+    /// Raises the high watermark, and has the log keep the batches above it in memory while the
+    /// followers make progress. Consumers read below it, so their records leave by zero-copy.
     pub(super) fn raise_high_watermark(&mut self, ctx: &Context) {
-        if let (Role::Leader(leader), Some(log)) = (&self.role, self.storage.log())
-            && let Some(end) = leader.isr.replicated_end(ctx.leader_context(log))
-        {
-            self.high_watermark = self.high_watermark.max(end);
+        let (Role::Leader(leader), Some(log)) = (&mut self.role, self.storage.log_mut()) else {
+            return;
+        };
+        let (before, now_ms) = (self.high_watermark, ctx.now.steady_ms);
+        let replicated = leader.isr.replicated_end(ctx.leader_context(log));
+        self.high_watermark = before.max(replicated.unwrap_or(before));
+        if self.high_watermark > before || self.high_watermark == log.end() {
+            leader.progress_ms = now_ms;
         }
+        let is_wanted = self.state.isr.len() >= self.min_isr.max(2)
+            && now_ms < leader.progress_ms + KEEP_IN_MEMORY_MS
+            && !ctx.pressure.is_short_of_memory;
+        log.keep_in_memory_from(is_wanted.then_some(self.high_watermark));
     }
 
     /// Raises the high watermark, proposes any ISR change, and answers the requests that waited.

@@ -76,6 +76,10 @@ pub(crate) struct Replica {
     watches: BTreeMap<Address, read::Watch>,
     /// The log end offset, high watermark and log start offset that watches were last told of.
     announced: Option<(Offset, Offset, Offset)>,
+    /// When followers' watches must be told of a high watermark that no records have brought them.
+    tell_followers_at: Option<Millis>,
+    /// The bytes that this shard's own connections have read since the replica's work was counted.
+    read_bytes: usize,
     compacting: Option<cleanup::Compacting>,
     inquiry: Option<Box<expiry::Inquiry>>,
     /// How far another replica needs this log to be compacted.
@@ -140,6 +144,8 @@ impl Replica {
             queue: VecDeque::new(),
             watches: BTreeMap::new(),
             announced: None,
+            tell_followers_at: None,
+            read_bytes: 0,
             compacting: None,
             inquiry: None,
             compaction_wanted_to: Offset(0),
@@ -226,7 +232,7 @@ impl Replica {
 
     /// Ends the present role, and rejects every request that waits with `code`, the oldest first.
     fn step_down(&mut self, code: ErrorCode, ctx: &mut Context) {
-        ctx.send_leader_hint();
+        self.storage.log_mut().into_iter().for_each(|log| log.keep_in_memory_from(None));
         self.reject_replicating(|_| true, code, ctx);
         self.reject_unwritten(code, ctx);
         let deletions = match std::mem::replace(&mut self.role, Role::None) {
@@ -391,7 +397,12 @@ impl Replica {
         let times = [role, self.flush_at, Some(self.checkpoint_retry_at), self.storage.retry_at()];
         let times = times
             .into_iter()
-            .chain([self.answer_reads_at, self.scrub_deadline(), self.repair_deadline()])
+            .chain([
+                self.tell_followers_at,
+                self.answer_reads_at,
+                self.scrub_deadline(),
+                self.repair_deadline(),
+            ])
             .chain(self.late_io.deadlines())
             .flatten();
         times.filter(|time| *time > now_ms).min()

@@ -37,7 +37,10 @@ impl Replica {
 
     pub(super) fn recount_producers(&mut self, ctx: &mut Context) {
         let log = self.log().filter(|_| !self.is_leaving);
-        let entries = log.map_or(0, |log| log.producer_entries());
+        self.set_producer_entries(log.map_or(0, |log| log.producer_entries()), ctx);
+    }
+
+    pub(super) fn set_producer_entries(&mut self, entries: usize, ctx: &mut Context) {
         let before = std::mem::replace(&mut self.producer_entries, entries);
         let (total, logs) = &mut ctx.producer_entries;
         *total = *total + entries - before;

@@ -16,6 +16,9 @@ use crate::message::{
 };
 use crate::metrics::Micros;
 
+/// How long a follower may go without hearing that the high watermark has moved.
+const TELL_FOLLOWERS_MS: Millis = 100;
+
 pub(super) struct Watch {
     pub reply_to: ReplyTo,
     read: Read,
@@ -60,18 +63,42 @@ impl Replica {
         }
     }
 
+    /// Whether every watch's reader has been checked against this log.
+    pub(super) fn are_reads_checked(&self) -> bool {
+        self.watches.values().all(|watch| watch.state != State::Early)
+    }
+
+    /// Ends every watch in a way that makes its reader read again at once.
+    pub(super) fn have_readers_ask_again(&mut self, ctx: &mut Context) {
+        for watch in std::mem::take(&mut self.watches).into_values() {
+            respond(watch.reply_to, self.fetched(&watch.read, Some(Slice::left_out())), ctx);
+        }
+    }
+
     pub(super) fn wake_readers(&mut self, ctx: &mut Context) {
         let Some(log) = self.log() else { return };
         let ends = (log.end(), self.high_watermark, log.start());
         let before = self.announced.replace(ends);
-        if before == Some(ends) {
+        let is_overdue = self.tell_followers_at.is_some_and(|due| due <= ctx.now.steady_ms);
+        if before == Some(ends) && !is_overdue {
             return;
         }
         let concerns_consumers =
             before.is_none_or(|before| (before.1, before.2) != (ends.1, ends.2));
+        // The next records bring a follower the high watermark too, so it is told of a change in that
+        // alone only if none come. A follower that serves consumers is told at once.
+        let concerns_followers = is_overdue
+            || ctx.node.config.serves_nearest_replica
+            || before.is_none_or(|before| (before.0, before.2) != (ends.0, ends.2));
+        self.tell_followers_at = (!concerns_followers && self.state.replicas.len() > 1)
+            .then(|| self.tell_followers_at.unwrap_or(ctx.now.steady_ms + TELL_FOLLOWERS_MS));
         let wakes = |_: &_, watch: &mut Watch| {
             !matches!(watch.state, State::Cold(..))
-                && (concerns_consumers || watch.read.follower.is_some())
+                && if watch.read.follower.is_some() {
+                    concerns_followers
+                } else {
+                    concerns_consumers
+                }
         };
         for (_, watch) in self.watches.extract_if(.., wakes).collect::<Vec<_>>() {
             self.serve(watch, ctx);
@@ -355,6 +382,7 @@ impl Replica {
             _ => 0,
         };
         let size = slice.records.size();
+        self.read_bytes += if reply_to.address.shard == ctx.out.shard { size } else { 0 };
         if let Some(rate) = self.throttled_rate(&read, ctx) {
             ctx.node.leader_throttle.spend(size, rate, ctx.now.steady_ms);
         }

@@ -8,10 +8,12 @@ use penstock_protocol::ConnectionId;
 use penstock_protocol::fetch_response::PartitionState;
 use penstock_replication::{FetchPosition, Fetchers};
 use penstock_storage::disk::{Disk, MemoryDisk};
+use penstock_storage::log::Records;
 
 use super::*;
+use crate::capacity::{Capacity, Resources};
 use crate::message::{Append, JobResult, Read, Recipient, ReplicaChange, ShardMessage};
-use crate::node::{Capacity, Node};
+use crate::node::Node;
 use crate::view::TopicView;
 
 const ID: PartitionId = PartitionId { topic: TopicId(Uuid([1; 16])), index: 0 };
@@ -29,6 +31,10 @@ struct Rig {
     /// How many bytes each response to a read has.
     fetched: Vec<usize>,
     last_state: Option<PartitionState>,
+    /// How many responses to reads have had their records in memory.
+    from_memory: usize,
+    /// Whether a follower's read stays as a watch, as in a fetch session.
+    followers_watch: bool,
 }
 
 fn batch(sequence: i32) -> Batch {
@@ -47,13 +53,24 @@ impl Rig {
         let limit = ("producer.state.max.entries.per.shard", "3");
         let config =
             NodeConfig::from_pairs(&[("node.id", "1"), ("log.dirs", "data"), limit]).unwrap();
-        let (capacity, disk) = (Capacity::new(&config, 1, 1024, u64::MAX), MemoryDisk::default());
+        let (capacity, disk) =
+            (Capacity::new(&config, 1, Resources::with_descriptors(1024)), MemoryDisk::default());
         disk.create_dir("data".as_ref()).unwrap();
         let node = Node::new(config, "test".into(), Arc::new(disk.clone()), capacity);
         let ctx = Context::new(Arc::new(node), 0, 1, Now { steady_ms: 1, wall_ms: 1 });
         let (replicas, produced, fetched) = Default::default();
-        let mut rig =
-            Self { ctx, replicas, disk, leader: 1, epoch: 0, produced, fetched, last_state: None };
+        let mut rig = Self {
+            ctx,
+            replicas,
+            disk,
+            leader: 1,
+            epoch: 0,
+            produced,
+            fetched,
+            last_state: None,
+            from_memory: 0,
+            followers_watch: false,
+        };
         let dir = Path::new("data/t-0").into();
         rig.assign(1, &[1, 2, 3], ReplicaChange::Add { id: ID, dir, is_found: false });
         rig
@@ -118,6 +135,9 @@ impl Rig {
                 ShardMessage::Response(_, ShardResponse::Fetched(it)) => {
                     self.fetched.push(it.slice.records.size());
                     self.last_state = Some(it.state);
+                    if let Records::Range { in_memory, .. } = it.slice.records {
+                        self.from_memory += usize::from(!in_memory.is_empty());
+                    }
                 }
                 _ => {}
             }
@@ -162,7 +182,7 @@ impl Rig {
             isolation: IsolationLevel::ReadUncommitted,
             max_bytes: 1 << 20,
             at_least_one: true,
-            watch_below: usize::from(id == 0),
+            watch_below: usize::from(id == 0 || self.followers_watch),
             may_defer: false,
         };
         self.send(10 + id as u64, PartitionRequest::Read(read));
@@ -190,6 +210,33 @@ fn acks_all_and_consumers_wait_for_every_in_sync_follower_and_acks_1_does_not() 
     rig.fetch(3, 2);
     assert_eq!(rig.produced, [Ok(0), Ok(1)]);
     assert_eq!(rig.fetched[3..], [0, both], "the consumer's watch has been answered");
+}
+
+#[test]
+fn a_follower_hears_of_the_high_watermark_with_the_next_records_or_else_a_little_later() {
+    let mut rig = Rig { followers_watch: true, ..Rig::new() };
+    rig.produce(&[0], false);
+    [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 1));
+    rig.fetched.clear();
+    rig.pass(99);
+    assert_eq!(rig.fetched, []);
+    rig.pass(1);
+    assert_eq!(rig.fetched, [0, 0]);
+    assert_eq!(rig.last_state.unwrap().high_watermark, Offset(1));
+}
+
+#[test]
+fn only_followers_get_batches_from_memory_and_a_stuck_high_watermark_frees_them() {
+    let mut rig = Rig::new();
+    rig.fetch(0, 0);
+    rig.produce(&[0], false);
+    rig.produce(&[1], false);
+    [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 1));
+    assert_eq!(rig.from_memory, 2);
+    assert_eq!(rig.fetched[1..], [batch(0).size(); 3], "the consumer has read too");
+    rig.pass(100);
+    rig.fetch(2, 1);
+    assert_eq!((rig.from_memory, rig.fetched[4]), (2, batch(0).size()));
 }
 
 #[test]

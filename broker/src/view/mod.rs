@@ -32,7 +32,7 @@ pub struct View {
 pub struct TopicView {
     pub topic: Arc<Topic>,
     pub config: Arc<TopicConfig>,
-    /// The shard that owns each partition that has a replica on this node.
+    /// The shard that takes the requests of each partition that has a replica on this node.
     pub owners: Vec<Option<ShardId>>,
 }
 
@@ -65,6 +65,12 @@ impl View {
         Self { image, status, dynamic, by_id, by_name }
     }
 
+    pub fn insert(&mut self, topic: TopicView) {
+        let topic = Arc::new(topic);
+        self.by_id.insert(topic.topic.id, topic.clone());
+        self.by_name.insert(topic.topic.name.clone(), topic);
+    }
+
     pub fn topic(&self, key: &TopicKey) -> Result<&TopicView, ErrorCode> {
         match key {
             TopicKey::Name(name) => self.named(name),
@@ -81,6 +87,12 @@ impl View {
 
     pub fn route(&self, topic: &str, index: i32) -> Result<Route, ErrorCode> {
         self.named(topic)?.route(index)
+    }
+
+    /// Renews a route from an earlier view, since its replica may have moved to another shard.
+    pub fn current(&self, route: Route) -> Route {
+        let PartitionId { topic, index } = route.partition;
+        self.by_id.get(&topic).and_then(|topic| topic.route(index).ok()).unwrap_or(route)
     }
 
     /// How many partitions the cluster has. Each has exactly one preferred leader.

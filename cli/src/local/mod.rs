@@ -5,7 +5,7 @@ mod directory;
 mod layout;
 mod supervisor;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 pub use directory::nodes_in;
 use layout::Layout;
@@ -14,7 +14,7 @@ pub use layout::RESERVED;
 pub const DEFAULT_PORT: u16 = 9092;
 
 pub fn run(nodes: u16, first_port: u16, overrides: &[(String, String)]) -> Result<()> {
-    let cpus = penstock_host::shard_cpus(None, None).map_err(|error| anyhow!(error))?;
+    let cpus = penstock_host::usable_cpus()?;
     let layout = Layout::new(nodes, first_port, cpus, overrides)?;
     let cluster_id = directory::prepare(&layout)?;
     supervisor::run(&layout, |pids| banner(&layout, &cluster_id, pids))

@@ -82,7 +82,7 @@ fn with_no_file_it_is_one_node_on_loopback() {
     assert_eq!(config.node_id, NodeId(1));
     assert_eq!(config.listeners[0].bind.to_string(), "localhost:9092");
     assert_eq!(config.metadata_log_dir.to_str(), Some("./penstock-data"));
-    assert_eq!(config.queued_max_request_bytes, 256 << 20);
+    assert_eq!(config.queued_max_request_bytes, None);
     assert_eq!(config.socket_receive_buffer_bytes, None);
     assert_eq!((config.broker_session_timeout_ms, config.shard_cpus), (3000, None));
 }

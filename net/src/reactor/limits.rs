@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::{CloseCause, Connection, ConnectionId, PreAuthLimits, Reactor, ReadInterest};
+use crate::Budget;
 use crate::buffers::capacity_for;
 use crate::outbound::Pinned;
 
@@ -17,15 +18,32 @@ const STRIDE_BYTES: usize = 16 << 10;
 /// Frames above this size may take only half the budget, which leaves the rest to ordinary frames.
 const HUGE_FRAME: usize = 2 << 20;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Limits {
     pub max_frame_bytes: usize,
-    /// The budget for requests, from when they are read until they are dropped. Unsent responses
-    /// have a budget of the same size.
-    pub memory_bytes: usize,
+    /// The budget for requests, from when they are read until they are dropped.
+    pub requests: Budget,
+    /// The budget for the parts of unsent responses that are held in memory.
+    pub responses: Budget,
+    /// How much memory each pool of buffers keeps for reuse.
+    pub spare_bytes: usize,
     /// How many files unsent ranges may hold open before readers that have stalled are closed.
     pub pinned_files: usize,
     pub max_idle: Option<Duration>,
+}
+
+impl Limits {
+    /// Limits for a reactor that shares its memory with no other, and closes no idle connection.
+    pub fn alone(max_frame_bytes: usize, memory_bytes: usize) -> Self {
+        Self {
+            max_frame_bytes,
+            requests: Budget::new(memory_bytes, 1),
+            responses: Budget::new(memory_bytes, 1),
+            spare_bytes: memory_bytes / 4,
+            pinned_files: usize::MAX,
+            max_idle: None,
+        }
+    }
 }
 
 pub(super) struct Activity {
@@ -86,6 +104,13 @@ impl Memory {
         }
     }
 
+    /// Counts what a connection from another reactor holds.
+    pub fn take_on<F>(&mut self, connection: &Connection<F>) {
+        self.partial_bytes += connection.budgeted_bytes();
+        self.unsent_bytes += connection.outbound.memory_bytes;
+        connection.outbound.pin(&mut self.pinned);
+    }
+
     pub fn forget<F>(&mut self, id: ConnectionId, connection: &Connection<F>) {
         self.partial_bytes -= connection.budgeted_bytes();
         self.unsent_bytes -= connection.outbound.memory_bytes;
@@ -127,11 +152,12 @@ impl<F> Reactor<F> {
             // The time before a frame starts does not count as a stall.
             connection.activity.restart_stride(self.now);
         }
-        let (lent, budget) = (self.pool.lent_bytes(), self.limits.memory_bytes);
+        let (lent, budget) = (self.pool.lent_bytes(), &mut self.limits.requests);
         let is_huge = inbound.frame_size().is_some_and(|size| size > HUGE_FRAME);
-        let fits =
-            lent - overdrawn + capacity_for(target) <= if is_huge { budget / 2 } else { budget };
-        if fits || target <= held || connection.is_outbound || self.memory.overdraft == Some(id) {
+        let needed = (lent - overdrawn + capacity_for(target)) << u8::from(is_huge);
+        let needs_nothing =
+            target <= held || connection.is_outbound || self.memory.overdraft == Some(id);
+        if needs_nothing || budget.covers(needed) {
             return Some(target);
         }
         if let Some(target) = inbound.minimal_target()
@@ -141,7 +167,7 @@ impl<F> Reactor<F> {
         }
         // Whole frames free their memory unaided, but partial frames could deadlock each other.
         let whole_bytes = lent.saturating_sub(self.memory.partial_bytes);
-        if held > 0 && self.memory.overdraft.is_none() && whole_bytes <= budget / 2 {
+        if held > 0 && self.memory.overdraft.is_none() && whole_bytes <= budget.limit() / 2 {
             self.memory.overdraft = Some(id);
             return Some(target);
         }
@@ -168,12 +194,13 @@ impl<F> Reactor<F> {
         self.memory.swept = self.now;
         self.pool.shrink_if_idle();
         self.own_pool.shrink_if_idle();
+        let is_short = self.memory.is_short() || self.limits.requests.is_crowding_others();
         let close_cause = |(id, connection): (&ConnectionId, &Connection<F>)| {
             let (Connection { inbound, activity, .. }, now) = (connection, self.now);
             let owes_bytes = inbound.partial_bytes() > 0 && !connection.readable;
             let holds_input = inbound.partial_bytes() > 0 || !inbound.frames.is_empty();
             let wastes_memory = owes_bytes || (holds_input && !connection.writable);
-            let is_in_the_way = (wastes_memory && self.memory.is_short())
+            let is_in_the_way = (wastes_memory && is_short)
                 || (connection.outbound.holds_files() && self.files_to_spare() == 0);
             let is_idle = self.limits.max_idle.is_some_and(|limit| now - activity.last > limit)
                 && (connection.hung_up || !connection.writable || !is_waiting(*id));
@@ -194,8 +221,11 @@ impl<F> Reactor<F> {
 
     /// Keeps unsent responses within the budget, by closing the connections that have read least
     /// lately. The last connection stays, so that a response of any size can be sent.
+    /// Borrowed memory that is no longer used goes back to the other shards.
     pub(super) fn shed_slow_readers(&mut self) {
-        while self.memory.unsent_bytes > self.limits.memory_bytes {
+        self.limits.requests.trim(self.pool.lent_bytes());
+        self.limits.responses.trim(self.memory.unsent_bytes);
+        while !self.limits.responses.covers(self.memory.unsent_bytes) {
             let holders = self.connections.iter().filter(|(_, connection)| {
                 (1..self.memory.unsent_bytes).contains(&connection.outbound.memory_bytes)
                     && !connection.writable

@@ -6,6 +6,7 @@
 
 mod accept;
 mod limits;
+mod moves;
 mod options;
 mod receive;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use crate::ring::Ring;
 use crate::tls::{PIECE_BYTES, Tls};
 use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox, RingRefused};
 pub use limits::Limits;
+pub use moves::Detached;
 pub use options::{ConnectionOptions, PreAuthLimits};
 
 /// The top two bits of a ring entry's tag say what kind of entry it is.
@@ -113,7 +115,7 @@ pub struct Reactor<F> {
 }
 
 impl<F> Reactor<F> {
-    /// `cpu` is the core that the calling thread is pinned to, if any.
+    /// Only the calling thread may use the reactor. `cpu` is the core that it is pinned to, if any.
     pub fn new(
         doorbell: Arc<Doorbell>,
         limits: Limits,
@@ -127,9 +129,9 @@ impl<F> Reactor<F> {
             reaped: Vec::new(),
             dialled: Arc::new(Mailbox::new(64, doorbell.clone())),
             doorbell,
+            pool: Pool::new(limits.spare_bytes),
+            own_pool: Pool::new(limits.spare_bytes),
             limits,
-            pool: Pool::default(),
-            own_pool: Pool::default(),
             connections: HashMap::default(),
             listeners: accept::Listeners::default(),
             dialling: Vec::new(),
@@ -148,8 +150,9 @@ impl<F> Reactor<F> {
         })
     }
 
-    pub(crate) fn ring_descriptor(&self) -> RawFd {
-        self.ring.descriptor()
+    /// Has the ring signal an eventfd whenever it has an event, or stop doing so.
+    pub(crate) fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
+        self.ring.signal_events(eventfd)
     }
 
     /// Sends file ranges by `sender`, in place of `sendfile`.
@@ -214,7 +217,7 @@ impl<F> Reactor<F> {
             tls: options.tls.map(Tls::new),
             pre_auth: options.pre_auth.map(|pre_auth| (pre_auth, self.now)),
             _permit: options.permit,
-            inbound: Inbound::default(),
+            inbound: Inbound::new(is_outbound),
             outbound: Outbound::new(),
             is_outbound,
             writable: true,
@@ -297,6 +300,7 @@ impl<F> Reactor<F> {
             None => outbound.flush(socket, &mut self.files, pinned),
             Some(tls) => outbound.flush_tls(socket, tls, &mut self.scratch, pinned),
         };
+        outbound.drop_copies();
         self.memory.unsent_bytes -= in_memory - outbound.memory_bytes;
         connection.activity.moved(unsent - outbound.unsent_bytes, self.now);
         let flushed = flushed.map_err(CloseCause::Io)?;

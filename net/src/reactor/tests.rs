@@ -14,8 +14,7 @@ struct Rig {
 
 impl Rig {
     fn new(memory_bytes: usize) -> Self {
-        let limits =
-            Limits { max_frame_bytes: 100 << 20, memory_bytes, pinned_files: 8, max_idle: None };
+        let limits = Limits { pinned_files: 8, ..Limits::alone(100 << 20, memory_bytes) };
         let reactor = Reactor::new(Doorbell::new().unwrap(), limits, None).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         Self { reactor, listener, frames: Vec::new(), closed: Vec::new() }
@@ -119,8 +118,10 @@ fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection(
     file.write_all(&contents).unwrap();
     let (descriptor, size) = (file.as_raw_fd(), contents.len());
     rig.reactor.send(ConnectionId(1), Chunk::Memory("head".into()));
-    rig.reactor
-        .send(ConnectionId(1), Chunk::File { file, descriptor, position: 5, size, is_bulk: false });
+    rig.reactor.send(
+        ConnectionId(1),
+        Chunk::File { file, descriptor, position: 5, size, is_bulk: false, in_memory: Vec::new() },
+    );
     rig.reactor.send(ConnectionId(1), Chunk::Memory("never sent".into()));
     let reader = std::thread::spawn(move || {
         let mut received = Vec::new();
@@ -129,6 +130,51 @@ fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection(
     rig.run_until(|_| reader.is_finished());
     assert!(reader.join().unwrap().unwrap() == [b"head", &contents[5..]].concat());
     assert!(matches!(rig.closed[..], [(_, CloseCause::Io(_))]));
+}
+
+#[test]
+fn a_range_leaves_from_its_copy_in_memory_and_what_a_full_socket_leaves_comes_from_the_file() {
+    const SIZE: usize = 16 << 20;
+    let mut rig = Rig::new(1 << 30);
+    let mut client = rig.client(1);
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&vec![b'f'; SIZE]).unwrap();
+    let (descriptor, copy) = (file.as_raw_fd(), Bytes::from(vec![b'm'; SIZE]));
+    for size in [3, SIZE] {
+        let (file, in_memory) = (file.try_clone().unwrap(), vec![copy.slice(..2), copy.slice(2..)]);
+        let range = Chunk::File { file, descriptor, position: 0, size, is_bulk: false, in_memory };
+        rig.reactor.send(ConnectionId(1), range);
+        rig.reactor.send(ConnectionId(1), Chunk::Memory("|".into()));
+    }
+    rig.reactor.flush();
+    assert!(copy.is_unique(), "a reader that lags holds no memory");
+    let reader = std::thread::spawn(move || {
+        let mut received = vec![0; SIZE + 5];
+        client.read_exact(&mut received).map(|()| received)
+    });
+    rig.run_until(|_| reader.is_finished());
+    let mut received = reader.join().unwrap().unwrap();
+    assert!(received.starts_with(b"mmm|m"));
+    received.dedup();
+    assert_eq!(received, b"m|mf|");
+}
+
+#[test]
+fn a_connection_takes_its_unread_and_unsent_bytes_to_another_reactor() {
+    let (mut old, mut new) = (Rig::new(1 << 20), Rig::new(1 << 20));
+    let (mut client, frame) = (old.client(1), framed(b"a whole request"));
+    client.write_all(&frame[..9]).unwrap();
+    old.run_until(|rig| rig.reactor.pool.lent_bytes() > 0);
+    old.reactor.send(ConnectionId(1), Chunk::Memory("response".into()));
+    let detached = old.reactor.detach(ConnectionId(1)).unwrap();
+    client.write_all(&frame[9..]).unwrap();
+    new.reactor.attach(ConnectionId(7), detached);
+    new.run_until(|rig| !rig.frames.is_empty());
+    assert_eq!(new.frames, [(ConnectionId(7), "a whole request".into())]);
+    assert_eq!((old.reactor.pool.lent_bytes(), old.reactor.memory.unsent_bytes), (0, 0));
+    let mut response = [0; 8];
+    client.read_exact(&mut response).unwrap();
+    assert_eq!(&response, b"response");
 }
 
 #[test]

@@ -289,6 +289,10 @@ impl Follower {
         FetchFault { warning, recheck: may_ask.then_some(Recheck { position, gap }) }
     }
 
+    pub fn is_rechecking(&self) -> bool {
+        self.recheck.is_some()
+    }
+
     pub fn recheck_sent(&mut self, rpc: u64, recheck: Recheck) {
         self.recheck = Some((rpc, recheck));
     }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use penstock_broker::metrics::{Counts, FetchedBytes, TopicCounts};
+use penstock_broker::metrics::{Counts, Events, FetchedBytes, TopicCounts};
 
 use crate::inspector::{Inspector, ShardSample};
 
@@ -34,6 +34,8 @@ pub(crate) struct ShardLoad {
     pub stalls: u64,
     #[serde(skip)]
     pub stalled_seconds: f64,
+    #[serde(skip)]
+    pub events: Events,
 }
 
 impl Counters {
@@ -59,6 +61,7 @@ impl Counters {
                 replicas: last.replicas,
                 stalls: last.counts.events.stalls,
                 stalled_seconds: last.counts.events.stalled_us as f64 / 1e6,
+                events: last.counts.events,
             });
         }
         let image = self.inspector.node_status().0.image;

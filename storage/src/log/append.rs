@@ -27,6 +27,8 @@ pub struct Write {
     pub(crate) batches: Vec<Batch>,
     /// Whether the write completes only after an fdatasync.
     pub(crate) sync: bool,
+    /// Whether another sync of this log is running, which may block the write.
+    pub is_beside_sync: bool,
     /// Earlier bytes whose writeback should be started in the background.
     pub(crate) writeback: Option<Range<u64>>,
     /// Later bytes whose blocks should be preallocated in the background.
@@ -145,7 +147,8 @@ impl Log {
             .then(|| self.writeback.allocation(end, config.segment_bytes, wall_ms))
             .flatten();
         let file = self.active().file.clone().expect("the log was prepared");
-        Some(Write { file, position: position.into(), batches, sync, writeback, allocation })
+        let (position, is_beside_sync) = (position.into(), false);
+        Some(Write { file, position, batches, sync, is_beside_sync, writeback, allocation })
     }
 
     /// Makes a completed write visible, or rolls back a failed write's offsets and producer state.
@@ -167,20 +170,23 @@ impl Log {
         }
         let active = self.segments.last_mut().expect("a log has a segment");
         let indexes = active.indexes.as_mut().expect("the log was prepared");
-        for Batch { header, .. } in &write.batches {
+        let is_empty = write.batches.is_empty();
+        for batch in write.batches {
+            let (header, position) = (&batch.header, active.summary.size);
             if self.recent.len() == RECENT_BATCHES {
                 self.recent.pop_front();
             }
-            self.recent.push_back((active.summary.end, active.summary.size));
+            self.recent.push_back((active.summary.end, position));
             indexes.add(&mut active.summary, header, staged.interval_bytes);
             if self.epochs.add(header.leader_epoch(), header.base_offset()) {
                 self.epoch_file.began(header.leader_epoch());
             }
+            self.unreplicated.add(position, batch);
         }
         active.used = true;
         active.cache_hints.wrote(write.position as u32..active.summary.size, staged.wall_ms);
         let (offset, position) = (active.summary.end, active.summary.size);
-        if !write.batches.is_empty() {
+        if !is_empty {
             active.samples.add(Sample { offset, position, wall_ms: staged.wall_ms });
         }
         if write.sync {

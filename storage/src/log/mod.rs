@@ -34,6 +34,7 @@ mod time_lookup;
 mod transaction_tests;
 mod truncate;
 mod txn_index;
+mod unreplicated;
 mod verified_read;
 mod writeback;
 
@@ -94,6 +95,7 @@ pub struct Log {
     /// The previous log end and the position of each of the active segment's last batches, so that
     /// readers at the tail need no index lookup.
     recent: VecDeque<(Offset, u32)>,
+    unreplicated: unreplicated::Unreplicated,
     in_flight: Option<append::InFlight>,
     /// Whether a failed write may have left bytes past the active segment's end.
     needs_trim: bool,
@@ -295,6 +297,11 @@ impl Log {
         self.transactions.on_high_watermark(high_watermark);
     }
 
+    /// Keeps the batches from this offset on in memory too, for followers. `None` keeps none.
+    pub fn keep_in_memory_from(&mut self, offset: Option<Offset>) {
+        self.unreplicated.keep_from(offset);
+    }
+
     fn active(&self) -> &Segment {
         self.segments.last().expect("a log has a segment")
     }
@@ -369,6 +376,7 @@ impl Log {
         self.held = held;
         if self.active().file.is_none() {
             self.recent = VecDeque::new();
+            self.unreplicated.clear();
         }
     }
 

@@ -157,6 +157,7 @@ impl Log {
         }
         self.segments.push(Segment::new(next.summary, IndexChecksums::default()));
         self.recent.clear();
+        self.unreplicated.clear();
         (self.writeback, self.wants_roll) = (Writeback::default(), false);
         self.adopt(next);
     }

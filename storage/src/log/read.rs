@@ -10,6 +10,7 @@ use penstock_core::{Offset, ProducerId};
 
 use super::cache_hints::CacheHints;
 use super::read_ahead::PageState;
+use super::unreplicated::Unreplicated;
 use super::verified_read::{KERNEL_AHEAD_BYTES, VerifiedRead, warm};
 use super::{Log, Opener, Segment};
 use crate::disk::{File, Warmed};
@@ -38,7 +39,13 @@ pub enum Records {
     /// Bytes in memory, for a range too small to send from its file.
     Copied(Bytes),
     /// A file range for zero-copy sending. The file stays open, so the segment may be unlinked.
-    Range { file: File, position: u64, size: usize },
+    Range {
+        file: File,
+        position: u64,
+        size: usize,
+        /// At least the same bytes, if they are still in memory as well.
+        in_memory: Box<[Bytes]>,
+    },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -134,7 +141,10 @@ impl Records {
     pub fn load(&self) -> io::Result<Bytes> {
         match self {
             Self::Copied(bytes) => Ok(bytes.clone()),
-            Self::Range { file, position, size } => {
+            Self::Range { size, in_memory, .. } if !in_memory.is_empty() => {
+                Ok(Bytes::from(in_memory.concat()).slice(..*size))
+            }
+            Self::Range { file, position, size, .. } => {
                 let mut bytes = vec![0; *size];
                 file.read_at(&mut bytes, *position)?;
                 Ok(bytes.into())
@@ -162,6 +172,9 @@ impl Log {
         cache_hints.prepare(&**file);
         let start = || Start::of(indexes, (floor, &summary), &wanted);
         let known = pages.as_deref();
+        if let Some(slice) = recent.and_then(|it| it.in_memory(file, &self.unreplicated, &wanted)) {
+            return Read::Ready(slice);
+        }
         let cached = match recent {
             Some(span) => cache_hints.read_cached(&**file, span.position, wall_ms, |cache_hints| {
                 span.read(file, None, &wanted, Cache::Check(cache_hints, known, wall_ms))
@@ -342,6 +355,33 @@ struct Span {
 }
 
 impl Span {
+    fn available(self) -> usize {
+        self.end.saturating_sub(self.position) as usize
+    }
+
+    fn size(self, wanted: &ReadRequest) -> usize {
+        match wanted.max_bytes {
+            max_bytes if max_bytes >= self.first_batch_bytes => self.available().min(max_bytes),
+            _ if wanted.at_least_one => self.available().min(self.first_batch_bytes),
+            _ => 0,
+        }
+    }
+
+    fn slice(self, records: Records) -> Slice {
+        let has_more = self.goes_on || records.size() < self.available();
+        let (first_batch_bytes, place) = (self.first_batch_bytes, (self.segment, self.position));
+        let scanned_from = self.position;
+        Slice { records, first_batch_bytes, has_more, disk_bytes: 0, place, scanned_from }
+    }
+
+    /// Batches that are still in memory were written a moment ago, so they count as cached.
+    fn in_memory(self, file: &File, kept: &Unreplicated, wanted: &ReadRequest) -> Option<Slice> {
+        let size = self.size(wanted);
+        let in_memory = Some(kept.parts(self.position, size)).filter(|it| !it.is_empty())?;
+        let (file, position) = (file.clone(), self.position.into());
+        Some(self.slice(Records::Range { file, position, size, in_memory: in_memory.into() }))
+    }
+
     fn read(
         self,
         file: &File,
@@ -349,13 +389,7 @@ impl Span {
         wanted: &ReadRequest,
         cache: Cache,
     ) -> io::Result<Slice> {
-        let available = self.end.saturating_sub(self.position) as usize;
-        let size = match wanted.max_bytes {
-            max_bytes if max_bytes >= self.first_batch_bytes => available.min(max_bytes),
-            _ if wanted.at_least_one => available.min(self.first_batch_bytes),
-            _ => 0,
-        };
-        let position = u64::from(self.position);
+        let (size, position) = (self.size(wanted), u64::from(self.position));
         let records = if size > COPIED_BYTES {
             match cache {
                 Cache::Check(cache_hints, pages, wall_ms) => {
@@ -371,7 +405,7 @@ impl Span {
                     if warm.start <= position && position + size as u64 <= warm.end => {}
                 Cache::Fill(warmed, _) => warmed.push(warm(&**file, position, size)),
             }
-            Records::Range { file: file.clone(), position, size }
+            Records::Range { file: file.clone(), position, size, in_memory: Box::default() }
         } else if let Some(held) = seen.and_then(|seen| seen.held(self.position, size)) {
             Records::Copied(Bytes::copy_from_slice(held))
         } else {
@@ -383,9 +417,6 @@ impl Span {
             }
             Records::Copied(bytes.into())
         };
-        let has_more = self.goes_on || size < available;
-        let (first_batch_bytes, place) = (self.first_batch_bytes, (self.segment, self.position));
-        let scanned_from = self.position;
-        Ok(Slice { records, first_batch_bytes, has_more, disk_bytes: 0, place, scanned_from })
+        Ok(self.slice(records))
     }
 }

@@ -137,6 +137,7 @@ impl Log {
             producers: Default::default(),
             transactions: Default::default(),
             recent: VecDeque::new(),
+            unreplicated: Default::default(),
             in_flight: None,
             needs_trim: false,
             writeback: Writeback::default(),

@@ -68,6 +68,7 @@ impl Log {
         if size == 0 {
             *self.active_mut() = Segment::new(next.summary, IndexChecksums::default());
             self.recent.clear();
+            self.unreplicated.clear();
             self.writeback = Default::default();
             self.adopt(next);
         } else {
@@ -95,6 +96,7 @@ impl Log {
         // The next start removes any cleaned segment that still has its temporary name.
         self.obsolete.extend(old.into_iter().map(|segment| segment.summary.base));
         (self.held, self.recent, self.epochs, self.producers, self.swapping) = Default::default();
+        self.unreplicated.clear();
         (self.transactions, self.faults) = Default::default();
         self.epochs.add(last_epoch, offset + -1);
         (self.start, self.synced_end, self.needs_trim) = (offset, offset, false);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use penstock_broker::{
-    Capacity, Control, ControlIo, Frame, Job, Message, Network, Node, Pressure, Shard, ShardIo,
-    Slot, ToControl, Written,
+    Capacity, Control, ControlIo, Frame, Job, Message, MovedConnection, Network, Node, Pressure,
+    Resources, Shard, ShardIo, Slot, ToControl, Written,
 };
 use penstock_config::NodeConfig;
 use penstock_controller::{Input, LinkId, Transport};
@@ -110,8 +110,10 @@ impl Cluster {
         let host = |index| {
             let (config, disk) = (config(index, nodes), MemoryDisk::default());
             disk.create_dir("data".as_ref()).expect("memory takes writes");
-            let (capacity, voters) =
-                (Capacity::new(&config, 1, 1024, u64::MAX), config.voters.clone());
+            let (capacity, voters) = (
+                Capacity::new(&config, 1, Resources::with_descriptors(1024)),
+                config.voters.clone(),
+            );
             let node = Arc::new(Node::new(config, "fuzzed".into(), Arc::new(disk), capacity));
             let (control, raft_log) = Control::open(node.clone(), voters, Vec::new(), 1, now)
                 .expect("an empty disk opens");
@@ -327,6 +329,10 @@ impl ShardIo for Queues {
         0
     }
 
+    fn cpu_us(&mut self) -> u64 {
+        0
+    }
+
     fn deliver(&mut self, shard: &mut Shard) {
         self.for_shard.drain(..).for_each(|message| shard.receive(message));
     }
@@ -350,6 +356,10 @@ impl ShardIo for Queues {
             Network::Resume(_) | Network::Authenticated(_) => return,
         };
         self.network.push((End::Shard(self.node, id), action));
+    }
+
+    fn move_connection(&mut self, _: ConnectionId, _: usize, _: MovedConnection) {
+        unreachable!("each node has one shard");
     }
 
     fn run(&mut self, job: Job) {

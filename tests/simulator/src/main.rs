@@ -32,7 +32,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 20] = [
+const RULES: [(&str, Rule); 21] = [
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -53,6 +53,7 @@ const RULES: [(&str, Rule); 20] = [
     ("io-timeout", Rule::IoTimeout),
     ("kept-coordinator", Rule::KeptCoordinator),
     ("idle-producer", Rule::IdleProducer),
+    ("ordered-moves", Rule::OrderedMoves),
 ];
 
 fn rule_parser() -> impl TypedValueParser<Value = Rule> {

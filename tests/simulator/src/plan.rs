@@ -77,6 +77,8 @@ pub struct Plan {
     pub log_dirs: usize,
     pub io_timeout_ms: Millis,
     pub replicas_per_turn: usize,
+    /// The shorter this is, the more often connections and replicas move between shards.
+    pub load_window_ms: Millis,
     /// Idle files are evicted from the page cache.
     pub evicts: bool,
     scrub_ms: Millis,
@@ -144,6 +146,7 @@ impl Plan {
             log_dirs: pick(rng, &[1, 1, 2]),
             io_timeout_ms: pick(rng, &[200, 600, 10_000]),
             replicas_per_turn: pick(rng, &[1, 500]),
+            load_window_ms: pick(rng, &[3, 10, 250]),
             evicts: rng.bool(),
             scrub_ms: pick(rng, &[700, 3000]),
             segment_bytes: pick(

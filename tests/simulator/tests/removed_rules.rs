@@ -46,6 +46,7 @@ caught! {
     without_sync_exclusion_a_checkpoint_covers_lost_bytes: SyncExclusion, Plain, 88, [Durability];
     without_verified_reads_damage_is_served: VerifiedReads, Plain, 57, [Durability];
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
+    without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 862, [Sequence];
     without_verification_a_transaction_hangs: Verification, Transactions, 0, [Completion];
     without_verification_a_stray_write_commits: Verification, Transactions, 0, [Atomicity];
     without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 0, [Atomicity];

@@ -4,6 +4,7 @@
 mod request;
 mod session;
 
+use std::cell::LazyCell;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -19,18 +20,19 @@ use penstock_storage::log::Records;
 use super::Call;
 use crate::context::{AuthHelper, CLUSTER, ConnectionQuota, Context, RequestContext};
 use crate::message::{
-    Address, Fetched, IsolationLevel, PartitionRequest, Read, Recipient, ReplyTo, ShardMessage,
+    Address, Fetched, IsolationLevel, PartitionRequest, Read, Recipient, ReplyTo,
 };
 use crate::metrics::{FetchedBytes, Micros, RequestKind, Stage, Stopwatch};
 use crate::outbox::Network;
-use session::{Entry, RequestHash, Session};
+pub(crate) use session::Session;
+use session::{Entry, RequestHash};
 
 /// This many reads may be in flight even if together they could exceed the byte limit.
 const MIN_READS_OUT: usize = 16;
 /// Each range in a response holds a file open until it is sent. Fewer are allowed where
 /// descriptors are scarce.
 const MAX_RANGES: usize = 512;
-/// How often other shards are told that a follower is alive.
+/// How often a connection notes, for all shards, that its follower is alive.
 const FOLLOWER_SEEN_MS: Millis = 250;
 
 #[derive(Default)]
@@ -217,12 +219,11 @@ impl ConnectionFetches {
         }
     }
 
-    fn share_follower_seen(&mut self, node: NodeId, ctx: &mut Context) {
+    fn share_follower_seen(&mut self, node: NodeId, ctx: &Context) {
         if self.follower_seen_at <= ctx.now.steady_ms && ctx.view.image.brokers.contains_key(&node)
         {
             self.follower_seen_at = ctx.now.steady_ms + FOLLOWER_SEEN_MS;
-            let shards = 0..ctx.node.capacity.shards as u16;
-            shards.for_each(|shard| ctx.out.post(shard, ShardMessage::FollowerSeen(node)));
+            ctx.node.saw_follower(node, ctx.now.steady_ms);
         }
     }
 
@@ -350,12 +351,13 @@ impl ConnectionFetches {
             && (fetch.deadline.is_none() || fetch.is_urgent || fetch.found_bytes >= fetch.min_bytes)
     }
 
+    /// Sends the response, and returns the size of its records.
     pub fn respond(
         &mut self,
         quota: &mut ConnectionQuota,
         stopwatch: &mut Stopwatch,
         call: &mut Call,
-    ) {
+    ) -> usize {
         let mut fetch = self.fetch.take().expect("a fetch is in progress");
         fetch.time(stopwatch, call.ctx.now_us);
         if fetch.defer_at.is_some() {
@@ -374,6 +376,7 @@ impl ConnectionFetches {
         }
         fetch.served.sort_unstable();
         let (ctx, listener) = (&*call.ctx, call.listener_name());
+        let newest_view = LazyCell::new(|| ctx.node.newest_view());
         let (session_id, mut parts) = (self.session.id, Vec::with_capacity(fetch.served.len()));
         for entry in self.session.entries_at(&fetch.served) {
             let mut fetched = entry.fetched.take().expect("every read has been answered");
@@ -382,7 +385,7 @@ impl ConnectionFetches {
             if entry.note_sent(&fetched) || fetch.is_full {
                 let (topic, index) = (&entry.topic, entry.index);
                 let current_leader = (fetched.state.error).and_then(|code| {
-                    ctx.newest_view.current_leader((topic, index), code, listener, ctx.me())
+                    newest_view.current_leader((topic, index), code, listener, ctx.me())
                 });
                 let Fetched { state, slice, .. } = fetched;
                 let records = match slice.records {
@@ -396,11 +399,13 @@ impl ConnectionFetches {
         }
         let throttle_ms = quota.throttle_ms(ctx.now.steady_ms);
         let pieces = fetch_response::encode(Head { throttle_ms, session_id, ..head(call) }, parts);
+        drop(newest_view);
         let send = |(bytes, slice)| Network::Send(call.connection, bytes, slice);
         call.ctx.out.network.extend(pieces.into_iter().map(send));
         if !self.session.is_incremental() {
             self.session.close(fetch.address, call.ctx);
         }
+        bytes
     }
 
     fn leave_out_unanswered(&mut self, fetch: &mut InProgress) {
@@ -477,6 +482,17 @@ impl ConnectionFetches {
         }
         left_out.iter().chain(&again).for_each(|slot| self.session.make_due(*slot));
         left_out.first().copied()
+    }
+
+    /// Goes on with a session that another shard has [suspended](Self::suspend).
+    pub fn resume(session: Session) -> Self {
+        Self { session, ..Self::default() }
+    }
+
+    /// Ends the session's watches, so that it can go to another shard. No fetch is in progress.
+    pub fn suspend(mut self, id: ConnectionId, ctx: &mut Context) -> Session {
+        self.session.unwatch_all(ctx.out.reply_to(Recipient::Connection(id), 0).address, ctx);
+        self.session
     }
 
     pub fn end_session(&mut self, id: ConnectionId, ctx: &mut Context) {

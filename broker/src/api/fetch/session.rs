@@ -17,15 +17,14 @@ use penstock_replication::FetchPosition;
 use crate::api::Call;
 use crate::context::Context;
 use crate::message::{Address, Fetched, PartitionRequest, ReplyTo};
+use crate::semaphore::Permits;
 use crate::view::Route;
 
-/// The limit on entries in all of a shard's sessions, as a multiple of what one request may list.
-const ENTRIES_PER_ELEMENT: usize = 2;
 /// The capacity, in entries, that a connection keeps between fetches that have no session.
 const KEPT_ROOM: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Session {
+pub(crate) struct Session {
     /// Zero for a session that ends with its one fetch.
     pub id: i32,
     next_epoch: i32,
@@ -34,8 +33,10 @@ pub(super) struct Session {
     vacant: Vec<u32>,
     slots_by_partition: HashMap<(TopicKey, i32), u32>,
     due: VecDeque<u32>,
-    /// How many of the shard's session entries are counted as this session's.
-    counted: usize,
+    /// An incremental session's part of the node's session entries.
+    counted: Option<Permits>,
+    /// A consumer's place among the node's sessions. A follower needs none.
+    _slot: Option<Permits>,
 }
 
 pub(super) struct Entry {
@@ -76,7 +77,7 @@ impl Entry {
     pub fn unwatch(&mut self, address: Address, ctx: &mut Context) {
         if let Some(route) = self.watched.take() {
             let reply_to = ReplyTo { address, request: 0, part: 0 };
-            ctx.out.request(route, reply_to, PartitionRequest::Unwatch);
+            ctx.out.request(ctx.view.current(route), reply_to, PartitionRequest::Unwatch);
         }
     }
 
@@ -100,16 +101,16 @@ impl Entry {
 }
 
 impl Session {
-    pub fn is_incremental(&self) -> bool {
+    pub(super) fn is_incremental(&self) -> bool {
         self.id != 0
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.slots_by_partition.is_empty()
     }
 
     /// Starts or continues a session as the request says, and tells whether it is a full fetch.
-    pub fn open(
+    pub(super) fn open(
         &mut self,
         request: &FetchRequest,
         is_follower: bool,
@@ -140,21 +141,16 @@ impl Session {
             }
         }
 
-        let (capacity, max_sessions) = (&ctx.node.capacity, ctx.node.config.fetch_session_slots);
-        let entries = ctx.fetch_sessions.entries - self.counted + self.slots_by_partition.len();
-        let fits = entries <= capacity.request_elements * ENTRIES_PER_ELEMENT;
-        let has_slot =
-            is_follower || ctx.fetch_sessions.sessions < max_sessions.div_ceil(capacity.shards);
-        if request.session_epoch == 0 && fits && has_slot && (is_follower || !self.is_empty()) {
-            self.id = ctx.rng.i32(1..);
-            ctx.fetch_sessions.sessions += 1;
-        }
-        if self.is_incremental() {
-            (ctx.fetch_sessions.entries, self.counted) = (entries, self.slots_by_partition.len());
-            if !fits {
-                self.close(address, ctx);
-                return Err(ErrorCode::FetchSessionIdNotFound);
+        let entries = self.slots_by_partition.len();
+        if request.session_epoch == 0 && (is_follower || entries > 0) {
+            let slot = ctx.node.fetch_sessions.try_acquire((!is_follower).into());
+            if let Some(permits) = slot.zip(ctx.node.session_entries.try_acquire(entries)) {
+                (self._slot, self.counted) = Some(permits).unzip();
+                self.id = ctx.rng.i32(1..);
             }
+        } else if self.counted.as_mut().is_some_and(|counted| !counted.try_resize(entries)) {
+            self.close(address, ctx);
+            return Err(ErrorCode::FetchSessionIdNotFound);
         }
         Ok(is_full)
     }
@@ -198,10 +194,8 @@ impl Session {
         self.vacant.push(slot);
     }
 
-    pub fn close(&mut self, address: Address, ctx: &mut Context) {
+    pub(super) fn close(&mut self, address: Address, ctx: &mut Context) {
         self.entries.drain(..).flatten().for_each(|mut entry| entry.unwatch(address, ctx));
-        ctx.fetch_sessions.sessions -= usize::from(self.is_incremental());
-        ctx.fetch_sessions.entries -= self.counted;
         if self.is_incremental() || self.entries.capacity() > KEPT_ROOM {
             *self = Self::default();
         }
@@ -209,12 +203,25 @@ impl Session {
         self.due.clear();
     }
 
-    pub fn entry(&mut self, slot: u32) -> Option<&mut Entry> {
+    /// Ends every watch, and has the next fetch read those partitions again.
+    pub(super) fn unwatch_all(&mut self, address: Address, ctx: &mut Context) {
+        for slot in 0..self.entries.len() as u32 {
+            if let Some(entry) = self.entry(slot) {
+                entry.unwatch(address, ctx);
+                self.make_due(slot);
+            }
+        }
+    }
+
+    pub(super) fn entry(&mut self, slot: u32) -> Option<&mut Entry> {
         self.entries.get_mut(slot as usize)?.as_mut()
     }
 
     /// `slots` must be in rising order.
-    pub fn entries_at<'a>(&'a mut self, slots: &[u32]) -> impl Iterator<Item = &'a mut Entry> {
+    pub(super) fn entries_at<'a>(
+        &'a mut self,
+        slots: &[u32],
+    ) -> impl Iterator<Item = &'a mut Entry> {
         let (mut entries, mut next) = (self.entries.iter_mut(), 0);
         slots.iter().filter_map(move |&slot| {
             let skipped = slot - std::mem::replace(&mut next, slot + 1);
@@ -223,13 +230,13 @@ impl Session {
     }
 
     /// Queues an entry to be read again. Responses to the entry's earlier reads no longer count.
-    pub fn make_due(&mut self, slot: u32) {
+    pub(super) fn make_due(&mut self, slot: u32) {
         let Some(entry) = self.entry(slot).filter(|entry| !entry.is_due) else { return };
         (entry.is_due, entry.read) = (true, 0);
         self.due.push_back(slot);
     }
 
-    pub fn next_due(&mut self) -> Option<(u32, &mut Entry)> {
+    pub(super) fn next_due(&mut self) -> Option<(u32, &mut Entry)> {
         // A forgotten entry stays in the queue, and is skipped here.
         let is_due = |slot: &u32| self.entries[*slot as usize].as_ref().is_some_and(|e| e.is_due);
         let slot = std::iter::from_fn(|| self.due.pop_front()).find(is_due)?;
@@ -238,7 +245,7 @@ impl Session {
         Some((slot, entry))
     }
 
-    pub fn request_hash(&self) -> RequestHash {
+    pub(super) fn request_hash(&self) -> RequestHash {
         let (mut list, mut offsets) = (DefaultHasher::new(), DefaultHasher::new());
         for entry in self.entries.iter().flatten() {
             (&entry.topic, entry.index).hash(&mut list);
@@ -248,7 +255,7 @@ impl Session {
     }
 
     /// Rotates a new session's queue, so that the entry in `slot` is read first.
-    pub fn serve_from(&mut self, slot: u32) {
+    pub(super) fn serve_from(&mut self, slot: u32) {
         self.due.rotate_left((slot as usize).min(self.due.len()));
     }
 }

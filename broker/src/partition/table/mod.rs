@@ -1,6 +1,7 @@
 //! A shard's replicas, and what they share: timers, the descriptor budget, the checkpoint queue and
 //! the names of directories that are being removed. An idle replica is in none of the lists.
 
+mod moves;
 mod removals;
 mod scheduler;
 mod scrubs;
@@ -13,17 +14,22 @@ use foldhash::HashMap;
 use penstock_controller::LogEnd;
 use penstock_core::{ErrorCode, Millis, PartitionId, TopicId};
 use penstock_replication::{Fetchers, Source};
-use penstock_storage::log::{Checkpoint, Log};
+use penstock_storage::log::{Checkpoint, Log, Write, WriteError};
 use slotmap::SlotMap;
 
 use super::leader::reject_append;
 use super::storage::{CheckpointState, Storage, end_of};
 use super::{Replica, Role};
 use crate::context::{Context, Lateness};
+use crate::load::{REQUEST, Work};
 use crate::message::{
-    Fetched, PartitionRequest, Removal, ReplicaChange, ReplicaJobResult, ReplyTo, ShardResponse,
-    Slot,
+    Fetched, Move, PartitionRequest, Removal, ReplicaChange, ReplicaJobResult, ReplyTo,
+    ShardResponse, Slot,
 };
+use crate::semaphore::Permits;
+
+/// How often a shard asks for one of the node's compaction permits while none is free.
+const COMPACTION_RETRY_MS: Millis = 100;
 
 #[derive(Default)]
 pub(crate) struct Replicas {
@@ -41,7 +47,10 @@ pub(crate) struct Replicas {
     removals: removals::Removals,
     /// The replicas that are due for compaction, by urgency. One is compacted at a time.
     compaction_queue: BinaryHeap<(u64, Slot)>,
-    compacting: Option<Slot>,
+    compacting: Option<(Slot, Permits)>,
+    /// No compaction starts before this time, because other shards have the node's permits.
+    compaction_retry_ms: Millis,
+    moves: moves::Moves,
     schedule: scheduler::Schedule,
     scrubs: scrubs::Scrubs,
 }
@@ -57,6 +66,10 @@ struct Entry {
     open_files: usize,
     /// The fetcher that has this replica.
     follows: Option<Source>,
+    /// The replica's work since the last load report.
+    work: Work,
+    /// The move that the replica makes as soon as it can.
+    departure: Option<Arc<Move>>,
 }
 
 impl Replicas {
@@ -73,21 +86,42 @@ impl Replicas {
         self.wake(*self.slots.get(&id)?)
     }
 
+    fn insert(&mut self, replica: impl FnOnce(Slot) -> Replica) -> Slot {
+        let slot = self.entries.insert_with_key(|slot| Entry {
+            replica: replica(slot),
+            is_woken: false,
+            is_active: false,
+            is_removed: false,
+            is_unwanted: false,
+            timer: None,
+            open_files: 0,
+            follows: None,
+            work: 0,
+            departure: None,
+        });
+        self.slots.insert(self.entries[slot].replica.id, slot);
+        self.wake(slot);
+        slot
+    }
+
+    pub fn written(
+        &mut self,
+        slot: Slot,
+        write: Write,
+        outcome: Result<(), WriteError>,
+        ctx: &mut Context,
+    ) {
+        self.count_work(slot, REQUEST + write.size() as Work, ctx);
+        self.wake(slot).expect("a replica outlasts its write").written(write, outcome, ctx);
+    }
+
     pub fn change(&mut self, change: ReplicaChange, ctx: &mut Context) {
         match change {
             ReplicaChange::Add { id, dir, is_found } => {
-                let slot = self.entries.insert_with_key(|slot| Entry {
-                    replica: Replica { owns_dir: is_found, ..Replica::new(slot, id, dir, ctx) },
-                    is_woken: false,
-                    is_active: false,
-                    is_removed: false,
-                    is_unwanted: false,
-                    timer: None,
-                    open_files: 0,
-                    follows: None,
+                self.insert(|slot| Replica {
+                    owns_dir: is_found,
+                    ..Replica::new(slot, id, dir, ctx)
                 });
-                self.slots.insert(id, slot);
-                self.wake(slot);
             }
             ReplicaChange::Update(id) => self.wake_partition(id).expect("it was added").update(ctx),
             ReplicaChange::Remove { id, is_unwanted } => {
@@ -116,6 +150,7 @@ impl Replicas {
         ctx: &mut Context,
     ) {
         if let Some(&slot) = self.slots.get(&id) {
+            self.count_work(slot, REQUEST / 4, ctx);
             let replica = &mut self.entries[slot].replica;
             if replica.handle(reply_to, request, ctx) || replica.storage.has_failed() {
                 self.wake(slot);
@@ -215,11 +250,8 @@ impl Replicas {
                 self.checkpointing = Some(slot);
             }
         }
-        while self.compacting.is_none()
-            && let Some((_, slot)) = self.compaction_queue.pop()
-        {
-            self.compacting =
-                self.wake(slot).map(|replica| replica.start_compaction(ctx)).and(Some(slot));
+        while self.compaction_due_ms().is_some_and(|due| due <= ctx.now.steady_ms) {
+            self.start_compaction(ctx);
         }
         if self.woken.is_empty() {
             return false;
@@ -231,7 +263,27 @@ impl Replicas {
         true
     }
 
+    /// When to start the next compaction, if one waits.
+    fn compaction_due_ms(&self) -> Option<Millis> {
+        (!self.compaction_queue.is_empty() && self.compacting.is_none())
+            .then_some(self.compaction_retry_ms)
+    }
+
+    #[cold]
+    fn start_compaction(&mut self, ctx: &mut Context) {
+        let Some(permit) = ctx.node.compactions.try_acquire(1) else {
+            self.compaction_retry_ms = ctx.now.steady_ms + COMPACTION_RETRY_MS;
+            return;
+        };
+        let (_, slot) = self.compaction_queue.pop().expect("a compaction waits");
+        let started = self.wake(slot).map(|replica| replica.start_compaction(ctx));
+        self.compacting = started.and(Some((slot, permit)));
+    }
+
     fn advance_one(&mut self, slot: Slot, fetchers: &mut Fetchers<Slot>, ctx: &mut Context) {
+        if self.entries[slot].departure.is_some() && self.depart(slot, fetchers, ctx) {
+            return;
+        }
         let entry = &mut self.entries[slot];
         let replica = &mut entry.replica;
         entry.is_woken = false;
@@ -266,8 +318,12 @@ impl Replicas {
         {
             self.checkpointing.take_if(|current| *current == slot);
         }
-        if hangs || replica.compacting.is_none() {
-            self.compacting.take_if(|current| *current == slot);
+        if (hangs || replica.compacting.is_none())
+            && self.compacting.take_if(|current| current.0 == slot).is_some()
+            && ctx.node.capacity.compactions < ctx.node.capacity.shards
+        {
+            // The shards that wait get their chance at the permit.
+            self.compaction_retry_ms = ctx.now.steady_ms + COMPACTION_RETRY_MS;
         }
         if hangs || replica.late_io.has_slow_job() {
             self.scrubs.go_on_without(slot);

@@ -85,6 +85,7 @@ impl Replicas {
             self.timers.first().map(|timer| timer.0),
             self.removals.next_deadline(),
             retention,
+            self.compaction_due_ms(),
             Some(self.scrubs.due_ms),
             self.schedule.has_work().then_some(0),
         ];

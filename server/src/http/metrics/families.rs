@@ -105,6 +105,13 @@ fn shards(scrape: &Scrape, out: &mut Exposition) {
         |it| u8::from(it.is_responsive).into());
     each("penstock_shard_connections", "Client connections that the shard serves.", |it| it.connections as f64);
     each("penstock_shard_replicas", "Replicas that the shard owns.", |it| it.replicas as f64);
+    each("penstock_shard_turns_total", "Turns of the shard's event loop.", |it| it.events.turns as f64);
+    each("penstock_shard_messages_total", "Messages that the shard has sent to other shards.",
+        |it| it.events.cross_core_messages as f64);
+    each("penstock_shard_connections_moved_total", "Connections that have moved to the shard.",
+        |it| it.events.connections_moved as f64);
+    each("penstock_shard_replicas_moved_total", "Replicas that have moved to the shard.",
+        |it| it.events.replicas_moved as f64);
 }
 
 #[rustfmt::skip]

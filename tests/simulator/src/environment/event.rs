@@ -1,6 +1,6 @@
 //! The events that the clock schedules, and their payloads.
 
-use penstock_broker::{Job, Message, Slot, ToControl};
+use penstock_broker::{Job, Message, MovedConnection, Slot, ToControl};
 use penstock_core::metadata::RaftState;
 use penstock_storage::log::{Write, WriteError};
 
@@ -31,6 +31,7 @@ pub enum Envelope {
     Written(Slot, Write, Result<(), WriteError>),
     /// An accepted connection, with its serial number.
     Connection(Socket, u64),
+    Moved(Socket, Box<MovedConnection>),
     ToControl(Vec<ToControl>),
     Persisted(u64),
     Shutdown,

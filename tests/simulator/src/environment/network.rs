@@ -116,6 +116,11 @@ impl Environment {
         self.send(socket, Packet::Connected);
     }
 
+    /// Gives a socket to another thread of its process.
+    pub fn hand_over(&mut self, socket: Socket, to: Actor) {
+        self.network.ends[socket.0].owner = Some(to);
+    }
+
     pub fn send(&mut self, from: Socket, packet: Packet) {
         let at = self.arrival(from);
         self.clock.schedule(at, Event::Packet(from.peer(), packet));

@@ -51,7 +51,7 @@ impl ControlThread {
                 }
                 Envelope::Persisted(seq) => Input::Persisted { seq },
                 Envelope::Shutdown => Input::Shutdown,
-                Envelope::ToShard(_) | Envelope::Written(..) => {
+                Envelope::ToShard(_) | Envelope::Written(..) | Envelope::Moved(..) => {
                     unreachable!("the envelope is for a shard")
                 }
             };

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::sync::Arc;
 
-use penstock_broker::{Capacity, Control, Node, Shard};
+use penstock_broker::{Capacity, Control, Node, Resources, Shard};
 use penstock_config::NodeConfig;
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{Millis, Now};
@@ -97,7 +97,9 @@ impl Process {
         let descriptors = pick(&mut env.rng, &[24, 4096, 4096]);
         let capacity = Capacity {
             replicas_per_turn: env.plan.replicas_per_turn,
-            ..Capacity::new(&config, shards, descriptors, u64::MAX)
+            load_window_ms: env.plan.load_window_ms,
+            compactions: pick(&mut env.rng, &[1, shards.max(1)]),
+            ..Capacity::new(&config, shards, Resources::with_descriptors(descriptors))
         };
         let (dirs, now) = (data_dirs::open(&*disk, &config, None, &mut env.rng)?, shared.now(env));
         let node = Arc::new(Node::new(config, dirs.cluster_id, disk, capacity));
@@ -105,6 +107,9 @@ impl Process {
             Control::open(node.clone(), dirs.voters, dirs.credentials, env.rng.u64(..), now)?;
         if is_old {
             control.limit_level(FeatureLevel::V1);
+        }
+        if env.rng.bool() {
+            control.shuffle_replicas(env.rng.u64(..));
         }
         let shards = (0..shards).map(|index| {
             let shard = Shard::new(node.clone(), index as u16, env.rng.u64(..), now);

@@ -5,20 +5,32 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use bytes::{Bytes, BytesMut};
 use penstock_broker::{
-    Frame, Job, Message, Network, Pressure, Shard, ShardIo, Slot, ToControl, Written,
+    Frame, Job, Message, MovedConnection, Network, Pressure, Shard, ShardIo, Slot, ToControl,
+    Written,
 };
+use penstock_core::Millis;
 use penstock_protocol::{ConnectionId, ReadInterest, frame};
 use penstock_storage::log::Write;
 
 use super::process::Shared;
 use crate::actor::Actor;
 use crate::environment::{DiskWork, Envelope, Environment, Packet, Socket, is_rpc};
+use crate::plan::pick;
 
 pub struct ShardThread {
     pub mailbox: Vec<Envelope>,
     me: Actor,
     shard: Shard,
     connections: Vec<Connection>,
+    cpu: Cpu,
+}
+
+/// A made-up CPU time. The shard's load changes at random, so connections and replicas keep moving.
+#[derive(Default)]
+struct Cpu {
+    used_us: u64,
+    read_at_ms: Millis,
+    percent: u64,
 }
 
 struct Connection {
@@ -36,6 +48,7 @@ struct Io<'a> {
     me: Actor,
     mailbox: &'a mut Vec<Envelope>,
     connections: &'a mut Vec<Connection>,
+    cpu: &'a mut Cpu,
     shared: &'a mut Shared,
     env: &'a mut Environment,
     /// In this turn no socket is read, and memory and descriptors are short.
@@ -59,18 +72,22 @@ impl Connection {
 
 impl ShardThread {
     pub fn new(me: Actor, shard: Shard) -> Self {
-        Self { mailbox: Vec::new(), me, shard, connections: Vec::new() }
+        Self { mailbox: Vec::new(), me, shard, connections: Vec::new(), cpu: Cpu::default() }
     }
 
     pub fn turn(&mut self, shared: &mut Shared, env: &mut Environment) {
-        let (Self { mailbox, me, shard, connections }, now) = (self, shared.now(env));
+        let (Self { mailbox, me, shard, connections, cpu }, now) = (self, shared.now(env));
         let has_backpressure = env.rng.u32(..env.plan.backpressure_odds) == 0;
         if has_backpressure {
             env.totals.add("turns with backpressure", 1);
             env.clock.wake(*me, env.clock.now + 1);
         }
-        let mut io = Io { me: *me, mailbox, connections, shared, env, has_backpressure };
+        let mut io = Io { me: *me, mailbox, connections, cpu, shared, env, has_backpressure };
+        let moved_before = shard.counts().events.replicas_moved;
         let deadline_ms = shard.turn(now, now.steady_ms * 1000, &mut io);
+        if let moved @ 1.. = shard.counts().events.replicas_moved - moved_before {
+            env.totals.add("replicas moved between shards", moved);
+        }
         shared.wake(*me, deadline_ms, env);
     }
 }
@@ -86,6 +103,15 @@ impl ShardIo for Io<'_> {
         self.shared.now(self.env).steady_ms * 1000
     }
 
+    fn cpu_us(&mut self) -> u64 {
+        let (cpu, now) = (&mut *self.cpu, self.env.clock.now);
+        cpu.used_us += (now - std::mem::replace(&mut cpu.read_at_ms, now)) * 10 * cpu.percent;
+        if self.env.rng.u8(..20) == 0 {
+            cpu.percent = pick(&mut self.env.rng, &[0, 10, 60, 100]);
+        }
+        cpu.used_us
+    }
+
     fn deliver(&mut self, shard: &mut Shard) {
         for envelope in self.mailbox.drain(..) {
             match envelope {
@@ -94,6 +120,9 @@ impl ShardIo for Io<'_> {
                 Envelope::Connection(socket, serial) => {
                     let id = shard.accept(0, SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), serial);
                     self.connections.push(Connection::new(id, socket));
+                }
+                Envelope::Moved(socket, state) => {
+                    self.connections.push(Connection::new(shard.adopt(*state), socket));
                 }
                 _ => unreachable!("the other envelopes are for the control thread"),
             }
@@ -188,6 +217,17 @@ impl ShardIo for Io<'_> {
                 self.env.close(self.connections.remove(index).socket)
             }
         }
+    }
+
+    fn move_connection(&mut self, id: ConnectionId, to: usize, state: MovedConnection) {
+        let at = self.connections.iter().position(|it| it.id == id && !it.is_broken);
+        let Some(Connection { socket, .. }) = at.map(|at| self.connections.remove(at)) else {
+            return;
+        };
+        let to = Actor::Shard(self.shared.incarnation.node, to);
+        self.env.totals.add("connections moved between shards", 1);
+        self.env.hand_over(socket, to);
+        self.shared.post(self.me, to, Envelope::Moved(socket, Box::new(state)), self.env);
     }
 
     fn run(&mut self, job: Job) {
