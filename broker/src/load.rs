@@ -53,8 +53,13 @@ impl ShardLoads {
         self.0[usize::from(shard)].store(load, Relaxed);
     }
 
-    pub fn idlest(&self) -> ShardId {
-        (0..self.0.len() as ShardId).min_by_key(|shard| self.get(*shard)).expect("it has a shard")
+    /// The shard with the least load, where one on another NUMA node than `from` counts as busier.
+    pub fn idlest(&self, from: ShardId, numa_nodes: &[usize]) -> ShardId {
+        let is_far = |shard: ShardId| {
+            numa_nodes.get(usize::from(shard)) != numa_nodes.get(usize::from(from))
+        };
+        let load = |shard: &ShardId| self.get(*shard) + Load::from(is_far(*shard)) * percent(20);
+        (0..self.0.len() as ShardId).min_by_key(load).expect("it has a shard")
     }
 
     /// Counts a connection's load on its new shard before that shard has measured it, so that

@@ -14,12 +14,14 @@ pub struct Budget {
     own: usize,
     borrowed: usize,
     common: Arc<AtomicUsize>,
+    common_total: usize,
 }
 
 impl Budget {
     pub fn new(total: usize, shards: usize) -> Self {
         let own = if shards > 1 { total / 2 / shards } else { total };
-        Self { own, borrowed: 0, common: Arc::new(AtomicUsize::new(total - own * shards.max(1))) }
+        let common_total = total - own * shards.max(1);
+        Self { own, borrowed: 0, common: Arc::new(AtomicUsize::new(common_total)), common_total }
     }
 
     /// How much the shard may use without borrowing more.
@@ -50,6 +52,11 @@ impl Budget {
         }
     }
 
+    /// Whether the shards together have borrowed at most half of what there is to lend.
+    pub(crate) fn is_ample(&self) -> bool {
+        self.common.load(Relaxed) >= self.common_total / 2
+    }
+
     /// Whether this shard holds borrowed memory while little is left for the others.
     pub(crate) fn is_crowding_others(&self) -> bool {
         self.borrowed > 0 && self.common.load(Relaxed) < STEP
@@ -58,7 +65,7 @@ impl Budget {
 
 impl Clone for Budget {
     fn clone(&self) -> Self {
-        Self { own: self.own, borrowed: 0, common: self.common.clone() }
+        Self { borrowed: 0, common: self.common.clone(), ..*self }
     }
 }
 
@@ -72,7 +79,7 @@ mod tests {
         let mut other = busy.clone();
         assert!(busy.covers(130 * STEP) && !busy.covers(130 * STEP + 1));
         assert!(other.covers(2 * STEP) && !other.covers(2 * STEP + 1));
-        assert!(busy.is_crowding_others() && !other.is_crowding_others());
+        assert!(busy.is_crowding_others() && !other.is_crowding_others() && !other.is_ample());
         busy.trim(10 * STEP);
         assert!(other.covers(100 * STEP) && !other.covers(130 * STEP));
         busy.trim(0);

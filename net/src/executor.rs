@@ -34,20 +34,24 @@ pub fn spawn_shard(
     })
 }
 
-/// Lets a reactor wait from inside a shard's executor. The executor watches an eventfd, since a ring
-/// that defers its completions does not show them to a poll of its own descriptor.
+/// Lets a reactor wait from inside a shard's executor.
 pub struct Parking {
     watched: PollableFd<RawFd>,
-    event: EventFd,
+    /// What the executor watches in place of a ring that cannot be polled.
+    event: Option<EventFd>,
 }
 
 impl Parking {
-    pub fn new() -> io::Result<Self> {
-        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self {
-            watched: PollableFd::new(event.as_raw_fd()).expect("this runs on a shard"),
-            event,
-        })
+    /// `reactor` must outlive this value.
+    pub fn new<F>(reactor: &Reactor<F>) -> io::Result<Self> {
+        let (descriptor, event) = match reactor.ring().pollable() {
+            Some(ring) => (ring, None),
+            None => {
+                let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+                (event.as_raw_fd(), Some(event))
+            }
+        };
+        Ok(Self { watched: PollableFd::new(descriptor).expect("this runs on a shard"), event })
     }
 
     /// Waits as [`Reactor::wait`] does, but parks in the executor after `LINGER`.
@@ -62,7 +66,9 @@ impl Parking {
 
     async fn park<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
         // If the kernel has no memory for this, the shard takes a turn and waits in its ring again.
-        if reactor.signal_events(Some(self.event.as_raw_fd())).is_err() {
+        if let Some(event) = &self.event
+            && reactor.ring().signal_events(Some(event.as_raw_fd())).is_err()
+        {
             return;
         }
         // An event from before the registration signals nothing, so this poll looks for one.
@@ -71,8 +77,10 @@ impl Parking {
             let _ = glommio::future::timeout(timeout, self.watched.readable()).await;
             reactor.poll(Duration::ZERO);
         }
-        reactor.signal_events(None).expect("an eventfd is registered");
-        // The read clears the count, and fails if that is zero already.
-        _ = self.event.read();
+        if let Some(event) = &self.event {
+            reactor.ring().signal_events(None).expect("an eventfd is registered");
+            // The read clears the count, and fails if that is zero already.
+            _ = event.read();
+        }
     }
 }

@@ -205,6 +205,13 @@ impl<F> Outbound<F> {
                 let room = &mut scratch[filled..end];
                 let taken = match first {
                     Chunk::Memory(bytes) => io::Read::read(&mut &bytes[..], room)?,
+                    Chunk::File { in_memory, .. } if !in_memory.is_empty() => {
+                        let mut rest = &mut room[..];
+                        in_memory
+                            .iter()
+                            .try_for_each(|it| io::Write::write(&mut rest, it).map(drop))?;
+                        room.len()
+                    }
                     Chunk::File { descriptor, position, .. } => {
                         read_range(*descriptor, *position, room)?
                     }

@@ -1,7 +1,7 @@
 //! A thread's own io_uring ring, and why the kernel may refuse one.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use io_uring::{IoUring, cqueue, opcode, squeue, types};
@@ -110,6 +110,14 @@ impl Ring {
         Ok(Self { ring, backlog: Vec::new() })
     }
 
+    /// The ring's descriptor, unless the ring defers its completions and so does not show them to a
+    /// poll.
+    pub fn pollable(&self) -> Option<RawFd> {
+        (!self.ring.params().is_setup_single_issuer()).then(|| self.ring.as_raw_fd())
+    }
+
+    /// Before Linux 5.18 this waits for every entry in flight, and a watch never ends. So only a ring
+    /// that is not [`pollable`](Self::pollable) may be asked.
     pub fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
         let submitter = self.ring.submitter();
         eventfd.map_or_else(|| submitter.unregister_eventfd(), |it| submitter.register_eventfd(it))

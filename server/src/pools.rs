@@ -52,8 +52,9 @@ impl Pools {
                     &format!("cold-{dir}"),
                     capacity.cold_readers,
                 )?,
-                // Each shard may have a probe and a measurement running.
-                health: pool("health", 2 * shards.min(8))?,
+                // Each shard may have a probe and a measurement running. A probe that had to queue
+                // would make a slow directory look hung.
+                health: pool("health", 2 * shards)?,
                 writeback: pool("writeback", shards.div_ceil(4))?,
                 allocation: pool("allocation", shards.div_ceil(4))?,
                 writers: (dirs > 1)

@@ -111,7 +111,8 @@ fn reactor(
         SendPath::Splice => FileSender::splicing()
             .map_err(|error| format!("cannot make a pipe for fetch.send.path=splice: {error}"))?,
     });
-    Ok((reactor, Parking::new().map_err(|error| format!("cannot make an eventfd: {error}"))?))
+    let parking = Parking::new(&reactor).map_err(|it| format!("cannot make an eventfd: {it}"))?;
+    Ok((reactor, parking))
 }
 
 impl ShardThread {
@@ -304,6 +305,7 @@ impl ShardIo for ShardThread {
         self.reactor.flush();
         Pressure {
             is_short_of_memory: self.reactor.is_short_of_memory(),
+            has_memory_to_spare: self.reactor.has_memory_to_spare(),
             files_to_spare: self.reactor.files_to_spare(),
         }
     }

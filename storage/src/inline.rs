@@ -3,7 +3,7 @@
 //! On ext4, io_uring hands every buffered write to a kernel worker, which costs several times as
 //! much as copying a small batch into the page cache. But a direct `pwrite` may block on the
 //! journal or on writeback, and a shard must not block. So no write is inline while its own log
-//! syncs. While another log syncs, the shortest sleep counts as a stall. After a stall the shard's
+//! syncs. While another log syncs, a much shorter wait counts as a stall. After a stall the shard's
 //! writes use the ring for long enough to bound the time lost.
 
 use std::io::IoSlice;

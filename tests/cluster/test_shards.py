@@ -67,6 +67,18 @@ def test_a_pipeline_of_produces_keeps_its_order_as_its_connection_moves(start_no
     assert Scrape(node)("shard_connections") == len(writers)
 
 
+@pytest.mark.parametrize("before", range(14, 19))
+def test_a_connection_does_not_move_away_from_a_batch_that_it_must_retry(start_node, before):
+    """One value of `before` has the rejected batch come just as its connection is due to move."""
+    writers = on_each_shard(start_node(with_http()))
+    topic = writers[0].create(config={"max.message.bytes": 1000}).name
+    for writer, producer in [(one, one.new_producer_id()) for one in writers]:
+        assert {writer.produce(topic, batch([b"x"])).error for _ in range(before)} == {wire.NONE}
+        first, second = (batch([bytes(size)], producer, 0, n) for n, size in enumerate([2000, 1]))
+        assert writer.produce(topic, first).error == wire.MESSAGE_TOO_LARGE
+        assert writer.produce(topic, second).error == wire.OUT_OF_ORDER_SEQUENCE_NUMBER
+
+
 def test_without_balancing_no_connection_moves(start_node):
     node = start_node(with_http(shard_balance_enable="false"))
     write_in_pipelines(node)

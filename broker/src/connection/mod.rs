@@ -113,7 +113,7 @@ impl Connection {
             partitions_in_flight: 0,
             held: None,
             unsent: Unsent::default(),
-            fetches: ConnectionFetches::default(),
+            fetches: ConnectionFetches::new(connection_number, Default::default()),
             was_muted: false,
             was_redirected_blindly: false,
             usage: Usage::default(),
@@ -208,10 +208,11 @@ impl Connection {
                 return;
             }
             self.quota.spend(QuotaType::ProducedBytes, frame.len(), &self.client, ctx);
-            self.usage.produced(frame.len(), ctx);
+            self.usage.count(frame.len(), ctx);
             self.destination = self.destination.or_else(|| self.usage.destination(ctx));
         }
         ctx.out.asked = Asked::Nobody;
+        let rejections = ctx.connection_rejections.recorded;
         let mut call = self.call(api::Header::default(), number, ctx);
         let step = if let Err(fault) = allowed {
             Step::Close(fault)
@@ -227,6 +228,7 @@ impl Connection {
         let header = call.header;
         let state = self.begin(step, call);
         self.usage.asked(ctx);
+        self.stay_if_rejected(rejections, ctx);
         self.requests.push_back(InFlight { header, state, stopwatch });
     }
 
@@ -289,7 +291,9 @@ impl Connection {
         let pending = self.requests.get_mut((reply_to.request - self.first) as usize);
         match pending.expect("a request stays until all its responses are in") {
             InFlight { state: State::Produce(produce), stopwatch, .. } => {
-                produce.handle_response(reply_to, response, stopwatch, ctx)
+                let rejections = ctx.connection_rejections.recorded;
+                produce.handle_response(reply_to, response, stopwatch, ctx);
+                self.stay_if_rejected(rejections, ctx);
             }
             InFlight { state: State::Gather(gather), .. } => gather.put(reply_to.part, response),
             _ => unreachable!("no other state has sent a request"),

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use penstock_core::Millis;
 use penstock_protocol::ConnectionId;
 
 use super::{Connection, SaslSession, Unsent};
@@ -48,7 +49,8 @@ pub(super) struct Usage {
     balance_from: u64,
     /// In how many windows the connection has worked for several shards.
     spread_windows: u64,
-    has_produced: bool,
+    /// The connection stays until this time, since its shard holds back some of its batches.
+    pinned_until_ms: Millis,
 }
 
 /// A connection's state, on its way to another shard.
@@ -88,11 +90,6 @@ impl Usage {
         (count == STREAK && self.window >= self.streak_from).then_some(shard)
     }
 
-    pub fn produced(&mut self, bytes: usize, ctx: &mut Context) {
-        self.has_produced = true;
-        self.count(bytes, ctx);
-    }
-
     /// Counts a request that has this many bytes of records.
     pub fn count(&mut self, bytes: usize, ctx: &mut Context) {
         if self.window != ctx.load.window {
@@ -126,10 +123,7 @@ impl Usage {
         if home.is_some_and(|home| home != me) {
             self.follow_from = next;
         }
-        // The batches behind a rejected one are held back by this shard alone.
-        if !ctx.node.config.balances_shards
-            || (self.has_produced && ctx.connection_rejections.is_in_force(ctx.now.steady_ms))
-        {
+        if !ctx.node.config.balances_shards || ctx.now.steady_ms <= self.pinned_until_ms {
             return None;
         }
         let (mine, share) =
@@ -142,7 +136,8 @@ impl Usage {
             _ if !may_balance || share == 0 || (home == Some(me) && mine < OVERLOADED) => {
                 return None;
             }
-            _ => Some(loads.idlest()).filter(|to| evens_out(mine, loads.get(*to), share))?,
+            _ => Some(loads.idlest(me, &ctx.node.numa_nodes))
+                .filter(|to| evens_out(mine, loads.get(*to), share))?,
         };
         loads.transfer(me, to, share);
         Some(to)
@@ -155,6 +150,15 @@ fn evens_out(from: Load, to: Load, share: Load) -> bool {
 }
 
 impl Connection {
+    /// Keeps the connection here if the shard has recorded a rejection since it had `recorded_before`.
+    /// Only this shard can hold back the batches behind the rejected one.
+    pub(super) fn stay_if_rejected(&mut self, recorded_before: u64, ctx: &Context) {
+        if ctx.connection_rejections.recorded != recorded_before {
+            self.usage.pinned_until_ms = ctx.connection_rejections.expiry_ms(ctx.now.steady_ms);
+            self.destination = None;
+        }
+    }
+
     pub(super) fn leave(self, ctx: &mut Context) -> MovedConnection {
         MovedConnection {
             peer: self.peer,
@@ -185,7 +189,7 @@ impl Connection {
             sasl: moved.sasl,
             held: moved.held,
             unsent: moved.unsent,
-            fetches: ConnectionFetches::resume(moved.session),
+            fetches: ConnectionFetches::new(moved.number, moved.session),
             was_redirected_blindly: moved.was_redirected_blindly,
             usage,
             ..Self::new(id, moved.listener, moved.peer, moved.number, ctx)

@@ -104,13 +104,15 @@ pub(crate) struct OutgoingRpc {
 #[derive(Clone, Copy, Debug)]
 pub struct Pressure {
     pub is_short_of_memory: bool,
+    /// Whether the whole node has ample memory for requests.
+    pub has_memory_to_spare: bool,
     /// How many more files the shard's responses may hold open.
     pub files_to_spare: usize,
 }
 
 impl Default for Pressure {
     fn default() -> Self {
-        Self { is_short_of_memory: false, files_to_spare: usize::MAX }
+        Self { is_short_of_memory: false, has_memory_to_spare: true, files_to_spare: usize::MAX }
     }
 }
 

@@ -20,8 +20,8 @@ const MAX_FRESH_STARTS: u8 = 8;
 pub(crate) struct RejectedSequences {
     entries: BTreeMap<(ProducerId, i32, TopicKey), Rejection>,
     max_age_ms: Millis,
-    /// When the last entry will have expired.
-    expires_ms: Millis,
+    /// How many rejections have been recorded.
+    pub recorded: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -50,12 +50,12 @@ impl RejectedSequences {
     /// sequence.
     pub fn new(producer_expiration_ms: i64) -> Self {
         let max_age_ms = MAX_AGE_MS.min(producer_expiration_ms as u64);
-        Self { entries: BTreeMap::new(), max_age_ms, expires_ms: 0 }
+        Self { entries: BTreeMap::new(), max_age_ms, recorded: 0 }
     }
 
-    /// Whether any batch may still be held back.
-    pub fn is_in_force(&self, now_ms: Millis) -> bool {
-        !self.entries.is_empty() && now_ms <= self.expires_ms
+    /// When a rejection that is recorded now holds back no more batches.
+    pub fn expiry_ms(&self, now_ms: Millis) -> Millis {
+        now_ms + self.max_age_ms
     }
 
     /// Takes out one partition's entries.
@@ -66,7 +66,6 @@ impl RejectedSequences {
 
     pub fn merge(&mut self, other: Self) {
         self.entries.extend(other.entries);
-        self.expires_ms = self.expires_ms.max(other.expires_ms);
     }
 
     /// Records that `batch` was rejected. The producer's later batches will be rejected with
@@ -88,7 +87,7 @@ impl RejectedSequences {
             let median = *times.select_nth_unstable(MAX_ENTRIES / 2).1;
             self.entries.retain(|_, rejection| rejection.at_ms > median);
         }
-        self.expires_ms = at_ms + self.max_age_ms;
+        self.recorded += 1;
         let rejection = Rejection {
             epoch: batch.epoch,
             sequence: batch.first,

@@ -152,6 +152,7 @@ impl Load {
             log_start: Offset::NONE,
         };
         let read = Read {
+            reader: 0,
             position,
             follower: None,
             may_use_follower: false,

@@ -69,14 +69,6 @@ pub(crate) struct Address {
     pub recipient: Recipient,
 }
 
-impl Address {
-    /// A number by which a log tells its readers apart.
-    pub fn reader_id(self) -> u64 {
-        let connection = if let Recipient::Connection(id) = self.recipient { id.0 } else { 0 };
-        connection << 16 | u64::from(self.shard)
-    }
-}
-
 /// The part of a shard that awaits a response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Recipient {

@@ -12,6 +12,7 @@ use penstock_storage::log::{Slice, TimestampAndOffset};
 use penstock_storage::transactions::OpenTxn;
 
 use crate::metrics::AppendTimings;
+use crate::node::ConnectionNumber;
 
 pub(crate) enum PartitionRequest {
     Append(Append),
@@ -93,6 +94,8 @@ impl IsolationLevel {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Read {
+    /// Tells a log's readers apart, whichever shard they are on. It is 0 for the broker's own reads.
+    pub reader: ConnectionNumber,
     pub position: FetchPosition,
     /// Set if the reader is a follower.
     pub follower: Option<(NodeId, BrokerEpoch)>,

@@ -27,7 +27,7 @@ use crate::metrics::AppendTimings;
 
 /// How long to wait before proposing again an ISR change that the controller did not apply.
 const ISR_RESEND_MS: Millis = 200;
-/// New batches stay in memory for the followers, unless the high watermark has been stuck this long.
+/// Batches stay in memory for the followers until a check finds the high watermark stuck this long.
 const KEEP_IN_MEMORY_MS: Millis = 50;
 /// How long a log whose write has failed waits before it tries to flush again.
 const FLUSH_RETRY_MS: Millis = 1000;
@@ -348,7 +348,7 @@ impl Replica {
         }
         let is_wanted = self.state.isr.len() >= self.min_isr.max(2)
             && now_ms < leader.progress_ms + KEEP_IN_MEMORY_MS
-            && !ctx.pressure.is_short_of_memory;
+            && ctx.pressure.has_memory_to_spare;
         log.keep_in_memory_from(is_wanted.then_some(self.high_watermark));
     }
 

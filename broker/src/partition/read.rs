@@ -16,7 +16,8 @@ use crate::message::{
 };
 use crate::metrics::Micros;
 
-/// How long a follower may go without hearing that the high watermark has moved.
+/// How long a follower's watch may go without the new high watermark. The follower then gets that
+/// when its long poll ends.
 const TELL_FOLLOWERS_MS: Millis = 100;
 
 pub(super) struct Watch {
@@ -90,7 +91,8 @@ impl Replica {
         let concerns_followers = is_overdue
             || ctx.node.config.serves_nearest_replica
             || before.is_none_or(|before| (before.0, before.2) != (ends.0, ends.2));
-        self.tell_followers_at = (!concerns_followers && self.state.replicas.len() > 1)
+        let has_followers = matches!(self.role, Role::Leader(_)) && self.state.replicas.len() > 1;
+        self.tell_followers_at = (!concerns_followers && has_followers)
             .then(|| self.tell_followers_at.unwrap_or(ctx.now.steady_ms + TELL_FOLLOWERS_MS));
         let wakes = |_: &_, watch: &mut Watch| {
             !matches!(watch.state, State::Cold(..))
@@ -373,7 +375,7 @@ impl Replica {
                 return self.read_failed(&error, ctx);
             }
         };
-        let (reader, wall_ms) = (reply_to.address.reader_id(), ctx.now.wall_ms);
+        let (reader, wall_ms) = (read.reader, ctx.now.wall_ms);
         let job =
             self.storage.log_mut().and_then(|log| log.record_read(reader, &mut slice, wall_ms));
         self.start_read_ahead(job, ctx);

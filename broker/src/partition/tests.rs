@@ -175,6 +175,7 @@ impl Rig {
     fn fetch_after(&mut self, id: i32, offset: i64, last_epoch: LeaderEpoch) {
         let (epoch, offset, log_start) = (LeaderEpoch::NONE, Offset(offset), Offset(0));
         let read = Read {
+            reader: 0,
             position: FetchPosition { offset, last_epoch, leader_epoch: epoch, log_start },
             follower: (id > 0).then_some((NodeId(id), BrokerEpoch(0))),
             may_use_follower: false,
@@ -229,14 +230,17 @@ fn a_follower_hears_of_the_high_watermark_with_the_next_records_or_else_a_little
 fn only_followers_get_batches_from_memory_and_a_stuck_high_watermark_frees_them() {
     let mut rig = Rig::new();
     rig.fetch(0, 0);
-    rig.produce(&[0], false);
-    rig.produce(&[1], false);
+    let large = BatchBuilder::default().record(1, None, Some(&[7; 5000])).build(Codec::None);
+    for _ in 0..2 {
+        rig.send(1, PartitionRequest::Append(Append::acks_all(large.clone(), None)));
+        rig.run();
+    }
     [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 1));
     assert_eq!(rig.from_memory, 2);
-    assert_eq!(rig.fetched[1..], [batch(0).size(); 3], "the consumer has read too");
+    assert_eq!(rig.fetched[1..], [large.size(); 3], "the consumer has read too");
     rig.pass(100);
     rig.fetch(2, 1);
-    assert_eq!((rig.from_memory, rig.fetched[4]), (2, batch(0).size()));
+    assert_eq!((rig.from_memory, rig.fetched[4]), (2, large.size()));
 }
 
 #[test]

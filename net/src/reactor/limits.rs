@@ -135,6 +135,11 @@ impl<F> Reactor<F> {
         self.memory.is_short()
     }
 
+    /// Whether requests may be kept for longer than they must be. Their memory may be any shard's.
+    pub fn has_memory_to_spare(&self) -> bool {
+        !self.memory.is_short() && self.limits.requests.is_ample()
+    }
+
     /// How many more files unsent ranges may hold open.
     pub fn files_to_spare(&self) -> usize {
         self.limits.pinned_files.saturating_sub(self.memory.pinned.files())

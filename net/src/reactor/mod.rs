@@ -150,9 +150,8 @@ impl<F> Reactor<F> {
         })
     }
 
-    /// Has the ring signal an eventfd whenever it has an event, or stop doing so.
-    pub(crate) fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
-        self.ring.signal_events(eventfd)
+    pub(crate) fn ring(&self) -> &Ring {
+        &self.ring
     }
 
     /// Sends file ranges by `sender`, in place of `sendfile`.

@@ -378,6 +378,11 @@ impl Span {
     fn in_memory(self, file: &File, kept: &Unreplicated, wanted: &ReadRequest) -> Option<Slice> {
         let size = self.size(wanted);
         let in_memory = Some(kept.parts(self.position, size)).filter(|it| !it.is_empty())?;
+        if size <= COPIED_BYTES {
+            return Some(
+                self.slice(Records::Copied(Bytes::from(in_memory.concat()).slice(..size))),
+            );
+        }
         let (file, position) = (file.clone(), self.position.into());
         Some(self.slice(Records::Range { file, position, size, in_memory: in_memory.into() }))
     }

@@ -8,6 +8,8 @@ use penstock_core::Offset;
 use penstock_core::batch::Batch;
 
 const MAX_BATCHES: usize = 32;
+/// A batch goes once this many bytes lie between its start and that of the newest.
+const MAX_BYTES: u32 = 2 << 20;
 
 /// The batches are always the last ones of the active segment, with no gap.
 #[derive(Debug, Default)]
@@ -28,6 +30,7 @@ impl Unreplicated {
     pub fn add(&mut self, position: u32, Batch { header, records }: Batch) {
         if self.is_wanted {
             self.batches.drain(..usize::from(self.batches.len() == MAX_BATCHES));
+            while self.batches.pop_front_if(|it| position - it.position > MAX_BYTES).is_some() {}
             let parts = [Bytes::copy_from_slice(header.as_bytes()), records];
             self.batches.push_back(Kept { position, end: header.next_offset(), parts });
         }

@@ -23,6 +23,7 @@ use crate::message::{
     Address, Fetched, IsolationLevel, PartitionRequest, Read, Recipient, ReplyTo,
 };
 use crate::metrics::{FetchedBytes, Micros, RequestKind, Stage, Stopwatch};
+use crate::node::ConnectionNumber;
 use crate::outbox::Network;
 pub(crate) use session::Session;
 use session::{Entry, RequestHash};
@@ -37,6 +38,7 @@ const FOLLOWER_SEEN_MS: Millis = 250;
 
 #[derive(Default)]
 pub(crate) struct ConnectionFetches {
+    connection: ConnectionNumber,
     session: Session,
     fetch: Option<InProgress>,
     /// Numbers the reads, so that the response to an outdated read is recognised.
@@ -128,6 +130,11 @@ impl InProgress {
 }
 
 impl ConnectionFetches {
+    /// `session` is empty, or another shard has [suspended](Self::suspend) it.
+    pub fn new(connection: ConnectionNumber, session: Session) -> Self {
+        Self { connection, session, ..Self::default() }
+    }
+
     /// Starts a fetch. Returns the response at once if the whole request is rejected.
     pub fn start(
         &mut self,
@@ -266,6 +273,7 @@ impl ConnectionFetches {
                 }
             };
             let read = Read {
+                reader: self.connection,
                 position: entry.position,
                 follower: fetch.follower,
                 may_use_follower: fetch.rack.is_some(),
@@ -482,11 +490,6 @@ impl ConnectionFetches {
         }
         left_out.iter().chain(&again).for_each(|slot| self.session.make_due(*slot));
         left_out.first().copied()
-    }
-
-    /// Goes on with a session that another shard has [suspended](Self::suspend).
-    pub fn resume(session: Session) -> Self {
-        Self { session, ..Self::default() }
     }
 
     /// Ends the session's watches, so that it can go to another shard. No fetch is in progress.

@@ -246,7 +246,8 @@ impl ShardIo for Io<'_> {
     }
 
     fn flush(&mut self) -> Pressure {
-        let short = Pressure { is_short_of_memory: true, files_to_spare: 1 };
+        let short =
+            Pressure { is_short_of_memory: true, has_memory_to_spare: false, files_to_spare: 1 };
         if self.has_backpressure { short } else { Pressure::default() }
     }
 
