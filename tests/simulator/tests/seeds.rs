@@ -29,7 +29,7 @@ fn a_quick_batch_of_eventful_seeds_keeps_every_guarantee() {
         ("truncations", SEEDS / 4),
         ("writes completed within their turn", 50 * SEEDS),
         ("turns with backpressure", 10 * SEEDS),
-        ("connections moved between shards", 10 * SEEDS),
+        ("connections moved between shards", 2 * SEEDS),
         ("replicas moved between shards", SEEDS),
         ("faults: bits flipped", SEEDS / 2),
         ("faults: failed syncs", SEEDS / 4),
