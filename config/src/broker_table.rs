@@ -153,6 +153,8 @@ pub(super) static SETTINGS: &[Setting] = &[
         "How records go from the page cache to a socket; sendfile and splice are zero-copy. Penstock only."),
     row(Supported, "num.cold.readers", Int(1, 256), "",
         "How many reads from the disk may run at once in each log directory, for lagging consumers and followers; by default half the shards, from 4 to 32. Penstock only."),
+    row(Supported, "backfill.protection.enable", Bool, "true",
+        "Whether reads for lagging consumers and followers run at a low priority, and their pages are evicted behind them. Penstock only."),
     row(Supported, "slow.request.threshold.ms", Long(0, LONG), "500",
         "A request that takes this long, besides the wait that it asked for, is logged. Penstock only."),
     row(Supported, "http.listener", HTTP_ADDRESS, "",

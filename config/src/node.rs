@@ -58,6 +58,7 @@ pub struct NodeConfig {
     pub fetch_session_slots: usize,
     pub send_path: SendPath,
     pub cold_readers: Option<usize>,
+    pub has_backfill_protection: bool,
     pub slow_request_ms: u64,
     pub http_listener: Option<Endpoint>,
     pub http_allowed_hosts: Vec<String>,
@@ -148,6 +149,7 @@ impl NodeConfig {
             auto_create_topics: values.flag("auto.create.topics.enable"),
             fetch_max_bytes: values.get("fetch.max.bytes"),
             fetch_session_slots: values.get("max.incremental.fetch.session.cache.slots"),
+            has_backfill_protection: values.flag("backfill.protection.enable"),
             send_path: match &*text("fetch.send.path") {
                 "splice" => SendPath::Splice,
                 "copy" => SendPath::Copy,

@@ -48,10 +48,13 @@ impl Pools {
                 urgent: pool("helper", urgent)?,
                 // Compactions and the shards' checkpoints may each run for a long time.
                 background: pool("background", capacity.compactions + shards.min(16) + 1)?,
-                cold: ThreadPool::start_low_priority(
-                    &format!("cold-{dir}"),
-                    capacity.cold_readers,
-                )?,
+                cold: match config.has_backfill_protection {
+                    true => ThreadPool::start_low_priority(
+                        &format!("cold-{dir}"),
+                        capacity.cold_readers,
+                    )?,
+                    false => pool("cold", capacity.cold_readers)?,
+                },
                 // Each shard may have a probe and a measurement running. A probe that had to queue
                 // would make a slow directory look hung.
                 health: pool("health", 2 * shards)?,

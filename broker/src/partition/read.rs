@@ -376,8 +376,8 @@ impl Replica {
             }
         };
         let (reader, wall_ms) = (read.reader, ctx.now.wall_ms);
-        let job =
-            self.storage.log_mut().and_then(|log| log.record_read(reader, &mut slice, wall_ms));
+        let (log, drops_behind) = (self.storage.log_mut(), ctx.node.config.has_backfill_protection);
+        let job = log.and_then(|log| log.record_read(reader, &mut slice, drops_behind, wall_ms));
         self.start_read_ahead(job, ctx);
         let cold_us = match watch.state {
             State::Cold(_, since) => ctx.now_us.saturating_sub(since) as u32,

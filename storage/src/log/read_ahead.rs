@@ -189,19 +189,31 @@ impl Log {
     }
 
     /// Records that reader `id` was served `slice`, and sets how much of the slice came from the
-    /// disk. Returns any read-ahead to start.
+    /// disk. Returns any read-ahead to start, which evicts what the reader has passed if it `drops_behind`.
     #[inline]
-    pub fn record_read(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
+    pub fn record_read(
+        &mut self,
+        id: u64,
+        slice: &mut Slice,
+        drops_behind: bool,
+        wall_ms: i64,
+    ) -> Option<ReadAhead> {
         let lagging = self.lagging.as_ref().filter(|_| slice.records.size() > 0)?;
         if lagging.last_cold_ms.abs_diff(wall_ms) > READER_EXPIRY_MS {
             self.segments.iter_mut().for_each(|segment| segment.pages = None);
             self.lagging = None;
             return None;
         }
-        self.follow_reader(id, slice, wall_ms)
+        self.follow_reader(id, slice, drops_behind, wall_ms)
     }
 
-    fn follow_reader(&mut self, id: u64, slice: &mut Slice, wall_ms: i64) -> Option<ReadAhead> {
+    fn follow_reader(
+        &mut self,
+        id: u64,
+        slice: &mut Slice,
+        drops_behind: bool,
+        wall_ms: i64,
+    ) -> Option<ReadAhead> {
         let mut lagging = self.lagging.take()?;
         let readers = &mut lagging.readers;
         readers.retain(|reader| reader.seen_ms.abs_diff(wall_ms) <= READER_EXPIRY_MS);
@@ -226,6 +238,9 @@ impl Log {
                 reader.passed = before.into_passed()
             }
             _ => {}
+        }
+        if !drops_behind {
+            reader.passed.clear();
         }
         let drops = self.take_passed(&reader, readers);
         let read_ahead = self.segments[at].serve(&mut reader, slice).map(|(file, range)| {

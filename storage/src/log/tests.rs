@@ -108,7 +108,7 @@ impl Rig {
 
     pub fn try_read(&mut self, wanted: ReadRequest) -> Option<Slice> {
         let mut slice = self.log.read_blocking(wanted, 200, self.wall_ms).ok()??;
-        if let Some(read_ahead) = self.log.record_read(0, &mut slice, self.wall_ms) {
+        if let Some(read_ahead) = self.log.record_read(0, &mut slice, true, self.wall_ms) {
             self.log.apply_cache_fill(read_ahead.run(), self.wall_ms);
         }
         Some(slice)
