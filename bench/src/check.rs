@@ -69,15 +69,16 @@ impl Seen {
     }
 
     /// Counts only the damage. Acknowledged records are counted elsewhere, since several
-    /// subscriptions may read each one.
-    pub fn damage(&self, written: &Written) -> Tally {
+    /// subscriptions may read each one. The records after the last one read are lost only if the
+    /// consumer `has_read_all` of the log.
+    pub fn damage(&self, written: &Written, has_read_all: bool) -> Tally {
         let overlap =
             |a: &Range<u64>, b: &Range<u64>| a.end.min(b.end).saturating_sub(a.start.max(b.start));
         let holes = self.holes.iter().map(|(start, end)| *start..*end);
         let unwritten = written.count..self.next.max(written.count);
         let skipped: u64 = holes.clone().map(|hole| overlap(&hole, &unwritten)).sum();
         let corrupt = unwritten.end - unwritten.start - skipped;
-        let lost = holes.chain(std::iter::once(self.next..written.count)).map(|missing| {
+        let lost = holes.chain(has_read_all.then_some(self.next..written.count)).map(|missing| {
             let excused: u64 = written.failed.iter().map(|failed| overlap(&missing, failed)).sum();
             overlap(&missing, &(0..written.count)) - excused
         });
@@ -118,7 +119,7 @@ mod tests {
     fn check(read: &[u64], failed: Option<Range<u64>>) -> [u64; 3] {
         let mut seen = Seen::default();
         read.iter().for_each(|number| seen.see(*number));
-        let damage = seen.damage(&Written { count: 6, failed: failed.into_iter().collect() });
+        let damage = seen.damage(&Written { count: 6, failed: failed.into_iter().collect() }, true);
         [damage.lost, damage.duplicated, damage.reordered]
     }
 
@@ -148,10 +149,17 @@ mod tests {
     }
 
     #[test]
+    fn a_consumer_that_was_stopped_has_lost_only_what_it_skipped() {
+        let mut seen = Seen::default();
+        [0, 2].into_iter().for_each(|number| seen.see(number));
+        assert_eq!(seen.damage(&Written { count: 6, failed: Vec::new() }, false).lost, 1);
+    }
+
+    #[test]
     fn a_number_that_was_never_written_is_corrupt() {
         let mut seen = Seen::default();
         [0, 1, 2, 9].into_iter().for_each(|number| seen.see(number));
-        let damage = seen.damage(&Written { count: 2, failed: Vec::new() });
+        let damage = seen.damage(&Written { count: 2, failed: Vec::new() }, true);
         assert_eq!(damage, Tally { corrupt: 2, ..Tally::default() });
     }
 

@@ -63,7 +63,8 @@ const PRODUCER: &Table = &[
     ("max.request.size", "request-size", ""),
     ("retries", "retries", ""),
 ];
-const CONSUMER: &Table = &[("max.partition.fetch.bytes", "fetch-size", "")];
+const CONSUMER: &Table =
+    &[("max.partition.fetch.bytes", "fetch-size", ""), ("group.protocol", "group-protocol", "")];
 /// Client settings that match what the generator always does, and so need no warning.
 const AS_IS: [(&str, &str); 2] =
     [("auto.offset.reset", "earliest"), ("enable.auto.commit", "false")];
@@ -245,7 +246,7 @@ fn driver(text: &str) -> Result<Translation> {
             }
             ensure!(
                 key != "transactional.id",
-                "{key}={value} cannot be honoured: the generator writes outside transactions"
+                "{key}={value} cannot be honoured: each producer has an id of its own under --transaction-interval"
             );
             out.warnings.push(format!("{} in {section} has no effect", shown_key(key)));
         }

@@ -7,12 +7,14 @@ use penstock_client::units::show_size;
 use penstock_host::process::Usage;
 
 use crate::Settings;
-use crate::load::{Counts, Load, MS, Nanos, START_DELAY, nanos, seconds};
+use crate::load::{Counts, Findings, Load, MS, Nanos, START_DELAY, nanos, seconds};
 use crate::results::{Backlog, Measurements, Note};
 use crate::temp_cluster::TempCluster;
 
 const TICK: Nanos = 20 * MS;
 const MAX_INTERVALS: Nanos = 120;
+/// How long an interrupted run may go on reading its records back.
+const INTERRUPTED_READ_BACK: Nanos = 5000 * MS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -45,6 +47,7 @@ pub(crate) struct PhaseDriver<'a> {
     acknowledged: u64,
     progress: Progress,
     drain: Option<Drain>,
+    interrupted_at: Option<Nanos>,
     notes: Vec<Note>,
 }
 
@@ -92,6 +95,7 @@ impl<'a> PhaseDriver<'a> {
             acknowledged: 0,
             progress: Progress { phase: Phase::Waiting, share: 0.0, records_per_second: 0.0 },
             drain: None,
+            interrupted_at: None,
             notes: Vec::new(),
         })
     }
@@ -124,12 +128,7 @@ impl<'a> PhaseDriver<'a> {
         self.marks.push(after[1]);
 
         self.progress.phase = Phase::ReadingBack;
-        while let counts = self.tick(Nanos::MAX, show)?
-            && !self.load.has_read_all(counts)
-        {
-            let is_reading = settings.consumers > 0 || self.load.has_written_all(counts);
-            self.load.control().set_reading(is_reading);
-        }
+        self.read_back(show)?;
         if self.brokers.any_has_exited && self.own.is_none() {
             let text = "A process named by --broker-pid has ended, and counts only until then.";
             self.notes.push(Note::new("node_ended", text.into()));
@@ -139,13 +138,14 @@ impl<'a> PhaseDriver<'a> {
         let control = self.load.control();
         let (started_at_unix_ms, end, errors) =
             (control.origin_unix_ms(), control.end(), control.errors());
-        let (meters, tally) = self.load.finish()?;
+        let Findings { meters, tally, committed } = self.load.finish()?;
         Ok(Measurements {
             started_at_unix_ms,
             window: start..end,
             interval: self.interval,
             meters,
             tally,
+            committed,
             errors,
             generator_cpu_seconds: after[0] - before[0],
             broker_cpu_seconds: after[1] - before[1],
@@ -154,6 +154,38 @@ impl<'a> PhaseDriver<'a> {
             backlog,
             notes: self.notes,
         })
+    }
+
+    fn read_back(&mut self, show: &mut dyn FnMut(Progress)) -> Result<()> {
+        while let counts = self.tick(Nanos::MAX, show)?
+            && !self.load.has_read_all(counts)
+        {
+            let control = self.load.control();
+            if self.interrupted_at.is_some_and(|at| control.now() > at + INTERRUPTED_READ_BACK) {
+                let text = "Not every record was read back. The check covers those that were.";
+                self.notes.push(Note::new("unchecked", text.into()));
+                break;
+            }
+            control.set_reading(self.settings.consumers > 0 || self.load.has_written_all(counts));
+        }
+        Ok(())
+    }
+
+    /// An interrupt ends the measurement early. Before the measurement, it fails the run.
+    fn watch_for_interrupt(&mut self) -> Result<()> {
+        let (interrupt, control) = (penstock_host::check_interrupt(), self.load.control());
+        if !matches!(self.progress.phase, Phase::Measuring | Phase::ReadingBack) {
+            return interrupt;
+        }
+        if interrupt.is_err() && self.interrupted_at.is_none() {
+            let now = *self.interrupted_at.insert(control.now());
+            if now < control.end() {
+                control.end_by(now + 1);
+                let text = "The run was interrupted, and has the figures of the time before that.";
+                self.notes.push(Note::new("interrupted", text.into()));
+            }
+        }
+        Ok(())
     }
 
     /// The consumer lag of the average subscription, in records.
@@ -192,6 +224,7 @@ impl<'a> PhaseDriver<'a> {
 
     /// Takes any samples that are due, and then sleeps briefly, but not past `until`.
     fn tick(&mut self, until: Nanos, show: &mut dyn FnMut(Progress)) -> Result<Counts> {
+        self.watch_for_interrupt()?;
         let counts = self.load.poll()?;
         self.watch_own_cluster()?;
         let (now, end) = (self.load.control().now(), self.load.control().end());

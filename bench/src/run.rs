@@ -56,6 +56,7 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
                 is_own: true,
                 overrides: overrides.iter().cloned().collect(),
                 is_on_tmpfs: is_on_tmpfs(cluster.dir()),
+                data_dir: Some(dir.clone()),
                 ..info(&bootstrap, bootstrap.len(), cluster.processes.pids())
             };
             let mut run =
@@ -71,7 +72,7 @@ pub fn run(plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Run> {
             let settings = with_replication_factor(&plan.settings, brokers)?;
             let info = info(bootstrap, brokers, pids.clone());
             let run = measure(&mut client, plan, settings, &names, info, None, progress);
-            match (run, topics::remove(&mut client, &names)) {
+            match (run, topics::remove(&mut client, &names, &plan.settings)) {
                 (Ok(mut run), Err(left)) => {
                     run.notes.push(Note::new("topics_left", format!("Not all is removed: {left}")));
                     Ok(run)
@@ -99,15 +100,17 @@ fn measure(
     plan: &Plan,
     settings: Settings,
     topics: &[String],
-    info: ClusterInfo,
+    mut info: ClusterInfo,
     own: Option<&mut TempCluster>,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Run> {
     topics::create(client, topics, &settings)?;
+    info.ask(client, &topics[0]);
     let (cpus, interval) = (&plan.cores.generator, timeline_interval(&settings));
     let spec = LoadSpec { settings: &settings, topics, cpus, interval, start_at: plan.start_at };
     let load = Load::start(client, spec)?;
     let cpus = cpus[..load.threads()].to_vec();
     let measurements = PhaseDriver::new(load, &settings, &info.pids, own)?.run(progress)?;
+    topics::check_commits(client, &measurements.committed)?;
     Ok(results::assemble(settings, info, cpus, measurements))
 }

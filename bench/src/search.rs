@@ -4,52 +4,104 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use crate::results::{Run, Search, Trial};
+use crate::results::{Note, Run, Search, Trial};
 
 /// The search ends when the highest passing rate and the lowest failing rate are within this ratio.
 const PRECISION: f64 = 1.05;
 /// The search gives up at the unlimited rate divided by this.
 const DEEPEST: u64 = 256;
+/// The shares of the rate that was found at which the curve of latency gets a point, in quarters.
+const FILLED_QUARTERS: [u64; 3] = [3, 2, 1];
+/// A trial within this ratio of such a rate stands in for it.
+const NEAR: f64 = 1.15;
 
-/// Searches with `attempt`, which makes one run at a rate or without a limit. Returns the fastest
-/// run that met the bound.
-pub fn find_max(
-    bound: Duration,
-    mut attempt: impl FnMut(Option<u64>) -> Result<Run>,
-) -> Result<Run> {
-    let p99_bound_ms = bound.as_secs_f64() * 1e3;
-    let unlimited = attempt(None)?;
-    if unlimited.violated_guarantee() {
-        return Ok(unlimited);
-    }
-    let mut bracket = Bracket::new(unlimited.records_per_second as u64);
-    let (mut trials, mut best) = (Vec::new(), None);
-    while let Some(rate) = bracket.next() {
-        let run = attempt(Some(rate))?;
-        if run.violated_guarantee() {
-            return Ok(run);
-        }
-        let latencies = [Some(&run.produce_latency_ms), run.end_to_end_latency_ms.as_ref()];
-        let p99_ms = latencies.into_iter().flatten().map(|it| it.p99).fold(0.0, f64::max);
-        let held = p99_ms <= p99_bound_ms && run.kept_its_rate();
-        let (records_per_second, generator_limited) =
-            (run.records_per_second, run.generator.was_limit);
-        trials.push(Trial { rate, records_per_second, p99_ms, held, generator_limited });
-        bracket.learn(rate, held);
-        best = if held { Some(run) } else { best };
-    }
-    let Some(best) = best else {
-        let Trial { rate, p99_ms, .. } = trials.last().expect("the first rate is always tried");
-        bail!(
-            "no rate holds a p99 of {p99_bound_ms} ms: even at {rate} records a second it is \
-             {p99_ms} ms. Latency includes --linger"
-        );
-    };
-    let unlimited_records_per_second = unlimited.records_per_second;
-    Ok(Run { search: Some(Search { p99_bound_ms, unlimited_records_per_second, trials }), ..best })
+/// A search in progress. Its caller makes the runs, so that several searches can alternate.
+pub(crate) struct Searcher {
+    search: Search,
+    /// `None` until the first run, which has no limit.
+    bracket: Option<Bracket>,
+    /// The fastest run that held. Until one does, this is the first run.
+    best: Option<Run>,
 }
 
-/// The search's state. The rate drops from the ceiling until a trial passes, and is then bisected.
+impl Searcher {
+    pub fn new(bound: Duration) -> Self {
+        let search = Search {
+            p99_bound_ms: bound.as_secs_f64() * 1e3,
+            unlimited_records_per_second: 0.0,
+            trials: Vec::new(),
+            lower_rates: Vec::new(),
+        };
+        Self { search, bracket: None, best: None }
+    }
+
+    /// The rate of the next run, which is `Some(None)` for no limit. `None` ends the search.
+    pub fn next(&self) -> Option<Option<u64>> {
+        let Some(bracket) = &self.bracket else { return Some(None) };
+        if self.best.as_ref().is_some_and(Run::violated_guarantee) {
+            return None;
+        }
+        let is_new = |rate: &u64| {
+            let mut tried = self.search.trials.iter().chain(&self.search.lower_rates);
+            *rate > 0
+                && tried.all(|it| it.rate.max(*rate) as f64 > it.rate.min(*rate) as f64 * NEAR)
+        };
+        let lower = |held: u64| FILLED_QUARTERS.map(|it| held * it / 4).into_iter().find(is_new);
+        bracket.next().or_else(|| lower(bracket.held?)).map(Some)
+    }
+
+    pub fn learn(&mut self, run: Run) {
+        let trial = Trial::of(&run, self.search.p99_bound_ms);
+        let is_best = match self.bracket.as_mut().zip(trial) {
+            None => {
+                self.search.unlimited_records_per_second = run.records_per_second;
+                self.bracket = Some(Bracket::new(run.records_per_second as u64));
+                true
+            }
+            // A run that was cut off is too short to judge its rate.
+            Some(_) if run.has_note("interrupted") => false,
+            Some((bracket, trial)) if bracket.next().is_none() => {
+                self.search.lower_rates.push(trial);
+                false
+            }
+            Some((bracket, trial)) => {
+                bracket.learn(trial.rate, trial.held);
+                self.search.trials.push(trial);
+                self.search.trials.last().is_some_and(|trial| trial.held)
+            }
+        };
+        if is_best || run.violated_guarantee() {
+            self.best = Some(run);
+        }
+    }
+
+    /// Returns the fastest run that met the bound, or a run that lost records. A search that was
+    /// stopped returns what it has, which is nothing before its first run.
+    pub fn finish(self) -> Result<Option<Run>> {
+        let Some((mut best, bracket)) = self.best.zip(self.bracket) else { return Ok(None) };
+        if best.violated_guarantee() {
+            return Ok(Some(best));
+        } else if bracket.next().is_some() {
+            let text = match bracket.held {
+                Some(_) => "The search was stopped early, so a higher rate may hold.",
+                None => {
+                    "The search was stopped before a rate held. This is its run without a limit."
+                }
+            };
+            best.notes.push(Note::new("interrupted", text.into()));
+        } else if bracket.held.is_none() {
+            let Search { p99_bound_ms, trials, .. } = self.search;
+            let Trial { rate, p99_ms, .. } = trials.last().expect("the first rate is always tried");
+            bail!(
+                "no rate holds a p99 of {p99_bound_ms} ms: even at {rate} records a second it is \
+                 {p99_ms} ms. Latency includes --linger"
+            );
+        }
+        Ok(Some(Run { search: Some(self.search), ..best }))
+    }
+}
+
+/// The rates that have held and failed. The rate drops from the ceiling until a trial passes, and is then bisected.
 struct Bracket {
     ceiling: u64,
     held: Option<u64>,

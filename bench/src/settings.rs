@@ -37,6 +37,14 @@ impl fmt::Display for Acks {
     }
 }
 
+/// Kafka's `group.protocol`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GroupProtocol {
+    Classic,
+    Consumer,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// Records a second over all producers. `None` means as fast as the cluster allows.
@@ -72,6 +80,12 @@ pub struct Settings {
     pub linger_ms: f64,
     pub codec: Codec,
     pub fetch_bytes: usize,
+    /// `None` means that consumers are assigned their partitions, and join no group.
+    pub group_protocol: Option<GroupProtocol>,
+    /// How often a group's members commit. `None` without groups.
+    pub commit_interval_ms: Option<f64>,
+    /// How long a transaction stays open. `None` means that producers use no transactions.
+    pub transaction_interval_ms: Option<f64>,
 }
 
 impl Default for Settings {
@@ -103,6 +117,9 @@ impl Default for Settings {
             linger_ms: 1.0,
             codec: Codec::None,
             fetch_bytes: 1 << 20,
+            group_protocol: None,
+            commit_interval_ms: None,
+            transaction_interval_ms: None,
         }
     }
 }
@@ -119,6 +136,21 @@ impl Settings {
             );
         }
         ensure!(self.backlog_bytes == 0 || self.consumers > 0, "--backlog needs --consumers");
+        if self.transaction_interval_ms.is_some() {
+            ensure!(self.idempotence, "--transaction-interval needs --idempotence and --acks all");
+            ensure!(
+                self.retries.is_none(),
+                "--transaction-interval cannot go with --retries: a batch that fails would abort \
+                 its transaction"
+            );
+        }
+        match self.group_protocol {
+            Some(_) => ensure!(self.consumers > 0, "--group-protocol needs --consumers"),
+            None => ensure!(
+                self.commit_interval_ms.is_none(),
+                "--commit-interval needs --group-protocol"
+            ),
+        }
         ensure!(
             !self.topic_config.get("cleanup.policy").is_some_and(|it| it.contains("compact")),
             "cleanup.policy=compact removes records, which the check would count as lost"
@@ -170,6 +202,13 @@ impl Settings {
             ("warmup", self.warmup_seconds, MAX_SECONDS, "30 days"),
             ("request-timeout", self.request_timeout_ms / 1e3, 3600.0, "an hour"),
             ("linger", self.linger_ms / 1e3, 60.0, "a minute"),
+            ("commit-interval", self.commit_interval_ms.unwrap_or(0.0) / 1e3, 3600.0, "an hour"),
+            (
+                "transaction-interval",
+                self.transaction_interval_ms.unwrap_or(0.0) / 1e3,
+                300.0,
+                "five minutes",
+            ),
         ] {
             ensure!(seconds <= most, "--{flag} may be at most {limit}");
         }

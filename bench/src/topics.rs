@@ -1,8 +1,9 @@
-//! Creates and deletes a run's topics, under names that no other run uses.
+//! Creates and deletes a run's topics and groups, under names that no other run uses.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use penstock_client::{Client, Error, NewTopic, Position, TopicPartition};
 
 use crate::Settings;
@@ -12,6 +13,11 @@ pub(crate) const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) fn names(count: u32) -> Vec<String> {
     let run = fastrand::u32(..);
     (0..count).map(|index| format!("penstock-bench-{run:08x}-{index}")).collect()
+}
+
+/// The group id of each subscription to a topic.
+pub(crate) fn groups(topic: &str, settings: &Settings) -> impl Iterator<Item = String> {
+    (0..settings.subscriptions).map(move |index| format!("{topic}-group-{index}"))
 }
 
 /// Waits until metadata lists `count` brokers. Just after a start, a node may not know of the
@@ -39,8 +45,28 @@ pub(crate) fn create(client: &mut Client, names: &[String], settings: &Settings)
     Ok(())
 }
 
-/// Deletes the topics, and skips any that were never created.
-pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
+/// Checks that each group has stored the offsets that its coordinator acknowledged.
+pub(crate) fn check_commits(
+    client: &mut Client,
+    acknowledged: &BTreeMap<String, BTreeMap<TopicPartition, i64>>,
+) -> Result<()> {
+    for (group, offsets) in acknowledged {
+        let stored = client.committed(group)?;
+        for (partition, offset) in offsets {
+            let found = stored.get(partition).map(|offset| offset.0);
+            ensure!(
+                found >= Some(*offset),
+                "group {group} has lost a commit: offset {offset} of {partition} was acknowledged, \
+                 and it has {}",
+                found.map_or("none".into(), |found| found.to_string())
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the topics and their groups, and skips any that were never created.
+pub(crate) fn remove(client: &mut Client, names: &[String], settings: &Settings) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
         // If this user may not describe a topic, this run did not create it.
         let failure = match client.topic(name) {
@@ -49,6 +75,14 @@ pub(crate) fn remove(client: &mut Client, names: &[String]) -> Result<()> {
         };
         if let Some(error) = failure.filter(|error| !matches!(error, Error::NoSuchTopic(_))) {
             bail!("these topics are left on the cluster: {}. {error}", names[index..].join(", "));
+        }
+    }
+    let subscribed = names.iter().filter(|_| settings.group_protocol.is_some());
+    for group in subscribed.flat_map(|name| groups(name, settings)) {
+        match client.delete_group(&group) {
+            Ok(()) | Err(Error::NoSuchGroup(_)) => {}
+            Err(error) if error.is_acl_refusal() => {}
+            Err(error) => bail!("groups are left on the cluster, until they expire. {error}"),
         }
     }
     Ok(())

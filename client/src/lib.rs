@@ -30,7 +30,7 @@ use kafka_protocol::protocol::StrBytes;
 pub use penstock_security::Dialer;
 
 use client::by_topic;
-pub use client::{Client, Connection, dial, parse_address};
+pub use client::{Client, Connection, Versions, api_name, dial, parse_address};
 pub use configs::{Config, ConfigChange, Resource, Source, is_compact_only};
 pub use error::{Error, Result};
 use error::{check, ignore_code, sole_result};

@@ -14,7 +14,7 @@ pub struct Cgroup<'a> {
     root: &'a Root,
     pub is_v2: bool,
     /// The cgroup's directory, then those of its ancestors.
-    dirs: Vec<String>,
+    pub(crate) dirs: Vec<String>,
 }
 
 impl<'a> Cgroup<'a> {

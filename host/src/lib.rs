@@ -6,6 +6,7 @@ pub mod cpu_list;
 pub mod cpus;
 pub mod local_cluster;
 pub mod memory;
+mod memory_limit;
 pub mod mounts;
 pub mod network_cards;
 pub mod numa;
@@ -17,6 +18,7 @@ mod shard_cpus;
 mod signals;
 mod suspended_threads;
 
+pub use memory_limit::MemoryLimit;
 pub use priority::{lower_priority, run_only_when_idle, wake_promptly};
 pub use root::Root;
 pub use shard_cpus::{ShardCpu, ShardSettings, shard_cpus, usable_cpus};

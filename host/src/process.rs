@@ -39,6 +39,11 @@ fn cpu_time(pid: i32) -> Option<Duration> {
     ClockId::pid_cpu_clock_id(Pid::from_raw(pid)).and_then(ClockId::now).ok().map(Duration::from)
 }
 
+/// The bytes that a process has had read from devices, if the kernel counts them.
+pub fn device_read_bytes(pid: i32) -> Option<u64> {
+    Some(Process::new(pid).ok()?.io().ok()?.read_bytes)
+}
+
 /// Tracks the total CPU time and the peak memory of several processes.
 pub struct Usage {
     /// Each process id with its latest CPU time, which is kept after the process exits.

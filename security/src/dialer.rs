@@ -36,8 +36,16 @@ impl Dialer {
         self.tls.is_some()
     }
 
+    pub fn has_client_certificate(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_auth_cert_resolver.has_certs())
+    }
+
     pub fn has_sasl(&self) -> bool {
         self.credentials.is_some()
+    }
+
+    pub fn credentials(&self) -> Option<&SaslCredentials> {
+        self.credentials.as_deref()
     }
 
     pub fn is_plain(&self) -> bool {

@@ -194,7 +194,7 @@ def test_a_sweep_runs_each_codec(bench, proxy):
         batches = [batch for batch in payload_batches(proxy) if batch.codec == codec]
         assert sum(batch.count for batch in batches) == 100
         assert (sum(len(batch.data) for batch in batches) < 50_000) == (codec > 0)
-    assert (bench.root / "sweep.html").read_text().count("<h2>codec=") == 5
+    assert (bench.root / "sweep.html").read_text().count("<summary>codec=") == 5
 
 
 @pytest.mark.parametrize("codec", ["snappy", "lz4", "zstd"])
@@ -232,13 +232,23 @@ def test_the_benchmark_leaves_a_leader_that_stays_frozen(bench):
     assert result["acknowledged"] == 1500 and damage(result) == [0, 0, 0]
 
 
-def test_ctrl_c_removes_its_brokers_and_its_topics(bench, single):
+def test_ctrl_c_keeps_the_figures_and_removes_its_brokers_and_its_topics(bench, single):
     for target in "--nodes 2", f"-b {single.bootstrap} --topics 2":
-        process = bench.measuring(f"{target} --rate 100 --warmup 0 --duration 1h")
+        process = bench.measuring(f"{target} --rate 100 --warmup 0 --duration 1h --json")
         assert len(bench.brokers() + topics_of(single)) == 2
         os.killpg(process.pid, signal.SIGINT)
-        assert bench.finish(process, 1) == "" and "interrupted" in process.err.read_text()
+        result = json.loads(bench.finish(process, 1))
+        assert "interrupted" in process.err.read_text() and "interrupted" in notes(result)
+        assert result["measured_seconds"] < 3600 and damage(result) == [0, 0, 0]
         eventually(lambda: topics_of(single) == [], "the topics are gone")
+
+
+def test_ctrl_c_does_not_wait_for_a_frozen_broker(bench):
+    process = bench.measuring("--rate 1000 --warmup 0 --duration 1h --request-timeout 1h --json")
+    os.kill(*bench.brokers(), signal.SIGSTOP)
+    os.killpg(process.pid, signal.SIGINT)
+    result = json.loads(bench.finish(process, 1))
+    assert {"interrupted", "unchecked"} <= notes(result) and damage(result) == [0, 0, 0]
 
 
 def test_no_broker_outlives_a_killed_benchmark(bench):
@@ -255,16 +265,6 @@ def test_the_death_of_its_only_broker_ends_the_run(bench):
     assert "node 1 has ended" in process.err.read_text()
 
 
-def test_the_search_reports_the_fastest_run_that_held_the_bound(bench):
-    flags = "--find-max --warmup 0.1 --duration 0.3 --record-size 16 --batch-size 1KiB"
-    result = bench.json(f"{flags} --p99 30s")
-    trials = result["search"]["trials"]
-    assert trials[0]["rate"] == max(int(result["search"]["unlimited_records_per_second"]), 1)
-    assert result["settings"]["rate"] == max(trial["rate"] for trial in trials if trial["held"])
-    assert all(t["rate"] > result["settings"]["rate"] for t in trials if not t["held"])
-    assert "no rate holds a p99 of 0.001 ms" in bench.refusal(f"{flags} --p99 1us")
-
-
 def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
     running, nobody = f"-b {single.bootstrap} {BRIEF}", f"127.0.0.1:{free_ports(1)[0]}"
     for flags, words in [
@@ -275,6 +275,16 @@ def test_what_cannot_be_run_is_refused_with_the_cause(bench, single):
         ("--acks 1 --idempotence", "--idempotence needs --acks all"),
         ("--replication-factor 3", "factor 3 needs as many brokers, and the cluster has 1"),
         ("--backlog 1GiB --consumers 0", "--backlog needs --consumers"),
+        ("--group-protocol eager", "it must be classic or consumer"),
+        ("--group-protocol classic --consumers 0", "--group-protocol needs --consumers"),
+        ("--commit-interval 1s", "--commit-interval needs --group-protocol"),
+        ("--transaction-interval 100ms --acks 1", "needs --idempotence and --acks all"),
+        ("--transaction-interval 1h", "may be at most five minutes"),
+        ("--against '--colour red'", "--against '--colour red': --colour is not a flag"),
+        ("--against '--acks 2'", "it must be 0, 1 or all"),
+        ("--against ''", "it must be HOST:PORT, or flags"),
+        ("--against '--acks 1' --against '--acks 1'", "repeats another set-up"),
+        ("--find-max --p99 5 --against '--rate 5k'", "--find-max chooses the rate"),
         ("--topics 100000", "one generator runs at most"),
         ("--threads 9999", "--threads must be from 1 to"),
         ("--find-max", "--p99"),

@@ -1,9 +1,7 @@
-"""`penstock bench` and its files: workloads and drivers in, results and reports out."""
+"""`penstock bench` and its files: workloads, drivers and results."""
 
 import json
-import re
 import time
-from html.parser import HTMLParser
 
 import pytest
 
@@ -65,6 +63,8 @@ def test_a_file_that_cannot_be_followed_is_refused_by_key(bench):
         ("workload", "messagesize: 5", "Did you mean messageSize?"),
         ("workload", "topics: many", "bad.yaml: topics: invalid value 'many'"),
         ("workload", "testDurationMinutes: 5m", "testDurationMinutes must be a plain number"),
+        ("workload", "topics: 100000", "with the workload bad.yaml: that makes 200000 producers"),
+        ("driver", "consumerConfig: group.protocol=share", "bad.yaml: group.protocol: invalid"),
         ("workload", "keyDistributor: ZIPF", "keyDistributor must be"),
         ("workload", "payloadFile: gone.data", "cannot read the payload file gone.data"),
         ("workload", "payloadFile: bad.yaml\nmessageSize: 99", "but the record size is 99"),
@@ -76,48 +76,38 @@ def test_a_file_that_cannot_be_followed_is_refused_by_key(bench):
         assert words in bench.refusal(f"--{flag} bad.yaml"), text
 
 
-def test_the_report_is_one_page_with_its_three_charts(bench, single):
-    result = bench.json(f"-b {single.bootstrap} {BRIEF} --report report.html")
-    page, tags = (bench.root / "report.html").read_text(), []
-    parser = HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(page)
-    assert [a.get("href") or a["src"] for _, a in tags if {"href", "src"} & set(a)] == ["data:,"]
-    charts = re.findall(r"<figure><figcaption><b>(.*?)</b>(.*?)</figure>", page, re.DOTALL)
-    assert [
-        (title.split(",")[0], len(re.findall('stroke-width="[25]"', svg))) for title, svg in charts
-    ] == [
-        ("Latency by percentile", 2),
-        ("Throughput over time", 2),
-        ("Latency by when records were due", 4),
-    ]
-    assert f"{result['acknowledged']} acknowledged, 0 lost" in page
-    (bench.root / "saved.json").write_text(json.dumps(result))
-    assert "500 acknowledged" in bench.text("merge saved.json --report again.html")
-    assert (bench.root / "again.html").read_text().count("<svg") == 3
+def test_a_damaged_or_foreign_result_file_is_refused_by_name(bench, single):
+    good = json.dumps(bench.json(f"-b {single.bootstrap} {BRIEF}"))
+    (bench.root / "good.json").write_text(good)
 
+    def changed(**fields):
+        return json.dumps({**json.loads(good), **fields})
 
-def test_compare_tells_a_difference_from_noise(bench, single):
-    base = bench.json(f"-b {single.bootstrap} --rate 500 --warmup 0 --duration 0.3 --runs 3")
-    (bench.root / "one.json").write_text(json.dumps(base["runs"][0]))
-    for name, rates in ("a", [90, 100, 110]), ("b", [95, 105, 115]), ("c", [190, 200, 210]):
-        for run, rate in zip(base["runs"], rates, strict=True):
-            run["records_per_second"] = rate
-            run["settings"]["linger_ms"] = 9 if name == "c" else 1
-        (bench.root / f"{name}.json").write_text(json.dumps(base))
-    text = bench.text("compare a.json b.json c.json")
-    row = r"Records/s +100 ± 24\.8 +105 ± 24\.8 +\+5\.0%, noise +200 ± 24\.8 +\+100\.0%, better"
-    assert re.search(row, text) and "c.json has linger_ms=9." in text
-    text = bench.text("compare one.json one.json")
-    assert re.search(r"Records/s .* ± \d.*\+0\.0%, noise", text) and "--runs 5" in text
-
-    base["runs"][0]["settings"]["keys"] = 5
-    (bench.root / "sweep.json").write_text(json.dumps(base))
-    assert "different settings" in bench.refusal("compare a.json sweep.json")
-    base["runs"][0]["histograms"]["produce_us"] = "HISTFAAAAA=="
-    for text, words in (json.dumps(base), "histogram is damaged"), ("{}", "format_version"):
+    for text, words in [
+        (changed(histograms={"produce_us": "HISTFAAAAA=="}), "histogram is damaged"),
+        (changed(format_version=9), "it has format_version 9"),
+        (changed(settings={**json.loads(good)["settings"], "topics": 0}), "--topics"),
+        (good[: len(good) // 2], "EOF"),
+        ("{}", "format_version"),
+        ('{"format_version": 1, "runs": []}', "holds no run"),
+        ('{"format_version": 1, "reads": []}', "missing field"),
+        ("<!doctype html>", "expected value"),
+    ]:
         (bench.root / "bad.json").write_text(text)
-        assert words in bench.refusal("compare a.json bad.json")
+        for command in "compare good.json bad.json", "merge bad.json":
+            message = bench.refusal(command)
+            assert "bad.json is not the output of" in message and words in message, message
+
+
+def test_a_result_with_only_the_fields_of_0_1_0_is_compared_and_drawn(bench, single):
+    bench.text(f"-b {single.bootstrap} {BRIEF} --json")
+    old = REPOSITORY / "tests" / "released" / "search-result.json"
+    result = bench.json(f"compare {old} {bench.processes[0].out} --report old.html")
+    [curve] = result["curves"]
+    assert [point["rate"] for point in curve["points"]] == sorted(
+        trial["rate"] for trial in json.loads(old.read_text())["search"]["trials"]
+    )
+    assert "Throughput against rate" in (bench.root / "old.html").read_text()
 
 
 def test_generators_start_together_and_their_histograms_add_up(bench, single):

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from benchmark import BRIEF, damage, errors
+from benchmark import BRIEF, damage, errors, notes
 from certificates import Authority
 from cluster import PENSTOCK, Cluster, eventually, free_ports, penstock
 from commands import Commands
@@ -294,7 +294,14 @@ def sound(result):
 def test_bench_runs_over_tls(request, bench, kind):
     flags = " ".join(As(request.getfixturevalue(kind)).flags)
     large = "--record-size 300KiB --rate 40 --warmup 0 --duration 0.5"
-    assert sound(bench.json(f"{flags} {BRIEF}")) and sound(bench.json(f"{flags} {large}"))
+    application = "--group-protocol consumer --transaction-interval 100ms"
+    result = bench.json(f"{flags} {BRIEF} {application}")
+    assert sound(result) and sound(bench.json(f"{flags} {large}"))
+    security, has_sasl = result["cluster"]["security"], kind == "trio"
+    assert security["tls_cipher_suite"].startswith("TLS13_") and "throttled" not in notes(result)
+    assert security["protocol"] == ("SASL_SSL" if has_sasl else "SSL")
+    assert security["sasl_user"] == ("admin" if has_sasl else None)
+    assert security["has_client_certificate"] != has_sasl
 
 
 def test_bench_takes_security_from_a_driver_file(mutual, bench):
@@ -318,7 +325,9 @@ def test_sessions_are_reauthenticated_and_a_quota_is_survived(tmp_path, bench):
             cli.raw("produce", "slow", feed=b"late\n")
             assert follower.communicate() == (b"late\n", b"")
         cli.raw("quota", "set", "--user", "admin", "--produce", "200KiB", "--fetch", "200KiB")
-        assert damage(bench.json(f"{flags} {BRIEF}")) == [0, 0, 0]
+        result = bench.json(f"{flags} --rate 5k --warmup 0 --duration 0.5")
+        assert damage(result) == [0, 0, 0] and "throttled" in notes(result)
+        assert result["throttled"]["produce"]["total_ms"] > 0
 
 
 def entries(report, section, check):

@@ -2,11 +2,10 @@
 
 import json
 import re
-import shutil
 import tempfile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import wire
 from clients import numbered, read, values, write
@@ -18,9 +17,6 @@ from raw_client import MIB, RawClient
 from txn_producer import TxnProducer
 
 SOURCES = REPOSITORY / "server" / "console"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-# These flags keep Chromium from starting a new process for each test.
-FLAGS += ["--disable-site-isolation-trials", "--renderer-process-limit=1"]
 TABS = ["Overview", "Topics", "Cache", "Groups", "Records"]
 MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
 HOSTILE = f"{MARKUP} #?&name=%zz+/../\u202e\n"
@@ -36,15 +32,6 @@ ODD_RECORDS = [
 ]
 
 expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def window():
-    """One browser window for all tests, since opening one takes longer than most tests."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "chromium is missing; scripts/test installs it"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS).new_page()
 
 
 @pytest.fixture

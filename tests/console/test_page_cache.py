@@ -147,6 +147,13 @@ def test_a_lagging_reader_is_read_ahead_of_and_leaves_only_what_it_found(cached)
     assert resident_bytes(log.file, 8 * MIB, 16 * MIB) == most_of(8 * MIB)
 
 
+def test_without_backfill_protection_a_lagging_reader_leaves_its_pages(start_node):
+    log = Log(start_node({"backfill.protection.enable": "false"}), 48)
+    log.evict()
+    log.read(0, 48)
+    assert resident_bytes(log.file) == most_of(48 * MIB)
+
+
 def test_pages_stay_for_a_reader_close_behind_and_go_once_it_has_passed(cached):
     log = Log(cached.brokers[1], 32, {"segment.bytes": 8 * MIB})
     log.evict()
@@ -345,10 +352,36 @@ def test_the_fetch_profile_measures_every_path_and_evicts_only_its_own(bench, tm
     assert resident_bytes(bystander) > 0
 
 
+def test_past_the_memory_limit_the_cliff_reads_the_device(bench):
+    if os.geteuid() or not os.access("/sys/fs/cgroup", os.W_OK):
+        pytest.skip("a memory limit needs the right to make a cgroup")
+    cliff = bench.json("fetch --cliff --memory 128MiB --lags 256MiB,8MiB --rate 500", "profile")
+    points = cliff["points"]
+    cases = [(lag * MIB, is_on) for lag in (8, 256) for is_on in (True, False)]
+    assert [(point["lag_bytes"], point["backfill_protection"]) for point in points] == cases
+    for point in points[:2]:
+        assert point["hit_rate"] > 0.5 and point["device_read_bytes"] < 4 * MIB
+    for point in points[2:]:
+        assert point["hit_rate"] < 0.5 and point["device_read_bytes"] >= 128 * MIB
+    assert list(Path("/sys/fs/cgroup").glob(f"**/penstock-{bench.processes[0].pid}")) == []
+
+
+def test_an_interrupted_profile_keeps_what_it_measured(bench):
+    process = bench.spawn("fetch --cliff --lags 4MiB,4GiB --json", "profile")
+    eventually(lambda: "3 of 4" in process.err.read_text(), "the long lag is being written")
+    process.terminate()
+    cliff = json.loads(bench.finish(process, 1))
+    assert len(cliff["points"]) == 2 and "interrupted" in cliff["notes"][0]
+
+
 def test_the_fetch_profile_refuses_what_it_cannot_do(bench):
     for flags, cause in [
         ("--size 1MiB", "--size must be at least 16"),
         ("--size 900TiB", "Lower --size"),
+        ("--memory 1GiB", "--cliff"),
+        ("--cliff --memory 1MiB", "--memory must be from 128"),
+        ("--cliff --lags 1KiB", "--lags must be at least 4"),
+        ("--cliff --lags 900TiB", "Set a lower --memory or shorter --lags"),
         ("--rate 0", "'--rate <RATE>': it must be above zero"),
         ("--duration 0s", "--duration must be above zero"),
         ("--data-dir missing", "cannot make a directory in missing"),

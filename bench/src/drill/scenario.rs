@@ -11,7 +11,7 @@ use penstock_host::local_cluster::Signal;
 
 use super::cluster::{BROKERS, DrillCluster};
 use super::{Event, EventKind, ScenarioResult};
-use crate::load::{Counts, Load, LoadSpec, MS, seconds};
+use crate::load::{Counts, Findings, Load, LoadSpec, MS, seconds};
 use crate::results::rounded;
 use crate::{Cores, Settings, topics};
 
@@ -106,6 +106,7 @@ impl<'a> Scenario<'a> {
     ) -> Result<T> {
         let started = Instant::now();
         loop {
+            penstock_host::check_interrupt()?;
             let counts = self.load.poll()?;
             self.log_new_errors();
             if let Some((id, cause)) = self.cluster.nodes.next_exit()? {
@@ -217,7 +218,7 @@ impl<'a> Scenario<'a> {
         self.until("the log to be read", |scenario, counts| {
             scenario.load.has_read_all(counts).then_some(())
         })?;
-        let (meters, tally) = self.load.finish()?;
+        let Findings { meters, tally, .. } = self.load.finish()?;
         let pauses = meters.iter().map(|meter| meter.longest_pause);
         let longest_pause_ms = rounded(seconds(pauses.max().unwrap_or(0)) * 1e3);
         Ok(ScenarioResult { setup, tally, longest_pause_ms, errors, timeline: self.events })

@@ -2,7 +2,7 @@
 //! evicted from the page cache.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +18,7 @@ use penstock_storage::disk::{Access, Disk, File, RealDisk};
 use penstock_tuning::cache::{Hits, fetch_report};
 
 use super::reader::{self, Reader};
-use super::{HOT_BYTES, MIB, Plan, Reads};
+use super::{HOT_BYTES, MIB, Reads};
 use crate::Cores;
 use crate::results::LatencyHistogram;
 use crate::temp_cluster::{TempCluster, free_addresses};
@@ -26,6 +26,7 @@ use crate::temp_cluster::{TempCluster, free_addresses};
 pub(super) const TOPIC: &str = "backlog";
 pub const RECORD_BYTES: usize = 1 << 10;
 const RECORDS_PER_BATCH: u64 = 126;
+const STEP_INTERVAL: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct ProfiledBroker {
@@ -35,35 +36,38 @@ pub(super) struct ProfiledBroker {
     pub records: i64,
 }
 
+/// Fails unless `dir` has room for `bytes`. `advice` says how to write less.
+pub(super) fn check_space(dir: &Path, bytes: u64, advice: &str) -> Result<()> {
+    let free = RealDisk.space(TempCluster::empty(dir)?.dir())?.free_bytes;
+    ensure!(
+        bytes <= free / 4 * 3,
+        "the profile writes {}, and {} has {} free. {advice}, or choose another --data-dir",
+        show_size(bytes),
+        dir.display(),
+        show_size(free)
+    );
+    Ok(())
+}
+
 impl ProfiledBroker {
-    pub fn start(plan: &Plan, cores: &Cores) -> Result<Self> {
-        let mut cluster = TempCluster::empty(&plan.dir)?;
-        let tail_bytes =
-            plan.rate as f64 * RECORD_BYTES as f64 * (plan.duration.as_secs_f64() + 1.0);
-        let needed = plan.size_bytes.saturating_add((2.0 * tail_bytes) as u64);
-        let free = RealDisk.space(cluster.dir())?.free_bytes;
-        ensure!(
-            needed <= free / 4 * 3,
-            "the profile writes {}, and {} has {} free. Lower --size, or choose another --data-dir",
-            show_size(needed),
-            plan.dir.display(),
-            show_size(free)
-        );
+    /// Starts a broker without a backlog.
+    pub fn start(dir: &Path, cores: &Cores, settings: &[(String, String)]) -> Result<Self> {
+        let mut cluster = TempCluster::empty(dir)?;
         set_affinity(&cores.generator)?;
         let http = free_addresses(1)?.remove(0);
-        let overrides = [("http.listener".into(), http.to_string())];
+        let overrides = [&[("http.listener".into(), http.to_string())], settings].concat();
         let address = cluster.start_combined(1, &cores.brokers, &overrides)?.remove(0);
-        let batches = plan.size_bytes.div_ceil(RECORDS_PER_BATCH * RECORD_BYTES as u64);
-        let broker = Self { cluster, address, http, records: (batches * RECORDS_PER_BATCH) as i64 };
-        broker.fill(batches)?;
-        Ok(broker)
+        Ok(Self { cluster, address, http, records: 0 })
     }
 
-    fn client(&self) -> Result<Client> {
+    pub fn client(&self) -> Result<Client> {
         Ok(Client::connect(std::slice::from_ref(&self.address), TIMEOUT)?)
     }
 
-    fn fill(&self, batches: u64) -> Result<()> {
+    /// Writes the backlog, and passes `step` its progress if that takes long.
+    pub fn fill(&mut self, bytes: u64, step: &mut dyn FnMut(&str)) -> Result<()> {
+        let batches = bytes.div_ceil(RECORDS_PER_BATCH * RECORD_BYTES as u64);
+        self.records = (batches * RECORDS_PER_BATCH) as i64;
         let mut client = self.client()?;
         let (name, partitions, replication_factor) = (TOPIC.into(), Some(1), Some(1));
         let topic = NewTopic { name, partitions, replication_factor, configs: Vec::new() };
@@ -73,8 +77,13 @@ impl ProfiledBroker {
         let mut values = vec![0; RECORD_BYTES * RECORDS_PER_BATCH as usize];
         fastrand::fill(&mut values);
         let values = bytes::Bytes::from(values);
-        for _ in 0..batches {
+        let mut last_step = Instant::now();
+        for batch in 0..batches {
             check_interrupt()?;
+            if last_step.elapsed() > STEP_INTERVAL {
+                step(&format!("{}% of the backlog is written", 100 * batch / batches));
+                last_step = Instant::now();
+            }
             let timestamp_ms = jiff::Timestamp::now().as_millisecond();
             for value in values.chunks(RECORD_BYTES).map(|value| Some(values.slice_ref(value))) {
                 producer.push(Record { timestamp_ms, value, ..Record::default() });

@@ -2,6 +2,7 @@
 //! reads by each send path, and the latency of tail reads with and without a backfill.
 
 mod broker;
+pub mod cliff;
 mod page;
 mod reader;
 mod tail;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
+use penstock_host::check_interrupt;
 use serde::Serialize;
 
 use crate::results::{Latency, LatencyHistogram, MIB};
@@ -47,7 +49,7 @@ pub struct Profile {
     pub duration_seconds: f64,
     pub reads: Vec<Reads>,
     /// The tail measurement without a backfill, then the one with a backfill.
-    pub tail: [Tail; 2],
+    pub tail: Vec<Tail>,
     pub notes: Vec<String>,
 }
 
@@ -80,22 +82,33 @@ pub struct Tail {
 pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
     ensure!(plan.size_bytes >= LEAST_BYTES, "--size must be at least {}", show_size(LEAST_BYTES));
     let tail_settings = tail::settings(plan)?;
+    let tail_bytes = plan.rate as f64 * RECORD_BYTES as f64 * (plan.duration.as_secs_f64() + 1.0);
+    let needed = plan.size_bytes.saturating_add((2.0 * tail_bytes) as u64);
+    broker::check_space(&plan.dir, needed, "Lower --size")?;
     let (cores, mut notes) = (Cores::split(None)?, Vec::new());
     step("Writing the backlog");
-    let mut broker = ProfiledBroker::start(plan, &cores)?;
-    let mut reads = Vec::new();
-    // The default send path comes last, so that the tail is measured with it.
-    for send_path in SEND_PATHS.into_iter().rev() {
-        step(&format!("Reading by {send_path}"));
-        broker.restart(send_path)?;
-        let read = |is_hot| broker.read(send_path, is_hot, plan.duration / 4);
-        reads.splice(..0, [read(true)?, read(false)?]);
-    }
-    let mut tail = |with_backfill, title| {
-        step(title);
-        tail::measure(&broker, &tail_settings, &cores, with_backfill, &mut notes)
+    let mut broker = ProfiledBroker::start(&plan.dir, &cores, &[])?;
+    broker.fill(plan.size_bytes, step)?;
+    let (mut reads, mut tail) = (Vec::new(), Vec::new());
+    let mut measure = || {
+        // The default send path comes last, so that the tail is measured with it.
+        for send_path in SEND_PATHS.into_iter().rev() {
+            step(&format!("Reading by {send_path}"));
+            broker.restart(send_path)?;
+            let read = |is_hot| broker.read(send_path, is_hot, plan.duration / 4);
+            reads.splice(..0, [read(true)?, read(false)?]);
+        }
+        for (with_backfill, title) in
+            [(false, "The tail alone"), (true, "The tail beside a backfill")]
+        {
+            step(title);
+            tail.push(tail::measure(&broker, &tail_settings, &cores, with_backfill, &mut notes)?);
+            check_interrupt()?;
+        }
+        Ok(())
     };
-    let tail = [tail(false, "The tail alone")?, tail(true, "The tail beside a backfill")?];
+    let outcome = measure();
+    keep_if_interrupted(outcome, !reads.is_empty(), &mut notes)?;
     if reads.iter().any(|one| one.cache == "cold" && one.hit_rate > Some(0.5)) {
         let why = "The cold reads came from memory: this filesystem keeps its pages. Choose a disk \
                    with --data-dir.";
@@ -114,4 +127,13 @@ pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Profile> {
         tail,
         notes,
     })
+}
+
+/// Turns an interrupt into a note, if anything has been measured.
+fn keep_if_interrupted(outcome: Result<()>, has_any: bool, notes: &mut Vec<String>) -> Result<()> {
+    if outcome.is_err() && has_any && check_interrupt().is_err() {
+        notes.push("The profile was interrupted, and has what was measured before that.".into());
+        return Ok(());
+    }
+    outcome
 }

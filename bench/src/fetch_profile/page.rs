@@ -1,13 +1,14 @@
 //! A profile's figures as tables, and as one HTML page of charts.
 
-use anyhow::Result;
 use penstock_client::units::show_size;
 
 use super::{Profile, Reads, Tail};
-use crate::results::html::{self, BLUE, ORANGE};
+use crate::Host;
+use crate::page::{Page, this_command};
+use crate::results::percentile_chart;
 use crate::results::summary::{Table, amount};
 
-fn percent(rate: Option<f64>) -> String {
+pub(super) fn percent(rate: Option<f64>) -> String {
     rate.map_or("-".into(), |rate| format!("{:.1}%", (rate * 1e3).floor() / 10.0))
 }
 
@@ -38,35 +39,48 @@ pub fn tail_table(profile: &Profile) -> Table {
     [headings.map(String::from).into()].into_iter().chain(rows).collect()
 }
 
-pub fn page(profile: &Profile) -> Result<String> {
-    let bars = |title: &str, value: fn(&Reads) -> f64| {
+pub(super) fn machine(
+    host: &Host,
+    broker: &[usize],
+    clients: &[usize],
+) -> [(&'static str, String); 2] {
+    let model = host.cpu_model.as_deref().unwrap_or(&host.name);
+    [
+        ("Host", format!("{model}, Linux {}", host.kernel)),
+        ("Cores", format!("broker {broker:?}, clients {clients:?}")),
+    ]
+}
+
+pub fn page(profile: &Profile) -> String {
+    let bars = |value: fn(&Reads) -> f64| {
         let bars = profile.reads.iter().map(|reads| {
-            let colour = if reads.cache == "hot" { BLUE } else { ORANGE };
+            let colour = usize::from(reads.cache != "hot");
             (format!("{}, {}", reads.send_path, reads.cache), colour, value(reads))
         });
-        html::bars(title, &bars.collect::<Vec<_>>())
+        bars.collect::<Vec<_>>()
     };
-    let curves = profile.tail.iter().zip([BLUE, ORANGE]);
-    let curves: Vec<_> =
-        curves.map(|(tail, colour)| (title(tail), colour, &tail.end_to_end_histogram_us)).collect();
+    let curves = Vec::from_iter(
+        profile.tail.iter().map(|tail| (title(tail), &tail.end_to_end_histogram_us)),
+    );
     let Profile { host, broker_cpus, client_cpus, rate, duration_seconds, .. } = profile;
-    let model = host.cpu_model.as_deref().unwrap_or(&host.name);
-    let body = [
-        html::list(&[
-            ("Host", format!("{model}, Linux {}", host.kernel)),
-            ("Cores", format!("broker {broker_cpus:?}, clients {client_cpus:?}")),
+    let mut page = Page::new("Penstock fetch profile", jiff::Timestamp::now().as_millisecond());
+    page.command(&this_command());
+    page.facts(&[
+        &machine(host, broker_cpus, client_cpus),
+        &[
             ("Backlog", format!("{}, read 1 MiB at a time", show_size(profile.size_bytes))),
             ("Tail", format!("{rate} records of 1 KiB a second, for {duration_seconds} s")),
-        ]),
-        profile.notes.iter().map(|text| html::note(text)).collect(),
-        "<h2>Hot against cold, by send path</h2>".into(),
-        bars("Throughput, MiB/s", |reads| reads.mib_per_second),
-        bars("Broker CPU seconds per GiB", |reads| reads.broker_cpu_seconds_per_gib),
-        html::table(&read_table(profile)),
-        "<h2>The tail, with and without a backfill</h2>".into(),
-        html::figure("End-to-end latency by percentile, ms", &html::percentiles(&curves))?,
-        html::table(&tail_table(profile)),
-    ];
-    let now = jiff::Timestamp::now().as_millisecond();
-    Ok(html::page("Penstock fetch profile", Some(now), &body.concat()))
+        ],
+    ]);
+    profile.notes.iter().for_each(|text| page.note(text));
+    page.heading("Hot against cold, by send path");
+    page.bars([
+        ("Throughput, MiB/s", bars(|reads| reads.mib_per_second)),
+        ("Broker CPU seconds per GiB", bars(|reads| reads.broker_cpu_seconds_per_gib)),
+    ]);
+    page.table(&read_table(profile));
+    page.heading("The tail, with and without a backfill");
+    page.charts([percentile_chart("End-to-end latency by percentile", &curves)]);
+    page.table(&tail_table(profile));
+    page.finish()
 }

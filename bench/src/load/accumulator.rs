@@ -140,7 +140,7 @@ impl Accumulator {
         // In a compressed batch all records share the first one's timestamp, as `Compressor` requires.
         let is_shared = compressor.codec != Codec::None && open.count() > 0;
         let dated = if is_shared { open.first_due() } else { due };
-        let timestamp = shared.origin_unix_ms + (dated / MS) as i64;
+        let timestamp = shared.control.origin_unix_ms() + (dated / MS) as i64;
         open.push(stamp, timestamp, key, shared.payloads.next(&mut self.payload_cursor));
         queue.written.count += 1;
         (self.generated, self.buffered) = (self.generated + 1, self.buffered + 1);
@@ -153,6 +153,14 @@ impl Accumulator {
         self.queues[partition].seal(compressor);
         if partition == self.sticky {
             self.sticky = (partition + 1) % self.queues.len();
+        }
+    }
+
+    pub fn seal_all(&mut self, compressor: &mut Compressor) {
+        for partition in Vec::from_iter(self.listed.iter().copied()) {
+            if self.queues[partition].open.is_some() {
+                self.seal(partition, compressor);
+            }
         }
     }
 

@@ -38,6 +38,7 @@ pub(super) struct ProducerIdentity {
     pub epoch: i16,
     /// The number of the record that has sequence 0 in this epoch.
     pub first_number: u64,
+    pub is_transactional: bool,
 }
 
 impl ProducerIdentity {
@@ -79,10 +80,11 @@ impl OpenBatch {
         identity: Option<ProducerIdentity>,
     ) -> SealedBatch {
         let numbers = self.first_number..self.first_number + self.count();
-        let builder = match identity {
-            Some(it) => self.builder.with_producer(it.id, it.epoch, it.sequence(numbers.start)),
-            None => self.builder,
-        };
+        let mut builder = self.builder;
+        if let Some(it) = identity {
+            builder = builder.with_producer(it.id, it.epoch, it.sequence(numbers.start));
+            builder = if it.is_transactional { builder.in_transaction() } else { builder };
+        }
         SealedBatch { bytes: compressor.compress(builder), numbers, dues: self.dues, failures: 0 }
     }
 }
@@ -132,6 +134,7 @@ mod tests {
                 id: ProducerId(9),
                 epoch: 3,
                 first_number: 400,
+                is_transactional: false,
             });
             assert_eq!(sealed.bytes, expected.build(codec).to_vec(), "{codec:?}, {size}");
         }

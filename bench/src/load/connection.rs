@@ -92,6 +92,10 @@ impl<T> Connection<T> {
         if let State::Open(socket) = &mut self.state { Some(socket) } else { None }
     }
 
+    pub fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed { .. })
+    }
+
     pub fn in_flight(&self) -> usize {
         self.pending.len()
     }

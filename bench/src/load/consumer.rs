@@ -1,48 +1,37 @@
-//! A consumer that reads its share of a topic's partitions with fetch sessions, and checks every
-//! record.
+//! A consumer that reads its share of a topic's partitions with fetch sessions.
 
 use anyhow::{Result, ensure};
-use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use kafka_protocol::protocol::Encodable;
-use penstock_core::batch::{HEADER_BYTES, Header, Records, decompress};
 
 use super::connection::{Connection, Outcome};
-use super::record::Stamp;
+use super::coordinator::{Coordinator, KeyType};
+use super::cursor::{Cursor, Scratch};
+use super::member::Member;
 use super::routes::Routes;
 use super::worker::StepContext;
 use super::{BACKOFF, MS, Nanos, Shared};
-use crate::check::Seen;
+use crate::Settings;
 
 /// The Java consumer's default `fetch.max.wait.ms` and `fetch.max.bytes`.
 const MAX_WAIT: Nanos = 500 * MS;
 const MAX_RESPONSE_BYTES: i32 = 50 << 20;
-const MAX_PLAIN_BYTES: usize = 128 << 20;
 const SESSIONS_FROM: i16 = 7;
 
 #[derive(Default)]
 pub(super) struct Consumer {
-    pub topic: usize,
+    /// The index of the consumer's subscription among those of all topics.
+    pub subscription: usize,
+    topic: usize,
     /// The position in each assigned partition, in order of partition.
     pub cursors: Vec<Cursor>,
+    pub member: Option<Member>,
     pub connections: Vec<Connection<()>>,
     /// The fetch session of each connection, at the same index.
     sessions: Vec<Session>,
-    /// How many closing records are still to come, over all producers and partitions.
-    open_streams: usize,
-    pub corrupt: u64,
-    scratch: Vec<u8>,
-    dues: Vec<(Nanos, u32)>,
-}
-
-pub(super) struct Cursor {
-    pub partition: usize,
-    leader: i32,
-    offset: i64,
-    /// For each producer, the records read so far, and whether its closing record has been read.
-    pub seen: Vec<(Seen, bool)>,
+    scratch: Scratch,
 }
 
 #[derive(Default)]
@@ -59,27 +48,45 @@ struct Session {
 }
 
 impl Consumer {
-    pub fn new(topic: usize, place: usize, shared: &Shared) -> Self {
-        let settings = &shared.settings;
-        let seen = vec![Default::default(); settings.producers.into()];
-        let partitions = (place..settings.partitions as usize).step_by(settings.readers() as usize);
-        let cursor = |partition| Cursor { partition, leader: -1, offset: 0, seen: seen.clone() };
-        let cursors: Vec<_> = partitions.map(cursor).collect();
-        Self { topic, open_streams: cursors.len() * seen.len(), cursors, ..Self::default() }
+    /// Makes the consumer at `place` among those of a subscription.
+    pub fn new(subscription: usize, place: usize, shared: &Shared) -> Self {
+        let (settings, of) = (&shared.settings, &shared.subscriptions[subscription]);
+        let mut consumer = Self { subscription, topic: of.topic, ..Self::default() };
+        if let Some(protocol) = settings.group_protocol {
+            let ask = shared.router.routes().leaders[of.topic][place];
+            let coordinator = Coordinator::new(of.group.clone(), KeyType::Group, ask);
+            consumer.member =
+                Some(Member::new(coordinator, protocol, &shared.topics[of.topic], settings));
+        } else {
+            let own = (place..settings.partitions as usize).step_by(settings.readers() as usize);
+            consumer.cursors =
+                own.filter_map(|partition| of.unowned().remove(&partition)).collect();
+        }
+        consumer
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.open_streams == 0
+    /// Whether the consumer has its fair share of the partitions.
+    pub fn is_settled(&self, settings: &Settings) -> bool {
+        let (partitions, readers) = (settings.partitions as usize, settings.readers() as usize);
+        (partitions / readers..=partitions.div_ceil(readers)).contains(&self.cursors.len())
     }
 
     pub fn update_routes(&mut self, routes: &Routes) {
-        for cursor in &mut self.cursors {
-            let leader = routes.leaders[self.topic][cursor.partition];
-            let former = std::mem::replace(&mut cursor.leader, leader);
+        let leaders = &routes.leaders[self.topic];
+        // A member may be assigned any partition.
+        let needed = match self.member {
+            Some(_) => leaders.clone(),
+            None => self.cursors.iter().map(|cursor| leaders[cursor.partition]).collect(),
+        };
+        for leader in needed {
             if self.connections.iter().all(|connection| connection.node != leader) {
                 self.connections.push(Connection::closed(leader));
                 self.sessions.push(Session::default());
             }
+        }
+        for cursor in &mut self.cursors {
+            let leader = leaders[cursor.partition];
+            let former = std::mem::replace(&mut cursor.leader, leader);
             for (connection, session) in self.connections.iter().zip(&mut self.sessions) {
                 session.is_outdated |=
                     former != leader && [former, leader].contains(&connection.node);
@@ -87,8 +94,29 @@ impl Consumer {
         }
     }
 
+    /// Takes a step in the group, and then hands over and takes up partitions as it has assigned
+    /// them. A partition that its former owner still has is taken up in a later step.
+    pub fn step_member(&mut self, context: &mut StepContext) -> Result<()> {
+        let Some(member) = &mut self.member else { return Ok(()) };
+        member.step(&mut self.cursors, context)?;
+        let (assigned, cursors) = (&member.assignment, &mut self.cursors);
+        if cursors.iter().map(|cursor| &cursor.partition).eq(assigned) {
+            return Ok(());
+        }
+        let mut unowned = context.shared.subscriptions[self.subscription].unowned();
+        unowned.extend(cursors.drain(..).map(|cursor| (cursor.partition, cursor)));
+        cursors.extend(assigned.iter().filter_map(|partition| unowned.remove(partition)));
+        drop(unowned);
+        self.update_routes(context.routes);
+        for session in &mut self.sessions {
+            (session.is_outdated, session.moved) = (true, Vec::new());
+        }
+        Ok(())
+    }
+
     pub fn step(&mut self, context: &mut StepContext) -> Result<()> {
-        let is_reading = context.shared.control.is_reading() && !self.is_finished();
+        let is_reading =
+            context.shared.control.is_reading() && !self.cursors.iter().all(Cursor::is_closed);
         for at in 0..self.connections.len() {
             while let Some(((), outcome)) = self.connections[at].next::<FetchRequest>(context) {
                 match outcome {
@@ -107,6 +135,13 @@ impl Consumer {
                 }
             }
             self.connections[at].flush(context);
+        }
+        self.step_member(context)?;
+        for cursor in self.cursors.iter_mut().filter(|it| it.is_closed() && !it.is_finished) {
+            if self.member.is_none() || cursor.committed == cursor.offset {
+                cursor.is_finished = true;
+                context.shared.control.count_finished_cursor();
+            }
         }
         Ok(())
     }
@@ -138,6 +173,7 @@ impl Consumer {
         let mut request = FetchRequest::default()
             .with_max_wait_ms((MAX_WAIT.min(context.shared.request_timeout / 2) / MS) as i32)
             .with_min_bytes(1)
+            .with_isolation_level(context.shared.settings.transaction_interval_ms.is_some().into())
             .with_max_bytes(MAX_RESPONSE_BYTES)
             .with_topics(topic.into_iter().collect());
         if version >= SESSIONS_FROM {
@@ -155,6 +191,7 @@ impl Consumer {
         context: &mut StepContext,
     ) -> Result<()> {
         self.connections[at].throttle(response.throttle_time_ms, context.now);
+        context.meter.fetch_throttle.add(response.throttle_time_ms);
         let session = &mut self.sessions[at];
         session.id = response.session_id;
         session.epoch = if session.id == 0 { 0 } else { session.epoch % i32::MAX + 1 };
@@ -166,8 +203,8 @@ impl Consumer {
             // After a leader change, a late response from the old leader is ignored.
             let found =
                 found.ok().filter(|it| self.cursors[*it].leader == self.connections[at].node);
-            if let Some((cursor, records)) = found.zip(data.records.as_ref()) {
-                self.read(cursor, records, context)?;
+            if let Some(cursor) = found.filter(|_| data.records.is_some()) {
+                self.cursors[cursor].read(data, &mut self.scratch, context)?;
                 self.sessions[at].moved.push(cursor);
             }
         }
@@ -187,49 +224,5 @@ impl Consumer {
         context.shared.router.request_refresh();
         (self.sessions[at].epoch, self.sessions[at].not_before) = (0, context.now + BACKOFF);
         Ok(())
-    }
-
-    /// Reads the batches of one partition. The last batch may be truncated, and is then fetched
-    /// again.
-    fn read(&mut self, at: usize, records: &Bytes, context: &mut StepContext) -> Result<()> {
-        let mut rest = &records[..];
-        while let Some(header) = Header::read(rest)?
-            && let Some(batch) = rest.split_off(..header.size())
-        {
-            if header.next_offset().0 > self.cursors[at].offset {
-                self.cursors[at].offset = header.next_offset().0;
-                let intact = self.check(at, &header, &batch[HEADER_BYTES..], context.shared);
-                self.corrupt +=
-                    u64::try_from(header.record_count()).unwrap_or(0).saturating_sub(intact);
-                context.meter.read(context.now, &self.dues);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns how many of the batch's records are as a producer wrote them.
-    fn check(&mut self, at: usize, header: &Header, records: &[u8], shared: &Shared) -> u64 {
-        self.dues.clear();
-        let codec = header.codec().filter(|_| header.verify(records).is_ok());
-        let plain =
-            codec.map(|codec| decompress(codec, records, MAX_PLAIN_BYTES, &mut self.scratch));
-        let Some(Ok(plain)) = plain else { return 0 };
-        let (streams, mut intact) = (&mut self.cursors[at].seen, 0);
-        for value in Records::new(plain).map_while(Result::ok).filter_map(|record| record.value) {
-            let Some(stamp) = Stamp::read(value) else { continue };
-            let Some((seen, is_closed)) = streams.get_mut(usize::from(stamp.producer)) else {
-                continue;
-            };
-            if stamp.due == Stamp::CLOSING {
-                self.open_streams -= usize::from(!std::mem::replace(is_closed, true));
-            } else if value.len() == shared.settings.record_bytes {
-                seen.see(stamp.number);
-                super::meter::add_due(&mut self.dues, stamp.due);
-            } else {
-                continue;
-            }
-            intact += 1;
-        }
-        intact
     }
 }

@@ -1,9 +1,10 @@
 //! One thread's measurements. A latency is recorded under the time when its record was due, and a
 //! count under the time when the record arrived.
 
-use std::ops::Range;
+use std::ops::{AddAssign, Range};
 
 use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
 
 use super::Nanos;
 
@@ -29,6 +30,33 @@ pub(crate) struct Meter {
     /// The longest time without an acknowledgement.
     pub longest_pause: Nanos,
     last_acknowledged: Option<Nanos>,
+    /// The committed transactions. Like the fields below, this counts the whole run.
+    pub transactions: u64,
+    pub offset_commits: u64,
+    pub produce_throttle: Throttle,
+    pub fetch_throttle: Throttle,
+}
+
+/// The responses that a quota throttled, and the sum of their throttle times.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Throttle {
+    pub responses: u64,
+    pub total_ms: u64,
+}
+
+impl Throttle {
+    pub(super) fn add(&mut self, throttle_time_ms: i32) {
+        if throttle_time_ms > 0 {
+            *self += Self { responses: 1, total_ms: throttle_time_ms as u64 };
+        }
+    }
+}
+
+impl AddAssign for Throttle {
+    fn add_assign(&mut self, other: Self) {
+        self.responses = self.responses.saturating_add(other.responses);
+        self.total_ms = self.total_ms.saturating_add(other.total_ms);
+    }
 }
 
 pub(crate) struct Series {
@@ -77,7 +105,23 @@ impl Meter {
             lateness: histogram(INTERVAL_DIGITS),
             longest_pause: 0,
             last_acknowledged: None,
+            transactions: 0,
+            offset_commits: 0,
+            produce_throttle: Throttle::default(),
+            fetch_throttle: Throttle::default(),
         }
+    }
+
+    /// Adds another thread's counts and latencies.
+    pub fn add(&mut self, other: &Self) {
+        self.produced.add(&other.produced);
+        self.consumed.add(&other.consumed);
+        self.stored_bytes += other.stored_bytes;
+        self.unsent += other.unsent;
+        self.transactions += other.transactions;
+        self.offset_commits += other.offset_commits;
+        self.produce_throttle += other.produce_throttle;
+        self.fetch_throttle += other.fetch_throttle;
     }
 
     pub(super) fn acknowledged(&mut self, now: Nanos, dues: &[(Nanos, u32)], bytes: usize) {

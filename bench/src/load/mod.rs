@@ -1,11 +1,14 @@
 //! The load generator. It runs one pinned thread for each CPU, and the threads share no client and
-//! take no lock.
+//! take no lock except in a rebalance.
 
 mod accumulator;
 mod batch;
 mod compressor;
 mod connection;
 mod consumer;
+mod coordinator;
+mod cursor;
+mod member;
 mod meter;
 mod partition_queue;
 mod pending_socket;
@@ -14,27 +17,26 @@ mod producer;
 mod record;
 mod routes;
 mod run_control;
+mod setup;
 mod socket;
+mod transaction;
 mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::InitProducerIdRequest;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use penstock_client::{Client, Dialer, Error};
-use penstock_core::ProducerId;
+use penstock_client::{Client, Dialer, TopicPartition};
 
 use crate::Settings;
 use crate::check::Tally;
-use batch::ProducerIdentity;
-use consumer::Consumer;
+use cursor::Subscription;
+pub use member::COMMIT_INTERVAL_MS;
+pub use meter::Throttle;
 pub(crate) use meter::{Meter, Series};
-use producer::Producer;
 use record::Payloads;
 use routes::Router;
 pub use run_control::ErrorSeen;
@@ -48,12 +50,12 @@ pub(crate) const MS: Nanos = 1_000_000;
 pub(crate) const CLIENT_ID: &str = "penstock-bench";
 /// The wait before a failed request or connection is retried.
 const BACKOFF: Nanos = 50 * MS;
-/// The newest version of Produce and Fetch that is used. Later versions name topics by id.
-const NEWEST_VERSION: i16 = 12;
 /// The delay before a run's clock starts, which gives the threads time to start.
 pub(crate) const START_DELAY: Duration = Duration::from_millis(20);
 /// The shortest time without progress after which a run fails, once its writes should have ended.
 const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the groups may take to settle before a run.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub(crate) fn nanos(seconds: f64) -> Nanos {
     (seconds * 1e9).round() as Nanos
@@ -66,11 +68,11 @@ pub(crate) fn seconds(nanos: Nanos) -> f64 {
 struct Shared {
     settings: Settings,
     topics: Vec<String>,
+    subscriptions: Vec<Subscription>,
     payloads: Payloads,
     router: Router,
     dialer: Dialer,
     control: RunControl,
-    origin_unix_ms: i64,
     request_timeout: Nanos,
 }
 
@@ -79,10 +81,17 @@ struct Shared {
 pub(crate) struct Load {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<Result<Worker>>>,
-    producers: u64,
-    clients: u64,
     /// The latest counts, and when they last changed.
     progress: (Counts, Nanos),
+}
+
+/// What a load has measured and found.
+pub(crate) struct Findings {
+    /// Each thread's measurements.
+    pub meters: Vec<Meter>,
+    pub tally: Tally,
+    /// The offsets that each group's coordinator last acknowledged.
+    pub committed: BTreeMap<String, BTreeMap<TopicPartition, i64>>,
 }
 
 pub(crate) struct LoadSpec<'a> {
@@ -104,38 +113,63 @@ impl Load {
         // If the limit stays too low, the connection that exceeds it reports the error.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-        let mut shared = Shared {
+        let subscriptions = (0..topics.len()).flat_map(|topic| {
+            let groups = crate::topics::groups(&topics[topic], settings);
+            groups.map(move |group| Subscription::new(topic, group, settings))
+        });
+        let shared = Arc::new(Shared {
             settings: settings.clone(),
             topics: topics.into(),
+            subscriptions: subscriptions.collect(),
             payloads: Payloads::new(settings)?,
             router: Router::start(client, topics, settings.partitions)?,
             dialer: client.dialer().clone(),
-            control: RunControl::new(Duration::ZERO, 0),
-            origin_unix_ms: 0,
+            control: RunControl::new(cpus.len()),
             request_timeout: nanos(settings.request_timeout_ms / 1e3),
-        };
+        });
         let meter = || Meter::new(nanos(settings.warmup_seconds), interval);
         let workers = cpus.iter().map(|_| Worker::new(meter(), shared.router.routes()));
         let mut workers: Vec<_> = workers.collect();
-        assign_clients(&mut workers, client, &shared)?;
+        setup::add_clients(&mut workers, client, &shared)?;
         workers.iter_mut().try_for_each(|worker| worker.connect(&shared.dialer))?;
 
-        let delay = start_at.map_or(Ok(START_DELAY), |time| time.duration_since(SystemTime::now()));
-        let delay = delay.map_err(|late| {
-            anyhow!("--start-at was {:.1?} ago when the topics were ready", late.duration())
-        })?;
-        shared.control = RunControl::new(delay, workers.len());
-        shared.origin_unix_ms = shared.control.origin_unix_ms();
-        let (shared, progress) = (Arc::new(shared), Default::default());
-        let (producers, clients) = (producers as u64, clients as u64);
-        let mut load = Self { shared, threads: Vec::new(), producers, clients, progress };
+        let mut load = Self { shared, threads: Vec::new(), progress: Default::default() };
         for (index, (worker, &cpu)) in workers.into_iter().zip(cpus).enumerate() {
             let shared = load.shared.clone();
             let thread = std::thread::Builder::new().name(format!("load-{index}"));
             let thread = thread.spawn(move || worker.run(index, cpu, &shared));
             load.threads.push(thread.context("cannot start a thread")?);
         }
+        load.await_assignments((clients - producers) as u64)?;
+        let delay = start_at.map_or(Ok(START_DELAY), |time| time.duration_since(SystemTime::now()));
+        let delay = delay.map_err(|late| {
+            anyhow!("--start-at was {:.1?} ago when the clients were ready", late.duration())
+        })?;
+        load.control().schedule(delay);
         Ok(load)
+    }
+
+    /// Waits until every partition has a consumer and every consumer its share, so that a run does
+    /// not measure how its groups form.
+    fn await_assignments(&mut self, consumers: u64) -> Result<()> {
+        let started = Instant::now();
+        while self.poll()?.settled_consumers < consumers
+            || self.shared.subscriptions.iter().any(|it| !it.unowned().is_empty())
+        {
+            penstock_host::check_interrupt()?;
+            ensure!(
+                started.elapsed() < SETTLE_TIMEOUT,
+                "the consumer groups have not settled in {SETTLE_TIMEOUT:?}. Errors seen: {}",
+                self.error_names()
+            );
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    fn error_names(&self) -> String {
+        let errors: Vec<_> = self.control().errors().into_iter().map(|error| error.name).collect();
+        if errors.is_empty() { "none".into() } else { errors.join(", ") }
     }
 
     pub fn control(&self) -> &RunControl {
@@ -146,10 +180,9 @@ impl Load {
         self.threads.len()
     }
 
-    /// Returns the current counts. Fails if the run is interrupted, a thread has failed, or the
-    /// cluster has stopped making progress.
+    /// Returns the current counts. Fails if a thread has failed, or the cluster has stopped making
+    /// progress.
     pub fn poll(&mut self) -> Result<Counts> {
-        penstock_host::check_interrupt()?;
         if let Some(ended) = self.threads.iter().position(JoinHandle::is_finished) {
             join(self.threads.remove(ended))?;
         }
@@ -167,11 +200,10 @@ impl Load {
             end => end.max(self.progress.1),
         };
         if Duration::from_nanos(now.saturating_sub(since)) > stall_timeout {
-            let errors: Vec<_> = control.errors().into_iter().map(|error| error.name).collect();
             bail!(
                 "the cluster has made no progress for {stall_timeout:.0?}, so the run cannot be \
                  checked. Errors seen: {}",
-                if errors.is_empty() { "none".into() } else { errors.join(", ") }
+                self.error_names()
             );
         }
         Ok(counts)
@@ -179,31 +211,47 @@ impl Load {
 
     /// Whether every producer has finished. No consumer can finish before its topic's producers do.
     pub fn has_written_all(&self, counts: Counts) -> bool {
-        counts.finished >= self.producers
+        let Shared { settings, topics, .. } = &*self.shared;
+        counts.finished_producers == topics.len() as u64 * u64::from(settings.producers)
     }
 
     pub fn has_read_all(&self, counts: Counts) -> bool {
-        counts.finished == self.clients
+        let Shared { settings, subscriptions, .. } = &*self.shared;
+        let cursors = subscriptions.len() as u64 * u64::from(settings.partitions);
+        self.has_written_all(counts) && counts.finished_cursors == cursors
     }
 
-    /// Stops the threads, and returns each one's measurements with the result of the record check.
-    pub fn finish(mut self) -> Result<(Vec<Meter>, Tally)> {
+    /// Stops the threads, and checks the records. In a partition that has not been read to its end,
+    /// only a record that was skipped counts as lost.
+    pub fn finish(mut self) -> Result<Findings> {
         self.shared.control.cancel();
-        let workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
+        let mut workers = self.threads.drain(..).map(join).collect::<Result<Vec<_>>>()?;
+        for consumer in workers.iter_mut().flat_map(|worker| &mut worker.consumers) {
+            let cursors = consumer.cursors.drain(..).map(|cursor| (cursor.partition, cursor));
+            self.shared.subscriptions[consumer.subscription].unowned().extend(cursors);
+        }
         let producers = workers.iter().flat_map(|worker| &worker.producers);
         let queues: BTreeMap<_, _> =
             producers.map(|it| ((it.topic, it.id), &it.accumulator.queues)).collect();
-        let mut tally = Tally::default();
+        let (mut tally, mut committed) = (Tally::default(), BTreeMap::<_, BTreeMap<_, _>>::new());
         queues.values().copied().flatten().for_each(|queue| tally += queue.written.tally());
-        for consumer in workers.iter().flat_map(|worker| &worker.consumers) {
-            tally.corrupt += consumer.corrupt;
-            for cursor in &consumer.cursors {
-                for ((seen, _), id) in cursor.seen.iter().zip(0..=u16::MAX) {
-                    tally += seen.damage(&queues[&(consumer.topic, id)][cursor.partition].written);
+        for subscription @ Subscription { topic, group, .. } in &self.shared.subscriptions {
+            for (&partition, cursor) in &*subscription.unowned() {
+                tally.corrupt += cursor.corrupt;
+                for ((seen, is_closed), id) in cursor.seen.iter().zip(0..=u16::MAX) {
+                    tally += seen.damage(&queues[&(*topic, id)][partition].written, *is_closed);
+                }
+                if cursor.committed > 0 {
+                    let id = TopicPartition::new(&self.shared.topics[*topic], partition as i32);
+                    committed.entry(group.clone()).or_default().insert(id, cursor.committed);
                 }
             }
         }
-        Ok((workers.into_iter().map(|worker| worker.meter).collect(), tally))
+        let meters: Vec<_> = workers.into_iter().map(|worker| worker.meter).collect();
+        // Producers that were stopped early have written records that are not acknowledged yet.
+        let acknowledged = meters.iter().map(|meter| meter.produced.total).sum();
+        tally.acknowledged = tally.acknowledged.min(acknowledged);
+        Ok(Findings { meters, tally, committed })
     }
 }
 
@@ -216,42 +264,4 @@ impl Drop for Load {
 
 fn join(thread: JoinHandle<Result<Worker>>) -> Result<Worker> {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-/// Assigns clients to threads round-robin. Producers come first, so that they share a thread with
-/// consumers only when threads are few.
-fn assign_clients(workers: &mut [Worker], client: &mut Client, shared: &Shared) -> Result<()> {
-    let settings = &shared.settings;
-    let mut turns = (0..workers.len()).cycle();
-    for topic in 0..shared.topics.len() {
-        for (id, at) in (0..settings.producers).zip(&mut turns) {
-            penstock_host::check_interrupt()?;
-            let identity = settings.idempotence.then(|| identity(client)).transpose()?;
-            workers[at].producers.push(Producer::new(topic, id, identity, shared));
-        }
-    }
-    for topic in 0..shared.topics.len() {
-        let places = (0..settings.subscriptions).flat_map(|_| 0..settings.readers() as usize);
-        for (place, at) in places.zip(&mut turns) {
-            workers[at].consumers.push(Consumer::new(topic, place, shared));
-        }
-    }
-    Ok(())
-}
-
-fn identity(client: &mut Client) -> Result<ProducerIdentity> {
-    let request = InitProducerIdRequest::default().with_transactional_id(None);
-    let brokers = client.metadata(Some(&[]))?.brokers;
-    ensure!(!brokers.is_empty(), "the cluster has no live broker");
-    let mut attempts = 0;
-    let identity = client.retry(|client| {
-        attempts += 1;
-        let response = client.call(brokers[attempts % brokers.len()].id, &request)?;
-        if let Some(code) = ResponseError::try_from_code(response.error_code) {
-            return Err(Error::Refused { code, message: format!("the broker returned {code}") });
-        }
-        let (id, epoch) = (ProducerId(response.producer_id.0), response.producer_epoch);
-        Ok(ProducerIdentity { id, epoch, first_number: 0 })
-    });
-    identity.context("cannot get a producer id; --idempotence false needs none")
 }

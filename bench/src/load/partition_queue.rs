@@ -56,6 +56,11 @@ impl PartitionQueue {
         self.sealed.pop_front()
     }
 
+    /// Whether the broker has lost records of this producer, so that its epoch must be bumped.
+    pub fn needs_new_epoch(&self) -> bool {
+        self.needs_new_epoch
+    }
+
     pub fn acknowledged(&mut self) {
         self.in_flight -= 1;
     }
@@ -87,8 +92,12 @@ mod tests {
 
     /// Returns two batches of one record each, both in flight to node 1.
     fn in_flight() -> (PartitionQueue, [SealedBatch; 2]) {
-        let identity =
-            Some(ProducerIdentity { id: penstock_core::ProducerId(7), epoch: 0, first_number: 0 });
+        let identity = Some(ProducerIdentity {
+            id: penstock_core::ProducerId(7),
+            epoch: 0,
+            first_number: 0,
+            is_transactional: false,
+        });
         let mut queue = PartitionQueue::new(identity);
         let batches = [10, 11].map(|number| {
             let open = queue.open.insert(OpenBatch::new(Vec::new(), number));

@@ -7,6 +7,7 @@ const FLEXIBLE_FROM: i16 = 9;
 
 pub(super) struct Produce<'a> {
     pub version: i16,
+    pub transactional_id: Option<&'a str>,
     pub acks: i16,
     pub timeout_ms: i32,
     pub topic: &'a str,
@@ -30,8 +31,8 @@ impl Produce<'_> {
         let no_tags = usize::from(is_flexible);
         let mut pieces = Vec::with_capacity(2 * batches.len() + 1);
         let mut out = BytesMut::with_capacity(32 + self.topic.len() + 10 * batches.len());
-        // The transactional id is null.
-        length(&mut out, -1, 2);
+        length(&mut out, self.transactional_id.map_or(-1, |id| id.len() as i64), 2);
+        out.put_slice(self.transactional_id.unwrap_or_default().as_bytes());
         out.put_i16(self.acks);
         out.put_i32(self.timeout_ms);
         length(&mut out, 1, 4);
@@ -69,10 +70,13 @@ mod tests {
             .with_partition_data(partitions.collect());
         let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(700);
         let request = request.with_topic_data(vec![topic]);
-        for version in 3..=crate::load::NEWEST_VERSION {
+        for (version, transactional_id) in (3..=12).flat_map(|it| [(it, None), (it, Some("id"))]) {
+            let id = transactional_id.map(|id| StrBytes::from_static_str(id).into());
+            let request = request.clone().with_transactional_id(id);
             let mut expected = Vec::new();
             request.encode(&mut expected, version).unwrap();
-            let produce = Produce { version, acks: -1, timeout_ms: 700, topic: "events" };
+            let produce =
+                Produce { version, transactional_id, acks: -1, timeout_ms: 700, topic: "events" };
             let pieces = produce.encode(batches.iter().map(|(index, batch)| (*index, batch)));
             assert_eq!(pieces.concat(), expected, "version {version}");
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
@@ -11,9 +11,13 @@ use super::batch::{ProducerIdentity, SealedBatch};
 use super::connection::{Connection, Outcome};
 use super::produce_request::Produce;
 use super::routes::Routes;
+use super::transaction::Transactions;
 use super::worker::StepContext;
 use super::{BACKOFF, MS, Shared};
 use crate::Acks;
+
+/// The last version of Produce before the second transaction protocol.
+const NEWEST_TRANSACTIONAL_VERSION: i16 = 11;
 
 /// A request's batches, with their partitions.
 type RequestBatches = Vec<(usize, SealedBatch)>;
@@ -24,6 +28,7 @@ pub(super) struct Producer {
     pub id: u16,
     pub accumulator: Accumulator,
     pub connections: Vec<Connection<RequestBatches>>,
+    pub transactions: Option<Transactions>,
     leaders: BTreeSet<i32>,
     /// Whether every record is acknowledged or has failed, so that only the closing records remain.
     is_closing: bool,
@@ -55,6 +60,7 @@ impl Producer {
             {
                 if let Outcome::Response(response) = &outcome {
                     self.connections[at].throttle(response.throttle_time_ms, context.now);
+                    context.meter.produce_throttle.add(response.throttle_time_ms);
                 }
                 self.complete(batches, &outcome, context)?;
             }
@@ -66,17 +72,31 @@ impl Producer {
             connection.reopen(context)?;
         }
 
-        self.accumulator.generate(self.ready_brokers(context), context);
-        if self.accumulator.is_exhausted && self.accumulator.buffered == 0 && !self.is_closing {
-            self.is_closing = true;
-            self.accumulator.close(context.shared.origin_unix_ms + (context.now / MS) as i64);
+        if self.takes_records() {
+            self.accumulator.generate(self.ready_brokers(context), context);
+        }
+        if let Some(transactions) = &mut self.transactions {
+            transactions.step(self.topic, &mut self.accumulator, context)?;
+        }
+        let is_committed = !self.transactions.as_ref().is_some_and(Transactions::is_open);
+        let is_over = self.accumulator.is_exhausted && self.accumulator.buffered == 0;
+        if is_over && is_committed && !self.is_closing {
+            // The closing records are outside any transaction.
+            (self.is_closing, self.transactions) = (true, None);
+            let origin_unix_ms = context.shared.control.origin_unix_ms();
+            self.accumulator.close(origin_unix_ms + (context.now / MS) as i64);
         }
         for at in 0..self.connections.len() {
             while self.send(at, context) {}
             self.connections[at].flush(context);
         }
-        self.accumulator.schedule_wakeup(self.ready_brokers(context), context);
+        let ready_brokers = if self.takes_records() { self.ready_brokers(context) } else { 0 };
+        self.accumulator.schedule_wakeup(ready_brokers, context);
         Ok(())
+    }
+
+    fn takes_records(&self) -> bool {
+        self.transactions.as_ref().is_none_or(Transactions::takes_records)
     }
 
     fn has_room(connection: &Connection<RequestBatches>, context: &StepContext) -> bool {
@@ -106,8 +126,11 @@ impl Producer {
             Acks::None if connection.is_renewing() => Acks::Leader,
             acks => acks,
         };
+        let transactional_id = self.transactions.as_ref().map(|it| it.coordinator.key.as_str());
+        let newest = transactional_id.map_or(i16::MAX, |_| NEWEST_TRANSACTIONAL_VERSION);
         let request = Produce {
-            version: socket.produce_version,
+            version: socket.produce_version.min(newest),
+            transactional_id,
             acks: acks as i16,
             timeout_ms: (context.shared.request_timeout / MS) as i32,
             topic: &context.shared.topics[self.topic],
@@ -124,7 +147,9 @@ impl Producer {
         let (accumulator, settings) = (&mut self.accumulator, &context.shared.settings);
         let (leaders, now) = (&context.routes.leaders[self.topic], context.now);
         let may_send = |accumulator: &Accumulator, at: usize| {
-            leaders[at] == node && accumulator.queues[at].may_send_to(node, now)
+            leaders[at] == node
+                && accumulator.queues[at].may_send_to(node, now)
+                && self.transactions.as_ref().is_none_or(|it| it.includes(at))
         };
         let takes_open =
             accumulator.listed.iter().filter(|at| may_send(accumulator, **at)).any(|at| {
@@ -195,6 +220,11 @@ impl Producer {
             context.shared.control.note_error(&error.to_string());
             context.shared.router.request_refresh();
             self.retry(at, batch, is_out_of_sequence, context);
+            ensure!(
+                self.transactions.is_none() || !self.accumulator.queues[at].needs_new_epoch(),
+                "a broker refused a batch with {error}: it has lost records that it acknowledged, \
+                 so their transaction cannot be committed"
+            );
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! The clock, commands and counters that the generator's threads share with the main thread. Only
 //! the error list takes a lock.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -11,56 +11,70 @@ use serde::{Deserialize, Serialize};
 use super::{Nanos, seconds};
 
 pub(crate) struct RunControl {
-    origin: Instant,
-    origin_wall: Duration,
+    /// When the run's clock starts, also in Unix milliseconds. It is unset while groups form.
+    origin: OnceLock<(Instant, i64)>,
     /// When the run ends. Records that are due at or after this time are not written.
     end: AtomicU64,
     is_reading: AtomicBool,
     is_cancelled: AtomicBool,
     errors: Mutex<Vec<ErrorSeen>>,
+    finished_cursors: AtomicU64,
     threads: Vec<Counters>,
 }
 
 /// One thread's counters, on cache lines of their own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Counters([AtomicU64; 4]);
+struct Counters([AtomicU64; 5]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counts {
     pub generated: u64,
     pub acknowledged: u64,
     pub consumed: u64,
-    /// Producers and consumers that have nothing left to do.
-    pub finished: u64,
+    pub finished_producers: u64,
+    /// The consumers that have their fair share of the partitions.
+    pub settled_consumers: u64,
+    /// The cursors that have been read to their end, and committed there if they are a group's.
+    pub finished_cursors: u64,
 }
 
 impl RunControl {
-    /// Starts the run's clock `delay` from now.
-    pub(super) fn new(delay: Duration, threads: usize) -> Self {
-        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    pub(super) fn new(threads: usize) -> Self {
         Self {
-            origin: Instant::now() + delay,
-            origin_wall: wall + delay,
+            origin: OnceLock::new(),
             end: Nanos::MAX.into(),
             is_reading: false.into(),
             is_cancelled: false.into(),
             errors: Mutex::default(),
+            finished_cursors: 0.into(),
             threads: (0..threads).map(|_| Counters::default()).collect(),
         }
     }
 
+    /// Has the run's clock start `delay` from now, and forgets the errors of the set-up.
+    pub(super) fn schedule(&self, delay: Duration) {
+        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        self.origin.get_or_init(|| (Instant::now() + delay, (wall + delay).as_millis() as i64));
+        self.errors.lock().expect("no holder panics").clear();
+    }
+
+    pub(super) fn is_scheduled(&self) -> bool {
+        self.origin.get().is_some()
+    }
+
     /// The time since the run's start, or zero before the start.
     pub fn now(&self) -> Nanos {
-        self.origin.elapsed().as_nanos() as Nanos
+        self.origin.get().map_or(0, |(origin, _)| origin.elapsed().as_nanos() as Nanos)
     }
 
     pub fn until_origin(&self) -> Duration {
-        self.origin.saturating_duration_since(Instant::now())
+        let left = |(origin, _): &(Instant, _)| origin.saturating_duration_since(Instant::now());
+        self.origin.get().map_or(Duration::MAX, left)
     }
 
     pub fn origin_unix_ms(&self) -> i64 {
-        self.origin_wall.as_millis() as i64
+        self.origin.get().map_or(0, |(_, unix_ms)| *unix_ms)
     }
 
     pub fn end(&self) -> Nanos {
@@ -100,14 +114,33 @@ impl RunControl {
         self.errors.lock().expect("no holder panics").clone()
     }
 
+    /// Counts a cursor as finished. Cursors move between threads, so no thread's count has them.
+    pub(super) fn count_finished_cursor(&self) {
+        self.finished_cursors.fetch_add(1, Relaxed);
+    }
+
     pub(super) fn publish(&self, thread: usize, counts: Counts) {
-        let values = [counts.generated, counts.acknowledged, counts.consumed, counts.finished];
+        let Counts { generated, acknowledged, consumed, .. } = counts;
+        let values = [
+            generated,
+            acknowledged,
+            consumed,
+            counts.finished_producers,
+            counts.settled_consumers,
+        ];
         self.threads[thread].0.iter().zip(values).for_each(|(to, value)| to.store(value, Relaxed));
     }
 
     pub fn counts(&self) -> Counts {
         let sum = |index: usize| self.threads.iter().map(|one| one.0[index].load(Relaxed)).sum();
-        Counts { generated: sum(0), acknowledged: sum(1), consumed: sum(2), finished: sum(3) }
+        Counts {
+            generated: sum(0),
+            acknowledged: sum(1),
+            consumed: sum(2),
+            finished_producers: sum(3),
+            settled_consumers: sum(4),
+            finished_cursors: self.finished_cursors.load(Relaxed),
+        }
     }
 }
 

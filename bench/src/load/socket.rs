@@ -9,6 +9,7 @@ use anyhow::Result;
 use bytes::{Buf, Bytes, BytesMut};
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 use nix::poll::{PollFd, PollFlags};
+use penstock_client::Versions;
 use penstock_core::Endpoint;
 use penstock_protocol::frame;
 use penstock_security::{Channel, Dialer, SecuredChannel};
@@ -26,6 +27,7 @@ pub(super) struct Socket {
     session: Option<(Instant, Duration)>,
     pub produce_version: i16,
     pub fetch_version: i16,
+    pub versions: Versions,
     inbound: BytesMut,
     outbound: VecDeque<Bytes>,
     /// The bytes queued since the socket opened.
@@ -47,8 +49,9 @@ impl Socket {
         Ok(Self {
             channel,
             session: session.map(|session| (Instant::now(), session)),
-            produce_version: negotiated.version::<ProduceRequest>()?.min(super::NEWEST_VERSION),
-            fetch_version: negotiated.version::<FetchRequest>()?.min(super::NEWEST_VERSION),
+            produce_version: negotiated.version::<ProduceRequest>()?,
+            fetch_version: negotiated.version::<FetchRequest>()?,
+            versions: negotiated.into_versions(),
             inbound: BytesMut::new(),
             outbound: VecDeque::new(),
             queued_bytes: 0,

@@ -2,7 +2,7 @@
 //! its own measurements.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -22,6 +22,14 @@ use super::{MS, Nanos, Shared};
 /// The longest poll. New routes, timeouts and commands from the main thread do not wake a worker,
 /// so they are noticed within this time.
 const LONGEST_WAIT: Nanos = 10 * MS;
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The sockets to wait for. Before and after the run, only the groups' members are served.
+#[derive(Clone, Copy, PartialEq)]
+enum Sockets {
+    All,
+    OfMembers,
+}
 
 pub(super) struct Worker {
     pub producers: Vec<Producer>,
@@ -71,56 +79,103 @@ impl Worker {
         // The kernel may otherwise end each wait 50 µs late, which would count as latency.
         nix::sys::prctl::set_timerslack(1).context("cannot set the timer slack")?;
         let control = &shared.control;
-        while !control.until_origin().is_zero() && !control.is_cancelled() {
-            std::thread::sleep(control.until_origin().min(Duration::from_nanos(LONGEST_WAIT)));
-        }
         // A payload pool of a given size must really be cycled through, which templates would not
         // do.
         let mut compressor =
             Compressor::new(shared.settings.codec, shared.settings.payload_pool.is_none());
+        while !control.until_origin().is_zero() && !control.is_cancelled() {
+            let wake = self.step(shared, &mut compressor, |_, consumers, context| {
+                consumers.iter_mut().try_for_each(|consumer| consumer.step_member(context))
+            })?;
+            control.publish(index, self.counts(shared));
+            let until_origin = Nanos::try_from(control.until_origin().as_nanos());
+            self.wait(wake.min(until_origin.unwrap_or(wake)), Sockets::OfMembers, shared)?;
+        }
         let mut producers_due = 0;
         while !control.is_cancelled() {
-            if shared.router.version() != self.routes.version {
-                self.update_routes(shared.router.routes());
-            }
-            self.meter.window.end = control.end();
-            let now = control.now();
-            self.meter.was_late(producers_due..now);
-            let (routes, meter, compressor) = (&*self.routes, &mut self.meter, &mut compressor);
-            let mut context =
-                StepContext { now, shared, routes, meter, compressor, wake: now + LONGEST_WAIT };
-            self.producers.iter_mut().try_for_each(|producer| producer.step(&mut context))?;
-            producers_due =
-                if self.producers.is_empty() { Nanos::MAX } else { context.wake.max(now) };
-            self.consumers.iter_mut().try_for_each(|consumer| consumer.step(&mut context))?;
-            let wake = context.wake;
-            control.publish(index, self.counts());
-            self.wait(wake, shared)?;
+            let wake = self.step(shared, &mut compressor, |producers, consumers, context| {
+                let now = context.now;
+                context.meter.was_late(producers_due..now);
+                producers.iter_mut().try_for_each(|producer| producer.step(context))?;
+                producers_due =
+                    if producers.is_empty() { Nanos::MAX } else { context.wake.max(now) };
+                consumers.iter_mut().try_for_each(|consumer| consumer.step(context))
+            })?;
+            control.publish(index, self.counts(shared));
+            self.wait(wake, Sockets::All, shared)?;
         }
+        // A member that cannot leave keeps its group from being deleted, which is reported then.
+        let _ = self.leave_groups(shared, &mut compressor);
         Ok(self)
     }
 
-    fn counts(&self) -> Counts {
-        let finished = self.producers.iter().filter(|producer| producer.is_finished()).count()
-            + self.consumers.iter().filter(|consumer| consumer.is_finished()).count();
+    /// Runs one step of the clients, and returns when the next is due.
+    fn step(
+        &mut self,
+        shared: &Shared,
+        compressor: &mut Compressor,
+        work: impl FnOnce(&mut [Producer], &mut [Consumer], &mut StepContext) -> Result<()>,
+    ) -> Result<Nanos> {
+        if shared.router.version() != self.routes.version {
+            self.update_routes(shared.router.routes());
+        }
+        self.meter.window.end = shared.control.end();
+        let (now, routes, meter) = (shared.control.now(), &*self.routes, &mut self.meter);
+        let mut context =
+            StepContext { now, shared, routes, meter, compressor, wake: now + LONGEST_WAIT };
+        work(&mut self.producers, &mut self.consumers, &mut context)?;
+        Ok(context.wake)
+    }
+
+    fn leave_groups(&mut self, shared: &Shared, compressor: &mut Compressor) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let mut have_left = true;
+            let wake = self.step(shared, compressor, |_, consumers, context| {
+                for member in consumers.iter_mut().filter_map(|it| it.member.as_mut()) {
+                    have_left &= member.leave(context)?;
+                }
+                Ok(())
+            })?;
+            if have_left || started.elapsed() > LEAVE_TIMEOUT {
+                return Ok(());
+            }
+            self.wait(wake, Sockets::OfMembers, shared)?;
+        }
+    }
+
+    fn counts(&self, shared: &Shared) -> Counts {
+        let settled = self.consumers.iter().filter(|it| it.is_settled(&shared.settings));
         Counts {
             generated: self.producers.iter().map(|producer| producer.accumulator.generated).sum(),
             acknowledged: self.meter.produced.total,
             consumed: self.meter.consumed.total,
-            finished: finished as u64,
+            finished_producers: self.producers.iter().filter(|it| it.is_finished()).count() as u64,
+            settled_consumers: settled.count() as u64,
+            ..Counts::default()
         }
     }
 
-    fn sockets(&mut self) -> impl Iterator<Item = &mut Socket> {
-        let writing = self.producers.iter_mut().flat_map(|it| &mut it.connections);
-        let reading = self.consumers.iter_mut().flat_map(|it| &mut it.connections);
-        writing.filter_map(Connection::socket_mut).chain(reading.filter_map(Connection::socket_mut))
+    fn sockets(&mut self, which: Sockets) -> impl Iterator<Item = &mut Socket> {
+        let is_all = which == Sockets::All;
+        let writing = self.producers.iter_mut().filter(move |_| is_all).flat_map(|producer| {
+            let coordinator =
+                producer.transactions.as_mut().and_then(|it| it.coordinator.socket_mut());
+            producer.connections.iter_mut().filter_map(Connection::socket_mut).chain(coordinator)
+        });
+        let reading = self.consumers.iter_mut().flat_map(move |consumer| {
+            let coordinator = consumer.member.as_mut().and_then(|it| it.coordinator.socket_mut());
+            let connections = consumer.connections.iter_mut().filter(move |_| is_all);
+            connections.filter_map(Connection::socket_mut).chain(coordinator)
+        });
+        writing.chain(reading)
     }
 
     /// Waits for the sockets until `wake`. `ppoll` is the only portable wait finer than a
     /// millisecond.
-    fn wait(&mut self, wake: Nanos, shared: &Shared) -> Result<()> {
-        let mut interests: Vec<_> = self.sockets().map(|socket| Socket::interest(socket)).collect();
+    fn wait(&mut self, wake: Nanos, which: Sockets, shared: &Shared) -> Result<()> {
+        let mut interests: Vec<_> =
+            self.sockets(which).map(|socket| Socket::interest(socket)).collect();
         let before = shared.control.now();
         let timeout = Duration::from_nanos(wake.saturating_sub(before));
         match ppoll(&mut interests, Some(timeout.into()), None) {
@@ -129,7 +184,7 @@ impl Worker {
         }
         let events = interests.iter().map(|it| it.revents().unwrap_or(PollFlags::all()));
         let events: Vec<_> = events.collect();
-        self.sockets().zip(events).for_each(|(socket, events)| socket.set_events(events));
+        self.sockets(which).zip(events).for_each(|(socket, events)| socket.set_events(events));
         // Time past the wake-up was spent waiting for a CPU, so it does not count as idle.
         self.meter.idled(before..shared.control.now().min(wake));
         Ok(())

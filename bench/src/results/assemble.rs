@@ -1,9 +1,13 @@
 //! Adds up the threads' measurements into a run's results.
 
+use std::collections::BTreeMap;
+
+use penstock_client::TopicPartition;
+
 use super::latency::{LatencyHistogram, ms_at};
 use super::{
     Backlog, BrokerCost, ClusterInfo, ErrorSeen, FORMAT_VERSION, GeneratorCost, Histograms, MIB,
-    Note, Point, PointLatency, Run, notes, rounded,
+    Note, Point, PointLatency, Run, Throttling, notes, rounded,
 };
 use crate::load::{Meter, Nanos, Series, seconds};
 use crate::{Host, Settings, Tally};
@@ -15,6 +19,8 @@ pub(crate) struct Measurements {
     pub interval: Nanos,
     pub meters: Vec<Meter>,
     pub tally: Tally,
+    /// The offsets that each group's coordinator last acknowledged.
+    pub committed: BTreeMap<String, BTreeMap<TopicPartition, i64>>,
     pub errors: Vec<ErrorSeen>,
     pub generator_cpu_seconds: f64,
     pub broker_cpu_seconds: f64,
@@ -32,12 +38,7 @@ pub(crate) fn assemble(
     measurements: Measurements,
 ) -> Run {
     let mut sum = Meter::new(measurements.window.start, measurements.interval);
-    for meter in &measurements.meters {
-        sum.produced.add(&meter.produced);
-        sum.consumed.add(&meter.consumed);
-        sum.stored_bytes += meter.stored_bytes;
-        sum.unsent += meter.unsent;
-    }
+    measurements.meters.iter().for_each(|meter| sum.add(meter));
     let (is_consuming, has_pids) = (settings.consumers > 0, !cluster.pids.is_empty());
     let measured_seconds = seconds(measurements.window.end - measurements.window.start);
     let rate = |series: &Series| rounded(series.in_window as f64 / measured_seconds);
@@ -48,6 +49,11 @@ pub(crate) fn assemble(
     let mut run = Run {
         format_version: FORMAT_VERSION,
         started_at_unix_ms: measurements.started_at_unix_ms,
+        command: Some(crate::page::this_command()),
+        setup: None,
+        transactions: settings.transaction_interval_ms.map(|_| sum.transactions),
+        offset_commits: settings.group_protocol.map(|_| sum.offset_commits),
+        throttled: Some(Throttling { produce: sum.produce_throttle, fetch: sum.fetch_throttle }),
         settings,
         host: Host::this(),
         cluster,

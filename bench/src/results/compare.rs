@@ -1,206 +1,155 @@
-//! Compares results, and tells a difference from noise by Welch's t-test at 95%.
-//!
-//! The samples are a file's runs. A single run is split into time slices, which show how it varied
-//! within itself, but not how another run would differ.
+//! Sets results side by side, at each value of their sweeps. The field names are `--json` keys, and
+//! never change.
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
 
-use super::summary::{Table, amount, differences};
-use super::{Point, Run};
+use serde::Serialize;
 
-const SLICES: usize = 5;
-/// A difference below this is within what the histograms and clocks resolve.
-const LEAST_CHANGE: f64 = 0.02;
-/// Student's t at 97.5%, for 1 to 12 degrees of freedom. The last value is used for any more.
-const T: [f64; 12] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18];
+use super::estimate::{Estimate, METRICS, Metric};
+use super::sets::{self, Named, Set};
+use super::summary::{Table, amount};
+use super::{Curve, FORMAT_VERSION, Run, curves, rounded};
 
-struct Metric {
-    name: &'static str,
-    more_is_better: bool,
-    of_run: fn(&Run) -> Option<f64>,
-    of_slice: fn(&Run, &[Point]) -> Option<f64>,
+/// The topic settings that change what a run costs or promises, and that brokers may set differently.
+const INHERITED: [&str; 5] =
+    ["min.insync.replicas", "flush.messages", "flush.ms", "compression.type", "segment.bytes"];
+
+#[derive(Serialize)]
+pub struct Comparison {
+    format_version: u32,
+    /// The names of the results. The others are compared with the first.
+    pub results: Vec<String>,
+    /// One for each value of the sweeps, or a single one without a sweep.
+    pub points: Vec<Point>,
+    pub curves: Vec<Curve>,
+    pub remarks: Vec<String>,
 }
 
-const METRICS: [Metric; 7] = [
-    Metric {
-        name: "Records/s",
-        more_is_better: true,
-        of_run: |run| Some(run.records_per_second),
-        of_slice: |_, points| mean(points.iter().map(|it| it.records_per_second)),
-    },
-    Metric {
-        name: "MiB/s",
-        more_is_better: true,
-        of_run: |run| Some(run.mib_per_second),
-        of_slice: |run, points| mean(points.iter().map(|it| run.mib(it.records_per_second))),
-    },
-    Metric {
-        name: "Produce p50, ms",
-        more_is_better: false,
-        of_run: |run| Some(run.produce_latency_ms.p50),
-        of_slice: |_, points| mean(points.iter().filter_map(|it| Some(it.produce_latency_ms?.p50))),
-    },
-    // A run's tail latency comes from its worst moments, so each slice contributes its worst p99.
-    Metric {
-        name: "Produce p99, ms",
-        more_is_better: false,
-        of_run: |run| Some(run.produce_latency_ms.p99),
-        of_slice: |_, points| {
-            points.iter().filter_map(|it| Some(it.produce_latency_ms?.p99)).reduce(f64::max)
-        },
-    },
-    Metric {
-        name: "End to end p50, ms",
-        more_is_better: false,
-        of_run: |run| Some(run.end_to_end_latency_ms?.p50),
-        of_slice: |_, points| {
-            mean(points.iter().filter_map(|it| Some(it.end_to_end_latency_ms?.p50)))
-        },
-    },
-    Metric {
-        name: "End to end p99, ms",
-        more_is_better: false,
-        of_run: |run| Some(run.end_to_end_latency_ms?.p99),
-        of_slice: |_, points| {
-            points.iter().filter_map(|it| Some(it.end_to_end_latency_ms?.p99)).reduce(f64::max)
-        },
-    },
-    Metric {
-        name: "Broker CPU, s/GiB",
-        more_is_better: false,
-        of_run: |run| run.broker.as_ref()?.cpu_seconds_per_gib,
-        of_slice: |run, points| {
-            let cpu: Option<f64> = points.iter().map(|it| it.broker_cpu_seconds).sum();
-            let mib = run.mib(points.iter().map(|it| it.records_per_second * it.seconds).sum());
-            Some(cpu? * 1024.0 / mib).filter(|cost| cost.is_finite())
-        },
-    },
-];
-
-fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let (count, sum) = values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value));
-    (count > 0.0).then(|| sum / count)
+#[derive(Serialize)]
+pub struct Point {
+    /// The values of the swept settings.
+    pub(super) settings: Named,
+    pub(super) metrics: Vec<Row>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Estimate {
-    value: f64,
-    /// The variance of `value` and its degrees of freedom. `None` if there is only one sample.
-    spread: Option<(f64, f64)>,
+#[derive(Serialize)]
+pub(super) struct Row {
+    #[serde(skip)]
+    pub name: &'static str,
+    pub metric: &'static str,
+    /// One for each result. `None` where the result has not measured this.
+    pub figures: Vec<Option<Figure>>,
 }
 
-fn t(freedom: f64) -> f64 {
-    T[(freedom as usize).clamp(1, T.len()) - 1]
+#[derive(Serialize)]
+pub(super) struct Figure {
+    pub value: f64,
+    /// Half the width of the 95% confidence interval.
+    margin: Option<f64>,
+    runs: usize,
+    /// The change from the first result, as a fraction.
+    change: Option<f64>,
+    verdict: Option<&'static str>,
 }
 
-impl Estimate {
-    fn new(value: f64, samples: &[f64]) -> Self {
-        let (count, centre) = (samples.len() as f64, mean(samples.iter().copied()).unwrap_or(0.0));
-        let squares: f64 = samples.iter().map(|sample| (sample - centre).powi(2)).sum();
-        let spread = (count > 1.0).then(|| (squares / (count - 1.0) / count, count - 1.0));
-        Self { value, spread }
-    }
-
-    fn of(metric: &Metric, runs: &[Run]) -> Option<Self> {
-        let mut samples = runs.iter().map(metric.of_run).collect::<Option<Vec<_>>>()?;
-        let value = mean(samples.iter().copied())?;
-        if let [run] = runs {
-            let warmup =
-                run.timeline.partition_point(|it| it.start_seconds < run.settings.warmup_seconds);
-            let points = &run.timeline[warmup..];
-            let slices = points.chunks(points.len().div_ceil(SLICES).max(1));
-            samples = slices.filter_map(|slice| (metric.of_slice)(run, slice)).collect();
-        }
-        Some(Self::new(value, &samples))
-    }
-
-    fn show(self) -> String {
-        let margin = self.spread.map(|(variance, freedom)| t(freedom) * variance.sqrt());
-        format!("{} ± {}", amount(self.value), margin.map_or("?".into(), amount))
-    }
-
-    fn is_noise_beside(self, other: Self) -> Option<bool> {
-        let ((a, a_freedom), (b, b_freedom)) = self.spread.zip(other.spread)?;
-        let freedom = (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom);
-        let margin = (t(freedom) * (a + b).sqrt()).max(LEAST_CHANGE * other.value);
-        Some((self.value - other.value).abs() <= margin)
-    }
-
-    fn verdict(self, base: Self, more_is_better: bool) -> String {
-        let word = match self.is_noise_beside(base) {
-            None => "too short to tell",
-            Some(true) => "noise",
-            Some(false) if (self.value > base.value) == more_is_better => "better",
-            Some(false) => "worse",
-        };
-        let change = (self.value / base.value - 1.0) * 100.0;
-        if change.is_finite() { format!("{change:+.1}%, {word}") } else { word.into() }
-    }
-}
-
-/// Compares each named set of runs with the first set. Returns the table, and remarks on it.
-pub fn compare(sets: &[(String, Vec<Run>)]) -> Result<(Table, Vec<String>)> {
-    let mut head = vec![String::new()];
-    for (index, (name, runs)) in sets.iter().enumerate() {
-        ensure!(
-            runs.iter().all(|run| run.search.is_some())
-                || differences(runs).iter().all(String::is_empty),
-            "{name} holds runs with different settings, as from --sweep. Give each its own file"
-        );
-        head.push(name.clone());
-        head.extend((index > 0).then(|| "Change".into()));
-    }
-    let mut table = vec![head];
-    for metric in &METRICS {
-        let estimates: Vec<_> = sets.iter().map(|(_, runs)| Estimate::of(metric, runs)).collect();
-        let mut row = vec![metric.name.to_string()];
-        for (index, estimate) in estimates.iter().enumerate() {
-            row.push(estimate.map_or("-".into(), Estimate::show));
-            let verdict = estimate
-                .zip(estimates[0])
-                .map(|(it, base)| it.verdict(base, metric.more_is_better));
-            row.extend((index > 0).then(|| verdict.unwrap_or("-".into())));
-        }
-        table.extend(estimates.iter().any(Option::is_some).then_some(row));
-    }
-    Ok((table, remarks(sets)))
-}
-
-fn remarks(sets: &[(String, Vec<Run>)]) -> Vec<String> {
+pub fn compare(sets: &[Set]) -> Comparison {
+    let swept = sets::swept(sets);
+    let mut has_single_run = false;
+    let point = |settings: Named| {
+        let runs: Vec<_> = sets.iter().map(|set| set.at(&swept, &settings)).collect();
+        has_single_run |= runs.iter().any(|runs| runs.len() == 1);
+        Point { settings, metrics: METRICS.iter().filter_map(|it| row(it, &runs)).collect() }
+    };
+    let values = sets::combinations(sets.iter().flat_map(|set| &set.runs), &swept);
+    let points = values.into_iter().map(point).collect();
     let mut remarks = vec!["± is the 95% confidence interval.".to_string()];
-    if sets.iter().any(|(_, runs)| runs.len() == 1) {
+    if has_single_run {
         let text = "A single run's comes from its own timeline, and understates how runs differ. \
                     --runs 5 measures that.";
         remarks.push(text.into());
     }
-    let firsts = || sets.iter().filter_map(|(_, runs)| runs.first());
-    for ((name, runs), own) in sets.iter().zip(differences(firsts())) {
-        let mut remark =
-            |holds: bool, text: &str| remarks.extend(holds.then(|| format!("{name} {text}.")));
-        remark(!own.is_empty(), &format!("has {own}"));
-        let is_elsewhere =
-            |run: &Run| firsts().next().is_some_and(|base| base.host.name != run.host.name);
-        remark(runs.iter().any(is_elsewhere), "comes from another host");
-        remark(runs.iter().any(|run| run.generator.was_limit), "was limited by the generator");
-        remark(runs.iter().any(|run| !run.kept_its_rate()), "did not hold its rate");
-        remark(runs.iter().any(|run| run.tally.is_damaged()), "has lost or damaged records");
-    }
-    remarks
+    remarks.extend(remarks_on(sets, &swept));
+    let results = sets.iter().map(|set| set.name.clone()).collect();
+    Comparison { format_version: FORMAT_VERSION, results, points, curves: curves(sets), remarks }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn row(metric: &Metric, runs: &[Vec<&Run>]) -> Option<Row> {
+    let first = Estimate::of(metric, &runs[0]);
+    let figure = |(index, runs): (usize, &Vec<&Run>)| {
+        let (estimate, base) = (Estimate::of(metric, runs)?, first.filter(|_| index > 0));
+        let change = base.map(|base| rounded(estimate.value / base.value - 1.0));
+        Some(Figure {
+            value: rounded(estimate.value),
+            margin: estimate.margin().map(rounded),
+            runs: runs.len(),
+            change: change.filter(|change| change.is_finite()),
+            verdict: base.map(|base| estimate.verdict(base, metric.more_is_better)),
+        })
+    };
+    let figures: Vec<_> = runs.iter().enumerate().map(figure).collect();
+    let has_any = figures.iter().any(Option::is_some);
+    has_any.then_some(Row { name: metric.name, metric: metric.key, figures })
+}
 
-    #[test]
-    fn a_difference_counts_only_beyond_the_spread() {
-        let of = |samples: &[f64]| Estimate::new(mean(samples.iter().copied()).unwrap(), samples);
-        let verdict = |base: &[f64], other: &[f64]| of(other).verdict(of(base), true);
-        assert_eq!(verdict(&[99.0, 100.0, 101.0], &[109.0, 110.0, 111.0]), "+10.0%, better");
-        assert_eq!(verdict(&[99.0, 100.0, 101.0], &[89.0, 90.0, 91.0]), "-10.0%, worse");
-        assert_eq!(verdict(&[80.0, 100.0, 120.0], &[90.0, 110.0, 130.0]), "+10.0%, noise");
-        assert_eq!(verdict(&[100.0, 100.0], &[101.0, 101.0]), "+1.0%, noise");
-        assert_eq!(verdict(&[100.0], &[200.0, 201.0]), "+100.5%, too short to tell");
-        assert_eq!(of(&[99.0, 100.0, 101.0]).show(), "100 ± 2.48");
+impl Comparison {
+    /// A table for each point, with the swept settings in its first heading.
+    pub fn tables(&self) -> impl Iterator<Item = Table> {
+        self.points.iter().map(|point| {
+            let mut head = vec![sets::describe(&point.settings)];
+            for (index, name) in self.results.iter().enumerate() {
+                head.push(name.clone());
+                head.extend((index > 0).then(|| "Change".into()));
+            }
+            [head].into_iter().chain(point.metrics.iter().map(Row::cells)).collect()
+        })
     }
+}
+
+impl Row {
+    fn cells(&self) -> Vec<String> {
+        let mut cells = vec![self.name.to_string()];
+        for (index, figure) in self.figures.iter().map(Option::as_ref).enumerate() {
+            cells.push(figure.map_or("-".into(), |it| {
+                format!("{} ± {}", amount(it.value), it.margin.map_or("?".into(), amount))
+            }));
+            let verdict = figure.and_then(|it| {
+                let change = it.change.map(|change| format!("{:+.1}%, ", change * 100.0));
+                Some(change.unwrap_or_default() + it.verdict?)
+            });
+            cells.extend((index > 0).then(|| verdict.unwrap_or("-".into())));
+        }
+        cells
+    }
+}
+
+/// Says how the sets differ apart from their sweeps, and what makes a set's figures doubtful.
+fn remarks_on(sets: &[Set], swept: &BTreeSet<String>) -> Vec<String> {
+    let fixed = |set: &Set| {
+        let inherited = set.runs[0].cluster.topic_settings.clone().unwrap_or_default();
+        let inherited = inherited.into_iter().filter(|(key, _)| INHERITED.contains(&key.as_str()));
+        let mut named: Named = inherited.chain(sets::named_settings(&set.runs[0])).collect();
+        named.retain(|name, value| !swept.contains(name) && value.parse() != Ok(i64::MAX));
+        named
+    };
+    let fixed: Vec<_> = sets.iter().map(fixed).collect();
+    let (varied, mut remarks) = (sets::varied(&fixed), Vec::new());
+    for (Set { name, runs }, mut own) in sets.iter().zip(fixed) {
+        own.retain(|name, _| varied.contains(name));
+        remarks.extend((!own.is_empty()).then(|| format!("{name} has {}.", sets::describe(&own))));
+        let mut remark = |holds: &dyn Fn(&Run) -> bool, text: &str| {
+            let found: Vec<_> = runs.iter().filter(|run| holds(run)).collect();
+            let places = sets::combinations(found.iter().copied(), swept);
+            let places = places.iter().map(sets::describe).collect::<Vec<_>>().join(", ");
+            let is_everywhere = found.len() == runs.len() || places.is_empty();
+            let places = if is_everywhere { String::new() } else { format!(" at {places}") };
+            remarks.extend((!found.is_empty()).then(|| format!("{name} {text}{places}.")));
+        };
+        remark(&|run| run.host.name != sets[0].runs[0].host.name, "comes from another host");
+        remark(&|run| run.generator.was_limit, "was limited by the generator");
+        remark(&|run| run.has_note("throttled"), "was throttled by a quota");
+        remark(&|run| !run.kept_its_rate(), "did not hold its rate");
+        remark(&|run| run.has_note("interrupted"), "was interrupted");
+        remark(&|run| run.tally.is_damaged(), "has lost or damaged records");
+    }
+    remarks
 }

@@ -29,7 +29,7 @@ pub struct Histograms {
 
 /// A histogram of microseconds. In JSON it is compressed and in base64, as in an HdrHistogram log.
 #[derive(Clone, Debug)]
-pub struct LatencyHistogram(pub(super) Histogram<u64>);
+pub struct LatencyHistogram(pub(crate) Histogram<u64>);
 
 pub(super) fn ms_at(histogram: &Histogram<u64>, quantile: f64) -> f64 {
     histogram.value_at_quantile(quantile) as f64 / 1e3
@@ -38,6 +38,12 @@ pub(super) fn ms_at(histogram: &Histogram<u64>, quantile: f64) -> f64 {
 impl LatencyHistogram {
     pub fn empty() -> Self {
         Self(Histogram::new(3).expect("three figures are allowed"))
+    }
+
+    pub(crate) fn sum<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let mut sum = Self::empty();
+        parts.for_each(|part| sum.0.add(&part.0).expect("the histogram grows as needed"));
+        sum
     }
 
     pub fn record(&mut self, time: std::time::Duration) {

@@ -73,6 +73,13 @@ fn add(sum: &mut Run, run: Run) -> Result<()> {
         rounded(sum.consumed_records_per_second + run.consumed_records_per_second);
     sum.tally += run.tally;
     sum.unsent = sum.unsent.saturating_add(run.unsent);
+    let add_counts = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+    sum.transactions = add_counts(sum.transactions, run.transactions);
+    sum.offset_commits = add_counts(sum.offset_commits, run.offset_commits);
+    if let Some((ours, theirs)) = sum.throttled.as_mut().zip(run.throttled) {
+        ours.produce += theirs.produce;
+        ours.fetch += theirs.fetch;
+    }
     sum.notes.extend(run.notes);
     run.errors.iter().for_each(|error| error.add_to(&mut sum.errors));
     let (generator, more) = (&mut sum.generator, &run.generator);

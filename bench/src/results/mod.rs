@@ -1,25 +1,33 @@
 //! A run's results. The field names here are `--json` keys, and never change.
 
 mod assemble;
-mod chart;
+mod cluster;
 pub mod compare;
+mod curve;
+mod estimate;
 mod file;
-pub mod html;
 mod latency;
 mod merge;
 mod notes;
 mod report;
+mod sets;
 pub mod summary;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::load::ErrorSeen;
+pub(crate) use crate::figures::rounded;
+pub use crate::load::{ErrorSeen, Throttle};
 use crate::{Host, Settings, Tally};
 pub(crate) use assemble::{Measurements, assemble};
+pub use cluster::{ClusterInfo, Security};
+pub use curve::{Curve, curves};
 pub use file::{read_runs, to_json};
 pub use latency::{Histograms, Latency, LatencyHistogram};
 pub use merge::merge;
+pub(crate) use notes::debug_build;
+pub(crate) use report::percentile_chart;
 pub use report::report;
+pub use sets::Set;
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 pub(crate) const MIB: f64 = (1 << 20) as f64;
@@ -31,6 +39,10 @@ pub struct Run {
     pub format_version: u32,
     /// When the warm-up began. All other times count from this moment.
     pub started_at_unix_ms: i64,
+    /// The command line that made the run.
+    pub command: Option<String>,
+    /// The name of the run's set-up, if the command had `--against`.
+    pub setup: Option<String>,
     pub settings: Settings,
     pub host: Host,
     pub cluster: ClusterInfo,
@@ -45,6 +57,11 @@ pub struct Run {
     pub tally: Tally,
     /// Records that came due but were never generated, because the producer was too far behind.
     pub unsent: u64,
+    /// The transactions that were committed, if producers used any.
+    pub transactions: Option<u64>,
+    /// The OffsetCommit requests that succeeded, if consumers joined groups.
+    pub offset_commits: Option<u64>,
+    pub throttled: Option<Throttling>,
     pub errors: Vec<ErrorSeen>,
     /// The brokers' CPU and memory use, which is known only for brokers on this host.
     pub broker: Option<BrokerCost>,
@@ -56,17 +73,11 @@ pub struct Run {
     pub histograms: Histograms,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct ClusterInfo {
-    pub bootstrap: Vec<String>,
-    pub brokers: usize,
-    /// Whether the run started the brokers itself.
-    pub is_own: bool,
-    pub overrides: std::collections::BTreeMap<String, String>,
-    pub pids: Vec<i32>,
-    pub cpus: Vec<usize>,
-    /// Whether the run started the brokers with their data on tmpfs.
-    pub is_on_tmpfs: bool,
+/// What the brokers' quotas throttled.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Throttling {
+    pub produce: Throttle,
+    pub fetch: Throttle,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,6 +120,9 @@ pub struct Search {
     pub p99_bound_ms: f64,
     pub unlimited_records_per_second: f64,
     pub trials: Vec<Trial>,
+    /// The runs below the rate that was found, which only fill in the curve of latency against rate.
+    #[serde(default)]
+    pub lower_rates: Vec<Trial>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -119,6 +133,27 @@ pub struct Trial {
     pub p99_ms: f64,
     pub held: bool,
     pub generator_limited: bool,
+    pub produce_latency_ms: Option<Latency>,
+    pub end_to_end_latency_ms: Option<Latency>,
+    pub broker_cpu_seconds_per_gib: Option<f64>,
+}
+
+impl Trial {
+    /// Describes a run at a set rate. It holds if it keeps the rate, and its p99 is within the bound.
+    pub(crate) fn of(run: &Run, p99_bound_ms: f64) -> Option<Self> {
+        let end_to_end_p99_ms = run.end_to_end_latency_ms.map_or(0.0, |it| it.p99);
+        let p99_ms = run.produce_latency_ms.p99.max(end_to_end_p99_ms);
+        Some(Self {
+            rate: run.settings.rate?,
+            records_per_second: run.records_per_second,
+            p99_ms,
+            held: p99_ms <= p99_bound_ms && run.kept_its_rate(),
+            generator_limited: run.generator.was_limit,
+            produce_latency_ms: Some(run.produce_latency_ms),
+            end_to_end_latency_ms: run.end_to_end_latency_ms,
+            broker_cpu_seconds_per_gib: run.broker.as_ref().and_then(|it| it.cpu_seconds_per_gib),
+        })
+    }
 }
 
 /// A caveat on a run's figures.
@@ -154,6 +189,10 @@ impl Run {
         self.tally.corrupt > 0 || (self.settings.is_safe() && self.tally.is_damaged())
     }
 
+    pub(crate) fn has_note(&self, code: &str) -> bool {
+        self.notes.iter().any(|note| note.code == code)
+    }
+
     /// Whether the run achieved its target rate. Some records are always in flight at the end,
     /// which is allowed for unless the warm-up made up for them.
     pub(crate) fn kept_its_rate(&self) -> bool {
@@ -187,9 +226,4 @@ impl Note {
     pub fn new(code: &str, text: String) -> Self {
         Self { code: code.into(), text }
     }
-}
-
-/// Rounds to millionths, which is finer than anything measured and drops floating-point noise.
-pub(crate) fn rounded(value: f64) -> f64 {
-    (value * 1e6).round() / 1e6
 }

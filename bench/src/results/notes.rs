@@ -2,7 +2,7 @@
 
 use penstock_client::units::show_size;
 
-use super::summary::{amount, count};
+use super::summary::{amount, count, counted};
 use super::{Note, Run};
 
 const SATURATED: f64 = 0.9;
@@ -16,6 +16,7 @@ pub(super) fn add(run: &mut Run, stored_bytes: u64) {
     let found = [
         ("generator_limited", limit),
         ("rate_not_held", rate_not_held(run)),
+        ("throttled", throttled(run)),
         ("closed_loop", closed_loop(run)),
         ("consumers_behind", consumers_behind(run)),
         ("disk_not_tested", disk_not_tested(run, stored_bytes)),
@@ -59,6 +60,16 @@ fn rate_not_held(run: &Run) -> Option<String> {
     Some(text)
 }
 
+fn throttled(run: &Run) -> Option<String> {
+    let throttled = run.throttled?;
+    let kinds = [(throttled.produce, "produce response"), (throttled.fetch, "fetch response")];
+    let kinds = kinds.into_iter().filter(|(it, _)| it.responses > 0).map(|(it, noun)| {
+        format!("{} for {} s in all", counted(it.responses, noun), amount(it.total_ms as f64 / 1e3))
+    });
+    let kinds = kinds.reduce(|produce, fetch| format!("{produce} and {fetch}"))?;
+    Some(format!("A quota throttled {kinds}, so the figures show the quota and not the brokers."))
+}
+
 fn closed_loop(run: &Run) -> Option<String> {
     let text = "Without --rate, producers slow down with the broker, so latency shows their own \
                 queue and hides stalls. Set a rate to judge latency.";
@@ -86,8 +97,11 @@ fn disk_not_tested(run: &Run, stored_bytes: u64) -> Option<String> {
     let per_broker =
         stored_bytes * u64::from(run.settings.replication_factor.unwrap_or(1)) / brokers;
     let held = per_broker * (run.cluster.pids.len() as u64).clamp(1, brokers);
-    let settings = run.settings.topic_config.keys().chain(run.cluster.overrides.keys());
-    let consequence = match settings.into_iter().any(|key| key.contains("flush.")) {
+    let mut chosen = run.settings.topic_config.keys().chain(run.cluster.overrides.keys());
+    let mut inherited = run.cluster.topic_settings.iter().flatten();
+    let flushes = chosen.any(|key| key.contains("flush."))
+        || inherited.any(|(key, value)| key.starts_with("flush.") && value.parse() != Ok(i64::MAX));
+    let consequence = match flushes {
         true => "the disk was tested only by flushes, and never read",
         false => "the disk was never tested: writes could wait in the page cache, and reads hit it",
     };
@@ -111,6 +125,6 @@ fn shared_cores(run: &Run) -> Option<String> {
         .then(|| "There were fewer cores than brokers, which delayed each other.".into())
 }
 
-fn debug_build() -> Option<String> {
+pub(crate) fn debug_build() -> Option<String> {
     cfg!(debug_assertions).then(|| "This is a debug build, and many times slower.".into())
 }

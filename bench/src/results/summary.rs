@@ -1,33 +1,12 @@
 //! Describes runs in words and rounded numbers, for both the terminal and the HTML report.
 
+use std::collections::BTreeSet;
+
 use penstock_client::units::show_size;
-use serde_json::Value;
 
+use super::sets::differences;
 use super::{ErrorSeen, Latency, Run};
-
-pub type Table = Vec<Vec<String>>;
-
-/// Formats a number with thousands separators.
-pub fn count(number: u64) -> String {
-    let digits = number.to_string();
-    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
-    groups.collect::<Vec<_>>().join(",")
-}
-
-/// Formats a number to three significant figures, or as a whole number if that has more.
-pub fn amount(value: f64) -> String {
-    match value {
-        99.95.. => count(value.round() as u64),
-        9.995.. => format!("{value:.1}"),
-        0.9995.. => format!("{value:.2}"),
-        0.0 => "0".into(),
-        _ => format!("{value:.3}"),
-    }
-}
-
-pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
-}
+pub use crate::figures::{Table, amount, count, counted};
 
 pub fn errors(errors: &[ErrorSeen]) -> String {
     let each = errors.iter().map(|error| format!("{} ({})", error.name, count(error.count)));
@@ -70,10 +49,13 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         in_all(settings.producers.into(), "producer"),
         in_all(u64::from(settings.subscriptions) * u64::from(settings.consumers), "consumer"),
     );
+    let guarantee = match settings.transaction_interval_ms {
+        Some(ms) => format!("a transaction every {ms} ms"),
+        None => if settings.idempotence { "idempotent" } else { "not idempotent" }.into(),
+    };
     let producer = format!(
-        "acks={}, {}, batches of {}, linger {} ms, codec {}",
+        "acks={}, {guarantee}, batches of {}, linger {} ms, codec {}",
         settings.acks,
-        if settings.idempotence { "idempotent" } else { "not idempotent" },
         show_size(settings.batch_bytes as u64),
         settings.linger_ms,
         format!("{:?}", settings.codec).to_lowercase()
@@ -83,8 +65,39 @@ pub fn setup(run: &Run) -> Vec<(&'static str, String)> {
         host.memory_bytes.map(|bytes| format!(", {}", show_size(bytes))).unwrap_or_default();
     let host =
         format!("{} of {model}{memory}, Linux {}", counted(host.cpus as u64, "core"), host.kernel);
-    let cluster = format!("{place}; {topics}");
-    vec![("Cluster", cluster), ("Load", load), ("Producers", producer), ("Host", host)]
+    let rows = [
+        ("Cluster", Some(format!("{place}; {topics}"))),
+        (
+            "Security",
+            cluster.security.as_ref().filter(|_| !cluster.is_own).map(|it| it.to_string()),
+        ),
+        ("Durability", durability(run)),
+        ("Load", Some(load)),
+        ("Producers", Some(producer)),
+        ("Consumers", consumers(run)),
+        ("Host", Some(host)),
+    ];
+    rows.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+/// The topic settings that decide what an acknowledgement promises.
+fn durability(run: &Run) -> Option<String> {
+    let settings = run.cluster.topic_settings.as_ref()?;
+    let set = ["min.insync.replicas", "flush.messages", "flush.ms"].into_iter().filter_map(|key| {
+        let value = settings.get(key).filter(|value| value.parse() != Ok(i64::MAX))?;
+        Some(format!("{key}={value}"))
+    });
+    set.reduce(|left, right| format!("{left}, {right}"))
+}
+
+fn consumers(run: &Run) -> Option<String> {
+    let settings = &run.settings;
+    let group = settings.group_protocol.zip(settings.commit_interval_ms).map(|(protocol, ms)| {
+        let protocol = format!("{protocol:?}").to_lowercase();
+        format!("in groups by the {protocol} protocol, a commit every {ms} ms")
+    });
+    let isolation = settings.transaction_interval_ms.map(|_| "read_committed".to_string());
+    group.into_iter().chain(isolation).reduce(|left, right| format!("{left}, {right}"))
 }
 
 /// Describes a run's results other than latency, as labelled lines.
@@ -97,6 +110,9 @@ pub fn findings(run: &Run) -> Vec<(&'static str, String)> {
     if run.settings.consumers > 0 {
         rows.push(("Consumed", rate(run.consumed_records_per_second, run.consumed_mib_per_second)));
     }
+    let commits = [(run.transactions, "transaction"), (run.offset_commits, "offset commit")];
+    let commits = commits.into_iter().filter_map(|(number, noun)| Some(counted(number?, noun)));
+    rows.extend(commits.reduce(|a, b| format!("{a}, {b}")).map(|text| ("Committed", text)));
     rows.extend(run.backlog.map(|backlog| {
         let (seconds, speed) = (amount(backlog.drain_seconds), amount(backlog.mib_per_second));
         let size = show_size(backlog.bytes);
@@ -131,7 +147,7 @@ pub fn findings(run: &Run) -> Vec<(&'static str, String)> {
     rows
 }
 
-fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+pub(super) fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
     cells.map(String::from).into()
 }
 
@@ -161,42 +177,18 @@ pub fn trials(run: &Run) -> Option<Table> {
     Some(table)
 }
 
-/// The named settings that can differ between runs.
-fn named_settings(run: &Run) -> Vec<(String, String)> {
-    let settings = serde_json::to_value(&run.settings).ok();
-    let settings = settings.as_ref().and_then(Value::as_object).into_iter().flatten();
-    let text = |value: &Value| match value {
-        Value::String(text) => text.clone(),
-        _ => value.to_string().trim_end_matches(".0").into(),
-    };
-    let plain = settings.filter(|(_, value)| !value.is_object());
-    let mut named_settings: Vec<_> =
-        plain.map(|(name, value)| (name.clone(), text(value))).collect();
-    named_settings.extend(run.settings.topic_config.clone());
-    named_settings.extend(run.cluster.overrides.clone());
-    named_settings.push(("brokers".into(), run.cluster.brokers.to_string()));
-    named_settings.push(("threads".into(), run.generator.cpus.len().to_string()));
-    named_settings
-}
-
-/// For each run, the settings in which it differs from the other runs, as `name=value`.
-pub(crate) fn differences<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<String> {
-    let all: Vec<_> = runs.into_iter().map(named_settings).collect();
-    let describe = |named_settings: &Vec<(String, String)>| {
-        let own = named_settings.iter().filter(|it| !all.iter().all(|others| others.contains(it)));
-        let own = own.map(|(name, value)| match (name.as_str(), value.as_str()) {
-            ("rate", "null") => "rate=max".into(),
-            _ => format!("{name}={value}"),
-        });
-        own.collect::<Vec<_>>().join(" ")
-    };
-    all.iter().map(describe).collect()
-}
-
+/// A name for each run: its set-up, and the settings in which it differs from that set-up's others.
 pub fn labels(runs: &[Run]) -> Vec<String> {
-    let label =
-        |(number, own): (usize, String)| if own.is_empty() { format!("Run {number}") } else { own };
-    (1..).zip(differences(runs)).map(label).collect()
+    let mut labels = vec![String::new(); runs.len()];
+    for setup in BTreeSet::from_iter(runs.iter().map(|run| &run.setup)) {
+        let own = || runs.iter().enumerate().filter(|(_, run)| run.setup == *setup);
+        let differences = differences(own().map(|(_, run)| run));
+        for (((index, _), text), number) in own().zip(differences).zip(1..) {
+            let text = if text.is_empty() { format!("Run {number}") } else { text };
+            labels[index] = setup.as_ref().map_or(text.clone(), |setup| format!("{setup}, {text}"));
+        }
+    }
+    labels
 }
 
 /// A table with one row for each run.
@@ -231,9 +223,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_keep_three_figures_and_lists_of_cores_collapse() {
-        let shown = [0.0, 0.0123, 0.9996, 9.996, 99.96, 1234567.8].map(amount);
-        assert_eq!(shown, ["0", "0.012", "1.00", "10.0", "100", "1,234,568"]);
+    fn lists_of_cores_collapse() {
         assert_eq!(cpus(&[4, 0, 1, 2, 7, 8]), "CPU 0-2,4,7-8");
     }
 }

@@ -1,13 +1,16 @@
 //! The flags that describe a run. They come in layers, and the last layer to set a flag wins: the
-//! driver file, the workload file, the command line, and one value of a sweep.
+//! driver file, the workload file, the command line, an `--against`, and one value of a sweep.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, value_parser};
-use penstock_bench::{Acks, Cores, Plan, Settings, Target, default_data_dir};
+use penstock_bench::{
+    Acks, COMMIT_INTERVAL_MS, Cores, GroupProtocol, Plan, Settings, Target, default_data_dir,
+};
 use penstock_client::parse_address;
 use penstock_core::{Codec, Endpoint};
 
@@ -102,6 +105,17 @@ pub struct Flags {
     /// How many sets of consumers each read every record, like consumer groups [default: 1]
     #[arg(help_heading = CLIENTS, long, value_name = "N", value_parser = count::<u16>)]
     subscriptions: Option<u16>,
+    /// Have each set of consumers join a group and commit, by the classic or the consumer protocol
+    /// [default: no group]
+    #[arg(help_heading = CLIENTS, long, value_name = "PROTOCOL", value_parser = values::group_protocol)]
+    group_protocol: Option<GroupProtocol>,
+    /// How often a group's members commit their offsets [default: 5s]
+    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::millis)]
+    commit_interval: Option<Duration>,
+    /// Have producers commit a transaction this often, and consumers read committed records
+    /// [default: no transactions]
+    #[arg(help_heading = CLIENTS, long, value_name = "TIME", value_parser = numbers::millis)]
+    transaction_interval: Option<Duration>,
     /// The producers' acks: 0, 1 or all [default: all]
     #[arg(help_heading = CLIENTS, long, value_parser = values::acks, allow_negative_numbers = true)]
     acks: Option<Acks>,
@@ -138,14 +152,33 @@ pub struct Flags {
 impl Flags {
     /// Parses a layer that consists of one flag.
     pub fn one(name: &str, value: &str) -> Result<Self> {
-        Self::try_parse_from([format!("--{name}={value}")]).map_err(|error| {
-            if error.kind() == clap::error::ErrorKind::UnknownArgument {
-                return anyhow!("--{name} is not a flag that describes a run");
-            }
+        parse_layer([format!("--{name}={value}")])
+    }
+
+    /// Leaves out what describes brokers that the `other` layer replaces.
+    pub fn under(&self, other: &Self) -> Self {
+        let mut flags = self.clone();
+        if other.bootstrap_server.is_some() {
+            (flags.data_dir, flags.overrides) = (None, Vec::new());
+        }
+        if other.bootstrap_server.is_some() || other.nodes.is_some() {
+            flags.broker_pid = None;
+        }
+        flags
+    }
+}
+
+/// Parses flags from elsewhere than the command line, with errors of one line.
+pub fn parse_layer<T: Parser>(words: impl IntoIterator<Item = String>) -> Result<T> {
+    T::try_parse_from(words).map_err(|error| match error.get(ContextKind::InvalidArg) {
+        Some(flag) if error.kind() == ErrorKind::UnknownArgument => {
+            anyhow!("{flag} is not a flag that describes a run")
+        }
+        _ => {
             let text = error.to_string();
             anyhow!("{}", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
-        })
-    }
+        }
+    })
 }
 
 pub struct Layers(pub Vec<Flags>);
@@ -213,7 +246,12 @@ impl Layers {
         let acks = self.last(|it| it.acks).unwrap_or(usual.acks);
         let in_flight = self.last(|it| it.in_flight).unwrap_or(usual.in_flight);
         let may_be_idempotent = acks == Acks::All && in_flight <= usual.in_flight;
+        let group_protocol = self.last(|it| it.group_protocol);
+        let commit_interval_ms = self.last(|it| it.commit_interval).map(millis);
         Ok(Settings {
+            group_protocol,
+            commit_interval_ms: commit_interval_ms.or(group_protocol.map(|_| COMMIT_INTERVAL_MS)),
+            transaction_interval_ms: self.last(|it| it.transaction_interval).map(millis),
             rate: self.last(|it| it.rate).and_then(|rate| match rate {
                 Rate::Unlimited => None,
                 Rate::Records(records) => Some(records),

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use penstock_bench::results::{self, Run, summary};
+use penstock_bench::results::compare::{Comparison, compare};
+use penstock_bench::results::{self, Curve, Run, Set, summary};
 
 use crate::output::{columns, labelled, print};
 use crate::report_file;
@@ -11,7 +12,7 @@ use crate::report_file;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct Outputs {
-    /// Print the settings, the host and the results as one JSON document
+    /// Print the results as one JSON document
     #[arg(long)]
     json: bool,
     /// Also write one self-contained page of charts
@@ -27,19 +28,44 @@ impl Outputs {
     /// Prints and writes the results. Then fails if any run found damage that its settings rule
     /// out.
     pub fn deliver(&self, runs: &[Run]) -> Result<()> {
-        print(&if self.json { results::to_json(runs)? } else { text(runs) })?;
-        if let Some(path) = &self.report {
-            report_file::write(path, &results::report(runs)?)?;
-        }
+        let sets = Set::split(None, runs);
+        self.show(&if self.json { results::to_json(runs)? } else { text(runs, &sets) }, &sets)?;
         ensure!(
             !runs.iter().any(Run::violated_guarantee),
             "records were lost, repeated, reordered or corrupted, which these settings rule out"
         );
         Ok(())
     }
+
+    pub fn compare(&self, sets: &[Set]) -> Result<()> {
+        let comparison = compare(sets);
+        let json = || serde_json::to_string_pretty(&comparison);
+        self.show(&if self.json { json()? } else { comparison_text(&comparison) }, sets)
+    }
+
+    /// The report is written even if the reader of the standard output has gone, as after Ctrl-C.
+    fn show(&self, text: &str, sets: &[Set]) -> Result<()> {
+        let write = |path: &PathBuf| report_file::write(path, &results::report(sets)?);
+        let written = self.report.iter().try_for_each(write);
+        print(text).and(written)
+    }
 }
 
-fn text(runs: &[Run]) -> String {
+fn knees(curves: &[Curve]) -> String {
+    curves.iter().map(Curve::knee_text).collect::<Vec<_>>().join("\n")
+}
+
+fn paragraphs(mut parts: Vec<String>) -> String {
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n\n")
+}
+
+fn comparison_text(comparison: &Comparison) -> String {
+    let tables = comparison.tables().map(|table| columns(&table));
+    paragraphs(tables.chain([knees(&comparison.curves), comparison.remarks.join("\n")]).collect())
+}
+
+fn text(runs: &[Run], sets: &[Set]) -> String {
     let mut parts = Vec::new();
     let shared = |row: &(&str, String)| runs.iter().all(|run| summary::setup(run).contains(row));
     let setup = runs.iter().take(1).flat_map(summary::setup).filter(shared);
@@ -47,18 +73,26 @@ fn text(runs: &[Run]) -> String {
     if let [run] = runs {
         parts.extend(summary::trials(run).as_deref().map(columns));
         parts.extend([labelled(summary::findings(run)), columns(&summary::latencies(run))]);
-    } else {
+    } else if sets.len() == 1 {
         parts.push(format!("{}\nLatency is in ms.", columns(&summary::overview(runs))));
     }
+    let is_comparison = sets.len() > 1;
+    parts.push(if is_comparison {
+        comparison_text(&compare(sets))
+    } else {
+        knees(&results::curves(sets))
+    });
     let mut notes: Vec<String> = Vec::new();
     for (run, label) in runs.iter().zip(summary::labels(runs)) {
         for note in &run.notes {
             let is_common = runs.iter().all(|other| other.notes.contains(note));
             let about = if is_common { String::new() } else { format!(" on {label}") };
             let line = format!("Note{about}: {}", note.text);
-            notes.extend((!notes.contains(&line)).then_some(line));
+            // A comparison's remarks already say which runs are doubtful.
+            let is_wanted = is_common || !is_comparison;
+            notes.extend((is_wanted && !notes.contains(&line)).then_some(line));
         }
     }
     parts.push(notes.join("\n"));
-    parts.join("\n\n")
+    paragraphs(parts)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::civil::Time;
 use jiff::{Timestamp, ZonedDateTime};
-use penstock_bench::Acks;
+use penstock_bench::{Acks, GroupProtocol};
 use penstock_client::units::{parse_count, parse_size, parse_time, setting_value};
 use penstock_core::Codec;
 
@@ -51,6 +51,14 @@ pub fn acks(text: &str) -> Result<Acks> {
         "1" => Acks::Leader,
         "all" | "-1" => Acks::All,
         _ => bail!("it must be 0, 1 or all"),
+    })
+}
+
+pub fn group_protocol(text: &str) -> Result<GroupProtocol> {
+    Ok(match text.to_lowercase().as_str() {
+        "classic" => GroupProtocol::Classic,
+        "consumer" => GroupProtocol::Consumer,
+        _ => bail!("it must be classic or consumer"),
     })
 }
 

@@ -1,17 +1,16 @@
 //! One connection to one broker, with one request in flight.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::messages::ApiVersionsRequest;
 use kafka_protocol::protocol::Request;
 use penstock_core::Endpoint;
 use penstock_protocol::{decode_response, encode_request, frame};
 use penstock_security::{Channel, Dialer, SecuredChannel};
 
 use super::dial::{connection_error, dial};
+use super::versions::{Versions, api_name};
 use crate::{Error, Result, check};
 
 const CLIENT_ID: &str = "penstock-admin";
@@ -26,26 +25,9 @@ pub struct Connection {
     channel: Channel,
     /// When to replace the connection, well before its SASL session expires.
     replace_at: Option<Instant>,
-    versions: HashMap<i16, RangeInclusive<i16>>,
+    versions: Versions,
     correlation_id: i32,
     timeout: Duration,
-}
-
-/// The versions of a request that this crate supports. Later versions name topics by id, or batch
-/// their keys.
-fn supported_versions<R: Request>() -> RangeInclusive<i16> {
-    match ApiKey::try_from(R::KEY) {
-        Ok(ApiKey::Produce | ApiKey::Fetch) => R::VERSIONS.min..=12,
-        Ok(ApiKey::Metadata) => 4..=12,
-        Ok(ApiKey::DeleteTopics) => 1..=5,
-        Ok(ApiKey::FindCoordinator) => 0..=3,
-        Ok(ApiKey::OffsetFetch) => 2..=7,
-        _ => R::VERSIONS.min..=R::VERSIONS.max,
-    }
-}
-
-fn api_name<R: Request>() -> String {
-    ApiKey::try_from(R::KEY).map_or(format!("API {}", R::KEY), |key| format!("{key:?}"))
 }
 
 impl Connection {
@@ -62,7 +44,7 @@ impl Connection {
             address: address.clone(),
             channel,
             replace_at: session.and_then(|session| Instant::now().checked_add(session / 4 * 3)),
-            versions: HashMap::new(),
+            versions: Versions::default(),
             correlation_id: 0,
             timeout: timeout / 2,
         };
@@ -70,8 +52,7 @@ impl Connection {
         let api_versions =
             connection.exchange(&ApiVersionsRequest::default(), 0, MAX_API_VERSIONS_BYTES)?;
         check(api_versions.error_code, None, address)?;
-        let apis = api_versions.api_keys.iter();
-        connection.versions = apis.map(|a| (a.api_key, a.min_version..=a.max_version)).collect();
+        connection.versions = Versions::of(&api_versions);
         connection.timeout = timeout;
         Ok(connection)
     }
@@ -83,12 +64,13 @@ impl Connection {
 
     /// The newest version of a request that both sides support.
     pub fn version<R: Request>(&self) -> Result<i16> {
-        let theirs = self.versions.get(&R::KEY);
-        let version =
-            theirs.and_then(|theirs| supported_versions::<R>().rfind(|v| theirs.contains(v)));
         let unsupported =
             || Error::Unsupported { address: self.address.clone(), api: api_name::<R>() };
-        version.ok_or_else(unsupported)
+        self.versions.newest::<R>().ok_or_else(unsupported)
+    }
+
+    pub fn into_versions(self) -> Versions {
+        self.versions
     }
 
     pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {

@@ -5,6 +5,7 @@ mod connection;
 mod dial;
 mod leaders;
 mod metadata;
+mod versions;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -18,6 +19,7 @@ use crate::{Dialer, Error, Result, TopicPartition};
 pub use connection::Connection;
 pub use dial::dial;
 pub(crate) use leaders::by_topic;
+pub use versions::{Versions, api_name};
 
 const DEFAULT_PORT: u16 = 9092;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);

@@ -13,7 +13,7 @@ use super::Reset;
 use crate::{Client, Error, Offsets, Result, TopicPartition, by_topic, check, text};
 
 impl Client {
-    pub(super) fn committed(&mut self, group: &str) -> Result<Offsets> {
+    pub fn committed(&mut self, group: &str) -> Result<BTreeMap<TopicPartition, Offset>> {
         self.retry(|client| {
             let coordinator = client.coordinator(group)?;
             client.committed_at(coordinator, group)

@@ -1,5 +1,6 @@
 //! Writing records to a topic and reading them back.
 
+mod aborted;
 mod batch;
 mod consumer;
 mod fetch;
@@ -10,6 +11,7 @@ mod trim;
 use bytes::Bytes;
 
 pub use crate::offsets::Isolation;
+pub use aborted::AbortedTransactions;
 pub use consumer::{Consumer, Polled, Start};
 pub use producer::Producer;
 

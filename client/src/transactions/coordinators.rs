@@ -83,9 +83,9 @@ impl Client {
         })
     }
 
-    /// Finds a transaction coordinator, without retries. This would create `__transaction_state`,
-    /// so call it only if that topic exists.
-    pub(super) fn transaction_coordinator(&mut self, id: &str) -> Result<NodeId> {
+    /// Finds a transaction coordinator, without retries. This creates `__transaction_state` if
+    /// that topic is missing.
+    pub fn transaction_coordinator(&mut self, id: &str) -> Result<NodeId> {
         let request = FindCoordinatorRequest::default().with_key_type(TRANSACTION_KEY);
         self.find_coordinator(&request.with_key(text(id)), &id.escape_debug().to_string())
     }

@@ -40,7 +40,7 @@ impl BatchBuilder {
     }
 
     pub fn transactional(producer: ProducerId, epoch: i16, sequence: i32) -> Self {
-        Self { flags: TRANSACTIONAL, ..Self::idempotent(producer, epoch, sequence) }
+        Self::idempotent(producer, epoch, sequence).in_transaction()
     }
 
     pub(super) fn control(producer: ProducerId, epoch: i16) -> Self {
@@ -50,6 +50,11 @@ impl BatchBuilder {
     #[must_use]
     pub fn with_producer(self, producer: ProducerId, epoch: i16, sequence: i32) -> Self {
         Self { producer: (producer.0, epoch, sequence), ..self }
+    }
+
+    #[must_use]
+    pub fn in_transaction(self) -> Self {
+        Self { flags: self.flags | TRANSACTIONAL, ..self }
     }
 
     /// Limits the batch's size before compression. The first record is accepted at any size.

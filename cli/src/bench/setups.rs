@@ -1,0 +1,167 @@
+//! Turns a command's files and flags into a plan for each set-up and each value of the sweep. All
+//! plans are checked before the first one runs.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use penstock_bench::{Plan, Setup, Target, omb};
+use penstock_client::Dialer;
+
+use super::Args;
+use super::flags::{Flags, Layers, parse_layer};
+use crate::command_config::{self, CommandConfig};
+use crate::output::print_stderr;
+
+/// A search makes up to fourteen runs, so its runs are shorter by default.
+const SEARCH_DEFAULTS: [(&str, &str); 2] = [("duration", "5s"), ("warmup", "1s")];
+const PLAINTEXT_ONLY: &str =
+    "brokers that the benchmark starts speak plaintext. -b names running ones";
+
+/// What an `--against` changes.
+#[derive(Parser)]
+#[command(no_binary_name = true, about = None, long_about = None, disable_help_flag = true)]
+struct Against {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    command_config: CommandConfig,
+}
+
+impl Against {
+    fn parse(text: &str) -> Result<Self> {
+        let mut words = shlex::split(text).context("a quotation mark is not closed")?;
+        ensure!(!words.is_empty(), "it must be HOST:PORT, or flags");
+        if !words[0].starts_with('-') {
+            words.insert(0, "-b".into());
+        }
+        parse_layer(words)
+    }
+}
+
+pub fn setups(args: &Args) -> Result<Vec<Setup>> {
+    let driver = args.driver.as_deref().map(omb::read_driver).transpose()?.unwrap_or_default();
+    let mut layers = lower_layers(args, &driver)?;
+    let about = |text: &String| format!("--against '{text}'");
+    let parse = |text: &String| Against::parse(text).with_context(|| about(text));
+    let others = args.against.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let plan_all = |layers: &[Flags]| {
+        let mut all = vec![plans(args, layers, std::slice::from_ref(&args.flags))?];
+        for (other, text) in others.iter().zip(&args.against) {
+            let upper = [args.flags.under(&other.flags), other.flags.clone()];
+            all.push(plans(args, layers, &upper).with_context(|| about(text))?);
+        }
+        anyhow::Ok(all)
+    };
+    let mut all = plan_all(&layers)?;
+    // The default number of threads depends on where the brokers are, and would make the loads differ.
+    let threads = all.iter().map(|plans| plans[0].cores.generator.len()).min().unwrap_or(1);
+    if !others.is_empty() {
+        layers.insert(0, Flags::one("threads", &threads.to_string())?);
+        all = plan_all(&layers)?;
+    }
+
+    let is_running = |plans: &[Plan]| matches!(plans[0].target, Target::Running { .. });
+    let usual = usual_dialer(args, &driver, all.iter().any(|plans| is_running(plans)))?;
+    let own_configs = [None].into_iter().chain(others.iter().map(|it| Some(&it.command_config)));
+    for (plans, own) in all.iter_mut().zip(own_configs) {
+        let own = own.filter(|config| config.is_from_flag());
+        let is_honoured = own.is_none() || is_running(plans);
+        ensure!(is_honoured, "--command-config cannot be honoured: {PLAINTEXT_ONLY}");
+        let chosen = own.map_or(Ok(usual.clone()), CommandConfig::dialer)?;
+        for plan in plans {
+            if let Target::Running { dialer, .. } = &mut plan.target {
+                *dialer = chosen.clone();
+            }
+        }
+    }
+    let names = names(args, &all[0][0])?;
+    Ok(all.into_iter().zip(names).map(|(plans, name)| Setup { name, plans }).collect())
+}
+
+/// A set-up is named by its `--against`. The first is named by its brokers if the others change those.
+fn names(args: &Args, first: &Plan) -> Result<Vec<Option<String>>> {
+    if args.against.is_empty() {
+        return Ok(vec![None]);
+    }
+    let mut names = vec![match &first.target {
+        Target::Running { bootstrap, .. } if !args.against[0].starts_with('-') => {
+            bootstrap[0].to_string()
+        }
+        _ => "baseline".into(),
+    }];
+    for text in &args.against {
+        ensure!(
+            !names.contains(text),
+            "--against '{text}' repeats another set-up. --runs repeats runs"
+        );
+        names.push(text.clone());
+    }
+    Ok(names.into_iter().map(Some).collect())
+}
+
+/// The layers below the command line.
+fn lower_layers(args: &Args, driver: &omb::Translation) -> Result<Vec<Flags>> {
+    let mut layers = Vec::new();
+    for (name, value) in SEARCH_DEFAULTS.into_iter().filter(|_| args.find_max) {
+        layers.push(Flags::one(name, value)?);
+    }
+    if let Some(path) = &args.driver {
+        layers.extend(layers_of(path, driver)?);
+    }
+    if let Some(path) = &args.workload {
+        layers.extend(layers_of(path, &omb::read_workload(path)?)?);
+    }
+    Ok(layers)
+}
+
+/// One plan, or one for each value of the sweep.
+fn plans(args: &Args, lower: &[Flags], upper: &[Flags]) -> Result<Vec<Plan>> {
+    let plan = |swept: Option<Flags>| {
+        let chooses_rate = upper.iter().chain(&swept).any(|it| it.rate.is_some());
+        ensure!(!args.find_max || !chooses_rate, "--find-max chooses the rate");
+        let plan = Layers([lower, upper, swept.as_slice()].concat()).plan();
+        let plan = match &args.workload {
+            Some(path) => plan.with_context(|| format!("with the workload {}", path.display()))?,
+            None => plan?,
+        };
+        Ok(Plan { start_at: args.start_at, ..plan })
+    };
+    let Some(sweep) = &args.sweep else { return Ok(vec![plan(None)?]) };
+    let swept = |value: &String| {
+        let last = Flags::one(&sweep.flag, value)?;
+        let is_remote = upper.iter().any(|it| it.bootstrap_server.is_some());
+        ensure!(!is_remote || last.nodes.is_none(), "-b starts no nodes");
+        plan(Some(last))
+    };
+    sweep.values.iter().map(swept).collect::<Result<_>>().context("--sweep")
+}
+
+/// The TLS and SASL settings for running brokers, from `--command-config` or else from the driver file.
+fn usual_dialer(args: &Args, driver: &omb::Translation, is_needed: bool) -> Result<Dialer> {
+    let (config, of_driver) = (&args.command_config, &driver.security);
+    if !is_needed {
+        ensure!(!config.is_from_flag(), "--command-config cannot be honoured: {PLAINTEXT_ONLY}");
+        let protocol = of_driver.get("security.protocol").map_or("PLAINTEXT", String::as_str);
+        ensure!(
+            protocol.eq_ignore_ascii_case("PLAINTEXT"),
+            "security.protocol={protocol} cannot be honoured: {PLAINTEXT_ONLY}"
+        );
+        return Ok(Dialer::default());
+    }
+    match args.driver.as_deref().filter(|_| !of_driver.is_empty() && !config.is_from_flag()) {
+        Some(path) => command_config::dialer_of(of_driver, path),
+        None => config.dialer(),
+    }
+}
+
+fn layers_of(path: &Path, file: &omb::Translation) -> Result<Vec<Flags>> {
+    file.warnings
+        .iter()
+        .for_each(|text| print_stderr(&format!("warning: {}: {text}", path.display())));
+    let layer = |flag: &omb::Flag| {
+        Flags::one(flag.name, &flag.value)
+            .with_context(|| format!("{}: {}", path.display(), flag.key))
+    };
+    file.flags.iter().map(layer).collect()
+}

@@ -1,0 +1,70 @@
+"""`penstock bench` as applications run: in consumer groups and in transactions."""
+
+import json
+
+import pytest
+from confluent_kafka import Consumer, TopicPartition
+
+from benchmark import BRIEF, damage, errors, notes
+from cluster import eventually
+
+PROTOCOLS = ["classic", "consumer"]
+LONG = "--rate 500 --warmup 0 --duration 1h --json"
+
+
+def groups_of(cluster):
+    admin = cluster.admin()
+    return [group.group_id for group in admin.list_consumer_groups().result(30).valid]
+
+
+def interrupted(bench, process):
+    process.terminate()
+    return json.loads(bench.finish(process, 1))
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_consumers_share_a_real_group_and_commit(bench, single, kind):
+    flags = f"--group-protocol {kind} --consumers 3 --commit-interval 50ms"
+    process = bench.measuring(f"-b {single.bootstrap} {flags} {LONG}")
+    [name], admin = groups_of(single), single.admin()
+    group = admin.describe_consumer_groups([name])[name].result(30)
+    shares = [
+        [it.partition for it in member.assignment.topic_partitions] for member in group.members
+    ]
+    assert group.type.name.lower() == kind and sorted(map(len, shares)) == [2, 3, 3]
+    assert sorted(partition for share in shares for partition in share) == list(range(8))
+    outsider = Consumer({"bootstrap.servers": single.bootstrap, "group.id": name})
+    first = [TopicPartition(name.removesuffix("-group-0"), 0)]
+    eventually(lambda: outsider.committed(first, 30)[0].offset > 0, "an offset is committed")
+    outsider.close()
+    result = interrupted(bench, process)
+    assert result["offset_commits"] >= 3 and damage(result) == [0, 0, 0]
+    assert groups_of(single) == [] and "topics_left" not in notes(result)
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_each_subscription_is_a_group_that_reads_everything(bench, single, kind):
+    flags = f"--group-protocol {kind} --topics 2 --subscriptions 2 --consumers 2"
+    result = bench.json(f"-b {single.bootstrap} {flags} {BRIEF}")
+    assert result["end_to_end_latency_ms"]["samples"] == 1000 and damage(result) == [0, 0, 0]
+    assert result["settings"]["commit_interval_ms"] == 5000 and result["transactions"] is None
+
+
+def test_consumers_see_a_record_only_once_its_transaction_commits(bench, single):
+    flags = "--rate 1000 --warmup 0 --duration 1 --producers 2 --transaction-interval 400ms"
+    result = bench.json(f"-b {single.bootstrap} {flags}")
+    assert result["acknowledged"] == result["end_to_end_latency_ms"]["samples"] == 1000
+    assert result["transactions"] >= 2 and damage(result) == [0, 0, 0]
+    assert result["end_to_end_latency_ms"]["max"] >= 390
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_the_check_holds_while_coordinators_and_leaders_die(bench, start_cluster, kind):
+    cluster = start_cluster(settings={"num.shards": 1})
+    flags = f"--group-protocol {kind} --commit-interval 20ms --transaction-interval 50ms"
+    flags += " --producers 6 --subscriptions 6 --consumers 2 --rate 1000 --warmup 0 --duration 3"
+    process = bench.measuring(f"-b {cluster.bootstrap} {flags} --json")
+    cluster.brokers[1].kill()
+    result = json.loads(bench.finish(process))
+    assert "Disconnected" in errors(result) and damage(result) == [0, 0, 0]
+    assert result["end_to_end_latency_ms"]["samples"] == 6 * result["acknowledged"] > 0
