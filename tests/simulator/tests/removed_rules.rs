@@ -8,7 +8,8 @@ const SEEDS: u64 = 2000;
 
 /// Finds a seed that fails one of the checkers `by` without `rule`, and passes with it. The search
 /// starts at `likely`, since some faults show in one seed of hundreds. A change to the simulator or
-/// to what nodes send changes what a seed does, and then the search takes longer.
+/// to what nodes send changes what a seed does, and then the search takes longer until
+/// `likely` is set to the seed that `--nocapture` shows.
 #[track_caller]
 fn assert_caught(rule: Rule, workload: Workload, likely: u64, by: &[Checker]) {
     let notices = |seed: &u64| {
@@ -18,6 +19,7 @@ fn assert_caught(rule: Rule, workload: Workload, likely: u64, by: &[Checker]) {
     let caught = (likely..likely + SEEDS).find(notices);
     sabotage::remove(None);
     let seed = caught.expect("some seed catches it");
+    println!("{rule:?} is caught by {by:?} at seed {seed}, searching from {likely}");
     assert_eq!(run(seed, workload, false).failure, None, "seed {seed}");
 }
 
@@ -33,26 +35,26 @@ macro_rules! caught {
 const SAFETY: [Checker; 4] = [Leadership, Durability, Sequence, HighWatermark];
 
 caught! {
-    without_epoch_truncation_replicas_diverge: EpochTruncation, Plain, 0, SAFETY;
-    without_the_isr_union_too_much_is_committed: IsrUnion, Plain, 5, SAFETY;
-    without_the_unclean_restart_rule_records_are_lost: UncleanRestart, Plain, 21, SAFETY;
+    without_epoch_truncation_replicas_diverge: EpochTruncation, Plain, 3, SAFETY;
+    without_the_isr_union_too_much_is_committed: IsrUnion, Plain, 7, SAFETY;
+    without_the_unclean_restart_rule_records_are_lost: UncleanRestart, Plain, 61, SAFETY;
     without_recorded_gaps_recovery_drops_records: RecordedGaps, Plain, 435, [Files, Durability];
-    without_the_gap_check_records_are_skipped: GapCheck, Plain, 3, [Protocol, Convergence];
+    without_the_gap_check_records_are_skipped: GapCheck, Plain, 57, [Protocol, Convergence];
     without_a_fresh_assignment_deleted_keys_return: FreshAssignment, Plain, 251, [Convergence];
-    without_recorded_deletion_old_metadata_deletes: RecordedDeletion, Plain, 23, [Files];
+    without_recorded_deletion_old_metadata_deletes: RecordedDeletion, Plain, 25, [Files];
     without_the_trash_rule_a_foreign_directory_goes: OwnTrashOnly, Plain, 0, [Files];
     without_a_raft_recovery_point_damage_passes: RaftRecoveryPoint, Plain, 0, [Files];
-    without_a_rewritten_tail_a_failed_sync_is_forgotten: RewrittenTail, Plain, 410, [Protocol, Durability];
-    without_sync_exclusion_a_checkpoint_covers_lost_bytes: SyncExclusion, Plain, 88, [Durability];
+    without_a_rewritten_tail_a_failed_sync_is_forgotten: RewrittenTail, Plain, 1423, [Protocol, Durability];
+    without_sync_exclusion_a_checkpoint_covers_lost_bytes: SyncExclusion, Plain, 171, [Durability];
     without_verified_reads_damage_is_served: VerifiedReads, Plain, 57, [Durability];
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
-    without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 862, [Sequence];
-    without_verification_a_transaction_hangs: Verification, Transactions, 0, [Completion];
-    without_verification_a_stray_write_commits: Verification, Transactions, 0, [Atomicity];
+    without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 1575, [Sequence];
+    without_verification_a_transaction_hangs: Verification, Transactions, 6, [Completion];
+    without_verification_a_stray_write_commits: Verification, Transactions, 6, [Atomicity];
     without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 0, [Atomicity];
-    without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 3, [Atomicity];
-    without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 4, [Liveness];
-    without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 0, [Liveness];
+    without_the_late_request_rule_a_transaction_splits: LateRequests, Transactions, 5, [Atomicity];
+    without_deferred_reads_a_stuck_partition_stalls_others: DeferredReads, Liveness, 10, [Liveness];
+    without_the_io_timeout_a_hung_disk_keeps_leading: IoTimeout, Liveness, 2, [Liveness];
     without_a_kept_coordinator_other_groups_wait: KeptCoordinator, Liveness, 5, [Liveness];
-    without_the_idle_producer_rule_a_move_refuses_it: IdleProducer, Liveness, 14, [Liveness];
+    without_the_idle_producer_rule_a_move_refuses_it: IdleProducer, Liveness, 16, [Liveness];
 }
