@@ -50,7 +50,8 @@ struct InTransit {
 
 impl Replica {
     /// Whether nothing that this shard has started will come back to the replica. A coordinator reads
-    /// and writes its partition on its own shard, so such a partition never moves.
+    /// and writes its partition on its own shard, so such a partition never moves. Nor does any after a
+    /// failed sync, which the new shard would repeat and take for a success.
     fn may_move(&self, ctx: &Context) -> bool {
         let is_role_idle = match &self.role {
             Role::Leader(leader) => leader.verifying.is_empty(),
@@ -59,6 +60,7 @@ impl Replica {
         };
         is_role_idle
             && self.is_idle()
+            && !ctx.has_failed_sync
             && matches!(self.storage, Storage::Open(_))
             && !(self.stores_coordinators || self.is_leaving || self.has_overdue_io(ctx))
             && (self.repairs.is_none() && self.compacting.is_none())
