@@ -76,7 +76,7 @@ enum Command {
     Drill(drill::Args),
     /// Check this host, and with -b a cluster, for settings that cost speed or safety
     Doctor(doctor::Args),
-    /// Show, make or undo the changes to kernel settings that doctor asks for
+    /// Show, make, undo or write as files the changes to kernel settings that doctor asks for
     Tune(tune::Args),
     /// Measure the disk and the page cache
     #[command(subcommand)]

@@ -1,12 +1,15 @@
 //! `penstock tune`.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, ensure};
 use penstock_client::units::counted;
-use penstock_tuning::tune::{self, Status, Step};
+use penstock_tuning::quoted;
+use penstock_tuning::tune::{self, Persisted, Status, Step, UNIT_NAME};
 use serde_json::{Value, json};
 
 use crate::host::Target;
-use crate::output::{Output, or_dash, table};
+use crate::output::{Output, or_dash, printable, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +21,10 @@ pub struct Args {
     /// Restore the values that were there before the first --apply
     #[arg(long, conflicts_with = "apply")]
     revert: bool,
+    /// Write the changes as sysctl.d, udev and systemd files, which outlive a reboot once they are
+    /// in /etc. DIR is laid out as /etc is
+    #[arg(long, value_name = "DIR", conflicts_with = "revert")]
+    output_dir: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
 }
@@ -39,10 +46,33 @@ pub fn run(args: Args) -> Result<()> {
     {
         return Err(error.context("nothing was changed"));
     }
+    let persisted = args.output_dir.as_ref().map(|dir| tune::persist(&root, &steps, dir));
+    let (persisted, outcome) = match persisted.transpose() {
+        Ok(persisted) => (persisted, outcome),
+        Err(error) if args.apply => (None, outcome.and(Err(error))),
+        Err(error) => return Err(error),
+    };
     let state = tune::state_path(&root).display().to_string();
     let changes = Value::from_iter(steps.iter().map(step_json));
-    let json = json!({ "action": action, "state_file": state, "changes": changes });
-    args.output.show(&text(&args, &steps, &state), &json)?;
+    let mut text = text(&args, &steps, &state);
+    if let Some((dir, persisted)) = args.output_dir.as_ref().zip(persisted.as_ref()) {
+        text = format!("{}\n\n{}", text.trim_end(), files_text(dir, persisted));
+    }
+    if args.revert {
+        for file in tune::installed(&root) {
+            text +=
+                &format!("\n{} still applies at each boot, until you remove it.", file.display());
+        }
+    }
+    let Persisted { files, warnings } = persisted.unwrap_or_default();
+    let json = json!({
+        "action": action,
+        "state_file": state,
+        "changes": changes,
+        "files": Value::from_iter(files.iter().map(|file| file.to_string_lossy())),
+        "warnings": warnings,
+    });
+    args.output.show(&text, &json)?;
     outcome?;
     let failed = steps.iter().filter_map(failure).count();
     ensure!(failed == 0, "{failed} of {} failed", counted(steps.len(), "change"));
@@ -87,16 +117,41 @@ fn text(args: &Args, steps: &[Step], state: &str) -> String {
         return text;
     }
     text += &match (args.apply, changed) {
-        (false, _) => format!("Nothing was changed. As root, `{apply}` makes these changes.\n"),
+        (false, _) => format!("No setting was changed. As root, `{apply}` makes these changes.\n"),
         (true, 0) => return text + "Nothing was changed.",
         (true, _) => format!(
             "Changed {settings}. The old values are in {state}.\n`{revert}` restores them.\n"
         ),
     };
-    text + &format!(
-        "The changes do not survive a reboot. To make them at each start, add this to the node's \
-         systemd unit:\n  ExecStartPre=-+{apply}"
-    )
+    if args.output_dir.is_none() {
+        text += "The changes do not survive a reboot. --output-dir writes them as files that do.";
+    }
+    text
+}
+
+/// Lists the files that were written, and says how to install them.
+fn files_text(dir: &Path, Persisted { files, warnings }: &Persisted) -> String {
+    let mut lines = Vec::from_iter(files.iter().map(|file| format!("Wrote {}", file.display())));
+    if files.is_empty() {
+        lines.push("No file was written, since there is no setting to keep.".into());
+    }
+    lines.extend(warnings.iter().map(|warning| format!("Warning: {}.", printable(warning))));
+    let mut commands = Vec::new();
+    if !files.is_empty() && dir.canonicalize().is_ok_and(|dir| dir != Path::new("/etc")) {
+        for file in files {
+            let installed = Path::new("/etc").join(file.strip_prefix(dir).unwrap_or(file));
+            let file = std::path::absolute(file).unwrap_or(file.clone());
+            let (from, to) = (quoted(&file.to_string_lossy()), installed.display());
+            commands.push(format!("  sudo install -D -m 644 {from} {to}"));
+        }
+    }
+    if files.iter().any(|file| file.ends_with(UNIT_NAME)) {
+        commands.push(format!("  sudo systemctl enable {UNIT_NAME}"));
+    }
+    if !commands.is_empty() {
+        lines.push("\nAfter a review, this makes the files take effect at each boot:".into());
+    }
+    [lines, commands].concat().join("\n")
 }
 
 fn step_json(step: &Step) -> Value {

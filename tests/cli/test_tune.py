@@ -6,26 +6,10 @@ import os
 
 import pytest
 
-from fake_host import CLOCK, CPUFREQ, GIB, HUGE_PAGES, QUEUE, FakeHost, each_irq, limits, memory
+from fake_host import UNTUNED, FakeHost, limits
 
 SWAPPINESS = "proc/sys/vm/swappiness"
 STATE = "var/lib/penstock-tune/state.json"
-UNTUNED = {
-    **memory(swap_kib=1 << 20),
-    **each_irq("effective_affinity_list", 0),
-    f"{CPUFREQ}/policy0/scaling_governor": "powersave",
-    f"{CLOCK}/current_clocksource": "hpet",
-    f"{QUEUE}/scheduler": "none mq-deadline [bfq]",
-    f"{QUEUE}/read_ahead_kb": 128,
-    HUGE_PAGES: "[always] madvise never",
-    "proc/sys/kernel/numa_balancing": 1,
-    "proc/sys/vm/zone_reclaim_mode": 1,
-    "proc/sys/vm/dirty_background_ratio": 10,
-    "proc/sys/vm/dirty_bytes": GIB,
-    "proc/sys/net/core/somaxconn": 16,
-    "proc/sys/net/ipv4/tcp_rmem": "4096\t87380\t262144",
-    "sys/devices/system/cpu/online": "0-31",
-}
 # Root heeds a file's mode only once it has lost its capabilities.
 UNPRIVILEGED = [] if os.geteuid() else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 

@@ -99,6 +99,23 @@ HEALTHY = {
     "dev/nvme0n1p1": "",
     "data/logs/meta.properties": "",
 }
+# Changes to HEALTHY that give `tune` work in each of its checks.
+UNTUNED = {
+    **memory(swap_kib=1 << 20),
+    **each_irq("effective_affinity_list", 0),
+    f"{CPUFREQ}/policy0/scaling_governor": "powersave",
+    f"{CLOCK}/current_clocksource": "hpet",
+    f"{QUEUE}/scheduler": "none mq-deadline [bfq]",
+    f"{QUEUE}/read_ahead_kb": 128,
+    HUGE_PAGES: "[always] madvise never",
+    "proc/sys/kernel/numa_balancing": 1,
+    "proc/sys/vm/zone_reclaim_mode": 1,
+    "proc/sys/vm/dirty_background_ratio": 10,
+    "proc/sys/vm/dirty_bytes": GIB,
+    "proc/sys/net/core/somaxconn": 16,
+    "proc/sys/net/ipv4/tcp_rmem": "4096\t87380\t262144",
+    "sys/devices/system/cpu/online": "0-31",
+}
 LINKS = {
     "sys/dev/block/259:1": "../../block/nvme0n1/nvme0n1p1",
     "sys/class/block/nvme0n1p1": "../../block/nvme0n1/nvme0n1p1",

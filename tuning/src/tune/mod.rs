@@ -1,8 +1,9 @@
-//! Applies the changes that the host's checks recommend, and reverts them.
+//! Applies the changes that the host's checks recommend, reverts them, and writes them as files.
 //!
 //! No setting is written until its old value is saved on disk, and no saved value is dropped until
 //! it has been restored.
 
+mod persist;
 mod state;
 
 use std::io::ErrorKind;
@@ -13,6 +14,7 @@ use penstock_host::Root;
 
 use crate::host::check_that_tunes;
 use crate::report::{Change, Report};
+pub use persist::{Persisted, UNIT_NAME, installed, persist};
 use state::StateFile;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +57,7 @@ pub fn apply(root: &Root, steps: &mut [Step]) -> Result<()> {
         return Ok(());
     }
     let file = StateFile::lock(root)?;
-    let earlier = file.load()?;
+    let earlier = state::load(root)?;
     let mut originals = earlier.clone();
     for step in &*steps {
         if let Some(from) = &step.from {
@@ -79,7 +81,7 @@ pub fn revert(root: &Root, steps: &mut Vec<Step>) -> Result<()> {
         return Ok(());
     }
     let file = StateFile::lock(root)?;
-    let mut originals = file.load()?;
+    let mut originals = state::load(root)?;
     originals.retain(|path, original| {
         let id = check_that_tunes(path).expect("loading refuses other paths");
         let from = root.value(path).ok();

@@ -38,6 +38,20 @@ pub fn path() -> String {
     format!("{DIR}/{NAME}")
 }
 
+fn boot_id(root: &Root) -> Result<Option<String>> {
+    root.read_if_any("/proc/sys/kernel/random/boot_id")
+}
+
+/// Loads the saved values. Values from an earlier boot are dropped, since the reboot undid the
+/// changes and may have renumbered disks and interrupts. Only a caller that will save needs the lock.
+pub fn load(root: &Root) -> Result<Originals> {
+    let Some(text) = root.read_if_any(&path())? else { return Ok(Originals::new()) };
+    let state =
+        parse(&text).with_context(|| format!("cannot use {}", state_path(root).display()))?;
+    let has_rebooted = state.boot_id.zip(boot_id(root)?).is_some_and(|(then, now)| then != now);
+    Ok(if has_rebooted { Originals::new() } else { state.originals })
+}
+
 pub struct StateFile<'a> {
     root: &'a Root,
     dir: File,
@@ -52,18 +66,7 @@ impl<'a> StateFile<'a> {
             Err(TryLockError::WouldBlock) => bail!("another `penstock tune` is running"),
             Err(TryLockError::Error(cause)) => return Err(unwritable(root, &cause)),
         }
-        Ok(Self { root, dir, boot_id: root.read_if_any("/proc/sys/kernel/random/boot_id")? })
-    }
-
-    /// Loads the saved values. Values from an earlier boot are dropped, since the reboot undid the
-    /// changes and may have renumbered disks and interrupts.
-    pub fn load(&self) -> Result<Originals> {
-        let Some(text) = self.root.read_if_any(&path())? else { return Ok(Originals::new()) };
-        let state = parse(&text);
-        let state =
-            state.with_context(|| format!("cannot use {}", state_path(self.root).display()))?;
-        let has_rebooted = state.boot_id.zip(self.boot_id.as_ref()).is_some_and(|(a, b)| a != *b);
-        Ok(if has_rebooted { Originals::new() } else { state.originals })
+        Ok(Self { root, dir, boot_id: boot_id(root)? })
     }
 
     /// Saves the values, or removes the file if there are none.
