@@ -9,7 +9,8 @@ pub enum Command {
     /// Show which parts of each partition are in the page cache, and when each consumer group will
     /// fall out of it
     Cache(cache::Args),
-    /// Measure a directory's disk: sequential and random, buffered and direct, cold and warm
+    /// Measure a directory's disk, cold and warm and at several queue depths, and show what it means
+    /// for the broker
     Disk(disk::Args),
     /// Measure hot and cold fetches, the zero-copy and copying send paths, and how a backfill
     /// affects tail reads

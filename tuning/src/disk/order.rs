@@ -1,8 +1,23 @@
-//! A random order of blocks without repeats, in constant memory. A repeated block would be a cache
-//! hit.
+//! The order in which a job visits a file's blocks.
 
-/// Yields each number in `0..count` once, in a random order.
-pub fn shuffled(count: u64, seed: u64) -> impl Iterator<Item = u64> {
+use super::job::{Job, Pattern};
+
+/// The offsets of a job's requests in the first `span_bytes` of a file.
+pub fn offsets(job: Job, span_bytes: u64) -> impl Iterator<Item = u64> {
+    let (block_bytes, passes) = (job.block_bytes(), if job.repeats() { u64::MAX } else { 1 });
+    let count = span_bytes / block_bytes;
+    let blocks = (0..passes).flat_map(move |_| -> Box<dyn Iterator<Item = u64>> {
+        match job.pattern {
+            Pattern::Sequential => Box::new(0..count),
+            Pattern::Random => Box::new(shuffled(count, fastrand::u64(..))),
+        }
+    });
+    blocks.map(move |block| block * block_bytes)
+}
+
+/// Yields each number in `0..count` once, in a random order and in constant memory. A repeated
+/// block would be a cache hit.
+fn shuffled(count: u64, seed: u64) -> impl Iterator<Item = u64> {
     let span = count.next_power_of_two();
     let (mask, shift) = (span - 1, span.ilog2() / 2 + 1);
     // Adding, multiplying by an odd number and folding high bits down each permute `0..span`.
