@@ -98,7 +98,7 @@ def test_the_sweep_has_each_depth_once_and_the_estimates_come_from_it(disk):
     assert list(steps) == [(name, depth) for name in SWEPT for depth in [1, 4, 64]]
     assert len(report["queue_depth_sweep"]) == len(steps)
     manual = (REPOSITORY / "docs/tuning.md").read_text()
-    for (name, depth), step in steps.items():
+    for (_, depth), step in steps.items():
         if step["block_bytes"] * depth > report["file_bytes"]:
             assert step["skipped"] == "the file has fewer blocks than the queue depth"
             continue

@@ -40,7 +40,7 @@ pub struct Plan {
     pub time: Duration,
     /// The queue depths to sweep. None may be zero.
     pub queue_depths: Vec<u32>,
-    /// Whether fio runs each job too, just before this process does.
+    /// Whether fio runs each job too, in alternation with this process.
     pub with_fio: bool,
 }
 
@@ -169,7 +169,7 @@ fn measure(
         scratch.prepare(job, span_bytes)
     };
     let mut fio_bytes_per_second = None;
-    if plan.with_fio && prepare()?.is_ok() {
+    if plan.with_fio && job != APPEND && prepare()?.is_ok() {
         fio_bytes_per_second = Some(fio::run(&files, job, span_bytes, plan.time)?);
     }
     if let Err(reason) = prepare()? {
@@ -179,5 +179,14 @@ fn measure(
         None => blocking::run(&files[0], job, span_bytes, plan.time)?,
         Some(depth) => ring::run(&files, job, depth, span_bytes, plan.time)?,
     };
+    // On a virtual machine, a second append can be twice as fast as the first, whose memory it
+    // reuses. So fio appends second, which leaves the ingest estimate as it is without fio, and
+    // writes the same amount, which later jobs need.
+    if plan.with_fio && job == APPEND && prepare()?.is_ok() {
+        match fio::run(&files, job, measurement.bytes, LONGEST_TIME) {
+            Err(_) if check_interrupt().is_err() => {}
+            rate => fio_bytes_per_second = Some(rate?),
+        }
+    }
     Ok(Ok(Measurement { fio_bytes_per_second, ..measurement }))
 }

@@ -29,7 +29,7 @@ fn ingest(profile: &Profile, estimate: &Estimate) -> Option<String> {
     let (sustained, peak) =
         (estimate.ingest_bytes_per_second?, estimate.peak_ingest_bytes_per_second?);
     let headroom = (peak > sustained).then(|| {
-        format!(" Appends that overlap with writeback can reach the device's best, {}.", rate(peak))
+        format!(" More shards may append faster, but not past the device's best, {}.", rate(peak))
     });
     Some(format!(
         "The disk sustains an ingest of {}.{} Follower replicas count too, so at a replication \
@@ -47,8 +47,9 @@ fn flush(estimate: &Estimate) -> Option<String> {
     let (_, sync) = estimate.flushes.first()?;
     Some(format!(
         "With flush.messages=1, a small produce to an idle partition waits {} for the disk, and {} \
-         at p99. A produce that arrives during its partition's sync waits for that sync and then its \
-         own, so up to twice as long. With acks=all, the followers' syncs come on top.",
+         at p99. That is the least: these syncs ran back to back, and an idle disk and CPU take time \
+         to wake. A produce that arrives during its partition's sync waits for that sync and then \
+         its own, so up to twice as long. With acks=all, the followers' syncs come on top.",
         latency(sync.p50),
         latency(sync.p99),
     ))

@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "1,4,16,64,256", value_delimiter = ',')]
     #[arg(value_parser = count_in(1..=1024u32))]
     queue_depth: Vec<u32>,
-    /// Run fio just before each measurement, and compare the throughputs
+    /// Run each measurement in fio too, in alternation, and compare the throughputs
     #[arg(long)]
     fio: bool,
     /// Also write one self-contained page of charts

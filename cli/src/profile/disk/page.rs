@@ -28,7 +28,7 @@ pub fn page(dir: &Path, plan: &Plan, profile: &Profile) -> String {
     if let Some(table) = rows::table(profile, false) {
         page.heading("One request at a time");
         bars(&mut page, profile);
-        page.table(&table);
+        page.fold("The figures, with latencies", |page| page.table(&table));
     }
     page.details("The same measurements in fio", &fio_commands(dir, plan, profile));
     conclude(&mut page, profile);
