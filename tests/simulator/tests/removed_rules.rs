@@ -44,7 +44,7 @@ caught! {
     without_recorded_deletion_old_metadata_deletes: RecordedDeletion, Plain, 25, [Files];
     without_the_trash_rule_a_foreign_directory_goes: OwnTrashOnly, Plain, 0, [Files];
     without_a_raft_recovery_point_damage_passes: RaftRecoveryPoint, Plain, 0, [Files];
-    without_a_rewritten_tail_a_failed_sync_is_forgotten: RewrittenTail, Plain, 1423, [Protocol, Durability];
+    without_a_rewritten_tail_a_failed_sync_is_forgotten: RewrittenTail, Plain, 1469, [Protocol, Durability];
     without_sync_exclusion_a_checkpoint_covers_lost_bytes: SyncExclusion, Plain, 171, [Durability];
     without_verified_reads_damage_is_served: VerifiedReads, Plain, 57, [Durability];
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
