@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use penstock_config::NodeConfig;
 use penstock_coordinator::Memory;
-use penstock_core::{Millis, NodeId};
+use penstock_core::{ErrorCode, Millis, NodeId};
 use penstock_storage::disk::SharedDisk;
 
 use crate::capacity::Capacity;
@@ -21,6 +21,23 @@ use crate::view::View;
 /// Numbers a node's client connections from 1, in the order that it accepted them.
 pub type ConnectionNumber = u64;
 
+/// Reports on the page cache, which only a node with real files has.
+pub trait CacheReporter: Send + Sync {
+    /// Answers an encoded query, and may block. `may_see` says whether the client may see a group's
+    /// offsets in a topic.
+    fn report(
+        &self,
+        query: &[u8],
+        may_see: &dyn Fn(&str, &str) -> bool,
+    ) -> Result<Vec<u8>, ErrorCode>;
+}
+
+impl std::fmt::Debug for dyn CacheReporter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("CacheReporter")
+    }
+}
+
 #[derive(Debug)]
 pub struct Node {
     pub config: NodeConfig,
@@ -30,6 +47,7 @@ pub struct Node {
     /// Each shard's NUMA node. Empty if that is not known.
     pub numa_nodes: Vec<usize>,
     pub coordinator_memory: Memory,
+    pub cache_reporter: OnceLock<Box<dyn CacheReporter>>,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) quotas: ClientQuotaManager,
@@ -61,6 +79,7 @@ impl Node {
         Self {
             numa_nodes: Vec::new(),
             coordinator_memory: Memory::default(),
+            cache_reporter: OnceLock::new(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),
             loads: ShardLoads::new(capacity.shards),
             compactions: Semaphore::new(capacity.compactions),

@@ -37,10 +37,6 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn first_address(&self) -> &Endpoint {
-        &self.bootstrap_server[0]
-    }
-
     pub fn connect(&self) -> Result<Client> {
         let dialer = self.command_config.dialer()?;
         Client::connect_with(&self.bootstrap_server, dialer, self.timeout).map_err(|error| {

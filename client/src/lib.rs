@@ -2,6 +2,7 @@
 //! protocol, so it works with any broker.
 
 mod acls;
+mod cache_reports;
 mod client;
 mod configs;
 mod elections;

@@ -70,14 +70,23 @@ impl<'a> Cgroup<'a> {
         Ok(limits)
     }
 
-    /// How many more bytes may be charged before a memory limit is reached, if there is a limit.
-    pub(crate) fn memory_headroom(&self) -> Option<u64> {
-        let usage_file = if self.is_v2 { "memory.current" } else { "memory.usage_in_bytes" };
-        let left = |(limit, path): (u64, String)| {
-            let usage = self.root.number(&format!("{}/{usage_file}", path.rsplit_once('/')?.0));
-            Some(limit.saturating_sub(usage.ok()?))
+    /// For each memory limit: how many more bytes may be charged before the limit is reached, and
+    /// the bytes of files on the active and on the inactive list.
+    pub(crate) fn limited_memory(&self) -> Vec<[u64; 3]> {
+        let (usage_file, prefix) =
+            if self.is_v2 { ("memory.current", "") } else { ("memory.usage_in_bytes", "total_") };
+        let under = |(limit, path): (u64, String)| {
+            let dir = path.rsplit_once('/')?.0;
+            let usage = self.root.number(&format!("{dir}/{usage_file}")).ok()?;
+            let stat = self.root.read(&format!("{dir}/memory.stat")).unwrap_or_default();
+            let [active, inactive] = ["active_file ", "inactive_file "].map(|name| {
+                let value =
+                    stat.lines().find_map(|line| line.strip_prefix(prefix)?.strip_prefix(name));
+                value.and_then(|value| value.parse().ok()).unwrap_or(0)
+            });
+            Some([limit.saturating_sub(usage), active, inactive])
         };
-        self.memory_limits().ok()?.into_iter().filter_map(left).min()
+        self.memory_limits().unwrap_or_default().into_iter().filter_map(under).collect()
     }
 
     /// The limit in the first word of a file. `None` if the file is missing or sets no limit.

@@ -20,7 +20,7 @@
  *   adding: number[], isr: number[], min_isr: number}} Partition
  *
  * @typedef {{outlook: ?("safe" | "unknown" | "falling" | "out"),
- *   falls_out_in_seconds: ?number}} Forecast
+ *   falls_out_in_seconds: ?number, is_stopped: ?boolean}} Forecast
  * @typedef {Forecast & {group: string, offset: number, position_bytes: number,
  *   lag_records: number}} Reader
  * @typedef {{topic: string, partition: number, is_leader: ?boolean, size_bytes: number,

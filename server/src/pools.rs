@@ -17,6 +17,7 @@ pub(crate) struct Pools {
     passwords: ThreadPool,
     compute: ThreadPool,
     large_responses: ThreadPool,
+    monitoring: ThreadPool,
     /// In the order of `log.dirs`.
     pub dirs: Vec<DirPools>,
 }
@@ -74,6 +75,7 @@ impl Pools {
             passwords: ThreadPool::start("passwords", hashers)?,
             compute: ThreadPool::start_low_priority("compute", computing)?,
             large_responses: ThreadPool::start_low_priority("responses", computing)?,
+            monitoring: ThreadPool::start_low_priority("reports", 1)?,
             dirs: (0..dirs).map(start_dir).collect::<io::Result<_>>()?,
         })
     }
@@ -85,6 +87,7 @@ impl Pools {
             (Pool::Passwords, _) => &self.passwords,
             (Pool::Compute, _) => &self.compute,
             (Pool::LargeResponses, _) => &self.large_responses,
+            (Pool::Monitoring, _) => &self.monitoring,
             (_, None) => &self.urgent,
             (Pool::Urgent, Some(dir)) => &dir.urgent,
             (Pool::Background, Some(dir)) => &dir.background,

@@ -89,7 +89,9 @@ def test_every_family_works_and_metrics_have_lag(request, kind):
         ),
         "the metrics have the group's lag",
     )
-    assert "http.console.enable" in cli.refusal("profile", "cache", "--broker", 1)
+    report = cli.json("profile", "cache", "--topic", "tour", "--watch", "0")
+    assert [node["error"] for node in report["nodes"]] == [None] * len(cluster.brokers)
+    assert report["topic_totals"][0]["leader_size_bytes"] > 300_000
 
 
 def test_the_file_may_come_from_the_environment_and_idle_keys_are_named(trio):
@@ -159,10 +161,36 @@ def test_an_acl_refusal_is_named_and_not_retried(trio, admin, user):
         "user list",
         "acl list",
         "quota list",
+        "profile cache",
     ]:
         assert "AuthorizationFailed" in cli.refusal(*command.split(), "--timeout", "1h"), command
     assert cli.json("topic", "list")["topics"] == []
     assert "AuthorizationFailed" in cli.run("bench", *BRIEF.split()).stderr.decode()
+
+
+def test_a_cache_profile_has_only_the_groups_that_the_user_may_describe(trio, admin, user):
+    def profile(cli):
+        result = cli.run("profile", "cache", "--watch", "0", "--json")
+        return json.loads(result.stdout or "{}")
+
+    def groups(cli):
+        return {it["group"] for it in profile(cli).get("groups", []) if user in it["group"]}
+
+    cli, describe = As(trio, user, "secret"), ["acl", "add", "--user", user, "--operation=describe"]
+    shown, closed_group, closed_topic = (f"{user}-{name}" for name in ("a", "b", "c"))
+    for topic in (shown, closed_topic):
+        admin.raw("topic", "create", topic)
+        admin.raw("produce", topic, feed=b"one\n")
+    for group, topic in [(shown, shown), (closed_group, shown), (closed_topic, closed_topic)]:
+        admin.raw("group", "reset", group, "--topic", topic, "--to", "earliest", "--yes")
+    admin.raw(*describe, "--topic", shown, "--group", shown, "--group", closed_topic)
+    assert "ClusterAuthorizationFailed" in cli.refusal("profile", "cache")
+    admin.raw(*describe, "--cluster")
+    eventually(lambda: len(groups(admin)) == 3, "the nodes have scanned the groups")
+    assert eventually(lambda: groups(cli), "the user has a profile") == {shown}
+    report = profile(cli)
+    assert {it["group"] for one in report["partitions"] for it in one["groups"]} == {shown}
+    assert any("lacks Describe" in note for note in report["notes"])
 
 
 def test_users_are_set_and_deleted(trio, admin, user, tmp_path):

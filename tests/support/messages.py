@@ -15,6 +15,7 @@ from wire import Reply, pack, uvarint
 
 NO_ID = bytes(16)
 LAST_REBALANCE_TAG = 10_000
+CACHE_REPORT_TAG = 10_000
 FIXED = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
 FIXED |= {"uint16": "H", "float64": "d"}
 

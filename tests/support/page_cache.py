@@ -5,8 +5,13 @@ import ctypes
 import mmap
 import os
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 LIBC = ctypes.CDLL(None)
+# Python's own mappings each hold a descriptor, which is too many for `kept_mapped`.
+LIBC.mmap.restype = ctypes.c_void_p
+LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 
 def never_evicts(directory):
@@ -60,3 +65,37 @@ def resident_bytes(path, start=0, end=None):
         assert LIBC.mincore(ctypes.c_void_p(address_of(mapped)), ctypes.c_size_t(size), pages) == 0
     flags = pages.raw[start // mmap.PAGESIZE : end and end // mmap.PAGESIZE]
     return sum(flag & 1 for flag in flags) * mmap.PAGESIZE
+
+
+@contextlib.contextmanager
+def kept_mapped(paths):
+    """Maps the pages of the growing files that `paths` lists, as they are written. Some hosts
+    reclaim unmapped pages with memory to spare. A memory limit still evicts mapped pages in the
+    usual order, since the kernel ignores accesses through a mapping with MADV_RANDOM."""
+    mapped_to, mappings, stopping = {}, [], threading.Event()
+
+    def follow():
+        while not stopping.wait(0.01):
+            for path in paths():
+                start = mapped_to.get(path, 0)
+                end = path.stat().st_size // mmap.PAGESIZE * mmap.PAGESIZE
+                if end > start:
+                    with open(path, "rb") as file:
+                        address = LIBC.mmap(
+                            None, end - start, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start
+                        )
+                    mappings.append((ctypes.c_void_p(address), ctypes.c_size_t(end - start)))
+                    assert LIBC.madvise(*mappings[-1], mmap.MADV_RANDOM) == 0
+                    pages = (ctypes.c_char * (end - start)).from_address(address)
+                    assert pages[:: mmap.PAGESIZE]
+                    mapped_to[path] = end
+
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(follow)
+        try:
+            yield
+        finally:
+            stopping.set()
+            following.result()
+            for mapping in mappings:
+                LIBC.munmap(*mapping)

@@ -1,12 +1,14 @@
-//! DescribeLogDirs: this node's data directories, and the size of each replica in them.
+//! DescribeLogDirs: this node's data directories, and the size of each replica in them. On
+//! request the response has the page cache report instead.
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::protocol::{DAMAGE_TAG, FETCH_FAILURE_TAG};
+use penstock_core::protocol::{CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG};
 use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
@@ -15,6 +17,8 @@ use crate::message::{PartitionRequest, Pool, QueryOutcome, QueryResult};
 use crate::node::Node;
 use crate::view::{Route, View};
 
+const MAX_CACHE_QUERY_BYTES: usize = 4 << 10;
+
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
 
@@ -22,6 +26,9 @@ impl Handler for DescribeLogDirsRequest {
         if let Err(refusal) = call.auth().require(Operation::Describe, CLUSTER) {
             return call
                 .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
+        }
+        if let Some(query) = self.unknown_tagged_fields.get(&CACHE_REPORT_TAG) {
+            return reply_with_cache_report(query, call);
         }
         let (view, node) = (call.ctx.view.clone(), call.ctx.node.clone());
         // Asking a filesystem for its free space may block.
@@ -32,6 +39,27 @@ impl Handler for DescribeLogDirsRequest {
             })
         })
     }
+}
+
+/// The report has only the groups' offsets that OffsetFetch would give this client.
+fn reply_with_cache_report(query: &[u8], call: &Call) -> Step {
+    let response = DescribeLogDirsResponse::default();
+    if query.len() > MAX_CACHE_QUERY_BYTES {
+        return call.reply(&response.with_error_code(ErrorCode::InvalidRequest.into()));
+    }
+    // A copy lets go of the request's buffer while the job waits.
+    let query = Bytes::copy_from_slice(query);
+    call.reply_from(Pool::Monitoring, move |snapshot| {
+        let may_see = |group: &str, topic: &str| {
+            snapshot.may(Operation::Describe, (ResourceType::Group, group))
+                && snapshot.may_describe_topic(topic)
+        };
+        match snapshot.node.cache_reporter.get().map(|it| it.report(&query, &may_see)) {
+            Some(Ok(report)) => response.with_unknown_tagged_field(CACHE_REPORT_TAG, report.into()),
+            Some(Err(code)) => response.with_error_code(code.into()),
+            None => response,
+        }
+    })
 }
 
 type Query = Result<(Route, PartitionRequest), ErrorCode>;

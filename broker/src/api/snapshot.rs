@@ -68,19 +68,33 @@ impl Call<'_> {
         items: usize,
         build: impl FnOnce(&Snapshot) -> R + Send + 'static,
     ) -> Step {
-        let (header @ Header { version, .. }, listener) = (self.header, self.listener);
-        let subject = (!self.client.may_do_anything).then(|| self.client.subject());
-        let (view, node) = (&self.ctx.view, &self.ctx.node);
         if items <= MAX_ITEMS_ON_SHARD {
+            let (view, node) = (&self.ctx.view, &self.ctx.node);
+            let (version, listener, subject) = (self.header.version, self.listener, self.subject());
             return self.reply(&build(&Snapshot { view, node, version, listener, subject }));
         }
         let pool =
             if items <= MAX_ITEMS_IN_SHARED_QUEUE { Pool::Compute } else { Pool::LargeResponses };
+        self.reply_from(pool, build)
+    }
+
+    /// The client, or `None` if it may do anything.
+    fn subject(&self) -> Option<Subject<'_>> {
+        (!self.client.may_do_anything).then(|| self.client.subject())
+    }
+
+    /// Responds with what `build` returns on a thread of `pool`.
+    pub(super) fn reply_from<R: Encodable + HeaderVersion>(
+        &self,
+        pool: Pool,
+        build: impl FnOnce(&Snapshot) -> R + Send + 'static,
+    ) -> Step {
+        let (header @ Header { version, .. }, listener) = (self.header, self.listener);
         if self.ctx.jobs_waiting(pool) >= MAX_WAITING {
             return Step::Close("too many large responses are waiting to be built".into());
         }
-        let (view, node) = (view.clone(), node.clone());
-        let client = subject.map(|it| (it.principal.to_string(), it.address));
+        let (view, node) = (self.ctx.view.clone(), self.ctx.node.clone());
+        let client = self.subject().map(|it| (it.principal.to_string(), it.address));
         let work = move || {
             let subject = client
                 .as_ref()

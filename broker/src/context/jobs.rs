@@ -11,7 +11,7 @@ use crate::outbox::Job;
 
 /// How many jobs a shard may have running in each [`Pool`], for one log directory. A job may hold a
 /// descriptor until the shard has handled its result.
-const MAX_RUNNING: [usize; 8] = [32, 16, 1, 16, 4, 2, 2, 2];
+const MAX_RUNNING: [usize; 9] = [32, 16, 1, 16, 4, 2, 2, 2, 1];
 /// How many urgent jobs one replica may have running, so that a stuck file leaves threads free.
 const MAX_URGENT_PER_REPLICA: usize = 3;
 

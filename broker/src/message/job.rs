@@ -33,6 +33,8 @@ pub enum Pool {
     LargeResponses,
     /// Probes and measurements of free space, which must not wait behind a stuck file.
     Health,
+    /// Page cache reports, which wait for a scan that itself sends requests to this node.
+    Monitoring,
 }
 
 pub(crate) enum JobResult {

@@ -50,9 +50,20 @@ pub struct PartitionStats {
     pub dir: Arc<Path>,
     pub is_leader: bool,
     pub segments: Vec<SegmentStats>,
+    pub consumed: Option<Consumed>,
     /// The open transactions, and how many records they hold back from `read_committed` consumers.
     pub open: Vec<(ProducerId, OpenTxn)>,
     pub unstable_records: i64,
+}
+
+/// What a replica has sent to consumers since it was opened.
+#[derive(Clone, Copy, Debug)]
+pub struct Consumed {
+    /// The highest offset from which records were sent.
+    pub offset: Offset,
+    pub bytes: u64,
+    /// When records were last sent.
+    pub wall_ms: i64,
 }
 
 pub(crate) struct Replica {
@@ -80,6 +91,7 @@ pub(crate) struct Replica {
     tell_followers_at: Option<Millis>,
     /// The bytes that this shard's own connections have read since the replica's work was counted.
     read_bytes: usize,
+    consumed: Option<Consumed>,
     compacting: Option<cleanup::Compacting>,
     inquiry: Option<Box<expiry::Inquiry>>,
     /// How far another replica needs this log to be compacted.
@@ -146,6 +158,7 @@ impl Replica {
             announced: None,
             tell_followers_at: None,
             read_bytes: 0,
+            consumed: None,
             compacting: None,
             inquiry: None,
             compaction_wanted_to: Offset(0),
@@ -353,6 +366,7 @@ impl Replica {
             dir: self.dir.clone(),
             is_leader: matches!(self.role, Role::Leader(_)),
             segments: log.segment_stats(),
+            consumed: self.consumed,
             open: log.transactions().open().map(|(producer, open)| (producer, *open)).collect(),
             unstable_records: self.high_watermark - self.visible_end(IsolationLevel::ReadCommitted),
         })

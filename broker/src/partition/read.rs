@@ -9,7 +9,7 @@ use penstock_storage::Result as StorageResult;
 use penstock_storage::log::{self, Log, ReadAhead, ReadRequest, Slice};
 
 use super::offsets::end_of_epoch;
-use super::{Replica, Role};
+use super::{Consumed, Replica, Role};
 use crate::context::Context;
 use crate::message::{
     Fetched, IsolationLevel, Pool, Read, Recipient, ReplicaJobResult, ReplyTo, ShardResponse,
@@ -385,6 +385,11 @@ impl Replica {
         };
         let size = slice.records.size();
         self.read_bytes += if reply_to.address.shard == ctx.out.shard { size } else { 0 };
+        if size > 0 && read.follower.is_none() && reader != 0 {
+            let (offset, bytes) = self.consumed.map_or((Offset(0), 0), |it| (it.offset, it.bytes));
+            let (offset, bytes) = (offset.max(read.position.offset), bytes + size as u64);
+            self.consumed = Some(Consumed { offset, bytes, wall_ms });
+        }
         if let Some(rate) = self.throttled_rate(&read, ctx) {
             ctx.node.leader_throttle.spend(size, rate, ctx.now.steady_ms);
         }

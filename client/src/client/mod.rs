@@ -139,6 +139,38 @@ impl Client {
         self.call_at(&address, request)
     }
 
+    /// Runs `work` for each of these live brokers at once, each with a client of its own.
+    pub(crate) fn in_parallel<T: Send>(
+        &mut self,
+        brokers: impl IntoIterator<Item = NodeId>,
+        work: impl Fn(&mut Self, NodeId) -> Result<T> + Sync,
+    ) -> BTreeMap<NodeId, Result<T>> {
+        std::thread::scope(|scope| {
+            let start = |broker| {
+                let mut client = Self::new(&self.bootstrap, self.dialer.clone(), self.timeout);
+                let open =
+                    self.brokers.get(&broker).and_then(|at| self.connections.remove_entry(at));
+                client.connections.extend(open);
+                client.brokers = self.brokers.clone();
+                let work = &work;
+                let run = move || (work(&mut client, broker), client.connections);
+                (broker, std::thread::Builder::new().spawn_scoped(scope, run))
+            };
+            let threads: Vec<_> = brokers.into_iter().map(start).collect();
+            let outcomes = threads.into_iter().map(|(broker, thread)| match thread {
+                Ok(thread) => {
+                    let (outcome, connections) = thread.join().expect("a request does not panic");
+                    self.connections.extend(connections);
+                    (broker, outcome)
+                }
+                Err(error) => {
+                    (broker, Err(Error::Invalid(format!("cannot start a thread: {error}"))))
+                }
+            });
+            outcomes.collect()
+        })
+    }
+
     /// Sends a request to each known address until one responds.
     pub(crate) fn call_any<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         let mut candidates: Vec<_> = self.last_responder.take().into_iter().collect();

@@ -23,7 +23,12 @@ pub struct GroupOffsets {
     pub id: String,
     pub coordinator: NodeId,
     pub state: String,
+    /// False for a group that only stores the offsets of consumers that assign their own partitions.
+    pub has_had_members: bool,
     pub committed: BTreeMap<TopicPartition, Offset>,
+    /// When each offset was committed, in milliseconds since 1970 by this machine's clock. Only
+    /// Penstock reports this.
+    pub commit_times_ms: BTreeMap<TopicPartition, i64>,
     /// The topics in which the group has a committed offset or an assignment.
     pub topics: BTreeSet<String>,
 }
@@ -89,14 +94,27 @@ impl Client {
         let response = self.call(coordinator, &ListGroupsRequest::default())?;
         for listed in &response.groups {
             let (id, state) = (listed.group_id.to_string(), listed.group_state.to_string());
-            let committed = self.committed_at(coordinator, &id)?;
+            let (mut committed, mut commit_times_ms) = (BTreeMap::new(), BTreeMap::new());
+            for (partition, (offset, time_ms)) in self.commits_at(coordinator, &id)? {
+                commit_times_ms.extend(time_ms.map(|ms| (partition.clone(), ms)));
+                committed.insert(partition, offset);
+            }
             let members = match (state != "Empty").then(|| self.group_at(coordinator, &id)) {
                 None | Some(Err(Error::NoSuchGroup(_))) => Vec::new(),
                 Some(described) => described?.members,
             };
             let read = committed.keys().chain(members.iter().flat_map(|it| &it.assignment));
             let topics = read.map(|partition| partition.topic.clone()).collect();
-            groups.push(GroupOffsets { id, coordinator, state, committed, topics });
+            let has_had_members = !listed.protocol_type.is_empty();
+            groups.push(GroupOffsets {
+                id,
+                coordinator,
+                state,
+                has_had_members,
+                committed,
+                commit_times_ms,
+                topics,
+            });
         }
         let subject = format_args!("cannot list the groups of broker {coordinator}");
         check(response.error_code, None, subject)

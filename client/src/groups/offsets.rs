@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use kafka_protocol::ResponseError::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
+use penstock_core::protocol::COMMIT_AGE_TAG;
 use penstock_core::{NodeId, Offset};
 
 use super::Reset;
@@ -22,19 +24,34 @@ impl Client {
 
     /// Fetches a group's committed offsets from a given coordinator, without retries.
     pub(super) fn committed_at(&mut self, coordinator: NodeId, group: &str) -> Result<Offsets> {
+        let commits = self.commits_at(coordinator, group)?;
+        Ok(commits.into_iter().map(|(id, (offset, _))| (id, offset)).collect())
+    }
+
+    /// Like [`committed_at`](Self::committed_at), with when each offset was committed: in
+    /// milliseconds since 1970 by this machine's clock. Only Penstock reports that time.
+    pub(super) fn commits_at(
+        &mut self,
+        coordinator: NodeId,
+        group: &str,
+    ) -> Result<BTreeMap<TopicPartition, (Offset, Option<i64>)>> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
+        let request = request.with_unknown_tagged_field(COMMIT_AGE_TAG, Default::default());
         let subject = format!("cannot read the offsets of group {group}");
         let response = self.call(coordinator, &request)?;
         check(response.error_code, None, &subject)?;
-        let mut offsets = BTreeMap::new();
+        let (mut offsets, now_ms) = (BTreeMap::new(), Timestamp::now().as_millisecond());
         for topic in &response.topics {
             for one in &topic.partitions {
                 check(one.error_code, None, &subject)?;
                 let id = TopicPartition::new(&topic.name, one.partition_index);
-                offsets.insert(id, Offset(one.committed_offset));
+                let age = one.unknown_tagged_fields.get(&COMMIT_AGE_TAG);
+                let age_ms = age.and_then(|it| Some(i64::from_be_bytes(*it.first_chunk()?)));
+                let time_ms = age_ms.map(|age_ms| now_ms - age_ms.clamp(0, now_ms.max(0)));
+                offsets.insert(id, (Offset(one.committed_offset), time_ms));
             }
         }
-        offsets.retain(|_, offset| offset.0 >= 0);
+        offsets.retain(|_, (offset, _)| offset.0 >= 0);
         Ok(offsets)
     }
 

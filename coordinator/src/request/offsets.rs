@@ -68,6 +68,11 @@ impl FetchedOffsets {
         });
         found.collect()
     }
+
+    /// When a partition's offset was committed, in milliseconds since 1970.
+    pub fn commit_time_ms(&self, at: &NamedPartition) -> Option<i64> {
+        self.committed.get(at).map(|one| one.wall_ms)
+    }
 }
 
 pub(crate) fn topic_id(image: &Image, (name, index): &NamedPartition) -> Option<TopicId> {

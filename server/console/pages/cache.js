@@ -130,7 +130,7 @@ function forecasts({ groups }) {
   ];
   return card(
     "Groups",
-    "on partitions led here",
+    "on the replicas read here",
     groups.length === 0
       ? empty("No group reads from this node", "A group appears once it commits an offset.")
       : table("forecasts", groups, columns, { size: 10, order }),

@@ -49,7 +49,7 @@ function summary(group, node) {
       `of ${plural(group.topics.length, "topic")}`,
     ),
     tile("State", stateBadge(group), `coordinated by broker ${group.coordinator}`),
-    tile("Cache here", outlookBadge(group), `on the partitions that node ${node.node_id} leads`),
+    tile("Cache here", outlookBadge(group), `on the replicas that node ${node.node_id} serves`),
   );
 }
 

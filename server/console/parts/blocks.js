@@ -87,7 +87,7 @@ export function bootstrap({ brokers, node_id }) {
  * @param {import("../api.js").Forecast} forecast
  * @returns {{tone: Tone, words: string, rank: number}}
  */
-export function outlook({ outlook, falls_out_in_seconds: seconds }) {
+export function outlook({ outlook, falls_out_in_seconds: seconds, is_stopped }) {
   switch (outlook) {
     case "out":
       return { tone: "bad", words: "Out of the cache", rank: 4 };
@@ -96,7 +96,7 @@ export function outlook({ outlook, falls_out_in_seconds: seconds }) {
       return { tone, words: `Falls out in ${duration(seconds)}`, rank: 2 + 1 / (1 + seconds) };
     }
     case "unknown":
-      return { tone: "quiet", words: "Measuring its pace", rank: 1 };
+      return { tone: "quiet", words: is_stopped ? "Stopped" : "Measuring its pace", rank: 1 };
     case "safe":
       return { tone: "good", words: "Stays in the cache", rank: 0 };
     default:

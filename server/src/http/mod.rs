@@ -1,8 +1,9 @@
 //! A node's read-only HTTP listener, for metrics, health checks and the console. It runs on its own
-//! threads, at a lower priority than the shards.
+//! threads, at a lower priority than the shards. The Kafka listeners serve its page cache scan too.
 
 mod access;
 mod api;
+mod cache_reporter;
 mod client;
 mod counters;
 mod data_dirs;
@@ -31,8 +32,13 @@ struct Monitor {
     access: access::AccessPolicy,
 }
 
-/// Serves `http.listener`, if it is set, until the process ends. Returns the bound address.
+/// Gives the node its cache reporter, and serves `http.listener`, if it is set, until the process
+/// ends. Returns the bound address.
 pub fn start(inspector: Inspector) -> Result<Option<SocketAddr>> {
+    let counters = Arc::new(counters::Counters::new(inspector.clone()));
+    let scanner = Arc::new(scan::Scanner::new(inspector.clone(), counters.clone()));
+    let reporter = cache_reporter::ScanReporter(scanner.clone());
+    inspector.node().cache_reporter.get_or_init(|| Box::new(reporter));
     let config = &inspector.node().config;
     let Some(address) = &config.http_listener else { return Ok(None) };
     let sockets = match listen(address) {
@@ -45,10 +51,9 @@ pub fn start(inspector: Inspector) -> Result<Option<SocketAddr>> {
         Err(error) => return Err(error),
     };
     let bound = sockets[0].local_addr().context("cannot read the address of http.listener")?;
-    let counters = Arc::new(counters::Counters::new(inspector.clone()));
     let monitor = Monitor {
         access: access::AccessPolicy::new(config, bound.ip().is_loopback()),
-        scanner: Arc::new(scan::Scanner::new(inspector.clone(), counters.clone())),
+        scanner,
         counters,
         inspector,
     };

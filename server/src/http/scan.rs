@@ -13,15 +13,16 @@ use penstock_broker::metrics::FetchedBytes;
 use penstock_client::TopicPartition;
 use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
+use penstock_host::{Root, memory};
 use penstock_tuning::cache::{
-    self, Anchor, ClientHits, Groups, Hits, OffsetSnapshot, Report, ScannedLog, Segment, TopicHits,
+    Anchor, ClientHits, Consumed, Forecaster, Hits, Report, ScannedLog, Segment, TopicHits,
 };
 
 use crate::http::counters::Counters;
 use crate::http::{client, health};
 use crate::inspector::Inspector;
 
-/// Rates are measured over at least this long where possible, which spans two auto-commits.
+/// Recent hit rates are measured over at least this long where possible.
 const WINDOW: Duration = Duration::from_secs(10);
 /// The least time between two kept samples.
 const SAMPLE_SPACING: Duration = Duration::from_secs(2);
@@ -54,25 +55,35 @@ pub(crate) struct Scanner {
     state: Mutex<(Option<Arc<Scan>>, bool)>,
     done: Condvar,
     samples: Mutex<VecDeque<Sample>>,
+    forecaster: Mutex<Forecaster>,
 }
 
-/// The offsets and counters at one scan, from which later scans compute rates.
+/// The counters at one scan, from which later scans compute recent hit rates.
 struct Sample {
     at: Instant,
-    offsets: OffsetSnapshot,
     topics: BTreeMap<String, FetchedBytes>,
     clients: BTreeMap<String, FetchedBytes>,
 }
 
 impl Scanner {
     pub fn new(inspector: Inspector, counters: Arc<Counters>) -> Self {
-        let (state, done, samples) = Default::default();
-        Self { inspector, counters, state, done, samples }
+        let (state, done, samples, forecaster) = Default::default();
+        Self { inspector, counters, state, done, samples, forecaster }
     }
 
     /// Returns a new scan, or the latest if scanning now would use more than `max_cpu_percent` of a
     /// core or takes longer than `timeout`.
     pub fn get(self: &Arc<Self>, max_cpu_percent: u32, timeout: Duration) -> Option<Arc<Scan>> {
+        self.get_current(max_cpu_percent, timeout)
+            .or_else(|| self.state.lock().expect("a panic ends the process").0.clone())
+    }
+
+    /// Like [`get`](Self::get), but returns `None` if the scan takes longer than `timeout`.
+    pub fn get_current(
+        self: &Arc<Self>,
+        max_cpu_percent: u32,
+        timeout: Duration,
+    ) -> Option<Arc<Scan>> {
         let mut state = self.state.lock().expect("a panic ends the process");
         let is_fresh =
             |last: &Arc<Scan>| last.began.elapsed() * max_cpu_percent < last.cpu_time * 100;
@@ -89,7 +100,8 @@ impl Scanner {
             state.1 = std::thread::Builder::new().name("survey".into()).spawn(scan).is_ok();
         }
         let waited = self.done.wait_timeout_while(state, timeout, |state| state.1);
-        waited.expect("a panic ends the process").0.0.clone()
+        let (state, _) = waited.expect("a panic ends the process");
+        state.0.clone().filter(|_| !state.1)
     }
 
     fn run(&self) -> Scan {
@@ -105,11 +117,10 @@ impl Scanner {
         let mut blocking = Vec::new();
         let logs = self.logs(&mut blocking, &mut notes);
         let topics = totals.fetched().map(|(name, bytes)| (name.clone(), bytes)).collect();
-        let offsets = OffsetSnapshot::of(&logs, &all_offsets);
-        let now = Sample { at, offsets, topics, clients: totals.clients };
+        let now = Sample { at, topics, clients: totals.clients };
         let is_complete = notes.is_empty();
-        let report =
-            Report { node_id: Some(node.config.node_id.0), notes, ..self.compare(now, &logs) };
+        let report = Report { notes, ..self.with_hits(self.forecast(&logs, &all_offsets), now) };
+        let report = report.of_node(node.config.node_id.0);
         let cpu_time =
             ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
         Scan { report, all_offsets, blocking, is_complete, began, cpu_time }
@@ -146,8 +157,16 @@ impl Scanner {
         logs
     }
 
-    /// Computes rates against an earlier sample, and keeps `now` for later scans.
-    fn compare(&self, now: Sample, logs: &[ScannedLog]) -> Report {
+    fn forecast(&self, logs: &[ScannedLog], all_offsets: &AllOffsets) -> Report {
+        let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+        let mut forecaster = self.forecaster.lock().expect("a panic ends the process");
+        let groups =
+            forecaster.forecast(logs, all_offsets, memory::page_cache(&Root::host()), now_ms);
+        Report { headroom_bytes: memory::headroom_bytes(), ..Report::new(logs, groups, now_ms) }
+    }
+
+    /// Adds hit rates, measured against an earlier sample, and keeps `now` for later scans.
+    fn with_hits(&self, report: Report, now: Sample) -> Report {
         let mut samples = self.samples.lock().expect("a panic ends the process");
         samples.retain(|earlier| now.at - earlier.at < SAMPLE_RETENTION);
         while samples.get(1).is_some_and(|second| now.at - second.at >= WINDOW) {
@@ -155,10 +174,6 @@ impl Scanner {
         }
         let before = samples.front().filter(|earlier| now.at - earlier.at >= MIN_WINDOW);
         let seconds = |earlier: &Sample| (now.at - earlier.at).as_millis() as f64 / 1e3;
-        let (headroom, baseline) =
-            (cache::headroom_bytes(), before.map(|it| (&it.offsets, seconds(it))));
-        let groups = Groups::new(&now.offsets, baseline, logs, headroom.unwrap_or(0));
-        let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
         let topics = hits(&now.topics, before.map(|it| &it.topics));
         let clients = hits(&now.clients, before.map(|it| &it.clients));
         let sum = |sample: &Sample| {
@@ -167,11 +182,11 @@ impl Scanner {
             sample.topics.values().fold([0; 2], add)
         };
         let report = Report {
-            headroom_bytes: headroom,
+            measured_seconds: before.map(seconds),
             hits: Some(Hits::new(sum(&now), before.map(sum))),
             topics: topics.map(|(topic, hits)| TopicHits { topic, hits }).collect(),
             clients: clients.map(|(client_id, hits)| ClientHits { client_id, hits }).collect(),
-            ..Report::new(logs, Some(&groups), now_ms)
+            ..report
         };
         if samples.back().is_none_or(|last| now.at - last.at >= SAMPLE_SPACING) {
             samples.push_back(now);
@@ -207,5 +222,10 @@ fn scan_log(id: TopicPartition, stats: &PartitionStats) -> Result<ScannedLog> {
             end_offset: Some(segment.end.0),
         }
     });
-    ScannedLog::scan(id, Some(stats.is_leader), &Vec::from_iter(segments))
+    let consumed = stats.consumed.map(|it| Consumed {
+        offset: it.offset.0,
+        bytes: it.bytes,
+        wall_ms: it.wall_ms,
+    });
+    ScannedLog::scan(id, Some(stats.is_leader), consumed, &Vec::from_iter(segments))
 }

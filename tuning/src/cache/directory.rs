@@ -29,8 +29,12 @@ pub fn scan_directory(dir: &Path) -> Result<Report> {
         "{} holds no partitions. Name one of a broker's log.dirs, or a TOPIC-N directory in it",
         dir.display()
     );
-    let logs = logs.into_iter().map(|(id, segments)| ScannedLog::scan(id, None, &segments));
-    Ok(Report::new(&logs.collect::<Result<Vec<_>>>()?, None, unix_ms(SystemTime::now())))
+    let logs = logs.into_iter().map(|(id, segments)| ScannedLog::scan(id, None, None, &segments));
+    Ok(Report::new(
+        &logs.collect::<Result<Vec<_>>>()?,
+        Default::default(),
+        unix_ms(SystemTime::now()),
+    ))
 }
 
 fn unix_ms(time: SystemTime) -> i64 {

@@ -1,146 +1,260 @@
 //! Forecasts when each consumer group will fall out of the page cache, if consumers and producers
 //! keep their rates.
-//!
-//! The cached tail of a log grows until free memory is used up. From then on the tail's oldest byte
-//! advances as fast as the partition is written, and overtakes any group that reads more slowly.
 
 use std::collections::HashMap;
 
 use penstock_client::TopicPartition;
-use penstock_client::groups::AllOffsets;
+use penstock_client::groups::{AllOffsets, GroupOffsets};
+use penstock_host::memory::PageCache;
 
+use super::eviction::{Eviction, Reader};
+use super::pace::{Commits, Members, Pace};
 use super::{GroupPosition, Outlook, ScannedLog};
 
-/// The log end offsets and committed offsets at one moment. Rates come from comparing two of these.
-#[derive(Clone, Debug, Default)]
-pub struct OffsetSnapshot {
-    ends: HashMap<TopicPartition, i64>,
-    /// The committed offsets, by partition and then by group.
-    committed: HashMap<TopicPartition, HashMap<String, i64>>,
+/// A consumer that fetched within this time, from records no older than this, is at the log's end.
+const AT_END_MS: i64 = 5000;
+
+/// Remembers the groups' commits from one scan of a node to the next.
+#[derive(Default)]
+pub struct Forecaster {
+    commits: HashMap<(TopicPartition, String), Commits>,
 }
 
-/// The offsets of the groups on a node's partitions, now and at an earlier time.
-pub struct Groups<'a> {
-    now: &'a OffsetSnapshot,
-    /// The earlier offsets, and how many seconds ago they were taken.
-    before: Option<(&'a OffsetSnapshot, f64)>,
-    /// How long the current writes will take to fill the free memory.
-    grace_seconds: f64,
+/// A group on one log.
+struct Group<'a> {
+    name: &'a str,
+    offset: i64,
+    pace: Pace,
+    measured_bytes_per_second: Option<f64>,
+    /// Where the group is now, which may be past its committed offset.
+    reader: Reader,
 }
 
-impl OffsetSnapshot {
-    pub fn of(logs: &[ScannedLog], all_offsets: &AllOffsets) -> Self {
-        let ends = logs.iter().filter_map(|log| Some((log.id.clone(), log.offsets().1?)));
-        let mut snapshot = Self { ends: ends.collect(), committed: HashMap::new() };
-        for group in &all_offsets.groups {
-            for (id, offset) in
-                group.committed.iter().filter(|(id, _)| snapshot.ends.contains_key(id))
-            {
-                let log = all_offsets.partitions.get(id).copied().flatten();
-                let offset = log.map_or(*offset, |log| log.start.max(*offset));
-                snapshot
-                    .committed
-                    .entry(id.clone())
-                    .or_default()
-                    .insert(group.id.clone(), offset.0);
-            }
-        }
-        snapshot
-    }
-}
-
-/// Converts an advance in offsets to bytes a second, assuming that the log's records are all the
-/// same size.
-fn bytes_per_second(log: &ScannedLog, offsets: i64, seconds: f64) -> Option<f64> {
-    let (start, end) = log.offsets();
-    Some(offsets.max(0) as f64 * log.size as f64 / (end? - start?).max(1) as f64 / seconds)
-}
-
-impl<'a> Groups<'a> {
-    pub fn new(
-        now: &'a OffsetSnapshot,
-        before: Option<(&'a OffsetSnapshot, f64)>,
-        logs: &[ScannedLog],
-        headroom: u64,
+impl<'a> Group<'a> {
+    fn new(
+        name: &'a str,
+        offset: i64,
+        commits: Option<&Commits>,
+        log: &ScannedLog,
+        now_ms: i64,
     ) -> Self {
-        let groups = Self { now, before, grace_seconds: 0.0 };
-        let filling: f64 = logs.iter().filter_map(|log| groups.write_rate(log)).sum();
-        Self { grace_seconds: headroom as f64 / filling.max(1.0), ..groups }
-    }
-
-    pub(super) fn measured_seconds(&self) -> Option<f64> {
-        Some(self.before?.1)
-    }
-
-    pub(super) fn write_rate(&self, log: &ScannedLog) -> Option<f64> {
-        let ((before, seconds), (start, end)) = (self.before?, log.offsets());
-        let earlier = before.ends.get(&log.id).copied().or(start)?;
-        bytes_per_second(log, end? - earlier, seconds)
-    }
-
-    /// The position of each group on a partition, in order of group name.
-    pub(super) fn on(&self, log: &ScannedLog) -> Vec<GroupPosition> {
-        let groups = self.now.committed.get(&log.id).into_iter().flatten();
-        let mut readers: Vec<_> = groups.map(|(group, at)| self.reader(log, group, *at)).collect();
-        readers.sort_by(|a, b| a.group.cmp(&b.group));
-        readers
-    }
-
-    fn reader(&self, log: &ScannedLog, group: &str, offset: i64) -> GroupPosition {
-        let (position, tail_start) = (log.position_of(offset), log.tail_start());
-        let earlier = self.before.and_then(|(before, seconds)| {
-            Some((*before.committed.get(&log.id)?.get(group)?, before.ends[&log.id], seconds))
-        });
-        let read_rate =
-            earlier.and_then(|(at, _, seconds)| bytes_per_second(log, offset - at, seconds));
-        // Commits come in steps, so a group that has passed the earlier log end counts as keeping
-        // up.
-        let keeps_up = earlier.is_some_and(|(at, end, _)| offset > at && offset >= end);
-        let (outlook, falls_out_in_seconds) = match read_rate.zip(self.write_rate(log)) {
-            _ if position < tail_start => (Outlook::Out, Some(0.0)),
-            None => (Outlook::Unknown, None),
-            Some((reads, writes)) if keeps_up || reads >= writes => (Outlook::Safe, None),
-            Some((reads, writes)) => {
-                let margin = (position - tail_start) as f64 + writes * self.grace_seconds;
-                (Outlook::Falling, Some((margin / (writes - reads)).round()))
+        let pace = commits.map_or(Pace::Unknown { may_keep_up: false }, |it| it.pace(log, now_ms));
+        let (committed, record_bytes) = (log.position_of(offset), log.record_bytes_from(offset));
+        let (position, bytes_per_second) = match pace {
+            Pace::KeepsUp { lag_ms: 0 } | Pace::Unknown { may_keep_up: true } => {
+                (log.size, log.write_rate(now_ms))
             }
+            Pace::KeepsUp { lag_ms } => {
+                (log.position_at(now_ms - lag_ms).max(committed), log.write_rate(now_ms))
+            }
+            Pace::Lags { records_per_second, since_ms } => {
+                let rate = records_per_second * record_bytes;
+                let read = rate * (now_ms - since_ms) as f64 / 1e3;
+                (committed.saturating_add(read as u64).min(log.size), rate)
+            }
+            Pace::Stopped | Pace::Unknown { .. } => (committed, 0.0),
+        };
+        let measured_bytes_per_second = match pace {
+            Pace::Stopped => Some(0.0),
+            _ => commits.and_then(Commits::records_per_second).map(|rate| rate * record_bytes),
+        };
+        Self {
+            name,
+            offset,
+            pace,
+            measured_bytes_per_second,
+            reader: Reader { position, bytes_per_second },
+        }
+    }
+
+    /// `seconds_left` is asked only about a group that lags or has stopped.
+    fn forecast(
+        &self,
+        log: &ScannedLog,
+        tail_start: u64,
+        seconds_left: impl FnOnce() -> Option<f64>,
+    ) -> GroupPosition {
+        let (outlook, falls_out_in_seconds) = match self.pace {
+            _ if self.reader.position < tail_start => (Outlook::Out, Some(0.0)),
+            Pace::KeepsUp { .. } => (Outlook::Safe, None),
+            Pace::Unknown { .. } => (Outlook::Unknown, None),
+            Pace::Lags { .. } | Pace::Stopped => match seconds_left() {
+                Some(seconds) => (Outlook::Falling, Some(seconds.round().max(1.0))),
+                None if self.pace == Pace::Stopped => (Outlook::Unknown, None),
+                None => (Outlook::Safe, None),
+            },
         };
         GroupPosition {
-            group: group.into(),
-            offset,
-            position_bytes: position,
-            lag_records: log.offsets().1.map_or(0, |end| end.saturating_sub(offset).max(0) as u64),
-            read_bytes_per_second: read_rate.map(f64::round),
+            group: self.name.into(),
+            offset: self.offset,
+            position_bytes: log.position_of(self.offset),
+            lag_records: log.lag_records(self.offset),
+            read_bytes_per_second: self.measured_bytes_per_second.map(f64::round),
+            is_stopped: self.pace == Pace::Stopped,
             outlook,
             falls_out_in_seconds,
         }
     }
 }
 
+fn members(group: &GroupOffsets) -> Members {
+    match (group.state == "Empty", group.has_had_members) {
+        (false, _) => Members::Present,
+        (true, true) => Members::Left,
+        (true, false) => Members::Never,
+    }
+}
+
+/// A log's readers, furthest first: its groups, and any consumer at its end that commits nothing.
+fn readers(log: &ScannedLog, groups: &[Group], now_ms: i64) -> Vec<Reader> {
+    let mut readers: Vec<_> = groups.iter().map(|group| group.reader).collect();
+    let is_end_read = log.consumed.is_some_and(|it| {
+        now_ms - it.wall_ms.min(log.written_by_ms(it.offset).unwrap_or(now_ms)) <= AT_END_MS
+    });
+    if is_end_read && readers.iter().all(|it| it.position < log.position_at(now_ms - AT_END_MS)) {
+        readers.push(Reader { position: log.size, bytes_per_second: log.write_rate(now_ms) });
+    }
+    readers.sort_by_key(|reader| std::cmp::Reverse(reader.position));
+    readers
+}
+
+impl Forecaster {
+    /// Takes in a scan, and forecasts for the replicas that consumers read. Each partition's groups
+    /// are in order of name.
+    pub fn forecast(
+        &mut self,
+        logs: &[ScannedLog],
+        all_offsets: &AllOffsets,
+        memory: Option<PageCache>,
+        now_ms: i64,
+    ) -> HashMap<TopicPartition, Vec<GroupPosition>> {
+        let groups = self.groups(logs, all_offsets, now_ms);
+        let readers = logs.iter().zip(&groups).map(|(log, groups)| readers(log, groups, now_ms));
+        let (readers, eviction) = (Vec::from_iter(readers), std::cell::OnceCell::new());
+        let model = || {
+            // With no figures from the kernel, the cache is taken to hold just these logs.
+            let inactive_bytes = logs.iter().map(ScannedLog::resident_bytes).sum();
+            let memory = memory.unwrap_or(PageCache { inactive_bytes, ..PageCache::default() });
+            Eviction::new(memory, logs.iter().zip(readers.iter().map(Vec::as_slice)), now_ms)
+        };
+        let mut forecasts = HashMap::new();
+        let read = logs.iter().zip(&groups).zip(&readers).filter(|it| !it.0.1.is_empty());
+        for ((log, groups), readers) in read {
+            let tail_start = log.tail_start();
+            let positions = groups.iter().map(|group| {
+                let left = || eviction.get_or_init(model).seconds_left(log, group.reader, readers);
+                group.forecast(log, tail_start, left)
+            });
+            forecasts.insert(log.id.clone(), positions.collect());
+        }
+        forecasts
+    }
+
+    /// The groups on each of `logs`. Commits on other partitions are forgotten.
+    fn groups<'a>(
+        &mut self,
+        logs: &[ScannedLog],
+        all_offsets: &'a AllOffsets,
+        now_ms: i64,
+    ) -> Vec<Vec<Group<'a>>> {
+        let read = logs.iter().enumerate().filter(|(_, log)| log.serves_consumers(now_ms));
+        let places: HashMap<_, _> = read.map(|(place, log)| (&log.id, place)).collect();
+        let mut earlier = std::mem::take(&mut self.commits);
+        let mut groups: Vec<_> = logs.iter().map(|_| Vec::new()).collect();
+        for group in &all_offsets.groups {
+            for (id, committed) in &group.committed {
+                let Some(&place) = places.get(id) else { continue };
+                let bounds = all_offsets.partitions.get(id).copied().flatten();
+                let offset = bounds.map_or(*committed, |bounds| bounds.start.max(*committed)).0;
+                let (log, key) = (&logs[place], (id.clone(), group.id.clone()));
+                let commits = group.commit_times_ms.get(id).map(|&at_ms| {
+                    let commit = (committed.0, at_ms);
+                    Commits::update(earlier.remove(&key), commit, members(group), log, now_ms)
+                });
+                groups[place].push(Group::new(&group.id, offset, commits.as_ref(), log, now_ms));
+                self.commits.extend(commits.map(|commits| (key, commits)));
+            }
+        }
+        groups
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use penstock_core::{NodeId, Offset};
+
+    use super::super::Consumed;
     use super::*;
 
-    /// Forecasts for a log that is cached from offset 4,000 on and grows by 100 bytes a second.
-    fn outlook(offsets: [i64; 2], headroom: u64) -> (Outlook, Option<f64>) {
-        let logs = [ScannedLog::example(10_000, &[0..10, 4000..10_000])];
-        let snapshot = |end, offset| OffsetSnapshot {
-            ends: [(logs[0].id.clone(), end)].into(),
-            committed: [(logs[0].id.clone(), [("group".into(), offset)].into())].into(),
+    const MEMORY: PageCache = PageCache { free_bytes: 0, active_bytes: 0, inactive_bytes: 20_000 };
+
+    /// A log that grows by 1,000 bytes a second, and whose last 20 s are cached.
+    fn log(now_ms: i64) -> ScannedLog {
+        ScannedLog::example(
+            now_ms as u64,
+            std::slice::from_ref(&(now_ms as u64 - 20_000..now_ms as u64)),
+        )
+    }
+
+    fn scan(
+        forecaster: &mut Forecaster,
+        log: ScannedLog,
+        state: &str,
+        (offset, at_ms): (i64, i64),
+    ) -> Option<(Outlook, Option<f64>)> {
+        let (id, now_ms) = (log.id.clone(), log.size as i64);
+        let group = GroupOffsets {
+            id: "group".into(),
+            coordinator: NodeId(1),
+            state: state.into(),
+            has_had_members: true,
+            committed: [(id.clone(), Offset(offset))].into(),
+            commit_times_ms: [(id.clone(), at_ms)].into(),
+            topics: [id.topic.clone()].into(),
         };
-        let (before, now) = (snapshot(9000, offsets[0]), snapshot(10_000, offsets[1]));
-        let reader =
-            Groups::new(&now, Some((&before, 10.0)), &logs, headroom).on(&logs[0]).remove(0);
-        (reader.outlook, reader.falls_out_in_seconds)
+        let all_offsets = AllOffsets { groups: vec![group], ..AllOffsets::default() };
+        let forecasts = forecaster.forecast(&[log], &all_offsets, Some(MEMORY), now_ms);
+        forecasts.get(&id).map(|all| (all[0].outlook, all[0].falls_out_in_seconds))
     }
 
     #[test]
-    fn eviction_overtakes_a_slower_group_once_free_memory_is_used() {
-        assert_eq!(outlook([6000, 6000], 0), (Outlook::Falling, Some(20.0)));
-        assert_eq!(outlook([5500, 6000], 0), (Outlook::Falling, Some(40.0)));
-        assert_eq!(outlook([6000, 6000], 3000), (Outlook::Falling, Some(50.0)));
-        assert_eq!(outlook([5000, 6000], 0), (Outlook::Safe, None));
-        assert_eq!(outlook([8900, 9100], 0), (Outlook::Safe, None));
-        assert_eq!(outlook([1000, 3999], 0), (Outlook::Out, Some(0.0)));
+    fn a_group_that_keeps_up_raises_no_alarm_though_its_committed_offset_is_evicted() {
+        let mut forecaster = Forecaster::default();
+        for now_ms in (600_500..700_000).step_by(1000) {
+            let at_ms = now_ms - now_ms % 30_000;
+            let outlook = if now_ms < 630_000 { Outlook::Unknown } else { Outlook::Safe };
+            let found = scan(&mut forecaster, log(now_ms), "Stable", (at_ms, at_ms));
+            assert_eq!(found, Some((outlook, None)));
+        }
+    }
+
+    #[test]
+    fn a_slow_group_is_taken_to_have_read_on_since_its_commit() {
+        let mut forecaster = Forecaster::default();
+        scan(&mut forecaster, log(600_000), "Stable", (600_000, 600_000));
+        for (now_ms, left) in [(620_000, 20.0), (635_000, 5.0)] {
+            let found = scan(&mut forecaster, log(now_ms), "Stable", (610_000, 620_000));
+            assert_eq!(found, Some((Outlook::Falling, Some(left))));
+        }
+    }
+
+    #[test]
+    fn a_stopped_group_falls_and_then_is_out() {
+        let at =
+            |now_ms| scan(&mut Forecaster::default(), log(now_ms), "Empty", (600_000, 600_000));
+        assert_eq!(at(605_000), Some((Outlook::Falling, Some(15.0))));
+        assert_eq!(at(621_000), Some((Outlook::Out, Some(0.0))));
+    }
+
+    #[test]
+    fn a_follower_has_a_forecast_only_while_consumers_fetch_from_it() {
+        let after_fetch_at = |wall_ms: Option<i64>| {
+            let consumed = wall_ms.map(|wall_ms| Consumed { offset: 0, bytes: 1, wall_ms });
+            let follower = ScannedLog { is_leader: Some(false), consumed, ..log(600_000) };
+            scan(&mut Forecaster::default(), follower, "Stable", (0, 600_000))
+        };
+        assert_eq!(after_fetch_at(None), None);
+        assert_eq!(after_fetch_at(Some(100_000)), None);
+        assert_eq!(after_fetch_at(Some(590_000)), Some((Outlook::Out, Some(0.0))));
     }
 }

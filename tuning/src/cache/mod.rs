@@ -2,17 +2,19 @@
 //! when each consumer group will fall out of the cache. No log data is read.
 
 mod directory;
+mod eviction;
 mod forecast;
 mod log;
+mod merge;
+mod pace;
 mod remote;
 mod report;
 
-pub use penstock_host::memory::headroom_bytes;
-
 pub use directory::scan_directory;
-pub use forecast::{Groups, OffsetSnapshot};
-pub use log::{Anchor, ScannedLog, Segment};
-pub use remote::{fetch_report, http_listener_of};
+pub use forecast::Forecaster;
+pub use log::{Anchor, Consumed, ScannedLog, Segment};
+pub use remote::{Query, cluster_report, fetch_report};
 pub use report::{
-    ClientHits, GroupOutlook, GroupPosition, Hits, Outlook, PartitionReport, Report, TopicHits,
+    ClientHits, GroupOutlook, GroupPosition, Hits, NodeSummary, Outlook, PartitionReport, Report,
+    TopicHits, TopicTotal,
 };

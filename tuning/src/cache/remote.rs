@@ -1,50 +1,48 @@
-//! Fetches the cache report that a running node serves over HTTP.
+//! Fetches the cache reports of running nodes, through Kafka's protocol or over HTTP.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use penstock_client::{Client, Resource};
+use anyhow::{Result, anyhow, bail, ensure};
+use penstock_client::Client;
 use penstock_core::{Endpoint, NodeId};
+use serde::{Deserialize, Serialize};
 
 use super::Report;
 use super::report::FORMAT_VERSION;
 
 const MAX_REPORT_BYTES: u64 = 1 << 30;
 
-/// Finds a broker's HTTP listener. `node` may be `None` if the cluster has only one broker, or if
-/// `via` is that broker's address.
-pub fn http_listener_of(
-    client: &mut Client,
-    node: Option<NodeId>,
-    via: &Endpoint,
-) -> Result<Endpoint> {
-    let brokers = client.metadata(Some(&[]))?.brokers;
-    let only = |fits: &dyn Fn(&Endpoint) -> bool| {
-        let mut fitting = brokers.iter().filter(|broker| fits(&broker.address));
-        fitting.next().filter(|_| fitting.next().is_none())
-    };
-    let broker = match node {
-        Some(id) => brokers.iter().find(|broker| broker.id == id),
-        None => only(&|_| true).or(only(&|at| at == via)).or(only(&|at| at.port == via.port)),
-    };
-    let ids: Vec<_> = brokers.iter().map(|broker| broker.id.to_string()).collect();
-    let broker = broker.with_context(|| {
-        format!("each node has a cache of its own: choose among {} with --broker", ids.join(", "))
-    })?;
-    let (id, settings) = (broker.id, client.configs(Resource::Broker(broker.id))?);
-    let instead = "or run `penstock profile cache DIR` on its host, with one of its log.dirs";
-    let setting = settings.into_iter().find(|setting| setting.name == "http.listener");
-    let setting = setting
-        .with_context(|| format!("broker {id} is not Penstock. Name one that is, {instead}"))?;
-    let mut address = Endpoint::parse(&setting.value.unwrap_or_default())
-        .with_context(|| format!("node {id} serves no HTTP. Set its http.listener, {instead}"))?;
-    if address.is_wildcard() {
-        address.host = broker.address.host.clone();
-    }
-    Ok(address)
+/// Asks a broker for a report that lists at most `limit` partitions, of one topic or of all.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Query {
+    pub topic: Option<String>,
+    pub limit: usize,
 }
 
-/// Fetches a report that lists at most `limit` partitions, of one topic or of all.
+/// Adds up the reports of all brokers, or of `only` one. A broker that gives none is named in the
+/// result, which is an error if no broker gives one.
+pub fn cluster_report(client: &mut Client, only: Option<NodeId>, query: &Query) -> Result<Report> {
+    let (mut reports, mut missing) = (Vec::new(), Vec::new());
+    for (id, encoded) in client.cache_reports(only, serde_json::to_vec(query)?)? {
+        match encoded.map_err(Into::into).and_then(|it| decode(&it, &format!("broker {id}"))) {
+            Ok(report) => reports.push(report),
+            Err(error) => missing.push((id.0, error.to_string())),
+        }
+    }
+    if reports.is_empty() {
+        let causes: Vec<_> = missing.into_iter().map(|(_, why)| why).collect();
+        bail!(
+            "{}",
+            if causes.is_empty() { "the cluster has no brokers".into() } else { causes.join("; ") }
+        );
+    }
+    let mut report = Report::of_nodes(reports, missing);
+    report.truncate(query.limit);
+    Ok(report)
+}
+
+/// Fetches from a node's `http.listener` a report that lists at most `limit` partitions, of one
+/// topic or of all.
 pub fn fetch_report(
     at: &Endpoint,
     topic: Option<&str>,
@@ -62,12 +60,16 @@ pub fn fetch_report(
     let said = String::from_utf8_lossy(&body[..body.len().min(300)]);
     let status = response.status();
     ensure!(status.is_success(), "{at} answers {status}: {}", said.trim().escape_debug());
-    let report: Report = serde_json::from_slice(&body)
-        .map_err(|error| anyhow!("{at} does not answer as a Penstock node does: {error}"))?;
+    decode(&body, &at.to_string())
+}
+
+fn decode(encoded: &[u8], sender: &str) -> Result<Report> {
+    let report: Report = serde_json::from_slice(encoded)
+        .map_err(|error| anyhow!("{sender} does not answer as a Penstock node does: {error}"))?;
     let version = report.format_version;
     ensure!(
         version == FORMAT_VERSION,
-        "{at} reports in format {version}, which needs a later penstock"
+        "{sender} reports in format {version}, which needs a later penstock"
     );
     Ok(report)
 }

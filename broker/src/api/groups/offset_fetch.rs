@@ -9,6 +9,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 use penstock_coordinator::{
     MemberIdentity, NamedPartition, OffsetAndMetadata, Reply, Request, Response,
 };
+use penstock_core::protocol::COMMIT_AGE_TAG;
 
 use super::{ask_group, ask_groups, identity, named};
 use crate::api::prelude::*;
@@ -25,6 +26,8 @@ impl Handler for OffsetFetchRequest {
 
     fn handle(self, call: &mut Call) -> Step {
         let require_stable = self.require_stable;
+        let wants_ages = self.unknown_tagged_fields.contains_key(&COMMIT_AGE_TAG);
+        let ages_at = move |call: &Call| wants_ages.then_some(call.ctx.now.wall_ms);
         if call.header.version >= 8 {
             let asked = self.groups.iter().map(|group| {
                 let identity =
@@ -39,11 +42,12 @@ impl Handler for OffsetFetchRequest {
             });
             return ask_groups(asked, call, move |call, replies| {
                 let items = replies.iter().map(|(_, reply)| authorize(reply, call)).sum();
-                call.reply_with(items, |snapshot| {
+                let now_ms = ages_at(call);
+                call.reply_with(items, move |snapshot| {
                     let groups = replies.into_iter().map(|(id, reply)| {
                         OffsetFetchResponseGroup::default()
                             .with_error_code(code(&reply))
-                            .with_topics(topics(&reply, snapshot))
+                            .with_topics(topics(&reply, now_ms, snapshot))
                             .with_group_id(id)
                     });
                     OffsetFetchResponse::default().with_groups(groups.collect())
@@ -65,13 +69,14 @@ impl Handler for OffsetFetchRequest {
             }),
             call,
             move |call, reply| {
+                let now_ms = ages_at(call);
                 call.reply_with(bearers.len() + authorize(&reply, call), move |snapshot| {
                     let (code, none) = (code(&reply), BTreeSet::new());
                     let topics = match &reply {
-                        Ok(_) => topics(&reply, snapshot),
+                        Ok(_) => topics(&reply, now_ms, snapshot),
                         Err(_) => {
                             let absent = bearers.iter().map(|partition| (partition, None));
-                            listed(&Vec::from_iter(absent), &none, snapshot)
+                            listed(&Vec::from_iter(absent), &none, |_| None, snapshot)
                         }
                     };
                     let topics = topics.into_iter().map(|topic| older(topic, code));
@@ -110,12 +115,18 @@ fn authorize(reply: &Reply, call: &Call) -> usize {
     1 + offsets.count()
 }
 
-fn topics(reply: &Reply, snapshot: &Snapshot) -> Vec<OffsetFetchResponseTopics> {
+/// With `now_ms`, each committed offset comes with its age at that time.
+fn topics(
+    reply: &Reply,
+    now_ms: Option<i64>,
+    snapshot: &Snapshot,
+) -> Vec<OffsetFetchResponseTopics> {
     let Ok(Response::Offsets(offsets)) = reply else { return Vec::new() };
     let mut positions = offsets.positions();
     positions
         .retain(|((topic, _), _)| offsets.asked.is_some() || snapshot.may_describe_topic(topic));
-    listed(&positions, &offsets.unstable, snapshot)
+    let age_ms = |at: &_| Some(now_ms?.saturating_sub(offsets.commit_time_ms(at)?).max(0));
+    listed(&positions, &offsets.unstable, age_ms, snapshot)
 }
 
 type Position<'a> = (&'a NamedPartition, Option<&'a OffsetAndMetadata>);
@@ -124,6 +135,7 @@ type Position<'a> = (&'a NamedPartition, Option<&'a OffsetAndMetadata>);
 fn listed(
     positions: &[Position],
     unstable: &BTreeSet<NamedPartition>,
+    age_ms: impl Fn(&NamedPartition) -> Option<i64>,
     snapshot: &Snapshot,
 ) -> Vec<OffsetFetchResponseTopics> {
     let partition = |&(at, position): &Position, is_allowed: bool| {
@@ -138,7 +150,13 @@ fn listed(
             Some(position) => absent
                 .with_committed_offset(position.offset.0)
                 .with_committed_leader_epoch(position.leader_epoch.0)
-                .with_metadata(Some(text(&position.metadata))),
+                .with_metadata(Some(text(&position.metadata)))
+                .with_unknown_tagged_fields(
+                    age_ms(at)
+                        .map(|ms| (COMMIT_AGE_TAG, ms.to_be_bytes().to_vec().into()))
+                        .into_iter()
+                        .collect(),
+                ),
         }
     };
     let topics = positions.chunk_by(|one, next| one.0.0 == next.0.0).map(|all| {
@@ -159,6 +177,7 @@ fn older(topic: OffsetFetchResponseTopics, code: i16) -> OffsetFetchResponseTopi
             .with_committed_offset(one.committed_offset)
             .with_committed_leader_epoch(one.committed_leader_epoch)
             .with_metadata(one.metadata)
+            .with_unknown_tagged_fields(one.unknown_tagged_fields)
             .with_error_code(if code == 0 { one.error_code } else { code })
     });
     OffsetFetchResponseTopic::default().with_name(topic.name).with_partitions(partitions.collect())

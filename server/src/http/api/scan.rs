@@ -50,6 +50,7 @@ pub(crate) fn groups(monitor: &Monitor, query: &Query) -> ApiResult {
             "coordinator": group.coordinator,
             "topics": group.topics,
             "lag_records": lags().try_fold(0u64, |sum, one| Some(sum.saturating_add(one.2?))),
+            "is_stopped": outlook.map(|at| outlooks[at].is_stopped),
             "outlook": outlook.map(|at| outlooks[at].outlook),
             "falls_out_in_seconds": outlook.and_then(|at| outlooks[at].falls_out_in_seconds),
             "partitions": wanted.map(|_| Value::from_iter(partitions)),

@@ -1,90 +1,16 @@
-//! `penstock profile cache`.
+//! A page cache report as text.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use penstock_client::units::{show_duration, show_size};
-use penstock_core::{Endpoint, NodeId};
-use penstock_tuning::cache::{self, Hits, Outlook, PartitionReport, Report};
+use penstock_tuning::cache::{GroupOutlook, Hits, Outlook, PartitionReport, Report};
 
-use crate::numbers::seconds;
-use crate::output::{Output, cells, labelled_present, or_dash, print_stderr, table};
-use crate::remote::Remote;
+use crate::output::{cells, labelled_present, or_dash, table};
 
-const ROWS_SHOWN: usize = 40;
 /// The strip's width in characters. Each character shows two of the report's cells.
 const STRIP_WIDTH: usize = 32;
 const LEGEND: &str =
     "Oldest on the left: # cached, + mostly, - partly, . on disk. A letter is a group.";
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// A log directory, Penstock's or Kafka's, to look at in place of a running node
-    #[arg(conflicts_with_all = ["http", "broker"])]
-    dir: Option<PathBuf>,
-    /// The node's http.listener. Without this, the broker at -b is asked for the address
-    #[arg(long, value_name = "HOST:PORT", value_parser = parse_http)]
-    http: Option<Endpoint>,
-    /// The broker to profile, if not the one at -b
-    #[arg(long, value_name = "ID", conflicts_with = "http")]
-    broker: Option<i32>,
-    /// List only this topic's partitions
-    #[arg(long)]
-    topic: Option<String>,
-    /// List every partition, as --json does
-    #[arg(long)]
-    all: bool,
-    /// How long to measure the groups' read rates, if the node has not measured them that long
-    /// already
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = seconds)]
-    watch: Duration,
-    #[command(flatten)]
-    remote: Remote,
-    #[command(flatten)]
-    output: Output,
-}
-
-fn parse_http(text: &str) -> Result<Endpoint, &'static str> {
-    let address = Endpoint::parse(text.trim_start_matches("http://").trim_end_matches('/'));
-    address.filter(|address| !address.host.is_empty()).ok_or("it must be HOST:PORT")
-}
-
-pub fn run(args: Args) -> Result<()> {
-    let output = args.output;
-    let limit = if args.all || output.json { usize::MAX } else { ROWS_SHOWN };
-    let mut report = match &args.dir {
-        Some(dir) => {
-            let mut report = cache::scan_directory(dir)?;
-            report.narrow(args.topic.as_deref(), limit);
-            report
-        }
-        None => ask_node(&args, limit)?,
-    };
-    if let Some(topic) = &args.topic {
-        ensure!(report.partition_count > 0, "there is no partition of topic {topic} here");
-    }
-    report.partitions.retain(|partition| partition.size_bytes > 0 || limit == usize::MAX);
-    output.show(&text(&report), &serde_json::to_value(&report)?)
-}
-
-fn ask_node(args: &Args, limit: usize) -> Result<Report> {
-    let (remote, node) = (&args.remote, args.broker.map(NodeId));
-    let address = match &args.http {
-        Some(address) => address.clone(),
-        None => cache::http_listener_of(&mut remote.connect()?, node, remote.first_address())?,
-    };
-    let ask = || cache::fetch_report(&address, args.topic.as_deref(), limit, remote.timeout);
-    let first = ask()?;
-    let watched = Duration::try_from_secs_f64(first.measured_seconds.unwrap_or(0.0));
-    let left = args.watch.saturating_sub(watched.unwrap_or_default());
-    if first.groups.is_empty() || left.is_zero() {
-        return Ok(first);
-    }
-    print_stderr(&format!("Watching the groups for {}...", show_duration(left)));
-    std::thread::sleep(left);
-    ask()
-}
 
 fn time(seconds: f64) -> String {
     let whole = if seconds < 1.0 { seconds } else { seconds.round() };
@@ -105,7 +31,9 @@ fn letter(report: &Report, group: &str) -> char {
     place.and_then(|place| ('A'..='Z').chain('a'..='z').nth(place)).unwrap_or('*')
 }
 
-fn text(report: &Report) -> String {
+/// Formats a report, with at most `limit` topics.
+pub fn text(report: &Report, limit: usize) -> String {
+    let has_nodes = report.nodes.len() > 1;
     let (size, resident) = (report.size_bytes, report.resident_bytes);
     let history = report.history_seconds.map(|seconds| match report.holds_everything {
         true => format!("{}, which is all there is", time(seconds)),
@@ -117,27 +45,31 @@ fn text(report: &Report) -> String {
         ("Node", report.node_id.map(|id| id.to_string())),
         ("Cached", Some(cached)),
         ("History in cache", history),
-        ("Room to grow", report.headroom_bytes.map(show_size)),
+        ("Room to grow", report.headroom_bytes.filter(|_| !has_nodes).map(show_size)),
         ("Hit rate", report.hits.and_then(|hits| hits.hit_rate).map(|rate| percent(Some(rate)))),
     ])];
+    sections.extend(has_nodes.then(|| node_table(report)));
+    sections.extend(topic_table(report, limit));
     if !report.partitions.is_empty() {
         let rows = report.partitions.iter().flat_map(|one| partition_rows(report, one));
-        let mut listing = table(["PARTITION", ">SIZE", ">CACHED", ">HISTORY", "STRIP"], rows);
-        if let more @ 1.. = report.partition_count - report.partitions.len() {
+        let mut listing = match has_nodes {
+            true => table(["PARTITION", "NODE", ">SIZE", ">CACHED", ">HISTORY", "STRIP"], rows),
+            false => table(
+                ["PARTITION", ">SIZE", ">CACHED", ">HISTORY", "STRIP"],
+                rows.map(|[name, _, size, cached, history, strip]| {
+                    [name, size, cached, history, strip]
+                }),
+            ),
+        };
+        if let more @ 1.. = report.partition_count.saturating_sub(report.partitions.len()) {
             listing += &format!("\nand {more} empty or smaller ones, which --all lists");
         }
         sections.push(format!("{listing}\n{LEGEND}"));
     }
     if !report.groups.is_empty() {
         let rows = report.groups.iter().map(|group| {
-            let outlook = match (group.outlook, group.falls_out_in_seconds) {
-                (Outlook::Out, _) => "reads from the disk".into(),
-                (Outlook::Falling, Some(seconds)) => format!("falls out in {}", time(seconds)),
-                (Outlook::Safe, _) => "keeps up".into(),
-                _ => "in the cache, rate unknown".into(),
-            };
             let mark = letter(report, &group.group).to_string();
-            [mark, group.group.clone(), group.lag_records.to_string(), outlook]
+            [mark, group.group.clone(), group.lag_records.to_string(), outlook(group)]
         });
         sections.push(table(["", "GROUP", ">LAG", "OUTLOOK"], rows));
     }
@@ -147,8 +79,58 @@ fn text(report: &Report) -> String {
     sections.join("\n\n")
 }
 
+fn outlook(group: &GroupOutlook) -> String {
+    let words = match (group.outlook, group.falls_out_in_seconds, group.is_stopped) {
+        (Outlook::Out, _, false) => "reads from the disk".into(),
+        (Outlook::Out, _, true) => "will resume from the disk".into(),
+        (Outlook::Falling, Some(seconds), _) => format!("falls out in {}", time(seconds)),
+        (Outlook::Safe, ..) => "keeps up".into(),
+        (_, _, true) => "nothing is evicting its records".into(),
+        (_, _, false) => "in the cache, rate unknown".into(),
+    };
+    if group.is_stopped { format!("stopped, {words}") } else { words }
+}
+
+fn node_table(report: &Report) -> String {
+    let rows = report.nodes.iter().map(|node| {
+        [
+            node.node_id.to_string(),
+            node.size_bytes.map_or("no report".into(), show_size),
+            share(node.resident_bytes.unwrap_or(0), node.size_bytes.unwrap_or(0)),
+            or_dash(node.history_seconds.map(time)),
+            or_dash(node.headroom_bytes.map(show_size)),
+            percent(node.hits.and_then(|hits| hits.hit_rate)),
+        ]
+    });
+    table(["NODE", ">SIZE", ">CACHED", ">HISTORY", ">ROOM", ">HITS"], rows)
+}
+
+/// The totals of the `limit` largest topics, largest first.
+fn topic_table(report: &Report, limit: usize) -> Option<String> {
+    let mut totals: Vec<_> = report.topic_totals.iter().collect();
+    totals.sort_by_key(|total| std::cmp::Reverse(total.size_bytes));
+    let rows = totals.iter().take(limit).map(|total| {
+        [
+            total.topic.clone(),
+            total.replicas.to_string(),
+            show_size(total.size_bytes),
+            show_size(total.resident_bytes),
+            share(total.resident_bytes, total.size_bytes),
+            share(total.leader_resident_bytes, total.leader_size_bytes),
+            or_dash(total.history_seconds.map(time)),
+        ]
+    });
+    let headings =
+        ["TOPIC", ">REPLICAS", ">SIZE", ">IN-CACHE", ">CACHED", ">ON-LEADERS", ">HISTORY"];
+    let mut listing = table(headings, rows);
+    if let more @ 1.. = totals.len().saturating_sub(limit) {
+        listing += &format!("\nand {more} smaller ones, which --all lists");
+    }
+    (!totals.is_empty()).then_some(listing)
+}
+
 /// A partition's row with its strip, followed by as many rows as its groups' letters need.
-fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 5]> {
+fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 6]> {
     let chunks = partition.strip.chunks(partition.strip.len().div_ceil(STRIP_WIDTH).max(1));
     let strip = chunks.map(|cells| match cells.iter().sum::<f64>() / cells.len() as f64 {
         1.0.. => '#',
@@ -164,14 +146,16 @@ fn partition_rows(report: &Report, partition: &PartitionReport) -> Vec<[String; 
         marks.resize(marks.len().max(row + 1), [' '; STRIP_WIDTH]);
         marks[row][column] = letter(report, &reader.group);
     }
+    let role = if partition.is_leader == Some(true) { " leader" } else { "" };
     let first = [
         format!("{}-{}", partition.topic, partition.partition),
+        format!("{}{role}", or_dash(partition.node_id)),
         show_size(partition.size_bytes),
         share(partition.resident_bytes, partition.size_bytes),
         or_dash(partition.history_seconds.map(time)),
         strip.collect(),
     ];
-    let under = |row| cells([&"", &"", &"", &"", &String::from_iter(row)]);
+    let under = |row| cells([&"", &"", &"", &"", &"", &String::from_iter(row)]);
     [first].into_iter().chain(marks.iter().map(under)).collect()
 }
 
