@@ -59,6 +59,12 @@ def test_a_set_up_is_the_command_with_some_flags_changed(bench, single):
     assert re.search(r"flush.messages=1 has acks=1 .*flush.messages=1 idempotence=false", text)
 
 
+def test_a_comparison_shows_the_notes_that_only_one_set_up_has(bench):
+    other = "--override backfill.protection.enabled=false"
+    text = bench.text(f"--rate 500 {SHORT} --against '{other}'")
+    assert len(re.findall(f"Note on {other}: .*backfill.protection.enabled", text)) == 1
+
+
 def test_searches_alternate_too(bench, single):
     process = bench.spawn(f"-b {single.bootstrap} {SEARCH} --p99 30s --against '--acks 1' --json")
     runs = json.loads(bench.finish(process))["runs"]

@@ -13,6 +13,9 @@ use super::{Curve, FORMAT_VERSION, Run, curves, rounded};
 /// The topic settings that change what a run costs or promises, and that brokers may set differently.
 const INHERITED: [&str; 5] =
     ["min.insync.replicas", "flush.messages", "flush.ms", "compression.type", "segment.bytes"];
+/// The notes that have a remark of their own, or that nearly every run has with its own figures.
+const UNQUOTED_NOTES: [&str; 6] =
+    ["generator_limited", "throttled", "rate_not_held", "interrupted", "disk_not_tested", "merged"];
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -136,13 +139,17 @@ fn remarks_on(sets: &[Set], swept: &BTreeSet<String>) -> Vec<String> {
     for (Set { name, runs }, mut own) in sets.iter().zip(fixed) {
         own.retain(|name, _| varied.contains(name));
         remarks.extend((!own.is_empty()).then(|| format!("{name} has {}.", sets::describe(&own))));
-        let mut remark = |holds: &dyn Fn(&Run) -> bool, text: &str| {
+        // Where in the sweep something holds. `None` if it holds for no run.
+        let places = |holds: &dyn Fn(&Run) -> bool| {
             let found: Vec<_> = runs.iter().filter(|run| holds(run)).collect();
             let places = sets::combinations(found.iter().copied(), swept);
             let places = places.iter().map(sets::describe).collect::<Vec<_>>().join(", ");
             let is_everywhere = found.len() == runs.len() || places.is_empty();
             let places = if is_everywhere { String::new() } else { format!(" at {places}") };
-            remarks.extend((!found.is_empty()).then(|| format!("{name} {text}{places}.")));
+            (!found.is_empty()).then_some(places)
+        };
+        let mut remark = |holds: &dyn Fn(&Run) -> bool, text: &str| {
+            remarks.extend(places(holds).map(|places| format!("{name} {text}{places}.")));
         };
         remark(&|run| run.host.name != sets[0].runs[0].host.name, "comes from another host");
         remark(&|run| run.generator.was_limit, "was limited by the generator");
@@ -150,6 +157,15 @@ fn remarks_on(sets: &[Set], swept: &BTreeSet<String>) -> Vec<String> {
         remark(&|run| !run.kept_its_rate(), "did not hold its rate");
         remark(&|run| run.has_note("interrupted"), "was interrupted");
         remark(&|run| run.tally.is_damaged(), "has lost or damaged records");
+        for note in runs.iter().flat_map(|run| &run.notes) {
+            let has_it = |run: &Run| run.notes.contains(note);
+            let is_common = sets.iter().flat_map(|set| &set.runs).all(has_it);
+            let places = places(&has_it).unwrap_or_default();
+            let text = format!("Note on {name}{places}: {}", note.text);
+            if !is_common && !UNQUOTED_NOTES.contains(&&*note.code) && !remarks.contains(&text) {
+                remarks.push(text);
+            }
+        }
     }
     remarks
 }
