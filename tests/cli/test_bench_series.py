@@ -5,6 +5,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from benchmark import notes
 from cluster import eventually
 
@@ -57,6 +59,25 @@ def test_a_set_up_is_the_command_with_some_flags_changed(bench, single):
     text = bench.text(f"-b {single.bootstrap} --rate 500 {SHORT} {others}")
     assert re.search(r"baseline +--nodes 1 +Change +--acks 1 .* Change\nRecords/s", text)
     assert re.search(r"flush.messages=1 has acks=1 .*flush.messages=1 idempotence=false", text)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the default is one thread")
+def test_one_set_ups_threads_leave_the_baselines_alone(bench, single):
+    flags = f"-b {single.bootstrap} --rate 500 {SHORT} --against '--threads 1'"
+    baseline, other = bench.json(flags)["runs"]
+    assert len(baseline["generator"]["cpus"]) > len(other["generator"]["cpus"]) == 1
+
+
+def test_a_set_up_may_not_set_what_the_sweep_varies(bench, single):
+    flushes = "--sweep topic-config=flush.messages=1,9"
+    for flags in [
+        "--sweep acks=0,1 --against '--acks all'",
+        "--sweep rate=1k,2k --against '--acks 1 --rate=5k'",
+        f"{flushes} --against '--topic-config flush.messages=5'",
+    ]:
+        assert "which --sweep would override" in bench.refusal(flags), flags
+    flags = f"-b {single.bootstrap} --rate 500 {SHORT} {flushes}"
+    assert len(bench.json(f"{flags} --against '--topic-config flush.ms=5'")["runs"]) == 4
 
 
 def test_a_comparison_shows_the_notes_that_only_one_set_up_has(bench):

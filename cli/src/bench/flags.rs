@@ -62,7 +62,7 @@ pub struct Flags {
     backlog: Option<usize>,
     /// The generator's cores [default: half of them; with -b, all that --broker-pid leaves]
     #[arg(help_heading = LOAD, long, value_name = "N", value_parser = count::<usize>)]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
 
     /// How many topics [default: 1]
     #[arg(help_heading = TOPICS, long, value_name = "N", value_parser = count::<u32>)]

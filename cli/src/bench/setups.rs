@@ -3,13 +3,14 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use penstock_bench::{Plan, Setup, Target, omb};
 use penstock_client::Dialer;
 
 use super::Args;
 use super::flags::{Flags, Layers, parse_layer};
+use super::values::Sweep;
 use crate::command_config::{self, CommandConfig};
 use crate::output::print_stderr;
 
@@ -26,6 +27,8 @@ struct Against {
     flags: Flags,
     #[command(flatten)]
     command_config: CommandConfig,
+    #[arg(skip)]
+    words: Vec<String>,
 }
 
 impl Against {
@@ -35,7 +38,15 @@ impl Against {
         if !words[0].starts_with('-') {
             words.insert(0, "-b".into());
         }
-        parse_layer(words)
+        Ok(Self { words: words.clone(), ..parse_layer(words)? })
+    }
+
+    /// Whether this sets what the sweep varies. Of a flag that takes KEY=VALUE, that is one key.
+    fn sets(&self, sweep: &Sweep) -> bool {
+        let key = sweep.values[0].split_inclusive('=').next().filter(|key| key.ends_with('='));
+        let start = format!("--{}={}", sweep.flag, key.unwrap_or_default());
+        let joined = self.words.windows(2).map(|pair| pair.join("="));
+        joined.chain(self.words.clone()).any(|word| word.starts_with(&start))
     }
 }
 
@@ -48,6 +59,9 @@ pub fn setups(args: &Args) -> Result<Vec<Setup>> {
     let plan_all = |layers: &[Flags]| {
         let mut all = vec![plans(args, layers, std::slice::from_ref(&args.flags))?];
         for (other, text) in others.iter().zip(&args.against) {
+            if let Some(sweep) = args.sweep.as_ref().filter(|sweep| other.sets(sweep)) {
+                bail!("{} sets --{}, which --sweep would override", about(text), sweep.flag);
+            }
             let upper = [args.flags.under(&other.flags), other.flags.clone()];
             all.push(plans(args, layers, &upper).with_context(|| about(text))?);
         }
@@ -55,7 +69,9 @@ pub fn setups(args: &Args) -> Result<Vec<Setup>> {
     };
     let mut all = plan_all(&layers)?;
     // The default number of threads depends on where the brokers are, and would make the loads differ.
-    let threads = all.iter().map(|plans| plans[0].cores.generator.len()).min().unwrap_or(1);
+    let chooses = [false].into_iter().chain(others.iter().map(|it| it.flags.threads.is_some()));
+    let defaults = all.iter().zip(chooses).filter(|(_, chooses)| !chooses);
+    let threads = defaults.map(|(plans, _)| plans[0].cores.generator.len()).min().unwrap_or(1);
     if !others.is_empty() {
         layers.insert(0, Flags::one("threads", &threads.to_string())?);
         all = plan_all(&layers)?;
