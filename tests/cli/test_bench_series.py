@@ -150,3 +150,12 @@ def test_compare_matches_sweeps_by_their_values_and_finds_each_knee(bench, singl
         "800": [None, 5, None],
     }
     assert "The knee of b.json is at 400 records/s" in bench.text("compare a.json b.json")
+
+
+def test_an_interrupted_run_is_no_knee_and_a_knee_at_the_lowest_rate_may_be_lower(bench, single):
+    run = bench.json(f"-b {single.bootstrap} --rate 500 {SHORT}")
+    cut = {**varied(run, 800, 1), "notes": [{"code": "interrupted", "text": "Cut."}]}
+    save(bench, "a.json", [varied(run, 200, 300), varied(run, 400, 900), cut])
+    assert "is at 200 records/s, with a p99 of 300 ms. It may be lower" in bench.text(
+        "compare a.json"
+    )

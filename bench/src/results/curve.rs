@@ -32,9 +32,11 @@ pub fn curves(sets: &[Set]) -> Vec<Curve> {
 }
 
 /// A run without a set rate has no point, since its latency is that of the producers' own queue.
+/// Nor has an interrupted run, which may have ended before a queue could build.
 fn trials(run: &Run) -> Vec<Trial> {
     match &run.search {
         Some(search) => [&search.trials[..], &search.lower_rates].concat(),
+        None if run.has_note("interrupted") => Vec::new(),
         None => Vec::from_iter(Trial::of(run, f64::INFINITY)),
     }
 }
@@ -54,16 +56,18 @@ impl Curve {
         self.points.iter().find(|point| point.rate == self.knee).expect("the knee is a point")
     }
 
-    /// Whether the curve has a point past its knee. If not, the true knee may be at a higher rate.
-    pub(super) fn turns(&self) -> bool {
-        self.points.last().is_some_and(|last| last.rate > self.knee)
+    /// If the knee is at an end of the curve, the true knee may be "lower" or "higher".
+    pub(super) fn open_end(&self) -> Option<&'static str> {
+        let ends = [(self.points.first()?, "lower"), (self.points.last()?, "higher")];
+        ends.into_iter().find(|(end, _)| end.rate == self.knee).map(|(_, side)| side)
     }
 
     /// Says where the knee is, in a sentence.
     pub fn knee_text(&self) -> String {
         let of = if self.name.is_empty() { String::new() } else { format!(" of {}", self.name) };
         let (rate, p99) = (count(self.knee), amount(self.knee_point().p99_ms));
-        let beyond = if self.turns() { "" } else { " It may be higher: no higher rate was tried." };
+        let beyond = self.open_end().map(|it| format!(" It may be {it}: no {it} rate was tried."));
+        let beyond = beyond.unwrap_or_default();
         format!("The knee{of} is at {rate} records/s, with a p99 of {p99} ms.{beyond}")
     }
 
@@ -107,13 +111,19 @@ mod tests {
     fn the_knee_is_the_last_rate_before_latency_outgrows_throughput() {
         let points = [(80, 80.0, 3.2), (10, 10.0, 1.2), (40, 40.0, 1.5), (160, 90.0, 900.0)];
         let curve = curve(&points).unwrap();
-        assert_eq!((curve.knee, curve.turns()), (40, true));
+        assert_eq!((curve.knee, curve.open_end()), (40, None));
     }
 
     #[test]
     fn a_flat_curve_may_have_its_knee_past_its_end() {
         let curve = curve(&[(10, 10.0, 1.2), (20, 20.0, 1.3)]).unwrap();
-        assert_eq!((curve.knee, curve.turns()), (20, false));
+        assert_eq!((curve.knee, curve.open_end()), (20, Some("higher")));
+    }
+
+    #[test]
+    fn an_overloaded_curve_may_have_its_knee_before_its_start() {
+        let curve = curve(&[(400, 300.0, 700.0), (800, 300.0, 1900.0)]).unwrap();
+        assert_eq!((curve.knee, curve.open_end()), (400, Some("lower")));
     }
 
     #[test]

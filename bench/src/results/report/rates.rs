@@ -22,7 +22,7 @@ pub(super) fn add_curves(page: &mut Page, curves: &[Curve]) {
     let axis = if most / WIDE_SPAN > least { Axis::logarithmic } else { Axis::linear };
     let x = axis("Rate, records/s");
     page.tiles(curves.iter().map(|curve| {
-        let rate = count(curve.knee) + if curve.turns() { "" } else { " or more" };
+        let rate = count(curve.knee) + &or_beyond(curve);
         let of = if curve.name.is_empty() { String::new() } else { format!(" of {}", curve.name) };
         let p99 = amount(curve.knee_point().p99_ms);
         Tile::new(rate, format!("records/s at the knee{of}, with a p99 of {p99} ms"))
@@ -49,6 +49,10 @@ pub(super) fn add_curves(page: &mut Page, curves: &[Curve]) {
     curves.iter().for_each(|curve| page.table(&curve.table()));
 }
 
+fn or_beyond(curve: &Curve) -> String {
+    curve.open_end().map(|side| format!(" or {side}")).unwrap_or_default()
+}
+
 fn line(name: &str, colour: usize, curve: &Curve, value: impl Fn(&Trial) -> Option<f64>) -> Line {
     Line::new(name, colour, curve.points.iter().filter_map(|it| Some((it.rate as f64, value(it)?))))
 }
@@ -68,7 +72,7 @@ fn latency_chart(
                 line(name.trim(), colour, curve, |it| of(it).map(value)).with_stroke(*stroke),
             );
         }
-        let text = if curve.turns() { "knee" } else { "knee, or higher" }.into();
+        let text = format!("knee{}", or_beyond(curve));
         let point = of(curve.knee_point()).map(|it| (curve.knee as f64, percentiles[0].2(it)));
         marks.extend(point.map(|point| Mark { text, colour, point }));
     }
