@@ -193,7 +193,9 @@ fn workload(text: &str, path: &Path) -> Result<Translation> {
         ("false" | "no", Some(file)) => {
             // OpenMessaging Benchmark's own workloads name files from the top of its repository,
             // one directory up.
-            let near = path.ancestors().skip(1).take(2).map(|dir| dir.join(file));
+            let dir = path.parent().unwrap_or(path);
+            let above = dir.file_name().and(dir.parent()).map_or(dir.join(".."), Path::to_path_buf);
+            let near = [dir.join(file), above.join(file)];
             let found = [file.into()].into_iter().chain(near).find(|path| path.exists());
             out.set("payload-file", found.unwrap_or(file.into()).to_string_lossy(), "payloadFile");
         }

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from benchmark import BRIEF, damage
+from benchmark import BRIEF, Bench, damage
 from cluster import REPOSITORY
 
 EXAMPLES = REPOSITORY / "docs" / "examples"
@@ -53,6 +53,14 @@ def test_files_saved_on_windows_name_the_brokers_the_pace_and_a_payload(bench, s
     settings = result["settings"]
     assert settings["payload_file"] == "omb/payload/small.data" and settings["keys"] == 10_000
     assert (settings["batch_bytes"], settings["linger_ms"]) == (16_384, 5)
+
+
+def test_a_payload_is_found_above_a_workload_in_the_working_directory(bench, single, tmp_path):
+    (tmp_path / "small.data").write_bytes(b"x" * 100)
+    (folder := tmp_path / "workloads").mkdir()
+    (folder / "w.yaml").write_text("payloadFile: small.data\n")
+    result = Bench(folder).json(f"-b {single.bootstrap} --workload w.yaml {BRIEF}")
+    assert result["settings"]["record_bytes"] == 100
 
 
 def test_a_file_that_cannot_be_followed_is_refused_by_key(bench):
