@@ -160,8 +160,9 @@ impl Settings {
         let clients = topics * (producers + subscriptions * u128::from(self.readers()));
         ensure!(
             clients <= MAX_CLIENTS.into(),
-            "that makes {clients} producers and consumers, and one generator runs at most \
-             {MAX_CLIENTS}. Lower --topics, or spread them over several with --start-at"
+            "--topics, --producers, --subscriptions and --consumers make {clients} clients, and one \
+             generator runs at most {MAX_CLIENTS}. Lower --topics, or spread them over several \
+             generators with --start-at"
         );
         let streams = topics * partitions * producers * subscriptions;
         ensure!(

@@ -237,7 +237,7 @@ impl Layers {
         let payload_file = payload.and_then(|it| it.payload_file.clone());
         let file_size = payload_file.as_ref().map(|path| {
             let found = std::fs::metadata(path).map(|file| file.len() as usize);
-            found.with_context(|| format!("cannot read the payload file {}", path.display()))
+            found.with_context(|| format!("cannot read the --payload-file {}", path.display()))
         });
         let record_bytes = self.last(|it| it.record_size).or(file_size.transpose()?);
         let record_bytes = record_bytes.unwrap_or(usual.record_bytes);

@@ -1,6 +1,7 @@
 //! Turns a command's files and flags into a plan for each set-up and each value of the sweep. All
 //! plans are checked before the first one runs.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,6 +19,9 @@ use crate::output::print_stderr;
 const SEARCH_DEFAULTS: [(&str, &str); 2] = [("duration", "5s"), ("warmup", "1s")];
 const PLAINTEXT_ONLY: &str =
     "brokers that the benchmark starts speak plaintext. -b names running ones";
+
+/// A driver or workload file, with its meaning.
+type OmbFile<'a> = (&'a Path, &'a omb::Translation);
 
 /// What an `--against` changes.
 #[derive(Parser)]
@@ -52,7 +56,13 @@ impl Against {
 
 pub fn setups(args: &Args) -> Result<Vec<Setup>> {
     let driver = args.driver.as_deref().map(omb::read_driver).transpose()?.unwrap_or_default();
-    let mut layers = lower_layers(args, &driver)?;
+    let workload = args.workload.as_deref().map(omb::read_workload).transpose()?;
+    let files = [
+        args.driver.as_deref().zip(Some(&driver)),
+        args.workload.as_deref().zip(workload.as_ref()),
+    ];
+    let files: Vec<_> = files.into_iter().flatten().collect();
+    let mut layers = lower_layers(args, &files)?;
     let about = |text: &String| format!("--against '{text}'");
     let parse = |text: &String| Against::parse(text).with_context(|| about(text));
     let others = args.against.iter().map(parse).collect::<Result<Vec<_>>>()?;
@@ -67,7 +77,7 @@ pub fn setups(args: &Args) -> Result<Vec<Setup>> {
         }
         anyhow::Ok(all)
     };
-    let mut all = plan_all(&layers)?;
+    let mut all = plan_all(&layers).map_err(|error| with_keys(error, &files))?;
     // The default number of threads depends on where the brokers are, and would make the loads differ.
     let chooses = [false].into_iter().chain(others.iter().map(|it| it.flags.threads.is_some()));
     let defaults = all.iter().zip(chooses).filter(|(_, chooses)| !chooses);
@@ -117,18 +127,30 @@ fn names(args: &Args, first: &Plan) -> Result<Vec<Option<String>>> {
 }
 
 /// The layers below the command line.
-fn lower_layers(args: &Args, driver: &omb::Translation) -> Result<Vec<Flags>> {
+fn lower_layers(args: &Args, files: &[OmbFile]) -> Result<Vec<Flags>> {
     let mut layers = Vec::new();
     for (name, value) in SEARCH_DEFAULTS.into_iter().filter(|_| args.find_max) {
         layers.push(Flags::one(name, value)?);
     }
-    if let Some(path) = &args.driver {
-        layers.extend(layers_of(path, driver)?);
-    }
-    if let Some(path) = &args.workload {
-        layers.extend(layers_of(path, &omb::read_workload(path)?)?);
+    for (path, file) in files {
+        layers.extend(layers_of(path, file)?);
     }
     Ok(layers)
+}
+
+/// Adds to an error the files' keys for the flags that it names.
+fn with_keys(error: anyhow::Error, files: &[OmbFile]) -> anyhow::Error {
+    let text = format!("{error:#}");
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '-');
+    let named: Vec<_> = words.filter_map(|word| word.strip_prefix("--")).collect();
+    files.iter().fold(error, |error, (path, file)| {
+        let flags = file.flags.iter().filter(|flag| named.contains(&flag.name));
+        let keys: BTreeSet<_> = flags.map(|flag| flag.key.clone()).collect();
+        match keys.into_iter().reduce(|a, b| format!("{a}, {b}")) {
+            Some(keys) => error.context(format!("{} sets {keys}", path.display())),
+            None => error,
+        }
+    })
 }
 
 /// One plan, or one for each value of the sweep.
@@ -136,11 +158,7 @@ fn plans(args: &Args, lower: &[Flags], upper: &[Flags]) -> Result<Vec<Plan>> {
     let plan = |swept: Option<Flags>| {
         let chooses_rate = upper.iter().chain(&swept).any(|it| it.rate.is_some());
         ensure!(!args.find_max || !chooses_rate, "--find-max chooses the rate");
-        let plan = Layers([lower, upper, swept.as_slice()].concat()).plan();
-        let plan = match &args.workload {
-            Some(path) => plan.with_context(|| format!("with the workload {}", path.display()))?,
-            None => plan?,
-        };
+        let plan = Layers([lower, upper, swept.as_slice()].concat()).plan()?;
         Ok(Plan { start_at: args.start_at, ..plan })
     };
     let Some(sweep) = &args.sweep else { return Ok(vec![plan(None)?]) };
