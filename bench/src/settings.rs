@@ -127,6 +127,12 @@ impl Default for Settings {
 impl Settings {
     /// Rejects settings that cannot be run. The errors name the flags.
     pub fn check(&self) -> Result<()> {
+        self.check_result()?;
+        self.check_size()
+    }
+
+    /// Rejects settings that no result can have. A merged result may be too large for one generator.
+    pub(crate) fn check_result(&self) -> Result<()> {
         self.check_amounts()?;
         if self.idempotence {
             ensure!(self.acks == Acks::All, "--idempotence needs --acks all");
@@ -155,6 +161,10 @@ impl Settings {
             !self.topic_config.get("cleanup.policy").is_some_and(|it| it.contains("compact")),
             "cleanup.policy=compact removes records, which the check would count as lost"
         );
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<()> {
         let [topics, partitions] = [self.topics, self.partitions].map(u128::from);
         let [producers, subscriptions] = [self.producers, self.subscriptions].map(u128::from);
         let clients = topics * (producers + subscriptions * u128::from(self.readers()));

@@ -138,6 +138,10 @@ def test_generators_start_together_and_their_histograms_add_up(bench, single):
     assert latency["p95"] >= parts[1]["p50"] >= 1490 and latency["p50"] >= parts[0]["p50"]
     assert latency["mean"] == pytest.approx(0.9 * parts[0]["mean"] + 0.1 * parts[1]["mean"])
 
+    merged["settings"]["topics"] = 9000
+    (bench.root / "large.json").write_text(json.dumps(merged))
+    assert "9,000 topics" in bench.text("merge large.json")
+
     slow["started_at_unix_ms"] += 60_000
     (bench.root / "later.json").write_text(json.dumps(slow))
     assert "same --start-at" in bench.refusal(f"merge {processes[0].out} later.json")

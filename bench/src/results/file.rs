@@ -37,7 +37,7 @@ pub fn read_runs(path: &Path) -> Result<Vec<Run>> {
             None => vec![serde_json::from_str(&text)?],
         };
         ensure!(!runs.is_empty(), "it holds no run");
-        runs.iter().try_for_each(|run| run.settings.check())?;
+        runs.iter().try_for_each(|run| run.settings.check_result())?;
         Ok(runs)
     };
     parse()

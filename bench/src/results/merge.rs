@@ -66,7 +66,7 @@ fn add(sum: &mut Run, run: Run) -> Result<()> {
     }
     let (settings, more) = (&mut sum.settings, &run.settings);
     settings.rate = settings.rate.zip(more.rate).map(|(a, b)| a + b);
-    settings.topics += more.topics;
+    settings.topics = settings.topics.saturating_add(more.topics);
     settings.consumers = settings.consumers.max(more.consumers);
     sum.records_per_second = rounded(sum.records_per_second + run.records_per_second);
     sum.consumed_records_per_second =
