@@ -118,6 +118,7 @@ def test_a_result_with_only_the_fields_of_0_1_0_is_compared_and_drawn(bench, sin
         trial["rate"] for trial in json.loads(old.read_text())["search"]["trials"]
     )
     assert "Throughput against rate" in (bench.root / "old.html").read_text()
+    assert "segment.bytes" not in " ".join(result["remarks"])
 
 
 def test_generators_start_together_and_their_histograms_add_up(bench, single):

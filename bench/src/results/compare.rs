@@ -127,8 +127,11 @@ impl Row {
 
 /// Says how the sets differ apart from their sweeps, and what makes a set's figures doubtful.
 fn remarks_on(sets: &[Set], swept: &BTreeSet<String>) -> Vec<String> {
+    // What one result has not recorded is not known to differ.
+    let is_described = sets.iter().all(|set| set.runs[0].cluster.topic_settings.is_some());
     let fixed = |set: &Set| {
-        let inherited = set.runs[0].cluster.topic_settings.clone().unwrap_or_default();
+        let inherited = set.runs[0].cluster.topic_settings.clone().filter(|_| is_described);
+        let inherited = inherited.unwrap_or_default();
         let inherited = inherited.into_iter().filter(|(key, _)| INHERITED.contains(&key.as_str()));
         let mut named: Named = inherited.chain(sets::named_settings(&set.runs[0])).collect();
         named.retain(|name, value| !swept.contains(name) && value.parse() != Ok(i64::MAX));
