@@ -117,7 +117,8 @@ def test_a_result_with_only_the_fields_of_0_1_0_is_compared_and_drawn(bench, sin
     assert [point["rate"] for point in curve["points"]] == sorted(
         trial["rate"] for trial in json.loads(old.read_text())["search"]["trials"]
     )
-    assert "Throughput against rate" in (bench.root / "old.html").read_text()
+    page = (bench.root / "old.html").read_text()
+    assert "Throughput against rate" in page and f"penstock bench compare {old} " in page
     assert "segment.bytes" not in " ".join(result["remarks"])
 
 

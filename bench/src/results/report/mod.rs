@@ -8,7 +8,7 @@ use penstock_client::units::show_size;
 
 use super::compare::{Comparison, Point, compare};
 use super::{LatencyHistogram, Run, Set, summary};
-use crate::page::{Axis, Chart, Line, Page};
+use crate::page::{Axis, Chart, Line, Page, this_command};
 pub(crate) use run::percentile_chart;
 
 /// The metrics that get a chart, by their keys.
@@ -20,9 +20,11 @@ pub fn report(sets: &[Set]) -> Result<String> {
     let started = runs.iter().map(|run| run.started_at_unix_ms).min().unwrap_or(0);
     let title = if sets.len() > 1 { "Penstock comparison" } else { "Penstock benchmark" };
     let mut page = Page::new(title, started);
-    let mut commands: Vec<_> = runs.iter().filter_map(|run| run.command.as_deref()).collect();
+    // The last is the `compare` or `merge` that makes this page, if the runs were saved ones.
+    let commands = runs.iter().filter_map(|run| run.command.clone()).chain([this_command()]);
+    let mut commands: Vec<_> = commands.collect();
     commands.dedup();
-    commands.into_iter().for_each(|command| page.command(command));
+    commands.iter().for_each(|command| page.command(command));
 
     let comparison = compare(sets);
     rates::add_curves(&mut page, &comparison.curves);
