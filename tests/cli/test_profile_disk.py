@@ -179,6 +179,14 @@ def test_an_interrupted_profile_keeps_what_it_measured(disk, tmp_path, flags):
     assert "ended early" in (tmp_path / "disk.html").read_text() and os.listdir(disk) == []
 
 
+def test_the_report_is_written_even_if_the_output_is_not(disk, tmp_path):
+    line = [PENSTOCK, "profile", "disk", disk, *BRIEF, "--report", tmp_path / "disk.html"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(line, stdout=full, stderr=PIPE, text=True)
+    assert result.returncode == 1 and "cannot write the output" in result.stderr
+    assert CONCLUSIONS in (tmp_path / "disk.html").read_text()
+
+
 def test_the_table_has_a_row_for_each_figure(disk):
     shown = penstock("profile", "disk", disk, *BRIEF).stdout
     tables, conclusions = shown.split(CONCLUSIONS)

@@ -51,10 +51,9 @@ pub fn run(args: Args) -> Result<()> {
     let plan = Plan { size_bytes: size, time: duration, queue_depths, with_fio: fio };
     let mut profile = measure(&dir, &plan)?;
     profile.outcomes.sort_by_key(|(job, _)| (job.access as u8, job.pattern as u8, job.mode as u8));
-    output.show(&text::text(&dir, &plan, &profile), &json::json(&dir, &profile))?;
-    if let Some(path) = report {
-        report_file::write(&path, &page::page(&dir, &plan, &profile))?;
-    }
+    let write = |path: PathBuf| report_file::write(&path, &page::page(&dir, &plan, &profile));
+    let written = report.map_or(Ok(()), write);
+    output.show(&text::text(&dir, &plan, &profile), &json::json(&dir, &profile)).and(written)?;
     profile.error.map_or(Ok(()), Err)
 }
 
