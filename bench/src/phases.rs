@@ -193,6 +193,12 @@ impl<'a> PhaseDriver<'a> {
         counts.acknowledged.saturating_sub(counts.consumed / u64::from(self.settings.subscriptions))
     }
 
+    /// How many records open transactions may hold back from the consumers, at the rate so far.
+    fn uncommitted(&self, counts: Counts) -> u64 {
+        let interval = self.settings.transaction_seconds();
+        (counts.acknowledged as f64 * interval / seconds(self.load.control().now())) as u64
+    }
+
     fn build_backlog(&mut self, show: &mut dyn FnMut(Progress)) -> Result<()> {
         self.progress.phase = Phase::BuildingBacklog;
         self.load.control().set_reading(false);
@@ -238,7 +244,7 @@ impl<'a> PhaseDriver<'a> {
         }
         // The backlog counts as drained at 1%, since the newest records are always in flight.
         if let Some(drain) = self.drain.as_ref().filter(|drain| drain.result.is_none())
-            && self.unread(counts) <= drain.unread / 100
+            && self.unread(counts) <= drain.unread / 100 + self.uncommitted(counts)
         {
             self.drain = Some(Drain { result: Some(self.drained(drain)), ..*drain });
         }

@@ -214,12 +214,7 @@ impl Settings {
             ("request-timeout", self.request_timeout_ms / 1e3, 3600.0, "an hour"),
             ("linger", self.linger_ms / 1e3, 60.0, "a minute"),
             ("commit-interval", self.commit_interval_ms.unwrap_or(0.0) / 1e3, 3600.0, "an hour"),
-            (
-                "transaction-interval",
-                self.transaction_interval_ms.unwrap_or(0.0) / 1e3,
-                300.0,
-                "five minutes",
-            ),
+            ("transaction-interval", self.transaction_seconds(), 300.0, "five minutes"),
         ] {
             ensure!(seconds <= most, "--{flag} may be at most {limit}");
         }
@@ -240,6 +235,11 @@ impl Settings {
     pub(crate) fn readers(&self) -> u32 {
         let wanted = if self.consumers == 0 { self.producers } else { self.consumers };
         u32::from(wanted).min(self.partitions)
+    }
+
+    /// How long a transaction may keep a record from the consumers.
+    pub(crate) fn transaction_seconds(&self) -> f64 {
+        self.transaction_interval_ms.unwrap_or(0.0) / 1e3
     }
 
     /// Whether Kafka promises that nothing is lost, repeated or reordered.

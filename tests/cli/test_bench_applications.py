@@ -68,3 +68,11 @@ def test_the_check_holds_while_coordinators_and_leaders_die(bench, start_cluster
     result = json.loads(bench.finish(process))
     assert "Disconnected" in errors(result) and damage(result) == [0, 0, 0]
     assert result["end_to_end_latency_ms"]["samples"] == 6 * result["acknowledged"] > 0
+
+
+def test_records_of_open_transactions_are_not_taken_for_consumer_lag(bench, single):
+    flags = f"-b {single.bootstrap} --rate 1000 --warmup 0 --transaction-interval 10s"
+    assert "consumers_behind" not in notes(bench.json(f"{flags} --duration 0.5"))
+    flags = flags.replace("10s", "300ms") + " --producers 2 --backlog 1MiB --duration 2"
+    backlog = bench.json(flags)["backlog"]
+    assert backlog["drained_under_load"] and backlog["drain_seconds"] < 1.5

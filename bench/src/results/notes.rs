@@ -82,7 +82,8 @@ fn consumers_behind(run: &Run) -> Option<String> {
     }
     let offered = run.records_per_second * f64::from(run.settings.subscriptions);
     let share = run.consumed_records_per_second / offered;
-    (run.settings.consumers > 0 && run.backlog.is_none() && share < 0.9).then(|| {
+    let uncommitted = run.settings.transaction_seconds() / run.measured_seconds;
+    (run.settings.consumers > 0 && run.backlog.is_none() && share + uncommitted < 0.9).then(|| {
         format!("The consumers fell behind: they read {:.0}% of what was written.", share * 100.0)
     })
 }
