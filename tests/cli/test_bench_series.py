@@ -159,3 +159,10 @@ def test_an_interrupted_run_is_no_knee_and_a_knee_at_the_lowest_rate_may_be_lowe
     assert "is at 200 records/s, with a p99 of 300 ms. It may be lower" in bench.text(
         "compare a.json"
     )
+
+
+def test_sweeps_match_where_a_setting_follows_the_swept_one_in_only_one(bench, single):
+    flags = f"-b {single.bootstrap} --rate 500 {SHORT} --sweep acks=1,all"
+    text = bench.text(f"{flags} --against '--idempotence false'")
+    assert re.findall(r"^(acks=.*?) +baseline", text, re.M) == ["acks=1", "acks=all"]
+    assert "baseline has idempotence=false,true." in text

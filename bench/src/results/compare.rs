@@ -133,7 +133,7 @@ fn remarks_on(sets: &[Set], swept: &BTreeSet<String>) -> Vec<String> {
         let inherited = set.runs[0].cluster.topic_settings.clone().filter(|_| is_described);
         let inherited = inherited.unwrap_or_default();
         let inherited = inherited.into_iter().filter(|(key, _)| INHERITED.contains(&key.as_str()));
-        let mut named: Named = inherited.chain(sets::named_settings(&set.runs[0])).collect();
+        let mut named: Named = inherited.chain(sets::all_values(&set.runs)).collect();
         named.retain(|name, value| !swept.contains(name) && value.parse() != Ok(i64::MAX));
         named
     };

@@ -76,10 +76,17 @@ pub(super) fn varied(all: &[Named]) -> BTreeSet<String> {
     differing.cloned().collect()
 }
 
-/// The names of the settings that vary within any set.
+/// The names of the settings that vary within any set. Left out are those that only follow another,
+/// as the replication factor follows the nodes, in some of the sweeps.
 pub(super) fn swept(sets: &[Set]) -> BTreeSet<String> {
     let within = |set: &Set| varied(&Vec::from_iter(set.runs.iter().map(named_settings)));
-    sets.iter().flat_map(within).collect()
+    let each: Vec<_> = sets.iter().map(within).filter(|names| !names.is_empty()).collect();
+    let all: BTreeSet<_> = each.iter().flatten().cloned().collect();
+    let mut shared = all.clone();
+    shared.retain(|name| each.iter().all(|names| names.contains(name)));
+    let tells_apart =
+        |set: &Set| combinations(&set.runs, &shared).len() == combinations(&set.runs, &all).len();
+    if sets.iter().all(tells_apart) { shared } else { all }
 }
 
 pub(super) fn values_of(run: &Run, names: &BTreeSet<String>) -> Named {
@@ -94,6 +101,15 @@ pub(super) fn combinations<'a>(
     let mut seen = BTreeSet::new();
     let all = runs.into_iter().map(|run| values_of(run, names));
     all.filter(|values| seen.insert(values.clone())).collect()
+}
+
+/// Each setting of these runs, with its values separated by commas.
+pub(super) fn all_values(runs: &[Run]) -> Named {
+    let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, value) in runs.iter().flat_map(named_settings) {
+        all.entry(name).or_default().insert(value);
+    }
+    all.into_iter().map(|(name, values)| (name, Vec::from_iter(values).join(","))).collect()
 }
 
 /// Formats settings as `name=value`.
