@@ -16,7 +16,7 @@ pub fn errors(errors: &[ErrorSeen]) -> String {
 fn cpus(cpus: &[usize]) -> String {
     let mut cpus = cpus.to_vec();
     cpus.sort_unstable();
-    let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+    let runs = cpus.chunk_by(|a, b| b - a == 1).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });
@@ -225,5 +225,6 @@ mod tests {
     #[test]
     fn lists_of_cores_collapse() {
         assert_eq!(cpus(&[4, 0, 1, 2, 7, 8]), "CPU 0-2,4,7-8");
+        assert!(cpus(&[usize::MAX; 2]).contains(','));
     }
 }
