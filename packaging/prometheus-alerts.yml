@@ -200,6 +200,14 @@ groups:
           summary: "Group {{ $labels.group }} is {{ $value | humanize }} records behind on {{ $labels.topic }}, and losing ground."
           action: Check its members with `penstock group describe`. If it is no longer used, delete it.
 
+      - alert: PenstockGroupFarBehind
+        expr: max by (job, group, topic) (penstock_group_lag_seconds) > 900
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} has yet to read records of {{ $labels.topic }} that are {{ $value | humanizeDuration }} old."
+          action: Check its members with `penstock group describe`. If it is no longer used, delete it.
+
       - alert: PenstockTransactionHoldsPartition
         expr: penstock_oldest_transaction_seconds > 960
         labels: {severity: warning}

@@ -30,7 +30,7 @@ pub use connection::MovedConnection;
 pub use context::{CLUSTER, Pressure};
 pub use control::{Control, ControlIo, NodeState, NodeStatus};
 pub use message::{Message, Pool, Slot, ToControl};
-pub use node::{CacheReporter, ConnectionNumber, Node};
+pub use node::{ConnectionNumber, Node, Reporter};
 pub use outbox::{Job, Network};
 pub use partition::PartitionStats;
 pub use shard::{Frame, Shard, ShardIo, Written};

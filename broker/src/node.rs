@@ -21,20 +21,23 @@ use crate::view::View;
 /// Numbers a node's client connections from 1, in the order that it accepted them.
 pub type ConnectionNumber = u64;
 
-/// Reports on the page cache, which only a node with real files has.
-pub trait CacheReporter: Send + Sync {
+/// Reports on the page cache and on recent traffic, which only a node with real files and threads has.
+pub trait Reporter: Send + Sync {
     /// Answers an encoded query, and may block. `may_see` says whether the client may see a group's
     /// offsets in a topic.
-    fn report(
+    fn cache_report(
         &self,
         query: &[u8],
         may_see: &dyn Fn(&str, &str) -> bool,
     ) -> Result<Vec<u8>, ErrorCode>;
+
+    /// Answers an encoded query from what has been sampled already.
+    fn node_report(&self, query: &[u8]) -> Result<Vec<u8>, ErrorCode>;
 }
 
-impl std::fmt::Debug for dyn CacheReporter {
+impl std::fmt::Debug for dyn Reporter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("CacheReporter")
+        f.write_str("Reporter")
     }
 }
 
@@ -47,7 +50,7 @@ pub struct Node {
     /// Each shard's NUMA node. Empty if that is not known.
     pub numa_nodes: Vec<usize>,
     pub coordinator_memory: Memory,
-    pub cache_reporter: OnceLock<Box<dyn CacheReporter>>,
+    pub reporter: OnceLock<Box<dyn Reporter>>,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) quotas: ClientQuotaManager,
@@ -79,7 +82,7 @@ impl Node {
         Self {
             numa_nodes: Vec::new(),
             coordinator_memory: Memory::default(),
-            cache_reporter: OnceLock::new(),
+            reporter: OnceLock::new(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),
             loads: ShardLoads::new(capacity.shards),
             compactions: Semaphore::new(capacity.compactions),

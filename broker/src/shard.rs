@@ -299,7 +299,7 @@ impl Shard {
                 self.coordinators.follow_view(ctx);
                 self.rpcs.follow_view(ctx);
                 if ctx.counts.topics.len() > 2 * ctx.view.by_id.len() {
-                    ctx.counts.topics.retain(|id, _| ctx.view.by_id.contains_key(id));
+                    ctx.counts.forget_topics(|id| !ctx.view.by_id.contains_key(id));
                 }
             }
             ShardMessage::IsrAnswered(proposals) => {

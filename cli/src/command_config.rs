@@ -1,5 +1,6 @@
 //! Kafka's `--command-config` file, which says how to secure a client's connections.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,7 @@ use penstock_core::metadata::Overrides;
 use crate::output::{print_stderr, printable};
 use crate::settings::{ThisHost, variables};
 
+const SCHEMA_REGISTRY: &str = "schema.registry.url";
 const VARIABLE: &str = "PENSTOCK_COMMAND_CONFIG";
 
 #[derive(clap::Args)]
@@ -18,6 +20,9 @@ pub struct CommandConfig {
     /// Kafka client properties, for TLS and SASL [env: PENSTOCK_COMMAND_CONFIG]
     #[arg(long, global = true, display_order = 100, value_name = "FILE")]
     command_config: Option<PathBuf>,
+    /// The file may be a pipe, which can be read only once.
+    #[arg(skip)]
+    properties: OnceCell<Overrides>,
 }
 
 impl CommandConfig {
@@ -33,7 +38,23 @@ impl CommandConfig {
 
     /// The dialer that the file describes, or a plaintext dialer if there is no file.
     pub fn dialer(&self) -> Result<Dialer> {
-        let Some(path) = self.path() else { return Ok(Dialer::default()) };
+        self.read()?
+            .map_or(Ok(Dialer::default()), |(properties, path)| dialer_of(properties, &path))
+    }
+
+    pub fn schema_registry(&self) -> Result<Option<String>> {
+        let Some((properties, path)) = self.read()? else { return Ok(None) };
+        let resolved = resolve_for_client(properties, &variables(), &ThisHost);
+        let resolved = resolved.map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
+        Ok(resolved.get(SCHEMA_REGISTRY).filter(|url| !url.trim().is_empty()).cloned())
+    }
+
+    /// The file's properties and its path, if there is a file.
+    fn read(&self) -> Result<Option<(&Overrides, PathBuf)>> {
+        let Some(path) = self.path() else { return Ok(None) };
+        if let Some(properties) = self.properties.get() {
+            return Ok(Some((properties, path)));
+        }
         let (source, name) =
             (if self.is_from_flag() { "--command-config" } else { VARIABLE }, path.display());
         let bytes = File::open(&path)
@@ -41,7 +62,8 @@ impl CommandConfig {
             .with_context(|| format!("cannot read {name} ({source})"))?;
         let properties = parse_properties(&bytes)
             .map_err(|error| anyhow!("{name}, line {}: {error}", error.line))?;
-        dialer_of(&properties.into_iter().map(|it| (it.key, it.value)).collect(), &path)
+        let properties = properties.into_iter().map(|it| (it.key, it.value));
+        Ok(Some((self.properties.get_or_init(|| properties.collect()), path)))
     }
 }
 
@@ -50,7 +72,8 @@ pub fn dialer_of(properties: &Overrides, path: &Path) -> Result<Dialer> {
     let about = |problem: String| anyhow!("{}: {problem}", path.display());
     let warn = |text: &str| print_stderr(&format!("warning: {}: {text}", path.display()));
     let properties = &resolve_for_client(properties, &variables(), &ThisHost).map_err(about)?;
-    let (outgoing, unused) = Outgoing::for_client(properties).map_err(about)?;
+    let (outgoing, mut unused) = Outgoing::for_client(properties).map_err(about)?;
+    unused.retain(|key| *key != SCHEMA_REGISTRY);
     if !unused.is_empty() {
         let keys: Vec<_> = unused.into_iter().map(shown_key).map(printable).collect();
         warn(&format!("no effect here: {}", keys.join(", ")));

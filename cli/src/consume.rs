@@ -10,6 +10,7 @@ use penstock_client::units::parse_time;
 use penstock_client::{Position, TopicPartition};
 use penstock_core::Offset;
 
+use crate::decoding::Decoding;
 use crate::numbers::{count, signed_count};
 use crate::output::{print_stderr, unless_closed};
 use crate::record_json::Line;
@@ -44,6 +45,10 @@ pub struct Args {
     /// Print each record as a line of JSON, with its key, headers, time, partition and offset
     #[arg(long)]
     json: bool,
+    /// Decode Avro, Protobuf and JSON Schema records with this registry's schemas [default:
+    /// schema.registry.url of --command-config]
+    #[arg(long, value_name = "URL")]
+    schema_registry: Option<String>,
     #[command(flatten)]
     remote: Remote,
 }
@@ -66,6 +71,11 @@ pub fn run(args: Args) -> Result<()> {
     let start = args.since.map_or(args.offset, Start::At);
     let follow = args.follow || start == Start::At(Position::Latest);
     let isolation = if args.committed { Isolation::Committed } else { Isolation::Uncommitted };
+    let url = args
+        .schema_registry
+        .clone()
+        .map_or_else(|| args.remote.schema_registry(), |it| Ok(Some(it)))?;
+    let mut decoding = Decoding::new(url.as_deref())?;
     let client = args.remote.connect()?;
     let mut consumer =
         Consumer::new(client, &args.topic, &args.partition, start, follow, isolation)?;
@@ -76,7 +86,12 @@ pub fn run(args: Args) -> Result<()> {
             Polled::Records(id, mut records) => {
                 records.truncate(wanted);
                 wanted -= records.len();
-                records.into_iter().try_for_each(|(at, one)| write(&args, &mut out, &id, at, one))
+                let mut written = Ok(());
+                for (at, one) in records {
+                    let decoded = [decoding.of(&one.key)?, decoding.of(&one.value)?];
+                    written = written.and_then(|()| write(&args, &mut out, &id, at, one, decoded));
+                }
+                written
             }
             Polled::Missed(id, offsets) => {
                 let (first, last) = (offsets.start, offsets.end + -1);
@@ -102,15 +117,16 @@ fn write(
     id: &TopicPartition,
     offset: Offset,
     record: Record,
+    [key, value]: [Option<String>; 2],
 ) -> io::Result<()> {
     if args.json {
-        serde_json::to_writer(&mut *out, &Line::new(id, offset, record))?;
+        serde_json::to_writer(&mut *out, &Line::new(id, offset, record).with_decoded(key, value))?;
     } else {
         if let Some(separator) = &args.key_separator {
-            out.write_all(&record.key.unwrap_or_default())?;
+            out.write_all(&key.map(Into::into).or(record.key).unwrap_or_default())?;
             out.write_all(separator.as_bytes())?;
         }
-        out.write_all(&record.value.unwrap_or_default())?;
+        out.write_all(&value.map(Into::into).or(record.value).unwrap_or_default())?;
     }
     out.write_all(b"\n")
 }

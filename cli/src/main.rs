@@ -8,6 +8,7 @@ mod command_config;
 mod config_changes;
 mod confirmation;
 mod consume;
+mod decoding;
 mod doctor;
 mod drill;
 mod group;

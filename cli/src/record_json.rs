@@ -7,6 +7,7 @@ use penstock_client::TopicPartition;
 use penstock_client::records::Record;
 use penstock_core::Offset;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object with a key, a value or headers")]
@@ -18,6 +19,11 @@ pub struct Line {
     key: Option<Data>,
     value: Option<Data>,
     headers: Vec<Header>,
+    /// What a schema makes of the key and the value. `produce` writes the bytes, and ignores these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    decoded_key: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    decoded_value: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +72,14 @@ impl Line {
             key: record.key.map(Data::new),
             value: record.value.map(Data::new),
             headers: headers.collect(),
+            ..Self::default()
         }
+    }
+
+    pub fn with_decoded(self, key: Option<String>, value: Option<String>) -> Self {
+        let [decoded_key, decoded_value] =
+            [key, value].map(|json| RawValue::from_string(json?).ok());
+        Self { decoded_key, decoded_value, ..self }
     }
 
     pub fn into_record(self, now_ms: i64) -> anyhow::Result<Record> {

@@ -37,6 +37,10 @@ pub struct Remote {
 }
 
 impl Remote {
+    pub fn schema_registry(&self) -> Result<Option<String>> {
+        self.command_config.schema_registry()
+    }
+
     pub fn connect(&self) -> Result<Client> {
         let dialer = self.command_config.dialer()?;
         Client::connect_with(&self.bootstrap_server, dialer, self.timeout).map_err(|error| {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::value_parser;
 use penstock_config::{Incoming, NodeConfig};
+use penstock_server::HttpAddresses;
 use penstock_storage::data_dirs::{self, DataDirError, DataDirs};
 use penstock_storage::disk::RealDisk;
 
@@ -45,12 +46,7 @@ pub fn run(args: Args) -> Result<()> {
     penstock_server::run(config.clone(), &dirs, system_rng().u64(..), announce)
 }
 
-fn banner(
-    config: &NodeConfig,
-    dirs: &DataDirs,
-    cpus: &[usize],
-    console: Option<SocketAddr>,
-) -> String {
+fn banner(config: &NodeConfig, dirs: &DataDirs, cpus: &[usize], console: HttpAddresses) -> String {
     let (version, node) = (env!("CARGO_PKG_VERSION"), config.node_id);
     let mut text =
         format!("Penstock {version} is ready: node {node} of cluster {}\n", dirs.cluster_id);
@@ -58,10 +54,15 @@ fn banner(
     for listener in &config.listeners {
         row("Address", format!("{} ({})", listener.advertised, listener.name));
     }
-    if let Some(address) = console {
-        let is_anywhere = address.ip().is_unspecified();
-        let address =
-            if is_anywhere { format!("localhost:{}", address.port()) } else { address.to_string() };
+    let reachable = |address: SocketAddr, host: &str| match address.ip().is_unspecified() {
+        true => format!("{host}:{}", address.port()),
+        false => address.to_string(),
+    };
+    if let Some((address, (_, listener))) = console.https.zip(config.https_listener.as_ref()) {
+        let host = &config.listeners[*listener].advertised.host;
+        row("Console", format!("https://{}", reachable(address, host)));
+    }
+    if let Some(address) = console.http.map(|address| reachable(address, "localhost")) {
         match config.security.has_console {
             true => row("Console", format!("http://{address}")),
             false => row("Metrics", format!("http://{address}/metrics")),

@@ -11,6 +11,7 @@ mod features;
 pub mod groups;
 mod log_dirs;
 mod metadata;
+mod node_reports;
 mod offsets;
 pub mod plan;
 mod quorum;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use super::setting::Effect::{Refused, Supported};
-use super::setting::Kind::{self, AnyOf, Bool, Custom, Int, List, Long, OneOf, Text};
+use super::setting::Kind::{self, AnyOf, Bool, Custom, Int, List, Long, OneOf, Secret, Text};
 use super::setting::{INT, LONG, NO_PLUGINS, Setting, UNLIMITED, UpdateMode, row};
 use super::syntax::{
     PROTOCOLS, parse_cpus, parse_endpoints, parse_listeners, parse_protocol_map, parse_voters,
@@ -159,6 +159,12 @@ pub(super) static SETTINGS: &[Setting] = &[
         "A request that takes this long, besides the wait that it asked for, is logged. Penstock only."),
     row(Supported, "http.listener", HTTP_ADDRESS, "",
         "Where metrics and the console are served; 127.0.0.1:9644 without a properties file. Penstock only."),
+    row(Supported, "https.listener", HTTP_ADDRESS, "",
+        "Where the console is served over TLS, to users who log in. Penstock only."),
+    row(Supported, "https.listener.name", Text, "",
+        "The Kafka listener whose certificate and users https.listener takes; by default the first for clients that has TLS. Penstock only."),
+    row(Supported, "schema.registry.url", Secret, "",
+        "The schema registry by which the console decodes records. The URL may have USER:PASSWORD@ before its host. Penstock only."),
     row(Supported, "http.allowed.hosts", List, "",
         "Names besides this node's own that the console may be reached by. Penstock only."),
     row(Supported, "max.incremental.fetch.session.cache.slots", Int(0, INT), "1000",

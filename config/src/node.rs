@@ -61,6 +61,9 @@ pub struct NodeConfig {
     pub has_backfill_protection: bool,
     pub slow_request_ms: u64,
     pub http_listener: Option<Endpoint>,
+    /// The address, and the index of the Kafka listener whose certificate and users it takes.
+    pub https_listener: Option<(Endpoint, usize)>,
+    pub schema_registry_url: Option<super::Secret>,
     pub http_allowed_hosts: Vec<String>,
     pub producer_id_expiration_ms: i64,
     pub checkpoint_interval_ms: u64,
@@ -130,6 +133,8 @@ impl NodeConfig {
             bootstrap_controllers: parse_endpoints(&text("controller.quorum.bootstrap.servers"))
                 .unwrap_or_default(),
             security: SecurityConfig::read(values, set, &served, &inter_broker_listener)?,
+            https_listener: https_listener(values, &listeners)?,
+            schema_registry_url: values.text("schema.registry.url").map(Into::into),
             listeners,
             inter_broker_listener,
             rack: values.text("broker.rack"),
@@ -195,6 +200,33 @@ impl NodeConfig {
 fn without_secret((key, value): (&String, &String)) -> (String, String) {
     let is_secret = super::broker_table::is_secret(key);
     (key.clone(), if is_secret { String::new() } else { value.clone() })
+}
+
+fn https_listener(
+    values: &impl Values,
+    listeners: &[Listener],
+) -> Result<Option<(Endpoint, usize)>, Conflict> {
+    const NAME: &str = "https.listener.name";
+    let name = values.text(NAME).map(|name| name.to_uppercase());
+    let Some(address) = Endpoint::parse(&values.get::<String>("https.listener")) else {
+        return name.map_or(Ok(None), |_| {
+            Err((NAME, format!("{NAME} is set, but https.listener is not")))
+        });
+    };
+    let suits = |it: &Listener| {
+        !it.is_controller
+            && it.security.tls.is_some()
+            && name.as_ref().is_none_or(|name| *name == it.name)
+    };
+    let index = listeners.iter().position(suits).ok_or_else(|| match &name {
+        Some(name) => (NAME, format!("{NAME} is {name}, which is not a client listener with SSL or SASL_SSL")),
+        None => {
+            let why = "https.listener takes its certificate and its users from a client listener with \
+                       SSL or SASL_SSL, and this node has none";
+            ("https.listener", why.into())
+        }
+    })?;
+    Ok(Some((address, index)))
 }
 
 fn node_id(values: &impl Values) -> Result<NodeId, Conflict> {

@@ -66,7 +66,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The most client connections from one address.").dynamic(),
     row(Supported, "max.connections.per.ip.overrides", ADDRESS_LIMITS, "", "Overrides max.connections.per.ip for the addresses listed. A host name is looked up at start.").dynamic(),
     row(Supported, "http.console.enable", Bool, "",
-        "Whether the console is served; by default only without authentication and ACLs. Penstock only."),
+        "Whether http.listener serves the console; by default only without authentication and ACLs. Penstock only."),
 
     row(NO_PLUGINS, "principal.builder.class", Text,
         "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder", "A class that builds principals."),

@@ -39,6 +39,9 @@ pub const FETCH_FAILURE_TAG: i32 = 10_001;
 /// A Penstock tagged field in DescribeLogDirs, which asks for the broker's page cache report. The
 /// request and the response both carry JSON under this tag, and the report has a `format_version`.
 pub const CACHE_REPORT_TAG: i32 = 10_000;
+/// A Penstock tagged field in DescribeLogDirs, by which a console asks a broker for its state and its
+/// recent traffic. The request and the response carry JSON with a `format_version` under this tag.
+pub const NODE_REPORT_TAG: i32 = 10_001;
 /// A Penstock tagged field in OffsetFetch. It asks how long ago each offset was committed, which each
 /// partition of the response carries under the same tag, as 8 bytes of milliseconds.
 pub const COMMIT_AGE_TAG: i32 = 10_000;

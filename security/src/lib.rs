@@ -16,6 +16,7 @@ pub mod tls;
 mod trust;
 
 pub use channel::Channel;
+pub use crypto::ring_provider;
 pub use dialer::{Dialer, SecuredChannel};
 pub use principal::Mapper;
 pub use store::check_expiry;

@@ -45,7 +45,21 @@ export function h(spec, ...children) {
  * @param {...Child} children
  */
 export function update(parent, ...children) {
+  const focused = parent.contains(document.activeElement) ? document.activeElement : null;
+  const [was, region] = [focused && identity(focused), focused?.closest("section")];
   matchChildren(parent, h("div", children));
+  if (!focused || (focused.isConnected && identity(focused) === was)) return;
+  // The focused control is now elsewhere, as when rows have changed their order.
+  const within = region?.isConnected ? [region, parent] : [parent];
+  const others = within.flatMap((it) => [...it.querySelectorAll(focused.localName)]);
+  others.find((it) => identity(it) === was)?.focus({ preventScroll: true });
+}
+
+/** What tells a control from the others of its kind. @param {Element} element */
+function identity(element) {
+  const name = element.ariaLabel ?? element.getAttribute("name");
+  const words = element.matches("a, button") && element.textContent;
+  return JSON.stringify([element.closest("[data-key]")?.dataset.key, name, words]);
 }
 
 /** @param {Node} old @param {Node} fresh */
@@ -57,7 +71,9 @@ function matchChildren(old, fresh) {
 
 /** @param {any} old @param {any} fresh */
 function match(old, fresh) {
-  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
+  // A form with another `data-form` is a new form, which keeps nothing that was typed.
+  const isOther = old.nodeName !== fresh.nodeName || old.dataset?.form !== fresh.dataset?.form;
+  if (isOther) return old.replaceWith(fresh);
   if (!(old instanceof Element)) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;

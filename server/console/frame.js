@@ -1,9 +1,9 @@
-// The frame of every page: the tabs, the node's identity, and a warning if the node is down.
+// The frame of every page: the tabs, the node's identity, and a warning if the node is down or has no quorum.
 
-import { HttpError } from "./api.js";
+import { HttpError, post } from "./api.js";
 import { h, update } from "./dom.js";
 import { clock, duration } from "./format.js";
-import { plain, text } from "./text.js";
+import { name, plain, text } from "./text.js";
 
 /** @param {string} tab The path of the tab that the page is under. */
 export function showTab(tab) {
@@ -17,14 +17,17 @@ export function showTitle(title, node) {
   document.title = `${plain(title)} · Node ${node.node_id} · Penstock`;
 }
 
-/** @param {import("./rates.js").Timeline} timeline @param {?Error} failure */
+/** @param {import("./console.js").Status} status @param {?Error} failure */
 export function showNode({ node, at }, failure) {
   document.body.classList.toggle("stale", failure !== null);
-  update(document.getElementById("outage"), failure && outage(failure, node && at));
+  const warning = failure
+    ? outage(failure, node && at)
+    : node && !node.has_quorum && noQuorum(node, at);
+  update(document.getElementById("outage"), warning);
   if (!node) return;
   const [tone, state] = failure
     ? ["bad", "not answering"]
-    : node.not_ready_because
+    : !node.is_ready
       ? ["warn", "not ready"]
       : ["good", `up ${duration(node.uptime_seconds)}`];
   update(
@@ -32,6 +35,28 @@ export function showNode({ node, at }, failure) {
     h("span.dot", { class: tone }),
     h("strong", `Node ${node.node_id}`),
     h("span.muted", `${state} · v${node.version}`),
+    node.user && user(node.user),
+  );
+}
+
+/** @param {{principal: string, has_session: boolean}} user */
+function user({ principal, has_session }) {
+  const onclick = () => post("logout").finally(() => location.reload());
+  return [
+    name(principal.replace(/^User:/, "")),
+    has_session && h("button", { type: "button", onclick }, "Log out"),
+  ];
+}
+
+/** @param {import("./api.js").NodeStatus} node @param {number} at */
+function noQuorum({ node_id, metadata_age_seconds: age }, at) {
+  // The time is rounded, so that a screen reader does not announce the warning at every poll.
+  const since = clock(Math.round((at - age * 1000) / 60_000) * 60_000).slice(0, 5);
+  return h(
+    "p",
+    h("strong", "No quorum. "),
+    `Node ${node_id} hears from no active controller, so leaders and in-sync replicas are `,
+    age === null ? "as it had them before it started." : `as they were at about ${since}.`,
   );
 }
 

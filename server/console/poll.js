@@ -15,13 +15,14 @@ async function visible() {
  * @param {number} everyMs
  * @param {() => Promise<boolean>} task Returns whether to continue.
  * @param {AbortSignal} [stop]
+ * @param {number} [restFactor] The least rest, as a multiple of the run's own time.
  */
-export async function poll(everyMs, task, stop) {
+export async function poll(everyMs, task, stop, restFactor = 2) {
   for (await visible(); !stop?.aborted; await visible()) {
     const began = performance.now();
     if (!(await task())) return;
     const took = performance.now() - began;
-    const rest = Math.max(everyMs - took, Math.min(2 * took, LONGEST_REST_MS));
+    const rest = Math.max(everyMs - took, Math.min(restFactor * took, LONGEST_REST_MS));
     await new Promise((wake) => setTimeout(wake, rest));
   }
 }

@@ -1,46 +1,101 @@
-// Reads a page of records forwards from an offset, or backwards from one.
+// Reads the records that an address asks for: one page, a search in steps, or the tail.
 
 import { ask } from "./api.js";
+import { poll } from "./poll.js";
 
 /** @typedef {import("./api.js").RecordPage} RecordPage */
 
 const PAGE = 25;
+/** A search pauses once it has found this many records, or has gone on for this long. */
+const SEARCH_MATCHES = 100;
+const SEARCH_MS = 30_000;
+const FOLLOW_EVERY_MS = 1000;
+export const CONDITIONS = ["key", "header", "text"];
 
-/**
- * Offsets cannot tell whether a page is the last, since the log may end in markers.
- * @param {string} topic
- * @param {string} partition
- * @param {string} offset
- * @returns {Promise<RecordPage & {isLast: boolean}>}
- */
-export async function readFrom(topic, partition, offset) {
-  const page = await ask("records", { topic, partition, offset, count: PAGE + 1 });
-  return { ...page, records: page.records.slice(0, PAGE), isLast: page.records.length <= PAGE };
-}
+export class Reading {
+  /** Oldest first. @type {import("./api.js").KafkaRecord[]} */
+  records = [];
+  /** The latest response. @type {?RecordPage} */
+  page = null;
+  /** @type {?Error} */
+  error = null;
+  offsetsRead = 0;
+  /** The offsets that following has passed over, since more arrived than a page shows. */
+  offsetsSkipped = 0;
+  /** Stops the search or the following that is under way. @type {?AbortController} */
+  running = null;
 
-/**
- * The node reads only forwards, and compaction leaves gaps between offsets. So this steps back,
- * further each time, and then bisects to the offset from which exactly a page is left.
- * @param {string} topic @param {string} partition @param {?number} before Null is the log's end.
- * @returns {Promise<RecordPage & {isFirst: boolean, isLast: boolean}>}
- */
-export async function readBefore(topic, partition, before) {
-  const read = (offset, count) => ask("records", { topic, partition, offset, count });
-  let page = await read(before === null ? null : Math.max(0, before - PAGE), PAGE);
-  const end = Math.min(before ?? Infinity, page.end_offset);
-  const within = ({ records }) => records.filter(({ offset }) => offset < end);
-  // At most a page, `records`, lies between `near` and `end`. More lies between `far` and `end`.
-  let [near, far, records] = [
-    before > end ? end : end - PAGE,
-    null,
-    before > end ? [] : within(page),
-  ];
-  while (records.length < PAGE && near > page.start_offset && (far === null || near - far > 1)) {
-    const further = Math.max(page.start_offset, near - Math.max(PAGE, 3 * (end - near)));
-    const from = far === null ? further : Math.floor((far + near) / 2);
-    page = await read(from, PAGE + 1);
-    if (within(page).length > PAGE) far = from;
-    else [near, records] = [from, within(page)];
+  /**
+   * @param {string} topic @param {URLSearchParams} query
+   * @param {() => void} changed @param {AbortSignal} stop
+   */
+  constructor(topic, query, changed, stop) {
+    const pick = (names) =>
+      Object.fromEntries(names.map((name) => [name, query.get(name) || null]));
+    this.chosen = { topic, partition: query.get("partition") || "all", ...pick(CONDITIONS) };
+    this.start = pick(["offset", "time", "after", "before"]);
+    this.isSearch = CONDITIONS.some((name) => query.get(name));
+    this.isBackward = ["offset", "time", "after"].every((name) => !query.get(name));
+    [this.changed, this.stop] = [changed, stop];
   }
-  return { ...page, records, isFirst: near <= page.start_offset, isLast: end >= page.end_offset };
+
+  /** @param {object} where @returns {Promise<?RecordPage>} Null after an error, which is kept. */
+  async #read(where) {
+    try {
+      const page = await ask("records", { ...this.chosen, ...where, count: PAGE });
+      this.error = null;
+      return page;
+    } catch (error) {
+      this.error = error;
+      return null;
+    }
+  }
+
+  /** Reads on from the last page, or else from the address's start. */
+  async step() {
+    const onward =
+      this.page && (this.isBackward ? { before: this.page.older } : { after: this.page.newer });
+    const page = await this.#read(onward ?? this.start);
+    if (!page) return;
+    const both = [this.records, page.records];
+    this.records = (this.isBackward ? both.reverse() : both).flat();
+    if (this.isSearch) this.records.sort((a, b) => a.timestamp_ms - b.timestamp_ms);
+    [this.page, this.offsetsRead] = [page, this.offsetsRead + page.offsets_read];
+  }
+
+  /** @param {number} everyMs @param {() => Promise<boolean>} task Returns whether to continue. */
+  #repeat(everyMs, task) {
+    const running = (this.running = new AbortController());
+    const next = async () => {
+      const goesOn = await task();
+      if (!goesOn && this.running === running) this.running = null;
+      if (!this.stop.aborted) this.changed();
+      return goesOn;
+    };
+    poll(everyMs, next, AbortSignal.any([this.stop, running.signal]), 0);
+  }
+
+  search() {
+    const [enough, until] = [this.records.length + SEARCH_MATCHES, Date.now() + SEARCH_MS];
+    this.#repeat(0, async () => {
+      await this.step();
+      const hasMore = !this.error && this.page.offsets_left > 0;
+      return hasMore && this.records.length < enough && Date.now() < until;
+    });
+  }
+
+  follow() {
+    this.#repeat(FOLLOW_EVERY_MS, async () => {
+      const page = await this.#read(this.page ? { after: this.page.newer, before: "" } : {});
+      if (!page) return true;
+      if (this.page) this.offsetsSkipped += page.offsets_left;
+      [this.page, this.records] = [page, [...this.records, ...page.records].slice(-PAGE)];
+      return true;
+    });
+  }
+
+  cancel() {
+    this.running?.abort();
+    this.running = null;
+  }
 }

@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 
 const UNSEEN = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}]+)/u;
 const UNSEEN_IN_BLOCK = /((?:(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])+)/u;
+/** How many characters at the end of a name are always shown. */
+const KEPT_END = 10;
 const NAMED = new Map([
   ["\n", "\\n"],
   ["\r", "\\r"],
@@ -35,9 +37,22 @@ export function text(raw) {
   return h("bdi.text", marked(raw.trim() ? raw : `"${raw}"`, UNSEEN));
 }
 
-/** Shows text on one line, cut to fit, with the whole as its tooltip. @param {string} raw */
+/**
+ * Shows text on one line, with the whole as its tooltip. Text that does not fit loses its middle,
+ * since long names often differ only at their ends.
+ * @param {string} raw
+ */
 export function name(raw) {
-  return h("span.name", { title: plain(raw) }, text(raw));
+  const characters = raw.trim() ? [...raw] : [];
+  if (characters.length <= KEPT_END) return h("span.name", { title: plain(raw) }, text(raw));
+  const parts = [characters.slice(0, -KEPT_END), characters.slice(-KEPT_END)];
+  const [start, end] = parts.map((part) => h("bdi.text", marked(part.join(""), UNSEEN)));
+  return h(
+    "span.name.long",
+    { title: plain(raw), role: "img", "aria-label": plain(raw) },
+    start,
+    end,
+  );
 }
 
 /** Shows text with its lines and tabs kept. @param {string} raw */

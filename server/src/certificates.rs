@@ -129,6 +129,11 @@ impl Certificates {
         }))
     }
 
+    /// The TLS configuration that a listener serves now, if it has TLS.
+    pub fn served(&self, listener: usize) -> Option<Arc<ServerConfig>> {
+        self.served[listener].as_ref().map(|(served, _)| served.get())
+    }
+
     /// The options for a connection that `listener` has accepted.
     pub fn options(&self, listener: usize, config: &NodeConfig) -> ConnectionOptions {
         let start = |(served, _): &(Reloadable<_>, _)| {

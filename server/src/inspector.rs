@@ -42,6 +42,11 @@ pub struct ShardSample {
     pub cpu_time: Duration,
 }
 
+/// The CPU time of the calling thread.
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
 struct PendingAnswer<T>(Option<Arc<ArrayQueue<T>>>);
 
 impl<T> PendingAnswer<T> {
@@ -69,6 +74,23 @@ impl Inspector {
         self.shared.certificates.dialer(Dialect::Broker)
     }
 
+    pub fn tls_config(&self, listener: usize) -> Option<Arc<rustls::ServerConfig>> {
+        self.shared.certificates.served(listener)
+    }
+
+    /// The principal of a TLS client of a listener. `None` leaves the principal to SASL.
+    pub fn principal(
+        &self,
+        listener: usize,
+        certificate: Option<&[u8]>,
+    ) -> Option<Result<String, String>> {
+        self.shared.certificates.principal(
+            listener,
+            certificate.map(Vec::from),
+            &self.node().config,
+        )
+    }
+
     /// Each shard's CPU.
     pub fn cpus(&self) -> &[usize] {
         &self.cpus
@@ -76,6 +98,10 @@ impl Inspector {
 
     pub fn uptime(&self) -> Duration {
         self.shared.started.elapsed()
+    }
+
+    pub fn uptime_ms(&self) -> i64 {
+        self.uptime().as_millis() as i64
     }
 
     /// The node's status, and its age. The control thread renews it at least once in a broker
@@ -116,10 +142,7 @@ impl Inspector {
             connections: shard.connection_count(),
             replicas: shard.replica_count(),
             damage: shard.damage(),
-            cpu_time: ClockId::CLOCK_THREAD_CPUTIME_ID
-                .now()
-                .map(Duration::from)
-                .unwrap_or_default(),
+            cpu_time: thread_cpu_time(),
         };
         let answers: Vec<_> = (0..self.cpus.len()).map(|shard| self.ask(shard, sample)).collect();
         let deadline = Instant::now() + TIMEOUT;

@@ -13,8 +13,8 @@ mod send_queue;
 mod shard_thread;
 mod shared;
 
+pub use http::HttpAddresses;
 use std::io::Write;
-use std::net::SocketAddr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -49,7 +49,7 @@ pub fn run(
     config: NodeConfig,
     dirs: &DataDirs,
     seed: u64,
-    ready: impl FnOnce(&[usize], Option<SocketAddr>),
+    ready: impl FnOnce(&[usize], HttpAddresses),
 ) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(seed);
     // A panic aborts in every build profile, because a node with a dead thread must not look alive.
@@ -105,7 +105,7 @@ pub fn run(
         pools,
         certificates,
     });
-    let http_address = http::start(Inspector::new(shared.clone(), &cpus))?;
+    let http_addresses = http::start(Inspector::new(shared.clone(), &cpus))?;
     let now = shared.now(Instant::now());
     let (voters, credentials) = (dirs.voters.clone(), dirs.credentials.clone());
     let (control, raft_log) =
@@ -123,7 +123,7 @@ pub fn run(
     }
     forward_signals(signals, shared.clone())?;
     watch_certificates(shared.clone())?;
-    control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_address))
+    control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_addresses))
 }
 
 fn place_shards(config: &NodeConfig) -> Result<Vec<ShardCpu>> {

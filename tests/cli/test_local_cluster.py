@@ -146,7 +146,7 @@ def test_the_data_is_used_again_on_other_ports_and_with_one_node_wiped(workspace
     )
     workspace.stop()
     shutil.rmtree(workspace.data / "node-3")
-    workspace.port = free_run(6)
+    workspace.port = free_run(9)
     workspace.start(3)
     admin = Admin(workspace.node(3))
     assert admin.request("Metadata").cluster_id == cluster_id
@@ -264,6 +264,16 @@ def test_arguments_that_do_not_fit_are_refused_before_anything_is_written(worksp
         assert words in workspace.refusal(*arguments)
     assert "KAFKA_LOG_DIRS" in workspace.refusal(*three, env={"KAFKA_LOG_DIRS": "elsewhere"})
     assert not workspace.data.exists()
+
+
+def test_a_cluster_on_other_ports_serves_its_console_after_them(workspace):
+    with socket.create_server(("127.0.0.1", workspace.port + 6)):
+        workspace.start(3)
+    for node in (1, 2, 3):
+        port = workspace.port + 6 + node
+        assert f"http://127.0.0.1:{port}" in workspace.output
+        assert f'"node_id":{node},' in request(port, "/api/cluster").text
+    workspace.stop()
 
 
 def test_each_node_serves_http_on_a_port_of_its_own(workspace):

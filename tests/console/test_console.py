@@ -8,113 +8,29 @@ import pytest
 from playwright.sync_api import expect
 
 import wire
-from clients import numbered, read, values, write
-from cluster import PROMPT_CLEANUP, REPOSITORY, Cluster, eventually
-from members import Group
-from monitoring import get, get_json, give_each_http, http_port, with_http
+from cluster import REPOSITORY, eventually
+from console import (
+    HOSTILE_SHOWN,
+    ODD_RECORDS,
+    card,
+    cells,
+    commit,
+    figure,
+    press,
+    settle,
+    tab,
+)
+from monitoring import get, get_json, give_each_http, with_http
 from page_cache import evict, never_evicts, warm
 from raw_client import MIB, RawClient
-from txn_producer import TxnProducer
 
 SOURCES = REPOSITORY / "server" / "console"
 TABS = ["Overview", "Topics", "Cache", "Groups", "Records"]
-MARKUP = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
-HOSTILE = f"{MARKUP} #?&name=%zz+/../\u202e\n"
-HOSTILE_SHOWN = f"{MARKUP} #?&name=%zz+/../\\u{{202e}}\\n"
-ODD_RECORDS = [
-    {"key": MARKUP, "value": f"<b>{MARKUP}</b>", "headers": [(MARKUP, MARKUP), ("none", None)]},
-    {"key": "deleted", "value": None},
-    {"key": b"\xff\x00", "value": b"\x89PNG\r\n"},
-    {"key": "long", "value": "x" * 20_000},
-    {"key": "a\u202eb", "value": "one\ntwo\x1b[0m"},
-    {"key": "", "value": '{"id":12345678901234567890,"tags":["a,b",{}]}'},
-    {"key": "late", "value": "far off", "timestamp": 2**62},
-]
-
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-def visit(window):
-    """Opens a node's console, and fails the test for any error, dialog or foreign request."""
-    faults, listeners = [], {}
-
-    def open_console(node, address="", expected=None):
-        """`expected` is part of the errors that the test is going to cause."""
-        origin = f"http://127.0.0.1:{http_port(node)}/"
-        listeners.update(
-            console=lambda it: expected and expected in it.text or faults.append(it.text),
-            pageerror=lambda error: faults.append(error),
-            dialog=lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
-            request=lambda it: it.url.startswith(origin) or faults.append(it.url),
-        )
-        for event, listener in listeners.items():
-            window.on(event, listener)
-        window.set_viewport_size({"width": 1100, "height": 700})
-        window.emulate_media(color_scheme="light")
-        window.goto(f"{origin}#/{address}")
-        return window
-
-    yield open_console
-    injected = window.locator("main :is(img, script, b)").count()
-    for event, listener in listeners.items():
-        window.remove_listener(event, listener)
-    window.evaluate("localStorage.clear()")
-    window.goto("about:blank")
-    window.unroute_all(behavior="ignoreErrors")
-    assert (faults, injected) == ([], 0)
-
-
-@pytest.fixture(scope="module")
-def stocked(tmp_path_factory):
-    settings = with_http(num_shards=2) | PROMPT_CLEANUP
-    with Cluster(tmp_path_factory.mktemp("console"), settings=settings) as cluster:
-        cluster.create(2, name="orders", config={"retention.ms": 86_400_000})
-        cluster.create(120, name="wide")
-        cluster.create(name="odd")
-        write(cluster, "orders", [{"value": value, "partition": 0} for value in numbered(60)])
-        write(cluster, "odd", ODD_RECORDS)
-        assert len(values(cluster, "odd", client_id=HOSTILE)) == len(ODD_RECORDS)
-        commit(cluster, "billing", "orders", 18)
-        commit(cluster, HOSTILE, "odd", 2)
-        yield cluster
 
 
 @pytest.fixture
 def node(stocked):
     return stocked.brokers[1]
-
-
-def commit(cluster, name, topic, offset):
-    group = Group(cluster.brokers[1], name)
-    eventually(lambda: group.commit(topic, offset) == wire.NONE, "the group commits")
-
-
-def tab(page, name):
-    link = page.get_by_role("navigation").get_by_role("link", name=name)
-    link.click()
-    expect(link).to_have_attribute("aria-current", "page")
-    settle(page)
-
-
-def settle(page):
-    expect(page.locator("main:not([aria-busy]) h1")).to_be_attached()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def card(page, title):
-    return page.get_by_role("region", name=title, exact=True)
-
-
-def figure(page, label):
-    return page.get_by_role("group", name=label, exact=True).locator(".figure")
-
-
-def cells(within, text):
-    return within.locator("tbody tr").filter(has_text=text).locator("td")
 
 
 def test_every_file_of_the_console_is_built_in(node):
@@ -130,7 +46,7 @@ def test_the_overview_shows_health_and_live_traffic(visit, stocked, node):
     expect(card(page, "Cluster").locator(".verdict")).to_have_text("Healthy")
     expect(card(page, "Cluster")).to_contain_text(stocked.id)
     expect(cells(card(page, "Brokers"), "this node")).to_contain_text(
-        ["controller", "Up", f"127.0.0.1:{node.port}"]
+        [f"controller127.0.0.1:{node.port}", "Up"]
     )
     expect(card(page, "Shards").locator("tbody tr")).to_have_count(2)
     expect(card(page, "Disk space")).to_contain_text(str(node.data))
@@ -149,28 +65,41 @@ def test_the_overview_shows_health_and_live_traffic(visit, stocked, node):
     throughput = card(page, "Throughput")
     expect(throughput.locator(".line").first).to_have_attribute("d", re.compile(r"^M[\d.,]+L"))
     throughput.get_by_role("img").first.press("ArrowLeft")
-    expect(card(page, "Latency").locator(".aside")).to_have_text(re.compile(r"at \d\d:\d\d:\d\d"))
+    expect(card(page, "Latency in the broker").locator(".aside")).to_have_text(
+        re.compile(r"at \d\d:\d\d:\d\d")
+    )
     press(page, "5 min")
     expect(throughput).to_contain_text("5 min ago")
 
 
-def test_rates_and_quantiles_come_from_differences_and_break_at_a_restart(visit, node):
-    script = """async (first) => {
-        const timeline = new (await import("./rates.js")).Timeline();
-        const later = (uptime, produced, slow) => {
-            const node = structuredClone(first);
-            node.uptime_seconds += uptime;
-            node.totals.produced_bytes += produced;
-            node.latency.produce.counts[2] += 100;
-            node.latency.produce.counts[6] += slow;
-            return node;
-        };
-        const answers = [first, later(2, 4096, 0), later(3, -1, 10), later(-0.001, 9000, 0)];
-        answers.forEach((node, at) => timeline.add(node, 1000 * at));
-        return timeline.points.map(({rates}) => rates && [rates.produced, rates.produce.p50]);
-    }"""
-    points = visit(node).evaluate(script, get_json(node, "/api/node"))
-    assert points == [None, [pytest.approx(2048), 48], [None, 768], None]
+def test_throughput_goes_on_when_a_topic_is_deleted(visit, stocked, node):
+    client, doomed = RawClient(node), [stocked.create() for _ in range(20)]
+    for topic in doomed:
+        assert client.produce(topic, wire.batch([b"x" * (MIB // 2)])).error == wire.NONE
+    before = get_json(node, "/api/node")["totals"]["produced_bytes"]
+    page = visit(node)
+    admin = stocked.admin()
+    for deletion in admin.delete_topics(doomed).values():
+        deletion.result(30)
+    assert get_json(node, "/api/node")["totals"]["produced_bytes"] == before
+    expect(figure(page, "Produced")).to_have_text(re.compile(r"^[\d.]+ [KM]iB/s$"))
+    expect(card(page, "Throughput").locator(".line").first).to_have_attribute(
+        "d", re.compile(r"^M[^M]+$")
+    )
+
+
+def test_the_focus_follows_a_row_that_moves(visit, stocked, node):
+    page = visit(node, "topics")
+    link = page.get_by_role("link", name="orders")
+    link.focus()
+    first = stocked.create(name="a-topic-that-sorts-first-and-is-long-" + "x" * 80 + "-ending-7")
+    end = page.get_by_role("link", name=first).locator(".text").last
+    expect(end).to_be_in_viewport(ratio=1)
+    expect(end).to_contain_text("ending-7")
+    expect(link).to_be_focused()
+    page.evaluate("location.hash = '#/topics?topics.sort=Partitions'")
+    expect(page.locator("tbody tr").first).to_contain_text("wide")
+    expect(link).to_be_focused()
 
 
 def test_topics_are_searched_sorted_and_paged(visit, node):
@@ -188,7 +117,9 @@ def test_topics_are_searched_sorted_and_paged(visit, node):
     expect(page.locator(".pager")).to_contain_text("1–50 of 120")
     press(page, "Last")
     expect(page.locator("tbody tr")).to_have_count(20)
-    expect(cells(page, "119")).to_have_text(["119", "In sync", "1", "1", "1", "0", "Browse"])
+    expect(cells(page, "119")).to_have_text(
+        ["119", "In sync", "1", "1", "1", "0", "0", "0", "0 B", "Browse"]
+    )
     page.go_back()
     expect(search).to_have_value("WID")
     search.fill("orders")
@@ -236,7 +167,7 @@ def test_a_strip_shows_what_was_evicted_and_the_group_that_is_there(visit, stock
     whole, pin = strip.bounding_box(), page.locator(".pin").bounding_box()
     assert (pin["x"] - whole["x"]) / whole["width"] == pytest.approx(0.25, abs=0.02)
     page.locator(".log").get_by_role("link", name="backfill").click()
-    expect(figure(page, "Cache here")).to_have_text("Out of the cache")
+    expect(figure(page, "Cache")).to_have_text("Out of the cache")
 
 
 def test_a_group_shows_its_lag_and_leads_to_its_next_record(visit, node):
@@ -244,10 +175,10 @@ def test_a_group_shows_its_lag_and_leads_to_its_next_record(visit, node):
     expect(cells(page, "billing")).to_contain_text(["Empty", "orders", "Broker 1", "42"])
     page.get_by_role("link", name="billing").click()
     expect(figure(page, "Lag")).to_have_text("42")
-    committed, uncommitted = ["orders", "0", "18", "60", "42"], ["orders", "1", "\u2013", "0", "0"]
-    link = "Next to read"
-    expect(cells(page, "orders")).to_have_text([*committed, link, *uncommitted, link])
-    page.get_by_role("link", name=link).first.click()
+    committed = ["orders", "0", "18", "60", re.compile(r"\d s|min"), "42"]
+    uncommitted = ["orders", "1", "\u2013", "0", "0 s", "0"]
+    expect(cells(page, "orders")).to_have_text([*committed, *uncommitted])
+    page.get_by_role("link", name="0", exact=True).click()
     expect(page.locator(".record .value").first).to_have_text("00000018")
 
 
@@ -265,80 +196,6 @@ def test_hostile_client_ids_and_group_names_stay_text_and_work_in_links(visit, n
     assert page.title().startswith(HOSTILE_SHOWN)
 
 
-def test_records_are_shown_as_text_whatever_they_hold(visit, node):
-    page = visit(node, "records?topic=orders")
-    page.get_by_role("combobox", name="Topic").select_option("odd")
-    keys = [MARKUP, "deleted", r"binary\xff\x00", "long", r"a\u{202e}b", "empty", "late"]
-    expect(page.locator(".record .key")).to_have_text(keys)
-    expect(page.locator(".record .value")).to_contain_text(
-        [f"<b>{MARKUP}</b>", "tombstone", r"binary\x89PNG\r\n", "cutxxx", r"one\ntwo\u{1b}[0m"]
-    )
-    records = page.locator(".record")
-    records.first.get_by_role("button").focus()
-    page.keyboard.press("Enter")
-    for record in records.all()[3:]:
-        record.get_by_role("button").press("Space")
-    expect(records.nth(0).locator("pre")).to_have_text([MARKUP, f"<b>{MARKUP}</b>"])
-    expect(records.nth(0).locator("dt, dd")).to_have_text([MARKUP, MARKUP, "none", "null"])
-    expect(records.nth(3)).to_contain_text("19.5 KiB · only the start is shown")
-    assert records.nth(4).locator("pre").last.text_content() == "one\ntwo\\u{1b}[0m"
-    assert records.nth(5).locator("pre").text_content() == (
-        '{\n  "id": 12345678901234567890,\n  "tags": [\n    "a,b",\n    {}\n  ]\n}'
-    )
-    expect(records.nth(6)).to_contain_text(re.compile(r"46116860184273\d{5} ms"))
-
-
-def expect_offsets(page, offsets):
-    expect(page.locator(".record .offset")).to_have_text([str(offset) for offset in offsets])
-
-
-def test_records_are_paged_both_ways(visit, node):
-    page = visit(node, "records?topic=orders", expected="status of 400")
-    expect_offsets(page, range(35, 60))
-    expect(page.get_by_role("button", name="Newer")).to_be_disabled()
-    press(page, "Older")
-    expect_offsets(page, range(10, 35))
-    page.keyboard.press("Enter")
-    expect_offsets(page, range(10))
-    expect(page.get_by_role("button", name="Older")).to_be_disabled()
-    press(page, "Newer")
-    expect_offsets(page, range(10, 35))
-    page.get_by_label("From offset").fill("57")
-    press(page, "Read")
-    expect_offsets(page, range(57, 60))
-    for partition, says in [("1", "This partition is empty"), ("7", "cannot be read")]:
-        page.get_by_label("Partition").fill(partition)
-        press(page, "Read")
-        expect(page.locator(".empty")).to_contain_text(says)
-
-
-def test_paging_back_crosses_the_gaps_of_a_compacted_log(visit, stocked, node):
-    config = {"cleanup.policy": "compact", "max.compaction.lag.ms": 100}
-    topic = stocked.create(config=config)
-    write(stocked, topic, [{"key": b"%d" % min(n, 60), "value": b"v"} for n in range(2000)])
-    eventually(lambda: len(read(stocked, topic)) == 61, "the topic is compacted")
-    page = visit(node, f"records?topic={topic}")
-    expect_offsets(page, [*range(36, 60), 1999])
-    press(page, "Older")
-    expect_offsets(page, range(11, 36))
-
-
-def test_records_of_transactions_are_shown_and_their_markers_are_not(visit, node):
-    txn = TxnProducer(node)
-    topic = txn.create()
-    for number in range(30):
-        txn.write(topic, b"v")
-        txn.finish(number % 2 == 0)
-    page = visit(node, f"records?topic={topic.name}")
-    expect_offsets(page, range(10, 60, 2))
-    expect(page.get_by_role("button", name="Newer")).to_be_disabled()
-    press(page, "Older")
-    expect_offsets(page, range(0, 10, 2))
-    press(page, "Newer")
-    expect_offsets(page, range(10, 60, 2))
-    expect(page.get_by_role("button", name="Newer")).to_be_disabled()
-
-
 def test_every_page_fits_a_phone_and_follows_its_theme_until_switched(visit, node):
     page, light, dark = visit(node), "rgb(255, 255, 255)", "rgb(21, 25, 32)"
     first = page.locator(".card").first
@@ -349,6 +206,10 @@ def test_every_page_fits_a_phone_and_follows_its_theme_until_switched(visit, nod
         tab(page, name)
         expect(first).to_have_css("background-color", dark)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, name
+    for address in "topic?name=wide", "group?name=billing", "record?topic=odd&partition=0&offset=3":
+        page.evaluate("address => location.hash = `#/${address}`", address)
+        expect(page.locator(".crumb")).to_contain_text(address[:4], ignore_case=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
     press(page, "Dark theme")
     expect(first).to_have_css("background-color", light)
     page.reload()
@@ -375,7 +236,7 @@ def test_a_hidden_tab_asks_for_nothing(visit, node):
     assert page.evaluate("asked") == []
     page.evaluate("hide(false)")
     eventually(
-        lambda: set(page.evaluate("asked")) == {"api/node", "api/groups"}, "the page asks again"
+        lambda: set(page.evaluate("asked")) >= {"api/cluster", "api/groups"}, "the page asks again"
     )
 
 
@@ -392,7 +253,7 @@ def test_a_new_node_says_what_to_do_and_is_followed_through_a_restart(visit, sta
     page = visit(node, expected="net::ERR_")
     for name, says in [
         ("Topics", f"penstock topic create orders --partitions 6 -b 127.0.0.1:{node.port}"),
-        ("Cache", "holds no partitions yet"),
+        ("Cache", "no partitions yet"),
         ("Groups", "no groups yet"),
         ("Records", "no topics yet"),
         ("Overview", "penstock produce greetings"),
@@ -414,10 +275,9 @@ def test_a_controller_shows_the_cluster_and_a_broker_that_is_down(visit, start_c
     topic = cluster.create(on=[1, 2])
     page = visit(cluster.nodes[100])
     expect(card(page, "Cluster")).to_contain_text("Node 100")
-    expect(page.locator(".divider")).to_contain_text("only a controller")
-    expect(card(page, "Throughput")).to_have_count(0)
+    expect(card(page, "Shards").locator("tbody tr")).to_have_count(4)
     cluster.brokers[2].kill()
-    for name in ("Cache", "Groups", "Records"):
+    for name in ("Groups", "Records"):
         tab(page, name)
         expect(page.locator(".empty")).to_contain_text("This node is only a controller")
     tab(page, "Overview")
@@ -425,7 +285,7 @@ def test_a_controller_shows_the_cluster_and_a_broker_that_is_down(visit, start_c
         ["Broker 2 is down", "1 partition with a replica out of sync"]
     )
     page.get_by_role("link", name="1 partition").click()
-    expect(cells(page, topic)).to_have_text([topic, "1 under-replicated", "1", "2"])
+    expect(cells(page, topic)).to_contain_text([topic, "1 under-replicated", "1", "2", "0 B"])
     page.get_by_role("link", name=topic).click()
     expect(page.locator(".replica.leader")).to_have_text("1")
     expect(page.locator(".replica.out-of-sync")).to_have_text("2")

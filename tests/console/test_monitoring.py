@@ -238,7 +238,7 @@ def test_a_frozen_follower_shows_as_a_wait_and_in_the_isr_and_elections(start_cl
     controller = cluster.nodes[100]
     assert get(controller, "/ready").status == 200
     assert (Scrape(controller)("active_controller"), Scrape(two)("active_controller")) == (1, 0)
-    assert "only a controller" in get(controller, f"/api/records?topic={topic}").text
+    assert len(get_json(controller, f"/api/records?topic={topic}")["records"]) == 1
     controller.kill()
     eventually(lambda: "no controller answers" in get(two, "/ready").text, "the node is not ready")
     assert get(two, "/health").status == 200

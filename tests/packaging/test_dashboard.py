@@ -92,7 +92,7 @@ def series(tmp_path_factory):
         assert len(values(cluster, topic)) == 10
         client, group = RawClient(node), Group(node)
         assert client.refusal(unknown_topic(), wire.batch([b"lost"])) != wire.NONE
-        eventually(lambda: group.commit(topic, 5) == wire.NONE, "the group commits")
+        eventually(lambda: group.commit(topic, 10) == wire.NONE, "the group commits")
         transactor = TxnProducer(node)
         transactor.write(transactor.create(), b"open")
         damaged = cluster.create()
@@ -104,8 +104,8 @@ def series(tmp_path_factory):
         )
         # A long poll produces samples for the stage `wait`.
         client.fetch(topic, 10, wait_ms=20)
-        # The console's route scans the page cache ten times as often as a scrape does.
-        eventually(lambda: '"safe"' in get(node, "/api/groups").text, "its pace is known")
+        # This route scans the page cache ten times as often as a scrape does.
+        eventually(lambda: '"safe"' in get(node, "/api/cache").text, "its pace is known")
         found = defaultdict(list, up=[TARGET])
         for family in Scrape(node).families:
             for sample in family.samples:
@@ -219,6 +219,7 @@ CASES = {
         FETCHED % "disk": ("0+1000x60", "0+600000000x60"),
         FETCHED % "cache": ("0+1000x60", "0+600000000x60"),
     },
+    "GroupFarBehind": {"penstock_group_lag_seconds": ("5x60", "1000+60x60")},
     "GroupLagGrowing": {"penstock_group_lag_records": ("900000-5000x60", "20000+5000x60")},
     "TransactionHoldsPartition": {"penstock_oldest_transaction_seconds": ("0+15x60", "0+60x60")},
     "SurveyIncomplete": {"penstock_survey_complete": ("1x55 0x4", FLAT)},

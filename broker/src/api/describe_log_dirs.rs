@@ -1,5 +1,5 @@
 //! DescribeLogDirs: this node's data directories, and the size of each replica in them. On
-//! request the response has the page cache report instead.
+//! request the response has the page cache report or the console's report instead.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::protocol::{CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG};
+use penstock_core::protocol::{CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG, NODE_REPORT_TAG};
 use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
@@ -17,7 +17,7 @@ use crate::message::{PartitionRequest, Pool, QueryOutcome, QueryResult};
 use crate::node::Node;
 use crate::view::{Route, View};
 
-const MAX_CACHE_QUERY_BYTES: usize = 4 << 10;
+const MAX_QUERY_BYTES: usize = 4 << 10;
 
 impl Handler for DescribeLogDirsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
@@ -27,8 +27,10 @@ impl Handler for DescribeLogDirsRequest {
             return call
                 .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
         }
-        if let Some(query) = self.unknown_tagged_fields.get(&CACHE_REPORT_TAG) {
-            return reply_with_cache_report(query, call);
+        for tag in [CACHE_REPORT_TAG, NODE_REPORT_TAG] {
+            if let Some(query) = self.unknown_tagged_fields.get(&tag) {
+                return reply_with_report(tag, query, call);
+            }
         }
         let (view, node) = (call.ctx.view.clone(), call.ctx.node.clone());
         // Asking a filesystem for its free space may block.
@@ -41,21 +43,26 @@ impl Handler for DescribeLogDirsRequest {
     }
 }
 
-/// The report has only the groups' offsets that OffsetFetch would give this client.
-fn reply_with_cache_report(query: &[u8], call: &Call) -> Step {
+/// A cache report has only the groups' offsets that OffsetFetch would give this client.
+fn reply_with_report(tag: i32, query: &[u8], call: &Call) -> Step {
     let response = DescribeLogDirsResponse::default();
-    if query.len() > MAX_CACHE_QUERY_BYTES {
+    if query.len() > MAX_QUERY_BYTES {
         return call.reply(&response.with_error_code(ErrorCode::InvalidRequest.into()));
     }
     // A copy lets go of the request's buffer while the job waits.
     let query = Bytes::copy_from_slice(query);
-    call.reply_from(Pool::Monitoring, move |snapshot| {
+    let pool = if tag == CACHE_REPORT_TAG { Pool::Monitoring } else { Pool::Compute };
+    call.reply_from(pool, move |snapshot| {
         let may_see = |group: &str, topic: &str| {
             snapshot.may(Operation::Describe, (ResourceType::Group, group))
                 && snapshot.may_describe_topic(topic)
         };
-        match snapshot.node.cache_reporter.get().map(|it| it.report(&query, &may_see)) {
-            Some(Ok(report)) => response.with_unknown_tagged_field(CACHE_REPORT_TAG, report.into()),
+        let report = snapshot.node.reporter.get().map(|reporter| match tag {
+            CACHE_REPORT_TAG => reporter.cache_report(&query, &may_see),
+            _ => reporter.node_report(&query),
+        });
+        match report {
+            Some(Ok(report)) => response.with_unknown_tagged_field(tag, report.into()),
             Some(Err(code)) => response.with_error_code(code.into()),
             None => response,
         }

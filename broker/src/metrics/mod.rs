@@ -85,6 +85,8 @@ pub struct Counts {
     /// Errors by API key and error code.
     pub errors: BTreeMap<(i16, i16), u64>,
     pub topics: HashMap<TopicId, TopicCounts>,
+    /// The sum of the deleted topics that `topics` no longer has.
+    forgotten_topics: TopicCounts,
     pub clients: HashMap<Box<[u8]>, ClientCounts>,
     pub events: Events,
     next_client_sweep_ms: Millis,
@@ -109,7 +111,41 @@ impl std::ops::AddAssign for FetchedBytes {
     }
 }
 
+impl std::ops::AddAssign for TopicCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.produced_bytes += other.produced_bytes;
+        self.produced_records += other.produced_records;
+        self.by_consumers += other.by_consumers;
+        self.by_followers += other.by_followers;
+    }
+}
+
+impl TopicCounts {
+    pub fn consumed_bytes(&self) -> u64 {
+        self.by_consumers.cache + self.by_consumers.disk
+    }
+
+    /// The bytes that consumers and followers together fetched.
+    pub fn fetched(&self) -> FetchedBytes {
+        let mut both = self.by_consumers;
+        both += self.by_followers;
+        both
+    }
+}
+
 impl Counts {
+    /// The sum of all topics, deleted ones included, so that it never falls.
+    pub fn traffic(&self) -> TopicCounts {
+        let mut sum = self.forgotten_topics;
+        self.topics.values().for_each(|topic| sum += *topic);
+        sum
+    }
+
+    pub(crate) fn forget_topics(&mut self, is_deleted: impl Fn(&TopicId) -> bool) {
+        let deleted = self.topics.extract_if(|id, _| is_deleted(id));
+        deleted.for_each(|(_, topic)| self.forgotten_topics += topic);
+    }
+
     pub(crate) fn request(&mut self, stopwatch: &Stopwatch) {
         let key = stopwatch.api as usize;
         if self.requests.len() <= key {
@@ -163,12 +199,9 @@ impl Counts {
             *self.errors.entry(*key).or_default() += count;
         }
         for (id, theirs) in &other.topics {
-            let mine = self.topic(*id);
-            mine.produced_bytes += theirs.produced_bytes;
-            mine.produced_records += theirs.produced_records;
-            mine.by_consumers += theirs.by_consumers;
-            mine.by_followers += theirs.by_followers;
+            *self.topic(*id) += *theirs;
         }
+        self.forgotten_topics += other.forgotten_topics;
         for (id, theirs) in &other.clients {
             self.clients.entry(id.clone()).or_default().fetched += theirs.fetched;
         }

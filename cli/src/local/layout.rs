@@ -53,11 +53,11 @@ pub fn start_command(id: u16) -> String {
     format!("{} start {}", program.display(), settings_file(id))
 }
 
-/// The first node's HTTP listener: the override if there is one, or else the default if `--port` is
-/// the default and every node's HTTP port is free.
+/// The first node's HTTP listener: the override if there is one, or else the first that leaves a free
+/// port for each node. The search begins at the default, or with `--port` after the cluster's ports.
 fn first_console(
     nodes: u16,
-    first_port: u16,
+    taken: RangeInclusive<u16>,
     overrides: &[(String, String)],
 ) -> Result<Option<Endpoint>> {
     ensure!(
@@ -66,12 +66,13 @@ fn first_console(
          --override {HTTP_LISTENER}=HOST:PORT, from which they count up"
     );
     let Some((_, given)) = overrides.iter().rfind(|(key, _)| key.trim() == HTTP_LISTENER) else {
-        let usual =
-            Endpoint::parse(DEFAULT_HTTP_LISTENER).filter(|_| first_port == super::DEFAULT_PORT);
-        let are_free = |first: &Endpoint| {
-            (0..nodes).all(|step| TcpListener::bind((&*first.host, first.port + step)).is_ok())
-        };
-        return Ok(usual.filter(are_free));
+        let usual = Endpoint::parse(DEFAULT_HTTP_LISTENER).expect("the default is an address");
+        let from = if *taken.start() == super::DEFAULT_PORT { usual.port } else { *taken.end() };
+        let is_free =
+            |port: u16| !taken.contains(&port) && TcpListener::bind((&*usual.host, port)).is_ok();
+        let mut firsts = (from..=u16::MAX - nodes).chain(usual.port..from.min(u16::MAX - nodes));
+        let port = firsts.find(|first| (*first..first + nodes).all(is_free));
+        return Ok(port.map(|port| Endpoint { port, ..usual }));
     };
     let first = Endpoint::parse(given.trim());
     let fits = |first: &Endpoint| first.port > 0 && first.port.checked_add(nodes - 1).is_some();
@@ -109,7 +110,7 @@ impl<'a> Layout<'a> {
                  --port moves the ports, and the data goes under the working directory"
             );
         }
-        let console = first_console(nodes, first_port, overrides)?;
+        let console = first_console(nodes, first_port..=first_port + (ports - 1), overrides)?;
         Ok(Self { nodes, overrides, first_port, cpus, console })
     }
 

@@ -58,7 +58,7 @@ impl Connection {
     }
 
     /// Whether the SASL session is about to expire, so that a new connection is needed.
-    pub(super) fn is_expiring(&self) -> bool {
+    pub fn is_expiring(&self) -> bool {
         self.replace_at.is_some_and(|time| time <= Instant::now())
     }
 

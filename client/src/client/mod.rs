@@ -8,7 +8,7 @@ mod metadata;
 mod versions;
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -47,6 +47,8 @@ pub struct Client {
     host_name: Option<String>,
     /// The address that last responded to `call_any`, which is tried first next time.
     last_responder: Option<Endpoint>,
+    /// The brokers that are known not to respond, for which no request waits.
+    pub unresponsive: BTreeSet<NodeId>,
     /// The routes from the latest metadata. Every retry clears the leaders and the controller.
     pub(crate) brokers: BTreeMap<NodeId, Endpoint>,
     pub(crate) controller: Option<NodeId>,
@@ -133,6 +135,9 @@ impl Client {
 
     /// Sends a request to one broker, without retries.
     pub fn call<R: Request>(&mut self, broker: NodeId, request: &R) -> Result<R::Response> {
+        if self.unresponsive.contains(&broker) {
+            return Err(Error::Unavailable(format!("broker {broker} does not respond")));
+        }
         let address = self.brokers.get(&broker).cloned();
         let address =
             address.ok_or_else(|| Error::Unavailable(format!("broker {broker} is down")))?;
@@ -152,6 +157,7 @@ impl Client {
                     self.brokers.get(&broker).and_then(|at| self.connections.remove_entry(at));
                 client.connections.extend(open);
                 client.brokers = self.brokers.clone();
+                client.unresponsive = self.unresponsive.clone();
                 let work = &work;
                 let run = move || (work(&mut client, broker), client.connections);
                 (broker, std::thread::Builder::new().spawn_scoped(scope, run))

@@ -58,7 +58,7 @@ impl Client {
     }
 
     /// The timestamp of the first record from `offset` on that is not known to be aborted.
-    pub(crate) fn timestamp_from(
+    pub fn timestamp_from(
         &mut self,
         id: &TopicPartition,
         mut offset: Offset,

@@ -14,6 +14,13 @@ pub(super) struct Fetched {
     aborted: AbortedTransactions,
 }
 
+pub(super) struct DecodedBatch {
+    pub records: Vec<(Offset, Record)>,
+    /// The producer whose transaction the batch is in.
+    pub transaction_of: Option<penstock_core::ProducerId>,
+    pub is_aborted: bool,
+}
+
 impl Fetched {
     pub fn new(data: PartitionData) -> Self {
         Self { aborted: AbortedTransactions::of(&data), batches: data.records.unwrap_or_default() }
@@ -26,17 +33,34 @@ impl Fetched {
         id: &TopicPartition,
         position: &mut Offset,
     ) -> Result<Option<Vec<(Offset, Record)>>> {
+        Ok(self.next_any(id, position, false)?.map(|batch| batch.records))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// Like `next_batch`, but an aborted batch has its records too if `keeps_aborted`.
+    pub fn next_any(
+        &mut self,
+        id: &TopicPartition,
+        position: &mut Offset,
+        keeps_aborted: bool,
+    ) -> Result<Option<DecodedBatch>> {
         let from = *position;
         let damaged = |cause| Error::Invalid(format!("cannot read {id} at offset {from}: {cause}"));
         let batch =
             Batch::split_from(&mut self.batches).map_err(|fault| damaged(fault.to_string()))?;
         let Some(batch) = batch else { return Ok(None) };
-        let mut records = match self.aborted.includes(&batch.header, &batch.records) {
+        let is_aborted = self.aborted.includes(&batch.header, &batch.records);
+        let mut records = match is_aborted && !keeps_aborted {
             true => Vec::new(),
             false => batch::decode(&batch).map_err(damaged)?,
         };
         records.retain(|(offset, _)| *offset >= from);
         *position = from.max(batch.header.next_offset());
-        Ok(Some(records))
+        let transaction_of =
+            batch.header.producer().filter(|_| batch.header.is_transactional()).map(|it| it.0);
+        Ok(Some(DecodedBatch { records, transaction_of, is_aborted }))
     }
 }

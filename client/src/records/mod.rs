@@ -5,6 +5,7 @@ mod batch;
 mod consumer;
 mod fetch;
 mod fetched;
+mod inspect;
 mod producer;
 mod trim;
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 pub use crate::offsets::Isolation;
 pub use aborted::AbortedTransactions;
 pub use consumer::{Consumer, Polled, Start};
+pub use inspect::{Inspected, InspectedBatch, TxnState};
 pub use producer::Producer;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -19,7 +19,7 @@ const PARTITIONS_PER_REQUEST: usize = 500;
 impl Client {
     /// The open transactions in these partitions, not yet matched with transactional ids. Topics
     /// that are deleted meanwhile are left out.
-    pub(super) fn open_in(
+    pub(crate) fn open_in(
         &mut self,
         partitions: &[TopicPartition],
     ) -> Result<Vec<OpenTransaction>> {

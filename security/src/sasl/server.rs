@@ -72,6 +72,25 @@ fn conclude(user: String, token: Option<Vec<u8>>) -> SaslStep {
 }
 
 impl Realm<'_> {
+    /// The principal of a user whose password any enabled mechanism would accept. This hashes the
+    /// password, which takes milliseconds.
+    pub fn principal(&self, user: &str, password: &str) -> Option<String> {
+        let check = |mechanism: &Mechanism| match *mechanism {
+            Mechanism::Plain => plain(&format!("\0{user}\0{password}"), *self),
+            Mechanism::Scram(scram) => Some(SaslStep::Check(PasswordCheck {
+                user: user.into(),
+                password: password.to_string().into(),
+                configured: None,
+                stored: (scram, self.credential(user, scram)),
+            })),
+        };
+        self.settings.mechanisms.iter().filter_map(check).find_map(|step| {
+            let SaslStep::Check(check) = step else { return None };
+            let SaslStep::Accepted { principal, .. } = check.run() else { return None };
+            Some(principal)
+        })
+    }
+
     fn credential(&self, user: &str, scram: Scram) -> Arc<Credential> {
         self.access.credential(user, scram).cloned().unwrap_or(self.decoy(user, scram))
     }

@@ -1,10 +1,12 @@
-// This node's page cache: its contents, the groups about to fall out of it, and its hit rates.
+// The brokers' page caches: their contents, the groups about to fall out of them, and hit rates.
 
 import { href } from "../address.js";
 import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, percent } from "../format.js";
 import {
+  aged,
+  badge,
   bootstrap,
   card,
   empty,
@@ -18,7 +20,7 @@ import {
 } from "../parts/blocks.js";
 import { stripLegend, strips } from "../parts/strip.js";
 import { figures, found, paged, searchBox, table } from "../parts/table.js";
-import { name, text } from "../text.js";
+import { name, plain, text } from "../text.js";
 import { isInternal } from "./topics.js";
 
 /** @typedef {import("../api.js").CacheReport} CacheReport */
@@ -27,17 +29,22 @@ const MOST_LOGS = 500;
 
 /** @type {import("../console.js").Opener} */
 export function cache(query) {
-  const topic = query.get("topic");
+  const [topic, broker] = [query.get("topic"), query.get("broker")];
   return {
     title: "Cache",
-    load: () => ask("cache", { topic, limit: MOST_LOGS }),
+    load: () => ask("cache", { topic, broker: broker ?? "all", limit: MOST_LOGS }),
     draw: (report, { node }) => [
       heading(
         "Page cache",
-        `Node ${node.node_id} only: which parts of its replicas are in memory.`,
+        [
+          `Which parts of the replicas on ${broker === null ? "all brokers" : `broker ${plain(broker)}`} are in memory. `,
+          aged("This is", report.age_seconds),
+        ],
+        broker !== null && h("a.button", { href: href("cache", { topic }) }, "See all brokers"),
       ),
       notes(report.notes),
       summary(report),
+      report.nodes.length > 1 && brokers(report, topic),
       h("div.grid.thirds.ragged", h("div.wide", logs(report, topic, node)), forecasts(report)),
       h(
         "div.grid.halves",
@@ -59,12 +66,39 @@ function summary({ hits, ...report }) {
       hits.hit_rate === null ? "nothing fetched yet" : `${percent(hits.hit_rate)} since the start`,
     ),
     tile(
-      "History in memory",
-      duration(report.history_seconds),
-      report.holds_everything ? "the cache holds everything" : "in the partition with the least",
+      "A consumer may lag by",
+      allowedLag(report),
+      report.holds_everything
+        ? "every replica is wholly cached"
+        : "before it reads a disk, in the worst partition",
     ),
-    tile("Cached", bytes(report.resident_bytes), `of ${bytes(report.size_bytes)} on this node`),
-    tile("Room to grow", bytes(report.headroom_bytes), "before old pages must go"),
+    tile("Cached", bytes(report.resident_bytes), `of ${bytes(report.size_bytes)} in all replicas`),
+    tile("Room to grow", bytes(report.headroom_bytes), "on the broker with the least"),
+  );
+}
+
+/** @param {{holds_everything: ?boolean, history_seconds: ?number}} figures */
+function allowedLag({ holds_everything, history_seconds }) {
+  return holds_everything ? "any time" : duration(history_seconds);
+}
+
+/** @param {CacheReport} report @param {?string} topic */
+function brokers({ nodes }, topic) {
+  const identity = ({ node_id: broker, error }) => [
+    h("a", { href: href("cache", { topic, broker }) }, `Broker ${broker}`),
+    error && [" ", badge("bad", "No report")],
+  ];
+  return card(
+    "Brokers",
+    null,
+    table("brokers", nodes, [
+      { title: "Broker", cell: identity, by: (it) => it.node_id },
+      figures("Cached", (it) => it.resident_bytes, bytes),
+      { ...figures("Of", (it) => it.size_bytes, bytes), isMinor: true },
+      { ...figures("Room to grow", (it) => it.headroom_bytes, bytes), isMinor: true },
+      { title: "May lag by", cell: allowedLag, isNumber: true },
+      figures("Hit rate", (it) => it.hits?.recent_hit_rate, percent),
+    ]),
   );
 }
 
@@ -83,14 +117,11 @@ function logs({ partitions, partition_count }, topic, node) {
       filter,
       topic === null
         ? empty(
-            "This node holds no partitions yet",
+            "There are no partitions yet",
             "Write a record, and its partition appears here.",
             `echo hello | penstock produce greetings${bootstrap(node)}`,
           )
-        : empty(
-            "This node holds no replica of that topic",
-            "Open the console of a broker that does.",
-          ),
+        : empty("No replica of that topic is here"),
     );
   }
   const describe = (log) =>
@@ -130,9 +161,9 @@ function forecasts({ groups }) {
   ];
   return card(
     "Groups",
-    "on the replicas read here",
+    "on the replicas that they read",
     groups.length === 0
-      ? empty("No group reads from this node", "A group appears once it commits an offset.")
+      ? empty("No group has committed here", "A group appears once it commits an offset.")
       : table("forecasts", groups, columns, { size: 10, order }),
   );
 }

@@ -2,8 +2,9 @@
 
 import { ask } from "../api.js";
 import { h } from "../dom.js";
-import { UNKNOWN, count, plural } from "../format.js";
+import { UNKNOWN, count, duration, plural } from "../format.js";
 import {
+  aged,
   badge,
   card,
   empty,
@@ -15,16 +16,49 @@ import {
   outlookBadge,
   topicLink,
 } from "../parts/blocks.js";
-import { found, searchBox, table } from "../parts/table.js";
+import { figures, found, searchBox, table } from "../parts/table.js";
 import { text } from "../text.js";
 
 const LISTED_TOPICS = 2;
 
 /** @param {import("../api.js").Group} group */
 export function stateBadge({ state }) {
+  if (state === "Unknown") return badge("bad", "Coordinator unreachable");
   const tone = state === "Stable" ? "good" : ["Empty", "Dead"].includes(state) ? "quiet" : "warn";
   return badge(tone, text(state.replace(/(?<=[a-z])[A-Z]/g, (first) => ` ${first.toLowerCase()}`)));
 }
+
+/** @param {import("../api.js").Group} group */
+export function trendBadge({ trend, last_seen }) {
+  const trends = {
+    growing: ["warn", "Growing"],
+    shrinking: ["good", "Shrinking"],
+    steady: ["quiet", "Steady"],
+  };
+  if (last_seen)
+    return `was ${count(last_seen.lag_records)}, ${duration(last_seen.age_seconds)} ago`;
+  return trend ? badge(...trends[trend]) : UNKNOWN;
+}
+
+/**
+ * Each group's outlook over all brokers. It is loaded beside the groups, which do not wait for it.
+ * @param {import("../console.js").Status} status
+ */
+export function outlooks(status) {
+  let [byName, isLoading] = [new Map(), false];
+  return {
+    of: (name) => byName.get(name) ?? {},
+    async load() {
+      if (isLoading || !status.node.has_figures) return;
+      isLoading = true;
+      const report = await ask("cache", { broker: "all", limit: 0 }).catch(() => null);
+      [byName, isLoading] = [new Map(report?.groups.map((it) => [it.group, it])), false];
+    },
+  };
+}
+
+/** @type {import("../parts/table.js").Column<{lag_seconds: ?number}>} */
+export const AGE_COLUMN = figures("Lag in time", (it) => it.lag_seconds, duration);
 
 /**
  * A column of lags, each with a bar against the longest.
@@ -32,13 +66,7 @@ export function stateBadge({ state }) {
  */
 export function lagColumn(rows) {
   const longest = rows.reduce((most, row) => Math.max(most, row.lag_records), 1);
-  const cell = ({ lag_records: lag }) =>
-    h(
-      "div.gauge.long",
-      { title: lag === null && "A partition is offline" },
-      meter(lag / longest),
-      count(lag),
-    );
+  const cell = ({ lag_records: lag }) => h("div.gauge.long", meter(lag / longest), count(lag));
   return { title: "Lag in records", isNumber: true, by: (row) => row.lag_records, cell };
 }
 
@@ -52,40 +80,59 @@ function topics({ topics }) {
   ];
 }
 
-/** @param {import("../api.js").Group[]} all */
-function list(all) {
+/**
+ * @param {import("../api.js").Group[]} all
+ * @param {false | ((name: string) => import("../api.js").Forecast)} forecast
+ */
+function list(all, forecast) {
   const describe = (group) => [group.name, group.state, ...group.topics].join(" ");
   const coordinator = (group) => `Broker ${group.coordinator}`;
-  return table("groups", found("groups", all, describe), [
-    { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
-    { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
-    { title: "Topics", cell: topics, isMinor: true },
-    { title: "Coordinator", cell: coordinator, by: (it) => it.coordinator, isMinor: true },
-    { title: "Cache here", cell: outlookBadge, by: (it) => outlook(it).rank, isDescending: true },
-    lagColumn(all),
-  ]);
+  return table(
+    "groups",
+    found("groups", all, describe),
+    [
+      { title: "Group", cell: (it) => groupLink(it.name), by: (it) => it.name },
+      { title: "State", cell: stateBadge, by: (it) => it.state, isMinor: true },
+      { title: "Topics", cell: topics, isMinor: true },
+      { title: "Coordinator", cell: coordinator, by: (it) => it.coordinator, isMinor: true },
+      forecast && {
+        title: "Cache",
+        cell: (it) => outlookBadge(forecast(it.name)),
+        by: (it) => outlook(forecast(it.name)).rank,
+        isDescending: true,
+        isMinor: true,
+      },
+      { title: "Trend", cell: trendBadge, by: (it) => it.trend, isMinor: true },
+      AGE_COLUMN,
+      lagColumn(all),
+    ],
+    { key: (it) => it.name },
+  );
 }
 
 /** @type {import("../console.js").Opener} */
-export function groups() {
+export function groups(_, status) {
+  const cache = outlooks(status);
   return {
     title: "Groups",
-    load: () => ask("groups"),
+    load: () => (cache.load(), ask("groups")),
     draw: (answer, { node }) => [
-      heading(
-        "Consumer groups",
-        `Lag across the cluster, by committed offsets. “Cache here” is node ${node.node_id}'s.`,
-      ),
+      heading("Consumer groups", [
+        "Lag counts from the committed offsets. ",
+        aged("It is", answer.age_seconds),
+      ]),
       notes(answer.notes),
       card(
         plural(answer.groups.length, "group"),
         answer.groups.length > 0 && searchBox("groups", "Search groups and topics"),
-        answer.groups.length === 0
-          ? empty(
-              "There are no groups yet",
-              "One appears when a consumer with a group.id joins or commits.",
-            )
-          : list(answer.groups),
+        answer.groups.length > 0
+          ? list(answer.groups, node.has_figures && cache.of)
+          : answer.notes.length > 0
+            ? empty("The groups are not known", "Some of their coordinators cannot be reached.")
+            : empty(
+                "There are no groups yet",
+                "One appears when a consumer with a group.id joins or commits.",
+              ),
       ),
     ],
   };

@@ -56,6 +56,28 @@ export function empty(what, advice, command) {
   return h("div.empty", h("strong", what), h("p.muted", advice), command && h("code", command));
 }
 
+/**
+ * Says how old some figures are, once that is more than a refresh explains.
+ * @param {string} what @param {?number} seconds
+ */
+export function aged(what, seconds) {
+  return seconds >= 5 && `${what} as of ${duration(seconds)} ago`;
+}
+
+/**
+ * Buttons of which one is pressed.
+ * @template Value
+ * @param {string} label @param {[Value, string][]} choices @param {Value} chosen
+ * @param {(value: Value) => void} pick
+ */
+export function segments(label, choices, chosen, pick) {
+  const button = ([value, words]) => {
+    const props = { type: "button", "aria-pressed": String(value === chosen) };
+    return h("button", { ...props, onclick: () => pick(value) }, words);
+  };
+  return h("div.segments", { role: "group", "aria-label": label }, choices.map(button));
+}
+
 /** Warnings from the node. @param {string[]} lines */
 export function notes(lines) {
   const item = (line) => h("li", text(line));
@@ -83,7 +105,7 @@ export function bootstrap({ brokers, node_id }) {
 }
 
 /**
- * Whether a group will stay in this node's page cache. A higher rank is worse.
+ * Whether a group will stay in the page cache. A higher rank is worse.
  * @param {import("../api.js").Forecast} forecast
  * @returns {{tone: Tone, words: string, rank: number}}
  */
@@ -100,7 +122,7 @@ export function outlook({ outlook, falls_out_in_seconds: seconds, is_stopped }) 
     case "safe":
       return { tone: "good", words: "Stays in the cache", rank: 0 };
     default:
-      return { tone: "quiet", words: "Not read from this node", rank: -1 };
+      return { tone: "quiet", words: "Not known", rank: -1 };
   }
 }
 

@@ -1,27 +1,25 @@
-// A line chart of the timeline. All charts share a cursor, moved by the pointer or the arrow keys.
+// A line chart over time. All charts share a cursor, moved by the pointer or the arrow keys.
 
 import { redraw } from "../address.js";
 import { h } from "../dom.js";
-import { clock, duration, length } from "../format.js";
-import { card } from "./blocks.js";
+import { duration, length } from "../format.js";
 
 /**
- * @typedef {import("../rates.js").Rates} Rates
- * @typedef {object} Series
- * @property {string} label
- * @property {(rates: Rates) => ?number} value
- * @property {(rates: ?Rates) => string} [detail]
- * @typedef {object} Chart
+ * @typedef {object} Plot
  * @property {string} title
- * @property {Series[]} series
+ * @property {number[]} ages Each point's age in seconds, the oldest first.
+ * @property {(?number)[][]} lines Each line's value at each point. Null breaks the line.
+ * @property {boolean[]} [gaps] The points at which some of the figures are missing.
+ * @property {number} span The seconds from the left edge to the right.
  * @property {(value: ?number) => string} format
  * @property {(most: number) => number} top The top of the scale, for the highest value.
  * @property {string} idle The text to show when there is nothing to draw.
  */
 
+const COLOURS = 6;
 const [WIDTH, HEIGHT] = [1000, 100];
 
-/** How long before the latest point the cursor stands, in milliseconds. @type {?number} */
+/** The age in seconds at which the cursor stands. @type {?number} */
 let cursor = null;
 
 /** Rounds up to a number that halves neatly. @param {number} value */
@@ -37,10 +35,19 @@ export function roundUpBytes(value) {
   return unit * (rounded >= 1000 ? Math.ceil(rounded / 1024) * 1024 : rounded);
 }
 
-/** @param {?number} ageMs */
-function moveCursor(ageMs) {
-  if (ageMs === cursor) return;
-  cursor = ageMs;
+/** @param {number} index */
+export const seriesClass = (index) => `series-${index % COLOURS}`;
+
+/** The index of the point that the cursor is at, or -1. @param {number[]} ages */
+export function picked(ages) {
+  const distances = ages.map((age) => Math.abs(age - cursor));
+  return cursor === null ? -1 : distances.indexOf(Math.min(...distances));
+}
+
+/** @param {?number} age */
+function moveCursor(age) {
+  if (age === cursor) return;
+  cursor = age;
   redraw();
 }
 
@@ -54,41 +61,32 @@ function stretches(places) {
   return all.filter((stretch) => stretch.length > 0);
 }
 
-/** @param {Chart} chart @param {import("../rates.js").Timeline} timeline @param {number} spanMs */
-export function chart({ title, series, format, top, idle }, timeline, spanMs) {
-  const points = timeline.points.filter(({ at }) => timeline.at - at <= spanMs);
-  const across = (at) => 1 - (timeline.at - at) / spanMs;
-  const values = series.map(({ value }) => points.map(({ rates }) => rates && value(rates)));
-  const ceiling = top(Math.max(0, ...values.flat()));
-  const away = ({ at }) => Math.abs(timeline.at - cursor - at);
-  const picked = cursor === null ? null : points.reduce((a, b) => (away(b) < away(a) ? b : a));
-  const shown = picked ? picked.rates : timeline.recent;
-
-  const lines = values.map((line, index) => {
+/** @param {Plot} plot */
+export function chart({ title, ages, lines, gaps = [], span, format, top, idle }) {
+  const across = (age) => Math.max(0, 1 - age / span);
+  const [ceiling, at] = [top(Math.max(0, ...lines.flat())), picked(ages)];
+  const paths = lines.map((line, index) => {
     const runs = stretches(
       line.map((value, at) => ({
-        x: (WIDTH * across(points[at].at)).toFixed(1),
+        x: (WIDTH * across(ages[at])).toFixed(1),
         y: value === null ? null : (HEIGHT * (1 - value / ceiling)).toFixed(2),
       })),
     );
     const corners = (run) => run.map(({ x, y }) => `${x},${y}`).join("L");
     const area = (run) => `M${run[0].x},${HEIGHT}L${corners(run)}V${HEIGHT}Z`;
-    const tone = { class: `series-${index}` };
+    const tone = { class: seriesClass(index) };
     return [
-      h("path.area", { ...tone, d: runs.map(area).join("") }),
+      lines.length <= 2 && h("path.area", { ...tone, d: runs.map(area).join("") }),
       // The empty step draws a lone point as a dot.
       h("path.line", { ...tone, d: runs.map((run) => `M${corners(run)}h0`).join("") }),
     ];
   });
-  const readouts = series.map(({ label, value, detail }, index) =>
-    h(
-      "div.readout",
-      { role: "group", "aria-label": label },
-      h("div.muted", h("span.swatch", { class: `series-${index}` }), label),
-      h("div.figure", format(shown && value(shown))),
-      h("div.detail", detail?.(shown)),
-    ),
-  );
+  const gap = (isGap, at) => {
+    const [from, to] = [ages[at - 1] ?? span, ages[at]].map((age) =>
+      (WIDTH * across(age)).toFixed(1),
+    );
+    return isGap ? `M${from},0H${to}V${HEIGHT}H${from}Z` : "";
+  };
   const plot = h(
     "div.plot",
     {
@@ -97,35 +95,32 @@ export function chart({ title, series, format, top, idle }, timeline, spanMs) {
       "aria-label": `${title} over time. The arrow keys move through it.`,
       onpointermove({ currentTarget, clientX }) {
         const { right, width } = currentTarget.getBoundingClientRect();
-        moveCursor(Math.round(((right - clientX) / width) * (spanMs / 1000)) * 1000);
+        moveCursor(Math.round(((right - clientX) / width) * span));
       },
       onkeydown(event) {
-        const way = { ArrowLeft: 1, ArrowRight: -1 }[event.key];
+        const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
         if (event.key === "Escape") moveCursor(null);
         if (!way || event.altKey) return;
         event.preventDefault();
-        const oldest = timeline.at - points[0].at;
-        moveCursor(Math.min(oldest, Math.max(0, (cursor ?? 0) + (way * spanMs) / 60)));
+        moveCursor(ages[at < 0 ? ages.length - 1 : at + way] ?? cursor);
       },
       onpointerleave: () => moveCursor(null),
       onblur: () => moveCursor(null),
     },
-    h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" }, lines),
-    picked && h("span.cursor", { style: { left: length(across(picked.at)) } }),
-    values.flat().every((value) => value === null) &&
-      h("span.idle", timeline.recent ? idle : "Measuring…"),
-  );
-
-  return card(
-    title,
-    picked ? `at ${clock(picked.at)}` : "last 10 s",
-    h("div.readouts", readouts),
     h(
-      "div.chart",
-      h("div.scale", [format(ceiling), format(ceiling / 2), "0"].map(label)),
-      plot,
-      h("div.times", [`${duration(spanMs / 1000)} ago`, "now"].map(label)),
+      "svg",
+      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" },
+      h("path.gap", { d: gaps.map(gap).join("") }),
+      paths,
     ),
+    at >= 0 && h("span.cursor", { style: { left: length(across(ages[at])) } }),
+    lines.flat().every((value) => value === null) && h("span.idle", idle),
+  );
+  return h(
+    "div.chart",
+    h("div.scale", [format(ceiling), format(ceiling / 2), "0"].map(label)),
+    plot,
+    h("div.times", [`${duration(span)} ago`, "now"].map(label)),
   );
 }
 

@@ -15,10 +15,13 @@ const STAGES = [
   ["send", "Send", "Waiting for its socket to take the response"],
 ];
 
-/** @param {import("../rates.js").Timeline} timeline */
-export function stages({ node, recent }) {
+/**
+ * @param {?import("../api.js").Rates} recent
+ * @param {import("../api.js").Facts[]} facts Those of the brokers that the rates are of.
+ */
+export function stages(recent, facts) {
   const share = (kind, stage) => {
-    const spent = (name) => recent?.[kind].stages.get(name) ?? 0;
+    const spent = (name) => new Map(recent?.[kind].stages).get(name) ?? 0;
     const total = STAGES.reduce((sum, [name]) => sum + spent(name), 0);
     return total > 0 ? spent(stage) / total : null;
   };
@@ -34,11 +37,15 @@ export function stages({ node, recent }) {
       ["produce", "fetch"].map((kind, index) => cell(share(kind, stage), index)),
     );
   const head = ["Stage", "Produce", "Consumer fetch"].map((it) => h("th", { scope: "col" }, it));
-  const { slow_requests, errors } = node.totals;
+  const total = (key) =>
+    facts.length ? count(facts.reduce((sum, it) => sum + it[key], 0)) : count(null);
   return card(
     "Where request time goes",
     "last 10 s",
     h("table.stages", h("thead", h("tr", head)), h("tbody", STAGES.map(row))),
-    h("footer.detail", `Since the start: ${count(slow_requests)} slow, ${count(errors)} refused`),
+    h(
+      "footer.detail",
+      `Since the start: ${total("slow_requests")} slow, ${total("errors")} refused`,
+    ),
   );
 }

@@ -3,7 +3,7 @@
 import { href } from "../address.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, length, percent, plural } from "../format.js";
-import { plain, text } from "../text.js";
+import { name, plain } from "../text.js";
 import { outlook } from "./blocks.js";
 
 /** @typedef {import("../api.js").Log} Log @typedef {import("../api.js").Reader} Reader */
@@ -48,7 +48,7 @@ function groupsOn(log) {
         title: [first, ...rest].slice(0, 12).map(describe).join("\n"),
         style: { left: length(place(first)) },
       },
-      text(first.group),
+      name(first.group),
       rest.length > 0 && h("span.more", `+${count(rest.length)}`),
     ),
   );
@@ -62,19 +62,18 @@ function row(log) {
     h("span", cached > 0 && h("i", { style: { opacity: (0.2 + 0.8 * cached).toFixed(2) } })),
   );
   const id = `${log.topic}-${log.partition}`;
-  const history = log.history_seconds === null ? "no history" : duration(log.history_seconds);
+  const isWhole = log.resident_bytes >= log.size_bytes;
+  const history = isWhole ? "all of it" : `last ${duration(log.history_seconds)}`;
   return h(
     "li.log",
-    { "aria-label": id },
+    { "aria-label": id, "data-key": `${id} ${log.node_id}` },
     h(
       "div.log-name",
+      h("a", { href: href("topic", { name: log.topic }) }, name(id)),
       h(
-        "a",
-        { href: href("topic", { name: log.topic }), title: id },
-        text(log.topic),
-        h("span.muted", `-${log.partition}`),
+        "div.detail",
+        `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"} on ${log.node_id}`,
       ),
-      h("div.detail", `${bytes(log.size_bytes)} · ${log.is_leader ? "leader" : "follower"}`),
     ),
     h(
       "div.track",

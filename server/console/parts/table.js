@@ -83,9 +83,10 @@ export function paged(id, rows, size, draw) {
  * @param {string} id
  * @param {Row[]} rows
  * @param {(Column<Row> | false)[]} wanted
- * @param {{size?: number, order?: string}} [options] The order is a column's title.
+ * @param {{size?: number, order?: string, key?: (row: Row) => string | number}} [options] The order
+ *   is a column's title. The key lets the focus follow a row whose links read like other rows'.
  */
-export function table(id, rows, wanted, { size = 50, order } = {}) {
+export function table(id, rows, wanted, { size = 50, order, key } = {}) {
   const [columns, { query }] = [wanted.filter(Boolean), here()];
   const chosen = query.get(`${id}.sort`) ?? order;
   const sorted = columns.find((column) => column.by && column.title === chosen);
@@ -106,7 +107,7 @@ export function table(id, rows, wanted, { size = 50, order } = {}) {
     );
   };
   const cells = (row) => columns.map((column) => h(spec("td", column), column.cell(row)));
-  const line = (row) => h("tr", cells(row));
+  const line = (row) => h("tr", { "data-key": key?.(row) }, cells(row));
   return paged(id, sorted ? sort(rows, sorted.by, isDescending) : rows, size, (page) =>
     h("div.scroll", h("table", h("thead", h("tr", columns.map(head))), h("tbody", page.map(line)))),
   );

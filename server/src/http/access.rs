@@ -23,6 +23,7 @@ impl AccessPolicy {
     pub fn new(config: &NodeConfig, is_loopback: bool) -> Self {
         let machine = nix::unistd::gethostname().unwrap_or_default();
         let own = config.listeners.iter().map(|it| &it.advertised).chain(&config.http_listener);
+        let own = own.chain(config.https_listener.iter().map(|(address, _)| address));
         let names = own.map(|address| &address.host).chain(&config.http_allowed_hosts);
         let names = names.map(String::as_str).chain(machine.to_str()).chain(["localhost"]);
         let names = names.map(normalize).filter(|name| !name.is_empty()).collect();
@@ -30,12 +31,12 @@ impl AccessPolicy {
         Self { names, is_loopback, has_console, is_secured }
     }
 
-    /// Checks whether a client may use the console, which shows any record regardless of ACLs.
+    /// Checks whether a client of `http.listener` may use the console, which shows any record regardless of ACLs.
     pub fn allows_console(&self, local: IpAddr, peer: IpAddr) -> Result<(), &'static str> {
         let is_local = [local, peer].iter().all(|address| address.to_canonical().is_loopback());
         match (self.has_console, self.is_secured) {
             (false, _) => Err(
-                "the console is off, as it is by default with authentication or ACLs. http.console.enable=true turns it on",
+                "the console is off, as it is by default with authentication or ACLs. https.listener serves it to users who log in, and http.console.enable=true turns it on for loopback",
             ),
             (true, true) if !is_local => {
                 Err("with authentication or ACLs on, the console answers on loopback only")

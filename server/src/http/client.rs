@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use penstock_client::Client;
 
 use crate::inspector::Inspector;
@@ -11,11 +11,16 @@ use crate::inspector::Inspector;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Connects through the inter-broker listener. This node is reached at its bind address, since its
-/// advertised address may work only from outside.
+/// advertised address may work only from outside. A node that is only a controller uses the brokers.
 pub(crate) fn connect(inspector: &Inspector) -> Result<Client> {
     let config = &inspector.node().config;
-    let listener = config.listener_for_brokers().filter(|_| config.is_broker);
-    let listener = listener.context("a node that is only a controller has no groups or records")?;
+    let Some(listener) = config.listener_for_brokers().filter(|_| config.is_broker) else {
+        let image = inspector.node_status().0.image;
+        let live = image.brokers.values().filter(|broker| !broker.fenced);
+        let addresses: Vec<_> = live.filter_map(|it| it.inter_broker_endpoint().cloned()).collect();
+        ensure!(!addresses.is_empty(), "no broker is up");
+        return Ok(Client::connect_with(&addresses, inspector.dialer(), TIMEOUT)?);
+    };
     let (mut own, name) = (listener.bind.clone(), &listener.advertised.host);
     if own.is_wildcard() {
         own.host = "localhost".into();

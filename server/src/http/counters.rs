@@ -44,6 +44,19 @@ impl Counters {
     }
 
     pub fn read(&self) -> Totals {
+        let (mut totals, image) = (self.read_unnamed(), self.inspector.node_status().0.image);
+        let named =
+            |(id, counts): (&_, &_)| Some((image.topics.get(id)?.name.to_string(), *counts));
+        totals.topics = totals.counts.topics.iter().filter_map(named).collect();
+        for (id, client) in &totals.counts.clients {
+            *totals.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
+                client.fetched;
+        }
+        totals
+    }
+
+    /// Leaves `topics` and `clients` empty.
+    pub fn read_unnamed(&self) -> Totals {
         let (samples, mut totals) = (self.inspector.samples(), Totals::default());
         let mut last = self.last.lock().expect("a panic ends the process");
         for ((last, sample), &cpu) in last.iter_mut().zip(samples).zip(self.inspector.cpus()) {
@@ -65,16 +78,9 @@ impl Counters {
             });
         }
         let image = self.inspector.node_status().0.image;
-        let named =
-            |(id, counts): (&_, &_)| Some((image.topics.get(id)?.name.to_string(), *counts));
-        totals.topics = totals.counts.topics.iter().filter_map(named).collect();
         for (id, offsets) in last.iter().flat_map(|sample| &sample.damage) {
             let topic = image.topics.get(&id.topic);
             totals.damage.extend(topic.map(|it| ((it.name.to_string(), id.index), *offsets)));
-        }
-        for (id, client) in &totals.counts.clients {
-            *totals.clients.entry(String::from_utf8_lossy(id).into()).or_default() +=
-                client.fetched;
         }
         totals
     }
@@ -83,10 +89,6 @@ impl Counters {
 impl Totals {
     /// The bytes that consumers and followers together fetched from each topic.
     pub fn fetched(&self) -> impl Iterator<Item = (&String, FetchedBytes)> {
-        self.topics.iter().map(|(name, topic)| {
-            let mut both = topic.by_consumers;
-            both += topic.by_followers;
-            (name, both)
-        })
+        self.topics.iter().map(|(name, topic)| (name, topic.fetched()))
     }
 }

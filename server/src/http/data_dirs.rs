@@ -2,7 +2,7 @@
 
 use penstock_broker::Node;
 
-#[derive(serde::Serialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct DataDir {
     pub path: String,
     pub total_bytes: u64,

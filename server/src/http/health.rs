@@ -36,6 +36,13 @@ pub(crate) fn check_listening(node_status: &NodeStatus) -> Result<(), &'static s
     }
 }
 
+/// Whether this node is in touch with an active controller, so that its metadata is current.
+pub(crate) fn has_quorum(inspector: &Inspector) -> bool {
+    let status = inspector.node_status().0.status;
+    let is_unanswered = inspector.node().config.is_broker && status.controller_silent;
+    status.active_controller.is_some() && !is_unanswered
+}
+
 /// Whether the node serves clients and is in sync, so that another node may be restarted.
 pub(crate) fn readiness(inspector: &Inspector) -> Result<(), String> {
     health(inspector)?;

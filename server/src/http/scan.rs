@@ -3,25 +3,31 @@
 //! thread's name and the metrics call a scan a survey.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use nix::time::ClockId;
 use penstock_broker::PartitionStats;
 use penstock_broker::metrics::FetchedBytes;
 use penstock_client::TopicPartition;
 use penstock_client::groups::AllOffsets;
 use penstock_core::ProducerId;
+use penstock_core::protocol::OFFSETS_TOPIC;
 use penstock_host::{Root, memory};
 use penstock_tuning::cache::{
     Anchor, ClientHits, Consumed, Forecaster, Hits, Report, ScannedLog, Segment, TopicHits,
 };
 
+use crate::http::cluster::Peers;
 use crate::http::counters::Counters;
-use crate::http::{client, health};
-use crate::inspector::Inspector;
+use crate::http::health;
+use crate::inspector::{Inspector, thread_cpu_time};
 
+/// The shares of a core that scans may use: for scrapes and consoles, and for `profile cache`.
+pub(crate) const MONITORING_CPU_PERCENT: u32 = 1;
+pub(crate) const PROFILE_CPU_PERCENT: u32 = 10;
 /// Recent hit rates are measured over at least this long where possible.
 const WINDOW: Duration = Duration::from_secs(10);
 /// The least time between two kept samples.
@@ -37,7 +43,31 @@ pub(crate) struct Scan {
     /// Whether every group and partition was scanned.
     pub is_complete: bool,
     pub began: Instant,
-    cpu_time: Duration,
+    /// When the groups' offsets had been read, in milliseconds since 1970.
+    pub wall_ms: i64,
+    /// The time spent on the scan and on what follows from it.
+    cost_us: AtomicU64,
+}
+
+impl Scan {
+    /// Adds to the scan's cost, which puts the next scan off.
+    pub fn charge(&self, time: Duration) {
+        self.cost_us.fetch_add(time.as_micros() as u64, Relaxed);
+    }
+
+    /// The report with the groups that someone `may_see` in a topic, and at most `limit` partitions.
+    pub fn report_for(
+        &self,
+        may_see: &dyn Fn(&str, &str) -> bool,
+        topic: Option<&str>,
+        limit: usize,
+    ) -> Report {
+        let mut report =
+            Report { age_seconds: self.began.elapsed().as_secs_f64(), ..self.report.clone() };
+        report.hide_groups(may_see);
+        report.narrow(topic, limit);
+        report
+    }
 }
 
 /// A partition's oldest open transaction, which blocks `read_committed` consumers.
@@ -51,6 +81,7 @@ pub(crate) struct BlockingTxn {
 pub(crate) struct Scanner {
     inspector: Inspector,
     counters: Arc<Counters>,
+    peers: Arc<Peers>,
     /// The latest scan, and whether the next is under way.
     state: Mutex<(Option<Arc<Scan>>, bool)>,
     done: Condvar,
@@ -66,9 +97,9 @@ struct Sample {
 }
 
 impl Scanner {
-    pub fn new(inspector: Inspector, counters: Arc<Counters>) -> Self {
+    pub fn new(inspector: Inspector, counters: Arc<Counters>, peers: Arc<Peers>) -> Self {
         let (state, done, samples, forecaster) = Default::default();
-        Self { inspector, counters, state, done, samples, forecaster }
+        Self { inspector, counters, peers, state, done, samples, forecaster }
     }
 
     /// Returns a new scan, or the latest if scanning now would use more than `max_cpu_percent` of a
@@ -85,8 +116,10 @@ impl Scanner {
         timeout: Duration,
     ) -> Option<Arc<Scan>> {
         let mut state = self.state.lock().expect("a panic ends the process");
-        let is_fresh =
-            |last: &Arc<Scan>| last.began.elapsed() * max_cpu_percent < last.cpu_time * 100;
+        let is_fresh = |last: &Arc<Scan>| {
+            last.began.elapsed() * max_cpu_percent
+                < Duration::from_micros(last.cost_us.load(Relaxed)) * 100
+        };
         if state.0.as_ref().is_some_and(is_fresh) {
             return state.0.clone();
         }
@@ -111,7 +144,7 @@ impl Scanner {
             problems: vec![format!("{error:#}")],
             ..AllOffsets::default()
         });
-        let problems = all_offsets.problems.iter();
+        let (wall_ms, problems) = (wall_ms(), all_offsets.problems.iter());
         let mut notes = problems.map(|why| format!("Some groups are missing: {why}")).collect();
         let (at, totals) = (Instant::now(), self.counters.read());
         let mut blocking = Vec::new();
@@ -121,17 +154,32 @@ impl Scanner {
         let is_complete = notes.is_empty();
         let report = Report { notes, ..self.with_hits(self.forecast(&logs, &all_offsets), now) };
         let report = report.of_node(node.config.node_id.0);
-        let cpu_time =
-            ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
-        Scan { report, all_offsets, blocking, is_complete, began, cpu_time }
+        Scan {
+            report,
+            all_offsets,
+            blocking,
+            is_complete,
+            began,
+            wall_ms,
+            cost_us: (thread_cpu_time().as_micros() as u64).into(),
+        }
     }
 
     fn all_offsets(&self) -> Result<AllOffsets> {
+        let node_status = self.inspector.node_status().0;
         if !self.inspector.node().config.is_broker {
             return Ok(AllOffsets::default());
         }
-        health::check_listening(&self.inspector.node_status().0).map_err(anyhow::Error::msg)?;
-        Ok(client::connect(&self.inspector)?.all_offsets()?)
+        health::check_listening(&node_status).map_err(anyhow::Error::msg)?;
+        let mut all_offsets = self.peers.client()?.all_offsets()?;
+        let stored =
+            node_status.image.topic_named(OFFSETS_TOPIC).into_iter().flat_map(|it| it.iter());
+        if let offline @ 1.. = stored.filter(|(_, partition)| partition.leader.is_none()).count() {
+            all_offsets
+                .problems
+                .push(format!("partitions of {OFFSETS_TOPIC} have no leader: {offline}"));
+        }
+        Ok(all_offsets)
     }
 
     fn logs(&self, blocking: &mut Vec<BlockingTxn>, notes: &mut Vec<String>) -> Vec<ScannedLog> {
@@ -158,7 +206,7 @@ impl Scanner {
     }
 
     fn forecast(&self, logs: &[ScannedLog], all_offsets: &AllOffsets) -> Report {
-        let now_ms = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64);
+        let now_ms = wall_ms();
         let mut forecaster = self.forecaster.lock().expect("a panic ends the process");
         let groups =
             forecaster.forecast(logs, all_offsets, memory::page_cache(&Root::host()), now_ms);
@@ -193,6 +241,10 @@ impl Scanner {
         }
         report
     }
+}
+
+fn wall_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
 }
 
 fn hits(

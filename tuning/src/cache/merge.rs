@@ -54,6 +54,7 @@ impl Report {
             format_version: FORMAT_VERSION,
             node_id: each().next().filter(|_| is_alone).and_then(|one| one.node_id),
             nodes,
+            age_seconds: each().map(|one| one.age_seconds).fold(0.0, f64::max),
             size_bytes: sum(each().map(|one| one.size_bytes)),
             resident_bytes: sum(each().map(|one| one.resident_bytes)),
             headroom_bytes: each().filter_map(|one| one.headroom_bytes).min(),

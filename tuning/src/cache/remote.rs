@@ -17,6 +17,8 @@ const MAX_REPORT_BYTES: u64 = 1 << 30;
 pub struct Query {
     pub topic: Option<String>,
     pub limit: usize,
+    /// Whether the query is repeated for as long as a console is open, so that an older scan will do.
+    pub is_repeated: bool,
 }
 
 /// Adds up the reports of all brokers, or of `only` one. A broker that gives none is named in the

@@ -19,6 +19,9 @@ pub struct Report {
     pub node_id: Option<i32>,
     #[serde(default)]
     pub nodes: Vec<NodeSummary>,
+    /// How long ago the oldest of the nodes' scans began.
+    #[serde(default)]
+    pub age_seconds: f64,
     pub size_bytes: u64,
     pub resident_bytes: u64,
     /// The memory that the cache may still grow into, on the node that has the least.

@@ -68,8 +68,10 @@ pub fn run(args: Args) -> Result<()> {
             watch(args.watch, || cache::fetch_report(address, topic, limit, args.remote.timeout))?
         }
         (None, None) => {
-            let (mut client, query) =
-                (args.remote.connect()?, Query { topic: args.topic.clone(), limit });
+            let (mut client, query) = (
+                args.remote.connect()?,
+                Query { topic: args.topic.clone(), limit, is_repeated: false },
+            );
             penstock_host::catch_interrupts()?;
             watch(args.watch, || {
                 cache::cluster_report(&mut client, args.broker.map(NodeId), &query)

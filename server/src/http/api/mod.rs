@@ -1,23 +1,39 @@
 //! The JSON that the console and `profile cache` read.
 
+mod cache;
+mod cluster;
+mod groups;
 mod node;
 mod records;
-mod scan;
 mod topics;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::StatusCode;
 
+pub(crate) use cache::cache;
+pub(crate) use cluster::{cluster, history};
+pub(crate) use groups::groups;
 pub(crate) use node::node;
-pub(crate) use records::records;
-pub(crate) use scan::{cache, groups};
+pub(crate) use records::{download, record, records};
 pub(crate) use topics::{topic, topics};
 
-pub(crate) struct HttpError(pub StatusCode, pub String);
+pub(crate) use crate::http::HttpError;
+use crate::http::Monitor;
+use crate::http::scan::Scan;
+
+const SCAN_TIMEOUT: Duration = Duration::from_secs(8);
 
 type ApiResult = Result<String, HttpError>;
+
+fn latest_scan(monitor: &Monitor, max_cpu_percent: u32) -> Result<Arc<Scan>, HttpError> {
+    let why = "the node's first scan is still under way; ask again";
+    let scan = monitor.scanner.get(max_cpu_percent, SCAN_TIMEOUT);
+    scan.ok_or(HttpError(StatusCode::SERVICE_UNAVAILABLE, why.into()))
+}
 
 pub(crate) struct Query(BTreeMap<String, String>);
 

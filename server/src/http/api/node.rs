@@ -1,19 +1,23 @@
 //! `/api/node`: this node's load and running totals, and the cluster's brokers. The client computes
 //! rates from two responses.
 
+use penstock_broker::CLUSTER;
 use penstock_broker::metrics::{Histogram, RequestKind, Stage};
+use penstock_core::access::Operation;
 use serde_json::{Map, Value, json};
 
 use super::{ApiResult, Query};
 use crate::http::counters::Totals;
 use crate::http::data_dirs::data_dirs;
 use crate::http::partition_counts::PartitionCounts;
+use crate::http::viewer::Viewer;
 use crate::http::{Monitor, health};
 
 const PRODUCE_KEY: usize = 0;
 const FETCH_KEY: usize = 1;
 
-pub(crate) fn node(monitor: &Monitor, _: &Query) -> ApiResult {
+pub(crate) fn node(monitor: &Monitor, viewer: &Viewer, _: &Query) -> ApiResult {
+    viewer.require(Operation::Describe, CLUSTER)?;
     let (inspector, totals) = (&monitor.inspector, monitor.counters.read());
     let (node, node_status) = (inspector.node(), inspector.node_status().0);
     let (image, by_leader) = (&node_status.image, PartitionCounts::by_leader(&node_status.image));
@@ -53,13 +57,13 @@ pub(crate) fn node(monitor: &Monitor, _: &Query) -> ApiResult {
 }
 
 fn totals_json(totals: &Totals) -> Value {
-    let topics = || totals.topics.values();
+    let traffic = totals.counts.traffic();
     json!({
-        "produced_bytes": topics().map(|it| it.produced_bytes).sum::<u64>(),
-        "produced_records": topics().map(|it| it.produced_records).sum::<u64>(),
-        "consumed_bytes": topics().map(|it| it.by_consumers.cache + it.by_consumers.disk).sum::<u64>(),
-        "cache_bytes": totals.fetched().map(|(_, bytes)| bytes.cache).sum::<u64>(),
-        "disk_bytes": totals.fetched().map(|(_, bytes)| bytes.disk).sum::<u64>(),
+        "produced_bytes": traffic.produced_bytes,
+        "produced_records": traffic.produced_records,
+        "consumed_bytes": traffic.consumed_bytes(),
+        "cache_bytes": traffic.fetched().cache,
+        "disk_bytes": traffic.fetched().disk,
         "slow_requests": totals.counts.slow_requests.iter().sum::<u64>(),
         "errors": totals.counts.errors.values().sum::<u64>(),
     })

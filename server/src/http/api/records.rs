@@ -1,91 +1,187 @@
-//! `/api/records`: a page of one partition's records, read by a consumer and converted to text.
+//! `/api/records`, a page of a topic's records, and `/api/record` and `/api/download`, one record.
 
 use std::sync::Mutex;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use penstock_client::records::{Consumer, Isolation, Polled, Record, Start};
-use penstock_client::{Error, TopicPartition};
+use penstock_client::records::{Record, TxnState};
+use penstock_client::{Bounds, Client, Error, Position, TopicPartition};
 use penstock_core::Offset;
-use serde_json::{Value, json};
+use penstock_core::access::{Operation, ResourceType};
+use serde_json::json;
 
 use super::{ApiResult, HttpError, Query};
-use crate::http::{Monitor, client};
+use crate::http::Monitor;
+use crate::http::records::{Cursor, Filter, Limits, Reading, Shower, read_one};
+use crate::http::viewer::Viewer;
 
 const MAX_RECORDS: usize = 200;
-/// The most bytes shown of one key, value or header.
-const MAX_SHOWN_BYTES: usize = 8 << 10;
-const MAX_HEADERS: usize = 20;
+/// The most partitions that are read together. An offset for each must fit in a URL.
+const MAX_PARTITIONS: usize = 1000;
 
-/// One page is read at a time, since a batch is decompressed whole.
-static PAGE_LOCK: Mutex<()> = Mutex::new(());
+/// One request reads at a time, since a batch is decompressed whole.
+static READ_LOCK: Mutex<()> = Mutex::new(());
 
-/// Returns the records from the query's offset, or the last records if it has no offset.
-pub(crate) fn records(monitor: &Monitor, query: &Query) -> ApiResult {
-    let id = TopicPartition::new(query.text("topic")?, query.number("partition")?.unwrap_or(0));
-    let count = query.number("count")?.unwrap_or(50).min(MAX_RECORDS);
-    let start =
-        query.number("offset")?.map(Offset).map_or(Start::Last(count as i64), Start::Offset);
-    if monitor.inspector.node_status().0.image.topic_named(&id.topic).is_none() {
-        return Err(HttpError(StatusCode::NOT_FOUND, Error::NoSuchTopic(id.topic).to_string()));
-    }
-    let _lock = PAGE_LOCK.lock().expect("a panic ends the process");
-    let page = read(monitor, &id, start, count).map_err(|error| {
-        let status = match error.downcast_ref() {
-            Some(Error::NoSuchTopic(_)) => StatusCode::NOT_FOUND,
-            Some(Error::Invalid(_)) => StatusCode::BAD_REQUEST,
+impl From<Error> for HttpError {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::NoSuchTopic(_) => StatusCode::NOT_FOUND,
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
-        HttpError(status, format!("{error:#}"))
+        Self(status, error.to_string())
+    }
+}
+
+fn client_for(monitor: &Monitor, viewer: &Viewer, topic: &str) -> Result<Client, HttpError> {
+    viewer.require(Operation::Read, (ResourceType::Topic, topic))?;
+    if monitor.inspector.node_status().0.image.topic_named(topic).is_none() {
+        return Err(Error::NoSuchTopic(topic.into()).into());
+    }
+    monitor
+        .peers
+        .client()
+        .map_err(|error| HttpError(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")))
+}
+
+/// Reads one offset for each partition, with dots between them. A partition that was added since has
+/// none.
+fn positions(query: &Query, name: &str) -> Result<Option<Vec<Offset>>, HttpError> {
+    let parse =
+        |text: &str| text.split('.').map(|it| it.parse().map(Offset)).collect::<Result<_, _>>();
+    let bad = |_| Error::Invalid(format!("{name} must be offsets with dots between them")).into();
+    query.text(name).ok().map(parse).transpose().map_err(bad)
+}
+
+/// Without `offset`, `time` or `after`, the page ends at `before` or at the newest records. With both
+/// `after` and `before`, it has the newest records between them.
+pub(crate) fn records(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiResult {
+    let (name, is_all) =
+        (query.text("topic")?, query.text("partition").is_ok_and(|it| it == "all"));
+    let index = if is_all { None } else { Some(query.number("partition")?.unwrap_or(0)) };
+    let count = query.number("count")?.unwrap_or(50).min(MAX_RECORDS);
+    let (offset, time) = (query.number("offset")?.map(Offset), query.number("time")?);
+    let (after, has_before) = (positions(query, "after")?, query.text("before").is_ok());
+    let before = if query.text("before").is_ok_and(str::is_empty) {
+        None
+    } else {
+        positions(query, "before")?
+    };
+    let is_backward = has_before || (offset.is_none() && time.is_none() && after.is_none());
+
+    let mut client = client_for(monitor, viewer, name)?;
+    let topic = client.topic(name)?;
+    let chosen = index.map_or(Ok(topic.partitions.iter().collect()), |it| {
+        topic.partition(it).map(|it| vec![it])
     })?;
+    if chosen.len() > MAX_PARTITIONS {
+        return Err(Error::Invalid(format!(
+            "{name} has over {MAX_PARTITIONS} partitions. Choose one"
+        ))
+        .into());
+    }
+    let answers = |leader: Option<_>| leader.is_some_and(|it| !client.unresponsive.contains(&it));
+    let online = Vec::from_iter(
+        chosen.iter().filter(|it| !is_all || answers(it.leader)).map(|it| it.id.clone()),
+    );
+    let bounds = client.bounds(&online)?;
+    let times = time.map(|ms| client.list_offsets(&online, Position::Time(ms))).transpose()?;
+    let (mut cursors, mut origins) = (Vec::new(), Vec::new());
+    for (at, id) in chosen.iter().map(|it| &it.id).enumerate() {
+        let given = |all: &Option<Vec<Offset>>| {
+            all.as_ref().map(|all| all.get(at).copied().unwrap_or(Offset(0)))
+        };
+        let start = given(&after).or(offset).or_else(|| times.as_ref()?.get(id).copied());
+        let kept = (if is_backward { given(&before) } else { start }).unwrap_or(Offset(0));
+        // A partition without a leader keeps its place, with nothing to read.
+        let log = bounds.get(id).copied().unwrap_or(Bounds { start: kept, end: kept });
+        let left =
+            log.nearest(start.unwrap_or(log.start))..log.nearest(given(&before).unwrap_or(log.end));
+        origins.push((log, left.clone()));
+        cursors.push(Cursor { id: id.clone(), left });
+    }
+
+    let decoder = monitor.decoder.as_ref();
+    let filter = &Filter::new(["key", "header", "text"].map(|name| query.text(name).ok()), decoder);
+    let reading = Reading {
+        filter,
+        shower: &Shower { limits: Limits::IN_LIST, decoder },
+        is_backward,
+        count,
+    };
+    let records = {
+        let _lock = READ_LOCK.lock().expect("a panic ends the process");
+        reading.run(&mut client, &mut cursors)?
+    };
+    let read = cursors.iter().zip(&origins).map(|(now, (_, was))| {
+        if is_backward { now.left.end..was.end } else { was.start..now.left.start }
+    });
+    let joined = |offsets: &mut dyn Iterator<Item = Offset>| {
+        Vec::from_iter(offsets.map(|it| it.to_string())).join(".")
+    };
+    let logs = || read.clone().zip(origins.iter().map(|it| it.0));
+    let page = json!({
+        "start_offset": index.map(|_| origins[0].0.start),
+        "end_offset": index.map(|_| origins[0].0.end),
+        "records": records,
+        "older": joined(&mut read.clone().map(|it| it.start)),
+        "newer": joined(&mut read.clone().map(|it| it.end)),
+        "offsets_read": read.clone().map(|it| (it.end - it.start).max(0)).sum::<i64>(),
+        "offsets_older": logs().map(|(read, log)| read.start - log.start).sum::<i64>(),
+        "offsets_newer": logs().map(|(read, log)| log.end - read.end).sum::<i64>(),
+        "offsets_left": cursors.iter().map(|it| (it.left.end - it.left.start).max(0)).sum::<i64>(),
+        "offline_partitions": Vec::from_iter(chosen.iter().filter(|it| !bounds.contains_key(&it.id)).map(|it| it.id.index)),
+    });
     Ok(page.to_string())
 }
 
-fn read(
-    monitor: &Monitor,
-    id: &TopicPartition,
-    start: Start,
-    count: usize,
-) -> anyhow::Result<Value> {
-    let mut client = client::connect(&monitor.inspector)?;
+type Found = (TopicPartition, Offset, Record, Option<TxnState>);
+
+fn find(monitor: &Monitor, viewer: &Viewer, query: &Query) -> Result<Found, HttpError> {
+    let id = TopicPartition::new(query.text("topic")?, query.number("partition")?.unwrap_or(0));
+    query.text("offset")?;
+    let (offset, mut client) =
+        (Offset(query.number("offset")?.unwrap_or(0)), client_for(monitor, viewer, &id.topic)?);
     client.topic(&id.topic)?.partition(id.index)?;
-    let bounds = client.bounds(std::slice::from_ref(id))?[id];
-    let isolation = Isolation::Uncommitted;
-    let mut consumer = Consumer::new(client, &id.topic, &[id.index], start, false, isolation)?;
-    let mut page = Vec::new();
-    while page.len() < count {
-        match consumer.poll()? {
-            Polled::Records(_, records) => {
-                page.extend(records.iter().take(count - page.len()).map(record))
-            }
-            Polled::End => break,
-            Polled::Missed(..) | Polled::Nothing => {}
-        }
-    }
-    Ok(json!({ "start_offset": bounds.start, "end_offset": bounds.end, "records": page }))
-}
-
-fn record((offset, record): &(Offset, Record)) -> Value {
-    let headers = record.headers.iter().take(MAX_HEADERS);
-    let headers = headers
-        .map(|(name, value)| json!({ "name": shown(name), "value": value.as_ref().map(shown) }));
-    json!({
-        "offset": offset,
-        "timestamp_ms": Some(record.timestamp_ms).filter(|ms| *ms >= 0),
-        "key": record.key.as_ref().map(shown),
-        "value": record.value.as_ref().map(shown),
-        "header_count": record.headers.len(),
-        "headers": Value::from_iter(headers),
-    })
-}
-
-/// Converts a key, value or header to JSON. Bytes that are not UTF-8 are escaped.
-fn shown(bytes: &Bytes) -> Value {
-    let text = str::from_utf8(bytes).ok();
-    let start = match text {
-        Some(text) => text[..text.floor_char_boundary(MAX_SHOWN_BYTES)].into(),
-        None => bytes[..bytes.len().min(MAX_SHOWN_BYTES)].escape_ascii().to_string(),
+    let log = client.bounds(std::slice::from_ref(&id))?[&id];
+    let _lock = READ_LOCK.lock().expect("a panic ends the process");
+    let found = if (log.start..log.end).contains(&offset) {
+        read_one(&mut client, &id, offset)?
+    } else {
+        None
     };
-    let is_cut = bytes.len() > MAX_SHOWN_BYTES;
-    json!({ "text": start, "size_bytes": bytes.len(), "is_utf8": text.is_some(), "is_cut": is_cut })
+    let missing = || {
+        let why = match offset {
+            _ if offset < log.start => "retention has deleted it",
+            _ if offset >= log.end => "the log has not got there",
+            _ => "compaction has removed it, or it is a transaction's marker",
+        };
+        HttpError(StatusCode::NOT_FOUND, format!("{id} has no record at offset {offset}: {why}"))
+    };
+    let (record, state) = found.ok_or_else(missing)?;
+    Ok((id, offset, record, state))
+}
+
+pub(crate) fn record(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiResult {
+    let (id, offset, record, state) = find(monitor, viewer, query)?;
+    let shower = Shower { limits: Limits::ALONE, decoder: monitor.decoder.as_ref() };
+    Ok(shower.record(id.index, offset, &record, state).to_string())
+}
+
+/// The bytes of a record's key or value, with a name for their file. A topic's name has only letters,
+/// digits and `._-`.
+pub(crate) fn download(
+    monitor: &Monitor,
+    viewer: &Viewer,
+    query: &Query,
+) -> Result<(String, Bytes), HttpError> {
+    let (id, offset, record, _) = find(monitor, viewer, query)?;
+    let (part, bytes) = match query.text("part")? {
+        "key" => ("key", record.key),
+        "value" => ("value", record.value),
+        _ => return Err(Error::Invalid("part must be key or value".into()).into()),
+    };
+    let bytes = bytes
+        .ok_or_else(|| HttpError(StatusCode::NOT_FOUND, format!("the record's {part} is null")))?;
+    Ok((format!("{id}-{offset}.{part}"), bytes))
 }

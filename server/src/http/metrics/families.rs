@@ -180,16 +180,13 @@ fn storage(scrape: &Scrape, out: &mut Exposition) {
 fn groups(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_group_lag_records", &["group", "topic"],
         "Consumer lag of the groups that this node coordinates, from the log start offset where there is no commit.");
-    for all_offsets in scrape.scan.iter().map(|scan| &scan.all_offsets) {
-        for group in all_offsets.groups.iter().filter(|group| group.coordinator.0 == scrape.node_id) {
-            let mut topics = BTreeMap::new();
-            for (id, _, lag) in all_offsets.lags(group) {
-                let sum = topics.entry(&id.topic).or_insert(Some(0u64));
-                *sum = sum.zip(lag).map(|(sum, lag)| sum.saturating_add(lag));
-            }
-            let known = topics.into_iter().filter_map(|(topic, lag)| Some((topic, lag?)));
-            known.for_each(|(topic, lag)| out.sample(&[&group.id, topic], lag));
-        }
+    for ((group, topic), (records, _)) in &scrape.lags {
+        records.iter().for_each(|records| out.sample(&[group, topic], records));
+    }
+    out.family("penstock_group_lag_seconds", &["group", "topic"],
+        "Age of the oldest record that such a group has yet to read, by the record's timestamp.");
+    for ((group, topic), (_, seconds)) in &scrape.lags {
+        seconds.iter().for_each(|seconds| out.sample(&[group, topic], seconds));
     }
     out.family("penstock_group_cache_seconds_left", &["group"],
         "Time until a group falls out of this node's page cache: 0 if it has, +Inf if it keeps up.");

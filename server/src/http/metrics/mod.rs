@@ -4,19 +4,19 @@
 mod exposition;
 mod families;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use penstock_client::groups::GroupOffsets;
 use penstock_host::process::ProcessStats;
 
 use crate::http::counters::Totals;
 use crate::http::data_dirs::{DataDir, data_dirs, hung_dirs};
 use crate::http::partition_counts::PartitionCounts;
-use crate::http::scan::Scan;
+use crate::http::scan::{MONITORING_CPU_PERCENT, Scan};
 use crate::http::{Monitor, health};
 
-/// The share of a core that scans for scrapes may use.
-const MAX_CPU_PERCENT: u32 = 1;
 const SCAN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The values that one scrape reports.
@@ -36,12 +36,14 @@ struct Scrape {
     hung_dirs: Vec<(String, bool)>,
     coordinator_bytes: [(&'static str, usize); 3],
     scan: Option<Arc<Scan>>,
+    /// The lag in records and in seconds of the groups that this node coordinates, by group and topic.
+    lags: BTreeMap<(String, String), (Option<u64>, Option<f64>)>,
     process: ProcessStats,
 }
 
 pub(crate) fn render(monitor: &Monitor) -> String {
     let (inspector, scan) =
-        (&monitor.inspector, monitor.scanner.get(MAX_CPU_PERCENT, SCAN_TIMEOUT));
+        (&monitor.inspector, monitor.scanner.get(MONITORING_CPU_PERCENT, SCAN_TIMEOUT));
     let (node, node_status) = (inspector.node(), inspector.node_status().0);
     let (image, by_leader) = (&node_status.image, PartitionCounts::by_leader(&node_status.image));
     let up = image.brokers.keys().filter(|id| image.is_active(**id)).count();
@@ -62,10 +64,30 @@ pub(crate) fn render(monitor: &Monitor) -> String {
             ("offsets", node.coordinator_memory.offsets.bytes()),
             ("transaction", node.coordinator_memory.transactions.bytes()),
         ],
+        lags: scan.as_ref().map(|scan| own_lags(monitor, scan)).unwrap_or_default(),
         scan,
         process: ProcessStats::of_this_process(),
     };
     families::expose(&scrape).text
+}
+
+fn own_lags(
+    monitor: &Monitor,
+    scan: &Arc<Scan>,
+) -> BTreeMap<(String, String), (Option<u64>, Option<f64>)> {
+    let is_own =
+        |group: &GroupOffsets| group.coordinator == monitor.inspector.node().config.node_id;
+    let (state, mut lags) = (monitor.lags.at(scan, &monitor.peers, is_own), BTreeMap::new());
+    let all_offsets = &state.scan.as_ref().unwrap_or(scan).all_offsets;
+    for group in all_offsets.groups.iter().filter(|group| is_own(group)) {
+        for (id, committed, lag) in all_offsets.lags(group) {
+            let key = (group.id.clone(), id.topic.clone());
+            let (records, seconds) = lags.entry(key).or_insert((Some(0u64), Some(0f64)));
+            *records = records.zip(lag).map(|(sum, lag)| sum.saturating_add(lag));
+            *seconds = seconds.zip(state.seconds(id, committed)).map(|(a, b)| a.max(b));
+        }
+    }
+    lags
 }
 
 #[cfg(test)]
