@@ -35,6 +35,10 @@ message Second {
   map<string, string> labels = 1;
   message Inner { string user_name = 1; Unit unit = 2; google.protobuf.Timestamp at = 3; }
 }"""
+ANY = """syntax = "proto3";
+import "google/protobuf/any.proto";
+message A { google.protobuf.Any a = 1; }"""
+WIDE = f'syntax = "proto3"; message W {{ repeated W more = 1; int32 {"n" * 10_000} = 2; }}'
 RESPONSES = {
     "/schemas/ids/1": {
         "schema": json.dumps(ORDER),
@@ -54,11 +58,28 @@ RESPONSES = {
     "/schemas/ids/4": {"schema": '"string"'},
     "/schemas/ids/5": {"schema": json.dumps(CHAIN)},
     "/schemas/ids/6": {"schema": '{"type": "array", "items": "null"}'},
+    "/schemas/ids/7": {"schema": ANY, "schemaType": "PROTOBUF"},
+    "/schemas/ids/8": {"schema": WIDE, "schemaType": "PROTOBUF"},
 }
 
 
 def framed(schema_id, body):
     return struct.pack(">bI", 0, schema_id) + body
+
+
+def field(number, body):
+    """A Protobuf field that holds bytes or a message."""
+    length, digits = len(body), []
+    while length > 127:
+        length, digits = length >> 7, [*digits, length & 127 | 128]
+    return bytes([number << 3 | 2, *digits, length]) + body
+
+
+def nested_any(depth):
+    body = b""
+    for _ in range(depth):
+        body = field(1, field(1, b"type.googleapis.com/A") + field(2, body))
+    return framed(7, b"\x00" + body)
 
 
 def avro_order():
@@ -93,6 +114,8 @@ UNDECODED = [
     framed(3, b"{"),
     framed(5, b"\x02" * 100_000),
     framed(6, b"\xfe\xff\xff\xff\x0f"),
+    nested_any(3000),
+    framed(8, b"\x00" + field(1, b"") * 10_000),
     b"plain",
 ]
 
@@ -144,10 +167,17 @@ def test_consume_warns_of_what_fits_no_schema_and_fails_without_its_registry(clu
     cli = Commands(cluster)
     result = cli.run("consume", "bad", "--schema-registry", url)
     assert result.returncode == 0 and result.stdout == b"".join(raw + b"\n" for raw in UNDECODED)
-    assert result.stderr.count(b"warning: cannot decode by schema") == 6
+    assert result.stderr.count(b"warning: cannot decode by schema") == 8
     message = cli.refusal("consume", "good", "--schema-registry", url.replace("pass", "hunter2"))
     assert "401" in message and "hunter2" not in message
     assert "begin with http://" in cli.refusal("consume", "good", "--schema-registry", "host:8081")
+
+
+def test_a_nested_message_is_found_whether_or_not_its_index_counts_maps(cluster, url):
+    topic = cluster.create()
+    write(cluster, topic, [framed(2, b"\x04\x02%c\x0a\x03ann" % it) for it in (0, 2)])
+    lines = Commands(cluster).raw("consume", topic, "--schema-registry", url).splitlines()
+    assert lines == [b'{"user_name":"ann","unit":"NONE"}'] * 2
 
 
 def test_the_console_lays_out_and_searches_what_it_decodes(visit, cluster):
@@ -164,4 +194,4 @@ def test_the_console_lays_out_and_searches_what_it_decodes(visit, cluster):
     press(page, "Read")
     expect(page.locator(".record")).to_have_count(1)
     values = [it["value"] for it in get_json(node, "/api/records?topic=bad")["records"]]
-    assert ["decoding_error" in value for value in values] == [True] * 6 + [False]
+    assert ["decoding_error" in value for value in values] == [True] * 8 + [False]
