@@ -171,6 +171,14 @@ def test_records_are_found_by_key_by_header_and_by_text(visit, stocked, node):
         page.get_by_label(label).fill("")
 
 
+def test_a_short_step_of_a_search_fetches_little_more_than_it_reads(stocked, node):
+    topic = stocked.create()
+    write(stocked, topic, [b"x" * 1000] * 1000, batch_num_messages=10)
+    page = get_json(node, f"/api/records?topic={topic}&text=x&count=25&before=50")
+    [shown] = (it for it in get_json(node, "/api/topics")["topics"] if it["name"] == topic)
+    assert len(page["records"]) == 25 and 25_000 < shown["consumed_bytes"] < 100_000
+
+
 def test_a_search_shows_its_progress_and_can_be_cancelled_and_continued(visit, stocked, node):
     topic, held = stocked.create(), []
     write(stocked, topic, [b"match"] * 110)

@@ -6,6 +6,7 @@ import http.server
 import json
 import struct
 import threading
+import time
 from io import BytesIO
 
 import fastavro
@@ -39,6 +40,7 @@ ANY = """syntax = "proto3";
 import "google/protobuf/any.proto";
 message A { google.protobuf.Any a = 1; }"""
 WIDE = f'syntax = "proto3"; message W {{ repeated W more = 1; int32 {"n" * 10_000} = 2; }}'
+SLOW_IDS = range(1000, 1200)
 RESPONSES = {
     "/schemas/ids/1": {
         "schema": json.dumps(ORDER),
@@ -123,6 +125,8 @@ UNDECODED = [
 class Registry(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         is_known = self.headers["Authorization"] == "Basic " + base64.b64encode(b"me:pass").decode()
+        if self.path.removeprefix("/schemas/ids/") in map(str, SLOW_IDS):
+            time.sleep(0.05)
         body = json.dumps(RESPONSES.get(self.path, {})).encode()
         self.send_response(401 if not is_known else 200 if self.path in RESPONSES else 404)
         self.send_header("Content-Length", len(body))
@@ -178,6 +182,13 @@ def test_a_nested_message_is_found_whether_or_not_its_index_counts_maps(cluster,
     write(cluster, topic, [framed(2, b"\x04\x02%c\x0a\x03ann" % it) for it in (0, 2)])
     lines = Commands(cluster).raw("consume", topic, "--schema-registry", url).splitlines()
     assert lines == [b'{"user_name":"ann","unit":"NONE"}'] * 2
+
+
+def test_a_search_reports_its_progress_though_each_record_asks_the_registry(cluster):
+    topic = cluster.create()
+    write(cluster, topic, [framed(it, b"a number") for it in SLOW_IDS])
+    page = get_json(cluster.brokers[1], f"/api/records?topic={topic}&offset=0&text=absent")
+    assert 0 < page["offsets_read"] == len(SLOW_IDS) - page["offsets_left"] < len(SLOW_IDS) / 2
 
 
 def test_the_console_lays_out_and_searches_what_it_decodes(visit, cluster):

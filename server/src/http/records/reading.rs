@@ -19,11 +19,16 @@ use super::{Filter, Shower};
 const SEARCH_TIME: Duration = Duration::from_millis(400);
 /// After this long, no further partition is read.
 const MAX_TIME: Duration = Duration::from_secs(5);
+/// How long a fetch's records may take past their deadline. A record can be slow to decode, as when
+/// it names a schema that the registry must be asked for.
+const MAX_OVERRUN: Duration = Duration::from_millis(500);
 const PAGE_FETCH_BYTES: i32 = 128 << 10;
 const SEARCH_FETCH_BYTES: i32 = 1 << 20;
 /// The log is read only forwards, so going back means reading windows of offsets, each larger than
 /// the last up to this size.
 const MAX_WINDOW: i64 = 1 << 20;
+/// A fetch does not stop at its window's end, so a small window asks for this much for each offset.
+const BYTES_PER_OFFSET: i64 = 1 << 10;
 
 /// One partition's part of a reading.
 pub(crate) struct Cursor {
@@ -44,14 +49,15 @@ pub(crate) struct Reading<'a> {
 type Best = BTreeMap<(i64, usize, i64), Value>;
 
 /// Calls `visit` with each record of `offsets` until it returns false, or `deadline` has passed and
-/// a fetch is used up. Returns the first offset that was not accepted.
+/// a fetch is used up or has overrun. Returns the first offset that was not accepted.
 fn visit_records(
     client: &mut Client,
     (id, offsets): (&TopicPartition, Range<Offset>),
-    (bytes, deadline): (i32, Instant),
+    (bytes, deadline): (i32, Option<Instant>),
     mut visit: impl FnMut(Offset, Record, Option<TxnState>) -> bool,
 ) -> Result<Offset> {
     let mut position = offsets.start;
+    let is_late = |by| deadline.is_some_and(|deadline| deadline.elapsed() > by);
     while position < offsets.end {
         let (before, mut inspected) = (position, client.inspect(id, position, bytes)?);
         while position < offsets.end
@@ -60,10 +66,12 @@ fn visit_records(
             for (offset, record) in batch.records {
                 if offset >= offsets.end || !visit(offset, record, batch.transaction) {
                     return Ok(offset.min(offsets.end));
+                } else if is_late(MAX_OVERRUN) {
+                    return Ok(offset + 1);
                 }
             }
         }
-        if position == before || Instant::now() > deadline {
+        if position == before || is_late(Duration::ZERO) {
             break;
         }
     }
@@ -77,15 +85,10 @@ pub(crate) fn read_one(
     offset: Offset,
 ) -> Result<Option<(Record, Option<TxnState>)>> {
     let mut found = None;
-    visit_records(
-        client,
-        (id, offset..offset + 1),
-        (1, Instant::now() + MAX_TIME),
-        |_, record, state| {
-            found = Some((record, state));
-            true
-        },
-    )?;
+    visit_records(client, (id, offset..offset + 1), (1, None), |_, record, state| {
+        found = Some((record, state));
+        true
+    })?;
     Ok(found)
 }
 
@@ -136,10 +139,10 @@ impl Reading<'_> {
         &self,
         client: &mut Client,
         (at, cursor): (usize, &mut Cursor),
-        budget: (i32, Instant),
+        (bytes, deadline): (i32, Instant),
         best: &mut Best,
     ) -> Result<()> {
-        let (id, mut rank) = (&cursor.id, i64::MIN);
+        let (id, mut rank, budget) = (&cursor.id, i64::MIN, (bytes, Some(deadline)));
         cursor.left.start =
             visit_records(client, (id, cursor.left.clone()), budget, |offset, record, state| {
                 rank = rank.max(record.timestamp_ms);
@@ -163,7 +166,7 @@ impl Reading<'_> {
         best: &mut Best,
     ) -> Result<()> {
         // The first window is always read whole, so that every reading makes progress.
-        let (mut size, mut window_deadline) = (self.count as i64 + 1, Instant::now() + MAX_TIME);
+        let (mut size, mut window_deadline) = (self.count as i64 + 1, None);
         let mut rank = i64::MIN;
         while left.start < left.end
             && (rank == i64::MIN || self.has_room(best, rank) || self.filter.is_empty())
@@ -173,7 +176,7 @@ impl Reading<'_> {
             let reached = visit_records(
                 client,
                 (id, window.clone()),
-                (bytes, window_deadline),
+                ((size * BYTES_PER_OFFSET).min(bytes.into()) as i32, window_deadline),
                 |offset, record, state| {
                     let own_rank = record.timestamp_ms.saturating_neg();
                     oldest = oldest.max(own_rank);
@@ -200,7 +203,7 @@ impl Reading<'_> {
                 best.insert((rank, at, -offset.0), shown);
             }
             (left.end, rank) = (window.start, rank.max(oldest));
-            (size, window_deadline) = ((size * 4).min(MAX_WINDOW), deadline);
+            (size, window_deadline) = ((size * 4).min(MAX_WINDOW), Some(deadline));
             if Instant::now() > deadline {
                 break;
             }
