@@ -1,6 +1,7 @@
 """Headless Chromium watches three nodes from one of them, while they work and while they fail."""
 
 import contextlib
+import json
 import re
 import signal
 
@@ -15,7 +16,7 @@ from cluster import Cluster, eventually
 from commands import Commands
 from console import HOSTILE, HOSTILE_SHOWN, card, cells, figure, press, tab
 from members import at_coordinator
-from monitoring import Scrape, get_json, give_each_http, with_http
+from monitoring import Scrape, get, get_json, give_each_http, with_http
 
 HOUR_MS = 3_600_000
 BUSY = re.compile(r"^[\d.]+ [KM]iB/s$")
@@ -170,3 +171,23 @@ def test_a_group_whose_coordinator_is_stopped_is_not_called_deleted(visit, start
     expect(page.locator(".empty strong")).to_have_text("Coordinator unreachable")
     tab(page, "Groups")
     expect(page.locator(".empty strong")).to_have_text("The groups are not known")
+
+
+def test_a_partition_that_is_offline_for_a_while_keeps_its_place_among_the_records(trio):
+    topic, node = trio.create(on=[3]), trio.brokers[1]
+    write(trio, topic, [b"v"] * 3)
+
+    def page(place="", offline=()):
+        def read():
+            found = get(node, f"/api/records?topic={topic}&partition=all{place}")
+            shown = found.status == 200 and json.loads(found.text)
+            return shown and shown["offline_partitions"] == list(offline) and shown
+
+        return eventually(read, f"the offline partitions are {offline}")
+
+    followed = page()
+    trio.brokers[3].kill()
+    followed, searched = page(f"&after={followed['newer']}&before=", [0]), page("&text=v", [0])
+    trio.start(trio.brokers[3])
+    assert len(page(f"&text=v&before={searched['older']}")["records"]) == 3
+    assert page(f"&after={followed['newer']}&before=")["records"] == []

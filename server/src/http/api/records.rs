@@ -44,11 +44,14 @@ fn client_for(monitor: &Monitor, viewer: &Viewer, topic: &str) -> Result<Client,
         .map_err(|error| HttpError(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")))
 }
 
-/// Reads one offset for each partition, with dots between them. A partition that was added since has
-/// none.
-fn positions(query: &Query, name: &str) -> Result<Option<Vec<Offset>>, HttpError> {
-    let parse =
-        |text: &str| text.split('.').map(|it| it.parse().map(Offset)).collect::<Result<_, _>>();
+/// An offset for each partition, unless it has been offline since the first page. A partition that was
+/// added since is not listed.
+type Positions = Vec<Option<Offset>>;
+
+/// Reads positions with dots between them.
+fn positions(query: &Query, name: &str) -> Result<Option<Positions>, HttpError> {
+    let one = |text: &str| (!text.is_empty()).then(|| text.parse().map(Offset)).transpose();
+    let parse = |text: &str| text.split('.').map(one).collect::<Result<_, _>>();
     let bad = |_| Error::Invalid(format!("{name} must be offsets with dots between them")).into();
     query.text(name).ok().map(parse).transpose().map_err(bad)
 }
@@ -86,14 +89,15 @@ pub(crate) fn records(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiR
     );
     let bounds = client.bounds(&online)?;
     let times = time.map(|ms| client.list_offsets(&online, Position::Time(ms))).transpose()?;
-    let (mut cursors, mut origins) = (Vec::new(), Vec::new());
+    let (mut cursors, mut origins, mut has_place) = (Vec::new(), Vec::new(), Vec::new());
     for (at, id) in chosen.iter().map(|it| &it.id).enumerate() {
-        let given = |all: &Option<Vec<Offset>>| {
-            all.as_ref().map(|all| all.get(at).copied().unwrap_or(Offset(0)))
-        };
+        let given =
+            |all: &Option<Positions>| all.as_ref()?.get(at).copied().unwrap_or(Some(Offset(0)));
         let start = given(&after).or(offset).or_else(|| times.as_ref()?.get(id).copied());
-        let kept = (if is_backward { given(&before) } else { start }).unwrap_or(Offset(0));
         // A partition without a leader keeps its place, with nothing to read.
+        let place = given(&before).or(start);
+        has_place.push(place.is_some() || bounds.contains_key(id));
+        let kept = place.unwrap_or(Offset(0));
         let log = bounds.get(id).copied().unwrap_or(Bounds { start: kept, end: kept });
         let left =
             log.nearest(start.unwrap_or(log.start))..log.nearest(given(&before).unwrap_or(log.end));
@@ -117,7 +121,9 @@ pub(crate) fn records(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiR
         if is_backward { now.left.end..was.end } else { was.start..now.left.start }
     });
     let joined = |offsets: &mut dyn Iterator<Item = Offset>| {
-        Vec::from_iter(offsets.map(|it| it.to_string())).join(".")
+        let text =
+            |(offset, has): (Offset, &bool)| if *has { offset.to_string() } else { String::new() };
+        Vec::from_iter(offsets.zip(&has_place).map(text)).join(".")
     };
     let logs = || read.clone().zip(origins.iter().map(|it| it.0));
     let page = json!({
