@@ -4,6 +4,7 @@ import { ask } from "./api.js";
 import { poll } from "./poll.js";
 
 /** @typedef {import("./api.js").RecordPage} RecordPage */
+/** @typedef {import("./api.js").KafkaRecord} KafkaRecord */
 
 const PAGE = 25;
 /** A search pauses once it has found this many records, or has gone on for this long. */
@@ -13,7 +14,7 @@ const FOLLOW_EVERY_MS = 1000;
 export const CONDITIONS = ["key", "header", "text"];
 
 export class Reading {
-  /** Oldest first. @type {import("./api.js").KafkaRecord[]} */
+  /** Oldest first. @type {KafkaRecord[]} */
   records = [];
   /** The latest response. @type {?RecordPage} */
   page = null;
@@ -53,10 +54,11 @@ export class Reading {
 
   /** Reads on from the last page, or else from the address's start. */
   async step() {
-    const onward =
-      this.page && (this.isBackward ? { before: this.page.older } : { after: this.page.newer });
+    const last = this.page;
+    const onward = last && (this.isBackward ? { before: last.older } : { after: last.newer });
     const page = await this.#read(onward ?? this.start);
-    if (!page) return;
+    // A search that goes on before its cancelled step has ended asks for the same page again.
+    if (!page || this.page !== last) return;
     const both = [this.records, page.records];
     this.records = (this.isBackward ? both.reverse() : both).flat();
     if (this.isSearch) this.records.sort((a, b) => a.timestamp_ms - b.timestamp_ms);
@@ -90,8 +92,22 @@ export class Reading {
       if (!page) return true;
       if (this.page) this.offsetsSkipped += page.offsets_left;
       [this.page, this.records] = [page, [...this.records, ...page.records].slice(-PAGE)];
+      await this.#settle(this.records.filter((it) => !page.records.includes(it)));
       return true;
     });
+  }
+
+  /** Reads again those records whose transactions had no outcome. @param {KafkaRecord[]} records */
+  async #settle(records) {
+    const unsettled = records.filter((it) => ["open", "unstable"].includes(it.transaction));
+    for (const partition of new Set(unsettled.map((it) => it.partition))) {
+      const own = unsettled.filter((it) => it.partition === partition);
+      const page = await this.#read({ partition, offset: own[0].offset });
+      for (const { offset, transaction } of page?.records ?? []) {
+        const shown = own.find((it) => it.offset === offset);
+        if (shown) shown.transaction = transaction;
+      }
+    }
   }
 
   cancel() {

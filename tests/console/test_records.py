@@ -186,14 +186,40 @@ def test_a_search_shows_its_progress_and_can_be_cancelled_and_continued(visit, s
     page.route("**/api/records?*before=*", lambda route: held.append(route))
     page.evaluate("topic => location.hash = `#/records?topic=${topic}&text=match`", topic)
     expect(page.locator(".progress")).to_contain_text("Searched 25 of 110 offsets")
-    press(page, "Cancel")
     eventually(lambda: page.evaluate("1") and held, "the second step is asked for")
+    press(page, "Cancel")
     held.pop().continue_()
     expect(page.locator(".progress")).to_contain_text("Searched 50 of 110 offsets")
     page.unroute_all()
     assert held == []
     press(page, "Search on")
     expect(page.locator(".record")).to_have_count(110)
+
+
+def test_a_search_that_goes_on_before_its_cancelled_step_ends_repeats_nothing(visit, stocked, node):
+    topic, held = stocked.create(), []
+    write(stocked, topic, [b"match"] * 60)
+    page = visit(node, "topics")
+    page.route("**/api/records?*before=35*", lambda route: held.append(route))
+    page.evaluate("topic => location.hash = `#/records?topic=${topic}&text=match`", topic)
+    eventually(lambda: page.evaluate("1") and held, "the second step is asked for")
+    press(page, "Cancel")
+    press(page, "Search on")
+    held.pop(0).continue_()
+    eventually(lambda: page.evaluate("1") and held, "the second step is asked for again")
+    expect(page.locator(".progress")).to_contain_text("Searched 50 of 60 offsets")
+    held.pop().continue_()
+    expect(page.locator(".progress")).to_contain_text("Searched 60 of 60 offsets")
+    expect_offsets(page, range(60))
+
+
+def test_a_followed_record_gets_the_outcome_of_its_transaction(visit, node):
+    txn = TxnProducer(node)
+    txn.write(topic := txn.create(), b"v")
+    page = visit(node, f"records?topic={topic.name}&follow=1")
+    expect(page.locator(".record .value")).to_have_text("openv")
+    txn.finish(False)
+    expect(page.locator(".record .value")).to_have_text("abortedv")
 
 
 def test_following_shows_new_records_until_it_is_stopped(visit, stocked, node):
