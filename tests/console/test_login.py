@@ -95,6 +95,15 @@ def test_a_user_logs_in_sees_what_is_allowed_and_logs_out(visit, cluster, admin)
     expect(card(page, "Shards").locator("tbody tr")).to_have_count(3)
 
 
+def test_what_the_acls_hide_is_not_said_to_be_absent(visit, cluster, admin):
+    page = visit(cluster.brokers[1], expected="status of 401")
+    log_in(page, admin.new_user())
+    expect(card(page, "Cluster")).to_contain_text("no topics that you may see")
+    for name in "Topics", "Groups":
+        tab(page, name)
+        expect(page.locator(".empty")).to_contain_text(f"no {name.lower()} that you may see")
+
+
 def test_no_route_tells_a_user_of_what_the_acls_hide(cluster, admin):
     user, browser = admin.new_user(), Browser(cluster)
     open_to_all = ["cluster", "topics", "groups"]

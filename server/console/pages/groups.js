@@ -130,7 +130,7 @@ export function groups(_, status) {
           : answer.notes.length > 0
             ? empty("The groups are not known", "Some of their coordinators cannot be reached.")
             : empty(
-                "There are no groups yet",
+                node.user ? "There are no groups that you may see" : "There are no groups yet",
                 "One appears when a consumer with a group.id joins or commits.",
               ),
       ),

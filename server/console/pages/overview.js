@@ -108,8 +108,10 @@ function health(node) {
   const items = all.map(({ words }) => h("li", words));
   const allClear =
     node.partition_count > 0
-      ? "Every partition has a leader and is in sync."
-      : "Ready for its first topic.";
+      ? `Every partition${node.user ? " that you may see" : ""} has a leader and is in sync.`
+      : node.user
+        ? "There are no topics that you may see."
+        : "Ready for its first topic.";
   const fact = (label, value) => h("div", h("dt", label), h("dd", value));
   return card(
     "Cluster",

@@ -12,6 +12,7 @@ export const isInternal = (topic) => topic.startsWith("__");
 
 /** @param {import("../api.js").NodeStatus} node */
 export function noTopics(node) {
+  if (node.user) return empty("There are no topics that you may see");
   return empty(
     "There are no topics yet",
     "Create one with any Kafka client, or with:",
