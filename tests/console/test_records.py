@@ -179,14 +179,20 @@ def test_a_short_step_of_a_search_fetches_little_more_than_it_reads(stocked, nod
     assert len(page["records"]) == 25 and 25_000 < shown["consumed_bytes"] < 100_000
 
 
-def test_a_search_shows_its_progress_and_can_be_cancelled_and_continued(visit, stocked, node):
+def search_with_steps_held(visit, stocked, node, matches, before=""):
+    """Begins a search, and holds back its later steps, or those that read from `before`."""
     topic, held = stocked.create(), []
-    write(stocked, topic, [b"match"] * 110)
+    write(stocked, topic, [b"match"] * matches)
     page = visit(node, "topics")
-    page.route("**/api/records?*before=*", lambda route: held.append(route))
+    page.route(f"**/api/records?*before={before}*", lambda route: held.append(route))
     page.evaluate("topic => location.hash = `#/records?topic=${topic}&text=match`", topic)
-    expect(page.locator(".progress")).to_contain_text("Searched 25 of 110 offsets")
     eventually(lambda: page.evaluate("1") and held, "the second step is asked for")
+    return page, held
+
+
+def test_a_search_shows_its_progress_and_can_be_cancelled_and_continued(visit, stocked, node):
+    page, held = search_with_steps_held(visit, stocked, node, 110)
+    expect(page.locator(".progress")).to_contain_text("Searched 25 of 110 offsets")
     press(page, "Cancel")
     held.pop().continue_()
     expect(page.locator(".progress")).to_contain_text("Searched 50 of 110 offsets")
@@ -197,12 +203,7 @@ def test_a_search_shows_its_progress_and_can_be_cancelled_and_continued(visit, s
 
 
 def test_a_search_that_goes_on_before_its_cancelled_step_ends_repeats_nothing(visit, stocked, node):
-    topic, held = stocked.create(), []
-    write(stocked, topic, [b"match"] * 60)
-    page = visit(node, "topics")
-    page.route("**/api/records?*before=35*", lambda route: held.append(route))
-    page.evaluate("topic => location.hash = `#/records?topic=${topic}&text=match`", topic)
-    eventually(lambda: page.evaluate("1") and held, "the second step is asked for")
+    page, held = search_with_steps_held(visit, stocked, node, 60, before=35)
     press(page, "Cancel")
     press(page, "Search on")
     held.pop(0).continue_()
