@@ -1,9 +1,11 @@
 """Users log in to the console of a secured cluster, and see what their ACLs allow."""
 
+import contextlib
 import http.client
 import json
 
 import pytest
+from confluent_kafka import Consumer
 from playwright.sync_api import expect
 
 import wire
@@ -133,6 +135,23 @@ def test_no_route_tells_a_user_of_what_the_acls_hide(cluster, admin):
     assert "theirs" not in browser.send("/api/cache?broker=all").text
     admin.grant(acl(user, READ, TOPIC, "readable", permission=DENY, host="127.0.0.1"))
     eventually(lambda: statuses(["records?topic=readable"]) == {403}, "the denial is in force")
+
+
+def test_members_are_hidden_where_consumer_group_describe_would_refuse(cluster, admin):
+    user, browser = admin.new_user(), Browser(cluster)
+    admin.grant(acl(user, DESCRIBE, GROUP, "modern"))
+    assert browser.log_in(user).status == 200
+    settings = cluster.client(group_id="modern", group_protocol="consumer")
+    with contextlib.closing(Consumer(settings)) as member:
+        member.subscribe(["secret"])
+        eventually(lambda: [member.poll(0.1)] and member.assignment(), "an assignment")
+
+        def shown():
+            return browser.json("/api/groups?name=modern")["groups"][0]
+
+        assert "members" not in shown()
+        admin.grant(acl(user, DESCRIBE, TOPIC, "secret"))
+        eventually(lambda: len(shown()["members"]) == 1, "the member is shown")
 
 
 def test_a_session_has_a_safe_cookie_and_ends_with_a_logout_or_a_new_password(cluster, admin):

@@ -79,17 +79,20 @@ def test_topics_have_the_figures_that_the_command_prints(visit, trio):
     expect(figure(page, "Size")).to_have_text(f"{described['size_bytes'] / 1024:.0f} KiB")
 
 
-def test_latency_is_a_part_of_what_the_benchmark_measures(start_node, bench):
-    node = start_node(with_http(num_shards=1))
-    flags = "--rate 200 --linger 0 --warmup 0 --duration 2 --topic-config flush.messages=1"
-    measured = bench.json(f"-b 127.0.0.1:{node.port} {flags} --partitions 1")["produce_latency_ms"]
+def test_latency_agrees_with_the_benchmark(start_cluster, bench):
+    # Followers that wait for more bytes put nearly all of a produce's time inside the leader.
+    slow = {"replica.fetch.min.bytes": 1 << 19, "replica.fetch.wait.max.ms": 700}
+    cluster = start_cluster(2, settings=slow, prepare=give_each_http)
+    flags = "--rate 3 --linger 0 --warmup 0 --duration 3 --partitions 1"
+    measured_ms = bench.json(f"-b {cluster.bootstrap} {flags}")["produce_latency_ms"]["max"]
+    assert measured_ms > 350
 
-    def median_ms():
-        totals = [it["total"] for it in get_json(node, "/api/history?minutes=60")["points"]]
-        return max((it["produce"]["p50"] or 0 for it in totals if it), default=0) / 1000
+    def agrees():
+        points = get_json(cluster.brokers[1], "/api/history?minutes=60")["points"]
+        shown_us = [it["total"]["produce"]["p99"] or 0 for it in points if it["total"]]
+        return max(shown_us, default=0) / 1000 == pytest.approx(measured_ms, rel=0.4)
 
-    # A histogram's buckets are a quarter wide.
-    assert eventually(median_ms, "the history has produces") <= measured["max"] * 1.25
+    eventually(agrees, f"the console's p99 is near {measured_ms} ms")
 
 
 @pytest.mark.parametrize("kind", ["classic", "consumer"])

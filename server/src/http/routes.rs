@@ -27,6 +27,11 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 /// The paths that scrapers and probes request.
 const OPEN_PATHS: [&str; 3] = ["/metrics", "/health", "/ready"];
+const RECORD_PATHS: [&str; 3] = ["/api/records", "/api/record", "/api/download"];
+
+/// One request reads records at a time, since a batch is decompressed whole. The others wait here and
+/// not on a worker thread, so that scrapes and other pages go on.
+static READING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// The two ends of a request's connection.
 pub(crate) struct Ends {
@@ -88,6 +93,7 @@ async fn route(
         None => Viewer::default(),
     };
     let query = Query::parse(request.uri().query().unwrap_or_default());
+    let turn = if RECORD_PATHS.contains(&path) { Some(READING.lock().await) } else { None };
     let route = match path {
         "/health" if is_for_scrapers => {
             return Ok(probe_response(health::health(&monitor.inspector)));
@@ -104,7 +110,8 @@ async fn route(
         }
         "/api/download" => {
             let (name, bytes) =
-                on_worker_thread(move || api::download(&monitor, &viewer, &query)).await?;
+                on_worker_thread(move || (api::download(&monitor, &viewer, &query), turn).0)
+                    .await?;
             let response = respond(StatusCode::OK, "application/octet-stream", bytes);
             return Ok(with_header(
                 response,
@@ -123,11 +130,8 @@ async fn route(
         "/api/record" => api::record,
         _ => return Err(HttpError(StatusCode::NOT_FOUND, "there is no such page".into())),
     };
-    Ok(respond(
-        StatusCode::OK,
-        JSON,
-        on_worker_thread(move || route(&monitor, &viewer, &query)).await?,
-    ))
+    let body = on_worker_thread(move || (route(&monitor, &viewer, &query), turn).0).await?;
+    Ok(respond(StatusCode::OK, JSON, body))
 }
 
 async fn change_session(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use penstock_broker::CLUSTER;
 use penstock_client::Error;
-use penstock_client::groups::Group;
+use penstock_client::groups::{Group, Protocol};
 use penstock_core::access::{Operation, ResourceType};
 use penstock_core::protocol::OFFSETS_TOPIC;
 use serde_json::{Value, json};
@@ -132,6 +132,13 @@ fn summary(
 }
 
 fn with_members(mut row: Value, group: &Group, viewer: &Viewer) -> Value {
+    // ConsumerGroupDescribe refuses a group that reads a topic which the user may not describe.
+    let mut assigned = group.members.iter().flat_map(|member| &member.assignment);
+    if group.protocol == Protocol::Consumer
+        && !assigned.all(|id| viewer.may_describe_topic(&id.topic))
+    {
+        return row;
+    }
     let members = group.members.iter().map(|member| {
         let mut assignment = BTreeMap::<_, Vec<_>>::new();
         member

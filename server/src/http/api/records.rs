@@ -1,7 +1,5 @@
 //! `/api/records`, a page of a topic's records, and `/api/record` and `/api/download`, one record.
 
-use std::sync::Mutex;
-
 use bytes::Bytes;
 use hyper::StatusCode;
 use penstock_client::records::{Record, TxnState};
@@ -18,9 +16,6 @@ use crate::http::viewer::Viewer;
 const MAX_RECORDS: usize = 200;
 /// The most partitions that are read together. An offset for each must fit in a URL.
 const MAX_PARTITIONS: usize = 1000;
-
-/// One request reads at a time, since a batch is decompressed whole.
-static READ_LOCK: Mutex<()> = Mutex::new(());
 
 impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
@@ -113,10 +108,7 @@ pub(crate) fn records(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiR
         is_backward,
         count,
     };
-    let records = {
-        let _lock = READ_LOCK.lock().expect("a panic ends the process");
-        reading.run(&mut client, &mut cursors)?
-    };
+    let records = reading.run(&mut client, &mut cursors)?;
     let read = cursors.iter().zip(&origins).map(|(now, (_, was))| {
         if is_backward { now.left.end..was.end } else { was.start..now.left.start }
     });
@@ -150,7 +142,6 @@ fn find(monitor: &Monitor, viewer: &Viewer, query: &Query) -> Result<Found, Http
         (Offset(query.number("offset")?.unwrap_or(0)), client_for(monitor, viewer, &id.topic)?);
     client.topic(&id.topic)?.partition(id.index)?;
     let log = client.bounds(std::slice::from_ref(&id))?[&id];
-    let _lock = READ_LOCK.lock().expect("a panic ends the process");
     let found = if (log.start..log.end).contains(&offset) {
         read_one(&mut client, &id, offset)?
     } else {
