@@ -26,6 +26,8 @@ pub use page::{page, table};
 const LAG_QUARTERS: [u64; 7] = [1, 2, 3, 4, 6, 8, 16];
 const LEAST_LAG: u64 = 4 << 20;
 const LEAST_MEMORY: u64 = 128 << 20;
+/// The tail's first records wait for their segments to be made, which would outweigh a short catch-up.
+const TAIL_WARMUP: Duration = Duration::from_millis(300);
 /// The length of an interval of the tail's timeline, which the profile does not use.
 const TAIL_INTERVAL: u64 = 60_000 * MS;
 
@@ -90,7 +92,11 @@ pub fn profile(plan: &Plan, step: &mut dyn FnMut(&str)) -> Result<Cliff> {
         plan.dir.display()
     );
     check_space(&plan.dir, lags[lags.len() - 1], "Set a lower --memory or shorter --lags")?;
-    let tail = Settings { rate: Some(plan.rate), warmup_seconds: 0.0, ..Settings::default() };
+    let tail = Settings {
+        rate: Some(plan.rate),
+        warmup_seconds: TAIL_WARMUP.as_secs_f64(),
+        ..Settings::default()
+    };
     tail.check()?;
     let limit = plan.memory_bytes.map(MemoryLimit::new).transpose().context(
         "--memory needs the right to make a cgroup. Without it, run the profile under \
@@ -131,7 +137,7 @@ fn measure(
     let spec = LoadSpec { settings, topics: &topics, cpus, interval, start_at: None };
     let mut tail = Load::start(&mut client, spec)?;
     tail.control().set_reading(true);
-    std::thread::sleep(tail.control().until_origin());
+    std::thread::sleep(tail.control().until_origin() + TAIL_WARMUP);
 
     let device_reads = || device_read_bytes(broker.pids()[0]);
     let (before, address, records) = (device_reads(), &broker.address, broker.records);
