@@ -10,7 +10,9 @@ from clients import write
 from cluster import Cluster, eventually
 from monitoring import http_port, with_http
 
-TOPICS, PARTITIONS, SECONDS = 50, 100, 20
+TOPICS, PARTITIONS, SECONDS = 50, 100, 30
+# Checkpoints are put off, since those of the new logs would count as the console's cost.
+HOUR_MS = 3_600_000
 PAGES = ["", "topics", "topic?name=t0", "cache", "groups", "group?name=all"]
 
 
@@ -20,7 +22,9 @@ def cpu_seconds(node):
 
 
 def test_what_each_page_costs(tmp_path, window):
-    with Cluster(tmp_path, settings=with_http()) as cluster:
+    with Cluster(
+        tmp_path, settings=with_http(log_flush_offset_checkpoint_interval_ms=HOUR_MS)
+    ) as cluster:
         node = cluster.brokers[1]
         for topic in (topics := [cluster.create(PARTITIONS, name=f"t{n}") for n in range(TOPICS)]):
             write(cluster, topic, [{"value": b"v", "partition": n} for n in range(PARTITIONS)])

@@ -83,8 +83,7 @@ impl Lags {
             };
             state.found.insert(key, found);
         }
-        // The shards that serve these reads spend about as much as this thread.
-        scan.charge(2 * (thread_cpu_time() - cpu_before));
+        scan.charge(thread_cpu_time() - cpu_before);
         state
     }
 }

@@ -50,9 +50,9 @@ pub(crate) struct Scan {
 }
 
 impl Scan {
-    /// Adds to the scan's cost, which puts the next scan off.
+    /// Adds a thread's CPU time to the scan's cost, which puts the next scan off.
     pub fn charge(&self, time: Duration) {
-        self.cost_us.fetch_add(time.as_micros() as u64, Relaxed);
+        self.cost_us.fetch_add(cost_us(time), Relaxed);
     }
 
     /// The report with the groups that someone `may_see` in a topic, and at most `limit` partitions.
@@ -161,7 +161,7 @@ impl Scanner {
             is_complete,
             began,
             wall_ms,
-            cost_us: (thread_cpu_time().as_micros() as u64).into(),
+            cost_us: cost_us(thread_cpu_time()).into(),
         }
     }
 
@@ -241,6 +241,11 @@ impl Scanner {
         }
         report
     }
+}
+
+/// The shards that answer a monitoring thread spend about as much as that thread does.
+fn cost_us(cpu_time: Duration) -> u64 {
+    2 * cpu_time.as_micros() as u64
 }
 
 fn wall_ms() -> i64 {
