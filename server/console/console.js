@@ -44,6 +44,8 @@ const ROUTES = new Map([
 const NODE_EVERY_MS = 1000;
 const NODE_TIMEOUT_MS = 6000;
 const PAGE_EVERY_MS = 2000;
+const SLOWEST_PAGE_MS = 10_000;
+const BYTES_PER_MS = 50;
 
 const main = document.querySelector("main");
 /** @type {Status} */
@@ -77,6 +79,14 @@ function pageAt(path, query, stop) {
   );
 }
 
+/** A large response costs the node more, so it is asked for less often. @param {any} data */
+function period(data) {
+  return Math.min(
+    SLOWEST_PAGE_MS,
+    Math.max(PAGE_EVERY_MS, JSON.stringify(data).length / BYTES_PER_MS),
+  );
+}
+
 function open() {
   if (!status.node) return;
   const [{ path, query }, last] = [here(), visit];
@@ -95,7 +105,7 @@ function open() {
   }
   draw();
   poll(
-    PAGE_EVERY_MS,
+    () => (page.isStill ? PAGE_EVERY_MS : period(mine.data)),
     async () => {
       try {
         [mine.data, mine.httpError, mine.loadedAt] = [await page.load(), null, Date.now()];

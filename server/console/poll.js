@@ -12,7 +12,7 @@ async function visible() {
 
 /**
  * Waits longer after a slow run, so that a busy node is polled less.
- * @param {number} everyMs
+ * @param {number | (() => number)} everyMs
  * @param {() => Promise<boolean>} task Returns whether to continue.
  * @param {AbortSignal} [stop]
  * @param {number} [restFactor] The least rest, as a multiple of the run's own time.
@@ -22,7 +22,10 @@ export async function poll(everyMs, task, stop, restFactor = 2) {
     const began = performance.now();
     if (!(await task())) return;
     const took = performance.now() - began;
-    const rest = Math.max(everyMs - took, Math.min(restFactor * took, LONGEST_REST_MS));
+    const rest = Math.max(
+      (everyMs.call?.() ?? everyMs) - took,
+      Math.min(restFactor * took, LONGEST_REST_MS),
+    );
     await new Promise((wake) => setTimeout(wake, rest));
   }
 }
