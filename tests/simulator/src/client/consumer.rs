@@ -161,7 +161,9 @@ impl Consumer {
         // consumer sees a truncation only in an end offset below its position.
         let diverging = Offset(part.diverging_epoch.end_offset);
         if diverging >= self.cursors[index].offset {
-            self.cursors[index].last_epoch = None;
+            // The fetch session still has the epoch, so the partition must be sent again.
+            let cursor = &mut self.cursors[index];
+            (cursor.last_epoch, cursor.session_offset) = (None, None);
             return Ok(());
         }
         if diverging >= Offset(0) {
