@@ -32,6 +32,9 @@ use sasl::SaslSession;
 pub(crate) use table::{Connections, report_fault};
 use timing::Unsent;
 
+/// How long a refused connection stays open after its response. kafka-python drops a response that it
+/// reads together with the end of the stream, and its user would not learn the cause.
+const LINGER_MS: Millis = 200;
 const MAX_REQUESTS: usize = 128;
 /// The most partitions that a connection's produce requests in flight may name together.
 const MAX_PARTITIONS: usize = 10_000;
@@ -80,6 +83,8 @@ enum State {
     /// The connection closes, for this reason, when the request reaches the front.
     Fault(String),
     DelayedClose(DelayedClose),
+    /// A refusal has been sent and logged, and the connection closes at this time.
+    Lingering(Millis),
 }
 
 fn is_for(frame: &[u8], api: ApiKey) -> bool {
@@ -130,7 +135,9 @@ impl Connection {
     fn read_interest(&self) -> ReadInterest {
         let blocks_others = |last: &InFlight| match &last.state {
             State::Produce(produce) => produce.is_offloaded(),
-            state => matches!(state, State::Fault(_) | State::DelayedClose(_)),
+            state => {
+                matches!(state, State::Fault(_) | State::DelayedClose(_) | State::Lingering(_))
+            }
         };
         match self.requests.back() {
             _ if self.quota.deadline().is_some() => ReadInterest::Muted,
@@ -303,6 +310,7 @@ impl Connection {
     fn deadline(&self) -> Option<Millis> {
         let request = match self.requests.front() {
             Some(InFlight { state: State::DelayedClose(close), .. }) => Some(close.at_ms),
+            Some(InFlight { state: State::Lingering(until_ms), .. }) => Some(*until_ms),
             _ => self.fetches.deadline(),
         };
         request.into_iter().chain(self.quota.deadline()).min()
@@ -347,6 +355,7 @@ impl Connection {
             State::Gather(gather) => gather.is_complete(),
             State::Throttled(_) => self.quota.deadline().is_none(),
             State::DelayedClose(close) => close.at_ms <= ctx.now.steady_ms,
+            State::Lingering(until_ms) => *until_ms <= ctx.now.steady_ms,
         })
     }
 
@@ -360,9 +369,14 @@ impl Connection {
             State::Ready(bytes) => Step::Reply(bytes),
             State::Fault(fault) => Step::Close(fault),
             State::DelayedClose(DelayedClose { response, cause, .. }) => {
-                call.ctx.out.send(self.id, response);
-                Step::Close(cause)
+                ctx.out.send(self.id, response);
+                report_fault(self.peer, &cause, ctx);
+                let state = State::Lingering(ctx.now.steady_ms + LINGER_MS);
+                self.first -= 1;
+                self.requests.push_front(InFlight { header, state, stopwatch });
+                return Ok(());
             }
+            State::Lingering(_) => return Err(None),
             State::Produce(produce) => {
                 self.partitions_in_flight -= produce.partitions();
                 stopwatch.kind = RequestKind::Produce;
