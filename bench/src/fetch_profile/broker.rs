@@ -27,6 +27,7 @@ pub(super) const TOPIC: &str = "backlog";
 pub const RECORD_BYTES: usize = 1 << 10;
 const RECORDS_PER_BATCH: u64 = 126;
 const STEP_INTERVAL: Duration = Duration::from_secs(30);
+const RESCAN_PAUSE: Duration = Duration::from_millis(1);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct ProfiledBroker {
@@ -143,7 +144,15 @@ impl ProfiledBroker {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<(T, [Option<f64>; N])> {
         let counts = || {
-            let report = fetch_report(&self.http, None, 0, TIMEOUT)?;
+            // The broker reuses a scan for a while, and only one that began after now has every read.
+            let asked = Instant::now();
+            let report = loop {
+                let waited = asked.elapsed().as_secs_f64();
+                match fetch_report(&self.http, None, 0, TIMEOUT)? {
+                    report if report.age_seconds <= waited => break report,
+                    _ => std::thread::sleep(RESCAN_PAUSE),
+                }
+            };
             anyhow::Ok(clients.map(|id| {
                 let found = report.clients.iter().find(|client| client.client_id == id);
                 found.map_or([0; 2], |it| [it.hits.cache_bytes, it.hits.disk_bytes])
