@@ -43,6 +43,20 @@ groups:
           summary: "Partitions without a leader in {{ $labels.job }}: {{ $value }}."
           action: List them with `penstock cluster status`, and start a broker that was in their ISR.
 
+      - alert: PenstockCertificateExpiring
+        expr: penstock_certificate_expiry_timestamp_seconds - time() < 21 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate {{ $labels.subject }} in {{ $labels.location }} on {{ $labels.instance }} has under three weeks left."
+          action: Replace the store's file, which the node reloads by itself. Rotate an authority as the manual shows, and remove it once it is unused.
+
+      - alert: PenstockCertificateAboutToExpire
+        expr: penstock_certificate_expiry_timestamp_seconds - time() < 2 * 86400
+        labels: {severity: critical}
+        annotations:
+          summary: "The certificate {{ $labels.subject }} in {{ $labels.location }} on {{ $labels.instance }} has expired, or will within two days."
+          action: Replace the store's file now, or new connections will fail. If it was replaced, the node's log says why it did not load.
+
   - name: penstock-replication
     rules:
       - alert: PenstockUnderMinIsr

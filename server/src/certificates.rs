@@ -2,6 +2,7 @@
 //! a changed certificate. If a new certificate does not load, or has expired, the last one stays in
 //! use.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, RwLock};
@@ -13,7 +14,7 @@ use penstock_core::access::ANONYMOUS;
 use penstock_core::metadata::Overrides;
 use penstock_net::{ConnectionOptions, Handshake, PreAuthLimits};
 use penstock_security::sasl::Dialect;
-use penstock_security::{Dialer, Mapper, tls};
+use penstock_security::{Dialer, Expiry, Mapper, expiries, tls};
 use rustls::{ServerConfig, ServerConnection};
 
 pub(super) const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,6 +36,8 @@ struct Reloadable<T> {
     load: Load<T>,
     /// The value in use, and the fingerprint of its files as they were last tried.
     current: RwLock<(T, u64)>,
+    /// When the certificates of the value in use expire.
+    expiries: RwLock<Vec<Expiry>>,
 }
 
 fn fingerprint(settings: &Option<Tls>) -> u64 {
@@ -53,7 +56,9 @@ impl<T: Clone> Reloadable<T> {
         let seen = fingerprint(&settings);
         let loaded =
             load(settings.clone()).map_err(|why| anyhow!("for the listener {listener}, {why}"))?;
-        Ok(Self { listener: listener.into(), settings, load, current: RwLock::new((loaded, seen)) })
+        let expiries = RwLock::new(settings.iter().flat_map(expiries).collect());
+        let current = RwLock::new((loaded, seen));
+        Ok(Self { listener: listener.into(), settings, load, current, expiries })
     }
 
     fn get(&self) -> T {
@@ -69,11 +74,15 @@ impl<T: Clone> Reloadable<T> {
             return;
         }
         let unexpired = settings.iter().try_for_each(penstock_security::check_expiry);
-        let outcome = unexpired.and_then(|()| (self.load)(settings));
+        let outcome = unexpired.and_then(|()| (self.load)(settings.clone()));
         let kept = outcome.as_ref().cloned().unwrap_or_else(|_| self.get());
         *self.current.write().expect("a panic ends the process") = (kept, seen);
         match outcome {
-            Ok(_) => tracing::info!("reloaded the certificates that this node {role} {listener}"),
+            Ok(_) => {
+                let loaded = settings.iter().flat_map(expiries).collect();
+                *self.expiries.write().expect("a panic ends the process") = loaded;
+                tracing::info!("reloaded the certificates that this node {role} {listener}")
+            }
             Err(why) => {
                 tracing::error!("keeping the certificates that this node {role} {listener}: {why}")
             }
@@ -113,6 +122,13 @@ impl Certificates {
     pub fn reload(&self, overrides: &Overrides) {
         self.served.iter().flatten().for_each(|(served, _)| served.reload(overrides, "serves on"));
         self.dialers.iter().for_each(|dialer| dialer.reload(overrides, "connects with to"));
+    }
+
+    /// When each certificate in use expires. A store that several listeners share is listed once.
+    pub fn expiries(&self) -> BTreeSet<Expiry> {
+        let served = self.served.iter().flatten().map(|(served, _)| &served.expiries);
+        let all = served.chain(self.dialers.iter().map(|dialer| &dialer.expiries));
+        all.flat_map(|it| it.read().expect("a panic ends the process").clone()).collect()
     }
 
     pub fn dialer(&self, dialect: Dialect) -> Dialer {

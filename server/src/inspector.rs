@@ -1,6 +1,7 @@
 //! A running node, as a thread outside it sees it. A shard is asked through its mailbox and answers
 //! between two requests, so monitoring never holds a shard up.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,8 +12,8 @@ use nix::time::ClockId;
 use penstock_broker::metrics::Counts;
 use penstock_broker::{Node, NodeStatus, PartitionStats, Shard};
 use penstock_core::PartitionId;
-use penstock_security::Dialer;
 use penstock_security::sasl::Dialect;
+use penstock_security::{Dialer, Expiry};
 
 use crate::shared::{ShardEnvelope, Shared};
 
@@ -63,6 +64,10 @@ impl Inspector {
     pub(super) fn new(shared: Arc<Shared>, cpus: &[usize]) -> Self {
         let unanswered = cpus.iter().map(|_| AtomicUsize::new(0)).collect();
         Self { shared, cpus: cpus.into(), unanswered }
+    }
+
+    pub fn certificate_expiries(&self) -> BTreeSet<Expiry> {
+        self.shared.certificates.expiries()
     }
 
     pub fn node(&self) -> &Node {

@@ -1,85 +1,19 @@
 """Links are cut and healed under an idempotent producer, with 3 replicas and a minimum ISR of 2."""
 
 import contextlib
-import threading
 import time
 
 import pytest
-from confluent_kafka import Producer
 
 import wire
 from admin import Admin, active_controller, await_replicas, place
-from clients import numbered, values
 from cluster import Cluster, eventually
 from network import CLIENT, Network, why_unavailable
+from steady_load import Load
 
 NODES = [1, 2, 3]
-MAX_RECORDS = 200_000
 
 pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
-
-
-class Load:
-    """A steady stream of numbered records, in many small batches so that several are in flight."""
-
-    def __init__(self, cluster, topic):
-        self.sent, self.acknowledged, self.failures, self.complaints = 0, [], [], []
-        self.topic, self.stopping = topic, threading.Event()
-        # Short timeouts make the producer leave a silent node and retry what may be written.
-        settings = cluster.client(
-            enable_idempotence=True,
-            linger_ms=1,
-            request_timeout_ms=1000,
-            socket_timeout_ms=1500,
-            socket_connection_setup_timeout_ms=1000,
-            topic_metadata_refresh_interval_ms=500,
-            retry_backoff_max_ms=200,
-            reconnect_backoff_max_ms=500,
-            queue_buffering_max_messages=MAX_RECORDS,
-            batch_num_messages=200,
-            debug="eos,msg",
-        )
-        # librdkafka hides a sequence error that it can recover from, except in this log.
-        self.producer = Producer(
-            settings | {"log_level": 7, "logger": self, "error_cb": self.on_error}
-        )
-        self.thread = threading.Thread(target=self.run)
-        self.thread.start()
-
-    def log(self, _level, template, *arguments):
-        line = template % arguments
-        if "out of order sequence" in line.lower():
-            self.complaints.append(line)
-
-    def on_error(self, error):
-        if error.fatal():
-            self.failures.append(error)
-
-    def on_delivery(self, error, message):
-        if error:
-            self.failures.append(error)
-        else:
-            self.acknowledged.append((message.offset(), message.value()))
-
-    def run(self):
-        try:
-            while self.sent < MAX_RECORDS and not self.stopping.wait(0.005):
-                for value in numbered(5, self.sent):
-                    self.producer.produce(self.topic.name, value, on_delivery=self.on_delivery)
-                    self.sent += 1
-                self.producer.poll(0)
-        except Exception as error:
-            self.failures.append(error)
-
-    def await_progress(self):
-        """Waits for the acknowledgement of records that have not been sent yet."""
-        goal = self.sent + 100
-        eventually(lambda: self.failures or len(self.acknowledged) >= goal, "writes go on")
-        assert self.failures == []
-
-    def stop(self):
-        self.stopping.set()
-        self.thread.join()
 
 
 class Scenario:
@@ -112,13 +46,8 @@ class Scenario:
         self.network.heal()
         for node in NODES:
             self.at(node).await_state(self.topic, isr=NODES)
-        load.await_progress()
-        load.stop()
-        assert load.producer.flush(60) == 0
-        assert (load.failures, load.complaints) == ([], [])
-        assert sorted(load.acknowledged) == list(enumerate(numbered(load.sent)))
+        load.check()
         await_replicas(self.cluster, self.topic, NODES)
-        assert values(self.cluster, self.topic.name) == numbered(load.sent)
         assert all(node.running for node in self.cluster.nodes.values())
 
 

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import wire
+from certificates import Authority
 from clients import numbered, values, write
 from cluster import REPOSITORY, Cluster, eventually
 from flips import flip_value
@@ -86,7 +87,14 @@ def mistakes(query, shown, series):
 @pytest.fixture(scope="module")
 def series(tmp_path_factory):
     """The series of a node that has used a little of every feature."""
-    with Cluster(tmp_path_factory.mktemp("packaging"), settings=with_http()) as cluster:
+    root = tmp_path_factory.mktemp("packaging")
+    authority = Authority(root)
+    settings = with_http(
+        listener_security_protocol_map="PLAINTEXT:PLAINTEXT,CONTROLLER:SSL",
+        ssl_keystore_location=authority.issue("CN=node").pem(),
+        ssl_truststore_location=authority.path,
+    )
+    with Cluster(root, settings=settings) as cluster:
         node, topic = cluster.brokers[1], cluster.create()
         write(cluster, topic, numbered(10))
         assert len(values(cluster, topic)) == 10
@@ -170,6 +178,7 @@ def test_the_rules_are_valid_and_each_says_what_to_do():
 
 FLAT, ONE = "0x60", "1x60"
 BUCKET = 'penstock_request_duration_seconds_bucket{api="Produce",le="%s"}'
+EXPIRY = "penstock_certificate_expiry_timestamp_seconds"
 FETCHED = 'penstock_fetched_bytes_total{source="%s"}'
 # For each alert, and each series that it reads: an hour in which all is well, and one in which
 # it is not. The notation is promtool's, with a sample a minute.
@@ -179,6 +188,8 @@ CASES = {
     "NoController": {"penstock_active_controller": (ONE, FLAT)},
     "BrokerDown": {'penstock_brokers{state="down"}': ("0x57 1x2", ONE)},
     "PartitionsOffline": {"penstock_offline_partitions": (FLAT, "3x60")},
+    "CertificateExpiring": {EXPIRY: (f"{22 * 86400}x60", f"{20 * 86400}x60")},
+    "CertificateAboutToExpire": {EXPIRY: (f"{3 * 86400}x60", "86400x60")},
     "UnderMinIsr": {"penstock_under_min_isr_partitions": (FLAT, ONE)},
     "UnderReplicated": {"penstock_under_replicated_partitions": ("0x54 9x5", "9x60")},
     "IsrFlapping": {

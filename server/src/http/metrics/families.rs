@@ -25,6 +25,11 @@ fn node(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_info", &["version", "node_id", "cluster_id"], "Always 1.")
         .sample(&[env!("CARGO_PKG_VERSION"), &scrape.node_id.to_string(), &scrape.cluster_id], 1);
     out.single("penstock_ready", "1 while /ready answers 200.", Some(u8::from(scrape.is_ready)));
+    out.family("penstock_certificate_expiry_timestamp_seconds", &["store", "location", "subject", "serial"],
+        "When a certificate in use expires, in seconds since 1970: each of a key store's chain and of a trust store.");
+    for it in &scrape.certificates {
+        out.sample(&[it.store, &it.location, &it.subject, &it.serial], it.not_after_seconds);
+    }
     out.single("penstock_log_lines_dropped_total",
         "Log lines dropped because standard error was too slow.", Some(crate::logging::dropped_lines()));
     out.single("penstock_survey_complete",

@@ -4,12 +4,13 @@
 mod exposition;
 mod families;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use penstock_client::groups::GroupOffsets;
 use penstock_host::process::ProcessStats;
+use penstock_security::Expiry;
 
 use crate::http::counters::Totals;
 use crate::http::data_dirs::{DataDir, data_dirs, hung_dirs};
@@ -25,6 +26,7 @@ struct Scrape {
     node_id: i32,
     cluster_id: String,
     is_ready: bool,
+    certificates: BTreeSet<Expiry>,
     totals: Totals,
     led: PartitionCounts,
     offline: usize,
@@ -51,6 +53,7 @@ pub(crate) fn render(monitor: &Monitor) -> String {
         node_id: node.config.node_id.0,
         cluster_id: node.cluster_id.clone(),
         is_ready: health::readiness(inspector).is_ok(),
+        certificates: inspector.certificate_expiries(),
         totals: monitor.counters.read(),
         led: by_leader.get(&Some(node.config.node_id)).copied().unwrap_or_default(),
         offline: by_leader.get(&None).map_or(0, |counts| counts.offline),
