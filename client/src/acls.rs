@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
@@ -74,6 +75,14 @@ fn filter(Acl { pattern, rule }: &Acl) -> DeleteAclsFilter {
 impl Client {
     pub fn acls(&mut self) -> Result<BTreeSet<Acl>> {
         self.retry(|client| read(&client.call_any(&everything())?))
+    }
+
+    /// Like [`acls`](Self::acls), but `None` if the cluster has no authorizer.
+    pub fn acls_if_enabled(&mut self) -> Result<Option<BTreeSet<Acl>>> {
+        match self.acls() {
+            Err(error) if error.code() == Some(ResponseError::SecurityDisabled) => Ok(None),
+            outcome => outcome.map(Some),
+        }
     }
 
     /// Creates ACLs. An ACL that already exists is not an error.

@@ -146,13 +146,14 @@ impl Client {
         self.retry(|client| resource.read(client.call_about(resource, &request)?.results))
     }
 
-    /// Describes some settings of many topics. A topic that has been deleted is left out.
+    /// Describes some settings of many topics, or all settings if there are no `keys`. A topic that
+    /// has been deleted is left out.
     pub fn topic_configs(
         &mut self,
         topics: &[&str],
         keys: &[&str],
     ) -> Result<BTreeMap<String, Vec<Config>>> {
-        let keys = Some(keys.iter().map(|key| text(key)).collect::<Vec<_>>());
+        let keys = (!keys.is_empty()).then(|| Vec::from_iter(keys.iter().map(|key| text(key))));
         let mut found = BTreeMap::new();
         for topics in topics.chunks(TOPICS_PER_REQUEST) {
             let all = topics.iter().flat_map(|name| Resource::Topic(name).description().resources);

@@ -15,6 +15,7 @@ mod node_reports;
 mod offsets;
 pub mod plan;
 mod quorum;
+mod quota_values;
 mod quotas;
 mod reassignment;
 pub mod records;
@@ -42,11 +43,12 @@ pub use metadata::{Broker, Metadata, Partition, Topic, TopicPartition};
 use offsets::Offsets;
 pub use offsets::{Bounds, Position};
 pub use quorum::{Quorum, Voter, VoterState};
+pub use quota_values::QuotaValues;
 pub use quotas::Limits;
 pub use reassignment::{Plan, Progress};
 pub use status::{BrokerState, BrokerStatus, Controller, Damage, Status};
 pub use topics::NewTopic;
-pub use users::Credentials;
+pub use users::{Credentials, ExportedCredentials};
 
 /// Converts a string to any of the string types that requests use.
 fn text<T: From<StrBytes>>(text: &str) -> T {

@@ -1,39 +1,23 @@
-//! Reads and changes client quotas. Kafka's request time and controller mutation quotas are
-//! ignored.
+//! Reads and changes the quotas that Penstock enforces. Other quotas are ignored.
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
-use kafka_protocol::messages::{
-    AlterClientQuotasRequest, DescribeClientQuotasRequest, DescribeClientQuotasResponse,
-};
-use penstock_core::access::{Entity, EntityType, QuotaType};
+use penstock_core::access::{Entity, QuotaType};
 
-use crate::{Client, Result, check, sole_result, text};
+use crate::{Client, QuotaValues, Result};
 
 /// The quotas of one entity.
 pub type Limits = BTreeMap<QuotaType, u64>;
 
-fn read(response: &DescribeClientQuotasResponse) -> Result<BTreeMap<Entity, Limits>> {
-    check(response.error_code, response.error_message.as_ref(), "cannot list the quotas")?;
-    let quotas = response.entries.iter().flatten().filter_map(|entry| {
-        let parts = entry.entity.iter().map(|part| {
-            let party = EntityType::ALL.into_iter().find(|it| it.name() == &*part.entity_type)?;
-            Some((party, part.entity_name.as_deref().map(String::from)))
-        });
-        let limits = Limits::from_iter(entry.values.iter().filter_map(|limit| {
-            let rate = QuotaType::ALL.into_iter().find(|it| it.name() == &*limit.key)?;
-            Some((rate, limit.value as u64))
-        }));
-        let entity = Entity(parts.collect::<Option<_>>()?);
-        (!limits.is_empty()).then_some((entity, limits))
-    });
-    Ok(quotas.collect())
+fn limits(values: &QuotaValues) -> Limits {
+    let limit = |rate: QuotaType| Some((rate, *values.get(rate.name())? as u64));
+    QuotaType::ALL.into_iter().filter_map(limit).collect()
 }
 
 impl Client {
     pub fn quotas(&mut self) -> Result<BTreeMap<Entity, Limits>> {
-        self.retry(|client| read(&client.call_any(&DescribeClientQuotasRequest::default())?))
+        let all = self.quota_values()?.into_iter().map(|(entity, it)| (entity, limits(&it)));
+        Ok(all.filter(|(_, limits)| !limits.is_empty()).collect())
     }
 
     /// Sets each quota, or removes it if it has no value.
@@ -42,28 +26,11 @@ impl Client {
         entity: &Entity,
         changes: &[(QuotaType, Option<u64>)],
     ) -> Result<()> {
-        let parts = entity.0.iter().map(|(party, name)| {
-            EntityData::default()
-                .with_entity_type(text(party.name()))
-                .with_entity_name(name.as_deref().map(text))
-        });
-        let ops = changes.iter().map(|(rate, limit)| {
-            OpData::default()
-                .with_key(text(rate.name()))
-                .with_value(limit.unwrap_or(0) as f64)
-                .with_remove(limit.is_none())
-        });
-        let entry = EntryData::default().with_entity(parts.collect()).with_ops(ops.collect());
-        let request = AlterClientQuotasRequest::default().with_entries(vec![entry]);
-        self.retry(|client| {
-            let result = sole_result(client.call_any(&request)?.entries, entity)?;
-            let subject = format_args!("cannot change the quota of {entity}");
-            check(result.error_code, result.error_message.as_ref(), subject)
-        })?;
-        self.await_propagation(|client, broker| {
-            let mut all = read(&client.call(broker, &DescribeClientQuotasRequest::default())?)?;
-            let seen = all.remove(entity).unwrap_or_default();
-            Ok(changes.iter().all(|(rate, limit)| seen.get(rate) == limit.as_ref()))
+        let named = changes.iter().map(|(rate, it)| (rate.name().into(), it.map(|it| it as f64)));
+        self.alter_quota_values(entity, &Vec::from_iter(named), false)?;
+        self.await_quotas(|all| {
+            let seen = all.get(entity).map(limits).unwrap_or_default();
+            changes.iter().all(|(rate, limit)| seen.get(rate) == limit.as_ref())
         });
         Ok(())
     }

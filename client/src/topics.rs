@@ -19,6 +19,25 @@ pub struct NewTopic {
 impl Client {
     /// Creates a topic, and returns once the brokers' metadata shows it with its leaders.
     pub fn create_topic(&mut self, new: &NewTopic) -> Result<Topic> {
+        let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
+        let created = self
+            .retry_change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
+                client.submit_topic(new, false)
+            });
+        match created {
+            Err(error) if error.code() == Some(ResponseError::TopicAlreadyExists) => {
+                Err(Error::TopicExists(new.name.clone()))
+            }
+            created => created.and_then(|()| self.await_partitions(&new.name, 0)),
+        }
+    }
+
+    /// Has the controller validate a new topic without creating it.
+    pub fn check_topic(&mut self, new: &NewTopic) -> Result<()> {
+        self.retry(|client| client.submit_topic(new, true))
+    }
+
+    fn submit_topic(&mut self, new: &NewTopic, validate_only: bool) -> Result<()> {
         let configs = new.configs.iter().map(|(key, value)| {
             CreatableTopicConfig::default().with_name(text(key)).with_value(Some(text(value)))
         });
@@ -29,35 +48,36 @@ impl Client {
             .with_configs(configs.collect());
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
+            .with_validate_only(validate_only)
             .with_timeout_ms(self.broker_timeout_ms());
-        let subject = format!("cannot create topic {}", new.name);
-        let existed = self.refresh(Some(&[&new.name])).is_ok_and(|seen| !seen.topics.is_empty());
-        let created =
-            self.retry_change((!existed).then_some(ResponseError::TopicAlreadyExists), |client| {
-                let result = sole_result(client.call_controller(&request)?.topics, &new.name)?;
-                check(result.error_code, result.error_message.as_ref(), &subject)
-            });
-        match created {
-            Err(error) if error.code() == Some(ResponseError::TopicAlreadyExists) => {
-                Err(Error::TopicExists(new.name.clone()))
-            }
-            created => created.and_then(|()| self.await_partitions(&new.name, 0)),
-        }
+        let result = sole_result(self.call_controller(&request)?.topics, &new.name)?;
+        let subject = format_args!("cannot create topic {}", new.name);
+        check(result.error_code, result.error_message.as_ref(), subject)
     }
 
     /// Adds partitions until there are `count`.
     pub fn grow_topic(&mut self, name: &str, count: i32) -> Result<Topic> {
         let before = self.topic(name)?.partitions.len();
+        self.retry_change(Some(ResponseError::InvalidPartitions), |client| {
+            client.submit_growth(name, count, false)
+        })?;
+        self.await_partitions(name, before)
+    }
+
+    /// Has the controller validate more partitions without adding them.
+    pub fn check_growth(&mut self, name: &str, count: i32) -> Result<()> {
+        self.retry(|client| client.submit_growth(name, count, true))
+    }
+
+    fn submit_growth(&mut self, name: &str, count: i32, validate_only: bool) -> Result<()> {
         let topic = CreatePartitionsTopic::default().with_name(text(name)).with_count(count);
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic.with_assignments(None)])
+            .with_validate_only(validate_only)
             .with_timeout_ms(self.broker_timeout_ms());
-        self.retry_change(Some(ResponseError::InvalidPartitions), |client| {
-            let result = sole_result(client.call_controller(&request)?.results, name)?;
-            let subject = format_args!("cannot add partitions to topic {name}");
-            check(result.error_code, result.error_message.as_ref(), subject)
-        })?;
-        self.await_partitions(name, before)
+        let result = sole_result(self.call_controller(&request)?.results, name)?;
+        let subject = format_args!("cannot add partitions to topic {name}");
+        check(result.error_code, result.error_message.as_ref(), subject)
     }
 
     pub fn delete_topic(&mut self, name: &str) -> Result<()> {

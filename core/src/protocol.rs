@@ -45,3 +45,7 @@ pub const NODE_REPORT_TAG: i32 = 10_001;
 /// A Penstock tagged field in OffsetFetch. It asks how long ago each offset was committed, which each
 /// partition of the response carries under the same tag, as 8 bytes of milliseconds.
 pub const COMMIT_AGE_TAG: i32 = 10_000;
+/// A Penstock tagged field in DescribeUserScramCredentials, by which a super user asks for the
+/// credentials' keys. The response has the tag too, and each credential carries its salt and keys
+/// under it. An upsertion of AlterUserScramCredentials may carry them in place of a salted password.
+pub const SCRAM_KEYS_TAG: i32 = 10_000;

@@ -56,14 +56,31 @@ impl AuthHelper<'_> {
         if self.may(operation, resource) { Ok(()) } else { Err(self.deny(operation, resource)) }
     }
 
-    #[cold]
-    fn deny(self, operation: Operation, (kind, name): Resource) -> ApiError {
-        let (principal, name) = (bounded_name(&self.client.principal), bounded_name(name));
-        let cause = format!("{principal:?} lacks {operation:?} on {kind:?} {name:?}");
+    /// Requires a principal that `super.users` lists. A node without an authorizer has none.
+    pub fn require_super_user(self, action: &str) -> Result<(), ApiError> {
+        let hint = match self.ctx.node.config.security.authorizer {
+            Some(_) if self.client.may_do_anything => return Ok(()),
+            Some(_) => "",
+            None => ", and there is none without authorizer.class.name",
+        };
+        let principal = bounded_name(&self.client.principal);
+        let cause = format!("{principal:?} may not {action}: that takes a super user{hint}");
+        self.count_denial(&cause);
+        Err(ErrorCode::ClusterAuthorizationFailed.because(cause))
+    }
+
+    fn count_denial(self, cause: &str) {
         let Denials(count, first) = &self.ctx.denials;
         if count.replace(count.get() + 1) == 0 {
             first.replace(format!("{cause}, from {}", self.client.address));
         }
+    }
+
+    #[cold]
+    fn deny(self, operation: Operation, (kind, name): Resource) -> ApiError {
+        let (principal, name) = (bounded_name(&self.client.principal), bounded_name(name));
+        let cause = format!("{principal:?} lacks {operation:?} on {kind:?} {name:?}");
+        self.count_denial(&cause);
         match kind {
             ResourceType::Topic => ErrorCode::TopicAuthorizationFailed,
             ResourceType::Group => ErrorCode::GroupAuthorizationFailed,

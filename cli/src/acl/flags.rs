@@ -74,7 +74,7 @@ fn parse_principal(text: &str) -> Result<String, &'static str> {
 }
 
 /// Kafka compares hosts as text, so IPv6 is written out in full, as Java does.
-fn parse_host(text: &str) -> Result<String, &'static str> {
+pub fn parse_host(text: &str) -> Result<String, &'static str> {
     match text.parse().map(|address: IpAddr| address.to_canonical()) {
         Ok(IpAddr::V4(address)) => Ok(address.to_string()),
         Ok(IpAddr::V6(address)) => Ok(address.segments().map(|it| format!("{it:x}")).join(":")),

@@ -12,6 +12,7 @@ use crate::confirmation::PlanFlags;
 use crate::output::{Output, cells, table, word};
 use crate::remote::RemoteCommand;
 use flags::AclFlags;
+pub use flags::parse_host;
 
 pub type Args = RemoteCommand<Command>;
 
@@ -78,7 +79,7 @@ fn text(acls: &[Acl]) -> String {
     table(["PRINCIPAL", "PERMISSION", "OPERATION", "RESOURCE", "NAME", "HOST"], rows)
 }
 
-fn to_json(acls: &[Acl]) -> Value {
+pub fn to_json(acls: &[Acl]) -> Value {
     Value::from_iter(acls.iter().map(|Acl { pattern, rule }| {
         json!({
             "principal": rule.principal,

@@ -2,7 +2,10 @@
 //! reassignment.
 
 mod alter;
+mod apply;
+mod export;
 mod features;
+mod file;
 mod settings;
 mod status;
 mod unregister;
@@ -33,6 +36,10 @@ pub enum Command {
     Settings(settings::Args),
     /// Change the dynamic configuration of every broker or of one
     Alter(alter::Args),
+    /// Print the topics, dynamic configuration, ACLs, quotas and groups' offsets as YAML
+    Export(export::Args),
+    /// Show how the cluster differs from an exported file, ask, and change the cluster to match
+    Apply(apply::Args),
     /// Reassign partitions to spread replicas and leaders evenly, as after adding a broker
     Rebalance(PlanFlags),
     /// Reassign every replica away from brokers, so that they can be decommissioned
@@ -57,6 +64,8 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Status { check } => status::run(check, client, output),
         Command::Settings(args) => settings::run(args, client, output),
         Command::Alter(args) => alter::run(args, client, output),
+        Command::Export(args) => export::run(args, client, output),
+        Command::Apply(args) => apply::run(args, client, output),
         Command::Unregister(args) => unregister::run(args, client, output),
         Command::Features => features::show(client, output),
         Command::Upgrade(plan_flags) => features::upgrade(&plan_flags, client, output),

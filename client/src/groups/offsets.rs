@@ -57,9 +57,17 @@ impl Client {
 
     /// Commits planned offsets, which the coordinator allows only while the group is empty.
     pub fn reset(&mut self, group: &str, plan: &[Reset]) -> Result<()> {
-        let offsets: BTreeMap<_, _> = plan.iter().map(|one| (&one.id, one.to_offset)).collect();
+        self.commit(group, &plan.iter().map(|one| (one.id.clone(), one.to_offset)).collect())
+    }
+
+    /// Commits offsets as they are given, for a group that has no members.
+    pub fn commit(
+        &mut self,
+        group: &str,
+        offsets: &BTreeMap<TopicPartition, Offset>,
+    ) -> Result<()> {
         let topics = by_topic(
-            offsets.keys().copied(),
+            offsets.keys(),
             |id| {
                 OffsetCommitRequestPartition::default()
                     .with_partition_index(id.index)

@@ -81,6 +81,8 @@ impl Access {
 impl Scram {
     pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
     pub const ITERATIONS: std::ops::RangeInclusive<u32> = 4096..=16_384;
+    /// The limit on a user name or a salt, so that authentication fits in small frames.
+    pub const MAX_TEXT_BYTES: usize = 1024;
 
     pub fn from_code(code: i8) -> Option<Self> {
         Self::ALL.into_iter().find(|scram| *scram as i8 == code)

@@ -63,6 +63,24 @@ pub fn credential(scram: Scram, salted: &[u8], salt: &[u8], iterations: u32) -> 
     Credential { salt: salt.into(), iterations, stored_key, server_key }
 }
 
+/// The version that begins the bytes of [`encode_keys`].
+const KEYS_FORMAT: u8 = 1;
+
+/// A credential's stored key, server key and salt, as they travel in a tagged field.
+pub fn encode_keys(credential: &Credential) -> Vec<u8> {
+    let Credential { salt, stored_key, server_key, .. } = credential;
+    [&[KEYS_FORMAT][..], stored_key, server_key, salt].concat()
+}
+
+/// Reads the bytes of [`encode_keys`]. Returns `None` if they are too few, or of another version.
+pub fn decode_keys(scram: Scram, iterations: u32, bytes: &[u8]) -> Option<Credential> {
+    let keys = bytes.strip_prefix(&[KEYS_FORMAT])?;
+    let (stored_key, rest) = keys.split_at_checked(key_bytes(scram))?;
+    let (server_key, salt) = rest.split_at_checked(key_bytes(scram))?;
+    let (salt, stored_key, server_key) = (salt.into(), stored_key.into(), server_key.into());
+    Some(Credential { salt, iterations, stored_key, server_key })
+}
+
 /// The value of one attribute in a message such as `r=nonce,s=salt`.
 pub(super) fn attribute<'a>(message: &'a str, name: &str) -> Option<&'a str> {
     message.split(',').find_map(|part| part.strip_prefix(name)?.strip_prefix('='))

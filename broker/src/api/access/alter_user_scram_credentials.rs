@@ -7,13 +7,13 @@ use std::sync::Arc;
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
 use penstock_core::access::{Change, Credential, Scram};
+use penstock_core::protocol::SCRAM_KEYS_TAG;
 use penstock_security::sasl::scram;
 
 use super::{MAX_CHANGES, alter, check_count};
 use crate::api::prelude::*;
 
-/// The limit on a user name or a salt, so that authentication fits in small frames.
-const MAX_BYTES: usize = 1024;
+const MAX_BYTES: usize = Scram::MAX_TEXT_BYTES;
 
 /// A mechanism, and its new credential if it is not to be removed.
 type Edit<'a> = (i8, Option<&'a ScramCredentialUpsertion>);
@@ -83,6 +83,11 @@ fn credential(scram: Scram, new: &ScramCredentialUpsertion) -> Outcome<Arc<Crede
         unacceptable(format!("iterations must be from {} to {}", allowed.start(), allowed.end()))
     } else if !(1..=MAX_BYTES).contains(&new.salt.len()) {
         unacceptable(format!("a salt must have from 1 to {MAX_BYTES} bytes"))
+    } else if let Some(keys) = new.unknown_tagged_fields.get(&SCRAM_KEYS_TAG) {
+        match scram::decode_keys(scram, iterations, keys).filter(|it| it.salt == new.salt) {
+            Some(exported) => Ok(Arc::new(exported)),
+            None => unacceptable(format!("the keys are not those of {}", scram.name())),
+        }
     } else if new.salted_password.len() != scram::key_bytes(scram) {
         let (name, bytes) = (scram.name(), scram::key_bytes(scram));
         unacceptable(format!("a salted password of {name} has {bytes} bytes"))

@@ -1,4 +1,5 @@
-//! DescribeUserScramCredentials: each user's mechanisms and iterations, and nothing secret.
+//! DescribeUserScramCredentials: each user's mechanisms and iterations. Only a super user who
+//! asks for them gets the salts and keys too.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +7,8 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
     CredentialInfo, DescribeUserScramCredentialsResult,
 };
 use penstock_core::access::{Access, Scram};
+use penstock_core::protocol::SCRAM_KEYS_TAG;
+use penstock_security::sasl::scram::encode_keys;
 
 use crate::api::prelude::*;
 
@@ -13,7 +16,11 @@ impl Handler for DescribeUserScramCredentialsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT]))];
 
     fn handle(self, call: &mut Call) -> Step {
-        let permitted = call.auth().require(Operation::Describe, CLUSTER);
+        let wants_keys = self.unknown_tagged_fields.contains_key(&SCRAM_KEYS_TAG);
+        let permitted = match wants_keys {
+            true => call.auth().require_super_user("export credentials"),
+            false => call.auth().require(Operation::Describe, CLUSTER),
+        };
         let named = self.users.as_ref().map(Vec::len).filter(|count| *count > 0);
         call.reply_with(
             named.unwrap_or(call.ctx.view.image.access.credentials.len()),
@@ -28,7 +35,9 @@ impl Handler for DescribeUserScramCredentialsRequest {
                     mentions.extend(access.credentials.keys().map(|(user, _)| (&**user, 1)));
                 }
                 let results = mentions.into_iter().map(|(user, mentions)| {
-                    let outcome = permitted.clone().and_then(|()| describe(user, mentions, access));
+                    let outcome = permitted
+                        .clone()
+                        .and_then(|()| describe(user, mentions, wants_keys, access));
                     let (code, cause) = error_fields(&outcome);
                     DescribeUserScramCredentialsResult::default()
                         .with_user(text(user))
@@ -37,18 +46,29 @@ impl Handler for DescribeUserScramCredentialsRequest {
                         .with_credential_infos(outcome.unwrap_or_default())
                 });
                 let (code, cause) = error_fields(&permitted);
-                let response =
+                let mut response =
                     DescribeUserScramCredentialsResponse::default().with_error_code(code);
+                response
+                    .unknown_tagged_fields
+                    .extend(wants_keys.then(|| (SCRAM_KEYS_TAG, Default::default())));
                 response.with_error_message(cause).with_results(results.collect())
             },
         )
     }
 }
 
-fn describe(user: &str, mentions: usize, access: &Access) -> Outcome<Vec<CredentialInfo>> {
+fn describe(
+    user: &str,
+    mentions: usize,
+    wants_keys: bool,
+    access: &Access,
+) -> Outcome<Vec<CredentialInfo>> {
     let found = Vec::from_iter(Scram::ALL.into_iter().filter_map(|scram| {
-        let iterations = access.credential(user, scram)?.iterations as i32;
-        Some(CredentialInfo::default().with_mechanism(scram as i8).with_iterations(iterations))
+        let credential = access.credential(user, scram)?;
+        let mut info = CredentialInfo::default().with_mechanism(scram as i8);
+        let keys = wants_keys.then(|| (SCRAM_KEYS_TAG, encode_keys(credential).into()));
+        info.unknown_tagged_fields.extend(keys);
+        Some(info.with_iterations(credential.iterations as i32))
     }));
     match found[..] {
         _ if mentions > 1 => Err(ErrorCode::DuplicateResource.because("the user is named twice")),
