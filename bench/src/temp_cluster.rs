@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -123,20 +124,35 @@ impl TempCluster {
         let create =
             |path: &Path| File::create(path).with_context(|| format!("cannot start node {id}"));
         // A properties file, even an empty one, turns off the defaults for a single local node.
-        let (settings, node) = (self.file(id, "properties"), &self.nodes[id - 1]);
-        create(&settings)?;
-        let mut command = node_command(node.cpus.as_deref())?;
-        command.arg(std::path::absolute(settings)?).current_dir(self.dir());
-        command
-            .args(node.properties.iter().map(|(key, value)| format!("--override={key}={value}")));
+        create(&self.file(id, "properties"))?;
+        let mut command = node_command(self.nodes[id - 1].cpus.as_deref())?;
+        self.add_settings(id, &mut command)?;
+        command.env("CLUSTER_ID", self.id.to_string());
+        let mut log = create(&self.file(id, "log"))?;
+        self.processes.spawn(id, command, move |line| _ = writeln!(log, "{line}"))
+    }
+
+    /// Makes a stopped node the only voter.
+    pub fn recover_quorum(&self, id: usize) -> Result<()> {
+        let mut command = Command::new(std::env::current_exe().context("cannot find penstock")?);
+        self.add_settings(id, command.args(["storage", "recover-quorum", "--yes", "--config"]))?;
+        let output = command.output().context("cannot run recover-quorum")?;
+        let cause = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "recover-quorum has failed on node {id}: {cause}");
+        Ok(())
+    }
+
+    /// Gives a command the node's properties file as its next argument, and then the node's settings.
+    fn add_settings(&self, id: usize, command: &mut Command) -> Result<()> {
+        command.arg(std::path::absolute(self.file(id, "properties"))?).current_dir(self.dir());
+        let properties = self.nodes[id - 1].properties.iter();
+        command.args(properties.map(|(key, value)| format!("--override={key}={value}")));
         // The caller's variables are meant for another broker, and could name its directories.
         let names = std::env::vars_os().map(|(name, _)| name);
         for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"KAFKA_")) {
             command.env_remove(name);
         }
-        command.env("CLUSTER_ID", self.id.to_string());
-        let mut log = create(&self.file(id, "log"))?;
-        self.processes.spawn(id, command, move |line| _ = writeln!(log, "{line}"))
+        Ok(())
     }
 
     /// The messages in the first node's log that mention any of these settings.

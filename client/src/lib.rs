@@ -2,6 +2,7 @@
 //! protocol, so it works with any broker.
 
 mod acls;
+mod adoption;
 mod cache_reports;
 mod client;
 mod configs;
@@ -25,6 +26,7 @@ mod topics;
 pub mod transactions;
 pub mod units;
 mod users;
+mod voters;
 
 use std::time::Duration;
 
@@ -32,6 +34,7 @@ use jiff::Timestamp;
 use kafka_protocol::protocol::StrBytes;
 pub use penstock_security::Dialer;
 
+pub use adoption::{Adoption, LostTopic};
 use client::by_topic;
 pub use client::{Client, Connection, Versions, api_name, dial, parse_address};
 pub use configs::{Config, ConfigChange, Resource, Source, is_compact_only};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::DescribeQuorumRequest;
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::{
-    PartitionData as QuorumState, ReplicaState,
+    Node, PartitionData as QuorumState, ReplicaState,
 };
 use penstock_core::NodeId;
 use penstock_core::protocol::METADATA_TOPIC;
@@ -80,8 +80,12 @@ impl Client {
         }
     }
 
-    /// Sends DescribeQuorum to any broker, which forwards it to the active controller.
     fn describe_quorum(&mut self) -> Result<QuorumState> {
+        Ok(self.describe_quorum_and_nodes()?.0)
+    }
+
+    /// Sends DescribeQuorum to any broker, which forwards it to the active controller.
+    pub(crate) fn describe_quorum_and_nodes(&mut self) -> Result<(QuorumState, Vec<Node>)> {
         let log = TopicData::default()
             .with_topic_name(text(METADATA_TOPIC))
             .with_partitions(vec![PartitionData::default()]);
@@ -90,7 +94,8 @@ impl Client {
         check(response.error_code, None, "the quorum")?;
         let log = response.topics.into_iter().flat_map(|topic| topic.partitions).next();
         let log = log.filter(|log| log.error_code == 0 && log.leader_id.0 >= 0);
-        log.ok_or_else(|| Error::Unavailable("the quorum has no leader".into()))
+        let log = log.ok_or_else(|| Error::Unavailable("the quorum has no leader".into()))?;
+        Ok((log, response.nodes))
     }
 }
 

@@ -86,7 +86,7 @@ fn topic_defaults(topic: &'static Setting) -> impl Iterator<Item = Setting> {
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "process.roles", AnyOf(&["broker", "controller"]), "",
-        "Whether this node is a broker, a voter in the controller quorum, or both."),
+        "Whether this node is a broker, a controller, or both."),
     row(Supported, "node.id", Int(0, INT), "",
         "This node's number, unique in its cluster."),
     row(Supported, "broker.id", Int(-1, INT), "",
@@ -200,7 +200,7 @@ pub(super) static SETTINGS: &[Setting] = &[
         "The replication throttle, in bytes a second, for what this broker fetches as a follower.").dynamic(),
 
     row(Supported, "controller.quorum.voters", VOTERS, "",
-        "Every controller, by id and address."),
+        "The initial voters, by id and address, and where to find controllers later."),
     row(Supported, "controller.quorum.bootstrap.servers", ENDPOINTS, "",
         "Where to find controllers when controller.quorum.voters is not set."),
     row(Supported, "controller.quorum.election.timeout.ms", Int(1, INT), "1000",

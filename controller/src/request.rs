@@ -56,6 +56,11 @@ pub enum Request {
     /// Reports that the sender leads these partitions and has damaged records or overdue I/O in
     /// them. Answered by [`Response::Done`].
     ReplicaDamaged { broker_epoch: BrokerEpoch, partitions: Vec<PartitionId> },
+    /// Adds or removes a voter, answered by [`Response::Done`] once the change has committed.
+    ChangeVoters(VoterChange),
+    /// Adds the assigned partitions, with the logs of the lost topic `id`, in a leader epoch that is
+    /// reckoned from `wall_ms`. Answered by [`Response::Created`].
+    AdoptTopic { id: TopicId, topic: NewTopic, wall_ms: i64 },
 }
 
 impl Request {
@@ -79,6 +84,7 @@ impl Request {
             | Self::RaiseLevel { .. }
             | Self::DescribeLevels => FeatureLevel::V1,
             Self::RaiseLeaderEpochs(_) | Self::ReplicaDamaged { .. } => FeatureLevel::V2,
+            Self::ChangeVoters(_) | Self::AdoptTopic { .. } => FeatureLevel::V2,
         }
     }
 }
@@ -95,6 +101,13 @@ pub enum Response {
     Quorum(QuorumReport),
     DeletedAcls(Vec<Vec<Acl>>),
     Levels(Vec<NodeLevel>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VoterChange {
+    /// Gives a vote to the controller that the other nodes reach at this address.
+    Add(NodeId, Endpoint),
+    Remove(NodeId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

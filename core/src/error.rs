@@ -115,6 +115,8 @@ error_codes! {
     StaleMemberEpoch = 113,
     MismatchedEndpointType = 114,
     UnsupportedEndpointType = 115,
+    DuplicateVoter = 126,
+    VoterNotFound = 127,
     InvalidRegularExpression = 128,
 }
 

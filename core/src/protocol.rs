@@ -42,6 +42,12 @@ pub const CACHE_REPORT_TAG: i32 = 10_000;
 /// A Penstock tagged field in DescribeLogDirs, by which a console asks a broker for its state and its
 /// recent traffic. The request and the response carry JSON with a `format_version` under this tag.
 pub const NODE_REPORT_TAG: i32 = 10_001;
+/// A Penstock tagged field in DescribeLogDirs, which asks for the partitions that the metadata does
+/// not know, in place of the replicas. Each topic of the response carries its id under this tag.
+pub const UNKNOWN_PARTITIONS_TAG: i32 = 10_010;
+/// A Penstock tagged field on a topic in CreateTopics. It holds the id of a topic that the metadata
+/// has lost, whose assigned replicas are to take their logs from the directories that they have.
+pub const ADOPT_TAG: i32 = 10_000;
 /// A Penstock tagged field in OffsetFetch. It asks how long ago each offset was committed, which each
 /// partition of the response carries under the same tag, as 8 bytes of milliseconds.
 pub const COMMIT_AGE_TAG: i32 = 10_000;

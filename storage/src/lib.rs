@@ -1,5 +1,6 @@
 //! Partition logs, the Raft log and data directories. This crate knows nothing of the network.
 
+pub mod adoption;
 pub mod clean_shutdown;
 pub mod data_dirs;
 pub mod disk;
@@ -14,6 +15,7 @@ pub mod metadata_log_id;
 pub mod partition_dir;
 pub mod producers;
 pub mod raft_log;
+pub mod recoveries;
 pub mod ring;
 mod segment;
 pub mod transactions;

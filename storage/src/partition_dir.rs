@@ -15,7 +15,7 @@ pub(crate) const METADATA_FILE: &str = "partition.metadata";
 const ASSIGNMENT_FILE: &str = "penstock.assignment";
 const ASSIGNMENT_VERSION: u32 = 1;
 const DELETED: &str = "-delete";
-const STRAY: &str = "-stray";
+pub(crate) const STRAY: &str = "-stray";
 
 /// A partition directory found at start.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,11 +41,11 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
     for log_dir in log_dirs {
         for name in disk.list(log_dir)? {
             let path = log_dir.join(&name);
-            let Some((topic_name, index)) = name.rsplit_once('-') else { continue };
-            if is_deleted_name(&name) || (is_removed(Rule::OwnTrashOnly) && name.ends_with(DELETED))
+            if without_suffix(&name, DELETED).is_some()
+                || (is_removed(Rule::OwnTrashOnly) && name.ends_with(DELETED))
             {
                 scan.trash.push(path);
-            } else if let Some(index) = parse_index(index) {
+            } else if let Some((topic_name, index)) = parse_name(&name) {
                 let topic = match topic_id(disk, &path) {
                     Err(StorageError::Io { cause, .. }) if cause.kind() == NotADirectory => {
                         continue;
@@ -63,19 +63,17 @@ pub fn scan(disk: &dyn Disk, log_dirs: &[PathBuf]) -> Result<DirScan> {
     Ok(scan)
 }
 
-/// Parses a partition index only as Penstock writes it, so `events-01` is not a partition.
-fn parse_index(text: &str) -> Option<i32> {
-    text.parse().ok().filter(|index: &i32| index.to_string() == text)
+/// Parses `<topic>-<index>` only as Penstock writes it, so `events-01` is not a partition.
+pub(crate) fn parse_name(name: &str) -> Option<(&str, i32)> {
+    let (topic, text) = name.rsplit_once('-')?;
+    Some((topic, text.parse().ok().filter(|index: &i32| index.to_string() == text)?))
 }
 
-/// Whether [`rename_deleted`] could have made this name: `<topic>-<index>.<32 hex digits>-delete`.
-fn is_deleted_name(name: &str) -> bool {
-    let parts = name.strip_suffix(DELETED).and_then(|rest| rest.rsplit_once('.'));
-    parts.is_some_and(|(partition, tag)| {
-        partition.rsplit_once('-').and_then(|(_, index)| parse_index(index)).is_some()
-            && tag.len() == 32
-            && tag.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
-    })
+/// The former name, if [`rename`] could have made this one: `<topic>-<index>.<32 hex digits><suffix>`.
+pub(crate) fn without_suffix<'a>(name: &'a str, suffix: &str) -> Option<&'a str> {
+    let (partition, tag) = name.strip_suffix(suffix)?.rsplit_once('.')?;
+    let is_tag = tag.len() == 32 && tag.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'));
+    (is_tag && parse_name(partition).is_some()).then_some(partition)
 }
 
 fn assignment(disk: &dyn Disk, dir: &Path) -> Option<i32> {
@@ -127,6 +125,10 @@ pub(crate) fn rewrite_topic_id(disk: &dyn Disk, dir: &Path, topic: TopicId) -> R
     disk.open(&path, Access::Write)?.write_at(metadata(topic).as_bytes(), 0).at("write", &path)
 }
 
+pub(crate) fn replace_topic_id(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
+    disk.replace(&dir.join(METADATA_FILE), metadata(topic).as_bytes())
+}
+
 /// Fails if the next start would not recognize the directory as belonging to `topic`.
 pub fn confirm(disk: &dyn Disk, dir: &Path, topic: TopicId) -> Result<()> {
     if topic_id(disk, dir)? == Some(topic) {
@@ -150,15 +152,17 @@ pub(crate) fn sync_names(disk: &dyn Disk, dir: &Path, is_new: bool) -> Result<()
 }
 
 fn holds_records(disk: &dyn Disk, dir: &Path) -> Result<bool> {
-    for name in disk.list(dir)? {
-        if let Some((_, segment::LOG)) = segment::parse_name(&name) {
-            let path = dir.join(name);
-            if disk.open(&path, Access::Read)?.size().at("read", &path)? > 0 {
-                return Ok(true);
-            }
-        }
-    }
-    Ok(false)
+    segment_sizes(disk, dir)?.find(|size| !matches!(size, Ok(0))).transpose().map(|it| it.is_some())
+}
+
+pub(crate) fn record_bytes(disk: &dyn Disk, dir: &Path) -> Result<u64> {
+    segment_sizes(disk, dir)?.sum()
+}
+
+fn segment_sizes(disk: &dyn Disk, dir: &Path) -> Result<impl Iterator<Item = Result<u64>>> {
+    let is_segment = |name: &String| matches!(segment::parse_name(name), Some((_, segment::LOG)));
+    let paths = disk.list(dir)?.into_iter().filter(is_segment).map(|name| dir.join(name));
+    Ok(paths.map(|path| disk.open(&path, Access::Read)?.size().at("read", &path)))
 }
 
 /// Renames a deleted partition's directory, and returns the new path for the caller to remove.

@@ -71,6 +71,13 @@ def test_a_damaged_segment_is_repaired_and_costs_no_record(bench):
     assert damage(outcome) == [0, 0, 0]
 
 
+def test_a_lost_quorum_is_recovered_from_its_survivor_and_costs_no_record(bench):
+    outcome = drill(bench, "quorum-loss")
+    before = acknowledged_at(outcome, "recover-quorum")
+    assert acknowledged_at(outcome, "have their votes back") >= before + 150
+    assert damage(outcome) == [0, 0, 0]
+
+
 def test_the_safe_settings_lose_and_repeat_nothing_through_every_fault(bench):
     outcome = drill(bench, "safe")
     batch_summary = " ".join(event["text"] for event in outcome["acts"][0]["timeline"])

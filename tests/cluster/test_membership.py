@@ -14,10 +14,6 @@ from raw_client import every_version, fresh_name, new_topic
 from wire import batch
 
 
-def voters(admin):
-    return sorted(voter.replica_id for voter in admin.quorum().current_voters)
-
-
 @pytest.fixture
 def newcomer(tmp_path):
     """Starts one more node, with the cluster's settings but ports and files of its own."""
@@ -34,10 +30,6 @@ def newcomer(tmp_path):
         if votes:
             listeners = f"{own['listeners']},CONTROLLER://127.0.0.1:{controller_port}"
             node.configure({"process.roles": "broker,controller", "listeners": listeners})
-            if node_id not in cluster.nodes:
-                listed = node.settings["controller.quorum.voters"]
-                listed += f",{node_id}@127.0.0.1:{controller_port}"
-                node.configure({"controller.quorum.voters": listed})
         node.format(cluster_id)
         node.start()
         nodes.append(node)
@@ -150,15 +142,6 @@ def test_a_node_of_another_cluster_is_turned_away_with_the_reason(shared_cluster
     assert Admin(shared_cluster.brokers[1]).live_brokers() == {1, 2, 3}
 
 
-def test_a_node_that_the_quorum_turns_away_is_not_registered_as_a_broker(shared_cluster, newcomer):
-    unlisted = newcomer(shared_cluster, 4, shared_cluster.id, votes=True)
-    assert unlisted.process.wait(60) == 1
-    assert "not one of the voters" in unlisted.log().split("error: ")[-1]
-    for node in shared_cluster.brokers.values():
-        listed = Admin(node).request("DescribeCluster", include_fenced_brokers=True).brokers
-        assert {broker.broker_id for broker in listed} == {1, 2, 3}
-
-
 def test_a_second_broker_with_the_same_id_is_turned_away_with_the_reason(start_cluster, newcomer):
     cluster = start_cluster(1, dedicated_controller=True)
     topic, holder = place(cluster, [1]), cluster.brokers[1]
@@ -183,7 +166,7 @@ def test_a_second_voter_with_the_same_id_is_turned_away_with_the_reason(
     assert twin.process.wait(60) == 1
     assert f"node.id {holder.id}" in twin.log().split("error: ")[-1]
     admin = leading(holder, topic)
-    assert voters(admin) == [1, 2, 3] and not cluster.logged("leaves the quorum")
+    assert admin.voters() == [1, 2, 3] and not cluster.logged("leaves the quorum")
     assert admin.append(topic, batch([b"undisturbed"])) == 0
 
 
@@ -236,7 +219,7 @@ def test_separate_controllers_are_found_through_bootstrap_servers(start_cluster)
 
     cluster = start_cluster(5, prepare=split_roles)
     admin = Admin(cluster.brokers[4])
-    assert voters(admin) == [1, 2, 3] and admin.live_brokers() == {4, 5}
+    assert admin.voters() == [1, 2, 3] and admin.live_brokers() == {4, 5}
     assert sorted(observer.replica_id for observer in admin.quorum().observers) == [4, 5]
     assert admin.request("Metadata").controller_id in (4, 5)
     for victim in active_controller(cluster), cluster.nodes[1]:
@@ -343,14 +326,13 @@ def test_a_lone_voter_grows_to_three_and_is_outlived(tmp_path):
     try:
         cluster.start(first)
         before = Admin(first).create().name
-        others[0].start()
-        assert others[0].process.wait(60) == 1
-        assert "not one of the voters" in others[0].log()
+        cluster.start(others[0])
+        assert Admin(first).voters() == [1]
         first.stop()
         first.configure({key: all_three})
         cluster.start(first)
-        cluster.start(*others)
-        eventually(lambda: voters(Admin(first)) == [1, 2, 3], "all three vote")
+        cluster.start(others[1])
+        eventually(lambda: Admin(first).voters() == [1, 2, 3], "all three vote")
         place(cluster, [1, 2, 3])
         first.stop()
         place(cluster, [2, 3])

@@ -151,6 +151,8 @@ def requests(topic):
         "AlterPartitionReassignments": (parts, NO_CLUSTER, alter),
         "ListPartitionReassignments": ({}, NO_CLUSTER, cluster(DESCRIBE)),
         "UnregisterBroker": ({"broker_id": 77}, NO_CLUSTER, alter),
+        "AddRaftVoter": ({"voter_id": 77}, NO_CLUSTER, alter),
+        "RemoveRaftVoter": ({"voter_id": 77}, NO_CLUSTER, alter),
         "UpdateFeatures": ({"feature_updates": []}, NO_CLUSTER, alter),
         "DescribeQuorum": ({"topics": METADATA_LOG}, NO_CLUSTER, cluster(DESCRIBE)),
         "DescribeLogDirs": ({"topics": None}, "results", cluster(DESCRIBE)),

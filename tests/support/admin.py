@@ -33,6 +33,9 @@ class Admin(RawClient):
         response = self.request("DescribeQuorum", topics=METADATA_LOG)
         return response.topics[0].partitions[0]
 
+    def voters(self):
+        return sorted(voter.replica_id for voter in self.quorum().current_voters)
+
     def try_reassign(self, topic, replicas, version=None, **fields):
         """Reassigns partition 0 and returns the error code. `replicas=None` cancels."""
         topics = [{"name": topic.name, "partitions": [{"replicas": replicas}]}]

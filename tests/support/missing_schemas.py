@@ -27,6 +27,7 @@ def partitions(*naming, **more):
 
 THROTTLE = number("ThrottleTimeMs")
 ERROR = [field("ErrorCode", "int16"), text("ErrorMessage", nullable=True)]
+VOTER = [number("VoterId"), field("VoterDirectoryId", "uuid")]
 PLACE = [text("InstanceId", nullable=True), text("RackId", nullable=True)]
 MEMBER = [
     text("MemberId"),
@@ -54,6 +55,16 @@ GROUP = [
 NOT_SHIPPED = {
     "UnregisterBrokerRequest": message(64, number("BrokerId")),
     "UnregisterBrokerResponse": message(64, THROTTLE, *ERROR),
+    "AddRaftVoterRequest": message(
+        80,
+        text("ClusterId", nullable=True),
+        number("TimeoutMs"),
+        *VOTER,
+        field("Listeners", "[]Listener", [text("Name"), text("Host"), field("Port", "uint16")]),
+    ),
+    "AddRaftVoterResponse": message(80, THROTTLE, *ERROR),
+    "RemoveRaftVoterRequest": message(81, text("ClusterId", nullable=True), *VOTER),
+    "RemoveRaftVoterResponse": message(81, THROTTLE, *ERROR),
     "ConsumerGroupHeartbeatRequest": message(
         68,
         text("GroupId"),

@@ -36,6 +36,8 @@ VERSIONS = {
     "DescribeQuorum": range(3),
     "DescribeCluster": range(3),
     "UnregisterBroker": range(1),
+    "AddRaftVoter": range(1),
+    "RemoveRaftVoter": range(1),
     "UpdateFeatures": range(3),
     "DeleteRecords": range(3),
     "CreatePartitions": range(4),

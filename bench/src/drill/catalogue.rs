@@ -1,7 +1,7 @@
 //! Every drill, with its settings, its faults and its recommendation.
 
-use super::disk_faults;
 use super::faults::{self, Script};
+use super::{disk_faults, quorum_faults};
 use crate::{Acks, Settings};
 
 pub struct Drill {
@@ -9,6 +9,8 @@ pub struct Drill {
     pub about: &'static str,
     /// What the brokers' files add. `{id}` stands for the broker's id.
     pub(super) broker_settings: &'static [(&'static str, &'static str)],
+    /// Whether the brokers are the voters, in place of a dedicated controller.
+    pub(super) brokers_vote: bool,
     pub(super) acts: &'static [Setup],
     /// The settings that prevent the damage, and why.
     pub(super) remedy: (&'static [(&'static str, &'static str)], &'static str),
@@ -38,11 +40,12 @@ const REPLICATION_FACTOR: (&str, &str) = ("replication.factor", "3");
 const MIN_ISR: (&str, &str) = ("min.insync.replicas", "2");
 const CLEAN: (&str, &str) = ("unclean.leader.election.enable", "false");
 
-pub static DRILLS: [Drill; 8] = [
+pub static DRILLS: [Drill; 9] = [
     Drill {
         name: "acks-0",
         about: "With acks=0, the leader hangs and restarts",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[Setup {
             acks: Acks::None,
             idempotence: false,
@@ -59,6 +62,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "acks-1",
         about: "With acks=1, the leader dies ahead of its followers",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[Setup {
             acks: Acks::Leader,
             idempotence: false,
@@ -75,6 +79,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "retries",
         about: "With retries and no idempotence, a response is lost",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[Setup { idempotence: false, faults: &[faults::response_is_lost], ..SAFE }],
         remedy: (
             &[IDEMPOTENCE],
@@ -86,6 +91,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "unclean-election",
         about: "With unclean elections, a stale replica becomes the leader",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[Setup {
             replication_factor: 2,
             min_isr: 1,
@@ -104,6 +110,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "min-isr",
         about: "With a minimum ISR of two, the follower drops out and then the leader",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[
             Setup { replication_factor: 2, faults: &[faults::both_replicas_drop_out], ..SAFE },
             Setup { faults: &[faults::follower_then_leader_drop_out], ..SAFE },
@@ -118,6 +125,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "safe",
         about: "With the safe settings, all of those faults",
         broker_settings: &[],
+        brokers_vote: false,
         acts: &[Setup {
             faults: &[
                 faults::leader_restarts,
@@ -138,6 +146,7 @@ pub static DRILLS: [Drill; 8] = [
         name: "hung-disk",
         about: "With the safe settings, one of the leader's two disks stops answering",
         broker_settings: &[("log.dirs", "node-{id}/0,node-{id}/1"), ("log.io.timeout.ms", "2000")],
+        brokers_vote: false,
         acts: &[Setup { faults: &[disk_faults::leaders_disk_hangs], ..SAFE }],
         remedy: (
             &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE],
@@ -150,12 +159,26 @@ pub static DRILLS: [Drill; 8] = [
         name: "damaged-segment",
         about: "With the safe settings, acknowledged bytes change on the leader's disk",
         broker_settings: &[("log.scrub.interval.ms", "500")],
+        brokers_vote: false,
         acts: &[Setup { faults: &[disk_faults::leaders_segment_is_damaged], ..SAFE }],
         remedy: (
             &[REPLICATION_FACTOR, MIN_ISR, ACKS],
             "A read or the scrub finds the damage. The replica stops leading, and rewrites the \
              damaged batches from another replica. The scrub runs every 0.5 s here, and daily by \
              default.",
+        ),
+    },
+    Drill {
+        name: "quorum-loss",
+        about: "With the safe settings, two of three voters lose their disks",
+        broker_settings: &[],
+        brokers_vote: true,
+        acts: &[Setup { faults: &[quorum_faults::two_of_three_are_lost], ..SAFE }],
+        remedy: (
+            &[REPLICATION_FACTOR, MIN_ISR, ACKS, IDEMPOTENCE],
+            "One voter of three cannot tell whether the others have gone on without it, so it waits \
+             until `penstock storage recover-quorum` makes it the only voter. The survivor was in \
+             sync, so it had every acknowledged record, and the emptied nodes copied them from it.",
         ),
     },
 ];

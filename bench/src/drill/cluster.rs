@@ -1,4 +1,5 @@
-//! The drills' cluster: three brokers behind proxies, and a controller that no fault touches.
+//! The drills' cluster: three brokers behind proxies, and a controller that no fault touches, unless
+//! the drill needs the brokers to be the voters.
 
 use std::path::Path;
 use std::time::Duration;
@@ -24,11 +25,13 @@ pub(super) struct DrillCluster {
 }
 
 impl DrillCluster {
-    pub fn start(dir: &Path, broker_settings: &[(&str, &str)]) -> Result<Self> {
-        let mut addresses = free_addresses(2 * BROKERS + 1)?;
-        let controller = addresses.remove(0);
+    pub fn start(dir: &Path, broker_settings: &[(&str, &str)], brokers_vote: bool) -> Result<Self> {
+        let mut addresses = free_addresses(3 * BROKERS)?;
+        let mut controllers = addresses.split_off(2 * BROKERS);
+        let voter_ids = if brokers_vote { 1..=BROKERS } else { BROKERS + 1..=BROKERS + 1 };
+        let voters = voter_ids.zip(&controllers).map(|(id, address)| format!("{id}@{address}"));
         let common = properties([
-            ("controller.quorum.voters", &format!("{}@{controller}", BROKERS + 1)),
+            ("controller.quorum.voters", &Vec::from_iter(voters).join(",")),
             (
                 "listener.security.protocol.map",
                 "CLIENT:PLAINTEXT,PEER:PLAINTEXT,CONTROLLER:PLAINTEXT",
@@ -44,9 +47,15 @@ impl DrillCluster {
         let mut cluster = Self { nodes: TempCluster::empty(dir)?, proxies: Vec::new() };
         for [clients, peers] in addresses.as_chunks().0 {
             let proxy = Proxy::to(clients.clone())?;
+            let (mut roles, mut listeners) =
+                ("broker", format!("CLIENT://{clients},PEER://{peers}"));
+            if brokers_vote {
+                roles = "broker,controller";
+                listeners += &format!(",CONTROLLER://{}", controllers.remove(0));
+            }
             let own = properties([
-                ("process.roles", "broker"),
-                ("listeners", &format!("CLIENT://{clients},PEER://{peers}")),
+                ("process.roles", roles),
+                ("listeners", &listeners),
                 ("advertised.listeners", &format!("CLIENT://{},PEER://{peers}", proxy.address)),
             ]);
             cluster.nodes.add([common.clone(), own].concat(), None);
@@ -56,10 +65,12 @@ impl DrillCluster {
                 cluster.nodes.set(id, key, &value.replace("{id}", &id.to_string()));
             }
         }
-        let listener = format!("CONTROLLER://{controller}");
-        let own = properties([("process.roles", "controller"), ("listeners", &listener)]);
-        cluster.nodes.add([common, own].concat(), None);
-        cluster.nodes.start(&[BROKERS + 1])?;
+        if !brokers_vote {
+            let listener = format!("CONTROLLER://{}", controllers[0]);
+            let own = properties([("process.roles", "controller"), ("listeners", &listener)]);
+            cluster.nodes.add([common, own].concat(), None);
+            cluster.nodes.start(&[BROKERS + 1])?;
+        }
         cluster.nodes.start(&Vec::from_iter(1..=BROKERS))?;
         Ok(cluster)
     }

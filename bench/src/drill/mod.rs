@@ -6,6 +6,7 @@ mod cluster;
 mod disk_faults;
 mod faults;
 mod proxy;
+mod quorum_faults;
 mod scenario;
 
 use std::collections::BTreeMap;
@@ -75,7 +76,7 @@ impl Drill {
     /// Runs the drill, with its data in a new directory under `dir`. Only the main thread may call
     /// this, because brokers die with the thread that started them.
     pub fn run(&self, dir: &Path, notify: &mut dyn FnMut(Update)) -> Result<Outcome> {
-        let mut cluster = DrillCluster::start(dir, self.broker_settings)?;
+        let mut cluster = DrillCluster::start(dir, self.broker_settings, self.brokers_vote)?;
         let mut outcome = Outcome {
             format_version: FORMAT_VERSION,
             drill: self.name,

@@ -7,6 +7,8 @@ use kafka_protocol::messages::create_topics_response::{
 };
 use penstock_controller::{CreatedTopic, NewTopic, Request};
 use penstock_core::metadata::Overrides;
+use penstock_core::protocol::ADOPT_TAG;
+use penstock_core::{TopicId, Uuid};
 
 use super::describe_configs::{SETTINGS_PER_TOPIC, max_described};
 use super::{ask_controller, each_created};
@@ -19,6 +21,9 @@ impl Handler for CreateTopicsRequest {
     const SHAPE: &'static [Field] = &[Each(&Struct(TOPIC)), INT32, INT8];
 
     fn handle(self, call: &mut Call) -> Step {
+        if self.topics.iter().any(|topic| topic.unknown_tagged_fields.contains_key(&ADOPT_TAG)) {
+            return adopt(&self, call);
+        }
         let limit = max_described(call);
         let too_many = ErrorCode::PolicyViolation
             .because(format!("a request may create at most {limit} topics"));
@@ -47,6 +52,31 @@ impl Handler for CreateTopicsRequest {
                 CreateTopicsResponse::default().with_topics(results)
             })
         })
+    }
+}
+
+/// Adopts a lost topic. That needs Alter on the cluster, since it gives any name to unknown records.
+fn adopt(request: &CreateTopicsRequest, call: &mut Call) -> Step {
+    let (topic, is_alone) =
+        (&request.topics[0], request.topics.len() == 1 && !request.validate_only);
+    let id = topic.unknown_tagged_fields.get(&ADOPT_TAG).filter(|_| is_alone);
+    let id = id.and_then(|id| Some(TopicId(Uuid(id[..].try_into().ok()?))));
+    let adoption = call.auth().require(Operation::Alter, CLUSTER).and_then(|()| {
+        let why = "A request adopts one topic, by an id of 16 bytes, and cannot only validate.";
+        let id = id.ok_or_else(|| ErrorCode::InvalidRequest.because(why))?;
+        Ok(Request::AdoptTopic { id, topic: new_topic(topic)?, wall_ms: call.ctx.now.wall_ms })
+    });
+    let result = CreatableTopicResult::default().with_name(text(&topic.name).into());
+    let reply = move |call: &mut Call, outcome: Outcome| {
+        let (code, cause) = error_fields(&outcome);
+        let result = result.with_error_code(code).with_error_message(cause);
+        call.reply(&CreateTopicsResponse::default().with_topics(vec![result]))
+    };
+    match adoption {
+        Ok(adoption) => ask_controller(adoption, request.timeout_ms, |call, outcome| {
+            reply(call, each_created(outcome)().map(drop))
+        }),
+        Err(refusal) => reply(call, Err(refusal)),
     }
 }
 

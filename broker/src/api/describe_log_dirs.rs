@@ -1,5 +1,6 @@
 //! DescribeLogDirs: this node's data directories, and the size of each replica in them. On
-//! request the response has the page cache report or the console's report instead.
+//! request the response has the page cache report, the console's report or the unknown partitions
+//! instead.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +9,9 @@ use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
 use kafka_protocol::protocol::StrBytes;
-use penstock_core::protocol::{CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG, NODE_REPORT_TAG};
+use penstock_core::protocol::{
+    CACHE_REPORT_TAG, DAMAGE_TAG, FETCH_FAILURE_TAG, NODE_REPORT_TAG, UNKNOWN_PARTITIONS_TAG,
+};
 use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
@@ -26,6 +29,9 @@ impl Handler for DescribeLogDirsRequest {
         if let Err(refusal) = call.auth().require(Operation::Describe, CLUSTER) {
             return call
                 .reply(&DescribeLogDirsResponse::default().with_error_code(refusal.code.into()));
+        }
+        if self.unknown_tagged_fields.contains_key(&UNKNOWN_PARTITIONS_TAG) {
+            return super::unknown_partitions::describe(call);
         }
         for tag in [CACHE_REPORT_TAG, NODE_REPORT_TAG] {
             if let Some(query) = self.unknown_tagged_fields.get(&tag) {

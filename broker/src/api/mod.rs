@@ -29,11 +29,13 @@ mod offset_for_leader_epoch;
 mod old_versions;
 mod prelude;
 pub(crate) mod produce;
+mod raft_voters;
 mod settings_in_force;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod transactions;
+mod unknown_partitions;
 mod unregister_broker;
 mod update_features;
 
@@ -106,6 +108,8 @@ const APIS: &[Api] = &[
     api::<ConsumerGroupHeartbeatRequest>(),
     api::<ConsumerGroupDescribeRequest>(),
     api::<DescribeTopicPartitionsRequest>(),
+    api::<AddRaftVoterRequest>(),
+    api::<RemoveRaftVoterRequest>(),
 ];
 
 /// An API is served from the oldest version that the codec knows, and in its [`old_versions`].

@@ -17,7 +17,7 @@ use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanShutdown, FeatureLevel, Image, RaftState};
 use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_storage::raft_log::RaftLog;
-use penstock_storage::{StorageError, clean_shutdown, metadata_log_id, partition_dir};
+use penstock_storage::{StorageError, clean_shutdown, metadata_log_id, partition_dir, recoveries};
 
 use crate::message::{
     ControlMessage, ControllerReplyTo, Message, MoveMessage, ShardMessage, ShardResponse, ToControl,
@@ -409,6 +409,16 @@ impl Control {
     /// but only once, and before any shard has a replica.
     fn claim_dirs(&self) -> Result<(), String> {
         let Node { disk, config, .. } = &*self.node;
+        let bound = recoveries::bind(&**disk, &config.log_dirs, &self.image.recoveries);
+        if let Some(file) = bound.map_err(|error| error.to_string())? {
+            return Err(format!(
+                "this broker has followed a recovery of the quorum that the active controller knows \
+                 nothing of, so that controller is a former voter. Stop the former voters, and move \
+                 their metadata logs away. To follow them instead, which may lose what was written \
+                 since the recovery, remove {}",
+                file.display()
+            ));
+        }
         match metadata_log_id::bind(&**disk, &config.log_dirs, self.image.metadata_log_id) {
             Ok(None) => Ok(()),
             Ok(Some(dir)) => Err(format!(

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use penstock_core::{NodeId, PartitionId};
-use penstock_storage::partition_dir::FoundDir;
 
 use crate::view::ShardId;
 
@@ -49,11 +48,11 @@ impl Placement {
 
     /// Reserves a directory from an earlier run for its partition. Returns false if the partition
     /// already has one.
-    pub fn reuse(&mut self, id: PartitionId, found: &FoundDir) -> bool {
+    pub fn reuse(&mut self, id: PartitionId, dir: &Path) -> bool {
         let is_first = !self.found.contains_key(&id);
         if is_first {
-            self.found.insert(id, found.path.clone());
-            self.count_in_log_dir(&found.path, 1);
+            self.found.insert(id, dir.into());
+            self.count_in_log_dir(dir, 1);
         }
         is_first
     }

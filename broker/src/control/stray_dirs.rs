@@ -25,6 +25,10 @@ pub(super) enum Disposition {
 pub(super) fn of_found(found: &FoundDir, image: &Image, me: NodeId) -> Disposition {
     let Some(topic) = found.topic else { return Disposition::SetAside };
     match image.partition(PartitionId { topic, index: found.index }) {
+        // An adopted topic may have a new name, which its replica gives to the directory.
+        Some((topic, state)) if *topic.name != found.topic_name && state.adopts.is_some() => {
+            Disposition::Leave
+        }
         // A directory under another topic's name is a copy that somebody made.
         Some((topic, _)) if *topic.name != found.topic_name => Disposition::SetAside,
         Some((_, state)) => of_replica(found.added_in, state, me),

@@ -8,6 +8,7 @@ use penstock_config::{Resource, overrides_without_effect};
 use penstock_controller::Status;
 use penstock_core::PartitionId;
 use penstock_core::metadata::{FeatureLevel, Image, Overrides, Topic};
+use penstock_storage::adoption::{self, UnknownDir};
 use penstock_storage::partition_dir::DirScan;
 
 use super::placement::Placement;
@@ -101,6 +102,7 @@ impl Views {
             false => image.topics_changed_since(&last.image).filter_map(|(_, new)| new).collect(),
         };
         for topic in topics {
+            self.locate_adopted(topic);
             let old = last.by_id.get(&topic.id);
             let has_new_overrides = old.is_none_or(|old| old.topic.overrides != topic.overrides);
             if has_new_overrides {
@@ -113,6 +115,37 @@ impl Views {
             view.insert(TopicView { topic: topic.clone(), config, owners });
         }
         (self.set_last(view), changes)
+    }
+
+    /// Puts each replica that is about to adopt a directory into that directory's log directory. This
+    /// blocks, but only for an adoption on a node with several log directories.
+    fn locate_adopted(&mut self, topic: &Topic) {
+        let (node, placement) = (&self.node, &mut self.placement);
+        let awaited = |index: i32| {
+            let state =
+                topic.partition(index).filter(|it| it.replicas.contains(&node.config.node_id))?;
+            state
+                .adopts
+                .filter(|_| placement.owner(PartitionId { topic: topic.id, index }).is_none())
+        };
+        let is_wanted =
+            |dir: &UnknownDir| awaited(dir.id.index).is_some_and(|lost| dir.serves(topic.id, lost));
+        if node.config.log_dirs.len() == 1
+            || topic.iter().all(|(id, _)| awaited(id.index).is_none())
+        {
+            return;
+        }
+        let dirs = node.config.log_dirs.iter().enumerate().filter(|it| !node.is_hung(it.0));
+        let found = dirs.flat_map(|(_, dir)| {
+            let found = adoption::find(&*node.disk, dir, |_| true, is_wanted);
+            found.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()
+        });
+        let mut found = Vec::from_iter(found);
+        found.sort_by_key(|dir| Reverse(dir.bytes));
+        for UnknownDir { id, path, .. } in found {
+            let id = PartitionId { topic: topic.id, ..id };
+            placement.reuse(id, &path.with_file_name(format!("{}-{}", topic.name, id.index)));
+        }
     }
 
     /// Places a topic's replicas on shards. `same` is the topic in the last view, if its settings
@@ -142,7 +175,7 @@ impl Views {
             let (shard, change) = match self.placement.owner(id) {
                 Some(shard) => (shard, ReplicaChange::Update(id)),
                 None => {
-                    let is_found = self.placement.is_found(id);
+                    let is_found = self.placement.is_found(id) && state.adopts.is_none();
                     let (shard, dir) =
                         self.placement
                             .add(id, &topic.name, state.replicas[0], |dir| self.node.is_hung(dir));
@@ -170,7 +203,7 @@ impl Views {
             let disposition = stray_dirs::of_found(&found, image, self.node.config.node_id);
             let path = found.path.display();
             match disposition {
-                Disposition::Use if id.is_some_and(|id| self.placement.reuse(id, &found)) => {
+                Disposition::Use if id.is_some_and(|id| self.placement.reuse(id, &found.path)) => {
                     continue;
                 }
                 Disposition::Use | Disposition::SetAside => {}
@@ -180,8 +213,9 @@ impl Views {
                 Disposition::Leave => {
                     tracing::warn!(
                         "{path} is kept, and not served: the metadata has neither this partition \
-                         nor a record of its deletion. If the metadata was restored from an older \
-                         copy, restore a later one. If the topic was deleted, remove the directory"
+                         nor a record of its deletion. If the metadata has lost the topic, \
+                         `penstock topic adopt` brings it back. If the topic was deleted, remove \
+                         the directory"
                     );
                     continue;
                 }

@@ -9,7 +9,7 @@ use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{ErrorCode, LeaderEpoch, Millis, NodeId, Offset, Uuid};
 use penstock_storage::disk::SharedDisk;
 use penstock_storage::log::{CacheFill, Log, OpenContext, Opened};
-use penstock_storage::{Result, StorageError, partition_dir};
+use penstock_storage::{Result, StorageError, adoption, partition_dir};
 
 use super::{Replica, Role};
 use crate::context::Context;
@@ -128,12 +128,14 @@ impl Replica {
         let is_moving_in = leftover.is_some() && self.state.adding.contains(&me);
         let log_dirs = if is_moving_in { ctx.node.config.log_dirs.clone() } else { Vec::new() };
         let added_in = self.state.assignment(me).added_in;
+        let adopted = self.state.adopts.map(|lost| (self.id, lost));
         let (topic, level, leader_epoch) =
             (self.id.topic, ctx.view.image.level, self.state.leader_epoch);
         let context = OpenContext { level, leader_epoch, is_in_sync, wall_ms: ctx.now.wall_ms };
         let open = move |disk: SharedDisk, dir: &Path| {
-            leftover.map_or(Ok(()), |tag| {
-                partition_dir::clear_for_new_replica(&*disk, dir, tag, &log_dirs)
+            leftover.map_or(Ok(()), |tag| match adopted {
+                Some((id, lost)) => adoption::claim(&*disk, dir, id, lost, tag),
+                None => partition_dir::clear_for_new_replica(&*disk, dir, tag, &log_dirs),
             })?;
             if let Some(tag) = set_aside
                 && let Some(kept) = partition_dir::set_aside(&*disk, dir, tag)?

@@ -9,6 +9,7 @@ mod file;
 mod settings;
 mod status;
 mod unregister;
+mod voter;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
@@ -56,6 +57,9 @@ pub enum Command {
     Features,
     /// Raise the feature level, once every node runs the new release
     Upgrade(PlanFlags),
+    /// Add or remove a voter of the controller quorum
+    #[command(subcommand)]
+    Voter(voter::Command),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -67,6 +71,7 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Export(args) => export::run(args, client, output),
         Command::Apply(args) => apply::run(args, client, output),
         Command::Unregister(args) => unregister::run(args, client, output),
+        Command::Voter(command) => voter::run(command, client, output),
         Command::Features => features::show(client, output),
         Command::Upgrade(plan_flags) => features::upgrade(&plan_flags, client, output),
         Command::Rebalance(plan_flags) => {

@@ -3,6 +3,7 @@
 mod add_scram;
 mod dump;
 mod format;
+mod recover_quorum;
 
 use std::io::{Write, stdout};
 
@@ -18,12 +19,15 @@ pub enum Command {
     Format(format::Args),
     /// Show and verify segments, indexes and checkpoints
     Dump(dump::Args),
+    /// Make a stopped controller the only voter, after a majority of the voters is lost for good
+    RecoverQuorum(recover_quorum::Args),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::RandomUuid => Ok(writeln!(stdout(), "{}", Uuid::random(&mut system_rng()))?),
         Command::Format(args) => format::run(args),
+        Command::RecoverQuorum(args) => recover_quorum::run(args),
         Command::Dump(args) => dump::run(args),
     }
 }

@@ -1,5 +1,6 @@
 //! `penstock topic`: creating, inspecting, changing and deleting topics.
 
+mod adopt;
 mod alter;
 mod create;
 mod delete;
@@ -27,6 +28,8 @@ pub enum Command {
     Trim(trim::Args),
     /// Delete topics, with all their records
     Delete(delete::Args),
+    /// Bring back a topic whose files the brokers hold and that the metadata has lost
+    Adopt(adopt::Args),
 }
 
 pub fn run(Args { command, remote, output }: Args) -> Result<()> {
@@ -37,6 +40,7 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
         Command::Describe(args) => describe::run(args, client, output),
         Command::Alter(args) => alter::run(args, client, output),
         Command::Trim(args) => trim::run(args, client, output),
+        Command::Adopt(args) => adopt::run(args, client, output),
         Command::Delete(args) => delete::run(args, client, output),
     }
 }

@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, VecDeque};
 use penstock_config::default_replication_factor;
 use penstock_core::access::Change;
 use penstock_core::metadata::{self, Broker, FeatureLevel, Member};
-use penstock_core::{Millis, NodeId, Uuid};
+use penstock_core::{ErrorCode, Millis, NodeId, Uuid};
 
 use super::levels;
 use super::links::{Links, Peer};
+use super::voter_change::PendingVoterChange;
 use super::wire::{ToController, ToNode};
 use crate::controller::{Controller, Process, RegisteredProcess, Registration};
 use crate::quorum::Quorum;
@@ -31,6 +32,7 @@ pub(super) struct Active {
     probe_at: Option<Millis>,
     /// Requests that wait for brokers to register, the oldest first.
     deferred: VecDeque<Deferred>,
+    voter_change: Option<PendingVoterChange>,
     /// The last index when this term began. Only a broker connected in this term saw a higher one.
     first_index: u64,
     /// Each broker's latest registered incarnation that has been connected in this term.
@@ -97,22 +99,22 @@ impl Active {
             observers: BTreeMap::new(),
             probe_at: None,
             deferred: VecDeque::new(),
+            voter_change: None,
             first_index: quorum.last_index(),
             linked_incarnations: BTreeMap::new(),
         }
     }
 
-    /// Handles a message. `listed` is whether this node's settings name the sender as a voter.
     pub fn receive(
         &mut self,
         (quorum, links): (&mut Quorum, &mut Links),
-        (peer, from, listed): (Peer, Process, bool),
+        (peer, from): (Peer, Process),
         message: ToController,
         now: Millis,
     ) {
         let (sender, mut result) = ((peer, from.node), Ok(()));
         match message {
-            ToController::Join(member) => result = join(quorum, from.node, listed, member, now),
+            ToController::Join(member) => result = join(quorum, from.node, member, now),
             ToController::Register(registration) if process_of(&registration.broker) == from => {
                 result = self.register(links, peer, registration, now);
             }
@@ -143,6 +145,14 @@ impl Active {
                     self.controller.raise_level(level, settings_of, now);
                 }
                 self.answer(peer, ResponseKind::Reply(id, checked.map(|()| Response::Done)));
+            }
+            ToController::Request { id, request: Request::ChangeVoters(change) } => {
+                if self.voter_change.is_some() {
+                    let why = "Another change to the voters is under way.";
+                    let response = Err(ErrorCode::RequestTimedOut.because(why));
+                    return links.tell_node(peer, ToNode::Reply { id, index: 0, response });
+                }
+                self.voter_change = Some(PendingVoterChange::new((peer, id), change, quorum, now));
             }
             ToController::Request { id, request }
                 if uses_default_replication_factor(&request) && self.expects_brokers(links) =>
@@ -261,7 +271,8 @@ impl Active {
         }
     }
 
-    /// Sends what has committed, and proposes what was decided. Returns true after a proposal.
+    /// Sends what has committed, and proposes what was decided. Returns true if that has
+    /// left more work to do.
     pub fn tick(&mut self, quorum: &mut Quorum, links: &mut Links, now: Millis) -> bool {
         self.note_linked_incarnations(links);
         self.feed_observers(quorum, links);
@@ -288,7 +299,23 @@ impl Active {
                 links.tell_node(peer, ToNode::QueryLogEnds { index, partitions });
             }
         }
-        self.propose(quorum, now) || proposed
+        let proposed = self.propose(quorum, now) || proposed;
+        // A voter change comes last, since it may end this node's leadership.
+        self.advance_voter_change(quorum, links, now) || proposed
+    }
+
+    fn advance_voter_change(
+        &mut self,
+        quorum: &mut Quorum,
+        links: &mut Links,
+        now: Millis,
+    ) -> bool {
+        let Some(pending) = &self.voter_change else { return false };
+        let ((peer, id), outcome) = (pending.from, pending.advance(quorum, links, now));
+        let Some(outcome) = outcome else { return quorum.leading_term().is_none() };
+        self.voter_change = None;
+        self.answer(peer, ResponseKind::Reply(id, outcome.map(|()| Response::Done)));
+        true
     }
 
     fn propose(&mut self, quorum: &mut Quorum, now: Millis) -> bool {
@@ -345,7 +372,8 @@ impl Active {
 
     pub fn deadline(&self) -> Option<Millis> {
         let deferred = self.deferred.front().map(|deferred| deferred.until);
-        [self.controller.deadline(), self.probe_at, deferred].into_iter().flatten().min()
+        let refusal = self.voter_change.as_ref().map(|pending| pending.refuse_at);
+        [self.controller.deadline(), self.probe_at, deferred, refusal].into_iter().flatten().min()
     }
 }
 
@@ -355,16 +383,21 @@ fn uses_default_replication_factor(request: &Request) -> bool {
     topics.iter().any(|topic| topic.replication_factor == -1 && topic.assignments.is_empty())
 }
 
-fn join(
-    quorum: &mut Quorum,
-    node: NodeId,
-    listed: bool,
-    member: Member,
-    now: Millis,
-) -> Result<(), String> {
+fn join(quorum: &mut Quorum, node: NodeId, member: Member, now: Millis) -> Result<(), String> {
+    if member.raft_id.node() != node || member.raft_id.0 == 0 {
+        return Err(format!("node {node} asks to join as {}", member.raft_id));
+    }
+    // A new cluster has no feature level until its first entry commits, and the node asks again.
+    if quorum.image().metadata_log_id == Uuid::ZERO {
+        return Ok(());
+    }
+    // A controller of release 0.1.0 would promote any learner.
     let is_member = quorum.image().quorum.iter().any(|it| it.raft_id.node() == node);
-    if member.raft_id.node() != node || member.raft_id.0 == 0 || !(listed || is_member) {
-        return Err(format!("node {node} has the controller role, but is not one of the voters"));
+    if quorum.image().level == FeatureLevel::V1 && !is_member && !quorum.lists(node) {
+        return Err(format!(
+            "node {node} has the controller role, but is not one of the voters. Run `penstock \
+             cluster upgrade` first, after which `penstock cluster voter add` adds a voter"
+        ));
     }
     quorum.admit(member, now)
 }

@@ -23,7 +23,7 @@ impl ControlPlane {
         }
     }
 
-    fn quorum(&mut self) -> Option<&mut Quorum> {
+    pub(super) fn quorum(&mut self) -> Option<&mut Quorum> {
         self.member.as_mut()?.quorum.as_mut()
     }
 
@@ -104,11 +104,10 @@ impl ControlPlane {
             }
             Message::ToController(message) => {
                 let Some(member) = &mut self.member else { return Ok(()) };
-                let sender = (peer, from, member.lists(from.node));
                 if let (Some(active), Some(quorum)) = (&mut self.active, &mut member.quorum)
                     && quorum.leading_term() == Some(active.term)
                 {
-                    active.receive((quorum, &mut self.links), sender, message, time.awake_ms);
+                    active.receive((quorum, &mut self.links), (peer, from), message, time.awake_ms);
                 }
             }
             // Accept instructions only from a controller that this node dialled.

@@ -19,6 +19,10 @@ const KEEP_ALIVE_MS: Millis = 500;
 const DIALLED_SILENCE_MS: Millis = 3000;
 const ACCEPTED_SILENCE_MS: Millis = 10_000;
 const MAX_REDIAL_MS: Millis = 400;
+/// An address that is no longer wanted is dropped once it has failed this often in a row.
+const FAILURES_TO_FORGET: u32 = 8;
+/// A controller may have an address in the settings, and another in the log.
+const MAX_TARGETS: usize = 2 * MAX_CONTROLLERS;
 const WARNING_INTERVAL_MS: Millis = 10_000;
 
 /// A message's destination, which is local if the node is its own controller.
@@ -39,6 +43,8 @@ pub(super) enum Event {
 pub(super) struct Links {
     hello: Hello,
     targets: Vec<Target>,
+    /// The addresses that have turned out to be this process's own.
+    own_endpoints: Vec<Endpoint>,
     open: BTreeMap<LinkId, Link>,
     dialled: u64,
     keep_alive_at: Millis,
@@ -75,12 +81,34 @@ impl Links {
         Self { hello, ..Self::default() }
     }
 
-    pub fn is_dialling(&self, endpoint: &Endpoint) -> bool {
-        self.targets.iter().any(|target| target.endpoint == *endpoint)
+    fn target(&self, endpoint: &Endpoint) -> Option<&Target> {
+        self.targets.iter().find(|target| target.endpoint == *endpoint)
+    }
+
+    /// The controller that is answering at this address.
+    pub fn node_at(&self, endpoint: &Endpoint) -> Option<NodeId> {
+        let link = self.open.get(&self.target(endpoint)?.link.connection()?)?;
+        link.peer.as_ref().map(|hello| hello.process.node)
+    }
+
+    /// Whether the last attempt to connect to this address was refused.
+    pub fn refuses(&self, endpoint: &Endpoint) -> bool {
+        self.target(endpoint).is_some_and(|target| target.refused)
+    }
+
+    /// Dials these addresses, and gives up any other once nothing answers there.
+    pub fn keep_only(&mut self, wanted: &[Endpoint]) {
+        self.targets.retain(|Target { endpoint, link, .. }| {
+            link.connection().is_some()
+                || link.failures() < FAILURES_TO_FORGET
+                || wanted.contains(endpoint)
+        });
+        wanted.iter().for_each(|endpoint| self.keep_dialled(endpoint));
     }
 
     pub fn keep_dialled(&mut self, endpoint: &Endpoint) {
-        if !self.is_dialling(endpoint) && self.targets.len() < MAX_CONTROLLERS {
+        let is_new = self.target(endpoint).is_none() && !self.own_endpoints.contains(endpoint);
+        if is_new && self.targets.len() < MAX_TARGETS {
             self.targets.push(Target {
                 endpoint: endpoint.clone(),
                 node: None,
@@ -177,7 +205,8 @@ impl Links {
         let peer = Hello::decode(bytes).ok_or("the peer is not a Penstock node")?;
         if peer.process == self.hello.process {
             if let LinkId::Dialled(_) = id {
-                self.targets.retain(|target| target.link.connection() != Some(id));
+                let own = self.targets.extract_if(.., |it| it.link.connection() == Some(id));
+                self.own_endpoints.extend(own.map(|target| target.endpoint));
                 self.close(id, now);
             }
             return Ok(None);
@@ -313,11 +342,6 @@ impl Links {
     pub fn rejection(&self) -> Option<&String> {
         let mut reasons = self.targets.iter().filter_map(|target| target.incompatibility.as_ref());
         reasons.nth(self.controllers() / 2)
-    }
-
-    /// Whether so many controllers refuse connections that the rest are not a majority.
-    pub fn is_quorum_gone(&self) -> bool {
-        2 * self.targets.iter().filter(|target| target.refused).count() >= self.controllers()
     }
 
     pub fn tick(&mut self, now: Millis) {

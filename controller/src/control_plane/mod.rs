@@ -4,6 +4,8 @@
 mod active;
 mod broker;
 mod clock;
+mod discovery;
+mod history;
 mod inbox;
 mod levels;
 mod links;
@@ -11,6 +13,7 @@ mod quorum_member;
 mod requests;
 mod shutdown;
 mod startup_access;
+mod voter_change;
 mod wire;
 #[cfg(test)]
 mod wire_tests;
@@ -43,8 +46,10 @@ pub struct ControlPlane {
     process: Process,
     bootstrap: BootstrapOptions,
     controlled_shutdown: bool,
-    /// The voters whose addresses are in the settings. Other voters' addresses come from the log.
-    configured: Vec<NodeId>,
+    /// The voters that the settings or the formatting list.
+    listed: Vec<(NodeId, Endpoint)>,
+    /// The addresses at which to look for controllers.
+    seeds: Vec<Endpoint>,
     rng: fastrand::Rng,
     clock: Clock,
     links: Links,
@@ -97,11 +102,12 @@ impl ControlPlane {
         let stopped_at = clean_shutdown.map_or(0, |stop| stop.metadata_index);
         let mut links = Links::new(Hello { stopped_at, ..Hello::new(cluster_id, process, config) });
         links.set_level(stored.level, time.awake_ms);
-        let configured: Vec<_> = initial_voters.iter().map(|voter| voter.0).collect();
-        let is_initial_voter = config.is_controller && configured.contains(&node);
+        let listed = initial_voters.clone();
+        let is_initial_voter = config.is_controller && listed.iter().any(|voter| voter.0 == node);
         let others = initial_voters.iter().filter(|voter| !is_initial_voter || voter.0 != node);
-        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !is_initial_voter);
-        others.map(|voter| &voter.1).chain(bootstrap).for_each(|it| links.keep_dialled(it));
+        let may_found = is_initial_voter && stored.id.is_none();
+        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !may_found);
+        let seeds = others.map(|voter| &voter.1).chain(bootstrap).cloned().collect();
         let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
         let member =
             || QuorumMember::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
@@ -112,7 +118,8 @@ impl ControlPlane {
             process,
             bootstrap: BootstrapOptions { credentials: Vec::new(), max_level },
             controlled_shutdown: config.controlled_shutdown,
-            configured,
+            listed,
+            seeds,
             member: config.is_controller.then(member),
             broker: config.is_broker.then(broker),
             rng,
@@ -210,6 +217,7 @@ impl ControlPlane {
 
     fn turn(&mut self, time: Time) -> Result<(), String> {
         let now = time.awake_ms;
+        self.check_history()?;
         self.discover_controllers();
         self.links.tick(now);
         self.run_controller(now)?;
@@ -250,17 +258,6 @@ impl ControlPlane {
             let id = member.quorum.as_ref().map(|quorum| quorum.id());
             self.image.quorum.iter().any(|member| Some(member.raft_id) == id)
         })
-    }
-
-    /// Dials the controllers that the log or a peer names, and the settings do not.
-    fn discover_controllers(&mut self) {
-        let logged = self.image.quorum.iter().map(|it| (it.raft_id.node(), &it.endpoint));
-        let told = self.links.statuses().flat_map(|it| it.2.members.iter().map(|it| (it.0, &it.1)));
-        let is_new = |node| node != self.process.node && !self.configured.contains(&node);
-        let new = logged.chain(told).filter(|it| is_new(it.0) && !self.links.is_dialling(it.1));
-        for endpoint in new.map(|it| it.1.clone()).collect::<Vec<_>>() {
-            self.links.keep_dialled(&endpoint);
-        }
     }
 
     fn run_controller(&mut self, now: Millis) -> Result<(), String> {
@@ -305,7 +302,7 @@ impl ControlPlane {
     fn find_route(&mut self) {
         let (node, peer) = (self.process.node, Peer::Local);
         let local = self.active.as_ref().map(|active| Route { term: active.term, node, peer });
-        let remote = self.links.statuses().filter_map(|(link, node, status)| {
+        let remote = self.heeded().filter_map(|(link, node, status)| {
             Some(Route { term: status.active_term?, node, peer: Peer::Link(link) })
         });
         let best = remote.chain(local).max_by_key(|route| (route.term, Some(*route) == self.route));
@@ -319,6 +316,8 @@ impl ControlPlane {
             None => info!("no active controller is reachable"),
         }
         (self.route, self.query) = (best, None);
+        // Without a route, the next turn dials more addresses.
+        self.has_work |= best.is_none();
         self.requests.reroute();
         self.broker.iter_mut().for_each(BrokerRole::reroute);
         if let (Some(route), None) = (best, &self.member) {

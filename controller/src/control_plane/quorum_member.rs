@@ -13,6 +13,7 @@ use penstock_core::metadata::{Member, RaftId, RaftState};
 use penstock_core::{Endpoint, Millis, NodeId};
 use tracing::{info, warn};
 
+use super::history::History;
 use super::links::{Links, Peer};
 use super::wire::{ControllerStatus, Message, Phase, ToController};
 use crate::quorum::{self, Quorum, QuorumConfig};
@@ -25,9 +26,8 @@ pub(super) struct QuorumMember {
     endpoint: Option<Endpoint>,
     /// The initial voters with their addresses, sorted by id.
     voters: Vec<(NodeId, Endpoint)>,
-    initial_voter_ids: Arc<[NodeId]>,
     members: Arc<[(NodeId, Endpoint)]>,
-    tuning: QuorumConfig,
+    config: QuorumConfig,
     rng: fastrand::Rng,
     join_at: Millis,
     remind_at: Millis,
@@ -46,27 +46,25 @@ impl QuorumMember {
         voters.sort();
         let listed = voters.iter().find(|voter| voter.0 == config.node_id).map(|voter| &voter.1);
         let listener = config.listeners.iter().find(|listener| listener.is_controller);
-        let tuning = QuorumConfig {
+        let quorum_config = QuorumConfig {
+            listed: voters.iter().map(|voter| voter.0).collect(),
             election_ms: config.controller_election_timeout_ms,
             snapshot_bytes: config.metadata_snapshot_bytes,
         };
         Self {
             node: config.node_id,
             endpoint: listed.or(listener.map(|listener| &listener.advertised)).cloned(),
-            initial_voter_ids: voters.iter().map(|voter| voter.0).collect(),
             voters,
             members: Arc::default(),
-            tuning,
-            quorum: stored.id.is_some().then(|| Quorum::new(stored, true, tuning, rng.fork(), now)),
+            quorum: stored
+                .id
+                .is_some()
+                .then(|| Quorum::new(stored, true, &quorum_config, rng.fork(), now)),
+            config: quorum_config,
             rng,
             join_at: now,
             remind_at: now + REMINDER_INTERVAL_MS / 2,
         }
-    }
-
-    /// Whether this node's settings name `node` as a voter.
-    pub fn lists(&self, node: NodeId) -> bool {
-        self.initial_voter_ids.contains(&node)
     }
 
     pub fn status(&self, active_term: Option<u64>) -> ControllerStatus {
@@ -77,9 +75,10 @@ impl QuorumMember {
         };
         ControllerStatus {
             phase,
-            initial_voter_ids: self.initial_voter_ids.clone(),
+            initial_voter_ids: self.config.listed.clone(),
             members: self.members.clone(),
             active_term,
+            history: self.quorum.as_ref().map(|it| History::of(it.image())).unwrap_or_default(),
         }
     }
 
@@ -89,10 +88,10 @@ impl QuorumMember {
             links.statuses().any(|(_, node, status)| {
                 node == voter
                     && phases.contains(&status.phase)
-                    && status.initial_voter_ids == self.initial_voter_ids
+                    && status.initial_voter_ids == self.config.listed
             })
         };
-        let others = self.initial_voter_ids.iter().copied().filter(|node| *node != self.node);
+        let others = self.config.listed.iter().copied().filter(|node| *node != self.node);
         others.filter(|node| !agrees(*node)).collect()
     }
 
@@ -104,13 +103,13 @@ impl QuorumMember {
             // Another process that answers at this node's address may be the active controller.
             self.endpoint.iter().for_each(|endpoint| links.keep_dialled(endpoint));
             RaftState { id: Some(id), ..RaftState::default() }
-        } else if awaited.is_empty() && self.lists(self.node) {
-            info!("bootstrapping a new cluster with controllers {:?}", self.initial_voter_ids);
+        } else if awaited.is_empty() && self.config.listed.contains(&self.node) {
+            info!("bootstrapping a new cluster with controllers {:?}", self.config.listed);
             quorum::initial_state(self.node, &self.voters)
         } else {
             return self.remind(&awaited, now);
         };
-        self.quorum = Some(Quorum::new(state, false, self.tuning, self.rng.fork(), now));
+        self.quorum = Some(Quorum::new(state, false, &self.config, self.rng.fork(), now));
     }
 
     fn remind(&mut self, awaited: &[NodeId], now: Millis) {

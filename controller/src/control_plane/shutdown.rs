@@ -40,19 +40,18 @@ impl ControlPlane {
             Some(Shutdown::Partitions { until }) => {
                 let broker = self.broker.as_ref().filter(|it| it.leaving && it.epoch.is_some());
                 if broker.is_some() && self.image.is_active(self.process.node) {
-                    if now < until && !self.links.is_quorum_gone() {
+                    if now < until && !self.is_quorum_gone() {
                         return false;
                     }
                     warn!("stopping without a controlled shutdown: no controller has answered");
                 }
                 self.shutdown = Some(Shutdown::Role { until: now + ROLE_TIMEOUT_MS });
                 self.has_work = true;
-                let quorum = self.member.as_mut().and_then(|member| member.quorum.as_mut());
-                self.links.is_quorum_gone() || !quorum.is_some_and(|quorum| quorum.hand_over(now))
+                self.is_quorum_gone() || !self.quorum().is_some_and(|quorum| quorum.hand_over(now))
             }
             // The successor may need this node to vote, and then to acknowledge its first entry.
             Some(Shutdown::Role { until }) => {
-                now >= until || self.route.is_some() || self.links.is_quorum_gone()
+                now >= until || self.route.is_some() || self.is_quorum_gone()
             }
         }
     }

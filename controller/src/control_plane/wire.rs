@@ -13,6 +13,7 @@ use penstock_core::metadata::{Entry, FeatureLevel, Image, Member, Overrides};
 use penstock_core::{Endpoint, Millis, NodeId, PartitionId, Uuid};
 use serde::{Deserialize, Serialize};
 
+use super::history::History;
 use crate::controller::{BrokerHeartbeat, Process, Registration};
 use crate::quorum::RaftMessage;
 use crate::{LogEnd, MAX_FRAME_BYTES, Outcome, Request, Response};
@@ -29,6 +30,9 @@ const LAST: u8 = 1;
 const IS_BROKER_TAG: u32 = 0;
 const FILE_SETTINGS_TAG: u32 = 1;
 const STOPPED_AT_TAG: u32 = 2;
+/// The numbers of a [`Message::Status`]'s tagged fields.
+const METADATA_LOG_ID_TAG: u32 = 0;
+const RECOVERIES_TAG: u32 = 1;
 
 /// A link's first message. It ends with tagged fields, which release 0.1.0 neither sends nor reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -119,6 +123,9 @@ pub(super) struct ControllerStatus {
     pub members: Arc<[(NodeId, Endpoint)]>,
     /// The sender's term, while the sender is the active controller.
     pub active_term: Option<u64>,
+    /// The sender's log, which travels in the message's tagged fields.
+    #[serde(skip)]
+    pub history: History,
 }
 
 /// A message after the `Hello`. Postcard encodes fields and variants by position, in nested types
@@ -136,10 +143,20 @@ impl Format for Message {
     type Layout<T: Tags> = (Self, T);
 
     fn to_layout<T: Tags>(&self) -> (Self, T) {
-        (self.clone(), T::default())
+        let mut tags = T::default();
+        if let Self::Status(ControllerStatus { history, .. }) = self {
+            tags = tags
+                .with(METADATA_LOG_ID_TAG, &history.metadata_log_id)
+                .with(RECOVERIES_TAG, &history.recoveries);
+        }
+        (self.clone(), tags)
     }
 
-    fn from_layout<T: Tags>((message, _): (Self, T)) -> Option<Self> {
+    fn from_layout<T: Tags>((mut message, tags): (Self, T)) -> Option<Self> {
+        if let Self::Status(ControllerStatus { history, .. }) = &mut message {
+            history.metadata_log_id = tags.get(METADATA_LOG_ID_TAG)?;
+            history.recoveries = tags.get(RECOVERIES_TAG)?;
+        }
         Some(message)
     }
 }

@@ -9,6 +9,7 @@ use penstock_core::metadata::{self, Broker, Entry, FeatureLevel, Image, Member, 
 use penstock_core::{Endpoint, *};
 use raft::eraftpb::{self, MessageType};
 
+use super::history::History;
 use super::wire::*;
 use crate::controller::{BrokerHeartbeat, Process, Registration};
 use crate::quorum::RaftMessage;
@@ -126,6 +127,7 @@ fn messages() -> Vec<Message> {
         initial_voter_ids: [NodeId(1)].into(),
         members: [(NodeId(1), endpoint())].into(),
         active_term: Some(3),
+        history: History::default(),
     };
     let mut messages = vec![Message::KeepAlive, Message::Status(status)];
     messages.extend(raft_messages().map(Message::Raft));
@@ -162,6 +164,21 @@ fn the_messages_of_level_2_keep_their_bytes() {
         (Message::ToNode(ToNode::EncodedSnapshot("x".into())), "020406017800"),
     ] {
         assert_eq!(hex(&metadata::encode(FeatureLevel::V2, &message)), golden);
+    }
+}
+
+#[test]
+fn a_status_carries_its_history_from_level_2_on() {
+    let Message::Status(plain) = messages().remove(1) else { panic!() };
+    let history = History { metadata_log_id: Uuid([1; 16]), recoveries: [Uuid([2; 16])].into() };
+    let status = ControllerStatus { history, ..plain.clone() };
+    let tags = format!("020010{}011101{}", "01".repeat(16), "02".repeat(16));
+    for (level, expected, end) in
+        [(FeatureLevel::V1, &plain, ""), (FeatureLevel::V2, &status, &tags)]
+    {
+        let bytes = metadata::encode(level, &Message::Status(status.clone()));
+        assert!(hex(&bytes).ends_with(end), "{}", hex(&bytes));
+        assert!(matches!(metadata::decode(&bytes), Ok(Message::Status(it)) if it == *expected));
     }
 }
 

@@ -2,6 +2,7 @@
 //! Raft term, so all state that must last longer is in the log.
 
 mod access;
+mod adoption;
 mod brokers;
 mod cluster_settings;
 mod configs;
@@ -34,11 +35,10 @@ use self::delta::MetadataDelta;
 pub use self::topics::{MAX_PARTITIONS, check_topic_name};
 use self::unclean_recovery::{Queries, UncleanRecoveries};
 use crate::duplicate_id::DuplicateIdDetector;
+use crate::recovery::LOST_PRODUCER_IDS;
 use crate::{LogEnd, Outcome, Request, Response};
 
 const PRODUCER_ID_BLOCK: u32 = 1000;
-/// More producer ids than a cluster allocates between two backups of its metadata.
-const LOST_PRODUCER_IDS: i64 = 1 << 32;
 /// The least time that the previous active controller's broker gets to find the new controller.
 const PREDECESSOR_GRACE_MS: Millis = 300;
 
@@ -261,7 +261,13 @@ impl Controller {
                 Response::Each(sets.into_iter().map(|set| access::alter(delta, set)).collect())
             }
             Request::DeleteAcls(all) => Response::DeletedAcls(access::delete_acls(delta, &all)),
-            Request::DescribeQuorum | Request::RaiseLevel { .. } | Request::DescribeLevels => {
+            Request::AdoptTopic { id, topic, wall_ms } => {
+                Response::Created(vec![adoption::adopt(delta, rng, id, &topic, wall_ms)])
+            }
+            Request::DescribeQuorum
+            | Request::RaiseLevel { .. }
+            | Request::DescribeLevels
+            | Request::ChangeVoters(_) => {
                 return Err(ErrorCode::InvalidRequest.because("The control plane answers this."));
             }
         })

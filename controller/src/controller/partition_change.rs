@@ -90,6 +90,7 @@ impl<'a> PartitionChange<'a> {
         self.next.elr.clear();
         self.next.last_known_elr = without(&self.next.last_known_elr, &[node]);
         self.next.leader = Some(node);
+        self.next.adopts = None;
     }
 
     /// The partition's new state, if it has changed.
@@ -142,7 +143,8 @@ impl<'a> PartitionChange<'a> {
         }
         let Partition { replicas, isr, elr, .. } = &self.next;
         // A sole replica has the best log by default.
-        let sole = if replicas.len() == 1 { &replicas[..] } else { &[] };
+        let sole =
+            if replicas.len() == 1 && self.next.adopts.is_none() { &replicas[..] } else { &[] };
         let winner = [&isr[..], elr, sole].into_iter().find_map(|pool| {
             replicas.iter().copied().find(|node| pool.contains(node) && self.can_lead(*node))
         });

@@ -132,7 +132,7 @@ pub fn check_topic_name(name: &str) -> Outcome {
     Err(ErrorCode::InvalidTopic.because(message))
 }
 
-fn check_name(image: &Image, name: &str) -> Outcome {
+pub(super) fn check_name(image: &Image, name: &str) -> Outcome {
     check_topic_name(name)?;
     if name == METADATA_TOPIC {
         let message = format!("The name {name} is reserved for the metadata log.");

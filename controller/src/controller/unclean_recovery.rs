@@ -133,7 +133,9 @@ impl UncleanRecoveries {
 
     fn track(&mut self, id: PartitionId, partition: &Partition, index: u64) {
         let leader_epoch = partition.leader_epoch;
-        if partition.leader.is_some() || partition.replicas.len() == 1 {
+        if partition.leader.is_some()
+            || (partition.replicas.len() == 1 && partition.adopts.is_none())
+        {
             self.open.remove(&id);
         } else if self.open.get(&id).is_none_or(|recovery| recovery.leader_epoch != leader_epoch) {
             let recovery =

@@ -29,14 +29,18 @@ const INITIAL: u64 = 1;
 /// The leader lease: Raft ignores candidates for this many ticks after it heard from its leader.
 const LEASE_TICKS: usize = 2;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct QuorumConfig {
+    /// The voters that the settings or the formatting list, in order of id.
+    pub listed: Arc<[NodeId]>,
     pub election_ms: Millis,
     pub snapshot_bytes: u64,
 }
 
 pub(crate) struct Quorum {
     id: RaftId,
+    /// The voters that this node's settings list.
+    listed: Arc<[NodeId]>,
     raw: RawNode<Store>,
     writer: Writer,
     /// The image with the committed entries that Raft withholds until this node's disk has them.
@@ -54,7 +58,7 @@ pub(crate) struct Quorum {
     /// When the leader lease ends. Candidates are ignored until then.
     lease_until: Millis,
     leader_since: Millis,
-    /// When a leader gives up the transfer that its slow disk has started.
+    /// When a leader gives up a transfer of its role.
     transfer_until: Option<Millis>,
     /// The rounds of pre-votes since there was a leader. `vote_rounds` counts the rounds of votes.
     pre_vote_rounds: u32,
@@ -99,7 +103,7 @@ impl Quorum {
     pub fn new(
         state: RaftState,
         durable: bool,
-        tuning: QuorumConfig,
+        config: &QuorumConfig,
         rng: fastrand::Rng,
         now: Millis,
     ) -> Self {
@@ -109,7 +113,7 @@ impl Quorum {
             writer.queue(state.clone());
         }
         let store = Store::new(state);
-        let config = raft::Config {
+        let raft_config = raft::Config {
             id: id.0,
             applied: store.image.index,
             election_tick: LEASE_TICKS,
@@ -121,17 +125,18 @@ impl Quorum {
             ..raft::Config::default()
         };
         let logger = slog::Logger::root(slog::Discard, slog::o!());
-        let raw = RawNode::new(&config, store, &logger).expect("the log holds a sound quorum");
+        let raw = RawNode::new(&raft_config, store, &logger).expect("the log holds a sound quorum");
         Self {
             id,
+            listed: config.listed.clone(),
             role: (raw.raft.state, raw.raft.term, raw.raft.vote),
             raw,
             writer,
             ahead: None,
             outgoing: Vec::new(),
             rng,
-            election_ms: tuning.election_ms,
-            snapshot_bytes: tuning.snapshot_bytes,
+            election_ms: config.election_ms,
+            snapshot_bytes: config.snapshot_bytes,
             durable,
             has_reported_loss: false,
             timer_at: now,
@@ -142,7 +147,7 @@ impl Quorum {
             vote_rounds: 0,
             heard: BTreeMap::new(),
             predecessor: None,
-            duplicate_ids: DuplicateIdDetector::new(3 * tuning.election_ms),
+            duplicate_ids: DuplicateIdDetector::new(3 * config.election_ms),
         }
     }
 
@@ -196,6 +201,10 @@ impl Quorum {
         Some((id.node(), *self.heard.get(&id)?))
     }
 
+    pub fn election_ms(&self) -> Millis {
+        self.election_ms
+    }
+
     pub fn last_index(&self) -> u64 {
         self.raw.raft.raft_log.last_index()
     }
@@ -220,6 +229,11 @@ impl Quorum {
     fn heard_at(&self, id: RaftId, now: Millis) -> Millis {
         let heard_at = self.heard.get(&id).copied().unwrap_or_default();
         if id == self.id { now } else { heard_at.max(self.leader_since) }
+    }
+
+    /// Whether a member was heard from within the election timeout.
+    fn is_present(&self, id: RaftId, now: Millis) -> bool {
+        now < self.heard_at(id, now) + self.election_ms
     }
 
     fn matched(&self, id: RaftId) -> u64 {
@@ -305,7 +319,7 @@ impl Quorum {
         loop {
             let applied = self.image().index.min(self.raw.raft.raft_log.persisted);
             self.raw.advance_apply_to(applied);
-            self.promote_learners(now);
+            self.review_learners(now);
             if !self.raw.has_ready() {
                 break;
             }
@@ -321,7 +335,7 @@ impl Quorum {
                     // A write at the new level makes an older release reject the file untouched.
                     self.queue(None, Vec::new());
                 }
-                before.map_or(Ok(()), |before| self.apply_voter_set(&before))?;
+                before.map_or(Ok(()), |before| self.apply_voter_set(&before, now))?;
             }
         }
         if let Some((snapshot, entries)) = self.raw.mut_store().compact(self.snapshot_bytes) {

@@ -56,14 +56,17 @@ impl Quorum {
                 self.transfer_until = None;
                 self.raw.raft.abort_leader_transfer();
             } else if lags_ms >= self.election_ms && !is_transferring {
-                self.transfer_until = Some(now + self.election_ms);
                 warn!("a write to the metadata log has taken {lags_ms} ms. Check the device");
-                self.hand_over(now);
+                self.hand_over_or_resume(now);
             }
             return self.raw.ping();
         }
         let cause =
             if has_majority { "its disk hangs" } else { "a majority of the voters is silent" };
+        self.step_down(cause, now);
+    }
+
+    pub(super) fn step_down(&mut self, cause: &str, now: Millis) {
         warn!("stepping down as active controller: {cause}");
         let term = self.raw.raft.term;
         self.raw.raft.become_follower(term, raft::INVALID_ID);
@@ -117,11 +120,17 @@ impl Quorum {
         }
     }
 
+    /// Starts a transfer of leadership, and goes on leading if it fails for an election timeout.
+    pub fn hand_over_or_resume(&mut self, now: Millis) {
+        self.transfer_until = Some(now + self.election_ms);
+        self.hand_over(now);
+    }
+
     /// Transfers leadership to the most up-to-date voter. Returns false if this node does not lead
     /// or no other voter is alive.
     pub fn hand_over(&mut self, now: Millis) -> bool {
         let others = self.image().quorum.iter().filter(|it| it.votes && it.raft_id != self.id);
-        let present = others.filter(|it| now < self.heard_at(it.raft_id, now) + self.election_ms);
+        let present = others.filter(|member| self.is_present(member.raft_id, now));
         let rank = |id: &RaftId| (self.matched(*id), self.heard_at(*id, now));
         let successor = present.map(|member| member.raft_id).max_by_key(rank);
         let Some(successor) = successor.filter(|_| self.is_leader()) else { return false };

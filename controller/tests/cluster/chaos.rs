@@ -16,7 +16,7 @@ const SHAPES: [&[&str]; 4] = [
 ];
 
 /// `PENSTOCK_SEEDS=a..b` runs other seeds.
-fn seeds(default: u64) -> std::ops::Range<u64> {
+pub fn seeds(default: u64) -> std::ops::Range<u64> {
     let Ok(range) = std::env::var("PENSTOCK_SEEDS") else { return 0..default };
     let (first, end) = range.split_once("..").expect("PENSTOCK_SEEDS is a range");
     first.parse().unwrap()..end.parse().unwrap()
@@ -76,7 +76,8 @@ fn storm(seed: u64) -> World {
     world
 }
 
-fn calm(world: &mut World) {
+/// Ends every fault, and starts the nodes that are down.
+pub fn end_faults(world: &mut World) {
     world.network_partitions.clear();
     world.max_delay_ms = 2;
     for at in 0..world.nodes.len() {
@@ -91,6 +92,10 @@ fn calm(world: &mut World) {
             world.start(at);
         }
     }
+}
+
+fn calm(world: &mut World) {
+    end_faults(world);
     world.within(30_000, "the cluster converges", |world| {
         let mut partitions = world.nodes[0].image.topics.values().flat_map(|it| &it.partitions);
         world.is_converged() && partitions.all(|partition| partition.leader.is_some())

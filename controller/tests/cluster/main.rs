@@ -1,6 +1,8 @@
 //! Whole control planes working together, on a simulated clock.
 
 mod chaos;
+mod recovery;
+mod voters;
 mod world;
 
 use penstock_controller::{Input, Request, Response};

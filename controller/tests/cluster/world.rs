@@ -61,6 +61,11 @@ pub struct World {
     counter: u64,
 }
 
+/// The address of a machine's controller listener.
+pub fn address(at: usize) -> Endpoint {
+    Endpoint { host: "localhost".into(), port: 2000 + at as u16 }
+}
+
 pub fn topic(name: &str, on: &[i32]) -> Request {
     let topic = NewTopic {
         name: name.into(),
@@ -141,6 +146,22 @@ impl World {
             backlog: Vec::new(),
         });
         at
+    }
+
+    /// Adds and starts a controller that no settings list, and that knows these nodes' addresses.
+    pub fn start_newcomer(&mut self, roles: &str, knows: std::ops::Range<usize>) -> usize {
+        let at = self.add(self.nodes.len(), roles, &format!("{}@localhost:1", self.nodes.len()));
+        let config = &mut self.nodes[at].config;
+        (config.voters, config.bootstrap_controllers) = (Vec::new(), knows.map(address).collect());
+        self.start(at);
+        at
+    }
+
+    /// The voters in the newest image.
+    pub fn voters(&self) -> Vec<usize> {
+        let newest = self.images.values().next_back().expect("the cluster has formed");
+        let voters = newest.quorum.iter().filter(|member| member.votes);
+        BTreeSet::from_iter(voters.map(|it| it.raft_id.node().0 as usize)).into_iter().collect()
     }
 
     /// A world whose nodes have all started and registered.

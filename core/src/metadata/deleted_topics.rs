@@ -21,6 +21,10 @@ impl DeletedTopics {
         self.names.get(&id).is_some_and(|deleted| **deleted == *name)
     }
 
+    pub fn contains_id(&self, id: TopicId) -> bool {
+        self.names.contains_key(&id)
+    }
+
     pub(super) fn add(&mut self, id: TopicId, name: Arc<str>) {
         if self.names.insert(id, name).is_none() {
             self.oldest_first.push_back(id);

@@ -30,6 +30,12 @@ pub struct Image {
     /// The feature level, which sets the newest formats that any node may write.
     pub level: FeatureLevel,
     pub quorum: Vec<Member>,
+    /// Whether each controller should vote, for those that were added, removed or replaced. Any
+    /// other controller votes if the active controller's settings list it. Set from level 2 on.
+    pub should_vote: BTreeMap<NodeId, bool>,
+    /// A random id for each recovery of the quorum from one survivor, the oldest first. Only a
+    /// snapshot changes the list, and a list that is not empty needs level 2.
+    pub recoveries: Arc<[Uuid]>,
     pub brokers: OrdMap<NodeId, Arc<Broker>>,
     pub topics: OrdMap<TopicId, Arc<Topic>>,
     pub names: OrdMap<Arc<str>, TopicId>,
@@ -55,7 +61,7 @@ pub struct Image {
 pub struct Member {
     pub raft_id: RaftId,
     pub endpoint: Endpoint,
-    /// Whether the member is a voter. A member that is still catching up is not.
+    /// Whether the member is a voter. Any other member is a learner, which only follows the log.
     pub votes: bool,
 }
 
@@ -108,6 +114,9 @@ pub struct Partition {
     pub partition_epoch: i32,
     /// Each broker that a reassignment has ever added or removed. Set from level 2 on.
     pub assignments: BTreeMap<NodeId, Assignment>,
+    /// Set while an adopted partition has had no leader yet, to the topic id in the directories that
+    /// its replicas take their logs from. Needs level 2.
+    pub adopts: Option<TopicId>,
 }
 
 /// The partition epochs in which a broker last gained and last lost its replica of a partition.

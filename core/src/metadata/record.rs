@@ -28,6 +28,8 @@ pub enum Record {
     Level(FeatureLevel),
     /// Sets [`Image::file_settings`], and needs level 2.
     FileSettings(Arc<Overrides>),
+    /// Sets an entry of [`Image::should_vote`], and needs level 2.
+    ShouldVote(NodeId, bool),
 }
 
 impl Image {
@@ -37,6 +39,7 @@ impl Image {
         match record {
             Record::MetadataLogId(id) => self.metadata_log_id = *id,
             Record::Quorum(members) => self.quorum.clone_from(members),
+            Record::ShouldVote(node, votes) => drop(self.should_vote.insert(*node, *votes)),
             Record::Broker(broker) => {
                 self.last_broker_epoch = self.last_broker_epoch.max(broker.epoch);
                 self.brokers.insert(broker.id, broker.clone());

@@ -114,6 +114,13 @@ impl RaftLog {
         Ok(())
     }
 
+    /// Copies the log to a file beside it whose name ends in `suffix`, and returns that file's path.
+    pub fn keep_copy(&self, suffix: &str) -> Result<PathBuf> {
+        let copy = self.path.with_file_name(format!("{FILE}.{suffix}"));
+        self.disk.replace(&copy, &self.disk.read(&self.path)?.unwrap_or_default())?;
+        Ok(copy)
+    }
+
     /// Stores the recovery point. A failure leaves an earlier one or none, which is safe.
     fn advance_recovery_point(&self) {
         let _ = recovery_point::write(&*self.disk, parent(&self.path), self.generation, self.end);

@@ -48,8 +48,19 @@ fn find_coordinator(key_type: i8) -> Vec<u8> {
     frame(&FindCoordinatorRequest::default().with_key_type(key_type), 3)
 }
 
+fn change_voters() -> [Vec<u8>; 2] {
+    let listener = add_raft_voter_request::Listener::default().with_host("a".into()).with_port(1);
+    let add = AddRaftVoterRequest::default().with_cluster_id(None).with_listeners(vec![listener]);
+    let remove = RemoveRaftVoterRequest::default().with_cluster_id(None);
+    [frame(&add.with_voter_id(7), 0), frame(&remove.with_voter_id(1), 0)]
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
-    vec![crate::joined(&[produce()]), crate::joined(&[create_topic(1), find_coordinator(0)])]
+    vec![
+        crate::joined(&[produce()]),
+        crate::joined(&[create_topic(1), find_coordinator(0)]),
+        crate::joined(&change_voters()),
+    ]
 }
 
 pub fn run(input: &[u8]) {

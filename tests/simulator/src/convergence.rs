@@ -1,12 +1,12 @@
 //! Checks that the cluster converges once the faults stop: every node is up with the same image,
-//! every voter votes, every reassignment has ended, every ISR is full, all damage is repaired, the
+//! the right controllers vote, every reassignment has ended, every ISR is full, all damage is repaired, the
 //! replicas' logs are identical but for compaction and deletion, no deleted topic has a directory,
 //! and the clients have finished.
 
 use std::path::PathBuf;
 
 use penstock_core::batch::Header;
-use penstock_core::metadata::Partition;
+use penstock_core::metadata::{Member, Partition};
 use penstock_core::{NodeId, Offset};
 use penstock_storage::partition_dir;
 
@@ -92,7 +92,11 @@ fn check_nodes(machines: &[Machine], env: &Environment) -> Result<(), String> {
             return Err(format!("broker {node} is fenced or not registered"));
         }
     }
-    if newest.quorum.len() != env.plan.voters || newest.quorum.iter().any(|it| !it.votes) {
+    let is_right = |member: &Member| {
+        let node = member.raft_id.node();
+        member.votes == *newest.should_vote.get(&node).unwrap_or(&(node.0 < env.plan.voters as i32))
+    };
+    if newest.quorum.len() != env.plan.controllers() || !newest.quorum.iter().all(is_right) {
         return Err(format!("the quorum is {:?}", newest.quorum));
     }
     Ok(())

@@ -50,8 +50,10 @@ pub enum GroupProtocol {
 pub struct Plan {
     pub workload: Workload,
     pub nodes: usize,
-    /// The number of voters, which are the first nodes.
+    /// The number of initial voters, which are the first nodes.
     pub voters: usize,
+    /// Every node is a controller, and a client adds and removes voters. No controller is wiped.
+    pub changes_voters: bool,
     pub brokers: Range<usize>,
     pub partitions: usize,
     pub replication_factor: usize,
@@ -134,6 +136,7 @@ impl Plan {
             workload,
             nodes,
             voters,
+            changes_voters: false,
             brokers: first_broker..nodes,
             partitions: pick(rng, if is_plain { &[1, 1, 2, 2, 3] } else { &[2, 2, 3] }),
             replication_factor,
@@ -170,7 +173,15 @@ impl Plan {
             fetch_bytes: pick(rng, &[200, 2000, 1 << 20]),
             restores_leaders: rng.bool(),
         };
-        if workload == Workload::Liveness { plan.for_liveness(protocol, rng) } else { plan }
+        if workload == Workload::Liveness {
+            return plan.for_liveness(protocol, rng);
+        }
+        Self { changes_voters: !plan.has_old_nodes && rng.clone().u8(..4) == 0, ..plan }
+    }
+
+    /// The number of controllers, which are the first nodes.
+    pub fn controllers(&self) -> usize {
+        if self.changes_voters { self.nodes } else { self.voters }
     }
 
     /// Fixes what the liveness checker's time limits depend on. Followers may lag for longer than any
@@ -239,17 +250,29 @@ impl Plan {
             roles.push("broker");
             listeners.push(format!("PLAINTEXT://{}", address(BROKER_PORTS, node)));
         }
-        if node < self.voters {
+        if node < self.controllers() {
             roles.push("controller");
             listeners.push(format!("CONTROLLER://{}", address(CONTROLLER_PORTS, node)));
         }
-        let voters = (0..self.voters).map(|id| format!("{id}@{}", address(CONTROLLER_PORTS, id)));
+        let is_newcomer = (self.voters..self.controllers()).contains(&node);
+        let (finds_quorum_by, addresses): (_, Vec<_>) = match is_newcomer {
+            true => (
+                "controller.quorum.bootstrap.servers",
+                (0..self.nodes).map(|id| address(CONTROLLER_PORTS, id)).collect(),
+            ),
+            false => (
+                "controller.quorum.voters",
+                (0..self.voters)
+                    .map(|id| format!("{id}@{}", address(CONTROLLER_PORTS, id)))
+                    .collect(),
+            ),
+        };
         let pairs: &[(&str, &str)] = &[
             ("node.id", &node.to_string()),
             ("process.roles", &roles.join(",")),
             ("listeners", &listeners.join(",")),
             ("controller.listener.names", "CONTROLLER"),
-            ("controller.quorum.voters", &voters.collect::<Vec<_>>().join(",")),
+            (finds_quorum_by, &addresses.join(",")),
             ("controller.quorum.election.timeout.ms", &(self.session_ms * 2 / 3).to_string()),
             ("broker.session.timeout.ms", &self.session_ms.to_string()),
             ("broker.heartbeat.interval.ms", &(self.session_ms / 3).to_string()),

@@ -183,7 +183,8 @@ impl World {
                 .fails(format!("the level was raised, which node {node} cannot read"));
         }
         if faults.is_none() {
-            if env.plan.voters == 1 && newest.topics.is_empty() && !newest.brokers.is_empty() {
+            if env.plan.controllers() == 1 && newest.topics.is_empty() && !newest.brokers.is_empty()
+            {
                 *metadata_backup = Some(machines[0].disk.fork());
             }
             if env.plan.topics().iter().all(|name| newest.topic_named(name).is_some()) {

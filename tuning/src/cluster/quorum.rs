@@ -19,8 +19,11 @@ fn health(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Resu
     let quorum = match &cluster.quorum {
         Ok(quorum) => quorum,
         Err(cause) if cause.is_retriable() => {
-            let fix = "penstock start ...  # on each controller that is down";
-            results.find(Critical, format!("no active controller answers: {cause}"), [fix]);
+            let fix = [
+                "penstock start ...  # on each controller that is down",
+                "penstock storage recover-quorum --config FILE  # only if a majority is lost for good",
+            ];
+            results.find(Critical, format!("no active controller answers: {cause}"), fix);
             return Ok(());
         }
         Err(cause) => return Err(anyhow!("{cause}")),
@@ -60,8 +63,8 @@ fn size(cluster: &Cluster, _: &mut Client, results: &mut CheckResults) -> Result
     } else {
         let severity = if cluster.metadata.brokers.len() > 1 { Warning } else { Advice };
         let fix = [
-            "# List three nodes in every node's controller.quorum.voters, and restart each in turn",
-            "penstock storage format ... --cluster-id ID && penstock start ...  # on each new voter",
+            "penstock storage format ... --no-initial-controllers && penstock start ...  # on each new controller".into(),
+            cluster.command("cluster voter add ID --address HOST:PORT"),
         ];
         results.find(severity, found, fix);
     }

@@ -23,8 +23,11 @@ mod tag {
     pub const IMAGE_LEVEL: u32 = 0;
     pub const IMAGE_FILE_SETTINGS: u32 = 1;
     pub const IMAGE_DELETED_TOPICS: u32 = 2;
+    pub const IMAGE_SHOULD_VOTE: u32 = 3;
+    pub const IMAGE_RECOVERIES: u32 = 4;
     pub const BROKER_FILE_SETTINGS: u32 = 0;
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
+    pub const PARTITION_ADOPTS: u32 = 1;
     pub const RAFT_STATE_LEVEL: u32 = 0;
 }
 
@@ -80,6 +83,8 @@ impl Format for Image {
             access: nested(&self.access),
             tags: T::default()
                 .with(tag::IMAGE_LEVEL, &self.level)
+                .with(tag::IMAGE_SHOULD_VOTE, &self.should_vote)
+                .with(tag::IMAGE_RECOVERIES, &self.recoveries)
                 .with(tag::IMAGE_FILE_SETTINGS, &self.file_settings)
                 .with(tag::IMAGE_DELETED_TOPICS, &Vec::from_iter(self.deleted_topics.iter())),
         }
@@ -93,6 +98,8 @@ impl Format for Image {
             metadata_log_id: stored.metadata_log_id,
             level: readable(stored.tags.get(tag::IMAGE_LEVEL)?)?,
             quorum: loaded_members(stored.quorum),
+            should_vote: stored.tags.get(tag::IMAGE_SHOULD_VOTE)?,
+            recoveries: stored.tags.get(tag::IMAGE_RECOVERIES)?,
             brokers: stored.brokers.into_iter().map(|(id, broker)| (id, broker.0)).collect(),
             topics: stored.topics.into_iter().map(|(id, topic)| (id, topic.0)).collect(),
             names: stored.names.into_iter().collect(),
@@ -215,7 +222,9 @@ impl Format for Partition {
             leader: self.leader,
             leader_epoch: self.leader_epoch,
             partition_epoch: self.partition_epoch,
-            tags: T::default().with(tag::PARTITION_ASSIGNMENTS, &Vec::from_iter(assignments)),
+            tags: T::default()
+                .with(tag::PARTITION_ASSIGNMENTS, &Vec::from_iter(assignments))
+                .with(tag::PARTITION_ADOPTS, &self.adopts),
         }
     }
 
@@ -234,6 +243,7 @@ impl Format for Partition {
             leader_epoch: stored.leader_epoch,
             partition_epoch: stored.partition_epoch,
             assignments: assignments.into_iter().map(assignment).collect(),
+            adopts: stored.tags.get(tag::PARTITION_ADOPTS)?,
         })
     }
 }
@@ -302,6 +312,7 @@ pub enum StoredRecord<T> {
     // This variant and the later ones need level 2.
     Level(FeatureLevel),
     FileSettings(Arc<Overrides>),
+    ShouldVote(NodeId, bool),
 }
 
 impl Format for Record {
@@ -328,6 +339,7 @@ impl Format for Record {
             Self::Access(change) => Stored::Access(change.clone()),
             Self::Level(level) => Stored::Level(*level),
             Self::FileSettings(values) => Stored::FileSettings(values.clone()),
+            Self::ShouldVote(node, votes) => Stored::ShouldVote(*node, *votes),
         };
         (stored, T::default())
     }
@@ -353,6 +365,7 @@ impl Format for Record {
             Stored::Access(change) => Self::Access(change),
             Stored::Level(level) => Self::Level(readable(level)?),
             Stored::FileSettings(values) => Self::FileSettings(values),
+            Stored::ShouldVote(node, votes) => Self::ShouldVote(node, votes),
         })
     }
 }

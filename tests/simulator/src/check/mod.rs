@@ -247,6 +247,13 @@ impl Checks {
 fn count_changes(older: &Image, image: &Image, totals: &mut Totals) {
     let is_raised = image.level > older.level && !older.topics.is_empty();
     totals.add("feature levels raised in mid-run", is_raised.into());
+    for (node, votes) in
+        image.should_vote.iter().filter(|it| older.should_vote.get(it.0) != Some(it.1))
+    {
+        let voted = older.quorum.iter().any(|it| it.votes && it.raft_id.node() == *node);
+        totals
+            .add(if *votes { "voters added" } else { "voters removed" }, (voted != *votes).into());
+    }
     for (id, new) in image.topics.values().flat_map(|topic| topic.iter()) {
         let Some((_, old)) = older.partition(id) else { continue };
         totals.add("elections", (new.leader.is_some() && new.leader != old.leader).into());

@@ -12,6 +12,7 @@ mod producer;
 mod read_committed;
 mod recreator;
 mod transactional;
+mod voter_admin;
 
 use bytes::Bytes;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -95,6 +96,9 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
         if env.plan.workload == Workload::Liveness {
             roles.push(Box::new(GroupMember::new(None, protocol)));
         }
+    }
+    if env.plan.changes_voters {
+        roles.push(Box::new(voter_admin::VoterAdmin::default()));
     }
     if env.plan.recreates_topic {
         roles.push(Box::new(recreator::Recreator::default()));

@@ -214,7 +214,9 @@ impl Faults {
 
     fn may_wipe(&mut self, node: usize, machines: &[Machine], env: &Environment) -> bool {
         let (voters, quorum) = (env.plan.voters, &env.checks.newest.quorum);
-        if node >= voters {
+        if env.plan.changes_voters {
+            return false;
+        } else if node >= voters {
             return self.mark_lossy(node, env);
         }
         let agrees = |it: &Machine| it.control().is_some_and(|it| it.image().quorum == *quorum);

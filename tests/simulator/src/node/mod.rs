@@ -58,7 +58,7 @@ fn formatted_disk(config: &NodeConfig) -> MemoryDisk {
     let options = FormatOptions {
         cluster_id: "simulated".into(),
         ignore_formatted: false,
-        initial_voters: InitialVoters::FromSettings,
+        initial_voters: InitialVoters::None,
         credentials: Vec::new(),
     };
     data_dirs::format(&disk, config, &options, &mut Rng::with_seed(0)).expect("the disk is empty");
