@@ -37,6 +37,8 @@ pub struct Capacity {
     pub replicas_per_turn: usize,
     /// How often a busy shard measures its load.
     pub load_window_ms: Millis,
+    /// The most that one step of a move between log directories copies.
+    pub copy_step_bytes: u64,
 }
 
 impl Resources {
@@ -74,6 +76,7 @@ impl Capacity {
             session_entries: request_elements * 2 * sharers.min(4),
             replicas_per_turn: 500,
             load_window_ms: 250,
+            copy_step_bytes: 4 << 20,
         }
     }
 }

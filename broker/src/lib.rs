@@ -18,6 +18,7 @@ mod message;
 pub mod metrics;
 mod node;
 mod outbox;
+mod pacer;
 mod partition;
 mod rpc;
 mod semaphore;

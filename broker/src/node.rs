@@ -9,11 +9,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use penstock_config::NodeConfig;
 use penstock_coordinator::Memory;
-use penstock_core::{ErrorCode, Millis, NodeId};
+use penstock_core::metadata::{Image, cordon};
+use penstock_core::{ErrorCode, Millis, NodeId, PartitionId};
 use penstock_storage::disk::SharedDisk;
 
 use crate::capacity::Capacity;
 use crate::load::ShardLoads;
+use crate::pacer::Pacer;
 use crate::semaphore::Semaphore;
 use crate::throttle::{ClientQuotaManager, Throttle};
 use crate::view::View;
@@ -53,6 +55,7 @@ pub struct Node {
     pub reporter: OnceLock<Box<dyn Reporter>>,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
+    pub(crate) pacer: Pacer,
     pub(crate) quotas: ClientQuotaManager,
     /// For each log directory, how many shards have overdue I/O in it.
     pub(crate) overdue_shards: Vec<AtomicUsize>,
@@ -64,6 +67,8 @@ pub struct Node {
     newest_view: Mutex<Arc<View>>,
     /// When each follower last fetched, through any shard.
     followers_seen: Mutex<BTreeMap<NodeId, Millis>>,
+    /// The log directory that AlterReplicaLogDirs has chosen for each replica that is yet to come.
+    preferred_log_dirs: Mutex<BTreeMap<PartitionId, usize>>,
     last_connection: AtomicU64,
 }
 
@@ -90,6 +95,8 @@ impl Node {
             session_entries: Semaphore::new(capacity.session_entries),
             newest_view: Mutex::new(Arc::new(View::empty(&config))),
             followers_seen: Mutex::default(),
+            preferred_log_dirs: Mutex::default(),
+            pacer: Pacer::default(),
             config,
             cluster_id,
             disk,
@@ -110,6 +117,16 @@ impl Node {
     pub(crate) fn log_dir_of(&self, dir: &Path) -> usize {
         let found = self.config.log_dirs.iter().position(|one| Some(&**one) == dir.parent());
         found.expect("a replica is placed in a log directory")
+    }
+
+    /// Whether each log directory is cordoned, in the order of `log.dirs`.
+    pub(crate) fn cordoned_log_dirs(&self, image: &Image) -> Vec<bool> {
+        let cordoned = image.cordoned_log_dirs(self.config.node_id);
+        self.config.absolute_log_dirs().map(|dir| cordon::is_listed(cordoned, &dir)).collect()
+    }
+
+    pub(crate) fn preferred_log_dirs(&self) -> MutexGuard<'_, BTreeMap<PartitionId, usize>> {
+        lock(&self.preferred_log_dirs)
     }
 
     /// Numbers a connection. Call this at accept, since the connection may then wait for its shard.

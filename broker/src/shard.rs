@@ -386,6 +386,10 @@ impl Shard {
                 .measured(log_dir, space)
                 .into_iter()
                 .for_each(|slot| _ = self.replicas.wake(slot)),
+            JobResult::Copied(slot, copy, outcome) => match self.replicas.wake(slot) {
+                Some(replica) => replica.copied(copy, outcome, ctx),
+                None => ctx.remove_dir(copy.dir().into()),
+            },
             JobResult::Probed(log_dir) => ctx.probed(log_dir),
             JobResult::Renamed(removal, outcome) => self.replicas.renamed(removal, outcome, ctx),
             JobResult::Offloaded(reply_to, result) => {

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use penstock_core::protocol::CORDONED_LOG_DIRS;
 use penstock_core::{ApiError, ErrorCode};
 
 use super::channel::DYNAMIC_LOCATIONS;
@@ -124,6 +125,7 @@ pub fn validate_broker_overrides(
             _ if key == ADDRESS_LIMITS && has_host_names(value) => {
                 "takes only IP addresses while a broker runs: host names are looked up at its start"
             }
+            _ if key == CORDONED_LOG_DIRS && cluster_wide => "can be set only for one broker",
             UpdateMode::ReadOnly if !is_location => {
                 "cannot change while a broker runs: set it in the file and restart"
             }

@@ -1,9 +1,11 @@
 //! The settings that the active controller applies to the whole cluster. Any node's file may set
 //! them, so that a setting is not ignored for being in a broker's file rather than a controller's.
 
+use std::path::PathBuf;
+
 use penstock_core::Millis;
-use penstock_core::metadata::MIN_ISR;
-use penstock_core::protocol::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use penstock_core::metadata::{MIN_ISR, cordon};
+use penstock_core::protocol::{CORDONED_LOG_DIRS, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 use super::layers::BrokerValues;
 use super::setting::Values;
@@ -53,6 +55,24 @@ impl NodeConfig {
         });
         set.collect()
     }
+
+    /// The settings that this node tells the controller: the cluster-wide ones, and a broker's log
+    /// directories with their cordons.
+    pub fn for_controller(&self) -> Overrides {
+        let mut settings = self.cluster_wide();
+        if self.is_broker {
+            let dirs = Vec::from_iter(self.absolute_log_dirs().map(|it| it.display().to_string()));
+            settings.insert(cordon::LOG_DIRS.into(), dirs.join(","));
+            let cordoned = self.values.get_key_value(CORDONED_LOG_DIRS);
+            settings.extend(cordoned.map(|(name, list)| (name.clone(), list.clone())));
+        }
+        settings
+    }
+
+    /// The log directories, by the paths that clients know them by.
+    pub fn absolute_log_dirs(&self) -> impl Iterator<Item = PathBuf> {
+        self.log_dirs.iter().map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone()))
+    }
 }
 
 /// Merges several nodes' [`cluster_wide`](NodeConfig::cluster_wide) settings. Where they differ,
@@ -60,7 +80,7 @@ impl NodeConfig {
 pub fn merge_cluster_wide<'a>(files: impl IntoIterator<Item = &'a Overrides>) -> Overrides {
     let care = |value: &String| value.parse::<i64>().unwrap_or((value == "false").into());
     let mut merged = Overrides::new();
-    for (name, value) in files.into_iter().flatten() {
+    for (name, value) in files.into_iter().flatten().filter(|it| CLUSTER_WIDE.contains(&&**it.0)) {
         if merged.get(name).is_none_or(|known| care(value) > care(known)) {
             merged.insert(name.clone(), value.clone());
         }

@@ -1,5 +1,8 @@
 //! Checks a node's settings against each other: its quorum, listeners, roles and limits.
 
+use penstock_core::metadata::cordon;
+use penstock_core::protocol::CORDONED_LOG_DIRS;
+
 use super::setting::Conflict;
 use super::syntax::CONTROLLER_NAMES;
 use super::{Listener, MAX_CONTROLLERS, NodeConfig};
@@ -8,7 +11,15 @@ pub(super) fn check(config: &NodeConfig) -> Result<(), Conflict> {
     check_quorum(config)?;
     check_ports(&config.listeners)?;
     check_roles(config)?;
+    check_cordon(config)?;
     check_limits(config)
+}
+
+fn check_cordon(config: &NodeConfig) -> Result<(), Conflict> {
+    let settings = config.for_controller();
+    let Some(cordoned) = settings.get(CORDONED_LOG_DIRS) else { return Ok(()) };
+    cordon::check_cordoned(cordoned, &settings[cordon::LOG_DIRS])
+        .map_err(|problem| (CORDONED_LOG_DIRS, problem))
 }
 
 fn check_quorum(config: &NodeConfig) -> Result<(), Conflict> {

@@ -2,8 +2,8 @@
 //! rows change from `Unimplemented` to `Supported`.
 
 use super::setting::Effect::{self, Inapplicable, Unimplemented};
-use super::setting::Kind::{Double, Int, Long, Short, Text};
-use super::setting::{INT, LONG, Setting, UNLIMITED, row};
+use super::setting::Kind::{Double, Int, Short, Text};
+use super::setting::{INT, Setting, row};
 
 const SHORT: i64 = i16::MAX as i64;
 pub(super) const PROTOCOL_VERSION: &str = "inter.broker.protocol.version";
@@ -22,8 +22,6 @@ pub(super) static SETTINGS: &[Setting] = &[
 
     row(Unimplemented, "max.connection.creation.rate", Int(0, INT), "2147483647",
         "The most new connections a second."),
-    row(Unimplemented, "replica.alter.log.dirs.io.max.bytes.per.second", Long(0, LONG), UNLIMITED,
-        "Bytes a second moved between one broker's directories.").dynamic(),
 ];
 
 /// Families of ignored settings, by name prefix. Their values are not kept.

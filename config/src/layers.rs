@@ -27,6 +27,9 @@ pub struct DynamicConfig {
     pub leader_throttled_rate: Option<u64>,
     /// The replication throttle of followers in bytes a second, or `None` for no limit.
     pub follower_throttled_rate: Option<u64>,
+    /// The throttle of moves between log directories in bytes a second, or `None` for no limit.
+    pub log_dirs_throttled_rate: Option<u64>,
+    pub reassignments_yield: bool,
     pub compaction_backoff_ms: u64,
     pub max_connections: usize,
     pub max_connections_per_address: usize,
@@ -78,6 +81,8 @@ impl<'a> Layers<'a> {
         DynamicConfig {
             leader_throttled_rate: rate("leader.replication.throttled.rate"),
             follower_throttled_rate: rate("follower.replication.throttled.rate"),
+            log_dirs_throttled_rate: rate("replica.alter.log.dirs.io.max.bytes.per.second"),
+            reassignments_yield: values.flag("reassignment.yield.enable"),
             compaction_backoff_ms: values.get("log.cleaner.backoff.ms"),
             max_connections: values.get("max.connections"),
             max_connections_per_address: values.get("max.connections.per.ip"),

@@ -3,6 +3,8 @@
 //! Postcard encodes these types by position, so add variants last, and give a new request its
 //! [level](Request::level). A list of results is in the order of the request's list.
 
+use std::num::NonZeroU64;
+
 use penstock_config::AlterOp;
 use penstock_core::access::{Acl, AclFilter, Change};
 use penstock_core::metadata::{FeatureLevel, Nodes, Overrides, RaftId};
@@ -61,6 +63,13 @@ pub enum Request {
     /// Adds the assigned partitions, with the logs of the lost topic `id`, in a leader epoch that is
     /// reckoned from `wall_ms`. Answered by [`Response::Created`].
     AdoptTopic { id: TopicId, topic: NewTopic, wall_ms: i64 },
+    /// Starts reassignments that copy at most `throttle` bytes a second, or changes the throttle of
+    /// those in progress. Answered by [`Response::Each`].
+    AlterThrottledReassignments {
+        reassignments: Vec<Reassignment>,
+        allow_replication_factor_change: bool,
+        throttle: NonZeroU64,
+    },
 }
 
 impl Request {
@@ -85,6 +94,7 @@ impl Request {
             | Self::DescribeLevels => FeatureLevel::V1,
             Self::RaiseLeaderEpochs(_) | Self::ReplicaDamaged { .. } => FeatureLevel::V2,
             Self::ChangeVoters(_) | Self::AdoptTopic { .. } => FeatureLevel::V2,
+            Self::AlterThrottledReassignments { .. } => FeatureLevel::V2,
         }
     }
 }

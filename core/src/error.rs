@@ -76,6 +76,7 @@ error_codes! {
     SecurityDisabled = 54,
     OperationNotAttempted = 55,
     KafkaStorageError = 56,
+    LogDirNotFound = 57,
     SaslAuthenticationFailed = 58,
     NonEmptyGroup = 68,
     GroupIdNotFound = 69,

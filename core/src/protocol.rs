@@ -28,6 +28,18 @@ pub mod node_flags {
     pub const UP: u8 = 4;
 }
 
+/// The broker setting that lists the log directories which take no new replicas.
+pub const CORDONED_LOG_DIRS: &str = "cordoned.log.dirs";
+/// The value of [`CORDONED_LOG_DIRS`] that cordons a whole broker.
+pub const ALL_LOG_DIRS: &str = "*";
+/// A Penstock tagged field on a broker in DescribeCluster. It has the broker's
+/// [`CORDONED_LOG_DIRS`] as UTF-8, and is [`ALL_LOG_DIRS`] if every directory is cordoned.
+pub const CORDONED_TAG: i32 = 10_000;
+/// A Penstock tagged field in AlterPartitionReassignments and AlterReplicaLogDirs. It throttles the
+/// request's moves until they end, to a rate in 8 bytes, and the response repeats it. A throttled
+/// partition has it in ListPartitionReassignments too.
+pub const THROTTLE_TAG: i32 = 10_000;
+
 /// The name of the cluster's feature level in ApiVersions and UpdateFeatures.
 pub const LEVEL_FEATURE: &str = "penstock.version";
 /// A Penstock tagged field on a damaged replica in DescribeLogDirs. It has 16 bytes for each

@@ -43,6 +43,8 @@ pub enum Rule {
     KeptCoordinator,
     /// A new leader takes an unknown producer's retry if its first records may have been deleted.
     IdleProducer,
+    /// A move between log directories copies a truncated segment again.
+    RecopiedSegments,
     /// A replica that has moved to another shard takes each shard's forwarded requests first.
     OrderedMoves,
 }

@@ -10,6 +10,8 @@ use penstock_net::ThreadPool;
 const WRITERS_PER_SHARD: usize = 8;
 /// More threads than this on one device only lengthen its queue.
 const MAX_THREADS_PER_DEVICE: usize = 64;
+/// How many replicas are copied into one log directory at once.
+const MAX_COPIES_PER_DEVICE: usize = 2;
 
 pub(crate) struct Pools {
     urgent: ThreadPool,
@@ -27,6 +29,7 @@ pub(crate) struct DirPools {
     background: ThreadPool,
     cold: ThreadPool,
     health: ThreadPool,
+    copy: ThreadPool,
     pub writeback: ThreadPool,
     pub allocation: ThreadPool,
     /// The threads that append, on a node with several log directories. A shard that wrote to a hung
@@ -59,6 +62,7 @@ impl Pools {
                 // Each shard may have a probe and a measurement running. A probe that had to queue
                 // would make a slow directory look hung.
                 health: pool("health", 2 * shards)?,
+                copy: pool("copy", if dirs > 1 { MAX_COPIES_PER_DEVICE } else { 0 })?,
                 writeback: pool("writeback", shards.div_ceil(4))?,
                 allocation: pool("allocation", shards.div_ceil(4))?,
                 writers: (dirs > 1)
@@ -93,6 +97,7 @@ impl Pools {
             (Pool::Background, Some(dir)) => &dir.background,
             (Pool::Cold, Some(dir)) => &dir.cold,
             (Pool::Health, Some(dir)) => &dir.health,
+            (Pool::Copy, Some(dir)) => &dir.copy,
         }
     }
 }

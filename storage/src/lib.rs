@@ -8,6 +8,7 @@ pub mod dump;
 mod envelope;
 pub mod epochs;
 mod error;
+pub mod future_dir;
 mod index;
 pub mod inline;
 pub mod log;

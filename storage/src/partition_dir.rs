@@ -14,7 +14,7 @@ pub(crate) const METADATA_FILE: &str = "partition.metadata";
 /// feature level 2 on.
 const ASSIGNMENT_FILE: &str = "penstock.assignment";
 const ASSIGNMENT_VERSION: u32 = 1;
-const DELETED: &str = "-delete";
+pub(crate) const DELETED: &str = "-delete";
 pub(crate) const STRAY: &str = "-stray";
 
 /// A partition directory found at start.
@@ -69,7 +69,7 @@ pub(crate) fn parse_name(name: &str) -> Option<(&str, i32)> {
     Some((topic, text.parse().ok().filter(|index: &i32| index.to_string() == text)?))
 }
 
-/// The former name, if [`rename`] could have made this one: `<topic>-<index>.<32 hex digits><suffix>`.
+/// The former name, if [`tagged_path`] could have made this one: `<topic>-<index>.<32 hex digits><suffix>`.
 pub(crate) fn without_suffix<'a>(name: &'a str, suffix: &str) -> Option<&'a str> {
     let (partition, tag) = name.strip_suffix(suffix)?.rsplit_once('.')?;
     let is_tag = tag.len() == 32 && tag.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'));
@@ -199,11 +199,15 @@ pub fn clear_for_new_replica(
     earlier_homes.iter().try_for_each(|home| disk.sync_dir(home))
 }
 
-/// Renames the directory as Kafka would, within the 255 bytes that a name may have.
-fn rename(disk: &dyn Disk, dir: &Path, tag: Uuid, suffix: &str) -> Result<Option<PathBuf>> {
+/// The directory's name with a tag and a suffix as in Kafka, within the 255 bytes that it may have.
+pub(crate) fn tagged_path(dir: &Path, tag: Uuid, suffix: &str) -> PathBuf {
     let name = dir.file_name().unwrap_or_default().to_string_lossy();
     let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
-    let target = dir.with_file_name(format!("{name}.{:032x}{suffix}", u128::from_be_bytes(tag.0)));
+    dir.with_file_name(format!("{name}.{:032x}{suffix}", u128::from_be_bytes(tag.0)))
+}
+
+fn rename(disk: &dyn Disk, dir: &Path, tag: Uuid, suffix: &str) -> Result<Option<PathBuf>> {
+    let target = tagged_path(dir, tag, suffix);
     match disk.rename(dir, &target) {
         Err(error) if error.is_not_found() => Ok(None),
         other => other.map(|()| Some(target)),

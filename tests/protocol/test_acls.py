@@ -155,6 +155,11 @@ def requests(topic):
         "RemoveRaftVoter": ({"voter_id": 77}, NO_CLUSTER, alter),
         "UpdateFeatures": ({"feature_updates": []}, NO_CLUSTER, alter),
         "DescribeQuorum": ({"topics": METADATA_LOG}, NO_CLUSTER, cluster(DESCRIBE)),
+        "AlterReplicaLogDirs": (
+            {"dirs": [{"path": "/none", "topics": [named | {"partitions": [0]}]}]},
+            NO_CLUSTER,
+            alter,
+        ),
         "DescribeLogDirs": ({"topics": None}, "results", cluster(DESCRIBE)),
         "DescribeCluster": (
             {"include_cluster_authorized_operations": True},

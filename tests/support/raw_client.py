@@ -41,6 +41,7 @@ VERSIONS = {
     "UpdateFeatures": range(3),
     "DeleteRecords": range(3),
     "CreatePartitions": range(4),
+    "AlterReplicaLogDirs": range(3),
     "DescribeLogDirs": range(5),
     "DescribeTopicPartitions": range(1),
     "JoinGroup": range(10),

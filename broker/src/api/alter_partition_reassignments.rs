@@ -1,13 +1,31 @@
 //! AlterPartitionReassignments: starts, changes or cancels reassignments.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use bytes::Bytes;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
 };
 use penstock_controller::{Reassignment, Request};
+use penstock_core::protocol::THROTTLE_TAG;
 
 use super::elect_leaders::named_partition;
 use super::{ask_controller_if, each_outcome};
 use crate::api::prelude::*;
+
+/// The throttle among a request's tagged fields.
+pub(super) fn throttle(fields: &BTreeMap<i32, Bytes>) -> Outcome<Option<NonZeroU64>> {
+    let read = |bytes: &Bytes| {
+        let rate = bytes[..].try_into().ok().and_then(|it| NonZeroU64::new(u64::from_be_bytes(it)));
+        rate.ok_or_else(|| ErrorCode::InvalidRequest.because("a throttle is 8 bytes, and above 0"))
+    };
+    fields.get(&THROTTLE_TAG).map(read).transpose()
+}
+
+pub(super) fn throttle_field(rate: NonZeroU64) -> (i32, Bytes) {
+    (THROTTLE_TAG, Bytes::copy_from_slice(&rate.get().to_be_bytes()))
+}
 
 impl Handler for AlterPartitionReassignmentsRequest {
     const SHAPE: &'static [Field] =
@@ -32,8 +50,23 @@ impl Handler for AlterPartitionReassignmentsRequest {
             }
             response.responses.push(result);
         }
-        let request =
-            Request::AlterReassignments { reassignments, allow_replication_factor_change };
+        let request = match throttle(&self.unknown_tagged_fields) {
+            Ok(None) => {
+                Request::AlterReassignments { reassignments, allow_replication_factor_change }
+            }
+            Ok(Some(throttle)) => {
+                response.unknown_tagged_fields.extend([throttle_field(throttle)]);
+                Request::AlterThrottledReassignments {
+                    reassignments,
+                    allow_replication_factor_change,
+                    throttle,
+                }
+            }
+            Err(error) => {
+                (response.error_code, response.error_message) = error_fields::<()>(&Err(error));
+                return call.reply(&response.with_responses(Vec::new()));
+            }
+        };
         ask_controller_if(Operation::Alter, request, self.timeout_ms, call, move |call, reply| {
             (response.error_code, response.error_message) = error_fields(&reply);
             let mut next = each_outcome(reply);

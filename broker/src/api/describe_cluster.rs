@@ -2,7 +2,7 @@
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use penstock_controller::{NodeLevel, Request, Response};
-use penstock_core::protocol::{FEATURE_LEVELS_TAG, node_flags};
+use penstock_core::protocol::{ALL_LOG_DIRS, CORDONED_TAG, FEATURE_LEVELS_TAG, node_flags};
 use penstock_protocol::error_message;
 
 use super::{ask_controller_if, unexpected_reply};
@@ -34,7 +34,14 @@ impl Handler for DescribeClusterRequest {
         let brokers = view.brokers(call.listener_name());
         let brokers = brokers.filter(|(broker, _)| self.include_fenced_brokers || !broker.fenced);
         let brokers = brokers.map(|(broker, endpoint)| {
+            let cordoned = match view.image.is_cordoned(broker.id) {
+                true => ALL_LOG_DIRS,
+                false => view.image.cordoned_log_dirs(broker.id),
+            };
+            let is_shown = !cordoned.is_empty() && call.auth().may(Operation::Describe, CLUSTER);
+            let cordoned = is_shown.then(|| (CORDONED_TAG, cordoned.to_owned().into()));
             DescribeClusterBroker::default()
+                .with_unknown_tagged_fields(cordoned.into_iter().collect())
                 .with_broker_id(broker.id.0.into())
                 .with_host(text(&endpoint.host))
                 .with_port(endpoint.port.into())

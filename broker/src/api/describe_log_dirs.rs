@@ -16,7 +16,7 @@ use penstock_protocol::bounded_name;
 
 use crate::api::gather::ask_partitions;
 use crate::api::prelude::*;
-use crate::message::{PartitionRequest, Pool, QueryOutcome, QueryResult};
+use crate::message::{FutureLog, PartitionRequest, Pool, QueryOutcome, QueryResult};
 use crate::node::Node;
 use crate::view::{Route, View};
 
@@ -104,15 +104,18 @@ fn response(
     found: Vec<QueryOutcome>,
 ) -> DescribeLogDirsResponse {
     for ((name, index), found) in names.into_iter().zip(found) {
-        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged, fetch_failure }) = found else {
+        let Ok(QueryResult::Log { log_dir, bytes, lag, damaged, future, fetch_failure }) = found
+        else {
             continue;
         };
-        let topics = &mut dirs[log_dir].topics;
-        if topics.last().is_none_or(|last| last.name.0 != name) {
-            topics.push(DescribeLogDirsTopic::default().with_name(name.into()));
+        let described = |bytes: u64, lag| {
+            let partition = DescribeLogDirsPartition::default().with_partition_index(index);
+            partition.with_partition_size(bytes as i64).with_offset_lag(lag)
+        };
+        if let Some(FutureLog { log_dir, bytes, lag }) = future {
+            push(&mut dirs[log_dir], &name, described(bytes, lag).with_is_future_key(true));
         }
-        let partition = DescribeLogDirsPartition::default().with_partition_index(index);
-        let mut partition = partition.with_partition_size(bytes as i64).with_offset_lag(lag);
+        let mut partition = described(bytes, lag);
         if !damaged.is_empty() {
             let ends = damaged.iter().flat_map(|range| [range.start, range.end]);
             let ends = ends.flat_map(|offset| offset.0.to_be_bytes()).collect();
@@ -120,16 +123,22 @@ fn response(
         }
         let fetch_failure = fetch_failure.map(|text| (FETCH_FAILURE_TAG, text.into()));
         partition.unknown_tagged_fields.extend(fetch_failure);
-        topics.last_mut().expect("it has one").partitions.push(partition);
+        push(&mut dirs[log_dir], &name, partition);
     }
     DescribeLogDirsResponse::default().with_results(dirs)
 }
 
+fn push(dir: &mut DescribeLogDirsResult, topic: &StrBytes, partition: DescribeLogDirsPartition) {
+    if dir.topics.last().is_none_or(|last| last.name.0 != *topic) {
+        dir.topics.push(DescribeLogDirsTopic::default().with_name(topic.clone().into()));
+    }
+    dir.topics.last_mut().expect("it has one").partitions.push(partition);
+}
+
 fn directories(node: &Node) -> Vec<DescribeLogDirsResult> {
-    let dirs = node.config.log_dirs.iter().enumerate().map(|(index, dir)| {
-        let shown = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
-        let result = DescribeLogDirsResult::default().with_log_dir(text(&shown.to_string_lossy()));
-        match (!node.is_hung(index)).then(|| node.disk.space(dir)) {
+    let dirs = node.config.absolute_log_dirs().enumerate().map(|(index, dir)| {
+        let result = DescribeLogDirsResult::default().with_log_dir(text(&dir.to_string_lossy()));
+        match (!node.is_hung(index)).then(|| node.disk.space(&dir)) {
             Some(Ok(space)) => result
                 .with_total_bytes(space.total_bytes as i64)
                 .with_usable_bytes(space.usable_bytes() as i64),

@@ -8,6 +8,7 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 use penstock_core::metadata::Topic;
 use penstock_protocol::error_message;
 
+use super::alter_partition_reassignments::throttle_field;
 use super::broker_ids;
 use crate::api::prelude::*;
 
@@ -57,7 +58,10 @@ fn ongoing(
                 .with_partition_index(index)
                 .with_replicas(broker_ids(&state.replicas))
                 .with_adding_replicas(broker_ids(&state.adding))
-                .with_removing_replicas(broker_ids(&state.removing)),
+                .with_removing_replicas(broker_ids(&state.removing))
+                .with_unknown_tagged_fields(
+                    state.throttle.map(throttle_field).into_iter().collect(),
+                ),
         )
     });
     let partitions = Some(partitions.collect::<Vec<_>>()).filter(|all| !all.is_empty())?;

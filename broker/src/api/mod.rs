@@ -4,6 +4,7 @@
 mod access;
 mod alter_configs;
 mod alter_partition_reassignments;
+mod alter_replica_log_dirs;
 mod api_versions;
 mod call;
 mod coordinated;
@@ -85,6 +86,7 @@ const APIS: &[Api] = &[
     api::<DeleteAclsRequest>(),
     api::<DescribeConfigsRequest>(),
     api::<AlterConfigsRequest>(),
+    api::<AlterReplicaLogDirsRequest>(),
     api::<DescribeLogDirsRequest>(),
     api::<SaslAuthenticateRequest>(),
     api::<CreatePartitionsRequest>(),

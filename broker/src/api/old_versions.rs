@@ -36,6 +36,7 @@ const ALL: &[OldVersion] = &[
     old(ApiKey::CreateAcls, 0, acls, same),
     old(ApiKey::DeleteAcls, 0, acls, acls_deleted),
     old(ApiKey::DescribeConfigs, 0, describe_configs, configs_described),
+    old(ApiKey::AlterReplicaLogDirs, 0, same, same),
     old(ApiKey::DescribeLogDirs, 0, same, same),
 ];
 

@@ -2,6 +2,7 @@
 //! hung disk uses up only its own.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 
 use penstock_core::{Millis, PartitionId};
 
@@ -11,7 +12,7 @@ use crate::outbox::Job;
 
 /// How many jobs a shard may have running in each [`Pool`], for one log directory. A job may hold a
 /// descriptor until the shard has handled its result.
-const MAX_RUNNING: [usize; 9] = [32, 16, 1, 16, 4, 2, 2, 2, 1];
+const MAX_RUNNING: [usize; 10] = [32, 16, 1, 16, 4, 2, 2, 2, 1, 1];
 /// How many urgent jobs one replica may have running, so that a stuck file leaves threads free.
 const MAX_URGENT_PER_REPLICA: usize = 3;
 
@@ -119,6 +120,15 @@ impl Context {
     ) {
         let job = self.jobs.create(pool, (Some(log_dir), replica), work);
         self.enqueue(job);
+    }
+
+    /// Removes a directory in one of the log directories, with its files.
+    pub fn remove_dir(&mut self, dir: PathBuf) {
+        let disk = self.node.disk.clone();
+        self.run(Pool::Background, self.node.log_dir_of(&dir), None, move || {
+            disk.remove(&dir).unwrap_or_else(|error| tracing::warn!("{error}"));
+            JobResult::Nothing
+        });
     }
 
     fn enqueue(&mut self, job: (RunningJob, Job)) {

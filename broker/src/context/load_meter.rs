@@ -5,7 +5,7 @@ use penstock_core::Millis;
 
 use super::Context;
 use crate::load::{Load, Work};
-use crate::metrics::Micros;
+use crate::metrics::{ClientRequests, Micros, Served};
 
 #[derive(Default)]
 pub(crate) struct LoadMeter {
@@ -18,6 +18,8 @@ pub(crate) struct LoadMeter {
     /// The work of this period that would stay on the shard if its replicas left.
     fixed_work: Work,
     period_start: Sample,
+    /// The clients' requests that the node's pacer has been told of.
+    reported: ClientRequests,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -69,5 +71,18 @@ impl Context {
         let load = end.load_since(std::mem::replace(&mut meter.window_start, end));
         (meter.window, meter.last) = (meter.window + 1, (load, std::mem::take(&mut meter.work)));
         self.node.loads.set(self.out.shard, load);
+        self.report_client_requests();
+    }
+
+    fn report_client_requests(&mut self) {
+        let all = self.counts.client_requests();
+        let before = std::mem::replace(&mut self.load.reported, all);
+        if all != before {
+            let since = std::array::from_fn(|kind| Served {
+                requests: all[kind].requests - before[kind].requests,
+                time_us: all[kind].time_us - before[kind].time_us,
+            });
+            self.node.pacer.observe(since, self.now.steady_ms);
+        }
     }
 }

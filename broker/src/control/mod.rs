@@ -17,7 +17,9 @@ use penstock_core::access::{Access, Change};
 use penstock_core::metadata::{CleanShutdown, FeatureLevel, Image, RaftState};
 use penstock_core::{Endpoint, Millis, NodeId, Now, PartitionId, Uuid};
 use penstock_storage::raft_log::RaftLog;
-use penstock_storage::{StorageError, clean_shutdown, metadata_log_id, partition_dir, recoveries};
+use penstock_storage::{
+    StorageError, clean_shutdown, future_dir, metadata_log_id, partition_dir, recoveries,
+};
 
 use crate::message::{
     ControlMessage, ControllerReplyTo, Message, MoveMessage, ShardMessage, ShardResponse, ToControl,
@@ -137,6 +139,7 @@ impl Control {
         // written.
         let log_dirs = if config.is_broker { &config.log_dirs[..] } else { &[] };
         metadata_log_id::check(&**disk, log_dirs)?;
+        let futures = future_dir::recover(&**disk, log_dirs)?;
         let scan = partition_dir::scan(&**disk, log_dirs)?;
         let last_stop = clean_shutdown::read(&**disk, log_dirs, &scan)?;
         let (raft_log, stored) = match config.is_controller {
@@ -162,7 +165,7 @@ impl Control {
                 seed,
                 now,
             ),
-            views: Views::new(node.clone(), scan),
+            views: Views::new(node.clone(), scan, futures),
             moves: Moves::new(&node),
             image: Arc::default(),
             status: Status::default(),
@@ -245,6 +248,7 @@ impl Control {
             }
             ControlMessage::Pong(number) => self.pings.answered[usize::from(shard)] = number,
             ControlMessage::Released(dir) => self.views.placement.released(&dir),
+            ControlMessage::Switched(id, from, to) => self.views.placement.switched(id, &from, to),
             ControlMessage::Load(report) => {
                 let have_one_view = self.stopping.is_none()
                     && self.pings.answered_by_all() >= self.pings.after_view;

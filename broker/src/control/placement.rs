@@ -99,13 +99,14 @@ impl Placement {
 
     /// Places a replica. Each preferred leader's partitions are spread evenly, so nodes that have the
     /// same partitions place them alike, and a follower's fetch needs only one shard of its leader. A
-    /// new replica avoids the log directories for whose index `is_hung` holds.
-    pub fn add(
+    /// new replica goes to the log directory whose index has the lowest `rank`, and then to the one with
+    /// the fewest replicas.
+    pub fn add<R: Ord>(
         &mut self,
         id: PartitionId,
         topic: &str,
         leader: NodeId,
-        is_hung: impl Fn(usize) -> bool,
+        rank: impl Fn(usize) -> R,
     ) -> (ShardId, Arc<Path>) {
         let name = PathBuf::from(format!("{topic}-{}", id.index));
         let lightest = || {
@@ -117,7 +118,7 @@ impl Placement {
         self.count(shard, leader, 1);
         let dir = self.found.remove(&id).unwrap_or_else(|| {
             let dirs = self.log_dirs.iter_mut().enumerate();
-            let emptiest = dirs.min_by_key(|(index, (_, count))| (is_hung(*index), *count));
+            let emptiest = dirs.min_by_key(|(index, (_, count))| (rank(*index), *count));
             let (_, (log_dir, count)) = emptiest.expect("a broker has a data directory");
             *count += 1;
             log_dir.join(name)
@@ -125,6 +126,15 @@ impl Placement {
         let dir = Arc::<Path>::from(dir);
         self.placed.insert(id, Placed { shard, route: shard, leader, dir: dir.clone() });
         (shard, dir)
+    }
+
+    /// Notes that a replica has moved to another log directory, unless it has been removed since.
+    pub fn switched(&mut self, id: PartitionId, from: &Path, to: Arc<Path>) {
+        if let Some(placed) = self.placed.get_mut(&id).filter(|placed| *placed.dir == *from) {
+            placed.dir = to.clone();
+            self.count_in_log_dir(from, -1);
+            self.count_in_log_dir(&to, 1);
+        }
     }
 
     pub fn remove(&mut self, id: PartitionId) -> Option<ShardId> {

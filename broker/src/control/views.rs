@@ -9,11 +9,12 @@ use penstock_controller::Status;
 use penstock_core::PartitionId;
 use penstock_core::metadata::{FeatureLevel, Image, Overrides, Topic};
 use penstock_storage::adoption::{self, UnknownDir};
+use penstock_storage::future_dir::{Intent, Unfinished};
 use penstock_storage::partition_dir::DirScan;
 
 use super::placement::Placement;
 use super::stray_dirs::{self, Disposition};
-use crate::message::ReplicaChange;
+use crate::message::{AlterLogDir, ReplicaChange};
 use crate::node::Node;
 use crate::view::{ShardId, TopicView, View, layers};
 
@@ -23,15 +24,20 @@ pub(super) struct Views {
     pub placement: Placement,
     /// The directories found at start, until the first view has said which of them are wanted.
     scan: Option<DirScan>,
+    /// The copies of the moves between log directories that the last run did not finish.
+    futures: Vec<Unfinished>,
+    /// Whether each log directory is cordoned in the view being made.
+    cordoned: Vec<bool>,
 }
 
 /// The changes for each shard.
 type Changes = Vec<Vec<ReplicaChange>>;
 
 impl Views {
-    pub fn new(node: Arc<Node>, scan: DirScan) -> Self {
+    pub fn new(node: Arc<Node>, scan: DirScan, futures: Vec<Unfinished>) -> Self {
         let placement = Placement::new(node.capacity.shards, &node.config.log_dirs);
-        Self { last: Arc::new(View::empty(&node.config)), placement, scan: Some(scan), node }
+        let (last, cordoned) = (Arc::new(View::empty(&node.config)), Vec::new());
+        Self { last, placement, scan: Some(scan), futures, cordoned, node }
     }
 
     pub fn last(&self) -> &Arc<View> {
@@ -78,12 +84,15 @@ impl Views {
         if let Some(scan) = self.scan.take() {
             self.handle_found_dirs(scan, image, &mut changes);
         }
+        let resumed = self.handle_found_futures(image, &mut changes);
+        self.cordoned = node.cordoned_log_dirs(image);
         // Removals come first, so that a reused directory name is known to be in the course of
         // removal.
         for (old, new) in image.topics_changed_since(&last.image) {
             if let (Some(gone), None) = (old, new) {
                 view.by_id.remove(&gone.id);
                 view.by_name.remove(&gone.name);
+                node.preferred_log_dirs().retain(|id, _| id.topic != gone.id);
                 // Feature level 1 records no deletions, so there it is enough to have seen the
                 // topic go.
                 let is_deleted = last.image.level == FeatureLevel::V1
@@ -113,6 +122,10 @@ impl Views {
                 .map_or_else(|| Arc::new(layers.topic(&topic.overrides)), |old| old.config.clone());
             let owners = self.place(topic, same.map(|old| &**old), &mut changes);
             view.insert(TopicView { topic: topic.clone(), config, owners });
+        }
+        for (id, wanted) in resumed {
+            let shard = self.placement.owner(id).expect("a replica that was found is placed");
+            changes[usize::from(shard)].push(ReplicaChange::Resume(id, wanted));
         }
         (self.set_last(view), changes)
     }
@@ -176,9 +189,10 @@ impl Views {
                 Some(shard) => (shard, ReplicaChange::Update(id)),
                 None => {
                     let is_found = self.placement.is_found(id) && state.adopts.is_none();
-                    let (shard, dir) =
-                        self.placement
-                            .add(id, &topic.name, state.replicas[0], |dir| self.node.is_hung(dir));
+                    let preferred = self.node.preferred_log_dirs().remove(&id);
+                    let rank =
+                        |dir| (self.node.is_hung(dir), self.cordoned[dir], preferred != Some(dir));
+                    let (shard, dir) = self.placement.add(id, &topic.name, state.replicas[0], rank);
                     (shard, ReplicaChange::Add { id, dir, is_found })
                 }
             };
@@ -192,6 +206,39 @@ impl Views {
         if let Some(shard) = self.placement.remove(id) {
             changes[usize::from(shard)].push(ReplicaChange::Remove { id, is_unwanted });
         }
+    }
+
+    /// Discards the unfinished copies, and returns the moves to begin again. A copy whose replica has
+    /// lost its own directory may be all that is left of it, and is set aside.
+    fn handle_found_futures(
+        &mut self,
+        image: &Image,
+        changes: &mut Changes,
+    ) -> Vec<(PartitionId, AlterLogDir)> {
+        let mut resumed = Vec::new();
+        for Unfinished { path, intent } in std::mem::take(&mut self.futures) {
+            let is_assigned = |id| {
+                image
+                    .partition(id)
+                    .is_some_and(|it| it.1.replicas.contains(&self.node.config.node_id))
+            };
+            match intent {
+                Some(Intent { partition, throttle, .. }) if self.placement.is_found(partition) => {
+                    let log_dir = self.node.log_dir_of(&path);
+                    resumed
+                        .push((partition, AlterLogDir { log_dir, is_cordoned: false, throttle }));
+                }
+                Some(intent) if is_assigned(intent.partition) => {
+                    let shard = usize::from(self.placement.add_stray(&path));
+                    changes[shard]
+                        .push(ReplicaChange::Stray { dir: path.into(), is_unwanted: false });
+                    continue;
+                }
+                _ => {}
+            }
+            changes[0].push(ReplicaChange::Trash(path));
+        }
+        resumed
     }
 
     fn handle_found_dirs(&mut self, mut scan: DirScan, image: &Image, changes: &mut Changes) {

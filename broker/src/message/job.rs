@@ -8,14 +8,15 @@ use penstock_controller::LogEnd;
 use penstock_core::{Millis, Offset};
 use penstock_storage::disk::Space;
 use penstock_storage::log::{
-    CacheFill, Checkpointed, Compacted, Excerpt, Log, LookupResult, Opened, Prepared, Scrub, Slice,
+    CacheFill, Checkpointed, Compacted, Excerpt, Log, LogCopy, LookupResult, Opened, Prepared,
+    Scrub, Slice, Switched,
 };
 use penstock_storage::{Result, StorageError};
 
 use super::{OffsetQuery, ReplyTo, Slot};
 
 /// Each pool has worker threads of its own, so that one kind of work cannot hold up another. Each log
-/// directory has its own urgent, background, cold and health pools.
+/// directory has its own urgent, background, cold, health and copy pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
     /// Short work that a client is waiting for.
@@ -35,10 +36,14 @@ pub enum Pool {
     Health,
     /// Page cache reports, which wait for a scan that itself sends requests to this node.
     Monitoring,
+    /// Copying a replica into the log directory from another.
+    Copy,
 }
 
 pub(crate) enum JobResult {
     Replica(Slot, ReplicaJobResult),
+    /// A step of a move between log directories. The replica may be gone by now.
+    Copied(Slot, Box<LogCopy>, Result<()>),
     /// The directory's new path, or `None` if there was no directory.
     Renamed(Removal, Result<Option<PathBuf>>),
     /// The result of [`Context::offload`](crate::context::Context::offload).
@@ -81,6 +86,7 @@ pub(crate) enum ReplicaJobResult {
     /// Whether a damaged range has turned out to be intact.
     Rechecked(bool),
     Patched(Result<()>),
+    Switched(Switched),
     ReadAhead(u64, CacheFill),
     SegmentOpened(ReplyTo, u64, Result<Opened>),
     Read(ReplyTo, u64, Result<(Slice, CacheFill)>),

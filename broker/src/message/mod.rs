@@ -126,6 +126,8 @@ pub(crate) enum ReplicaChange {
         dir: Arc<Path>,
         is_unwanted: bool,
     },
+    /// An earlier run had begun to move this replica to another log directory.
+    Resume(PartitionId, AlterLogDir),
     /// An earlier run meant to remove this directory.
     Trash(PathBuf),
 }
@@ -146,6 +148,8 @@ pub(crate) enum ControlMessage {
     Arrived(PartitionId),
     /// Every shard now sends this partition's requests straight to its new owner.
     Moved(PartitionId),
+    /// This replica has moved from the first directory to the second.
+    Switched(PartitionId, Arc<Path>, Arc<Path>),
     /// The name of this directory may now be given to another shard.
     Released(Arc<Path>),
     Stopped {

@@ -1,5 +1,6 @@
 //! Requests to the shard that owns a partition, and their responses.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -28,6 +29,7 @@ pub(crate) enum PartitionRequest {
     },
     /// The log's size and damage, for DescribeLogDirs. Followers answer too.
     DescribeLog,
+    AlterLogDir(AlterLogDir),
     /// The state of each producer, for DescribeProducers. Followers answer too.
     DescribeProducers,
     /// Another replica's request about damage or compaction. Followers answer too.
@@ -35,6 +37,17 @@ pub(crate) enum PartitionRequest {
     /// What was read from this offset was bad, so its segment must be verified again. This gets no
     /// response.
     Reverify(Offset),
+}
+
+/// Asks a replica to move to a log directory, or to stay if it is there already.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AlterLogDir {
+    /// An index into `log.dirs`.
+    pub log_dir: usize,
+    /// Whether that directory is cordoned, so that no new move to it may start.
+    pub is_cordoned: bool,
+    /// The move's own throttle, in bytes a second.
+    pub throttle: Option<NonZeroU64>,
 }
 
 pub(crate) struct Append {
@@ -172,6 +185,7 @@ pub(crate) type QueryOutcome = Result<QueryResult, ErrorCode>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum QueryResult {
+    Done,
     NoMatch,
     Offset(TimestampAndOffset),
     Producers(Vec<ProducerState>),
@@ -181,10 +195,19 @@ pub(crate) enum QueryResult {
         bytes: u64,
         lag: i64,
         damaged: Vec<Range<Offset>>,
+        future: Option<FutureLog>,
         /// Why a follower cannot fetch from its leader.
         fetch_failure: Option<String>,
     },
     Repair(Box<RepairResponse>),
+}
+
+/// The copy of a replica that is moving to the log directory with this index.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FutureLog {
+    pub log_dir: usize,
+    pub bytes: u64,
+    pub lag: i64,
 }
 
 #[derive(Clone, Copy, Debug)]

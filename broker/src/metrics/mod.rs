@@ -51,6 +51,16 @@ pub struct ClientCounts {
     seen_ms: Millis,
 }
 
+/// How many requests of one kind were served, and how long they took in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Served {
+    pub requests: u64,
+    pub time_us: Micros,
+}
+
+/// The produces, and then the consumers' fetches.
+pub(crate) type ClientRequests = [Served; 2];
+
 /// Counts of events other than requests.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Events {
@@ -80,6 +90,8 @@ pub struct Counts {
     pub requests: Vec<Histogram>,
     /// Times by [`RequestKind`] and [`Stage`], of the requests that spent any time in that stage.
     pub stages: [[Histogram; Stage::ALL.len()]; RequestKind::ALL.len()],
+    /// How many requests of each [`RequestKind`] there have been.
+    served: [u64; RequestKind::ALL.len()],
     /// Slow requests, by the stage that took longest.
     pub slow_requests: [u64; Stage::ALL.len()],
     /// Errors by API key and error code.
@@ -141,6 +153,15 @@ impl Counts {
         sum
     }
 
+    /// The produces and the consumers' fetches so far, without the time that they asked to wait.
+    pub(crate) fn client_requests(&self) -> ClientRequests {
+        [RequestKind::Produce, RequestKind::Fetch].map(|kind| {
+            let worked = &self.stages[kind as usize][..Stage::Wait as usize];
+            let requests = self.served[kind as usize];
+            Served { requests, time_us: worked.iter().map(|stage| stage.sum_us).sum() }
+        })
+    }
+
     pub(crate) fn forget_topics(&mut self, is_deleted: impl Fn(&TopicId) -> bool) {
         let deleted = self.topics.extract_if(|id, _| is_deleted(id));
         deleted.for_each(|(_, topic)| self.forgotten_topics += topic);
@@ -152,6 +173,7 @@ impl Counts {
             self.requests.resize(key + 1, Histogram::default());
         }
         self.requests[key].observe(stopwatch.worked_us());
+        self.served[stopwatch.kind as usize] += 1;
         for (histogram, &spent) in
             self.stages[stopwatch.kind as usize].iter_mut().zip(&stopwatch.spent)
         {

@@ -98,9 +98,14 @@ impl Replica {
         });
     }
 
+    /// Compaction pauses while the log is copied to another log directory, as in Kafka.
+    fn may_compact(&self) -> bool {
+        self.config.compact && self.future.is_none()
+    }
+
     /// How urgent a round of compaction is, if one is due.
     pub(super) fn compaction_need(&mut self, ctx: &mut Context) -> Option<f64> {
-        if !self.config.compact || self.compacting.is_some() {
+        if !self.may_compact() || self.compacting.is_some() {
             return None;
         }
         self.inquire(ctx);
@@ -111,7 +116,7 @@ impl Replica {
 
     pub(super) fn start_compaction(&mut self, ctx: &mut Context) {
         let Storage::Open(log) = &self.storage else { return };
-        if !self.config.compact || log.is_swapping() || self.compacting.is_some() {
+        if !self.may_compact() || log.is_swapping() || self.compacting.is_some() {
             return;
         }
         let (cancelled, capacity) = (Arc::<AtomicBool>::default(), &ctx.node.capacity);
@@ -149,7 +154,7 @@ impl Replica {
             || self.is_leaving
             || self.storage.has_failed()
             || self.is_dir_hung(ctx)
-            || !self.config.compact;
+            || !self.may_compact();
         if let Some(round) = self.compacting.as_ref().filter(|_| must_stop) {
             round.cancelled.store(true, Relaxed);
         }

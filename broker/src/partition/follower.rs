@@ -1,11 +1,11 @@
-//! A replica in the follower role. [`Follower`](penstock_replication::Follower) decides what to
+//! A replica in the follower role. [`Follower`] decides what to
 //! accept and when to truncate; this file carries that out, and applies the replication throttle.
 
 use penstock_core::sabotage::{Rule, is_removed};
-use penstock_core::{ErrorCode, Millis, NodeId};
+use penstock_core::{ErrorCode, Millis, NodeId, Offset};
 use penstock_replication::{
-    FetchFault, FetchPosition, FetchState, FetchedPartition, RepairRequest, RepairResponse, Source,
-    Truncation,
+    FetchFault, FetchPosition, FetchState, FetchedPartition, Follower, RepairRequest,
+    RepairResponse, Source, Truncation,
 };
 use penstock_storage::log::{Log, LostRange};
 
@@ -45,7 +45,7 @@ impl Replica {
         fetched: FetchedPartition,
         ctx: &mut Context,
     ) {
-        let rate = self.follower_throttle_rate(ctx);
+        let (rate, pace) = (self.follower_throttle_rate(ctx), self.pace_of_fetch(ctx));
         let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log_mut()) else {
             return;
         };
@@ -54,6 +54,9 @@ impl Replica {
         }
         if let Some(rate) = rate {
             ctx.node.follower_throttle.spend(fetched.records.len(), rate, ctx.now.steady_ms);
+        }
+        if let Some(pace) = pace.filter(|_| !fetched.records.is_empty()) {
+            ctx.node.pacer.spend(pace, fetched.records.len(), ctx.now.steady_ms);
         }
         let Err(FetchFault { warning, recheck }) =
             follower.fetched(fetched, log, ctx.view.image.level)
@@ -121,7 +124,11 @@ impl Replica {
     }
 
     pub(super) fn advance_follower(&mut self, ctx: &mut Context) {
-        let (is_idle, throttled_until) = (self.is_idle(), self.throttled_until(ctx));
+        let Role::Follower(Follower { paused_until, .. }) = self.role else { return };
+        let is_running = paused_until <= ctx.now.steady_ms;
+        let paced_until = if is_running { self.fetch_paced_until(ctx) } else { None };
+        let (is_idle, throttled_until) =
+            (self.is_idle(), self.throttled_until(ctx).max(paced_until));
         let (Role::Follower(follower), Some(log)) = (&mut self.role, self.storage.log_mut()) else {
             return;
         };
@@ -158,6 +165,11 @@ impl Replica {
             ),
         }
         self.compacting = None;
+        self.outdate_future(if let Truncation::To(offset) = truncation {
+            offset
+        } else {
+            Offset::NONE
+        });
         let (config, wall_ms) = (self.config.clone(), ctx.now.wall_ms);
         self.run(Pool::Urgent, ctx, move || {
             let log = match truncation {

@@ -7,11 +7,13 @@
 mod cleanup;
 mod expiry;
 mod follower;
+mod future;
 mod leader;
 mod offsets;
 mod overdue;
 mod producer_limit;
 mod read;
+mod reassignment;
 mod repair;
 mod scrub;
 mod storage;
@@ -36,6 +38,7 @@ use crate::message::{
     Address, Fetched, IsolationLevel, PartitionRequest, QueryResult, ReplyTo, ShardResponse, Slot,
 };
 use crate::metrics::SyncClock;
+use crate::pacer::Backlog;
 use crate::view::{CoordinatorType, View};
 use leader::{Leader, QueuedAppend};
 pub(crate) use table::Replicas;
@@ -96,6 +99,10 @@ pub(crate) struct Replica {
     inquiry: Option<Box<expiry::Inquiry>>,
     /// How far another replica needs this log to be compacted.
     compaction_wanted_to: Offset,
+    /// How far each replica that a reassignment is adding has got.
+    backlogs: Vec<(NodeId, Backlog)>,
+    /// The copy in another log directory, while the replica is moving there.
+    future: Option<Box<future::FutureReplica>>,
     scrubbing: scrub::Scrubbing,
     repairs: Option<Box<repair::Repairs>>,
     /// When `flush.ms` runs out for the oldest unsynced write.
@@ -162,6 +169,8 @@ impl Replica {
             compacting: None,
             inquiry: None,
             compaction_wanted_to: Offset(0),
+            backlogs: Vec::new(),
+            future: None,
             scrubbing: Default::default(),
             repairs: None,
             checkpoint_retry_at: 0,
@@ -202,6 +211,7 @@ impl Replica {
         let before = self.state.clone();
         (self.config, self.state, self.min_isr) = Self::assignment(self.id, &ctx.view);
         self.count_change(&before, ctx);
+        self.backlogs = Vec::new();
         if self.state.leader != before.leader {
             self.retry_repairs_now();
         }
@@ -332,6 +342,13 @@ impl Replica {
             PartitionRequest::DeleteRecords { offset, deadline_ms } => {
                 self.delete_records(reply_to, offset, deadline_ms, ctx).map(|()| None)
             }
+            PartitionRequest::DescribeLog if self.is_switching() => {
+                self.early_requests.push((reply_to, request));
+                Ok(None)
+            }
+            PartitionRequest::AlterLogDir(wanted) => {
+                self.alter_log_dir(wanted, ctx).map(|()| Some(QueryResult::Done))
+            }
             PartitionRequest::DescribeLog => self.describe_log(ctx).map(Some),
             PartitionRequest::DescribeProducers => {
                 let log = self.log().ok_or(ErrorCode::NotLeaderOrFollower);
@@ -353,6 +370,7 @@ impl Replica {
             bytes: log.size(),
             lag: self.lag(log),
             damaged,
+            future: self.describe_future(log),
             fetch_failure: self
                 .fetch_state(ctx)
                 .and_then(|it| ctx.fetch_failures.get(&it.0).cloned()),
@@ -385,6 +403,7 @@ impl Replica {
         self.advance_follower(ctx);
         self.advance_cleanup(ctx);
         self.advance_repair(ctx);
+        self.advance_future(ctx);
         self.advance_late_io(ctx);
         self.start_write(ctx);
         self.advance_leader(ctx);
@@ -416,6 +435,7 @@ impl Replica {
                 self.answer_reads_at,
                 self.scrub_deadline(),
                 self.repair_deadline(),
+                self.future_deadline(),
             ])
             .chain(self.late_io.deadlines())
             .flatten();

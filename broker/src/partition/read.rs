@@ -119,6 +119,12 @@ impl Replica {
                 return respond(watch.reply_to, self.fetched(&watch.read, None), ctx);
             }
             Ok(Some(request)) if request.offset >= request.below => Ok(Slice::default()),
+            Ok(Some(_)) if let Some(until) = self.read_paced_until(&watch.read, ctx) => {
+                // The read stays as a watch, which is served again at that time.
+                self.tell_followers_at =
+                    Some(self.tell_followers_at.map_or(until, |it| it.min(until)));
+                Ok(Slice::default())
+            }
             Ok(Some(ReadRequest { max_bytes: 0, at_least_one: false, .. })) => {
                 Ok(Slice::left_out())
             }
@@ -392,6 +398,9 @@ impl Replica {
         }
         if let Some(rate) = self.throttled_rate(&read, ctx) {
             ctx.node.leader_throttle.spend(size, rate, ctx.now.steady_ms);
+        }
+        if let Some(pace) = self.pace_of_read(&read, ctx).filter(|_| size > 0) {
+            ctx.node.pacer.spend(pace, size, ctx.now.steady_ms);
         }
         let is_watched = size < read.watch_below && !slice.has_more;
         if is_watched {

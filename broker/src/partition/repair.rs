@@ -384,11 +384,7 @@ impl Replica {
     }
 
     fn start_rebuild(&mut self, ctx: &mut Context) {
-        let end = self.log().map_or(Offset(0), |log| log.end());
-        let Storage::Open(log) = std::mem::replace(&mut self.storage, Storage::Rebuilding { end })
-        else {
-            unreachable!("only an open log is rebuilt");
-        };
+        let log = self.lend_log();
         tracing::info!("{} reads its log again, now that it is repaired", self.name());
         let (interval_bytes, wall_ms) = (self.config.index_interval_bytes, ctx.now.wall_ms);
         self.run(Pool::Background, ctx, move || {

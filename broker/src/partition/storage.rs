@@ -24,7 +24,8 @@ pub(super) enum Storage {
     },
     /// A worker thread is opening or truncating the log.
     Busy,
-    /// A worker thread is reading the log again after a repair. The replica keeps its role.
+    /// A worker thread is reading the log again after a repair, or switching it to another log
+    /// directory. The replica keeps its role.
     Rebuilding {
         end: Offset,
     },
@@ -98,6 +99,16 @@ impl Replica {
         });
     }
 
+    /// Takes the open log for a job that returns it with the same end, while the role goes on.
+    pub(super) fn lend_log(&mut self) -> Box<Log> {
+        let end = self.log().map_or(Offset(0), |log| log.end());
+        let Storage::Open(log) = std::mem::replace(&mut self.storage, Storage::Rebuilding { end })
+        else {
+            unreachable!("only an open log is lent");
+        };
+        log
+    }
+
     /// Opens the log if that is due. The directory's name must be free.
     pub(super) fn start_opening(&mut self, ctx: &mut Context) {
         let me = ctx.me();
@@ -123,6 +134,7 @@ impl Replica {
             _ => return,
         };
         self.storage = Storage::Busy;
+        self.outdate_future(Offset::NONE);
         let (disk, dir, config) = (ctx.node.disk.clone(), self.dir.clone(), self.config.clone());
         let leftover = (!self.owns_dir).then(|| Uuid::random(&mut ctx.rng));
         let is_moving_in = leftover.is_some() && self.state.adding.contains(&me);
@@ -197,6 +209,7 @@ impl Replica {
                 self.start_read_ahead(eviction, ctx);
             }
             ReplicaJobResult::Scrubbed(was_urgent, step) => self.scrubbed(was_urgent, step, ctx),
+            ReplicaJobResult::Switched(outcome) => self.switched(outcome, ctx),
             ReplicaJobResult::Rechecked(is_intact) => self.rechecked(is_intact),
             ReplicaJobResult::Patched(outcome) => self.patched(outcome, ctx),
             ReplicaJobResult::Excerpted(reply_to, generation, outcome) => {
@@ -238,7 +251,7 @@ impl Replica {
         }
     }
 
-    fn opened(&mut self, log: Box<Log>, ctx: &Context) {
+    pub(super) fn opened(&mut self, log: Box<Log>, ctx: &Context) {
         let known = self.high_watermark.max(log.stored_high_watermark());
         self.high_watermark = known.min(log.end());
         if log.synced_end() < log.end() && self.config.flush_ms < i64::MAX {

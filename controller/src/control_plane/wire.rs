@@ -43,7 +43,7 @@ pub(super) struct Hello {
     pub cluster: String,
     pub process: Process,
     pub is_broker: bool,
-    /// The cluster-wide settings in the sender's file.
+    /// The settings in the sender's file that the controller acts on.
     pub file_settings: Overrides,
     /// The last metadata entry that the sender applied before a clean shutdown, or zero.
     pub stopped_at: u64,
@@ -57,7 +57,7 @@ impl Hello {
             cluster: cluster.into(),
             process,
             is_broker: config.is_broker,
-            file_settings: config.cluster_wide(),
+            file_settings: config.for_controller(),
             stopped_at: 0,
         }
     }

@@ -184,10 +184,10 @@ fn a_status_carries_its_history_from_level_2_on() {
 
 #[test]
 fn a_hello_begins_as_the_first_releases_did_and_bars_it_from_a_raised_cluster() {
-    let config = NodeConfig::from_pairs(&[("num.partitions", "3")]).unwrap();
+    let config = NodeConfig::from_pairs(&[("num.partitions", "3"), ("log.dirs", "/d")]).unwrap();
     let own = Hello::new("c", PROCESS, &config);
     let after_levels = [&b"\x01c\x02"[..], &[2; 16]].concat();
-    let tagged = b"\x02\x00\x01\x01\x01\x12\x01\x0enum.partitions\x013";
+    let tagged = b"\x02\x00\x01\x01\x01\x1e\x02\x08log.dirs\x02/d\x0enum.partitions\x013";
     assert_eq!(own.encode(), [&b"PENSTOCK\x01\x02"[..], &after_levels, tagged].concat());
     assert_eq!(Hello::decode(&own.encode()).as_ref(), Some(&own));
 

@@ -8,6 +8,7 @@ use penstock_core::sabotage::{self, Rule};
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId};
 use tracing::{info, warn};
 
+use super::cordon;
 use super::delta::MetadataDelta;
 use super::partition_change::without;
 use crate::Outcome;
@@ -73,6 +74,7 @@ pub(super) fn unregister(delta: &mut MetadataDelta, node: NodeId) -> Outcome {
         return Err(ErrorCode::InvalidRequest.because(message));
     }
     delta.push(Record::RemoveBroker(node));
+    cordon::forget(delta, node);
     let changed = delta.edit_all(on(node), |edit| edit.remove_from_elr(&[node]));
     info!("broker {node} is unregistered on request, which changes {changed} partitions");
     Ok(())

@@ -9,7 +9,7 @@ use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Overrides, Partition, Record, Topic};
 
 use super::delta::MetadataDelta;
-use super::topics;
+use super::{cordon, topics};
 use crate::{ConfigChange, ConfigResource, Outcome, TopicRef};
 
 pub(super) fn alter(
@@ -37,6 +37,7 @@ pub(super) fn alter(
     };
     let outcomes = changes.iter().map(alter_one).collect();
     clear_stale_elrs(delta, &before);
+    cordon::move_leaders(delta, &before);
     outcomes
 }
 
@@ -62,6 +63,7 @@ fn plan(image: &Image, change: &ConfigChange) -> Outcome<Record> {
             }
             let overrides = altered(Resource::Broker, current.map_or(&none, |current| current))?;
             penstock_config::validate_broker_overrides(&overrides, false)?;
+            cordon::check_setting(image, *node, &overrides)?;
             Ok(Record::BrokerOverrides(*node, overrides))
         }
         ConfigResource::Cluster => {

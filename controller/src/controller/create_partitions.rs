@@ -3,6 +3,7 @@
 use penstock_core::ErrorCode;
 use penstock_core::metadata::{Image, Nodes, Record, Topic};
 
+use super::cordon;
 use super::delta::MetadataDelta;
 use super::topics::{check_count, check_new_partition, new_partition, occurrences, place};
 use crate::{NewPartitions, Outcome};
@@ -59,6 +60,7 @@ fn assignments(
             format!("{count} partitions are to be added, and {} are assigned.", given.len());
         return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
+    given.iter().try_for_each(|replicas| cordon::check_added(image, replicas))?;
     let indexed = (topic.partitions.len() as i32..).zip(given);
     indexed.map(|(index, replicas)| check_new_partition(image, index, replicas, factor)).collect()
 }

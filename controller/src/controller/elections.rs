@@ -1,7 +1,7 @@
 //! Elections that no failure forces: an operator's requests, and preferred leader rebalancing.
 
 use penstock_core::ErrorCode::{EligibleLeadersNotAvailable, PreferredLeaderNotAvailable};
-use penstock_core::metadata::Partition;
+use penstock_core::metadata::{Image, Partition};
 use penstock_core::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use tracing::{info, warn};
 
@@ -27,16 +27,16 @@ pub(super) fn elect_leaders(
     results.collect()
 }
 
-fn is_needed(election: Election, partition: &Partition) -> bool {
+fn is_needed(election: Election, image: &Image, partition: &Partition) -> bool {
     match election {
-        Election::Preferred => partition.leader != partition.replicas.first().copied(),
+        Election::Preferred => partition.leader != image.preferred_leader(partition),
         Election::Unclean => partition.leader.is_none(),
     }
 }
 
 fn needing_election(delta: &MetadataDelta, election: Election) -> Vec<NamedPartition> {
     let all = delta.image().topics.values().flat_map(|topic| {
-        let needy = topic.iter().filter(|(_, partition)| is_needed(election, partition));
+        let needy = topic.iter().filter(|(_, it)| is_needed(election, delta.image(), it));
         needy.map(|(id, _)| NamedPartition { topic: topic.name.to_string(), index: id.index })
     });
     all.collect()
@@ -48,7 +48,7 @@ fn elect(
     recoveries: &UncleanRecoveries,
     election: Election,
 ) -> Outcome {
-    if !is_needed(election, &edit.next) {
+    if !is_needed(election, edit.image, &edit.next) {
         return Err(ErrorCode::ElectionNotNeeded.because(format!("{edit} needs no election.")));
     }
     match election {
@@ -62,14 +62,16 @@ fn elect(
     }
 }
 
-fn prefer(edit: &mut PartitionChange) -> bool {
-    let preferred = edit.next.replicas.first().filter(|node| edit.next.isr.contains(node));
-    edit.next.leader = preferred.copied().or(edit.next.leader);
+/// Elects the preferred leader, and returns false if that replica is not in sync.
+pub(super) fn prefer(edit: &mut PartitionChange) -> bool {
+    let preferred = edit.image.preferred_leader(&edit.next).filter(|it| edit.next.isr.contains(it));
+    edit.next.leader = preferred.or(edit.next.leader);
     preferred.is_some()
 }
 
 pub(super) fn restore_preferred_leaders(delta: &mut MetadataDelta) {
-    let displaced = |_: &_, partition: &_| is_needed(Election::Preferred, partition);
+    let image = delta.image().clone();
+    let displaced = |_: &_, partition: &_| is_needed(Election::Preferred, &image, partition);
     let moved = delta.edit_all(displaced, |edit| _ = prefer(edit));
     if moved > 0 {
         info!("{moved} partitions go back to their preferred leaders, now in sync");

@@ -35,13 +35,15 @@ pub(super) fn replicate(delta: &mut MetadataDelta, settings: &ClusterSettings) {
     }
 }
 
-/// The unfenced broker in the rack with the fewest of `replicas`, and then with the least load.
+/// The unfenced, uncordoned broker in the rack with the fewest of `replicas`, and then with the
+/// least load.
 fn next_replica(image: &Image, replicas: &Nodes) -> Option<NodeId> {
     let rank = |broker: &Broker| {
         let brokers = replicas.iter().filter_map(|node| image.brokers.get(node));
         let in_rack = brokers.filter(|it| it.rack.is_some() && it.rack == broker.rack).count();
         (in_rack, image.load.get(&broker.id).map_or(0, |load| load.replicas))
     };
-    let free = image.brokers.values().filter(|it| !it.fenced && !replicas.contains(&it.id));
+    let open = image.brokers.values().filter(|it| !it.fenced && !image.is_cordoned(it.id));
+    let free = open.filter(|it| !replicas.contains(&it.id));
     free.min_by_key(|broker| rank(broker)).map(|broker| broker.id)
 }

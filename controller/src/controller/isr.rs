@@ -5,6 +5,7 @@ use penstock_core::metadata::Nodes;
 use penstock_core::{BrokerEpoch, ErrorCode, NodeId, PartitionId};
 use tracing::{info, warn};
 
+use super::cordon;
 use super::delta::MetadataDelta;
 use super::partition_change::{PartitionChange, without};
 use crate::{IsrChange, IsrOutcome, Outcome};
@@ -88,6 +89,7 @@ fn alter_one(
         return Err(ErrorCode::IneligibleReplica);
     }
     edit.set_isr(isr);
+    cordon::relieve_leader(edit);
     Ok(())
 }
 

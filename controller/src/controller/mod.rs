@@ -6,6 +6,7 @@ mod adoption;
 mod brokers;
 mod cluster_settings;
 mod configs;
+mod cordon;
 mod create_partitions;
 mod delta;
 mod elections;
@@ -167,6 +168,7 @@ impl Controller {
         if is_raised || new.min_isr != old.min_isr {
             configs::clear_stale_elrs(&mut self.delta, before);
         }
+        cordon::move_leaders(&mut self.delta, before);
         // Doing this on every restart would undo an operator's lowering of the replication factor.
         let has_new_factor = |it: &&str| new.replication_factor(it) != old.replication_factor(it);
         if is_raised || has_grown || INTERNAL_TOPICS.iter().any(has_new_factor) {
@@ -236,9 +238,16 @@ impl Controller {
                 Response::Each(configs::alter(delta, &changes, validate_only))
             }
             Request::AlterReassignments { reassignments, allow_replication_factor_change } => {
-                let alter =
-                    |it| reassignment::alter(delta, settings, it, allow_replication_factor_change);
-                Response::Each(reassignments.iter().map(alter).collect())
+                let options = (allow_replication_factor_change, None);
+                Response::Each(reassignment::alter(delta, settings, &reassignments, options))
+            }
+            Request::AlterThrottledReassignments {
+                reassignments,
+                allow_replication_factor_change,
+                throttle,
+            } => {
+                let options = (allow_replication_factor_change, Some(throttle));
+                Response::Each(reassignment::alter(delta, settings, &reassignments, options))
             }
             Request::ElectLeaders { election, partitions } => {
                 Response::Elected(elections::elect_leaders(delta, recoveries, election, partitions))

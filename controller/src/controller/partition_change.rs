@@ -102,6 +102,9 @@ impl<'a> PartitionChange<'a> {
             let replicas = &self.next.replicas;
             tracing::info!("{self} has completed its reassignment to brokers {replicas:?}");
         }
+        if !self.next.is_reassigning() {
+            self.next.throttle = None;
+        }
         if self.next.isr.len() >= self.image.min_isr(self.topic, &self.next) {
             self.next.elr.clear();
             self.next.last_known_elr.clear();
@@ -136,7 +139,8 @@ impl<'a> PartitionChange<'a> {
         }
     }
 
-    /// Elects a leader from the ISR or else the ELR, if the partition has none.
+    /// Elects a leader from the ISR or else the ELR, if the partition has none. A cordoned broker
+    /// comes last in each.
     fn elect(&mut self) {
         if self.next.leader.is_some() {
             return;
@@ -146,7 +150,8 @@ impl<'a> PartitionChange<'a> {
         let sole =
             if replicas.len() == 1 && self.next.adopts.is_none() { &replicas[..] } else { &[] };
         let winner = [&isr[..], elr, sole].into_iter().find_map(|pool| {
-            replicas.iter().copied().find(|node| pool.contains(node) && self.can_lead(*node))
+            let able = replicas.iter().filter(|node| pool.contains(node) && self.can_lead(**node));
+            able.copied().min_by_key(|node| self.image.is_cordoned(*node))
         });
         let Some(winner) = winner else { return };
         if !isr.contains(&winner) {

@@ -2,7 +2,7 @@
 //! brokers, and any remainder goes to the least loaded brokers.
 
 use penstock_core::NodeId;
-use penstock_core::metadata::{Image, Load, Nodes};
+use penstock_core::metadata::{Broker, Image, Load, Nodes};
 
 struct Candidate<'a> {
     node: NodeId,
@@ -14,7 +14,7 @@ struct Candidate<'a> {
     placed: usize,
 }
 
-/// Places replicas. At least `replication_factor` brokers must be registered, one of them unfenced.
+/// Places replicas. At least `replication_factor` brokers must be uncordoned, one of them unfenced.
 /// Fenced brokers are a last resort.
 pub(super) fn place(
     image: &Image,
@@ -52,9 +52,14 @@ pub(super) fn place(
     (0..partitions).map(place_one).collect()
 }
 
-/// The brokers, with the unfenced ones first, ordered by how few preferred leaderships they have.
+pub(super) fn uncordoned(image: &Image) -> impl Iterator<Item = &Broker> {
+    image.brokers.values().map(|broker| &**broker).filter(|broker| !image.is_cordoned(broker.id))
+}
+
+/// The uncordoned brokers, with the unfenced ones first, ordered by how few preferred leaderships
+/// they have.
 fn candidates<'a>(image: &'a Image, rng: &mut fastrand::Rng) -> Vec<Candidate<'a>> {
-    let all = image.brokers.values().map(|broker| Candidate {
+    let all = uncordoned(image).map(|broker| Candidate {
         node: broker.id,
         rack: broker.rack.as_deref(),
         fenced: broker.fenced,

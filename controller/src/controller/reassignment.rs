@@ -1,26 +1,35 @@
 //! Starting, changing and cancelling a partition reassignment. No replica is dropped while the
 //! partition depends on it. A reassignment completes by itself once the new replicas are in sync.
 
+use std::num::NonZeroU64;
+
 use penstock_core::metadata::{Image, Partition};
 use penstock_core::{ErrorCode, NodeId};
 
 use super::cluster_settings::ClusterSettings;
+use super::cordon;
 use super::delta::MetadataDelta;
 use super::partition_change::{PartitionChange, without};
 use crate::{Outcome, Reassignment};
 
+/// Without a `throttle`, a reassignment that replaces another keeps that one's throttle.
 pub(super) fn alter(
     delta: &mut MetadataDelta,
     settings: &ClusterSettings,
-    wanted: &Reassignment,
-    allow_replication_factor_change: bool,
-) -> Outcome {
-    let id = delta.find(&wanted.partition)?;
-    let outcome = delta.edit(id, |edit| match &wanted.target {
-        Some(target) => start(edit, target, allow_replication_factor_change),
-        None => cancel(edit, settings),
-    });
-    outcome.expect("the partition was just found")
+    reassignments: &[Reassignment],
+    (may_change_factor, throttle): (bool, Option<NonZeroU64>),
+) -> Vec<Outcome> {
+    let alter_one = |wanted: &Reassignment| {
+        let id = delta.find(&wanted.partition)?;
+        let outcome = delta.edit(id, |edit| {
+            let Some(target) = &wanted.target else { return cancel(edit, settings) };
+            start(edit, target, may_change_factor)?;
+            edit.next.throttle = throttle.or(edit.next.throttle);
+            Ok(())
+        });
+        outcome.expect("the partition was just found")
+    };
+    reassignments.iter().map(alter_one).collect()
 }
 
 /// Checks a list of replicas that a client chose.
@@ -43,6 +52,7 @@ pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Outcome {
 fn start(edit: &mut PartitionChange, target: &[NodeId], may_change_factor: bool) -> Outcome {
     check_replicas(edit.image, target)?;
     let Partition { replicas, removing, .. } = &edit.next;
+    cordon::check_added(edit.image, &without(target, replicas))?;
     let replication_factor = without(replicas, removing).len();
     if !may_change_factor && target.len() != replication_factor {
         return Err(ErrorCode::InvalidReplicationFactor.because(format!(

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use super::cluster_settings::ClusterSettings;
 use super::delta::MetadataDelta;
-use super::{placement, reassignment};
+use super::{cordon, placement, reassignment};
 use crate::{CreatedTopic, NewTopic, Outcome, TopicRef};
 
 const MAX_PARTITIONS_PER_REQUEST: usize = 100_000;
@@ -199,8 +199,16 @@ pub(super) fn place(
             "A replication factor of {replication_factor} needs as many brokers, and the cluster has {brokers}."
         ));
     }
-    if image.brokers.values().all(|broker| broker.fenced) {
-        return refuse("Every broker is fenced.".into());
+    let cordoned = Vec::from_iter(image.brokers.keys().filter(|node| image.is_cordoned(**node)));
+    if replication_factor > brokers - cordoned.len() {
+        return refuse(format!(
+            "A replication factor of {replication_factor} needs as many brokers, and of the \
+             cluster's {brokers}, these are cordoned: {cordoned:?}."
+        ));
+    }
+    if placement::uncordoned(image).all(|broker| broker.fenced) {
+        let or_cordoned = if cordoned.is_empty() { "" } else { " or cordoned" };
+        return refuse(format!("Every broker is fenced{or_cordoned}."));
     }
     Ok(placement::place(image, partitions, replication_factor, rng))
 }
@@ -216,6 +224,7 @@ fn assigned(image: &Image, new: &NewTopic) -> Outcome<Vec<Nodes>> {
         let message = "Partitions must be numbered from 0, with no gap or repeat.";
         return Err(ErrorCode::InvalidReplicaAssignment.because(message));
     }
+    sorted.iter().try_for_each(|(_, nodes)| cordon::check_added(image, nodes))?;
     let factor = sorted[0].1.len();
     sorted.iter().map(|(index, nodes)| check_new_partition(image, *index, nodes, factor)).collect()
 }

@@ -1,6 +1,7 @@
 //! The metadata as of one position in the log. Clones share all of their common data.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use imbl::ordmap::DiffItem;
@@ -77,7 +78,7 @@ pub struct Broker {
     pub rack: Option<String>,
     /// The highest feature level that this run of the broker reads.
     pub newest_level: FeatureLevel,
-    /// The cluster-wide settings in the broker's file. Set from level 2 on.
+    /// The settings in the broker's file that the controller acts on. Set from level 2 on.
     pub file_settings: Overrides,
     pub fenced: bool,
     /// Whether the broker requested a controlled shutdown, and so stays fenced for this epoch.
@@ -117,6 +118,9 @@ pub struct Partition {
     /// Set while an adopted partition has had no leader yet, to the topic id in the directories that
     /// its replicas take their logs from. Needs level 2.
     pub adopts: Option<TopicId>,
+    /// The throttle of the reassignment in progress, in bytes a second for each broker. It ends with
+    /// the reassignment. Set from level 2 on.
+    pub throttle: Option<NonZeroU64>,
 }
 
 /// The partition epochs in which a broker last gained and last lost its replica of a partition.
@@ -204,6 +208,11 @@ impl Topic {
 impl Partition {
     pub fn is_reassigning(&self) -> bool {
         !self.adding.is_empty() || !self.removing.is_empty()
+    }
+
+    /// Whether a reassignment is still copying the partition to this broker.
+    pub fn is_copying_to(&self, broker: NodeId) -> bool {
+        self.adding.contains(&broker) && !self.isr.contains(&broker)
     }
 
     /// The number of replicas, excluding any that a reassignment is still adding.

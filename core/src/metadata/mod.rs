@@ -1,6 +1,7 @@
 //! The cluster's metadata: the records of the controllers' Raft log, and the image they add up to.
 
 mod clean_shutdown;
+pub mod cordon;
 mod deleted_topics;
 pub mod format;
 mod image;

@@ -10,6 +10,9 @@ mod cache_hints;
 mod checkpoint;
 mod checkpoint_format;
 mod compaction;
+mod copy;
+#[cfg(test)]
+mod copy_tests;
 mod damage;
 #[cfg(test)]
 mod damage_tests;
@@ -61,6 +64,7 @@ use cache_hints::CacheHints;
 pub use checkpoint::{Checkpoint, Checkpointed};
 pub(crate) use checkpoint_format::{FILE_NAME as CHECKPOINT_FILE, StoredCheckpoint};
 pub use compaction::{Compacted, Compaction, CompactionLimits, Expiry};
+pub use copy::{CopyStep, LogCopy, Switched};
 pub use excerpt::{Excerpt, ExcerptRead};
 pub use lost::LostRange;
 pub use prepare::{Prepare, Prepared};

@@ -77,7 +77,7 @@ impl Rig {
     }
 
     /// Appends random batches. One producer writes them all, so a batch's sequence is its offset.
-    fn append(&mut self, rng: &mut fastrand::Rng, count: usize) -> Result<()> {
+    pub fn append(&mut self, rng: &mut fastrand::Rng, count: usize) -> Result<()> {
         (0..count).try_for_each(|_| {
             self.epoch += i32::from(rng.u8(..10) == 0);
             self.write(batch(rng, self.log.end().0 as i32))
@@ -114,7 +114,7 @@ impl Rig {
         Some(slice)
     }
 
-    fn check(&mut self) {
+    pub fn check(&mut self) {
         let end = self.batches.last().map_or(Offset(0), |last| last.header.next_offset());
         assert_eq!(self.log.end(), end);
         for batch in self.batches.clone() {

@@ -92,7 +92,7 @@ fn config(index: usize, nodes: usize) -> NodeConfig {
         ("listeners", &listeners),
         ("controller.quorum.voters", &voters.join(",")),
         ("controller.quorum.election.timeout.ms", "200"),
-        ("log.dirs", "data"),
+        ("log.dirs", "/data,/more"),
         ("socket.request.max.bytes", "1000000"),
         ("offsets.topic.num.partitions", "1"),
         ("transaction.state.log.num.partitions", "1"),
@@ -109,7 +109,10 @@ impl Cluster {
         let now = Now { steady_ms: 3_600_000, wall_ms: 1_700_000_000_000 };
         let host = |index| {
             let (config, disk) = (config(index, nodes), MemoryDisk::default());
-            disk.create_dir("data".as_ref()).expect("memory takes writes");
+            config
+                .log_dirs
+                .iter()
+                .for_each(|dir| disk.create_dir(dir).expect("memory takes writes"));
             let (capacity, voters) = (
                 Capacity::new(&config, 1, Resources::with_descriptors(1024)),
                 config.voters.clone(),

@@ -1,6 +1,9 @@
 //! Fuzzes the decoding and serving of clients' requests. Each piece of the input is one request.
 
 use bytes::Bytes;
+use kafka_protocol::messages::alter_replica_log_dirs_request::{
+    AlterReplicaLogDir, AlterReplicaLogDirTopic,
+};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::*;
@@ -55,11 +58,20 @@ fn change_voters() -> [Vec<u8>; 2] {
     [frame(&add.with_voter_id(7), 0), frame(&remove.with_voter_id(1), 0)]
 }
 
+/// Moves both partitions to one log directory.
+fn alter_log_dirs(path: &'static str) -> Vec<u8> {
+    let topic =
+        AlterReplicaLogDirTopic::default().with_name(TOPIC.into()).with_partitions(vec![0, 1]);
+    let dir = AlterReplicaLogDir::default().with_path(path.into()).with_topics(vec![topic]);
+    frame(&AlterReplicaLogDirsRequest::default().with_dirs(vec![dir]), 2)
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     vec![
         crate::joined(&[produce()]),
         crate::joined(&[create_topic(1), find_coordinator(0)]),
         crate::joined(&change_voters()),
+        crate::joined(&[alter_log_dirs("/more"), produce(), alter_log_dirs("/data")]),
     ]
 }
 

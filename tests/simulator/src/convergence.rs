@@ -1,5 +1,5 @@
 //! Checks that the cluster converges once the faults stop: every node is up with the same image,
-//! the right controllers vote, every reassignment has ended, every ISR is full, all damage is repaired, the
+//! the right controllers vote, every move has ended, every ISR is full, all damage is repaired, the
 //! replicas' logs are identical but for compaction and deletion, no deleted topic has a directory,
 //! and the clients have finished.
 
@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use penstock_core::batch::Header;
 use penstock_core::metadata::{Member, Partition};
 use penstock_core::{NodeId, Offset};
+use penstock_storage::disk::Disk;
 use penstock_storage::partition_dir;
 
 use crate::check::logs::{self, StoredLog};
@@ -53,6 +54,8 @@ pub fn converged_logs(
     if env.plan.group.is_some() {
         env.checks.groups.unsettled(env.plan.partitions).map_or(Ok(()), Err)?;
     }
+    // A copy that a failing disk would not let go of stays until the next start.
+    machines.iter().filter(|machine| !machine.was_full).try_for_each(check_futures)?;
     // Feature level 1 keeps no record of deletions.
     if env.plan.recreates_topic && !env.plan.has_old_nodes {
         machines.iter().try_for_each(|machine| check_deleted_dirs(machine, env))?;
@@ -62,6 +65,15 @@ pub fn converged_logs(
     let (logs, starts, ends): (Vec<_>, Vec<_>, Vec<_>) = logs.collect::<Result<_, _>>()?;
     check_clients(Some(&ends))?;
     Ok((logs, starts))
+}
+
+fn check_futures(machine: &Machine) -> Result<(), String> {
+    let mut names =
+        LOG_DIRS.iter().flat_map(|dir| machine.disk.list(dir.as_ref()).unwrap_or_default());
+    match names.find(|name| name.ends_with("-future")) {
+        Some(name) => Err(format!("node {} still has {name}", machine.incarnation.node)),
+        None => Ok(()),
+    }
 }
 
 fn check_deleted_dirs(machine: &Machine, env: &Environment) -> Result<(), String> {

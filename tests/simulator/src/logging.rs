@@ -15,11 +15,13 @@ use crate::Totals;
 use crate::actor::Actor;
 
 /// The modules that log only one kind of event, each with that event's name in the totals.
-const COUNTED: [(&str, &str); 6] = [
+const COUNTED: [(&str, &str); 8] = [
     ("penstock_broker::context::hung_dirs", "directories hung or back"),
     ("penstock_broker::partition::cleanup", "log start offsets advanced"),
     ("penstock_broker::partition::scrub", "damage found or repaired"),
     ("penstock_broker::partition::storage", "logs taken offline or replicated again"),
+    ("penstock_broker::partition::future", "moves between log directories begun or ended"),
+    ("penstock_controller::controller::cordon", "cordons changed"),
     ("penstock_broker::partition::follower", "truncations"),
     ("penstock_controller::controller::unclean_recovery", "elections by comparing logs"),
 ];

@@ -24,6 +24,9 @@ struct Arguments {
     /// Run steady traffic while one part at a time is sick, and check that the rest goes on
     #[arg(long, conflicts_with = "transactions")]
     liveness: bool,
+    /// Move replicas between log directories, throttle reassignments and cordon brokers too
+    #[arg(long, conflicts_with_all = ["transactions", "liveness"])]
+    moves: bool,
     /// Remove a rule, to see that a check fails (needs --features sabotage)
     #[arg(long, value_name = "RULE", value_parser = rule_parser())]
     remove: Option<Rule>,
@@ -32,7 +35,7 @@ struct Arguments {
     trace: bool,
 }
 
-const RULES: [(&str, Rule); 21] = [
+const RULES: [(&str, Rule); 22] = [
     ("epoch-truncation", Rule::EpochTruncation),
     ("isr-union", Rule::IsrUnion),
     ("unclean-restart", Rule::UncleanRestart),
@@ -53,6 +56,7 @@ const RULES: [(&str, Rule); 21] = [
     ("io-timeout", Rule::IoTimeout),
     ("kept-coordinator", Rule::KeptCoordinator),
     ("idle-producer", Rule::IdleProducer),
+    ("recopied-segments", Rule::RecopiedSegments),
     ("ordered-moves", Rule::OrderedMoves),
 ];
 
@@ -69,8 +73,10 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, std::num::ParseIntError> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, transactions, liveness, remove, trace } = Arguments::parse();
+    let Arguments { seeds, threads, transactions, liveness, moves, remove, trace } =
+        Arguments::parse();
     let workload = match (transactions, liveness) {
+        _ if moves => Workload::Moves,
         (true, _) => Workload::Transactions,
         (_, true) => Workload::Liveness,
         _ => Workload::Plain,

@@ -29,6 +29,9 @@ pub enum Workload {
     Transactions,
     /// Steady traffic on a quiet network, while one part at a time is sick for a long time.
     Liveness,
+    /// Plain traffic or transactions, while a second admin client moves replicas between log
+    /// directories, throttles reassignments and cordons brokers.
+    Moves,
 }
 
 /// What moves the log start offset of the test topic.
@@ -77,6 +80,8 @@ pub struct Plan {
     pub recreates_topic: bool,
     /// How many of [`LOG_DIRS`] each broker has. The first holds the Raft log too.
     pub log_dirs: usize,
+    /// Whether the plan is for [`Workload::Moves`]. `workload` is then that of the other clients.
+    pub has_mover: bool,
     pub io_timeout_ms: Millis,
     pub replicas_per_turn: usize,
     /// The shorter this is, the more often connections and replicas move between shards.
@@ -111,6 +116,10 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 
 impl Plan {
     pub fn new(workload: Workload, rng: &mut Rng) -> Self {
+        if workload == Workload::Moves {
+            let others = pick(rng, &[Workload::Plain, Workload::Plain, Workload::Transactions]);
+            return Self { log_dirs: 2, has_mover: true, ..Self::new(others, rng) };
+        }
         // Nodes, voters, and the first broker.
         let shapes = [(3, 3, 0), (3, 3, 0), (4, 3, 0), (4, 1, 1), (5, 1, 1), (6, 3, 3)];
         let (nodes, voters, first_broker) = pick(rng, &shapes);
@@ -147,6 +156,7 @@ impl Plan {
             group: (is_plain && rng.u8(..4) == 0).then_some(protocol),
             recreates_topic: is_plain && rng.u8(..4) == 0,
             log_dirs: pick(rng, &[1, 1, 2]),
+            has_mover: false,
             io_timeout_ms: pick(rng, &[200, 600, 10_000]),
             replicas_per_turn: pick(rng, &[1, 500]),
             load_window_ms: pick(rng, &[3, 10, 250]),

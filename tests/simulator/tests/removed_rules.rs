@@ -38,7 +38,7 @@ caught! {
     without_epoch_truncation_replicas_diverge: EpochTruncation, Plain, 3, SAFETY;
     without_the_isr_union_too_much_is_committed: IsrUnion, Plain, 7, SAFETY;
     without_the_unclean_restart_rule_records_are_lost: UncleanRestart, Plain, 61, SAFETY;
-    without_recorded_gaps_recovery_drops_records: RecordedGaps, Plain, 435, [Files, Durability];
+    without_recorded_gaps_recovery_drops_records: RecordedGaps, Plain, 1947, [Files, Durability];
     without_the_gap_check_records_are_skipped: GapCheck, Plain, 57, [Protocol, Convergence];
     without_a_fresh_assignment_deleted_keys_return: FreshAssignment, Plain, 251, [Convergence];
     without_recorded_deletion_old_metadata_deletes: RecordedDeletion, Plain, 25, [Files];
@@ -49,6 +49,7 @@ caught! {
     without_verified_reads_damage_is_served: VerifiedReads, Plain, 57, [Durability];
     without_the_brokers_min_isr_topics_are_weaker: BrokersMinIsr, Plain, 67, [Convergence];
     without_ordered_moves_a_request_overtakes_another: OrderedMoves, Plain, 1575, [Sequence];
+    without_recopied_segments_a_moved_log_is_wrong: RecopiedSegments, Moves, 13, [Panic, Files, Durability, Convergence];
     without_verification_a_transaction_hangs: Verification, Transactions, 6, [Completion];
     without_verification_a_stray_write_commits: Verification, Transactions, 6, [Atomicity];
     without_serials_a_late_marker_ends_another_transaction: MarkerSerial, Transactions, 0, [Atomicity];

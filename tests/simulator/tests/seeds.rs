@@ -1,6 +1,6 @@
 //! A quick batch of seeds for each workload.
 
-use penstock_simulator::Workload::{Liveness, Plain, Transactions};
+use penstock_simulator::Workload::{Liveness, Moves, Plain, Transactions};
 use penstock_simulator::{Totals, Workload, run};
 
 /// Runs the first `seeds` seeds. Each must pass, and together they must reach the `minimums`.
@@ -46,6 +46,16 @@ fn a_quick_batch_of_eventful_seeds_keeps_every_guarantee() {
         ("inspections answered", SEEDS),
     ];
     assert_batch_passes(Plain, SEEDS, &minimums);
+}
+
+#[test]
+fn a_quick_batch_of_seeds_with_moves_between_log_directories_keeps_every_guarantee() {
+    const SEEDS: u64 = 60;
+    let minimums = [
+        ("moves between log directories begun or ended", 5 * SEEDS),
+        ("cordons changed", SEEDS / 10),
+    ];
+    assert_batch_passes(Moves, SEEDS, &minimums);
 }
 
 #[test]

@@ -138,6 +138,9 @@ impl Replicas {
                 self.removals.hold_name(&dir);
                 removals::start(Removal::new(dir, is_unwanted.then_some(0)), None, ctx);
             }
+            ReplicaChange::Resume(id, wanted) => {
+                _ = self.wake_partition(id).expect("it was added").alter_log_dir(wanted, ctx)
+            }
             ReplicaChange::Trash(path) => self.removals.delete_at(0, path),
         }
     }
@@ -333,6 +336,7 @@ impl Replicas {
             self.checkpoint_queue.push_back(slot);
         }
         if entry.is_removed && replica.is_idle() {
+            replica.drop_future(ctx);
             let Entry { replica, open_files, is_unwanted, .. } =
                 self.entries.remove(slot).expect("it is here");
             self.open_files -= open_files;

@@ -63,7 +63,7 @@ impl Replica {
             && !ctx.has_failed_sync
             && matches!(self.storage, Storage::Open(_))
             && !(self.stores_coordinators || self.is_leaving || self.has_overdue_io(ctx))
-            && (self.repairs.is_none() && self.compacting.is_none())
+            && (self.repairs.is_none() && self.compacting.is_none() && self.future.is_none())
             && (self.early_requests.is_empty() && self.are_reads_checked())
     }
 }

@@ -59,12 +59,7 @@ impl Removals {
             start(removal, None, ctx);
         }
         while self.trash.first().is_some_and(|trash| trash.0 <= now_ms) {
-            let ((_, path), disk) =
-                (self.trash.pop_first().expect("it has one"), ctx.node.disk.clone());
-            ctx.run(Pool::Background, ctx.node.log_dir_of(&path), None, move || {
-                disk.remove(&path).unwrap_or_else(|error| tracing::warn!("{error}"));
-                JobResult::Nothing
-            });
+            ctx.remove_dir(self.trash.pop_first().expect("it has one").1);
         }
     }
 }

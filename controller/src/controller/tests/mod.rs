@@ -1,5 +1,6 @@
 //! A fixture with one controller, whose records commit at once.
 
+mod moves;
 mod partitions;
 mod requests;
 

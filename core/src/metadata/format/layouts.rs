@@ -28,6 +28,7 @@ mod tag {
     pub const BROKER_FILE_SETTINGS: u32 = 0;
     pub const PARTITION_ASSIGNMENTS: u32 = 0;
     pub const PARTITION_ADOPTS: u32 = 1;
+    pub const PARTITION_THROTTLE: u32 = 2;
     pub const RAFT_STATE_LEVEL: u32 = 0;
 }
 
@@ -224,7 +225,8 @@ impl Format for Partition {
             partition_epoch: self.partition_epoch,
             tags: T::default()
                 .with(tag::PARTITION_ASSIGNMENTS, &Vec::from_iter(assignments))
-                .with(tag::PARTITION_ADOPTS, &self.adopts),
+                .with(tag::PARTITION_ADOPTS, &self.adopts)
+                .with(tag::PARTITION_THROTTLE, &self.throttle),
         }
     }
 
@@ -244,6 +246,7 @@ impl Format for Partition {
             partition_epoch: stored.partition_epoch,
             assignments: assignments.into_iter().map(assignment).collect(),
             adopts: stored.tags.get(tag::PARTITION_ADOPTS)?,
+            throttle: stored.tags.get(tag::PARTITION_THROTTLE)?,
         })
     }
 }

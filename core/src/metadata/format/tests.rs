@@ -140,6 +140,12 @@ fn level_2_keeps_its_bytes() {
 }
 
 #[test]
+fn a_reassignments_throttle_keeps_its_bytes() {
+    let throttled = Partition { throttle: std::num::NonZeroU64::new(300), ..Partition::default() };
+    check(FeatureLevel::V2, throttled, "02 00000000000000 00 00 00 01 02 03 01ac02");
+}
+
+#[test]
 fn a_tagged_field_of_a_later_release_is_skipped() {
     let mut bytes = encode(FeatureLevel::V2, &partition());
     assert_eq!(bytes.pop(), Some(0));

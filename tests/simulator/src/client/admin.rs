@@ -137,7 +137,7 @@ fn create(env: &mut Environment) -> CreateTopicsRequest {
 }
 
 /// Starts a reassignment to at least as many replicas as the minimum ISR, or cancels one.
-fn reassign(env: &mut Environment) -> AlterPartitionReassignmentsRequest {
+pub(super) fn reassign(env: &mut Environment) -> AlterPartitionReassignmentsRequest {
     let (name, index) = env.plan.any_partition(&mut env.rng);
     let is_reassigning = env.checks.partition_of(name, index).is_some_and(|it| it.is_reassigning());
     let mut target: Vec<_> = env.plan.brokers.clone().map(|id| BrokerId(id as i32)).collect();

@@ -8,6 +8,7 @@ mod consumer;
 mod coordinators;
 mod group_member;
 mod inspector;
+mod mover;
 mod producer;
 mod read_committed;
 mod recreator;
@@ -99,6 +100,9 @@ pub fn create_all(env: &mut Environment) -> Vec<Client> {
     }
     if env.plan.changes_voters {
         roles.push(Box::new(voter_admin::VoterAdmin::default()));
+    }
+    if env.plan.has_mover {
+        roles.push(Box::new(mover::Mover::default()));
     }
     if env.plan.recreates_topic {
         roles.push(Box::new(recreator::Recreator::default()));

@@ -155,6 +155,8 @@ impl Faults {
             Fault::FlipBit
                 if !env.plan.allows_data_loss
                     && !env.plan.has_retention()
+                    // A flip is tracked by its file's path, which a move changes.
+                    && !env.plan.has_mover
                     && self.lossy.len() + 1 < env.plan.min_isr =>
             {
                 let mut flips = std::mem::take(&mut env.flips);

@@ -98,6 +98,7 @@ impl Process {
         let capacity = Capacity {
             replicas_per_turn: env.plan.replicas_per_turn,
             load_window_ms: env.plan.load_window_ms,
+            copy_step_bytes: 640,
             compactions: pick(&mut env.rng, &[1, shards.max(1)]),
             ..Capacity::new(&config, shards, Resources::with_descriptors(descriptors))
         };
