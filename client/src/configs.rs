@@ -191,7 +191,7 @@ impl Client {
         self.submit_configs(resource, changes, true)
     }
 
-    fn submit_configs(
+    pub(crate) fn submit_configs(
         &mut self,
         resource: Resource,
         changes: &[ConfigChange],
@@ -212,7 +212,14 @@ impl Client {
             .with_resources(vec![altered])
             .with_validate_only(validate_only);
         self.retry(|client| {
-            let result = sole_result(client.call_about(resource, &request)?.responses, resource)?;
+            let response = match resource {
+                // Any broker passes on a change for one that is down.
+                Resource::Broker(id) if !client.refresh(Some(&[]))?.is_live(id) => {
+                    client.call_any(&request)?
+                }
+                _ => client.call_about(resource, &request)?,
+            };
+            let result = sole_result(response.responses, resource)?;
             let subject = format_args!("cannot configure {resource}");
             check(result.error_code, result.error_message.as_ref(), subject)
         })

@@ -25,6 +25,7 @@ impl Sizes {
     }
 }
 
+#[derive(Clone, Debug, Default)]
 pub struct LogDir {
     pub path: String,
     /// The directory has failed or hangs.
@@ -34,6 +35,8 @@ pub struct LogDir {
     /// `None` if the broker is too old to report space, or if the directory has failed.
     pub space: Option<Space>,
     pub replicas: HashMap<TopicPartition, u64>,
+    /// How much has been copied of each replica that is moving here from another directory.
+    pub futures: HashMap<TopicPartition, u64>,
     /// The offsets that the directory's replicas cannot serve. Only Penstock reports these.
     pub damage: Vec<(TopicPartition, Range<i64>)>,
 }
@@ -61,10 +64,15 @@ impl Space {
 impl LogDir {
     fn read(dir: &DescribeLogDirsResult) -> Self {
         let (mut replicas, mut damage) = (HashMap::new(), Vec::new());
-        let mut fetch_failures = BTreeSet::new();
+        let (mut fetch_failures, mut futures) = (BTreeSet::new(), HashMap::new());
         for topic in &dir.topics {
-            for replica in topic.partitions.iter().filter(|replica| !replica.is_future_key) {
+            for replica in &topic.partitions {
                 let id = TopicPartition::new(&topic.name, replica.partition_index);
+                let size = replica.partition_size.max(0) as u64;
+                if replica.is_future_key {
+                    futures.insert(id, size);
+                    continue;
+                }
                 let ranges = replica.unknown_tagged_fields.get(&DAMAGE_TAG);
                 for ends in ranges.map_or(&[][..], |it| it.as_chunks().0).as_chunks().0 {
                     let [start, end] = ends.map(i64::from_be_bytes);
@@ -72,7 +80,7 @@ impl LogDir {
                 }
                 let failure = replica.unknown_tagged_fields.get(&FETCH_FAILURE_TAG);
                 fetch_failures.extend(failure.map(|text| String::from_utf8_lossy(text).into()));
-                replicas.insert(id, replica.partition_size.max(0) as u64);
+                replicas.insert(id, size);
             }
         }
         let space = dir.total_bytes.try_into().ok().zip(dir.usable_bytes.try_into().ok());
@@ -83,6 +91,7 @@ impl LogDir {
             fetch_failures,
             space,
             replicas,
+            futures,
             damage,
         }
     }

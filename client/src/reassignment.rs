@@ -4,9 +4,12 @@
 //! progress will end, and an interrupted plan is resumed by making it again.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
@@ -14,12 +17,19 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, BrokerId, ListPartitionReassignmentsRequest,
 };
 use penstock_core::NodeId;
+use penstock_core::protocol::THROTTLE_TAG;
 
 use crate::metadata::{node_ids, topics_of};
-use crate::plan::{self, Goal, Reassignment};
-use crate::{Client, Error, Metadata, Partition, Result, Sizes, TopicPartition, by_topic, check};
+use crate::plan::log_dirs::{self, LogDirMove};
+use crate::plan::{self, Goal, Reassignment, Usage};
+use crate::{
+    Client, Error, Metadata, Partition, Result, Sizes, TopicPartition, by_topic, check, ignore_code,
+};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A partition with its new replicas, or with `None` to cancel its reassignment.
+type Target<'a> = (&'a TopicPartition, Option<&'a [NodeId]>);
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -29,6 +39,11 @@ pub struct Plan {
     /// The partitions that need a preferred leader election once the reassignments finish.
     pub elections: Vec<TopicPartition>,
     pub bytes_to_copy: u64,
+    /// The most bytes a second that producers add to the replicas that one broker is to copy. A
+    /// throttle must be higher, or the plan never ends.
+    pub traffic_to_copy: u64,
+    /// The log directories for the new replicas.
+    log_dirs: Vec<LogDirMove>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,6 +66,7 @@ impl Plan {
     fn new(
         mut cluster: Metadata,
         mut in_progress: BTreeMap<TopicPartition, Reassignment>,
+        usage: &Usage,
         goal: Goal,
     ) -> Result<Self> {
         for partition in cluster.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
@@ -58,31 +74,75 @@ impl Plan {
                 partition.replicas = one.to.clone();
             }
         }
-        let mut reassignments = plan::reassignments(&cluster, goal)?;
+        let mut reassignments = plan::reassignments(&cluster, usage, goal)?;
+        if let Goal::RebalanceLeaders | Goal::DrainLeaders(_) = goal {
+            reassignments.retain(|one| !in_progress.contains_key(&one.id));
+        }
+        let log_dirs = log_dirs::for_new_replicas(&reassignments, usage)?;
         for one in &mut reassignments {
             if let Some(superseded) = in_progress.remove(&one.id) {
                 one.from = superseded.from;
             }
         }
-        let in_progress = in_progress.into_values().filter(|one| match goal {
-            Goal::Rebalance => true,
-            Goal::Drain(leaving) => one.from.iter().any(|broker| leaving.contains(broker)),
-            Goal::ReplicationFactor(topic, _) => one.id.topic == topic,
-        });
-        let mut plan =
-            Self { reassignments, in_progress: in_progress.collect(), ..Self::default() };
+        let (in_progress, others): (_, Vec<_>) =
+            in_progress.into_values().partition(|one| is_needed(one, goal));
+        let mut plan = Self { reassignments, in_progress, log_dirs, ..Self::default() };
+        let mut traffic = BTreeMap::<_, u64>::new();
+        for (id, broker) in plan.all_reassignments().flat_map(|it| it.added().map(|b| (&it.id, b)))
+        {
+            *traffic.entry(broker).or_default() += usage.weight(id).traffic;
+        }
+        plan.traffic_to_copy = traffic.into_values().max().unwrap_or(0);
         let moving: BTreeMap<_, _> = plan.all_reassignments().map(|one| (&one.id, one)).collect();
         let needs_election = |partition: &&Partition| {
             let moved = moving.get(&partition.id);
             let preferred = moved.map_or(&partition.replicas, |one| &one.to).first().copied();
-            let is_wanted = matches!(goal, Goal::Rebalance)
-                || moved.is_some_and(|one| one.from.first() != one.to.first());
-            is_wanted && partition.leader != preferred
+            let is_ready = preferred.is_some_and(|it| partition.isr.contains(&it))
+                && others.binary_search_by(|one| one.id.cmp(&partition.id)).is_err();
+            let is_wanted = match goal {
+                Goal::Rebalance => true,
+                _ if moved.is_some_and(|one| one.from.first() != one.to.first()) => true,
+                Goal::RebalanceLeaders => is_ready,
+                Goal::DrainLeaders(leaving) => {
+                    is_ready && partition.leader.is_some_and(|it| leaving.contains(&it))
+                }
+                _ => false,
+            };
+            // The controller itself keeps leaderships away from a cordoned broker.
+            is_wanted
+                && partition.leader != preferred
+                && !preferred.is_some_and(|it| usage.cordoned.contains(&it))
         };
         plan.elections =
             cluster.partitions().filter(needs_election).map(|p| p.id.clone()).collect();
         Ok(plan)
     }
+}
+
+/// Whether a reassignment in progress is one that the goal would wait for.
+fn is_needed(one: &Reassignment, goal: Goal) -> bool {
+    match goal {
+        Goal::Rebalance => true,
+        Goal::Drain(leaving) => one.from.iter().any(|broker| leaving.contains(broker)),
+        Goal::ReplicationFactor(topic, _) => one.id.topic == topic,
+        Goal::RebalanceLeaders | Goal::DrainLeaders(_) => false,
+    }
+}
+
+pub(crate) fn throttle_fields(throttle: Option<NonZeroU64>) -> BTreeMap<i32, Bytes> {
+    let field =
+        |rate: NonZeroU64| (THROTTLE_TAG, Bytes::copy_from_slice(&rate.get().to_be_bytes()));
+    throttle.map(field).into_iter().collect()
+}
+
+/// Fails unless a response's tagged fields repeat the throttle, which other brokers would ignore.
+pub(crate) fn require_throttle(fields: &BTreeMap<i32, Bytes>) -> Result<()> {
+    if fields.contains_key(&THROTTLE_TAG) {
+        return Ok(());
+    }
+    let cause = "this cluster cannot lift a throttle by itself, which takes Penstock at feature \
+                 level 2. Set Kafka's throttles with `cluster alter` instead";
+    Err(Error::Invalid(cause.into()))
 }
 
 impl Progress {
@@ -132,7 +192,10 @@ impl Client {
                 };
                 let id = TopicPartition::new(&topic.name, one.partition_index);
                 let (from, to) = (without(&one.adding_replicas), without(&one.removing_replicas));
-                reassignments.insert(id.clone(), Reassignment { id, from, to });
+                let throttle = one.unknown_tagged_fields.get(&THROTTLE_TAG);
+                let throttle =
+                    throttle.and_then(|it| it[..].try_into().ok()).map(u64::from_be_bytes);
+                reassignments.insert(id.clone(), Reassignment { id, from, to, throttle });
             }
         }
         Ok(reassignments)
@@ -141,15 +204,11 @@ impl Client {
     /// Makes a plan for a goal, without changing anything.
     pub fn plan(&mut self, goal: Goal) -> Result<Plan> {
         let (in_progress, cluster) = (self.retry(Self::list_reassignments)?, self.metadata(None)?);
-        if let Goal::Drain(leaving) = goal {
-            let known = self.known_brokers(&cluster);
-            if let Some(unknown) = leaving.iter().find(|id| !known.contains_key(id)) {
-                let known: Vec<_> = known.keys().collect();
-                let cause = format!("there is no broker {unknown}, only {known:?}");
-                return Err(Error::Invalid(cause));
-            }
+        if let Goal::Drain(leaving) | Goal::DrainLeaders(leaving) = goal {
+            self.require_brokers(&cluster, leaving)?;
         }
-        let mut plan = Plan::new(cluster.clone(), in_progress, goal)?;
+        let usage = self.usage(&cluster, in_progress.values());
+        let mut plan = Plan::new(cluster.clone(), in_progress, &usage, goal)?;
         let sizes = self.sizes(plan.all_reassignments().map(|one| &one.id));
         let mut progress = Progress::default();
         plan.all_reassignments().for_each(|one| progress.count(one, &cluster, &sizes, false));
@@ -158,9 +217,19 @@ impl Client {
     }
 
     /// Runs a plan for as long as replication takes. Fails once a reassignment has been blocked for
-    /// the client's timeout.
-    pub fn execute(&mut self, plan: &Plan, mut report: impl FnMut(Progress)) -> Result<()> {
-        self.start_reassignments(&plan.reassignments)?;
+    /// the client's timeout. The cluster applies a `throttle` until each reassignment ends.
+    pub fn execute(
+        &mut self,
+        plan: &Plan,
+        throttle: Option<NonZeroU64>,
+        mut report: impl FnMut(Progress),
+    ) -> Result<()> {
+        self.check_throttle(throttle)?;
+        self.prefer_log_dirs(&plan.log_dirs);
+        let throttled = plan.in_progress.iter().filter(|_| throttle.is_some());
+        let targets =
+            plan.reassignments.iter().chain(throttled).map(|it| (&it.id, Some(&it.to[..])));
+        self.alter_reassignments(&Vec::from_iter(targets), throttle)?;
         let topics = topics_of(plan.all_reassignments().map(|one| &one.id));
         // A partition whose topic has been deleted counts as finished.
         let has_arrived = |one: &Reassignment, cluster: &Metadata| {
@@ -214,38 +283,95 @@ impl Client {
         })
     }
 
-    fn start_reassignments(&mut self, reassignments: &[Reassignment]) -> Result<()> {
+    /// Fails if there is a throttle, and the cluster would not apply it.
+    pub fn check_throttle(&mut self, throttle: Option<NonZeroU64>) -> Result<()> {
+        throttle.map_or(Ok(()), |_| self.alter_some_reassignments(&[], throttle))
+    }
+
+    /// The reassignments in progress that a plan for this goal would wait for.
+    pub fn unfinished(&mut self, goal: Goal) -> Result<Vec<Reassignment>> {
+        let listed = self.retry(Self::list_reassignments)?.into_values();
+        Ok(listed.filter(|one| is_needed(one, goal)).collect())
+    }
+
+    /// Returns partitions to the replicas that they had, unless they have finished meanwhile.
+    pub fn cancel(&mut self, reassignments: &[Reassignment]) -> Result<()> {
+        let targets = Vec::from_iter(reassignments.iter().map(|one| (&one.id, None)));
+        self.alter_reassignments(&targets, None)?;
+        let topics = topics_of(reassignments.iter().map(|one| &one.id));
+        self.await_propagation(|client, broker| {
+            let request = ListPartitionReassignmentsRequest::default().with_topics(None);
+            let listed = client.call(broker, &request)?.topics;
+            Ok(!listed.iter().any(|topic| {
+                let mut ids = topic
+                    .partitions
+                    .iter()
+                    .map(|it| TopicPartition::new(&topic.name, it.partition_index));
+                ids.any(|id| reassignments.binary_search_by(|one| one.id.cmp(&id)).is_ok())
+            }))
+        });
+        // A reassignment puts the departing replicas last, and a cancellation leaves them there. The
+        // leader goes first again, or the next preferred leader election would move it.
+        let (cluster, cordons) = (self.metadata(Some(&topics))?, self.cordons());
+        let reordered = reassignments.iter().filter_map(|one| {
+            let Partition { replicas, leader, .. } = cluster.partition(&one.id)?;
+            let is_cordoned = |it: &NodeId| cordons.get(it).is_some_and(crate::Cordon::is_whole);
+            let mut wanted = replicas.clone();
+            wanted.sort_by_key(|broker| Some(*broker) != *leader);
+            let is_needed = *replicas == one.from && !replicas.iter().any(is_cordoned);
+            (is_needed && wanted != *replicas).then_some((&one.id, wanted))
+        });
+        let reordered = Vec::from_iter(reordered);
+        self.alter_reassignments(
+            &Vec::from_iter(reordered.iter().map(|it| (it.0, Some(&it.1[..])))),
+            None,
+        )
+    }
+
+    fn alter_reassignments(
+        &mut self,
+        targets: &[Target],
+        throttle: Option<NonZeroU64>,
+    ) -> Result<()> {
         // Controllers bound how many partitions one request may change.
-        for reassignments in reassignments.chunks(1000) {
-            let targets: BTreeMap<_, _> =
-                reassignments.iter().map(|one| (&one.id, &one.to)).collect();
-            let topics = by_topic(
-                targets.keys().copied(),
-                |id| {
-                    let replicas = targets[id].iter().map(|broker| BrokerId(broker.0));
-                    ReassignablePartition::default()
-                        .with_partition_index(id.index)
-                        .with_replicas(Some(replicas.collect()))
-                },
-                |name, all| ReassignableTopic::default().with_name(name).with_partitions(all),
-            );
-            let request = AlterPartitionReassignmentsRequest::default()
-                .with_timeout_ms(self.broker_timeout_ms())
-                .with_topics(topics);
-            self.retry(|client| {
-                let response = client.call_controller(&request)?;
-                let subject = "cannot reassign partitions";
-                check(response.error_code, response.error_message.as_ref(), subject)?;
-                for topic in &response.responses {
-                    for result in &topic.partitions {
-                        let id = TopicPartition::new(&topic.name, result.partition_index);
-                        let subject = format_args!("cannot reassign {id}");
-                        check(result.error_code, result.error_message.as_ref(), subject)?;
-                    }
+        targets.chunks(1000).try_for_each(|some| self.alter_some_reassignments(some, throttle))
+    }
+
+    fn alter_some_reassignments(
+        &mut self,
+        targets: &[Target],
+        throttle: Option<NonZeroU64>,
+    ) -> Result<()> {
+        let targets: BTreeMap<_, _> = targets.iter().copied().collect();
+        let topics = by_topic(
+            targets.keys().copied(),
+            |id| {
+                let replicas = targets[id].map(|all| all.iter().map(|it| BrokerId(it.0)).collect());
+                ReassignablePartition::default()
+                    .with_partition_index(id.index)
+                    .with_replicas(replicas)
+            },
+            |name, all| ReassignableTopic::default().with_name(name).with_partitions(all),
+        );
+        let request = AlterPartitionReassignmentsRequest::default()
+            .with_timeout_ms(self.broker_timeout_ms())
+            .with_topics(topics)
+            .with_unknown_tagged_fields(throttle_fields(throttle));
+        self.retry(|client| {
+            let response = client.call_controller(&request)?;
+            let subject =
+                if throttle.is_some() { "cannot throttle" } else { "cannot reassign partitions" };
+            check(response.error_code, response.error_message.as_ref(), subject)?;
+            throttle.map_or(Ok(()), |_| require_throttle(&response.unknown_tagged_fields))?;
+            for topic in &response.responses {
+                for result in &topic.partitions {
+                    let id = TopicPartition::new(&topic.name, result.partition_index);
+                    let subject = format_args!("cannot reassign {id}");
+                    let outcome = check(result.error_code, result.error_message.as_ref(), subject);
+                    ignore_code(outcome, ResponseError::NoReassignmentInProgress)?;
                 }
-                Ok(())
-            })?;
-        }
-        Ok(())
+            }
+            Ok(())
+        })
     }
 }

@@ -9,7 +9,7 @@ use penstock_core::NodeId;
 use crate::{Broker, Client, Error, Metadata, Result, check};
 
 /// A request for all registered brokers, including fenced ones. Older brokers do not support it.
-fn all_registered() -> DescribeClusterRequest {
+pub(crate) fn all_registered() -> DescribeClusterRequest {
     DescribeClusterRequest::default().with_include_fenced_brokers(true)
 }
 
@@ -37,6 +37,14 @@ impl Client {
         let described = registered.chain(cluster.brokers.iter().cloned());
         brokers.extend(described.map(|broker| (broker.id, Some(broker))));
         brokers
+    }
+
+    /// Fails unless each of these brokers is [known](Self::known_brokers).
+    pub fn require_brokers(&mut self, cluster: &Metadata, brokers: &[NodeId]) -> Result<()> {
+        let known = Vec::from_iter(self.known_brokers(cluster).into_keys());
+        brokers.iter().find(|id| !known.contains(id)).map_or(Ok(()), |unknown| {
+            Err(Error::Invalid(format!("there is no broker {unknown}, only {known:?}")))
+        })
     }
 
     /// Unregisters a broker, which must not be running.

@@ -7,13 +7,17 @@ use std::ops::Range;
 use penstock_core::NodeId;
 
 use crate::plan::Reassignment;
-use crate::{Broker, Client, Error, LogDir, Metadata, Partition, Quorum, Result, TopicPartition};
+use crate::plan::log_dirs::{self, LogDirMove};
+use crate::{
+    Broker, Client, Cordon, Error, LogDir, Metadata, Partition, Quorum, Result, TopicPartition,
+};
 
 pub struct Status {
     pub metadata: Metadata,
     pub controller: Controller,
     pub brokers: Vec<BrokerStatus>,
     pub reassignments: Vec<Reassignment>,
+    pub log_dir_moves: Vec<LogDirMove>,
     /// The damaged ranges, in order of partition.
     pub damage: Vec<Damage>,
 }
@@ -46,6 +50,7 @@ pub struct BrokerStatus {
     /// The broker's address and rack. Some clusters do not report these for a broker that is down.
     pub registration: Option<Broker>,
     pub state: BrokerState,
+    pub cordon: Cordon,
     pub leaders: usize,
     pub replicas: usize,
     pub size_bytes: Option<u64>,
@@ -102,6 +107,7 @@ impl Client {
     pub fn status(&mut self) -> Result<Status> {
         let metadata = self.metadata(None)?;
         let described = self.log_dirs_with(metadata.partitions().map(|partition| &partition.id));
+        let mut cordons = self.cordons();
         let brokers = self.known_brokers(&metadata).into_iter().map(|(id, registration)| {
             let (state, dirs) = match described.get(&id) {
                 None => (BrokerState::Down, None),
@@ -124,6 +130,7 @@ impl Client {
                 id,
                 registration,
                 state,
+                cordon: cordons.remove(&id).unwrap_or_default(),
                 leaders,
                 replicas,
                 size_bytes,
@@ -133,8 +140,9 @@ impl Client {
             }
         });
         let brokers = brokers.collect();
-        let mut damage = Vec::new();
+        let (mut damage, mut log_dir_moves) = (Vec::new(), Vec::new());
         for (&broker, dirs) in &described {
+            log_dir_moves.extend(dirs.iter().flat_map(|dirs| log_dirs::in_progress(broker, dirs)));
             let ranges = dirs.iter().flatten().flat_map(|dir| dir.damage.iter().cloned());
             damage.extend(ranges.map(|(id, offsets)| Damage { id, broker, offsets }));
         }
@@ -145,7 +153,7 @@ impl Client {
             Err(error) if error.is_retriable() => Controller::Missing,
             Err(_) => Controller::Undisclosed,
         };
-        Ok(Status { controller, brokers, reassignments, damage, metadata })
+        Ok(Status { controller, brokers, reassignments, log_dir_moves, damage, metadata })
     }
 }
 

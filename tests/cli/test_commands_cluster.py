@@ -138,6 +138,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_clus
                 "address": f"127.0.0.1:{cluster.brokers[broker].port}",
                 "rack": None,
                 "state": "up",
+                "cordoned_log_dirs": [],
                 "leader_count": leaders,
                 "replica_count": replicas,
                 "size_bytes": 0,
@@ -151,6 +152,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_clus
         "under_replicated": [],
         "damage": [],
         "moves": [],
+        "log_dir_moves": [],
     }
 
     cluster.brokers[3].kill()
@@ -171,6 +173,7 @@ def test_status_shows_what_a_lost_broker_costs_and_a_drain_repairs_it(start_clus
     assert "alone-0 is offline" in cli.refusal("cluster", "drain", 3, "-y")
 
     cli.raw("topic", "delete", "alone", "-y")
+    cli.raw("cluster", "unregister", 3, "-y")
     cli.raw("cluster", "drain", 3, "-y")
     assert placement(cluster, "paired")[0].replicas == [1, 2]
     status = cli.json("cluster", "status")

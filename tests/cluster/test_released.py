@@ -9,7 +9,9 @@ import pytest
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
 from crc32c import crc32c
 
+import wire
 from cluster import eventually, penstock
+from raw_client import RawClient
 from released import ARCHIVES, CODECS, PROTOCOLS, command, secured_node, value
 
 
@@ -110,3 +112,18 @@ def test_a_partition_from_the_future_is_refused_untouched_and_the_rest_are_serve
         assert len(read(cluster, "events")) == 100
         cluster.brokers[1].stop()
     assert contents(directory) == before
+
+
+def test_cordons_throttles_and_moves_between_log_directories_wait_for_level_2(restored):
+    with restored as cluster:
+        login = ["-b", cluster.bootstrap, "--command-config", cluster.security.command_config()]
+        for line in "cluster cordon 1", "cluster rebalance --throttle 1MB/s":
+            refusal = penstock(*line.split(), *login)
+            assert refusal.returncode == 1 and "feature level 2" in refusal.stderr
+        topics = [{"name": "events", "partitions": [0]}]
+        dirs = [{"path": str(cluster.brokers[1].data), "topics": topics}]
+        [result] = RawClient(cluster.brokers[1]).request("AlterReplicaLogDirs", dirs=dirs).results
+        assert result.partitions[0].error_code == wire.UNSUPPORTED_VERSION
+        assert "is not cordoned" in command(cluster, "cluster drain 1 --leaders-only")
+        command(cluster, "cluster upgrade --yes")
+        assert "Cordoned broker 1" in command(cluster, "cluster cordon 1")

@@ -1,5 +1,7 @@
 //! `penstock cluster status`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use penstock_client::units::show_size;
 use penstock_client::{
@@ -8,7 +10,7 @@ use penstock_client::{
 use serde_json::{Value, json};
 
 use crate::output::{Output, cells, commas, labelled_present, or_dash, table, word};
-use crate::reassignments::{ROWS_SHOWN, reassignment_table};
+use crate::reassignments::{ROWS_SHOWN, log_dir_table, reassignment_table};
 
 pub fn run(check: bool, client: &mut Client, output: Output) -> Result<()> {
     let status = client.status()?;
@@ -40,6 +42,24 @@ fn dirs(status: &Status, of: fn(&BrokerStatus) -> &[String]) -> Option<String> {
     all.reduce(|left, right| format!("{left}, {right}"))
 }
 
+/// Lists the cordons, as in "broker 1, /data on broker 2".
+fn cordoned(status: &Status) -> Option<String> {
+    let all = status.brokers.iter().flat_map(|BrokerStatus { id, cordon, .. }| {
+        cordon.0.iter().map(move |path| match cordon.is_whole() {
+            true => format!("broker {id}"),
+            false => format!("{path} on broker {id}"),
+        })
+    });
+    all.reduce(|left, right| format!("{left}, {right}"))
+}
+
+/// Lists the rates of the throttled reassignments.
+fn throttles(status: &Status) -> Option<String> {
+    let rates = BTreeSet::from_iter(status.reassignments.iter().filter_map(|one| one.throttle));
+    let shown = rates.into_iter().map(|rate| format!("{}/s", show_size(rate)));
+    shown.reduce(|left, right| format!("{left}, {right}"))
+}
+
 fn text(status: &Status) -> String {
     let (offline, short) = (status.offline().count(), status.under_replicated().count());
     let (all, moving) = (status.metadata.partitions().count(), status.reassignments.len());
@@ -58,11 +78,13 @@ fn text(status: &Status) -> String {
         ("Controller", controller),
         ("Voters", status.quorum().map(voters)),
         ("Brokers", Some(format!("{up} of {} up", status.brokers.len()))),
+        ("Cordoned", cordoned(status)),
         ("Disk full", dirs(status, |broker| broker.full_dirs.as_deref().unwrap_or_default())),
         ("Disk offline", dirs(status, |broker| &broker.offline_dirs)),
         ("Damaged ranges", Some(damaged).filter(|count| *count > 0).map(|it| it.to_string())),
         ("Topics", Some(status.metadata.topics.len().to_string())),
         ("Partitions", Some(partitions)),
+        ("Throttle", throttles(status)),
     ])];
 
     let rows = status.brokers.iter().map(|broker| {
@@ -92,7 +114,10 @@ fn text(status: &Status) -> String {
         [id.topic.clone(), id.index.to_string(), broker.to_string(), offsets]
     });
     let damage = table(["TOPIC", ">PARTITION", ">BROKER", "DAMAGED OFFSETS"], rows);
-    for (table, count) in [(problems, offline + short), (damage, damaged), (reassignments, moving)]
+    let copies =
+        (log_dir_table(status.log_dir_moves.iter().take(ROWS_SHOWN)), status.log_dir_moves.len());
+    for (table, count) in
+        [(problems, offline + short), (damage, damaged), (reassignments, moving), copies]
     {
         match count {
             0 => {}
@@ -112,6 +137,7 @@ fn json(status: &Status) -> Value {
             "address": address,
             "rack": rack,
             "state": word(broker.state),
+            "cordoned_log_dirs": broker.cordon.0,
             "leader_count": broker.leaders,
             "replica_count": broker.replicas,
             "size_bytes": broker.size_bytes,
@@ -142,5 +168,6 @@ fn json(status: &Status) -> Value {
         "under_replicated": Vec::from_iter(status.under_replicated()),
         "damage": Value::from_iter(damage),
         "moves": status.reassignments,
+        "log_dir_moves": status.log_dir_moves,
     })
 }

@@ -57,7 +57,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
             client.alter_configs(Resource::Topic(&name), &changes)?;
         }
         if !plan.is_empty() {
-            execute(client, &plan)?;
+            execute(client, &plan, None)?;
         }
         if count > had {
             client.grow_topic(&name, count)?;

@@ -5,14 +5,11 @@
 
 use std::collections::VecDeque;
 
-use super::placement::{PartitionPlacement, Placement, Role};
+use super::placement::{Cost, Placement, Role};
 
 /// The most candidates compared for one step. Comparing all of a broker's partitions would take
 /// minutes on a large cluster.
 const CANDIDATES_COMPARED: usize = 500;
-
-/// The cost of moving a partition from one broker to another, or `None` if that is not allowed.
-type Cost = fn(&PartitionPlacement, usize, usize) -> Option<i32>;
 
 #[derive(Clone, Copy)]
 struct Hop {
@@ -23,8 +20,7 @@ struct Hop {
 
 impl Placement<'_> {
     pub(super) fn balance(&mut self, role: Role, cost: Cost) {
-        let mut open: Vec<_> =
-            (0..self.brokers.len()).filter(|&b| self.brokers[b].is_open).collect();
+        let mut open = self.open_brokers();
         let mut stuck = Vec::new();
         loop {
             open.sort_by_key(|&broker| self.count(role, broker));
@@ -36,17 +32,9 @@ impl Placement<'_> {
                 continue;
             };
             for Hop { slot, from, to } in chain {
-                let mut replicas = self.slots[slot].swapped(from, to);
-                if let Role::Leader = role {
-                    replicas[1..].iter_mut().filter(|b| **b == to).for_each(|b| *b = from);
-                }
-                self.set(slot, replicas);
+                self.pass_role(role, slot, from, to);
             }
         }
-    }
-
-    fn count(&self, role: Role, broker: usize) -> usize {
-        self.role_index(role).slots[broker].len()
     }
 
     /// The shortest chain of moves from `source` to a broker whose count is at least two lower.
@@ -90,14 +78,8 @@ impl Placement<'_> {
         let start = held.len() * 1_000_003 % self.slots.len();
         let candidates = held.range(start..).chain(held.range(..start)).filter_map(|&index| {
             let slot = &self.slots[index];
-            let fits = match role {
-                Role::Leader => slot.now.contains(&to),
-                Role::Replica => {
-                    !slot.now.contains(&to)
-                        && (self.has_rack_mate(index, from)
-                            || !self.shares_rack(to, &slot.now, Some(from)))
-                }
-            };
+            let fits = self.may_take_role(role, index, from, to)
+                && (matches!(role, Role::Leader) || self.has_room(index, to, None));
             if !fits || chain.iter().any(|hop| hop.slot == index) {
                 return None;
             }

@@ -149,7 +149,7 @@ fn alter(
         // The reassignments are planned again, since earlier steps change where there is room.
         plan.step(Phase::Build, move |client| {
             let moves = client.plan(Goal::ReplicationFactor(&name, factor))?;
-            execute(client, &moves)
+            execute(client, &moves, None)
         });
     }
     let had = topic.partitions.len() as i32;

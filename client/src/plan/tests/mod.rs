@@ -7,6 +7,13 @@ use proptest::prelude::*;
 use super::*;
 use crate::{Broker, Topic};
 
+mod weighted;
+
+/// Plans by counts alone.
+fn reassignments(cluster: &Metadata, goal: Goal) -> Result<Vec<Reassignment>> {
+    super::reassignments(cluster, &Usage::default(), goal)
+}
+
 /// Builds a cluster whose replicas are all in sync. Broker ids count from 0, and `racks` has each
 /// broker's rack as a letter, or `-` for none.
 fn cluster(racks: &str, topics: &[Vec<Vec<i32>>]) -> Metadata {
@@ -136,7 +143,7 @@ proptest! {
     fn a_new_replica_count_only_adds_or_only_removes(before in clusters("[abc-]", 1..=4), count in 1..=4usize) {
         let reassignments = reassignments(&before, Goal::ReplicationFactor("t0", count)).unwrap();
         prop_assert!(after(&before, &reassignments).topics[0].partitions.iter().all(|p| p.replicas.len() == count));
-        for one @ Reassignment { id, from, to } in &reassignments {
+        for one @ Reassignment { id, from, to, .. } in &reassignments {
             prop_assert_eq!((id.topic.as_str(), from[0]), ("t0", to[0]));
             let added = one.added().count();
             prop_assert_eq!(added, count.saturating_sub(from.len()));
