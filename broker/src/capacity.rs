@@ -57,11 +57,11 @@ impl Capacity {
             (shards.max(1), resources.descriptors as usize, resources.memory as usize);
         // Requests, responses, decompression and the allocator's own reserves all need their part.
         let affordable = resources.address_space as usize / 32 / sharers;
-        let request_memory = config
-            .queued_max_request_bytes
-            .unwrap_or_else(|| (sharers * (32 << 20)).min(memory / 16).max(256 << 20));
+        let request_memory = config.queued_max_request_bytes.unwrap_or_else(|| {
+            (sharers * (32 << 20)).min(memory / 16).max((256 << 20).min(memory / 8))
+        });
         let (compactions, request_elements) =
-            (sharers.min(8), ELEMENTS.min(affordable / ELEMENT_BYTES));
+            (sharers.min(8), ELEMENTS.min(affordable.min(memory / 4) / ELEMENT_BYTES));
         Self {
             shards,
             open_files_per_shard: (descriptors / 4 / sharers).max(1),
@@ -99,6 +99,7 @@ mod tests {
             let spare = it.spare_buffer_bytes * 2 * shards;
             [it.request_memory, spare, it.compaction_memory].map(|bytes| bytes >> 20)
         };
+        assert_eq!(mib(2, 1), [128, 32, 64]);
         assert_eq!(mib(2, 24), [256, 192, 64]);
         assert_eq!(mib(64, 16), [1024, 512, 16]);
         assert_eq!(mib(64, 64), [2048, 2048, 16]);

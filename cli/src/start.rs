@@ -37,7 +37,14 @@ pub fn run(args: Args) -> Result<()> {
         return local::run(nodes, args.port.unwrap_or(local::DEFAULT_PORT), &args.overrides);
     }
     let (config, dirs) = prepare(&args)?;
-    let announce = |cpus: &[usize], console| {
+    let announce = |cpus: &[Option<usize>], console| {
+        if config.is_broker {
+            // Testcontainers waits for Kafka's words.
+            tracing::info!(
+                "Transitioning from RECOVERY to RUNNING: node {} serves clients",
+                config.node_id
+            );
+        }
         let text = banner(&config, &dirs, cpus, console);
         // Neither a closed nor a full standard output may stop the node.
         let _ =
@@ -46,7 +53,12 @@ pub fn run(args: Args) -> Result<()> {
     penstock_server::run(config.clone(), &dirs, system_rng().u64(..), announce)
 }
 
-fn banner(config: &NodeConfig, dirs: &DataDirs, cpus: &[usize], console: HttpAddresses) -> String {
+fn banner(
+    config: &NodeConfig,
+    dirs: &DataDirs,
+    cpus: &[Option<usize>],
+    console: HttpAddresses,
+) -> String {
     let (version, node) = (env!("CARGO_PKG_VERSION"), config.node_id);
     let mut text =
         format!("Penstock {version} is ready: node {node} of cluster {}\n", dirs.cluster_id);
@@ -69,8 +81,13 @@ fn banner(config: &NodeConfig, dirs: &DataDirs, cpus: &[usize], console: HttpAdd
         }
     }
     if let Some(listener) = config.listeners.iter().find(|listener| !listener.is_controller) {
-        let numbers = Vec::from_iter(cpus.iter().map(usize::to_string)).join(", ");
-        row("Shards", format!("{} (CPU {numbers})", cpus.len()));
+        let numbers = Vec::from_iter(cpus.iter().flatten().map(usize::to_string)).join(", ");
+        let place = if numbers.is_empty() {
+            "not pinned, under a CPU quota".into()
+        } else {
+            format!("CPU {numbers}")
+        };
+        row("Shards", format!("{} ({place})", cpus.len()));
         row(
             "Data",
             Vec::from_iter(config.log_dirs.iter().map(|dir| dir.to_string_lossy())).join(", "),

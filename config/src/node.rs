@@ -25,6 +25,14 @@ pub enum SendPath {
     Copy,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoBackend {
+    /// io_uring where the kernel allows it, and otherwise epoll.
+    Auto,
+    IoUring,
+    Epoll,
+}
+
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub node_id: NodeId,
@@ -39,6 +47,7 @@ pub struct NodeConfig {
     /// The log directories, of which there is at least one.
     pub log_dirs: Vec<PathBuf>,
     pub metadata_log_dir: PathBuf,
+    pub io_backend: IoBackend,
     pub num_shards: Option<usize>,
     pub shard_cpus: Option<Vec<usize>>,
     pub shards_use_smt_siblings: bool,
@@ -140,6 +149,11 @@ impl NodeConfig {
             rack: values.text("broker.rack"),
             metadata_log_dir: values.optional("metadata.log.dir").unwrap_or(log_dirs[0].clone()),
             log_dirs,
+            io_backend: match &*text("io.backend") {
+                "io_uring" => IoBackend::IoUring,
+                "epoll" => IoBackend::Epoll,
+                _ => IoBackend::Auto,
+            },
             num_shards: values.optional("num.shards"),
             shard_cpus: parse_cpus(&text("shard.cpus")).filter(|cpus| !cpus.is_empty()),
             shards_use_smt_siblings: values.flag("shard.smt.siblings.enable"),

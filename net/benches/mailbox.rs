@@ -7,7 +7,7 @@ use criterion::{Criterion, criterion_group, criterion_main};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use penstock_host::{ShardSettings, shard_cpus};
-use penstock_net::{Doorbell, Limits, Mailbox, Reactor};
+use penstock_net::{Doorbell, Driver, Limits, Mailbox, Reactor};
 
 /// `false` tells the other side to stop.
 type Inbox = Arc<Mailbox<bool>>;
@@ -24,7 +24,8 @@ impl Core {
         mask.set(cpu).unwrap();
         sched_setaffinity(Pid::from_raw(0), &mask).unwrap();
         let limits = Limits::alone(0, 0);
-        let reactor = Reactor::new(inbox.doorbell().clone(), limits, Some(cpu)).unwrap();
+        let driver = Driver::ring(Some(cpu)).unwrap();
+        let reactor = Reactor::new(inbox.doorbell().clone(), limits, driver).unwrap();
         Self { reactor, inbox, sleeps }
     }
 

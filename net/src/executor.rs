@@ -1,14 +1,14 @@
-//! A shard's thread: a pinned glommio executor. This is the only module that knows glommio.
+//! The glommio executor that runs a shard which has a ring. This is the only module that knows glommio.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use glommio::io::PollableFd;
-use glommio::{LocalExecutorBuilder, Placement};
+use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::Reactor;
+use crate::{Reactor, RingRefused};
 
 /// A shard with traffic waits in its own ring, at one system call a turn. After this long without
 /// traffic it parks in the executor, which takes several system calls.
@@ -17,25 +17,39 @@ const LINGER: Duration = Duration::from_millis(20);
 const EXECUTOR_IO_MEMORY: usize = 64 << 10;
 const EXECUTOR_RING_DEPTH: usize = 32;
 
-/// Runs `main` on a new thread pinned to `cpu`, or tells `failed` why no executor could start.
-pub fn spawn_shard(
-    name: String,
-    cpu: usize,
-    main: impl AsyncFnOnce() + Send + 'static,
-    failed: impl FnOnce(String) + Send + 'static,
-) -> io::Result<std::thread::JoinHandle<()>> {
-    std::thread::Builder::new().name(name).spawn(move || {
-        penstock_host::wake_promptly();
-        let builder = LocalExecutorBuilder::new(Placement::Fixed(cpu));
+pub struct Executor(LocalExecutor);
+
+impl Executor {
+    /// Makes an executor for the calling thread, which it keeps on `cpu`.
+    pub fn new(cpu: Option<usize>) -> Result<Self, RingRefused> {
+        let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
         match builder.io_memory(EXECUTOR_IO_MEMORY).ring_depth(EXECUTOR_RING_DEPTH).make() {
-            Ok(executor) => executor.run(main()),
-            Err(error) => failed(format!("cannot start an executor on CPU {cpu}: {error}")),
+            Ok(executor) => Ok(Self(executor)),
+            Err(GlommioError::IoError(cause)) => Err(cause.into()),
+            Err(other) => Err(RingRefused::Exhausted(io::Error::other(other.to_string()))),
         }
-    })
+    }
+
+    /// Takes turns for ever, and after each waits in the reactor for as long as that turn returned.
+    /// The reactor must have a ring.
+    pub fn run<T, F>(
+        self,
+        state: &mut T,
+        reactor: impl Fn(&mut T) -> &mut Reactor<F>,
+        mut turn: impl FnMut(&mut T) -> Duration,
+    ) -> io::Result<()> {
+        self.0.run(async {
+            let parking = Parking::new(reactor(state))?;
+            loop {
+                let timeout = turn(state);
+                parking.wait(reactor(state), timeout).await;
+            }
+        })
+    }
 }
 
 /// Lets a reactor wait from inside a shard's executor.
-pub struct Parking {
+struct Parking {
     watched: PollableFd<RawFd>,
     /// What the executor watches in place of a ring that cannot be polled.
     event: Option<EventFd>,
@@ -43,7 +57,7 @@ pub struct Parking {
 
 impl Parking {
     /// `reactor` must outlive this value.
-    pub fn new<F>(reactor: &Reactor<F>) -> io::Result<Self> {
+    fn new<F>(reactor: &mut Reactor<F>) -> io::Result<Self> {
         let (descriptor, event) = match reactor.ring().pollable() {
             Some(ring) => (ring, None),
             None => {
@@ -55,7 +69,7 @@ impl Parking {
     }
 
     /// Waits as [`Reactor::wait`] does, but parks in the executor after `LINGER`.
-    pub async fn wait<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
+    async fn wait<F>(&self, reactor: &mut Reactor<F>, timeout: Duration) {
         glommio::yield_if_needed().await;
         let timeout = reactor.begin_wait(timeout);
         if !reactor.poll(timeout.min(LINGER)) && timeout > LINGER {

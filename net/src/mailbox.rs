@@ -1,7 +1,7 @@
 //! Bounded lock-free mailboxes, which any thread may post to. Nothing posted is ever dropped.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -44,8 +44,8 @@ impl Doorbell {
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
 
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.event.as_raw_fd()
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
     }
 }
 

@@ -22,7 +22,7 @@ pub enum RingRefused {
     #[error(
         "io_uring is refused ({0}), most likely by a seccomp filter such as Docker's default one. \
          Allow io_uring_setup, io_uring_enter and io_uring_register in the profile, as Penstock's \
-         packaging/docker/seccomp.json does, or try it with `--security-opt seccomp=unconfined`"
+         packaging/docker/seccomp.json does"
     )]
     Filtered(io::Error),
     #[error(
@@ -32,6 +32,8 @@ pub enum RingRefused {
     Memlock(u64),
     #[error("this kernel's io_uring is missing or too old ({0}). Use Linux 5.13 or later")]
     Unsupported(io::Error),
+    #[error("no ring could be made ({0})")]
+    Exhausted(io::Error),
 }
 
 fn memlock_limit() -> u64 {
@@ -54,6 +56,7 @@ impl RingRefused {
             Some(libc::EPERM | libc::EACCES) => Self::Filtered(cause),
             Some(libc::ENOSYS) if is_filtered => Self::Filtered(cause),
             Some(libc::ENOMEM) => Self::Memlock(memlock_limit() >> 10),
+            Some(libc::EMFILE | libc::ENFILE) => Self::Exhausted(cause),
             _ => Self::Unsupported(cause),
         }
     }
@@ -78,7 +81,7 @@ pub fn check_io_uring() -> Result<(), RingRefused> {
     Ok(())
 }
 
-pub(crate) struct Ring {
+pub struct Ring {
     ring: IoUring,
     /// Entries that found the submission queue full and the kernel too busy to empty it.
     backlog: Vec<squeue::Entry>,
@@ -86,7 +89,7 @@ pub(crate) struct Ring {
 
 impl Ring {
     /// Kernel workers that write for the ring are kept to `cpu`.
-    pub fn new(cpu: Option<usize>) -> Result<Self, RingRefused> {
+    pub(crate) fn new(cpu: Option<usize>) -> Result<Self, RingRefused> {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(COMPLETIONS);
         // Completions wait for the next turn instead of interrupting this one, from Linux 5.19. From
@@ -112,20 +115,20 @@ impl Ring {
 
     /// The ring's descriptor, unless the ring defers its completions and so does not show them to a
     /// poll.
-    pub fn pollable(&self) -> Option<RawFd> {
+    pub(crate) fn pollable(&self) -> Option<RawFd> {
         (!self.ring.params().is_setup_single_issuer()).then(|| self.ring.as_raw_fd())
     }
 
     /// Before Linux 5.18 this waits for every entry in flight, and a watch never ends. So only a ring
     /// that is not [`pollable`](Self::pollable) may be asked.
-    pub fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
+    pub(crate) fn signal_events(&self, eventfd: Option<RawFd>) -> io::Result<()> {
         let submitter = self.ring.submitter();
         eventfd.map_or_else(|| submitter.unregister_eventfd(), |it| submitter.register_eventfd(it))
     }
 
     /// # Safety
     /// Whatever `entry` points to must stay valid until its completion is reaped.
-    pub unsafe fn push(&mut self, entry: squeue::Entry) {
+    pub(crate) unsafe fn push(&mut self, entry: squeue::Entry) {
         if self.ring.submission().is_full() {
             self.submit();
         }
@@ -135,24 +138,24 @@ impl Ring {
         }
     }
 
-    pub fn submit(&mut self) {
+    pub(crate) fn submit(&mut self) {
         tolerate(self.ring.submit());
     }
 
     /// Reports each time `descriptor` becomes ready for `events`, until [`unwatch`](Self::unwatch).
-    pub fn watch(&mut self, descriptor: RawFd, events: i16, tag: u64) {
+    pub(crate) fn watch(&mut self, descriptor: RawFd, events: i16, tag: u64) {
         let poll = opcode::PollAdd::new(types::Fd(descriptor), events as u32).multi(true);
         // SAFETY: a poll points to no memory.
         unsafe { self.push(poll.build().user_data(tag)) };
     }
 
-    pub fn unwatch(&mut self, tag: u64, own_tag: u64) {
+    pub(crate) fn unwatch(&mut self, tag: u64, own_tag: u64) {
         // SAFETY: a cancellation points to no memory.
         unsafe { self.push(opcode::AsyncCancel::new(tag).build().user_data(own_tag)) };
     }
 
     /// Submits all that was pushed, waits up to `timeout` for a completion, and reaps them all.
-    pub fn turn(&mut self, timeout: Duration, reaped: &mut Vec<cqueue::Entry>) {
+    pub(crate) fn turn(&mut self, timeout: Duration) -> cqueue::CompletionQueue<'_> {
         for entry in std::mem::take(&mut self.backlog) {
             // SAFETY: whoever first pushed the entry made the promise.
             unsafe { self.push(entry) };
@@ -166,7 +169,7 @@ impl Ring {
             let args = types::SubmitArgs::new().timespec(&timeout);
             tolerate(self.ring.submitter().submit_with_args(may_wait.into(), &args));
         }
-        reaped.extend(self.ring.completion());
+        self.ring.completion()
     }
 }
 

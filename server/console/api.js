@@ -4,7 +4,7 @@
  * @typedef {{p50: ?number, p99: ?number, stages?: [string, number][]}} Latency In microseconds.
  * @typedef {{produced: number, records: number, consumed: number, from_disk: number,
  *   hit_rate: ?number, produce: Latency, fetch: Latency}} Rates Amounts are per second.
- * @typedef {{cpu: number, is_responsive: boolean, load: ?number, connections: number,
+ * @typedef {{cpu: ?number, is_responsive: boolean, load: ?number, connections: number,
  *   replicas: number, stalls: number}} Shard
  * @typedef {{path: string, total_bytes: number, free_bytes: number}} DataDir
  * @typedef {{version: string, uptime_seconds: number, not_ready_because: ?string,

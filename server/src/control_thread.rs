@@ -12,12 +12,13 @@ use penstock_broker::{Control, ControlIo, Message, NodeState};
 use penstock_controller::{Input, LinkId, MAX_FRAME_BYTES, Transport};
 use penstock_core::metadata::RaftState;
 use penstock_core::{Endpoint, Now};
-use penstock_net::{Chunk, CloseCause, Event, Limits, Reactor, ThreadPool};
+use penstock_net::{Chunk, CloseCause, Driver, Event, Limits, Reactor, ThreadPool};
 use penstock_protocol::{ConnectionId, ReadInterest, frame};
 use penstock_security::sasl::Dialect;
 use penstock_storage::raft_log::RaftLog;
 
 use crate::controller_authenticator::{AuthContext, ControllerAuthenticator, Decision};
+use crate::io_backend::or_epoll;
 use crate::send_queue::{RETRY, SendQueues};
 use crate::shared::{ControlEnvelope, PortState, ShardEnvelope, Shared};
 
@@ -60,7 +61,9 @@ pub(super) fn run(
     ready: impl FnOnce(),
 ) -> Result<()> {
     let limits = Limits::alone(MAX_FRAME_BYTES, MEMORY_BYTES);
-    let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, None)?;
+    let driver = or_epoll(shared.io.try_ring(|| Driver::ring(None))?)?;
+    let mut reactor = Reactor::new(shared.control.doorbell().clone(), limits, driver)
+        .context("cannot watch an eventfd")?;
     let (listeners, sockets): (_, Vec<_>) = sockets.into_iter().unzip();
     sockets.into_iter().try_for_each(|socket| reactor.listen(socket)).context("cannot listen")?;
     let writer =

@@ -28,7 +28,7 @@ const PARTITIONS_PER_QUESTION: usize = 500;
 #[derive(Clone)]
 pub struct Inspector {
     shared: Arc<Shared>,
-    cpus: Arc<[usize]>,
+    cpus: Arc<[Option<usize>]>,
     unanswered: Arc<[AtomicUsize]>,
 }
 
@@ -61,9 +61,13 @@ impl<T> PendingAnswer<T> {
 }
 
 impl Inspector {
-    pub(super) fn new(shared: Arc<Shared>, cpus: &[usize]) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, cpus: &[Option<usize>]) -> Self {
         let unanswered = cpus.iter().map(|_| AtomicUsize::new(0)).collect();
         Self { shared, cpus: cpus.into(), unanswered }
+    }
+
+    pub fn uses_epoll(&self) -> bool {
+        self.shared.io.uses_epoll()
     }
 
     pub fn certificate_expiries(&self) -> BTreeSet<Expiry> {
@@ -97,7 +101,7 @@ impl Inspector {
     }
 
     /// Each shard's CPU.
-    pub fn cpus(&self) -> &[usize] {
+    pub fn cpus(&self) -> &[Option<usize>] {
         &self.cpus
     }
 

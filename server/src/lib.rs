@@ -7,6 +7,7 @@ mod control_thread;
 mod controller_authenticator;
 mod http;
 mod inspector;
+mod io_backend;
 mod logging;
 mod pools;
 mod send_queue;
@@ -33,6 +34,7 @@ use penstock_storage::disk::RealDisk;
 use acceptor::Acceptor;
 use certificates::Certificates;
 use inspector::Inspector;
+use io_backend::IoChoice;
 pub use logging::LogWriter;
 use pools::Pools;
 use shared::{ControlEnvelope, Shared};
@@ -43,13 +45,13 @@ const ENVELOPES_PER_SHARD: usize = 4;
 const MAILBOX_CAPACITY: usize = 256;
 
 /// Runs a node on the calling thread until a signal to stop or a fatal error. Once clients can
-/// connect, `ready` is given each shard's CPU and the address of the HTTP listener. No other thread
+/// connect, `ready` is given each pinned shard's CPU and the address of the HTTP listener. No other thread
 /// may have been started yet.
 pub fn run(
-    config: NodeConfig,
+    mut config: NodeConfig,
     dirs: &DataDirs,
     seed: u64,
-    ready: impl FnOnce(&[usize], HttpAddresses),
+    ready: impl FnOnce(&[Option<usize>], HttpAddresses),
 ) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(seed);
     // A panic aborts in every build profile, because a node with a dead thread must not look alive.
@@ -65,10 +67,10 @@ pub fn run(
     // With SIGXFSZ blocked, a write past `ulimit -f` fails as it would on a full disk.
     SigSet::from(Signal::SIGXFSZ).thread_block().context("cannot block signals")?;
     logging::start_thread().context("cannot start a thread")?;
-    penstock_net::check_io_uring()?;
+    let io = IoChoice::new(config.io_backend)?;
     let placed = if config.is_broker { place_shards(&config)? } else { Vec::new() };
-    let cpus: Vec<_> = placed.iter().map(|it| it.cpu).collect();
-    let capacity = capacity(&config, cpus.len())?;
+    let cpus: Vec<_> = placed.iter().map(|it| it.map(|it| it.cpu)).collect();
+    let capacity = capacity(&mut config, cpus.len())?;
     let certificates = Certificates::load(&config)?;
     let (mut for_clients, mut for_controllers) = (Vec::new(), Vec::new());
     for (place, listener) in config.listeners.iter().enumerate() {
@@ -89,10 +91,10 @@ pub fn run(
 
     let pools = Pools::start(&config, &capacity).context("cannot start a thread")?;
     let mut node = Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity);
-    node.numa_nodes = placed.iter().filter_map(|it| it.numa_node).collect();
+    node.numa_nodes = placed.iter().flatten().filter_map(|it| it.numa_node).collect();
     // A memory policy that the operator has set stays in force.
     let memory_nodes: Vec<_> =
-        placed.iter().map(|it| it.numa_node.filter(|_| !numa::has_policy())).collect();
+        placed.iter().map(|it| (*it)?.numa_node.filter(|_| !numa::has_policy())).collect();
     let limits = shard_thread::limits(&node);
     let shared = Arc::new(Shared {
         status: Mutex::new((NodeStatus::new(&node.config), Instant::now())),
@@ -102,6 +104,7 @@ pub fn run(
         control: mailbox(cpus.len(), None)?,
         memory_nodes,
         connections: cpus.iter().map(|_| AtomicUsize::new(0)).collect(),
+        io,
         pools,
         certificates,
     });
@@ -126,13 +129,19 @@ pub fn run(
     control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_addresses))
 }
 
-fn place_shards(config: &NodeConfig) -> Result<Vec<ShardCpu>> {
-    penstock_host::shard_cpus(&ShardSettings {
+/// Each shard's CPU, or `None` for a shard that is not pinned.
+fn place_shards(config: &NodeConfig) -> Result<Vec<Option<ShardCpu>>> {
+    let settings = ShardSettings {
         count: config.num_shards,
         listed: config.shard_cpus.as_deref(),
         avoids_smt_siblings: !config.shards_use_smt_siblings,
         avoids_irq_cores: !config.shards_use_irq_cpus,
-    })
+    };
+    let is_pinned = penstock_host::pins_shards(&settings);
+    Ok(penstock_host::shard_cpus(&settings)?
+        .into_iter()
+        .map(|it| is_pinned.then_some(it))
+        .collect())
 }
 
 fn mailbox<T>(shards: usize, numa_node: Option<usize>) -> Result<Mailbox<T>> {
@@ -143,11 +152,18 @@ fn mailbox<T>(shards: usize, numa_node: Option<usize>) -> Result<Mailbox<T>> {
     Ok(mailbox)
 }
 
-fn capacity(config: &NodeConfig, shards: usize) -> Result<Capacity> {
+fn capacity(config: &mut NodeConfig, shards: usize) -> Result<Capacity> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read ulimit -n")?;
     let descriptors = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
     let (address_space, _) = getrlimit(Resource::RLIMIT_AS).context("cannot read ulimit -v")?;
     let memory = penstock_host::memory::usable_bytes().unwrap_or(u64::MAX);
+    let lowered = config.fit_to_memory(memory as usize, shards).join(", ");
+    if config.is_broker && !lowered.is_empty() {
+        tracing::info!(
+            "to fit {} MiB of memory, these defaults are lower: {lowered}",
+            memory >> 20
+        );
+    }
     let capacity = Capacity::new(config, shards, Resources { descriptors, address_space, memory });
     if address_space != nix::sys::resource::RLIM_INFINITY {
         penstock_net::spare_address_space();

@@ -3,7 +3,7 @@
 use std::io;
 
 use penstock_broker::{Capacity, Pool};
-use penstock_config::NodeConfig;
+use penstock_config::{IoBackend, NodeConfig};
 use penstock_net::ThreadPool;
 
 /// Each shard's share of a directory's writers. A write that syncs holds its thread until it is done.
@@ -32,9 +32,10 @@ pub(crate) struct DirPools {
     copy: ThreadPool,
     pub writeback: ThreadPool,
     pub allocation: ThreadPool,
-    /// The threads that append, on a node with several log directories. A shard that wrote to a hung
-    /// disk itself would stop. Its ring is no help, since the kernel queues a thread's buffered writes
-    /// by a 6-bit hash of the inode, whatever the device.
+    /// The threads that append for a shard that has no ring, and for every shard of a node with several
+    /// log directories. There, a shard that wrote to a hung disk itself would stop. Its ring is no help,
+    /// since the kernel queues a thread's buffered writes by a 6-bit hash of the inode, whatever the
+    /// device.
     pub writers: Option<ThreadPool>,
 }
 
@@ -65,7 +66,7 @@ impl Pools {
                 copy: pool("copy", if dirs > 1 { MAX_COPIES_PER_DEVICE } else { 0 })?,
                 writeback: pool("writeback", shards.div_ceil(4))?,
                 allocation: pool("allocation", shards.div_ceil(4))?,
-                writers: (dirs > 1)
+                writers: (dirs > 1 || config.io_backend != IoBackend::IoUring)
                     .then(|| {
                         pool("writer", (WRITERS_PER_SHARD * shards).min(MAX_THREADS_PER_DEVICE))
                     })

@@ -1,11 +1,12 @@
-//! A shard's thread: its sockets, its ring and its mailbox, behind [`ShardIo`]. Between two turns the
-//! thread waits once in the ring, which also submits the last turn's writes.
+//! A shard's thread: its sockets, its writes and its mailbox, behind [`ShardIo`]. Between two turns
+//! the thread waits once: in its ring, which also submits the last turn's writes, or in epoll.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result};
 use nix::time::ClockId;
 use penstock_broker::{
     Frame, Job, Message, MovedConnection, Network, Node, Pressure, Shard, ShardIo, Slot, ToControl,
@@ -13,7 +14,9 @@ use penstock_broker::{
 };
 use penstock_config::SendPath;
 use penstock_host::numa;
-use penstock_net::{Budget, Chunk, ConnectionOptions, Event, FileSender, Limits, Parking, Reactor};
+use penstock_net::{
+    Budget, Chunk, ConnectionOptions, Driver, Event, Executor, FileSender, Limits, Reactor,
+};
 use penstock_protocol::{ConnectionId, ReadInterest};
 use penstock_security::sasl::Dialect;
 use penstock_storage::disk::File;
@@ -22,6 +25,7 @@ use penstock_storage::log::{Records, Slice, Write};
 use penstock_storage::ring::RingWrites;
 
 use crate::acceptor::Acceptor;
+use crate::io_backend::or_epoll;
 use crate::send_queue::{RETRY, SendQueue, SendQueues};
 use crate::shared::{Accepted, ControlEnvelope, ShardEnvelope, Shared};
 
@@ -48,41 +52,59 @@ struct ShardThread {
     is_backed_up: bool,
 }
 
+/// Starts a shard's thread, which is pinned if there is a `cpu`.
 pub(super) fn spawn(
     shared: Arc<Shared>,
-    (index, cpu): (u16, usize),
+    (index, cpu): (u16, Option<usize>),
     limits: Limits,
     seed: u64,
     acceptor: Option<Acceptor>,
 ) -> io::Result<()> {
-    let for_failure = shared.clone();
-    let failed = move |reason| for_failure.control.post(ControlEnvelope::Fatal(reason));
-    let main = async move || {
-        numa::prefer(shared.memory_nodes[usize::from(index)]);
-        let (reactor, parking) = match reactor(&shared, index.into(), cpu, limits) {
-            Ok(made) => made,
-            Err(reason) => return shared.control.post(ControlEnvelope::Fatal(reason)),
-        };
-        let mut shard = Shard::new(shared.node.clone(), index, seed, shared.now(reactor.now()));
-        let mut thread = ShardThread {
-            index: index.into(),
-            inline: InlineWrites::new(reactor.now()),
-            reactor,
-            writes: RingWrites::default(),
-            ring_bytes: 0,
-            acceptor,
-            counted_connections: 0,
-            to_shards: SendQueues::new(shared.shards.len()),
-            to_control: SendQueue::default(),
-            is_backed_up: false,
-            shared,
-        };
-        loop {
-            let timeout = thread.turn(&mut shard);
-            parking.wait(&mut thread.reactor, timeout).await;
+    let main = move || {
+        if let Err(error) = run(shared.clone(), (index, cpu), limits, seed, acceptor) {
+            shared.control.post(ControlEnvelope::Fatal(format!("{error:#}")));
         }
     };
-    penstock_net::spawn_shard(format!("shard-{index}"), cpu, main, failed).map(drop)
+    std::thread::Builder::new().name(format!("shard-{index}")).spawn(main).map(drop)
+}
+
+/// Returns only if the shard cannot start.
+fn run(
+    shared: Arc<Shared>,
+    (index, cpu): (u16, Option<usize>),
+    limits: Limits,
+    seed: u64,
+    acceptor: Option<Acceptor>,
+) -> Result<()> {
+    penstock_host::wake_promptly();
+    cpu.map_or(Ok(()), |cpu| penstock_host::cpus::set_affinity(&[cpu]))?;
+    numa::prefer(shared.memory_nodes[usize::from(index)]);
+    let (executor, ring) =
+        shared.io.try_ring(|| Ok((Executor::new(cpu)?, Driver::ring(cpu)?)))?.unzip();
+    let reactor = reactor(&shared, index.into(), or_epoll(ring)?, limits)?;
+    let mut shard = Shard::new(shared.node.clone(), index, seed, shared.now(reactor.now()));
+    let mut thread = ShardThread {
+        index: index.into(),
+        inline: InlineWrites::new(reactor.now()),
+        reactor,
+        writes: RingWrites::default(),
+        ring_bytes: 0,
+        acceptor,
+        counted_connections: 0,
+        to_shards: SendQueues::new(shared.shards.len()),
+        to_control: SendQueue::default(),
+        is_backed_up: false,
+        shared,
+    };
+    match executor {
+        Some(executor) => executor
+            .run(&mut thread, |thread| &mut thread.reactor, |thread| thread.turn(&mut shard))
+            .context("cannot make an eventfd"),
+        None => loop {
+            let timeout = thread.turn(&mut shard);
+            thread.reactor.wait(timeout);
+        },
+    }
 }
 
 /// One shard's limits. Its clones share the node's budgets.
@@ -97,22 +119,17 @@ pub(super) fn limits(Node { capacity, config, .. }: &Node) -> Limits {
     }
 }
 
-fn reactor(
-    shared: &Shared,
-    index: usize,
-    cpu: usize,
-    limits: Limits,
-) -> Result<(Reactor<File>, Parking), String> {
+fn reactor(shared: &Shared, index: usize, driver: Driver, limits: Limits) -> Result<Reactor<File>> {
     let (node, doorbell) = (&shared.node, shared.shards[index].doorbell().clone());
-    let mut reactor = Reactor::new(doorbell, limits, Some(cpu)).map_err(|it| it.to_string())?;
+    let mut reactor = Reactor::new(doorbell, limits, driver).context("cannot watch an eventfd")?;
     reactor.send_files_by(match node.config.send_path {
         SendPath::Sendfile => FileSender::default(),
         SendPath::Copy => FileSender::copying(),
-        SendPath::Splice => FileSender::splicing()
-            .map_err(|error| format!("cannot make a pipe for fetch.send.path=splice: {error}"))?,
+        SendPath::Splice => {
+            FileSender::splicing().context("cannot make a pipe for fetch.send.path=splice")?
+        }
     });
-    let parking = Parking::new(&reactor).map_err(|it| format!("cannot make an eventfd: {it}"))?;
-    Ok((reactor, parking))
+    Ok(reactor)
 }
 
 impl ShardThread {
@@ -161,6 +178,7 @@ impl ShardThread {
                 (ShardEnvelope::Several(all), _) => {
                     all.into_iter().for_each(|it| shard.receive(it))
                 }
+                (ShardEnvelope::Syncing(slot), _) => shard.syncing(slot),
                 (ShardEnvelope::Written(done), _) => shard.written(done.0, done.1, done.2),
                 (ShardEnvelope::Inspect(inspect), _) => inspect(shard),
                 (ShardEnvelope::Connection(accepted), _) => {
@@ -225,7 +243,8 @@ impl ShardIo for ShardThread {
     }
 
     /// With one log directory, a small write is made at once while the device keeps up, and any other
-    /// goes to the ring. With several, every write goes to its directory's threads.
+    /// goes to the ring, or without a ring to the directory's threads. With several, every write goes
+    /// to its directory's threads.
     fn write(&mut self, slot: Slot, log_dir: usize, mut write: Write) -> Option<Written> {
         let pools = &self.shared.pools.dirs[log_dir];
         if let Some(writeback) = write.take_writeback() {
@@ -234,20 +253,24 @@ impl ShardIo for ShardThread {
         if let Some(allocation) = write.take_allocation() {
             pools.allocation.run(allocation);
         }
-        if let Some(writers) = &pools.writers {
-            let (shared, index) = (self.shared.clone(), self.index);
-            writers.run(move || {
-                numa::prefer(shared.memory_nodes[index]);
-                let outcome = write.run();
-                shared.shards[index].post(ShardEnvelope::Written(Box::new((slot, write, outcome))));
-            });
-            return None;
-        }
-        if let Some(done) = self.inline.try_write(&write) {
+        let is_only_dir = self.shared.pools.dirs.len() == 1;
+        if is_only_dir && let Some(done) = self.inline.try_write(&write) {
             return Some(Written { write, outcome: Ok(()), done_us: self.shared.micros(done) });
         }
-        self.ring_bytes += write.size() as u64;
-        self.writes.start(slot, write, submitter(&mut self.reactor));
+        if is_only_dir && self.reactor.has_ring() {
+            self.ring_bytes += write.size() as u64;
+            self.writes.start(slot, write, submitter(&mut self.reactor));
+            return None;
+        }
+        let (shared, index) = (self.shared.clone(), self.index);
+        pools.writers.as_ref().expect("only a lone directory on io_uring has no writers").run(
+            move || {
+                numa::prefer(shared.memory_nodes[index]);
+                let mailbox = &shared.shards[index];
+                let outcome = write.run_noting_sync(|| mailbox.post(ShardEnvelope::Syncing(slot)));
+                mailbox.post(ShardEnvelope::Written(Box::new((slot, write, outcome))));
+            },
+        );
         None
     }
 

@@ -17,6 +17,7 @@ use penstock_storage::disk::File;
 use penstock_storage::ring::Completed;
 
 use crate::certificates::Certificates;
+use crate::io_backend::IoChoice;
 use crate::pools::Pools;
 
 pub(crate) struct Shared {
@@ -28,6 +29,7 @@ pub(crate) struct Shared {
     pub connections: Vec<AtomicUsize>,
     /// The NUMA node that each shard and its jobs take their memory from.
     pub memory_nodes: Vec<Option<usize>>,
+    pub io: IoChoice,
     pub pools: Pools,
     pub certificates: Certificates,
     /// The node's status, and when the control thread last set it. No shard takes this lock.
@@ -39,6 +41,8 @@ pub(crate) enum ShardEnvelope {
     Several(Vec<Message>),
     Connection(Accepted),
     Moved(Box<(MovedConnection, Detached<File>)>),
+    /// A writer thread has begun the fdatasync of this replica's write.
+    Syncing(Slot),
     Written(Box<Completed<Slot>>),
     /// Monitoring runs this on the shard's thread, to copy what it wants to know.
     Inspect(Box<dyn FnOnce(&Shard) + Send>),

@@ -4,7 +4,7 @@
 //! much as copying a small batch into the page cache. But a direct `pwrite` may block on the
 //! journal or on writeback, and a shard must not block. So no write is inline while its own log
 //! syncs. While another log syncs, a much shorter wait counts as a stall. After a stall the shard's
-//! writes use the ring for long enough to bound the time lost.
+//! writes use the ring, or without one a writer thread, for long enough to bound the time lost.
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
@@ -48,8 +48,8 @@ impl InlineWrites {
         Self { ring_only_until: now, watching_until: now, joined: Vec::new() }
     }
 
-    /// Tries the write inline, and returns the time when it completed. On `None` the caller submits
-    /// the whole write to the ring, which reports any error.
+    /// Tries the write inline, and returns the time when it completed. On `None` the caller gives
+    /// the whole write to the ring or to a writer thread, which reports any error.
     pub fn try_write(&mut self, write: &Write) -> Option<Instant> {
         let size = write.size();
         if size > MAX_BYTES || write.sync || write.is_beside_sync {

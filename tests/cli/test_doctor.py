@@ -48,10 +48,10 @@ ON_ONE_CPU = each_irq("effective_affinity_list", 0)
 
 # Each row has a check, its severity, part of its finding or fix, and the files that trigger it.
 FAULTS = [
-    ("kernel", "critical", "5.4.0", {"proc/sys/kernel/osrelease": "5.4.0-150"}),
-    ("io-uring", "critical", "io_uring_disabled=0", {"proc/sys/kernel/io_uring_disabled": 2}),
+    ("kernel", "warning", "5.4.0", {"proc/sys/kernel/osrelease": "5.4.0-150"}),
+    ("io-uring", "advice", "io_uring_disabled=0", {"proc/sys/kernel/io_uring_disabled": 2}),
     ("open-files", "warning", "4096", limits(files=4096)),
-    ("locked-memory", "critical", "64.0 KiB", limits(locked=65536)),
+    ("locked-memory", "advice", "64.0 KiB", limits(locked=65536)),
     ("cpu-governor", "warning", "1 of 2", {f"{CPUFREQ}/policy1/scaling_governor": "powersave"}),
     ("cpu-quota", "advice", "2.50 cores on 8 CPUs", {f"{CGROUP}/cpu.max": "250000 100000"}),
     ("cpu-quota", "warning", f"max | sudo tee /{CGROUP}/cpu.max", {f"{CGROUP}/cpu.max": "5 10"}),
@@ -199,7 +199,11 @@ def test_this_host_is_examined_and_no_cluster_is_contacted(tmp_path):
 
     filtered = [sys.executable, SUPPORT / "without_io_uring.py", str(errno.EPERM), *line]
     [finding] = about(json.loads(subprocess.check_output(filtered)), "io-uring")
-    assert finding["severity"] == "critical" and "seccomp" in finding["fix"]
+    assert finding["severity"] == "advice" and "seccomp" in finding["fix"]
+    assert "a node uses epoll" in str(finding)
+    required = os.environ | {"KAFKA_IO_BACKEND": "io_uring"}
+    [finding] = about(json.loads(subprocess.check_output(filtered, env=required)), "io-uring")
+    assert finding["severity"] == "critical"
 
 
 def test_the_manual_lists_every_check(host, shared_cluster):

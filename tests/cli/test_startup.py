@@ -404,16 +404,21 @@ def test_a_directory_that_the_user_cannot_write_is_named(site):
     assert "penstock-data" in message and "Permission denied" in message and "log.dirs" in message
 
 
+ONLY_IO_URING = "--override", "io.backend=io_uring"
+
+
 @pytest.mark.parametrize("code", [errno.EPERM, errno.ENOSYS], ids=errno.errorcode.get)
-def test_io_uring_refused_by_seccomp_is_explained(site, code):
+def test_io_uring_that_is_required_and_refused_by_seccomp_is_explained(site, code):
     launcher = [sys.executable, SUPPORT / "without_io_uring.py", str(code)]
-    message = site.refusal(*site.without_file(), launcher=launcher)
+    message = site.refusal(*site.without_file(), *ONLY_IO_URING, launcher=launcher)
     assert "io_uring_setup" in message and "seccomp" in message
 
 
 def test_too_little_locked_memory_is_explained(site):
     site.drop_root()
-    message = site.refusal(*site.without_file(), launcher=["prlimit", "--memlock=4096"])
+    message = site.refusal(
+        *site.without_file(), *ONLY_IO_URING, launcher=["prlimit", "--memlock=4096"]
+    )
     assert "memlock" in message and "ulimit -l" in message
 
 

@@ -124,6 +124,7 @@ def test_flush_ms_syncs_a_log_that_has_gone_quiet(client, is_synced):
         eventually(lambda: is_synced(topic), "the log is synced", SOONER_THAN_LINUX_S)
 
 
+@pytest.mark.skipif(os.environ.get("KAFKA_IO_BACKEND") == "epoll", reason="epoll has no ring")
 def test_large_appends_go_through_the_ring_and_large_fetches_through_sendfile(start_node, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=io_uring_enter,sendfile,write,writev,pwrite64,pwritev,pwritev2"

@@ -13,9 +13,9 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 from paced_clients import RECORD_BYTES, PacedConsumer, PacedProducer
 
+from cgroups import memory_limit
 from cluster import Cluster, eventually
 from commands import Commands
-from memory_limit import memory_limit
 from page_cache import kept_mapped, never_evicts, resident_bytes
 from raw_client import MIB
 

@@ -32,8 +32,20 @@ pub struct ShardCpu {
 
 pub fn shard_cpus(settings: &ShardSettings) -> Result<Vec<ShardCpu>> {
     let allowed = cpus::affinity(0).context("cannot read this process's CPU affinity")?;
-    let quota = std::thread::available_parallelism().map_or(1, usize::from);
-    choose(&Root::host(), &allowed, quota, settings)
+    choose(&Root::host(), &allowed, quota(), settings)
+}
+
+/// Whether shards are pinned to their CPUs. A cgroup's quota below the allowed CPUs means that the
+/// CPUs are shared with other containers, each of which would choose the same ones.
+pub fn pins_shards(settings: &ShardSettings) -> bool {
+    let is_chosen =
+        settings.listed.is_some() || settings.avoids_smt_siblings || settings.avoids_irq_cores;
+    is_chosen || cpus::affinity(0).is_ok_and(|allowed| quota() >= allowed.len())
+}
+
+/// How many whole CPUs the affinity mask and the cgroup's quota allow, and at least one.
+fn quota() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The CPUs that a node with default settings would run its shards on.

@@ -1,11 +1,11 @@
-//! Listening sockets, watched through an epoll set that the ring in turn watches.
+//! Listening sockets, watched through an epoll set that the driver in turn watches.
 //!
 //! A ring holds on to what it watches until the kernel has torn it down, some time after the
 //! process has died. Epoll does not, so a killed node's port refuses and is free again at once.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
@@ -37,7 +37,7 @@ impl<F> Reactor<F> {
             Some(epoll) => epoll,
             none => {
                 let epoll = none.insert(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-                self.ring.watch(epoll.0.as_raw_fd(), libc::POLLIN, LISTENERS);
+                self.driver.watch(epoll.0.as_fd(), libc::POLLIN, LISTENERS)?;
                 epoll
             }
         };

@@ -1,6 +1,6 @@
-//! One thread's sockets, watched through its own ring.
+//! One thread's sockets, watched through its own ring or through epoll.
 //!
-//! The ring reports readiness, and the thread then calls `recv` and `sendfile` itself, so the
+//! The driver reports readiness, and the thread then calls `recv` and `sendfile` itself, so the
 //! kernel holds no buffer of an idle connection. A turn is: [`wait`](Reactor::wait), take events
 //! and frames, queue output, [`flush`](Reactor::flush).
 
@@ -15,32 +15,32 @@ mod tests;
 use std::collections::VecDeque;
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use io_uring::{cqueue, squeue};
+use io_uring::squeue;
 use penstock_protocol::{ConnectionId, ReadInterest};
 
 use crate::buffers::Pool;
 use crate::dial::{Dialled, Handshake};
+use crate::driver::{Completion, Driver};
 use crate::inbound::Inbound;
 use crate::outbound::{Flushed, Outbound};
 use crate::ring::Ring;
 use crate::tls::{PIECE_BYTES, Tls};
-use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox, RingRefused};
+use crate::{Chunk, CloseCause, Doorbell, FileSender, Mailbox};
 pub use limits::Limits;
 pub use moves::Detached;
 pub use options::{ConnectionOptions, PreAuthLimits};
 
-/// The top two bits of a ring entry's tag say what kind of entry it is.
+/// The top two bits of a tag say what kind of watch or entry it is.
 const KIND: u64 = 3 << 62;
 const FOREIGN: u64 = 0;
 const CONNECTION: u64 = 1 << 62;
 const LISTENERS: u64 = 2 << 62;
 const DOORBELL: u64 = 3 << 62;
-const UNWATCHED: u64 = DOORBELL | 1;
 
 const SOCKET_EVENTS: i16 = libc::POLLIN | libc::POLLOUT | libc::POLLRDHUP;
 /// How soon to look again at what waits for memory, or for room to accept.
@@ -85,8 +85,8 @@ struct Connection<F> {
 
 /// `F` is whatever keeps a file open while a range of it is queued.
 pub struct Reactor<F> {
-    ring: Ring,
-    reaped: Vec<cqueue::Entry>,
+    driver: Driver,
+    reaped: Vec<Completion>,
     doorbell: Arc<Doorbell>,
     limits: Limits,
     pool: Pool,
@@ -115,17 +115,11 @@ pub struct Reactor<F> {
 }
 
 impl<F> Reactor<F> {
-    /// Only the calling thread may use the reactor. `cpu` is the core that it is pinned to, if any.
-    pub fn new(
-        doorbell: Arc<Doorbell>,
-        limits: Limits,
-        cpu: Option<usize>,
-    ) -> Result<Self, RingRefused> {
-        let mut ring = Ring::new(cpu)?;
-        ring.watch(doorbell.descriptor(), libc::POLLIN, DOORBELL);
+    pub fn new(doorbell: Arc<Doorbell>, limits: Limits, mut driver: Driver) -> io::Result<Self> {
+        driver.watch(doorbell.descriptor(), libc::POLLIN, DOORBELL)?;
         let now = Instant::now();
         Ok(Self {
-            ring,
+            driver,
             reaped: Vec::new(),
             dialled: Arc::new(Mailbox::new(64, doorbell.clone())),
             doorbell,
@@ -150,8 +144,15 @@ impl<F> Reactor<F> {
         })
     }
 
-    pub(crate) fn ring(&self) -> &Ring {
-        &self.ring
+    pub fn has_ring(&self) -> bool {
+        matches!(self.driver, Driver::Ring(_))
+    }
+
+    pub(crate) fn ring(&mut self) -> &mut Ring {
+        match &mut self.driver {
+            Driver::Ring(ring) => ring,
+            Driver::Epoll(_) => panic!("only a reactor that has a ring is asked for it"),
+        }
     }
 
     /// Sends file ranges by `sender`, in place of `sendfile`.
@@ -164,14 +165,15 @@ impl<F> Reactor<F> {
         self.now
     }
 
-    /// Queues an entry for the next turn's one submission. `tag` is below 2^62.
+    /// Queues an entry for the next turn's one submission. `tag` is below 2^62, and the reactor must
+    /// have a ring.
     ///
     /// # Safety
     /// Whatever `entry` points to must stay valid until its [`Event::Completed`].
     pub unsafe fn submit(&mut self, entry: squeue::Entry, tag: u64) {
         assert_eq!(tag & KIND, FOREIGN);
         // SAFETY: the caller has promised the same.
-        unsafe { self.ring.push(entry.user_data(tag)) };
+        unsafe { self.ring().push(entry.user_data(tag)) };
     }
 
     /// Takes on an accepted socket, which may come from another thread's reactor.
@@ -202,10 +204,9 @@ impl<F> Reactor<F> {
         options: ConnectionOptions,
         is_outbound: bool,
     ) {
-        if let Err(error) = socket.set_nonblocking(true) {
+        if let Err(error) = socket.set_nonblocking(true).and_then(|()| self.watch(id, &socket)) {
             return self.events.push_back(Event::Closed(id, CloseCause::Io(error)));
         }
-        self.ring.watch(socket.as_raw_fd(), SOCKET_EVENTS, CONNECTION | id.0);
         if options.tls.is_some() {
             self.scratch.resize(PIECE_BYTES, 0);
         }
@@ -234,6 +235,10 @@ impl<F> Reactor<F> {
         }
     }
 
+    fn watch(&mut self, id: ConnectionId, socket: &TcpStream) -> io::Result<()> {
+        self.driver.watch(socket.as_fd(), SOCKET_EVENTS, CONNECTION | id.0)
+    }
+
     /// Output for a connection that has gone is dropped.
     pub fn send(&mut self, id: ConnectionId, chunk: Chunk<F>) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
@@ -260,9 +265,7 @@ impl<F> Reactor<F> {
     fn remove(&mut self, id: ConnectionId, cause: CloseCause) {
         let Some(connection) = self.connections.remove(&id) else { return };
         self.memory.forget(id, &connection);
-        self.ring.unwatch(CONNECTION | id.0, UNWATCHED);
-        // A queued watch of the socket must be submitted before the descriptor's number is reused.
-        self.ring.submit();
+        self.driver.unwatch(connection.socket.as_fd(), CONNECTION | id.0);
         if !connection.closing {
             self.events.push_back(Event::Closed(id, cause));
         }
@@ -340,9 +343,9 @@ impl<F> Reactor<F> {
     /// Returns true if anything completed.
     pub(crate) fn poll(&mut self, timeout: Duration) -> bool {
         let mut reaped = std::mem::take(&mut self.reaped);
-        self.ring.turn(timeout, &mut reaped);
+        self.driver.turn(timeout, &mut reaped);
         let any = !reaped.is_empty();
-        reaped.drain(..).for_each(|entry| self.completed(&entry));
+        reaped.drain(..).for_each(|entry| self.completed(entry));
         self.reaped = reaped;
         any
     }
@@ -367,17 +370,15 @@ impl<F> Reactor<F> {
         self.reads_left = self.reading.len();
     }
 
-    fn completed(&mut self, entry: &cqueue::Entry) {
-        let (tag, result) = (entry.user_data(), entry.result());
+    fn completed(&mut self, Completion { tag, result, is_last }: Completion) {
         let still_watched = match (tag & KIND, tag & !KIND) {
             (FOREIGN, _) => return self.events.push_back(Event::Completed { tag, result }),
             (CONNECTION, id) => self.became_ready(ConnectionId(id), result),
             (LISTENERS, _) => self.listeners.became_ready(),
-            _ => (tag == DOORBELL).then(|| (self.doorbell.descriptor(), libc::POLLIN)),
+            _ => (tag == DOORBELL).then(|| (self.doorbell.descriptor().as_raw_fd(), libc::POLLIN)),
         };
-        // The kernel ends a watch when the completion queue overflows.
-        if let Some((descriptor, events)) = still_watched.filter(|_| !cqueue::more(entry.flags())) {
-            self.ring.watch(descriptor, events, tag);
+        if let Some((descriptor, events)) = still_watched.filter(|_| is_last) {
+            self.ring().watch(descriptor, events, tag);
         }
     }
 

@@ -1,12 +1,12 @@
 //! Moves a connection to another thread's reactor, with its unread and unsent bytes.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 
 use bytes::Bytes;
 
-use super::{CONNECTION, Connection, ConnectionId, Reactor, SOCKET_EVENTS, UNWATCHED};
-use crate::Chunk;
+use super::{CONNECTION, Connection, ConnectionId, Reactor};
 use crate::tls::PIECE_BYTES;
+use crate::{Chunk, CloseCause};
 
 /// A connection between two reactors. Dropping it closes the socket.
 pub struct Detached<F>(Connection<F>);
@@ -16,9 +16,7 @@ impl<F> Reactor<F> {
     pub fn detach(&mut self, id: ConnectionId) -> Option<Detached<F>> {
         let connection = self.connections.remove(&id)?;
         self.memory.forget(id, &connection);
-        self.ring.unwatch(CONNECTION | id.0, UNWATCHED);
-        // The other thread may close the descriptor, and a queued watch must not get its successor.
-        self.ring.submit();
+        self.driver.unwatch(connection.socket.as_fd(), CONNECTION | id.0);
         Some(Detached(connection))
     }
 
@@ -30,7 +28,9 @@ impl<F> Reactor<F> {
             self.scratch.resize(PIECE_BYTES, 0);
         }
         // A new watch reports a socket that is ready already, so no event is lost on the way.
-        self.ring.watch(connection.socket.as_raw_fd(), SOCKET_EVENTS, CONNECTION | id.0);
+        if let Err(error) = self.watch(id, &connection.socket) {
+            connection.fault = Some(CloseCause::Io(error));
+        }
         (connection.in_reading, connection.in_flushing) = (false, false);
         self.memory.take_on(&connection);
         self.connections.insert(id, connection);

@@ -5,6 +5,37 @@ use bytes::Bytes;
 
 use super::*;
 
+type NewDriver = fn() -> Driver;
+
+/// Makes each function a test on a ring and a test on epoll.
+macro_rules! on_each_driver {
+    ($($name:ident,)*) => {$(
+        mod $name {
+            #[test]
+            fn on_a_ring() {
+                super::$name(|| crate::Driver::ring(None).unwrap());
+            }
+
+            #[test]
+            fn on_epoll() {
+                super::$name(|| crate::Driver::epoll().unwrap());
+            }
+        }
+    )*};
+}
+
+on_each_driver! {
+    frames_of_any_size_arrive_whole_however_the_bytes_are_split,
+    a_length_alone_reserves_no_memory,
+    frames_larger_than_the_budget_finish_one_at_a_time,
+    a_stalled_frame_gives_way_to_a_connection_that_needs_the_memory,
+    memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection,
+    a_range_leaves_from_its_copy_in_memory_and_what_a_full_socket_leaves_comes_from_the_file,
+    a_connection_takes_its_unread_and_unsent_bytes_to_another_reactor,
+    unread_responses_past_the_budget_cost_the_slowest_reader_its_connection,
+    a_full_mailbox_loses_nothing_and_every_letter_wakes_its_reader,
+}
+
 struct Rig {
     reactor: Reactor<std::fs::File>,
     listener: TcpListener,
@@ -13,9 +44,9 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(memory_bytes: usize) -> Self {
+    fn new(driver: NewDriver, memory_bytes: usize) -> Self {
         let limits = Limits { pinned_files: 8, ..Limits::alone(100 << 20, memory_bytes) };
-        let reactor = Reactor::new(Doorbell::new().unwrap(), limits, None).unwrap();
+        let reactor = Reactor::new(Doorbell::new().unwrap(), limits, driver()).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         Self { reactor, listener, frames: Vec::new(), closed: Vec::new() }
     }
@@ -51,13 +82,12 @@ fn framed(body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_be_bytes(), body].concat()
 }
 
-#[test]
-fn frames_of_any_size_arrive_whole_however_the_bytes_are_split() {
+fn frames_of_any_size_arrive_whole_however_the_bytes_are_split(driver: NewDriver) {
     let mut rng = fastrand::Rng::with_seed(1);
     let sizes = [0, 1, 100, 4092, 4093, 33_000, 131_068, 131_072, 1 << 20, 5 << 20];
     let bodies: Vec<_> = (0..200).map(|n| vec![n; sizes[rng.usize(..sizes.len())]]).collect();
     let stream: Vec<u8> = bodies.iter().flat_map(|body| framed(body)).collect();
-    let mut rig = Rig::new(usize::MAX / 2);
+    let mut rig = Rig::new(driver, usize::MAX / 2);
     let mut client = rig.client(1);
     std::thread::spawn(move || {
         let mut rest = &stream[..];
@@ -73,18 +103,16 @@ fn frames_of_any_size_arrive_whole_however_the_bytes_are_split() {
     assert_eq!(rig.reactor.pool.lent_bytes(), 0);
 }
 
-#[test]
-fn a_length_alone_reserves_no_memory() {
-    let mut rig = Rig::new(usize::MAX / 2);
+fn a_length_alone_reserves_no_memory(driver: NewDriver) {
+    let mut rig = Rig::new(driver, usize::MAX / 2);
     let mut client = rig.client(1);
     client.write_all(&[&(99u32 << 20).to_be_bytes()[..], b"a start"].concat()).unwrap();
     rig.run_until(|rig| rig.reactor.pool.lent_bytes() > 0);
     assert_eq!(rig.reactor.pool.lent_bytes(), crate::buffers::SMALLEST);
 }
 
-#[test]
-fn frames_larger_than_the_budget_finish_one_at_a_time() {
-    let mut rig = Rig::new(256 << 10);
+fn frames_larger_than_the_budget_finish_one_at_a_time(driver: NewDriver) {
+    let mut rig = Rig::new(driver, 256 << 10);
     let clients: Vec<_> = (0..4).map(|id| rig.client(id)).collect();
     for mut client in clients {
         std::thread::spawn(move || client.write_all(&framed(&vec![7; 3 << 20])));
@@ -95,9 +123,8 @@ fn frames_larger_than_the_budget_finish_one_at_a_time() {
     }
 }
 
-#[test]
-fn a_stalled_frame_gives_way_to_a_connection_that_needs_the_memory() {
-    let mut rig = Rig::new(64 << 10);
+fn a_stalled_frame_gives_way_to_a_connection_that_needs_the_memory(driver: NewDriver) {
+    let mut rig = Rig::new(driver, 64 << 10);
     let (mut staller, mut writer) = (rig.client(1), rig.client(2));
     staller.write_all(&framed(&vec![1; 1 << 20])[..20_000]).unwrap();
     rig.run_until(|rig| rig.reactor.pool.lent_bytes() > 20_000);
@@ -109,9 +136,8 @@ fn a_stalled_frame_gives_way_to_a_connection_that_needs_the_memory() {
     assert!(matches!(rig.closed[..], [(ConnectionId(1), CloseCause::Stalled)]));
 }
 
-#[test]
-fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection() {
-    let mut rig = Rig::new(1 << 30);
+fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection(driver: NewDriver) {
+    let mut rig = Rig::new(driver, 1 << 30);
     let mut client = rig.client(1);
     let contents: Vec<u8> = (0..9 << 20).map(|n: u32| (n % 251) as u8).collect();
     let mut file = tempfile::tempfile().unwrap();
@@ -132,10 +158,11 @@ fn memory_and_file_ranges_leave_in_order_and_a_short_file_closes_the_connection(
     assert!(matches!(rig.closed[..], [(_, CloseCause::Io(_))]));
 }
 
-#[test]
-fn a_range_leaves_from_its_copy_in_memory_and_what_a_full_socket_leaves_comes_from_the_file() {
+fn a_range_leaves_from_its_copy_in_memory_and_what_a_full_socket_leaves_comes_from_the_file(
+    driver: NewDriver,
+) {
     const SIZE: usize = 16 << 20;
-    let mut rig = Rig::new(1 << 30);
+    let mut rig = Rig::new(driver, 1 << 30);
     let mut client = rig.client(1);
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&vec![b'f'; SIZE]).unwrap();
@@ -159,9 +186,8 @@ fn a_range_leaves_from_its_copy_in_memory_and_what_a_full_socket_leaves_comes_fr
     assert_eq!(received, b"m|mf|");
 }
 
-#[test]
-fn a_connection_takes_its_unread_and_unsent_bytes_to_another_reactor() {
-    let (mut old, mut new) = (Rig::new(1 << 20), Rig::new(1 << 20));
+fn a_connection_takes_its_unread_and_unsent_bytes_to_another_reactor(driver: NewDriver) {
+    let (mut old, mut new) = (Rig::new(driver, 1 << 20), Rig::new(driver, 1 << 20));
     let (mut client, frame) = (old.client(1), framed(b"a whole request"));
     client.write_all(&frame[..9]).unwrap();
     old.run_until(|rig| rig.reactor.pool.lent_bytes() > 0);
@@ -177,9 +203,8 @@ fn a_connection_takes_its_unread_and_unsent_bytes_to_another_reactor() {
     assert_eq!(&response, b"response");
 }
 
-#[test]
-fn unread_responses_past_the_budget_cost_the_slowest_reader_its_connection() {
-    let mut rig = Rig::new(80 << 20);
+fn unread_responses_past_the_budget_cost_the_slowest_reader_its_connection(driver: NewDriver) {
+    let mut rig = Rig::new(driver, 80 << 20);
     let _clients = [rig.client(1), rig.client(2)];
     rig.reactor.send(ConnectionId(1), Chunk::Memory(vec![0; 64 << 20].into()));
     rig.run_until(|rig| !rig.reactor.connections[&ConnectionId(1)].writable);
@@ -188,9 +213,8 @@ fn unread_responses_past_the_budget_cost_the_slowest_reader_its_connection() {
     assert!(matches!(rig.closed[..], [(ConnectionId(1), CloseCause::Stalled)]));
 }
 
-#[test]
-fn a_full_mailbox_loses_nothing_and_every_letter_wakes_its_reader() {
-    let mut rig = Rig::new(1 << 20);
+fn a_full_mailbox_loses_nothing_and_every_letter_wakes_its_reader(driver: NewDriver) {
+    let mut rig = Rig::new(driver, 1 << 20);
     let mailbox = Arc::new(Mailbox::new(2, rig.reactor.doorbell.clone()));
     for sender in 0..3 {
         let mailbox = mailbox.clone();

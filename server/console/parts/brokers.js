@@ -74,7 +74,7 @@ export function shards(nodes) {
     it.is_responsive
       ? h("div.gauge", meter(it.load, it.load > 0.85 && "warn"), percent(it.load))
       : badge("bad", "Not answering");
-  const identity = (it) => [h("strong", it.index), h("span.tag.minor", `CPU ${it.cpu}`)];
+  const identity = (it) => [h("strong", it.index), h("span.tag.minor", it.cpu === null ? "any CPU" : `CPU ${it.cpu}`)];
   const columns = [
     { title: "Node", cell: (it) => it.id, by: (it) => it.id },
     { title: "Shard", cell: identity, by: (it) => it.index },

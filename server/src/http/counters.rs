@@ -26,7 +26,7 @@ pub(crate) struct Totals {
 
 #[derive(serde::Serialize)]
 pub(crate) struct ShardLoad {
-    pub cpu: usize,
+    pub cpu: Option<usize>,
     pub is_responsive: bool,
     pub cpu_seconds: f64,
     pub connections: usize,

@@ -70,9 +70,18 @@ impl Write {
 
     /// Performs the write on the calling thread, which blocks.
     pub fn run(&self) -> std::result::Result<(), WriteError> {
+        self.run_noting_sync(|| {})
+    }
+
+    /// Like [`run`](Self::run), and calls `syncing` between the write and its fdatasync, if it has one.
+    pub fn run_noting_sync(&self, syncing: impl FnOnce()) -> std::result::Result<(), WriteError> {
         let mut parts: Vec<_> = self.parts().map(IoSlice::new).collect();
         self.file.write_vectored_at(&mut parts, self.position).map_err(WriteError::Write)?;
-        if self.sync { self.file.sync().map_err(WriteError::Sync) } else { Ok(()) }
+        if self.sync {
+            syncing();
+            self.file.sync().map_err(WriteError::Sync)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,15 +1,18 @@
 //! Checks the kernel's version, io_uring and the clock source.
 
 use anyhow::{Context, Result, bail, ensure};
+use penstock_config::IoBackend;
 use penstock_net::{RingRefused, check_io_uring};
 
 use super::{Check, Host};
-use crate::report::Severity::{Critical, Warning};
+use crate::report::Severity::{self, Advice, Critical, Warning};
 use crate::report::{Change, CheckResults};
 
 const OLDEST: (u32, u32) = (5, 13);
 const UPGRADE: &str = "sudo apt-get dist-upgrade  # or as your distribution upgrades its kernel";
 const ENABLE: &str = "sudo sysctl -w kernel.io_uring_disabled=0";
+const ALLOW: &str =
+    "docker run --security-opt seccomp=packaging/docker/seccomp.json ...  # allows io_uring";
 const CLOCK: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
 const CLOCKS: &str = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
 /// The clock sources that a process can read without a system call, best first.
@@ -19,7 +22,7 @@ const SLOW_CLOCKS: [&str; 6] = ["hpet", "acpi_pm", "xen", "pit", "jiffies", "ref
 
 pub const VERSION: Check = Check {
     id: "kernel",
-    why: "Shards wait on io_uring's multishot polls, which came with Linux 5.13.",
+    why: "Shards wait on io_uring's multishot polls, which came with Linux 5.13. No older kernel is tested.",
     tunes: &[],
     run: version,
 };
@@ -29,7 +32,11 @@ fn version(host: &Host, results: &mut CheckResults) -> Result<()> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().ok());
     let version = numbers.next().flatten().zip(numbers.next().flatten());
     if version.with_context(|| format!("`{release}` is not a kernel's version"))? < OLDEST {
-        results.find(Critical, format!("Linux {release} is too old"), [UPGRADE]);
+        results.find(
+            without_ring(host).max(Warning),
+            format!("Linux {release} is too old"),
+            [UPGRADE],
+        );
     } else {
         results.pass(format!("Linux {release}"));
     }
@@ -39,38 +46,52 @@ fn version(host: &Host, results: &mut CheckResults) -> Result<()> {
 /// Disabling io_uring is a security decision, so `tune` does not undo it.
 pub const IO_URING: Check = Check {
     id: "io-uring",
-    why: "Each shard does its I/O through a ring, and a node that gets none does not start.",
+    why: "A node that gets no ring uses epoll, which may cost more CPU. With io.backend=io_uring it does \
+          not start.",
     tunes: &[],
     run: io_uring,
 };
 
+/// How much it matters that a node can have no ring.
+pub(super) fn without_ring(host: &Host) -> Severity {
+    if host.config.io_backend == IoBackend::IoUring { Critical } else { Advice }
+}
+
 fn io_uring(host: &Host, results: &mut CheckResults) -> Result<()> {
-    let disabled = |level: &str| format!("kernel.io_uring_disabled is {level}");
-    if !host.root.is_host() {
-        match host.root.read("/proc/sys/kernel/io_uring_disabled")?.as_str() {
-            "0" => results.pass(disabled("0")),
-            "2" => results.find(Critical, disabled("2"), [ENABLE]),
-            level => bail!("{}, and no ring can be tried under --root", disabled(level)),
-        }
+    if host.config.io_backend == IoBackend::Epoll {
+        results.pass("io.backend is epoll, which needs no ring");
         return Ok(());
     }
-    match check_io_uring() {
-        Ok(()) => results.pass("a ring was set up"),
-        Err(RingRefused::Disabled(level)) => results.find(Critical, disabled(&level), [ENABLE]),
-        Err(RingRefused::Filtered(cause)) => results.find(
-            Critical,
-            format!("a ring is refused, most likely by a seccomp filter: {cause}"),
-            ["docker run --security-opt seccomp=unconfined ...  # or allow the io_uring_* calls"],
-        ),
-        Err(RingRefused::Memlock(kib)) => results.find(
-            Critical,
+    let disabled = |level: &str| format!("kernel.io_uring_disabled is {level}");
+    let outcome = match host.root.is_host() {
+        true => check_io_uring().map(|()| "a ring was set up".into()),
+        false => match host.root.read("/proc/sys/kernel/io_uring_disabled")?.as_str() {
+            "0" => Ok(disabled("0")),
+            "2" => Err(RingRefused::Disabled("2".into())),
+            level => bail!("{}, and no ring can be tried under --root", disabled(level)),
+        },
+    };
+    let (cause, fix) = match outcome {
+        Ok(found) => {
+            results.pass(found);
+            return Ok(());
+        }
+        Err(RingRefused::Disabled(level)) => (disabled(&level), ENABLE),
+        Err(RingRefused::Filtered(cause)) => {
+            (format!("a ring is refused, most likely by a seccomp filter: {cause}"), ALLOW)
+        }
+        Err(RingRefused::Memlock(kib)) => (
             format!("a ring does not fit in {kib} KiB of locked memory"),
-            [super::limits::RAISE_LOCKED_MEMORY],
+            super::limits::RAISE_LOCKED_MEMORY,
         ),
         Err(RingRefused::Unsupported(cause)) => {
-            results.find(Critical, format!("io_uring is missing or too old: {cause}"), [UPGRADE]);
+            (format!("io_uring is missing or too old: {cause}"), UPGRADE)
         }
-    }
+        Err(other @ RingRefused::Exhausted(_)) => bail!(other),
+    };
+    let severity = without_ring(host);
+    let effect = if severity == Critical { "a node does not start" } else { "a node uses epoll" };
+    results.find(severity, format!("{effect}, since {cause}"), [fix]);
     Ok(())
 }
 

@@ -3,10 +3,11 @@
 
 use anyhow::{Context, Result};
 use penstock_client::units::show_size;
+use penstock_config::IoBackend;
 
 use super::{Check, Host};
 use crate::report::CheckResults;
-use crate::report::Severity::{Critical, Warning};
+use crate::report::Severity::Warning;
 
 const ENOUGH_FILES: u64 = 100_000;
 const LEAST_LOCKED_BYTES: u64 = 512 << 10;
@@ -47,7 +48,7 @@ fn open_files(host: &Host, results: &mut CheckResults) -> Result<()> {
 
 pub const LOCKED_MEMORY: Check = Check {
     id: "locked-memory",
-    why: "Rings count as locked memory, and a node does not start with less than 512 KiB of it.",
+    why: "Rings count as locked memory, and a node gets none with less than 512 KiB of it.",
     tunes: &[],
     run: locked_memory,
 };
@@ -58,8 +59,9 @@ fn locked_memory(host: &Host, results: &mut CheckResults) -> Result<()> {
         Some(limit @ LEAST_LOCKED_BYTES..) => {
             results.pass(format!("the hard limit is {}", show_size(limit)));
         }
+        Some(_) if host.config.io_backend == IoBackend::Epoll => results.pass("epoll needs none"),
         Some(limit) => results.find(
-            Critical,
+            super::kernel::without_ring(host),
             format!("the hard limit on locked memory is {}", show_size(limit)),
             [RAISE_LOCKED_MEMORY],
         ),

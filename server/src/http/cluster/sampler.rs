@@ -52,7 +52,7 @@ pub(crate) struct NodeFacts {
 
 #[derive(Serialize, Deserialize)]
 struct ShardFacts {
-    cpu: usize,
+    cpu: Option<usize>,
     is_responsive: bool,
     /// The shard's recent share of a core.
     load: Option<f64>,

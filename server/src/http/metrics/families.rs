@@ -25,6 +25,9 @@ fn node(scrape: &Scrape, out: &mut Exposition) {
     out.family("penstock_info", &["version", "node_id", "cluster_id"], "Always 1.")
         .sample(&[env!("CARGO_PKG_VERSION"), &scrape.node_id.to_string(), &scrape.cluster_id], 1);
     out.single("penstock_ready", "1 while /ready answers 200.", Some(u8::from(scrape.is_ready)));
+    out.family("penstock_io_backend", &["backend"],
+        "Always 1. The backend is `epoll` if any thread has no ring, and otherwise `io_uring`. `penstock doctor` tells how to allow rings.")
+        .sample(&[if scrape.uses_epoll { "epoll" } else { "io_uring" }], 1);
     out.family("penstock_certificate_expiry_timestamp_seconds", &["store", "location", "subject", "serial"],
         "When a certificate in use expires, in seconds since 1970: each of a key store's chain and of a trust store.");
     for it in &scrape.certificates {
