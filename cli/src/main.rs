@@ -20,6 +20,7 @@ mod output;
 mod produce;
 mod profile;
 mod quota;
+mod ready;
 mod reassignments;
 mod record_json;
 mod remote;
@@ -44,6 +45,8 @@ use penstock_server::LogWriter;
 enum Command {
     /// Run a node, or a local cluster
     Start(start::Args),
+    /// Exit with status 1 unless a node is serving and in sync
+    Ready(ready::Args),
     /// Create, list, describe, alter, trim and delete topics
     Topic(topic::Args),
     /// Write each line of standard input to a topic
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
     log.with_writer(|| LogWriter).with_target(false).init();
     let outcome = match command {
         Command::Start(args) => start::run(args),
+        Command::Ready(args) => ready::run(args),
         Command::Topic(args) => topic::run(args),
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),

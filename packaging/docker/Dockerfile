@@ -1,18 +1,16 @@
 # From the repository's root: docker build -f packaging/docker/Dockerfile -t penstock .
-FROM rust:1.95-bookworm AS build
+FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --release && strip target/release/penstock
+RUN cargo build --locked --release && packaging/docker/collect-files target/release/penstock /image
 
-FROM debian:bookworm-slim
-RUN useradd --system --uid 900 --user-group penstock && install -d -o penstock -g penstock /var/lib/penstock
-COPY --from=build /source/target/release/penstock /usr/bin/penstock
-USER penstock
-ENV KAFKA_LOG_DIRS=/var/lib/penstock \
-    KAFKA_LISTENERS=PLAINTEXT://:9092 \
-    KAFKA_ADVERTISED_LISTENERS=PLAINTEXT://localhost:9092 \
-    KAFKA_HTTP_LISTENER=:9644
+# The user and /var/lib/kafka/data are those of Apache's image, so that its volumes and secrets fit.
+FROM scratch
+COPY --from=build /image/system/ /
+COPY --from=build --chown=1000:0 /image/volumes/ /var/lib/
+USER 1000:1000
+ENV PATH=/usr/bin KAFKA_HTTP_LISTENER=:9644
 VOLUME /var/lib/penstock
 EXPOSE 9092 9644
-ENTRYPOINT ["penstock"]
-CMD ["start"]
+HEALTHCHECK --interval=5s --timeout=10s --start-period=60s CMD ["penstock", "ready"]
+CMD ["/etc/kafka/docker/run"]

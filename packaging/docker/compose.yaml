@@ -5,11 +5,10 @@ name: penstock
 x-node: &node
   image: penstock
   pull_policy: never
-  # Docker's own profile forbids io_uring.
+  read_only: true
+  # Docker's own profile forbids io_uring, under which a node would use epoll.
   security_opt:
     - seccomp=./seccomp.json
-  ulimits:
-    memlock: -1
   stop_grace_period: 60s
 
 x-settings: &settings

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import yaml
 
@@ -83,7 +84,10 @@ def environment(service, root, ports):
         return f"localhost:{ports[(address[1] or '').partition('node-')[2] or own, port]}"
 
     moved = {k: re.sub(r"(node-\d|localhost)?:(9\d+)", move, v) for k, v in settings.items()}
-    return moved | {"KAFKA_LOG_DIRS": str(root / own), "PATH": os.environ["PATH"]}
+    return moved | {
+        "KAFKA_LOG_DIRS": str(root / own),
+        "PATH": f"{Path(PENSTOCK).parent}:{os.environ['PATH']}",
+    }
 
 
 def test_the_compose_files_nodes_form_a_cluster_under_its_seccomp_profile(tmp_path):
@@ -95,12 +99,13 @@ def test_the_compose_files_nodes_form_a_cluster_under_its_seccomp_profile(tmp_pa
         for name, service in services.items():
             assert service["security_opt"] == ["seccomp=./seccomp.json"]
             command, settings = (
-                [*CONFINED, PENSTOCK, "start"],
+                [*CONFINED, DOCKER / "run"],
                 environment(service, tmp_path, ports),
             )
             nodes[name] = stack.enter_context(running(command, tmp_path / name, env=settings))
         for name, node in nodes.items():
             await_ready(node, tmp_path / name)
+            assert "epoll" not in (tmp_path / name).read_text()
         bootstrap = ("-b", f"localhost:{ports['1', '9092']}")
         creation = ("topic", "create", "greetings", *bootstrap)
         eventually(lambda: penstock(*creation).returncode == 0, "all three have registered")

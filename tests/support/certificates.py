@@ -71,8 +71,9 @@ class Authority:
             .sign(self.key, hashes.SHA256())
         )
 
-    def issue(self, subject, address="127.0.0.1", expired=False):
+    def issue(self, subject, address="127.0.0.1", host=None, expired=False):
         key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
+        hosts = [x509.DNSName(host)] if host else []
+        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address)), *hosts])
         name = x509.Name.from_rfc4514_string(subject)
         return Identity(key, self._sign(name, key, names, expired), self.root)
