@@ -80,9 +80,11 @@ impl BrokerRole {
         (self.sent, self.repeat_at) = (None, None);
     }
 
-    /// Returns the registration or heartbeat that is due, if any.
-    pub fn tick(&mut self, image: &Image, time: Time) -> Option<ToController> {
-        if !self.may_register {
+    /// Returns the registration or heartbeat that is due, if any. `is_admitted` is false for a
+    /// controller that the quorum may still reject.
+    pub fn tick(&mut self, image: &Image, is_admitted: bool, time: Time) -> Option<ToController> {
+        if !self.may_register || !(is_admitted || self.epoch.is_some()) {
+            self.reroute();
             return None;
         }
         let registered = image.brokers.get(&self.description.id);

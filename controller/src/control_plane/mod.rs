@@ -231,8 +231,8 @@ impl ControlPlane {
         self.requests.deliver(self.image.index, time.steady_ms, &mut self.outputs);
         if let Some(Route { peer, .. }) = self.route {
             let is_admitted = self.is_admitted();
-            let broker = self.broker.as_mut().filter(|it| is_admitted || it.epoch.is_some());
-            if let Some(message) = broker.and_then(|it| it.tick(&self.image, time)) {
+            let broker = self.broker.as_mut();
+            if let Some(message) = broker.and_then(|it| it.tick(&self.image, is_admitted, time)) {
                 self.links.tell_controller(peer, message);
             }
             self.has_work |= self.requests.send(&mut self.links, peer);
@@ -264,8 +264,12 @@ impl ControlPlane {
         let Some(member) = &mut self.member else { return Ok(()) };
         member.tick(&mut self.links, self.route.map(|route| route.peer), now)?;
         if let Some(quorum) = &mut member.quorum {
-            let term = quorum.leading_term();
-            if term != self.active.as_ref().map(|active| active.term) {
+            // A controller must start from all that is proposed. After a failed transfer of the role,
+            // that includes the entries of this term's earlier controller.
+            let is_current = quorum.image().index == quorum.last_index();
+            let own_term = self.active.as_ref().map(|active| active.term);
+            let term = quorum.leading_term().filter(|term| is_current || own_term == Some(*term));
+            if term != own_term {
                 let activate = |term| {
                     Active::new(term, &self.bootstrap, (quorum, &self.links), self.rng.fork(), now)
                 };

@@ -112,13 +112,15 @@ fn check_partitions(older: &Image, image: &Image) {
         let run =
             |image: &Image, leader: Option<_>| leader.map(|it| (it, image.brokers[&it].epoch));
         let same = run(older, before.leader) == run(image, partition.leader);
-        assert!(partition.leader_epoch.0 >= before.leader_epoch.0 + i32::from(!same));
+        let least = before.leader_epoch.0 + i32::from(!same);
+        assert!(partition.leader_epoch.0 >= least, "{before:?}, then {partition:?}");
     }
 }
 
 #[test]
 fn through_any_faults_images_agree_nothing_answered_is_lost_and_the_cluster_converges() {
-    for seed in seeds(100) {
+    // In seed 1155, a controller with a slow disk fails to hand over its role, and resumes it.
+    for seed in seeds(100).chain([1155]) {
         println!("seed {seed}");
         let mut world = storm(seed);
         calm(&mut world);
