@@ -11,6 +11,8 @@ use penstock_config::NodeConfig;
 use penstock_coordinator::Memory;
 use penstock_core::metadata::{Image, cordon};
 use penstock_core::{ErrorCode, Millis, NodeId, PartitionId};
+use penstock_security::audit::{AuditLog, Event};
+use penstock_security::oauth::TokenValidator;
 use penstock_storage::disk::SharedDisk;
 
 use crate::capacity::Capacity;
@@ -53,6 +55,9 @@ pub struct Node {
     pub numa_nodes: Vec<usize>,
     pub coordinator_memory: Memory,
     pub reporter: OnceLock<Box<dyn Reporter>>,
+    pub audit_log: Option<Arc<AuditLog>>,
+    /// By index into `listeners`, for those that take OAuth tokens.
+    pub token_validators: BTreeMap<usize, Arc<TokenValidator>>,
     pub(crate) leader_throttle: Throttle,
     pub(crate) follower_throttle: Throttle,
     pub(crate) pacer: Pacer,
@@ -88,6 +93,8 @@ impl Node {
             numa_nodes: Vec::new(),
             coordinator_memory: Memory::default(),
             reporter: OnceLock::new(),
+            audit_log: None,
+            token_validators: BTreeMap::new(),
             overdue_shards: config.log_dirs.iter().map(|_| AtomicUsize::new(0)).collect(),
             loads: ShardLoads::new(capacity.shards),
             compactions: Semaphore::new(capacity.compactions),
@@ -105,6 +112,13 @@ impl Node {
             follower_throttle,
             quotas,
             last_connection,
+        }
+    }
+
+    /// Records an event, if the node keeps an audit log.
+    pub fn audit(&self, event: impl FnOnce() -> Event) {
+        if let Some(log) = &self.audit_log {
+            log.record(event());
         }
     }
 

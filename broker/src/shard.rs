@@ -159,6 +159,7 @@ impl Shard {
         self.ctx.pressure = io.flush();
         self.ctx.now_us = io.clock_us();
         io.drained().iter().for_each(|id| self.connections.sent(*id, &mut self.ctx));
+        self.ctx.request_time.end_turn(self.ctx.now_us - started_us, now.steady_ms);
         if let took @ STALL_US.. = self.ctx.now_us - started_us {
             self.ctx.counts.events.stalls += 1;
             self.ctx.counts.events.stalled_us += took;
@@ -229,6 +230,7 @@ impl Shard {
 
     fn handle_frame(&mut self, Frame { connection, body, read_us }: Frame) {
         let ctx = &mut self.ctx;
+        ctx.request_time.count(body.len());
         match ctx.out.outbound.get(&connection).copied() {
             None => {
                 if let Some(connection) = self.connections.wake(connection) {

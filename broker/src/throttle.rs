@@ -9,7 +9,9 @@ use penstock_core::Millis;
 use penstock_core::access::{Entity, QuotaType};
 
 /// How much unused rate a bucket can save up.
-const BURST_MS: Millis = 1000;
+pub const BURST_MS: Millis = 1000;
+/// The same for mutations. It is Kafka's default of 11 windows of a second.
+pub const MUTATION_BURST_MS: Millis = 11_000;
 
 /// Holds the time, in nanoseconds, until which the bytes sent so far are paid for.
 #[derive(Debug, Default)]
@@ -23,7 +25,7 @@ impl Throttle {
 
     /// True if the bucket is full, so that dropping it forgives no debt.
     pub fn is_full(&self, now_ms: Millis) -> bool {
-        self.closed_until(now_ms.saturating_sub(BURST_MS)).is_none()
+        self.closed_until(now_ms.saturating_sub(MUTATION_BURST_MS)).is_none()
     }
 
     /// Forgets what is owed, so that a new rate takes effect at once.
@@ -32,9 +34,19 @@ impl Throttle {
     }
 
     pub fn spend(&self, bytes: usize, bytes_per_second: u64, now_ms: Millis) {
-        let cost = bytes as u64 * 1_000_000_000 / bytes_per_second.max(1);
-        let earliest = now_ms.saturating_sub(BURST_MS) * 1_000_000;
-        let pay = |until: u64| Some(until.max(earliest).saturating_add(cost));
+        let cost_ns = bytes as u64 * 1_000_000_000 / bytes_per_second.max(1);
+        self.spend_time(cost_ns, BURST_MS, now_ms);
+    }
+
+    /// Takes back a cost that bought nothing.
+    pub fn refund(&self, cost_ns: u64) {
+        self.0.update(Relaxed, Relaxed, |until| until.saturating_sub(cost_ns));
+    }
+
+    /// Spends what the rate takes `cost_ns` to pay for.
+    pub fn spend_time(&self, cost_ns: u64, burst_ms: Millis, now_ms: Millis) {
+        let earliest = now_ms.saturating_sub(burst_ms) * 1_000_000;
+        let pay = |until: u64| Some(until.max(earliest).saturating_add(cost_ns));
         self.0.fetch_update(Relaxed, Relaxed, pay).expect("the closure always gives a value");
     }
 }

@@ -1,4 +1,4 @@
-//! Reads and changes the quotas that Penstock enforces. Other quotas are ignored.
+//! Reads and changes quotas by their type.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,11 @@ use penstock_core::access::{Entity, QuotaType};
 
 use crate::{Client, QuotaValues, Result};
 
-/// The quotas of one entity.
+/// The quotas of one entity, as [`QuotaType::stored`] gives them.
 pub type Limits = BTreeMap<QuotaType, u64>;
 
 fn limits(values: &QuotaValues) -> Limits {
-    let limit = |rate: QuotaType| Some((rate, *values.get(rate.name())? as u64));
+    let limit = |rate: QuotaType| Some((rate, rate.stored(*values.get(rate.name())?)));
     QuotaType::ALL.into_iter().filter_map(limit).collect()
 }
 
@@ -26,7 +26,8 @@ impl Client {
         entity: &Entity,
         changes: &[(QuotaType, Option<u64>)],
     ) -> Result<()> {
-        let named = changes.iter().map(|(rate, it)| (rate.name().into(), it.map(|it| it as f64)));
+        let named =
+            changes.iter().map(|(rate, it)| (rate.name().into(), it.map(|it| rate.value(it))));
         self.alter_quota_values(entity, &Vec::from_iter(named), false)?;
         self.await_quotas(|all| {
             let seen = all.get(entity).map(limits).unwrap_or_default();

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use penstock_core::protocol::CORDONED_LOG_DIRS;
 use penstock_core::{ApiError, ErrorCode};
 
-use super::channel::DYNAMIC_LOCATIONS;
 use super::setting::{Effect, Setting, UpdateMode, ValueType, items, suggestion};
 use super::syntax::{ADDRESS_LIMITS, has_host_names};
+use super::tls::DYNAMIC_LOCATIONS;
 use super::{Overrides, broker_table, ignored_table, topic_table};
 
 /// The longest value that older versions of DescribeConfigs can carry.
@@ -192,4 +192,10 @@ pub fn overrides_without_effect(resource: Resource, overrides: &Overrides) -> Ve
     let ignored = settings
         .filter(|setting| matches!(setting.effect, Effect::Unimplemented | Effect::Inapplicable));
     ignored.map(|setting| setting.name).collect()
+}
+
+/// Whether a key is a known setting of topics or brokers whose value is no secret.
+pub fn is_public_setting(key: &str) -> bool {
+    topic_table::SETTINGS.iter().any(|setting| setting.name == key)
+        || (broker_table::find(key).is_some() && !broker_table::is_secret(key))
 }

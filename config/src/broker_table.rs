@@ -31,6 +31,7 @@ pub(super) static TABLES: &[&[Setting]] = &[
     SETTINGS,
     security_table::BY_LISTENER,
     security_table::SETTINGS,
+    super::oauth::SETTINGS,
     groups::SETTINGS,
     transactions::SETTINGS,
     ignored_table::SETTINGS,

@@ -11,6 +11,7 @@ use super::Secret;
 
 const PLAIN: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
 const SCRAM: &str = "org.apache.kafka.common.security.scram.ScramLoginModule";
+const OAUTH: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule";
 const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
 pub(super) type Options = BTreeMap<String, Secret>;
@@ -31,7 +32,11 @@ enum Token {
 type Tokens = Peekable<std::vec::IntoIter<Token>>;
 
 pub(super) fn module_for(mechanism: Mechanism) -> &'static str {
-    if mechanism == Mechanism::Plain { PLAIN } else { SCRAM }
+    match mechanism {
+        Mechanism::Plain => PLAIN,
+        Mechanism::Scram(_) => SCRAM,
+        Mechanism::OAuthBearer => OAUTH,
+    }
 }
 
 /// The options of a setting's single JAAS entry, or none if the setting is empty. The error is a
@@ -47,10 +52,10 @@ pub(super) fn options(setting: &str) -> Result<Options, String> {
     };
     match read() {
         _ if setting.trim().is_empty() => Ok(Options::new()),
-        Ok(entry) if [PLAIN, SCRAM].contains(&&*entry.module) => Ok(entry.options),
-        Ok(_) => {
-            Err(format!("names a login module that Penstock lacks: it has {PLAIN} and {SCRAM}"))
-        }
+        Ok(entry) if [PLAIN, SCRAM, OAUTH].contains(&&*entry.module) => Ok(entry.options),
+        Ok(_) => Err(format!(
+            "names a login module that Penstock lacks: it has {PLAIN}, {SCRAM} and {OAUTH}"
+        )),
         Err(why) => Err(format!("is not valid JAAS: {why}")),
     }
 }

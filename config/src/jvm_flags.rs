@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use penstock_core::access::{Mechanism, Scram};
+use penstock_core::access::Mechanism;
 
 use super::properties::decode;
 use super::providers::Providers;
@@ -48,7 +48,7 @@ pub(super) fn add_jaas_file(
     for listener in listeners.iter().map(|name| name.to_lowercase()) {
         let own = sections.get(&format!("{listener}.KafkaServer"));
         let entries = own.or(sections.get("KafkaServer")).map_or(&[][..], Vec::as_slice);
-        for mechanism in Scram::ALL.map(Mechanism::Scram).into_iter().chain([Mechanism::Plain]) {
+        for mechanism in Mechanism::ALL {
             let module = jaas::module_for(mechanism);
             let Some(entry) = entries.iter().find(|it| it.module == module) else { continue };
             if no_providers.resolve(&entry.to_setting(), true).is_err() {

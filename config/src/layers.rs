@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::channel::DYNAMIC_LOCATIONS;
 use super::setting::{Setting, UpdateMode, ValueType, Values};
 use super::syntax::address_limits;
+use super::tls::DYNAMIC_LOCATIONS;
 use super::{Overrides, TopicConfig, broker_table, topic_table};
 
 /// The layers of one broker's configuration, which supply the defaults of topics.

@@ -20,6 +20,7 @@ mod listeners;
 mod load;
 mod memory;
 mod node;
+mod oauth;
 mod properties;
 mod providers;
 #[cfg(test)]
@@ -32,6 +33,7 @@ mod sources;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod topic;
 mod topic_table;
 mod transactions;
@@ -40,10 +42,10 @@ use penstock_core::Endpoint;
 use penstock_core::metadata::Overrides;
 
 pub use alter::{
-    AlterOp, Resource, alter_overrides, overrides_without_effect, validate_broker_overrides,
-    validate_topic_overrides,
+    AlterOp, Resource, alter_overrides, is_public_setting, overrides_without_effect,
+    validate_broker_overrides, validate_topic_overrides,
 };
-pub use channel::{ClientAuth, Outgoing, SaslCredentials, Store, Tls};
+pub use channel::{Outgoing, SaslCredentials};
 pub use cluster_wide::{
     CLUSTER_WIDE, ClusterConfig, REPLICATION_FACTORS, UNCLEAN_ELECTION, default_replication_factor,
     merge_cluster_wide,
@@ -54,12 +56,14 @@ pub use layers::{Described, DynamicConfig, Layers, Source, Synonym};
 pub use listeners::Listener;
 pub use load::{Loaded, SettingsError, load};
 pub use node::{DEFAULT_HTTP_LISTENER, IoBackend, MAX_CONTROLLERS, NodeConfig, SendPath};
+pub use oauth::{TokenEndpoint, TokenValidation, Url};
 pub use properties::{Property, PropertyError, parse_properties, read_whole};
 pub use providers::resolve_for_client;
 pub use secret::Secret;
-pub use security::{Incoming, Sasl, SecurityConfig};
+pub use security::{AuditConfig, Incoming, Sasl, SecurityConfig};
 pub use setting::{ValueType, items};
 pub use sources::{Inputs, Notice, shown_key};
 pub use syntax::parse_voters;
+pub use tls::{ClientAuth, Store, Tls};
 pub use topic::{ThrottledReplicas, TopicConfig};
 pub use transactions::TransactionConfig;

@@ -129,8 +129,7 @@ fn validate_each(raw: &RawSettings, notices: &mut Vec<Notice>) -> Result<Overrid
         let per_listener = without_listener_prefix(key);
         let name = per_listener.unwrap_or(key);
         let setting = broker_table::ALL.get(name);
-        let is_in_place =
-            per_listener.is_none() || security_table::BY_LISTENER.iter().any(|it| it.name == name);
+        let is_in_place = per_listener.is_none() || security_table::is_by_listener(name);
         if let Some(Err(problem)) = setting.map(|setting| setting.check(value)) {
             errors.push(entry.problem(&problem));
             continue;

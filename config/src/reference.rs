@@ -52,6 +52,7 @@ fn reference() -> String {
     table("Node settings", "Dynamic", broker_table::SETTINGS, dynamic)
         + &table("Security settings", "Dynamic", security_table::SETTINGS, dynamic)
         + &table("Per-listener security settings", "Dynamic", security_table::BY_LISTENER, dynamic)
+        + &table("OAuth settings", "Dynamic", super::oauth::SETTINGS, dynamic)
         + &table("Group settings", "Dynamic", groups::SETTINGS, dynamic)
         + &table("Transaction settings", "Dynamic", transactions::SETTINGS, dynamic)
         + &table("Topic settings", "Broker default", topic_table::SETTINGS, synonyms)

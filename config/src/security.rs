@@ -1,17 +1,19 @@
 //! The security settings of a node's listeners, and of its connections to other nodes.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use penstock_core::Millis;
 use penstock_core::access::{Authorizer, Mechanism};
 
-use super::channel::{ClientAuth, Outgoing, SaslCredentials, Tls, mechanism};
+use super::channel::{Outgoing, SaslCredentials, mechanism};
 use super::setting::{Conflict, Values, items};
 use super::syntax::{
     ADDRESS_LIMITS, CONTROLLER_NAMES, MAP, PROTOCOLS, controller_names, has_host_names,
     named_listeners, parse_address_limits, parse_protocol_map,
 };
-use super::{Host, Overrides, Secret, broker_table, jaas};
+use super::tls::{ClientAuth, Tls};
+use super::{Host, Overrides, Secret, TokenValidation, broker_table, jaas};
 
 const JAAS: &str = "sasl.jaas.config";
 const ENABLED: &str = "sasl.enabled.mechanisms";
@@ -28,6 +30,15 @@ pub struct SecurityConfig {
     /// Whether any listener authenticates clients, or ACLs are enabled.
     pub is_secured: bool,
     pub has_console: bool,
+    /// `None` if the node keeps no audit log.
+    pub audit: Option<AuditConfig>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AuditConfig {
+    /// The directory, if it is not the default.
+    pub dir: Option<PathBuf>,
+    pub max_bytes: u64,
 }
 
 /// The TLS and SASL settings of one listener.
@@ -45,13 +56,16 @@ pub struct Sasl {
     pub plain_users: BTreeMap<String, Secret>,
     /// The shortest `connections.max.reauth.ms` among the enabled mechanisms.
     pub session_ms: Option<Millis>,
+    /// Set if OAUTHBEARER is enabled.
+    pub oauth: Option<TokenValidation>,
 }
 
 impl Sasl {
     /// Whether PLAIN also accepts the passwords of SCRAM users. As in Kafka, a listener that lists
     /// its PLAIN users and does not enable SCRAM accepts only the listed users.
     pub fn plain_takes_scram_users(&self) -> bool {
-        self.plain_users.is_empty() || self.mechanisms.iter().any(|it| *it != Mechanism::Plain)
+        self.plain_users.is_empty()
+            || self.mechanisms.iter().any(|it| matches!(it, Mechanism::Scram(_)))
     }
 }
 
@@ -125,6 +139,13 @@ impl<'a> ListenerSettings<'a> {
         found.map_or((key, String::new()), |(value, key)| (key, value))
     }
 
+    /// An OAuth setting, which may have the mechanism in its prefix too.
+    fn get_for_oauth(&self, name: &str) -> Option<String> {
+        let (key, value) = self.for_mechanism(Mechanism::OAuthBearer, name);
+        let default = || broker_table::ALL.get(name)?.default.map(String::from);
+        self.set.contains_key(&key).then_some(value).or_else(default)
+    }
+
     fn tls(&self) -> Result<Option<Tls>, Conflict> {
         if !self.protocol.ends_with("SSL") {
             return Ok(None);
@@ -137,6 +158,7 @@ impl<'a> ListenerSettings<'a> {
         Ok(Some(tls))
     }
 
+    /// The SASL settings, without `oauth`, which only the serving side needs.
     fn sasl(&self) -> Result<Option<Sasl>, Conflict> {
         if !self.protocol.starts_with("SASL") {
             return Ok(None);
@@ -161,11 +183,23 @@ impl<'a> ListenerSettings<'a> {
         let reauth_ms =
             |it: &Mechanism| self.for_mechanism(*it, "connections.max.reauth.ms").1.parse().ok();
         let session_ms = mechanisms.iter().filter_map(reauth_ms).filter(|ms| *ms > 0).min();
-        Ok(Some(Sasl { mechanisms, plain_users, session_ms }))
+        Ok(Some(Sasl { mechanisms, plain_users, session_ms, oauth: None }))
+    }
+
+    fn token_validation(&self) -> Result<TokenValidation, Conflict> {
+        let options = jaas::options(&self.for_mechanism(Mechanism::OAuthBearer, JAAS).1);
+        options
+            .and_then(|options| TokenValidation::read(&|name| self.get_for_oauth(name), &options))
+            .map_err(|why| (ENABLED, format!("for the listener {}, {why}", self.listener)))
     }
 
     pub fn incoming(&self) -> Result<Incoming, Conflict> {
-        let incoming = Incoming { tls: self.tls()?, sasl: self.sasl()? };
+        let mut incoming = Incoming { tls: self.tls()?, sasl: self.sasl()? };
+        if let Some(sasl) = &mut incoming.sasl
+            && sasl.mechanisms.contains(&Mechanism::OAuthBearer)
+        {
+            sasl.oauth = Some(self.token_validation()?);
+        }
         let lacks = |key, what: &str| {
             Err(("listeners", format!("the listener {} {what}: set {key}", self.listener)))
         };
@@ -185,8 +219,10 @@ impl<'a> ListenerSettings<'a> {
     fn outgoing(&self, key: &'static str, is_served_here: bool) -> Result<Outgoing, Conflict> {
         let credentials = |sasl: Sasl| {
             let named = self.get(key).filter(|name| !name.is_empty()).map(|name| mechanism(&name));
-            let chosen =
-                named.unwrap_or(Ok(sasl.mechanisms[0])).map_err(|why| format!("{key} {why}"))?;
+            // Replication should not depend on an identity provider unless the operator says so.
+            let default = sasl.mechanisms.iter().min_by_key(|it| **it == Mechanism::OAuthBearer);
+            let default = *default.expect("a mechanism is enabled");
+            let chosen = named.unwrap_or(Ok(default)).map_err(|why| format!("{key} {why}"))?;
             if is_served_here && !sasl.mechanisms.contains(&chosen) {
                 let (name, listener) = (chosen.name(), self.listener);
                 return Err(format!(
@@ -194,7 +230,7 @@ impl<'a> ListenerSettings<'a> {
                 ));
             }
             let (key, entry) = self.for_mechanism(chosen, JAAS);
-            SaslCredentials::read(chosen, &entry, &key)
+            SaslCredentials::read(chosen, &entry, &key, &|name| self.get_for_oauth(name))
                 .map_err(|why| format!("nodes authenticate to each other, so {why}"))
         };
         let credentials =
@@ -226,7 +262,13 @@ impl SecurityConfig {
         let authorizer =
             values.text("authorizer.class.name").map(|_| authorizer(values)).transpose()?;
         let is_secured = authorizer.is_some() || listeners.values().any(|it| it.authenticates());
+        let audits =
+            values.text("audit.log.enable").map_or(is_secured, |_| values.flag("audit.log.enable"));
         Ok(Self {
+            audit: audits.then(|| AuditConfig {
+                dir: values.optional("audit.log.dir"),
+                max_bytes: values.get("audit.log.max.bytes"),
+            }),
             authorizer,
             to_brokers: to_brokers.transpose()?.unwrap_or_default(),
             to_controllers: to_controllers.transpose()?.unwrap_or_default(),

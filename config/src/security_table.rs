@@ -40,7 +40,7 @@ pub(super) static BY_LISTENER: &[Setting] = &[
         text.is_empty() || text.eq_ignore_ascii_case("https")
     }), "https", "If empty, another node's certificate need not name its host."),
     row(Supported, "sasl.enabled.mechanisms", List, "SCRAM-SHA-256,SCRAM-SHA-512",
-        "The enabled SASL mechanisms, from PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512."),
+        "The enabled SASL mechanisms, from PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER."),
     row(Supported, "sasl.jaas.config", Secret, "",
         "This node's own username and password, and for PLAIN further users as user_NAME."),
     row(Supported, "connections.max.reauth.ms", Long(0, LONG), "0", "How long a SASL session lasts before the client must re-authenticate; 0 is no limit. If mechanisms have their own values, the shortest applies."),
@@ -51,8 +51,8 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "config.providers", List, "",
         "The providers that fill in placeholders, each with its config.providers.NAME.class."),
     row(Supported, "sasl.mechanism.inter.broker.protocol", Text, "",
-        "The SASL mechanism for connections to brokers; by default the first that their listener enables."),
-    row(Supported, "sasl.mechanism.controller.protocol", Text, "", "The SASL mechanism for connections to controllers; by default the first that their listener enables."),
+        "The SASL mechanism for connections to brokers; by default the first that their listener enables, with OAUTHBEARER last."),
+    row(Supported, "sasl.mechanism.controller.protocol", Text, "", "The SASL mechanism for connections to controllers, with the same default."),
     row(Supported, "sasl.server.max.receive.size", Int(1024, INT), "16384",
         "The largest request accepted before authentication."),
     row(Supported, "authentication.timeout.ms", Int(1, INT), "10000",
@@ -65,12 +65,16 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(Supported, "max.connections.per.ip", Int(0, INT), "2147483647",
         "The most client connections from one address.").dynamic(),
     row(Supported, "max.connections.per.ip.overrides", ADDRESS_LIMITS, "", "Overrides max.connections.per.ip for the addresses listed. A host name is looked up at start.").dynamic(),
+    row(Supported, "audit.log.enable", Bool, "",
+        "Whether the node keeps an audit log; by default if it has authentication or ACLs. Penstock only."),
+    row(Supported, "audit.log.dir", Text, "", "The audit log's directory; by default audit in the metadata directory. Penstock only."),
+    row(Supported, "audit.log.max.bytes", Long(1 << 16, LONG), "268435456",
+        "The most that the audit log's files take together. The oldest lines are deleted. Penstock only."),
     row(Supported, "http.console.enable", Bool, "",
         "Whether http.listener serves the console; by default only without authentication and ACLs. Penstock only."),
 
     row(NO_PLUGINS, "principal.builder.class", Text,
         "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder", "A class that builds principals."),
-    row(NO_PLUGINS, "sasl.server.callback.handler.class", Text, "", "A class that checks passwords."),
     row(NO_PLUGINS, "ssl.engine.factory.class", Text,
         "org.apache.kafka.common.security.ssl.DefaultSslEngineFactory", "A class that sets up TLS."),
     row(NO_PLUGINS, "ssl.trustmanager.algorithm", Text, "PKIX", "A class that checks certificates. SunX509 counts as the default."),
@@ -78,12 +82,19 @@ pub(super) static SETTINGS: &[Setting] = &[
     row(NO_PLUGINS, "client.quota.callback.class", Text, "", "A class that sets quotas."),
 ];
 
+/// Whether a setting may also be set for one listener.
+pub(super) fn is_by_listener(name: &str) -> bool {
+    BY_LISTENER.iter().chain(super::oauth::SETTINGS).any(|setting| setting.name == name)
+}
+
 /// The settings whose absence makes a node less secure, so that a misspelling must not be ignored.
 const SECURITY_CRITICAL: &[&str] = &[
     "authorizer.class.name",
     "connections.max.reauth.ms",
     "listener.security.protocol.map",
     "sasl.enabled.mechanisms",
+    "sasl.oauthbearer.expected.audience",
+    "sasl.oauthbearer.expected.issuer",
     "security.inter.broker.protocol",
     "ssl.cipher.suites",
     "ssl.client.auth",

@@ -170,6 +170,7 @@ fn with_own_prefix(key: &str, listeners: &[String]) -> Option<String> {
         "sasl.jaas.config" | "connections.max.reauth.ms" | "sasl.server.callback.handler.class" => {
             &["", "plain.", "scram-sha-256.", "scram-sha-512.", "gssapi.", "oauthbearer."]
         }
+        _ if name.starts_with("sasl.oauthbearer.") => &["", "oauthbearer."],
         _ => &[""],
     };
     let spellings = listeners.iter().flat_map(|listener| {

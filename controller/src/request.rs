@@ -75,7 +75,10 @@ pub enum Request {
 impl Request {
     /// The feature level that the request needs. At a lower level the request fails unsent.
     pub fn level(&self) -> FeatureLevel {
+        let is_new =
+            |change: &Change| matches!(change, Change::Quota(_, it, _) if it.is_fractional());
         match self {
+            Self::AlterAccess(sets) if sets.iter().flatten().any(is_new) => FeatureLevel::V2,
             Self::CreateTopics { .. }
             | Self::DeleteTopics(_)
             | Self::AllocateProducerIds

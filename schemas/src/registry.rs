@@ -1,12 +1,10 @@
 //! Gets a schema, and the schemas that it refers to, through the REST API of Confluent's registry.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use ureq::http::{StatusCode, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_RESPONSE_BYTES: u64 = 4 << 20;
@@ -57,15 +55,7 @@ impl Registry {
         let has_tls = urls.iter().any(|(url, _)| url.starts_with("https"));
         let roots =
             if has_tls { rustls_native_certs::load_native_certs().certs } else { Vec::new() };
-        let roots: Vec<_> = roots.iter().map(|it| Certificate::from_der(it).to_owned()).collect();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(penstock_security::ring_provider()))
-            .root_certs(RootCerts::new_with_certs(&roots));
-        let settings =
-            ureq::Agent::config_builder().proxy(None).max_redirects(0).tls_config(tls.build());
-        let agent =
-            settings.timeout_global(Some(TIMEOUT)).http_status_as_error(false).build().new_agent();
-        Ok(Self { agent, urls })
+        Ok(Self { agent: penstock_security::oauth::http_agent(&roots, TIMEOUT), urls })
     }
 
     /// `None` if the registry has no schema with this id.

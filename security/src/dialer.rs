@@ -10,6 +10,7 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection};
 
 use crate::channel::{Channel, refusal};
+use crate::oauth::TokenSource;
 use crate::sasl::{self, Dialect};
 
 /// How to secure outgoing connections. The default is plaintext, without SASL.
@@ -17,6 +18,7 @@ use crate::sasl::{self, Dialect};
 pub struct Dialer {
     tls: Option<Arc<ClientConfig>>,
     credentials: Option<Arc<SaslCredentials>>,
+    tokens: Arc<TokenSource>,
 }
 
 pub struct SecuredChannel {
@@ -29,7 +31,11 @@ impl Dialer {
     /// Reads the key and trust stores.
     pub fn new(settings: &Outgoing) -> Result<Self, String> {
         let tls = settings.tls.as_ref().map(crate::tls::client).transpose()?;
-        Ok(Self { tls, credentials: settings.credentials.clone().map(Arc::new) })
+        Ok(Self {
+            tls,
+            credentials: settings.credentials.clone().map(Arc::new),
+            tokens: Arc::default(),
+        })
     }
 
     pub fn has_tls(&self) -> bool {
@@ -73,6 +79,14 @@ impl Dialer {
         let mut channel = Channel { socket, tls: self.tls.as_ref().map(start).transpose()? };
         channel.handshake()?;
         let session = match &self.credentials {
+            Some(credentials) if let Some(endpoint) = &credentials.token_endpoint => {
+                let token = self.tokens.token(credentials, endpoint);
+                let password =
+                    token.map_err(|why| io::Error::new(ErrorKind::PermissionDenied, why))?;
+                let with_token =
+                    SaslCredentials { password, ..SaslCredentials::clone(credentials) };
+                sasl::authenticate(&mut channel, &with_token, dialect)?
+            }
             Some(credentials) => sasl::authenticate(&mut channel, credentials, dialect)?,
             None => None,
         };

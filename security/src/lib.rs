@@ -1,7 +1,8 @@
-//! Key stores, TLS settings and SASL mechanisms, for both ends of a connection.
+//! Key stores, TLS settings and SASL mechanisms, for both ends of a connection, and the audit log.
 //!
 //! Errors are text for the operator, and never contain a password or a key.
 
+pub mod audit;
 mod channel;
 mod crypto;
 mod dialer;
@@ -9,6 +10,7 @@ mod error;
 mod expiry;
 mod jks;
 mod leaf;
+pub mod oauth;
 mod p521;
 mod principal;
 pub mod sasl;

@@ -181,13 +181,14 @@ impl ControlThread {
             match event {
                 Event::Connected(id) => control.handle(Input::Connected { link: link(id) }, now),
                 Event::Closed(id, cause) => {
-                    self.authenticator.forget(id);
                     if let Some(fault) = self.shared.explain(&cause) {
+                        self.authenticator.failed(id, &fault);
                         let to = if let LinkId::Dialled(_) = link(id) { "a" } else { "this" };
                         let text =
                             format_args!("a connection to {to} controller has ended: {fault}");
                         self.authenticator.warn_throttled(text, now.steady_ms);
                     }
+                    self.authenticator.forget(id);
                     let refused = matches!(cause, CloseCause::Io(it) if it.kind() == ErrorKind::ConnectionRefused);
                     control.handle(Input::Closed { link: link(id), refused }, now);
                 }

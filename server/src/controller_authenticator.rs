@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use penstock_broker::{CLUSTER, Pool};
-use penstock_core::access::{ANONYMOUS, Access, Operation, Subject};
+use penstock_core::access::{ANONYMOUS, Access, Mechanism, Operation, Subject};
 use penstock_core::{Millis, Uuid};
 use penstock_net::{Chunk, Reactor};
 use penstock_protocol::ConnectionId;
+use penstock_security::audit::Event;
 use penstock_security::sasl::{Authenticator, Realm, SaslStep, controller};
 
 use crate::shared::{ControlEnvelope, Shared};
@@ -114,8 +115,25 @@ impl ControllerAuthenticator {
         let Shared { certificates, node, .. } = &*self.shared;
         match certificates.principal(peer.listener, certificate, &node.config) {
             Some(Ok(principal)) => self.accept(id, principal, None, ctx),
-            Some(Err(cause)) => self.reject(id, &cause, ctx),
+            Some(Err(cause)) => {
+                self.audit_login(id, Err((None, &cause)));
+                self.reject(id, &cause, ctx)
+            }
             None => Decision::Wait,
+        }
+    }
+
+    fn audit_login(&self, id: ConnectionId, outcome: Result<&str, (Option<&str>, &str)>) {
+        let (peer, node) = (&self.peers[&id], &self.shared.node);
+        let listener = &node.config.listeners[peer.listener];
+        let mechanism = peer.sasl.mechanism().map_or(listener.security.protocol(), Mechanism::name);
+        node.audit(|| Event::login(&listener.name, mechanism, peer.address, outcome));
+    }
+
+    /// Takes the fault that has ended a connection, which is a failed login if it came before one.
+    pub fn failed(&self, id: ConnectionId, fault: &str) {
+        if self.peers.get(&id).is_some_and(|peer| matches!(peer.state, State::Authenticating)) {
+            self.audit_login(id, Err((None, fault)));
         }
     }
 
@@ -126,9 +144,15 @@ impl ControllerAuthenticator {
             .is_none_or(|it| it.allows(&access.acls, subject, Operation::ClusterAction, CLUSTER))
         {
             true => Ok(()),
-            false => Err(format!(
-                "{principal:?} lacks ClusterAction on the cluster; nodes belong in super.users"
-            )),
+            false => {
+                let resource = format!("{:?}:{}", CLUSTER.0, CLUSTER.1);
+                self.shared
+                    .node
+                    .audit(|| Event::denial(principal, address, "ClusterAction".into(), resource));
+                Err(format!(
+                    "{principal:?} lacks ClusterAction on the cluster; nodes belong in super.users"
+                ))
+            }
         }
     }
 
@@ -140,6 +164,9 @@ impl ControllerAuthenticator {
         token: Option<&[u8]>,
         ctx: AuthContext,
     ) -> Decision {
+        if principal != ANONYMOUS {
+            self.audit_login(id, Ok(&principal));
+        }
         if let Err(cause) = self.authorize(&principal, self.peers[&id].address, ctx.access) {
             return self.reject(id, &cause, ctx);
         }
@@ -175,7 +202,12 @@ impl ControllerAuthenticator {
             (_, Some(settings)) if peer.sasl.is_exchanging() => {
                 let is_known = ctx.metadata_log_id != Uuid::default();
                 let pepper = if is_known { &ctx.metadata_log_id.0 } else { self.pepper.as_bytes() };
-                peer.sasl.step(frame, Realm { settings, access: ctx.access, pepper }, ctx.now_ms)
+                let tokens = self.shared.node.token_validators.get(&peer.listener);
+                peer.sasl.step(
+                    frame,
+                    Realm { settings, access: ctx.access, pepper, tokens },
+                    ctx.now_ms,
+                )
             }
             (_, Some(settings)) => {
                 match controller::read_opening(frame).map(|name| peer.sasl.begin(name, settings)) {
@@ -213,20 +245,23 @@ impl ControllerAuthenticator {
             SaslStep::Challenge(token) => {
                 ctx.reactor.send(id, Chunk::Memory(controller::reply(Ok(&token))))
             }
-            SaslStep::Accepted { principal, token } => {
+            SaslStep::Accepted { principal, token, .. } => {
                 return self.accept(id, principal, Some(&token), ctx);
             }
-            SaslStep::Refused { cause, .. } => return self.reject(id, &cause, ctx),
+            SaslStep::Refused { cause, user } => {
+                self.audit_login(id, Err((user.as_deref(), &cause)));
+                return self.reject(id, &cause, ctx);
+            }
             SaslStep::Check(_) if self.password_checks >= MAX_PASSWORD_CHECKS => {
                 return self.reject(id, "too many authentications are waiting", ctx);
             }
             SaslStep::Check(check) => {
                 self.password_checks += 1;
                 self.peer(id).state = State::Waiting;
-                let shared = self.shared.clone();
+                let (shared, pool) = (self.shared.clone(), Pool::of_check(&check));
                 let run =
                     move || shared.control.post(ControlEnvelope::PasswordChecked(id, check.run()));
-                self.shared.pools.get(Pool::Passwords, None).run(run);
+                self.shared.pools.get(pool, None).run(run);
             }
         }
         Decision::Wait

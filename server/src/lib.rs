@@ -1,6 +1,7 @@
 //! Gives a node its threads, rings and sockets, and serves its metrics and its console.
 
 mod acceptor;
+mod access_services;
 mod address_limits;
 mod certificates;
 mod control_thread;
@@ -91,6 +92,8 @@ pub fn run(
 
     let pools = Pools::start(&config, &capacity).context("cannot start a thread")?;
     let mut node = Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity);
+    access_services::start(&mut node)?;
+    let audit_log = node.audit_log.clone();
     node.numa_nodes = placed.iter().flatten().filter_map(|it| it.numa_node).collect();
     // A memory policy that the operator has set stays in force.
     let memory_nodes: Vec<_> =
@@ -126,7 +129,11 @@ pub fn run(
     }
     forward_signals(signals, shared.clone())?;
     watch_certificates(shared.clone())?;
-    control_thread::run(shared, control, raft_log, for_controllers, || ready(&cpus, http_addresses))
+    let outcome = control_thread::run(shared, control, raft_log, for_controllers, || {
+        ready(&cpus, http_addresses)
+    });
+    audit_log.iter().for_each(|log| log.close());
+    outcome
 }
 
 /// Each shard's CPU, or `None` for a shard that is not pinned.

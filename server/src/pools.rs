@@ -17,6 +17,7 @@ pub(crate) struct Pools {
     urgent: ThreadPool,
     validation: ThreadPool,
     passwords: ThreadPool,
+    provider: ThreadPool,
     compute: ThreadPool,
     large_responses: ThreadPool,
     monitoring: ThreadPool,
@@ -73,11 +74,14 @@ impl Pools {
                     .transpose()?,
             })
         };
+        let with_oauth =
+            config.listeners.iter().filter_map(|it| it.security.sasl.as_ref()?.oauth.as_ref());
         let hashers = if has_sasl { shards.div_ceil(4).max(1) } else { 0 };
         Ok(Self {
             urgent: ThreadPool::start("worker", urgent)?,
             validation: ThreadPool::start("checker", shards)?,
             passwords: ThreadPool::start("passwords", hashers)?,
+            provider: ThreadPool::start("provider", with_oauth.count())?,
             compute: ThreadPool::start_low_priority("compute", computing)?,
             large_responses: ThreadPool::start_low_priority("responses", computing)?,
             monitoring: ThreadPool::start_low_priority("reports", 1)?,
@@ -90,6 +94,7 @@ impl Pools {
         match (pool, log_dir.map(|index| &self.dirs[index])) {
             (Pool::Validation, _) => &self.validation,
             (Pool::Passwords, _) => &self.passwords,
+            (Pool::Provider, _) => &self.provider,
             (Pool::Compute, _) => &self.compute,
             (Pool::LargeResponses, _) => &self.large_responses,
             (Pool::Monitoring, _) => &self.monitoring,

@@ -299,11 +299,13 @@ def test_quotas_are_set_and_removed(trio, admin):
         "produce_bytes_per_second": 1 << 20,
         "fetch_bytes_per_second": 2_000_000,
         "connections_per_second": None,
+        "request_percentage": None,
+        "mutations_per_second": None,
     }
     assert all(
         cli.json("quota", "list", "--user", "q")["quotas"] == [quota] for cli in on_each(trio)
     )
-    assert ["-", "-", "127.0.0.9", "-", "-", "5/s"] in admin.rows("quota", "list")
+    assert ["-", "-", "127.0.0.9", "-", "-", "5/s", "-", "-"] in admin.rows("quota", "list")
     assert "--yes" in admin.refusal("quota", "remove", *whom)
     admin.raw("quota", "remove", *whom, "--fetch", "--yes")
     assert admin.json("quota", "list", *whom)["quotas"] == [

@@ -128,7 +128,7 @@ def test_quotas_are_set_described_and_removed(operator, version):
     assert operator.quotas("user", user, version) == {"consumer_byte_rate": 7}
     assert operator.quotas("user", user, version, strict=True) == {}
     for entity, rates in [
-        (alone, {"request_percentage": 5}),
+        (alone, {"request_percentage": 0}),
         (alone, {"connection_creation_rate": 5}),
         (alone, {"producer_byte_rate": -1}),
         (alone, {"producer_byte_rate": float("nan")}),

@@ -5,6 +5,7 @@ use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicR
 use penstock_controller::{NewPartitions, Request};
 use penstock_core::protocol::INTERNAL_TOPICS;
 
+use super::mutation_quota::MutationQuota;
 use super::{ask_controller, each_outcome};
 use crate::api::prelude::*;
 
@@ -17,8 +18,12 @@ impl Handler for CreatePartitionsRequest {
             one.broker_ids.iter().map(|id| NodeId(id.0)).collect()
         };
         let (mut topics, mut asked) = (Vec::new(), Vec::new());
+        let quota = MutationQuota::of(call, self.validate_only);
         for topic in &self.topics {
-            let permitted = permit(&topic.name, call);
+            let held =
+                call.ctx.view.image.topic_named(&topic.name).map_or(0, |it| it.partitions.len());
+            let added = (topic.count.max(0) as usize).saturating_sub(held);
+            let permitted = permit(&topic.name, call).and_then(|()| quota.admit(added));
             topics.extend(permitted.is_ok().then(|| NewPartitions {
                 topic: topic.name.to_string(),
                 total: topic.count,
@@ -30,7 +35,8 @@ impl Handler for CreatePartitionsRequest {
         ask_controller(request, self.timeout_ms, |call, reply| {
             let mut next = each_outcome(reply);
             let results = asked.into_iter().map(|(name, permitted)| {
-                let (code, cause) = error_fields(&permitted.and_then(|()| next()));
+                let (code, cause) =
+                    error_fields(&permitted.and_then(|charge| charge.settle(next())));
                 CreatePartitionsTopicResult::default()
                     .with_name(name.into())
                     .with_error_code(code)

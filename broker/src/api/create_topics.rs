@@ -11,6 +11,7 @@ use penstock_core::protocol::ADOPT_TAG;
 use penstock_core::{TopicId, Uuid};
 
 use super::describe_configs::{SETTINGS_PER_TOPIC, max_described};
+use super::mutation_quota::{MutationQuota, default_partitions};
 use super::{ask_controller, each_created};
 use crate::api::prelude::*;
 
@@ -28,21 +29,35 @@ impl Handler for CreateTopicsRequest {
         let too_many = ErrorCode::PolicyViolation
             .because(format!("a request may create at most {limit} topics"));
         let (mut topics, mut asked) = (Vec::new(), Vec::new());
+        let (quota, default) =
+            (MutationQuota::of(call, self.validate_only), default_partitions(call));
         for topic in &self.topics {
             let checked = if self.topics.len() > limit {
                 Err(too_many.clone())
             } else {
                 permit_creation(&topic.name, call).and_then(|()| new_topic(topic))
             };
-            asked.push((text(&topic.name), checked.clone().map(|topic| topic.overrides)));
-            topics.extend(checked);
+            let charged = checked.and_then(|topic| {
+                let partitions = match topic.partitions {
+                    _ if call.ctx.view.named(&topic.name).is_ok() => 0,
+                    _ if !topic.assignments.is_empty() => topic.assignments.len(),
+                    count => usize::try_from(count).unwrap_or(default),
+                };
+                Ok((quota.admit(partitions)?, topic))
+            });
+            asked.push((
+                text(&topic.name),
+                charged.clone().map(|(charge, it)| (charge, it.overrides)),
+            ));
+            topics.extend(charged.map(|(_, topic)| topic));
         }
         let request = Request::CreateTopics { topics, validate_only: self.validate_only };
         ask_controller(request, self.timeout_ms, move |call, reply| {
             call.reply_with(asked.len() * SETTINGS_PER_TOPIC, |snapshot| {
                 let mut next = each_created(reply);
-                let results = asked.into_iter().map(|(name, overrides)| {
-                    let outcome = overrides.and_then(|overrides| Ok((next()?, overrides)));
+                let results = asked.into_iter().map(|(name, sent)| {
+                    let outcome = sent
+                        .and_then(|(charge, overrides)| Ok((charge.settle(next())?, overrides)));
                     result(&name, outcome, snapshot).with_name(name.into())
                 });
                 let mut results: Vec<_> = results.collect();

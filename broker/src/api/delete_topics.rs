@@ -5,6 +5,7 @@ use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use penstock_controller::{Request, Response, TopicRef};
 use penstock_core::TopicId;
 
+use super::mutation_quota::MutationQuota;
 use super::{ask_controller, each};
 use crate::api::prelude::*;
 
@@ -15,20 +16,34 @@ impl Handler for DeleteTopicsRequest {
     fn handle(self, call: &mut Call) -> Step {
         let by_name = |name| DeleteTopicState::default().with_name(Some(name));
         let named = self.topic_names.into_iter().map(by_name);
+        let (quota, image) = (MutationQuota::of(call, false), &call.ctx.view.image);
+        let charged = |topic: TopicRef| {
+            let found = match &topic {
+                TopicRef::Name(name) => image.topic_named(name),
+                TopicRef::Id(id) => image.topics.get(id),
+            };
+            Ok((quota.admit(found.map_or(0, |it| it.partitions.len()))?, topic))
+        };
         let asked = named.chain(self.topics).map(|topic| {
             let name = topic.name.as_ref().map(|name| text(name).into());
             let result = DeletableTopicResult::default().with_topic_id(topic.topic_id);
-            (result.with_name(name), reference(&topic).and_then(|topic| permit(topic, call)))
+            (
+                result.with_name(name),
+                reference(&topic).and_then(|topic| permit(topic, call)).and_then(charged),
+            )
         });
         let asked: Vec<_> = asked.collect();
-        let topics = asked.iter().filter_map(|(_, reference)| reference.clone().ok()).collect();
+        let topics = asked
+            .iter()
+            .filter_map(|(_, reference)| Some(reference.as_ref().ok()?.1.clone()))
+            .collect();
         ask_controller(Request::DeleteTopics(topics), self.timeout_ms, |call, reply| {
             let deleted = |it| if let Response::Deleted(all) = it { Some(all) } else { None };
             let mut next = each(reply, deleted);
             let results = asked.into_iter().map(|(mut result, reference)| {
-                let outcome = reference.and_then(|_| next());
+                let outcome = reference.and_then(|(charge, _)| charge.settle(next()));
                 (result.error_code, result.error_message) = error_fields(&outcome);
-                if result.error_code == ErrorCode::TopicDeletionDisabled.into()
+                if result.error_code == i16::from(ErrorCode::TopicDeletionDisabled)
                     && call.header.version < 3
                 {
                     result.error_code = ErrorCode::InvalidRequest.into();

@@ -2,12 +2,14 @@
 //! brokers, the controller or a worker thread, and its handler goes on once every part is answered.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 
 use kafka_protocol::messages::ApiKey;
 use penstock_controller::{Outcome, Request, Response};
 use penstock_coordinator::Reply;
 use penstock_core::{ApiError, ErrorCode, Millis, PartitionId};
 
+use super::audit::{self, PendingChanges};
 use super::{Call, Step};
 use crate::context::Context;
 use crate::message::{
@@ -31,6 +33,19 @@ enum Part {
     Job(Pool, Box<dyn FnOnce() -> Box<dyn Any + Send> + Send>),
 }
 
+impl Part {
+    fn changes(&self, ctx: &Context) -> Vec<audit::Described> {
+        let image = &ctx.view.image;
+        match self {
+            Self::Partition(route, request) => audit::of_partition(route.partition, request, ctx),
+            Self::Coordinator(_, request) => audit::of_coordinator(request),
+            Self::Rpc(partition, rpc) => audit::of_rpc(*partition, rpc, image),
+            Self::Controller(request, _) => audit::of_controller(request, image),
+            Self::Job(..) => Vec::new(),
+        }
+    }
+}
+
 type Continuation = Box<dyn FnOnce(&mut Call, Vec<Option<ShardResponse>>) -> Step>;
 
 pub(crate) struct Gather {
@@ -42,6 +57,8 @@ pub(crate) struct Gather {
     /// A coordinator may hold a request for as long as a rebalance lasts.
     pub awaits_coordinator: bool,
     then: Continuation,
+    /// The changes that the audit log is to record, by the number of their part.
+    audited: BTreeMap<u32, PendingChanges>,
 }
 
 impl Gather {
@@ -61,12 +78,25 @@ impl Gather {
             then(call, errors.into_iter().map(|error| error.map_or_else(&mut next, Err)).collect())
         });
         let (responses, missing) = (unsent.iter().map(|_| None).collect(), unsent.len());
-        Self { unsent, responses, missing, stage, awaits_coordinator: false, then }
+        Self {
+            unsent,
+            responses,
+            missing,
+            stage,
+            awaits_coordinator: false,
+            then,
+            audited: BTreeMap::new(),
+        }
     }
 
-    pub fn scatter(&mut self, reply_to: ReplyTo, connection: ConnectionNumber, ctx: &mut Context) {
+    pub fn scatter(&mut self, connection: ConnectionNumber, call: &mut Call) {
+        let ctx = &mut *call.ctx;
         for (number, part) in (0..).zip(std::mem::take(&mut self.unsent)) {
-            let reply_to = ReplyTo { part: number, ..reply_to };
+            if let Some(log) = &ctx.node.audit_log {
+                let pending = PendingChanges::new(log, part.changes(ctx), &call.client);
+                self.audited.extend(pending.map(|pending| (number, pending)));
+            }
+            let reply_to = ReplyTo { part: number, ..call.reply_to };
             match part {
                 Part::Partition(route, request) => {
                     ctx.out.request(ctx.view.current(route), reply_to, request)
@@ -86,6 +116,9 @@ impl Gather {
     }
 
     pub fn put(&mut self, part: u32, response: ShardResponse) {
+        if let Some(pending) = self.audited.remove(&part) {
+            pending.conclude(&response);
+        }
         self.responses[part as usize] = Some(response);
         self.missing -= 1;
     }

@@ -12,6 +12,7 @@ use penstock_core::protocol::INTERNAL_TOPICS;
 
 use super::create_topics::permit_creation;
 use super::describe_cluster::cluster_operations;
+use super::mutation_quota::{MutationQuota, default_partitions};
 use super::{ask_controller, broker_ids, each_created};
 use crate::api::prelude::*;
 
@@ -78,7 +79,12 @@ fn create(
     // Only from level 2 on does the controller know what this broker's file sets.
     let is_level_1 = call.ctx.view.image.level == FeatureLevel::V1;
     let own = is_level_1.then(|| ClusterConfig::read(&call.ctx.node.config.cluster_wide()));
-    let topics = names.iter().map(|name| NewTopic {
+    // A topic that is over the quota stays unknown, and the client asks again.
+    let (quota, partitions) = (MutationQuota::of(call, false), default_partitions(call));
+    let names = Vec::from_iter(
+        names.into_iter().filter_map(|it| Some((it, quota.admit(partitions).ok()?))),
+    );
+    let topics = names.iter().map(|(name, _)| NewTopic {
         name: name.clone(),
         partitions: own.map_or(-1, |own| own.num_partitions as i32),
         replication_factor: own
@@ -90,11 +96,13 @@ fn create(
     let request = Request::CreateTopics { topics: topics.collect(), validate_only: false };
     ask_controller(request, CREATION_TIMEOUT_MS, move |call, reply| {
         let mut next = each_created(reply);
-        let failed = names.into_iter().filter_map(|name| match next().err()?.code {
-            code @ (ErrorCode::InvalidTopic | ErrorCode::InvalidReplicationFactor) => {
-                Some((name, code))
+        let failed = names.into_iter().filter_map(|(name, charge)| {
+            match charge.settle(next()).err()?.code {
+                code @ (ErrorCode::InvalidTopic | ErrorCode::InvalidReplicationFactor) => {
+                    Some((name, code))
+                }
+                _ => None,
             }
-            _ => None,
         });
         failures.extend(failed);
         query.respond(failures, call)

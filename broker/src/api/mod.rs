@@ -6,6 +6,7 @@ mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_replica_log_dirs;
 mod api_versions;
+mod audit;
 mod call;
 mod coordinated;
 mod create_partitions;
@@ -26,6 +27,7 @@ mod internal_topics;
 mod list_offsets;
 mod list_partition_reassignments;
 mod metadata;
+mod mutation_quota;
 mod offset_for_leader_epoch;
 mod old_versions;
 mod prelude;
@@ -35,6 +37,7 @@ mod settings_in_force;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod throttle_time;
 mod transactions;
 mod unknown_partitions;
 mod unregister_broker;
@@ -54,6 +57,7 @@ pub(crate) use call::{Call, DelayedClose, Header, SaslInput, Step};
 pub(crate) use gather::Gather;
 use gather::ask_controller;
 use snapshot::Snapshot;
+pub(crate) use throttle_time::with_throttle_time;
 
 const APIS: &[Api] = &[
     api::<ProduceRequest>(),

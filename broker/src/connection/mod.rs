@@ -58,6 +58,8 @@ pub(crate) struct Connection {
     held: Option<(Bytes, Micros)>,
     unsent: Unsent,
     fetches: ConnectionFetches,
+    /// The connection's last fetch was a follower's.
+    is_follower: bool,
     was_muted: bool,
     /// The client got a not-leader error while this node could not reach the controller.
     was_redirected_blindly: bool,
@@ -119,6 +121,7 @@ impl Connection {
             held: None,
             unsent: Unsent::default(),
             fetches: ConnectionFetches::new(connection_number, Default::default()),
+            is_follower: false,
             was_muted: false,
             was_redirected_blindly: false,
             usage: Usage::default(),
@@ -128,6 +131,7 @@ impl Connection {
 
     /// Gives the connection the principal that its TLS handshake has established.
     pub fn authenticate_as(&mut self, principal: &str, ctx: &mut Context) {
+        self.sasl.audit((&ctx.node, self.listener), self.peer.ip(), Ok(principal));
         self.client = self.client.with_principal(principal, &ctx.node);
         ctx.out.network.push(Network::Authenticated(self.id));
     }
@@ -219,7 +223,7 @@ impl Connection {
             self.destination = self.destination.or_else(|| self.usage.destination(ctx));
         }
         ctx.out.asked = Asked::Nobody;
-        let rejections = ctx.connection_rejections.recorded;
+        let (rejections, bytes) = (ctx.connection_rejections.recorded, frame.len());
         let mut call = self.call(api::Header::default(), number, ctx);
         let step = if let Err(fault) = allowed {
             Step::Close(fault)
@@ -233,10 +237,27 @@ impl Connection {
             api::dispatch(&mut call, frame).unwrap_or_else(Step::Close)
         };
         let header = call.header;
+        match &step {
+            Step::Sasl(_) => {}
+            _ if key == ApiKey::ApiVersions as i16 => {}
+            Step::Fetch(request) => {
+                self.is_follower = replica_id(request, header.version) >= 0
+                    && call.auth().may(Operation::ClusterAction, CLUSTER);
+                self.charge_fetch(bytes, call.ctx);
+            }
+            _ => self.quota.spend_time(bytes, &self.client, call.ctx),
+        }
         let state = self.begin(step, call);
         self.usage.asked(ctx);
         self.stay_if_rejected(rejections, ctx);
         self.requests.push_back(InFlight { header, state, stopwatch });
+    }
+
+    /// Charges a fetch or its response to the request time quota, unless it is a follower's.
+    fn charge_fetch(&mut self, bytes: usize, ctx: &mut Context) {
+        if !self.is_follower {
+            self.quota.spend_time(bytes, &self.client, ctx);
+        }
     }
 
     fn call<'a>(&self, header: api::Header, request: u64, ctx: &'a mut Context) -> Call<'a> {
@@ -266,7 +287,7 @@ impl Connection {
                 rejection.map_or(State::Fetch, State::Ready)
             }
             Step::Gather(mut gather) => {
-                gather.scatter(call.reply_to, self.connection_number, call.ctx);
+                gather.scatter(self.connection_number, &mut call);
                 State::Gather(gather)
             }
             Step::Sasl(input) => {
@@ -394,6 +415,8 @@ impl Connection {
             State::Fetch => {
                 let bytes = self.fetches.respond(&mut self.quota, &mut stopwatch, &mut call);
                 self.usage.count(bytes, ctx);
+                ctx.request_time.count(bytes);
+                self.charge_fetch(bytes, ctx);
                 self.destination = self.destination.or_else(|| self.usage.destination(ctx));
                 self.unsent.push(stopwatch, &self.client, ctx);
                 return Ok(());
@@ -401,7 +424,13 @@ impl Connection {
             State::Gather(gather) => gather.finish(&mut stopwatch, &mut call),
         };
         match step {
-            Step::Reply(bytes) => {
+            Step::Reply(mut bytes) => {
+                let mutations = header.may_refuse_mutations();
+                let owed_ms =
+                    mutations.map_or(0, |it| self.quota.after_mutation(it, &self.client, ctx));
+                if let throttle_ms @ 1.. = owed_ms.max(self.quota.throttle_ms(ctx.now.steady_ms)) {
+                    bytes = api::with_throttle_time(bytes, header, throttle_ms);
+                }
                 ctx.out.send(self.id, bytes);
                 self.unsent.push(stopwatch, &self.client, ctx);
             }

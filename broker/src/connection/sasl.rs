@@ -1,17 +1,21 @@
 //! SASL on a client's connection: which requests may come before authentication, and how the
 //! exchange is carried in Kafka's messages.
 
+use std::net::IpAddr;
+
 use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, SaslAuthenticateResponse, SaslHandshakeResponse};
 use penstock_config::{Listener, Sasl};
-use penstock_core::access::Mechanism;
+use penstock_core::access::{ANONYMOUS, Mechanism};
 use penstock_core::{ApiError, ErrorCode, Millis};
 use penstock_protocol::{bounded_name, error_fields, frame};
+use penstock_security::audit::Event;
 use penstock_security::sasl::{Authenticator, Realm, SaslStep};
 
 use crate::api::{Call, DelayedClose, SaslInput, Step};
 use crate::message::Pool;
 use crate::metrics::api_name;
+use crate::node::Node;
 use crate::outbox::Network;
 
 /// The most password checks that may wait on one shard.
@@ -22,12 +26,39 @@ pub(super) struct SaslSession {
     authenticator: Authenticator,
     /// After a SaslHandshake of version 0, tokens come and go with no request header.
     is_bare: bool,
+    /// Whether the listener authenticates, and the audit log has no outcome for this connection yet.
+    is_login_open: bool,
 }
 
 impl SaslSession {
     pub fn new(listener: &Listener) -> Self {
         let is_required = listener.security.sasl.is_some();
-        Self { is_required, authenticator: Authenticator::default(), is_bare: false }
+        Self {
+            is_required,
+            authenticator: Authenticator::default(),
+            is_bare: false,
+            is_login_open: is_required || listener.security.tls.is_some(),
+        }
+    }
+
+    /// Records a login's outcome: the principal, or else the claimed user and the cause.
+    pub fn audit(
+        &mut self,
+        (node, listener): (&Node, usize),
+        address: IpAddr,
+        outcome: Result<&str, (Option<&str>, &str)>,
+    ) {
+        self.is_login_open = false;
+        let listener = &node.config.listeners[listener];
+        let mechanism =
+            self.authenticator.mechanism().map_or(listener.security.protocol(), Mechanism::name);
+        if outcome != Ok(ANONYMOUS) {
+            node.audit(|| Event::login(&listener.name, mechanism, address, outcome));
+        }
+    }
+
+    pub fn is_login_open(&self) -> bool {
+        self.is_login_open
     }
 
     pub fn expects_bare_token(&self) -> bool {
@@ -44,7 +75,7 @@ impl SaslSession {
             Ok(ApiKey::SaslHandshake | ApiKey::SaslAuthenticate) => Ok(()),
             Ok(ApiKey::ApiVersions) if self.authenticator.mechanism().is_none() => Ok(()),
             _ if expires_ms.is_some() => {
-                Err("its SASL session has expired (connections.max.reauth.ms)".into())
+                Err("its SASL session has expired (connections.max.reauth.ms, or its token)".into())
             }
             _ => Err(format!(
                 "it sent {} before authenticating; check its security.protocol",
@@ -68,52 +99,68 @@ impl SaslSession {
             SaslInput::Handshake(name) => return self.handshake(&name, settings, call),
             SaslInput::Token(_) if !self.authenticator.is_exchanging() => {
                 let error = illegal.because("SaslHandshake must come first");
-                return fail(self.respond(Err(error.clone()), call), error.message, call);
+                let reply = self.respond(Err(error.clone()), call);
+                return self.refuse(reply, error.message, call);
             }
             SaslInput::Token(token) => {
                 let image = &call.ctx.view.image;
-                let realm =
-                    Realm { settings, access: &image.access, pepper: &image.metadata_log_id.0 };
+                let (pepper, tokens) =
+                    (&image.metadata_log_id.0, node.token_validators.get(&call.listener));
+                let realm = Realm { settings, access: &image.access, pepper, tokens };
                 self.authenticator.step(&token, realm, now_ms)
             }
             SaslInput::Checked(step) => self.authenticator.resume(step, settings, now_ms),
         };
-        self.carry_out(step, settings, call)
+        self.carry_out(step, call)
     }
 
     fn handshake(&mut self, name: &str, settings: &Sasl, call: &mut Call) -> Step {
         let names = settings.mechanisms.iter().map(|mechanism| mechanism.name().into());
         let response = SaslHandshakeResponse::default().with_mechanisms(names.collect());
         if let Err(ApiError { code, message }) = self.authenticator.begin(name, settings) {
-            return fail(call.reply(&response.with_error_code(code.into())), message, call);
+            return self.refuse(call.reply(&response.with_error_code(code.into())), message, call);
         }
         self.is_bare = call.header.version == 0;
         call.reply(&response)
     }
 
-    fn carry_out(&self, step: SaslStep, settings: &Sasl, call: &mut Call) -> Step {
+    /// Fails a login that has broken the protocol's rules.
+    fn refuse(&mut self, reply: Step, cause: String, call: &mut Call) -> Step {
+        self.audit((&call.ctx.node, call.listener), call.client.address, Err((None, &cause)));
+        fail(reply, cause, call)
+    }
+
+    fn carry_out(&mut self, step: SaslStep, call: &mut Call) -> Step {
         match step {
             SaslStep::Challenge(token) => self.respond(Ok((token, 0)), call),
-            SaslStep::Check(_) if call.ctx.jobs_waiting(Pool::Passwords) >= MAX_WAITING => {
+            SaslStep::Check(check)
+                if call.ctx.jobs_waiting(Pool::of_check(&check)) >= MAX_WAITING =>
+            {
                 Step::Close("too many authentications are waiting".into())
             }
             SaslStep::Check(check) => {
                 let checked = |_: &mut Call, step| Step::Sasl(SaslInput::Checked(step));
-                Step::offload(Pool::Passwords, || check.run(), checked)
+                Step::offload(Pool::of_check(&check), || check.run(), checked)
             }
-            SaslStep::Accepted { principal, token } => {
+            SaslStep::Accepted { principal, token, lifetime_ms } => {
+                self.audit((&call.ctx.node, call.listener), call.client.address, Ok(&principal));
                 call.client = call.client.with_principal(&principal, &call.ctx.node);
                 call.ctx.out.network.push(Network::Authenticated(call.connection));
-                self.respond(Ok((token, settings.session_ms.unwrap_or(0))), call)
+                self.respond(Ok((token, lifetime_ms.unwrap_or(0).min(i64::MAX as Millis))), call)
             }
             SaslStep::Refused { cause, user } => {
                 let mechanism = self.authenticator.mechanism().map_or("SASL", Mechanism::name);
                 let error = ErrorCode::SaslAuthenticationFailed
                     .because(format!("Authentication failed with {mechanism}: {cause}"));
-                let user =
-                    user.map_or(String::new(), |user| format!(" as {:?}", bounded_name(&user)));
-                let cause = format!("its {mechanism} authentication{user} failed: {cause}");
-                fail(self.respond(Err(error), call), cause, call)
+                let shown =
+                    user.as_ref().map_or(String::new(), |it| format!(" as {:?}", bounded_name(it)));
+                let logged = format!("its {mechanism} authentication{shown} failed: {cause}");
+                self.audit(
+                    (&call.ctx.node, call.listener),
+                    call.client.address,
+                    Err((user.as_deref(), &cause)),
+                );
+                fail(self.respond(Err(error), call), logged, call)
             }
         }
     }

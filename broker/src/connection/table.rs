@@ -83,7 +83,12 @@ impl Connections {
         timer.map(|due| self.timers.remove(&(due, id)));
         connection.fetches.end_session(id, ctx);
         connection.unsent.sent(&connection.client, ctx);
-        fault.into_iter().for_each(|fault| report_fault(connection.peer, fault, ctx));
+        let Some(fault) = fault else { return };
+        report_fault(connection.peer, fault, ctx);
+        if connection.sasl.is_login_open() {
+            let (at, address) = ((&*ctx.node, connection.listener), connection.peer.ip());
+            connection.sasl.audit(at, address, Err((None, &fault.to_string())));
+        }
     }
 
     pub fn read_interest(&self, id: ConnectionId) -> Option<ReadInterest> {

@@ -1,10 +1,12 @@
 //! Checks one client's requests against the ACLs.
 
 use std::cell::{Cell, RefCell};
+use std::fmt::Display;
 
 use penstock_core::access::{CLUSTER_NAME, Operation, ResourceType};
 use penstock_core::{ApiError, ErrorCode};
 use penstock_protocol::{TopicKey, bounded_name};
+use penstock_security::audit::Event;
 
 use super::{Context, RequestContext};
 use crate::view::Route;
@@ -65,11 +67,15 @@ impl AuthHelper<'_> {
         };
         let principal = bounded_name(&self.client.principal);
         let cause = format!("{principal:?} may not {action}: that takes a super user{hint}");
-        self.count_denial(&cause);
+        self.count_denial(&cause, &action, CLUSTER);
         Err(ErrorCode::ClusterAuthorizationFailed.because(cause))
     }
 
-    fn count_denial(self, cause: &str) {
+    fn count_denial(self, cause: &str, action: &dyn Display, (kind, name): Resource) {
+        let RequestContext { principal, address, .. } = self.client;
+        self.ctx.node.audit(|| {
+            Event::denial(principal, *address, action.to_string(), format!("{kind:?}:{name}"))
+        });
         let Denials(count, first) = &self.ctx.denials;
         if count.replace(count.get() + 1) == 0 {
             first.replace(format!("{cause}, from {}", self.client.address));
@@ -80,7 +86,7 @@ impl AuthHelper<'_> {
     fn deny(self, operation: Operation, (kind, name): Resource) -> ApiError {
         let (principal, name) = (bounded_name(&self.client.principal), bounded_name(name));
         let cause = format!("{principal:?} lacks {operation:?} on {kind:?} {name:?}");
-        self.count_denial(&cause);
+        self.count_denial(&cause, &format_args!("{operation:?}"), (kind, name));
         match kind {
             ResourceType::Topic => ErrorCode::TopicAuthorizationFailed,
             ResourceType::Group => ErrorCode::GroupAuthorizationFailed,

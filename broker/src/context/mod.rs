@@ -8,6 +8,7 @@ mod load_meter;
 mod quota;
 mod rejected_sequences;
 mod request_context;
+mod request_time;
 mod warnings;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ use load_meter::LoadMeter;
 pub(crate) use quota::ConnectionQuota;
 pub(crate) use rejected_sequences::RejectedSequences;
 pub(crate) use request_context::RequestContext;
+use request_time::RequestTime;
 pub(crate) use warnings::Warning;
 use warnings::Warnings;
 
@@ -64,6 +66,7 @@ pub(crate) struct Context {
     /// What is left of the block of producer ids that the controller gave this shard.
     pub producer_ids: Range<i64>,
     pub load: LoadMeter,
+    pub request_time: RequestTime,
     /// In the order of `log.dirs`, as is `dir_health`.
     disk_budgets: Vec<DiskBudget>,
     pub dir_health: Vec<DirHealth>,
@@ -135,6 +138,7 @@ impl Context {
             rpcs_being_served: 0,
             producer_ids: 0..0,
             load: LoadMeter::new(now.steady_ms),
+            request_time: RequestTime::default(),
             disk_budgets: node.config.log_dirs.iter().map(|_| DiskBudget::default()).collect(),
             dir_health: vec![DirHealth::default(); node.config.log_dirs.len()],
             io_check_ms: None,

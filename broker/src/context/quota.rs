@@ -1,4 +1,4 @@
-//! Holds clients to their byte-rate quotas. All connections under one quota spend from one
+//! Holds clients to their quotas. All connections under one quota spend from one
 //! [`Throttle`], whichever shards they are on. A connection that is over its quota is told for how
 //! long, and is not read until then.
 
@@ -21,9 +21,9 @@ pub(crate) struct ConnectionQuota(Option<Box<Limited>>);
 struct Limited {
     /// The quotas and the client that the limits were worked out from.
     basis: (Arc<Access>, Rc<RequestContext>),
-    /// The limits for producing and for fetching, in bytes a second.
-    limits: [Option<(u64, Arc<Throttle>)>; 2],
-    /// For each limit, whether the connection has been held to it yet.
+    /// The limit of each [`QuotaType`], as it is stored.
+    limits: [Option<(u64, Arc<Throttle>)>; QuotaType::ALL.len()],
+    /// For the two byte rates, whether the connection has been held to it yet.
     has_joined: [bool; 2],
     /// Until when the connection is paused, and when to look again.
     pause: Option<(Millis, Millis)>,
@@ -85,6 +85,36 @@ impl ConnectionQuota {
         }
     }
 
+    /// Charges the handling of a request or a response to the request time quota. The turn's time is
+    /// known only at its end, so a pause is for what earlier turns have cost.
+    #[inline]
+    pub fn spend_time(&mut self, bytes: usize, client: &Rc<RequestContext>, ctx: &mut Context) {
+        const RATE: QuotaType = QuotaType::RequestTime;
+        let Some(limited) = self.refresh(client, ctx) else { return };
+        if let Some((limit, throttle)) = &limited.limits[RATE as usize] {
+            ctx.request_time.charge(bytes, RATE.value(*limit), throttle);
+            limited.pause_if_over(RATE, ctx);
+        }
+    }
+
+    /// The throttle time of a response that has spent from the mutation quota. The connection is
+    /// paused only if its requests cannot be refused.
+    pub fn after_mutation(
+        &mut self,
+        may_refuse: bool,
+        client: &Rc<RequestContext>,
+        ctx: &mut Context,
+    ) -> i32 {
+        let now_ms = ctx.now.steady_ms;
+        let Some(limited) = self.refresh(client, ctx) else { return 0 };
+        if !may_refuse {
+            limited.pause_if_over(QuotaType::Mutations, ctx);
+        }
+        let limit = limited.limits[QuotaType::Mutations as usize].as_ref();
+        let until = limit.and_then(|(_, throttle)| throttle.closed_until(now_ms));
+        until.map_or(0, |until| (until - now_ms).min(i32::MAX as u64) as i32)
+    }
+
     /// The throttle time that a response reports.
     pub fn throttle_ms(&self, now_ms: Millis) -> i32 {
         let pause = self.0.as_ref().and_then(|it| it.pause);
@@ -108,18 +138,28 @@ impl ConnectionQuota {
     }
 }
 
+impl Context {
+    /// A client's limit as it is stored, and the throttle that it shares under that quota.
+    pub fn quota_of(
+        &self,
+        rate: QuotaType,
+        client: &RequestContext,
+    ) -> Option<(u64, Arc<Throttle>)> {
+        let user = client.principal.split_once(':').map_or("", |(_, name)| name);
+        let client_id = String::from_utf8_lossy(&client.client_id);
+        let (sharers, limit) = self.view.image.access.quotas.of_client(rate, user, &client_id)?;
+        Some((limit, self.node.quotas.throttle((rate, sharers, limit), self.now.steady_ms)))
+    }
+}
+
 impl Limited {
     /// The pause of `old` carries over, unless the limits have changed.
     fn new(old: Option<Box<Self>>, client: &Rc<RequestContext>, ctx: &Context) -> Self {
-        let (access, client_id) =
-            (&ctx.view.image.access, String::from_utf8_lossy(&client.client_id));
-        let user = client.principal.split_once(':').map_or("", |(_, name)| name);
-        let limits = [QuotaType::ProducedBytes, QuotaType::FetchedBytes].map(|rate| {
-            let (sharers, limit) = access.quotas.of_client(rate, user, &client_id)?;
-            Some((limit, ctx.node.quotas.throttle((rate, sharers, limit), ctx.now.steady_ms)))
-        });
-        let rates =
-            |limits: &[Option<(u64, _)>; 2]| limits.each_ref().map(|it| Some(it.as_ref()?.0));
+        let access = &ctx.view.image.access;
+        let limits = QuotaType::ALL.map(|rate| ctx.quota_of(rate, client));
+        let rates = |limits: &[Option<(u64, _)>; QuotaType::ALL.len()]| {
+            limits.each_ref().map(|it| Some(it.as_ref()?.0))
+        };
         let old = old.filter(|old| rates(&old.limits) == rates(&limits));
         let (has_joined, pause) = old.map(|old| (old.has_joined, old.pause)).unwrap_or_default();
         Self { basis: (access.clone(), client.clone()), limits, has_joined, pause }

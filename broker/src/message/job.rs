@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use penstock_controller::LogEnd;
 use penstock_core::{Millis, Offset};
+use penstock_security::sasl::Check;
 use penstock_storage::disk::Space;
 use penstock_storage::log::{
     CacheFill, Checkpointed, Compacted, Excerpt, Log, LogCopy, LookupResult, Opened, Prepared,
@@ -26,8 +27,10 @@ pub enum Pool {
     Validation,
     /// Disk reads for readers that have fallen out of the page cache.
     Cold,
-    /// Hashing of SASL PLAIN passwords.
+    /// Hashing of SASL PLAIN passwords, and checks of OAuth tokens against the known keys.
     Passwords,
+    /// Checks of OAuth tokens that wait for the identity provider.
+    Provider,
     /// Computing that grows with the cluster: responses, regex matches and assignments.
     Compute,
     /// Responses that take milliseconds to build, such as a large cluster's metadata.
@@ -38,6 +41,12 @@ pub enum Pool {
     Monitoring,
     /// Copying a replica into the log directory from another.
     Copy,
+}
+
+impl Pool {
+    pub fn of_check(check: &Check) -> Self {
+        if check.asks_provider() { Self::Provider } else { Self::Passwords }
+    }
 }
 
 pub(crate) enum JobResult {

@@ -36,14 +36,17 @@ pub fn run(Args { command, remote, output }: Args) -> Result<()> {
 }
 
 fn show_limit(rate: QuotaType, limit: u64) -> String {
-    let amount = if rate == QuotaType::Connections { limit.to_string() } else { show_size(limit) };
-    format!("{amount}/s")
+    match rate {
+        QuotaType::ProducedBytes | QuotaType::FetchedBytes => format!("{}/s", show_size(limit)),
+        QuotaType::Connections | QuotaType::Mutations => format!("{}/s", rate.value(limit)),
+        QuotaType::RequestTime => format!("{}%", rate.value(limit)),
+    }
 }
 
 /// Describes quotas, as in "produce 1.0 MiB/s, fetch 2.0 MiB/s".
 fn in_words(limits: &Limits) -> String {
     let words = limits.iter().map(|(&rate, &limit)| {
-        let name = ["produce", "fetch", "connections"][rate as usize];
+        let name = ["produce", "fetch", "connections", "request time", "mutations"][rate as usize];
         format!("{name} {}", show_limit(rate, limit))
     });
     words.collect::<Vec<_>>().join(", ")
@@ -52,11 +55,14 @@ fn in_words(limits: &Limits) -> String {
 /// An entity's quotas as JSON. A default entity has the name `null`.
 fn to_json(entity: &Entity, limits: &Limits) -> Value {
     let key = |party: &EntityType| party.name().replace('-', "_");
+    let value = |rate: QuotaType| limits.get(&rate).map(|limit| rate.value(*limit));
     json!({
         "entity": Value::from_iter(entity.0.iter().map(|(party, name)| (key(party), name.clone()))),
         "produce_bytes_per_second": limits.get(&QuotaType::ProducedBytes),
         "fetch_bytes_per_second": limits.get(&QuotaType::FetchedBytes),
         "connections_per_second": limits.get(&QuotaType::Connections),
+        "request_percentage": value(QuotaType::RequestTime),
+        "mutations_per_second": value(QuotaType::Mutations),
     })
 }
 
@@ -67,13 +73,25 @@ fn list(flags: &EntityFlags, client: &mut Client, output: Output) -> Result<()> 
         let name =
             |party| or_dash(entity.0.get(&party).map(|it| it.as_deref().unwrap_or("(default)")));
         let limit = |rate| or_dash(limits.get(&rate).map(|limit| show_limit(rate, *limit)));
-        let ([user, id, ip], [produce, fetch, connections]) =
+        let ([user, id, ip], [produce, fetch, connections, time, mutations]) =
             (EntityType::ALL.map(name), QuotaType::ALL.map(limit));
-        [user, id, ip, produce, fetch, connections]
+        [user, id, ip, produce, fetch, connections, time, mutations]
     });
     let each = quotas.iter().map(|(entity, limits)| to_json(entity, limits));
     output.show(
-        &table(["USER", "CLIENT-ID", "IP", ">PRODUCE", ">FETCH", ">CONNECTIONS"], rows),
+        &table(
+            [
+                "USER",
+                "CLIENT-ID",
+                "IP",
+                ">PRODUCE",
+                ">FETCH",
+                ">CONNECTIONS",
+                ">REQUEST-TIME",
+                ">MUTATIONS",
+            ],
+            rows,
+        ),
         &json!({ "quotas": Value::from_iter(each) }),
     )
 }
@@ -91,6 +109,17 @@ pub struct SetArgs {
     /// New connections a second, for an address
     #[arg(long, value_name = "N", value_parser = count_in(1..=i32::MAX as u64))]
     connections: Option<u64>,
+    /// Percent of one shard's time that requests may take, as 50 or 200%
+    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| above_zero(text.trim_end_matches('%')))]
+    request_time: Option<f64>,
+    /// Partitions created or deleted a second
+    #[arg(long, value_name = "N", value_parser = |text: &str| above_zero(text.trim_end_matches("/s")))]
+    mutations: Option<f64>,
+}
+
+fn above_zero(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0);
+    number.ok_or("it must be a number above zero; `quota remove` lifts a limit")
 }
 
 fn parse_rate(text: &str) -> Result<u64> {
@@ -101,13 +130,24 @@ fn parse_rate(text: &str) -> Result<u64> {
 
 fn set(args: SetArgs, client: &mut Client, output: Output) -> Result<()> {
     let entity = args.flags.entity()?;
-    let given = QuotaType::ALL.into_iter().zip([args.produce, args.fetch, args.connections]);
+    let time = args.request_time.map(|it| QuotaType::RequestTime.stored(it));
+    let mutations = args.mutations.map(|it| QuotaType::Mutations.stored(it));
+    let given = QuotaType::ALL.into_iter().zip([
+        args.produce,
+        args.fetch,
+        args.connections,
+        time,
+        mutations,
+    ]);
     let changes: Vec<_> = given.filter(|(_, limit)| limit.is_some()).collect();
-    ensure!(!changes.is_empty(), "give --produce, --fetch or --connections");
+    ensure!(
+        !changes.is_empty(),
+        "give --produce, --fetch, --request-time, --mutations or --connections"
+    );
     let is_address = entity.0.contains_key(&EntityType::Address);
     ensure!(
         changes.iter().all(|(rate, _)| (*rate == QuotaType::Connections) == is_address),
-        "--connections is for an address, and --produce and --fetch are for users and client ids"
+        "--connections is for an address, and the other quotas are for users and client ids"
     );
     client.alter_quota(&entity, &changes)?;
     let set = Limits::from_iter(changes.into_iter().filter_map(|(rate, it)| Some((rate, it?))));
@@ -128,6 +168,12 @@ pub struct RemoveArgs {
     /// Only the connection rate quota
     #[arg(long)]
     connections: bool,
+    /// Only the request time quota
+    #[arg(long)]
+    request_time: bool,
+    /// Only the mutation quota
+    #[arg(long)]
+    mutations: bool,
     /// Succeed even if there is no such quota
     #[arg(long)]
     if_exists: bool,
@@ -136,7 +182,10 @@ pub struct RemoveArgs {
 }
 
 fn remove(args: RemoveArgs, client: &mut Client, output: Output) -> Result<()> {
-    let (entity, chosen) = (args.flags.entity()?, [args.produce, args.fetch, args.connections]);
+    let (entity, chosen) = (
+        args.flags.entity()?,
+        [args.produce, args.fetch, args.connections, args.request_time, args.mutations],
+    );
     let mut limits = client.quotas()?.remove(&entity).unwrap_or_default();
     limits.retain(|rate, _| chosen[*rate as usize] || !chosen.contains(&true));
     let json = to_json(&entity, &limits);

@@ -49,6 +49,7 @@ pub enum Scram {
 pub enum Mechanism {
     Plain,
     Scram(Scram),
+    OAuthBearer,
 }
 
 /// What a SCRAM server stores (RFC 5802), which can verify a password without revealing it.
@@ -94,8 +95,8 @@ impl Scram {
 }
 
 impl Mechanism {
-    pub const ALL: [Self; 3] =
-        [Self::Plain, Self::Scram(Scram::Sha256), Self::Scram(Scram::Sha512)];
+    pub const ALL: [Self; 4] =
+        [Self::Plain, Self::Scram(Scram::Sha256), Self::Scram(Scram::Sha512), Self::OAuthBearer];
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|mechanism| mechanism.name() == name)
@@ -106,6 +107,7 @@ impl Mechanism {
             Self::Plain => "PLAIN",
             Self::Scram(Scram::Sha256) => "SCRAM-SHA-256",
             Self::Scram(Scram::Sha512) => "SCRAM-SHA-512",
+            Self::OAuthBearer => "OAUTHBEARER",
         }
     }
 }
@@ -127,7 +129,7 @@ impl fmt::Display for Change {
             Self::AddAcl(acl) => write!(f, "adding the ACL: {acl}"),
             Self::RemoveAcl(acl) => write!(f, "removing the ACL: {acl}"),
             Self::Quota(entity, rate, Some(limit)) => {
-                write!(f, "setting {} of {entity} to {limit}", rate.name())
+                write!(f, "setting {} of {entity} to {}", rate.name(), rate.value(*limit))
             }
             Self::Quota(entity, rate, None) => write!(f, "removing {} of {entity}", rate.name()),
         }

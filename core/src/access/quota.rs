@@ -24,8 +24,13 @@ pub enum QuotaType {
     ProducedBytes,
     FetchedBytes,
     Connections,
+    /// Percent of one shard's time. This type and the next need feature level 2.
+    RequestTime,
+    /// Partitions created or deleted.
+    Mutations,
 }
 
+/// Each entity's limits, as [`QuotaType::stored`] gives them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quotas(pub OrdMap<Entity, BTreeMap<QuotaType, u64>>);
 
@@ -38,10 +43,35 @@ impl EntityType {
 }
 
 impl QuotaType {
-    pub const ALL: [Self; 3] = [Self::ProducedBytes, Self::FetchedBytes, Self::Connections];
+    pub const ALL: [Self; 5] = [
+        Self::ProducedBytes,
+        Self::FetchedBytes,
+        Self::Connections,
+        Self::RequestTime,
+        Self::Mutations,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["producer_byte_rate", "consumer_byte_rate", "connection_creation_rate"][self as usize]
+        [
+            "producer_byte_rate",
+            "consumer_byte_rate",
+            "connection_creation_rate",
+            "request_percentage",
+            "controller_mutation_rate",
+        ][self as usize]
+    }
+
+    /// Whether a limit may have a fraction. Such a limit is stored as the bits of an `f64`.
+    pub fn is_fractional(self) -> bool {
+        matches!(self, Self::RequestTime | Self::Mutations)
+    }
+
+    pub fn stored(self, value: f64) -> u64 {
+        if self.is_fractional() { value.to_bits() } else { value as u64 }
+    }
+
+    pub fn value(self, stored: u64) -> f64 {
+        if self.is_fractional() { f64::from_bits(stored) } else { stored as f64 }
     }
 }
 

@@ -59,12 +59,13 @@ impl Authenticator {
     }
 
     /// Goes on with the result of a [`SaslStep::Check`].
-    pub fn resume(&mut self, step: SaslStep, settings: &Sasl, now_ms: Millis) -> SaslStep {
-        if let SaslStep::Accepted { principal, .. } = &step {
+    pub fn resume(&mut self, mut step: SaslStep, settings: &Sasl, now_ms: Millis) -> SaslStep {
+        if let SaslStep::Accepted { principal, lifetime_ms, .. } = &mut step {
             if self.principal.get_or_insert_with(|| principal.clone()) != principal {
                 return SaslStep::refusal("a connection cannot change its user");
             }
-            let expires_ms = now_ms.saturating_add(settings.session_ms.unwrap_or(Millis::MAX));
+            *lifetime_ms = lifetime_ms.iter().copied().chain(settings.session_ms).min();
+            let expires_ms = now_ms.saturating_add(lifetime_ms.unwrap_or(Millis::MAX));
             (self.exchange, self.expires_ms) = (None, Some(expires_ms));
         }
         step

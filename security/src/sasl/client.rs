@@ -37,7 +37,8 @@ fn garbled() -> io::Error {
     denied("the response is not that of a SASL listener; check security.protocol")
 }
 
-/// Authenticates, and returns the session's lifetime if the server limits it.
+/// Authenticates, and returns the session's lifetime if the server limits it. For OAUTHBEARER, the
+/// password must be the token.
 pub(crate) fn authenticate(
     stream: &mut (impl Read + Write),
     credentials: &SaslCredentials,
@@ -95,6 +96,18 @@ pub(super) fn prove(
     mut ask: impl FnMut(&[u8]) -> io::Result<Vec<u8>>,
 ) -> io::Result<()> {
     let (user, password) = (&credentials.user, credentials.password.expose());
+    if let Some(endpoint) = &credentials.token_endpoint {
+        let extensions =
+            endpoint.extensions.iter().map(|(key, it)| format!("{key}={}\x01", it.expose()));
+        let extensions: String = extensions.collect();
+        // Kafka refuses a token with a challenge that describes the error.
+        return match &ask(format!("n,,\x01auth=Bearer {password}\x01{extensions}\x01").as_bytes())?
+            [..]
+        {
+            [] => Ok(()),
+            error => Err(denied(String::from_utf8_lossy(error).escape_debug())),
+        };
+    }
     let Mechanism::Scram(scram) = credentials.mechanism else {
         return ask(format!("\0{user}\0{password}").as_bytes()).map(drop);
     };

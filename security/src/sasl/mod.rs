@@ -1,5 +1,5 @@
-//! SASL PLAIN (RFC 4616) and SCRAM (RFC 5802), as Kafka implements them: passwords are not
-//! normalised, and there is no channel binding.
+//! SASL PLAIN (RFC 4616), SCRAM (RFC 5802) and OAUTHBEARER (RFC 7628), as Kafka implements them:
+//! passwords are not normalised, and there is no channel binding.
 
 mod authenticator;
 mod client;
@@ -12,4 +12,4 @@ mod tests;
 pub use authenticator::Authenticator;
 pub use client::Dialect;
 pub(crate) use client::authenticate;
-pub use server::{PasswordCheck, Realm, SaslStep};
+pub use server::{Check, Realm, SaslStep};

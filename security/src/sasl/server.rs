@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use penstock_config::{Sasl, Secret};
+use penstock_core::Millis;
 use penstock_core::access::{Access, Credential, Mechanism, Scram};
 
 use super::scram::{self, are_equal, attribute, binary_attribute};
+use crate::oauth::{TokenCheck, TokenValidator, Verdict};
 
 /// Everything that a client's credentials are checked against.
 #[derive(Clone, Copy)]
@@ -16,6 +18,8 @@ pub struct Realm<'a> {
     /// A secret from which unknown users' salts are drawn. Those salts pass for real ones only if
     /// this is the same on every node and after a restart.
     pub pepper: &'a [u8],
+    /// Set if the listener takes OAuth tokens.
+    pub tokens: Option<&'a Arc<TokenValidator>>,
 }
 
 pub(super) struct Exchange {
@@ -38,14 +42,18 @@ pub enum SaslStep {
     Accepted {
         principal: String,
         token: Vec<u8>,
+        /// How long the session may last, if that is limited.
+        lifetime_ms: Option<Millis>,
     },
     /// Run this check where it delays nobody, and resume with its result.
-    Check(PasswordCheck),
+    Check(Check),
     /// `cause` is for the client too, and `user` for the log alone.
-    Refused {
-        cause: String,
-        user: Option<String>,
-    },
+    Refused { cause: String, user: Option<String> },
+}
+
+pub enum Check {
+    Password(PasswordCheck),
+    Token(TokenCheck),
 }
 
 pub struct PasswordCheck {
@@ -64,7 +72,9 @@ impl SaslStep {
 
 fn conclude(user: String, token: Option<Vec<u8>>) -> SaslStep {
     match token {
-        Some(token) => SaslStep::Accepted { principal: format!("User:{user}"), token },
+        Some(token) => {
+            SaslStep::Accepted { principal: format!("User:{user}"), token, lifetime_ms: None }
+        }
         None => {
             SaslStep::Refused { cause: "invalid user name or password".into(), user: Some(user) }
         }
@@ -77,12 +87,13 @@ impl Realm<'_> {
     pub fn principal(&self, user: &str, password: &str) -> Option<String> {
         let check = |mechanism: &Mechanism| match *mechanism {
             Mechanism::Plain => plain(&format!("\0{user}\0{password}"), *self),
-            Mechanism::Scram(scram) => Some(SaslStep::Check(PasswordCheck {
+            Mechanism::Scram(scram) => Some(SaslStep::Check(Check::Password(PasswordCheck {
                 user: user.into(),
                 password: password.to_string().into(),
                 configured: None,
                 stored: (scram, self.credential(user, scram)),
-            })),
+            }))),
+            Mechanism::OAuthBearer => None,
         };
         self.settings.mechanisms.iter().filter_map(check).find_map(|step| {
             let SaslStep::Check(check) = step else { return None };
@@ -113,6 +124,9 @@ impl Exchange {
     pub fn step(&mut self, token: &[u8], realm: Realm) -> SaslStep {
         let read = |token| match (self.mechanism, self.challenged.take()) {
             (Mechanism::Plain, _) => plain(token, realm),
+            (Mechanism::OAuthBearer, _) => {
+                Some(SaslStep::Check(Check::Token(realm.tokens?.check(token)?)))
+            }
             (Mechanism::Scram(scram), None) => self.challenge(scram, token, realm),
             (Mechanism::Scram(scram), Some(challenged)) => challenged.verify(scram, token),
         };
@@ -175,17 +189,38 @@ fn plain(token: &str, realm: Realm) -> Option<SaslStep> {
         true => realm.credential(user, scram),
         false => realm.decoy(user, scram),
     };
-    Some(SaslStep::Check(PasswordCheck {
+    Some(SaslStep::Check(Check::Password(PasswordCheck {
         user: user.into(),
         password: password.to_string().into(),
         configured: realm.settings.plain_users.get(user).cloned(),
         stored: (scram, stored),
-    }))
+    })))
+}
+
+impl Check {
+    /// Whether the check waits for the identity provider, and so must hold up no other check.
+    pub fn asks_provider(&self) -> bool {
+        matches!(self, Self::Token(check) if check.asks_provider())
+    }
+
+    pub fn run(self) -> SaslStep {
+        match self {
+            Self::Password(check) => check.run(),
+            Self::Token(check) => match check.run() {
+                Verdict::Valid(user, lifetime_ms) => {
+                    let (principal, lifetime_ms) = (format!("User:{user}"), Some(lifetime_ms));
+                    SaslStep::Accepted { principal, token: Vec::new(), lifetime_ms }
+                }
+                Verdict::Undecided(again) => SaslStep::Check(Self::Token(again)),
+                Verdict::Invalid(cause) => SaslStep::refusal(cause),
+            },
+        }
+    }
 }
 
 impl PasswordCheck {
     /// Takes milliseconds, unless the password is right and comes from the settings.
-    pub fn run(self) -> SaslStep {
+    fn run(self) -> SaslStep {
         let (password, (scram, stored)) = (self.password.expose().as_bytes(), &self.stored);
         let is_stored = || {
             let salted = scram::salted_password(*scram, password, &stored.salt, stored.iterations);

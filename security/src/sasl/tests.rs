@@ -18,8 +18,9 @@ fn with_realm<T>(test: impl FnOnce(Realm) -> T) -> T {
         access.apply(&Change::Credential(USER.into(), scram, Some(credential)));
     }
     let plain_users = [("listed".into(), "from a file".to_string().into())].into();
-    let settings = Sasl { mechanisms: Mechanism::ALL.into(), plain_users, session_ms: None };
-    test(Realm { settings: &settings, access: &access, pepper: b"pepper" })
+    let settings =
+        Sasl { mechanisms: Mechanism::ALL.into(), plain_users, session_ms: None, oauth: None };
+    test(Realm { settings: &settings, access: &access, pepper: b"pepper", tokens: None })
 }
 
 /// The principal, or the cause. `tamper` sees each of the client's tokens.
@@ -29,8 +30,12 @@ fn attempt(
     password: &str,
     mut tamper: impl FnMut(&mut Vec<u8>),
 ) -> Result<String, String> {
-    let credentials =
-        SaslCredentials { mechanism, user: user.into(), password: password.to_string().into() };
+    let credentials = SaslCredentials {
+        mechanism,
+        user: user.into(),
+        password: password.to_string().into(),
+        token_endpoint: None,
+    };
     let (mut exchange, mut accepted) = (Exchange::new(mechanism), None);
     let outcome = with_realm(|realm| {
         client::prove(&credentials, |token| {
@@ -42,7 +47,7 @@ fn attempt(
             };
             match turn {
                 SaslStep::Challenge(token) => Ok(token),
-                SaslStep::Accepted { principal, token } => {
+                SaslStep::Accepted { principal, token, .. } => {
                     Ok(accepted.insert((principal, token)).1.clone())
                 }
                 SaslStep::Refused { cause, .. } => Err(io::Error::other(cause)),
@@ -55,7 +60,7 @@ fn attempt(
 
 #[test]
 fn only_the_right_password_passes_and_an_unknown_user_is_told_no_more() {
-    for mechanism in Mechanism::ALL {
+    for mechanism in Mechanism::ALL.into_iter().filter(|it| *it != Mechanism::OAuthBearer) {
         let attempt = |user, password| attempt(mechanism, user, password, |_| {});
         assert_eq!(attempt(USER, "right").unwrap(), "User:a,b=c");
         assert_eq!(attempt(USER, "wrong").unwrap_err(), "invalid user name or password");

@@ -83,7 +83,7 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
         else {
             let known: Vec<_> =
                 QuotaType::ALL.into_iter().filter(fits).map(QuotaType::name).collect();
-            let (key, known) = (&*op.key, known.join(" and "));
+            let (key, known) = (&*op.key, known.join(", "));
             return Err(invalid(format!(
                 "Penstock has no quota {key:.100} for this; it has {known}"
             )));
@@ -91,11 +91,14 @@ fn changes(entry: &request::EntryData) -> Outcome<Vec<Change>> {
         if !seen.insert(quota) {
             return Err(invalid(format!("{} is changed twice", quota.name())));
         }
-        let is_sound = (1.0..=i64::MAX as f64).contains(&op.value) && op.value.fract() == 0.0;
+        let is_whole = op.value.fract() == 0.0;
+        let is_sound =
+            op.value > 0.0 && op.value <= i64::MAX as f64 && (is_whole || quota.is_fractional());
         if !op.remove && !is_sound {
-            return Err(invalid(format!("{} must be a whole number above 0", quota.name())));
+            let number = if quota.is_fractional() { "number" } else { "whole number" };
+            return Err(invalid(format!("{} must be a {number} above 0", quota.name())));
         }
-        Ok(Change::Quota(entity.clone(), quota, (!op.remove).then_some(op.value as u64)))
+        Ok(Change::Quota(entity.clone(), quota, (!op.remove).then(|| quota.stored(op.value))))
     };
     entry.ops.iter().map(change).collect()
 }

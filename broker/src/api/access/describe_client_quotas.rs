@@ -62,7 +62,7 @@ fn entry((entity, limits): (&Entity, &BTreeMap<QuotaType, u64>)) -> EntryData {
             .with_entity_name(name.as_deref().map(text))
     });
     let values = limits.iter().map(|(quota, limit)| {
-        ValueData::default().with_key(quota.name().into()).with_value(*limit as f64)
+        ValueData::default().with_key(quota.name().into()).with_value(quota.value(*limit))
     });
     EntryData::default().with_entity(parts.collect()).with_values(values.collect())
 }

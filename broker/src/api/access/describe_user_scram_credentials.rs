@@ -10,6 +10,7 @@ use penstock_core::access::{Access, Scram};
 use penstock_core::protocol::SCRAM_KEYS_TAG;
 use penstock_security::sasl::scram::encode_keys;
 
+use crate::api::audit;
 use crate::api::prelude::*;
 
 impl Handler for DescribeUserScramCredentialsRequest {
@@ -21,6 +22,9 @@ impl Handler for DescribeUserScramCredentialsRequest {
             true => call.auth().require_super_user("export credentials"),
             false => call.auth().require(Operation::Describe, CLUSTER),
         };
+        if wants_keys && permitted.is_ok() {
+            audit::record_export(call);
+        }
         let named = self.users.as_ref().map(Vec::len).filter(|count| *count > 0);
         call.reply_with(
             named.unwrap_or(call.ctx.view.image.access.credentials.len()),

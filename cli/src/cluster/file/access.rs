@@ -17,15 +17,7 @@ use penstock_security::sasl::scram::key_bytes;
 use super::tree::{Node, repeated};
 use super::{Located, Quotas, Users, entity_keys};
 use crate::output::word;
-
-/// Every quota that Kafka has. The cluster says which of them it takes.
-const QUOTAS: [&str; 5] = [
-    "producer_byte_rate",
-    "consumer_byte_rate",
-    "request_percentage",
-    "controller_mutation_rate",
-    "connection_creation_rate",
-];
+use penstock_core::access::QuotaType;
 
 pub fn users(node: &Node) -> Result<Users> {
     let mut users = Users::new();
@@ -135,10 +127,13 @@ fn quota(item: &Node) -> Result<(Entity, Quotas)> {
                 let [named, default] = entity_keys(kind);
                 return Err(node.error(format_args!("a quota has either {named} or {default}")));
             }
-        } else if QUOTAS.contains(&&**key) {
+        } else if QuotaType::ALL.map(QuotaType::name).contains(&&**key) {
             quotas.insert(key.to_string(), Located { line: node.line, value: rate(key, node)? });
         } else {
-            let keys = EntityType::ALL.into_iter().flat_map(entity_keys).chain(QUOTAS);
+            let keys = EntityType::ALL
+                .into_iter()
+                .flat_map(entity_keys)
+                .chain(QuotaType::ALL.map(QuotaType::name));
             let keys = Vec::from_iter(keys).join(", ");
             return Err(node.error(format_args!("a quota has no key {key}; its keys are {keys}")));
         }

@@ -11,6 +11,7 @@ use std::time::Instant;
 use hyper::StatusCode;
 use penstock_core::access::Scram;
 use penstock_core::metadata::Image;
+use penstock_security::audit::Event;
 use penstock_security::sasl::{Realm, scram};
 
 use crate::http::HttpError;
@@ -94,8 +95,14 @@ impl Login {
             HttpError(StatusCode::TOO_MANY_REQUESTS, why)
         })?;
         let pepper = self.pepper.lock().expect("a panic ends the process");
-        let realm = Realm { settings, access: &image.access, pepper: pepper.as_bytes() };
-        let Some(principal) = realm.principal(user, password) else {
+        let realm =
+            Realm { settings, access: &image.access, pepper: pepper.as_bytes(), tokens: None };
+        let (principal, node) = (realm.principal(user, password), self.inspector.node());
+        let outcome = principal.as_deref().ok_or((Some(&**user), "invalid user name or password"));
+        node.audit(|| {
+            Event::login(&node.config.listeners[self.listener].name, "console", address, outcome)
+        });
+        let Some(principal) = principal else {
             tracing::info!(
                 "a login to the console as {:?} from {address} failed",
                 &user[..user.floor_char_boundary(100)]

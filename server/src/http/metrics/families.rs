@@ -35,6 +35,8 @@ fn node(scrape: &Scrape, out: &mut Exposition) {
     }
     out.single("penstock_log_lines_dropped_total",
         "Log lines dropped because standard error was too slow.", Some(crate::logging::dropped_lines()));
+    out.single("penstock_audit_events_dropped_total",
+        "Events missing from the audit log, because of a flood or a failing disk.", scrape.audit_drops);
     out.single("penstock_survey_complete",
         "1 if the last scan of the page cache and the groups missed nothing.",
         Some(u8::from(scrape.scan.as_ref().is_some_and(|scan| scan.is_complete))));
