@@ -220,7 +220,7 @@ fn a_follower_hears_of_the_high_watermark_with_the_next_records_or_else_a_little
     [2, 3].into_iter().for_each(|follower| rig.fetch(follower, 1));
     rig.fetched.clear();
     rig.pass(99);
-    assert_eq!(rig.fetched, []);
+    assert!(rig.fetched.is_empty());
     rig.pass(1);
     assert_eq!(rig.fetched, [0, 0]);
     assert_eq!(rig.last_state.unwrap().high_watermark, Offset(1));
