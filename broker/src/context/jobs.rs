@@ -10,15 +10,24 @@ use super::Context;
 use crate::message::{JobResult, Message, Pool, ReplyTo, ShardMessage, Slot};
 use crate::outbox::Job;
 
-/// How many jobs a shard may have running in each [`Pool`], for one log directory. A job may hold a
-/// descriptor until the shard has handled its result.
-const MAX_RUNNING: [usize; 10] = [32, 16, 1, 16, 4, 2, 2, 2, 1, 1];
 /// How many urgent jobs one replica may have running, so that a stuck file leaves threads free.
 const MAX_URGENT_PER_REPLICA: usize = 3;
 
+/// How many jobs a shard may have running in a pool, for one log directory. A job may hold a
+/// descriptor until the shard has handled its result.
+fn max_running(pool: Pool) -> usize {
+    match pool {
+        Pool::Urgent => 32,
+        Pool::Background | Pool::Cold => 16,
+        Pool::Passwords => 4,
+        Pool::Provider | Pool::Compute | Pool::LargeResponses | Pool::Health => 2,
+        Pool::Validation | Pool::Monitoring | Pool::Copy => 1,
+    }
+}
+
 pub(crate) struct Jobs {
     /// The queues of the jobs that use no log directory, and then those of each directory.
-    queues: Vec<[Queue; MAX_RUNNING.len()]>,
+    queues: Vec<[Queue; Pool::COUNT]>,
     pub running: Vec<RunningJob>,
     last: u64,
     max_cold_per_replica: usize,
@@ -75,7 +84,7 @@ impl Jobs {
             _ => usize::MAX,
         };
         let alike = self.running.iter().filter(|it| (it.pool, it.slot) == (job.pool, job.slot));
-        self.queue(job).running < MAX_RUNNING[job.pool as usize] && alike.count() < share
+        self.queue(job).running < max_running(job.pool) && alike.count() < share
     }
 
     fn create(

@@ -44,6 +44,9 @@ pub enum Pool {
 }
 
 impl Pool {
+    /// The number of pools, of which `Copy` is the last.
+    pub(crate) const COUNT: usize = Self::Copy as usize + 1;
+
     pub fn of_check(check: &Check) -> Self {
         if check.asks_provider() { Self::Provider } else { Self::Passwords }
     }
