@@ -4,6 +4,8 @@
 //! long their requests take with how long they took before it began to copy, halves the moves' rate
 //! while they are slower, and raises it while they are not. So it does not matter whether the disk,
 //! the network or the CPU is short, and a node without clients copies at full speed.
+//!
+//! Producers wait for followers too, so leaders tell their followers how long produces take.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +13,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use penstock_core::{Millis, Offset};
 
-use crate::metrics::{ClientRequests, Micros};
+use crate::metrics::{Micros, Served};
 use crate::throttle::Throttle;
 
 /// How often the rate of the yielding moves is adjusted.
@@ -47,6 +49,9 @@ pub(crate) enum Pace {
     Yielding,
 }
 
+/// The node's produces, its consumers' fetches, and the produces of the leaders that it follows.
+pub(crate) type Observed = [Served; 3];
+
 #[derive(Debug, Default)]
 pub(crate) struct Pacer(Mutex<State>);
 
@@ -64,13 +69,15 @@ struct State {
     clients_until_ms: Millis,
     period: Period,
     /// The mean time of each kind of request while nothing is copied.
-    usual_us: [Option<f64>; 2],
+    usual_us: [Option<f64>; 3],
+    /// The node's produces in the last period.
+    produces: Served,
 }
 
 #[derive(Debug, Default)]
 struct Period {
     start_ms: Millis,
-    served: ClientRequests,
+    served: Observed,
     copied_bytes: u64,
 }
 
@@ -131,17 +138,20 @@ impl Pacer {
         }
     }
 
-    /// Takes the requests that one shard has served since its last call.
-    pub fn observe(&self, served: ClientRequests, now_ms: Millis) {
+    /// Takes the requests that one shard has seen since its last call. Returns the node's produces in
+    /// the last period and when that ended, if there have been any lately.
+    pub fn observe(&self, served: Observed, now_ms: Millis) -> Option<(Millis, Served)> {
         let mut state = self.state();
-        for (sum, more) in state.period.served.iter_mut().zip(served) {
-            (sum.requests, sum.time_us) =
-                (sum.requests + more.requests, sum.time_us + more.time_us);
+        if served != Observed::default() {
+            state.period.served.iter_mut().zip(served).for_each(|(sum, more)| *sum += more);
+            state.clients_until_ms = now_ms + QUIET_MS;
+            if now_ms >= state.period.start_ms + PERIOD_MS {
+                state.end_period(now_ms);
+            }
         }
-        state.clients_until_ms = now_ms + QUIET_MS;
-        if now_ms >= state.period.start_ms + PERIOD_MS {
-            state.end_period(now_ms);
-        }
+        let ended_ms = state.period.start_ms;
+        (state.produces.requests > 0 && now_ms < ended_ms + QUIET_MS)
+            .then_some((ended_ms, state.produces))
     }
 }
 
@@ -150,6 +160,7 @@ impl State {
         let next = Period { start_ms: now_ms, ..Period::default() };
         let Period { start_ms, served, copied_bytes } = std::mem::replace(&mut self.period, next);
         let (rate, is_moving) = (self.rate.unwrap_or(FIRST_RATE), now_ms < self.moves_until_ms);
+        self.produces = served[0];
         let mut are_slower = false;
         for (usual_us, served) in self.usual_us.iter_mut().zip(served) {
             if served.requests > 0 {
@@ -178,13 +189,18 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::metrics::Served;
 
     const MIB: u64 = 1 << 20;
 
     /// Runs a greedy move for 20 s after 5 s without one, on a link of 1,000 MiB a second. Returns
-    /// the MiB a second of its last 10 s. `latency_us` is a produce's time at a given rate.
+    /// the MiB a second of its last 10 s. `latency_us` is a request's time at a given rate.
     fn rate_reached(pace: Pace, latency_us: impl Fn(u64) -> Option<Micros>) -> u64 {
+        let rates = [0, 1, 2].map(|kind| rate_beside(kind, pace, &latency_us));
+        assert_eq!(rates, [rates[0]; 3], "every kind of request counts alike");
+        rates[0]
+    }
+
+    fn rate_beside(kind: usize, pace: Pace, latency_us: impl Fn(u64) -> Option<Micros>) -> u64 {
         let (pacer, mut recent, mut total) = (Pacer::default(), 0, 0);
         for now_ms in 0..25_000 {
             if now_ms >= 5000 && pacer.closed_until(pace, now_ms).is_none() {
@@ -194,7 +210,9 @@ mod tests {
             if now_ms % PERIOD_MS == 0
                 && let Some(time_us) = latency_us(std::mem::take(&mut recent) * 1000 / PERIOD_MS)
             {
-                pacer.observe([Served { requests: 1, time_us }, Served::default()], now_ms);
+                let mut served = Observed::default();
+                served[kind] = Served { requests: 1, time_us };
+                pacer.observe(served, now_ms);
             }
         }
         total / 10

@@ -21,7 +21,7 @@ use crate::message::{
     ControlMessage, ControllerReplyTo, JobResult, Message, MoveMessage, Pool, Recipient,
     ReplicaChange, ReplyTo, RpcResponse, ShardMessage, ShardResponse, Slot, ToControl,
 };
-use crate::metrics::{Counts, Micros};
+use crate::metrics::{Counts, Micros, Served};
 use crate::node::{ConnectionNumber, Node};
 use crate::outbox::{Job, Network, Outbound};
 use crate::partition::{PartitionStats, Replicas};
@@ -240,6 +240,9 @@ impl Shard {
             Some(Outbound::Rpc(node)) => self.rpcs.handle_frame(node, &body, ctx),
             Some(Outbound::Fetcher(source)) => {
                 let fetched = self.fetchers.handle_frame(source, body, &mut ctx.fetcher_context());
+                if let Some([requests, time_us]) = self.fetchers.produce_times.take() {
+                    ctx.load.leaders_produces += Served { requests, time_us };
+                }
                 for (id, fetched) in fetched {
                     if let Some(replica) = self.replicas.wake_partition(id) {
                         replica.fetched_from_leader(source.leader, fetched, ctx);

@@ -40,6 +40,11 @@ pub const CORDONED_TAG: i32 = 10_000;
 /// partition has it in ListPartitionReassignments too.
 pub const THROTTLE_TAG: i32 = 10_000;
 
+/// A Penstock tagged field in the response to a follower's Fetch, a few times a second from feature
+/// level 2 on. It has how many produces the leader has lately served and their total time in
+/// microseconds, in 8 bytes each.
+pub const PRODUCE_TIMES_TAG: i32 = 10_000;
+
 /// The name of the cluster's feature level in ApiVersions and UpdateFeatures.
 pub const LEVEL_FEATURE: &str = "penstock.version";
 /// A Penstock tagged field on a damaged replica in DescribeLogDirs. It has 16 bytes for each

@@ -4,6 +4,7 @@ use bytes::{BufMut, Bytes};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::protocol::Decodable;
 use penstock_core::metadata::Broker;
+use penstock_core::protocol::PRODUCE_TIMES_TAG;
 use penstock_core::{Endpoint, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerId};
 use smallvec::SmallVec;
 
@@ -33,7 +34,7 @@ const PARTITION: &[Field] = &[
     Tag(2, &Struct(&[INT64, INT32])),
 ];
 
-/// The fields of a response that come before its topics.
+/// The fields of a response besides its topics.
 #[derive(Clone, Copy, Default)]
 pub struct Head {
     pub version: i16,
@@ -41,6 +42,8 @@ pub struct Head {
     pub throttle_ms: i32,
     pub error: Option<ErrorCode>,
     pub session_id: i32,
+    /// The value of [`PRODUCE_TIMES_TAG`], which is left out beside a leader's address.
+    pub produce_times: Option<[u64; 2]>,
 }
 
 /// What a response says of one partition, apart from its records.
@@ -110,6 +113,12 @@ pub fn decode(frame: Bytes, version: i16) -> Result<FetchResponse, String> {
     FetchResponse::decode(&mut body, version).map_err(|fault| undecodable(&fault))
 }
 
+/// Reads [`Head::produce_times`] from a decoded response.
+pub fn produce_times(response: &FetchResponse) -> Option<[u64; 2]> {
+    let (fields, _) = response.unknown_tagged_fields.get(&PRODUCE_TIMES_TAG)?.as_chunks();
+    Some(fields.first_chunk::<2>()?.map(u64::from_be_bytes))
+}
+
 /// The partitions of one topic are listed together where they follow each other.
 pub fn encode<F>(head: Head, mut parts: Vec<Part<F>>) -> Pieces<F> {
     let copied = |part: &Part<F>| match &part.records {
@@ -136,7 +145,14 @@ pub fn encode<F>(head: Head, mut parts: Vec<Part<F>>) -> Pieces<F> {
         parts.iter_mut().for_each(|part| out.partition(part));
         out.no_tags();
     }
-    out.endpoints(&parts);
+    let has_leaders = || parts.iter().any(|part| part.current_leader.is_some());
+    match head.produce_times.filter(|_| out.is_flexible() && !has_leaders()) {
+        Some(times) => {
+            [1, PRODUCE_TIMES_TAG as usize, 16].into_iter().for_each(|value| out.varint(value));
+            times.into_iter().for_each(|value| out.bytes.put_u64(value));
+        }
+        None => out.endpoints(&parts),
+    }
     out.finish()
 }
 
@@ -263,6 +279,15 @@ mod tests {
     use crate::{encode_response, text};
 
     #[test]
+    fn a_follower_reads_the_produce_times_that_its_leader_adds() {
+        for times in [None, Some([7, 9000])] {
+            let head = Head { version: 15, produce_times: times, ..Head::default() };
+            let (frame, _) = encode::<()>(head, Vec::new()).swap_remove(0);
+            assert_eq!(produce_times(&decode(frame.slice(4..), 15).unwrap()), times);
+        }
+    }
+
+    #[test]
     fn every_version_is_what_the_codec_would_write() {
         let endpoint = Endpoint { host: "next".into(), port: 9092 };
         let broker = Broker { id: NodeId(2), rack: Some("b".into()), ..Broker::default() };
@@ -287,7 +312,7 @@ mod tests {
                 Some(CurrentLeader { epoch: LeaderEpoch(6), broker: &broker, endpoint: &endpoint });
             let session_id = if version >= 7 { 77 } else { 0 };
             let head =
-                Head { version, correlation_id: 5, throttle_ms: 30, error: None, session_id };
+                Head { version, correlation_id: 5, throttle_ms: 30, session_id, ..Head::default() };
             let pieces = encode(head, parts);
             let load = |(bytes, range): (Bytes, Option<Bytes>)| [bytes, range.unwrap_or_default()];
             let ours: Bytes = pieces.into_iter().flat_map(load).flatten().collect();

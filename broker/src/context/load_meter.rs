@@ -20,6 +20,10 @@ pub(crate) struct LoadMeter {
     period_start: Sample,
     /// The clients' requests that the node's pacer has been told of.
     reported: ClientRequests,
+    /// The produces that leaders have told this shard's followers of, since the last window.
+    pub leaders_produces: Served,
+    /// The node's latest produces, to tell followers of, with the time at which they were counted.
+    pub own_produces: Option<(Millis, Served)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -77,12 +81,11 @@ impl Context {
     fn report_client_requests(&mut self) {
         let all = self.counts.client_requests();
         let before = std::mem::replace(&mut self.load.reported, all);
-        if all != before {
-            let since = std::array::from_fn(|kind| Served {
-                requests: all[kind].requests - before[kind].requests,
-                time_us: all[kind].time_us - before[kind].time_us,
-            });
-            self.node.pacer.observe(since, self.now.steady_ms);
-        }
+        let [produces, fetches] = std::array::from_fn(|kind| Served {
+            requests: all[kind].requests - before[kind].requests,
+            time_us: all[kind].time_us - before[kind].time_us,
+        });
+        let served = [produces, fetches, std::mem::take(&mut self.load.leaders_produces)];
+        self.load.own_produces = self.node.pacer.observe(served, self.now.steady_ms);
     }
 }

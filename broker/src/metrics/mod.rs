@@ -117,6 +117,14 @@ impl RequestKind {
     }
 }
 
+/// The sums saturate, since a leader's come from the network.
+impl std::ops::AddAssign for Served {
+    fn add_assign(&mut self, other: Self) {
+        self.requests = self.requests.saturating_add(other.requests);
+        self.time_us = self.time_us.saturating_add(other.time_us);
+    }
+}
+
 impl std::ops::AddAssign for FetchedBytes {
     fn add_assign(&mut self, other: Self) {
         (self.cache, self.disk) = (self.cache + other.cache, self.disk + other.disk);

@@ -67,6 +67,8 @@ pub struct Fetchers<K> {
     by_source: BTreeMap<Source, Fetcher<K>>,
     /// Lines for the caller to log.
     pub warnings: Vec<String>,
+    /// What the last response said of its leader's produces, for the caller to take.
+    pub produce_times: Option<[u64; 2]>,
 }
 
 #[derive(Default)]
@@ -147,6 +149,7 @@ impl<K: Copy + Default + PartialEq> Fetchers<K> {
         let cause = match fetch_response::decode(frame, FETCH_VERSION) {
             Ok(response) if response.error_code == 0 => {
                 ctx.failures.remove(&source);
+                self.produce_times = fetch_response::produce_times(&response);
                 return fetcher.fetched(response);
             }
             Ok(response) => format!("it answered {:?}", ErrorCode::from(response.error_code)),

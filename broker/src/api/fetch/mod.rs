@@ -11,6 +11,7 @@ use bytes::Bytes;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
 use kafka_protocol::protocol::StrBytes;
 use penstock_core::access::{Operation, QuotaType};
+use penstock_core::metadata::FeatureLevel;
 use penstock_core::sabotage::{Rule, is_removed};
 use penstock_core::{BrokerEpoch, Codec, ErrorCode, Millis, NodeId};
 use penstock_protocol::fetch_response::{self, Head, Part};
@@ -47,6 +48,8 @@ pub(crate) struct ConnectionFetches {
     /// that reads on without rotating its list is served from there next time.
     ran_out: Option<(RequestHash, u32)>,
     follower_seen_at: Millis,
+    /// When the produces were counted that the follower was last told of.
+    produces_told_at: Millis,
 }
 
 /// The fetch in progress.
@@ -406,7 +409,16 @@ impl ConnectionFetches {
             }
         }
         let throttle_ms = quota.throttle_ms(ctx.now.steady_ms);
-        let pieces = fetch_response::encode(Head { throttle_ms, session_id, ..head(call) }, parts);
+        let news = ctx.load.own_produces.filter(|(counted_at, _)| {
+            fetch.follower.is_some()
+                && std::mem::replace(&mut self.produces_told_at, *counted_at) != *counted_at
+                && ctx.view.image.level >= FeatureLevel::V2
+        });
+        let produce_times = news.map(|(_, served)| [served.requests, served.time_us]);
+        let pieces = fetch_response::encode(
+            Head { throttle_ms, session_id, produce_times, ..head(call) },
+            parts,
+        );
         drop(newest_view);
         let send = |(bytes, slice)| Network::Send(call.connection, bytes, slice);
         call.ctx.out.network.extend(pieces.into_iter().map(send));
