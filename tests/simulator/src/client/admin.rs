@@ -99,10 +99,6 @@ impl Role for Admin {
         env.totals.add("admin requests answered", 1);
         Ok(())
     }
-
-    fn unfinished(&self, _: Option<&[Offset]>) -> Option<String> {
-        None
-    }
 }
 
 fn create(env: &mut Environment) -> CreateTopicsRequest {

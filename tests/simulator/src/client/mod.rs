@@ -46,7 +46,9 @@ trait Role {
     fn forget_in_flight(&mut self, _: &mut Environment) {}
 
     /// Describes the role's remaining work. `ends` has each partition's log end offset, if known.
-    fn unfinished(&self, ends: Option<&[Offset]>) -> Option<String>;
+    fn unfinished(&self, _ends: Option<&[Offset]>) -> Option<String> {
+        None
+    }
 }
 
 pub struct Client {

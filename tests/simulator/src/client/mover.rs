@@ -10,8 +10,8 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 };
 use kafka_protocol::messages::{AlterReplicaLogDirsRequest, IncrementalAlterConfigsRequest};
 use kafka_protocol::protocol::StrBytes;
+use penstock_core::Millis;
 use penstock_core::protocol::{CORDONED_LOG_DIRS, THROTTLE_TAG};
-use penstock_core::{Millis, Offset};
 
 use super::connection::Reply;
 use super::{NetworkClient, Role, admin};
@@ -64,10 +64,6 @@ impl Role for Mover {
     ) -> CheckResult {
         self.next_at = env.clock.now + env.rng.u64(..GAP_MS);
         Ok(())
-    }
-
-    fn unfinished(&self, _: Option<&[Offset]>) -> Option<String> {
-        None
     }
 }
 

@@ -3,7 +3,7 @@
 
 use kafka_protocol::messages::add_raft_voter_request::Listener;
 use kafka_protocol::messages::{AddRaftVoterRequest, RemoveRaftVoterRequest};
-use penstock_core::{Millis, Offset};
+use penstock_core::Millis;
 
 use super::connection::Reply;
 use super::{NetworkClient, Role};
@@ -51,9 +51,5 @@ impl Role for VoterAdmin {
     ) -> CheckResult {
         self.next_at = env.clock.now + env.rng.u64(..LONGEST_GAP_MS);
         Ok(())
-    }
-
-    fn unfinished(&self, _: Option<&[Offset]>) -> Option<String> {
-        None
     }
 }
