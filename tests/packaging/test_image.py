@@ -94,6 +94,19 @@ def test_apaches_variables_form_a_cluster_without_a_cluster_id(image, create, tm
     assert (tmp_path / "1-var-lib-kafka-data/greetings-0").is_dir()
 
 
+def test_a_broker_joins_a_lone_combined_voter_without_a_cluster_id(image, create):
+    shared = APACHE_SETTINGS | {"KAFKA_CONTROLLER_QUORUM_VOTERS": "2@controller:29093"}
+    nodes = []
+    for host, roles, listeners in [
+        (2, "broker,controller", "IN://controller:19092,CONTROLLER://controller:29093"),
+        (1, "broker", "IN://broker:19092"),
+    ]:
+        own = {"KAFKA_NODE_ID": host, "KAFKA_PROCESS_ROLES": roles, "KAFKA_LISTENERS": listeners}
+        nodes.append(create(host, shared | own).start(*image.config["Cmd"]))
+    for node in nodes:
+        node.await_log("is ready")
+
+
 def test_a_mounted_properties_file_is_read(image, create, tmp_path):
     (tmp_path / "config").mkdir()
     (tmp_path / "config/server.properties").write_text(
