@@ -13,6 +13,7 @@ clusterDomain: cluster.local
 brokers:
   replicas: 3
   # The memory limit covers the page cache too. A CPU limit sets the number of shards.
+  # Without one, a broker has a shard on each CPU of its machine.
   resources:
     requests: {cpu: "1", memory: 2Gi}
   storage:
