@@ -164,7 +164,7 @@ impl ControllerAuthenticator {
         token: Option<&[u8]>,
         ctx: AuthContext,
     ) -> Decision {
-        if principal != ANONYMOUS {
+        if principal != ANONYMOUS || token.is_some() {
             self.audit_login(id, Ok(&principal));
         }
         if let Err(cause) = self.authorize(&principal, self.peers[&id].address, ctx.access) {

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 import wire
 from access import DENY, DESCRIBE, GROUP, READ, THE_CLUSTER, TOPIC, SecurityAdmin, acl, credential
+from audit_log import recorded
 from clients import write
 from cluster import Cluster, eventually, free_ports, penstock
 from console import card, cells, press, tab
@@ -122,6 +123,8 @@ def test_no_route_tells_a_user_of_what_the_acls_hide(cluster, admin):
     admin.grant(acl(user, READ, TOPIC, "readable"), acl(user, DESCRIBE, GROUP, "ours"))
     assert browser.log_in(user).status == 200
     assert statuses(of_cluster + of_secret) == {403} and browser.send("/metrics").status == 404
+    denial = {"event": "denial", "principal": f"User:{user}", "address": "127.0.0.1"}
+    recorded(cluster.brokers[1], "access", **denial, action="Read", resource="Topic:secret")
     [group] = eventually(lambda: browser.json("/api/groups")["groups"], "the group is listed")
     assert (group["name"], group["topics"], group["lag_records"]) == ("ours", ["readable"], 1)
     assert browser.json("/api/topic?name=readable")["settings"] is None
@@ -179,6 +182,9 @@ def test_guessing_is_bounded_and_other_addresses_go_on(cluster):
     assert [answer.status for answer in answers] == [401] * 5 + [429]
     assert answers[0].text == answers[1].text and guesser.log_in("alice").status == 429
     assert Browser(cluster).log_in("alice").status == 200
+    attempt = {"action": "console", "principal": "User:alice", "address": "127.0.0.2"}
+    for error in "invalid user name or password", "too many failed attempts":
+        recorded(cluster.brokers[1], "access", **attempt, outcome="failure", error=error)
 
 
 def test_under_mutual_tls_the_certificate_is_the_login(tmp_path):
@@ -190,7 +196,11 @@ def test_under_mutual_tls_the_certificate_is_the_login(tmp_path):
             assert (shown["user"]["principal"], shown["topic_count"]) == (f"User:{user}", topics)
         with pytest.raises(OSError):
             Browser(cluster).send("/api/cluster")
-        assert f"https://{browser.address}" in cluster.brokers[1].log()
+        node = cluster.brokers[1]
+        assert f"https://{browser.address}" in node.log()
+        recorded(node, "access", action="console", outcome="success", principal="User:alice")
+        [refused] = recorded(node, "access", action="console", outcome="failure")
+        assert "no certificate" in refused["error"]
 
 
 def test_a_node_without_tls_says_what_the_listener_needs(tmp_path):

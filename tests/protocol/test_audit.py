@@ -7,6 +7,7 @@ import pytest
 import wire
 from access import ALL, READ, TOPIC, SecurityAdmin, acl
 from admin import Admin
+from audit_log import matching, recorded
 from clients import numbered, write
 from cluster import eventually, penstock
 from monitoring import Scrape, with_http
@@ -17,20 +18,6 @@ from secured import PASSWORDS, authenticate, seen_by
 @pytest.fixture(scope="module")
 def protocol():
     return "SASL_SSL"
-
-
-def lines(node, name):
-    paths = sorted((node.data / "audit").glob(f"{name}.jsonl*"), reverse=True)
-    whole = (line for path in paths for line in path.read_bytes().splitlines(keepends=True))
-    return [json.loads(line) for line in whole if line.endswith(b"\n")]
-
-
-def matching(node, name, /, **fields):
-    return [line for line in lines(node, name) if fields.items() <= line.items()]
-
-
-def recorded(node, name, /, **fields):
-    return eventually(lambda: matching(node, name, **fields), f"{name} has {fields}", 20)
 
 
 def test_logins_and_denials_name_the_principal_the_address_and_the_outcome(acl_cluster):

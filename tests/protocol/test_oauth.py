@@ -10,6 +10,7 @@ import pytest
 
 import wire
 from admin import place
+from audit_log import recorded
 from clients import numbered, values, write
 from cluster import Cluster, eventually, penstock
 from identity_provider import Key, Provider, encoded, key_set
@@ -102,6 +103,12 @@ def test_tokens_that_are_not_right_are_refused_with_the_cause(shared):
     assert "act as another" in log_in(cluster, key.token(), "a=admin").error_message
     assert is_accepted(cluster, key.token(seconds=-5))
     assert signature not in cluster.brokers[1].log()
+
+
+def test_a_user_with_the_name_of_no_user_is_audited_too(shared):
+    provider, cluster = shared
+    assert is_accepted(cluster, provider.keys[0].token("ANONYMOUS"))
+    recorded(cluster.brokers[1], "access", principal="User:ANONYMOUS", action="OAUTHBEARER")
 
 
 def test_a_connection_ends_with_its_token_unless_it_brings_another(shared):

@@ -52,7 +52,8 @@ impl SaslSession {
         let listener = &node.config.listeners[listener];
         let mechanism =
             self.authenticator.mechanism().map_or(listener.security.protocol(), Mechanism::name);
-        if outcome != Ok(ANONYMOUS) {
+        // A TLS client without a certificate has not logged in, but a SASL user of that name has.
+        if outcome != Ok(ANONYMOUS) || self.is_required {
             node.audit(|| Event::login(&listener.name, mechanism, address, outcome));
         }
     }

@@ -77,9 +77,18 @@ async fn secure(socket: TcpStream, tls: Option<usize>, monitor: Arc<Monitor>) {
     let config =
         monitor.inspector.tls_config(listener).expect("the settings chose a listener with TLS");
     let handshake = tokio_rustls::TlsAcceptor::from(config).accept(socket);
-    let Ok(Ok(stream)) = tokio::time::timeout(HEADER_TIMEOUT, handshake).await else { return };
+    let login = monitor.login.as_ref().expect("https.listener has a login");
+    let stream = match tokio::time::timeout(HEADER_TIMEOUT, handshake).await {
+        Ok(Ok(stream)) => stream,
+        // TLS reports its own refusals as invalid data. Any other error is a client that went away.
+        Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            return login.audit(ends.peer, Err((None, &format!("TLS failed: {error}"))));
+        }
+        _ => return,
+    };
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
     let client_certificate = chain.first().map(|leaf| leaf.to_vec());
+    login.audit_certificate(ends.peer, client_certificate.as_deref());
     serve(stream, &Ends { client_certificate, ..ends }, monitor).await;
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use penstock_core::access::{Authorizer, Operation, ResourceType, Subject};
 use penstock_core::metadata::Image;
+use penstock_security::audit::{AuditLog, Event};
 
 use crate::http::HttpError;
 
@@ -20,6 +21,7 @@ pub(crate) struct User {
     pub has_session: bool,
     /// The authorizer, if there is one, and the metadata that holds the ACLs.
     pub acls: Option<(Authorizer, Arc<Image>)>,
+    pub audit_log: Option<Arc<AuditLog>>,
 }
 
 impl Viewer {
@@ -43,17 +45,21 @@ impl Viewer {
         self.may(Operation::Describe, (ResourceType::Group, name))
     }
 
+    /// Like [`may`](Self::may), and records a denial in the audit log.
     pub fn require(
         &self,
         operation: Operation,
         resource: (ResourceType, &str),
     ) -> Result<(), HttpError> {
-        let (kind, name) = (format!("{:?}", resource.0).to_lowercase(), resource.1);
-        let why = || format!("no ACL allows you {operation:?} on the {kind} {name}");
         if self.may(operation, resource) {
-            Ok(())
-        } else {
-            Err(HttpError(StatusCode::FORBIDDEN, why()))
+            return Ok(());
         }
+        let (action, kind, name) =
+            (format!("{operation:?}"), format!("{:?}", resource.0), resource.1);
+        let why = format!("no ACL allows you {action} on the {} {name}", kind.to_lowercase());
+        if let Some(User { principal, address, audit_log: Some(log), .. }) = &self.0 {
+            log.record(Event::denial(principal, *address, action, format!("{kind}:{name}")));
+        }
+        Err(HttpError(StatusCode::FORBIDDEN, why))
     }
 }

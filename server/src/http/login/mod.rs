@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use hyper::StatusCode;
-use penstock_core::access::Scram;
+use penstock_core::access::{ANONYMOUS, Scram};
 use penstock_core::metadata::Image;
 use penstock_security::audit::Event;
 use penstock_security::sasl::{Realm, scram};
@@ -51,6 +51,22 @@ impl Login {
         Self { inspector, listener, cookie_name, attempts, sessions, pepper }
     }
 
+    /// Records a login's outcome: the principal, or else the claimed user and the cause.
+    pub fn audit(&self, address: IpAddr, outcome: Result<&str, (Option<&str>, &str)>) {
+        let node = self.inspector.node();
+        let listener = &node.config.listeners[self.listener].name;
+        node.audit(|| Event::login(listener, "console", address, outcome));
+    }
+
+    /// Records a new connection as a login, if its client certificate is what names the user.
+    pub fn audit_certificate(&self, address: IpAddr, certificate: Option<&[u8]>) {
+        match self.inspector.principal(self.listener, certificate) {
+            Some(Ok(principal)) if principal != ANONYMOUS => self.audit(address, Ok(&principal)),
+            Some(Err(cause)) => self.audit(address, Err((None, &cause))),
+            _ => {}
+        }
+    }
+
     /// The viewer of a request that came with this client certificate and these `Cookie` headers.
     pub fn viewer(
         &self,
@@ -73,8 +89,10 @@ impl Login {
                 self.token(cookies).and_then(find).ok_or_else(missing)?
             }
         };
-        let acls = self.inspector.node().config.security.authorizer.clone().map(|it| (it, image));
-        Ok(Viewer(Some(User { principal, address: address.to_canonical(), has_session, acls })))
+        let (node, address) = (self.inspector.node(), address.to_canonical());
+        let acls = node.config.security.authorizer.clone().map(|it| (it, image));
+        let audit_log = node.audit_log.clone();
+        Ok(Viewer(Some(User { principal, address, has_session, acls, audit_log })))
     }
 
     /// Checks a password, which takes milliseconds, and returns the `Set-Cookie` of a new session.
@@ -91,17 +109,16 @@ impl Login {
             (settings.ok_or_else(no_passwords)?, self.inspector.node_status().0.image);
         let attempts = || self.attempts.lock().expect("a panic ends the process");
         attempts().begin(address, user, Instant::now()).map_err(|wait| {
+            self.audit(address, Err((Some(user), "too many failed attempts")));
             let why = format!("too many failed attempts. Try again in {} s", wait.as_secs() + 1);
             HttpError(StatusCode::TOO_MANY_REQUESTS, why)
         })?;
         let pepper = self.pepper.lock().expect("a panic ends the process");
         let realm =
             Realm { settings, access: &image.access, pepper: pepper.as_bytes(), tokens: None };
-        let (principal, node) = (realm.principal(user, password), self.inspector.node());
+        let principal = realm.principal(user, password);
         let outcome = principal.as_deref().ok_or((Some(&**user), "invalid user name or password"));
-        node.audit(|| {
-            Event::login(&node.config.listeners[self.listener].name, "console", address, outcome)
-        });
+        self.audit(address, outcome);
         let Some(principal) = principal else {
             tracing::info!(
                 "a login to the console as {:?} from {address} failed",
