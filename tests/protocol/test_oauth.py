@@ -178,9 +178,12 @@ def test_keys_in_a_file_rotate_and_claims_may_have_other_names(tmp_path):
         path.write_text(json.dumps(key_set([new])))
         assert is_accepted(cluster, new.token(client_id="a"))
         assert not is_accepted(cluster, old.token(client_id="a"))
+        path.write_text(json.dumps(key_set([])))
+        eventually(lambda: not is_accepted(cluster, new.token(client_id="a")), "no key is left")
         node = cluster.brokers[1]
         node.stop()
         for url, cause in [
+            (path.as_uri(), "no RSA, EC or Ed25519 key"),
             (f"file:{tmp_path}/absent", "cannot use the keys"),
             ("http://provider.invalid/keys", "http: on loopback"),
             (None, "OAUTHBEARER needs sasl.oauthbearer.jwks.endpoint.url"),

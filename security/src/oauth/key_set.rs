@@ -19,6 +19,7 @@ use super::web;
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// The first word of the copy on disk, with its version.
 const COPY_MAGIC: &str = "penstock-jwks-1";
+const NO_KEYS: &str = "it has no RSA, EC or Ed25519 key for signatures";
 
 pub(super) struct Key {
     pub id: Option<String>,
@@ -35,7 +36,7 @@ pub(super) struct KeySet {
 
 struct LastFetch {
     started: Option<Instant>,
-    /// The last document that held keys.
+    /// The last document that was a key set.
     document: Vec<u8>,
     failures: u32,
 }
@@ -44,7 +45,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic ends the process")
 }
 
-/// The keys that can verify a signature. A key of an unknown kind spoils no other.
+/// The keys that can verify a signature. A key of an unknown kind spoils no other. A document without
+/// any is still a key set: it withdraws the last key.
 fn parse(document: &[u8]) -> Result<Arc<[Key]>, String> {
     #[derive(Deserialize)]
     struct Listed {
@@ -60,12 +62,7 @@ fn parse(document: &[u8]) -> Result<Arc<[Key]>, String> {
         (signs && key.family() != AlgorithmFamily::Hmac)
             .then_some(Key { id: jwk.common.key_id, key })
     };
-    let keys: Arc<[Key]> = listed.keys.into_iter().filter_map(usable).collect();
-    if keys.is_empty() {
-        Err("it has no RSA, EC or Ed25519 key for signatures".into())
-    } else {
-        Ok(keys)
-    }
+    Ok(listed.keys.into_iter().filter_map(usable).collect())
 }
 
 fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -78,7 +75,10 @@ impl KeySet {
         let document = match &settings.jwks {
             Url::File(path) => {
                 let document = read_file(path).map_err(|error| error.to_string());
-                let checked = document.and_then(|it| parse(&it).map(|_| it));
+                let checked = document.and_then(|it| match parse(&it)?.is_empty() {
+                    true => Err(NO_KEYS.into()),
+                    false => Ok(it),
+                });
                 checked
                     .map_err(|why| format!("cannot use the keys in {}: {why}", path.display()))?
             }
@@ -131,7 +131,10 @@ impl KeySet {
         match document.and_then(|document| Ok((parse(&document)?, document))) {
             Ok((keys, document)) => {
                 if std::mem::take(&mut last.failures) > 0 || document != last.document {
-                    tracing::info!("OAuth signing keys loaded from {place}: {}", keys.len());
+                    match keys.len() {
+                        0 => tracing::warn!("{place} verifies no OAuth token: {NO_KEYS}"),
+                        count => tracing::info!("OAuth signing keys loaded from {place}: {count}"),
+                    }
                 }
                 *lock(&self.keys) = keys;
                 if document != last.document

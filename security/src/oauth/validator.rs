@@ -156,7 +156,7 @@ impl TokenCheck {
                 return Verdict::Undecided(Self { missed_at: Some(Instant::now()), ..self });
             }
             Ok(None) if validator.key_set.keys().is_empty() => {
-                Err("the broker has not been able to fetch the identity provider's keys".into())
+                Err("the broker has none of the identity provider's keys; its log says why".into())
             }
             Ok(None) => {
                 Err("none of the identity provider's keys verifies the token's signature".into())
