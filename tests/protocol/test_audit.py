@@ -149,9 +149,12 @@ def test_a_flood_is_counted_and_bounded_and_displaces_no_change(start_cluster):
 def test_repeats_are_counted_and_an_open_node_keeps_no_log(start_cluster, single):
     cluster = start_cluster(1)
     node, intruder = cluster.brokers[1], RawClient(seen_by(cluster, "alice"))
+    admin = RawClient(node)
     for _ in range(50):
         intruder.delete("payroll")
+        admin.delete("payroll")
     node.stop()
-    found = matching(node, "access", event="denial", resource="Topic:payroll")
-    assert sum(line["count"] for line in found) == 50 and len(found) < 10
+    for name in "access", "changes":
+        found = matching(node, name, outcome="failure", resource="Topic:payroll")
+        assert sum(line["count"] for line in found) == 50 and len(found) < 10, name
     assert not (single.brokers[1].data / "audit").exists()

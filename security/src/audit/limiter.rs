@@ -1,5 +1,6 @@
-//! Bounds the lines that logins and denials add in one window. Repeats of an event are only counted.
-//! Each address and each kind of event has a limit of its own, so that a flood hides no other client.
+//! Bounds the lines that logins, denials and failed changes add in one window. Repeats of an event are
+//! only counted. Each address and each kind of event has a limit of its own, so that a flood hides no
+//! other client.
 
 use std::collections::HashMap;
 use std::net::IpAddr;

@@ -24,7 +24,7 @@ const FORMAT_VERSION: u32 = 1;
 const MAX_TEXT_BYTES: usize = 2000;
 /// The most that waits for the disk, for each of the two files.
 const MAX_BUFFERED_BYTES: usize = 16 << 20;
-/// How long repeats of one login or denial are counted before that count is written.
+/// How long repeats of one login, denial or failed change are counted before that count is written.
 const WINDOW: Duration = Duration::from_secs(10);
 /// How long a process that is about to exit waits for its last lines to be written.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -96,6 +96,16 @@ impl Event {
         Self { kind, outcome, principal, address, action, resource, detail: None, error: None }
     }
 
+    /// The index of the event's buffer and file.
+    fn file(&self) -> usize {
+        usize::from(self.kind == Kind::Change)
+    }
+
+    /// A client may retry a refused change without end, which must not displace those that were made.
+    fn is_limited(&self) -> bool {
+        self.kind != Kind::Change || self.outcome == Outcome::Failure
+    }
+
     fn bounded(mut self) -> Self {
         let optional =
             [&mut self.principal, &mut self.detail, &mut self.error].into_iter().flatten();
@@ -142,19 +152,25 @@ struct Buffer {
     events: u64,
     /// The events that were dropped since a line last said so.
     dropped: u64,
+    /// The events that the `dropped` lines in `lines` stand for.
+    reported: u64,
 }
 
 impl State {
     fn push(&mut self, file: usize, content: &impl Serialize, count: u64) {
-        let buffer = &mut self.buffers[file];
-        if buffer.lines.len() >= MAX_BUFFERED_BYTES {
+        if self.buffers[file].lines.len() >= MAX_BUFFERED_BYTES {
             return self.drop_events(file, count);
         }
+        self.buffers[file].events += count;
+        self.add_line(file, content, count);
+    }
+
+    fn add_line(&mut self, file: usize, content: &impl Serialize, count: u64) {
+        let buffer = &mut self.buffers[file];
         let (time, node) = (format!("{:.3}", jiff::Timestamp::now()), self.node);
         let line = Line { time, version: FORMAT_VERSION, node, content, count };
         serde_json::to_writer(&mut buffer.lines, &line).expect("a line has only texts and numbers");
         buffer.lines.push(b'\n');
-        buffer.events += count;
     }
 
     fn drop_events(&mut self, file: usize, count: u64) {
@@ -165,13 +181,14 @@ impl State {
     /// Writes the counts of repeated and of dropped events.
     fn end_window(&mut self) {
         for (event, count) in self.limiter.take_repeats() {
-            self.push(0, &event, count);
+            self.push(event.file(), &event, count);
         }
         for file in 0..self.buffers.len() {
-            let Buffer { lines, dropped, .. } = &mut self.buffers[file];
+            let Buffer { lines, dropped, reported, .. } = &mut self.buffers[file];
             if *dropped > 0 && lines.len() < MAX_BUFFERED_BYTES {
                 let count = std::mem::take(dropped);
-                self.push(file, &serde_json::json!({ "event": "dropped" }), count);
+                *reported += count;
+                self.add_line(file, &serde_json::json!({ "event": "dropped" }), count);
             }
         }
     }
@@ -197,8 +214,8 @@ impl AuditLog {
     /// Records an event. This never waits for the disk.
     pub fn record(&self, event: Event) {
         let (event, mut state) = (event.bounded(), self.state());
-        let file = usize::from(event.kind == Kind::Change);
-        let is_new = if file == 1 { Some(true) } else { state.limiter.admit(&event) };
+        let file = event.file();
+        let is_new = if event.is_limited() { state.limiter.admit(&event) } else { Some(true) };
         match is_new {
             Some(true) => state.push(file, &event, 1),
             Some(false) => return,
@@ -234,14 +251,17 @@ impl AuditLog {
                 window_end = Instant::now() + WINDOW;
                 state.end_window();
             }
-            let taken = state
-                .buffers
-                .each_mut()
-                .map(|it| (std::mem::take(&mut it.lines), std::mem::take(&mut it.events)));
+            let taken = state.buffers.each_mut().map(|it| {
+                std::mem::replace(it, Buffer { dropped: it.dropped, ..Buffer::default() })
+            });
             drop(state);
-            for (file, (lines, events)) in taken.into_iter().enumerate().rev() {
+            for (file, Buffer { lines, events, reported, .. }) in
+                taken.into_iter().enumerate().rev()
+            {
                 if !lines.is_empty() && !files[file].append(&lines, file == 1) {
-                    self.state().drop_events(file, events);
+                    let mut state = self.state();
+                    state.drop_events(file, events);
+                    state.buffers[file].dropped += reported;
                 }
             }
             if is_last {
@@ -249,5 +269,24 @@ impl AuditLog {
                 return self.changed.notify_all();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_that_the_disk_refuses_is_counted_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = AuditLog::open(dir.path(), 1 << 20, NodeId(1)).unwrap();
+        dir.close().unwrap();
+        log.record(Event::login("L", "PLAIN", [127, 0, 0, 1].into(), Ok("User:a")));
+        while log.dropped() == 0 {
+            std::thread::yield_now();
+        }
+        // Closing writes the `dropped` line, which the disk refuses too.
+        log.close();
+        assert_eq!(log.dropped(), 1);
     }
 }
