@@ -25,12 +25,14 @@ const MS_PER_EPOCH: i64 = 4000;
 const MAX_CLOCK_EPOCH: i64 = 1 << 29;
 const PRODUCER_IDS_PER_MS: i64 = 1000;
 
-/// A leader epoch above any that lost metadata gave to a partition last known in epoch `known`. The
-/// clock keeps a later recovery from the same old log from repeating an earlier recovery's epochs.
-pub(crate) fn unused_leader_epoch(known: LeaderEpoch, wall_ms: i64) -> LeaderEpoch {
+/// A leader epoch above any that lost metadata gave to a partition, even to one that `image` does not
+/// know. It rises with the clock, so that two recoveries from one old log share no epoch, and with
+/// each recovery, since each has raised every known partition's epoch.
+pub(crate) fn unused_leader_epoch(image: &Image, wall_ms: i64) -> LeaderEpoch {
     let by_clock =
         (wall_ms.saturating_sub(CLOCK_START_MS) / MS_PER_EPOCH).clamp(0, MAX_CLOCK_EPOCH);
-    LeaderEpoch(known.0.saturating_add(LOST_EPOCHS).max(by_clock as i32))
+    let skipped = LOST_EPOCHS.saturating_mul(image.recoveries.len().max(1) as i32);
+    LeaderEpoch(skipped.saturating_add(by_clock as i32))
 }
 
 /// What a stopped controller's log holds.
@@ -82,8 +84,9 @@ impl Survivor {
                 ..Broker::clone(broker)
             })));
         }
+        let unused = unused_leader_epoch(&image, wall_ms);
         for topic in image.topics.clone().values() {
-            let changed = topic.iter().map(|(id, it)| (id.index, without_leader(it, wall_ms)));
+            let changed = topic.iter().map(|(id, it)| (id.index, without_leader(it, unused)));
             image.replay(&Record::Partitions { topic: topic.id, changed: changed.collect() });
         }
         let term = self.term + LOST_EPOCHS as u64;
@@ -99,14 +102,14 @@ impl Survivor {
 }
 
 /// The partition with no replica eligible to lead, so that it waits to compare all their logs.
-fn without_leader(partition: &Partition, wall_ms: i64) -> Arc<Partition> {
+fn without_leader(partition: &Partition, unused: LeaderEpoch) -> Arc<Partition> {
     let (leader, isr, elr, last_known_elr) = Default::default();
     Arc::new(Partition {
         leader,
         isr,
         elr,
         last_known_elr,
-        leader_epoch: unused_leader_epoch(partition.leader_epoch, wall_ms),
+        leader_epoch: LeaderEpoch(partition.leader_epoch.0.saturating_add(LOST_EPOCHS)).max(unused),
         partition_epoch: partition.partition_epoch.saturating_add(LOST_EPOCHS),
         ..partition.clone()
     })

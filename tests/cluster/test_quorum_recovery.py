@@ -1,9 +1,11 @@
 """`storage recover-quorum` after the loss of most voters, and `topic adopt` after that."""
 
+import contextlib
 import json
 import shutil
 
 import pytest
+from confluent_kafka import Consumer, TopicPartition
 
 from admin import Admin, await_replicas, place
 from clients import numbered, read, values, write
@@ -193,3 +195,37 @@ def test_a_stale_survivor_repeats_no_id_and_what_it_never_knew_is_adopted(start_
         assert [(it.partition(), it.value()) for it in read(cluster, "grown", 2)] == [
             (1, b"second")
         ]
+
+
+def test_adoption_after_repeated_recoveries_keeps_every_record_and_offset(start_cluster):
+    cluster = start_cluster()
+    commands, (survivor, *former) = Commands(cluster), cluster.nodes.values()
+    topic, busy = place(cluster, [2]), place(cluster, [1, 2, 3])
+
+    def lose_the_quorum():
+        for node in cluster.nodes.values():
+            node.kill()
+        for node in former:
+            shutil.rmtree(node.data / "metadata")
+        recovered(survivor)
+        cluster.start(*cluster.nodes.values())
+        await_voters(survivor, [1, 2, 3])
+
+    lose_the_quorum()
+    lose_the_quorum()
+    write(cluster, topic.name, numbered(10))
+    survivor.stop()
+    Admin(former[0]).try_reassign(topic, [3])
+    eventually(lambda: not former[0].segments(topic.name), "the partition moves")
+    with contextlib.closing(Consumer(cluster.client(group_id="kept"))) as consumer:
+        consumer.commit(offsets=[TopicPartition(busy.name, 0, 7)], asynchronous=False)
+    lose_the_quorum()
+
+    with Load(cluster, busy) as load:
+        commands.raw("topic", "adopt", "__consumer_offsets", "--yes")
+        commands.raw("topic", "adopt", topic.name, "--name", "moved", "--yes")
+        write(cluster, "moved", numbered(10, 10))
+        load.check()
+    assert values(cluster, "moved") == numbered(20)
+    assert commands.json("cluster", "export")["groups"] == {"kept": {busy.name: {"0": 7}}}
+    assert Admin(survivor).configs("__consumer_offsets")["cleanup.policy"].value == "compact"

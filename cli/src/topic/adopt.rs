@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use penstock_client::units::{counted, show_size};
 use penstock_client::{Adoption, Client, LostTopic};
+use penstock_core::protocol::INTERNAL_TOPICS;
 use serde_json::json;
 
 use crate::config_changes::parse_setting;
@@ -15,6 +16,8 @@ use crate::output::{Output, cells, commas, table};
 /// The topic's own settings are lost, so nothing may expire until the operator has chosen new ones.
 const KEEP_EVERYTHING: [(&str, &str); 3] =
     [("retention.ms", "-1"), ("retention.bytes", "-1"), ("cleanup.policy", "delete")];
+/// An internal topic is always compacted, or it would grow without end.
+const COMPACT: [(&str, &str); 1] = [("cleanup.policy", "compact")];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +74,9 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let replicas =
         lost.assign(&brokers, args.partitions, factor.or(known.map(|it| it.replication_factor())))?;
     let mut configs = args.config;
-    for (key, value) in KEEP_EVERYTHING.into_iter().filter(|_| lost.known_partitions == 0) {
+    let defaults: &[_] =
+        if INTERNAL_TOPICS.contains(&&*name) { &COMPACT } else { &KEEP_EVERYTHING };
+    for &(key, value) in defaults.iter().filter(|_| lost.known_partitions == 0) {
         if configs.iter().all(|(given, _)| given != key) {
             configs.push((key.into(), value.into()));
         }

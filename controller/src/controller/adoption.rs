@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_config::validate_topic_overrides;
 use penstock_core::metadata::{Partition, Record, Topic};
-use penstock_core::{ErrorCode, LeaderEpoch, TopicId, Uuid};
+use penstock_core::{ErrorCode, TopicId, Uuid};
 
 use super::delta::MetadataDelta;
 use super::topics::{check_count, check_name, check_new_partition};
@@ -46,7 +46,7 @@ pub(super) fn adopt(
     let partitions = new.assignments.iter().map(|(index, replicas)| {
         let partition = Partition {
             replicas: check_new_partition(image, *index, replicas, factor)?,
-            leader_epoch: unused_leader_epoch(LeaderEpoch(0), wall_ms),
+            leader_epoch: unused_leader_epoch(image, wall_ms),
             partition_epoch: LOST_EPOCHS,
             adopts: Some(lost_id),
             ..Partition::default()
