@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import wire
-from admin import Admin, active_controller, place
+from admin import Admin, active_controller, await_replicas, place
 from commands import Commands
 from controllers import controller_address, dedicated_controller, finding
 from steady_load import Load
@@ -72,6 +72,29 @@ def test_one_voter_grows_to_five_and_moves_to_three_dedicated_controllers(start_
         cluster.start(nodes[1])
         load.check()
     assert cluster.logged("fencing") == []
+
+
+def test_the_only_initial_voter_is_emptied_and_founds_no_second_cluster(start_cluster):
+    cluster = start_cluster(prepare=lambda cluster: found_alone(cluster, "voters"))
+    commands, (first, *others) = Commands(cluster), cluster.nodes.values()
+    topic = place(cluster, [2, 3, 1])
+    for node in others:
+        commands.raw("cluster", "voter", "add", node.id, "--address", controller_address(node))
+    with Load(cluster, topic) as load:
+        load.await_progress()
+        first.kill()
+        load.check()
+    shutil.rmtree(first.data)
+    first.format(cluster.id)
+    first.start()
+    assert first.process.wait(60) == 1 and "has begun a new metadata log" in first.log()
+
+    shutil.rmtree(first.data / "metadata")
+    first.configure({"controller.quorum.bootstrap.servers": controller_address(others[0])})
+    cluster.start(first)
+    await_replicas(cluster, topic, [2, 3, 1])
+    others[0].kill()
+    place(cluster, [1, 3])
 
 
 def test_a_change_that_would_leave_no_live_majority_is_refused(start_cluster):

@@ -69,14 +69,14 @@ pub fn run(args: Args) -> Result<()> {
     let mut done = String::new();
     if args.plan_flags.approve(args.output, &plan, Some(&question))? {
         let copy = log.keep_copy(&format!("before-recovery-{}", image.recoveries.len() + 1))?;
-        let now = Timestamp::now().as_millisecond();
+        let (now, address) = (Timestamp::now().as_millisecond(), endpoint.to_string());
         log.write(&survivor.recover((node, endpoint), now, &mut rng))?;
         log.sync_recovery_point()?;
         json["former_log"] = copy.to_string_lossy().into();
         done = format!(
             "Node {node} is now the only voter, and its former log is kept in {}.\nStart it. Then \
-             start every other node: a former voter without its metadata log, and a lost node \
-             with empty directories.",
+             start every other node, with {address} among its controllers' addresses: a former \
+             voter without its metadata log, and a lost node with empty directories.",
             copy.display()
         );
     }

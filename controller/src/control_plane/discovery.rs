@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use penstock_core::metadata::Image;
+use penstock_core::metadata::{Image, RaftId};
 use penstock_core::{Endpoint, NodeId};
 
 use super::ControlPlane;
@@ -40,6 +40,29 @@ impl ControlPlane {
         Err(format!(
             "node {node} reports that the quorum was recovered from a survivor, and {remedy}"
         ))
+    }
+
+    /// Fails if this controller has founded a log, though its node is a member of a quorum that runs
+    /// without it. That happens to an initial voter that was emptied after the voters had changed.
+    pub(super) fn check_founding(&self) -> Result<(), String> {
+        let Some(quorum) = self.member.as_ref().and_then(|it| it.quorum.as_ref()) else {
+            return Ok(());
+        };
+        let (own, me) = (quorum.image(), self.process.node);
+        let is_in_earlier_quorum = |(node, status): &(NodeId, &ControllerStatus)| {
+            quorum.id() == RaftId::initial(me)
+                && status.history.is_other_log(own.metadata_log_id)
+                && status.members.iter().any(|member| member.0 == me)
+                && own.quorum.iter().all(|member| member.raft_id.node() != *node)
+        };
+        self.links.statuses_of_callers().find(is_in_earlier_quorum).map_or(Ok(()), |(node, _)| {
+            Err(format!(
+                "this controller has begun a new metadata log, but controller {node} still has the \
+                 cluster's. To rejoin, list the running controllers in \
+                 controller.quorum.bootstrap.servers, move the folder `metadata` out of this \
+                 node's metadata directory, and start it again"
+            ))
+        })
     }
 
     fn listed_address(&self, node: NodeId) -> Option<&Endpoint> {

@@ -19,15 +19,15 @@ impl History {
         Self { metadata_log_id: image.metadata_log_id, recoveries: image.recoveries.clone() }
     }
 
-    fn is_other_log(&self, own: &Image) -> bool {
-        let ids = [self.metadata_log_id, own.metadata_log_id];
+    pub fn is_other_log(&self, own_log_id: Uuid) -> bool {
+        let ids = [self.metadata_log_id, own_log_id];
         ids[0] != ids[1] && !ids.contains(&Uuid::ZERO)
     }
 
     /// Whether the log comes from a recovery that a node with the image `own` took no part in.
     pub fn supersedes(&self, own: &Image) -> bool {
         own.index > 0
-            && !self.is_other_log(own)
+            && !self.is_other_log(own.metadata_log_id)
             && self.recoveries.len() > own.recoveries.len()
             && self.recoveries.starts_with(&own.recoveries)
     }
@@ -36,6 +36,6 @@ impl History {
     /// controller with a new log is heard, so that its brokers stop with the reason.
     pub fn is_heeded_by(&self, own: &Image) -> bool {
         self.recoveries.starts_with(&own.recoveries)
-            && !(self.is_other_log(own) && own.quorum.len() > 1)
+            && !(self.is_other_log(own.metadata_log_id) && own.quorum.len() > 1)
     }
 }

@@ -96,6 +96,14 @@ impl Links {
         self.target(endpoint).is_some_and(|target| target.refused)
     }
 
+    /// Whether this address is being dialled, and has neither failed nor reported a status.
+    pub fn awaits(&self, endpoint: &Endpoint) -> bool {
+        self.target(endpoint).is_some_and(|Target { link, .. }| {
+            let open = link.connection().and_then(|id| self.open.get(&id));
+            link.failures() == 0 && open.is_none_or(|it| it.status.is_none())
+        })
+    }
+
     /// Dials these addresses, and gives up any other once nothing answers there.
     pub fn keep_only(&mut self, wanted: &[Endpoint]) {
         self.targets.retain(|Target { endpoint, link, .. }| {
@@ -195,7 +203,17 @@ impl Links {
         let message = metadata::decode(&bytes);
         match message.map_err(|why| format!("cannot read what node {} sent: {why}", peer.node))? {
             Message::KeepAlive => {}
-            Message::Status(status) => link.status = Some(status),
+            Message::Status(status) => {
+                // A controller that has founded a second log may dial none of the first log's.
+                let is_other_log = |own: &&ControllerStatus| {
+                    status.history.is_other_log(own.history.metadata_log_id)
+                };
+                let answer = self.status.as_ref().filter(is_other_log).cloned();
+                link.status = Some(status);
+                if let (LinkId::Dialled(_), Some(own)) = (id, answer) {
+                    self.send(Peer::Link(id), Message::Status(own));
+                }
+            }
             message => return Ok(Some(Event::Message(peer, Box::new(message)))),
         }
         Ok(None)
@@ -322,6 +340,11 @@ impl Links {
         dialled.filter_map(|(id, link)| {
             Some((*id, link.peer.as_ref()?.process.node, link.status.as_ref()?))
         })
+    }
+
+    /// The status of each controller that has dialled this one, and found another log than its own.
+    pub fn statuses_of_callers(&self) -> impl Iterator<Item = (NodeId, &ControllerStatus)> {
+        self.callers().filter_map(|(id, peer)| Some((peer.node, self.open[&id].status.as_ref()?)))
     }
 
     pub fn announce(&mut self, status: ControllerStatus) {

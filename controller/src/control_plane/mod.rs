@@ -105,9 +105,7 @@ impl ControlPlane {
         let listed = initial_voters.clone();
         let is_initial_voter = config.is_controller && listed.iter().any(|voter| voter.0 == node);
         let others = initial_voters.iter().filter(|voter| !is_initial_voter || voter.0 != node);
-        let may_found = is_initial_voter && stored.id.is_none();
-        let bootstrap = config.bootstrap_controllers.iter().filter(|_| !may_found);
-        let seeds = others.map(|voter| &voter.1).chain(bootstrap).cloned().collect();
+        let seeds = others.map(|it| &it.1).chain(&config.bootstrap_controllers).cloned().collect();
         let misplaced = stored.id.map(|id| id.node()).filter(|owner| *owner != node);
         let member =
             || QuorumMember::new(config, initial_voters, stored, rng.fork(), time.awake_ms);
@@ -218,6 +216,7 @@ impl ControlPlane {
     fn turn(&mut self, time: Time) -> Result<(), String> {
         let now = time.awake_ms;
         self.check_history()?;
+        self.check_founding()?;
         self.discover_controllers();
         self.links.tick(now);
         self.run_controller(now)?;

@@ -4,7 +4,7 @@
 //! takes its initial Raft id only if *every* other initial voter has seen no election, which proves
 //! that the id never voted. A majority is not enough: a wiped node and one that never started are a
 //! majority that knows nothing of the data on the third. If any controller is running, the node
-//! takes a fresh id.
+//! takes a fresh id. Since the voters may have changed, it tries the bootstrap servers too.
 
 use std::sync::Arc;
 
@@ -26,6 +26,7 @@ pub(super) struct QuorumMember {
     endpoint: Option<Endpoint>,
     /// The initial voters with their addresses, sorted by id.
     voters: Vec<(NodeId, Endpoint)>,
+    bootstrap_servers: Vec<Endpoint>,
     members: Arc<[(NodeId, Endpoint)]>,
     config: QuorumConfig,
     rng: fastrand::Rng,
@@ -54,6 +55,7 @@ impl QuorumMember {
         Self {
             node: config.node_id,
             endpoint: listed.or(listener.map(|listener| &listener.advertised)).cloned(),
+            bootstrap_servers: config.bootstrap_controllers.clone(),
             voters,
             members: Arc::default(),
             quorum: stored
@@ -104,6 +106,9 @@ impl QuorumMember {
             self.endpoint.iter().for_each(|endpoint| links.keep_dialled(endpoint));
             RaftState { id: Some(id), ..RaftState::default() }
         } else if awaited.is_empty() && self.config.listed.contains(&self.node) {
+            if self.bootstrap_servers.iter().any(|server| links.awaits(server)) {
+                return;
+            }
             info!("bootstrapping a new cluster with controllers {:?}", self.config.listed);
             quorum::initial_state(self.node, &self.voters)
         } else {

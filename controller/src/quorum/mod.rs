@@ -253,6 +253,10 @@ impl Quorum {
             // The message is for this node's previous incarnation.
             return;
         }
+        if matches!(&self.image().quorum[..], [only] if only.raft_id == self.id) {
+            // A sole member has no peer, so the sender has another log, in which this id also occurs.
+            return;
+        }
         if message.outruns(own_term, last_index) {
             if !std::mem::replace(&mut self.has_reported_loss, true) {
                 tracing::error!(
