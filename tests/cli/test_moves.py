@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from confluent_kafka import Producer
+
 import wire
 from admin import Admin, await_replicas, leading, place
 from clients import numbered, values, write
@@ -69,6 +71,9 @@ def test_a_cordon_moves_leaders_keeps_replicas_away_and_survives_restarts(start_
     def leaders():
         return [Admin(cluster.brokers[2]).state(topic).leader_id for topic in (shared, alone)]
 
+    def transaction_replicas():
+        return {tuple(sorted(one.replicas)) for one in placement(cluster, "__transaction_state")}
+
     with Load(cluster, shared) as load:
         load.await_progress()
         cordoned = {"broker": 1, "cordoned_log_dirs": ["*"], "leader_count": 1}
@@ -89,8 +94,12 @@ def test_a_cordon_moves_leaders_keeps_replicas_away_and_survives_restarts(start_
         plan = cli.json("cluster", "rebalance", "--dry-run")
         assert all(1 in one["from"] or 1 not in one["to"] for one in plan["moves"])
         assert leaders() == [2, 1] and cli.json("cluster", "status")["healthy"]
+        # The first transaction creates an internal topic, whose replication factor is 3.
+        Producer(cluster.client(transactional_id="first")).init_transactions(30)
+        assert transaction_replicas() == {(2, 3)}
 
         assert cli.json("cluster", "uncordon", 1)["leader_count"] == 2
+        eventually(lambda: transaction_replicas() == {(1, 2, 3)}, "the topic gains a replica")
         load.check()
     assert "no broker 9" in cli.refusal("cluster", "cordon", 9)
     assert admin.change("1", {"cordoned.log.dirs": "/no"}, BROKER_RESOURCE) == wire.INVALID_CONFIG

@@ -8,7 +8,12 @@ use penstock_core::protocol::INTERNAL_TOPICS;
 
 use super::cluster_settings::ClusterSettings;
 use super::delta::MetadataDelta;
-use super::reassignment;
+use super::{placement, reassignment};
+
+/// Whether more brokers can take replicas than `before`, because one has joined or been uncordoned.
+pub(super) fn have_more_brokers(image: &Image, before: &Image) -> bool {
+    placement::uncordoned(image).count() > placement::uncordoned(before).count()
+}
 
 /// Starts a reassignment for each partition that is below its replication factor. Does nothing
 /// below level 2, where the controller does not know the factor in the brokers' files.

@@ -158,7 +158,7 @@ impl Controller {
         self.settings.record(&mut self.delta);
         let (new, image) = (self.settings.effective, self.delta.image());
         let is_raised = image.level > before.level;
-        let has_grown = image.brokers.len() > before.brokers.len();
+        let has_grown = internal_topics::have_more_brokers(image, before);
         if new.session_ms != old.session_ms {
             self.duplicate_ids = DuplicateIdDetector::new(new.session_ms);
         }
@@ -235,7 +235,12 @@ impl Controller {
                 Response::Done
             }
             Request::AlterConfigs { changes, validate_only } => {
-                Response::Each(configs::alter(delta, &changes, validate_only))
+                let before = delta.image().clone();
+                let outcomes = configs::alter(delta, &changes, validate_only);
+                if internal_topics::have_more_brokers(delta.image(), &before) {
+                    internal_topics::replicate(delta, settings);
+                }
+                Response::Each(outcomes)
             }
             Request::AlterReassignments { reassignments, allow_replication_factor_change } => {
                 let options = (allow_replication_factor_change, None);

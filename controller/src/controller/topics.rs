@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use penstock_config::{default_replication_factor, validate_topic_overrides};
 use penstock_core::metadata::{Image, Nodes, Partition, Record, Topic};
-use penstock_core::protocol::{MAX_NAME_BYTES, METADATA_TOPIC};
+use penstock_core::protocol::{INTERNAL_TOPICS, MAX_NAME_BYTES, METADATA_TOPIC};
 use penstock_core::{ErrorCode, NodeId, TopicId, Uuid};
 use tracing::{info, warn};
 
@@ -170,8 +170,7 @@ fn placed(
     new: &NewTopic,
 ) -> Outcome<Vec<Nodes>> {
     let replication_factor = match new.replication_factor {
-        -1 => (settings.effective.replication_factor(&new.name))
-            .unwrap_or(default_replication_factor(image.brokers.len())),
+        -1 => default_factor(image, settings, &new.name),
         count @ 1.. => count as usize,
         _ => {
             let message = "The replication factor must be positive, or -1 for the default.";
@@ -184,6 +183,18 @@ fn placed(
         return Err(ErrorCode::InvalidPartitions.because(message));
     }
     place(image, partitions, replication_factor, rng)
+}
+
+/// The replication factor of a topic whose creator names none. Groups and transactions cannot wait
+/// for a cordon to end, so an internal topic starts without the cordoned brokers and gains them later.
+fn default_factor(image: &Image, settings: &ClusterSettings, name: &str) -> usize {
+    let brokers = image.brokers.len();
+    let factor = settings.effective.replication_factor(name);
+    let factor = factor.unwrap_or(default_replication_factor(brokers));
+    match INTERNAL_TOPICS.contains(&name) && factor <= brokers {
+        true => factor.min(placement::uncordoned(image).count().max(1)),
+        false => factor,
+    }
 }
 
 pub(super) fn place(
