@@ -69,11 +69,7 @@ impl Plan {
         usage: &Usage,
         goal: Goal,
     ) -> Result<Self> {
-        for partition in cluster.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
-            if let Some(one) = in_progress.get(&partition.id) {
-                partition.replicas = one.to.clone();
-            }
-        }
+        complete(&mut cluster, &in_progress);
         let mut reassignments = plan::reassignments(&cluster, usage, goal)?;
         if let Goal::RebalanceLeaders | Goal::DrainLeaders(_) = goal {
             reassignments.retain(|one| !in_progress.contains_key(&one.id));
@@ -116,6 +112,15 @@ impl Plan {
         plan.elections =
             cluster.partitions().filter(needs_election).map(|p| p.id.clone()).collect();
         Ok(plan)
+    }
+}
+
+/// Gives each partition that is being reassigned the replicas that it will end with.
+fn complete(cluster: &mut Metadata, in_progress: &BTreeMap<TopicPartition, Reassignment>) {
+    for partition in cluster.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+        if let Some(one) = in_progress.get(&partition.id) {
+            partition.replicas = one.to.clone();
+        }
     }
 }
 
@@ -199,6 +204,20 @@ impl Client {
             }
         }
         Ok(reassignments)
+    }
+
+    /// Every topic's metadata, with the replicas that the reassignments in progress will end with.
+    /// A user who may not list reassignments gets the present replicas.
+    pub fn metadata_after_reassignments(&mut self) -> Result<Metadata> {
+        let list = |client: &mut Self| match client.retry(Self::list_reassignments) {
+            Err(error) if error.is_acl_refusal() => Ok(BTreeMap::new()),
+            listed => listed,
+        };
+        // A reassignment may end or begin while the metadata is being fetched.
+        let (mut in_progress, mut cluster) = (list(self)?, self.metadata(None)?);
+        in_progress.extend(list(self)?);
+        complete(&mut cluster, &in_progress);
+        Ok(cluster)
     }
 
     /// Makes a plan for a goal, without changing anything.

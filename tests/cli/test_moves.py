@@ -24,14 +24,15 @@ def cordons(cli):
     return {it["id"]: it["cordoned_log_dirs"] for it in cli.json("cluster", "status")["brokers"]}
 
 
-def test_a_throttle_outlives_its_command_and_ends_with_its_moves(start_cluster):
+def test_a_throttle_outlives_its_command_and_ends_with_its_moves(start_cluster, tmp_path):
     cluster = start_cluster(3, settings=ONE_SHARD)
     cli, admin = Commands(cluster), Admin(cluster.brokers[1])
     own = {"follower.replication.throttled.replicas": "0:2"}
     bulk, busy = place(cluster, [1, 2], own), place(cluster, [1, 2])
     write(cluster, bulk.name, BULK)
     cli.raw("cluster", "alter", "--config", "follower.replication.throttled.rate=7MB/s")
-    settings = cli.json("cluster", "settings")
+    settings, file = cli.json("cluster", "settings"), tmp_path / "cluster.yaml"
+    file.write_bytes(cli.raw("cluster", "export"))
 
     with Load(cluster, busy) as load:
         with cli.started("cluster", "drain", 1, "--throttle", "1KB/s", "-y"):
@@ -40,6 +41,9 @@ def test_a_throttle_outlives_its_command_and_ends_with_its_moves(start_cluster):
         assert moves(cli)[bulk.name]["throttle"] == 1000
         assert len(cluster.brokers[3].log_bytes(bulk.name)) < sum(map(len, BULK)) / 2
         assert ["Cordoned", "broker", "1"] in cli.rows("cluster", "status")
+        # Neither the cordon nor the replica on its way is a difference from the file.
+        assert cli.raw("cluster", "export") == file.read_bytes()
+        assert cli.json("cluster", "apply", file, "--prune", "--dry-run")["changes"] == []
 
         assert "--yes" in cli.refusal("cluster", "drain", 1, "--cancel")
         cancelled = cli.json("cluster", "drain", 1, "--cancel", "-y")["cancelled"]

@@ -8,7 +8,7 @@ use penstock_client::{Client, Config, ExportedCredentials, Metadata, QuotaValues
 use penstock_core::access::Entity;
 use serde_json::{Map, Value, json};
 
-use super::file::{VERSION, entity_keys, to_yaml};
+use super::file::{VERSION, entity_keys, is_exported, to_yaml};
 use crate::output::{Output, print_stderr, printable};
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     let users = args.credentials.then(|| client.export_credentials()).transpose()?;
-    let cluster = client.metadata(None)?;
+    let cluster = client.metadata_after_reassignments()?;
     let acls = client.acls_if_enabled()?.map(Vec::from_iter);
     let sections = [
         ("version", Some(VERSION.into())),
@@ -40,9 +40,9 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
     output.show(&to_yaml(&document), &document.into())
 }
 
-/// The settings that are set on the resource itself.
+/// The settings that are set on the resource itself, and that belong in a file.
 fn overrides(resource: Resource, configs: &[Config]) -> Map<String, Value> {
-    let own = configs.iter().filter(|config| config.is_override);
+    let own = configs.iter().filter(|config| is_exported(config));
     let shown = own.filter_map(|Config { name, value, .. }| {
         if value.is_none() {
             let name = printable(name);

@@ -7,7 +7,7 @@ use penstock_client::{Client, Config, ConfigChange, Metadata, Resource};
 use penstock_core::NodeId;
 
 use super::plan::{Action, Phase, Plan};
-use crate::cluster::file::{Configs, Located, at_line};
+use crate::cluster::file::{Configs, Located, at_line, is_exported};
 use crate::config_changes::setting_text;
 
 /// The changes to one resource's settings, and a line of text for each.
@@ -108,7 +108,7 @@ pub fn compare(
         }
     }
     // An export leaves secret values out, so their absence from a file deletes nothing.
-    let own = current.iter().filter(|config| config.is_override && config.value.is_some());
+    let own = current.iter().filter(|config| is_exported(config) && config.value.is_some());
     for old in own.filter(|config| !wanted.contains_key(&config.name)) {
         if plan.may_delete(format_args!("{} of {resource}", old.name)) {
             change(old, None, plan);

@@ -58,7 +58,7 @@ pub fn run(args: Args, client: &mut Client, output: Output) -> Result<()> {
 
 fn make_plan(args: &Args, client: &mut Client) -> Result<Plan> {
     let (file, mut plan) = (file::read(&args.file)?, Plan::new(args.prune));
-    let cluster = client.metadata(None)?;
+    let cluster = client.metadata_after_reassignments()?;
     if let Some(wanted) = &file.configs {
         configs::plan_cluster(wanted, client, &mut plan)?;
     }

@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use anyhow::{Error, anyhow};
-use penstock_client::TopicPartition;
+use penstock_client::{Config, TopicPartition};
 use penstock_core::access::{Acl, Credential, Entity, EntityType, Scram};
+use penstock_core::protocol::CORDONED_LOG_DIRS;
 use penstock_core::{NodeId, Offset};
 
 use crate::output::printable;
@@ -50,6 +51,12 @@ pub struct Topic {
     pub partitions: Option<Located<i32>>,
     pub replication_factor: Option<Located<i16>>,
     pub configs: Configs,
+}
+
+/// Whether a file should list this setting. A cordon belongs to one cluster's maintenance, so a file
+/// neither carries it to another cluster nor ends it by leaving it out.
+pub fn is_exported(config: &Config) -> bool {
+    config.is_override && config.name != CORDONED_LOG_DIRS
 }
 
 /// The keys of a quota's entry that name an entity of this type, and its default.
