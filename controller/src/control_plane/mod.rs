@@ -283,6 +283,8 @@ impl ControlPlane {
             {
                 self.links.io.push_back(Io::Persist { seq, write });
             }
+            // A status carries its log's id only from level 2 on, and is sent once for each change.
+            self.links.set_level(quorum.image().level, now);
         }
         self.links.announce(member.status(self.active.as_ref().map(|active| active.term)));
         Ok(())
