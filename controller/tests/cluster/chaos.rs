@@ -46,6 +46,24 @@ fn may_wipe(world: &World, wiped_at: u64) -> bool {
             .all(|node| node.image.quorum == *quorum && node.image.index > wiped_at)
 }
 
+/// Ends a machine's outage or injects a fault, and returns `None`. Half of the time it does neither,
+/// and returns a number below 8 for the caller to choose an action by.
+pub fn inject_fault(world: &mut World, at: usize) -> Option<u8> {
+    match world.rng.u8(..16) {
+        _ if !world.nodes[at].is_running() => world.start(at),
+        _ if world.nodes[at].frozen => world.thaw(at),
+        0 => world.kill(at),
+        1 => world.vanish(at),
+        2 => world.input(at, Input::Shutdown),
+        3 => world.nodes[at].frozen = true,
+        4 => _ = world.network_partitions.insert((at, world.rng.usize(..world.nodes.len()))),
+        5 | 6 => world.network_partitions.clear(),
+        7 => world.nodes[at].fsync_ms = [1, 20, 1500][world.rng.usize(..3)],
+        other => return Some(other - 8),
+    }
+    None
+}
+
 fn storm(seed: u64) -> World {
     let mut world = World::new(seed, SHAPES[seed as usize % SHAPES.len()]);
     world.max_delay_ms = [2, 30, 200][world.rng.usize(..3)];
@@ -53,17 +71,9 @@ fn storm(seed: u64) -> World {
     (0..count).for_each(|at| world.start(at));
     for _ in 0..60 {
         let at = world.rng.usize(..count);
-        match world.rng.u8(..16) {
-            _ if !world.nodes[at].is_running() => world.start(at),
-            _ if world.nodes[at].frozen => world.thaw(at),
-            0 => world.kill(at),
-            1 => world.vanish(at),
-            2 => world.input(at, Input::Shutdown),
-            3 => world.nodes[at].frozen = true,
-            4 => _ = world.network_partitions.insert((at, world.rng.usize(..count))),
-            5 | 6 => world.network_partitions.clear(),
-            7 => world.nodes[at].fsync_ms = [1, 20, 1500][world.rng.usize(..3)],
-            8 | 9 if world.nodes[at].config.is_controller && may_wipe(&world, wiped_at) => {
+        match inject_fault(&mut world, at) {
+            None => {}
+            Some(0 | 1) if world.nodes[at].config.is_controller && may_wipe(&world, wiped_at) => {
                 wiped_at = *world.images.keys().next_back().unwrap();
                 world.wipe(at);
             }

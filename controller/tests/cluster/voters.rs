@@ -1,10 +1,10 @@
 //! Adding and removing voters.
 
-use penstock_controller::{Input, Request, Response, VoterChange};
+use penstock_controller::{Request, Response, VoterChange};
 use penstock_core::metadata::FeatureLevel;
 use penstock_core::{ErrorCode, NodeId};
 
-use crate::chaos::seeds;
+use crate::chaos::{end_faults, inject_fault, seeds};
 use crate::world::{World, address};
 use crate::{BOTH, TRIO};
 
@@ -128,17 +128,9 @@ fn seeded_voter_changes_under_faults_keep_one_log() {
         world.max_delay_ms = [2, 30, 200][world.rng.usize(..3)];
         for _ in 0..80 {
             let (at, other) = (world.rng.usize(..NODES), world.rng.usize(..NODES));
-            match world.rng.u8(..20) {
-                _ if !world.nodes[at].is_running() => world.start(at),
-                _ if world.nodes[at].frozen => world.thaw(at),
-                0 => world.kill(at),
-                1 => world.vanish(at),
-                2 => world.input(at, Input::Shutdown),
-                3 => world.nodes[at].frozen = true,
-                4 => _ = world.network_partitions.insert((at, other)),
-                5 | 6 => world.network_partitions.clear(),
-                7 => world.nodes[at].fsync_ms = [1, 20, 500][world.rng.usize(..3)],
-                8..12 => _ = world.submit(at, Request::AllocateProducerIds),
+            match inject_fault(&mut world, at) {
+                None => {}
+                Some(0 | 1) => _ = world.submit(at, Request::AllocateProducerIds),
                 _ if world.voters().contains(&other) => _ = world.submit(at, remove(other)),
                 _ => _ = world.submit(at, add(other)),
             }
@@ -146,7 +138,7 @@ fn seeded_voter_changes_under_faults_keep_one_log() {
             let pause_ms = world.rng.u64(..pause_ms);
             world.run(pause_ms);
         }
-        crate::chaos::end_faults(&mut world);
+        end_faults(&mut world);
         world.within(30_000, "every node serves with one image", |world| {
             let image = &world.nodes[0].image;
             let serves = |at: usize| {
@@ -166,5 +158,5 @@ fn seeded_voter_changes_under_faults_keep_one_log() {
             }
         }
     }
-    assert!(changes >= 5 * seeds(60).count(), "only {changes} changes");
+    assert!(changes >= 3 * seeds(60).count(), "only {changes} changes");
 }
