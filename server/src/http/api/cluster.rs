@@ -9,6 +9,7 @@ use penstock_core::access::Operation;
 use penstock_core::metadata::Image;
 use serde_json::{Value, json};
 
+use super::common::{with_broker, with_node};
 use super::{ApiResult, HttpError, Query};
 use crate::http::cluster::{Peer, Rates};
 use crate::http::partition_counts::PartitionCounts;
@@ -59,23 +60,15 @@ pub(crate) fn cluster(monitor: &Monitor, viewer: &Viewer, _: &Query) -> ApiResul
         }))
     };
     let brokers = image.brokers.values().map(|broker| {
-        json!({
-            "id": broker.id,
-            "address": broker.inter_broker_endpoint().map(ToString::to_string),
-            "rack": broker.rack,
+        with_broker(broker, json!({
             "state": state(image, has_quorum, broker.id, peers.by_id.get(&broker.id)),
             "leader_count": led.get(&Some(broker.id)).unwrap_or(&0),
             "replica_count": has_figures.then(|| image.load.get(&broker.id).map_or(0, |it| it.replicas)),
             "report": figures(&broker.id),
-        })
+        }))
     });
     let recent = Vec::from_iter(peers.by_id.values().map(|peer| peer.recent(now_ms)));
     let page = json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "node_id": node.config.node_id,
-        "cluster_id": node.cluster_id,
-        "is_broker": node.config.is_broker,
-        "uptime_seconds": inspector.uptime().as_secs_f64(),
         "is_ready": health::readiness(inspector).is_ok(),
         "has_quorum": has_quorum,
         "metadata_age_seconds": if has_quorum { Some(0.0) } else { peers.quorum_seen_ms.map(age) },
@@ -91,7 +84,7 @@ pub(crate) fn cluster(monitor: &Monitor, viewer: &Viewer, _: &Query) -> ApiResul
         "report": figures(&node.config.node_id),
         "recent": Rates::of(&recent, true).filter(|_| has_figures),
     });
-    Ok(page.to_string())
+    Ok(with_node(inspector, page).to_string())
 }
 
 pub(crate) fn history(monitor: &Monitor, viewer: &Viewer, query: &Query) -> ApiResult {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod cluster;
+mod common;
 mod groups;
 mod node;
 mod records;

@@ -6,6 +6,7 @@ use penstock_broker::metrics::{Histogram, RequestKind, Stage};
 use penstock_core::access::Operation;
 use serde_json::{Map, Value, json};
 
+use super::common::{with_broker, with_node};
 use super::{ApiResult, Query};
 use crate::http::counters::Totals;
 use crate::http::data_dirs::data_dirs;
@@ -24,22 +25,14 @@ pub(crate) fn node(monitor: &Monitor, viewer: &Viewer, _: &Query) -> ApiResult {
     let sum = |part: fn(&PartitionCounts) -> usize| by_leader.values().map(part).sum::<usize>();
     let brokers = image.brokers.values().map(|broker| {
         let leaving = if broker.fenced { "down" } else { "stopping" };
-        json!({
-            "id": broker.id,
-            "address": broker.inter_broker_endpoint().map(ToString::to_string),
-            "rack": broker.rack,
+        with_broker(broker, json!({
             "state": if image.is_active(broker.id) { "up" } else { leaving },
             "leader_count": by_leader.get(&Some(broker.id)).map_or(0, |counts| counts.partitions),
             "replica_count": image.load.get(&broker.id).map_or(0, |load| load.replicas),
-        })
+        }))
     });
 
     let page = json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "node_id": node.config.node_id,
-        "cluster_id": node.cluster_id,
-        "is_broker": node.config.is_broker,
-        "uptime_seconds": inspector.uptime().as_secs_f64(),
         "not_ready_because": health::readiness(inspector).err(),
         "controller": node_status.status.active_controller,
         "brokers": Value::from_iter(brokers),
@@ -53,7 +46,7 @@ pub(crate) fn node(monitor: &Monitor, viewer: &Viewer, _: &Query) -> ApiResult {
         "totals": totals_json(&totals),
         "latency": latency(&totals),
     });
-    Ok(page.to_string())
+    Ok(with_node(inspector, page).to_string())
 }
 
 fn totals_json(totals: &Totals) -> Value {
