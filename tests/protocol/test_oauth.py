@@ -167,6 +167,20 @@ def test_a_provider_that_hangs_or_fails_holds_up_no_valid_login_even_over_a_rest
         eventually(lambda: not is_accepted(cluster, key.token()), "the retired key is dropped")
 
 
+def test_a_login_waits_for_the_first_keys_and_causes_no_further_fetch(tmp_path):
+    with contextlib.closing(Provider(tmp_path)) as provider:
+        provider.answering.clear()
+        security = Security(tmp_path, "SASL_PLAINTEXT")
+        with Cluster(tmp_path, settings=provider.node_settings(), security=security) as cluster:
+            client = connect(cluster)
+            pending = send_token(client, provider.keys[0].token())
+            cluster.create()
+            before = provider.key_requests
+            provider.answering.set()
+            assert client.read_response(pending).error_code == wire.NONE
+            assert provider.key_requests == before
+
+
 def test_keys_in_a_file_rotate_and_claims_may_have_other_names(tmp_path):
     path, old, new = tmp_path / "key set.json", Key("ES256"), Key("ES256")
     path.write_text(json.dumps(key_set([old])), encoding="utf-8-sig")

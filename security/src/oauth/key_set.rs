@@ -97,6 +97,11 @@ impl KeySet {
         lock(&self.keys).clone()
     }
 
+    /// Returns once no fetch is under way.
+    pub fn await_fetch(&self) {
+        drop(lock(&self.last_fetch));
+    }
+
     /// Returns once a fetch that began after `since` has ended. Callers that wait together share one.
     pub fn refresh_after(&self, since: Instant) {
         let mut last = lock(&self.last_fetch);

@@ -150,7 +150,13 @@ impl TokenCheck {
 
     pub(crate) fn run(self) -> Verdict {
         let validator = &self.validator;
-        self.missed_at.into_iter().for_each(|since| validator.key_set.refresh_after(since));
+        if let Some(since) = self.missed_at {
+            // A fetch that is under way may bring the key, and spare the token a second wait.
+            validator.key_set.await_fetch();
+            if let Ok(None) = validator.claims(self.token.expose()) {
+                validator.key_set.refresh_after(since);
+            }
+        }
         let outcome = match validator.claims(self.token.expose()) {
             Ok(None) if self.missed_at.is_none() => {
                 return Verdict::Undecided(Self { missed_at: Some(Instant::now()), ..self });
