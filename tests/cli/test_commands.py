@@ -146,7 +146,7 @@ def test_bad_input_is_refused_with_its_cause_and_changes_nothing(single, cli):
         f"produce {name} -p 2": "no partition 2",
         "produce a/b": "InvalidTopic",
         "cluster drain 9": "no broker 9",
-        "cluster drain 1 --yes": "too few live brokers",
+        "cluster drain 1 --yes": "too few live, uncordoned brokers",
         "cluster status --timeout 5": "length of time",
         "cluster status -b kafka:port": "HOST:PORT",
     }.items():
