@@ -92,7 +92,7 @@ pub fn run(
 
     let pools = Pools::start(&config, &capacity).context("cannot start a thread")?;
     let mut node = Node::new(config, dirs.cluster_id.clone(), Arc::new(RealDisk), capacity);
-    access_services::start(&mut node)?;
+    access_services::prepare(&mut node)?;
     let audit_log = node.audit_log.clone();
     node.numa_nodes = placed.iter().flatten().filter_map(|it| it.numa_node).collect();
     // A memory policy that the operator has set stays in force.
@@ -116,6 +116,7 @@ pub fn run(
     let (voters, credentials) = (dirs.voters.clone(), dirs.credentials.clone());
     let (control, raft_log) =
         Control::open(shared.node.clone(), voters, credentials, rng.u64(..), now)?;
+    access_services::start(&shared.node)?;
     let mut acceptor = Some(Acceptor::new(for_clients));
     for (index, &cpu) in (0..).zip(&cpus) {
         shard_thread::spawn(

@@ -195,16 +195,20 @@ impl State {
 }
 
 impl AuditLog {
-    /// Opens the files in `dir`, which together take at most `max_bytes`, and starts their writer.
-    pub fn open(dir: &Path, max_bytes: u64, node: NodeId) -> io::Result<Arc<Self>> {
-        let open = |name| RotatingFile::open(dir, name, max_bytes / 2);
-        let files = [open("access")?, open("changes")?];
+    /// A log that holds its events in memory until [`start`](Self::start).
+    pub fn new(node: NodeId) -> Arc<Self> {
         let (limiter, buffers, dropped, is_closing, has_closed) = Default::default();
         let state = Mutex::new(State { node, limiter, buffers, dropped, is_closing, has_closed });
-        let log = Arc::new(Self { state, changed: Condvar::new() });
-        let writer = log.clone();
+        Arc::new(Self { state, changed: Condvar::new() })
+    }
+
+    /// Opens the files in `dir`, which together take at most `max_bytes`, and starts their writer.
+    pub fn start(self: &Arc<Self>, dir: &Path, max_bytes: u64) -> io::Result<()> {
+        let open = |name| RotatingFile::open(dir, name, max_bytes / 2);
+        let files = [open("access")?, open("changes")?];
+        let writer = self.clone();
         std::thread::Builder::new().name("audit".into()).spawn(move || writer.write(files))?;
-        Ok(log)
+        Ok(())
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -279,7 +283,8 @@ mod tests {
     #[test]
     fn an_event_that_the_disk_refuses_is_counted_once() {
         let dir = tempfile::tempdir().unwrap();
-        let log = AuditLog::open(dir.path(), 1 << 20, NodeId(1)).unwrap();
+        let log = AuditLog::new(NodeId(1));
+        log.start(dir.path(), 1 << 20).unwrap();
         dir.close().unwrap();
         log.record(Event::login("L", "PLAIN", [127, 0, 0, 1].into(), Ok("User:a")));
         while log.dropped() == 0 {
