@@ -16,6 +16,7 @@ from wire import Reply, pack, uvarint
 NO_ID = bytes(16)
 LAST_REBALANCE_TAG = 10_000
 CACHE_REPORT_TAG = 10_000
+PRODUCE_TIMES_TAG = 10_000
 FIXED = {"bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uuid": "16s"}
 FIXED |= {"uint16": "H", "float64": "d"}
 
@@ -104,6 +105,9 @@ class Codec:
         for _ in range(read_uvarint(reply) if self.flexible else 0):
             tag = read_uvarint(reply)
             content = Reply(read_bytes(reply, read_uvarint(reply)))
+            if tag == PRODUCE_TIMES_TAG and self.response["name"] == "FetchResponse":
+                assert len(content.data) == 16
+                continue
             if tag == LAST_REBALANCE_TAG:
                 values["last_rebalance"] = content.data.decode()
                 continue
