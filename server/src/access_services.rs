@@ -29,7 +29,8 @@ pub(crate) fn start(node: &Node) -> Result<()> {
         let failure = || format!("cannot keep an audit log in {} (audit.log.dir)", dir.display());
         log.start(&dir, audit.max_bytes).with_context(failure)?;
     }
-    for validator in node.token_validators.values().cloned() {
+    for validator in node.token_validators.values() {
+        let validator = validator.clone();
         let refresh = move || {
             loop {
                 std::thread::sleep(validator.refresh());
