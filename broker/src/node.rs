@@ -2,6 +2,7 @@
 //! that belong to no one shard.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -74,6 +75,8 @@ pub struct Node {
     followers_seen: Mutex<BTreeMap<NodeId, Millis>>,
     /// The log directory that AlterReplicaLogDirs has chosen for each replica that is yet to come.
     preferred_log_dirs: Mutex<BTreeMap<PartitionId, usize>>,
+    /// What is left of the block of producer ids that the controller gave this node.
+    producer_ids: Mutex<Range<i64>>,
     last_connection: AtomicU64,
 }
 
@@ -103,6 +106,7 @@ impl Node {
             newest_view: Mutex::new(Arc::new(View::empty(&config))),
             followers_seen: Mutex::default(),
             preferred_log_dirs: Mutex::default(),
+            producer_ids: Mutex::default(),
             pacer: Pacer::default(),
             config,
             cluster_id,
@@ -120,6 +124,10 @@ impl Node {
         if let Some(log) = &self.audit_log {
             log.record(event());
         }
+    }
+
+    pub(crate) fn producer_ids(&self) -> MutexGuard<'_, Range<i64>> {
+        lock(&self.producer_ids)
     }
 
     /// Whether the directory with this index into `log.dirs` hangs.

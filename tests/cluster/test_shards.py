@@ -25,6 +25,14 @@ def on_each_shard(node):
     return [RawClient(node), RawClient(node)]
 
 
+def test_shards_hand_out_producer_ids_from_one_block(start_node):
+    node = start_node(with_http())
+    request = {"transactional_id": None, "transaction_timeout_ms": 60_000}
+    clients = on_each_shard(node) * 2
+    ids = [client.request("InitProducerId", 4, **request).producer_id for client in clients]
+    assert ids == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("protocol", [None, "SASL_SSL"])
 def test_a_consumer_moves_to_its_partitions_shard_and_keeps_its_session(start_cluster):
     node = start_cluster(1, settings=with_http()).brokers[1]

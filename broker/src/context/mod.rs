@@ -13,7 +13,6 @@ mod warnings;
 
 use std::collections::BTreeMap;
 use std::fmt::Arguments;
-use std::ops::Range;
 use std::sync::Arc;
 
 use penstock_controller::IsrChange;
@@ -63,8 +62,6 @@ pub(crate) struct Context {
     pub repair_rpcs_in_flight: usize,
     /// How many RPCs from other nodes this shard is serving.
     pub rpcs_being_served: usize,
-    /// What is left of the block of producer ids that the controller gave this shard.
-    pub producer_ids: Range<i64>,
     pub load: LoadMeter,
     pub request_time: RequestTime,
     /// In the order of `log.dirs`, as is `dir_health`.
@@ -136,7 +133,6 @@ impl Context {
             last_rpc: 0,
             repair_rpcs_in_flight: 0,
             rpcs_being_served: 0,
-            producer_ids: 0..0,
             load: LoadMeter::new(now.steady_ms),
             request_time: RequestTime::default(),
             disk_budgets: node.config.log_dirs.iter().map(|_| DiskBudget::default()).collect(),

@@ -1,5 +1,6 @@
-//! InitProducerId. Each shard hands out ids from a block of its own, and offers one to the
-//! coordinator of a transactional id, which takes it if the id is new.
+//! InitProducerId. A node's shards hand out ids from one block, so that a producer needs the
+//! controller only when that is used up. The coordinator of a transactional id is offered an id, and
+//! takes it if the transactional id is new.
 
 use penstock_controller::{Request, Response};
 use penstock_coordinator::transactions::{self, ProducerIdAndEpoch};
@@ -38,20 +39,25 @@ impl Handler for InitProducerIdRequest {
         }
         let id_and_epoch = (!is_new).then(|| id_and_epoch(self.producer_id, self.producer_epoch));
         let asked = InitRequest { id, timeout_ms: self.transaction_timeout_ms, id_and_epoch };
-        if !call.ctx.producer_ids.is_empty() {
-            return hand_out(asked, call);
+        let fresh = call.ctx.node.producer_ids().next();
+        if fresh.is_some() {
+            return hand_out(asked, fresh, call);
         }
         ask_controller(Request::AllocateProducerIds, ALLOCATION_TIMEOUT_MS, |call, reply| {
+            let mut ids = call.ctx.node.producer_ids();
             if let Ok(Response::ProducerIds { first, count }) = reply {
-                call.ctx.producer_ids = first.0..first.0 + i64::from(count);
+                *ids = first.0..first.0 + i64::from(count);
             }
-            hand_out(asked, call)
+            let fresh = ids.next();
+            drop(ids);
+            hand_out(asked, fresh, call)
         })
     }
 }
 
-fn hand_out(InitRequest { id, timeout_ms, id_and_epoch }: InitRequest, call: &mut Call) -> Step {
-    let Some(fresh) = call.ctx.producer_ids.next().map(ProducerId) else {
+fn hand_out(asked: InitRequest, fresh: Option<i64>, call: &mut Call) -> Step {
+    let InitRequest { id, timeout_ms, id_and_epoch } = asked;
+    let Some(fresh) = fresh.map(ProducerId) else {
         return refuse(call, ErrorCode::CoordinatorLoadInProgress.into());
     };
     let Some(id) = id else { return grant(call, ProducerIdAndEpoch { producer: fresh, epoch: 0 }) };
