@@ -91,12 +91,13 @@ pub fn raft_log_notices_damage(disk: &MemoryDisk) -> CheckResult {
 }
 
 /// The size of the test topic's segments and kept files, wherever they are not marked for deletion.
+/// A move's unfinished copy does not count, since a start removes it.
 pub fn kept_bytes(disk: &MemoryDisk, plan: &Plan) -> usize {
     let entries =
         |dir: PathBuf| disk.list(&dir).unwrap_or_default().into_iter().map(move |it| dir.join(it));
     let is_kept = |dir: &PathBuf| {
         let name = dir.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with(TOPIC) && !name.ends_with("-delete")
+        name.starts_with(TOPIC) && !name.ends_with("-delete") && !name.ends_with("-future")
     };
     let dirs =
         LOG_DIRS[..plan.log_dirs].iter().map(PathBuf::from).flat_map(entries).filter(is_kept);
