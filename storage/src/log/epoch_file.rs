@@ -34,6 +34,16 @@ impl EpochFile {
 }
 
 impl Log {
+    /// Writes and syncs the file after the log has lost epochs. A power cut could otherwise tear a
+    /// later write, and leave a new epoch beside a former one's offset, which makes intact batches
+    /// look damaged.
+    pub(super) fn rewrite_epoch_file(&mut self) -> Result<()> {
+        let path = self.dir.join(epochs::FILE_NAME);
+        self.disk.write(&path, self.epochs.to_text().as_bytes())?.sync().synced(&path)?;
+        self.epoch_file = EpochFile::default();
+        Ok(())
+    }
+
     /// Whether `next` starts an epoch that the file does not list.
     pub(super) fn must_announce(&self, next: &Header) -> bool {
         let epoch = next.leader_epoch();

@@ -116,7 +116,12 @@ impl Log {
         }
         let text = log.epochs.to_text();
         if epoch_text != text.as_bytes() {
-            log.epoch_file.is_stale = log.disk.write(&epoch_file, text.as_bytes()).is_err();
+            // A new log's file replaces nothing, and so needs no sync.
+            let written = match epoch_text.is_empty() {
+                true => log.disk.write(&epoch_file, text.as_bytes()).map(drop),
+                false => log.rewrite_epoch_file(),
+            };
+            log.epoch_file.is_stale = written.is_err();
         }
         // If writes must be synced, so must a write that survived a crash only in the page cache.
         if log.end() - log.synced_end >= config.flush_messages {

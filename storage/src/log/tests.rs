@@ -464,3 +464,25 @@ fn a_full_segment_has_no_room_even_when_nothing_is_staged() {
     rig.write(large.clone()).unwrap();
     assert!(!rig.log.has_room(&large.header, &rig.config, 0));
 }
+
+#[test]
+fn a_power_cut_after_a_truncation_leaves_no_epoch_at_a_former_epochs_offset() {
+    let write = |rig: &mut Rig, epoch, count| {
+        rig.epoch = epoch;
+        let batch = || BatchBuilder::default().record(0, None, Some(b"x")).build(Codec::None);
+        (0..count).for_each(|_| rig.write(batch()).unwrap());
+    };
+    for seed in 0..300 {
+        let mut rig = Rig::new(1 << 20);
+        write(&mut rig, 0, 4);
+        write(&mut rig, 2, 1);
+        rig.disk.sync_filesystem("data".as_ref()).unwrap();
+        rig.log = rig.log.truncate(Offset(2), &rig.config, 0).unwrap();
+        write(&mut rig, 4, 4);
+        let segment = crate::segment::path(DIR.as_ref(), Offset(2), crate::segment::LOG);
+        rig.disk.open(&segment, crate::disk::Access::Write).unwrap().sync().unwrap();
+        rig.disk.lose_power(&mut fastrand::Rng::with_seed(seed));
+        let log = open(&rig.disk, &rig.config).unwrap();
+        assert!(!log.has_faults() && log.end() == Offset(6), "seed {seed}");
+    }
+}

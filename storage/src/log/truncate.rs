@@ -12,7 +12,7 @@ use crate::disk::Access;
 use crate::index::IndexChecksums;
 use crate::segment::{self, Summary};
 use crate::verify::{Boundary, Expected, Verifier};
-use crate::{AtPath, Result, epochs};
+use crate::{AtPath, Result};
 
 impl Log {
     /// Removes the batch that holds `offset` and all later batches. Blocks, and no other job on the
@@ -74,8 +74,7 @@ impl Log {
         } else {
             self.roll(next);
         }
-        self.disk.write(&self.dir.join(epochs::FILE_NAME), self.epochs.to_text().as_bytes())?;
-        self.epoch_file = Default::default();
+        self.rewrite_epoch_file()?;
         self.disk.sync_dir(&self.dir)?;
         (self.dir_synced_to, self.needs_trim) = (Some(end), false);
         Ok(self)
@@ -105,8 +104,9 @@ impl Log {
         self.checkpointed(self.checkpoint(offset).run()?);
         self.disk.sync_dir(&self.dir)?;
         self.adopt(create_segment(&*self.disk, &self.dir, self.active().summary)?);
+        self.rewrite_epoch_file()?;
         self.disk.sync_dir(&self.dir)?;
-        (self.dir_synced_to, self.epoch_file.is_stale) = (Some(offset), true);
+        self.dir_synced_to = Some(offset);
         Ok(self)
     }
 }
