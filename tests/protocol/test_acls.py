@@ -55,11 +55,6 @@ RELAY_KEY = 10_000
 
 
 @pytest.fixture
-def operator(acl_cluster):
-    return SecurityAdmin(acl_cluster.brokers[1])
-
-
-@pytest.fixture
 def user(operator):
     """A new user with no ACL."""
     return operator.new_user()

@@ -27,11 +27,6 @@ both_ways = pytest.mark.parametrize("api", KEYS)
 
 
 @pytest.fixture
-def operator(acl_cluster):
-    return SecurityAdmin(acl_cluster.brokers[1])
-
-
-@pytest.fixture
 def topic(operator):
     topic = operator.create()
     operator.grant(acl("*", ALL, TOPIC, topic.name))

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import wire
-from access import ALL, TOPIC, SecurityAdmin, acl
+from access import ALL, TOPIC, acl
 from admin import await_replicas, place
 from clients import numbered, write
 from commands import Commands
@@ -14,11 +14,6 @@ from secured import seen_by
 
 # Any request takes more than this share of a second.
 TINY_PERCENTAGE = 0.000001
-
-
-@pytest.fixture
-def operator(acl_cluster):
-    return SecurityAdmin(acl_cluster.brokers[1])
 
 
 @pytest.fixture
