@@ -36,6 +36,7 @@ fn is_valid_software(text: &str) -> bool {
 }
 
 impl Handler for ApiVersionsRequest {
+    const NEWEST: i16 = 4;
     const SHAPE: &'static [Field] = &[since(3, &TEXT), since(3, &TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {

@@ -23,6 +23,7 @@ use crate::view::{Route, View};
 const MAX_QUERY_BYTES: usize = 4 << 10;
 
 impl Handler for DescribeLogDirsRequest {
+    const NEWEST: i16 = 4;
     const SHAPE: &'static [Field] = &[Each(&Struct(&[TEXT, Each(&INT32)]))];
 
     fn handle(self, call: &mut Call) -> Step {

@@ -17,6 +17,7 @@ use crate::message::{
 const CONSUMER: i32 = -1;
 
 impl Handler for ListOffsetsRequest {
+    const NEWEST: i16 = 10;
     const SHAPE: &'static [Field] = &[
         INT32,
         since(2, &INT8),

@@ -7,6 +7,7 @@ use super::{ask_groups, code};
 use crate::api::prelude::*;
 
 impl Handler for DeleteGroupsRequest {
+    const NEWEST: i16 = 2;
     const SHAPE: &'static [Field] = &[Each(&TEXT)];
 
     fn handle(self, call: &mut Call) -> Step {

@@ -13,6 +13,7 @@ use crate::api::prelude::*;
 const PARTITION: &[Field] = &[INT32, INT64, since(6, &INT32), TEXT];
 
 impl Handler for OffsetCommitRequest {
+    const NEWEST: i16 = 9;
     const SHAPE: &'static [Field] = &[
         TEXT,
         INT32,

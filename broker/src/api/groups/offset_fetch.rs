@@ -17,6 +17,7 @@ use crate::api::prelude::*;
 const TOPICS: Field = Each(&Struct(&[TEXT, Each(&INT32)]));
 
 impl Handler for OffsetFetchRequest {
+    const NEWEST: i16 = 9;
     const SHAPE: &'static [Field] = &[
         until(7, &TEXT),
         until(7, &TOPICS),

@@ -53,7 +53,8 @@ impl Handler for TxnOffsetCommitRequest {
         }
         let (id, group, view) =
             (self.transactional_id.to_string(), self.group_id.to_string(), &call.ctx.view);
-        let identity = identity(&self.member_id, &self.group_instance_id, self.generation_id);
+        let generation = self.generation_id_or_member_epoch;
+        let identity = identity(&self.member_id, &self.group_instance_id, generation);
         let id_and_epoch = id_and_epoch(self.producer_id, self.producer_epoch);
         let require = |operation, resource| call.auth().require(operation, resource);
         let permitted = require(Operation::Write, (ResourceType::TransactionalId, &id))

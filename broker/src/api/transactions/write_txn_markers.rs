@@ -12,6 +12,7 @@ use crate::api::prelude::*;
 use crate::message::Rpc;
 
 impl Handler for WriteTxnMarkersRequest {
+    const NEWEST: i16 = 1;
     const SHAPE: &'static [Field] =
         &[Each(&Struct(&[INT64, INT16, INT8, Each(&Struct(&[TEXT, Each(&INT32)])), INT32]))];
 
